@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: report test lint ascend-compiler browser reference-runs
+
+report: .venv/installed
+	$(BIN)/harness run
+
+test:
+	$(MAKE) --jobs 3 lint ascend-compiler browser
+	$(BIN)/pytest -n 2 --maxschedchunk 1
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Outside CI, the tests that need these two skip if they are missing.
+ascend-compiler: .venv/installed
+	$(BIN)/harness compile --vendor ascend --setup || test -z "$$CI"
+
+browser:
+	test -z "$$CI" || command -v chromium \
+		|| (apt-get update -qq && apt-get install -qq --no-install-recommends chromium > /dev/null)
+
+# A torch and a Triton that $(PYTHON) already has may be a vendor's, so they are used as they are.
+.venv/installed: pyproject.toml constraints.txt
+	@echo "Installing into .venv"
+	@if $(PYTHON) -c 'import importlib.util as u; exit(not (u.find_spec("torch") and u.find_spec("triton")))' \
+		&& test "$$($(PYTHON) -c 'import sys; print(sys.prefix)')" != "$(CURDIR)/.venv"; then \
+		$(PYTHON) -m venv .venv \
+		&& $(PYTHON) -c 'import site; print(*(f"import site; site.addsitedir({p!r})" for p in site.getsitepackages() + [site.getusersitepackages()]), sep="\n")' \
+			> "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/vendor-stack.pth" \
+		&& $(BIN)/pip install --quiet --editable '.[dev]'; \
+	else \
+		$(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[triton,dev]'; \
+	fi
+	touch $@
+
+reference-runs: ascend-compiler
+	$(BIN)/python -m harness.results.reference
