@@ -1,0 +1,152 @@
+"""`exponential_`. On NVIDIA it draws aten's numbers and moves the generator as aten does."""
+
+import functools
+import struct
+import threading
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from . import registered, relayout
+from .arguments import FLOATS, require
+from .kernels import philox
+from .launch import Launch, is_elsewhere, made_current
+from .rows import axes_of
+from .targets import target_of
+
+_INT32_MAX = 2**31 - 1
+_generator_lock = threading.Lock()
+
+
+def exponential_(
+    x: torch.Tensor, lambd: float = 1.0, *, generator: torch.Generator | None = None
+) -> torch.Tensor:
+    """Fill `x` with draws from the exponential distribution of rate `lambd`, and return it."""
+    if not lambd > 0:
+        raise RuntimeError(f"exponential_ expects lambd > 0, but found lambd={lambd}")
+    if not x.numel():
+        return x
+    require("exponential_", x.dtype, FLOATS)
+    if generator is not None and generator.device.type != x.device.type:
+        raise RuntimeError(f"the generator is on {generator.device}, but the tensor on {x.device}")
+    # Autograd learns from `zero_` that the old values no longer matter, and refuses a leaf.
+    data = x.zero_().detach() if x.requires_grad and torch.is_grad_enabled() else x
+    if generator is None and registered.is_traced(x):
+        data.copy_(_EXPONENTIAL(data, float(lambd), torch.rand(0, device=x.device)))
+    else:
+        _run(data, float(lambd), generator)
+    return x
+
+
+def _run(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> torch.Tensor:
+    if is_elsewhere(x.device):
+        with made_current(x.device):
+            return _run(x, lambd, generator)
+    _fill(x, _scale_words(-lambd if x.is_neg() else lambd, x.dtype == torch.float64), generator)
+    torch.autograd.graph.increment_version(x)
+    return x
+
+
+# Not in place, or a compiler would lose the tag, and draw anew where a checkpoint recomputes. It
+# also merges equal calls of an op that it does not know, unless an argument is random.
+_EXPONENTIAL = registered.register(
+    "exponential(Tensor like, float lambd, Tensor distinct) -> Tensor",
+    lambda like, lambd, distinct: _run(torch.empty_like(like), lambd, None),
+    lambda like, lambd, distinct: torch.empty_like(like),
+    (torch.Tag.nondeterministic_seeded,),
+)
+
+
+def _words(bits: int) -> tuple[int, int]:
+    low, high = struct.unpack("<ii", struct.pack("<Q", bits))
+    return low, high
+
+
+@functools.lru_cache(maxsize=64)
+def _scale_words(lambd: float, double: bool) -> tuple[int, ...]:
+    """The bits of -1 / lambd, worked out in the precision of the draws."""
+    scale = -1 / torch.tensor(
+        [lambd], dtype=torch.float64 if double else torch.float32, device="cpu"
+    )
+    return (*scale.view(torch.int32).tolist(), 0)[:2]
+
+
+def _fill(x: torch.Tensor, scale: tuple[int, ...], generator: torch.Generator | None) -> None:
+    if x.is_contiguous() and x.nbytes <= _INT32_MAX:
+        _draw(x, scale, generator)
+        return
+    parts = _parts(x.detach())
+    if len(parts) > 1:  # aten reserves counters for the whole before it finds that it must split
+        _reserve(x, generator, _layout(x.numel(), x.dtype, x.device)[1])
+    for part in parts:
+        if part.is_contiguous():
+            _draw(part, scale, generator)
+        else:
+            dense = part.new_empty(part.shape)
+            _draw(dense, scale, generator)
+            relayout.copy_into(part, dense)
+
+
+def _parts(x: torch.Tensor) -> list[torch.Tensor]:
+    """`x` in memory order, halved as aten halves it until 32-bit offsets span each part."""
+    axes = axes_of(x.shape, (x.stride(),), range(x.dim()))
+    shape, strides = [axis.size for axis in axes], [axis.strides[0] for axis in axes]
+    if 0 in strides:
+        raise RuntimeError("exponential_ cannot write a tensor whose elements share memory")
+    ordered = x.as_strided(shape, strides)
+    extents = [(axis.size - 1) * axis.strides[0] * x.itemsize for axis in axes]
+    if 1 + sum(extents) <= _INT32_MAX:
+        return [ordered]
+    dim = extents.index(max(extents))
+    halves = ordered.split([shape[dim] // 2, shape[dim] - shape[dim] // 2], dim)
+    return [part for half in halves for part in _parts(half)]
+
+
+def _draw(x: torch.Tensor, scale: tuple[int, ...], generator: torch.Generator | None) -> None:
+    size, device = x.numel(), x.device
+    key, seed, offset = _reserve(x, generator, _layout(size, x.dtype, device)[1])
+    for launch in _launches(size, x.dtype, device, not x.data_ptr() % 16, key is None):
+        launch.start(x, key, *_words(seed), *_words(offset // 4), *scale)
+
+
+def _reserve(
+    x: torch.Tensor, generator: torch.Generator | None, turns: int
+) -> tuple[torch.Tensor | None, int, int]:
+    """Take `turns` counters from the generator: a key in memory, or a seed and an offset."""
+    index = x.get_device()
+    module = None if index < 0 else torch.get_device_module(x.device)
+    if module is None or module.is_current_stream_capturing():
+        # The CPU's generator has no offset, and a graph must not bake one in: draw a seed.
+        return torch.randint(2**63 - 1, (1,), generator=generator, device=x.device), 0, 0
+    generator = generator or module.default_generators[index]
+    with _generator_lock:
+        offset = generator.get_offset()
+        generator.set_offset(offset + 4 * turns)
+    return None, generator.initial_seed(), offset
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(size: int, dtype: torch.dtype, device: torch.device) -> tuple[int, int]:
+    """The threads of aten's grid, and the counters that each of them uses."""
+    target = target_of(device)
+    threads = 256 * min(target.cores * (target.threads_per_core // 256), cdiv(size, 256))
+    return threads, cdiv(size, threads * (2 if dtype == torch.float64 else 4))
+
+
+@functools.lru_cache(maxsize=1024)
+def _launches(size: int, dtype: torch.dtype, device: torch.device, *_variant: bool) -> list[Launch]:
+    target = target_of(device)
+    threads, turns = _layout(size, dtype, device)
+    block = min(1024, target.max_tile // 4) if target.cores > 1 else next_power_of_2(threads)
+    blocks = cdiv(threads, block)
+
+    def launch(size: int, first: int, last: int) -> Launch:
+        fixed = (size, threads, first, last, target.ptx, block)
+        return Launch(philox.exponential, target, last - first, fixed, num_warps=4)
+
+    body = size // 16 * 16
+    if body == size or turns == 1:
+        return [launch(size, 0, turns * blocks)]
+    # Stores are 16 bytes wide only if 16 divides the size, so the odd end gets its own launch.
+    end = (turns - 1) * blocks + body % threads // block
+    return [launch(body, 0, turns * blocks), launch(size, end, end + 1)]

@@ -1,0 +1,144 @@
+"""Where a tile lies in memory, and how it is read and written.
+
+A tile is BLOCK_ROWS rows by some columns. A row is named by (outer, middle, inner), and each
+tensor brings a stride for each of those and one for the columns.
+"""
+
+import triton
+import triton.language as tl
+
+from .formulas import (
+    LOGSUMEXP_BACKWARD,
+    PROD,
+    SAFE_SOFTMAX,
+    SOFTMAX_SUMMARY,
+    element_result,
+    lowest,
+    row_result,
+)
+
+# The elements of the narrowest float that one 16-byte access moves.
+VECTOR = tl.constexpr(8)
+
+
+@triton.jit
+def locate(tile, rows, middles, inners, BLOCK_ROWS: tl.constexpr, WRAP: tl.constexpr):
+    """The rows of a tile, and which of them exist. With WRAP they run on past the inner axis."""
+    if WRAP:
+        row = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        live = row < rows
+        inner = row % inners
+        rest = row // inners
+    else:
+        tiles_across = tl.cdiv(inners, BLOCK_ROWS)
+        inner = (tile % tiles_across) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        live = inner < inners
+        rest = tile // tiles_across
+    return rest // middles, rest % middles, inner, live
+
+
+@triton.jit
+def start(outer, middle, inner, outer_stride, middle_stride, inner_stride, PEEL: tl.constexpr):
+    """The offset of each row's body. With PEEL that is the row's first aligned element."""
+    offset = outer * outer_stride + middle * middle_stride + inner * inner_stride
+    head = tl.zeros_like(offset)
+    if PEEL:
+        aligned = (offset + (VECTOR - 1)) // VECTOR * VECTOR
+        head = aligned - offset
+        offset = aligned
+    return offset, head
+
+
+@triton.jit
+def start_of_y(
+    OP: tl.constexpr, outer, middle, inner, outer_stride, middle_stride, inner_stride,
+    PEEL: tl.constexpr,
+):  # fmt: skip
+    """A `y` with one value a row has no body to align."""
+    peels: tl.constexpr = False if OP == LOGSUMEXP_BACKWARD else False if OP >= PROD else PEEL
+    offset, _ = start(outer, middle, inner, outer_stride, middle_stride, inner_stride, peels)
+    return offset
+
+
+@triton.jit
+def body(first, live, head, length, BLOCK_COLS: tl.constexpr, PEEL: tl.constexpr):
+    """The columns from `first` on, and their mask. PEEL keeps the mask whole across a vector."""
+    cols = (first + tl.arange(0, BLOCK_COLS))[None, :]
+    if PEEL:
+        mask = live[:, None] & (cols < ((length - head) // VECTOR * VECTOR)[:, None])
+    else:
+        mask = live[:, None] & (cols < length)
+    return cols, mask
+
+
+@triton.jit
+def ends(live, head, length):
+    """The few columns that PEEL leaves before and after the body, counted from its start."""
+    slot = tl.arange(0, 2 * VECTOR)[None, :] - VECTOR
+    cols = tl.where(slot < 0, slot, slot + ((length - head) // VECTOR * VECTOR)[:, None])
+    return cols, live[:, None] & (cols >= -head[:, None]) & (cols < (length - head)[:, None])
+
+
+@triton.jit
+def convert(x, DTYPE: tl.constexpr):
+    """A cast as aten makes it: to half precision by way of float32, to integers by int64."""
+    if x.dtype == tl.bfloat16:
+        x = x.to(tl.float32)
+    if DTYPE == tl.int1:
+        x = x != 0
+    elif DTYPE == tl.float64:
+        x = x.to(tl.float64)
+    elif tl.zeros((1,), DTYPE).dtype.is_floating():  # Triton 3.2 hides a constant's methods
+        x = x.to(tl.float32).to(DTYPE)
+    else:
+        x = x.to(tl.int64).to(DTYPE)
+    return x
+
+
+@triton.jit
+def _read_first(
+    OP: tl.constexpr, pointers, mask, ACC: tl.constexpr, CAST: tl.constexpr, EVICT: tl.constexpr
+):
+    """Values in the accumulator's type, cast first if asked; masked lanes change no result."""
+    if CAST is not None:
+        raw = tl.load(pointers, mask, other=0, eviction_policy=EVICT)
+        x = convert(convert(raw, CAST), ACC)
+        if OP == SAFE_SOFTMAX:
+            became_masked = (x == float("-inf")) & (convert(raw, ACC) != float("-inf"))
+            x = tl.where(became_masked, lowest(x), x)
+        x = tl.where(mask, x, 1) if OP >= PROD else tl.where(mask, x, float("-inf"))
+    elif OP <= SOFTMAX_SUMMARY:
+        x = convert(tl.load(pointers, mask, other=float("-inf"), eviction_policy=EVICT), ACC)
+    elif OP >= PROD:
+        x = convert(tl.load(pointers, mask, other=1, eviction_policy=EVICT), ACC)
+    else:
+        x = convert(tl.load(pointers, mask, other=0, eviction_policy=EVICT), ACC)
+    return x
+
+
+@triton.jit
+def read(
+    OP: tl.constexpr, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask,
+    ACC: tl.constexpr, CAST: tl.constexpr, EVICT: tl.constexpr,
+):  # fmt: skip
+    """A tile of each input; `x` stands in for a missing `y`. An unused load is compiled away."""
+    x = _read_first(OP, x_ptr + x_at[:, None] + cols * x_col, mask, ACC, CAST, EVICT)
+    y = x
+    if y_ptr is not None:
+        y_ptrs = y_ptr + y_at[:, None] + cols * y_col
+        y = convert(tl.load(y_ptrs, mask, other=0, eviction_policy=EVICT), ACC)
+    return x, y
+
+
+@triton.jit
+def write_elements(
+    OP: tl.constexpr, out_ptr, out_at, out_col, cols, mask, x, y, top, total,
+    CAST: tl.constexpr, EVICT: tl.constexpr,
+):  # fmt: skip
+    result = convert(element_result(OP, x, y, top, total, CAST), out_ptr.dtype.element_ty)
+    tl.store(out_ptr + out_at[:, None] + cols * out_col, result, mask, eviction_policy=EVICT)
+
+
+@triton.jit
+def write_rows(OP: tl.constexpr, out_ptr, out_at, live, top, total):
+    tl.store(out_ptr + out_at, convert(row_result(OP, top, total), out_ptr.dtype.element_ty), live)

@@ -1,0 +1,25 @@
+"""`logsumexp`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from . import registered, rowwise
+from .arguments import FLOATS, many_dims, require
+
+
+def reduced_dims(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool) -> tuple[int, ...]:
+    asked = dim if isinstance(dim, Sequence) else (dim,)
+    if asked:
+        return many_dims(asked, x.dim())
+    if not keepdim and x.dim() and x.numel():
+        raise RuntimeError("logsumexp over an empty list of dims needs keepdim=True")
+    return tuple(range(x.dim()))
+
+
+def logsumexp(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool = False) -> torch.Tensor:
+    """`log(sum(exp(x)))` over one dim or several. Integers give the default float dtype."""
+    dims = reduced_dims(x, dim, keepdim)
+    require("logsumexp", x.dtype, rowwise.DTYPES)
+    cast = None if x.dtype in FLOATS else torch.get_default_dtype()
+    return registered.apply(registered.LOGSUMEXP, x, None, dims, cast or x.dtype, cast, keepdim)

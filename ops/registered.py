@@ -1,0 +1,123 @@
+"""The kernels as torch ops, for autograd and `torch.compile`.
+
+A registered op costs the host more than the launch itself, so a plain eager call goes past it.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from . import rowwise
+from .kernels import formulas
+
+# Plain numbers, which `torch.compile` can trace.
+LOG_SOFTMAX: int = formulas.LOG_SOFTMAX.value
+LOG_SOFTMAX_BACKWARD: int = formulas.LOG_SOFTMAX_BACKWARD.value
+SAFE_SOFTMAX: int = formulas.SAFE_SOFTMAX.value
+LOGSUMEXP: int = formulas.LOGSUMEXP.value
+PROD: int = formulas.PROD.value
+_BACKWARDS: dict[int, int] = {
+    LOG_SOFTMAX: LOG_SOFTMAX_BACKWARD,
+    SAFE_SOFTMAX: formulas.SAFE_SOFTMAX_BACKWARD.value,
+    LOGSUMEXP: formulas.LOGSUMEXP_BACKWARD.value,
+    PROD: formulas.PROD_BACKWARD.value,
+}
+
+# Two copies of this package may be loaded side by side, to be compared.
+_NAMESPACE = "triton_" + re.sub(r"\W+", "_", str(__package__), flags=re.ASCII)
+_LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
+
+
+def register(schema: str, function: Any, fake: Any, tags: Sequence[Any] = ()) -> Any:
+    name = _LIBRARY.define(schema, tags=tags)
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_LIBRARY)
+    return getattr(getattr(torch.ops, _NAMESPACE), name).default
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """Whether `x` may have no memory to launch on. A subclass gets its say through the op."""
+    return torch.compiler.is_compiling() or type(x) is not torch.Tensor
+
+
+def _is_dual(x: torch.Tensor) -> bool:
+    return forward_ad._is_fwd_grad_enabled() and forward_ad.unpack_dual(x).tangent is not None
+
+
+def apply(
+    formula: int,
+    x: torch.Tensor,
+    y: torch.Tensor | None,
+    dims: tuple[int, ...],
+    out_dtype: torch.dtype,
+    cast: torch.dtype | None = None,
+    keepdim: bool = True,
+) -> torch.Tensor:
+    """`rowwise.apply`, through the registered op where something needs to see the call."""
+    if forward_ad._current_level >= 0 and (_is_dual(x) or (y is not None and _is_dual(y))):
+        raise NotImplementedError("these ops have no forward-mode derivative; use ops.enabled()")
+    tracked = x.requires_grad or (y is not None and y.requires_grad)
+    if is_traced(x) or (tracked and torch.is_grad_enabled()):
+        return _ROWWISE(formula, x, y, dims, out_dtype, cast, keepdim)
+    return rowwise.apply(formula, x, y, dims, out_dtype, cast, keepdim)
+
+
+def _run(formula: int, x: torch.Tensor, y: Any, dims: Sequence[int], *rest: Any) -> torch.Tensor:
+    return rowwise.apply(formula, x, y, tuple(dims), *rest)
+
+
+def _fake(
+    formula: int, x: torch.Tensor, y: Any, dims: Any, dtype: Any, cast: Any, keepdim: bool
+) -> torch.Tensor:
+    return x.new_empty(rowwise.result_shape(formula, x.shape, dims, keepdim), dtype=dtype)
+
+
+def _remember(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    ctx.formula, x, y, dims, _, ctx.cast, _ = inputs
+    ctx.dims, ctx.dtype = tuple(dims), x.dtype
+    ctx.save_for_backward(
+        *((output, None) if ctx.formula in (LOG_SOFTMAX, SAFE_SOFTMAX) else (x, y))
+    )
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    saved, y = ctx.saved_tensors
+    y_grad = None
+    if grad._is_zerotensor():  # it has no memory
+        grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    if ctx.formula in (LOG_SOFTMAX, SAFE_SOFTMAX):
+        x_grad = apply(_BACKWARDS[ctx.formula], grad, saved, ctx.dims, ctx.dtype)
+    elif ctx.formula in (LOGSUMEXP, PROD):
+        x_grad = _reduction_backward(_BACKWARDS[ctx.formula], saved, grad, ctx.dims, ctx.cast)
+    elif ctx.formula == LOG_SOFTMAX_BACKWARD:
+        # A second derivative, and the one thing here that is made of torch's own ops.
+        wide = torch.promote_types(saved.dtype, torch.float32)
+        weighted = grad * y.to(wide).exp()
+        x_grad = grad - weighted.sum(ctx.dims, keepdim=True)
+        y_grad = -weighted * saved.sum(ctx.dims, keepdim=True, dtype=wide)
+    else:
+        raise NotImplementedError("of these ops, only log_softmax has a second derivative")
+    return None, x_grad, y_grad, None, None, None, None
+
+
+def _reduction_backward(
+    formula: int, x: torch.Tensor, grad: torch.Tensor, dims: tuple[int, ...], cast: Any
+) -> torch.Tensor:
+    spread = grad.reshape([1 if d in dims else n for d, n in enumerate(x.shape)]).expand(x.shape)
+    if len(dims) < 2:
+        return apply(formula, x, spread, dims, x.dtype, cast)
+    last = tuple(range(x.dim() - len(dims), x.dim()))  # where the dims can be read as one
+    moved = apply(formula, x.movedim(dims, last), spread.movedim(dims, last), last, x.dtype, cast)
+    return moved.movedim(last, dims)
+
+
+_ROWWISE = register(
+    "rowwise(int formula, Tensor x, Tensor? y, int[] dims, ScalarType dtype, ScalarType? cast, "
+    "bool keepdim) -> Tensor",
+    _run,
+    _fake,
+)
+torch.library.register_autograd(_ROWWISE, _backward, setup_context=_remember, lib=_LIBRARY)

@@ -1,0 +1,86 @@
+"""A view of any strided tensors as rows: (outer, middle, inner) by the reduced dim."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+Strides = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A dim, or several that step as one, with its stride in each tensor of a call."""
+
+    size: int
+    strides: Strides
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tile takes its rows along `inner`."""
+
+    outer: Axis
+    middle: Axis
+    inner: Axis
+    reduced: Axis
+
+    @property
+    def count(self) -> int:
+        return self.outer.size * self.middle.size * self.inner.size
+
+    def strides(self, tensor: int) -> Strides:
+        axes = (self.outer, self.middle, self.inner, self.reduced)
+        return tuple(axis.strides[tensor] for axis in axes)
+
+    def with_long_inner(self) -> "Rows":
+        """For tiles that cannot run on past the inner axis, and so would be nearly empty."""
+        if self.inner.size >= 8:
+            return self
+        middle, outer, inner = sorted((self.outer, self.middle, self.inner), key=lambda a: a.size)
+        return Rows(outer, middle, inner, self.reduced)
+
+    @property
+    def reach(self) -> int:
+        """The largest offset or index that a kernel meets."""
+        sizes = (self.outer.size, self.middle.size, self.inner.size, self.reduced.size)
+        spans = (
+            sum(size * stride for size, stride in zip(sizes, self.strides(tensor), strict=True))
+            for tensor in range(len(self.reduced.strides))
+        )
+        return max(self.count * max(self.reduced.size, 1), *spans)
+
+
+def contiguous_strides(shape: Sequence[int]) -> Strides:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def axes_of(shape: Sequence[int], layouts: Sequence[Strides], dims: Iterable[int]) -> list[Axis]:
+    """The fewest axes that cover `dims`, in the first tensor's memory order, slowest first."""
+    axes = [Axis(shape[d], tuple(layout[d] for layout in layouts)) for d in dims if shape[d] != 1]
+    merged: list[Axis] = []
+    for axis in sorted(axes, key=lambda axis: axis.strides, reverse=True):
+        if merged and merged[-1].strides == tuple(step * axis.size for step in axis.strides):
+            merged[-1] = Axis(merged[-1].size * axis.size, axis.strides)
+        else:
+            merged.append(axis)
+    return merged
+
+
+def padded(axes: Sequence[Axis], count: int, tensors: int) -> list[Axis]:
+    return [Axis(1, (0,) * tensors)] * (count - len(axes)) + list(axes)
+
+
+def view_rows(shape: Sequence[int], layouts: Sequence[Strides], dims: Sequence[int]) -> Rows | None:
+    """Rows over `dims`, the output's layout last; None if that takes more axes than there are."""
+    kept = axes_of(shape, layouts, (d for d in range(len(shape)) if d not in dims))
+    reduced = axes_of(shape, layouts, dims)
+    if len(kept) > 3 or len(reduced) > 1:
+        return None
+    (along,) = padded(reduced, 1, len(layouts))
+    # Rows side by side in a tile should be neighbours in whichever tensor the columns are not.
+    leader = -1 if along.strides[0] == 1 and along.strides[-1] > 1 else 0
+    kept.sort(key=lambda axis: axis.strides[leader] or math.inf, reverse=True)
+    outer, middle, inner = padded(kept, 3, len(layouts))
+    if outer.size == 1:  # a middle of size 1 is compiled away
+        outer, middle = middle, outer
+    return Rows(outer, middle, inner, along)

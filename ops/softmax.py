@@ -1,0 +1,47 @@
+"""`log_softmax`, its backward, and `safe_softmax`."""
+
+import torch
+
+from . import registered, rowwise
+from .arguments import FLOATS, one_dim, require
+
+
+def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool = False) -> torch.Tensor:
+    """`x - logsumexp(x, dim)`. `half_to_float` gives float32 from float16."""
+    dims = one_dim(dim, x.dim())
+    dtype = x.dtype
+    if half_to_float:
+        if dtype != torch.float16:
+            raise RuntimeError(f"half_to_float takes float16, not {dtype}")
+        dtype = torch.float32
+    if dtype not in FLOATS and x.numel():
+        require("log_softmax", dtype, FLOATS)
+    return registered.apply(registered.LOG_SOFTMAX, x, None, dims, dtype)
+
+
+def log_softmax_backward(
+    grad_output: torch.Tensor, output: torch.Tensor, dim: int, input_dtype: torch.dtype
+) -> torch.Tensor:
+    """The gradient of `log_softmax` at its input, given its `output`."""
+    dims = one_dim(dim, grad_output.dim())
+    if (grad_output.shape, grad_output.device) != (output.shape, output.device):
+        raise RuntimeError(
+            f"grad_output is {tuple(grad_output.shape)} on {grad_output.device}, "
+            f"but output is {tuple(output.shape)} on {output.device}"
+        )
+    if output.numel():
+        for dtype in (grad_output.dtype, output.dtype, input_dtype):
+            require("log_softmax_backward", dtype, FLOATS)
+    return registered.apply(registered.LOG_SOFTMAX_BACKWARD, grad_output, output, dims, input_dtype)
+
+
+def safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Softmax of `x` cast to `dtype`, with zeros for a row that is -inf throughout."""
+    dims = one_dim(dim, x.dim())
+    dtype = dtype or x.dtype
+    require("safe_softmax", x.dtype, rowwise.DTYPES)
+    if x.numel():
+        require("safe_softmax", dtype, FLOATS)
+    # A cast that widens changes no value.
+    exact = x.dtype in FLOATS and (dtype == x.dtype or dtype.itemsize > x.dtype.itemsize)
+    return registered.apply(registered.SAFE_SOFTMAX, x, None, dims, dtype, None if exact else dtype)

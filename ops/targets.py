@@ -1,0 +1,67 @@
+"""What the planner knows about a card, learnt from Triton's active driver."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+from triton.runtime import JITFunction
+
+from .kernels.schedules import single_pass
+
+INTERPRETED = not isinstance(single_pass, JITFunction)
+TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+
+@dataclass(frozen=True)
+class Target:
+    """A card as launch plans see it. Tile sizes are in elements of a 4-byte accumulator."""
+
+    name: str
+    cores: int
+    warp_size: int = 32
+    max_warps: int = 32
+    max_tile: int = 32768
+    threads_per_core: int = 2048
+    fixed_grid: bool = False  # launch at most one program a core
+    gathers: bool = True  # rows of a tile may lie anywhere, not only a stride apart
+    nvidia: bool = False  # programs start in order, caches take hints, and tiles fold for free
+    ptx: bool = False
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    """The target behind `device`, which must be the current one."""
+    try:
+        driver = triton.runtime.driver.active
+        backend = driver.get_current_target()
+    except RuntimeError as error:
+        if INTERPRETED:
+            return _INTERPRETER
+        raise RuntimeError(
+            "ops found no card that Triton can drive; to run in Triton's interpreter, "
+            "set TRITON_INTERPRET=1 before triton is imported"
+        ) from error
+    if backend.backend == "cpu":
+        return _INTERPRETER
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    name = f"{backend.backend}:{backend.arch}"
+    if backend.backend == "npu":
+        # 192 KiB of unified buffer hold a tile's inputs, its temporaries and their double buffers.
+        cores = properties.get("num_vectorcore", 40)
+        return Target(name, cores, max_warps=4, max_tile=2048, fixed_grid=True, gathers=False)
+    cores = properties["multiprocessor_count"]
+    if backend.backend == "maca":
+        # A thread has 4 KB of private memory, which a larger tile spills past.
+        return Target(name, cores, warp_size=64, max_warps=8, max_tile=8192)
+    if backend.backend != "cuda":
+        warp_size = backend.warp_size or 32
+        return Target(name, cores, warp_size, max_warps=1024 // warp_size, max_tile=16384)
+    threads = 2048
+    if device.type == "cuda":
+        threads = torch.cuda.get_device_properties(device).max_threads_per_multi_processor
+    return Target(name, cores, threads_per_core=threads, nvidia=True, ptx=not INTERPRETED)
+
+
+# A program costs the interpreter milliseconds whatever its tile, so it gets few and large ones.
+_INTERPRETER = Target("cpu", cores=1, max_tile=65536, threads_per_core=16384)

@@ -1,0 +1,100 @@
+"""Plans that `harness tune` has found for a card, and the plans that it tries.
+
+A table is a JSON file for one kind of card. Problems that are alike share an entry.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from triton import next_power_of_2
+
+from .plans import Plan, Problem, allows, choose, neighbours
+from .targets import Target
+
+FORMAT = 1
+
+
+@dataclass(eq=False)
+class Trial:
+    """Calls under it use the plan at `index` in `neighbours`, and note here what they met."""
+
+    index: int
+    key: str = ""
+    plans: tuple[dict[str, Any], ...] = ()
+    table: Path | None = None
+
+
+trial: Trial | None = None
+
+
+@contextlib.contextmanager
+def trying(which: Trial) -> Iterator[None]:
+    global trial
+    trial = which
+    try:
+        yield
+    finally:
+        trial = None
+
+
+def plan_for(problem: Problem, target: Target, tried: Trial | None) -> Plan:
+    if tried is None:
+        tuned = _table(_path(target)).get(_key(problem))
+        return tuned if tuned and allows(tuned, problem, target) else choose(problem, target)
+    plans = neighbours(problem, target)
+    tried.key, tried.table = _key(problem), _path(target)
+    tried.plans = tuple(map(dataclasses.asdict, plans))
+    return plans[min(tried.index, len(plans) - 1)]
+
+
+def _key(problem: Problem) -> str:
+    kind = "across" if problem.across else "dense" if problem.dense else "strided"
+    sizes = (min(problem.rows, 2048), min(problem.inner, 64), problem.length)
+    rows, inner, length = map(next_power_of_2, sizes)
+    return (
+        f"{problem.family} {kind}{' ragged' * problem.ragged} bytes={problem.element_bytes}"
+        f"/{problem.accumulator_bytes} rows={rows} inner={inner} length={length}"
+    )
+
+
+def _path(target: Target) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = os.environ.get("TRITON_OP_HARNESS_PLANS") or cache / "triton-op-harness" / "plans"
+    return Path(folder, re.sub(r"\W+", "-", f"{target.name} {target.cores}") + ".json")
+
+
+def _read(path: Path) -> dict[str, Plan]:
+    try:
+        stored = json.loads(path.read_text("utf-8-sig"))
+        if stored["format"] != FORMAT:
+            raise ValueError(f"it has format {stored['format']}, not {FORMAT}")
+        plans = {key: Plan(**fields) for key, fields in stored["plans"].items()}
+        if not all(isinstance(n, int) for p in plans.values() for n in dataclasses.astuple(p)):
+            raise ValueError("a plan holds something other than whole numbers")
+        return plans
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        warnings.warn(f"ops ignores the tuned plans in {path}: {error}", stacklevel=2)
+        return {}
+
+
+_table = functools.cache(_read)
+
+
+def save(path: Path, found: Mapping[str, Mapping[str, Any]]) -> None:
+    """Add to the table at `path`. Processes that start later use it."""
+    plans = {**{key: dataclasses.asdict(plan) for key, plan in _read(path).items()}, **found}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(json.dumps({"format": FORMAT, "plans": plans}, indent=1) + "\n")
+    draft.replace(path)
