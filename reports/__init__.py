@@ -1,0 +1,1 @@
+"""Tables in; CSV, plots and pages out."""

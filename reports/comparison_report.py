@@ -1,0 +1,174 @@
+"""A comparison as sections, which the terminal and the page both show; and its files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from .comparison import Comparison
+from .page import Section, write_page
+from .review import Review
+from .scatter import Scatter, draw_scatter
+from .tables import FAILING, Side
+from .text import NOT_MEASURED, title_of, write_csv
+
+_FIGURES = [
+    "latency_ratio",
+    "baseline_speedup",
+    "target_speedup",
+    "baseline_share_of_copy",
+    "target_share_of_copy",
+]
+
+
+def _sides(comparison: Comparison) -> dict[str, Side]:
+    return {"baseline": comparison.baseline, "target": comparison.target}
+
+
+def opening_lines(comparison: Comparison) -> list[str]:
+    """Where each side's results come from."""
+    sides = _sides(comparison)
+    shipped = [side.label for side in sides.values() if any(s.reference for s in side.sources)]
+    lines = []
+    if shipped:
+        lines.append(
+            f"Reference runs shipped with the package stand in for {' and '.join(shipped)}; "
+            "they were not made here."
+        )
+    for role, side in sides.items():
+        impl = ", ".join(side.table["impl"].unique())
+        lines += [f"{role} {side.label}, {impl}: {source}" for source in side.sources]
+        lines += [f"  {note}" for note in side.notes]
+    return lines + [f"Warning: {warning}" for warning in comparison.warnings]
+
+
+def verdict(comparison: Comparison) -> str:
+    baseline, target = comparison.baseline.label, comparison.target.label
+    if not comparison.shared:
+        return f"No case was judged on both {baseline} and {target}."
+    evidence = ", ".join(sorted(set(comparison.cases["target_evidence"]) - {""}))
+    change = f"pass on {baseline} and fail on {target}"
+    count = len(comparison.changed("breaks")) or "None"
+    return f"{count} of {comparison.shared:,} shared cases {change} ({evidence})."
+
+
+def _failures(comparison: Comparison) -> Iterator[Section]:
+    baseline, target = comparison.baseline.label, comparison.target.label
+    for change, title, side in (
+        ("breaks", f"Passes on {baseline}, fails on {target}", "target"),
+        ("mended", f"Fails on {baseline}, passes on {target}", "baseline"),
+        ("both_fail", "Fails on both", "target"),
+        ("target_only", f"Fails on {target}, not judged on {baseline}", "target"),
+    ):
+        rows = comparison.changed(change)
+        if not (rows := rows[rows[f"{side}_status"].isin(FAILING)]).empty:
+            columns = {f"{side}_{name}": name for name in ("evidence", "kind", "detail")}
+            yield Section(title, table=rows[["case_id", *columns]].rename(columns=columns))
+
+
+def _compiled(comparison: Comparison) -> Iterator[Section]:
+    lines = []
+    for side in _sides(comparison).values():
+        for architecture, rows in side.rows("compile").groupby("architecture"):
+            built, refused = (rows["status"] == "pass").sum(), rows["status"].isin(FAILING).sum()
+            largest = rows["buffer_bytes"].max()
+            use = f"; the largest uses {largest / 1024:.0f} KiB of buffer" if largest > 0 else ""
+            lines.append(
+                f"{side.label}: {built} of {built + refused} distinct launches "
+                f"compile for {architecture}, and were not run{use}."
+            )
+    if lines:
+        yield Section("Compiled", lines)
+
+
+def _latency(comparison: Comparison) -> Iterator[Section]:
+    table, lines = comparison.latency, []
+    for role, side in _sides(comparison).items():
+        if not (table[f"{role}_evidence"] != "").any():
+            why = " (the interpreter's times are no card's)" if len(side.rows("latency")) else ""
+            lines.append(f"{side.label}: {NOT_MEASURED}{why}.")
+    if table.empty:
+        yield Section("Speed", lines)
+        return
+    lines.append(
+        "Geometric means, worst first. The ratio is the target's time over the baseline's; "
+        "speedups and shares are of each side's own aten and copy."
+    )
+    yield Section("Speed", lines, comparison.latency_by_op()[["op", "cases", *_FIGURES]])
+    each = table[["case_id", "baseline_time_us", "target_time_us", *_FIGURES]]
+    yield Section("Speed of each case, worst first", table=each.dropna(axis=1, how="all"))
+
+
+def sections(comparison: Comparison) -> list[Section]:
+    found = [*_failures(comparison)]
+    if not comparison.errors.empty:
+        found.append(
+            Section(
+                "Worst errors in the shared cases, as a share of the bound", table=comparison.errors
+            )
+        )
+    found += [*_compiled(comparison), *_latency(comparison)]
+    if not (one_sided := comparison.one_sided()).empty:
+        found.append(Section("Judged on one side only", table=one_sided))
+    return found
+
+
+def _plots(comparison: Comparison, out: Path) -> Iterator[Path]:
+    """Each has its points written beside it."""
+    caption = " against ".join(
+        f"{side.label} ({', '.join(sorted({source.evidence for source in side.sources}))})"
+        for side in (comparison.target, comparison.baseline)
+    )
+
+    def plot(name: str, title: str, rows: pd.DataFrame, x: str, y: str) -> Iterator[Path]:
+        series = "side" if "side" in rows else "dtype"
+        columns = list(dict.fromkeys(["op", "dtype", "case_id", series, x, y]))
+        rows = rows[columns].dropna(subset=[x, y])
+        if not (rows := rows[rows[x] > 0] if x == "bytes_moved" else rows).empty:
+            write_csv(rows, out / f"{name}_plot.csv")
+            shown = rows.assign(
+                **{n: rows[n].clip(1e-4, 1e4) for n in (x, y) if n != "bytes_moved"}
+            ).groupby(["op", series])
+            points = {key: list(zip(own[x], own[y], strict=True)) for key, own in shown}
+            labels = (title_of(x), title_of(y))
+            scatter = Scatter(f"{title}\n{caption}", labels, points, x != "bytes_moved")
+            yield draw_scatter(scatter, out / f"{name}_plot.png")
+
+    errors, x = comparison.cases, "baseline_error_over_bound"
+    errors = errors[errors["dtype"].str.contains("float")]
+    title = "Error against the bound: above the line, the target errs more"
+    yield from plot("error", title, errors, x, "target_error_over_bound")
+
+    table = comparison.latency
+    table = table.assign(
+        bytes_moved=table["baseline_bytes_moved"].fillna(table["target_bytes_moved"])
+    )
+    shares = pd.concat(
+        table.assign(side=role, share_of_copy=table[f"{role}_share_of_copy"])
+        for role in _sides(comparison)
+    )
+    title = "Share of each card's own copy bandwidth"
+    yield from plot("share", title, shares, "bytes_moved", "share_of_copy")
+    title = "Latency ratio: above the line, the target is slower"
+    yield from plot("ratio", title, table, "bytes_moved", "latency_ratio")
+    title = "Speedup over each side's own aten"
+    yield from plot("speedup", title, table, "baseline_speedup", "target_speedup")
+
+
+def write_comparison(comparison: Comparison, review: Review | None, out: Path) -> Path:
+    """`review` is there for two runs of one device."""
+    out.mkdir(parents=True, exist_ok=True)
+    for stale in out.glob("*_plot.*"):
+        stale.unlink(missing_ok=True)
+    tables = {"cases": comparison.cases, "errors": comparison.errors, "latency": comparison.latency}
+    tables |= {"verdicts": review.table()} if review else {}
+    files = [write_csv(table, out / f"{name}.csv") for name, table in tables.items()]
+    parts = [
+        *(review.sections() if review else ()),
+        *sections(comparison),
+        Section("Plots and data", plots=list(_plots(comparison, out)), links=files),
+    ]
+    title = f"{comparison.target.label} against {comparison.baseline.label}"
+    good = bool(comparison.shared) and comparison.changed("breaks").empty
+    verdicts = [(review.headline(), not review.failing) if review else (verdict(comparison), good)]
+    return write_page(out / "index.html", title, verdicts, opening_lines(comparison), parts)

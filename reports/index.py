@@ -1,0 +1,51 @@
+"""The report of a store: the verdict, then each vendor, on one page; and its summaries for CI."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import vendor
+from .history import history_section
+from .page import Section, write_page
+from .review import Review
+from .summaries import write_junit, write_markdown
+from .tables import Side
+from .text import folder_name, write_csv
+
+
+def write_report(
+    sides: Sequence[Side], reviews: Sequence[Review], out: Path, reviews_alone: bool
+) -> tuple[Path, list[str]]:
+    """The page, and its verdicts. With `reviews_alone`, other runs are shown but give none."""
+    verdicts = [(review.headline(), not review.failing) for review in reviews]
+    opening = [section for review in reviews for section in review.sections()]
+    sections, brief = list(opening), list(opening)
+    reviewed = [review.run for review in reviews]
+    rests = (dataclasses.replace(s, table=s.table[~s.table["run"].isin(reviewed)]) for s in sides)
+    unreviewed = [] if reviews_alone else [side for side in rests if len(side.table)]
+    for side in unreviewed:
+        text, good = vendor.verdict(side)
+        verdicts.append((f"{side.label}: {text}", good))
+    for side in sides:
+        (folder := out / folder_name(side.label)).mkdir(parents=True, exist_ok=True)
+        for pattern in ("*_plot.png", "*_plot.csv", "*_steps.csv", "verdicts*.csv", "repros/*"):
+            for stale in folder.glob(pattern):  # of an earlier report
+                stale.unlink(missing_ok=True)
+        verdict, lines = vendor.verdict(side), vendor.opening_lines(side)
+        own = list(vendor.sections(side, folder))
+        for number, review in enumerate(r for r in reviews if r.vendor == side.label):
+            suffix = f"_{number + 1}" if number else ""
+            past = [history_section(review, folder, f"history{suffix}")] if review.history else []
+            file = write_csv(review.table(), folder / f"verdicts{suffix}.csv")
+            own += [*past, Section(f"Every verdict on {review.impl}", links=[file])]
+        write_page(folder / "index.html", f"Triton kernels on {side.label}", [verdict], lines, own)
+        heading = Section(side.label, [verdict[0], *lines], major=True)
+        sections += [heading, *own]
+        brief += [heading, *(dataclasses.replace(s, plots=()) for s in own if s.in_brief)]
+    links = [
+        write_markdown(out / "summary.md", [text for text, _ in verdicts], brief),
+        write_junit(out / "junit.xml", reviews, unreviewed),
+    ]
+    sections.append(Section("For CI", links=links, major=True))
+    page = write_page(out / "index.html", "Triton kernels", verdicts, [], sections)
+    return page, [text for text, _ in verdicts]

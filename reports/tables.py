@@ -1,0 +1,175 @@
+"""What reports are made from, and the tables that they show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+FAILING = ("fault", "known_failure")
+_CASE = [
+    "vendor",
+    "device",
+    "impl",
+    "op",
+    "dtype",
+    "shape",
+    "arguments",
+    "layouts",
+    "values",
+    "seed",
+]
+_VERDICT = ["evidence", "status", "kind"]
+_ORIGIN = ["detail", "case_id", "run"]
+_RENAMED = {
+    "error_ratio": "error_over_bound",
+    "aten_error_ratio": "aten_error_over_bound",
+    "gbps": "bandwidth_gb_per_s",
+    "copy_gbps": "copy_bandwidth_gb_per_s",
+    "speedup": "speedup_over_aten",
+    "dropped": "dropped_samples",
+}
+_FIGURES = {
+    "accuracy": ["error_ratio", "aten_error_ratio", "max_abs_error", "dispatches"],
+    "latency": [
+        *("time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us", "aten_host_us"),
+        *("speedup", "bytes_moved", "gbps", "copy_gbps", "share_of_copy", "dropped", "flags"),
+        *("method", "count"),
+    ],
+    "compile": [
+        "kernel",
+        "architecture",
+        "registers",
+        "spill_bytes",
+        "shared_bytes",
+        "buffer_bytes",
+    ],
+}
+MEASURES = tuple(_FIGURES)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A run that a side draws on."""
+
+    run: str
+    folder: Path
+    started: str
+    device: str
+    evidence: str
+    versions: str = ""
+    source_hashes: Mapping[str, str] = field(default_factory=dict)
+    reference: bool = False  # shipped with the package
+    stale: bool = False  # a reference run of other kernels than those installed
+    complete: bool = True
+    notes: tuple[str, ...] = ()
+    findings: tuple[Mapping[str, Any], ...] = ()
+
+    def __str__(self) -> str:
+        facts = [f"{self.evidence}: {self.device}", self.versions, f"{self.started} UTC"]
+        facts += ["INCOMPLETE"] * (not self.complete)
+        kind = "reference run" if self.reference else "run"
+        return f"{kind} {self.run} ({'; '.join(filter(None, facts))})"
+
+
+@dataclass(frozen=True)
+class Side:
+    """The results of one vendor or run: a row for each record."""
+
+    label: str
+    table: pd.DataFrame
+    sources: tuple[Source, ...]
+
+    def rows(self, measure: str) -> pd.DataFrame:
+        return self.table[
+            (self.table["measure"] == measure) & (self.table["status"] != "not_provided")
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for source in self.sources for note in source.notes))
+
+
+def geomean(values: pd.Series) -> float:
+    values = values[values > 0]
+    return float(np.exp(np.log(values).mean())) if len(values) else np.nan
+
+
+def case_table(side: Side, measure: str) -> pd.DataFrame:
+    """One row a case, with units in the column names."""
+    rows = side.table[side.table["measure"] == measure]
+    table = rows[[*_CASE, *_VERDICT, *_FIGURES[measure], *_ORIGIN]].rename(columns=_RENAMED)
+    return table.assign(notes=" ".join(side.notes)).sort_values(["impl", "op", "case_id"])
+
+
+def verdict_matrix(side: Side) -> pd.DataFrame:
+    """Op by dtype: how many of the judged cases pass."""
+
+    def cell(statuses: pd.Series) -> str:
+        passed, failed = int((statuses == "pass").sum()), int(statuses.isin(FAILING).sum())
+        if failed:
+            return f"{failed} of {passed + failed} fail"
+        return f"{passed} pass" if passed else statuses.iloc[0].replace("_", " ")
+
+    cells = side.rows("accuracy").groupby(["impl", "op", "dtype"])["status"].agg(cell)
+    matrix = cells.unstack(fill_value="")
+    order = sorted(matrix.columns, key=lambda dtype: ("float" not in dtype, dtype))
+    return matrix[order].rename(columns={"": "all dtypes"}).reset_index()
+
+
+def error_summary(side: Side) -> pd.DataFrame:
+    rows = side.rows("accuracy").dropna(subset=["error_ratio"])
+    worst = rows.groupby(["impl", "op", "dtype"])[["error_ratio", "aten_error_ratio"]].max()
+    return worst.rename(columns=_RENAMED).reset_index()
+
+
+def speed_summary(side: Side) -> pd.DataFrame:
+    return (
+        side.rows("latency")
+        .dropna(subset=["speedup"])
+        .groupby(["impl", "op", "evidence"])
+        .agg(
+            cases=("speedup", "size"),
+            share_of_copy=("share_of_copy", geomean),
+            worst_share_of_copy=("share_of_copy", "min"),
+            speedup_over_aten=("speedup", geomean),
+            worst_speedup=("speedup", "min"),
+        )
+        .reset_index()
+    )
+
+
+def speed_matrix(side: Side) -> pd.DataFrame:
+    """Op by dtype."""
+    rows = side.rows("latency").dropna(subset=["speedup"])
+    means = rows.groupby(["impl", "op", "dtype"])[["speedup", "share_of_copy"]].agg(geomean)
+    shares = means["share_of_copy"].map(lambda share: f", {share:.0%}" if share > 0 else "")
+    return (means["speedup"].map("{:.2f}x".format) + shares).unstack(fill_value="").reset_index()
+
+
+def _weighed(latency: pd.DataFrame) -> pd.DataFrame:
+    """Only a time that is right and believed counts, on either side."""
+    rows = latency.dropna(subset=["count"])
+    believed = rows["speedup"].notna() | (rows["evidence"] == "emulated")
+    timed = (rows["status"] == "pass") & believed & rows["aten_time_us"].notna()
+    weight = rows["count"].where(timed, 0) / 1e3
+    return rows.assign(
+        calls=rows["count"].where(timed, 0),
+        calls_left_out=rows["count"].where(~timed, 0),
+        aten_ms=weight * rows["aten_time_us"].fillna(0),
+        ms=weight * rows["time_us"].fillna(0),
+    )
+
+
+_WEIGHED = ["calls", "calls_left_out", "aten_ms", "ms"]
+
+
+def workload(latency: pd.DataFrame) -> pd.DataFrame:
+    """For each implementation, the time of a step: each case's time by its count."""
+    return _weighed(latency).groupby(["impl", "evidence"])[_WEIGHED].sum().reset_index()
+
+
+def workload_by_op(latency: pd.DataFrame) -> pd.DataFrame:
+    return _weighed(latency).groupby(["impl", "op"])[_WEIGHED].sum().reset_index()
