@@ -1,0 +1,19 @@
+"""Judges Triton kernels against aten, times them, and stores what it finds."""
+
+from typing import Any
+
+__version__ = "0.1.0"
+__all__ = ["Op", "judge", "measure"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, since they import torch, which `--help`, `report` and `compare` do without.
+    if name == "Op":
+        from .specs.custom import Op
+
+        return Op
+    if name in ("judge", "measure"):
+        from . import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'harness' has no attribute {name!r}")

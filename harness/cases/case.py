@@ -1,0 +1,117 @@
+"""A case: all that is needed to make one call again, anywhere."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
+LAYOUTS = ("contiguous", "transposed", "permuted", "stepped", "padded", "offset", "expanded")
+
+STRIDES = "strides="  # a layout given in full, as in strides=4096:1
+
+# Scenarios other than a plain call.
+STREAMS = "streams"  # on side streams, two at once
+OTHER_DEVICE = "other_device"  # on a card that is not the current one
+EXTREMES = "extremes"  # with the random bits forced to their end values
+
+HUGE = 2**28  # from this many elements on, a case needs a card to itself
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    args: tuple[tuple[str, Any], ...] = ()  # sorted; dtypes by name, sequences as tuples
+    layouts: tuple[str, ...] = ()  # one a tensor; contiguous where none is given
+    values: str = "normal"
+    seed: int = 0
+    scenario: str = ""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtypes(self) -> set[str]:
+        """That of the tensors, and those that the arguments name."""
+        return {self.dtype, *(value for name, value in self.args if name.endswith("dtype"))}
+
+    @property
+    def shape_text(self) -> str:
+        return "x".join(map(str, self.shape)) or "scalar"
+
+    @property
+    def id(self) -> str:
+        args = [f"{name}={str(value).replace(' ', '')}" for name, value in self.args]
+        layouts = "+".join(self.layouts)
+        seed = f"seed{self.seed}" if self.seed else ""
+        parts = [self.op, self.dtype, self.shape_text, *args, layouts, self.values]
+        return "/".join(part for part in (*parts, seed, self.scenario) if part)
+
+    @property
+    def shares_memory(self) -> bool:
+        return any(name == "expanded" or 0 in strides_in(name) for name in self.layouts)
+
+    def arg(self, name: str, default: Any = None) -> Any:
+        return dict(self.args).get(name, default)
+
+    def layout(self, tensor: int) -> str:
+        return self.layouts[tensor] if tensor < len(self.layouts) else "contiguous"
+
+    def but(self, **changes: Any) -> "Case":
+        """A copy with other fields or, for names that are no field, other arguments."""
+        fields = {name: changes.pop(name) for name in _FIELDS if name in changes}
+        args = {**dict(fields.pop("args", self.args)), **changes}
+        layouts = list(fields.pop("layouts", self.layouts))
+        shape = tuple(fields.pop("shape", self.shape))
+        layouts = [name if _suits(name, shape) else "transposed" for name in layouts]
+        while layouts and layouts[-1] == "contiguous":
+            layouts.pop()
+        frozen = ((name, _frozen(value)) for name, value in args.items() if value is not None)
+        return dataclasses.replace(
+            self, shape=shape, args=tuple(sorted(frozen)), layouts=tuple(layouts), **fields
+        )
+
+    def with_args(self, **args: Any) -> "Case":
+        """A copy with other arguments, whatever their names. None removes one."""
+        return self.but(args={**dict(self.args), **args})
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {**dataclasses.asdict(self), "args": dict(self.args)}
+        return {name: value for name, value in fields.items() if value or name == "shape"}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Case":
+        return cls(data["op"], ()).but(**{name: data[name] for name in _FIELDS if name in data})
+
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(Case))
+
+
+def strides_in(layout: str) -> tuple[int, ...]:
+    given = layout.startswith(STRIDES)
+    return tuple(map(int, layout.removeprefix(STRIDES).split(":"))) if given else ()
+
+
+def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether elements may share memory otherwise than by a stride of 0."""
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and 0 < stride <= reach:
+            return True
+        reach += stride * max(size - 1, 0)
+    return False
+
+
+def _suits(layout: str, shape: tuple[int, ...]) -> bool:
+    """Strides given in full outlive only those changes of shape that leave them sound."""
+    strides = strides_in(layout)
+    return not strides or (len(strides) == len(shape) and not overlaps(shape, strides))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

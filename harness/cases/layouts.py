@@ -1,0 +1,65 @@
+"""How a layout's name becomes strides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .case import Case, strides_in
+
+
+@dataclass(frozen=True)
+class Placement:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def span(self) -> int:
+        """The elements of storage that it needs."""
+        if 0 in self.shape:
+            return self.offset
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
+
+    def unique(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` with every expanded dim cut to one element."""
+        return tensor[tuple(slice(None if stride else 1) for stride in self.strides)]
+
+
+def place(shape: Sequence[int], layout: str) -> Placement:
+    """Where the elements of `shape` lie under `layout`.
+
+    transposed   the dims in reverse order        permuted   dim 1 fastest, as in channels-last
+    stepped      every second element of each     padded     a gap after the last dim
+    offset       one element past an aligned one  expanded   the first dim above 1 has stride 0
+    """
+    if given := strides_in(layout):
+        return Placement(tuple(shape), given)
+    rank = len(shape)
+    order = list(range(rank))
+    if layout == "transposed":
+        order.reverse()
+    elif layout == "permuted" and rank > 1:
+        order.append(order.pop(1 if rank > 2 else 0))
+    shared = next((d for d in order if shape[d] > 1), None) if layout == "expanded" else None
+    strides, step = [0] * rank, 2 if layout == "stepped" else 1
+    for position, dim in enumerate(reversed(order)):
+        if dim != shared:
+            strides[dim] = step
+            step *= max(shape[dim], 1)
+            step += 3 if layout == "stepped" or (layout == "padded" and position == 0) else 0
+    return Placement(tuple(shape), tuple(strides), int(layout == "offset"))
+
+
+def lay_out(values: torch.Tensor, layout: str) -> torch.Tensor:
+    """A copy of `values` in `layout`."""
+    where = place(values.shape, layout)
+    tensor = values.new_zeros(where.span).as_strided(where.shape, where.strides, where.offset)
+    where.unique(tensor).copy_(where.unique(values))
+    return tensor
+
+
+def span_of(case: Case) -> int:
+    """The elements, or the storage if that is more, of the case's largest tensor."""
+    return max([case.numel, *(place(case.shape, layout).span for layout in case.layouts)])

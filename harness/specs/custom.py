@@ -1,0 +1,114 @@
+"""`Op`: a spec made from a reference function and a description of the inputs."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from hypothesis import strategies as st
+
+from ..cases.case import FLOATS, Case
+from ..cases.layouts import place
+from ..cases.values import RECIPES, make_values
+from ..errors import HarnessError
+from .rounding import C, accumulator, finite
+from .spec import Expected, Spec
+
+_SHAPES: dict[str, Callable[[tuple[int, ...]], tuple[int, ...]]] = {
+    "full": lambda shape: shape,
+    "last": lambda shape: shape[-1:],
+    "rows": lambda shape: shape[:-1],
+}
+
+
+class Op(Spec):
+    """An op that works along the last dim, or element by element. See docs/adding-an-op.md."""
+
+    positional = ()
+    min_rank = 1
+    contiguous_output = False
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., torch.Tensor],
+        inputs: Mapping[str, str] | None = None,
+        *,
+        arguments: Mapping[str, Sequence[Any]] | None = None,
+        dtypes: Sequence[str] = FLOATS,
+        values: Sequence[str] = ("normal", "peak", "positive", "wide", "ramp"),
+        scale: Callable[..., torch.Tensor] | None = None,
+    ) -> None:
+        self.name, self.dtypes, self.recipes = name, tuple(dtypes), tuple(values)
+        self._reference, self._scale = reference, scale
+        self._inputs, self._arguments = dict(inputs or {"x": "full"}), dict(arguments or {})
+        self.tensors = tuple(self._inputs)
+        if not name.isidentifier():
+            raise HarnessError(f"an op's name must be a function's name, which {name!r} is not")
+        for what, given, known in (
+            ("input shape", self._inputs.values(), _SHAPES),
+            ("dtype", dtypes, FLOATS),
+            ("value recipe", values, RECIPES),
+        ):
+            if unknown := [item for item in given if item not in known]:
+                raise HarnessError(
+                    f"{name}: no {what} {unknown[0]!r}; there are {', '.join(known)}"
+                )
+
+    def aten(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._reference(*args, **kwargs)
+
+    def dims(self, case: Case) -> tuple[int, ...]:
+        return (len(case.shape) - 1,)
+
+    def out_shape(self, case: Case) -> None:  # type: ignore[override]
+        """Only the reference knows it, so the op is judged whole and not in pieces."""
+
+    def input_shapes(self, case: Case) -> list[tuple[int, ...]]:
+        return [_SHAPES[kind](case.shape) for kind in self._inputs.values()]
+
+    def inputs(self, case: Case, device: torch.device) -> list[torch.Tensor]:
+        tensors = []
+        for index, shape in enumerate(self.input_shapes(case)):
+            recipe = "normal" if index else case.values
+            dims, seed = range(len(shape))[-1:], case.seed + 1000 * index
+            made = make_values(recipe, shape, dims, getattr(torch, case.dtype), seed, device)
+            tensors.append(place(shape, case.layout(index)).unique(made).expand(shape))
+        return tensors
+
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+        wide, named = self.call_args(case, [tensor.double() for tensor in inputs])
+        ref, acc = self._reference(*wide, **named).double(), accumulator(inputs[0].dtype)
+        if not ref.numel():
+            return Expected(ref, ref)
+        if self._scale:
+            scale = finite(self._scale(ref, *wide, **named)).abs()
+        else:
+            size = finite(ref).abs()
+            rowwise = ref.shape == inputs[0].shape
+            scale = size + (size.mean(-1, keepdim=True) if rowwise else size.mean())
+        slack = (C + math.sqrt(case.shape[-1]) / 2) * acc.eps * scale + acc.tiny
+        # Where the formula cancels, its own float32 evaluation shows by how much.
+        narrow, _ = self.call_args(case, [tensor.float() for tensor in inputs])
+        drift = finite(self._reference(*narrow, **named).double() - ref).abs()
+        worst = drift.amax(-1, keepdim=True) if ref.dim() else drift
+        return Expected(ref, slack + 4 * worst * (acc.eps / torch.finfo(torch.float32).eps))
+
+    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
+        choices = {name: st.sampled_from(list(given)) for name, given in self._arguments.items()}
+        return st.fixed_dictionaries(choices)
+
+    def case(self, shape: Sequence[int], dim: int = -1, dtype: str = "float32") -> Case:
+        first = {name: choices[0] for name, choices in self._arguments.items()}
+        return super().case(shape, dim, dtype).with_args(**first)
+
+    def sound(self, case: Case) -> bool:
+        given = dict(case.args).keys() >= {n for n, c in self._arguments.items() if None not in c}
+        return super().sound(case) and given and case.dtype in self.dtypes and case.numel < 2**28
+
+    def fixed_cases(self) -> Iterator[Case]:
+        yield from super().fixed_cases()
+        for choice in itertools.product(*self._arguments.values()):
+            named = dict(zip(self._arguments, choice, strict=True))
+            yield from (self.case((5, 37), -1, dtype).with_args(**named) for dtype in self.dtypes)

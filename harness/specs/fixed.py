@@ -1,0 +1,117 @@
+"""The fixed cases that every op over rows shares. Each group says which faults it is there for."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ..cases.case import FLOATS, LAYOUTS, OTHER_DEVICE, STREAMS, Case
+
+if TYPE_CHECKING:
+    from .spec import Spec
+
+STANDARD_DTYPES = ("bfloat16", "float32")
+STANDARD_SIZES = (2**20, 2**27)
+_STANDARD_SHAPES = (
+    *((262144, 64), (32768, 1024), (8192, 4097), (2048, 50257), (4096, 32768), (1024, 131072)),
+    *((512, 262144), (8, 151936), (64, 1024, 1024), (32, 19, 65536)),
+)
+
+
+def standard_row_cases(spec: "Spec") -> Iterator[Case]:
+    for dtype in STANDARD_DTYPES:
+        yield from (spec.case(shape, 1, dtype) for shape in _STANDARD_SHAPES)
+        yield spec.case((65536, 512), 0, dtype)
+
+
+def standard_flat_cases(spec: "Spec") -> Iterator[Case]:
+    return (spec.case((size,), 0, dtype) for dtype in STANDARD_DTYPES for size in STANDARD_SIZES)
+
+
+def row_cases(spec: "Spec") -> Iterator[Case]:
+    for group in (_values, _lengths, _dims, layout_cases, degenerate_cases, card_cases):
+        yield from group(spec)
+
+
+def _values(spec: "Spec") -> Iterator[Case]:
+    """Every recipe in every dtype; and in long rows and outer dims, which take other kernels."""
+    for dtype in spec.dtypes:
+        short = spec.case((5, 37), -1, dtype)
+        yield from (short.but(values=recipe) for recipe in spec.recipes_for(short))
+    for recipe in spec.recipes:
+        yield spec.case((3, 66000)).but(values=recipe)
+        yield spec.case((4200, 3), 0).but(values=recipe)
+
+
+def _lengths(spec: "Spec") -> Iterator[Case]:
+    """Rows cut at a tile, ends dropped, tiles that cannot launch, narrow partial results."""
+    # The second recipe of an op is the one in which a single dropped element shows.
+    telling = spec.recipes[min(1, len(spec.recipes) - 1)]
+    for length in (1, 2, 3, 16, 33, 64, 127, 256, 513, 1024, 2047, 4096, 4097, 8193, 16384, 32769):
+        yield spec.case((4, length)).but(values=telling)
+    for length in (7, 45, 185, 1001):  # one row is known to be aligned, and so compiles otherwise
+        yield from (
+            spec.case((length,), 0, dtype) for dtype in STANDARD_DTYPES if dtype in spec.dtypes
+        )
+    yield spec.case((2, 131072)).but(values=telling)
+    yield spec.case((1, 2**20 + 1)).but(values=telling)
+    for dtype in spec.dtypes:
+        for shape, dim in (((3, 1024), 1), ((2, 70001), 1), ((1030, 6), 0)):
+            yield spec.case(shape, dim, dtype)
+
+
+def _dims(spec: "Spec") -> Iterator[Case]:
+    """A dim that is ignored or wrongly wrapped; rows left out; grid axes that overflow."""
+    for shape in ((7,), (2, 2), (8, 16), (3, 5, 7), (2, 3, 4, 5), (2, 3, 2, 3, 5), (1, 9, 1)):
+        yield from (spec.case(shape, dim) for dim in range(-len(shape), len(shape)))
+    for shape, dim in (((257, 8), 1), ((1031, 3), 1), ((3, 1031), 0), ((130, 5, 3), 1)):
+        yield spec.case(shape, dim)
+    for shape, dim in (((70000, 3), 1), ((2, 3, 70000), 1), ((70000, 2, 2), 1), ((70001, 2), 0)):
+        yield spec.case(shape, dim)
+
+
+def layout_cases(spec: "Spec") -> Iterator[Case]:
+    """Ignored strides and assumed alignment: each tensor in each layout, then all at once."""
+    count = len(spec.tensors)
+    for layout in LAYOUTS[1:]:
+        alone = [("contiguous",) * tensor + (layout,) for tensor in range(count)]
+        for layouts in dict.fromkeys([*alone, (layout,) * count]):
+            yield spec.case((6, 32)).but(layouts=layouts)
+            yield spec.case((3, 5, 7), 1, "bfloat16").but(layouts=layouts)
+        yield spec.case((2, 9000), -1, "float16").but(layouts=(layout,) * count)
+        yield spec.case((2, 3, 2, 3, 4), 0).but(layouts=(layout,) * count)
+    yield spec.case((9,)).but(layouts=("stepped",) * count)
+
+
+def degenerate_cases(spec: "Spec") -> Iterator[Case]:
+    """Empty and 0-d input, and dims that aten refuses."""
+    for shape in ((), (0,), (0, 4), (4, 0), (2, 0, 3)):
+        yield from (spec.case(shape, dim) for dim in (0, -1))
+    for shape, dim in (((2, 3), 2), ((2, 3), -3), ((), 1)):
+        yield spec.case(shape, dim)
+    if set(spec.dtypes) <= set(FLOATS):
+        yield from (spec.case((2, 3), -1, dtype) for dtype in ("int64", "bool"))
+
+
+def gradient_cases(spec: "Spec") -> Iterator[Case]:
+    """Each schedule and dtype; masked rows; one zero and several in a product."""
+    for dtype in (dtype for dtype in FLOATS if dtype in spec.dtypes):
+        yield from (spec.case(shape, dim, dtype) for shape, dim in (((5, 37), 1), ((3, 5, 7), 1)))
+    for recipe in ("masked", "masked_rows", "zero_factor", "zero_factors"):
+        for shape, dim in (((5, 37), 1), ((1, 4), 1), ((4200, 3), 0), ((3, 70001), 1)):
+            if recipe.removesuffix("s") in spec.recipes or recipe in spec.recipes:
+                yield spec.case(shape, dim).but(values=recipe)
+    yield spec.case((6, 32)).but(layouts=["transposed"])
+    yield spec.case((2, 2, 2, 2, 257)).but(layouts=["stepped"])
+    yield from (spec.case(shape, 0) for shape in ((), (0, 4)))
+
+
+def card_cases(spec: "Spec") -> Iterator[Case]:
+    """Offsets past 32 bits, grids past 65,535 tiles, streams and other devices."""
+    yield spec.case((2**19 + 8, 4096), 1, "bfloat16")
+    yield spec.case((2**20 + 8, 4096), 1, "bfloat16")
+    yield spec.case((4104, 2**19 + 8), 0, "bfloat16")
+    yield spec.case((2**23 + 1, 2), 1)
+    yield spec.case((2, 2**23 + 1), 0)
+    yield spec.case((2, 2**22 + 3))
+    for shape in ((64, 512), (4, 300000)):
+        yield spec.case(shape).but(scenario=STREAMS)
+    yield spec.case((64, 512)).but(scenario=OTHER_DEVICE)

@@ -1,0 +1,61 @@
+"""`logsumexp(x, dim, keepdim=False)`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from ..cases import strategies
+from ..cases.case import FLOATS, INTEGERS, Case
+from .rounding import C, accumulator, extended, finite
+from .softmax_family import RECIPES, sum_of_exps
+from .spec import Expected, Spec
+
+
+class LogSumExp(Spec):
+    name = "logsumexp"
+    positional = ("dim", "keepdim")
+    dtypes = FLOATS + INTEGERS
+    recipes = RECIPES
+    reduces = many_dims = True
+
+    def aten(self, x: torch.Tensor, dim: int | list[int], keepdim: bool = False) -> torch.Tensor:
+        return torch.logsumexp(x, dim, keepdim)
+
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+        x, dims, acc = inputs[0].double(), self.dims(case), accumulator(inputs[0].dtype)
+        exps = sum_of_exps(x, dims, acc)
+        if case.dtype == "float64":
+            ref = extended(
+                lambda x, top: top + np.log(np.exp(x - top).sum(dims, keepdims=True)), x, exps.top
+            )
+        else:
+            ref = x.logsumexp(dims, keepdim=True) if dims else x
+        own = C * acc.eps * (1 + finite(ref).abs()) + C * acc.eps * exps.top.abs()
+        return Expected(ref, own + exps.relative_error + acc.tiny)
+
+    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
+        one, span = strategies.dims(len(case.shape)), max(len(case.shape), 1)
+        many = st.lists(one, min_size=1, max_size=span, unique_by=lambda dim: dim % span)
+        keepdim = st.sampled_from([None, False, True])
+        return st.fixed_dictionaries({"dim": one | many, "keepdim": keepdim})
+
+    def gradient_cases(self) -> Iterator[Case]:
+        yield from super().gradient_cases()
+        yield self.case((17, 3, 17)).but(dim=(0, 2))  # long odd rows, in a layout that is copied
+        for dim in ((0, 2), (0, 1), (0, 1, 2)):
+            yield from (self.case((3, 5, 7)).but(dim=dim, keepdim=keep) for keep in (None, True))
+
+    def fixed_cases(self) -> Iterator[Case]:
+        yield from super().fixed_cases()
+        cube = self.case((3, 5, 7))
+        for dim in (1, -1, (0,), (0, 1), (0, 2), (-1, 0), (0, 1, 2), (1, 1), (1, -2), ()):
+            yield from (cube.but(dim=dim, keepdim=keepdim) for keepdim in (None, True))
+        for values in ("masked_rows", "inf", "nan_masked", "far"):
+            yield cube.but(dim=(0, 2), values=values)
+        yield cube.but(dim=(1, 2), layouts=["stepped"])
+        yield self.case((300, 2, 300), 0, "float16").but(dim=(0, 2), values="zeros")
+        yield self.case((2, 70000), 1, "float16").but(values="zeros")
+        yield from (self.case(shape).but(dim=()) for shape in ((), (0, 3)))

@@ -1,0 +1,97 @@
+"""`prod(x, *, dtype=None)` and `prod_dim(x, dim, keepdim=False, *, dtype=None)`."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from hypothesis import strategies as st
+
+from ..cases import strategies
+from ..cases.case import FLOATS, INTEGERS, Case
+from ..cases.layouts import place
+from ..cases.pieces import PIECE
+from . import fixed
+from .rounding import accumulator, extended, finite, total
+from .spec import Expected, Spec
+
+_CASTS = (None, None, None, "float32", "float64", "float16", "bfloat16", "int64", "int32")
+
+
+class ProdDim(Spec):
+    name = "prod_dim"
+    positional: tuple[str, ...] = ("dim", "keepdim")
+    dtypes = FLOATS + INTEGERS
+    recipes = ("near_one", "powers_of_two", "swing", "zero_factor", "inf_factor", "nan_factor")
+    reduces = casts = in_any_pieces = True
+
+    def aten(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.prod(*args, **kwargs)
+
+    def result_dtype(self, case: Case) -> str:
+        return case.arg("dtype", case.dtype if case.dtype in FLOATS else "int64")
+
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+        dtype, dims, x = getattr(torch, self.result_dtype(case)), self.dims(case), inputs[0]
+        if len(dims) != 1:
+            x, dims = x.reshape(-1), (0,)
+        pieces = [piece.to(dtype) for piece in x.split(PIECE, dims[0])]
+        if not dtype.is_floating_point:
+            ref = _product([piece.long() for piece in pieces], dims[0]).to(dtype).long()
+            return Expected(ref, torch.zeros_like(ref, dtype=torch.float64))
+        if dtype == torch.float64:
+            ref = extended(lambda x: x.prod(dims, keepdims=True), x.to(dtype))
+        else:
+            ref = _product((piece.double() for piece in pieces), dims[0])
+        # Multiplying by a power of two is exact, so only the other factors count.
+        mantissas = (piece.double().frexp().mantissa.abs() for piece in pieces)
+        rounding = torch.stack([total(m > 0.5, dims) for m in mantissas]).sum(0).double()
+        acc = accumulator(dtype)
+        slack = rounding / 2 * acc.eps * finite(ref).abs() + acc.tiny
+        return Expected(ref, slack, exact=(rounding == 0) & (ref.to(dtype) == ref))
+
+    def recipes_for(self, case: Case) -> Sequence[str]:
+        to_float = self.result_dtype(case) in FLOATS
+        if case.dtype in FLOATS:
+            return self.recipes if to_float else ("small",)
+        return ("powers_of_two",) if to_float else ("odd", "small", "powers_of_two")
+
+    def sound(self, case: Case) -> bool:
+        # A factor that is repeated along the row could overflow in one order and not in another.
+        strides = place(case.shape, case.layout(0)).strides
+        repeats = math.prod(case.shape[dim] for dim in self.dims(case) if not strides[dim])
+        if self.result_dtype(case) in FLOATS and repeats > (1 if case.values == "swing" else 3):
+            return False
+        return case.values in self.recipes_for(case)
+
+    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
+        dim, keepdim = strategies.dims(len(case.shape)), st.sampled_from([None, False, True])
+        along = {"dim": dim, "keepdim": keepdim} if self.positional else {}
+        return st.fixed_dictionaries({"dtype": st.sampled_from(_CASTS), **along})
+
+    def fixed_cases(self) -> Iterator[Case]:
+        yield from super().fixed_cases()
+        yield self.case((3, 8)).but(layouts=["expanded"])
+        for dtype in FLOATS:
+            for shape, dim in (((1, 4), 1), ((2, 70001), 1), ((1030, 6), 0)):
+                yield self.case(shape, dim, dtype).but(values="swing")
+        for source in ("float32", "float16", "int8", "int64", "bool"):
+            for dtype in (*_CASTS[3:], "int8", "bool"):
+                case = self.case((3, 9), 1, source).with_args(dtype=dtype)
+                yield case.but(values=self.recipes_for(case)[0])
+        yield from (self.case(shape, 0, "int8") for shape in ((), (0, 3), (2,)))
+        if self.positional:
+            for sizes, dim in (((3, 5, 7), 1), ((3, 5, 7), -1), ((7,), 0), ((), 0), ((0, 3), 0)):
+                yield self.case(sizes, dim).but(keepdim=True)
+
+
+class Prod(ProdDim):
+    name = "prod"
+    positional = ()
+
+    def standard_cases(self) -> Iterator[Case]:
+        return fixed.standard_flat_cases(self)
+
+
+def _product(pieces: Any, dim: int) -> torch.Tensor:
+    return torch.stack([piece.prod(dim, keepdim=True) for piece in pieces]).prod(0)

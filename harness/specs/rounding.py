@@ -1,0 +1,61 @@
+"""The parts from which the ops' references and bounds are made. docs/accuracy.md explains them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+C = 8.0  # the roundings allowed to the steps that do not grow with the row
+# A serial sum runs on the host. Past the limit, a sample of the rows speaks for the others.
+_SERIAL_LIMIT, _SERIAL_SAMPLE = 2**21, 2**16
+
+
+def accumulator(dtype: torch.dtype) -> torch.finfo:
+    return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32)
+
+
+def finite(x: torch.Tensor) -> torch.Tensor:
+    """`x` with zeros for NaN and infinities, whose places are matched exactly and need no slack."""
+    return x.nan_to_num(0.0, 0.0, 0.0)
+
+
+def extended(formula: Callable[..., Any], *inputs: torch.Tensor) -> torch.Tensor:
+    """`formula` in NumPy's extended precision, rounded once to float64."""
+    with np.errstate(all="ignore"):
+        result = formula(*(x.cpu().numpy().astype(np.longdouble) for x in inputs))
+        return torch.from_numpy(np.array(result, dtype=np.float64)).to(inputs[0].device)
+
+
+def total(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    return x.sum(tuple(dims), keepdim=True) if dims else x
+
+
+def sum_error(terms: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> torch.Tensor:
+    """How far a right sum of each row of `terms` may be off, whatever its order."""
+    terms = finite(terms)
+    length = math.prod(terms.shape[dim] for dim in dims)
+    mass = total(terms.abs(), dims)
+    error = mass * (acc.eps * math.sqrt(length) / 2)
+    if length <= 2 or not terms.numel():
+        return error
+    rows = terms.movedim(tuple(dims), tuple(range(-len(dims), 0))).reshape(-1, length)
+    tried = rows if rows.numel() <= _SERIAL_LIMIT else rows[: max(1, _SERIAL_SAMPLE // length)]
+    serial = torch.from_numpy(_serial_error(tried.cpu().numpy().astype(acc.dtype))).to(mass.device)
+    if len(tried) == len(rows):
+        return error + 2 * serial.view(error.shape)
+    return error + 2 * finite(serial / tried.abs().sum(1)).max() * mass
+
+
+def _serial_error(rows: np.ndarray) -> np.ndarray:
+    """The worst drift of a serial sum: forwards, backwards, and with the largest term first."""
+    largest_first = rows.copy()
+    each, largest = np.arange(len(rows)), np.abs(rows).argmax(1)
+    largest_first[each, largest], largest_first[:, 0] = rows[:, 0], rows[each, largest]
+    wider = np.longdouble if rows.dtype == np.float64 else np.float64
+    drifts = [
+        np.abs(order.cumsum(1) - order.cumsum(1, dtype=wider)).max(1)
+        for order in (rows, rows[:, ::-1], largest_first)
+    ]
+    return np.max(drifts, axis=0).astype(np.float64)

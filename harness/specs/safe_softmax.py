@@ -1,0 +1,55 @@
+"""`safe_softmax(x, dim, dtype=None)`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from ..cases import strategies
+from ..cases.case import FLOATS, Case
+from .rounding import C, accumulator, extended, finite, total
+from .softmax_family import RECIPES, extended_log_softmax, sum_of_exps
+from .spec import Expected, Spec
+
+
+class SafeSoftmax(Spec):
+    name = "safe_softmax"
+    aliases = ("_safe_softmax",)
+    dtypes = (*FLOATS, "int64", "bool")
+    recipes = RECIPES
+    casts = gives_probabilities = True
+
+    def aten(self, x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.ops.aten._safe_softmax.default(x, dim, dtype)
+
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+        dtype = getattr(torch, case.arg("dtype", case.dtype))
+        x, dims, acc = inputs[0].to(dtype).double(), self.dims(case), accumulator(dtype)
+        if dtype == torch.float64:
+            ref = extended(lambda x: np.exp(extended_log_softmax(x, dims)), x)
+        else:
+            ref = x.softmax(case.arg("dim"))
+        ref = ref.masked_fill(total(inputs[0] != -math.inf, dims) == 0, 0.0)
+        exps = sum_of_exps(x, dims, acc)
+        relative = C * acc.eps * (1 + finite(x - exps.top).abs()) + exps.relative_error
+        return Expected(ref, finite(ref) * relative + acc.tiny)
+
+    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
+        dtype = st.sampled_from([None] * 4 * (case.dtype in FLOATS) + list(FLOATS))
+        return st.fixed_dictionaries({"dim": strategies.dims(len(case.shape)), "dtype": dtype})
+
+    def fixed_cases(self) -> Iterator[Case]:
+        yield from super().fixed_cases()
+        for source in self.dtypes:
+            for dtype in FLOATS:
+                case = self.case((5, 37), 1, source).with_args(dtype=dtype)
+                yield case
+                if source in FLOATS and source != dtype:
+                    # The cast comes before the arithmetic, but after masked rows are found.
+                    yield from (case.but(values=values) for values in ("offset", "masked_lowest"))
+        yield self.case((2, 70001)).with_args(dtype="float16")
+        yield self.case((1030, 6), 0, "float16").with_args(dtype="float32")
+        yield self.case((0, 4)).with_args(dtype="float16")

@@ -1,0 +1,132 @@
+"""What the harness needs to know about an op."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from hypothesis import strategies as st
+
+from ..cases import strategies
+from ..cases.case import FLOATS, Case
+from ..cases.layouts import place
+from ..cases.values import make_values
+from . import fixed
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Reference values, and what each element may be off by beyond one ulp of the output."""
+
+    values: torch.Tensor  # float64, or int64
+    slack: torch.Tensor
+    exact: torch.Tensor | None = None  # where not even that ulp is allowed
+
+
+class Spec:
+    """An op over rows. A subclass names it, and gives `aten` and `expect`."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ("x",)
+    positional: tuple[str, ...] = ("dim",)  # arguments passed by position, in order
+    dtypes: tuple[str, ...] = FLOATS
+    recipes: tuple[str, ...] = ("normal",)  # the plainest first
+    min_rank = 0
+    random = False  # fills its argument in place, and is judged by statistics
+    reduces = False  # gives one value a row
+    many_dims = False  # `dim` may be a list
+    in_any_pieces = False  # it is judged without holding a whole row
+    casts = False  # takes `dtype=`
+    contiguous_output = True
+    gives_probabilities = False  # so its gradient is as small as they are
+
+    def aten(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The baseline, called as an implementation is."""
+        raise NotImplementedError
+
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+        """The reference for some whole rows of the case, with the reduced dims kept."""
+        raise NotImplementedError
+
+    def contract(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The call on the CPU that settles the output's dtype, or the kind of exception."""
+        return self.aten(*args, **kwargs)
+
+    def dims(self, case: Case) -> tuple[int, ...]:
+        """The reduced dims, counted from the front."""
+        dim, rank = case.arg("dim", ()), len(case.shape)
+        asked = (dim,) if isinstance(dim, int) else dim or range(rank)
+        return tuple(sorted({d % rank for d in asked})) if rank else ()
+
+    def length(self, case: Case) -> int:
+        return math.prod(case.shape[dim] for dim in self.dims(case))
+
+    def out_shape(self, case: Case) -> tuple[int, ...]:
+        dims = self.dims(case) if self.reduces else ()
+        kept = (d for d in range(len(case.shape)) if d not in dims or case.arg("keepdim"))
+        return tuple(1 if d in dims else case.shape[d] for d in kept)
+
+    def call_args(self, case: Case, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        named = {name: _decode(name, value) for name, value in case.args}
+        positional = [named.pop(name) for name in self.positional if name in named]
+        return [*tensors, *positional], named
+
+    def input_shapes(self, case: Case) -> list[tuple[int, ...]]:
+        return [case.shape] * len(self.tensors)
+
+    def inputs(self, case: Case, device: torch.device) -> list[torch.Tensor]:
+        """The values of each tensor, which are then copied into the case's layouts."""
+        return [self.values(case, 0, case.values, case.dtype, device)]
+
+    def values(
+        self, case: Case, tensor: int, recipe: str, dtype: str, device: torch.device
+    ) -> torch.Tensor:
+        seed = case.seed + 1000 * tensor
+        made = make_values(recipe, case.shape, self.dims(case), getattr(torch, dtype), seed, device)
+        return place(case.shape, case.layout(tensor)).unique(made).expand(case.shape)
+
+    def recipes_for(self, case: Case) -> Sequence[str]:
+        return self.recipes if case.dtype in FLOATS else ("integers",)
+
+    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
+        """Valid arguments for a case that has its shape and dtype."""
+        return st.fixed_dictionaries({"dim": strategies.dims(len(case.shape))})
+
+    def case(self, shape: Sequence[int], dim: int = -1, dtype: str = "float32") -> Case:
+        """The plainest case of a shape."""
+        case = Case(self.name, tuple(shape), dtype)
+        case = case.but(dim=dim) if "dim" in self.positional else case
+        return case.but(values=self.recipes_for(case)[0])
+
+    def sound(self, case: Case) -> bool:
+        """Whether the case has one right answer. Shrinking and drawing keep to such cases."""
+        return len(case.shape) >= self.min_rank
+
+    def strategy(self, max_elements: int, dtypes: Sequence[str]) -> st.SearchStrategy[Case]:
+        shapes = strategies.shapes(max_elements, self.min_rank)
+        return strategies.cases(
+            self.name, shapes, dtypes, self.arguments, self.recipes_for, len(self.tensors)
+        ).filter(self.sound)
+
+    def fixed_cases(self) -> Iterator[Case]:
+        yield from fixed.row_cases(self)
+
+    def standard_cases(self) -> Iterator[Case]:
+        yield from fixed.standard_row_cases(self)
+
+    def gradient_cases(self) -> Iterator[Case]:
+        yield from () if self.random else fixed.gradient_cases(self)
+
+    def bytes_moved(self, inputs: Sequence[torch.Tensor], out: torch.Tensor) -> int:
+        """Each input read once, and the output written once."""
+        return out.nbytes + (0 if self.random else sum(tensor.nbytes for tensor in inputs))
+
+
+def _decode(name: str, value: Any) -> Any:
+    if name.endswith("dtype"):
+        return getattr(torch, value)
+    if value in ("inf", "nan"):  # JSON has no such numbers
+        return float(value)
+    return list(value) if isinstance(value, tuple) else value
