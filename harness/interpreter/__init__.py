@@ -1,0 +1,21 @@
+"""Triton's interpreter, made to behave as a card does."""
+
+from ..vendors.facts import Vendor
+
+
+def mend(vendor: Vendor) -> None:
+    """Call once, with TRITON_INTERPRET=1 set."""
+    from . import launches, memory, numerics, syntax
+
+    numerics.install()
+    syntax.install()
+    memory.install(vendor)
+    launches.install(vendor)
+
+
+def install(vendor: Vendor) -> None:
+    """`mend`, and stand in for the card too. Call it before the implementation is imported."""
+    from . import disguise
+
+    mend(vendor)
+    disguise.install(vendor)

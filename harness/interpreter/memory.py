@@ -1,0 +1,71 @@
+"""Loads and stores in the interpreter: poison in masked lanes, and no access outside a tensor."""
+
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from ..vendors import limits
+from ..vendors.facts import Vendor
+from .state import STATE, StrayWriteError
+
+
+def _filled(like: np.ndarray, byte: int, dtype: np.dtype) -> np.ndarray:
+    return np.full(like.shape, np.frombuffer(bytes([byte]) * dtype.itemsize, dtype)[0])
+
+
+def _outside(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
+    """The active lanes that point at no tensor of the launch, or None if there is none."""
+    if not STATE.storages:
+        return None
+    low, high = addresses.min(), addresses.max()
+    if any(first <= low and high < end for first, end in STATE.storages):
+        return None
+    stray = np.broadcast_to(mask, addresses.shape).astype(bool)
+    for first, end in STATE.storages:
+        stray &= (addresses < first) | (addresses >= end)
+    return stray if stray.any() else None
+
+
+def install(vendor: Vendor) -> None:
+    builder = InterpreterBuilder
+    load, store = builder.create_masked_load, builder.create_masked_store
+    to_pointer, cast = builder.create_int_to_ptr, builder.cast_impl
+    reduce = interpreter.ReduceOps.apply_impl
+
+    def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any) -> TensorHandle:
+        element = ptrs.get_element_ty()
+        dtype = interpreter._get_np_dtype(element)
+        limits.check_tile(vendor, ptrs.data.size * dtype.itemsize, STATE.warps)
+        if other is None:
+            other = TensorHandle(_filled(ptrs.data, STATE.masked_byte, dtype), element)
+        if (stray := _outside(ptrs.data, mask.data)) is not None:
+            garbage = _filled(ptrs.data, STATE.outside_byte, dtype)
+            other = TensorHandle(np.where(stray, garbage, other.data), element)
+            mask = TensorHandle(mask.data.astype(bool) & ~stray, tl.int1)
+        return load(self, ptrs, mask, other, *rest)
+
+    def masked_store(self: Any, ptrs: Any, value: Any, mask: Any, *rest: Any) -> None:
+        if (stray := _outside(ptrs.data, mask.data)) is not None:
+            raise StrayWriteError(f"a store of {stray.sum()} element(s) lands outside every tensor")
+        store(self, ptrs, value, mask, *rest)
+
+    def int_to_ptr(self: Any, *args: Any) -> TensorHandle:
+        STATE.storages = []  # it may point at a tensor that is no argument
+        return to_pointer(self, *args)
+
+    def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
+        if to.scalar == tl.float64:
+            limits.check_dtype(vendor, "float64")
+        return cast(self, source, to)
+
+    def reduce_impl(self: Any, inputs: Any) -> Any:
+        # A reduction holds its operand and the value that it was made from, or its own scratch.
+        limits.check_tile(vendor, 2 * inputs[0].handle.data.nbytes, STATE.warps)
+        return reduce(self, inputs)
+
+    builder.create_masked_load, builder.create_masked_store = masked_load, masked_store
+    builder.create_int_to_ptr, builder.cast_impl = int_to_ptr, cast_impl
+    interpreter.ReduceOps.apply_impl = reduce_impl

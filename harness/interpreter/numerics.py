@@ -1,0 +1,140 @@
+"""Arithmetic as a card does it: bfloat16 that rounds, a maximum that drops NaN, libdevice."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from .state import STATE, NeedsCardError
+
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10")},
+    **{name: getattr(np, name) for name in ("log1p", "sqrt", "tanh", "sin", "cos", "rint")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "isnan", "isinf", "abs")},
+    **{"fast_expf": np.exp, "fast_logf": np.log, "fast_log2f": np.log2, "pow": np.power},
+    **{"fast_dividef": np.divide, "div_rn": np.divide, "rsqrt": lambda x: 1 / np.sqrt(x)},
+}
+_END_VALUES = (0, -1, 2**31 - 1, -(2**31))
+
+
+def install() -> None:
+    _mend_bfloat16()
+    builder = InterpreterBuilder
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    _reduce_as_tree()
+    _provide_libdevice()
+    _plant_extremes()
+
+
+def _widen(handle: TensorHandle) -> TensorHandle:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrow(data: np.ndarray) -> TensorHandle:
+    """To bfloat16, rounding to the nearest even."""
+    data = np.asarray(data, dtype=np.float32)
+    bits = data.view(np.uint32)
+    rounded = np.where(np.isnan(data), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
+
+
+def _mend_bfloat16() -> None:
+    """The interpreter keeps bfloat16 as uint16: it truncates, and does integer arithmetic."""
+    builder = InterpreterBuilder
+    cast, binary, unary = builder.cast_impl, builder.binary_op, builder.unary_op
+
+    def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
+        wide = _widen(source)
+        return _narrow(wide.data) if to.scalar == tl.bfloat16 else cast(self, wide, to)
+
+    def binary_op(self: Any, a: TensorHandle, b: TensorHandle, op: Any) -> TensorHandle:
+        if a.dtype.scalar != tl.bfloat16:
+            return binary(self, a, b, op)
+        result = op(_widen(a).data, _widen(b).data)
+        return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result)
+
+    def unary_op(self: Any, a: TensorHandle, op: Any) -> TensorHandle:
+        return _narrow(op(_widen(a).data)) if a.dtype.scalar == tl.bfloat16 else unary(self, a, op)
+
+    builder.cast_impl, builder.binary_op, builder.unary_op = cast_impl, binary_op, unary_op
+    builder.get_bf16 = lambda self, value: _narrow(np.array([value]))
+    builder.create_fneg = lambda self, a: self.unary_op(a, np.negative)
+
+
+def _tensor(data: np.ndarray, dtype: Any) -> Any:
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def _reduce_as_tree() -> None:
+    """A reduction with the user's own function: half against half, not an element at a time."""
+    reduce = interpreter.ReduceOps
+    one_by_one, dispatch = reduce.generic_reduce, reduce.apply_impl
+
+    def generic_reduce(self: Any, inputs: Any) -> Any:
+        if "if " in inspect.getsource(self.combine_fn.fn):  # a branch needs scalars
+            return one_by_one(self, inputs)
+        arrays = [np.asarray(tensor.handle.data) for tensor in inputs]
+        rank, axis = arrays[0].ndim, self.axis or 0
+        arrays = [np.moveaxis(a.ravel() if self.axis is None else a, axis, 0) for a in arrays]
+        while len(arrays[0]) > 1:
+            halves = [
+                _tensor(array[side::2], tensor.dtype)
+                for side in (0, 1)
+                for array, tensor in zip(arrays, inputs, strict=True)
+            ]
+            merged = self.combine_fn.rewrite()(*halves)
+            arrays = [t.handle.data for t in (merged if isinstance(merged, tuple) else [merged])]
+        results = [array[0] for array in arrays]
+        if self.keep_dims:
+            axes = tuple(range(rank)) if self.axis is None else axis
+            results = [np.expand_dims(result, axes) for result in results]
+        return [self.to_tensor(r, t.dtype) for r, t in zip(results, inputs, strict=True)]
+
+    def apply_impl(self: Any, inputs: Any) -> Any:
+        narrow = inputs[0].dtype == tl.bfloat16
+        return generic_reduce(self, inputs) if narrow else dispatch(self, inputs)
+
+    reduce.generic_reduce, reduce.apply_impl = generic_reduce, apply_impl
+
+
+def _provide_libdevice() -> None:
+    def emulated(name: str) -> Callable[..., Any]:
+        def call(*args: Any, **_: Any) -> Any:
+            if name not in _LIBDEVICE:
+                raise NeedsCardError(f"the interpreter has no libdevice.{name}")
+            tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]
+            result = _LIBDEVICE[name](*(tensor.handle.data for tensor in tensors))
+            dtype = tl.int1 if result.dtype == bool else tensors[0].dtype
+            if any(tensor.type.is_block() for tensor in tensors):
+                return _tensor(result, dtype)
+            return tl.tensor(TensorHandle(result, dtype), dtype)
+
+        return call
+
+    for module in (libdevice, cuda_libdevice):
+        for name, member in list(vars(module).items()):
+            if callable(member) and getattr(member, "__module__", None) == module.__name__:
+                setattr(module, name, emulated(name))
+
+
+def _plant_extremes() -> None:
+    """On request, `tl.philox` and all that is built on it give the end values of a word."""
+    rounds = tl.random.philox_impl
+
+    def philox_impl(*args: Any, **kwargs: Any) -> Any:
+        words = rounds(*args, **kwargs)
+        for word in words if STATE.extremes else ():
+            data = word.handle.data = word.handle.data.copy()
+            data.flat[: len(_END_VALUES)] = np.array(_END_VALUES).astype(data.dtype)
+        return words
+
+    tl.random.philox_impl = philox_impl

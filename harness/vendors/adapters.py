@@ -1,0 +1,216 @@
+"""Thin adapters over each vendor's torch. The only place that asks which vendor it is."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import HarnessError
+from .facts import VENDORS, Vendor, vendor_named
+
+
+class Adapter:
+    """The host's processor, which runs Triton's interpreter."""
+
+    on_card = False
+
+    def __init__(self, vendor: Vendor) -> None:
+        self.vendor = vendor
+        self.device = torch.device("cpu")
+
+    @property
+    def reference_device(self) -> torch.device:
+        return torch.device("cpu") if "float64" in self.vendor.missing_dtypes else self.device
+
+    @property
+    def module(self) -> Any:
+        """`torch.cuda`, or what stands for it: events, streams and generators are alike."""
+        return torch.get_device_module(self.device.type)
+
+    def present(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def default_generator(self) -> torch.Generator:
+        return torch.default_generator
+
+    def free_bytes(self) -> int:
+        import psutil
+
+        return psutil.virtual_memory().available
+
+    def release_memory(self) -> None:
+        pass
+
+    def throttled(self) -> bool:
+        return False
+
+    def card_names(self) -> list[str]:
+        return []
+
+    def describe(self) -> dict[str, str]:
+        return {"device": f"Triton interpreter on {platform.machine()}"}
+
+
+class Card(Adapter):
+    on_card = True
+
+    def __init__(self, vendor: Vendor) -> None:
+        self.vendor = vendor
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device(self.vendor.device_type)  # torch knows "npu" only with torch_npu
+
+    def present(self) -> bool:
+        return self.is_this_build() and self.module.is_available()
+
+    def is_this_build(self) -> bool:
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def default_generator(self) -> torch.Generator:
+        index = self.module.current_device()  # first: it fills the tuple of generators
+        return self.module.default_generators[index]
+
+    def free_bytes(self) -> int:
+        return self.module.mem_get_info()[0]
+
+    def release_memory(self) -> None:
+        self.module.empty_cache()
+
+    def hold(self, cycles: int) -> None:
+        """Keep the current stream busy, so that work queues up behind it."""
+        self.module._sleep(cycles)
+
+    def cache_bytes(self) -> int:
+        properties = self.module.get_device_properties(self.module.current_device())
+        return max(getattr(properties, "L2_cache_size", 0), self.vendor.cache_bytes)
+
+    def driver_version(self) -> str:
+        return "unknown"
+
+    def card_names(self) -> list[str]:
+        return [self.module.get_device_name(i) for i in range(self.module.device_count())]
+
+    def describe(self) -> dict[str, str]:
+        name = self.module.get_device_name(self.module.current_device())
+        return {"device": name, "driver": self.driver_version()}
+
+
+class Ascend(Card):
+    def is_this_build(self) -> bool:
+        if importlib.util.find_spec("torch_npu") is None:
+            return False
+        importlib.import_module("torch_npu")
+        return True
+
+    def driver_version(self) -> str:
+        with contextlib.suppress(OSError):
+            return Path("/usr/local/Ascend/driver/version.info").read_text().split()[0]
+        return "unknown"
+
+
+class MetaX(Card):
+    def is_this_build(self) -> bool:
+        return _is_metax()
+
+    def driver_version(self) -> str:
+        return str(getattr(torch.version, "maca", "unknown"))
+
+
+class Rocm(Card):
+    def is_this_build(self) -> bool:
+        return bool(torch.version.hip)
+
+    def driver_version(self) -> str:
+        return f"HIP {torch.version.hip}"
+
+
+class Cuda(Card):
+    # Hardware slowdown, thermal slowdown by software and by hardware, and the power brake.
+    _THROTTLES = 0x8 | 0x20 | 0x40 | 0x80
+    _handle: Any = None
+
+    def is_this_build(self) -> bool:
+        return bool(torch.version.cuda) and not _is_metax()
+
+    def throttled(self) -> bool:
+        import pynvml
+
+        with contextlib.suppress(pynvml.NVMLError):
+            if self._handle is None:
+                pynvml.nvmlInit()
+                uuid = self.module.get_device_properties(self.module.current_device()).uuid
+                self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
+            return bool(reasons & self._THROTTLES)
+        return False
+
+    def driver_version(self) -> str:
+        import pynvml
+
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        return "unknown"
+
+
+def _is_metax() -> bool:
+    triton = importlib.util.find_spec("triton")  # found, not imported: that would fix its mode
+    folder = Path(triton.origin).parent if triton and triton.origin else None
+    has_backend = folder is not None and (folder / "backends" / "metax").is_dir()
+    return "+metax" in torch.__version__ or has_backend
+
+
+_ADAPTERS = {"ascend": Ascend, "metax": MetaX, "rocm": Rocm, "cuda": Cuda, "cpu": Adapter}
+
+
+def adapter_for(name: str, emulate: bool = False) -> Adapter:
+    return (Adapter if emulate else _ADAPTERS[name])(vendor_named(name))
+
+
+def detect() -> str:
+    """The vendor of this machine's card; `cpu` only if nothing suggests that it has one."""
+    for name in VENDORS:
+        if name != "cpu" and _works(name):
+            return name
+    for vendor in VENDORS.values():
+        signs = [path for path in vendor.device_files if os.path.exists(path)]
+        if signs and not _hidden(vendor):
+            raise HarnessError(
+                f"this machine has a driver for {vendor.name} ({signs[0]}), but torch "
+                f"{torch.__version__} cannot use a card. Run `harness doctor`, or pass "
+                "--vendor cpu for Triton's interpreter"
+            )
+    return "cpu"
+
+
+def require_card(name: str) -> None:
+    if not _works(vendor_named(name).name):
+        raise HarnessError(
+            f"no working {name} card here. To check in Triton's interpreter under that "
+            "vendor's limits, add --emulate"
+        )
+
+
+def _works(name: str) -> bool:
+    try:
+        return adapter_for(name).present()
+    except Exception as error:
+        raise HarnessError(f"the {name} stack is installed but does not load: {error}") from error
+
+
+def _hidden(vendor: Vendor) -> bool:
+    """Whether the user has hidden every card on purpose."""
+    settings = [os.environ[name] for name in vendor.visible_devices if name in os.environ]
+    return bool(settings) and settings[0].strip() in ("", "-1")

@@ -1,0 +1,58 @@
+"""What `harness doctor` tries on a device. Each returns what it saw, or raises."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..cases.case import FLOATS
+from ..timing.clocks import EventClock
+from .adapters import Adapter, Card
+
+
+def _events(adapter: Adapter, ops: Any) -> str:
+    if not isinstance(adapter, Card):
+        return "none; the interpreter is timed by the wall clock"
+    x = torch.ones(2**24, device=adapter.device)
+    x.add_(1)
+    sample = EventClock(adapter).time(lambda: x.add_(1), 1e-3)
+    if not sample.device_s > 0 or sample.starved:
+        raise RuntimeError(f"the stream was not held, or no time passed: {sample}")
+    megabytes = adapter.cache_bytes() >> 20
+    return f"a pass over 64 MB took {sample.device_s * 1e6:.0f} us; the cache is {megabytes} MB"
+
+
+def _generator(adapter: Adapter, ops: Any) -> str:
+    draws = []
+    for _ in range(2):
+        adapter.default_generator().manual_seed(7)
+        draws += [
+            ops.exponential_(torch.empty(4096, device=adapter.device)).cpu() for _ in range(2)
+        ]
+    if not torch.equal(draws[0], draws[2]) or torch.equal(draws[0], draws[1]):
+        raise RuntimeError("the seed does not decide the draws, or two calls gave the same ones")
+    return f"seeds and advances; the mean of 4,096 draws is {draws[0].mean():.3f}"
+
+
+def _kernel(adapter: Adapter, ops: Any) -> str:
+    x = torch.arange(4000.0).view(4, 1000).sin()
+    error = (ops.log_softmax(x.to(adapter.device), 1).cpu() - x.log_softmax(1)).abs().max().item()
+    if not error < 1e-5:
+        raise RuntimeError(f"log_softmax is off by {error}")
+    return f"log_softmax is right to {error:.1e}"
+
+
+def _dtypes(adapter: Adapter, ops: Any) -> str:
+    x = torch.ones(2, device=adapter.device)
+    expected = [name for name in FLOATS if name not in adapter.vendor.missing_dtypes]
+    if lost := [n for n in expected if x.to(getattr(torch, n)).dtype != getattr(torch, n)]:
+        raise RuntimeError(f"the device has no {', '.join(lost)}")
+    return ", ".join(expected)
+
+
+PROBES: dict[str, Callable[[Adapter, Any], str]] = {
+    "dtypes": _dtypes,
+    "events": _events,
+    "generator": _generator,
+    "kernel": _kernel,
+}

@@ -1,0 +1,89 @@
+"""A process that imports torch once, and forks a supervisor for each worker.
+
+That import takes seconds, and a run starts dozens of workers.
+"""
+
+import atexit
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+
+from ..errors import HarnessError
+from ..implementations import ROOT
+from . import supervisor
+
+# The folder that holds the harness goes last on the path, so that it hides nothing of the user's.
+_START = (
+    "import sys; sys.path[0] = sys.argv[3]; import harness, reports; "
+    "sys.path.append(sys.path.pop(0)); from harness.workers.nursery import main; main()"
+)
+_nurseries: dict[frozenset[tuple[str, str]], "_Nursery"] = {}
+_lock = threading.Lock()
+
+
+class _Nursery:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._socket, theirs = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _START, str(theirs.fileno()), str(lifeline), str(ROOT)],
+            pass_fds=(theirs.fileno(), lifeline),
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is the harness's to handle
+        )
+        theirs.close()
+        os.close(lifeline)
+        atexit.register(self.process.wait)
+        atexit.register(self.process.kill)  # the last to be registered runs first
+
+    def fork(self, descriptors: Sequence[int]) -> int:
+        try:
+            socket.send_fds(self._socket, [b"!"], descriptors)
+            return int(self._socket.recv(32))
+        except (OSError, ValueError) as error:
+            self._output.seek(0)
+            words = self._output.read().decode(errors="replace").splitlines()[-1:]
+            raise HarnessError(f"a worker process cannot start. {''.join(words)}") from error
+
+
+def start_supervisor(environment: Mapping[str, str], descriptors: Sequence[int]) -> int:
+    """Its pid. `descriptors` are its connection, its lifeline, and the file for its output."""
+    environment = {k: v for k, v in environment.items() if k != "PYTEST_CURRENT_TEST"}
+    with _lock:
+        key = frozenset(environment.items())
+        if key not in _nurseries or _nurseries[key].process.poll() is not None:
+            _nurseries[key] = _Nursery(environment)
+        return _nurseries[key].fork(descriptors)
+
+
+def main() -> None:
+    requests, own_lifeline = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    supervisor.die_with_parent(own_lifeline)
+    from . import server
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no supervisor stays a zombie
+    while descriptors := socket.recv_fds(requests, 1, 3)[1]:
+        if (pid := os.fork()) == 0:
+            try:
+                requests.close()
+                os.setsid()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                connection, lifeline, output = descriptors
+                for stream in (1, 2):
+                    os.dup2(output, stream)
+                supervisor.supervise(Connection(connection), lifeline, server.serve)
+            finally:
+                os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        requests.send(str(pid).encode())

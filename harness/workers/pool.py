@@ -1,0 +1,88 @@
+"""Several workers of one setup, each driven by a thread."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from typing import Any, TypeVar
+
+from ..errors import HarnessError
+from .worker import NodeLostError, Worker, WorkerLostError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+_REPLACEMENTS = 3
+
+
+class Pool:
+    def __init__(
+        self, workers: Sequence[Worker], replace: Callable[[], Sequence[Worker]] = tuple
+    ) -> None:
+        """`replace` is asked for others when the nodes of all the workers have died."""
+        self._workers: list[Worker] = []
+        self._idle: queue.LifoQueue[Worker | None] = queue.LifoQueue()
+        self._left, self._lock = 0, threading.Lock()
+        self._replacements = [replace] * _REPLACEMENTS
+        self._add(workers)
+        self._threads = ThreadPoolExecutor(len(workers))
+
+    def _add(self, workers: Sequence[Worker]) -> None:
+        self._workers += workers
+        self._left += len(workers)
+        for worker in workers:
+            self._idle.put(worker)
+
+    def _lose(self, worker: Worker) -> None:
+        worker.kill()
+        with self._lock:
+            self._left -= 1
+            if not self._left and self._replacements:
+                with contextlib.suppress(HarnessError):
+                    self._add(self._replacements.pop()())
+            if not self._left:
+                self._idle.put(None)
+
+    def submit(self, work: Callable[..., R], *args: Any) -> Future[R]:
+        """Call `work(worker, *args)` once a worker is free; on another, if that one's node dies."""
+
+        def with_worker() -> R:
+            while worker := self._idle.get():
+                try:
+                    return work(worker, *args)
+                except NodeLostError:
+                    self._lose(worker)
+                    worker = None
+                finally:
+                    if worker:
+                        self._idle.put(worker)
+            self._idle.put(None)
+            raise HarnessError("every worker's node is lost; `harness resume` goes on from here")
+
+        return self._threads.submit(with_worker)
+
+    def each(self, work: Callable[[Worker, T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
+        """Results as they end."""
+        futures = {self.submit(work, item): item for item in items}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+
+    def ask(self, method: str, *args: Any) -> Any:
+        """A request without which the command cannot go on."""
+        try:
+            return self.submit(lambda worker: worker.ask(method, *args)).result()
+        except WorkerLostError as lost:
+            raise HarnessError(f"while loading the implementation, {lost.fault.came}") from lost
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.kill()
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,23 @@
+"""What a worker is told when it starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..implementations import Implementation
+
+
+@dataclass(frozen=True)
+class Setup:
+    implementations: tuple[Implementation, ...]
+    vendor: str
+    emulate: bool = False
+    record_for: str = ""  # an architecture: launches are recorded for it, and never run
+    spec_files: tuple[str, ...] = ()
+    names: Mapping[str, str] = field(default_factory=dict)
+    brief_autotune: bool = False  # a check needs an autotuner's trials, but not their precision
+    threads: int = 1
+    environment: tuple[tuple[str, str], ...] = ()  # variables to set, which choose its card
+
+    @property
+    def interpreted(self) -> bool:
+        return not self.record_for and (self.emulate or self.vendor == "cpu")
