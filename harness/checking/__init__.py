@@ -1,0 +1,1 @@
+"""A check: choose the cases, have them judged, and turn the failures into findings."""

@@ -1,0 +1,150 @@
+"""Checking one implementation: its workers, the verdict on a case, and the findings."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..cases.case import HUGE, OTHER_DEVICE, STREAMS, Case
+from ..errors import HarnessError
+from ..implementations import OURS, ROOT, Implementation
+from ..judging.faults import ERROR, FAULT, NOT_CHECKED, UNSUPPORTED, Fault, Outcome
+from ..results.store import writing_to
+from ..workers.pool import Pool
+from ..workers.worker import Worker, WorkerLostError
+from . import repro
+from .findings import Finding, find_causes
+from .policy import parse_supports
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+INTERPRETER_ELEMENTS = 2**21
+_PATIENT_HANGS, _MOST_HANGS = 2, 8  # for each op: the wait shortens, and then its cases are left
+
+
+def ask_verdict(worker: Worker, impl: str, case: Case, scale: float, timeout_s: float) -> Outcome:
+    for last_try in (False, True):
+        try:
+            outcome: Outcome = worker.ask("judge", impl, case, scale, timeout_s=timeout_s)
+        except WorkerLostError as lost:
+            # A death outside the user's code may be the work of an earlier case: try afresh.
+            if lost.in_users_code or last_try:
+                return lost_outcome(lost)
+        else:
+            break
+    if outcome.fault("crash") or outcome.fault("out_of_memory"):
+        worker.restart()
+    return outcome
+
+
+def lost_outcome(lost: WorkerLostError) -> Outcome:
+    if lost.fault.kind == ERROR:
+        return Outcome(ERROR, reason=lost.fault.came)
+    return Outcome(FAULT, (lost.fault,))
+
+
+class Checker:
+    def __init__(self, session: "Session", implementation: Implementation, pool: Pool) -> None:
+        self._session, self.name, self.pool = session, implementation.name, pool
+        self._implementation = implementation
+        self.provided, declared = pool.ask("offers", self.name)
+        if not isinstance(declared, Mapping):
+            raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
+        configured = {} if self.name == OURS else session.settings.supports
+        self._supports = parse_supports({**declared, **configured}, session.all_specs)
+        self._whole_card = threading.Lock()
+        self._hangs: collections.Counter[str] = collections.Counter()
+
+    def cannot_run(self, case: Case) -> Outcome | None:
+        if missing := self._session.lacks_dtype(case):
+            return Outcome(UNSUPPORTED, reason=f"{self._session.vendor.name} has no {missing}")
+        if self._session.on_card:
+            return None
+        if case.scenario in (STREAMS, OTHER_DEVICE):
+            return Outcome(NOT_CHECKED, reason="needs a card: streams and devices")
+        if case.numel > INTERPRETER_ELEMENTS:
+            what = "offsets past 2^31 and rare draws" if case.numel >= HUGE else "very large grids"
+            return Outcome(NOT_CHECKED, reason=f"needs a card: {what}")
+        return None
+
+    def settle(self, case: Case, outcome: Outcome) -> Outcome:
+        """The outcome in the light of what the user has declared."""
+        spec = self._session.all_specs[case.op]
+        return self._session.policy.apply(spec, self._supports[case.op], case, outcome)
+
+    def judge(self, worker: Worker, case: Case) -> Outcome:
+        if self._hangs[case.op] >= _MOST_HANGS:
+            return Outcome(NOT_CHECKED, reason=f"{case.op} has hung {_MOST_HANGS} times")
+        outcome = self._judge(worker, case)
+        self._hangs[case.op] += bool(outcome.fault("hang"))
+        return outcome
+
+    def judge_gradient(self, worker: Worker, case: Case) -> Outcome:
+        request = (self.name, case, self._session.policy.scale(case))
+        try:
+            outcome = self.cannot_run(case) or worker.ask(
+                "judge_gradient", *request, timeout_s=self._session.settings.timeout
+            )
+        except WorkerLostError as lost:
+            outcome = lost_outcome(lost)
+        return self.settle(case, outcome)
+
+    def _judge(self, worker: Worker, case: Case, impatient: bool = False) -> Outcome:
+        if refusal := self.cannot_run(case):
+            return refusal
+        timeout_s = self._session.settings.timeout
+        if impatient or self._hangs[case.op] >= _PATIENT_HANGS:
+            timeout_s = min(timeout_s, max(timeout_s / 6, 2.0))
+        request = (worker, self.name, case, self._session.policy.scale(case), timeout_s)
+        with self._whole_card if case.numel >= HUGE else contextlib.nullcontext():
+            outcome = ask_verdict(*request)
+        if outcome.fault("out_of_memory") and self._session.on_card and case.numel < HUGE:
+            with self._whole_card:  # a huge case of another worker may have had the memory
+                outcome = ask_verdict(*request)
+        return self.settle(case, outcome)
+
+    def findings(self, outcomes: Iterable[tuple[Case, Outcome]]) -> list[dict[str, Any]]:
+        """Group the new faults by cause, shrink each, and write its repro script."""
+        groups: dict[tuple[str, str], dict[Case, Fault]] = collections.defaultdict(dict)
+        for case, outcome in outcomes:
+            for fault in outcome.faults:
+                if not self._session.policy.known_as(case.op, case.dtype, fault.kind):
+                    groups[case.op, fault.kind][case] = fault
+
+        def explain(worker: Worker, key: tuple[str, str]) -> list[Finding]:
+            def judge(case: Case) -> Outcome:
+                if self._session.policy.known_as(case.op, case.dtype, key[1]):
+                    return Outcome(NOT_CHECKED)
+                return self._judge(worker, case, impatient=key[1] == "hang")
+
+            found = find_causes(self.name, self._session.all_specs[key[0]], groups[key], judge)
+            for finding in found:
+                self._write_repro(worker, finding)
+            return found
+
+        explained = dict(self.pool.each(explain, groups))
+        order = sorted(
+            groups, key=lambda key: (list(self._session.all_specs).index(key[0]), key[1])
+        )
+        return self._session.add_findings([found for key in order for found in explained[key]])
+
+    def _write_repro(self, worker: Worker, finding: Finding) -> None:
+        case, kind = finding.case, finding.fault.kind
+        finding.repro = self._session.new_repro_name(f"{case.op}-{kind}")
+        # A script cannot tell compiling from hanging, so it allows for start-up and a compile.
+        wait_s = self._session.settings.timeout + (15 if kind == "hang" else 600)
+        described = finding.to_json(self._session.all_specs[case.op])
+        places = (self._implementation, self._session.spec_files, str(ROOT), str(Path.cwd()))
+        request = repro.Request(case, described, wait_s, *places)
+        path = self._session.writer.run.folder / finding.repro
+        try:
+            files = worker.ask("write_repro", self.name, self._session.policy.scale(case), request)
+        except WorkerLostError as lost:
+            raise HarnessError(f"cannot write {path}: {lost}") from lost
+        with writing_to(path):
+            path.parent.mkdir(exist_ok=True)
+            for suffix, content in files.items():
+                path.with_suffix(suffix).write_bytes(content)

@@ -1,0 +1,157 @@
+"""What the user has declared: supported inputs, known failures, and scaled bounds."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..cases.case import LAYOUTS, Case
+from ..config import Settings, dtype_named, one_of
+from ..errors import HarnessError
+from ..judging.faults import FAULT, JUDGED, KINDS, KNOWN, UNSUPPORTED, Outcome
+from ..results.record import Record
+from ..specs.spec import Spec
+
+_REFUSALS = {"raised", "wrong_exception", "launch_limit"}
+
+
+@dataclass(frozen=True)
+class Support:
+    """The inputs that an implementation says it takes. None: no restriction."""
+
+    dtypes: tuple[str, ...] | None = None
+    dims: tuple[int, ...] | None = None
+    ranks: tuple[int, ...] | None = None
+    layouts: tuple[str, ...] | None = None
+    min_length: int = 0
+    max_length: float = math.inf
+
+    def excludes(self, spec: Spec, case: Case) -> str:
+        """Which declaration the case falls outside, or nothing."""
+        rank = len(case.shape)
+        allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
+        dim = case.arg("dim")
+        in_range = isinstance(dim, int) and -rank <= dim < rank
+        dim_fits = "dim" not in spec.positional or (in_range and dim % rank in allowed)
+        layouts = {case.layout(tensor) for tensor in range(len(spec.tensors))}
+        outside = {
+            "dtypes": self.dtypes is not None and not case.dtypes <= set(self.dtypes),
+            "dims": self.dims is not None and not dim_fits,
+            "ranks": self.ranks is not None and rank not in self.ranks,
+            "layouts": self.layouts is not None and not layouts <= set(self.layouts),
+            "lengths": not self.min_length <= spec.length(case) <= self.max_length,
+        }
+        return next((name for name, is_outside in outside.items() if is_outside), "")
+
+
+def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
+    """`{op or "*": {field: value}}`; an op's own entry adds to that of "*"."""
+    if not isinstance(declared, Mapping) or not all(
+        isinstance(v, Mapping) for v in declared.values()
+    ):
+        raise HarnessError(f"supports must map op names to tables, not {declared!r}")
+    for op in declared:
+        one_of("op, in supports,", op, [*ops, "*"])
+    return {op: _support({**declared.get("*", {}), **declared.get(op, {})}) for op in ops}
+
+
+def _support(table: Mapping[str, Any]) -> Support:
+    fields: dict[str, Any] = {}
+    for key, value in table.items():
+        known = [field.name for field in dataclasses.fields(Support)]
+        name = one_of("key, in supports,", str(key).replace("-", "_"), known)
+        items = list(value) if isinstance(value, list | tuple | set) else [value]
+        if name == "dtypes":
+            fields[name] = tuple(map(dtype_named, items))
+        elif name == "layouts":
+            fields[name] = tuple(one_of("layout", item, LAYOUTS) for item in items)
+        elif all(type(item) is int for item in (items if name in ("dims", "ranks") else [value])):
+            fields[name] = tuple(items) if name in ("dims", "ranks") else value
+        else:
+            raise HarnessError(f"in supports, {key} takes whole numbers, not {value!r}")
+    return Support(**fields)
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    op: str
+    kind: str
+    reason: str
+    dtype: str = ""  # any, if empty
+
+    def covers(self, op: str, dtype: str) -> bool:
+        return self.op == op and self.dtype in ("", dtype)
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.op, self.kind, self.dtype))) + f" ({self.reason})"
+
+
+class Policy:
+    def __init__(self, settings: Settings, ops: Collection[str]) -> None:
+        self._fail_on = settings.fail_on
+        self.known = [_known_failure(entry, ops) for entry in settings.known_failures]
+        self.scales: dict[tuple[str, str], float] = {}
+        for op, by_dtype in settings.bound_scale.items():
+            if not isinstance(by_dtype, Mapping):
+                raise HarnessError(f"bound-scale.{op} must name a dtype, as in {op}.float16 = 2")
+            for dtype, scale in by_dtype.items():
+                if type(scale) not in (int, float) or not 0 < scale < math.inf:
+                    raise HarnessError(f"bound-scale.{op}.{dtype} must be above 0, not {scale!r}")
+                self.scales[one_of("op, in bound-scale,", op, ops), dtype_named(dtype)] = scale
+        for op, name in settings.names.items():
+            one_of("op, in names,", op, ops)
+            if not isinstance(name, str):
+                raise HarnessError(f"names.{op} must be a function's name, not {name!r}")
+
+    def scale(self, case: Case) -> float:
+        return self.scales.get((case.op, case.dtype), 1.0)
+
+    def notes(self) -> list[str]:
+        return [
+            f"The bound of {op} in {dtype} is scaled by {scale:g} in the user's settings."
+            for (op, dtype), scale in self.scales.items()
+        ]
+
+    def known_as(self, op: str, dtype: str, kind: str) -> KnownFailure | None:
+        return next((k for k in self.known if k.kind == kind and k.covers(op, dtype)), None)
+
+    def apply(self, spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outcome:
+        if outcome.status != FAULT:
+            return outcome
+        refused = {fault.kind for fault in outcome.faults} <= _REFUSALS
+        if refused and (declaration := support.excludes(spec, case)):
+            return Outcome(UNSUPPORTED, reason=f"refused, outside the declared {declaration}")
+        known = [self.known_as(case.op, case.dtype, fault.kind) for fault in outcome.faults]
+        pairs = zip(outcome.faults, known, strict=True)
+        marked = tuple(dataclasses.replace(fault, known=bool(entry)) for fault, entry in pairs)
+        outcome = dataclasses.replace(outcome, faults=marked)
+        if all(known):
+            reasons = "; ".join(entry.reason for entry in known if entry)
+            return dataclasses.replace(outcome, status=KNOWN, reason=reasons)
+        return outcome
+
+    def gates(self, op: str, dtype: str, kind: str) -> bool:
+        """Whether such a fault makes the command fail."""
+        return KINDS[kind][0] in self._fail_on and not self.known_as(op, dtype, kind)
+
+    def now_passing(self, records: Iterable[Record]) -> list[KnownFailure]:
+        judged = [(r, (r.case or {}).get("dtype", "")) for r in records if r.status in JUDGED]
+        mended = []
+        for entry in self.known:
+            covered = [record for record, dtype in judged if entry.covers(record.op, dtype)]
+            if covered and not any(f.kind == entry.kind for r in covered for f in r.faults):
+                mended.append(entry)
+        return mended
+
+
+def _known_failure(entry: Mapping[str, Any], ops: Collection[str]) -> KnownFailure:
+    for key in entry:
+        one_of("key, in known-failures,", key, ("op", "kind", "dtype", "reason"))
+    if missing := [key for key in ("op", "kind", "reason") if not entry.get(key)]:
+        raise HarnessError(f"the known failure {dict(entry)} needs a {missing[0]}")
+    op = one_of("op, in known-failures,", entry["op"], ops)
+    dtype = dtype_named(entry["dtype"]) if "dtype" in entry else ""
+    return KnownFailure(
+        op, one_of("kind of fault", entry["kind"], KINDS), str(entry["reason"]), dtype
+    )

@@ -1,0 +1,46 @@
+"""What a repro script calls when its fault takes the harness's guards to show."""
+
+import sys
+from typing import Any
+
+from ..cases.case import Case
+from ..errors import HarnessError
+from ..implementations import Implementation
+from ..judging.faults import FAULT, KINDS, PASS
+from ..workers.pool import Pool
+from ..workers.setup import Setup
+from ..workers.worker import Worker
+from .checker import ask_verdict
+
+
+def replay(
+    *,
+    name: str,
+    path: str,
+    module: str,
+    function: str,
+    case: dict[str, Any],
+    kind: str,
+    vendor: str,
+    emulate: bool,
+    spec_files: tuple[str, ...],
+    bound_scale: float,
+) -> int:
+    """The exit status: 1 while the fault stands, 0 once it is mended, 2 if that cannot be told."""
+    implementation, names = Implementation(name, path, module), {case["op"]: function}
+    setup = Setup((implementation,), vendor, emulate, spec_files=spec_files, names=names)
+    try:
+        with Pool([Worker(setup)]) as pool:
+            outcome = pool.submit(
+                ask_verdict, name, Case.from_json(case), bound_scale, 30.0
+            ).result()
+    except HarnessError as error:
+        print(error, file=sys.stderr)
+        return 2
+    if outcome.status not in (PASS, FAULT):
+        print(f"cannot tell: {outcome.reason}", file=sys.stderr)
+        return 2
+    # A fault of the contract alone is another matter; any other may be this one in a new form.
+    standing = [f for f in outcome.faults if f.kind == kind or KINDS[f.kind][0] != "contract"]
+    print("\n".join(f"the fault stands: {f.kind}: {f}" for f in standing) or "mended")
+    return 1 if standing else 0

@@ -1,0 +1,86 @@
+"""The kinds of fault, and the outcome of a case."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+CLASSES = ("value", "memory", "crash", "contract")
+
+# kind: (class, what it means)
+KINDS = {
+    "wrong_value": ("value", "a result lies outside the bound"),
+    "non_finite": ("value", "NaN or an infinity is missing, or stands where it should not"),
+    "distribution": ("value", "the draws do not follow the distribution"),
+    "zero_draw": ("value", "a draw is zero, negative or not finite"),
+    "repeats": ("value", "draws repeat, within a call or between calls"),
+    "seeding": ("value", "the generator is ignored, or its state does not decide the draws"),
+    "stream": ("value", "the result is wrong on a side stream, or with two streams at once"),
+    "unwritten": ("memory", "part of the output is never written"),
+    "stray_write": ("memory", "memory outside the output is written"),
+    "stray_read": ("memory", "memory outside the input reaches the result"),
+    "masked_load": ("memory", "a masked load with no `other` reaches the result"),
+    "input_changed": ("memory", "an input is changed"),
+    "output_reused": ("memory", "a later call overwrites an earlier result"),
+    "raised": ("crash", "an exception on input that aten takes"),
+    "crash": ("crash", "the process dies, exits, or loses its device"),
+    "hang": ("crash", "the call does not return"),
+    "out_of_memory": ("crash", "the call runs out of memory"),
+    "launch_limit": ("crash", "a launch passes a limit of the vendor"),
+    "compile_error": ("crash", "the vendor's compiler refuses a kernel"),
+    "wrong_shape": ("contract", "the result is no tensor of aten's shape, on the input's device"),
+    "wrong_dtype": ("contract", "the result's dtype is not aten's"),
+    "wrong_layout": ("contract", "the result is not contiguous"),
+    "wrong_exception": ("contract", "bad input raises another kind of exception than in aten"),
+    "no_exception": ("contract", "input that aten refuses is accepted"),
+    "in_place": ("contract", "an in-place op does not return its argument or raise its version"),
+}
+
+PASS, FAULT, KNOWN = "pass", "fault", "known_failure"
+UNSUPPORTED, NOT_CHECKED, NOT_PROVIDED = "unsupported", "not_checked", "not_provided"
+ERROR = "error"  # the harness itself, or a user's spec, failed on the case
+JUDGED = (PASS, FAULT, KNOWN)
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    came: str
+    due: str = ""
+    hint: str = ""
+    known: bool = False  # the user has listed it as a known failure
+
+    def __str__(self) -> str:
+        return self.came + (f"; due: {self.due}" if self.due else "")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    faults: tuple[Fault, ...] = ()
+    reason: str = ""  # why it was not judged, or why its failure is known
+    error_ratio: float | None = None  # the worst error as a share of the bound
+    max_abs_error: float | None = None
+    aten_error_ratio: float | None = None
+    dispatches: tuple[str, ...] = ()  # the aten ops that the implementation computed with
+
+    def fault(self, kind: str) -> Fault | None:
+        return next((fault for fault in self.faults if fault.kind == kind), None)
+
+
+def outcome_of(faults: Iterable[Fault], **figures: Any) -> Outcome:
+    """A pass, or the first fault of each kind."""
+    firsts: dict[str, Fault] = {}
+    for fault in faults:
+        firsts.setdefault(fault.kind, fault)
+    return Outcome(FAULT if firsts else PASS, tuple(firsts.values()), **figures)
+
+
+def failed(kind: str, came: str, due: str = "") -> Outcome:
+    return Outcome(FAULT, (Fault(kind, came, due),))
+
+
+class CaseEndedError(Exception):
+    """The case can go no further; `outcome` says why."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome

@@ -1,0 +1,133 @@
+"""Memory under guard: bands round every tensor, and poison in what is newly allocated."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..cases.layouts import Placement, place
+from .faults import Fault
+
+_BAND = 2**14  # bytes; a multiple of every allocator's alignment
+_KEPT_BYTES = 2**30  # beyond this, old allocations are checked and let go
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_UNIFORMS = {"rand", "rand_like", "uniform_"}
+# An implementation that dispatches one of these has aten do some of its arithmetic.
+_COMPUTING = _UNIFORMS | {
+    *("_log_softmax", "_log_softmax_backward_data", "_softmax", "_safe_softmax", "logsumexp"),
+    *("prod", "cumprod", "exponential_", "exponential", "exp", "exp_", "log", "log_", "log1p"),
+    *("sum", "cumsum", "mean", "amax", "max"),
+}
+
+
+@dataclass(frozen=True)
+class Poison:
+    """Bytes, repeated to make a value of any dtype."""
+
+    around: int  # beside the inputs
+    masked: int  # in masked lanes, in the interpreter
+    fresh: int  # in new memory
+
+
+NAN = Poison(0xFF, 0xFF, 0x7B)
+HUGE = Poison(0x76, 0x76, 0xF9)  # finite, since a maximum drops NaN
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(
+        {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
+    )
+
+
+def holds(tensor: torch.Tensor, byte: int) -> torch.Tensor:
+    """Where `tensor` is made of `byte` alone."""
+    word = int.from_bytes(bytes([byte]) * tensor.itemsize, "little", signed=tensor.itemsize > 1)
+    return bits_of(tensor) == word
+
+
+class Guarded:
+    """A tensor whose storage is its own, but lies between two bands of known bytes."""
+
+    def __init__(self, where: Placement, dtype: torch.dtype, device: Any, byte: int) -> None:
+        size = where.span * dtype.itemsize
+        self.where, self.byte = where, byte
+        self.memory = torch.full((size + 2 * _BAND,), byte, dtype=torch.uint8, device=device)
+        storage = self.memory.untyped_storage()[_BAND : _BAND + size]
+        self.tensor = torch.empty(0, dtype=dtype, device=device)
+        self.tensor.set_(storage, where.offset, where.shape, where.strides)
+        self._inside = self.memory[_BAND : _BAND + size].view(dtype)
+
+    def view(self) -> torch.Tensor:
+        """The tensor as it was made, whatever has been done to `tensor`'s own metadata."""
+        return self._inside.as_strided(
+            self.where.shape, self.where.strides, self._inside.storage_offset() + self.where.offset
+        )
+
+    def load(self, values: torch.Tensor, byte: int) -> None:
+        self.byte = byte
+        self.memory.fill_(byte)
+        self.where.unique(self.view()).copy_(self.where.unique(values))
+        torch.autograd.graph.increment_version(self.tensor)
+
+    def bands_hold(self) -> bool:
+        return bool((torch.cat([self.memory[:_BAND], self.memory[-_BAND:]]) == self.byte).all())
+
+    def gaps_hold(self) -> bool:
+        """Whether the storage between a strided tensor's elements is untouched."""
+        if self.where.span <= self.where.unique(self.view()).numel():
+            return True
+        intact = holds(self._inside, self.byte)
+        own = intact.as_strided(self.where.shape, self.where.strides, self.where.offset)
+        self.where.unique(own).fill_(True)
+        return bool(intact.all())
+
+
+def guard_input(values: torch.Tensor, layout: str, device: torch.device, byte: int) -> Guarded:
+    guarded = Guarded(place(values.shape, layout), values.dtype, device, byte)
+    guarded.load(values, byte)
+    return guarded
+
+
+class Allocations(TorchDispatchMode):
+    """While active, new tensors are guarded and poisoned, and aten's arithmetic is noted."""
+
+    def __init__(self, device: torch.device, byte: int, extremes: bool = False) -> None:
+        super().__init__()
+        self._device, self._byte, self._extremes = device, byte, extremes
+        self._guarded: list[Guarded] = []
+        self._overrun = False
+        self.dispatches: set[str] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call spends seconds importing it
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or `torch.compile` would step aside, and eager code be judged in its place
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
+        if name in _COMPUTING and func.namespace == "aten":
+            self.dispatches.add(name)
+        if name in _UNIFORMS and self._extremes and result.numel():
+            result[(0,) * result.dim()] = 0.0
+        if name not in _ALLOCATORS and name not in _FILLS:
+            return result
+        if not result.numel() or result.device.type != self._device.type:
+            return result
+        where = Placement(tuple(result.shape), result.stride())
+        dtype, device = result.dtype, result.device
+        del result
+        while sum(kept.memory.numel() for kept in self._guarded[4:]) > _KEPT_BYTES:
+            self._overrun |= not self._guarded.pop(4).bands_hold()
+        self._guarded.append(guarded := Guarded(where, dtype, device, self._byte))
+        return guarded.tensor.fill_(_FILLS[name]) if name in _FILLS else guarded.tensor
+
+    def faults(self) -> Iterator[Fault]:
+        if self._overrun or not all(guarded.bands_hold() for guarded in self._guarded):
+            yield Fault("stray_write", "bytes beside a tensor that the call allocated were written")
+        self._guarded.clear()
