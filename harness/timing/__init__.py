@@ -1,0 +1,1 @@
+"""Timing: the clocks, the statistics of their samples, and the run over a sweep."""
