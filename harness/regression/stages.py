@@ -1,0 +1,38 @@
+"""What `nightly` and `--against` add to a run: a history, and a second look at each suspect."""
+
+from pathlib import Path
+
+from ..cases.case import Case
+from ..errors import HarnessError
+from ..results.record import CONFIRMATION
+from ..session import Progress, Session
+from ..timing.sweep import Sweep
+from . import reviews
+
+
+def require_history(session: Session, progress: Progress) -> None:
+    """Before any work, and before tonight's run could become a history itself."""
+    store, tonight = Path(session.settings.store), session.preview()
+    runs = reviews.nightly_runs(store, [])
+    for each in session.implementations:
+        if not any(run.records([]) for run in reviews.nights_before(runs, tonight, each.name)):
+            raise HarnessError(
+                f"--require-history: {store} has no nightly run of {each.name} on "
+                f"{tonight.header['device']}. Was the store lost?"
+            )
+
+
+def confirm(session: Session, progress: Progress) -> None:
+    """Time each case that seems to have changed again, in a new process."""
+    if not session.on_card:
+        return
+    run = session.writer.run
+    if session.settings.against:
+        all_series = [reviews.head_and_base(run, [])]
+    else:
+        runs = reviews.nightly_runs(Path(session.settings.store), [])
+        all_series = [reviews.follow(runs, run, each.name, []) for each in session.implementations]
+    suspects = [record for series in all_series for record in series.suspects()]
+    if cases := list(dict.fromkeys(Case.from_json(record["case"]) for record in suspects)):
+        with Sweep(session, CONFIRMATION) as sweep:
+            sweep.time_all(cases, progress("measure the suspects again", len(cases)))

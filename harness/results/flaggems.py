@@ -1,0 +1,238 @@
+"""Importing FlagGems' results: its published tables, its summaries, and its raw timings or logs."""
+
+import ast
+import contextlib
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..cases.case import Case
+from ..config import dtype_named
+from ..errors import HarnessError
+from ..judging.faults import FAULT, NOT_CHECKED, PASS, Fault
+from ..textfiles import read_text
+from ..vendors.facts import vendor_named
+from .record import ACCURACY, IMPORTED, LATENCY, Record
+from .store import RunWriter, new_run
+
+_MOST_BYTES = 256 * 2**20
+_OPS = {
+    **{op: op for op in ("log_softmax", "logsumexp", "safe_softmax", "prod", "exponential_")},
+    **dict.fromkeys(("log_softmax_backward", "log_softmax_backward_data"), "log_softmax_backward"),
+    **{"prod_dim": "prod_dim", "prod_dim_int": "prod_dim", "_safe_softmax": "safe_softmax"},
+}
+_VENDORS = {"nvidia": "cuda", "hopper": "cuda", "ampere": "cuda", "amd": "rocm", "huawei": "ascend"}
+_ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+# Both sides of these speedups are memory-bound passes over the same tensor.
+_MOST_SPEEDUP = 100
+_MOST_GBPS = 10_000  # beyond any card's memory
+
+
+@dataclass
+class _Reading:
+    """What a file says, as it is read."""
+
+    impl: str
+    vendor: str = ""
+    header: dict[str, Any] = field(default_factory=dict)
+    records: dict[tuple[str, str], Record] = field(default_factory=dict)
+    failing: set[str] = field(default_factory=set)
+
+    def add(self, measure: str, op: str, case_id: str, status: str, **fields: Any) -> None:
+        record = Record(measure, self.impl, op, case_id, IMPORTED, status, **fields)
+        self.records[measure, case_id] = record
+
+    def verdict(self, op: str, status: Any, passed: Any, failed: Any, note: str = "") -> None:
+        passed, failed, case_id = int(passed or 0), int(failed or 0), f"{op}/FlagGems' own tests"
+        if failed or str(status).lower() == "failed":
+            self.failing.add(op)
+            came = f"{failed} of {passed + failed} fail" + (f": {note[:200]}" if note else "")
+            self.add(ACCURACY, op, case_id, FAULT, faults=(Fault("reported", came),))
+        elif passed:
+            self.add(ACCURACY, op, case_id, PASS, reason=f"{passed} pass")
+        else:
+            self.add(ACCURACY, op, case_id, NOT_CHECKED, reason=str(status))
+
+    def timing(self, op: str, case_id: str, speedup: float, **figures: Any) -> None:
+        """A flagged figure stays in `reason`, but is no speedup."""
+        gbps = figures.get("bytes_moved", 0) / figures.get("time_us", 1) / 1e3
+        flags = ["not_credible"] * (speedup > _MOST_SPEEDUP or gbps > _MOST_GBPS)
+        flags += ["failing_kernel"] * (op in self.failing)
+        if flags:
+            told = {"flags": tuple(flags), "reason": f"its source gives a speedup of {speedup:.6g}"}
+            self.add(LATENCY, op, case_id, NOT_CHECKED, **told, **figures)
+        else:
+            self.add(LATENCY, op, case_id, PASS, speedup=speedup, gbps=gbps or None, **figures)
+
+    def timed_call(self, op: str, dtype: str, call: Any, base_ms: Any, ms: Any, mode: str) -> None:
+        base_ms, ms = _figure(base_ms), _figure(ms)
+        case = _case(op, dtype_named(dtype), call)
+        if base_ms is None or ms is None:
+            lacks = {"reason": "its source lacks a time", "flags": ("no_time",)}
+            self.add(LATENCY, op, case.id, NOT_CHECKED, case=case.to_json(), **lacks)
+            return
+        passes = {"log_softmax": 2, "safe_softmax": 2, "log_softmax_backward": 3}.get(op, 1)
+        method = f"FlagGems' {mode} mode" if mode else "FlagGems, mode not stated"
+        if mode == "kernel":
+            method += " (do_bench_npu, warm cache)" if self.vendor == "ascend" else " (do_bench)"
+        figures = {"time_us": ms * 1e3, "aten_time_us": base_ms * 1e3, "method": method}
+        size = passes * case.numel * _ITEM_BYTES.get(case.dtype, 1)
+        self.timing(op, case.id, base_ms / ms, case=case.to_json(), bytes_moved=size, **figures)
+
+
+def _figure(value: Any) -> float | None:
+    """A positive number; None where the source measured nothing."""
+    if value in (None, "", 0) or math.isnan(number := float(value)):
+        return None
+    if isinstance(value, bool) or not 0 < number < math.inf:
+        raise ValueError(f"{value!r} is no time or speedup")
+    return number
+
+
+def _case(op: str, dtype: str, call: Any) -> Case:
+    """`call` is the arguments, with each tensor as a list of sizes."""
+    shape, *rest = call
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{shape!r} is no shape")
+    dim = next((item for item in rest if type(item) is int), 1 if len(shape) > 1 else 0)
+    case = Case(op, tuple(shape), dtype, values="imported")
+    return case if op in ("prod", "exponential_") else case.but(dim=dim % max(len(shape), 1))
+
+
+def _published(data: dict[str, Any], reading: _Reading) -> None:
+    reading.header.update(
+        measured=data.get("timestamp"), device=f"{data['platform']}, chip not named"
+    )
+    for entry in data["operators"]:
+        if op := _OPS.get(entry["id"]):
+            counts = (entry["acc_passed"], entry["acc_failed"])
+            reading.verdict(op, entry["accuracy"], *counts, entry.get("note") or "")
+            for dtype in ("fp16", "fp32", "bf16"):
+                if speedup := _figure(entry.get(dtype)):
+                    name = dtype_named(dtype)
+                    method = f"FlagGems' published mean on {data['platform']}, method not stated"
+                    reading.timing(
+                        op, f"{op}/{name}/mean", speedup, case={"dtype": name}, method=method
+                    )
+
+
+def _summary(data: dict[str, Any], reading: _Reading) -> None:
+    environment = data["env"]
+    versions = {n: environment[n]["version"] for n in ("torch", "triton") if n in environment}
+    device = environment.get("torch", {}).get("device_name", "not named")
+    reading.header.update(versions, measured=data.get("timestamp"), device=str(device))
+    for name, entry in data["result"].items():
+        if op := _OPS.get(name):
+            tests = entry.get("accuracy") or {}
+            reading.verdict(op, tests.get("status"), tests.get("passed"), tests.get("failed"))
+            for dtype, timed in ((entry.get("performance") or {}).get("data") or {}).items():
+                for call, times in (timed.get("details") or {}).items():
+                    reading.timed_call(
+                        op, dtype, ast.literal_eval(call), times["base"], times["gems"], ""
+                    )
+
+
+def _raw(data: dict[str, Any], reading: _Reading) -> None:
+    for name, entry in data.items():
+        for detail in entry["details"]:
+            if op := _OPS.get(name) or _OPS.get(detail["op_name"]):
+                for row in detail["result"]:
+                    times = (row["latency_base"], row["latency"])
+                    reading.timed_call(
+                        op, detail["dtype"], row["shape_detail"], *times, detail.get("mode", "")
+                    )
+
+
+def _log_entries(text: str, file: Path) -> Iterator[Any]:
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.lstrip().startswith("[INFO] {"):
+            try:
+                yield json.loads(line[line.index("{") :])
+            except ValueError as error:
+                raise HarnessError(
+                    f"{file}, line {number}: the record is cut off or damaged"
+                ) from error
+
+
+def _load(file: Path) -> tuple[Any, str]:
+    """The file's data, with a log's records in the form of a raw result; and its digest."""
+    try:
+        text = read_text(file, _MOST_BYTES)
+    except HarnessError as error:
+        raise HarnessError(f"{file}: {error}") from error
+    digest = hashlib.sha256(file.read_bytes()).hexdigest()
+    if logged := list(_log_entries(text, file)):
+        return {"log": {"details": [entry for entry in logged if "result" in entry]}}, digest
+    try:
+        return json.loads(text), digest
+    except (ValueError, RecursionError) as error:
+        raise HarnessError(f"{file} is neither JSON nor a FlagGems log: {error}") from error
+
+
+def _vendor_of(named: Any, given: str | None, file: Path) -> str:
+    """The file's vendor in our words. One that we have no adapter for keeps its own name."""
+    own = re.sub(r"\W", "_", str(named or "").strip().lower())
+    own, asked = _VENDORS.get(own, own), _VENDORS.get(given or "", given or "")
+    if not own and not asked:
+        raise HarnessError(f"{file} names no vendor: say which with --vendor")
+    if own and asked and own != asked:
+        raise HarnessError(f"{file} is from {named}, but --vendor says {given}")
+    if not re.fullmatch(r"\w+", own or asked):
+        vendor_named(asked)
+    return own or asked
+
+
+def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWriter:
+    data, digest = _load(file)
+    reading = _Reading(impl, header={"device": "not named"})
+    try:
+        data = data if isinstance(data, dict) else {"": None}
+        if "operators" in data:
+            read, named = _published, data["platform"]
+        elif "env" in data and "result" in data:
+            read, named = _summary, data["env"].get("flag_gems", {}).get("vendor")
+        elif all(isinstance(entry, dict) and "details" in entry for entry in data.values()):
+            read, named = _raw, None
+        else:
+            raise HarnessError(
+                "it is none of the three formats: published table, summary, raw result"
+            )
+        reading.vendor = _vendor_of(named, vendor, file) if data else ""
+        read(data, reading)
+    except KeyError as error:
+        raise HarnessError(f"{file}: an entry lacks the key {error}") from error
+    except (TypeError, ValueError, AttributeError, SyntaxError, HarnessError) as error:
+        raise HarnessError(str(error) if str(file) in str(error) else f"{file}: {error}") from error
+    if not reading.records:
+        raise HarnessError(
+            f"{file} holds no result for any of {', '.join(sorted(set(_OPS.values())))}"
+        )
+
+    measured = reading.header.pop("measured", None)
+    notes = [
+        f"Imported from {file.name}"
+        + (f", dated {measured}" if measured else "")
+        + "; judged by FlagGems' own tests and tolerances."
+    ]
+    if read is _raw:
+        notes = [f"Imported from {file.name}, which does not say whether the kernels are right."]
+    run = new_run(
+        store,
+        reading.vendor,
+        command="import",
+        evidence=IMPORTED,
+        source={"file": file.name, "sha256": digest, "format": read.__name__.strip("_")},
+        implementations={impl: {}},
+        notes=notes,
+        **reading.header,
+    )
+    with contextlib.closing(RunWriter(run)) as writer:
+        for record in reading.records.values():
+            writer.append(record)
+        writer.finish()
+    return writer

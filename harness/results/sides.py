@@ -1,0 +1,177 @@
+"""Choosing which stored results speak for a vendor or a run, and making a table of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from reports.tables import Side, Source
+
+from ..errors import HarnessError
+from ..implementations import OURS, ROOT, name_of, source_hash
+from ..judging.faults import NOT_PROVIDED
+from ..vendors.facts import VENDORS
+from .record import COMPILED, EMULATED, IMPORTED, MEASURED, NUMBERS, Record
+from .store import REFERENCE_RUNS, Run, find_run, runs_in
+
+_PREFERENCE = {COMPILED: 0, EMULATED: 1, IMPORTED: 2, MEASURED: 3}
+_CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
+_FIELDS = dataclasses.fields(Record)
+_NUMBERS = sorted(NUMBERS)
+_COLUMNS = [
+    *(f.name for f in _FIELDS),
+    *_CASE_COLUMNS,
+    "kind",
+    "detail",
+    "run",
+    "vendor",
+    "device",
+    "record",
+]
+
+Key = tuple[str, str, str]  # implementation, measure, op
+
+
+def _key(record: dict[str, Any]) -> Key:
+    return record["impl"], record["measure"], record["op"]
+
+
+def _row(record: dict[str, Any], run: Run) -> dict[str, Any]:
+    faults = record.get("faults", ())
+    details = [f["came"] + (f"; due: {f['due']}" if f.get("due") else "") for f in faults]
+    row = {
+        **record,
+        "record": record,
+        "kind": " ".join(fault["kind"] for fault in faults),
+        "detail": " | ".join(filter(None, [*details, record.get("reason")])),
+        "flags": " ".join(record.get("flags", ())),
+        "dispatches": " ".join(record.get("dispatches", ())),
+        **{"run": run.id, "vendor": run.vendor, "device": run.header.get("device", "")},
+    }
+    if "shape" in (case := record.get("case", {})):
+        given = case.get("args", {}).items()
+        arguments = " ".join(f"{n}={tuple(v) if type(v) is list else v}" for n, v in given)
+        layouts = "+".join(case.get("layouts", ())) or "contiguous"
+        shape = "x".join(map(str, case["shape"])) or "scalar"
+        described = (case["dtype"], shape, arguments, layouts, case["values"], case.get("seed", 0))
+        return {**row, **dict(zip(_CASE_COLUMNS, described, strict=True))}
+    return {**row, "dtype": record.get("case", {}).get("dtype", "")}
+
+
+def _side(label: str, chosen: Sequence[tuple[Run, set[Key] | None]], warnings: list[str]) -> Side:
+    rows, sources = [], []
+    held = {key for _, keys in chosen for key in keys or ()}
+
+    def is_absent(record: dict[str, Any], keys: set[Key]) -> bool:
+        chosen_impl = any(key[0] == record["impl"] for key in keys)
+        return record["status"] == NOT_PROVIDED and chosen_impl and _key(record) not in held
+
+    for run, keys in chosen:
+        records = [
+            record
+            for record in run.records(warnings)
+            if keys is None or _key(record) in keys or is_absent(record, keys)
+        ]
+        for record in records:
+            try:
+                rows.append(_row(record, run))
+            except (AttributeError, KeyError, TypeError, ValueError):
+                warnings.append(f"a damaged case in {run.folder} was left out")
+        sources.append(_source(run, {(record["impl"], record["op"]) for record in records}))
+    table = pd.DataFrame(rows, columns=_COLUMNS, dtype=object)
+    table[_NUMBERS] = table[_NUMBERS].apply(pd.to_numeric, errors="coerce").astype(float)
+    texts = [name for name in _COLUMNS if name not in _NUMBERS]
+    table[texts] = table[texts].where(table[texts].notna(), "")
+    return Side(label, table, tuple(sources))
+
+
+def _source(run: Run, held: set[tuple[str, str]]) -> Source:
+    header, impls = run.header, {impl for impl, _ in held}
+    versions = [
+        f"{name} {header[name]}" for name in ("torch", "triton", "driver") if name in header
+    ]
+    hashes = {
+        name: details.get("source_hash") or ""
+        for name, details in header["implementations"].items()
+        if name in impls
+    }
+    is_reference = run.folder.parent == REFERENCE_RUNS
+    findings = [f for f in header.get("findings", ()) if (f["impl"], f["op"]) in held]
+    return Source(
+        run=run.id,
+        folder=run.folder,
+        started=header["started"][:16].replace("T", " "),
+        device=header.get("device", ""),
+        evidence=header.get("evidence", ""),
+        versions=", ".join(versions),
+        source_hashes=hashes,
+        reference=is_reference,
+        stale=is_reference and hashes.get(OURS) != source_hash(ROOT / OURS),
+        complete=run.complete,
+        notes=tuple(header.get("notes", ())),
+        findings=tuple(findings),
+    )
+
+
+def newest(runs: Sequence[Run], impl: str | None, ops: Sequence[str] = ()) -> list[tuple[Run, Any]]:
+    """For each implementation, measure and op: the newest complete run of the best evidence."""
+    best: dict[Key, Run] = {}
+    for run in sorted(runs, key=lambda run: _PREFERENCE.get(run.header.get("evidence", ""), 0)):
+        for name, measures in run.header["ops"].items() if run.complete else ():
+            for measure, held in measures.items() if impl in (None, name) else ():
+                best.update({(name, measure, op): run for op in held if not ops or op in ops})
+    chosen = [(run, {key for key, owner in best.items() if owner is run}) for run in runs]
+    return [(run, keys) for run, keys in chosen if keys]
+
+
+def vendor_sides(store: Path, warnings: list[str]) -> list[Side]:
+    runs, sides = runs_in(store, warnings), []
+    for vendor in sorted({run.vendor for run in runs}):
+        own = [run for run in runs if run.vendor == vendor]
+        chosen = newest(own, None) or [(own[-1], None)]  # better an unfinished run than nothing
+        if not own[-1].complete and chosen[-1][0] is not own[-1]:
+            warnings.append(f"run {own[-1].id} is incomplete, so the report leaves it out")
+        sides.append(_side(vendor, chosen, warnings))
+    return sides
+
+
+def side_named(
+    store: Path, name: str, impl: str | None, ops: Sequence[str], warnings: list[str]
+) -> Side:
+    """A vendor, a run id or a run folder. `impl` None is ours, or a run's only one."""
+    direct = name not in VENDORS and (Path(name) / "run.json").is_file()
+    stored = [Run.open(Path(name))] if direct else runs_in(store, warnings)
+    if impl and not any(impl in run.header["implementations"] for run in stored):
+        impl = name_of(impl)  # it was given as a path
+    if name in VENDORS or any(run.vendor == name for run in stored):
+        impl = impl or OURS
+        own = [run for run in stored if run.vendor == name]
+        shipped = [run for run in runs_in(REFERENCE_RUNS, warnings) if run.vendor == name]
+        held = any(run.complete and impl in run.header["ops"] for run in own)
+        if chosen := newest(own if held else shipped, impl, ops):
+            return _side(name, chosen, warnings)
+        others = sorted(
+            {other for run in own if run.complete for other in run.header["ops"]} - {impl}
+        )
+        advice = (
+            f"it has {', '.join(others)}: choose with --impl"
+            if others
+            else "run `harness run` there"
+        )
+        about = f" for {', '.join(ops)}" if ops else ""
+        raise HarnessError(f"{store} has no complete run of {impl} on {name}{about}; {advice}")
+
+    run = find_run(store, name)
+    if run is None:
+        raise HarnessError(
+            f"{name!r} is no vendor ({', '.join(sorted(VENDORS))}), run id or run folder"
+        )
+    names = list(run.header["implementations"])
+    impl = impl or (names[0] if len(names) == 1 else OURS)
+    if impl not in names:
+        raise HarnessError(f"run {run.id} holds {', '.join(names)}, not {impl}: choose with --impl")
+    side = _side(run.id, [(run, None)], warnings)
+    wanted = (side.table["impl"] == impl) & side.table["op"].isin(ops or side.table["op"])
+    return dataclasses.replace(side, table=side.table[wanted])
