@@ -1,0 +1,1 @@
+"""Compiling with no card: record an implementation's launches, then build each distinct one."""

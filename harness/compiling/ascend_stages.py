@@ -1,0 +1,97 @@
+"""Run by the Ascend venv's Python: reads a launch on each line, and answers each on a line.
+
+`triton.compile` wants the CANN toolkit, so this drives the stages that need none. The last tool,
+`hivmc`, is in no wheel: a kernel that gets as far as asking for it has been lowered.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from bundles import load
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend
+
+_TOOLS = Path(sysconfig.get_path("purelib"), "ascendnpuir", "bin")
+_SWITCHES = (
+    *("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile"),
+    *("triton-kernel-compile", "memory-display"),
+)
+
+
+def _to_linalg(launch: dict[str, Any]) -> str:
+    scope = load(launch["source"])
+    backend = make_backend(GPUTarget("npu", launch["architecture"], 0))
+    options, context = backend.parse_options({}), ir.context()
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    constants = {name: eval(text, scope) for name, text in launch["constants"]}
+    signature = {name: re.sub("u1$", "i1", kind) for name, kind in launch["signature"]}
+    source = ASTSource(scope[launch["kernel"]], signature, constants)
+    module = source.make_ir(
+        options, backend.get_codegen_implementation(), backend.get_module_map(), context
+    )
+    metadata = {"hash": source.hash(), **options.__dict__}
+    linalg = stages["ttadapter"](stages["ttir"](module, metadata), metadata)
+    return re.sub(r',? ?mix_mode = "\w+"', "", str(linalg)).replace("{, ", "{")
+
+
+def _first_error(log: str) -> str:
+    errors = re.findall(r"error: (?!Failed to run)(.*)", log)
+    return (errors or log.strip().splitlines()[-1:] or ["no output"])[0][:300]
+
+
+def _buffer_bytes(report: Path) -> int | None:
+    if not report.is_file():
+        return None
+    records = [r for r in json.loads(report.read_text())["Record"] if r["scope"].lower() == "ub"]
+    buffers = [buffer for record in records for buffer in record["memory_info_array"]]
+    return max((max(b["offset"], default=0) + b["extent"] // 8 for b in buffers), default=0)
+
+
+def build(launch: dict[str, Any]) -> dict[str, Any]:
+    try:
+        linalg = _to_linalg(launch)
+    except Exception as error:
+        while error.__cause__ is not None:
+            error = error.__cause__  # type: ignore[assignment]
+        stderr = getattr(error, "stderr", None)
+        return {
+            "error": _first_error(stderr.decode())
+            if stderr
+            else " ".join(str(error).split())[-300:]
+        }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.mlir").write_text(linalg)
+        flags = [f"--target={launch['architecture']}", f"--save-temps={folder}", "-o", "kernel"]
+        flags += [f"--enable-{switch}=true" for switch in _SWITCHES]
+        done = subprocess.run(
+            [_TOOLS / "bishengir-compile", "kernel.mlir", *flags],
+            cwd=folder,
+            env={**os.environ, "PATH": str(_TOOLS)},
+            capture_output=True,
+            text=True,
+        )
+        log = done.stdout + done.stderr
+        if "Cannot find hivmc" in log and any(Path(folder).rglob("module.hivm.opt.mlir")):
+            return {
+                "figures": {"buffer_bytes": _buffer_bytes(Path(folder, "memory_info_aiv.json"))}
+            }
+    needed = re.search(r"ub overflow, requires (\d+) bits", log)
+    return {"error": _first_error(log), "figures": {"buffer_bytes": needed and int(needed[1]) // 8}}
+
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the compiler prints must not mix with the answers
+    for line in sys.stdin:
+        print(json.dumps(build(json.loads(line))), file=answers, flush=True)

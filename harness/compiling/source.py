@@ -1,0 +1,109 @@
+"""A kernel and all that it uses, as one module that imports nothing but Triton.
+
+Huawei's compiler lives in a venv with no torch, where the kernel's own module cannot be imported.
+"""
+
+import ast
+import functools
+import inspect
+from types import ModuleType
+from typing import Any
+
+import triton.language as tl
+from triton.runtime import JITFunction
+
+_HEADER = "import triton\nimport triton.language as tl\n"
+
+
+def _is_tritons(value: Any) -> bool:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return str(name).split(".")[0] in ("triton", "math")
+
+
+def _innermost(value: Any) -> Any:
+    """The JIT function inside any autotuners and heuristics."""
+    while not isinstance(value, JITFunction) and hasattr(value, "fn"):
+        value = value.fn
+    return value
+
+
+class Bundle:
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+        self._parts: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "\n".join([_HEADER, *self._parts])
+
+    def literal(self, value: Any) -> str:
+        """Source for a constant."""
+        if isinstance(value, tl.constexpr):
+            return self.literal(value.value)
+        if isinstance(value, tl.dtype):
+            return f"tl.dtype({value.name!r})"
+        if isinstance(value, JITFunction):
+            return self.name_of(value, value.__name__)
+        if isinstance(value, tuple):
+            return f"({''.join(self.literal(item) + ', ' for item in value)})"
+        return f"float('{value}')" if isinstance(value, float) else repr(value)
+
+    def name_of(self, value: Any, hint: str) -> str:
+        """The name under which the bundle defines a global, adding it if need be."""
+        if value is tl:
+            return "tl"
+        if id(value) in self._names:
+            return self._names[id(value)]
+        taken = hint in self._names.values() or hint == "tl"
+        name = self._names[id(value)] = f"{hint}_{len(self._names)}" if taken else hint
+        if isinstance(value, ModuleType):
+            self._parts.append(f"import {value.__name__} as {name}\n")
+        elif (
+            callable(value)
+            and not isinstance(value, tl.constexpr | tl.dtype)
+            and _is_tritons(value)
+        ):
+            self._parts.append(f"from {value.__module__} import {value.__name__} as {name}\n")
+        elif isinstance(value, JITFunction):
+            self._parts.append(self._function(value, name))
+        else:
+            self._parts.append(f"{name} = tl.constexpr({self.literal(value)})\n")
+        return name
+
+    def _function(self, function: JITFunction, name: str) -> str:
+        tree = ast.parse(function.src)
+        definition = tree.body[0]
+        assert isinstance(definition, ast.FunctionDef)
+        code = function.fn.__code__
+        scope = {**function.fn.__globals__, **inspect.getclosurevars(function.fn).nonlocals}
+        local = {*code.co_varnames, *code.co_cellvars}
+        bundle = self
+
+        class Rename(ast.NodeTransformer):
+            def visit_Name(self, node: ast.Name) -> ast.AST:
+                if node.id in local or node.id not in scope:
+                    return node
+                return ast.Name(bundle.name_of(_innermost(scope[node.id]), node.id), node.ctx)
+
+            def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+                first, *path = ast.unparse(node).split(".")
+                value = None if first in local else scope.get(first)
+                while path and isinstance(value, ModuleType) and not _is_tritons(value):
+                    value = getattr(value, last := path.pop(0))
+                    if not isinstance(value, ModuleType) or _is_tritons(value):
+                        root = bundle.name_of(_innermost(value), last)
+                        return ast.parse(".".join([root, *path]), mode="eval").body
+                return self.generic_visit(node)
+
+        definition.name, definition.returns = name, None
+        return "@triton.jit\n" + ast.unparse(Rename().visit(tree)) + "\n"
+
+
+@functools.cache
+def source_of(kernel: JITFunction, *functions: JITFunction) -> tuple[str, Bundle]:
+    """The kernel's name in its bundle, and the bundle, with any `functions` passed to it."""
+    bundle = Bundle()
+    name = bundle.name_of(kernel, kernel.__name__)
+    for function in functions:
+        bundle.literal(function)
+    return name, bundle
