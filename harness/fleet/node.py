@@ -1,0 +1,40 @@
+"""Inside a Ray actor, once the shipped harness is on its path."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from ..errors import HarnessError
+from ..workers.setup import Setup
+from ..workers.worker import Worker, WorkerLostError
+from .shipping import unpacked
+
+
+def _describe(actor: Any, has_card: bool) -> tuple[str, str]:
+    from ..vendors import adapters
+
+    vendor = adapters.detect() if has_card else "cpu"
+    if has_card and vendor == "cpu":
+        raise HarnessError("a node offers a card to Ray, but its torch cannot use one")
+    return vendor, adapters.adapter_for(vendor).describe()["device"]
+
+
+def _ask(actor: Any, setup: Setup, method: str, args: tuple[Any, ...], timeout_s: float) -> Any:
+    actor.worker = actor.worker or Worker(unpacked(setup, Path(actor.folder.name).resolve()))
+    return actor.worker.ask(method, *args, timeout_s=timeout_s)
+
+
+_FUNCTIONS: dict[str, Any] = {
+    "describe": _describe,
+    "ask": _ask,
+    "restart": lambda actor: actor.worker.restart(),
+}
+
+
+def answer(actor: Any, function: str, args: tuple[Any, ...]) -> tuple[str, Any]:
+    try:
+        return "result", _FUNCTIONS[function](actor, *args)
+    except WorkerLostError as lost:
+        return "lost", (dataclasses.astuple(lost.fault), lost.in_users_code)
+    except HarnessError as error:
+        return "refused", str(error)

@@ -1,0 +1,80 @@
+"""Running a program under the tracer, and making a cases file of its calls."""
+
+import collections
+import contextlib
+import csv
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from ..cases.case import FLOATS, INTEGERS, overlaps
+from ..errors import HarnessError
+from .files import COLUMNS
+
+Calls = collections.Counter[tuple[str, ...]]
+
+
+def trace(command: Sequence[str], stdout: IO[str] | None) -> tuple[Calls, int, int]:
+    """The calls as rows, how many no case can describe, and the program's exit status."""
+    paths = [str(Path(__file__).with_name("tracer")), os.environ.get("PYTHONPATH", "")]
+    with tempfile.NamedTemporaryFile(prefix="harness-trace-") as log:
+        added = {"HARNESS_TRACE": log.name, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        try:
+            status = subprocess.run(command, env=os.environ | added, stdout=stdout).returncode
+        except OSError as error:
+            raise HarnessError(f"cannot run {command[0]}: {error.strerror}") from error
+        except KeyboardInterrupt:  # the usual way to end a training loop: keep what it did
+            status = 130
+        lines = collections.Counter(log)
+    calls, left_out = Calls(), 0
+    for line, count in lines.items():
+        with contextlib.suppress(ValueError):
+            if row := _row(json.loads(line)):
+                calls[row] += count
+                continue
+        left_out += count
+    return calls, left_out, status
+
+
+def _row(call: dict[str, Any]) -> tuple[str, ...] | None:
+    given, shape = call["arguments"], call["shape"]
+    dtypes = {
+        "dtype": call["dtype"],
+        "out_dtype": given.get("dtype"),
+        "input_dtype": given.get("input_dtype"),
+    }
+    cells = {name: dtype.removeprefix("torch.") for name, dtype in dtypes.items() if dtype}
+    if not set(cells.values()) <= {*FLOATS, *INTEGERS}:
+        return None
+    if any(overlaps(shape, strides) for strides in call["strides"]):
+        return None
+    dim = given.get("dim", "")
+    dims = (dim or range(len(shape))) if isinstance(dim, list) else [dim]
+    cells |= {"op": call["op"], "shape": _joined(shape) if shape else "scalar"}
+    cells["dim"] = _joined(dims) if len(dims) > 1 else "".join(map(str, dims))
+    cells["strides"] = "/".join(map(_joined, call["strides"]))
+    cells |= {name: "true" for name in ("keepdim", "half_to_float") if given.get(name)}
+    cells["lambd"] = _plain(given["lambd"]) if "lambd" in given else ""
+    return tuple(cells.get(name, "") for name in COLUMNS)
+
+
+def _joined(numbers: Sequence[int]) -> str:
+    """In brackets, so that a spreadsheet leaves it as text."""
+    return f"[{', '.join(map(str, numbers))}]"
+
+
+def _plain(number: float) -> str:
+    """Never with three decimals, which could be read as thousands."""
+    text = f"{number:.10g}"
+    return text + "0" * (len(text.partition(".")[2]) == 3 and "e" not in text)
+
+
+def write_cases(calls: Calls, steps: int, file: IO[str]) -> None:
+    writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    for row, count in calls.most_common():
+        writer.writerow({**dict(zip(COLUMNS, row, strict=True)), "count": _plain(count / steps)})
