@@ -1,0 +1,1 @@
+"""The `harness` command. `app` only parses flags; each command imports what it needs."""

@@ -1,0 +1,20 @@
+"""`harness bundle`."""
+
+import shlex
+from pathlib import Path
+
+from .. import bundle as bundling
+from ..results.store import writing_to
+from .terminal import print_json, say
+
+
+def bundle(as_json: bool, python: str, platform: str, out: Path) -> int:
+    with writing_to(out):
+        wheels = [wheel.name for wheel in bundling.bundle(python, platform, out.resolve())]
+    install = f"pip install --no-index --find-links {shlex.quote(out.name)} {bundling.NAME}"
+    if as_json:
+        print_json({"folder": str(out.resolve()), "wheels": wheels, "exit_status": 0})
+    else:
+        say(f"{len(wheels)} wheels are in {out.resolve()}. Copy that folder over, and run:")
+        say(install, "bold")
+    return 0

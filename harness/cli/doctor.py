@@ -1,0 +1,111 @@
+"""`harness doctor`: try what a run depends on, and write one file that says how it went."""
+
+import importlib.metadata
+import json
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import __version__, implementations
+from ..compiling import ascend
+from ..config import load_settings
+from ..errors import HarnessError
+from ..results.store import writing_to
+from ..vendors.facts import VENDORS, vendor_named
+from .terminal import print_json, say
+
+_PACKAGES = (
+    "torch",
+    "triton",
+    "flagtree",
+    "numpy",
+    "pandas",
+    "hypothesis",
+    "pytest",
+    "ascend",
+    "maca",
+)
+_ADVICE = {
+    "torch": "install the torch that your vendor supplies",
+    "device": "check the driver, and that torch is your vendor's build; --vendor cpu needs no card",
+    "triton": "install the Triton that goes with this torch (see docs/vendors.md)",
+    "dtypes": "leave the missing ones out with --dtype",
+    "events": "timing falls back on synchronised wall time, and says so",
+    "generator": "leave exponential_ out with --op, and send us this file",
+    "kernel": "Triton cannot build or launch here: check its toolchain, and send us this file",
+}
+
+Check = tuple[str, bool, str]
+
+
+def _checks(vendor: str) -> Iterator[Check]:
+    try:
+        from ..vendors import adapters, probes
+        from ..workers.pool import Pool
+        from ..workers.setup import Setup
+        from ..workers.worker import Worker, WorkerLostError
+    except (ImportError, OSError) as error:
+        yield "torch", False, str(error)
+        return
+    try:
+        adapters.require_card(vendor := vendor or adapters.detect())
+    except HarnessError as error:
+        yield "device", False, str(error)
+        return
+    untried = vendor != "cpu" and not VENDORS[vendor].met_its_card
+    yield "device", True, vendor + ", whose adapter has never met its card before" * untried
+    with Pool([Worker(Setup(tuple(implementations.resolve(["ops"])), vendor))]) as pool:
+        try:
+            environment = pool.ask("environment")
+        except HarnessError as error:
+            yield "triton", False, str(error)
+            return
+        yield "triton", True, ", ".join(f"{name} {value}" for name, value in environment.items())
+        for name in probes.PROBES:
+            try:
+                yield name, True, pool.submit(lambda w, n: w.ask("probe", n), name).result()
+            except WorkerLostError as lost:
+                yield name, False, str(lost)
+
+
+def doctor(as_json: bool, vendor: str | None, out: Path | None, store: str | None) -> int:
+    settings = load_settings(vendor=vendor, store=store)
+    named = vendor_named(settings.vendor).name if settings.vendor else ""
+    checks: list[dict[str, Any]] = [
+        {"name": name, "ok": ok, "detail": detail, "advice": "" if ok else _ADVICE[name]}
+        for name, ok, detail in _checks(named)
+    ]
+    status = 0 if all(check["ok"] or check["name"] == "events" for check in checks) else 2
+    variables = {name for each in VENDORS.values() for name in each.visible_devices}
+    installed = {each.name or "": each.version for each in importlib.metadata.distributions()}
+    path = (out or Path(settings.store) / "doctor.json").resolve()
+    answer = {
+        **{
+            "harness": __version__,
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+        },
+        "packages": {n: v for n, v in sorted(installed.items()) if n.lower().startswith(_PACKAGES)},
+        "visible_devices": {name: os.environ[name] for name in variables if name in os.environ},
+        "ascend_compiler": ascend.is_set_up(),
+        **{"checks": checks, "exit_status": status},
+    }
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(answer, indent=1) + "\n")
+    if as_json:
+        print_json({**answer, "file": str(path)})
+        return status
+    for check in checks:
+        say(
+            f"{'ok  ' if check['ok'] else 'FAIL'}  {check['name']:<10}{check['detail']}",
+            "" if check["ok"] else "red",
+        )
+        if check["advice"]:
+            say(f"      {'':<10}{check['advice']}")
+    if not answer["ascend_compiler"]:
+        say("To compile for Ascend with no card: harness compile --vendor ascend --setup")
+    say(f"If you report a problem, send this file: {path}")
+    return status

@@ -1,0 +1,211 @@
+"""What a run came to: as one JSON object, and that object as a short text."""
+
+import collections
+import math
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..judging.faults import ERROR, FAULT, KNOWN, NOT_CHECKED, NOT_PROVIDED, PASS, UNSUPPORTED
+from ..results.record import ACCURACY, COMPILE, EMULATED, LATENCY, NUMBERS, Record
+from .terminal import say, show_table
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+_COUNTED = (PASS, FAULT, KNOWN, UNSUPPORTED, NOT_CHECKED)
+_TIMINGS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
+_WORST = (
+    "error_ratio",
+    "aten_error_ratio",
+    "registers",
+    "spill_bytes",
+    "shared_bytes",
+    "buffer_bytes",
+)
+
+
+def _present(records: Iterable[Record], name: str) -> list[float]:
+    return [value for record in records if (value := getattr(record, name)) is not None]
+
+
+def _row(records: Sequence[Record]) -> dict[str, Any]:
+    counts = collections.Counter(record.status for record in records)
+    row: dict[str, Any] = {status: counts[status] for status in _COUNTED}
+    right = [record for record in records if record.status == PASS]
+    for name in _WORST:
+        if values := _present(right, name):
+            row[f"worst_{name}"] = max(values) if math.isfinite(max(values)) else "inf"
+    for name in ("speedup", "share_of_copy"):
+        if values := _present(right, name):
+            row[name], row[f"worst_{name}"] = statistics.geometric_mean(values), min(values)
+    row["dispatches"] = sorted({name for record in records for name in record.dispatches})
+    return {**row, "provided": not counts[NOT_PROVIDED]}
+
+
+def _workload(records: Sequence[Record]) -> list[dict[str, Any]]:
+    if not (counted := [r for r in records if r.measure == LATENCY and r.count is not None]):
+        return []
+    import pandas as pd
+
+    from reports import tables, text
+
+    table = pd.DataFrame(map(vars, counted)).astype(dict.fromkeys(NUMBERS, float))
+    return [
+        {**r, "summary": text.workload_line(r)} for r in tables.workload(table).to_dict("records")
+    ]
+
+
+def describe(session: "Session") -> dict[str, Any]:
+    run, records = session.writer.run, session.writer.records
+    groups = collections.defaultdict(list)
+    for record in sorted(records, key=lambda r: (r.impl, list(session.specs).index(r.op))):
+        groups[record.measure, record.impl, record.op, record.architecture].append(record)
+    answer: dict[str, Any] = {
+        **{
+            "run": run.id,
+            "folder": str(run.folder),
+            "vendor": run.vendor,
+            "complete": run.complete,
+        },
+        **{name: run.header.get(name) for name in ("device", "evidence", "timing_method", "notes")},
+        **{measure: [] for measure in (ACCURACY, LATENCY, COMPILE)},
+        "timings": [
+            {name: getattr(record, name) for name in _TIMINGS}
+            for record in records
+            if record.measure == LATENCY and record.time_us and session.settings.shape
+        ],
+    }
+    for (measure, impl, op, architecture), group in groups.items():
+        where = {"architecture": architecture} if measure == COMPILE else {}
+        answer.get(measure, []).append({"impl": impl, "op": op, **where, **_row(group)})
+
+    def reasons(*statuses: str) -> dict[str, int]:
+        return dict(collections.Counter(r.reason for r in records if r.status in statuses))
+
+    explained = {(found["impl"], found["op"], found["kind"]) for found in run.header["findings"]}
+    others = [
+        {"impl": r.impl, "op": r.op, "kind": f.kind, "case_id": r.case_id, "came": str(f)}
+        | ({"kernel": r.kernel, "architecture": r.architecture} if r.kernel else {})
+        for r in records
+        for f in r.faults
+        if r.status == FAULT and r.measure != ACCURACY and (r.impl, r.op, f.kind) not in explained
+        if r.impl in session.subjects and not f.known
+    ]
+    return {
+        **answer,
+        "faults": [{**f, "repro": str(run.folder / f["repro"])} for f in run.header["findings"]],
+        "other_faults": others,
+        "workload": _workload(records),
+        "flags": dict(collections.Counter(flag for record in records for flag in record.flags)),
+        "not_checked": reasons(NOT_CHECKED),
+        "unsupported": reasons(UNSUPPORTED),
+        "known_failures": reasons(KNOWN),
+        "errors": reasons(ERROR),
+        "now_passing": [str(entry) for entry in session.policy.now_passing(records)],
+    }
+
+
+_FIGURES = {
+    ACCURACY: {
+        "worst_error_ratio": ("error/bound", "{:.2f}"),
+        "worst_aten_error_ratio": ("aten's", "{:.3g}"),
+    },
+    LATENCY: {
+        "speedup": ("speedup", "{:.2f}x"),
+        "worst_speedup": ("worst", "{:.2f}x"),
+        "share_of_copy": ("share of copy", "{:.0%}"),
+        "worst_share_of_copy": ("worst", "{:.0%}"),
+    },
+    COMPILE: {
+        "worst_registers": ("most registers", "{}"),
+        "worst_spill_bytes": ("spill bytes", "{}"),
+        "worst_shared_bytes": ("shared bytes", "{}"),
+        "worst_buffer_bytes": ("buffer bytes", "{}"),
+    },
+}
+
+
+def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
+    counts = [
+        status for status in _COUNTED if status in (PASS, FAULT) or any(r[status] for r in rows)
+    ]
+    figures = {
+        key: how for key, how in _FIGURES[measure].items() if any(key in row for row in rows)
+    }
+    lines = []
+    for row in filter(lambda row: row["provided"], rows):
+        cells = [
+            f.format(float(row[k]) if row[k] == "inf" else row[k]) if k in row else "-"
+            for k, (_, f) in figures.items()
+        ]
+        name = f"{row['op']} {row.get('architecture', '')}".strip()
+        lines.append([name, *(row[status] for status in counts), *cells])
+    say()
+    titles = [*(status.replace("_", " ") for status in counts), *(t for t, _ in figures.values())]
+    show_table([f"{impl}: {measure}", *titles], lines)
+    if absent := [row["op"] for row in rows if not row["provided"]]:
+        say(f"not provided: {', '.join(absent)}")
+    for row in rows if measure == ACCURACY else ():
+        if row["dispatches"]:
+            say(f"{row['op']} computes with aten: {', '.join(row['dispatches'])}")
+
+
+def finding_lines(found: dict[str, Any]) -> list[str]:
+    cases = f"{found['cases']} case{'s' * (found['cases'] > 1)}"
+    title = f"{found['op']}: {found['kind']} ({found['class']}), {cases} of {found['impl']}"
+    parts = ("call", "came", "due", "suggests", "repro")
+    return [f"{title}: {found['meaning']}", *(f"  {p:<9}{found[p]}" for p in parts if found[p])]
+
+
+def show(answer: dict[str, Any]) -> None:
+    say(f"{answer['vendor']}, {answer['evidence']}: {answer['device']}", "bold")
+    for found in answer["faults"]:
+        title, *details = finding_lines(found)
+        say("\n" + title, "bold red")
+        say("\n".join(details))
+    alike = collections.defaultdict(list)
+    for found in answer["other_faults"]:
+        alike[found["op"], found["kind"], re.sub(r"[\d,]+", "", found["came"])].append(found)
+    for first, *more in alike.values():
+        say(
+            f"\n{first['op']}: {first['kind']}, {len(more) + 1} time(s) in {first['impl']}",
+            "bold red",
+        )
+        for part in ("case_id", "kernel", "architecture", "came"):
+            if part in first:
+                say(f"  {part.replace('_id', '').replace('itecture', ''):<9}{first[part]}")
+    for measure in (ACCURACY, LATENCY, COMPILE):
+        for impl in dict.fromkeys(row["impl"] for row in answer[measure]):
+            _show_measure(measure, impl, [row for row in answer[measure] if row["impl"] == impl])
+    say()
+    if answer["timings"]:
+        from reports.text import cell_text, title_of
+
+        cells = [[cell_text(n, row[n] or math.nan) for n in _TIMINGS] for row in answer["timings"]]
+        show_table(list(map(title_of, _TIMINGS)), cells, 2)
+    if answer["timing_method"]:
+        caveat = "; it says nothing of a card" if answer["evidence"] == EMULATED else ""
+        say(f"timing: {answer['timing_method']}{caveat}")
+    for name in ("flags", "not_checked", "unsupported", "known_failures", "errors"):
+        for reason, count in list(answer[name].items())[:8]:
+            say(f"{name.replace('_', ' ')}: {count} x {reason}")
+    for row in answer["workload"]:
+        say(row["summary"], "bold")
+    for line in answer["notes"]:
+        say(line, "yellow")
+    for entry in answer["now_passing"]:
+        say(f"this known failure now passes: {entry}", "yellow")
+    count = len(answer["faults"]) + len(answer["other_faults"])
+    if answer["exit_status"] == 2:
+        say(
+            "The harness failed on some cases." if answer["errors"] else "Nothing was judged.",
+            "bold red",
+        )
+    elif count:
+        gate = "" if answer["exit_status"] else ", none of a class in --fail-on"
+        say(f"{count} fault{'s' * (count > 1)}{gate}.", "bold red")
+    else:
+        say("No faults.", "bold green")
+    say(f"run: {answer['folder']}")

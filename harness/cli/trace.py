@@ -1,0 +1,35 @@
+"""`harness trace`."""
+
+import os
+import sys
+from pathlib import Path
+
+from ..errors import HarnessError
+from ..results.store import writing_to
+from ..workloads import trace as tracing
+from .terminal import print_json, say
+
+
+def trace(as_json: bool, command: list[str], out: Path, steps: int) -> int:
+    out = out.resolve()
+    if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise HarnessError(f"cannot write to {out}")
+    calls, left_out, program_status = tracing.trace(command, sys.stderr if as_json else None)
+    ended = f"the program exited with status {program_status}"
+    if not calls:
+        raise HarnessError(f"{ended}, and called none of the ops; {out.name} is left as it was")
+    with writing_to(out), out.open("w", encoding="utf-8", newline="") as file:
+        tracing.write_cases(calls, steps, file)
+    status = 2 if program_status else 0
+    if as_json:
+        counts = {"cases": len(calls), "calls": calls.total(), "left_out": left_out}
+        print_json(
+            {"file": str(out), **counts, "program_status": program_status, "exit_status": status}
+        )
+        return status
+    if left_out:
+        say(f"{left_out} call(s) on complex or overlapping tensors are left out", "yellow")
+    if program_status:
+        say(f"{ended}; these are its calls until then", "yellow")
+    say(f"{calls.total()} call(s) in {len(calls)} case(s): {out}", "bold")
+    return status

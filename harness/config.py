@@ -1,0 +1,145 @@
+"""Settings: flags first, then `[tool.harness]` of the nearest pyproject.toml, then defaults."""
+
+import dataclasses
+import difflib
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .cases.case import FLOATS, INTEGERS
+from .errors import HarnessError
+from .judging.faults import CLASSES
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_DTYPE_NAMES = {
+    **{name: name for name in FLOATS + INTEGERS},
+    **{"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"},
+    **{"float": "float32", "fp64": "float64", "double": "float64", "long": "int64"},
+}
+
+
+# A flag also sets aside the file's keys that cannot go with it.
+_RIVALS = {"shape": ("cases",), "cases": ("shape", "dim"), "ray": ("devices",), "devices": ("ray",)}
+
+
+@dataclass(frozen=True)
+class Profile:
+    generated: int  # cases for each op
+    max_elements: int
+
+
+PROFILES = {"quick": Profile(0, 0), "default": Profile(40, 2**16), "long": Profile(600, 2**21)}
+
+
+@dataclass(frozen=True)
+class Settings:
+    impl: tuple[str, ...] = ("ops",)
+    op: tuple[str, ...] = ()
+    dtype: tuple[str, ...] = ()
+    spec: tuple[str, ...] = ()
+    fail_on: tuple[str, ...] = CLASSES
+    vendor: str = ""
+    emulate: bool = False
+    store: str = "results"
+    cases: str = ""
+    shape: tuple[str, ...] = ()
+    dim: str = ""
+    against: str = ""
+    devices: str = ""
+    ray: str = ""
+    require_history: bool = False
+    profile: str = "default"
+    seed: int = 0
+    jobs: int = 0
+    timeout: float = 30.0
+    names: Mapping[str, str] = field(default_factory=dict)
+    supports: Mapping[str, Any] = field(default_factory=dict)
+    bound_scale: Mapping[str, Any] = field(default_factory=dict)
+    known_failures: tuple[Mapping[str, Any], ...] = ()
+
+    @property
+    def own_cases(self) -> bool:
+        """Whether the user has chosen the cases."""
+        return bool(self.cases or self.shape)
+
+
+def one_of(what: str, given: Any, known: Collection[str]) -> str:
+    if isinstance(given, str) and given in known:
+        return given
+    close = difflib.get_close_matches(str(given), known, 1)
+    advice = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+    raise HarnessError(f"no {what} {given!r}; {advice}")
+
+
+def dtype_named(given: Any) -> str:
+    name = str(given).strip().lower().removeprefix("torch.")
+    return _DTYPE_NAMES.get(name) or one_of("dtype", given, FLOATS + INTEGERS)
+
+
+def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) -> Settings:
+    """A flag that is None, empty or False was not given. A command's `defaults` beat the file."""
+    given = {name: value for name, value in flags.items() if value or type(value) in (int, float)}
+    beaten = {rival for name in given for rival in _RIVALS.get(name, ())}
+    kept = {name: value for name, value in _from_pyproject().items() if name not in beaten}
+    merged = {**kept, **(defaults or {}), **given}
+    for name in ("op", "dtype", "fail_on"):
+        if name in merged:
+            merged[name] = [part.strip() for item in merged[name] for part in item.split(",")]
+    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in merged.items()}
+    settings = Settings(**fields)
+    one_of("profile", settings.profile, PROFILES)
+    for name in settings.fail_on:
+        one_of("class of fault", name, CLASSES)
+    if not (settings.timeout > 0 and settings.jobs >= 0 and 0 <= settings.seed < 2**63):
+        raise HarnessError("timeout must be above 0, and jobs and seed must not be negative")
+    for first, second in (("cases", "shape"), ("devices", "ray")):
+        if getattr(settings, first) and getattr(settings, second):
+            raise HarnessError(f"--{first} and --{second} do not go together")
+    if settings.dim and not settings.shape:
+        raise HarnessError("--dim needs --shape")
+    return dataclasses.replace(settings, dtype=tuple(map(dtype_named, settings.dtype)))
+
+
+def stored_settings(stored: Mapping[str, Any], **flags: Any) -> Settings:
+    """Those that a run began with."""
+    known = [field.name for field in dataclasses.fields(Settings)]
+    return load_settings({name: stored[name] for name in known if name in stored}, **flags)
+
+
+def _from_pyproject() -> dict[str, Any]:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (path := folder / "pyproject.toml").is_file():
+            try:
+                table = (
+                    tomllib.loads(path.read_text("utf-8-sig")).get("tool", {}).get("harness", {})
+                )
+                return {k.replace("-", "_"): _setting(k, v, folder) for k, v in table.items()}
+            except (OSError, ValueError, AttributeError, HarnessError) as error:
+                raise HarnessError(f"{path}: {error}") from error
+    return {}
+
+
+def _setting(key: str, value: Any, folder: Path) -> Any:
+    names = [field.name.replace("_", "-") for field in dataclasses.fields(Settings)]
+    name = one_of("[tool.harness] setting", key.replace("_", "-"), names).replace("-", "_")
+    default = getattr(Settings(), name)
+    value = str(value) if name == "dim" else value
+    if isinstance(default, tuple):
+        value = value if isinstance(value, list) else [value]
+        fits = all(isinstance(item, dict if name == "known_failures" else str) for item in value)
+    else:
+        fits = type(value) is type(default) or (type(value), type(default)) == (int, float)
+    if not fits:
+        raise HarnessError(f"[tool.harness] {key} cannot be {value!r}")
+    if name in ("impl", "spec"):  # paths are relative to the file; `ops` and modules are no paths
+        return [str(folder / v) if v != "ops" and (folder / v).exists() else v for v in value]
+    is_path = name == "store" or (
+        name in ("cases", "against") and value and (folder / value).exists()
+    )
+    return str(folder / value) if is_path else value

@@ -1,0 +1,7 @@
+"""Loads the plug-in for `pytest --pyargs suites`, where no other conftest has."""
+
+import pytest
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.import_plugin("suites.plugin")

@@ -1,0 +1,24 @@
+"""Latency beside aten's. A case is judged before and after it is timed."""
+
+from typing import Any
+
+import pytest
+
+from .device_clock import DEVICE_CLOCK
+from .engine import Engine, Trial
+
+_FACTS = ("evidence", "method", "host_us", "speedup", "gbps", "share_of_copy", "flags")
+
+
+@pytest.mark.parametrize("series", ["kernel", "aten"])
+def test_latency(engine: Engine, benchmark: Any, timed_case: Trial, series: str) -> None:
+    record = engine.time(timed_case)
+    if series == "kernel":
+        engine.require_pass(timed_case, record)
+    samples = record.samples_us if series == "kernel" else record.aten_samples_us
+    if not samples:
+        pytest.skip("the case was not timed")
+    facts = _FACTS if series == "kernel" else _FACTS[:2]
+    benchmark.group = timed_case.case.id
+    benchmark.extra_info.update({name: getattr(record, name) for name in facts})
+    DEVICE_CLOCK.replay(benchmark, samples)
