@@ -1,0 +1,82 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from harness.cli.app import app
+
+torch.set_num_threads(1)  # tests run side by side
+
+ROOT = Path(__file__).resolve().parent.parent
+KERNELS = ROOT / "tests" / "kernels"
+HARNESS = [sys.executable, "-P", "-m", "harness"]
+
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+os.environ["TRITON_INTERPRET"] = "0" if DEVICE == "cuda" else "1"  # before anything imports triton
+
+
+@pytest.fixture(scope="session")
+def ops():
+    """`ops` in this process: on the card, or in Triton's own interpreter."""
+    import ops
+
+    return ops
+
+
+_LONGEST = ("every_ascend_plan", "loses_a_node", "right_implementation")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests first, so that two processes end together."""
+    items.sort(key=lambda item: not any(word in item.name for word in _LONGEST))
+
+
+class Project:
+    """An empty folder in which a user runs the command."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def configure(self, text):
+        (self.folder / "pyproject.toml").write_text(f"[tool.harness]\n{text}\n")
+
+    def run(self, *args):
+        """In this process, which spares an import of torch. The kernels still run in workers."""
+        done = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+        return SimpleNamespace(returncode=done.exit_code, stdout=done.stdout)
+
+    def json(self, *args):
+        done = self.run(*args, "--json")
+        answer = json.loads(done.stdout)
+        assert answer["exit_status"] == done.returncode
+        return answer
+
+    def check(self, impl, *args, vendor="cpu"):
+        return self.json("check", "--impl", impl, "--vendor", vendor, "--jobs", 1, *args)
+
+    def script(self, path):
+        return subprocess.run([sys.executable, path], capture_output=True, text=True)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path)
+
+
+def records_of(answer):
+    lines = Path(answer["folder"], "records.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def kinds_of(answer):
+    return {fault["kind"] for fault in answer["faults"]}

@@ -1,0 +1,249 @@
+"""Faulty: one mistake in each function, on top of the right ones of `plain_torch`."""
+
+import math
+
+import plain_torch as right
+import torch
+from plain_torch import wide
+
+FAULTY = {}  # function name: (op, the kind that it must be found as)
+
+
+def faulty(op, kind):
+    def register(function):
+        FAULTY[function.__name__] = (op, kind)
+        return function
+
+    return register
+
+
+def replacing(out, values):
+    return out.copy_(values()) if out.numel() else out
+
+
+@faulty("safe_softmax", "wrong_value")
+def all_zeros(x, dim, dtype=None):
+    return right.safe_softmax(x, dim, dtype) * 0
+
+
+@faulty("safe_softmax", "wrong_value")
+def cut_at_4096(x, dim, dtype=None):
+    out = right.safe_softmax(x, dim, dtype)
+    if x.dim() and x.shape[dim] > 4096:
+        out.narrow(dim, 4096, x.shape[dim] - 4096).mul_(0)
+    return out
+
+
+@faulty("logsumexp", "wrong_value")
+def drops_last_of_long_rows(x, dim, keepdim=False):
+    out = right.logsumexp(x, dim, keepdim)
+    if isinstance(dim, int) and x.dim() and x.shape[dim] > 2**18:
+        return right.logsumexp(x.narrow(dim, 0, x.shape[dim] - 1), dim, keepdim)
+    return out
+
+
+@faulty("log_softmax", "wrong_value")
+def rows_past_65535_repeat(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    if x.dim() > 1 and dim % x.dim() and len(x) > 65535:
+        out[65535:] = out[0]
+    return out
+
+
+@faulty("log_softmax", "non_finite")
+def log_of_probability(x, dim, half_to_float=False):
+    return replacing(right.log_softmax(x, dim, half_to_float), lambda: wide(x).softmax(dim).log())
+
+
+@faulty("log_softmax", "wrong_value")
+def adds_maximum_first(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    return replacing(out, lambda: wide(x) - wide(x).logsumexp(dim, True))
+
+
+@faulty("logsumexp", "non_finite")
+def first_tile_all_masked(x, dim, keepdim=False):
+    out = right.logsumexp(x, dim, keepdim)
+    if isinstance(dim, int) and x.dim() and x.shape[dim] > 65536:
+        out[(x.narrow(dim, 0, 65536) == -math.inf).all(dim, keepdim) & out.isfinite()] = math.nan
+    return out
+
+
+@faulty("logsumexp", "non_finite")
+def subtracts_infinite_maximum(x, dim, keepdim=False):
+    return right.logsumexp(x, dim, keepdim).nan_to_num(math.nan, math.nan, -math.inf)
+
+
+@faulty("safe_softmax", "non_finite")
+def maximum_drops_nan(x, dim, dtype=None):
+    masked = (x.isnan() | (x == -math.inf)).all(dim, keepdim=True)
+    return right.safe_softmax(x, dim, dtype).masked_fill(masked, 0)
+
+
+@faulty("safe_softmax", "non_finite")
+def masks_after_cast(x, dim, dtype=None):
+    return right.safe_softmax(x.to(dtype or x.dtype), dim)
+
+
+@faulty("log_softmax_backward", "wrong_value")
+def gradient_unchanged_in_long_rows(g, y, dim, dtype):
+    out = right.log_softmax_backward(g, y, dim, dtype)
+    return out.copy_(g) if g.dim() and g.shape[dim] > 2**19 else out
+
+
+@faulty("log_softmax_backward", "wrong_value")
+def second_tensor_assumed_contiguous(g, y, dim, dtype):
+    if y.dim() == 2 and y.t().is_contiguous():
+        y = y.t().view(y.shape)
+    return right.log_softmax_backward(g, y, dim, dtype)
+
+
+@faulty("log_softmax", "wrong_value")
+def float64_in_float32(x, dim, half_to_float=False):
+    narrow = x.float() if x.dtype == torch.float64 else x
+    return right.log_softmax(x, dim, half_to_float).copy_(
+        right.log_softmax(narrow, dim, half_to_float)
+    )
+
+
+@faulty("prod", "non_finite")
+def partial_products_in_half(x, *, dtype=None):
+    if dtype or x.dtype != torch.float16 or x.numel() < 4:
+        return right.prod(x, dtype=dtype)
+    return right.prod(torch.stack([right.prod(part) for part in x.reshape(-1).chunk(2)]))
+
+
+@faulty("prod", "wrong_dtype")
+def integers_not_promoted(x, *, dtype=None):
+    return right.prod(x, dtype=dtype or x.dtype)
+
+
+@faulty("prod_dim", "wrong_value")
+def integers_through_float(x, dim, keepdim=False, *, dtype=None):
+    out = right.prod_dim(x, dim, keepdim, dtype=dtype)
+    return out.float().long() if out.dtype == torch.int64 else out
+
+
+@faulty("prod", "stray_read")
+def strides_ignored(x, *, dtype=None):
+    dense = x if 0 in x.stride() else x.as_strided((x.numel(),), (1,))
+    return right.prod(dense, dtype=dtype)
+
+
+@faulty("log_softmax", "wrong_value")
+def dim_ignored(x, dim, half_to_float=False):
+    right.log_softmax(x, dim, half_to_float)
+    return right.log_softmax(x, -1, half_to_float)
+
+
+@faulty("prod_dim", "wrong_shape")
+def keepdim_ignored(x, dim, keepdim=False, *, dtype=None):
+    return right.prod_dim(x, dim, dtype=dtype)
+
+
+@faulty("log_softmax", "raised")
+def refuses_empty(x, dim, half_to_float=False):
+    1 / x.numel()
+    return right.log_softmax(x, dim, half_to_float)
+
+
+@faulty("log_softmax", "wrong_exception")
+def asserts_on_dim(x, dim, half_to_float=False):
+    assert -max(x.dim(), 1) <= dim < max(x.dim(), 1)
+    return right.log_softmax(x, dim, half_to_float)
+
+
+@faulty("log_softmax", "no_exception")
+def wraps_any_dim(x, dim, half_to_float=False):
+    return right.log_softmax(x, dim % max(x.dim(), 1), half_to_float)
+
+
+@faulty("log_softmax", "wrong_layout")
+def keeps_input_layout(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    return torch.empty_like(x, dtype=out.dtype).copy_(out)
+
+
+@faulty("log_softmax", "input_changed")
+def shifts_input(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    if x.is_contiguous():
+        x -= 1
+    return out
+
+
+_last = {}
+
+
+@faulty("log_softmax", "wrong_value")
+def caches_by_address(x, dim, half_to_float=False):
+    key = (x.data_ptr(), x.shape, x.stride(), x.dtype, dim, half_to_float)
+    if _last.get("key") != key:
+        _last.update(key=key, x=x, out=right.log_softmax(x, dim, half_to_float))
+    return _last["out"].clone()
+
+
+@faulty("log_softmax", "output_reused")
+def one_output_buffer(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    return _last.setdefault((out.shape, out.dtype), out).copy_(out)
+
+
+def sampled(x, lambd, generator, transform):
+    draws = right.exponential_(torch.empty_like(x, dtype=torch.float64), 1.0, generator=generator)
+    right.exponential_(x, lambd, generator=torch.Generator(x.device))  # for aten's refusals
+    return x.copy_(transform(draws) / lambd)
+
+
+@faulty("exponential_", "distribution")
+def never_below_a_tenth(x, lambd=1.0, *, generator=None):
+    return sampled(x, lambd, generator, lambda e: torch.where(e < 0.1, e + 0.2, e))
+
+
+@faulty("exponential_", "distribution")
+def base_two_logarithm(x, lambd=1.0, *, generator=None):
+    return sampled(x, lambd, generator, lambda e: e / math.log(2))
+
+
+@faulty("exponential_", "distribution")
+def tail_cut_off(x, lambd=1.0, *, generator=None):
+    return sampled(x, lambd, generator, lambda e: e % 8.3)
+
+
+@faulty("exponential_", "distribution")
+def rate_taken_as_scale(x, lambd=1.0, *, generator=None):
+    return sampled(x, lambd, generator, lambda e: e * min(lambd, 100) ** 2)
+
+
+@faulty("exponential_", "repeats")
+def counters_collide(x, lambd=1.0, *, generator=None):
+    def wrap(e):
+        return e.reshape(-1)[torch.arange(e.numel(), device=e.device) % 100_000].view(e.shape)
+
+    return sampled(x, lambd, generator, wrap)
+
+
+@faulty("exponential_", "repeats")
+def offset_advances_too_little(x, lambd=1.0, *, generator=None):
+    generator = generator or torch.default_generator
+    state = generator.get_state()
+    sampled(x, lambd, generator, lambda e: e)
+    generator.set_state(state)
+    torch.empty(x.numel() * 3 // 4 + 1, dtype=torch.float64).exponential_(generator=generator)
+    return x
+
+
+@faulty("exponential_", "seeding")
+def generator_ignored(x, lambd=1.0, *, generator=None):
+    return right.exponential_(x, lambd)
+
+
+@faulty("exponential_", "zero_draw")
+def uniform_may_be_zero(x, lambd=1.0, *, generator=None):
+    u = torch.rand(x.shape, generator=generator, device=x.device)
+    return sampled(x, lambd, generator, lambda _: -torch.log1p(-u))
+
+
+@faulty("exponential_", "in_place")
+def returns_nothing(x, lambd=1.0, *, generator=None):
+    right.exponential_(x, lambd, generator=generator)

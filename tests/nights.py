@@ -1,0 +1,40 @@
+"""Stored nightly runs of a mock card."""
+
+import contextlib
+import datetime
+
+from harness.cases.case import Case
+from harness.judging.faults import Outcome, failed
+from harness.results.record import Record
+from harness.results.store import RunWriter, new_run
+
+
+def timing(us, aten=100.0, spread=0.002):
+    return {
+        **{"time_us": us, "time_low_us": us * (1 - spread), "time_high_us": us * (1 + spread)},
+        **{"aten_time_us": aten, "speedup": aten / us, "share_of_copy": 45 / us, "method": "mock"},
+        **{"bytes_moved": 10**8, "gbps": 1e5 / us},
+    }
+
+
+def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong="", **header):
+    """Case 1 is as the arguments say, and case 2 never changes."""
+    figures = {name: header.pop(name) for name in ("aten", "spread") if name in header}
+    started = datetime.datetime(2026, 1, 1) + datetime.timedelta(day)
+    own = {"commit": f"commit{day}", "source_hash": header.pop("source", f"hash{day}")}
+    facts = {"command": "nightly", "device": "mock", "evidence": "measured", "torch": "2.11"}
+    facts |= {"started": started.isoformat(), "implementations": {impl: own}, **header}
+    with contextlib.closing(RunWriter(new_run(store, "cuda", **facts))) as writer:
+
+        def add(measure, size, outcome, **figures):
+            case = Case("prod", (size,))
+            writer.append(Record.of(measure, impl, case, facts["evidence"], outcome, **figures))
+
+        right = Outcome("pass", error_ratio=error, max_abs_error=error)
+        if us:
+            add("accuracy", 1, failed("wrong_value", wrong) if wrong else right)
+            add("latency", 1, right, **timing(us, **figures))
+            add("confirmation", 1, right, **timing(again or us, **figures))
+        add("latency", 2, right, **timing(60.0))
+        writer.finish()
+    return writer.run

@@ -1,0 +1,169 @@
+"""Stored runs, their reports, and two of them side by side."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+from conftest import ROOT
+from harness.cases.case import Case
+from harness.implementations import source_hash
+from harness.judging.faults import Outcome, failed
+from harness.results.record import Record
+from harness.results.store import REFERENCE_RUNS, RunWriter, new_run, runs_in
+
+FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
+SIDES = ("compare", "--baseline", "cuda", "--target", "ascend")
+PASS = Outcome("pass", error_ratio=0.25)
+
+
+def store_run(project, vendor, outcomes, impl="ops", evidence="measured", time_us=10.0, done=True):
+    header = {
+        "evidence": evidence,
+        "device": "mock",
+        "implementations": {impl: {"source_hash": vendor}},
+    }
+    writer = RunWriter(new_run(project.folder / "results", vendor, **header))
+    for size, outcome in outcomes.items():
+        case = Case("prod", (size,))
+        writer.append(Record.of("accuracy", impl, case, evidence, outcome))
+        if outcome is PASS:
+            figures = {
+                "time_us": time_us * size,
+                "speedup": 20 / time_us,
+                "share_of_copy": 1 / time_us / size,
+            }
+            writer.append(
+                Record.of(
+                    "latency",
+                    impl,
+                    case,
+                    evidence,
+                    outcome,
+                    method=vendor,
+                    bytes_moved=size,
+                    **figures,
+                )
+            )
+    if done:
+        writer.finish()
+    return writer.run
+
+
+def test_only_a_case_that_breaks_on_the_target_exits_1(project):
+    wrong = failed("wrong_value", "0", "1")
+    store_run(project, "cuda", {1: PASS, 2: PASS, 3: wrong, 4: PASS, 5: wrong})
+    store_run(project, "ascend", {1: PASS, 3: PASS, 5: wrong, 6: wrong}, time_us=40.0)
+    answer = project.json(*SIDES)
+    assert (answer["exit_status"], answer["shared_cases"], len(answer["mended"])) == (0, 3, 1)
+    assert (answer["latency"][0]["latency_ratio"], answer["latency"][0]["target_speedup"]) == (
+        4,
+        0.5,
+    )
+    assert {row["judged_on"]: row["cases"] for row in answer["one_sided"]} == {
+        "baseline": 2,
+        "target": 1,
+    }
+    assert all(
+        words in " ".join(answer["warnings"]) for words in ("methods differ", "versions differ")
+    )
+
+    store_run(project, "ascend", {1: PASS, 2: wrong})
+    answer = project.json(*SIDES)
+    assert (answer["exit_status"], [row["case_id"] for row in answer["breaks"]]) == (
+        1,
+        ["prod/float32/2/normal"],
+    )
+
+
+def test_measured_and_complete_runs_are_preferred_to_newer_ones(project):
+    store_run(project, "cuda", {1: PASS})
+    measured = store_run(project, "ascend", {1: PASS})
+    store_run(project, "ascend", {1: PASS}, evidence="emulated")
+    store_run(project, "ascend", {1: PASS}, done=False)
+    assert [run["run"] for run in project.json(*SIDES)["target"]["runs"]] == [measured.id]
+
+
+def test_an_interpreters_time_gets_no_ratio(project):
+    store_run(project, "cuda", {1: PASS})
+    store_run(project, "cpu", {1: PASS}, evidence="emulated")
+    sides = ("compare", "--baseline", "cuda", "--target", "cpu")
+    (row,) = project.json(*sides)["latency"]
+    assert (row["latency_ratio"], row["target_time_us"]) == (None, None)
+    assert "cpu: not measured" in project.run(*sides).stdout
+
+
+def test_implementations_are_paired_only_when_asked(project):
+    first = store_run(project, "cuda", {1: PASS}, impl="original")
+    second = store_run(project, "ascend", {1: PASS}, impl="port")
+    assert (
+        "--baseline-impl"
+        in project.json("compare", "--baseline", first.id, "--target", second.folder)["error"]
+    )
+    assert "port" in project.json(*SIDES, "--impl", "original")["error"]
+    assert (
+        project.json(*SIDES, "--baseline-impl", "original", "--target-impl", "port")["shared_cases"]
+        == 1
+    )
+
+
+def test_users_text_stays_text(project):
+    name, message = "=cmd|$x^$", "<script>alert(1)</script>"
+    store_run(project, "cuda", {1: PASS, 2: failed("raised", message)}, impl=name)
+    assert project.run("report").returncode == 0
+    folder = project.folder / "results" / "report" / "cuda"
+    assert message not in (folder / "index.html").read_text()
+    assert "&lt;script&gt;alert(1)" in (folder / "index.html").read_text()
+    with (folder / "accuracy.csv").open() as file:
+        assert {row["impl"] for row in csv.DictReader(file)} == {f"'{name}"}
+
+
+def test_a_damaged_or_newer_run_hides_no_other(project):
+    good, cut, newer = (
+        store_run(project, vendor, {1: PASS}) for vendor in ("cuda", "ascend", "metax")
+    )
+    with (cut.folder / "records.jsonl").open("a") as file:
+        file.write('{"measure": "acc')
+    (newer.folder / "run.json").write_text(json.dumps({**newer.header, "format": 2}))
+    answer = project.json("report")
+    assert answer["vendors"] == ["ascend", "cuda"]
+    assert len(answer["warnings"]) == 2
+    assert (
+        "format 2" in project.json("compare", "--baseline", good.id, "--target", newer.id)["error"]
+    )
+
+
+def test_a_run_of_format_1_opens_whole(project):
+    shutil.copytree(FIXTURE, project.folder / "results" / "copied")
+    assert project.json("report")["warnings"] == []
+    rows = []
+    for name in ("accuracy", "latency"):
+        with (project.folder / "results" / "report" / "cpu" / f"{name}.csv").open() as file:
+            rows += csv.DictReader(file)
+    assert len(rows) == len((FIXTURE / "records.jsonl").read_text().splitlines())
+    assert {"fault", "pass"} == {row["status"] for row in rows}
+
+
+def test_reference_runs_stand_in_until_a_run_is_copied_in(project):
+    done = project.run(*SIDES)
+    assert done.returncode == 0
+    assert done.stdout.startswith(
+        "Reference runs shipped with the package stand in for cuda and ascend"
+    )
+    assert "ascend: not measured" in done.stdout
+
+    shutil.copytree(REFERENCE_RUNS / "cuda-measured", project.folder / "results" / "from-elsewhere")
+    answer = project.json(*SIDES)
+    assert [run["reference"] for run in answer["baseline"]["runs"]] == [False]
+    assert answer["shared_cases"] > 1000
+
+
+@pytest.mark.parametrize("run", runs_in(REFERENCE_RUNS, []), ids=lambda run: run.folder.name)
+def test_a_reference_run_is_of_these_kernels(run):
+    assert run.complete
+    assert "Infinity" not in (run.folder / "records.jsonl").read_text()
+    if run.header["implementations"]["ops"]["source_hash"] != source_hash(ROOT / "ops"):
+        if run.header["evidence"] == "measured":
+            pytest.skip("the kernels have changed: run `make reference-runs` on an NVIDIA card")
+        pytest.fail("the kernels have changed: run `make reference-runs`")

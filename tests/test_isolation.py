@@ -1,0 +1,77 @@
+"""An implementation that takes its process down costs one case."""
+
+import json
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from conftest import HARNESS, KERNELS, records_of
+
+QUICK = ("--profile", "quick", "--dtype", "float32")
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        ("segfaults", "crash"),
+        ("exits", "crash"),
+        ("calls_sys_exit", "crash"),
+        ("hangs", "hang"),
+        ("runs_out_of_memory", "out_of_memory"),
+    ],
+)
+def test_one_case_is_lost(project, function, kind):
+    project.configure(f"names.log_softmax = '{function}'")
+    answer = project.check(KERNELS / "unruly.py", *QUICK, "--timeout", 1.5)
+    failed = [r["case"]["shape"] for r in records_of(answer) if r["status"] == "fault"]
+    assert failed == [[4, 513]]
+    assert [fault["kind"] for fault in answer["faults"]] == [kind]
+    assert answer["complete"]
+    assert answer["accuracy"][0]["pass"] > 50
+    if function == "exits":
+        assert project.script(answer["faults"][0]["repro"]).returncode == 1
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_the_harness_and_records_stay(project, how):
+    project.configure("names.log_softmax = 'hangs'")
+    command = [*HARNESS, "check", "--impl", KERNELS / "unruly.py", "--vendor", "cpu", *QUICK]
+    harness = subprocess.Popen(
+        command,
+        cwd=project.folder,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # as in a terminal
+    )
+    deadline = time.monotonic() + 120
+    while sum(len(f.read_bytes().splitlines()) for f in project.folder.rglob("records.jsonl")) < 20:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    workers = psutil.Process(harness.pid).children(recursive=True)
+    harness.send_signal(how)
+    message = harness.communicate(timeout=20)[1]
+
+    assert workers
+    _, left = psutil.wait_procs(workers, timeout=5)
+    assert [each for each in left if each.status() != psutil.STATUS_ZOMBIE] == []
+    (header,) = project.folder.rglob("run.json")
+    assert json.loads(header.read_text())["complete"] is False
+    assert len(header.with_name("records.jsonl").read_text().splitlines()) >= 20
+    if how == signal.SIGINT:
+        assert (harness.returncode, "interrupted" in message) == (2, True)
+        return
+    with header.with_name("records.jsonl").open("a") as file:
+        file.write('{"measure": "acc')
+    (project.folder / "mended").touch()
+    answer = project.json("resume")
+    ids = [record["case_id"] for record in records_of(answer)]
+    assert (answer["exit_status"], answer["complete"], answer["run"]) == (
+        0,
+        True,
+        header.parent.name,
+    )
+    assert len(ids) == len(set(ids)) > 50
+    assert "it is complete" in project.json("resume", answer["run"])["error"]

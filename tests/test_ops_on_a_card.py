@@ -1,0 +1,69 @@
+"""What `ops` promises beyond the harness's check, and only a card can show."""
+
+import pytest
+import torch
+
+from conftest import needs_card
+
+pytestmark = needs_card
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    ("size", "view"),
+    [
+        (5, lambda x: x),
+        (2**22 + 3, lambda x: x),
+        (6000, lambda x: x.view(60, 100).t()),
+        (6000, lambda x: x.view(60, 100)[::2, ::3]),
+        (2**30 + 5, lambda x: x),
+    ],
+)
+def test_exponential_draws_what_aten_draws(ops, dtype, size, view):
+    results = []
+    for fill in (torch.Tensor.exponential_, ops.exponential_):
+        generator = torch.Generator("cuda").manual_seed(2**63 + 5)
+        x = torch.zeros(size, dtype=dtype, device="cuda")
+        for lambd in (0.7, 0.3):
+            fill(view(x), lambd, generator=generator)
+        results.append((x, generator.get_offset()))
+    assert torch.equal(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1]
+
+
+def test_each_replay_of_a_graph_draws_afresh(ops):
+    x, graph = torch.empty(64, 4096, device="cuda"), torch.cuda.CUDAGraph()
+    ops.log_softmax(ops.exponential_(x), 1)
+    with torch.cuda.graph(graph):
+        y = ops.log_softmax(ops.exponential_(x), 1)
+    graph.replay()
+    first = x.clone()
+    graph.replay()
+    assert (first == x).float().mean() < 1e-3
+    torch.testing.assert_close(y, x.log_softmax(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((512, 262144), 1), ((2048, 50257), 1), ((65536, 512), 0), ((1, 2**24), 1)]
+)
+def test_results_repeat_and_need_little_memory(ops, dtype, shape, dim):
+    x = torch.randn(shape, dtype=dtype, device="cuda")
+    for function in (ops.log_softmax, ops.logsumexp):
+        torch.cuda.reset_peak_memory_stats()
+        first = function(x, dim)
+        extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        assert extra < max(0.01 * x.nbytes, 1e6)
+        assert all(torch.equal(function(x, dim), first) for _ in range(20))
+        del first
+
+
+def test_dense_layouts_are_read_in_place(ops):
+    x = torch.randn(32, 64, 56, 56, device="cuda")
+    for view in (x.to(memory_format=torch.channels_last), x.view(2048, -1).t()):
+        for dim in range(view.dim()):
+            torch.cuda.reset_peak_memory_stats()
+            result = ops.log_softmax(view, dim)
+            assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1e6
+            torch.testing.assert_close(result, view.log_softmax(dim))
+            del result

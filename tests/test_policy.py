@@ -1,0 +1,90 @@
+"""What a library declares for its CI, and ops of the user's own."""
+
+import shutil
+
+import pytest
+
+from conftest import KERNELS, ROOT, kinds_of
+
+QUICK = ("--profile", "quick", "--op", "log_softmax", "--dtype", "float32")
+FAULTY = KERNELS / "faulty_torch.py"
+
+
+def test_fail_on_chooses_what_gates(project):
+    project.configure("names.log_softmax = 'asserts_on_dim'")
+    answer = project.check(FAULTY, *QUICK, "--fail-on", "value,memory,crash")
+    assert (answer["exit_status"], kinds_of(answer)) == (0, {"wrong_exception"})
+    assert project.check(FAULTY, *QUICK, "--fail-on", "contract")["exit_status"] == 1
+
+
+def test_a_silent_wrong_answer_is_a_fault_even_where_unsupported(project):
+    project.configure("names.log_softmax = 'dim_ignored'\nsupports.log_softmax.dims = [-1]")
+    assert "wrong_value" in kinds_of(project.check(FAULTY, *QUICK))
+
+
+def test_known_failures_do_not_gate_and_mended_ones_are_reported(project):
+    project.configure(
+        "names.log_softmax = 'refuses_empty'\nknown-failures = [\n"
+        "{op = 'log_softmax', kind = 'raised', dtype = 'fp32', reason = 'no empty input yet'},\n"
+        "{op = 'log_softmax', kind = 'hang', reason = 'long gone'}]"
+    )
+    answer = project.check(FAULTY, *QUICK)
+    assert (answer["exit_status"], answer["faults"]) == (0, [])
+    assert list(answer["known_failures"]) == ["no empty input yet"]
+    assert answer["now_passing"] == ["log_softmax hang (long gone)"]
+    assert project.check(FAULTY, "--shape", "0x4", "--dtype", "float16")["exit_status"] == 1
+
+
+def test_a_scaled_bound_is_named_in_every_report(project):
+    project.configure(
+        "names.log_softmax = 'adds_maximum_first'\nbound-scale.log_softmax.fp32 = 1e7"
+    )
+    answer = project.check(FAULTY, *QUICK)
+    assert "wrong_value" not in kinds_of(answer)
+    assert "scaled by 1e+07" in answer["notes"][0]
+    project.run("report")
+    for name in ("index.html", "cpu/index.html", "cpu/accuracy.csv"):
+        assert "scaled by 1e+07" in (project.folder / "results/report" / name).read_text()
+    sides = ("--baseline", answer["run"], "--target", answer["run"])
+    assert "scaled by 1e+07" in project.run("compare", *sides).stdout
+
+
+def test_the_worked_example_is_checked_timed_and_reported(project):
+    example = ROOT / "examples" / "rms_norm.py"
+    answer = project.json(
+        "run",
+        "--spec",
+        example,
+        "--impl",
+        example,
+        "--op",
+        "rms_norm",
+        "--profile",
+        "quick",
+        "--dtype",
+        "fp16",
+    )
+    assert (answer["exit_status"], answer["faults"]) == (0, [])
+    assert answer["accuracy"][0]["pass"] > 5
+    assert answer["latency"][0]["pass"] > 0
+
+
+def test_a_fault_in_the_users_own_op_is_found(project):
+    source = (ROOT / "examples" / "rms_norm.py").read_text()
+    (project.folder / "mine.py").write_text(source.replace("x.contiguous()", "x"))
+    (project.folder / "c.csv").write_text("op,shape,dtype,strides\nrms_norm,3x5,fp32,1x3\n")
+    answer = project.check("mine.py", "--spec", "mine.py", "--op", "rms_norm", "--cases", "c.csv")
+    assert "a strided x" in answer["faults"][0]["suggests"]
+
+
+@pytest.mark.parametrize("init", [True, False])
+def test_the_users_ops_folder_is_not_ours(project, init):
+    (folder := project.folder / "ops").mkdir()
+    shutil.copy(KERNELS / "plain_torch.py", folder / "theirs.py")
+    if init:
+        (folder / "__init__.py").write_text("from ops.theirs import prod\n")
+    (project.folder / "mine.py").write_text("from ops.theirs import prod\n")
+    others = ("--impl", "./ops", "--impl", "mine.py")
+    answer = project.check("ops", *others, "--op", "prod", "--shape", "5", "--dtype", "int8")
+    by_aten = {row["impl"]: bool(row["dispatches"]) for row in answer["accuracy"]}
+    assert by_aten == {"ops": False, "./ops": True, "mine": True}

@@ -1,0 +1,155 @@
+"""The timer's logic, on a mock card whose events read the host's clock; and on a real one."""
+
+import contextlib
+import random
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from conftest import KERNELS, needs_card
+from harness.judging.calls import Subject
+from harness.judging.judge import judge
+from harness.specs import load_specs
+from harness.timing import clocks
+from harness.timing.intervals import is_tight, median_interval
+from harness.timing.measure import time_case, warm
+from harness.vendors.adapters import Card, adapter_for
+from harness.vendors.facts import VENDORS
+
+sys.path.insert(0, str(KERNELS))
+import plain_torch
+
+SPEC = load_specs()["log_softmax"]
+
+
+class Event:
+    def __init__(self, enable_timing):
+        pass
+
+    def record(self):
+        self.at = time.perf_counter()
+
+    def synchronize(self):
+        pass
+
+    def query(self):
+        return False
+
+    def elapsed_time(self, end):
+        return (end.at - self.at) * 1e3
+
+
+class MockCard(Card):
+    device = torch.device("cpu")
+
+    def __init__(self, events=Event, throttles=()):
+        super().__init__(VENDORS["cuda"])
+        self.events, self.throttles = events, iter(throttles)
+
+    @property
+    def module(self):
+        return SimpleNamespace(
+            Event=self.events,
+            Stream=lambda: SimpleNamespace(wait_stream=lambda other: None),
+            stream=contextlib.nullcontext,
+            _sleep=lambda cycles: None,
+            synchronize=lambda: None,
+            empty_cache=lambda: None,
+            device_count=lambda: 1,
+            mem_get_info=lambda: (2**23, 2**23),
+        )
+
+    def cache_bytes(self):
+        return 2**16
+
+    def throttled(self):
+        return next(self.throttles, False)
+
+
+def timed(function, card, shape=(64, 512)):
+    return time_case({"it": Subject(SPEC, function, card)}, SPEC.case(shape))["it"]
+
+
+def test_the_interval_holds_the_median_19_times_in_20():
+    draw = random.Random(0)
+    for count in (7, 12, 40):
+        intervals = [median_interval([draw.gauss(0, 1) for _ in range(count)]) for _ in range(2000)]
+        assert sum(low <= 0 <= high for _, low, high in intervals) >= 1900
+    assert is_tight([100.0, 100.5] * 4, 0.01)
+    assert not is_tight([100.0, 105.0] * 4, 0.01)
+
+
+def test_a_right_kernel_gets_its_figures_and_throttled_rounds_are_dropped():
+    card = MockCard(throttles=[True, True])
+    warm(Subject(SPEC, plain_torch.log_softmax, card), SPEC.case((64, 512)))
+    figures = timed(plain_torch.log_softmax, card).figures
+    assert figures["method"] == clocks.EVENTS
+    assert figures["bytes_moved"] == 2 * 64 * 512 * 4
+    assert figures["time_low_us"] <= figures["time_us"] <= figures["time_high_us"]
+    assert figures["speedup"] == pytest.approx(figures["aten_time_us"] / figures["time_us"])
+    assert figures["dropped"] == 2
+
+
+def test_failing_events_fall_back_on_wall_time_and_say_so():
+    def broken(enable_timing):
+        raise RuntimeError("no events")
+
+    assert timed(plain_torch.log_softmax, MockCard(broken)).figures["method"] == clocks.WALL
+
+
+def test_a_wrong_kernel_is_not_timed():
+    timing = timed(lambda x, dim: torch.zeros_like(x), MockCard())
+    assert (timing.outcome.status, timing.figures) == ("fault", {})
+
+
+def test_a_kernel_that_goes_wrong_while_timed_gets_no_speedup():
+    calls = []
+
+    def tires(x, dim):
+        calls.append(None)
+        return x.log_softmax(dim) if len(calls) < 5 else x.clone()
+
+    timing = timed(tires, MockCard())
+    assert timing.outcome.status == "fault"
+    assert "speedup" not in timing.figures
+
+
+def test_a_cached_result_is_flagged():
+    cache = {}
+
+    def remembers(x, dim):
+        key = (x.data_ptr(), x._version)
+        return cache[key] if key in cache else cache.setdefault(key, x.log_softmax(dim))
+
+    figures = timed(remembers, MockCard()).figures
+    assert "cached_result" in figures["flags"]
+    assert "speedup" not in figures
+
+
+@pytest.mark.parametrize("op", ["log_softmax", "exponential_"])
+def test_a_right_kernel_passes_the_stream_scenario(op):
+    spec = load_specs()[op]
+    subject = Subject(spec, getattr(plain_torch, op), MockCard())
+    assert judge(subject, spec.case((64, 512)).but(scenario="streams")).status == "pass"
+
+
+@needs_card
+def test_work_on_a_side_stream_and_a_synchronise_are_flagged():
+    card, side = adapter_for("cuda"), torch.cuda.Stream()
+
+    def hides(x, dim):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            return x.log_softmax(dim)
+
+    def synchronises(x, dim):
+        torch.cuda.synchronize()
+        return x.log_softmax(dim)
+
+    assert "hidden_work" in timed(hides, card, (8192, 4096)).figures["flags"]
+    figures = timed(synchronises, card, (8192, 4096)).figures
+    assert figures["flags"] == ("synchronises",)
+    assert figures["speedup"] > 0
