@@ -1,0 +1,37 @@
+# Copy to .github/workflows/. It finds what a change made wrong, and says nothing of speed.
+name: Kernels in the interpreter
+
+on: pull_request
+
+permissions:
+  contents: read
+
+jobs:
+  kernels:
+    runs-on: ubuntu-latest
+    env:
+      KERNELS: ops # your kernels' file or folder
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          path: head
+      - uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.pull_request.base.sha }}
+          path: base
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install the harness
+        env:
+          HARNESS: ${{ vars.HARNESS_SOURCE }} # its wheel, folder or git URL
+        run: pip install "${HARNESS:-./head}" triton
+      - working-directory: head
+        run: harness run --impl "./$KERNELS" --against "../base/$KERNELS" --vendor cpu
+      - if: always() && hashFiles('head/results/report/summary.md')
+        run: cat head/results/report/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: report
+          path: head/results/report

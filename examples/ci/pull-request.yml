@@ -1,0 +1,35 @@
+# Copy to .github/workflows/. The runner needs a card, and a Python with torch and Triton.
+# It runs the pull request's code, so do not let strangers' pull requests reach it.
+name: Kernels
+
+on: pull_request
+
+permissions:
+  contents: read
+
+jobs:
+  kernels:
+    runs-on: [self-hosted, linux]
+    env:
+      KERNELS: ops # your kernels' file or folder
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          path: head
+      - uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.pull_request.base.sha }}
+          path: base
+      - name: Install the harness
+        env:
+          HARNESS: ${{ vars.HARNESS_SOURCE }} # its wheel, folder or git URL
+        run: pip install "${HARNESS:-./head}"
+      - working-directory: head
+        run: harness run --impl "./$KERNELS" --against "../base/$KERNELS"
+      - if: always() && hashFiles('head/results/report/summary.md')
+        run: cat head/results/report/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: report
+          path: head/results/report

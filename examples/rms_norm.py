@@ -1,0 +1,36 @@
+"""An op of your own: its spec, and a Triton kernel for it.
+
+harness run --spec examples/rms_norm.py --impl examples/rms_norm.py --op rms_norm
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+import harness
+
+
+def reference(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+SPEC = harness.Op("rms_norm", reference, {"x": "full", "weight": "last"}, arguments={"eps": [1e-6]})
+SUPPORTS = {"rms_norm": {"dtypes": ["float32", "float16", "bfloat16"], "max_length": 32768}}
+
+
+@triton.jit
+def kernel(x_ptr, weight_ptr, out_ptr, n, eps, BLOCK: tl.constexpr):  # noqa: ANN001, ANN201
+    start, col = tl.program_id(0).to(tl.int64) * n, tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + start + col, col < n, other=0).to(tl.float32)
+    weight = tl.load(weight_ptr + col, col < n, other=0).to(tl.float32)
+    tl.store(out_ptr + start + col, x * tl.rsqrt(tl.sum(x * x) / n + eps) * weight, col < n)
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    n, out = x.shape[-1], x.new_empty(x.shape)
+    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16) or n > 32768:
+        raise RuntimeError(f"no kernel for rows of {n} {x.dtype}")
+    if x.numel():
+        block = triton.next_power_of_2(n)
+        kernel[(x.numel() // n,)](x.contiguous(), weight.contiguous(), out, n, eps, block)
+    return out
