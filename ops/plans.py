@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from triton import cdiv, next_power_of_2
 
 from .targets import Target
-from .tile_sizes import TILES, Tile
+from .tile_sizes import PRODUCT_TILES, TILES, Tile
 
 _MOST_STAGGERED = 512  # parts of a row; each part's second pass reads the pairs of them all
 
@@ -23,6 +23,7 @@ class Problem:
     dense: bool  # in every tensor, a row's elements are neighbours
     ragged: bool  # rows are dense but start or end off a 16-byte boundary
     spreads: bool = False  # a second input has one value a row
+    multiplies: bool = False  # a product, which has far less arithmetic than a sum of exps
 
     def peels(self, target: Target) -> bool:
         """Whether a row's unaligned ends are handled apart, so that its body moves in vectors."""
@@ -68,8 +69,9 @@ def choose(problem: Problem, target: Target) -> Plan:
         rows = min(next_power_of_2(problem.inner), 32) if problem.across else 1
         cols = min(cols, limit // rows)
         return Plan(min(limit // cols, next_power_of_2(problem.rows)), cols, 4)
-    width = 2 if problem.element_bytes <= 2 else 4
-    return _fit(TILES[_kind(problem, target, cols), problem.family, width], problem, target, cols)
+    key = (_kind(problem, target, cols), problem.family, 2 if problem.element_bytes <= 2 else 4)
+    tile = PRODUCT_TILES.get(key, TILES[key]) if problem.multiplies else TILES[key]
+    return _fit(tile, problem, target, cols)
 
 
 def allows(plan: Plan, problem: Problem, target: Target) -> bool:
@@ -135,7 +137,7 @@ def _kind(problem: Problem, target: Target, cols: int) -> str:
         return "short odd" if problem.ragged else "short"
     if cols > 4096 and problem.rows < target.cores // 2:
         return "few"
-    if cols <= 16384 and problem.body(target) < 0.7 * cols:
+    if 1024 < cols <= 16384 and problem.body(target) < 0.7 * cols:
         return "medium loose" if cols <= 4096 else "wide loose"
     if cols <= 16384:
         return "medium" if cols <= 4096 else "wide"

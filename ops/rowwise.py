@@ -172,6 +172,7 @@ def _prepare(
         and all(aligned for _, _, aligned in inputs)
         and any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3])),
         spreads=formula in _ONE_Y_A_ROW,
+        multiplies=formula == formulas.PROD.value,
     )
     plan = tuning.plan_for(problem, target, trial)
     constants = (formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast])

@@ -95,3 +95,6 @@ TILES = {
     ("across long", "reduce", 2): Tile(4096, 4, rows=64, depth=4, fill=16),
     ("across long", "reduce", 4): Tile(8192, 8, rows=32, depth=8, fill=32),
 }
+
+# Where a product was faster with another tile than `logsumexp`.
+PRODUCT_TILES = {("long", "reduce", 2): Tile(2048, 1, rows=1, fill=16)}

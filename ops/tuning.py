@@ -58,10 +58,11 @@ def plan_for(problem: Problem, target: Target, tried: Trial | None) -> Plan:
 
 def _key(problem: Problem) -> str:
     kind = "across" if problem.across else "dense" if problem.dense else "strided"
+    family = "product" if problem.multiplies else problem.family
     sizes = (min(problem.rows, 2048), min(problem.inner, 64), problem.length)
     rows, inner, length = map(next_power_of_2, sizes)
     return (
-        f"{problem.family} {kind}{' ragged' * problem.ragged} bytes={problem.element_bytes}"
+        f"{family} {kind}{' ragged' * problem.ragged} bytes={problem.element_bytes}"
         f"/{problem.accumulator_bytes} rows={rows} inner={inner} length={length}"
     )
 
