@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..cases.case import FLOATS, LAYOUTS, OTHER_DEVICE, STREAMS, Case
+from ..cases.case import FLOATS, LAYOUTS, OTHER_DEVICE, STREAMS, STRIDES, Case
 
 if TYPE_CHECKING:
     from .spec import Spec
@@ -14,6 +14,22 @@ _STANDARD_SHAPES = (
     *((262144, 64), (32768, 1024), (8192, 4097), (2048, 50257), (4096, 32768), (1024, 131072)),
     *((512, 262144), (8, 151936), (64, 1024, 1024), (32, 19, 65536)),
 )
+
+
+# A library may have a kernel or a shortcut for each of these, with mistakes of its own.
+_PATHS = (
+    ((6, 1), 1),  # nothing to reduce
+    ((4, 256), -1),  # whole tiles, which need no mask
+    ((2, 3000), 1),  # one program a row
+    ((3, 66000), -1),  # a loop, or a split
+    ((3, 5, 70), -2),  # a short outer dim
+    ((4200, 3), 0),  # a long one
+)
+
+
+def path_cases(spec: "Spec", dtype: str = "float32") -> Iterator[Case]:
+    """A plain case for each path, to be crossed with values and keywords."""
+    return (spec.case(shape, dim, dtype) for shape, dim in _PATHS)
 
 
 def standard_row_cases(spec: "Spec") -> Iterator[Case]:
@@ -32,13 +48,12 @@ def row_cases(spec: "Spec") -> Iterator[Case]:
 
 
 def _values(spec: "Spec") -> Iterator[Case]:
-    """Every recipe in every dtype; and in long rows and outer dims, which take other kernels."""
+    """Every recipe in every dtype, and on every path."""
     for dtype in spec.dtypes:
         short = spec.case((5, 37), -1, dtype)
         yield from (short.but(values=recipe) for recipe in spec.recipes_for(short))
-    for recipe in spec.recipes:
-        yield spec.case((3, 66000)).but(values=recipe)
-        yield spec.case((4200, 3), 0).but(values=recipe)
+    for case in (*path_cases(spec), spec.case((2, 9000), -1, "float16")):
+        yield from (case.but(values=recipe) for recipe in spec.recipes)
 
 
 def _lengths(spec: "Spec") -> Iterator[Case]:
@@ -54,7 +69,7 @@ def _lengths(spec: "Spec") -> Iterator[Case]:
     yield spec.case((2, 131072)).but(values=telling)
     yield spec.case((1, 2**20 + 1)).but(values=telling)
     for dtype in spec.dtypes:
-        for shape, dim in (((3, 1024), 1), ((2, 70001), 1), ((1030, 6), 0)):
+        for shape, dim in (((3, 1), 1), ((3, 1024), 1), ((2, 70001), 1), ((1030, 6), 0)):
             yield spec.case(shape, dim, dtype)
 
 
@@ -63,6 +78,8 @@ def _dims(spec: "Spec") -> Iterator[Case]:
     for shape in ((7,), (2, 2), (8, 16), (3, 5, 7), (2, 3, 4, 5), (2, 3, 2, 3, 5), (1, 9, 1)):
         yield from (spec.case(shape, dim) for dim in range(-len(shape), len(shape)))
     for shape, dim in (((257, 8), 1), ((1031, 3), 1), ((3, 1031), 0), ((130, 5, 3), 1)):
+        yield spec.case(shape, dim)
+    for shape, dim in (((70, 300), 1), ((270, 4100), 1), ((300, 130), 0), ((3, 1100, 70), -2)):
         yield spec.case(shape, dim)
     for shape, dim in (((70000, 3), 1), ((2, 3, 70000), 1), ((70000, 2, 2), 1), ((70001, 2), 0)):
         yield spec.case(shape, dim)
@@ -77,8 +94,20 @@ def layout_cases(spec: "Spec") -> Iterator[Case]:
             yield spec.case((6, 32)).but(layouts=layouts)
             yield spec.case((3, 5, 7), 1, "bfloat16").but(layouts=layouts)
         yield spec.case((2, 9000), -1, "float16").but(layouts=(layout,) * count)
-        yield spec.case((2, 3, 2, 3, 4), 0).but(layouts=(layout,) * count)
+        for shape, dim in (
+            ((3, 5, 7), -1),
+            ((1030, 3), 0),
+            ((2, 3, 4, 5), 1),
+            ((2, 3, 2, 3, 4), 0),
+        ):
+            yield spec.case(shape, dim).but(layouts=(layout,) * count)
     yield spec.case((9,)).but(layouts=("stepped",) * count)
+    # Dense rows that are not evenly spaced, as in `logits[:, :-1]` and attention heads; and the
+    # gradient of a sum, which is one element.
+    cube = spec.case((3, 5, 7))
+    for tensor, shape in enumerate(spec.input_shapes(cube)):
+        for strides in ("42:7:1", "7:21:1", "0:0:0") if shape == cube.shape else ():
+            yield cube.but(layouts=[*["contiguous"] * tensor, STRIDES + strides])
 
 
 def degenerate_cases(spec: "Spec") -> Iterator[Case]:

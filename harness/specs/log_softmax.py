@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ..cases import strategies
 from ..cases.case import Case
+from . import fixed
 from .rounding import C, accumulator, extended, finite
 from .softmax_family import RECIPES, extended_log_softmax, sum_of_exps
 from .spec import Expected, Spec
@@ -42,6 +43,7 @@ class LogSoftmax(Spec):
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from super().fixed_cases()
-        for shape, dim in (((5, 37), 1), ((2, 70001), 1), ((1030, 6), 0), ((0, 4), 1), ((), 0)):
+        yield from (case.but(half_to_float=True) for case in fixed.path_cases(self, "float16"))
+        for shape, dim in (((5, 37), 1), ((0, 4), 1), ((), 0)):
             yield self.case(shape, dim, "float16").but(half_to_float=True)
         yield self.case((5, 37), 1, "float16").but(half_to_float=True, values="masked_lowest")

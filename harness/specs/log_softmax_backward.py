@@ -11,6 +11,7 @@ from ..cases import strategies
 from ..cases.case import FLOATS, Case
 from ..cases.layouts import place
 from ..cases.pieces import whole_rows
+from . import fixed
 from .rounding import C, accumulator, extended, finite, sum_error, total
 from .spec import Expected, Spec
 
@@ -80,5 +81,5 @@ class LogSoftmaxBackward(Spec):
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from super().fixed_cases()
-        for shape, dim in (((5, 37), 1), ((2, 70001), 1), ((1030, 6), 0), ((0, 4), 1)):
-            yield self.case(shape, dim).but(input_dtype="float16")
+        for case in (*fixed.path_cases(self), self.case((5, 37), 1), self.case((0, 4), 1)):
+            yield case.but(input_dtype="float16")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ..cases import strategies
 from ..cases.case import FLOATS, INTEGERS, Case
+from . import fixed
 from .rounding import C, accumulator, extended, finite
 from .softmax_family import RECIPES, sum_of_exps
 from .spec import Expected, Spec
@@ -50,6 +51,9 @@ class LogSumExp(Spec):
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from super().fixed_cases()
+        for case in fixed.path_cases(self):
+            yield from (case.but(keepdim=True), case.but(dim=(case.arg("dim"),)))
+        yield self.case((2, 130, 130)).but(dim=(-1, -2), keepdim=True)
         cube = self.case((3, 5, 7))
         for dim in (1, -1, (0,), (0, 1), (0, 2), (-1, 0), (0, 1, 2), (1, 1), (1, -2), ()):
             yield from (cube.but(dim=dim, keepdim=keepdim) for keepdim in (None, True))

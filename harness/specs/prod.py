@@ -79,8 +79,11 @@ class ProdDim(Spec):
             for dtype in (*_CASTS[3:], "int8", "bool"):
                 case = self.case((3, 9), 1, source).with_args(dtype=dtype)
                 yield case.but(values=self.recipes_for(case)[0])
+        for source, dtype in (("float32", "float16"), ("float16", "float32")):
+            yield from (case.with_args(dtype=dtype) for case in fixed.path_cases(self, source))
         yield from (self.case(shape, 0, "int8") for shape in ((), (0, 3), (2,)))
         if self.positional:
+            yield from (case.but(keepdim=True) for case in fixed.path_cases(self))
             for sizes, dim in (((3, 5, 7), 1), ((3, 5, 7), -1), ((7,), 0), ((), 0), ((0, 3), 0)):
                 yield self.case(sizes, dim).but(keepdim=True)
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ..cases import strategies
 from ..cases.case import FLOATS, Case
+from . import fixed
 from .rounding import C, accumulator, extended, finite, total
 from .softmax_family import RECIPES, extended_log_softmax, sum_of_exps
 from .spec import Expected, Spec
@@ -50,6 +51,6 @@ class SafeSoftmax(Spec):
                 if source in FLOATS and source != dtype:
                     # The cast comes before the arithmetic, but after masked rows are found.
                     yield from (case.but(values=values) for values in ("offset", "masked_lowest"))
-        yield self.case((2, 70001)).with_args(dtype="float16")
-        yield self.case((1030, 6), 0, "float16").with_args(dtype="float32")
+        for source, dtype in (("float32", "float16"), ("float16", "float32")):
+            yield from (case.with_args(dtype=dtype) for case in fixed.path_cases(self, source))
         yield self.case((0, 4)).with_args(dtype="float16")

@@ -141,6 +141,81 @@ def keepdim_ignored(x, dim, keepdim=False, *, dtype=None):
     return right.prod_dim(x, dim, dtype=dtype)
 
 
+def length_of(x, dim):
+    return x.shape[dim] if isinstance(dim, int) and -x.dim() <= dim < x.dim() else 0
+
+
+@faulty("logsumexp", "wrong_shape")
+def split_rows_forget_keepdim(x, dim, keepdim=False):
+    return right.logsumexp(x, dim, keepdim and length_of(x, dim) <= 8192)
+
+
+@faulty("prod_dim", "wrong_dtype")
+def outer_dims_forget_dtype(x, dim, keepdim=False, *, dtype=None):
+    outer = length_of(x, dim) and dim % x.dim() < x.dim() - 1
+    return right.prod_dim(x, dim, keepdim, dtype=None if outer else dtype)
+
+
+@faulty("log_softmax", "non_finite")
+def one_column_is_always_zero(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    return out.zero_() if length_of(x, dim) == 1 else out
+
+
+@faulty("logsumexp", "wrong_dtype")
+def one_column_is_not_promoted(x, dim, keepdim=False):
+    out = right.logsumexp(x, dim, keepdim)
+    return out.to(x.dtype) if length_of(x, dim) == 1 else out
+
+
+@faulty("safe_softmax", "non_finite")
+def unmasked_tiles_are_not_safe(x, dim, dtype=None):
+    out, length = right.safe_softmax(x, dim, dtype), length_of(x, dim)
+    return replacing(out, lambda: wide(x).softmax(dim)) if length and length % 64 == 0 else out
+
+
+@faulty("logsumexp", "non_finite")
+def medium_rows_drop_nan(x, dim, keepdim=False):
+    medium = x.is_floating_point() and 1024 < length_of(x, dim) <= 4096
+    return right.logsumexp(x.masked_fill(x.isnan(), 0) if medium else x, dim, keepdim)
+
+
+@faulty("log_softmax", "wrong_value")
+def one_turn_of_a_persistent_grid(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    if x.dim() == 2 and length_of(x, dim) > 4096 and dim % 2:
+        out[132:] = 0
+    return out
+
+
+@faulty("log_softmax", "wrong_value")
+def long_middle_dim_reads_one_batch(x, dim, half_to_float=False):
+    middle = x.dim() == 3 and length_of(x, dim) > 1024 and dim % 3 == 1
+    return right.log_softmax(x[:1].expand(x.shape) if middle else x, dim, half_to_float)
+
+
+@faulty("log_softmax", "stray_read")
+def rows_assumed_evenly_spaced(x, dim, half_to_float=False):
+    if x.dim() == 3 and dim in (2, -1) and x.stride(2) == 1 < x.stride(1) < x.stride(0):
+        x = x.as_strided(x.shape, (x.shape[1] * x.stride(1), x.stride(1), 1))
+    return right.log_softmax(x, dim, half_to_float)
+
+
+@faulty("log_softmax", "wrong_value")
+def channels_last_written_as_read(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    if x.dim() == 4 and dim == 1 and x.is_contiguous(memory_format=torch.channels_last):
+        return out.permute(0, 2, 3, 1).contiguous().view(x.shape)
+    return out
+
+
+@faulty("log_softmax_backward", "wrong_value")
+def gradient_of_a_sum_is_summed_once(g, y, dim, dtype):
+    out = right.log_softmax_backward(g, y, dim, dtype)
+    constant = g.dim() > 1 and g.numel() > 1 and not any(g.stride())
+    return out.copy_(g - y.exp() * g) if constant else out
+
+
 @faulty("log_softmax", "raised")
 def refuses_empty(x, dim, half_to_float=False):
     1 / x.numel()
