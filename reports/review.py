@@ -1,6 +1,7 @@
 """The verdicts of one run against earlier ones, as a headline and sections."""
 
 import collections
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,12 @@ _COLUMNS = [
 ]
 
 
+def _table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FIGURES, float))
+    table.insert(8, "time_factor", table["now_us"] / table["before_us"])
+    return table
+
+
 @dataclass(frozen=True)
 class Review:
     title: str
@@ -30,18 +37,29 @@ class Review:
     history: Sequence[Mapping[str, Any]] = ()  # a row for each run and op
     steps: Sequence[Mapping[str, Any]] = ()  # a row for each change, in the run where it began
 
+    @functools.cached_property
+    def cases(self) -> list[Mapping[str, Any]]:
+        """The rows, with one for a case that was checked and timed to the same verdict."""
+        once: dict[tuple[object, ...], Mapping[str, Any]] = {}
+        for row in self.rows:
+            once.setdefault((row["case_id"], row["verdict"], row["gates"]), row)
+        return list(once.values())
+
     @property
     def failing(self) -> list[Mapping[str, Any]]:
-        return [row for row in self.rows if row["gates"]]
+        return [row for row in self.cases if row["gates"]]
+
+    @property
+    def changed(self) -> list[Mapping[str, Any]]:
+        """The cases that a reader should see."""
+        return [row for row in self.cases if row["gates"] or row["verdict"] not in ("same", "new")]
 
     @property
     def counts(self) -> dict[str, int]:
-        return dict(collections.Counter(row["verdict"] for row in self.rows))
+        return dict(collections.Counter(row["verdict"] for row in self.cases))
 
     def table(self) -> pd.DataFrame:
-        table = pd.DataFrame(self.rows, columns=_COLUMNS).astype(dict.fromkeys(_FIGURES, float))
-        table.insert(8, "time_factor", table["now_us"] / table["before_us"])
-        return table
+        return _table(self.rows)
 
     def headline(self) -> str:
         slower = sum(row["verdict"] == "slower" for row in self.failing)
@@ -51,8 +69,10 @@ class Review:
             said = " and ".join(found)
             if since and self.history and self.earlier_runs:
                 said += f", since {', '.join(since[:3])}" + " and others" * (len(since) > 3)
+        elif excused := self.counts.get("newly failing"):
+            said = f"{excused:,} newly failing, all known failures or outside --fail-on"
         else:
-            said = "nothing became wrong or slower" if self.earlier_runs else "no new fault"
+            said = "nothing became wrong or slower" if self.earlier_runs else "no fault that gates"
         notable = ("error grown", "missing", "unsure")
         if others := [f"{self.counts[name]:,} {name}" for name in notable if name in self.counts]:
             said += f" ({', '.join(others)})"
@@ -62,9 +82,8 @@ class Review:
         )
 
     def changes(self) -> pd.DataFrame:
-        """The cases that a reader should see, without the columns that none of them fills."""
-        table = self.table()
-        table = table[table["gates"] | ~table["verdict"].isin(["same", "new"])]
+        """`changed`, without the columns that none of them fills."""
+        table = _table(self.changed)
         shown = table[["verdict", "case_id", "time_factor", *_FIGURES, *_COLUMNS[-4:]]]
         return shown.loc[:, (shown.notna() & (shown != "")).any()]
 

@@ -70,8 +70,14 @@ def _tests_of_side(side: Side) -> list[Test]:
 def write_junit(path: Path, reviews: Sequence[Review], sides: Sequence[Side]) -> Path:
     """A test for each case of each review, and of each side."""
     suites = [(review.title, _tests_of_review(review)) for review in reviews]
-    suites += [(side.label, _tests_of_side(side)) for side in sides]
+    return _write_suites(path, suites + [(side.label, _tests_of_side(side)) for side in sides])
 
+
+def write_junit_error(path: Path, message: str) -> Path:
+    return _write_suites(path, [("harness", [("harness", "run", "error", message)])])
+
+
+def _write_suites(path: Path, suites: Sequence[tuple[str, Sequence[Test]]]) -> Path:
     def element(parent: ElementTree.Element, tag: str, **values: object) -> ElementTree.Element:
         return ElementTree.SubElement(
             parent, tag, {k: _NOT_XML.sub("?", str(v)) for k, v in values.items()}

@@ -18,7 +18,8 @@ def timing(us, aten=100.0, spread=0.002):
 
 
 def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong="", **header):
-    """Case 1 is as the arguments say, and case 2 never changes."""
+    """Case 1 is as the arguments say, and case 2 never changes. `shrunk` adds a failing case."""
+    shrunk = header.pop("shrunk", False)
     figures = {name: header.pop(name) for name in ("aten", "spread") if name in header}
     started = datetime.datetime(2026, 1, 1) + datetime.timedelta(day)
     own = {"commit": f"commit{day}", "source_hash": header.pop("source", f"hash{day}")}
@@ -35,6 +36,8 @@ def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong=""
             add("accuracy", 1, failed("wrong_value", wrong) if wrong else right)
             add("latency", 1, right, **timing(us, **figures))
             add("confirmation", 1, right, **timing(again or us, **figures))
+        if shrunk:
+            add("accuracy", 3, failed("wrong_value", wrong))
         add("latency", 2, right, **timing(60.0))
         writer.finish()
     return writer.run

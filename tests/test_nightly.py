@@ -62,6 +62,46 @@ def test_a_regression_stands_until_it_is_accepted(project, night):
     assert [night(us=us)["verdict"] for us in (56.0, 60.0, 56.0)] == ["same", "slower", "same"]
 
 
+def test_a_slower_machine_does_not_clear_a_regression(night):
+    night(), night(us=65.0)
+    row = night(us=65.0, aten=130.0)
+    assert (row["verdict"], row["gates"], row["since"]) == ("slower", True, "commit1")
+    assert night(us=50.0, aten=130.0)["verdict"] == "same"
+
+
+def test_a_change_of_version_stands_beside_an_unsure_case(night):
+    night(), night(us=60.0, aten=120.0, torch="2.12")
+    row = night(us=60.0, aten=120.0, torch="2.12")
+    assert (row["verdict"], row["with"]) == ("unsure", "torch 2.11 to 2.12")
+
+
+def test_a_shrunk_case_blames_no_later_commit(tmp_path):
+    for day, how in enumerate([{}, {"wrong": "0"}, {"wrong": "0", "shrunk": True}]):
+        store_night(tmp_path, day, **how)
+    (review,) = reviews.reviews_in(tmp_path, [])
+    assert "2 cases wrong, since commit1." in review.headline()
+    assert [step["commit"] for step in review.steps] == ["commit1"]
+
+
+def test_a_fault_that_does_not_gate_is_still_in_the_headline(tmp_path):
+    store_night(tmp_path, 0)
+    store_night(tmp_path, 1, wrong="0", settings={"fail_on": ["crash"]})
+    (review,) = reviews.reviews_in(tmp_path, [])
+    assert (review.failing, "1 newly failing" in review.headline()) == ([], True)
+
+
+def test_no_page_looks_quiet_after_a_bad_night(project, night):
+    night(), night(us=65.0)
+    report, chosen = project.folder / "results" / "report", ("--vendor", "cpu", *SMALL, "--impl")
+    (project.folder / "mine.py").write_text("from torch import log_softmax")
+    assert project.json("run", *chosen, "mine.py")["exit_status"] == 0
+    for name in ("index.html", "summary.md", "cuda/index.html"):
+        assert "1 case slower" in (report / name).read_text()
+    assert project.json("nightly", *chosen, "gone.py")["exit_status"] == 2
+    for name in ("index.html", "summary.md", "junit.xml"):
+        assert "failed: --impl gone.py" in (report / name).read_text()
+
+
 def test_slow_drift_is_caught(night):
     rows = [night(us=50 * 1.004**day) for day in range(14)]
     assert rows[5]["verdict"] == "same"
@@ -162,8 +202,11 @@ def test_a_known_failure_beside_one_that_does_not_gate_is_a_quiet_night(project)
     assert [fault["kind"] for fault in answer["faults"]] == ["wrong_layout"]
 
 
-def test_a_change_that_removes_a_function_fails(project):
-    (project.folder / "head.py").write_text("from torch import prod")
+@pytest.mark.parametrize(
+    "instead", ["", "SUPPORTS = {'log_softmax': {'dims': [0]}}\nlog_softmax = lambda *_: 1 / 0"]
+)
+def test_a_change_that_takes_a_working_call_away_fails(project, instead):
+    (project.folder / "head.py").write_text(f"from torch import prod\n{instead}")
     (project.folder / "base.py").write_text("from torch import log_softmax, prod")
     sides = ("--impl", "head.py", "--against", "base.py")
     answer = project.json("check", "--vendor", "cpu", *SMALL, "--op", "prod", *sides)
@@ -175,7 +218,8 @@ def test_a_change_fails_only_on_what_it_made_wrong(project, wrong_rows, status):
     head, base = checkout(project, "head", 0.02, wrong_rows), checkout(project, "base", 0, (2,))
     answer = project.json("run", "--vendor", "cpu", *SMALL, "--impl", head, "--against", base)
     assert answer["exit_status"] == status
-    assert {row["case_id"].split("/")[2] for row in answer["reviews"][0]["changes"]} <= {"3x3"}
+    changed = [row["case_id"].split("/")[2] for row in answer["reviews"][0]["changes"]]
+    assert changed == ["3x3"] * status  # once, though it fails in the check and in the timing
     # Each side ran its own modules, even those imported late, in the one timing process.
     times = {r["impl"]: r["time_us"] for r in records_of(answer) if "time_us" in r}
     assert status or times["kernels"] > 20_000 > times["kernels (base)"]

@@ -102,15 +102,19 @@ def _show(runs: Sequence[dict[str, Any]], answer: dict[str, Any]) -> None:
 
 
 def _start(command: str, as_json: bool, **flags: Any) -> int:
-    settings = load_settings(
-        {"profile": "long", "against": ""} if command == "nightly" else {}, **flags
-    )
+    settings = load_settings(**flags)
     return _job(command, settings, _stages(command, settings), as_json)
 
 
-run, check, bench, nightly = (
-    functools.partial(_start, command) for command in ("run", "check", "bench", "nightly")
-)
+run, check, bench = (functools.partial(_start, command) for command in ("run", "check", "bench"))
+
+
+def nightly(as_json: bool, **flags: Any) -> int:
+    from .reporting import report_withdrawn
+
+    settings = load_settings({"profile": "long", "against": ""}, **flags)
+    with report_withdrawn(Path(settings.store)):
+        return _job("nightly", settings, _stages("nightly", settings), as_json)
 
 
 def resume(as_json: bool, run: str | None, store: str | None, jobs: int | None) -> int:

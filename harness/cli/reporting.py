@@ -1,7 +1,9 @@
 """The commands that work on stored results: `report`, `accept` and `import`. None needs torch."""
 
+import contextlib
+import datetime
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +29,14 @@ def warn(warnings: Sequence[str]) -> None:
 
 
 def write_report(store: Path, out: Path | None, only: Sequence[Run] = ()) -> dict[str, Any]:
-    """With `only`, the verdict is about those runs alone."""
+    """If the runs in `only` are judged against others, the verdict is about them alone."""
     from reports import index
 
     warnings: list[str] = []
     sides = vendor_sides(store, warnings)
     found = list(reviews.reviews_in(store, warnings, only))
+    shown = list(reviews.reviews_in(store, warnings)) if only and not found else found
+    warnings = list(dict.fromkeys(warnings))
     warn(warnings)
     if not sides:
         raise HarnessError(f"{store} holds no run; make one with `harness run`")
@@ -40,23 +44,38 @@ def write_report(store: Path, out: Path | None, only: Sequence[Run] = ()) -> dic
         sides = [side for side in sides if any(side.label == run.vendor for run in only)]
     out = (out or store / "report").resolve()
     with writing_to(out), taking_turns(out):
-        page, verdicts = index.write_report(sides, found, out, bool(only and found))
+        page, verdicts = index.write_report(sides, shown, out, bool(only and found), warnings)
     answer: dict[str, Any] = {"report": str(page), "vendors": [side.label for side in sides]}
-    answer["other_verdicts"] = verdicts[len(found) :]
+    answer["other_verdicts"] = verdicts[len(shown) :]
     answer |= {"markdown": str(out / "summary.md"), "junit": str(out / "junit.xml")}
-    return {
-        **answer,
-        "reviews": list(map(described, found)),
-        "warnings": list(dict.fromkeys(warnings)),
-    }
+    return {**answer, "reviews": list(map(described, found)), "warnings": warnings}
+
+
+@contextlib.contextmanager
+def report_withdrawn(store: Path) -> Iterator[None]:
+    """Round a night's work, so that yesterday's page cannot pass for that of a night that died."""
+    from reports import index
+
+    out, now = store / "report", datetime.datetime.now(datetime.timezone.utc)
+
+    def withdraw(state: str) -> None:
+        if out.is_dir():
+            with contextlib.suppress(OSError), taking_turns(out):
+                index.write_notice(out, f"The nightly run of {now:%Y-%m-%d %H:%M} UTC {state}")
+
+    withdraw("has not finished.")
+    try:
+        yield
+    except HarnessError as error:
+        withdraw(f"failed: {error}")
+        raise
 
 
 def described(review: Review) -> dict[str, Any]:
-    changed = [row for row in review.rows if row["gates"] or row["verdict"] not in ("same", "new")]
     return {
         **{name: getattr(review, name) for name in ("impl", "earlier_runs", "version_changes")},
         **{"headline": review.headline(), "failing": len(review.failing)},
-        **{"counts": review.counts, "changes": changed},
+        **{"counts": review.counts, "changes": review.changed},
     }
 
 

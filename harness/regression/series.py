@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..judging.faults import CLASSES, FAULT, JUDGED, PASS
+from ..judging.faults import CLASSES, FAULT, JUDGED, PASS, UNSUPPORTED
 from ..results.record import ACCURACY, CONFIRMATION, LATENCY
 from ..results.store import Run
 from .times import FASTER, SAME, SLOWER, Seen, is_timed
@@ -67,11 +67,15 @@ class Series:
             for key, record in present.items()
             if key[0] in (ACCURACY, LATENCY) and record["status"] in JUDGED
         }
+        faults_began = self._faults_began()
         self._last = []
         for key, record in judged.items():
             track, second = self._tracks[key], again.get(key[1]) if key[0] == LATENCY else None
             old = set() if self._every_fault_gates else track.classes or set()
-            verdict = track.step(record, night, second, before_again.get(key[1]), key in accepted)
+            began = next((faults_began[f] for f in _faults(record) if f in faults_began), None)
+            verdict = track.step(
+                record, night, second, before_again.get(key[1]), key in accepted, began
+            )
             faulty = record["status"] == FAULT and bool(
                 (fault_classes(record, False) - old) & gating
             )
@@ -80,16 +84,22 @@ class Series:
             if _is_chosen(self._judged[key], settings):
                 gone = self._judged.pop(key)
                 reason = present.get(key, {}).get("reason", "this run has no verdict on it")
-                # A change that takes a working function away has made it wrong.
-                removed = (key[0], gone["op"]) in present and self.nights[-1].run == run.id
-                reason = "the function is no longer there" if removed else reason
-                self._last.append(
-                    (gone, Verdict(MISSING, reason), removed and gone["status"] == PASS)
-                )
+                if removed := (key[0], gone["op"]) in present:
+                    reason = "the function is no longer there"
+                refused = present.get(key, {}).get("status") == UNSUPPORTED
+                # A change that takes a working call away has made it wrong.
+                worked = gone["status"] == PASS and self.nights[-1].run == run.id
+                self._last.append((gone, Verdict(MISSING, reason), worked and (removed or refused)))
         self._note(night, judged)
         self._judged.update(judged)
         self._again = again
         self.nights.append(night)
+
+    def _faults_began(self) -> dict[tuple[str, str], Night]:
+        """For each op and kind of fault in the last run, the latest night on which it began."""
+        dated = [(v.since, r) for r, v, _ in self._last if v.since and r["status"] != PASS]
+        dated.sort(key=lambda entry: entry[0].started)
+        return {fault: since for since, record in dated for fault in _faults(record)}
 
     def _note(self, night: Night, judged: Mapping[Key, Seen]) -> None:
         where = {"run": night.run, "started": night.started, "commit": night.commit}
@@ -143,6 +153,10 @@ class Series:
         return sorted(
             rows, key=lambda r: (not r["gates"], VERDICTS.index(r["verdict"]), r["case_id"])
         )
+
+
+def _faults(record: Seen) -> list[tuple[str, str]]:
+    return [(record["op"], fault["kind"]) for fault in record.get("faults", ())]
 
 
 def _is_chosen(record: Seen, settings: Mapping[str, Any]) -> bool:

@@ -74,12 +74,16 @@ class Track:
         again: Seen | None = None,
         before_again: Seen | None = None,
         accepted: bool = False,
+        fault_began: Night | None = None,
     ) -> Verdict:
-        """Judge a record of `JUDGED` status, and take it into the history."""
+        """Judge a record of `JUDGED` status, and take it into the history.
+
+        `fault_began` is since when other cases have shown its fault. A new case dates from then.
+        """
         assert record["status"] in JUDGED
         earlier, self.classes = self.classes, fault_classes(record)
         if record["status"] != PASS:
-            since, _ = self._begin(NEWLY_FAILING, night)
+            since, _ = self._begin(NEWLY_FAILING, (earlier is None and fault_began) or night)
             if earlier is None:
                 return Verdict(NEW, _detail(record), since=since)
             if self._passed or self.classes - earlier:
@@ -145,6 +149,10 @@ class Track:
         verdict, reason = compare_times(
             before, record, night.timed_cases, pair or None, self._past_us
         )
+        least_us = min(now_us, again["time_us"]) if again and is_timed(again) else now_us
+        still_slow = math.log(least_us / before["time_us"]) >= LEAST_CHANGE
+        if verdict == UNSURE and SLOWER in self._began and still_slow:
+            verdict, reason = SLOWER, f"not seen to be fixed; {reason}"
         last_us = self._past_us[-1]
         self._past_us.append(now_us)
         if verdict == SLOWER:
@@ -152,7 +160,8 @@ class Track:
             since, how = self._begin(SLOWER, night, "; a drift over several runs" * gradual)
             self._gains = []
             return Verdict(SLOWER, reason + how, before["time_us"], now_us, since, self._last_good)
-        result = Verdict(verdict, reason, before["time_us"], now_us)
+        last_good = self._last_good if verdict == UNSURE else None
+        result = Verdict(verdict, reason, before["time_us"], now_us, None, last_good)
         if verdict == FASTER:
             self._gains.append((record, night))
             edited = night.source_hash != (self._last_good or night).source_hash
