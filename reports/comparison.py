@@ -29,11 +29,15 @@ class Comparison:
         return int(self.cases["change"].isin(["both_pass", "both_fail", "breaks", "mended"]).sum())
 
     def latency_by_op(self) -> pd.DataFrame:
-        figures = [
-            c for c in self.latency.columns if c.endswith(("ratio", "speedup", "share_of_copy"))
-        ]
-        groups = self.latency.groupby("op")
-        return _worst_first(groups[figures].agg(geomean).assign(cases=groups.size()).reset_index())
+        """Means stand side by side only if they are over the same cases."""
+        table = self.latency
+        figures = [c for c in table.columns if c.endswith(("ratio", "speedup", "share_of_copy"))]
+        sides = [table[f"{side}_speedup"].notna() for side in ("baseline", "target")]
+        both = sides[0] & sides[1]
+        table = table[both | ~both.groupby(table["op"]).transform("any")]
+        groups = table.groupby([table["op"], *sides])
+        means = groups[figures].agg(geomean).assign(cases=groups.size())
+        return _worst_first(means.droplevel([1, 2]).reset_index())
 
     def one_sided(self) -> pd.DataFrame:
         rows = self.cases[self.cases["change"].str.endswith("_only")]
@@ -152,9 +156,11 @@ def _warnings(baseline: Side, target: Side) -> Iterator[str]:
         }
         for side, own in zip(sides, names, strict=True)
     ]
-    if names[0] == names[1] and all(hashes) and len(hashes[0] | hashes[1]) > 1:
-        listed = (", ".join(sorted(each)) for each in hashes)
+    listed = [", ".join(sorted(each)) for each in hashes]
+    if names[0] == names[1] and all(hashes) and hashes[0] != hashes[1]:
         yield "The kernels' versions differ: source hash {} against {}.".format(*listed)
+    elif names[0] == names[1] and len(hashes[0]) > 1:
+        yield f"The runs are of several versions of the kernels: source hash {listed[0]}."
     for side in sides:
         if any(source.stale for source in side.sources):
             yield f"The reference run of {side.label} is of other kernels than those installed."

@@ -11,7 +11,9 @@ from harness.cases.case import Case
 from harness.implementations import source_hash
 from harness.judging.faults import Outcome, failed
 from harness.results.record import Record
+from harness.results.sides import side_named
 from harness.results.store import REFERENCE_RUNS, RunWriter, new_run, runs_in
+from reports.comparison import compare
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
 SIDES = ("compare", "--baseline", "cuda", "--target", "ascend")
@@ -106,6 +108,35 @@ def test_implementations_are_paired_only_when_asked(project):
         project.json(*SIDES, "--baseline-impl", "original", "--target-impl", "port")["shared_cases"]
         == 1
     )
+
+
+def test_the_configured_implementation_is_compared_if_the_store_has_it(project):
+    project.configure("impl = 'port.py'")
+    store_run(project, "cuda", {1: PASS}, impl="port")
+    store_run(project, "ascend", {1: failed("wrong_value", "0")}, impl="port")
+    assert project.json(*SIDES)["exit_status"] == 1
+
+
+def test_means_stand_side_by_side_only_over_the_same_cases(project):
+    store_run(project, "cuda", {1: PASS, 2: PASS})
+    store_run(project, "ascend", {3: PASS})
+
+    def means():
+        sides = (side_named(project.folder / "results", v, None, (), []) for v in SIDES[2::2])
+        table = compare(*sides).latency_by_op()
+        both = table["baseline_speedup"].notna() & table["target_speedup"].notna()
+        return sorted(zip(table["cases"], both, strict=True))
+
+    assert means() == [(1, False), (2, False)]
+    store_run(project, "ascend", {2: PASS, 3: PASS})
+    assert means() == [(1, True)]
+
+
+def test_a_compile_run_stands_beside_the_reference_runs(project):
+    store_run(project, "ascend", {1: PASS}, evidence="compiled")
+    assert project.json(*SIDES)["shared_cases"] > 500
+    store_run(project, "ascend", {10**9: PASS}, evidence="emulated")
+    assert "do not stand in" in project.json(*SIDES)["warnings"][-1]
 
 
 def test_users_text_stays_text(project):

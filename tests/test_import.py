@@ -29,6 +29,10 @@ SUMMARY = {
 }
 
 
+def raw_with(**row):
+    return {"log_softmax": {"details": [{**DETAIL, "result": [{**DETAIL["result"][0], **row}]}]}}
+
+
 def published(platform, failed, fp32):
     entry = {"accuracy": "Failed" if failed else "Passed", "acc_passed": 6, "acc_failed": failed}
     operators = [{"id": op, **entry, "fp16": 1.5, "fp32": fp32} for op in ("prod_dim_int", "abs")]
@@ -61,6 +65,9 @@ def test_doubtful_figures_are_flagged_and_lose_their_speedup(tmp_path):
         ((), 1.5),
         (("not_credible",), None),
     ]
+    for row in ({"accuracy": False}, {"error_msg": "boom"}):
+        writer = imported(tmp_path, raw_with(**row), "Ascend")
+        assert (writer.run.vendor, writer.records[0].flags) == ("ascend", ("failing_kernel",))
     failing = imported(tmp_path, published("ascend", 2, None))
     assert [(r.flags, r.speedup) for r in failing.records[1:]] == [(("failing_kernel",), None)]
 
@@ -75,7 +82,9 @@ def test_doubtful_figures_are_flagged_and_lose_their_speedup(tmp_path):
         ("{", "cuda", "line 1"),
         ('x\n[INFO] {"op', "cuda", "line 2"),
         ({"platform": "hopper", "operators": [{"id": "prod"}]}, None, "lacks the key"),
-        (published("hopper", 0, -1), None, "-1 is no time or speedup"),
+        (published("hopper", 0, -1), None, "at prod_dim_int: -1 is no time or speedup"),
+        (raw_with(latency="0,5"), "cuda", r"float16, \[\[64, 32\]\]: '0,5' is no time"),
+        (RAW, "Ascnd", "no vendor 'ascnd'"),
     ],
 )
 def test_a_bad_file_is_refused_and_stores_nothing(tmp_path, content, vendor, words):

@@ -16,8 +16,9 @@ from reports.tables import Side
 from ..config import dtype_named, load_settings
 from ..errors import HarnessError
 from ..regression import reviews
-from ..results.sides import side_named
+from ..results.sides import configured_impl, hides_reference_runs, side_named
 from ..results.store import Run, writing_to
+from ..vendors.facts import VENDORS
 from .reporting import SHOWN_ROWS, described, show_review, warn
 from .terminal import print_json, say, show_table
 
@@ -52,7 +53,11 @@ def compare(
     store: str | None,
     out: Path | None,
 ) -> int:
-    folder, warnings = Path(load_settings(store=store).store), list[str]()
+    settings = load_settings(store=store)
+    folder, warnings = Path(settings.store), list[str]()
+    if all(name in VENDORS and not impl for name, impl in sides):
+        configured = configured_impl(folder, settings.impl)
+        sides = [(name, configured) for name, _ in sides]
     ops = [name for item in op or () for name in item.split(",")]
     baseline, target = (side_named(folder, name, impl, ops, warnings) for name, impl in sides)
     warn(warnings)
@@ -68,6 +73,12 @@ def compare(
             for side in (baseline, target)
         )
     result, review = line_up(baseline, target), _review(baseline, target)
+    result.warnings.extend(
+        f"The store has runs for {side.label}, so its reference runs do not stand in; "
+        "with an empty --store they do."
+        for side in (baseline, target)
+        if not result.shared and hides_reference_runs(side)
+    )
     out = (
         out or folder / "compare" / text.folder_name(f"{baseline.label}-{target.label}")
     ).resolve()

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import difflib
 import hashlib
 import json
 import math
@@ -16,7 +17,7 @@ from ..config import dtype_named
 from ..errors import HarnessError
 from ..judging.faults import FAULT, NOT_CHECKED, PASS, Fault
 from ..textfiles import read_text
-from ..vendors.facts import vendor_named
+from ..vendors.facts import VENDORS, vendor_named
 from .record import ACCURACY, IMPORTED, LATENCY, Record
 from .store import RunWriter, new_run
 
@@ -41,7 +42,8 @@ class _Reading:
     vendor: str = ""
     header: dict[str, Any] = field(default_factory=dict)
     records: dict[tuple[str, str], Record] = field(default_factory=dict)
-    failing: set[str] = field(default_factory=set)
+    failing: set[str] = field(default_factory=set)  # ops, and single cases
+    where: str = ""  # the entry in hand, for an error's message
 
     def add(self, measure: str, op: str, case_id: str, status: str, **fields: Any) -> None:
         record = Record(measure, self.impl, op, case_id, IMPORTED, status, **fields)
@@ -62,16 +64,21 @@ class _Reading:
         """A flagged figure stays in `reason`, but is no speedup."""
         gbps = figures.get("bytes_moved", 0) / figures.get("time_us", 1) / 1e3
         flags = ["not_credible"] * (speedup > _MOST_SPEEDUP or gbps > _MOST_GBPS)
-        flags += ["failing_kernel"] * (op in self.failing)
+        flags += ["failing_kernel"] * bool({op, case_id} & self.failing)
         if flags:
             told = {"flags": tuple(flags), "reason": f"its source gives a speedup of {speedup:.6g}"}
             self.add(LATENCY, op, case_id, NOT_CHECKED, **told, **figures)
         else:
             self.add(LATENCY, op, case_id, PASS, speedup=speedup, gbps=gbps or None, **figures)
 
-    def timed_call(self, op: str, dtype: str, call: Any, base_ms: Any, ms: Any, mode: str) -> None:
+    def timed_call(
+        self, op: str, dtype: str, call: Any, base_ms: Any, ms: Any, mode: str, failed: bool = False
+    ) -> None:
+        self.where = f"{op}, {dtype}, {call}"
         base_ms, ms = _figure(base_ms), _figure(ms)
         case = _case(op, dtype_named(dtype), call)
+        if failed:
+            self.failing.add(case.id)
         if base_ms is None or ms is None:
             lacks = {"reason": "its source lacks a time", "flags": ("no_time",)}
             self.add(LATENCY, op, case.id, NOT_CHECKED, case=case.to_json(), **lacks)
@@ -87,11 +94,12 @@ class _Reading:
 
 def _figure(value: Any) -> float | None:
     """A positive number; None where the source measured nothing."""
-    if value in (None, "", 0) or math.isnan(number := float(value)):
-        return None
-    if isinstance(value, bool) or not 0 < number < math.inf:
-        raise ValueError(f"{value!r} is no time or speedup")
-    return number
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if value in (None, "", 0) or math.isnan(number := float(value)):
+            return None
+        if not isinstance(value, bool) and 0 < number < math.inf:
+            return number
+    raise ValueError(f"{value!r} is no time or speedup")
 
 
 def _case(op: str, dtype: str, call: Any) -> Case:
@@ -109,6 +117,7 @@ def _published(data: dict[str, Any], reading: _Reading) -> None:
         measured=data.get("timestamp"), device=f"{data['platform']}, chip not named"
     )
     for entry in data["operators"]:
+        reading.where = str(entry.get("id", ""))
         if op := _OPS.get(entry["id"]):
             counts = (entry["acc_passed"], entry["acc_failed"])
             reading.verdict(op, entry["accuracy"], *counts, entry.get("note") or "")
@@ -127,6 +136,7 @@ def _summary(data: dict[str, Any], reading: _Reading) -> None:
     device = environment.get("torch", {}).get("device_name", "not named")
     reading.header.update(versions, measured=data.get("timestamp"), device=str(device))
     for name, entry in data["result"].items():
+        reading.where = name
         if op := _OPS.get(name):
             tests = entry.get("accuracy") or {}
             reading.verdict(op, tests.get("status"), tests.get("passed"), tests.get("failed"))
@@ -140,12 +150,14 @@ def _summary(data: dict[str, Any], reading: _Reading) -> None:
 def _raw(data: dict[str, Any], reading: _Reading) -> None:
     for name, entry in data.items():
         for detail in entry["details"]:
+            reading.where = name
             if op := _OPS.get(name) or _OPS.get(detail["op_name"]):
                 for row in detail["result"]:
+                    reading.where = f"{op}, {detail['dtype']}, {row.get('shape_detail')}"
+                    call = (detail["dtype"], row["shape_detail"])
                     times = (row["latency_base"], row["latency"])
-                    reading.timed_call(
-                        op, detail["dtype"], row["shape_detail"], *times, detail.get("mode", "")
-                    )
+                    failed = row.get("accuracy") is False or bool(row.get("error_msg"))
+                    reading.timed_call(op, *call, *times, detail.get("mode", ""), failed)
 
 
 def _log_entries(text: str, file: Path) -> Iterator[Any]:
@@ -177,12 +189,14 @@ def _load(file: Path) -> tuple[Any, str]:
 def _vendor_of(named: Any, given: str | None, file: Path) -> str:
     """The file's vendor in our words. One that we have no adapter for keeps its own name."""
     own = re.sub(r"\W", "_", str(named or "").strip().lower())
-    own, asked = _VENDORS.get(own, own), _VENDORS.get(given or "", given or "")
+    asked = (given or "").strip().lower()
+    own, asked = _VENDORS.get(own, own), _VENDORS.get(asked, asked)
     if not own and not asked:
         raise HarnessError(f"{file} names no vendor: say which with --vendor")
     if own and asked and own != asked:
         raise HarnessError(f"{file} is from {named}, but --vendor says {given}")
-    if not re.fullmatch(r"\w+", own or asked):
+    misspelt = not own and difflib.get_close_matches(asked, VENDORS, 1, 0.75)
+    if misspelt or not re.fullmatch(r"\w+", own or asked):
         vendor_named(asked)
     return own or asked
 
@@ -204,10 +218,10 @@ def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWr
             )
         reading.vendor = _vendor_of(named, vendor, file) if data else ""
         read(data, reading)
-    except KeyError as error:
-        raise HarnessError(f"{file}: an entry lacks the key {error}") from error
-    except (TypeError, ValueError, AttributeError, SyntaxError, HarnessError) as error:
-        raise HarnessError(str(error) if str(file) in str(error) else f"{file}: {error}") from error
+    except (KeyError, TypeError, ValueError, AttributeError, SyntaxError, HarnessError) as error:
+        cause = f"an entry lacks the key {error}" if isinstance(error, KeyError) else str(error)
+        place = f"{file}, at {reading.where[:200]}" if reading.where else file
+        raise HarnessError(cause if str(file) in cause else f"{place}: {cause}") from error
     if not reading.records:
         raise HarnessError(
             f"{file} holds no result for any of {', '.join(sorted(set(_OPS.values())))}"
@@ -219,7 +233,7 @@ def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWr
         + (f", dated {measured}" if measured else "")
         + "; judged by FlagGems' own tests and tolerances."
     ]
-    if read is _raw:
+    if read is _raw and not reading.failing:
         notes = [f"Imported from {file.name}, which does not say whether the kernels are right."]
     run = new_run(
         store,

@@ -9,6 +9,7 @@ import pandas as pd
 
 from reports.tables import Side, Source
 
+from ..config import one_of
 from ..errors import HarnessError
 from ..implementations import OURS, ROOT, name_of, source_hash
 from ..judging.faults import NOT_PROVIDED
@@ -137,6 +138,24 @@ def vendor_sides(store: Path, warnings: list[str]) -> list[Side]:
     return sides
 
 
+def _ops(by_measure: dict[str, list[str]]) -> set[str]:
+    return {op for ops in by_measure.values() for op in ops}
+
+
+def configured_impl(store: Path, given: Sequence[str]) -> str | None:
+    """The one implementation of the user's settings, if the store has results of it."""
+    name = name_of(given[0]) if len(given) == 1 else OURS
+    held = name != OURS and any(name in run.header["ops"] for run in runs_in(store, []))
+    return name if held else None
+
+
+def hides_reference_runs(side: Side) -> bool:
+    """Whether it is a vendor whose runs in the store keep shipped ones from standing in."""
+    shipped = any(run.vendor == side.label for run in runs_in(REFERENCE_RUNS, []))
+    ours = OURS in set(side.table["impl"])
+    return shipped and ours and not any(source.reference for source in side.sources)
+
+
 def side_named(
     store: Path, name: str, impl: str | None, ops: Sequence[str], warnings: list[str]
 ) -> Side:
@@ -149,8 +168,16 @@ def side_named(
         impl = impl or OURS
         own = [run for run in stored if run.vendor == name]
         shipped = [run for run in runs_in(REFERENCE_RUNS, warnings) if run.vendor == name]
-        held = any(run.complete and impl in run.header["ops"] for run in own)
-        if chosen := newest(own if held else shipped, impl, ops):
+        every = [*stored, *runs_in(REFERENCE_RUNS, [])]
+        known = {op for run in every for held in run.header["ops"].values() for op in _ops(held)}
+        for op in ops:
+            one_of("results for the op", op, sorted(known))
+        # Compile results give no verdicts, and so stand beside the reference runs.
+        held = any(
+            run.complete and impl in run.header["ops"] and run.header.get("evidence") != COMPILED
+            for run in own
+        )
+        if chosen := newest(own if held else [*shipped, *own], impl, ops):
             return _side(name, chosen, warnings)
         others = sorted(
             {other for run in own if run.complete for other in run.header["ops"]} - {impl}
