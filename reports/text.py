@@ -34,7 +34,9 @@ def workload_line(row: Mapping[str, Any]) -> str:
     line = line.format(**row)
     if row["evidence"] == "emulated":
         line += ", on the CPU and in Triton's interpreter, which says nothing of a card"
-    left_out = f" {row['calls_left_out']:g} call(s) a step were not timed, and are in neither."
+    left_out = (
+        f" {row['calls_left_out']:g} call(s) a step are wrong, skipped or empty, and in neither."
+    )
     return f"{line}." + left_out * bool(row["calls_left_out"])
 
 

@@ -8,6 +8,7 @@ import pytest
 from conftest import KERNELS
 from harness.errors import HarnessError
 from harness.specs import load_specs
+from harness.workloads.trace import Calls, write_cases
 from harness.workloads.workload import from_file
 
 ONE = {"log_softmax/float16/64x32/dim=-1/normal": None}
@@ -24,6 +25,7 @@ def read(tmp_path, content, name="cases.csv"):
         "op,shape,dtype,dim\nlog_softmax,64x32,float16,-1",
         "\ufeffOp;Shape;DType;Dim\r\n\r\n;;;\r\nLog_Softmax;(64, 32);FP16;-1\r\n",
         "My model, run 3\n\nop, shape, dtype, dim\nlog_softmax, (64, 32), half, -1\n",
+        "Operator,Shape,Data Type,Dimension,Comment\nlog_softmax,64x32,fp16,-1,",
         'sep=,\nop,shape,dtype,dim,note\naten::_log_softmax,"[64, 32]",torch.float16,-1.0,"a, b"',
         "op\tshape\tdtype\rlog_softmax\t64 \u00d7 32\tfp16\rmatmul\t4x4\tfp16".encode("utf-16"),
         "shape,op,dtype,dim,strides\ntorch.Size([64, 32]),log_softmax,fp16,\u22121,(32,1)",
@@ -97,6 +99,10 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("c.yaml", "prod: {shapes: [[4]]}\nprod: {shapes: [[5]]}", "comes twice"),
         ("c.yaml", "prod: !!python/object/apply:os.getcwd []", "line 1"),
         ("c.yaml", BOMB + "prod: {shapes: *a60}", "not a list of lists"),
+        ("c.csv", "op,shape,dtpye\nprod,4,fp16", "line 1: no column 'dtpye'; did you mean dtype"),
+        ("c.yaml", "- {op: prod_dim, shape: 4x4, dimm: 0}", "did you mean dim"),
+        ("c.yaml", "prod: {shapes: [64, 64]}", "ambiguous"),
+        ("c.yaml", "prod: {shapes: []}", "is empty"),
         ("c.yaml", "conv: {shapes: [[4]]}", "no case of"),
     ],
     ids=lambda value: str(value)[:16],
@@ -138,6 +144,17 @@ def test_a_traced_program_gives_cases_that_are_weighed_by_count(project):
     assert (answer["exit_status"], total["calls"], total["calls_left_out"]) == (0, 4, 3)
     assert "ms a step with aten" in total["summary"]
     assert "says nothing of a card" in total["summary"]
+
+
+def test_a_trace_is_written_as_yaml_if_its_name_says_so(tmp_path):
+    calls = Calls(
+        {("logsumexp", "[7, 5]", "float32", "[0, 1]", "[1, 7]", "", "true", *[""] * 4): 3}
+    )
+    for name in ("c.csv", "c.yaml"):
+        write_cases(calls, 2, tmp_path / name)
+        ((case, count),) = from_file(tmp_path / name, load_specs(), ()).counts.items()
+        assert case.id == "logsumexp/float32/7x5/dim=(0,1)/keepdim=True/strides=1:7/normal"
+        assert count == 1.5
 
 
 def test_a_trace_of_nothing_leaves_the_file_alone(project):

@@ -18,8 +18,8 @@ def trace(as_json: bool, command: list[str], out: Path, steps: int) -> int:
     ended = f"the program exited with status {program_status}"
     if not calls:
         raise HarnessError(f"{ended}, and called none of the ops; {out.name} is left as it was")
-    with writing_to(out), out.open("w", encoding="utf-8", newline="") as file:
-        tracing.write_cases(calls, steps, file)
+    with writing_to(out):
+        tracing.write_cases(calls, steps, out)
     status = 2 if program_status else 0
     if as_json:
         counts = {"cases": len(calls), "calls": calls.total(), "left_out": left_out}

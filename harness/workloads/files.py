@@ -1,9 +1,10 @@
 """The rows of a cases file, CSV or YAML, as text under known column names."""
 
 import csv
+import difflib
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ COLUMNS = (
 _ALIASES = {
     **{"operator": "op", "op_name": "op", "shapes": "shape", "dtypes": "dtype", "dims": "dim"},
     **{"axis": "dim", "stride": "strides", "counts": "count", "calls": "count", "ops": "op"},
+    **{"data_type": "dtype", "datatype": "dtype", "dimension": "dim", "lambda": "lambd"},
 }
 
 
@@ -42,12 +44,22 @@ def _column(name: Any) -> str:
     return _ALIASES.get(plain, plain)
 
 
+def _refuse_misspelt(line: int, names: Collection[str]) -> None:
+    """Other columns are ignored, so a slip would quietly give a row the default."""
+    absent = [name for name in COLUMNS if name not in names]
+    for name in (name for name in names if name not in COLUMNS):
+        if close := difflib.get_close_matches(name[:40], absent, 1, 0.8):
+            raise RowError(line, f"no column {name!r}; did you mean {close[0]}?")
+
+
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
 def read_rows(path: Path, is_ours: Callable[[str], bool]) -> Iterator[Row]:
     """`is_ours` says which keys of a YAML file name an op; the others may hold anything."""
     text = read_text(path, MOST_BYTES)
-    rows = (
-        _yaml_rows(text, is_ours) if path.suffix.lower() in (".yaml", ".yml") else _csv_rows(text)
-    )
+    rows = _yaml_rows(text, is_ours) if is_yaml(path) else _csv_rows(text)
     for number, row in enumerate(rows):
         if number == MOST_ROWS:
             raise RowError(row.line, f"the file is past the limit of {MOST_ROWS:,} cases")
@@ -68,6 +80,7 @@ def _csv_rows(text: str) -> Iterator[Row]:
     first, delimiter, names = _header(lines)
     if twice := [name for name in COLUMNS if names.count(name) > 1]:
         raise RowError(first + 1, f"the column {twice[0]} comes twice")
+    _refuse_misspelt(first + 1, names)
     reader = csv.reader(
         lines[first + 1 :], delimiter=delimiter, skipinitialspace=True, strict=False
     )
@@ -169,8 +182,13 @@ def _entry_rows(line: int, entry: Any, given: dict[str, Any]) -> Iterator[Row]:
     if not isinstance(entry, dict):
         raise RowError(line, "a mapping is due here, with `shape` or `shapes`")
     cells = {**{_column(name): value for name, value in entry.items()}, **given}
+    _refuse_misspelt(line, cells)
     shapes, dtypes = cells.pop("shape", None), cells.pop("dtype", None)
     many = isinstance(shapes, _List) and "shapes" in (str(name).strip().lower() for name in entry)
+    if many and not shapes:
+        raise RowError(line, "the list of shapes is empty")
+    if many and len(shapes) > 1 and all(isinstance(n, str) and n.isdigit() for n in shapes):
+        raise RowError(line, "a list of plain numbers is ambiguous: write each shape as a list")
     for at, shape in zip(shapes.lines, shapes, strict=True) if many else [(line, shapes)]:
         for dtype in dtypes if isinstance(dtypes, list) else [dtypes]:
             row = {**cells, "shape": shape, "dtype": dtype}

@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import yaml
+
 from ..cases.case import FLOATS, INTEGERS, overlaps
 from ..errors import HarnessError
-from .files import COLUMNS
+from .files import COLUMNS, is_yaml
 
 Calls = collections.Counter[tuple[str, ...]]
 
@@ -73,8 +75,17 @@ def _plain(number: float) -> str:
     return text + "0" * (len(text.partition(".")[2]) == 3 and "e" not in text)
 
 
-def write_cases(calls: Calls, steps: int, file: IO[str]) -> None:
-    writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-    writer.writeheader()
-    for row, count in calls.most_common():
-        writer.writerow({**dict(zip(COLUMNS, row, strict=True)), "count": _plain(count / steps)})
+def write_cases(calls: Calls, steps: int, path: Path) -> None:
+    """As CSV, or as YAML if the name says so."""
+    rows = [
+        {**dict(zip(COLUMNS, row, strict=True)), "count": _plain(count / steps)}
+        for row, count in calls.most_common()
+    ]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if is_yaml(path):
+            filled = [{name: cell for name, cell in row.items() if cell} for row in rows]
+            yaml.safe_dump(filled, file, sort_keys=False)
+        else:
+            writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
