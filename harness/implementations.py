@@ -29,6 +29,12 @@ class Implementation:
     module: str = ""  # set if it is imported by name
     root: str = ""  # the folder that its imports start from, if not the current one
 
+    @property
+    def is_users(self) -> bool:
+        """Whether it is neither one of ours nor an installed library."""
+        installed = {"site-packages", "dist-packages"} & set(Path(self.path).parts)
+        return self.name not in (OURS, COMPILED_ATEN) and not installed
+
     def describe(self) -> dict[str, Any]:
         """What tells one version of it from another."""
         if not self.path:

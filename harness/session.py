@@ -41,6 +41,7 @@ def _require_same(run: Run, now: Run) -> None:
     def facts(header: dict[str, Any]) -> dict[str, Any]:
         named = {name: header.get(name) for name in ("device", "driver", "torch", "triton")}
         sources = header["implementations"].items()
+        named |= {f"the file {name}": digest for name, digest in header.get("files", {}).items()}
         return named | {f"the source of {name}": own["source_hash"] for name, own in sources}
 
     for name, value in facts(now.header).items():
@@ -102,6 +103,7 @@ class Session(contextlib.ExitStack):
             pool = self._checking.enter_context(self.pool([name], jobs or self.jobs, **options))
             implementation = next(each for each in self.implementations if each.name == name)
             checker = Checker(self, implementation, pool)
+            self._note_absent_names(implementation, checker.absent_names)
             if not set(checker.provided) & set(self.specs):
                 raise HarnessError(
                     f"{name} has none of the functions {', '.join(self.specs)}. If it calls them "
@@ -110,6 +112,16 @@ class Session(contextlib.ExitStack):
             self._checkers[name] = checker
             self._environment = self._environment or pool.ask("environment")
         return self._checkers[name]
+
+    def _note_absent_names(self, each: implementations.Implementation, ops: Sequence[str]) -> None:
+        """The mapping is for the user's own code, and need not fit a peer or a base beside it."""
+        own = [other for other in self.implementations if other.is_users]
+        for op in (op for op in ops if op in self.specs):
+            said = f"{each.name} has no function {self.settings.names[op]!r}, as names.{op} says"
+            if own == [each]:
+                raise HarnessError(said)
+            if f"{said}." not in self._notes:
+                self._notes.append(f"{said}.")
 
     def stop_checkers(self) -> None:
         """End their workers, and so free the card."""
@@ -121,6 +133,7 @@ class Session(contextlib.ExitStack):
         if not self._environment:
             self.checker(self.implementations[0].name, 1)
             self.stop_checkers()
+        files = [Path(name) for name in (self.settings.cases, *self.settings.spec)]
         return new_run(
             Path(self.settings.store),
             self.vendor.name,
@@ -134,6 +147,7 @@ class Session(contextlib.ExitStack):
             findings=[],
             settings=dataclasses.asdict(self.settings),
             cwd=str(Path.cwd()),
+            files={str(f): implementations.source_hash(f) for f in files if f.is_file()},
         )
 
     @functools.cached_property

@@ -38,6 +38,8 @@ from conftest import HARNESS, KERNELS, records_of
         ("", "report", "holds no run"),
         ("", "compare --baseline cuda --target nvidia", "is no vendor"),
         ("", "compare --baseline cuda --target rocm", "no complete run of ops on rocm"),
+        ("", "compare --baseline cuda --target ascend --op prodd", "did you mean prod?"),
+        ("names.prod = 'product'", "check --impl empty.py --jobs 1", "no function 'product'"),
         ("sede = 1", "report", "did you mean seed?"),
         ("seed = 'x'", "report", "seed cannot be 'x'"),
         ("seed = ", "report", "line 2"),

@@ -3,11 +3,13 @@
 import json
 import resource
 import subprocess
+from pathlib import Path
 
 import pytest
 from nights import store_night
 
 from conftest import HARNESS, KERNELS, records_of
+from harness.cli.terminal import say
 from harness.errors import HarnessError
 from harness.results.store import RunWriter, new_run
 
@@ -45,7 +47,26 @@ def test_a_full_disk_loses_no_finished_case_and_the_run_resumes(project):
     assert len({r["case_id"] for r in records_of(answer)}) == len(records_of(answer)) > 100
 
 
-def test_any_message_is_read_back(tmp_path):
+def test_a_run_does_not_resume_on_other_cases(project):
+    (cases := project.folder / "c.csv").write_text("op,shape\nprod,4")
+    path = Path(project.check(KERNELS / "plain_torch.py", "--cases", "c.csv")["folder"], "run.json")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "complete": False}))
+    cases.write_text("op,shape\nprod,5")
+    assert "the file c.csv has changed" in project.json("resume")["error"]
+
+
+def test_a_run_that_lost_its_records_is_no_quiet_night(project):
+    runs = [store_night(project.folder / "results", day) for day in range(2)]
+    (runs[1].folder / "records.jsonl").write_text("")
+    answer = project.json("report")
+    assert "missing or empty" in Path(answer["report"]).read_text()
+    (runs[0].folder / "records.jsonl").unlink()
+    assert project.json("report")["exit_status"] == 2
+
+
+def test_any_message_is_read_back_and_printed(tmp_path, capsys):
+    say("half a pair: \udc80")
+    assert capsys.readouterr().out == "half a pair: ?\n"
     records = store_night(tmp_path, 0, wrong="half a pair: \udc80").records(warnings := [])
     assert (records[0]["faults"][0]["came"][-1], warnings) == ("\udc80", [])
 

@@ -50,7 +50,7 @@ class Checker:
     def __init__(self, session: "Session", implementation: Implementation, pool: Pool) -> None:
         self._session, self.name, self.pool = session, implementation.name, pool
         self._implementation = implementation
-        self.provided, declared = pool.ask("offers", self.name)
+        self.provided, self.absent_names, declared = pool.ask("offers", self.name)
         if not isinstance(declared, Mapping):
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         configured = {} if self.name == OURS else session.settings.supports
@@ -67,7 +67,7 @@ class Checker:
             return Outcome(NOT_CHECKED, reason="needs a card: streams and devices")
         if case.numel > INTERPRETER_ELEMENTS:
             what = "offsets past 2^31 and rare draws" if case.numel >= HUGE else "very large grids"
-            return Outcome(NOT_CHECKED, reason=f"needs a card: {what}")
+            return Outcome(NOT_CHECKED, reason=f"needs a card: over 2^21 elements ({what})")
         return None
 
     def settle(self, case: Case, outcome: Outcome) -> Outcome:

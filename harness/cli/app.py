@@ -3,6 +3,7 @@
 import gc
 import importlib
 import inspect
+import io
 import json
 import signal
 import sys
@@ -256,6 +257,8 @@ def doctor(
 
 def main() -> None:
     gc.set_threshold(200_000)  # most of a short command is imports, which make no garbage
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a character of the user's
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(
         _with_usage_errors_as_json(sys.argv[1:])

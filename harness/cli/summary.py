@@ -35,7 +35,7 @@ def _row(records: Sequence[Record]) -> dict[str, Any]:
     row: dict[str, Any] = {status: counts[status] for status in _COUNTED}
     right = [record for record in records if record.status == PASS]
     for name in _WORST:
-        if values := _present(right, name):
+        if values := _present(records, name):
             row[f"worst_{name}"] = max(values) if math.isfinite(max(values)) else "inf"
     for name in ("speedup", "share_of_copy"):
         if values := _present(right, name):

@@ -98,7 +98,7 @@ def _judge_values(subject: Subject, case: Case, dtype: torch.dtype) -> Outcome:
     spec, faults, tallies, dispatches = subject.spec, list[Fault](), list[Tally](), set[str]()
     inputs: list[Guarded] = []
     earlier: tuple[torch.Tensor, torch.Tensor] | None = None
-    aten_ratio = None
+    aten_ratios: list[float] = []
     schedule = rounds(subject, case)
     for each, poison in schedule:
         values = subject.inputs(each)
@@ -111,9 +111,9 @@ def _judge_values(subject: Subject, case: Case, dtype: torch.dtype) -> Outcome:
         if earlier and not torch.equal(bits_of(earlier[0]), bits_of(earlier[1])):
             faults.append(Fault("output_reused", "the first call's result changed in the second"))
 
-        results = [called.result, *([] if tallies else _aten_result(subject, each, values))]
+        results = [called.result, *_aten_result(subject, each, values)]
         tally, *atens = compare(subject, each, values, results, dtype, poison.fresh)
-        aten_ratio = atens[0].ratio if atens else aten_ratio
+        aten_ratios += [aten.ratio for aten in atens]
         for fault in tally.faults.values():
             fault = _cause_of(fault, subject, each, inputs, values)
             later = tallies and fault.kind in ("wrong_value", "non_finite", "unwritten")
@@ -131,7 +131,7 @@ def _judge_values(subject: Subject, case: Case, dtype: torch.dtype) -> Outcome:
         faults,
         error_ratio=max(tally.ratio for tally in tallies),
         max_abs_error=max(tally.abs_error for tally in tallies),
-        aten_error_ratio=aten_ratio,
+        aten_error_ratio=max(aten_ratios, default=None),
         dispatches=tuple(sorted(dispatches)),
     )
 

@@ -41,6 +41,7 @@ def _is_sound(header: dict[str, Any]) -> bool:
         texts += [own.get("source_hash") or "" for own in header["implementations"].values()]
         texts += [found[name] for found in header.get("findings", ()) for name in _FINDING_FIELDS]
         texts += header.get("notes", []) + list(header.get("settings", {}))
+        texts += header.get("files", {}).values()
     except (AttributeError, KeyError, TypeError):
         return False
     return all(isinstance(text, str) for text in texts) and type(header.get("settings", {})) is dict
@@ -67,6 +68,9 @@ class Run:
                 raise HarnessError(f"{folder / 'run.json'} is damaged: it has no valid {name!r}")
         if not _is_sound(header):
             raise HarnessError(f"{folder / 'run.json'} is damaged: a field has the wrong form")
+        records = folder / "records.jsonl"
+        if header["ops"] and not (records.is_file() and records.stat().st_size):
+            raise HarnessError(f"{folder} is damaged: its records.jsonl is missing or empty")
         return cls(folder, header)
 
     @property

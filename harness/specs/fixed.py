@@ -105,8 +105,8 @@ def layout_cases(spec: "Spec") -> Iterator[Case]:
     # Dense rows that are not evenly spaced, as in `logits[:, :-1]` and attention heads; and the
     # gradient of a sum, which is one element.
     cube = spec.case((3, 5, 7))
-    for tensor, shape in enumerate(spec.input_shapes(cube)):
-        for strides in ("42:7:1", "7:21:1", "0:0:0") if shape == cube.shape else ():
+    for tensor, sizes in enumerate(spec.input_shapes(cube)):
+        for strides in ("42:7:1", "7:21:1", "0:0:0") if sizes == cube.shape else ():
             yield cube.but(layouts=[*["contiguous"] * tensor, STRIDES + strides])
 
 

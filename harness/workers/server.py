@@ -123,10 +123,13 @@ class Server:
             function = self._imports[impl].bind(function)
         return Subject(self._specs[op], function, self._adapter, bound_scale, self._watched)
 
-    def offers(self, impl: str) -> tuple[list[str], Any]:
-        """The ops that `impl` has, and what it declares that it supports."""
+    def offers(self, impl: str) -> tuple[list[str], list[str], Any]:
+        """The ops that `impl` has, those whose mapped name it lacks, and what it supports."""
         provided = [op for op in self._specs if self._function_name(impl, op)]
-        return provided, getattr(self._modules[impl], "SUPPORTS", {})
+        ours = impl in (implementations.OURS, implementations.COMPILED_ATEN)
+        mapped = {} if ours else self._setup.names
+        absent = [op for op, name in mapped.items() if self._function_name(impl, op) != name]
+        return provided, absent, getattr(self._modules[impl], "SUPPORTS", {})
 
     def environment(self) -> dict[str, str]:
         import triton
