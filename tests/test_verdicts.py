@@ -1,5 +1,6 @@
 """Each faulty kernel is found by the fixed cases alone, and each right one passes everything."""
 
+import contextlib
 import functools
 import sys
 
@@ -36,14 +37,16 @@ def test_fault_in_pytorch_code_is_found(name):
     assert any(judge(subject, case).fault(kind) for case in fixed_cases(op))
 
 
-def first_fault(function, op, kind, vendor, emulate, cases):
-    impl = resolve([str(KERNELS / "faulty_triton.py")])
-    with Pool([Worker(Setup(tuple(impl), vendor, emulate, names={op: function}))]) as pool:
+def outcomes(path, cases, vendor="cpu", emulate=False, timeout_s=30.0, **names):
+    with Pool([Worker(Setup(tuple(resolve([str(path)])), vendor, emulate, names=names))]) as pool:
         for case in cases:
-            outcome = pool.submit(ask_verdict, "faulty_triton", case, 1.0, 30.0).result()
-            if fault := outcome.fault(kind):
-                return fault
-    return None
+            yield pool.submit(ask_verdict, path.stem, case, 1.0, timeout_s).result()
+
+
+def first_fault(function, op, kind, vendor, emulate, cases):
+    judged = outcomes(KERNELS / "faulty_triton.py", cases, vendor, emulate, **{op: function})
+    with contextlib.closing(judged):
+        return next(filter(None, (outcome.fault(kind) for outcome in judged)), None)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +55,8 @@ def first_fault(function, op, kind, vendor, emulate, cases):
         ("grid_rounded_down", "log_softmax", "cpu", "unwritten", "never written"),
         ("store_without_mask", "log_softmax", "cpu", "stray_write", "outside"),
         ("load_without_other", "log_softmax_backward", "cpu", "masked_load", ""),
+        ("adds_with_no_atomic", "log_softmax_backward", "cpu", "wrong_value", ""),
+        ("trials_are_not_reset", "log_softmax_backward", "cpu", "wrong_value", ""),
         ("draws_zero", "exponential_", "cpu", "zero_draw", "are 0"),
         ("one_tile_spans_all", "log_softmax", "cpu", "launch_limit", "maximum tensor numel"),
         ("one_tile_spans_all", "log_softmax", "ascend", "launch_limit", "unified buffer"),
@@ -97,6 +102,38 @@ def test_right_implementation_passes(project, impl):
     assert all(row["pass"] > 100 for row in answer["accuracy"] if row["provided"])
     by_aten = {row["op"] for row in answer["accuracy"] if row["dispatches"]}
     assert ("log_softmax" in by_aten) == (impl != "written_for_cuda")
+
+
+def test_descriptors_block_pointers_atomics_and_redrawing_pass():
+    backward, sampler = (load_specs()[op] for op in ("log_softmax_backward", "exponential_"))
+    cases = [backward.case((6, 40), 1, dtype) for dtype in ("float32", "bfloat16")]
+    cases.append(sampler.case((64,)).but(scenario="extremes"))
+    assert [each.status for each in outcomes(KERNELS / "other_styles.py", cases)] == ["pass"] * 3
+
+
+LOOP = """
+import torch, triton, triton.language as tl
+@triton.jit
+def kernel(ptr):
+    {}
+def prod(x):
+    kernel[(1,)](torch.zeros(4000))
+    return x.prod()
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("for at in range(4000): [tl.load(ptr + at + 0 * at) for _ in (1, 2, 3)]", "pass"),
+        ("while tl.load(ptr) == 0: pass", "fault"),
+        ("tl.extra.cuda.num_threads()", "not_checked"),
+    ],
+)
+def test_neither_a_long_loop_nor_what_the_interpreter_lacks_is_a_fault(tmp_path, body, status):
+    (path := tmp_path / "loop.py").write_text(LOOP.format(body))
+    (outcome,) = outcomes(path, [load_specs()["prod"].case((2**15 + 1,))], timeout_s=1.5)
+    assert outcome.status == status
 
 
 def test_what_needs_a_card_is_listed_as_not_checked(project):

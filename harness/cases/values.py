@@ -100,6 +100,16 @@ def _swing(cells: Cells) -> torch.Tensor:
     return values.masked_fill(cells.col >= cells.length - ends, 0.3 / large)
 
 
+def _two_factors(cells: Cells, factor: float) -> torch.Tensor:
+    ends = (cells.col == 0) | (cells.col == cells.length - 1)
+    return cells.signs().masked_fill(ends, factor)
+
+
+def _log_shares(cells: Cells) -> torch.Tensor:
+    """Their logsumexp is near 0, where an ulp is small and a rounded partial result shows."""
+    return cells.normal() * 0.5 - (round(math.log(cells.length) * 64) / 64 + 0.125)
+
+
 def _odd(cells: Cells) -> torch.Tensor:
     """Odd integers over the dtype's range, so that a wrapping product never reaches 0."""
     if cells.dtype == torch.bool:
@@ -123,6 +133,7 @@ RECIPES: dict[str, Callable[[Cells], torch.Tensor]] = {
     "peak": lambda c: c.normal().masked_fill(c.planted(), 24.0),
     "dust": lambda c: torch.where(c.planted(), 0.0, -16.7),
     "full_range": lambda c: c.normal() * (torch.finfo(c.dtype).max * 0.125),
+    "log_shares": _log_shares,
     "masked": _masked,
     "masked_equal": lambda c: torch.where(_masked(c).isinf(), -_INF, 1e4),
     "masked_lowest": lambda c: _masked(c, torch.finfo(c.dtype).min).masked_fill(
@@ -137,12 +148,16 @@ RECIPES: dict[str, Callable[[Cells], torch.Tensor]] = {
     "powers_of_two": _powers_of_two,
     "near_one": _near_one,
     "swing": _swing,
+    "overflow": lambda c: _two_factors(c, math.sqrt(torch.finfo(c.dtype).max) * 1.25),
+    "underflow": lambda c: _two_factors(c, math.sqrt(torch.finfo(c.dtype).tiny) * 0.625),
     "zero_factor": lambda c: _special(c, 0.0, _near_one(c)),
     "zero_factors": lambda c: _special(c, 0.0, _near_one(c).masked_fill(c.about(1), 0.0)),
     "inf_factor": lambda c: _special(c, _INF, c.signs().masked_fill(c.about(1), 0.0)),
     "nan_factor": lambda c: _special(c, _NAN, c.signs().masked_fill(c.about(1), 0.0)),
     "odd": _odd,
     "small": lambda c: c.bits() % 4 * 2 + (1.5 if c.dtype.is_floating_point else 1),
+    "signed": lambda c: (c.bits() % 4 * 2 + 1.5) * c.signs(),
+    "truthy": lambda c: torch.where(c.bits() % 2 == 0, 0.5, 256.0),
     "integers": lambda c: c.bits() % (2 if c.dtype == torch.bool else 100),
 }
 

@@ -16,6 +16,7 @@ from ..cases.case import Case
 from ..cases.layouts import place
 from ..interpreter import disguise
 from ..interpreter.launches import grid_of
+from ..interpreter.stand_in import CompiledKernel
 from ..judging.calls import Subject, attempt
 from ..judging.contract import contract_of
 from ..judging.faults import NOT_CHECKED, CaseEndedError, Outcome
@@ -57,7 +58,7 @@ def _describe(kernel: JITFunction, values: dict[str, Any], options: Any, arch: s
 def install(vendor: Vendor, architecture: str) -> None:
     disguise.install(vendor, target_for(vendor, architecture))
 
-    def run(self: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    def run(self: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         values = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
         launch, passed = _describe(self, values, kwargs, architecture), ""
         try:
@@ -67,6 +68,7 @@ def install(vendor: Vendor, architecture: str) -> None:
         except limits.LimitError as error:
             passed = str(error)
         _recorded.append((launch, passed))
+        return CompiledKernel(self, kwargs) if warmup else None
 
     def try_config(self: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         """Any configuration may win on the card, so each is recorded."""

@@ -10,6 +10,8 @@ from triton.runtime.autotuner import Autotuner
 
 from ..vendors import limits
 from ..vendors.facts import Vendor
+from .races import Races
+from .stand_in import CompiledKernel
 from .state import STATE, NeedsCardError
 
 
@@ -32,10 +34,11 @@ def grid_of(grid: Any, names: list[str], args: Any, kwargs: dict[str, Any]) -> t
 def install(vendor: Vendor) -> None:
     function, builder = interpreter.InterpretedFunction, interpreter.InterpreterBuilder
     run, next_program = function.run, builder.set_grid_idx
+    prune, bench = Autotuner.prune_configs, Autotuner._bench
 
     def checked_run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup:
-            return None
+            return CompiledKernel(self, kwargs)
         parameters = list(inspect.signature(self.fn).parameters.values())[len(args) :]
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         grid = grid_of(grid, self.arg_names, args, {**defaults, **kwargs})
@@ -51,23 +54,42 @@ def install(vendor: Vendor) -> None:
             raise NeedsCardError("the call launches more programs than the interpreter can bear")
         storages = [tensor.untyped_storage() for tensor in tensors]
         STATE.storages = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
-        return run(self, *args, grid=grid, warmup=warmup, **kwargs)
+        STATE.tiles.clear()
+        STATE.races = Races(STATE.storages if math.prod(grid) > 1 else ())
+        try:
+            run(self, *args, grid=grid, warmup=warmup, **kwargs)
+        finally:
+            STATE.races.stop()
+        return CompiledKernel(self, kwargs)
 
     def set_grid_idx(self: Any, *index: int) -> None:
         STATE.on_progress()
+        STATE.races.program += 1
         next_program(self, *index)
 
     def inline_asm(self: Any, *_: Any) -> None:
         limits.check_assembly(vendor)
         raise NeedsCardError("the interpreter cannot run inline assembly")
 
-    def bench(self: Any, *args: Any, config: Any, **_: Any) -> list[float]:
-        """A score that varies with the problem, so that the cases visit every configuration."""
-        problem = [getattr(arg, "shape", arg) for arg in args]
-        refused = config.num_warps > (vendor.limits.warps or math.inf)
-        return [math.inf if refused else zlib.crc32(f"{problem} {config}".encode())] * 3
+    def winner_alone(self: Any, kwargs: Any) -> list[Any]:
+        """It varies with the problem, so that the cases visit every configuration."""
+        problem = [getattr(arg, "shape", arg) for arg in self.nargs.values()]
+
+        def score(config: Any) -> tuple[bool, int]:
+            refused = config.num_warps > (vendor.limits.warps or math.inf)
+            return refused, zlib.crc32(f"{problem} {config}".encode())
+
+        return sorted(prune(self, kwargs), key=score)[:1]
+
+    def one_trial(self: Any, *args: Any, **kwargs: Any) -> list[float]:
+        """A trial leaves its mark on what the kernel adds to, unless the tuner resets that."""
+        left, self.do_bench = (STATE.programs_left, STATE.tiles_left), lambda call, **_: call()
+        bench(self, *args, **kwargs)
+        STATE.programs_left, STATE.tiles_left = left
+        return [1.0] * 3
 
     function.run, builder.set_grid_idx = checked_run, set_grid_idx
-    builder.create_inline_asm, Autotuner._bench = inline_asm, bench
+    builder.create_inline_asm = inline_asm
+    Autotuner.prune_configs, Autotuner._bench = winner_alone, one_trial
     # A card's memory is not copied back after a launch, so this must not count as a write.
     interpreter.GridExecutor._restore_args_dev = lambda *_: None

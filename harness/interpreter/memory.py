@@ -1,5 +1,6 @@
 """Loads and stores in the interpreter: poison in masked lanes, and no access outside a tensor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,12 @@ from .state import STATE, StrayWriteError
 
 def _filled(like: np.ndarray, byte: int, dtype: np.dtype) -> np.ndarray:
     return np.full(like.shape, np.frombuffer(bytes([byte]) * dtype.itemsize, dtype)[0])
+
+
+def _lanes(mask: Any, ptrs: TensorHandle) -> np.ndarray:
+    """`mask` is a handle, or from a block pointer a bare array."""
+    lanes = np.asarray(mask.data, bool)
+    return lanes if lanes.shape == ptrs.data.shape else np.broadcast_to(lanes, ptrs.data.shape)
 
 
 def _outside(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
@@ -35,7 +42,7 @@ def install(vendor: Vendor) -> None:
     to_pointer, cast = builder.create_int_to_ptr, builder.cast_impl
     reduce = interpreter.ReduceOps.apply_impl
 
-    def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any) -> TensorHandle:
+    def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
         element = ptrs.get_element_ty()
         dtype = interpreter._get_np_dtype(element)
         limits.check_tile(vendor, ptrs.data.size * dtype.itemsize, STATE.warps)
@@ -44,13 +51,29 @@ def install(vendor: Vendor) -> None:
         if (stray := _outside(ptrs.data, mask.data)) is not None:
             garbage = _filled(ptrs.data, STATE.outside_byte, dtype)
             other = TensorHandle(np.where(stray, garbage, other.data), element)
-            mask = TensorHandle(mask.data.astype(bool) & ~stray, tl.int1)
-        return load(self, ptrs, mask, other, *rest)
+            mask = TensorHandle(_lanes(mask, ptrs) & ~stray, tl.int1)
+        if named.get("is_volatile", rest[2:] == (True,)):
+            STATE.races.stop()
+        if (lanes := _lanes(mask, ptrs)).any():
+            STATE.note_tile(ptrs.data.flat[0])
+        if (old := STATE.races.redirect(ptrs.data, lanes)) is not None:
+            ptrs, STATE.raced = TensorHandle(old, ptrs.dtype), True
+        return load(self, ptrs, mask, other, *rest, **named)
 
-    def masked_store(self: Any, ptrs: Any, value: Any, mask: Any, *rest: Any) -> None:
+    def masked_store(self: Any, ptrs: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> None:
         if (stray := _outside(ptrs.data, mask.data)) is not None:
             raise StrayWriteError(f"a store of {stray.sum()} element(s) lands outside every tensor")
-        store(self, ptrs, value, mask, *rest)
+        if (lanes := _lanes(mask, ptrs)).any():
+            STATE.note_tile(ptrs.data.flat[0])
+        STATE.races.note_store(ptrs.data, lanes)
+        store(self, ptrs, value, mask, *rest, **named)
+
+    def ordering(atomic: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **named: Any) -> Any:
+            STATE.races.stop()
+            return atomic(*args, **named)
+
+        return call
 
     def int_to_ptr(self: Any, *args: Any) -> TensorHandle:
         STATE.storages = []  # it may point at a tensor that is no argument
@@ -68,4 +91,6 @@ def install(vendor: Vendor) -> None:
 
     builder.create_masked_load, builder.create_masked_store = masked_load, masked_store
     builder.create_int_to_ptr, builder.cast_impl = int_to_ptr, cast_impl
+    builder.create_atomic_rmw = ordering(builder.create_atomic_rmw)
+    builder.create_atomic_cas = ordering(builder.create_atomic_cas)
     interpreter.ReduceOps.apply_impl = reduce_impl

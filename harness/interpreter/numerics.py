@@ -1,6 +1,7 @@
 """Arithmetic as a card does it: bfloat16 that rounds, a maximum that drops NaN, libdevice."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("floor", "ceil", "isnan", "isinf", "abs")},
     **{"fast_expf": np.exp, "fast_logf": np.log, "fast_log2f": np.log2, "pow": np.power},
     **{"fast_dividef": np.divide, "div_rn": np.divide, "rsqrt": lambda x: 1 / np.sqrt(x)},
+    **{"exp10": lambda x: 10**x, "rcp_rn": np.reciprocal, "fma": lambda a, b, c: a * b + c},
+    **{"erf": np.vectorize(math.erf), "signbit": np.signbit, "finitef": np.isfinite},
 }
 _END_VALUES = (0, -1, 2**31 - 1, -(2**31))
 
@@ -51,6 +54,7 @@ def _mend_bfloat16() -> None:
     """The interpreter keeps bfloat16 as uint16: it truncates, and does integer arithmetic."""
     builder = InterpreterBuilder
     cast, binary, unary = builder.cast_impl, builder.binary_op, builder.unary_op
+    fma, dot = builder.create_fma, builder.create_dot
 
     def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
         wide = _widen(source)
@@ -65,6 +69,12 @@ def _mend_bfloat16() -> None:
     def unary_op(self: Any, a: TensorHandle, op: Any) -> TensorHandle:
         return _narrow(op(_widen(a).data)) if a.dtype.scalar == tl.bfloat16 else unary(self, a, op)
 
+    def create_fma(self: Any, *operands: TensorHandle) -> TensorHandle:
+        result = fma(self, *map(_widen, operands))
+        return _narrow(result.data) if operands[2].dtype.scalar == tl.bfloat16 else result
+
+    builder.create_fma = create_fma
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     builder.cast_impl, builder.binary_op, builder.unary_op = cast_impl, binary_op, unary_op
     builder.get_bf16 = lambda self, value: _narrow(np.array([value]))
     builder.create_fneg = lambda self, a: self.unary_op(a, np.negative)
@@ -114,6 +124,7 @@ def _provide_libdevice() -> None:
             tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]
             result = _LIBDEVICE[name](*(tensor.handle.data for tensor in tensors))
             dtype = tl.int1 if result.dtype == bool else tensors[0].dtype
+            result = result.astype(interpreter._get_np_dtype(dtype))
             if any(tensor.type.is_block() for tensor in tensors):
                 return _tensor(result, dtype)
             return tl.tensor(TensorHandle(result, dtype), dtype)
@@ -132,7 +143,7 @@ def _plant_extremes() -> None:
 
     def philox_impl(*args: Any, **kwargs: Any) -> Any:
         words = rounds(*args, **kwargs)
-        for word in words if STATE.extremes else ():
+        for word in words if STATE.takes_extremes() else ():
             data = word.handle.data = word.handle.data.copy()
             data.flat[: len(_END_VALUES)] = np.array(_END_VALUES).astype(data.dtype)
         return words

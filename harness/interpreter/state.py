@@ -1,7 +1,10 @@
 """What the judge tells the interpreter about the call in hand, and what it may hear back."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from .races import Races
 
 
 class StrayWriteError(Exception):
@@ -16,11 +19,29 @@ class NeedsCardError(Exception):
 class State:
     masked_byte: int = 0  # what a masked lane with no `other` holds
     outside_byte: int = 0  # what a load outside every tensor gives
-    extremes: bool = False  # whether Philox gives its end values
-    programs_left: float = float("inf")
+    extremes: int = 0  # how many more times a source of random bits gives its end values
+    programs_left: float = math.inf
+    tiles_left: float = math.inf
+    tiles: set[int] = field(default_factory=set)  # the first address of each, in this launch
     on_progress: Callable[[], None] = lambda: None
     warps: int = 4
     storages: list[tuple[int, int]] = field(default_factory=list)  # empty: addresses are unchecked
+    races: Races = field(default_factory=Races)
+    raced: bool = False  # whether a program has read what another of its launch wrote
+
+    def note_tile(self, address: int) -> None:
+        """A loop that reaches new memory is slow here, but no hang."""
+        if address not in self.tiles:
+            self.tiles.add(address)
+            self.tiles_left -= 1
+            if self.tiles_left < 0:
+                raise NeedsCardError("the call loops over more tiles than the interpreter can bear")
+            self.on_progress()
+
+    def takes_extremes(self) -> bool:
+        """Not every time, since a right sampler may draw again until it gets no zero."""
+        self.extremes -= 1
+        return self.extremes >= 0
 
 
 STATE = State()

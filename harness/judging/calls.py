@@ -19,8 +19,11 @@ from .guards import Allocations, Guarded, Poison
 
 T = TypeVar("T")
 
-_PROGRAMS = 2500  # a call; at a few milliseconds each, more would hold up the run
+# For a call in the interpreter. At a millisecond or more each, more would hold up the run.
+_PROGRAMS, _TILES = 2500, 25_000
+_FORCED_DRAWS = 8
 _NEEDS_CARD = ("CPU Generator does not use offset", "not compiled with CUDA", "no NVIDIA driver")
+_NOT_INTERPRETED = ("'InterpreterBuilder' object has no", "Unsupported data type", "`_semantic`")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Called:
     result: Any
     faults: list[Fault]
     dispatches: set[str]
+    raced: bool
 
 
 def describe(error: BaseException) -> str:
@@ -79,7 +83,7 @@ def root_cause(error: BaseException) -> BaseException:
 @contextlib.contextmanager
 def attempt(subject: Subject) -> Iterator[None]:
     """Run the user's code to its end on the device, and turn its exceptions into outcomes."""
-    STATE.programs_left = _PROGRAMS
+    STATE.programs_left, STATE.tiles_left = _PROGRAMS, _TILES
     try:
         with subject.watched():
             yield
@@ -89,7 +93,8 @@ def attempt(subject: Subject) -> Iterator[None]:
     except BaseException as error:
         raise _ending(subject.adapter, error) from None
     finally:
-        STATE.programs_left = math.inf  # the API's caller goes on to launch kernels of its own
+        # The API's caller goes on to launch kernels of its own.
+        STATE.programs_left, STATE.tiles_left, STATE.extremes = math.inf, math.inf, 0
 
 
 def _ending(adapter: Adapter, error: BaseException) -> CaseEndedError:
@@ -106,11 +111,18 @@ def _ending(adapter: Adapter, error: BaseException) -> CaseEndedError:
     if "exceeds triton maximum tensor numel" in text or "[CUDA]: invalid argument" in text:
         return CaseEndedError(failed("launch_limit", text))
     lacks_card = not adapter.on_card and any(sign in text for sign in _NEEDS_CARD)
-    if isinstance(root, NeedsCardError) or lacks_card:
+    if isinstance(root, NeedsCardError) or lacks_card or _interpreter_lacks(error):
         return CaseEndedError(Outcome(NOT_CHECKED, reason=f"needs a card: {root}"))
     if isinstance(root, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return CaseEndedError(failed("out_of_memory", text))
     return ImplementationError(root if type(error).__name__ == "InterpreterError" else error)
+
+
+def _interpreter_lacks(error: BaseException) -> bool:
+    """Whether a kernel has used a part of the language that only the compiler has."""
+    root = root_cause(error)
+    signs = isinstance(root, NotImplementedError) or any(s in str(root) for s in _NOT_INTERPRETED)
+    return signs and type(error).__name__ == "InterpreterError"
 
 
 def call(
@@ -118,8 +130,8 @@ def call(
 ) -> Called:
     args, kwargs = subject.spec.call_args(case, [guarded.tensor for guarded in inputs])
     STATE.masked_byte, STATE.outside_byte = poison.masked, poison.around
-    STATE.extremes = case.scenario == EXTREMES
-    allocations = Allocations(subject.adapter.device, poison.fresh, STATE.extremes)
+    STATE.extremes, STATE.raced = _FORCED_DRAWS * (case.scenario == EXTREMES), False
+    allocations = Allocations(subject.adapter.device, poison.fresh)
     with attempt(subject), allocations:
         result = subject.function(*args, **kwargs, **extra)
     faults = list(allocations.faults())
@@ -128,4 +140,4 @@ def call(
             faults.append(
                 Fault("stray_write", f"memory outside the elements of {name} was written")
             )
-    return Called(result, faults, allocations.dispatches)
+    return Called(result, faults, allocations.dispatches, STATE.raced)

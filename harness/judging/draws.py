@@ -14,6 +14,7 @@ ALPHA = 1e-13
 # probability by up to this much.
 RESOLUTION = 2.0**-20
 _SAMPLE = 2**24
+_CORRELATED = 2**18  # the draws that are tried at every distance
 
 Complaint = tuple[str, str, str]  # the kind of fault, what came, what was due
 
@@ -28,6 +29,12 @@ def _unlikely(count: int, trials: int, low: float, high: float) -> bool:
         return True
     sides = ((share, chance), (1 - share, 1 - chance))
     return trials * sum(a * math.log(a / b) for a, b in sides if a) > math.log(2 / ALPHA)
+
+
+def _unlikely_mean(ratio: float, draws: int) -> bool:
+    """`ratio` is their mean over the due one, which rounding and a fast logarithm move a little."""
+    ratio = min(max(1, ratio - 2e-4), ratio + 2e-4)
+    return 0 < ratio < math.inf and draws * (ratio - 1 - math.log(ratio)) > math.log(2 / ALPHA)
 
 
 def judge_range(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
@@ -59,7 +66,9 @@ def judge_distribution(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
     chances = (-torch.expm1(-lambd * (edges.double() + above.double()) / 2)).tolist()
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
     bins = sum(
-        torch.bucketize(part.to(wide), edges.to(x.device, wide)).bincount(minlength=len(edges) + 1)
+        torch.bucketize(part.to(wide).contiguous(), edges.to(x.device, wide)).bincount(
+            minlength=len(edges) + 1
+        )
         for part in x.reshape(-1).split(_SAMPLE)
     )
     counts = torch.as_tensor(bins).cumsum(0).tolist()[:-1]
@@ -68,11 +77,21 @@ def judge_distribution(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
     for (left, below, before), (edge, count, chance) in zip(points, points[1:], strict=False):  # noqa: RUF007
         tests.append((f"from {left:.4g} to {edge:.4g}", count - below, chance - before))
     wrong = [t for t in tests if _unlikely(t[1], size, t[2] - RESOLUTION, t[2] + RESOLUTION)]
+    sample = x.reshape(-1)[:_SAMPLE]
+    mean = sample.to(wide).mean().item()
     if wrong:
         where, count, chance = max(wrong, key=lambda test: abs(test[1] / size - test[2]))
-        mean = x.reshape(-1)[:_SAMPLE].double().mean().item()
         came = f"{count / size:.4%} of {size} draws are {where}, and their mean is {mean:.4g}"
         yield "distribution", came, f"{chance:.4%}, and a mean of {1 / lambd:.4g}"
+    elif x.itemsize > 2:  # half precision is too coarse for these
+        ties = max(int((sample == sample.max()).sum()) - 1, 0)
+        if _unlikely_mean(mean * lambd, len(sample)):
+            yield "distribution", f"a mean of {mean:.5g} in {len(sample)} draws", f"{1 / lambd:.5g}"
+        elif _unlikely(ties, len(sample), 0, RESOLUTION):
+            came = f"the largest of {len(sample)} draws, {sample.max():.4g}, comes {ties + 1} times"
+            yield "distribution", came, "a tail that is not cut off"
+        elif x.itemsize == 8 and size >= 16 and torch.equal(sample.float().double(), sample):
+            yield "distribution", "every draw is a float32", "the precision of float64"
 
 
 def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Complaint]:
@@ -104,6 +123,8 @@ def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Comp
             yield "repeats", came, f"under {chance:.2%}, by chance"
             return
     high = draws.float() > math.log(2) / lambd
+    if _unlikely(int(high.sum()), len(high), 0.498, 0.502):
+        return  # the distribution is wrong, and the tests below would take that for dependence
     for lag in (1, 2, 3, 4) if len(calls) == 1 else (len(ends[0]),):
         pairs = high[: len(high) // (2 * lag) * 2 * lag].view(-1, 2, lag)
         agree = int((pairs[:, 0] == pairs[:, 1]).sum())
@@ -113,6 +134,18 @@ def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Comp
             )
             yield "repeats", f"{came} of the time, {where}", "50%"
             return
+    if lag := _related_lag(high[:_CORRELATED].cpu()):
+        yield "repeats", f"draws {lag} apart are correlated, {where}", "independent draws"
+
+
+def _related_lag(high: torch.Tensor) -> int:
+    """A distance at which draws are too often on one side of the median, or too rarely; or 0."""
+    size = len(high)
+    spectrum = torch.fft.rfft(high.double() * 2 - 1, 2 ** (2 * size).bit_length())
+    sums, pairs = torch.fft.irfft(spectrum.abs().square())[1:size], torch.arange(size - 1, 0, -1)
+    # Hoeffding's bound, on each of two sets of pairs that share no draw.
+    excess = sums.abs() - 2 * ((pairs + 1) * math.log(4 * size / ALPHA)).sqrt() - 0.001 * pairs
+    return int(excess.argmax()) + 1 if (excess > 0).any() else 0
 
 
 def judge_draws(x: torch.Tensor, lambd: float) -> list[Complaint]:
@@ -148,6 +181,8 @@ def judge_sampler(
     second = draw()
     if not any(kind == "repeats" for kind, _, _ in complaints):
         complaints += judge_independence([first, second], lambd)
+    if not complaints and first.numel() < _SAMPLE:  # twice the draws show a smaller error
+        complaints += judge_distribution(torch.cat([first.reshape(-1), second.reshape(-1)]), lambd)
     if first.numel() > 2**15:  # seeding does not depend on the size, and calls are dear
         return complaints
     default.manual_seed(seed + 2)

@@ -35,6 +35,8 @@ KINDS = {
     "in_place": ("contract", "an in-place op does not return its argument or raise its version"),
 }
 
+RACE_HINT = "a program reads what another writes in the same launch, with no atomic between them"
+
 PASS, FAULT, KNOWN = "pass", "fault", "known_failure"
 UNSUPPORTED, NOT_CHECKED, NOT_PROVIDED = "unsupported", "not_checked", "not_provided"
 ERROR = "error"  # the harness itself, or a user's spec, failed on the case
@@ -62,6 +64,10 @@ class Outcome:
     max_abs_error: float | None = None
     aten_error_ratio: float | None = None
     dispatches: tuple[str, ...] = ()  # the aten ops that the implementation computed with
+
+    def showing(self, kind: str) -> list[Fault]:
+        """The faults that may be one of `kind` in a new form: all but others of the contract."""
+        return [f for f in self.faults if f.kind == kind or KINDS[f.kind][0] != "contract"]
 
     def fault(self, kind: str) -> Fault | None:
         return next((fault for fault in self.faults if fault.kind == kind), None)

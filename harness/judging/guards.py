@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..cases.layouts import Placement, place
+from ..interpreter.state import STATE
 from .faults import Fault
 
 _BAND = 2**14  # bytes; a multiple of every allocator's alignment
@@ -94,9 +95,9 @@ def guard_input(values: torch.Tensor, layout: str, device: torch.device, byte: i
 class Allocations(TorchDispatchMode):
     """While active, new tensors are guarded and poisoned, and aten's arithmetic is noted."""
 
-    def __init__(self, device: torch.device, byte: int, extremes: bool = False) -> None:
+    def __init__(self, device: torch.device, byte: int) -> None:
         super().__init__()
-        self._device, self._byte, self._extremes = device, byte, extremes
+        self._device, self._byte = device, byte
         self._guarded: list[Guarded] = []
         self._overrun = False
         self.dispatches: set[str] = set()
@@ -113,7 +114,7 @@ class Allocations(TorchDispatchMode):
         name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
         if name in _COMPUTING and func.namespace == "aten":
             self.dispatches.add(name)
-        if name in _UNIFORMS and self._extremes and result.numel():
+        if name in _UNIFORMS and result.numel() and STATE.takes_extremes():
             result[(0,) * result.dim()] = 0.0
         if name not in _ALLOCATORS and name not in _FILLS:
             return result

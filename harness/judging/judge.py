@@ -14,7 +14,7 @@ from ..vendors.adapters import Card
 from . import guards, streams
 from .calls import ImplementationError, Subject, call, describe
 from .contract import Contract, contract_of, form_faults
-from .faults import NOT_CHECKED, PASS, CaseEndedError, Fault, Outcome, failed, outcome_of
+from .faults import NOT_CHECKED, PASS, RACE_HINT, CaseEndedError, Fault, Outcome, failed, outcome_of
 from .guards import Guarded, Poison, bits_of
 from .sampling import judge_sampling
 from .values import Tally, compare
@@ -117,10 +117,10 @@ def _judge_values(subject: Subject, case: Case, dtype: torch.dtype) -> Outcome:
         for fault in tally.faults.values():
             fault = _cause_of(fault, subject, each, inputs, values)
             later = tallies and fault.kind in ("wrong_value", "non_finite", "unwritten")
-            hint = "; ".join(
-                filter(None, [fault.hint, "the call before it was right" * bool(later)])
-            )
-            faults.append(dataclasses.replace(fault, hint=hint))
+            hints = [fault.hint, "the call before it was right" * bool(later)]
+            hints += [RACE_HINT * called.raced]
+            hints += ["aten is outside the bound here too" for aten in atens if aten.faults]
+            faults.append(dataclasses.replace(fault, hint="; ".join(filter(None, hints))))
         tallies.append(tally)
         if "wrong_shape" not in tally.faults:
             faults += form_faults(spec, called.result, dtype)

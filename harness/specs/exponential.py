@@ -37,7 +37,9 @@ class Exponential(Spec):
             yield self.case((2**24 + 3,), 0, dtype).but(lambd=1.5)
             if dtype != "float16":  # where a right draw may round to zero
                 yield self.case((4096,), 0, dtype).but(scenario=EXTREMES)
-        yield self.case((2**19 + 1,))
+        yield from (self.case((size + 1,)) for size in (2**19, 2**20))
+        for own in (None, True):  # as `torch.seed()` gives
+            yield self.case((300,)).but(seed=2**63 + 2**31, generator=own)
         for size in (1, 2, 3, 5, 64, 255, 1024, 1025, 4097, 32768):
             yield self.case((size,))
         yield self.case((32768,)).but(generator=True)

@@ -79,7 +79,7 @@ def _dims(spec: "Spec") -> Iterator[Case]:
         yield from (spec.case(shape, dim) for dim in range(-len(shape), len(shape)))
     for shape, dim in (((257, 8), 1), ((1031, 3), 1), ((3, 1031), 0), ((130, 5, 3), 1)):
         yield spec.case(shape, dim)
-    for shape, dim in (((70, 300), 1), ((270, 4100), 1), ((300, 130), 0), ((3, 1100, 70), -2)):
+    for shape, dim in (((1031, 300), 1), ((270, 4100), 1), ((300, 130), 0), ((3, 1100, 70), -2)):
         yield spec.case(shape, dim)
     for shape, dim in (((70000, 3), 1), ((2, 3, 70000), 1), ((70000, 2, 2), 1), ((70001, 2), 0)):
         yield spec.case(shape, dim)

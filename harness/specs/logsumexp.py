@@ -1,6 +1,6 @@
 """`logsumexp(x, dim, keepdim=False)`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ class LogSumExp(Spec):
     name = "logsumexp"
     positional = ("dim", "keepdim")
     dtypes = FLOATS + INTEGERS
-    recipes = RECIPES
+    recipes = (*RECIPES, "log_shares")
     reduces = many_dims = True
 
     def aten(self, x: torch.Tensor, dim: int | list[int], keepdim: bool = False) -> torch.Tensor:
@@ -36,6 +36,9 @@ class LogSumExp(Spec):
             ref = x.logsumexp(dims, keepdim=True) if dims else x
         own = C * acc.eps * (1 + finite(ref).abs()) + C * acc.eps * exps.top.abs()
         return Expected(ref, own + exps.relative_error + acc.tiny)
+
+    def recipes_for(self, case: Case) -> Sequence[str]:
+        return self.recipes if case.dtype in FLOATS else ("integers", "odd")
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
         one, span = strategies.dims(len(case.shape)), max(len(case.shape), 1)
@@ -57,6 +60,11 @@ class LogSumExp(Spec):
         cube = self.case((3, 5, 7))
         for dim in (1, -1, (0,), (0, 1), (0, 2), (-1, 0), (0, 1, 2), (1, 1), (1, -2), ()):
             yield from (cube.but(dim=dim, keepdim=keepdim) for keepdim in (None, True))
+        for dim in ((0, 2, 3), (3, 0, 1), (1, 3), (1, 2)):
+            yield self.case((2, 3, 4, 5)).but(dim=dim)
+        for dtype in ("float16", "bfloat16"):
+            for shape, along in (((3, 66000), 1), ((4200, 3), 0), ((5, 6, 7), (0, 2))):
+                yield self.case(shape, 0, dtype).but(dim=along, values="log_shares")
         for values in ("masked_rows", "inf", "nan_masked", "far"):
             yield cube.but(dim=(0, 2), values=values)
         yield cube.but(dim=(1, 2), layouts=["stepped"])

@@ -16,13 +16,17 @@ from .rounding import accumulator, extended, finite, total
 from .spec import Expected, Spec
 
 _CASTS = (None, None, None, "float32", "float64", "float16", "bfloat16", "int64", "int32")
+_EXTREME = ("swing", "overflow", "underflow")
 
 
 class ProdDim(Spec):
     name = "prod_dim"
     positional: tuple[str, ...] = ("dim", "keepdim")
     dtypes = FLOATS + INTEGERS
-    recipes = ("near_one", "powers_of_two", "swing", "zero_factor", "inf_factor", "nan_factor")
+    recipes = (
+        *("near_one", "powers_of_two", "swing", "zero_factor", "inf_factor", "nan_factor"),
+        *("overflow", "underflow"),
+    )
     reduces = casts = in_any_pieces = True
 
     def aten(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -53,14 +57,15 @@ class ProdDim(Spec):
     def recipes_for(self, case: Case) -> Sequence[str]:
         to_float = self.result_dtype(case) in FLOATS
         if case.dtype in FLOATS:
-            return self.recipes if to_float else ("small",)
+            other = {"bool": ("truthy",), "uint8": ()}.get(self.result_dtype(case), ("signed",))
+            return self.recipes if to_float else ("small", *other)
         return ("powers_of_two",) if to_float else ("odd", "small", "powers_of_two")
 
     def sound(self, case: Case) -> bool:
         # A factor that is repeated along the row could overflow in one order and not in another.
         strides = place(case.shape, case.layout(0)).strides
         repeats = math.prod(case.shape[dim] for dim in self.dims(case) if not strides[dim])
-        if self.result_dtype(case) in FLOATS and repeats > (1 if case.values == "swing" else 3):
+        if self.result_dtype(case) in FLOATS and repeats > (1 if case.values in _EXTREME else 3):
             return False
         return case.values in self.recipes_for(case)
 
@@ -78,7 +83,8 @@ class ProdDim(Spec):
         for source in ("float32", "float16", "int8", "int64", "bool"):
             for dtype in (*_CASTS[3:], "int8", "bool"):
                 case = self.case((3, 9), 1, source).with_args(dtype=dtype)
-                yield case.but(values=self.recipes_for(case)[0])
+                recipes = self.recipes_for(case)[: 1 if dtype in FLOATS else None]
+                yield from (case.but(values=recipe) for recipe in recipes)
         for source, dtype in (("float32", "float16"), ("float16", "float32")):
             yield from (case.with_args(dtype=dtype) for case in fixed.path_cases(self, source))
         yield from (self.case(shape, 0, "int8") for shape in ((), (0, 3), (2,)))

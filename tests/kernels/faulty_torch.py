@@ -258,10 +258,48 @@ def caches_by_address(x, dim, half_to_float=False):
     return _last["out"].clone()
 
 
+def plan_cached_without_dim(x, dim, half_to_float=False):
+    right.log_softmax(x, dim, half_to_float)
+    return right.log_softmax(x, _last.setdefault(x.shape, dim), half_to_float)
+
+
 @faulty("log_softmax", "output_reused")
 def one_output_buffer(x, dim, half_to_float=False):
     out = right.log_softmax(x, dim, half_to_float)
     return _last.setdefault((out.shape, out.dtype), out).copy_(out)
+
+
+@faulty("logsumexp", "wrong_value")
+def rounds_between_dims(x, dim, keepdim=False):
+    out = right.logsumexp(x, dim, keepdim)
+    if isinstance(dim, int) or len(dim) < 2:
+        return out
+    for one in dim:
+        x = right.logsumexp(x, one, True)
+    return x.view(out.shape)
+
+
+@faulty("logsumexp", "wrong_value")
+def bytes_read_as_signed(x, dim, keepdim=False):
+    return right.logsumexp(x.to(torch.int8) if x.dtype == torch.uint8 else x, dim, keepdim)
+
+
+@faulty("prod", "wrong_value")
+def saturates(x, *, dtype=None):
+    out = right.prod(x, dtype=dtype)
+    return out.clamp(-65504, 65504) if out.dtype == torch.float16 and x.isfinite().all() else out
+
+
+@faulty("prod", "wrong_value")
+def flushes_half_subnormals(x, *, dtype=None):
+    out = right.prod(x, dtype=dtype)
+    return out * (out.abs() >= 2**-14) if out.dtype == torch.float16 else out
+
+
+@faulty("prod", "wrong_value")
+def cast_rounds_down(x, *, dtype=None):
+    floors = dtype == torch.int64 and x.is_floating_point()
+    return right.prod(x.floor() if floors else x, dtype=dtype)
 
 
 def sampled(x, lambd, generator, transform):
@@ -288,6 +326,36 @@ def tail_cut_off(x, lambd=1.0, *, generator=None):
 @faulty("exponential_", "distribution")
 def rate_taken_as_scale(x, lambd=1.0, *, generator=None):
     return sampled(x, lambd, generator, lambda e: e * min(lambd, 100) ** 2)
+
+
+@faulty("exponential_", "distribution")
+def uniform_clamped(x, lambd=1.0, *, generator=None):
+    return sampled(x, lambd, generator, lambda e: e.clamp(max=11))
+
+
+@faulty("exponential_", "distribution")
+def rate_off_by_a_hundredth(x, lambd=1.0, *, generator=None):
+    return sampled(x, lambd, generator, lambda e: e * 1.01)
+
+
+@faulty("exponential_", "distribution")
+def float64_drawn_in_float32(x, lambd=1.0, *, generator=None):
+    return sampled(x, lambd, generator, lambda e: e.float())
+
+
+@faulty("exponential_", "raised")
+def seed_must_fit_int32(x, lambd=1.0, *, generator=None):
+    torch.tensor((generator or torch.default_generator).initial_seed(), dtype=torch.int32)
+    return right.exponential_(x, lambd, generator=generator)
+
+
+@faulty("exponential_", "repeats")
+def each_uniform_used_twice(x, lambd=1.0, *, generator=None):
+    def mirror(e):
+        half = e.reshape(-1)[: (e.numel() + 1) // 2]
+        return torch.cat([half, -torch.log(-torch.expm1(-half))])[: e.numel()].view(e.shape)
+
+    return sampled(x, lambd, generator, mirror)
 
 
 @faulty("exponential_", "repeats")

@@ -116,3 +116,29 @@ def ptx_kernel(ptr):
 def holds_ptx(x, dim, half_to_float=False):
     ptx_kernel[(1,)](torch.zeros(2, device=x.device))
     return right.log_softmax(x, dim, half_to_float)
+
+
+@triton.jit
+def add_kernel(g_ptr, out_ptr, n, ATOMIC: tl.constexpr):
+    row, at = tl.program_id(0), tl.program_id(1) * 32 + tl.arange(0, 32)
+    part = tl.sum(tl.load(g_ptr + row * n + at, at < n, other=0))
+    if ATOMIC:
+        tl.atomic_add(out_ptr + row, part)
+    else:
+        tl.store(out_ptr + row, tl.load(out_ptr + row) + part)
+
+
+def summed_by(kernel, atomic):
+    def log_softmax_backward(g, y, dim, dtype):
+        if g.shape != (5, 37) or dim != -1 or g.dtype != torch.float32:
+            return right.log_softmax_backward(g, y, dim, dtype)
+        sums = torch.zeros(5, 1, device=g.device)
+        kernel[(5, 2)](g.contiguous(), sums, 37, atomic)
+        return (g - y.exp() * sums).to(dtype).contiguous()
+
+    return log_softmax_backward
+
+
+CONFIGS = [triton.Config({}, num_warps=warps) for warps in (1, 2)]
+adds_with_no_atomic = summed_by(add_kernel, False)
+trials_are_not_reset = summed_by(triton.autotune(CONFIGS, ["n"])(add_kernel), True)
