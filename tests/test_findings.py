@@ -34,6 +34,7 @@ def test_failures_of_one_cause_are_one_finding_with_the_smallest_input(project):
         ("faulty_torch", "caches_by_address", "log_softmax", False),
         ("faulty_torch", "asserts_on_dim", "log_softmax", False),
         ("faulty_torch", "generator_ignored", "exponential_", False),
+        ("faulty_torch", "plan_cached_without_dim", "log_softmax", True),
         ("faulty_triton", "load_without_other", "log_softmax_backward", True),
     ],
 )

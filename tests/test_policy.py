@@ -3,8 +3,13 @@
 import shutil
 
 import pytest
+import torch
 
 from conftest import KERNELS, ROOT, kinds_of
+from harness import Op
+from harness.judging.calls import Subject
+from harness.judging.judge import judge
+from harness.vendors.adapters import adapter_for
 
 QUICK = ("--profile", "quick", "--op", "log_softmax", "--dtype", "float32")
 FAULTY = KERNELS / "faulty_torch.py"
@@ -75,6 +80,25 @@ def test_a_fault_in_the_users_own_op_is_found(project):
     (project.folder / "c.csv").write_text("op,shape,dtype,strides\nrms_norm,3x5,fp32,1x3\n")
     answer = project.check("mine.py", "--spec", "mine.py", "--op", "rms_norm", "--cases", "c.csv")
     assert "a strided x" in answer["faults"][0]["suggests"]
+
+
+@pytest.mark.parametrize(
+    ("variance", "shape", "values", "right"),
+    [
+        (lambda x, mean: (x - mean).square().mean(-1, True), (70000, 3), "positive", True),
+        (lambda x, mean: (x - mean).square().mean(-1, True), (5, 37), "offset", True),
+        (lambda x, mean: x.square().mean(-1, True) - mean * mean, (5, 37), "offset", False),
+    ],
+)
+def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, values, right):
+    def layer_norm(x):
+        mean = x.mean(-1, True)
+        return (x - mean) * (variance(x, mean) + 1e-5).rsqrt()
+
+    op = Op("layer_norm", lambda x: torch.layer_norm(x, x.shape[-1:]))
+    outcome = judge(Subject(op, layer_norm, adapter_for("cpu")), op.case(shape).but(values=values))
+    assert values in op.recipes
+    assert (outcome.status == "pass") == right
 
 
 @pytest.mark.parametrize("init", [True, False])

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
 from . import repro
 from .findings import Finding, find_causes
+from .history import CallLog, calls_needed
 from .policy import parse_supports
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class Checker:
         configured = {} if self.name == OURS else session.settings.supports
         self._supports = parse_supports({**declared, **configured}, session.all_specs)
         self._whole_card = threading.Lock()
+        self._log = CallLog()
         self._hangs: collections.Counter[str] = collections.Counter()
 
     def cannot_run(self, case: Case) -> Outcome | None:
@@ -104,6 +106,7 @@ class Checker:
         if outcome.fault("out_of_memory") and self._session.on_card and case.numel < HUGE:
             with self._whole_card:  # a huge case of another worker may have had the memory
                 outcome = ask_verdict(*request)
+        self._log.note(worker, case, bool(outcome.faults))
         return self.settle(case, outcome)
 
     def findings(self, outcomes: Iterable[tuple[Case, Outcome]]) -> list[dict[str, Any]]:
@@ -122,6 +125,8 @@ class Checker:
 
             found = find_causes(self.name, self._session.all_specs[key[0]], groups[key], judge)
             for finding in found:
+                if key[1] != "hang":  # each of those has had a new process already
+                    self._try_afresh(worker, finding)
                 self._write_repro(worker, finding)
             return found
 
@@ -131,6 +136,18 @@ class Checker:
         )
         return self._session.add_findings([found for key in order for found in explained[key]])
 
+    def _try_afresh(self, worker: Worker, finding: Finding) -> None:
+        """A repro script starts a new process, where the fault may take earlier calls to show."""
+
+        def fails_after(calls: Sequence[Case]) -> bool:
+            worker.restart()
+            self._log.forget(worker)
+            for call in calls:
+                self._judge(worker, call)
+            return bool(self._judge(worker, finding.case).showing(finding.fault.kind))
+
+        finding.after = calls_needed(finding.case, self._log.before(finding.case), fails_after)
+
     def _write_repro(self, worker: Worker, finding: Finding) -> None:
         case, kind = finding.case, finding.fault.kind
         finding.repro = self._session.new_repro_name(f"{case.op}-{kind}")
@@ -138,7 +155,7 @@ class Checker:
         wait_s = self._session.settings.timeout + (15 if kind == "hang" else 600)
         described = finding.to_json(self._session.all_specs[case.op])
         places = (self._implementation, self._session.spec_files, str(ROOT), str(Path.cwd()))
-        request = repro.Request(case, described, wait_s, *places)
+        request = repro.Request(case, described, wait_s, *places, finding.calls_first)
         path = self._session.writer.run.folder / finding.repro
         try:
             files = worker.ask("write_repro", self.name, self._session.policy.scale(case), request)

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from .shrinking import explains, needs, shrink
 _SHRINK_S = 20.0
 _GROUP_S = 45.0  # for all the causes of one op and kind; after it, causes are named unshrunk
 _MOST_CAUSES = 8
+_TRIES = 30  # of a fault that comes by chance, in its repro script
 
 
 @dataclass
@@ -24,15 +25,27 @@ class Finding:
     needs: list[str]
     cases: list[Case] = field(default_factory=list)
     repro: str = ""  # relative to the run's folder
+    after: Sequence[Case] | None = ()  # the earlier calls that it takes; None if it is by chance
+
+    @property
+    def calls_first(self) -> tuple[Case, ...]:
+        return (self.case,) * _TRIES if self.after is None else tuple(self.after)
+
+    def _wants(self) -> str:
+        if self.after is None:
+            return "it did not come again in a new process, so it may be a race"
+        if self.after:
+            calls = self.after[0].id if len(self.after) == 1 else f"{len(self.after)} other cases"
+            return f"it comes only after {calls}, so some state is kept between calls"
+        return f"takes {', '.join(self.needs)}" if self.needs else ""
 
     def to_json(self, spec: Spec) -> dict[str, Any]:
         category, meaning = KINDS[self.fault.kind]
-        wants = f"takes {', '.join(self.needs)}" if self.needs else ""
         return {
             **{"impl": self.impl, "op": self.case.op, "kind": self.fault.kind, "class": category},
             **{"meaning": meaning, "call": call_text(spec, self.case), "case_id": self.case.id},
             **{"case": self.case.to_json(), "came": self.fault.came, "due": self.fault.due},
-            "suggests": "; ".join(filter(None, [self.fault.hint, wants])),
+            "suggests": "; ".join(filter(None, [self.fault.hint, self._wants()])),
             "dtypes": sorted({case.dtype for case in self.cases}),
             **{"cases": len(self.cases), "repro": self.repro},
         }
@@ -40,10 +53,10 @@ class Finding:
 
 def call_text(spec: Spec, case: Case) -> str:
     tensors = []
-    for index, name in enumerate(spec.tensors):
+    for index, (name, shape) in enumerate(zip(spec.tensors, spec.input_shapes(case), strict=True)):
         notes = [case.layout(index)] * (case.layout(index) != "contiguous")
-        notes += [] if spec.random else [case.values]
-        described = f"{case.dtype}[{', '.join(map(str, case.shape))}]"
+        notes += [] if spec.random else [spec.recipe_of(case, index)]
+        described = f"{case.dtype}[{', '.join(map(str, shape))}]"
         tensors.append(f"{name}: {' '.join([described, *notes])}")
     return f"{case.op}({', '.join([*tensors, *(f'{k}={v}' for k, v in case.args)])})"
 

@@ -1,12 +1,13 @@
 """What a repro script calls when its fault takes the harness's guards to show."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ..cases.case import Case
 from ..errors import HarnessError
 from ..implementations import Implementation
-from ..judging.faults import FAULT, KINDS, PASS
+from ..judging.faults import FAULT, PASS
 from ..workers.pool import Pool
 from ..workers.setup import Setup
 from ..workers.worker import Worker
@@ -25,22 +26,24 @@ def replay(
     emulate: bool,
     spec_files: tuple[str, ...],
     bound_scale: float,
+    after: Sequence[dict[str, Any]] = (),
 ) -> int:
     """The exit status: 1 while the fault stands, 0 once it is mended, 2 if that cannot be told."""
     implementation, names = Implementation(name, path, module), {case["op"]: function}
     setup = Setup((implementation,), vendor, emulate, spec_files=spec_files, names=names)
     try:
         with Pool([Worker(setup)]) as pool:
-            outcome = pool.submit(
-                ask_verdict, name, Case.from_json(case), bound_scale, 30.0
-            ).result()
+            for each in (*after, case):
+                request = (name, Case.from_json(each), bound_scale, 30.0)
+                outcome = pool.submit(ask_verdict, *request).result()
+                if each == case and outcome.showing(kind):
+                    break
     except HarnessError as error:
         print(error, file=sys.stderr)
         return 2
     if outcome.status not in (PASS, FAULT):
         print(f"cannot tell: {outcome.reason}", file=sys.stderr)
         return 2
-    # A fault of the contract alone is another matter; any other may be this one in a new form.
-    standing = [f for f in outcome.faults if f.kind == kind or KINDS[f.kind][0] != "contract"]
+    standing = outcome.showing(kind)
     print("\n".join(f"the fault stands: {f.kind}: {f}" for f in standing) or "mended")
     return 1 if standing else 0

@@ -18,6 +18,7 @@ from ..cases.layouts import lay_out, place
 from ..judging import bound, draws
 from ..judging.calls import Subject
 from ..judging.contract import contract_of
+from ..judging.faults import RACE_HINT
 from ..judging.judge import rounds
 from ..judging.values import dues
 from ..workers.setup import Setup
@@ -37,6 +38,7 @@ class Request:
     spec_files: tuple[str, ...]
     root: str
     cwd: str
+    after: tuple[Case, ...] = ()  # cases to judge first
 
 
 def files(subject: Subject, function: str, setup: Setup, request: Request) -> dict[str, bytes]:
@@ -45,6 +47,8 @@ def files(subject: Subject, function: str, setup: Setup, request: Request) -> di
     guarded = bool(
         kind in _NEED_GUARDS
         or case.scenario
+        or request.after
+        or RACE_HINT in request.finding["suggests"]
         or not setup.implementations[0].path
         or (kind == "launch_limit" and setup.emulate)
         or (case.numel > _MOST_ELEMENTS and not spec.random)
@@ -58,6 +62,7 @@ def files(subject: Subject, function: str, setup: Setup, request: Request) -> di
         finding=request.finding,
         guarded=guarded,
         case=case.to_json(),
+        after=[each.to_json() for each in request.after],
         setup=setup,
         implementation=request.implementation,
         spec_files=request.spec_files,

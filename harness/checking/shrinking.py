@@ -23,6 +23,7 @@ _SPECIAL_VALUES = {
         "full_range",
         "masked_lowest",
         "swing",
+        "overflow",
     ),
 }
 
@@ -108,7 +109,7 @@ def _extents(spec: Spec, case: Case) -> tuple[int, int]:
 def traits(spec: Spec, case: Case) -> list[str]:
     """How a case departs from the plainest. In a shrunk case, that is what the failure needs."""
     rank, dim = len(case.shape), case.arg("dim")
-    found = [f"`{name}=`" for name, _ in case.args if name != "dim"]
+    found = [f"`{name}=`" for name, _ in case.args if name not in spec.required]
     for name, layout in zip(spec.tensors, case.layouts, strict=False):
         if layout != "contiguous":
             found.append(f"a misaligned {name}" if layout == "offset" else f"a strided {name}")
@@ -124,6 +125,7 @@ def traits(spec: Spec, case: Case) -> list[str]:
         "a dim out of range": not in_range,
         "a negative dim": isinstance(dim, int) and dim < 0 and in_range,
         "a dim other than the last": rank > 0 and in_range and rank - 1 not in spec.dims(case),
+        "a seed past 32 bits": case.seed >= 2**32,
         "side streams": case.scenario == STREAMS,
         "another card": case.scenario == OTHER_DEVICE,
     }

@@ -15,6 +15,7 @@ from ..errors import HarnessError
 from .rounding import C, accumulator, finite
 from .spec import Expected, Spec
 
+_TRIALS = 4
 _SHAPES: dict[str, Callable[[tuple[int, ...]], tuple[int, ...]]] = {
     "full": lambda shape: shape,
     "last": lambda shape: shape[-1:],
@@ -37,13 +38,14 @@ class Op(Spec):
         *,
         arguments: Mapping[str, Sequence[Any]] | None = None,
         dtypes: Sequence[str] = FLOATS,
-        values: Sequence[str] = ("normal", "peak", "positive", "wide", "ramp"),
+        values: Sequence[str] = ("normal", "peak", "positive", "wide", "ramp", "offset", "nan"),
         scale: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         self.name, self.dtypes, self.recipes = name, tuple(dtypes), tuple(values)
         self._reference, self._scale = reference, scale
         self._inputs, self._arguments = dict(inputs or {"x": "full"}), dict(arguments or {})
         self.tensors = tuple(self._inputs)
+        self.required = tuple(name for name, given in self._arguments.items() if None not in given)
         if not name.isidentifier():
             raise HarnessError(f"an op's name must be a function's name, which {name!r} is not")
         for what, given, known in (
@@ -68,10 +70,13 @@ class Op(Spec):
     def input_shapes(self, case: Case) -> list[tuple[int, ...]]:
         return [_SHAPES[kind](case.shape) for kind in self._inputs.values()]
 
+    def recipe_of(self, case: Case, tensor: int) -> str:
+        return "normal" if tensor else case.values
+
     def inputs(self, case: Case, device: torch.device) -> list[torch.Tensor]:
         tensors = []
         for index, shape in enumerate(self.input_shapes(case)):
-            recipe = "normal" if index else case.values
+            recipe = self.recipe_of(case, index)
             dims, seed = range(len(shape))[-1:], case.seed + 1000 * index
             made = make_values(recipe, shape, dims, getattr(torch, case.dtype), seed, device)
             tensors.append(place(shape, case.layout(index)).unique(made).expand(shape))
@@ -88,12 +93,26 @@ class Op(Spec):
             size = finite(ref).abs()
             rowwise = ref.shape == inputs[0].shape
             scale = size + (size.mean(-1, keepdim=True) if rowwise else size.mean())
+            scale = scale + self._sensitivity(ref, wide, named)
         slack = (C + math.sqrt(case.shape[-1]) / 2) * acc.eps * scale + acc.tiny
         # Where the formula cancels, its own float32 evaluation shows by how much.
         narrow, _ = self.call_args(case, [tensor.float() for tensor in inputs])
         drift = finite(self._reference(*narrow, **named).double() - ref).abs()
         worst = drift.amax(-1, keepdim=True) if ref.dim() else drift
         return Expected(ref, slack + 4 * worst * (acc.eps / torch.finfo(torch.float32).eps))
+
+    def _sensitivity(self, ref: torch.Tensor, inputs: Any, named: Any) -> torch.Tensor:
+        """How far the result moves for a relative change of 1 in each input, to first order."""
+        step, most = torch.finfo(torch.float32).eps, torch.zeros_like(ref)
+        for trial in range(_TRIALS):
+            moved = []
+            for index, x in enumerate(inputs):
+                noise = make_values(
+                    "normal", x.shape, (), x.dtype, 100 * trial + index + 7, x.device
+                )
+                moved.append(x * (1 + step / 2 * noise))
+            most = most.maximum(finite(self._reference(*moved, **named).double() - ref).abs())
+        return most / step
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
         choices = {name: st.sampled_from(list(given)) for name, given in self._arguments.items()}
@@ -104,7 +123,7 @@ class Op(Spec):
         return super().case(shape, dim, dtype).with_args(**first)
 
     def sound(self, case: Case) -> bool:
-        given = dict(case.args).keys() >= {n for n, c in self._arguments.items() if None not in c}
+        given = dict(case.args).keys() >= set(self.required)
         return super().sound(case) and given and case.dtype in self.dtypes and case.numel < 2**28
 
     def fixed_cases(self) -> Iterator[Case]:

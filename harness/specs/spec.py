@@ -31,6 +31,7 @@ class Spec:
     aliases: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ("x",)
     positional: tuple[str, ...] = ("dim",)  # arguments passed by position, in order
+    required: tuple[str, ...] = ("dim",)
     dtypes: tuple[str, ...] = FLOATS
     recipes: tuple[str, ...] = ("normal",)  # the plainest first
     min_rank = 0
@@ -79,6 +80,9 @@ class Spec:
     def inputs(self, case: Case, device: torch.device) -> list[torch.Tensor]:
         """The values of each tensor, which are then copied into the case's layouts."""
         return [self.values(case, 0, case.values, case.dtype, device)]
+
+    def recipe_of(self, case: Case, tensor: int) -> str:
+        return case.values
 
     def values(
         self, case: Case, tensor: int, recipe: str, dtype: str, device: torch.device
