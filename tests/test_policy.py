@@ -101,6 +101,12 @@ def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, value
     assert (outcome.status == "pass") == right
 
 
+def test_a_serial_sum_is_right_in_a_users_op():
+    op = Op("cumsum", lambda x: x.cumsum(-1))
+    serial = Subject(op, lambda x: torch.from_numpy(x.numpy().cumsum(-1)), adapter_for("cpu"))
+    assert judge(serial, op.case((2, 70001)).but(values="offset")).status == "pass"
+
+
 @pytest.mark.parametrize("init", [True, False])
 def test_the_users_ops_folder_is_not_ours(project, init):
     (folder := project.folder / "ops").mkdir()

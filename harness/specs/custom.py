@@ -1,7 +1,6 @@
 """`Op`: a spec made from a reference function and a description of the inputs."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..cases.case import FLOATS, Case
 from ..cases.layouts import place
 from ..cases.values import RECIPES, make_values
 from ..errors import HarnessError
-from .rounding import C, accumulator, finite
+from .rounding import C, accumulator, finite, sum_error
 from .spec import Expected, Spec
 
 _TRIALS = 4
@@ -21,6 +20,14 @@ _SHAPES: dict[str, Callable[[tuple[int, ...]], tuple[int, ...]]] = {
     "last": lambda shape: shape[-1:],
     "rows": lambda shape: shape[:-1],
 }
+
+
+def _relative_sum_error(inputs: Sequence[torch.Tensor], acc: torch.finfo) -> float:
+    """The most that a right sum of a row of the largest input, or of its squares, is off by."""
+    x = finite(max(inputs, key=lambda tensor: tensor.numel()))
+    dims = (x.dim() - 1,)
+    shares = (sum_error(t, dims, acc) / t.abs().sum(-1, keepdim=True) for t in (x, x * x))
+    return max(float(finite(share).max()) for share in shares) if x.numel() and x.dim() else 0.0
 
 
 class Op(Spec):
@@ -90,11 +97,10 @@ class Op(Spec):
         if self._scale:
             scale = finite(self._scale(ref, *wide, **named)).abs()
         else:
-            size = finite(ref).abs()
+            size = finite(ref).abs() + self._sensitivity(ref, wide, named)
             rowwise = ref.shape == inputs[0].shape
             scale = size + (size.mean(-1, keepdim=True) if rowwise else size.mean())
-            scale = scale + self._sensitivity(ref, wide, named)
-        slack = (C + math.sqrt(case.shape[-1]) / 2) * acc.eps * scale + acc.tiny
+        slack = (C * acc.eps + _relative_sum_error(wide, acc)) * scale + acc.tiny
         # Where the formula cancels, its own float32 evaluation shows by how much.
         narrow, _ = self.call_args(case, [tensor.float() for tensor in inputs])
         drift = finite(self._reference(*narrow, **named).double() - ref).abs()
