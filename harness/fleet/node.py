@@ -27,7 +27,7 @@ def _ask(actor: Any, setup: Setup, method: str, args: tuple[Any, ...], timeout_s
 _FUNCTIONS: dict[str, Any] = {
     "describe": _describe,
     "ask": _ask,
-    "restart": lambda actor: actor.worker.restart(),
+    "restart": lambda actor: actor.worker and actor.worker.restart(),
 }
 
 
