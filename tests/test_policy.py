@@ -107,6 +107,24 @@ def test_a_serial_sum_is_right_in_a_users_op():
     assert judge(serial, op.case((2, 70001)).but(values="offset")).status == "pass"
 
 
+def test_an_op_that_sums_nothing_gets_no_slack_for_a_sum():
+    op = Op("silu", torch.nn.functional.silu)
+    case = op.case((3, 66000)).but(values="offset")
+    for factor, status in ((1, "pass"), (1.00005, "fault")):
+        subject = Subject(op, lambda x, f=factor: x * x.sigmoid() * f, adapter_for("cpu"))
+        assert judge(subject, case).status == status
+
+
+def test_one_element_dropped_from_a_very_long_row_of_a_users_op_shows():
+    def normalised(x, most=None):
+        return x * (x[..., :most].square().sum(-1, True) / x.shape[-1] + 1e-6).rsqrt()
+
+    op = Op("rms_norm", normalised)
+    subject = Subject(op, lambda x: normalised(x, 2**20), adapter_for("cpu"))
+    cases = [case for case in op.fixed_cases() if case.shape == (1, 2**20 + 1)]
+    assert "fault" in {judge(subject, case).status for case in cases}
+
+
 @pytest.mark.parametrize("init", [True, False])
 def test_the_users_ops_folder_is_not_ours(project, init):
     (folder := project.folder / "ops").mkdir()

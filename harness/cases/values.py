@@ -131,6 +131,7 @@ RECIPES: dict[str, Callable[[Cells], torch.Tensor]] = {
     "far": lambda c: torch.full_like(c.index, _far(c), dtype=c.wide),
     "ramp": lambda c: c.col.to(c.wide) * 2.0 ** (6 - c.length.bit_length()),
     "peak": lambda c: c.normal().masked_fill(c.planted(), 24.0),
+    "spike": lambda c: c.normal().masked_fill(c.planted(), min(8.0 * math.isqrt(c.length), 3e4)),
     "dust": lambda c: torch.where(c.planted(), 0.0, -16.7),
     "full_range": lambda c: c.normal() * (torch.finfo(c.dtype).max * 0.125),
     "log_shares": _log_shares,

@@ -1,6 +1,7 @@
 """`Op`: a spec made from a reference function and a description of the inputs."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ from ..cases.layouts import place
 from ..cases.values import RECIPES, make_values
 from ..errors import HarnessError
 from .rounding import C, accumulator, finite, sum_error
-from .spec import Expected, Spec
+from .spec import Backward, Expected, Spec
 
 _TRIALS = 4
+_VALUES = ("normal", "peak", "spike", "positive", "wide", "ramp", "offset", "nan")
 _SHAPES: dict[str, Callable[[tuple[int, ...]], tuple[int, ...]]] = {
     "full": lambda shape: shape,
     "last": lambda shape: shape[-1:],
@@ -28,6 +30,11 @@ def _relative_sum_error(inputs: Sequence[torch.Tensor], acc: torch.finfo) -> flo
     dims = (x.dim() - 1,)
     shares = (sum_error(t, dims, acc) / t.abs().sum(-1, keepdim=True) for t in (x, x * x))
     return max(float(finite(share).max()) for share in shares) if x.numel() and x.dim() else 0.0
+
+
+def _worst_in_row(errors: torch.Tensor) -> torch.Tensor:
+    sizes = finite(errors).abs()
+    return sizes.amax(-1, keepdim=True) if sizes.dim() else sizes
 
 
 class Op(Spec):
@@ -45,7 +52,7 @@ class Op(Spec):
         *,
         arguments: Mapping[str, Sequence[Any]] | None = None,
         dtypes: Sequence[str] = FLOATS,
-        values: Sequence[str] = ("normal", "peak", "positive", "wide", "ramp", "offset", "nan"),
+        values: Sequence[str] = _VALUES,
         scale: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         self.name, self.dtypes, self.recipes = name, tuple(dtypes), tuple(values)
@@ -100,12 +107,43 @@ class Op(Spec):
             size = finite(ref).abs() + self._sensitivity(ref, wide, named)
             rowwise = ref.shape == inputs[0].shape
             scale = size + (size.mean(-1, keepdim=True) if rowwise else size.mean())
-        slack = (C * acc.eps + _relative_sum_error(wide, acc)) * scale + acc.tiny
+        summing = _relative_sum_error(wide, acc) if self._mixes(ref, wide, named) else 0.0
+        slack = (C * acc.eps + summing) * scale + acc.tiny
         # Where the formula cancels, its own float32 evaluation shows by how much.
         narrow, _ = self.call_args(case, [tensor.float() for tensor in inputs])
-        drift = finite(self._reference(*narrow, **named).double() - ref).abs()
-        worst = drift.amax(-1, keepdim=True) if ref.dim() else drift
-        return Expected(ref, slack + 4 * worst * (acc.eps / torch.finfo(torch.float32).eps))
+        drift = _worst_in_row(self._reference(*narrow, **named).double() - ref)
+        return Expected(ref, slack + 4 * drift * (acc.eps / torch.finfo(torch.float32).eps))
+
+    def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
+        due, dtype = at.gradients[tensor], at.inputs[0].dtype
+        # A gradient is linear in the weights, so weights of mixed signs show its terms' size.
+        wide, size = [x.double() for x in at.inputs], finite(due).abs()
+        for trial in range(_TRIALS):
+            mixed = make_values(
+                "normal", at.weights.shape, (), torch.float64, trial + 7, due.device
+            )
+            size = size.maximum(finite(self.backward(case, wide, mixed).gradients[tensor]).abs())
+        scale = size + (size.mean(-1, keepdim=True) if size.dim() else size)
+        terms = max(self.length(case), case.numel // due.numel())  # a weight's sums over the rows
+        eps = (C + math.sqrt(terms)) * accumulator(dtype).eps + 2 * torch.finfo(dtype).eps
+        own = self.backward(case, at.inputs, at.weights).gradients[tensor]
+        return eps * scale + 4 * _worst_in_row(own.double() - due)
+
+    def _mixes(self, ref: torch.Tensor, inputs: Any, named: Any) -> bool:
+        """Whether a result depends on other columns than its own, and so may hold a sum."""
+        length = inputs[0].shape[-1]
+        if ref.shape != inputs[0].shape:
+            return True
+        for side in (0, 1):
+            moves = torch.arange(length, device=ref.device) % 2 == side
+            moved = [
+                x if kind == "rows" else torch.where(moves, 1.5 * x + 0.5, x)
+                for x, kind in zip(inputs, self._inputs.values(), strict=True)
+            ]
+            change = finite(self._reference(*moved, **named).double() - ref)
+            if change[..., ~moves].any():
+                return True
+        return False
 
     def _sensitivity(self, ref: torch.Tensor, inputs: Any, named: Any) -> torch.Tensor:
         """How far the result moves for a relative change of 1 in each input, to first order."""
@@ -134,6 +172,8 @@ class Op(Spec):
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from super().fixed_cases()
+        if "spike" in self.recipes:  # in a long row, a dropped peak hides in the sum's error
+            yield from (self.case((1, n)).but(values="spike") for n in (131072, 2**20 + 1))
         for choice in itertools.product(*self._arguments.values()):
             named = dict(zip(self._arguments, choice, strict=True))
             yield from (self.case((5, 37), -1, dtype).with_args(**named) for dtype in self.dtypes)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from ..cases import strategies
 from ..cases.case import FLOATS, INTEGERS, Case
 from . import fixed
-from .rounding import C, accumulator, extended, finite
+from .rounding import C, accumulator, extended, finite, gradient_error
 from .softmax_family import RECIPES, sum_of_exps
-from .spec import Expected, Spec
+from .spec import Backward, Expected, Spec
 
 
 class LogSumExp(Spec):
@@ -36,6 +36,13 @@ class LogSumExp(Spec):
             ref = x.logsumexp(dims, keepdim=True) if dims else x
         own = C * acc.eps * (1 + finite(ref).abs()) + C * acc.eps * exps.top.abs()
         return Expected(ref, own + exps.relative_error + acc.tiny)
+
+    def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
+        """aten's is `g * exp(x - output)`, where the output and the difference are rounded."""
+        x, output = at.inputs[0], at.output.reshape(self.out_shape(case.but(keepdim=True)))
+        exponents = finite(output).abs() + finite(x - output).abs() if x.itemsize == 2 else 0
+        error = gradient_error(x, self.dims(case), roundings=1 + exponents / 2)
+        return error * finite(at.gradients[0]).abs()
 
     def recipes_for(self, case: Case) -> Sequence[str]:
         return self.recipes if case.dtype in FLOATS else ("integers", "odd")

@@ -12,8 +12,8 @@ from ..cases.case import FLOATS, INTEGERS, Case
 from ..cases.layouts import place
 from ..cases.pieces import PIECE
 from . import fixed
-from .rounding import accumulator, extended, finite, total
-from .spec import Expected, Spec
+from .rounding import accumulator, extended, finite, gradient_error, total
+from .spec import Backward, Expected, Spec
 
 _CASTS = (None, None, None, "float32", "float64", "float16", "bfloat16", "int64", "int32")
 _EXTREME = ("swing", "overflow", "underflow")
@@ -53,6 +53,11 @@ class ProdDim(Spec):
         acc = accumulator(dtype)
         slack = rounding / 2 * acc.eps * finite(ref).abs() + acc.tiny
         return Expected(ref, slack, exact=(rounding == 0) & (ref.to(dtype) == ref))
+
+    def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
+        """aten's is `g * output / x`, where the output and the quotient are rounded."""
+        error = gradient_error(at.inputs[0], self.dims(case), roundings=1)
+        return error * finite(at.gradients[0]).abs()
 
     def recipes_for(self, case: Case) -> Sequence[str]:
         to_float = self.result_dtype(case) in FLOATS

@@ -48,6 +48,19 @@ def sum_error(terms: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> tor
     return error + 2 * finite(serial / tried.abs().sum(1)).max() * mass
 
 
+def gradient_error(
+    x: torch.Tensor, dims: Sequence[int], roundings: float | torch.Tensor
+) -> torch.Tensor:
+    """The relative error of a gradient over rows of `x`, with so many roundings to its dtype."""
+    length, size = math.prod(x.shape[dim] for dim in dims), finite(x.double()).abs()
+    error = (C + math.sqrt(length)) * accumulator(x.dtype).eps + roundings * torch.finfo(
+        x.dtype
+    ).eps
+    # `exp` turns the rounding of a row's largest exponent into a relative error.
+    spread = size.amax(tuple(dims), keepdim=True) if dims and x.itemsize > 2 else 0 * size
+    return error * (1 + spread)
+
+
 def _serial_error(rows: np.ndarray) -> np.ndarray:
     """The worst drift of a serial sum: forwards, backwards, and with the largest term first."""
     largest_first = rows.copy()

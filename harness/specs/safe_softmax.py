@@ -13,7 +13,7 @@ from ..cases.case import FLOATS, Case
 from . import fixed
 from .rounding import C, accumulator, extended, finite, total
 from .softmax_family import RECIPES, extended_log_softmax, sum_of_exps
-from .spec import Expected, Spec
+from .spec import Backward, Expected, Spec
 
 
 class SafeSoftmax(Spec):
@@ -21,7 +21,7 @@ class SafeSoftmax(Spec):
     aliases = ("_safe_softmax",)
     dtypes = (*FLOATS, "int64", "bool")
     recipes = RECIPES
-    casts = gives_probabilities = True
+    casts = True
 
     def aten(self, x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.ops.aten._safe_softmax.default(x, dim, dtype)
@@ -37,6 +37,9 @@ class SafeSoftmax(Spec):
         exps = sum_of_exps(x, dims, acc)
         relative = C * acc.eps * (1 + finite(x - exps.top).abs()) + exps.relative_error
         return Expected(ref, finite(ref) * relative + acc.tiny)
+
+    def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
+        return self.slack_of_difference(case, at, at.weights * finite(at.output), at.gradients[0])
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
         dtype = st.sampled_from([None] * 4 * (case.dtype in FLOATS) + list(FLOATS))

@@ -13,6 +13,7 @@ from ..cases.case import FLOATS, Case
 from ..cases.layouts import place
 from ..cases.values import make_values
 from . import fixed
+from .rounding import finite, gradient_error
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,16 @@ class Expected:
     values: torch.Tensor  # float64, or int64
     slack: torch.Tensor
     exact: torch.Tensor | None = None  # where not even that ulp is allowed
+
+
+@dataclass(frozen=True)
+class Backward:
+    """aten's gradients of `(weights * output).sum()`, one for each input."""
+
+    inputs: Sequence[torch.Tensor]
+    output: torch.Tensor
+    weights: torch.Tensor
+    gradients: Sequence[torch.Tensor]  # none, if the op is not differentiable
 
 
 class Spec:
@@ -41,7 +52,6 @@ class Spec:
     in_any_pieces = False  # it is judged without holding a whole row
     casts = False  # takes `dtype=`
     contiguous_output = True
-    gives_probabilities = False  # so its gradient is as small as they are
 
     def aten(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """The baseline, called as an implementation is."""
@@ -50,6 +60,36 @@ class Spec:
     def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
         """The reference for some whole rows of the case, with the reduced dims kept."""
         raise NotImplementedError
+
+    def backward(
+        self, case: Case, inputs: Sequence[torch.Tensor], weights: torch.Tensor | None = None
+    ) -> Backward:
+        """In the dtype of `inputs`. The default weights are positive, and exact in the case's."""
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+        dtype = str(leaves[0].dtype).removeprefix("torch.")
+        args, kwargs = self.call_args(case.but(dtype=dtype), leaves)
+        output = self.aten(*args, **kwargs)
+        if weights is None:
+            # With an input's seed they would follow it, and a normalising op would cancel them.
+            exact, seed = getattr(torch, case.dtype), case.seed + 500
+            weights = make_values("positive", output.shape, (), exact, seed, output.device)
+        gradients: Sequence[torch.Tensor] = ()
+        if output.requires_grad:
+            gradients = torch.autograd.grad(
+                output, leaves, weights.to(output), materialize_grads=True
+            )
+        return Backward(inputs, output.detach(), weights.double(), gradients)
+
+    def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
+        """What a gradient may be off by. `at` has the case's inputs, and the rest in float64."""
+        return self.slack_of_difference(case, at, at.weights, at.gradients[tensor])
+
+    def slack_of_difference(
+        self, case: Case, at: Backward, terms: torch.Tensor, due: torch.Tensor
+    ) -> torch.Tensor:
+        """For `terms` less others that are made from the output, as rounded to the dtype."""
+        scale = terms + (terms + finite(due).abs()) * (1 + finite(at.output).abs())
+        return gradient_error(at.inputs[0], self.dims(case), roundings=2) * scale
 
     def contract(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """The call on the CPU that settles the output's dtype, or the kind of exception."""
