@@ -3,18 +3,18 @@
 import collections
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
 
 from harness.cases.case import Case
 from harness.checking import selection
-from harness.checking.shrinking import explains
+from harness.checking.findings import same_cause
 from harness.cli.summary import finding_lines
 from harness.config import Settings
 from harness.errors import HarnessError
-from harness.judging.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Outcome
+from harness.judging.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Fault, Outcome
 from harness.results.record import ACCURACY, Record
 from harness.session import Session
 from harness.timing.sweep import Sweep
@@ -24,6 +24,7 @@ from harness.timing.sweep import Sweep
 class Trial:
     impl: str
     case: Case
+    gradient: bool = False
 
     def __str__(self) -> str:
         return f"{self.impl}:{self.case.id}"
@@ -54,7 +55,7 @@ class Engine:
                 fixed = set(selection.fixed_cases(settings, spec))
                 cases += [c for c in selection.generated_cases(settings, spec) if c not in fixed]
         names = [each.name for each in session.implementations]
-        return [Trial(name, case) for name in names for case in cases]
+        return [Trial(name, case, group == "gradient") for name in names for case in cases]
 
     def expect(self, judged: Sequence[Trial], timed: Sequence[Trial]) -> None:
         """Tell of the tests to come, so that workers can judge and compile ahead of them."""
@@ -62,18 +63,7 @@ class Engine:
 
     def judge(self, trial: Trial) -> Record:
         try:
-            checker = self.session.checker(trial.impl)
-            if trial.case.op not in checker.provided:
-                pytest.skip(f"{NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
-            if trial not in self._pending:
-                ahead = [t.case for t in self._expected if t.impl == trial.impl]
-                self._expected = [t for t in self._expected if t.impl != trial.impl]
-                for case in selection.spread(list(dict.fromkeys([trial.case, *ahead]))):
-                    if case.op in checker.provided:
-                        self._pending[Trial(trial.impl, case)] = checker.pool.submit(
-                            checker.judge, case
-                        )
-            outcome = self._pending.pop(trial).result()
+            outcome = self._outcome(trial)
             self.started = True
             return self.session.record(ACCURACY, trial.impl, trial.case, outcome)
         except HarnessError as error:
@@ -82,13 +72,24 @@ class Engine:
     def judge_gradient(self, trial: Trial) -> Record:
         """Not stored: a run holds the verdicts on the ops themselves."""
         try:
-            checker = self.session.checker(trial.impl)
-            if trial.case.op not in checker.provided:
-                pytest.skip(f"{NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
-            outcome = checker.pool.submit(checker.judge_gradient, trial.case).result()
+            outcome = self._outcome(trial)
         except HarnessError as error:
             pytest.exit(f"harness: {error}", 2)
         return Record.of("gradient", trial.impl, trial.case, self.session.evidence, outcome)
+
+    def _outcome(self, trial: Trial) -> Outcome:
+        checker = self.session.checker(trial.impl)
+        if trial.case.op not in checker.provided:
+            pytest.skip(f"{NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
+        if trial not in self._pending:
+            alike = (trial.impl, trial.gradient)
+            ahead = [t.case for t in self._expected if (t.impl, t.gradient) == alike]
+            self._expected = [t for t in self._expected if (t.impl, t.gradient) != alike]
+            judge = checker.judge_gradient if trial.gradient else checker.judge
+            for case in selection.spread(list(dict.fromkeys([trial.case, *ahead]))):
+                if case.op in checker.provided:
+                    self._pending[replace(trial, case=case)] = checker.pool.submit(judge, case)
+        return self._pending.pop(trial).result()
 
     def time(self, trial: Trial) -> Record:
         try:
@@ -124,18 +125,15 @@ class Engine:
         if record.status != PASS:
             pytest.skip(f"{record.status}: {record.reason}")
 
-    def _explain(self, trial: Trial, fault: Any) -> list[str]:
-        spec, known = (
-            self.session.all_specs[trial.case.op],
-            self._findings[trial.impl, trial.case.op, fault.kind],
-        )
-        found = next(
-            (f for f in known if explains(spec, Case.from_json(f["case"]), trial.case)), None
-        )
-        if found is None:
-            checker = self.session.checker(trial.impl)
-            (found,) = checker.findings([(trial.case, Outcome(FAULT, (fault,)))])
+    def _explain(self, trial: Trial, fault: Fault) -> list[str]:
+        case, spec = trial.case, self.session.all_specs[trial.case.op]
+        known = self._findings[trial.impl, case.op, fault.kind]
+        for found in known:
+            shrunk, its_fault = Case.from_json(found["case"]), Fault(fault.kind, found["came"])
+            if same_cause(spec, shrunk, its_fault, case, fault):
+                break
+        else:
+            (found,) = self.session.checker(trial.impl).findings([(case, Outcome(FAULT, (fault,)))])
             known.append(found)
-        return finding_lines({**found, "repro": self.session.writer.run.folder / found["repro"]})[
-            1:
-        ]
+        repro = self.session.writer.run.folder / found["repro"]
+        return finding_lines({**found, "repro": repro})[1:]

@@ -94,7 +94,7 @@ def engine(request: pytest.FixtureRequest) -> "Engine":
     chosen = list(_trials(request.session.items))
     if not hasattr(request.config, "workerinput"):  # under xdist, each process sees every test
         made.expect(
-            judged=[trial for name, trial, _ in chosen if name in ("fixed_case", "generated_case")],
+            judged=[trial for name, trial, _ in chosen if name != "timed_case"],
             timed=[trial for name, trial, _ in chosen if name == "timed_case"],
         )
     return made

@@ -1,11 +1,14 @@
 """What a user is told of a fault: its smallest input, and a script that shows it."""
 
+import random
 import shutil
 from pathlib import Path
 
 import pytest
 
 from conftest import KERNELS, kinds_of, records_of
+from harness.checking.history import calls_needed
+from harness.specs import load_specs
 
 
 def faulty_copy(project, module, function, op):
@@ -33,6 +36,7 @@ def test_failures_of_one_cause_are_one_finding_with_the_smallest_input(project):
         ("faulty_torch", "maximum_drops_nan", "safe_softmax", False),
         ("faulty_torch", "caches_by_address", "log_softmax", False),
         ("faulty_torch", "asserts_on_dim", "log_softmax", False),
+        ("faulty_torch", "wrong_now_and_then", "log_softmax", False),
         ("faulty_torch", "generator_ignored", "exponential_", False),
         ("faulty_torch", "plan_cached_without_dim", "log_softmax", True),
         ("faulty_triton", "load_without_other", "log_softmax_backward", True),
@@ -52,6 +56,15 @@ def test_repro_fails_until_the_fault_is_mended(project, module, function, op, ne
     assert "Traceback" not in standing.stderr or function == "asserts_on_dim"
     (project.folder / "mine.py").write_text(f"from plain_torch import {op}  # mended\n")
     assert project.script(script).returncode == 0
+
+
+@pytest.mark.parametrize("chance", [0.1, 0.3, 0.5])
+def test_a_fault_that_comes_by_chance_is_not_blamed_on_earlier_calls(chance):
+    spec, luck = load_specs()["prod"], random.Random(0)
+    case, before = spec.case((4,)), [spec.case((n,)) for n in range(1, 9)]
+    tries = iter(lambda: luck.random() < chance, None)
+    answers = [calls_needed(case, before, lambda calls: tries) for _ in range(1000)]
+    assert answers.count(None) > 980
 
 
 def test_two_causes_are_two_findings(project):

@@ -4,11 +4,16 @@ import json
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from conftest import HARNESS, KERNELS, records_of
+from harness.config import Settings
+from harness.judging.faults import Fault, Outcome
+from harness.session import Session
+from harness.workers.worker import WorkerLostError
 
 QUICK = ("--profile", "quick", "--dtype", "float32")
 
@@ -75,3 +80,42 @@ def test_no_worker_outlives_the_harness_and_records_stay(project, how):
     )
     assert len(ids) == len(set(ids)) > 50
     assert "it is complete" in project.json("resume", answer["run"])["error"]
+
+
+class CrowdedCard:
+    """A mock worker whose card has memory for one case at a time, or for none."""
+
+    def __init__(self, lost, room):
+        self.lost, self.room, self.busy = lost, room, []
+
+    def ask(self, method, *args, timeout_s):
+        self.busy.append(method)
+        time.sleep(0.05)
+        crowded = len(self.busy) > self.room
+        time.sleep(0.05)
+        self.busy.pop()
+        if crowded:
+            raise WorkerLostError(self.lost, self.lost.kind != "error")
+        return Outcome("pass")
+
+    def restart(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "room", "status"),
+    [
+        ("out_of_memory", 1, "pass"),
+        ("error", 1, "pass"),
+        ("out_of_memory", 0, "fault"),
+        ("error", 0, "not_checked"),
+    ],
+)
+def test_memory_that_other_workers_hold_is_nobodys_fault(project, kind, room, status):
+    card = CrowdedCard(Fault(kind, "CUDA out of memory"), room)
+    with Session(Settings(vendor="cpu", jobs=1), "check") as session:
+        checker, case = session.checker("ops"), session.specs["prod"].case((4,))
+        session.on_card = True
+        with ThreadPoolExecutor(4) as threads:
+            outcomes = threads.map(checker.judge, [card] * 8, [case] * 8)
+            assert {outcome.status for outcome in outcomes} == {status}

@@ -48,6 +48,17 @@ def test_the_benchmark_json_holds_our_samples(project):
         assert "speedup" not in record
 
 
+def test_each_failing_test_is_shown_its_own_cause(project):
+    (project.folder / "mine.py").write_text(
+        "def prod(x):\n"
+        "    raise ValueError('too wide') if x.numel() > 50 else RuntimeError('too narrow')\n"
+    )
+    done = pytest_suites("--benchmark-skip", "--impl", "mine.py", "--shape", 9, "--shape", 99)
+    failures = done.stdout.split("= FAILURES =")[1].split("= harness =")[0].split("test_fixed[")[1:]
+    causes = [{word for word in ("too wide", "too narrow") if word in text} for text in failures]
+    assert set(map(frozenset, causes)) == {frozenset({"too wide"}), frozenset({"too narrow"})}
+
+
 def test_a_failing_suite_shows_the_smallest_input(project):
     project.configure("names.log_softmax = 'dim_ignored'")
     impl = f"--impl={KERNELS / 'faulty_torch.py'}"

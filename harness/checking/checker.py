@@ -1,9 +1,7 @@
 """Checking one implementation: its workers, the verdict on a case, and the findings."""
 
 import collections
-import contextlib
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +16,7 @@ from . import repro
 from .findings import Finding, find_causes
 from .history import CallLog, calls_needed
 from .policy import parse_supports
+from .turns import Turns
 
 if TYPE_CHECKING:
     from ..session import Session
@@ -26,10 +25,12 @@ INTERPRETER_ELEMENTS = 2**21
 _PATIENT_HANGS, _MOST_HANGS = 2, 8  # for each op: the wait shortens, and then its cases are left
 
 
-def ask_verdict(worker: Worker, impl: str, case: Case, scale: float, timeout_s: float) -> Outcome:
+def ask_verdict(
+    worker: Worker, impl: str, case: Case, scale: float, timeout_s: float, method: str = "judge"
+) -> Outcome:
     for last_try in (False, True):
         try:
-            outcome: Outcome = worker.ask("judge", impl, case, scale, timeout_s=timeout_s)
+            outcome: Outcome = worker.ask(method, impl, case, scale, timeout_s=timeout_s)
         except WorkerLostError as lost:
             # A death outside the user's code may be the work of an earlier case: try afresh.
             if lost.in_users_code or last_try:
@@ -47,6 +48,12 @@ def lost_outcome(lost: WorkerLostError) -> Outcome:
     return Outcome(FAULT, (lost.fault,))
 
 
+def _lacked_memory(outcome: Outcome) -> bool:
+    """In the implementation, or in the harness's own work."""
+    own = outcome.status == ERROR and "out of memory" in outcome.reason.lower()
+    return own or bool(outcome.fault("out_of_memory"))
+
+
 class Checker:
     def __init__(self, session: "Session", implementation: Implementation, pool: Pool) -> None:
         self._session, self.name, self.pool = session, implementation.name, pool
@@ -56,7 +63,7 @@ class Checker:
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         configured = {} if self.name == OURS else session.settings.supports
         self._supports = parse_supports({**declared, **configured}, session.all_specs)
-        self._whole_card = threading.Lock()
+        self._turns = Turns()
         self._log = CallLog()
         self._hangs: collections.Counter[str] = collections.Counter()
 
@@ -85,14 +92,8 @@ class Checker:
         return outcome
 
     def judge_gradient(self, worker: Worker, case: Case) -> Outcome:
-        request = (self.name, case, self._session.policy.scale(case))
-        try:
-            outcome = self.cannot_run(case) or worker.ask(
-                "judge_gradient", *request, timeout_s=self._session.settings.timeout
-            )
-        except WorkerLostError as lost:
-            outcome = lost_outcome(lost)
-        return self.settle(case, outcome)
+        timeout_s = self._session.settings.timeout
+        return self.cannot_run(case) or self._ask(worker, case, timeout_s, "judge_gradient")
 
     def _judge(self, worker: Worker, case: Case, impatient: bool = False) -> Outcome:
         if refusal := self.cannot_run(case):
@@ -100,13 +101,19 @@ class Checker:
         timeout_s = self._session.settings.timeout
         if impatient or self._hangs[case.op] >= _PATIENT_HANGS:
             timeout_s = min(timeout_s, max(timeout_s / 6, 2.0))
-        request = (worker, self.name, case, self._session.policy.scale(case), timeout_s)
-        with self._whole_card if case.numel >= HUGE else contextlib.nullcontext():
+        outcome = self._ask(worker, case, timeout_s, "judge")
+        self._log.note(worker, case, outcome)
+        return outcome
+
+    def _ask(self, worker: Worker, case: Case, timeout_s: float, method: str) -> Outcome:
+        request = (worker, self.name, case, self._session.policy.scale(case), timeout_s, method)
+        with self._turns.shared(huge=case.numel >= HUGE):
             outcome = ask_verdict(*request)
-        if outcome.fault("out_of_memory") and self._session.on_card and case.numel < HUGE:
-            with self._whole_card:  # a huge case of another worker may have had the memory
+        if self._session.on_card and _lacked_memory(outcome):
+            with self._turns.alone():  # other workers may have had the memory
                 outcome = ask_verdict(*request)
-        self._log.note(worker, case, bool(outcome.faults))
+            if outcome.status == ERROR and _lacked_memory(outcome):
+                outcome = Outcome(NOT_CHECKED, reason="the card lacks the memory to judge it")
         return self.settle(case, outcome)
 
     def findings(self, outcomes: Iterable[tuple[Case, Outcome]]) -> list[dict[str, Any]]:
@@ -139,23 +146,23 @@ class Checker:
     def _try_afresh(self, worker: Worker, finding: Finding) -> None:
         """A repro script starts a new process, where the fault may take earlier calls to show."""
 
-        def fails_after(calls: Sequence[Case]) -> bool:
+        def tries_after(calls: Iterable[Case]) -> Iterator[bool]:
             worker.restart()
             self._log.forget(worker)
             for call in calls:
                 self._judge(worker, call)
-            return bool(self._judge(worker, finding.case).showing(finding.fault.kind))
+            while True:
+                yield bool(self._judge(worker, finding.case).showing(finding.fault.kind))
 
-        finding.after = calls_needed(finding.case, self._log.before(finding.case), fails_after)
+        finding.after = calls_needed(finding.case, self._log.before(finding.case), tries_after)
 
     def _write_repro(self, worker: Worker, finding: Finding) -> None:
         case, kind = finding.case, finding.fault.kind
         finding.repro = self._session.new_repro_name(f"{case.op}-{kind}")
-        # A script cannot tell compiling from hanging, so it allows for start-up and a compile.
-        wait_s = self._session.settings.timeout + (15 if kind == "hang" else 600)
         described = finding.to_json(self._session.all_specs[case.op])
         places = (self._implementation, self._session.spec_files, str(ROOT), str(Path.cwd()))
-        request = repro.Request(case, described, wait_s, *places, finding.calls_first)
+        timeout_s, after = self._session.settings.timeout, tuple(finding.after or ())
+        request = repro.Request(case, described, timeout_s, *places, after)
         path = self._session.writer.run.folder / finding.repro
         try:
             files = worker.ask("write_repro", self.name, self._session.policy.scale(case), request)

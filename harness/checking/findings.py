@@ -14,7 +14,6 @@ from .shrinking import explains, needs, shrink
 _SHRINK_S = 20.0
 _GROUP_S = 45.0  # for all the causes of one op and kind; after it, causes are named unshrunk
 _MOST_CAUSES = 8
-_TRIES = 30  # of a fault that comes by chance, in its repro script
 
 
 @dataclass
@@ -27,13 +26,9 @@ class Finding:
     repro: str = ""  # relative to the run's folder
     after: Sequence[Case] | None = ()  # the earlier calls that it takes; None if it is by chance
 
-    @property
-    def calls_first(self) -> tuple[Case, ...]:
-        return (self.case,) * _TRIES if self.after is None else tuple(self.after)
-
     def _wants(self) -> str:
         if self.after is None:
-            return "it did not come again in a new process, so it may be a race"
+            return "it does not come on every call, so it may be a race or state that is kept"
         if self.after:
             calls = self.after[0].id if len(self.after) == 1 else f"{len(self.after)} other cases"
             return f"it comes only after {calls}, so some state is kept between calls"
@@ -61,6 +56,10 @@ def call_text(spec: Spec, case: Case) -> str:
     return f"{case.op}({', '.join([*tensors, *(f'{k}={v}' for k, v in case.args)])})"
 
 
+def same_cause(spec: Spec, shrunk: Case, its_fault: Fault, case: Case, fault: Fault) -> bool:
+    return _gist(its_fault) == _gist(fault) and explains(spec, shrunk, case)
+
+
 def _gist(fault: Fault) -> str:
     """Exceptions and limits with other words have other causes, whatever the input."""
     worded = fault.kind in ("raised", "launch_limit", "compile_error")
@@ -75,8 +74,7 @@ def find_causes(
     deadline = time.monotonic() + _GROUP_S
 
     def cause_of(case: Case, fault: Fault) -> Finding | None:
-        alike = (found for found in findings if _gist(found.fault) == _gist(fault))
-        return next((found for found in alike if explains(spec, found.case, case)), None)
+        return next((f for f in findings if same_cause(spec, f.case, f.fault, case, fault)), None)
 
     # Plain cases first, since what they show explains the most; the empty ones show little.
     for case in sorted(failures, key=lambda c: (not c.numel, len(needs(spec, c)), c.numel, c.id)):

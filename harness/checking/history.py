@@ -1,26 +1,37 @@
-"""Faults that take earlier calls to show, such as a cache whose key lacks the strides."""
+"""Faults that one call does not always show: races, and state that is kept between calls."""
 
 import collections
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ..cases.case import Case
+from ..cases.case import HUGE, Case
+from ..judging.faults import Outcome
 
-_SEARCH_S = 20.0
+_SEARCH_S = 60.0
+_REPEATS, _REPEATS_S = 8, 2.0  # of a case alone, to tell whether it fails each time
+_CONFIRMATIONS = 2  # of the earlier calls that it seems to take
+_FATAL = ("crash", "hang", "out_of_memory")
+
+# Starts a new process and makes the given calls; then tells, try by try, whether the case fails.
+TriesAfter = Callable[[Iterable[Case]], Iterator[bool]]
 
 
 class CallLog:
-    """What each worker had judged when a case failed on it."""
+    """What each worker's process had judged when a case failed in it."""
 
     def __init__(self) -> None:
         self._judged: dict[int, list[Case]] = collections.defaultdict(list)
         self._before: dict[Case, tuple[list[Case], int]] = {}
 
-    def note(self, worker: object, case: Case, failed: bool) -> None:
+    def note(self, worker: object, case: Case, outcome: Outcome) -> None:
         judged = self._judged[id(worker)]
-        if failed:
+        if outcome.faults:
             self._before[case] = (judged, len(judged))
-        judged.append(case)
+        if any(map(outcome.fault, _FATAL)):
+            self.forget(worker)
+        elif case.numel < HUGE:  # too slow to make again
+            judged.append(case)
 
     def forget(self, worker: object) -> None:
         self._judged.pop(id(worker), None)
@@ -31,12 +42,22 @@ class CallLog:
 
 
 def calls_needed(
-    case: Case, before: Sequence[Case], fails_after: Callable[[Sequence[Case]], bool]
+    case: Case, before: Sequence[Case], tries_after: TriesAfter
 ) -> Sequence[Case] | None:
-    """The fewest of `before` after which `case` fails in a new process; None if it does not."""
-    if fails_after(()):
-        return ()
+    """The fewest of `before` after which `case` fails in a new process; None if it is by chance."""
+    tries = tries_after(())
+    failures = [next(tries)]
+    deadline = time.monotonic() + _REPEATS_S
+    while len(failures) < _REPEATS and time.monotonic() < deadline:
+        failures.append(next(tries))
+    if any(failures):
+        return () if all(failures) else None
+
     deadline = time.monotonic() + _SEARCH_S
+
+    def fails_after(calls: Sequence[Case]) -> bool:
+        return next(tries_after(itertools.takewhile(lambda _: time.monotonic() < deadline, calls)))
+
     same_op = tuple(other for other in before if other.op == case.op)
     same_shape = tuple(other for other in same_op if other.shape == case.shape)
     suspects = filter(None, dict.fromkeys([same_shape, same_op, tuple(before)]))
@@ -46,4 +67,5 @@ def calls_needed(
         if not (half := next(filter(fails_after, (needed[middle:], needed[:middle])), None)):
             break
         needed = half
-    return needed
+    sure = needed and all(next(tries_after(needed)) for _ in range(_CONFIRMATIONS))
+    return needed if sure else None

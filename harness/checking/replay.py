@@ -1,13 +1,14 @@
 """What a repro script calls when its fault takes the harness's guards to show."""
 
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from ..cases.case import Case
 from ..errors import HarnessError
 from ..implementations import Implementation
-from ..judging.faults import FAULT, PASS
+from ..judging.faults import FAULT, PASS, Outcome
 from ..workers.pool import Pool
 from ..workers.setup import Setup
 from ..workers.worker import Worker
@@ -27,17 +28,26 @@ def replay(
     spec_files: tuple[str, ...],
     bound_scale: float,
     after: Sequence[dict[str, Any]] = (),
+    timeout_s: float = 30.0,
+    tries: int = 1,
+    tries_s: float = 0.0,
 ) -> int:
     """The exit status: 1 while the fault stands, 0 once it is mended, 2 if that cannot be told."""
     implementation, names = Implementation(name, path, module), {case["op"]: function}
     setup = Setup((implementation,), vendor, emulate, spec_files=spec_files, names=names)
     try:
         with Pool([Worker(setup)]) as pool:
-            for each in (*after, case):
-                request = (name, Case.from_json(each), bound_scale, 30.0)
-                outcome = pool.submit(ask_verdict, *request).result()
-                if each == case and outcome.showing(kind):
-                    break
+
+            def judge(each: dict[str, Any]) -> Outcome:
+                request = (name, Case.from_json(each), bound_scale, timeout_s)
+                return pool.submit(ask_verdict, *request).result()
+
+            for earlier in after:
+                judge(earlier)
+            outcome, deadline = judge(case), time.monotonic() + tries_s
+            for _ in range(tries - 1):
+                if outcome.status == PASS and time.monotonic() < deadline:
+                    outcome = judge(case)
     except HarnessError as error:
         print(error, file=sys.stderr)
         return 2

@@ -26,13 +26,14 @@ from ..workers.setup import Setup
 _NEED_GUARDS = ("unwritten", "stray_write", "stray_read", "masked_load", "stream")
 _MOST_ELEMENTS = 2**21  # of inputs stored with a script; larger ones are made again by the harness
 _MOST_EMBEDDED = 2**18  # bytes; more go in a file beside the script
+_TRIES, _TRIES_S = 100, 5.0  # before a script says "mended", since a race shows only by chance
 
 
 @dataclass(frozen=True)
 class Request:
     case: Case
     finding: dict[str, Any]
-    timeout_s: float
+    timeout_s: float  # of a call
     # As the harness sees them: a worker on another machine has copies.
     implementation: implementations.Implementation
     spec_files: tuple[str, ...]
@@ -69,6 +70,10 @@ def files(subject: Subject, function: str, setup: Setup, request: Request) -> di
         function=function,
         bound_scale=subject.bound_scale,
         timeout_s=request.timeout_s,
+        # A script cannot tell compiling from hanging, so it allows for start-up and a compile.
+        wait_s=request.timeout_s + (15 if kind == "hang" else 600),
+        tries=_TRIES,
+        tries_s=_TRIES_S,
         root=request.root,
         cwd=request.cwd,
         **context,

@@ -134,8 +134,10 @@ def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Comp
             )
             yield "repeats", f"{came} of the time, {where}", "50%"
             return
-    if lag := _related_lag(high[:_CORRELATED].cpu()):
-        yield "repeats", f"draws {lag} apart are correlated, {where}", "independent draws"
+    starts = torch.cat([call[: _CORRELATED // len(calls)] for call in high.chunk(len(calls))])
+    if lag := _related_lag(starts.cpu()):
+        apart = f" {lag} apart" * (len(calls) == 1)
+        yield "repeats", f"draws{apart} are correlated, {where}", "independent draws"
 
 
 def _related_lag(high: torch.Tensor) -> int:

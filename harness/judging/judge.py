@@ -20,6 +20,7 @@ from .sampling import judge_sampling
 from .values import Tally, compare
 
 _INTERPRETER_SECOND_CALL = 2**15  # larger cases are called once there, to save time
+_IN_STEP = 4
 
 
 def judge(subject: Subject, case: Case) -> Outcome:
@@ -173,6 +174,10 @@ def _cause_of(
     for kind, around, masked in suspects:
         for byte in (guards.NAN.around, guards.HUGE.around):
             if not torch.equal(result_with(byte * around, byte * masked), plain):
-                steady = torch.equal(result_with(0, 0), plain)
+                # A race changes the result too, but not in step with the poison.
+                steady = all(
+                    torch.equal(result_with(on * byte * around, on * byte * masked), plain) != on
+                    for on in (False, True) * _IN_STEP
+                )
                 return dataclasses.replace(fault, kind=kind) if steady else fault
     return fault

@@ -1,5 +1,6 @@
 """Faulty: one mistake in each function, on top of the right ones of `plain_torch`."""
 
+import itertools
 import math
 
 import plain_torch as right
@@ -390,3 +391,11 @@ def uniform_may_be_zero(x, lambd=1.0, *, generator=None):
 @faulty("exponential_", "in_place")
 def returns_nothing(x, lambd=1.0, *, generator=None):
     right.exponential_(x, lambd, generator=generator)
+
+
+calls = itertools.count()
+
+
+@faulty("log_softmax", "wrong_value")
+def wrong_now_and_then(x, dim, half_to_float=False):
+    return right.log_softmax(x, dim, half_to_float) - int(next(calls) % 11 == 10)
