@@ -67,6 +67,12 @@ def test_a_fault_that_comes_by_chance_is_not_blamed_on_earlier_calls(chance):
     assert answers.count(None) > 980
 
 
+def test_a_result_that_is_a_view_of_the_input_is_named_so(project):
+    (project.folder / "mine.py").write_text("def prod_dim(x, dim):\n    return x.squeeze(dim)\n")
+    (fault,) = project.check("mine.py", "--shape", "4x1", "--dtype", "float32")["faults"]
+    assert fault["came"] == "the result is a view of x, and changes with it"
+
+
 def test_two_causes_are_two_findings(project):
     faulty_copy(project, "faulty_torch", "dim_ignored", "unused")
     (project.folder / "mine.py").write_text(

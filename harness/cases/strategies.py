@@ -15,12 +15,14 @@ SIZES = (*sorted({*_PRIMES, *_BESIDE_POWERS}), 0)
 
 @st.composite
 def shapes(draw: st.DrawFn, max_elements: int, min_rank: int = 0) -> tuple[int, ...]:
-    """Ranks up to 5, with sizes of 0, 1, primes, and each side of the powers of two."""
+    """Ranks up to 5. Most sizes are 0, 1, primes, or to a side of a power of two."""
     sizes: list[int] = []
     room = max_elements
     rank = draw(st.sampled_from([r for r in (2, 1, 3, 2, 4, 3, 5, 0) if r >= min_rank]))
     for left in reversed(range(rank)):
-        sizes.append(draw(st.sampled_from([n for n in SIZES if n <= max(room >> left, 1)])))
+        most = max(room >> left, 1)
+        edges = st.sampled_from([n for n in SIZES if n <= most])
+        sizes.append(draw(edges if draw(st.integers(0, 3)) < 3 else st.integers(1, most)))
         room //= max(sizes[-1], 1)
     return tuple(draw(st.permutations(sizes)))
 

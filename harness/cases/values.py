@@ -132,6 +132,7 @@ RECIPES: dict[str, Callable[[Cells], torch.Tensor]] = {
     "ramp": lambda c: c.col.to(c.wide) * 2.0 ** (6 - c.length.bit_length()),
     "peak": lambda c: c.normal().masked_fill(c.planted(), 24.0),
     "spike": lambda c: c.normal().masked_fill(c.planted(), min(8.0 * math.isqrt(c.length), 3e4)),
+    "balanced": lambda c: (c.col % 2 * 2 - 1) * (c.col < c.length // 2 * 2),  # rows sum to 0
     "dust": lambda c: torch.where(c.planted(), 0.0, -16.7),
     "full_range": lambda c: c.normal() * (torch.finfo(c.dtype).max * 0.125),
     "log_shares": _log_shares,
@@ -159,6 +160,7 @@ RECIPES: dict[str, Callable[[Cells], torch.Tensor]] = {
     "small": lambda c: c.bits() % 4 * 2 + (1.5 if c.dtype.is_floating_point else 1),
     "signed": lambda c: (c.bits() % 4 * 2 + 1.5) * c.signs(),
     "truthy": lambda c: torch.where(c.bits() % 2 == 0, 0.5, 256.0),
+    "past_half": lambda c: c.bits() % 8 + 2048,  # integers that half precision rounds
     "integers": lambda c: c.bits() % (2 if c.dtype == torch.bool else 100),
 }
 

@@ -13,6 +13,7 @@ ALPHA = 1e-13
 # A right sampler may start from a 23-bit uniform and a fast logarithm, which move any
 # probability by up to this much.
 RESOLUTION = 2.0**-20
+_LARGEST = 800  # times the mean: more than -log(u) can be, even for the least u of float64
 _SAMPLE = 2**24
 _CORRELATED = 2**18  # the draws that are tried at every distance
 
@@ -52,6 +53,8 @@ def judge_range(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
         yield "zero_draw", f"{bad} of {x.numel()} draws are negative, -0.0 or not finite", "none"
     elif zeros and _unlikely(zeros, x.numel(), 0, 4 * chance):
         yield "zero_draw", f"{zeros} of {x.numel()} draws are 0", "positive draws"
+    elif (largest := max(part.max().item() for part in parts)) * lambd > _LARGEST:
+        yield "distribution", f"a draw of {largest:.4g}", f"draws about {1 / lambd:.4g}"
 
 
 def judge_distribution(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
@@ -184,7 +187,8 @@ def judge_sampler(
     if not any(kind == "repeats" for kind, _, _ in complaints):
         complaints += judge_independence([first, second], lambd)
     if not complaints and first.numel() < _SAMPLE:  # twice the draws show a smaller error
-        complaints += judge_distribution(torch.cat([first.reshape(-1), second.reshape(-1)]), lambd)
+        both = judge_distribution(torch.cat([first.reshape(-1), second.reshape(-1)]), lambd)
+        complaints += [(kind, f"over two calls, {came}", due) for kind, came, due in both]
     if first.numel() > 2**15:  # seeding does not depend on the size, and calls are dear
         return complaints
     default.manual_seed(seed + 2)

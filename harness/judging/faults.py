@@ -20,7 +20,7 @@ KINDS = {
     "stray_read": ("memory", "memory outside the input reaches the result"),
     "masked_load": ("memory", "a masked load with no `other` reaches the result"),
     "input_changed": ("memory", "an input is changed"),
-    "output_reused": ("memory", "a later call overwrites an earlier result"),
+    "output_reused": ("memory", "a result shares memory with an input, or with a later result"),
     "raised": ("crash", "an exception on input that aten takes"),
     "crash": ("crash", "the process dies, exits, or loses its device"),
     "hang": ("crash", "the call does not return"),

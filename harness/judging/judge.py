@@ -110,7 +110,7 @@ def _judge_values(subject: Subject, case: Case, dtype: torch.dtype) -> Outcome:
         dispatches |= called.dispatches
         faults += [*called.faults, *_changed(spec.tensors, inputs, values)]
         if earlier and not torch.equal(bits_of(earlier[0]), bits_of(earlier[1])):
-            faults.append(Fault("output_reused", "the first call's result changed in the second"))
+            faults.append(_reuse(spec.tensors, inputs, earlier[0]))
 
         results = [called.result, *_aten_result(subject, each, values)]
         tally, *atens = compare(subject, each, values, results, dtype, poison.fresh)
@@ -118,7 +118,7 @@ def _judge_values(subject: Subject, case: Case, dtype: torch.dtype) -> Outcome:
         for fault in tally.faults.values():
             fault = _cause_of(fault, subject, each, inputs, values)
             later = tallies and fault.kind in ("wrong_value", "non_finite", "unwritten")
-            hints = [fault.hint, "the call before it was right" * bool(later)]
+            hints = [fault.hint, "the call before it, with other values, was right" * bool(later)]
             hints += [RACE_HINT * called.raced]
             hints += ["aten is outside the bound here too" for aten in atens if aten.faults]
             faults.append(dataclasses.replace(fault, hint="; ".join(filter(None, hints))))
@@ -145,6 +145,14 @@ def _changed(
         reshaped = (tensor.shape, tensor.stride()) != (now.shape, now.stride())
         if reshaped or not torch.equal(bits_of(now), bits_of(before).to(now.device)):
             yield Fault("input_changed", f"{name} differs after the call", "unchanged inputs")
+
+
+def _reuse(names: Sequence[str], inputs: Sequence[Guarded], result: torch.Tensor) -> Fault:
+    came = "the first call's result changed in the second"
+    for name, guarded in zip(names, inputs, strict=True):
+        if 0 <= result.data_ptr() - guarded.memory.data_ptr() < len(guarded.memory):
+            came = f"the result is a view of {name}, and changes with it"
+    return Fault("output_reused", came, "memory of its own")
 
 
 def _aten_result(subject: Subject, case: Case, values: Sequence[torch.Tensor]) -> list[Any]:

@@ -37,6 +37,8 @@ class Exponential(Spec):
             yield self.case((2**24 + 3,), 0, dtype).but(lambd=1.5)
             if dtype != "float16":  # where a right draw may round to zero
                 yield self.case((4096,), 0, dtype).but(scenario=EXTREMES)
+        # Rounded to the dtype, this rate is 0.4% off.
+        yield self.case((2**24 + 3,), 0, "bfloat16").but(lambd=2 + 2**-7)
         yield from (self.case((size + 1,)) for size in (2**19, 2**20))
         for own in (None, True):  # as `torch.seed()` gives
             yield self.case((300,)).but(seed=2**63 + 2**31, generator=own)
@@ -45,6 +47,8 @@ class Exponential(Spec):
         yield self.case((32768,)).but(generator=True)
         for lambd in (0.01, 0.5, 2, 100.0):
             yield self.case((16384,)).but(lambd=lambd)
+        for lambd in (1e-8, 1e8):  # a floor or a ceiling that ignores the rate; an end that does
+            yield self.case((1027,)).but(lambd=lambd)
         for extreme in (0.0, -1.0, "nan", "inf"):
             yield self.case((64,)).but(lambd=extreme)
         yield from fixed.layout_cases(self)

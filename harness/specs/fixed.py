@@ -62,12 +62,17 @@ def _lengths(spec: "Spec") -> Iterator[Case]:
     telling = spec.recipes[min(1, len(spec.recipes) - 1)]
     for length in (1, 2, 3, 16, 33, 64, 127, 256, 513, 1024, 2047, 4096, 4097, 8193, 16384, 32769):
         yield spec.case((4, length)).but(values=telling)
+    for power in range(5, 13):  # tiles are also made of two powers of two, as 768 is
+        yield spec.case((4, 3 * 2**power + 1)).but(values=telling)
     for length in (7, 45, 185, 1001):  # one row is known to be aligned, and so compiles otherwise
         yield from (
             spec.case((length,), 0, dtype) for dtype in STANDARD_DTYPES if dtype in spec.dtypes
         )
     yield spec.case((2, 131072)).but(values=telling)
     yield spec.case((1, 2**20 + 1)).but(values=telling)
+    for recipe in (telling, "masked_but_one", "nan_factor"):  # a loop or a split over an outer dim
+        if recipe in spec.recipes:
+            yield spec.case((70001, 2), 0).but(values=recipe)
     for dtype in spec.dtypes:
         for shape, dim in (((3, 1), 1), ((3, 1024), 1), ((2, 70001), 1), ((1030, 6), 0)):
             yield spec.case(shape, dim, dtype)
@@ -95,13 +100,17 @@ def layout_cases(spec: "Spec") -> Iterator[Case]:
             yield spec.case((3, 5, 7), 1, "bfloat16").but(layouts=layouts)
         yield spec.case((2, 9000), -1, "float16").but(layouts=(layout,) * count)
         for shape, dim in (
+            ((4, 1024), -1),  # long enough, and round enough, for a vectorised path
             ((3, 5, 7), -1),
             ((1030, 3), 0),
             ((2, 3, 4, 5), 1),
             ((2, 3, 2, 3, 4), 0),
         ):
             yield spec.case(shape, dim).but(layouts=(layout,) * count)
+    for layouts in zip(LAYOUTS[1:], (*LAYOUTS[2:], LAYOUTS[1]), strict=True) if count > 1 else ():
+        yield spec.case((6, 32)).but(layouts=layouts)  # one tensor's strides used for the other
     yield spec.case((9,)).but(layouts=("stepped",) * count)
+    yield spec.case((4, 1024)).but(layouts=[STRIDES + "1088:1"])  # a gap that keeps rows aligned
     # Dense rows that are not evenly spaced, as in `logits[:, :-1]` and attention heads; and the
     # gradient of a sum, which is one element.
     cube = spec.case((3, 5, 7))

@@ -20,6 +20,7 @@ _RECIPES = {
     "normal": ("positive", "normal"),
     "peak": ("peak", "zeros"),
     "signed": ("normal", "normal"),
+    "balanced": ("balanced", "normal"),
     "one_hot": ("dust", "peak"),
     "wide": ("wide", "wide"),
     "masked": ("positive", "masked"),

@@ -1,6 +1,7 @@
 """`logsumexp(x, dim, keepdim=False)`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,11 @@ class LogSumExp(Spec):
             yield from (cube.but(dim=dim, keepdim=keepdim) for keepdim in (None, True))
         for dim in ((0, 2, 3), (3, 0, 1), (1, 3), (1, 2)):
             yield self.case((2, 3, 4, 5)).but(dim=dim)
+        # With mixed signs, dims are in another order before they are wrapped than after.
+        for dims in (*combinations(range(4), 2), *combinations(range(4), 3)):
+            mixed = tuple(d - 4 * (place == 1) for place, d in enumerate(dims))
+            yield self.case((2, 3, 4, 5)).but(dim=mixed)
+        yield from (self.case((2, 3, 2, 3, 5)).but(dim=dim) for dim in ((3, 4), (1, 3), (0, 2, 4)))
         for dtype in ("float16", "bfloat16"):
             for shape, along in (((3, 66000), 1), ((4200, 3), 0), ((5, 6, 7), (0, 2))):
                 yield self.case(shape, 0, dtype).but(dim=along, values="log_shares")

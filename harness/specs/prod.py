@@ -83,7 +83,7 @@ class ProdDim(Spec):
         yield from super().fixed_cases()
         yield self.case((3, 8)).but(layouts=["expanded"])
         for dtype in FLOATS:
-            for shape, dim in (((1, 4), 1), ((2, 70001), 1), ((1030, 6), 0)):
+            for shape, dim in (((1, 4), 1), ((2, 70001), 1), ((1030, 6), 0), ((70001, 2), 0)):
                 yield self.case(shape, dim, dtype).but(values="swing")
         for source in ("float32", "float16", "int8", "int64", "bool"):
             for dtype in (*_CASTS[3:], "int8", "bool"):

@@ -54,6 +54,8 @@ class SafeSoftmax(Spec):
                 if source in FLOATS and source != dtype:
                     # The cast comes before the arithmetic, but after masked rows are found.
                     yield from (case.but(values=values) for values in ("offset", "masked_lowest"))
+                if source == "int64":
+                    yield case.but(values="past_half")
         for source, dtype in (("float32", "float16"), ("float16", "float32")):
             yield from (case.with_args(dtype=dtype) for case in fixed.path_cases(self, source))
         yield self.case((0, 4)).with_args(dtype="float16")

@@ -1,5 +1,6 @@
 """Faulty: one mistake in each function, on top of the right ones of `plain_torch`."""
 
+import contextlib
 import itertools
 import math
 
@@ -399,3 +400,76 @@ calls = itertools.count()
 @faulty("log_softmax", "wrong_value")
 def wrong_now_and_then(x, dim, half_to_float=False):
     return right.log_softmax(x, dim, half_to_float) - int(next(calls) % 11 == 10)
+
+
+@faulty("log_softmax", "wrong_value")
+def tile_of_768_takes_800(x, dim, half_to_float=False):
+    out = right.log_softmax(x, dim, half_to_float)
+    if x.dim() and 512 < x.shape[dim] <= 800:
+        kept = wide(x).narrow(dim, 0, min(768, x.shape[dim]))
+        if kept.shape != x.shape:
+            out.copy_(x - kept.logsumexp(dim, keepdim=True))
+    return out
+
+
+@faulty("logsumexp", "non_finite")
+def maximum_skips_the_end_of_a_long_outer_dim(x, dim, keepdim=False):
+    if x.dim() != 2 or dim != 0 or len(x) <= 32768:
+        return right.logsumexp(x, dim, keepdim)
+    top = x[: len(x) // 32768 * 32768].amax(0, keepdim=True)
+    return ((x - top).exp().sum(0, keepdim=True).log() + top).squeeze(() if keepdim else 0)
+
+
+@faulty("log_softmax_backward", "wrong_value")
+def strided_tensors_share_strides(g, y, dim, dtype):
+    if not (g.is_contiguous() or y.is_contiguous()):
+        with contextlib.suppress(RuntimeError):
+            y = y.as_strided(y.shape, g.stride())
+    return right.log_softmax_backward(g, y, dim, dtype)
+
+
+@faulty("log_softmax", "stray_read")
+def vector_path_ignores_the_pitch(x, dim, half_to_float=False):
+    if x.dim() == 2 and x.shape[1] >= 1024 and x.stride(1) == 1 and x.stride(0) % 16 == 0:
+        x = x.as_strided(x.shape, (min(x.stride(0), x.shape[1]), 1))
+    return right.log_softmax(x, dim, half_to_float)
+
+
+@faulty("logsumexp", "wrong_value")
+def three_kept_dims_reversed(x, dim, keepdim=False):
+    out = right.logsumexp(x, dim, keepdim)
+    many = isinstance(dim, list) and len(dim) > 1 and out.dim() == 3 and not keepdim
+    return out.permute(2, 1, 0).reshape(out.shape) if many else out
+
+
+@faulty("prod_dim", "non_finite")
+def outer_parts_kept_in_half(x, dim, keepdim=False, *, dtype=None):
+    if x.dim() == 2 and dim == 0 and len(x) > 32768:
+        x = torch.cat([right.prod_dim(part, 0, True) for part in x.split(8192)])
+    return right.prod_dim(x, dim, keepdim, dtype=dtype)
+
+
+@faulty("safe_softmax", "wrong_value")
+def integers_not_cast_first(x, dim, dtype=None):
+    if x.is_floating_point() or not dtype:
+        return right.safe_softmax(x, dim, dtype)
+    return right.safe_softmax(x.double(), dim).to(dtype)
+
+
+@faulty("exponential_", "distribution")
+def odd_end_forgets_the_rate(x, lambd=1.0, *, generator=None):
+    right.exponential_(x, lambd, generator=generator)
+    if x.dim() == 1 and len(x) > 4:
+        x[len(x) // 4 * 4 :] *= lambd
+    return x
+
+
+@faulty("exponential_", "distribution")
+def floor_ignores_the_rate(x, lambd=1.0, *, generator=None):
+    return right.exponential_(x, lambd, generator=generator).clamp_(min=1e-7 * (lambd < math.inf))
+
+
+@faulty("log_softmax_backward", "wrong_value")
+def skips_rows_that_sum_to_zero(g, y, dim, dtype):
+    out = right.log_softmax_backward(g, y, dim, dtype)
+    return out.masked_fill_(wide(g).sum(dim, keepdim=True) == 0, 0) if g.itemsize == 4 else out
