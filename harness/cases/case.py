@@ -10,6 +10,7 @@ FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
 LAYOUTS = ("contiguous", "transposed", "permuted", "stepped", "padded", "offset", "expanded")
 
+WINDOWS = "windows"  # for fixed cases alone, since no op can write such a tensor
 STRIDES = "strides="  # a layout given in full, as in strides=4096:1
 
 # Scenarios other than a plain call.
@@ -54,7 +55,7 @@ class Case:
 
     @property
     def shares_memory(self) -> bool:
-        return any(name == "expanded" or 0 in strides_in(name) for name in self.layouts)
+        return any(name in ("expanded", WINDOWS) or 0 in strides_in(name) for name in self.layouts)
 
     def arg(self, name: str, default: Any = None) -> Any:
         return dict(self.args).get(name, default)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .case import Case, strides_in
+from .case import WINDOWS, Case, overlaps, strides_in
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,12 @@ class Placement:
         """`tensor` with every expanded dim cut to one element."""
         return tensor[tuple(slice(None if stride else 1) for stride in self.strides)]
 
+    def fitted(self, values: torch.Tensor) -> torch.Tensor:
+        """`values`, made equal wherever elements share memory."""
+        if values.numel() and overlaps(self.shape, self.strides):
+            return values.reshape(-1).as_strided(self.shape, self.strides).contiguous()
+        return self.unique(values).expand(self.shape)
+
 
 def place(shape: Sequence[int], layout: str) -> Placement:
     """Where the elements of `shape` lie under `layout`.
@@ -33,10 +39,13 @@ def place(shape: Sequence[int], layout: str) -> Placement:
     transposed   the dims in reverse order        permuted   dim 1 fastest, as in channels-last
     stepped      every second element of each     padded     a gap after the last dim
     offset       one element past an aligned one  expanded   the first dim above 1 has stride 0
+    windows      every stride is 1, so that rows overlap, as after `unfold`
     """
     if given := strides_in(layout):
         return Placement(tuple(shape), given)
     rank = len(shape)
+    if layout == WINDOWS:
+        return Placement(tuple(shape), (1,) * rank)
     order = list(range(rank))
     if layout == "transposed":
         order.reverse()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..cases.case import LAYOUTS, Case
+from ..cases.case import LAYOUTS, WINDOWS, Case
 from ..config import Settings, dtype_named, one_of
 from ..errors import HarnessError
 from ..judging.faults import FAULT, JUDGED, KINDS, KNOWN, UNSUPPORTED, Outcome
@@ -65,7 +65,7 @@ def _support(table: Mapping[str, Any]) -> Support:
         if name == "dtypes":
             fields[name] = tuple(map(dtype_named, items))
         elif name == "layouts":
-            fields[name] = tuple(one_of("layout", item, LAYOUTS) for item in items)
+            fields[name] = tuple(one_of("layout", item, (*LAYOUTS, WINDOWS)) for item in items)
         elif all(type(item) is int for item in (items if name in ("dims", "ranks") else [value])):
             fields[name] = tuple(items) if name in ("dims", "ranks") else value
         else:

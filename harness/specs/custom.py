@@ -93,7 +93,7 @@ class Op(Spec):
             recipe = self.recipe_of(case, index)
             dims, seed = range(len(shape))[-1:], case.seed + 1000 * index
             made = make_values(recipe, shape, dims, getattr(torch, case.dtype), seed, device)
-            tensors.append(place(shape, case.layout(index)).unique(made).expand(shape))
+            tensors.append(place(shape, case.layout(index)).fitted(made))
         return tensors
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:

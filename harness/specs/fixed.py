@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..cases.case import FLOATS, LAYOUTS, OTHER_DEVICE, STREAMS, STRIDES, Case
+from ..cases.case import FLOATS, LAYOUTS, OTHER_DEVICE, STREAMS, STRIDES, WINDOWS, Case
 
 if TYPE_CHECKING:
     from .spec import Spec
@@ -111,6 +111,8 @@ def layout_cases(spec: "Spec") -> Iterator[Case]:
         yield spec.case((6, 32)).but(layouts=layouts)  # one tensor's strides used for the other
     yield spec.case((9,)).but(layouts=("stepped",) * count)
     yield spec.case((4, 1024)).but(layouts=[STRIDES + "1088:1"])  # a gap that keeps rows aligned
+    if not spec.random:  # its storage has no gap, and yet it is not dense
+        yield from (spec.case((6, 3), dim).but(layouts=[WINDOWS]) for dim in (0, 1))
     # Dense rows that are not evenly spaced, as in `logits[:, :-1]` and attention heads; and the
     # gradient of a sum, which is one element.
     cube = spec.case((3, 5, 7))

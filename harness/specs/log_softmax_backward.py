@@ -58,7 +58,7 @@ class LogSoftmaxBackward(Spec):
             # On a coarse grid, the log-sum does not depend on whose exp and log made it.
             log_sum = (x.logsumexp(dims, keepdim=True) if dims else x).mul(2.0**12).ceil()
             output[piece] = x - log_sum * 2.0**-12
-        return [grad, place(case.shape, case.layout(1)).unique(output).expand(case.shape)]
+        return [grad, place(case.shape, case.layout(1)).fitted(output)]
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
         g, y = (tensor.double() for tensor in inputs)

@@ -129,7 +129,7 @@ class Spec:
     ) -> torch.Tensor:
         seed = case.seed + 1000 * tensor
         made = make_values(recipe, case.shape, self.dims(case), getattr(torch, dtype), seed, device)
-        return place(case.shape, case.layout(tensor)).unique(made).expand(case.shape)
+        return place(case.shape, case.layout(tensor)).fitted(made)
 
     def recipes_for(self, case: Case) -> Sequence[str]:
         return self.recipes if case.dtype in FLOATS else ("integers",)

@@ -473,3 +473,11 @@ def floor_ignores_the_rate(x, lambd=1.0, *, generator=None):
 def skips_rows_that_sum_to_zero(g, y, dim, dtype):
     out = right.log_softmax_backward(g, y, dim, dtype)
     return out.masked_fill_(wide(g).sum(dim, keepdim=True) == 0, 0) if g.itemsize == 4 else out
+
+
+@faulty("prod", "wrong_value")
+def storage_with_no_gap_taken_for_dense(x, *, dtype=None):
+    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    if 0 not in x.stride() and 0 < span <= x.numel():
+        x = x.as_strided((span,), (1,))
+    return right.prod(x, dtype=dtype)
