@@ -58,6 +58,12 @@ def test_a_file_that_names_no_op_gives_its_general_shapes(tmp_path):
     assert {("exponential_", "9"), ("prod_dim", "4x5")} < shapes
 
 
+@pytest.mark.parametrize("shape", ["4,096x50,257", "4096x50_257"])
+def test_thousands_marks_that_can_be_nothing_else(tmp_path, shape):
+    cases = read(tmp_path, f"op;shape;dtype\nprod;{shape};fp32")
+    assert list(cases) == ["prod/float32/4096x50257/near_one"]
+
+
 def test_counts_add_up_and_strides_are_kept(tmp_path):
     rows = "op;shape;dtype;dim;strides;count\n" + "prod_dim;4x8;fp32;0;1x4;2,5\n" * 2
     assert read(tmp_path, rows) == {"prod_dim/float32/4x8/dim=0/strides=1:4/near_one": 5}
@@ -68,6 +74,7 @@ def test_counts_add_up_and_strides_are_kept(tmp_path):
     [
         ("log_softmax,64,32,fp16,1,1", "write a shape as 64x64"),
         ('log_softmax,"64,128",fp16,0', "ambiguous: write 64x128 or 64128"),
+        ('log_softmax,"2,128x128",fp16,0', "ambiguous: write 2x128x128 or 2128x128"),
         ('log_softmax,4x4,fp16,0,"1,000"', "the count '1,000' is ambiguous"),
         ("log_softmax,(1,024, 64),fp16,0", "no thousands marks"),
         ("log_softmax,4x4,,0,10", "needs one dtype"),

@@ -27,9 +27,15 @@ def integers(what: str, text: str) -> tuple[int, ...]:
     bracketed = inner.startswith(("(", "["))
     inner = inner.strip("()[] \t\N{NO-BREAK SPACE}").removesuffix(",")
     times = r"[xX*\N{MULTIPLICATION SIGN}]"
-    if re.search(times, inner):  # beside an x, a comma can only group thousands
-        inner = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", inner)
-        parts = re.split(rf"\s*{times}\s*", inner)
+    if re.search(times, inner):
+        joined = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", inner)
+        # No size starts with 0, so the comma of 4,096 groups thousands, and then they all do.
+        if "," in inner and "," not in joined and ",0" not in inner:
+            raise HarnessError(
+                f"the {what} {text[:60]!r} is ambiguous: "
+                f"write {inner.replace(',', 'x')[:60]} or {joined[:60]}"
+            )
+        parts = re.split(rf"\s*{times}\s*", joined)
     elif not bracketed and re.fullmatch(r"\d{1,3}([,\s]\d{3})+", inner) and what == "shape":
         sizes = re.split(r"\D", inner)
         raise HarnessError(
