@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..cases.layouts import Placement, place
+from ..cases.layouts import Placement
 from ..interpreter.state import STATE
 from .faults import Fault
 
@@ -84,12 +84,6 @@ class Guarded:
         own = intact.as_strided(self.where.shape, self.where.strides, self.where.offset)
         self.where.unique(own).fill_(True)
         return bool(intact.all())
-
-
-def guard_input(values: torch.Tensor, layout: str, device: torch.device, byte: int) -> Guarded:
-    guarded = Guarded(place(values.shape, layout), values.dtype, device, byte)
-    guarded.load(values, byte)
-    return guarded
 
 
 class Allocations(TorchDispatchMode):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..cases.case import FLOATS, HUGE, OTHER_DEVICE, STREAMS, Case
-from ..cases.layouts import span_of
+from ..cases.layouts import place, span_of
 from ..cases.pieces import PIECE
 from ..vendors.adapters import Card
 from . import guards, streams
@@ -64,14 +64,22 @@ def too_large(subject: Subject, case: Case) -> str:
 
 def _guard(subject: Subject, case: Case, values: Sequence[torch.Tensor]) -> list[Guarded]:
     device, byte = subject.adapter.device, guards.NAN.around
-    return [guards.guard_input(v, case.layout(i), device, byte) for i, v in enumerate(values)]
+    places = (place(tensor.shape, case.layout(i)) for i, tensor in enumerate(values))
+    return [Guarded(where, v.dtype, device, byte) for where, v in zip(places, values, strict=True)]
+
+
+def _load(inputs: Sequence[Guarded], values: Sequence[torch.Tensor], around: int) -> None:
+    for guarded, tensor in zip(inputs, values, strict=True):
+        guarded.load(tensor, around)
 
 
 def _judge_refusal(subject: Subject, case: Case, contract: Contract) -> Outcome:
     assert contract.raises
     values = subject.inputs(case)
+    inputs = _guard(subject, case, values)
+    _load(inputs, values, guards.NAN.around)
     try:
-        result = call(subject, case, _guard(subject, case, values), guards.NAN).result
+        result = call(subject, case, inputs, guards.NAN).result
     except ImplementationError as raised:
         if isinstance(raised.error, contract.raises):
             return Outcome(PASS)
@@ -104,8 +112,7 @@ def _judge_values(subject: Subject, case: Case, dtype: torch.dtype) -> Outcome:
     for each, poison in schedule:
         values = subject.inputs(each)
         inputs = inputs or _guard(subject, case, values)
-        for guarded, tensor in zip(inputs, values, strict=True):
-            guarded.load(tensor, poison.around)
+        _load(inputs, values, poison.around)
         called = call(subject, each, inputs, poison)
         dispatches |= called.dispatches
         faults += [*called.faults, *_changed(spec.tensors, inputs, values)]
@@ -173,8 +180,7 @@ def _cause_of(
         return fault
 
     def result_with(around: int, masked: int) -> torch.Tensor:
-        for guarded, tensor in zip(inputs, values, strict=True):
-            guarded.load(tensor, around)
+        _load(inputs, values, around)
         return bits_of(call(subject, case, inputs, Poison(around, masked, 0)).result.clone())
 
     plain = result_with(0, 0)

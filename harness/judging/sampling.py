@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from ..cases.case import EXTREMES, HUGE, Case
+from ..cases.layouts import place
 from .calls import Subject, call
 from .draws import judge_range, judge_sampler
 from .faults import Fault, Outcome, outcome_of
-from .guards import NAN, guard_input, holds
+from .guards import NAN, Guarded, holds
 
 
 def rate_of(case: Case) -> float:
@@ -19,14 +20,12 @@ def rate_of(case: Case) -> float:
 def judge_sampling(subject: Subject, case: Case) -> Outcome:
     adapter = subject.adapter
     own = torch.Generator(adapter.device) if case.arg("generator") else None
-    dtype = getattr(torch, case.dtype)
-    blank = torch.full((), torch.nan, dtype=dtype, device=adapter.device).expand(case.shape)
+    where, dtype = place(case.shape, case.layout(0)), getattr(torch, case.dtype)
     faults: list[Fault] = []
     dispatches: set[str] = set()
 
     def draw() -> torch.Tensor:
-        x = guard_input(blank, case.layout(0), adapter.device, NAN.around)
-        x.memory.fill_(NAN.around)
+        x = Guarded(where, dtype, adapter.device, NAN.around)
         version = x.tensor._version
         called = call(subject, case, [x], NAN, **({"generator": own} if own else {}))
         dispatches.update(called.dispatches)
