@@ -238,7 +238,6 @@ class Session(contextlib.ExitStack):
         sound = not broken and len(judged) == len(self.implementations)
         self.writer.finish(complete=sound)
         for record in records:
-            dtype = (record.case or {}).get("dtype", "")
-            if any(self.policy.gates(record.op, dtype, fault.kind) for fault in record.faults):
+            if any(self.policy.gates(record.op, record.dtype, f.kind) for f in record.faults):
                 return 1
         return 0 if sound else 2

@@ -18,6 +18,10 @@ _COLUMNS = [
 ]
 
 
+def times_of(row: Mapping[str, Any]) -> str:
+    return f"{row['before_us']:.4g} to {row['now_us']:.4g} us" if row["before_us"] else ""
+
+
 def _table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FIGURES, float))
     table.insert(8, "time_factor", table["now_us"] / table["before_us"])

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from .page import Section
-from .review import Review
+from .review import Review, times_of
 from .tables import FAILING, Side
 from .text import cells, title_of
 
@@ -49,10 +49,9 @@ def _tests_of_review(review: Review) -> list[Test]:
     for row in review.rows:
         open_ended = row["verdict"] in ("unsure", "missing")
         outcome = "failure" if row["gates"] else "skipped" * open_ended
-        times = f"{row['before_us']:.4g} to {row['now_us']:.4g} us" if row["before_us"] else ""
         since = row["since"] and f"since {row['since']}"
         message = "; ".join(
-            filter(None, [row["verdict"], times, since, row["with"], row["reason"]])
+            filter(None, [row["verdict"], times_of(row), since, row["with"], row["reason"]])
         )
         tests.append((f"{row['measure']}.{row['op']}", row["case_id"], outcome, message))
     return tests

@@ -15,6 +15,8 @@ torch.set_num_threads(1)  # tests run side by side
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "tests" / "kernels"
+EXAMPLE = ROOT / "examples" / "rms_norm.py"
+ON_THE_EXAMPLE = ("--spec", EXAMPLE, "--impl", EXAMPLE, "--op", "rms_norm")
 HARNESS = [sys.executable, "-P", "-m", "harness"]
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")

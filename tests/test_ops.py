@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from conftest import KERNELS, ROOT, records_of
+from conftest import EXAMPLE, KERNELS, ON_THE_EXAMPLE, ROOT, records_of
 from harness.compiling import ascend
 from harness.results.store import REFERENCE_RUNS, Run
 
@@ -123,21 +123,9 @@ def test_the_gradients_kernels_lower_for_ascend(project):
 
 @needs_huawei
 def test_a_users_oversized_tile_overflows_the_ascend_buffer(project):
-    example = ROOT / "examples" / "rms_norm.py"
-    chosen = (
-        "--spec",
-        example,
-        "--impl",
-        example,
-        "--op",
-        "rms_norm",
-        "--dtype",
-        "fp16",
-        "--shape",
-        "4x64",
-    )
+    chosen = (*ON_THE_EXAMPLE, "--dtype", "fp16", "--shape", "4x64")
     (project.folder / "wide.py").write_text(
-        example.read_text().replace("triton.next_power_of_2(n)", "32768")
+        EXAMPLE.read_text().replace("triton.next_power_of_2(n)", "32768")
     )
     answer = project.json("compile", "--vendor", "ascend", *chosen, "--impl", "wide.py")
     assert {fault["impl"] for fault in answer["other_faults"]} == {"wide"}

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from conftest import KERNELS, ROOT, kinds_of
+from conftest import EXAMPLE, KERNELS, ON_THE_EXAMPLE, kinds_of
 from harness import Op
 from harness.judging.calls import Subject
 from harness.judging.judge import judge
@@ -55,27 +55,14 @@ def test_a_scaled_bound_is_named_in_every_report(project):
 
 
 def test_the_worked_example_is_checked_timed_and_reported(project):
-    example = ROOT / "examples" / "rms_norm.py"
-    answer = project.json(
-        "run",
-        "--spec",
-        example,
-        "--impl",
-        example,
-        "--op",
-        "rms_norm",
-        "--profile",
-        "quick",
-        "--dtype",
-        "fp16",
-    )
+    answer = project.json("run", *ON_THE_EXAMPLE, "--profile", "quick", "--dtype", "fp16")
     assert (answer["exit_status"], answer["faults"]) == (0, [])
     assert answer["accuracy"][0]["pass"] > 5
     assert answer["latency"][0]["pass"] > 0
 
 
 def test_a_fault_in_the_users_own_op_is_found(project):
-    source = (ROOT / "examples" / "rms_norm.py").read_text()
+    source = EXAMPLE.read_text()
     (project.folder / "mine.py").write_text(source.replace("x.contiguous()", "x"))
     (project.folder / "c.csv").write_text("op,shape,dtype,strides\nrms_norm,3x5,fp32,1x3\n")
     answer = project.check("mine.py", "--spec", "mine.py", "--op", "rms_norm", "--cases", "c.csv")

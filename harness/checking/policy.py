@@ -136,10 +136,10 @@ class Policy:
         return KINDS[kind][0] in self._fail_on and not self.known_as(op, dtype, kind)
 
     def now_passing(self, records: Iterable[Record]) -> list[KnownFailure]:
-        judged = [(r, (r.case or {}).get("dtype", "")) for r in records if r.status in JUDGED]
+        judged = [record for record in records if record.status in JUDGED]
         mended = []
         for entry in self.known:
-            covered = [record for record, dtype in judged if entry.covers(record.op, dtype)]
+            covered = [record for record in judged if entry.covers(record.op, record.dtype)]
             if covered and not any(f.kind == entry.kind for r in covered for f in r.faults):
                 mended.append(entry)
         return mended

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from reports.review import Review
+from reports.review import Review, times_of
 
 from ..config import load_settings
 from ..errors import HarnessError
@@ -83,8 +83,7 @@ def show_review(review: dict[str, Any]) -> None:
     """`review` is as `described`."""
     say(f"\n{review['headline']}", "bold red" if review["failing"] else "bold green")
     for row in review["changes"][:SHOWN_ROWS]:
-        times = f"{row['before_us']:.4g} to {row['now_us']:.4g} us" if row["before_us"] else ""
-        details = "; ".join(filter(None, [times, row["with"], row["reason"]]))
+        details = "; ".join(filter(None, [times_of(row), row["with"], row["reason"]]))
         say(f"  {row['verdict']}: {row['case_id']}" + f" ({details})" * bool(details))
     if (more := len(review["changes"]) - SHOWN_ROWS) > 0:
         say(f"  and {more} more, on the page")

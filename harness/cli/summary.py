@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..session import Session
 
 _COUNTED = (PASS, FAULT, KNOWN, UNSUPPORTED, NOT_CHECKED)
+_LABELS = {"case_id": "case", "kernel": "kernel", "architecture": "arch", "came": "came"}
 _TIMINGS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
 _WORST = (
     "error_ratio",
@@ -173,9 +174,9 @@ def show(answer: dict[str, Any]) -> None:
             f"\n{first['op']}: {first['kind']}, {len(more) + 1} time(s) in {first['impl']}",
             "bold red",
         )
-        for part in ("case_id", "kernel", "architecture", "came"):
+        for part, label in _LABELS.items():
             if part in first:
-                say(f"  {part.replace('_id', '').replace('itecture', ''):<9}{first[part]}")
+                say(f"  {label:<9}{first[part]}")
     for measure in (ACCURACY, LATENCY, COMPILE):
         for impl in dict.fromkeys(row["impl"] for row in answer[measure]):
             _show_measure(measure, impl, [row for row in answer[measure] if row["impl"] == impl])

@@ -30,7 +30,7 @@ def contract_of(spec: Spec, case: Case) -> Contract:
     args, kwargs = spec.call_args(small, tensors)
     try:
         with torch.random.fork_rng(devices=[]):
-            return Contract(dtype=spec.contract(*args, **kwargs).dtype)
+            return Contract(dtype=spec.aten(*args, **kwargs).dtype)
     except _KINDS as error:
         kind = next(kind for kind in _KINDS if isinstance(error, kind))
         return Contract(raises=kind, no_kernel="not implemented for" in str(error))

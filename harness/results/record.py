@@ -61,6 +61,10 @@ class Record:
     shared_bytes: int | None = None
     buffer_bytes: int | None = None
 
+    @property
+    def dtype(self) -> str:
+        return (self.case or {}).get("dtype", "")
+
     @classmethod
     def of(
         cls, measure: str, impl: str, case: Case, evidence: str, outcome: Outcome, **figures: Any

@@ -167,8 +167,9 @@ def side_named(
     if name in VENDORS or any(run.vendor == name for run in stored):
         impl = impl or OURS
         own = [run for run in stored if run.vendor == name]
-        shipped = [run for run in runs_in(REFERENCE_RUNS, warnings) if run.vendor == name]
-        every = [*stored, *runs_in(REFERENCE_RUNS, [])]
+        references = runs_in(REFERENCE_RUNS, warnings)
+        shipped = [run for run in references if run.vendor == name]
+        every = [*stored, *references]
         known = {op for run in every for held in run.header["ops"].values() for op in _ops(held)}
         for op in ops:
             one_of("results for the op", op, sorted(known))

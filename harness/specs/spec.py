@@ -91,10 +91,6 @@ class Spec:
         scale = terms + (terms + finite(due).abs()) * (1 + finite(at.output).abs())
         return gradient_error(at.inputs[0], self.dims(case), roundings=2) * scale
 
-    def contract(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """The call on the CPU that settles the output's dtype, or the kind of exception."""
-        return self.aten(*args, **kwargs)
-
     def dims(self, case: Case) -> tuple[int, ...]:
         """The reduced dims, counted from the front."""
         dim, rank = case.arg("dim", ()), len(case.shape)

@@ -19,7 +19,7 @@ from ..judging.faults import NOT_CHECKED, PASS, CaseEndedError, Fault, Outcome, 
 from ..judging.judge import judge, too_large
 from ..judging.sampling import rate_of
 from ..judging.values import compare
-from ..results.record import BEATS_MEMORY, CACHED, HIDDEN_WORK
+from ..results.record import BEATS_MEMORY, CACHED, DISCREDITING, HIDDEN_WORK
 from ..specs.spec import Spec
 from ..vendors.adapters import Adapter, Card
 from .bandwidth import bandwidth_of
@@ -127,7 +127,7 @@ def _time_together(
             outcome = outcome_of(
                 dataclasses.replace(f, hint="right at first, wrong when timed") for f in wrong
             )
-        elif clock.method != INTERPRETER and not {BEATS_MEMORY, HIDDEN_WORK, CACHED} & set(flags):
+        elif clock.method != INTERPRETER and set(flags).isdisjoint(DISCREDITING):
             gbps = figures["bytes_moved"] / figures["time_us"] / 1e3
             figures["gbps"] = gbps
             figures["share_of_copy"] = gbps / shared["copy_gbps"] if copy.samples else None
