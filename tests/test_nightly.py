@@ -223,3 +223,9 @@ def test_a_change_fails_only_on_what_it_made_wrong(project, wrong_rows, status):
     # Each side ran its own modules, even those imported late, in the one timing process.
     times = {r["impl"]: r["time_us"] for r in records_of(answer) if "time_us" in r}
     assert status or times["kernels"] > 20_000 > times["kernels (base)"]
+
+
+def test_a_change_that_is_slower_fails(project, as_if_on_a_card):
+    head, base = checkout(project, "head", 0.25, ()), checkout(project, "base", 0.002, ())
+    answer = project.json("bench", "--vendor", "cpu", *SMALL, "--impl", head, "--against", base)
+    assert (answer["exit_status"], answer["reviews"][0]["counts"]["slower"]) == (1, 2)

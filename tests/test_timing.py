@@ -13,7 +13,8 @@ from conftest import KERNELS, needs_card
 from harness.judging.calls import Subject
 from harness.judging.judge import judge
 from harness.specs import load_specs
-from harness.timing import clocks
+from harness.timing import clocks, measure
+from harness.timing.bandwidth import Bandwidth
 from harness.timing.intervals import is_tight, median_interval
 from harness.timing.measure import time_case, warm
 from harness.vendors.adapters import Card, adapter_for
@@ -127,6 +128,37 @@ def test_a_cached_result_is_flagged():
     figures = timed(remembers, MockCard()).figures
     assert "cached_result" in figures["flags"]
     assert "speedup" not in figures
+
+
+def test_a_time_that_beats_the_memory_is_flagged(monkeypatch):
+    for gbps, beats in ((1e-6, True), (1e6, False)):
+        monkeypatch.setattr(measure, "bandwidth_of", lambda _, n=gbps: Bandwidth(n, n, n))
+        figures = timed(plain_torch.log_softmax, MockCard()).figures
+        assert ("beats_memory" in figures["flags"], "speedup" in figures) == (beats, not beats)
+
+
+def test_work_that_outlasts_the_last_event_is_flagged():
+    card, pending = MockCard(), []
+    card.synchronize = lambda: pending and (time.sleep(0.02), pending.clear())
+    figures = timed(lambda x, dim: pending.append(x) or x.log_softmax(dim), card).figures
+    assert ("hidden_work" in figures["flags"], "speedup" in figures) == (True, False)
+
+
+def test_a_call_that_waits_for_the_device_is_timed_and_labelled():
+    waited = []
+
+    class RunsDry(Event):
+        def record(self):
+            super().record()
+            self.waits_before = len(waited)
+
+        def query(self):
+            return len(waited) > self.waits_before
+
+    figures = timed(
+        lambda x, dim: waited.append(1) or x.log_softmax(dim), MockCard(RunsDry)
+    ).figures
+    assert ("synchronises" in figures["flags"], figures["time_us"] > 0) == (True, True)
 
 
 @pytest.mark.parametrize("op", ["log_softmax", "exponential_"])
