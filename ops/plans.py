@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from triton import cdiv, next_power_of_2
 
 from .targets import Target
-from .tile_sizes import PRODUCT_TILES, TILES, Tile
+from .tile_sizes import Tile, tile_for
 
-_MOST_STAGGERED = 512  # parts of a row; each part's second pass reads the pairs of them all
+_MOST_STAGGERED = 512  # parts of a row; one program merges the pairs of them all
+_CACHED_BYTES = 2**25  # a smaller input is still in L2 when a second launch reads it
+_SCRATCH_BYTES = 990_000  # with the allocator's rounding, under 1 MB
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,26 @@ class Problem:
     ragged: bool  # rows are dense but start or end off a 16-byte boundary
     spreads: bool = False  # a second input has one value a row
     multiplies: bool = False  # a product, which has far less arithmetic than a sum of exps
+    gapless: bool = False  # in every tensor, each row starts where the one before it ends
+    uneven: bool = False  # `across`, and the neighbours start or end off a 16-byte boundary
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.length * self.element_bytes
 
     def peels(self, target: Target) -> bool:
         """Whether a row's unaligned ends are handled apart, so that its body moves in vectors."""
         return self.ragged and target.gathers and self.length > 256
+
+    def by_element(self, target: Target) -> bool:
+        """Whether short odd rows are read an element at a time, each by few threads."""
+        small = self.accumulator_bytes == 4
+        return target.nvidia and small and self.ragged and not self.peels(target)
+
+    def packs(self, target: Target) -> bool:
+        """Whether such rows are written in vectors that run on from one row into the next."""
+        elements = self.family != "reduce" and not self.spreads
+        return target.looks_up and elements and self.gapless and self.by_element(target)
 
     def body(self, target: Target) -> int:
         return self.length // 8 * 8 if self.peels(target) else self.length
@@ -57,21 +75,36 @@ class Plan:
     lanes: int = 1  # the columns of a tile that threads share; 1 leaves that to Triton
     lag: int = 0  # above 0, the passes are staggered, this many tiles apart
 
+    def ring(self, problem: Problem, target: Target) -> int:
+        """For how many tiles the staggered schedule keeps the parts' pairs at one time."""
+        tiles = problem.tiles(self.block_rows, target)
+        if self.block_rows == 1:
+            return tiles
+        return min(tiles, 3 + 2 * self.lag // problem.chunks(self.block_cols, target))
+
 
 def choose(problem: Problem, target: Target) -> Plan:
     """The plan for `problem`."""
     limit = target.max_tile * 4 // problem.accumulator_bytes
-    # Row lengths are rounded up in few steps at the short end, to spare compiles.
-    cols = max(next_power_of_2(problem.body(target)), 4)
+    cols = max(next_power_of_2(problem.body(target)), 2)
     if target.fixed_grid:
         return _for_vector_cores(problem, target, cols, limit)
     if target.cores == 1:  # the interpreter pays by the tile, whatever its size
         rows = min(next_power_of_2(problem.inner), 32) if problem.across else 1
         cols = min(cols, limit // rows)
         return Plan(min(limit // cols, next_power_of_2(problem.rows)), cols, 4)
-    key = (_kind(problem, target, cols), problem.family, 2 if problem.element_bytes <= 2 else 4)
-    tile = PRODUCT_TILES.get(key, TILES[key]) if problem.multiplies else TILES[key]
-    return _fit(tile, problem, target, cols)
+
+    def fitted(kind: str) -> Plan:
+        tile = tile_for(kind, problem.family, problem.multiplies, problem.element_bytes)
+        return _fit(tile, problem, target, cols)
+
+    kind = (_kind_across if problem.across else _kind_along)(problem, target, cols)
+    if problem.family != "reduce" and (other := _kind_staggered(kind, cols)):
+        plan = fitted(other)
+        # A small input stays in cache anyway, and few tiles leave the passes no room to overlap.
+        if plan.lag and problem.nbytes >= _CACHED_BYTES and problem.rows >= 4 * plan.block_rows:
+            return plan
+    return fitted(kind)
 
 
 def allows(plan: Plan, problem: Problem, target: Target) -> bool:
@@ -83,19 +116,21 @@ def allows(plan: Plan, problem: Problem, target: Target) -> bool:
     splits_fit = not target.fixed_grid or plan.splits <= target.cores
     fits = tile <= target.max_tile and plan.warps <= target.max_warps and splits_fit
     folds = plan.lanes == 1 or _may_fold(problem, target, plan.block_cols, plan.lanes)
-    return fits and folds and (not plan.lag or _may_stagger(problem, target, plan.block_cols))
+    return fits and folds and (not plan.lag or _may_stagger(plan, problem, target))
 
 
-def _may_stagger(problem: Problem, target: Target, cols: int) -> bool:
-    parts = problem.chunks(cols, target)
-    return target.nvidia and problem.family != "reduce" and 1 < parts <= _MOST_STAGGERED
+def _may_stagger(plan: Plan, problem: Problem, target: Target) -> bool:
+    parts = problem.chunks(plan.block_cols, target)
+    if not (target.nvidia and problem.family != "reduce" and 1 < parts <= _MOST_STAGGERED):
+        return False
+    places = problem.tiles(plan.block_rows, target) + plan.ring(problem, target) * parts
+    scratch_bytes = places * (2 * plan.block_rows + 1) * problem.accumulator_bytes
+    return scratch_bytes < max(problem.nbytes // 100, _SCRATCH_BYTES)
 
 
 def _may_fold(problem: Problem, target: Target, cols: int, lanes: int) -> bool:
-    # A single pass folds only the rows that it reads element by element.
-    suits = problem.chunks(cols, target) > 1 or (problem.ragged and not problem.peels(target))
-    small = problem.accumulator_bytes == 4
-    return target.nvidia and small and 1 < lanes < cols and suits
+    streams = target.nvidia and problem.accumulator_bytes == 4 and problem.chunks(cols, target) > 1
+    return 1 < lanes < cols and (streams or problem.by_element(target))
 
 
 def neighbours(problem: Problem, target: Target) -> list[Plan]:
@@ -126,22 +161,38 @@ def _for_vector_cores(problem: Problem, target: Target, cols: int, limit: int) -
     return Plan(rows, cols, 4, max(1, target.cores // problem.tiles(rows, target)))
 
 
-def _kind(problem: Problem, target: Target, cols: int) -> str:
-    """The shape of a problem, as `tile_sizes` names it."""
-    if problem.across:
-        many = problem.rows >= 32 * target.cores
-        return (
-            "across short" if cols <= 128 else "across" if many and cols <= 1024 else "across long"
-        )
+def _kind_across(problem: Problem, target: Target, cols: int) -> str:
+    """The shape of a problem over an outer dim, as `tile_sizes` names it."""
+    odd = " odd" * problem.uneven
+    many = problem.rows >= 32 * target.cores
+    if cols <= 32:
+        return "across short" + " large" * (cols == 32 and not odd)
+    if cols <= (256 if many else 128):
+        return "across narrow" + odd
+    return "across medium" if many and cols <= 1024 and not odd else "across" + odd
+
+
+def _kind_along(problem: Problem, target: Target, cols: int) -> str:
+    """The same for the other problems. A loose row fills little of a power of two."""
+    loose = " loose" * (problem.body(target) < 0.7 * cols)
+    if cols <= 256 and problem.ragged:
+        return "short odd" + " packed" * problem.packs(target) + " tiny" * (cols <= 4)
     if cols <= 256:
-        return "short odd" if problem.ragged else "short"
-    if cols > 4096 and problem.rows < target.cores // 2:
+        return "short" + loose * (cols > 64)
+    if cols <= 4096:
+        return "medium" + (loose if cols > 1024 else " narrow")
+    if problem.rows < target.cores // 2:
         return "few"
-    if 1024 < cols <= 16384 and problem.body(target) < 0.7 * cols:
-        return "medium loose" if cols <= 4096 else "wide loose"
-    if cols <= 16384:
-        return "medium" if cols <= 4096 else "wide"
-    return "wider" if cols == 32768 else "long odd" if problem.ragged else "long"
+    if cols <= 32768:
+        return "wider" + loose if cols > 16384 else "wide" + loose + " large" * (cols > 8192)
+    return "long" + " odd" * problem.ragged
+
+
+def _kind_staggered(kind: str, cols: int) -> str:
+    """The kind that staggers a problem which would otherwise be read twice from memory."""
+    if kind == "across odd":  # its tiles are small, so a longer row has too many parts
+        return "staggered odd" * (cols <= 16384)
+    return "staggered" if kind == "across" else "long" * (kind == "few" and cols > 32768)
 
 
 def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
@@ -149,16 +200,21 @@ def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
     shrink = problem.accumulator_bytes // 4
     limit, size = target.max_tile // shrink, tile.size // shrink
     if tile.rows:
-        rows = min(tile.rows, next_power_of_2(problem.inner if row > 128 else problem.rows))
+        # Very short rows run on past the inner axis, or their tiles would be too small.
+        near = problem.rows if row <= 32 else max(problem.inner, min(1024 // row, problem.rows))
+        rows = min(tile.rows, next_power_of_2(near))
         cols = min(max(min(size, limit) // rows, 1), row)
     else:
         cols = min(row, limit)
         rows = max(min(size, limit) // cols, 1)
     threads = tile.warps * 32 * rows * cols // size
     warps = min(max(threads // target.warp_size, 1), target.max_warps)
-    if tile.lag and _may_stagger(problem, target, cols):
-        return Plan(rows, cols, warps, lag=tile.lag * target.cores)
+    staggered = Plan(rows, cols, warps, lag=int(tile.lag * target.cores))
+    if staggered.lag and _may_stagger(staggered, problem, target):
+        return staggered
     lanes = cols // tile.depth if tile.depth else 1
     wanted = target.cores * tile.fill * 32 // (warps * target.warp_size)
-    splits = max(1, min(wanted // problem.tiles(rows, target), 4096 // rows))
+    tiles = problem.tiles(rows, target)
+    room = _SCRATCH_BYTES // (tiles * 2 * rows * problem.accumulator_bytes) - 1
+    splits = max(1, min(wanted // tiles, room, 4096))
     return Plan(rows, cols, warps, splits, lanes if _may_fold(problem, target, cols, lanes) else 1)

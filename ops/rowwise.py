@@ -1,21 +1,18 @@
 """The host side of every row-wise op: view the tensors as rows, plan, launch."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import triton
 import triton.language as tl
 
-from . import relayout, tuning
-from .kernels import formulas, schedules
+from . import relayout, scheduling, tuning
+from .kernels import formulas
 from .launch import Launch, is_elsewhere, made_current
-from .plans import Plan, Problem
-from .rows import Rows, Strides, axes_of, contiguous_strides, view_rows
-from .targets import Target, target_of
+from .plans import Problem
+from .rows import Strides, axes_of, contiguous_strides, view_rows
+from .targets import target_of
 
 _TRITON_TYPES = {
     torch.float16: tl.float16,
@@ -44,7 +41,6 @@ class _Prepared:
     launches: tuple[Launch, ...] = ()
     scratch: int = 0
     scratch_dtype: torch.dtype = torch.int64
-    zeroed: bool = False
     like_input: bool = False
 
 
@@ -73,10 +69,7 @@ def apply(
         return _apply_in_steps(formula, x, y, dims, out_dtype, cast, keepdim)
     # `empty_like` costs the host less.
     out = torch.empty_like(x) if call.like_input else x.new_empty(call.out_shape, dtype=out_dtype)
-    scratch = None
-    if call.scratch:
-        allocate = x.new_zeros if call.zeroed else x.new_empty
-        scratch = allocate(call.scratch, dtype=call.scratch_dtype)
+    scratch = x.new_empty(call.scratch, dtype=call.scratch_dtype) if call.scratch else None
     for launch in call.launches:
         launch.start(x, y, out, scratch)
     return out
@@ -158,6 +151,10 @@ def _prepare(
     streams = [0] if reduces else [0, -1] if formula in _ONE_Y_A_ROW else range(len(inputs) + 1)
     in_line = all(rows.reduced.strides[tensor] == 1 for tensor in streams)
     alike = len({rows.strides(tensor) for tensor in streams}) == 1
+    aligned = all(on_boundary for _, _, on_boundary in inputs)
+    across = [t for t in streams if rows.inner.strides[t] == 1 != rows.reduced.strides[t]]
+    steps_across = (n for t in across for n in (rows.inner.size, *rows.strides(t)) if n != 1)
+    one_run = rows.count == rows.inner.size and rows.inner.strides[0] == rows.reduced.size
     problem = Problem(
         family="reduce" if reduces else "normalise" if len(streams) == 2 else "backward",
         rows=rows.count,
@@ -165,71 +162,21 @@ def _prepare(
         length=rows.reduced.size,
         element_bytes=x[1].itemsize,
         accumulator_bytes=accumulator.itemsize,
-        across=any(rows.inner.strides[t] == 1 != rows.reduced.strides[t] for t in streams),
+        across=bool(across),
         dense=in_line,
         ragged=in_line
         and alike
-        and all(aligned for _, _, aligned in inputs)
+        and aligned
         and any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3])),
+        gapless=in_line and alike and one_run,
+        uneven=bool(across) and (not aligned or any(n % 16 for n in steps_across)),
         spreads=formula in _ONE_Y_A_ROW,
         multiplies=formula == formulas.PROD.value,
     )
     plan = tuning.plan_for(problem, target, trial)
-    constants = (formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast])
-    call = _launches(rows, plan, problem, target, constants, accumulator, out_shape)
+    computes = scheduling.Formula(
+        formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
+    )
+    launches, scratch = scheduling.schedule(computes, rows, problem, plan, target)
     like_input = (shape, x[0], x[1]) == (out_shape, out_strides, out_dtype) and not reduces
-    return dataclasses.replace(call, like_input=like_input)
-
-
-def _launches(
-    rows: Rows,
-    plan: Plan,
-    problem: Problem,
-    target: Target,
-    constants: tuple[object, ...],
-    accumulator: torch.dtype,
-    out_shape: tuple[int, ...],
-) -> _Prepared:
-    tiles = problem.tiles(plan.block_rows, target)
-    chunks = problem.chunks(plan.block_cols, target)
-    staggers = plan.lag > 0 and chunks > 1
-    splits = chunks if staggers else min(plan.splits, chunks)
-    steps = max(plan.lag, splits) if staggers else math.ceil(chunks / splits)
-    wraps = problem.wraps(plan.block_rows, target)
-    second = rows.strides(1) if len(rows.reduced.strides) == 3 else (0, 0, 0, 0)
-    fixed: tuple[object, ...] = (
-        *(tiles, splits, steps, rows.count if wraps else 0),
-        *(rows.middle.size, rows.inner.size, rows.reduced.size),
-        *rows.strides(0),
-        *second,
-        *rows.strides(-1),
-        *constants,
-        *(rows.reach >= 2**30, wraps, problem.peels(target), plan.block_rows, plan.block_cols),
-        plan.lanes,
-    )
-    launch = functools.partial(Launch, target=target, num_warps=plan.warps)
-    # A fixed grid has few splits, and one compiled size serves them all.
-    block_splits = triton.next_power_of_2(target.cores if target.fixed_grid else splits)
-    pairs = tiles * splits * plan.block_rows
-
-    if chunks == 1:
-        return _Prepared(out_shape, (launch(schedules.single_pass, programs=tiles, fixed=fixed),))
-
-    fixed += ("evict_first" if target.nvidia else "",)
-    if staggers:
-        arguments = (*fixed, max(block_splits, 32))
-        both = launch(schedules.staggered, programs=2 * (tiles * splits + steps), fixed=arguments)
-        return _Prepared(out_shape, (both,), 2 * pairs + tiles, accumulator, zeroed=True)
-
-    def stage(which: tl.constexpr, programs: int, block_splits: int = 1) -> Launch:
-        arguments = (*fixed, block_splits, which.value)
-        return launch(schedules.streamed, programs=programs, fixed=arguments)
-
-    if splits == 1:
-        return _Prepared(out_shape, (stage(schedules.WHOLE, tiles),))
-    finishers = tiles if problem.family == "reduce" else tiles * splits
-    stages = (
-        stage(schedules.SUMMARISE, tiles * splits),
-        stage(schedules.FINISH, finishers, block_splits),
-    )
-    return _Prepared(out_shape, stages, 2 * pairs, accumulator)
+    return _Prepared(out_shape, launches, scratch, accumulator, like_input)

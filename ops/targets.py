@@ -27,6 +27,8 @@ class Target:
     gathers: bool = True  # rows of a tile may lie anywhere, not only a stride apart
     nvidia: bool = False  # programs start in order, caches take hints, and tiles fold for free
     ptx: bool = False
+    looks_up: bool = False  # Triton has `tl.gather`
+    chains: bool = False  # a launch may start before the one that it depends on has ended
 
 
 @functools.cache
@@ -60,7 +62,15 @@ def target_of(device: torch.device) -> Target:
     threads = 2048
     if device.type == "cuda":
         threads = torch.cuda.get_device_properties(device).max_threads_per_multi_processor
-    return Target(name, cores, threads_per_core=threads, nvidia=True, ptx=not INTERPRETED)
+    return Target(
+        name,
+        cores,
+        threads_per_core=threads,
+        nvidia=True,
+        ptx=not INTERPRETED,
+        looks_up=TRITON_VERSION >= (3, 4),
+        chains=not INTERPRETED and TRITON_VERSION >= (3, 4) and int(backend.arch) >= 90,
+    )
 
 
 # A program costs the interpreter milliseconds whatever its tile, so it gets few and large ones.

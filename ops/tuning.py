@@ -61,8 +61,9 @@ def _key(problem: Problem) -> str:
     family = "product" if problem.multiplies else problem.family
     sizes = (min(problem.rows, 2048), min(problem.inner, 64), problem.length)
     rows, inner, length = map(next_power_of_2, sizes)
+    kind += " ragged" * problem.ragged + " uneven" * problem.uneven
     return (
-        f"{family} {kind}{' ragged' * problem.ragged} bytes={problem.element_bytes}"
+        f"{family} {kind} bytes={problem.element_bytes}"
         f"/{problem.accumulator_bytes} rows={rows} inner={inner} length={length}"
     )
 

@@ -82,8 +82,8 @@ def test_each_vendors_plans_keep_to_its_limits(project, vendor):
 
 
 def plans_in(records):
-    """Each op's schedule, stage and tile, whatever the dtypes."""
-    words = r"^\w+|\b(?:OP|BLOCK_ROWS|BLOCK_COLS|STAGE|BLOCK)=\d+|int64"
+    """Each op's schedule and tile, split or not, whatever the dtypes."""
+    words = r"^\w+|\b(?:OP|BLOCK_ROWS|BLOCK_COLS|SLICE|BLOCK)=\d+|int64|pairs_ptr=None"
     return {frozenset(re.findall(words, r["kernel"])) for r in records if "kernel" in r}
 
 

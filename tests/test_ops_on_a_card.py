@@ -7,6 +7,12 @@ from conftest import needs_card
 
 pytestmark = needs_card
 
+# Staggered along rows, across them, and unevenly across; split, with and without a merge; packed.
+LARGE = [
+    *(((512, 262144), 1), ((2048, 50257), 1), ((65536, 512), 0), ((1000, 41943), 0)),
+    *(((1, 2**24), 1), ((8, 151936), 1), ((2**20, 32), 0), ((1905703, 18), 1)),
+]
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(
@@ -44,9 +50,7 @@ def test_each_replay_of_a_graph_draws_afresh(ops):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("shape", "dim"), [((512, 262144), 1), ((2048, 50257), 1), ((65536, 512), 0), ((1, 2**24), 1)]
-)
+@pytest.mark.parametrize(("shape", "dim"), LARGE)
 def test_results_repeat_and_need_little_memory(ops, dtype, shape, dim):
     x = torch.randn(shape, dtype=dtype, device="cuda")
     for function in (ops.log_softmax, ops.logsumexp):
@@ -56,6 +60,20 @@ def test_results_repeat_and_need_little_memory(ops, dtype, shape, dim):
         assert extra < max(0.01 * x.nbytes, 1e6)
         assert all(torch.equal(function(x, dim), first) for _ in range(20))
         del first
+
+
+@pytest.mark.parametrize(("shape", "dim"), LARGE)
+def test_overlapping_launches_see_fresh_values_in_a_graph_and_out_of_one(ops, shape, dim):
+    x, graph = torch.randn(shape, device="cuda"), torch.cuda.CUDAGraph()
+    ops.log_softmax(x, dim)
+    with torch.cuda.graph(graph):
+        replayed = ops.log_softmax(x, dim)
+    for scale in (1, 3, 0.5):
+        x.normal_(0, scale)
+        graph.replay()
+        again = ops.log_softmax(ops.log_softmax(x, dim), dim)  # with the same scratch
+        due = (x.double() - x.double().logsumexp(dim, keepdim=True)).float()
+        torch.testing.assert_close((replayed, again), (due, due))
 
 
 def test_dense_layouts_are_read_in_place(ops):

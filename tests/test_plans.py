@@ -47,8 +47,11 @@ def test_every_plan_keeps_to_its_targets_limits(inside):
     ("shape", "plan"),
     [
         ((5, 3001), {"block_rows": 1, "block_cols": 512, "lag": 8}),
-        ((2, 100, 40), {"block_rows": 32, "block_cols": 16, "lag": 1}),
+        ((9, 100, 40), {"block_rows": 32, "block_cols": 16, "lag": 1}),  # reuses its places
+        ((2, 40, 40), {"block_rows": 32, "block_cols": 16, "lag": 2}),
         ((2, 100, 40), {"block_rows": 32, "block_cols": 16, "lanes": 4, "splits": 2}),
+        ((2, 700, 40), {"block_rows": 32, "block_cols": 16, "splits": 30}),  # merged in slices
+        ((2, 9001), {"block_rows": 1, "block_cols": 64, "splits": 50}),
         ((70, 19), {"block_rows": 16, "block_cols": 32, "lanes": 8}),
     ],
 )
@@ -64,6 +67,37 @@ def test_the_schedules_of_large_shapes_are_right_on_small_ones(
     torch.testing.assert_close(y, x.log_softmax(1), equal_nan=True)
     due = g - y.exp() * g.sum(1, keepdim=True)
     torch.testing.assert_close(back, due, equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1031, 2), (515, 3), (301, 18), (67, 77), (9, 255), (2, 3)])
+def test_short_odd_rows_are_right_when_packed(ops, inside, monkeypatch, shape, dtype):
+    target = inside.targets.Target("nvidia", 132, nvidia=True, looks_up=True)
+    monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
+    x, g = (torch.randn(shape, device=DEVICE).to(dtype) for _ in range(2))
+    x[0], x[1, 1], x[-1, -1] = -torch.inf, -torch.inf, torch.nan
+    with inside.tuning.trying(trial := inside.tuning.Trial(0)):
+        y, safe = ops.log_softmax(x, 1), ops.safe_softmax(x, 1)
+        back = ops.log_softmax_backward(g, y, 1, dtype)
+    assert trial.plans[0]["block_rows"] >= 8
+    x, g = x.double(), g.double()
+    dues = (x.log_softmax(1), torch._safe_softmax(x, 1), g - y.double().exp() * g.sum(1, True))
+    for came, due in zip((y, safe, back), dues, strict=True):
+        torch.testing.assert_close(came, due.to(dtype), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_scratch_stays_under_a_hundredth_of_the_input_or_a_megabyte(inside, monkeypatch, dtype):
+    target = inside.targets.Target("nvidia", 132, nvidia=True, looks_up=True)
+    monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
+    sizes = (1, 6, 32, 130, 520, 1000, 4096, 33000, 65536, 2**18, 2**22, 2**26)
+    for op, rows, cols, dim in itertools.product((0, 2, 6), sizes, sizes, (0, 1)):
+        operand, trial = ((cols, 1), dtype, True), inside.tuning.Trial(0)
+        call = inside.rowwise._prepare(
+            op, (rows, cols), operand, None, (dim,), dtype, None, True, None, trial
+        )
+        scratch_bytes = call.scratch * call.scratch_dtype.itemsize
+        assert scratch_bytes < max(rows * cols * dtype.itemsize / 100, 1e6), (op, rows, cols, dim)
 
 
 def test_a_saved_table_is_used_and_a_bad_one_is_not(ops, inside, monkeypatch, tmp_path):

@@ -144,19 +144,31 @@ def row_result(OP: tl.constexpr, top, total):
 
 
 @triton.jit
-def element_result(OP: tl.constexpr, x, y, top, total, CAST: tl.constexpr):
-    """The result of an op that gives one value an element. `top - top` is NaN at infinity."""
+def settle(OP: tl.constexpr, top, total, CAST: tl.constexpr):
+    """A whole row's pair as `element_result` takes it. `top - top` is NaN at infinity."""
     if OP == LOG_SOFTMAX:
-        # The maximum comes off first: added to the log-sum, a large one would swallow it.
-        result = (x - top[:, None]) - (tl.log(total) + (top - top))[:, None]
+        total = tl.log(total) + (top - top)
     elif OP == SAFE_SOFTMAX:
-        scale = tl.where(total == 0, 0.0, 1 / total + (top - top))
+        total = tl.where(total == 0, 0.0, 1 / total + (top - top))
         if CAST is not None:
             # aten finds masked rows before it casts; a row that only became -inf is NaN.
-            scale = tl.where(top == lowest(top), float("nan"), scale)
-        result = _exp(x - _shift(top)[:, None]) * scale[:, None]
+            total = tl.where(top == lowest(top), float("nan"), total)
+        top = _shift(top)
     elif OP == LOGSUMEXP_BACKWARD:
-        result = y * _exp(x - top[:, None]) * (1 / total)[:, None]
+        total = 1 / total
+    return top, total
+
+
+@triton.jit
+def element_result(OP: tl.constexpr, x, y, top, total):
+    """The result of an op that gives one value an element, from its row's settled pair."""
+    if OP == LOG_SOFTMAX:
+        # The maximum comes off first: added to the log-sum, a large one would swallow it.
+        result = (x - top[:, None]) - total[:, None]
+    elif OP == SAFE_SOFTMAX:
+        result = _exp(x - top[:, None]) * total[:, None]
+    elif OP == LOGSUMEXP_BACKWARD:
+        result = y * _exp(x - top[:, None]) * total[:, None]
     elif OP == LOG_SOFTMAX_BACKWARD:
         result = x - _exp(y) * total[:, None]
     elif OP == SAFE_SOFTMAX_BACKWARD:

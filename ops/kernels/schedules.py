@@ -1,24 +1,31 @@
-"""The three ways to walk rows. Each serves every op of `formulas`.
+"""The ways for one program to walk rows. Each serves every op of `formulas`.
 
-All take the same arguments. The first two loop over their work, so a grid of any size is right.
+These and the kernels of `splits` share their arguments:
 
     x, y, out    the tensors, with four strides each; `y` is None for an op with one input
     pairs        scratch for the pairs of a split row
     REDUCES      whether the result is one value a row
     WIDE         whether offsets need 64 bits
     WRAP, PEEL   see `tiles`
-    LANES        above 1, the columns that threads share. A thread holds every LANES-th column
+    LANES        above 0, the columns that threads share. A thread holds every LANES-th column
                  of a tile, and so does most of a reduction with no exchange
     EVICT        the cache policy of the second pass, after which nothing is read again
+    CHAINED      whether the launches of a call overlap, as `pairs` arranges
+
+A kernel that is not for NVIDIA alone loops over its work, so a grid of any size is right.
 """
 
 import triton
 import triton.language as tl
 
-from .formulas import SOFTMAX_SUMMARY, extend, merge_all, neutral, summarise
+from .formulas import SOFTMAX_SUMMARY, extend, merge_all, neutral, settle, summarise
+from .pairs import admit_next_launch, publish
 from .tiles import (
+    VECTOR,
     body,
     ends,
+    first_item,
+    folded,
     locate,
     read,
     start,
@@ -27,51 +34,13 @@ from .tiles import (
     write_rows,
 )
 
-# The stages of `streamed`. A row that is split takes a launch of each of the last two.
-WHOLE = tl.constexpr(0)
-SUMMARISE = tl.constexpr(1)
-FINISH = tl.constexpr(2)
-
 # Specialising on these would cost compiles and buy nothing.
-_COUNTS = ["tiles", "splits", "steps"]
+COUNTS = ["tiles", "splits", "steps"]
 
 # fmt: off
 
 
-@triton.jit
-def _first_item(WIDE: tl.constexpr):
-    item = tl.program_id(0)
-    if WIDE:
-        item = item.to(tl.int64)
-    return item
-
-
-@triton.jit
-def _publish(pairs_ptr, part, top, total, BLOCK_ROWS: tl.constexpr):
-    slots = pairs_ptr + part * (2 * BLOCK_ROWS) + tl.arange(0, BLOCK_ROWS)
-    tl.store(slots, top)
-    tl.store(slots + BLOCK_ROWS, total)
-
-
-@triton.jit
-def _gather(
-    OP: tl.constexpr, pairs_ptr, tile, splits,
-    BLOCK_ROWS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, CACHE: tl.constexpr,
-):
-    """The pair of each whole row of a tile, from those that its splits have published."""
-    split = tl.arange(0, BLOCK_SPLITS)[None, :]
-    slots = pairs_ptr + (tile * splits + split) * (2 * BLOCK_ROWS) + tl.arange(0, BLOCK_ROWS)[:, None]
-    present = tl.broadcast_to(split < splits, (BLOCK_ROWS, BLOCK_SPLITS))
-    tops = tl.load(slots, present, other=0, cache_modifier=CACHE)
-    totals = tl.load(slots + BLOCK_ROWS, present, other=0, cache_modifier=CACHE)
-    top, total = merge_all(OP, tops, totals, present)
-    if BLOCK_ROWS == 1:  # by way of scalars, or Triton gives the whole tile the pairs' layout
-        top = tl.full((1,), tl.sum(top, 0), top.dtype)
-        total = tl.full((1,), tl.sum(total, 0), total.dtype)
-    return top, total
-
-
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit(do_not_specialize=COUNTS)
 def single_pass(
     x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
@@ -81,16 +50,15 @@ def single_pass(
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
 ):
     """Rows that fit a tile: read once, kept in registers."""
-    first = _first_item(WIDE)
+    first = first_item(WIDE)
     for tile in range(first, tiles, tl.num_programs(0)):
-        outer, middle, inner, live = locate(tile, rows, middles, inners, BLOCK_ROWS, WRAP)
+        outer, middle, inner, live = locate(tile, tl.arange(0, BLOCK_ROWS), rows, middles, inners, BLOCK_ROWS, WRAP)
         x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
         y_at = start_of_y(OP, outer, middle, inner, y_outer, y_middle, y_inner, PEEL)
         out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, False if REDUCES else PEEL)
 
-        if LANES > 1:  # (rows, depth, lanes): Triton 3.6 spreads threads over lanes, then rows
-            cols = tl.arange(0, BLOCK_COLS // LANES)[None, :, None] * LANES + tl.arange(0, LANES)[None, None, :]
-            mask = live[:, None, None] & (cols < length)
+        if LANES > 0:
+            cols, mask = folded(live, length, BLOCK_COLS, LANES)
             x_at, y_at = x_at[:, None], y_at[:, None]
         else:
             cols, mask = body(tl.zeros_like(first), live, head, length, BLOCK_COLS, PEEL)
@@ -99,22 +67,69 @@ def single_pass(
             end_cols, end_mask = ends(live, head, length)
             end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
         top, total = summarise(OP, x, y)
-        if LANES > 1:  # not as one reshaped axis, which Triton 3.6 reduces wrongly in some layouts
+        if LANES > 0:  # not as one reshaped axis, which Triton 3.6 reduces wrongly in some layouts
             top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
         if PEEL:
             top, total = extend(OP, top, total, end_x, end_y)
 
+        top, total = settle(OP, top, total, CAST)
         if REDUCES:
             write_rows(OP, out_ptr, out_at, live, top, total)
-        elif LANES > 1:
-            write_elements(OP, out_ptr, out_at[:, None], out_col, cols, mask, x, y, top[:, None], total[:, None], CAST, "")
+        elif LANES > 0:
+            write_elements(OP, out_ptr, out_at[:, None], out_col, cols, mask, x, y, top[:, None], total[:, None], "")
         else:
-            write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, top, total, CAST, "")
+            write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, top, total, "")
             if PEEL:
-                write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, CAST, "")
+                write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")
 
 
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit
+def _write_run(
+    OP: tl.constexpr, x_ptr, y_ptr, out_ptr, at, count, reciprocal, top, total,
+    ACC: tl.constexpr, CAST: tl.constexpr,
+):
+    """The elements `at`, counted from the start of a tile's first row."""
+    row = tl.minimum(tl.umulhi(at.to(tl.uint32), reciprocal).to(tl.int32), top.shape[0] - 1)
+    col, mask = tl.zeros((1, 1), tl.int32), (at < count)[:, None]
+    x, y = read(OP, x_ptr, at, 0, y_ptr, at, 0, col, mask, ACC, CAST, "")
+    write_elements(OP, out_ptr, at, 0, col, mask, x, y, tl.gather(top, row, 0), tl.gather(total, row, 0), "")
+
+
+@triton.jit(do_not_specialize=["rows", "length", "reciprocal"])
+def packed(
+    x_ptr, y_ptr, out_ptr, pairs_ptr, rows, length, reciprocal,
+    OP: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr, WIDE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr,
+):
+    """Short rows of odd width with no gaps between them, on NVIDIA.
+
+    No row is aligned, but a tile is. So it is written as one run, RUN elements at a time, and each
+    element looks up its row's pair. `reciprocal` is 2^32 / length, rounded up.
+    """
+    first = first_item(WIDE) * BLOCK_ROWS
+    x_ptr += first * length
+    out_ptr += first * length
+    if y_ptr is not None:
+        y_ptr += first * length
+    here = tl.minimum(rows - first, BLOCK_ROWS).to(tl.int32)
+    slots = tl.arange(0, BLOCK_ROWS)
+    cols, mask = folded(slots < here, length, BLOCK_COLS, LANES)
+    at = (slots * length)[:, None]
+    x, y = read(OP, x_ptr, at, 1, y_ptr, at, 1, cols, mask, ACC, CAST, "")
+    top, total = summarise(OP, x, y)
+    top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
+    top, total = settle(OP, top, total, CAST)
+
+    reciprocal = reciprocal.to(tl.uint32)
+    count = here * length
+    whole = count // VECTOR * VECTOR
+    for begin in range(0, whole, RUN):
+        _write_run(OP, x_ptr, y_ptr, out_ptr, begin + tl.arange(0, RUN), whole, reciprocal, top, total, ACC, CAST)
+    if whole < count:
+        _write_run(OP, x_ptr, y_ptr, out_ptr, whole + tl.arange(0, VECTOR), count, reciprocal, top, total, ACC, CAST)
+
+
+@triton.jit(do_not_specialize=COUNTS)
 def streamed(
     x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
@@ -122,22 +137,21 @@ def streamed(
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
     WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_SPLITS: tl.constexpr, STAGE: tl.constexpr,
+    EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """Longer rows: an online reduction, then a second pass backwards, over what is still cached.
 
-    Split s of a row takes the tiles s, s + splits, and so on, `steps` of them: all programs then
-    move through memory together, and end where the second pass begins.
+    With `pairs`, rows are split, and this is their first pass alone. Split s takes the tiles s,
+    s + splits, and so on, `steps` of them: all programs then move through memory together, and end
+    where the second pass begins.
     """
-    first = _first_item(WIDE)
-    items = tiles * splits
-    if STAGE == FINISH:
-        items = tiles if REDUCES else items
-    for turn in range(first, items, tl.num_programs(0)):
-        item = items - 1 - turn if STAGE == FINISH else turn
+    admit_next_launch(CHAINED)
+    slots = tl.arange(0, BLOCK_ROWS)
+    first = first_item(WIDE)
+    for item in range(first, tiles * splits, tl.num_programs(0)):
         tile = item % tiles
         split = item // tiles
-        outer, middle, inner, live = locate(tile, rows, middles, inners, BLOCK_ROWS, WRAP)
+        outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP)
         x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
         y_at = start_of_y(OP, outer, middle, inner, y_outer, y_middle, y_inner, PEEL)
         out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, False if REDUCES else PEEL)
@@ -145,91 +159,35 @@ def streamed(
             end_cols, end_mask = ends(live & (split == 0), head, length)
             end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
 
-        if STAGE == FINISH:
-            top, total = _gather(OP, pairs_ptr, tile, splits, BLOCK_ROWS, BLOCK_SPLITS, "")
+        if LANES > 0:
+            top, total = neutral(OP, tl.zeros((BLOCK_ROWS, LANES), ACC))
         else:
-            if LANES > 1:
-                top, total = neutral(OP, tl.zeros((BLOCK_ROWS, LANES), ACC))
-            else:
-                top, total = neutral(OP, tl.zeros((BLOCK_ROWS,), ACC))
-            for step in range(steps):
-                cols, mask = body((step * splits + split) * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
-                x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, "")
-                if LANES > 1:
-                    x = tl.reshape(x, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))
-                    y = tl.reshape(y, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))
-                top, total = extend(OP, top, total, x, y)
-                if (LANES == 1 if BLOCK_ROWS > 1 else False) if OP > SOFTMAX_SUMMARY else False:
-                    # Triton 3.6 rewrites a plain running sum or product, and may mix its rows.
-                    total = tl.where(live, total, 0)
-            if LANES > 1:
-                top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
-            if PEEL:
-                top, total = extend(OP, top, total, end_x, end_y)
+            top, total = neutral(OP, tl.zeros((BLOCK_ROWS,), ACC))
+        for step in range(steps):
+            cols, mask = body((step * splits + split) * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
+            x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, "")
+            if LANES > 0:
+                x = tl.reshape(x, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))
+                y = tl.reshape(y, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))
+            top, total = extend(OP, top, total, x, y)
+            if (LANES == 0 if BLOCK_ROWS > 1 else False) if OP > SOFTMAX_SUMMARY else False:
+                # Triton 3.6 rewrites a plain running sum or product, and may mix its rows.
+                total = tl.where(live, total, 0)
+        if LANES > 0:
+            top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
+        if PEEL:
+            top, total = extend(OP, top, total, end_x, end_y)
 
-        if STAGE == SUMMARISE:
-            _publish(pairs_ptr, tile * splits + split, top, total, BLOCK_ROWS)
+        if pairs_ptr is not None:
+            publish(pairs_ptr, tiles + tile * splits + split, slots, top, total, BLOCK_ROWS)
         elif REDUCES:
             write_rows(OP, out_ptr, out_at, live, top, total)
         else:
+            top, total = settle(OP, top, total, CAST)
             for back in range(steps):
-                last = (steps - 1 - back) * splits + split
+                last = steps - 1 - back + tl.zeros_like(first)  # in 64 bits if WIDE
                 cols, mask = body(last * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
                 x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT)
-                write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, top, total, CAST, EVICT)
+                write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, top, total, EVICT)
             if PEEL:
-                write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, CAST, "")
-
-
-@triton.jit(do_not_specialize=_COUNTS)
-def staggered(
-    x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
-    x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
-    out_outer, out_middle, out_inner, out_col,
-    OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-):
-    """Many long rows: the second pass follows `steps` parts behind the first, within the cache.
-
-    A row has `splits` parts of one tile each. Even programs summarise a part, and odd ones finish
-    one. `pairs` starts as zeros, and ends with a count of the published parts of each row.
-
-    A program waits only for programs before it, and those never wait. So this needs a card that
-    starts programs in order, as CUB's scan does.
-    """
-    program = _first_item(WIDE)
-    finishes = program % 2 == 1
-    part = program // 2 - tl.where(finishes, steps, 0)
-    if (part >= 0) & (part < tiles * splits):
-        tile = part // splits
-        split = part % splits
-        published = pairs_ptr + tiles * splits * (2 * BLOCK_ROWS) + tile
-        outer, middle, inner, live = locate(tile, rows, middles, inners, BLOCK_ROWS, WRAP)
-        x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
-        y_at = start_of_y(OP, outer, middle, inner, y_outer, y_middle, y_inner, PEEL)
-        out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, PEEL)
-        cols, mask = body(split * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
-        if finishes:
-            x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT)
-            if PEEL:
-                end_cols, end_mask = ends(live & (split == 0), head, length)
-                end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
-            while tl.atomic_add(published, 0.0, sem="acquire") < splits:
-                pass
-            top, total = _gather(OP, pairs_ptr, tile, splits, BLOCK_ROWS, BLOCK_SPLITS, ".cg")
-            write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, top, total, CAST, EVICT)
-            if PEEL:
-                write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, CAST, "")
-        else:
-            x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, "")
-            if PEEL:
-                end_cols, end_mask = ends(live & (split == 0), head, length)
-                end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
-            top, total = summarise(OP, x, y)
-            if PEEL:
-                top, total = extend(OP, top, total, end_x, end_y)
-            _publish(pairs_ptr, part, top, total, BLOCK_ROWS)
-            tl.debug_barrier()
-            tl.atomic_add(published, 1.0, sem="release")
+                write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")

@@ -22,16 +22,24 @@ VECTOR = tl.constexpr(8)
 
 
 @triton.jit
-def locate(tile, rows, middles, inners, BLOCK_ROWS: tl.constexpr, WRAP: tl.constexpr):
-    """The rows of a tile, and which of them exist. With WRAP they run on past the inner axis."""
+def first_item(WIDE: tl.constexpr):
+    item = tl.program_id(0)
+    if WIDE:
+        item = item.to(tl.int64)
+    return item
+
+
+@triton.jit
+def locate(tile, slots, rows, middles, inners, BLOCK_ROWS: tl.constexpr, WRAP: tl.constexpr):
+    """The rows at `slots` of a tile, and which exist. With WRAP they run on past the inner axis."""
     if WRAP:
-        row = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        row = tile * BLOCK_ROWS + slots
         live = row < rows
         inner = row % inners
         rest = row // inners
     else:
         tiles_across = tl.cdiv(inners, BLOCK_ROWS)
-        inner = (tile % tiles_across) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        inner = (tile % tiles_across) * BLOCK_ROWS + slots
         live = inner < inners
         rest = tile // tiles_across
     return rest // middles, rest % middles, inner, live
@@ -69,6 +77,16 @@ def body(first, live, head, length, BLOCK_COLS: tl.constexpr, PEEL: tl.constexpr
     else:
         mask = live[:, None] & (cols < length)
     return cols, mask
+
+
+@triton.jit
+def folded(live, length, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr):
+    """Columns as (rows, depth, lanes): Triton 3.6 spreads threads over lanes, then over rows."""
+    depth = tl.arange(0, BLOCK_COLS // LANES)[None, :, None]
+    if LANES == 1:  # backwards, so that Triton sees no run of columns to spread threads over
+        depth = BLOCK_COLS - 1 - depth
+    cols = depth * LANES + tl.arange(0, LANES)[None, None, :]
+    return cols, live[:, None, None] & (cols < length)
 
 
 @triton.jit
@@ -132,10 +150,9 @@ def read(
 
 @triton.jit
 def write_elements(
-    OP: tl.constexpr, out_ptr, out_at, out_col, cols, mask, x, y, top, total,
-    CAST: tl.constexpr, EVICT: tl.constexpr,
-):  # fmt: skip
-    result = convert(element_result(OP, x, y, top, total, CAST), out_ptr.dtype.element_ty)
+    OP: tl.constexpr, out_ptr, out_at, out_col, cols, mask, x, y, top, total, EVICT: tl.constexpr
+):
+    result = convert(element_result(OP, x, y, top, total), out_ptr.dtype.element_ty)
     tl.store(out_ptr + out_at[:, None] + cols * out_col, result, mask, eviction_policy=EVICT)
 
 
