@@ -23,11 +23,11 @@ class Problem:
     accumulator_bytes: int
     across: bool  # in some tensor, neighbours in memory belong to different rows
     dense: bool  # in every tensor, a row's elements are neighbours
-    ragged: bool  # rows are dense but start or end off a 16-byte boundary
+    ragged: bool  # rows are dense, but their length or steps are no multiples of 16
     spreads: bool = False  # a second input has one value a row
     multiplies: bool = False  # a product, which has far less arithmetic than a sum of exps
     gapless: bool = False  # in every tensor, each row starts where the one before it ends
-    uneven: bool = False  # `across`, and the neighbours start or end off a 16-byte boundary
+    uneven: bool = False  # `across`, and Triton cannot tell that the neighbours are aligned
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +72,7 @@ class Plan:
     block_cols: int
     warps: int
     splits: int = 1  # the programs that share a streamed row
-    lanes: int = 1  # the columns of a tile that threads share; 1 leaves that to Triton
+    lanes: int = 1  # the columns of a tile that threads share; 1 is Triton's choice, or one thread
     lag: int = 0  # above 0, the passes are staggered, this many tiles apart
 
     def ring(self, problem: Problem, target: Target) -> int:
@@ -110,7 +110,7 @@ def choose(problem: Problem, target: Target) -> Plan:
 def allows(plan: Plan, problem: Problem, target: Target) -> bool:
     """Whether the kernels can run `plan`, within the target's limits."""
     sizes = (plan.block_rows, plan.block_cols, plan.warps, plan.lanes)
-    if min(*sizes, plan.splits) < 1 or any(n & (n - 1) for n in sizes):
+    if min(*sizes, plan.splits, plan.lag + 1) < 1 or any(n & (n - 1) for n in sizes):
         return False
     tile = plan.block_rows * plan.block_cols * problem.accumulator_bytes // 4
     splits_fit = not target.fixed_grid or plan.splits <= target.cores

@@ -62,9 +62,12 @@ def target_of(device: torch.device) -> Target:
     threads = 2048
     if device.type == "cuda":
         threads = torch.cuda.get_device_properties(device).max_threads_per_multi_processor
+    # A transposed tile passes through shared memory whole, and many cards have 99 KB of that.
+    roomy = properties.get("max_shared_mem", 0) >= 4 * 32768
     return Target(
         name,
         cores,
+        max_tile=32768 if roomy else 16384,
         threads_per_core=threads,
         nvidia=True,
         ptx=not INTERPRETED,

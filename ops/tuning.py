@@ -61,7 +61,8 @@ def _key(problem: Problem) -> str:
     family = "product" if problem.multiplies else problem.family
     sizes = (min(problem.rows, 2048), min(problem.inner, 64), problem.length)
     rows, inner, length = map(next_power_of_2, sizes)
-    kind += " ragged" * problem.ragged + " uneven" * problem.uneven
+    packed = problem.ragged and problem.gapless and not problem.spreads and problem.length <= 256
+    kind += " ragged" * problem.ragged + " gapless" * packed + " uneven" * problem.uneven
     return (
         f"{family} {kind} bytes={problem.element_bytes}"
         f"/{problem.accumulator_bytes} rows={rows} inner={inner} length={length}"

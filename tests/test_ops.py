@@ -83,8 +83,9 @@ def test_each_vendors_plans_keep_to_its_limits(project, vendor):
 
 def plans_in(records):
     """Each op's schedule and tile, split or not, whatever the dtypes."""
-    words = r"^\w+|\b(?:OP|BLOCK_ROWS|BLOCK_COLS|SLICE|BLOCK)=\d+|int64|pairs_ptr=None"
-    return {frozenset(re.findall(words, r["kernel"])) for r in records if "kernel" in r}
+    words = r"^\w+|\b(?:OP|BLOCK_ROWS|BLOCK_COLS|SLICE|BLOCK)=\d+|int64"
+    kernels = [record["kernel"] for record in records if "kernel" in record]
+    return {(*re.findall(words, kernel), kernel.count("*")) for kernel in kernels}
 
 
 @needs_huawei

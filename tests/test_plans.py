@@ -100,6 +100,22 @@ def test_scratch_stays_under_a_hundredth_of_the_input_or_a_megabyte(inside, monk
         assert scratch_bytes < max(rows * cols * dtype.itemsize / 100, 1e6), (op, rows, cols, dim)
 
 
+@pytest.mark.parametrize("shared_bytes", [65536, 101376, 232448])
+def test_a_tile_fits_the_shared_memory_of_an_nvidia_card(inside, monkeypatch, shared_bytes):
+    properties = {"multiprocessor_count": 82, "max_shared_mem": shared_bytes}
+    driver = SimpleNamespace(
+        get_current_target=lambda: SimpleNamespace(backend="cuda", arch=86),
+        get_current_device=lambda: 0,
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
+    target = inside.targets.target_of.__wrapped__(torch.device("cpu"))
+    transposed = inside.plans.Problem("normalise", 8192, 8192, 1024, 4, 4, True, False, False)
+    plan = inside.plans.choose(transposed, target)
+    assert shared_bytes / 2 < 4 * plan.block_rows * plan.block_cols <= shared_bytes
+    assert not target.chains
+
+
 def test_a_saved_table_is_used_and_a_bad_one_is_not(ops, inside, monkeypatch, tmp_path):
     tuning, target = inside.tuning, inside.targets.Target("card", 8)
     problem = inside.plans.Problem("normalise", 64, 64, 1000, 4, 4, False, True, False)
@@ -115,6 +131,10 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(ops, inside, monkeypatch, tm
     fields = dataclasses.asdict(other)
     assert loaded("a", lambda t: tuning.save(t.table, {t.key: fields})) == other != chosen
     assert loaded("b", lambda t: tuning.save(t.table, {t.key: {**fields, "warps": 64}})) == chosen
+    long = inside.plans.Problem("normalise", 64, 32, 64, 4, 4, True, False, False)
+    nvidia = dataclasses.replace(target, nvidia=True)
+    staggers = (inside.plans.Plan(32, 16, 4, lag=lag) for lag in (2, -2))
+    assert [inside.plans.allows(plan, long, nvidia) for plan in staggers] == [True, False]
     with pytest.warns(UserWarning, match="ignores the tuned plans"):
         assert loaded("", lambda t: t.table.write_text("{")) == chosen
 

@@ -1,6 +1,6 @@
 """The ways for one program to walk rows. Each serves every op of `formulas`.
 
-These and the kernels of `splits` share their arguments:
+Most of these, and of the kernels in `splits`, begin with the same arguments:
 
     x, y, out    the tensors, with four strides each; `y` is None for an op with one input
     pairs        scratch for the pairs of a split row

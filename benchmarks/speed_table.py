@@ -1,0 +1,61 @@
+"""The tables of docs/performance.md, from a run: `python benchmarks/speed_table.py RUN_FOLDER`.
+
+The peers of `ops` are aten and every other implementation of the run that was right on the case.
+"""
+
+import statistics
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from harness.implementations import OURS
+from harness.results.record import LATENCY
+from harness.results.store import Run
+from harness.specs import load_specs
+
+LARGE_BYTES = 64e6
+
+
+def cases_of(run: Run) -> pd.DataFrame:
+    """A row for each case that `ops` was timed on, with its speed over the fastest right peer."""
+    table = pd.DataFrame(record for record in run.records([]) if record["measure"] == LATENCY)
+    believed = table[(table["status"] == "pass") & table["speedup"].notna()]
+    ours = believed[believed["impl"] == OURS].set_index("case_id")
+    peers = believed[believed["impl"] != OURS].groupby("case_id")["time_us"].min()
+    fastest = pd.concat([ours["aten_time_us"], peers.reindex(ours.index)], axis=1).min(axis=1)
+    standard = {case.id for spec in load_specs().values() for case in spec.standard_cases()}
+    share = ours["share_of_copy"].where(ours["bytes_moved"] >= LARGE_BYTES)
+    return ours.assign(
+        standard=ours.index.isin(standard),
+        over_peers=fastest / ours["time_us"],
+        share=share,
+        peers_share=share * ours["time_us"] / fastest,
+        atens_share=share / ours["speedup"],
+    )
+
+
+def _line(name: str, cases: pd.DataFrame) -> str:
+    def mean(column: str) -> float:
+        return statistics.geometric_mean(list(cases[column].dropna()) or [float("nan")])
+
+    shares = (mean("share"), cases["share"].min(), mean("peers_share"), mean("atens_share"))
+    speeds = (mean("over_peers"), cases["over_peers"].min(), mean("speedup"))
+    cells = (*(f"{share:.1%}" for share in shares), *(f"{speed:.3f}x" for speed in speeds))
+    return f"| {name} | {len(cases)} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    titles = "Op|Cases|Share of copy|Worst|Best peer's|aten's|Over the best peer|Worst|Over aten"
+    for is_standard, cases in cases_of(Run.open(Path(sys.argv[1]))).groupby("standard"):
+        print(f"\n{'Standard' if is_standard else 'Other'} cases\n")
+        print(f"| {titles.replace('|', ' | ')} |\n{'|---' * 9}|")
+        for op, of_op in [*cases.groupby("op"), ("all", cases)]:
+            print(_line(op, of_op))
+        short = cases[(cases["share"] < 0.7) | (cases["over_peers"] < 0.95)]
+        if len(short):
+            print("\nShort of a target:", short[["share", "over_peers"]].round(3).to_string())
+
+
+if __name__ == "__main__":
+    main()
