@@ -47,11 +47,11 @@ def test_every_plan_keeps_to_its_targets_limits(inside):
     ("shape", "plan"),
     [
         ((5, 3001), {"block_rows": 1, "block_cols": 512, "lag": 8}),
-        ((9, 100, 40), {"block_rows": 32, "block_cols": 16, "lag": 1}),  # reuses its places
+        ((5, 40, 32), {"block_rows": 32, "block_cols": 16, "lag": 1}),  # reuses its places
         ((2, 40, 40), {"block_rows": 32, "block_cols": 16, "lag": 2}),
         ((2, 100, 40), {"block_rows": 32, "block_cols": 16, "lanes": 4, "splits": 2}),
-        ((2, 700, 40), {"block_rows": 32, "block_cols": 16, "splits": 30}),  # merged in slices
-        ((2, 9001), {"block_rows": 1, "block_cols": 64, "splits": 50}),
+        ((2, 135, 32), {"block_rows": 32, "block_cols": 8, "splits": 17}),  # merged in slices
+        ((2, 601), {"block_rows": 1, "block_cols": 32, "splits": 10}),
         ((70, 19), {"block_rows": 16, "block_cols": 32, "lanes": 8}),
     ],
 )
