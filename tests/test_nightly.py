@@ -229,3 +229,22 @@ def test_a_change_that_is_slower_fails(project, as_if_on_a_card):
     head, base = checkout(project, "head", 0.25, ()), checkout(project, "base", 0.002, ())
     answer = project.json("bench", "--vendor", "cpu", *SMALL, "--impl", head, "--against", base)
     assert (answer["exit_status"], answer["reviews"][0]["counts"]["slower"]) == (1, 2)
+
+
+def test_sides_that_append_to_the_path_keep_their_helpers_and_the_standard_library(project):
+    for name, pause in (("head", 0.03), ("base", 0)):
+        (helpers := project.folder / name / "helpers").mkdir(parents=True)
+        (helpers / "pause.py").write_text(f"PAUSE = {pause}")
+        (helpers.parent / "mine.py").write_text(
+            "import sys, time\n"
+            f"sys.path += [{str(helpers)!r}, *'abcdefgh']\n"
+            "def log_softmax(x, dim):\n"
+            "    import colorsys, pause\n"
+            "    time.sleep(pause.PAUSE)\n"
+            "    return x.log_softmax(dim)\n"
+        )
+    sides = ("--impl", "head/mine.py", "--impl", "base/mine.py")
+    answer = project.json("bench", "--vendor", "cpu", *SMALL, *sides)
+    assert answer["exit_status"] == 0
+    slow = {(r["impl"], r["time_us"] > 30_000) for r in records_of(answer)}
+    assert slow == {("head/mine.py", True), ("base/mine.py", False)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import shutil
 import sys
 import time
 from types import SimpleNamespace
@@ -185,3 +186,12 @@ def test_work_on_a_side_stream_and_a_synchronise_are_flagged():
     figures = timed(synchronises, card, (8192, 4096)).figures
     assert figures["flags"] == ("synchronises",)
     assert figures["speedup"] > 0
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++ for the CPU")
+def test_the_compiled_peer_is_timed_beside_other_implementations(project):
+    sides = ("--impl", "ops", "--impl", "torch.compile", "--impl", KERNELS / "plain_torch.py")
+    case = ("--op", "logsumexp", "--dtype", "fp32", "--shape", "8x64")
+    answer = project.json("bench", "--vendor", "cpu", *sides, *case)
+    assert answer["exit_status"] == 0
+    assert {row["impl"] for row in answer["timings"]} == {"ops", "torch.compile", "plain_torch"}

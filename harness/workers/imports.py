@@ -6,10 +6,11 @@ first one's code.
 
 import functools
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Container
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from .. import implementations
 from ..implementations import ROOT, Implementation
@@ -17,52 +18,64 @@ from ..implementations import ROOT, Implementation
 _SHARED = ("harness", "reports", "suites", "__main__")
 
 
+def _is_installed(place: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+
+
 class Imports:
-    """An implementation's entries of `sys.path`, and the modules that it found there."""
+    """An implementation's `sys.path`, and the modules that it found in its own entries there."""
 
     _active: "Imports | None" = None
+    _common: ClassVar[list[str]] = []  # the entries that belong to no implementation
 
     def __init__(self, implementation: Implementation) -> None:
-        self._entries: list[str] = []
+        if Imports._active:
+            Imports._active._withdraw()
+        else:
+            Imports._common = list(sys.path)
+        self._path = list(Imports._common)
         self._modules: dict[str, ModuleType] = {}
+        self._seen: tuple[int, list[str]] = (0, [])
         self._activate()
-        before = list(sys.path)
         self.module = implementations.load(implementation)
-        self._entries = sys.path[: max(len(sys.path) - len(before), 0)]
 
     def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, which may import when it is called."""
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if Imports._active is not self:
+            if Imports._active and Imports._active is not self:
+                Imports._active._withdraw()
                 self._activate()
             return function(*args, **kwargs)
 
         return call
 
     def _activate(self) -> None:
-        if Imports._active:
-            Imports._active._withdraw()
-        sys.path[:0] = self._entries
+        sys.path[:] = self._path + [entry for entry in Imports._common if entry not in self._path]
         sys.modules.update(self._modules)
-        self._known = len(sys.modules) if self._modules else 0
+        if self._seen[0]:
+            self._seen = (len(sys.modules), list(sys.path))
         Imports._active = self
 
     def _withdraw(self) -> None:
-        if len(sys.modules) != self._known:  # it has imported something since
-            tops = {name for name in list(sys.modules) if "." not in name and self._owns(name)}
+        if (len(sys.modules), sys.path) != self._seen:  # it has imported something since
+            self._seen, self._path = (len(sys.modules), list(sys.path)), list(sys.path)
+            added = Counter(sys.path) - Counter(Imports._common)
+            # What a library adds when it is imported, it adds once, and for all who use it.
+            Imports._common += [
+                e for e in added if _is_installed(Path(e)) and e not in Imports._common
+            ]
+            own = {Path(entry).absolute() for entry in added}
+            tops = {name for name in list(sys.modules) if "." not in name and _lies_in(name, own)}
             self._modules = {n: m for n, m in sys.modules.items() if n.split(".")[0] in tops}
         for name in self._modules:
             sys.modules.pop(name, None)
-        for entry in self._entries:
-            if entry in sys.path:
-                sys.path.remove(entry)
 
-    def _owns(self, name: str) -> bool:
-        spec = getattr(sys.modules[name], "__spec__", None)
-        if spec is None or name.startswith("_harness_") or name in _SHARED:
-            return False
-        place = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]), ""))
-        installed = place.parent.name in ("site-packages", "dist-packages")
-        return str(place.parent) in self._entries and not installed and place != ROOT / "ops"
+
+def _lies_in(name: str, entries: Container[Path]) -> bool:
+    spec = getattr(sys.modules[name], "__spec__", None)
+    if spec is None or name.startswith("_harness_") or name in _SHARED:
+        return False
+    place = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]), ""))
+    return place.parent in entries and not _is_installed(place.parent) and place != ROOT / "ops"
