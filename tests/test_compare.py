@@ -198,3 +198,9 @@ def test_a_reference_run_is_of_these_kernels(run):
         if run.header["evidence"] == "measured":
             pytest.skip("the kernels have changed: run `make reference-runs` on an NVIDIA card")
         pytest.fail("the kernels have changed: run `make reference-runs`")
+
+
+def test_lists_of_ops_and_dtypes_may_have_spaces(project):
+    tight = project.json(*SIDES, "--op", "prod,prod_dim", "--dtype", "fp16,fp32")
+    loose = project.json(*SIDES, "--op", "prod, prod_dim", "--dtype", "fp16, fp32")
+    assert loose["shared_cases"] == tight["shared_cases"] > 0

@@ -58,7 +58,7 @@ def compare(
     if all(name in VENDORS and not impl for name, impl in sides):
         configured = configured_impl(folder, settings.impl)
         sides = [(name, configured) for name, _ in sides]
-    ops = [name for item in op or () for name in item.split(",")]
+    ops = [name.strip() for item in op or () for name in item.split(",")]
     baseline, target = (side_named(folder, name, impl, ops, warnings) for name, impl in sides)
     warn(warnings)
     names = [set(side.table["impl"]) for side in (baseline, target)]
@@ -67,7 +67,7 @@ def compare(
             f"the baseline holds {names[0].pop()} and the target {names[1].pop()}; "
             "to pair them, give --baseline-impl and --target-impl"
         )
-    if dtypes := [dtype_named(name) for item in dtype or () for name in item.split(",")]:
+    if dtypes := [dtype_named(name.strip()) for item in dtype or () for name in item.split(",")]:
         baseline, target = (
             dataclasses.replace(side, table=side.table[side.table["dtype"].isin(dtypes)])
             for side in (baseline, target)
