@@ -3,7 +3,6 @@
 The peers of `ops` are aten and every other implementation of the run that was right on the case.
 """
 
-import statistics
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from harness.implementations import OURS
 from harness.results.record import LATENCY
 from harness.results.store import Run
 from harness.specs import load_specs
+from reports.tables import geomean
 
 LARGE_BYTES = 64e6
 
@@ -36,12 +36,15 @@ def cases_of(run: Run) -> pd.DataFrame:
 
 
 def _line(name: str, cases: pd.DataFrame) -> str:
-    def mean(column: str) -> float:
-        return statistics.geometric_mean(list(cases[column].dropna()) or [float("nan")])
-
-    shares = (mean("share"), cases["share"].min(), mean("peers_share"), mean("atens_share"))
-    speeds = (mean("over_peers"), cases["over_peers"].min(), mean("speedup"))
-    cells = (*(f"{share:.1%}" for share in shares), *(f"{speed:.3f}x" for speed in speeds))
+    share, over_peers = cases["share"], cases["over_peers"]
+    shares = (
+        geomean(share),
+        share.min(),
+        geomean(cases["peers_share"]),
+        geomean(cases["atens_share"]),
+    )
+    speeds = (geomean(over_peers), over_peers.min(), geomean(cases["speedup"]))
+    cells = (*(f"{each:.1%}" for each in shares), *(f"{each:.3f}x" for each in speeds))
     return f"| {name} | {len(cases)} | {' | '.join(cells)} |"
 
 

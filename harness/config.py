@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -82,6 +82,11 @@ def dtype_named(given: Any) -> str:
     return _DTYPE_NAMES.get(name) or one_of("dtype", given, FLOATS + INTEGERS)
 
 
+def names_in(given: Iterable[str] | None) -> list[str]:
+    """The names of a flag that may be repeated, and may hold several with commas between."""
+    return [part.strip() for item in given or () for part in item.split(",")]
+
+
 def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) -> Settings:
     """A flag that is None, empty or False was not given. A command's `defaults` beat the file."""
     given = {name: value for name, value in flags.items() if value or type(value) in (int, float)}
@@ -90,7 +95,7 @@ def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) ->
     merged = {**kept, **(defaults or {}), **given}
     for name in ("op", "dtype", "fail_on"):
         if name in merged:
-            merged[name] = [part.strip() for item in merged[name] for part in item.split(",")]
+            merged[name] = names_in(merged[name])
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in merged.items()}
     settings = Settings(**fields)
     one_of("profile", settings.profile, PROFILES)

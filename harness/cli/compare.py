@@ -13,7 +13,7 @@ from reports.comparison import compare as line_up
 from reports.review import Review
 from reports.tables import Side
 
-from ..config import dtype_named, load_settings
+from ..config import dtype_named, load_settings, names_in
 from ..errors import HarnessError
 from ..regression import reviews
 from ..results.sides import configured_impl, hides_reference_runs, side_named
@@ -58,7 +58,7 @@ def compare(
     if all(name in VENDORS and not impl for name, impl in sides):
         configured = configured_impl(folder, settings.impl)
         sides = [(name, configured) for name, _ in sides]
-    ops = [name.strip() for item in op or () for name in item.split(",")]
+    ops = names_in(op)
     baseline, target = (side_named(folder, name, impl, ops, warnings) for name, impl in sides)
     warn(warnings)
     names = [set(side.table["impl"]) for side in (baseline, target)]
@@ -67,7 +67,7 @@ def compare(
             f"the baseline holds {names[0].pop()} and the target {names[1].pop()}; "
             "to pair them, give --baseline-impl and --target-impl"
         )
-    if dtypes := [dtype_named(name.strip()) for item in dtype or () for name in item.split(",")]:
+    if dtypes := [dtype_named(name) for name in names_in(dtype)]:
         baseline, target = (
             dataclasses.replace(side, table=side.table[side.table["dtype"].isin(dtypes)])
             for side in (baseline, target)

@@ -35,7 +35,6 @@ class Imports:
             Imports._common = list(sys.path)
         self._path = list(Imports._common)
         self._modules: dict[str, ModuleType] = {}
-        self._seen: tuple[int, list[str]] = (0, [])
         self._activate()
         self.module = implementations.load(implementation)
 
@@ -54,13 +53,12 @@ class Imports:
     def _activate(self) -> None:
         sys.path[:] = self._path + [entry for entry in Imports._common if entry not in self._path]
         sys.modules.update(self._modules)
-        if self._seen[0]:
-            self._seen = (len(sys.modules), list(sys.path))
+        self._seen = (len(sys.modules), list(sys.path))
         Imports._active = self
 
     def _withdraw(self) -> None:
         if (len(sys.modules), sys.path) != self._seen:  # it has imported something since
-            self._seen, self._path = (len(sys.modules), list(sys.path)), list(sys.path)
+            self._path = list(sys.path)
             added = Counter(sys.path) - Counter(Imports._common)
             # What a library adds when it is imported, it adds once, and for all who use it.
             Imports._common += [
