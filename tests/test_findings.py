@@ -1,6 +1,7 @@
 """What a user is told of a fault: its smallest input, and a script that shows it."""
 
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -56,6 +57,17 @@ def test_repro_fails_until_the_fault_is_mended(project, module, function, op, ne
     assert "Traceback" not in standing.stderr or function == "asserts_on_dim"
     (project.folder / "mine.py").write_text(f"from plain_torch import {op}  # mended\n")
     assert project.script(script).returncode == 0
+
+
+def test_a_repro_shows_a_small_error_in_all_its_digits(project):
+    (project.folder / "mine.py").write_text(
+        "def prod(x, *, dtype=None):\n    return x.prod(dtype=dtype) * (1 + 1e-9)\n"
+    )
+    (fault,) = project.check("mine.py", "--shape", "3", "--dtype", "float64")["faults"]
+    came, due = re.search(
+        r"came: \[(.*)]; due: \[(.*)]", project.script(fault["repro"]).stderr
+    ).groups()
+    assert float(came) / float(due) - 1 == pytest.approx(1e-9, rel=1e-3)
 
 
 @pytest.mark.parametrize("chance", [0.1, 0.3, 0.5])

@@ -5,14 +5,18 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from conftest import HARNESS, KERNELS, records_of
 from harness.config import Settings
+from harness.judging.calls import Subject
 from harness.judging.faults import Fault, Outcome
+from harness.judging.judge import judge
 from harness.session import Session
+from harness.specs import load_specs
 from harness.workers.worker import WorkerLostError
 
 QUICK = ("--profile", "quick", "--dtype", "float32")
@@ -94,6 +98,10 @@ class CrowdedCard:
         crowded = len(self.busy) > self.room
         time.sleep(0.05)
         self.busy.pop()
+        if crowded and self.lost.kind == "no_room":
+            card = SimpleNamespace(release_memory=lambda: None, free_bytes=lambda: 0)
+            spec = load_specs()["prod"]
+            return judge(Subject(spec, None, card), spec.case((2**31,)))
         if crowded:
             raise WorkerLostError(self.lost, self.lost.kind != "error")
         return Outcome("pass")
@@ -107,6 +115,8 @@ class CrowdedCard:
     [
         ("out_of_memory", 1, "pass"),
         ("error", 1, "pass"),
+        ("no_room", 1, "pass"),
+        ("no_room", 0, "not_checked"),
         ("out_of_memory", 0, "fault"),
         ("error", 0, "not_checked"),
     ],

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..cases.case import HUGE, OTHER_DEVICE, STREAMS, Case
 from ..errors import HarnessError
 from ..implementations import OURS, ROOT, Implementation
-from ..judging.faults import ERROR, FAULT, NOT_CHECKED, UNSUPPORTED, Fault, Outcome
+from ..judging.faults import ERROR, FAULT, NO_ROOM, NOT_CHECKED, UNSUPPORTED, Fault, Outcome
 from ..results.store import writing_to
 from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
@@ -51,7 +51,7 @@ def lost_outcome(lost: WorkerLostError) -> Outcome:
 def _lacked_memory(outcome: Outcome) -> bool:
     """In the implementation, or in the harness's own work."""
     own = outcome.status == ERROR and "out of memory" in outcome.reason.lower()
-    return own or bool(outcome.fault("out_of_memory"))
+    return own or outcome.reason.startswith(NO_ROOM) or bool(outcome.fault("out_of_memory"))
 
 
 class Checker:
@@ -113,7 +113,7 @@ class Checker:
             with self._turns.alone():  # other workers may have had the memory
                 outcome = ask_verdict(*request)
             if outcome.status == ERROR and _lacked_memory(outcome):
-                outcome = Outcome(NOT_CHECKED, reason="the card lacks the memory to judge it")
+                outcome = Outcome(NOT_CHECKED, reason=NO_ROOM)
         return self.settle(case, outcome)
 
     def findings(self, outcomes: Iterable[tuple[Case, Outcome]]) -> list[dict[str, Any]]:

@@ -41,6 +41,7 @@ PASS, FAULT, KNOWN = "pass", "fault", "known_failure"
 UNSUPPORTED, NOT_CHECKED, NOT_PROVIDED = "unsupported", "not_checked", "not_provided"
 ERROR = "error"  # the harness itself, or a user's spec, failed on the case
 JUDGED = (PASS, FAULT, KNOWN)
+NO_ROOM = "too little memory to judge it"  # how the reason of such a case begins
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,17 @@ from ..vendors.adapters import Card
 from . import guards, streams
 from .calls import ImplementationError, Subject, call, describe
 from .contract import Contract, contract_of, form_faults
-from .faults import NOT_CHECKED, PASS, RACE_HINT, CaseEndedError, Fault, Outcome, failed, outcome_of
+from .faults import (
+    NO_ROOM,
+    NOT_CHECKED,
+    PASS,
+    RACE_HINT,
+    CaseEndedError,
+    Fault,
+    Outcome,
+    failed,
+    outcome_of,
+)
 from .guards import Guarded, Poison, bits_of
 from .sampling import judge_sampling
 from .values import Tally, compare
@@ -59,7 +69,8 @@ def too_large(subject: Subject, case: Case) -> str:
     row = case.numel if whole else 0 if subject.spec.in_any_pieces else subject.spec.length(case)
     needed += 128 * min(max(row, PIECE), case.numel)
     free = subject.adapter.free_bytes()
-    return f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free" if needed > free else ""
+    reason = f"{NO_ROOM}: needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
+    return reason if needed > free else ""
 
 
 def _guard(subject: Subject, case: Case, values: Sequence[torch.Tensor]) -> list[Guarded]:
