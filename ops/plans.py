@@ -8,6 +8,8 @@ from triton import cdiv, next_power_of_2
 from .targets import Target
 from .tile_sizes import Tile, tile_for
 
+_SHORT = 256  # elements of a row
+_LOOSE = 0.7  # a row that fills less of a power of two is loose
 _MOST_STAGGERED = 512  # parts of a row; one program merges the pairs of them all
 _CACHED_BYTES = 2**25  # a smaller input is still in L2 when a second launch reads it
 _SCRATCH_BYTES = 990_000  # with the allocator's rounding, under 1 MB
@@ -27,15 +29,26 @@ class Problem:
     spreads: bool = False  # a second input has one value a row
     multiplies: bool = False  # a product, which has far less arithmetic than a sum of exps
     gapless: bool = False  # in every tensor, each row starts where the one before it ends
-    uneven: bool = False  # `across`, and Triton cannot tell that the neighbours are aligned
+    unit: int = 16  # if `across`, how many neighbours at a time are aligned in every tensor
 
     @property
     def nbytes(self) -> int:
         return self.rows * self.length * self.element_bytes
 
+    @property
+    def alignment(self) -> str:
+        """Of an `across` problem. Skewed rows move in vectors, but tiles share cache sectors."""
+        return "" if self.unit == 16 else " odd" if self.unit == 1 else " skewed"
+
+    @property
+    def is_one_run(self) -> bool:
+        """Whether short odd rows, and the elements that they give, follow on without gaps."""
+        elements = self.family != "reduce" and not self.spreads
+        return elements and self.ragged and self.gapless and self.length <= _SHORT
+
     def peels(self, target: Target) -> bool:
         """Whether a row's unaligned ends are handled apart, so that its body moves in vectors."""
-        return self.ragged and target.gathers and self.length > 256
+        return self.ragged and target.gathers and self.length > _SHORT
 
     def by_element(self, target: Target) -> bool:
         """Whether short odd rows are read an element at a time, each by few threads."""
@@ -44,8 +57,7 @@ class Problem:
 
     def packs(self, target: Target) -> bool:
         """Whether such rows are written in vectors that run on from one row into the next."""
-        elements = self.family != "reduce" and not self.spreads
-        return target.looks_up and elements and self.gapless and self.by_element(target)
+        return target.looks_up and self.is_one_run and self.by_element(target)
 
     def body(self, target: Target) -> int:
         return self.length // 8 * 8 if self.peels(target) else self.length
@@ -82,6 +94,16 @@ class Plan:
             return tiles
         return min(tiles, 3 + 2 * self.lag // problem.chunks(self.block_cols, target))
 
+    def scratch(self, problem: Problem, target: Target) -> int:
+        """The elements that rows of several parts need; `kernels.pairs` has their layout."""
+        tiles, parts = (
+            problem.tiles(self.block_rows, target),
+            problem.chunks(self.block_cols, target),
+        )
+        if self.lag:  # and a counter for each tile
+            return (tiles + self.ring(problem, target) * parts) * 2 * self.block_rows + tiles
+        return tiles * (1 + min(self.splits, parts)) * 2 * self.block_rows
+
 
 def choose(problem: Problem, target: Target) -> Plan:
     """The plan for `problem`."""
@@ -96,13 +118,16 @@ def choose(problem: Problem, target: Target) -> Plan:
 
     def fitted(kind: str) -> Plan:
         tile = tile_for(kind, problem.family, problem.multiplies, problem.element_bytes)
-        return _fit(tile, problem, target, cols)
+        return _fit(
+            tile._replace(lag=0) if problem.across and cached else tile, problem, target, cols
+        )
 
+    cached = problem.nbytes < _CACHED_BYTES
     kind = (_kind_across if problem.across else _kind_along)(problem, target, cols)
-    if problem.family != "reduce" and (other := _kind_staggered(kind, cols)):
+    if problem.family != "reduce" and (other := _kind_staggered(kind, problem, cols)):
         plan = fitted(other)
-        # A small input stays in cache anyway, and few tiles leave the passes no room to overlap.
-        if plan.lag and problem.nbytes >= _CACHED_BYTES and problem.rows >= 4 * plan.block_rows:
+        # Few tiles leave the passes no room to overlap.
+        if plan.lag and not cached and problem.rows >= 4 * plan.block_rows:
             return plan
     return fitted(kind)
 
@@ -123,8 +148,7 @@ def _may_stagger(plan: Plan, problem: Problem, target: Target) -> bool:
     parts = problem.chunks(plan.block_cols, target)
     if not (target.nvidia and problem.family != "reduce" and 1 < parts <= _MOST_STAGGERED):
         return False
-    places = problem.tiles(plan.block_rows, target) + plan.ring(problem, target) * parts
-    scratch_bytes = places * (2 * plan.block_rows + 1) * problem.accumulator_bytes
+    scratch_bytes = plan.scratch(problem, target) * problem.accumulator_bytes
     return scratch_bytes < max(problem.nbytes // 100, _SCRATCH_BYTES)
 
 
@@ -163,21 +187,20 @@ def _for_vector_cores(problem: Problem, target: Target, cols: int, limit: int) -
 
 def _kind_across(problem: Problem, target: Target, cols: int) -> str:
     """The shape of a problem over an outer dim, as `tile_sizes` names it."""
-    odd = " odd" * problem.uneven
     many = problem.rows >= 32 * target.cores
-    if cols <= 32:
-        return "across short" + " large" * (cols == 32 and not odd)
-    if cols <= (256 if many else 128):
-        return "across narrow" + odd
-    return "across medium" if many and cols <= 1024 and not odd else "across" + odd
+    if cols > (1024 if many else 128):
+        return "across" + problem.alignment
+    size = "short" if cols <= 32 else "narrow" if cols <= 256 else "medium"
+    loose = " loose" * (cols > 64 and problem.length < _LOOSE * cols)
+    return f"across {size}{problem.alignment}{loose} {cols}"
 
 
 def _kind_along(problem: Problem, target: Target, cols: int) -> str:
-    """The same for the other problems. A loose row fills little of a power of two."""
-    loose = " loose" * (problem.body(target) < 0.7 * cols)
-    if cols <= 256 and problem.ragged:
+    """The same for the other problems."""
+    loose = " loose" * (problem.body(target) < _LOOSE * cols)
+    if cols <= _SHORT and problem.ragged:
         return "short odd" + " packed" * problem.packs(target) + " tiny" * (cols <= 4)
-    if cols <= 256:
+    if cols <= _SHORT:
         return "short" + loose * (cols > 64)
     if cols <= 4096:
         return "medium" + (loose if cols > 1024 else " narrow")
@@ -188,11 +211,12 @@ def _kind_along(problem: Problem, target: Target, cols: int) -> str:
     return "long" + " odd" * problem.ragged
 
 
-def _kind_staggered(kind: str, cols: int) -> str:
+def _kind_staggered(kind: str, problem: Problem, cols: int) -> str:
     """The kind that staggers a problem which would otherwise be read twice from memory."""
-    if kind == "across odd":  # its tiles are small, so a longer row has too many parts
-        return "staggered odd" * (cols <= 16384)
-    return "staggered" if kind == "across" else "long" * (kind == "few" and cols > 32768)
+    if kind == "across" + problem.alignment:
+        # Unaligned tiles share sectors, which on a longer row leave L2 before the next tile comes.
+        return ("staggered" + problem.alignment) * (not problem.alignment or cols <= 16384)
+    return "long" * (kind == "few" and cols > 32768)
 
 
 def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
@@ -213,6 +237,8 @@ def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
     if staggered.lag and _may_stagger(staggered, problem, target):
         return staggered
     lanes = cols // tile.depth if tile.depth else 1
+    if problem.across and not tile.depth:  # as many as the loads spread threads over
+        lanes = warps * target.warp_size * min(problem.unit, 16 // problem.element_bytes) // rows
     wanted = target.cores * tile.fill * 32 // (warps * target.warp_size)
     tiles = problem.tiles(rows, target)
     room = _SCRATCH_BYTES // (tiles * 2 * rows * problem.accumulator_bytes) - 1

@@ -32,6 +32,16 @@ class Rows:
         axes = (self.outer, self.middle, self.inner, self.reduced)
         return tuple(axis.strides[tensor] for axis in axes)
 
+    def unit(self, tensors: Sequence[int]) -> int:
+        """A power of two to 16 that divides the inner size, and the other axes' steps.
+
+        16 need hold only for `tensors`. Kernels are told of a smaller one for all tensors at once.
+        """
+        axes = (self.outer, self.middle, self.reduced)
+        if math.gcd(self.inner.size, *(axis.strides[t] for axis in axes for t in tensors)) % 16:
+            return math.gcd(8, self.inner.size, *(step for axis in axes for step in axis.strides))
+        return 16
+
     def with_long_inner(self) -> "Rows":
         """For tiles that cannot run on past the inner axis, and so would be nearly empty."""
         if self.inner.size >= 8:

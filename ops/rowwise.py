@@ -153,7 +153,6 @@ def _prepare(
     alike = len({rows.strides(tensor) for tensor in streams}) == 1
     aligned = all(on_boundary for _, _, on_boundary in inputs)
     across = [t for t in streams if rows.inner.strides[t] == 1 != rows.reduced.strides[t]]
-    steps_across = (n for t in across for n in (rows.inner.size, *rows.strides(t)) if n != 1)
     one_run = rows.count == rows.inner.size and rows.inner.strides[0] == rows.reduced.size
     problem = Problem(
         family="reduce" if reduces else "normalise" if len(streams) == 2 else "backward",
@@ -169,7 +168,7 @@ def _prepare(
         and aligned
         and any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3])),
         gapless=in_line and alike and one_run,
-        uneven=bool(across) and (not aligned or any(n % 16 for n in steps_across)),
+        unit=16 if not across else rows.unit(across) if aligned else 1,
         spreads=formula in _ONE_Y_A_ROW,
         multiplies=formula == formulas.PROD.value,
     )

@@ -63,12 +63,13 @@ class _Call:
         return self.problem.wraps(self.plan.block_rows, self.target)
 
     @property
-    def row_counts(self) -> tuple[int, ...]:
-        return self.rows.count if self.wraps else 0, self.rows.middle.size, self.rows.inner.size
+    def unit(self) -> int:
+        """Triton sees multiples of 16 for itself. A fixed grid has no use for the rest."""
+        return 1 if self.problem.unit == 16 or self.target.fixed_grid else self.problem.unit
 
     @property
-    def evict(self) -> str:
-        return "evict_first" if self.target.nvidia else ""
+    def row_counts(self) -> tuple[int, ...]:
+        return self.rows.count if self.wraps else 0, self.rows.middle.size, self.rows.inner.size
 
     def arguments(self, shares: int, steps: int, folds: bool = False) -> tuple[object, ...]:
         """Those that most kernels begin with."""
@@ -78,14 +79,13 @@ class _Call:
             *rows.strides(0),
             *(rows.strides(1) if len(rows.reduced.strides) == 3 else (0, 0, 0, 0)),
             *rows.strides(-1),
-            *(*self.formula, self.wide, self.wraps, self.problem.peels(self.target)),
+            *(*self.formula, self.wide, self.wraps, self.problem.peels(self.target), self.unit),
             *(plan.block_rows, plan.block_cols, plan.lanes if folds else 0),
+            *("evict_first" if self.target.nvidia else "", self.target.chains),
         )
 
-    def launch(
-        self, kernel: Any, programs: int, *fixed: object, warps: int = 0, follows: bool = False
-    ) -> Launch:
-        chained = {"launch_pdl": True} if follows and self.target.chains else {}
+    def launch(self, kernel: Any, programs: int, *fixed: object, warps: int = 0) -> Launch:
+        chained = {"launch_pdl": True} if self.target.chains else {}
         warps = warps or self.plan.warps
         return Launch(kernel, self.target, programs, fixed, num_warps=warps, **chained)
 
@@ -101,13 +101,13 @@ def _packed(call: _Call) -> Schedule:
     (op, _, accumulator, cast), plan, length = call.formula, call.plan, call.problem.length
     arguments = (
         *(call.rows.count, length, cdiv(2**32, length), op, accumulator, cast, call.wide),
-        *(plan.block_rows, plan.block_cols, plan.lanes, plan.warps * 256),
+        *(plan.block_rows, plan.block_cols, plan.lanes, plan.warps * 256, call.target.chains),
     )
     return (call.launch(schedules.packed, call.tiles, *arguments),), 0
 
 
 def _streamed(call: _Call) -> Schedule:
-    arguments = (*call.arguments(1, call.chunks, call.plan.lanes > 1), call.evict, False)
+    arguments = call.arguments(1, call.chunks, call.plan.lanes > 1)
     return (call.launch(schedules.streamed, call.tiles, *arguments),), 0
 
 
@@ -115,9 +115,7 @@ def _split(call: _Call) -> Schedule:
     formula, plan, target, tiles = call.formula, call.plan, call.target, call.tiles
     shares = min(plan.splits, call.chunks)
     arguments = call.arguments(shares, cdiv(call.chunks, shares), plan.lanes > 1)
-    launches = [
-        call.launch(schedules.streamed, tiles * shares, *arguments, call.evict, target.chains)
-    ]
+    launches = [call.launch(schedules.streamed, tiles * shares, *arguments)]
     # A fixed grid has few splits, and one compiled size serves them all.
     block_splits = next_power_of_2(target.cores if target.fixed_grid else shares)
     if formula.reduces or 4 * block_splits > plan.block_cols:  # too many for each program to merge
@@ -128,12 +126,12 @@ def _split(call: _Call) -> Schedule:
             *(plan.block_rows, some, block_splits, target.chains),
         )
         programs, warps = tiles * plan.block_rows // some, min(4, cdiv(some * block_splits, 128))
-        launches.append(call.launch(splits.merged, programs, *arguments, warps=warps, follows=True))
+        launches.append(call.launch(splits.merged, programs, *arguments, warps=warps))
         block_splits = 0
     if not formula.reduces:
-        arguments = (*call.arguments(shares, call.chunks), call.evict, target.chains, block_splits)
-        launches.append(call.launch(splits.finished, tiles * call.chunks, *arguments, follows=True))
-    return tuple(launches), tiles * (1 + shares) * 2 * plan.block_rows
+        arguments = (*call.arguments(shares, call.chunks), block_splits)
+        launches.append(call.launch(splits.finished, tiles * call.chunks, *arguments))
+    return tuple(launches), plan.scratch(call.problem, target)
 
 
 def _staggered(call: _Call) -> Schedule:
@@ -146,15 +144,11 @@ def _staggered(call: _Call) -> Schedule:
         slices = min(wanted, plan.block_rows, next_power_of_2(parts) // 2)
         lead = parts + plan.lag
         steps = lead + slices + plan.lag
-    ring = plan.ring(call.problem, target)
-    counters = (tiles + ring * parts) * 2 * plan.block_rows
-    clearing = (counters, tiles, _CLEARED_AT_ONCE, target.chains)
-    arguments = (
-        *call.arguments(parts, steps),
-        *(call.evict, target.chains, block_splits, slices, lead, ring),
-    )
+    ring, scratch = plan.ring(call.problem, target), plan.scratch(call.problem, target)
+    clearing = (scratch - tiles, tiles, _CLEARED_AT_ONCE, target.chains)
+    arguments = (*call.arguments(parts, steps), block_splits, slices, lead, ring)
     launches = (
         call.launch(splits.cleared, cdiv(tiles, _CLEARED_AT_ONCE), *clearing, warps=4),
-        call.launch(splits.staggered, 2 * (tiles * parts + steps), *arguments, follows=True),
+        call.launch(splits.staggered, 2 * (tiles * parts + steps), *arguments),
     )
-    return launches, counters + tiles
+    return launches, scratch

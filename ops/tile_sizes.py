@@ -1,9 +1,11 @@
 """The tile for each kind of problem, family of op, and width of element in bytes.
 
-A kind that lacks an entry takes that of its name less the last word, and a product takes that of
-"reduce". Each is the fastest of those timed on an H100 or H200. `plans` fits it to other cards.
+A kind that lacks an entry sheds words, the later ones first, and a product takes the entry of
+"reduce". Each is the best on the whole of those timed on an H100 or H200.
+`plans` names the kinds, and fits a tile to other cards.
 """
 
+import itertools
 from typing import NamedTuple
 
 
@@ -11,7 +13,9 @@ class Tile(NamedTuple):
     size: int  # elements
     warps: int  # for that size; a larger tile gets more
     rows: int = 0  # 0: the tile spans whole rows, as many as fill it, and at least one
-    depth: int = 0  # the columns that one thread folds by itself
+    depth: int = (
+        0  # the columns that one thread folds by itself; over an outer dim, 0 is all its own
+    )
     fill: int = 0  # rows are split until each core has this many warps
     lag: float = 0  # tiles a core between the staggered passes
 
@@ -34,12 +38,12 @@ _TILES = {
     ("short odd packed", "normalise", 2): Tile(2048, 2, depth=32),
     ("short odd packed", "normalise", 4): Tile(2048, 4, depth=16),
     ("short odd packed", "backward", 2): Tile(2048, 4, depth=16),
-    ("short odd packed", "backward", 4): Tile(2048, 4, depth=16),
+    ("short odd packed", "backward", 4): Tile(1024, 4, depth=4),
     ("short odd packed tiny", "normalise", 2): Tile(1024, 2, depth=4),
     ("medium", "normalise", 2): Tile(2048, 1),
     ("medium", "normalise", 4): Tile(1024, 2),
     ("medium", "backward", 2): Tile(1024, 1),
-    ("medium", "backward", 4): Tile(1024, 1),
+    ("medium", "backward", 4): Tile(1024, 2),
     ("medium", "reduce", 2): Tile(2048, 1),
     ("medium", "reduce", 4): Tile(1024, 1, rows=1),
     ("medium narrow", "normalise", 4): Tile(1024, 1),
@@ -54,7 +58,7 @@ _TILES = {
     ("wide", "reduce", 2): Tile(4096, 4, rows=1, fill=16),
     ("wide", "reduce", 4): Tile(4096, 4, rows=1, fill=16),
     ("wide loose", "normalise", 2): Tile(2048, 2, rows=1),
-    ("wide loose", "backward", 2): Tile(4096, 4, rows=1),
+    ("wide loose", "backward", 2): Tile(4096, 8, rows=1),
     ("wide loose", "reduce", 2): Tile(1024, 1, rows=1, fill=16),
     ("wide loose", "reduce", 4): Tile(1024, 1, rows=1, fill=16),
     ("wide loose large", "normalise", 2): Tile(4096, 4, rows=1),
@@ -64,6 +68,8 @@ _TILES = {
     ("wider", "backward", 4): Tile(16384, 16, rows=1),
     ("wider", "reduce", 2): Tile(8192, 4, rows=1, depth=8, fill=16),
     ("wider", "reduce", 4): Tile(4096, 4, rows=1, fill=32),
+    ("wider", "product", 2): Tile(8192, 8, rows=1, fill=32),
+    ("wider", "product", 4): Tile(8192, 8, rows=1, fill=32),
     ("wider loose", "normalise", 2): Tile(8192, 8, rows=1),
     ("wider loose", "backward", 4): Tile(8192, 8, rows=1),
     ("long", "normalise", 2): Tile(8192, 4, rows=1, fill=16, lag=5),
@@ -72,7 +78,8 @@ _TILES = {
     ("long", "backward", 4): Tile(8192, 4, rows=1, fill=16, lag=2.75),
     ("long", "reduce", 2): Tile(4096, 2, rows=1, fill=16),
     ("long", "reduce", 4): Tile(4096, 4, rows=1, fill=32),
-    ("long", "product", 2): Tile(2048, 1, rows=1, fill=16),
+    ("long", "product", 2): Tile(8192, 16, rows=1, fill=64),
+    ("long", "product", 4): Tile(8192, 16, rows=1, fill=64),
     ("long odd", "reduce", 2): Tile(2048, 1, rows=1, fill=16),
     ("few", "normalise", 2): Tile(4096, 4, rows=1, fill=32),
     ("few", "normalise", 4): Tile(2048, 4, rows=1, fill=32),
@@ -88,51 +95,88 @@ _TILES = {
     ("across", "reduce", 4): Tile(4096, 4, rows=32, depth=8, fill=16),
     ("across", "product", 2): Tile(4096, 4, rows=64, depth=4, fill=16),
     ("across", "product", 4): Tile(2048, 4, rows=32, depth=4, fill=32),
+    ("across skewed", "normalise", 2): Tile(4096, 4, rows=256, fill=16),
+    ("across skewed", "normalise", 4): Tile(4096, 4, rows=256, fill=16),
+    ("across skewed", "backward", 2): Tile(4096, 4, rows=256, fill=16),
+    ("across skewed", "backward", 4): Tile(4096, 4, rows=256, fill=16),
+    ("across skewed", "reduce", 2): Tile(4096, 4, rows=32, fill=16),
+    ("across skewed", "reduce", 4): Tile(4096, 4, rows=64, fill=16),
+    ("across odd", "normalise", 2): Tile(2048, 4, rows=128, fill=32),
+    ("across odd", "normalise", 4): Tile(2048, 4, rows=128, fill=32),
+    ("across odd", "backward", 2): Tile(2048, 4, rows=128, fill=32),
+    ("across odd", "backward", 4): Tile(2048, 4, rows=128, fill=32),
+    ("across odd", "reduce", 2): Tile(4096, 4, rows=64, fill=16),
+    ("across odd", "reduce", 4): Tile(4096, 4, rows=64, fill=16),
     ("across short", "normalise", 2): Tile(1024, 1, rows=256),
     ("across short", "normalise", 4): Tile(1024, 1, rows=128),
     ("across short", "backward", 2): Tile(2048, 1, rows=256),
     ("across short", "backward", 4): Tile(2048, 1),
     ("across short", "reduce", 2): Tile(1024, 1, rows=256),
     ("across short", "reduce", 4): Tile(512, 1, rows=128),
-    ("across short large", "normalise", 2): Tile(4096, 1, rows=128),
-    ("across short large", "normalise", 4): Tile(4096, 1, rows=128),
-    ("across short large", "backward", 2): Tile(4096, 2, rows=128),
+    ("across short 32", "normalise", 2): Tile(1024, 1, rows=128),
+    ("across short 32", "normalise", 4): Tile(4096, 1, rows=128),
+    ("across short 32", "backward", 2): Tile(1024, 1, rows=128),
+    ("across short odd", "reduce", 2): Tile(1024, 1, rows=128),
+    ("across short odd 32", "normalise", 4): Tile(1024, 1, rows=128),
     ("across narrow", "normalise", 2): Tile(16384, 4, rows=64),
-    ("across narrow", "normalise", 4): Tile(16384, 4, rows=64),
-    ("across narrow", "backward", 2): Tile(16384, 16, rows=64),
+    ("across narrow", "normalise", 4): Tile(16384, 8, rows=64),
+    ("across narrow", "backward", 2): Tile(8192, 8, rows=32),
     ("across narrow", "backward", 4): Tile(16384, 8, rows=64),
     ("across narrow", "reduce", 2): Tile(2048, 1, rows=64, depth=8),
     ("across narrow", "reduce", 4): Tile(2048, 2, rows=64, depth=8),
-    ("across narrow odd", "normalise", 2): Tile(1024, 1, rows=32),
-    ("across narrow odd", "normalise", 4): Tile(16384, 16, rows=64),
-    ("across narrow odd", "backward", 2): Tile(1024, 1, rows=32),
-    ("across narrow odd", "backward", 4): Tile(16384, 16, rows=64),
-    ("across narrow odd", "reduce", 2): Tile(1024, 1, rows=32),
+    ("across narrow 256", "normalise", 4): Tile(16384, 4, rows=64),
+    ("across narrow loose", "normalise", 2): Tile(4096, 2, rows=64),
+    ("across narrow loose", "backward", 2): Tile(4096, 4, rows=64),
+    ("across narrow skewed", "reduce", 2): Tile(1024, 1, rows=64),
+    ("across narrow odd", "normalise", 2): Tile(4096, 4, rows=64),
+    ("across narrow odd", "normalise", 4): Tile(8192, 4, rows=64),
+    ("across narrow odd", "backward", 2): Tile(4096, 4, rows=64),
+    ("across narrow odd", "backward", 4): Tile(8192, 8, rows=32),
+    ("across narrow odd", "reduce", 2): Tile(1024, 1, rows=64),
+    ("across narrow odd", "reduce", 4): Tile(1024, 1, rows=64),
+    ("across narrow odd 64", "normalise", 2): Tile(2048, 2, rows=64),
+    ("across narrow odd 64", "backward", 2): Tile(2048, 2, rows=64),
+    ("across narrow odd 64", "backward", 4): Tile(2048, 2, rows=64),
+    ("across narrow odd 256", "normalise", 2): Tile(4096, 4, rows=32),
+    ("across narrow odd 256", "backward", 2): Tile(4096, 4, rows=32),
+    ("across narrow odd 256", "normalise", 4): Tile(8192, 4, rows=32),
+    ("across narrow odd loose", "normalise", 2): Tile(4096, 4, rows=64),
+    ("across narrow odd loose", "backward", 2): Tile(4096, 4, rows=64),
     ("across medium", "normalise", 2): Tile(16384, 4),
-    ("across medium", "normalise", 4): Tile(32768, 16),
+    ("across medium", "normalise", 4): Tile(16384, 4),
     ("across medium", "backward", 2): Tile(32768, 16),
     ("across medium", "backward", 4): Tile(16384, 16),
     ("across medium", "reduce", 4): Tile(8192, 4, rows=32, depth=16, fill=16),
-    ("across odd", "normalise", 2): Tile(2048, 4, rows=128, fill=32),
-    ("across odd", "normalise", 4): Tile(2048, 4, rows=128, fill=32),
-    ("across odd", "backward", 2): Tile(2048, 4, rows=128, fill=32),
-    ("across odd", "backward", 4): Tile(2048, 4, rows=128, fill=32),
-    ("across odd", "reduce", 2): Tile(4096, 4, rows=64, depth=4, fill=16),
-    ("across odd", "reduce", 4): Tile(8192, 8, rows=32, depth=8, fill=32),
-    ("staggered", "normalise", 2): Tile(16384, 4, rows=64, lag=1.25),
+    ("across medium 1024", "normalise", 2): Tile(16384, 8, rows=32),
+    ("across medium loose", "normalise", 2): Tile(8192, 4, rows=64, lag=3),
+    ("across medium loose", "backward", 2): Tile(8192, 4, rows=64, lag=2.1),
+    ("across medium skewed", "normalise", 2): Tile(8192, 4, rows=64, lag=3),
+    ("across medium skewed", "normalise", 4): Tile(8192, 4, rows=128, lag=1.5),
+    ("across medium skewed", "backward", 2): Tile(8192, 4, rows=64, lag=2.1),
+    ("across medium odd", "normalise", 2): Tile(8192, 8, rows=32),
+    ("across medium odd", "normalise", 4): Tile(4096, 4, rows=64, lag=2.1),
+    ("across medium odd", "backward", 2): Tile(4096, 4, rows=64, lag=2.9),
+    ("across medium odd", "backward", 4): Tile(4096, 4, rows=64, lag=1.4),
+    ("across medium odd", "reduce", 4): Tile(4096, 4, rows=64, fill=16),
+    ("staggered", "normalise", 2): Tile(16384, 4, rows=64, lag=1.15),
     ("staggered", "normalise", 4): Tile(8192, 4, rows=32, lag=0.95),
     ("staggered", "backward", 2): Tile(16384, 8, rows=64, lag=0.8),
     ("staggered", "backward", 4): Tile(8192, 8, rows=32, lag=0.8),
-    ("staggered odd", "normalise", 2): Tile(4096, 4, rows=64, lag=2.75),
-    ("staggered odd", "normalise", 4): Tile(4096, 4, rows=64, lag=1.4),
-    ("staggered odd", "backward", 2): Tile(8192, 8, rows=64, lag=1.4),
-    ("staggered odd", "backward", 4): Tile(4096, 4, rows=64, lag=1.4),
+    ("staggered skewed", "normalise", 2): Tile(8192, 4, rows=64, lag=3),
+    ("staggered skewed", "normalise", 4): Tile(16384, 8, rows=64, lag=0.75),
+    ("staggered skewed", "backward", 2): Tile(8192, 4, rows=128, lag=2.1),
+    ("staggered skewed", "backward", 4): Tile(8192, 4, rows=128, lag=1.05),
+    ("staggered odd", "normalise", 2): Tile(4096, 4, rows=64, lag=4.2),
+    ("staggered odd", "normalise", 4): Tile(8192, 8, rows=128, lag=1.05),
+    ("staggered odd", "backward", 2): Tile(4096, 4, rows=64, lag=2.9),
+    ("staggered odd", "backward", 4): Tile(8192, 8, rows=128, lag=0.75),
 }
 
 
 def tile_for(kind: str, family: str, multiplies: bool, element_bytes: int) -> Tile:
-    words, width = kind.split(), 2 if element_bytes <= 2 else 4
-    kinds = (" ".join(words[:count]) for count in range(len(words), 0, -1))
+    (first, *words), width = kind.split(), 2 if element_bytes <= 2 else 4
+    kept = itertools.product(*((f" {word}", "") for word in words))
+    kinds = (first + "".join(some) for some in kept)
     families = ("product", family) if multiplies else (family,)
     keys = ((each, name, width) for each in kinds for name in families)
     return next(_TILES[key] for key in keys if key in _TILES)

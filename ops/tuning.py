@@ -61,8 +61,7 @@ def _key(problem: Problem) -> str:
     family = "product" if problem.multiplies else problem.family
     sizes = (min(problem.rows, 2048), min(problem.inner, 64), problem.length)
     rows, inner, length = map(next_power_of_2, sizes)
-    packed = problem.ragged and problem.gapless and not problem.spreads and problem.length <= 256
-    kind += " ragged" * problem.ragged + " gapless" * packed + " uneven" * problem.uneven
+    kind += " ragged" * problem.ragged + " gapless" * problem.is_one_run + problem.alignment
     return (
         f"{family} {kind} bytes={problem.element_bytes}"
         f"/{problem.accumulator_bytes} rows={rows} inner={inner} length={length}"

@@ -7,10 +7,12 @@ from conftest import needs_card
 
 pytestmark = needs_card
 
-# Staggered along rows, across them, and unevenly across; split, with and without a merge; packed.
+# Staggered along rows, across them, and unevenly across; split, with and without a merge; packed;
+# in a single pass; streamed.
 LARGE = [
     *(((512, 262144), 1), ((2048, 50257), 1), ((65536, 512), 0), ((1000, 41943), 0)),
     *(((1, 2**24), 1), ((8, 151936), 1), ((2**20, 32), 0), ((1905703, 18), 1)),
+    *(((32768, 1024), 1), ((2048, 21, 1001), 1)),
 ]
 
 
@@ -74,6 +76,33 @@ def test_overlapping_launches_see_fresh_values_in_a_graph_and_out_of_one(ops, sh
         again = ops.log_softmax(ops.log_softmax(x, dim), dim)  # with the same scratch
         due = (x.double() - x.double().logsumexp(dim, keepdim=True)).float()
         torch.testing.assert_close((replayed, again), (due, due))
+
+
+def large_outer(length, inner):
+    return (2**24 // (length * inner) + 1, length, inner)
+
+
+def test_large_outer_dims_of_each_length_and_alignment_are_right(project):
+    lengths, inners = (21, 50, 100, 150, 256, 400, 1000, 3000, 20000), (1024, 1000, 196, 49)
+    shapes = ("x".join(map(str, large_outer(n, inner))) for n in lengths for inner in inners)
+    chosen = "--op=log_softmax,log_softmax_backward,logsumexp,prod_dim", "--dim=1"
+    assert project.json("check", *(f"--shape={s}" for s in shapes), *chosen)["exit_status"] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("inner", [196, 49])
+@pytest.mark.parametrize("length", [21, 150, 1000])
+def test_gradients_over_large_outer_dims(ops, dtype, inner, length):
+    x = (1 + torch.randn(large_outer(length, inner), device="cuda") / 50).to(dtype)
+    atens = {"safe_softmax": torch.softmax, "logsumexp": torch.logsumexp, "prod_dim": torch.prod}
+    for name, aten in atens.items():
+        ours, exact = x.clone().requires_grad_(), x.double().requires_grad_()
+        result = getattr(ops, name)(ours, 1)
+        grad = torch.randn_like(result)
+        result.backward(grad)
+        aten(exact, 1).backward(grad.double())
+        error = (ours.grad - exact.grad).abs().amax(1) / exact.grad.abs().amax(1)
+        assert error.max() < (1e-4 if dtype == torch.float32 else 2e-2), name
 
 
 def test_dense_layouts_are_read_in_place(ops):

@@ -78,12 +78,40 @@ def test_short_odd_rows_are_right_when_packed(ops, inside, monkeypatch, shape, d
     x[0], x[1, 1], x[-1, -1] = -torch.inf, -torch.inf, torch.nan
     with inside.tuning.trying(trial := inside.tuning.Trial(0)):
         y, safe = ops.log_softmax(x, 1), ops.safe_softmax(x, 1)
+        assert trial.plans[0]["block_rows"] >= 8
         back = ops.log_softmax_backward(g, y, 1, dtype)
-    assert trial.plans[0]["block_rows"] >= 8
     x, g = x.double(), g.double()
     dues = (x.log_softmax(1), torch._safe_softmax(x, 1), g - y.double().exp() * g.sum(1, True))
     for came, due in zip((y, safe, back), dues, strict=True):
         torch.testing.assert_close(came, due.to(dtype), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("view", "unit"),
+    [
+        (lambda x: x.view(2, 40, 24), 8),
+        (lambda x: x.view(4, 40, 12), 4),
+        (lambda x: x.view(2, 40, 24)[:, :, :6], 2),
+        (lambda x: x[:1760].view(2, 40, 22)[:, :, :16], 2),
+        (lambda x: x.as_strided((2, 40, 8), (321, 8, 1)), 1),
+        (lambda x: x[2:642].view(2, 40, 8), 1),  # off a 16-byte boundary
+        (lambda x: x.view(2, 24, 40).transpose(1, 2), 1),  # only the output lies across
+    ],
+)
+def test_kernels_are_told_only_an_alignment_that_holds(ops, inside, monkeypatch, view, unit):
+    target, units = inside.targets.Target("nvidia", 132, nvidia=True), []
+    monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
+
+    def plan_for(problem, *_):
+        units.append(problem.unit)
+        return inside.plans.Plan(32, 16, 1, splits=2)
+
+    monkeypatch.setattr(inside.tuning, "plan_for", plan_for)
+    x = view(torch.randn(1920, device=DEVICE))
+    with inside.tuning.trying(inside.tuning.Trial(0)):
+        torch.testing.assert_close(ops.log_softmax(x, 1), x.log_softmax(1))
+        torch.testing.assert_close(ops.logsumexp(x, 1), x.logsumexp(1))
+    assert units[0] == unit
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])

@@ -38,19 +38,3 @@ def gather(
         top = tl.full((1,), tl.sum(top, 0), top.dtype)
         total = tl.full((1,), tl.sum(total, 0), total.dtype)
     return top, total
-
-
-@triton.jit
-def admit_next_launch(CHAINED: tl.constexpr):
-    """Let the next launch start beside this one, so that its start costs no time of its own."""
-    if CHAINED:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
-        )
-
-
-@triton.jit
-def await_last_launch(CHAINED: tl.constexpr):
-    """A launch that was admitted early must call this before it writes, or reads any pair."""
-    if CHAINED:
-        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)

@@ -7,10 +7,11 @@ Most of these, and of the kernels in `splits`, begin with the same arguments:
     REDUCES      whether the result is one value a row
     WIDE         whether offsets need 64 bits
     WRAP, PEEL   see `tiles`
+    UNIT         a divisor of the inner size, and of every stride but the inner one
     LANES        above 0, the columns that threads share. A thread holds every LANES-th column
                  of a tile, and so does most of a reduction with no exchange
-    EVICT        the cache policy of the second pass, after which nothing is read again
-    CHAINED      whether the launches of a call overlap, as `pairs` arranges
+    EVICT        the cache policy of a reduction or a second pass, after which nothing is read again
+    CHAINED      whether a launch may start before the last one has ended; see `chaining`
 
 A kernel that is not for NVIDIA alone loops over its work, so a grid of any size is right.
 """
@@ -18,18 +19,18 @@ A kernel that is not for NVIDIA alone loops over its work, so a grid of any size
 import triton
 import triton.language as tl
 
+from .chaining import admit_next_launch, await_last_launch
 from .formulas import SOFTMAX_SUMMARY, extend, merge_all, neutral, settle, summarise
-from .pairs import admit_next_launch, publish
+from .pairs import publish
 from .tiles import (
     VECTOR,
     body,
     ends,
     first_item,
     folded,
-    locate,
+    in_units,
     read,
-    start,
-    start_of_y,
+    starts,
     write_elements,
     write_rows,
 )
@@ -46,23 +47,26 @@ def single_pass(
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr,
+    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
+    EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """Rows that fit a tile: read once, kept in registers."""
+    await_last_launch(CHAINED)
+    x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     first = first_item(WIDE)
     for tile in range(first, tiles, tl.num_programs(0)):
-        outer, middle, inner, live = locate(tile, tl.arange(0, BLOCK_ROWS), rows, middles, inners, BLOCK_ROWS, WRAP)
-        x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
-        y_at = start_of_y(OP, outer, middle, inner, y_outer, y_middle, y_inner, PEEL)
-        out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, False if REDUCES else PEEL)
+        live, head, x_at, y_at, out_at = starts(
+            tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
+            out_outer, out_middle, out_inner, OP, REDUCES, WRAP, PEEL, UNIT, BLOCK_ROWS,
+        )
 
         if LANES > 0:
             cols, mask = folded(live, length, BLOCK_COLS, LANES)
             x_at, y_at = x_at[:, None], y_at[:, None]
         else:
             cols, mask = body(tl.zeros_like(first), live, head, length, BLOCK_COLS, PEEL)
-        x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, "")
+        x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT if REDUCES else "")
         if PEEL:
             end_cols, end_mask = ends(live, head, length)
             end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
@@ -100,12 +104,14 @@ def packed(
     x_ptr, y_ptr, out_ptr, pairs_ptr, rows, length, reciprocal,
     OP: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr, WIDE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     """Short rows of odd width with no gaps between them, on NVIDIA.
 
     No row is aligned, but a tile is. So it is written as one run, RUN elements at a time, and each
     element looks up its row's pair. `reciprocal` is 2^32 / length, rounded up.
     """
+    await_last_launch(CHAINED)
     first = first_item(WIDE) * BLOCK_ROWS
     x_ptr += first * length
     out_ptr += first * length
@@ -135,7 +141,7 @@ def streamed(
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr,
+    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
     EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
@@ -145,16 +151,19 @@ def streamed(
     s + splits, and so on, `steps` of them: all programs then move through memory together, and end
     where the second pass begins.
     """
-    admit_next_launch(CHAINED)
+    await_last_launch(CHAINED)
+    if pairs_ptr is not None:
+        admit_next_launch(CHAINED)
+    x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     slots = tl.arange(0, BLOCK_ROWS)
     first = first_item(WIDE)
     for item in range(first, tiles * splits, tl.num_programs(0)):
         tile = item % tiles
         split = item // tiles
-        outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP)
-        x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
-        y_at = start_of_y(OP, outer, middle, inner, y_outer, y_middle, y_inner, PEEL)
-        out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, False if REDUCES else PEEL)
+        live, head, x_at, y_at, out_at = starts(
+            tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
+            out_outer, out_middle, out_inner, OP, REDUCES, WRAP, PEEL, UNIT, BLOCK_ROWS,
+        )
         if PEEL:
             end_cols, end_mask = ends(live & (split == 0), head, length)
             end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
@@ -165,7 +174,7 @@ def streamed(
             top, total = neutral(OP, tl.zeros((BLOCK_ROWS,), ACC))
         for step in range(steps):
             cols, mask = body((step * splits + split) * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
-            x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, "")
+            x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT if REDUCES else "")
             if LANES > 0:
                 x = tl.reshape(x, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))
                 y = tl.reshape(y, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))

@@ -3,17 +3,19 @@
 import triton
 import triton.language as tl
 
+from .chaining import admit_next_launch, await_last_launch
 from .formulas import extend, settle, summarise
-from .pairs import admit_next_launch, await_last_launch, fetch, gather, publish
+from .pairs import fetch, gather, publish
 from .schedules import COUNTS
 from .tiles import (
     body,
     ends,
     first_item,
+    in_units,
     locate,
     read,
     start,
-    start_of_y,
+    starts,
     write_elements,
     write_rows,
 )
@@ -28,7 +30,8 @@ def merged(
     BLOCK_ROWS: tl.constexpr, SLICE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """The pairs of whole rows from those of their splits, SLICE rows of a tile at a time."""
-    admit_next_launch(CHAINED)
+    if not REDUCES:
+        admit_next_launch(CHAINED)
     await_last_launch(CHAINED)
     for item in range(first_item(WIDE), tiles * (BLOCK_ROWS // SLICE), tl.num_programs(0)):
         tile = item // (BLOCK_ROWS // SLICE)
@@ -49,7 +52,7 @@ def finished(
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr,
+    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
     EVICT: tl.constexpr, CHAINED: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
 ):
@@ -57,14 +60,15 @@ def finished(
 
     With no BLOCK_SPLITS, `merged` has run. With them, each program merges for itself.
     """
+    x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     slots = tl.arange(0, BLOCK_ROWS)
     for turn in range(first_item(WIDE), tiles * steps, tl.num_programs(0)):
         tile = tiles - 1 - turn % tiles
         step = steps - 1 - turn // tiles
-        outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP)
-        x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
-        y_at = start_of_y(OP, outer, middle, inner, y_outer, y_middle, y_inner, PEEL)
-        out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, PEEL)
+        live, head, x_at, y_at, out_at = starts(
+            tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
+            out_outer, out_middle, out_inner, OP, REDUCES, WRAP, PEEL, UNIT, BLOCK_ROWS,
+        )
         cols, mask = body(step * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
         x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT)
         if PEEL:
@@ -84,6 +88,7 @@ def finished(
 @triton.jit(do_not_specialize=["first", "count"])
 def cleared(x_ptr, y_ptr, out_ptr, pairs_ptr, first, count, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
     """Zeros for the counters of `staggered`."""
+    await_last_launch(CHAINED)
     admit_next_launch(CHAINED)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(pairs_ptr + first + at, 0, at < count)
@@ -108,7 +113,7 @@ def staggered(
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr,
+    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
     EVICT: tl.constexpr, CHAINED: tl.constexpr, BLOCK_SPLITS: tl.constexpr, SLICES: tl.constexpr,
     lead, ring,
@@ -124,6 +129,7 @@ def staggered(
     A program waits only for programs before it. So this needs a card that starts programs in order,
     as CUB's scan does.
     """
+    x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     program = first_item(WIDE)
     finishes = program % 2 == 1
     parts = tiles * splits
@@ -145,10 +151,10 @@ def staggered(
         tile = part // splits
         split = part % splits
         slots = tl.arange(0, BLOCK_ROWS)
-        outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP)
-        x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
-        y_at = start_of_y(OP, outer, middle, inner, y_outer, y_middle, y_inner, PEEL)
-        out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, PEEL)
+        live, head, x_at, y_at, out_at = starts(
+            tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
+            out_outer, out_middle, out_inner, OP, REDUCES, WRAP, PEEL, UNIT, BLOCK_ROWS,
+        )
         cols, mask = body(split * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
         if finishes:
             x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT)

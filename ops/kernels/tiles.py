@@ -58,14 +58,32 @@ def start(outer, middle, inner, outer_stride, middle_stride, inner_stride, PEEL:
 
 
 @triton.jit
-def start_of_y(
-    OP: tl.constexpr, outer, middle, inner, outer_stride, middle_stride, inner_stride,
-    PEEL: tl.constexpr,
+def in_units(a, b, c, UNIT: tl.constexpr):
+    """Multiples of UNIT, in a form that shows it. Of an argument, Triton notes only 16."""
+    if UNIT > 1:
+        a, b, c = a // UNIT * UNIT, b // UNIT * UNIT, c // UNIT * UNIT
+    return a, b, c
+
+
+@triton.jit
+def starts(
+    tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
+    out_outer, out_middle, out_inner, OP: tl.constexpr, REDUCES: tl.constexpr,
+    WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """A `y` with one value a row has no body to align."""
-    peels: tl.constexpr = False if OP == LOGSUMEXP_BACKWARD else False if OP >= PROD else PEEL
-    offset, _ = start(outer, middle, inner, outer_stride, middle_stride, inner_stride, peels)
-    return offset
+    """Which rows of a tile exist, the columns that PEEL takes off, and `start` in each tensor."""
+    rows, inners, _ = in_units(rows, inners, inners, UNIT)
+    x_outer, y_outer, out_outer = in_units(x_outer, y_outer, out_outer, UNIT)
+    x_middle, y_middle, out_middle = in_units(x_middle, y_middle, out_middle, UNIT)
+    slots = tl.arange(0, BLOCK_ROWS)
+    outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP)
+    # A tensor with one value a row has no body to align.
+    peels_y: tl.constexpr = False if OP == LOGSUMEXP_BACKWARD else False if OP >= PROD else PEEL
+    peels_out: tl.constexpr = False if REDUCES else PEEL
+    x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
+    y_at, _y_head = start(outer, middle, inner, y_outer, y_middle, y_inner, peels_y)
+    out_at, _out_head = start(outer, middle, inner, out_outer, out_middle, out_inner, peels_out)
+    return live, head, x_at, y_at, out_at
 
 
 @triton.jit

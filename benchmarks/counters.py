@@ -1,0 +1,78 @@
+"""Hardware counters of `ops`, for docs/performance.md: `python benchmarks/counters.py CASES_FILE`.
+
+It needs an NVIDIA card and Nsight Compute's `ncu`, under which it runs itself. Each case is counted
+on its second call, with the clocks and the cache left as they are.
+"""
+
+import io
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from harness import implementations
+from harness.cases.case import Case
+from harness.specs import load_specs
+from harness.timing.measure import series_of
+from harness.workloads import workload
+
+SPECS = load_specs()
+TIME, READ, WRITTEN = "gpu__time_duration.sum", "dram__bytes_read.sum", "dram__bytes_write.sum"
+ISSUING = "smsp__issue_active.avg.pct_of_peak_sustained_elapsed"
+RESIDENT = "sm__warps_active.avg.per_cycle_elapsed"
+MARK = "spin_kernel"  # it ends each case's launches
+
+
+def call(cases: Iterable[Case]) -> None:
+    ops = implementations.load(implementations.resolve(["ops"])[0])
+    for case in cases:
+        spec, dtype = SPECS[case.op], getattr(torch, case.dtype)
+        shapes = spec.input_shapes(case)
+        sets = [[torch.randn(s, dtype=dtype, device="cuda") for s in shapes] for _ in range(2)]
+        series = series_of(spec, getattr(ops, case.op), case, sets)
+        series.batch()
+        with torch.cuda.profiler.profile():  # type: ignore[no-untyped-call]
+            series.batch()
+            torch.cuda._sleep(1)  # type: ignore[no-untyped-call]
+
+
+def counted(file: str) -> pd.DataFrame:
+    """A row for each launch, with the index of its case."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        command = [
+            *("ncu", "--csv", "--page=raw", "--print-units=base", f"--log-file={log.name}"),
+            *("--profile-from-start=off", "--clock-control=none", "--cache-control=none"),
+            f"--metrics={TIME},{READ},{WRITTEN},{ISSUING},{RESIDENT}",
+        ]
+        subprocess.run([*command, sys.executable, __file__, file, "--call"], check=True)
+        rows = "".join(line for line in log if line.startswith('"'))
+    columns = ["Kernel Name", TIME, READ, WRITTEN, ISSUING, RESIDENT]
+    units = [1]
+    launches = pd.read_csv(io.StringIO(rows), usecols=columns, skiprows=units, thousands=",")
+    is_mark = launches["Kernel Name"].str.contains(MARK)
+    return launches.assign(case=is_mark.cumsum())[~is_mark]
+
+
+def main() -> None:
+    cases = list(workload.from_file(Path(sys.argv[1]), SPECS, ()).counts)
+    if "--call" in sys.argv:
+        call(cases)
+        return
+    print("| Case | Kernels | Read | Written | TB/s | Issuing | Warps an SM |\n" + "|---" * 7 + "|")
+    for case, (_, launches) in zip(cases, counted(sys.argv[1]).groupby("case"), strict=True):
+        time_ns, read, written = (launches[name].sum() for name in (TIME, READ, WRITTEN))
+        issuing, warps = (launches[n] @ launches[TIME] / time_ns for n in (ISSUING, RESIDENT))
+        nbytes = case.numel * getattr(torch, case.dtype).itemsize
+        print(
+            f"| {case.id} | {', '.join(launches['Kernel Name'])} | {read / nbytes:.2f} "
+            f"| {written / nbytes:.2f} | {(read + written) / time_ns / 1e3:.2f} "
+            f"| {issuing:.0f}% | {warps:.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
