@@ -30,6 +30,7 @@ class Problem:
     multiplies: bool = False  # a product, which has far less arithmetic than a sum of exps
     gapless: bool = False  # in every tensor, each row starts where the one before it ends
     unit: int = 16  # if `across`, how many neighbours at a time are aligned in every tensor
+    turned: bool = False  # `across`, though the first input's rows are dense; and they are ragged
 
     @property
     def nbytes(self) -> int:
@@ -53,7 +54,7 @@ class Problem:
     def by_element(self, target: Target) -> bool:
         """Whether short odd rows are read an element at a time, each by few threads."""
         small = self.accumulator_bytes == 4
-        return target.nvidia and small and self.ragged and not self.peels(target)
+        return target.nvidia and small and (self.ragged or self.turned) and self.length <= _SHORT
 
     def packs(self, target: Target) -> bool:
         """Whether such rows are written in vectors that run on from one row into the next."""
@@ -96,10 +97,8 @@ class Plan:
 
     def scratch(self, problem: Problem, target: Target) -> int:
         """The elements that rows of several parts need; `kernels.pairs` has their layout."""
-        tiles, parts = (
-            problem.tiles(self.block_rows, target),
-            problem.chunks(self.block_cols, target),
-        )
+        tiles = problem.tiles(self.block_rows, target)
+        parts = problem.chunks(self.block_cols, target)
         if self.lag:  # and a counter for each tile
             return (tiles + self.ring(problem, target) * parts) * 2 * self.block_rows + tiles
         return tiles * (1 + min(self.splits, parts)) * 2 * self.block_rows
@@ -188,6 +187,8 @@ def _for_vector_cores(problem: Problem, target: Target, cols: int, limit: int) -
 def _kind_across(problem: Problem, target: Target, cols: int) -> str:
     """The shape of a problem over an outer dim, as `tile_sizes` names it."""
     many = problem.rows >= 32 * target.cores
+    if problem.turned and cols <= 1024:
+        return f"turned {cols}"
     if cols > (1024 if many else 128):
         return "across" + problem.alignment
     size = "short" if cols <= 32 else "narrow" if cols <= 256 else "medium"

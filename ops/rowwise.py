@@ -153,6 +153,7 @@ def _prepare(
     alike = len({rows.strides(tensor) for tensor in streams}) == 1
     aligned = all(on_boundary for _, _, on_boundary in inputs)
     across = [t for t in streams if rows.inner.strides[t] == 1 != rows.reduced.strides[t]]
+    odd = any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3]))
     one_run = rows.count == rows.inner.size and rows.inner.strides[0] == rows.reduced.size
     problem = Problem(
         family="reduce" if reduces else "normalise" if len(streams) == 2 else "backward",
@@ -163,10 +164,8 @@ def _prepare(
         accumulator_bytes=accumulator.itemsize,
         across=bool(across),
         dense=in_line,
-        ragged=in_line
-        and alike
-        and aligned
-        and any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3])),
+        ragged=in_line and alike and aligned and odd,
+        turned=bool(across) and rows.reduced.strides[0] == 1 and (odd or not aligned),
         gapless=in_line and alike and one_run,
         unit=16 if not across else rows.unit(across) if aligned else 1,
         spreads=formula in _ONE_Y_A_ROW,

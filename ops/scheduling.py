@@ -91,8 +91,9 @@ class _Call:
 
 
 def _single(call: _Call) -> Schedule:
-    # A thread may have a row to itself only if it writes no elements, which would lie far apart.
-    alone = call.formula.reduces and call.problem.by_element(call.target)
+    # A thread may have a row to itself only if neighbouring rows' results lie side by side.
+    side_by_side = call.formula.reduces or call.problem.turned
+    alone = side_by_side and call.problem.by_element(call.target)
     arguments = call.arguments(1, 1, folds=alone or call.plan.lanes > 1)
     return (call.launch(schedules.single_pass, call.tiles, *arguments),), 0
 

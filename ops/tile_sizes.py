@@ -13,9 +13,7 @@ class Tile(NamedTuple):
     size: int  # elements
     warps: int  # for that size; a larger tile gets more
     rows: int = 0  # 0: the tile spans whole rows, as many as fill it, and at least one
-    depth: int = (
-        0  # the columns that one thread folds by itself; over an outer dim, 0 is all its own
-    )
+    depth: int = 0  # the columns that one thread folds; over an outer dim, 0 is all that it loads
     fill: int = 0  # rows are split until each core has this many warps
     lag: float = 0  # tiles a core between the staggered passes
 
@@ -158,6 +156,10 @@ _TILES = {
     ("across medium odd", "backward", 2): Tile(4096, 4, rows=64, lag=2.9),
     ("across medium odd", "backward", 4): Tile(4096, 4, rows=64, lag=1.4),
     ("across medium odd", "reduce", 4): Tile(4096, 4, rows=64, fill=16),
+    ("turned", "normalise", 2): Tile(4096, 4, depth=32),
+    ("turned", "normalise", 4): Tile(4096, 4, depth=32),
+    ("turned", "backward", 2): Tile(4096, 4, depth=32),
+    ("turned", "backward", 4): Tile(4096, 4, depth=32),
     ("staggered", "normalise", 2): Tile(16384, 4, rows=64, lag=1.15),
     ("staggered", "normalise", 4): Tile(8192, 4, rows=32, lag=0.95),
     ("staggered", "backward", 2): Tile(16384, 8, rows=64, lag=0.8),

@@ -105,6 +105,21 @@ def test_gradients_over_large_outer_dims(ops, dtype, inner, length):
         assert error.max() < (1e-4 if dtype == torch.float32 else 2e-2), name
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("side", [64, 33])
+@pytest.mark.parametrize("classes", [3, 10, 19, 50, 91, 150, 365, 1000, 2001])
+def test_large_channels_last_inputs_with_any_number_of_classes(ops, dtype, side, classes):
+    batch, _, _ = large_outer(classes, side * side)
+    shape = (batch, side, side, classes)
+    x, g = (torch.randn(shape, dtype=dtype, device="cuda").permute(0, 3, 1, 2) for _ in range(2))
+    x[0, :, 0, 0], x[-1, -1, -1, -1] = -torch.inf, torch.nan
+    y = ops.log_softmax(x, 1)
+    came = (y, ops.safe_softmax(x, 1), ops.log_softmax_backward(g, y, 1, dtype))
+    x, g = x.double(), g.double()
+    dues = (x.log_softmax(1), torch._safe_softmax(x, 1), g - y.double().exp() * g.sum(1, True))
+    torch.testing.assert_close(came, tuple(due.to(dtype) for due in dues), equal_nan=True)
+
+
 def test_dense_layouts_are_read_in_place(ops):
     x = torch.randn(32, 64, 56, 56, device="cuda")
     for view in (x.to(memory_format=torch.channels_last), x.view(2048, -1).t()):

@@ -86,6 +86,21 @@ def test_short_odd_rows_are_right_when_packed(ops, inside, monkeypatch, shape, d
         torch.testing.assert_close(came, due.to(dtype), equal_nan=True)
 
 
+@pytest.mark.parametrize("classes", [3, 19, 50, 150, 365])
+def test_channels_last_rows_of_odd_length_take_a_single_pass(ops, inside, monkeypatch, classes):
+    target = inside.targets.Target("nvidia", 132, nvidia=True)
+    monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
+    x, g = (torch.randn(2, 5, 9, classes, device=DEVICE).permute(0, 3, 1, 2) for _ in range(2))
+    x[0, 0], x[-1, -1, -1, -1] = -torch.inf, torch.nan
+    with inside.tuning.trying(trial := inside.tuning.Trial(0)):
+        y = ops.log_softmax(x, 1)
+        assert "turned" in trial.key
+        assert trial.plans[0]["block_cols"] >= classes
+        back = ops.log_softmax_backward(g, y, 1, x.dtype)
+    due = (x.log_softmax(1), g - y.exp() * g.sum(1, keepdim=True))
+    torch.testing.assert_close((y, back), due, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("view", "unit"),
     [
