@@ -9,9 +9,10 @@ from ..errors import HarnessError
 from ..implementations import OURS
 from ..session import Session, require_cases
 from ..timing.plans import Tried, pick
-from ..timing.sweep import WARMING_JOBS
 from ..workers.worker import Worker, WorkerLostError
 from .terminal import print_json, progress_bars, say, show_table
+
+_MOST_JOBS = 8  # each holds a case's tensors on the card
 
 
 def tune(as_json: bool, **flags: Any) -> int:
@@ -23,7 +24,7 @@ def tune(as_json: bool, **flags: Any) -> int:
         cases = [case for spec in specs for case in selection.latency_cases(settings, spec, True)]
         require_cases(cases := [case for case in cases if not session.lacks_dtype(case)])
         tried: list[Tried] = []
-        for title, jobs in (("compile", min(session.jobs, WARMING_JOBS)), ("check and time", 0)):
+        for title, jobs in (("compile", min(session.jobs, _MOST_JOBS)), ("check and time", 0)):
 
             def ask(worker: Worker, case: Case, timed: bool = title != "compile") -> Tried:
                 try:

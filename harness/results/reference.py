@@ -25,15 +25,20 @@ _LEFT_OUT = ("samples_us", "aten_samples_us")  # to keep the package small
 
 
 def adopt(run: Run, name: str) -> None:
-    """Ship a run that the harness has recorded, without its samples or its machine's paths."""
+    """Ship what a run says of `ops`, without its samples or its machine's paths."""
     shutil.rmtree(folder := REFERENCE_RUNS / name, ignore_errors=True)
     folder.mkdir(parents=True)
     ours = {**run.header["implementations"][OURS], "path": OURS}
-    header = {**run.header, "implementations": {OURS: ours}}
+    header = {
+        **run.header,
+        "implementations": {OURS: ours},
+        "ops": {OURS: run.header["ops"][OURS]},
+        "findings": [finding for finding in run.header["findings"] if finding["impl"] == OURS],
+    }
     header = {key: value for key, value in header.items() if key not in ("settings", "cwd")}
     (folder / "run.json").write_text(json.dumps(header, indent=1) + "\n")
     records = sorted(run.records([]), key=lambda record: (record["measure"], record["case_id"]))
-    plain = (Record.from_json(record).to_json() for record in records)
+    plain = (Record.from_json(record).to_json() for record in records if record["impl"] == OURS)
     kept = ({k: v for k, v in record.items() if k not in _LEFT_OUT} for record in plain)
     lines = (json.dumps(record, separators=(",", ":")) + "\n" for record in kept)
     (folder / "records.jsonl").write_text("".join(lines))

@@ -14,8 +14,6 @@ from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
 from .measure import Timing
 
-WARMING_JOBS = 8  # each holds a case's tensors on the card
-
 
 class Sweep(contextlib.ExitStack):
     def __init__(self, session: Session, measure: str = LATENCY) -> None:
@@ -41,7 +39,7 @@ class Sweep(contextlib.ExitStack):
         return all(self._session.has(self._measure, name, case) for name in self._takers(case))
 
     def warm(self, cases: Sequence[Case], progress: Progress) -> None:
-        """Fill the compile cache."""
+        """Fill the compile cache. A case that finds no room is compiled when it is timed."""
         for name, checker in self._checkers.items() if self._session.on_card else ():
 
             def warm(worker: Worker, case: Case, name: str = name) -> None:
@@ -50,7 +48,7 @@ class Sweep(contextlib.ExitStack):
 
             todo = [c for c in cases if name in self._takers(c) and not checker.cannot_run(c)]
             step = progress(f"compile {name}", len(todo))
-            with self._session.pool([name], min(self._session.jobs, WARMING_JOBS)) as pool:
+            with self._session.pool([name], self._session.jobs) as pool:
                 for _ in pool.each(warm, todo):
                     step()
 
