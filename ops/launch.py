@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime import JITFunction
 
+from .kernels import philox, schedules, splits, strided
 from .targets import INTERPRETED, TRITON_VERSION, Target
 
 
@@ -29,6 +31,7 @@ class Launch:
         self.start: Callable[..., None] = self._through_triton
 
     def _through_triton(self, *leading: object) -> None:
+        cache_keys()
         compiled = self._kernel[self._grid](*leading, *self._fixed, **self._options)
         if self._keeps_compiled and compiled is not None:
             self.start = self._direct(compiled)
@@ -46,6 +49,17 @@ class Launch:
                 run(*grid, stream_of(device), *kernel, *leading, *fixed)
 
         return start
+
+
+@functools.cache
+def cache_keys() -> tuple[str, ...]:
+    """The keys of all kernels in Triton's compile cache, worked out in one order.
+
+    A key depends on which of a kernel's helpers were hashed before it. Left to the order of the
+    launches, one process would compile again what another has cached.
+    """
+    names = (vars(module).values() for module in (schedules, splits, strided, philox))
+    return tuple(f.cache_key for each in names for f in each if isinstance(f, JITFunction))
 
 
 _cards = functools.cache(torch.accelerator.device_count)

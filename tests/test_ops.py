@@ -149,3 +149,21 @@ def test_each_configuration_of_a_users_autotuned_kernel_is_compiled(project):
     kernels = " ".join(record.get("kernel", "") for record in records_of(answer))
     assert "ROWS=2" in kernels
     assert "ROWS=8" in kernels
+
+
+def test_a_kernel_has_one_cache_key_whichever_is_launched_first():
+    script = """if True:
+        import sys, triton
+        from ops import launch, targets
+        from ops.kernels import schedules
+        triton.JITFunction.run = lambda self, *_, **__: print(self.__name__, self.cache_key)
+        for name in sys.argv[1:]:
+            launch.Launch(getattr(schedules, name), targets.Target("any", 1), 1, ()).start()
+    """
+    compiled = {**os.environ, "TRITON_INTERPRET": "0"}
+    one, other = (
+        subprocess.check_output([sys.executable, "-c", script, *order], env=compiled, cwd=ROOT)
+        for order in (("single_pass", "streamed"), ("streamed", "single_pass"))
+    )
+    assert len(one.splitlines()) == 2
+    assert one.splitlines() == other.splitlines()[::-1]

@@ -153,7 +153,7 @@ def test_a_tile_fits_the_shared_memory_of_an_nvidia_card(inside, monkeypatch, sh
     )
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
     target = inside.targets.target_of.__wrapped__(torch.device("cpu"))
-    transposed = inside.plans.Problem("normalise", 8192, 8192, 1024, 4, 4, True, False, False)
+    transposed = inside.plans.Problem("backward", 8192, 8192, 1024, 2, 4, True, False, False)
     plan = inside.plans.choose(transposed, target)
     assert shared_bytes / 2 < 4 * plan.block_rows * plan.block_cols <= shared_bytes
     assert not target.chains
