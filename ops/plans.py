@@ -30,7 +30,8 @@ class Problem:
     multiplies: bool = False  # a product, which has far less arithmetic than a sum of exps
     gapless: bool = False  # in every tensor, each row starts where the one before it ends
     unit: int = 16  # if `across`, how many neighbours at a time are aligned in every tensor
-    turned: bool = False  # `across`, though the first input's rows are dense; and they are ragged
+    mixed: bool = False  # `across`, though some tensor's rows are dense
+    turned: bool = False  # `mixed`, and that tensor is the first input, as in channels-last
 
     @property
     def nbytes(self) -> int:
@@ -54,7 +55,8 @@ class Problem:
     def by_element(self, target: Target) -> bool:
         """Whether short odd rows are read an element at a time, each by few threads."""
         small = self.accumulator_bytes == 4
-        return target.nvidia and small and (self.ragged or self.turned) and self.length <= _SHORT
+        odd = self.ragged or (self.turned and self.length % 16 > 0)
+        return target.nvidia and small and odd and self.length <= _SHORT
 
     def packs(self, target: Target) -> bool:
         """Whether such rows are written in vectors that run on from one row into the next."""
@@ -187,11 +189,11 @@ def _for_vector_cores(problem: Problem, target: Target, cols: int, limit: int) -
 def _kind_across(problem: Problem, target: Target, cols: int) -> str:
     """The shape of a problem over an outer dim, as `tile_sizes` names it."""
     many = problem.rows >= 32 * target.cores
+    size = "short" if cols <= 32 else "narrow" if cols <= 256 else "medium"
     if problem.turned and cols <= 1024:
-        return f"turned {cols}"
+        return f"turned {'tiny' if cols <= 4 else size}{' odd' * problem.by_element(target)} {cols}"
     if cols > (1024 if many else 128):
         return "across" + problem.alignment
-    size = "short" if cols <= 32 else "narrow" if cols <= 256 else "medium"
     loose = " loose" * (cols > 64 and problem.length < _LOOSE * cols)
     return f"across {size}{problem.alignment}{loose} {cols}"
 
@@ -216,7 +218,8 @@ def _kind_staggered(kind: str, problem: Problem, cols: int) -> str:
     """The kind that staggers a problem which would otherwise be read twice from memory."""
     if kind == "across" + problem.alignment:
         # Unaligned tiles share sectors, which on a longer row leave L2 before the next tile comes.
-        return ("staggered" + problem.alignment) * (not problem.alignment or cols <= 16384)
+        staggered = "staggered" + problem.alignment + " mixed" * problem.mixed
+        return staggered * (not problem.alignment or cols <= 16384)
     return "long" * (kind == "few" and cols > 32768)
 
 
@@ -238,7 +241,7 @@ def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
     if staggered.lag and _may_stagger(staggered, problem, target):
         return staggered
     lanes = cols // tile.depth if tile.depth else 1
-    if problem.across and not tile.depth:  # as many as the loads spread threads over
+    if problem.across and cols < row and not tile.depth:  # as many as the loads spread threads over
         lanes = warps * target.warp_size * min(problem.unit, 16 // problem.element_bytes) // rows
     wanted = target.cores * tile.fill * 32 // (warps * target.warp_size)
     tiles = problem.tiles(rows, target)

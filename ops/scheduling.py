@@ -91,8 +91,8 @@ class _Call:
 
 
 def _single(call: _Call) -> Schedule:
-    # A thread may have a row to itself only if neighbouring rows' results lie side by side.
-    side_by_side = call.formula.reduces or call.problem.turned
+    # A thread may have a row to itself only if neighbouring rows' results are few and adjoin.
+    side_by_side = call.formula.reduces or (call.problem.turned and call.plan.block_cols <= 4)
     alone = side_by_side and call.problem.by_element(call.target)
     arguments = call.arguments(1, 1, folds=alone or call.plan.lanes > 1)
     return (call.launch(schedules.single_pass, call.tiles, *arguments),), 0

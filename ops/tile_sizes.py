@@ -1,8 +1,8 @@
 """The tile for each kind of problem, family of op, and width of element in bytes.
 
 A kind that lacks an entry sheds words, the later ones first, and a product takes the entry of
-"reduce". Each is the best on the whole of those timed on an H100 or H200.
-`plans` names the kinds, and fits a tile to other cards.
+"reduce". Each is the best on the whole of those timed on an H100 or H200, or follows its
+neighbours. `plans` names the kinds, and fits a tile to other cards.
 """
 
 import itertools
@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     lag: float = 0  # tiles a core between the staggered passes
 
 
+_ANY = 0  # width
 _TILES = {
     ("short", "normalise", 2): Tile(1024, 1),
     ("short", "normalise", 4): Tile(1024, 2),
@@ -91,7 +92,7 @@ _TILES = {
     ("across", "backward", 4): Tile(4096, 4, rows=32, depth=8, fill=16),
     ("across", "reduce", 2): Tile(4096, 2, rows=64, depth=8, fill=16),
     ("across", "reduce", 4): Tile(4096, 4, rows=32, depth=8, fill=16),
-    ("across", "product", 2): Tile(4096, 4, rows=64, depth=4, fill=16),
+    ("across", "product", 2): Tile(2048, 2, rows=64, depth=4, fill=16),
     ("across", "product", 4): Tile(2048, 4, rows=32, depth=4, fill=32),
     ("across skewed", "normalise", 2): Tile(4096, 4, rows=256, fill=16),
     ("across skewed", "normalise", 4): Tile(4096, 4, rows=256, fill=16),
@@ -151,15 +152,29 @@ _TILES = {
     ("across medium skewed", "normalise", 2): Tile(8192, 4, rows=64, lag=3),
     ("across medium skewed", "normalise", 4): Tile(8192, 4, rows=128, lag=1.5),
     ("across medium skewed", "backward", 2): Tile(8192, 4, rows=64, lag=2.1),
-    ("across medium odd", "normalise", 2): Tile(8192, 8, rows=32),
+    ("across medium odd", "normalise", 2): Tile(4096, 4, rows=64, lag=4.2),
     ("across medium odd", "normalise", 4): Tile(4096, 4, rows=64, lag=2.1),
     ("across medium odd", "backward", 2): Tile(4096, 4, rows=64, lag=2.9),
     ("across medium odd", "backward", 4): Tile(4096, 4, rows=64, lag=1.4),
     ("across medium odd", "reduce", 4): Tile(4096, 4, rows=64, fill=16),
-    ("turned", "normalise", 2): Tile(4096, 4, depth=32),
-    ("turned", "normalise", 4): Tile(4096, 4, depth=32),
-    ("turned", "backward", 2): Tile(4096, 4, depth=32),
-    ("turned", "backward", 4): Tile(4096, 4, depth=32),
+    ("turned tiny", "normalise", _ANY): Tile(512, 1),
+    ("turned tiny", "backward", _ANY): Tile(512, 1),
+    ("turned short", "normalise", _ANY): Tile(2048, 4),
+    ("turned short", "backward", _ANY): Tile(2048, 2),
+    ("turned short odd", "normalise", _ANY): Tile(2048, 4, depth=8),
+    ("turned short odd 8", "normalise", _ANY): Tile(1024, 2, depth=4),
+    ("turned short odd 16", "normalise", _ANY): Tile(1024, 2, depth=8),
+    ("turned narrow", "normalise", _ANY): Tile(4096, 2),
+    ("turned narrow", "backward", _ANY): Tile(4096, 4),
+    ("turned narrow 64", "backward", 2): Tile(2048, 2),
+    ("turned narrow 64", "backward", 4): Tile(4096, 2),
+    ("turned narrow odd 64", "normalise", _ANY): Tile(2048, 4, depth=8),
+    ("turned narrow odd 128", "normalise", _ANY): Tile(4096, 4, depth=16),
+    ("turned narrow odd 256", "normalise", _ANY): Tile(4096, 4, depth=32),
+    ("turned medium", "normalise", _ANY): Tile(16384, 4),
+    ("turned medium", "backward", 2): Tile(32768, 16),
+    ("turned medium", "backward", 4): Tile(16384, 16),
+    ("turned medium 512", "normalise", _ANY): Tile(8192, 4),
     ("staggered", "normalise", 2): Tile(16384, 4, rows=64, lag=1.15),
     ("staggered", "normalise", 4): Tile(8192, 4, rows=32, lag=0.95),
     ("staggered", "backward", 2): Tile(16384, 8, rows=64, lag=0.8),
@@ -172,6 +187,7 @@ _TILES = {
     ("staggered odd", "normalise", 4): Tile(8192, 8, rows=128, lag=1.05),
     ("staggered odd", "backward", 2): Tile(4096, 4, rows=64, lag=2.9),
     ("staggered odd", "backward", 4): Tile(8192, 8, rows=128, lag=0.75),
+    ("staggered odd mixed", "normalise", _ANY): Tile(4096, 4, rows=32, lag=3),
 }
 
 
@@ -180,5 +196,5 @@ def tile_for(kind: str, family: str, multiplies: bool, element_bytes: int) -> Ti
     kept = itertools.product(*((f" {word}", "") for word in words))
     kinds = (first + "".join(some) for some in kept)
     families = ("product", family) if multiplies else (family,)
-    keys = ((each, name, width) for each in kinds for name in families)
+    keys = ((each, name, size) for each in kinds for name in families for size in (width, _ANY))
     return next(_TILES[key] for key in keys if key in _TILES)

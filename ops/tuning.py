@@ -58,7 +58,7 @@ def plan_for(problem: Problem, target: Target, tried: Trial | None) -> Plan:
 
 def _key(problem: Problem) -> str:
     kind = "across" if problem.across else "dense" if problem.dense else "strided"
-    kind += " turned" * problem.turned
+    kind += " turned" if problem.turned else " mixed" * problem.mixed
     family = "product" if problem.multiplies else problem.family
     sizes = (min(problem.rows, 2048), min(problem.inner, 64), problem.length)
     rows, inner, length = map(next_power_of_2, sizes)

@@ -107,7 +107,7 @@ def test_gradients_over_large_outer_dims(ops, dtype, inner, length):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("side", [64, 33])
-@pytest.mark.parametrize("classes", [3, 10, 19, 50, 91, 150, 365, 1000, 2001])
+@pytest.mark.parametrize("classes", [2, 3, 7, 10, 19, 32, 50, 91, 150, 256, 365, 1000, 2001])
 def test_large_channels_last_inputs_with_any_number_of_classes(ops, dtype, side, classes):
     batch, _, _ = large_outer(classes, side * side)
     shape = (batch, side, side, classes)

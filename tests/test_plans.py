@@ -86,8 +86,8 @@ def test_short_odd_rows_are_right_when_packed(ops, inside, monkeypatch, shape, d
         torch.testing.assert_close(came, due.to(dtype), equal_nan=True)
 
 
-@pytest.mark.parametrize("classes", [3, 19, 50, 150, 365])
-def test_channels_last_rows_of_odd_length_take_a_single_pass(ops, inside, monkeypatch, classes):
+@pytest.mark.parametrize("classes", [2, 3, 7, 10, 19, 32, 50, 91, 150, 256, 365, 1000])
+def test_channels_last_rows_take_a_single_pass(ops, inside, monkeypatch, classes):
     target = inside.targets.Target("nvidia", 132, nvidia=True)
     monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
     x, g = (torch.randn(2, 5, 9, classes, device=DEVICE).permute(0, 3, 1, 2) for _ in range(2))
