@@ -34,6 +34,13 @@ def ops():
     return ops
 
 
+@pytest.fixture(autouse=True)
+def _card_memory_is_given_back():
+    """The cases past 2^31 elements need what the tests beside them would keep in torch's cache."""
+    yield
+    torch.cuda.empty_cache()
+
+
 _LONGEST = ("every_ascend_plan", "loses_a_node", "right_implementation")
 
 

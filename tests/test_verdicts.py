@@ -12,6 +12,7 @@ from harness.checking.checker import ask_verdict
 from harness.config import Settings
 from harness.implementations import resolve
 from harness.judging.calls import Subject
+from harness.judging.faults import NO_ROOM
 from harness.judging.judge import judge
 from harness.specs import load_specs
 from harness.vendors.adapters import adapter_for
@@ -91,7 +92,10 @@ def test_fault_in_a_triton_kernel_is_found(function, op, vendor, kind, words):
 )
 def test_fault_that_needs_a_card_is_found(function, kinds, wanted):
     cases = list(filter(wanted, selection.fixed_cases(Settings(), load_specs()["log_softmax"])))
-    assert any(first_fault(function, "log_softmax", k, "cuda", False, cases[:2]) for k in kinds)
+    judged = list(outcomes(KERNELS / "faulty_triton.py", cases[:2], "cuda", log_softmax=function))
+    if all(outcome.reason.startswith(NO_ROOM) for outcome in judged):
+        pytest.skip(judged[0].reason)
+    assert any(outcome.fault(kind) for outcome in judged for kind in kinds), judged
 
 
 @pytest.mark.parametrize("impl", ["plain_torch", "serial_sums", "written_for_cuda"])
