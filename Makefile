@@ -31,10 +31,12 @@ browser:
 		$(PYTHON) -m venv .venv \
 		&& $(PYTHON) -c 'import site; print(*(f"import site; site.addsitedir({p!r})" for p in site.getsitepackages() + [site.getusersitepackages()]), sep="\n")' \
 			> "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/vendor-stack.pth" \
-		&& $(BIN)/pip install --quiet --editable '.[dev]'; \
+		&& $(BIN)/pip install --quiet --no-compile --editable '.[dev]'; \
 	else \
-		$(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[triton,dev]'; \
+		$(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[triton,dev]'; \
 	fi
+	@# pip would compile on one core, and packages' own tests too. Like pip, ignore files that fail.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|rllib|testing/_internal)/' .venv/lib || true
 	touch $@
 
 reference-runs: ascend-compiler
