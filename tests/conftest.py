@@ -89,3 +89,7 @@ def records_of(answer):
 
 def kinds_of(answer):
     return {fault["kind"] for fault in answer["faults"]}
+
+
+def golden(name):
+    return json.loads((ROOT / "tests" / "golden" / f"{name}.json").read_text())

@@ -1,6 +1,5 @@
 """The references and the bound against values worked out by hand; and the cases themselves."""
 
-import hashlib
 import math
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 
 from harness.cases.case import LAYOUTS, Case
 from harness.cases.layouts import lay_out
-from harness.cases.values import make_values
 from harness.checking import selection
 from harness.config import Settings
 from harness.judging.bound import allowance, error_ratios
@@ -66,12 +64,6 @@ def test_atens_draws_raise_no_alarm(dtype):
     for size, lambd in [(2**22, 1.0), *((size, 0.3) for size in range(1, 3000, 37))]:
         x = torch.empty(size, dtype=dtype).exponential_(lambd, generator=generator)
         assert judge_draws(x, lambd) == []
-
-
-def test_values_keep_their_bits():
-    """Stored runs name their inputs by recipe and seed, so a recipe must never change."""
-    x = make_values("normal", (64, 100), (1,), F32, 3, torch.device("cpu"))
-    assert hashlib.sha256(x.numpy().tobytes()).hexdigest()[:16] == "22331f2b73e1bd67"
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:-1])

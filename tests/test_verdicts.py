@@ -1,12 +1,11 @@
 """Each faulty kernel is found by the fixed cases alone, and each right one passes everything."""
 
-import contextlib
 import functools
 import sys
 
 import pytest
 
-from conftest import KERNELS, kinds_of, needs_card
+from conftest import KERNELS, golden, kinds_of, needs_card
 from harness.checking import selection
 from harness.checking.checker import ask_verdict
 from harness.config import Settings
@@ -26,16 +25,16 @@ import faulty_torch
 
 @functools.cache
 def fixed_cases(op):
-    cases = selection.fixed_cases(Settings(), load_specs()[op])
-    runnable = [c for c in cases if c.numel <= 2**21 and c.scenario in ("", "extremes")]
-    return sorted(runnable, key=lambda case: case.numel)
+    return {case.id: case for case in selection.fixed_cases(Settings(), load_specs()[op])}
 
 
 @pytest.mark.parametrize("name", faulty_torch.FAULTY)
 def test_fault_in_pytorch_code_is_found(name):
-    op, kind = faulty_torch.FAULTY[name]
+    (op, kind), (case_id, kinds) = faulty_torch.FAULTY[name], golden("verdicts")[name]
     subject = Subject(load_specs()[op], getattr(faulty_torch, name), adapter_for("cpu"))
-    assert any(judge(subject, case).fault(kind) for case in fixed_cases(op))
+    tries = (judge(subject, fixed_cases(op)[case_id]) for _ in range(11))  # one errs now and then
+    assert sorted(f.kind for f in next(each for each in tries if each.faults).faults) == kinds
+    assert kind in kinds
 
 
 def outcomes(path, cases, vendor="cpu", emulate=False, timeout_s=30.0, **names):
@@ -44,38 +43,13 @@ def outcomes(path, cases, vendor="cpu", emulate=False, timeout_s=30.0, **names):
             yield pool.submit(ask_verdict, path.stem, case, 1.0, timeout_s).result()
 
 
-def first_fault(function, op, kind, vendor, emulate, cases):
-    judged = outcomes(KERNELS / "faulty_triton.py", cases, vendor, emulate, **{op: function})
-    with contextlib.closing(judged):
-        return next(filter(None, (outcome.fault(kind) for outcome in judged)), None)
-
-
-@pytest.mark.parametrize(
-    ("function", "op", "vendor", "kind", "words"),
-    [
-        ("grid_rounded_down", "log_softmax", "cpu", "unwritten", "never written"),
-        ("store_without_mask", "log_softmax", "cpu", "stray_write", "outside"),
-        ("load_without_other", "log_softmax_backward", "cpu", "masked_load", ""),
-        ("adds_with_no_atomic", "log_softmax_backward", "cpu", "wrong_value", ""),
-        ("trials_are_not_reset", "log_softmax_backward", "cpu", "wrong_value", ""),
-        ("draws_zero", "exponential_", "cpu", "zero_draw", "are 0"),
-        ("one_tile_spans_all", "log_softmax", "cpu", "launch_limit", "maximum tensor numel"),
-        ("one_tile_spans_all", "log_softmax", "ascend", "launch_limit", "unified buffer"),
-        ("one_tile_spans_all", "log_softmax", "metax", "launch_limit", "private memory"),
-        ("rows_on_second_axis", "log_softmax", "cuda", "launch_limit", "grid axis 1"),
-        ("rows_on_second_axis", "log_softmax", "ascend", "launch_limit", "65,535"),
-        ("thirty_two_warps", "log_softmax", "metax", "launch_limit", "8 warps"),
-        ("thirty_two_warps", "log_softmax", "rocm", "launch_limit", "1,024 threads"),
-        ("holds_ptx", "log_softmax", "metax", "launch_limit", "no PTX"),
-    ],
-)
-def test_fault_in_a_triton_kernel_is_found(function, op, vendor, kind, words):
-    cases = [case for case in fixed_cases(op) if case.dtype == "float32"]
-    if kind == "launch_limit" and "ptx" not in function:  # the largest first, to save time
-        cases = [case for case in cases[::-1] if vendor == "cpu" or case.numel <= 2**20]
-    fault = first_fault(function, op, kind, vendor, vendor != "cpu", cases)
-    assert fault
-    assert words in fault.came
+@pytest.mark.parametrize("name", golden("triton_verdicts"))
+def test_fault_in_a_triton_kernel_is_found(name):
+    (function, vendor), (case_id, kind, words) = name.split(" on "), golden("triton_verdicts")[name]
+    op = case_id.split("/")[0]
+    where = (KERNELS / "faulty_triton.py", [fixed_cases(op)[case_id]], vendor, vendor != "cpu")
+    (outcome,) = outcomes(*where, **{op: function})
+    assert words in outcome.fault(kind).came
 
 
 @needs_card
