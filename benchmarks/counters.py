@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 
 from harness import implementations
-from harness.cases.case import Case
+from harness.model.case import Case
 from harness.specs import load_specs
 from harness.timing.measure import series_of
 from harness.workloads import workload

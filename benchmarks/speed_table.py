@@ -9,9 +9,9 @@ from pathlib import Path
 import pandas as pd
 
 from harness.implementations import OURS
-from harness.results.record import LATENCY
-from harness.results.store import Run
+from harness.model.record import LATENCY
 from harness.specs import load_specs
+from harness.store import Run
 from reports.tables import geomean
 
 LARGE_BYTES = 64e6

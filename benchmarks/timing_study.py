@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from harness import implementations
-from harness.cases.case import Case
+from harness.model.case import Case
 from harness.regression.times import FASTER, SLOWER, compare_times
 from harness.specs import load_specs
 from harness.timing.clocks import clock_for

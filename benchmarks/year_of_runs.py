@@ -13,7 +13,7 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from harness.results.store import REFERENCE_RUNS, Run, new_run
+from harness.store import REFERENCE_RUNS, Run, new_run
 
 NIGHTS = 365
 

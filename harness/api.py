@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from . import interpreter
-from .cases.case import LAYOUTS, Case
 from .cases.values import RECIPES
 from .config import dtype_named, one_of
 from .errors import HarnessError
 from .judging import judge as judging
 from .judging.calls import Subject
-from .judging.faults import PASS, Fault, Outcome
-from .results.record import EMULATED, MEASURED
+from .model.case import LAYOUTS, Case
+from .model.faults import PASS, Fault, Outcome
+from .model.record import EMULATED, MEASURED
 from .specs import load_specs
-from .specs.spec import Spec
+from .specs.rows.row_spec import Spec
 from .timing.measure import time_case
 from .vendors import adapters
 
@@ -85,7 +85,7 @@ def _result(subject: Subject, case: Case, outcome: Outcome, **figures: Any) -> R
 def _adapter(interpreted: bool) -> adapters.Adapter:
     adapter = adapters.adapter_for("cpu" if interpreted else adapters.detect())
     if interpreted:
-        interpreter.mend(adapter.vendor)
+        interpreter.patch(adapter.vendor)
     return adapter
 
 
@@ -111,8 +111,8 @@ def _prepare(
     case = spec.case(shape, -1, dtype_named(dtype)).with_args(**named)
     values = one_of("value recipe", values or spec.recipes_for(case)[0], {*RECIPES, *spec.recipes})
     layouts = [one_of("layout", layout, LAYOUTS)] * len(spec.tensors)
-    case = case.but(layouts=layouts, values=values, seed=seed)
-    if not spec.sound(case):
+    case = case.replace(layouts=layouts, values=values, seed=seed)
+    if not spec.is_well_defined(case):
         raise HarnessError(f"{case.id} has no one right answer to judge")
     sample = getattr(sys.modules.get("triton.language"), "sum", None)
     interpreted = type(sample).__name__ == "InterpretedFunction"

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .cases.case import FLOATS, INTEGERS
 from .errors import HarnessError
-from .judging.faults import CLASSES
+from .model.case import FLOATS, INTEGERS
+from .model.faults import CLASSES
 
 if sys.version_info >= (3, 11):
     import tomllib

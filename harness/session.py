@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from . import implementations
-from .cases.case import Case
-from .checking import selection
-from .checking.checker import Checker
-from .checking.findings import Finding
-from .checking.policy import Policy
 from .config import Settings, one_of
 from .errors import HarnessError
 from .fleet.machine import Site, ThisMachine
-from .judging.faults import ERROR, FAULT, JUDGED, NOT_PROVIDED, Outcome
-from .results.record import ACCURACY, COMPILED, EMULATED, MEASURED, Record
-from .results.store import Run, RunWriter, new_run
+from .model.case import Case
+from .model.faults import ERROR, FAULT, JUDGED, NOT_PROVIDED, Outcome
+from .model.record import ACCURACY, COMPILED, EMULATED, MEASURED, Record
+from .runner import selection
+from .runner.checker import Checker
+from .runner.findings import Finding
+from .runner.policy import Policy
 from .specs import load_specs
+from .store import Run, RunWriter, new_run
 from .workers.pool import Pool
 from .workers.setup import Setup
 from .workloads.workload import Workload

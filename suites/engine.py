@@ -8,16 +8,16 @@ from typing import Any
 
 import pytest
 
-from harness.cases.case import Case
-from harness.checking import selection
-from harness.checking.findings import same_cause
 from harness.cli.summary import finding_lines
 from harness.config import Settings
 from harness.errors import HarnessError
-from harness.judging.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Fault, Outcome
-from harness.results.record import ACCURACY, Record
+from harness.model.case import Case
+from harness.model.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Fault, Outcome
+from harness.model.record import ACCURACY, Record
+from harness.runner import selection
+from harness.runner.findings import same_cause
+from harness.runner.sweep import Sweep
 from harness.session import Session
-from harness.timing.sweep import Sweep
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import contextlib
 import datetime
 
-from harness.cases.case import Case
-from harness.judging.faults import Outcome, failed
-from harness.results.record import Record
-from harness.results.store import RunWriter, new_run
+from harness.model.case import Case
+from harness.model.faults import Outcome, failed
+from harness.model.record import Record
+from harness.store import RunWriter, new_run
 
 
 def timing(us, aten=100.0, spread=0.002):

@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
-from harness.cases.case import LAYOUTS, Case
 from harness.cases.layouts import lay_out
-from harness.checking import selection
 from harness.config import Settings
-from harness.judging.bound import allowance, error_ratios
-from harness.judging.draws import judge_draws
+from harness.model.case import LAYOUTS, Case
+from harness.oracles.bound import allowance, error_ratios
+from harness.oracles.draws import judge_draws
+from harness.runner import selection
 from harness.specs import load_specs
 
 INF, NAN = math.inf, math.nan

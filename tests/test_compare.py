@@ -7,12 +7,12 @@ import shutil
 import pytest
 
 from conftest import ROOT
-from harness.cases.case import Case
 from harness.implementations import source_hash
-from harness.judging.faults import Outcome, failed
-from harness.results.record import Record
+from harness.model.case import Case
+from harness.model.faults import Outcome, failed
+from harness.model.record import Record
 from harness.results.sides import side_named
-from harness.results.store import REFERENCE_RUNS, RunWriter, new_run, runs_in
+from harness.store import REFERENCE_RUNS, RunWriter, new_run, runs_in
 from reports.comparison import compare
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from conftest import KERNELS, kinds_of, records_of
-from harness.checking.history import calls_needed
+from harness.runner.history import calls_needed
 from harness.specs import load_specs
 
 

@@ -12,10 +12,10 @@ import torch
 
 from conftest import golden
 from harness import Op
-from harness.cases.case import FLOATS, INTEGERS
 from harness.cases.values import make_values
-from harness.checking import selection
 from harness.config import Settings
+from harness.model.case import FLOATS, INTEGERS
+from harness.runner import selection
 from harness.specs import load_specs
 
 CPU = torch.device("cpu")

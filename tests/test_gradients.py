@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from harness import Op
-from harness.checking.selection import gradient_cases
 from harness.config import Settings
 from harness.judging.calls import Subject
 from harness.judging.gradients import judge_gradient
+from harness.runner.selection import gradient_cases
 from harness.specs import load_specs
 from harness.vendors.adapters import adapter_for
 

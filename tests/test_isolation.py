@@ -13,8 +13,8 @@ import pytest
 from conftest import HARNESS, KERNELS, records_of
 from harness.config import Settings
 from harness.judging.calls import Subject
-from harness.judging.faults import Fault, Outcome
 from harness.judging.judge import judge
+from harness.model.faults import Fault, Outcome
 from harness.session import Session
 from harness.specs import load_specs
 from harness.workers.worker import WorkerLostError

@@ -11,7 +11,7 @@ import pytest
 
 from conftest import EXAMPLE, KERNELS, ON_THE_EXAMPLE, ROOT, records_of
 from harness.compiling import ascend
-from harness.results.store import REFERENCE_RUNS, Run
+from harness.store import REFERENCE_RUNS, Run
 
 ROW_OPS = ("log_softmax", "log_softmax_backward", "logsumexp", "safe_softmax", "prod_dim")
 

@@ -83,7 +83,9 @@ def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, value
         return (x - mean) * (variance(x, mean) + 1e-5).rsqrt()
 
     op = Op("layer_norm", lambda x: torch.layer_norm(x, x.shape[-1:]))
-    outcome = judge(Subject(op, layer_norm, adapter_for("cpu")), op.case(shape).but(values=values))
+    outcome = judge(
+        Subject(op, layer_norm, adapter_for("cpu")), op.case(shape).replace(values=values)
+    )
     assert values in op.recipes
     assert (outcome.status == "pass") == right
 
@@ -91,12 +93,12 @@ def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, value
 def test_a_serial_sum_is_right_in_a_users_op():
     op = Op("cumsum", lambda x: x.cumsum(-1))
     serial = Subject(op, lambda x: torch.from_numpy(x.numpy().cumsum(-1)), adapter_for("cpu"))
-    assert judge(serial, op.case((2, 70001)).but(values="offset")).status == "pass"
+    assert judge(serial, op.case((2, 70001)).replace(values="offset")).status == "pass"
 
 
 def test_an_op_that_sums_nothing_gets_no_slack_for_a_sum():
     op = Op("silu", torch.nn.functional.silu)
-    case = op.case((3, 66000)).but(values="offset")
+    case = op.case((3, 66000)).replace(values="offset")
     for factor, status in ((1, "pass"), (1.00005, "fault")):
         subject = Subject(op, lambda x, f=factor: x * x.sigmoid() * f, adapter_for("cpu"))
         assert judge(subject, case).status == status

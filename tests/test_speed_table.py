@@ -4,10 +4,10 @@ import contextlib
 import runpy
 
 from conftest import ROOT
-from harness.cases.case import Case
-from harness.judging.faults import Outcome, failed
-from harness.results.record import Record
-from harness.results.store import RunWriter, new_run
+from harness.model.case import Case
+from harness.model.faults import Outcome, failed
+from harness.model.record import Record
+from harness.store import RunWriter, new_run
 
 
 def test_the_best_peer_is_the_fastest_that_was_right_and_believed(tmp_path):

@@ -11,7 +11,7 @@ from nights import store_night
 from conftest import HARNESS, KERNELS, records_of
 from harness.cli.terminal import say
 from harness.errors import HarnessError
-from harness.results.store import RunWriter, new_run
+from harness.store import RunWriter, new_run
 
 
 def test_a_full_disk_loses_no_finished_case_and_the_run_resumes(project):

@@ -166,7 +166,7 @@ def test_a_call_that_waits_for_the_device_is_timed_and_labelled():
 def test_a_right_kernel_passes_the_stream_scenario(op):
     spec = load_specs()[op]
     subject = Subject(spec, getattr(plain_torch, op), MockCard())
-    assert judge(subject, spec.case((64, 512)).but(scenario="streams")).status == "pass"
+    assert judge(subject, spec.case((64, 512)).replace(scenario="streams")).status == "pass"
 
 
 @needs_card

@@ -6,13 +6,13 @@ import sys
 import pytest
 
 from conftest import KERNELS, golden, kinds_of, needs_card
-from harness.checking import selection
-from harness.checking.checker import ask_verdict
 from harness.config import Settings
 from harness.implementations import resolve
 from harness.judging.calls import Subject
-from harness.judging.faults import NO_ROOM
 from harness.judging.judge import judge
+from harness.model.faults import NO_ROOM
+from harness.runner import selection
+from harness.runner.checker import ask_verdict
 from harness.specs import load_specs
 from harness.vendors.adapters import adapter_for
 from harness.workers.pool import Pool
@@ -85,7 +85,7 @@ def test_right_implementation_passes(project, impl):
 def test_descriptors_block_pointers_atomics_and_redrawing_pass():
     backward, sampler = (load_specs()[op] for op in ("log_softmax_backward", "exponential_"))
     cases = [backward.case((6, 40), 1, dtype) for dtype in ("float32", "bfloat16")]
-    cases.append(sampler.case((64,)).but(scenario="extremes"))
+    cases.append(sampler.case((64,)).replace(scenario="extremes"))
     assert [each.status for each in outcomes(KERNELS / "other_styles.py", cases)] == ["pass"] * 3
 
 

@@ -1,1 +1,1 @@
-"""Cases: what they are, the values and layouts that they stand for, and how they are drawn."""
+"""The values and layouts that a case stands for, and how cases are drawn."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .case import WINDOWS, Case, overlaps, strides_in
+from ..model.case import WINDOWS, Case, overlaps, strides_in
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import hypothesis
 from hypothesis import strategies as st
 
-from .case import LAYOUTS, Case
+from ..model.case import LAYOUTS, Case
 
 _PRIMES = (2, 3, 5, 7, 13, 31, 61, 127, 251, 509, 1021, 2053, 4099, 8191, 50257)
 _BESIDE_POWERS = tuple(2**power + step for power in range(1, 21) for step in (-1, 0, 1))
@@ -45,7 +45,7 @@ def cases(
     case = Case(op, draw(shape), draw(st.sampled_from(dtypes)))
     case = case.with_args(**draw(arguments(case)))
     layout = st.sampled_from(("contiguous", *LAYOUTS))
-    return case.but(
+    return case.replace(
         layouts=[draw(layout) for _ in range(tensors)],
         values=draw(st.sampled_from(recipes(case))),
         seed=draw(st.integers(0, 999)),

@@ -1,1 +1,1 @@
-"""A check: choose the cases, have them judged, and turn the failures into findings."""
+"""Only `replay`, under the name by which stored repro scripts import it."""

@@ -5,14 +5,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..cases.case import Case
 from ..errors import HarnessError
 from ..implementations import Implementation
-from ..judging.faults import FAULT, PASS, Outcome
+from ..model.case import Case
+from ..model.faults import FAULT, PASS, Outcome
+from ..runner.checker import ask_verdict
 from ..workers.pool import Pool
 from ..workers.setup import Setup
 from ..workers.worker import Worker
-from .checker import ask_verdict
 
 
 def replay(

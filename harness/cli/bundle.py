@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from .. import bundle as bundling
-from ..results.store import writing_to
+from ..store import writing_to
 from .terminal import print_json, say
 
 

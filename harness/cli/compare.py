@@ -17,7 +17,7 @@ from ..config import dtype_named, load_settings, names_in
 from ..errors import HarnessError
 from ..regression import reviews
 from ..results.sides import configured_impl, hides_reference_runs, side_named
-from ..results.store import Run, writing_to
+from ..store import Run, writing_to
 from ..vendors.facts import VENDORS
 from .reporting import SHOWN_ROWS, described, show_review, warn
 from .terminal import print_json, say, show_table

@@ -12,7 +12,7 @@ from .. import __version__, implementations
 from ..compiling import ascend
 from ..config import load_settings
 from ..errors import HarnessError
-from ..results.store import writing_to
+from ..store import writing_to
 from ..vendors.facts import VENDORS, vendor_named
 from .terminal import print_json, say
 
@@ -42,7 +42,8 @@ Check = tuple[str, bool, str]
 
 def _checks(vendor: str) -> Iterator[Check]:
     try:
-        from ..vendors import adapters, probes
+        from ..service import probes
+        from ..vendors import adapters
         from ..workers.pool import Pool
         from ..workers.setup import Setup
         from ..workers.worker import Worker, WorkerLostError

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..compiling import ascend
-from ..compiling.sweep import compile_all
 from ..config import Settings, load_settings, stored_settings
 from ..errors import HarnessError
 from ..fleet.machine import Site
-from ..results.store import Run, find_run, runs_in
+from ..runner import sweep
+from ..runner.compile import compile_all
 from ..session import Progress, Session
-from ..timing import sweep
+from ..store import Run, find_run, runs_in
 from . import summary
 from .terminal import print_json, progress_bars, say
 
@@ -32,7 +32,8 @@ _STAGES: dict[str, tuple[Stage, ...]] = {
 def _stages(command: str, settings: Settings) -> list[Stage]:
     if command != "nightly" and not settings.against:
         return list(_STAGES[command])
-    from ..regression import stages
+
+    from ..runner import nightly as stages
 
     first = [stages.require_history] * (command == "nightly" and settings.require_history)
     return [*first, *_STAGES[command], stages.confirm]

@@ -17,7 +17,7 @@ from ..regression.times import SLOWER, UNSURE
 from ..regression.track import ERROR_GROWN
 from ..results import flaggems
 from ..results.sides import vendor_sides
-from ..results.store import Run, taking_turns, writing_to
+from ..store import Run, taking_turns, writing_to
 from .terminal import print_json, say
 
 SHOWN_ROWS = 10

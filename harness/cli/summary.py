@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..judging.faults import ERROR, FAULT, KNOWN, NOT_CHECKED, NOT_PROVIDED, PASS, UNSUPPORTED
-from ..results.record import ACCURACY, COMPILE, EMULATED, LATENCY, NUMBERS, Record
+from ..model.faults import ERROR, FAULT, KNOWN, NOT_CHECKED, NOT_PROVIDED, PASS, UNSUPPORTED
+from ..model.record import ACCURACY, COMPILE, EMULATED, LATENCY, NUMBERS, Record
 from .terminal import say, show_table
 
 if TYPE_CHECKING:

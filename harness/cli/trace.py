@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..errors import HarnessError
-from ..results.store import writing_to
+from ..store import writing_to
 from ..workloads import trace as tracing
 from .terminal import print_json, say
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..cases.case import Case
-from ..checking import selection
 from ..config import load_settings
 from ..errors import HarnessError
 from ..implementations import OURS
+from ..model.case import Case
+from ..runner import selection
 from ..session import Session, require_cases
 from ..timing.plans import Tried, pick
 from ..workers.worker import Worker, WorkerLostError

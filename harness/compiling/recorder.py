@@ -12,14 +12,14 @@ from triton.runtime import JITFunction
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import mangle_type
 
-from ..cases.case import Case
 from ..cases.layouts import place
-from ..interpreter import disguise
+from ..interpreter import fake_device
 from ..interpreter.launches import grid_of
 from ..interpreter.stand_in import CompiledKernel
 from ..judging.calls import Subject, attempt
 from ..judging.contract import contract_of
-from ..judging.faults import NOT_CHECKED, CaseEndedError, Outcome
+from ..model.case import Case
+from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome
 from ..vendors import limits
 from ..vendors.facts import Vendor
 from .launch import Launch
@@ -56,7 +56,7 @@ def _describe(kernel: JITFunction, values: dict[str, Any], options: Any, arch: s
 
 
 def install(vendor: Vendor, architecture: str) -> None:
-    disguise.install(vendor, target_for(vendor, architecture))
+    fake_device.install(vendor, target_for(vendor, architecture))
 
     def run(self: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         values = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}

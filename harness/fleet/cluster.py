@@ -11,7 +11,7 @@ from typing import Any
 
 from ..config import Settings
 from ..errors import HarnessError
-from ..judging.faults import Fault
+from ..model.faults import Fault
 from ..vendors.facts import VENDORS, vendor_named
 from ..workers.setup import Setup
 from ..workers.worker import NodeLostError, Worker, WorkerLostError

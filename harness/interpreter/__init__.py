@@ -3,7 +3,7 @@
 from ..vendors.facts import Vendor
 
 
-def mend(vendor: Vendor) -> None:
+def patch(vendor: Vendor) -> None:
     """Call once, with TRITON_INTERPRET=1 set."""
     from . import launches, memory, numerics, syntax
 
@@ -14,8 +14,8 @@ def mend(vendor: Vendor) -> None:
 
 
 def install(vendor: Vendor) -> None:
-    """`mend`, and stand in for the card too. Call it before the implementation is imported."""
-    from . import disguise
+    """`patch`, and stand in for the card too. Call it before the implementation is imported."""
+    from . import fake_device
 
-    mend(vendor)
-    disguise.install(vendor)
+    patch(vendor)
+    fake_device.install(vendor)

@@ -27,7 +27,7 @@ _END_VALUES = (0, -1, 2**31 - 1, -(2**31))
 
 
 def install() -> None:
-    _mend_bfloat16()
+    _patch_bfloat16()
     builder = InterpreterBuilder
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
@@ -50,7 +50,7 @@ def _narrow(data: np.ndarray) -> TensorHandle:
     return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
 
 
-def _mend_bfloat16() -> None:
+def _patch_bfloat16() -> None:
     """The interpreter keeps bfloat16 as uint16: it truncates, and does integer arithmetic."""
     builder = InterpreterBuilder
     cast, binary, unary = builder.cast_impl, builder.binary_op, builder.unary_op

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..cases.case import EXTREMES, Case
 from ..interpreter.state import STATE, NeedsCardError, StrayWriteError
-from ..specs.spec import Spec
+from ..model.case import EXTREMES, Case
+from ..model.faults import NOT_CHECKED, CaseEndedError, Fault, Outcome, failed
+from ..specs.rows.row_spec import Spec
 from ..vendors.adapters import Adapter
 from ..vendors.limits import LimitError
-from .faults import NOT_CHECKED, CaseEndedError, Fault, Outcome, failed
 from .guards import Allocations, Guarded, Poison
 
 T = TypeVar("T")

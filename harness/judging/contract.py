@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..cases.case import Case, strides_in
 from ..cases.layouts import lay_out
-from ..specs.spec import Spec
-from .faults import Fault
+from ..model.case import Case, strides_in
+from ..model.faults import Fault
+from ..specs.rows.row_spec import Spec
 
 _KINDS = (IndexError, TypeError, ValueError, RuntimeError)
 
@@ -23,8 +23,8 @@ class Contract:
 
 def contract_of(spec: Spec, case: Case) -> Contract:
     """Ask aten on the CPU, with every size cut to 2: neither answer depends on more."""
-    small = case.but(shape=[min(size, 2) for size in case.shape])
-    small = small.but(layouts=[_small(layout) for layout in case.layouts])
+    small = case.replace(shape=[min(size, 2) for size in case.shape])
+    small = small.replace(layouts=[_small(layout) for layout in case.layouts])
     values = spec.inputs(small, torch.device("cpu"))
     tensors = [lay_out(tensor, small.layout(index)) for index, tensor in enumerate(values)]
     args, kwargs = spec.call_args(small, tensors)

@@ -4,11 +4,11 @@ import dataclasses
 
 import torch
 
-from ..cases.case import Case
 from ..cases.layouts import lay_out
-from .bound import allowance, error_ratios
+from ..model.case import Case
+from ..model.faults import NOT_CHECKED, CaseEndedError, Fault, Outcome, outcome_of
+from ..oracles.bound import allowance, error_ratios
 from .calls import Subject, attempt
-from .faults import NOT_CHECKED, CaseEndedError, Fault, Outcome, outcome_of
 
 _NO_GRADIENT = Outcome(NOT_CHECKED, reason="the function is not differentiable")
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..cases.layouts import Placement
 from ..interpreter.state import STATE
-from .faults import Fault
+from ..model.faults import Fault
 
 _BAND = 2**14  # bytes; a multiple of every allocator's alignment
 _KEPT_BYTES = 2**30  # beyond this, old allocations are checked and let go

@@ -7,14 +7,10 @@ from typing import Any
 
 import torch
 
-from ..cases.case import FLOATS, HUGE, OTHER_DEVICE, STREAMS, Case
 from ..cases.layouts import place, span_of
 from ..cases.pieces import PIECE
-from ..vendors.adapters import Card
-from . import guards, streams
-from .calls import ImplementationError, Subject, call, describe
-from .contract import Contract, contract_of, form_faults
-from .faults import (
+from ..model.case import FLOATS, HUGE, OTHER_DEVICE, STREAMS, Case
+from ..model.faults import (
     NO_ROOM,
     NOT_CHECKED,
     PASS,
@@ -25,6 +21,10 @@ from .faults import (
     failed,
     outcome_of,
 )
+from ..vendors.adapters import Card
+from . import guards, streams
+from .calls import ImplementationError, Subject, call, describe
+from .contract import Contract, contract_of, form_faults
 from .guards import Guarded, Poison, bits_of
 from .sampling import judge_sampling
 from .values import Tally, compare
@@ -48,7 +48,7 @@ def judge(subject: Subject, case: Case) -> Outcome:
             )
             outcome = scenario(subject, adapter, case, contract.dtype)
             if outcome.faults and not outcome.fault("stream"):  # it is wrong in a plain call too
-                plain = judge(subject, case.but(scenario=""))
+                plain = judge(subject, case.replace(scenario=""))
                 return plain if plain.faults else outcome
             return outcome
         if subject.spec.random:
@@ -98,7 +98,7 @@ def _judge_refusal(subject: Subject, case: Case, contract: Contract) -> Outcome:
     is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
     if contract.no_kernel and is_float and not subject.spec.random and case.dtype not in FLOATS:
         floats = [tensor.float() for tensor in values]
-        (tally,) = compare(subject, case.but(dtype="float32"), floats, [result], result.dtype)
+        (tally,) = compare(subject, case.replace(dtype="float32"), floats, [result], result.dtype)
         if not tally.faults:
             return Outcome(PASS)
     return failed("no_exception", "a result", contract.raises.__name__)
@@ -110,7 +110,7 @@ def rounds(subject: Subject, case: Case) -> list[tuple[Case, Poison]]:
     It shows a cached result, and an autotuner whose trials filled in for the winner.
     """
     limit = HUGE // 4 if subject.adapter.on_card else _INTERPRETER_SECOND_CALL
-    both = [(case, guards.NAN), (case.but(seed=case.seed + 1), guards.HUGE)]
+    both = [(case, guards.NAN), (case.replace(seed=case.seed + 1), guards.HUGE)]
     return both if case.numel <= limit else both[:1]
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..cases.case import EXTREMES, HUGE, Case
 from ..cases.layouts import place
+from ..model.case import EXTREMES, HUGE, Case
+from ..model.faults import Fault, Outcome, outcome_of
+from ..oracles.draws import judge_range, judge_sampler
 from .calls import Subject, call
-from .draws import judge_range, judge_sampler
-from .faults import Fault, Outcome, outcome_of
 from .guards import NAN, Guarded, holds
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..cases.case import Case
+from ..model.case import Case
+from ..model.faults import NOT_CHECKED, Fault, Outcome, outcome_of
+from ..oracles.draws import judge_draws
 from ..vendors.adapters import Card
 from .calls import Subject, attempt
-from .draws import judge_draws
-from .faults import NOT_CHECKED, Fault, Outcome, outcome_of
 from .sampling import rate_of
 from .values import compare
 
@@ -37,7 +37,7 @@ def judge_streams(subject: Subject, card: Card, case: Case, dtype: torch.dtype) 
     Work sent to another stream runs early, on inputs not yet written; scratch that the two share
     mixes their results.
     """
-    cases = [case, case.but(seed=case.seed + 1)]
+    cases = [case, case.replace(seed=case.seed + 1)]
     inputs = [subject.spec.inputs(each, card.device) for each in cases]
     with attempt(subject):
         alone = _call(subject, case, [tensor.clone() for tensor in inputs[0]])

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ..cases.case import Case
 from ..cases.pieces import whole_rows
-from ..specs.spec import Spec
-from .bound import allowance, error_ratios
+from ..model.case import Case
+from ..model.faults import Fault
+from ..oracles.bound import allowance, error_ratios
+from ..specs.rows.row_spec import Spec
 from .calls import Subject
 from .contract import shape_fault
-from .faults import Fault
 from .guards import holds
 
 
@@ -80,7 +80,7 @@ def compare(
 
 
 def _with_dims_kept(spec: Spec, case: Case, result: torch.Tensor) -> torch.Tensor:
-    return result.reshape(spec.out_shape(case.but(keepdim=True))) if spec.reduces else result
+    return result.reshape(spec.out_shape(case.replace(keepdim=True))) if spec.reduces else result
 
 
 def _add(

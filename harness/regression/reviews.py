@@ -9,7 +9,7 @@ from typing import Any
 
 from reports.review import Review
 
-from ..results.store import Run, runs_in, writing_to
+from ..store import Run, runs_in, writing_to
 from .series import Key, Series, version_changes
 from .times import Seen
 

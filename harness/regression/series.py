@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..judging.faults import CLASSES, FAULT, JUDGED, PASS, UNSUPPORTED
-from ..results.record import ACCURACY, CONFIRMATION, LATENCY
-from ..results.store import Run
+from ..model.faults import CLASSES, FAULT, JUDGED, PASS, UNSUPPORTED
+from ..model.record import ACCURACY, CONFIRMATION, LATENCY
+from ..store import Run
 from .times import FASTER, SAME, SLOWER, Seen, is_timed
 from .track import MISSING, NEW, NEWLY_FAILING, VERDICTS, Night, Track, Verdict, fault_classes
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..results.record import DISCREDITING, MEASURED
+from ..model.record import DISCREDITING, MEASURED
 
 SLOWER, FASTER, SAME, UNSURE = "slower", "faster", "same", "unsure"
 

@@ -4,8 +4,8 @@ import collections
 import math
 from dataclasses import dataclass
 
-from ..judging.faults import FAULT, JUDGED, KINDS, PASS
-from ..results.record import ACCURACY, MEASURED
+from ..model.faults import FAULT, JUDGED, KINDS, PASS
+from ..model.record import ACCURACY, MEASURED
 from .times import FASTER, LEAST_CHANGE, SAME, SLOWER, UNSURE, Seen, compare_times, is_timed
 
 NEWLY_FAILING, FIXED, ERROR_GROWN = "newly failing", "fixed", "error grown"

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..cases.case import Case
 from ..config import dtype_named
 from ..errors import HarnessError
-from ..judging.faults import FAULT, NOT_CHECKED, PASS, Fault
+from ..model.case import Case
+from ..model.faults import FAULT, NOT_CHECKED, PASS, Fault
+from ..model.record import ACCURACY, IMPORTED, LATENCY, Record
+from ..store import RunWriter, new_run
 from ..textfiles import read_text
 from ..vendors.facts import VENDORS, vendor_named
-from .record import ACCURACY, IMPORTED, LATENCY, Record
-from .store import RunWriter, new_run
 
 _MOST_BYTES = 256 * 2**20
 _OPS = {
@@ -109,7 +109,7 @@ def _case(op: str, dtype: str, call: Any) -> Case:
         raise ValueError(f"{shape!r} is no shape")
     dim = next((item for item in rest if type(item) is int), 1 if len(shape) > 1 else 0)
     case = Case(op, tuple(shape), dtype, values="imported")
-    return case if op in ("prod", "exponential_") else case.but(dim=dim % max(len(shape), 1))
+    return case if op in ("prod", "exponential_") else case.replace(dim=dim % max(len(shape), 1))
 
 
 def _published(data: dict[str, Any], reading: _Reading) -> None:

@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 from ..implementations import OURS
-from .record import Record
-from .store import REFERENCE_RUNS, Run
+from ..model.record import Record
+from ..store import REFERENCE_RUNS, Run
 
 _COMMANDS = {
     "cuda-measured": ("check", "--vendor", "cuda"),

@@ -12,10 +12,10 @@ from reports.tables import Side, Source
 from ..config import one_of
 from ..errors import HarnessError
 from ..implementations import OURS, ROOT, name_of, source_hash
-from ..judging.faults import NOT_PROVIDED
+from ..model.faults import NOT_PROVIDED
+from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED, NUMBERS, Record
+from ..store import REFERENCE_RUNS, Run, find_run, runs_in
 from ..vendors.facts import VENDORS
-from .record import COMPILED, EMULATED, IMPORTED, MEASURED, NUMBERS, Record
-from .store import REFERENCE_RUNS, Run, find_run, runs_in
 
 _PREFERENCE = {COMPILED: 0, EMULATED: 1, IMPORTED: 2, MEASURED: 3}
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")

@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from ..errors import HarnessError
-from .exponential import Exponential
-from .log_softmax import LogSoftmax
-from .log_softmax_backward import LogSoftmaxBackward
-from .logsumexp import LogSumExp
-from .prod import Prod, ProdDim
-from .safe_softmax import SafeSoftmax
-from .spec import Spec
+from .rows.exponential import Exponential
+from .rows.log_softmax import LogSoftmax
+from .rows.log_softmax_backward import LogSoftmaxBackward
+from .rows.logsumexp import LogSumExp
+from .rows.prod import Prod, ProdDim
+from .rows.row_spec import Spec
+from .rows.safe_softmax import SafeSoftmax
 
 _BUILT_IN = (LogSoftmax, LogSoftmaxBackward, LogSumExp, SafeSoftmax, Prod, ProdDim, Exponential)
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from ..cases.case import FLOATS, Case
 from ..cases.layouts import place
 from ..cases.values import RECIPES, make_values
 from ..errors import HarnessError
-from .rounding import C, accumulator, finite, sum_error
-from .spec import Backward, Expected, Spec
+from ..model.case import FLOATS, Case
+from .rows.rounding import C, accumulator, finite, sum_error
+from .rows.row_spec import Backward, Expected, Spec
 
 _TRIALS = 4
 _VALUES = ("normal", "peak", "spike", "positive", "wide", "ramp", "offset", "nan")
@@ -166,14 +166,19 @@ class Op(Spec):
         first = {name: choices[0] for name, choices in self._arguments.items()}
         return super().case(shape, dim, dtype).with_args(**first)
 
-    def sound(self, case: Case) -> bool:
+    def is_well_defined(self, case: Case) -> bool:
         given = dict(case.args).keys() >= set(self.required)
-        return super().sound(case) and given and case.dtype in self.dtypes and case.numel < 2**28
+        return (
+            super().is_well_defined(case)
+            and given
+            and case.dtype in self.dtypes
+            and case.numel < 2**28
+        )
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from super().fixed_cases()
         if "spike" in self.recipes:  # in a long row, a dropped peak hides in the sum's error
-            yield from (self.case((1, n)).but(values="spike") for n in (131072, 2**20 + 1))
+            yield from (self.case((1, n)).replace(values="spike") for n in (131072, 2**20 + 1))
         for choice in itertools.product(*self._arguments.values()):
             named = dict(zip(self._arguments, choice, strict=True))
             yield from (self.case((5, 37), -1, dtype).with_args(**named) for dtype in self.dtypes)

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from ..cases.case import Case
 from ..cases.layouts import lay_out
 from ..judging.calls import Subject, attempt
 from ..judging.contract import contract_of
-from ..judging.draws import judge_draws
-from ..judging.faults import NOT_CHECKED, PASS, CaseEndedError, Fault, Outcome, outcome_of
 from ..judging.judge import judge, too_large
 from ..judging.sampling import rate_of
 from ..judging.values import compare
-from ..results.record import BEATS_MEMORY, CACHED, DISCREDITING, HIDDEN_WORK
-from ..specs.spec import Spec
+from ..model.case import Case
+from ..model.faults import NOT_CHECKED, PASS, CaseEndedError, Fault, Outcome, outcome_of
+from ..model.record import BEATS_MEMORY, CACHED, DISCREDITING, HIDDEN_WORK
+from ..oracles.draws import judge_draws
+from ..specs.rows.row_spec import Spec
 from ..vendors.adapters import Adapter, Card
 from .bandwidth import bandwidth_of
 from .clocks import INTERPRETER, clock_for
@@ -165,7 +165,7 @@ def _judge_after(
     (tally,) = compare(subject, case, values, [last], dtype)
     if tally.faults or case.shares_memory:
         return list(tally.faults.values()), False
-    other = case.but(seed=case.seed + 1)
+    other = case.replace(seed=case.seed + 1)
     changed = subject.inputs(other)
     for tensor, new in zip(sets[0], changed, strict=True):
         tensor.data.copy_(new)  # `data`, so that no version counter tells of it

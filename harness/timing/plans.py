@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cases.case import Case
 from ..judging.calls import Subject
+from ..model.case import Case
 from .measure import time_case, warm
 
 _LEAST_GAIN = 1.02

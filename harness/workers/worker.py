@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 
 from ..errors import HarnessError
-from ..judging.faults import ERROR, Fault
-from .nursery import start_supervisor
+from ..model.faults import ERROR, Fault
+from .fork_server import start_supervisor
 from .setup import Setup
 from .supervisor import kill_descendants
 

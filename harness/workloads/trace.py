@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import yaml
 
-from ..cases.case import FLOATS, INTEGERS, overlaps
 from ..errors import HarnessError
+from ..model.case import FLOATS, INTEGERS, overlaps
 from .files import COLUMNS, is_yaml
 
 Calls = collections.Counter[tuple[str, ...]]

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from ..cases.case import STRIDES, Case, overlaps
 from ..cases.layouts import place
 from ..config import dtype_named
 from ..errors import HarnessError
-from ..specs.fixed import STANDARD_DTYPES
-from ..specs.spec import Spec
+from ..model.case import STRIDES, Case, overlaps
+from ..specs.rows.fixed import STANDARD_DTYPES
+from ..specs.rows.row_spec import Spec
 from . import cells
 from .files import RowError, read_rows
 
@@ -118,9 +118,9 @@ def _cases(spec: Spec, row: Mapping[str, str], dtypes: Sequence[str]) -> Iterato
     named = [dtype_named(row["dtype"])] if row.get("dtype") else dtypes or STANDARD_DTYPES
     for dtype in named:
         case = spec.case(shape, -1, dtype).with_args(**_arguments(spec, shape, row))
-        case = case.but(layouts=_layouts(spec, case, row.get("strides", "")))
-        case = case.but(values=spec.recipes_for(case)[0])
-        if spec.sound(case):
+        case = case.replace(layouts=_layouts(spec, case, row.get("strides", "")))
+        case = case.replace(values=spec.recipes_for(case)[0])
+        if spec.is_well_defined(case):
             yield case
         elif row.get("dtype"):
             raise HarnessError(f"{case.id} has no one right answer to judge")

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from ..cases import strategies
-from ..cases.case import FLOATS, INTEGERS, Case
-from ..cases.layouts import place
-from ..cases.pieces import PIECE
+from ...cases import strategies
+from ...cases.layouts import place
+from ...cases.pieces import PIECE
+from ...model.case import FLOATS, INTEGERS, Case
 from . import fixed
 from .rounding import accumulator, extended, finite, gradient_error, total
-from .spec import Backward, Expected, Spec
+from .row_spec import Backward, Expected, Spec
 
 _CASTS = (None, None, None, "float32", "float64", "float16", "bfloat16", "int64", "int32")
 _EXTREME = ("swing", "overflow", "underflow")
@@ -66,7 +66,7 @@ class ProdDim(Spec):
             return self.recipes if to_float else ("small", *other)
         return ("powers_of_two",) if to_float else ("odd", "small", "powers_of_two")
 
-    def sound(self, case: Case) -> bool:
+    def is_well_defined(self, case: Case) -> bool:
         # A factor that is repeated along the row could overflow in one order and not in another.
         strides = place(case.shape, case.layout(0)).strides
         repeats = math.prod(case.shape[dim] for dim in self.dims(case) if not strides[dim])
@@ -81,22 +81,22 @@ class ProdDim(Spec):
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from super().fixed_cases()
-        yield self.case((3, 8)).but(layouts=["expanded"])
+        yield self.case((3, 8)).replace(layouts=["expanded"])
         for dtype in FLOATS:
             for shape, dim in (((1, 4), 1), ((2, 70001), 1), ((1030, 6), 0), ((70001, 2), 0)):
-                yield self.case(shape, dim, dtype).but(values="swing")
+                yield self.case(shape, dim, dtype).replace(values="swing")
         for source in ("float32", "float16", "int8", "int64", "bool"):
             for dtype in (*_CASTS[3:], "int8", "bool"):
                 case = self.case((3, 9), 1, source).with_args(dtype=dtype)
                 recipes = self.recipes_for(case)[: 1 if dtype in FLOATS else None]
-                yield from (case.but(values=recipe) for recipe in recipes)
+                yield from (case.replace(values=recipe) for recipe in recipes)
         for source, dtype in (("float32", "float16"), ("float16", "float32")):
             yield from (case.with_args(dtype=dtype) for case in fixed.path_cases(self, source))
         yield from (self.case(shape, 0, "int8") for shape in ((), (0, 3), (2,)))
         if self.positional:
-            yield from (case.but(keepdim=True) for case in fixed.path_cases(self))
+            yield from (case.replace(keepdim=True) for case in fixed.path_cases(self))
             for sizes, dim in (((3, 5, 7), 1), ((3, 5, 7), -1), ((7,), 0), ((), 0), ((0, 3), 0)):
-                yield self.case(sizes, dim).but(keepdim=True)
+                yield self.case(sizes, dim).replace(keepdim=True)
 
 
 class Prod(ProdDim):

@@ -63,7 +63,7 @@ class Case:
     def layout(self, tensor: int) -> str:
         return self.layouts[tensor] if tensor < len(self.layouts) else "contiguous"
 
-    def but(self, **changes: Any) -> "Case":
+    def replace(self, **changes: Any) -> "Case":
         """A copy with other fields or, for names that are no field, other arguments."""
         fields = {name: changes.pop(name) for name in _FIELDS if name in changes}
         args = {**dict(fields.pop("args", self.args)), **changes}
@@ -79,7 +79,7 @@ class Case:
 
     def with_args(self, **args: Any) -> "Case":
         """A copy with other arguments, whatever their names. None removes one."""
-        return self.but(args={**dict(self.args), **args})
+        return self.replace(args={**dict(self.args), **args})
 
     def to_json(self) -> dict[str, Any]:
         fields = {**dataclasses.asdict(self), "args": dict(self.args)}
@@ -87,7 +87,7 @@ class Case:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Case":
-        return cls(data["op"], ()).but(**{name: data[name] for name in _FIELDS if name in data})
+        return cls(data["op"], ()).replace(**{name: data[name] for name in _FIELDS if name in data})
 
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(Case))

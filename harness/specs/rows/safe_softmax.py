@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from ..cases import strategies
-from ..cases.case import FLOATS, Case
+from ...cases import strategies
+from ...model.case import FLOATS, Case
 from . import fixed
 from .rounding import C, accumulator, extended, finite, total
+from .row_spec import Backward, Expected, Spec
 from .softmax_family import RECIPES, extended_log_softmax, sum_of_exps
-from .spec import Backward, Expected, Spec
 
 
 class SafeSoftmax(Spec):
@@ -53,9 +53,11 @@ class SafeSoftmax(Spec):
                 yield case
                 if source in FLOATS and source != dtype:
                     # The cast comes before the arithmetic, but after masked rows are found.
-                    yield from (case.but(values=values) for values in ("offset", "masked_lowest"))
+                    yield from (
+                        case.replace(values=values) for values in ("offset", "masked_lowest")
+                    )
                 if source == "int64":
-                    yield case.but(values="past_half")
+                    yield case.replace(values="past_half")
         for source, dtype in (("float32", "float16"), ("float16", "float32")):
             yield from (case.with_args(dtype=dtype) for case in fixed.path_cases(self, source))
         yield self.case((0, 4)).with_args(dtype="float16")

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..cases.case import FLOATS, LAYOUTS, OTHER_DEVICE, STREAMS, STRIDES, WINDOWS, Case
+from ...model.case import FLOATS, LAYOUTS, OTHER_DEVICE, STREAMS, STRIDES, WINDOWS, Case
 
 if TYPE_CHECKING:
-    from .spec import Spec
+    from .row_spec import Spec
 
 STANDARD_DTYPES = ("bfloat16", "float32")
 STANDARD_SIZES = (2**20, 2**27)
@@ -51,9 +51,9 @@ def _values(spec: "Spec") -> Iterator[Case]:
     """Every recipe in every dtype, and on every path."""
     for dtype in spec.dtypes:
         short = spec.case((5, 37), -1, dtype)
-        yield from (short.but(values=recipe) for recipe in spec.recipes_for(short))
+        yield from (short.replace(values=recipe) for recipe in spec.recipes_for(short))
     for case in (*path_cases(spec), spec.case((2, 9000), -1, "float16")):
-        yield from (case.but(values=recipe) for recipe in spec.recipes)
+        yield from (case.replace(values=recipe) for recipe in spec.recipes)
 
 
 def _lengths(spec: "Spec") -> Iterator[Case]:
@@ -61,18 +61,18 @@ def _lengths(spec: "Spec") -> Iterator[Case]:
     # The second recipe of an op is the one in which a single dropped element shows.
     telling = spec.recipes[min(1, len(spec.recipes) - 1)]
     for length in (1, 2, 3, 16, 33, 64, 127, 256, 513, 1024, 2047, 4096, 4097, 8193, 16384, 32769):
-        yield spec.case((4, length)).but(values=telling)
+        yield spec.case((4, length)).replace(values=telling)
     for power in range(5, 13):  # tiles are also made of two powers of two, as 768 is
-        yield spec.case((4, 3 * 2**power + 1)).but(values=telling)
+        yield spec.case((4, 3 * 2**power + 1)).replace(values=telling)
     for length in (7, 45, 185, 1001):  # one row is known to be aligned, and so compiles otherwise
         yield from (
             spec.case((length,), 0, dtype) for dtype in STANDARD_DTYPES if dtype in spec.dtypes
         )
-    yield spec.case((2, 131072)).but(values=telling)
-    yield spec.case((1, 2**20 + 1)).but(values=telling)
+    yield spec.case((2, 131072)).replace(values=telling)
+    yield spec.case((1, 2**20 + 1)).replace(values=telling)
     for recipe in (telling, "masked_but_one", "nan_factor"):  # a loop or a split over an outer dim
         if recipe in spec.recipes:
-            yield spec.case((70001, 2), 0).but(values=recipe)
+            yield spec.case((70001, 2), 0).replace(values=recipe)
     for dtype in spec.dtypes:
         for shape, dim in (((3, 1), 1), ((3, 1024), 1), ((2, 70001), 1), ((1030, 6), 0)):
             yield spec.case(shape, dim, dtype)
@@ -96,9 +96,9 @@ def layout_cases(spec: "Spec") -> Iterator[Case]:
     for layout in LAYOUTS[1:]:
         alone = [("contiguous",) * tensor + (layout,) for tensor in range(count)]
         for layouts in dict.fromkeys([*alone, (layout,) * count]):
-            yield spec.case((6, 32)).but(layouts=layouts)
-            yield spec.case((3, 5, 7), 1, "bfloat16").but(layouts=layouts)
-        yield spec.case((2, 9000), -1, "float16").but(layouts=(layout,) * count)
+            yield spec.case((6, 32)).replace(layouts=layouts)
+            yield spec.case((3, 5, 7), 1, "bfloat16").replace(layouts=layouts)
+        yield spec.case((2, 9000), -1, "float16").replace(layouts=(layout,) * count)
         for shape, dim in (
             ((4, 1024), -1),  # long enough, and round enough, for a vectorised path
             ((3, 5, 7), -1),
@@ -106,19 +106,21 @@ def layout_cases(spec: "Spec") -> Iterator[Case]:
             ((2, 3, 4, 5), 1),
             ((2, 3, 2, 3, 4), 0),
         ):
-            yield spec.case(shape, dim).but(layouts=(layout,) * count)
+            yield spec.case(shape, dim).replace(layouts=(layout,) * count)
     for layouts in zip(LAYOUTS[1:], (*LAYOUTS[2:], LAYOUTS[1]), strict=True) if count > 1 else ():
-        yield spec.case((6, 32)).but(layouts=layouts)  # one tensor's strides used for the other
-    yield spec.case((9,)).but(layouts=("stepped",) * count)
-    yield spec.case((4, 1024)).but(layouts=[STRIDES + "1088:1"])  # a gap that keeps rows aligned
+        yield spec.case((6, 32)).replace(layouts=layouts)  # one tensor's strides used for the other
+    yield spec.case((9,)).replace(layouts=("stepped",) * count)
+    yield spec.case((4, 1024)).replace(
+        layouts=[STRIDES + "1088:1"]
+    )  # a gap that keeps rows aligned
     if not spec.random:  # its storage has no gap, and yet it is not dense
-        yield from (spec.case((6, 3), dim).but(layouts=[WINDOWS]) for dim in (0, 1))
+        yield from (spec.case((6, 3), dim).replace(layouts=[WINDOWS]) for dim in (0, 1))
     # Dense rows that are not evenly spaced, as in `logits[:, :-1]` and attention heads; and the
     # gradient of a sum, which is one element.
     cube = spec.case((3, 5, 7))
     for tensor, sizes in enumerate(spec.input_shapes(cube)):
         for strides in ("42:7:1", "7:21:1", "0:0:0") if sizes == cube.shape else ():
-            yield cube.but(layouts=[*["contiguous"] * tensor, STRIDES + strides])
+            yield cube.replace(layouts=[*["contiguous"] * tensor, STRIDES + strides])
 
 
 def degenerate_cases(spec: "Spec") -> Iterator[Case]:
@@ -138,9 +140,9 @@ def gradient_cases(spec: "Spec") -> Iterator[Case]:
     for recipe in ("masked", "masked_rows", "zero_factor", "zero_factors"):
         for shape, dim in (((5, 37), 1), ((1, 4), 1), ((4200, 3), 0), ((3, 70001), 1)):
             if recipe.removesuffix("s") in spec.recipes or recipe in spec.recipes:
-                yield spec.case(shape, dim).but(values=recipe)
-    yield spec.case((6, 32)).but(layouts=["transposed"])
-    yield spec.case((2, 2, 2, 2, 257)).but(layouts=["stepped"])
+                yield spec.case(shape, dim).replace(values=recipe)
+    yield spec.case((6, 32)).replace(layouts=["transposed"])
+    yield spec.case((2, 2, 2, 2, 257)).replace(layouts=["stepped"])
     yield from (spec.case(shape, 0) for shape in ((), (0, 4)))
 
 
@@ -153,5 +155,5 @@ def card_cases(spec: "Spec") -> Iterator[Case]:
     yield spec.case((2, 2**23 + 1), 0)
     yield spec.case((2, 2**22 + 3))
     for shape in ((64, 512), (4, 300000)):
-        yield spec.case(shape).but(scenario=STREAMS)
-    yield spec.case((64, 512)).but(scenario=OTHER_DEVICE)
+        yield spec.case(shape).replace(scenario=STREAMS)
+    yield spec.case((64, 512)).replace(scenario=OTHER_DEVICE)

@@ -5,8 +5,8 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ..cases.case import HUGE, Case
-from ..judging.faults import Outcome
+from ..model.case import HUGE, Case
+from ..model.faults import Outcome
 
 _SEARCH_S = 60.0
 _REPEATS, _REPEATS_S = 8, 2.0  # of a case alone, to tell whether it fails each time

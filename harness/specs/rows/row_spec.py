@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from ..cases import strategies
-from ..cases.case import FLOATS, Case
-from ..cases.layouts import place
-from ..cases.values import make_values
+from ...cases import strategies
+from ...cases.layouts import place
+from ...cases.values import make_values
+from ...model.case import FLOATS, Case
 from . import fixed
 from .rounding import finite, gradient_error
 
@@ -67,7 +67,7 @@ class Spec:
         """In the dtype of `inputs`. The default weights are positive, and exact in the case's."""
         leaves = [tensor.clone().requires_grad_() for tensor in inputs]
         dtype = str(leaves[0].dtype).removeprefix("torch.")
-        args, kwargs = self.call_args(case.but(dtype=dtype), leaves)
+        args, kwargs = self.call_args(case.replace(dtype=dtype), leaves)
         output = self.aten(*args, **kwargs)
         if weights is None:
             # With an input's seed they would follow it, and a normalising op would cancel them.
@@ -137,10 +137,10 @@ class Spec:
     def case(self, shape: Sequence[int], dim: int = -1, dtype: str = "float32") -> Case:
         """The plainest case of a shape."""
         case = Case(self.name, tuple(shape), dtype)
-        case = case.but(dim=dim) if "dim" in self.positional else case
-        return case.but(values=self.recipes_for(case)[0])
+        case = case.replace(dim=dim) if "dim" in self.positional else case
+        return case.replace(values=self.recipes_for(case)[0])
 
-    def sound(self, case: Case) -> bool:
+    def is_well_defined(self, case: Case) -> bool:
         """Whether the case has one right answer. Shrinking and drawing keep to such cases."""
         return len(case.shape) >= self.min_rank
 
@@ -148,7 +148,7 @@ class Spec:
         shapes = strategies.shapes(max_elements, self.min_rank)
         return strategies.cases(
             self.name, shapes, dtypes, self.arguments, self.recipes_for, len(self.tensors)
-        ).filter(self.sound)
+        ).filter(self.is_well_defined)
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from fixed.row_cases(self)

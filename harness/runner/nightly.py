@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ..cases.case import Case
 from ..errors import HarnessError
-from ..results.record import CONFIRMATION
+from ..model.case import Case
+from ..model.record import CONFIRMATION
+from ..regression import reviews
 from ..session import Progress, Session
-from ..timing.sweep import Sweep
-from . import reviews
+from .sweep import Sweep
 
 
 def require_history(session: Session, progress: Progress) -> None:

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..cases.case import Case
-from ..judging.faults import Fault, Outcome
+from .case import Case
+from .faults import Fault, Outcome
 
 ACCURACY, LATENCY, COMPILE = "accuracy", "latency", "compile"
 CONFIRMATION = "confirmation"  # the second timing of a case that seemed to have changed

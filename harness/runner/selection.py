@@ -9,13 +9,13 @@ import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..cases.case import HUGE, Case
 from ..cases.strategies import draw_cases
 from ..config import PROFILES, Settings
 from ..errors import HarnessError
-from ..results.store import find_run, writing_to
+from ..model.case import HUGE, Case
 from ..specs import load_specs
-from ..specs.spec import Spec
+from ..specs.rows.row_spec import Spec
+from ..store import find_run, writing_to
 from ..workloads import workload
 from ..workloads.workload import Workload
 
@@ -30,7 +30,9 @@ def _wanted(settings: Settings, cases: Iterable[Case]) -> list[Case]:
 
 def fixed_cases(settings: Settings, spec: Spec) -> list[Case]:
     limit = _QUICK_ELEMENTS if settings.profile == "quick" else math.inf
-    return _wanted(settings, (c for c in spec.fixed_cases() if spec.sound(c) and c.numel <= limit))
+    return _wanted(
+        settings, (c for c in spec.fixed_cases() if spec.is_well_defined(c) and c.numel <= limit)
+    )
 
 
 def generated_cases(settings: Settings, spec: Spec) -> list[Case]:
@@ -60,7 +62,7 @@ def latency_cases(settings: Settings, spec: Spec, on_card: bool) -> list[Case]:
     cases = [*spec.standard_cases(), *_generated_sweep(spec, settings.seed)]
     if not on_card or settings.profile == "quick":
         cases = [_cut(case) for case in cases]
-    return _wanted(settings, (case for case in cases if spec.sound(case)))
+    return _wanted(settings, (case for case in cases if spec.is_well_defined(case)))
 
 
 def _generated_sweep(spec: Spec, seed: int) -> Iterator[Case]:
@@ -76,7 +78,7 @@ def _generated_sweep(spec: Spec, seed: int) -> Iterator[Case]:
         dim = 0 if draw() < 0.25 else 1
         dtype = ("float16", "float32", "bfloat16")[turn % 3]
         case = spec.case(shape if dim else shape[::-1], dim, dtype)
-        yield case.but(values="masked") if turn % 2 and "masked" in spec.recipes else case
+        yield case.replace(values="masked") if turn % 2 and "masked" in spec.recipes else case
 
 
 def _cut(case: Case) -> Case:
@@ -86,7 +88,7 @@ def _cut(case: Case) -> Case:
     while math.prod(shape) > target:
         axis = 0 if shape[0] > 8 else shape.index(max(shape))
         shape[axis] = shape[axis] // 2 | shape[axis] % 2
-    return case.but(shape=shape)
+    return case.replace(shape=shape)
 
 
 def workload_of(settings: Settings) -> Workload | None:

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..cases.case import LAYOUTS, WINDOWS, Case
 from ..config import Settings, dtype_named, one_of
 from ..errors import HarnessError
-from ..judging.faults import FAULT, JUDGED, KINDS, KNOWN, UNSUPPORTED, Outcome
-from ..results.record import Record
-from ..specs.spec import Spec
+from ..model.case import LAYOUTS, WINDOWS, Case
+from ..model.faults import FAULT, JUDGED, KINDS, KNOWN, UNSUPPORTED, Outcome
+from ..model.record import Record
+from ..specs.rows.row_spec import Spec
 
 _REFUSALS = {"raised", "wrong_exception", "launch_limit"}
 

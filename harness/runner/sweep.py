@@ -4,15 +4,15 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
-from ..cases.case import Case
-from ..checking import selection
-from ..checking.checker import Checker, lost_outcome
-from ..judging.faults import FAULT, Outcome
-from ..results.record import LATENCY, Record
+from ..model.case import Case
+from ..model.faults import FAULT, Outcome
+from ..model.record import LATENCY, Record
 from ..session import Progress, Session, require_cases
+from ..timing.measure import Timing
 from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
-from .measure import Timing
+from . import selection
+from .checker import Checker, lost_outcome
 
 
 class Sweep(contextlib.ExitStack):

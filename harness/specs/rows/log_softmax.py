@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from ..cases import strategies
-from ..cases.case import Case
+from ...cases import strategies
+from ...model.case import Case
 from . import fixed
 from .rounding import C, accumulator, extended, finite
+from .row_spec import Expected, Spec
 from .softmax_family import RECIPES, extended_log_softmax, sum_of_exps
-from .spec import Expected, Spec
 
 
 class LogSoftmax(Spec):
@@ -38,12 +38,12 @@ class LogSoftmax(Spec):
         dim = strategies.dims(len(case.shape))
         return st.fixed_dictionaries({"dim": dim, "half_to_float": widen})
 
-    def sound(self, case: Case) -> bool:
+    def is_well_defined(self, case: Case) -> bool:
         return case.dtype == "float16" or not case.arg("half_to_float")
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from super().fixed_cases()
-        yield from (case.but(half_to_float=True) for case in fixed.path_cases(self, "float16"))
+        yield from (case.replace(half_to_float=True) for case in fixed.path_cases(self, "float16"))
         for shape, dim in (((5, 37), 1), ((0, 4), 1), ((), 0)):
-            yield self.case(shape, dim, "float16").but(half_to_float=True)
-        yield self.case((5, 37), 1, "float16").but(half_to_float=True, values="masked_lowest")
+            yield self.case(shape, dim, "float16").replace(half_to_float=True)
+        yield self.case((5, 37), 1, "float16").replace(half_to_float=True, values="masked_lowest")

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..cases.case import HUGE, OTHER_DEVICE, STREAMS, Case
 from ..errors import HarnessError
 from ..implementations import OURS, ROOT, Implementation
-from ..judging.faults import ERROR, FAULT, NO_ROOM, NOT_CHECKED, UNSUPPORTED, Fault, Outcome
-from ..results.store import writing_to
+from ..model.case import HUGE, OTHER_DEVICE, STREAMS, Case
+from ..model.faults import ERROR, FAULT, NO_ROOM, NOT_CHECKED, UNSUPPORTED, Fault, Outcome
+from ..service import repro
+from ..store import writing_to
 from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
-from . import repro
 from .findings import Finding, find_causes
 from .history import CallLog, calls_needed
+from .memory_lock import MemoryLock
 from .policy import parse_supports
-from .turns import Turns
 
 if TYPE_CHECKING:
     from ..session import Session
@@ -63,7 +63,7 @@ class Checker:
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         configured = {} if self.name == OURS else session.settings.supports
         self._supports = parse_supports({**declared, **configured}, session.all_specs)
-        self._turns = Turns()
+        self._memory = MemoryLock()
         self._log = CallLog()
         self._hangs: collections.Counter[str] = collections.Counter()
 
@@ -107,10 +107,10 @@ class Checker:
 
     def _ask(self, worker: Worker, case: Case, timeout_s: float, method: str) -> Outcome:
         request = (worker, self.name, case, self._session.policy.scale(case), timeout_s, method)
-        with self._turns.shared(huge=case.numel >= HUGE):
+        with self._memory.shared(huge=case.numel >= HUGE):
             outcome = ask_verdict(*request)
         if self._session.on_card and _lacked_memory(outcome):
-            with self._turns.alone():  # other workers may have had the memory
+            with self._memory.alone():  # other workers may have had the memory
                 outcome = ask_verdict(*request)
             if outcome.status == ERROR and _lacked_memory(outcome):
                 outcome = Outcome(NOT_CHECKED, reason=NO_ROOM)

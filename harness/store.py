@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
-from ..errors import HarnessError
-from ..judging.faults import ERROR, NOT_PROVIDED
-from .record import CONFIRMATION, Record, checked
+from . import __version__
+from .errors import HarnessError
+from .model.faults import ERROR, NOT_PROVIDED
+from .model.record import CONFIRMATION, Record, checked
 
 try:
     from orjson import loads as _quick_loads
@@ -22,7 +22,7 @@ except ImportError:  # a checkout run with no install; reading is then slower
     from json import loads as _quick_loads  # type: ignore[assignment]
 
 FORMAT = 1
-REFERENCE_RUNS = Path(__file__).resolve().parent.parent / "reference_runs"
+REFERENCE_RUNS = Path(__file__).resolve().parent / "reference_runs"
 _HEADER_FIELDS = {"id": str, "started": str, "vendor": str, "implementations": dict, "ops": dict}
 _FINDING_FIELDS = ("impl", "op", "kind", "repro")
 

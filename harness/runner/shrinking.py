@@ -7,8 +7,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from ..cases.case import FLOATS, OTHER_DEVICE, STREAMS, Case
-from ..specs.spec import Spec
+from ..model.case import FLOATS, OTHER_DEVICE, STREAMS, Case
+from ..specs.rows.row_spec import Spec
 
 _SMALL = 4  # any kernel needs a few elements to be wrong in; more than this is a threshold
 _SPECIAL_VALUES = {
@@ -38,7 +38,7 @@ def shrink(spec: Spec, case: Case, fails: Callable[[Case], bool], budget_s: floa
 
     def adopt(candidate: Case) -> bool:
         nonlocal best
-        if candidate in tried or not spec.sound(candidate):
+        if candidate in tried or not spec.is_well_defined(candidate):
             return False
         if time.monotonic() > deadline:
             raise _OutOfTimeError
@@ -47,7 +47,9 @@ def shrink(spec: Spec, case: Case, fails: Callable[[Case], bool], budget_s: floa
         return best is candidate
 
     def resize(axis: int, size: int) -> bool:
-        return adopt(best.but(shape=[size if d == axis else n for d, n in enumerate(best.shape)]))
+        return adopt(
+            best.replace(shape=[size if d == axis else n for d, n in enumerate(best.shape)])
+        )
 
     with contextlib.suppress(_OutOfTimeError):
         before = None
@@ -73,32 +75,36 @@ def _between(low: int, high: int) -> int:
 
 
 def _simpler(spec: Spec, case: Case) -> Iterator[Case]:
-    yield case.but(seed=0, scenario="")
-    yield case.but(seed=0)
-    yield case.but(layouts=())
+    yield case.replace(seed=0, scenario="")
+    yield case.replace(seed=0)
+    yield case.replace(layouts=())
     for tensor in range(len(case.layouts)):
-        yield case.but(layouts=[*case.layouts[:tensor], "contiguous", *case.layouts[tensor + 1 :]])
+        yield case.replace(
+            layouts=[*case.layouts[:tensor], "contiguous", *case.layouts[tensor + 1 :]]
+        )
     yield from (case.with_args(**{name: None}) for name, _ in case.args if name != "dim")
-    plain = case.but(dtype="float32")
-    yield plain if case.dtype in FLOATS else plain.but(values=spec.recipes[0])
+    plain = case.replace(dtype="float32")
+    yield plain if case.dtype in FLOATS else plain.replace(values=spec.recipes[0])
     recipes = list(spec.recipes_for(case))
     if case.values in recipes:
-        yield from (case.but(values=recipe) for recipe in recipes[: recipes.index(case.values)][:2])
+        yield from (
+            case.replace(values=recipe) for recipe in recipes[: recipes.index(case.values)][:2]
+        )
 
     rank, dim, dims = len(case.shape), case.arg("dim"), spec.dims(case)
     if isinstance(dim, tuple) and dim:
-        yield from (case.but(dim=one) for one in dim)
+        yield from (case.replace(dim=one) for one in dim)
     if isinstance(dim, int) and -rank <= dim < rank:
-        yield case.but(dim=dim % rank)
+        yield case.replace(dim=dim % rank)
         kept = [size for d, size in enumerate(case.shape) if d not in dims]
-        yield case.but(shape=[*kept, case.shape[dim]], dim=rank - 1)
+        yield case.replace(shape=[*kept, case.shape[dim]], dim=rank - 1)
     if dim is None or (isinstance(dim, int) and -rank <= dim < rank):
         for drop in range(rank) if rank > 1 else ():
-            smaller = case.but(shape=case.shape[:drop] + case.shape[drop + 1 :])
+            smaller = case.replace(shape=case.shape[:drop] + case.shape[drop + 1 :])
             if dim is None:
                 yield smaller
             elif drop != dims[0]:
-                yield smaller.but(dim=dims[0] - (drop < dims[0]))
+                yield smaller.replace(dim=dims[0] - (drop < dims[0]))
 
 
 def _extents(spec: Spec, case: Case) -> tuple[int, int]:

@@ -13,14 +13,14 @@ import jinja2
 import torch
 
 from .. import implementations
-from ..cases.case import Case
 from ..cases.layouts import lay_out, place
-from ..judging import bound, draws
 from ..judging.calls import Subject
 from ..judging.contract import contract_of
-from ..judging.faults import RACE_HINT
 from ..judging.judge import rounds
 from ..judging.values import dues
+from ..model.case import Case
+from ..model.faults import RACE_HINT
+from ..oracles import bound, draws
 from ..workers.setup import Setup
 
 _NEED_GUARDS = ("unwritten", "stray_write", "stray_read", "masked_load", "stream")

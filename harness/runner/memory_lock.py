@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 
 
-class Turns:
+class MemoryLock:
     def __init__(self) -> None:
         self._huge = threading.Lock()
-        self._door = threading.Lock()
+        self._entry = threading.Lock()
         self._emptied = threading.Condition()
         self._inside = 0
 
@@ -16,7 +16,7 @@ class Turns:
     def shared(self, huge: bool) -> Iterator[None]:
         """Beside any number of cases, of which at most one is huge."""
         with self._huge if huge else contextlib.nullcontext():
-            with self._door, self._emptied:
+            with self._entry, self._emptied:
                 self._inside += 1
             try:
                 yield
@@ -27,7 +27,7 @@ class Turns:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        with self._door:
+        with self._entry:
             with self._emptied:
                 self._emptied.wait_for(lambda: not self._inside)
             yield

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..cases.case import Case
-from ..judging.faults import KINDS, Fault, Outcome
-from ..specs.spec import Spec
+from ..model.case import Case
+from ..model.faults import KINDS, Fault, Outcome
+from ..specs.rows.row_spec import Spec
 from .shrinking import explains, needs, shrink
 
 _SHRINK_S = 20.0

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from ..cases import strategies
-from ..cases.case import FLOATS, Case
-from ..cases.layouts import place
-from ..cases.pieces import whole_rows
+from ...cases import strategies
+from ...cases.layouts import place
+from ...cases.pieces import whole_rows
+from ...model.case import FLOATS, Case
 from . import fixed
 from .rounding import C, accumulator, extended, finite, sum_error, total
-from .spec import Expected, Spec
+from .row_spec import Expected, Spec
 
 # The recipes of the gradient and of the logits. A gradient's mean is not 0, so its sum matters.
 _RECIPES = {
@@ -45,7 +45,9 @@ class LogSoftmaxBackward(Spec):
         return torch._log_softmax_backward_data(grad, output, dim, input_dtype)
 
     def call_args(self, case: Case, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        return super().call_args(case.but(input_dtype=case.arg("input_dtype", case.dtype)), tensors)
+        return super().call_args(
+            case.replace(input_dtype=case.arg("input_dtype", case.dtype)), tensors
+        )
 
     def inputs(self, case: Case, device: torch.device) -> list[torch.Tensor]:
         recipes = _RECIPES.get(case.values, (case.values, case.values))
@@ -77,10 +79,10 @@ class LogSoftmaxBackward(Spec):
         dim = strategies.dims(len(case.shape))
         return st.fixed_dictionaries({"dim": dim, "input_dtype": narrow})
 
-    def sound(self, case: Case) -> bool:
+    def is_well_defined(self, case: Case) -> bool:
         return case.dtype == "float32" or not case.arg("input_dtype")
 
     def fixed_cases(self) -> Iterator[Case]:
         yield from super().fixed_cases()
         for case in (*fixed.path_cases(self), self.case((5, 37), 1), self.case((0, 4), 1)):
-            yield case.but(input_dtype="float16")
+            yield case.replace(input_dtype="float16")

@@ -17,20 +17,20 @@ import numpy as np
 import torch
 
 from .. import implementations, interpreter
-from ..cases.case import Case
-from ..checking import repro
 from ..errors import HarnessError
 from ..interpreter.state import STATE
 from ..judging.calls import Subject, describe
-from ..judging.faults import Outcome
 from ..judging.gradients import judge_gradient
 from ..judging.judge import judge
-from ..results.store import writing_to
+from ..model.case import Case
+from ..model.faults import Outcome
 from ..specs import load_specs
+from ..store import writing_to
 from ..timing import measure, plans
 from ..vendors.adapters import adapter_for
+from ..workers.setup import Setup
+from . import repro
 from .imports import Imports
-from .setup import Setup
 
 
 class Server:
@@ -179,7 +179,7 @@ class Server:
         return upstream.build(launch)
 
     def probe(self, name: str) -> str:
-        from ..vendors import probes
+        from . import probes
 
         return probes.PROBES[name](self._adapter, self._modules[implementations.OURS])
 

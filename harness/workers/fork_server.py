@@ -21,13 +21,13 @@ from . import supervisor
 # The folder that holds the harness goes last on the path, so that it hides nothing of the user's.
 _START = (
     "import sys; sys.path[0] = sys.argv[3]; import harness, reports; "
-    "sys.path.append(sys.path.pop(0)); from harness.workers.nursery import main; main()"
+    "sys.path.append(sys.path.pop(0)); from harness.workers.fork_server import main; main()"
 )
-_nurseries: dict[frozenset[tuple[str, str]], "_Nursery"] = {}
+_fork_servers: dict[frozenset[tuple[str, str]], "_ForkServer"] = {}
 _lock = threading.Lock()
 
 
-class _Nursery:
+class _ForkServer:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._socket, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
@@ -61,15 +61,15 @@ def start_supervisor(environment: Mapping[str, str], descriptors: Sequence[int])
     environment = {k: v for k, v in environment.items() if k != "PYTEST_CURRENT_TEST"}
     with _lock:
         key = frozenset(environment.items())
-        if key not in _nurseries or _nurseries[key].process.poll() is not None:
-            _nurseries[key] = _Nursery(environment)
-        return _nurseries[key].fork(descriptors)
+        if key not in _fork_servers or _fork_servers[key].process.poll() is not None:
+            _fork_servers[key] = _ForkServer(environment)
+        return _fork_servers[key].fork(descriptors)
 
 
 def main() -> None:
     requests, own_lifeline = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     supervisor.die_with_parent(own_lifeline)
-    from . import server
+    from ..service import server
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no supervisor stays a zombie
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:

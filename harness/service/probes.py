@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..cases.case import FLOATS
+from ..model.case import FLOATS
 from ..timing.clocks import EventClock
-from .adapters import Adapter, Card
+from ..vendors.adapters import Adapter, Card
 
 
 def _events(adapter: Adapter, ops: Any) -> str:

@@ -6,17 +6,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..cases.case import Case
-from ..checking import selection
-from ..checking.checker import Checker
+from ..compiling import ascend
+from ..compiling.launch import Built, Launch
 from ..config import one_of
 from ..errors import HarnessError
-from ..judging.faults import NOT_CHECKED, PASS, Outcome, failed
-from ..results.record import COMPILE
+from ..model.case import Case
+from ..model.faults import NOT_CHECKED, PASS, Outcome, failed
+from ..model.record import COMPILE
 from ..session import Progress, Session
 from ..workers.worker import Worker, WorkerLostError
-from . import ascend
-from .launch import Built, Launch
+from . import selection
+from .checker import Checker
 
 Builder = Callable[[Worker, Launch], Built]
 _LIMITS_ONLY = "limits only"

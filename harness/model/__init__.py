@@ -1,0 +1,1 @@
+"""Plain frozen records that every layer shares. None needs torch."""

@@ -1,0 +1,1 @@
+"""What a worker can be asked, and the process that answers."""
