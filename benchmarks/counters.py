@@ -17,7 +17,9 @@ import torch
 from harness import implementations
 from harness.model.case import Case
 from harness.specs import load_specs
+from harness.specs.problem import Problem
 from harness.timing.measure import series_of
+from harness.vendors.adapters import adapter_for
 from harness.workloads import workload
 
 SPECS = load_specs()
@@ -30,10 +32,9 @@ MARK = "spin_kernel"  # it ends each case's launches
 def call(cases: Iterable[Case]) -> None:
     ops = implementations.load(implementations.resolve(["ops"])[0])
     for case in cases:
-        spec, dtype = SPECS[case.op], getattr(torch, case.dtype)
-        shapes = spec.input_shapes(case)
-        sets = [[torch.randn(s, dtype=dtype, device="cuda") for s in shapes] for _ in range(2)]
-        series = series_of(spec, getattr(ops, case.op), case, sets)
+        problem = Problem(SPECS[case.op], case, adapter_for("cuda"))
+        sets = [problem.tensors(problem.adapter.device) for _ in range(2)]
+        series = series_of(problem, getattr(ops, case.op), sets)
         series.batch()
         with torch.cuda.profiler.profile():  # type: ignore[no-untyped-call]
             series.batch()

@@ -10,7 +10,7 @@ import pandas as pd
 
 from harness.implementations import OURS
 from harness.model.record import LATENCY
-from harness.specs import load_specs
+from harness.specs import ROW_SPECS
 from harness.store import Run
 from reports.tables import geomean
 
@@ -24,7 +24,7 @@ def cases_of(run: Run) -> pd.DataFrame:
     ours = believed[believed["impl"] == OURS].set_index("case_id")
     peers = believed[believed["impl"] != OURS].groupby("case_id")["time_us"].min()
     fastest = pd.concat([ours["aten_time_us"], peers.reindex(ours.index)], axis=1).min(axis=1)
-    standard = {case.id for spec in load_specs().values() for case in spec.standard_cases()}
+    standard = {case.id for spec in ROW_SPECS.values() for case in spec.standard_cases()}
     share = ours["share_of_copy"].where(ours["bytes_moved"] >= LARGE_BYTES)
     return ours.assign(
         standard=ours.index.isin(standard),

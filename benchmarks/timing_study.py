@@ -17,7 +17,8 @@ import torch
 from harness import implementations
 from harness.model.case import Case
 from harness.regression.times import FASTER, SLOWER, compare_times
-from harness.specs import load_specs
+from harness.specs import ROW_SPECS
+from harness.specs.problem import Problem
 from harness.timing.clocks import clock_for
 from harness.timing.intervals import is_tight
 from harness.timing.measure import figures_of, input_sets, series_of
@@ -27,7 +28,7 @@ from harness.vendors.facts import VENDORS
 
 RERUNS = 5
 PLANTED = 0.05
-CARD, SPECS = Cuda(VENDORS["cuda"]), load_specs()
+CARD, SPECS = Cuda(VENDORS["cuda"]), ROW_SPECS
 CASES = {case.id: case for spec in SPECS.values() for case in spec.standard_cases()}
 
 Figures = dict[str, Any]
@@ -44,11 +45,10 @@ class Slowed(Series):
 
 
 def contestants(ops: Any, case: Case) -> dict[str, Series]:
-    spec, dtype = SPECS[case.op], getattr(torch, case.dtype)
-    values = [torch.randn(case.shape, dtype=dtype, device=CARD.device) for _ in spec.tensors]
-    sets, _ = input_sets(CARD, case, values)
-    functions = {"": getattr(ops, case.op), "aten": spec.aten}
-    series = {name: series_of(spec, each, case, sets) for name, each in functions.items()}
+    problem = Problem(SPECS[case.op], case, CARD)
+    sets, _ = input_sets(problem)
+    functions = {"": getattr(ops, case.op), "aten": problem.spec.aten}
+    series = {name: series_of(problem, each, sets) for name, each in functions.items()}
     for each in series.values():
         each.call(0)  # compiles and loads
     CARD.synchronize()

@@ -13,6 +13,7 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from harness.model.header import Version
 from harness.store import REFERENCE_RUNS, Run, new_run
 
 NIGHTS = 365
@@ -20,17 +21,16 @@ NIGHTS = 365
 
 def fill(store: Path) -> list[str]:
     checked, timed = (Run.open(REFERENCE_RUNS / name) for name in ("cuda-measured", "cuda-timed"))
-    accuracy = (checked.folder / "records.jsonl").read_text()
+    accuracy = "".join(json.dumps(record) + "\n" for record in checked.records([]))
     latency, draw, ids = timed.records([]), random.Random(0), []
     for night in range(NIGHTS):
         started = (datetime(2025, 1, 1) + timedelta(night)).isoformat()
-        own = {"commit": f"{draw.getrandbits(40):010x}", "source_hash": str(night)}
+        own = Version(commit=f"{draw.getrandbits(40):010x}", source_hash=str(night))
         facts = {"command": "nightly", "complete": True, "device": "made up", "started": started}
-        facts |= {"ops": {"ops": checked.header["ops"]["ops"] | timed.header["ops"]["ops"]}}
+        facts |= {"ops": {"ops": checked.header.ops["ops"] | timed.header.ops["ops"]}}
         run = new_run(store, "cuda", evidence="measured", implementations={"ops": own}, **facts)
-        run = Run(store / f"night-{night}", {**run.header, "id": f"night-{night}"})
         run.folder.mkdir(parents=True, exist_ok=True)
-        (run.folder / "run.json").write_text(json.dumps(run.header))
+        (run.folder / "run.json").write_text(json.dumps(run.header.to_json()))
         steps = {"logsumexp": 0.85 if night > 90 else 1, "prod": 1.1 if night > 300 else 1}
         lines = [accuracy]
         for record in latency:

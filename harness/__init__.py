@@ -3,15 +3,15 @@
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Op", "judge", "measure"]
+__all__ = ["Input", "Op", "judge", "measure"]
 
 
 def __getattr__(name: str) -> Any:
     # On demand, since they import torch, which `--help`, `report` and `compare` do without.
-    if name == "Op":
-        from .specs.custom import Op
+    if name in ("Input", "Op"):
+        from .specs.user import op
 
-        return Op
+        return getattr(op, name)
     if name in ("judge", "measure"):
         from . import api
 

@@ -1,29 +1,24 @@
 """The judge and the timer for a user's own tests. Both run the function in this process."""
 
-import functools
-import sys
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from . import interpreter
-from .cases.values import RECIPES
-from .config import dtype_named, one_of
+from .config import dtype_named, load_settings, one_of
 from .errors import HarnessError
-from .judging import judge as judging
-from .judging.calls import Subject
-from .model.case import LAYOUTS, Case
-from .model.faults import PASS, Fault, Outcome
-from .model.record import EMULATED, MEASURED
+from .model.case import GRADIENT
+from .model.faults import PASS, Fault
+from .runner.in_process import record_of
 from .specs import load_specs
-from .specs.rows.row_spec import Spec
-from .timing.measure import time_case
-from .vendors import adapters
+from .specs.spec import Spec
 
-_KEYWORDS = ("dtype", "layout", "values", "seed")
-_FIGURES = ("method", "time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us")
+_FIGURES = (
+    *("method", "time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us", "speedup"),
+    *("share_of_copy", "flags", "tflops", "share_of_roofline"),
+)
+
+Shape = Sequence[int] | Mapping[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +40,8 @@ class Result:
     speedup: float | None = None
     share_of_copy: float | None = None
     flags: tuple[str, ...] | None = None
+    tflops: float | None = None
+    share_of_roofline: float | None = None
 
     def __bool__(self) -> bool:
         return self.status == PASS
@@ -55,65 +52,51 @@ class Result:
         return f"{self.case_id} ({self.evidence}): {'; '.join(said)}"
 
 
-def judge(
-    op: str | Spec, function: Callable[..., Any], shape: Sequence[int], **case: Any
-) -> Result:
-    """The verdict on `function` as `op`. docs/cli.md lists the keywords."""
-    subject, made = _prepare(op, function, shape, **case)
-    return _result(subject, made, judging.judge(subject, made))
+def judge(op: str | Spec, function: Callable[..., Any], shape: Shape = None, **case: Any) -> Result:
+    """The verdict on one call of `function`, under the `[tool.harness]` settings of the project.
+
+    Parameters:
+        op: The name of one of the seven ops, or an `Op`.
+        function: The implementation: a function, or for an op that is a module, a module.
+        shape: The first tensor's shape, or named sizes. Those left out are the example's.
+        case: `dtype` (float32), `layout` (contiguous), `values` (a recipe), `seed` (0),
+            `gradient` (False; True judges the backward pass too), `store` (a folder to which
+            to add the result as a run), `out_dtype`, named sizes, and the op's own arguments.
+    """
+    return _result(op, function, shape, False, **case)
 
 
 def measure(
-    op: str | Spec, function: Callable[..., Any], shape: Sequence[int], **case: Any
+    op: str | Spec, function: Callable[..., Any], shape: Shape = None, **case: Any
 ) -> Result:
-    """As `judge`, and then time it beside aten. A wrong function gets no time."""
-    subject, made = _prepare(op, function, shape, **case)
-    timing = time_case({"": subject}, made)[""]
-    names = (
-        (*_FIGURES, "speedup", "share_of_copy", "flags") if timing.outcome.status == PASS else ()
-    )
-    return _result(subject, made, timing.outcome, **{n: timing.figures.get(n) for n in names})
+    """The verdict, and then the time beside the reference's. A wrong function gets no time.
+
+    Parameters:
+        op, function, shape, case: As for `judge`.
+    """
+    return _result(op, function, shape, True, **case)
 
 
-def _result(subject: Subject, case: Case, outcome: Outcome, **figures: Any) -> Result:
-    evidence = MEASURED if subject.adapter.on_card else EMULATED
-    verdict = (outcome.status, outcome.faults, outcome.reason, outcome.error_ratio)
-    return Result(case.id, evidence, *verdict, **figures)
-
-
-@functools.cache
-def _adapter(interpreted: bool) -> adapters.Adapter:
-    adapter = adapters.adapter_for("cpu" if interpreted else adapters.detect())
-    if interpreted:
-        interpreter.patch(adapter.vendor)
-    return adapter
-
-
-def _prepare(
+def _result(
     op: str | Spec,
     function: Callable[..., Any],
-    shape: Sequence[int],
-    dtype: torch.dtype | str = "float32",
-    layout: str = "contiguous",
-    values: str = "",
+    shape: Shape,
+    timed: bool,
+    /,
+    dtype: Any = "float32",
     seed: int = 0,
-    out_dtype: torch.dtype | str | None = None,
-    **arguments: Any,
-) -> tuple[Subject, Case]:
+    gradient: bool = False,
+    store: str | os.PathLike[str] | None = None,
+    **keywords: Any,
+) -> Result:
     spec = op if isinstance(op, Spec) else load_specs()[one_of("op", op, load_specs())]
-    if not isinstance(shape, Sequence) or not all(type(n) is int and n >= 0 for n in shape):
-        raise HarnessError(f"a shape is a sequence of sizes, such as (4, 33), not {shape!r}")
-    own = [*spec.positional, *dict(spec.case((1,)).args), *["generator"] * spec.random]
-    for name in [*arguments, *["out_dtype"] * bool(out_dtype)]:
-        one_of(f"keyword for {spec.name}", name, [*own, *["out_dtype"] * spec.casts, *_KEYWORDS])
-    named = {**arguments, "dtype": out_dtype}
-    named = {k: dtype_named(v) if v and k.endswith("dtype") else v for k, v in named.items()}
-    case = spec.case(shape, -1, dtype_named(dtype)).with_args(**named)
-    values = one_of("value recipe", values or spec.recipes_for(case)[0], {*RECIPES, *spec.recipes})
-    layouts = [one_of("layout", layout, LAYOUTS)] * len(spec.tensors)
-    case = case.replace(layouts=layouts, values=values, seed=seed)
-    if not spec.is_well_defined(case):
+    case = spec.calls.from_keywords(shape, dtype_named(dtype), keywords)
+    case = case.replace(seed=seed, scenario=GRADIENT if gradient else "")
+    if not spec.calls.is_well_defined(case):
         raise HarnessError(f"{case.id} has no one right answer to judge")
-    sample = getattr(sys.modules.get("triton.language"), "sum", None)
-    interpreted = type(sample).__name__ == "InterpretedFunction"
-    return Subject(spec, function, _adapter(interpreted)), case
+    settings = load_settings(store=store and os.fspath(store))
+    record = record_of(settings, spec, function, case, timed, bool(store))
+    was_timed = record.status == PASS and record.time_us
+    figures = {name: getattr(record, name) for name in _FIGURES if was_timed}
+    verdict = (record.status, record.faults, record.reason, record.error_ratio)
+    return Result(case.id, record.evidence, *verdict, **figures)

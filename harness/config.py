@@ -1,16 +1,18 @@
 """Settings: flags first, then `[tool.harness]` of the nearest pyproject.toml, then defaults."""
 
-import dataclasses
 import difflib
 import sys
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from .errors import HarnessError
-from .model.case import FLOATS, INTEGERS
+from .model.case import FLOAT8S, FLOATS, INTEGERS
 from .model.faults import CLASSES
+from .model.settings import PROFILES, Settings
+from .textfiles import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -18,7 +20,7 @@ else:
     import tomli as tomllib
 
 _DTYPE_NAMES = {
-    **{name: name for name in FLOATS + INTEGERS},
+    **{name: name for name in FLOATS + INTEGERS + FLOAT8S},
     **{"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"},
     **{"float": "float32", "fp64": "float64", "double": "float64", "long": "int64"},
 }
@@ -28,45 +30,7 @@ _DTYPE_NAMES = {
 _RIVALS = {"shape": ("cases",), "cases": ("shape", "dim"), "ray": ("devices",), "devices": ("ray",)}
 
 
-@dataclass(frozen=True)
-class Profile:
-    generated: int  # cases for each op
-    max_elements: int
-
-
-PROFILES = {"quick": Profile(0, 0), "default": Profile(40, 2**16), "long": Profile(600, 2**21)}
-
-
-@dataclass(frozen=True)
-class Settings:
-    impl: tuple[str, ...] = ("ops",)
-    op: tuple[str, ...] = ()
-    dtype: tuple[str, ...] = ()
-    spec: tuple[str, ...] = ()
-    fail_on: tuple[str, ...] = CLASSES
-    vendor: str = ""
-    emulate: bool = False
-    store: str = "results"
-    cases: str = ""
-    shape: tuple[str, ...] = ()
-    dim: str = ""
-    against: str = ""
-    devices: str = ""
-    ray: str = ""
-    require_history: bool = False
-    profile: str = "default"
-    seed: int = 0
-    jobs: int = 0
-    timeout: float = 30.0
-    names: Mapping[str, str] = field(default_factory=dict)
-    supports: Mapping[str, Any] = field(default_factory=dict)
-    bound_scale: Mapping[str, Any] = field(default_factory=dict)
-    known_failures: tuple[Mapping[str, Any], ...] = ()
-
-    @property
-    def own_cases(self) -> bool:
-        """Whether the user has chosen the cases."""
-        return bool(self.cases or self.shape)
+_MOST_BYTES = 4 * 2**20
 
 
 def one_of(what: str, given: Any, known: Collection[str]) -> str:
@@ -108,13 +72,12 @@ def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) ->
             raise HarnessError(f"--{first} and --{second} do not go together")
     if settings.dim and not settings.shape:
         raise HarnessError("--dim needs --shape")
-    return dataclasses.replace(settings, dtype=tuple(map(dtype_named, settings.dtype)))
+    return msgspec.structs.replace(settings, dtype=tuple(map(dtype_named, settings.dtype)))
 
 
-def stored_settings(stored: Mapping[str, Any], **flags: Any) -> Settings:
+def stored_settings(stored: Settings, **flags: Any) -> Settings:
     """Those that a run began with."""
-    known = [field.name for field in dataclasses.fields(Settings)]
-    return load_settings({name: stored[name] for name in known if name in stored}, **flags)
+    return load_settings(msgspec.structs.asdict(stored), **flags)
 
 
 def _from_pyproject() -> dict[str, Any]:
@@ -122,7 +85,7 @@ def _from_pyproject() -> dict[str, Any]:
         if (path := folder / "pyproject.toml").is_file():
             try:
                 table = (
-                    tomllib.loads(path.read_text("utf-8-sig")).get("tool", {}).get("harness", {})
+                    tomllib.loads(read_text(path, _MOST_BYTES)).get("tool", {}).get("harness", {})
                 )
                 return {k.replace("-", "_"): _setting(k, v, folder) for k, v in table.items()}
             except (OSError, ValueError, AttributeError, HarnessError) as error:
@@ -131,17 +94,15 @@ def _from_pyproject() -> dict[str, Any]:
 
 
 def _setting(key: str, value: Any, folder: Path) -> Any:
-    names = [field.name.replace("_", "-") for field in dataclasses.fields(Settings)]
+    names = [name.replace("_", "-") for name in Settings.__struct_fields__]
     name = one_of("[tool.harness] setting", key.replace("_", "-"), names).replace("-", "_")
-    default = getattr(Settings(), name)
     value = str(value) if name == "dim" else value
-    if isinstance(default, tuple):
-        value = value if isinstance(value, list) else [value]
-        fits = all(isinstance(item, dict if name == "known_failures" else str) for item in value)
-    else:
-        fits = type(value) is type(default) or (type(value), type(default)) == (int, float)
-    if not fits:
-        raise HarnessError(f"[tool.harness] {key} cannot be {value!r}")
+    if isinstance(getattr(Settings(), name), tuple) and not isinstance(value, list):
+        value = [value]
+    try:
+        msgspec.convert({name: value}, Settings)
+    except msgspec.ValidationError as error:
+        raise HarnessError(f"[tool.harness] {key} cannot be {value!r}") from error
     if name in ("impl", "spec"):  # paths are relative to the file; `ops` and modules are no paths
         return [str(folder / v) if v != "ops" and (folder / v).exists() else v for v in value]
     is_path = name == "store" or (

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from .errors import HarnessError
+from .model.header import Version
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "ops"
@@ -35,21 +36,15 @@ class Implementation:
         installed = {"site-packages", "dist-packages"} & set(Path(self.path).parts)
         return self.name not in (OURS, COMPILED_ATEN) and not installed
 
-    def describe(self) -> dict[str, Any]:
-        """What tells one version of it from another."""
+    def version(self) -> Version:
         if not self.path:
-            return {"path": "", "commit": None, "dirty": None, "source_hash": ""}
+            return Version()
         path = Path(self.path)
         folder = path if path.is_dir() else path.parent
-        tracked = _git(folder, "ls-files", "--", str(path))
-        return {
-            "path": self.path,
-            "commit": _git(folder, "rev-parse", "HEAD") if tracked else None,
-            "dirty": bool(_git(folder, "status", "--porcelain", "--", str(path)))
-            if tracked
-            else None,
-            "source_hash": source_hash(path),
-        }
+        if not _git(folder, "ls-files", "--", self.path):
+            return Version(self.path, source_hash=source_hash(path))
+        dirty = bool(_git(folder, "status", "--porcelain", "--", self.path))
+        return Version(self.path, _git(folder, "rev-parse", "HEAD"), dirty, source_hash(path))
 
 
 def source_hash(path: Path) -> str:

@@ -3,87 +3,65 @@
 import contextlib
 import datetime
 import fcntl
+import gzip
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from . import __version__
 from .errors import HarnessError
 from .model.faults import ERROR, NOT_PROVIDED
-from .model.record import CONFIRMATION, Record, checked
+from .model.header import FORMAT, Header
+from .model.record import CONFIRMATION, Record, validated
 
-try:
-    from orjson import loads as _quick_loads
-except ImportError:  # a checkout run with no install; reading is then slower
-    from json import loads as _quick_loads  # type: ignore[assignment]
-
-FORMAT = 1
 REFERENCE_RUNS = Path(__file__).resolve().parent / "reference_runs"
-_HEADER_FIELDS = {"id": str, "started": str, "vendor": str, "implementations": dict, "ops": dict}
-_FINDING_FIELDS = ("impl", "op", "kind", "repro")
-
-
-def _loads(line: bytes) -> Any:
-    try:
-        return _quick_loads(line)
-    except ValueError:  # orjson refuses some that json writes, such as half a surrogate pair
-        return json.loads(line)
-
-
-def _is_sound(header: dict[str, Any]) -> bool:
-    try:
-        texts = [header.get(name, "") for name in ("device", "evidence", "command")]
-        texts += [op for held in header["ops"].values() for ops in held.values() for op in ops]
-        texts += [own.get("source_hash") or "" for own in header["implementations"].values()]
-        texts += [found[name] for found in header.get("findings", ()) for name in _FINDING_FIELDS]
-        texts += header.get("notes", []) + list(header.get("settings", {}))
-        texts += header.get("files", {}).values()
-    except (AttributeError, KeyError, TypeError):
-        return False
-    return all(isinstance(text, str) for text in texts) and type(header.get("settings", {})) is dict
+RECORDS, PACKED_RECORDS = "records.jsonl", "records.jsonl.gz"
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    header: dict[str, Any]
+    header: Header
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
         try:
-            header = json.loads((folder / "run.json").read_text(encoding="utf-8-sig"))
-            version = int(header["format"])
+            stored = json.loads((folder / "run.json").read_bytes())
+            if (version := int(stored["format"])) > FORMAT:
+                raise HarnessError(
+                    f"{folder} has format {version}, and this harness reads up to {FORMAT}: "
+                    "upgrade it"
+                )
+            run = cls(folder, msgspec.convert(stored, Header))
         except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise HarnessError(f"{folder / 'run.json'} is missing or damaged: {error}") from error
-        if version > FORMAT:
-            raise HarnessError(
-                f"{folder} has format {version}, and this harness reads up to {FORMAT}: upgrade it"
-            )
-        for name, kind in _HEADER_FIELDS.items():
-            if not isinstance(header.get(name), kind):
-                raise HarnessError(f"{folder / 'run.json'} is damaged: it has no valid {name!r}")
-        if not _is_sound(header):
-            raise HarnessError(f"{folder / 'run.json'} is damaged: a field has the wrong form")
-        records = folder / "records.jsonl"
-        if header["ops"] and not (records.is_file() and records.stat().st_size):
-            raise HarnessError(f"{folder} is damaged: its records.jsonl is missing or empty")
-        return cls(folder, header)
+        if run.header.ops and not (run._path.is_file() and run._path.stat().st_size):
+            raise HarnessError(f"{folder} is damaged: its {RECORDS} is missing or empty")
+        return run
 
     @property
     def id(self) -> str:
-        return self.header["id"]
+        return self.header.id
 
     @property
     def vendor(self) -> str:
-        return self.header["vendor"]
+        return self.header.vendor
 
     @property
     def complete(self) -> bool:
-        return bool(self.header.get("complete"))
+        return self.header.complete
+
+    @property
+    def _path(self) -> Path:
+        packed = self.folder / PACKED_RECORDS
+        return packed if packed.is_file() else self.folder / RECORDS
 
     def records(
         self, warnings: list[str], parsed: dict[bytes, Any] | None = None
@@ -94,15 +72,16 @@ class Run:
         """
         earlier, parsed = dict(parsed or {}), {} if parsed is None else parsed
         parsed.clear()
-        path, records, damaged = self.folder / "records.jsonl", [], 0
+        path, records, damaged = self._path, [], 0
         try:
-            lines = path.read_bytes().splitlines()
-        except OSError as error:
-            warnings.append(f"cannot read {path}: {error.strerror}")
+            data = path.read_bytes()
+            lines = (gzip.decompress(data) if path.suffix == ".gz" else data).splitlines()
+        except (OSError, EOFError, zlib.error) as error:
+            warnings.append(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
             return []
         for line in filter(bytes.strip, lines):
             try:
-                parsed[line] = record = earlier.get(line) or checked(_loads(line))
+                parsed[line] = record = earlier.get(line) or validated(json.loads(line))
                 records.append(record)
             except (ValueError, RecursionError):
                 damaged += 1
@@ -126,7 +105,7 @@ def runs_in(store: Path, warnings: list[str]) -> list[Run]:
             runs.append(Run.open(header.parent))
         except HarnessError as error:
             warnings.append(str(error))
-    return sorted(runs, key=lambda run: (run.header["started"], run.id))
+    return sorted(runs, key=lambda run: (run.header.started, run.id))
 
 
 def find_run(store: Path, name: str) -> Run | None:
@@ -163,16 +142,16 @@ def new_run(store: Path, vendor: str, **header: Any) -> Run:
     """A run that is not yet on disk."""
     now = datetime.datetime.now(datetime.timezone.utc)
     name = f"{now:%Y%m%d-%H%M%S}-{vendor}-{secrets.token_hex(2)}"
-    facts = {"format": FORMAT, "id": name, "started": now.isoformat(timespec="microseconds")}
-    facts |= {"harness": __version__, "vendor": vendor, "complete": False, "ops": {}}
-    return Run(store.resolve() / name, {**facts, **header})
+    facts = {"format": 1, "id": name, "started": now.isoformat(timespec="microseconds")}
+    facts |= {"harness": __version__, "vendor": vendor, "implementations": {}, "ops": {}}
+    return Run(store.resolve() / name, Header(**{**facts, **header}))
 
 
 class RunWriter:
     """Writes a new run, or goes on with one. Until `finish`, any death leaves it incomplete."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.header, self._path = run, run.header, run.folder / "records.jsonl"
+        self.run, self._path = run, run.folder / RECORDS
         with writing_to(run.folder.parent):
             run.folder.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("a+b", buffering=0)
@@ -184,10 +163,17 @@ class RunWriter:
             pass
         self._file.seek(0)
         self._file.truncate(self._file.read().rfind(b"\n") + 1)  # a line that was cut short
-        self.records = [Record.from_json(r) for r in run.records([]) if r["status"] != ERROR]
+        kept = [record for record in run.records([]) if record["status"] != ERROR]
+        self.records = msgspec.convert(kept, list[Record])
         self.update()
 
+    @property
+    def header(self) -> Header:
+        return self.run.header
+
     def append(self, record: Record) -> None:
+        if self.header.format < FORMAT and record.format > self.header.format:
+            self.update(format=record.format)
         line = (json.dumps(record.to_json(), separators=(",", ":")) + "\n").encode()
         with writing_to(self._path):
             while line:
@@ -198,10 +184,10 @@ class RunWriter:
         self._file.close()
 
     def update(self, **header: Any) -> None:
-        self.header.update(header)
+        self.run = Run(self.run.folder, msgspec.structs.replace(self.header, **header))
         draft = self.run.folder / "run.json.draft"
         with writing_to(self.run.folder):
-            draft.write_text(json.dumps(self.header, indent=1) + "\n", encoding="utf-8")
+            draft.write_text(json.dumps(self.header.to_json(), indent=1) + "\n", encoding="utf-8")
             os.replace(draft, self.run.folder / "run.json")
 
     def finish(self, complete: bool = True) -> None:

@@ -1,9 +1,12 @@
 """Reading a user's text file, however it was saved."""
 
-import codecs
 from pathlib import Path
 
+from bs4 import UnicodeDammit
+
 from .errors import HarnessError
+
+_ENCODINGS = ["utf-8", "windows-1252"]  # where there is no byte order mark
 
 
 def read_text(path: Path, most_bytes: int) -> str:
@@ -14,11 +17,7 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise HarnessError(f"it cannot be read: {error.strerror}") from error
     if len(data) > most_bytes:
         raise HarnessError(f"it is past the limit of {most_bytes >> 20} MB")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data:
+    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    if "\0" in text:
         raise HarnessError("it is not a text file; save it as UTF-8 text")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:  # as Excel saves it on Windows
-        return data.decode("cp1252", errors="replace")
+    return text

@@ -47,9 +47,13 @@ def verdict(comparison: Comparison) -> str:
     if not comparison.shared:
         return f"No case was judged on both {baseline} and {target}."
     evidence = ", ".join(sorted(set(comparison.cases["target_evidence"]) - {""}))
-    change = f"pass on {baseline} and fail on {target}"
-    count = len(comparison.changed("breaks")) or "None"
-    return f"{count} of {comparison.shared:,} shared cases {change} ({evidence})."
+    where = f"{target} ({evidence})"
+    if count := len(comparison.changed("breaks")):
+        breaks = "1 case breaks" if count == 1 else f"{count:,} cases break"
+        return f"{breaks} on {where}, of {comparison.shared:,} that {baseline} has judged too."
+    return (
+        f"Nothing breaks on {where}: {len(comparison.changed('both_pass')):,} cases pass on both."
+    )
 
 
 def _failures(comparison: Comparison) -> Iterator[Section]:

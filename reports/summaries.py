@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from .page import Section
 from .review import Review, times_of
-from .tables import FAILING, Side
+from .tables import FAILING, Side, counted_as
 from .text import cells, title_of
 
 _SHOWN_ROWS = 50
@@ -59,7 +59,8 @@ def _tests_of_review(review: Review) -> list[Test]:
 
 def _tests_of_side(side: Side) -> list[Test]:
     outcomes = {"pass": "", FAILING[0]: "failure", "error": "error"}
-    rows = side.table[["impl", "measure", "op", "case_id", "status", "detail"]]
+    rows = side.table.assign(status=counted_as(side.table))
+    rows = rows[["impl", "measure", "op", "case_id", "status", "detail"]]
     return [
         (f"{impl}.{measure}.{op}", case_id, outcomes.get(status, "skipped"), f"{status}: {detail}")
         for impl, measure, op, case_id, status, detail in rows.itertuples(index=False)

@@ -36,7 +36,7 @@ _FIGURES = {
     "latency": [
         *("time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us", "aten_host_us"),
         *("speedup", "bytes_moved", "gbps", "copy_gbps", "share_of_copy", "dropped", "flags"),
-        *("method", "count"),
+        *("method", "count", "flops", "tflops", "share_of_roofline"),
     ],
     "compile": [
         "kernel",
@@ -92,6 +92,23 @@ class Side:
         return list(dict.fromkeys(note for source in self.sources for note in source.notes))
 
 
+def counted_as(rows: pd.DataFrame) -> pd.Series:
+    """The statuses, with passes that compared no value apart from the others."""
+    statuses = rows["status"]
+    for flag in ("both_raise", "empty"):
+        statuses = statuses.mask((statuses == "pass") & (rows["flags"] == flag), flag)
+    return statuses
+
+
+def uncompared_ops(side: Side) -> list[str]:
+    """Those of which no value was compared."""
+    rows = side.rows("accuracy")
+    rows = rows[rows["dtype"].str.contains("float")]
+    by_op = counted_as(rows).groupby([rows["impl"], rows["op"]]).agg(set)
+    judged = {"pass", "unsupported", *FAILING}
+    return [f"{op} of {impl}" for (impl, op), found in by_op.items() if not found & judged]
+
+
 def geomean(values: pd.Series) -> float:
     values = values[values > 0]
     return float(np.exp(np.log(values).mean())) if len(values) else np.nan
@@ -113,7 +130,10 @@ def verdict_matrix(side: Side) -> pd.DataFrame:
             return f"{failed} of {passed + failed} fail"
         return f"{passed} pass" if passed else statuses.iloc[0].replace("_", " ")
 
-    cells = side.rows("accuracy").groupby(["impl", "op", "dtype"])["status"].agg(cell)
+    rows = side.rows("accuracy")
+    cells = (
+        rows.assign(status=counted_as(rows)).groupby(["impl", "op", "dtype"])["status"].agg(cell)
+    )
     matrix = cells.unstack(fill_value="")
     order = sorted(matrix.columns, key=lambda dtype: ("float" not in dtype, dtype))
     return matrix[order].rename(columns={"": "all dtypes"}).reset_index()

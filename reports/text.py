@@ -55,7 +55,12 @@ def cell_text(column: str, value: Any) -> str:
 
 
 def title_of(column: str) -> str:
-    return column.replace("_over_bound", "/bound").replace("_us", " (us)").replace("_", " ")
+    return (
+        column.replace("tflops", "TFLOP/s")
+        .replace("_over_bound", "/bound")
+        .replace("_us", " (us)")
+        .replace("_", " ")
+    )
 
 
 def cells(table: pd.DataFrame) -> list[list[str]]:

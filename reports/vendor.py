@@ -17,7 +17,7 @@ from .text import folder_name, workload_line, write_csv
 
 
 def verdict(side: Side) -> tuple[str, bool]:
-    statuses = side.table["status"]
+    statuses = tables.counted_as(side.table)
     passed, failed, known = (int((statuses == name).sum()) for name in ("pass", *FAILING))
     evidence = ", ".join(sorted(side.table["evidence"].unique()))
     if not all(source.complete for source in side.sources):
@@ -26,6 +26,8 @@ def verdict(side: Side) -> tuple[str, bool]:
         faulty = ", ".join(side.table["impl"][statuses == "fault"].unique())
         judged = passed + failed + known
         return f"{failed:,} of {judged:,} judged cases fail, in {faulty} ({evidence}).", False
+    if uncompared := tables.uncompared_ops(side):
+        return f"No value was compared for {', '.join(uncompared)} ({evidence}).", False
     if known:
         return f"{passed:,} cases pass, and {known:,} are known failures ({evidence}).", True
     return f"All {passed:,} judged cases pass ({evidence}).", passed > 0
@@ -41,7 +43,7 @@ def _series(rows: pd.DataFrame, x: str, y: str, **baselines: pd.Series) -> pd.Da
 
 def _error_plot(side: Side) -> Plot:
     rows = side.rows("accuracy").dropna(subset=["error_ratio"])
-    sizes = [math.prod(map(int, re.findall(r"\d+", shape))) for shape in rows["shape"]]
+    sizes = [math.prod(map(int, re.findall(r"(?:^|[x=])(\d+)", shape))) for shape in rows["shape"]]
     rows = rows.assign(elements=sizes, error_over_bound=rows["error_ratio"])
     rows = rows[(rows["elements"] > 0) & rows["dtype"].str.contains("float")]
     points = _series(rows, "elements", "error_over_bound", aten=rows["aten_error_ratio"])
@@ -91,8 +93,16 @@ def _caption(rows: pd.DataFrame) -> str:
 
 def _accuracy(side: Side, csv: Path) -> Section:
     rows = side.rows("accuracy")
+    rows = rows.assign(status=tables.counted_as(rows))
     left = rows[~rows["status"].isin(["pass", "fault"])].groupby(["status", "reason"]).size()
-    lines = [f"{status.replace('_', ' ')}: {n} x {reason}" for (status, reason), n in left.items()]
+    lines = [
+        f"{status.replace('_', ' ')}: {n}" + (f" x {reason}" if reason else "")
+        for (status, reason), n in left.items()
+    ]
+    for (impl, op), count in (
+        rows[rows["flags"] == "no_worse_than_reference"].groupby(["impl", "op"]).size().items()
+    ):
+        lines.append(f"{op} of {impl} passes {count} case(s) as no worse than its reference.")
     for (impl, op), used in rows.groupby(["impl", "op"])["dispatches"]:
         if names := sorted({name for text in used for name in text.split()}):
             lines.append(f"{op} of {impl} computes with aten: {', '.join(names)}")
@@ -115,6 +125,7 @@ def _speed(side: Side, csv: Path) -> Iterator[Section]:
         lines = ["Geometric means: the speedup over aten, and the share of a copy's bandwidth."]
         yield Section("Speed by dtype", lines, tables.speed_matrix(side))
     columns = ["impl", "case_id", "status", "time_us", "aten_time_us", "speedup", "share_of_copy"]
+    columns += [name for name in ("tflops", "share_of_roofline") if rows[name].notna().any()]
     columns += ["host_us", *["count"] * (not workload.empty), "flags"]
     yield Section("Each timed case", table=rows[columns], links=[csv])
 

@@ -1,61 +1,57 @@
 """The harness's engine as tests use it: a verdict or a timing for one case at a time."""
 
 import collections
+import contextlib
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import pytest
 
-from harness.cli.summary import finding_lines
-from harness.config import Settings
+from harness.cli.summary import described, finding_lines
 from harness.errors import HarnessError
 from harness.model.case import Case
 from harness.model.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Fault, Outcome
+from harness.model.header import Finding
 from harness.model.record import ACCURACY, Record
-from harness.runner import selection
+from harness.model.settings import Settings
+from harness.runner.explain import explain
 from harness.runner.findings import same_cause
+from harness.runner.job import open_job
 from harness.runner.sweep import Sweep
-from harness.session import Session
+from harness.runner.verdict import nothing_compared
 
 
 @dataclass(frozen=True)
 class Trial:
     impl: str
     case: Case
-    gradient: bool = False
 
     def __str__(self) -> str:
         return f"{self.impl}:{self.case.id}"
 
 
-class Engine:
+class Engine(contextlib.ExitStack):
     def __init__(self, settings: Settings) -> None:
-        self.session, self.started = Session(settings, "pytest"), False
+        super().__init__()
+        self.job, self.started = self.enter_context(open_job(settings, "pytest")), False
         self._expected: list[Trial] = []
         self._timed: list[Case] = []
         self._pending: dict[Trial, Future[Outcome]] = {}
-        self._findings: dict[tuple[str, str, str], list[Any]] = collections.defaultdict(list)
+        self._findings: dict[tuple[str, str, str], list[tuple[Finding, Fault]]] = (
+            collections.defaultdict(list)
+        )
         self._sweep: Sweep | None = None
         self._timings: dict[Case, dict[str, Record]] = {}
 
     def trials(self, group: str) -> list[Trial]:
-        session, settings, cases = self.session, self.session.settings, []
-        for spec in session.specs.values():
-            if group == "timed":
-                cases += selection.latency_cases(settings, spec, session.on_card)
-            elif group == "gradient":
-                cases += selection.gradient_cases(settings, spec)
-            elif settings.own_cases:
-                cases += selection.accuracy_cases(settings, spec) if group == "fixed" else []
-            elif group == "fixed":
-                cases += selection.fixed_cases(settings, spec)
-            else:
-                fixed = set(selection.fixed_cases(settings, spec))
-                cases += [c for c in selection.generated_cases(settings, spec) if c not in fixed]
-        names = [each.name for each in session.implementations]
-        return [Trial(name, case, group == "gradient") for name in names for case in cases]
+        plan = self.job.plan
+        timed = plan.latency_cases(self.job.executor.on_card) if group == "timed" else None
+        return [
+            Trial(name, case)
+            for name in (each.name for each in plan.implementations)
+            for case in (plan.accuracy_groups(name, plan.specs)[group] if timed is None else timed)
+        ]
 
     def expect(self, judged: Sequence[Trial], timed: Sequence[Trial]) -> None:
         """Tell of the tests to come, so that workers can judge and compile ahead of them."""
@@ -65,37 +61,29 @@ class Engine:
         try:
             outcome = self._outcome(trial)
             self.started = True
-            return self.session.record(ACCURACY, trial.impl, trial.case, outcome)
+            return self.job.journal.record(ACCURACY, trial.impl, trial.case, outcome)
         except HarnessError as error:
             pytest.exit(f"harness: {error}", 2)
-
-    def judge_gradient(self, trial: Trial) -> Record:
-        """Not stored: a run holds the verdicts on the ops themselves."""
-        try:
-            outcome = self._outcome(trial)
-        except HarnessError as error:
-            pytest.exit(f"harness: {error}", 2)
-        return Record.of("gradient", trial.impl, trial.case, self.session.evidence, outcome)
 
     def _outcome(self, trial: Trial) -> Outcome:
-        checker = self.session.checker(trial.impl)
+        checker = self.job.executor.checker(trial.impl)
         if trial.case.op not in checker.provided:
             pytest.skip(f"{NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
         if trial not in self._pending:
-            alike = (trial.impl, trial.gradient)
-            ahead = [t.case for t in self._expected if (t.impl, t.gradient) == alike]
-            self._expected = [t for t in self._expected if (t.impl, t.gradient) != alike]
-            judge = checker.judge_gradient if trial.gradient else checker.judge
-            for case in selection.spread(list(dict.fromkeys([trial.case, *ahead]))):
+            ahead = [each.case for each in self._expected if each.impl == trial.impl]
+            self._expected = [each for each in self._expected if each.impl != trial.impl]
+            for case in self.job.plan.spread(list(dict.fromkeys([trial.case, *ahead]))):
                 if case.op in checker.provided:
-                    self._pending[replace(trial, case=case)] = checker.pool.submit(judge, case)
+                    self._pending[Trial(trial.impl, case)] = checker.pool.submit(
+                        checker.judge, case
+                    )
         return self._pending.pop(trial).result()
 
     def time(self, trial: Trial) -> Record:
         try:
             if self._sweep is None:
                 self._pending.clear()  # the sweep ends the workers that they wait for
-                self._sweep = Sweep(self.session)
+                self._sweep = Sweep(self.job)
                 self._sweep.warm(self._timed, lambda title, steps: lambda: None)
             self.started = True
             if trial.case not in self._timings:
@@ -108,11 +96,8 @@ class Engine:
 
     def require_pass(self, trial: Trial, record: Record) -> None:
         """Fail, xfail or skip the test, unless the case passed."""
-        case = trial.case
-        gating = [
-            f for f in record.faults if self.session.policy.gates(case.op, case.dtype, f.kind)
-        ]
-        if gating:
+        case, policy = trial.case, self.job.plan.policy
+        if gating := [f for f in record.faults if policy.gates(case.op, case.dtype, f.kind)]:
             lines = [f"{fault.kind}: {fault}" for fault in gating]
             if record.measure == ACCURACY:
                 lines += ["", "The smallest input that shows it:"]
@@ -126,14 +111,18 @@ class Engine:
             pytest.skip(f"{record.status}: {record.reason}")
 
     def _explain(self, trial: Trial, fault: Fault) -> list[str]:
-        case, spec = trial.case, self.session.all_specs[trial.case.op]
+        case, calls = trial.case, self.job.plan.specs[trial.case.op].calls
         known = self._findings[trial.impl, case.op, fault.kind]
-        for found in known:
-            shrunk, its_fault = Case.from_json(found["case"]), Fault(fault.kind, found["came"])
-            if same_cause(spec, shrunk, its_fault, case, fault):
-                break
-        else:
-            (found,) = self.session.checker(trial.impl).findings([(case, Outcome(FAULT, (fault,)))])
-            known.append(found)
-        repro = self.session.writer.run.folder / found["repro"]
-        return finding_lines({**found, "repro": repro})[1:]
+        same = (
+            f for f, first in known if same_cause(calls, Case.from_json(f.case), first, case, fault)
+        )
+        if (finding := next(same, None)) is None:
+            (finding,) = explain(self.job, self.job.executor.checker(trial.impl), [(case, fault)])
+            known.append((finding, fault))
+        return finding_lines(described(finding, self.job.journal.run))[1:]
+
+    def unjudged(self) -> list[str]:
+        return [
+            f"{entry['op']} of {entry['impl']}: no value was compared: {entry['reason']}"
+            for entry in nothing_compared(self.job.journal.records, self.job.plan.specs)
+        ]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.errors import HarnessError
+from harness.flags import FLAGS, option_name
 
 from .device_clock import DEVICE_CLOCK
 
@@ -14,29 +15,17 @@ if TYPE_CHECKING:
 
 _ENGINE = pytest.StashKey["Engine"]()
 _GROUPS = ("fixed", "generated", "gradient", "timed")
-_FLAGS: dict[str, dict[str, Any]] = {
-    "impl": {"action": "append", "help": "a .py file, folder or module (default: ops)"},
-    "op": {"action": "append", "help": "only this op"},
-    "dtype": {"action": "append", "help": "only this dtype"},
-    "spec": {"action": "append", "help": "a .py file that defines ops of your own"},
-    "fail-on": {"action": "append", "help": "classes of fault that fail a test (default: all)"},
-    "vendor": {"help": "cuda, rocm, ascend, metax or cpu (default: detected)"},
-    "emulate": {"action": "store_true", "help": "use the interpreter under --vendor's limits"},
-    "store": {"help": "the folder of stored runs (default: results)"},
-    "cases": {"help": "a CSV or YAML file of cases, or a run to replay"},
-    "shape": {"action": "append", "help": "only this shape, as in 4096x50257"},
-    "dim": {"help": "the dim of --shape (default: -1)"},
-    "devices": {"help": "the cards to share the work among: all, or as in 0,1"},
-    "profile": {"help": "quick, default or long"},
-    "seed": {"type": int, "help": "seeds the generated cases (default: 0)"},
-    "jobs": {"type": int, "help": "worker processes (default: one a core)"},
-}
+# Two are for whole runs, and pytest-timeout has a flag of the last's name.
+_NOT_HERE = ("against", "require_history", "ray", "timeout")
+_ACTIONS = {list: {"action": "append"}, bool: {"action": "store_true"}}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("harness")
-    for name, how in _FLAGS.items():
-        group.addoption(f"--{name}", dest=f"harness_{name.replace('-', '_')}", **how)
+    for name, flag in FLAGS.items():
+        if name not in _NOT_HERE:
+            how: Any = _ACTIONS.get(flag.kind, {"type": flag.kind})
+            group.addoption(option_name(name), dest=f"harness_{name}", help=flag.text, **how)
 
 
 def _engine(config: pytest.Config) -> "Engine":
@@ -49,7 +38,7 @@ def _engine(config: pytest.Config) -> "Engine":
         options = vars(config.option).items()
         flags = {k.removeprefix("harness_"): v for k, v in options if k.startswith("harness_")}
         config.stash[_ENGINE] = Engine(load_settings({"against": "", "ray": ""}, **flags))
-        config.add_cleanup(config.stash[_ENGINE].session.close)
+        config.add_cleanup(config.stash[_ENGINE].close)
     return config.stash[_ENGINE]
 
 
@@ -105,24 +94,27 @@ def pytest_benchmark_update_machine_info(
     config: pytest.Config, machine_info: dict[str, Any]
 ) -> None:
     if _ENGINE in config.stash and config.stash[_ENGINE].started:
-        header = config.stash[_ENGINE].session.writer.header
+        header = config.stash[_ENGINE].job.journal.run.header
         facts = ("id", "vendor", "device", "driver", "torch", "triton", "evidence", "timing_method")
-        machine_info["harness"] = {name: header.get(name) for name in facts}
+        machine_info["harness"] = {name: getattr(header, name) for name in facts}
 
 
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
     if _ENGINE in session.config.stash and (made := session.config.stash[_ENGINE]).started:
         stopped = exitstatus not in (0, 1) or session.shouldfail or session.shouldstop
-        if not stopped and made.session.finish() == 2 and not exitstatus:
+        if not stopped and made.job.finish() == 2 and not exitstatus:
             session.exitstatus = 2  # nothing was judged
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if _ENGINE in config.stash and (made := config.stash[_ENGINE]).started:
-        header, session = made.session.writer.header, made.session
-        lines = [f"{header['vendor']}, {header['evidence']}: {header['device']}", *header["notes"]]
-        lines += [f"timing: {header['timing_method']}"] if "timing_method" in header else []
-        mended = session.policy.now_passing(session.writer.records)
-        lines += [f"this known failure now passes: {entry}" for entry in mended]
+        job = made.job
+        header, records = job.journal.run.header, job.journal.records
+        lines = [f"{header.vendor}, {header.evidence}: {header.device}", *header.notes]
+        lines += [f"timing: {header.timing_method}"] if header.timing_method else []
+        lines += [
+            f"this known failure now passes: {e}" for e in job.plan.policy.now_passing(records)
+        ]
+        lines += made.unjudged()
         terminalreporter.section("harness")
-        terminalreporter.write_line("\n".join([*lines, f"run: {session.writer.run.folder}"]))
+        terminalreporter.write_line("\n".join([*lines, f"run: {job.journal.run.folder}"]))

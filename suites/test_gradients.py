@@ -4,4 +4,4 @@ from .engine import Engine, Trial
 
 
 def test_gradient(engine: Engine, gradient_case: Trial) -> None:
-    engine.require_pass(gradient_case, engine.judge_gradient(gradient_case))
+    engine.require_pass(gradient_case, engine.judge(gradient_case))

@@ -5,6 +5,7 @@ import datetime
 
 from harness.model.case import Case
 from harness.model.faults import Outcome, failed
+from harness.model.header import Version
 from harness.model.record import Record
 from harness.store import RunWriter, new_run
 
@@ -22,7 +23,7 @@ def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong=""
     shrunk = header.pop("shrunk", False)
     figures = {name: header.pop(name) for name in ("aten", "spread") if name in header}
     started = datetime.datetime(2026, 1, 1) + datetime.timedelta(day)
-    own = {"commit": f"commit{day}", "source_hash": header.pop("source", f"hash{day}")}
+    own = Version(commit=f"commit{day}", source_hash=header.pop("source", f"hash{day}"))
     facts = {"command": "nightly", "device": "mock", "evidence": "measured", "torch": "2.11"}
     facts |= {"started": started.isoformat(), "implementations": {impl: own}, **header}
     with contextlib.closing(RunWriter(new_run(store, "cuda", **facts))) as writer:

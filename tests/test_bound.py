@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from harness.cases.layouts import lay_out
-from harness.config import Settings
 from harness.model.case import LAYOUTS, Case
-from harness.oracles.bound import allowance, error_ratios
+from harness.model.settings import Settings
+from harness.oracles.bound import Expected, allowance, error_ratios
 from harness.oracles.draws import judge_draws
 from harness.runner import selection
 from harness.specs import load_specs
@@ -52,7 +52,7 @@ def test_right_passes_and_wrong_fails(op, dtype, x, right, wrong):
     if expected.exact is not None:
         allowed = torch.where(expected.exact, expected.slack, allowed)
     worst = [
-        error_ratios(torch.tensor(got, dtype=dtype), expected.values, allowed).max()
+        error_ratios(torch.tensor(got, dtype=dtype), Expected(expected.values, allowed)).max()
         for got in (right, wrong)
     ]
     assert worst[0] <= 1 < worst[1]
@@ -76,7 +76,7 @@ def test_a_layout_keeps_the_values(layout):
 
 def test_generated_cases_are_seeded_varied_and_survive_json():
     spec = load_specs()["logsumexp"]
-    drawn = [selection.generated_cases(Settings(seed=seed), spec) for seed in (0, 1, 2, 3, 4, 0)]
+    drawn = [selection.generated_cases(Settings(seed=seed), spec) for seed in (*range(10), 0)]
     assert drawn[0] == drawn[-1] != drawn[1]
     cases = list(dict.fromkeys(case for each in drawn for case in each))
     assert {len(case.shape) for case in cases} == set(range(6))

@@ -7,12 +7,13 @@ import shutil
 import pytest
 
 from conftest import ROOT
-from harness.implementations import source_hash
 from harness.model.case import Case
 from harness.model.faults import Outcome, failed
+from harness.model.header import Version
 from harness.model.record import Record
 from harness.results.sides import side_named
-from harness.store import REFERENCE_RUNS, RunWriter, new_run, runs_in
+from harness.specs import ROW_SPECS
+from harness.store import REFERENCE_RUNS, Run, RunWriter, new_run
 from reports.comparison import compare
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
@@ -24,7 +25,7 @@ def store_run(project, vendor, outcomes, impl="ops", evidence="measured", time_u
     header = {
         "evidence": evidence,
         "device": "mock",
-        "implementations": {impl: {"source_hash": vendor}},
+        "implementations": {impl: Version(source_hash=vendor)},
     }
     writer = RunWriter(new_run(project.folder / "results", vendor, **header))
     for size, outcome in outcomes.items():
@@ -156,12 +157,12 @@ def test_a_damaged_or_newer_run_hides_no_other(project):
     )
     with (cut.folder / "records.jsonl").open("a") as file:
         file.write('{"measure": "acc')
-    (newer.folder / "run.json").write_text(json.dumps({**newer.header, "format": 2}))
+    (newer.folder / "run.json").write_text(json.dumps({**newer.header.to_json(), "format": 99}))
     answer = project.json("report")
     assert answer["vendors"] == ["ascend", "cuda"]
     assert len(answer["warnings"]) == 2
     assert (
-        "format 2" in project.json("compare", "--baseline", good.id, "--target", newer.id)["error"]
+        "format 99" in project.json("compare", "--baseline", good.id, "--target", newer.id)["error"]
     )
 
 
@@ -190,14 +191,16 @@ def test_reference_runs_stand_in_until_a_run_is_copied_in(project):
     assert answer["shared_cases"] > 1000
 
 
-@pytest.mark.parametrize("run", runs_in(REFERENCE_RUNS, []), ids=lambda run: run.folder.name)
-def test_a_reference_run_is_of_these_kernels(run):
-    assert run.complete
-    assert "Infinity" not in (run.folder / "records.jsonl").read_text()
-    if run.header["implementations"]["ops"]["source_hash"] != source_hash(ROOT / "ops"):
-        if run.header["evidence"] == "measured":
-            pytest.skip("the kernels have changed: run `make reference-runs` on an NVIDIA card")
-        pytest.fail("the kernels have changed: run `make reference-runs`")
+@pytest.mark.parametrize("folder", sorted(REFERENCE_RUNS.iterdir()), ids=lambda path: path.name)
+def test_a_reference_run_opens_whole(folder):
+    run, warnings = Run.open(folder), []
+    assert {record["op"] for record in run.records(warnings)} == set(ROW_SPECS)
+    assert (run.complete, warnings) == (True, [])
+
+
+def test_a_stale_reference_run_says_so(project, monkeypatch):
+    monkeypatch.setattr("harness.results.sides.source_hash", lambda path: "other kernels")
+    assert "other kernels than" in project.run(*SIDES).stdout
 
 
 def test_lists_of_ops_and_dtypes_may_have_spaces(project):

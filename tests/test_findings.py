@@ -43,7 +43,7 @@ def test_failures_of_one_cause_are_one_finding_with_the_smallest_input(project):
         ("faulty_triton", "load_without_other", "log_softmax_backward", True),
     ],
 )
-def test_repro_fails_until_the_fault_is_mended(project, module, function, op, needs_harness):
+def test_repro_fails_until_the_fault_is_fixed(project, module, function, op, needs_harness):
     faulty_copy(project, module, function, op)
     fault = project.check("mine.py", "--profile", "quick", "--dtype", "float32")["faults"][0]
     script = Path(fault["repro"])
@@ -55,7 +55,7 @@ def test_repro_fails_until_the_fault_is_mended(project, module, function, op, ne
     standing = project.script(script)
     assert standing.returncode == 1
     assert "Traceback" not in standing.stderr or function == "asserts_on_dim"
-    (project.folder / "mine.py").write_text(f"from plain_torch import {op}  # mended\n")
+    (project.folder / "mine.py").write_text(f"from plain_torch import {op}  # fixed\n")
     assert project.script(script).returncode == 0
 
 
@@ -64,10 +64,10 @@ def test_a_repro_shows_a_small_error_in_all_its_digits(project):
         "def prod(x, *, dtype=None):\n    return x.prod(dtype=dtype) * (1 + 1e-9)\n"
     )
     (fault,) = project.check("mine.py", "--shape", "3", "--dtype", "float64")["faults"]
-    came, due = re.search(
-        r"came: \[(.*)]; due: \[(.*)]", project.script(fault["repro"]).stderr
+    actual, expected = re.search(
+        r"actual: \[(.*)]; expected: \[(.*)]", project.script(fault["repro"]).stderr
     ).groups()
-    assert float(came) / float(due) - 1 == pytest.approx(1e-9, rel=1e-3)
+    assert float(actual) / float(expected) - 1 == pytest.approx(1e-9, rel=1e-3)
 
 
 @pytest.mark.parametrize("chance", [0.1, 0.3, 0.5])

@@ -13,8 +13,8 @@ import torch
 from conftest import golden
 from harness import Op
 from harness.cases.values import make_values
-from harness.config import Settings
 from harness.model.case import FLOATS, INTEGERS
+from harness.model.settings import Settings
 from harness.runner import selection
 from harness.specs import load_specs
 
@@ -45,7 +45,7 @@ def groups_of(spec):
         "fixed": selection.fixed_cases(Settings(), spec),
         "timed": selection.latency_cases(Settings(), spec, True),
         "timed_with_no_card": selection.latency_cases(Settings(), spec, False),
-        "gradient": selection.gradient_cases(Settings(), spec),
+        "gradient": [c.replace(scenario="") for c in selection.gradient_cases(Settings(), spec)],
     }
 
 
@@ -63,7 +63,7 @@ def recipe_digest(recipe):
 
 def inputs_digest(spec, cases):
     small = [case for case in cases if math.prod(case.shape) <= 256]
-    return digest(bits(tensor) for case in small for tensor in spec.inputs(case, CPU))
+    return digest(bits(tensor) for case in small for tensor in spec.calls.inputs(case, CPU))
 
 
 @pytest.mark.parametrize("op", SPECS)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from harness import Op
-from harness.config import Settings
 from harness.judging.calls import Subject
-from harness.judging.gradients import judge_gradient
+from harness.judging.judge import judge
+from harness.model.settings import Settings
 from harness.runner.selection import gradient_cases
 from harness.specs import load_specs
 from harness.vendors.adapters import adapter_for
@@ -15,7 +15,7 @@ from harness.vendors.adapters import adapter_for
 def statuses(spec, function, dtypes=None):
     subject = Subject(spec, function, adapter_for("cpu"))
     cases = [c for c in gradient_cases(Settings(), spec) if not dtypes or c.dtype in dtypes]
-    return {judge_gradient(subject, case).status for case in cases}
+    return {judge(subject, case).status for case in cases}
 
 
 def in_float32(function):
@@ -84,4 +84,5 @@ def test_a_gradient_that_is_left_out_is_a_fault():
 
 def test_an_op_with_no_gradient_is_not_checked():
     op = Op("place", lambda x: x.argmax(-1))
-    assert statuses(op, op.aten) == {"not_checked"}
+    assert gradient_cases(Settings(), op) == []
+    assert statuses(USERS_OPS[1], lambda x: x.detach().sum(-1)) == {"not_checked"}

@@ -55,7 +55,7 @@ def test_a_timing_arrives_in_microseconds(tmp_path, content, encoding):
     assert (record.time_us, record.aten_time_us, record.speedup) == (4, 10, 2.5)
     assert (record.evidence, record.impl) == ("imported", "flag_gems")
     assert ("do_bench_npu" in record.method) == (content is not SUMMARY)
-    assert writer.header["source"]["file"] == "in.json"
+    assert writer.header.source["file"] == "in.json"
 
 
 def test_doubtful_figures_are_flagged_and_lose_their_speedup(tmp_path):

@@ -11,11 +11,12 @@ import psutil
 import pytest
 
 from conftest import HARNESS, KERNELS, records_of
-from harness.config import Settings
 from harness.judging.calls import Subject
 from harness.judging.judge import judge
 from harness.model.faults import Fault, Outcome
-from harness.session import Session
+from harness.model.settings import Settings
+from harness.runner.executor import Executor
+from harness.runner.plan import Plan
 from harness.specs import load_specs
 from harness.workers.worker import WorkerLostError
 
@@ -74,7 +75,7 @@ def test_no_worker_outlives_the_harness_and_records_stay(project, how):
         return
     with header.with_name("records.jsonl").open("a") as file:
         file.write('{"measure": "acc')
-    (project.folder / "mended").touch()
+    (project.folder / "fixed").touch()
     answer = project.json("resume")
     ids = [record["case_id"] for record in records_of(answer)]
     assert (answer["exit_status"], answer["complete"], answer["run"]) == (
@@ -92,8 +93,8 @@ class CrowdedCard:
     def __init__(self, lost, room):
         self.lost, self.room, self.busy = lost, room, []
 
-    def ask(self, method, *args, timeout_s):
-        self.busy.append(method)
+    def ask(self, request, timeout_s):
+        self.busy.append(request)
         time.sleep(0.05)
         crowded = len(self.busy) > self.room
         time.sleep(0.05)
@@ -123,9 +124,9 @@ class CrowdedCard:
 )
 def test_memory_that_other_workers_hold_is_nobodys_fault(project, kind, room, status):
     card = CrowdedCard(Fault(kind, "CUDA out of memory"), room)
-    with Session(Settings(vendor="cpu", jobs=1), "check") as session:
-        checker, case = session.checker("ops"), session.specs["prod"].case((4,))
-        session.on_card = True
+    with Executor(Plan(Settings(vendor="cpu", jobs=1))) as executor:
+        checker, case = executor.checker("ops"), load_specs()["prod"].case((4,))
+        checker.on_card = True
         with ThreadPoolExecutor(4) as threads:
             outcomes = threads.map(checker.judge, [card] * 8, [case] * 8)
             assert {outcome.status for outcome in outcomes} == {status}

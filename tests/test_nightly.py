@@ -6,8 +6,9 @@ import pytest
 from nights import store_night
 
 from conftest import records_of
+from harness.model.settings import Settings
 from harness.regression import reviews
-from harness.session import Session
+from harness.runner.executor import Executor
 
 CASE = "prod/float32/1/normal"
 
@@ -85,7 +86,7 @@ def test_a_shrunk_case_blames_no_later_commit(tmp_path):
 
 def test_a_fault_that_does_not_gate_is_still_in_the_headline(tmp_path):
     store_night(tmp_path, 0)
-    store_night(tmp_path, 1, wrong="0", settings={"fail_on": ["crash"]})
+    store_night(tmp_path, 1, wrong="0", settings=Settings(fail_on=("crash",)))
     (review,) = reviews.reviews_in(tmp_path, [])
     assert (review.failing, "1 newly failing" in review.headline()) == ([], True)
 
@@ -174,13 +175,13 @@ def checkout(project, name, pause, wrong_rows):
 
 @pytest.fixture
 def as_if_on_a_card(monkeypatch):
-    begin = Session.__init__
+    begin = Executor.__init__
 
-    def mocked(self, *args):
-        begin(self, *args)
+    def mocked(self, *args, **kwargs):
+        begin(self, *args, **kwargs)
         self.on_card, self.evidence = True, "measured"
 
-    monkeypatch.setattr(Session, "__init__", mocked)
+    monkeypatch.setattr(Executor, "__init__", mocked)
 
 
 def test_nightly_measures_a_suspect_again_and_exits_1(project, as_if_on_a_card):

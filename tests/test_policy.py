@@ -27,7 +27,7 @@ def test_a_silent_wrong_answer_is_a_fault_even_where_unsupported(project):
     assert "wrong_value" in kinds_of(project.check(FAULTY, *QUICK))
 
 
-def test_known_failures_do_not_gate_and_mended_ones_are_reported(project):
+def test_known_failures_do_not_gate_and_fixed_ones_are_reported(project):
     project.configure(
         "names.log_softmax = 'refuses_empty'\nknown-failures = [\n"
         "{op = 'log_softmax', kind = 'raised', dtype = 'fp32', reason = 'no empty input yet'},\n"
@@ -84,21 +84,21 @@ def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, value
 
     op = Op("layer_norm", lambda x: torch.layer_norm(x, x.shape[-1:]))
     outcome = judge(
-        Subject(op, layer_norm, adapter_for("cpu")), op.case(shape).replace(values=values)
+        Subject(op, layer_norm, adapter_for("cpu")), op.calls.case(shape).replace(values=values)
     )
-    assert values in op.recipes
+    assert values in op.calls.recipes
     assert (outcome.status == "pass") == right
 
 
 def test_a_serial_sum_is_right_in_a_users_op():
     op = Op("cumsum", lambda x: x.cumsum(-1))
     serial = Subject(op, lambda x: torch.from_numpy(x.numpy().cumsum(-1)), adapter_for("cpu"))
-    assert judge(serial, op.case((2, 70001)).replace(values="offset")).status == "pass"
+    assert judge(serial, op.calls.case((2, 70001)).replace(values="offset")).status == "pass"
 
 
 def test_an_op_that_sums_nothing_gets_no_slack_for_a_sum():
     op = Op("silu", torch.nn.functional.silu)
-    case = op.case((3, 66000)).replace(values="offset")
+    case = op.calls.case((3, 66000)).replace(values="offset")
     for factor, status in ((1, "pass"), (1.00005, "fault")):
         subject = Subject(op, lambda x, f=factor: x * x.sigmoid() * f, adapter_for("cpu"))
         assert judge(subject, case).status == status
@@ -110,7 +110,7 @@ def test_one_element_dropped_from_a_very_long_row_of_a_users_op_shows():
 
     op = Op("rms_norm", normalised)
     subject = Subject(op, lambda x: normalised(x, 2**20), adapter_for("cpu"))
-    cases = [case for case in op.fixed_cases() if case.shape == (1, 2**20 + 1)]
+    cases = [case for case in op.calls.fixed_cases() if case.shape == (1, 2**20 + 1)]
     assert "fault" in {judge(subject, case).status for case in cases}
 
 

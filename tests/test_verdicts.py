@@ -6,13 +6,14 @@ import sys
 import pytest
 
 from conftest import KERNELS, golden, kinds_of, needs_card
-from harness.config import Settings
 from harness.implementations import resolve
 from harness.judging.calls import Subject
 from harness.judging.judge import judge
 from harness.model.faults import NO_ROOM
+from harness.model.settings import Settings
 from harness.runner import selection
 from harness.runner.checker import ask_verdict
+from harness.service.requests import Judge
 from harness.specs import load_specs
 from harness.vendors.adapters import adapter_for
 from harness.workers.pool import Pool
@@ -40,7 +41,7 @@ def test_fault_in_pytorch_code_is_found(name):
 def outcomes(path, cases, vendor="cpu", emulate=False, timeout_s=30.0, **names):
     with Pool([Worker(Setup(tuple(resolve([str(path)])), vendor, emulate, names=names))]) as pool:
         for case in cases:
-            yield pool.submit(ask_verdict, path.stem, case, 1.0, timeout_s).result()
+            yield pool.submit(ask_verdict, Judge(path.stem, case), timeout_s).result()
 
 
 @pytest.mark.parametrize("name", golden("triton_verdicts"))
@@ -49,7 +50,7 @@ def test_fault_in_a_triton_kernel_is_found(name):
     op = case_id.split("/")[0]
     where = (KERNELS / "faulty_triton.py", [fixed_cases(op)[case_id]], vendor, vendor != "cpu")
     (outcome,) = outcomes(*where, **{op: function})
-    assert words in outcome.fault(kind).came
+    assert words in outcome.fault(kind).actual
 
 
 @needs_card

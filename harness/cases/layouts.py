@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ..model.case import WINDOWS, Case, overlaps, strides_in
+from ..model.case import ORDER, WINDOWS, overlaps, strides_in
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def place(shape: Sequence[int], layout: str) -> Placement:
     if layout == WINDOWS:
         return Placement(tuple(shape), (1,) * rank)
     order = list(range(rank))
-    if layout == "transposed":
+    if layout.startswith(ORDER):
+        order = [int(dim) for dim in layout.removeprefix(ORDER).split(":")]
+    elif layout == "transposed":
         order.reverse()
     elif layout == "permuted" and rank > 1:
         order.append(order.pop(1 if rank > 2 else 0))
@@ -61,14 +64,19 @@ def place(shape: Sequence[int], layout: str) -> Placement:
     return Placement(tuple(shape), tuple(strides), int(layout == "offset"))
 
 
+def blank(shape: Sequence[int], layout: str, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    where = place(shape, layout)
+    storage = torch.zeros(where.span, dtype=dtype, device=device)
+    return storage.as_strided(where.shape, where.strides, where.offset).detach()
+
+
 def lay_out(values: torch.Tensor, layout: str) -> torch.Tensor:
     """A copy of `values` in `layout`."""
-    where = place(values.shape, layout)
-    tensor = values.new_zeros(where.span).as_strided(where.shape, where.strides, where.offset)
+    if layout == "contiguous":
+        return values.clone(memory_format=torch.contiguous_format)
+    where, tensor = (
+        place(values.shape, layout),
+        blank(values.shape, layout, values.dtype, values.device),
+    )
     where.unique(tensor).copy_(where.unique(values))
     return tensor
-
-
-def span_of(case: Case) -> int:
-    """The elements, or the storage if that is more, of the case's largest tensor."""
-    return max([case.numel, *(place(case.shape, layout).span for layout in case.layouts)])

@@ -117,6 +117,16 @@ def _odd(cells: Cells) -> torch.Tensor:
     return (cells.bits() << 31 ^ cells.bits(1) | 1) * cells.signs().long()
 
 
+def _halves(cells: Cells) -> torch.Tensor:
+    """The planted cell makes the scale of an int8 quantiser 1."""
+    return (cells.bits() % 41 - 20).masked_fill(cells.planted(), 254) * 0.5
+
+
+def _first_tiles(cells: Cells) -> int:
+    """The largest power of two that leaves something of the row."""
+    return 2 ** (cells.length - 1).bit_length() // 2
+
+
 def _far(cells: Cells) -> float:
     return 3e4 if cells.dtype == torch.float16 else 1e17 if cells.dtype == torch.float64 else 1e8
 
@@ -162,6 +172,15 @@ RECIPES: dict[str, Callable[[Cells], torch.Tensor]] = {
     "truthy": lambda c: torch.where(c.bits() % 2 == 0, 0.5, 256.0),
     "past_half": lambda c: c.bits() % 8 + 2048,  # integers that half precision rounds
     "integers": lambda c: c.bits() % (2 if c.dtype == torch.bool else 100),
+    "ties": lambda c: (c.bits() % 5 - 2) * 0.75,
+    "zero_rows": lambda c: c.normal().masked_fill(c.every_other_row, 0.0),
+    "tiny": lambda c: c.normal() * torch.where(c.every_other_row, 2.0**-20, 2.0**-10),
+    "halves": _halves,
+    "thousands": lambda c: c.normal() * 2048,
+    "whole": lambda c: (c.bits() % 3 - 1).masked_fill(c.planted(), 2),  # sums are exact
+    "constant": lambda c: torch.full_like(c.index, 0.7, dtype=c.wide),
+    "masked_start": lambda c: c.normal().masked_fill(c.col < _first_tiles(c), -_INF),
+    "unit": lambda c: c.normal() * 0.16 + 0.5,
 }
 
 

@@ -9,7 +9,9 @@ from ..errors import HarnessError
 from ..implementations import Implementation
 from ..model.case import Case
 from ..model.faults import FAULT, PASS, Outcome
+from ..oracles.oracle import Tolerance
 from ..runner.checker import ask_verdict
+from ..service.requests import Judge
 from ..workers.pool import Pool
 from ..workers.setup import Setup
 from ..workers.worker import Worker
@@ -31,16 +33,19 @@ def replay(
     timeout_s: float = 30.0,
     tries: int = 1,
     tries_s: float = 0.0,
+    precision: Sequence[str] = (),
 ) -> int:
-    """The exit status: 1 while the fault stands, 0 once it is mended, 2 if that cannot be told."""
+    """The exit status: 1 while the fault stands, 0 once it is fixed, 2 if that cannot be told."""
     implementation, names = Implementation(name, path, module), {case["op"]: function}
     setup = Setup((implementation,), vendor, emulate, spec_files=spec_files, names=names)
     try:
         with Pool([Worker(setup)]) as pool:
 
             def judge(each: dict[str, Any]) -> Outcome:
-                request = (name, Case.from_json(each), bound_scale, timeout_s)
-                return pool.submit(ask_verdict, *request).result()
+                request = Judge(
+                    name, Case.from_json(each), Tolerance(bound_scale, tuple(precision))
+                )
+                return pool.submit(ask_verdict, request, timeout_s).result()
 
             for earlier in after:
                 judge(earlier)
@@ -55,5 +60,5 @@ def replay(
         print(f"cannot tell: {outcome.reason}", file=sys.stderr)
         return 2
     standing = outcome.showing(kind)
-    print("\n".join(f"the fault stands: {f.kind}: {f}" for f in standing) or "mended")
+    print("\n".join(f"the fault stands: {f.kind}: {f}" for f in standing) or "fixed")
     return 1 if standing else 0

@@ -7,6 +7,7 @@ import io
 import json
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ import typer
 from typer import Argument, Option
 
 from ..errors import HarnessError
+from ..flags import FLAGS, option_name
 
 app = typer.Typer(
     help="Is a Triton kernel right, how fast is it, and did either change?\n\n"
@@ -24,38 +26,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+
+def _option(setting: str) -> Any:
+    flag = FLAGS[setting]
+    kind = {list: list[str] | None, bool: bool}.get(flag.kind) or flag.kind | None
+    return Annotated[kind, Option(option_name(setting), help=flag.text, metavar=flag.metavar)]
+
+
 Many = list[str] | None
-Impl = Annotated[
-    Many, Option(help="A .py file, folder, module or torch.compile; repeatable.  [default: ops]")
-]
-Op = Annotated[Many, Option(help="Only this op; repeatable.  [default: all]")]
-Dtype = Annotated[Many, Option(help="Only this dtype; repeatable.  [default: all]")]
-Spec = Annotated[Many, Option(help="A .py file that defines ops of your own; repeatable.")]
-FailOn = Annotated[
-    Many, Option(help="Classes that fail the run: value, memory, crash, contract.  [default: all]")
-]
-Vendor = Annotated[
-    str | None, Option(help="cuda, rocm, ascend, metax or cpu.  [default: detected]")
-]
-Emulate = Annotated[bool, Option("--emulate", help="Use the interpreter under --vendor's limits.")]
-Store = Annotated[str | None, Option(help="The folder of stored runs.  [default: results]")]
-Cases = Annotated[str | None, Option(help="A CSV or YAML file of cases, or a run to replay.")]
-Shape = Annotated[Many, Option(help="Only this shape, as in 4096x50257; repeatable.")]
-Dim = Annotated[str | None, Option(help="The dim of --shape.  [default: -1]")]
-Against = Annotated[
-    str | None, Option(help="A base version: fail only on what --impl made wrong or slower.")
-]
-RequireHistory = Annotated[
-    bool, Option("--require-history", help="Refuse to run if there is no earlier night.")
-]
-Devices = Annotated[str | None, Option(help="The cards to share the run: all, or as in 0,1.")]
-Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Spread the run over this Ray cluster.")]
-Profile = Annotated[
-    str | None, Option(help="quick, default or long.  [default: default; for nightly, long]")
-]
-Seed = Annotated[int | None, Option(help="Seeds the generated cases.  [default: 0]")]
-Jobs = Annotated[int | None, Option(help="Worker processes.  [default: one a core, at most 16]")]
-Timeout = Annotated[float | None, Option(help="Seconds until a call is a hang.  [default: 30]")]
 Out = Annotated[Path | None, Option(help="Where to write.  [default: inside the store]")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
@@ -76,35 +54,32 @@ def _hand_over(command: str, /, as_json: bool, **flags: Any) -> None:
     raise typer.Exit(status)
 
 
-def _add_job(name: str, summary: str, *without: str) -> None:
-    def job(
-        impl: Impl = None,
-        op: Op = None,
-        dtype: Dtype = None,
-        spec: Spec = None,
-        vendor: Vendor = None,
-        emulate: Emulate = False,
-        store: Store = None,
-        cases: Cases = None,
-        shape: Shape = None,
-        dim: Dim = None,
-        against: Against = None,
-        require_history: RequireHistory = False,
-        profile: Profile = None,
-        seed: Seed = None,
-        fail_on: FailOn = None,
-        devices: Devices = None,
-        ray: Ray = None,
-        jobs: Jobs = None,
-        timeout: Timeout = None,
-        as_json: Json = False,
-    ) -> None:
-        _hand_over(f"jobs.{name}", **{k: v for k, v in locals().items() if k != "name"})
+def _takes(*settings: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command these flags, which it receives as `**flags`."""
 
-    signature = inspect.signature(job)
-    kept = [each for each in signature.parameters.values() if each.name not in without]
-    job.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
-    app.command(name, help=summary)(job)
+    def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        shared = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=False if FLAGS[name].kind is bool else None,
+                annotation=_option(name),
+            )
+            for name in settings
+        ]
+        command.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+        return command
+
+    return with_flags
+
+
+def _add_job(name: str, summary: str, *without: str) -> None:
+    @app.command(name, help=summary)
+    @_takes(*(setting for setting in FLAGS if setting not in without))
+    def job(as_json: Json = False, **flags: Any) -> None:
+        _hand_over(f"jobs.{name}", as_json, **flags)
 
 
 _add_job("run", "Check, time and report, in one go.", "require_history")
@@ -114,31 +89,39 @@ _add_job("nightly", "Run the long profile, and judge it against earlier nights."
 
 
 @app.command()
+@_takes("impl", "op", "spec", "vendor", "emulate")
+def ops(as_json: Json = False, **flags: Any) -> None:
+    """List the ops that can be judged, with what was inferred of each --spec."""
+    _hand_over("ops.ops", as_json, **flags)
+
+
+@app.command()
+@_takes("store", "jobs")
 def resume(
     run: Annotated[
         str | None, Argument(help="A run id or folder.  [default: the newest unfinished run]")
     ] = None,
-    store: Store = None,
-    jobs: Jobs = None,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Go on with a run that was cut short."""
-    _hand_over("jobs.resume", **locals())
+    _hand_over("jobs.resume", as_json, run=run, **flags)
 
 
 @app.command()
+@_takes("op", "dtype", "store")
 def accept(
     reason: Annotated[str, Option(help="Why; it is stored with the run.")] = "",
     impl: Annotated[str | None, Option(help="Only this implementation, by its name.")] = None,
     vendor: Annotated[str | None, Option(help="Only this vendor.  [default: all]")] = None,
-    op: Op = None,
-    dtype: Dtype = None,
     case: Annotated[Many, Option(help="Only the case of this id; repeatable.")] = None,
-    store: Store = None,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Make last night's slower times and grown errors the baseline."""
-    _hand_over("reporting.accept", **locals())
+    _hand_over(
+        "reporting.accept", as_json, reason=reason, impl=impl, vendor=vendor, case=case, **flags
+    )
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -164,12 +147,14 @@ def bundle(
 
 
 @app.command()
-def report(store: Store = None, out: Out = None, as_json: Json = False) -> None:
+@_takes("store")
+def report(out: Out = None, as_json: Json = False, **flags: Any) -> None:
     """Write CSV, plots and a page for each vendor in the store."""
-    _hand_over("reporting.report", as_json, store=store, out=out)
+    _hand_over("reporting.report", as_json, out=out, **flags)
 
 
 @app.command()
+@_takes("op", "dtype", "store")
 def compare(
     baseline: Annotated[str, Option(help="A vendor, a run id or a run folder.")],
     target: Annotated[str, Option(help="Likewise.")],
@@ -178,81 +163,63 @@ def compare(
     ] = None,
     baseline_impl: Annotated[str | None, Option(help="The baseline's, if it differs.")] = None,
     target_impl: Annotated[str | None, Option(help="The target's, if it differs.")] = None,
-    op: Op = None,
-    dtype: Dtype = None,
-    store: Store = None,
     out: Out = None,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Line up two vendors or two runs, case by case."""
     sides = ((baseline, baseline_impl or impl), (target, target_impl or impl))
-    _hand_over("compare.compare", as_json, sides=sides, op=op, dtype=dtype, store=store, out=out)
+    _hand_over("compare.compare", as_json, sides=sides, out=out, **flags)
 
 
 @app.command("compile")
+@_takes("impl", "op", "dtype", "spec", "store", "cases", "shape", "dim", "profile", "seed", "jobs")
 def compile_(
     vendor: Annotated[str, Option(help="cuda, rocm or ascend; for metax, only its limits.")],
-    impl: Impl = None,
-    op: Op = None,
-    dtype: Dtype = None,
-    spec: Spec = None,
     arch: Annotated[
         Many, Option(help="Only this architecture.  [default: all the vendor's]")
     ] = None,
     setup: Annotated[
         bool, Option("--setup", help="Install the vendor's compiler, and stop.")
     ] = False,
-    store: Store = None,
-    cases: Cases = None,
-    shape: Shape = None,
-    dim: Dim = None,
-    profile: Profile = None,
-    seed: Seed = None,
-    jobs: Jobs = None,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Put an implementation's kernels through a vendor's compiler, with no card."""
-    _hand_over("jobs.compile_", **locals())
+    _hand_over("jobs.compile_", as_json, vendor=vendor, arch=arch, setup=setup, **flags)
 
 
 @app.command()
-def tune(
-    op: Op = None,
-    dtype: Dtype = None,
-    vendor: Vendor = None,
-    cases: Cases = None,
-    shape: Shape = None,
-    dim: Dim = None,
-    jobs: Jobs = None,
-    as_json: Json = False,
-) -> None:
+@_takes("op", "dtype", "vendor", "cases", "shape", "dim", "jobs")
+def tune(as_json: Json = False, **flags: Any) -> None:
     """Try launch plans for ops on this card, and save the best where ops finds them."""
-    _hand_over("tune.tune", **locals())
+    _hand_over("tune.tune", as_json, **flags)
 
 
 @app.command("import")
+@_takes("store")
 def import_(
     file: Annotated[Path, Argument(help="A FlagGems result file or log.")],
     vendor: Annotated[str | None, Option(help="Needed if the file names none.")] = None,
     impl: Annotated[str, Option(help="The name to store the results under.")] = "flag_gems",
-    store: Store = None,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Bring another tool's results into the store."""
-    _hand_over("reporting.import_", as_json, file=file, vendor=vendor, impl=impl, store=store)
+    _hand_over("reporting.import_", as_json, file=file, vendor=vendor, impl=impl, **flags)
 
 
 @app.command()
+@_takes("vendor", "store")
 def doctor(
-    vendor: Vendor = None,
     out: Annotated[
         Path | None, Option(help="The file to write.  [default: doctor.json in the store]")
     ] = None,
-    store: Store = None,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
-    """Say what this machine can do, and how to mend what it cannot."""
-    _hand_over("doctor.doctor", as_json, vendor=vendor, out=out, store=store)
+    """Say what this machine can do, and how to fix what it cannot."""
+    _hand_over("doctor.doctor", as_json, out=out, **flags)
 
 
 def main() -> None:

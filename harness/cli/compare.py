@@ -27,9 +27,7 @@ def _review(baseline: Side, target: Side) -> Review | None:
     """The nightly's verdicts, if both sides are of one device."""
     sides = (baseline, target)
     runs = [[Run.open(source.folder) for source in side.sources] for side in sides]
-    kinds = {
-        (r.vendor, r.header.get("device"), r.header.get("evidence")) for own in runs for r in own
-    }
+    kinds = {(r.vendor, r.header.device, r.header.evidence) for own in runs for r in own}
     if len(kinds) > 1 or kinds.pop()[2] not in ("measured", "emulated"):
         return None
     if baseline.table.empty or target.table.empty:

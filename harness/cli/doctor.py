@@ -43,6 +43,7 @@ Check = tuple[str, bool, str]
 def _checks(vendor: str) -> Iterator[Check]:
     try:
         from ..service import probes
+        from ..service.requests import Environment, Probe
         from ..vendors import adapters
         from ..workers.pool import Pool
         from ..workers.setup import Setup
@@ -59,14 +60,14 @@ def _checks(vendor: str) -> Iterator[Check]:
     yield "device", True, vendor + ", whose adapter has never met its card before" * untried
     with Pool([Worker(Setup(tuple(implementations.resolve(["ops"])), vendor))]) as pool:
         try:
-            environment = pool.ask("environment")
+            environment = pool.ask(Environment())
         except HarnessError as error:
             yield "triton", False, str(error)
             return
         yield "triton", True, ", ".join(f"{name} {value}" for name, value in environment.items())
         for name in probes.PROBES:
             try:
-                yield name, True, pool.submit(lambda w, n: w.ask("probe", n), name).result()
+                yield name, True, pool.submit(lambda w, n: w.ask(Probe(n)), name).result()
             except WorkerLostError as lost:
                 yield name, False, str(lost)
 

@@ -117,7 +117,7 @@ def import_(as_json: bool, file: Path, vendor: str | None, impl: str, store: str
         print_json({**facts, "records": len(writer.records), "flagged": flagged, "exit_status": 0})
         return 0
     say(f"imported {len(writer.records)} results of {impl} on {run.vendor}")
-    say("\n".join(run.header["notes"]))
+    say("\n".join(run.header.notes))
     for entry in flagged:
         say(f"flagged {', '.join(entry['flags'])}: {entry['case_id']}", "yellow")
     say(f"run: {run.folder}")

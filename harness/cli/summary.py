@@ -7,16 +7,43 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..model.faults import ERROR, FAULT, KNOWN, NOT_CHECKED, NOT_PROVIDED, PASS, UNSUPPORTED
+import msgspec
+
+from ..model.case import GRADIENT
+from ..model.faults import (
+    BOTH_RAISE,
+    EMPTY,
+    ERROR,
+    FAULT,
+    JUDGED,
+    KNOWN,
+    NO_BACKWARD,
+    NO_WORSE,
+    NOT_CHECKED,
+    NOT_PROVIDED,
+    PASS,
+    UNSUPPORTED,
+)
+from ..model.header import Finding
 from ..model.record import ACCURACY, COMPILE, EMULATED, LATENCY, NUMBERS, Record
+from ..runner.verdict import nothing_compared
+from ..store import Run
 from .terminal import say, show_table
 
 if TYPE_CHECKING:
-    from ..session import Session
+    from ..runner.job import Job
 
-_COUNTED = (PASS, FAULT, KNOWN, UNSUPPORTED, NOT_CHECKED)
-_LABELS = {"case_id": "case", "kernel": "kernel", "architecture": "arch", "came": "came"}
+_COUNTED = (PASS, FAULT, KNOWN, BOTH_RAISE, EMPTY, UNSUPPORTED, NOT_CHECKED)
+_LABELS = {"case_id": "case", "kernel": "kernel", "architecture": "arch", "came": "actual"}
+_PARTS = {
+    "call": "call",
+    "came": "actual",
+    "due": "expected",
+    "suggests": "suggests",
+    "repro": "repro",
+}
 _TIMINGS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
+_ARITHMETIC = ("tflops", "share_of_roofline")
 _WORST = (
     "error_ratio",
     "aten_error_ratio",
@@ -31,16 +58,28 @@ def _present(records: Iterable[Record], name: str) -> list[float]:
     return [value for record in records if (value := getattr(record, name)) is not None]
 
 
+def _counted_as(record: Record) -> str:
+    """A case that compared no value is counted apart from those that pass."""
+    apart = [flag for flag in (BOTH_RAISE, EMPTY) if flag in record.flags]
+    return apart[0] if apart and record.status == PASS else record.status
+
+
+def _is_gradient(record: Record) -> bool:
+    return (record.case or {}).get("scenario") == GRADIENT
+
+
 def _row(records: Sequence[Record]) -> dict[str, Any]:
-    counts = collections.Counter(record.status for record in records)
+    counts = collections.Counter(map(_counted_as, records))
     row: dict[str, Any] = {status: counts[status] for status in _COUNTED}
     right = [record for record in records if record.status == PASS]
     for name in _WORST:
         if values := _present(records, name):
             row[f"worst_{name}"] = max(values) if math.isfinite(max(values)) else "inf"
-    for name in ("speedup", "share_of_copy"):
+    for name in ("speedup", "share_of_copy", *_ARITHMETIC):
         if values := _present(right, name):
             row[name], row[f"worst_{name}"] = statistics.geometric_mean(values), min(values)
+    row["gradients"] = sum(record.compared_values for record in filter(_is_gradient, records))
+    row[NO_WORSE] = sum(NO_WORSE in record.flags for record in right)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
     return {**row, "provided": not counts[NOT_PROVIDED]}
 
@@ -52,16 +91,34 @@ def _workload(records: Sequence[Record]) -> list[dict[str, Any]]:
 
     from reports import tables, text
 
-    table = pd.DataFrame(map(vars, counted)).astype(dict.fromkeys(NUMBERS, float))
+    table = pd.DataFrame(map(msgspec.structs.asdict, counted)).astype(dict.fromkeys(NUMBERS, float))
     return [
         {**r, "summary": text.workload_line(r)} for r in tables.workload(table).to_dict("records")
     ]
 
 
-def describe(session: "Session") -> dict[str, Any]:
-    run, records = session.writer.run, session.writer.records
+def described(finding: Finding, run: Run) -> dict[str, Any]:
+    return {**msgspec.to_builtins(finding), "repro": str(run.folder / finding.repro)}
+
+
+def _gradients_not_checked(records: Sequence[Record]) -> list[dict[str, str]]:
+    """The ops whose reference has a gradient, and whose implementation showed none."""
+    gradients = list(filter(_is_gradient, records))
+    judged = {(r.impl, r.op) for r in gradients if r.status in JUDGED and r.error_ratio is not None}
+    reasons = {
+        (r.impl, r.op): r.reason for r in gradients[::-1] if r.reason.startswith(NO_BACKWARD)
+    }
+    return [
+        {"impl": impl, "op": op, "reason": reason.removeprefix(f"{NO_BACKWARD}: ")}
+        for (impl, op), reason in sorted(reasons.items())
+        if (impl, op) not in judged
+    ]
+
+
+def describe(job: "Job") -> dict[str, Any]:
+    run, records = job.journal.run, job.journal.records
     groups = collections.defaultdict(list)
-    for record in sorted(records, key=lambda r: (r.impl, list(session.specs).index(r.op))):
+    for record in sorted(records, key=lambda r: (r.impl, list(job.plan.specs).index(r.op))):
         groups[record.measure, record.impl, record.op, record.architecture].append(record)
     answer: dict[str, Any] = {
         **{
@@ -70,12 +127,15 @@ def describe(session: "Session") -> dict[str, Any]:
             "vendor": run.vendor,
             "complete": run.complete,
         },
-        **{name: run.header.get(name) for name in ("device", "evidence", "timing_method", "notes")},
+        **{
+            name: getattr(run.header, name)
+            for name in ("device", "evidence", "timing_method", "notes")
+        },
         **{measure: [] for measure in (ACCURACY, LATENCY, COMPILE)},
         "timings": [
-            {name: getattr(record, name) for name in _TIMINGS}
+            {name: getattr(record, name) for name in (*_TIMINGS, *_ARITHMETIC)}
             for record in records
-            if record.measure == LATENCY and record.time_us and session.settings.shape
+            if record.measure == LATENCY and record.time_us and job.plan.settings.shape
         ],
     }
     for (measure, impl, op, architecture), group in groups.items():
@@ -85,26 +145,35 @@ def describe(session: "Session") -> dict[str, Any]:
     def reasons(*statuses: str) -> dict[str, int]:
         return dict(collections.Counter(r.reason for r in records if r.status in statuses))
 
-    explained = {(found["impl"], found["op"], found["kind"]) for found in run.header["findings"]}
+    explained = {(found.impl, found.op, found.kind) for found in run.header.findings}
     others = [
         {"impl": r.impl, "op": r.op, "kind": f.kind, "case_id": r.case_id, "came": str(f)}
         | ({"kernel": r.kernel, "architecture": r.architecture} if r.kernel else {})
         for r in records
         for f in r.faults
         if r.status == FAULT and r.measure != ACCURACY and (r.impl, r.op, f.kind) not in explained
-        if r.impl in session.subjects and not f.known
+        if r.impl in job.plan.subjects and not f.known
     ]
     return {
         **answer,
-        "faults": [{**f, "repro": str(run.folder / f["repro"])} for f in run.header["findings"]],
+        "faults": [described(finding, run) for finding in run.header.findings],
+        "nothing_compared": nothing_compared(records, job.plan.specs),
+        "gradients_not_checked": _gradients_not_checked(records),
         "other_faults": others,
         "workload": _workload(records),
-        "flags": dict(collections.Counter(flag for record in records for flag in record.flags)),
+        "flags": dict(
+            collections.Counter(
+                flag
+                for record in records
+                for flag in record.flags
+                if flag not in (BOTH_RAISE, EMPTY, NO_WORSE)
+            )
+        ),
         "not_checked": reasons(NOT_CHECKED),
         "unsupported": reasons(UNSUPPORTED),
         "known_failures": reasons(KNOWN),
         "errors": reasons(ERROR),
-        "now_passing": [str(entry) for entry in session.policy.now_passing(records)],
+        "now_passing": [str(entry) for entry in job.plan.policy.now_passing(records)],
     }
 
 
@@ -118,6 +187,8 @@ _FIGURES = {
         "worst_speedup": ("worst", "{:.2f}x"),
         "share_of_copy": ("share of copy", "{:.0%}"),
         "worst_share_of_copy": ("worst", "{:.0%}"),
+        "tflops": ("TFLOP/s", "{:.3g}"),
+        "share_of_roofline": ("share of roofline", "{:.0%}"),
     },
     COMPILE: {
         "worst_registers": ("most registers", "{}"),
@@ -149,6 +220,11 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
     if absent := [row["op"] for row in rows if not row["provided"]]:
         say(f"not provided: {', '.join(absent)}")
     for row in rows if measure == ACCURACY else ():
+        if row[NO_WORSE]:
+            say(
+                f"{row['op']}: in {row[NO_WORSE]} case(s) the reference is itself outside the "
+                "bound in its own dtype, and the implementation passes as it is no worse"
+            )
         if row["dispatches"]:
             say(f"{row['op']} computes with aten: {', '.join(row['dispatches'])}")
 
@@ -156,8 +232,10 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
 def finding_lines(found: dict[str, Any]) -> list[str]:
     cases = f"{found['cases']} case{'s' * (found['cases'] > 1)}"
     title = f"{found['op']}: {found['kind']} ({found['class']}), {cases} of {found['impl']}"
-    parts = ("call", "came", "due", "suggests", "repro")
-    return [f"{title}: {found['meaning']}", *(f"  {p:<9}{found[p]}" for p in parts if found[p])]
+    return [
+        f"{title}: {found['meaning']}",
+        *(f"  {label:<9}{found[key]}" for key, label in _PARTS.items() if found[key]),
+    ]
 
 
 def show(answer: dict[str, Any]) -> None:
@@ -184,13 +262,19 @@ def show(answer: dict[str, Any]) -> None:
     if answer["timings"]:
         from reports.text import cell_text, title_of
 
-        cells = [[cell_text(n, row[n] or math.nan) for n in _TIMINGS] for row in answer["timings"]]
-        show_table(list(map(title_of, _TIMINGS)), cells, 2)
+        names = [*_TIMINGS, *(n for n in _ARITHMETIC if any(row[n] for row in answer["timings"]))]
+        cells = [[cell_text(n, row[n] or math.nan) for n in names] for row in answer["timings"]]
+        show_table(list(map(title_of, names)), cells, 2)
     if answer["timing_method"]:
         caveat = "; it says nothing of a card" if answer["evidence"] == EMULATED else ""
         say(f"timing: {answer['timing_method']}{caveat}")
     for name in ("flags", "not_checked", "unsupported", "known_failures", "errors"):
-        for reason, count in list(answer[name].items())[:8]:
+        reasons = [
+            each
+            for each in answer[name].items()
+            if not each[0].startswith(NO_BACKWARD) or not answer["gradients_not_checked"]
+        ]
+        for reason, count in sorted(reasons, key=lambda each: -each[1])[:8]:
             say(f"{name.replace('_', ' ')}: {count} x {reason}")
     for row in answer["workload"]:
         say(row["summary"], "bold")
@@ -198,12 +282,19 @@ def show(answer: dict[str, Any]) -> None:
         say(line, "yellow")
     for entry in answer["now_passing"]:
         say(f"this known failure now passes: {entry}", "yellow")
-    count = len(answer["faults"]) + len(answer["other_faults"])
-    if answer["exit_status"] == 2:
+    for entry in answer["gradients_not_checked"]:
+        say(f"{entry['op']} of {entry['impl']}: {NO_BACKWARD}: {entry['reason']}", "yellow")
+    for entry in answer["nothing_compared"]:
         say(
-            "The harness failed on some cases." if answer["errors"] else "Nothing was judged.",
+            f"{entry['op']} of {entry['impl']}: no value was compared: {entry['reason']}",
             "bold red",
         )
+    count = len(answer["faults"]) + len(answer["other_faults"])
+    if answer["exit_status"] == 2:
+        unjudged = (
+            "Not every op was judged." if answer["nothing_compared"] else "Nothing was judged."
+        )
+        say("The harness failed on some cases." if answer["errors"] else unjudged, "bold red")
     elif count:
         gate = "" if answer["exit_status"] else ", none of a class in --fail-on"
         say(f"{count} fault{'s' * (count > 1)}{gate}.", "bold red")

@@ -12,14 +12,13 @@ from triton.runtime import JITFunction
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import mangle_type
 
-from ..cases.layouts import place
 from ..interpreter import fake_device
 from ..interpreter.launches import grid_of
 from ..interpreter.stand_in import CompiledKernel
 from ..judging.calls import Subject, attempt
-from ..judging.contract import contract_of
 from ..model.case import Case
 from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome
+from ..specs.problem import META
 from ..vendors import limits
 from ..vendors.facts import Vendor
 from .launch import Launch
@@ -89,21 +88,16 @@ class _Metadata(TorchDispatchMode):
 
 def record(subject: Subject, case: Case) -> tuple[list[tuple[Launch, str]], Outcome | None]:
     """The case's launches, and the outcome if the call did not get to its end."""
-    spec = subject.spec
-    if contract_of(spec, case).raises:
+    problem = subject.problem(case)
+    if problem.contract.raises:
         return [], None
-    shapes = spec.input_shapes(case)
-    tensors = []
-    for index, shape in enumerate(shapes):
-        where = place(shape, case.layout(index))
-        storage = torch.empty(where.span, dtype=getattr(torch, case.dtype), device="meta")
-        tensors.append(storage.as_strided(where.shape, where.strides, where.offset))
-    args, kwargs = spec.call_args(case, tensors)
+    generator = torch.Generator() if problem.call.takes_generator else None
+    call = problem.bind(subject.function, problem.tensors(META), generator)
     _recorded.clear()
     try:
         with attempt(subject), _Metadata():
-            subject.function(*args, **kwargs)
+            call()
     except CaseEndedError as ended:
-        reason = ended.outcome.reason or f"the call raised {ended.outcome.faults[0].came}"
+        reason = ended.outcome.reason or f"the call raised {ended.outcome.faults[0].actual}"
         return list(_recorded), Outcome(NOT_CHECKED, reason=reason)
     return list(_recorded), None

@@ -9,12 +9,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..config import Settings
 from ..errors import HarnessError
-from ..model.faults import Fault
+from ..model.settings import Settings
 from ..vendors.facts import VENDORS, vendor_named
 from ..workers.setup import Setup
-from ..workers.worker import NodeLostError, Worker, WorkerLostError
+from ..workers.worker import OWN_WORK_S, NodeLostError, Worker, WorkerLostError
 from . import shipping
 
 try:
@@ -72,13 +71,13 @@ class RemoteWorker(Worker):
             self.lost = not self._closed
             raise (HarnessError if self._closed else NodeLostError)("a node is gone") from error
         if status == "lost":
-            raise WorkerLostError(Fault(*payload[0]), payload[1])
+            raise WorkerLostError(*payload)
         if status == "refused":
             raise HarnessError(payload)
         return payload
 
-    def ask(self, method: str, *args: Any, timeout_s: float = 600.0) -> Any:
-        return self.call("ask", self._setup, method, args, timeout_s)
+    def ask(self, request: Any, timeout_s: float = OWN_WORK_S, imports_too: bool = False) -> Any:
+        return self.call("ask", self._setup, request, timeout_s, imports_too)
 
     def restart(self) -> None:
         self.call("restart")

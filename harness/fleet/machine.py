@@ -7,8 +7,8 @@ from typing import Protocol
 
 import psutil
 
-from ..config import Settings
 from ..errors import HarnessError
+from ..model.settings import Settings
 from ..vendors import adapters
 from ..vendors.facts import Vendor, vendor_named
 from ..workers.setup import Setup

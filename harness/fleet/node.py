@@ -1,6 +1,5 @@
 """Inside a Ray actor, once the shipped harness is on its path."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,9 @@ def _describe(actor: Any, has_card: bool) -> tuple[str, str]:
     return vendor, adapters.adapter_for(vendor).describe()["device"]
 
 
-def _ask(actor: Any, setup: Setup, method: str, args: tuple[Any, ...], timeout_s: float) -> Any:
+def _ask(actor: Any, setup: Setup, *asked: Any) -> Any:
     actor.worker = actor.worker or Worker(unpacked(setup, Path(actor.folder.name).resolve()))
-    return actor.worker.ask(method, *args, timeout_s=timeout_s)
+    return actor.worker.ask(*asked)
 
 
 _FUNCTIONS: dict[str, Any] = {
@@ -35,6 +34,6 @@ def answer(actor: Any, function: str, args: tuple[Any, ...]) -> tuple[str, Any]:
     try:
         return "result", _FUNCTIONS[function](actor, *args)
     except WorkerLostError as lost:
-        return "lost", (dataclasses.astuple(lost.fault), lost.in_users_code)
+        return "lost", (lost.fault, lost.in_users_code)
     except HarnessError as error:
         return "refused", str(error)

@@ -13,9 +13,14 @@ def patch(vendor: Vendor) -> None:
     launches.install(vendor)
 
 
-def install(vendor: Vendor) -> None:
-    """`patch`, and stand in for the card too. Call it before the implementation is imported."""
-    from . import fake_device
+def install(vendor: Vendor, everywhere: bool = True) -> None:
+    """`patch`, and stand in for the card too. Call it before the implementation is imported.
+
+    Unless `everywhere`, the caller enters `host.OnTheHost` round the implementation's code.
+    """
+    from . import fake_device, host
 
     patch(vendor)
     fake_device.install(vendor)
+    if everywhere:
+        host.OnTheHost().__enter__()

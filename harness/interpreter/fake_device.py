@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import triton
-from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 from ..vendors.facts import Vendor
@@ -38,18 +37,6 @@ class Driver:
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
         return lambda *args, **kwargs: [1.0] * 3
-
-
-class _OnTheHost(TorchFunctionMode):
-    """Sends `device="cuda"` to the CPU."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.Tensor.cuda:
-            return args[0]
-        if str(kwargs.get("device")).startswith(("cuda", "npu")):
-            kwargs = {**kwargs, "device": "cpu"}
-        return func(*args, **kwargs)
 
 
 class _NoGuard(contextlib.nullcontext):
@@ -99,4 +86,3 @@ def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) ->
         setattr(torch.cuda, guard, _NoGuard)
     for flag in {"is_cuda", f"is_{vendor.device_type}"} - {"is_cpu"}:
         setattr(torch.Tensor, flag, property(_for_users(lambda tensor: False, True)))
-    _OnTheHost().__enter__()

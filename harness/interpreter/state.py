@@ -22,6 +22,7 @@ class State:
     extremes: int = 0  # how many more times a source of random bits gives its end values
     programs_left: float = math.inf
     tiles_left: float = math.inf
+    effort: float = 0  # of the last call, as programs
     tiles: set[int] = field(default_factory=set)  # the first address of each, in this launch
     on_progress: Callable[[], None] = lambda: None
     warps: int = 4

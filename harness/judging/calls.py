@@ -1,27 +1,25 @@
-"""One call of an implementation, under guard; and what an exception from it means."""
+"""Running an implementation's code, and what an exception from it means."""
 
 import contextlib
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from ..interpreter.state import STATE, NeedsCardError, StrayWriteError
-from ..model.case import EXTREMES, Case
-from ..model.faults import NOT_CHECKED, CaseEndedError, Fault, Outcome, failed
-from ..specs.rows.row_spec import Spec
+from ..model.case import Case
+from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome, failed
+from ..oracles.oracle import Tolerance
+from ..specs.problem import Problem, problem_of
+from ..specs.spec import Spec
 from ..vendors.adapters import Adapter
 from ..vendors.limits import LimitError
-from .guards import Allocations, Guarded, Poison
-
-T = TypeVar("T")
 
 # For a call in the interpreter. At a millisecond or more each, more would hold up the run.
 _PROGRAMS, _TILES = 2500, 25_000
-_FORCED_DRAWS = 8
 _NEEDS_CARD = ("CPU Generator does not use offset", "not compiled with CUDA", "no NVIDIA driver")
 _NOT_INTERPRETED = ("'InterpreterBuilder' object has no", "Unsupported data type", "`_semantic`")
 
@@ -33,22 +31,15 @@ class Subject:
     spec: Spec
     function: Callable[..., Any]
     adapter: Adapter
-    bound_scale: float = 1.0
+    tolerance: Tolerance = Tolerance()
     # Entered round the user's code, the only time at which a hang is the user's.
     watched: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    # Inputs and references that subjects of one case share, where there is memory for them.
-    memo: dict[Any, Any] | None = None
+    shared: Problem | None = None  # one that several subjects are judged on
 
-    def remembered(self, key: Any, make: Callable[[], Iterable[T]]) -> Iterable[T]:
-        if self.memo is None:
-            return make()
-        if key not in self.memo:
-            self.memo[key] = list(make())
-        return self.memo[key]
-
-    def inputs(self, case: Case) -> list[torch.Tensor]:
-        device = self.adapter.reference_device
-        return list(self.remembered(case, lambda: self.spec.inputs(case, device)))
+    def problem(self, case: Case) -> Problem:
+        if self.shared and self.shared.case == case:
+            return self.shared
+        return problem_of(self.spec, case, self.adapter)
 
 
 class ImplementationError(CaseEndedError):
@@ -57,14 +48,6 @@ class ImplementationError(CaseEndedError):
     def __init__(self, error: BaseException) -> None:
         super().__init__(failed("raised", describe(error), "a result"))
         self.error = error
-
-
-@dataclass(frozen=True)
-class Called:
-    result: Any
-    faults: list[Fault]
-    dispatches: set[str]
-    raced: bool
 
 
 def describe(error: BaseException) -> str:
@@ -93,6 +76,7 @@ def attempt(subject: Subject) -> Iterator[None]:
     except BaseException as error:
         raise _ending(subject.adapter, error) from None
     finally:
+        STATE.effort = _PROGRAMS - STATE.programs_left + (_TILES - STATE.tiles_left) / 16
         # The API's caller goes on to launch kernels of its own.
         STATE.programs_left, STATE.tiles_left, STATE.extremes = math.inf, math.inf, 0
 
@@ -123,21 +107,3 @@ def _interpreter_lacks(error: BaseException) -> bool:
     root = root_cause(error)
     signs = isinstance(root, NotImplementedError) or any(s in str(root) for s in _NOT_INTERPRETED)
     return signs and type(error).__name__ == "InterpreterError"
-
-
-def call(
-    subject: Subject, case: Case, inputs: Sequence[Guarded], poison: Poison, **extra: Any
-) -> Called:
-    args, kwargs = subject.spec.call_args(case, [guarded.tensor for guarded in inputs])
-    STATE.masked_byte, STATE.outside_byte = poison.masked, poison.around
-    STATE.extremes, STATE.raced = _FORCED_DRAWS * (case.scenario == EXTREMES), False
-    allocations = Allocations(subject.adapter.device, poison.fresh)
-    with attempt(subject), allocations:
-        result = subject.function(*args, **kwargs, **extra)
-    faults = list(allocations.faults())
-    for name, guarded in zip(subject.spec.tensors, inputs, strict=True):
-        if not (guarded.bands_hold() and guarded.gaps_hold()):
-            faults.append(
-                Fault("stray_write", f"memory outside the elements of {name} was written")
-            )
-    return Called(result, faults, allocations.dispatches, STATE.raced)

@@ -1,46 +1,81 @@
-"""An implementation's gradients against aten's, which autograd works out in float64."""
+"""Whose fault a failed backward pass is. A function with no backward of its own has none."""
 
-import dataclasses
+import contextlib
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ..cases.layouts import lay_out
+from ..interpreter.watch import watching_launches
 from ..model.case import Case
-from ..model.faults import NOT_CHECKED, CaseEndedError, Fault, Outcome, outcome_of
-from ..oracles.bound import allowance, error_ratios
-from .calls import Subject, attempt
+from ..model.faults import NO_BACKWARD, NOT_CHECKED, CaseEndedError, Outcome
+from ..specs.gradients import GradientProblem, NoBackwardError
+from .calls import ImplementationError, Subject, attempt, describe
 
-_NO_GRADIENT = Outcome(NOT_CHECKED, reason="the function is not differentiable")
+_UNWRITTEN_BACKWARD = ("no autograd formula", "is not implemented")
 
 
-def judge_gradient(subject: Subject, case: Case) -> Outcome:
-    spec, device = subject.spec, subject.adapter.device
-    values = spec.inputs(case, torch.device("cpu"))
-    at = dataclasses.replace(spec.backward(case, [v.double() for v in values]), inputs=values)
-    if not at.gradients:
-        return _NO_GRADIENT
-    tensors = [lay_out(v.to(device), case.layout(i)).requires_grad_() for i, v in enumerate(values)]
-    args, kwargs = spec.call_args(case, tensors)
-    try:
-        with attempt(subject):
-            result = subject.function(*args, **kwargs)
-            if not result.requires_grad:
-                return _NO_GRADIENT
-            weights = at.weights.to(result)
-            gradients = torch.autograd.grad(result, tensors, weights, materialize_grads=True)
-    except CaseEndedError as ended:
-        return ended.outcome
+@dataclass
+class _Graph:
+    has_own_backward: bool = False
+    has_unseen_kernel: bool = False
 
-    faults, worst = [], 0.0
-    for index, (gradient, due) in enumerate(zip(gradients, at.gradients, strict=True)):
-        if not due.numel():
-            continue
-        slack = spec.gradient_slack(case, at, index) + torch.finfo(gradient.dtype).tiny
-        allowed = allowance(due, slack, gradient.dtype) * subject.bound_scale
-        ratios = error_ratios(got := gradient.cpu(), due, allowed).reshape(-1)
-        worst = max(worst, ratios.max().item())
-        if ratios[place := int(ratios.argmax())] > 1:
-            where = f"element {place} of the gradient of {spec.tensors[index]}"
-            came = f"{got.reshape(-1)[place]:.8g} at {where}"
-            faults.append(Fault("wrong_value", came, f"{due.reshape(-1)[place]:.8g}"))
-    return outcome_of(faults, error_ratio=worst)
+
+def reconsider(
+    subject: Subject,
+    problem: GradientProblem,
+    outcome: Outcome,
+    judge: Callable[[Subject, Case], Outcome],
+    error: BaseException | None = None,
+) -> Outcome:
+    """`outcome` has faults. `error` is the exception behind it, if there is one."""
+
+    def not_checked(why: str) -> Outcome:
+        return Outcome(NOT_CHECKED, reason=f"{NO_BACKWARD}: {why}")
+
+    if isinstance(error, NoBackwardError):
+        return not_checked("the function has no backward pass")
+    plain = judge(subject, problem.forward.case)
+    if plain.faults and (
+        error or {f.kind for f in plain.faults} >= {f.kind for f in outcome.faults}
+    ):
+        return plain
+    graph = _graph_of(subject, problem)
+    unwritten = isinstance(error, NotImplementedError) or any(
+        s in str(error) for s in _UNWRITTEN_BACKWARD
+    )
+    if error and (unwritten or not graph.has_own_backward):
+        return not_checked(f"the function has no backward pass ({describe(error)[:80]})")
+    if not graph.has_own_backward:
+        if graph.has_unseen_kernel:
+            return not_checked("a kernel is launched where autograd does not see it")
+        if outcome.fault("non_finite") and not all(x.isfinite().all() for x in problem.values):
+            return not_checked("the function leaves its backward pass over -inf to autograd")
+    return outcome
+
+
+def _graph_of(subject: Subject, problem: GradientProblem) -> _Graph:
+    graph, nodes = _Graph(), list[Any]()
+
+    def note() -> None:
+        graph.has_unseen_kernel |= torch.is_grad_enabled()
+
+    with contextlib.suppress(CaseEndedError):
+        tensors = problem.forward.tensors(subject.adapter.device)
+        try:
+            with attempt(subject), watching_launches(note):
+                _, results = problem.forward_pass(subject.function, tensors, problem.takers)
+            nodes = [x.grad_fn for x in results.values() if torch.is_tensor(x) and x.grad_fn]
+        except ImplementationError as raised:
+            files = (frame.filename for frame in traceback.extract_tb(raised.error.__traceback__))
+            graph.has_own_backward = any(file.endswith("autograd/function.py") for file in files)
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        graph.has_own_backward |= isinstance(node, torch.autograd.function.BackwardCFunction)
+        new = {earlier for earlier, _ in node.next_functions if earlier} - seen
+        seen |= new
+        nodes += new
+    return graph

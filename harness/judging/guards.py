@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..cases.bits import holds
 from ..cases.layouts import Placement
 from ..interpreter.state import STATE
 from ..model.faults import Fault
@@ -20,7 +21,7 @@ _UNIFORMS = {"rand", "rand_like", "uniform_"}
 _COMPUTING = _UNIFORMS | {
     *("_log_softmax", "_log_softmax_backward_data", "_softmax", "_safe_softmax", "logsumexp"),
     *("prod", "cumprod", "exponential_", "exponential", "exp", "exp_", "log", "log_", "log1p"),
-    *("sum", "cumsum", "mean", "amax", "max"),
+    *("sum", "cumsum", "mean", "amax", "max", "mm", "bmm", "addmm", "convolution", "topk", "sort"),
 }
 
 
@@ -35,18 +36,6 @@ class Poison:
 
 NAN = Poison(0xFF, 0xFF, 0x7B)
 HUGE = Poison(0x76, 0x76, 0xF9)  # finite, since a maximum drops NaN
-
-
-def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(
-        {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
-    )
-
-
-def holds(tensor: torch.Tensor, byte: int) -> torch.Tensor:
-    """Where `tensor` is made of `byte` alone."""
-    word = int.from_bytes(bytes([byte]) * tensor.itemsize, "little", signed=tensor.itemsize > 1)
-    return bits_of(tensor) == word
 
 
 class Guarded:

@@ -1,140 +1,139 @@
-"""A result's values against the reference, and what the pattern of its errors suggests."""
+"""Judging a call whose results have one right value: twice, with other values and other poison."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
-from ..cases.pieces import whole_rows
-from ..model.case import Case
-from ..model.faults import Fault
-from ..oracles.bound import allowance, error_ratios
-from ..specs.rows.row_spec import Spec
+from ..cases.bits import same_bits
+from ..model.case import GRADIENT, HUGE
+from ..model.faults import EMPTY, NO_WORSE, NOT_CHECKED, RACE_HINT, Fault, Outcome, outcome_of
+from ..oracles.oracle import Results, Tally
+from ..oracles.values import ValueOracle
+from ..specs.problem import Problem
+from . import guards
 from .calls import Subject
-from .contract import shape_fault
-from .guards import holds
+from .forms import shape_fault
+from .guards import Poison
+from .trial import Called, Trial
+
+# In the interpreter, a larger case is called once, to save time.
+_SECOND_CALL_ELEMENTS, _SECOND_CALL_EFFORT = 2**15, 48
+_IN_STEP = 4
+_OF_VALUES = ("wrong_value", "non_finite")
 
 
-@dataclass(frozen=True)
-class Due:
-    """The reference for one piece of a result."""
-
-    piece: tuple[slice, ...]
-    values: torch.Tensor
-    allowed: torch.Tensor
-
-
-@dataclass
-class Tally:
-    """The comparison of one result, gathered piece by piece."""
-
-    ratio: float = 0.0
-    abs_error: float = 0.0
-    faults: dict[str, Fault] = field(default_factory=dict)
+def check(subject: Subject, problem: Problem, calls: Sequence[Results]) -> list[Fault]:
+    """The faults in the results of calls that were made with no guards."""
+    if faults := [fault for results in calls if (fault := shape_fault(problem, results))]:
+        return faults
+    tallies = problem.oracle(subject.tolerance).check(calls)
+    return [fault for tally in tallies for fault in tally.faults.values()]
 
 
-def dues(
-    subject: Subject, case: Case, inputs: Sequence[torch.Tensor], dtype: torch.dtype
-) -> Iterator[Due]:
-    spec, device = subject.spec, subject.adapter.reference_device
-    known_shape = spec.out_shape(case)
-    if known_shape is not None and not math.prod(known_shape):
-        return
-    for piece in [()] if known_shape is None else whole_rows(case.shape, spec.dims(case)):
-        expected = spec.expect(case, *(tensor[piece].to(device) for tensor in inputs))
-        allowed = allowance(expected.values, expected.slack, dtype) * subject.bound_scale
-        if expected.exact is not None and subject.bound_scale <= 1:
-            allowed = torch.where(expected.exact, expected.slack, allowed)
-        yield Due(piece, expected.values, allowed.expand(expected.values.shape))
+def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
+    """A second call has the same addresses, but other values and other poison.
+
+    It shows a cached result, and an autotuner whose trials filled in for the winner.
+    """
+    limit = HUGE // 4 if subject.adapter.on_card else _SECOND_CALL_ELEMENTS
+    once = problem.elements > limit
+    once |= problem.case.scenario == GRADIENT and not subject.adapter.on_card
+    return [(problem, guards.NAN)] + ([] if once else [(problem.reseeded, guards.HUGE)])
 
 
-def compare(
-    subject: Subject,
-    case: Case,
-    inputs: Sequence[torch.Tensor],
-    results: Sequence[Any],
-    dtype: torch.dtype,
-    fresh_byte: int | None = None,
-) -> list[Tally]:
-    """Judge several results of one case, working the reference out once."""
-    spec, tallies = subject.spec, [Tally() for _ in results]
-    shape = spec.out_shape(case)
-    key = (case, dtype, subject.bound_scale)
-    pieces = subject.remembered(key, lambda: dues(subject, case, inputs, dtype))
-    if shape is None:
-        pieces = list(pieces)
-        shape = tuple(pieces[0].values.shape)
-    sound = []
-    for tally, result in zip(tallies, results, strict=True):
-        if fault := shape_fault(result, shape, subject.adapter.device):
-            tally.faults[fault.kind], tally.ratio = fault, math.inf
-        else:
-            sound.append((tally, result.detach()))
-    for due in pieces if sound else ():
-        for tally, result in sound:
-            got = _with_dims_kept(spec, case, result)[due.piece].to(due.values.device)
-            _add(tally, spec, case, got.reshape(due.values.shape), due, fresh_byte)
-    return tallies
+def judge_values(subject: Subject, problem: Problem) -> Outcome:
+    trial, faults, tallies, dispatches = Trial(subject, problem), [], list[Tally](), set[str]()
+    earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+    schedule = rounds(subject, problem)
+    for each, poison in schedule:
+        called = trial.call(poison, each.values)
+        dispatches |= called.dispatches
+        faults += called.faults
+        faults += [trial.reuse(n, x) for n, (x, was) in earlier.items() if not same_bits(x, was)]
+        if called.results is None:
+            tallies.append(Tally(math.inf))
+            break
+        oracle = each.oracle(subject.tolerance)
+        (tally,) = oracle.check([called.results], [poison.fresh])
+        for fault in tally.faults.values():
+            hints = _hints(fault, called, tally, oracle, bool(tallies))
+            faults.append(_cause_of(fault, subject, each, trial).replace(hint=hints))
+        tallies.append(tally)
+        if tally.faults or len(schedule) == 1 or called.effort > _SECOND_CALL_EFFORT:
+            break
+        earlier = {name: (x.detach(), x.detach().clone()) for name, x in _own(problem, called)}
+    return outcome_from(faults, tallies, dispatches)
 
 
-def _with_dims_kept(spec: Spec, case: Case, result: torch.Tensor) -> torch.Tensor:
-    return result.reshape(spec.out_shape(case.replace(keepdim=True))) if spec.reduces else result
+def _own(problem: Problem, called: Called) -> list[tuple[str, torch.Tensor]]:
+    """The results that must have memory of their own."""
+    effects = problem.contract.effects
+    shared = {*effects.aliases, *map(problem.changed_name, effects.changes)}
+    if problem.case.scenario == GRADIENT or called.results is None:
+        return []
+    return [(n, x) for n, x in called.results.items() if torch.is_tensor(x) and n not in shared]
 
 
-def _add(
-    tally: Tally, spec: Spec, case: Case, got: torch.Tensor, due: Due, fresh_byte: int | None
-) -> None:
-    if not got.numel():
-        return
-    ratios = error_ratios(got, due.values, due.allowed)
-    errors = (got.double() - due.values).abs().nan_to_num(0.0, 0.0)
-    worst = ratios.max().item()
-    tally.ratio = max(tally.ratio, worst)
-    tally.abs_error = max(tally.abs_error, errors.max().item())
-    if worst <= 1:
-        return
-    wrong = ratios > 1
-    kind, shown = "wrong_value", wrong
-    if fresh_byte is not None and (unwritten := wrong & holds(got, fresh_byte)).any():
-        kind, shown = "unwritten", unwritten
-    elif (special := wrong & ~(got.isfinite() & due.values.isfinite())).any():
-        kind, shown = "non_finite", special
-    if not tally.faults:
-        tally.faults[kind] = _explain(kind, spec, case, got, due, ratios.masked_fill(~shown, 0))
+def outcome_from(
+    faults: Sequence[Fault], tallies: Sequence[Tally], dispatches: set[str]
+) -> Outcome:
+    def worst(name: str) -> float | None:
+        return max((v for t in tallies if (v := getattr(t, name)) is not None), default=None)
+
+    flags = [NO_WORSE] if any(tally.no_worse for tally in tallies) else []
+    if not faults and not any(tally.compared for tally in tallies):
+        if any(tally.open for tally in tallies):
+            return Outcome(
+                NOT_CHECKED, reason="the reference's own rounding leaves every value open"
+            )
+        flags.append(EMPTY)
+    return outcome_of(
+        faults,
+        error_ratio=worst("ratio"),
+        max_abs_error=worst("abs_error"),
+        aten_error_ratio=worst("reference_ratio"),
+        dispatches=tuple(sorted(dispatches)),
+        flags=tuple(flags),
+    )
 
 
-def _explain(
-    kind: str, spec: Spec, case: Case, got: torch.Tensor, due: Due, ratios: torch.Tensor
-) -> Fault:
-    at = int(ratios.reshape(-1).argmax())
-    value, ref, allowed = (t.reshape(-1)[at].item() for t in (got, due.values, due.allowed))
-    start = [part.start or 0 for part in due.piece] + [0] * got.dim()
-    index = [at // math.prod(got.shape[d + 1 :]) % n + start[d] for d, n in enumerate(got.shape)]
-    if spec.reduces and not case.arg("keepdim"):
-        index = [
-            i for d, i in enumerate(index) if d not in spec.dims(case) and spec.out_shape(case)
-        ]
-    wrong = ratios > 1
-    count = f"{int(wrong.sum())} of {wrong.numel()} wrong" if wrong.numel() > 1 else ""
-    came = "memory that was never written" if kind == "unwritten" else _number(value)
-    came += (f" at {index}" if index else "") + (f" ({count})" if count else "")
-    margin = f" +- {allowed:.2g}" if math.isfinite(ref) and allowed > 1e-30 else ""
-    return Fault(kind, came, _number(ref) + margin, _pattern(spec, case, wrong, start))
+def _hints(fault: Fault, called: Called, tally: Tally, oracle: object, later: bool) -> str:
+    hints = [fault.hint]
+    if fault.kind == "wrong_value" and isinstance(oracle, ValueOracle) and called.results:
+        hints.append(oracle.explain(called.results))
+    # A rounding error that passes the bound on other values is no sign of kept state.
+    if later and (tally.ratio or 0) > 100:
+        hints.append("the call before it, with other values, was right")
+    if called.raced:
+        hints.append(RACE_HINT)
+    if (tally.reference_ratio or 0) > 1:
+        hints.append("aten is outside the bound here too")
+    return "; ".join(filter(None, hints))
 
 
-def _number(value: float) -> str:
-    return f"{value:.10g}" if isinstance(value, float) else str(value)
+def _cause_of(fault: Fault, subject: Subject, problem: Problem, trial: Trial) -> Fault:
+    """A wrong result that changes with the poison has read that poison."""
+    if fault.kind not in _OF_VALUES or problem.elements >= HUGE // 4:
+        return fault
 
+    def results_with(around: int, masked: int) -> list[torch.Tensor]:
+        results = trial.call(Poison(around, masked, 0), problem.values).results or {}
+        return [x.detach().clone() for x in results.values() if torch.is_tensor(x)]
 
-def _pattern(spec: Spec, case: Case, wrong: torch.Tensor, start: list[int]) -> str:
-    """Where the errors begin, if all that comes before some index is right."""
-    for dim in reversed(range(wrong.dim())):
-        along = wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1)
-        first = int(along.byte().argmax())
-        if first + start[dim] and along[first:].float().mean() > 0.9:
-            name = "column" if dim in spec.dims(case) else "row"
-            where = f" of dim {dim}" if wrong.dim() > 2 else ""
-            return f"wrong from {name} {first + start[dim]}{where} on"
-    return ""
+    def changes(around: int, masked: int) -> bool:
+        results = results_with(around, masked)
+        return len(results) != len(plain) or not all(map(same_bits, results, plain))
+
+    plain = results_with(0, 0)
+    suspects = [("stray_read", 1, 0)] + ([] if subject.adapter.on_card else [("masked_load", 0, 1)])
+    for kind, around, masked in suspects:
+        for byte in (guards.NAN.around, guards.HUGE.around):
+            if changes(byte * around, byte * masked):
+                # A race changes the result too, but not in step with the poison.
+                steady = all(
+                    changes(on * byte * around, on * byte * masked) == on
+                    for on in (False, True) * _IN_STEP
+                )
+                return fault.replace(kind=kind) if steady else fault
+    return fault

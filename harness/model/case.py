@@ -1,4 +1,4 @@
-"""A case: all that is needed to make one call again, anywhere."""
+"""A case: the short form of a call, from which its op makes that call again, anywhere."""
 
 import dataclasses
 import math
@@ -8,14 +8,17 @@ from typing import Any
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 LAYOUTS = ("contiguous", "transposed", "permuted", "stepped", "padded", "offset", "expanded")
 
 WINDOWS = "windows"  # for fixed cases alone, since no op can write such a tensor
 STRIDES = "strides="  # a layout given in full, as in strides=4096:1
+ORDER = "order="  # a dense layout by its dims, the outermost first, as in order=0:2:1:3
 
 # Scenarios other than a plain call.
 STREAMS = "streams"  # on side streams, two at once
 OTHER_DEVICE = "other_device"  # on a card that is not the current one
+GRADIENT = "gradient"  # forward and backward
 EXTREMES = "extremes"  # with the random bits forced to their end values
 
 HUGE = 2**28  # from this many elements on, a case needs a card to itself
@@ -24,13 +27,15 @@ HUGE = 2**28  # from this many elements on, a case needs a card to itself
 @dataclass(frozen=True)
 class Case:
     op: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # or, with `names`, the value of each named size
     dtype: str = "float32"
     args: tuple[tuple[str, Any], ...] = ()  # sorted; dtypes by name, sequences as tuples
     layouts: tuple[str, ...] = ()  # one a tensor; contiguous where none is given
     values: str = "normal"
     seed: int = 0
     scenario: str = ""
+    names: tuple[str, ...] = ()
+    example: int = 0  # which of its op's examples it follows
 
     @property
     def numel(self) -> int:
@@ -42,20 +47,26 @@ class Case:
         return {self.dtype, *(value for name, value in self.args if name.endswith("dtype"))}
 
     @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.names, self.shape, strict=False))
+
+    @property
     def shape_text(self) -> str:
-        return "x".join(map(str, self.shape)) or "scalar"
+        return shape_text(self.shape, self.names)
 
     @property
     def id(self) -> str:
         args = [f"{name}={str(value).replace(' ', '')}" for name, value in self.args]
         layouts = "+".join(self.layouts)
         seed = f"seed{self.seed}" if self.seed else ""
-        parts = [self.op, self.dtype, self.shape_text, *args, layouts, self.values]
+        example = f"example{self.example + 1}" if self.example else ""
+        parts = [self.op, self.dtype, self.shape_text, example, *args, layouts, self.values]
         return "/".join(part for part in (*parts, seed, self.scenario) if part)
 
     @property
-    def shares_memory(self) -> bool:
-        return any(name in ("expanded", WINDOWS) or 0 in strides_in(name) for name in self.layouts)
+    def format(self) -> int:
+        """The oldest format of the store that can hold it."""
+        return 2 if self.names or self.example or self.scenario == GRADIENT else 1
 
     def arg(self, name: str, default: Any = None) -> Any:
         return dict(self.args).get(name, default)
@@ -69,7 +80,11 @@ class Case:
         args = {**dict(fields.pop("args", self.args)), **changes}
         layouts = list(fields.pop("layouts", self.layouts))
         shape = tuple(fields.pop("shape", self.shape))
-        layouts = [name if _suits(name, shape) else "transposed" for name in layouts]
+        fields["names"] = tuple(fields.pop("names", self.names))
+        if not fields["names"]:
+            layouts = [name if _suits(name, shape) else "transposed" for name in layouts]
+        elif shape != self.shape and self.names:
+            layouts = ["transposed" if strides_in(name) else name for name in layouts]
         while layouts and layouts[-1] == "contiguous":
             layouts.pop()
         frozen = ((name, _frozen(value)) for name, value in args.items() if value is not None)
@@ -82,7 +97,7 @@ class Case:
         return self.replace(args={**dict(self.args), **args})
 
     def to_json(self) -> dict[str, Any]:
-        fields = {**dataclasses.asdict(self), "args": dict(self.args)}
+        fields = {**vars(self), "args": dict(self.args)}
         return {name: value for name, value in fields.items() if value or name == "shape"}
 
     @classmethod
@@ -91,6 +106,15 @@ class Case:
 
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(Case))
+
+
+def shape_text(shape: Sequence[int], names: Sequence[str] = ()) -> str:
+    named = ",".join(f"{name}={size}" for name, size in zip(names, shape, strict=False))
+    return named or "x".join(map(str, shape)) or "scalar"
+
+
+def shares_memory(layout: str) -> bool:
+    return layout in ("expanded", WINDOWS) or 0 in strides_in(layout)
 
 
 def strides_in(layout: str) -> tuple[int, ...]:
@@ -109,7 +133,7 @@ def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def _suits(layout: str, shape: tuple[int, ...]) -> bool:
-    """Strides given in full outlive only those changes of shape that leave them sound."""
+    """Strides given in full outlive only those changes of shape that leave no overlap."""
     strides = strides_in(layout)
     return not strides or (len(strides) == len(shape) and not overlaps(shape, strides))
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 CLASSES = ("value", "memory", "crash", "contract")
 
 # kind: (class, what it means)
@@ -33,6 +35,7 @@ KINDS = {
     "wrong_exception": ("contract", "bad input raises another kind of exception than in aten"),
     "no_exception": ("contract", "input that aten refuses is accepted"),
     "in_place": ("contract", "an in-place op does not return its argument or raise its version"),
+    "not_a_view": ("contract", "a result has memory of its own, where the reference gives a view"),
 }
 
 RACE_HINT = "a program reads what another writes in the same launch, with no atomic between them"
@@ -42,18 +45,35 @@ UNSUPPORTED, NOT_CHECKED, NOT_PROVIDED = "unsupported", "not_checked", "not_prov
 ERROR = "error"  # the harness itself, or a user's spec, failed on the case
 JUDGED = (PASS, FAULT, KNOWN)
 NO_ROOM = "too little memory to judge it"  # how the reason of such a case begins
+NO_BACKWARD = "gradients were not checked"  # likewise
+
+# Flags on a pass. The first two mean that no value was compared.
+BOTH_RAISE, EMPTY, NO_WORSE = "both_raise", "empty", "no_worse_than_reference"
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(msgspec.Struct, frozen=True):
     kind: str
-    came: str
-    due: str = ""
+    actual: str = msgspec.field(name="came")
+    expected: str = msgspec.field(name="due", default="")
     hint: str = ""
     known: bool = False  # the user has listed it as a known failure
+    result: str | msgspec.UnsetType = msgspec.UNSET  # which one, where a call has several
+
+    @property
+    def came(self) -> str:
+        """The released name of `actual`."""
+        return self.actual
+
+    @property
+    def due(self) -> str:
+        """The released name of `expected`."""
+        return self.expected
+
+    def replace(self, **changes: Any) -> "Fault":
+        return msgspec.structs.replace(self, **changes)
 
     def __str__(self) -> str:
-        return self.came + (f"; due: {self.due}" if self.due else "")
+        return self.actual + (f"; expected: {self.expected}" if self.expected else "")
 
 
 @dataclass(frozen=True)
@@ -65,6 +85,7 @@ class Outcome:
     max_abs_error: float | None = None
     aten_error_ratio: float | None = None
     dispatches: tuple[str, ...] = ()  # the aten ops that the implementation computed with
+    flags: tuple[str, ...] = ()
 
     def showing(self, kind: str) -> list[Fault]:
         """The faults that may be one of `kind` in a new form: all but others of the contract."""
@@ -82,8 +103,8 @@ def outcome_of(faults: Iterable[Fault], **figures: Any) -> Outcome:
     return Outcome(FAULT if firsts else PASS, tuple(firsts.values()), **figures)
 
 
-def failed(kind: str, came: str, due: str = "") -> Outcome:
-    return Outcome(FAULT, (Fault(kind, came, due),))
+def failed(kind: str, actual: str, expected: str = "") -> Outcome:
+    return Outcome(FAULT, (Fault(kind, actual, expected),))
 
 
 class CaseEndedError(Exception):
@@ -91,3 +112,8 @@ class CaseEndedError(Exception):
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
+
+
+def not_checked(reason: str) -> CaseEndedError:
+    """For a limit of the harness's, which is no fault of the kernel's."""
+    return CaseEndedError(Outcome(NOT_CHECKED, reason=reason))

@@ -1,12 +1,12 @@
 """One line of `records.jsonl`. docs/formats.md describes each field."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from .case import Case
-from .faults import Fault, Outcome
+from .faults import BOTH_RAISE, EMPTY, JUDGED, Fault, Outcome
 
 ACCURACY, LATENCY, COMPILE = "accuracy", "latency", "compile"
 CONFIRMATION = "confirmation"  # the second timing of a case that seemed to have changed
@@ -16,8 +16,7 @@ MEASURED, IMPORTED, EMULATED, COMPILED = "measured", "imported", "emulated", "co
 DISCREDITING = BEATS_MEMORY, HIDDEN_WORK, CACHED = "beats_memory", "hidden_work", "cached_result"
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     measure: str
     impl: str
     op: str
@@ -49,6 +48,9 @@ class Record:
     gbps: float | None = None
     copy_gbps: float | None = None
     share_of_copy: float | None = None
+    flops: int | None = None
+    tflops: float | None = None
+    share_of_roofline: float | None = None
     samples_us: tuple[float, ...] = ()
     aten_samples_us: tuple[float, ...] = ()
     dropped: int | None = None
@@ -65,67 +67,51 @@ class Record:
     def dtype(self) -> str:
         return (self.case or {}).get("dtype", "")
 
+    @property
+    def compared_values(self) -> bool:
+        return self.status in JUDGED and not {BOTH_RAISE, EMPTY} & set(self.flags)
+
+    @property
+    def format(self) -> int:
+        """The oldest format of the store that can hold it."""
+        if self.flops is not None or any(fault.result for fault in self.faults):
+            return 2
+        return Case.from_json(self.case).format if self.case and "op" in self.case else 1
+
     @classmethod
     def of(
         cls, measure: str, impl: str, case: Case, evidence: str, outcome: Outcome, **figures: Any
     ) -> "Record":
-        verdict = {
-            field.name: getattr(outcome, field.name) for field in dataclasses.fields(outcome)
-        }
-        return cls(
-            measure, impl, case.op, case.id, evidence, case=case.to_json(), **verdict, **figures
-        )
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Record":
-        fields = {name: data[name] for name in _NAMES if name in data}
-        fields |= {name: tuple(value) for name, value in fields.items() if type(value) is list}
-        return cls(**{**fields, "faults": tuple(Fault(**f) for f in data.get("faults", ()))})
+        flags = (*outcome.flags, *figures.get("flags", ()))
+        fields = {**vars(outcome), **figures, "flags": flags}
+        return cls(measure, impl, case.op, case.id, evidence, case=case.to_json(), **fields)
 
     def to_json(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        return {
-            name: _plain(value) for name, value in fields.items() if value not in (None, "", ())
-        }
+        fields = msgspec.to_builtins(self).items()
+        return {name: _plain(value) for name, value in fields if value not in ((), [])}
 
 
-_NAMES = [field.name for field in dataclasses.fields(Record)]
+NAMES = Record.__struct_fields__
 NUMBERS = frozenset(
-    f.name for f in dataclasses.fields(Record) if f.type in (float | None, int | None)
+    f.name for f in msgspec.structs.fields(Record) if f.type in (float | None, int | None)
 )
-_TYPES: dict[str, Any] = {
-    **{field.name: str for field in dataclasses.fields(Record) if field.type is str},
-    **dict.fromkeys(NUMBERS, (int, float)),
-    **dict.fromkeys(("faults", "flags", "dispatches", "samples_us", "aten_samples_us"), list),
-    "case": dict,
-}
-_REQUIRED = frozenset(_NAMES[:6])
 
 
-def checked(data: Any) -> dict[str, Any]:
+def validated(data: Any) -> dict[str, Any]:
     """A stored line's object, with its infinities as numbers; ValueError if it is damaged."""
-    if type(data) is not dict or not data.keys() >= _REQUIRED:
-        raise ValueError("no record")
-    for name, value in data.items():
-        if not isinstance(value, _TYPES.get(name, object)):
-            if value != "inf" or name not in NUMBERS:
-                raise ValueError(f"{name} is {value!r}")
-            data[name] = math.inf
-    texts = [
-        data.get("case", {}).get("dtype", ""),
-        *data.get("flags", ()),
-        *data.get("dispatches", ()),
-    ]
-    for fault in data.get("faults", ()):
-        texts += [fault.get("kind"), fault.get("came")] if type(fault) is dict else [None]
-    if not all(type(text) is str for text in texts):
-        raise ValueError("a text is none")
+    if type(data) is dict:
+        data = {
+            name: math.inf if value == "inf" and name in NUMBERS else value
+            for name, value in data.items()
+            if value is not None
+        }
+    msgspec.convert(msgspec.convert(data, Record).dtype, str)
     return data
 
 
 def _plain(value: Any) -> Any:
     """Five digits of a figure, and "inf" for the infinity that JSON lacks."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     if isinstance(value, float):
         return float(f"{value:.5g}") if math.isfinite(value) else "inf"

@@ -17,7 +17,7 @@ _LARGEST = 800  # times the mean: more than -log(u) can be, even for the least u
 _SAMPLE = 2**24
 _CORRELATED = 2**18  # the draws that are tried at every distance
 
-Complaint = tuple[str, str, str]  # the kind of fault, what came, what was due
+Complaint = tuple[str, str, str]  # the kind of fault, the actual, the expected
 
 
 def _unlikely(count: int, trials: int, low: float, high: float) -> bool:
@@ -33,7 +33,7 @@ def _unlikely(count: int, trials: int, low: float, high: float) -> bool:
 
 
 def _unlikely_mean(ratio: float, draws: int) -> bool:
-    """`ratio` is their mean over the due one, which rounding and a fast logarithm move a little."""
+    """`ratio` is their mean over the true one, which rounding and a fast log move a little."""
     ratio = min(max(1, ratio - 2e-4), ratio + 2e-4)
     return 0 < ratio < math.inf and draws * (ratio - 1 - math.log(ratio)) > math.log(2 / ALPHA)
 
@@ -84,15 +84,17 @@ def judge_distribution(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
     mean = sample.to(wide).mean().item()
     if wrong:
         where, count, chance = max(wrong, key=lambda test: abs(test[1] / size - test[2]))
-        came = f"{count / size:.4%} of {size} draws are {where}, and their mean is {mean:.4g}"
-        yield "distribution", came, f"{chance:.4%}, and a mean of {1 / lambd:.4g}"
+        actual = f"{count / size:.4%} of {size} draws are {where}, and their mean is {mean:.4g}"
+        yield "distribution", actual, f"{chance:.4%}, and a mean of {1 / lambd:.4g}"
     elif x.itemsize > 2:  # half precision is too coarse for these
         ties = max(int((sample == sample.max()).sum()) - 1, 0)
         if _unlikely_mean(mean * lambd, len(sample)):
             yield "distribution", f"a mean of {mean:.5g} in {len(sample)} draws", f"{1 / lambd:.5g}"
         elif _unlikely(ties, len(sample), 0, RESOLUTION):
-            came = f"the largest of {len(sample)} draws, {sample.max():.4g}, comes {ties + 1} times"
-            yield "distribution", came, "a tail that is not cut off"
+            actual = (
+                f"the largest of {len(sample)} draws, {sample.max():.4g}, comes {ties + 1} times"
+            )
+            yield "distribution", actual, "a tail that is not cut off"
         elif x.itemsize == 8 and size >= 16 and torch.equal(sample.float().double(), sample):
             yield "distribution", "every draw is a float32", "the precision of float64"
 
@@ -122,8 +124,8 @@ def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Comp
         few = torch.cat([f[: 2**17 // len(flats)] for f in flats])
         repeated, chance = len(few) - len(few.unique()), len(few) * 2.0**-22
         if _unlikely(repeated, len(few), 0, chance):
-            came = f"{repeated} of {len(few)} draws come again {where}"
-            yield "repeats", came, f"under {chance:.2%}, by chance"
+            actual = f"{repeated} of {len(few)} draws come again {where}"
+            yield "repeats", actual, f"under {chance:.2%}, by chance"
             return
     high = draws.float() > math.log(2) / lambd
     if _unlikely(int(high.sum()), len(high), 0.498, 0.502):
@@ -132,10 +134,10 @@ def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Comp
         pairs = high[: len(high) // (2 * lag) * 2 * lag].view(-1, 2, lag)
         agree = int((pairs[:, 0] == pairs[:, 1]).sum())
         if pairs.numel() and _unlikely(agree, pairs.numel() // 2, 0.499, 0.501):
-            came = (
+            actual = (
                 f"draws {lag} apart fall on one side of the median {2 * agree / pairs.numel():.1%}"
             )
-            yield "repeats", f"{came} of the time, {where}", "50%"
+            yield "repeats", f"{actual} of the time, {where}", "50%"
             return
     starts = torch.cat([call[: _CORRELATED // len(calls)] for call in high.chunk(len(calls))])
     if lag := _related_lag(starts.cpu()):
@@ -188,7 +190,9 @@ def judge_sampler(
         complaints += judge_independence([first, second], lambd)
     if not complaints and first.numel() < _SAMPLE:  # twice the draws show a smaller error
         both = judge_distribution(torch.cat([first.reshape(-1), second.reshape(-1)]), lambd)
-        complaints += [(kind, f"over two calls, {came}", due) for kind, came, due in both]
+        complaints += [
+            (kind, f"over two calls, {actual}", expected) for kind, actual, expected in both
+        ]
     if first.numel() > 2**15:  # seeding does not depend on the size, and calls are dear
         return complaints
     default.manual_seed(seed + 2)

@@ -17,12 +17,12 @@ _ACCEPTED = "accepted.jsonl"
 
 
 def _identity(run: Run, impl: str) -> tuple[str, ...]:
-    return run.vendor, run.header.get("device", ""), run.header.get("evidence", ""), impl
+    return run.vendor, run.header.device, run.header.evidence, impl
 
 
 def nightly_runs(store: Path, warnings: list[str]) -> list[Run]:
     runs = runs_in(store, warnings)
-    return [run for run in runs if run.complete and run.header.get("command") == "nightly"]
+    return [run for run in runs if run.complete and run.header.command == "nightly"]
 
 
 def nights_before(runs: Sequence[Run], run: Run, impl: str) -> list[Run]:
@@ -30,15 +30,15 @@ def nights_before(runs: Sequence[Run], run: Run, impl: str) -> list[Run]:
     return [
         other
         for other in runs
-        if impl in other.header["implementations"]
+        if impl in other.header.implementations
         and _identity(other, impl) == _identity(run, impl)
-        and (other.header["started"], other.id) < (run.header["started"], run.id)
+        and (other.header.started, other.id) < (run.header.started, run.id)
     ]
 
 
 def last_nights(runs: Sequence[Run]) -> list[tuple[Run, str]]:
     """Of each device and implementation."""
-    nights = [(run, impl) for run in runs for impl in run.header["implementations"]]
+    nights = [(run, impl) for run in runs for impl in run.header.implementations]
     return list({_identity(*night): night for night in nights}.values())
 
 
@@ -59,7 +59,7 @@ def pair(before: tuple[Run, str, Sequence[Seen]], now: tuple[Run, str, Sequence[
 
 
 def head_and_base(run: Run, warnings: list[str]) -> Series:
-    head, base = run.header["implementations"]
+    head, base = run.header.implementations
     records = run.records(warnings)
     return pair((run, base, records), (run, head, records))
 
@@ -67,7 +67,7 @@ def head_and_base(run: Run, warnings: list[str]) -> Series:
 def review_of(series: Series, run: Run, impl: str, against: str = "") -> Review:
     """`against` names the other side of a pair; without it, the series is of nights."""
     nights = series.nights
-    title = f"{impl} on {run.header.get('device', run.vendor)} ({run.header.get('evidence')})"
+    title = f"{impl} on {run.header.device or run.vendor} ({run.header.evidence})"
     if against:
         lines = [f"Judged against {against}."]
     elif len(nights) > 1:
@@ -77,7 +77,7 @@ def review_of(series: Series, run: Run, impl: str, against: str = "") -> Review:
         lines = [f"Run {run.id} has no history: it is the first baseline."]
     changes = version_changes(nights[-2], nights[-1]) if len(nights) > 1 else ""
     past = ((), ()) if against else (series.history, series.steps)
-    lines += run.header.get("notes", [])
+    lines += run.header.notes
     return Review(
         title, run.vendor, impl, run.id, len(nights) - 1, changes, lines, series.rows(), *past
     )
@@ -86,11 +86,11 @@ def review_of(series: Series, run: Run, impl: str, against: str = "") -> Review:
 def reviews_in(store: Path, warnings: list[str], only: Sequence[Run] = ()) -> Iterator[Review]:
     """Of the last night of each device and implementation; or of the runs in `only`."""
     runs = nightly_runs(store, warnings)
-    for run, impl in last_nights([r for r in only or runs if r.header.get("command") == "nightly"]):
+    for run, impl in last_nights([r for r in only or runs if r.header.command == "nightly"]):
         yield review_of(follow(runs, run, impl, warnings), run, impl)
     for run in only:
-        if run.header.get("settings", {}).get("against"):
-            head, base = run.header["implementations"]
+        if run.header.settings and run.header.settings.against:
+            head, base = run.header.implementations
             other = f"{base}, on the same cases and in the same rounds"
             yield review_of(head_and_base(run, warnings), run, head, other)
 

@@ -6,25 +6,26 @@ import statistics
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..model.faults import CLASSES, FAULT, JUDGED, PASS, UNSUPPORTED
+from ..model.faults import FAULT, JUDGED, PASS, UNSUPPORTED
+from ..model.header import Version
 from ..model.record import ACCURACY, CONFIRMATION, LATENCY
+from ..model.settings import Settings
 from ..store import Run
 from .times import FASTER, SAME, SLOWER, Seen, is_timed
 from .track import MISSING, NEW, NEWLY_FAILING, VERDICTS, Night, Track, Verdict, fault_classes
 
 Key = tuple[str, str]  # measure, case id
-_VERSIONS = ("driver", "torch", "triton")
 
 
 def night_of(run: Run, impl: str, records: Iterable[Seen]) -> Night:
-    header, own = run.header, run.header["implementations"].get(impl, {})
-    commit = str(own.get("commit") or "")[:10]
+    header, own = run.header, run.header.implementations.get(impl, Version())
+    commit = (own.commit or "")[:10]
     return Night(
         run.id,
-        header["started"][:16].replace("T", " "),
-        commit + "+changes" * bool(commit and own.get("dirty")),
-        own.get("source_hash") or "",
-        tuple((name, str(header[name])) for name in _VERSIONS if name in header),
+        header.started[:16].replace("T", " "),
+        commit + "+changes" * bool(commit and own.dirty),
+        own.source_hash or "",
+        tuple(header.versions.items()),
         sum(record["measure"] == LATENCY for record in records),
     )
 
@@ -56,8 +57,8 @@ class Series:
         self, run: Run, impl: str, records: Sequence[Seen], accepted: Collection[Key] = ()
     ) -> None:
         records = [record for record in records if record["impl"] == impl]
-        night, settings = night_of(run, impl, records), run.header.get("settings", {})
-        gating = set(settings.get("fail_on", CLASSES))
+        night, settings = night_of(run, impl, records), run.header.settings or Settings()
+        gating = set(settings.fail_on)
         again = {r["case_id"]: r for r in records if r["measure"] == CONFIRMATION}
         # Only the two sides of one run were measured again together.
         before_again = self._again if self.nights and self.nights[-1].run == run.id else {}
@@ -159,7 +160,7 @@ def _faults(record: Seen) -> list[tuple[str, str]]:
     return [(record["op"], fault["kind"]) for fault in record.get("faults", ())]
 
 
-def _is_chosen(record: Seen, settings: Mapping[str, Any]) -> bool:
+def _is_chosen(record: Seen, settings: Settings) -> bool:
     """A case that `--op` or `--dtype` left out is not missing."""
-    ops, dtypes = settings.get("op"), settings.get("dtype")
+    ops, dtypes = settings.op, settings.dtype
     return (not ops or record["op"] in ops) and (not dtypes or dtype_of(record) in dtypes)

@@ -16,6 +16,7 @@ from ..config import dtype_named
 from ..errors import HarnessError
 from ..model.case import Case
 from ..model.faults import FAULT, NOT_CHECKED, PASS, Fault
+from ..model.header import Version
 from ..model.record import ACCURACY, IMPORTED, LATENCY, Record
 from ..store import RunWriter, new_run
 from ..textfiles import read_text
@@ -53,8 +54,8 @@ class _Reading:
         passed, failed, case_id = int(passed or 0), int(failed or 0), f"{op}/FlagGems' own tests"
         if failed or str(status).lower() == "failed":
             self.failing.add(op)
-            came = f"{failed} of {passed + failed} fail" + (f": {note[:200]}" if note else "")
-            self.add(ACCURACY, op, case_id, FAULT, faults=(Fault("reported", came),))
+            said = f"{failed} of {passed + failed} fail" + (f": {note[:200]}" if note else "")
+            self.add(ACCURACY, op, case_id, FAULT, faults=(Fault("reported", said),))
         elif passed:
             self.add(ACCURACY, op, case_id, PASS, reason=f"{passed} pass")
         else:
@@ -132,7 +133,7 @@ def _published(data: dict[str, Any], reading: _Reading) -> None:
 
 def _summary(data: dict[str, Any], reading: _Reading) -> None:
     environment = data["env"]
-    versions = {n: environment[n]["version"] for n in ("torch", "triton") if n in environment}
+    versions = {n: str(environment[n]["version"]) for n in ("torch", "triton") if n in environment}
     device = environment.get("torch", {}).get("device_name", "not named")
     reading.header.update(versions, measured=data.get("timestamp"), device=str(device))
     for name, entry in data["result"].items():
@@ -241,8 +242,8 @@ def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWr
         command="import",
         evidence=IMPORTED,
         source={"file": file.name, "sha256": digest, "format": read.__name__.strip("_")},
-        implementations={impl: {}},
-        notes=notes,
+        implementations={impl: Version()},
+        notes=tuple(notes),
         **reading.header,
     )
     with contextlib.closing(RunWriter(run)) as writer:

@@ -3,6 +3,7 @@
 The card's runs are recorded where there is an NVIDIA card, and are left as they are elsewhere.
 """
 
+import gzip
 import json
 import shutil
 import subprocess
@@ -10,9 +11,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import msgspec
+from msgspec.structs import replace
+
 from ..implementations import OURS
 from ..model.record import Record
-from ..store import REFERENCE_RUNS, Run
+from ..store import PACKED_RECORDS, REFERENCE_RUNS, Run
 
 _COMMANDS = {
     "cuda-measured": ("check", "--vendor", "cuda"),
@@ -28,20 +32,20 @@ def adopt(run: Run, name: str) -> None:
     """Ship what a run says of `ops`, without its samples or its machine's paths."""
     shutil.rmtree(folder := REFERENCE_RUNS / name, ignore_errors=True)
     folder.mkdir(parents=True)
-    ours = {**run.header["implementations"][OURS], "path": OURS}
-    header = {
-        **run.header,
-        "implementations": {OURS: ours},
-        "ops": {OURS: run.header["ops"][OURS]},
-        "findings": [finding for finding in run.header["findings"] if finding["impl"] == OURS],
-    }
-    header = {key: value for key, value in header.items() if key not in ("settings", "cwd")}
-    (folder / "run.json").write_text(json.dumps(header, indent=1) + "\n")
+    header = replace(
+        run.header,
+        implementations={OURS: replace(run.header.implementations[OURS], path=OURS)},
+        ops={OURS: run.header.ops[OURS]},
+        findings=tuple(finding for finding in run.header.findings if finding.impl == OURS),
+        settings=None,
+        cwd=None,
+    )
+    (folder / "run.json").write_text(json.dumps(header.to_json(), indent=1) + "\n")
     records = sorted(run.records([]), key=lambda record: (record["measure"], record["case_id"]))
-    plain = (Record.from_json(record).to_json() for record in records if record["impl"] == OURS)
+    plain = (msgspec.convert(r, Record).to_json() for r in records if r["impl"] == OURS)
     kept = ({k: v for k, v in record.items() if k not in _LEFT_OUT} for record in plain)
     lines = (json.dumps(record, separators=(",", ":")) + "\n" for record in kept)
-    (folder / "records.jsonl").write_text("".join(lines))
+    (folder / PACKED_RECORDS).write_bytes(gzip.compress("".join(lines).encode(), mtime=0))
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pandas as pd
 
 from reports.tables import Side, Source
@@ -12,17 +13,17 @@ from reports.tables import Side, Source
 from ..config import one_of
 from ..errors import HarnessError
 from ..implementations import OURS, ROOT, name_of, source_hash
+from ..model.case import shape_text
 from ..model.faults import NOT_PROVIDED
-from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED, NUMBERS, Record
+from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED, NAMES, NUMBERS
 from ..store import REFERENCE_RUNS, Run, find_run, runs_in
 from ..vendors.facts import VENDORS
 
 _PREFERENCE = {COMPILED: 0, EMULATED: 1, IMPORTED: 2, MEASURED: 3}
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
-_FIELDS = dataclasses.fields(Record)
 _NUMBERS = sorted(NUMBERS)
 _COLUMNS = [
-    *(f.name for f in _FIELDS),
+    *NAMES,
     *_CASE_COLUMNS,
     "kind",
     "detail",
@@ -41,7 +42,7 @@ def _key(record: dict[str, Any]) -> Key:
 
 def _row(record: dict[str, Any], run: Run) -> dict[str, Any]:
     faults = record.get("faults", ())
-    details = [f["came"] + (f"; due: {f['due']}" if f.get("due") else "") for f in faults]
+    details = [f["came"] + (f"; expected: {f['due']}" if f.get("due") else "") for f in faults]
     row = {
         **record,
         "record": record,
@@ -49,13 +50,13 @@ def _row(record: dict[str, Any], run: Run) -> dict[str, Any]:
         "detail": " | ".join(filter(None, [*details, record.get("reason")])),
         "flags": " ".join(record.get("flags", ())),
         "dispatches": " ".join(record.get("dispatches", ())),
-        **{"run": run.id, "vendor": run.vendor, "device": run.header.get("device", "")},
+        **{"run": run.id, "vendor": run.vendor, "device": run.header.device},
     }
     if "shape" in (case := record.get("case", {})):
         given = case.get("args", {}).items()
         arguments = " ".join(f"{n}={tuple(v) if type(v) is list else v}" for n, v in given)
         layouts = "+".join(case.get("layouts", ())) or "contiguous"
-        shape = "x".join(map(str, case["shape"])) or "scalar"
+        shape = shape_text(case["shape"], case.get("names", ()))
         described = (case["dtype"], shape, arguments, layouts, case["values"], case.get("seed", 0))
         return {**row, **dict(zip(_CASE_COLUMNS, described, strict=True))}
     return {**row, "dtype": record.get("case", {}).get("dtype", "")}
@@ -90,28 +91,22 @@ def _side(label: str, chosen: Sequence[tuple[Run, set[Key] | None]], warnings: l
 
 def _source(run: Run, held: set[tuple[str, str]]) -> Source:
     header, impls = run.header, {impl for impl, _ in held}
-    versions = [
-        f"{name} {header[name]}" for name in ("torch", "triton", "driver") if name in header
-    ]
-    hashes = {
-        name: details.get("source_hash") or ""
-        for name, details in header["implementations"].items()
-        if name in impls
-    }
+    versions = [f"{name} {version}" for name, version in header.versions.items()]
+    hashes = {n: own.source_hash or "" for n, own in header.implementations.items() if n in impls}
     is_reference = run.folder.parent == REFERENCE_RUNS
-    findings = [f for f in header.get("findings", ()) if (f["impl"], f["op"]) in held]
+    findings = [msgspec.to_builtins(f) for f in header.findings if (f.impl, f.op) in held]
     return Source(
         run=run.id,
         folder=run.folder,
-        started=header["started"][:16].replace("T", " "),
-        device=header.get("device", ""),
-        evidence=header.get("evidence", ""),
+        started=header.started[:16].replace("T", " "),
+        device=header.device,
+        evidence=header.evidence,
         versions=", ".join(versions),
         source_hashes=hashes,
         reference=is_reference,
         stale=is_reference and hashes.get(OURS) != source_hash(ROOT / OURS),
         complete=run.complete,
-        notes=tuple(header.get("notes", ())),
+        notes=header.notes,
         findings=tuple(findings),
     )
 
@@ -119,8 +114,8 @@ def _source(run: Run, held: set[tuple[str, str]]) -> Source:
 def newest(runs: Sequence[Run], impl: str | None, ops: Sequence[str] = ()) -> list[tuple[Run, Any]]:
     """For each implementation, measure and op: the newest complete run of the best evidence."""
     best: dict[Key, Run] = {}
-    for run in sorted(runs, key=lambda run: _PREFERENCE.get(run.header.get("evidence", ""), 0)):
-        for name, measures in run.header["ops"].items() if run.complete else ():
+    for run in sorted(runs, key=lambda run: _PREFERENCE.get(run.header.evidence, 0)):
+        for name, measures in run.header.ops.items() if run.complete else ():
             for measure, held in measures.items() if impl in (None, name) else ():
                 best.update({(name, measure, op): run for op in held if not ops or op in ops})
     chosen = [(run, {key for key, owner in best.items() if owner is run}) for run in runs]
@@ -145,7 +140,7 @@ def _ops(by_measure: dict[str, list[str]]) -> set[str]:
 def configured_impl(store: Path, given: Sequence[str]) -> str | None:
     """The one implementation of the user's settings, if the store has results of it."""
     name = name_of(given[0]) if len(given) == 1 else OURS
-    held = name != OURS and any(name in run.header["ops"] for run in runs_in(store, []))
+    held = name != OURS and any(name in run.header.ops for run in runs_in(store, []))
     return name if held else None
 
 
@@ -162,7 +157,7 @@ def side_named(
     """A vendor, a run id or a run folder. `impl` None is ours, or a run's only one."""
     direct = name not in VENDORS and (Path(name) / "run.json").is_file()
     stored = [Run.open(Path(name))] if direct else runs_in(store, warnings)
-    if impl and not any(impl in run.header["implementations"] for run in stored):
+    if impl and not any(impl in run.header.implementations for run in stored):
         impl = name_of(impl)  # it was given as a path
     if name in VENDORS or any(run.vendor == name for run in stored):
         impl = impl or OURS
@@ -170,19 +165,17 @@ def side_named(
         references = runs_in(REFERENCE_RUNS, warnings)
         shipped = [run for run in references if run.vendor == name]
         every = [*stored, *references]
-        known = {op for run in every for held in run.header["ops"].values() for op in _ops(held)}
+        known = {op for run in every for held in run.header.ops.values() for op in _ops(held)}
         for op in ops:
             one_of("results for the op", op, sorted(known))
         # Compile results give no verdicts, and so stand beside the reference runs.
         held = any(
-            run.complete and impl in run.header["ops"] and run.header.get("evidence") != COMPILED
+            run.complete and impl in run.header.ops and run.header.evidence != COMPILED
             for run in own
         )
         if chosen := newest(own if held else [*shipped, *own], impl, ops):
             return _side(name, chosen, warnings)
-        others = sorted(
-            {other for run in own if run.complete for other in run.header["ops"]} - {impl}
-        )
+        others = sorted({other for run in own if run.complete for other in run.header.ops} - {impl})
         advice = (
             f"it has {', '.join(others)}: choose with --impl"
             if others
@@ -196,7 +189,7 @@ def side_named(
         raise HarnessError(
             f"{name!r} is no vendor ({', '.join(sorted(VENDORS))}), run id or run folder"
         )
-    names = list(run.header["implementations"])
+    names = list(run.header.implementations)
     impl = impl or (names[0] if len(names) == 1 else OURS)
     if impl not in names:
         raise HarnessError(f"run {run.id} holds {', '.join(names)}, not {impl}: choose with --impl")

@@ -13,10 +13,10 @@ from ..errors import HarnessError
 from ..model.case import Case
 from ..model.faults import NOT_CHECKED, PASS, Outcome, failed
 from ..model.record import COMPILE
-from ..session import Progress, Session
+from ..service.requests import CompileLaunch, RecordLaunches
 from ..workers.worker import Worker, WorkerLostError
-from . import selection
 from .checker import Checker
+from .job import Job, Progress
 
 Builder = Callable[[Worker, Launch], Built]
 _LIMITS_ONLY = "limits only"
@@ -24,38 +24,35 @@ _LIMITS_ONLY = "limits only"
 
 def _upstream(worker: Worker, launch: Launch) -> Built:
     try:
-        return worker.ask("compile_launch", launch)
+        return worker.ask(CompileLaunch(launch))
     except WorkerLostError as lost:
         return Built(f"the compiler failed: {lost}")
 
 
-def _builder(session: Session) -> Builder:
-    if session.vendor.target[0] == "npu":
-        compiler = session.enter_context(contextlib.closing(ascend.Compiler()))
+def _builder(job: Job) -> Builder:
+    if job.executor.vendor.target[0] == "npu":
+        compiler = job.executor.enter_context(contextlib.closing(ascend.Compiler()))
         return lambda worker, launch: compiler.build(launch)
-    return _upstream if session.vendor.architectures else lambda worker, launch: Built()
+    return _upstream if job.executor.vendor.architectures else lambda worker, launch: Built()
 
 
-def compile_all(wanted: Sequence[str], session: Session, progress: Progress) -> None:
-    vendor, settings = session.vendor, session.settings
+def compile_all(wanted: Sequence[str], job: Job, progress: Progress) -> None:
+    vendor = job.executor.vendor
     if vendor.name == "cpu":
         raise HarnessError("cpu has no compiler: it runs Triton's interpreter")
     known = vendor.architectures or (_LIMITS_ONLY,)
     architectures = [one_of("architecture", name, known) for name in wanted] or known
-    build = _builder(session)
-    cases = [
-        case
-        for spec in session.specs.values()
-        for case in selection.accuracy_cases(settings, spec)
-        + selection.latency_cases(settings, spec, True)
-    ]
-    for each in session.implementations:
+    build = _builder(job)
+    for each in job.plan.implementations:
         for architecture in architectures:
-            checker = session.checker(each.name, record_for=architecture)
-            ops = session.provided(checker, COMPILE)
-            todo = [c for c in dict.fromkeys(cases) if c.op in ops and not session.lacks_dtype(c)]
-            _compile(session, checker, architecture, todo, build, progress)
-            session.stop_checkers()
+            checker = job.executor.checker(each.name, record_for=architecture)
+            ops = job.provided(checker, COMPILE)
+            cases = job.plan.accuracy_cases(each.name, ops) + job.plan.latency_cases(True)
+            todo = [
+                c for c in dict.fromkeys(cases) if c.op in ops and not job.executor.lacks_dtype(c)
+            ]
+            _compile(job, checker, architecture, todo, build, progress)
+            job.executor.stop_checkers()
     notes = (
         []
         if vendor.architectures
@@ -64,24 +61,23 @@ def compile_all(wanted: Sequence[str], session: Session, progress: Progress) -> 
         ]
     )
     device = f"no card; built for {', '.join(architectures)}" if vendor.architectures else "no card"
-    session.writer.update(device=device, notes=session.writer.header["notes"] + notes)
+    job.journal.writer.update(device=device)
+    job.journal.add_notes(notes)
 
 
 def _compile(
-    session: Session,
+    job: Job,
     checker: Checker,
     architecture: str,
     cases: Sequence[Case],
     build: Builder,
     progress: Progress,
 ) -> None:
-    record = functools.partial(session.record, COMPILE, checker.name, architecture=architecture)
+    record = functools.partial(job.journal.record, COMPILE, checker.name, architecture=architecture)
 
     def launches_of(worker: Worker, case: Case) -> Any:
         try:
-            return worker.ask(
-                "record_launches", checker.name, case, timeout_s=session.settings.timeout
-            )
+            return worker.ask(RecordLaunches(checker.name, case), job.plan.settings.timeout)
         except WorkerLostError as lost:
             return [], Outcome(NOT_CHECKED, reason=f"while recording, {lost}")
 
@@ -101,7 +97,7 @@ def _compile(
                     case, checker.settle(case, failed("launch_limit", limit)), kernel=str(launch)
                 )
             else:
-                firsts.setdefault(_as_built(session, launch), {}).setdefault(case.op, case)
+                firsts.setdefault(_as_built(job, launch), {}).setdefault(case.op, case)
 
     step = progress(f"build for {architecture}", len(firsts))
     for launch, built in checker.pool.each(build, firsts):
@@ -111,8 +107,10 @@ def _compile(
         step()
 
 
-def _as_built(session: Session, launch: Launch) -> Launch:
+def _as_built(job: Job, launch: Launch) -> Launch:
     """Ascend's stages take no divisibility, so launches that differ only in it are one."""
     return (
-        dataclasses.replace(launch, divisible=()) if session.vendor.target[0] == "npu" else launch
+        dataclasses.replace(launch, divisible=())
+        if job.executor.vendor.target[0] == "npu"
+        else launch
     )

@@ -1,14 +1,14 @@
-"""From many failing cases to a few findings: one for each cause, with its smallest input."""
+"""From many failing cases to a few causes, each with its smallest input."""
 
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..model.case import Case
 from ..model.faults import KINDS, Fault, Outcome
-from ..specs.rows.row_spec import Spec
+from ..model.header import Finding
+from ..specs.spec import Calls
 from .shrinking import explains, needs, shrink
 
 _SHRINK_S = 20.0
@@ -17,13 +17,11 @@ _MOST_CAUSES = 8
 
 
 @dataclass
-class Finding:
-    impl: str
+class Cause:
     case: Case
     fault: Fault
     needs: list[str]
     cases: list[Case] = field(default_factory=list)
-    repro: str = ""  # relative to the run's folder
     after: Sequence[Case] | None = ()  # the earlier calls that it takes; None if it is by chance
 
     def _wants(self) -> str:
@@ -32,65 +30,65 @@ class Finding:
         if self.after:
             calls = self.after[0].id if len(self.after) == 1 else f"{len(self.after)} other cases"
             return f"it comes only after {calls}, so some state is kept between calls"
-        return f"takes {', '.join(self.needs)}" if self.needs else ""
+        return f"needs {', '.join(self.needs)}" if self.needs else ""
 
-    def to_json(self, spec: Spec) -> dict[str, Any]:
-        category, meaning = KINDS[self.fault.kind]
-        return {
-            **{"impl": self.impl, "op": self.case.op, "kind": self.fault.kind, "class": category},
-            **{"meaning": meaning, "call": call_text(spec, self.case), "case_id": self.case.id},
-            **{"case": self.case.to_json(), "came": self.fault.came, "due": self.fault.due},
-            "suggests": "; ".join(filter(None, [self.fault.hint, self._wants()])),
-            "dtypes": sorted({case.dtype for case in self.cases}),
-            **{"cases": len(self.cases), "repro": self.repro},
-        }
-
-
-def call_text(spec: Spec, case: Case) -> str:
-    tensors = []
-    for index, (name, shape) in enumerate(zip(spec.tensors, spec.input_shapes(case), strict=True)):
-        notes = [case.layout(index)] * (case.layout(index) != "contiguous")
-        notes += [] if spec.random else [spec.recipe_of(case, index)]
-        described = f"{case.dtype}[{', '.join(map(str, shape))}]"
-        tensors.append(f"{name}: {' '.join([described, *notes])}")
-    return f"{case.op}({', '.join([*tensors, *(f'{k}={v}' for k, v in case.args)])})"
+    def finding(self, impl: str, calls: Calls, repro: str) -> Finding:
+        case, fault = self.case, self.fault
+        return Finding(
+            impl=impl,
+            op=case.op,
+            kind=fault.kind,
+            category=KINDS[fault.kind][0],
+            meaning=KINDS[fault.kind][1],
+            call=calls.call_text(case),
+            case_id=case.id,
+            case=case.to_json(),
+            actual=fault.actual,
+            expected=fault.expected,
+            suggests="; ".join(filter(None, [fault.hint, self._wants()])),
+            dtypes=tuple(sorted({each.dtype for each in self.cases})),
+            cases=len(self.cases),
+            repro=repro,
+        )
 
 
-def same_cause(spec: Spec, shrunk: Case, its_fault: Fault, case: Case, fault: Fault) -> bool:
-    return _gist(its_fault) == _gist(fault) and explains(spec, shrunk, case)
+def same_cause(calls: Calls, shrunk: Case, its_fault: Fault, case: Case, fault: Fault) -> bool:
+    return _gist(its_fault) == _gist(fault) and explains(calls, shrunk, case)
 
 
-def _gist(fault: Fault) -> str:
-    """Exceptions and limits with other words have other causes, whatever the input."""
+def _gist(fault: Fault) -> tuple[object, ...]:
+    """Faults in other results, or with other words, have other causes, whatever the input."""
     worded = fault.kind in ("raised", "launch_limit", "compile_error")
-    return re.sub(r"[\d,]+|'.*?'|torch\.\w+", "", fault.came)[:50] if worded else ""
+    words = re.sub(r"[\d,]+|'.*?'|torch\.\w+", "", fault.actual)[:50] if worded else ""
+    precisions = re.findall(r'declare the precision "(\w+)"', fault.hint)
+    return words, *re.findall(r"^in (the gradient of .*?),", fault.actual), *precisions
 
 
 def find_causes(
-    impl: str, spec: Spec, failures: Mapping[Case, Fault], judge: Callable[[Case], Outcome]
-) -> list[Finding]:
+    calls: Calls, failures: Mapping[Case, Fault], judge: Callable[[Case], Outcome]
+) -> list[Cause]:
     """`failures` are of one op and kind. `judge` says what is wrong with any other case."""
-    findings: list[Finding] = []
+    causes: list[Cause] = []
     deadline = time.monotonic() + _GROUP_S
 
-    def cause_of(case: Case, fault: Fault) -> Finding | None:
-        return next((f for f in findings if same_cause(spec, f.case, f.fault, case, fault)), None)
+    def cause_of(case: Case, fault: Fault) -> Cause | None:
+        return next((f for f in causes if same_cause(calls, f.case, f.fault, case, fault)), None)
 
     # Plain cases first, since what they show explains the most; the empty ones show little.
-    for case in sorted(failures, key=lambda c: (not c.numel, len(needs(spec, c)), c.numel, c.id)):
+    for case in sorted(failures, key=lambda c: (not c.numel, len(needs(calls, c)), c.numel, c.id)):
         fault = failures[case]
-        finding = cause_of(case, fault)
-        if finding is None and len(findings) < _MOST_CAUSES:
+        cause = cause_of(case, fault)
+        if cause is None and len(causes) < _MOST_CAUSES:
             budget_s = min(_SHRINK_S, deadline - time.monotonic())
-            shrunk, its_fault = _shrunk(spec, case, fault, judge, budget_s)
-            if (finding := cause_of(shrunk, its_fault)) is None:
-                findings.append(finding := Finding(impl, shrunk, its_fault, needs(spec, shrunk)))
-        (finding or findings[-1]).cases.append(case)
-    return findings
+            shrunk, its_fault = _shrunk(calls, case, fault, judge, budget_s)
+            if (cause := cause_of(shrunk, its_fault)) is None:
+                causes.append(cause := Cause(shrunk, its_fault, needs(calls, shrunk)))
+        (cause or causes[-1]).cases.append(case)
+    return causes
 
 
 def _shrunk(
-    spec: Spec, case: Case, fault: Fault, judge: Callable[[Case], Outcome], budget_s: float
+    calls: Calls, case: Case, fault: Fault, judge: Callable[[Case], Outcome], budget_s: float
 ) -> tuple[Case, Fault]:
     seen = {case: fault}
 
@@ -100,5 +98,5 @@ def _shrunk(
             seen[candidate] = found
         return candidate in seen
 
-    smallest = shrink(spec, case, fails, budget_s)
+    smallest = shrink(calls, case, fails, budget_s)
     return smallest, seen[smallest]

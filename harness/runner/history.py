@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ..model.case import HUGE, Case
+from ..model.case import Case
 from ..model.faults import Outcome
 
 _SEARCH_S = 60.0
@@ -24,13 +24,13 @@ class CallLog:
         self._judged: dict[int, list[Case]] = collections.defaultdict(list)
         self._before: dict[Case, tuple[list[Case], int]] = {}
 
-    def note(self, worker: object, case: Case, outcome: Outcome) -> None:
+    def note(self, worker: object, case: Case, outcome: Outcome, huge: bool) -> None:
         judged = self._judged[id(worker)]
         if outcome.faults:
             self._before[case] = (judged, len(judged))
         if any(map(outcome.fault, _FATAL)):
             self.forget(worker)
-        elif case.numel < HUGE:  # too slow to make again
+        elif not huge:  # too slow to make again
             judged.append(case)
 
     def forget(self, worker: object) -> None:

@@ -1,4 +1,4 @@
-"""Whose turn it is at a card's memory, which the workers of a check share."""
+"""A lock on a card's memory, which the workers of a check share."""
 
 import contextlib
 import threading

@@ -2,16 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import Settings, dtype_named, one_of
+import msgspec
+
+from ..config import dtype_named, one_of
 from ..errors import HarnessError
 from ..model.case import LAYOUTS, WINDOWS, Case
 from ..model.faults import FAULT, JUDGED, KINDS, KNOWN, UNSUPPORTED, Outcome
 from ..model.record import Record
-from ..specs.rows.row_spec import Spec
+from ..model.settings import Settings
+from ..oracles.oracle import PRECISIONS, Tolerance
+from ..specs.spec import Spec
 
 _REFUSALS = {"raised", "wrong_exception", "launch_limit"}
 
@@ -26,21 +30,29 @@ class Support:
     layouts: tuple[str, ...] | None = None
     min_length: int = 0
     max_length: float = math.inf
+    sizes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    equal_sizes: tuple[tuple[str, ...], ...] = ()
+    precision: tuple[str, ...] = ()
 
     def excludes(self, spec: Spec, case: Case) -> str:
         """Which declaration the case falls outside, or nothing."""
-        rank = len(case.shape)
+        tensors, sizes = spec.calls.call(case).tensors, case.sizes
+        rank = len(tensors[0].shape)
         allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
         dim = case.arg("dim")
         in_range = isinstance(dim, int) and -rank <= dim < rank
-        dim_fits = "dim" not in spec.positional or (in_range and dim % rank in allowed)
-        layouts = {case.layout(tensor) for tensor in range(len(spec.tensors))}
+        dim_fits = dim is None or (in_range and dim % rank in allowed)
+        layouts = {*case.layouts, *(tensor.layout for tensor in tensors)}
         outside = {
             "dtypes": self.dtypes is not None and not case.dtypes <= set(self.dtypes),
             "dims": self.dims is not None and not dim_fits,
             "ranks": self.ranks is not None and rank not in self.ranks,
             "layouts": self.layouts is not None and not layouts <= set(self.layouts),
-            "lengths": not self.min_length <= spec.length(case) <= self.max_length,
+            "lengths": not self.min_length <= spec.calls.length(case) <= self.max_length,
+            "sizes": any(sizes[n] not in taken for n, taken in self.sizes.items() if n in sizes),
+            "equal sizes": any(
+                len({sizes[n] for n in names if n in sizes}) > 1 for names in self.equal_sizes
+            ),
         }
         return next((name for name, is_outside in outside.items() if is_outside), "")
 
@@ -64,6 +76,20 @@ def _support(table: Mapping[str, Any]) -> Support:
         items = list(value) if isinstance(value, list | tuple | set) else [value]
         if name == "dtypes":
             fields[name] = tuple(map(dtype_named, items))
+        elif name == "precision":
+            fields[name] = tuple(one_of("precision", item, PRECISIONS) for item in items)
+        elif name in ("sizes", "equal_sizes"):
+            kind = dict[str, list[int]] if name == "sizes" else tuple[tuple[str, ...], ...]
+            listed = (
+                {n: list(v) if isinstance(v, range) else v for n, v in value.items()}
+                if isinstance(value, Mapping)
+                else value
+            )
+            try:
+                fields[name] = msgspec.convert(listed, kind)
+            except msgspec.ValidationError as error:
+                form = '{"D": [64, 128]}' if name == "sizes" else '[["L", "S"]]'
+                raise HarnessError(f"in supports, {key} is as in {form}, not {value!r}") from error
         elif name == "layouts":
             fields[name] = tuple(one_of("layout", item, (*LAYOUTS, WINDOWS)) for item in items)
         elif all(type(item) is int for item in (items if name in ("dims", "ranks") else [value])):
@@ -104,8 +130,8 @@ class Policy:
             if not isinstance(name, str):
                 raise HarnessError(f"names.{op} must be a function's name, not {name!r}")
 
-    def scale(self, case: Case) -> float:
-        return self.scales.get((case.op, case.dtype), 1.0)
+    def tolerance(self, support: Support, case: Case) -> Tolerance:
+        return Tolerance(self.scales.get((case.op, case.dtype), 1.0), support.precision)
 
     def notes(self) -> list[str]:
         return [
@@ -124,7 +150,7 @@ class Policy:
             return Outcome(UNSUPPORTED, reason=f"refused, outside the declared {declaration}")
         known = [self.known_as(case.op, case.dtype, fault.kind) for fault in outcome.faults]
         pairs = zip(outcome.faults, known, strict=True)
-        marked = tuple(dataclasses.replace(fault, known=bool(entry)) for fault, entry in pairs)
+        marked = tuple(fault.replace(known=bool(entry)) for fault, entry in pairs)
         outcome = dataclasses.replace(outcome, faults=marked)
         if all(known):
             reasons = "; ".join(entry.reason for entry in known if entry)
@@ -137,12 +163,12 @@ class Policy:
 
     def now_passing(self, records: Iterable[Record]) -> list[KnownFailure]:
         judged = [record for record in records if record.status in JUDGED]
-        mended = []
+        fixed = []
         for entry in self.known:
             covered = [record for record in judged if entry.covers(record.op, record.dtype)]
             if covered and not any(f.kind == entry.kind for r in covered for f in r.faults):
-                mended.append(entry)
-        return mended
+                fixed.append(entry)
+        return fixed
 
 
 def _known_failure(entry: Mapping[str, Any], ops: Collection[str]) -> KnownFailure:

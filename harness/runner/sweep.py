@@ -5,50 +5,52 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..model.case import Case
-from ..model.faults import FAULT, Outcome
+from ..model.faults import FAULT
 from ..model.record import LATENCY, Record
-from ..session import Progress, Session, require_cases
+from ..service.requests import Time, Warm
 from ..timing.measure import Timing
 from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
-from . import selection
 from .checker import Checker, lost_outcome
+from .explain import explain
+from .job import Job, Progress
+from .plan import require_cases
 
 
 class Sweep(contextlib.ExitStack):
-    def __init__(self, session: Session, measure: str = LATENCY) -> None:
+    def __init__(self, job: Job, measure: str = LATENCY) -> None:
         super().__init__()
-        self._session, self._measure = session, measure
+        self._job, self._measure = job, measure
         self._checkers: dict[str, Checker] = {}
         self.ops: dict[str, list[str]] = {}
-        session.push(self)
-        for each in session.implementations:
-            session.stop_checkers()  # of a cluster, they may hold the only device
-            self._checkers[each.name] = checker = session.checker(each.name, 1)
-            self.ops[each.name] = session.provided(checker, LATENCY)
-        session.stop_checkers()
+        job.executor.push(self)
+        for each in job.plan.implementations:
+            job.executor.stop_checkers()  # of a cluster, they may hold the only device
+            self._checkers[each.name] = checker = job.executor.checker(each.name, 1)
+            self.ops[each.name] = job.provided(checker, LATENCY)
+        job.executor.stop_checkers()
 
     @functools.cached_property
     def _timers(self) -> Pool:
-        return self.enter_context(self._session.pool(list(self.ops), timing=True))
+        return self.enter_context(self._job.executor.pool(list(self.ops), timing=True))
 
     def _takers(self, case: Case) -> list[str]:
         return [name for name, ops in self.ops.items() if case.op in ops]
 
     def is_done(self, case: Case) -> bool:
-        return all(self._session.has(self._measure, name, case) for name in self._takers(case))
+        return all(self._job.journal.has(self._measure, name, case) for name in self._takers(case))
 
     def warm(self, cases: Sequence[Case], progress: Progress) -> None:
         """Fill the compile cache. A case that finds no room is compiled when it is timed."""
-        for name, checker in self._checkers.items() if self._session.on_card else ():
+        for name, checker in self._checkers.items() if self._job.executor.on_card else ():
 
             def warm(worker: Worker, case: Case, name: str = name) -> None:
                 with contextlib.suppress(WorkerLostError):  # it is reported when it is timed
-                    worker.ask("warm", name, case, timeout_s=self._session.settings.timeout)
+                    worker.ask(Warm(name, case), self._job.plan.settings.timeout)
 
             todo = [c for c in cases if name in self._takers(c) and not checker.cannot_run(c)]
             step = progress(f"compile {name}", len(todo))
-            with self._session.pool([name], self._session.jobs) as pool:
+            with self._job.executor.pool([name], self._job.executor.jobs) as pool:
                 for _ in pool.each(warm, todo):
                     step()
 
@@ -56,23 +58,23 @@ class Sweep(contextlib.ExitStack):
         self, cases: Sequence[Case], step: Callable[[], None] = lambda: None
     ) -> dict[Case, dict[str, Record]]:
         """The records of each case, for each implementation that has its op."""
-        self._session.stop_checkers()  # a timer has its card to itself
+        self._job.executor.stop_checkers()  # a timer has its card to itself
         records: dict[Case, dict[str, Record]] = {}
         for case, timings in self._timers.each(self._time, cases):
             records[case] = {
                 name: self._record(name, case, timing)
                 for name, timing in timings.items()
-                if not self._session.has(self._measure, name, case)
+                if not self._job.journal.has(self._measure, name, case)
             }
             step()
         return records
 
     def _record(self, name: str, case: Case, timing: Timing) -> Record:
-        session, outcome = self._session, self._checkers[name].settle(case, timing.outcome)
-        if timing.figures and "timing_method" not in session.writer.header:
-            session.writer.update(timing_method=timing.figures["method"])
-        count = session.workload.counts.get(case)
-        return session.record(self._measure, name, case, outcome, **timing.figures, count=count)
+        job, outcome = self._job, self._checkers[name].settle(case, timing.outcome)
+        if timing.figures and not job.journal.run.header.timing_method:
+            job.journal.writer.update(timing_method=timing.figures["method"])
+        count = job.plan.workload.counts.get(case)
+        return job.journal.record(self._measure, name, case, outcome, **timing.figures, count=count)
 
     def _time(self, worker: Worker, case: Case) -> dict[str, Timing]:
         names = self._takers(case)
@@ -81,46 +83,43 @@ class Sweep(contextlib.ExitStack):
         return self._ask(worker, case, names) if names else {}
 
     def _ask(self, worker: Worker, case: Case, names: Sequence[str]) -> dict[str, Timing]:
-        scales = dict.fromkeys(names, self._session.policy.scale(case))
+        tolerances = {name: self._checkers[name].tolerance(case) for name in names}
         try:
-            timeout_s = 4 * self._session.settings.timeout  # all the rounds count as one call
-            timings: dict[str, Timing] = worker.ask("time", case, scales, timeout_s=timeout_s)
+            timeout_s = 4 * self._job.plan.settings.timeout  # all the rounds count as one call
+            timings: dict[str, Timing] = worker.ask(Time(case, tolerances), timeout_s)
         except WorkerLostError as lost:
-            if len(scales) == 1:
-                return dict.fromkeys(scales, Timing(lost_outcome(lost)))
-            return {name: self._ask(worker, case, [name])[name] for name in scales}
+            if len(tolerances) == 1:
+                return dict.fromkeys(tolerances, Timing(lost_outcome(lost)))
+            return {name: self._ask(worker, case, [name])[name] for name in tolerances}
         if any(timing.outcome.fault("crash") for timing in timings.values()):
             worker.restart()
-            if len(scales) > 1:  # one may have cost the others their device
-                return {name: self._ask(worker, case, [name])[name] for name in scales}
+            if len(tolerances) > 1:  # one may have cost the others their device
+                return {name: self._ask(worker, case, [name])[name] for name in tolerances}
         return timings
 
 
-def _explain_failures(session: Session) -> None:
+def _explain_failures(job: Job) -> None:
     """Findings for the faults that no check in this run has explained."""
-    known = {(f["impl"], f["op"], f["kind"]) for f in session.writer.header["findings"]}
-    for name in session.subjects:
+    known = {(f.impl, f.op, f.kind) for f in job.journal.run.header.findings}
+    for name in job.plan.subjects:
         failures = [
-            (Case.from_json(r.case), Outcome(FAULT, (fault,)))
-            for r in session.writer.records
+            (Case.from_json(r.case), fault)
+            for r in job.journal.records
             for fault in r.faults
             if r.case
             and (r.measure, r.impl, r.status, r.time_us) == (LATENCY, name, FAULT, None)
             and not (fault.known or (name, r.op, fault.kind) in known)
         ]
         if failures:
-            session.checker(name).findings(failures)
-            session.stop_checkers()
+            explain(job, job.executor.checker(name), failures)
+            job.executor.stop_checkers()
 
 
-def bench(session: Session, progress: Progress) -> None:
-    specs = session.specs.values()
-    cases = [
-        c for s in specs for c in selection.latency_cases(session.settings, s, session.on_card)
-    ]
+def bench(job: Job, progress: Progress) -> None:
+    cases = job.plan.latency_cases(job.executor.on_card)
     require_cases(cases)
-    with Sweep(session) as sweep:
+    with Sweep(job) as sweep:
         todo = [case for case in cases if not sweep.is_done(case)]
         sweep.warm(todo, progress)
         sweep.time_all(todo, progress("time", len(todo)))
-    _explain_failures(session)
+    _explain_failures(job)

@@ -4,12 +4,13 @@ Both may `import kernels.helpers`. Without this, the second would run, and be ti
 first one's code.
 """
 
+import contextlib
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, ClassVar
 
 from .. import implementations
@@ -77,3 +78,14 @@ def _lies_in(name: str, entries: Container[Path]) -> bool:
         return False
     place = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]), ""))
     return place.parent in entries and not _is_installed(place.parent) and place != ROOT / "ops"
+
+
+@contextlib.contextmanager
+def each_import(note: Callable[[], None]) -> Iterator[None]:
+    """A large library takes long to import, but each of its modules is a sign of progress."""
+    finder: Any = SimpleNamespace(find_spec=lambda *_: note())
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)

@@ -3,9 +3,9 @@
 import base64
 import inspect
 import io
+import math
 import textwrap
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,62 +13,63 @@ import jinja2
 import torch
 
 from .. import implementations
-from ..cases.layouts import lay_out, place
+from ..cases.layouts import place
 from ..judging.calls import Subject
-from ..judging.contract import contract_of
-from ..judging.judge import rounds
-from ..judging.values import dues
+from ..judging.values import rounds
+from ..model.call import GeneratorArg, TensorArg, leaves
 from ..model.case import Case
 from ..model.faults import RACE_HINT
-from ..oracles import bound, draws
+from ..oracles import bound
+from ..oracles.oracle import Distribution
+from ..oracles.values import ValueOracle
+from ..specs.problem import CPU, Problem
 from ..workers.setup import Setup
+from .requests import WriteRepro
 
 _NEED_GUARDS = ("unwritten", "stray_write", "stray_read", "masked_load", "stream")
 _MOST_ELEMENTS = 2**21  # of inputs stored with a script; larger ones are made again by the harness
 _MOST_EMBEDDED = 2**18  # bytes; more go in a file beside the script
-_TRIES, _TRIES_S = 100, 5.0  # before a script says "mended", since a race shows only by chance
+_TRIES, _TRIES_S = 100, 5.0  # before a script says "fixed", since a race shows only by chance
 
 
-@dataclass(frozen=True)
-class Request:
-    case: Case
-    finding: dict[str, Any]
-    timeout_s: float  # of a call
-    # As the harness sees them: a worker on another machine has copies.
-    implementation: implementations.Implementation
-    spec_files: tuple[str, ...]
-    root: str
-    cwd: str
-    after: tuple[Case, ...] = ()  # cases to judge first
+_LITERALS = (TensorArg, GeneratorArg, bool, int, float, str, type(None), torch.dtype)
 
 
-def files(subject: Subject, function: str, setup: Setup, request: Request) -> dict[str, bytes]:
-    """The contents of the script, and of any file beside it, by suffix."""
-    case, kind, spec = request.case, request.finding["kind"], subject.spec
-    guarded = bool(
+def files(
+    subject: Subject, function: str, as_offered: bool, setup: Setup, request: WriteRepro
+) -> dict[str, bytes]:
+    """The contents of the script, and of any file beside it, by suffix.
+
+    `as_offered` says that the implementation's `function` is called with nothing round it.
+    """
+    case, kind = Case.from_json(request.finding.case), request.finding.kind
+    problem = subject.problem(case)
+    needs_harness = (
         kind in _NEED_GUARDS
         or case.scenario
         or request.after
-        or RACE_HINT in request.finding["suggests"]
-        or not setup.implementations[0].path
+        or RACE_HINT in request.finding.suggests
+        or not as_offered
         or (kind == "launch_limit" and setup.emulate)
-        or (case.numel > _MOST_ELEMENTS and not spec.random)
+        or not all(
+            isinstance(x, _LITERALS) for x in leaves((problem.call.args, problem.call.kwargs))
+        )
     )
+    context = {} if needs_harness else _standalone(subject, problem)
     template = Path(__file__).with_name("repro.py.jinja").read_text()
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["repr"] = repr
     environment.filters["comment"] = lambda text: " ".join(str(text).replace("\0", "").split())
-    context = {} if guarded else _standalone(subject, request)
     script = environment.from_string(template).render(
         finding=request.finding,
-        guarded=guarded,
+        guarded=not context,
         case=case.to_json(),
         after=[each.to_json() for each in request.after],
         setup=setup,
         implementation=request.implementation,
         spec_files=request.spec_files,
         function=function,
-        bound_scale=subject.bound_scale,
+        tolerance=subject.tolerance,
         timeout_s=request.timeout_s,
         # A script cannot tell compiling from hanging, so it allows for start-up and a compile.
         wait_s=request.timeout_s + (15 if kind == "hang" else 600),
@@ -82,51 +83,68 @@ def files(subject: Subject, function: str, setup: Setup, request: Request) -> di
     return {".py": script.encode(errors="backslashreplace"), **beside}
 
 
-def _standalone(subject: Subject, request: Request) -> dict[str, Any]:
-    case, spec = request.case, subject.spec
-    contract = contract_of(spec, case)
-    args, kwargs = spec.call_args(case, [])
-    arguments = [
-        *spec.tensors,
-        *map(_literal, args),
-        *(f"{k}={_literal(v)}" for k, v in kwargs.items()),
-    ]
+def _standalone(subject: Subject, problem: Problem) -> dict[str, Any]:
+    """Empty if the script cannot do without the harness."""
+    call, contract = problem.call, problem.contract
+    args, kwargs = call.bind(
+        [_Source(f"inputs[{at}]") for at in range(len(call.tensors))], _Source("own")
+    )
     context = {
-        "spec": spec,
         "contract": contract,
         "device": subject.adapter.device.type,
-        "arguments": ", ".join(arguments + ["generator=own"] * bool(case.arg("generator"))),
+        "arguments": ", ".join(
+            [*map(_literal, args), *(f"{k}={_literal(v)}" for k, v in kwargs.items())]
+        ),
         "loader": inspect.getsource(implementations.import_path),
-        "helpers": _body(draws if spec.random else bound),
-        "where": place(case.shape, case.layout(0)),
     }
-    if spec.random:
-        return {**context, "lambd": _literal(float(case.arg("lambd", 1.0)))}
+    oracle = None if contract.raises else problem.oracle(subject.tolerance)
+    if isinstance(oracle, Distribution):
+        if not (script := oracle.script()):
+            return {}
+        blanks = [(place(arg.shape, arg.layout), arg.dtype) for arg in call.tensors]
+        sampler = {"examine": script[1], "blanks": blanks, "own": call.takes_generator}
+        return {**context, "helpers": _body(script[0]), **sampler}
+    if (
+        max(problem.elements, *(torch.Size(f.shape).numel() for f in problem.forms.values()), 0)
+        > _MOST_ELEMENTS
+    ):
+        return {}
 
     calls: list[Any] = []
-    for each, _ in rounds(subject, case):
-        values = subject.inputs(each)
-        inputs = [lay_out(tensor.cpu(), case.layout(i)) for i, tensor in enumerate(values)]
-        found = list(dues(subject, each, values, contract.dtype)) if contract.dtype else []
-        shape = spec.out_shape(case)
-        shape = found[0].values.shape if shape is None and found else shape or ()
-        due = [t.cpu().reshape(shape).clone() for d in found for t in (d.values, d.allowed)]
-        calls.append((inputs, *(due or [torch.zeros(shape, dtype=torch.float64)] * 2)))
+    for each, _ in rounds(subject, problem):
+        oracle = None if contract.raises else each.oracle(subject.tolerance)
+        pieces = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
+        if any(expected.piece for _, expected in pieces):
+            return {}
+        calls.append((each.tensors(CPU), {name: _on_the_host(e) for name, e in pieces}))
     torch.save(calls, buffer := io.BytesIO())
     packed = zlib.compress(buffer.getvalue(), 1)
+    context |= {
+        "helpers": _body(bound),
+        "dtypes": {name: form.dtype for name, form in problem.forms.items() if form.dtype},
+        "changes": {problem.changed_name(at): at for at in contract.effects.changes},
+    }
     if len(packed) > _MOST_EMBEDDED:
         return {**context, "packed": packed}
-    shown = [t.tolist() for t in calls[0][0]] if 0 < case.numel <= 16 else []
+    pairs = zip(call.tensors, calls[0][0], strict=True)
+    shown = {arg.name: values.tolist() for arg, values in pairs if 0 < problem.elements <= 16}
     lines = textwrap.wrap(base64.b64encode(packed).decode(), 96)
-    return {
-        **context,
-        "data": "\n".join(lines),
-        "shown": dict(zip(spec.tensors, shown, strict=False)),
-    }
+    return {**context, "data": "\n".join(lines), "shown": shown}
+
+
+def _on_the_host(expected: bound.Expected) -> dict[str, Any]:
+    fields = vars(expected).items()
+    return {name: x.cpu().clone() if torch.is_tensor(x) else x for name, x in fields}
+
+
+class _Source(str):
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def _literal(value: Any) -> str:
-    return f'float("{value}")' if repr(value) in ("inf", "nan") else repr(value)
+    infinite = isinstance(value, float) and not math.isfinite(value)
+    return f'float("{value}")' if infinite else repr(value)
 
 
 def _body(module: Any) -> str:

@@ -1,16 +1,11 @@
 """Inside a worker: load the implementations, then answer requests one at a time."""
 
 import contextlib
-import faulthandler
-import os
-import platform
+import functools
 import sys
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,25 +13,25 @@ import torch
 
 from .. import implementations, interpreter
 from ..errors import HarnessError
+from ..interpreter.host import OnTheHost
 from ..interpreter.state import STATE
-from ..judging.calls import Subject, describe
-from ..judging.gradients import judge_gradient
+from ..judging.calls import Subject
 from ..judging.judge import judge
-from ..model.case import Case
 from ..model.faults import Outcome
+from ..oracles.oracle import Tolerance
 from ..specs import load_specs
 from ..store import writing_to
 from ..timing import measure, plans
 from ..vendors.adapters import adapter_for
+from ..workers.serving import located
 from ..workers.setup import Setup
-from . import repro
-from .imports import Imports
+from . import probes, repro, requests
+from .imports import Imports, each_import
 
 
 class Server:
-    """Each public method is a request."""
-
     def __init__(self, setup: Setup, tell: Callable[[str], None]) -> None:
+        """`tell` sends word of an event, by which the harness tells slow work from a hang."""
         self._setup, self._tell, self._last_beat = setup, tell, 0.0
         warnings.simplefilter("ignore")
         np.seterr(all="ignore")
@@ -45,12 +40,16 @@ class Server:
         self._adapter.present()
         self._prepare_triton()
         self._specs = load_specs(setup.spec_files)
+        for op, inferred in setup.inferred.items():
+            self._specs[op].adopt(inferred)
+        self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._imports: dict[str, Imports] = {}
         for each in setup.implementations:
             try:
-                self._imports[each.name] = Imports(each)
+                with self._watched("importing"), each_import(self._beat):
+                    self._imports[each.name] = Imports(each)
             except BaseException as error:
-                raise HarnessError(f"cannot import {each.name}: {_located(error)}") from error
+                raise HarnessError(f"cannot import {each.name}: {located(error)}") from error
         self._modules = {name: each.module for name, each in self._imports.items()}
         if dynamo := sys.modules.get("torch._dynamo"):
             dynamo.on_compile_start(lambda *_: tell("compiling"))
@@ -70,7 +69,7 @@ class Server:
 
             recorder.install(self._adapter.vendor, self._setup.record_for)
         elif self._setup.interpreted:
-            interpreter.install(self._adapter.vendor)
+            interpreter.install(self._adapter.vendor, everywhere=False)
             STATE.on_progress = self._beat
         else:
             compile_kernel = triton.compiler.compile
@@ -95,10 +94,11 @@ class Server:
             self._tell("progress")
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
-        self._tell("calling")
+    def _watched(self, event: str = "calling") -> Iterator[None]:
+        self._tell(event)
         try:
-            yield
+            with contextlib.nullcontext() if self._adapter.on_card else OnTheHost():
+                yield
         finally:
             self._tell("returned")
 
@@ -112,97 +112,94 @@ class Server:
                 return name
         return None
 
-    def _subject(self, impl: str, op: str, bound_scale: float = 1.0) -> Subject:
+    def _function(self, impl: str, op: str) -> Callable[..., Any]:
         if impl == implementations.COMPILED_ATEN:
             # Afresh for each case: past a few shapes, it would quietly fall back on eager code.
             torch._dynamo.reset_code_caches()
-            function = torch.compile(self._specs[op].aten, dynamic=False)
-        else:
-            function = getattr(self._modules[impl], self._function_name(impl, op) or op)
-        if len(self._imports) > 1 and impl != implementations.OURS:
-            function = self._imports[impl].bind(function)
-        return Subject(self._specs[op], function, self._adapter, bound_scale, self._watched)
+            return torch.compile(self._specs[op].for_compiler(), dynamic=False)
+        if (impl, op) not in self._functions:
+            offered = getattr(self._modules[impl], self._function_name(impl, op) or op)
+            try:
+                function = self._specs[op].adapt(offered)
+            except HarnessError:
+                raise
+            except Exception as error:
+                raise HarnessError(f"cannot build {op} of {impl}: {located(error)}") from error
+            several = len(self._imports) > 1 and impl != implementations.OURS
+            self._functions[impl, op] = self._imports[impl].bind(function) if several else function
+        return self._functions[impl, op]
 
-    def offers(self, impl: str) -> tuple[list[str], list[str], Any]:
-        """The ops that `impl` has, those whose mapped name it lacks, and what it supports."""
+    def _subject(self, impl: str, op: str, tolerance: Tolerance = Tolerance()) -> Subject:
+        return Subject(
+            self._specs[op], self._function(impl, op), self._adapter, tolerance, self._watched
+        )
+
+    @functools.singledispatchmethod
+    def answer(self, request: requests.Request) -> Any:
+        raise NotImplementedError
+
+    @answer.register
+    def _offers(self, request: requests.Offers) -> requests.Offer:
+        impl = request.impl
         provided = [op for op in self._specs if self._function_name(impl, op)]
         ours = impl in (implementations.OURS, implementations.COMPILED_ATEN)
         mapped = {} if ours else self._setup.names
         absent = [op for op, name in mapped.items() if self._function_name(impl, op) != name]
-        return provided, absent, getattr(self._modules[impl], "SUPPORTS", {})
+        return requests.Offer(provided, absent, getattr(self._modules[impl], "SUPPORTS", {}))
 
-    def environment(self) -> dict[str, str]:
-        import triton
+    @answer.register
+    def _environment(self, request: requests.Environment) -> dict[str, str]:
+        return self._adapter.environment()
 
-        versions = {"torch": str(torch.__version__), "triton": triton.__version__}
-        return {**self._adapter.describe(), **versions, "python": platform.python_version()}
-
-    def judge(self, impl: str, case: Case, bound_scale: float) -> Outcome:
-        outcome = judge(self._subject(impl, case.op, bound_scale), case)
-        if case.numel >= 2**22 and not outcome.fault("crash"):
+    @answer.register
+    def _judge(self, request: requests.Judge) -> Outcome:
+        subject = self._subject(request.impl, request.case.op, request.tolerance)
+        outcome = judge(subject, request.case)
+        if subject.spec.calls.work(request.case) >= 2**22 and not outcome.fault("crash"):
             self._adapter.release_memory()
         return outcome
 
-    def time(self, case: Case, bound_scales: dict[str, float]) -> dict[str, measure.Timing]:
-        subjects = {impl: self._subject(impl, case.op, s) for impl, s in bound_scales.items()}
-        return measure.time_case(subjects, case)
+    @answer.register
+    def _time(self, request: requests.Time) -> dict[str, measure.Timing]:
+        op, tolerances = request.case.op, request.tolerances.items()
+        subjects = {impl: self._subject(impl, op, tolerance) for impl, tolerance in tolerances}
+        return measure.time_case(subjects, request.case)
 
-    def warm(self, impl: str, case: Case) -> None:
-        measure.warm(self._subject(impl, case.op), case)
+    @answer.register
+    def _warm(self, request: requests.Warm) -> None:
+        measure.warm(self._subject(request.impl, request.case.op), request.case)
 
-    def judge_gradient(self, impl: str, case: Case, bound_scale: float) -> Outcome:
-        return judge_gradient(self._subject(impl, case.op, bound_scale), case)
+    @answer.register
+    def _try_plans(self, request: requests.TryPlans) -> plans.Tried:
+        subject = self._subject(implementations.OURS, request.case.op)
+        tuning = self._modules[implementations.OURS].tuning
+        return plans.try_plans(subject, tuning, request.case, request.timed)
 
-    def try_plans(self, case: Case, timed: bool) -> plans.Tried:
-        subject = self._subject(implementations.OURS, case.op)
-        return plans.try_plans(subject, self._modules[implementations.OURS].tuning, case, timed)
+    @answer.register
+    def _save_plans(self, request: requests.SavePlans) -> None:
+        with writing_to(request.path):
+            self._modules[implementations.OURS].tuning.save(request.path, request.plans)
 
-    def save_plans(self, path: Path, found: dict[str, Any]) -> None:
-        with writing_to(path):
-            self._modules[implementations.OURS].tuning.save(path, found)
-
-    def write_repro(
-        self, impl: str, bound_scale: float, request: repro.Request
-    ) -> dict[str, bytes]:
-        op = request.case.op
+    @answer.register
+    def _write_repro(self, request: requests.WriteRepro) -> dict[str, bytes]:
+        impl, op = request.finding.impl, request.finding.op
         name = self._function_name(impl, op) or op
-        return repro.files(self._subject(impl, op, bound_scale), name, self._setup, request)
+        subject = self._subject(impl, op, request.tolerance)
+        as_offered = subject.function is getattr(self._modules[impl], name, None)
+        return repro.files(subject, name, as_offered, self._setup, request)
 
-    def record_launches(self, impl: str, case: Case) -> Any:
+    @answer.register
+    def _record_launches(self, request: requests.RecordLaunches) -> Any:
         from ..compiling import recorder
 
-        return recorder.record(self._subject(impl, case.op), case)
+        return recorder.record(self._subject(request.impl, request.case.op), request.case)
 
-    def compile_launch(self, launch: Any) -> Any:
+    @answer.register
+    def _compile_launch(self, request: requests.CompileLaunch) -> Any:
         from ..compiling import upstream
 
-        return upstream.build(launch)
+        return upstream.build(request.launch)
 
-    def probe(self, name: str) -> str:
-        from . import probes
-
-        return probes.PROBES[name](self._adapter, self._modules[implementations.OURS])
-
-
-def _located(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename[0] != "<"]
-    if isinstance(error, SyntaxError):
-        return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
-    return f"{describe(error)} ({frames[-1].filename}, line {frames[-1].lineno})"
-
-
-def serve(connection: Connection, setup: Setup) -> None:
-    faulthandler.enable()
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")  # when memory runs out, the kernel takes this process first
-    connection.send(("pid", os.getpid()))
-    server = None
-    while True:
-        method, args = connection.recv()
-        try:
-            server = server or Server(setup, lambda event: connection.send((event, None)))
-            connection.send(("result", getattr(server, method)(*args)))
-        except HarnessError as error:
-            connection.send(("refused", str(error)))
-        except Exception as error:
-            connection.send(("broke", _located(error)))
+    @answer.register
+    def _probe(self, request: requests.Probe) -> str:
+        return probes.PROBES[request.name](self._adapter, self._modules[implementations.OURS])

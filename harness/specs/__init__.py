@@ -1,8 +1,10 @@
-"""One spec an op: its signature, reference, bound and cases."""
+"""One spec an op: its reference, its calls and its oracle."""
 
+import contextlib
 import functools
 import importlib.util
 import sys
+import traceback
 from pathlib import Path
 
 from ..errors import HarnessError
@@ -11,29 +13,47 @@ from .rows.log_softmax import LogSoftmax
 from .rows.log_softmax_backward import LogSoftmaxBackward
 from .rows.logsumexp import LogSumExp
 from .rows.prod import Prod, ProdDim
-from .rows.row_spec import Spec
+from .rows.row_spec import RowSpec
 from .rows.safe_softmax import SafeSoftmax
+from .spec import Spec
+from .user import kernelbench
+from .user.op import seeded
 
 _BUILT_IN = (LogSoftmax, LogSoftmaxBackward, LogSumExp, SafeSoftmax, Prod, ProdDim, Exponential)
+ROW_SPECS: dict[str, RowSpec] = {spec.name: spec() for spec in _BUILT_IN}
 
 
 @functools.cache
 def load_specs(files: tuple[str, ...] = ()) -> dict[str, Spec]:
-    """Our specs, and each `Op` at the top level of the user's `files`."""
-    specs: dict[str, Spec] = {spec.name: spec() for spec in _BUILT_IN}
+    """Our specs, and those of the user's `files`."""
+    specs: dict[str, Spec] = dict(ROW_SPECS)
     for number, file in enumerate(files):
-        name = f"_harness_spec_{number}"
-        found = importlib.util.spec_from_file_location(name, file)
-        if not Path(file).is_file() or found is None or found.loader is None:
-            raise HarnessError(f"--spec {file}: no such Python file")
-        module = sys.modules[name] = importlib.util.module_from_spec(found)
-        sys.path.append(str(Path(file).parent))
         try:
-            found.loader.exec_module(module)
+            specs.update({spec.name: spec for spec in _specs_in(file, f"_harness_spec_{number}")})
+        except HarnessError:
+            raise
         except (Exception, SystemExit) as error:
-            raise HarnessError(f"--spec {file}: {type(error).__name__}: {error}") from error
-        own = [value for value in vars(module).values() if isinstance(value, Spec)]
-        if not own:
-            raise HarnessError(f"--spec {file} defines no harness.Op")
-        specs.update({spec.name: spec for spec in own})
+            inside = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+            where = f", line {inside[-1].lineno}" if inside else ""
+            raise HarnessError(f"--spec {file}{where}: {type(error).__name__}: {error}") from error
     return specs
+
+
+def _specs_in(file: str, name: str) -> list[Spec]:
+    """Each `Op` at its top level, or in a list there; or the KernelBench problem that it is."""
+    found = importlib.util.spec_from_file_location(name, file)
+    if not Path(file).is_file() or found is None or found.loader is None:
+        raise HarnessError(f"--spec {file}: no such Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    sys.path.append(str(Path(file).parent))
+    # What it prints is no part of the command's answer.
+    with seeded(), contextlib.redirect_stdout(sys.stderr):
+        found.loader.exec_module(module)
+    named = (
+        value if isinstance(value, list | tuple) else [value] for value in vars(module).values()
+    )
+    if own := [each for values in named for each in values if isinstance(each, Spec)]:
+        return own
+    if kernelbench.is_problem(module):
+        return [kernelbench.KernelBenchOp(module, file)]
+    raise HarnessError(f"--spec {file} defines no harness.Op, and is no KernelBench problem")

@@ -10,26 +10,24 @@ from typing import Any
 
 import torch
 
-from ..cases.layouts import lay_out
 from ..judging.calls import Subject, attempt
-from ..judging.contract import contract_of
 from ..judging.judge import judge, too_large
-from ..judging.sampling import rate_of
-from ..judging.values import compare
-from ..model.case import Case
-from ..model.faults import NOT_CHECKED, PASS, CaseEndedError, Fault, Outcome, outcome_of
+from ..judging.values import check
+from ..model.case import Case, shares_memory
+from ..model.faults import BOTH_RAISE, NOT_CHECKED, PASS, CaseEndedError, Fault, Outcome, outcome_of
 from ..model.record import BEATS_MEMORY, CACHED, DISCREDITING, HIDDEN_WORK
-from ..oracles.draws import judge_draws
-from ..specs.rows.row_spec import Spec
-from ..vendors.adapters import Adapter, Card
+from ..oracles.oracle import Distribution
+from ..specs.problem import Problem, problem_of
+from ..vendors.adapters import Card
 from .bandwidth import bandwidth_of
 from .clocks import INTERPRETER, clock_for
 from .intervals import median_interval
+from .roofline import arithmetic_figures
 from .rounds import Series, sample_together
 
 _CACHE_MULTIPLE = 4
 _MOST_SETS = 256
-_MEMO_BYTES = 160  # an element: two references with their bounds, and room to spare
+_KEPT_BYTES = 160  # an element: two references with their bounds, and room to spare
 
 
 @dataclass(frozen=True)
@@ -38,51 +36,51 @@ class Timing:
     figures: dict[str, Any] = field(default_factory=dict)  # fields of a latency record
 
 
-def input_sets(
-    adapter: Adapter, case: Case, values: Sequence[torch.Tensor]
-) -> tuple[list[Any], bool]:
+def input_sets(problem: Problem) -> tuple[list[list[torch.Tensor]], bool]:
     """Copies of the inputs to rotate over, and whether they are enough to keep the cache cold."""
+    adapter, first = problem.adapter, problem.tensors(problem.adapter.device)
     wanted = _CACHE_MULTIPLE * adapter.cache_bytes() if isinstance(adapter, Card) else 0
-    needed = math.ceil(wanted / values[0].nbytes)
+    needed = math.ceil(wanted / max(tensor.nbytes for tensor in first))
     count = max(2, min(needed, _MOST_SETS)) if adapter.on_card else 1
-    sets = [
-        [lay_out(v.to(adapter.device), case.layout(i)) for i, v in enumerate(values)]
-        for _ in range(count)
-    ]
-    return sets, needed <= count and not case.shares_memory
+    sets = [first, *(problem.tensors(adapter.device) for _ in range(count - 1))]
+    return sets, needed <= count and not _shares_memory(problem)
 
 
-def series_of(spec: Spec, function: Any, case: Case, sets: list[Any]) -> Series:
-    calls = [spec.call_args(case, tensors) for tensors in sets]
-    return Series(lambda index: function(*calls[index][0], **calls[index][1]), len(sets))
+def _shares_memory(problem: Problem) -> bool:
+    return any(shares_memory(arg.layout) for arg in problem.call.tensors)
+
+
+def series_of(problem: Problem, function: Any, sets: Sequence[Any]) -> Series:
+    calls = [problem.bind(function, tensors) for tensors in sets]
+    return Series(lambda index: calls[index](), len(sets))
 
 
 def warm(subject: Subject, case: Case) -> None:
     """Call once, so that the compile cache holds the kernels when their turn comes."""
-    if too_large(subject, case):
-        return
-    dtype, device = getattr(torch, case.dtype), subject.adapter.device
-    tensors = [
-        lay_out(torch.ones((), dtype=dtype, device=device).expand(shape), case.layout(index))
-        for index, shape in enumerate(subject.spec.input_shapes(case))
-    ]
-    with contextlib.suppress(CaseEndedError), attempt(subject):  # reported when it is timed
-        series_of(subject.spec, subject.function, case, [tensors]).call(0)
-    del tensors
+    if not too_large(subject, case) and not (problem := subject.problem(case)).contract.raises:
+        call = problem.bind(subject.function, problem.tensors(subject.adapter.device))
+        del problem
+        with contextlib.suppress(CaseEndedError), attempt(subject):  # reported when it is timed
+            call()
+        del call
     subject.adapter.release_memory()
 
 
 def time_case(subjects: Mapping[str, Subject], case: Case) -> dict[str, Timing]:
-    adapter = next(iter(subjects.values())).adapter
-    if case.numel * _MEMO_BYTES < adapter.free_bytes():
-        memo: dict[Any, Any] = {}
-        subjects = {name: dataclasses.replace(s, memo=memo) for name, s in subjects.items()}
+    first = next(iter(subjects.values()))
+    keep = first.spec.calls.elements(case) * _KEPT_BYTES < first.adapter.free_bytes()
+    problem = problem_of(first.spec, case, first.adapter, keep)
+    subjects = {name: dataclasses.replace(s, shared=problem) for name, s in subjects.items()}
     timings = {name: Timing(judge(subject, case)) for name, subject in subjects.items()}
-    right = {name: s for name, s in subjects.items() if timings[name].outcome.status == PASS}
-    if not right or not case.numel or contract_of(next(iter(right.values())).spec, case).raises:
+    right = {
+        name: subject
+        for name, subject in subjects.items()
+        if timings[name].outcome.status == PASS and BOTH_RAISE not in timings[name].outcome.flags
+    }
+    if not right or not all(arg.numel for arg in problem.call.tensors):
         return timings
     try:
-        return {**timings, **_time_together(right, case, timings)}
+        return {**timings, **_time_together(right, problem, timings)}
     except CaseEndedError as ended:
         if len(right) > 1:
             raise  # the worker's caller times them one by one, to find whose it is
@@ -90,29 +88,33 @@ def time_case(subjects: Mapping[str, Subject], case: Case) -> dict[str, Timing]:
 
 
 def _time_together(
-    subjects: Mapping[str, Subject], case: Case, before: Mapping[str, Timing]
+    subjects: Mapping[str, Subject], problem: Problem, before: Mapping[str, Timing]
 ) -> dict[str, Timing]:
-    first = next(iter(subjects.values()))
-    spec, adapter = first.spec, first.adapter
-    values = first.inputs(case)
-    sets, cold = input_sets(adapter, case, values)
-    series = {name: series_of(spec, s.function, case, sets) for name, s in subjects.items()}
-    aten = series_of(spec, spec.aten, case, sets)
-    copy = Series(lambda index: sets[index][0].clone(), len(sets))
-    clock = clock_for(adapter)
-    rivals = {"<aten>": aten, "<copy>": copy} if adapter.on_card else {"<aten>": aten}
-    with attempt(first):
-        sample_together({**series, **rivals}, clock, adapter)
+    adapter, clock = problem.adapter, clock_for(problem.adapter)
+    sets, cold = input_sets(problem)
+    series = {name: series_of(problem, s.function, sets) for name, s in subjects.items()}
+    largest = max(range(len(sets[0])), key=lambda at: sets[0][at].nbytes)
+    aten = series_of(
+        problem, problem.spec.for_compiler() if adapter.on_card else problem.spec.aten, sets
+    )
+    copy = Series(lambda index: sets[index][largest].clone(), len(sets))
+    rivals = {"<aten>": aten} if _runs(aten) else {}
+    with attempt(next(iter(subjects.values()))):
+        sample_together(
+            {**series, **rivals, **({"<copy>": copy} if adapter.on_card else {})}, clock, adapter
+        )
 
-    shared: dict[str, Any] = {
+    shared = {
         "method": clock.method,
-        "bytes_moved": spec.bytes_moved(values, aten.results[-1]),
+        "bytes_moved": problem.bytes_moved,
         **figures_of("aten", aten),
     }
     if copy.samples:
         copy_us = statistics.median(copy.per_call_us("device_s"))
-        shared["copy_gbps"] = 2 * values[0].nbytes / copy_us / 1e3
-    for rival in rivals.values():
+        shared["copy_gbps"] = 2 * sets[0][largest].nbytes / copy_us / 1e3
+    if arithmetic := problem.spec.arithmetic(problem):
+        shared["flops"] = arithmetic.flops
+    for rival in (aten, copy):
         rival.results.clear()
     timings = {}
     for name, subject in subjects.items():
@@ -120,13 +122,11 @@ def _time_together(
             timings[name] = Timing(Outcome(NOT_CHECKED, reason="every sample was throttled"))
             continue
         figures = {**shared, **figures_of("", series[name]), "dropped": series[name].dropped}
-        wrong, cached = _judge_after(subject, case, values, sets, series[name])
+        wrong, cached = _judge_after(subject, problem, sets, series[name])
         flags = _flags(subject, series[name], figures, cached, cold)
         outcome = before[name].outcome
         if wrong:
-            outcome = outcome_of(
-                dataclasses.replace(f, hint="right at first, wrong when timed") for f in wrong
-            )
+            outcome = outcome_of(f.replace(hint="right at first, wrong when timed") for f in wrong)
         elif clock.method != INTERPRETER and set(flags).isdisjoint(DISCREDITING):
             gbps = figures["bytes_moved"] / figures["time_us"] / 1e3
             figures["gbps"] = gbps
@@ -134,8 +134,18 @@ def _time_together(
             figures["speedup"] = (
                 shared["aten_time_us"] / figures["time_us"] if aten.samples else None
             )
+            if arithmetic and isinstance(adapter, Card):
+                figures |= arithmetic_figures(adapter, arithmetic, subject.tolerance, figures)
         timings[name] = Timing(outcome, {**figures, "flags": tuple(flags)})
     return timings
+
+
+def _runs(reference: Series) -> bool:
+    """A reference that has no room, or no kernel, here is not timed, and is nobody's fault."""
+    with contextlib.suppress(RuntimeError):
+        reference.call(0)
+        return True
+    return False
 
 
 def figures_of(prefix: str, series: Series) -> dict[str, Any]:
@@ -151,30 +161,32 @@ def figures_of(prefix: str, series: Series) -> dict[str, Any]:
 
 
 def _judge_after(
-    subject: Subject, case: Case, values: Any, sets: list[Any], series: Series
+    subject: Subject, problem: Problem, sets: Sequence[Any], series: Series
 ) -> tuple[list[Fault], bool]:
     """Faults of the last timed result, and whether other values at the same address are noticed."""
-    last = series.results[-1]
+    last, tensors = series.results[-1], sets[0]
     series.results.clear()
-    if subject.spec.random:  # the others have since drawn into the same tensors
+
+    def called_on(each: Problem) -> list[Fault]:
+        for tensor, values, arg in zip(tensors, each.values, each.call.tensors, strict=True):
+            if not shares_memory(arg.layout):
+                tensor.data.copy_(values)  # `data`, so that no version counter tells of it
         with attempt(subject):
-            last = series.call(0)
-        return [Fault(*found) for found in judge_draws(last, rate_of(case))], False
-    dtype = contract_of(subject.spec, case).dtype
-    assert dtype
-    (tally,) = compare(subject, case, values, [last], dtype)
-    if tally.faults or case.shares_memory:
-        return list(tally.faults.values()), False
-    other = case.replace(seed=case.seed + 1)
-    changed = subject.inputs(other)
-    for tensor, new in zip(sets[0], changed, strict=True):
-        tensor.data.copy_(new)  # `data`, so that no version counter tells of it
-    with attempt(subject):
-        result = series.call(0)
-    (tally,) = compare(subject, other, changed, [result], dtype)
-    for tensor, old in zip(sets[0], values, strict=True):
-        tensor.data.copy_(old)
-    return list(tally.faults.values()), bool(tally.faults)
+            returned = series.call(0)
+        return check(subject, each, [each.results(returned, tensors)])
+
+    # What is changed in place has since been changed again, and by the others too.
+    changes = problem.contract.effects.changes
+    wrong = (
+        called_on(problem) if changes else check(subject, problem, [problem.results(last, tensors)])
+    )
+    random = isinstance(problem.oracle(subject.tolerance), Distribution)
+    if wrong or random or _shares_memory(problem):
+        return wrong, False
+    wrong = called_on(problem.reseeded)
+    for tensor, values in zip(tensors, problem.values, strict=True):
+        tensor.data.copy_(values)
+    return wrong, bool(wrong)
 
 
 def _flags(

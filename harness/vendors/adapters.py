@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import platform
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,13 @@ class Adapter:
 
     def describe(self) -> dict[str, str]:
         return {"device": f"Triton interpreter on {platform.machine()}"}
+
+    def environment(self) -> dict[str, str]:
+        """The device and the versions, as fields of a run's header."""
+        versions = {"torch": str(torch.__version__), "python": platform.python_version()}
+        if triton := sys.modules.get("triton"):
+            versions["triton"] = triton.__version__
+        return {**self.describe(), **versions}
 
 
 class Card(Adapter):

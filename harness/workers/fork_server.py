@@ -1,9 +1,10 @@
-"""A process that imports torch once, and forks a supervisor for each worker.
+"""The fork server: it imports the service once, and forks a supervisor for each worker.
 
-That import takes seconds, and a run starts dozens of workers.
+With torch, that import takes seconds, and a run starts dozens of workers.
 """
 
 import atexit
+import importlib
 import os
 import signal
 import socket
@@ -16,24 +17,24 @@ from multiprocessing.connection import Connection
 
 from ..errors import HarnessError
 from ..implementations import ROOT
-from . import supervisor
+from . import serving, supervisor
 
 # The folder that holds the harness goes last on the path, so that it hides nothing of the user's.
 _START = (
     "import sys; sys.path[0] = sys.argv[3]; import harness, reports; "
     "sys.path.append(sys.path.pop(0)); from harness.workers.fork_server import main; main()"
 )
-_fork_servers: dict[frozenset[tuple[str, str]], "_ForkServer"] = {}
+_fork_servers: dict[tuple[str, frozenset[tuple[str, str]]], "_ForkServer"] = {}
 _lock = threading.Lock()
 
 
 class _ForkServer:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, service: str, environment: Mapping[str, str]) -> None:
         self._socket, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), str(lifeline), str(ROOT)],
+            [sys.executable, "-c", _START, str(theirs.fileno()), str(lifeline), str(ROOT), service],
             pass_fds=(theirs.fileno(), lifeline),
             stdin=subprocess.DEVNULL,
             stdout=self._output,
@@ -56,20 +57,22 @@ class _ForkServer:
             raise HarnessError(f"a worker process cannot start. {''.join(words)}") from error
 
 
-def start_supervisor(environment: Mapping[str, str], descriptors: Sequence[int]) -> int:
+def start_supervisor(
+    service: str, environment: Mapping[str, str], descriptors: Sequence[int]
+) -> int:
     """Its pid. `descriptors` are its connection, its lifeline, and the file for its output."""
     environment = {k: v for k, v in environment.items() if k != "PYTEST_CURRENT_TEST"}
     with _lock:
-        key = frozenset(environment.items())
+        key = (service, frozenset(environment.items()))
         if key not in _fork_servers or _fork_servers[key].process.poll() is not None:
-            _fork_servers[key] = _ForkServer(environment)
+            _fork_servers[key] = _ForkServer(service, environment)
         return _fork_servers[key].fork(descriptors)
 
 
 def main() -> None:
     requests, own_lifeline = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     supervisor.die_with_parent(own_lifeline)
-    from ..service import server
+    importlib.import_module(sys.argv[4])
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no supervisor stays a zombie
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:
@@ -81,7 +84,7 @@ def main() -> None:
                 connection, lifeline, output = descriptors
                 for stream in (1, 2):
                     os.dup2(output, stream)
-                supervisor.supervise(Connection(connection), lifeline, server.serve)
+                supervisor.supervise(Connection(connection), lifeline, serving.serve)
             finally:
                 os._exit(1)
         for descriptor in descriptors:

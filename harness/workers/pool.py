@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any, TypeVar
 
 from ..errors import HarnessError
-from .worker import NodeLostError, Worker, WorkerLostError
+from .worker import OWN_WORK_S, NodeLostError, Worker, WorkerLostError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -69,12 +69,14 @@ class Pool:
         for future in as_completed(futures):
             yield futures[future], future.result()
 
-    def ask(self, method: str, *args: Any) -> Any:
+    def ask(self, request: Any, timeout_s: float = OWN_WORK_S) -> Any:
         """A request without which the command cannot go on."""
         try:
-            return self.submit(lambda worker: worker.ask(method, *args)).result()
+            return self.submit(lambda worker: worker.ask(request, timeout_s, True)).result()
         except WorkerLostError as lost:
-            raise HarnessError(f"while loading the implementation, {lost.fault.came}") from lost
+            advice = "; if it needs longer, raise --timeout" if lost.fault.kind == "hang" else ""
+            said = f"while loading the implementation, {lost.fault.actual}{advice}"
+            raise HarnessError(said) from lost
 
     def __enter__(self) -> "Pool":
         return self

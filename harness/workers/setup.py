@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..implementations import Implementation
 
@@ -13,10 +14,12 @@ class Setup:
     emulate: bool = False
     record_for: str = ""  # an architecture: launches are recorded for it, and never run
     spec_files: tuple[str, ...] = ()
+    inferred: Mapping[str, Any] = field(default_factory=dict)  # for each op, by its spec
     names: Mapping[str, str] = field(default_factory=dict)
     brief_autotune: bool = False  # a check needs an autotuner's trials, but not their precision
     threads: int = 1
     environment: tuple[tuple[str, str], ...] = ()  # variables to set, which choose its card
+    service: str = "harness.service.server"  # the module whose `Server` answers the requests
 
     @property
     def interpreted(self) -> bool:

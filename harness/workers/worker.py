@@ -18,7 +18,7 @@ from .setup import Setup
 from .supervisor import kill_descendants
 
 _PATIENCE = 20  # a request may take this many time limits, if it compiles or makes progress
-_OWN_WORK_S = 600.0
+OWN_WORK_S = 600.0
 # Workers are the pool: none starts one of its own, or spins while it waits for a core.
 _SHARING_CORES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 _COMPILERS = (
@@ -57,7 +57,9 @@ class Worker:
         environment["TRITON_INTERPRET"] = "1" if setup.interpreted else "0"
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the worker
         try:
-            pid = start_supervisor(environment, (theirs.fileno(), lifeline, self._output.fileno()))
+            pid = start_supervisor(
+                setup.service, environment, (theirs.fileno(), lifeline, self._output.fileno())
+            )
         finally:
             theirs.close()
             os.close(lifeline)
@@ -66,20 +68,23 @@ class Worker:
         self._connection.send((setup, os.getcwd()))
         self._server: psutil.Process | None = None
 
-    def ask(self, method: str, *args: Any, timeout_s: float = _OWN_WORK_S) -> Any:
-        """`timeout_s` runs only in the user's code, and starts again at each sign of progress."""
+    def ask(self, request: Any, timeout_s: float = OWN_WORK_S, imports_too: bool = False) -> Any:
+        """`timeout_s` runs only in the user's code, and starts again at each sign of progress.
+
+        With `imports_too`, importing the implementation counts as the user's code.
+        """
         try:
             if self._server is None:
                 self._connection.send("fork")
                 self._server = psutil.Process(self._connection.recv()[1])
             self._output.seek(0)
             self._output.truncate()
-            self._connection.send((method, args))
-            return self._await(timeout_s)
+            self._connection.send((request,))
+            return self._await(timeout_s, imports_too)
         except (EOFError, OSError, psutil.NoSuchProcess) as error:
             raise HarnessError(f"a worker process was lost. {self._last_words()}") from error
 
-    def _await(self, timeout_s: float) -> Any:
+    def _await(self, timeout_s: float, imports_too: bool) -> Any:
         began = heard = time.monotonic()
         calling, compiling = False, 0
         while True:
@@ -96,16 +101,18 @@ class Worker:
                 if event == "died":
                     self._note_death()
                     raise WorkerLostError(self._death(payload), calling)
-                calling = {"calling": True, "returned": False}.get(event, calling)
+                stages = {"calling": True, "importing": imports_too, "returned": False}
+                calling = stages.get(event, calling)
+                began = heard if event == "importing" else began
                 compiling += {"compiling": 1, "compiled": -1}.get(event, 0)
             elif not calling or compiling or self._runs_compiler():
                 heard = time.monotonic()
             now = time.monotonic()
-            longest = max(_OWN_WORK_S, _PATIENCE * timeout_s) if compiling or not calling else 0
+            longest = max(OWN_WORK_S, _PATIENCE * timeout_s) if compiling or not calling else 0
             if now - heard > timeout_s or now - began > max(longest, _PATIENCE * timeout_s):
                 self.restart()
-                came = f"no return after {now - began:.0f} s"
-                raise WorkerLostError(Fault("hang", came, "a result"), calling)
+                said = f"no return after {now - began:.0f} s"
+                raise WorkerLostError(Fault("hang", said, "a result"), calling)
 
     def _runs_compiler(self) -> bool:
         assert self._server

@@ -14,10 +14,12 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 def text_of(value: Any) -> str:
     if isinstance(value, list | tuple):
         if len(value) > 64 or any(isinstance(item, list | tuple | dict) for item in value):
-            raise HarnessError("a list of numbers is due here, not a list of lists")
+            raise HarnessError("a list of numbers is expected here, not a list of lists")
         return f"({', '.join(map(str, value))})"
+    if isinstance(value, dict) and all(isinstance(size, str) for size in value.values()):
+        return ",".join(f"{name}={size}" for name, size in value.items())
     if isinstance(value, dict):
-        raise HarnessError("a number or a list is due here, not a mapping")
+        raise HarnessError("a number or a list is expected here, not a mapping")
     return "" if value is None else str(value).replace("\N{MINUS SIGN}", "-").strip().lstrip("'")
 
 
@@ -63,6 +65,22 @@ def shape_of(text: str) -> tuple[int, ...]:
             f"the shape {text[:60]!r} is past the limit of {MOST_RANK} dims and 2^34 elements"
         )
     return shape
+
+
+def named_sizes(text: str) -> dict[str, int]:
+    """`M=4096,K=64`, with commas, semicolons or spaces between."""
+    sizes: dict[str, int] = {}
+    first, *rest = re.split(r"([A-Za-z_]\w*)\s*=", text.strip("()[]{} "))
+    for name, value in zip(rest[::2], rest[1::2], strict=True):
+        value = value.strip(",; \t\N{NO-BREAK SPACE}")
+        if not re.fullmatch(r"\d{1,11}|[1-9]\d{0,2}([,_]\d{3}){1,3}", value):
+            raise HarnessError(f"the size {name}={value[:30]} is not a whole number of 0 or more")
+        if name in sizes:
+            raise HarnessError(f"the size {name} comes twice")
+        sizes[name] = int(value.replace(",", ""))
+    if first.strip() or not sizes:
+        raise HarnessError(f"the shape {text[:60]!r} does not name every size, as M=64,N=32 does")
+    return sizes
 
 
 def number(what: str, text: str) -> float:

@@ -17,6 +17,7 @@ from .cells import text_of
 
 MOST_BYTES = 4 * 2**20
 MOST_ROWS = 10_000
+_END = "\x01"  # a last row, which an open quote swallows
 COLUMNS = (
     *("op", "shape", "dtype", "dim", "strides", "count"),
     *("keepdim", "half_to_float", "out_dtype", "input_dtype", "lambd"),
@@ -81,12 +82,16 @@ def _csv_rows(text: str) -> Iterator[Row]:
     if twice := [name for name in COLUMNS if names.count(name) > 1]:
         raise RowError(first + 1, f"the column {twice[0]} comes twice")
     _refuse_misspelt(first + 1, names)
-    reader = csv.reader(
-        lines[first + 1 :], delimiter=delimiter, skipinitialspace=True, strict=False
-    )
+    body = [*lines[first + 1 :], "\n", _END]
+    reader, done = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=False), 0
     try:
         for cells in reader:
-            line, cells = first + 1 + reader.line_num, _rejoined(cells, delimiter)
+            line, done, cells = first + 2 + done, reader.line_num, _rejoined(cells, delimiter)
+            if cells == [_END]:
+                break
+            swallowed = body[line - first - 1 : done]
+            if done == len(body) or any(_is_a_case(each, names, delimiter) for each in swallowed):
+                raise RowError(line, "a quote opens here and does not close, so rows would be lost")
             said = [cell.strip() for cell in cells if cell.strip()]
             if not said or said[0].startswith("#") or list(map(_column, cells)) == names:
                 continue
@@ -99,12 +104,20 @@ def _csv_rows(text: str) -> Iterator[Row]:
         raise RowError(first + 1 + reader.line_num, error) from error
 
 
+def _is_a_case(line: str, names: list[str], delimiter: str) -> bool:
+    """Whether a line inside a quoted cell has an op and a shape in their columns."""
+    cells = dict(zip(names, map(str.strip, line.split(delimiter)), strict=False))
+    op, shape = cells.get("op", ""), cells.get("shape", "")
+    return bool(re.fullmatch(r"[\w.:]+", op) and re.match(r'["(\[]*(\d|\w+=\d)', shape))
+
+
 def _rejoined(cells: list[str], delimiter: str) -> list[str]:
-    """`(64, 64)` is one cell, even with no quotes round it."""
+    """`(64, 64)` is one cell, even with no quotes round it; and so is `M=64,N=32`."""
     joined: list[str] = []
     for cell in cells:
         last = joined[-1].strip() if joined else ""
-        if re.fullmatch(r"(?i)(torch\.size)?[(\[][-\d\s,;(\[]*", last):
+        named = re.search(r"\w\s*=\s*\d+$", last) and re.match(r"\s*\w+\s*=\s*\d", cell)
+        if named or re.fullmatch(r"(?i)(torch\.size)?[(\[][-\d\s,;(\[]*", last):
             joined[-1] += delimiter + cell
         else:
             joined.append(cell)
@@ -175,12 +188,12 @@ def _yaml_rows(text: str, is_ours: Callable[[str], bool]) -> Iterator[Row]:
                 _entry_rows(line, entry, {"op": op}) if ours else [Row(line, {"op": str(op)})]
             )
     else:
-        raise RowError(1, "a list of cases is due, or a mapping of ops to their shapes")
+        raise RowError(1, "a list of cases is expected, or a mapping of ops to their shapes")
 
 
 def _entry_rows(line: int, entry: Any, given: dict[str, Any]) -> Iterator[Row]:
     if not isinstance(entry, dict):
-        raise RowError(line, "a mapping is due here, with `shape` or `shapes`")
+        raise RowError(line, "a mapping is expected here, with `shape` or `shapes`")
     cells = {**{_column(name): value for name, value in entry.items()}, **given}
     _refuse_misspelt(line, cells)
     shapes, dtypes = cells.pop("shape", None), cells.pop("dtype", None)

@@ -13,8 +13,10 @@ from ..cases.layouts import place
 from ..config import dtype_named
 from ..errors import HarnessError
 from ..model.case import STRIDES, Case, overlaps
+from ..specs.rows.calls import RowCalls
 from ..specs.rows.fixed import STANDARD_DTYPES
-from ..specs.rows.row_spec import Spec
+from ..specs.spec import Calls, Spec
+from ..specs.user.sized import SizedCalls
 from . import cells
 from .files import RowError, read_rows
 
@@ -42,18 +44,30 @@ def _op_named(given: str, specs: Mapping[str, Spec]) -> str | None:
 def from_shapes(
     shapes: Sequence[str], dim: str, specs: Sequence[Spec], dtypes: Sequence[str]
 ) -> Workload:
-    """Each op on each shape; an op that takes one dim is left out of a list of them."""
+    """Each shape, for each op that it fits. One that fits none is refused."""
+    cases: list[Case] = []
     try:
         many = len(cells.integers("dim", dim)) > 1
-        rows = [
-            (spec, {"shape": shape, "dim": dim if "dim" in spec.positional else ""})
-            for spec in specs
-            for shape in shapes
-            if not many or spec.many_dims
-        ]
-        return Workload({case: None for spec, row in rows for case in _cases(spec, row, dtypes)})
+        for shape in shapes:
+            refusals, before = [], len(cases)
+            for calls in (spec.calls for spec in specs):
+                rows = isinstance(calls, RowCalls)
+                row = {
+                    "shape": shape,
+                    "dim": dim if isinstance(calls, RowCalls) and "dim" in calls.positional else "",
+                }
+                try:
+                    if not many or (isinstance(calls, RowCalls) and calls.many_dims):
+                        cases += _cases(calls, row, dtypes)
+                except HarnessError as error:
+                    if rows and "=" not in shape:
+                        raise
+                    refusals.append((rows, error))
+            if refusals and len(cases) == before:
+                raise min(refusals, key=lambda refusal: refusal[0])[1]
     except HarnessError as error:
         raise HarnessError(f"--shape: {error}") from error
+    return Workload(dict.fromkeys(cases))
 
 
 def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> Workload:
@@ -65,7 +79,7 @@ def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> W
             try:
                 if op := _op_named(name, specs):
                     counted |= bool(count := row.cells.get("count"))
-                    made = list(_cases(specs[op], row.cells, dtypes))
+                    made = list(_cases(specs[op].calls, row.cells, dtypes))
                     if count and len(made) > 1:
                         raise HarnessError("a row with a count needs one dtype; add it, or --dtype")
                     for case in made:
@@ -94,12 +108,16 @@ def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> W
 
 def _general_cases(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> list[Case]:
     """FlagGems lists most shapes under a class of benchmark, and not under an op."""
-    keys = {op: "Benchmark" if s.random else "UnaryReductionBenchmark" for op, s in specs.items()}
+    keys = {
+        op: "Benchmark" if spec.calls.random else "UnaryReductionBenchmark"
+        for op, spec in specs.items()
+        if isinstance(spec.calls, RowCalls)
+    }
     cases: list[Case] = []
     for row in read_rows(path, lambda name: name in keys.values()):
         for op in (op for op, key in keys.items() if key == row.cells.get("op")):
             try:
-                cases += _cases(specs[op], row.cells, dtypes)
+                cases += _cases(specs[op].calls, row.cells, dtypes)
             except HarnessError as error:
                 raise RowError(row.line, error) from error
     return cases
@@ -113,20 +131,28 @@ def _not_misspelt(name: str, specs: Mapping[str, Spec]) -> str:
     return name
 
 
-def _cases(spec: Spec, row: Mapping[str, str], dtypes: Sequence[str]) -> Iterator[Case]:
-    shape = cells.shape_of(row.get("shape", ""))
-    named = [dtype_named(row["dtype"])] if row.get("dtype") else dtypes or STANDARD_DTYPES
-    for dtype in named:
-        case = spec.case(shape, -1, dtype).with_args(**_arguments(spec, shape, row))
-        case = case.replace(layouts=_layouts(spec, case, row.get("strides", "")))
-        case = case.replace(values=spec.recipes_for(case)[0])
-        if spec.is_well_defined(case):
+def _cases(calls: Calls, row: Mapping[str, str], dtypes: Sequence[str]) -> Iterator[Case]:
+    text = row.get("shape", "")
+    shape = cells.named_sizes(text) if "=" in text else cells.shape_of(text)
+    usual = [dtype for dtype in STANDARD_DTYPES if dtype in calls.dtypes] or calls.dtypes[:1]
+    for dtype in [dtype_named(row["dtype"])] if row.get("dtype") else dtypes or usual:
+        if isinstance(calls, SizedCalls):
+            case = calls.typed_case(shape, dtype)
+            if calls.elements(case) > cells.MOST_ELEMENTS:
+                raise HarnessError(f"{text[:60]} makes a tensor past the limit of 2^34 elements")
+        elif isinstance(calls, RowCalls) and isinstance(shape, tuple):
+            case = calls.case(shape, -1, dtype).with_args(**_arguments(calls, shape, row))
+            case = case.replace(values=calls.recipes_for(case)[0])
+        else:
+            raise HarnessError(f"{text[:60]} names sizes, and the op has no named sizes")
+        case = case.replace(layouts=_layouts(calls, case, row.get("strides", "")))
+        if calls.is_well_defined(case):
             yield case
         elif row.get("dtype"):
             raise HarnessError(f"{case.id} has no one right answer to judge")
 
 
-def _arguments(spec: Spec, shape: tuple[int, ...], row: Mapping[str, str]) -> dict[str, object]:
+def _arguments(spec: RowCalls, shape: tuple[int, ...], row: Mapping[str, str]) -> dict[str, object]:
     arguments: dict[str, object] = {}
     span, text = max(len(shape), 1), row.get("dim", "")
     dims = () if text.lower() in ("", "none", "-", "n/a") else cells.integers("dim", text)
@@ -155,14 +181,16 @@ def _arguments(spec: Spec, shape: tuple[int, ...], row: Mapping[str, str]) -> di
     return arguments
 
 
-def _layouts(spec: Spec, case: Case, text: str) -> list[str]:
+def _layouts(calls: Calls, case: Case, text: str) -> list[str]:
     """`text` has the strides of each tensor, joined by `/`; or one list for them all."""
     parts = [part.strip() for part in text.split("/")]
-    if len(parts) > len(spec.tensors):
-        raise HarnessError(f"{spec.name} has {len(spec.tensors)} tensor(s), not {len(parts)}")
+    shapes = [tensor.shape for tensor in calls.call(case).tensors]
+    if len(parts) > len(shapes):
+        raise HarnessError(f"{case.op} has {len(shapes)} tensor(s), not {len(parts)}")
     layouts = []
-    for part, shape in zip(parts * len(spec.tensors), spec.input_shapes(case), strict=False):
-        strides = cells.integers("strides", part) if shape == case.shape else ()
+    for part, shape in zip(parts * len(shapes), shapes, strict=False):
+        strides = cells.integers("strides", part) if len(parts) > 1 or shape == shapes[0] else ()
+        strides = () if not case.names and shape != case.shape else strides
         if strides and (len(strides) != len(shape) or min(strides) < 0 or overlaps(shape, strides)):
             raise HarnessError(f"the strides {part} do not fit {case.shape_text}, or overlap")
         layout = STRIDES + ":".join(map(str, strides))

@@ -23,5 +23,5 @@ def on_one_shape(misdeed):
 segfaults = on_one_shape(lambda: ctypes.string_at(0))
 exits = on_one_shape(lambda: os._exit(0))
 calls_sys_exit = on_one_shape(lambda: sys.exit(0))
-hangs = on_one_shape(lambda: os.path.exists("mended") or time.sleep(3600))
+hangs = on_one_shape(lambda: os.path.exists("fixed") or time.sleep(3600))
 runs_out_of_memory = on_one_shape(lambda: torch.empty(2**50))

@@ -6,16 +6,20 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
+from ...model.call import GeneratorArg
 from ...model.case import EXTREMES, FLOATS, OTHER_DEVICE, STREAMS, Case
+from ...oracles.exponential import ExponentialDraws
+from ...oracles.oracle import Oracle, Tolerance
+from ..problem import Problem
 from . import fixed
-from .row_spec import Spec
+from .row_spec import RowSpec
 
 
-class Exponential(Spec):
+class Exponential(RowSpec):
     name = "exponential_"
     positional = ("lambd",)
     recipes = ("zeros",)
-    random = in_any_pieces = True
+    random = in_any_pieces = raises_version = True
 
     def aten(
         self, x: torch.Tensor, lambd: float = 1.0, *, generator: torch.Generator | None = None
@@ -23,8 +27,11 @@ class Exponential(Spec):
         return x.exponential_(lambd, generator=generator)
 
     def call_args(self, case: Case, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """`generator=True` in a case asks the judge to pass one of its own."""
-        return super().call_args(case.replace(generator=None), tensors)
+        args, kwargs = super().call_args(case.replace(generator=None), tensors)
+        return args, kwargs | ({"generator": GeneratorArg()} if case.arg("generator") else {})
+
+    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+        return ExponentialDraws(float(problem.case.arg("lambd", 1.0)), problem.case)
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
         lambd = st.sampled_from([None, 1.0, 0.5, 3.0, 0.01, 100.0, 2])

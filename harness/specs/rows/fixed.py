@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ...model.case import FLOATS, LAYOUTS, OTHER_DEVICE, STREAMS, STRIDES, WINDOWS, Case
 
 if TYPE_CHECKING:
-    from .row_spec import Spec
+    from .calls import RowCalls
 
 STANDARD_DTYPES = ("bfloat16", "float32")
 STANDARD_SIZES = (2**20, 2**27)
@@ -15,6 +15,8 @@ _STANDARD_SHAPES = (
     *((512, 262144), (8, 151936), (64, 1024, 1024), (32, 19, 65536)),
 )
 
+# The long rows, and the many, that the `quick` profile has too.
+QUICK_SHAPES = {(4, 4097), (4, 32769), (3, 66000), (4200, 3), (70000, 3), (16384,), (2**17,)}
 
 # A library may have a kernel or a shortcut for each of these, with mistakes of its own.
 _PATHS = (
@@ -27,27 +29,27 @@ _PATHS = (
 )
 
 
-def path_cases(spec: "Spec", dtype: str = "float32") -> Iterator[Case]:
+def path_cases(spec: "RowCalls", dtype: str = "float32") -> Iterator[Case]:
     """A plain case for each path, to be crossed with values and keywords."""
     return (spec.case(shape, dim, dtype) for shape, dim in _PATHS)
 
 
-def standard_row_cases(spec: "Spec") -> Iterator[Case]:
+def standard_row_cases(spec: "RowCalls") -> Iterator[Case]:
     for dtype in STANDARD_DTYPES:
         yield from (spec.case(shape, 1, dtype) for shape in _STANDARD_SHAPES)
         yield spec.case((65536, 512), 0, dtype)
 
 
-def standard_flat_cases(spec: "Spec") -> Iterator[Case]:
+def standard_flat_cases(spec: "RowCalls") -> Iterator[Case]:
     return (spec.case((size,), 0, dtype) for dtype in STANDARD_DTYPES for size in STANDARD_SIZES)
 
 
-def row_cases(spec: "Spec") -> Iterator[Case]:
+def row_cases(spec: "RowCalls") -> Iterator[Case]:
     for group in (_values, _lengths, _dims, layout_cases, degenerate_cases, card_cases):
         yield from group(spec)
 
 
-def _values(spec: "Spec") -> Iterator[Case]:
+def _values(spec: "RowCalls") -> Iterator[Case]:
     """Every recipe in every dtype, and on every path."""
     for dtype in spec.dtypes:
         short = spec.case((5, 37), -1, dtype)
@@ -56,7 +58,7 @@ def _values(spec: "Spec") -> Iterator[Case]:
         yield from (case.replace(values=recipe) for recipe in spec.recipes)
 
 
-def _lengths(spec: "Spec") -> Iterator[Case]:
+def _lengths(spec: "RowCalls") -> Iterator[Case]:
     """Rows cut at a tile, ends dropped, tiles that cannot launch, narrow partial results."""
     # The second recipe of an op is the one in which a single dropped element shows.
     telling = spec.recipes[min(1, len(spec.recipes) - 1)]
@@ -78,7 +80,7 @@ def _lengths(spec: "Spec") -> Iterator[Case]:
             yield spec.case(shape, dim, dtype)
 
 
-def _dims(spec: "Spec") -> Iterator[Case]:
+def _dims(spec: "RowCalls") -> Iterator[Case]:
     """A dim that is ignored or wrongly wrapped; rows left out; grid axes that overflow."""
     for shape in ((7,), (2, 2), (8, 16), (3, 5, 7), (2, 3, 4, 5), (2, 3, 2, 3, 5), (1, 9, 1)):
         yield from (spec.case(shape, dim) for dim in range(-len(shape), len(shape)))
@@ -90,7 +92,7 @@ def _dims(spec: "Spec") -> Iterator[Case]:
         yield spec.case(shape, dim)
 
 
-def layout_cases(spec: "Spec") -> Iterator[Case]:
+def layout_cases(spec: "RowCalls") -> Iterator[Case]:
     """Ignored strides and assumed alignment: each tensor in each layout, then all at once."""
     count = len(spec.tensors)
     for layout in LAYOUTS[1:]:
@@ -123,7 +125,7 @@ def layout_cases(spec: "Spec") -> Iterator[Case]:
             yield cube.replace(layouts=[*["contiguous"] * tensor, STRIDES + strides])
 
 
-def degenerate_cases(spec: "Spec") -> Iterator[Case]:
+def degenerate_cases(spec: "RowCalls") -> Iterator[Case]:
     """Empty and 0-d input, and dims that aten refuses."""
     for shape in ((), (0,), (0, 4), (4, 0), (2, 0, 3)):
         yield from (spec.case(shape, dim) for dim in (0, -1))
@@ -133,7 +135,7 @@ def degenerate_cases(spec: "Spec") -> Iterator[Case]:
         yield from (spec.case((2, 3), -1, dtype) for dtype in ("int64", "bool"))
 
 
-def gradient_cases(spec: "Spec") -> Iterator[Case]:
+def gradient_cases(spec: "RowCalls") -> Iterator[Case]:
     """Each schedule and dtype; masked rows; one zero and several in a product."""
     for dtype in (dtype for dtype in FLOATS if dtype in spec.dtypes):
         yield from (spec.case(shape, dim, dtype) for shape, dim in (((5, 37), 1), ((3, 5, 7), 1)))
@@ -146,7 +148,7 @@ def gradient_cases(spec: "Spec") -> Iterator[Case]:
     yield from (spec.case(shape, 0) for shape in ((), (0, 4)))
 
 
-def card_cases(spec: "Spec") -> Iterator[Case]:
+def card_cases(spec: "RowCalls") -> Iterator[Case]:
     """Offsets past 32 bits, grids past 65,535 tiles, streams and other devices."""
     yield spec.case((2**19 + 8, 4096), 1, "bfloat16")
     yield spec.case((2**20 + 8, 4096), 1, "bfloat16")

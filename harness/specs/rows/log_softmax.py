@@ -10,11 +10,11 @@ from ...cases import strategies
 from ...model.case import Case
 from . import fixed
 from .rounding import C, accumulator, extended, finite
-from .row_spec import Expected, Spec
+from .row_spec import Bound, RowSpec
 from .softmax_family import RECIPES, extended_log_softmax, sum_of_exps
 
 
-class LogSoftmax(Spec):
+class LogSoftmax(RowSpec):
     name = "log_softmax"
     positional = ("dim", "half_to_float")
     recipes = RECIPES
@@ -24,14 +24,14 @@ class LogSoftmax(Spec):
             return torch._log_softmax(x.float(), dim, False)
         return torch._log_softmax(x, dim, half_to_float)
 
-    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
         x, dims, acc = inputs[0].double(), self.dims(case), accumulator(inputs[0].dtype)
         if case.dtype == "float64":
             ref = extended(lambda x: extended_log_softmax(x, dims), x)
         else:
             ref = x.log_softmax(case.arg("dim"))
         own = C * acc.eps * (1 + finite(ref).abs())
-        return Expected(ref, own + sum_of_exps(x, dims, acc).relative_error + acc.tiny)
+        return Bound(ref, own + sum_of_exps(x, dims, acc).relative_error + acc.tiny)
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
         widen = st.sampled_from([None, False, True] if case.dtype == "float16" else [None, False])

@@ -13,7 +13,7 @@ from ...cases.pieces import whole_rows
 from ...model.case import FLOATS, Case
 from . import fixed
 from .rounding import C, accumulator, extended, finite, sum_error, total
-from .row_spec import Expected, Spec
+from .row_spec import Bound, RowSpec
 
 # The recipes of the gradient and of the logits. A gradient's mean is not 0, so its sum matters.
 _RECIPES = {
@@ -31,7 +31,7 @@ _RECIPES = {
 }
 
 
-class LogSoftmaxBackward(Spec):
+class LogSoftmaxBackward(RowSpec):
     name = "log_softmax_backward"
     tensors = ("grad_output", "output")
     positional = ("dim", "input_dtype")
@@ -62,7 +62,7 @@ class LogSoftmaxBackward(Spec):
             output[piece] = x - log_sum * 2.0**-12
         return [grad, place(case.shape, case.layout(1)).fitted(output)]
 
-    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
         g, y = (tensor.double() for tensor in inputs)
         dims, acc = self.dims(case), accumulator(inputs[0].dtype)
         if case.dtype == "float64":
@@ -72,7 +72,7 @@ class LogSoftmaxBackward(Spec):
         size, p = finite(g).abs(), finite(y.exp())
         mass = total(size, dims)
         own = C * acc.eps * (size + p * (1 + finite(y).abs()) * mass)
-        return Expected(ref, own + p * sum_error(g, dims, acc) + acc.tiny * (1 + mass))
+        return Bound(ref, own + p * sum_error(g, dims, acc) + acc.tiny * (1 + mass))
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
         narrow = st.sampled_from([None, None, "float16"] if case.dtype == "float32" else [None])

@@ -12,11 +12,11 @@ from ...cases import strategies
 from ...model.case import FLOATS, INTEGERS, Case
 from . import fixed
 from .rounding import C, accumulator, extended, finite, gradient_error
-from .row_spec import Backward, Expected, Spec
+from .row_spec import Backward, Bound, RowSpec
 from .softmax_family import RECIPES, sum_of_exps
 
 
-class LogSumExp(Spec):
+class LogSumExp(RowSpec):
     name = "logsumexp"
     positional = ("dim", "keepdim")
     dtypes = FLOATS + INTEGERS
@@ -26,7 +26,7 @@ class LogSumExp(Spec):
     def aten(self, x: torch.Tensor, dim: int | list[int], keepdim: bool = False) -> torch.Tensor:
         return torch.logsumexp(x, dim, keepdim)
 
-    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
         x, dims, acc = inputs[0].double(), self.dims(case), accumulator(inputs[0].dtype)
         exps = sum_of_exps(x, dims, acc)
         if case.dtype == "float64":
@@ -36,7 +36,7 @@ class LogSumExp(Spec):
         else:
             ref = x.logsumexp(dims, keepdim=True) if dims else x
         own = C * acc.eps * (1 + finite(ref).abs()) + C * acc.eps * exps.top.abs()
-        return Expected(ref, own + exps.relative_error + acc.tiny)
+        return Bound(ref, own + exps.relative_error + acc.tiny)
 
     def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
         """aten's is `g * exp(x - output)`, where the output and the difference are rounded."""

@@ -13,13 +13,13 @@ from ...cases.pieces import PIECE
 from ...model.case import FLOATS, INTEGERS, Case
 from . import fixed
 from .rounding import accumulator, extended, finite, gradient_error, total
-from .row_spec import Backward, Expected, Spec
+from .row_spec import Backward, Bound, RowSpec
 
 _CASTS = (None, None, None, "float32", "float64", "float16", "bfloat16", "int64", "int32")
 _EXTREME = ("swing", "overflow", "underflow")
 
 
-class ProdDim(Spec):
+class ProdDim(RowSpec):
     name = "prod_dim"
     positional: tuple[str, ...] = ("dim", "keepdim")
     dtypes = FLOATS + INTEGERS
@@ -35,14 +35,14 @@ class ProdDim(Spec):
     def result_dtype(self, case: Case) -> str:
         return case.arg("dtype", case.dtype if case.dtype in FLOATS else "int64")
 
-    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
         dtype, dims, x = getattr(torch, self.result_dtype(case)), self.dims(case), inputs[0]
         if len(dims) != 1:
             x, dims = x.reshape(-1), (0,)
         pieces = [piece.to(dtype) for piece in x.split(PIECE, dims[0])]
         if not dtype.is_floating_point:
             ref = _product([piece.long() for piece in pieces], dims[0]).to(dtype).long()
-            return Expected(ref, torch.zeros_like(ref, dtype=torch.float64))
+            return Bound(ref, torch.zeros_like(ref, dtype=torch.float64))
         if dtype == torch.float64:
             ref = extended(lambda x: x.prod(dims, keepdims=True), x.to(dtype))
         else:
@@ -52,7 +52,7 @@ class ProdDim(Spec):
         rounding = torch.stack([total(m > 0.5, dims) for m in mantissas]).sum(0).double()
         acc = accumulator(dtype)
         slack = rounding / 2 * acc.eps * finite(ref).abs() + acc.tiny
-        return Expected(ref, slack, exact=(rounding == 0) & (ref.to(dtype) == ref))
+        return Bound(ref, slack, exact=(rounding == 0) & (ref.to(dtype) == ref))
 
     def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
         """aten's is `g * output / x`, where the output and the quotient are rounded."""
@@ -72,7 +72,7 @@ class ProdDim(Spec):
         repeats = math.prod(case.shape[dim] for dim in self.dims(case) if not strides[dim])
         if self.result_dtype(case) in FLOATS and repeats > (1 if case.values in _EXTREME else 3):
             return False
-        return case.values in self.recipes_for(case)
+        return case.values.replace("zero_factors", "zero_factor") in self.recipes_for(case)
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
         dim, keepdim = strategies.dims(len(case.shape)), st.sampled_from([None, False, True])

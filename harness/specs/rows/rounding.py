@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...oracles.noise import finite, serial_error
+
 C = 8.0  # the roundings allowed to the steps that do not grow with the row
 # A serial sum runs on the host. Past the limit, a sample of the rows speaks for the others.
 _SERIAL_LIMIT, _SERIAL_SAMPLE = 2**21, 2**16
@@ -14,11 +16,6 @@ _SERIAL_LIMIT, _SERIAL_SAMPLE = 2**21, 2**16
 
 def accumulator(dtype: torch.dtype) -> torch.finfo:
     return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32)
-
-
-def finite(x: torch.Tensor) -> torch.Tensor:
-    """`x` with zeros for NaN and infinities, whose places are matched exactly and need no slack."""
-    return x.nan_to_num(0.0, 0.0, 0.0)
 
 
 def extended(formula: Callable[..., Any], *inputs: torch.Tensor) -> torch.Tensor:
@@ -42,7 +39,7 @@ def sum_error(terms: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> tor
         return error
     rows = terms.movedim(tuple(dims), tuple(range(-len(dims), 0))).reshape(-1, length)
     tried = rows if rows.numel() <= _SERIAL_LIMIT else rows[: max(1, _SERIAL_SAMPLE // length)]
-    serial = torch.from_numpy(_serial_error(tried.cpu().numpy().astype(acc.dtype))).to(mass.device)
+    serial = torch.from_numpy(serial_error(tried.cpu().numpy().astype(acc.dtype))).to(mass.device)
     if len(tried) == len(rows):
         return error + 2 * serial.view(error.shape)
     return error + 2 * finite(serial / tried.abs().sum(1)).max() * mass
@@ -59,16 +56,3 @@ def gradient_error(
     # `exp` turns the rounding of a row's largest exponent into a relative error.
     spread = size.amax(tuple(dims), keepdim=True) if dims and x.itemsize > 2 else 0 * size
     return error * (1 + spread)
-
-
-def _serial_error(rows: np.ndarray) -> np.ndarray:
-    """The worst drift of a serial sum: forwards, backwards, and with the largest term first."""
-    largest_first = rows.copy()
-    each, largest = np.arange(len(rows)), np.abs(rows).argmax(1)
-    largest_first[each, largest], largest_first[:, 0] = rows[:, 0], rows[each, largest]
-    wider = np.longdouble if rows.dtype == np.float64 else np.float64
-    drifts = [
-        np.abs(order.cumsum(1) - order.cumsum(1, dtype=wider)).max(1)
-        for order in (rows, rows[:, ::-1], largest_first)
-    ]
-    return np.max(drifts, axis=0).astype(np.float64)

@@ -12,11 +12,11 @@ from ...cases import strategies
 from ...model.case import FLOATS, Case
 from . import fixed
 from .rounding import C, accumulator, extended, finite, total
-from .row_spec import Backward, Expected, Spec
+from .row_spec import Backward, Bound, RowSpec
 from .softmax_family import RECIPES, extended_log_softmax, sum_of_exps
 
 
-class SafeSoftmax(Spec):
+class SafeSoftmax(RowSpec):
     name = "safe_softmax"
     aliases = ("_safe_softmax",)
     dtypes = (*FLOATS, "int64", "bool")
@@ -26,7 +26,7 @@ class SafeSoftmax(Spec):
     def aten(self, x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.ops.aten._safe_softmax.default(x, dim, dtype)
 
-    def expect(self, case: Case, *inputs: torch.Tensor) -> Expected:
+    def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
         dtype = getattr(torch, case.arg("dtype", case.dtype))
         x, dims, acc = inputs[0].to(dtype).double(), self.dims(case), accumulator(dtype)
         if dtype == torch.float64:
@@ -36,7 +36,7 @@ class SafeSoftmax(Spec):
         ref = ref.masked_fill(total(inputs[0] != -math.inf, dims) == 0, 0.0)
         exps = sum_of_exps(x, dims, acc)
         relative = C * acc.eps * (1 + finite(x - exps.top).abs()) + exps.relative_error
-        return Expected(ref, finite(ref) * relative + acc.tiny)
+        return Bound(ref, finite(ref) * relative + acc.tiny)
 
     def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
         return self.slack_of_difference(case, at, at.weights * finite(at.output), at.gradients[0])

@@ -1,0 +1,22 @@
+"""A tensor's bits, by which poison is told from values and NaN equals itself."""
+
+import torch
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(bits_of(a), bits_of(b).to(a.device))
+
+
+def holds(tensor: torch.Tensor, *candidates: int) -> torch.Tensor:
+    """Where `tensor` is made of one of these bytes alone."""
+    size, found = tensor.itemsize, None
+    for byte in candidates:
+        same = bits_of(tensor) == int.from_bytes(bytes([byte]) * size, "little", signed=size > 1)
+        found = same if found is None else found.logical_or_(same)
+    return torch.zeros_like(tensor, dtype=torch.bool) if found is None else found

@@ -1,0 +1,96 @@
+"""Calls of an implementation on guarded inputs, which keep their addresses from call to call."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..cases.bits import same_bits
+from ..cases.layouts import place
+from ..interpreter.state import STATE
+from ..model.case import EXTREMES, GRADIENT
+from ..model.faults import Fault
+from ..oracles.bound import RESULT
+from ..oracles.oracle import Results
+from ..specs.problem import Problem
+from .calls import Subject, attempt
+from .forms import effect_faults, form_faults, shape_fault
+from .guards import NAN, Allocations, Guarded, Poison
+
+_FORCED_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Called:
+    results: Results | None  # None if they cannot be compared; `faults` then says why
+    faults: list[Fault]
+    dispatches: set[str]
+    raced: bool
+    effort: float  # in the interpreter, as programs
+
+
+class Trial:
+    def __init__(self, subject: Subject, problem: Problem) -> None:
+        self._subject, self._problem, self._args = subject, problem, problem.call.tensors
+        self._inputs = [
+            Guarded(
+                place(a.shape, a.layout),
+                getattr(torch, a.dtype),
+                subject.adapter.device,
+                NAN.around,
+            )
+            for a in self._args
+        ]
+
+    def run(
+        self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None
+    ) -> tuple[Any, Allocations]:
+        """What the function returns, on `values`. Raises CaseEndedError."""
+        for arg, guarded, tensor in zip(self._args, self._inputs, values, strict=False):
+            if arg.values:
+                guarded.load(tensor, poison.around)
+        tensors = [guarded.tensor for guarded in self._inputs]
+        self._versions = [tensor._version for tensor in tensors]
+        STATE.masked_byte, STATE.outside_byte, STATE.raced = poison.masked, poison.around, False
+        STATE.extremes = _FORCED_DRAWS if self._problem.case.scenario == EXTREMES else 0
+        allocations = Allocations(self._subject.adapter.device, poison.fresh)
+        bound = self._problem.bind(self._subject.function, tensors, generator)
+        with attempt(self._subject), allocations:
+            return bound(), allocations
+
+    def call(self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None) -> Called:
+        """With all that is wrong with it but its values."""
+        problem, tensors = self._problem, [guarded.tensor for guarded in self._inputs]
+        returned, allocations = self.run(poison, values, generator)
+        faults = [*allocations.faults(), *self._input_faults(values)]
+        results: Results | None = problem.results(returned, tensors)
+        if results is not None and (fault := shape_fault(problem, results)):
+            faults, results = [*faults, fault], None
+        elif results is not None:
+            faults += form_faults(problem, results)
+        faults += effect_faults(problem, returned, tensors, self._versions)
+        # In a backward pass, autograd's own arithmetic cannot be told from the implementation's.
+        dispatches = set() if problem.case.scenario == GRADIENT else allocations.dispatches
+        return Called(results, faults, dispatches, STATE.raced, STATE.effort)
+
+    def _input_faults(self, values: Sequence[torch.Tensor]) -> Iterator[Fault]:
+        for at, (arg, guarded) in enumerate(zip(self._args, self._inputs, strict=True)):
+            if not (guarded.bands_hold() and guarded.gaps_hold()):
+                yield Fault("stray_write", f"memory outside the elements of {arg.name} was written")
+            if at not in self._problem.contract.effects.changes:
+                now, tensor = guarded.view(), guarded.tensor
+                reshaped = (tensor.shape, tensor.stride()) != (now.shape, now.stride())
+                if reshaped or not same_bits(now, values[at]):
+                    yield Fault(
+                        "input_changed", f"{arg.name} differs after the call", "unchanged inputs"
+                    )
+
+    def reuse(self, name: str, result: torch.Tensor) -> Fault:
+        """Of a result that changed in a later call."""
+        called = "the result" if name == RESULT else name
+        said = f"the first call's {called.removeprefix('the ')} changed in the second"
+        for arg, guarded in zip(self._args, self._inputs, strict=True):
+            if 0 <= result.data_ptr() - guarded.memory.data_ptr() < len(guarded.memory):
+                said = f"{called} is a view of {arg.name}, and changes with it"
+        return Fault("output_reused", said, "memory of its own")

@@ -1,0 +1,75 @@
+"""Which fused ops are opened into their steps, whose roundings may cancel or add up."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+aten = torch.ops.aten
+
+_BOTH_WAYS = (
+    *("gelu", "silu", "mish", "elu", "softplus", "hardswish", "hardsigmoid", "glu", "logit"),
+    *("native_layer_norm", "native_group_norm", "native_batch_norm", "_fused_rms_norm"),
+    *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"),
+    *("native_dropout", "log_sigmoid", "nll_loss", "nll_loss2d"),
+)
+_OPENED = {
+    *_BOTH_WAYS,
+    *(f"{name}_backward" for name in (*_BOTH_WAYS, "sigmoid", "tanh")),
+    *("_log_softmax", "_log_softmax_backward_data", "logsumexp", "logaddexp", "celu", "xlogy"),
+    *("nll_loss_forward", "nll_loss2d_forward", "log_sigmoid_forward", "lerp", "linalg_cross"),
+    *("binary_cross_entropy_with_logits", "linalg_vector_norm", "norm", "addcmul", "addcdiv"),
+    *("addmm", "addmv", "addr", "baddbmm", "_native_batch_norm_legit", "_weight_norm_interface"),
+    "_native_batch_norm_legit_no_training",
+}
+
+
+def _variance_and_mean(
+    x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.mean(dim, keepdim=True)
+    squares = ((wide - mean) * (wide - mean)).sum(dim, keepdim=keepdim)
+    count = x.numel() / max(mean.numel(), 1) - (1 if correction is None else correction)
+    return (squares / max(count, 0)).to(x.dtype), mean.reshape(squares.shape).to(x.dtype)
+
+
+def _deviation_and_mean(x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = _variance_and_mean(wide, *args, **kwargs)
+    return variance.sqrt().to(x.dtype), mean.to(x.dtype)
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+    if train is False or not 0 < p < 1:
+        return x * float(train is False or p == 0), torch.full_like(x, p < 1, dtype=torch.bool)
+    kept = torch.empty_like(x).bernoulli_(1 - p)
+    return x * kept * (1 / (1 - p)), kept.bool()
+
+
+# torch's own are missing for these, or lead to fused ops again.
+_OURS: dict[Any, Callable[..., Any]] = {
+    aten.var_mean.correction: _variance_and_mean,
+    aten.std_mean.correction: _deviation_and_mean,
+    aten.var.correction: lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0],
+    aten.std.correction: lambda *args, **kwargs: _deviation_and_mean(*args, **kwargs)[0],
+    aten.mv.default: lambda a, b: a.mm(b[:, None])[:, 0],
+    aten.dot.default: lambda a, b: a[None].mm(b[:, None])[0, 0],
+    aten.native_dropout.default: _dropout,
+}
+
+
+@functools.cache
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """It may give NotImplemented."""
+    if op in _OURS:
+        return _OURS[op]
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    if op.overloadpacket.__name__ in _OPENED and op in decomposition_table:
+        return decomposition_table[op]
+    # Such as `to`, which a decomposition may call, and which would pass for a view.
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return op.decompose if op.has_kernel_for_dispatch_key(composite) else None

@@ -1,0 +1,93 @@
+"""The workers of a job, on one kind of device. It writes nothing."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import HarnessError
+from ..fleet.machine import Site, ThisMachine
+from ..implementations import Implementation
+from ..model.case import Case
+from ..model.record import COMPILED, EMULATED, MEASURED
+from ..service.requests import Environment
+from ..workers.pool import Pool
+from ..workers.setup import Setup
+from .checker import Checker
+from .plan import Plan
+
+
+class Executor(contextlib.ExitStack):
+    """Leaving it ends every checker's workers."""
+
+    def __init__(self, plan: Plan, site: Site | None = None, compiles: bool = False) -> None:
+        super().__init__()
+        self._plan, settings = plan, plan.settings
+        self._site = site or ThisMachine(settings, needs_card=not (compiles or settings.emulate))
+        self.vendor, self.jobs = self._site.vendor, settings.jobs or self._site.jobs
+        self.on_card = not (compiles or settings.emulate or self.vendor.name == "cpu")
+        self.evidence = COMPILED if compiles else MEASURED if self.on_card else EMULATED
+        self.notes: dict[str, None] = {}
+        self._checkers: dict[str, Checker] = {}
+        self._checking = self.enter_context(contextlib.ExitStack())
+        self._environment: dict[str, str] = {}
+
+    def pool(
+        self, names: Sequence[str], size: int = 1, timing: bool = False, **options: Any
+    ) -> Pool:
+        """For `timing`, one worker on each card, whatever the `size`."""
+        plan = self._plan
+        setup = Setup(
+            tuple(each for each in plan.implementations if each.name in names),
+            self.vendor.name,
+            plan.settings.emulate,
+            spec_files=plan.spec_files,
+            inferred=plan.inferred,
+            names=dict(plan.settings.names),
+            **options,
+        )
+        start = functools.partial(self._site.workers, setup, size, timing)
+        return Pool(start(), start)
+
+    def checker(self, name: str, jobs: int = 0, **options: Any) -> Checker:
+        """The implementation's checker, with its workers started."""
+        if name not in self._checkers:
+            options.setdefault("brief_autotune", True)
+            pool = self._checking.enter_context(self.pool([name], jobs or self.jobs, **options))
+            implementation = next(each for each in self._plan.implementations if each.name == name)
+            checker = Checker(self._plan, implementation, pool, self.vendor, self.on_card)
+            self._note_absent_names(implementation, checker.absent_names)
+            if not set(checker.provided) & set(self._plan.specs):
+                raise HarnessError(
+                    f"{name} has none of the functions {', '.join(self._plan.specs)}. If it calls "
+                    "them otherwise, map the names under [tool.harness.names]"
+                )
+            self.notes |= dict.fromkeys(checker.notes())
+            self._checkers[name] = checker
+            self._environment = self._environment or pool.ask(Environment())
+        return self._checkers[name]
+
+    def _note_absent_names(self, each: Implementation, ops: Sequence[str]) -> None:
+        """The mapping is for the user's own code, and need not fit a peer or a base beside it."""
+        plan = self._plan
+        own = [other for other in plan.implementations if other.is_users]
+        for op in (op for op in ops if op in plan.specs):
+            said = f"{each.name} has no function {plan.settings.names[op]!r}, as names.{op} says"
+            if own == [each]:
+                raise HarnessError(said)
+            self.notes[f"{said}."] = None
+
+    def stop_checkers(self) -> None:
+        """End their workers, and so free the card."""
+        self._checking.close()
+        self._checkers.clear()
+
+    def facts(self) -> dict[str, Any]:
+        """Where the work is done, as fields of a run's header."""
+        if not self._environment:
+            self.checker(self._plan.implementations[0].name, 1)
+            self.stop_checkers()
+        return {"vendor": self.vendor.name, "evidence": self.evidence, **self._environment}
+
+    def lacks_dtype(self, case: Case) -> bool:
+        return not case.dtypes.isdisjoint(self.vendor.missing_dtypes)

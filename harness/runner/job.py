@@ -1,0 +1,67 @@
+"""A job: a plan, the workers that carry it out, and the journal in which its stages write."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..fleet.machine import Site
+from ..implementations import source_hash
+from ..model.settings import Settings
+from ..store import Run, new_run
+from . import verdict
+from .checker import Checker
+from .executor import Executor
+from .journal import Journal
+from .plan import Plan
+
+# Called with a stage's title and its number of steps; what it returns is called after each step.
+Progress = Callable[[str, int], Callable[[], None]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    plan: Plan
+    executor: Executor
+    journal: Journal
+
+    def provided(self, checker: Checker, measure: str) -> list[str]:
+        """The chosen ops that the implementation has. The others are recorded as not provided."""
+        absent = [op for op in self.plan.specs if op not in checker.provided]
+        self.journal.record_absent(measure, checker.name, absent)
+        return [op for op in self.plan.specs if op not in absent]
+
+    def finish(self) -> int:
+        """Close the run, and give the exit status."""
+        plan, records = self.plan, self.journal.records
+        complete = verdict.is_complete(records, len(plan.implementations))
+        self.journal.add_notes(self.executor.notes)
+        self.journal.writer.finish(complete)
+        return verdict.exit_status(records, complete, plan.policy, plan.specs)
+
+
+@contextlib.contextmanager
+def open_job(
+    settings: Settings, command: str, site: Site | None = None, resumed: Run | None = None
+) -> Iterator[Job]:
+    """Leaving it ends every worker. The run is complete only if `finish` was called."""
+    plan = Plan(settings)
+    executor = Executor(plan, site, compiles=command == "compile")
+
+    def preview() -> Run:
+        files = [Path(name) for name in (settings.cases, *settings.spec)]
+        return new_run(
+            Path(settings.store),
+            **executor.facts(),
+            command=command,
+            implementations={each.name: each.version() for each in plan.implementations},
+            seed=settings.seed,
+            profile=settings.profile,
+            notes=(*plan.notes, *executor.notes),
+            settings=settings,
+            cwd=str(Path.cwd()),
+            files={str(file): source_hash(file) for file in files if file.is_file()},
+        )
+
+    with contextlib.closing(Journal(preview, resumed)) as journal, executor:
+        yield Job(plan, executor, journal)

@@ -1,0 +1,94 @@
+"""Writing a job's run. It begins with its first record, so a job that is refused stores nothing."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from ..errors import HarnessError
+from ..model.case import Case
+from ..model.faults import NOT_PROVIDED, Outcome
+from ..model.header import Finding, Header
+from ..model.record import Record
+from ..store import Run, RunWriter
+
+
+def _require_same(run: Run, now: Run) -> None:
+    """A run is of one version of the code, on one kind of device."""
+
+    def facts(header: Header) -> dict[str, Any]:
+        named = {"device": header.device, **header.versions}
+        named |= {f"the file {name}": digest for name, digest in header.files.items()}
+        sources = header.implementations.items()
+        return named | {f"the source of {name}": own.source_hash for name, own in sources}
+
+    for name, value in facts(now.header).items():
+        if facts(run.header).get(name) != value:
+            raise HarnessError(f"cannot resume {run.id}: {name} has changed since it began")
+
+
+class Journal:
+    def __init__(self, preview: Callable[[], Run], resumed: Run | None = None) -> None:
+        """`preview` gives the run as it would begin now."""
+        self.preview, self._resumed = preview, resumed
+        self._repro_names: collections.Counter[str] = collections.Counter()
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def writer(self) -> RunWriter:
+        if self._resumed:
+            _require_same(self._resumed, self.preview())
+        return RunWriter(self._resumed or self.preview())
+
+    @property
+    def started(self) -> bool:
+        return "writer" in vars(self)
+
+    @property
+    def run(self) -> Run:
+        return self.writer.run
+
+    @property
+    def records(self) -> Sequence[Record]:
+        return self.writer.records
+
+    def close(self) -> None:
+        if self.started:
+            self.writer.close()
+
+    @functools.cached_property
+    def _done(self) -> set[tuple[str, str, str]]:
+        earlier = self.records if self._resumed else ()
+        return {(record.measure, record.impl, record.case_id) for record in earlier}
+
+    def has(self, measure: str, impl: str, case: Case) -> bool:
+        """Whether the run held this case when it was resumed."""
+        return (measure, impl, case.id) in self._done
+
+    def record(
+        self, measure: str, impl: str, case: Case, outcome: Outcome, **figures: Any
+    ) -> Record:
+        record = Record.of(measure, impl, case, self.run.header.evidence, outcome, **figures)
+        self.writer.append(record)
+        return record
+
+    def record_absent(self, measure: str, impl: str, ops: Collection[str]) -> None:
+        for op in ops:
+            absent = Record(measure, impl, op, op, self.run.header.evidence, NOT_PROVIDED)
+            if absent not in self.records:
+                self.writer.append(absent)
+
+    def new_repro_name(self, stem: str) -> str:
+        with self._lock:
+            while True:
+                self._repro_names[stem] += 1
+                name = f"repros/{stem}-{self._repro_names[stem]}.py"
+                if not (self.run.folder / name).exists():
+                    return name
+
+    def add_findings(self, findings: Iterable[Finding]) -> None:
+        self.writer.update(findings=(*self.run.header.findings, *findings))
+
+    def add_notes(self, notes: Iterable[str]) -> None:
+        self.writer.update(notes=tuple(dict.fromkeys([*self.run.header.notes, *notes])))

@@ -1,0 +1,57 @@
+"""The stages of each command that stores a run, and carrying them out on each kind of device."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from ..fleet.machine import Site
+from ..model.settings import Settings
+from ..store import Run
+from .check import check
+from .job import Job, Progress, open_job
+from .sweep import bench
+
+Stage = Callable[[Job, Progress], None]
+
+STAGES: dict[str, tuple[Stage, ...]] = {
+    "check": (check,),
+    "bench": (bench,),
+    "run": (check, bench),
+    "nightly": (check, bench),
+}
+
+
+def stages_of(command: str, settings: Settings) -> list[Stage]:
+    if command != "nightly" and not settings.against:
+        return list(STAGES[command])
+    from . import nightly  # it imports pandas, which a plain check does without
+
+    first = [nightly.require_history] if command == "nightly" and settings.require_history else []
+    return [*first, *STAGES[command], nightly.confirm]
+
+
+def _sites(settings: Settings) -> contextlib.AbstractContextManager[Sequence[Site | None]]:
+    if not settings.ray:
+        return contextlib.nullcontext([None])
+    from ..fleet import cluster
+
+    return cluster.connected(settings)
+
+
+def carry_out(
+    command: str,
+    settings: Settings,
+    stages: Sequence[Stage],
+    progress: Progress,
+    resumed: Run | None,
+) -> Iterator[tuple[Job, int]]:
+    """A finished job, and its exit status, for each kind of device."""
+    with _sites(settings) as sites:
+        if resumed:  # of a cluster's kinds of device, only the run's own
+            kind = (resumed.vendor, resumed.header.device)
+            sites = [site for site in sites if getattr(site, "kind", kind) == kind] or sites[:1]
+        for site in sites:
+            with open_job(settings, command, site, resumed) as job:
+                for stage in stages:
+                    stage(job, progress)
+                status = job.finish()
+            yield job, status

@@ -1,0 +1,58 @@
+"""Finding faster launch plans for `ops` on this card, and saving them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import HarnessError
+from ..implementations import OURS
+from ..model.case import Case
+from ..model.settings import Settings
+from ..service.requests import SavePlans, TryPlans
+from ..timing import plans
+from ..workers.worker import Worker, WorkerLostError
+from .executor import Executor
+from .job import Progress
+from .plan import Plan, require_cases
+
+_MOST_JOBS = 8  # each holds a case's tensors on the card
+
+
+@dataclass(frozen=True)
+class Tuned:
+    table: Path
+    times_us: list[float | None]  # of every plan that was tried
+    picked: dict[str, tuple[plans.Plan, float]]
+
+
+def tune(settings: Settings, progress: Progress) -> Tuned:
+    plan = Plan(settings)
+    with Executor(plan) as executor:
+        if not executor.on_card:
+            raise HarnessError("tuning needs a card: the interpreter's times say nothing of one")
+        cases = [
+            case
+            for case in plan.latency_cases(True)
+            if plan.specs[case.op].calls.call(case).tensors[0].values
+            and not executor.lacks_dtype(case)
+        ]
+        require_cases(cases)
+        tried: list[plans.Tried] = []
+        for title, timed in (("compile", False), ("check and time", True)):
+
+            def ask(worker: Worker, case: Case, timed: bool = timed) -> plans.Tried:
+                try:
+                    return worker.ask(TryPlans(case, timed), 4 * settings.timeout)
+                except WorkerLostError:
+                    return plans.Tried()
+
+            step = progress(title, len(cases))
+            with executor.pool([OURS], min(executor.jobs, _MOST_JOBS), timed) as pool:
+                for _, answer in pool.each(ask, cases):
+                    tried.append(answer)
+                    step()
+        if not (picked := plans.pick(tried)):
+            raise HarnessError("no plan could be timed; `harness doctor` may say why")
+        table = next(each.table for each in tried if each.table)
+        with executor.pool([OURS], 1) as pool:
+            pool.ask(SavePlans(table, {key: dict(best) for key, (best, _) in picked.items()}))
+    return Tuned(table, [time for each in tried for time in each.times_us.values()], picked)

@@ -1,0 +1,99 @@
+"""What a worker can be asked. Each request's docstring says what comes back."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..compiling.launch import Launch
+from ..implementations import Implementation
+from ..model.case import Case
+from ..model.header import Finding
+from ..oracles.oracle import Tolerance
+
+
+class Request(msgspec.Struct, frozen=True):
+    pass
+
+
+class Offer(NamedTuple):
+    provided: list[str]
+    absent_names: list[str]  # the ops whose mapped name it lacks
+    supports: Any
+
+
+class Offers(Request, frozen=True):
+    """An `Offer`."""
+
+    impl: str
+
+
+class Environment(Request, frozen=True):
+    """The device and the versions, as fields of a run's header."""
+
+
+class Judge(Request, frozen=True):
+    """An `Outcome`."""
+
+    impl: str
+    case: Case
+    tolerance: Tolerance = Tolerance()
+
+
+class Time(Request, frozen=True):
+    """A `Timing` for each implementation."""
+
+    case: Case
+    tolerances: dict[str, Tolerance]
+
+
+class Warm(Request, frozen=True):
+    """Nothing; the compile cache then holds the case's kernels."""
+
+    impl: str
+    case: Case
+
+
+class TryPlans(Request, frozen=True):
+    """A `Tried`."""
+
+    case: Case
+    timed: bool
+
+
+class SavePlans(Request, frozen=True):
+    path: Path
+    plans: dict[str, Any]
+
+
+class WriteRepro(Request, frozen=True):
+    """The contents of the script, and of any file beside it, by suffix."""
+
+    finding: Finding
+    tolerance: Tolerance
+    timeout_s: float  # of a call
+    # As the harness sees them: a worker on another machine has copies.
+    implementation: Implementation
+    spec_files: tuple[str, ...]
+    root: str
+    cwd: str
+    after: tuple[Case, ...] = ()  # cases to judge first
+
+
+class RecordLaunches(Request, frozen=True):
+    """Each launch with the limit that it passes, and the outcome if the call did not end."""
+
+    impl: str
+    case: Case
+
+
+class CompileLaunch(Request, frozen=True):
+    """A `Built`."""
+
+    launch: Launch
+
+
+class Probe(Request, frozen=True):
+    """What one of `doctor`'s probes saw."""
+
+    name: str

@@ -1,0 +1,300 @@
+"""`Op`: a spec made from a reference, and an example call or a description of its inputs."""
+
+import contextlib
+import dataclasses
+import functools
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...cases.values import RECIPES
+from ...config import dtype_named, one_of
+from ...errors import HarnessError
+from ...interpreter.host import OnTheHost
+from ...model.call import leaves
+from ...model.case import FLOATS, GRADIENT, Case
+from ...oracles.oracle import Oracle, Tolerance
+from ...oracles.random_reference import RandomReference
+from ...oracles.shadow import ShadowOracle
+from ...oracles.trace import record
+from ...vendors.adapters import adapter_for
+from ..gradients import GradientProblem
+from ..problem import META, Problem, problem_of
+from ..spec import Arithmetic, Spec
+from . import modules, parts
+from .cost import count_on_meta
+from .example import Example, examples_in, parameter_names
+from .inference import infer_signature
+from .last_dim import SHAPES, LastDimCalls
+from .named import Input, named_signature, with_allowed
+from .probing import settle
+from .scaled import ScaledOracle
+from .signature import Signature
+from .sized import Definition, SizedCalls
+
+_THOROUGH = range(2**10, 2**14)  # elements of a random case that is called many times
+
+
+@contextlib.contextmanager
+def seeded() -> Iterator[None]:
+    """A spec's own tensors lie on the host, and are the same in every process."""
+    with torch.random.fork_rng(devices=[]), OnTheHost():
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+class Op(Spec):
+    """An op of your own. See docs/adding-an-op.md.
+
+    Parameters:
+        name: The function, or module, to look for in an implementation.
+        reference: Plain PyTorch that computes the op: a function or an `nn.Module`.
+        inputs: Each tensor argument in order, with its named sizes (`"M K"`), an `Input`, or one
+            of `full`, `last` and `rows`. With neither this nor `example`, one `full` tensor.
+        example: The arguments of a call that works: a tuple, a dict, or a list of them.
+        sizes: For a named size, the values that it may take.
+        arguments: Other arguments by name, each with the values to try.
+        dtypes: The float dtypes to try.
+        values: The value recipes to try, in place of the usual ones.
+        scale: `scale(result, *inputs, **arguments)` gives the size S of each element's terms;
+            8 * eps * S is added to its bound.
+    """
+
+    upstream_values = "normal"
+    times_gradients = True
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        inputs: Mapping[str, str | Input] | None = None,
+        *,
+        example: Any = None,
+        sizes: Mapping[str, Sequence[int] | int] | None = None,
+        arguments: Mapping[str, Sequence[Any]] | None = None,
+        dtypes: Sequence[Any] = FLOATS,
+        values: Sequence[str] | None = None,
+        scale: Callable[..., torch.Tensor] | None = None,
+    ) -> None:
+        caller = traceback.extract_stack(limit=2)[0]
+        self.name, self._origin = name, f"{caller.filename}, line {caller.lineno}"
+        self._given, self._example, self._sizes, self._scale = (
+            reference,
+            example,
+            sizes or {},
+            scale,
+        )
+        self._random: dict[Any, bool] = {}
+        with self._refusals():
+            if not (isinstance(name, str) and name.isidentifier()):
+                raise HarnessError(f"an op's name must be a function's name, which {name!r} is not")
+            if not callable(reference) or isinstance(reference, type):
+                raise HarnessError(
+                    f"the reference must be a function or a module, not {reference!r}"
+                )
+            if inputs is not None and (example is not None or not isinstance(inputs, Mapping)):
+                raise HarnessError("give either `inputs`, a dict of shapes, or `example=`")
+            self._inputs = dict(inputs or ({"x": "full"} if example is None else {}))
+            self._arguments = {n: _choices(n, given) for n, given in (arguments or {}).items()}
+            self._dtypes = [one_of("float dtype", dtype_named(d), FLOATS) for d in _listed(dtypes)]
+            self._recipes = values and [one_of("value recipe", v, RECIPES) for v in _listed(values)]
+            by_rows = [given for given in self._inputs.values() if given in list(SHAPES)]
+            if by_rows and len(by_rows) < len(self._inputs):
+                raise HarnessError(f"`{by_rows[0]}` does not go with named sizes; name them all")
+            self.strict_refusals = bool(by_rows)
+            self._signatures: Sequence[Signature] = ()
+            self._state = (
+                modules.state_of(reference) if isinstance(reference, torch.nn.Module) else {}
+            )
+            self._reference = (
+                modules.as_function(reference, list(self._state)) if self._state else reference
+            )  # type: ignore[arg-type]
+            if self._state and example is None:
+                raise HarnessError("a module with parameters needs `example=`")
+            if self._inputs and not by_rows:
+                named_signature(self._inputs, self._arguments)
+
+    @contextlib.contextmanager
+    def _refusals(self) -> Iterator[None]:
+        """Whatever is wrong with the spec is said with the line to change."""
+        try:
+            yield
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, HarnessError) else error
+            said = (
+                str(error)
+                if isinstance(error, HarnessError)
+                else "on its example, its reference raises"
+            )
+            if cause and not isinstance(cause, HarnessError):
+                said += f" {type(cause).__name__}: {next(iter(str(cause).splitlines()), '')}"
+                file = self._origin.rpartition(", line")[0] or self._origin
+                inside = [
+                    f for f in traceback.extract_tb(cause.__traceback__) if f.filename == file
+                ]
+                said += f" (line {inside[-1].lineno})" if inside else ""
+            raise HarnessError(f"{self._origin}: {self.name}: {said}") from error
+
+    def aten(self, *args: Any, **kwargs: Any) -> Any:
+        first = next((leaf for leaf in leaves((args, kwargs)) if torch.is_tensor(leaf)), None)
+        if first is not None and first.device.type not in ("cpu", "meta"):
+            return self._reference(*args, **kwargs)
+        with OnTheHost(first.device.type if first is not None else "cpu"):
+            return self._reference(*args, **kwargs)
+
+    def for_compiler(self) -> Callable[..., Any]:
+        return self._reference
+
+    def adapt(self, implementation: Any) -> Callable[..., Any]:
+        if isinstance(implementation, type) and issubclass(implementation, torch.nn.Module):
+            implementation = self._built(implementation)
+        elif isinstance(implementation, type) and issubclass(
+            implementation, torch.autograd.Function
+        ):
+            implementation = implementation.apply  # type: ignore[attr-defined]
+        return modules.adapted(implementation, self._state, self.name)
+
+    def _built(self, model: Any) -> torch.nn.Module:
+        return model()
+
+    @functools.cached_property
+    def _given_examples(self) -> list[Any]:
+        return examples_in(self._example)
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[list[str], dict[str, Any]]:
+        return parameter_names(getattr(self._given, "forward", self._given))
+
+    @functools.cached_property
+    def _examples(self) -> list[Example]:
+        return [Example(given, self._parameters[0], self._state) for given in self._given_examples]
+
+    def _definition(self, example: int | None = None) -> Definition:
+        """With `example`, of that one alone."""
+        makers = {n: x.make for n, x in self._inputs.items() if isinstance(x, Input) and x.make}
+        return Definition(
+            *(self.name, self.aten, self._arguments, self._parameters[1], makers, self._recipes),
+            lambda number: self._examples[number if example is None else example].leaves,
+        )
+
+    def inferred(self) -> Sequence[Signature]:
+        if not (self._signatures or self.strict_refusals):
+            # The fused kernels check fewer of their sizes.
+            with self._refusals(), seeded(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+                self._signatures = self._infer()
+        return self._signatures
+
+    def adopt(self, inferred: Sequence[Signature]) -> None:
+        self._signatures = inferred
+
+    def _infer(self) -> list[Signature]:
+        if self._inputs:
+            guesses = [named_signature(self._inputs, self._arguments)]
+        else:
+            guesses = [infer_signature(each, self.aten, self._arguments) for each in self._examples]
+        for name in self._sizes:
+            one_of("size", name, dict.fromkeys(n for guess in guesses for n in guess.by_name))
+        signatures = []
+        for number, guess in enumerate(guesses):
+            dtypes = [
+                dtype for dtype in guess.dtypes if dtype in self._dtypes or dtype not in FLOATS
+            ]
+            guess = with_allowed(dataclasses.replace(guess, dtypes=tuple(dtypes)), self._sizes)
+            signatures.append(settle(self._definition(number), guess))
+        return signatures
+
+    @functools.cached_property
+    def calls(self) -> SizedCalls | LastDimCalls:  # type: ignore[override]
+        if self.strict_refusals:
+            inputs: Any = self._inputs
+            return LastDimCalls(self.name, inputs, self._arguments, self._dtypes, self._recipes)
+        return SizedCalls(self._definition(), self.inferred())
+
+    def _draws(self, problem: Problem) -> bool:
+        """Whether the reference draws random numbers, given these arguments."""
+        key = (problem.case.example, problem.case.args)
+        if key not in self._random:
+            small = self.calls.miniature(problem.case).replace(scenario="", layouts=())
+            if (
+                self.calls.work(problem.case) <= 2**16
+                or problem.replace(**vars(small)).contract.raises
+            ):
+                small = problem.case.replace(scenario="", layouts=())
+            tried = problem.replace(**vars(small))
+            with torch.random.fork_rng(devices=[]):
+                draws = bool(record(tried.reference, tried.values).random_steps)
+            if not all(small.shape):  # which tells nothing of the others
+                return draws
+            self._random[key] = draws
+        return self._random[key]
+
+    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+        if self._draws(problem):
+            case, backward = problem.case, isinstance(problem, GradientProblem)
+            plain = not case.layouts and case.values == "normal" and not case.scenario
+            thorough = plain and problem.elements in _THOROUGH
+            passes = (
+                (problem.slopes, problem.upstream) if isinstance(problem, GradientProblem) else ()
+            )
+            return RandomReference(
+                problem.reference, problem.values, tolerance, thorough and not backward, *passes
+            )
+        shadows = (
+            problem.reference,
+            lambda: parts.parts_of(problem),
+            tolerance,
+            problem.own_results,
+        )
+        if self._scale and problem.case.scenario != GRADIENT:
+            return ScaledOracle(self._scale, problem, *shadows)
+        return ShadowOracle(*shadows, problem.keep)
+
+    def oracle_bytes(self, case: Case) -> int:
+        return parts.BYTES_AN_ELEMENT * min(self.calls.work(case), parts.PART[True])
+
+    def arithmetic(self, problem: Problem) -> Arithmetic | None:
+        count = count_on_meta(lambda: problem.reference(problem.tensors(META)))
+        dtype = problem.call.tensors[0].dtype
+        return Arithmetic(count.flops, count.product_flops, dtype) if count else None
+
+    def has_gradient(self, case: Case) -> bool:
+        small = self.calls.miniature(case).replace(scenario=GRADIENT, layouts=())
+        problems: Any = (
+            problem_of(self, each, adapter_for("cpu"))
+            for each in (small, case.replace(scenario=GRADIENT))
+        )
+        problem = next((each for each in problems if not each.forward.contract.raises), None)
+        return bool(problem and problem.takers)
+
+    @functools.cached_property
+    def _differentiable(self) -> set[int]:
+        """The examples in whose form the reference has a gradient."""
+        firsts: dict[int, list[Case]] = {}
+        for case in self.calls.gradient_cases():
+            if self.calls.is_well_defined(case):
+                firsts.setdefault(case.example, []).append(case)
+        return {n for n, cases in firsts.items() if any(map(self.has_gradient, cases[:2]))}
+
+    def gradient_cases(self) -> Iterator[Case]:
+        return (
+            case for case in self.calls.gradient_cases() if case.example in self._differentiable
+        )
+
+    def timed_cases(self, seed: int, small: bool) -> Iterator[Case]:
+        cases = list(self.calls.timed_cases(seed, small))
+        yield from cases
+        if 0 in self._differentiable:
+            yield from (case.replace(scenario=GRADIENT) for case in cases)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | torch.dtype) else list(given)
+
+
+def _choices(name: str, given: Any) -> list[Any]:
+    if not isinstance(given, list | tuple | range) or not len(given):
+        raise HarnessError(f"arguments: {name} takes a list of values to try, as in [{given!r}]")
+    return list(given)
