@@ -19,7 +19,7 @@ SUPPORTS = {"rms_norm": {"dtypes": ["float32", "float16", "bfloat16"], "max_leng
 
 
 @triton.jit
-def kernel(x_ptr, weight_ptr, out_ptr, n, eps, BLOCK: tl.constexpr):  # noqa: ANN001, ANN201
+def kernel(x_ptr, weight_ptr, out_ptr, n, eps, BLOCK: tl.constexpr):
     start, col = tl.program_id(0).to(tl.int64) * n, tl.arange(0, BLOCK)
     x = tl.load(x_ptr + start + col, col < n, other=0).to(tl.float32)
     weight = tl.load(weight_ptr + col, col < n, other=0).to(tl.float32)

@@ -66,8 +66,8 @@ class RandomReference(Distribution):
     @functools.cached_property
     def _sides(self) -> tuple[str, torch.Tensor, torch.Tensor] | None:
         """The result that shows the draws, with its values if all are low and if all are high."""
-        (step, *others), forms = self._trace.random_steps, self._trace.forms
-        if others or step.name not in _TWO_SIDED:
+        steps, forms = self._trace.random_steps, self._trace.forms
+        if len(steps) != 1 or (step := steps[0]).name not in _TWO_SIDED:
             return None
         pieces = [
             ShadowPiece(self._trace, Tolerance(), draws=lambda _, h=high: self._forced(h))  # type: ignore[misc]

@@ -185,7 +185,8 @@ class Replayer:
 
     def _cancellation(self, args: Any, dtype: torch.dtype) -> torch.Tensor:
         """A kernel may add in another order, and so be off by a rounding of either term."""
-        a, b = (torch.as_tensor(x, device=args[0].device).abs().double() for x in args[:2])
+        device = args[0 if torch.is_tensor(args[0]) else 1].device
+        a, b = (torch.as_tensor(x, device=device).abs().double() for x in args[:2])
         return finite(a.maximum(b)).mul_(torch.finfo(self._accumulator(dtype)).eps / 2)
 
     def _learn(
@@ -242,8 +243,8 @@ class Replayer:
         family, wide = self.analysis.families[step], self._accumulator(dtype)
         narrow = dtype if dtype.itemsize == 2 else wide
         if family == CAST or self.integral:
-            source = self.trace.forms[step.operands[-1]].dtype if family == CAST else torch.float64
-            if torch.promote_types(source, dtype) != dtype or not source.is_floating_point:
+            source = self.trace.forms[step.operands[-1]].dtype if family == CAST else dtype
+            if family != CAST or steps.rounds_in_cast(source, dtype):
                 inexact = None if result.is_complex() else result.to(narrow) != result
                 noise.round(result, narrow, 0.5, inexact)
         elif dtype.itemsize == 2:

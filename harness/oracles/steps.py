@@ -23,6 +23,7 @@ _MOVES = {
     *("nan_to_num", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "complex"),
     *("split_with_sizes_copy", "unsafe_split", "unsafe_split_with_sizes", "repeat_interleave"),
     *("squeeze", "unsqueeze", "t", "transpose", "as_strided", "resize", "detach", "lift_fresh"),
+    *("conj_physical", "resolve_conj"),
     *(
         name
         for base in ("empty", "zeros", "ones", "full", "empty_strided")
@@ -60,6 +61,13 @@ MOVE, CAST, ROUNDING, JUMP, SUM, POINTWISE, RANDOM, OTHER = range(8)
 def is_float(dtype: torch.dtype) -> bool:
     """Whether a value of it has a rounding error. One of float8 is rounded as an integer is."""
     return (dtype.is_floating_point and dtype.itemsize > 1) or dtype.is_complex
+
+
+def rounds_in_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    """`target` is a float."""
+    if source.is_floating_point or source.is_complex:
+        return source != target and source.itemsize >= target.itemsize
+    return source.itemsize >= target.itemsize
 
 
 def family_of(step: Step, trace: Trace) -> int:
@@ -116,7 +124,7 @@ class Analysis:
         forms, family = self.trace.forms, self.families[step]
         if family == CAST:
             source, target = forms[step.operands[-1]].dtype, forms[step.outputs[0] or 0].dtype
-            return source != target and torch.promote_types(source, target) != target
+            return rounds_in_cast(source, target)
         floats = any(slot is not None and is_float(forms[slot].dtype) for slot in step.outputs)
         return floats and family not in (MOVE, ROUNDING, RANDOM)
 

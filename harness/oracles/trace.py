@@ -97,7 +97,13 @@ class _Recorder(QuietMode):
         self.numbers: dict[Any, int] = {}  # that `item` gave, and from which slot
 
     def _key(self, tensor: torch.Tensor) -> Any:
-        place = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        place = (
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.is_conj(),
+        )
         return StorageWeakRef(tensor.untyped_storage()), place
 
     def add(self, tensor: torch.Tensor) -> int:

@@ -135,13 +135,21 @@ def settle_floats(probe: Probe) -> None:
 
 
 def _takes_masks(probe: Probe, tensor: TensorSpec) -> bool:
-    """Whether -inf in half of each row makes no NaN, and leaves some result a number."""
+    """Whether -inf in half of each row makes no NaN, and changes results that stay numbers."""
 
     def masked(values: torch.Tensor) -> torch.Tensor:
-        return values.index_fill(-1, torch.arange(values.shape[-1] // 2), -torch.inf)
+        length = values.shape[-1]
+        return values.index_fill(-1, torch.arange((length + 1) // 2, length), -torch.inf)
 
     wide = {name: 8 for dim in tensor.dims[-2:] for name in dim.names[:1]}
-    found = probe.results(wide, {tensor.name: masked})
-    if not isinstance(found, list) or any(x.isnan().any() for x in found):
+    firsts = {
+        t.name: torch.zeros_like for t in probe.signature.tensors if t.domain == kinds.INDICES
+    }
+    plain, found = probe.results(wide, firsts), probe.results(wide, {**firsts, tensor.name: masked})
+    if not (isinstance(plain, list) and isinstance(found, list)):
         return False
-    return any(x.abs().float().isfinite().any() for x in found)
+    pairs = [
+        (a.double(), b.double()) for a, b in zip(plain, found, strict=False) if a.shape == b.shape
+    ]
+    changed = any((b.isfinite() & (a != b)).any() for a, b in pairs)
+    return changed and not any(b.isnan().any() for _, b in pairs)

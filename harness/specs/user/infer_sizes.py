@@ -9,7 +9,7 @@ from .example import Axis, Example, Prober
 from .signature import Dim, Size
 
 _MOST_PROBES = 600  # for the axes of one size
-_OTHER_NAMES = "BHMNKLSDECFPQRUVWXYZ"
+_OTHER_NAMES = "PQRUVWXYZCF"
 
 
 @dataclass(eq=False)
@@ -45,8 +45,8 @@ def infer_sizes(example: Example, prober: Prober) -> tuple[dict[Axis, Dim], tupl
         wider = ((other.axes, 2 * max(other.value, group.value)) for other in groups if other.step)
         if not (group.step or group.base):
             group.step = int(any(prober.takes((group.axes, group.value + 1), w) for w in wider))
-    groups += _groups_of_ones(prober, by_value[1], groups)
-    return _named(example, groups)
+    ones = _groups_of_ones(example, prober, by_value[1], groups)
+    return _named(example, groups + ones)
 
 
 def _other_size(value: int) -> int:
@@ -121,8 +121,10 @@ def _find_multiples(prober: Prober, groups: list[_Group]) -> None:
                 break
 
 
-def _groups_of_ones(prober: Prober, axes: list[Axis], groups: list[_Group]) -> list[_Group]:
-    """A size of 1 may be any other, or may broadcast against one."""
+def _groups_of_ones(
+    example: Example, prober: Prober, axes: list[Axis], groups: list[_Group]
+) -> list[_Group]:
+    """A size of 1 may be any other, or the batch of a table that a batch shares."""
     sizes = [size for size in (7, 11, 13, 17, 19) if all(g.value != size for g in groups)][:2]
     found: list[_Group] = []
     for subset in _subsets(prober, axes, sizes[0]):
@@ -133,17 +135,19 @@ def _groups_of_ones(prober: Prober, axes: list[Axis], groups: list[_Group]) -> l
                 group.axes += subset
         else:
             found.append(_Group(subset, 1, 1))
-    left = [axis for axis in axes if not any(axis in group.axes for group in found)]
-    for other in (group for group in groups if group.step and not group.base):
-        changed = other.value + other.step
-        following = [
-            axis
-            for axis in left
-            if prober.takes(([axis], other.value)) and prober.takes(([axis, *other.axes], changed))
-        ]
-        if following and prober.takes((following, other.value)):
-            found.append(_Group(following, 1, 1, either=other))
-            left = [axis for axis in left if axis not in following]
+    tables = [
+        (at, dim)
+        for at, dim in axes
+        if dim == 0 and example.leaves[at].dim() > 2 and not any((at, 0) in g.axes for g in found)
+    ]
+    for batch in [g for g in groups if g.step and any(dim == 0 for _, dim in g.axes)]:
+        alike = [g for g in groups if g.value == batch.value and all(d == 0 for _, d in g.axes)]
+        # Batches that may differ while the table is shared must agree once it is not.
+        for tied in ([batch], alike) if tables else ():
+            own = [axis for group in tied for axis in group.axes]
+            if batch in tied and prober.takes(([*tables, *own], batch.value + batch.step)):
+                batch.axes, groups[:] = own, [g for g in groups if g is batch or g not in tied]
+                return [*found, _Group(tables, 1, 1, either=batch)]
     return found
 
 

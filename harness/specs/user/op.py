@@ -28,6 +28,7 @@ from . import modules, parts
 from .cost import count_on_meta
 from .example import Example, examples_in, parameter_names
 from .inference import infer_signature
+from .isolation import isolated
 from .last_dim import SHAPES, LastDimCalls
 from .named import Input, named_signature, with_allowed
 from .probing import settle
@@ -182,19 +183,25 @@ class Op(Spec):
 
     def inferred(self) -> Sequence[Signature]:
         if not (self._signatures or self.strict_refusals):
-            # The fused kernels check fewer of their sizes.
-            with self._refusals(), seeded(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-                self._signatures = self._infer()
+            with self._refusals():
+                examples = [] if self._inputs else self._examples
+
+            def infer(reference: Callable[..., Any]) -> list[Signature]:
+                # The fused kernels of attention check fewer of their sizes.
+                with self._refusals(), seeded(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+                    return self._infer(reference, examples)
+
+            self._signatures = isolated(infer, self.aten)
         return self._signatures
 
     def adopt(self, inferred: Sequence[Signature]) -> None:
         self._signatures = inferred
 
-    def _infer(self) -> list[Signature]:
+    def _infer(self, reference: Callable[..., Any], examples: list[Example]) -> list[Signature]:
         if self._inputs:
             guesses = [named_signature(self._inputs, self._arguments)]
         else:
-            guesses = [infer_signature(each, self.aten, self._arguments) for each in self._examples]
+            guesses = [infer_signature(each, reference, self._arguments) for each in examples]
         for name in self._sizes:
             one_of("size", name, dict.fromkeys(n for guess in guesses for n in guess.by_name))
         signatures = []
@@ -203,7 +210,8 @@ class Op(Spec):
                 dtype for dtype in guess.dtypes if dtype in self._dtypes or dtype not in FLOATS
             ]
             guess = with_allowed(dataclasses.replace(guess, dtypes=tuple(dtypes)), self._sizes)
-            signatures.append(settle(self._definition(number), guess))
+            definition = dataclasses.replace(self._definition(number), reference=reference)
+            signatures.append(settle(definition, guess))
         return signatures
 
     @functools.cached_property
