@@ -5,9 +5,10 @@ from ..vendors.facts import Vendor
 
 def patch(vendor: Vendor) -> None:
     """Call once, with TRITON_INTERPRET=1 set."""
-    from . import launches, memory, numerics, syntax
+    from . import launches, memory, numerics, scalars, syntax
 
-    numerics.install()
+    numerics.install(vendor)
+    scalars.install()
     syntax.install()
     memory.install(vendor)
     launches.install(vendor)

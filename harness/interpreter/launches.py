@@ -10,6 +10,7 @@ from triton.runtime.autotuner import Autotuner
 
 from ..vendors import limits
 from ..vendors.facts import Vendor
+from . import scalars
 from .races import Races
 from .stand_in import CompiledKernel
 from .state import STATE, NeedsCardError
@@ -56,8 +57,13 @@ def install(vendor: Vendor) -> None:
         STATE.storages = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
         STATE.tiles.clear()
         STATE.races = Races(STATE.storages if math.prod(grid) > 1 else ())
+        if len(args) > len(self.arg_names) or not set(kwargs).isdisjoint(
+            self.arg_names[: len(args)]
+        ):
+            raise TypeError(f"{self.fn.__name__}() is given too many arguments, or one twice")
+        named = {**defaults, **dict(zip(self.arg_names, args, strict=False)), **kwargs}
         try:
-            run(self, *args, grid=grid, warmup=warmup, **kwargs)
+            run(self, grid=grid, warmup=warmup, **named | scalars.annotated(self.fn, named))
         finally:
             STATE.races.stop()
         return CompiledKernel(self, kwargs)

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from ..vendors.facts import Vendor
 from .state import STATE, NeedsCardError
 
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
@@ -23,11 +25,20 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{"exp10": lambda x: 10**x, "rcp_rn": np.reciprocal, "fma": lambda a, b, c: a * b + c},
     **{"erf": np.vectorize(math.erf), "signbit": np.signbit, "finitef": np.isfinite},
 }
+_FLOAT8S = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
 _END_VALUES = (0, -1, 2**31 - 1, -(2**31))
 
 
-def install() -> None:
+def install(vendor: Vendor) -> None:
     _patch_bfloat16()
+    _patch_float8()
+    if vendor.has_tf32:
+        _multiply_in_tf32()
     builder = InterpreterBuilder
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
@@ -37,6 +48,9 @@ def install() -> None:
 
 
 def _widen(handle: TensorHandle) -> TensorHandle:
+    """To float32, from a dtype that NumPy lacks."""
+    if float8 := _FLOAT8S.get(handle.dtype.scalar.name):
+        return TensorHandle(torch.tensor(handle.data).view(float8).float().numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -78,6 +92,38 @@ def _patch_bfloat16() -> None:
     builder.cast_impl, builder.binary_op, builder.unary_op = cast_impl, binary_op, unary_op
     builder.get_bf16 = lambda self, value: _narrow(np.array([value]))
     builder.create_fneg = lambda self, a: self.unary_op(a, np.negative)
+
+
+def _patch_float8() -> None:
+    """The interpreter's conversions round ties up, lose carries, and know no NaN or overflow."""
+    convert = InterpreterBuilder.create_fp_to_fp
+
+    def fp_to_fp(self: Any, source: TensorHandle, to: Any, rounding: Any) -> TensorHandle:
+        float8 = _FLOAT8S.get(to.scalar.name)
+        if source.dtype.scalar.name in _FLOAT8S and not float8:
+            return self.cast_impl(source, to)
+        if not float8 or "RTZ" in str(rounding):
+            return convert(self, source, to, rounding)
+        largest = torch.finfo(float8).max  # a card saturates
+        values = torch.tensor(_widen(source).data).float().clamp(-largest, largest)
+        return TensorHandle(values.to(float8).view(torch.uint8).numpy(), to.scalar)
+
+    InterpreterBuilder.create_fp_to_fp = fp_to_fp
+
+
+def _multiply_in_tf32() -> None:
+    dot = InterpreterBuilder.create_dot
+
+    def cut(x: TensorHandle) -> TensorHandle:
+        bits = np.ascontiguousarray(x.data).view(np.uint32) & np.uint32(0xFFFFE000)
+        return TensorHandle(bits.view(np.float32), x.dtype)
+
+    def create_dot(self: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+        if a.dtype.scalar == tl.float32 and str(precision).endswith(".TF32"):
+            a, b = cut(a), cut(b)
+        return dot(self, a, b, total, precision, *rest)
+
+    InterpreterBuilder.create_dot = create_dot
 
 
 def _tensor(data: np.ndarray, dtype: Any) -> Any:

@@ -33,6 +33,7 @@ class Vendor:
     cache_bytes: int = 0  # L2, where the card does not report it
     architectures: tuple[str, ...] = ()  # what `harness compile` builds for
     ray_resource: str = "GPU"
+    has_tf32: bool = False  # in which `tl.dot` then multiplies float32 by default
     met_its_card: bool = False
 
 
@@ -60,6 +61,7 @@ _VENDORS = (
         visible_devices=("MACA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
         device_files=("/dev/mxcd",),
         cache_bytes=8 * 2**20,
+        has_tf32=True,
     ),
     Vendor(
         "rocm",
@@ -82,6 +84,7 @@ _VENDORS = (
         device_files=("/dev/nvidiactl", "/proc/driver/nvidia/version"),
         cache_bytes=50 * 2**20,
         architectures=("sm_80", "sm_90", "sm_100"),
+        has_tf32=True,
         met_its_card=True,
     ),
     Vendor(
