@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from triton import cdiv, next_power_of_2
 
 from .targets import Target
-from .tile_sizes import Tile, tile_for
+from .tile_sizes import CHANNELS_LAST, LAST_DIM, OUTER_DIM, PIPELINED, Kind, Tile, tile_for
 
 _SHORT = 256  # elements of a row
 _LOOSE = 0.7  # a row that fills less of a power of two is loose
-_MOST_STAGGERED = 512  # parts of a row; one program merges the pairs of them all
+_MOST_PIPELINED = 512  # parts of a row; one program merges the pairs of them all
 _CACHED_BYTES = 2**25  # a smaller input is still in L2 when a second launch reads it
 _SCRATCH_BYTES = 990_000  # with the allocator's rounding, under 1 MB
 
@@ -23,15 +23,15 @@ class Problem:
     length: int
     element_bytes: int
     accumulator_bytes: int
-    across: bool  # in some tensor, neighbours in memory belong to different rows
+    outer_dim: bool  # in some tensor, neighbours in memory belong to different rows
     dense: bool  # in every tensor, a row's elements are neighbours
     ragged: bool  # rows are dense, but their length or steps are no multiples of 16
     spreads: bool = False  # a second input has one value a row
     multiplies: bool = False  # a product, which has far less arithmetic than a sum of exps
     gapless: bool = False  # in every tensor, each row starts where the one before it ends
-    unit: int = 16  # if `across`, how many neighbours at a time are aligned in every tensor
-    mixed: bool = False  # `across`, though some tensor's rows are dense
-    turned: bool = False  # `mixed`, and that tensor is the first input, as in channels-last
+    unit: int = 16  # if `outer_dim`, how many neighbours at a time are aligned in every tensor
+    mixed: bool = False  # `outer_dim`, though some tensor's rows are dense
+    channels_last: bool = False  # `mixed`, and that tensor is the first input
 
     @property
     def nbytes(self) -> int:
@@ -39,8 +39,8 @@ class Problem:
 
     @property
     def alignment(self) -> str:
-        """Of an `across` problem. Skewed rows move in vectors, but tiles share cache sectors."""
-        return "" if self.unit == 16 else " odd" if self.unit == 1 else " skewed"
+        """Of an `outer_dim` problem. Skewed rows move in vectors, but tiles share cache sectors."""
+        return "" if self.unit == 16 else "odd" if self.unit == 1 else "skewed"
 
     @property
     def is_one_run(self) -> bool:
@@ -55,7 +55,7 @@ class Problem:
     def by_element(self, target: Target) -> bool:
         """Whether short odd rows are read an element at a time, each by few threads."""
         small = self.accumulator_bytes == 4
-        odd = self.ragged or (self.turned and self.length % 16 > 0)
+        odd = self.ragged or (self.channels_last and self.length % 16 > 0)
         return target.nvidia and small and odd and self.length <= _SHORT
 
     def packs(self, target: Target) -> bool:
@@ -88,10 +88,10 @@ class Plan:
     warps: int
     splits: int = 1  # the programs that share a streamed row
     lanes: int = 1  # the columns of a tile that threads share; 1 is Triton's choice, or one thread
-    lag: int = 0  # above 0, the passes are staggered, this many tiles apart
+    lag: int = 0  # above 0, the passes are pipelined, this many tiles apart
 
     def ring(self, problem: Problem, target: Target) -> int:
-        """For how many tiles the staggered schedule keeps the parts' pairs at one time."""
+        """For how many tiles the pipelined schedule keeps the parts' pairs at one time."""
         tiles = problem.tiles(self.block_rows, target)
         if self.block_rows == 1:
             return tiles
@@ -113,19 +113,19 @@ def choose(problem: Problem, target: Target) -> Plan:
     if target.fixed_grid:
         return _for_vector_cores(problem, target, cols, limit)
     if target.cores == 1:  # the interpreter pays by the tile, whatever its size
-        rows = min(next_power_of_2(problem.inner), 32) if problem.across else 1
+        rows = min(next_power_of_2(problem.inner), 32) if problem.outer_dim else 1
         cols = min(cols, limit // rows)
         return Plan(min(limit // cols, next_power_of_2(problem.rows)), cols, 4)
 
-    def fitted(kind: str) -> Plan:
+    def fitted(kind: Kind) -> Plan:
         tile = tile_for(kind, problem.family, problem.multiplies, problem.element_bytes)
         return _fit(
-            tile._replace(lag=0) if problem.across and cached else tile, problem, target, cols
+            tile._replace(lag=0) if problem.outer_dim and cached else tile, problem, target, cols
         )
 
     cached = problem.nbytes < _CACHED_BYTES
-    kind = (_kind_across if problem.across else _kind_along)(problem, target, cols)
-    if problem.family != "reduce" and (other := _kind_staggered(kind, problem, cols)):
+    kind = (_outer_dim_kind if problem.outer_dim else _last_dim_kind)(problem, target, cols)
+    if problem.family != "reduce" and (other := _pipelined_kind(kind, problem, cols)):
         plan = fitted(other)
         # Few tiles leave the passes no room to overlap.
         if plan.lag and not cached and problem.rows >= 4 * plan.block_rows:
@@ -142,12 +142,12 @@ def allows(plan: Plan, problem: Problem, target: Target) -> bool:
     splits_fit = not target.fixed_grid or plan.splits <= target.cores
     fits = tile <= target.max_tile and plan.warps <= target.max_warps and splits_fit
     folds = plan.lanes == 1 or _may_fold(problem, target, plan.block_cols, plan.lanes)
-    return fits and folds and (not plan.lag or _may_stagger(plan, problem, target))
+    return fits and folds and (not plan.lag or _may_pipeline(plan, problem, target))
 
 
-def _may_stagger(plan: Plan, problem: Problem, target: Target) -> bool:
+def _may_pipeline(plan: Plan, problem: Problem, target: Target) -> bool:
     parts = problem.chunks(plan.block_cols, target)
-    if not (target.nvidia and problem.family != "reduce" and 1 < parts <= _MOST_STAGGERED):
+    if not (target.nvidia and problem.family != "reduce" and 1 < parts <= _MOST_PIPELINED):
         return False
     scratch_bytes = plan.scratch(problem, target) * problem.accumulator_bytes
     return scratch_bytes < max(problem.nbytes // 100, _SCRATCH_BYTES)
@@ -186,41 +186,39 @@ def _for_vector_cores(problem: Problem, target: Target, cols: int, limit: int) -
     return Plan(rows, cols, 4, max(1, target.cores // problem.tiles(rows, target)))
 
 
-def _kind_across(problem: Problem, target: Target, cols: int) -> str:
-    """The shape of a problem over an outer dim, as `tile_sizes` names it."""
+def _outer_dim_kind(problem: Problem, target: Target, cols: int) -> Kind:
     many = problem.rows >= 32 * target.cores
     size = "short" if cols <= 32 else "narrow" if cols <= 256 else "medium"
-    if problem.turned and cols <= 1024:
-        return f"turned {'tiny' if cols <= 4 else size}{' odd' * problem.by_element(target)} {cols}"
+    if problem.channels_last and cols <= 1024:
+        alignment = "odd" if problem.by_element(target) else ""
+        return Kind(CHANNELS_LAST, "tiny" if cols <= 4 else size, alignment, cols=cols)
     if cols > (1024 if many else 128):
-        return "across" + problem.alignment
-    loose = " loose" * (cols > 64 and problem.length < _LOOSE * cols)
-    return f"across {size}{problem.alignment}{loose} {cols}"
+        return Kind(OUTER_DIM, alignment=problem.alignment)
+    loose = cols > 64 and problem.length < _LOOSE * cols
+    return Kind(OUTER_DIM, size, problem.alignment, loose, cols=cols)
 
 
-def _kind_along(problem: Problem, target: Target, cols: int) -> str:
-    """The same for the other problems."""
-    loose = " loose" * (problem.body(target) < _LOOSE * cols)
+def _last_dim_kind(problem: Problem, target: Target, cols: int) -> Kind:
+    loose = problem.body(target) < _LOOSE * cols
     if cols <= _SHORT and problem.ragged:
-        return "short odd" + " packed" * problem.packs(target) + " tiny" * (cols <= 4)
+        return Kind(LAST_DIM, "short", "odd", packed=problem.packs(target), cols=max(cols, 4))
     if cols <= _SHORT:
-        return "short" + loose * (cols > 64)
+        return Kind(LAST_DIM, "short", loose=loose and cols > 64)
     if cols <= 4096:
-        return "medium" + (loose if cols > 1024 else " narrow")
+        return Kind(LAST_DIM, "medium", loose=loose and cols > 1024, cols=max(cols, 1024))
     if problem.rows < target.cores // 2:
-        return "few"
+        return Kind(LAST_DIM, "few")
     if cols <= 32768:
-        return "wider" + loose if cols > 16384 else "wide" + loose + " large" * (cols > 8192)
-    return "long" + " odd" * problem.ragged
+        return Kind(LAST_DIM, "wider" if cols > 16384 else "wide", loose=loose, cols=cols)
+    return Kind(LAST_DIM, "long", "odd" if problem.ragged else "")
 
 
-def _kind_staggered(kind: str, problem: Problem, cols: int) -> str:
-    """The kind that staggers a problem which would otherwise be read twice from memory."""
-    if kind == "across" + problem.alignment:
-        # Unaligned tiles share sectors, which on a longer row leave L2 before the next tile comes.
-        staggered = "staggered" + problem.alignment + " mixed" * problem.mixed
-        return staggered * (not problem.alignment or cols <= 16384)
-    return "long" * (kind == "few" and cols > 32768)
+def _pipelined_kind(kind: Kind, problem: Problem, cols: int) -> Kind | None:
+    """For a problem that would otherwise be read twice from memory."""
+    # Unaligned tiles share sectors, which on a longer row leave L2 before the next tile comes.
+    if kind.layout == OUTER_DIM and not kind.size and (not problem.alignment or cols <= 16384):
+        return Kind(PIPELINED, alignment=problem.alignment, mixed=problem.mixed)
+    return Kind(LAST_DIM, "long") if kind.size == "few" and cols > 32768 else None
 
 
 def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
@@ -236,12 +234,15 @@ def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
         cols = min(row, limit)
         rows = max(min(size, limit) // cols, 1)
     threads = tile.warps * 32 * rows * cols // size
+    if problem.spreads and not tile.rows:  # a reduction's gradient keeps more in registers
+        threads *= 2
     warps = min(max(threads // target.warp_size, 1), target.max_warps)
-    staggered = Plan(rows, cols, warps, lag=int(tile.lag * target.cores))
-    if staggered.lag and _may_stagger(staggered, problem, target):
-        return staggered
+    pipelined = Plan(rows, cols, warps, lag=int(tile.lag * target.cores))
+    if pipelined.lag and _may_pipeline(pipelined, problem, target):
+        return pipelined
     lanes = cols // tile.depth if tile.depth else 1
-    if problem.across and cols < row and not tile.depth:  # as many as the loads spread threads over
+    if problem.outer_dim and cols < row and not tile.depth:
+        # As many as the loads spread threads over.
         lanes = warps * target.warp_size * min(problem.unit, 16 // problem.element_bytes) // rows
     wanted = target.cores * tile.fill * 32 // (warps * target.warp_size)
     tiles = problem.tiles(rows, target)

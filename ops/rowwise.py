@@ -152,7 +152,7 @@ def _prepare(
     in_line = all(rows.reduced.strides[tensor] == 1 for tensor in streams)
     alike = len({rows.strides(tensor) for tensor in streams}) == 1
     aligned = all(on_boundary for _, _, on_boundary in inputs)
-    across = [t for t in streams if rows.inner.strides[t] == 1 != rows.reduced.strides[t]]
+    outer_dim = [t for t in streams if rows.inner.strides[t] == 1 != rows.reduced.strides[t]]
     odd = any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3]))
     one_run = rows.count == rows.inner.size and rows.inner.strides[0] == rows.reduced.size
     problem = Problem(
@@ -162,13 +162,13 @@ def _prepare(
         length=rows.reduced.size,
         element_bytes=x[1].itemsize,
         accumulator_bytes=accumulator.itemsize,
-        across=bool(across),
+        outer_dim=bool(outer_dim),
         dense=in_line,
         ragged=in_line and alike and aligned and odd,
-        mixed=bool(across) and any(rows.reduced.strides[tensor] == 1 for tensor in streams),
-        turned=bool(across) and rows.reduced.strides[0] == 1,
+        mixed=bool(outer_dim) and any(rows.reduced.strides[tensor] == 1 for tensor in streams),
+        channels_last=bool(outer_dim) and rows.reduced.strides[0] == 1,
         gapless=in_line and alike and one_run,
-        unit=16 if not across else rows.unit(across) if aligned else 1,
+        unit=16 if not outer_dim else rows.unit(outer_dim) if aligned else 1,
         spreads=formula in _ONE_Y_A_ROW,
         multiplies=formula == formulas.PROD.value,
     )

@@ -34,7 +34,7 @@ def schedule(
         # With a multiple of 8 rows, each tile starts on a 16-byte boundary.
         return _packed(call) if problem.packs(target) and plan.block_rows >= 8 else _single(call)
     if plan.lag:
-        return _staggered(call)
+        return _pipelined(call)
     return _split(call) if plan.splits > 1 else _streamed(call)
 
 
@@ -92,7 +92,9 @@ class _Call:
 
 def _single(call: _Call) -> Schedule:
     # A thread may have a row to itself only if neighbouring rows' results are few and adjoin.
-    side_by_side = call.formula.reduces or (call.problem.turned and call.plan.block_cols <= 4)
+    side_by_side = call.formula.reduces or (
+        call.problem.channels_last and call.plan.block_cols <= 4
+    )
     alone = side_by_side and call.problem.by_element(call.target)
     arguments = call.arguments(1, 1, folds=alone or call.plan.lanes > 1)
     return (call.launch(schedules.single_pass, call.tiles, *arguments),), 0
@@ -135,7 +137,7 @@ def _split(call: _Call) -> Schedule:
     return tuple(launches), plan.scratch(call.problem, target)
 
 
-def _staggered(call: _Call) -> Schedule:
+def _pipelined(call: _Call) -> Schedule:
     plan, target, tiles, parts = call.plan, call.target, call.tiles, call.chunks
     block_splits = max(next_power_of_2(parts), 32 // plan.block_rows)
     if plan.block_rows == 1:
@@ -150,6 +152,6 @@ def _staggered(call: _Call) -> Schedule:
     arguments = (*call.arguments(parts, steps), block_splits, slices, lead, ring)
     launches = (
         call.launch(splits.cleared, cdiv(tiles, _CLEARED_AT_ONCE), *clearing, warps=4),
-        call.launch(splits.staggered, 2 * (tiles * parts + steps), *arguments),
+        call.launch(splits.pipelined, 2 * (tiles * parts + steps), *arguments),
     )
     return launches, scratch

@@ -57,12 +57,21 @@ def plan_for(problem: Problem, target: Target, tried: Trial | None) -> Plan:
 
 
 def _key(problem: Problem) -> str:
-    kind = "across" if problem.across else "dense" if problem.dense else "strided"
-    kind += " turned" if problem.turned else " mixed" * problem.mixed
+    """Stored tables hold these words, so they stay as they are."""
+    words = {
+        "across": problem.outer_dim,
+        "dense": problem.dense and not problem.outer_dim,
+        "strided": not (problem.dense or problem.outer_dim),
+        "turned": problem.channels_last,
+        "mixed": problem.mixed and not problem.channels_last,
+        "ragged": problem.ragged,
+        "gapless": problem.is_one_run,
+        problem.alignment: bool(problem.alignment),
+    }
+    kind = " ".join(word for word, holds in words.items() if holds)
     family = "product" if problem.multiplies else problem.family
     sizes = (min(problem.rows, 2048), min(problem.inner, 64), problem.length)
     rows, inner, length = map(next_power_of_2, sizes)
-    kind += " ragged" * problem.ragged + " gapless" * problem.is_one_run + problem.alignment
     return (
         f"{family} {kind} bytes={problem.element_bytes}"
         f"/{problem.accumulator_bytes} rows={rows} inner={inner} length={length}"

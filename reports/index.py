@@ -23,7 +23,8 @@ def write_report(
     """The page, and its verdicts. With `reviews_alone`, other runs are shown but give none."""
     verdicts = [(review.headline(), not review.failing) for review in reviews]
     opening = [section for review in reviews for section in review.sections()]
-    opening = [Section("Warnings", list(warnings))] * bool(warnings) + opening
+    if warnings:
+        opening.insert(0, Section("Warnings", list(warnings)))
     sections, brief = list(opening), list(opening)
     reviewed = [review.run for review in reviews]
     rests = (dataclasses.replace(s, table=s.table[~s.table["run"].isin(reviewed)]) for s in sides)

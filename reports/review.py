@@ -68,11 +68,13 @@ class Review:
     def headline(self) -> str:
         slower = sum(row["verdict"] == "slower" for row in self.failing)
         counts = {"wrong": len(self.failing) - slower, "slower": slower}
-        if found := [f"{n:,} case{'s' * (n > 1)} {word}" for word, n in counts.items() if n]:
+        if found := [f"{n:,} case{'s' if n > 1 else ''} {word}" for word, n in counts.items() if n]:
             since = list(dict.fromkeys(row["since"] for row in self.failing if row["since"]))
             said = " and ".join(found)
             if since and self.history and self.earlier_runs:
-                said += f", since {', '.join(since[:3])}" + " and others" * (len(since) > 3)
+                said += f", since {', '.join(since[:3])}" + (
+                    " and others" if len(since) > 3 else ""
+                )
         elif excused := self.counts.get("newly failing"):
             said = f"{excused:,} newly failing, all known failures or outside --fail-on"
         else:
@@ -81,9 +83,8 @@ class Review:
         if others := [f"{self.counts[name]:,} {name}" for name in notable if name in self.counts]:
             said += f" ({', '.join(others)})"
         said += "" if self.earlier_runs else "; there is no history yet"
-        return f"{self.title}: {said}." + f" Changed: {self.version_changes}." * bool(
-            self.version_changes
-        )
+        changed = f" Changed: {self.version_changes}." if self.version_changes else ""
+        return f"{self.title}: {said}.{changed}"
 
     def changes(self) -> pd.DataFrame:
         """`changed`, without the columns that none of them fills."""

@@ -48,7 +48,7 @@ def _tests_of_review(review: Review) -> list[Test]:
     tests = []
     for row in review.rows:
         open_ended = row["verdict"] in ("unsure", "missing")
-        outcome = "failure" if row["gates"] else "skipped" * open_ended
+        outcome = "failure" if row["gates"] else "skipped" if open_ended else ""
         since = row["since"] and f"since {row['since']}"
         message = "; ".join(
             filter(None, [row["verdict"], times_of(row), since, row["with"], row["reason"]])

@@ -69,7 +69,8 @@ class Source:
 
     def __str__(self) -> str:
         facts = [f"{self.evidence}: {self.device}", self.versions, f"{self.started} UTC"]
-        facts += ["INCOMPLETE"] * (not self.complete)
+        if not self.complete:
+            facts.append("INCOMPLETE")
         kind = "reference run" if self.reference else "run"
         return f"{kind} {self.run} ({'; '.join(filter(None, facts))})"
 

@@ -73,7 +73,7 @@ def _speed_plots(side: Side) -> Iterator[Plot]:
     rows = rows.assign(
         speedup=rows["aten_time_us"] / rows["time_us"] if emulated else rows["speedup"]
     )
-    title = "Speedup over aten" + " on the CPU, which says nothing of a card" * bool(emulated)
+    title = "Speedup over aten" + (" on the CPU, which says nothing of a card" if emulated else "")
     yield Plot(
         "speedup_plot",
         title,
@@ -126,7 +126,7 @@ def _speed(side: Side, csv: Path) -> Iterator[Section]:
         yield Section("Speed by dtype", lines, tables.speed_matrix(side))
     columns = ["impl", "case_id", "status", "time_us", "aten_time_us", "speedup", "share_of_copy"]
     columns += [name for name in ("tflops", "share_of_roofline") if rows[name].notna().any()]
-    columns += ["host_us", *["count"] * (not workload.empty), "flags"]
+    columns += ["host_us", "flags"] if workload.empty else ["host_us", "count", "flags"]
     yield Section("Each timed case", table=rows[columns], links=[csv])
 
 

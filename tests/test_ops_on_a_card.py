@@ -7,7 +7,7 @@ from conftest import needs_card
 
 pytestmark = needs_card
 
-# Staggered along rows, across them, and unevenly across; split, with and without a merge; packed;
+# Pipelined over the last dim, an outer one, and unevenly; split, with and without a merge; packed;
 # in a single pass; streamed.
 LARGE = [
     *(((512, 262144), 1), ((2048, 50257), 1), ((65536, 512), 0), ((1000, 41943), 0)),

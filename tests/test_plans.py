@@ -34,10 +34,10 @@ def test_every_plan_keeps_to_its_targets_limits(inside):
         *(n + step for n in (16, 128, 256, 1024, 4096, 2**15, 2**22) for step in (0, 1)),
     ]
     families, sizes = ("reduce", "normalise", "backward"), ((2, 4), (4, 4), (8, 8), (1, 8))
-    for each, family, rows, length, size, across in itertools.product(
+    for each, family, rows, length, size, outer_dim in itertools.product(
         targets, families, (1, 3, 70, 2**16), lengths, sizes, (False, True)
     ):
-        layout = (across, not across, not across and length % 16 > 0)
+        layout = (outer_dim, not outer_dim, not outer_dim and length % 16 > 0)
         problem = inside.plans.Problem(family, rows, rows, length, *size, *layout)
         for plan in inside.plans.neighbours(problem, each):
             assert inside.plans.allows(plan, problem, each), (problem, each, plan)
@@ -94,7 +94,7 @@ def test_channels_last_rows_take_a_single_pass(ops, inside, monkeypatch, classes
     x[0, 0], x[-1, -1, -1, -1] = -torch.inf, torch.nan
     with inside.tuning.trying(trial := inside.tuning.Trial(0)):
         y = ops.log_softmax(x, 1)
-        assert "turned" in trial.key
+        assert "channels_last" in trial.key
         assert trial.plans[0]["block_cols"] >= classes
         back = ops.log_softmax_backward(g, y, 1, x.dtype)
     due = (x.log_softmax(1), g - y.exp() * g.sum(1, keepdim=True))
@@ -110,7 +110,10 @@ def test_channels_last_rows_take_a_single_pass(ops, inside, monkeypatch, classes
         (lambda x: x[:1760].view(2, 40, 22)[:, :, :16], 2),
         (lambda x: x.as_strided((2, 40, 8), (321, 8, 1)), 1),
         (lambda x: x[2:642].view(2, 40, 8), 1),  # off a 16-byte boundary
-        (lambda x: x.view(2, 24, 40).transpose(1, 2), 1),  # only the output lies across
+        (
+            lambda x: x.view(2, 24, 40).transpose(1, 2),
+            1,
+        ),  # only the output has the reduced dim outermost
     ],
 )
 def test_kernels_are_told_only_an_alignment_that_holds(ops, inside, monkeypatch, view, unit):
@@ -176,8 +179,8 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(ops, inside, monkeypatch, tm
     assert loaded("b", lambda t: tuning.save(t.table, {t.key: {**fields, "warps": 64}})) == chosen
     long = inside.plans.Problem("normalise", 64, 32, 64, 4, 4, True, False, False)
     nvidia = dataclasses.replace(target, nvidia=True)
-    staggers = (inside.plans.Plan(32, 16, 4, lag=lag) for lag in (2, -2))
-    assert [inside.plans.allows(plan, long, nvidia) for plan in staggers] == [True, False]
+    pipelines = (inside.plans.Plan(32, 16, 4, lag=lag) for lag in (2, -2))
+    assert [inside.plans.allows(plan, long, nvidia) for plan in pipelines] == [True, False]
     with pytest.warns(UserWarning, match="ignores the tuned plans"):
         assert loaded("", lambda t: t.table.write_text("{")) == chosen
 

@@ -57,7 +57,11 @@ def _checks(vendor: str) -> Iterator[Check]:
         yield "device", False, str(error)
         return
     untried = vendor != "cpu" and not VENDORS[vendor].met_its_card
-    yield "device", True, vendor + ", whose adapter has never met its card before" * untried
+    yield (
+        "device",
+        True,
+        vendor + (", whose adapter has never met its card before" if untried else ""),
+    )
     with Pool([Worker(Setup(tuple(implementations.resolve(["ops"])), vendor))]) as pool:
         try:
             environment = pool.ask(Environment())

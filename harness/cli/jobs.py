@@ -43,9 +43,9 @@ def _job(
         statuses = [0 if run.complete else 2 for run in runs]
         statuses += [2 for each in answers if each["nothing_compared"]]
         statuses += [1 for review in answer["reviews"] if review["failing"]]
-        answer["exit_status"] = _gravest(
-            statuses + [answer["exit_status"]] * (not settings.against)
-        )
+        if not settings.against:
+            statuses.append(answer["exit_status"])
+        answer["exit_status"] = _gravest(statuses)
     if as_json:
         print_json(answer)
     else:

@@ -84,7 +84,7 @@ def show_review(review: dict[str, Any]) -> None:
     say(f"\n{review['headline']}", "bold red" if review["failing"] else "bold green")
     for row in review["changes"][:SHOWN_ROWS]:
         details = "; ".join(filter(None, [times_of(row), row["with"], row["reason"]]))
-        say(f"  {row['verdict']}: {row['case_id']}" + f" ({details})" * bool(details))
+        say(f"  {row['verdict']}: {row['case_id']}" + (f" ({details})" if details else ""))
     if (more := len(review["changes"]) - SHOWN_ROWS) > 0:
         say(f"  and {more} more, on the page")
     say(", ".join(f"{count:,} {verdict}" for verdict, count in review["counts"].items()))

@@ -179,7 +179,7 @@ def describe(job: "Job") -> dict[str, Any]:
 
 _FIGURES = {
     ACCURACY: {
-        "worst_error_ratio": ("error/bound", "{:.2f}"),
+        "worst_error_ratio": ("error/bound", "{:.3g}"),
         "worst_aten_error_ratio": ("aten's", "{:.3g}"),
     },
     LATENCY: {
@@ -230,7 +230,7 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
 
 
 def finding_lines(found: dict[str, Any]) -> list[str]:
-    cases = f"{found['cases']} case{'s' * (found['cases'] > 1)}"
+    cases = f"{found['cases']} case{'s' if found['cases'] > 1 else ''}"
     title = f"{found['op']}: {found['kind']} ({found['class']}), {cases} of {found['impl']}"
     return [
         f"{title}: {found['meaning']}",
@@ -297,7 +297,7 @@ def show(answer: dict[str, Any]) -> None:
         say("The harness failed on some cases." if answer["errors"] else unjudged, "bold red")
     elif count:
         gate = "" if answer["exit_status"] else ", none of a class in --fail-on"
-        say(f"{count} fault{'s' * (count > 1)}{gate}.", "bold red")
+        say(f"{count} fault{'s' if count > 1 else ''}{gate}.", "bold red")
     else:
         say("No faults.", "bold green")
     say(f"run: {answer['folder']}")

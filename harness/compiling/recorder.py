@@ -18,6 +18,7 @@ from ..interpreter.stand_in import CompiledKernel
 from ..judging.calls import Subject, attempt
 from ..model.case import Case
 from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome
+from ..specs.gradients import NoBackwardError
 from ..specs.problem import META
 from ..vendors import limits
 from ..vendors.facts import Vendor
@@ -98,6 +99,8 @@ def record(subject: Subject, case: Case) -> tuple[list[tuple[Launch, str]], Outc
         with attempt(subject), _Metadata():
             call()
     except CaseEndedError as ended:
+        if isinstance(getattr(ended, "error", None), NoBackwardError):
+            return list(_recorded), None
         reason = ended.outcome.reason or f"the call raised {ended.outcome.faults[0].actual}"
         return list(_recorded), Outcome(NOT_CHECKED, reason=reason)
     return list(_recorded), None

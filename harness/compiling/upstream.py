@@ -38,7 +38,9 @@ def build(launch: Launch) -> Built:
         if "cubin" in compiled.asm
         else _amd_usage(compiled.asm["amdgcn"])
     )
-    refusal = f"it needs {shared:,} bytes of shared memory; the limit is {most:,}" * (shared > most)
+    refusal = ""
+    if shared > most:
+        refusal = f"it needs {shared:,} bytes of shared memory; the limit is {most:,}"
     return Built(refusal, {"registers": usage[0], "spill_bytes": usage[1], "shared_bytes": shared})
 
 

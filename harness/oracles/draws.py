@@ -141,7 +141,7 @@ def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Comp
             return
     starts = torch.cat([call[: _CORRELATED // len(calls)] for call in high.chunk(len(calls))])
     if lag := _related_lag(starts.cpu()):
-        apart = f" {lag} apart" * (len(calls) == 1)
+        apart = f" {lag} apart" if len(calls) == 1 else ""
         yield "repeats", f"draws{apart} are correlated, {where}", "independent draws"
 
 

@@ -23,7 +23,7 @@ def night_of(run: Run, impl: str, records: Iterable[Seen]) -> Night:
     return Night(
         run.id,
         header.started[:16].replace("T", " "),
-        commit + "+changes" * bool(commit and own.dirty),
+        f"{commit}+changes" if commit and own.dirty else commit,
         own.source_hash or "",
         tuple(header.versions.items()),
         sum(record["measure"] == LATENCY for record in records),

@@ -157,7 +157,9 @@ class Track:
         self._past_us.append(now_us)
         if verdict == SLOWER:
             gradual = math.log(now_us / last_us) < LEAST_CHANGE
-            since, how = self._begin(SLOWER, night, "; a drift over several runs" * gradual)
+            since, how = self._begin(
+                SLOWER, night, "; a drift over several runs" if gradual else ""
+            )
             self._gains = []
             return Verdict(SLOWER, reason + how, before["time_us"], now_us, since, self._last_good)
         last_good = self._last_good if verdict == UNSURE else None

@@ -64,8 +64,9 @@ class _Reading:
     def timing(self, op: str, case_id: str, speedup: float, **figures: Any) -> None:
         """A flagged figure stays in `reason`, but is no speedup."""
         gbps = figures.get("bytes_moved", 0) / figures.get("time_us", 1) / 1e3
-        flags = ["not_credible"] * (speedup > _MOST_SPEEDUP or gbps > _MOST_GBPS)
-        flags += ["failing_kernel"] * bool({op, case_id} & self.failing)
+        flags = ["not_credible"] if speedup > _MOST_SPEEDUP or gbps > _MOST_GBPS else []
+        if {op, case_id} & self.failing:
+            flags.append("failing_kernel")
         if flags:
             told = {"flags": tuple(flags), "reason": f"its source gives a speedup of {speedup:.6g}"}
             self.add(LATENCY, op, case_id, NOT_CHECKED, **told, **figures)

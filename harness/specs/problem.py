@@ -99,10 +99,12 @@ class Problem:
             return self._own[0]
         results = None
         if self.elements < HUGE // 2:
-            tensors = self.tensors(self.adapter.device, "contiguous" * self.contract.may_raise)
+            layout = "contiguous" if self.contract.may_raise else ""
+            tensors = self.tensors(self.adapter.device, layout)
             with contextlib.suppress(RuntimeError):  # this back end may have no kernel, or no room
                 results = self.reference(tensors)
-        self._own += [results] * self.keep
+        if self.keep:
+            self._own = [results]
         return results
 
     @functools.cached_property

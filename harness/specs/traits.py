@@ -15,7 +15,7 @@ _SPECIAL_VALUES = {
         *("wide", "offset", "negative", "far", "full_range", "masked_lowest", "swing", "overflow"),
         "thousands",
     ),
-    "equal values": ("ties",),
+    "equal values": ("ties", "constant"),
     "rows of zeros": ("zero_rows",),
     "values near zero": ("tiny",),
     "values at .5": ("halves",),

@@ -72,7 +72,7 @@ def _joined(numbers: Sequence[int]) -> str:
 def _plain(number: float) -> str:
     """Never with three decimals, which could be read as thousands."""
     text = f"{number:.10g}"
-    return text + "0" * (len(text.partition(".")[2]) == 3 and "e" not in text)
+    return text + "0" if len(text.partition(".")[2]) == 3 and "e" not in text else text
 
 
 def write_cases(calls: Calls, steps: int, path: Path) -> None:

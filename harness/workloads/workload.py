@@ -101,7 +101,9 @@ def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> W
         raise HarnessError(
             f"{path}{', ' if isinstance(error, RowError) else ': '}{error}"
         ) from error
-    listed = ", ".join(list(others)[:5]) + f" and {len(others) - 5} more" * (len(others) > 5)
+    listed = ", ".join(list(others)[:5]) + (
+        f" and {len(others) - 5} more" if len(others) > 5 else ""
+    )
     notes = (f"{path.name} also names ops that have no spec: {listed}.",) if others else ()
     return Workload({case: count if counted else None for case, count in counts.items()}, notes)
 

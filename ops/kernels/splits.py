@@ -87,7 +87,7 @@ def finished(
 
 @triton.jit(do_not_specialize=["first", "count"])
 def cleared(x_ptr, y_ptr, out_ptr, pairs_ptr, first, count, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    """Zeros for the counters of `staggered`."""
+    """Zeros for the counters of `pipelined`."""
     await_last_launch(CHAINED)
     admit_next_launch(CHAINED)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -108,7 +108,7 @@ def _count(counter_ptr):
 
 
 @triton.jit(do_not_specialize=[*COUNTS, "lead", "ring"])
-def staggered(
+def pipelined(
     x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col,
