@@ -33,7 +33,8 @@ def ops(as_json: bool, **flags: Any) -> int:
         return 0
     for entry in entries:
         for number, signature in enumerate(entry["signatures"]):
-            say(signature, "bold")
+            absent = provided and not entry["provided_by"]
+            say(f"{signature}  (not provided)" if absent else signature, "" if absent else "bold")
             for size in entry["sizes"][number] if entry["sizes"] else ():
                 say(f"  {size}")
         if not entry["built_in"]:
@@ -41,6 +42,6 @@ def ops(as_json: bool, **flags: Any) -> int:
             say(f"  the reference {'has a' if entry['gradient'] else 'has no'} gradient")
         for note in entry["notes"]:
             say(f"  {note}", "yellow")
-        if provided:
-            say(f"  provided by: {', '.join(entry['provided_by']) or 'none'}")
+        if entry["provided_by"]:
+            say(f"  provided by: {', '.join(entry['provided_by'])}")
     return 0

@@ -50,6 +50,7 @@ class Replayer:
         # What the exact run learns, for the noisy ones.
         self._spreads: dict[Step, list[torch.Tensor | None]] = {}
         self._operands: dict[tuple[Step, int], torch.Tensor] = {}
+        self._clips: dict[Step, tuple[torch.Tensor, torch.Tensor]] = {}  # operand and result
         self._term_size: torch.Tensor | None = None  # of the latest matrix product's results
         self.integral = self.analysis.polynomial and HALF_ACCUMULATOR not in precision
 
@@ -127,7 +128,12 @@ class Replayer:
         if noise and step.name in steps.ADDITIONS and dtypes[0] and is_float(dtypes[0]):
             spreads = [self._cancellation(args, dtypes[0])]
         sizes = sums.masses(step, args, kwargs) if family == SUM and not noise else ()
-        results = self._computed(step, args, kwargs)
+        clips = step.name in steps.CLIPS and step.operands[0] in self.analysis.computed[step]
+        results = (
+            self._clipped(step, args, kwargs, noise)
+            if clips
+            else self._computed(step, args, kwargs)
+        )
         if family == RANDOM and draws:
             results[0].copy_(draws(step, results[0]))
         if not noise:
@@ -142,6 +148,18 @@ class Replayer:
                     self._add_spread(step, args, result, spreads[place], noise)
                 self._round(step, result, dtype, noise)
         return results
+
+    def _clipped(self, step: Step, args: Any, kwargs: Any, noise: Noise | None) -> list[Any]:
+        """On the flat side, a few shadows all agree, though a rarer error would cross over."""
+        operand = args[0].clone()
+        (result,) = self._computed(step, args, kwargs)
+        if not noise:
+            self._clips[step] = (operand, result.clone())
+            return [result]
+        exact, its_result = self._clips[step]
+        far = operand.add_(finite(operand - exact), alpha=_REACH - 1)
+        (reached,) = self._computed(step, (far, *args[1:]), kwargs)
+        return [result.add_(finite(reached - its_result) * (result == its_result) / _REACH)]
 
     def _computed(self, step: Step, args: Any, kwargs: Any) -> list[Any]:
         forms = self.trace.forms

@@ -20,6 +20,7 @@ SPREADS = 6.0
 _FIRST, _ENOUGH, _MOST = 4, 32, 128
 _MARGINAL = 1.5  # an error that more than `_ENOUGH` shadows may still clear
 _LEAST_LEAN = 0.25
+_HALVES = (torch.float16, torch.bfloat16)
 _NAMES = {
     TF32: "tf32, in which `tl.dot` multiplies float32 by default",
     HALF_ACCUMULATOR: "a half-precision accumulator",
@@ -156,6 +157,7 @@ class ShadowOracle(ValueOracle):
         super().__init__(own, keep)
         self._reference, self._parts, self._tolerance = reference, parts, tolerance
         self._could_be: set[str] = set()
+        self._has_half_inputs = False
 
     def pieces(self) -> Iterator[Piece]:
         for part in self._parts():
@@ -164,12 +166,16 @@ class ShadowOracle(ValueOracle):
             families, half = piece.analysis.families, piece.analysis.half
             if not (half or piece.analysis.double):
                 self._could_be |= {TF32 for step in families if step.name in steps.PRODUCTS}
+            self._has_half_inputs = half is not None
             if steps.SUM in families.values():
                 self._could_be.add(HALF_ACCUMULATOR)
             yield piece
 
     def explain(self, results: Results) -> str:
-        for precision in (name for name in _NAMES if name in self._could_be):
+        suspects = set(self._could_be)
+        if not (self._has_half_inputs or any(map(_fits_half, results.values()))):
+            suspects.discard(HALF_ACCUMULATOR)
+        for precision in (name for name in _NAMES if name in suspects):
             if precision not in self._tolerance.precision:
                 declared = Tolerance(self._tolerance.scale, (*self._tolerance.precision, precision))
                 lenient = ShadowOracle(self._reference, self._parts, declared, lambda: None)
@@ -181,3 +187,8 @@ class ShadowOracle(ValueOracle):
                         f'declare the precision "{precision}"'
                     )
         return ""
+
+
+def _fits_half(result: Any) -> bool:
+    floats = torch.is_tensor(result) and result.is_floating_point()
+    return floats and any((result.to(half) == result).all() for half in _HALVES)

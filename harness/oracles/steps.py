@@ -37,6 +37,8 @@ _ROUNDINGS = {
     *("ge", "floor_divide", "bucketize", "searchsorted", "threshold_backward", "heaviside"),
     "hardtanh_backward",
 }
+# They are flat on one side of a threshold.
+CLIPS = {"relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum"}
 _JUMPS = {"remainder", "fmod", "frac", "leaky_relu_backward", "hardshrink"}
 PRODUCTS = {"mm", "bmm", "convolution", "convolution_backward"}
 ROW_SUMS = {"sum", "mean", "nansum", "cumsum"}

@@ -16,7 +16,7 @@ _GROUP_S = 45.0  # for all the causes of one op and kind; after it, causes are n
 _MOST_CAUSES = 8
 
 
-@dataclass
+@dataclass(eq=False)
 class Cause:
     case: Case
     fault: Fault
@@ -60,8 +60,11 @@ def _gist(fault: Fault) -> tuple[object, ...]:
     """Faults in other results, or with other words, have other causes, whatever the input."""
     worded = fault.kind in ("raised", "launch_limit", "compile_error")
     words = re.sub(r"[\d,]+|'.*?'|torch\.\w+", "", fault.actual)[:50] if worded else ""
-    precisions = re.findall(r'declare the precision "(\w+)"', fault.hint)
-    return words, *re.findall(r"^in (the gradient of .*?),", fault.actual), *precisions
+    return words, *re.findall(r"^in (the gradient of .*?),", fault.actual), *_precisions(fault)
+
+
+def _precisions(fault: Fault) -> list[str]:
+    return re.findall(r'declare the precision "(\w+)"', fault.hint)
 
 
 def find_causes(
@@ -84,7 +87,19 @@ def find_causes(
             if (cause := cause_of(shrunk, its_fault)) is None:
                 causes.append(cause := Cause(shrunk, its_fault, needs(calls, shrunk)))
         (cause or causes[-1]).cases.append(case)
+    for cause in list(causes):
+        plainer = (c for c in causes if c is not cause and _accounts_for(calls, c, cause))
+        if found := next(plainer, None):
+            found.cases += cause.cases
+            causes.remove(cause)
     return causes
+
+
+def _accounts_for(calls: Calls, plainer: Cause, other: Cause) -> bool:
+    """A term that is dropped from a long sum can pass for lost precision."""
+    fault = other.fault if _precisions(plainer.fault) else other.fault.replace(hint="")
+    same = same_cause(calls, plainer.case, plainer.fault, other.case, fault)
+    return same and not explains(calls, other.case, plainer.case)
 
 
 def _shrunk(

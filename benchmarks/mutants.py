@@ -1,0 +1,109 @@
+"""How many planted faults the default check finds in the example kernels.
+
+    python benchmarks/mutants.py [--vendor cpu]
+
+A mutant that passes is then run beside its original, on the same cases and on 200 others. It counts
+as missed if any bit of a result or a gradient differs.
+"""
+
+import argparse
+import collections
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from msgspec.structs import replace
+from mutations import Mutant, mutants_of
+
+from harness.model.case import Case
+from harness.model.faults import Fault
+from harness.model.settings import Settings
+from harness.runner import selection
+from harness.runner.executor import Executor
+from harness.runner.plan import Plan
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+OPS = {
+    "matmul": "matmul.py",
+    "attention": "flash_attention.py",
+    "cross_entropy": "cross_entropy.py",
+    "quantise": "quantise.py",
+}
+CAUGHT, MISSED, HARMLESS = "caught", "missed", "alters nothing"
+
+_BESIDE_THE_ORIGINAL = """
+import torch, original, {mutant}
+from harness.cases.bits import same_bits
+SUPPORTS = getattr(original, "SUPPORTS", {{}})
+
+def results(function, args, kwargs):
+    result = function(*args, **kwargs)
+    found = list(result) if isinstance(result, tuple) else [result]
+    if found[0].requires_grad:
+        found += torch.autograd.grad(result.sum(), args[0])
+    return [each.detach() for each in found]
+
+def {op}(*args, **kwargs):
+    sides = (results(module.{op}, args, kwargs) for module in (original, {mutant}))
+    assert all(map(same_bits, *sides)), "a result is altered"
+    return original.{op}(*args, **kwargs)
+"""
+
+
+def first_fault(plan: Plan, name: str, cases: Sequence[Case]) -> Fault | None:
+    with Executor(plan) as executor:
+        checker = executor.checker(name, 1)
+        outcomes = (checker.pool.submit(checker.judge, case).result() for case in cases)
+        return next((o.faults[0] for o in outcomes if o.status == "fault"), None)
+
+
+def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> list[str]:
+    (folder / "original.py").write_text((EXAMPLES / OPS[op]).read_text())
+    for number, mutant in enumerate(mutants):
+        (folder / f"mutant_{number}.py").write_text(mutant.source)
+        twin = _BESIDE_THE_ORIGINAL.format(op=op, mutant=f"mutant_{number}")
+        (folder / f"twin_{number}.py").write_text(twin)
+    files, spec = tuple(map(str, folder.glob("*.py"))), (str(EXAMPLES / OPS[op]),)
+    plan = Plan(Settings(files, (op,), spec=spec, vendor=vendor, store=str(folder)))
+    calls = plan.specs[op].calls
+    cases = sorted(plan.accuracy_cases("original", [op]), key=calls.work)
+    longer = replace(plan.settings, profile="long", seed=1)
+    drawn = selection.generated_cases(longer, plan.specs[op])
+    others = [case for case in drawn if calls.work(case) <= 2**18][:200]
+    if fault := first_fault(plan, "original", cases):
+        raise SystemExit(f"{op} itself fails: {fault}")
+
+    def verdict(number: int) -> str:
+        if first_fault(plan, f"mutant_{number}", cases):
+            return CAUGHT
+        return MISSED if first_fault(plan, f"twin_{number}", [*cases, *others]) else HARMLESS
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        return list(threads.map(verdict, range(len(mutants))))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vendor", default="")
+    parser.add_argument("--op", choices=list(OPS), action="append")
+    given = parser.parse_args()
+    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for op in given.op or OPS:
+        mutants = list(mutants_of((EXAMPLES / OPS[op]).read_text()))
+        with tempfile.TemporaryDirectory() as folder:
+            found = verdicts(op, mutants, given.vendor, Path(folder))
+        for mutant, verdict in zip(mutants, found, strict=True):
+            for row in (mutant.kind, "all"):
+                counts[row][verdict] += 1
+            if verdict != CAUGHT:
+                where = f"{OPS[op]}:{mutant.line}"
+                print(f"{verdict}: {where}: {mutant.before} -> {mutant.after}", flush=True)
+    print(f"\n| Change | Caught | Missed | Alters nothing |\n{'|---' * 4}|")
+    for kind, count in sorted(counts.items(), key=lambda row: row[0] == "all"):
+        print(f"| {kind} | {count[CAUGHT]} | {count[MISSED]} | {count[HARMLESS]} |")
+
+
+if __name__ == "__main__":
+    main()
