@@ -3,7 +3,7 @@
     python benchmarks/mutants.py [--vendor cpu]
 
 A mutant that passes is then run beside its original, on the same cases and on 200 others. It counts
-as missed if any bit of a result or a gradient differs.
+as missed if any bit of a result or a gradient differs. One that only raises is not counted.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 from mutations import Mutant, mutants_of
 
-from harness.model.case import Case
+from harness.model.case import HUGE, Case
 from harness.model.faults import Fault
 from harness.model.settings import Settings
 from harness.runner import selection
@@ -32,6 +32,7 @@ OPS = {
     "quantise": "quantise.py",
 }
 CAUGHT, MISSED, HARMLESS = "caught", "missed", "alters nothing"
+INVALID = "does not run"
 
 _BESIDE_THE_ORIGINAL = """
 import torch, original, {mutant}
@@ -68,7 +69,9 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
     files, spec = tuple(map(str, folder.glob("*.py"))), (str(EXAMPLES / OPS[op]),)
     plan = Plan(Settings(files, (op,), spec=spec, vendor=vendor, store=str(folder)))
     calls = plan.specs[op].calls
-    cases = sorted(plan.accuracy_cases("original", [op]), key=calls.work)
+    # Mutants share the card, so its largest cases are left out.
+    cases = [c for c in plan.accuracy_cases("original", [op]) if calls.elements(c) < HUGE // 16]
+    cases.sort(key=calls.work)
     longer = replace(plan.settings, profile="long", seed=1)
     drawn = selection.generated_cases(longer, plan.specs[op])
     others = [case for case in drawn if calls.work(case) <= 2**18][:200]
@@ -76,8 +79,8 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
         raise SystemExit(f"{op} itself fails: {fault}")
 
     def verdict(number: int) -> str:
-        if first_fault(plan, f"mutant_{number}", cases):
-            return CAUGHT
+        if fault := first_fault(plan, f"mutant_{number}", cases):
+            return INVALID if fault.kind in ("raised", "compile_error") else CAUGHT
         return MISSED if first_fault(plan, f"twin_{number}", [*cases, *others]) else HARMLESS
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:

@@ -27,7 +27,7 @@ def mutants_of(source: str) -> Iterator[Mutant]:
         if isinstance(node, ast.FunctionDef) and "triton.jit" in str(list(_decorators(node)))
     ]
     nodes = (node for kernel in kernels for line in kernel.body for node in ast.walk(line))
-    for kind, node, text in (change for node in nodes for change in _changes(node)):
+    for kind, node, text in (change for each in nodes for change in _changes(each)):
         if node.lineno == node.end_lineno:
             lines = source.splitlines(keepends=True)
             old = lines[node.lineno - 1]

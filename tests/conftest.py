@@ -10,6 +10,12 @@ import torch
 from typer.testing import CliRunner
 
 from harness.cli.app import app
+from harness.implementations import resolve
+from harness.runner.checker import ask_verdict
+from harness.service.requests import Judge
+from harness.workers.pool import Pool
+from harness.workers.setup import Setup
+from harness.workers.worker import Worker
 
 torch.set_num_threads(1)  # tests run side by side
 
@@ -93,3 +99,9 @@ def kinds_of(answer):
 
 def golden(name):
     return json.loads((ROOT / "tests" / "golden" / f"{name}.json").read_text())
+
+
+def outcomes(path, cases, vendor="cpu", emulate=False, timeout_s=30.0, **names):
+    with Pool([Worker(Setup(tuple(resolve([str(path)])), vendor, emulate, names=names))]) as pool:
+        for case in cases:
+            yield pool.submit(ask_verdict, Judge(path.stem, case), timeout_s).result()

@@ -17,6 +17,7 @@ from conftest import HARNESS, KERNELS, records_of
         ("", "check --dtype float8", "no dtype 'float8'"),
         ("", "check --impl nowhere.py", "no such .py file"),
         ("", "check --impl broken.py --jobs 1", "broken.py, line 2"),
+        ("", "check --impl asleep.py --jobs 1 --timeout 0.5", "while loading the implementation"),
         ("", "check --impl empty.py --jobs 1", "has none of the functions"),
         ("", "check --vendor ascend", "--emulate"),
         ("", "check --fail-on values", "did you mean value?"),
@@ -50,6 +51,7 @@ from conftest import HARNESS, KERNELS, records_of
 def test_bad_input_is_refused(project, config, args, words):
     project.configure(config)
     (project.folder / "broken.py").write_text("import os\nos.nothing\n")
+    (project.folder / "asleep.py").write_text("import time\ntime.sleep(1000)\n")
     (project.folder / "empty.py").touch()
     answer = project.json(*args.split())
     assert answer["exit_status"] == 2

@@ -9,14 +9,13 @@ import pytest
 from conftest import ROOT
 from harness.model.case import Case
 from harness.model.faults import Outcome, failed
-from harness.model.header import Version
+from harness.model.header import FORMAT, Version
 from harness.model.record import Record
 from harness.results.sides import side_named
 from harness.specs import ROW_SPECS
 from harness.store import REFERENCE_RUNS, Run, RunWriter, new_run
 from reports.comparison import compare
 
-FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
 SIDES = ("compare", "--baseline", "cuda", "--target", "ascend")
 PASS = Outcome("pass", error_ratio=0.25)
 
@@ -166,14 +165,17 @@ def test_a_damaged_or_newer_run_hides_no_other(project):
     )
 
 
-def test_a_run_of_format_1_opens_whole(project):
-    shutil.copytree(FIXTURE, project.folder / "results" / "copied")
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_run_of_each_format_opens_whole(project, version):
+    fixture = ROOT / "tests" / "fixtures" / f"format-{version}"
+    assert Run.open(fixture).header.format == version
+    shutil.copytree(fixture, project.folder / "results" / "copied")
     assert project.json("report")["warnings"] == []
     rows = []
     for name in ("accuracy", "latency"):
         with (project.folder / "results" / "report" / "cpu" / f"{name}.csv").open() as file:
             rows += csv.DictReader(file)
-    assert len(rows) == len((FIXTURE / "records.jsonl").read_text().splitlines())
+    assert len(rows) == len((fixture / "records.jsonl").read_text().splitlines())
     assert {"fault", "pass"} == {row["status"] for row in rows}
 
 

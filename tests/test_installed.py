@@ -1,4 +1,4 @@
-"""The package as a wheel, outside the checkout; and its Python API."""
+"""The package as a wheel, outside the checkout."""
 
 import json
 import os
@@ -8,12 +8,9 @@ import sys
 import zipfile
 
 import pytest
-import torch
 
-import harness
 from conftest import ROOT
 from harness import bundle
-from harness.errors import HarnessError
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +21,8 @@ def site(tmp_path_factory):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source]
+    pip.append("--no-build-isolation")
     done = subprocess.run(pip, capture_output=True, text=True)
-    if "setuptools" in done.stderr and done.returncode:
-        pytest.skip("building a wheel needs a package index, for setuptools")
     assert done.returncode == 0, done.stderr
     return site
 
@@ -50,7 +46,7 @@ def test_it_runs_from_a_project_with_an_ops_of_its_own(project, site):
     compared = python(site / "bin" / "harness", "compare", "--baseline=cuda", "--target=ascend")
     assert compared.startswith("Reference runs")
     suites = ("-m", "pytest", "-p", "suites.plugin", "--pyargs", "suites", "--benchmark-skip")
-    assert "2 passed" in python(*suites, *small)
+    assert " 4 passed" in python(*suites, *small)
 
 
 def test_the_bundled_wheel_asks_for_neither_torch_nor_triton(tmp_path):
@@ -61,23 +57,3 @@ def test_the_bundled_wheel_asks_for_neither_torch_nor_triton(tmp_path):
     assert len(needs) > 5
     assert not any("torch" in line or "triton" in line for line in needs)
     assert "harness/reference_runs/cuda-measured/run.json" in names
-
-
-def test_the_api_judges_and_times():
-    def halves(x, dim):
-        return x.log_softmax(dim) / 2
-
-    def right(x, dim):
-        return x.float().log_softmax(dim).to(x.dtype).contiguous()
-
-    assert harness.judge("log_softmax", right, (3, 50), dtype=torch.half, layout="transposed")
-    wrong = harness.measure("log_softmax", halves, (3, 50), dim=0)
-    assert (bool(wrong), wrong.faults[0].kind, wrong.time_us) == (False, "wrong_value", None)
-    assert "log_softmax/float32/3x50/dim=0" in repr(wrong)
-    timed = harness.measure("log_softmax", right, (3, 50))
-    assert timed.time_low_us <= timed.time_us <= timed.time_high_us
-    assert (timed.speedup is None) == (timed.evidence == "emulated")
-    with pytest.raises(HarnessError, match="did you mean dim"):
-        harness.judge("log_softmax", right, (3, 4), dims=0)
-    with pytest.raises(HarnessError, match="did you mean prod"):
-        harness.judge("prodd", right, (3,))

@@ -1,14 +1,12 @@
-"""Verdicts from night to night, on stored runs of a mock card; and the commands round them."""
+"""Verdicts from night to night, on stored runs of a mock card."""
 
 import random
 
 import pytest
 from nights import store_night
 
-from conftest import records_of
 from harness.model.settings import Settings
 from harness.regression import reviews
-from harness.runner.executor import Executor
 
 CASE = "prod/float32/1/normal"
 
@@ -91,18 +89,6 @@ def test_a_fault_that_does_not_gate_is_still_in_the_headline(tmp_path):
     assert (review.failing, "1 newly failing" in review.headline()) == ([], True)
 
 
-def test_no_page_looks_quiet_after_a_bad_night(project, night):
-    night(), night(us=65.0)
-    report, chosen = project.folder / "results" / "report", ("--vendor", "cpu", *SMALL, "--impl")
-    (project.folder / "mine.py").write_text("from torch import log_softmax")
-    assert project.json("run", *chosen, "mine.py")["exit_status"] == 0
-    for name in ("index.html", "summary.md", "cuda/index.html"):
-        assert "1 case slower" in (report / name).read_text()
-    assert project.json("nightly", *chosen, "gone.py")["exit_status"] == 2
-    for name in ("index.html", "summary.md", "junit.xml"):
-        assert "failed: --impl gone.py" in (report / name).read_text()
-
-
 def test_slow_drift_is_caught(night):
     rows = [night(us=50 * 1.004**day) for day in range(14)]
     assert rows[5]["verdict"] == "same"
@@ -155,97 +141,3 @@ def test_two_runs_of_one_device_get_the_same_verdicts(project):
     )
     answer = project.json("compare", "--baseline", first.id, "--target", second.id)
     assert (answer["exit_status"], answer["reviews"][0]["counts"]["slower"]) == (1, 1)
-
-
-SLEEPER = """import time
-def log_softmax(x, dim):
-    from kernels.pause import PAUSE
-    time.sleep(PAUSE)
-    return x.log_softmax(dim) + (x.shape[0] in {})
-"""
-SMALL = ("--op", "log_softmax", "--dtype", "fp32", "--shape", "2x3", "--shape", "3x3", "--jobs", 1)
-
-
-def checkout(project, name, pause, wrong_rows):
-    (folder := project.folder / name / "kernels").mkdir(parents=True, exist_ok=True)
-    (folder / "__init__.py").write_text(SLEEPER.format(wrong_rows))
-    (folder / "pause.py").write_text(f"PAUSE = {pause}")
-    return folder
-
-
-@pytest.fixture
-def as_if_on_a_card(monkeypatch):
-    begin = Executor.__init__
-
-    def mocked(self, *args, **kwargs):
-        begin(self, *args, **kwargs)
-        self.on_card, self.evidence = True, "measured"
-
-    monkeypatch.setattr(Executor, "__init__", mocked)
-
-
-def test_nightly_measures_a_suspect_again_and_exits_1(project, as_if_on_a_card):
-    nightly = ("nightly", "--vendor", "cpu", *SMALL, "--impl")
-    first = project.json(*nightly, checkout(project, "a", 0.002, ()))
-    assert (first["exit_status"], first["reviews"][0]["earlier_runs"]) == (0, 0)
-    assert "no history" in first["reviews"][0]["headline"]
-    second = project.json(*nightly, checkout(project, "a", 0.25, ()), "--require-history")
-    assert (second["exit_status"], second["reviews"][0]["counts"]["slower"]) == (1, 2)
-    assert [record["measure"] for record in records_of(second)].count("confirmation") == 2
-
-
-def test_a_known_failure_beside_one_that_does_not_gate_is_a_quiet_night(project):
-    (project.folder / "mine.py").write_text("log_softmax = lambda x, dim: x.t().contiguous().t()")
-    known = "[{op = 'log_softmax', kind = 'wrong_value', reason = 'a stub'}]"
-    project.configure(f"fail-on = 'value'\nknown-failures = {known}")
-    answer = project.json("nightly", "--vendor", "cpu", *SMALL, "--impl", "mine.py")
-    assert (answer["exit_status"], answer["other_faults"]) == (0, [])
-    assert [fault["kind"] for fault in answer["faults"]] == ["wrong_layout"]
-
-
-@pytest.mark.parametrize(
-    "instead", ["", "SUPPORTS = {'log_softmax': {'dims': [0]}}\nlog_softmax = lambda *_: 1 / 0"]
-)
-def test_a_change_that_takes_a_working_call_away_fails(project, instead):
-    (project.folder / "head.py").write_text(f"from torch import prod\n{instead}")
-    (project.folder / "base.py").write_text("from torch import log_softmax, prod")
-    sides = ("--impl", "head.py", "--against", "base.py")
-    answer = project.json("check", "--vendor", "cpu", *SMALL, "--op", "prod", *sides)
-    assert (answer["exit_status"], answer["reviews"][0]["counts"]["missing"]) == (1, 2)
-
-
-@pytest.mark.parametrize(("wrong_rows", "status"), [((2,), 0), ((2, 3), 1)])
-def test_a_change_fails_only_on_what_it_made_wrong(project, wrong_rows, status):
-    head, base = checkout(project, "head", 0.02, wrong_rows), checkout(project, "base", 0, (2,))
-    answer = project.json("run", "--vendor", "cpu", *SMALL, "--impl", head, "--against", base)
-    assert answer["exit_status"] == status
-    changed = [row["case_id"].split("/")[2] for row in answer["reviews"][0]["changes"]]
-    assert changed == ["3x3"] * status  # once, though it fails in the check and in the timing
-    # Each side ran its own modules, even those imported late, in the one timing process.
-    times = {r["impl"]: r["time_us"] for r in records_of(answer) if "time_us" in r}
-    assert status or times["kernels"] > 20_000 > times["kernels (base)"]
-
-
-def test_a_change_that_is_slower_fails(project, as_if_on_a_card):
-    head, base = checkout(project, "head", 0.25, ()), checkout(project, "base", 0.002, ())
-    answer = project.json("bench", "--vendor", "cpu", *SMALL, "--impl", head, "--against", base)
-    assert (answer["exit_status"], answer["reviews"][0]["counts"]["slower"]) == (1, 2)
-
-
-def test_sides_that_append_to_the_path_keep_their_helpers_and_the_standard_library(project):
-    for name, pause in (("head", 0.03), ("base", 0)):
-        (helpers := project.folder / name / "helpers").mkdir(parents=True)
-        (helpers / "pause.py").write_text(f"PAUSE = {pause}")
-        (helpers.parent / "mine.py").write_text(
-            "import sys, time\n"
-            f"sys.path += [{str(helpers)!r}, *'abcdefgh']\n"
-            "def log_softmax(x, dim):\n"
-            "    import colorsys, pause\n"
-            "    time.sleep(pause.PAUSE)\n"
-            "    return x.log_softmax(dim)\n"
-        )
-    sides = ("--impl", "head/mine.py", "--impl", "base/mine.py")
-    answer = project.json("bench", "--vendor", "cpu", *SMALL, *sides)
-    assert answer["exit_status"] == 0
-    slow = {(r["impl"], r["time_us"] > 30_000) for r in records_of(answer)}
-    assert slow == {("head/mine.py", True), ("base/mine.py", False)}

@@ -1,15 +1,10 @@
-"""What a library declares for its CI, and ops of the user's own."""
+"""What a library declares for its CI."""
 
 import shutil
 
 import pytest
-import torch
 
-from conftest import EXAMPLE, KERNELS, ON_THE_EXAMPLE, kinds_of
-from harness import Op
-from harness.judging.calls import Subject
-from harness.judging.judge import judge
-from harness.vendors.adapters import adapter_for
+from conftest import KERNELS, kinds_of
 
 QUICK = ("--profile", "quick", "--op", "log_softmax", "--dtype", "float32")
 FAULTY = KERNELS / "faulty_torch.py"
@@ -52,66 +47,6 @@ def test_a_scaled_bound_is_named_in_every_report(project):
         assert "scaled by 1e+07" in (project.folder / "results/report" / name).read_text()
     sides = ("--baseline", answer["run"], "--target", answer["run"])
     assert "scaled by 1e+07" in project.run("compare", *sides).stdout
-
-
-def test_the_worked_example_is_checked_timed_and_reported(project):
-    answer = project.json("run", *ON_THE_EXAMPLE, "--profile", "quick", "--dtype", "fp16")
-    assert (answer["exit_status"], answer["faults"]) == (0, [])
-    assert answer["accuracy"][0]["pass"] > 5
-    assert answer["latency"][0]["pass"] > 0
-
-
-def test_a_fault_in_the_users_own_op_is_found(project):
-    source = EXAMPLE.read_text()
-    (project.folder / "mine.py").write_text(source.replace("x.contiguous()", "x"))
-    (project.folder / "c.csv").write_text("op,shape,dtype,strides\nrms_norm,3x5,fp32,1x3\n")
-    answer = project.check("mine.py", "--spec", "mine.py", "--op", "rms_norm", "--cases", "c.csv")
-    assert "a strided x" in answer["faults"][0]["suggests"]
-
-
-@pytest.mark.parametrize(
-    ("variance", "shape", "values", "right"),
-    [
-        (lambda x, mean: (x - mean).square().mean(-1, True), (70000, 3), "positive", True),
-        (lambda x, mean: (x - mean).square().mean(-1, True), (5, 37), "offset", True),
-        (lambda x, mean: x.square().mean(-1, True) - mean * mean, (5, 37), "offset", False),
-    ],
-)
-def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, values, right):
-    def layer_norm(x):
-        mean = x.mean(-1, True)
-        return (x - mean) * (variance(x, mean) + 1e-5).rsqrt()
-
-    op = Op("layer_norm", lambda x: torch.layer_norm(x, x.shape[-1:]))
-    outcome = judge(
-        Subject(op, layer_norm, adapter_for("cpu")), op.calls.case(shape).replace(values=values)
-    )
-    assert values in op.calls.recipes
-    assert (outcome.status == "pass") == right
-
-
-def test_a_serial_sum_is_right_in_a_users_op():
-    op = Op("cumsum", lambda x: x.cumsum(-1))
-    serial = Subject(op, lambda x: torch.from_numpy(x.numpy().cumsum(-1)), adapter_for("cpu"))
-    assert judge(serial, op.calls.case((2, 70001)).replace(values="offset")).status == "pass"
-
-
-def test_an_op_that_sums_nothing_gets_no_slack_for_a_sum():
-    op = Op("silu", torch.nn.functional.silu)
-    case = op.calls.case((3, 66000)).replace(values="offset")
-    for factor, status in ((1, "pass"), (1.00005, "fault")):
-        subject = Subject(op, lambda x, f=factor: x * x.sigmoid() * f, adapter_for("cpu"))
-        assert judge(subject, case).status == status
-
-
-def test_one_element_dropped_from_a_very_long_row_of_a_users_op_shows():
-    def normalised(x, most=None):
-        return x * (x[..., :most].square().sum(-1, True) / x.shape[-1] + 1e-6).rsqrt()
-
-    op = Op("rms_norm", normalised)
-    subject = Subject(op, lambda x: normalised(x, 2**20), adapter_for("cpu"))
-    cases = [case for case in op.calls.fixed_cases() if case.shape == (1, 2**20 + 1)]
-    assert "fault" in {judge(subject, case).status for case in cases}
 
 
 @pytest.mark.parametrize("init", [True, False])

@@ -1,6 +1,7 @@
 """What the store survives."""
 
 import json
+import os
 import resource
 import subprocess
 from pathlib import Path
@@ -33,6 +34,7 @@ def test_a_full_disk_loses_no_finished_case_and_the_run_resumes(project):
         [*HARNESS, "check", *chosen],
         capture_output=True,
         text=True,
+        env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000)),
     )
     assert (done.returncode, "cannot write to" in done.stderr) == (2, True)
@@ -85,6 +87,7 @@ def test_runs_share_a_store_but_no_run_has_two_writers(tmp_path):
         ("run.json", {"implementations": {"ops": None}}),
         ("run.json", {"findings": [{}]}),
         ("run.json", {"notes": "x"}),
+        ("run.json", {"settings": {"fail_on": None}}),
         ("records.jsonl", {"time_us": "fast"}),
         ("records.jsonl", {"faults": [1]}),
         ("records.jsonl", {"case": {"shape": 7}}),

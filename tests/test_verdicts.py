@@ -5,20 +5,14 @@ import sys
 
 import pytest
 
-from conftest import KERNELS, golden, kinds_of, needs_card
-from harness.implementations import resolve
+from conftest import KERNELS, golden, kinds_of, needs_card, outcomes
 from harness.judging.calls import Subject
 from harness.judging.judge import judge
 from harness.model.faults import NO_ROOM
 from harness.model.settings import Settings
 from harness.runner import selection
-from harness.runner.checker import ask_verdict
-from harness.service.requests import Judge
 from harness.specs import load_specs
 from harness.vendors.adapters import adapter_for
-from harness.workers.pool import Pool
-from harness.workers.setup import Setup
-from harness.workers.worker import Worker
 
 sys.path.insert(0, str(KERNELS))
 import faulty_torch
@@ -36,12 +30,6 @@ def test_fault_in_pytorch_code_is_found(name):
     tries = (judge(subject, fixed_cases(op)[case_id]) for _ in range(11))  # one errs now and then
     assert sorted(f.kind for f in next(each for each in tries if each.faults).faults) == kinds
     assert kind in kinds
-
-
-def outcomes(path, cases, vendor="cpu", emulate=False, timeout_s=30.0, **names):
-    with Pool([Worker(Setup(tuple(resolve([str(path)])), vendor, emulate, names=names))]) as pool:
-        for case in cases:
-            yield pool.submit(ask_verdict, Judge(path.stem, case), timeout_s).result()
 
 
 @pytest.mark.parametrize("name", golden("triton_verdicts"))
@@ -81,38 +69,6 @@ def test_right_implementation_passes(project, impl):
     assert all(row["pass"] > 100 for row in answer["accuracy"] if row["provided"])
     by_aten = {row["op"] for row in answer["accuracy"] if row["dispatches"]}
     assert ("log_softmax" in by_aten) == (impl != "written_for_cuda")
-
-
-def test_descriptors_block_pointers_atomics_and_redrawing_pass():
-    backward, sampler = (load_specs()[op] for op in ("log_softmax_backward", "exponential_"))
-    cases = [backward.case((6, 40), 1, dtype) for dtype in ("float32", "bfloat16")]
-    cases.append(sampler.case((64,)).replace(scenario="extremes"))
-    assert [each.status for each in outcomes(KERNELS / "other_styles.py", cases)] == ["pass"] * 3
-
-
-LOOP = """
-import torch, triton, triton.language as tl
-@triton.jit
-def kernel(ptr):
-    {}
-def prod(x):
-    kernel[(1,)](torch.zeros(4000))
-    return x.prod()
-"""
-
-
-@pytest.mark.parametrize(
-    ("body", "status"),
-    [
-        ("for at in range(4000): [tl.load(ptr + at + 0 * at) for _ in (1, 2, 3)]", "pass"),
-        ("while tl.load(ptr) == 0: pass", "fault"),
-        ("tl.extra.cuda.num_threads()", "not_checked"),
-    ],
-)
-def test_neither_a_long_loop_nor_what_the_interpreter_lacks_is_a_fault(tmp_path, body, status):
-    (path := tmp_path / "loop.py").write_text(LOOP.format(body))
-    (outcome,) = outcomes(path, [load_specs()["prod"].case((2**15 + 1,))], timeout_s=1.5)
-    assert outcome.status == status
 
 
 def test_what_needs_a_card_is_listed_as_not_checked(project):

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import sys
 import traceback
+from collections.abc import ValuesView
 from pathlib import Path
 
 from ..errors import HarnessError
@@ -40,7 +41,7 @@ def load_specs(files: tuple[str, ...] = ()) -> dict[str, Spec]:
 
 
 def _specs_in(file: str, name: str) -> list[Spec]:
-    """Each `Op` at its top level, or in a list there; or the KernelBench problem that it is."""
+    """Each `Op` at its top level, or in a list or dict there; or its KernelBench problem."""
     found = importlib.util.spec_from_file_location(name, file)
     if not Path(file).is_file() or found is None or found.loader is None:
         raise HarnessError(f"--spec {file}: no such Python file")
@@ -49,9 +50,8 @@ def _specs_in(file: str, name: str) -> list[Spec]:
     # What it prints is no part of the command's answer.
     with seeded(), contextlib.redirect_stdout(sys.stderr):
         found.loader.exec_module(module)
-    named = (
-        value if isinstance(value, list | tuple) else [value] for value in vars(module).values()
-    )
+    held = (x.values() if isinstance(x, dict) else x for x in vars(module).values())
+    named = (x if isinstance(x, list | tuple | ValuesView) else [x] for x in held)
     if own := [each for values in named for each in values if isinstance(each, Spec)]:
         return own
     if kernelbench.is_problem(module):

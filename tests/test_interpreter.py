@@ -1,0 +1,57 @@
+"""Triton's interpreter, made to behave as a card does."""
+
+import sys
+
+import pytest
+
+from conftest import KERNELS, outcomes, records_of
+from harness.specs import load_specs
+
+sys.path.insert(0, str(KERNELS))
+
+
+def test_descriptors_block_pointers_atomics_and_redrawing_pass():
+    backward, sampler = (load_specs()[op] for op in ("log_softmax_backward", "exponential_"))
+    cases = [backward.case((6, 40), 1, dtype) for dtype in ("float32", "bfloat16")]
+    cases.append(sampler.case((64,)).replace(scenario="extremes"))
+    assert [each.status for each in outcomes(KERNELS / "other_styles.py", cases)] == ["pass"] * 3
+
+
+LOOP = """
+import torch, triton, triton.language as tl
+@triton.jit
+def kernel(ptr):
+    {}
+def prod(x):
+    kernel[(1,)](torch.zeros(4000))
+    return x.prod()
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("for at in range(4000): [tl.load(ptr + at + 0 * at) for _ in (1, 2, 3)]", "pass"),
+        ("while tl.load(ptr) == 0: pass", "fault"),
+        ("tl.extra.cuda.num_threads()", "not_checked"),
+    ],
+)
+def test_neither_a_long_loop_nor_what_the_interpreter_lacks_is_a_fault(tmp_path, body, status):
+    (path := tmp_path / "loop.py").write_text(LOOP.format(body))
+    (outcome,) = outcomes(path, [load_specs()["prod"].case((2**15 + 1,))], timeout_s=1.5)
+    assert outcome.status == status
+
+
+@pytest.mark.parametrize(("vendor", "tf32"), [("cpu", "pass"), ("cuda", "fault")])
+def test_scalars_float8_and_tf32_are_as_on_a_card(project, vendor, tf32):
+    path = KERNELS / "card_types.py"
+    answer = project.check(
+        path, "--spec", path, "--shape=16x16", "--dtype=fp32", "--emulate", vendor=vendor
+    )
+    statuses = {
+        r["op"]: r["status"]
+        for r in records_of(answer)
+        if "case" in r and "scenario" not in r["case"]
+    }
+    assert statuses == {"scale": "pass", "round_trip": "pass", "square": tf32}
+    assert all('"tf32"' in fault["suggests"] for fault in answer["faults"])

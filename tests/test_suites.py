@@ -1,0 +1,67 @@
+"""`pytest suites`: the same engine as the command, behind another door."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from conftest import KERNELS, ROOT, records_of
+
+
+def pytest_suites(*args):
+    command = [sys.executable, "-m", "pytest", ROOT / "suites", "-q", "--vendor", "cpu", *args]
+    alone = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    return subprocess.run(list(map(str, command)), env=alone, capture_output=True, text=True)
+
+
+def test_the_accuracy_suites_pass_and_store_a_run(project):
+    done = pytest_suites("--benchmark-skip", "--jobs", 1, "--profile", "quick", "--dtype", "bf16")
+    assert done.returncode == 0, done.stdout[-3000:]
+    (header,) = (json.loads(path.read_text()) for path in project.folder.rglob("run.json"))
+    assert header["complete"]
+    assert len(header["ops"]["ops"]["accuracy"]) == 7
+
+
+def test_the_benchmark_json_holds_our_samples(project):
+    done = pytest_suites("--benchmark-only", "--op", "prod", "--benchmark-json", "b.json")
+    assert done.returncode == 0, done.stdout[-3000:]
+    saved = json.loads((project.folder / "b.json").read_text())
+    assert saved["machine_info"]["harness"]["evidence"] == "emulated"
+    (folder,) = (path.parent for path in project.folder.rglob("run.json"))
+    medians = {each["param"]: each["stats"]["median"] * 1e6 for each in saved["benchmarks"]}
+    records = records_of({"folder": folder})
+    assert len(medians) == 2 * len(records) > 0
+    for record in records:
+        assert medians[f"ops:{record['case_id']}-kernel"] == pytest.approx(record["time_us"], 1e-3)
+        assert "speedup" not in record
+
+
+def test_each_failing_test_is_shown_its_own_cause(project):
+    (project.folder / "mine.py").write_text(
+        "def prod(x):\n"
+        "    raise ValueError('too wide') if x.numel() > 50 else RuntimeError('too narrow')\n"
+    )
+    done = pytest_suites("--benchmark-skip", "--impl", "mine.py", "--shape", 9, "--shape", 99)
+    failures = done.stdout.split("= FAILURES =")[1].split("= harness =")[0]
+    failures = re.split(r"test_(?:fixed|gradient)\[", failures)[1:]
+    causes = [{word for word in ("too wide", "too narrow") if word in text} for text in failures]
+    assert set(map(frozenset, causes)) == {frozenset({"too wide"}), frozenset({"too narrow"})}
+
+
+def test_a_failing_suite_shows_the_smallest_input(project):
+    project.configure("names.log_softmax = 'dim_ignored'")
+    impl = f"--impl={KERNELS / 'faulty_torch.py'}"
+    done = pytest_suites(impl, "--op", "log_softmax", "--profile", "quick", "-k", "8x16")
+    assert done.returncode == 1
+    assert "a dim other than the last" in done.stdout
+
+
+def test_what_a_check_found_is_tried_again(project):
+    project.configure("names.safe_softmax = 'cut_at_4096'")
+    chosen = ("--op", "safe_softmax", "--dtype", "fp32")
+    (fault,) = project.check(KERNELS / "faulty_torch.py", *chosen, "--shape", "3x5000")["faults"]
+    done = pytest_suites(f"--impl={KERNELS / 'faulty_torch.py'}", *chosen, "--collect-only")
+    assert fault["case_id"] in done.stdout.splitlines()[0]
