@@ -26,12 +26,18 @@ _REFUSALS = ("No available kernel", "No viable backend", "No execution plans")
 _BACK_END = """
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 def attention(q, k, v, causal):
     k, v = (x.repeat_interleave(q.shape[1] // max(x.shape[1], 1), 1) for x in (k, v))
     q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+    side = min(q.shape[2], k.shape[2])
     with sdpa_kernel(SDPBackend.{}_ATTENTION):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+        if not (causal and side):
+            return sdpa(q, k, v)
+        # Flash takes only a square causal mask. Later queries see every key.
+        square = sdpa(*(x[:, :, :side] for x in (q, k, v)), is_causal=True)
+        return torch.cat([square, sdpa(q[:, :, side:], k, v)], 2) if q.shape[2] > side else square
 """
 _PEERS = {
     "aten": ("matmul", "from torch import mm as matmul"),
@@ -75,9 +81,9 @@ def main() -> None:
         for label, op, impl in subjects:
             if label in (given.only or [label]) and op in (given.op or OPS):
                 spec = (str(EXAMPLES / OPS[op]),)
-                check(
-                    label, Settings((impl,), (op,), spec=spec, store=folder, profile=given.profile)
-                )
+                settings = Settings((impl,), (op,), spec=spec, store=folder, profile=given.profile)
+                halves = label in ("flash", "cudnn")
+                check(label, replace(settings, dtype=("float16", "bfloat16") if halves else ()))
 
 
 if __name__ == "__main__":

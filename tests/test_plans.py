@@ -94,7 +94,7 @@ def test_channels_last_rows_take_a_single_pass(ops, inside, monkeypatch, classes
     x[0, 0], x[-1, -1, -1, -1] = -torch.inf, torch.nan
     with inside.tuning.trying(trial := inside.tuning.Trial(0)):
         y = ops.log_softmax(x, 1)
-        assert "channels_last" in trial.key
+        assert "turned" in trial.key
         assert trial.plans[0]["block_cols"] >= classes
         back = ops.log_softmax_backward(g, y, 1, x.dtype)
     due = (x.log_softmax(1), g - y.exp() * g.sum(1, keepdim=True))

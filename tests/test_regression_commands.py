@@ -60,7 +60,7 @@ def test_a_change_that_takes_a_working_call_away_fails(project, instead):
     (project.folder / "base.py").write_text("from torch import log_softmax, prod")
     sides = ("--impl", "head.py", "--against", "base.py")
     answer = project.json("check", "--vendor", "cpu", *SMALL, "--op", "prod", *sides)
-    assert (answer["exit_status"], answer["reviews"][0]["counts"]["missing"]) == (1, 2)
+    assert (answer["exit_status"], answer["reviews"][0]["counts"]["missing"]) == (1, 4)
 
 
 @pytest.mark.parametrize(("wrong_rows", "status"), [((2,), 0), ((2, 3), 1)])

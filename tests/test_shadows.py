@@ -121,13 +121,10 @@ def test_the_flat_side_of_a_relu_allows_for_its_operands_noise():
 
 
 def test_a_reference_outside_its_own_bound_sets_the_bound_and_says_so():
-    op = Op("norm", lambda x: torch.layer_norm(x, x.shape[-1:]), {"x": "M N"})
-    subject = Subject(op, op.aten, adapter_for("cpu"))
-    cases = (
-        op.calls.case(0, "bfloat16").replace(values=v, scenario="gradient")
-        for v in ("offset", "constant")
-    )
-    assert any("no_worse_than_reference" in judge(subject, case).flags for case in cases)
+    op = SPECS["embedding"]  # on the CPU, its backward pass adds in half precision
+    case = op.calls.case(0, "bfloat16", {"M": 64, "N": 64, "K": 4}).replace(scenario="gradient")
+    outcome = judge(Subject(op, op.aten, adapter_for("cpu")), case)
+    assert (outcome.status, outcome.flags) == ("pass", ("no_worse_than_reference",))
 
 
 class NewDraws(torch.autograd.Function):
@@ -152,7 +149,7 @@ def kept(x, shape=None, share=0.75):
         (lambda x: kept(x, share=0.72), "distribution"),
         (lambda x: kept(x) * 0.75, "wrong_value"),
         (lambda x: kept(x, x.shape[1:]), "repeats"),
-        (lambda x: (torch.manual_seed(1), kept(x))[1], "repeats"),
+        (lambda x: (torch.manual_seed(1), kept(x))[1], "distribution"),
         (NewDraws.apply, "wrong_value"),
     ],
 )

@@ -7,7 +7,16 @@ import torch
 
 from ..cases.bits import same_bits
 from ..model.case import GRADIENT, HUGE
-from ..model.faults import EMPTY, NO_WORSE, NOT_CHECKED, RACE_HINT, Fault, Outcome, outcome_of
+from ..model.faults import (
+    EMPTY,
+    NO_WORSE,
+    NOT_CHECKED,
+    RACE_HINT,
+    CaseEndedError,
+    Fault,
+    Outcome,
+    outcome_of,
+)
 from ..oracles.oracle import Results, Tally
 from ..oracles.values import ValueOracle
 from ..specs.problem import Problem
@@ -54,8 +63,13 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
         if called.results is None:
             tallies.append(Tally(math.inf))
             break
-        oracle = each.oracle(subject.tolerance)
-        (tally,) = oracle.check([called.results], [poison.fresh])
+        try:
+            oracle = each.oracle(subject.tolerance)
+            (tally,) = oracle.check([called.results], [poison.fresh])
+        except CaseEndedError:
+            if not faults:
+                raise
+            break  # the values cannot be judged, but what the guards have shown stands
         for fault in tally.faults.values():
             hints = _hints(fault, called, tally, oracle, bool(tallies))
             faults.append(_cause_of(fault, subject, each, trial).replace(hint=hints))

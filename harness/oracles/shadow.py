@@ -191,4 +191,4 @@ class ShadowOracle(ValueOracle):
 
 def _fits_half(result: Any) -> bool:
     floats = torch.is_tensor(result) and result.is_floating_point()
-    return floats and any((result.to(half) == result).all() for half in _HALVES)
+    return floats and any((result.to(half).double() == result.double()).all() for half in _HALVES)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 import time
 import warnings
@@ -27,6 +28,13 @@ from ..workers.serving import located
 from ..workers.setup import Setup
 from . import probes, repro, requests
 from .imports import Imports, each_import
+
+
+def preload() -> None:
+    """In the fork server: what every worker would import, and what starts no device."""
+    for name in ("triton.testing", "torch.fx.experimental.symbolic_shapes"):
+        with contextlib.suppress(Exception):  # a worker then says what is wrong
+            importlib.import_module(name)
 
 
 class Server:

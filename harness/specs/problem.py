@@ -20,6 +20,7 @@ from .spec import Spec
 CPU, META = torch.device("cpu"), torch.device("meta")
 # Past these, the contract is asked of tensors that have no values.
 _CPU_ELEMENTS, _CPU_WORK = 2**22, 2**28
+_DENSE = ("contiguous", "transposed", "permuted")
 _SIGNS_OF_A_GAP = ("not implemented", "notimplemented", "cuda", "backend", "device")
 
 Function = Callable[..., Any]
@@ -99,7 +100,9 @@ class Problem:
             return self._own[0]
         results = None
         if self.elements < HUGE // 2:
-            layout = "contiguous" if self.contract.may_raise else ""
+            # Some of torch's kernels for cards crash on memory that is not dense and aligned.
+            risky = self.adapter.on_card and any(a.layout not in _DENSE for a in self.call.tensors)
+            layout = "contiguous" if self.contract.may_raise or risky else ""
             tensors = self.tensors(self.adapter.device, layout)
             with contextlib.suppress(RuntimeError):  # this back end may have no kernel, or no room
                 results = self.reference(tensors)

@@ -41,12 +41,13 @@ def _sliced(tensor: Any, cuts: list[tuple[int, int, range]]) -> tuple[slice, ...
 def _result_dims(small: Problem, count: int, inputs: dict[int, int]) -> dict[str, int] | None:
     """Tried on a miniature: a slice of the inputs must give that slice of every result."""
     part, dims = range(count // 2, count), {}
+    whole_values = [x.cpu() for x in small.values]  # on a card, a bad index would end the process
     values = [
         x[_sliced(x, [(inputs[at], count, part)])] if at in inputs else x
-        for at, x in enumerate(small.values)
+        for at, x in enumerate(whole_values)
     ]
     with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
-        whole, cut = (small.reference([x.clone() for x in side]) for side in (small.values, values))
+        whole, cut = (small.reference([x.clone() for x in side]) for side in (whole_values, values))
         for name in small.forms:
             a, b = as_tensor(whole[name]).double(), as_tensor(cut[name]).double()
             (dim,) = (dim for dim in range(a.dim()) if a.shape[dim] != b.shape[dim])

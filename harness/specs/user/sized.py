@@ -325,6 +325,7 @@ class SizedCalls(Calls):
                 if name in each.names
             ]
             outermost = all(each.names[0] == name and not each.plus for _, _, each in places)
+            outermost &= not any(t.below and name in t.below.names for t in self.tensors(case))
             dims = {at: dim for at, dim, _ in places}
             found.append(dims if outermost and len(dims) == len(places) else {})
         return found
