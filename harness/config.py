@@ -1,6 +1,7 @@
 """Settings: flags first, then `[tool.harness]` of the nearest pyproject.toml, then defaults."""
 
 import difflib
+import os
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -109,3 +110,7 @@ def _setting(key: str, value: Any, folder: Path) -> Any:
         name in ("cases", "against") and value and (folder / value).exists()
     )
     return str(folder / value) if is_path else value
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triton-op-harness")

@@ -27,7 +27,7 @@ class Launch:
         self._fixed = tuple(fixed)
         self._options = options
         # Other versions, and the vendors' forks, may launch a compiled kernel in other ways.
-        self._keeps_compiled = target.ptx and (3, 5) <= TRITON_VERSION <= (3, 7)
+        self._keeps_compiled = target.ptx and (3, 5) <= TRITON_VERSION <= (3, 9)
         self.start: Callable[..., None] = self._through_triton
 
     def _through_triton(self, *leading: object) -> None:

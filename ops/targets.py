@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import torch
 import triton
-from triton.runtime import JITFunction
 
 from .kernels.schedules import single_pass
 
-INTERPRETED = not isinstance(single_pass, JITFunction)
+INTERPRETED = hasattr(single_pass, "rewrite")
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 

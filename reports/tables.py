@@ -45,6 +45,7 @@ _FIGURES = {
         "spill_bytes",
         "shared_bytes",
         "buffer_bytes",
+        "programs_per_core",
     ],
 }
 MEASURES = tuple(_FIGURES)

@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from conftest import EXAMPLE, KERNELS, ON_THE_EXAMPLE, ROOT, records_of
-from harness.compiling import ascend
 from harness.store import REFERENCE_RUNS, Run
+from harness.triton_internals.building import ascend
 
 needs_huawei = pytest.mark.skipif(
     not ascend.is_set_up(), reason="needs `harness compile --vendor ascend --setup`"

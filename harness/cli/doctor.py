@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__, implementations
-from ..compiling import ascend
 from ..config import load_settings
 from ..errors import HarnessError
 from ..store import writing_to
+from ..triton_internals.building import ascend
 from ..vendors.facts import VENDORS, vendor_named
 from .terminal import print_json, say
 
@@ -31,6 +31,7 @@ _ADVICE = {
     "torch": "install the torch that your vendor supplies",
     "device": "check the driver, and that torch is your vendor's build; --vendor cpu needs no card",
     "triton": "install the Triton that goes with this torch (see docs/vendors.md)",
+    "patches": "install a Triton that the interpreter supports (see docs/vendors.md)",
     "dtypes": "leave the missing ones out with --dtype",
     "events": "timing falls back on synchronised wall time, and says so",
     "generator": "leave exponential_ out with --op, and send us this file",

@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
-from ..compiling import ascend
 from ..config import load_settings, stored_settings
 from ..errors import HarnessError
 from ..model.settings import Settings
 from ..runner.compile import compile_all
 from ..runner.stages import STAGES, Stage, carry_out, stages_of
 from ..store import Run, find_run, runs_in
+from ..triton_internals.building import ascend
 from . import summary
 from .terminal import print_json, progress_bars, say
 

@@ -1,42 +1,25 @@
 """A stand-in for the card, so that host code written for one runs with tensors on the CPU."""
 
 import contextlib
+import importlib.machinery
+import os
 import sys
+import time
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
-from ..vendors.facts import Vendor
+from ..config import cache_folder
+from ..triton_internals import driver
+from ..vendors.adapters import Adapter
+from ..vendors.facts import VENDORS, Vendor
+from . import host
+from .generators import CardGenerator
 
 _OWN_CODE = ("torch.", "triton.", "harness.")
-
-
-class Driver:
-    """What Triton's active driver tells host code about the target."""
-
-    def __init__(self, target: tuple[str, int | str, int], vendor: Vendor) -> None:
-        self._target = GPUTarget(*target)
-        properties = {"max_num_regs": 65536, "warpSize": target[2], **vendor.properties}
-        self.utils = SimpleNamespace(get_device_properties=lambda device=0: properties)
-
-    def get_current_target(self) -> GPUTarget:
-        return self._target
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int = 0) -> int:
-        return 0
-
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("cpu")
-
-    def get_benchmarker(self) -> Callable[..., list[float]]:
-        return lambda *args, **kwargs: [1.0] * 3
+_MEMORY = 2**36
 
 
 class _NoGuard(contextlib.nullcontext):
@@ -44,45 +27,126 @@ class _NoGuard(contextlib.nullcontext):
         super().__init__()
 
 
-def _for_users(real: Callable[..., Any], stand_in: Any) -> Callable[..., Any]:
+class _Event:
+    """All work is done by the time that its call returns."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.record()
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return (end._time - self._time) * 1e3
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, *_: Any) -> None:
+        pass
+
+    synchronize = wait
+
+
+class _Stream(_NoGuard):
+    cuda_stream = npu_stream = stream_id = device_index = 0
+    device, query = torch.device("cpu"), _Event.query
+    synchronize = wait_stream = wait_event = _Event.wait
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        (event := event or _Event()).record()
+        return event
+
+
+def _for_users(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
     """torch and Triton still get the truth, or they would reach for a card that is not there."""
 
     def either(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "") + "."
-        return real(*args, **kwargs) if caller.startswith(_OWN_CODE) else stand_in
+        return (real if caller.startswith(_OWN_CODE) else stand_in)(*args, **kwargs)
 
     return either
 
 
-def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) -> None:
-    triton.runtime.driver.set_active(Driver(target or vendor.target, vendor))
-    cores = vendor.properties.get("multiprocessor_count", 40)
+def _functions(vendor: Vendor, generator: CardGenerator) -> dict[str, Callable[..., Any]]:
+    """Those of `torch.cuda`, which other vendors' modules have too."""
+    backend, architecture, warp_size = vendor.target
+    major = architecture // 10 if isinstance(architecture, int) else 9
+    shared = vendor.properties.get("max_shared_mem", 0)
     card = SimpleNamespace(
-        name=f"emulated {vendor.name}",
-        major=9,
-        minor=0,
-        multi_processor_count=cores,
-        max_threads_per_multi_processor=2048,
-        warp_size=vendor.target[2] or 32,
-        total_memory=2**36,
-        L2_cache_size=vendor.cache_bytes,
+        name=f"emulated {vendor.name} {architecture}",
+        **{"major": major, "minor": 0, "warp_size": warp_size or 32, "total_memory": _MEMORY},
+        multi_processor_count=vendor.properties.get("multiprocessor_count", 40),
+        **{"max_threads_per_multi_processor": 2048, "regs_per_multiprocessor": 65536},
+        **{"shared_memory_per_block_optin": shared, "shared_memory_per_multiprocessor": shared},
+        **{"L2_cache_size": vendor.cache_bytes, "shared_memory_per_block": min(shared, 49152)},
+        gcnArchName=architecture if backend == "hip" else "",
     )
-    stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
     answers = {
-        "is_available": True,
+        **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
+        **dict.fromkeys(("set_device", "set_stream", "synchronize", "empty_cache", "init")),
+        **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
+        **dict.fromkeys(("current_device", "memory_allocated", "memory_reserved"), 0),
         "device_count": 1,
-        "current_device": 0,
-        "set_device": None,
-        "synchronize": None,
-        "current_stream": stream,
+        "mem_get_info": (_MEMORY, _MEMORY),
         "is_current_stream_capturing": False,
         "get_device_properties": card,
         "get_device_name": card.name,
         "get_device_capability": (card.major, card.minor),
     }
-    for name, answer in answers.items():
-        setattr(torch.cuda, name, _for_users(getattr(torch.cuda, name), answer))
-    for guard in ("device", "device_of", "_DeviceGuard", "stream"):
-        setattr(torch.cuda, guard, _NoGuard)
+    return {
+        **{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()},
+        "initial_seed": generator.initial_seed,
+        "get_rng_state": lambda device=None: generator.get_state(),
+        "set_rng_state": lambda state, device=None: generator.set_state(state),
+    }
+
+
+def _new_module(name: str) -> Any:
+    module = sys.modules[name] = ModuleType(name)
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+    return module
+
+
+def _device_module(vendor: Vendor) -> Any:
+    """With the signs by which libraries tell the vendor."""
+    for name, value in vendor.torch_versions.items():
+        setattr(torch.version, name, getattr(torch.version, name, None) or value)
+    if vendor.device_type in ("cpu", "cuda"):
+        return torch.cuda
+    module, plugin = (_new_module(f"torch{joint}{vendor.device_type}") for joint in "._")
+    for owner in (torch, plugin):
+        setattr(owner, vendor.device_type, module)
+    plugin.__version__ = torch.__version__
+    setattr(torch.Tensor, vendor.device_type, lambda tensor, *_, **__: tensor)
+    return module
+
+
+def _offer_tool(vendor: Vendor) -> None:
+    """Libraries also tell the vendor by which of `nvidia-smi` and its like succeeds."""
+    own, folder = vendor.tool or VENDORS["cuda"].tool, cache_folder() / "tools" / vendor.name
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        for tool in filter(None, (each.tool for each in VENDORS.values())):
+            if not (folder / tool).exists():
+                draft = folder / str(os.getpid())
+                draft.write_text(f"#!/bin/sh\nexit {int(tool != own)}\n")
+                draft.chmod(0o755)
+                draft.replace(folder / tool)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+
+
+def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) -> None:
+    driver.install(vendor, target or vendor.target)
+    module, default = _device_module(vendor), CardGenerator(torch.default_generator)
+    for name, function in _functions(vendor, default).items():
+        setattr(module, name, _for_users(getattr(module, name, function), function))
+    vars(module).update(dict.fromkeys(("device", "device_of", "_DeviceGuard", "stream"), _NoGuard))
+    vars(module).update(Event=_Event, Stream=_Stream, default_generators=(default,))
+    for seeded in (module, torch.cuda):  # `torch.manual_seed` calls the latter's
+        seeded.manual_seed = seeded.manual_seed_all = default.manual_seed
+    Adapter.generators = (default, CardGenerator)
     for flag in {"is_cuda", f"is_{vendor.device_type}"} - {"is_cpu"}:
-        setattr(torch.Tensor, flag, property(_for_users(lambda tensor: False, True)))
+        setattr(torch.Tensor, flag, property(_for_users(lambda _: False, lambda _: True)))
+    _offer_tool(vendor)
+    host.follow_into_torch()

@@ -1,13 +1,18 @@
 """Code that names a card, run with tensors that are not on one."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+_CARD_KEYS = ("CUDA", "PrivateUse1", "NPU")
+
 
 def _is_card(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and str(device).startswith(("cuda", "npu"))
+    named = isinstance(device, str | torch.device) and str(device).startswith(("cuda", "npu"))
+    return named or type(device) is int
 
 
 class OnTheHost(TorchFunctionMode):
@@ -19,10 +24,43 @@ class OnTheHost(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.Tensor.cuda:
+        if func is torch.Tensor.cuda or func is torch.Tensor.record_stream:
             return args[0]
+        if func is torch.device and args and str(args[0]).startswith("npu"):
+            return torch.device(self._device)  # torch knows that name only with torch_npu
         if func is torch.Tensor.to and len(args) > 1 and _is_card(args[1]):
             args = (args[0], self._device, *args[2:])
         if _is_card(kwargs.get("device")):
             kwargs = {**kwargs, "device": self._device}
         return func(*args, **kwargs)
+
+
+def _on_the_host(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with OnTheHost():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def follow_into_torch() -> None:
+    """torch leaves the mode when it calls a backward pass, or an op made with `torch.library`."""
+    backward = torch.autograd.function.BackwardCFunction
+    backward.apply = _on_the_host(backward.apply)
+    register, for_cards = torch.library.Library.impl, set()
+
+    def impl(library: Any, op: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+        """A card's kernel serves the CPU too, unless it would replace aten's, the reference."""
+        key, name = dispatch_key or library.dispatch_key, (library.ns, str(op))
+        if library.ns in ("aten", "prims") or fn is torch.library.fallthrough_kernel:
+            return register(library, op, fn, dispatch_key, **options)
+        if key in _CARD_KEYS:
+            for_cards.add(name)
+            torch.library._impls -= {k for k in library._op_impls if k.endswith(f"/{op}/CPU")}
+        elif key == "CPU" and name in for_cards:
+            return None
+        kernel = _on_the_host(fn) if key in (*_CARD_KEYS, "CompositeExplicitAutograd") else fn
+        return register(library, op, kernel, "CPU" if key in _CARD_KEYS else key, **options)
+
+    torch.library.Library.impl = impl

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from ..interpreter.state import STATE, NeedsCardError, StrayWriteError
+from ..errors import root_cause
 from ..model.case import Case
 from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome, failed
 from ..oracles.oracle import Tolerance
 from ..specs.problem import Problem, problem_of
 from ..specs.spec import Spec
+from ..triton_internals.interpreting.state import STATE, NeedsCardError, StrayWriteError
 from ..vendors.adapters import Adapter
 from ..vendors.limits import LimitError
 
 # For a call in the interpreter. At a millisecond or more each, more would hold up the run.
 _PROGRAMS, _TILES = 2500, 25_000
-_NEEDS_CARD = ("CPU Generator does not use offset", "not compiled with CUDA", "no NVIDIA driver")
-_NOT_INTERPRETED = ("'InterpreterBuilder' object has no", "Unsupported data type", "`_semantic`")
+_NEEDS_CARD = ("not compiled with CUDA", "no NVIDIA driver", "without ATen_cuda library")
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,6 @@ def describe(error: BaseException) -> str:
     return " ".join(shown[:1] if "CUDA" in lines[0] else shown)[:400]
 
 
-def root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else root_cause(error.__cause__)
-
-
 @contextlib.contextmanager
 def attempt(subject: Subject) -> Iterator[None]:
     """Run the user's code to its end on the device, and turn its exceptions into outcomes."""
@@ -95,15 +91,8 @@ def _ending(adapter: Adapter, error: BaseException) -> CaseEndedError:
     if "exceeds triton maximum tensor numel" in text or "[CUDA]: invalid argument" in text:
         return CaseEndedError(failed("launch_limit", text))
     lacks_card = not adapter.on_card and any(sign in text for sign in _NEEDS_CARD)
-    if isinstance(root, NeedsCardError) or lacks_card or _interpreter_lacks(error):
+    if isinstance(root, NeedsCardError) or lacks_card:
         return CaseEndedError(Outcome(NOT_CHECKED, reason=f"needs a card: {root}"))
     if isinstance(root, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return CaseEndedError(failed("out_of_memory", text))
     return ImplementationError(root if type(error).__name__ == "InterpreterError" else error)
-
-
-def _interpreter_lacks(error: BaseException) -> bool:
-    """Whether a kernel has used a part of the language that only the compiler has."""
-    root = root_cause(error)
-    signs = isinstance(root, NotImplementedError) or any(s in str(root) for s in _NOT_INTERPRETED)
-    return signs and type(error).__name__ == "InterpreterError"

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..interpreter.watch import watching_launches
 from ..model.case import Case
 from ..model.faults import NO_BACKWARD, NOT_CHECKED, CaseEndedError, Outcome
 from ..specs.gradients import GradientProblem, NoBackwardError
+from ..triton_internals.hooks import watching_launches
 from .calls import ImplementationError, Subject, attempt, describe
 
 _UNWRITTEN_BACKWARD = ("no autograd formula", "is not implemented")

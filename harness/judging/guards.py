@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..cases.bits import holds
 from ..cases.layouts import Placement
-from ..interpreter.state import STATE
 from ..model.faults import Fault
+from ..triton_internals.interpreting.state import STATE
 
 _BAND = 2**14  # bytes; a multiple of every allocator's alignment
 _KEPT_BYTES = 2**30  # beyond this, old allocations are checked and let go

@@ -19,7 +19,7 @@ class _GuardedSampler:
     def __init__(self, subject: Subject, problem: Problem, oracle: Distribution) -> None:
         self._subject, self._problem, self._oracle = subject, problem, oracle
         self.default = subject.adapter.default_generator()
-        self.own = torch.Generator(subject.adapter.device) if problem.call.takes_generator else None
+        self.own = subject.adapter.new_generator() if problem.call.takes_generator else None
         self.faults: list[Fault] = []
         self.tallies: list[Tally] = []
         self.dispatches: set[str] = set()

@@ -8,12 +8,12 @@ import torch
 
 from ..cases.bits import same_bits
 from ..cases.layouts import place
-from ..interpreter.state import STATE
 from ..model.case import EXTREMES, GRADIENT
 from ..model.faults import Fault
 from ..oracles.bound import RESULT
 from ..oracles.oracle import Results
 from ..specs.problem import Problem
+from ..triton_internals.interpreting.state import STATE
 from .calls import Subject, attempt
 from .forms import effect_faults, form_faults, shape_fault
 from .guards import NAN, Allocations, Guarded, Poison

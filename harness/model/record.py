@@ -62,6 +62,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     spill_bytes: int | None = None
     shared_bytes: int | None = None
     buffer_bytes: int | None = None
+    programs_per_core: float | None = None
 
     @property
     def dtype(self) -> str:

@@ -1,19 +1,20 @@
 """`harness compile`: gather the distinct launches over all cases, and build each."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..compiling import ascend
-from ..compiling.launch import Built, Launch
 from ..config import one_of
 from ..errors import HarnessError
 from ..model.case import Case
 from ..model.faults import NOT_CHECKED, PASS, Outcome, failed
 from ..model.record import COMPILE
 from ..service.requests import CompileLaunch, RecordLaunches
+from ..triton_internals.building.launch import Built, Launch
+from ..triton_internals.building.processes import Compiler
 from ..workers.worker import Worker, WorkerLostError
 from .checker import Checker
 from .job import Job, Progress
@@ -31,7 +32,9 @@ def _upstream(worker: Worker, launch: Launch) -> Built:
 
 def _builder(job: Job) -> Builder:
     if job.executor.vendor.target[0] == "npu":
-        compiler = job.executor.enter_context(contextlib.closing(ascend.Compiler()))
+        compiler = job.executor.enter_context(
+            contextlib.closing(Compiler("ascend_stages.py", True))
+        )
         return lambda worker, launch: compiler.build(launch)
     return _upstream if job.executor.vendor.architectures else lambda worker, launch: Built()
 
@@ -74,6 +77,7 @@ def _compile(
     progress: Progress,
 ) -> None:
     record = functools.partial(job.journal.record, COMPILE, checker.name, architecture=architecture)
+    cores = job.executor.vendor.cores
 
     def launches_of(worker: Worker, case: Case) -> Any:
         try:
@@ -87,23 +91,29 @@ def _compile(
         step()
     # Each launch is reported once for an op, under the first case that makes it.
     firsts: dict[Launch, dict[str, Case]] = {}
+    programs: collections.Counter[Launch] = collections.Counter()  # of the largest grid
     for case in cases:
         launches, outcome = recorded[case]
         if outcome:
             record(case, outcome)
-        for launch, limit in dict.fromkeys(launches):
-            if limit:
+        for each in dict.fromkeys(launches):
+            if each.limit:
+                passed = checker.settle(case, failed("launch_limit", each.limit))
                 record(
-                    case, checker.settle(case, failed("launch_limit", limit)), kernel=str(launch)
+                    case, passed, kernel=str(each.launch), programs_per_core=each.programs / cores
                 )
             else:
-                firsts.setdefault(_as_built(job, launch), {}).setdefault(case.op, case)
+                firsts.setdefault(launch := _as_built(job, each.launch), {}).setdefault(
+                    case.op, case
+                )
+                programs[launch] = max(programs[launch], each.programs)
 
     step = progress(f"build for {architecture}", len(firsts))
     for launch, built in checker.pool.each(build, firsts):
         outcome = failed("compile_error", built.error) if built.error else Outcome(PASS)
+        figures = {"kernel": str(launch), "programs_per_core": programs[launch] / cores}
         for case in firsts[launch].values():
-            record(case, checker.settle(case, outcome), kernel=str(launch), **built.figures)
+            record(case, checker.settle(case, outcome), **figures, **built.figures)
         step()
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 
-from .. import interpreter
 from ..implementations import Implementation, name_of
 from ..judging.calls import Subject
 from ..judging.judge import judge
@@ -19,6 +18,7 @@ from ..model.settings import Settings
 from ..specs.spec import Spec
 from ..store import RunWriter, new_run
 from ..timing.measure import Timing, time_case
+from ..triton_internals import hooks, interpreting
 from ..vendors import adapters
 from . import found, verdict
 from .policy import Policy, parse_supports
@@ -28,7 +28,7 @@ from .policy import Policy, parse_supports
 def _adapter(interpreted: bool) -> adapters.Adapter:
     adapter = adapters.adapter_for("cpu" if interpreted else adapters.detect())
     if interpreted:
-        interpreter.patch(adapter.vendor)
+        interpreting.install(adapter.vendor, emulate=False)
     return adapter
 
 
@@ -58,8 +58,7 @@ def record_of(
     support = parse_supports(
         _about(spec.name, Settings(supports=declared)).supports | settings.supports, [spec.name]
     )[spec.name]
-    sample = getattr(sys.modules.get("triton.language"), "sum", None)
-    adapter = _adapter(type(sample).__name__ == "InterpretedFunction")
+    adapter = _adapter(hooks.is_interpreting())
     subject = Subject(spec, spec.adapt(function), adapter, policy.tolerance(support, case))
     timing = time_case({"": subject}, case)[""] if timed else Timing(judge(subject, case))
     outcome = policy.apply(spec, support, case, timing.outcome)

@@ -50,7 +50,16 @@ def _dtypes(adapter: Adapter, ops: Any) -> str:
     return ", ".join(expected)
 
 
+def _patches(adapter: Adapter, ops: Any) -> str:
+    if adapter.on_card:
+        return "none are needed on a card"
+    from ..triton_internals.interpreting import probes
+
+    return probes.verify()
+
+
 PROBES: dict[str, Callable[[Adapter, Any], str]] = {
+    "patches": _patches,
     "dtypes": _dtypes,
     "events": _events,
     "generator": _generator,

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..compiling.launch import Launch
 from ..implementations import Implementation
 from ..model.case import Case
 from ..model.header import Finding
 from ..oracles.oracle import Tolerance
+from ..triton_internals.building.launch import Launch
 
 
 class Request(msgspec.Struct, frozen=True):

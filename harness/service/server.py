@@ -15,7 +15,6 @@ import torch
 from .. import implementations, interpreter
 from ..errors import HarnessError
 from ..interpreter.host import OnTheHost
-from ..interpreter.state import STATE
 from ..judging.calls import Subject
 from ..judging.judge import judge
 from ..model.faults import Outcome
@@ -23,6 +22,8 @@ from ..oracles.oracle import Tolerance
 from ..specs import load_specs
 from ..store import writing_to
 from ..timing import measure, plans
+from ..triton_internals import hooks
+from ..triton_internals.interpreting.state import STATE
 from ..vendors.adapters import adapter_for
 from ..workers.serving import located
 from ..workers.setup import Setup
@@ -32,9 +33,9 @@ from .imports import Imports, each_import
 
 def preload() -> None:
     """In the fork server: what every worker would import, and what starts no device."""
-    for name in ("triton.testing", "torch.fx.experimental.symbolic_shapes"):
-        with contextlib.suppress(Exception):  # a worker then says what is wrong
-            importlib.import_module(name)
+    with contextlib.suppress(Exception):  # a worker then says what is wrong
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
+        hooks.load()
 
 
 class Server:
@@ -65,8 +66,7 @@ class Server:
 
     def _prepare_triton(self) -> None:
         try:
-            import triton.compiler
-            import triton.testing
+            hooks.load()
         except ImportError as error:
             raise HarnessError(
                 f"Triton cannot be imported ({error}). Install your vendor's, or this package's "
@@ -78,23 +78,19 @@ class Server:
             recorder.install(self._adapter.vendor, self._setup.record_for)
         elif self._setup.interpreted:
             interpreter.install(self._adapter.vendor, everywhere=False)
-            STATE.on_progress = self._beat
+            STATE.on_progress, STATE.compiling = self._beat, self._compiling
         else:
-            compile_kernel = triton.compiler.compile
-
-            def compile_in_view(*args: Any, **kwargs: Any) -> Any:
-                self._tell("compiling")
-                try:
-                    return compile_kernel(*args, **kwargs)
-                finally:
-                    self._tell("compiled")
-
-            triton.compiler.compile = compile_in_view
+            hooks.watch_compiles(self._compiling)
             if self._setup.brief_autotune:
-                bench = triton.testing.do_bench
-                triton.testing.do_bench = lambda call, *_, **named: bench(
-                    call, **{**named, "warmup": 1, "rep": 2}
-                )
+                hooks.shorten_autotuning()
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        self._tell("compiling")
+        try:
+            yield
+        finally:
+            self._tell("compiled")
 
     def _beat(self) -> None:
         if time.monotonic() - self._last_beat > 0.25:
@@ -204,7 +200,7 @@ class Server:
 
     @answer.register
     def _compile_launch(self, request: requests.CompileLaunch) -> Any:
-        from ..compiling import upstream
+        from ..triton_internals.building import upstream
 
         return upstream.build(request.launch)
 

@@ -19,6 +19,8 @@ class Adapter:
     """The host's processor, which runs Triton's interpreter."""
 
     on_card = False
+    # The default one, and the class of the others. A fake device puts its own here.
+    generators: tuple[Any, Any] = (torch.default_generator, torch.Generator)
 
     def __init__(self, vendor: Vendor) -> None:
         self.vendor = vendor
@@ -40,7 +42,10 @@ class Adapter:
         pass
 
     def default_generator(self) -> torch.Generator:
-        return torch.default_generator
+        return self.generators[0]
+
+    def new_generator(self) -> torch.Generator:
+        return torch.Generator(self.device) if self.on_card else self.generators[1]()
 
     def free_bytes(self) -> int:
         import psutil

@@ -35,6 +35,14 @@ class Vendor:
     ray_resource: str = "GPU"
     has_tf32: bool = False  # in which `tl.dot` then multiplies float32 by default
     met_its_card: bool = False
+    # By these a library tells the vendor.
+    tool: str = ""
+    torch_versions: Mapping[str, str] = field(default_factory=dict)  # in `torch.version`
+    triton_extras: tuple[str, ...] = ()  # what its fork adds to `triton.language.extra`
+
+    @property
+    def cores(self) -> int:
+        return self.properties.get("num_vectorcore") or self.properties["multiprocessor_count"]
 
 
 # In the order of detection: Ascend and MetaX can both pose as CUDA.
@@ -51,6 +59,8 @@ _VENDORS = (
         cache_bytes=192 * 2**20,
         architectures=("Ascend910B3",),
         ray_resource="NPU",
+        tool="npu-smi",
+        triton_extras=("ascend", "cann"),
     ),
     Vendor(
         "metax",
@@ -61,6 +71,8 @@ _VENDORS = (
         visible_devices=("MACA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
         device_files=("/dev/mxcd",),
         cache_bytes=8 * 2**20,
+        tool="mx-smi",
+        torch_versions={"maca": "emulated"},
         has_tf32=True,
     ),
     Vendor(
@@ -73,6 +85,7 @@ _VENDORS = (
         device_files=("/dev/kfd",),
         cache_bytes=256 * 2**20,
         architectures=("gfx942",),
+        tool="rocm-smi",
     ),
     Vendor(
         "cuda",
@@ -86,6 +99,7 @@ _VENDORS = (
         architectures=("sm_80", "sm_90", "sm_100"),
         has_tf32=True,
         met_its_card=True,
+        tool="nvidia-smi",
     ),
     Vendor(
         "cpu",

@@ -1,6 +1,5 @@
 """Loads and stores in the interpreter: poison in masked lanes, and no access outside a tensor."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from ..vendors import limits
-from ..vendors.facts import Vendor
+from ...vendors import limits
+from ...vendors.facts import Vendor
+from ..patching import patch
 from .state import STATE, StrayWriteError
 
 
@@ -37,11 +37,6 @@ def _outside(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
 
 
 def install(vendor: Vendor) -> None:
-    builder = InterpreterBuilder
-    load, store = builder.create_masked_load, builder.create_masked_store
-    to_pointer, cast = builder.create_int_to_ptr, builder.cast_impl
-    reduce = interpreter.ReduceOps.apply_impl
-
     def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
         element = ptrs.get_element_ty()
         dtype = interpreter._get_np_dtype(element)
@@ -52,7 +47,7 @@ def install(vendor: Vendor) -> None:
             garbage = _filled(ptrs.data, STATE.outside_byte, dtype)
             other = TensorHandle(np.where(stray, garbage, other.data), element)
             mask = TensorHandle(_lanes(mask, ptrs) & ~stray, tl.int1)
-        if named.get("is_volatile", rest[2:] == (True,)):
+        if named.get("is_volatile", rest[-1:] == (True,)):
             STATE.races.stop()
         if (lanes := _lanes(mask, ptrs)).any():
             STATE.note_tile(ptrs.data.flat[0])
@@ -68,12 +63,12 @@ def install(vendor: Vendor) -> None:
         STATE.races.note_store(ptrs.data, lanes)
         store(self, ptrs, value, mask, *rest, **named)
 
-    def ordering(atomic: Callable[..., Any]) -> Callable[..., Any]:
+    def order_programs(name: str) -> None:
         def call(*args: Any, **named: Any) -> Any:
             STATE.races.stop()
             return atomic(*args, **named)
 
-        return call
+        atomic = patch(InterpreterBuilder, name, call)
 
     def int_to_ptr(self: Any, *args: Any) -> TensorHandle:
         STATE.storages = []  # it may point at a tensor that is no argument
@@ -89,8 +84,11 @@ def install(vendor: Vendor) -> None:
         limits.check_tile(vendor, 2 * inputs[0].handle.data.nbytes, STATE.warps)
         return reduce(self, inputs)
 
-    builder.create_masked_load, builder.create_masked_store = masked_load, masked_store
-    builder.create_int_to_ptr, builder.cast_impl = int_to_ptr, cast_impl
-    builder.create_atomic_rmw = ordering(builder.create_atomic_rmw)
-    builder.create_atomic_cas = ordering(builder.create_atomic_cas)
-    interpreter.ReduceOps.apply_impl = reduce_impl
+    builder = InterpreterBuilder
+    load = patch(builder, "create_masked_load", masked_load, "ptrs", "mask", "other")
+    store = patch(builder, "create_masked_store", masked_store, "ptrs", "value", "mask")
+    to_pointer = patch(builder, "create_int_to_ptr", int_to_ptr)
+    cast = patch(builder, "cast_impl", cast_impl, "src", "dst_type")
+    reduce = patch(interpreter.ReduceOps, "apply_impl", reduce_impl, "input")
+    for name in [name for name in vars(builder) if name.startswith("create_atomic_")]:
+        order_programs(name)

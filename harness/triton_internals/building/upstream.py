@@ -6,10 +6,8 @@ import tempfile
 from pathlib import Path
 
 import triton
-from triton.compiler import ASTSource
 
-from ..judging.calls import describe, root_cause
-from .bundles import load
+from .front_end import cause_of, source_of
 from .launch import Built, Launch
 
 # Bytes of shared memory that one program may have.
@@ -18,20 +16,13 @@ _SHARED = {"sm_80": 166912, "sm_90": 232448, "sm_100": 232448, "gfx942": 65536}
 
 def build(launch: Launch) -> Built:
     try:
-        scope = load(launch.source)
-        kernel = scope[launch.kernel]
-        constants = {name: eval(text, scope) for name, text in launch.constants}
-        signature = {
-            name: dict(launch.signature).get(name, "constexpr") for name in kernel.arg_names
-        }
-        attrs = {(kernel.arg_names.index(n),): [["tt.divisibility", 16]] for n in launch.divisible}
         options = {"num_warps": launch.warps} | (
             {"num_stages": launch.stages} if launch.stages else {}
         )
         target = triton.runtime.driver.active.get_current_target()
-        compiled = triton.compile(ASTSource(kernel, signature, constants, attrs), target, options)
+        compiled = triton.compile(source_of(vars(launch)), target, options)
     except Exception as error:
-        return Built(describe(root_cause(error)))
+        return Built(cause_of(error))
     shared, most = compiled.metadata.shared, _SHARED[launch.architecture]
     usage = (
         _nvidia_usage(compiled.asm["cubin"])

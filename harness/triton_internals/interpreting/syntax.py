@@ -2,11 +2,15 @@
 
 import ast
 import dataclasses
+import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import triton.language as tl
 from triton.runtime import interpreter
+
+from ..patching import patch
 
 
 def _is_block(value: Any) -> bool:
@@ -33,33 +37,23 @@ def _visit_bool_op(self: ast.NodeTransformer, node: ast.BoolOp) -> ast.AST:
 
 def install() -> None:
     interpreter._harness_logical = _logical  # its globals are copied into each kernel's
-    assign = interpreter.ASTTransformer.visit_Assign
-    interpreter.ASTTransformer.visit_BoolOp = _visit_bool_op
-    interpreter.ASTTransformer.visit_Assign = lambda self, node: assign(
-        self, self.generic_visit(node)
-    )
+    transformer = interpreter.ASTTransformer
+    transformer.visit_BoolOp = _visit_bool_op
+    assign = patch(transformer, "visit_Assign", lambda self, n: assign(self, self.generic_visit(n)))
 
     # Overflow checks double the cost of integer arithmetic, and report only in debug mode.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
     # The language is patched anew for every call of a helper, which is most of a program's cost.
-    # A worker never compiles, so once for each of the two ways to import it is enough.
-    patch, done = interpreter._patch_lang, set()
-
-    class Permanent:
-        def restore(self) -> None:
-            pass
-
-    def patch_once(function: Any) -> Permanent:
-        if function not in done:
-            done.add(function)
-            modules = {id(m) for m in function.__globals__.values() if m is tl or m is tl.core}
-            if not modules <= done:
-                done.update(modules)
-                patch(function)
-                # Triton 3.6 makes an index of a one-element array, which NumPy 2.4 refuses.
-                tl.tensor.__index__ = lambda self: int(self.handle.data.item())
-        return Permanent()
-
-    interpreter._patch_lang = patch_once
+    # A worker never compiles, so it is done once, before a library can keep a function of it.
+    permanent = SimpleNamespace(restore=lambda: None)
+    patch_language = patch(interpreter, "_patch_lang", lambda function: permanent, "fn")
+    plain = {module: dict(vars(module)) for module in (tl, tl.core, tl.math)}
+    patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    for module, members in plain.items():
+        for name, member in vars(module).items():
+            if member is not members.get(name) and inspect.isfunction(member):
+                member.__module__, member.__name__ = module.__name__, name
+    # Triton 3.6 makes an index of a one-element array, which NumPy 2.4 refuses.
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())

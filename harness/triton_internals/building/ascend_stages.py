@@ -8,16 +8,15 @@ import json
 import os
 import re
 import subprocess
-import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from bundles import load
+from front_end import serve, source_of, to_ir
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler.compiler import ASTSource, make_backend
+from triton.compiler.compiler import make_backend
 
 _TOOLS = Path(sysconfig.get_path("purelib"), "ascendnpuir", "bin")
 _SWITCHES = (
@@ -27,19 +26,11 @@ _SWITCHES = (
 
 
 def _to_linalg(launch: dict[str, Any]) -> str:
-    scope = load(launch["source"])
-    backend = make_backend(GPUTarget("npu", launch["architecture"], 0))
+    backend = make_backend(target := GPUTarget("npu", launch["architecture"], 0))
     options, context = backend.parse_options({}), ir.context()
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options)
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    constants = {name: eval(text, scope) for name, text in launch["constants"]}
-    signature = {name: re.sub("u1$", "i1", kind) for name, kind in launch["signature"]}
-    source = ASTSource(scope[launch["kernel"]], signature, constants)
-    module = source.make_ir(
-        options, backend.get_codegen_implementation(), backend.get_module_map(), context
-    )
+    module = to_ir(source := source_of(launch), target, backend, options, context)
     metadata = {"hash": source.hash(), **options.__dict__}
     linalg = stages["ttadapter"](stages["ttir"](module, metadata), metadata)
     return re.sub(r',? ?mix_mode = "\w+"', "", str(linalg)).replace("{, ", "{")
@@ -91,7 +82,4 @@ def build(launch: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what the compiler prints must not mix with the answers
-    for line in sys.stdin:
-        print(json.dumps(build(json.loads(line))), file=answers, flush=True)
+    serve(build)

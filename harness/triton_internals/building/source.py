@@ -22,7 +22,7 @@ def _is_tritons(value: Any) -> bool:
 
 def _innermost(value: Any) -> Any:
     """The JIT function inside any autotuners and heuristics."""
-    while not isinstance(value, JITFunction) and hasattr(value, "fn"):
+    while not hasattr(value, "src") and hasattr(value, "fn"):
         value = value.fn
     return value
 
@@ -64,7 +64,7 @@ class Bundle:
             and _is_tritons(value)
         ):
             self._parts.append(f"from {value.__module__} import {value.__name__} as {name}\n")
-        elif isinstance(value, JITFunction):
+        elif hasattr(value, "src"):
             self._parts.append(self._function(value, name))
         else:
             self._parts.append(f"{name} = tl.constexpr({self.literal(value)})\n")
@@ -96,7 +96,8 @@ class Bundle:
                 return self.generic_visit(node)
 
         definition.name, definition.returns = name, None
-        return "@triton.jit\n" + ast.unparse(Rename().visit(tree)) + "\n"
+        decorator = "jit" if isinstance(function, JITFunction) else "constexpr_function"
+        return f"@triton.{decorator}\n" + ast.unparse(Rename().visit(tree)) + "\n"
 
 
 @functools.cache

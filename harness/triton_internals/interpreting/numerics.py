@@ -13,7 +13,8 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from ..vendors.facts import Vendor
+from ...vendors.facts import Vendor
+from ..patching import patch
 from .state import STATE, NeedsCardError
 
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
@@ -40,8 +41,8 @@ def install(vendor: Vendor) -> None:
     if vendor.has_tf32:
         _multiply_in_tf32()
     builder = InterpreterBuilder
-    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
-    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    patch(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
+    patch(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
     _reduce_as_tree()
     _provide_libdevice()
     _plant_extremes()
@@ -67,8 +68,6 @@ def _narrow(data: np.ndarray) -> TensorHandle:
 def _patch_bfloat16() -> None:
     """The interpreter keeps bfloat16 as uint16: it truncates, and does integer arithmetic."""
     builder = InterpreterBuilder
-    cast, binary, unary = builder.cast_impl, builder.binary_op, builder.unary_op
-    fma, dot = builder.create_fma, builder.create_dot
 
     def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
         wide = _widen(source)
@@ -87,16 +86,20 @@ def _patch_bfloat16() -> None:
         result = fma(self, *map(_widen, operands))
         return _narrow(result.data) if operands[2].dtype.scalar == tl.bfloat16 else result
 
-    builder.create_fma = create_fma
-    builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
-    builder.cast_impl, builder.binary_op, builder.unary_op = cast_impl, binary_op, unary_op
+    def create_dot(self: Any, a: TensorHandle, b: TensorHandle, *rest: Any) -> TensorHandle:
+        return dot(self, _widen(a), _widen(b), *rest)
+
+    cast = patch(builder, "cast_impl", cast_impl, "src", "dst_type")
+    binary = patch(builder, "binary_op", binary_op, "lhs", "rhs", "op")
+    unary = patch(builder, "unary_op", unary_op, "arg", "op")
+    fma = patch(builder, "create_fma", create_fma, "x", "y", "z")
+    dot = patch(builder, "create_dot", create_dot, "a", "b")
     builder.get_bf16 = lambda self, value: _narrow(np.array([value]))
     builder.create_fneg = lambda self, a: self.unary_op(a, np.negative)
 
 
 def _patch_float8() -> None:
     """The interpreter's conversions round ties up, lose carries, and know no NaN or overflow."""
-    convert = InterpreterBuilder.create_fp_to_fp
 
     def fp_to_fp(self: Any, source: TensorHandle, to: Any, rounding: Any) -> TensorHandle:
         float8 = _FLOAT8S.get(to.scalar.name)
@@ -108,12 +111,10 @@ def _patch_float8() -> None:
         values = torch.tensor(_widen(source).data).float().clamp(-largest, largest)
         return TensorHandle(values.to(float8).view(torch.uint8).numpy(), to.scalar)
 
-    InterpreterBuilder.create_fp_to_fp = fp_to_fp
+    convert = patch(InterpreterBuilder, "create_fp_to_fp", fp_to_fp, "src", "dst_type")
 
 
 def _multiply_in_tf32() -> None:
-    dot = InterpreterBuilder.create_dot
-
     def cut(x: TensorHandle) -> TensorHandle:
         bits = np.ascontiguousarray(x.data).view(np.uint32) & np.uint32(0xFFFFE000)
         return TensorHandle(bits.view(np.float32), x.dtype)
@@ -123,7 +124,7 @@ def _multiply_in_tf32() -> None:
             a, b = cut(a), cut(b)
         return dot(self, a, b, total, precision, *rest)
 
-    InterpreterBuilder.create_dot = create_dot
+    dot = patch(InterpreterBuilder, "create_dot", create_dot, "a", "b", "d", "input_precision")
 
 
 def _tensor(data: np.ndarray, dtype: Any) -> Any:
@@ -132,8 +133,6 @@ def _tensor(data: np.ndarray, dtype: Any) -> Any:
 
 def _reduce_as_tree() -> None:
     """A reduction with the user's own function: half against half, not an element at a time."""
-    reduce = interpreter.ReduceOps
-    one_by_one, dispatch = reduce.generic_reduce, reduce.apply_impl
 
     def generic_reduce(self: Any, inputs: Any) -> Any:
         if "if " in inspect.getsource(self.combine_fn.fn):  # a branch needs scalars
@@ -159,7 +158,8 @@ def _reduce_as_tree() -> None:
         narrow = inputs[0].dtype == tl.bfloat16
         return generic_reduce(self, inputs) if narrow else dispatch(self, inputs)
 
-    reduce.generic_reduce, reduce.apply_impl = generic_reduce, apply_impl
+    one_by_one = patch(interpreter.ReduceOps, "generic_reduce", generic_reduce, "input")
+    dispatch = patch(interpreter.ReduceOps, "apply_impl", apply_impl, "input")
 
 
 def _provide_libdevice() -> None:
@@ -180,12 +180,13 @@ def _provide_libdevice() -> None:
     for module in (libdevice, cuda_libdevice):
         for name, member in list(vars(module).items()):
             if callable(member) and getattr(member, "__module__", None) == module.__name__:
-                setattr(module, name, emulated(name))
+                call = emulated(name)
+                call.__module__, call.__name__ = module.__name__, name
+                setattr(module, name, call)
 
 
 def _plant_extremes() -> None:
     """On request, `tl.philox` and all that is built on it give the end values of a word."""
-    rounds = tl.random.philox_impl
 
     def philox_impl(*args: Any, **kwargs: Any) -> Any:
         words = rounds(*args, **kwargs)
@@ -194,4 +195,4 @@ def _plant_extremes() -> None:
             data.flat[: len(_END_VALUES)] = np.array(_END_VALUES).astype(data.dtype)
         return words
 
-    tl.random.philox_impl = philox_impl
+    rounds = patch(tl.random, "philox_impl", philox_impl)

@@ -24,6 +24,13 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Recorded:
+    launch: Launch
+    programs: int
+    limit: str = ""  # the one that it passes, if any
+
+
+@dataclass(frozen=True)
 class Built:
     error: str = ""
     figures: dict[str, Any] = field(default_factory=dict)  # fields of a compile record

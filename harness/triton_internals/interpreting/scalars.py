@@ -7,12 +7,13 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter, jit
 
+from ..patching import patch
+
 _ANNOTATED = {
     "fp16",
     "fp32",
     "fp64",
     "u1",
-    "i1",
     *(f"{s}{n}" for s in "iu" for n in (8, 16, 32, 64)),
 }
 
@@ -22,11 +23,15 @@ def _scalar(value: float, dtype: Any) -> Any:
     return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
 
+def _spelt_out(short: str) -> str:
+    return {"i": f"int{short[1:]}", "u": f"uint{short[1:]}"}.get(short[0], short)
+
+
 def annotated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The numbers among `arguments` whose parameter names a type, as `eps: tl.float64` does."""
     types = {name: jit._normalize_ty(given) for name, given in function.__annotations__.items()}
     return {
-        name: _scalar(value, tl.str_to_ty(types[name], None))
+        name: _scalar(value, tl.int1 if types[name] == "u1" else tl.dtype(_spelt_out(types[name])))
         for name, value in arguments.items()
         if isinstance(value, int | float) and types.get(name) in _ANNOTATED
     }
@@ -34,11 +39,10 @@ def annotated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dic
 
 def install() -> None:
     """The interpreter leaves a float a Python number, and gives a bool an int32's bytes."""
-    convert = interpreter._implicit_cvt
 
     def typed(value: Any) -> Any:
         if isinstance(value, bool | float):
             return _scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
         return convert(value)
 
-    interpreter._implicit_cvt = typed
+    convert = patch(interpreter, "_implicit_cvt", typed, "arg")

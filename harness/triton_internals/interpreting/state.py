@@ -1,5 +1,6 @@
 """What the judge tells the interpreter about the call in hand, and what it may hear back."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,10 @@ class NeedsCardError(Exception):
     """The interpreter cannot run this, through no fault of the kernel's."""
 
 
+class CompilationError(Exception):
+    """The compiler refuses the launch, as it would on a card."""
+
+
 @dataclass
 class State:
     masked_byte: int = 0  # what a masked lane with no `other` holds
@@ -25,6 +30,7 @@ class State:
     effort: float = 0  # of the last call, as programs
     tiles: set[int] = field(default_factory=set)  # the first address of each, in this launch
     on_progress: Callable[[], None] = lambda: None
+    compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     warps: int = 4
     storages: list[tuple[int, int]] = field(default_factory=list)  # empty: addresses are unchecked
     races: Races = field(default_factory=Races)

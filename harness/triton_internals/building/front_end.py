@@ -1,0 +1,91 @@
+"""A launch through Triton's front end, which checks its types and shapes, on Triton 3.0 or later.
+
+It is also run as a plain file, by this Python or by that of Huawei's venv, and then answers a
+launch on each line. A process that interprets kernels can no longer compile them.
+"""
+
+import functools
+import hashlib
+import inspect
+import json
+import linecache
+import os
+import re
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompilationError
+
+
+@functools.cache
+def _load(source: str) -> dict[str, Any]:
+    name = f"kernels_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    module = sys.modules[name] = ModuleType(name)
+    file = module.__file__ = f"{name}.py"
+    linecache.cache[file] = (len(source), None, source.splitlines(True), file)  # Triton reads it
+    exec(compile(source, file, "exec"), vars(module))
+    return vars(module)
+
+
+def _tupled(kind: Any) -> Any:
+    return kind if isinstance(kind, str) else tuple(map(_tupled, kind))
+
+
+def source_of(launch: dict[str, Any]) -> ASTSource:
+    scope = _load(launch["source"])
+    kernel, types = scope[launch["kernel"]], dict(launch["signature"])
+    constants = {name: eval(text, scope) for name, text in launch["constants"]}
+    if "constexprs" not in inspect.signature(ASTSource).parameters:  # before Triton 3.3
+        return ASTSource(kernel, {n: re.sub("u1$", "i1", t) for n, t in types.items()}, constants)
+    signature = {name: _tupled(types.get(name, "constexpr")) for name in kernel.arg_names}
+    attrs = {(kernel.arg_names.index(n),): [["tt.divisibility", 16]] for n in launch["divisible"]}
+    return ASTSource(kernel, signature, constants, attrs)
+
+
+def _call(function: Callable[..., Any], **offered: Any) -> Any:
+    return function(*(offered[name] for name in inspect.signature(function).parameters))
+
+
+def to_ir(source: ASTSource, target: GPUTarget, backend: Any, options: Any, context: Any) -> Any:
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    hooks = _call(backend.get_codegen_implementation, options=options)
+    modules = backend.get_module_map() if hasattr(backend, "get_module_map") else {}
+    parts = {"codegen_fns": hooks, "module_map": modules, "context": context}
+    return _call(source.make_ir, target=target, options=options, **parts)
+
+
+def cause_of(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    said = getattr(error, "error_message", None) or f"{type(error).__name__}: {error}"
+    return " ".join(said.split())[:300]
+
+
+def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
+    """Any other failure is ours, and no refusal."""
+    try:
+        backend = make_backend(target := GPUTarget(*launch["target"]))
+        options = backend.parse_options({"num_warps": launch["warps"]})
+        to_ir(source_of(launch), target, backend, options, ir.context())
+    except CompilationError as error:
+        return {"error": cause_of(error)}
+    except Exception:
+        pass
+    return {}
+
+
+def serve(answer: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the compiler prints must not mix with the answers
+    for line in sys.stdin:
+        print(json.dumps(answer(json.loads(line))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(_refusal)

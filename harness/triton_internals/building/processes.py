@@ -1,0 +1,65 @@
+"""Compilers in processes of their own, which are given one launch at a time."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from ...vendors.facts import VENDORS, Vendor
+from . import ascend
+from .launch import Built, Launch
+
+
+class Compiler:
+    """A process of `script`, a file of this folder, for each thread that builds."""
+
+    def __init__(self, script: str, huaweis: bool) -> None:
+        python = [str(ascend.python()), "-E"] if huaweis else [sys.executable]
+        self._command = [*python, str(Path(__file__).with_name(script))]
+        self._processes: dict[int, subprocess.Popen[str]] = {}
+
+    def build(self, launch: Launch, **more: Any) -> Built:
+        thread = threading.get_ident()
+        if thread not in self._processes:
+            self._processes[thread] = subprocess.Popen(
+                self._command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                env={**os.environ, "TRITON_INTERPRET": "0"},
+                start_new_session=True,  # it ends when its input closes
+            )
+        process = self._processes[thread]
+        assert process.stdin and process.stdout
+        print(json.dumps(dataclasses.asdict(launch) | more), file=process.stdin, flush=True)
+        if answer := process.stdout.readline():
+            return Built(**json.loads(answer))
+        return Built(f"the compiler died, with status {self._processes.pop(thread).wait()}")
+
+    def close(self) -> None:
+        for process in list(self._processes.values()):
+            process.kill()
+            process.wait()
+
+
+class FrontEnd:
+    """The vendor's where it can be had, and else NVIDIA's."""
+
+    def __init__(self, vendor: Vendor) -> None:
+        huaweis = vendor.target[0] == "npu" and ascend.is_set_up()
+        self._is_own = huaweis or vendor.target[0] in ("cuda", "hip")
+        self._is_fork = not self._is_own and vendor.name != "cpu"
+        self._target = vendor.target if self._is_own else VENDORS["cuda"].target
+        self._compiler = Compiler("front_end.py", huaweis)
+        # MetaX's compiler is a fork of NVIDIA's, and Huawei's is not.
+        self.speaks_for_vendor = huaweis or vendor.target[0] != "npu"
+
+    def refusal(self, launch: Launch) -> str:
+        said = self._compiler.build(launch, target=self._target).error
+        fork_may_have_it = self._is_fork and said.startswith("AttributeError") and "module" in said
+        return "" if fork_may_have_it or said.startswith("the compiler died") else said

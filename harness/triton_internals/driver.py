@@ -1,0 +1,54 @@
+"""What Triton's active driver, and a vendor's fork of Triton, offer to host code."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.language.extra
+from triton.backends.compiler import GPUTarget
+
+from ..vendors.facts import Vendor
+
+
+class Driver:
+    def __init__(self, target: tuple[str, int | str, int], vendor: Vendor) -> None:
+        self._target, self._device_type = GPUTarget(*target), vendor.device_type
+        properties = {"max_num_regs": 65536, "warpSize": target[2], **vendor.properties}
+        self.utils = SimpleNamespace(get_device_properties=lambda device=0: properties)
+
+    def get_current_target(self) -> GPUTarget:
+        return self._target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int = 0) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_device_interface(self) -> Any:
+        return getattr(torch, self._device_type.replace("cpu", "cuda"))
+
+    def get_benchmarker(self) -> Callable[..., list[float]]:
+        return lambda *args, **kwargs: [1.0] * 3
+
+
+def install(vendor: Vendor, target: tuple[str, int | str, int]) -> None:
+    triton.runtime.driver.set_active(Driver(target, vendor))
+    extra = triton.language.extra
+    for name in vendor.triton_extras:
+        path = f"{extra.__name__}.{name}"
+        if not hasattr(extra, name):
+            package: Any = sys.modules.setdefault(path, ModuleType(path))
+            package.__path__, package.libdevice = (
+                [],
+                importlib.import_module(".libdevice", extra.__name__),
+            )
+            sys.modules[f"{path}.libdevice"] = package.libdevice
+            setattr(extra, name, package)

@@ -1,0 +1,52 @@
+"""Seeing into Triton on any device, a vendor's card too. What a fork lacks is left unseen."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def load() -> None:
+    for name in ("triton.compiler", "triton.testing"):
+        importlib.import_module(name)
+
+
+def is_interpreting() -> bool:
+    sample = getattr(sys.modules.get("triton.language"), "sum", None)
+    return type(sample).__name__ == "InterpretedFunction"
+
+
+def watch_compiles(compiling: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    compiler: Any = importlib.import_module("triton.compiler")
+    compile_kernel = compiler.compile
+
+    def compile_in_view(*args: Any, **kwargs: Any) -> Any:
+        with compiling():
+            return compile_kernel(*args, **kwargs)
+
+    compiler.compile = compile_in_view
+
+
+def shorten_autotuning() -> None:
+    testing: Any = importlib.import_module("triton.testing")
+    bench = testing.do_bench
+    testing.do_bench = lambda call, *_, **named: bench(call, **{**named, "warmup": 1, "rep": 2})
+
+
+@contextlib.contextmanager
+def watching_launches(note: Callable[[], None]) -> Iterator[None]:
+    if (jit := sys.modules.get("triton.runtime.jit")) is None:
+        yield
+        return
+    with_grid = jit.KernelInterface.__getitem__
+
+    def noted(kernel: Any, grid: Any) -> Any:
+        note()
+        return with_grid(kernel, grid)
+
+    jit.KernelInterface.__getitem__ = noted
+    try:
+        yield
+    finally:
+        jit.KernelInterface.__getitem__ = with_grid

@@ -1,0 +1,25 @@
+"""Patches that make Triton's interpreter behave as a card does. `probes` tries each of them."""
+
+from ...vendors.facts import Vendor
+
+
+def install(vendor: Vendor, emulate: bool) -> None:
+    """Call once, with TRITON_INTERPRET=1. If `emulate`, each launch meets the compiler first."""
+    from ..patching import SUPPORTED, VERSION, UnknownTritonError
+
+    try:
+        from . import kernels, launches, memory, numerics, scalars, syntax, tuning
+
+        numerics.install(vendor)
+        scalars.install()
+        syntax.install()
+        memory.install(vendor)
+        tuning.install(vendor)
+        kernels.install(launches.Launcher(vendor, emulate).run)
+    except (AttributeError, ImportError) as error:
+        raise UnknownTritonError(str(error)) from error
+    if not SUPPORTED[0] <= VERSION <= SUPPORTED[1]:
+        from .probes import failures
+
+        if failed := failures():
+            raise UnknownTritonError(f"the probes fail of {'; '.join(failed)}")

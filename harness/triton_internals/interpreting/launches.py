@@ -1,0 +1,115 @@
+"""A launch in the interpreter: held to a vendor's limits, with its compiler as the arbiter."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError
+
+from ...errors import root_cause
+from ...vendors import limits
+from ...vendors.facts import Vendor
+from ..building.describing import arguments_of, describe, grid_of
+from ..building.processes import FrontEnd
+from ..patching import patch
+from ..stand_in import CompiledKernel
+from . import scalars
+from .races import Races
+from .state import STATE, CompilationError, NeedsCardError, StrayWriteError
+
+
+def _tensors_in(values: Any) -> list[Any]:
+    """The tensors among a launch's arguments, with those inside tuples and descriptors."""
+    found = []
+    for value in values:
+        if isinstance(value, tuple):
+            found += _tensors_in(value)
+        elif hasattr(value := getattr(value, "base", value), "untyped_storage"):
+            found.append(value)
+    return found
+
+
+class Launcher:
+    def __init__(self, vendor: Vendor, emulate: bool) -> None:
+        self._vendor, self._front_end = vendor, FrontEnd(vendor)
+        self._compiles_first = emulate and self._front_end.speaks_for_vendor
+        self._refusal = functools.cache(self._front_end.refusal)
+
+        def set_grid_idx(builder: Any, *index: int) -> None:
+            STATE.on_progress()
+            STATE.races.program += 1
+            next_program(builder, *index)
+
+        def inline_asm(*_: Any) -> None:
+            limits.check_assembly(vendor)
+            raise NeedsCardError("the interpreter cannot run inline assembly")
+
+        next_program = patch(interpreter.InterpreterBuilder, "set_grid_idx", set_grid_idx, *"xyz")
+        patch(interpreter.InterpreterBuilder, "create_inline_asm", inline_asm)
+        # A card's memory is not copied back after a launch, so this must not count as a write.
+        patch(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
+
+    def run(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        named = arguments_of(kernel, args, kwargs)
+        if not warmup:
+            grid, STATE.warps = grid_of(grid, named), kwargs.get("num_warps") or 4
+            with self._explained(kernel, grid, named):
+                self._admit(kernel, grid, named)
+                for hook in kernel.pre_run_hooks:
+                    hook(*args, **kwargs)
+                executor = interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, grid)
+                executor(**named | scalars.annotated(kernel.fn, named))
+        return CompiledKernel(kernel, named)
+
+    def _admit(self, kernel: Any, grid: tuple[int, ...], named: dict[str, Any]) -> None:
+        limits.check_launch(self._vendor, grid, STATE.warps)
+        tensors = _tensors_in(named.values())
+        for tensor in tensors:
+            limits.check_dtype(self._vendor, str(tensor.dtype).removeprefix("torch."))
+        if self._compiles_first:
+            self._require_compiler(kernel, named)
+        if named.get("launch_cooperative_grid"):
+            raise NeedsCardError("programs that wait for each other cannot run one at a time")
+        STATE.programs_left -= math.prod(grid)
+        if STATE.programs_left < 0:
+            raise NeedsCardError("the call launches more programs than the interpreter can bear")
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        STATE.storages = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+        STATE.tiles.clear()
+        STATE.races = Races(STATE.storages if math.prod(grid) > 1 else ())
+
+    def _require_compiler(self, kernel: Any, named: dict[str, Any]) -> None:
+        try:
+            launch = describe(kernel, named, "", divisibility=False)
+        except Exception:  # it holds what cannot be sent to the compiler's process
+            return
+        with STATE.compiling():
+            refusal = self._refusal(launch)
+        if refusal:
+            raise CompilationError(f"{refusal} (in {kernel.__name__})") from None
+
+    @contextlib.contextmanager
+    def _explained(self, kernel: Any, grid: Any, named: dict[str, Any]) -> Iterator[None]:
+        try:
+            yield
+        except (InterpreterError, limits.LimitError) as error:
+            root = root_cause(error)
+            if isinstance(root, limits.LimitError):
+                tiles = [p.name for p in kernel.params if p.is_constexpr and p.name in named]
+                shown = [f"{name}={named[name]}" for name in tiles if type(named[name]) is int]
+                launch = (
+                    f"{kernel.__name__}[{grid}]({', '.join([*shown, ''])}num_warps={STATE.warps})"
+                )
+                raise limits.LimitError(f"{root}; the launch is {launch}") from None
+            if isinstance(root, StrayWriteError | NeedsCardError | MemoryError):
+                raise
+            self._require_compiler(kernel, named)
+            said = " ".join(f"{type(root).__name__}: {root}".split())[:160]
+            raise NeedsCardError(
+                f"the interpreter fails in {kernel.__name__}, and no compiler refuses it ({said})"
+            ) from None
+        finally:
+            STATE.races.stop()

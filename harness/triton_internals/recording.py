@@ -1,0 +1,36 @@
+"""Launches that are noted and never run."""
+
+import math
+from typing import Any
+
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from ..vendors import limits
+from ..vendors.facts import Vendor
+from .building.describing import arguments_of, describe, grid_of
+from .building.launch import Recorded
+from .patching import patch
+from .stand_in import CompiledKernel
+
+RECORDED: list[Recorded] = []
+
+
+def install(vendor: Vendor, architecture: str) -> None:
+    def run(self: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        named = arguments_of(self, args, kwargs)
+        launch, sizes = describe(self, named, architecture), () if warmup else grid_of(grid, named)
+        try:
+            limits.check_launch(vendor, sizes, launch.warps)
+            RECORDED.append(Recorded(launch, math.prod(sizes)))
+        except limits.LimitError as error:
+            RECORDED.append(Recorded(launch, math.prod(sizes), str(error)))
+        return CompiledKernel(self, named)
+
+    def try_config(self: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+        """Any configuration may win on the card, so each is recorded."""
+        self.fn.run(*args, **kwargs, **config.all_kwargs())
+        return [1.0] * 3
+
+    patch(JITFunction, "run", run, "args", "grid", "warmup")
+    patch(Autotuner, "_bench", try_config, "args", "config")
