@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: report test lint ascend-compiler browser reference-runs
+.PHONY: report test lint ascend-compiler browser reference-runs stacks
 
 report: .venv/installed
 	$(BIN)/harness run
@@ -32,7 +32,8 @@ browser:
 		$(PYTHON) -m venv .venv \
 		&& $(PYTHON) -c 'import site; print(*(f"import site; site.addsitedir({p!r})" for p in site.getsitepackages() + [site.getusersitepackages()]), sep="\n")' \
 			> "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/vendor-stack.pth" \
-		&& $(BIN)/pip install --quiet --no-compile --editable '.[dev]'; \
+		&& $(BIN)/pip list --format=freeze | grep -iE '^(torch|triton|numpy)[^=]*==' > .venv/keep.txt \
+		&& $(BIN)/pip install --quiet --no-compile --constraint .venv/keep.txt --editable '.[dev]'; \
 	else \
 		$(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[triton,dev]'; \
 	fi
@@ -42,3 +43,16 @@ browser:
 
 reference-runs: ascend-compiler
 	$(BIN)/python -m harness.results.reference
+
+# The verdict tests on the oldest and the newest stack. Each takes several GB.
+stack-oldest := torch==2.7.1 numpy==1.26.4 triton==3.4.0
+stack-newest := torch numpy triton
+VERDICT_TESTS := $(addprefix tests/test_,verdicts.py interpreter.py libraries.py shadows.py gradients.py)
+
+stacks: stack-oldest stack-newest
+
+stack-%:
+	$(PYTHON) -m venv .stacks/$*
+	.stacks/$*/bin/pip install --quiet --upgrade $(wordlist 1,2,$($@)) pytest-xdist --editable .
+	.stacks/$*/bin/pip install --quiet --upgrade --no-deps $(word 3,$($@))
+	.stacks/$*/bin/pytest -n 2 $(VERDICT_TESTS)

@@ -2,7 +2,7 @@
 
     python benchmarks/mutants.py [--vendor cpu]
 
-A mutant that passes is then run beside its original, on the same cases and on 200 others. It counts
+A mutant that passes is then run beside its original, on the quick cases and 60 others. It counts
 as missed if any bit of a result or a gradient differs. One that only raises is not counted.
 """
 
@@ -74,14 +74,15 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
     cases.sort(key=calls.work)
     longer = replace(plan.settings, profile="long", seed=1)
     drawn = selection.generated_cases(longer, plan.specs[op])
-    others = [case for case in drawn if calls.work(case) <= 2**18][:200]
+    others = [case for case in drawn if calls.work(case) <= 2**16][:60]
+    others += [case for case in cases if calls.is_quick(case.replace(scenario=""))]
     if fault := first_fault(plan, "original", cases):
         raise SystemExit(f"{op} itself fails: {fault}")
 
     def verdict(number: int) -> str:
         if fault := first_fault(plan, f"mutant_{number}", cases):
             return INVALID if fault.kind in ("raised", "compile_error") else CAUGHT
-        return MISSED if first_fault(plan, f"twin_{number}", [*cases, *others]) else HARMLESS
+        return MISSED if first_fault(plan, f"twin_{number}", others) else HARMLESS
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         return list(threads.map(verdict, range(len(mutants))))

@@ -80,6 +80,8 @@ def bundle(python: str, platform: str, folder: Path) -> list[Path]:
     command += [f"--python-version={python}", *(f"--platform={p}" for p in _platforms(platform))]
     folder.mkdir(parents=True, exist_ok=True)
     wanted = [str(_own_wheel(folder)), *_ON_OLDER_PYTHONS.get((3, int(version[1])), ())]
+    if int(version[1]) <= 12:  # so that every wheel takes the NumPy that vendors pin
+        wanted.append("numpy==1.26.4")
     done = subprocess.run([*command, *wanted], capture_output=True, text=True)
     if done.returncode:
         raise HarnessError(

@@ -39,6 +39,24 @@ class Comparison:
         means = groups[figures].agg(geomean).assign(cases=groups.size())
         return _worst_first(means.droplevel([1, 2]).reset_index())
 
+    def _why_absent(self, rows: pd.DataFrame) -> pd.Series:
+        def why(change: str, op: str, dtype: str) -> str:
+            sides = (self.baseline, self.target)
+            own, other = sides if change == "baseline_only" else sides[::-1]
+            held = other.rows("accuracy")
+            profiles = [_profiles(side) for side in (own, other)]
+            if op not in set(held["op"]):
+                return f"{other.label} has no verdicts on the op"
+            if dtype not in set(held["dtype"]):
+                return f"{other.label} did not run the dtype"
+            if profiles[0] != profiles[1]:
+                return f"{other.label} ran {profiles[1]}, and {own.label} {profiles[0]}"
+            return f"only {own.label} drew, timed or compiled it, or replayed it from a finding"
+
+        kinds = list(zip(rows["change"], rows["op"], rows["dtype"], strict=True))
+        reasons = {kind: why(*kind) for kind in set(kinds)}
+        return pd.Series([reasons[kind] for kind in kinds], rows.index, dtype=object)
+
     def one_sided(self) -> pd.DataFrame:
         rows = self.cases[self.cases["change"].str.endswith("_only")]
         other = rows["target_status"].where(
@@ -47,6 +65,7 @@ class Comparison:
         reason = rows["target_detail"].where(
             rows["change"] == "baseline_only", rows["baseline_detail"]
         )
+        reason = reason.mask(other == "absent", self._why_absent(rows))
         told = pd.DataFrame(
             {
                 "judged_on": rows["change"].str.removesuffix("_only"),
@@ -57,6 +76,12 @@ class Comparison:
         summary = told.assign(op=rows["op"]).groupby(list(told.columns))["op"]
         counted = summary.agg(cases="size", ops=lambda ops: ", ".join(sorted(set(ops))))
         return counted.reset_index().sort_values("cases", ascending=False)
+
+
+def _profiles(side: Side) -> str:
+    runs = set(side.rows("accuracy")["run"])
+    names = {source.profile for source in side.sources if source.run in runs}
+    return " and ".join(f"the {name} profile" if name else "chosen cases" for name in sorted(names))
 
 
 def _beside(baseline: pd.DataFrame, target: pd.DataFrame, key: list[str]) -> pd.DataFrame:

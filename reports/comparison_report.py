@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from .causes import cause_lines, causes_of
 from .comparison import Comparison
 from .page import Section, write_page
 from .review import Review
@@ -25,16 +26,17 @@ def _sides(comparison: Comparison) -> dict[str, Side]:
     return {"baseline": comparison.baseline, "target": comparison.target}
 
 
-def opening_lines(comparison: Comparison) -> list[str]:
-    """Where each side's results come from."""
-    sides = _sides(comparison)
-    shipped = [side.label for side in sides.values() if any(s.reference for s in side.sources)]
-    lines = []
-    if shipped:
-        lines.append(
-            f"Reference runs shipped with the package stand in for {' and '.join(shipped)}; "
-            "they were not made here."
-        )
+def reference_lines(comparison: Comparison) -> list[str]:
+    sides = _sides(comparison).values()
+    shipped = " and ".join(side.label for side in sides if any(s.reference for s in side.sources))
+    said = (
+        f"Reference runs shipped with the package stand in for {shipped}; they were not made here."
+    )
+    return [said] if shipped else []
+
+
+def origin_lines(comparison: Comparison) -> list[str]:
+    sides, lines = _sides(comparison), []
     for role, side in sides.items():
         impl = ", ".join(side.table["impl"].unique())
         lines += [f"{role} {side.label}, {impl}: {source}" for source in side.sources]
@@ -51,6 +53,8 @@ def verdict(comparison: Comparison) -> str:
     if count := len(comparison.changed("breaks")):
         breaks = "1 case breaks" if count == 1 else f"{count:,} cases break"
         return f"{breaks} on {where}, of {comparison.shared:,} that {baseline} has judged too."
+    if causes_of(comparison):
+        return f"Some launches are refused on {where}, and not on {baseline}."
     return (
         f"Nothing breaks on {where}: {len(comparison.changed('both_pass')):,} cases pass on both."
     )
@@ -59,7 +63,7 @@ def verdict(comparison: Comparison) -> str:
 def _failures(comparison: Comparison) -> Iterator[Section]:
     baseline, target = comparison.baseline.label, comparison.target.label
     for change, title, side in (
-        ("breaks", f"Passes on {baseline}, fails on {target}", "target"),
+        ("breaks", f"Each case that passes on {baseline} and fails on {target}", "target"),
         ("mended", f"Fails on {baseline}, passes on {target}", "baseline"),
         ("both_fail", "Fails on both", "target"),
         ("target_only", f"Fails on {target}, not judged on {baseline}", "target"),
@@ -85,14 +89,26 @@ def _compiled(comparison: Comparison) -> Iterator[Section]:
         yield Section("Compiled", lines)
 
 
+def _kernels(target: Side) -> Iterator[Section]:
+    rows = target.rows("compile")
+    rows = rows[rows["kernel"] != ""]
+    figures = ["buffer_bytes", "shared_bytes", "registers", "spill_bytes", "programs_per_core"]
+    groups = rows.groupby(["op", rows["kernel"].str.replace(r"\(.*", "", regex=True)])
+    table = groups[figures].max().assign(launches=groups.size()).dropna(axis=1, how="all")
+    if not table.empty:
+        lines = ["The most over each kernel's distinct launches."]
+        yield Section(f"What the compiler knows for {target.label}", lines, table.reset_index())
+
+
 def _latency(comparison: Comparison) -> Iterator[Section]:
     table, lines = comparison.latency, []
     for role, side in _sides(comparison).items():
         if not (table[f"{role}_evidence"] != "").any():
             why = " (the interpreter's times are no card's)" if len(side.rows("latency")) else ""
             lines.append(f"{side.label}: {NOT_MEASURED}{why}.")
-    if table.empty:
+    if not (table["target_evidence"] != "").any():
         yield Section("Speed", lines)
+        yield from _kernels(comparison.target)
         return
     lines.append(
         "Geometric means, worst first. The ratio is the target's time over the baseline's; "
@@ -104,7 +120,10 @@ def _latency(comparison: Comparison) -> Iterator[Section]:
 
 
 def sections(comparison: Comparison) -> list[Section]:
-    found = [*_failures(comparison)]
+    found = []
+    if lines := [line for cause in causes_of(comparison) for line in cause_lines(cause)]:
+        found.append(Section(f"What breaks on {comparison.target.label}, by cause", lines))
+    found += [Section("The runs", origin_lines(comparison)), *_failures(comparison)]
     if not comparison.errors.empty:
         found.append(
             Section(
@@ -144,6 +163,8 @@ def _plots(comparison: Comparison, out: Path) -> Iterator[Path]:
     yield from plot("error", title, errors, x, "target_error_over_bound")
 
     table = comparison.latency
+    if not (table["target_evidence"] != "").any():
+        return
     table = table.assign(
         bytes_moved=table["baseline_bytes_moved"].fillna(table["target_bytes_moved"])
     )
@@ -173,6 +194,6 @@ def write_comparison(comparison: Comparison, review: Review | None, out: Path) -
         Section("Plots and data", plots=list(_plots(comparison, out)), links=files),
     ]
     title = f"{comparison.target.label} against {comparison.baseline.label}"
-    good = bool(comparison.shared) and comparison.changed("breaks").empty
+    good = bool(comparison.shared) and not causes_of(comparison)
     verdicts = [(review.headline(), not review.failing) if review else (verdict(comparison), good)]
-    return write_page(out / "index.html", title, verdicts, opening_lines(comparison), parts)
+    return write_page(out / "index.html", title, verdicts, reference_lines(comparison), parts)

@@ -67,9 +67,13 @@ class Source:
     complete: bool = True
     notes: tuple[str, ...] = ()
     findings: tuple[Mapping[str, Any], ...] = ()
+    profile: str = ""  # empty if the user chose the cases
+    flags: tuple[str, ...] = ()  # those that name its implementation and specs
 
     def __str__(self) -> str:
         facts = [f"{self.evidence}: {self.device}", self.versions, f"{self.started} UTC"]
+        if self.profile:
+            facts.insert(1, f"{self.profile} profile")
         if not self.complete:
             facts.append("INCOMPLETE")
         kind = "reference run" if self.reference else "run"

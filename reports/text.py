@@ -37,7 +37,7 @@ def workload_line(row: Mapping[str, Any]) -> str:
     left_out = (
         f" {row['calls_left_out']:g} call(s) a step are wrong, skipped or empty, and in neither."
     )
-    return f"{line}." + left_out * bool(row["calls_left_out"])
+    return f"{line}." + (left_out if row["calls_left_out"] else "")
 
 
 def cell_text(column: str, value: Any) -> str:

@@ -23,37 +23,32 @@ jobs:
   nightly:
     runs-on: [self-hosted, linux]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - name: Install the harness
         env:
           HARNESS: ${{ vars.HARNESS_SOURCE }} # its wheel, folder or git URL
-        run: pip install "${HARNESS:-.}"
-      - uses: actions/cache/restore@v4
-        with:
-          path: results
-          key: harness-store-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: harness-store-
+        run: |
+          pip list --format=freeze | grep -iE '^(torch|triton|numpy)[^=]*==' > "$RUNNER_TEMP/keep.txt"
+          pip install --constraint "$RUNNER_TEMP/keep.txt" "${HARNESS:-.}"
+      - name: Find the store
+        env:
+          STORE: ${{ vars.HARNESS_STORE }} # a lasting folder outside the workspace
+        run: echo "STORE=${STORE:-$HOME/harness-store/$GITHUB_REPOSITORY}" >> "$GITHUB_ENV"
       - name: Accept
         if: inputs.accept
         env:
           REASON: ${{ inputs.accept }}
-        run: harness accept --reason "$REASON"
+        run: harness accept --store "$STORE" --reason "$REASON"
       - name: Run
         env:
           HISTORY: ${{ !inputs.first_night && '--require-history' || '' }}
         run: |
-          rm -rf results/report
-          harness nightly ${HISTORY:+"$HISTORY"}
-      # A night with a regression is history too, so the store is saved whatever the verdict.
-      - uses: actions/cache/save@v4
-        if: always() && hashFiles('results/*/run.json')
-        with:
-          path: results
-          key: harness-store-${{ github.run_id }}-${{ github.run_attempt }}
-      - if: always() && hashFiles('results/report/summary.md')
-        run: cat results/report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+          rm -rf "$STORE/report"
+          harness nightly --store "$STORE" ${HISTORY:+"$HISTORY"}
+      - if: always()
+        run: cat "$STORE/report/summary.md" >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: report
-          path: results/report
+          path: ${{ env.STORE }}/report

@@ -12,25 +12,25 @@ jobs:
     env:
       KERNELS: ops # your kernels' file or folder
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           path: head
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           ref: ${{ github.event.pull_request.base.sha }}
           path: base
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - name: Install the harness
         env:
           HARNESS: ${{ vars.HARNESS_SOURCE }} # its wheel, folder or git URL
-        run: pip install "${HARNESS:-./head}" triton
+        run: pip install "${HARNESS:-./head}" torch==2.13.0 triton==3.7.1
       - working-directory: head
         run: harness run --impl "./$KERNELS" --against "../base/$KERNELS" --vendor cpu
       - if: always() && hashFiles('head/results/report/summary.md')
         run: cat head/results/report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: report

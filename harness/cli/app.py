@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ..errors import HarnessError
+from ..errors import HarnessError, root_cause
 from ..flags import FLAGS, option_name
 
 app = typer.Typer(
@@ -38,13 +38,20 @@ Out = Annotated[Path | None, Option(help="Where to write.  [default: inside the 
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
 
+def _imported(module: str) -> Any:
+    try:
+        return importlib.import_module(f".{module}", __package__)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise HarnessError(
+            f"the installed packages do not load ({root_cause(error)}); run `harness doctor`"
+        ) from error
+
+
 def _hand_over(command: str, /, as_json: bool, **flags: Any) -> None:
     """Run `module.function` of this package, and exit with the status that it returns."""
     module, function = command.split(".")
     try:
-        status = getattr(importlib.import_module(f".{module}", __package__), function)(
-            as_json, **flags
-        )
+        status = getattr(_imported(module), function)(as_json, **flags)
     except (HarnessError, KeyboardInterrupt) as error:
         message = str(error) or "interrupted; what was recorded is kept; `harness resume` goes on"
         print(f"harness: {message}", file=sys.stderr)
@@ -154,7 +161,7 @@ def report(out: Out = None, as_json: Json = False, **flags: Any) -> None:
 
 
 @app.command()
-@_takes("op", "dtype", "store")
+@_takes("op", "dtype", "store", "profile", "spec", "jobs")
 def compare(
     baseline: Annotated[str, Option(help="A vendor, a run id or a run folder.")],
     target: Annotated[str, Option(help="Likewise.")],
@@ -163,13 +170,16 @@ def compare(
     ] = None,
     baseline_impl: Annotated[str | None, Option(help="The baseline's, if it differs.")] = None,
     target_impl: Annotated[str | None, Option(help="The target's, if it differs.")] = None,
+    run_missing: Annotated[
+        bool, Option("--run-missing", help="First make the runs that a vendor lacks.")
+    ] = False,
     out: Out = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
     """Line up two vendors or two runs, case by case."""
     sides = ((baseline, baseline_impl or impl), (target, target_impl or impl))
-    _hand_over("compare.compare", as_json, sides=sides, out=out, **flags)
+    _hand_over("compare.compare", as_json, sides=sides, run_missing=run_missing, out=out, **flags)
 
 
 @app.command("compile")

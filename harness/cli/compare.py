@@ -1,4 +1,4 @@
-"""`harness compare`. It needs no torch."""
+"""`harness compare`. It needs no torch, unless it is to make runs."""
 
 import dataclasses
 import json
@@ -7,20 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from msgspec.structs import replace
 
 from reports import comparison_report, text
+from reports.causes import causes_of
 from reports.comparison import compare as line_up
 from reports.review import Review
 from reports.tables import Side
 
 from ..config import dtype_named, load_settings, names_in
 from ..errors import HarnessError
+from ..model.settings import Settings
 from ..regression import reviews
-from ..results.sides import configured_impl, hides_reference_runs, side_named
+from ..results.sides import configured_impl, hides_reference_runs, other_implementations, side_named
 from ..store import Run, writing_to
 from ..vendors.facts import VENDORS
 from .reporting import SHOWN_ROWS, described, show_review, warn
-from .terminal import print_json, say, show_table
+from .terminal import print_json, progress_bars, say, show_table
 
 
 def _review(baseline: Side, target: Side) -> Review | None:
@@ -43,16 +46,39 @@ def _rows(table: pd.DataFrame) -> list[dict[str, Any]]:
     return json.loads(table.replace(float("inf"), "inf").to_json(orient="records"))
 
 
+def _run_missing(
+    settings: Settings, sides: Sequence[tuple[str, str | None]], any_profile: bool
+) -> list[str]:
+    from ..runner.missing import make_missing
+
+    plain = replace(settings, against="", ray="", devices="", cases="", shape=(), dim="")
+    with progress_bars() as bars:
+        return [
+            warning
+            for name, impl in dict.fromkeys(sides)
+            if name in VENDORS and impl
+            for warning in make_missing(
+                replace(plain, vendor=name, impl=(impl,)), any_profile, bars
+            )
+        ]
+
+
 def compare(
     as_json: bool,
     sides: Sequence[tuple[str, str | None]],
-    op: list[str] | None,
-    dtype: list[str] | None,
-    store: str | None,
+    run_missing: bool,
     out: Path | None,
+    **flags: Any,
 ) -> int:
-    settings = load_settings(store=store)
-    folder, warnings = Path(settings.store), list[str]()
+    settings, op, dtype = load_settings(**flags), flags["op"], flags["dtype"]
+    folder, warnings, unmade = Path(settings.store), list[str](), list[str]()
+    if run_missing:
+        if len(settings.impl) > 1 and not all(impl for _, impl in sides):
+            raise HarnessError("the settings name several implementations: choose with --impl")
+        sides = [(n, impl or (settings.impl[0] if n in VENDORS else None)) for n, impl in sides]
+        unmade = _run_missing(settings, sides, not flags["profile"])
+    elif needless := [name for name in ("profile", "spec", "jobs") if flags[name]]:
+        raise HarnessError(f"--{needless[0]} is for the runs that --run-missing makes")
     if all(name in VENDORS and not impl for name, impl in sides):
         configured = configured_impl(folder, settings.impl)
         sides = [(name, configured) for name, _ in sides]
@@ -71,6 +97,13 @@ def compare(
             for side in (baseline, target)
         )
     result, review = line_up(baseline, target), _review(baseline, target)
+    result.warnings.extend(unmade)
+    chosen = any(impl or name not in VENDORS for name, impl in sides)
+    if not chosen and (others := other_implementations(folder)):
+        result.warnings.append(
+            f"These are the results of ops. The store also has runs of {', '.join(others)}: "
+            "choose with --impl."
+        )
     result.warnings.extend(
         f"The store has runs for {side.label}, so its reference runs do not stand in; "
         "with an empty --store they do."
@@ -83,13 +116,12 @@ def compare(
     with writing_to(out):
         page = comparison_report.write_comparison(result, review, out)
 
-    breaks = result.changed("breaks")
+    breaks, causes = result.changed("breaks"), causes_of(result)
     both_timed = result.latency[["baseline_speedup", "target_speedup"]].notna().all(axis=1).any()
     finished = all(source.complete for side in (baseline, target) for source in side.sources)
     status = 0 if finished and (result.shared or both_timed) else 2
-    status = (
-        1 if (review.failing if review else any(breaks["target_status"] == "fault")) else status
-    )
+    if review.failing if review else any(cause["gates"] for cause in causes):
+        status = 1
     if as_json:
         origins = {
             role: {"label": side.label, "runs": [_run_of(source) for source in side.sources]}
@@ -98,16 +130,18 @@ def compare(
         tables = {"breaks": breaks, "mended": result.changed("mended"), "errors": result.errors}
         tables |= {"latency": result.latency, "one_sided": result.one_sided()}
         facts = {"shared_cases": result.shared, "warnings": result.warnings + warnings}
+        facts["causes"] = causes
         facts["reviews"] = [described(review)] if review else []
         listed = {name: _rows(table) for name, table in tables.items()}
         print_json({**origins, **facts, **listed, "report": str(page), "exit_status": status})
         return status
 
-    say("\n".join(comparison_report.opening_lines(result)))
+    for line in comparison_report.reference_lines(result):
+        say(line)
     if review:
         show_review(described(review))
     else:
-        say(f"\n{comparison_report.verdict(result)}", "bold red" if status else "bold green")
+        say(comparison_report.verdict(result), "bold red" if status else "bold green")
     for section in comparison_report.sections(result):
         say(f"\n{section.title}", "bold")
         for line in section.lines:
@@ -125,4 +159,5 @@ def compare(
 
 
 def _run_of(source: Any) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in ("run", "device", "evidence", "reference")}
+    names = ("run", "device", "evidence", "reference", "profile")
+    return {name: getattr(source, name) for name in names}

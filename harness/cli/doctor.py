@@ -10,7 +10,8 @@ from typing import Any
 
 from .. import __version__, implementations
 from ..config import load_settings
-from ..errors import HarnessError
+from ..errors import HarnessError, root_cause
+from ..model.settings import Settings
 from ..store import writing_to
 from ..triton_internals.building import ascend
 from ..vendors.facts import VENDORS, vendor_named
@@ -29,6 +30,9 @@ _PACKAGES = (
 )
 _ADVICE = {
     "torch": "install the torch that your vendor supplies",
+    "cann": "source CANN's environment, as in `source /usr/local/Ascend/ascend-toolkit/set_env.sh`",
+    "settings": "correct [tool.harness] in pyproject.toml",
+    "harness": "send us this file",
     "device": "check the driver, and that torch is your vendor's build; --vendor cpu needs no card",
     "triton": "install the Triton that goes with this torch (see docs/vendors.md)",
     "patches": "install a Triton that the interpreter supports (see docs/vendors.md)",
@@ -49,13 +53,14 @@ def _checks(vendor: str) -> Iterator[Check]:
         from ..workers.pool import Pool
         from ..workers.setup import Setup
         from ..workers.worker import Worker, WorkerLostError
-    except (ImportError, OSError) as error:
-        yield "torch", False, str(error)
+    except Exception as error:
+        said = " ".join(dict.fromkeys(map(str, (error, root_cause(error)))))
+        yield "cann" if "npu" in said.lower() or "ascend" in said.lower() else "torch", False, said
         return
     try:
         adapters.require_card(vendor := vendor or adapters.detect())
     except HarnessError as error:
-        yield "device", False, str(error)
+        yield "cann" if "ascend stack" in str(error) else "device", False, str(error)
         return
     untried = vendor != "cpu" and not VENDORS[vendor].met_its_card
     yield (
@@ -78,11 +83,20 @@ def _checks(vendor: str) -> Iterator[Check]:
 
 
 def doctor(as_json: bool, vendor: str | None, out: Path | None, store: str | None) -> int:
-    settings = load_settings(vendor=vendor, store=store)
+    settings, found = Settings(vendor=vendor or "", store=store or Settings().store), list[Check]()
+    try:
+        settings = load_settings(vendor=vendor, store=store)
+    except HarnessError as error:
+        found.append(("settings", False, str(error)))
     named = vendor_named(settings.vendor).name if settings.vendor else ""
+    try:
+        for each in _checks(named):
+            found.append(each)
+    except Exception as error:  # the file is written whatever happens
+        found.append(("harness", False, f"{type(error).__name__}: {error}"))
     checks: list[dict[str, Any]] = [
         {"name": name, "ok": ok, "detail": detail, "advice": "" if ok else _ADVICE[name]}
-        for name, ok, detail in _checks(named)
+        for name, ok, detail in found
     ]
     status = 0 if all(check["ok"] or check["name"] == "events" for check in checks) else 2
     variables = {name for each in VENDORS.values() for name in each.visible_devices}

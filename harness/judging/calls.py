@@ -82,7 +82,8 @@ def _ending(adapter: Adapter, error: BaseException) -> CaseEndedError:
         adapter.synchronize()
     except Exception:
         return CaseEndedError(failed("crash", f"the device's context is lost: {describe(error)}"))
-    root = root_cause(error)
+    if isinstance(root := root_cause(error), CaseEndedError):
+        return root
     text = describe(root)
     if isinstance(root, StrayWriteError):
         return CaseEndedError(failed("stray_write", str(root)))

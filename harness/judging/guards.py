@@ -9,13 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..cases.bits import holds
 from ..cases.layouts import Placement
-from ..model.faults import Fault
+from ..model.faults import Fault, harness_work
 from ..triton_internals.interpreting.state import STATE
 
 _BAND = 2**14  # bytes; a multiple of every allocator's alignment
 _KEPT_BYTES = 2**30  # beyond this, old allocations are checked and let go
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_TORCHS = ("aten", "prims", "prim", "profiler", "inductor")
 _UNIFORMS = {"rand", "rand_like", "uniform_"}
 # An implementation that dispatches one of these has aten do some of its arithmetic.
 _COMPUTING = _UNIFORMS | {
@@ -93,8 +94,17 @@ class Allocations(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # or `torch.compile` would step aside, and eager code be judged in its place
 
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")  # its stand-in, until 2.9
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if key := self._own_kernel(func, args):
+            with self:  # what an op of `torch.library` allocates is guarded too
+                return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
+        if hasattr(result, "fake_mode"):  # `torch.compile` is tracing
+            return result
         if name in _COMPUTING and func.namespace == "aten":
             self.dispatches.add(name)
         if name in _UNIFORMS and result.numel() and STATE.takes_extremes():
@@ -108,8 +118,18 @@ class Allocations(TorchDispatchMode):
         del result
         while sum(kept.memory.numel() for kept in self._guarded[4:]) > _KEPT_BYTES:
             self._overrun |= not self._guarded.pop(4).bands_hold()
-        self._guarded.append(guarded := Guarded(where, dtype, device, self._byte))
+        with harness_work("guard a new tensor"):
+            self._guarded.append(guarded := Guarded(where, dtype, device, self._byte))
         return guarded.tensor.fill_(_FILLS[name]) if name in _FILLS else guarded.tensor
+
+    def _own_kernel(self, func: Any, args: Any) -> Any:
+        """The dispatch key under which an op that is not torch's has its kernel."""
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if func.namespace in _TORCHS or {type(tensor) for tensor in tensors} != {torch.Tensor}:
+            return None
+        here = all(tensor.device.type == self._device.type for tensor in tensors)
+        name = torch._C._dispatch_key_for_device(self._device.type)
+        return torch._C._dispatch_key_parse(name) if here else None
 
     def faults(self) -> Iterator[Fault]:
         if self._overrun or not all(guarded.bands_hold() for guarded in self._guarded):

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..model.faults import NOT_CHECKED, Outcome, outcome_of
+from ..model.faults import NOT_CHECKED, Outcome, harness_work, outcome_of
 from ..oracles.oracle import Results
 from ..specs.problem import Problem
 from ..vendors.adapters import Card
@@ -30,20 +30,23 @@ def judge_streams(subject: Subject, card: Card, problem: Problem) -> Outcome:
     if faults := check(subject, problem, [alone]):
         return outcome_of(faults)
 
-    streams = [card.module.Stream() for _ in problems]
+    with harness_work("use side streams"):
+        streams = [card.module.Stream() for _ in problems]
     for _ in range(2):  # the first time, allocating on a new stream may wait for the device
         blanks = [[[t.new_zeros(t.shape) for t in side] for _ in range(_CALLS)] for side in inputs]
         results: list[list[Results]] = [[], []]
         card.synchronize()
         with attempt(subject):
-            with card.module.stream(streams[0]):
-                card.hold(_HOLD_CYCLES)
-            streams[1].wait_stream(streams[0])
+            with harness_work("use side streams"):
+                with card.module.stream(streams[0]):
+                    card.hold(_HOLD_CYCLES)
+                streams[1].wait_stream(streams[0])
             for turn in range(_CALLS):
                 for side, stream in enumerate(streams):
                     with card.module.stream(stream):
                         pairs = zip(blanks[side][turn], inputs[side], strict=True)
-                        tensors = [blank.copy_(values) for blank, values in pairs]
+                        with harness_work("use side streams"):
+                            tensors = [blank.copy_(values) for blank, values in pairs]
                         results[side].append(_call(subject, problem, tensors))
         for side, each in enumerate(problems):
             faults += check(subject, each, results[side])
@@ -59,7 +62,7 @@ def judge_other_device(subject: Subject, card: Card, problem: Problem) -> Outcom
     inputs = problem.tensors(torch.device(card.device.type, other))
     tensors = [tensor.new_zeros(tensor.shape) for tensor in inputs]
     with attempt(subject):
-        with card.module.device(other):
+        with harness_work("use a second card"), card.module.device(other):
             card.hold(_HOLD_CYCLES)
             for tensor, values in zip(tensors, inputs, strict=True):
                 tensor.copy_(values)

@@ -1,6 +1,7 @@
 """The kinds of fault, and the outcome of a case."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,3 +118,17 @@ class CaseEndedError(Exception):
 def not_checked(reason: str) -> CaseEndedError:
     """For a limit of the harness's, which is no fault of the kernel's."""
     return CaseEndedError(Outcome(NOT_CHECKED, reason=reason))
+
+
+@contextlib.contextmanager
+def harness_work(task: str) -> Iterator[None]:
+    """Round what the harness does in the midst of a user's call."""
+    try:
+        yield
+    except CaseEndedError:
+        raise
+    except Exception as error:
+        if "out of memory" in str(error).lower():
+            raise
+        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+        raise not_checked(f"the harness cannot {task} here ({cause[:160]})") from None

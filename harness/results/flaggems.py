@@ -79,8 +79,9 @@ class _Reading:
         self.where = f"{op}, {dtype}, {call}"
         base_ms, ms = _figure(base_ms), _figure(ms)
         case = _case(op, dtype_named(dtype), call)
-        if failed:
+        if failed or op in self.failing:
             self.failing.add(case.id)
+        op = case.op
         if base_ms is None or ms is None:
             lacks = {"reason": "its source lacks a time", "flags": ("no_time",)}
             self.add(LATENCY, op, case.id, NOT_CHECKED, case=case.to_json(), **lacks)
@@ -110,6 +111,8 @@ def _case(op: str, dtype: str, call: Any) -> Case:
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"{shape!r} is no shape")
     dim = next((item for item in rest if type(item) is int), 1 if len(shape) > 1 else 0)
+    if op == "prod" and len(shape) > 1:  # its benchmark gives these a dim
+        op = "prod_dim"
     case = Case(op, tuple(shape), dtype, values="imported")
     return case if op in ("prod", "exponential_") else case.replace(dim=dim % max(len(shape), 1))
 
@@ -151,7 +154,11 @@ def _summary(data: dict[str, Any], reading: _Reading) -> None:
 
 def _raw(data: dict[str, Any], reading: _Reading) -> None:
     for name, entry in data.items():
-        for detail in entry["details"]:
+        if not entry.get("details") and (op := _OPS.get(name)):
+            said = ": ".join(str(entry[key]) for key in ("result", "reason") if entry.get(key))
+            told = {"reason": f"its source has no timings ({said[:200]})", "flags": ("no_time",)}
+            reading.add(LATENCY, op, f"{op}/not timed", NOT_CHECKED, **told)
+        for detail in entry.get("details") or ():
             reading.where = name
             if op := _OPS.get(name) or _OPS.get(detail["op_name"]):
                 for row in detail["result"]:
@@ -212,7 +219,10 @@ def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWr
             read, named = _published, data["platform"]
         elif "env" in data and "result" in data:
             read, named = _summary, data["env"].get("flag_gems", {}).get("vendor")
-        elif all(isinstance(entry, dict) and "details" in entry for entry in data.values()):
+        elif all(
+            isinstance(entry, dict) and {"details", "result"} & set(entry)
+            for entry in data.values()
+        ):
             read, named = _raw, None
         else:
             raise HarnessError(

@@ -21,8 +21,8 @@ from ..store import PACKED_RECORDS, REFERENCE_RUNS, Run
 _COMMANDS = {
     "cuda-measured": ("check", "--vendor", "cuda"),
     "cuda-timed": ("bench", "--vendor", "cuda"),
-    "ascend-emulated": ("check", "--vendor", "ascend", "--emulate", "--profile", "quick"),
-    "metax-emulated": ("check", "--vendor", "metax", "--emulate", "--profile", "quick"),
+    "ascend-emulated": ("check", "--vendor", "ascend", "--emulate"),
+    "metax-emulated": ("check", "--vendor", "metax", "--emulate"),
     "ascend-compiled": ("compile", "--vendor", "ascend"),
 }
 _LEFT_OUT = ("samples_us", "aten_samples_us")  # to keep the package small

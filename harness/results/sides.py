@@ -16,6 +16,7 @@ from ..implementations import OURS, ROOT, name_of, source_hash
 from ..model.case import shape_text
 from ..model.faults import NOT_PROVIDED
 from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED, NAMES, NUMBERS
+from ..model.settings import Settings
 from ..store import REFERENCE_RUNS, Run, find_run, runs_in
 from ..vendors.facts import VENDORS
 
@@ -95,7 +96,11 @@ def _source(run: Run, held: set[tuple[str, str]]) -> Source:
     hashes = {n: own.source_hash or "" for n, own in header.implementations.items() if n in impls}
     is_reference = run.folder.parent == REFERENCE_RUNS
     findings = [msgspec.to_builtins(f) for f in header.findings if (f.impl, f.op) in held]
+    settings = header.settings or Settings()
+    given = [*(("--impl", each) for each in settings.impl), *(("--spec", s) for s in settings.spec)]
     return Source(
+        profile="" if settings.own_cases else header.profile or "",
+        flags=tuple(word for pair in given for word in pair),
         run=run.id,
         folder=run.folder,
         started=header.started[:16].replace("T", " "),
@@ -144,6 +149,11 @@ def configured_impl(store: Path, given: Sequence[str]) -> str | None:
     return name if held else None
 
 
+def other_implementations(store: Path) -> list[str]:
+    held = (name for run in runs_in(store, []) if run.complete for name in run.header.ops)
+    return sorted(set(held) - {OURS})
+
+
 def hides_reference_runs(side: Side) -> bool:
     """Whether it is a vendor whose runs in the store keep shipped ones from standing in."""
     shipped = any(run.vendor == side.label for run in runs_in(REFERENCE_RUNS, []))
@@ -176,11 +186,9 @@ def side_named(
         if chosen := newest(own if held else [*shipped, *own], impl, ops):
             return _side(name, chosen, warnings)
         others = sorted({other for run in own if run.complete for other in run.header.ops} - {impl})
-        advice = (
-            f"it has {', '.join(others)}: choose with --impl"
-            if others
-            else "run `harness run` there"
-        )
+        advice = "add --run-missing to make it"
+        if others:
+            advice = f"it has {', '.join(others)}: choose with --impl, or {advice}"
         about = f" for {', '.join(ops)}" if ops else ""
         raise HarnessError(f"{store} has no complete run of {impl} on {name}{about}; {advice}")
 

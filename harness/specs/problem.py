@@ -11,7 +11,7 @@ import torch
 from ..cases.layouts import blank, lay_out
 from ..model.call import Call, TensorArg
 from ..model.case import GRADIENT, HUGE, Case, shares_memory
-from ..oracles.bound import RESULT, flatten
+from ..oracles.bound import RESULT, as_tensor, flatten
 from ..oracles.oracle import Oracle, Results, Tolerance
 from ..vendors.adapters import Adapter
 from .contract import Contract, Form, observe
@@ -104,8 +104,10 @@ class Problem:
             risky = self.adapter.on_card and any(a.layout not in _DENSE for a in self.call.tensors)
             layout = "contiguous" if self.contract.may_raise or risky else ""
             tensors = self.tensors(self.adapter.device, layout)
-            with contextlib.suppress(RuntimeError):  # this back end may have no kernel, or no room
-                results = self.reference(tensors)
+            with contextlib.suppress(Exception):  # this back end may have no kernel, or no room
+                found = self.reference(tensors)
+                if all(as_tensor(found[n]).shape == form.shape for n, form in self.forms.items()):
+                    results = found
         if self.keep:
             self._own = [results]
         return results

@@ -1,8 +1,10 @@
 """Thin adapters over each vendor's torch. The only place that asks which vendor it is."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
+import math
 import os
 import platform
 import sys
@@ -12,7 +14,15 @@ from typing import Any
 import torch
 
 from ..errors import HarnessError
+from ..model.faults import harness_work
 from .facts import VENDORS, Vendor, vendor_named
+
+_BALLAST_CYCLES = 400_000  # about those of one pass
+
+
+@functools.cache
+def _ballast(device: torch.device) -> torch.Tensor:
+    return torch.zeros(2**25, device=device)
 
 
 class Adapter:
@@ -37,6 +47,9 @@ class Adapter:
 
     def present(self) -> bool:
         return True
+
+    def signs_of_a_card(self) -> list[str]:
+        return [path for path in self.vendor.device_files if os.path.exists(path)]
 
     def synchronize(self) -> None:
         pass
@@ -103,7 +116,14 @@ class Card(Adapter):
 
     def hold(self, cycles: int) -> None:
         """Keep the current stream busy, so that work queues up behind it."""
-        self.module._sleep(cycles)
+        with harness_work("hold a stream"):
+            if hasattr(self.module, "_sleep"):
+                self.module._sleep(cycles)
+                return
+            # torch-npu has none. A pass over this buffer takes the card longer than the host.
+            ballast = _ballast(torch.device(self.device.type, self.module.current_device()))
+            for _ in range(math.ceil(cycles / _BALLAST_CYCLES)):
+                ballast.neg_()
 
     def cache_bytes(self) -> int:
         properties = self.module.get_device_properties(self.module.current_device())
@@ -145,6 +165,11 @@ class Rocm(Card):
     def is_this_build(self) -> bool:
         return bool(torch.version.hip)
 
+    def signs_of_a_card(self) -> list[str]:
+        """Integrated graphics have the driver too, but neither ROCm nor its torch."""
+        has_rocm = self.is_this_build() or os.path.isdir(os.environ.get("ROCM_PATH", "/opt/rocm"))
+        return super().signs_of_a_card() if has_rocm else []
+
     def driver_version(self) -> str:
         return f"HIP {torch.version.hip}"
 
@@ -165,7 +190,7 @@ class Cuda(Card):
                 pynvml.nvmlInit()
                 uuid = self.module.get_device_properties(self.module.current_device()).uuid
                 self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-            reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
+            reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
             return bool(reasons & self._THROTTLES)
         return False
 
@@ -195,10 +220,10 @@ def adapter_for(name: str, emulate: bool = False) -> Adapter:
 def detect() -> str:
     """The vendor of this machine's card; `cpu` only if nothing suggests that it has one."""
     for name in VENDORS:
-        if name != "cpu" and _works(name):
+        if name != "cpu" and works(name):
             return name
     for vendor in VENDORS.values():
-        signs = [path for path in vendor.device_files if os.path.exists(path)]
+        signs = adapter_for(vendor.name).signs_of_a_card()
         if signs and not _hidden(vendor):
             raise HarnessError(
                 f"this machine has a driver for {vendor.name} ({signs[0]}), but torch "
@@ -209,14 +234,14 @@ def detect() -> str:
 
 
 def require_card(name: str) -> None:
-    if not _works(vendor_named(name).name):
+    if not works(vendor_named(name).name):
         raise HarnessError(
             f"no working {name} card here. To check in Triton's interpreter under that "
             "vendor's limits, add --emulate"
         )
 
 
-def _works(name: str) -> bool:
+def works(name: str) -> bool:
     try:
         return adapter_for(name).present()
     except Exception as error:

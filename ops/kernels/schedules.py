@@ -41,6 +41,19 @@ COUNTS = ["tiles", "splits", "steps"]
 # fmt: off
 
 
+if hasattr(tl, "gather"):
+
+    @triton.jit
+    def _look_up(values, at):
+        return tl.gather(values, at, 0)
+
+else:  # no plan needs it there, but Triton hashes all that a kernel names
+
+    @triton.jit
+    def _look_up(values, at):
+        tl.static_assert(False, "this Triton has no tl.gather")
+
+
 @triton.jit(do_not_specialize=COUNTS)
 def single_pass(
     x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
@@ -96,7 +109,7 @@ def _write_run(
     row = tl.minimum(tl.umulhi(at.to(tl.uint32), reciprocal).to(tl.int32), top.shape[0] - 1)
     col, mask = tl.zeros((1, 1), tl.int32), (at < count)[:, None]
     x, y = read(OP, x_ptr, at, 0, y_ptr, at, 0, col, mask, ACC, CAST, "")
-    write_elements(OP, out_ptr, at, 0, col, mask, x, y, tl.gather(top, row, 0), tl.gather(total, row, 0), "")
+    write_elements(OP, out_ptr, at, 0, col, mask, x, y, _look_up(top, row), _look_up(total, row), "")
 
 
 @triton.jit(do_not_specialize=["rows", "length", "reciprocal"])

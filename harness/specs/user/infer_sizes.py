@@ -135,15 +135,15 @@ def _groups_of_ones(
                 group.axes += subset
         else:
             found.append(_Group(subset, 1, 1))
-    tables = [
+    tables: list[tuple[int, int | None]] = [
         (at, dim)
         for at, dim in axes
         if dim == 0 and example.leaves[at].dim() > 2 and not any((at, 0) in g.axes for g in found)
     ]
     for batch in [g for g in groups if g.step and any(dim == 0 for _, dim in g.axes)]:
-        alike = [g for g in groups if g.value == batch.value and all(d == 0 for _, d in g.axes)]
+        batches = [g for g in groups if g.value == batch.value and all(d == 0 for _, d in g.axes)]
         # Batches that may differ while the table is shared must agree once it is not.
-        for tied in ([batch], alike) if tables else ():
+        for tied in ([batch], batches) if tables else ():
             own = [axis for group in tied for axis in group.axes]
             if batch in tied and prober.takes(([*tables, *own], batch.value + batch.step)):
                 batch.axes, groups[:] = own, [g for g in groups if g is batch or g not in tied]

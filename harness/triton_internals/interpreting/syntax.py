@@ -39,7 +39,9 @@ def install() -> None:
     interpreter._harness_logical = _logical  # its globals are copied into each kernel's
     transformer = interpreter.ASTTransformer
     transformer.visit_BoolOp = _visit_bool_op
-    assign = patch(transformer, "visit_Assign", lambda self, n: assign(self, self.generic_visit(n)))
+    assign: Any = patch(
+        transformer, "visit_Assign", lambda self, n: assign(self, self.generic_visit(n))
+    )
 
     # Overflow checks double the cost of integer arithmetic, and report only in debug mode.
     builder = interpreter.interpreter_builder

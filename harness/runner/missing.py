@@ -1,0 +1,69 @@
+"""The runs that one side of a comparison lacks, with the best evidence that this machine gives."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from .. import implementations
+from ..model.record import ACCURACY, COMPILE, COMPILED, EMULATED, LATENCY, MEASURED
+from ..model.settings import Settings
+from ..store import REFERENCE_RUNS, runs_in
+from ..triton_internals.building import ascend
+from ..vendors import adapters
+from ..vendors.facts import VENDORS
+from .compile import compile_all
+from .job import Progress
+from .stages import STAGES, Stage, carry_out
+
+
+def _is_stored(
+    settings: Settings, measure: str, evidence: tuple[str, ...], any_profile: bool
+) -> bool:
+    """Whether a complete run of this very source has every chosen op and dtype."""
+    (own,) = implementations.resolve(settings.impl)
+    source = own.version().source_hash
+    for run in (*runs_in(Path(settings.store), []), *runs_in(REFERENCE_RUNS, [])):
+        header, its = run.header, run.header.settings or Settings()
+        held = header.ops.get(own.name, {}).get(measure)
+        if not (held and run.complete and run.vendor == settings.vendor) or its.own_cases:
+            continue
+        chosen = ((its.op, settings.op), (its.dtype, settings.dtype))
+        covers = all(not had or (wanted and set(wanted) <= set(had)) for had, wanted in chosen)
+        alike = header.evidence in evidence and (any_profile or header.profile == settings.profile)
+        specs = [{Path(file).name for file in each.spec} for each in (settings, its)]
+        same_source = header.implementations[own.name].source_hash == source
+        if covers and alike and same_source and specs[0] <= specs[1]:
+            return True
+    return False
+
+
+def make_missing(settings: Settings, any_profile: bool, progress: Progress) -> Iterator[str]:
+    """For `settings.vendor` and one implementation. Gives a warning for what it cannot make."""
+    vendor = VENDORS[settings.vendor]
+    stored = functools.partial(_is_stored, settings, any_profile=any_profile)
+
+    def titled(title: str, steps: int) -> Callable[[], None]:
+        return progress(f"{vendor.name}: {title}", steps)
+
+    def make(command: str, stages: Sequence[Stage], emulate: bool = False) -> Iterator[str]:
+        own = replace(settings, emulate=emulate and vendor.name != "cpu")
+        for job, status in carry_out(command, own, stages, titled, None):
+            if status == 2:
+                yield f"The run {job.journal.run.id} could not judge everything."
+
+    if vendor.name != "cpu" and adapters.works(vendor.name):
+        for command, measure in (("check", ACCURACY), ("bench", LATENCY)):
+            if not stored(measure, (MEASURED,)):
+                yield from make(command, STAGES[command])
+        return
+    if stored(ACCURACY, (MEASURED,)):
+        return
+    if not stored(ACCURACY, (EMULATED,)):
+        yield from make("check", STAGES["check"], emulate=True)
+    if vendor.target[0] == "npu" and not ascend.is_set_up():
+        yield "Nothing was compiled for ascend: run `harness compile --vendor ascend --setup`."
+    elif vendor.name != "cpu" and not stored(COMPILE, (COMPILED,)):
+        emulated = [name for name in vendor.architectures if name.endswith(str(vendor.target[1]))]
+        yield from make("compile", [functools.partial(compile_all, emulated)])
