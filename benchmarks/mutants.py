@@ -40,10 +40,10 @@ from harness.cases.bits import same_bits
 SUPPORTS = getattr(original, "SUPPORTS", {{}})
 
 def results(function, args, kwargs):
-    result = function(*args, **kwargs)
+    result = function(first := args[0].detach().requires_grad_(), *args[1:], **kwargs)
     found = list(result) if isinstance(result, tuple) else [result]
     if found[0].requires_grad:
-        found += torch.autograd.grad(result.sum(), args[0])
+        found += torch.autograd.grad(result.sum() * 0.7, first)
     return [each.detach() for each in found]
 
 def {op}(*args, **kwargs):
@@ -75,7 +75,7 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
     longer = replace(plan.settings, profile="long", seed=1)
     drawn = selection.generated_cases(longer, plan.specs[op])
     others = [case for case in drawn if calls.work(case) <= 2**16][:60]
-    others += [case for case in cases if calls.is_quick(case.replace(scenario=""))]
+    others += [case for case in cases if calls.is_quick(case) and not case.scenario]
     if fault := first_fault(plan, "original", cases):
         raise SystemExit(f"{op} itself fails: {fault}")
 
