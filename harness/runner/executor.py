@@ -11,6 +11,7 @@ from ..implementations import Implementation
 from ..model.case import Case
 from ..model.record import COMPILED, EMULATED, MEASURED
 from ..service.requests import Environment
+from ..triton_internals.building import ascend
 from ..workers.pool import Pool
 from ..workers.setup import Setup
 from .checker import Checker
@@ -28,6 +29,11 @@ class Executor(contextlib.ExitStack):
         self.on_card = not (compiles or settings.emulate or self.vendor.name == "cpu")
         self.evidence = COMPILED if compiles else MEASURED if self.on_card else EMULATED
         self.notes: dict[str, None] = {}
+        if settings.emulate and self.vendor.target[0] == "npu" and not ascend.is_set_up():
+            self.notes[
+                "What Huawei's compiler would refuse was not checked: run "
+                "`harness compile --vendor ascend --setup`."
+            ] = None
         self._checkers: dict[str, Checker] = {}
         self._checking = self.enter_context(contextlib.ExitStack())
         self._environment: dict[str, str] = {}

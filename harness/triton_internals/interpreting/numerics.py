@@ -65,12 +65,23 @@ def _narrow(data: np.ndarray) -> TensorHandle:
     return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
 
 
+def _saturated(data: np.ndarray, to: Any) -> TensorHandle:
+    """A card converts a float to at least 16 bits, and stops at their ends; NumPy wraps."""
+    whole = np.iinfo(f"{'' if to.is_int_signed() else 'u'}int{max(to.primitive_bitwidth, 16)}")
+    wide = np.nan_to_num(np.asarray(data, np.float64))
+    inside = np.clip(wide, whole.min, np.nextafter(whole.max + 1.0, 0)).astype(whole.dtype)
+    ends = np.where(wide >= whole.max + 1.0, whole.dtype.type(whole.max), inside)
+    return TensorHandle(ends.astype(interpreter._get_np_dtype(to)), to)
+
+
 def _patch_bfloat16() -> None:
     """The interpreter keeps bfloat16 as uint16: it truncates, and does integer arithmetic."""
     builder = InterpreterBuilder
 
     def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
         wide = _widen(source)
+        if wide.dtype.scalar.is_floating() and to.scalar.is_int() and to.scalar != tl.int1:
+            return _saturated(wide.data, to.scalar)
         return _narrow(wide.data) if to.scalar == tl.bfloat16 else cast(self, wide, to)
 
     def binary_op(self: Any, a: TensorHandle, b: TensorHandle, op: Any) -> TensorHandle:

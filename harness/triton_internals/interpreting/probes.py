@@ -33,6 +33,8 @@ def _kernel(ptr, number, flag, PROBE: tl.constexpr):
         x = (x.to(tl.bfloat16) + x.to(tl.bfloat16)).to(tl.float32)
     elif PROBE == "float8":
         x = x.to(tl.float8e4nv).to(tl.float32)
+    elif PROBE == "integers":
+        x = x.to(tl.int16).to(tl.float32)
     elif PROBE == "maximum":
         x = tl.maximum(x, 1.0)
     elif PROBE == "and":
@@ -93,6 +95,7 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "races": lambda: [_run(n, programs=2)[0] for n in ("add", "volatile", "atomic")] == [2, 3, 3],
     "bfloat16": lambda: _run("bfloat16", 1.006, 0, 0, 0)[0] == 2.015625,
     "float8": lambda: _run("float8", 1.97, 1.0625, 999, 0) == [2, 1, 448, 0],
+    "floats to integers": lambda: _run("integers", 1e9, -1e9, -1.5, 0)[:3] == [32767, -32768, -1],
     "maximum": lambda: _run("maximum", float("nan"), 0, 0, 0)[0] == 1,
     "`and` of masks": lambda: _run("and") == [0, 2, 3, 0],
     "libdevice": lambda: _run("libdevice", 0.5, 1.5, 0, 0)[:2] == [0, 2],
