@@ -47,7 +47,7 @@ def _card_memory_is_given_back():
     torch.cuda.empty_cache()
 
 
-_LONGEST = ("every_ascend_plan", "loses_a_node", "right_implementation")
+_LONGEST = ("every_ascend_plan", "loses_a_node", "right_implementation", "ops_of_its_own")
 
 
 def pytest_collection_modifyitems(items):

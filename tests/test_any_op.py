@@ -7,7 +7,7 @@ import pytest
 
 from conftest import KERNELS, records_of
 
-CHOSEN = ("--spec", KERNELS / "any_ops.py", "--profile", "quick")
+CHOSEN = ("--spec", KERNELS / "any_op_specs.py", "--profile", "quick")
 # The sizes of the shrunk call, and what its finding says.
 FINDINGS = {
     "matmul": ({"M": 1, "K": 33, "N": 1}, "needs K of at least 33"),
@@ -36,7 +36,8 @@ def test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed(project, op):
     assert (answer["exit_status"], fault["kind"]) == (1, "wrong_value")
     assert dict(zip(fault["case"]["names"], fault["case"]["shape"], strict=True)) == sizes
     assert words in f"{fault['came']} {fault['suggests']}"
-    assert "checking.replay" not in Path(fault["repro"]).read_text()
+    assert "checking.replay" not in (script := Path(fault["repro"])).read_text()
+    script.write_text("import sys; sys.modules['harness'] = None\n" + script.read_text())
 
     standing = project.script(fault["repro"])
     assert (standing.returncode, "wrong; actual" in standing.stderr) == (1, True)

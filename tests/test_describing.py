@@ -42,7 +42,7 @@ def test_an_example_is_generalised(op, words):
 
 
 def test_the_command_prints_what_was_inferred(project):
-    done = project.run("ops", "--spec", KERNELS / "any_ops.py", "--op", "gather")
+    done = project.run("ops", "--spec", KERNELS / "any_op_specs.py", "--op", "gather")
     assert "int64[K, P] indices in [0, N)" in done.stdout
     assert "M: at least K" in done.stdout
 

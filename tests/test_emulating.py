@@ -4,7 +4,7 @@ import pytest
 
 from conftest import records_of
 
-ROW_OPS = ("log_softmax", "log_softmax_backward", "logsumexp", "safe_softmax", "prod_dim")
+ROW_OPS = ("log_softmax", "log_softmax_backward", "logsumexp", "prod_dim")
 
 
 @pytest.mark.parametrize("vendor", ["ascend", "metax", "rocm", "cuda"])

@@ -109,3 +109,13 @@ def test_the_published_files_compare(project):
     assert answer["exit_status"] == 1
     assert len(answer["breaks"]) == 5
     assert {row["op"] for row in answer["latency"] if row["target_speedup"]} == {"prod"}
+
+
+def test_a_product_over_a_dim_and_a_skipped_op_arrive_as_such(tmp_path):
+    rows = [{**DETAIL["result"][0], "shape_detail": [shape]} for shape in ([64], [64, 32])]
+    skipped = {"result": "skipped", "reason": "no kernel"}
+    content = {"prod": {"details": [{**DETAIL, "result": rows}]}, "logsumexp": skipped}
+    whole, along, absent = imported(tmp_path, content, "ascend").records
+    assert (whole.op, along.case_id) == ("prod", "prod_dim/float16/64x32/dim=1/imported")
+    assert (absent.op, absent.status) == ("logsumexp", "not_checked")
+    assert "skipped: no kernel" in absent.reason

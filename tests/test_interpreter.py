@@ -1,11 +1,14 @@
 """Triton's interpreter, made to behave as a card does."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from conftest import KERNELS, outcomes, records_of
+from harness.errors import HarnessError
 from harness.specs import load_specs
+from harness.triton_internals.patching import patch
 
 sys.path.insert(0, str(KERNELS))
 
@@ -55,3 +58,45 @@ def test_scalars_float8_and_tf32_are_as_on_a_card(project, vendor, tf32):
     }
     assert statuses == {"scale": "pass", "round_trip": "pass", "square": tf32}
     assert all('"tf32"' in fault["suggests"] for fault in answer["faults"])
+
+
+KERNEL = """
+import torch, triton, triton.language as tl
+@triton.jit
+def kernel(ptr, one):
+    {}
+def prod(x):
+    kernel[(1,)](torch.zeros(4), 1)
+    return x.prod()
+"""
+THIN_PRODUCT = "tl.dot(tl.zeros((16, 4), tl.float16), tl.zeros((4, 16), tl.float16))"
+
+
+@pytest.mark.parametrize(
+    ("body", "vendor", "status", "words"),
+    [
+        (THIN_PRODUCT, "cpu", "pass", ""),
+        (THIN_PRODUCT, "cuda", "fault", "CompilationError"),
+        ("tl.arange(0, 3)", "cpu", "fault", "power of 2"),
+        ("a = b = 1", "cpu", "fault", "assignment"),
+        ("tl.extract_slice(ptr)", "metax", "not_checked", "no compiler refuses it"),
+    ],
+)
+def test_the_compiler_decides_what_is_refused(tmp_path, body, vendor, status, words):
+    (path := tmp_path / "mine.py").write_text(KERNEL.format(body))
+    (outcome,) = outcomes(path, [load_specs()["prod"].case((3,))], vendor, emulate=True)
+    assert outcome.status == status
+    assert not words or words in (outcome.reason or outcome.faults[0].actual)
+
+
+def test_every_patch_has_its_effect(project):
+    checks = project.json("doctor", "--vendor", "cpu")["checks"]
+    assert [check["ok"] for check in checks if check["name"] == "patches"] == [True]
+
+
+def test_a_triton_that_has_changed_is_refused_by_name():
+    owner = SimpleNamespace(__name__="Builder", load=lambda pointers, hints: None)
+    with pytest.raises(HarnessError, match=r"Builder\.load takes pointers, hints"):
+        patch(owner, "load", print, "pointers", "mask")
+    with pytest.raises(HarnessError, match=r"it has no Builder\.store"):
+        patch(owner, "store", print)

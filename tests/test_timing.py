@@ -195,3 +195,11 @@ def test_the_compiled_peer_is_timed_beside_other_implementations(project):
     answer = project.json("bench", "--vendor", "cpu", *sides, *case)
     assert answer["exit_status"] == 0
     assert {row["impl"] for row in answer["timings"]} == {"ops", "torch.compile", "plain_torch"}
+
+
+def test_a_failure_to_hold_a_stream_is_not_the_kernels(monkeypatch):
+    monkeypatch.setattr(MockCard, "module", SimpleNamespace(Stream=object, stream=None))
+    case = SPEC.case((4, 8)).replace(scenario="streams")
+    monkeypatch.setattr(MockCard, "synchronize", lambda self: None)
+    outcome = judge(Subject(SPEC, plain_torch.log_softmax, MockCard()), case)
+    assert (outcome.status, outcome.reason[:18]) == ("not_checked", "the harness cannot")

@@ -2,12 +2,15 @@
 
 import dataclasses
 import importlib.machinery
+import os
+import subprocess
 import sys
 from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 
+from conftest import HARNESS
 from harness.errors import HarnessError
 from harness.vendors import adapters
 from harness.vendors.facts import VENDORS
@@ -65,3 +68,30 @@ def test_an_adapter_knows_its_cache_generator_and_name(machine, vendor, megabyte
     assert adapter.default_generator() == "second"
     assert adapter.describe()["device"] == "Mock 9000"
     assert adapter.reference_device.type == ("cpu" if vendor == "ascend" else "cuda")
+
+
+def test_integrated_graphics_are_no_broken_rocm_machine(machine, monkeypatch, tmp_path):
+    with_driver = dataclasses.replace(VENDORS["rocm"], device_files=(__file__,))
+    monkeypatch.setitem(VENDORS, "rocm", with_driver)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "absent"))
+    assert adapters.detect() == "cpu"
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    with pytest.raises(HarnessError, match="has a driver for rocm"):
+        adapters.detect()
+
+
+def test_a_stream_is_held_with_no_sleep_kernel(machine, monkeypatch):
+    monkeypatch.setattr(adapters, "_ballast", lambda device: ballast)
+    ballast = torch.ones(1)
+    adapters.adapter_for("metax").hold(1_000_000)
+    assert ballast._version == 3
+
+
+def test_doctor_writes_its_file_when_torch_does_not_load(project):
+    (project.folder / "torch.py").write_text("raise RuntimeError('Failed to load torch_npu')")
+    broken = {"env": {**os.environ, "PYTHONPATH": "."}, "capture_output": True, "text": True}
+    doctor, check = (subprocess.run([*HARNESS, name], **broken) for name in ("doctor", "check"))
+    assert (doctor.returncode, check.returncode) == (2, 2)
+    assert "set_env.sh" in (project.folder / "results" / "doctor.json").read_text()
+    assert "harness doctor" in check.stderr
+    assert "Traceback" not in doctor.stderr + check.stderr

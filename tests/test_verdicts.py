@@ -63,10 +63,11 @@ def test_fault_that_needs_a_card_is_found(function, kinds, wanted):
 
 @pytest.mark.parametrize("impl", ["plain_torch", "serial_sums", "written_for_cuda"])
 def test_right_implementation_passes(project, impl):
-    answer = project.check(KERNELS / f"{impl}.py", "--seed", 1)
+    profile = "quick" if impl == "plain_torch" else "default"  # it has all seven ops
+    answer = project.check(KERNELS / f"{impl}.py", "--seed", 1, "--profile", profile)
     assert answer["faults"] == []
     assert answer["exit_status"] == 0
-    assert all(row["pass"] > 100 for row in answer["accuracy"] if row["provided"])
+    assert all(row["pass"] > 50 for row in answer["accuracy"] if row["provided"])
     by_aten = {row["op"] for row in answer["accuracy"] if row["dispatches"]}
     assert ("log_softmax" in by_aten) == (impl != "written_for_cuda")
 

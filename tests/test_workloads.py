@@ -101,6 +101,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("c.csv", "op,shape\n" + "prod,4\n" * 10_001, "limit of 10,000"),
         ("c.csv", " " * 2**23, "limit of 4 MB"),
         ("c.csv", b"PK\x03\x04\x00", "not a text file"),
+        ("c.csv", 'op,shape,note\nprod,4,"a\nprod,5,b\n', "line 2: a quote opens"),
         ("c.csv", "name,size\nprod,4", "no header"),
         ("c.yaml", "prod:\n  shapes:\n  - [4]\n  - [x]", "line 4"),
         ("c.yaml", "prod: {shapes: [[4]]}\nprod: {shapes: [[5]]}", "comes twice"),

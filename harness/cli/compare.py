@@ -52,15 +52,19 @@ def _run_missing(
     from ..runner.missing import make_missing
 
     plain = replace(settings, against="", ray="", devices="", cases="", shape=(), dim="")
-    with progress_bars() as bars:
-        return [
-            warning
-            for name, impl in dict.fromkeys(sides)
-            if name in VENDORS and impl
-            for warning in make_missing(
-                replace(plain, vendor=name, impl=(impl,)), any_profile, bars
-            )
-        ]
+
+    def make(name: str, impl: str | None, explains: Any) -> list[str]:
+        if name not in VENDORS or not impl:
+            return []
+        with progress_bars() as bars:
+            own = replace(plain, vendor=name, impl=(impl,))
+            return list(make_missing(own, any_profile, explains, bars))
+
+    # Shrinking is slow, and only what breaks on the target is shown with a repro.
+    warnings = make(*sides[0], lambda case_id, kind: False)
+    table = side_named(Path(settings.store), *sides[0], (), []).table
+    known = {(r["case_id"], f["kind"]) for r in table["record"] for f in r.get("faults", ())}
+    return warnings + make(*sides[1], lambda *fault: fault not in known)
 
 
 def compare(

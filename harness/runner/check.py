@@ -1,5 +1,7 @@
 """The check: each implementation's cases are judged, and its failures explained."""
 
+from collections.abc import Callable
+
 from ..model.case import Case
 from ..model.faults import FAULT
 from ..model.record import ACCURACY
@@ -7,8 +9,11 @@ from .explain import explain
 from .job import Job, Progress
 from .plan import require_cases
 
+Wanted = Callable[[str, str], bool]
 
-def check(job: Job, progress: Progress) -> None:
+
+def check(job: Job, progress: Progress, explains: Wanted = lambda case_id, kind: True) -> None:
+    """`explains` says which faults get a finding."""
     plan, journal = job.plan, job.journal
     for name in (each.name for each in plan.implementations):
         checker = job.executor.checker(name)
@@ -27,6 +32,7 @@ def check(job: Job, progress: Progress) -> None:
             if record.case
             and (record.measure, record.impl, record.status) == (ACCURACY, name, FAULT)
             for fault in record.faults
+            if explains(record.case_id, fault.kind)
         ]
         explained = any(finding.impl == name for finding in journal.run.header.findings)
         if failures and name in plan.subjects and not explained:

@@ -13,6 +13,7 @@ from ..store import REFERENCE_RUNS, runs_in
 from ..triton_internals.building import ascend
 from ..vendors import adapters
 from ..vendors.facts import VENDORS
+from .check import Wanted, check
 from .compile import compile_all
 from .job import Progress
 from .stages import STAGES, Stage, carry_out
@@ -39,9 +40,15 @@ def _is_stored(
     return False
 
 
-def make_missing(settings: Settings, any_profile: bool, progress: Progress) -> Iterator[str]:
+def make_missing(
+    settings: Settings, any_profile: bool, explains: Wanted, progress: Progress
+) -> Iterator[str]:
     """For `settings.vendor` and one implementation. Gives a warning for what it cannot make."""
     vendor = VENDORS[settings.vendor]
+    stages: dict[str, Sequence[Stage]] = {
+        "check": [functools.partial(check, explains=explains)],
+        "bench": STAGES["bench"],
+    }
     stored = functools.partial(_is_stored, settings, any_profile=any_profile)
 
     def titled(title: str, steps: int) -> Callable[[], None]:
@@ -56,12 +63,12 @@ def make_missing(settings: Settings, any_profile: bool, progress: Progress) -> I
     if vendor.name != "cpu" and adapters.works(vendor.name):
         for command, measure in (("check", ACCURACY), ("bench", LATENCY)):
             if not stored(measure, (MEASURED,)):
-                yield from make(command, STAGES[command])
+                yield from make(command, stages[command])
         return
     if stored(ACCURACY, (MEASURED,)):
         return
     if not stored(ACCURACY, (EMULATED,)):
-        yield from make("check", STAGES["check"], emulate=True)
+        yield from make("check", stages["check"], emulate=True)
     if vendor.target[0] == "npu" and not ascend.is_set_up():
         yield "Nothing was compiled for ascend: run `harness compile --vendor ascend --setup`."
     elif vendor.name != "cpu" and not stored(COMPILE, (COMPILED,)):

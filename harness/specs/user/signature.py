@@ -14,7 +14,21 @@ SORTED, INDICES, INTEGERS, MASK = "sorted", "indices", "integers", "mask"
 # Its values are the example's own, those of a module's state, or made by the user's function.
 EXAMPLE, STATE, MADE = "example", "state", "made"
 
+ABSENT = "None"  # in a case, of an optional tensor
+
+
 Sizes = Mapping[str, int]
+
+
+def label_of(value: Any) -> Any:
+    """An argument's value as a case holds it, in JSON's terms."""
+    if isinstance(value, list | tuple) and all(type(item) in (int, str, bool) for item in value):
+        return tuple(value)
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return getattr(value, "__name__", None) or str(value).removeprefix("torch.")
 
 
 @dataclass(frozen=True)

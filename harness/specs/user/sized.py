@@ -21,9 +21,7 @@ from ..traits import common_traits
 from . import domains, sized_cases, sized_sweep
 from . import signature as kinds
 from .domains import PLAIN
-from .signature import CaseDtype, Choice, Dim, Given, Signature, Sizes, TensorSpec
-
-ABSENT = "None"  # in a case, of an optional tensor
+from .signature import ABSENT, CaseDtype, Choice, Dim, Given, Signature, Sizes, TensorSpec, label_of
 
 
 @dataclass(frozen=True)
@@ -37,17 +35,6 @@ class Definition:
     makers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     recipes: Sequence[str] | None = None
     example_leaves: Callable[[int], Sequence[Any]] = lambda example: ()
-
-
-def label_of(value: Any) -> Any:
-    """An argument's value as a case holds it, in JSON's terms."""
-    if isinstance(value, list | tuple) and all(type(item) in (int, str, bool) for item in value):
-        return tuple(value)
-    if value is None or isinstance(value, int | str):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    return getattr(value, "__name__", None) or str(value).removeprefix("torch.")
 
 
 class SizedCalls(Calls):
@@ -111,13 +98,9 @@ class SizedCalls(Calls):
                 return self.definition.example_leaves(case.example)[leaf.source]
             if isinstance(leaf, CaseDtype):
                 return getattr(torch, case.dtype)
-            return (
-                leaf.at(sizes)
-                if isinstance(leaf, Dim)
-                else None
-                if isinstance(leaf, TensorSpec)
-                else leaf
-            )
+            if isinstance(leaf, Dim):
+                return leaf.at(sizes)
+            return None if isinstance(leaf, TensorSpec) else leaf
 
         signature = self.signature(case)
         args, kwargs = map_leaves(made, (signature.args, dict(signature.kwargs)))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ...cases.strategies import SIZES
 from ...model.case import LAYOUTS, ORDER, OTHER_DEVICE, STREAMS, Case
 from . import domains
-from .signature import Size
+from .signature import ABSENT, Size, label_of
 
 if TYPE_CHECKING:
     from .sized import SizedCalls
@@ -72,8 +72,6 @@ class _Form:
 
     def choices(self, case: Case) -> Iterator[Case]:
         """With each other value of one argument, and without each optional tensor."""
-        from .sized import ABSENT, label_of
-
         for name, values in self.calls.definition.arguments.items():
             yield from (case.with_args(**{name: label_of(value)}) for value in values[1:])
         yield from (case.with_args(**{t.name: ABSENT}) for t in self.tensors if t.optional)
@@ -138,8 +136,6 @@ def _sizes(form: _Form) -> Tagged:
 
 
 def _arguments(form: _Form) -> Tagged:
-    from .sized import label_of
-
     arguments = form.calls.definition.arguments
     combinations = list(itertools.product(*arguments.values()))
     for values in combinations[:: math.ceil(len(combinations) / _MOST_COMBINATIONS)]:
@@ -245,8 +241,6 @@ def gradient_cases(calls: "SizedCalls") -> Tagged:
 @st.composite
 def drawn_cases(draw: st.DrawFn, calls: "SizedCalls", most: int, dtypes: Sequence[str]) -> Case:
     """The sizes' product is at most `most`, as far as the op allows."""
-    from .sized import ABSENT, label_of
-
     form = _Form(calls, draw(st.integers(0, len(calls.signatures) - 1)))
     sizes, room, batches = {}, most, 12 * max(1, most >> 18)
     for size in draw(st.permutations(form.signature.sizes)):

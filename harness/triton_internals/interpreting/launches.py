@@ -20,6 +20,12 @@ from . import scalars
 from .races import Races
 from .state import STATE, CompilationError, NeedsCardError, StrayWriteError
 
+_TRIAL_PROGRAMS = 4  # enough to leave a mark
+
+
+class _EnoughError(BaseException):
+    """Ends an autotuner's trial early."""
+
 
 def _tensors_in(values: Any) -> list[Any]:
     """The tensors among a launch's arguments, with those inside tuples and descriptors."""
@@ -32,6 +38,13 @@ def _tensors_in(values: Any) -> list[Any]:
     return found
 
 
+def _rewritten(kernel: Any) -> Any:
+    try:
+        return kernel.rewrite()
+    except ValueError as error:  # syntax that the interpreter lacks
+        raise InterpreterError(repr(error)) from error
+
+
 class Launcher:
     def __init__(self, vendor: Vendor, emulate: bool) -> None:
         self._vendor, self._front_end = vendor, FrontEnd(vendor)
@@ -41,6 +54,8 @@ class Launcher:
         def set_grid_idx(builder: Any, *index: int) -> None:
             STATE.on_progress()
             STATE.races.program += 1
+            if STATE.in_trial and STATE.races.program > _TRIAL_PROGRAMS:
+                raise _EnoughError
             next_program(builder, *index)
 
         def inline_asm(*_: Any) -> None:
@@ -56,11 +71,11 @@ class Launcher:
         named = arguments_of(kernel, args, kwargs)
         if not warmup:
             grid, STATE.warps = grid_of(grid, named), kwargs.get("num_warps") or 4
-            with self._explained(kernel, grid, named):
+            with contextlib.suppress(_EnoughError), self._explained(kernel, grid, named):
                 self._admit(kernel, grid, named)
                 for hook in kernel.pre_run_hooks:
                     hook(*args, **kwargs)
-                executor = interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, grid)
+                executor = interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, grid)
                 executor(**named | scalars.annotated(kernel.fn, named))
         return CompiledKernel(kernel, named)
 

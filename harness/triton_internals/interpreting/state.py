@@ -31,6 +31,7 @@ class State:
     tiles: set[int] = field(default_factory=set)  # the first address of each, in this launch
     on_progress: Callable[[], None] = lambda: None
     compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    in_trial: bool = False  # of an autotuner, whose results nobody reads
     warps: int = 4
     storages: list[tuple[int, int]] = field(default_factory=list)  # empty: addresses are unchecked
     races: Races = field(default_factory=Races)

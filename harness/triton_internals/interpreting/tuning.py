@@ -29,7 +29,11 @@ def install(vendor: Vendor) -> None:
         if not getattr(self, "_tried", False):
             left, self._tried = (STATE.programs_left, STATE.tiles_left), True
             self.do_bench = lambda call, **_: call()
-            bench(self, *args, **kwargs)
+            STATE.in_trial = True
+            try:
+                bench(self, *args, **kwargs)
+            finally:
+                STATE.in_trial = False
             STATE.programs_left, STATE.tiles_left = left
         return [1.0] * 3
 
