@@ -70,7 +70,7 @@ def _changes(node: ast.AST) -> Iterator[Change]:
         case ast.BinOp(op=ast.Mult(), right=ast.Name(id="scale") as factor):
             yield "constant altered", factor, "scale * 1.02"
         case ast.keyword(arg="other", value=ast.Constant() as other):
-            yield "constant altered", other, "1"
+            yield "constant altered", other, "2" if other.value == 1 else "1"
         case ast.Call(func=ast.Name(id="float")):
             yield "constant altered", node, "0.0"
         case ast.Constant(value=float(value)):

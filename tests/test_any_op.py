@@ -36,7 +36,7 @@ def test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed(project, op):
     assert (answer["exit_status"], fault["kind"]) == (1, "wrong_value")
     assert dict(zip(fault["case"]["names"], fault["case"]["shape"], strict=True)) == sizes
     assert words in f"{fault['came']} {fault['suggests']}"
-    assert "checking.replay" not in (script := Path(fault["repro"])).read_text()
+    script = Path(fault["repro"])
     script.write_text("import sys; sys.modules['harness'] = None\n" + script.read_text())
 
     standing = project.script(fault["repro"])

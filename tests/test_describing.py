@@ -55,6 +55,15 @@ def test_each_size_and_each_layout_is_among_the_fixed_cases():
         assert {case.layout(tensor) for case in cases} == set(LAYOUTS)
 
 
+def test_a_long_size_meets_each_argument():
+    op = Op(
+        "f", lambda x, first: x[:, :1] if first else x, {"x": "M N"}, arguments={"first": [1, 0]}
+    )
+    long = [c for c in op.calls.fixed_cases() if c.sizes["N"] > 4096 and op.calls.is_quick(c)]
+    assert {case.arg("first") for case in long} == {0, 1}
+    assert {case.arg("first") for case in op.gradient_cases() if case.sizes["N"] > 4096} == {0, 1}
+
+
 def test_named_sizes_keep_to_their_values_and_tensors_to_their_domains():
     inputs = {
         "p": Input("M 2*N", domain="probabilities"),

@@ -127,6 +127,9 @@ def _sizes(form: _Form) -> Tagged:
         if size in form.inner and not size.allowed:
             yield form.varied(size, _LONG), True
             yield form.varied(size, _VERY_LONG), False
+            # An argument, such as a causal mask, may hide all but the start of a long size.
+            for value in (129, _LONG * 3 // 2):
+                yield from ((c, value > _LONG) for c in form.choices(form.varied(size, value)))
             # A narrow accumulator shows in a long sum, and a dropped term in an exact one.
             for recipe in ("positive", "whole"):
                 yield (
@@ -225,6 +228,9 @@ def gradient_cases(calls: "SizedCalls") -> Tagged:
                 (2,) if size.either else (0, 1, 5) if size in form.leading else (0, 1, 257, 1025)
             )
             yield from ((form.varied(size, value), False) for value in size.allowed or values)
+            if size in form.inner and not size.allowed:
+                long = form.varied(size, _LONG * 3 // 2)
+                yield from ((case, case == long) for case in (long, *form.choices(long)))
         for recipe in dict.fromkeys(form.recipes()):
             if recipe.endswith(("ignored", "repeated", "from_the_end", "masked", "masked_start")):
                 case = small.replace(values=recipe)

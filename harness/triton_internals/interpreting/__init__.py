@@ -8,9 +8,10 @@ def install(vendor: Vendor, emulate: bool) -> None:
     from ..patching import SUPPORTED, VERSION, UnknownTritonError
 
     try:
-        from . import kernels, launches, memory, numerics, scalars, syntax, tuning
+        from . import kernels, launches, memory, numerics, overheads, scalars, syntax, tuning
 
         numerics.install(vendor)
+        overheads.install()
         scalars.install()
         syntax.install()
         memory.install(vendor)
