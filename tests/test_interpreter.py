@@ -62,6 +62,7 @@ def test_scalars_float8_and_tf32_are_as_on_a_card(project, vendor, tf32):
 
 KERNEL = """
 import torch, triton, triton.language as tl
+SIZE = 3
 @triton.jit
 def kernel(ptr, one):
     {}
@@ -78,6 +79,7 @@ THIN_PRODUCT = "tl.dot(tl.zeros((16, 4), tl.float16), tl.zeros((4, 16), tl.float
         (THIN_PRODUCT, "cpu", "pass", ""),
         (THIN_PRODUCT, "cuda", "fault", "CompilationError"),
         ("tl.arange(0, 3)", "cpu", "fault", "power of 2"),
+        ("tl.store(ptr, SIZE)", "cuda", "fault", "global"),
         ("a = b = 1", "cpu", "fault", "assignment"),
         ("tl.extract_slice(ptr)", "metax", "not_checked", "no compiler refuses it"),
     ],
@@ -87,6 +89,27 @@ def test_the_compiler_decides_what_is_refused(tmp_path, body, vendor, status, wo
     (outcome,) = outcomes(path, [load_specs()["prod"].case((3,))], vendor, emulate=True)
     assert outcome.status == status
     assert not words or words in (outcome.reason or outcome.faults[0].actual)
+
+
+TUNED = """
+import triton, triton.language as tl
+@triton.autotune([triton.Config({"B": b}) for b in (2, 4, 8, 16, 64)], ["N"])
+@triton.jit
+def kernel(N: tl.constexpr, B: tl.constexpr):
+    tl.static_assert(B >= N)
+def prod(x):
+    kernel[(1,)](len(x), **({"num_wraps": 1} if len(x) == 1 else {}))
+    return x.prod()
+"""
+
+
+def test_a_tuner_passes_over_what_a_static_assert_rules_out(tmp_path):
+    (path := tmp_path / "mine.py").write_text(TUNED)
+    cases = [load_specs()["prod"].case((n,)) for n in (33, 34, 35, 65, 1)]
+    *right, too_long, misspelt = outcomes(path, cases, "cuda", emulate=True)
+    assert [outcome.status for outcome in right] == ["pass"] * 3
+    assert "static_assert" in too_long.faults[0].actual
+    assert "num_wraps" in misspelt.faults[0].actual
 
 
 def test_every_patch_has_its_effect(project):

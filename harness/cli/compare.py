@@ -17,6 +17,7 @@ from reports.tables import Side
 
 from ..config import dtype_named, load_settings, names_in
 from ..errors import HarnessError
+from ..implementations import resolve
 from ..model.settings import Settings
 from ..regression import reviews
 from ..results.sides import configured_impl, hides_reference_runs, other_implementations, side_named
@@ -46,6 +47,10 @@ def _rows(table: pd.DataFrame) -> list[dict[str, Any]]:
     return json.loads(table.replace(float("inf"), "inf").to_json(orient="records"))
 
 
+def _source_of(name: str, impl: str | None) -> str | None:
+    return resolve([impl])[0].version().source_hash if impl and name in VENDORS else None
+
+
 def _run_missing(
     settings: Settings, sides: Sequence[tuple[str, str | None]], any_profile: bool
 ) -> list[str]:
@@ -62,7 +67,7 @@ def _run_missing(
 
     # Shrinking is slow, and only what breaks on the target is shown with a repro.
     warnings = make(*sides[0], lambda case_id, kind: False)
-    table = side_named(Path(settings.store), *sides[0], (), []).table
+    table = side_named(Path(settings.store), *sides[0], (), [], _source_of(*sides[0])).table
     known = {(r["case_id"], f["kind"]) for r in table["record"] for f in r.get("faults", ())}
     return warnings + make(*sides[1], lambda *fault: fault not in known)
 
@@ -87,7 +92,10 @@ def compare(
         configured = configured_impl(folder, settings.impl)
         sides = [(name, configured) for name, _ in sides]
     ops = names_in(op)
-    baseline, target = (side_named(folder, name, impl, ops, warnings) for name, impl in sides)
+    baseline, target = (
+        side_named(folder, *side, ops, warnings, _source_of(*side) if run_missing else None)
+        for side in sides
+    )
     warn(warnings)
     names = [set(side.table["impl"]) for side in (baseline, target)]
     if all(names) and names[0] != names[1] and not any(impl for _, impl in sides):

@@ -35,7 +35,7 @@ _ADVICE = {
     "harness": "send us this file",
     "device": "check the driver, and that torch is your vendor's build; --vendor cpu needs no card",
     "triton": "install the Triton that goes with this torch (see docs/vendors.md)",
-    "patches": "install a Triton that the interpreter supports (see docs/vendors.md)",
+    "patches": "install a Triton that the interpreter supports (see docs/interpreter.md)",
     "dtypes": "leave the missing ones out with --dtype",
     "events": "timing falls back on synchronised wall time, and says so",
     "generator": "leave exponential_ out with --op, and send us this file",

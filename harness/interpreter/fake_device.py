@@ -58,6 +58,13 @@ class _Stream(_NoGuard):
         return event
 
 
+class _ByDevice(list[Any]):
+    """The index of a tensor's device is None here."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index or 0)
+
+
 def _for_users(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
     """torch and Triton still get the truth, or they would reach for a card that is not there."""
 
@@ -142,7 +149,7 @@ def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) ->
     for name, function in _functions(vendor, default).items():
         setattr(module, name, _for_users(getattr(module, name, function), function))
     vars(module).update(dict.fromkeys(("device", "device_of", "_DeviceGuard", "stream"), _NoGuard))
-    vars(module).update(Event=_Event, Stream=_Stream, default_generators=(default,))
+    vars(module).update(Event=_Event, Stream=_Stream, default_generators=_ByDevice([default]))
     for seeded in (module, torch.cuda):  # `torch.manual_seed` calls the latter's
         seeded.manual_seed = seeded.manual_seed_all = default.manual_seed
     Adapter.generators = (default, CardGenerator)

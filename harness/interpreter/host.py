@@ -50,17 +50,17 @@ def follow_into_torch() -> None:
     backward.apply = _on_the_host(backward.apply)
     register, for_cards = torch.library.Library.impl, set()
 
-    def impl(library: Any, op: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+    def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
         """A card's kernel serves the CPU too, unless it would replace aten's, the reference."""
-        key, name = dispatch_key or library.dispatch_key, (library.ns, str(op))
+        key, name = dispatch_key or library.dispatch_key, (library.ns, str(op_name))
         if library.ns in ("aten", "prims") or fn is torch.library.fallthrough_kernel:
-            return register(library, op, fn, dispatch_key, **options)
+            return register(library, op_name, fn, dispatch_key, **options)
         if key in _CARD_KEYS:
             for_cards.add(name)
-            torch.library._impls -= {k for k in library._op_impls if k.endswith(f"/{op}/CPU")}
+            torch.library._impls -= {k for k in library._op_impls if k.endswith(f"/{op_name}/CPU")}
         elif key == "CPU" and name in for_cards:
             return None
         kernel = _on_the_host(fn) if key in (*_CARD_KEYS, "CompositeExplicitAutograd") else fn
-        return register(library, op, kernel, "CPU" if key in _CARD_KEYS else key, **options)
+        return register(library, op_name, kernel, "CPU" if key in _CARD_KEYS else key, **options)
 
     torch.library.Library.impl = impl

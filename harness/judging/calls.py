@@ -21,7 +21,12 @@ from ..vendors.limits import LimitError
 
 # For a call in the interpreter. At a millisecond or more each, more would hold up the run.
 _PROGRAMS, _TILES = 2500, 25_000
-_NEEDS_CARD = ("not compiled with CUDA", "no NVIDIA driver", "without ATen_cuda library")
+_NEEDS_CARD = (
+    "not compiled with CUDA",
+    "no NVIDIA driver",
+    "without ATen_cuda library",
+    "CPU Generator does not use offset",
+)
 
 
 @dataclass(frozen=True)

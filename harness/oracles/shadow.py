@@ -1,4 +1,4 @@
-"""One bound for any reference: the spread of its float64 shadows. See docs/accuracy.md."""
+"""One bound for any reference: the spread of its float64 shadows. See docs/any-op.md."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -161,10 +161,29 @@ def hides_reference_runs(side: Side) -> bool:
     return shipped and ours and not any(source.reference for source in side.sources)
 
 
+def is_of_source(run: Run, impl: str, source: str | None) -> bool:
+    return (own := run.header.implementations.get(impl)) is not None and own.source_hash == source
+
+
+def with_reference_runs(own: Sequence[Run], vendor: str, impl: str) -> list[Run]:
+    """Compile results give no verdicts, and so stand beside the reference runs."""
+    held = any(r.complete and impl in r.header.ops and r.header.evidence != COMPILED for r in own)
+    shipped = [] if held else runs_in(REFERENCE_RUNS, [])
+    return [*(run for run in shipped if run.vendor == vendor), *own]
+
+
 def side_named(
-    store: Path, name: str, impl: str | None, ops: Sequence[str], warnings: list[str]
+    store: Path,
+    name: str,
+    impl: str | None,
+    ops: Sequence[str],
+    warnings: list[str],
+    source: str | None = None,
 ) -> Side:
-    """A vendor, a run id or a run folder. `impl` None is ours, or a run's only one."""
+    """A vendor, a run id or a run folder. `impl` None is ours, or a run's only one.
+
+    With a `source` hash, a vendor's runs of other versions are left out.
+    """
     direct = name not in VENDORS and (Path(name) / "run.json").is_file()
     stored = [Run.open(Path(name))] if direct else runs_in(store, warnings)
     if impl and not any(impl in run.header.implementations for run in stored):
@@ -172,18 +191,12 @@ def side_named(
     if name in VENDORS or any(run.vendor == name for run in stored):
         impl = impl or OURS
         own = [run for run in stored if run.vendor == name]
-        references = runs_in(REFERENCE_RUNS, warnings)
-        shipped = [run for run in references if run.vendor == name]
-        every = [*stored, *references]
+        own = [run for run in own if not source or is_of_source(run, impl, source)]
+        every = [*stored, *runs_in(REFERENCE_RUNS, warnings)]
         known = {op for run in every for held in run.header.ops.values() for op in _ops(held)}
         for op in ops:
             one_of("results for the op", op, sorted(known))
-        # Compile results give no verdicts, and so stand beside the reference runs.
-        held = any(
-            run.complete and impl in run.header.ops and run.header.evidence != COMPILED
-            for run in own
-        )
-        if chosen := newest(own if held else [*shipped, *own], impl, ops):
+        if chosen := newest(with_reference_runs(own, name, impl), impl, ops):
             return _side(name, chosen, warnings)
         others = sorted({other for run in own if run.complete for other in run.header.ops} - {impl})
         advice = "add --run-missing to make it"

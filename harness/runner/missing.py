@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from .. import implementations
 from ..model.record import ACCURACY, COMPILE, COMPILED, EMULATED, LATENCY, MEASURED
 from ..model.settings import Settings
-from ..store import REFERENCE_RUNS, runs_in
+from ..results.sides import is_of_source, with_reference_runs
+from ..store import runs_in
 from ..triton_internals.building import ascend
 from ..vendors import adapters
 from ..vendors.facts import VENDORS
@@ -25,17 +26,26 @@ def _is_stored(
     """Whether a complete run of this very source has every chosen op and dtype."""
     (own,) = implementations.resolve(settings.impl)
     source = own.version().source_hash
-    for run in (*runs_in(Path(settings.store), []), *runs_in(REFERENCE_RUNS, [])):
+    runs = [
+        run
+        for run in runs_in(Path(settings.store), [])
+        if run.vendor == settings.vendor and is_of_source(run, own.name, source)
+    ]
+    specs = {implementations.source_hash(Path(f)) for f in settings.spec if Path(f).is_file()}
+    for run in with_reference_runs(runs, settings.vendor, own.name):
         header, its = run.header, run.header.settings or Settings()
         held = header.ops.get(own.name, {}).get(measure)
-        if not (held and run.complete and run.vendor == settings.vendor) or its.own_cases:
+        if not (held and run.complete) or its.own_cases:
             continue
         chosen = ((its.op, settings.op), (its.dtype, settings.dtype))
         covers = all(not had or (wanted and set(wanted) <= set(had)) for had, wanted in chosen)
         alike = header.evidence in evidence and (any_profile or header.profile == settings.profile)
-        specs = [{Path(file).name for file in each.spec} for each in (settings, its)]
-        same_source = header.implementations[own.name].source_hash == source
-        if covers and alike and same_source and specs[0] <= specs[1]:
+        if (
+            covers
+            and alike
+            and is_of_source(run, own.name, source)
+            and specs <= {*header.files.values()}
+        ):
             return True
     return False
 

@@ -1,4 +1,4 @@
-"""What is known of each vendor without its card. docs/vendors.md gives the sources."""
+"""What is known of each vendor without its card, from its own source and documents."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

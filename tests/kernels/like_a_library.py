@@ -75,7 +75,7 @@ def sampler(ptr, n, seed, offset, lambd):
 
 
 def exponential_(x, lambd=1.0, *, generator=None):
-    generator = generator or MODULE.default_generators[MODULE.current_device()]
+    generator = generator or MODULE.default_generators[x.device.index]
     seed, offset = generator.get_state().view(torch.int64).tolist()
     generator.set_offset(offset + 4)
     sampler[(1,)](x, x.numel(), seed, offset, float(lambd))

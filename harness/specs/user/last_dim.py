@@ -92,6 +92,10 @@ class LastDimCalls(RowCalls):
         parts += [f"{n}={' or '.join(map(repr, given))}" for n, given in self._arguments.items()]
         return {"signatures": [f"{self.name}({', '.join(parts)})"]}
 
+    def gradient_cases(self) -> Iterator[Case]:
+        yield from super().gradient_cases()
+        yield from (self.case(shape) for shape in ((1, 6145), (3, 70001), (1025, 3)))
+
     def outer_dims(self, case: Case) -> list[dict[int, int]]:
         """For each dim of the case but the last, the tensors that have it."""
         kinds = list(enumerate(self._inputs.values()))

@@ -64,6 +64,8 @@ def cause_of(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     said = getattr(error, "error_message", None) or f"{type(error).__name__}: {error}"
+    if type(error).__name__ == "CompileTimeAssertionFailure":
+        said = f"static_assert fails: {getattr(error, 'error_message', None) or ''}"
     return " ".join(said.split())[:300]
 
 

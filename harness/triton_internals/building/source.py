@@ -31,6 +31,7 @@ class Bundle:
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
         self._parts: list[str] = []
+        self._kept: list[Any] = []  # so that no id is used again
 
     @property
     def text(self) -> str:
@@ -54,6 +55,7 @@ class Bundle:
             return "tl"
         if id(value) in self._names:
             return self._names[id(value)]
+        self._kept.append(value)
         taken = hint in self._names.values() or hint == "tl"
         name = self._names[id(value)] = f"{hint}_{len(self._names)}" if taken else hint
         if isinstance(value, ModuleType):
@@ -66,8 +68,10 @@ class Bundle:
             self._parts.append(f"from {value.__module__} import {value.__name__} as {name}\n")
         elif hasattr(value, "src"):
             self._parts.append(self._function(value, name))
-        else:
+        elif isinstance(value, tl.constexpr | tl.dtype):
             self._parts.append(f"{name} = tl.constexpr({self.literal(value)})\n")
+        else:  # which the compiler refuses inside a kernel, here as on a card
+            self._parts.append(f"{name} = {self.literal(value)}\n")
         return name
 
     def _function(self, function: JITFunction, name: str) -> str:
@@ -83,7 +87,10 @@ class Bundle:
             def visit_Name(self, node: ast.Name) -> ast.AST:
                 if node.id in local or node.id not in scope:
                     return node
-                return ast.Name(bundle.name_of(_innermost(scope[node.id]), node.id), node.ctx)
+                value = _innermost(scope[node.id])
+                if "constexpr" in str(scope.get("__annotations__", {}).get(node.id)):
+                    value = tl.constexpr(value)  # which older Tritons take it for
+                return ast.Name(bundle.name_of(value, node.id), node.ctx)
 
             def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
                 first, *path = ast.unparse(node).split(".")
@@ -91,7 +98,10 @@ class Bundle:
                 while path and isinstance(value, ModuleType) and not _is_tritons(value):
                     value = getattr(value, last := path.pop(0))
                     if not isinstance(value, ModuleType) or _is_tritons(value):
-                        root = bundle.name_of(_innermost(value), last)
+                        plain = isinstance(value, int | float | str)  # a module's is a constant
+                        root = bundle.name_of(
+                            tl.constexpr(value) if plain else _innermost(value), last
+                        )
                         return ast.parse(".".join([root, *path]), mode="eval").body
                 return self.generic_visit(node)
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import make_backend
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 
@@ -50,6 +52,9 @@ class Launcher:
         self._vendor, self._front_end = vendor, FrontEnd(vendor)
         self._compiles_first = emulate and self._front_end.speaks_for_vendor
         self._refusal = functools.cache(self._front_end.refusal)
+        self._options: set[str] = set()  # of a launch; a fork has more, which are not known
+        if emulate and vendor.target[0] in ("cuda", "hip"):
+            self._options = set(vars(make_backend(GPUTarget(*vendor.target)).parse_options({})))
 
         def set_grid_idx(builder: Any, *index: int) -> None:
             STATE.on_progress()
@@ -84,6 +89,8 @@ class Launcher:
         tensors = _tensors_in(named.values())
         for tensor in tensors:
             limits.check_dtype(self._vendor, str(tensor.dtype).removeprefix("torch."))
+        if self._options and (unknown := set(named) - self._options - set(kernel.arg_names)):
+            raise KeyError(f"{kernel.__name__} is launched with the unknown keyword {min(unknown)}")
         if self._compiles_first:
             self._require_compiler(kernel, named)
         if named.get("launch_cooperative_grid"):

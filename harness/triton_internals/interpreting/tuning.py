@@ -8,11 +8,11 @@ from triton.runtime.autotuner import Autotuner
 
 from ...vendors.facts import Vendor
 from ..patching import patch
-from .state import STATE
+from .state import STATE, CompilationError
 
 
 def install(vendor: Vendor) -> None:
-    def winner_alone(self: Any, kwargs: Any) -> list[Any]:
+    def winner_first(self: Any, kwargs: Any) -> list[Any]:
         """It varies with the problem, so that the cases visit every configuration."""
         problem = [getattr(arg, "shape", arg) for arg in self.nargs.values()]
 
@@ -21,21 +21,24 @@ def install(vendor: Vendor) -> None:
             return refused, zlib.crc32(f"{problem} {config}".encode())
 
         self._tried = False
-        # Twice, since from Triton 3.8 on a single one gets no trial.
-        return [min(prune(self, kwargs), key=score)] * 2
+        return sorted(prune(self, kwargs), key=score)
 
     def one_trial(self: Any, *args: Any, **kwargs: Any) -> list[float]:
         """A trial leaves its mark on what the kernel adds to, unless the tuner resets that."""
-        if not getattr(self, "_tried", False):
-            left, self._tried = (STATE.programs_left, STATE.tiles_left), True
-            self.do_bench = lambda call, **_: call()
-            STATE.in_trial = True
-            try:
-                bench(self, *args, **kwargs)
-            finally:
-                STATE.in_trial = False
-            STATE.programs_left, STATE.tiles_left = left
+        if getattr(self, "_tried", False):
+            return [2.0] * 3
+        left, self.do_bench = (STATE.programs_left, STATE.tiles_left), lambda call, **_: call()
+        STATE.in_trial = True
+        try:
+            bench(self, *args, **kwargs)
+        except CompilationError as error:
+            if not str(error).startswith("static_assert"):
+                raise
+            return [math.inf] * 3  # as on a card, the next one is tried
+        finally:
+            STATE.in_trial, (STATE.programs_left, STATE.tiles_left) = False, left
+        self._tried = True
         return [1.0] * 3
 
-    prune = patch(Autotuner, "prune_configs", winner_alone, "kwargs")
+    prune = patch(Autotuner, "prune_configs", winner_first, "kwargs")
     bench = patch(Autotuner, "_bench", one_trial, "args", "config")
