@@ -18,7 +18,7 @@ _LAUNCH = "; the launch is "
 
 
 def _gist(kind: str, text: str) -> str:
-    return re.sub(r"[\d,]+|'.*?'", "", text)[:60] if kind in _WORDED else ""
+    return re.sub(r"[\d,]+|'.*?'", "", text.partition(_LAUNCH)[0])[:60] if kind in _WORDED else ""
 
 
 def _faults(side: Side) -> Iterator[dict[str, Any]]:

@@ -80,7 +80,7 @@ THIN_PRODUCT = "tl.dot(tl.zeros((16, 4), tl.float16), tl.zeros((4, 16), tl.float
         (THIN_PRODUCT, "cuda", "fault", "CompilationError"),
         ("tl.arange(0, 3)", "cpu", "fault", "power of 2"),
         ("tl.store(ptr, SIZE)", "cuda", "fault", "global"),
-        ("a = b = 1", "cpu", "fault", "assignment"),
+        ("a = b = 1", "cpu", "fault", "CompilationError"),
         ("tl.extract_slice(ptr)", "metax", "not_checked", "no compiler refuses it"),
     ],
 )

@@ -8,15 +8,21 @@ from conftest import KERNELS, records_of
 from harness.interpreter.generators import CardGenerator
 
 LIBRARY = KERNELS / "like_a_library.py"
+SPECS = """
+import harness, torch
+SPECS = [harness.Op(name, torch.exp) for name in ("cached", "registered", "unwritten")]
+SPEC = harness.Op("vendor", lambda x, tool: x + 0, arguments={{"tool": [{!r}]}})
+"""
 
 
 @pytest.mark.parametrize(
     ("vendor", "tool"), [("cpu", "nvidia-smi"), ("metax", "mx-smi"), ("ascend", "npu-smi")]
 )
 def test_a_librarys_wrappers_and_detection_work(project, vendor, tool):
-    rows = ["cached,5x7,", "registered,5x7,", "exponential_,500,", f"vendor,3,{tool}"]
-    (project.folder / "c.csv").write_text("\n".join(["op,shape,tool", *rows]))
-    chosen = ("--spec", LIBRARY, "--cases", "c.csv", "--dtype", "fp32", "--emulate")
+    rows = ["cached,5x7", "registered,5x7", "exponential_,500", "vendor,3"]
+    (project.folder / "specs.py").write_text(SPECS.format(tool))
+    (project.folder / "c.csv").write_text("\n".join(["op,shape", *rows]))
+    chosen = ("--spec", "specs.py", "--cases", "c.csv", "--dtype", "fp32", "--emulate")
     answer = project.check(LIBRARY, *chosen, vendor=vendor)
     assert (answer["exit_status"], answer["faults"]) == (0, [])
     passed = {record["op"] for record in records_of(answer) if record["status"] == "pass"}
@@ -24,7 +30,8 @@ def test_a_librarys_wrappers_and_detection_work(project, vendor, tool):
 
 
 def test_what_an_op_of_torch_library_allocates_is_guarded(project):
-    chosen = ("--spec", LIBRARY, "--op", "unwritten", "--shape", 2, "--dtype", "fp32")
+    (project.folder / "specs.py").write_text(SPECS.format(""))
+    chosen = ("--spec", "specs.py", "--op", "unwritten", "--shape", 2, "--dtype", "fp32")
     assert [fault["kind"] for fault in project.check(LIBRARY, *chosen)["faults"]] == ["unwritten"]
 
 

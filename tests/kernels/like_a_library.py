@@ -8,14 +8,10 @@ import triton
 import triton.language as tl
 from triton.language import exp
 
-from harness import Op
-
 TOOLS = ("nvidia-smi", "mx-smi", "npu-smi")
 (TOOL,) = (t for t in TOOLS if shutil.which(t) and not subprocess.run([t]).returncode)
 DEVICE = "npu" if hasattr(torch, "npu") else "cuda"
 MODULE = getattr(torch, DEVICE)
-SPECS = [Op(name, torch.exp) for name in ("cached", "registered", "unwritten")]
-SPECS.append(Op("vendor", lambda x, tool: x, arguments={"tool": TOOLS}))
 
 
 class Entry(triton.KernelInterface):

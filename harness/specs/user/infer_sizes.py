@@ -143,10 +143,10 @@ def _groups_of_ones(
     for batch in [g for g in groups if g.step and any(dim == 0 for _, dim in g.axes)]:
         batches = [g for g in groups if g.value == batch.value and all(d == 0 for _, d in g.axes)]
         # Batches that may differ while the table is shared must agree once it is not.
-        for tied in ([batch], same) if tables else ():
-            own = [axis for group in tied for axis in group.axes]
-            if batch in tied and prober.takes(([*tables, *own], batch.value + batch.step)):
-                batch.axes, groups[:] = own, [g for g in groups if g is batch or g not in tied]
+        for joined in ([batch], batches) if tables else ():
+            own = [axis for group in joined for axis in group.axes]
+            if batch in joined and prober.takes(([*tables, *own], batch.value + batch.step)):
+                batch.axes, groups[:] = own, [g for g in groups if g is batch or g not in joined]
                 return [*found, _Group(tables, 1, 1, either=batch)]
     return found
 
