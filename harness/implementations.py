@@ -1,5 +1,6 @@
 """Finding, describing and importing an implementation."""
 
+import ast
 import dataclasses
 import hashlib
 import importlib
@@ -51,8 +52,19 @@ def source_hash(path: Path) -> str:
     files = [path] if path.is_file() else [f for f in path.rglob("*") if f.suffix in _SOURCES]
     digest = hashlib.sha256()
     for file in sorted(files):
-        digest.update(file.relative_to(path).as_posix().encode() + file.read_bytes())
+        content = _code_of(file) if path == ROOT / OURS else file.read_bytes()
+        digest.update(file.relative_to(path).as_posix().encode() + content)
     return digest.hexdigest()[:16]
+
+
+def _code_of(file: Path) -> bytes:
+    """Without lines of comment or docstring, so that those leave the reference runs current."""
+    source = file.read_bytes()
+    texts = (n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Expr))
+    spans = (range(n.lineno - 1, n.end_lineno or 0) for n in texts if type(n.value) is ast.Constant)
+    prose = {number for span in spans for number in span}
+    lines = (line for number, line in enumerate(source.splitlines()) if number not in prose)
+    return b"\n".join(line for line in lines if line.strip()[:1] not in (b"", b"#"))
 
 
 def _git(folder: Path, *args: str) -> str:

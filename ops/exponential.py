@@ -21,7 +21,13 @@ _generator_lock = threading.Lock()
 def exponential_(
     x: torch.Tensor, lambd: float = 1.0, *, generator: torch.Generator | None = None
 ) -> torch.Tensor:
-    """Fill `x` with draws from the exponential distribution of rate `lambd`, and return it."""
+    """Fill `x` with draws from the exponential distribution of rate `lambd`, and return it.
+
+    Parameters:
+        x: A float tensor whose elements share no memory.
+        lambd: The rate, above 0.
+        generator: One on the device of `x`; by default that device's own.
+    """
     if not lambd > 0:
         raise RuntimeError(f"exponential_ expects lambd > 0, but found lambd={lambd}")
     if not x.numel():

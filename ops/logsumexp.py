@@ -18,7 +18,13 @@ def reduced_dims(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool) -> tu
 
 
 def logsumexp(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool = False) -> torch.Tensor:
-    """`log(sum(exp(x)))` over one dim or several. Integers give the default float dtype."""
+    """`log(sum(exp(x)))` over one dim or several. Integers give the default float dtype.
+
+    Parameters:
+        x: A real tensor of any layout.
+        dim: The dims to reduce.
+        keepdim: Whether they stay, with size 1.
+    """
     dims = reduced_dims(x, dim, keepdim)
     require("logsumexp", x.dtype, rowwise.DTYPES)
     cast = None if x.dtype in FLOATS else torch.get_default_dtype()

@@ -7,7 +7,13 @@ from .arguments import FLOATS, one_dim, require
 
 
 def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool = False) -> torch.Tensor:
-    """`x - logsumexp(x, dim)`. `half_to_float` gives float32 from float16."""
+    """`x - logsumexp(x, dim)`.
+
+    Parameters:
+        x: A float tensor of any layout.
+        dim: The dim to normalise along.
+        half_to_float: Whether to give float32, from float16.
+    """
     dims = one_dim(dim, x.dim())
     dtype = x.dtype
     if half_to_float:
@@ -22,7 +28,14 @@ def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool = False) -> torch
 def log_softmax_backward(
     grad_output: torch.Tensor, output: torch.Tensor, dim: int, input_dtype: torch.dtype
 ) -> torch.Tensor:
-    """The gradient of `log_softmax` at its input, given its `output`."""
+    """The gradient of `log_softmax` at its input, given its `output`.
+
+    Parameters:
+        grad_output: The gradient at its output.
+        output: What it gave, of the same shape.
+        dim: Its dim.
+        input_dtype: The dtype of the result.
+    """
     dims = one_dim(dim, grad_output.dim())
     if (grad_output.shape, grad_output.device) != (output.shape, output.device):
         raise RuntimeError(
@@ -36,7 +49,13 @@ def log_softmax_backward(
 
 
 def safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Softmax of `x` cast to `dtype`, with zeros for a row that is -inf throughout."""
+    """Softmax of `x` cast to `dtype`, with zeros for a row that is -inf throughout.
+
+    Parameters:
+        x: A real tensor of any layout.
+        dim: The dim to normalise along.
+        dtype: The float dtype of the result; by default that of `x`.
+    """
     dims = one_dim(dim, x.dim())
     dtype = dtype or x.dtype
     require("safe_softmax", x.dtype, rowwise.DTYPES)

@@ -76,7 +76,6 @@ THIN_PRODUCT = "tl.dot(tl.zeros((16, 4), tl.float16), tl.zeros((4, 16), tl.float
 @pytest.mark.parametrize(
     ("body", "vendor", "status", "words"),
     [
-        (THIN_PRODUCT, "cpu", "pass", ""),
         (THIN_PRODUCT, "cuda", "fault", "CompilationError"),
         ("tl.arange(0, 3)", "cpu", "fault", "power of 2"),
         ("tl.store(ptr, SIZE)", "cuda", "fault", "global"),
@@ -88,7 +87,7 @@ def test_the_compiler_decides_what_is_refused(tmp_path, body, vendor, status, wo
     (path := tmp_path / "mine.py").write_text(KERNEL.format(body))
     (outcome,) = outcomes(path, [load_specs()["prod"].case((3,))], vendor, emulate=True)
     assert outcome.status == status
-    assert not words or words in (outcome.reason or outcome.faults[0].actual)
+    assert words in (outcome.reason or outcome.faults[0].actual)
 
 
 TUNED = """

@@ -28,12 +28,12 @@ def night(project):
     [
         ({"us": 51.0}, "same", ""),
         ({"us": 52.5}, "slower", "measured twice"),
-        ({"us": 47.0}, "faster", ""),
+        ({"us": 47.0}, "faster", "measured"),
         ({"us": 55.0, "again": 50.2}, "unsure", "measured again"),
         ({"us": 55.0, "aten": 110.0}, "unsure", "aten moved too"),
-        ({"us": 75.0, "aten": 110.0}, "slower", ""),
+        ({"us": 75.0, "aten": 110.0}, "slower", "measured twice"),
         ({"us": 55.0, "spread": 0.2}, "unsure", "scatter"),
-        ({"us": None}, "missing", ""),
+        ({"us": None}, "missing", "no verdict"),
         ({"us": 99.0, "device": "another"}, "new", ""),
         ({"us": 99.0, "impl": "another"}, "new", ""),
     ],
@@ -42,7 +42,7 @@ def test_the_second_night(night, second, verdict, words):
     assert night()["verdict"] == "new"
     row = night(**second)
     assert (row["verdict"], row["gates"]) == (verdict, verdict == "slower")
-    assert words in row["reason"]
+    assert words in row["reason"] if words else not row["reason"]
 
 
 def test_interpreter_times_raise_no_alarm(night):

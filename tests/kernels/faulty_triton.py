@@ -96,7 +96,7 @@ def load_without_other(g, y, dim, dtype):
 @triton.jit
 def draw_kernel(out_ptr, seed, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out_ptr + at, -tl.log(1 - tl.rand(seed, at)), at < n)
+    tl.store(out_ptr + at, 0 - tl.log(1 - tl.rand(seed, at)), at < n)
 
 
 def draws_zero(x, lambd=1.0, *, generator=None):

@@ -5,6 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+HAS_BLOCK_POINTERS = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8))
+
 
 @triton.autotune(
     [triton.Config({}, num_warps=warps) for warps in (1, 2)], ["n"], reset_to_zero=["out_ptr"]
@@ -19,13 +21,14 @@ def add_kernel(g_ptr, out_ptr, n):
 def finish_kernel(g_ptr, p_ptr, sums_ptr, m, n, BLOCK: tl.constexpr):
     """In place, and on a grid of any size."""
     for row in range(tl.program_id(0), m, tl.num_programs(0)):
-        at = tl.make_block_ptr(g_ptr + row * n, [n], [1], [0], [BLOCK], [0])
-        p = tl.load(p_ptr + row * n + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < n)
-        tl.store(
-            at,
-            tl.fma(p, -tl.load(sums_ptr + row), tl.load(at, boundary_check=[0])),
-            boundary_check=[0],
-        )
+        cols = tl.arange(0, BLOCK)
+        p, total = tl.load(p_ptr + row * n + cols, cols < n), tl.load(sums_ptr + row)
+        if HAS_BLOCK_POINTERS:
+            at = tl.make_block_ptr(g_ptr + row * n, [n], [1], [0], [BLOCK], [0])
+            tl.store(at, tl.fma(p, -total, tl.load(at, boundary_check=[0])), boundary_check=[0])
+        else:
+            at = g_ptr + row * n + cols
+            tl.store(at, tl.fma(p, -total, tl.load(at, cols < n)), cols < n)
 
 
 def log_softmax_backward(grad_output, output, dim, input_dtype):

@@ -1,5 +1,6 @@
 """Asking a reference about inputs that it may not check, and so may crash on."""
 
+import faulthandler
 import itertools
 import mmap
 import os
@@ -61,6 +62,7 @@ def _in_a_child(work: Callable[[], Any]) -> bytes:
         warnings.simplefilter("ignore")
         if (pid := os.fork()) == 0:
             try:
+                faulthandler.disable()
                 torch.set_num_threads(1)  # the parent's threads are not here
                 for stream in (1, 2):
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

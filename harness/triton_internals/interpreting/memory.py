@@ -63,6 +63,14 @@ def install(vendor: Vendor) -> None:
         STATE.races.note_store(ptrs.data, lanes)
         store(self, ptrs, value, mask, *rest, **named)
 
+    def descriptor_load(*args: Any, **named: Any) -> Any:
+        """A card pads it with zeros, and Triton 3.4 gives it no `other`."""
+        poison, STATE.masked_byte = STATE.masked_byte, 0
+        try:
+            return padded_load(*args, **named)
+        finally:
+            STATE.masked_byte = poison
+
     def order_programs(name: str) -> None:
         def call(*args: Any, **named: Any) -> Any:
             STATE.races.stop()
@@ -87,6 +95,7 @@ def install(vendor: Vendor) -> None:
     builder = InterpreterBuilder
     load = patch(builder, "create_masked_load", masked_load, "ptrs", "mask", "other")
     store = patch(builder, "create_masked_store", masked_store, "ptrs", "value", "mask")
+    padded_load = patch(builder, "create_descriptor_load", descriptor_load, "desc")
     to_pointer = patch(builder, "create_int_to_ptr", int_to_ptr)
     cast = patch(builder, "cast_impl", cast_impl, "src", "dst_type")
     reduce = patch(interpreter.ReduceOps, "apply_impl", reduce_impl, "input")
