@@ -28,7 +28,7 @@ from .trial import Called, Trial
 
 # In the interpreter, a larger case is called once, to save time.
 _SECOND_CALL_ELEMENTS, _SECOND_CALL_EFFORT = 2**15, 48
-_IN_STEP = 4
+_IN_STEP, _LONG_EFFORT = 4, 4
 _OF_VALUES = ("wrong_value", "non_finite")
 
 
@@ -72,7 +72,7 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
             break  # the values cannot be judged, but what the guards have shown stands
         for fault in tally.faults.values():
             hints = _hints(fault, called, tally, oracle, bool(tallies))
-            faults.append(_cause_of(fault, subject, each, trial).replace(hint=hints))
+            faults.append(_cause_of(fault, subject, each, trial, called).replace(hint=hints))
         tallies.append(tally)
         if tally.faults or len(schedule) == 1 or called.effort > _SECOND_CALL_EFFORT:
             break
@@ -126,7 +126,9 @@ def _hints(fault: Fault, called: Called, tally: Tally, oracle: object, later: bo
     return "; ".join(filter(None, hints))
 
 
-def _cause_of(fault: Fault, subject: Subject, problem: Problem, trial: Trial) -> Fault:
+def _cause_of(
+    fault: Fault, subject: Subject, problem: Problem, trial: Trial, called: Called
+) -> Fault:
     """A wrong result that changes with the poison has read that poison."""
     if fault.kind not in _OF_VALUES or problem.elements >= HUGE // 4:
         return fault
@@ -139,6 +141,8 @@ def _cause_of(fault: Fault, subject: Subject, problem: Problem, trial: Trial) ->
         results = results_with(around, masked)
         return len(results) != len(plain) or not all(map(same_bits, results, plain))
 
+    # The interpreter's programs run in one order, and a long call is dear there.
+    repeats = 0 if called.effort > _LONG_EFFORT else _IN_STEP
     plain = results_with(0, 0)
     suspects = [("stray_read", 1, 0)] + ([] if subject.adapter.on_card else [("masked_load", 0, 1)])
     for kind, around, masked in suspects:
@@ -147,7 +151,7 @@ def _cause_of(fault: Fault, subject: Subject, problem: Problem, trial: Trial) ->
                 # A race changes the result too, but not in step with the poison.
                 steady = all(
                     changes(on * byte * around, on * byte * masked) == on
-                    for on in (False, True) * _IN_STEP
+                    for on in (False, True) * repeats
                 )
                 return fault.replace(kind=kind) if steady else fault
     return fault
