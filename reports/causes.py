@@ -59,7 +59,7 @@ def causes_of(comparison: Comparison) -> list[dict[str, Any]]:
         if alike := [f for f in alike if _gist(kind, f["came"]) == _gist(kind, first["actual"])]:
             found = max(alike, key=lambda f: _likeness(f["case_id"], first["case_id"]))
             cause = {name: found[name] for name in ("call", "came", "due")}
-            cause["repro"] = str(source.folder / found["repro"])
+            cause["repro"] = str(source.folder.resolve() / found["repro"])
         elif not source.reference and source.evidence != "imported":
             cause["repro"] = _command(first, source)
         cause["came"], _, launch = cause["came"].partition(_LAUNCH)
@@ -79,7 +79,7 @@ def _command(row: Any, source: Any) -> str:
     words = ["harness", command, "--vendor", row["vendor"], *source.flags]
     if source.evidence == "emulated" and row["vendor"] != "cpu":
         words.append("--emulate")
-    chosen = ("--op", row["op"], "--dtype", row["dtype"], "--cases", str(source.folder))
+    chosen = ("--op", row["op"], "--dtype", row["dtype"], "--cases", str(source.folder.resolve()))
     return shlex.join([*words, *chosen])
 
 
