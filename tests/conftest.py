@@ -30,6 +30,7 @@ needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 os.environ["TRITON_INTERPRET"] = "0" if DEVICE == "cuda" else "1"  # before anything imports triton
+os.environ.pop("PYTEST_ADDOPTS", None)  # some tests start a pytest of their own
 
 
 @pytest.fixture(scope="session")

@@ -30,7 +30,7 @@ def test_every_ascend_plan_lowers(project):
     """One launch of each plan. The reference run says which cases have the hungriest ones."""
     recorded = Run.open(REFERENCE_RUNS / "ascend-compiled").records([])
     hungriest = {}
-    for record in sorted(recorded, key=lambda record: record["buffer_bytes"]):
+    for record in sorted(recorded, key=lambda record: record.get("buffer_bytes", 0)):
         hungriest.update(dict.fromkeys(plans_in([record]), record))
     (cases := project.folder / "cases").mkdir()
     shutil.copy(REFERENCE_RUNS / "ascend-compiled" / "run.json", cases)
@@ -98,3 +98,9 @@ def test_a_kernel_has_one_cache_key_whichever_is_launched_first():
     )
     assert len(one.splitlines()) == 2
     assert one.splitlines() == other.splitlines()[::-1]
+
+
+def test_a_call_with_a_generator_of_its_own_is_recorded(project):
+    chosen = ("--op", "exponential_", "--dtype", "fp32", "--jobs", 1)
+    answer = project.json("compile", "--vendor", "metax", *chosen)
+    assert (answer["exit_status"], answer["not_checked"]) == (0, {})

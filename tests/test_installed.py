@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def test_it_runs_from_a_project_with_an_ops_of_its_own(project, site):
     compared = python(site / "bin" / "harness", "compare", "--baseline=cuda", "--target=ascend")
     assert compared.startswith("Reference runs")
     suites = ("-m", "pytest", "-p", "suites.plugin", "--pyargs", "suites", "--benchmark-skip")
-    assert " 4 passed" in python(*suites, *small)
+    assert re.search(r"\b4 passed", python(*suites, *small))
 
 
 def test_the_bundled_wheel_asks_for_neither_torch_nor_triton(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..interpreter import fake_device
+from ..interpreter.generators import CardGenerator
 from ..judging.calls import Subject, attempt
 from ..model.case import Case
 from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome
@@ -31,6 +32,10 @@ def install(vendor: Vendor, architecture: str) -> None:
     recording.install(vendor, architecture)
 
 
+class _MetaGenerator(CardGenerator):
+    device = META  # host code may ask that it be on the tensors' device
+
+
 class _Metadata(TorchDispatchMode):
     """Host code may read a value back, or seed from a generator; any answer will do."""
 
@@ -45,7 +50,7 @@ def record(subject: Subject, case: Case) -> tuple[list[Recorded], Outcome | None
     problem = subject.problem(case)
     if problem.contract.raises:
         return [], None
-    generator = subject.adapter.new_generator() if problem.call.takes_generator else None
+    generator = _MetaGenerator() if problem.call.takes_generator else None
     call = problem.bind(subject.function, problem.tensors(META), generator)
     recording.RECORDED.clear()
     try:
