@@ -16,7 +16,9 @@ import torch
 
 from harness import implementations
 from harness.model.case import Case
-from harness.regression.times import FASTER, SLOWER, compare_times
+from harness.regression.baseline import Baseline
+from harness.regression.machine import Machine
+from harness.regression.times import FASTER, SLOWER, judge_change
 from harness.specs import ROW_SPECS
 from harness.specs.problem import Problem
 from harness.timing.clocks import clock_for
@@ -75,10 +77,11 @@ def judged(ops: Any, baseline: dict[str, Figures], plant: bool) -> Iterator[Figu
     """As a nightly run does it: every case, and each suspect again."""
     for name, before in baseline.items():
         now = measure(ops, CASES[name], plant)
-        once = verdict = compare_times(before, now, len(CASES))[0]
+        against = Baseline(before, Machine()).change
+        once = verdict = judge_change(against(now, Machine()), None, len(CASES), 0)[0]
         if once in (SLOWER, FASTER):
-            again = (before, measure(ops, CASES[name], plant))
-            verdict = compare_times(before, now, len(CASES), again)[0]
+            again = against(measure(ops, CASES[name], plant), Machine())
+            verdict = judge_change(against(now, Machine()), again, len(CASES), 0)[0]
         factor = now["time_us"] / before["time_us"]
         yield {"case": name, "once": once, "verdict": verdict, "factor": factor}
 

@@ -21,6 +21,7 @@ from .model.header import Version
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "ops"
 COMPILED_ATEN = "torch.compile"  # a peer that has no source: each op's aten call, compiled
+BASE = " (base)"  # ends the name of the other side of `--against`
 _SOURCES = (".py", ".cu", ".cuh", ".cpp", ".h")
 
 
@@ -30,12 +31,12 @@ class Implementation:
     path: str  # a file or a package's folder
     module: str = ""  # set if it is imported by name
     root: str = ""  # the folder that its imports start from, if not the current one
+    search: tuple[str, ...] = ()  # more such folders
 
     @property
     def is_users(self) -> bool:
         """Whether it is neither one of ours nor an installed library."""
-        installed = {"site-packages", "dist-packages"} & set(Path(self.path).parts)
-        return self.name not in (OURS, COMPILED_ATEN) and not installed
+        return self.name not in (OURS, COMPILED_ATEN) and not is_installed(self.path)
 
     def version(self) -> Version:
         if not self.path:
@@ -86,6 +87,10 @@ def name_of(given: str) -> str:
     return f"./{stem}" if stem == OURS else stem
 
 
+def is_installed(path: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+
+
 def resolve(given: Sequence[str], against: str = "") -> list[Implementation]:
     """Find each `--impl`, and last the base of `--against`, without running any of their code."""
     found = [_resolve(one) for one in dict.fromkeys(given)]
@@ -97,7 +102,7 @@ def resolve(given: Sequence[str], against: str = "") -> list[Implementation]:
         inner = Path(os.path.relpath(found[0].path or ".")).parts
         parts = Path(base.path).parts
         root = str(Path(*parts[: -len(inner)])) if inner and parts[-len(inner) :] == inner else ""
-        return [found[0], dataclasses.replace(base, name=f"{base.name} (base)", root=root)]
+        return [found[0], dataclasses.replace(base, name=base.name + BASE, root=root)]
     names = [each.name for each in found]
     return [
         each if names.count(each.name) == 1 else dataclasses.replace(each, name=text)
@@ -110,7 +115,7 @@ def _resolve(given: str, flag: str = "--impl") -> Implementation:
         return Implementation(OURS, str(ROOT / OURS))
     if given == COMPILED_ATEN:
         return Implementation(given, "")
-    path = Path(given).expanduser()
+    path = Path(os.path.expanduser(given))
     if path.is_dir() or (path.suffix == ".py" and path.is_file()):
         return Implementation(name_of(given), str(path.resolve()))
     parts = given.split(".")
@@ -145,7 +150,7 @@ def load(implementation: Implementation) -> ModuleType:
         return importlib.import_module("torch._dynamo")
     if implementation.path == str(ROOT / OURS):
         return import_path(implementation.path, private=True)
-    sys.path.insert(0, implementation.root or str(Path.cwd()))
+    sys.path[:0] = [implementation.root or str(Path.cwd()), *implementation.search]
     if implementation.module:
         return importlib.import_module(implementation.module)
     return import_path(implementation.path)

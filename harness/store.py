@@ -20,6 +20,7 @@ from .errors import HarnessError
 from .model.faults import ERROR, NOT_PROVIDED
 from .model.header import FORMAT, Header
 from .model.record import CONFIRMATION, Record, validated
+from .model.settings import Settings
 
 REFERENCE_RUNS = Path(__file__).resolve().parent / "reference_runs"
 RECORDS, PACKED_RECORDS = "records.jsonl", "records.jsonl.gz"
@@ -59,14 +60,34 @@ class Run:
         return self.header.complete
 
     @property
+    def settings(self) -> Settings:
+        return self.header.settings or Settings()
+
+    @property
+    def has_own_cases(self) -> bool:
+        return self.settings.own_cases or self.header.command in ("api", "bisect")
+
+    @property
+    def profile(self) -> str:
+        """Empty if the user chose the cases."""
+        return "" if self.has_own_cases else self.header.profile or ""
+
+    @property
+    def began(self) -> str:
+        return self.header.started[:16].replace("T", " ")
+
+    @property
     def _path(self) -> Path:
         packed = self.folder / PACKED_RECORDS
         return packed if packed.is_file() else self.folder / RECORDS
 
-    def records(
+    def records(self, warnings: list[str]) -> list[dict[str, Any]]:
+        return self.read(warnings)[0]
+
+    def read(
         self, warnings: list[str], parsed: dict[bytes, Any] | None = None
-    ) -> list[dict[str, Any]]:
-        """Every line that can be read; `warnings` is told of those that cannot.
+    ) -> tuple[list[dict[str, Any]], list[str]]:
+        """Every line that can be read, and what is damaged, which `warnings` is told too.
 
         `parsed` carries one run's lines to the next, since most nights repeat most verdicts.
         """
@@ -78,7 +99,7 @@ class Run:
             lines = (gzip.decompress(data) if path.suffix == ".gz" else data).splitlines()
         except (OSError, EOFError, zlib.error) as error:
             warnings.append(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
-            return []
+            return [], [f"its {path.name} cannot be read"]
         for line in filter(bytes.strip, lines):
             try:
                 parsed[line] = record = earlier.get(line) or validated(json.loads(line))
@@ -92,9 +113,19 @@ class Run:
                 for r in records
                 if r["status"] != ERROR or last[r["measure"], r["impl"], r["case_id"]] is r
             ]
-        if damaged:
-            warnings.append(f"{damaged} damaged line(s) of {path} were left out")
-        return records
+        damage = [f"{damaged} damaged line(s) were left out"] if damaged else self._lacks(records)
+        warnings += [f"{path} is damaged: {each}" for each in damage]
+        return records, damage
+
+    def _lacks(self, records: list[dict[str, Any]]) -> list[str]:
+        if len(records) < (self.header.records or 0):
+            return [f"it has {len(records):,} of its {self.header.records:,} records"]
+        if self.header.records is not None:
+            return []
+        held = {(record["impl"], record["measure"], record["op"]) for record in records}
+        listed = ((i, m, op) for i, by in self.header.ops.items() for m in by for op in by[m])
+        lost = next((entry for entry in listed if entry not in held), None)
+        return ["it lacks the {1} records of {2} in {0}".format(*lost)] if lost else []
 
 
 def runs_in(store: Path, warnings: list[str]) -> list[Run]:
@@ -106,6 +137,16 @@ def runs_in(store: Path, warnings: list[str]) -> list[Run]:
         except HarnessError as error:
             warnings.append(str(error))
     return sorted(runs, key=lambda run: (run.header.started, run.id))
+
+
+def unreadable_newest(store: Path) -> list[str]:
+    """What is wrong with the newest run, if it does not open. Its name begins with its date."""
+    if folders := sorted(store.glob("[0-9]*-[0-9]*-*/")):
+        try:
+            Run.open(folders[-1])
+        except HarnessError as error:
+            return [str(error)]
+    return []
 
 
 def find_run(store: Path, name: str) -> Run | None:
@@ -197,4 +238,4 @@ class RunWriter:
         for impl, measure, op in dict.fromkeys(held):
             if measure != CONFIRMATION:
                 ops.setdefault(impl, {}).setdefault(measure, []).append(op)
-        self.update(complete=complete, ops=ops)
+        self.update(complete=complete, ops=ops, records=len(self.records))

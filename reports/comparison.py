@@ -189,8 +189,9 @@ def _warnings(baseline: Side, target: Side) -> Iterator[str]:
     for side in sides:
         if any(source.stale for source in side.sources):
             yield f"The reference run of {side.label} is of other kernels than those installed."
-        if not all(source.complete for source in side.sources):
-            yield f"{side.label} did not finish."
+        for measure, rows in side.table[side.table["earlier_version"]].groupby("measure")["op"]:
+            results = f"{len(rows):,} {measure} results of {', '.join(rows.unique())}"
+            yield f"{side.label}: {results} are of an earlier version."
         flagged = side.rows("latency").query("flags != ''")
         for flags, group in flagged.groupby("flags"):
             ops = ", ".join(group["op"].unique())

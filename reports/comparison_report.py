@@ -1,5 +1,6 @@
 """A comparison as sections, which the terminal and the page both show; and its files."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,11 +8,14 @@ import pandas as pd
 
 from .causes import cause_lines, causes_of
 from .comparison import Comparison
+from .grid import anchor
 from .page import Section, write_page
 from .review import Review
 from .scatter import Scatter, draw_scatter
+from .spots import Picture
 from .tables import FAILING, Side
 from .text import NOT_MEASURED, title_of, write_csv
+from .verdict import Verdict
 
 _FIGURES = [
     "latency_ratio",
@@ -20,6 +24,7 @@ _FIGURES = [
     "baseline_share_of_copy",
     "target_share_of_copy",
 ]
+_CAUSES = anchor("causes")
 
 
 def _sides(comparison: Comparison) -> dict[str, Side]:
@@ -44,7 +49,30 @@ def origin_lines(comparison: Comparison) -> list[str]:
     return lines + [f"Warning: {warning}" for warning in comparison.warnings]
 
 
-def verdict(comparison: Comparison) -> str:
+def verdict(comparison: Comparison, review: Review | None) -> Verdict:
+    """`review` is there for two runs of one device."""
+    sides = _sides(comparison)
+    doubts = [
+        f"{role.capitalize()}: {doubt}"
+        for role, side in sides.items()
+        for subject in side.subjects
+        for doubt in subject.doubts
+    ]
+    timed = comparison.latency[["baseline_speedup", "target_speedup"]].notna().all(axis=1).any()
+    if not (comparison.shared or timed):
+        doubts.append(_summary(comparison))
+    if review:
+        return dataclasses.replace(review.verdict, doubts=doubts)
+    gating = [cause for cause in causes_of(comparison) if cause["gates"]]
+    worst = "".join("{op}, {kind}: {came}".format(**cause)[:160] for cause in gating[:1])
+    titles = [side.subjects[0].title for side in sides.values() if side.subjects]
+    notes = [" against ".join(titles[::-1])]
+    if both := len(comparison.changed("both_fail")):
+        notes.insert(0, f"{both:,} fail on both")
+    return Verdict("", _summary(comparison), len(gating), doubts, worst, _CAUSES, notes)
+
+
+def _summary(comparison: Comparison) -> str:
     baseline, target = comparison.baseline.label, comparison.target.label
     if not comparison.shared:
         return f"No case was judged on both {baseline} and {target}."
@@ -122,7 +150,8 @@ def _latency(comparison: Comparison) -> Iterator[Section]:
 def sections(comparison: Comparison) -> list[Section]:
     found = []
     if lines := [line for cause in causes_of(comparison) for line in cause_lines(cause)]:
-        found.append(Section(f"What breaks on {comparison.target.label}, by cause", lines))
+        title = f"What breaks on {comparison.target.label}, by cause"
+        found.append(Section(title, lines, anchor=_CAUSES))
     found += [Section("The runs", origin_lines(comparison)), *_failures(comparison)]
     if not comparison.errors.empty:
         found.append(
@@ -136,25 +165,36 @@ def sections(comparison: Comparison) -> list[Section]:
     return found
 
 
-def _plots(comparison: Comparison, out: Path) -> Iterator[Path]:
+def _plots(comparison: Comparison, out: Path) -> Iterator[Picture]:
     """Each has its points written beside it."""
-    caption = " against ".join(
-        f"{side.label} ({', '.join(sorted({source.evidence for source in side.sources}))})"
-        for side in (comparison.target, comparison.baseline)
-    )
+    sides = _sides(comparison)
 
-    def plot(name: str, title: str, rows: pd.DataFrame, x: str, y: str) -> Iterator[Path]:
+    def caption(rows: pd.DataFrame) -> str:
+        """Of the sides that have points."""
+        evidence = {
+            role: sorted(
+                set((rows[rows["side"] == role] if "side" in rows else rows)[f"{role}_evidence"])
+            )
+            for role in ("target", "baseline")
+        }
+        named = (f"{sides[role].label} ({', '.join(own)})" for role, own in evidence.items() if own)
+        return " against ".join(named)
+
+    def plot(name: str, title: str, rows: pd.DataFrame, x: str, y: str) -> Iterator[Picture]:
         series = "side" if "side" in rows else "dtype"
         columns = list(dict.fromkeys(["op", "dtype", "case_id", series, x, y]))
-        rows = rows[columns].dropna(subset=[x, y])
+        rows = rows.dropna(subset=[x, y])
         if not (rows := rows[rows[x] > 0] if x == "bytes_moved" else rows).empty:
-            write_csv(rows, out / f"{name}_plot.csv")
+            rows = rows.assign(text=rows["case_id"] + rows[y].map(": {:.4g}".format))
+            write_csv(rows[columns], out / f"{name}_plot.csv")
             shown = rows.assign(
                 **{n: rows[n].clip(1e-4, 1e4) for n in (x, y) if n != "bytes_moved"}
             ).groupby(["op", series])
-            points = {key: list(zip(own[x], own[y], strict=True)) for key, own in shown}
+            points = {
+                key: list(zip(own[x], own[y], own["text"], strict=True)) for key, own in shown
+            }
             labels = (title_of(x), title_of(y))
-            scatter = Scatter(f"{title}\n{caption}", labels, points, x != "bytes_moved")
+            scatter = Scatter(f"{title}\n{caption(rows)}", labels, points, x != "bytes_moved")
             yield draw_scatter(scatter, out / f"{name}_plot.png")
 
     errors, x = comparison.cases, "baseline_error_over_bound"
@@ -181,7 +221,6 @@ def _plots(comparison: Comparison, out: Path) -> Iterator[Path]:
 
 
 def write_comparison(comparison: Comparison, review: Review | None, out: Path) -> Path:
-    """`review` is there for two runs of one device."""
     out.mkdir(parents=True, exist_ok=True)
     for stale in out.glob("*_plot.*"):
         stale.unlink(missing_ok=True)
@@ -189,11 +228,10 @@ def write_comparison(comparison: Comparison, review: Review | None, out: Path) -
     tables |= {"verdicts": review.table()} if review else {}
     files = [write_csv(table, out / f"{name}.csv") for name, table in tables.items()]
     parts = [
-        *(review.sections() if review else ()),
+        *(review.sections({}) if review else ()),
         *sections(comparison),
         Section("Plots and data", plots=list(_plots(comparison, out)), links=files),
     ]
     title = f"{comparison.target.label} against {comparison.baseline.label}"
-    good = bool(comparison.shared) and not causes_of(comparison)
-    verdicts = [(review.headline(), not review.failing) if review else (verdict(comparison), good)]
+    verdicts = [verdict(comparison, review)]
     return write_page(out / "index.html", title, verdicts, reference_lines(comparison), parts)

@@ -1,69 +1,89 @@
-"""The report of a store: the verdict, then each vendor, on one page; and its summaries for CI."""
+"""The report of a store: the verdicts, then each vendor, on one page; and its summaries for CI."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from . import vendor
+from . import faults, vendor
 from .history import history_section
 from .page import Section, write_page
 from .review import Review
-from .summaries import write_junit, write_junit_error, write_markdown
-from .tables import Side
+from .summaries import Suite, tests_of_review, tests_of_rows, write_junit, write_markdown
+from .tables import MEASURES, Side, case_table
 from .text import folder_name, write_csv
+from .verdict import GOOD, Verdict
+
+
+def _unreviewed(side: Side, reviews: Sequence[Review]) -> Iterator[Suite]:
+    """A verdict on each implementation's results that no review speaks for."""
+    spoken = {*(review.run for review in reviews), *(s.run for s in side.sources if s.nightly)}
+    for subject in (each for each in side.subjects if not each.impl.endswith(" (base)")):
+        rows = side.table[(side.table["impl"] == subject.impl) & ~side.table["run"].isin(spoken)]
+        verdict = vendor.verdict(side, subject, rows)
+        old_faults = (rows["earlier_version"] & (rows["status"] == "fault")).any()
+        if subject.newest_run not in spoken or verdict.failing or old_faults:
+            yield verdict, tests_of_rows(rows)
+
+
+def _cleared(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for pattern in ("*_plot.png", "*_plot.csv", "*_steps.csv", "verdicts*.csv", "repros/*"):
+        for stale in folder.rglob(pattern):  # of an earlier report
+            stale.unlink(missing_ok=True)
+    return folder
+
+
+def _pasts(reviews: Sequence[Review], folder: Path) -> Iterator[Section]:
+    for number, review in enumerate(reviews):
+        suffix = f"_{number + 1}" if number else ""
+        if review.history:
+            yield history_section(review, folder, f"history{suffix}")
+        file = write_csv(review.table(), folder / f"verdicts{suffix}.csv")
+        yield Section(f"Every verdict on {review.title}", links=[file])
+
+
+def _devices(sides: Sequence[Side], folder: Path) -> Iterator[Section]:
+    csvs: Mapping[str, Path] = {
+        measure: write_csv(case_table(sides, measure), folder / f"{measure}.csv")
+        for measure in MEASURES
+    }
+    for number, side in enumerate(sides):
+        (plots := folder / f"device_{number + 1}" if number else folder).mkdir(exist_ok=True)
+        yield Section(side.title, vendor.opening_lines(side), major=True, in_brief=True)
+        yield from vendor.sections(side, csvs, plots)
 
 
 def write_report(
     sides: Sequence[Side],
     reviews: Sequence[Review],
     out: Path,
-    reviews_alone: bool,
+    untold: Sequence[str] = (),
     warnings: Sequence[str] = (),
-) -> tuple[Path, list[str]]:
-    """The page, and its verdicts. With `reviews_alone`, other runs are shown but give none."""
-    verdicts = [(review.headline(), not review.failing) for review in reviews]
-    opening = [section for review in reviews for section in review.sections()]
-    if warnings:
-        opening.insert(0, Section("Warnings", list(warnings)))
-    sections, brief = list(opening), list(opening)
-    reviewed = [review.run for review in reviews]
-    rests = (dataclasses.replace(s, table=s.table[~s.table["run"].isin(reviewed)]) for s in sides)
-    unreviewed = [] if reviews_alone else [side for side in rests if len(side.table)]
-    for side in unreviewed:
-        text, good = vendor.verdict(side)
-        verdicts.append((f"{side.label}: {text}", good))
-    for side in sides:
-        (folder := out / folder_name(side.label)).mkdir(parents=True, exist_ok=True)
-        for pattern in ("*_plot.png", "*_plot.csv", "*_steps.csv", "verdicts*.csv", "repros/*"):
-            for stale in folder.glob(pattern):  # of an earlier report
-                stale.unlink(missing_ok=True)
-        verdict, lines = vendor.verdict(side), vendor.opening_lines(side)
-        own = list(vendor.sections(side, folder))
-        its_reviews = [review for review in reviews if review.vendor == side.label]
-        for number, review in enumerate(its_reviews):
-            suffix = f"_{number + 1}" if number else ""
-            past = [history_section(review, folder, f"history{suffix}")] if review.history else []
-            file = write_csv(review.table(), folder / f"verdicts{suffix}.csv")
-            own += [*past, Section(f"Every verdict on {review.impl}", links=[file])]
-        said = [*((review.headline(), not review.failing) for review in its_reviews), verdict]
-        changes = [section for review in its_reviews for section in review.sections()]
-        title = f"Triton kernels on {side.label}"
-        write_page(folder / "index.html", title, said, lines, [*changes, *own])
-        heading = Section(side.label, [verdict[0], *lines], major=True)
-        sections += [heading, *own]
-        brief += [heading, *(dataclasses.replace(s, plots=()) for s in own if s.in_brief)]
+) -> tuple[Path, list[Verdict]]:
+    """The page, and the verdicts besides those of `reviews`. `untold` are doubts about no run."""
+    others: list[Suite] = [(Verdict("", doubts=untold), [])] if untold else []
+    first = [Section("Warnings", list(warnings), in_brief=True)] if warnings else []
+    last = list[Section]()
+    for label, group in itertools.groupby(sides, lambda side: side.label):
+        own, folder = list(group), _cleared(out / folder_name(label))
+        its_reviews = [review for review in reviews if review.vendor == label]
+        targets = {key: link for side in own for key, link in faults.targets(side).items()}
+        changes = [section for review in its_reviews for section in review.sections(targets)]
+        changes += [section for side in own for section in faults.sections(side, folder)]
+        figures = [*_pasts(its_reviews, folder), *_devices(own, folder)]
+        others += (rest := [suite for side in own for suite in _unreviewed(side, reviews)])
+        said = [*(review.verdict for review in its_reviews), *(verdict for verdict, _ in rest)]
+        said += [Verdict("", doubts=untold)] if untold else []
+        write_page(folder / "index.html", f"Triton kernels on {label}", said, [], changes + figures)
+        first, last = first + changes, last + figures
+    suites = [*((review.verdict, tests_of_review(review)) for review in reviews), *others]
+    verdicts = sorted((verdict for verdict, _ in suites), key=lambda each: each.status == GOOD)
+    brief = [dataclasses.replace(s, plots=()) for s in first + last if s.in_brief]
     links = [
-        write_markdown(out / "summary.md", [text for text, _ in verdicts], brief),
-        write_junit(out / "junit.xml", reviews, unreviewed),
+        write_markdown(out / "summary.md", verdicts, brief),
+        write_junit(out / "junit.xml", suites),
     ]
-    sections.append(Section("For CI", links=links, major=True))
+    sections = [*first, *last, Section("For CI", links=links, major=True)]
     page = write_page(out / "index.html", "Triton kernels", verdicts, [], sections)
-    return page, [text for text, _ in verdicts]
-
-
-def write_notice(out: Path, notice: str) -> None:
-    """In place of the verdicts, when there are none to give."""
-    lines = ["`harness report` shows the runs that did finish."]
-    write_page(out / "index.html", "Triton kernels", [(notice, False)], lines, [])
-    write_markdown(out / "summary.md", [notice], [])
-    write_junit_error(out / "junit.xml", notice)
+    return page, [verdict for verdict, _ in others]

@@ -8,7 +8,10 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from .text import cells, title_of
+from .grid import grid_of
+from .spots import Picture
+from .text import title_of
+from .verdict import GOOD, Verdict
 
 
 @dataclass(frozen=True)
@@ -16,9 +19,10 @@ class Section:
     title: str
     lines: Sequence[str] = ()
     table: pd.DataFrame | None = None
-    plots: Sequence[Path | None] = ()
+    plots: Sequence[Picture | None] = ()
     findings: Sequence[Mapping[str, Any]] = ()
     links: Sequence[Path] = ()
+    anchor: str = ""
     major: bool = False  # heads the sections after it
     in_brief: bool = False  # is in the Markdown summary too
 
@@ -26,20 +30,19 @@ class Section:
 def write_page(
     path: Path,
     title: str,
-    verdicts: Sequence[tuple[str, bool]],
+    verdicts: Sequence[Verdict],
     lines: Sequence[str],
     sections: Sequence[Section],
 ) -> Path:
-    """Each of `verdicts` is a sentence, and whether it is good news."""
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(
-        cells=cells, title_of=title_of, near=lambda file: file.relative_to(path.parent).as_posix()
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    template = environment.from_string(
-        Path(__file__).with_name("page.html.jinja").read_text("utf-8")
-    )
-    html = template.render(
-        title=title, verdicts=sorted(verdicts, key=lambda v: v[1]), lines=lines, sections=sections
+    environment.filters.update(grid_of=grid_of, title_of=title_of)
+    environment.filters["near"] = lambda file: file.relative_to(path.parent).as_posix()
+    ordered = sorted(verdicts, key=lambda verdict: verdict.status == GOOD)
+    html = environment.get_template("page.html.jinja").render(
+        title=title, verdicts=ordered, lines=lines, sections=sections
     )
     path.write_text(html, encoding="utf-8", errors="backslashreplace")
     return path

@@ -1,13 +1,16 @@
 """Plots: a panel for each op, and beside each picture a CSV of the points in it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .spots import Picture, Spot, picture
 from .style import COLOURS, MARKERS, STYLE
 from .text import write_csv
 from .ticks import label_axes
@@ -18,7 +21,7 @@ _LOG_RANGE = (1e-4, 1e4)  # for errors: zeros and infinities are drawn at its en
 
 @dataclass(frozen=True)
 class Plot:
-    """`points` has the columns op, series, dtype, and those named by `x` and `y`."""
+    """`points` has op, series, dtype, case_id, evidence, device, and those named by `x` and `y`."""
 
     name: str
     title: str
@@ -32,18 +35,35 @@ class Plot:
     clamped: bool = False
 
 
-def draw(plot: Plot, subtitle: str, folder: Path) -> Path | None:
+def draw(plot: Plot, folder: Path) -> Picture | None:
     points = plot.points.dropna(subset=[plot.x, plot.y])
     if points.empty:
         return None
     write_csv(points, folder / f"{plot.name}.csv")
+    places = sorted({*zip(points["evidence"], points["device"], strict=True)})
+    subtitle = "; ".join(f"{evidence}: {device}" for evidence, device in places)
     with matplotlib.rc_context(STYLE):
         figure = _figure(plot, points)
         figure.suptitle(f"{plot.title}\n{subtitle}", x=0.01, ha="left", fontsize=11)
         figure.savefig(
             path := folder / f"{plot.name}.png", dpi=110, pil_kwargs={"compress_level": 3}
         )
-    return path
+    spots: list[Spot] = []
+    for panel, (_, own) in zip(figure.axes, points.groupby("op"), strict=False):
+        values = own[plot.y].clip(*_LOG_RANGE) if plot.clamped else own[plot.y]
+        texts = (
+            own["case_id"] + own["series"].map(" ({}): ".format) + own[plot.y].map("{:.4g}".format)
+        )
+        spots += spots_in(panel, own[plot.x], values, texts)
+    return picture(path, spots)
+
+
+def spots_in(panel: Axes, xs: pd.Series, ys: pd.Series, texts: pd.Series) -> Iterator[Spot]:
+    """Once the figure has been drawn."""
+    to_figure = panel.transData + panel.figure.transFigure.inverted()
+    for (x, y), text in zip(to_figure.transform([*zip(xs, ys, strict=True)]), texts, strict=True):
+        if 0 <= x <= 1 and 0 <= y <= 1:
+            yield x, 1 - y, text
 
 
 def _figure(plot: Plot, points: pd.DataFrame) -> Figure:

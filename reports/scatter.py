@@ -11,6 +11,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from .spots import Picture, picture
 from .style import COLOURS
 
 _SIZE = (1000, 490)
@@ -24,7 +25,7 @@ _font = functools.cache(ImageFont.load_default)
 class Scatter:
     title: str
     labels: tuple[str, str]
-    points: Mapping[tuple[str, str], Sequence[tuple[float, float]]]  # by op and series; above 0
+    points: Mapping[tuple[str, str], Sequence[tuple[float, float, str]]]  # by op and series
     diagonal: bool  # both axes hold one figure, so the line is x = y; and else y = 1
 
 
@@ -58,10 +59,12 @@ def _short(number: float) -> str:
     return f"{number / size:g}{suffix}"
 
 
-def draw_scatter(scatter: Scatter, path: Path) -> Path:
+def draw_scatter(scatter: Scatter, path: Path) -> Picture:
+    """Each point has two figures above 0, and what the page tells of it."""
     pen = ImageDraw.Draw(image := Image.new("RGB", _SIZE, "white"), "RGBA")
     write = functools.partial(pen.text, fill=_INK, font=_font(14))
-    xs, ys = ([p[part] for own in scatter.points.values() for p in own] for part in (0, 1))
+    every = [point for own in scatter.points.values() for point in own]
+    xs, ys = [x for x, _, _ in every], [y for _, y, _ in every]
     across = _Axis(xs + ys if scatter.diagonal else xs, _LEFT, _RIGHT)
     up = _Axis(xs + ys if scatter.diagonal else [*ys, 1], _BOTTOM, _TOP)
     for tick in across.ticks():
@@ -81,7 +84,7 @@ def draw_scatter(scatter: Scatter, path: Path) -> Path:
     colours = {op: COLOURS[index % len(COLOURS)] for index, op in enumerate(ops)}
     corners = {name: _CORNERS[index % len(_CORNERS)] for index, name in enumerate(series)}
     for (op, name), points in scatter.points.items():
-        for spot in {(round(across.pixel(x)), round(up.pixel(y))) for x, y in points}:
+        for spot in {(round(across.pixel(x)), round(up.pixel(y))) for x, y, _ in points}:
             pen.regular_polygon((*spot, 5), corners[name], fill=colours[op] + "b0")
     key = [(op, colour, _CORNERS[0]) for op, colour in colours.items()]
     for line, (name, colour, count) in enumerate(
@@ -90,4 +93,5 @@ def draw_scatter(scatter: Scatter, path: Path) -> Path:
         pen.regular_polygon((_RIGHT + 30, y := _TOP + 22 * line, 6), count, fill=colour)
         write((_RIGHT + 44, y), " ".join(name.split()), anchor="lm")
     image.save(path, compress_level=3)
-    return path
+    spots = ((across.pixel(x) / _SIZE[0], up.pixel(y) / _SIZE[1], text) for x, y, text in every)
+    return picture(path, spots)

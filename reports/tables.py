@@ -1,12 +1,14 @@
 """What reports are made from, and the tables that they show."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from .grid import link_of
 
 FAILING = ("fault", "known_failure")
 _CASE = [
@@ -23,6 +25,7 @@ _CASE = [
 ]
 _VERDICT = ["evidence", "status", "kind"]
 _ORIGIN = ["detail", "case_id", "run"]
+_VERSION = ["source_hash", "earlier_version"]
 _RENAMED = {
     "error_ratio": "error_over_bound",
     "aten_error_ratio": "aten_error_over_bound",
@@ -64,6 +67,8 @@ class Source:
     source_hashes: Mapping[str, str] = field(default_factory=dict)
     reference: bool = False  # shipped with the package
     stale: bool = False  # a reference run of other kernels than those installed
+    earlier_version: bool = False  # of the code, than the side's newest run
+    nightly: bool = False
     complete: bool = True
     notes: tuple[str, ...] = ()
     findings: tuple[Mapping[str, Any], ...] = ()
@@ -76,17 +81,41 @@ class Source:
             facts.insert(1, f"{self.profile} profile")
         if not self.complete:
             facts.append("INCOMPLETE")
+        if self.earlier_version:
+            facts.append("of an EARLIER VERSION of the code")
         kind = "reference run" if self.reference else "run"
         return f"{kind} {self.run} ({'; '.join(filter(None, facts))})"
 
 
 @dataclass(frozen=True)
+class Subject:
+    """One implementation on a side."""
+
+    impl: str
+    title: str
+    newest_run: str
+    doubts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Side:
-    """The results of one vendor or run: a row for each record."""
+    """The results of one device or run: a row for each record."""
 
     label: str
     table: pd.DataFrame
     sources: tuple[Source, ...]
+    subjects: tuple[Subject, ...] = ()
+
+    @property
+    def title(self) -> str:
+        cards = {s.device for s in self.sources if s.evidence in ("measured", "imported")}
+        return f"{self.label}, {min(cards)}" if any(cards) else self.label
+
+    def marked(self) -> "Side":
+        """With what an earlier version of the code gave under a name of its own."""
+        impl = self.table["impl"]
+        impl = impl.mask(self.table["earlier_version"], impl + " (earlier version)")
+        return replace(self, table=self.table.assign(impl=impl))
 
     def rows(self, measure: str) -> pd.DataFrame:
         return self.table[
@@ -106,29 +135,21 @@ def counted_as(rows: pd.DataFrame) -> pd.Series:
     return statuses
 
 
-def uncompared_ops(side: Side) -> list[str]:
-    """Those of which no value was compared."""
-    rows = side.rows("accuracy")
-    rows = rows[rows["dtype"].str.contains("float")]
-    by_op = counted_as(rows).groupby([rows["impl"], rows["op"]]).agg(set)
-    judged = {"pass", "unsupported", *FAILING}
-    return [f"{op} of {impl}" for (impl, op), found in by_op.items() if not found & judged]
-
-
 def geomean(values: pd.Series) -> float:
     values = values[values > 0]
     return float(np.exp(np.log(values).mean())) if len(values) else np.nan
 
 
-def case_table(side: Side, measure: str) -> pd.DataFrame:
+def case_table(sides: Sequence[Side], measure: str) -> pd.DataFrame:
     """One row a case, with units in the column names."""
-    rows = side.table[side.table["measure"] == measure]
-    table = rows[[*_CASE, *_VERDICT, *_FIGURES[measure], *_ORIGIN]].rename(columns=_RENAMED)
-    return table.assign(notes=" ".join(side.notes)).sort_values(["impl", "op", "case_id"])
+    rows = pd.concat(side.table.assign(notes=" ".join(side.notes)) for side in sides)
+    columns = [*_CASE, *_VERDICT, *_FIGURES[measure], *_ORIGIN, "notes", *_VERSION]
+    table = rows[rows["measure"] == measure][columns].rename(columns=_RENAMED)
+    return table.sort_values(["impl", "op", "case_id"], kind="stable")
 
 
 def verdict_matrix(side: Side) -> pd.DataFrame:
-    """Op by dtype: how many of the judged cases pass."""
+    """Op by dtype: how many of the judged cases pass. The column `link` leads to faults."""
 
     def cell(statuses: pd.Series) -> str:
         passed, failed = int((statuses == "pass").sum()), int(statuses.isin(FAILING).sum())
@@ -137,12 +158,13 @@ def verdict_matrix(side: Side) -> pd.DataFrame:
         return f"{passed} pass" if passed else statuses.iloc[0].replace("_", " ")
 
     rows = side.rows("accuracy")
-    cells = (
-        rows.assign(status=counted_as(rows)).groupby(["impl", "op", "dtype"])["status"].agg(cell)
+    groups = rows.assign(status=counted_as(rows)).groupby(["impl", "op", "dtype"])
+    matrix, links = (
+        each.unstack(fill_value="").rename(columns={"": "all dtypes"})
+        for each in (groups["status"].agg(cell), groups["link"].max())
     )
-    matrix = cells.unstack(fill_value="")
     order = sorted(matrix.columns, key=lambda dtype: ("float" not in dtype, dtype))
-    return matrix[order].rename(columns={"": "all dtypes"}).reset_index()
+    return matrix[order].join(links.rename(columns=link_of)).reset_index()
 
 
 def error_summary(side: Side) -> pd.DataFrame:

@@ -63,8 +63,13 @@ def title_of(column: str) -> str:
     )
 
 
+def shown_columns(table: pd.DataFrame) -> list[str]:
+    return [column for column in table.columns if not column.startswith("_")]
+
+
 def cells(table: pd.DataFrame) -> list[list[str]]:
+    columns = shown_columns(table)
     return [
-        [cell_text(column, value) for column, value in zip(table.columns, row, strict=True)]
-        for row in table.itertuples(index=False)
+        [cell_text(column, value) for column, value in zip(columns, row, strict=True)]
+        for row in table[columns].itertuples(index=False)
     ]

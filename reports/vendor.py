@@ -1,41 +1,50 @@
 """What the report shows of one vendor."""
 
+import dataclasses
 import math
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from . import tables
+from . import faults, tables
+from .grid import link_of
 from .page import Section
 from .plots import Plot, draw
-from .tables import FAILING, MEASURES, Side
-from .text import folder_name, workload_line, write_csv
+from .tables import FAILING, Side, Subject
+from .text import workload_line
+from .verdict import Verdict, counted
 
 
-def verdict(side: Side) -> tuple[str, bool]:
-    statuses = tables.counted_as(side.table)
+def verdict(side: Side, subject: Subject, rows: pd.DataFrame) -> Verdict:
+    """On `rows`, which are of `subject`."""
+    rows = rows[~rows["earlier_version"]]
+    statuses, gating = tables.counted_as(rows), rows[rows["gates"]]
     passed, failed, known = (int((statuses == name).sum()) for name in ("pass", *FAILING))
-    evidence = ", ".join(sorted(side.table["evidence"].unique()))
-    if not all(source.complete for source in side.sources):
-        return f"The run did not finish: {passed:,} cases passed and {failed:,} failed.", False
-    if failed:
-        faulty = ", ".join(side.table["impl"][statuses == "fault"].unique())
-        judged = passed + failed + known
-        return f"{failed:,} of {judged:,} judged cases fail, in {faulty} ({evidence}).", False
-    if uncompared := tables.uncompared_ops(side):
-        return f"No value was compared for {', '.join(uncompared)} ({evidence}).", False
-    if known:
-        return f"{passed:,} cases pass, and {known:,} are known failures ({evidence}).", True
-    return f"All {passed:,} judged cases pass ({evidence}).", passed > 0
+    others = {"known failure": known, "fault outside --fail-on": failed - len(gating)}
+    others["not checked"] = int((statuses == "not_checked").sum())
+    besides = ", ".join(f"{name}: {count:,}" for name, count in others.items() if count)
+    besides = besides and f" ({besides})"
+    if gating.empty:
+        said = counted(passed, "judged case") + (" passes" if passed == 1 else " pass")
+        said = said if failed or known or passed == 1 else f"all {said}"
+        return Verdict(subject.title, said + besides, doubts=subject.doubts)
+    (op, kind), count = next(iter(gating.value_counts(["op", "kind"]).items()))
+    first = gating[(gating["op"] == op) & (gating["kind"] == kind)].iloc[0]
+    return Verdict(
+        subject.title,
+        f"{len(gating):,} of {passed + failed + known:,} judged cases fail{besides}",
+        len(gating),
+        subject.doubts,
+        f"{op}, {kind}, in {counted(count, 'case')}",
+        faults.targets(side)[first["run"], first["impl"], first["case_id"]],
+    )
 
 
 def _series(rows: pd.DataFrame, x: str, y: str, **baselines: pd.Series) -> pd.DataFrame:
     """A point for each row, and one for each baseline that stands beside it."""
-    base = rows[["op", "dtype", "case_id", "evidence", x]]
+    base = rows[["op", "dtype", "case_id", "evidence", "device", x]]
     parts = [base.assign(series=rows["impl"], **{y: rows[y]})]
     parts += [base.assign(series=name, **{y: values}) for name, values in baselines.items()]
     return pd.concat(parts).drop_duplicates(["series", "case_id"])
@@ -86,11 +95,6 @@ def _speed_plots(side: Side) -> Iterator[Plot]:
     )
 
 
-def _caption(rows: pd.DataFrame) -> str:
-    places = sorted({*zip(rows["evidence"], rows["device"], strict=True)})
-    return "; ".join(f"{evidence}: {device}" for evidence, device in places)
-
-
 def _accuracy(side: Side, csv: Path) -> Section:
     rows = side.rows("accuracy")
     rows = rows.assign(status=tables.counted_as(rows))
@@ -109,7 +113,7 @@ def _accuracy(side: Side, csv: Path) -> Section:
     return Section("Accuracy", lines, tables.verdict_matrix(side), links=[csv], in_brief=True)
 
 
-def _speed(side: Side, csv: Path) -> Iterator[Section]:
+def _speed(side: Side, csv: Path, folder: Path) -> Iterator[Section]:
     rows = side.rows("latency")
     if not (workload := tables.workload(rows)).empty:
         totals = [workload_line(row) for row in workload.to_dict("records")]
@@ -119,7 +123,7 @@ def _speed(side: Side, csv: Path) -> Iterator[Section]:
         lines.append(
             "Geometric means. The limit is a copy of the tensor, timed in the same rounds."
         )
-    plots = [draw(plot, _caption(rows), csv.parent) for plot in _speed_plots(side)]
+    plots = [draw(plot, folder) for plot in _speed_plots(side)]
     yield Section("Speed", lines, summary, plots, in_brief=True)
     if not summary.empty:
         lines = ["Geometric means: the speedup over aten, and the share of a copy's bandwidth."]
@@ -127,7 +131,8 @@ def _speed(side: Side, csv: Path) -> Iterator[Section]:
     columns = ["impl", "case_id", "status", "time_us", "aten_time_us", "speedup", "share_of_copy"]
     columns += [name for name in ("tflops", "share_of_roofline") if rows[name].notna().any()]
     columns += ["host_us", "flags"] if workload.empty else ["host_us", "count", "flags"]
-    yield Section("Each timed case", table=rows[columns], links=[csv])
+    table = rows[columns].assign(**{link_of("status"): rows["link"]})
+    yield Section("Each timed case", table=table, links=[csv])
 
 
 def _compiled(side: Side, csv: Path) -> Section:
@@ -138,38 +143,21 @@ def _compiled(side: Side, csv: Path) -> Section:
     return Section("Compiled", lines, summary, links=[csv])
 
 
-def sections(side: Side, folder: Path) -> Iterator[Section]:
-    csvs = {m: write_csv(tables.case_table(side, m), folder / f"{m}.csv") for m in MEASURES}
+def sections(side: Side, csvs: Mapping[str, Path], folder: Path) -> Iterator[Section]:
+    """The plots go in `folder`."""
+    side = dataclasses.replace(side, table=side.table.assign(link=faults.links_of(side))).marked()
     if not (accuracy := side.rows("accuracy")).empty:
         yield _accuracy(side, csvs["accuracy"])
     if not side.rows("latency").empty:
-        yield from _speed(side, csvs["latency"])
-    if not accuracy.empty and (plot := draw(_error_plot(side), _caption(accuracy), folder)):
+        yield from _speed(side, csvs["latency"], folder)
+    if not accuracy.empty and (plot := draw(_error_plot(side), folder)):
         lines = ["The worst error of any element as a share of the bound, beside aten's own."]
         yield Section("Errors", lines, tables.error_summary(side), [plot])
     if not side.rows("compile").empty:
         yield _compiled(side, csvs["compile"])
-    if findings := list(_findings(side, folder)):
-        yield Section("Faults", findings=findings, in_brief=True)
-    if not (failing := side.table[side.table["status"].isin(FAILING)]).empty:
-        columns = ["impl", "measure", "case_id", "kind", "detail"]
-        yield Section("Each failing case", table=failing[columns])
 
 
 def opening_lines(side: Side) -> list[str]:
     absent = side.table[side.table["status"] == "not_provided"].groupby("impl")["op"].unique()
     lines = [*map(str, side.sources), *side.notes]
     return lines + [f"Not provided by {impl}: {', '.join(ops)}." for impl, ops in absent.items()]
-
-
-def _findings(side: Side, folder: Path) -> Iterator[dict[str, Any]]:
-    """Each with a copy of its script, so that the report's folder is whole by itself."""
-    for source in side.sources:
-        for found in source.findings:
-            script = source.folder / "repros" / Path(found["repro"]).name
-            copy = folder / "repros" / folder_name(f"{source.run}-{script.name}")
-            for suffix in (".py", ".data"):
-                if (file := script.with_suffix(suffix)).is_file() and not file.is_symlink():
-                    copy.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(file, copy.with_suffix(suffix))
-            yield {**found, "script": copy if copy.exists() else None}

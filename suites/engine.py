@@ -15,11 +15,12 @@ from harness.model.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Fault,
 from harness.model.header import Finding
 from harness.model.record import ACCURACY, Record
 from harness.model.settings import Settings
+from harness.results.verdict import nothing_compared
 from harness.runner.explain import explain
 from harness.runner.findings import same_cause
 from harness.runner.job import open_job
+from harness.runner.plan import Plan
 from harness.runner.sweep import Sweep
-from harness.runner.verdict import nothing_compared
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Trial:
 class Engine(contextlib.ExitStack):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.job, self.started = self.enter_context(open_job(settings, "pytest")), False
+        self.job, self.started = self.enter_context(open_job(Plan(settings), "pytest")), False
         self._expected: list[Trial] = []
         self._timed: list[Case] = []
         self._pending: dict[Trial, Future[Outcome]] = {}
@@ -124,5 +125,5 @@ class Engine(contextlib.ExitStack):
     def unjudged(self) -> list[str]:
         return [
             f"{entry['op']} of {entry['impl']}: no value was compared: {entry['reason']}"
-            for entry in nothing_compared(self.job.journal.records, self.job.plan.specs)
+            for entry in nothing_compared(self.job.journal.seen)
         ]

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from harness.cli.app import app
 from harness.implementations import resolve
 from harness.runner.checker import ask_verdict
+from harness.runner.executor import Executor
 from harness.service.requests import Judge
 from harness.workers.pool import Pool
 from harness.workers.setup import Setup
@@ -87,6 +88,17 @@ class Project:
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path)
+
+
+@pytest.fixture
+def as_if_on_a_card(monkeypatch):
+    begin = Executor.__init__
+
+    def mocked(self, *args, **kwargs):
+        begin(self, *args, **kwargs)
+        self.on_card, self.evidence = True, "measured"
+
+    monkeypatch.setattr(Executor, "__init__", mocked)
 
 
 def records_of(answer):

@@ -201,7 +201,7 @@ def test_a_reference_run_opens_whole(folder):
 
 
 def test_a_stale_reference_run_says_so(project, monkeypatch):
-    monkeypatch.setattr("harness.results.sides.source_hash", lambda path: "other kernels")
+    monkeypatch.setattr("harness.results.table.source_hash", lambda path: "other kernels")
     assert "other kernels than" in project.run(*SIDES).stdout
 
 

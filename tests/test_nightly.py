@@ -78,7 +78,7 @@ def test_a_shrunk_case_blames_no_later_commit(tmp_path):
     for day, how in enumerate([{}, {"wrong": "0"}, {"wrong": "0", "shrunk": True}]):
         store_night(tmp_path, day, **how)
     (review,) = reviews.reviews_in(tmp_path, [])
-    assert "2 cases wrong, since commit1." in review.headline()
+    assert "2 cases wrong, since commit1." in str(review.verdict)
     assert [step["commit"] for step in review.steps] == ["commit1"]
 
 
@@ -86,7 +86,7 @@ def test_a_fault_that_does_not_gate_is_still_in_the_headline(tmp_path):
     store_night(tmp_path, 0)
     store_night(tmp_path, 1, wrong="0", settings=Settings(fail_on=("crash",)))
     (review,) = reviews.reviews_in(tmp_path, [])
-    assert (review.failing, "1 newly failing" in review.headline()) == ([], True)
+    assert (review.failing, "1 newly failing" in str(review.verdict)) == ([], True)
 
 
 def test_slow_drift_is_caught(night):

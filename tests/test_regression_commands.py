@@ -1,10 +1,11 @@
 """`nightly` and `--against`, run on kernels that change."""
 
+import shutil
+
 import pytest
 from nights import store_night
 
-from conftest import records_of
-from harness.runner.executor import Executor
+from conftest import ROOT, records_of
 
 SLEEPER = """import time
 def log_softmax(x, dim):
@@ -20,17 +21,6 @@ def checkout(project, name, pause, wrong_rows):
     (folder / "__init__.py").write_text(SLEEPER.format(wrong_rows))
     (folder / "pause.py").write_text(f"PAUSE = {pause}")
     return folder
-
-
-@pytest.fixture
-def as_if_on_a_card(monkeypatch):
-    begin = Executor.__init__
-
-    def mocked(self, *args, **kwargs):
-        begin(self, *args, **kwargs)
-        self.on_card, self.evidence = True, "measured"
-
-    monkeypatch.setattr(Executor, "__init__", mocked)
 
 
 def test_nightly_measures_a_suspect_again_and_exits_1(project, as_if_on_a_card):
@@ -70,7 +60,7 @@ def test_a_change_fails_only_on_what_it_made_wrong(project, wrong_rows, status):
     assert answer["exit_status"] == status
     changed = [row["case_id"].split("/")[2] for row in answer["reviews"][0]["changes"]]
     assert changed == ["3x3"] * status  # once, though it fails in the check and in the timing
-    # Each side ran its own modules, even those imported late, in the one timing process.
+    # Each side ran its own modules, even those imported late.
     times = {r["impl"]: r["time_us"] for r in records_of(answer) if "time_us" in r}
     assert status or times["kernels"] > 20_000 > times["kernels (base)"]
 
@@ -111,3 +101,48 @@ def test_no_page_looks_quiet_after_a_bad_night(project):
     assert project.json("nightly", *chosen, "gone.py")["exit_status"] == 2
     for name in ("index.html", "summary.md", "junit.xml"):
         assert "failed: --impl gone.py" in (report / name).read_text()
+
+
+def test_a_copy_of_ops_is_judged_against_ops(project):
+    shutil.copytree(ROOT / "ops", project.folder / "copy" / "ops")
+    answer = project.json("run", "--vendor", "cpu", *SMALL, "--against", "copy/ops")
+    assert (answer["exit_status"], set(answer["reviews"][0]["counts"])) == (0, {"same"})
+
+
+REGISTERS = """import torch
+from pathlib import Path
+library = torch.library.Library("mine", "DEF")
+library.define("double(Tensor x) -> Tensor")
+def kernel(x):
+    with open("calls", "a") as log:
+        log.write(Path(__file__).parent.name[0])
+    return x * 2
+library.impl("double", kernel, "CPU")
+double = torch.ops.mine.double
+"""
+
+
+def test_sides_that_register_one_op_are_kept_apart_and_take_turns(project):
+    for name in ("head", "base"):
+        (project.folder / name).mkdir()
+        (project.folder / name / "mine.py").write_text(REGISTERS)
+    (project.folder / "spec.py").write_text(
+        "import harness\nop = harness.Op('double', lambda x: x + x)"
+    )
+    sides = ("--impl", "head/mine.py", "--against", "base/mine.py", "--spec", "spec.py")
+    cases = ("--vendor", "cpu", "--op", "double", "--shape", "2x3", "--dtype", "fp32")
+    assert project.json("bench", *sides, *cases)["exit_status"] == 0
+    assert "hbbhhb" in (project.folder / "calls").read_text()
+
+
+def test_a_side_that_dies_while_it_is_timed_costs_the_other_nothing(project):
+    (project.folder / "head.py").write_text("import os\nlog_softmax = lambda *_: os.abort()")
+    (project.folder / "base.py").write_text("from torch import log_softmax")
+    answer = project.json(
+        "bench", "--vendor", "cpu", *SMALL, "--impl", "head.py", "--against", "base.py"
+    )
+    assert {(r["impl"], r["status"]) for r in records_of(answer)} == {
+        ("head", "fault"),
+        ("base (base)", "pass"),
+    }
+    assert "SIGABRT" in answer["faults"][0]["came"]

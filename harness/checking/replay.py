@@ -11,10 +11,12 @@ from ..model.case import Case
 from ..model.faults import FAULT, PASS, Outcome
 from ..oracles.oracle import Tolerance
 from ..runner.checker import ask_verdict
-from ..service.requests import Judge
+from ..service.requests import Judge, Offers
 from ..workers.pool import Pool
 from ..workers.setup import Setup
 from ..workers.worker import Worker
+
+_NO_IMPORT = ("ImportError", "ModuleNotFoundError")
 
 
 def replay(
@@ -34,12 +36,15 @@ def replay(
     tries: int = 1,
     tries_s: float = 0.0,
     precision: Sequence[str] = (),
+    root: str = "",
 ) -> int:
     """The exit status: 1 while the fault stands, 0 once it is fixed, 2 if that cannot be told."""
-    implementation, names = Implementation(name, path, module), {case["op"]: function}
+    implementation, names = Implementation(name, path, module, root), {case["op"]: function}
     setup = Setup((implementation,), vendor, emulate, spec_files=spec_files, names=names)
     try:
         with Pool([Worker(setup)]) as pool:
+            if case["op"] not in pool.ask(Offers(name), max(timeout_s, 30.0)).provided:
+                raise HarnessError(f"{name} has no {function}")
 
             def judge(each: dict[str, Any]) -> Outcome:
                 request = Judge(
@@ -54,11 +59,14 @@ def replay(
                 if outcome.status == PASS and time.monotonic() < deadline:
                     outcome = judge(case)
     except HarnessError as error:
-        print(error, file=sys.stderr)
+        print(f"cannot run: {error}", file=sys.stderr)
         return 2
     if outcome.status not in (PASS, FAULT):
         print(f"cannot tell: {outcome.reason}", file=sys.stderr)
         return 2
     standing = outcome.showing(kind)
+    if kind != "raised" and any(f.actual.startswith(_NO_IMPORT) for f in standing):
+        print(f"cannot run: {standing[0].actual}", file=sys.stderr)
+        return 2
     print("\n".join(f"the fault stands: {f.kind}: {f}" for f in standing) or "fixed")
     return 1 if standing else 0

@@ -1,10 +1,10 @@
 """Commands and their flags."""
 
 import gc
-import importlib
 import inspect
 import io
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -14,8 +14,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ..errors import HarnessError, root_cause
+from ..errors import HarnessError
 from ..flags import FLAGS, option_name
+from .loading import imported
 
 app = typer.Typer(
     help="Is a Triton kernel right, how fast is it, and did either change?\n\n"
@@ -38,27 +39,30 @@ Out = Annotated[Path | None, Option(help="Where to write.  [default: inside the 
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
 
-def _imported(module: str) -> Any:
-    try:
-        return importlib.import_module(f".{module}", __package__)
-    except (ImportError, OSError, RuntimeError) as error:
-        raise HarnessError(
-            f"the installed packages do not load ({root_cause(error)}); run `harness doctor`"
-        ) from error
-
-
 def _hand_over(command: str, /, as_json: bool, **flags: Any) -> None:
     """Run `module.function` of this package, and exit with the status that it returns."""
     module, function = command.split(".")
     try:
-        status = getattr(_imported(module), function)(as_json, **flags)
-    except (HarnessError, KeyboardInterrupt) as error:
-        message = str(error) or "interrupted; what was recorded is kept; `harness resume` goes on"
+        if os.path.isfile(flags.get("cases") or "") and module != "nightly":
+            from ..workloads.files import screen
+
+            screen(Path(flags["cases"]))  # before the seconds that torch takes to import
+        status = getattr(imported(module), function)(as_json, **flags)
+    except (HarnessError, OSError, KeyboardInterrupt) as error:
+        message = (
+            _cause(error) or "interrupted; what was recorded is kept; `harness resume` goes on"
+        )
         print(f"harness: {message}", file=sys.stderr)
         if as_json:
             print(json.dumps({"error": message, "exit_status": 2}))
         status = 2
     raise typer.Exit(status)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.strerror}: {str(error.filename)[:200]}"
+    return str(error)
 
 
 def _takes(*settings: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -82,17 +86,41 @@ def _takes(*settings: str) -> Callable[[Callable[..., None]], Callable[..., None
     return with_flags
 
 
-def _add_job(name: str, summary: str, *without: str) -> None:
+def _add_job(name: str, summary: str) -> None:
     @app.command(name, help=summary)
-    @_takes(*(setting for setting in FLAGS if setting not in without))
+    @_takes(*(setting for setting in FLAGS if setting != "require_history"))
     def job(as_json: Json = False, **flags: Any) -> None:
         _hand_over(f"jobs.{name}", as_json, **flags)
 
 
-_add_job("run", "Check, time and report, in one go.", "require_history")
-_add_job("check", "Judge accuracy, memory safety and aten's contract.", "require_history")
-_add_job("bench", "Time each implementation beside aten.", "require_history")
-_add_job("nightly", "Run the long profile, and judge it against earlier nights.", "against")
+_add_job("run", "Check, time and report, in one go.")
+_add_job("check", "Judge accuracy, memory safety and aten's contract.")
+_add_job("bench", "Time each implementation beside aten.")
+
+
+@app.command()
+@_takes(*(setting for setting in FLAGS if setting != "against"))
+def nightly(
+    bisect: Annotated[
+        bool, Option("--bisect", help="Then find the commit behind each regression.")
+    ] = False,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Run the long profile, and judge it against earlier nights."""
+    _hand_over("nightly.nightly", as_json, bisect=bisect, **flags)
+
+
+@app.command()
+@_takes("op", "dtype", "store", "jobs")
+def bisect(
+    impl: Annotated[str | None, Option(help="Only this implementation.")] = None,
+    vendor: Annotated[str | None, Option(help="Only this vendor.  [default: all]")] = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Find the commit behind each of last night's faults and slowdowns."""
+    _hand_over("bisect.bisect", as_json, impl=impl, vendor=vendor, **flags)
 
 
 @app.command()
@@ -125,7 +153,7 @@ def accept(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Make last night's slower times and grown errors the baseline."""
+    """Make last night's slower times, grown errors and missing cases the baseline."""
     _hand_over(
         "reporting.accept", as_json, reason=reason, impl=impl, vendor=vendor, case=case, **flags
     )
@@ -155,15 +183,22 @@ def bundle(
 
 @app.command()
 @_takes("store")
-def report(out: Out = None, as_json: Json = False, **flags: Any) -> None:
+def report(
+    out: Out = None,
+    gate: Annotated[
+        bool, Option("--gate", help="Exit with the status of the gravest verdict.")
+    ] = False,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
     """Write CSV, plots and a page for each vendor in the store."""
-    _hand_over("reporting.report", as_json, out=out, **flags)
+    _hand_over("reporting.report", as_json, out=out, gate=gate, **flags)
 
 
 @app.command()
 @_takes("op", "dtype", "store", "profile", "spec", "jobs")
 def compare(
-    baseline: Annotated[str, Option(help="A vendor, a run id or a run folder.")],
+    baseline: Annotated[str, Option(help="A vendor, a card's name, a run id or a run folder.")],
     target: Annotated[str, Option(help="Likewise.")],
     impl: Annotated[
         str | None, Option(help="The implementation on both sides.  [default: ops]")
@@ -232,10 +267,25 @@ def doctor(
     _hand_over("doctor.doctor", as_json, out=out, **flags)
 
 
+class _Output(io.FileIO):
+    """A reader that has gone, as `head` does, changes neither the run nor the exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _stream(given: Any) -> Any:
+    """A locale may lack a character of the user's."""
+    file: Any = io.BufferedWriter(_Output(given.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(file, given.encoding, "backslashreplace", line_buffering=True)
+
+
 def main() -> None:
     gc.set_threshold(200_000)  # most of a short command is imports, which make no garbage
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a character of the user's
-        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdout, sys.stderr = (_stream(each) for each in (sys.stdout, sys.stderr))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(
         _with_usage_errors_as_json(sys.argv[1:])

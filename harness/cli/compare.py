@@ -37,7 +37,11 @@ def _review(baseline: Side, target: Side) -> Review | None:
     if baseline.table.empty or target.table.empty:
         return None
     before, now = (
-        (own[-1], side.table["impl"].iloc[0], list(side.table["record"]))
+        (
+            own[-1],
+            side.table["impl"].iloc[0],
+            list(side.table["record"][~side.table["earlier_version"]]),
+        )
         for own, side in zip(runs, sides, strict=True)
     )
     return reviews.review_of(reviews.pair(before, now), now[0], now[1], baseline.label)
@@ -129,11 +133,8 @@ def compare(
         page = comparison_report.write_comparison(result, review, out)
 
     breaks, causes = result.changed("breaks"), causes_of(result)
-    both_timed = result.latency[["baseline_speedup", "target_speedup"]].notna().all(axis=1).any()
-    finished = all(source.complete for side in (baseline, target) for source in side.sources)
-    status = 0 if finished and (result.shared or both_timed) else 2
-    if review.failing if review else any(cause["gates"] for cause in causes):
-        status = 1
+    verdict = comparison_report.verdict(result, review)
+    status, review = verdict.status, review and dataclasses.replace(review, doubts=verdict.doubts)
     if as_json:
         origins = {
             role: {"label": side.label, "runs": [_run_of(source) for source in side.sources]}
@@ -142,7 +143,7 @@ def compare(
         tables = {"breaks": breaks, "mended": result.changed("mended"), "errors": result.errors}
         tables |= {"latency": result.latency, "one_sided": result.one_sided()}
         facts = {"shared_cases": result.shared, "warnings": result.warnings + warnings}
-        facts["causes"] = causes
+        facts |= {"causes": causes, "verdict": str(verdict)}
         facts["reviews"] = [described(review)] if review else []
         listed = {name: _rows(table) for name, table in tables.items()}
         print_json({**origins, **facts, **listed, "report": str(page), "exit_status": status})
@@ -153,13 +154,13 @@ def compare(
     if review:
         show_review(described(review))
     else:
-        say(comparison_report.verdict(result), "bold red" if status else "bold green")
+        say(str(verdict), "bold red" if status else "bold green")
     for section in comparison_report.sections(result):
         say(f"\n{section.title}", "bold")
         for line in section.lines:
             say(line)
         if section.table is not None:
-            shown = section.table.head(SHOWN_ROWS)
+            shown = section.table[text.shown_columns(section.table)].head(SHOWN_ROWS)
             texts = sum(not pd.api.types.is_numeric_dtype(kind) for kind in shown.dtypes)
             show_table(
                 [text.title_of(column) for column in shown.columns], text.cells(shown), texts

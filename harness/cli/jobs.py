@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from reports.verdict import gravest
+
 from ..config import load_settings, stored_settings
 from ..errors import HarnessError
 from ..model.settings import Settings
@@ -20,6 +22,43 @@ from . import summary
 from .terminal import print_json, progress_bars, say
 
 
+def carried_out(
+    command: str, settings: Settings, stages: Sequence[Stage], resumed: Run | None = None
+) -> tuple[list[dict[str, Any]], list[Run]]:
+    """An answer and a run for each kind of device."""
+    answers, runs = [], []
+    with progress_bars() as bars:
+        for job, status in carry_out(command, settings, stages, bars, resumed):
+            answers.append({**summary.describe(job), "exit_status": status})
+            runs.append(job.journal.run)
+    return answers, runs
+
+
+def conclude(
+    answers: Sequence[dict[str, Any]], runs: Sequence[Run], as_json: bool, **more: Any
+) -> int:
+    """Write the report if the command has one, print the answer, and give the exit status."""
+    command, settings = runs[0].header.command, runs[0].settings
+    answer = {**answers[0], **more, "exit_status": gravest(a["exit_status"] for a in answers)}
+    if settings.ray:
+        answer |= {"runs": answers, "faults": [f for each in answers for f in each["faults"]]}
+    if command in ("run", "nightly") or settings.against:
+        from .reporting import show_verdicts, write_report
+
+        written = write_report(runs[0].folder.parent, None, runs)
+        answer |= {n: written[n] for n in ("report", "markdown", "junit", "reviews", "verdicts")}
+        if answer["reviews"]:
+            answer["exit_status"] = gravest(review["status"] for review in answer["reviews"])
+    if as_json:
+        print_json(answer)
+        return answer["exit_status"]
+    for each in answers:
+        summary.show(each)
+    if "report" in answer:
+        show_verdicts(answer, good_too=False)
+    return answer["exit_status"]
+
+
 def _job(
     command: str,
     settings: Settings,
@@ -27,45 +66,7 @@ def _job(
     as_json: bool,
     resumed: Run | None = None,
 ) -> int:
-    answers, runs = [], []
-    with progress_bars() as bars:
-        for job, status in carry_out(command, settings, stages, bars, resumed):
-            answers.append({**summary.describe(job), "exit_status": status})
-            runs.append(job.journal.run)
-    answer = {**answers[0], "exit_status": _gravest([each["exit_status"] for each in answers])}
-    if settings.ray:
-        answer |= {"runs": answers, "faults": [f for each in answers for f in each["faults"]]}
-    if command in ("run", "nightly") or settings.against:
-        from .reporting import write_report
-
-        written = write_report(Path(settings.store), None, runs)
-        answer |= {name: written[name] for name in ("report", "markdown", "junit", "reviews")}
-        statuses = [0 if run.complete else 2 for run in runs]
-        statuses += [2 for each in answers if each["nothing_compared"]]
-        statuses += [1 for review in answer["reviews"] if review["failing"]]
-        if not settings.against:
-            statuses.append(answer["exit_status"])
-        answer["exit_status"] = _gravest(statuses)
-    if as_json:
-        print_json(answer)
-    else:
-        _show(answers, answer)
-    return answer["exit_status"]
-
-
-def _gravest(statuses: Sequence[int]) -> int:
-    return 1 if 1 in statuses else max(statuses)
-
-
-def _show(runs: Sequence[dict[str, Any]], answer: dict[str, Any]) -> None:
-    for each in runs:
-        summary.show(each)
-    if "report" in answer:
-        from .reporting import show_review
-
-        for review in answer["reviews"]:
-            show_review(review)
-        say(f"report: {answer['report']}", "bold")
+    return conclude(*carried_out(command, settings, stages, resumed), as_json)
 
 
 def _start(command: str, as_json: bool, **flags: Any) -> int:
@@ -74,14 +75,6 @@ def _start(command: str, as_json: bool, **flags: Any) -> int:
 
 
 run, check, bench = (functools.partial(_start, command) for command in ("run", "check", "bench"))
-
-
-def nightly(as_json: bool, **flags: Any) -> int:
-    from .reporting import report_withdrawn
-
-    settings = load_settings({"profile": "long", "against": ""}, **flags)
-    with report_withdrawn(Path(settings.store)):
-        return _job("nightly", settings, stages_of("nightly", settings), as_json)
 
 
 def resume(as_json: bool, run: str | None, store: str | None, jobs: int | None) -> int:

@@ -1,20 +1,19 @@
 """The commands that work on stored results: `report`, `accept` and `import`. None needs torch."""
 
-import contextlib
-import datetime
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from reports.review import Review, times_of
+from reports.verdict import gravest
 
 from ..config import load_settings
 from ..errors import HarnessError
 from ..implementations import name_of
 from ..regression import reviews
 from ..regression.times import SLOWER, UNSURE
-from ..regression.track import ERROR_GROWN
+from ..regression.track import ERROR_GROWN, MISSING
 from ..results import flaggems
 from ..results.sides import vendor_sides
 from ..store import Run, taking_turns, writing_to
@@ -28,60 +27,47 @@ def warn(warnings: Sequence[str]) -> None:
         print(f"harness: warning: {warning}", file=sys.stderr)
 
 
-def write_report(store: Path, out: Path | None, only: Sequence[Run] = ()) -> dict[str, Any]:
-    """If the runs in `only` are judged against others, the verdict is about them alone."""
+def write_report(store: Path, out: Path | None, own: Sequence[Run] = ()) -> dict[str, Any]:
+    """If the command has made the runs in `own`, the answer's `reviews` are those of them."""
     from reports import index
 
     warnings: list[str] = []
-    sides = vendor_sides(store, warnings)
-    found = list(reviews.reviews_in(store, warnings, only))
-    shown = list(reviews.reviews_in(store, warnings)) if only and not found else found
+    sides, untold = vendor_sides(store, warnings), reviews.untold(store)
+    found = list(reviews.reviews_in(store, warnings, own))
     warnings = list(dict.fromkeys(warnings))
     warn(warnings)
     if not sides:
         raise HarnessError(f"{store} holds no run; make one with `harness run`")
-    if only and found:
-        sides = [side for side in sides if any(side.label == run.vendor for run in only)]
     out = (out or store / "report").resolve()
     with writing_to(out), taking_turns(out):
-        page, verdicts = index.write_report(sides, shown, out, bool(only and found), warnings)
-    answer: dict[str, Any] = {"report": str(page), "vendors": [side.label for side in sides]}
-    answer["other_verdicts"] = verdicts[len(shown) :]
-    answer |= {"markdown": str(out / "summary.md"), "junit": str(out / "junit.xml")}
-    return {**answer, "reviews": list(map(described, found)), "warnings": warnings}
-
-
-@contextlib.contextmanager
-def report_withdrawn(store: Path) -> Iterator[None]:
-    """Round a night's work, so that yesterday's page cannot pass for that of a night that died."""
-    from reports import index
-
-    out, now = store / "report", datetime.datetime.now(datetime.timezone.utc)
-
-    def withdraw(state: str) -> None:
-        if out.is_dir():
-            with contextlib.suppress(OSError), taking_turns(out):
-                index.write_notice(out, f"The nightly run of {now:%Y-%m-%d %H:%M} UTC {state}")
-
-    withdraw("has not finished.")
-    try:
-        yield
-    except HarnessError as error:
-        withdraw(f"failed: {error}")
-        raise
+        page, others = index.write_report(sides, found, out, untold, warnings)
+    ids = {run.id for run in own}
+    return {
+        "report": str(page),
+        "markdown": str(out / "summary.md"),
+        "junit": str(out / "junit.xml"),
+        "vendors": list(dict.fromkeys(side.label for side in sides)),
+        "reviews": [described(review) for review in found if not own or review.run in ids],
+        "other_verdicts": list(map(str, others)),
+        "verdicts": [
+            {"verdict": str(verdict), "status": verdict.status}
+            for verdict in [*(review.verdict for review in found), *others]
+        ],
+        "warnings": warnings,
+    }
 
 
 def described(review: Review) -> dict[str, Any]:
     return {
         **{name: getattr(review, name) for name in ("impl", "earlier_runs", "version_changes")},
-        **{"headline": review.headline(), "failing": len(review.failing)},
-        **{"counts": review.counts, "changes": review.changed},
+        **{"headline": str(review.verdict), "status": review.verdict.status},
+        **{"failing": len(review.failing), "counts": review.counts, "changes": review.changed},
     }
 
 
 def show_review(review: dict[str, Any]) -> None:
     """`review` is as `described`."""
-    say(f"\n{review['headline']}", "bold red" if review["failing"] else "bold green")
+    say(f"\n{review['headline']}", "bold red" if review["status"] else "bold green")
     for row in review["changes"][:SHOWN_ROWS]:
         details = "; ".join(filter(None, [times_of(row), row["with"], row["reason"]]))
         say(f"  {row['verdict']}: {row['case_id']}" + (f" ({details})" if details else ""))
@@ -90,17 +76,26 @@ def show_review(review: dict[str, Any]) -> None:
     say(", ".join(f"{count:,} {verdict}" for verdict, count in review["counts"].items()))
 
 
-def report(as_json: bool, store: str | None, out: Path | None) -> int:
+def show_verdicts(answer: dict[str, Any], good_too: bool) -> None:
+    """`answer` is as `write_report` gives it."""
+    for review in answer["reviews"]:
+        show_review(review)
+    shown = {review["headline"] for review in answer["reviews"]}
+    for each in answer["verdicts"]:
+        if each["verdict"] not in shown and (each["status"] or good_too):
+            lead = "" if good_too else "In the report too: "
+            say(lead + each["verdict"], "bold red" if each["status"] else "bold green")
+    say(f"report: {answer['report']}", "bold")
+
+
+def report(as_json: bool, store: str | None, out: Path | None, gate: bool) -> int:
     answer = write_report(Path(load_settings(store=store).store), out)
+    status = gravest(each["status"] for each in answer["verdicts"]) if gate else 0
     if as_json:
-        print_json({**answer, "exit_status": 0})
+        print_json({**answer, "exit_status": status})
     else:
-        for review in answer["reviews"]:
-            show_review(review)
-        for line in answer["other_verdicts"]:
-            say(line)
-        say(f"report: {answer['report']}")
-    return 0
+        show_verdicts(answer, good_too=True)
+    return status
 
 
 def import_(as_json: bool, file: Path, vendor: str | None, impl: str, store: str | None) -> int:
@@ -129,12 +124,12 @@ def accept(
 ) -> int:
     settings = load_settings(**flags)
     runs, accepted = reviews.nightly_runs(Path(settings.store), []), []
-    for run, name in reviews.last_nights(runs):
+    for run, name in reviews.last_nights([run for run in runs if run.complete]):
         series = reviews.follow(runs, run, name, [])
         rows = [
             row
             for row in series.rows()
-            if row["verdict"] in (SLOWER, ERROR_GROWN, UNSURE)
+            if row["verdict"] in (SLOWER, ERROR_GROWN, UNSURE, MISSING)
             and (impl is None or name in (impl, name_of(impl)))
             and settings.vendor in ("", run.vendor)
             and row["op"] in (settings.op or [row["op"]])
@@ -146,13 +141,13 @@ def accept(
         accepted += [{"run": run.id, "impl": name, **row} for row in rows]
     if not accepted:
         raise HarnessError(
-            f"no such case is slower, unsure or of a grown error in the last nightly run in "
-            f"{settings.store}. To let a fault through, list it as a known failure"
+            "no such case is slower, unsure, missing or of a grown error in the last nightly run "
+            f"in {settings.store}. To let a fault through, list it as a known failure"
         )
     if as_json:
         print_json({"accepted": accepted, "exit_status": 0})
         return 0
     for row in accepted:
         say(f"{row['impl']}: {row['verdict']}: {row['case_id']}")
-    say(f"{len(accepted)} case(s) have a new baseline.", "bold")
+    say(f"{len(accepted)} case(s) accepted.", "bold")
     return 0

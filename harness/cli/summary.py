@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from reports.verdict import repro_doubt
+
 from ..model.case import GRADIENT
 from ..model.faults import (
     BOTH_RAISE,
@@ -26,7 +28,7 @@ from ..model.faults import (
 )
 from ..model.header import Finding
 from ..model.record import ACCURACY, COMPILE, EMULATED, LATENCY, NUMBERS, Record
-from ..runner.verdict import nothing_compared
+from ..results.verdict import nothing_compared
 from ..store import Run
 from .terminal import say, show_table
 
@@ -157,7 +159,7 @@ def describe(job: "Job") -> dict[str, Any]:
     return {
         **answer,
         "faults": [described(finding, run) for finding in run.header.findings],
-        "nothing_compared": nothing_compared(records, job.plan.specs),
+        "nothing_compared": nothing_compared(job.journal.seen),
         "gradients_not_checked": _gradients_not_checked(records),
         "other_faults": others,
         "workload": _workload(records),
@@ -235,6 +237,7 @@ def finding_lines(found: dict[str, Any]) -> list[str]:
     return [
         f"{title}: {found['meaning']}",
         *(f"  {label:<9}{found[key]}" for key, label in _PARTS.items() if found[key]),
+        *(f"{'':<11}{doubt}" for doubt in [repro_doubt(found)] if doubt),
     ]
 
 

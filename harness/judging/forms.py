@@ -26,6 +26,11 @@ def shape_fault(problem: Problem, results: Results) -> Fault | None:
             continue
         if not isinstance(result, torch.Tensor):
             return named(name, "wrong_shape", f"a {type(result).__name__}", "a tensor")
+        if result.layout != torch.strided or result.is_nested or result.is_quantized:
+            kind = (
+                "nested" if result.is_nested else "quantised" if result.is_quantized else "sparse"
+            )
+            return named(name, "wrong_shape", f"a {kind} tensor", "a dense one")
         if tuple(result.shape) != form.shape:
             return named(name, "wrong_shape", f"shape {tuple(result.shape)}", f"shape {form.shape}")
         if result.device.type != device.type or result.is_complex():

@@ -35,6 +35,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     dtypes: tuple[str, ...] = ()
     cases: int = 1
     repro: str  # relative to the run's folder
+    repro_status: int | None = None  # the script's exit status when it was tried
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,6 +54,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     python: str | None = None
     implementations: dict[str, Version]
     ops: dict[str, dict[str, list[str]]]  # implementation, measure
+    records: int | None = None  # how many it held when it ended
     seed: int | None = None
     profile: str | None = None
     timing_method: str | None = None

@@ -1,6 +1,7 @@
 """One line of `records.jsonl`. docs/formats.md describes each field."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -14,6 +15,12 @@ MEASURED, IMPORTED, EMULATED, COMPILED = "measured", "imported", "emulated", "co
 
 # Flags that take a time's speedup away.
 DISCREDITING = BEATS_MEMORY, HIDDEN_WORK, CACHED = "beats_memory", "hidden_work", "cached_result"
+
+Seen = Mapping[str, Any]  # a record, as it is stored
+
+
+def dtype_of(record: Seen) -> str:
+    return record.get("case", {}).get("dtype", "")
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):

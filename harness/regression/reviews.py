@@ -1,5 +1,6 @@
 """Choosing the runs to judge against each other, and handing the verdicts to the reports."""
 
+import dataclasses
 import datetime
 import json
 import os
@@ -9,9 +10,14 @@ from typing import Any
 
 from reports.review import Review
 
-from ..store import Run, runs_in, writing_to
-from .series import Key, Series, version_changes
-from .times import Seen
+from ..model.record import Seen
+from ..results.table import title_for
+from ..results.verdict import doubts_about
+from ..store import Run, runs_in, unreadable_newest, writing_to
+from .attempts import attempts_in
+from .culprits import culprits_of
+from .series import Key, Series
+from .track import version_changes
 
 _ACCEPTED = "accepted.jsonl"
 
@@ -21,16 +27,16 @@ def _identity(run: Run, impl: str) -> tuple[str, ...]:
 
 
 def nightly_runs(store: Path, warnings: list[str]) -> list[Run]:
-    runs = runs_in(store, warnings)
-    return [run for run in runs if run.complete and run.header.command == "nightly"]
+    return [run for run in runs_in(store, warnings) if run.header.command == "nightly"]
 
 
 def nights_before(runs: Sequence[Run], run: Run, impl: str) -> list[Run]:
-    """Those of the same device and implementation."""
+    """Those of the same device and implementation that ended."""
     return [
         other
         for other in runs
-        if impl in other.header.implementations
+        if other.complete
+        and impl in other.header.implementations
         and _identity(other, impl) == _identity(run, impl)
         and (other.header.started, other.id) < (run.header.started, run.id)
     ]
@@ -43,16 +49,19 @@ def last_nights(runs: Sequence[Run]) -> list[tuple[Run, str]]:
 
 
 def follow(runs: Sequence[Run], last: Run, impl: str, warnings: list[str]) -> Series:
-    """`last`, judged against its earlier nights among `runs`."""
-    series, parsed = Series(every_fault_gates=True), dict[bytes, Any]()
+    """`last`, judged against its earlier nights among `runs`. A damaged night is no baseline."""
+    series, parsed = Series(of_nights=True), dict[bytes, Any]()
     for run in [*nights_before(runs, last, impl), last]:
-        if records := run.records(warnings, parsed):
+        records, damage = run.read(warnings, parsed)
+        if run is last or not damage:
             series.add(run, impl, records, _accepted(run, impl, warnings))
+    own = [record for record in records if record["impl"] == impl]
+    series.doubts = doubts_about(last, own, damage) or series.doubts
     return series
 
 
 def pair(before: tuple[Run, str, Sequence[Seen]], now: tuple[Run, str, Sequence[Seen]]) -> Series:
-    series = Series(every_fault_gates=False)
+    series = Series(of_nights=False)
     series.add(*before)
     series.add(*now)
     return series
@@ -60,14 +69,15 @@ def pair(before: tuple[Run, str, Sequence[Seen]], now: tuple[Run, str, Sequence[
 
 def head_and_base(run: Run, warnings: list[str]) -> Series:
     head, base = run.header.implementations
-    records = run.records(warnings)
-    return pair((run, base, records), (run, head, records))
+    records, damage = run.read(warnings)
+    series = pair((run, base, records), (run, head, records))
+    series.doubts = doubts_about(run, records, damage)
+    return series
 
 
 def review_of(series: Series, run: Run, impl: str, against: str = "") -> Review:
     """`against` names the other side of a pair; without it, the series is of nights."""
     nights = series.nights
-    title = f"{impl} on {run.header.device or run.vendor} ({run.header.evidence})"
     if against:
         lines = [f"Judged against {against}."]
     elif len(nights) > 1:
@@ -75,24 +85,45 @@ def review_of(series: Series, run: Run, impl: str, against: str = "") -> Review:
         lines = [f"Run {run.id}, judged against {earlier}."]
     else:
         lines = [f"Run {run.id} has no history: it is the first baseline."]
-    changes = version_changes(nights[-2], nights[-1]) if len(nights) > 1 else ""
-    past = ((), ()) if against else (series.history, series.steps)
-    lines += run.header.notes
     return Review(
-        title, run.vendor, impl, run.id, len(nights) - 1, changes, lines, series.rows(), *past
+        title_for(impl, [run]),
+        run.vendor,
+        impl,
+        run.id,
+        earlier_runs=len(nights) - 1,
+        version_changes=version_changes(nights[-2], nights[-1]) if len(nights) > 1 else "",
+        lines=[*lines, *run.header.notes],
+        rows=series.rows(),
+        history=() if against else series.history.points(),
+        steps=() if against else series.history.steps,
+        doubts=series.doubts,
+        notes=series.machine_notes(),
+        culprits=() if against else culprits_of(run, impl),
     )
 
 
-def reviews_in(store: Path, warnings: list[str], only: Sequence[Run] = ()) -> Iterator[Review]:
-    """Of the last night of each device and implementation; or of the runs in `only`."""
+def reviews_in(store: Path, warnings: list[str], pairs: Sequence[Run] = ()) -> Iterator[Review]:
+    """Of the runs of `--against` among `pairs`; and of each device's and implementation's night."""
+    for run in (run for run in pairs if run.settings.against):
+        head, base = run.header.implementations
+        other = f"{base}, on the same cases and in the same rounds"
+        yield review_of(head_and_base(run, warnings), run, head, other)
     runs = nightly_runs(store, warnings)
-    for run, impl in last_nights([r for r in only or runs if r.header.command == "nightly"]):
-        yield review_of(follow(runs, run, impl, warnings), run, impl)
-    for run in only:
-        if run.header.settings and run.header.settings.against:
-            head, base = run.header.implementations
-            other = f"{base}, on the same cases and in the same rounds"
-            yield review_of(head_and_base(run, warnings), run, head, other)
+    dead = [attempt for attempt in attempts_in(store) if attempt.is_open(runs)]
+    for run, impl in last_nights(runs):
+        review = review_of(follow(runs, run, impl, warnings), run, impl)
+        since = [str(attempt) for attempt in dead if attempt.is_for(run, impl, runs)]
+        yield dataclasses.replace(
+            review, doubts=[*since, *unreadable_newest(store), *review.doubts]
+        )
+
+
+def untold(store: Path) -> list[str]:
+    """The nights that died, and the run that is lost, where no review says so."""
+    runs = nightly_runs(store, [])
+    dead = (attempt for attempt in attempts_in(store) if attempt.is_open(runs))
+    alone = [str(a) for a in dead if not any(a.is_for(*night, runs) for night in last_nights(runs))]
+    return alone + ([] if runs else unreadable_newest(store))
 
 
 def accept(run: Run, impl: str, rows: Sequence[dict[str, Any]], reason: str) -> None:

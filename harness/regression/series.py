@@ -1,146 +1,160 @@
 """One implementation on one device, followed through its runs."""
 
 import collections
+import dataclasses
 import math
-import statistics
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
+
+from reports.verdict import counted
 
 from ..model.faults import FAULT, JUDGED, PASS, UNSUPPORTED
 from ..model.header import Version
-from ..model.record import ACCURACY, CONFIRMATION, LATENCY
+from ..model.record import ACCURACY, CONFIRMATION, LATENCY, Seen, dtype_of
 from ..model.settings import Settings
+from ..results.verdict import fault_classes
 from ..store import Run
-from .times import FASTER, SAME, SLOWER, Seen, is_timed
-from .track import MISSING, NEW, NEWLY_FAILING, VERDICTS, Night, Track, Verdict, fault_classes
+from .history import History
+from .machine import Machine, Reading
+from .times import FASTER, LEAST_CHANGE, SAME, SLOWER
+from .track import (
+    MISSING,
+    NEW,
+    NEWLY_FAILING,
+    VERDICTS,
+    Judged,
+    Night,
+    Track,
+    Verdict,
+    version_changes,
+)
 
 Key = tuple[str, str]  # measure, case id
 
 
-def night_of(run: Run, impl: str, records: Iterable[Seen]) -> Night:
+def night_of(run: Run, impl: str, records: Iterable[Seen], before: Night | None) -> Night:
     header, own = run.header, run.header.implementations.get(impl, Version())
     commit = (own.commit or "")[:10]
-    return Night(
+    night = Night(
         run.id,
-        header.started[:16].replace("T", " "),
+        run.began,
         f"{commit}+changes" if commit and own.dirty else commit,
         own.source_hash or "",
         tuple(header.versions.items()),
         sum(record["measure"] == LATENCY for record in records),
     )
-
-
-def version_changes(before: Night | None, now: Night) -> str:
-    old = dict(before.versions) if before else {}
-    return ", ".join(f"{n} {old[n]} to {v}" for n, v in now.versions if old.get(n, v) != v)
-
-
-def dtype_of(record: Seen) -> str:
-    return record.get("case", {}).get("dtype", "")
+    return dataclasses.replace(night, upgraded=bool(version_changes(before, night)))
 
 
 class Series:
     """Give it runs, oldest first. It keeps the verdicts of the last, and a summary of each."""
 
-    def __init__(self, every_fault_gates: bool) -> None:
-        self._every_fault_gates = every_fault_gates
-        self._tracks: dict[Key, Track] = collections.defaultdict(Track)
-        self._first_us: dict[Key, float] = {}
+    def __init__(self, of_nights: bool) -> None:
+        """Else it is a pair, in which only what the second made worse gates."""
+        self._of_nights = of_nights
+        self._machine = Machine()
+        self._tracks: dict[Key, Track] = collections.defaultdict(lambda: Track(self._machine))
         self._again: dict[str, Seen] = {}
-        self._judged: dict[Key, Seen] = {}
-        self._last: list[tuple[Seen, Verdict, bool]] = []
+        self._known: dict[Key, tuple[Judged, Night]] = {}  # as each case was last judged
+        self._choice: tuple[object, ...] = ()
+        self.last: list[Judged] = []
+        self.doubts: list[str] = []
         self.nights: list[Night] = []
-        self.steps: list[dict[str, Any]] = []
-        self.history: list[dict[str, Any]] = []
+        self.history = History()
 
     def add(
         self, run: Run, impl: str, records: Sequence[Seen], accepted: Collection[Key] = ()
     ) -> None:
         records = [record for record in records if record["impl"] == impl]
-        night, settings = night_of(run, impl, records), run.header.settings or Settings()
-        gating = set(settings.fail_on)
+        before = self.nights[-1] if self.nights else None
+        night, gating = night_of(run, impl, records, before), set(run.settings.fail_on)
         again = {r["case_id"]: r for r in records if r["measure"] == CONFIRMATION}
         # Only the two sides of one run were measured again together.
-        before_again = self._again if self.nights and self.nights[-1].run == run.id else {}
+        before_again = self._again if before and before.run == run.id else {}
         present = {(r["measure"], r["case_id"]): r for r in records}
         judged = {
             key: record
             for key, record in present.items()
             if key[0] in (ACCURACY, LATENCY) and record["status"] in JUDGED
         }
+        self._observe(judged, night)
         faults_began = self._faults_began()
-        self._last = []
+        self.last = []
         for key, record in judged.items():
             track, second = self._tracks[key], again.get(key[1]) if key[0] == LATENCY else None
-            old = set() if self._every_fault_gates else track.classes or set()
+            old = set() if self._of_nights else track.classes or set()
             began = next((faults_began[f] for f in _faults(record) if f in faults_began), None)
             verdict = track.step(
                 record, night, second, before_again.get(key[1]), key in accepted, began
             )
-            faulty = record["status"] == FAULT and bool(
-                (fault_classes(record, False) - old) & gating
-            )
-            self._last.append((record, verdict, faulty or verdict.verdict == SLOWER))
-        for key in self._judged.keys() - judged.keys():
-            if _is_chosen(self._judged[key], settings):
-                gone = self._judged.pop(key)
-                reason = present.get(key, {}).get("reason", "this run has no verdict on it")
-                if removed := (key[0], gone["op"]) in present:
-                    reason = "the function is no longer there"
-                refused = present.get(key, {}).get("status") == UNSUPPORTED
-                # A change that takes a working call away has made it wrong.
-                worked = gone["status"] == PASS and self.nights[-1].run == run.id
-                self._last.append((gone, Verdict(MISSING, reason), worked and (removed or refused)))
-        self._note(night, judged)
-        self._judged.update(judged)
+            faulty = record["status"] == FAULT and (fault_classes(record, False) - old) & gating
+            self.last.append(Judged(record, verdict, bool(faulty) or verdict.verdict == SLOWER))
+            self._known[key] = (self.last[-1], night)
+        self.history.note(night, before, self.last, self._machine.drift)
+        self._note_missing(run, present, self._known.keys() - judged.keys(), accepted)
         self._again = again
         self.nights.append(night)
 
+    def _observe(self, judged: Mapping[Key, Seen], night: Night) -> None:
+        readings: dict[str, list[Reading]] = collections.defaultdict(list)
+        for key in (key for key in judged if key[0] == LATENCY):
+            for role, reading in self._tracks[key].readings(judged[key]).items():
+                readings[role].append(reading)
+        edited = not self.nights or night.source_hash != self.nights[-1].source_hash
+        self._machine.observe(readings, edited or night.upgraded)
+
+    def _note_missing(
+        self, run: Run, present: Mapping[Key, Seen], keys: Set[Key], accepted: Collection[Key]
+    ) -> None:
+        """What failed, and what a function that is gone did, stays until it is accepted."""
+        settings, unexplained = run.settings, 0
+        for key in keys:
+            (record, verdict, gated), when = self._known[key]
+            removed, status = (key[0], record["op"]) in present, present.get(key, {}).get("status")
+            reason = present.get(key, {}).get("reason", "this run has no verdict on it")
+            reason = "the function is no longer there" if removed else reason
+            if key in accepted:
+                del self._known[key], self._tracks[key]
+            elif gated and self._of_nights:
+                was = verdict.verdict if verdict.verdict == SLOWER else "failing"
+                reason = f"it was {was} in {when.label}, and {reason}"
+                standing = Verdict(MISSING, reason, None, None, verdict.since, verdict.last_good)
+                self.last.append(Judged(record, standing, True))
+            elif _is_chosen(record, settings):
+                # A change that takes a working call away has made it wrong.
+                worked = record["status"] == PASS and when.run == run.id
+                taken = removed or status == UNSUPPORTED
+                self.last.append(Judged(record, Verdict(MISSING, reason), worked and taken))
+                unexplained += not taken
+                if not removed:
+                    del self._known[key]
+        choice = (settings.profile, settings.seed, settings.shape, run.header.files)
+        lost = 2 * unexplained > len(self.last) and choice == self._choice and self._of_nights
+        said = f"{counted(unexplained, 'case')} that the night before had judged got no verdict"
+        self.doubts, self._choice = [said] if lost and run.complete else [], choice
+
     def _faults_began(self) -> dict[tuple[str, str], Night]:
         """For each op and kind of fault in the last run, the latest night on which it began."""
-        dated = [(v.since, r) for r, v, _ in self._last if v.since and r["status"] != PASS]
+        dated = [(v.since, r) for r, v, _ in self.last if v.since and r["status"] != PASS]
         dated.sort(key=lambda entry: entry[0].started)
         return {fault: since for since, record in dated for fault in _faults(record)}
 
-    def _note(self, night: Night, judged: Mapping[Key, Seen]) -> None:
-        where = {"run": night.run, "started": night.started, "commit": night.commit}
-        logs, counts = collections.defaultdict(list), collections.Counter[tuple[str, bool]]()
-        for key, record in judged.items():
-            counts[record["op"], record["status"] == PASS] += 1
-            if key[0] == LATENCY and is_timed(record):
-                first_us = self._first_us.setdefault(key, record["time_us"])
-                logs[record["op"]].append(math.log(record["time_us"] / first_us))
-        for op in sorted({op for op, _ in counts}):
-            relative = math.exp(statistics.fmean(logs[op])) if logs[op] else math.nan
-            figures = {"passing": counts[op, True], "failing": counts[op, False]}
-            self.history.append({**where, "op": op, **figures, "relative_time": relative})
-
-        began = collections.defaultdict(list)
-        for record, verdict, _ in self._last if self.nights else ():
-            if verdict.since is night or verdict.verdict == "fixed":
-                name = NEWLY_FAILING if verdict.verdict == NEW else verdict.verdict
-                began[name, record["op"]].append(verdict)
-        for (name, op), verdicts in began.items():
-            ratios = [v.now / v.before for v in verdicts if v.now and v.before]
-            ratio = statistics.median(ratios) if name in (SLOWER, FASTER) else math.nan
-            facts = {"commit_before": self.nights[-1].commit, "verdict": name, "op": op}
-            changes = version_changes(self.nights[-1], night)
-            self.steps.append(
-                {**where, **facts, "cases": len(verdicts), "time_factor": ratio, "with": changes}
-            )
+    def machine_notes(self) -> list[str]:
+        if abs(drift := self._machine.drift) < LEAST_CHANGE:
+            return []
+        way = f"{abs(math.expm1(drift)):.0%} {'more' if drift > 0 else 'less'} time"
+        return [f"The machine has drifted: kernels and aten alike take {way}, which is allowed for"]
 
     def suspects(self) -> list[Seen]:
         """The records whose time has changed, by one measurement."""
-        changed = (r for r, verdict, _ in self._last if verdict.verdict in (SLOWER, FASTER))
+        changed = (r for r, verdict, _ in self.last if verdict.verdict in (SLOWER, FASTER))
         return [record for record in changed if record["case_id"] not in self._again]
 
     def rows(self) -> list[dict[str, Any]]:
         """The last run's verdicts, the gravest first."""
         rows = []
-        for record, verdict, gates in self._last:
-            name, timed = verdict.verdict, record["measure"] == LATENCY
-            if name == NEW and record["status"] != PASS and len(self.nights) > 1:
-                name = NEWLY_FAILING
+        for record, verdict, gates in sorted(self.last, key=self._gravity):
+            name, timed = self._name(record, verdict), record["measure"] == LATENCY
             figures = (verdict.before, verdict.now)
             changes = version_changes(verdict.last_good, verdict.since or self.nights[-1])
             row = {"verdict": name, "gates": gates, "measure": record["measure"]}
@@ -151,9 +165,18 @@ class Series:
             row["since"] = verdict.since.label if verdict.since else ""
             row["last_good"] = verdict.last_good.label if verdict.last_good else ""
             rows.append({**row, "with": changes if name != SAME else "", "reason": verdict.reason})
-        return sorted(
-            rows, key=lambda r: (not r["gates"], VERDICTS.index(r["verdict"]), r["case_id"])
-        )
+        return rows
+
+    def _name(self, record: Seen, verdict: Verdict) -> str:
+        fails = verdict.verdict == NEW and record["status"] != PASS and len(self.nights) > 1
+        return NEWLY_FAILING if fails else verdict.verdict
+
+    def _gravity(self, judged: Judged) -> tuple[object, ...]:
+        record, verdict, gates = judged
+        wrong = gates and record["status"] == FAULT and verdict.verdict != MISSING
+        size = abs(math.log(verdict.now / verdict.before)) if verdict.now and verdict.before else 0
+        place = VERDICTS.index(self._name(record, verdict))
+        return not gates, not wrong, place, -size, record["case_id"]
 
 
 def _faults(record: Seen) -> list[tuple[str, str]]:

@@ -1,33 +1,52 @@
 """Whether two timings of one case differ. docs/nightly.md gives the reasons for each figure."""
 
 import functools
+import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from ..model.record import DISCREDITING, MEASURED
+from ..model.record import DISCREDITING, MEASURED, Seen
 
 SLOWER, FASTER, SAME, UNSURE = "slower", "faster", "same", "unsure"
 
 LEAST_CHANGE = math.log(1.03)
+LEAST_LEFT = math.log(1.025)  # of a slowdown that is not yet fixed
 _LEAST_CHANGE_US = 0.5
 _LEAST_BEYOND_ATEN = math.log(1.025)
 _FALSE_ALARMS = 0.01  # for a whole run, before the second measurement
 
-Seen = Mapping[str, Any]  # a record, as it is stored
+
+class Change(NamedTuple):
+    """From a baseline to one measurement, as logarithms, with the machine's part taken out."""
+
+    own: float
+    aten: float
+    standard_error: float
+    now_us: float
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether aten moved alike."""
+        own, aten = abs(self.own), math.copysign(1, self.own) * self.aten
+        return own / 2 <= aten <= 2 * own and own - aten < _LEAST_BEYOND_ATEN
+
+    def is_at_least(self, least: float) -> bool:
+        moved_us = abs(self.now_us * math.expm1(-self.own))
+        return abs(self.own) >= least and moved_us >= _LEAST_CHANGE_US
 
 
 def is_timed(record: Seen) -> bool:
     """Whether it holds a card's time that can be believed."""
     believed = not any(flag in DISCREDITING for flag in record.get("flags", ()))
     passed = record["status"] == "pass" and record["evidence"] == MEASURED
-    return passed and believed and record.get("time_us", 0) > 0
+    return passed and believed and 0 < record.get("time_us", 0) < math.inf
 
 
-def _standard_error(record: Seen) -> float:
-    low, high = record.get("time_low_us"), record.get("time_high_us")
-    return math.log(high / low) / 4 if low and high else 0.0
+def standard_error(record: Seen) -> float:
+    low, high = record.get("time_low_us", 0), record.get("time_high_us", 0)
+    return math.log(high / low) / 4 if min(low, high) > 0 else 0.0
 
 
 @functools.cache
@@ -36,44 +55,34 @@ def _deviations(cases: int) -> float:
     return statistics.NormalDist().inv_cdf(1 - _FALSE_ALARMS / max(cases, 1))
 
 
-def _scatter(times_us: Sequence[float]) -> float:
+def scatter_of(quiet: Iterable[float]) -> float:
     """The deviation from night to night, which neither a step nor a drift inflates."""
-    if len(times_us) < 6:
-        return 0.0
-    moves = [math.log(b / a) for a, b in zip(times_us, list(times_us)[1:], strict=False)]
-    middle = statistics.median(moves)
-    return 1.48 * statistics.median(abs(move - middle) for move in moves) / math.sqrt(2)
+    moves = sorted(abs(b - a) for a, b in itertools.pairwise(quiet))[:-1]
+    return statistics.fmean(moves) if len(moves) > 3 else 0.0
 
 
-def _once(before: Seen, now: Seen, cases: int, past_us: Sequence[float]) -> tuple[str, str]:
-    change = math.log(now["time_us"] / before["time_us"])
-    if abs(change) < LEAST_CHANGE or abs(now["time_us"] - before["time_us"]) < _LEAST_CHANGE_US:
+def _once(change: Change, cases: int, scatter: float) -> tuple[str, str]:
+    if not change.is_at_least(LEAST_CHANGE):
         return SAME, ""
-    noise = math.hypot(_standard_error(before), _standard_error(now))
-    if abs(change) < _deviations(cases) * noise:
+    if abs(change.own) < _deviations(cases) * change.standard_error:
         return UNSURE, "the samples scatter as much"
-    if abs(change) < _deviations(cases) * _scatter(past_us):
+    if abs(change.own) < _deviations(cases) * scatter:
         return UNSURE, "this case scatters as much from night to night"
-    if before.get("aten_time_us") and now.get("aten_time_us"):
-        control = math.log(now["aten_time_us"] / before["aten_time_us"])
-        if math.copysign(1, change) * (change - control) < _LEAST_BEYOND_ATEN:
-            return UNSURE, f"aten moved too, by {math.expm1(control):+.1%}: it may be the machine"
-    return SLOWER if change > 0 else FASTER, ""
+    if change.is_shared:
+        return UNSURE, f"aten moved too, by {math.expm1(change.aten):+.1%}: it may be the machine"
+    return SLOWER if change.own > 0 else FASTER, ""
 
 
-def compare_times(
-    before: Seen,
-    now: Seen,
-    cases: int,
-    again: tuple[Seen, Seen] | None = None,
-    past_us: Sequence[float] = (),
+def judge_change(
+    change: Change, again: Change | None, cases: int, scatter: float
 ) -> tuple[str, str]:
-    """The verdict and its reason. `again` is the pair of a second measurement."""
-    verdict, reason = _once(before, now, cases, past_us)
+    """The verdict and its reason. `again` is by a second measurement."""
+    verdict, reason = _once(change, cases, scatter)
     if verdict not in (SLOWER, FASTER):
         return verdict, reason
     if again is None:
         return verdict, "measured once"
-    if not all(map(is_timed, again)) or _once(*again, cases, past_us)[0] != verdict:
+    # The first has stood out from the scatter of a whole run; the second is of one case.
+    if _once(again, 1, scatter)[0] != verdict:
         return UNSURE, f"{verdict} at first, but not when measured again"
     return verdict, "measured twice"

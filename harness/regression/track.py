@@ -1,18 +1,30 @@
 """One case followed from run to run: its baseline, and its verdict on each."""
 
-import collections
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..model.faults import FAULT, JUDGED, KINDS, PASS
-from ..model.record import ACCURACY, MEASURED
-from .times import FASTER, LEAST_CHANGE, SAME, SLOWER, UNSURE, Seen, compare_times, is_timed
+from ..model.faults import FAULT, JUDGED, PASS
+from ..model.record import ACCURACY, MEASURED, Seen
+from ..results.verdict import fault_classes
+from .baseline import LASTING_NIGHTS, Baseline
+from .machine import Machine, Reading
+from .times import (
+    FASTER,
+    LEAST_CHANGE,
+    LEAST_LEFT,
+    SAME,
+    SLOWER,
+    UNSURE,
+    Change,
+    is_timed,
+    judge_change,
+    scatter_of,
+)
 
 NEWLY_FAILING, FIXED, ERROR_GROWN = "newly failing", "fixed", "error grown"
 NEW, MISSING = "new", "missing"
 VERDICTS = (NEWLY_FAILING, SLOWER, ERROR_GROWN, MISSING, UNSURE, FIXED, FASTER, NEW, SAME)
-
-_BASELINE_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -21,10 +33,11 @@ class Night:
 
     run: str
     started: str = ""
-    commit: str = ""
+    commit: str = ""  # short, and marked if the checkout had changes
     source_hash: str = ""
     versions: tuple[tuple[str, str], ...] = ()
     timed_cases: int = 1
+    upgraded: bool = False  # a version differs from the night before's
 
     @property
     def label(self) -> str:
@@ -41,12 +54,18 @@ class Verdict:
     last_good: Night | None = None
 
 
+class Judged(NamedTuple):
+    record: Seen
+    verdict: Verdict
+    gates: bool
+
+
 _UNCHANGED = Verdict(SAME)
 
 
-def fault_classes(record: Seen, known_too: bool = True) -> set[str]:
-    faults = [fault for fault in record.get("faults", ()) if known_too or not fault.get("known")]
-    return {KINDS.get(fault["kind"], ("crash",))[0] for fault in faults}
+def version_changes(before: Night | None, now: Night) -> str:
+    old = dict(before.versions) if before else {}
+    return ", ".join(f"{n} {old[n]} to {v}" for n, v in now.versions if old.get(n, v) != v)
 
 
 def _detail(record: Seen) -> str:
@@ -57,15 +76,20 @@ def _detail(record: Seen) -> str:
 class Track:
     """The baseline moves only to a gain that is believed, or to a result that was accepted."""
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
         self.classes: set[str] | None = None  # of the faults when it was last judged
-        self._baseline: list[tuple[Seen, Night]] = []
-        self._past_us: collections.deque[float] = collections.deque(maxlen=20)
-        self._gains: list[tuple[Seen, Night]] = []
-        self._quiet_aten_us: float | None = None
+        self._machine = machine
+        self._first_error: Seen | None = None
+        self._baselines: dict[str, Baseline] = {}  # for each timing method
+        self._change = 0.0  # over the baseline, when it was last timed
+        self._gains = 0
         self._passed: Night | None = None
         self._last_good: Night | None = None
         self._began: dict[str, tuple[Night, str]] = {}  # for each verdict that is standing
+
+    def readings(self, record: Seen) -> dict[str, Reading]:
+        baseline = self._baselines.get(record.get("method", ""))
+        return baseline.readings(record) if baseline and is_timed(record) else {}
 
     def step(
         self,
@@ -97,7 +121,7 @@ class Track:
         else:
             verdict = self._time(record, night, again, before_again)
         if accepted and verdict.verdict in (SLOWER, ERROR_GROWN, UNSURE):
-            self._restart([(record, night)] if "error_ratio" in record or is_timed(record) else [])
+            self._restart(record, night)
             return Verdict(SAME, f"{verdict.verdict}, and accepted", verdict.before, verdict.now)
         if earlier is None:
             return Verdict(NEW, now=verdict.now)
@@ -106,25 +130,36 @@ class Track:
     def _begin(self, verdict: str, night: Night, how: str = "") -> tuple[Night, str]:
         return self._began.setdefault(verdict, (night, how))
 
-    def _restart(self, baseline: list[tuple[Seen, Night]]) -> None:
-        self._baseline, self._gains, self._quiet_aten_us = baseline, [], None
-        self._began.clear()
-        self._last_good = baseline[-1][1] if baseline else None
+    def _restart(self, record: Seen, night: Night) -> None:
+        method = record.get("method", "")
+        kept = self._baselines.get(method) if is_timed(record) else None
+        self._baselines = {method: kept} if kept else {}
+        if kept:
+            kept.restart(record)
+        self._first_error = record if "error_ratio" in record else None
+        self._began, self._change, self._gains, self._last_good = {}, 0.0, 0, night
 
     def _error(self, record: Seen, night: Night) -> Verdict:
         if "error_ratio" not in record:
             return _UNCHANGED
-        before = self._baseline[0][0] if self._baseline else record
+        before = self._first_error = self._first_error or record
         old, new = before["error_ratio"], record["error_ratio"]
         # The absolute error too, since the share also grows when a scaled bound is taken back.
         absolute = record.get("max_abs_error", 1) > before.get("max_abs_error", 0)
         if new > 1.5 * old and new > old + 0.15 and absolute:
             since, _ = self._begin(ERROR_GROWN, night)
             return Verdict(ERROR_GROWN, "still within the bound", old, new, since, self._last_good)
-        if self._began or not self._baseline:
-            self._restart(self._baseline or [(record, night)])
+        self._began.clear()
         self._last_good = night
         return _UNCHANGED
+
+    def _undecided(self, reason: str, now_us: float | None = None) -> Verdict:
+        """A night that cannot tell fixes nothing."""
+        if SLOWER not in self._began:
+            return Verdict(UNSURE, reason)
+        before_us, since = now_us and now_us / math.exp(self._change), self._began[SLOWER][0]
+        reason = f"not seen to be fixed; {reason}"
+        return Verdict(SLOWER, reason, before_us, now_us, since, self._last_good)
 
     def _time(
         self, record: Seen, night: Night, again: Seen | None, before_again: Seen | None
@@ -132,49 +167,56 @@ class Track:
         if record["evidence"] != MEASURED:
             return Verdict(SAME, "right both times; only a card's times are compared")
         if not is_timed(record):
-            return Verdict(UNSURE, f"the time is flagged {', '.join(record.get('flags', ()))}")
-        now_us = record["time_us"]
-        if not self._baseline:
-            self._restart([(record, night)])
-            self._past_us.append(now_us)
-            return Verdict(NEW, now=now_us)
-        ordered = sorted(self._baseline, key=lambda entry: entry[0]["time_us"])
-        before = ordered[len(ordered) // 2][0]
-        if before.get("method") != record.get("method"):
-            self._restart([(record, night)])
-            return Verdict(UNSURE, "the timing method has changed; this is the new baseline")
-        if self._quiet_aten_us:  # aten itself may have changed for good since the baseline
-            before = {**before, "aten_time_us": self._quiet_aten_us}
-        pair = again and (before_again or before, again)
-        verdict, reason = compare_times(
-            before, record, night.timed_cases, pair or None, self._past_us
-        )
-        least_us = min(now_us, again["time_us"]) if again and is_timed(again) else now_us
-        still_slow = math.log(least_us / before["time_us"]) >= LEAST_CHANGE
-        if verdict == UNSURE and SLOWER in self._began and still_slow:
-            verdict, reason = SLOWER, f"not seen to be fixed; {reason}"
-        last_us = self._past_us[-1]
-        self._past_us.append(now_us)
-        if verdict == SLOWER:
-            gradual = math.log(now_us / last_us) < LEAST_CHANGE
-            since, how = self._begin(
-                SLOWER, night, "; a drift over several runs" if gradual else ""
-            )
-            self._gains = []
-            return Verdict(SLOWER, reason + how, before["time_us"], now_us, since, self._last_good)
-        last_good = self._last_good if verdict == UNSURE else None
-        result = Verdict(verdict, reason, before["time_us"], now_us, None, last_good)
-        if verdict == FASTER:
-            self._gains.append((record, night))
-            edited = night.source_hash != (self._last_good or night).source_hash
-            result = Verdict(FASTER, reason, before["time_us"], now_us, self._gains[0][1])
-            # With no change of code to explain it, a gain may be luck: it must last.
-            if edited or len(self._gains) == _BASELINE_RUNS:
-                self._restart(self._gains)
-        elif verdict == SAME:
-            self._restart([*self._baseline, (record, night)][:_BASELINE_RUNS])
-            self._quiet_aten_us = record.get("aten_time_us")
-        if verdict != UNSURE:
-            self._began.pop(SLOWER, None)
+            flags = ", ".join(record.get("flags", ()))
+            return self._undecided(f"the time is flagged {flags}" if flags else "it has no time")
+        now_us, method = record["time_us"], record.get("method", "")
+        if not (baseline := self._baselines.get(method)):
+            slowdown = self._change if SLOWER in self._began else 0.0
+            self._baselines[method] = Baseline(record, self._machine, slowdown)
+            if len(self._baselines) > 1:
+                return self._undecided("it is the first night of this timing method", now_us)
             self._last_good = night
-        return result
+            return Verdict(NEW, now=now_us)
+
+        change = baseline.change(record, self._machine)
+        if not again or not is_timed(again):
+            second = change._replace(own=0.0) if again else None
+        elif before_again and is_timed(before_again):
+            second = Baseline(before_again, Machine()).change(again, Machine())
+        else:
+            second = baseline.change(again, self._machine)
+        verdict, reason = judge_change(
+            change, second, night.timed_cases, scatter_of(baseline.quiet)
+        )
+        left = change._replace(own=max(0, (change.own + (second or change).own) / 2))
+        if verdict != SLOWER and SLOWER in self._began and left.is_at_least(LEAST_LEFT):
+            verdict, reason = SLOWER, "; ".join(filter(None, ["not seen to be fixed", reason]))
+        shared = min(change.own, change.aten, key=abs) if change.is_shared else 0.0
+        baseline.note(record, self._machine, shared if verdict != SLOWER else 0, night.upgraded)
+        if verdict in (SAME, UNSURE):
+            baseline.quiet.append(change.own - (shared if verdict == UNSURE else 0))
+        return self._conclude(verdict, reason, change, record, night)
+
+    def _conclude(
+        self, verdict: str, reason: str, change: Change, record: Seen, night: Night
+    ) -> Verdict:
+        figures = (change.now_us / math.exp(change.own), change.now_us)
+        gradual, self._change = change.own - self._change < LEAST_CHANGE, change.own
+        self._gains = self._gains + 1 if verdict == FASTER else 0
+        for ended in {SLOWER, FASTER} - {verdict}:
+            self._began.pop(ended, None)
+        if verdict == UNSURE:
+            return Verdict(UNSURE, reason, *figures, None, self._last_good)
+        if verdict == SLOWER:
+            since, how = self._begin(SLOWER, night, "; a drift over several runs" * gradual)
+            return Verdict(SLOWER, reason + how, *figures, since, self._last_good)
+        edited = night.source_hash != (self._last_good or night).source_hash
+        self._last_good = night
+        if verdict == SAME:
+            self._baselines[record.get("method", "")].add_quiet_night(record)
+            return Verdict(SAME, reason, *figures)
+        since, _ = self._begin(FASTER, night)
+        # With no change of code to explain it, a gain may be luck: it must last.
+        if edited or self._gains == LASTING_NIGHTS:
+            self._restart(record, night)
+        return Verdict(FASTER, reason, *figures, since)

@@ -32,17 +32,19 @@ def adopt(run: Run, name: str) -> None:
     """Ship what a run says of `ops`, without its samples or its machine's paths."""
     shutil.rmtree(folder := REFERENCE_RUNS / name, ignore_errors=True)
     folder.mkdir(parents=True)
+    records = [record for record in run.records([]) if record["impl"] == OURS]
     header = replace(
         run.header,
         implementations={OURS: replace(run.header.implementations[OURS], path=OURS)},
         ops={OURS: run.header.ops[OURS]},
         findings=tuple(finding for finding in run.header.findings if finding.impl == OURS),
+        records=len(records),
         settings=None,
         cwd=None,
     )
     (folder / "run.json").write_text(json.dumps(header.to_json(), indent=1) + "\n")
-    records = sorted(run.records([]), key=lambda record: (record["measure"], record["case_id"]))
-    plain = (msgspec.convert(r, Record).to_json() for r in records if r["impl"] == OURS)
+    records.sort(key=lambda record: (record["measure"], record["case_id"]))
+    plain = (msgspec.convert(r, Record).to_json() for r in records)
     kept = ({k: v for k, v in record.items() if k not in _LEFT_OUT} for record in plain)
     lines = (json.dumps(record, separators=(",", ":")) + "\n" for record in kept)
     (folder / PACKED_RECORDS).write_bytes(gzip.compress("".join(lines).encode(), mtime=0))

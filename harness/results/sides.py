@@ -1,145 +1,45 @@
-"""Choosing which stored results speak for a vendor or a run, and making a table of them."""
+"""Choosing which stored results speak for a vendor or a run."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import msgspec
-import pandas as pd
-
-from reports.tables import Side, Source
+from reports.tables import Side
 
 from ..config import one_of
 from ..errors import HarnessError
-from ..implementations import OURS, ROOT, name_of, source_hash
-from ..model.case import shape_text
+from ..implementations import OURS, name_of
 from ..model.faults import NOT_PROVIDED
-from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED, NAMES, NUMBERS
-from ..model.settings import Settings
+from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED
 from ..store import REFERENCE_RUNS, Run, find_run, runs_in
 from ..vendors.facts import VENDORS
+from .standing import Standing, of_run, place_of, standing
+from .table import side_of
 
-_PREFERENCE = {COMPILED: 0, EMULATED: 1, IMPORTED: 2, MEASURED: 3}
-_CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
-_NUMBERS = sorted(NUMBERS)
-_COLUMNS = [
-    *NAMES,
-    *_CASE_COLUMNS,
-    "kind",
-    "detail",
-    "run",
-    "vendor",
-    "device",
-    "record",
-]
-
-Key = tuple[str, str, str]  # implementation, measure, op
+_PREFERENCE = {COMPILED: 0, EMULATED: 0, IMPORTED: 1, MEASURED: 2}
 
 
-def _key(record: dict[str, Any]) -> Key:
-    return record["impl"], record["measure"], record["op"]
+def _by_place(runs: Sequence[Run]) -> list[list[Run]]:
+    """The best evidence first, and of that the newest."""
+    places: dict[object, list[Run]] = collections.defaultdict(list)
+    for run in reversed(runs):
+        places[place_of(run)].insert(0, run)
+    return sorted(places.values(), key=lambda own: -_PREFERENCE.get(own[0].header.evidence, 0))
 
 
-def _row(record: dict[str, Any], run: Run) -> dict[str, Any]:
-    faults = record.get("faults", ())
-    details = [f["came"] + (f"; expected: {f['due']}" if f.get("due") else "") for f in faults]
-    row = {
-        **record,
-        "record": record,
-        "kind": " ".join(fault["kind"] for fault in faults),
-        "detail": " | ".join(filter(None, [*details, record.get("reason")])),
-        "flags": " ".join(record.get("flags", ())),
-        "dispatches": " ".join(record.get("dispatches", ())),
-        **{"run": run.id, "vendor": run.vendor, "device": run.header.device},
-    }
-    if "shape" in (case := record.get("case", {})):
-        given = case.get("args", {}).items()
-        arguments = " ".join(f"{n}={tuple(v) if type(v) is list else v}" for n, v in given)
-        layouts = "+".join(case.get("layouts", ())) or "contiguous"
-        shape = shape_text(case["shape"], case.get("names", ()))
-        described = (case["dtype"], shape, arguments, layouts, case["values"], case.get("seed", 0))
-        return {**row, **dict(zip(_CASE_COLUMNS, described, strict=True))}
-    return {**row, "dtype": record.get("case", {}).get("dtype", "")}
-
-
-def _side(label: str, chosen: Sequence[tuple[Run, set[Key] | None]], warnings: list[str]) -> Side:
-    rows, sources = [], []
-    held = {key for _, keys in chosen for key in keys or ()}
-
-    def is_absent(record: dict[str, Any], keys: set[Key]) -> bool:
-        chosen_impl = any(key[0] == record["impl"] for key in keys)
-        return record["status"] == NOT_PROVIDED and chosen_impl and _key(record) not in held
-
-    for run, keys in chosen:
-        records = [
-            record
-            for record in run.records(warnings)
-            if keys is None or _key(record) in keys or is_absent(record, keys)
-        ]
-        for record in records:
-            try:
-                rows.append(_row(record, run))
-            except (AttributeError, KeyError, TypeError, ValueError):
-                warnings.append(f"a damaged case in {run.folder} was left out")
-        sources.append(_source(run, {(record["impl"], record["op"]) for record in records}))
-    table = pd.DataFrame(rows, columns=_COLUMNS, dtype=object)
-    table[_NUMBERS] = table[_NUMBERS].apply(pd.to_numeric, errors="coerce").astype(float)
-    texts = [name for name in _COLUMNS if name not in _NUMBERS]
-    table[texts] = table[texts].where(table[texts].notna(), "")
-    return Side(label, table, tuple(sources))
-
-
-def _source(run: Run, held: set[tuple[str, str]]) -> Source:
-    header, impls = run.header, {impl for impl, _ in held}
-    versions = [f"{name} {version}" for name, version in header.versions.items()]
-    hashes = {n: own.source_hash or "" for n, own in header.implementations.items() if n in impls}
-    is_reference = run.folder.parent == REFERENCE_RUNS
-    findings = [msgspec.to_builtins(f) for f in header.findings if (f.impl, f.op) in held]
-    settings = header.settings or Settings()
-    given = [*(("--impl", each) for each in settings.impl), *(("--spec", s) for s in settings.spec)]
-    return Source(
-        profile="" if settings.own_cases else header.profile or "",
-        flags=tuple(word for pair in given for word in pair),
-        run=run.id,
-        folder=run.folder,
-        started=header.started[:16].replace("T", " "),
-        device=header.device,
-        evidence=header.evidence,
-        versions=", ".join(versions),
-        source_hashes=hashes,
-        reference=is_reference,
-        stale=is_reference and hashes.get(OURS) != source_hash(ROOT / OURS),
-        complete=run.complete,
-        notes=header.notes,
-        findings=tuple(findings),
-    )
-
-
-def newest(runs: Sequence[Run], impl: str | None, ops: Sequence[str] = ()) -> list[tuple[Run, Any]]:
-    """For each implementation, measure and op: the newest complete run of the best evidence."""
-    best: dict[Key, Run] = {}
-    for run in sorted(runs, key=lambda run: _PREFERENCE.get(run.header.evidence, 0)):
-        for name, measures in run.header.ops.items() if run.complete else ():
-            for measure, held in measures.items() if impl in (None, name) else ():
-                best.update({(name, measure, op): run for op in held if not ops or op in ops})
-    chosen = [(run, {key for key, owner in best.items() if owner is run}) for run in runs]
-    return [(run, keys) for run, keys in chosen if keys]
+def _holding(runs: Sequence[Run], impl: str) -> list[Run]:
+    return [run for run in runs if impl in run.header.implementations]
 
 
 def vendor_sides(store: Path, warnings: list[str]) -> list[Side]:
-    runs, sides = runs_in(store, warnings), []
-    for vendor in sorted({run.vendor for run in runs}):
-        own = [run for run in runs if run.vendor == vendor]
-        chosen = newest(own, None) or [(own[-1], None)]  # better an unfinished run than nothing
-        if not own[-1].complete and chosen[-1][0] is not own[-1]:
-            warnings.append(f"run {own[-1].id} is incomplete, so the report leaves it out")
-        sides.append(_side(vendor, chosen, warnings))
-    return sides
-
-
-def _ops(by_measure: dict[str, list[str]]) -> set[str]:
-    return {op for ops in by_measure.values() for op in ops}
+    """One for each device of each vendor, under the vendor's name."""
+    sides = []
+    for runs in _by_place(runs_in(store, warnings)):
+        impls = sorted({impl for run in runs for impl in run.header.implementations})
+        standings = [standing(_holding(runs, impl), impl, warnings) for impl in impls]
+        sides.append(side_of(runs[0].vendor, standings, warnings))
+    return sorted(sides, key=lambda side: side.label)
 
 
 def configured_impl(store: Path, given: Sequence[str]) -> str | None:
@@ -167,9 +67,37 @@ def is_of_source(run: Run, impl: str, source: str | None) -> bool:
 
 def with_reference_runs(own: Sequence[Run], vendor: str, impl: str) -> list[Run]:
     """Compile results give no verdicts, and so stand beside the reference runs."""
-    held = any(r.complete and impl in r.header.ops and r.header.evidence != COMPILED for r in own)
+    held = any(run.header.evidence != COMPILED for run in _holding(own, impl))
     shipped = [] if held else runs_in(REFERENCE_RUNS, [])
     return [*(run for run in shipped if run.vendor == vendor), *own]
+
+
+def _of_ops(whole: Standing, ops: Sequence[str]) -> Standing:
+    results = [result for result in whole.results if not ops or result.record["op"] in ops]
+    return dataclasses.replace(whole, results=results)
+
+
+def _best_evidence(
+    runs: Sequence[Run], impl: str, ops: Sequence[str], warnings: list[str]
+) -> list[Standing]:
+    """Of one card, and of lesser evidence for each measure and op that the card has not run."""
+    chosen, taken = list[Standing](), set[tuple[str, str]]()
+    for own in _by_place(_holding(runs, impl)):
+        header = own[-1].header
+        if chosen and header.evidence == chosen[-1].newest.header.evidence:
+            warnings.append(
+                f"{header.vendor} stands for {chosen[-1].newest.header.device}, its newest card. "
+                f"For {header.device}, give that name in its place"
+            )
+            continue
+        whole = _of_ops(standing(own, impl, warnings), ops)
+        rest = [r for r in whole.results if (r.record["measure"], r.record["op"]) not in taken]
+        if not rest and chosen and any(result.gates for result in whole.results):
+            warnings.append(f"the {header.evidence} run {header.id} has faults, and is left out")
+        provided = [r.record for r in rest if r.record["status"] != NOT_PROVIDED]
+        taken |= {(record["measure"], record["op"]) for record in provided}
+        chosen += [dataclasses.replace(whole, results=rest)] if provided else []
+    return chosen
 
 
 def side_named(
@@ -180,24 +108,25 @@ def side_named(
     warnings: list[str],
     source: str | None = None,
 ) -> Side:
-    """A vendor, a run id or a run folder. `impl` None is ours, or a run's only one.
+    """A vendor, a card's name, a run id or a run folder. `impl` None is ours, or a run's only one.
 
     With a `source` hash, a vendor's runs of other versions are left out.
     """
     direct = name not in VENDORS and (Path(name) / "run.json").is_file()
     stored = [Run.open(Path(name))] if direct else runs_in(store, warnings)
-    if impl and not any(impl in run.header.implementations for run in stored):
+    if impl and not _holding(stored, impl):
         impl = name_of(impl)  # it was given as a path
-    if name in VENDORS or any(run.vendor == name for run in stored):
+    own = [run for run in stored if name in (run.vendor, run.header.device)]
+    if name in VENDORS or own:
         impl = impl or OURS
-        own = [run for run in stored if run.vendor == name]
         own = [run for run in own if not source or is_of_source(run, impl, source)]
         every = [*stored, *runs_in(REFERENCE_RUNS, warnings)]
-        known = {op for run in every for held in run.header.ops.values() for op in _ops(held)}
+        held = (held for run in every for held in run.header.ops.values())
+        known = sorted({op for measures in held for each in measures.values() for op in each})
         for op in ops:
-            one_of("results for the op", op, sorted(known))
-        if chosen := newest(with_reference_runs(own, name, impl), impl, ops):
-            return _side(name, chosen, warnings)
+            one_of("results for the op", op, known)
+        if chosen := _best_evidence(with_reference_runs(own, name, impl), impl, ops, warnings):
+            return side_of(name, chosen, warnings)
         others = sorted({other for run in own if run.complete for other in run.header.ops} - {impl})
         advice = "add --run-missing to make it"
         if others:
@@ -208,12 +137,10 @@ def side_named(
     run = find_run(store, name)
     if run is None:
         raise HarnessError(
-            f"{name!r} is no vendor ({', '.join(sorted(VENDORS))}), run id or run folder"
+            f"{name!r} is no vendor ({', '.join(sorted(VENDORS))}), card, run id or run folder"
         )
     names = list(run.header.implementations)
     impl = impl or (names[0] if len(names) == 1 else OURS)
     if impl not in names:
         raise HarnessError(f"run {run.id} holds {', '.join(names)}, not {impl}: choose with --impl")
-    side = _side(run.id, [(run, None)], warnings)
-    wanted = (side.table["impl"] == impl) & side.table["op"].isin(ops or side.table["op"])
-    return dataclasses.replace(side, table=side.table[wanted])
+    return side_of(run.id, [_of_ops(of_run(run, impl, warnings), ops)], warnings)

@@ -9,7 +9,7 @@ from ..implementations import ROOT
 from ..model.case import Case
 from ..model.faults import NOT_CHECKED, Fault, Outcome
 from ..model.header import Finding
-from ..service.requests import WriteRepro
+from ..service.requests import Script, WriteRepro
 from ..store import writing_to
 from ..workers.worker import Worker, WorkerLostError
 from . import found
@@ -17,6 +17,7 @@ from .checker import Checker
 from .findings import Cause, find_causes
 from .history import calls_needed
 from .job import Job
+from .repros import tried
 
 
 def explain(job: Job, checker: Checker, failures: Iterable[tuple[Case, Fault]]) -> list[Finding]:
@@ -26,7 +27,7 @@ def explain(job: Job, checker: Checker, failures: Iterable[tuple[Case, Fault]]) 
         if not plan.policy.known_as(case.op, case.dtype, fault.kind):
             groups[case.op, fault.kind][case] = fault
 
-    def findings_of(worker: Worker, key: tuple[str, str]) -> list[Finding]:
+    def findings_of(worker: Worker, key: tuple[str, str]) -> list[tuple[Finding, Script]]:
         op, kind = key
 
         def judge(case: Case) -> Outcome:
@@ -41,7 +42,7 @@ def explain(job: Job, checker: Checker, failures: Iterable[tuple[Case, Fault]]) 
 
     explained = dict(checker.pool.each(findings_of, groups))
     order = sorted(groups, key=lambda key: (list(plan.all_specs).index(key[0]), key[1]))
-    findings = [finding for key in order for finding in explained[key]]
+    findings = tried(job, [each for key in order for each in explained[key]])
     job.journal.add_findings(findings)
     found.remember(plan.settings, checker.name, (Case.from_json(f.case) for f in findings))
     return findings
@@ -61,14 +62,14 @@ def _try_afresh(checker: Checker, worker: Worker, cause: Cause) -> None:
     cause.after = calls_needed(cause.case, checker.log.before(cause.case), tries_after)
 
 
-def _with_repro(job: Job, checker: Checker, worker: Worker, cause: Cause) -> Finding:
+def _with_repro(job: Job, checker: Checker, worker: Worker, cause: Cause) -> tuple[Finding, Script]:
     plan, case = job.plan, cause.case
     name = job.journal.new_repro_name(f"{case.op}-{cause.fault.kind}")
     finding = cause.finding(checker.name, plan.all_specs[case.op].calls, name)
     places = (checker.implementation, plan.spec_files, str(ROOT), str(Path.cwd()))
     path = job.journal.run.folder / name
     try:
-        files = worker.ask(
+        script = worker.ask(
             WriteRepro(
                 finding,
                 checker.tolerance(case),
@@ -81,6 +82,5 @@ def _with_repro(job: Job, checker: Checker, worker: Worker, cause: Cause) -> Fin
         raise HarnessError(f"cannot write {path}: {lost}") from lost
     with writing_to(path):
         path.parent.mkdir(exist_ok=True)
-        for suffix, content in files.items():
-            path.with_suffix(suffix).write_bytes(content)
-    return finding
+        path.write_bytes(script.text)
+    return finding, script

@@ -15,12 +15,14 @@ from ..judging.judge import judge
 from ..model.case import Case
 from ..model.record import ACCURACY, EMULATED, LATENCY, MEASURED, Record
 from ..model.settings import Settings
+from ..results import verdict
+from ..results.withdrawal import withdraw_for
 from ..specs.spec import Spec
 from ..store import RunWriter, new_run
 from ..timing.measure import Timing, time_case
 from ..triton_internals import hooks, interpreting
 from ..vendors import adapters
-from . import found, verdict
+from . import found
 from .policy import Policy, parse_supports
 
 
@@ -79,5 +81,6 @@ def record_of(
         ) as writer:
             writer.append(record)
             writer.finish(verdict.is_complete([record], 1))
+        withdraw_for(writer.run, record)
         found.remember(settings, own.name, [case] if record.faults else [])
     return record

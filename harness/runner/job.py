@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from reports.verdict import exit_status
+
 from ..fleet.machine import Site
 from ..implementations import source_hash
-from ..model.settings import Settings
+from ..results import verdict
 from ..store import Run, new_run
-from . import verdict
 from .checker import Checker
 from .executor import Executor
 from .journal import Journal
@@ -37,15 +38,17 @@ class Job:
         complete = verdict.is_complete(records, len(plan.implementations))
         self.journal.add_notes(self.executor.notes)
         self.journal.writer.finish(complete)
-        return verdict.exit_status(records, complete, plan.policy, plan.specs)
+        seen = self.journal.seen
+        failing = sum(verdict.gates(record, plan.settings.fail_on) for record in seen)
+        return exit_status(failing, verdict.doubts_about(self.journal.run, seen))
 
 
 @contextlib.contextmanager
 def open_job(
-    settings: Settings, command: str, site: Site | None = None, resumed: Run | None = None
+    plan: Plan, command: str, site: Site | None = None, resumed: Run | None = None
 ) -> Iterator[Job]:
     """Leaving it ends every worker. The run is complete only if `finish` was called."""
-    plan = Plan(settings)
+    settings = plan.settings
     executor = Executor(plan, site, compiles=command == "compile")
 
     def preview() -> Run:

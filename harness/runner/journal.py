@@ -6,11 +6,14 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 from ..errors import HarnessError
 from ..model.case import Case
 from ..model.faults import NOT_PROVIDED, Outcome
 from ..model.header import Finding, Header
-from ..model.record import Record
+from ..model.record import Record, Seen
+from ..results.withdrawal import withdraw_for
 from ..store import Run, RunWriter
 
 
@@ -33,7 +36,7 @@ class Journal:
         """`preview` gives the run as it would begin now."""
         self.preview, self._resumed = preview, resumed
         self._repro_names: collections.Counter[str] = collections.Counter()
-        self._lock = threading.Lock()
+        self._lock, self._withdrawn = threading.Lock(), False
 
     @functools.cached_property
     def writer(self) -> RunWriter:
@@ -53,6 +56,10 @@ class Journal:
     def records(self) -> Sequence[Record]:
         return self.writer.records
 
+    @property
+    def seen(self) -> list[Seen]:
+        return msgspec.to_builtins(self.records)
+
     def close(self) -> None:
         if self.started:
             self.writer.close()
@@ -71,6 +78,7 @@ class Journal:
     ) -> Record:
         record = Record.of(measure, impl, case, self.run.header.evidence, outcome, **figures)
         self.writer.append(record)
+        self._withdrawn = self._withdrawn or withdraw_for(self.run, record)
         return record
 
     def record_absent(self, measure: str, impl: str, ops: Collection[str]) -> None:

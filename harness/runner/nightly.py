@@ -10,16 +10,26 @@ from .job import Job, Progress
 from .sweep import Sweep
 
 
-def require_history(job: Job, progress: Progress) -> None:
-    """Before any work, and before tonight's run could become a history itself."""
-    store, tonight = Path(job.plan.settings.store), job.journal.preview()
-    runs = reviews.nightly_runs(store, [])
-    for each in job.plan.implementations:
-        if not any(run.records([]) for run in reviews.nights_before(runs, tonight, each.name)):
+def look_back(job: Job, progress: Progress) -> None:
+    """Before tonight's run could become a history itself. What still fails is tried again."""
+    settings, store = job.plan.settings, Path(job.plan.settings.store)
+    if not (runs := reviews.nightly_runs(store, [])) and not settings.require_history:
+        return
+    tonight = job.journal.preview()
+    for name in job.plan.subjects:
+        earlier = reviews.nights_before(runs, tonight, name)
+        last = next((run for run in earlier[::-1] if not run.read([])[1]), None)
+        if last is None and settings.require_history:
             raise HarnessError(
-                f"--require-history: {store} has no nightly run of {each.name} on "
+                f"--require-history: {store} has no nightly run of {name} on "
                 f"{tonight.header.device}. Was the store lost?"
             )
+        if last and not settings.own_cases:
+            failing = (
+                each.record for each in reviews.follow(runs, last, name, []).last if each.gates
+            )
+            for record in failing:
+                job.plan.again[record["measure"]].append(Case.from_json(record["case"]))
 
 
 def confirm(job: Job, progress: Progress) -> None:

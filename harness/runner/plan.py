@@ -1,14 +1,19 @@
 """What a job is to do: which cases, for which implementations. It starts no worker."""
 
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+import signal
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .. import implementations
 from ..config import one_of
 from ..errors import HarnessError
 from ..model.case import HUGE, Case
+from ..model.record import ACCURACY, LATENCY
 from ..model.settings import Settings
+from ..service.imports import each_import
 from ..specs import load_specs
 from ..workloads.workload import Workload
 from . import found, selection
@@ -22,15 +27,45 @@ def require_cases(cases: Sequence[Case]) -> None:
         raise HarnessError("no case is left by this choice of --impl, --op, --dtype and --cases")
 
 
+@contextlib.contextmanager
+def _imports_within(timeout_s: float) -> Iterator[None]:
+    """A spec is imported in this process. The limit starts again with each module."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"no return after {timeout_s:g} s; if it needs longer, raise --timeout")
+
+    def restart() -> None:
+        signal.setitimer(signal.ITIMER_REAL, timeout_s)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler, left = signal.signal(signal.SIGALRM, give_up), signal.getitimer(signal.ITIMER_REAL)
+    try:
+        restart()
+        with each_import(restart):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *left)
+        signal.signal(signal.SIGALRM, handler)
+
+
 class Plan:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, sides: Sequence[implementations.Implementation] = ()
+    ) -> None:
+        """With `sides`, they stand for `--impl` and `--against`, and the only cases are `again`."""
+        self.settings, self._only_again = settings, bool(sides)
+        self.again: dict[str, list[Case]] = {ACCURACY: [], LATENCY: []}  # cases of earlier runs
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
-        self.all_specs = load_specs(self.spec_files)
+        with _imports_within(settings.timeout):
+            self.all_specs = load_specs(self.spec_files)
         wanted = [one_of("op", op, self.all_specs) for op in settings.op]
         self.specs = {op: s for op, s in self.all_specs.items() if not wanted or op in wanted}
         self.policy = Policy(settings, self.all_specs)
-        self.implementations = implementations.resolve(settings.impl, settings.against)
+        self.implementations = list(sides) or implementations.resolve(
+            settings.impl, settings.against
+        )
         # Those whose faults are explained: a base is there only to be compared with.
         self.subjects = [each.name for each in self.implementations[: len(set(settings.impl))]]
         # Now, so that a spec that cannot work is refused before any other work.
@@ -46,22 +81,24 @@ class Plan:
 
     def _groups_of(self, op: str) -> dict[str, list[Case]]:
         settings, spec = self.settings, self.specs[op]
+        if self._only_again:
+            return {}
         return {
             FIXED: selection.fixed_cases(settings, spec),
             GENERATED: selection.generated_cases(settings, spec),
             GRADIENTS: selection.gradient_cases(settings, spec),
         }
 
+    def _chosen(self, cases: Iterable[Case], ops: Collection[str]) -> list[Case]:
+        chosen = selection.of_chosen_dtypes(self.settings, cases)
+        return [c for c in chosen if c.op in ops and self.specs[c.op].calls.is_well_defined(c)]
+
     def accuracy_groups(self, impl: str, ops: Collection[str]) -> dict[str, list[Case]]:
         """No case is in two. What failed in earlier checks leads the fixed ones."""
         # Both sides of `--against` get the same cases: those of the first.
         name = impl if impl in self.subjects else self.subjects[0]
         earlier = () if self.settings.own_cases else found.found_before(self.settings, name)
-        groups = {
-            case: FIXED
-            for case in selection.of_chosen_dtypes(self.settings, earlier)
-            if case.op in ops and self.specs[case.op].calls.is_well_defined(case)
-        }
+        groups = dict.fromkeys(self._chosen([*earlier, *self.again[ACCURACY]], ops), FIXED)
         for op in ops:
             for group, cases in self._groups(op).items():
                 groups |= {case: group for case in cases if case not in groups}
@@ -71,8 +108,9 @@ class Plan:
         return self.spread([c for cases in self.accuracy_groups(impl, ops).values() for c in cases])
 
     def latency_cases(self, on_card: bool) -> list[Case]:
-        specs = self.specs.values()
-        return [c for spec in specs for c in selection.latency_cases(self.settings, spec, on_card)]
+        specs = () if self._only_again else self.specs.values()
+        cases = [c for spec in specs for c in selection.latency_cases(self.settings, spec, on_card)]
+        return list(dict.fromkeys([*cases, *self._chosen(self.again[LATENCY], self.specs)]))
 
     def spread(self, cases: Sequence[Case]) -> list[Case]:
         """The cases in order, with the huge ones, which run one at a time, spaced among them."""

@@ -8,6 +8,7 @@ from ..model.settings import Settings
 from ..store import Run
 from .check import check
 from .job import Job, Progress, open_job
+from .plan import Plan
 from .sweep import bench
 
 Stage = Callable[[Job, Progress], None]
@@ -25,7 +26,7 @@ def stages_of(command: str, settings: Settings) -> list[Stage]:
         return list(STAGES[command])
     from . import nightly  # it imports pandas, which a plain check does without
 
-    first = [nightly.require_history] if command == "nightly" and settings.require_history else []
+    first = [nightly.look_back] if command == "nightly" else []
     return [*first, *STAGES[command], nightly.confirm]
 
 
@@ -50,7 +51,7 @@ def carry_out(
             kind = (resumed.vendor, resumed.header.device)
             sites = [site for site in sites if getattr(site, "kind", kind) == kind] or sites[:1]
         for site in sites:
-            with open_job(settings, command, site, resumed) as job:
+            with open_job(Plan(settings), command, site, resumed) as job:
                 for stage in stages:
                     stage(job, progress)
                 status = job.finish()

@@ -32,7 +32,8 @@ class Sweep(contextlib.ExitStack):
 
     @functools.cached_property
     def _timers(self) -> Pool:
-        return self.enter_context(self._job.executor.pool(list(self.ops), timing=True))
+        apart = {"server": "harness.service.sides:Sides"} if len(self.ops) > 1 else {}
+        return self.enter_context(self._job.executor.pool(list(self.ops), 1, True, **apart))
 
     def _takers(self, case: Case) -> list[str]:
         return [name for name, ops in self.ops.items() if case.op in ops]

@@ -4,7 +4,6 @@ import base64
 import inspect
 import io
 import math
-import textwrap
 import zlib
 from pathlib import Path
 from typing import Any
@@ -24,24 +23,20 @@ from ..oracles.oracle import Distribution
 from ..oracles.values import ValueOracle
 from ..specs.problem import CPU, Problem
 from ..workers.setup import Setup
-from .requests import WriteRepro
+from .requests import Script, WriteRepro
 
 _NEED_GUARDS = ("unwritten", "stray_write", "stray_read", "masked_load", "stream")
 _MOST_ELEMENTS = 2**21  # of inputs stored with a script; larger ones are made again by the harness
-_MOST_EMBEDDED = 2**18  # bytes; more go in a file beside the script
 _TRIES, _TRIES_S = 100, 5.0  # before a script says "fixed", since a race shows only by chance
 
 
 _LITERALS = (TensorArg, GeneratorArg, bool, int, float, str, type(None), torch.dtype)
 
 
-def files(
+def script(
     subject: Subject, function: str, as_offered: bool, setup: Setup, request: WriteRepro
-) -> dict[str, bytes]:
-    """The contents of the script, and of any file beside it, by suffix.
-
-    `as_offered` says that the implementation's `function` is called with nothing round it.
-    """
+) -> Script:
+    """`as_offered` says that the implementation's `function` is called with nothing round it."""
     case, kind = Case.from_json(request.finding.case), request.finding.kind
     problem = subject.problem(case)
     needs_harness = (
@@ -56,11 +51,12 @@ def files(
         )
     )
     context = {} if needs_harness else _standalone(subject, problem)
+    on_card = subject.adapter.on_card
     template = Path(__file__).with_name("repro.py.jinja").read_text()
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["repr"] = repr
     environment.filters["comment"] = lambda text: " ".join(str(text).replace("\0", "").split())
-    script = environment.from_string(template).render(
+    text = environment.from_string(template).render(
         finding=request.finding,
         guarded=not context,
         case=case.to_json(),
@@ -71,16 +67,15 @@ def files(
         function=function,
         tolerance=subject.tolerance,
         timeout_s=request.timeout_s,
-        # A script cannot tell compiling from hanging, so it allows for start-up and a compile.
-        wait_s=request.timeout_s + (15 if kind == "hang" else 600),
+        # A script cannot tell compiling from hanging, so it allows for a compile.
+        wait_s=math.ceil(request.timeout_s + (600 if kind != "hang" else 15 * on_card)),
         tries=_TRIES,
         tries_s=_TRIES_S,
         root=request.root,
         cwd=request.cwd,
         **context,
     )
-    beside = {".data": context["packed"]} if "packed" in context else {}
-    return {".py": script.encode(errors="backslashreplace"), **beside}
+    return Script(text.encode(errors="backslashreplace"), not context)
 
 
 def _standalone(subject: Subject, problem: Problem) -> dict[str, Any]:
@@ -124,12 +119,9 @@ def _standalone(subject: Subject, problem: Problem) -> dict[str, Any]:
         "dtypes": {name: form.dtype for name, form in problem.forms.items() if form.dtype},
         "changes": {problem.changed_name(at): at for at in contract.effects.changes},
     }
-    if len(packed) > _MOST_EMBEDDED:
-        return {**context, "packed": packed}
     pairs = zip(call.tensors, calls[0][0], strict=True)
     shown = {arg.name: values.tolist() for arg, values in pairs if 0 < problem.elements <= 16}
-    lines = textwrap.wrap(base64.b64encode(packed).decode(), 96)
-    return {**context, "data": "\n".join(lines), "shown": shown}
+    return {**context, "data": base64.encodebytes(packed).decode().strip(), "shown": shown}
 
 
 def _on_the_host(expected: bound.Expected) -> dict[str, Any]:

@@ -66,8 +66,19 @@ class SavePlans(Request, frozen=True):
     plans: dict[str, Any]
 
 
+class Script(NamedTuple):
+    text: bytes
+    needs_harness: bool
+
+
+class RunScript(Request, frozen=True):
+    """Its exit status."""
+
+    path: str
+
+
 class WriteRepro(Request, frozen=True):
-    """The contents of the script, and of any file beside it, by suffix."""
+    """A `Script`."""
 
     finding: Finding
     tolerance: Tolerance

@@ -22,13 +22,14 @@ from ..oracles.oracle import Tolerance
 from ..specs import load_specs
 from ..store import writing_to
 from ..timing import measure, plans
+from ..timing.rounds import Meet
 from ..triton_internals import hooks
 from ..triton_internals.interpreting.state import STATE
 from ..vendors.adapters import adapter_for
 from ..workers.serving import located
 from ..workers.setup import Setup
 from . import probes, repro, requests
-from .imports import Imports, each_import
+from .imports import each_import, set_aside
 
 
 def preload() -> None:
@@ -48,18 +49,19 @@ class Server:
         self._adapter = adapter_for(setup.vendor, setup.emulate or bool(setup.record_for))
         self._adapter.present()
         self._prepare_triton()
-        self._specs = load_specs(setup.spec_files)
+        is_base = any(each.name.endswith(implementations.BASE) for each in setup.implementations)
+        with set_aside() if is_base else contextlib.nullcontext():
+            self._specs = load_specs(setup.spec_files)
         for op, inferred in setup.inferred.items():
             self._specs[op].adopt(inferred)
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
-        self._imports: dict[str, Imports] = {}
+        self._modules: dict[str, Any] = {}
         for each in setup.implementations:
             try:
                 with self._watched("importing"), each_import(self._beat):
-                    self._imports[each.name] = Imports(each)
+                    self._modules[each.name] = implementations.load(each)
             except BaseException as error:
                 raise HarnessError(f"cannot import {each.name}: {located(error)}") from error
-        self._modules = {name: each.module for name, each in self._imports.items()}
         if dynamo := sys.modules.get("torch._dynamo"):
             dynamo.on_compile_start(lambda *_: tell("compiling"))
             dynamo.on_compile_end(lambda *_: tell("compiled"))
@@ -124,13 +126,11 @@ class Server:
         if (impl, op) not in self._functions:
             offered = getattr(self._modules[impl], self._function_name(impl, op) or op)
             try:
-                function = self._specs[op].adapt(offered)
+                self._functions[impl, op] = self._specs[op].adapt(offered)
             except HarnessError:
                 raise
             except Exception as error:
                 raise HarnessError(f"cannot build {op} of {impl}: {located(error)}") from error
-            several = len(self._imports) > 1 and impl != implementations.OURS
-            self._functions[impl, op] = self._imports[impl].bind(function) if several else function
         return self._functions[impl, op]
 
     def _subject(self, impl: str, op: str, tolerance: Tolerance = Tolerance()) -> Subject:
@@ -165,9 +165,18 @@ class Server:
 
     @answer.register
     def _time(self, request: requests.Time) -> dict[str, measure.Timing]:
+        return self.time(request, bool)
+
+    def time(self, request: requests.Time, meet: Meet) -> dict[str, measure.Timing]:
         op, tolerances = request.case.op, request.tolerances.items()
         subjects = {impl: self._subject(impl, op, tolerance) for impl, tolerance in tolerances}
-        return measure.time_case(subjects, request.case)
+
+        def rejoin(wants_round: bool) -> bool:
+            if goes_on := meet(wants_round):  # another side may have spoken last
+                self._tell("calling")
+            return goes_on
+
+        return measure.time_case(subjects, request.case, rejoin if meet is not bool else meet)
 
     @answer.register
     def _warm(self, request: requests.Warm) -> None:
@@ -185,12 +194,12 @@ class Server:
             self._modules[implementations.OURS].tuning.save(request.path, request.plans)
 
     @answer.register
-    def _write_repro(self, request: requests.WriteRepro) -> dict[str, bytes]:
+    def _write_repro(self, request: requests.WriteRepro) -> requests.Script:
         impl, op = request.finding.impl, request.finding.op
         name = self._function_name(impl, op) or op
         subject = self._subject(impl, op, request.tolerance)
         as_offered = subject.function is getattr(self._modules[impl], name, None)
-        return repro.files(subject, name, as_offered, self._setup, request)
+        return repro.script(subject, name, as_offered, self._setup, request)
 
     @answer.register
     def _record_launches(self, request: requests.RecordLaunches) -> Any:

@@ -80,4 +80,5 @@ def observe(
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+    dense = a.layout == b.layout == torch.strided
+    return dense and a.untyped_storage()._cdata == b.untyped_storage()._cdata

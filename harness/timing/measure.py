@@ -23,7 +23,7 @@ from .bandwidth import bandwidth_of
 from .clocks import INTERPRETER, clock_for
 from .intervals import median_interval
 from .roofline import arithmetic_figures
-from .rounds import Series, sample_together
+from .rounds import Meet, Series, sample_together
 
 _CACHE_MULTIPLE = 4
 _MOST_SETS = 256
@@ -66,7 +66,7 @@ def warm(subject: Subject, case: Case) -> None:
     subject.adapter.release_memory()
 
 
-def time_case(subjects: Mapping[str, Subject], case: Case) -> dict[str, Timing]:
+def time_case(subjects: Mapping[str, Subject], case: Case, meet: Meet = bool) -> dict[str, Timing]:
     first = next(iter(subjects.values()))
     keep = first.spec.calls.elements(case) * _KEPT_BYTES < first.adapter.free_bytes()
     problem = problem_of(first.spec, case, first.adapter, keep)
@@ -80,7 +80,7 @@ def time_case(subjects: Mapping[str, Subject], case: Case) -> dict[str, Timing]:
     if not right or not all(arg.numel for arg in problem.call.tensors):
         return timings
     try:
-        return {**timings, **_time_together(right, problem, timings)}
+        return {**timings, **_time_together(right, problem, timings, meet)}
     except CaseEndedError as ended:
         if len(right) > 1:
             raise  # the worker's caller times them one by one, to find whose it is
@@ -88,7 +88,7 @@ def time_case(subjects: Mapping[str, Subject], case: Case) -> dict[str, Timing]:
 
 
 def _time_together(
-    subjects: Mapping[str, Subject], problem: Problem, before: Mapping[str, Timing]
+    subjects: Mapping[str, Subject], problem: Problem, before: Mapping[str, Timing], meet: Meet
 ) -> dict[str, Timing]:
     adapter, clock = problem.adapter, clock_for(problem.adapter)
     sets, cold = input_sets(problem)
@@ -101,7 +101,10 @@ def _time_together(
     rivals = {"<aten>": aten} if _runs(aten) else {}
     with attempt(next(iter(subjects.values()))):
         sample_together(
-            {**series, **rivals, **({"<copy>": copy} if adapter.on_card else {})}, clock, adapter
+            {**series, **rivals, **({"<copy>": copy} if adapter.on_card else {})},
+            clock,
+            adapter,
+            meet,
         )
 
     shared = {

@@ -16,6 +16,9 @@ _MOST_CALLS = 100  # a batch; more could fill the launch queue, and block behind
 _BUDGET_S = 0.4  # for each callable, after the least number of rounds
 _LEAST_ROUNDS = {True: 7, False: 3}  # on a card, and in the interpreter
 
+# Before each round: given whether this process wants it, says whether it takes place.
+Meet = Callable[[bool], bool]
+
 
 @dataclass
 class Series:
@@ -61,20 +64,25 @@ def _calibrate(series: Series, clock: Clock) -> None:
     series.host_s = 0 if series.synchronises else min(host_s, sample.host_s) / 2 * series.calls
 
 
-def sample_together(all_series: Mapping[str, Series], clock: Clock, adapter: Adapter) -> None:
+def sample_together(
+    all_series: Mapping[str, Series], clock: Clock, adapter: Adapter, meet: Meet = bool
+) -> None:
     order = list(all_series.values())
     for series in order if adapter.on_card else ():
         _calibrate(series, clock)
     least = _LEAST_ROUNDS[adapter.on_card]
-    deadline = time.perf_counter() + (_BUDGET_S * len(order) if adapter.on_card else 0)
-    rounds = 0
-    while rounds < least or time.perf_counter() < deadline:
-        if all(is_tight(series.per_call_us("device_s"), _TOLERANCE) for series in order):
-            break
-        rounds += 1
+    left_s, rounds = _BUDGET_S * len(order) if adapter.on_card else 0.0, 0
+
+    def wants_round() -> bool:
+        tight = (is_tight(series.per_call_us("device_s"), _TOLERANCE) for series in order)
+        return (rounds < least or left_s > 0) and not all(tight)
+
+    while meet(wants_round()):
+        rounds, began = rounds + 1, time.perf_counter()
         order.append(order.pop(0))  # each takes its turn at following each other's writes
         samples = [clock.time(series.batch, series.host_s) for series in order]
         throttled = adapter.throttled()
+        left_s -= time.perf_counter() - began
         for series, sample in zip(order, samples, strict=True):
             late = sample.starved and not series.synchronises
             if late:

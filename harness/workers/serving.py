@@ -2,8 +2,8 @@
 
 import contextlib
 import faulthandler
-import importlib
 import os
+import pkgutil
 import traceback
 from multiprocessing.connection import Connection
 
@@ -24,11 +24,11 @@ def serve(connection: Connection, setup: Setup) -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # when memory runs out, the kernel takes this process first
     connection.send(("pid", os.getpid()))
-    server, service = None, importlib.import_module(setup.service)
+    server, service = None, pkgutil.resolve_name(setup.server)
     while True:
         (request,) = connection.recv()
         try:
-            server = server or service.Server(setup, lambda event: connection.send((event, None)))
+            server = server or service(setup, lambda event: connection.send((event, None)))
             connection.send(("result", server.answer(request)))
         except HarnessError as error:
             connection.send(("refused", str(error)))

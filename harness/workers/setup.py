@@ -19,7 +19,8 @@ class Setup:
     brief_autotune: bool = False  # a check needs an autotuner's trials, but not their precision
     threads: int = 1
     environment: tuple[tuple[str, str], ...] = ()  # variables to set, which choose its card
-    service: str = "harness.service.server"  # the module whose `Server` answers the requests
+    server: str = "harness.service.server:Server"  # the class that answers the requests
+    preload: str = "harness.service.server"  # the module whose `preload` the fork server calls
 
     @property
     def interpreted(self) -> bool:

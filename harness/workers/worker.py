@@ -58,7 +58,7 @@ class Worker:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the worker
         try:
             pid = start_supervisor(
-                setup.service, environment, (theirs.fileno(), lifeline, self._output.fileno())
+                setup.preload, environment, (theirs.fileno(), lifeline, self._output.fileno())
             )
         finally:
             theirs.close()

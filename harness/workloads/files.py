@@ -1,5 +1,6 @@
 """The rows of a cases file, CSV or YAML, as text under known column names."""
 
+import contextlib
 import csv
 import difflib
 import io
@@ -17,6 +18,9 @@ from .cells import text_of
 
 MOST_BYTES = 4 * 2**20
 MOST_ROWS = 10_000
+_TOO_MANY = f"the file is past the limit of {MOST_ROWS:,} cases"
+_MOST_NODES, _MOST_DEPTH = 25 * MOST_ROWS, 40  # of YAML
+_MOST_PARTS = 64  # of one cell that has delimiters and no quotes
 _END = "\x01"  # a last row, which an open quote swallows
 COLUMNS = (
     *("op", "shape", "dtype", "dim", "strides", "count"),
@@ -63,8 +67,21 @@ def read_rows(path: Path, is_ours: Callable[[str], bool]) -> Iterator[Row]:
     rows = _yaml_rows(text, is_ours) if is_yaml(path) else _csv_rows(text)
     for number, row in enumerate(rows):
         if number == MOST_ROWS:
-            raise RowError(row.line, f"the file is past the limit of {MOST_ROWS:,} cases")
+            raise RowError(row.line, _TOO_MANY)
         yield row
+
+
+def screen(path: Path) -> None:
+    """Refuse what is wrong with the file whatever the ops."""
+    try:
+        if is_yaml(path):
+            _screen_yaml(read_text(path, MOST_BYTES))
+        else:
+            list(read_rows(path, bool))
+    except HarnessError as error:
+        raise HarnessError(
+            f"{path}{', ' if isinstance(error, RowError) else ': '}{error}"
+        ) from error
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:
@@ -119,6 +136,8 @@ def _rejoined(cells: list[str], delimiter: str) -> list[str]:
         named = re.search(r"\w\s*=\s*\d+$", last) and re.match(r"\s*\w+\s*=\s*\d", cell)
         if named or re.fullmatch(r"(?i)(torch\.size)?[(\[][-\d\s,;(\[]*", last):
             joined[-1] += delimiter + cell
+            if joined[-1].count(delimiter) > _MOST_PARTS:
+                raise csv.Error("a bracket opens here and does not close")
         else:
             joined.append(cell)
     return joined
@@ -132,7 +151,7 @@ class _Mapping(dict[Any, Any]):
     line: int
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
     """Keeps line numbers, and reads `64x64`, `0x4` and `1:1` as the text that they are."""
 
     def construct_lines(self, node: Any) -> Any:
@@ -163,17 +182,38 @@ for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
-def _yaml_rows(text: str, is_ours: Callable[[str], bool]) -> Iterator[Row]:
+@contextlib.contextmanager
+def _yaml_errors() -> Iterator[None]:
     try:
+        yield
+    except yaml.MarkedYAMLError as error:
+        unclosed = "flow" in (error.context or "") or "quoted" in (error.context or "")
+        mark = error.context_mark if unclosed else error.problem_mark
+        said = "a bracket or a quote opens here and does not close" if unclosed else error.problem
+        raise RowError(mark.line + 1 if mark else 1, said) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise RowError(1, f"it is no YAML that can be read: {error}") from error
+
+
+def _screen_yaml(text: str) -> None:
+    """Its events come quickly, and one by one; its tree does not."""
+    depth = nodes = 0
+    with _yaml_errors():
+        for event in yaml.parse(text, yaml.CSafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            nodes += isinstance(event, yaml.NodeEvent)
+            if event.start_mark and (depth > _MOST_DEPTH or nodes > _MOST_NODES):
+                said = "brackets open here and do not close" if depth > _MOST_DEPTH else _TOO_MANY
+                raise RowError(event.start_mark.line + 1, said)
+
+
+def _yaml_rows(text: str, is_ours: Callable[[str], bool]) -> Iterator[Row]:
+    _screen_yaml(text)
+    with _yaml_errors():
         loader = _Loader(text)
         loader.matters = lambda key: is_ours(key) or _column(key) in COLUMNS
         data = loader.get_single_data()
-    except yaml.MarkedYAMLError as error:
-        raise RowError(
-            error.problem_mark.line + 1 if error.problem_mark else 1, error.problem
-        ) from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise RowError(1, f"it is no YAML that can be read: {error}") from error
     if isinstance(data, _Mapping) and isinstance(data.get("cases"), _List):
         data = data["cases"]
     if isinstance(data, _List):

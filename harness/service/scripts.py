@@ -1,0 +1,31 @@
+"""Trying a repro script, in a worker that has loaded nothing of the user's and patched nothing."""
+
+import os
+import runpy
+import sys
+import traceback
+
+from .requests import RunScript
+
+
+def _status_of(path: str) -> int:
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit as ended:
+        return ended.code if isinstance(ended.code, int) else int(ended.code is not None)
+    except Exception:
+        traceback.print_exc()
+        return 2
+    return 0
+
+
+class ScriptRunner:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def answer(self, request: RunScript) -> int:
+        pid, status = os.getpid(), _status_of(request.path)
+        if os.getpid() != pid:  # the script's own child
+            sys.stderr.flush()
+            os._exit(status)
+        return status

@@ -1,0 +1,15 @@
+"""What stands in place of a report that may no longer be true."""
+
+from pathlib import Path
+
+from .page import write_page
+from .summaries import write_junit, write_markdown
+from .verdict import Verdict
+
+
+def write_notice(out: Path, notice: str) -> None:
+    verdict = Verdict("", doubts=[notice, "`harness report` writes the report again"])
+    for page in {out / "index.html", *out.glob("*/index.html")}:
+        write_page(page, "Triton kernels", [verdict], [], [])
+    write_markdown(out / "summary.md", [verdict], [])
+    write_junit(out / "junit.xml", [(verdict, [])])
