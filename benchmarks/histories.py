@@ -1,4 +1,4 @@
-"""The nightly verdicts on simulated machines with planted changes: the figures of docs/nightly.md.
+"""Verdicts on simulated machines with planted changes: the figures of docs/nightly.md.
 
 Run `python benchmarks/histories.py [HISTORIES [SEED]]`. No time here is of a card.
 """
@@ -15,6 +15,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from harness.model.header import Version
+from harness.regression.history import History as Plotted
 from harness.regression.series import Series
 from harness.store import new_run
 
@@ -117,6 +118,7 @@ def outcome(history: History) -> tuple[list[bool], bool]:
         own = {"ops": Version(source_hash=str(night))}  # someone commits each day
         run = new_run(Path(), "cuda", implementations=own, complete=True)
         records = [machine.record(night, case, "latency") for case in range(CASES)]
+        series.history = Plotted()  # it judges nothing, and is slow to copy
         (once := pickle.loads(pickle.dumps(series))).add(run, "ops", records)
         again = [machine.record(night, int(r["case_id"]), "confirmation") for r in once.suspects()]
         series.add(run, "ops", records + again)
@@ -151,7 +153,7 @@ def simulate(count: int, seed: int) -> dict[History, tuple[list[bool], bool]]:
     return outcomes
 
 
-def main(count: int = 1000, seed: int = 0) -> None:
+def main(count: int = 1100, seed: int = 0) -> None:
     outcomes = simulate(count, seed)
     for history, (own, alarm) in outcomes.items():
         if alarm or not all(own):

@@ -52,9 +52,10 @@ def _look(column: str, text: str) -> str:
 def _cell(row: dict[str, Any], column: str) -> Cell:
     value, text = row[column], cell_text(column, row[column])
     exact = f"{value:.10g}" if isinstance(value, float) and not math.isnan(value) else ""
-    return Cell(
-        text, exact if exact != text else "", _look(column, text), row.get(link_of(column), "")
-    )
+    look, link = _look(column, text), row.get(link_of(column))
+    if look == "bad" and link == "":  # it is of the past
+        look = ""
+    return Cell(text, exact if exact != text else "", look, link or "")
 
 
 def grid_of(table: pd.DataFrame) -> Grid:

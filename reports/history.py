@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
+from .grid import link_of
 from .page import Section
 from .plots import spots_in
 from .review import Review
@@ -48,7 +49,9 @@ def history_section(review: Review, folder: Path, name: str) -> Section:
     ]
     lines = ["Each change, in the run where it began."]
     links = [write_csv(steps, folder / f"{name}_steps.csv")]
-    return Section(title, lines, steps[columns][::-1], plots, (), links, review.history_anchor)
+    keys = zip(steps["verdict"], steps["op"], strict=True)
+    table = steps[columns].assign(**{link_of("verdict"): [review.first_of(*key) for key in keys]})
+    return Section(title, lines, table[::-1], plots, (), links, review.history_anchor)
 
 
 def _figure(review: Review, points: pd.DataFrame, steps: pd.DataFrame, y: str) -> Figure:

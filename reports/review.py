@@ -79,6 +79,11 @@ class Review:
     def _anchor(self, row: Mapping[str, Any]) -> str:
         return anchor(self.run, self.impl, "verdict", row["measure"], row["case_id"])
 
+    def first_of(self, verdict: str, op: str) -> str:
+        """The anchor of the gravest such case, if there still is one."""
+        rows = (row for row in self.changed if (row["verdict"], row["op"]) == (verdict, op))
+        return next(map(self._anchor, rows), "")
+
     def _summary(self) -> str:
         kinds = collections.Counter(_GATING.get(row["verdict"], "wrong") for row in self.failing)
         if kinds:

@@ -17,7 +17,7 @@ def night(project):
 
     def run(measure="latency", **how):
         run = store_night(project.folder / "results", next(days), **how)
-        (review,) = reviews.reviews_in(project.folder / "results", [], [run])
+        (review,) = (r for r in reviews.reviews_in(run.folder.parent, []) if r.run == run.id)
         return next(r for r in review.rows if (r["measure"], r["case_id"]) == (measure, CASE))
 
     return run

@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 import pytest
 from nights import store_night, store_sweep
 
-RIGHT = "from torch import log_softmax, prod\n"
+RIGHT = "from torch import log_softmax, logsumexp\n"
 WRONG = (
     RIGHT
     + "log_softmax = lambda x, dim: x.log_softmax(dim) + (x.shape == (3, 3) and x.itemsize == 4)\n"
 )
-CASES = ("--vendor", "cpu", "--jobs", 1, "--impl", "mine.py", "--op", "log_softmax,prod")
-BOTH = (*CASES, "--shape", "2x3", "--shape", "3x3", "--dtype", "fp32,fp16")
+CASES = ("--vendor", "cpu", "--jobs", 1, "--impl", "mine.py", "--op", "log_softmax,logsumexp")
+BOTH = (*CASES, "--shape", "2x3", "--shape", "3x3", "--dtype", "fp32,fp64")
 
 
 def shown(project):
@@ -29,7 +29,8 @@ def shown(project):
 
 def reported(project):
     status = project.json("report", "--gate")["exit_status"]
-    assert bool(status) == bool(said := shown(project))
+    said = shown(project)
+    assert bool(status) == bool(said)
     return status, said
 
 
@@ -41,7 +42,7 @@ def mine(project):
 def test_a_failing_function_that_is_removed_stays_reported_until_accepted(project, mine):
     mine.write_text(WRONG)
     assert project.json("nightly", *BOTH)["exit_status"] == 1
-    mine.write_text("from torch import prod")
+    mine.write_text("from torch import logsumexp")
     for _ in range(2):
         assert project.json("nightly", *BOTH)["exit_status"] == 1
         assert "missing" in shown(project)
@@ -56,7 +57,7 @@ def test_a_narrow_run_of_the_same_code_clears_no_fault(project, mine):
     mine.write_text(WRONG)
     assert project.json("check", *BOTH)["exit_status"] == 1
     assert "has found a new fault" in shown(project)
-    for narrow in (("--shape", "2x3", "--dtype", "fp32"), ("--shape", "3x3", "--dtype", "fp16")):
+    for narrow in (("--shape", "2x3", "--dtype", "fp32"), ("--shape", "3x3", "--dtype", "fp64")):
         assert project.json("check", *CASES, *narrow)["exit_status"] == 0
         status, said = reported(project)
         assert (status, "mine on cpu (emulated, chosen cases, 20" in said) == (1, True)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
@@ -53,7 +54,9 @@ class Series:
         """Else it is a pair, in which only what the second made worse gates."""
         self._of_nights = of_nights
         self._machine = Machine()
-        self._tracks: dict[Key, Track] = collections.defaultdict(lambda: Track(self._machine))
+        self._tracks: dict[Key, Track] = collections.defaultdict(
+            functools.partial(Track, self._machine)
+        )
         self._again: dict[str, Seen] = {}
         self._known: dict[Key, tuple[Judged, Night]] = {}  # as each case was last judged
         self._choice: tuple[object, ...] = ()

@@ -31,7 +31,7 @@ from .job import Progress, open_job
 from .plan import Plan
 from .sweep import bench
 
-Span = tuple[Run | None, Run]  # the last good night, if there is one, and the first bad one
+Span = tuple[str, str]  # the ids of the last good night, if there is one, and the first bad one
 
 
 class Bisection:
@@ -57,7 +57,7 @@ class Bisection:
         assert since
         before = [night.run for night in [change.verdict.last_good] if night]
         good = before or order[: order.index(since.run)][-1:]
-        return self._runs[good[0]] if good else None, self._runs[since.run]
+        return good[0] if good else "", since.run
 
     def _commit(self, run: Run) -> str:
         return run.header.implementations[self._impl].commit or ""
@@ -107,7 +107,7 @@ class Bisection:
         self, trees: Worktrees, span: Span, keys: set[Key], progress: Progress
     ) -> Iterator[tuple[Found | str, set[Key]]]:
         """Each commit with its cases, or the reason why they have none."""
-        before, since = span
+        before, since = self._runs.get(span[0]), self._runs[span[1]]
         if before is None or not (good := self._commit(before)) or not (bad := self._commit(since)):
             yield "no night with a commit has seen it right", keys
             return

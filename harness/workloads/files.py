@@ -5,7 +5,7 @@ import csv
 import difflib
 import io
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from .cells import text_of
 
 MOST_BYTES = 4 * 2**20
 MOST_ROWS = 10_000
+_UNCLOSED = "a bracket opens here and does not close"
 _TOO_MANY = f"the file is past the limit of {MOST_ROWS:,} cases"
 _MOST_NODES, _MOST_DEPTH = 25 * MOST_ROWS, 40  # of YAML
 _MOST_PARTS = 64  # of one cell that has delimiters and no quotes
@@ -71,17 +72,22 @@ def read_rows(path: Path, is_ours: Callable[[str], bool]) -> Iterator[Row]:
         yield row
 
 
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except HarnessError as error:
+        separator = ", " if isinstance(error, RowError) else ": "
+        raise HarnessError(f"{path}{separator}{error}") from error
+
+
 def screen(path: Path) -> None:
     """Refuse what is wrong with the file whatever the ops."""
-    try:
+    with naming(path):
         if is_yaml(path):
             _screen_yaml(read_text(path, MOST_BYTES))
         else:
             list(read_rows(path, bool))
-    except HarnessError as error:
-        raise HarnessError(
-            f"{path}{', ' if isinstance(error, RowError) else ': '}{error}"
-        ) from error
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:
@@ -137,7 +143,7 @@ def _rejoined(cells: list[str], delimiter: str) -> list[str]:
         if named or re.fullmatch(r"(?i)(torch\.size)?[(\[][-\d\s,;(\[]*", last):
             joined[-1] += delimiter + cell
             if joined[-1].count(delimiter) > _MOST_PARTS:
-                raise csv.Error("a bracket opens here and does not close")
+                raise csv.Error(_UNCLOSED)
         else:
             joined.append(cell)
     return joined
@@ -183,13 +189,16 @@ for _tag in ("int", "float", "timestamp"):
 
 
 @contextlib.contextmanager
-def _yaml_errors() -> Iterator[None]:
+def _yaml_errors(opened: Sequence[Any] = ()) -> Iterator[None]:
+    """`opened` holds the start of each list and mapping that has not ended."""
     try:
         yield
     except yaml.MarkedYAMLError as error:
-        unclosed = "flow" in (error.context or "") or "quoted" in (error.context or "")
-        mark = error.context_mark if unclosed else error.problem_mark
-        said = "a bracket or a quote opens here and does not close" if unclosed else error.problem
+        marks = [event.start_mark for event in opened if event.flow_style]
+        if marks and "flow" in (error.context or ""):
+            raise RowError(marks[-1].line + 1, _UNCLOSED) from error
+        mark = error.context_mark if "quoted" in (error.context or "") else error.problem_mark
+        said = " ".join(filter(None, [error.problem, error.context]))
         raise RowError(mark.line + 1 if mark else 1, said) from error
     except (yaml.YAMLError, RecursionError) as error:
         raise RowError(1, f"it is no YAML that can be read: {error}") from error
@@ -197,14 +206,16 @@ def _yaml_errors() -> Iterator[None]:
 
 def _screen_yaml(text: str) -> None:
     """Its events come quickly, and one by one; its tree does not."""
-    depth = nodes = 0
-    with _yaml_errors():
+    opened, nodes = list[Any](), 0
+    with _yaml_errors(opened):
         for event in yaml.parse(text, yaml.CSafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append(event)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                opened.pop()
             nodes += isinstance(event, yaml.NodeEvent)
-            if event.start_mark and (depth > _MOST_DEPTH or nodes > _MOST_NODES):
-                said = "brackets open here and do not close" if depth > _MOST_DEPTH else _TOO_MANY
+            if event.start_mark and (nodes > _MOST_NODES or len(opened) > _MOST_DEPTH):
+                said = _TOO_MANY if nodes > _MOST_NODES else _UNCLOSED
                 raise RowError(event.start_mark.line + 1, said)
 
 

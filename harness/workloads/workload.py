@@ -18,7 +18,7 @@ from ..specs.rows.fixed import STANDARD_DTYPES
 from ..specs.spec import Calls, Spec
 from ..specs.user.sized import SizedCalls
 from . import cells
-from .files import RowError, read_rows
+from .files import RowError, naming, read_rows
 
 # aten's names, and those that FlagGems' shape files use.
 _OTHER_NAMES = {
@@ -73,7 +73,7 @@ def from_shapes(
 def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> Workload:
     counts: dict[Case, float] = collections.defaultdict(float)
     others, counted = dict[str, None](), False
-    try:
+    with naming(path):
         for row in read_rows(path, lambda name: bool(_op_named(name, specs))):
             name = row.cells.get("op", "")
             try:
@@ -97,10 +97,6 @@ def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> W
             return Workload(dict.fromkeys(general), (note,))
         if not counts:
             raise HarnessError(f"it has no case of {', '.join(specs)}")
-    except HarnessError as error:
-        raise HarnessError(
-            f"{path}{', ' if isinstance(error, RowError) else ': '}{error}"
-        ) from error
     listed = ", ".join(list(others)[:5]) + (
         f" and {len(others) - 5} more" if len(others) > 5 else ""
     )
