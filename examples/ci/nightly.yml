@@ -24,6 +24,8 @@ jobs:
     runs-on: [self-hosted, linux]
     steps:
       - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0 # for --bisect
       - name: Install the harness
         env:
           HARNESS: ${{ vars.HARNESS_SOURCE }} # its wheel, folder or git URL
@@ -44,7 +46,7 @@ jobs:
           HISTORY: ${{ !inputs.first_night && '--require-history' || '' }}
         run: |
           rm -rf "$STORE/report"
-          harness nightly --store "$STORE" ${HISTORY:+"$HISTORY"}
+          harness nightly --bisect --store "$STORE" ${HISTORY:+"$HISTORY"}
       - if: always()
         run: cat "$STORE/report/summary.md" >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v7
