@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .config import dtype_named, load_settings, one_of
+from .config import dtype_named, load_settings, one_of, op_named
 from .errors import HarnessError
 from .model.case import GRADIENT
 from .model.faults import PASS, Fault
@@ -56,7 +56,7 @@ def judge(op: str | Spec, function: Callable[..., Any], shape: Shape = None, **c
     """The verdict on one call of `function`, under the `[tool.harness]` settings of the project.
 
     Parameters:
-        op: The name of one of the seven ops, or an `Op`.
+        op: The name of one of the seven ops or of the catalogue, or an `Op`.
         function: The implementation: a function, or for an op that is a module, a module.
         shape: The first tensor's shape, or named sizes. Those left out are the example's.
         case: `dtype` (float32), `layout` (contiguous), `values` (a recipe), `seed` (0),
@@ -89,7 +89,7 @@ def _result(
     store: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Result:
-    spec = op if isinstance(op, Spec) else load_specs()[one_of("op", op, load_specs())]
+    spec = op if isinstance(op, Spec) else load_specs()[one_of("op", op_named(op), load_specs())]
     case = spec.calls.from_keywords(shape, dtype_named(dtype), keywords)
     case = case.replace(seed=seed, scenario=GRADIENT if gradient else "")
     if not spec.calls.is_well_defined(case):

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import msgspec
 
 from .errors import HarnessError
-from .model.case import FLOAT8S, FLOATS, INTEGERS
+from .model.case import ATEN, FLOAT8S, FLOATS, INTEGERS
 from .model.faults import CLASSES
 from .model.settings import PROFILES, Settings
 from .textfiles import read_text
@@ -28,7 +29,13 @@ _DTYPE_NAMES = {
 
 
 # A flag also sets aside the file's keys that cannot go with it.
-_RIVALS = {"shape": ("cases",), "cases": ("shape", "dim"), "ray": ("devices",), "devices": ("ray",)}
+_RIVALS = {
+    "failed": ("cases", "shape", "dim"),
+    "shape": ("cases",),
+    "cases": ("shape", "dim"),
+    "ray": ("devices",),
+    "devices": ("ray",),
+}
 
 
 _MOST_BYTES = 4 * 2**20
@@ -38,13 +45,19 @@ def one_of(what: str, given: Any, known: Collection[str]) -> str:
     if isinstance(given, str) and given in known:
         return given
     close = difflib.get_close_matches(str(given), known, 1)
-    advice = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+    advice = f"did you mean {close[0]}?" if close else f"there are {', '.join(list(known)[:60])}"
     raise HarnessError(f"no {what} {given!r}; {advice}")
 
 
 def dtype_named(given: Any) -> str:
     name = str(given).strip().lower().removeprefix("torch.")
     return _DTYPE_NAMES.get(name) or one_of("dtype", given, FLOATS + INTEGERS)
+
+
+def op_named(given: str) -> str:
+    """An overload of aten, as PyTorch prints it too."""
+    name = re.sub(r"^(torch\.ops\.)?aten\.", ATEN, given)
+    return name.removesuffix(".default") if name.startswith(ATEN) else name
 
 
 def names_in(given: Iterable[str] | None) -> list[str]:
@@ -61,14 +74,30 @@ def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) ->
     for name in ("op", "dtype", "fail_on"):
         if name in merged:
             merged[name] = names_in(merged[name])
+    if "op" in merged:
+        merged["op"] = [op_named(name) for name in merged["op"]]
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in merged.items()}
     settings = Settings(**fields)
     one_of("profile", settings.profile, PROFILES)
     for name in settings.fail_on:
         one_of("class of fault", name, CLASSES)
-    if not (settings.timeout > 0 and settings.jobs >= 0 and 0 <= settings.seed < 2**63):
-        raise HarnessError("timeout must be above 0, and jobs and seed must not be negative")
-    for first, second in (("cases", "shape"), ("devices", "ray")):
+    if not (
+        settings.timeout > 0
+        and settings.jobs >= 0
+        and settings.budget >= 0
+        and 0 <= settings.seed < 2**63
+    ):
+        raise HarnessError(
+            "timeout must be above 0, and jobs, budget and seed must not be negative"
+        )
+    for first, second in (
+        ("cases", "shape"),
+        ("devices", "ray"),
+        ("failed", "cases"),
+        ("failed", "shape"),
+        ("failed", "against"),
+        ("exitfirst", "against"),
+    ):
         if getattr(settings, first) and getattr(settings, second):
             raise HarnessError(f"--{first} and --{second} do not go together")
     if settings.dim and not settings.shape:
@@ -106,7 +135,7 @@ def _setting(key: str, value: Any, folder: Path) -> Any:
         raise HarnessError(f"[tool.harness] {key} cannot be {value!r}") from error
     if name in ("impl", "spec"):  # paths are relative to the file; `ops` and modules are no paths
         return [str(folder / v) if v != "ops" and (folder / v).exists() else v for v in value]
-    is_path = name == "store" or (
+    is_path = name in ("store", "known_failures_file") or (
         name in ("cases", "against") and value and (folder / value).exists()
     )
     return str(folder / value) if is_path else value

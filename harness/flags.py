@@ -33,8 +33,15 @@ FLAGS = {
     "devices": Flag(str, "The cards to share the run: all, or as in 0,1."),
     "ray": Flag(str, "Spread the run over this Ray cluster.", metavar="ADDRESS"),
     "jobs": Flag(int, "Worker processes.", "one a core, at most 16"),
+    "budget": Flag(float, "Seconds of one worker for an op's cases.", "by profile"),
+    "failed": Flag(bool, "Try only what failed last time."),
+    "exitfirst": Flag(bool, "Stop at the first finding."),
+    "annotate": Flag(bool, "Print each finding's line as an annotation for GitHub."),
+    "known_failures_file": Flag(str, "A file that `harness known-failures` wrote."),
     "timeout": Flag(float, "Seconds until a call is a hang.", "30"),
 }
+
+OF_CHECK_ALONE = ("failed", "exitfirst")
 
 
 def option_name(setting: str) -> str:

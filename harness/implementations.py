@@ -21,6 +21,7 @@ from .model.header import Version
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "ops"
 COMPILED_ATEN = "torch.compile"  # a peer that has no source: each op's aten call, compiled
+OWN_ATEN = "aten"  # another: the device's own PyTorch kernels
 BASE = " (base)"  # ends the name of the other side of `--against`
 _SOURCES = (".py", ".cu", ".cuh", ".cpp", ".h")
 
@@ -36,7 +37,11 @@ class Implementation:
     @property
     def is_users(self) -> bool:
         """Whether it is neither one of ours nor an installed library."""
-        return self.name not in (OURS, COMPILED_ATEN) and not is_installed(self.path)
+        return self.name not in (OURS, COMPILED_ATEN, OWN_ATEN) and not is_installed(self.path)
+
+    @property
+    def is_aten(self) -> bool:
+        return not self.path and self.name.removesuffix(BASE) == OWN_ATEN
 
     def version(self) -> Version:
         if not self.path:
@@ -113,7 +118,9 @@ def resolve(given: Sequence[str], against: str = "") -> list[Implementation]:
 def _resolve(given: str, flag: str = "--impl") -> Implementation:
     if given == OURS:
         return Implementation(OURS, str(ROOT / OURS))
-    if given == COMPILED_ATEN:
+    if given in (COMPILED_ATEN, OWN_ATEN) and not (
+        os.path.isdir(given) or os.path.isfile(f"{given}.py")
+    ):
         return Implementation(given, "")
     path = Path(os.path.expanduser(given))
     if path.is_dir() or (path.suffix == ".py" and path.is_file()):
@@ -147,7 +154,7 @@ def load(implementation: Implementation) -> ModuleType:
     if _UsersOps not in sys.meta_path:
         sys.meta_path.insert(0, _UsersOps)  # type: ignore[arg-type]
     if not implementation.path:
-        return importlib.import_module("torch._dynamo")
+        return importlib.import_module("torch" if implementation.is_aten else "torch._dynamo")
     if implementation.path == str(ROOT / OURS):
         return import_path(implementation.path, private=True)
     sys.path[:0] = [implementation.root or str(Path.cwd()), *implementation.search]

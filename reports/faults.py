@@ -15,7 +15,7 @@ Targets = Mapping[tuple[str, str, str], str]  # by run, implementation and case
 
 
 def _anchor(source: Source, finding: Mapping[str, Any]) -> str:
-    return anchor(source.run, finding["repro"])
+    return anchor(source.run, finding["repro"] or finding["kind"] + finding["case_id"])
 
 
 def _row_anchor(row: Mapping[str, Any]) -> str:

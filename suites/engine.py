@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness.cli.summary import described, finding_lines
+from harness.cli.findings import described, finding_lines
 from harness.errors import HarnessError
 from harness.model.case import Case
 from harness.model.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Fault, Outcome

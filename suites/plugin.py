@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _ENGINE = pytest.StashKey["Engine"]()
 _GROUPS = ("fixed", "generated", "gradient", "timed")
 # Two are for whole runs, and pytest-timeout has a flag of the last's name.
-_NOT_HERE = ("against", "require_history", "ray", "timeout")
+_NOT_HERE = ("failed", "exitfirst", "annotate", "against", "require_history", "ray", "timeout")
 _ACTIONS = {list: {"action": "append"}, bool: {"action": "store_true"}}
 
 

@@ -1,5 +1,6 @@
 """What a repro script calls when its fault takes the harness's guards to show."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Sequence
@@ -7,10 +8,11 @@ from typing import Any
 
 from ..errors import HarnessError
 from ..implementations import Implementation
-from ..model.case import Case
+from ..model.case import ATEN, Case
 from ..model.faults import FAULT, PASS, Outcome
 from ..oracles.oracle import Tolerance
 from ..runner.checker import ask_verdict
+from ..runner.repros import LENT_POOLS
 from ..service.requests import Judge, Offers
 from ..workers.pool import Pool
 from ..workers.setup import Setup
@@ -40,9 +42,13 @@ def replay(
 ) -> int:
     """The exit status: 1 while the fault stands, 0 once it is fixed, 2 if that cannot be told."""
     implementation, names = Implementation(name, path, module, root), {case["op"]: function}
-    setup = Setup((implementation,), vendor, emulate, spec_files=spec_files, names=names)
+    catalogue = (case["op"],) if case["op"].startswith(ATEN) else ()
+    setup = Setup(
+        (implementation,), vendor, emulate, spec_files=spec_files, names=names, catalogue=catalogue
+    )
     try:
-        with Pool([Worker(setup)]) as pool:
+        lent = LENT_POOLS.get(name)
+        with contextlib.nullcontext(lent) if lent else Pool([Worker(setup)]) as pool:
             if case["op"] not in pool.ask(Offers(name), max(timeout_s, 30.0)).provided:
                 raise HarnessError(f"{name} has no {function}")
 

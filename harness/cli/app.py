@@ -15,7 +15,7 @@ import typer
 from typer import Argument, Option
 
 from ..errors import HarnessError
-from ..flags import FLAGS, option_name
+from ..flags import FLAGS, OF_CHECK_ALONE, option_name
 from .loading import imported
 
 app = typer.Typer(
@@ -47,6 +47,8 @@ def _hand_over(command: str, /, as_json: bool, **flags: Any) -> None:
             from ..workloads.files import screen
 
             screen(Path(flags["cases"]))  # before the seconds that torch takes to import
+        if module in ("jobs", "nightly") and "emulate" in flags and not flags["ray"]:
+            _start_workers(flags["vendor"], flags["emulate"])
         status = getattr(imported(module), function)(as_json, **flags)
     except (HarnessError, OSError, KeyboardInterrupt) as error:
         message = (
@@ -54,9 +56,18 @@ def _hand_over(command: str, /, as_json: bool, **flags: Any) -> None:
         )
         print(f"harness: {message}", file=sys.stderr)
         if as_json:
-            print(json.dumps({"error": message, "exit_status": 2}))
+            print(json.dumps({"error": message, **getattr(error, "so_far", {}), "exit_status": 2}))
         status = 2
     raise typer.Exit(status)
+
+
+def _start_workers(vendor: str | None, emulate: bool) -> None:
+    """Before torch can say whether there is a card. A wrong guess costs an idle process."""
+    from ..vendors.facts import VENDORS
+    from ..workers.worker import start_early
+
+    has_card = any(os.path.exists(path) for each in VENDORS.values() for path in each.device_files)
+    start_early(emulate or vendor == "cpu" or not has_card)
 
 
 def _cause(error: BaseException) -> str:
@@ -88,7 +99,13 @@ def _takes(*settings: str) -> Callable[[Callable[..., None]], Callable[..., None
 
 def _add_job(name: str, summary: str) -> None:
     @app.command(name, help=summary)
-    @_takes(*(setting for setting in FLAGS if setting != "require_history"))
+    @_takes(
+        *(
+            setting
+            for setting in FLAGS
+            if setting not in ("require_history", *(() if name == "check" else OF_CHECK_ALONE))
+        )
+    )
     def job(as_json: Json = False, **flags: Any) -> None:
         _hand_over(f"jobs.{name}", as_json, **flags)
 
@@ -99,7 +116,7 @@ _add_job("bench", "Time each implementation beside aten.")
 
 
 @app.command()
-@_takes(*(setting for setting in FLAGS if setting != "against"))
+@_takes(*(setting for setting in FLAGS if setting not in ("against", *OF_CHECK_ALONE)))
 def nightly(
     bisect: Annotated[
         bool, Option("--bisect", help="Then find the commit behind each regression.")
@@ -159,11 +176,30 @@ def accept(
     )
 
 
+@app.command("known-failures")
+@_takes("store")
+def known_failures(
+    run: Annotated[
+        str | None, Argument(help="A run id or folder.  [default: the last check]")
+    ] = None,
+    out: Annotated[Path, Option(help="The file to write, or bring up to date.")] = Path(
+        "known-failures.yaml"
+    ),
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """List a run's faults as known failures, so that only new ones gate."""
+    _hand_over("known_failures.write", as_json, run=run, out=out, **flags)
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def trace(
     command: Annotated[list[str], Argument(help="The program to run, after `--`.")],
     out: Annotated[Path, Option(help="The cases file to write.")] = Path("cases.csv"),
     steps: Annotated[int, Option(min=1, help="The program's steps; counts are for one.")] = 1,
+    op: Annotated[
+        Many, Option(help="Ops of the catalogue, as in 'aten::*'.  [default: the seven]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Record the calls that an unchanged program makes, as a cases file."""

@@ -15,7 +15,7 @@ from reports.comparison import compare as line_up
 from reports.review import Review
 from reports.tables import Side
 
-from ..config import dtype_named, load_settings, names_in
+from ..config import dtype_named, load_settings, names_in, op_named
 from ..errors import HarnessError
 from ..implementations import resolve
 from ..model.settings import Settings
@@ -95,7 +95,7 @@ def compare(
     if all(name in VENDORS and not impl for name, impl in sides):
         configured = configured_impl(folder, settings.impl)
         sides = [(name, configured) for name, _ in sides]
-    ops = names_in(op)
+    ops = list(map(op_named, names_in(op)))
     baseline, target = (
         side_named(folder, *side, ops, warnings, _source_of(*side) if run_missing else None)
         for side in sides

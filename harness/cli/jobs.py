@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ from ..config import load_settings, stored_settings
 from ..errors import HarnessError
 from ..model.settings import Settings
 from ..runner.compile import compile_all
-from ..runner.stages import STAGES, Stage, carry_out, stages_of
+from ..runner.stages import STAGES, Interrupted, Stage, carry_out, stages_of
 from ..store import Run, find_run, runs_in
 from ..triton_internals.building import ascend
-from . import summary
+from . import findings, summary
 from .terminal import print_json, progress_bars, say
 
 
@@ -27,10 +28,23 @@ def carried_out(
 ) -> tuple[list[dict[str, Any]], list[Run]]:
     """An answer and a run for each kind of device."""
     answers, runs = [], []
-    with progress_bars() as bars:
-        for job, status in carry_out(command, settings, stages, bars, resumed):
-            answers.append({**summary.describe(job), "exit_status": status})
-            runs.append(job.journal.run)
+    try:
+        with progress_bars() as bars:
+            for job, status in carry_out(
+                command, settings, stages, bars, resumed, findings.announce
+            ):
+                answers.append({**summary.describe(job), "exit_status": status})
+                runs.append(job.journal.run)
+    except Interrupted as stop:
+        faults = [findings.described(each, stop.run) for each in stop.run.header.findings]
+        stop.so_far = {"run": stop.run.id, "folder": str(stop.run.folder), "faults": faults}
+        with (
+            contextlib.redirect_stdout(sys.stderr)
+            if "--json" in sys.argv
+            else contextlib.nullcontext()
+        ):
+            findings.show(faults)
+        raise
     return answers, runs
 
 
@@ -49,6 +63,8 @@ def conclude(
         answer |= {n: written[n] for n in ("report", "markdown", "junit", "reviews", "verdicts")}
         if answer["reviews"]:
             answer["exit_status"] = gravest(review["status"] for review in answer["reviews"])
+    for line in findings.annotations(answer["faults"]) if settings.annotate else ():
+        print(line, file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print_json(answer)
         return answer["exit_status"]

@@ -3,9 +3,11 @@
 from typing import Any
 
 from ..config import load_settings
+from ..model.case import ATEN
 from ..runner.executor import Executor
 from ..runner.plan import Plan
 from ..specs import ROW_SPECS
+from ..specs.aten import catalogue
 from .terminal import print_json, say
 
 
@@ -28,8 +30,13 @@ def ops(as_json: bool, **flags: Any) -> int:
         }
         for op, spec in plan.specs.items()
     ]
+    patterns = [each for each in plan.settings.op if each.startswith(ATEN)]
+    reasons = catalogue.index().left_out if patterns else {}
+    left_out = [
+        {"op": op, "reason": why} for op, why in reasons.items() if plan.settings.chooses(op)
+    ]
     if as_json:
-        print_json({"ops": entries, "exit_status": 0})
+        print_json({"ops": entries, "left_out": left_out, "exit_status": 0})
         return 0
     for entry in entries:
         for number, signature in enumerate(entry["signatures"]):
@@ -37,11 +44,21 @@ def ops(as_json: bool, **flags: Any) -> int:
             say(f"{signature}  (not provided)" if absent else signature, "" if absent else "bold")
             for size in entry["sizes"][number] if entry["sizes"] else ():
                 say(f"  {size}")
-        if not entry["built_in"]:
+        if not (entry["built_in"] or entry["op"].startswith(ATEN)):
             say(f"  T: {', '.join(entry['dtypes'])}")
             say(f"  the reference {'has a' if entry['gradient'] else 'has no'} gradient")
         for note in entry["notes"]:
             say(f"  {note}", "yellow")
         if entry["provided_by"]:
             say(f"  provided by: {', '.join(entry['provided_by'])}")
+    for entry in left_out:
+        say("{op} is left out: {reason}".format(**entry))
+    if patterns:
+        own = "".join(
+            f"; {name} provides {len(set(ops) & set(plan.specs)):,}"
+            for name, ops in provided.items()
+        )
+        say(f"{len(entries):,} ops, and {len(left_out):,} left out{own}.", "bold")
+    elif not plan.settings.op:
+        say("--op 'aten::*' lists the catalogue of aten's overloads.")
     return 0

@@ -132,7 +132,7 @@ def accept(
             if row["verdict"] in (SLOWER, ERROR_GROWN, UNSURE, MISSING)
             and (impl is None or name in (impl, name_of(impl)))
             and settings.vendor in ("", run.vendor)
-            and row["op"] in (settings.op or [row["op"]])
+            and (not settings.op or settings.chooses(row["op"]))
             and row["dtype"] in (settings.dtype or [row["dtype"]])
             and row["case_id"] in (case or [row["case_id"]])
         ]

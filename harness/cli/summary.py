@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from reports.verdict import repro_doubt
+from reports.groups import by_cause, some_of
 
-from ..model.case import GRADIENT
+from ..implementations import OWN_ATEN
+from ..model.case import ATEN, GRADIENT
 from ..model.faults import (
     BOTH_RAISE,
     EMPTY,
@@ -26,10 +27,9 @@ from ..model.faults import (
     PASS,
     UNSUPPORTED,
 )
-from ..model.header import Finding
 from ..model.record import ACCURACY, COMPILE, EMULATED, LATENCY, NUMBERS, Record
 from ..results.verdict import nothing_compared
-from ..store import Run
+from . import findings
 from .terminal import say, show_table
 
 if TYPE_CHECKING:
@@ -37,13 +37,7 @@ if TYPE_CHECKING:
 
 _COUNTED = (PASS, FAULT, KNOWN, BOTH_RAISE, EMPTY, UNSUPPORTED, NOT_CHECKED)
 _LABELS = {"case_id": "case", "kernel": "kernel", "architecture": "arch", "came": "actual"}
-_PARTS = {
-    "call": "call",
-    "came": "actual",
-    "due": "expected",
-    "suggests": "suggests",
-    "repro": "repro",
-}
+_MOST_ROWS = 40
 _TIMINGS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
 _ARITHMETIC = ("tflops", "share_of_roofline")
 _WORST = (
@@ -83,6 +77,10 @@ def _row(records: Sequence[Record]) -> dict[str, Any]:
     row["gradients"] = sum(record.compared_values for record in filter(_is_gradient, records))
     row[NO_WORSE] = sum(NO_WORSE in record.flags for record in right)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
+    stem = records[0].op.removeprefix(ATEN).partition(".")[0].removesuffix("_")
+    row["falls_back"] = records[0].op.startswith(ATEN) and not {stem, f"{stem}_"}.isdisjoint(
+        row["dispatches"]
+    )
     return {**row, "provided": not counts[NOT_PROVIDED]}
 
 
@@ -97,10 +95,6 @@ def _workload(records: Sequence[Record]) -> list[dict[str, Any]]:
     return [
         {**r, "summary": text.workload_line(r)} for r in tables.workload(table).to_dict("records")
     ]
-
-
-def described(finding: Finding, run: Run) -> dict[str, Any]:
-    return {**msgspec.to_builtins(finding), "repro": str(run.folder / finding.repro)}
 
 
 def _gradients_not_checked(records: Sequence[Record]) -> list[dict[str, str]]:
@@ -120,7 +114,8 @@ def _gradients_not_checked(records: Sequence[Record]) -> list[dict[str, str]]:
 def describe(job: "Job") -> dict[str, Any]:
     run, records = job.journal.run, job.journal.records
     groups = collections.defaultdict(list)
-    for record in sorted(records, key=lambda r: (r.impl, list(job.plan.specs).index(r.op))):
+    places = {op: at for at, op in enumerate(job.plan.specs)}
+    for record in sorted(records, key=lambda r: (r.impl, places[r.op])):
         groups[record.measure, record.impl, record.op, record.architecture].append(record)
     answer: dict[str, Any] = {
         **{
@@ -158,7 +153,8 @@ def describe(job: "Job") -> dict[str, Any]:
     ]
     return {
         **answer,
-        "faults": [described(finding, run) for finding in run.header.findings],
+        "faults": [findings.described(finding, run) for finding in run.header.findings],
+        "causes": by_cause(msgspec.to_builtins(run.header.findings)),
         "nothing_compared": nothing_compared(job.journal.seen),
         "gradients_not_checked": _gradients_not_checked(records),
         "other_faults": others,
@@ -201,7 +197,24 @@ _FIGURES = {
 }
 
 
+def _show_coverage(impl: str, rows: list[dict[str, Any]]) -> None:
+    """In place of a row for each of many ops."""
+    own = [row for row in rows if row["provided"]]
+    judged = [row for row in own if row[PASS] or row[FAULT] or row[KNOWN]]
+    failing = sum(bool(row[FAULT] or row[KNOWN]) for row in judged)
+    counts = [len(judged), failing, len(own) - len(judged), len(rows) - len(own)]
+    cases = [sum(row[status] for row in own) for status in (PASS, FAULT)]
+    say()
+    titles = ["ops judged", "failing", "not checked", "not provided", "cases pass", "fault"]
+    show_table([f"{impl}: accuracy", *titles], [["all ops", *counts, *cases]])
+    if impl != OWN_ATEN and (lent := [row["op"] for row in own if row["falls_back"]]):
+        say(f"in some cases these fall back on aten: {some_of(lent)}")
+
+
 def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
+    if measure == ACCURACY and len(rows) > _MOST_ROWS:
+        _show_coverage(impl, rows)
+        return
     counts = [
         status for status in _COUNTED if status in (PASS, FAULT) or any(r[status] for r in rows)
     ]
@@ -220,7 +233,7 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
     titles = [*(status.replace("_", " ") for status in counts), *(t for t, _ in figures.values())]
     show_table([f"{impl}: {measure}", *titles], lines)
     if absent := [row["op"] for row in rows if not row["provided"]]:
-        say(f"not provided: {', '.join(absent)}")
+        say(f"not provided: {some_of(absent, 12)}")
     for row in rows if measure == ACCURACY else ():
         if row[NO_WORSE]:
             say(
@@ -231,22 +244,9 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
             say(f"{row['op']} computes with aten: {', '.join(row['dispatches'])}")
 
 
-def finding_lines(found: dict[str, Any]) -> list[str]:
-    cases = f"{found['cases']} case{'s' if found['cases'] > 1 else ''}"
-    title = f"{found['op']}: {found['kind']} ({found['class']}), {cases} of {found['impl']}"
-    return [
-        f"{title}: {found['meaning']}",
-        *(f"  {label:<9}{found[key]}" for key, label in _PARTS.items() if found[key]),
-        *(f"{'':<11}{doubt}" for doubt in [repro_doubt(found)] if doubt),
-    ]
-
-
 def show(answer: dict[str, Any]) -> None:
     say(f"{answer['vendor']}, {answer['evidence']}: {answer['device']}", "bold")
-    for found in answer["faults"]:
-        title, *details = finding_lines(found)
-        say("\n" + title, "bold red")
-        say("\n".join(details))
+    findings.show(answer["faults"])
     alike = collections.defaultdict(list)
     for found in answer["other_faults"]:
         alike[found["op"], found["kind"], re.sub(r"[\d,]+", "", found["came"])].append(found)
@@ -287,7 +287,9 @@ def show(answer: dict[str, Any]) -> None:
         say(f"this known failure now passes: {entry}", "yellow")
     for entry in answer["gradients_not_checked"]:
         say(f"{entry['op']} of {entry['impl']}: {NO_BACKWARD}: {entry['reason']}", "yellow")
-    for entry in answer["nothing_compared"]:
+    if (unshown := len(answer["nothing_compared"]) - _MOST_ROWS // 4) > 0:
+        say(f"no value was compared for these ops, and {unshown} more:", "bold red")
+    for entry in answer["nothing_compared"][: _MOST_ROWS // 4]:
         say(
             f"{entry['op']} of {entry['impl']}: no value was compared: {entry['reason']}",
             "bold red",

@@ -1,9 +1,11 @@
 """Writing to a terminal. Users' text is never read as markup, nor as control codes."""
 
 import contextlib
+import itertools
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+_PROGRESS_S = 15.0
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -25,6 +28,11 @@ def _text(value: object, style: str = "") -> Text:
 
 def say(line: str = "", style: str = "") -> None:
     _console().print(_text(line, style), soft_wrap=True)
+
+
+def say_aside(lines: Sequence[str]) -> None:
+    """On standard error, as progress is."""
+    print(_CONTROLS.sub("?", "\n".join(lines)), file=sys.stderr, flush=True)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], texts: int = 1) -> None:
@@ -43,7 +51,7 @@ def print_json(answer: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str, int], Callable[[], None]]]:
-    """Bars on standard error; where that is no terminal, a line for each stage."""
+    """Bars on standard error; where that is no terminal, a line now and then."""
     console = Console(stderr=True)
     columns = (
         progress.TextColumn("{task.description}", markup=False),
@@ -59,6 +67,16 @@ def progress_bars() -> Iterator[Callable[[str, int], Callable[[], None]]]:
                     title + (f": {steps} to do" if steps > 1 else ""), file=sys.stderr, flush=True
                 )
             task = bars.add_task(title, total=steps)
-            return lambda: bars.advance(task)
+            done, said = itertools.count(1), time.monotonic()
+
+            def step() -> None:
+                nonlocal said
+                bars.advance(task)
+                count = next(done)
+                if not console.is_terminal and time.monotonic() - said > _PROGRESS_S:
+                    said = time.monotonic()
+                    say_aside([f"{title}: {count} of {steps}"])
+
+            return step
 
         yield stage

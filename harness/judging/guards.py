@@ -79,8 +79,10 @@ class Guarded:
 class Allocations(TorchDispatchMode):
     """While active, new tensors are guarded and poisoned, and aten's arithmetic is noted."""
 
-    def __init__(self, device: torch.device, byte: int) -> None:
+    def __init__(self, device: torch.device, byte: int, own: frozenset[str] = frozenset()) -> None:
+        """`own` names more aten ops that count as arithmetic."""
         super().__init__()
+        self._computing = _COMPUTING | own
         self._device, self._byte = device, byte
         self._guarded: list[Guarded] = []
         self._overrun = False
@@ -105,7 +107,7 @@ class Allocations(TorchDispatchMode):
         name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
         if hasattr(result, "fake_mode"):  # `torch.compile` is tracing
             return result
-        if name in _COMPUTING and func.namespace == "aten":
+        if name in self._computing and func.namespace == "aten":
             self.dispatches.add(name)
         if name in _UNIFORMS and result.numel() and STATE.takes_extremes():
             result[(0,) * result.dim()] = 0.0

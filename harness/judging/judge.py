@@ -72,7 +72,7 @@ def too_large(subject: Subject, case: Case) -> str:
     subject.adapter.release_memory()
     sizes = [arg.numel * getattr(torch, arg.dtype).itemsize for arg in calls.call(case).tensors]
     # Each input twice, a result, and one more for a copy that the implementation may make.
-    needed = (2 * sum(sizes) + 2 * max(sizes)) * span // max(calls.elements(case), 1)
+    needed = (2 * sum(sizes) + 2 * max(sizes, default=0)) * span // max(calls.elements(case), 1)
     needed = needed * (2 if case.scenario == GRADIENT else 1) + subject.spec.oracle_bytes(case)
     free = subject.adapter.free_bytes()
     reason = f"{NO_ROOM}: needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"

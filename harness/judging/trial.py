@@ -54,7 +54,9 @@ class Trial:
         self._versions = [tensor._version for tensor in tensors]
         STATE.masked_byte, STATE.outside_byte, STATE.raced = poison.masked, poison.around, False
         STATE.extremes = _FORCED_DRAWS if self._problem.case.scenario == EXTREMES else 0
-        allocations = Allocations(self._subject.adapter.device, poison.fresh)
+        allocations = Allocations(
+            self._subject.adapter.device, poison.fresh, self._problem.spec.own_arithmetic
+        )
         bound = self._problem.bind(self._subject.function, tensors, generator)
         with attempt(self._subject), allocations:
             return bound(), allocations

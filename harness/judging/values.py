@@ -48,6 +48,7 @@ def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
     limit = HUGE // 4 if subject.adapter.on_card else _SECOND_CALL_ELEMENTS
     once = problem.elements > limit
     once |= problem.case.scenario == GRADIENT and not subject.adapter.on_card
+    once = once or problem.spec.may_change_form(problem)
     return [(problem, guards.NAN)] + ([] if once else [(problem.reseeded, guards.HUGE)])
 
 

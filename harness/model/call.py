@@ -32,6 +32,14 @@ class GeneratorArg:
 
 
 @dataclass(frozen=True)
+class DeviceArg:
+    """Stands for the device, in a call that has no tensor to tell it."""
+
+    def __str__(self) -> str:
+        return "..."
+
+
+@dataclass(frozen=True)
 class Call:
     """Tensors may lie in lists, tuples and dicts. All else is passed as it is."""
 
@@ -49,14 +57,16 @@ class Call:
     def takes_generator(self) -> bool:
         return GeneratorArg() in leaves((self.args, self.kwargs))
 
-    def bind(self, tensors: Sequence[Any], generator: Any = None) -> tuple[Any, dict[str, Any]]:
+    def bind(
+        self, tensors: Sequence[Any], generator: Any = None, device: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
         """The positional and keyword arguments, with `tensors` in the order of `self.tensors`."""
         remaining = iter(tensors)
 
         def made(leaf: Any) -> Any:
             if isinstance(leaf, TensorArg):
                 return next(remaining)
-            return generator if isinstance(leaf, GeneratorArg) else leaf
+            return {GeneratorArg: generator, DeviceArg: device}.get(type(leaf), leaf)
 
         return map_leaves(made, (self.args, dict(self.kwargs)))
 

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+ATEN = "aten::"  # begins the name of an op of the catalogue
+FOLLOWS = "T"  # for a dtype: that of the case
+
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -44,7 +47,9 @@ class Case:
     @property
     def dtypes(self) -> set[str]:
         """That of the tensors, and those that the arguments name."""
-        return {self.dtype, *(value for name, value in self.args if name.endswith("dtype"))}
+        return {self.dtype, *(value for name, value in self.args if name.endswith("dtype"))} - {
+            FOLLOWS
+        }
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -74,7 +79,7 @@ class Case:
     def layout(self, tensor: int) -> str:
         return self.layouts[tensor] if tensor < len(self.layouts) else "contiguous"
 
-    def replace(self, **changes: Any) -> "Case":
+    def replace(self, /, **changes: Any) -> "Case":
         """A copy with other fields or, for names that are no field, other arguments."""
         fields = {name: changes.pop(name) for name in _FIELDS if name in changes}
         args = {**dict(fields.pop("args", self.args)), **changes}
@@ -92,7 +97,7 @@ class Case:
             self, shape=shape, args=tuple(sorted(frozen)), layouts=tuple(layouts), **fields
         )
 
-    def with_args(self, **args: Any) -> "Case":
+    def with_args(self, /, **args: Any) -> "Case":
         """A copy with other arguments, whatever their names. None removes one."""
         return self.replace(args={**dict(self.args), **args})
 

@@ -18,6 +18,16 @@ class Version(msgspec.Struct, frozen=True):
     source_hash: str | None = ""
 
 
+class Place(msgspec.Struct, frozen=True):
+    """A line of an implementation's source that a fault is traced to."""
+
+    file: str
+    line: int
+    kernel: str
+    why: str
+    source: str = ""
+
+
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
     """One cause of failures, with the smallest call that shows it."""
 
@@ -34,7 +44,10 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     suggests: str = ""
     dtypes: tuple[str, ...] = ()
     cases: int = 1
-    repro: str  # relative to the run's folder
+    cause: str = ""
+    where: tuple[Place, ...] = ()  # the likeliest first
+    where_note: str = ""  # why there is none
+    repro: str  # relative to the run's folder; empty if the run ended before it was written
     repro_status: int | None = None  # the script's exit status when it was tried
 
 

@@ -1,18 +1,27 @@
 """What a job is asked to do. docs/cli.md describes each setting."""
 
+import fnmatch
 from typing import Any, NamedTuple
 
 import msgspec
 
+from .case import ATEN
 from .faults import CLASSES
 
 
 class Profile(NamedTuple):
     generated: int  # cases for each op
     max_elements: int
+    # Seconds of one worker for an op: of the catalogue, and any other in the interpreter.
+    catalogue_s: float
+    interpreted_s: float
 
 
-PROFILES = {"quick": Profile(0, 0), "default": Profile(40, 2**16), "long": Profile(600, 2**21)}
+PROFILES = {
+    "quick": Profile(0, 0, 10, 120),
+    "default": Profile(40, 2**16, 35, 600),
+    "long": Profile(600, 2**21, 600, 3600),
+}
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -35,12 +44,24 @@ class Settings(msgspec.Struct, frozen=True):
     seed: int = 0
     jobs: int = 0
     timeout: float = 30.0
+    budget: float = 0.0
+    failed: bool = False
+    exitfirst: bool = False
+    annotate: bool = False
     names: dict[str, Any] = {}
     supports: dict[str, Any] = {}
     bound_scale: dict[str, Any] = {}
     known_failures: tuple[dict[str, Any], ...] = ()
+    known_failures_file: str = ""
 
     @property
     def own_cases(self) -> bool:
         """Whether the user has chosen the cases."""
-        return bool(self.cases or self.shape)
+        return bool(self.cases or self.shape or self.failed)
+
+    def chooses(self, op: str) -> bool:
+        """With no `--op`, every op but the catalogue's, or all that the user's cases name."""
+        if not self.op:
+            return bool(self.cases or self.failed) or not op.startswith(ATEN)
+        own = (each for each in self.op if each.startswith(ATEN) == op.startswith(ATEN))
+        return any(fnmatch.fnmatchcase(op, pattern) for pattern in own)

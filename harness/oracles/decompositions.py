@@ -49,6 +49,21 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     return x * kept * (1 / (1 - p)), kept.bool()
 
 
+def _nan_to_num(x: torch.Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+    """Its defaults are the ends of the dtype, which a shadow does not have."""
+    if not x.is_floating_point() or None not in (posinf, neginf):
+        return NotImplemented
+    most = torch.finfo(x.dtype).max
+    return x.nan_to_num(
+        nan, most if posinf is None else posinf, -most if neginf is None else neginf
+    )
+
+
+def _round(x: torch.Tensor, *, decimals: int) -> torch.Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return ((wide * 10.0**decimals).round() / 10.0**decimals).to(x.dtype)
+
+
 # torch's own are missing for these, or lead to fused ops again.
 _OURS: dict[Any, Callable[..., Any]] = {
     aten.var_mean.correction: _variance_and_mean,
@@ -58,6 +73,8 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.mv.default: lambda a, b: a.mm(b[:, None])[:, 0],
     aten.dot.default: lambda a, b: a[None].mm(b[:, None])[0, 0],
     aten.native_dropout.default: _dropout,
+    aten.nan_to_num.default: _nan_to_num,
+    aten.round.decimals: _round,
 }
 
 

@@ -20,7 +20,7 @@ _CORRELATED = 2**18  # the draws that are tried at every distance
 Complaint = tuple[str, str, str]  # the kind of fault, the actual, the expected
 
 
-def _unlikely(count: int, trials: int, low: float, high: float) -> bool:
+def unlikely(count: int, trials: int, low: float, high: float) -> bool:
     """Whether no chance from `low` to `high` makes `count` of `trials` believable."""
     share = count / trials
     chance = min(max(share, low), high)
@@ -51,7 +51,7 @@ def judge_range(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
     chance = -math.expm1(-lambd * info.tiny * info.eps)
     if bad:
         yield "zero_draw", f"{bad} of {x.numel()} draws are negative, -0.0 or not finite", "none"
-    elif zeros and _unlikely(zeros, x.numel(), 0, 4 * chance):
+    elif zeros and unlikely(zeros, x.numel(), 0, 4 * chance):
         yield "zero_draw", f"{zeros} of {x.numel()} draws are 0", "positive draws"
     elif (largest := max(part.max().item() for part in parts)) * lambd > _LARGEST:
         yield "distribution", f"a draw of {largest:.4g}", f"draws about {1 / lambd:.4g}"
@@ -79,7 +79,7 @@ def judge_distribution(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
     tests = [(f"at most {edge:.4g}", count, chance) for edge, count, chance in points]
     for (left, below, before), (edge, count, chance) in zip(points, points[1:], strict=False):  # noqa: RUF007
         tests.append((f"from {left:.4g} to {edge:.4g}", count - below, chance - before))
-    wrong = [t for t in tests if _unlikely(t[1], size, t[2] - RESOLUTION, t[2] + RESOLUTION)]
+    wrong = [t for t in tests if unlikely(t[1], size, t[2] - RESOLUTION, t[2] + RESOLUTION)]
     sample = x.reshape(-1)[:_SAMPLE]
     mean = sample.to(wide).mean().item()
     if wrong:
@@ -90,7 +90,7 @@ def judge_distribution(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
         ties = max(int((sample == sample.max()).sum()) - 1, 0)
         if _unlikely_mean(mean * lambd, len(sample)):
             yield "distribution", f"a mean of {mean:.5g} in {len(sample)} draws", f"{1 / lambd:.5g}"
-        elif _unlikely(ties, len(sample), 0, RESOLUTION):
+        elif unlikely(ties, len(sample), 0, RESOLUTION):
             actual = (
                 f"the largest of {len(sample)} draws, {sample.max():.4g}, comes {ties + 1} times"
             )
@@ -123,17 +123,17 @@ def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Comp
     if draws.itemsize > 2:
         few = torch.cat([f[: 2**17 // len(flats)] for f in flats])
         repeated, chance = len(few) - len(few.unique()), len(few) * 2.0**-22
-        if _unlikely(repeated, len(few), 0, chance):
+        if unlikely(repeated, len(few), 0, chance):
             actual = f"{repeated} of {len(few)} draws come again {where}"
             yield "repeats", actual, f"under {chance:.2%}, by chance"
             return
     high = draws.float() > math.log(2) / lambd
-    if _unlikely(int(high.sum()), len(high), 0.498, 0.502):
+    if unlikely(int(high.sum()), len(high), 0.498, 0.502):
         return  # the distribution is wrong, and the tests below would take that for dependence
     for lag in (1, 2, 3, 4) if len(calls) == 1 else (len(ends[0]),):
         pairs = high[: len(high) // (2 * lag) * 2 * lag].view(-1, 2, lag)
         agree = int((pairs[:, 0] == pairs[:, 1]).sum())
-        if pairs.numel() and _unlikely(agree, pairs.numel() // 2, 0.499, 0.501):
+        if pairs.numel() and unlikely(agree, pairs.numel() // 2, 0.499, 0.501):
             actual = (
                 f"draws {lag} apart fall on one side of the median {2 * agree / pairs.numel():.1%}"
             )

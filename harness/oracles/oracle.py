@@ -21,6 +21,7 @@ class Tolerance:
 
     scale: float = 1.0
     precision: tuple[str, ...] = ()
+    is_reference: bool = False  # so that being no worse than the reference would prove nothing
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A trace run again in float64: once exactly, and then with each step's rounding as noise."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -163,11 +164,12 @@ class Replayer:
 
     def _computed(self, step: Step, args: Any, kwargs: Any) -> list[Any]:
         forms = self.trace.forms
-        if step.op is not torch.ops.aten.view.dtype:
+        if step.op is not torch.ops.aten.view.dtype and step.name != "nextafter":
             try:
                 result = step.op(*args, **kwargs)
-                if step.name in steps.CASTS and args[step.name == "copy"].is_floating_point():
-                    unspecified.vary_undefined_casts(args[step.name == "copy"], result)
+                source: Any = args[step.name == "copy"] if step.name in steps.CASTS else None
+                if isinstance(source, torch.Tensor) and source.is_floating_point():
+                    unspecified.vary_undefined_casts(source, result)
                 return [widened(x) if torch.is_tensor(x) else x for x in outputs_of(result)]
             except torch.OutOfMemoryError:
                 raise
@@ -238,6 +240,11 @@ class Replayer:
                 _generic_spread(x, unit, count) if any(x is y for y in floats) else None
                 for x in results
             ]
+
+        if re.search("upsample_(?!nearest)|grid_sampler", step.name):
+            self._spreads[step] = sums.with_coordinate_errors(
+                self._spreads[step], args, results, unit
+            )
 
     def _error_of_row_sum(self, step: Step, args: Any, unit: float) -> torch.Tensor:
         """Of `sum(gradient * probabilities)`, which flash attention has from its output."""

@@ -154,7 +154,7 @@ class ShadowOracle(ValueOracle):
         own: Callable[[], Results | None],
         keep: bool = False,
     ) -> None:
-        super().__init__(own, keep)
+        super().__init__((lambda: None) if tolerance.is_reference else own, keep)
         self._reference, self._parts, self._tolerance = reference, parts, tolerance
         self._could_be: set[str] = set()
         self._has_half_inputs = False

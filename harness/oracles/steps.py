@@ -23,7 +23,7 @@ _MOVES = {
     *("nan_to_num", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "complex"),
     *("split_with_sizes_copy", "unsafe_split", "unsafe_split_with_sizes", "repeat_interleave"),
     *("squeeze", "unsqueeze", "t", "transpose", "as_strided", "resize", "detach", "lift_fresh"),
-    *("conj_physical", "resolve_conj"),
+    *("conj_physical", "resolve_conj", "nextafter"),
     *(
         name
         for base in ("empty", "zeros", "ones", "full", "empty_strided")

@@ -62,6 +62,16 @@ def sum_errors(
     return errors
 
 
+def with_coordinate_errors(
+    errors: Sequence[torch.Tensor | None], args: Any, results: Sequence[Any], unit: float
+) -> list[torch.Tensor | None]:
+    """An interpolation's weights come from coordinates, which are rounded at their own size."""
+    tensors = [x for x in (*outputs_of(args), *results) if torch.is_tensor(x) and x.numel()]
+    largest = max(float(finite(x).abs().max()) for x in tensors)
+    farthest = max(max(x.shape[2:], default=1) for x in tensors)
+    return [each if each is None else each + largest * farthest * unit for each in errors]
+
+
 def _terms(step: Step, args: Any, kwargs: Any) -> list[float]:
     """For each result, the most terms that one of its elements adds up."""
     if step.name in ("mm", "bmm"):

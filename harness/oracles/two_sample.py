@@ -47,7 +47,7 @@ def _log_ratio(a: torch.Tensor, m: int, b: torch.Tensor, n: int) -> torch.Tensor
 
 def compare_dependence(ours: torch.Tensor, theirs: torch.Tensor) -> Iterator[Complaint]:
     """Whether draws at any distance move together, within a call or from one to the next."""
-    ours, theirs = (x.flatten(1)[:, :_MOST_CORRELATED].double() for x in (ours, theirs))
+    ours, theirs = (x.reshape(len(x), -1)[:, :_MOST_CORRELATED].double() for x in (ours, theirs))
     # Two estimates of each element's rate, so that their errors are no correlation.
     first, second, rest = theirs.tensor_split(3)
     rates = (first.mean(0), second.mean(0))

@@ -13,8 +13,8 @@ KERNEL, ATEN, COPY = "kernel", "aten", "copy"
 ALIKE = 0.02
 
 # The cost of explaining a night by a change of the machine, or of all times of one role.
-_NEW_LEVEL, _KNOWN_LEVEL = 0.9, 0.2
-_WEIGHTS = {KERNEL: 1.0, ATEN: 1.1, COPY: 0.5}
+_NEW_LEVEL, _KNOWN_LEVEL = 0.9, 0.1
+_WEIGHTS = {KERNEL: 1.0, ATEN: 1.1, COPY: 1.15}
 _UNEDITED_KERNEL = 1.3
 _RETURN = 0.5  # of the weight, for a time that goes back to where it has been
 

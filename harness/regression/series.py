@@ -17,7 +17,7 @@ from ..results.verdict import fault_classes
 from ..store import Run
 from .history import History
 from .machine import Machine, Reading
-from .times import FASTER, LEAST_CHANGE, SAME, SLOWER
+from .times import FASTER, LEAST_CHANGE, LEAST_SUSPECT, SAME, SLOWER
 from .track import (
     MISSING,
     NEW,
@@ -149,8 +149,13 @@ class Series:
         return [f"The machine has drifted: kernels and aten alike take {way}, which is allowed for"]
 
     def suspects(self) -> list[Seen]:
-        """The records whose time has changed, by one measurement."""
-        changed = (r for r, verdict, _ in self.last if verdict.verdict in (SLOWER, FASTER))
+        """The records whose time may have changed, by one measurement."""
+        changed = (
+            record
+            for record, verdict, _ in self.last
+            if verdict.verdict in (SLOWER, FASTER)
+            or (record["measure"] == LATENCY and _size(verdict) >= LEAST_SUSPECT)
+        )
         return [record for record in changed if record["case_id"] not in self._again]
 
     def rows(self) -> list[dict[str, Any]]:
@@ -177,9 +182,12 @@ class Series:
     def _gravity(self, judged: Judged) -> tuple[object, ...]:
         record, verdict, gates = judged
         wrong = gates and record["status"] == FAULT and verdict.verdict != MISSING
-        size = abs(math.log(verdict.now / verdict.before)) if verdict.now and verdict.before else 0
         place = VERDICTS.index(self._name(record, verdict))
-        return not gates, not wrong, place, -size, record["case_id"]
+        return not gates, not wrong, place, -_size(verdict), record["case_id"]
+
+
+def _size(verdict: Verdict) -> float:
+    return abs(math.log(verdict.now / verdict.before)) if verdict.now and verdict.before else 0.0
 
 
 def _faults(record: Seen) -> list[tuple[str, str]]:
@@ -188,5 +196,5 @@ def _faults(record: Seen) -> list[tuple[str, str]]:
 
 def _is_chosen(record: Seen, settings: Settings) -> bool:
     """A case that `--op` or `--dtype` left out is not missing."""
-    ops, dtypes = settings.op, settings.dtype
-    return (not ops or record["op"] in ops) and (not dtypes or dtype_of(record) in dtypes)
+    dtypes = settings.dtype
+    return settings.chooses(record["op"]) and (not dtypes or dtype_of(record) in dtypes)

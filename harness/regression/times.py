@@ -13,6 +13,7 @@ SLOWER, FASTER, SAME, UNSURE = "slower", "faster", "same", "unsure"
 
 LEAST_CHANGE = math.log(1.03)
 LEAST_LEFT = math.log(1.025)  # of a slowdown that is not yet fixed
+LEAST_SUSPECT = math.log(1.02)  # in one of two measurements, whose mean then decides
 _LEAST_CHANGE_US = 0.5
 _LEAST_BEYOND_ATEN = math.log(1.025)
 _FALSE_ALARMS = 0.01  # for a whole run, before the second measurement
@@ -78,11 +79,13 @@ def judge_change(
 ) -> tuple[str, str]:
     """The verdict and its reason. `again` is by a second measurement."""
     verdict, reason = _once(change, cases, scatter)
-    if verdict not in (SLOWER, FASTER):
-        return verdict, reason
     if again is None:
-        return verdict, "measured once"
-    # The first has stood out from the scatter of a whole run; the second is of one case.
-    if _once(again, 1, scatter)[0] != verdict:
+        return verdict, "measured once" if verdict in (SLOWER, FASTER) else reason
+    if change.own * again.own > 0 and all(c.is_at_least(LEAST_SUSPECT) for c in (change, again)):
+        # The baseline's own error is in both, so the mean's is not much less than either's.
+        means = ((a + b) / 2 for a, b in zip(change, again, strict=True))
+        both, reason = _once(Change(*means), cases, 0.85 * scatter)
+        return both, "measured twice" if both in (SLOWER, FASTER) else reason
+    if verdict in (SLOWER, FASTER):
         return UNSURE, f"{verdict} at first, but not when measured again"
-    return verdict, "measured twice"
+    return verdict, reason

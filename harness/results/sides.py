@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import fnmatch
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from ..errors import HarnessError
 from ..implementations import OURS, name_of
 from ..model.faults import NOT_PROVIDED
 from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED
+from ..model.settings import Settings
 from ..store import REFERENCE_RUNS, Run, find_run, runs_in
 from ..vendors.facts import VENDORS
 from .standing import Standing, of_run, place_of, standing
@@ -73,7 +76,8 @@ def with_reference_runs(own: Sequence[Run], vendor: str, impl: str) -> list[Run]
 
 
 def _of_ops(whole: Standing, ops: Sequence[str]) -> Standing:
-    results = [result for result in whole.results if not ops or result.record["op"] in ops]
+    chooses = functools.cache(Settings(op=tuple(ops)).chooses)
+    results = [result for result in whole.results if not ops or chooses(result.record["op"])]
     return dataclasses.replace(whole, results=results)
 
 
@@ -123,7 +127,7 @@ def side_named(
         every = [*stored, *runs_in(REFERENCE_RUNS, warnings)]
         held = (held for run in every for held in run.header.ops.values())
         known = sorted({op for measures in held for each in measures.values() for op in each})
-        for op in ops:
+        for op in (op for op in ops if not fnmatch.filter(known, op)):
             one_of("results for the op", op, known)
         if chosen := _best_evidence(with_reference_runs(own, name, impl), impl, ops, warnings):
             return side_of(name, chosen, warnings)

@@ -111,9 +111,7 @@ def _is_same_version(one: Run, other: Run, impl: str) -> bool:
 def _covers(later: Run, run: Run, impl: str, measure: str, op: str, dtype: str | None) -> bool:
     """Whether `later` ran a profile for this op and dtype, or found that the op is gone."""
     its, ops = later.settings, later.header.ops.get(impl, {}).get(measure, ())
-    sought = (
-        later.header.settings and op in (its.op or [op]) and {*run.settings.spec} <= {*its.spec}
-    )
+    sought = later.header.settings and its.chooses(op) and {*run.settings.spec} <= {*its.spec}
     chosen = not its.dtype or dtype in its.dtype
     return bool(ops and (op in ops or sought) and chosen and not later.has_own_cases)
 

@@ -47,7 +47,7 @@ class Bisection:
             for each in series.last
             if each.gates
             and each.verdict.verdict != MISSING
-            and each.record["op"] in (chosen.op or [each.record["op"]])
+            and (not chosen.op or chosen.chooses(each.record["op"]))
             and dtype_of(each.record) in (chosen.dtype or [dtype_of(each.record)])
         }
         self._refusals: dict[str, str] = {}  # by commit

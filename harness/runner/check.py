@@ -1,15 +1,109 @@
-"""The check: each implementation's cases are judged, and its failures explained."""
+"""The check: each implementation's cases are judged, and its failures explained as they come."""
 
-from collections.abc import Callable
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
 
 from ..model.case import Case
-from ..model.faults import FAULT
+from ..model.faults import FAULT, Fault, Outcome
 from ..model.record import ACCURACY
-from .explain import explain
+from ..workers.worker import NodeLostError, Worker
+from .checker import Checker
+from .explain import Explainer
 from .job import Job, Progress
 from .plan import require_cases
+from .schedule import Schedule
+from .shrinking import explains as accounts_for
 
 Wanted = Callable[[str, str], bool]
+_MANY_FAILURES = 5  # of one cause, after which the rest of its kind wait
+
+
+class _Check:
+    def __init__(self, job: Job, checker: Checker, todo: Sequence[Case], wanted: Wanted) -> None:
+        self._job, self._checker, self._wanted = job, checker, wanted
+        self._schedule = Schedule(todo, checker.pool.size)
+        self._is_subject = checker.name in job.plan.subjects
+        self._explainer = Explainer(job, checker, self._schedule.by_op)
+        self._failures: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._unexplained: collections.deque[tuple[Case, Fault]] = collections.deque()
+        self.stopped = False
+
+    def _next(self, worker: Worker) -> tuple[Case, Outcome] | None:
+        if self.stopped or (case := self._schedule.take(worker)) is None:
+            return None
+        try:
+            return case, self._checker.judge(worker, case)
+        except NodeLostError:
+            self._schedule.give_back(case)
+            raise
+
+    def judge_all(self, step: Callable[[], None]) -> None:
+        pool, flying, explaining = self._checker.pool, set[Future[Any]](), set[Future[Any]]()
+        while True:
+            while self._unexplained:
+                explaining.add(
+                    future := pool.submit(self._explainer.first, *self._unexplained.popleft())
+                )
+                flying.add(future)
+            while len(flying) <= pool.size and not self.stopped and len(self._schedule):
+                flying.add(pool.submit(self._next))
+            if not flying:
+                return
+            done, flying = wait(flying, return_when=FIRST_COMPLETED)
+            for future in done:
+                if future in explaining:
+                    self._explainer.announce(future.result())
+                    self._put_off(future.result().op, future.result().kind)
+                elif future.result():
+                    self._note(*future.result())
+                    step()
+
+    def _note(self, case: Case, outcome: Outcome) -> None:
+        job = self._job
+        job.journal.record(ACCURACY, self._checker.name, case, outcome)
+        for fault in (f for f in outcome.faults if self._is_subject and not f.known):
+            self._failures[key := (case.op, fault.kind)] += 1
+            if self._failures[key] == 1 and self._wanted(case.id, fault.kind) and not self.stopped:
+                self._unexplained.append((case, fault))
+            elif self._failures[key] == _MANY_FAILURES:
+                self._put_off(*key)
+            self.stopped |= job.plan.settings.exitfirst and job.plan.policy.gates(
+                case.op, case.dtype, fault.kind
+            )
+        if job.plan.settings.failed and outcome.status == FAULT:
+            self._drop_alike(case)
+
+    def _drop_alike(self, failing: Case) -> None:
+        """A cause that still stands need not be shown again."""
+        plan = self._job.plan
+        calls, shrunk = plan.specs[failing.op].calls, plan.failed[self._checker.name].shrunk
+        self._schedule.put_off(
+            failing.op, lambda c: c not in shrunk and accounts_for(calls, failing, c), True
+        )
+
+    def _put_off(self, op: str, kind: str) -> None:
+        if self._failures[op, kind] >= _MANY_FAILURES and (
+            cause := self._explainer.early.get((op, kind))
+        ):
+            calls = self._job.plan.specs[op].calls
+            self._schedule.put_off(op, functools.partial(accounts_for, calls, cause.case))
+
+    def explain_all(self, progress: Progress) -> None:
+        name = self._checker.name
+        failures = [
+            (Case.from_json(record.case), fault)
+            for record in self._job.journal.records
+            if record.case
+            and (record.measure, record.impl, record.status) == (ACCURACY, name, FAULT)
+            for fault in record.faults
+            if self._wanted(record.case_id, fault.kind)
+        ]
+        if failures and self._is_subject:
+            kinds = {(case.op, fault.kind) for case, fault in failures if not fault.known}
+            self._explainer.all(failures, progress(f"shrink the failures of {name}", len(kinds)))
 
 
 def check(job: Job, progress: Progress, explains: Wanted = lambda case_id, kind: True) -> None:
@@ -17,26 +111,16 @@ def check(job: Job, progress: Progress, explains: Wanted = lambda case_id, kind:
     plan, journal = job.plan, job.journal
     for name in (each.name for each in plan.implementations):
         checker = job.executor.checker(name)
-        require_cases(
-            wanted := plan.accuracy_cases(name, [op for op in plan.specs if op in checker.provided])
-        )
+        wanted = plan.accuracy_cases(name, [op for op in plan.specs if op in checker.provided])
+        require_cases(wanted)
         job.provided(checker, ACCURACY)
         todo = [case for case in wanted if not journal.has(ACCURACY, name, case)]
-        step = progress(f"check {name}", len(todo))
-        for case, outcome in checker.pool.each(checker.judge, todo):
-            journal.record(ACCURACY, name, case, outcome)
-            step()
-        failures = [
-            (Case.from_json(record.case), fault)
-            for record in journal.records
-            if record.case
-            and (record.measure, record.impl, record.status) == (ACCURACY, name, FAULT)
-            for fault in record.faults
-            if explains(record.case_id, fault.kind)
-        ]
-        explained = any(finding.impl == name for finding in journal.run.header.findings)
-        if failures and name in plan.subjects and not explained:
-            step = progress(f"shrink the failures of {name}", 1)
-            explain(job, checker, failures)
-            step()
+        own = _Check(job, checker, todo, explains)
+        own.judge_all(progress(f"check {name}", len(todo)))
+        findings = [finding for finding in journal.run.header.findings if finding.impl == name]
+        if todo or not any(finding.repro_status is not None for finding in findings):
+            own.explain_all(progress)
         job.executor.stop_checkers()
+        if own.stopped:
+            journal.stopped = True
+            return

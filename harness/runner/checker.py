@@ -1,6 +1,8 @@
 """Checking one implementation: its workers, and the verdict on a case."""
 
 import collections
+import contextlib
+import time
 from collections.abc import Iterator, Mapping
 
 from ..errors import HarnessError
@@ -8,7 +10,7 @@ from ..implementations import OURS, Implementation
 from ..model.case import HUGE, OTHER_DEVICE, STREAMS, Case
 from ..model.faults import ERROR, FAULT, NO_ROOM, NOT_CHECKED, UNSUPPORTED, Outcome
 from ..oracles.oracle import Tolerance
-from ..service.requests import Judge, Offers
+from ..service.requests import Environment, Judge, Offers
 from ..vendors.facts import Vendor
 from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
@@ -27,6 +29,8 @@ def ask_verdict(worker: Worker, request: Judge, timeout_s: float) -> Outcome:
             outcome: Outcome = worker.ask(request, timeout_s)
         except WorkerLostError as lost:
             # A death outside the user's code may be the work of an earlier case: try afresh.
+            if last_try and not lost.called and lost.fault.kind != ERROR:
+                return Outcome(NOT_CHECKED, reason=f"in the reference, {lost.fault.actual}")
             if lost.in_users_code or last_try:
                 return lost_outcome(lost)
         else:
@@ -61,6 +65,8 @@ class Checker:
         configured = {} if self.name == OURS else plan.settings.supports
         self._supports = parse_supports({**declared, **configured}, plan.all_specs)
         self._memory, self.log = MemoryLock(), CallLog()
+        self._spent_s: dict[str, float] = collections.defaultdict(float)
+        self._started: set[Worker] = set()
         self._hangs: collections.Counter[str] = collections.Counter()
 
     def notes(self) -> Iterator[str]:
@@ -93,7 +99,17 @@ class Checker:
     def judge(self, worker: Worker, case: Case) -> Outcome:
         if self._hangs[case.op] >= _MOST_HANGS:
             return Outcome(NOT_CHECKED, reason=f"{case.op} has hung {_MOST_HANGS} times")
+        if self._spent_s[case.op] > (budget_s := self._plan.budget_s(case.op, self.on_card)):
+            return Outcome(
+                NOT_CHECKED, reason=f"the op's {budget_s:g} s were spent; --budget gives more"
+            )
+        if worker not in self._started:  # the import is no op's time
+            self._started.add(worker)
+            with contextlib.suppress(WorkerLostError):
+                worker.ask(Environment())
+        began = time.monotonic()
         outcome = self.judge_again(worker, case)
+        self._spent_s[case.op] += time.monotonic() - began
         self._hangs[case.op] += bool(outcome.fault("hang"))
         return outcome
 

@@ -50,7 +50,7 @@ def compile_all(wanted: Sequence[str], job: Job, progress: Progress) -> None:
         for architecture in architectures:
             checker = job.executor.checker(each.name, record_for=architecture)
             ops = job.provided(checker, COMPILE)
-            cases = job.plan.accuracy_cases(each.name, ops) + job.plan.latency_cases(True)
+            cases = job.plan.accuracy_cases(each.name, ops) + job.plan.latency_cases(True, ops)
             todo = [
                 c for c in dict.fromkeys(cases) if c.op in ops and not job.executor.lacks_dtype(c)
             ]

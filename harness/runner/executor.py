@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import HarnessError
 from ..fleet.machine import Site, ThisMachine
 from ..implementations import Implementation
-from ..model.case import Case
+from ..model.case import ATEN, Case
 from ..model.record import COMPILED, EMULATED, MEASURED
 from ..service.requests import Environment
 from ..triton_internals.building import ascend
@@ -49,6 +49,7 @@ class Executor(contextlib.ExitStack):
             plan.settings.emulate,
             spec_files=plan.spec_files,
             inferred=plan.inferred,
+            catalogue=tuple(op for op in plan.specs if op.startswith(ATEN)),
             names=dict(plan.settings.names),
             **options,
         )
@@ -64,10 +65,7 @@ class Executor(contextlib.ExitStack):
             checker = Checker(self._plan, implementation, pool, self.vendor, self.on_card)
             self._note_absent_names(implementation, checker.absent_names)
             if not set(checker.provided) & set(self._plan.specs):
-                raise HarnessError(
-                    f"{name} has none of the functions {', '.join(self._plan.specs)}. If it calls "
-                    "them otherwise, map the names under [tool.harness.names]"
-                )
+                raise HarnessError(_none_provided(name, list(self._plan.specs)))
             self.notes |= dict.fromkeys(checker.notes())
             self._checkers[name] = checker
             self._environment = self._environment or pool.ask(Environment())
@@ -97,3 +95,16 @@ class Executor(contextlib.ExitStack):
 
     def lacks_dtype(self, case: Case) -> bool:
         return not case.dtypes.isdisjoint(self.vendor.missing_dtypes)
+
+
+def _none_provided(name: str, ops: Sequence[str]) -> str:
+    listed = ", ".join(ops[:12]) + (f" and {len(ops) - 12:,} more" if len(ops) > 12 else "")
+    if ops[0].startswith(ATEN):
+        return (
+            f"{name} provides none of {listed}. It must register them with torch.library, on "
+            "import or in its enable(), or map them in a dict ATEN"
+        )
+    return (
+        f"{name} has none of the functions {listed}. If it calls them otherwise, map the names "
+        "under [tool.harness.names]"
+    )

@@ -1,12 +1,15 @@
-"""From failing cases to findings: group them by cause, shrink each, and write its repro script."""
+"""From failing cases to findings: for each cause, a shrunk case, line and script."""
 
 import collections
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ..errors import HarnessError
 from ..implementations import ROOT
-from ..model.case import Case
+from ..model.case import ATEN, Case
 from ..model.faults import NOT_CHECKED, Fault, Outcome
 from ..model.header import Finding
 from ..service.requests import Script, WriteRepro
@@ -17,70 +20,164 @@ from .checker import Checker
 from .findings import Cause, find_causes
 from .history import calls_needed
 from .job import Job
+from .locating import located
 from .repros import tried
+from .shrinking import needs
+
+Key = tuple[str, str]  # an op, and a kind of fault
+# Seconds of shrinking for one key: while the check goes on, after it, and among many ops.
+_EARLY_S, _GROUP_S, _BRIEF_S = 4.0, 45.0, 1.5
 
 
-def explain(job: Job, checker: Checker, failures: Iterable[tuple[Case, Fault]]) -> list[Finding]:
-    plan = job.plan
-    groups: dict[tuple[str, str], dict[Case, Fault]] = collections.defaultdict(dict)
-    for case, fault in failures:
-        if not plan.policy.known_as(case.op, case.dtype, fault.kind):
-            groups[case.op, fault.kind][case] = fault
+class Explainer:
+    def __init__(self, job: Job, checker: Checker, brief: bool = False) -> None:
+        """If `brief`, there are so many ops that no finding may cost a new process."""
+        self._job, self._checker, self._brief = job, checker, brief
+        self.early: dict[Key, Cause] = {}
+        self._outcomes: dict[Case, Outcome] = {}
+        self._written: dict[tuple[Case, str], tuple[Finding, Script]] = {}
+        last = job.plan.failed.get(checker.name)
+        self._shrunk_before = last.shrunk if last else {}
 
-    def findings_of(worker: Worker, key: tuple[str, str]) -> list[tuple[Finding, Script]]:
-        op, kind = key
+    def _causes(
+        self, worker: Worker, key: Key, failures: dict[Case, Fault], seconds: float
+    ) -> list[Cause]:
+        (op, kind), plan = key, self._job.plan
 
         def judge(case: Case) -> Outcome:
             if plan.policy.known_as(op, case.dtype, kind):
                 return Outcome(NOT_CHECKED)
-            return checker.judge_again(worker, case, impatient=kind == "hang")
+            if case not in self._outcomes:
+                self._outcomes[case] = self._checker.judge_again(worker, case, kind == "hang")
+            return self._outcomes[case]
 
-        causes = find_causes(plan.all_specs[op].calls, groups[key], judge)
-        for cause in causes if kind != "hang" else ():  # each of those has had a new process
-            _try_afresh(checker, worker, cause)
-        return [_with_repro(job, checker, worker, cause) for cause in causes]
+        again = all(case in self._shrunk_before for case in failures)
+        return find_causes(plan.all_specs[op].calls, failures, judge, 0 if again else seconds)
 
-    explained = dict(checker.pool.each(findings_of, groups))
-    order = sorted(groups, key=lambda key: (list(plan.all_specs).index(key[0]), key[1]))
-    findings = tried(job, [each for key in order for each in explained[key]])
-    job.journal.add_findings(findings)
-    found.remember(plan.settings, checker.name, (Case.from_json(f.case) for f in findings))
-    return findings
-
-
-def _try_afresh(checker: Checker, worker: Worker, cause: Cause) -> None:
-    """A repro script starts a new process, where the fault may take earlier calls to show."""
-
-    def tries_after(calls: Iterable[Case]) -> Iterator[bool]:
-        worker.restart()
-        checker.log.forget(worker)
-        for call in calls:
-            checker.judge_again(worker, call)
-        while True:
-            yield bool(checker.judge_again(worker, cause.case).showing(cause.fault.kind))
-
-    cause.after = calls_needed(cause.case, checker.log.before(cause.case), tries_after)
-
-
-def _with_repro(job: Job, checker: Checker, worker: Worker, cause: Cause) -> tuple[Finding, Script]:
-    plan, case = job.plan, cause.case
-    name = job.journal.new_repro_name(f"{case.op}-{cause.fault.kind}")
-    finding = cause.finding(checker.name, plan.all_specs[case.op].calls, name)
-    places = (checker.implementation, plan.spec_files, str(ROOT), str(Path.cwd()))
-    path = job.journal.run.folder / name
-    try:
-        script = worker.ask(
-            WriteRepro(
-                finding,
-                checker.tolerance(case),
-                plan.settings.timeout,
-                *places,
-                tuple(cause.after or ()),
+    def first(self, worker: Worker, case: Case, fault: Fault) -> Finding:
+        """For the first failure of its kind, while other cases are still to come."""
+        key, calls = (case.op, fault.kind), self._job.plan.all_specs[case.op].calls
+        if self._brief:
+            return Cause(case, fault, needs(calls, case), [case]).finding(
+                self._checker.name, calls, ""
             )
+        (self.early[key],) = self._causes(
+            worker, key, {case: fault}, 0 if fault.kind == "hang" else _EARLY_S
         )
-    except WorkerLostError as lost:
-        raise HarnessError(f"cannot write {path}: {lost}") from lost
-    with writing_to(path):
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(script.text)
-    return finding, script
+        return self._finding(worker, self.early[key])[0]
+
+    def announce(self, finding: Finding) -> None:
+        self._job.journal.add_findings([finding])
+        self._job.announce(finding)
+
+    def all(
+        self, failures: Iterable[tuple[Case, Fault]], step: Callable[[], None], beside: bool = False
+    ) -> list[Finding]:
+        """They take the place of the implementation's findings so far, unless `beside`."""
+        job, plan = self._job, self._job.plan
+        groups: dict[Key, dict[Case, Fault]] = collections.defaultdict(dict)
+        for case, fault in failures:
+            if not plan.policy.known_as(case.op, case.dtype, fault.kind):
+                groups[case.op, fault.kind][case] = fault
+        explained = {}
+        for key, own in self._checker.pool.each(functools.partial(self._findings, groups), groups):
+            explained[key] = own
+            step()
+        places = {op: at for at, op in enumerate(plan.all_specs)}
+        written = [
+            each
+            for key in sorted(groups, key=lambda k: (places[k[0]], k[1]))
+            for each in explained[key]
+        ]
+        findings = tried(
+            job, written, self._checker if self._brief or plan.settings.failed else None
+        )
+        job.journal.add_findings(findings, "" if beside else self._checker.name)
+        for unused in {f.repro for f, _ in self._written.values()} - {f.repro for f in findings}:
+            (job.journal.run.folder / unused).unlink(missing_ok=True)
+        found.remember(
+            plan.settings, self._checker.name, (Case.from_json(f.case) for f in findings)
+        )
+        return findings
+
+    def _findings(
+        self, groups: dict[Key, dict[Case, Fault]], worker: Worker, key: Key
+    ) -> list[tuple[Finding, Script]]:
+        early, failures = self.early.get(key), groups[key]
+        seconds = _BRIEF_S if self._brief else _GROUP_S
+        causes = self._causes(
+            worker, key, {**({early.case: early.fault} if early else {}), **failures}, seconds
+        )
+        for cause in causes:
+            cause.cases = [case for case in cause.cases if case in failures]
+        causes = [cause for cause in causes if cause.cases]
+        for cause in causes:
+            # Each hang has had a new process.
+            if not (self._brief or key[1] == "hang" or cause.case in self._shrunk_before):
+                self._try_afresh(worker, cause)
+        return [self._finding(worker, cause) for cause in causes]
+
+    def _try_afresh(self, worker: Worker, cause: Cause) -> None:
+        """A repro script starts a new process, where the fault may take earlier calls to show."""
+        checker = self._checker
+
+        def tries_after(calls: Iterable[Case]) -> Iterator[bool]:
+            worker.restart()
+            checker.log.forget(worker)
+            for call in calls:
+                checker.judge_again(worker, call)
+            while True:
+                yield bool(checker.judge_again(worker, cause.case).showing(cause.fault.kind))
+
+        cause.after = calls_needed(cause.case, checker.log.before(cause.case), tries_after)
+
+    def _finding(self, worker: Worker, cause: Cause) -> tuple[Finding, Script]:
+        job, checker, case = self._job, self._checker, cause.case
+        before = self._written.get(key := (case, cause.fault.kind))
+        stem = f"{case.op.replace(ATEN, 'aten.')}-{cause.fault.kind}"
+        name = before[0].repro if before else job.journal.new_repro_name(stem)
+        finding = cause.finding(checker.name, job.plan.all_specs[case.op].calls, name)
+        where, note = (
+            (before[0].where, before[0].where_note)
+            if before
+            else located(job, checker, worker, case, cause.fault)
+        )
+        finding, path = (
+            replace(finding, where=where, where_note=note),
+            job.journal.run.folder / name,
+        )
+        places = (checker.implementation, job.plan.spec_files, str(ROOT), str(Path.cwd()))
+        tolerance, timeout_s = checker.tolerance(case), job.plan.settings.timeout
+        try:
+            script = worker.ask(
+                WriteRepro(finding, tolerance, timeout_s, *places, tuple(cause.after or ()))
+            )
+        except WorkerLostError as lost:
+            raise HarnessError(f"cannot write {path}: {lost}") from lost
+        with writing_to(path):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(script.text)
+        self._written[key] = finding, script
+        return finding, script
+
+
+def explain(job: Job, checker: Checker, failures: Iterable[tuple[Case, Fault]]) -> list[Finding]:
+    """Beside the findings so far."""
+    return Explainer(job, checker).all(failures, lambda: None, beside=True)
+
+
+def note_unexplained(job: Job) -> None:
+    """In a run that is cut short, each kind of failure has a finding, shrunk or not."""
+    told = {(f.impl, f.op, f.kind): f for f in job.journal.run.header.findings}
+    groups = collections.defaultdict(list)
+    for record in (r for r in job.journal.records if r.case and r.impl in job.plan.subjects):
+        for fault in (fault for fault in record.faults if not fault.known):
+            groups[record.impl, record.op, fault.kind].append(
+                (Case.from_json(record.case or {}), fault)
+            )
+    for (impl, op, kind), failures in groups.items():
+        if (impl, op, kind) not in told:
+            calls = job.plan.all_specs[op].calls
+            case, fault = min(failures, key=lambda failure: calls.work(failure[0]))
+            cause = Cause(case, fault, [], [case for case, _ in failures])
+            job.journal.add_findings([cause.finding(impl, calls, "")])

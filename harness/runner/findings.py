@@ -9,10 +9,10 @@ from ..model.case import Case
 from ..model.faults import KINDS, Fault, Outcome
 from ..model.header import Finding
 from ..specs.spec import Calls
+from .labels import label_of
 from .shrinking import explains, needs, shrink
 
 _SHRINK_S = 20.0
-_GROUP_S = 45.0  # for all the causes of one op and kind; after it, causes are named unshrunk
 _MOST_CAUSES = 8
 
 
@@ -49,6 +49,7 @@ class Cause:
             dtypes=tuple(sorted({each.dtype for each in self.cases})),
             cases=len(self.cases),
             repro=repro,
+            cause=label_of(fault, self.needs),
         )
 
 
@@ -68,11 +69,14 @@ def _precisions(fault: Fault) -> list[str]:
 
 
 def find_causes(
-    calls: Calls, failures: Mapping[Case, Fault], judge: Callable[[Case], Outcome]
+    calls: Calls, failures: Mapping[Case, Fault], judge: Callable[[Case], Outcome], seconds: float
 ) -> list[Cause]:
-    """`failures` are of one op and kind. `judge` says what is wrong with any other case."""
+    """`failures` are of one op and kind. `judge` says what is wrong with any other case.
+
+    After `seconds`, causes are named unshrunk.
+    """
     causes: list[Cause] = []
-    deadline = time.monotonic() + _GROUP_S
+    deadline = time.monotonic() + seconds
 
     def cause_of(case: Case, fault: Fault) -> Cause | None:
         return next((f for f in causes if same_cause(calls, f.case, f.fault, case, fault)), None)
@@ -81,7 +85,7 @@ def find_causes(
     for case in sorted(failures, key=lambda c: (not c.numel, len(needs(calls, c)), c.numel, c.id)):
         fault = failures[case]
         cause = cause_of(case, fault)
-        if cause is None and len(causes) < _MOST_CAUSES:
+        if cause is None and len(causes) < (_MOST_CAUSES if time.monotonic() < deadline else 3):
             budget_s = min(_SHRINK_S, deadline - time.monotonic())
             shrunk, its_fault = _shrunk(calls, case, fault, judge, budget_s)
             if (cause := cause_of(shrunk, its_fault)) is None:

@@ -22,7 +22,7 @@ from ..store import RunWriter, new_run
 from ..timing.measure import Timing, time_case
 from ..triton_internals import hooks, interpreting
 from ..vendors import adapters
-from . import found
+from . import found, known_failures
 from .policy import Policy, parse_supports
 
 
@@ -40,9 +40,13 @@ def _about(op: str, settings: Settings) -> Settings:
     def own(table: Mapping[str, Any]) -> dict[str, Any]:
         return {name: entry for name, entry in table.items() if name in (op, "*")}
 
-    known = tuple(entry for entry in settings.known_failures if entry.get("op") == op)
+    file = settings.known_failures_file
+    listed = (*settings.known_failures, *(known_failures.read(Path(file)) if file else ()))
+    known = tuple(entry for entry in listed if entry.get("op") == op)
     tables = {"supports": own(settings.supports), "bound_scale": own(settings.bound_scale)}
-    return msgspec.structs.replace(settings, known_failures=known, names={}, **tables)
+    return msgspec.structs.replace(
+        settings, known_failures=known, known_failures_file="", names={}, **tables
+    )
 
 
 def record_of(

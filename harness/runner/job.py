@@ -9,6 +9,7 @@ from reports.verdict import exit_status
 
 from ..fleet.machine import Site
 from ..implementations import source_hash
+from ..model.header import Finding
 from ..results import verdict
 from ..store import Run, new_run
 from .checker import Checker
@@ -25,6 +26,7 @@ class Job:
     plan: Plan
     executor: Executor
     journal: Journal
+    announce: Callable[[Finding], None] = lambda finding: None  # each first one, as it comes
 
     def provided(self, checker: Checker, measure: str) -> list[str]:
         """The chosen ops that the implementation has. The others are recorded as not provided."""
@@ -35,7 +37,9 @@ class Job:
     def finish(self) -> int:
         """Close the run, and give the exit status."""
         plan, records = self.plan, self.journal.records
-        complete = verdict.is_complete(records, len(plan.implementations))
+        complete = (
+            verdict.is_complete(records, len(plan.implementations)) and not self.journal.stopped
+        )
         self.journal.add_notes(self.executor.notes)
         self.journal.writer.finish(complete)
         seen = self.journal.seen

@@ -37,6 +37,7 @@ class Journal:
         self.preview, self._resumed = preview, resumed
         self._repro_names: collections.Counter[str] = collections.Counter()
         self._lock, self._withdrawn = threading.Lock(), False
+        self.stopped = False  # before all of its cases were done
 
     @functools.cached_property
     def writer(self) -> RunWriter:
@@ -82,9 +83,10 @@ class Journal:
         return record
 
     def record_absent(self, measure: str, impl: str, ops: Collection[str]) -> None:
+        held = {(r.measure, r.impl, r.op) for r in self.records if r.status == NOT_PROVIDED}
         for op in ops:
             absent = Record(measure, impl, op, op, self.run.header.evidence, NOT_PROVIDED)
-            if absent not in self.records:
+            if (measure, impl, op) not in held:
                 self.writer.append(absent)
 
     def new_repro_name(self, stem: str) -> str:
@@ -95,8 +97,10 @@ class Journal:
                 if not (self.run.folder / name).exists():
                     return name
 
-    def add_findings(self, findings: Iterable[Finding]) -> None:
-        self.writer.update(findings=(*self.run.header.findings, *findings))
+    def add_findings(self, findings: Iterable[Finding], in_place_of: str = "") -> None:
+        """`in_place_of` names an implementation whose earlier findings go."""
+        kept = (finding for finding in self.run.header.findings if finding.impl != in_place_of)
+        self.writer.update(findings=(*kept, *findings))
 
     def add_notes(self, notes: Iterable[str]) -> None:
         self.writer.update(notes=tuple(dict.fromkeys([*self.run.header.notes, *notes])))

@@ -39,6 +39,7 @@ def _is_stored(
             continue
         chosen = ((its.op, settings.op), (its.dtype, settings.dtype))
         covers = all(not had or (wanted and set(wanted) <= set(had)) for had, wanted in chosen)
+        covers = covers and all(its.chooses(op) for op in settings.op)
         alike = header.evidence in evidence and (any_profile or header.profile == settings.profile)
         if (
             covers

@@ -2,19 +2,21 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import signal
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .. import implementations
-from ..config import one_of
 from ..errors import HarnessError
-from ..model.case import HUGE, Case
+from ..model.case import ATEN, HUGE, Case
 from ..model.record import ACCURACY, LATENCY
-from ..model.settings import Settings
+from ..model.settings import PROFILES, Settings
 from ..service.imports import each_import
-from ..specs import load_specs
+from ..specs import Specs, load_specs
+from ..specs.aten import catalogue
 from ..workloads.workload import Workload
 from . import found, selection
 from .policy import Policy
@@ -59,29 +61,44 @@ class Plan:
         self.again: dict[str, list[Case]] = {ACCURACY: [], LATENCY: []}  # cases of earlier runs
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
         with _imports_within(settings.timeout):
-            self.all_specs = load_specs(self.spec_files)
-        wanted = [one_of("op", op, self.all_specs) for op in settings.op]
-        self.specs = {op: s for op, s in self.all_specs.items() if not wanted or op in wanted}
-        self.policy = Policy(settings, self.all_specs)
+            self.all_specs = Specs(load_specs(self.spec_files))
         self.implementations = list(sides) or implementations.resolve(
             settings.impl, settings.against
         )
         # Those whose faults are explained: a base is there only to be compared with.
         self.subjects = [each.name for each in self.implementations[: len(set(settings.impl))]]
+        self.failed = {
+            name: found.failed_last(settings, name) for name in self.subjects if settings.failed
+        }
+        self.workload = selection.workload_of(settings) or Workload({})
+        failing = [case.op for own in self.failed.values() for case in own.cases]
+        if unknown := [op for op in failing if op not in self.all_specs]:
+            raise HarnessError(f"{unknown[0]} failed last time, and needs its --spec")
+        self.specs = {
+            op: self.all_specs[op]
+            for op in failing or selection.chosen_ops(settings, self.workload)
+        }
+        self.all_specs |= self.specs
+        self.policy = Policy(settings, self.all_specs)
         # Now, so that a spec that cannot work is refused before any other work.
         self.inferred = {op: spec.inferred() for op, spec in self.specs.items()}
-        self.workload = selection.workload_of(settings) or Workload({})
         self.notes = [*self.policy.notes(), *self.workload.notes]
         self._groups = functools.cache(self._groups_of)
         if settings.emulate and not settings.vendor:
             raise HarnessError("--emulate needs --vendor: ascend, metax, rocm or cuda")
+
+    def budget_s(self, op: str, on_card: bool) -> float:
+        profile = PROFILES[self.settings.profile]
+        if self.settings.budget or op.startswith(ATEN):
+            return self.settings.budget or profile.catalogue_s
+        return math.inf if on_card else profile.interpreted_s
 
     def elements(self, case: Case) -> int:
         return self.all_specs[case.op].calls.elements(case)
 
     def _groups_of(self, op: str) -> dict[str, list[Case]]:
         settings, spec = self.settings, self.specs[op]
-        if self._only_again:
+        if self._only_again or settings.failed:
             return {}
         return {
             FIXED: selection.fixed_cases(settings, spec),
@@ -95,27 +112,56 @@ class Plan:
 
     def accuracy_groups(self, impl: str, ops: Collection[str]) -> dict[str, list[Case]]:
         """No case is in two. What failed in earlier checks leads the fixed ones."""
-        # Both sides of `--against` get the same cases: those of the first.
-        name = impl if impl in self.subjects else self.subjects[0]
-        earlier = () if self.settings.own_cases else found.found_before(self.settings, name)
-        groups = dict.fromkeys(self._chosen([*earlier, *self.again[ACCURACY]], ops), FIXED)
+        groups = dict.fromkeys(
+            self._chosen([*self._earlier(impl), *self.again[ACCURACY]], ops), FIXED
+        )
+        self._prepare(ops)
         for op in ops:
             for group, cases in self._groups(op).items():
                 groups |= {case: group for case in cases if case not in groups}
         return {g: [c for c in groups if groups[c] == g] for g in (FIXED, GENERATED, GRADIENTS)}
 
     def accuracy_cases(self, impl: str, ops: Collection[str]) -> list[Case]:
-        return self.spread([c for cases in self.accuracy_groups(impl, ops).values() for c in cases])
+        """The ops take turns, each with the cases that are likeliest to show a fault first."""
+        earlier, by_op = set(self._earlier(impl)), {op: list[tuple[int, Case]]() for op in ops}
+        for group, cases in self.accuracy_groups(impl, ops).items():
+            for case in cases:
+                calls = self.specs[case.op].calls
+                asked = group != GENERATED and not self.settings.own_cases
+                quick = asked and calls.is_quick(
+                    case.replace(scenario="") if group == GRADIENTS else case
+                )
+                by_op[case.op].append((0 if case in earlier else 1 if quick else 2, case))
+        ranked = (
+            [case for _, case in sorted(own, key=lambda pair: pair[0])] for own in by_op.values()
+        )
+        return self.spread(
+            [case for turn in itertools.zip_longest(*ranked) for case in turn if case]
+        )
 
-    def latency_cases(self, on_card: bool) -> list[Case]:
-        specs = () if self._only_again else self.specs.values()
+    def _earlier(self, impl: str) -> list[Case]:
+        # Both sides of `--against` get the same cases: those of the first.
+        name = impl if impl in self.subjects else self.subjects[0]
+        if self.settings.failed:
+            return self.failed[name].cases
+        return [] if self.settings.own_cases else found.found_before(self.settings, name)
+
+    def _prepare(self, ops: Collection[str]) -> None:
+        if not (self._only_again or self.settings.own_cases):
+            catalogue.prepare(ops)
+
+    def latency_cases(self, on_card: bool, ops: Collection[str] = ()) -> list[Case]:
+        """Of the catalogue, only `ops` if any are given."""
+        own = [op for op in self.specs if not (ops and op.startswith(ATEN)) or op in ops]
+        self._prepare(own)
+        specs = () if self._only_again else [self.specs[op] for op in own]
         cases = [c for spec in specs for c in selection.latency_cases(self.settings, spec, on_card)]
         return list(dict.fromkeys([*cases, *self._chosen(self.again[LATENCY], self.specs)]))
 
     def spread(self, cases: Sequence[Case]) -> list[Case]:
         """The cases in order, with the huge ones, which run one at a time, spaced among them."""
         huge = [case for case in cases if self.elements(case) >= HUGE]
-        ordered = [case for case in cases if case not in huge]
+        ordered = [case for case in cases if not huge or case not in huge]
         step = len(ordered) // (len(huge) + 1) + 1
         for turn, case in enumerate(huge, 1):
             ordered.insert(turn * step, case)

@@ -1,9 +1,11 @@
 """What the user has declared: supported inputs, known failures, and scaled bounds."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ from ..model.record import Record
 from ..model.settings import Settings
 from ..oracles.oracle import PRECISIONS, Tolerance
 from ..specs.spec import Spec
+from . import known_failures
 
 _REFUSALS = {"raised", "wrong_exception", "launch_limit"}
 
@@ -37,7 +40,7 @@ class Support:
     def excludes(self, spec: Spec, case: Case) -> str:
         """Which declaration the case falls outside, or nothing."""
         tensors, sizes = spec.calls.call(case).tensors, case.sizes
-        rank = len(tensors[0].shape)
+        rank = len(tensors[0].shape if tensors else case.shape)
         allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
         dim = case.arg("dim")
         in_range = isinstance(dim, int) and -rank <= dim < rank
@@ -116,7 +119,9 @@ class KnownFailure:
 class Policy:
     def __init__(self, settings: Settings, ops: Collection[str]) -> None:
         self._fail_on = settings.fail_on
-        self.known = [_known_failure(entry, ops) for entry in settings.known_failures]
+        file = settings.known_failures_file
+        listed = (*settings.known_failures, *(known_failures.read(Path(file)) if file else ()))
+        self.known = [_known_failure(entry, ops) for entry in listed]
         self.scales: dict[tuple[str, str], float] = {}
         for op, by_dtype in settings.bound_scale.items():
             if not isinstance(by_dtype, Mapping):
@@ -162,10 +167,14 @@ class Policy:
         return KINDS[kind][0] in self._fail_on and not self.known_as(op, dtype, kind)
 
     def now_passing(self, records: Iterable[Record]) -> list[KnownFailure]:
-        judged = [record for record in records if record.status in JUDGED]
+        judged = collections.defaultdict(list)
+        for record in (record for record in records if record.status in JUDGED):
+            judged[record.op].append(record)
         fixed = []
         for entry in self.known:
-            covered = [record for record in judged if entry.covers(record.op, record.dtype)]
+            covered = [
+                record for record in judged[entry.op] if entry.covers(record.op, record.dtype)
+            ]
             if covered and not any(f.kind == entry.kind for r in covered for f in r.faults):
                 fixed.append(entry)
         return fixed

@@ -10,17 +10,30 @@ from msgspec.structs import replace
 
 from ..model.header import Finding
 from ..service.requests import RunScript, Script
+from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
+from .checker import Checker
 from .job import Job
 
+LENT_POOLS: dict[str, Pool] = {}  # by implementation
 
-def tried(job: Job, written: Sequence[tuple[Finding, Script]]) -> list[Finding]:
-    """No script starts a Python of its own here, which would spend seconds importing torch."""
+
+def tried(
+    job: Job, written: Sequence[tuple[Finding, Script]], warm: Checker | None
+) -> list[Finding]:
+    """No script starts a Python of its own here, which would spend seconds importing torch.
+
+    With `warm`, those that use the harness do not import the implementation again either.
+    """
     if job.plan.settings.ray or not written:  # this machine may not have the device
         return [finding for finding, _ in written]
     paths = [str(job.journal.run.folder / finding.repro) for finding, _ in written]
     guarded = [path for path, (_, s) in zip(paths, written, strict=True) if s.needs_harness]
-    statuses = _in_this_process(guarded, job.executor.jobs)
+    LENT_POOLS.update({warm.name: warm.pool} if warm else {})
+    try:
+        statuses = _in_this_process(guarded, job.executor.jobs)
+    finally:
+        LENT_POOLS.clear()
     if alone := [path for path in paths if path not in guarded]:
         size = min(job.executor.jobs, len(alone))
         with job.executor.pool([], size, server="harness.service.scripts:ScriptRunner") as pool:

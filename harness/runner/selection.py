@@ -1,19 +1,49 @@
 """Which of one op's cases the settings choose."""
 
+import fnmatch
 import functools
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ..cases.strategies import draw_cases
+from ..config import one_of
 from ..errors import HarnessError
-from ..model.case import GRADIENT, Case
+from ..model.case import ATEN, GRADIENT, Case
 from ..model.record import ACCURACY, IMPORTED, LATENCY
 from ..model.settings import PROFILES, Settings
 from ..specs import load_specs
+from ..specs.aten import catalogue
 from ..specs.spec import Spec
-from ..store import find_run
+from ..store import Run, find_run
 from ..workloads import workload
 from ..workloads.workload import Workload
+
+
+def chosen_ops(settings: Settings, own: Workload | None = None) -> list[str]:
+    specs = load_specs(tuple(str(Path(file).resolve()) for file in settings.spec))
+    ops = [op for op in specs if settings.chooses(op)]
+    for pattern in (each for each in settings.op if not each.startswith(ATEN)):
+        if not fnmatch.filter(ops, pattern):
+            one_of("op", pattern, specs)
+    if settings.cases:  # they say all of their calls, and need no catalogue
+        run = None if own and own.counts else find_run(Path(settings.store), settings.cases)
+        held = (
+            [r["op"] for r in run.records([]) if "case" in r]
+            if run
+            else [c.op for c in own.counts]
+            if own
+            else []
+        )
+        named = [
+            op
+            for op in dict.fromkeys(held)
+            if op.startswith(ATEN) and op in specs and settings.chooses(op)
+        ]
+        if named:
+            return [op for op in ops if op in held] + named
+    patterns = (each for each in settings.op if each.startswith(ATEN))
+    return ops + list(dict.fromkeys(op for each in patterns for op in catalogue.matching(each)))
 
 
 def of_chosen_dtypes(settings: Settings, cases: Iterable[Case]) -> list[Case]:
@@ -40,8 +70,10 @@ def generated_cases(settings: Settings, spec: Spec) -> list[Case]:
     dtypes = [dtype for dtype in weighted if not settings.dtype or dtype in settings.dtype]
     if not dtypes or settings.own_cases:
         return []
+    if not (count := round(profile.generated * spec.calls.share_drawn)):
+        return []
     strategy = spec.calls.strategy(profile.max_elements, dtypes)
-    return draw_cases(strategy, profile.generated, settings.seed)
+    return [] if strategy.is_empty else draw_cases(strategy, count, settings.seed)
 
 
 def gradient_cases(settings: Settings, spec: Spec) -> list[Case]:
@@ -71,7 +103,7 @@ def workload_of(settings: Settings) -> Workload | None:
     """What `--shape`, or a file given to `--cases`, holds."""
     spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
     if settings.shape:
-        specs = [s for op, s in load_specs(spec_files).items() if op in (settings.op or [op])]
+        specs = [load_specs(spec_files)[op] for op in chosen_ops(settings)]
         return workload.from_shapes(settings.shape, settings.dim, specs, settings.dtype)
     if (path := Path(settings.cases)).is_file():
         stamp = (path.resolve(), path.stat().st_mtime_ns)
@@ -86,6 +118,11 @@ def _read_workload(
     return workload.from_file(path, load_specs(spec_files), dtypes)
 
 
+@functools.lru_cache(maxsize=1)
+def _replayed(folder: Path, stamp: object) -> list[dict[str, Any]]:
+    return [r for r in Run.open(folder).records([]) if "shape" in r.get("case", {})]
+
+
 def _own_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
     """From another run, they are those of this measure if it has any, and else all."""
     if own := workload_of(settings):
@@ -95,7 +132,7 @@ def _own_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
         raise HarnessError(f"--cases {settings.cases}: no such file, run id or run folder")
     if run.header.evidence == IMPORTED:
         raise HarnessError(f"--cases {settings.cases}: an imported run has no inputs to replay")
-    records = [r for r in run.records([]) if "shape" in r.get("case", {})]
+    records = _replayed(run.folder, run.header.records)
     records = [record for record in records if record["measure"] == measure] or records
     cases = (Case.from_json(record["case"]) for record in records if record["op"] == spec.name)
     return of_chosen_dtypes(settings, filter(spec.calls.is_well_defined, cases))

@@ -1,12 +1,15 @@
 """The stages of each command that stores a run, and carrying them out on each kind of device."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from ..fleet.machine import Site
+from ..model.header import Finding
 from ..model.settings import Settings
 from ..store import Run
 from .check import check
+from .explain import note_unexplained
 from .job import Job, Progress, open_job
 from .plan import Plan
 from .sweep import bench
@@ -19,6 +22,12 @@ STAGES: dict[str, tuple[Stage, ...]] = {
     "run": (check, bench),
     "nightly": (check, bench),
 }
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run, self.so_far = run, dict[str, object]()
 
 
 def stages_of(command: str, settings: Settings) -> list[Stage]:
@@ -44,6 +53,7 @@ def carry_out(
     stages: Sequence[Stage],
     progress: Progress,
     resumed: Run | None,
+    announce: Callable[[Finding], None] = lambda finding: None,
 ) -> Iterator[tuple[Job, int]]:
     """A finished job, and its exit status, for each kind of device."""
     with _sites(settings) as sites:
@@ -52,7 +62,14 @@ def carry_out(
             sites = [site for site in sites if getattr(site, "kind", kind) == kind] or sites[:1]
         for site in sites:
             with open_job(Plan(settings), command, site, resumed) as job:
-                for stage in stages:
-                    stage(job, progress)
+                job = dataclasses.replace(job, announce=announce)
+                try:
+                    for stage in stages:
+                        stage(job, progress)
+                except KeyboardInterrupt:
+                    if job.journal.started:
+                        note_unexplained(job)
+                        raise Interrupted(job.journal.run) from None
+                    raise
                 status = job.finish()
             yield job, status

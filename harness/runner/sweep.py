@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
-from ..model.case import Case
+from ..model.case import ATEN, Case
 from ..model.faults import FAULT
 from ..model.record import LATENCY, Record
 from ..service.requests import Time, Warm
@@ -117,9 +117,11 @@ def _explain_failures(job: Job) -> None:
 
 
 def bench(job: Job, progress: Progress) -> None:
-    cases = job.plan.latency_cases(job.executor.on_card)
-    require_cases(cases)
+    if not any(op.startswith(ATEN) for op in job.plan.specs):
+        require_cases(job.plan.latency_cases(job.executor.on_card))
     with Sweep(job) as sweep:
+        cases = job.plan.latency_cases(job.executor.on_card, set().union(*sweep.ops.values()))
+        require_cases(cases)
         todo = [case for case in cases if not sweep.is_done(case)]
         sweep.warm(todo, progress)
         sweep.time_all(todo, progress("time", len(todo)))

@@ -16,7 +16,7 @@ from ..cases.layouts import place
 from ..judging.calls import Subject
 from ..judging.values import rounds
 from ..model.call import GeneratorArg, TensorArg, leaves
-from ..model.case import Case
+from ..model.case import ATEN, Case
 from ..model.faults import RACE_HINT
 from ..oracles import bound
 from ..oracles.oracle import Distribution
@@ -45,6 +45,7 @@ def script(
         or request.after
         or RACE_HINT in request.finding.suggests
         or not as_offered
+        or case.op.startswith(ATEN)
         or (kind == "launch_limit" and setup.emulate)
         or not all(
             isinstance(x, _LITERALS) for x in leaves((problem.call.args, problem.call.kwargs))

@@ -1,6 +1,7 @@
 """Inside a worker: load the implementations, then answer requests one at a time."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import sys
@@ -28,7 +29,7 @@ from ..triton_internals.interpreting.state import STATE
 from ..vendors.adapters import adapter_for
 from ..workers.serving import located
 from ..workers.setup import Setup
-from . import probes, repro, requests
+from . import binding, probes, repro, requests
 from .imports import each_import, set_aside
 
 
@@ -56,10 +57,18 @@ class Server:
             self._specs[op].adopt(inferred)
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._modules: dict[str, Any] = {}
+        self._atens = {each.name for each in setup.implementations if each.is_aten}
+        self._kernels = binding.noting(self._adapter.device.type) if setup.catalogue else {}
         for each in setup.implementations:
             try:
                 with self._watched("importing"), each_import(self._beat):
                     self._modules[each.name] = implementations.load(each)
+                    if setup.catalogue and each.path:
+                        self._kernels |= binding.in_folders(each.path) | binding.declared(
+                            self._modules[each.name]
+                        )
+            except HarnessError as error:
+                raise HarnessError(f"{each.name}: {error}") from error
             except BaseException as error:
                 raise HarnessError(f"cannot import {each.name}: {located(error)}") from error
         if dynamo := sys.modules.get("torch._dynamo"):
@@ -109,7 +118,7 @@ class Server:
             self._tell("returned")
 
     def _function_name(self, impl: str, op: str) -> str | None:
-        if impl == implementations.COMPILED_ATEN:
+        if impl == implementations.COMPILED_ATEN or impl in self._atens or op in self._kernels:
             return op
         mapped = self._setup.names.get(op) if impl != implementations.OURS else None
         names = [mapped] if mapped else []
@@ -124,7 +133,11 @@ class Server:
             torch._dynamo.reset_code_caches()
             return torch.compile(self._specs[op].for_compiler(), dynamic=False)
         if (impl, op) not in self._functions:
-            offered = getattr(self._modules[impl], self._function_name(impl, op) or op)
+            if impl in self._atens:
+                return self._specs[op].aten
+            offered = self._kernels.get(op) or getattr(
+                self._modules[impl], self._function_name(impl, op) or op
+            )
             try:
                 self._functions[impl, op] = self._specs[op].adapt(offered)
             except HarnessError:
@@ -134,6 +147,7 @@ class Server:
         return self._functions[impl, op]
 
     def _subject(self, impl: str, op: str, tolerance: Tolerance = Tolerance()) -> Subject:
+        tolerance = dataclasses.replace(tolerance, is_reference=impl in self._atens)
         return Subject(
             self._specs[op], self._function(impl, op), self._adapter, tolerance, self._watched
         )
@@ -145,8 +159,10 @@ class Server:
     @answer.register
     def _offers(self, request: requests.Offers) -> requests.Offer:
         impl = request.impl
-        provided = [op for op in self._specs if self._function_name(impl, op)]
-        ours = impl in (implementations.OURS, implementations.COMPILED_ATEN)
+        provided = [
+            op for op in (*self._specs, *self._setup.catalogue) if self._function_name(impl, op)
+        ]
+        ours = impl in (implementations.OURS, implementations.COMPILED_ATEN, *self._atens)
         mapped = {} if ours else self._setup.names
         absent = [op for op, name in mapped.items() if self._function_name(impl, op) != name]
         return requests.Offer(provided, absent, getattr(self._modules[impl], "SUPPORTS", {}))

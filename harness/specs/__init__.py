@@ -9,6 +9,9 @@ from collections.abc import ValuesView
 from pathlib import Path
 
 from ..errors import HarnessError
+from ..model.case import ATEN
+from .aten import schemas
+from .aten.op import AtenOp
 from .rows.exponential import Exponential
 from .rows.log_softmax import LogSoftmax
 from .rows.log_softmax_backward import LogSoftmaxBackward
@@ -24,10 +27,26 @@ _BUILT_IN = (LogSoftmax, LogSoftmaxBackward, LogSumExp, SafeSoftmax, Prod, ProdD
 ROW_SPECS: dict[str, RowSpec] = {spec.name: spec() for spec in _BUILT_IN}
 
 
+class Specs(dict[str, Spec]):
+    """Any overload of aten is in it too, but is listed only once it has been added."""
+
+    def __contains__(self, name: object) -> bool:
+        is_aten = isinstance(name, str) and name.startswith(ATEN) and schemas.overload(name)
+        return bool(is_aten) or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Spec:
+        if name not in self:
+            raise KeyError(name)
+        return _aten_op(name)
+
+
+_aten_op = functools.cache(AtenOp)
+
+
 @functools.cache
-def load_specs(files: tuple[str, ...] = ()) -> dict[str, Spec]:
+def load_specs(files: tuple[str, ...] = ()) -> Specs:
     """Our specs, and those of the user's `files`."""
-    specs: dict[str, Spec] = dict(ROW_SPECS)
+    specs = Specs(ROW_SPECS)
     for number, file in enumerate(files):
         try:
             specs.update({spec.name: spec for spec in _specs_in(file, f"_harness_spec_{number}")})

@@ -63,7 +63,7 @@ class Problem:
 
     def bind(self, function: Function, tensors: Sequence[Any], generator: Any = None) -> Function:
         """The call, ready to be made."""
-        args, kwargs = self.call.bind(tensors, generator)
+        args, kwargs = self.call.bind(tensors, generator, self.adapter.device)
         return functools.partial(function, *args, **kwargs)
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
@@ -169,4 +169,5 @@ def _bytes(arg: TensorArg) -> int:
 def problem_of(spec: Spec, case: Case, adapter: Adapter, keep: bool = False) -> Problem:
     from .gradients import GradientProblem
 
-    return (GradientProblem if case.scenario == GRADIENT else Problem)(spec, case, adapter, keep)
+    kind = GradientProblem if case.scenario == GRADIENT else spec.problem_type or Problem
+    return kind(spec, case, adapter, keep)

@@ -22,6 +22,7 @@ class Calls(abc.ABC):
     """Where an op's calls come from, and how one of them shrinks."""
 
     dtypes: tuple[str, ...]
+    share_drawn = 1.0  # of the profile's number of generated cases
 
     @abc.abstractmethod
     def call(self, case: Case) -> Call:
@@ -128,6 +129,8 @@ class Spec(abc.ABC):
     raises_version = False  # of an argument that it changes
     strict_refusals = True  # input that the reference refuses must be refused, and in the same way
     upstream_values = "positive"  # the recipe of the gradients that a backward pass is given
+    problem_type: "type[Problem] | None" = None
+    own_arithmetic: frozenset[str] = frozenset()  # the aten ops that would do its work for it
     times_gradients = False  # whether a backward pass is timed too
 
     @abc.abstractmethod
@@ -140,6 +143,10 @@ class Spec(abc.ABC):
     @abc.abstractmethod
     def oracle_bytes(self, case: Case) -> int:
         """The memory that the oracle needs."""
+
+    def may_change_form(self, problem: "Problem") -> bool:
+        """Whether other values give results of other shapes, as they do for `nonzero`."""
+        return problem.reseeded.forms != problem.forms or bool(problem.reseeded.contract.raises)
 
     def arithmetic(self, problem: "Problem") -> Arithmetic | None:
         """None if memory alone bounds the op."""

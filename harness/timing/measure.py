@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -40,7 +41,9 @@ def input_sets(problem: Problem) -> tuple[list[list[torch.Tensor]], bool]:
     """Copies of the inputs to rotate over, and whether they are enough to keep the cache cold."""
     adapter, first = problem.adapter, problem.tensors(problem.adapter.device)
     wanted = _CACHE_MULTIPLE * adapter.cache_bytes() if isinstance(adapter, Card) else 0
-    needed = math.ceil(wanted / max(tensor.nbytes for tensor in first))
+    needed = math.ceil(
+        wanted / max([tensor.nbytes for tensor in first] or [problem.bytes_moved or 1])
+    )
     count = max(2, min(needed, _MOST_SETS)) if adapter.on_card else 1
     sets = [first, *(problem.tensors(adapter.device) for _ in range(count - 1))]
     return sets, needed <= count and not _shares_memory(problem)
@@ -93,11 +96,15 @@ def _time_together(
     adapter, clock = problem.adapter, clock_for(problem.adapter)
     sets, cold = input_sets(problem)
     series = {name: series_of(problem, s.function, sets) for name, s in subjects.items()}
-    largest = max(range(len(sets[0])), key=lambda at: sets[0][at].nbytes)
+    # An op that only makes a tensor stands beside a copy of as many bytes.
+    blank = functools.partial(
+        torch.zeros, problem.bytes_moved, dtype=torch.uint8, device=adapter.device
+    )
+    copied = [max(own, key=lambda x: x.nbytes) if own else blank() for own in sets]
     aten = series_of(
         problem, problem.spec.for_compiler() if adapter.on_card else problem.spec.aten, sets
     )
-    copy = Series(lambda index: sets[index][largest].clone(), len(sets))
+    copy = Series(lambda index: copied[index].clone(), len(sets))
     rivals = {"<aten>": aten} if _runs(aten) else {}
     with attempt(next(iter(subjects.values()))):
         sample_together(
@@ -114,7 +121,7 @@ def _time_together(
     }
     if copy.samples:
         copy_us = statistics.median(copy.per_call_us("device_s"))
-        shared["copy_gbps"] = 2 * sets[0][largest].nbytes / copy_us / 1e3
+        shared["copy_gbps"] = 2 * copied[0].nbytes / copy_us / 1e3
     if arithmetic := problem.spec.arithmetic(problem):
         shared["flops"] = arithmetic.flops
     for rival in (aten, copy):
@@ -184,7 +191,13 @@ def _judge_after(
         called_on(problem) if changes else check(subject, problem, [problem.results(last, tensors)])
     )
     random = isinstance(problem.oracle(subject.tolerance), Distribution)
-    if wrong or random or _shares_memory(problem):
+    if (
+        wrong
+        or random
+        or not tensors
+        or _shares_memory(problem)
+        or problem.spec.may_change_form(problem)
+    ):
         return wrong, False
     wrong = called_on(problem.reseeded)
     for tensor, values in zip(tensors, problem.values, strict=True):

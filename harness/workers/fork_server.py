@@ -58,16 +58,20 @@ class _ForkServer:
             raise HarnessError(f"a worker process cannot start. {''.join(words)}") from error
 
 
+def fork_server(service: str, environment: Mapping[str, str]) -> _ForkServer:
+    environment = {k: v for k, v in environment.items() if k != "PYTEST_CURRENT_TEST"}
+    key = (service, frozenset(environment.items()))
+    if key not in _fork_servers or _fork_servers[key].process.poll() is not None:
+        _fork_servers[key] = _ForkServer(service, environment)
+    return _fork_servers[key]
+
+
 def start_supervisor(
     service: str, environment: Mapping[str, str], descriptors: Sequence[int]
 ) -> int:
     """Its pid. `descriptors` are its connection, its lifeline, and the file for its output."""
-    environment = {k: v for k, v in environment.items() if k != "PYTEST_CURRENT_TEST"}
     with _lock:
-        key = (service, frozenset(environment.items()))
-        if key not in _fork_servers or _fork_servers[key].process.poll() is not None:
-            _fork_servers[key] = _ForkServer(service, environment)
-        return _fork_servers[key].fork(descriptors)
+        return fork_server(service, environment).fork(descriptors)
 
 
 def main() -> None:

@@ -27,6 +27,7 @@ class Pool:
         self._left, self._lock = 0, threading.Lock()
         self._replacements = [replace] * _REPLACEMENTS
         self._add(workers)
+        self.size = len(workers)
         self._threads = ThreadPoolExecutor(len(workers))
 
     def _add(self, workers: Sequence[Worker]) -> None:

@@ -15,6 +15,7 @@ class Setup:
     record_for: str = ""  # an architecture: launches are recorded for it, and never run
     spec_files: tuple[str, ...] = ()
     inferred: Mapping[str, Any] = field(default_factory=dict)  # for each op, by its spec
+    catalogue: tuple[str, ...] = ()  # the chosen ops of aten
     names: Mapping[str, str] = field(default_factory=dict)
     brief_autotune: bool = False  # a check needs an autotuner's trials, but not their precision
     threads: int = 1

@@ -13,7 +13,7 @@ import psutil
 
 from ..errors import HarnessError
 from ..model.faults import ERROR, Fault
-from .fork_server import start_supervisor
+from .fork_server import fork_server, start_supervisor
 from .setup import Setup
 from .supervisor import kill_descendants
 
@@ -39,22 +39,30 @@ _COMPILERS = (
 class WorkerLostError(Exception):
     """The request ended the worker. The next one starts another."""
 
-    def __init__(self, fault: Fault, in_users_code: bool) -> None:
+    def __init__(self, fault: Fault, in_users_code: bool, called: bool = True) -> None:
+        """`called` says whether the request had got as far as the user's code."""
         super().__init__(str(fault))
-        self.fault, self.in_users_code = fault, in_users_code
+        self.fault, self.in_users_code, self.called = fault, in_users_code, called
 
 
 class NodeLostError(Exception):
     """The machine that a worker ran on is gone, through no fault of the request."""
 
 
+def _environment(interpreted: bool) -> dict[str, str]:
+    return {**_SHARING_CORES, **os.environ, "TRITON_INTERPRET": str(int(interpreted))}
+
+
+def start_early(interpreted: bool) -> None:
+    """The fork server then imports torch while this process does."""
+    fork_server(Setup.preload, _environment(interpreted))
+
+
 class Worker:
     def __init__(self, setup: Setup) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
-        environment = {**_SHARING_CORES, **os.environ}
-        environment |= dict(setup.environment)
-        environment["TRITON_INTERPRET"] = "1" if setup.interpreted else "0"
+        environment = _environment(setup.interpreted) | dict(setup.environment)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the worker
         try:
             pid = start_supervisor(
@@ -86,7 +94,7 @@ class Worker:
 
     def _await(self, timeout_s: float, imports_too: bool) -> Any:
         began = heard = time.monotonic()
-        calling, compiling = False, 0
+        calling, called, compiling = False, False, 0
         while True:
             if self._connection.poll(0.25):
                 event, payload = self._connection.recv()
@@ -100,9 +108,10 @@ class Worker:
                     raise WorkerLostError(Fault(ERROR, payload), in_users_code=False)
                 if event == "died":
                     self._note_death()
-                    raise WorkerLostError(self._death(payload), calling)
+                    raise WorkerLostError(self._death(payload), calling, called)
                 stages = {"calling": True, "importing": imports_too, "returned": False}
                 calling = stages.get(event, calling)
+                called |= calling
                 began = heard if event == "importing" else began
                 compiling += {"compiling": 1, "compiled": -1}.get(event, 0)
             elif not calling or compiling or self._runs_compiler():

@@ -53,6 +53,9 @@ class RowSpec(RowCalls, Spec):
             return RowGradientOracle(self, problem, tolerance)
         return RowOracle(self, problem, tolerance)
 
+    def may_change_form(self, problem: Problem) -> bool:
+        return False
+
     def oracle_bytes(self, case: Case) -> int:
         """The reference is worked out in float64, on whole rows."""
         if case.scenario == GRADIENT:

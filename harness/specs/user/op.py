@@ -22,15 +22,16 @@ from ...oracles.shadow import ShadowOracle
 from ...oracles.trace import record
 from ...vendors.adapters import adapter_for
 from ..gradients import GradientProblem
+from ..isolation import isolated
 from ..problem import META, Problem, problem_of
 from ..spec import Arithmetic, Spec
 from . import modules, parts
 from .cost import count_on_meta
 from .example import Example, examples_in, parameter_names
 from .inference import infer_signature
-from .isolation import isolated
 from .last_dim import SHAPES, LastDimCalls
 from .named import Input, named_signature, with_allowed
+from .probe import CheckedBackwards
 from .probing import settle
 from .scaled import ScaledOracle
 from .signature import Signature
@@ -191,8 +192,12 @@ class Op(Spec):
                 with self._refusals(), seeded(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
                     return self._infer(reference, examples)
 
-            self._signatures = isolated(infer, self.aten)
+            self._signatures = isolated(infer, self._checked)
         return self._signatures
+
+    def _checked(self, *args: Any, **kwargs: Any) -> Any:
+        with CheckedBackwards():
+            return self.aten(*args, **kwargs)
 
     def adopt(self, inferred: Sequence[Signature]) -> None:
         self._signatures = inferred

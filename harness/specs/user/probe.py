@@ -4,15 +4,26 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
 from ...model.case import Case
 from ...oracles.bound import as_tensor, flatten
+from ...oracles.trace import QuietMode
 from . import signature as kinds
 from .signature import Signature, Sizes, TensorSpec
 from .sized import Definition, SizedCalls
 
 # For some tensors by name, what becomes of their plain values.
 Changes = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
+
+
+class CheckedBackwards(QuietMode):
+    """aten's backward kernels trust their sizes, but their decompositions cannot."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "backward" in func.__name__ and func in decomposition_table:
+            decomposition_table[func](*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
 
 
 class Probe:

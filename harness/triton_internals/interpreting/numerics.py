@@ -25,6 +25,12 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{"fast_dividef": np.divide, "div_rn": np.divide, "rsqrt": lambda x: 1 / np.sqrt(x)},
     **{"exp10": lambda x: 10**x, "rcp_rn": np.reciprocal, "fma": lambda a, b, c: a * b + c},
     **{"erf": np.vectorize(math.erf), "signbit": np.signbit, "finitef": np.isfinite},
+    **{name: getattr(np, name) for name in ("tan", "sinh", "cosh", "trunc", "fmod", "hypot")},
+    **{name: getattr(np, name) for name in ("cbrt", "copysign", "ldexp", "nextafter")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
+    **{"isfinited": np.isfinite, "nearbyint": np.rint, "sqrt_rn": np.sqrt},
+    **{"erfc": np.vectorize(math.erfc, otypes=[float]), "fast_tanhf": np.tanh},
 }
 _FLOAT8S = {
     "fp8e4nv": torch.float8_e4m3fn,

@@ -10,39 +10,25 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._decomp import decomposition_table
 
-from ...errors import HarnessError
-from ...oracles.trace import QuietMode
+from ..errors import HarnessError
 
 T = TypeVar("T")
 Function = Callable[..., Any]
 
-_MOST_CRASHES = 40
 
-
-class _CheckedBackwards(QuietMode):
-    """aten's backward kernels trust their sizes, but their decompositions cannot."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "backward" in func.__name__ and func in decomposition_table:
-            decomposition_table[func](*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
-
-
-def isolated(work: Callable[[Function], T], reference: Function) -> T:
+def isolated(work: Callable[[Function], T], reference: Function, most_crashes: int = 40) -> T:
     """`work(reference)` in a child process. A call that ends one counts as refused in the next."""
     crashes: set[int] = set()
     latest = mmap.mmap(-1, 8)
-    while len(crashes) < _MOST_CRASHES:
+    while len(crashes) < most_crashes:
         numbers = itertools.count(1)
 
         def guarded(*args: Any, _numbers: Any = numbers, **kwargs: Any) -> Any:
             if (number := next(_numbers)) in crashes:
                 raise RuntimeError("the process dies")
             latest[:] = number.to_bytes(8, "little")
-            with _CheckedBackwards():
-                return reference(*args, **kwargs)
+            return reference(*args, **kwargs)
 
         if answer := _in_a_child(lambda guarded=guarded: work(guarded)):  # type: ignore[misc]
             result = pickle.loads(answer)

@@ -1,0 +1,34 @@
+"""`harness known-failures`."""
+
+from pathlib import Path
+
+from ..config import load_settings
+from ..errors import HarnessError
+from ..implementations import BASE
+from ..model.record import ACCURACY
+from ..runner import known_failures
+from ..store import find_run, runs_in, writing_to
+from .terminal import print_json, say
+
+
+def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
+    folder = Path(load_settings(store=store).store)
+    checks = [
+        each
+        for each in runs_in(folder, [])
+        if any(ACCURACY in own for own in each.header.ops.values())
+    ]
+    if (found := find_run(folder, run) if run else next(reversed(checks), None)) is None:
+        raise HarnessError(f"{folder} has no {f'run {run}' if run else 'check'}")
+    records = (record for record in found.records([]) if not record["impl"].endswith(BASE))
+    entries = known_failures.entries_of(records, known_failures.read(out) if out.is_file() else ())
+    with writing_to(out):
+        known_failures.write(out, entries)
+    if as_json:
+        print_json(
+            {"file": str(out.resolve()), "run": found.id, "entries": len(entries), "exit_status": 0}
+        )
+    else:
+        say(f"{len(entries):,} known failures, from run {found.id}: {out}")
+        say("Give it as --known-failures-file, or under that key of [tool.harness].")
+    return 0

@@ -1,0 +1,2 @@
+def located(job, checker, worker, case, fault):
+    return (), ""

@@ -1,0 +1,55 @@
+"""Which case a worker takes next."""
+
+import collections
+import threading
+from collections.abc import Callable, Sequence
+
+from ..model.case import Case
+
+_OPS_A_WORKER = 4  # with more than so many, each op keeps to one worker
+
+
+class Schedule:
+    """The cases in their order, but for those that are put off.
+
+    Of many ops, a worker stays with one, whose kernels it has built and tuned.
+    """
+
+    def __init__(self, cases: Sequence[Case], workers: int) -> None:
+        self.by_op = len({case.op for case in cases}) > max(_OPS_A_WORKER * workers, 12)
+        self._queues: dict[str, collections.deque[Case]] = collections.defaultdict(
+            collections.deque
+        )
+        for case in cases:
+            self._queues[case.op if self.by_op else ""].append(case)
+        self._later: collections.deque[Case] = collections.deque()
+        self._held: dict[object, str] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        with self._lock:
+            return sum(map(len, self._queues.values())) + len(self._later)
+
+    def take(self, worker: object) -> Case | None:
+        with self._lock:
+            if not self._queues.get(self._held.get(worker, "")):
+                left = [name for name, queue in self._queues.items() if queue]
+                if not left:
+                    return self._later.popleft() if self._later else None
+                self._held[worker] = next(
+                    (n for n in left if n not in self._held.values()), left[0]
+                )
+            return self._queues[self._held.get(worker, "")].popleft()
+
+    def give_back(self, case: Case) -> None:
+        with self._lock:
+            self._later.appendleft(case)
+
+    def put_off(self, op: str, is_alike: Callable[[Case], bool], for_good: bool = False) -> None:
+        with self._lock:
+            queue = self._queues[op if self.by_op else ""]
+            alike = dict.fromkeys(case for case in queue if case.op == op and is_alike(case))
+            self._queues[op if self.by_op else ""] = collections.deque(
+                c for c in queue if c not in alike
+            )
+            self._later.extend(() if for_good else alike)

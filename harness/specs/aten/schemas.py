@@ -1,0 +1,125 @@
+"""What torch's schemas say of an overload, and of its siblings."""
+
+import functools
+import re
+from typing import Any
+
+import torch
+
+from ...model.case import ATEN
+
+# Integer arguments that may repeat a tensor's size.
+SIZE_NAMES = {
+    *("size", "shape", "normalized_shape", "output_size", "input_size", "N", "C", "HxW"),
+    *("n", "m", "num_classes", "steps", "row", "col", "window_length", "minlength"),
+}
+
+
+def name_of(op: Any) -> str:
+    return op.name().removesuffix(".default")
+
+
+@functools.cache
+def overload(name: str) -> Any:
+    """None if there is no such overload. `name` may lack its namespace."""
+    packet, _, own = name.removeprefix(ATEN).partition(".")
+    try:
+        found = getattr(getattr(torch.ops.aten, packet), own or "default")
+    except (AttributeError, RuntimeError):
+        return None
+    return found if isinstance(found, torch._ops.OpOverload) else None
+
+
+@functools.cache
+def all_names() -> list[str]:
+    return sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith(ATEN))
+
+
+@functools.cache
+def parameters(op: Any) -> dict[str, Any]:
+    """Its arguments by name, but those for results."""
+    return {argument.name: argument for argument in op._schema.arguments if not argument.is_out}
+
+
+def outs(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def kind_of(argument: Any) -> str:
+    """Such as `Tensor`, `List[int]`, `number` or `ScalarType`, whether or not it is optional."""
+    return re.sub(
+        r"Optional\[(.*)\]",
+        r"\1",
+        str(argument.real_type).replace("[Optional[Tensor]]", "[Tensor]"),
+    )
+
+
+def is_optional(argument: Any) -> bool:
+    return argument.has_default_value() or str(argument.real_type).startswith("Optional")
+
+
+def stem(name: str) -> str:
+    """The same for an op in place, as an operator, and in `torch.special`."""
+    packet = name.removeprefix(ATEN).partition(".")[0]
+    if operator := re.fullmatch(r"__i?(\w+)__", packet):
+        return f"__{operator[1]}__"
+    return packet.removesuffix("_").removeprefix("special_")
+
+
+def changes_first(op: Any) -> bool:
+    first = op._schema.arguments[:1]
+    return any(a.alias_info and a.alias_info.is_write and not a.is_out for a in first)
+
+
+@functools.cache
+def _by_stem() -> dict[str, list[str]]:
+    stems: dict[str, list[str]] = {}
+    for name in filter(overload, all_names()):
+        stems.setdefault(stem(name), []).append(name)
+    return stems
+
+
+def siblings(name: str) -> list[str]:
+    return _by_stem().get(stem(name), [])
+
+
+@functools.cache
+def functional(op: Any) -> Any:
+    """The overload that returns what this one writes in place, or to `out`; else itself."""
+    if not (outs(op) or changes_first(op)):
+        return op
+
+    def kinds(each: Any) -> list[str]:
+        made = ("dtype", "layout", "device", "pin_memory") if outs(op) else ()
+        own = parameters(op)
+        return [kind_of(a) for n, a in parameters(each).items() if n in own or n not in made]
+
+    others = (overload(name) for name in siblings(name_of(op)))
+    pure = [each for each in others if not outs(each) and not changes_first(each)]
+    return next((each for each in pure if kinds(each) == kinds(op)), op)
+
+
+def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | dict(kwargs)
+
+
+def as_dispatched(op: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """As the dispatcher hands them to a Python kernel, which is not given trailing defaults."""
+
+    def is_default(argument: Any) -> bool:
+        value, default = named.get(argument.name), argument.default_value
+        same = value is None or (type(value) is type(default) and value == default)
+        return argument.has_default_value() and same
+
+    positional = [argument for argument in op._schema.arguments if not argument.kwarg_only]
+    while positional and is_default(positional[-1]):
+        positional.pop()
+    keywords = [a.name for a in op._schema.arguments if a.kwarg_only and not is_default(a)]
+    args = tuple(named.get(argument.name, _default(argument)) for argument in positional)
+    return args, {name: named.get(name) for name in keywords}
+
+
+def _default(argument: Any) -> Any:
+    formats = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
+    is_format = kind_of(argument) == "MemoryFormat" and argument.default_value is not None
+    return formats[argument.default_value] if is_format else argument.default_value
