@@ -44,17 +44,18 @@ def fill(store: Path) -> list[str]:
     return ids
 
 
+def timed(store: Path, *arguments: str) -> None:
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "harness", *arguments, "--store", str(store)]
+    usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)[2]
+    print(*arguments, f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss >> 10} MB")
+
+
 def main(store: Path) -> None:
     first, *_, last = fill(store)
-    for arguments in (
-        ["report"],
-        ["compare", "--baseline", first, "--target", last],
-        ["compare", "--baseline", "cuda", "--target", "ascend"],
-    ):
-        began = time.perf_counter()
-        command = [sys.executable, "-m", "harness", *arguments, "--store", str(store)]
-        usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)[2]
-        print(*arguments, f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss >> 10} MB")
+    timed(store, "report")
+    timed(store, "compare", "--baseline", first, "--target", last)
+    timed(store, "compare", "--baseline", "cuda", "--target", "ascend")
 
 
 if __name__ == "__main__":

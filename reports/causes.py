@@ -1,12 +1,12 @@
 """What breaks on a comparison's target, grouped by cause."""
 
+import collections
 import difflib
+import functools
 import re
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-import pandas as pd
 
 from .comparison import Comparison
 from .tables import FAILING, Side
@@ -22,12 +22,14 @@ def _gist(kind: str, text: str) -> str:
 
 
 def _faults(side: Side) -> Iterator[dict[str, Any]]:
-    for row in side.table[side.table["status"].isin(FAILING)].to_dict("records"):
+    names = ["vendor", "run", "measure", "op", "dtype", "case_id", "status", "evidence", "kernel"]
+    failing = side.table.loc[side.table["status"].isin(FAILING), [*names, "record"]]
+    for row in failing.to_dict("records"):
         for fault in row["record"].get("faults", ()):
             yield {**row, "kind": fault["kind"], "actual": fault["came"], "fault": fault}
 
 
-def _new_faults(comparison: Comparison) -> pd.DataFrame:
+def _new_faults(comparison: Comparison) -> Iterator[dict[str, Any]]:
     changes = dict(zip(comparison.cases["case_id"], comparison.cases["change"], strict=True))
     known = list(_faults(comparison.baseline))
     in_case = {(fault["case_id"], fault["kind"]) for fault in known}
@@ -41,17 +43,18 @@ def _new_faults(comparison: Comparison) -> pd.DataFrame:
             refused and not elsewhere and (fault["case_id"], kind) not in in_case
         )
 
-    return pd.DataFrame(filter(is_new, _faults(comparison.target)))
+    return filter(is_new, _faults(comparison.target))
 
 
+@functools.lru_cache(maxsize=1)
 def causes_of(comparison: Comparison) -> list[dict[str, Any]]:
     """The commonest first. One that only the compiler shows has a command as its repro."""
-    if (faults := _new_faults(comparison)).empty:
-        return []
     sources, causes = {source.run: source for source in comparison.target.sources}, []
-    gists = list(map(_gist, faults["kind"], faults["actual"]))
-    for (op, kind, _), rows in faults.groupby(["op", "kind", pd.Series(gists)]):
-        first = rows.sort_values("measure").iloc[0]
+    groups = collections.defaultdict(list)
+    for fault in _new_faults(comparison):
+        groups[fault["op"], fault["kind"], _gist(fault["kind"], fault["actual"])].append(fault)
+    for (op, kind, _), rows in sorted(groups.items()):
+        first = min(rows, key=lambda row: row["measure"])
         source = sources[first["run"]]
         cause = {"call": first["case_id"], "came": first["actual"], "repro": ""}
         cause["due"] = first["fault"].get("due", "")
@@ -63,8 +66,8 @@ def causes_of(comparison: Comparison) -> list[dict[str, Any]]:
         elif not source.reference and source.evidence != "imported":
             cause["repro"] = _command(first, source)
         cause["came"], _, launch = cause["came"].partition(_LAUNCH)
-        counts = {"cases": rows["case_id"].nunique(), "evidence": first["evidence"]}
-        gates = bool((rows["status"] == "fault").any())
+        counts = {"cases": len({row["case_id"] for row in rows}), "evidence": first["evidence"]}
+        gates = any(row["status"] == "fault" for row in rows)
         named = {"op": op, "kind": kind, "launch": first["kernel"] or launch, "gates": gates}
         causes.append({**named, **counts, **cause})
     return sorted(causes, key=lambda cause: -cause["cases"])

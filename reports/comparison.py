@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from .groups import MOST_OPS, some_of
 from .tables import FAILING, MEASURES, Side, geomean
 
 _JUDGED = ("pass", *FAILING)
@@ -12,7 +13,7 @@ _KEY = ["op", "dtype", "case_id"]
 _TIMED = ("measured", "imported")  # the interpreter's times are no card's
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Comparison:
     baseline: Side
     target: Side
@@ -40,14 +41,19 @@ class Comparison:
         return _worst_first(means.droplevel([1, 2]).reset_index())
 
     def _why_absent(self, rows: pd.DataFrame) -> pd.Series:
+        judged = ((side, side.rows("accuracy")) for side in (self.baseline, self.target))
+        held = [(set(own["op"]), set(own["dtype"]), _profiles(side)) for side, own in judged]
+
         def why(change: str, op: str, dtype: str) -> str:
             sides = (self.baseline, self.target)
             own, other = sides if change == "baseline_only" else sides[::-1]
-            held = other.rows("accuracy")
-            profiles = [_profiles(side) for side in (own, other)]
-            if op not in set(held["op"]):
+            (_, _, mine), (ops, dtypes, theirs) = (
+                held[side is self.target] for side in (own, other)
+            )
+            profiles = [mine, theirs]
+            if op not in ops:
                 return f"{other.label} has no verdicts on the op"
-            if dtype not in set(held["dtype"]):
+            if dtype not in dtypes:
                 return f"{other.label} did not run the dtype"
             if profiles[0] != profiles[1]:
                 return f"{other.label} ran {profiles[1]}, and {own.label} {profiles[0]}"
@@ -74,7 +80,7 @@ class Comparison:
             }
         )
         summary = told.assign(op=rows["op"]).groupby(list(told.columns))["op"]
-        counted = summary.agg(cases="size", ops=lambda ops: ", ".join(sorted(set(ops))))
+        counted = summary.agg(cases="size", ops=lambda ops: some_of(sorted(set(ops)), MOST_OPS))
         return counted.reset_index().sort_values("cases", ascending=False)
 
 
@@ -190,11 +196,11 @@ def _warnings(baseline: Side, target: Side) -> Iterator[str]:
         if any(source.stale for source in side.sources):
             yield f"The reference run of {side.label} is of other kernels than those installed."
         for measure, rows in side.table[side.table["earlier_version"]].groupby("measure")["op"]:
-            results = f"{len(rows):,} {measure} results of {', '.join(rows.unique())}"
+            results = f"{len(rows):,} {measure} results of {some_of(list(rows.unique()))}"
             yield f"{side.label}: {results} are of an earlier version."
         flagged = side.rows("latency").query("flags != ''")
         for flags, group in flagged.groupby("flags"):
-            ops = ", ".join(group["op"].unique())
+            ops = some_of(list(group["op"].unique()))
             yield f"{side.label}: {len(group)} timing(s) of {ops} are flagged {flags}."
 
 

@@ -9,7 +9,8 @@ import pandas as pd
 from .causes import cause_lines, causes_of
 from .comparison import Comparison
 from .grid import anchor
-from .page import Section, write_page
+from .groups import MOST_OPS
+from .page import MOST_ROWS, Section, write_page
 from .review import Review
 from .scatter import Scatter, draw_scatter
 from .spots import Picture
@@ -99,7 +100,11 @@ def _failures(comparison: Comparison) -> Iterator[Section]:
         rows = comparison.changed(change)
         if not (rows := rows[rows[f"{side}_status"].isin(FAILING)]).empty:
             columns = {f"{side}_{name}": name for name in ("evidence", "kind", "detail")}
-            yield Section(title, table=rows[["case_id", *columns]].rename(columns=columns))
+            yield Section(
+                title,
+                table=rows[["case_id", *columns]].rename(columns=columns),
+                most_rows=MOST_ROWS,
+            )
 
 
 def _compiled(comparison: Comparison) -> Iterator[Section]:
@@ -144,19 +149,35 @@ def _latency(comparison: Comparison) -> Iterator[Section]:
     )
     yield Section("Speed", lines, comparison.latency_by_op()[["op", "cases", *_FIGURES]])
     each = table[["case_id", "baseline_time_us", "target_time_us", *_FIGURES]]
-    yield Section("Speed of each case, worst first", table=each.dropna(axis=1, how="all"))
+    yield Section(
+        "Speed of each case, worst first", table=each.dropna(axis=1, how="all"), most_rows=MOST_ROWS
+    )
+
+
+def _breaks(comparison: Comparison) -> Iterator[Section]:
+    causes, target = causes_of(comparison), comparison.target.label
+    if len({cause["op"] for cause in causes}) > MOST_OPS:
+        table = pd.DataFrame(causes)
+        ops = table.groupby("op", sort=False).agg(
+            kinds=("kind", lambda kinds: " ".join(dict.fromkeys(kinds))), cases=("cases", "sum")
+        )
+        yield Section(f"{len(ops):,} ops break on {target}", table=ops.reset_index())
+        table = table.rename(columns={"came": "actual", "due": "expected"}).drop(columns="gates")
+        yield Section(f"What breaks on {target}, by cause", table=table, anchor=_CAUSES)
+    elif causes:
+        lines = [line for cause in causes for line in cause_lines(cause)]
+        yield Section(f"What breaks on {target}, by cause", lines, anchor=_CAUSES)
 
 
 def sections(comparison: Comparison) -> list[Section]:
-    found = []
-    if lines := [line for cause in causes_of(comparison) for line in cause_lines(cause)]:
-        title = f"What breaks on {comparison.target.label}, by cause"
-        found.append(Section(title, lines, anchor=_CAUSES))
+    found = list(_breaks(comparison))
     found += [Section("The runs", origin_lines(comparison)), *_failures(comparison)]
     if not comparison.errors.empty:
         found.append(
             Section(
-                "Worst errors in the shared cases, as a share of the bound", table=comparison.errors
+                "Worst errors in the shared cases, as a share of the bound",
+                table=comparison.errors,
+                most_rows=MOST_ROWS,
             )
         )
     found += [*_compiled(comparison), *_latency(comparison)]
@@ -185,8 +206,13 @@ def _plots(comparison: Comparison, out: Path) -> Iterator[Picture]:
         columns = list(dict.fromkeys(["op", "dtype", "case_id", series, x, y]))
         rows = rows.dropna(subset=[x, y])
         if not (rows := rows[rows[x] > 0] if x == "bytes_moved" else rows).empty:
-            rows = rows.assign(text=rows["case_id"] + rows[y].map(": {:.4g}".format))
+            if rows["op"].nunique() > MOST_OPS:  # the worst of each
+                rows = rows.sort_values(y, ascending=y.endswith(("copy", "speedup")))
+                rows = rows.drop_duplicates(["op", series])
             write_csv(rows[columns], out / f"{name}_plot.csv")
+            rows = rows.assign(text=rows["case_id"] + rows[y].map(": {:.4g}".format))
+            if rows["op"].nunique() > MOST_OPS:
+                rows = rows.assign(op="the worst of each op")
             shown = rows.assign(
                 **{n: rows[n].clip(1e-4, 1e4) for n in (x, y) if n != "bytes_moved"}
             ).groupby(["op", series])

@@ -22,6 +22,11 @@ def _row_anchor(row: Mapping[str, Any]) -> str:
     return anchor(row["run"], row["impl"], row["measure"], row["case_id"])
 
 
+def _failing(side: Side) -> list[dict[str, str]]:
+    names = ["run", "impl", "measure", "op", "dtype", "case_id", "kind"]
+    return side.table.loc[side.table["status"].isin(FAILING), names].to_dict("records")
+
+
 def targets(side: Side) -> Targets:
     """For each failing case: the finding of its kind and dtype, or else its row."""
     found: dict[tuple[str, ...], str] = {}
@@ -31,7 +36,7 @@ def targets(side: Side) -> Targets:
                 about = (source.run, finding["impl"], finding["op"], finding["kind"], own)
                 found[about] = _anchor(source, finding)
     links = {}
-    for row in side.table[side.table["status"].isin(FAILING)].to_dict("records"):
+    for row in _failing(side):
         keys = (
             (row["run"], row["impl"], row["op"], kind, own)
             for own in (row["case_id"], row["dtype"])
@@ -55,9 +60,8 @@ def sections(side: Side, folder: Path) -> Iterator[Section]:
         yield Section(f"Faults on {side.title}", findings=findings, in_brief=True)
     table = side.marked().table.assign(**{link_of("kind"): links_of(side)})
     if not (failing := table[table["status"].isin(FAILING)]).empty:
-        rows = side.table.loc[failing.index].to_dict("records")
         columns = ["impl", "measure", "case_id", "kind", "detail", link_of("kind")]
-        shown = failing[columns].assign(**{ID: list(map(_row_anchor, rows))})
+        shown = failing[columns].assign(**{ID: list(map(_row_anchor, _failing(side)))})
         yield Section(f"Each failing case on {side.title}", table=shown)
 
 

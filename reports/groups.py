@@ -1,9 +1,10 @@
-"""Findings grouped across ops by their cause."""
+"""What is said of many ops at once, in the terminal and on the page."""
 
 import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+MOST_OPS = 12  # with more, findings are shown by cause, and each op has a page of its own
 _SILENT = ("memory", "value")
 
 
@@ -33,3 +34,9 @@ def some_of(names: list[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (
         f" and {len(names) - most:,} more" if len(names) > most else ""
     )
+
+
+def falls_back(op: str, dispatches: Iterable[str]) -> bool:
+    """Whether the kernel of an aten overload has handed the work to that very op."""
+    stem = op.removeprefix("aten::").partition(".")[0].removesuffix("_")
+    return op.startswith("aten::") and not {stem, f"{stem}_"}.isdisjoint(dispatches)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from .faults import Targets
 from .grid import ID, anchor, link_of
-from .page import Section
+from .page import MOST_ROWS, Section
 from .verdict import Verdict, counted
 
 _FIGURES = ["before_us", "now_us", "before_error_over_bound", "now_error_over_bound"]
@@ -141,7 +141,13 @@ class Review:
             yield Section(f"Commits: {self.title}", lines, table, in_brief=True)
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in self.counts.items())
         lines = [*self.lines, f"Cases: {counts or 'none'}."]
-        yield Section(f"Verdicts: {self.title}", lines, self.changes(targets), in_brief=True)
+        yield Section(
+            f"Verdicts: {self.title}",
+            lines,
+            self.changes(targets),
+            in_brief=True,
+            most_rows=MOST_ROWS,
+        )
 
 
 def _change(row: Mapping[str, Any]) -> str:

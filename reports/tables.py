@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .grid import link_of
+from .groups import MOST_OPS
 
 FAILING = ("fault", "known_failure")
 _CASE = [
@@ -111,6 +112,10 @@ class Side:
         cards = {s.device for s in self.sources if s.evidence in ("measured", "imported")}
         return f"{self.label}, {min(cards)}" if any(cards) else self.label
 
+    @property
+    def has_many_ops(self) -> bool:
+        return self.table["op"][self.table["status"] != "not_provided"].nunique() > MOST_OPS
+
     def marked(self) -> "Side":
         """With what an earlier version of the code gave under a name of its own."""
         impl = self.table["impl"]
@@ -151,20 +156,43 @@ def case_table(sides: Sequence[Side], measure: str) -> pd.DataFrame:
 def verdict_matrix(side: Side) -> pd.DataFrame:
     """Op by dtype: how many of the judged cases pass. The column `link` leads to faults."""
 
-    def cell(statuses: pd.Series) -> str:
-        passed, failed = int((statuses == "pass").sum()), int(statuses.isin(FAILING).sum())
-        if failed:
-            return f"{failed} of {passed + failed} fail"
-        return f"{passed} pass" if passed else statuses.iloc[0].replace("_", " ")
-
-    rows = side.rows("accuracy")
-    groups = rows.assign(status=counted_as(rows)).groupby(["impl", "op", "dtype"])
+    rows, key = side.rows("accuracy"), ["impl", "op", "dtype"]
+    statuses = counted_as(rows)
+    tallies = {"passed": statuses == "pass", "failed": statuses.isin(FAILING), "status": statuses}
+    cells = (
+        rows[[*key, "link"]].assign(**tallies).sort_values("link", ascending=False, kind="stable")
+    )
+    cells = cells.groupby(key).agg(
+        {"passed": "sum", "failed": "sum", "status": "first", "link": "first"}
+    )
+    cells["text"] = [
+        f"{failed} of {passed + failed} fail"
+        if failed
+        else f"{passed} pass"
+        if passed
+        else status.replace("_", " ")
+        for passed, failed, status, _ in cells.to_numpy()
+    ]
     matrix, links = (
-        each.unstack(fill_value="").rename(columns={"": "all dtypes"})
-        for each in (groups["status"].agg(cell), groups["link"].max())
+        cells[name].unstack(fill_value="").rename(columns={"": "all dtypes"})
+        for name in ("text", "link")
     )
     order = sorted(matrix.columns, key=lambda dtype: ("float" not in dtype, dtype))
     return matrix[order].join(links.rename(columns=link_of)).reset_index()
+
+
+def coverage(side: Side) -> pd.DataFrame:
+    """For each implementation, how many of the ops came to what."""
+    rows = side.table[side.table["measure"] == "accuracy"]
+    statuses = counted_as(rows)
+    facts = {
+        "ops_judged": statuses.isin(["pass", *FAILING]),
+        "failing": statuses.isin(FAILING),
+        "not_provided": statuses == "not_provided",
+    }
+    ops = rows[["impl", "op"]].assign(**facts).groupby(["impl", "op"]).any()
+    ops["not_checked"] = ~ops["ops_judged"] & ~ops["not_provided"]
+    return ops.groupby("impl").sum().reset_index()
 
 
 def error_summary(side: Side) -> pd.DataFrame:

@@ -18,7 +18,8 @@ def _inert(value: Any) -> Any:
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> Path:
-    table.map(_inert).to_csv(path, index=False, float_format="%.10g", errors="backslashreplace")
+    texts = {name: table[name].map(_inert) for name in table.select_dtypes(exclude="number")}
+    table.assign(**texts).to_csv(path, index=False, float_format="%.10g", errors="backslashreplace")
     return path
 
 

@@ -3,15 +3,17 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from . import faults, tables
 from .grid import link_of
+from .groups import some_of
 from .page import Section
 from .plots import Plot, draw
+from .spots import Picture
 from .tables import FAILING, Side, Subject
 from .text import workload_line
 from .verdict import Verdict, counted
@@ -95,7 +97,7 @@ def _speed_plots(side: Side) -> Iterator[Plot]:
     )
 
 
-def _accuracy(side: Side, csv: Path) -> Section:
+def accuracy_section(side: Side, csv: Path) -> Section:
     rows = side.rows("accuracy")
     rows = rows.assign(status=tables.counted_as(rows))
     left = rows[~rows["status"].isin(["pass", "fault"])].groupby(["status", "reason"]).size()
@@ -113,7 +115,7 @@ def _accuracy(side: Side, csv: Path) -> Section:
     return Section("Accuracy", lines, tables.verdict_matrix(side), links=[csv], in_brief=True)
 
 
-def _speed(side: Side, csv: Path, folder: Path) -> Iterator[Section]:
+def speed_sections(side: Side, plots: Sequence[Picture | None] = ()) -> Iterator[Section]:
     rows = side.rows("latency")
     if not (workload := tables.workload(rows)).empty:
         totals = [workload_line(row) for row in workload.to_dict("records")]
@@ -123,19 +125,22 @@ def _speed(side: Side, csv: Path, folder: Path) -> Iterator[Section]:
         lines.append(
             "Geometric means. The limit is a copy of the tensor, timed in the same rounds."
         )
-    plots = [draw(plot, folder) for plot in _speed_plots(side)]
     yield Section("Speed", lines, summary, plots, in_brief=True)
     if not summary.empty:
         lines = ["Geometric means: the speedup over aten, and the share of a copy's bandwidth."]
         yield Section("Speed by dtype", lines, tables.speed_matrix(side))
+
+
+def timed_section(side: Side, csv: Path) -> Section:
+    rows = side.rows("latency")
     columns = ["impl", "case_id", "status", "time_us", "aten_time_us", "speedup", "share_of_copy"]
     columns += [name for name in ("tflops", "share_of_roofline") if rows[name].notna().any()]
-    columns += ["host_us", "flags"] if workload.empty else ["host_us", "count", "flags"]
+    columns += ["host_us", "flags"] if rows["count"].isna().all() else ["host_us", "count", "flags"]
     table = rows[columns].assign(**{link_of("status"): rows["link"]})
-    yield Section("Each timed case", table=table, links=[csv])
+    return Section("Each timed case", table=table, links=[csv])
 
 
-def _compiled(side: Side, csv: Path) -> Section:
+def compiled_section(side: Side, csv: Path) -> Section:
     groups = side.rows("compile").groupby(["impl", "op", "architecture", "status"])
     most = {f"most_{n}": (n, "max") for n in ("registers", "spill_bytes", "buffer_bytes")}
     summary = groups.agg(launches=("kernel", "size"), **most).reset_index()
@@ -143,21 +148,29 @@ def _compiled(side: Side, csv: Path) -> Section:
     return Section("Compiled", lines, summary, links=[csv])
 
 
+def linked(side: Side) -> Side:
+    """As the sections take it."""
+    return dataclasses.replace(side, table=side.table.assign(link=faults.links_of(side))).marked()
+
+
 def sections(side: Side, csvs: Mapping[str, Path], folder: Path) -> Iterator[Section]:
     """The plots go in `folder`."""
-    side = dataclasses.replace(side, table=side.table.assign(link=faults.links_of(side))).marked()
+    side = linked(side)
     if not (accuracy := side.rows("accuracy")).empty:
-        yield _accuracy(side, csvs["accuracy"])
+        yield accuracy_section(side, csvs["accuracy"])
     if not side.rows("latency").empty:
-        yield from _speed(side, csvs["latency"], folder)
+        yield from speed_sections(side, [draw(plot, folder) for plot in _speed_plots(side)])
+        yield timed_section(side, csvs["latency"])
     if not accuracy.empty and (plot := draw(_error_plot(side), folder)):
         lines = ["The worst error of any element as a share of the bound, beside aten's own."]
         yield Section("Errors", lines, tables.error_summary(side), [plot])
     if not side.rows("compile").empty:
-        yield _compiled(side, csvs["compile"])
+        yield compiled_section(side, csvs["compile"])
 
 
 def opening_lines(side: Side) -> list[str]:
     absent = side.table[side.table["status"] == "not_provided"].groupby("impl")["op"].unique()
     lines = [*map(str, side.sources), *side.notes]
-    return lines + [f"Not provided by {impl}: {', '.join(ops)}." for impl, ops in absent.items()]
+    return lines + [
+        f"Not provided by {impl}: {some_of(list(ops), 40)}." for impl, ops in absent.items()
+    ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from reports.groups import by_cause, some_of
+from reports.groups import MOST_OPS, by_cause, some_of
 from reports.verdict import counted, repro_doubt
 
 from ..model.header import Finding
@@ -14,7 +14,6 @@ from ..store import Run
 from .terminal import say, say_aside
 
 _PARTS = {"call": "call", "came": "actual", "due": "expected", "suggests": "suggests"}
-_MOST_OPS = 12  # with more, findings are shown by cause
 Found = Mapping[str, Any]
 
 
@@ -62,7 +61,7 @@ def announce(finding: Finding) -> None:
 
 
 def show(findings: Sequence[Found]) -> None:
-    if len({found["op"] for found in findings}) <= _MOST_OPS:
+    if len({found["op"] for found in findings}) <= MOST_OPS:
         for title, *details in map(finding_lines, findings):
             say("\n" + title, "bold red")
             say("\n".join(details))

@@ -1,4 +1,4 @@
-"""The commands that work on stored results: `report`, `accept` and `import`. None needs torch."""
+"""The commands that work on stored results: `report`, `accept` and `import`."""
 
 import sys
 from collections.abc import Sequence
@@ -113,8 +113,10 @@ def import_(as_json: bool, file: Path, vendor: str | None, impl: str, store: str
         return 0
     say(f"imported {len(writer.records)} results of {impl} on {run.vendor}")
     say("\n".join(run.header.notes))
-    for entry in flagged:
+    for entry in flagged[:SHOWN_ROWS]:
         say(f"flagged {', '.join(entry['flags'])}: {entry['case_id']}", "yellow")
+    if len(flagged) > SHOWN_ROWS:
+        say(f"and {len(flagged) - SHOWN_ROWS} more; --json lists them", "yellow")
     say(f"run: {run.folder}")
     return 0
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from reports.groups import by_cause, some_of
+from reports.groups import by_cause, falls_back, some_of
 
 from ..implementations import OWN_ATEN
-from ..model.case import ATEN, GRADIENT
+from ..model.case import GRADIENT
 from ..model.faults import (
     BOTH_RAISE,
     EMPTY,
@@ -77,10 +77,7 @@ def _row(records: Sequence[Record]) -> dict[str, Any]:
     row["gradients"] = sum(record.compared_values for record in filter(_is_gradient, records))
     row[NO_WORSE] = sum(NO_WORSE in record.flags for record in right)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
-    stem = records[0].op.removeprefix(ATEN).partition(".")[0].removesuffix("_")
-    row["falls_back"] = records[0].op.startswith(ATEN) and not {stem, f"{stem}_"}.isdisjoint(
-        row["dispatches"]
-    )
+    row["falls_back"] = falls_back(records[0].op, row["dispatches"])
     return {**row, "provided": not counts[NOT_PROVIDED]}
 
 

@@ -4,17 +4,24 @@ import os
 import sys
 from pathlib import Path
 
+from ..config import names_in, op_named
 from ..errors import HarnessError
+from ..model.case import ATEN
 from ..store import writing_to
 from ..workloads import trace as tracing
 from .terminal import print_json, say
 
 
-def trace(as_json: bool, command: list[str], out: Path, steps: int) -> int:
+def trace(as_json: bool, command: list[str], out: Path, steps: int, op: list[str] | None) -> int:
     out = out.resolve()
     if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
         raise HarnessError(f"cannot write to {out}")
-    calls, left_out, program_status = tracing.trace(command, sys.stderr if as_json else None)
+    patterns = list(map(op_named, names_in(op)))
+    if others := [each for each in patterns if not each.startswith(ATEN)]:
+        raise HarnessError(f"--op {others[0]}: here it takes overloads of aten, as in 'aten::*'")
+    calls, left_out, program_status = tracing.trace(
+        command, patterns, sys.stderr if as_json else None
+    )
     ended = f"the program exited with status {program_status}"
     if not calls:
         raise HarnessError(f"{ended}, and called none of the ops; {out.name} is left as it was")
@@ -28,7 +35,8 @@ def trace(as_json: bool, command: list[str], out: Path, steps: int) -> int:
         )
         return status
     if left_out:
-        say(f"{left_out} call(s) on complex or overlapping tensors are left out", "yellow")
+        others = ", or of ops that the catalogue lacks," if patterns else ""
+        say(f"{left_out} call(s) on complex or overlapping tensors{others} are left out", "yellow")
     if program_status:
         say(f"{ended}; these are its calls until then", "yellow")
     say(f"{calls.total()} call(s) in {len(calls)} case(s): {out}", "bold")

@@ -43,6 +43,10 @@ class Trial:
             for a in self._args
         ]
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [guarded.tensor for guarded in self._inputs]
+
     def run(
         self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None
     ) -> tuple[Any, Allocations]:
@@ -50,7 +54,7 @@ class Trial:
         for arg, guarded, tensor in zip(self._args, self._inputs, values, strict=False):
             if arg.values:
                 guarded.load(tensor, poison.around)
-        tensors = [guarded.tensor for guarded in self._inputs]
+        tensors = self.tensors
         self._versions = [tensor._version for tensor in tensors]
         STATE.masked_byte, STATE.outside_byte, STATE.raced = poison.masked, poison.around, False
         STATE.extremes = _FORCED_DRAWS if self._problem.case.scenario == EXTREMES else 0
@@ -63,7 +67,7 @@ class Trial:
 
     def call(self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None) -> Called:
         """With all that is wrong with it but its values."""
-        problem, tensors = self._problem, [guarded.tensor for guarded in self._inputs]
+        problem, tensors = self._problem, self.tensors
         returned, allocations = self.run(poison, values, generator)
         faults = [*allocations.faults(), *self._input_faults(values)]
         results: Results | None = problem.results(returned, tensors)

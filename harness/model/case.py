@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +86,7 @@ class Case:
         layouts = list(fields.pop("layouts", self.layouts))
         shape = tuple(fields.pop("shape", self.shape))
         fields["names"] = tuple(fields.pop("names", self.names))
-        if not fields["names"]:
+        if not (fields["names"] or self.op.startswith(ATEN)):
             layouts = [name if _suits(name, shape) else "transposed" for name in layouts]
         elif shape != self.shape and self.names:
             layouts = ["transposed" if strides_in(name) else name for name in layouts]
@@ -116,6 +116,10 @@ _FIELDS = tuple(field.name for field in dataclasses.fields(Case))
 def shape_text(shape: Sequence[int], names: Sequence[str] = ()) -> str:
     named = ",".join(f"{name}={size}" for name, size in zip(names, shape, strict=False))
     return named or "x".join(map(str, shape)) or "scalar"
+
+
+def arguments_text(args: Iterable[tuple[str, Any]]) -> str:
+    return " ".join(f"{n}={tuple(v) if type(v) is list else v}" for n, v in args)
 
 
 def shares_memory(layout: str) -> bool:

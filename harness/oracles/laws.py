@@ -132,5 +132,5 @@ def _independence(calls: Sequence[Chances]) -> list[Complaint]:
     if size < 2 or excess.max() <= 1:
         return []
     lag = int(excess.argmax()) + 1
-    where = f"{lag} apart" if lag < draws.shape[1] else "of different calls"
-    return [("repeats", f"draws {where} are correlated", "independent draws")]
+    said = f"in calls of {draws.shape[1]:,} laid end to end, draws {lag:,} apart are correlated"
+    return [("repeats", said, "independent draws")]

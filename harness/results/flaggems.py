@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import difflib
+import functools
 import hashlib
 import json
 import math
@@ -14,7 +15,7 @@ from typing import Any
 
 from ..config import dtype_named
 from ..errors import HarnessError
-from ..model.case import Case
+from ..model.case import ATEN, Case
 from ..model.faults import FAULT, NOT_CHECKED, PASS, Fault
 from ..model.header import Version
 from ..model.record import ACCURACY, IMPORTED, LATENCY, Record
@@ -33,6 +34,18 @@ _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 # Both sides of these speedups are memory-bound passes over the same tensor.
 _MOST_SPEEDUP = 100
 _MOST_GBPS = 10_000  # beyond any card's memory
+
+
+@functools.cache
+def _overloads() -> dict[str, str]:
+    from ..specs.aten import schemas  # it imports torch
+
+    return {n.removeprefix(ATEN).replace(".", "_").lower(): n for n in schemas.all_names()}
+
+
+def _op_named(name: str) -> str:
+    """Ours; or the overload, where FlagGems' name spells just one; or else that name itself."""
+    return _OPS.get(name) or _overloads().get(name.replace(".", "_").lower(), name)
 
 
 @dataclass
@@ -77,32 +90,40 @@ class _Reading:
         self, op: str, dtype: str, call: Any, base_ms: Any, ms: Any, mode: str, failed: bool = False
     ) -> None:
         self.where = f"{op}, {dtype}, {call}"
-        base_ms, ms = _figure(base_ms), _figure(ms)
-        case = _case(op, dtype_named(dtype), call)
+        base_ms, ms, facts = _figure(base_ms, op), _figure(ms, op), dict[str, Any]()
+        if op in _OPS:
+            case = _case(op, dtype_named(dtype), ast.literal_eval(str(call)))
+            passes = {"log_softmax": 2, "safe_softmax": 2, "log_softmax_backward": 3}.get(op, 1)
+            facts["bytes_moved"] = passes * case.numel * _ITEM_BYTES.get(case.dtype, 1)
+            own, case_id, described = case.op, case.id, case.to_json()
+        else:
+            with contextlib.suppress(HarnessError):
+                dtype = dtype_named(dtype)
+            own, described = op, {"dtype": dtype.removeprefix("torch.")}
+            case_id = f"{op}/{described['dtype']}/{str(call).replace(' ', '')}/imported"
         if failed or op in self.failing:
-            self.failing.add(case.id)
-        op = case.op
+            self.failing.add(case_id)
         if base_ms is None or ms is None:
             lacks = {"reason": "its source lacks a time", "flags": ("no_time",)}
-            self.add(LATENCY, op, case.id, NOT_CHECKED, case=case.to_json(), **lacks)
+            self.add(LATENCY, own, case_id, NOT_CHECKED, case=described, **lacks)
             return
-        passes = {"log_softmax": 2, "safe_softmax": 2, "log_softmax_backward": 3}.get(op, 1)
         method = f"FlagGems' {mode} mode" if mode else "FlagGems, mode not stated"
         if mode == "kernel":
             method += " (do_bench_npu, warm cache)" if self.vendor == "ascend" else " (do_bench)"
         figures = {"time_us": ms * 1e3, "aten_time_us": base_ms * 1e3, "method": method}
-        size = passes * case.numel * _ITEM_BYTES.get(case.dtype, 1)
-        self.timing(op, case.id, base_ms / ms, case=case.to_json(), bytes_moved=size, **figures)
+        self.timing(own, case_id, base_ms / ms, case=described, **facts, **figures)
 
 
-def _figure(value: Any) -> float | None:
+def _figure(value: Any, op: str) -> float | None:
     """A positive number; None where the source measured nothing."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if value in (None, "", 0) or math.isnan(number := float(value)):
             return None
         if not isinstance(value, bool) and 0 < number < math.inf:
             return number
-    raise ValueError(f"{value!r} is no time or speedup")
+    if op in _OPS:
+        raise ValueError(f"{value!r} is no time or speedup")
+    return None  # one of hundreds of ops does not cost the whole file
 
 
 def _case(op: str, dtype: str, call: Any) -> Case:
@@ -123,11 +144,11 @@ def _published(data: dict[str, Any], reading: _Reading) -> None:
     )
     for entry in data["operators"]:
         reading.where = str(entry.get("id", ""))
-        if op := _OPS.get(entry["id"]):
+        if op := _op_named(entry["id"]):
             counts = (entry["acc_passed"], entry["acc_failed"])
             reading.verdict(op, entry["accuracy"], *counts, entry.get("note") or "")
             for dtype in ("fp16", "fp32", "bf16"):
-                if speedup := _figure(entry.get(dtype)):
+                if speedup := _figure(entry.get(dtype), op):
                     name = dtype_named(dtype)
                     method = f"FlagGems' published mean on {data['platform']}, method not stated"
                     reading.timing(
@@ -142,25 +163,23 @@ def _summary(data: dict[str, Any], reading: _Reading) -> None:
     reading.header.update(versions, measured=data.get("timestamp"), device=str(device))
     for name, entry in data["result"].items():
         reading.where = name
-        if op := _OPS.get(name):
+        if op := _op_named(name):
             tests = entry.get("accuracy") or {}
             reading.verdict(op, tests.get("status"), tests.get("passed"), tests.get("failed"))
             for dtype, timed in ((entry.get("performance") or {}).get("data") or {}).items():
                 for call, times in (timed.get("details") or {}).items():
-                    reading.timed_call(
-                        op, dtype, ast.literal_eval(call), times["base"], times["gems"], ""
-                    )
+                    reading.timed_call(op, dtype, call, times["base"], times["gems"], "")
 
 
 def _raw(data: dict[str, Any], reading: _Reading) -> None:
     for name, entry in data.items():
-        if not entry.get("details") and (op := _OPS.get(name)):
+        if not entry.get("details") and (op := _op_named(name)):
             said = ": ".join(str(entry[key]) for key in ("result", "reason") if entry.get(key))
             told = {"reason": f"its source has no timings ({said[:200]})", "flags": ("no_time",)}
             reading.add(LATENCY, op, f"{op}/not timed", NOT_CHECKED, **told)
         for detail in entry.get("details") or ():
             reading.where = name
-            if op := _OPS.get(name) or _OPS.get(detail["op_name"]):
+            if op := _OPS.get(name) or _op_named(detail["op_name"]):
                 for row in detail["result"]:
                     reading.where = f"{op}, {detail['dtype']}, {row.get('shape_detail')}"
                     call = (detail["dtype"], row["shape_detail"])
@@ -235,9 +254,7 @@ def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWr
         place = f"{file}, at {reading.where[:200]}" if reading.where else file
         raise HarnessError(cause if str(file) in cause else f"{place}: {cause}") from error
     if not reading.records:
-        raise HarnessError(
-            f"{file} holds no result for any of {', '.join(sorted(set(_OPS.values())))}"
-        )
+        raise HarnessError(f"{file} holds no result")
 
     measured = reading.header.pop("measured", None)
     notes = [

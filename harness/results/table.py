@@ -11,7 +11,7 @@ from reports.tables import Side, Source, Subject
 from reports.verdict import title_of
 
 from ..implementations import OURS, ROOT, source_hash
-from ..model.case import shape_text
+from ..model.case import arguments_text, shape_text
 from ..model.record import COMPILED, EMULATED, NAMES, NUMBERS
 from ..store import REFERENCE_RUNS, Run
 from .standing import Result, Standing
@@ -39,8 +39,7 @@ def _row(result: Result) -> dict[str, Any]:
         **{"gates": result.gates, "earlier_version": result.earlier},
     }
     if "shape" in (case := record.get("case", {})):
-        given = case.get("args", {}).items()
-        arguments = " ".join(f"{n}={tuple(v) if type(v) is list else v}" for n, v in given)
+        arguments = arguments_text(case.get("args", {}).items())
         layouts = "+".join(case.get("layouts", ())) or "contiguous"
         shape = shape_text(case["shape"], case.get("names", ()))
         described = (case["dtype"], shape, arguments, layouts, case["values"], case.get("seed", 0))

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Collection, Iterable, Sequence
 
+from reports.groups import some_of
 from reports.verdict import counted
 
 from ..model.faults import (
@@ -15,8 +16,10 @@ from ..model.faults import (
     NOT_PROVIDED,
     UNSUPPORTED,
 )
-from ..model.record import ACCURACY, COMPILE, Record, Seen, dtype_of
+from ..model.record import ACCURACY, COMPILE, IMPORTED, Record, Seen, dtype_of
 from ..store import Run
+
+_MOST_DOUBTS = 7
 
 
 def fault_classes(record: Seen, known_too: bool = True) -> set[str]:
@@ -46,7 +49,7 @@ def nothing_compared(records: Sequence[Seen]) -> list[dict[str, str]]:
     groups = collections.defaultdict(list)
     for record in records:
         declared = record["status"] in (NOT_PROVIDED, UNSUPPORTED, ERROR)
-        if not declared and record["measure"] != COMPILE:
+        if not declared and record["measure"] != COMPILE and record["evidence"] != IMPORTED:
             groups[record["impl"], record["op"]].append(record)
     found = []
     for (impl, op), group in groups.items():
@@ -75,7 +78,6 @@ def doubts_about(run: Run, records: Sequence[Seen], damage: Iterable[str] = ()) 
         doubts.append("No case was judged")
     elif not run.complete:
         doubts.append(f"Run {run.id} did not finish")
-    return doubts + [
-        "No value was compared for {op} of {impl}: {reason}".format(**entry)
-        for entry in nothing_compared(records)
-    ]
+    if len(idle := nothing_compared(records)) > _MOST_DOUBTS:
+        return [*doubts, f"No value was compared for {some_of([entry['op'] for entry in idle])}"]
+    return doubts + ["No value was compared for {op} of {impl}: {reason}".format(**e) for e in idle]

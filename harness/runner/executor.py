@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ class Executor(contextlib.ExitStack):
                 "`harness compile --vendor ascend --setup`."
             ] = None
         self._checkers: dict[str, Checker] = {}
+        self._interpreters: dict[str, Pool] = {}
+        self._lock = threading.Lock()
         self._checking = self.enter_context(contextlib.ExitStack())
         self._environment: dict[str, str] = {}
 
@@ -46,7 +49,7 @@ class Executor(contextlib.ExitStack):
         setup = Setup(
             tuple(each for each in plan.implementations if each.name in names),
             self.vendor.name,
-            plan.settings.emulate,
+            options.pop("emulate", plan.settings.emulate),
             spec_files=plan.spec_files,
             inferred=plan.inferred,
             catalogue=tuple(op for op in plan.specs if op.startswith(ATEN)),
@@ -71,6 +74,14 @@ class Executor(contextlib.ExitStack):
             self._environment = self._environment or pool.ask(Environment())
         return self._checkers[name]
 
+    def interpreter(self, name: str) -> Pool:
+        """Workers that emulate the card, beside those that have it."""
+        with self._lock:
+            if name not in self._interpreters:
+                pool = self.pool([name], max(1, self.jobs // 4), emulate=True)
+                self._interpreters[name] = self._checking.enter_context(pool)
+            return self._interpreters[name]
+
     def _note_absent_names(self, each: Implementation, ops: Sequence[str]) -> None:
         """The mapping is for the user's own code, and need not fit a peer or a base beside it."""
         plan = self._plan
@@ -85,6 +96,7 @@ class Executor(contextlib.ExitStack):
         """End their workers, and so free the card."""
         self._checking.close()
         self._checkers.clear()
+        self._interpreters.clear()
 
     def facts(self) -> dict[str, Any]:
         """Where the work is done, as fields of a run's header."""

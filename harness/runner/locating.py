@@ -1,2 +1,38 @@
-def located(job, checker, worker, case, fault):
-    return (), ""
+"""Asking for a finding's lines. A fault that came on a card is traced in the interpreter too."""
+
+from ..errors import HarnessError
+from ..model.case import OTHER_DEVICE, STREAMS, Case
+from ..model.faults import Fault
+from ..model.header import Place
+from ..service.requests import Locate
+from ..workers.worker import Worker, WorkerLostError
+from .checker import INTERPRETER_ELEMENTS, Checker
+from .job import Job
+
+
+def located(
+    job: Job, checker: Checker, worker: Worker, case: Case, fault: Fault
+) -> tuple[tuple[Place, ...], str]:
+    """The lines, or why there are none."""
+    if not checker.implementation.path:
+        return (), ""
+    if checker.on_card and job.plan.settings.ray:  # its workers hold the cluster's devices
+        return (), "not looked for with --ray; `--emulate --cases RUN` finds it"
+    if fault.kind in ("hang", "out_of_memory") or (fault.kind == "crash" and not checker.on_card):
+        return (), "not found: the call does not come to its end"
+    if case.scenario in (STREAMS, OTHER_DEVICE) or job.plan.elements(case) > INTERPRETER_ELEMENTS:
+        return (), "not found: only a card can run this case"
+    request, timeout_s = (
+        Locate(checker.name, case, checker.tolerance(case), fault),
+        job.plan.settings.timeout,
+    )
+    try:
+        if not checker.on_card:
+            return worker.ask(request, timeout_s)
+        return (
+            job.executor.interpreter(checker.name)
+            .submit(lambda own: own.ask(request, timeout_s))
+            .result()
+        )
+    except (WorkerLostError, HarnessError) as error:
+        return (), f"not found: in the interpreter, {error}"

@@ -7,6 +7,7 @@ import msgspec
 
 from ..implementations import Implementation
 from ..model.case import Case
+from ..model.faults import Fault
 from ..model.header import Finding
 from ..oracles.oracle import Tolerance
 from ..triton_internals.building.launch import Launch
@@ -38,6 +39,15 @@ class Judge(Request, frozen=True):
     impl: str
     case: Case
     tolerance: Tolerance = Tolerance()
+
+
+class Locate(Request, frozen=True):
+    """The places in the source, and why there is none."""
+
+    impl: str
+    case: Case
+    tolerance: Tolerance
+    fault: Fault
 
 
 class Time(Request, frozen=True):

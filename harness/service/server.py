@@ -18,6 +18,7 @@ from ..errors import HarnessError
 from ..interpreter.host import OnTheHost
 from ..judging.calls import Subject
 from ..judging.judge import judge
+from ..locating.locate import Located, locate
 from ..model.faults import Outcome
 from ..oracles.oracle import Tolerance
 from ..specs import load_specs
@@ -63,7 +64,10 @@ class Server:
             try:
                 with self._watched("importing"), each_import(self._beat):
                     self._modules[each.name] = implementations.load(each)
-                    if setup.catalogue and each.path:
+                    if setup.catalogue and each.name == implementations.OURS:
+                        with self._modules[each.name].enabled():
+                            pass
+                    elif setup.catalogue and each.path:
                         self._kernels |= binding.in_folders(each.path) | binding.declared(
                             self._modules[each.name]
                         )
@@ -178,6 +182,11 @@ class Server:
         if subject.spec.calls.work(request.case) >= 2**22 and not outcome.fault("crash"):
             self._adapter.release_memory()
         return outcome
+
+    @answer.register
+    def _locate(self, request: requests.Locate) -> Located:
+        subject = self._subject(request.impl, request.case.op, request.tolerance)
+        return locate(subject, request.case, request.fault)
 
     @answer.register
     def _time(self, request: requests.Time) -> dict[str, measure.Timing]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import HarnessError
@@ -23,6 +24,11 @@ def text_of(value: Any) -> str:
     return "" if value is None else str(value).replace("\N{MINUS SIGN}", "-").strip().lstrip("'")
 
 
+def joined(numbers: Sequence[int]) -> str:
+    """In brackets, so that a spreadsheet leaves it as text."""
+    return f"[{', '.join(map(str, numbers))}]"
+
+
 def integers(what: str, text: str) -> tuple[int, ...]:
     """`64x64`, `(64, 64)`, `[64, 64]`, `64 64`, `64*64` or `torch.Size([64, 64])`."""
     inner = re.sub(r"(?i)^torch\.size", "", text).strip()
@@ -30,14 +36,14 @@ def integers(what: str, text: str) -> tuple[int, ...]:
     inner = inner.strip("()[] \t\N{NO-BREAK SPACE}").removesuffix(",")
     times = r"[xX*\N{MULTIPLICATION SIGN}]"
     if re.search(times, inner):
-        joined = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", inner)
+        plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", inner)
         # No size starts with 0, so the comma of 4,096 groups thousands, and then they all do.
-        if "," in inner and "," not in joined and ",0" not in inner:
+        if "," in inner and "," not in plain and ",0" not in inner:
             raise HarnessError(
                 f"the {what} {text[:60]!r} is ambiguous: "
-                f"write {inner.replace(',', 'x')[:60]} or {joined[:60]}"
+                f"write {inner.replace(',', 'x')[:60]} or {plain[:60]}"
             )
-        parts = re.split(rf"\s*{times}\s*", joined)
+        parts = re.split(rf"\s*{times}\s*", plain)
     elif not bracketed and re.fullmatch(r"\d{1,3}([,\s]\d{3})+", inner) and what == "shape":
         sizes = re.split(r"\D", inner)
         raise HarnessError(

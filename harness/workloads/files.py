@@ -25,7 +25,7 @@ _MOST_PARTS = 64  # of one cell that has delimiters and no quotes
 _END = "\x01"  # a last row, which an open quote swallows
 COLUMNS = (
     *("op", "shape", "dtype", "dim", "strides", "count"),
-    *("keepdim", "half_to_float", "out_dtype", "input_dtype", "lambd"),
+    *("keepdim", "half_to_float", "out_dtype", "input_dtype", "lambd", "arguments"),
 )
 _ALIASES = {
     **{"operator": "op", "op_name": "op", "shapes": "shape", "dtypes": "dtype", "dims": "dim"},
@@ -52,7 +52,7 @@ def _column(name: Any) -> str:
 
 def _refuse_misspelt(line: int, names: Collection[str]) -> None:
     """Other columns are ignored, so a slip would quietly give a row the default."""
-    absent = [name for name in COLUMNS if name not in names]
+    absent = [name for name in COLUMNS if name not in (*names, "arguments")]
     for name in (name for name in names if name not in COLUMNS):
         if close := difflib.get_close_matches(name[:40], absent, 1, 0.8):
             raise RowError(line, f"no column {name!r}; did you mean {close[0]}?")

@@ -7,7 +7,7 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,16 +15,20 @@ import yaml
 
 from ..errors import HarnessError
 from ..model.case import FLOATS, INTEGERS, overlaps
+from .cells import joined
 from .files import COLUMNS, is_yaml
 
 Calls = collections.Counter[tuple[str, ...]]
 
 
-def trace(command: Sequence[str], stdout: IO[str] | None) -> tuple[Calls, int, int]:
+def trace(
+    command: Sequence[str], patterns: Sequence[str], stdout: IO[str] | None
+) -> tuple[Calls, int, int]:
     """The calls as rows, how many no case can describe, and the program's exit status."""
     paths = [str(Path(__file__).with_name("tracer")), os.environ.get("PYTHONPATH", "")]
     with tempfile.NamedTemporaryFile(prefix="harness-trace-") as log:
         added = {"HARNESS_TRACE": log.name, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        added["HARNESS_TRACE_OPS"] = " ".join(patterns)
         try:
             status = subprocess.run(command, env=os.environ | added, stdout=stdout).returncode
         except OSError as error:
@@ -32,17 +36,21 @@ def trace(command: Sequence[str], stdout: IO[str] | None) -> tuple[Calls, int, i
         except KeyboardInterrupt:  # the usual way to end a training loop: keep what it did
             status = 130
         lines = collections.Counter(log)
-    calls, left_out = Calls(), 0
+    calls, left_out, row_of = Calls(), 0, _row
+    if patterns:
+        from . import aten_rows  # it imports torch
+
+        row_of = aten_rows.row_of
     for line, count in lines.items():
         with contextlib.suppress(ValueError):
-            if row := _row(json.loads(line)):
-                calls[row] += count
+            if row := row_of(json.loads(line)):
+                calls[tuple(row.get(name, "") for name in COLUMNS)] += count
                 continue
         left_out += count
     return calls, left_out, status
 
 
-def _row(call: dict[str, Any]) -> tuple[str, ...] | None:
+def _row(call: Mapping[str, Any]) -> dict[str, str] | None:
     given, shape = call["arguments"], call["shape"]
     dtypes = {
         "dtype": call["dtype"],
@@ -56,17 +64,12 @@ def _row(call: dict[str, Any]) -> tuple[str, ...] | None:
         return None
     dim = given.get("dim", "")
     dims = (dim or range(len(shape))) if isinstance(dim, list) else [dim]
-    cells |= {"op": call["op"], "shape": _joined(shape) if shape else "scalar"}
-    cells["dim"] = _joined(dims) if len(dims) > 1 else "".join(map(str, dims))
-    cells["strides"] = "/".join(map(_joined, call["strides"]))
+    cells |= {"op": call["op"], "shape": joined(shape) if shape else "scalar"}
+    cells["dim"] = joined(dims) if len(dims) > 1 else "".join(map(str, dims))
+    cells["strides"] = "/".join(map(joined, call["strides"]))
     cells |= {name: "true" for name in ("keepdim", "half_to_float") if given.get(name)}
     cells["lambd"] = _plain(given["lambd"]) if "lambd" in given else ""
-    return tuple(cells.get(name, "") for name in COLUMNS)
-
-
-def _joined(numbers: Sequence[int]) -> str:
-    """In brackets, so that a spreadsheet leaves it as text."""
-    return f"[{', '.join(map(str, numbers))}]"
+    return cells
 
 
 def _plain(number: float) -> str:

@@ -12,12 +12,13 @@ import torch
 from ..cases.layouts import place
 from ..config import dtype_named
 from ..errors import HarnessError
-from ..model.case import STRIDES, Case, overlaps
+from ..model.case import ATEN, STRIDES, Case, overlaps
+from ..specs.aten.calls import AtenCalls
 from ..specs.rows.calls import RowCalls
 from ..specs.rows.fixed import STANDARD_DTYPES
 from ..specs.spec import Calls, Spec
 from ..specs.user.sized import SizedCalls
-from . import cells
+from . import aten_rows, cells
 from .files import RowError, naming, read_rows
 
 # aten's names, and those that FlagGems' shape files use.
@@ -34,11 +35,16 @@ class Workload:
     notes: tuple[str, ...] = ()
 
 
-def _op_named(given: str, specs: Mapping[str, Spec]) -> str | None:
+def _op_named(given: str, specs: Mapping[str, Spec], stated: bool = False) -> str | None:
+    """aten's name of one of the seven ops means that op, unless the row has `stated` arguments."""
+    overload = given.strip().removesuffix(".default")
+    if stated and overload.startswith(ATEN) and overload in specs:
+        return overload
     name = re.sub(r"^(torch\.)?(ops\.)?(aten(::|\.))?_?", "", given.strip().lower())
     name = re.sub(r"[\s.-]+", "_", name.removesuffix(".default"))
     by_lower = {op.lower(): op for op in specs}
-    return by_lower.get(name) or by_lower.get(_OTHER_NAMES.get(name, ""))
+    ours = by_lower.get(name) or by_lower.get(_OTHER_NAMES.get(name, ""))
+    return ours or (overload if overload.startswith(ATEN) and overload in specs else None)
 
 
 def from_shapes(
@@ -52,10 +58,8 @@ def from_shapes(
             refusals, before = [], len(cases)
             for calls in (spec.calls for spec in specs):
                 rows = isinstance(calls, RowCalls)
-                row = {
-                    "shape": shape,
-                    "dim": dim if isinstance(calls, RowCalls) and "dim" in calls.positional else "",
-                }
+                no_dim = isinstance(calls, RowCalls) and "dim" not in calls.positional
+                row = {"shape": shape, "dim": "" if no_dim else dim}
                 try:
                     if not many or (isinstance(calls, RowCalls) and calls.many_dims):
                         cases += _cases(calls, row, dtypes)
@@ -77,7 +81,7 @@ def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> W
         for row in read_rows(path, lambda name: bool(_op_named(name, specs))):
             name = row.cells.get("op", "")
             try:
-                if op := _op_named(name, specs):
+                if op := _op_named(name, specs, bool(row.cells.get("arguments"))):
                     counted |= bool(count := row.cells.get("count"))
                     made = list(_cases(specs[op].calls, row.cells, dtypes))
                     if count and len(made) > 1:
@@ -141,6 +145,8 @@ def _cases(calls: Calls, row: Mapping[str, str], dtypes: Sequence[str]) -> Itera
         elif isinstance(calls, RowCalls) and isinstance(shape, tuple):
             case = calls.case(shape, -1, dtype).with_args(**_arguments(calls, shape, row))
             case = case.replace(values=calls.recipes_for(case)[0])
+        elif isinstance(calls, AtenCalls) and isinstance(shape, tuple):
+            case = aten_rows.case_in(calls, row, shape, dtype)
         else:
             raise HarnessError(f"{text[:60]} names sizes, and the op has no named sizes")
         case = case.replace(layouts=_layouts(calls, case, row.get("strides", "")))
@@ -183,12 +189,12 @@ def _layouts(calls: Calls, case: Case, text: str) -> list[str]:
     """`text` has the strides of each tensor, joined by `/`; or one list for them all."""
     parts = [part.strip() for part in text.split("/")]
     shapes = [tensor.shape for tensor in calls.call(case).tensors]
-    if len(parts) > len(shapes):
+    if text and len(parts) > len(shapes):
         raise HarnessError(f"{case.op} has {len(shapes)} tensor(s), not {len(parts)}")
     layouts = []
     for part, shape in zip(parts * len(shapes), shapes, strict=False):
         strides = cells.integers("strides", part) if len(parts) > 1 or shape == shapes[0] else ()
-        strides = () if not case.names and shape != case.shape else strides
+        strides = () if isinstance(calls, RowCalls) and shape != case.shape else strides
         if strides and (len(strides) != len(shape) or min(strides) < 0 or overlaps(shape, strides)):
             raise HarnessError(f"the strides {part} do not fit {case.shape_text}, or overlap")
         layout = STRIDES + ":".join(map(str, strides))

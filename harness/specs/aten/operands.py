@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...model.case import FLOATS, FOLLOWS, INTEGERS, Case
+from ...model.case import FLOATS, FOLLOWS, INTEGERS, Case, strides_in
 from . import schemas
 
 BACKWARD_OF = "backward_of"  # a backward op's case holds the arguments of this forward op
@@ -91,7 +91,14 @@ def edited(case: Case, change: Callable[[str, str, Any], Any]) -> Case:
         else:
             args[name] = lists.setdefault(name, [])
             lists[name].append(new)
-    return with_shape(case.replace(args=args))
+    made = with_shape(case.replace(args=args))
+    if any(map(strides_in, case.layouts)) and _shapes(made) != _shapes(case):
+        return made.replace(layouts=["transposed" if strides_in(n) else n for n in made.layouts])
+    return made
+
+
+def _shapes(case: Case) -> list[tuple[int, ...]]:
+    return [each.shape for each in operands(case).values()]
 
 
 def with_operands(case: Case, changes: Mapping[str, Any]) -> Case:

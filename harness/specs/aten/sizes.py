@@ -13,7 +13,7 @@ from .operands import Operand, edited, leaves_of, operands, with_operands
 
 Place = tuple[str, int]  # a leaf, and a dim of it or -1
 _MOST_PROBES = 250
-_STRUCTURED = re.compile(r"offset|length|sorter|split")  # their values follow a rule
+STRUCTURED = re.compile(r"offset|length|sorter|split")  # their values follow a rule
 _UNBOUNDED = 5
 
 
@@ -46,7 +46,7 @@ class Form:
         indices = {
             name: own._replace(below=1, listed=None)
             for name, own in operands(example).items()
-            if not own.is_data and own.dtype != "bool" and not _STRUCTURED.search(name)
+            if not own.is_data and own.dtype != "bool" and not STRUCTURED.search(name)
         }
         if not works(zeroed := with_operands(example, indices)):
             indices, zeroed = {}, example

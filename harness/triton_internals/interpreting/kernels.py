@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from ..patching import patch
+from .state import STATE
 
 
 def install(launch: Callable[..., Any]) -> None:
@@ -34,6 +35,11 @@ def install(launch: Callable[..., Any]) -> None:
         def cache_key(self) -> str:
             """No card's, so that what a tuner stores here is never used on one."""
             return hashlib.sha256(f"interpreted {self.src}".encode()).hexdigest()
+
+        def rewrite(self) -> Any:
+            if STATE.tape:
+                STATE.tape.note_function(self.fn)
+            return STATE.edited.get(self.fn) or plain.rewrite(self)
 
         def run(self, *args: Any, **kwargs: Any) -> Any:
             return launch(self, *args, **kwargs)

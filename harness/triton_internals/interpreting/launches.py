@@ -69,13 +69,18 @@ class Launcher:
 
         next_program = patch(interpreter.InterpreterBuilder, "set_grid_idx", set_grid_idx, *"xyz")
         patch(interpreter.InterpreterBuilder, "create_inline_asm", inline_asm)
+        # The arguments are on the host already, and a card takes any that has a `data_ptr`.
+        patch(interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
         # A card's memory is not copied back after a launch, so this must not count as a write.
         patch(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
 
     def run(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         named = arguments_of(kernel, args, kwargs)
+        named |= {name: n for (own, name), n in STATE.constants.items() if own == kernel.__name__}
         if not warmup:
-            grid, STATE.warps = grid_of(grid, named), kwargs.get("num_warps") or 4
+            grid, STATE.warps = grid_of(grid, named), named.get("num_warps") or 4
+            if STATE.tape:
+                STATE.tape.note_launch(kernel.__name__, grid, named)
             with contextlib.suppress(_EnoughError), self._explained(kernel, grid, named):
                 self._admit(kernel, grid, named)
                 for hook in kernel.pre_run_hooks:
@@ -127,6 +132,8 @@ class Launcher:
                 )
                 raise limits.LimitError(f"{root}; the launch is {launch}") from None
             if isinstance(root, StrayWriteError | NeedsCardError | MemoryError):
+                raise
+            if STATE.edited:
                 raise
             self._require_compiler(kernel, named)
             said = " ".join(f"{type(root).__name__}: {root}".split())[:160]

@@ -182,6 +182,13 @@ def _reduce_as_tree() -> None:
 def _provide_libdevice() -> None:
     def emulated(name: str) -> Callable[..., Any]:
         def call(*args: Any, **_: Any) -> Any:
+            return (
+                STATE.tape.recorded(name, lambda: computed(args), args)
+                if STATE.tape
+                else computed(args)
+            )
+
+        def computed(args: Any) -> Any:
             if name not in _LIBDEVICE:
                 raise NeedsCardError(f"the interpreter has no libdevice.{name}")
             tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from .races import Races
 
@@ -35,6 +36,10 @@ class State:
     warps: int = 4
     storages: list[tuple[int, int]] = field(default_factory=list)  # empty: addresses are unchecked
     races: Races = field(default_factory=Races)
+    # While a fault is traced to its line: the record, and kernels and constants to try instead.
+    tape: Any = None
+    edited: dict[Any, Any] = field(default_factory=dict)
+    constants: dict[tuple[str, str], int] = field(default_factory=dict)  # by kernel and name
     raced: bool = False  # whether a program has read what another of its launch wrote
 
     def note_tile(self, address: int) -> None:

@@ -3,11 +3,14 @@
 It imports nothing of the harness, so the program may run on any Python that has torch.
 """
 
+import fnmatch
+import functools
 import importlib.machinery
 import importlib.util
 import json
 import os
 import sys
+import threading
 import warnings
 from typing import Any
 
@@ -20,6 +23,7 @@ _OPS = {
     "prod.dim_int": "prod_dim",
     "exponential_": "exponential_",
 }
+_MOST_LISTED, _MOST_FORWARDS = 24, 50_000
 _kept: list[Any] = []
 
 
@@ -39,18 +43,72 @@ def _recorder(torch: Any, name: str, log: int) -> Any:
     return op, record
 
 
+def _watch(record: Any) -> None:
+    """Each call that the program's threads and their backward passes make, but none inside one."""
+
+    class Mode(importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode):  # type: ignore[misc]
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+            record(op, args, kwargs or {})
+            return op(*args, **(kwargs or {}))
+
+    def enter(*_: Any) -> None:
+        sys.setprofile(None)
+        _kept.append(Mode().__enter__())
+
+    _kept.append(Mode().__enter__())
+    threading.setprofile(enter)
+
+
+def _catalogue_recorder(torch: Any, patterns: list[str], log: int) -> Any:
+    forwards: dict[int, Any] = {}  # by the number of their node in autograd's graph
+
+    @functools.cache
+    def wanted(name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+    def described(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return list(map(described, x))
+        if not isinstance(x, torch.Tensor):
+            return x
+        if (
+            type(x) not in (torch.Tensor, torch.nn.Parameter)
+            or x.layout != torch.strided
+            or x.is_meta
+            or x.is_nested
+        ):
+            return {"shape": [], "dtype": "", "strides": []}
+        facts = {"shape": x.shape, "dtype": x.dtype, "strides": x.stride(), "grad": x.requires_grad}
+        if x.dtype in (torch.int64, torch.int32):
+            facts["most"] = int(x.max()) if x.numel() else 0
+            facts |= {"values": x.reshape(-1).tolist()} if x.numel() <= _MOST_LISTED else {}
+        return facts
+
+    def record(op: Any, args: Any, kwargs: Any) -> None:
+        name, node = op.name().removesuffix(".default"), torch._C._current_autograd_node()
+        if not name.startswith("aten::"):
+            return
+        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+        entry = {"op": name, "named": {key: described(x) for key, x in given.items()}}
+        if node and "backward" in name:
+            entry = {"op": name, "forward": forwards.get(node._sequence_nr())}
+        elif not node and any(getattr(x, "requires_grad", False) for x in given.values()):
+            forwards.setdefault(torch.autograd._get_sequence_nr() - 1, entry)
+            if len(forwards) > _MOST_FORWARDS:
+                del forwards[next(iter(forwards))]
+        if wanted(name):
+            os.write(log, json.dumps(entry, default=str).encode() + b"\n")
+
+    return record
+
+
 def _hook(torch: Any) -> None:
     log = os.open(os.environ["HARNESS_TRACE"], os.O_WRONLY | os.O_APPEND)
+    if patterns := os.environ["HARNESS_TRACE_OPS"].split():
+        return _watch(_catalogue_recorder(torch, patterns, log))
     recorders = dict(_recorder(torch, name, log) for name in _OPS)
-    if not hasattr(torch.library, "get_kernel"):
-        # Before torch 2.9: this thread and its backward alone, and not the inside of aten's ops.
-        class Mode(importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode):  # type: ignore[misc]
-            def __torch_dispatch__(self, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-                recorders.get(op, lambda *_: None)(args, kwargs or {})
-                return op(*args, **(kwargs or {}))
-
-        _kept.append(Mode().__enter__())
-        return
+    if not hasattr(torch.library, "get_kernel"):  # before torch 2.9
+        return _watch(lambda op, *call: recorders.get(op, lambda *_: None)(*call))
 
     def wrap(kernel: Any, record: Any) -> Any:
         def call(keys: Any, *args: Any, **kwargs: Any) -> Any:

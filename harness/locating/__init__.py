@@ -1,0 +1,1 @@
+"""From a fault to its line, in the interpreter."""

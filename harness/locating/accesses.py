@@ -1,0 +1,101 @@
+"""The loads and stores on a tape, and the argument and elements that each reaches."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..triton_internals.interpreting.tape import Line, Operation, Tape, Value
+
+_MOST_ELEMENTS = 2**22
+
+
+def addresses_of(tensor: torch.Tensor) -> np.ndarray:
+    offsets = np.zeros((), np.int64)
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        offsets = offsets[..., None] + np.arange(size) * stride
+    return tensor.data_ptr() + offsets * tensor.itemsize
+
+
+class Access:
+    def __init__(self, operation: Operation) -> None:
+        self.operation, self.at, self.is_load = operation, operation.at, "load" in operation.name
+        inputs = operation.inputs[operation.name == "atomic_rmw" :]
+        self.pointers: Value = inputs[0]
+        self.value: Value | None = (
+            next(iter(operation.outputs), None) if self.is_load else inputs[1]
+        )
+        self.mask = inputs[1 if self.is_load else 2]
+        self.has_other = not self.is_load or inputs[2] is not None
+        self.addresses = self.pointers.data.astype(np.int64)
+        self.active = np.broadcast_to(np.asarray(self.mask.data, bool), self.addresses.shape)
+
+    @functools.cached_property
+    def argument(self) -> tuple[str, Any]:
+        """The name of the one that its pointers come from, and that tensor."""
+        root = self.pointers
+        while root.maker and (
+            earlier := [x for x in root.maker.inputs if "pointer" in getattr(x, "dtype", "")]
+        ):
+            root = earlier[0]
+        named = self.operation.launch.named.items()
+        own = (
+            (n, x)
+            for n, x in named
+            if hasattr(x, "data_ptr") and x.data_ptr() == int(root.data.flat[0])
+        )
+        return next(own, ("a pointer", None))
+
+    @functools.cached_property
+    def outside(self) -> np.ndarray:
+        """The active lanes that reach no element of the argument."""
+        tensor = self.argument[1]
+        if not torch.is_tensor(tensor) or tensor.numel() > _MOST_ELEMENTS:
+            return np.zeros_like(self.active)
+        if tensor.is_contiguous():
+            offsets = self.addresses - tensor.data_ptr()
+            return self.active & ((offsets < 0) | (offsets >= tensor.nbytes))
+        return self.active & ~np.isin(self.addresses, addresses_of(tensor))
+
+    def told(self, lanes: np.ndarray) -> str:
+        """Of the first of `lanes`: what it does to which element, and in which program."""
+        (name, tensor), address = self.argument, int(self.addresses[lanes][0])
+        index = (
+            f"[{(address - tensor.data_ptr()) // tensor.itemsize}]"
+            if torch.is_tensor(tensor)
+            else ""
+        )
+        program = self.operation.program[
+            : len(np.trim_zeros(np.subtract(self.operation.launch.grid, 1), "b")) or 1
+        ]
+        return f"program {', '.join(map(str, program))} {'reads' if self.is_load else 'writes'} {name}{index}"
+
+    def mask_lines(self, lanes: np.ndarray, truth: bool) -> list[Line]:
+        """Those of the mask, and of its comparisons that have this `truth` in some of `lanes`."""
+        return (
+            list(dict.fromkeys(_comparisons(self.mask, lanes, truth)))
+            if isinstance(self.mask, Value)
+            else []
+        )
+
+
+def _comparisons(mask: Value, lanes: np.ndarray, truth: bool) -> Iterator[Line]:
+    if not (maker := mask.maker):
+        return
+    if "cmp" in maker.name:
+        yield maker.at
+    elif maker.name in ("and", "or"):
+        for side in maker.inputs:
+            if side.data.shape != lanes.shape or (side.data.astype(bool)[lanes] == truth).any():
+                yield from _comparisons(side, lanes, truth)
+        yield maker.at
+    else:
+        for side in (x for x in maker.inputs if isinstance(x, Value)):
+            yield from _comparisons(side, lanes, truth)
+
+
+def accesses_on(tape: Tape) -> dict[Operation, Access]:
+    names = ("masked_load", "masked_store", "atomic_rmw")
+    return {each: Access(each) for each in tape.operations if each.name in names}
