@@ -8,6 +8,7 @@ import contextlib
 import random
 import sys
 from pathlib import Path
+from typing import Any
 
 from year_of_runs import timed
 
@@ -40,7 +41,11 @@ def fill(store: Path, vendor: str, ops: int = OPS, cases: int = CASES) -> None:
                 if draw.random() < share:
                     kind = draw.choice(["wrong_value", "unwritten", "raised"])
                     outcome = failed(kind, f"{draw.random()} at [0, {size}]", "0.5 +- 1e-07")
-                    named = {"case_id": case.id, "dtypes": FLOATS, "cause": f"cause {size % 9}"}
+                    named: dict[str, Any] = {
+                        "case_id": case.id,
+                        "dtypes": FLOATS,
+                        "cause": f"cause {size % 9}",
+                    }
                     findings[op, kind] = Finding(
                         impl="library", op=op, kind=kind, repro="", **named
                     )

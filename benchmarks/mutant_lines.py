@@ -2,8 +2,8 @@
 
     python benchmarks/mutant_lines.py [EVERY [FIRST]]
 
-Each mutant of the examples gets the quick profile's cases in the interpreter, as `--exitfirst` would
-run them. Its first failure is shrunk and located. With EVERY, only so many of the mutants are tried.
+Each mutant of the examples gets the quick profile's cases in the interpreter, until one fails. That
+case is shrunk and located. With EVERY, only one in so many of the mutants is tried.
 """
 
 import os
@@ -69,12 +69,9 @@ def main(every: int = 1, first: int = 0) -> None:
             ]
             found += [result for job in jobs if (result := job.result())]
     ranks, seconds = zip(*found, strict=True)
-    print(
-        f"Of {len(ranks)} caught, the line is first for {ranks.count(1)}, and named for {len(ranks) - ranks.count(0)}"
-    )
-    print(
-        f"Locating took {sum(seconds) / len(seconds):.1f} s on average, and at most {max(seconds):.1f} s"
-    )
+    firsts, named = ranks.count(1), len(ranks) - ranks.count(0)
+    print(f"Of {len(ranks)} caught, the line is first for {firsts}, and named for {named}")
+    print(f"Locating took {sum(seconds) / len(seconds):.1f} s, and at most {max(seconds):.1f} s")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,8 @@ def causes_of(comparison: Comparison) -> list[dict[str, Any]]:
         source = sources[first["run"]]
         cause = {"call": first["case_id"], "came": first["actual"], "repro": ""}
         cause["due"] = first["fault"].get("due", "")
-        alike = [f for f in source.findings if f["repro"] and (f["op"], f["kind"]) == (op, kind)]
+        own = (f for f in source.findings if f["op"] == op and f["repro"])
+        alike = [f for f in own if kind in (f["kind"], *f["also"])]
         if alike := [f for f in alike if _gist(kind, f["came"]) == _gist(kind, first["actual"])]:
             found = max(alike, key=lambda f: _likeness(f["case_id"], first["case_id"]))
             cause = {name: found[name] for name in ("call", "came", "due")}

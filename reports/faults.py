@@ -1,5 +1,6 @@
 """A side's faults on the page, and the links that lead to them."""
 
+import itertools
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -32,8 +33,9 @@ def targets(side: Side) -> Targets:
     found: dict[tuple[str, ...], str] = {}
     for source in side.sources:
         for finding in sorted(source.findings, key=lambda finding: finding["cases"]):
-            for own in (*finding["dtypes"], finding["case_id"]):
-                about = (source.run, finding["impl"], finding["op"], finding["kind"], own)
+            kinds = (finding["kind"], *finding["also"])
+            for kind, own in itertools.product(kinds, (*finding["dtypes"], finding["case_id"])):
+                about = (source.run, finding["impl"], finding["op"], kind, own)
                 found[about] = _anchor(source, finding)
     links = {}
     for row in _failing(side):

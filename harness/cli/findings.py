@@ -44,6 +44,7 @@ def finding_lines(found: Found) -> list[str]:
     return [
         f"{title}: {found['meaning']}",
         *(f"  {label:<9}{found[key]}" for key, label in _PARTS.items() if found[key]),
+        *([f"  also as  {', '.join(found['also'])}"] if found["also"] else []),
         *_where_lines(found),
         *([f"  repro    {found['repro']} {repro_doubt(found)}".rstrip()] if found["repro"] else []),
     ]

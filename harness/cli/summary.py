@@ -139,7 +139,7 @@ def describe(job: "Job") -> dict[str, Any]:
     def reasons(*statuses: str) -> dict[str, int]:
         return dict(collections.Counter(r.reason for r in records if r.status in statuses))
 
-    explained = {(found.impl, found.op, found.kind) for found in run.header.findings}
+    explained = run.header.explained
     others = [
         {"impl": r.impl, "op": r.op, "kind": f.kind, "case_id": r.case_id, "came": str(f)}
         | ({"kernel": r.kernel, "architecture": r.architecture} if r.kernel else {})

@@ -35,8 +35,8 @@ def trace(as_json: bool, command: list[str], out: Path, steps: int, op: list[str
         )
         return status
     if left_out:
-        others = ", or of ops that the catalogue lacks," if patterns else ""
-        say(f"{left_out} call(s) on complex or overlapping tensors{others} are left out", "yellow")
+        also = ", or of ops that the catalogue lacks," if patterns else ""
+        say(f"{left_out} call(s) on complex or overlapping tensors{also} are left out", "yellow")
     if program_status:
         say(f"{ended}; these are its calls until then", "yellow")
     say(f"{calls.total()} call(s) in {len(calls)} case(s): {out}", "bold")

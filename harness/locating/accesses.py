@@ -67,10 +67,9 @@ class Access:
             if torch.is_tensor(tensor)
             else ""
         )
-        program = self.operation.program[
-            : len(np.trim_zeros(np.subtract(self.operation.launch.grid, 1), "b")) or 1
-        ]
-        return f"program {', '.join(map(str, program))} {'reads' if self.is_load else 'writes'} {name}{index}"
+        axes = len(np.trim_zeros(np.subtract(self.operation.launch.grid, 1), "b")) or 1
+        program = ", ".join(map(str, self.operation.program[:axes]))
+        return f"program {program} {'reads' if self.is_load else 'writes'} {name}{index}"
 
     def mask_lines(self, lanes: np.ndarray, truth: bool) -> list[Line]:
         """Those of the mask, and of its comparisons that have this `truth` in some of `lanes`."""

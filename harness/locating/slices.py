@@ -18,7 +18,8 @@ def _fitted(lanes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if lanes.ndim == len(shape) and all(
         n in (1, m) for n, m in zip(shape, lanes.shape, strict=True)
     ):
-        return lanes.any(tuple(dim for dim, n in enumerate(shape) if n == 1), keepdims=True)
+        broadcast = tuple(dim for dim, n in enumerate(shape) if n == 1)
+        return np.asarray(lanes.any(broadcast, keepdims=True))
     return np.full(shape, lanes.any())
 
 

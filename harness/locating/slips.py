@@ -1,4 +1,4 @@
-"""Small edits that would undo the usual slips in a kernel. One that makes a case pass names a line."""
+"""Small edits that would undo the usual slips in a kernel."""
 
 import ast
 import copy

@@ -7,6 +7,7 @@ import msgspec
 from .settings import Settings
 
 FORMAT = 2  # the newest that can be read; a run has the oldest format that holds it
+GUESS = "only a guess: "
 
 
 class Version(msgspec.Struct, frozen=True):
@@ -27,6 +28,10 @@ class Place(msgspec.Struct, frozen=True):
     why: str
     source: str = ""
 
+    @property
+    def is_guess(self) -> bool:
+        return self.why.startswith(GUESS)
+
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
     """One cause of failures, with the smallest call that shows it."""
@@ -45,6 +50,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     dtypes: tuple[str, ...] = ()
     cases: int = 1
     cause: str = ""
+    also: tuple[str, ...] = ()  # other kinds of fault that its line gives
     where: tuple[Place, ...] = ()  # the likeliest first
     where_note: str = ""  # why there is none
     repro: str  # relative to the run's folder; empty if the run ended before it was written
@@ -82,6 +88,11 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     def versions(self) -> dict[str, str]:
         named = {"driver": self.driver, "torch": self.torch, "triton": self.triton}
         return {name: version for name, version in named.items() if version is not None}
+
+    @property
+    def explained(self) -> set[tuple[str, str, str]]:
+        """Each implementation, op and kind of fault that has a finding."""
+        return {(f.impl, f.op, kind) for f in self.findings for kind in (f.kind, *f.also)}
 
     def to_json(self) -> dict[str, Any]:
         return {k: v for k, v in msgspec.to_builtins(self).items() if v is not None}

@@ -44,10 +44,9 @@ class _Check:
         pool, flying, explaining = self._checker.pool, set[Future[Any]](), set[Future[Any]]()
         while True:
             while self._unexplained:
-                explaining.add(
-                    future := pool.submit(self._explainer.first, *self._unexplained.popleft())
-                )
-                flying.add(future)
+                first = pool.submit(self._explainer.first, *self._unexplained.popleft())
+                explaining.add(first)
+                flying.add(first)
             while len(flying) <= pool.size and not self.stopped and len(self._schedule):
                 flying.add(pool.submit(self._next))
             if not flying:
@@ -55,10 +54,10 @@ class _Check:
             done, flying = wait(flying, return_when=FIRST_COMPLETED)
             for future in done:
                 if future in explaining:
-                    self._explainer.announce(future.result())
-                    self._put_off(future.result().op, future.result().kind)
-                elif future.result():
-                    self._note(*future.result())
+                    self._explainer.announce(finding := future.result())
+                    self._put_off(finding.op, finding.kind)
+                elif judged := future.result():
+                    self._note(*judged)
                     step()
 
     def _note(self, case: Case, outcome: Outcome) -> None:

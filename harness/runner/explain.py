@@ -21,6 +21,7 @@ from .findings import Cause, find_causes
 from .history import calls_needed
 from .job import Job
 from .locating import located
+from .merging import merged
 from .repros import tried
 from .shrinking import needs
 
@@ -67,7 +68,8 @@ class Explainer:
         return self._finding(worker, self.early[key])[0]
 
     def announce(self, finding: Finding) -> None:
-        self._job.journal.add_findings([finding])
+        if not self._brief:  # each rewrites the run's header
+            self._job.journal.add_findings([finding])
         self._job.announce(finding)
 
     def all(
@@ -89,9 +91,10 @@ class Explainer:
             for key in sorted(groups, key=lambda k: (places[k[0]], k[1]))
             for each in explained[key]
         ]
-        findings = tried(
-            job, written, self._checker if self._brief or plan.settings.failed else None
-        )
+        scripts = {finding.repro: script for finding, script in written}
+        distinct = merged([finding for finding, _ in written], plan.all_specs)
+        warm = self._checker if self._brief or plan.settings.failed else None
+        findings = tried(job, [(finding, scripts[finding.repro]) for finding in distinct], warm)
         job.journal.add_findings(findings, "" if beside else self._checker.name)
         for unused in {f.repro for f, _ in self._written.values()} - {f.repro for f in findings}:
             (job.journal.run.folder / unused).unlink(missing_ok=True)
@@ -168,16 +171,20 @@ def explain(job: Job, checker: Checker, failures: Iterable[tuple[Case, Fault]]) 
 
 def note_unexplained(job: Job) -> None:
     """In a run that is cut short, each kind of failure has a finding, shrunk or not."""
-    told = {(f.impl, f.op, f.kind): f for f in job.journal.run.header.findings}
+    early = {(f.impl, f.op, f.kind): f for f in job.journal.run.header.findings}
+    done = {found.impl for found in early.values() if found.repro_status is not None}
     groups = collections.defaultdict(list)
-    for record in (r for r in job.journal.records if r.case and r.impl in job.plan.subjects):
-        for fault in (fault for fault in record.faults if not fault.known):
-            groups[record.impl, record.op, fault.kind].append(
-                (Case.from_json(record.case or {}), fault)
-            )
+    for record in job.journal.records:
+        if record.case and record.impl in job.plan.subjects and record.impl not in done:
+            for fault in (fault for fault in record.faults if not fault.known):
+                failure = Case.from_json(record.case), fault
+                groups[record.impl, record.op, fault.kind].append(failure)
+    findings = collections.defaultdict(list)
     for (impl, op, kind), failures in groups.items():
-        if (impl, op, kind) not in told:
-            calls = job.plan.all_specs[op].calls
-            case, fault = min(failures, key=lambda failure: calls.work(failure[0]))
-            cause = Cause(case, fault, [], [case for case, _ in failures])
-            job.journal.add_findings([cause.finding(impl, calls, "")])
+        calls = job.plan.all_specs[op].calls
+        case, fault = min(failures, key=lambda failure: calls.work(failure[0]))
+        unshrunk = Cause(case, fault, [], [case for case, _ in failures]).finding(impl, calls, "")
+        own = early.get((impl, op, kind), unshrunk)
+        findings[impl].append(replace(own, cases=unshrunk.cases, dtypes=unshrunk.dtypes))
+    for impl, own_findings in findings.items():
+        job.journal.add_findings(own_findings, impl)

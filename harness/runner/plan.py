@@ -1,5 +1,6 @@
 """What a job is to do: which cases, for which implementations. It starts no worker."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -20,6 +21,7 @@ from ..specs.aten import catalogue
 from ..workloads.workload import Workload
 from . import found, selection
 from .policy import Policy
+from .schedule import unlike_first
 
 FIXED, GENERATED, GRADIENTS = "fixed", "generated", "gradient"
 
@@ -123,21 +125,18 @@ class Plan:
 
     def accuracy_cases(self, impl: str, ops: Collection[str]) -> list[Case]:
         """The ops take turns, each with the cases that are likeliest to show a fault first."""
-        earlier, by_op = set(self._earlier(impl)), {op: list[tuple[int, Case]]() for op in ops}
+        earlier, turns = set(self._earlier(impl)), collections.defaultdict(list)
         for group, cases in self.accuracy_groups(impl, ops).items():
             for case in cases:
-                calls = self.specs[case.op].calls
                 asked = group != GENERATED and not self.settings.own_cases
-                quick = asked and calls.is_quick(
-                    case.replace(scenario="") if group == GRADIENTS else case
-                )
-                by_op[case.op].append((0 if case in earlier else 1 if quick else 2, case))
+                plain = case.replace(scenario="") if group == GRADIENTS else case
+                quick = asked and self.specs[case.op].calls.is_quick(plain)
+                turns[case.op, 0 if case in earlier else 1 if quick else 2].append(case)
         ranked = (
-            [case for _, case in sorted(own, key=lambda pair: pair[0])] for own in by_op.values()
+            [*turns[op, 0], *unlike_first(self.specs[op].calls, turns[op, 1]), *turns[op, 2]]
+            for op in ops
         )
-        return self.spread(
-            [case for turn in itertools.zip_longest(*ranked) for case in turn if case]
-        )
+        return self.spread([c for turn in itertools.zip_longest(*ranked) for c in turn if c])
 
     def _earlier(self, impl: str) -> list[Case]:
         # Both sides of `--against` get the same cases: those of the first.

@@ -4,9 +4,26 @@ import collections
 import threading
 from collections.abc import Callable, Sequence
 
-from ..model.case import Case
+from ..model.case import ATEN, Case
+from ..specs.spec import Calls
 
 _OPS_A_WORKER = 4  # with more than so many, each op keeps to one worker
+
+
+def unlike_first(calls: Calls, cases: Sequence[Case]) -> list[Case]:
+    """A case that has a trait or a size that none before it has is the likeliest to fail.
+
+    The catalogue's are in such an order already.
+    """
+    if not cases or cases[0].op.startswith(ATEN):
+        return list(cases)
+    seen, ranks = collections.Counter[object](), {}
+    for case in (case for case in cases if calls.elements(case)):
+        sizes = ((name, size.bit_length() // 3) for name, size in calls.extents(case).items())
+        features = [*calls.traits(case), *sizes, case.dtype, case.values, case.scenario]
+        ranks[case] = min(seen[feature] for feature in features)
+        seen.update(features)
+    return sorted(cases, key=lambda case: ranks.get(case, 1))
 
 
 class Schedule:

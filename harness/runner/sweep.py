@@ -101,7 +101,7 @@ class Sweep(contextlib.ExitStack):
 
 def _explain_failures(job: Job) -> None:
     """Findings for the faults that no check in this run has explained."""
-    known = {(f.impl, f.op, f.kind) for f in job.journal.run.header.findings}
+    known = job.journal.run.header.explained
     for name in job.plan.subjects:
         failures = [
             (Case.from_json(r.case), fault)

@@ -4,6 +4,7 @@ It is also run as a plain file, by this Python or by that of Huawei's venv, and 
 launch on each line. A process that interprets kernels can no longer compile them.
 """
 
+import ast
 import functools
 import hashlib
 import inspect
@@ -69,6 +70,17 @@ def cause_of(error: BaseException) -> str:
     return " ".join(said.split())[:300]
 
 
+def _statement_of(error: BaseException, bundle: str) -> tuple[str, int] | None:
+    """The innermost that is not Triton's own, by its place: the bundle has other line numbers."""
+    inner = error.__cause__ and _statement_of(error.__cause__, bundle)
+    source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", 0)
+    if inner or not (source and line and source in bundle):
+        return inner or None
+    statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+    round_it = [at for at, n in enumerate(statements) if n.lineno <= line <= (n.end_lineno or 0)]
+    return (getattr(statements[0], "name", ""), round_it[-1]) if round_it else None
+
+
 def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
     """Any other failure is ours, and no refusal."""
     try:
@@ -76,7 +88,7 @@ def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
         options = backend.parse_options({"num_warps": launch["warps"]})
         to_ir(source_of(launch), target, backend, options, ir.context())
     except CompilationError as error:
-        return {"error": cause_of(error)}
+        return {"error": cause_of(error), "at": _statement_of(error, launch["source"])}
     except Exception:
         pass
     return {}

@@ -34,3 +34,4 @@ class Recorded:
 class Built:
     error: str = ""
     figures: dict[str, Any] = field(default_factory=dict)  # fields of a compile record
+    at: tuple[str, int] | None = None  # the function that is refused, and which of its statements

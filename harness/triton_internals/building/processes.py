@@ -59,7 +59,8 @@ class FrontEnd:
         # MetaX's compiler is a fork of NVIDIA's, and Huawei's is not.
         self.speaks_for_vendor = huaweis or vendor.target[0] != "npu"
 
-    def refusal(self, launch: Launch) -> str:
-        said = self._compiler.build(launch, target=self._target).error
+    def refusal(self, launch: Launch) -> Built | None:
+        said = (built := self._compiler.build(launch, target=self._target)).error
         fork_may_have_it = self._is_fork and said.startswith("AttributeError") and "module" in said
-        return "" if fork_may_have_it or said.startswith("the compiler died") else said
+        refused = said and not (fork_may_have_it or said.startswith("the compiler died"))
+        return built if refused else None

@@ -74,6 +74,10 @@ class Bundle:
             self._parts.append(f"{name} = {self.literal(value)}\n")
         return name
 
+    def function_named(self, name: str) -> Any:
+        own = (value for value in self._kept if self._names[id(value)] == name)
+        return getattr(next(own, None), "fn", None)
+
     def _function(self, function: JITFunction, name: str) -> str:
         tree = ast.parse(function.src)
         definition = tree.body[0]

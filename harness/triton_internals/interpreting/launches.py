@@ -16,6 +16,7 @@ from ...vendors import limits
 from ...vendors.facts import Vendor
 from ..building.describing import arguments_of, describe, grid_of
 from ..building.processes import FrontEnd
+from ..building.source import source_of
 from ..patching import patch
 from ..stand_in import CompiledKernel
 from . import scalars
@@ -116,7 +117,10 @@ class Launcher:
         with STATE.compiling():
             refusal = self._refusal(launch)
         if refusal:
-            raise CompilationError(f"{refusal} (in {kernel.__name__})") from None
+            name, statement = refusal.at or ("", 0)
+            function = source_of(kernel)[1].function_named(name)
+            said = f"{refusal.error} (in {kernel.__name__})"
+            raise CompilationError(said, function, statement) from None
 
     @contextlib.contextmanager
     def _explained(self, kernel: Any, grid: Any, named: dict[str, Any]) -> Iterator[None]:

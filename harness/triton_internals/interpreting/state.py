@@ -20,6 +20,11 @@ class NeedsCardError(Exception):
 class CompilationError(Exception):
     """The compiler refuses the launch, as it would on a card."""
 
+    def __init__(self, message: str, function: Any = None, statement: int = 0) -> None:
+        """The `statement` of `function` that it refuses is counted as `ast.walk` meets them."""
+        super().__init__(message)
+        self.function, self.statement = function, statement
+
 
 @dataclass
 class State:

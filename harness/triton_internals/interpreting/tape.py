@@ -61,9 +61,13 @@ class Value:
         return self.data.astype(np.float64)
 
 
+def is_users(frame: FrameType) -> bool:
+    return not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_USERS)
+
+
 def users_lines(frame: FrameType | None) -> Iterator[Line]:
     while frame:
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_USERS):
+        if is_users(frame):
             yield Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
         frame = frame.f_back
 
@@ -93,7 +97,7 @@ class Tape:
         self.launches: list[Launched] = []
         self.functions: dict[Callable[..., Any], None] = {}  # the user's that ran as kernels
         self._values: dict[int, tuple[Any, Value]] = {}
-        self._deadline, self._depth = deadline, 0
+        self._deadline, self._depth, self.is_cut_short = deadline, 0, False
 
     def note_launch(self, kernel: str, grid: tuple[int, ...], named: dict[str, Any]) -> None:
         self.launches.append(Launched(kernel, list(users_lines(sys._getframe())), grid, named))
@@ -120,6 +124,7 @@ class Tape:
         if self._depth or inner or not self.launches:
             return call()
         if time.monotonic() > self._deadline or len(self.operations) > _MOST_OPERATIONS:
+            self.is_cut_short = True
             raise TooLongError
         at, program = next(users_lines(sys._getframe())), tuple(interpreter_builder.grid_idx or ())
         made = Operation(name, at, self.launches[-1], program, list(map(self._value, inputs)))

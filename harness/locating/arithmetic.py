@@ -1,0 +1,89 @@
+"""The lines behind NaN, an infinity, or lost precision."""
+
+import collections
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from ..triton_internals.interpreting.tape import Operation, Value
+from .evidence import MOVES, Clue, Clues, Evidence
+from .slices import operand_lanes
+
+_UNITS = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-53}
+_WORDS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
+_WORDS |= {"fp_trunc": "cast", "fp_to_fp": "cast"}
+_CANCELS = 2.0**-6  # of its first operand, at the most, is left
+
+
+def _word(operation: Operation) -> str:
+    name = operation.name.replace("reduce _", "").removesuffix("_combine")
+    return _WORDS.get(name, name)
+
+
+def _computing(evidence: Evidence) -> Iterator[tuple[Operation, np.ndarray]]:
+    """On the way to the wrong element, in the order in which they ran."""
+    for operation, lanes in reversed(evidence.lanes.items()):
+        if operation.outputs and operation.name not in MOVES and operation not in evidence.accesses:
+            yield operation, lanes
+
+
+def _first_making(evidence: Evidence, test: Callable[..., np.ndarray], what: str) -> Clues:
+    for operation, lanes in _computing(evidence):
+        if (made := lanes & test(operation.outputs[0].numbers)).any():
+            first = np.zeros_like(made)
+            first.flat[made.argmax()] = True
+            given = [x.numbers[own] for x, own in operand_lanes(operation, first) if own.any()]
+            if not any(test(each).any() for each in given):
+                shown = " and ".join(f"{each[np.abs(each).argmax()]:.6g}" for each in given)
+                yield Clue(operation.at, f"the {_word(operation)} of {shown} first makes {what}")
+                return
+
+
+def _dropping_nan(evidence: Evidence) -> Clues:
+    for operation, lanes in _computing(evidence):
+        result, operands = operation.outputs[0], operand_lanes(operation, lanes)
+        takes_nan = any(np.isnan(x.numbers[own]).any() for x, own in operands)
+        if result.dtype in _UNITS and takes_nan and not np.isnan(result.numbers[lanes]).any():
+            yield Clue(operation.at, f"the {_word(operation)} drops a NaN")
+            return
+
+
+def non_finite(evidence: Evidence) -> Clues:
+    yield from _dropping_nan(evidence)
+    yield from _first_making(evidence, np.isnan, "NaN")
+    yield from _first_making(evidence, np.isinf, "an infinity")
+
+
+def _is_rounded(value: Value) -> bool:
+    """A difference of inputs, or of an input and their maximum, is exact."""
+    if not (maker := value.maker) or "load" in maker.name:
+        return False
+    if maker.name in MOVES or "max" in maker.name or "min" in maker.name:
+        return any(_is_rounded(x) for x in maker.inputs if getattr(x, "dtype", "") in _UNITS)
+    return True
+
+
+def lost_precision(evidence: Evidence, dtype: torch.dtype) -> Clues:
+    """The steps that cancel, or that round to the result's precision or less before its store."""
+    unit = torch.finfo(dtype).eps / 2 if dtype.is_floating_point else _UNITS["fp16"]
+    stored = {store.value.maker for store in evidence.stores if store.value}
+    errors: dict[Clue, float] = collections.defaultdict(float)
+    for operation, lanes in _computing(evidence):
+        result, given, name = operation.outputs[0], operation.inputs[0], operation.name
+        own = _UNITS.get(result.dtype, 0)
+        if operation in stored and name == "fp_trunc" and own <= unit:
+            continue
+        if own > unit or own == unit > _UNITS["fp32"]:
+            if name != "fp_trunc" or (given.numbers[lanes] != result.numbers[lanes]).any():
+                why = f"the {_word(operation)} rounds to {result.dtype}"
+                errors[Clue(operation.at, why)] += own
+        elif own and name in ("fadd", "fsub") and any(map(_is_rounded, operation.inputs)):
+            with np.errstate(all="ignore"):
+                left = np.abs(result.numbers / given.numbers)[lanes]
+            if (cancelled := left[left < _CANCELS]).size:
+                clue = Clue(operation.at, f"this {_word(operation)} cancels most of the digits")
+                errors[clue] = max(errors[clue], own / max(cancelled.min(), _CANCELS**2))
+        elif name == "dot" and "TF32" in str(operation.inputs[3]) and given.dtype == "fp32":
+            errors[Clue(operation.at, "this product cuts float32 to tf32")] = _UNITS["fp16"]
+    return (c for c in sorted(errors, key=lambda clue: -errors[clue]) if errors[clue] > unit / 2)
