@@ -49,7 +49,13 @@ def _card_memory_is_given_back():
     torch.cuda.empty_cache()
 
 
-_LONGEST = ("every_ascend_plan", "loses_a_node", "right_implementation", "ops_of_its_own")
+_LONGEST = (
+    "every_ascend_plan",
+    "loses_a_node",
+    "right_implementation",
+    "ops_of_its_own",
+    "catalogue_has",
+)
 
 
 def pytest_collection_modifyitems(items):

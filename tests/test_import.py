@@ -61,7 +61,7 @@ def test_a_timing_arrives_in_microseconds(tmp_path, content, encoding):
 def test_doubtful_figures_are_flagged_and_lose_their_speedup(tmp_path):
     passing = imported(tmp_path, published("hopper", 0, 9000.0))
     assert passing.run.vendor == "cuda"
-    assert [(r.flags, r.speedup) for r in passing.records[1:]] == [
+    assert [(r.flags, r.speedup) for r in passing.records[1:3]] == [
         ((), 1.5),
         (("not_credible",), None),
     ]
@@ -69,7 +69,8 @@ def test_doubtful_figures_are_flagged_and_lose_their_speedup(tmp_path):
         writer = imported(tmp_path, raw_with(**row), "Ascend")
         assert (writer.run.vendor, writer.records[0].flags) == ("ascend", ("failing_kernel",))
     failing = imported(tmp_path, published("ascend", 2, None))
-    assert [(r.flags, r.speedup) for r in failing.records[1:]] == [(("failing_kernel",), None)]
+    timed = [(r.op, r.flags, r.speedup) for r in failing.records if r.measure == "latency"]
+    assert timed == [(op, ("failing_kernel",), None) for op in ("prod_dim", "aten::abs")]
 
 
 @pytest.mark.parametrize(
@@ -98,13 +99,17 @@ def test_a_bad_file_is_refused_and_stores_nothing(tmp_path, content, vendor, wor
 )
 def test_the_published_files_compare(project):
     hopper = project.json("import", PUBLISHED / "hopper.json")
-    assert hopper["flagged"] == [
-        {"case_id": "safe_softmax/float32/mean", "flags": ["not_credible"]}
-    ]
+    assert {"case_id": "safe_softmax/float32/mean", "flags": ["not_credible"]} in hopper["flagged"]
+    listed = json.loads((PUBLISHED / "hopper.json").read_text())["operators"]
+    assert len({record["op"] for record in records_of(hopper)}) == len(listed)
     assert {record["evidence"] for record in records_of(hopper)} == {"imported"}
     project.json("import", PUBLISHED / "ascend.json")
+    sides = ("compare", "--baseline", "cuda", "--target", "ascend", "--impl", "flag_gems")
+    assert len(project.json(*sides)["breaks"]) > 100
     answer = project.json(
-        "compare", "--baseline", "cuda", "--target", "ascend", "--impl", "flag_gems"
+        *sides,
+        "--op",
+        "log_softmax,log_softmax_backward,safe_softmax,logsumexp,prod,prod_dim,exponential_",
     )
     assert answer["exit_status"] == 1
     assert len(answer["breaks"]) == 5

@@ -87,5 +87,5 @@ def test_a_comparison_makes_its_missing_runs_and_opens_with_the_cause(project):
     made = set(project.folder.rglob("run.json"))
     text = project.run(*sides, *making, "--op", "double", "--dtype", "fp32").stdout
     assert set(project.folder.rglob("run.json")) == made
-    assert text.index("by cause") < text.index("quick profile") < text.index("programs per core")
+    assert text.index("by cause") < text.rindex("quick profile") < text.index("programs per core")
     assert "also has runs of port" in project.run(*sides[:5]).stdout

@@ -65,7 +65,7 @@ def test_a_narrow_run_of_the_same_code_clears_no_fault(project, mine):
     assert project.json("compare", *sides)["exit_status"] == 1
 
     mine.write_text(RIGHT + "# fixed")
-    project.json("check", *CASES, "--shape", "2x3")
+    project.json("check", *CASES, "--shape", "2x3", "--dtype", "fp32")
     status, said = reported(project)
     assert (status, "failed in an earlier version" in said) == (2, True)
     project.json("check", *BOTH)

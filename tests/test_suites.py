@@ -47,7 +47,10 @@ def test_each_failing_test_is_shown_its_own_cause(project):
     done = pytest_suites("--benchmark-skip", "--impl", "mine.py", "--shape", 9, "--shape", 99)
     failures = done.stdout.split("= FAILURES =")[1].split("= harness =")[0]
     failures = re.split(r"test_(?:fixed|gradient)\[", failures)[1:]
-    causes = [{word for word in ("too wide", "too narrow") if word in text} for text in failures]
+    causes = [
+        {word for word in ("too wide", "too narrow") if f"Error: {word}" in text}
+        for text in failures
+    ]
     assert set(map(frozenset, causes)) == {frozenset({"too wide"}), frozenset({"too narrow"})}
 
 

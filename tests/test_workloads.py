@@ -156,7 +156,7 @@ def test_a_traced_program_gives_cases_that_are_weighed_by_count(project):
 
 def test_a_trace_is_written_as_yaml_if_its_name_says_so(tmp_path):
     calls = Calls(
-        {("logsumexp", "[7, 5]", "float32", "[0, 1]", "[1, 7]", "", "true", *[""] * 4): 3}
+        {("logsumexp", "[7, 5]", "float32", "[0, 1]", "[1, 7]", "", "true", *[""] * 5): 3}
     )
     for name in ("c.csv", "c.yaml"):
         write_cases(calls, 2, tmp_path / name)

@@ -29,10 +29,10 @@ _BOTH_RAISE = Outcome(PASS, flags=(BOTH_RAISE,))
 
 
 def judge(subject: Subject, case: Case) -> Outcome:
-    if reason := too_large(subject, case):
-        return Outcome(NOT_CHECKED, reason=reason)
     problem = subject.problem(case)
     try:
+        if reason := too_large(subject, case):
+            return Outcome(NOT_CHECKED, reason=reason)
         return _judge(subject, problem)
     except ImplementationError as raised:
         if isinstance(problem, GradientProblem):

@@ -86,4 +86,4 @@ def lost_precision(evidence: Evidence, dtype: torch.dtype) -> Clues:
                 errors[clue] = max(errors[clue], own / max(cancelled.min(), _CANCELS**2))
         elif name == "dot" and "TF32" in str(operation.inputs[3]) and given.dtype == "fp32":
             errors[Clue(operation.at, "this product cuts float32 to tf32")] = _UNITS["fp16"]
-    return (c for c in sorted(errors, key=lambda clue: -errors[clue]) if errors[clue] > unit / 2)
+    yield from (c for c in sorted(errors, key=lambda each: -errors[each]) if errors[c] > unit / 2)

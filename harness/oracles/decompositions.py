@@ -22,7 +22,7 @@ _OPENED = {
     *("nll_loss_forward", "nll_loss2d_forward", "log_sigmoid_forward", "lerp", "linalg_cross"),
     *("binary_cross_entropy_with_logits", "linalg_vector_norm", "norm", "addcmul", "addcdiv"),
     *("addmm", "addmv", "addr", "baddbmm", "_native_batch_norm_legit", "_weight_norm_interface"),
-    "_native_batch_norm_legit_no_training",
+    *("_native_batch_norm_legit_no_training", "mvlgamma", "_euclidean_dist"),
 }
 
 
@@ -89,4 +89,6 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
         return decomposition_table[op]
     # Such as `to`, which a decomposition may call, and which would pass for a view.
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    return op.decompose if op.has_kernel_for_dispatch_key(composite) else None
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+        return functools.partial(op._op_dk, composite)  # and not one of torch's in Python
+    return None

@@ -87,7 +87,7 @@ def serial_share(rows: torch.Tensor, dtype: torch.dtype) -> float:
     Like terms round alike, and small ones vanish beside a large one, so this may grow with the
     row's length and not with its root.
     """
-    rows = finite(rows).cpu()
+    rows = finite(rows.double()).cpu()
     with np.errstate(all="ignore"):
         drift = torch.from_numpy(serial_error(rows.to(dtype).numpy()))
     return float(finite(drift / rows.abs().sum(1)).max())

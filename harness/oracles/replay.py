@@ -10,7 +10,7 @@ import torch
 
 from ..model.call import map_leaves
 from ..model.faults import not_checked
-from . import steps, sums, unspecified
+from . import formulas, steps, sums, unspecified
 from .noise import Noise, finite, serial_share
 from .oracle import HALF_ACCUMULATOR
 from .steps import CAST, JUMP, MOVE, OTHER, POINTWISE, RANDOM, ROUNDING, SUM, Analysis, is_float
@@ -67,7 +67,7 @@ class Replayer:
                 unspecified.refuse(step, args, self.analysis)
             results = self._results(step, args, kwargs, noise, draws)
             for slot, result in zip(step.outputs, results, strict=True):
-                if slot is not None:
+                if slot is not None and slot not in step.last_uses:
                     tensors[slot] = self._as_recorded(step, slot, result)
             for slot in step.last_uses:
                 tensors.pop(slot, None)
@@ -135,20 +135,37 @@ class Replayer:
             if clips
             else self._computed(step, args, kwargs)
         )
+        if noise and family == MOVE and step.name in steps.OVERWRITES:
+            unspecified.vary_overwritten(step, args, results[0])
         if family == RANDOM and draws:
             results[0].copy_(draws(step, results[0]))
         if not noise:
             self._learn(step, args, kwargs, results, sizes, dtypes)
         for place, (result, dtype) in enumerate(zip(results, dtypes, strict=True)):
-            if dtype is None or not result.numel() or family in (MOVE, RANDOM):
+            if dtype is None or result is None or not result.numel() or family in (MOVE, RANDOM):
                 continue
             if dtype.is_floating_point and not is_float(dtype):
                 result.copy_(result.to(dtype))
-            elif noise and is_float(dtype) and family != ROUNDING:
+            elif noise and is_float(dtype) and family == ROUNDING:
+                if step.name in ("div", "floor_divide") and not step.in_place:
+                    self._flip_quotient(step, args, result, dtype, noise)
+            elif noise and is_float(dtype):
                 if place < len(spreads) and spreads[place] is not None and not self.integral:
                     self._add_spread(step, args, result, spreads[place], noise)
                 self._round(step, result, dtype, noise)
         return results
+
+    def _flip_quotient(
+        self, step: Step, args: Any, result: torch.Tensor, dtype: torch.dtype, noise: Noise
+    ) -> None:
+        """A quotient may be rounded before it is made whole, unless it is whole already."""
+        a, b = (torch.as_tensor(x, dtype=torch.float64, device=result.device) for x in args[:2])
+        quotient = (a / b).contiguous()
+        narrow = dtype if dtype.itemsize == 2 else self._accumulator(dtype)
+        inexact = (a.fmod(b) != 0) | (quotient.to(narrow) != quotient)
+        noise.round(rounded := quotient.clone(), narrow, _REACH / 2, inexact)
+        whole = torch.trunc if step.argument("rounding_mode") == "trunc" else torch.floor
+        result.add_(finite(whole(rounded) - whole(quotient)) * (quotient.abs() > 0.5))
 
     def _clipped(self, step: Step, args: Any, kwargs: Any, noise: Noise | None) -> list[Any]:
         """On the flat side, a few shadows all agree, though a rarer error would cross over."""
@@ -164,6 +181,9 @@ class Replayer:
 
     def _computed(self, step: Step, args: Any, kwargs: Any) -> list[Any]:
         forms = self.trace.forms
+        scaled = "upsample_nearest" in step.name and any(type(x) is float for x in args)
+        if scaled and not self.analysis.double and args[0].is_floating_point():
+            args = (args[0].float(), *args[1:])  # its indices are worked out in that dtype
         if step.op is not torch.ops.aten.view.dtype and step.name != "nextafter":
             try:
                 result = step.op(*args, **kwargs)
@@ -217,11 +237,15 @@ class Replayer:
         floats = [x for x in (*results, *sizes) if torch.is_tensor(x) and is_float(x.dtype)]
         if self.integral and family != MOVE:
             self.integral = all(x.abs().max() < _EXACT_INTEGERS for x in floats if x.numel())
-        if not floats or family not in (SUM, OTHER):
+        own = next((dtype for dtype in dtypes if dtype and is_float(dtype)), None)
+        if not (floats and own) or family not in (SUM, OTHER, POINTWISE):
             return
-        wide = self._accumulator(next(dtype for dtype in dtypes if dtype and is_float(dtype)))
+        wide = self._accumulator(own)
         unit = torch.finfo(wide).eps / 2
-        if family == SUM and not floats[0].is_complex():
+        known = formulas.spread_of(step, args, floats[0], wide) if floats[0].numel() else None
+        if known is not None or family == POINTWISE:
+            self._spreads[step] = [known]
+        elif family == SUM and not floats[0].is_complex():
             if step.name == "bmm" or step.name == "mm":
                 self._term_size = finite(sizes[0]) / math.sqrt(max(args[0].shape[-1], 1))
             spread = (results, sizes, self.analysis, self._precision, wide)
@@ -235,7 +259,7 @@ class Replayer:
         elif step.name == "_softmax_backward_data" and first.numel() and first.dim():
             self._spreads[step] = [self._error_of_row_sum(step, args, unit)]
         else:
-            count = max(x.numel() for x in outputs_of(args) if torch.is_tensor(x))
+            count = max((x.numel() for x in outputs_of(args) if torch.is_tensor(x)), default=1)
             self._spreads[step] = [
                 _generic_spread(x, unit, count) if any(x is y for y in floats) else None
                 for x in results

@@ -54,7 +54,7 @@ WELL_CONDITIONED = {*ADDITIONS, "mul", "div", "sqrt", "rsqrt", "reciprocal", "le
 # Which of equal values they pick: the first, or any.
 SELECTIONS = {"argmax": True, "argmin": True, "max": True, "min": True, "sort": False}
 SELECTIONS |= {"topk": False, "kthvalue": False, "median": False}
-OVERWRITES = {"scatter", "index_put", "_index_put_impl", "index_copy"}
+OVERWRITES = {"scatter", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put"}
 _RESHAPES = {"_to_copy", "clone", "alias", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"}
 
 MOVE, CAST, ROUNDING, JUMP, SUM, POINTWISE, RANDOM, OTHER = range(8)

@@ -48,6 +48,8 @@ def sum_errors(
         of_mass, of_result = unit, unit * root
         if terms > _SHORT and (rows := _sample(step, args)) is not None:
             of_mass += serial_share(rows, dtype) / 3
+        elif terms > _SHORT and "embedding_bag" in step.name:
+            of_mass += unit * terms / 16  # a bag may add one row again and again, serially
         if step.name in PRODUCTS and (analysis.half or TF32 in precision):
             of_mass += unit * root / _TENSOR_CORE_STEP
             of_result += unit * terms / _TENSOR_CORE_STEP
@@ -67,8 +69,8 @@ def with_coordinate_errors(
 ) -> list[torch.Tensor | None]:
     """An interpolation's weights come from coordinates, which are rounded at their own size."""
     tensors = [x for x in (*outputs_of(args), *results) if torch.is_tensor(x) and x.numel()]
-    largest = max(float(finite(x).abs().max()) for x in tensors)
-    farthest = max(max(x.shape[2:], default=1) for x in tensors)
+    largest = max((float(finite(x).abs().max()) for x in tensors), default=0)
+    farthest = max((size for x in tensors for size in x.shape[2:]), default=1)
     return [each if each is None else each + largest * farthest * unit for each in errors]
 
 

@@ -1,5 +1,6 @@
 """A reference as a list of aten steps, each simple enough for its rounding to be known."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -121,7 +122,7 @@ class _Recorder(QuietMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if decomposition := decomposition_of(func):
-            with self:
+            with self, contextlib.suppress(ZeroDivisionError):  # of a mean over no elements
                 if (result := decomposition(*args, **kwargs)) is not NotImplemented:
                     return result
         marked = map_leaves(

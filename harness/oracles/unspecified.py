@@ -1,5 +1,6 @@
 """Results that PyTorch leaves open, and that so are never faults."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,24 +12,43 @@ from .trace import Step
 
 def refuse(step: Step, args: Any, analysis: steps.Analysis) -> None:
     """End the case if this step has several right answers, and what follows depends on which."""
-    overwrites = step.name in steps.OVERWRITES and analysis.families[step] == steps.MOVE
-    if overwrites and _overwrites_twice(step, args):
-        raise not_checked(f"{step.name} writes one place twice, and either write may win")
     picks_any = step in analysis.selections.values() and not steps.picks_first(step)
     if picks_any and analysis.feeds_other_steps(step) and _has_tie(step, args[0]):
         raise not_checked(f"{step.name} may pick any of equal values, and more depends on it")
 
 
-def _overwrites_twice(step: Step, args: Any) -> bool:
-    """Writing the values' ranks shows it: some of them are then missing from the result."""
-    place = 2 if "index_put" in step.name else 3
+def _write_counts(step: Step, args: Any) -> torch.Tensor | None:
+    """For each element of the result, if different values may be written to it."""
+    place = 2 if "put" in step.name else 3
     if not torch.is_tensor(values := args[place]) or values.numel() < 2:
-        return False
-    ranks = torch.arange(1, values.numel() + 1, device=values.device).view(values.shape)
-    blank = torch.zeros_like(args[0], dtype=torch.int64)
-    written = step.op(blank, *args[1:place], ranks, *args[place + 1 :], **step.kwargs)
-    wanted = args[2].numel() if step.name == "scatter" else values.numel()
-    return len(written[written > 0].unique()) < wanted
+        return None
+    blank, ones = (torch.zeros_like(args[0], dtype=torch.int64), torch.ones_like(values).long())
+    if "put" in step.name:
+        adding = torch.put if step.name == "put" else torch.ops.aten.index_put.default
+        return adding(blank, args[1], ones, True)
+    return (torch.scatter_add if step.name == "scatter" else torch.index_add)(
+        blank, *args[1:3], ones
+    )
+
+
+def vary_overwritten(step: Step, args: Any, result: torch.Tensor) -> None:
+    """Of two writes to one place, either may win: each run puts something else there."""
+    if (counts := _write_counts(step, args)) is not None:
+        _vary(result, counts > 1)
+
+
+def _vary(result: torch.Tensor, where: torch.Tensor) -> None:
+    if result.is_floating_point() or result.is_complex():
+        ends: Any = [-math.inf, math.inf]
+    elif result.dtype == torch.bool:
+        ends = [False, True]
+    else:
+        ends = [torch.iinfo(result.dtype).min, torch.iinfo(result.dtype).max]
+    if where.any():
+        ends = torch.tensor(ends, dtype=result.dtype, device=result.device)
+        result.copy_(
+            ends[torch.randint(2, result.shape, device=result.device)].where(where, result)
+        )
 
 
 def _has_tie(step: Step, table: torch.Tensor) -> bool:
@@ -44,8 +64,4 @@ def vary_undefined_casts(source: torch.Tensor, result: torch.Tensor) -> None:
     if result.is_floating_point() or result.is_complex() or result.dtype == torch.bool:
         return
     info = torch.iinfo(result.dtype)
-    undefined = ~((source > info.min - 1.0) & (source < info.max + 1.0))
-    if undefined.any():
-        ends = torch.tensor([info.min, info.max], dtype=result.dtype, device=result.device)
-        either = ends[torch.randint(2, result.shape, device=result.device)]
-        result.copy_(either.where(undefined, result))
+    _vary(result, ~((source > info.min - 1.0) & (source < info.max + 1.0)))

@@ -19,6 +19,7 @@ from .shrinking import explains as accounts_for
 
 Wanted = Callable[[str, str], bool]
 _MANY_FAILURES = 5  # of one cause, after which the rest of its kind wait
+_MANY_OPS = 50
 
 
 class _Check:
@@ -110,7 +111,10 @@ def check(job: Job, progress: Progress, explains: Wanted = lambda case_id, kind:
     plan, journal = job.plan, job.journal
     for name in (each.name for each in plan.implementations):
         checker = job.executor.checker(name)
-        wanted = plan.accuracy_cases(name, [op for op in plan.specs if op in checker.provided])
+        provided = [op for op in plan.specs if op in checker.provided]
+        if len(provided) > _MANY_OPS:
+            progress(f"choose the cases of {len(provided):,} ops", 0)
+        wanted = plan.accuracy_cases(name, provided)
         require_cases(wanted)
         job.provided(checker, ACCURACY)
         todo = [case for case in wanted if not journal.has(ACCURACY, name, case)]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from ..errors import HarnessError
 from ..implementations import OURS, Implementation
 from ..model.case import HUGE, OTHER_DEVICE, STREAMS, Case
-from ..model.faults import ERROR, FAULT, NO_ROOM, NOT_CHECKED, UNSUPPORTED, Outcome
+from ..model.faults import ERROR, FAULT, NO_ROOM, NOT_CHECKED, UNSUPPORTED, CaseEndedError, Outcome
 from ..oracles.oracle import Tolerance
 from ..service.requests import Environment, Judge, Offers
 from ..vendors.facts import Vendor
@@ -79,7 +79,10 @@ class Checker:
 
     def cannot_run(self, case: Case) -> Outcome | None:
         calls = self._plan.all_specs[case.op].calls
-        dtypes = case.dtypes | {arg.dtype for arg in calls.call(case).tensors}
+        dtypes = case.dtypes
+        with contextlib.suppress(CaseEndedError):  # the worker then says why there is no call
+            tensors = calls.call(case).tensors if self._vendor.missing_dtypes else ()
+            dtypes |= {tensor.dtype for tensor in tensors}
         if missing := dtypes.intersection(self._vendor.missing_dtypes):
             return Outcome(UNSUPPORTED, reason=f"{self._vendor.name} has no {min(missing)}")
         if self.on_card:
@@ -106,7 +109,7 @@ class Checker:
         if worker not in self._started:  # the import is no op's time
             self._started.add(worker)
             with contextlib.suppress(WorkerLostError):
-                worker.ask(Environment())
+                worker.ask(Environment(), self._plan.settings.timeout)
         began = time.monotonic()
         outcome = self.judge_again(worker, case)
         self._spent_s[case.op] += time.monotonic() - began

@@ -64,8 +64,10 @@ def _simpler(calls: Calls, case: Case) -> Iterator[Case]:
     yield case.replace(seed=0, scenario="", layouts=case.layouts[:inputs])
     yield case.replace(seed=0)
     yield case.replace(layouts=())
-    for at in range(len(case.layouts)):
-        yield case.replace(layouts=[*case.layouts[:at], "contiguous", *case.layouts[at + 1 :]])
+    for at, layout in enumerate(case.layouts):
+        # A stepped tensor stays strided with one row, as a transposed one does not.
+        for plainer in ("contiguous", "stepped")[: 2 if layout == "transposed" else 1]:
+            yield case.replace(layouts=[*case.layouts[:at], plainer, *case.layouts[at + 1 :]])
     yield from calls.simpler(case)
 
 

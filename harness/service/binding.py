@@ -4,6 +4,7 @@ Its kernels are noted and never registered, so nothing runs on them but the call
 """
 
 import functools
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,40 +13,44 @@ import torch
 
 from .. import implementations
 from ..errors import HarnessError
+from ..model.case import ATEN
 from ..specs.aten import schemas
 
 Kernels = dict[str, Callable[..., Any]]
 # The more fitting a dispatch key, the earlier.
-_KEYS = ("CUDA", "PrivateUse1", "NPU", "CPU", "Composite", "Autograd", "")
+_KEYS = ("CUDA", "PrivateUse1", "NPU", "CPU", "Composite", "Autograd")
+
+
+def _is_torchs_own() -> bool:
+    """Whether torch itself registers the kernel, as it does when some of its modules load."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return next(n for n in callers if n not in (__name__, "torch.library")).startswith("torch.")
 
 
 def noting(device: str) -> Kernels:
     """It stays in force, since a library may register more when it is first called."""
-    kernels, ranks = Kernels(), dict[str, int]()
-    register, keys = torch.library.Library.impl, _KEYS
+    kernels, ranks, register = Kernels(), dict[str, int](), torch.library.Library.impl
+    own_key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device))
 
     def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
-        key = dispatch_key or library.dispatch_key
-        owner = (getattr(fn, "__module__", None) or "").partition(".")[0]
-        rank = next(
-            (at for at, start in enumerate(keys) if key.startswith(start) and (start or not key)),
-            None,
-        )
-        if library.ns != "aten" or owner == "torch" or rank is None:
+        key = dispatch_key or library.dispatch_key or "Composite"
+        rank = next((at for at, start in enumerate(_KEYS) if key.startswith(start)), None)
+        if library.ns != "aten" or rank is None or _is_torchs_own():
             return register(library, op_name, fn, dispatch_key, **options)
-        op = schemas.overload(op_name) if isinstance(op_name, str) else op_name
-        if op and rank <= ranks.get(name := schemas.name_of(op), rank):
-            keyset = torch._C.DispatchKeySet(
-                torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device))
-            )
-            kernels[name], ranks[name] = (
-                functools.partial(fn, keyset) if options.get("with_keyset") else fn,
-                rank,
-            )
+        if options.get("with_keyset"):
+            fn = functools.partial(fn, torch._C.DispatchKeySet(own_key))
+        if (name := _name_of(op_name)) and rank <= ranks.get(name, rank):
+            kernels[name], ranks[name] = fn, rank
         return None
 
     torch.library.Library.impl = impl
     return kernels
+
+
+def _name_of(given: Any) -> str:
+    """Empty if it is no overload that the dispatcher knows."""
+    op = schemas.overload(given.removeprefix("aten.")) if isinstance(given, str) else given
+    return schemas.name_of(op) if isinstance(op, torch._ops.OpOverload) else ""
 
 
 def declared(module: Any) -> Kernels:
@@ -60,15 +65,14 @@ def declared(module: Any) -> Kernels:
         )
     kernels = {}
     for name, function in mapping.items():
-        op = schemas.overload(name.removeprefix("aten.")) if isinstance(name, str) else name
-        if not isinstance(op, torch._ops.OpOverload):
+        if not _name_of(name):
             others = ", ".join(schemas.siblings(name)[:8]) if isinstance(name, str) else ""
             raise HarnessError(
                 f"ATEN names {name!r}, which is no overload" + (others and f"; there are {others}")
             )
         if not callable(function):
             raise HarnessError(f"ATEN[{name!r}] must be a function, not {function!r}")
-        kernels[schemas.name_of(op)] = function
+        kernels[_name_of(name)] = function
     return kernels
 
 
@@ -78,20 +82,15 @@ def in_folders(path: str) -> Kernels:
     A folder that names no overload, as `add`, serves all of that op's. A file is imported when its
     op is first called, so that one which is broken costs no other.
     """
-    kernels = Kernels()
+    exact, general = Kernels(), Kernels()
     for file in sorted(Path(path).glob("*/*_implementation*.py"), reverse=True):
-        folder = file.parent.name
-        packet, _, own = folder.rpartition("__")
-        exact = schemas.overload(f"{packet}.{own}") if packet and own else None
-        every = (n for n in schemas.siblings(folder) if n.partition(".")[0] == f"aten::{folder}")
-        for name in (
-            [schemas.name_of(exact)]
-            if exact
-            else [n for n in every if not schemas.outs(schemas.overload(n))]
-        ):
-            if exact or name not in kernels or kernels[name].args[0].parent == file.parent:  # type: ignore[attr-defined]
-                kernels[name] = functools.partial(_call_file, file)
-    return kernels
+        folder, kernel = file.parent.name, functools.partial(_call_file, file)
+        if "__" in folder and (name := _name_of(".".join(folder.rsplit("__", 1)))):
+            exact[name] = kernel
+        for name in schemas.siblings(folder):
+            if name.partition(".")[0] == ATEN + folder and not schemas.outs(schemas.overload(name)):
+                general[name] = kernel
+    return general | exact
 
 
 @functools.cache

@@ -51,6 +51,7 @@ class Server:
         self._adapter = adapter_for(setup.vendor, setup.emulate or bool(setup.record_for))
         self._adapter.present()
         self._prepare_triton()
+        self._kernels = binding.noting(self._adapter.device.type) if setup.catalogue else {}
         is_base = any(each.name.endswith(implementations.BASE) for each in setup.implementations)
         with set_aside() if is_base else contextlib.nullcontext():
             self._specs = load_specs(setup.spec_files)
@@ -59,7 +60,6 @@ class Server:
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._modules: dict[str, Any] = {}
         self._atens = {each.name for each in setup.implementations if each.is_aten}
-        self._kernels = binding.noting(self._adapter.device.type) if setup.catalogue else {}
         for each in setup.implementations:
             try:
                 with self._watched("importing"), each_import(self._beat):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,36 @@ from hypothesis import strategies as st
 from ...errors import HarnessError
 from ...model.call import Call, TensorArg, map_leaves
 from ...model.case import FLOATS, FOLLOWS, INTEGERS, LAYOUTS, Case, shares_memory
+from ...model.faults import not_checked
 from ..spec import Calls
 from ..traits import common_traits
 from . import arguments, catalogue, schemas
-from .families import NO_ENDS, family_of
+from .families import POINTWISE, family_of, is_undefined
 from .operands import BACKWARD_OF, Operand, leaves_of, operand, operands, substituted, with_operands
 
 _DRAWN_SIZES = (2, 3, 7, 8, 15, 16, 31, 33, 63, 64, 65, 127, 129, 255, 257, 509, 1023, 2053)
+_DRAWN_LAYOUTS = st.sampled_from(("contiguous", "contiguous", *LAYOUTS))
+
+
+def _is_saved(case: Case, tensor: TensorArg) -> bool:
+    """Whether the forward op made it. Only a pointwise one can make it strided."""
+    if not (forward := case.arg(BACKWARD_OF)) or family_of(forward) == POINTWISE:
+        return False
+    given = {"self", "input", *schemas.parameters(schemas.overload(forward))}
+    return tensor.name.partition("[")[0] not in {*given, *schemas.outs(schemas.overload(case.op))}
+
+
+def _size_made(case: Case) -> int:
+    """About that of a result whose sizes are arguments."""
+    stated = [x for name, _, x in leaves_of(case) if name in schemas.SIZE_NAMES and type(x) is int]
+    return math.prod([*case.shape[: max(len(case.shape) - len(stated), 0)], *map(abs, stated)])
+
+
+def _scales_agree(case: Case) -> bool:
+    """An interpolation's scales, where it is given both, are those that gave its sizes."""
+    scales = [value for name, _, value in leaves_of(case) if name.startswith("scales")]
+    pairs = zip(scales, case.shape[2:], case.arg("output_size", ()), strict=False)
+    return all(int(size * scale) == result for scale, size, result in pairs)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -28,11 +51,16 @@ def _call(case: Case, _: str) -> Call:
     turns = itertools.count()
 
     def laid_out(leaf: Any) -> Any:
-        is_tensor = isinstance(leaf, TensorArg)
-        return dataclasses.replace(leaf, layout=case.layout(next(turns))) if is_tensor else leaf
+        if not isinstance(leaf, TensorArg):
+            return leaf
+        layout = case.layout(turn := next(turns))
+        return leaf if turn and _is_saved(case, leaf) else dataclasses.replace(leaf, layout=layout)
 
-    given = schemas.as_dispatched(schemas.overload(case.op), arguments.described(case))
-    args, kwargs = map_leaves(laid_out, given)
+    try:
+        named = arguments.described(case)
+    except (RuntimeError, ValueError, IndexError) as error:  # of the forward op, or the functional
+        raise not_checked(f"the reference raises {error}".partition("\n")[0]) from error
+    args, kwargs = map_leaves(laid_out, schemas.as_dispatched(schemas.overload(case.op), named))
     return Call(case.op, args, kwargs, case.seed, case.scenario)
 
 
@@ -42,6 +70,7 @@ class AtenCalls(Calls):
 
     def __init__(self, name: str) -> None:
         self.name, self._op = name, schemas.overload(name)
+        self._taken: Collection[Case] = ()  # by the reference, when the catalogue was built
 
     def call(self, case: Case) -> Call:
         plain = case.replace(seed=0) if case.seed else case
@@ -52,27 +81,33 @@ class AtenCalls(Calls):
         return arguments.inputs(case)
 
     def is_well_defined(self, case: Case) -> bool:
-        if case.values == "ends" and NO_ENDS.search(schemas.stem(self.name)):
+        if case in self._taken:
+            return True
+        if is_undefined(case) or not _scales_agree(case):
             return False
         if any(each.below == 0 and each.numel for each in operands(case).values()):
             return False
         if not arguments.is_derived(case) and not case.layouts:
             return True
         try:
-            tensors = self.call(case).tensors
-        except Exception:  # the forward op, or the functional one, refuses it
+            return self._suits(case, self.call(case).tensors)
+        except Exception:
             return False
+
+    def _suits(self, case: Case, tensors: Sequence[TensorArg]) -> bool:
+        """Elements may share memory only where nothing is written, and any values will do."""
         written = {
             a.name for a in self._op._schema.arguments if a.alias_info and a.alias_info.is_write
         }
         for at, tensor in enumerate(tensors):
             keeps_values = tensor.values != case.values or (at and case.arg(BACKWARD_OF))
-            if shares_memory(tensor.layout) and (keeps_values or tensor.name in written):
+            if shares_memory(case.layout(at)) and (keeps_values or tensor.name in written):
                 return False
         return True
 
     def fixed_cases(self) -> Iterator[Case]:
-        return iter(catalogue.cases_of(self.name).fixed)
+        self._taken = catalogue.cases_of(self.name).fixed
+        return iter(self._taken)
 
     def is_quick(self, case: Case) -> bool:
         return catalogue.cases_of(self.name).fixed.get(case, False)
@@ -104,17 +139,16 @@ class AtenCalls(Calls):
         @st.composite
         def drawn(draw: st.DrawFn) -> Case:
             plain, free = draw(st.sampled_from(bases))
-            case, sizes = plain, draw(st.permutations(_DRAWN_SIZES))
-            for old, new in zip(free, (size for size in sizes if size not in free), strict=False):
-                larger = substituted(case, old, new)
-                fits = self.work(larger) <= max_elements and not self._holds_size(case, new)
-                case = larger if fits and new > old else case
-            layouts = st.sampled_from(("contiguous", "contiguous", *LAYOUTS))
-            count = len(self.call(plain).tensors)
-            case = case.replace(
-                layouts=[draw(layouts) for _ in range(count)], seed=draw(st.integers(0, 999))
-            )
-            return case if self.is_well_defined(case) else plain
+            case, tensors = plain, self.call(plain).tensors
+            for old in free:
+                new = draw(st.sampled_from(_DRAWN_SIZES))
+                if new > old and new not in free and new not in self._sizes(case):
+                    larger = substituted(case, old, new)
+                    fits = max(self.work(larger), _size_made(larger)) <= max_elements
+                    case = larger if fits and _scales_agree(larger) else case
+            layouts = [draw(_DRAWN_LAYOUTS) for _ in tensors]
+            case = case.replace(layouts=layouts, seed=draw(st.integers(0, 999)))
+            return case if self._suits(case, tensors) else case.replace(layouts=())
 
         return drawn()
 
@@ -138,9 +172,6 @@ class AtenCalls(Calls):
     def _sizes(self, case: Case) -> list[int]:
         held = (size for each in operands(case).values() for size in each.shape)
         return list(dict.fromkeys([*case.shape, *held]))
-
-    def _holds_size(self, case: Case, size: int) -> bool:
-        return size in self._sizes(case)
 
     def work(self, case: Case) -> int:
         largest = max((each.numel for each in operands(case).values()), default=0)

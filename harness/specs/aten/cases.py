@@ -36,6 +36,10 @@ _TIMED = {families.PRODUCT: (2**18, 2**22), families.SORT: (2**18, 2**22)}
 _TIMED_USUALLY = (2**20, 2**24)
 
 
+def _extents(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [(x.shape, x.untyped_storage().nbytes()) for x in tensors]
+
+
 class Reference:
     """`guard(function)` calls it where a crash, or a hang, is taken for a refusal."""
 
@@ -48,10 +52,10 @@ class Reference:
             try:
                 named = arguments.made(case, device)
                 held = arguments.tensors_in(op := schemas.overload(case.op), named)
-                before = [x.untyped_storage().nbytes() for x in held]
+                before = _extents(held)
                 result = arguments.call(op, named, device)
-                # Some use `out` for scratch, which a tensor between guard bands has no room for.
-                return result if before == [x.untyped_storage().nbytes() for x in held] else None
+                # Some resize an argument, which between guard bands has no room for that.
+                return result if before == _extents(held) else None
             finally:
                 signal.alarm(0)
 

@@ -21,7 +21,7 @@ from ...model.case import Case
 from . import schemas
 
 _RULES = ("schemas", "operands", "families", "harvest", "forms")
-_CASE_RULES = ("sizes", "cases", "values", "arguments")
+_CASE_RULES = ("sizes", "cases", "values", "arguments", "calls")
 
 
 class Index(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...model.case import Case
 from . import schemas
 
 POINTWISE, REDUCTION, SCAN, NORM, PRODUCT = "pointwise", "reduction", "scan", "norm", "product"
@@ -24,7 +25,7 @@ _BY_NAME = {
     INDEX: r"index|gather|scatter|embedding|^take|^put|masked_select|nonzero"
     r"|one_hot|nll_loss|bincount",
     REDUCTION: r"^(nan)?(sum|mean)|^prod|^(arg|a)?(max|min)$|aminmax|^(all|any|trace)$"
-    r"|^(var|std)|norm$|logsumexp|loss",
+    r"|^(var|std)|norm$|logsumexp|loss|cross_entropy|kl_div",
 }
 
 _LEFT_OUT = {
@@ -40,7 +41,7 @@ _LEFT_OUT = {
     r"sparse|mkldnn|nnpack|nested|quantize|_dual|_primal": "it is for other kinds of tensor",
     r"dist_backward": "it tests for equality with a rounded result",
     r"max_unpool|segment_reduce|ctc_loss|multilabel_m": "its indices follow a rule of their own",
-    r"^(is_(?!nonzero)|sym_|_has_|_is_zerotensor|size$|stride$|dense_dim|result_type|"
+    r"^(is_(?!nonzero)|sym_|_has_|_is_zerotensor|_efficientzero|size$|stride$|dense_dim|result_type|"
     r"can_cast|promote_types|"
     r"data$|detach|lift|alias$|_?pin_memory|requires_grad|retain_grad|output_nr|_version)"
     r"(?!_?copy|_fresh_copy)": ("it computes nothing"),
@@ -49,8 +50,10 @@ _LEFT_OUT = {
 # For these stems: the results that PyTorch leaves open, and why.
 UNSPECIFIED = {
     "log_sigmoid_forward": ((1,), "the buffer is each back end's own"),
-    "_embedding_bag": ((1, 2, 3), "the bookkeeping is each back end's own"),
-    "_embedding_bag_forward_only": ((1, 2, 3), "the bookkeeping is each back end's own"),
+    **dict.fromkeys(
+        ("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"),
+        ((1, 2, 3), "the bookkeeping is each back end's own"),
+    ),
     "_batch_norm_with_update": ((3,), "the reserve is each back end's own"),
     "_batch_norm_no_update": ((1, 2, 3), "nothing is saved outside training"),
     "_native_batch_norm_legit_no_training": ((1, 2), "nothing is saved outside training"),
@@ -58,9 +61,13 @@ UNSPECIFIED = {
     "mode": ((1,), "any index of the commonest value is right"),
 }
 
-# Integers at their ends have no defined result here: a shift past the width, or an overflow that
-# shows otherwise than by wrapping.
-NO_ENDS = re.compile(r"shift|pow|gcd|lcm|ldexp|abs|polynomial|^(heaviside|diff|nan_to_num)$")
+# For these stems: the recipe of values that has no defined result.
+_UNDEFINED = {
+    # A shift past the width, or an overflow that shows otherwise than by wrapping.
+    r"shift|pow|gcd|lcm|ldexp|abs|polynomial|distance|triplet": "ends",
+    r"^(heaviside|diff|nan_to_num|cov|corrcoef)$": "ends",
+    r"^(std|var)_mean$": "masked",  # by Welford's method, the mean of an infinity is NaN
+}
 # Where a step falls on a whole number, an integer result may lie to either side.
 NO_INTEGERS = ("linspace", "logspace")
 
@@ -98,11 +105,20 @@ def why_left_out(name: str) -> str:
     return ""
 
 
+def is_undefined(case: Case) -> bool:
+    stem = schemas.stem(case.op)
+    if stem == "multi_margin_loss" and not case.numel:
+        return True  # aten leaves the result unwritten
+    return any(case.values == own and re.search(stems, stem) for stems, own in _UNDEFINED.items())
+
+
 def unspecified(name: str, named: dict[str, Any]) -> tuple[int, ...]:
     """The places of the results that may hold anything."""
     stem = schemas.stem(name)
     if "batch_norm" in stem and "backward" not in stem and named.get("training") is False:
         return (1, 2, 3, 4)
+    if re.fullmatch("native_(layer|group)_norm", stem) and not named["input"].numel:
+        return (1, 2)  # the statistics of no elements
     if stem.startswith("nll_loss") and stem.endswith("forward") and named.get("reduction") == 0:
         return (1,)  # the total weight serves the mean alone
     if "unique" in stem:

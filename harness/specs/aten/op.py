@@ -24,6 +24,7 @@ from .calls import AtenCalls
 from .sampling import law_of
 
 _SHADOW_BYTES, _MOST_ELEMENTS = 128, 2**26
+_ASKED, _SPARE_BYTES = 2**20, 4096
 _THOROUGH = range(2**10, 2**14)
 
 
@@ -63,7 +64,24 @@ class AtenProblem(Problem):
             *(at for at, x in enumerate(self.call.tensors) if x.name in written),
         }
         effects = dataclasses.replace(effects, changes=tuple(sorted(changes)))
-        return dataclasses.replace(contract, forms=forms, effects=effects)
+        may_raise = contract.may_raise or self._refuses_layouts()
+        return dataclasses.replace(contract, forms=forms, effects=effects, may_raise=may_raise)
+
+    def _refuses_layouts(self) -> bool:
+        """Of a call with `out`, whose contract is asked of contiguous tensors."""
+        if not (self.case.layouts and schemas.outs(self.spec.op)) or self.elements > _ASKED:
+            return False
+        tensors = super().tensors(CPU)
+        for tensor in tensors:
+            memory = tensor.untyped_storage()
+            memory.resize_(2 * memory.nbytes() + tensor.nbytes + _SPARE_BYTES)
+        args, kwargs = self.call.bind(tensors, None, CPU)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                self.spec.op(*args, **kwargs)
+        except RuntimeError:
+            return True
+        return False
 
     @functools.cached_property
     def forms(self) -> dict[str, Form]:
@@ -127,7 +145,10 @@ class AtenOp(Spec):
         args, kwargs = schemas.as_dispatched(
             pure, {names[n]: x for n, x in named.items() if n in names}
         )
-        results = dict(zip(self._targets, outputs_of(pure(*args, **kwargs)), strict=True))
+        try:
+            results = dict(zip(self._targets, outputs_of(pure(*args, **kwargs)), strict=True))
+        except RuntimeError as error:
+            raise not_checked(f"its functional form raises {error}") from error
         pairs = zip(problem.call.tensors, tensors, strict=True)
         after = [
             x if results.get(arg.name) is None else results[arg.name].to(x.dtype)

@@ -122,17 +122,26 @@ def _permutation(results: list[torch.Tensor]) -> Chances:
 
 
 def _multinomial(weights: torch.Tensor, replacement: bool, results: list[torch.Tensor]) -> Chances:
-    """Without replacement, each draw follows what the earlier ones have left."""
+    """Without replacement, each draw follows what the earlier ones have left.
+
+    By turns the categories are in their own order and in that of their weights, in which a leaning
+    to the light ones shows.
+    """
     slack = max(RESOLUTION, 4 * torch.finfo(weights.dtype).eps)
     picks, weights = torch.atleast_2d(results[0], weights.double().clone())
     outside, picks = (picks < 0) | (picks >= weights.shape[1]), picks.clamp(0, weights.shape[1] - 1)
-    below, chance = [], []
+    below, lighter, chance = [], [], []
+    order = weights.argsort(dim=1, stable=True)
+    ranks = order.argsort(dim=1)
     for turn in [picks] if replacement else picks.split(1, 1):
         shares = weights / weights.sum(1, keepdim=True)
         chance.append(shares.gather(1, turn))
         below.append(shares.cumsum(1).gather(1, turn) - chance[-1])
+        by_weight = shares.gather(1, order).cumsum(1)
+        lighter.append(by_weight.gather(1, ranks.gather(1, turn)) - chance[-1])
         weights.scatter_(1, turn, 0.0)
-    low, own = torch.cat(below, 1), torch.cat(chance, 1)
+    odd = torch.arange(picks.numel()).view(picks.shape) % 2 == 1
+    low, own = torch.cat(lighter, 1).where(odd, torch.cat(below, 1)), torch.cat(chance, 1)
     stray = _stray(
         outside | ~(own > 0), torch.atleast_2d(results[0]), "a category that has weight left"
     )

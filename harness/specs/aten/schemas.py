@@ -11,7 +11,7 @@ from ...model.case import ATEN
 # Integer arguments that may repeat a tensor's size.
 SIZE_NAMES = {
     *("size", "shape", "normalized_shape", "output_size", "input_size", "N", "C", "HxW"),
-    *("n", "m", "num_classes", "steps", "row", "col", "window_length", "minlength"),
+    *("n", "m", "num_classes", "steps", "row", "col", "window_length", "minlength", "end"),
 }
 
 
@@ -27,7 +27,9 @@ def overload(name: str) -> Any:
         found = getattr(getattr(torch.ops.aten, packet), own or "default")
     except (AttributeError, RuntimeError):
         return None
-    return found if isinstance(found, torch._ops.OpOverload) else None
+    # TorchScript has overloads of its own, such as the `add` of two numbers.
+    known = isinstance(found, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(found.name())
+    return found if known else None
 
 
 @functools.cache
@@ -94,7 +96,10 @@ def functional(op: Any) -> Any:
         own = parameters(op)
         return [kind_of(a) for n, a in parameters(each).items() if n in own or n not in made]
 
-    others = (overload(name) for name in siblings(name_of(op)))
+    packet = op.overloadpacket.__name__.removesuffix("_")
+    others = sorted(
+        map(overload, siblings(name_of(op))), key=lambda x: x.overloadpacket.__name__ != packet
+    )
     pure = [each for each in others if not outs(each) and not changes_first(each)]
     return next((each for each in pure if kinds(each) == kinds(op)), op)
 

@@ -83,7 +83,7 @@ class Form:
         }
 
         if operands(self._case):  # beside tensors, these count something else
-            left = {place: n for place, n in left.items() if place != ("n", -1)}
+            left = {place: n for place, n in left.items() if place[0] not in ("n", "end")}
 
         def take(places: Sequence[Place], step: int = 1) -> None:
             self.sizes.append(Size({place: left.pop(place) for place in places}, step))

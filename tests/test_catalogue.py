@@ -1,0 +1,158 @@
+"""The catalogue of aten's overloads, and libraries that are judged by it."""
+
+import sys
+
+import pytest
+import yaml
+
+from conftest import KERNELS, records_of
+from harness.errors import HarnessError
+from harness.specs import load_specs
+from harness.specs.aten import catalogue, families
+
+LIBRARY = KERNELS / "aten_library.py"
+QUICK = ("--profile", "quick")
+ONE_OF_EACH_FAMILY = (
+    *("div.Tensor_mode", "bitwise_and_.Tensor", "lerp.Scalar_out", "argmax", "cumsum", "sort"),
+    *("native_layer_norm", "native_layer_norm_backward", "addmm", "index_put_", "embedding"),
+    *("max_pool2d_with_indices", "arange.start_step", "cat", "nonzero", "uniform_", "normal_"),
+    *("bernoulli_.float", "native_dropout", "randperm", "multinomial"),
+)
+
+
+def ops(*names):
+    return "--op", ",".join(f"aten::{name}" for name in names)
+
+
+def kinds_by_op(answer):
+    found = {}
+    for fault in answer["faults"]:
+        found.setdefault(fault["op"].removeprefix("aten::"), set()).add(fault["kind"])
+    return found
+
+
+def test_the_catalogue_has_each_overload_or_says_why_not(project):
+    answer = project.json("ops", "--op", "aten::*", "--impl", LIBRARY, "--vendor", "cpu")
+    listed = {entry["op"]: entry for entry in answer["ops"]}
+    reasons = {entry["op"]: entry["reason"] for entry in answer["left_out"]}
+    assert len(listed) > 1400
+    assert all(reasons.values())
+    assert not set(listed) & set(reasons)
+    assert reasons["aten::empty_like"] == "its values are unspecified"
+    assert sum(bool(entry["provided_by"]) for entry in listed.values()) == 9
+    assert len({listed[f"aten::{name}"]["family"] for name in ONE_OF_EACH_FAMILY}) == 11
+
+
+@pytest.mark.parametrize(
+    ("pattern", "words"),
+    [
+        ("aten::add", "its overloads are .*aten::add.Tensor"),
+        ("aten::empty_like", "leaves aten::empty_like out: its values are unspecified"),
+        ("aten::sofplus", "aten::softplus"),
+    ],
+)
+def test_an_op_that_the_catalogue_lacks_is_refused_with_advice(pattern, words):
+    with pytest.raises(HarnessError, match=words):
+        catalogue.matching(pattern)
+
+
+def test_an_overload_gets_cases_that_its_samples_lack():
+    calls = load_specs()["aten::add.Tensor"].calls
+    cases = list(calls.fixed_cases())
+    traits = {trait for case in cases for trait in calls.traits(case)}
+    assert {"mixed dtypes", "a number for a tensor", "integers at their ends"} <= traits
+    assert {"special values", "a 0-d tensor", "`alpha`"} <= traits
+    assert {0, 1, 37, 4099, 70001} <= {size for case in cases for size in case.shape}
+    assert {("stepped",), ("contiguous", "expanded")} <= {case.layouts for case in cases}
+    assert families.family_of("aten::add.Tensor") == families.POINTWISE
+
+
+def test_aten_passes_in_each_family(project):
+    answer = project.check("aten", *ops(*ONE_OF_EACH_FAMILY), *QUICK, "--dtype", "fp32,int32")
+    assert (answer["exit_status"], answer["faults"]) == (0, [])
+    assert all(row["pass"] for row in answer["accuracy"])
+
+
+def test_a_library_is_judged_on_what_it_registers_and_can_adopt_the_gate(project):
+    names = ("abs", "sin", "sum.dim_IntList", "sqrt_", "exp.out", "threshold_backward")
+    chosen = (*ops(*names, "mul.Tensor", "neg", "cos"), *QUICK, "--dtype", "fp32")
+    answer = project.check(LIBRARY, *chosen)
+    rows = {row["op"].removeprefix("aten::"): row for row in answer["accuracy"]}
+    # The harness and `neg` call abs, add and sum too, and get aten's.
+    assert set(kinds_by_op(answer)) == set(names)
+    assert (rows["mul.Tensor"]["falls_back"], rows["neg"]["falls_back"]) == (True, False)
+    assert not rows["cos"]["provided"]
+    by_cause = {cause["cause"]: cause["ops"] for cause in answer["causes"]}
+    assert by_cause["strides or offsets are ignored"] == ["aten::abs", "aten::sin"]
+    assert by_cause["sizes past a tile"] == ["aten::sum.dim_IntList"]
+    assert {fault["repro_status"] for fault in answer["faults"]} == {1}
+
+    project.json("known-failures", "--out", "known.yaml")
+    entries = yaml.safe_load((project.folder / "known.yaml").read_text())
+    assert {entry["op"] for entry in entries} == {f"aten::{name}" for name in names}
+    gated = (*chosen, "--known-failures-file", "known.yaml")
+    assert project.check(LIBRARY, *gated)["exit_status"] == 0
+    assert project.check(LIBRARY, *gated, *ops("add.Tensor"))["exit_status"] == 1
+
+
+def test_biased_samplers_are_found(project):
+    path = KERNELS / "aten_samplers.py"
+    names = ("native_dropout", "randperm", "normal_", "multinomial", "uniform_", "bernoulli_.float")
+    found = kinds_by_op(project.check(path, *ops(*names), "--dtype", "fp32"))
+    assert "wrong_value" in found["native_dropout"]
+    assert found["normal_"] & {"repeats", "seeding"}
+    for name in ("randperm", "multinomial", "uniform_", "bernoulli_.float"):
+        assert "distribution" in found[name]
+
+
+def test_a_backendbench_folder_is_an_implementation(project):
+    for folder, body in (("relu", "x.clamp(min=0)"), ("neg__default", "x"), ("cos", "(")):
+        (own := project.folder / "kernels" / folder).mkdir(parents=True)
+        text = f"def {folder}_kernel_impl(x):\n    return {body}\n"
+        (own / f"{folder}_implementation_v1.py").write_text(text)
+    answer = project.check("kernels/", *ops("relu", "neg", "cos"), "--shape", "5x7")
+    assert kinds_by_op(answer) == {"neg": {"wrong_value"}, "cos": {"raised"}}
+    assert answer["accuracy"][0]["pass"] == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("ATEN = {'add': max}", "'add', which is no overload; there are"),
+        ("ATEN = {'abs': 3}", "must be a function"),
+        ("ATEN = ['abs']", "must be a dict"),
+        ("", "provides none of aten::abs"),
+    ],
+)
+def test_a_binding_that_cannot_work_is_refused(project, source, words):
+    (project.folder / "mine.py").write_text(source)
+    assert words in project.check("mine.py", *ops("abs"))["error"]
+
+
+PROGRAM = """
+import torch
+net = torch.nn.Sequential(torch.nn.Embedding(11, 8), torch.nn.Linear(8, 5), torch.nn.GELU())
+for _ in range(2):
+    net(torch.randint(11, (3, 4))).sum().backward()
+"""
+
+
+def test_a_traced_program_is_checked_and_timed_on_just_its_calls(project):
+    (project.folder / "train.py").write_text(PROGRAM)
+    project.run("trace", "--op", "aten::*", "--steps", 2, "--", sys.executable, "train.py")
+    chosen = ("--cases", "cases.csv", *ops("addmm", "gelu*", "embedding*"))
+    answer = project.json("run", "--impl", "aten", "--vendor", "cpu", "--jobs", 1, *chosen)
+    assert answer["exit_status"] == 0
+    timed = {r["op"].removeprefix("aten::"): r for r in records_of(answer) if "time_us" in r}
+    assert set(timed) == {"addmm", "gelu", "gelu_backward", "embedding", "embedding_dense_backward"}
+    assert (timed["addmm"]["count"], timed["addmm"]["flops"]) == (1, 2 * 12 * 8 * 5)
+    assert answer["workload"][0]["calls"] == 5
+
+
+def test_nightly_takes_an_overload(project):
+    chosen = ("--impl", LIBRARY, "--vendor", "cpu", "--jobs", 1, *ops("neg"), *QUICK)
+    answer = project.json("nightly", *chosen, "--dtype", "fp32")
+    assert answer["exit_status"] == 0
+    assert answer["latency"][0]["pass"] == 1
+    large = load_specs()["aten::mm"].timed_cases(0, small=False)
+    assert max(case.numel for case in large) >= 2**22
