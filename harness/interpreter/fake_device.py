@@ -1,6 +1,8 @@
 """A stand-in for the card, so that host code written for one runs with tensors on the CPU."""
 
 import contextlib
+import ctypes
+import gc
 import importlib.machinery
 import os
 import sys
@@ -143,6 +145,15 @@ def _offer_tool(vendor: Vendor) -> None:
     os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
 
 
+def _pose_in_device_type(name: str) -> None:
+    """Else a library would refuse every tensor, or be judged on its path for the CPU."""
+    real = torch.device.type.__get__
+    posing = _for_users(real, lambda device: name if host.is_entered() else real(device))
+    (members,) = gc.get_referents(vars(torch.device))  # the type refuses `setattr`
+    members["type"] = property(posing)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
+
+
 def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) -> None:
     driver.install(vendor, target or vendor.target)
     module, default = _device_module(vendor), CardGenerator(torch.default_generator)
@@ -155,5 +166,6 @@ def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) ->
     Adapter.generators = (default, CardGenerator)
     for flag in {"is_cuda", f"is_{vendor.device_type}"} - {"is_cpu"}:
         setattr(torch.Tensor, flag, property(_for_users(lambda _: False, lambda _: True)))
+    _pose_in_device_type("cuda" if vendor.device_type == "cpu" else vendor.device_type)
     _offer_tool(vendor)
     host.follow_into_torch()

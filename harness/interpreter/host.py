@@ -35,6 +35,11 @@ class OnTheHost(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def is_entered() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(isinstance(mode, OnTheHost) for mode in modes)
+
+
 def _on_the_host(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ def rows_kernel(x_ptr, out_ptr, m, n, BLOCK: tl.constexpr, ROWS: tl.constexpr):
 
 
 def log_softmax(x, dim, half_to_float=False):
-    assert x.is_cuda
+    assert x.is_cuda and x.device.type == "cuda"
     assert x.dtype in (torch.float32, torch.bfloat16, torch.float16) and x.is_contiguous()
     assert x.dim() and dim in (-1, x.dim() - 1) and 0 < x.shape[-1] <= 16384
     m, n = x.numel() // x.shape[-1], x.shape[-1]

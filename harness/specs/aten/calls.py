@@ -1,5 +1,6 @@
 """The calls of an aten overload, and how one of them shrinks."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -45,6 +46,15 @@ def _scales_agree(case: Case) -> bool:
     return all(int(size * scale) == result for scale, size, result in pairs)
 
 
+@contextlib.contextmanager
+def _deriving() -> Iterator[None]:
+    """The forward op, or the functional one, may refuse the case."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise not_checked(f"the reference raises {error}".partition("\n")[0]) from error
+
+
 @functools.lru_cache(maxsize=2048)
 def _call(case: Case, _: str) -> Call:
     """The case's id is part of the key, since 1, 1.0 and True are equal."""
@@ -56,10 +66,8 @@ def _call(case: Case, _: str) -> Call:
         layout = case.layout(turn := next(turns))
         return leaf if turn and _is_saved(case, leaf) else dataclasses.replace(leaf, layout=layout)
 
-    try:
+    with _deriving():
         named = arguments.described(case)
-    except (RuntimeError, ValueError, IndexError) as error:  # of the forward op, or the functional
-        raise not_checked(f"the reference raises {error}".partition("\n")[0]) from error
     args, kwargs = map_leaves(laid_out, schemas.as_dispatched(schemas.overload(case.op), named))
     return Call(case.op, args, kwargs, case.seed, case.scenario)
 
@@ -78,7 +86,8 @@ class AtenCalls(Calls):
 
     def inputs(self, case: Case, device: torch.device) -> list[torch.Tensor]:
         """On the CPU, where the reference is run: the device's own aten may be the one on trial."""
-        return arguments.inputs(case)
+        with _deriving():
+            return arguments.inputs(case)
 
     def is_well_defined(self, case: Case) -> bool:
         if case in self._taken:

@@ -35,7 +35,7 @@ def _borrowed(name: str, example: Case) -> Iterator[Case]:
             args = {
                 n: _converted(x, schemas.kind_of(wanted[n]), shape)
                 for n, x in given.items()
-                if x is not None
+                if x is not None and schemas.kind_of(wanted[n]) != "Generator"
             }
             needed = (n for n, a in wanted.items() if n not in args and not schemas.is_optional(a))
             fillers = {
