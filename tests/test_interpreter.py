@@ -122,3 +122,24 @@ def test_a_triton_that_has_changed_is_refused_by_name():
         patch(owner, "load", print, "pointers", "mask")
     with pytest.raises(HarnessError, match=r"it has no Builder\.store"):
         patch(owner, "store", print)
+
+
+COUNTING = """
+import torch, triton, triton.language as tl
+@triton.jit
+def kernel(x_ptr, out_ptr, n):
+    at = tl.arange(0, 8)
+    x = tl.load(x_ptr + at, at < n)
+    tl.store(out_ptr + {}, tl.sum((x != x).to(tl.int32)))
+def prod(x):
+    kernel[(1,)](x, count := torch.zeros(1, dtype=torch.int32), len(x))
+    return x.prod().expand([1] * int(count))
+"""
+
+
+@pytest.mark.parametrize("offset", ["0", "tl.sum((x != x).to(tl.int32))"])
+def test_a_masked_lane_that_sets_a_size_or_an_address_is_a_masked_load(tmp_path, offset):
+    (path := tmp_path / "counting.py").write_text(COUNTING.format(offset))
+    ragged, whole = outcomes(path, [load_specs()["prod"].case((n,)) for n in (5, 8)])
+    assert [fault.kind for fault in ragged.faults] == ["masked_load"]
+    assert whole.status == "pass"

@@ -13,6 +13,7 @@ from harness.workers.worker import Worker
 
 RIGHT = (KERNELS / "one_row_a_program.py").read_text()
 STORE, LAUNCH = "tl.store(out_ptr", "kernel[grid]"
+BLOCK_POINTER = "tl.make_block_ptr(x_ptr + tl.program_id(0) * n, (n,), (1,), (0,), (BLOCK,), (0,))"
 RACE = "y = shifted - tl.log(total) + tl.load(scratch_ptr)\n    tl.store(scratch_ptr, 0.0)"
 
 
@@ -128,6 +129,27 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
             {},
             "raised",
             [("assert n", "it is raised here")],
+        ),
+        (
+            (
+                'x_ptr + offsets, inside, other=float("-inf")',
+                f"{BLOCK_POINTER}, boundary_check=(0,)",
+            ),
+            {},
+            "masked_load",
+            [("x = tl.load", "reads x_ptr[")],
+        ),
+        (
+            ("tl.log(total)", "tl.log(total) - 64 * tl.log(1 + total / 2**24) + total / 2**18"),
+            {},
+            "wrong_value",
+            [("y = ", "this log is of a rounded value near 1")],
+        ),
+        (
+            ("dim, half_to_float=False", "dim, extra, half_to_float"),
+            {},
+            "raised",
+            [("def log_softmax", "the call does not fit this")],
         ),
         (
             ("tl.log(total)", "tl.sqrt(total)"),

@@ -1,7 +1,7 @@
 """Calls of an implementation on guarded inputs, which keep their addresses from call to call."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from ..cases.bits import same_bits
 from ..cases.layouts import place
 from ..model.case import EXTREMES, GRADIENT
-from ..model.faults import Fault
+from ..model.faults import FAULT, CaseEndedError, Fault, Outcome
 from ..oracles.bound import RESULT
 from ..oracles.oracle import Results
 from ..specs.problem import Problem
@@ -57,6 +57,7 @@ class Trial:
         tensors = self.tensors
         self._versions = [tensor._version for tensor in tensors]
         STATE.masked_byte, STATE.outside_byte, STATE.raced = poison.masked, poison.around, False
+        STATE.poisoned = False
         STATE.extremes = _FORCED_DRAWS if self._problem.case.scenario == EXTREMES else 0
         allocations = Allocations(
             self._subject.adapter.device, poison.fresh, self._problem.spec.own_arithmetic
@@ -79,6 +80,23 @@ class Trial:
         # In a backward pass, autograd's own arithmetic cannot be told from the implementation's.
         dispatches = set() if problem.case.scenario == GRADIENT else allocations.dispatches
         return Called(results, faults, dispatches, STATE.raced, STATE.effort)
+
+    def call_blaming_masks(self, poison: Poison, values: Sequence[torch.Tensor]) -> Called:
+        """A masked lane can set a size or an address too, and then no value is compared."""
+
+        def ending(masked: int) -> tuple[Called | CaseEndedError, Sequence[Fault]]:
+            try:
+                called = self.call(replace(poison, masked=masked), values)
+            except CaseEndedError as ended:
+                return ended, ended.outcome.faults
+            return called, called.faults if called.results is None else ()
+
+        first, faults = ending(poison.masked)
+        if faults and STATE.poisoned and not ending(0)[1] and ending(poison.masked)[1]:
+            raise CaseEndedError(Outcome(FAULT, (faults[-1].replace(kind="masked_load"),)))
+        if isinstance(first, CaseEndedError):
+            raise first
+        return first
 
     def _input_faults(self, values: Sequence[torch.Tensor]) -> Iterator[Fault]:
         for at, (arg, guarded) in enumerate(zip(self._args, self._inputs, strict=True)):

@@ -57,7 +57,7 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     schedule = rounds(subject, problem)
     for each, poison in schedule:
-        called = trial.call(poison, each.values)
+        called = trial.call_blaming_masks(poison, each.values)
         dispatches |= called.dispatches
         faults += called.faults
         faults += [trial.reuse(n, x) for n, (x, was) in earlier.items() if not same_bits(x, was)]

@@ -19,6 +19,14 @@ def addresses_of(tensor: torch.Tensor) -> np.ndarray:
     return tensor.data_ptr() + offsets * tensor.itemsize
 
 
+def _span(tensor: Any) -> int:
+    """In bytes, from its first element on."""
+    if not torch.is_tensor(tensor) or not tensor.numel():
+        return 1
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
 class Access:
     def __init__(self, operation: Operation) -> None:
         self.operation, self.at, self.is_load = operation, operation.at, "load" in operation.name
@@ -40,13 +48,12 @@ class Access:
             earlier := [x for x in root.maker.inputs if "pointer" in getattr(x, "dtype", "")]
         ):
             root = earlier[0]
-        named = self.operation.launch.named.items()
-        own = (
-            (n, x)
-            for n, x in named
-            if hasattr(x, "data_ptr") and x.data_ptr() == int(root.data.flat[0])
-        )
-        return next(own, ("a pointer", None))
+        start, named = int(root.data.flat[0]), self.operation.launch.named.items()
+        bases = ((name, getattr(x, "base", x)) for name, x in named)
+        # A block pointer's or a descriptor's addresses come ready made, and may start further in.
+        own = (pair for pair in bases if hasattr(pair[1], "data_ptr"))
+        own = (pair for pair in own if 0 <= start - pair[1].data_ptr() < _span(pair[1]))
+        return max(own, key=lambda pair: pair[1].data_ptr(), default=("a pointer", None))
 
     @functools.cached_property
     def outside(self) -> np.ndarray:

@@ -13,7 +13,9 @@ from .slices import operand_lanes
 _UNITS = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-53}
 _WORDS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
 _WORDS |= {"fp_trunc": "cast", "fp_to_fp": "cast"}
-_CANCELS = 2.0**-6  # of its first operand, at the most, is left
+# A step cancels if at most this share of its first operand is left. The second is for an error of
+# no more than so many roundings.
+_CANCELS, _CANCELS_A_LITTLE, _FEW_ROUNDINGS = 2.0**-6, 2.0**-2, 2**8
 
 
 def _word(operation: Operation) -> str:
@@ -64,9 +66,11 @@ def _is_rounded(value: Value) -> bool:
     return True
 
 
-def lost_precision(evidence: Evidence, dtype: torch.dtype) -> Clues:
+def lost_precision(evidence: Evidence, dtype: torch.dtype, error: float) -> Clues:
     """The steps that cancel, or that round to the result's precision or less before its store."""
     unit = torch.finfo(dtype).eps / 2 if dtype.is_floating_point else _UNITS["fp16"]
+    is_slight = error < min(_FEW_ROUNDINGS * unit, 1e-4)
+    cancels = _CANCELS_A_LITTLE if is_slight else _CANCELS
     stored = {store.value.maker for store in evidence.stores if store.value}
     errors: dict[Clue, float] = collections.defaultdict(float)
     for operation, lanes in _computing(evidence):
@@ -78,11 +82,16 @@ def lost_precision(evidence: Evidence, dtype: torch.dtype) -> Clues:
             if name != "fp_trunc" or (given.numbers[lanes] != result.numbers[lanes]).any():
                 why = f"the {_word(operation)} rounds to {result.dtype}"
                 errors[Clue(operation.at, why)] += own
-        elif own and name in ("fadd", "fsub") and any(map(_is_rounded, operation.inputs)):
+        elif (
+            own
+            and name in ("fadd", "fsub", "log", "log2")
+            and any(map(_is_rounded, operation.inputs))
+        ):
             with np.errstate(all="ignore"):
                 left = np.abs(result.numbers / given.numbers)[lanes]
-            if (cancelled := left[left < _CANCELS]).size:
-                clue = Clue(operation.at, f"this {_word(operation)} cancels most of the digits")
+            if (cancelled := left[left < cancels]).size:
+                lost = "is of a rounded value near 1" if "log" in name else "cancels leading digits"
+                clue = Clue(operation.at, f"this {_word(operation)} {lost}")
                 errors[clue] = max(errors[clue], own / max(cancelled.min(), _CANCELS**2))
         elif name == "dot" and "TF32" in str(operation.inputs[3]) and given.dtype == "fp32":
             errors[Clue(operation.at, "this product cuts float32 to tf32")] = _UNITS["fp16"]

@@ -46,7 +46,7 @@ def _from_the_tape(tape: Tape, attempt: Attempt, kind: str) -> Clues:
     if attempt.wrong.result:
         yield from inputs.never_loaded(evidence)
     if kind == "wrong_value" and attempt.wrong.error < _ROUNDING:
-        yield from arithmetic.lost_precision(evidence, attempt.wrong.dtype)
+        yield from arithmetic.lost_precision(evidence, attempt.wrong.dtype, attempt.wrong.error)
     if kind == "wrong_value":
         yield from inputs.against_the_reference(evidence, attempt)
     if "unwritten" in kinds - {kind}:

@@ -1,8 +1,11 @@
 """The lines behind a call that an exception, a limit or the compiler has ended."""
 
 import ast
+import inspect
 import time
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 from ..errors import root_cause
 from ..judging.calls import ImplementationError
@@ -13,11 +16,14 @@ from .attempt import Attempt, trying
 from .evidence import Clue, Clues, launch_line
 
 
-def _raised(error: BaseException) -> Clues:
+def _raised(error: BaseException, function: Callable[..., Any]) -> Clues:
     frames = [pair for pair in traceback.walk_tb(error.__traceback__) if is_users(pair[0])]
     for frame, line in frames[-1:]:
         code = frame.f_code
         yield Clue(Line(code.co_filename, line, ""), f"it is raised here, in {code.co_name}")
+    own = getattr(inspect.unwrap(function), "__code__", None)
+    if not frames and own and isinstance(error, TypeError) and own.co_name in str(error):
+        yield Clue(Line(own.co_filename, own.co_firstlineno, ""), "the call does not fit this")
 
 
 def _largest_fitting(attempt: Attempt, launch: Launched, deadline: float) -> str:
@@ -50,7 +56,7 @@ def _uncompiled(error: CompilationError) -> Clues:
 def refusal(tape: Tape, attempt: Attempt, deadline: float) -> Clues:
     if isinstance(attempt.ended, ImplementationError):
         if not isinstance(root := root_cause(attempt.ended.error), CompilationError):
-            yield from _raised(attempt.ended.error)
+            yield from _raised(attempt.ended.error, attempt.subject.function)
             return
         yield from _uncompiled(root)
     if tape.launches:

@@ -14,6 +14,8 @@ def spread_of(step: Step, args: Sequence[Any], result: torch.Tensor, dtype: torc
     info = torch.finfo(dtype)
     if step.name in ("linspace", "arange", "range"):  # a start, and a multiple of the step
         return finite(result).abs().max() * info.eps / 2
+    if step.name == "logspace":  # a power of those
+        return finite(result * finite(result.abs().log()).abs().max()).abs() * info.eps / 2
     if "_polynomial_" not in step.name and step.name not in ("igamma", "igammac"):
         return None
     a, b = (torch.as_tensor(x, dtype=torch.float64, device=result.device) for x in args[:2])

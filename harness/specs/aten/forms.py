@@ -17,6 +17,8 @@ def _converted(value: Any, kind: str, shape: tuple[int, ...]) -> Any:
         return str(Operand(FOLLOWS, shape))
     if kind != "Tensor" and operand(value):
         return 0.5 if kind == "float" else 2
+    if kind == "bool" and type(value) in (int, float):
+        return bool(value)
     if kind.startswith("List") and not isinstance(value, tuple):
         return (value,)
     return value[0] if isinstance(value, tuple) and value and not kind.startswith("List") else value

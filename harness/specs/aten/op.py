@@ -122,6 +122,7 @@ class AtenOp(Spec):
         if not (targets := self._targets):
             return implementation
 
+        @functools.wraps(implementation)
         def call(*args: Any, **kwargs: Any) -> Any:
             implementation(*args, **kwargs)
             named = schemas.by_name(self.op, args, kwargs)

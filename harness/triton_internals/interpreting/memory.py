@@ -42,6 +42,7 @@ def install(vendor: Vendor) -> None:
         dtype = interpreter._get_np_dtype(element)
         limits.check_tile(vendor, ptrs.data.size * dtype.itemsize, STATE.warps)
         if other is None:
+            STATE.poisoned = STATE.poisoned or not np.all(mask.data)
             other = TensorHandle(_filled(ptrs.data, STATE.masked_byte, dtype), element)
         if (stray := _outside(ptrs.data, mask.data)) is not None:
             garbage = _filled(ptrs.data, STATE.outside_byte, dtype)

@@ -1,5 +1,6 @@
 """Arithmetic as a card does it: bfloat16 that rounds, a maximum that drops NaN, libdevice."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -17,6 +18,15 @@ from ...vendors.facts import Vendor
 from ..patching import patch
 from .state import STATE, NeedsCardError
 
+
+def _divided(way: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Rounded towards zero, down or up: `rz`, `rd` or `ru`."""
+    nearest, wide = a / b, a.astype(np.longdouble) / b
+    towards = {"rz": 0.0, "rd": -math.inf, "ru": math.inf}[way]
+    is_past = {"rz": abs(nearest) > abs(wide), "rd": nearest > wide, "ru": nearest < wide}[way]
+    return np.where(is_past, np.nextafter(nearest, nearest.dtype.type(towards)), nearest)
+
+
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10")},
     **{name: getattr(np, name) for name in ("log1p", "sqrt", "tanh", "sin", "cos", "rint")},
@@ -31,6 +41,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
     **{"isfinited": np.isfinite, "nearbyint": np.rint, "sqrt_rn": np.sqrt},
     **{"erfc": np.vectorize(math.erfc, otypes=[float]), "fast_tanhf": np.tanh},
+    **{f"div_{way}": functools.partial(_divided, way) for way in ("rz", "rd", "ru")},
 }
 _FLOAT8S = {
     "fp8e4nv": torch.float8_e4m3fn,

@@ -39,6 +39,10 @@ def _kernel(ptr, number, flag, PROBE: tl.constexpr):
         x = tl.maximum(x, 1.0)
     elif PROBE == "and":
         x = tl.where(at > 0 and at < 3, x, 0.0)
+    elif PROBE == "not":
+        x = tl.where(not at > 1, x, 0.0).to(x.dtype.value)
+    elif PROBE == "directed":
+        x = libdevice.div_rz(x, 3.0)
     elif PROBE == "libdevice":
         x = libdevice.rint(x)
     elif PROBE == "scalars":
@@ -98,6 +102,8 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "floats to integers": lambda: _run("integers", 1e9, -1e9, -1.5, 0)[:3] == [32767, -32768, -1],
     "maximum": lambda: _run("maximum", float("nan"), 0, 0, 0)[0] == 1,
     "`and` of masks": lambda: _run("and") == [0, 2, 3, 0],
+    "`not` of a mask": lambda: _run("not") == [1, 2, 0, 0],
+    "directed rounding": lambda: _run("directed")[::2] == [11184810 / 2**25, 1],
     "libdevice": lambda: _run("libdevice", 0.5, 1.5, 0, 0)[:2] == [0, 2],
     "scalar arguments": lambda: _run("scalars")[0] == 0.5,
     "reductions": lambda: _run("reduce")[0] == 24,

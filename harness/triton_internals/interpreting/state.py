@@ -45,6 +45,7 @@ class State:
     tape: Any = None
     edited: dict[Any, Any] = field(default_factory=dict)
     constants: dict[tuple[str, str], int] = field(default_factory=dict)  # by kernel and name
+    poisoned: bool = False  # whether a load has had a mask and no `other`
     raced: bool = False  # whether a program has read what another of its launch wrote
 
     def note_tile(self, address: int) -> None:

@@ -35,10 +35,22 @@ def _visit_bool_op(self: ast.NodeTransformer, node: ast.BoolOp) -> ast.AST:
     return ast.Call(ast.Name("_harness_logical", ast.Load()), [conjunction, *operands], [])
 
 
+def _negated(value: Any) -> Any:
+    return value.__not__() if isinstance(value, tl.tensor) and value.dtype.is_int1() else not value
+
+
+def _visit_unary_op(self: ast.NodeTransformer, node: ast.UnaryOp) -> ast.AST:
+    if not isinstance(node.op, ast.Not):
+        return self.generic_visit(node)
+    return ast.Call(ast.Name("_harness_negated", ast.Load()), [self.visit(node.operand)], [])
+
+
 def install() -> None:
-    interpreter._harness_logical = _logical  # its globals are copied into each kernel's
+    # The interpreter's globals are copied into each kernel's.
+    interpreter._harness_logical, interpreter._harness_negated = _logical, _negated
     transformer = interpreter.ASTTransformer
-    transformer.visit_BoolOp = _visit_bool_op
+    transformer.visit_BoolOp, transformer.visit_UnaryOp = _visit_bool_op, _visit_unary_op
+    tl.dtype.value = property(lambda self: self)  # the compiler hands a helper a constexpr of it
     assign: Any = patch(
         transformer, "visit_Assign", lambda self, n: assign(self, self.generic_visit(n))
     )

@@ -137,7 +137,8 @@ class Tape:
         results = result if isinstance(result, tuple | list) else [result]
         made.outputs = [each for each in map(self._value, results) if isinstance(each, Value)]
         for output in made.outputs:
-            output.maker = output.maker or (made if output not in made.inputs else None)
+            if not output.maker and all(output is not each for each in made.inputs):
+                output.maker = made
         return result
 
     @contextlib.contextmanager
