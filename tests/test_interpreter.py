@@ -143,3 +143,23 @@ def test_a_masked_lane_that_sets_a_size_or_an_address_is_a_masked_load(tmp_path,
     ragged, whole = outcomes(path, [load_specs()["prod"].case((n,)) for n in (5, 8)])
     assert [fault.kind for fault in ragged.faults] == ["masked_load"]
     assert whole.status == "pass"
+
+
+HALVES = """
+import torch, triton, triton.language as tl
+from triton.language.extra import libdevice
+@triton.jit
+def kernel(ptr):
+    tl.store(ptr, libdevice.tanh(tl.load(ptr)))
+def prod(x):
+    kernel[(1,)](x.clone())
+    return x.double().prod().to(x.dtype)
+"""
+
+
+def test_libdevice_refuses_half_precision_as_on_a_card(tmp_path):
+    (path := tmp_path / "halves.py").write_text(HALVES)
+    cases = [load_specs()["prod"].case((4,), dtype=d) for d in ("float32", "float16", "bfloat16")]
+    whole, *halves = outcomes(path, cases)
+    assert whole.status == "pass"
+    assert all(each.faults[0].actual.startswith("CompilationError") for each in halves)

@@ -42,6 +42,12 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
     [
         (("y, inside)", "y)"), {}, "stray_write", [(STORE, "program 4 writes out_ptr[185]")]),
         (
+            ("y = ", "tl.atomic_add(scratch_ptr + 2**40, 1.0)\n    y = "),
+            {},
+            "stray_write",
+            [("tl.atomic_add", "program 0 writes scratch_ptr[")],
+        ),
+        (
             (', inside, other=float("-inf"))', ")"),
             {"shape": (1, 37)},
             "stray_read",

@@ -66,17 +66,18 @@ class Access:
             return self.active & ((offsets < 0) | (offsets >= tensor.nbytes))
         return self.active & ~np.isin(self.addresses, addresses_of(tensor))
 
+    def element(self, address: int) -> str:
+        name, tensor = self.argument
+        if not hasattr(tensor, "element_size"):
+            return name
+        return f"{name}[{(address - tensor.data_ptr()) // tensor.element_size()}]"
+
     def told(self, lanes: np.ndarray) -> str:
         """Of the first of `lanes`: what it does to which element, and in which program."""
-        (name, tensor), address = self.argument, int(self.addresses[lanes][0])
-        index = (
-            f"[{(address - tensor.data_ptr()) // tensor.itemsize}]"
-            if torch.is_tensor(tensor)
-            else ""
-        )
+        element = self.element(int(self.addresses[lanes][0]))
         axes = len(np.trim_zeros(np.subtract(self.operation.launch.grid, 1), "b")) or 1
         program = ", ".join(map(str, self.operation.program[:axes]))
-        return f"program {program} {'reads' if self.is_load else 'writes'} {name}{index}"
+        return f"program {program} {'reads' if self.is_load else 'writes'} {element}"
 
     def mask_lines(self, lanes: np.ndarray, truth: bool) -> list[Line]:
         """Those of the mask, and of its comparisons that have this `truth` in some of `lanes`."""

@@ -1,4 +1,4 @@
-"""The lines behind NaN, an infinity, or lost precision."""
+"""The lines behind NaN, an infinity, lost precision, or draws that repeat."""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
+from ..model.header import GUESS
 from ..triton_internals.interpreting.tape import Operation, Value
-from .evidence import MOVES, Clue, Clues, Evidence
+from .evidence import MOVES, Clue, Clues, Evidence, launch_line
 from .slices import operand_lanes
 
 _UNITS = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-53}
 _WORDS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
-_WORDS |= {"fp_trunc": "cast", "fp_to_fp": "cast"}
+_WORDS |= {"fp_trunc": "cast", "fp_to_fp": "cast", "clampf": "clamp"}
+_WITHIN_NAMES = {"cmp": "comparison", "max": "maximum", "min": "minimum"}
 # A step cancels if at most this share of its first operand is left. The second is for an error of
 # no more than so many roundings.
 _CANCELS, _CANCELS_A_LITTLE, _FEW_ROUNDINGS = 2.0**-6, 2.0**-2, 2**8
@@ -20,7 +22,8 @@ _CANCELS, _CANCELS_A_LITTLE, _FEW_ROUNDINGS = 2.0**-6, 2.0**-2, 2**8
 
 def _word(operation: Operation) -> str:
     name = operation.name.replace("reduce _", "").removesuffix("_combine")
-    return _WORDS.get(name, name)
+    within = (word for part, word in _WITHIN_NAMES.items() if part in name)
+    return next(within, _WORDS.get(name, name))
 
 
 def _computing(evidence: Evidence) -> Iterator[tuple[Operation, np.ndarray]]:
@@ -55,6 +58,13 @@ def non_finite(evidence: Evidence) -> Clues:
     yield from _dropping_nan(evidence)
     yield from _first_making(evidence, np.isnan, "NaN")
     yield from _first_making(evidence, np.isinf, "an infinity")
+
+
+def random_bits(evidence: Evidence) -> Clues:
+    """Philox is all that multiplies high words."""
+    if drawn := next((x for x in evidence.tape.operations if x.name == "umulhi"), None):
+        yield Clue(drawn.at, f"{GUESS}the seed and the counters of these random bits")
+        yield Clue(launch_line(drawn.launch), f"{GUESS}what this launch takes from the generator")
 
 
 def _is_rounded(value: Value) -> bool:

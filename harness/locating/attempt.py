@@ -14,6 +14,7 @@ from ..judging.guards import Poison
 from ..judging.trial import Called, Trial
 from ..model.faults import CaseEndedError
 from ..oracles.bound import error_ratios
+from ..oracles.noise import finite
 from ..oracles.values import ValueOracle
 from ..specs.problem import Problem
 from ..triton_internals.interpreting.state import STATE
@@ -77,8 +78,8 @@ class Attempt:
                 flat = torch.arange(results[name].numel()).view(results[name].shape)
                 indices = flat[expected.piece].reshape(-1).numpy()[worst]
                 addresses = addresses_of(actual).reshape(-1)[worst]
-                error = (actual.double() - expected.values).abs().max()
-                share = float(error / expected.values.abs().max())
+                error = finite(actual.double() - expected.values).abs().reshape(-1)[worst].max()
+                share = float(error / finite(expected.values).abs().max())
                 return Wrong(name, indices, addresses, share, actual.dtype)
         none = np.zeros(0, np.int64)
         return Wrong("", none, none, 0.0, getattr(torch, self.problem.case.dtype))

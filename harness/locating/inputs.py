@@ -18,9 +18,9 @@ _MOST_ELEMENTS = 2**22
 
 
 def _missed(evidence: Evidence, loads: Sequence[Access], missed: np.ndarray) -> Clues:
-    name, tensor = loads[0].argument
-    first = (missed[0] - tensor.data_ptr()) // tensor.itemsize
-    said = f"{name}[{first}]" + (f" and {missed.size - 1:,} more" if missed.size > 1 else "")
+    said = loads[0].element(missed[0]) + (
+        f" and {missed.size - 1:,} more" if missed.size > 1 else ""
+    )
     if masked := next((x for x in loads if (~x.active & (x.addresses == missed[0])).any()), None):
         for line in masked.mask_lines(masked.addresses == missed[0], False):
             yield Clue(line, f"this mask leaves out {said}")
@@ -55,7 +55,7 @@ def _slopes(attempt: Attempt) -> list[tuple[torch.Tensor, np.ndarray]]:
         element = result.reshape(-1)[wrong.indices[0]]
         slopes = torch.autograd.grad(element, list(leaves.values()), allow_unused=True)
         return [
-            (attempt.trial.tensors[at], (slope != 0).numpy())
+            (attempt.trial.tensors[at], (slope.nan_to_num() != 0).numpy())
             for at, slope in zip(leaves, slopes, strict=True)
             if slope is not None
         ]

@@ -43,6 +43,8 @@ def _from_the_tape(tape: Tape, attempt: Attempt, kind: str) -> Clues:
     yield from memory.stray_reads(evidence)
     if kind == "non_finite":
         yield from arithmetic.non_finite(evidence)
+    if kind in ("repeats", "seeding"):
+        yield from arithmetic.random_bits(evidence)
     if attempt.wrong.result:
         yield from inputs.never_loaded(evidence)
     if kind == "wrong_value" and attempt.wrong.error < _ROUNDING:

@@ -30,6 +30,9 @@ class TensorArg:
 class GeneratorArg:
     """Stands for a `torch.Generator` on the call's device."""
 
+    def __str__(self) -> str:
+        return "..."
+
 
 @dataclass(frozen=True)
 class DeviceArg:

@@ -201,4 +201,12 @@ def _backward_call(case: Case, named: Named, device: torch.device, make: Make) -
     names = dict(
         zip(schemas.parameters(schemas.functional(op)), schemas.parameters(op), strict=True)
     )
-    return {names[name]: value for name, value in capture.named.items()}
+    return _as_saved_on_a_card({names[name]: value for name, value in capture.named.items()})
+
+
+def _as_saved_on_a_card(named: Named) -> Named:
+    """Outside training a batch norm saves its running statistics there, and nothing on the CPU."""
+    if "save_invstd" not in named or named["train"] or named["running_var"] is None:
+        return named
+    invstd = (named["running_var"].double() + named["eps"]).rsqrt().to(named["save_invstd"].dtype)
+    return named | {"save_mean": named["running_mean"].to(invstd, copy=True), "save_invstd": invstd}

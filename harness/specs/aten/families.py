@@ -14,6 +14,7 @@ INDEX, SORT, POOLING, CREATION, RANDOM = "index", "sort", "pooling", "creation",
 OTHER = "other"
 # A card has no integer kernel for most of these, though the CPU has.
 FLOATS_ONLY = (NORM, PRODUCT, POOLING)
+_MEAN = 1  # of a loss's reductions
 
 _BY_NAME = {
     PRODUCT: r"(^|_|add|b)(mm|mv)$|dot|conv(\d|olution|_)|^(bi)?linear$|^addr$|outer|inner|matmul"
@@ -119,7 +120,7 @@ def unspecified(name: str, named: dict[str, Any]) -> tuple[int, ...]:
         return (1, 2, 3, 4)
     if re.fullmatch("native_(layer|group)_norm", stem) and not named["input"].numel:
         return (1, 2)  # the statistics of no elements
-    if stem.startswith("nll_loss") and stem.endswith("forward") and named.get("reduction") == 0:
+    if stem.startswith("nll_loss") and stem.endswith("forward") and named.get("reduction") != _MEAN:
         return (1,)  # the total weight serves the mean alone
     if "unique" in stem:
         asked = ("return_inverse", "return_counts")

@@ -17,7 +17,7 @@ def _converted(value: Any, kind: str, shape: tuple[int, ...]) -> Any:
         return str(Operand(FOLLOWS, shape))
     if kind != "Tensor" and operand(value):
         return 0.5 if kind == "float" else 2
-    if kind == "bool" and type(value) in (int, float):
+    if kind == "bool":
         return bool(value)
     if kind.startswith("List") and not isinstance(value, tuple):
         return (value,)

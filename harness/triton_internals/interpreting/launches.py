@@ -124,8 +124,11 @@ class Launcher:
 
     @contextlib.contextmanager
     def _explained(self, kernel: Any, grid: Any, named: dict[str, Any]) -> Iterator[None]:
+        STATE.doubted = False
         try:
             yield
+            if STATE.doubted and not STATE.edited:
+                self._require_compiler(kernel, named)
         except (InterpreterError, limits.LimitError) as error:
             root = root_cause(error)
             if isinstance(root, limits.LimitError):

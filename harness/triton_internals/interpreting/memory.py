@@ -36,6 +36,11 @@ def _outside(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
     return stray if stray.any() else None
 
 
+def _stop_stray(ptrs: TensorHandle, mask: Any) -> None:
+    if (stray := _outside(ptrs.data, mask)) is not None:
+        raise StrayWriteError(f"a store of {stray.sum()} element(s) lands outside every tensor")
+
+
 def install(vendor: Vendor) -> None:
     def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
         element = ptrs.get_element_ty()
@@ -57,8 +62,7 @@ def install(vendor: Vendor) -> None:
         return load(self, ptrs, mask, other, *rest, **named)
 
     def masked_store(self: Any, ptrs: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> None:
-        if (stray := _outside(ptrs.data, mask.data)) is not None:
-            raise StrayWriteError(f"a store of {stray.sum()} element(s) lands outside every tensor")
+        _stop_stray(ptrs, mask.data)
         if (lanes := _lanes(mask, ptrs)).any():
             STATE.note_tile(ptrs.data.flat[0])
         STATE.races.note_store(ptrs.data, lanes)
@@ -75,6 +79,10 @@ def install(vendor: Vendor) -> None:
     def order_programs(name: str) -> None:
         def call(*args: Any, **named: Any) -> Any:
             STATE.races.stop()
+            if name.endswith("_rmw"):
+                _stop_stray(args[2], args[4].data)
+            elif name.endswith("_cas"):
+                _stop_stray(args[1], True)
             return atomic(*args, **named)
 
         atomic = patch(InterpreterBuilder, name, call)

@@ -203,8 +203,11 @@ def _provide_libdevice() -> None:
             if name not in _LIBDEVICE:
                 raise NeedsCardError(f"the interpreter has no libdevice.{name}")
             tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]
-            result = _LIBDEVICE[name](*(tensor.handle.data for tensor in tensors))
+            STATE.doubted |= any(x.dtype in (tl.float16, tl.bfloat16) for x in tensors)
+            result = _LIBDEVICE[name](*(_widen(tensor.handle).data for tensor in tensors))
             dtype = tl.int1 if result.dtype == bool else tensors[0].dtype
+            if dtype == tl.bfloat16:
+                result = _narrow(result).data
             result = result.astype(interpreter._get_np_dtype(dtype))
             if any(tensor.type.is_block() for tensor in tensors):
                 return _tensor(result, dtype)

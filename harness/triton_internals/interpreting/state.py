@@ -45,6 +45,7 @@ class State:
     tape: Any = None
     edited: dict[Any, Any] = field(default_factory=dict)
     constants: dict[tuple[str, str], int] = field(default_factory=dict)  # by kernel and name
+    doubted: bool = False  # whether the launch has given libdevice half precision, as few take
     poisoned: bool = False  # whether a load has had a mask and no `other`
     raced: bool = False  # whether a program has read what another of its launch wrote
 
