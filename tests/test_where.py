@@ -152,6 +152,29 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
             [("y = ", "this log is of a rounded value near 1")],
         ),
         (
+            (
+                "terms = tl.exp(shifted)",
+                "terms = tl.where(x == x, tl.exp(shifted), 0.0)",
+                "y, inside",
+                "tl.maximum(y, -99.0), inside",
+            ),
+            {"values": "nan"},
+            "non_finite",
+            [("", "drops a NaN")],
+        ),
+        (
+            (),
+            {"dtype": "float64"},
+            "wrong_value",
+            [("x = tl.load", "the cast rounds to fp32")],
+        ),
+        (
+            ("x.contiguous()", "x.float().contiguous()", "return out", "return out.double()"),
+            {"dtype": "float64"},
+            "wrong_value",
+            [(LAUNCH, "x_ptr is torch.float32 by this launch")],
+        ),
+        (
             ("dim, half_to_float=False", "dim, extra, half_to_float"),
             {},
             "raised",

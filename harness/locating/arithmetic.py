@@ -1,4 +1,4 @@
-"""The lines behind NaN, an infinity, lost precision, or draws that repeat."""
+"""The lines behind NaN, an infinity, or lost precision."""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from ..model.header import GUESS
 from ..triton_internals.interpreting.tape import Operation, Value
 from .evidence import MOVES, Clue, Clues, Evidence, launch_line
 from .slices import operand_lanes
@@ -15,6 +14,7 @@ _UNITS = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-53}
 _WORDS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
 _WORDS |= {"fp_trunc": "cast", "fp_to_fp": "cast", "clampf": "clamp"}
 _WITHIN_NAMES = {"cmp": "comparison", "max": "maximum", "min": "minimum"}
+_EXACT = tuple(_WITHIN_NAMES.values())
 # A step cancels if at most this share of its first operand is left. The second is for an error of
 # no more than so many roundings.
 _CANCELS, _CANCELS_A_LITTLE, _FEW_ROUNDINGS = 2.0**-6, 2.0**-2, 2**8
@@ -23,7 +23,7 @@ _CANCELS, _CANCELS_A_LITTLE, _FEW_ROUNDINGS = 2.0**-6, 2.0**-2, 2**8
 def _word(operation: Operation) -> str:
     name = operation.name.replace("reduce _", "").removesuffix("_combine")
     within = (word for part, word in _WITHIN_NAMES.items() if part in name)
-    return next(within, _WORDS.get(name, name))
+    return next(within, "reduction" if name.startswith("reduce ") else _WORDS.get(name, name))
 
 
 def _computing(evidence: Evidence) -> Iterator[tuple[Operation, np.ndarray]]:
@@ -60,13 +60,6 @@ def non_finite(evidence: Evidence) -> Clues:
     yield from _first_making(evidence, np.isinf, "an infinity")
 
 
-def random_bits(evidence: Evidence) -> Clues:
-    """Philox is all that multiplies high words."""
-    if drawn := next((x for x in evidence.tape.operations if x.name == "umulhi"), None):
-        yield Clue(drawn.at, f"{GUESS}the seed and the counters of these random bits")
-        yield Clue(launch_line(drawn.launch), f"{GUESS}what this launch takes from the generator")
-
-
 def _is_rounded(value: Value) -> bool:
     """A difference of inputs, or of an input and their maximum, is exact."""
     if not (maker := value.maker) or "load" in maker.name:
@@ -76,22 +69,40 @@ def _is_rounded(value: Value) -> bool:
     return True
 
 
+def _cast_by_the_host(evidence: Evidence, dtype: torch.dtype) -> Clues:
+    for load in evidence.loads[:1]:
+        name, x = load.argument
+        narrow = torch.is_tensor(x) and x.is_floating_point() and x.itemsize < dtype.itemsize
+        if narrow and dtype == torch.float64:
+            yield Clue(launch_line(load.operation.launch), f"{name} is {x.dtype} by this launch")
+
+
 def lost_precision(evidence: Evidence, dtype: torch.dtype, error: float) -> Clues:
     """The steps that cancel, or that round to the result's precision or less before its store."""
     unit = torch.finfo(dtype).eps / 2 if dtype.is_floating_point else _UNITS["fp16"]
     is_slight = error < min(_FEW_ROUNDINGS * unit, 1e-4)
     cancels = _CANCELS_A_LITTLE if is_slight else _CANCELS
-    stored = {store.value.maker for store in evidence.stores if store.value}
+    results = {
+        store.argument[0]
+        for store in evidence.stores
+        if np.isin(store.addresses, evidence.wrong[:1]).any()
+    }
+    last = (store for store in evidence.stores if not results or store.argument[0] in results)
+    stored = {store.value.maker for store in last if store.value}
+    yield from _cast_by_the_host(evidence, dtype)
     errors: dict[Clue, float] = collections.defaultdict(float)
     for operation, lanes in _computing(evidence):
         result, given, name = operation.outputs[0], operation.inputs[0], operation.name
         own = _UNITS.get(result.dtype, 0)
-        if operation in stored and name == "fp_trunc" and own <= unit:
+        if (operation in stored and name == "fp_trunc" and own <= unit) or _word(
+            operation
+        ) in _EXACT:
             continue
         if own > unit or own == unit > _UNITS["fp32"]:
             if name != "fp_trunc" or (given.numbers[lanes] != result.numbers[lanes]).any():
                 why = f"the {_word(operation)} rounds to {result.dtype}"
-                errors[Clue(operation.at, why)] += own
+                # What follows a cast only keeps its precision.
+                errors[Clue(operation.at, why)] += own * (2**10 if name == "fp_trunc" else 1)
         elif (
             own
             and name in ("fadd", "fsub", "log", "log2")

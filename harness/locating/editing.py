@@ -11,7 +11,7 @@ from .evidence import Clue, Clues
 from .slips import Edit, edits_of
 
 PERHAPS = "perhaps this: "
-_MOST_FOUND = 2
+_MOST_FOUND, _PLAIN = 2, "normal"
 
 
 def _edits(tape: Tape) -> Iterator[Edit]:
@@ -22,10 +22,18 @@ def _edits(tape: Tape) -> Iterator[Edit]:
 
 
 def _fixes(edit: Edit, attempt: Attempt, deadline: float) -> bool:
-    """On two sets of values, and with two poisons."""
+    """On two sets of values and with two poisons, and not by breaking plain values."""
     calls = ((attempt.problem, NAN), (attempt.problem.reseeded, HUGE))
-    with contextlib.suppress(Exception), trying(deadline, edited={edit.function: edit.applied()}):
-        return all(Attempt(attempt.subject, *call).passed for call in calls)
+    with contextlib.suppress(Exception):
+        with trying(deadline, edited={edit.function: edit.applied()}):
+            if not all(Attempt(attempt.subject, *call).passed for call in calls):
+                return False
+            if attempt.problem.case.values == _PLAIN:
+                return True
+            plain = attempt.subject.problem(attempt.problem.case.replace(values=_PLAIN))
+            if not Attempt(attempt.subject, plain, NAN).faults:
+                return True
+        return bool(Attempt(attempt.subject, plain, NAN).faults)
     return False
 
 

@@ -3,6 +3,7 @@
 import ast
 import functools
 from collections.abc import Iterator
+from linecache import getline
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +26,10 @@ Clues = Iterator[Clue]
 
 
 def launch_line(launch: Launched) -> Line:
-    """Past a library's own wrappers of `triton.jit`, which have a method `run`."""
+    """Past a library's own tuners and wrappers of `triton.jit`, which have a method `run`."""
+    naming = (each for each in launch.callers if f"{launch.kernel}[" in getline(*each[:2]))
     own = (each for each in launch.callers if each.function not in ("run", "<lambda>", "__call__"))
-    return next(own, launch.callers[0])._replace(function=launch.kernel)
+    return (next(naming, None) or next(own, launch.callers[0]))._replace(function=launch.kernel)
 
 
 class Evidence:

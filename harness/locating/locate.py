@@ -12,7 +12,7 @@ from ..model.faults import KINDS, Fault
 from ..model.header import GUESS, Place
 from ..specs.problem import problem_of
 from ..triton_internals.interpreting.tape import Line, Tape
-from . import arithmetic, inputs, memory
+from . import arithmetic, draws, inputs, memory
 from .attempt import Attempt
 from .editing import PERHAPS, by_editing
 from .evidence import Clue, Clues, Evidence, launch_line
@@ -44,7 +44,9 @@ def _from_the_tape(tape: Tape, attempt: Attempt, kind: str) -> Clues:
     if kind == "non_finite":
         yield from arithmetic.non_finite(evidence)
     if kind in ("repeats", "seeding"):
-        yield from arithmetic.random_bits(evidence)
+        yield from draws.random_bits(evidence)
+    if kind in ("distribution", "zero_draw"):
+        yield from draws.transform(evidence)
     if attempt.wrong.result:
         yield from inputs.never_loaded(evidence)
     if kind == "wrong_value" and attempt.wrong.error < _ROUNDING:

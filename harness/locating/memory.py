@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..model.header import GUESS
 from ..triton_internals.interpreting.tape import Launched
 from .accesses import Access, addresses_of
 from .evidence import MOVES, Clue, Clues, Evidence, launch_line
@@ -20,11 +21,13 @@ def ignored_strides(evidence: Evidence) -> Clues:
             dense = torch.empty(x.shape, device="meta").stride()
             dims = zip(x.stride(), dense, x.shape, strict=True)
             unusual = {own for own, usual, size in dims if own not in (usual, 1) and size > 1}
-            if not unusual <= set(numbers) or len(numbers) <= x.dim():
+            lacks = not unusual <= set(numbers) or len(numbers) <= x.dim()
+            runs = (tuple(numbers[at : at + x.dim()]) for at in range(len(numbers)))
+            if lacks or x.stride() not in runs:  # a size may happen to equal a stride
                 yield Clue(
                     launch_line(launch),
-                    f"{name} has the strides {x.stride()}, which the launch does not pass on; "
-                    "`.contiguous()` may be missing",
+                    f"{'' if lacks else GUESS}{name} has the strides {x.stride()}, which the "
+                    "launch does not pass on; `.contiguous()` may be missing",
                 )
 
 
