@@ -38,15 +38,13 @@ def rank_of(plan: Plan, op: str, name: str, mutant: Mutant) -> tuple[int, float]
         )
         began = time.monotonic()
         places, note = worker.ask(
-            Locate(name, cause.case, checker.tolerance(cause.case), cause.fault)
+            Locate(name, cause.case, checker.tolerance(cause.case), cause.fault, tuple(failure))
         )
-        if (lines := [place.line for place in places])[:1] != [mutant.line]:
-            print(
-                f"{op}:{mutant.line}: {mutant.before} -> {mutant.after}: {cause.fault.kind}",
-                lines,
-                note,
-            )
-        return lines.index(mutant.line) + 1 if mutant.line in lines else 0, time.monotonic() - began
+        seconds, lines = time.monotonic() - began, [place.line for place in places]
+        if lines[:1] != [mutant.line] or seconds > 3:
+            change = f"{op}:{mutant.line}: {mutant.before} -> {mutant.after}"
+            print(f"{change}: {cause.fault.kind} at {lines} in {seconds:.1f} s", note)
+        return lines.index(mutant.line) + 1 if mutant.line in lines else 0, seconds
 
     with Executor(plan) as executor:
         checker = executor.checker(name, 1)

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 
 from ..judging.guards import HUGE, NAN
+from ..specs.problem import Problem
 from ..triton_internals.interpreting.tape import Line, Tape
 from .attempt import Attempt, trying
 from .evidence import Clue, Clues
 from .slips import Edit, edits_of
 
 PERHAPS = "perhaps this: "
-_MOST_FOUND, _PLAIN = 2, "normal"
+_MOST_FOUND = 2
 
 
 def _edits(tape: Tape) -> Iterator[Edit]:
@@ -21,23 +22,24 @@ def _edits(tape: Tape) -> Iterator[Edit]:
         yield from edits_of(function, [name for name in own if type(named.get(name)) is int])
 
 
-def _fixes(edit: Edit, attempt: Attempt, deadline: float) -> bool:
-    """On two sets of values and with two poisons, and not by breaking plain values."""
-    calls = ((attempt.problem, NAN), (attempt.problem.reseeded, HUGE))
-    with contextlib.suppress(Exception):
-        with trying(deadline, edited={edit.function: edit.applied()}):
-            if not all(Attempt(attempt.subject, *call).passed for call in calls):
-                return False
-            if attempt.problem.case.values == _PLAIN:
-                return True
-            plain = attempt.subject.problem(attempt.problem.case.replace(values=_PLAIN))
-            if not Attempt(attempt.subject, plain, NAN).faults:
-                return True
-        return bool(Attempt(attempt.subject, plain, NAN).faults)
+def _fixes(edit: Edit, attempt: Attempt, others: Sequence[Problem], deadline: float) -> bool:
+    """On two sets of values and with two poisons; and on `others`, since a case can be so small
+    that a wrong edit passes it."""
+    calls = [(attempt.problem, NAN), (attempt.problem.reseeded, HUGE), *((x, NAN) for x in others)]
+    with contextlib.suppress(Exception), trying(deadline, edited={edit.function: edit.applied()}):
+        return all(
+            time.monotonic() < deadline and Attempt(attempt.subject, *call).passed for call in calls
+        )
     return False
 
 
-def by_editing(tape: Tape, attempt: Attempt, suspects: Sequence[Line], deadline: float) -> Clues:
+def by_editing(
+    tape: Tape,
+    attempt: Attempt,
+    others: Sequence[Problem],
+    suspects: Sequence[Line],
+    deadline: float,
+) -> Clues:
     """The plainest edits are tried first, and of those the ones on `suspects`."""
     ran = {each.at[:2] for each in tape.operations}
     places = {line[:2]: place for place, line in reversed(list(enumerate(suspects)))}
@@ -47,6 +49,6 @@ def by_editing(tape: Tape, attempt: Attempt, suspects: Sequence[Line], deadline:
         enough = len(found) == _MOST_FOUND or (found and edit.rank > found[0].rank)
         if enough or time.monotonic() > deadline:
             return
-        if all(edit.at != each.at for each in found) and _fixes(edit, attempt, deadline):
+        if all(edit.at != each.at for each in found) and _fixes(edit, attempt, others, deadline):
             found.append(edit)
             yield Clue(edit.at, f"{PERHAPS}{edit}")

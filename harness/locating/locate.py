@@ -3,7 +3,7 @@
 import itertools
 import linecache
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..judging.calls import Subject
 from ..judging.guards import HUGE, NAN
@@ -20,6 +20,7 @@ from .refusals import refusal
 
 Located = tuple[tuple[Place, ...], str]  # or why there is none
 _SECONDS, _MOST_CLUES, _MOST_PLACES = 4.0, 12, 3
+_MOST_OTHER = 2**14  # elements of a second case on which an edit is tried
 _ROUNDING = 0.25  # a larger error, as a share of the result, is not put down to precision
 
 
@@ -72,12 +73,14 @@ def _places(clues: Iterable[Clue]) -> tuple[Place, ...]:
     return tuple(([place for place in places if not place.is_guess] or places)[:_MOST_PLACES])
 
 
-def locate(subject: Subject, case: Case, fault: Fault) -> Located:
+def locate(subject: Subject, case: Case, fault: Fault, unshrunk: Sequence[Case]) -> Located:
+    """`unshrunk` are cases that fail for the same cause."""
     deadline = time.monotonic() + _SECONDS
     problem = problem_of(subject.spec, case, subject.adapter, keep=True)
     attempt = Attempt(subject, problem, NAN, tape := Tape(deadline))
     if attempt.passed and attempt.oracle:
         attempt = Attempt(subject, problem.reseeded, HUGE, tape := Tape(deadline))
+    taken_s = time.monotonic() - deadline + _SECONDS  # an edit's last try may take as long
     if tape.is_cut_short:
         return (), f"not found: the case takes the interpreter over {_SECONDS:g} s"
     kinds = {each.kind for each in attempt.faults}
@@ -92,7 +95,15 @@ def locate(subject: Subject, case: Case, fault: Fault) -> Located:
         return (), f"not found: {attempt.ended.outcome.reason}"
     if not kinds and attempt.oracle:
         return (), "not found: one call in the interpreter is right"
-    clues = list(itertools.islice(_from_the_tape(tape, attempt, fault.kind), _MOST_CLUES))
+    clues = []
+    for clue in itertools.islice(_from_the_tape(tape, attempt, fault.kind), _MOST_CLUES):
+        clues.append(clue)
+        if time.monotonic() > deadline:
+            break
     if kinds and not attempt.raced:
-        clues[:0] = list(by_editing(tape, attempt, [clue.at for clue in clues], deadline))
+        small = (c for c in unshrunk if c != case and subject.spec.calls.elements(c) <= _MOST_OTHER)
+        others = [problem_of(subject.spec, c, subject.adapter, keep=True) for c in small][:1]
+        clues[:0] = list(
+            by_editing(tape, attempt, others, [c.at for c in clues], deadline - taken_s)
+        )
     return _places(clues), ""

@@ -59,6 +59,9 @@ def slice_of(
     """The latest operation first. With no `addresses`, all that is stored counts."""
     wanted: dict[Value, np.ndarray] = {}
     found, pending = Lanes(), np.zeros(0, np.int64) if addresses is None else addresses
+    stores = [each.addresses[each.active] for each in accesses.values() if not each.is_load]
+    spans = {(own.min(), own.max()) for own in stores if own.size}
+    lows, highs = np.array([*spans, (0, 0)]).T
     for operation in reversed(tape.operations):
         access = accesses.get(operation)
         if access and not access.is_load:
@@ -76,7 +79,10 @@ def slice_of(
         if lanes.any():
             found[operation] = lanes
             if access and access.is_load and addresses is not None:
-                pending = np.union1d(pending, access.addresses[lanes & access.active])
+                read = access.addresses[lanes & access.active]
+                # Most loads are of inputs, which no store has made.
+                if read.size and ((lows <= read.max()) & (read.min() <= highs)).any():
+                    pending = np.union1d(pending, read)
             for value, own in operand_lanes(operation, lanes):
                 wanted[value] = wanted[value] | own if value in wanted else own
     return found

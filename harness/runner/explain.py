@@ -143,7 +143,7 @@ class Explainer:
         where, note = (
             (before[0].where, before[0].where_note)
             if before
-            else located(job, checker, worker, case, cause.fault)
+            else located(job, checker, worker, cause)
         )
         finding, path = (
             replace(finding, where=where, where_note=note),

@@ -1,19 +1,20 @@
 """Asking for a finding's lines. A fault that came on a card is traced in the interpreter too."""
 
 from ..errors import HarnessError
-from ..model.case import OTHER_DEVICE, STREAMS, Case
-from ..model.faults import Fault
+from ..model.case import OTHER_DEVICE, STREAMS
 from ..model.header import Place
 from ..service.requests import Locate
 from ..workers.worker import Worker, WorkerLostError
 from .checker import INTERPRETER_ELEMENTS, Checker
+from .findings import Cause
 from .job import Job
 
 
 def located(
-    job: Job, checker: Checker, worker: Worker, case: Case, fault: Fault
+    job: Job, checker: Checker, worker: Worker, cause: Cause
 ) -> tuple[tuple[Place, ...], str]:
     """The lines, or why there are none."""
+    case, fault = cause.case, cause.fault
     if not checker.implementation.path:
         return (), ""
     if checker.on_card and job.plan.settings.ray:  # its workers hold the cluster's devices
@@ -23,7 +24,7 @@ def located(
     if case.scenario in (STREAMS, OTHER_DEVICE) or job.plan.elements(case) > INTERPRETER_ELEMENTS:
         return (), "not found: only a card can run this case"
     request, timeout_s = (
-        Locate(checker.name, case, checker.tolerance(case), fault),
+        Locate(checker.name, case, checker.tolerance(case), fault, tuple(cause.cases[:8])),
         job.plan.settings.timeout,
     )
     try:

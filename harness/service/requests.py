@@ -48,6 +48,7 @@ class Locate(Request, frozen=True):
     case: Case
     tolerance: Tolerance
     fault: Fault
+    unshrunk: tuple[Case, ...] = ()
 
 
 class Time(Request, frozen=True):

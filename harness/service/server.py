@@ -186,7 +186,7 @@ class Server:
     @answer.register
     def _locate(self, request: requests.Locate) -> Located:
         subject = self._subject(request.impl, request.case.op, request.tolerance)
-        return locate(subject, request.case, request.fault)
+        return locate(subject, request.case, request.fault, request.unshrunk)
 
     @answer.register
     def _time(self, request: requests.Time) -> dict[str, measure.Timing]:
