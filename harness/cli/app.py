@@ -1,5 +1,6 @@
 """Commands and their flags."""
 
+import atexit
 import gc
 import inspect
 import io
@@ -321,6 +322,7 @@ def _stream(given: Any) -> Any:
 
 def main() -> None:
     gc.set_threshold(200_000)  # most of a short command is imports, which make no garbage
+    atexit.register(gc.freeze)  # or the exit spends half a second collecting torch
     sys.stdout, sys.stderr = (_stream(each) for each in (sys.stdout, sys.stderr))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(

@@ -77,8 +77,10 @@ def start_supervisor(
 def main() -> None:
     requests, own_lifeline = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     supervisor.die_with_parent(own_lifeline)
+    gc.disable()  # imports make no garbage
     importlib.import_module(sys.argv[4]).preload()
     gc.freeze()  # or each worker's collector would walk, and so copy, all that is loaded
+    gc.enable()
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no supervisor stays a zombie
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:
