@@ -149,6 +149,8 @@ class Explainer:
             replace(finding, where=where, where_note=note),
             job.journal.run.folder / name,
         )
+        if before and (before[0].actual, before[0].suggests) == (finding.actual, finding.suggests):
+            return finding, before[1]
         places = (checker.implementation, job.plan.spec_files, str(ROOT), str(Path.cwd()))
         tolerance, timeout_s = checker.tolerance(case), job.plan.settings.timeout
         try:
