@@ -5,10 +5,10 @@ import struct
 import threading
 
 import torch
-from triton import cdiv, next_power_of_2
 
 from . import registered, relayout
 from .arguments import FLOATS, require
+from .integers import cdiv, next_power_of_2
 from .kernels import philox
 from .launch import Launch, is_elsewhere, made_current
 from .rows import axes_of

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from . import registered, rowwise
-from .arguments import FLOATS, many_dims, require
+from .arguments import FLOATS, many_dims, one_dim, require
 
 
 def reduced_dims(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool) -> tuple[int, ...]:
+    if type(dim) is int:
+        return one_dim(dim, x.dim())
     asked = dim if isinstance(dim, Sequence) else (dim,)
     if asked:
         return many_dims(asked, x.dim())

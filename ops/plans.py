@@ -3,12 +3,12 @@
 import dataclasses
 from dataclasses import dataclass
 
-from triton import cdiv, next_power_of_2
-
+from .integers import cdiv, next_power_of_2
 from .targets import Target
 from .tile_sizes import CHANNELS_LAST, LAST_DIM, OUTER_DIM, PIPELINED, Kind, Tile, tile_for
 
 _SHORT = 256  # elements of a row
+_MEDIUM, _WIDE = 4096, 32768  # no row is split up to the first, or pipelined up to the second
 _LOOSE = 0.7  # a row that fills less of a power of two is loose
 _MOST_PIPELINED = 512  # parts of a row; one program merges the pairs of them all
 _CACHED_BYTES = 2**25  # a smaller input is still in L2 when a second launch reads it
@@ -133,6 +133,21 @@ def choose(problem: Problem, target: Target) -> Plan:
     return fitted(kind)
 
 
+def class_of(rows: int, length: int, reduces: bool) -> tuple[int, ...] | None:
+    """Contiguous rows of one class get one plan and one build of each kernel.
+
+    Rows that may be pipelined, or need 64-bit offsets, have no class.
+    """
+    if length < 2 or not 0 < rows * length < 2**29 or (length > _WIDE and not reduces):
+        return None
+    body = length - length % 8 if length > _SHORT else length  # if they are peeled
+    cols, body_cols = 1 << (length - 1).bit_length(), 1 << (body - 1).bit_length()
+    loose = length < _LOOSE * cols, body < _LOOSE * body_cols
+    may_split = length > _MEDIUM and rows < (2**14 if reduces else 2**8)  # on up to 512 cores
+    count = -rows if may_split else (rows - 1).bit_length()
+    return count, not rows % 16, cols, body_cols, not length % 16, *loose
+
+
 def allows(plan: Plan, problem: Problem, target: Target) -> bool:
     """Whether the kernels can run `plan`, within the target's limits."""
     sizes = (plan.block_rows, plan.block_cols, plan.warps, plan.lanes)
@@ -147,7 +162,9 @@ def allows(plan: Plan, problem: Problem, target: Target) -> bool:
 
 def _may_pipeline(plan: Plan, problem: Problem, target: Target) -> bool:
     parts = problem.chunks(plan.block_cols, target)
-    if not (target.nvidia and problem.family != "reduce" and 1 < parts <= _MOST_PIPELINED):
+    if not (target.nvidia and target.pipelines) or problem.family == "reduce":
+        return False
+    if not 1 < parts <= _MOST_PIPELINED:
         return False
     scratch_bytes = plan.scratch(problem, target) * problem.accumulator_bytes
     return scratch_bytes < max(problem.nbytes // 100, _SCRATCH_BYTES)
@@ -204,11 +221,11 @@ def _last_dim_kind(problem: Problem, target: Target, cols: int) -> Kind:
         return Kind(LAST_DIM, "short", "odd", packed=problem.packs(target), cols=max(cols, 4))
     if cols <= _SHORT:
         return Kind(LAST_DIM, "short", loose=loose and cols > 64)
-    if cols <= 4096:
+    if cols <= _MEDIUM:
         return Kind(LAST_DIM, "medium", loose=loose and cols > 1024, cols=max(cols, 1024))
     if problem.rows < target.cores // 2:
         return Kind(LAST_DIM, "few")
-    if cols <= 32768:
+    if cols <= _WIDE:
         return Kind(LAST_DIM, "wider" if cols > 16384 else "wide", loose=loose, cols=cols)
     return Kind(LAST_DIM, "long", "odd" if problem.ragged else "")
 
@@ -218,7 +235,7 @@ def _pipelined_kind(kind: Kind, problem: Problem, cols: int) -> Kind | None:
     # Unaligned tiles share sectors, which on a longer row leave L2 before the next tile comes.
     if kind.layout == OUTER_DIM and not kind.size and (not problem.alignment or cols <= 16384):
         return Kind(PIPELINED, alignment=problem.alignment, mixed=problem.mixed)
-    return Kind(LAST_DIM, "long") if kind.size == "few" and cols > 32768 else None
+    return Kind(LAST_DIM, "long") if kind.size == "few" and cols > _WIDE else None
 
 
 def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:

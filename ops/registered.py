@@ -60,8 +60,14 @@ def apply(
     if forward_ad._current_level >= 0 and (_is_dual(x) or (y is not None and _is_dual(y))):
         raise NotImplementedError("these ops have no forward-mode derivative; use ops.enabled()")
     tracked = x.requires_grad or (y is not None and y.requires_grad)
-    if is_traced(x) or (tracked and torch.is_grad_enabled()):
+    if is_traced(x):
         return _ROWWISE(formula, x, y, dims, out_dtype, cast, keepdim)
+    if tracked and torch.is_grad_enabled():
+        watched = (
+            torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+        )
+        function = _ROWWISE if watched else _Eager.apply
+        return function(formula, x, y, dims, out_dtype, cast, keepdim)
     return rowwise.apply(formula, x, y, dims, out_dtype, cast, keepdim)
 
 
@@ -101,6 +107,17 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     else:
         raise NotImplementedError("of these ops, only log_softmax has a second derivative")
     return None, x_grad, y_grad, None, None, None, None
+
+
+class _Eager(torch.autograd.Function):
+    """The registered op's gradient, without the dispatcher's two trips through Python."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        _remember(ctx, inputs, output := rowwise.apply(*inputs))
+        return output
+
+    backward = staticmethod(_backward)
 
 
 def _reduction_backward(

@@ -3,8 +3,8 @@
 import itertools
 
 import torch
-import triton
 
+from .integers import cdiv
 from .kernels import strided
 from .launch import Launch
 from .rows import axes_of, padded
@@ -20,7 +20,7 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     lines = outer.size * middle.size
     strides = [axis.strides[side] for side in (0, 1) for axis in (outer, middle, inner)]
     fixed = (lines, middle.size, inner.size, *strides, block)
-    programs = lines * triton.cdiv(inner.size, block)
+    programs = lines * cdiv(inner.size, block)
     for index in itertools.product(*(range(axis.size) for axis in looped)):
         starts = []
         for side, tensor in enumerate((source, destination)):

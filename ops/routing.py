@@ -74,15 +74,25 @@ def _override() -> Any:
 
 
 def _routed(name: str) -> Callable[..., torch.Tensor]:
+    route, for_others = _ROUTES[name], _FOR_OTHER_DTYPES.get(name)
+
     def call(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        asked = kwargs.get("dtype")
-        if name in _FOR_OTHER_DTYPES and not {x.dtype, asked or x.dtype} <= DTYPES:
+        if for_others and not {x.dtype, (asked := kwargs.get("dtype")) or x.dtype} <= DTYPES:
             _log.debug("aten::%s of %s is left to aten", name, x.dtype)
             promoted = torch.get_default_dtype() if name == "logsumexp" else torch.int64
             dtype = asked or (x.dtype if x.is_complex() or x.is_floating_point() else promoted)
-            return _FOR_OTHER_DTYPES[name](x, *args, **kwargs, out=x.new_empty(0, dtype=dtype))
-        _log.debug("aten::%s is routed: %s %s", name, x.dtype, x.shape)
-        with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):  # aten has seen to that
-            return _ROUTES[name](x, *args, **kwargs)
+            return for_others(x, *args, **kwargs, out=x.new_empty(0, dtype=dtype))
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug("aten::%s is routed: %s %s", name, x.dtype, x.shape)
+        # aten has seen to the gradients. These context managers cost microseconds.
+        if forward_ad._current_level >= 0:
+            with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
+                return route(x, *args, **kwargs)
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            return route(x, *args, **kwargs)
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
 
     return call

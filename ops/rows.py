@@ -1,14 +1,15 @@
 """A view of any strided tensors as rows: (outer, middle, inner) by the reduced dim."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 Strides = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     """A dim, or several that step as one, with its stride in each tensor of a call."""
 
     size: int
@@ -29,8 +30,13 @@ class Rows:
         return self.outer.size * self.middle.size * self.inner.size
 
     def strides(self, tensor: int) -> Strides:
-        axes = (self.outer, self.middle, self.inner, self.reduced)
-        return tuple(axis.strides[tensor] for axis in axes)
+        outer, middle, inner, reduced = self.outer, self.middle, self.inner, self.reduced
+        return (
+            outer.strides[tensor],
+            middle.strides[tensor],
+            inner.strides[tensor],
+            reduced.strides[tensor],
+        )
 
     def unit(self, tensors: Sequence[int]) -> int:
         """A power of two to 16 that divides the inner size, and the other axes' steps.
@@ -53,10 +59,8 @@ class Rows:
     def reach(self) -> int:
         """The largest offset or index that a kernel meets."""
         sizes = (self.outer.size, self.middle.size, self.inner.size, self.reduced.size)
-        spans = (
-            sum(size * stride for size, stride in zip(sizes, self.strides(tensor), strict=True))
-            for tensor in range(len(self.reduced.strides))
-        )
+        tensors = range(len(self.reduced.strides))
+        spans = [sum(map(operator.mul, sizes, self.strides(tensor))) for tensor in tensors]
         return max(self.count * max(self.reduced.size, 1), *spans)
 
 

@@ -1,8 +1,9 @@
 """The host side of every row-wise op: view the tensors as rows, plan, launch."""
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -10,8 +11,9 @@ import triton.language as tl
 from . import relayout, scheduling, tuning
 from .kernels import formulas
 from .launch import Launch, is_elsewhere, made_current
-from .plans import Problem
+from .plans import Problem, class_of
 from .rows import Strides, axes_of, contiguous_strides, view_rows
+from .shape_classes import Resize, resizer
 from .targets import target_of
 
 _TRITON_TYPES = {
@@ -27,21 +29,25 @@ _TRITON_TYPES = {
     torch.int64: tl.int64,
 }
 DTYPES = frozenset(_TRITON_TYPES)
+_REDUCING = (formulas.LOGSUMEXP.value, formulas.PROD.value)
 _ONE_Y_A_ROW = (formulas.LOGSUMEXP_BACKWARD.value, formulas.PROD_BACKWARD.value)
 
 # (strides, dtype, whether the first element lies on a 16-byte boundary)
 Operand = tuple[Strides, torch.dtype, bool]
 
 
-@dataclass(frozen=True)
-class _Prepared:
+class _Prepared(NamedTuple):
     """All that a call needs besides its tensors."""
 
     out_shape: tuple[int, ...]
-    launches: tuple[Launch, ...] = ()
+    launches: Sequence[Launch] = ()
     scratch: int = 0
     scratch_dtype: torch.dtype = torch.int64
     like_input: bool = False
+
+
+_MOST_CLASSES = 4096
+_classes: dict[tuple[object, ...], tuple[Resize, torch.dtype]] = {}  # with the scratch's dtype
 
 
 def apply(
@@ -62,8 +68,9 @@ def apply(
         x, y = x.resolve_neg(), y if y is None else y.resolve_neg()
     first = (x.stride(), x.dtype, not x.data_ptr() % 16)
     second = None if y is None else (y.stride(), y.dtype, not y.data_ptr() % 16)
+    dense = x.is_contiguous() and (y is None or y.is_contiguous())
     call = _prepare(
-        formula, x.shape, first, second, dims, out_dtype, cast, keepdim, device, tuning.trial
+        formula, x.shape, first, second, dims, out_dtype, cast, keepdim, device, tuning.trial, dense
     )
     if call is None:
         return _apply_in_steps(formula, x, y, dims, out_dtype, cast, keepdim)
@@ -100,7 +107,7 @@ def _apply_in_steps(
 
 
 def _reduces(formula: int) -> bool:
-    return formula in (formulas.LOGSUMEXP.value, formulas.PROD.value)
+    return formula in _REDUCING
 
 
 def result_shape(
@@ -128,6 +135,35 @@ def _prepare(
     keepdim: bool,
     device: torch.device,
     trial: tuning.Trial | None,
+    dense: bool = False,
+) -> _Prepared | None:
+    """`dense` says that the inputs are contiguous."""
+    key = None
+    if dense and dims and dims[0] + len(dims) == len(shape) and trial is None:
+        sizes = tuple(shape)
+        kept = sizes[: dims[0]]
+        rows, length = math.prod(kept), math.prod(sizes[dims[0] :])
+        if own := class_of(rows, length, reduces := formula in _REDUCING):
+            key = (own, formula, x[1:], y and y[1:], out_dtype, cast, device)
+            if known := _classes.get(key):
+                out_shape = sizes if not reduces else kept + (1,) * len(dims) if keepdim else kept
+                like_input = not reduces and x[1] == out_dtype and 1 not in sizes
+                return _Prepared(out_shape, *known[0](rows, length), known[1], like_input)
+    return _plan(formula, shape, x, y, dims, out_dtype, cast, keepdim, device, trial, key)
+
+
+def _plan(
+    formula: int,
+    shape: tuple[int, ...],
+    x: Operand,
+    y: Operand | None,
+    dims: tuple[int, ...],
+    out_dtype: torch.dtype,
+    cast: torch.dtype | None,
+    keepdim: bool,
+    device: torch.device,
+    trial: tuning.Trial | None,
+    class_key: tuple[object, ...] | None,
 ) -> _Prepared | None:
     reduces = _reduces(formula)
     kept_shape = result_shape(formula, shape, dims, True)
@@ -177,5 +213,10 @@ def _prepare(
         formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
     )
     launches, scratch = scheduling.schedule(computes, rows, problem, plan, target)
+    if class_key and not (plan.lag or target.fixed_grid):
+        if len(_classes) >= _MOST_CLASSES:
+            _classes.clear()
+        resize = resizer(launches, plan, problem.length, problem.peels(target))
+        _classes[class_key] = resize, accumulator
     like_input = (shape, x[0], x[1]) == (out_shape, out_strides, out_dtype) and not reduces
     return _Prepared(out_shape, launches, scratch, accumulator, like_input)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton.language as tl
-from triton import cdiv, next_power_of_2
 
+from .integers import cdiv, next_power_of_2
 from .kernels import schedules, splits
 from .launch import Launch
 from .plans import Plan, Problem

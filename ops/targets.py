@@ -1,6 +1,7 @@
 """What the planner knows about a card, learnt from Triton's active driver."""
 
 import functools
+import os
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +28,15 @@ class Target:
     nvidia: bool = False  # programs start in order, caches take hints, and tiles fold for free
     ptx: bool = False
     looks_up: bool = False  # Triton has `tl.gather`
+    pipelines: bool = True  # on NVIDIA, a program may wait for those before it
     chains: bool = False  # a launch may start before the one that it depends on has ended
+
+
+def _is_on(feature: str) -> bool:
+    name = f"TRITON_OP_HARNESS_{feature}"
+    if (value := os.environ.get(name) or "1") not in ("0", "1"):
+        raise ValueError(f"{name} must be 0 or 1, not {value!r}")
+    return value == "1"
 
 
 @functools.cache
@@ -63,6 +72,7 @@ def target_of(device: torch.device) -> Target:
         threads = torch.cuda.get_device_properties(device).max_threads_per_multi_processor
     # A transposed tile passes through shared memory whole, and many cards have 99 KB of that.
     roomy = properties.get("max_shared_mem", 0) >= 4 * 32768
+    may_chain = not INTERPRETED and TRITON_VERSION >= (3, 4) and int(backend.arch) >= 90
     return Target(
         name,
         cores,
@@ -71,7 +81,8 @@ def target_of(device: torch.device) -> Target:
         nvidia=True,
         ptx=not INTERPRETED,
         looks_up=TRITON_VERSION >= (3, 4),
-        chains=not INTERPRETED and TRITON_VERSION >= (3, 4) and int(backend.arch) >= 90,
+        pipelines=_is_on("PIPELINING"),
+        chains=may_chain and _is_on("CHAINING"),
     )
 
 

@@ -4,6 +4,7 @@ Each is the best on the whole of those timed on an H100 or H200, or follows its 
 says of which kind a problem is, and fits a tile to other cards.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -209,6 +210,7 @@ _TILES = {
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def tile_for(kind: Kind, family: str, multiplies: bool, element_bytes: int) -> Tile:
     """A kind with no entry falls back on its fields' defaults, the last field first.
 

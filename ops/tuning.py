@@ -15,8 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from triton import next_power_of_2
-
+from .integers import next_power_of_2
 from .plans import Plan, Problem, allows, choose, neighbours
 from .targets import Target
 
@@ -48,7 +47,7 @@ def trying(which: Trial) -> Iterator[None]:
 
 def plan_for(problem: Problem, target: Target, tried: Trial | None) -> Plan:
     if tried is None:
-        tuned = _table(_path(target)).get(_key(problem))
+        tuned = table.get(_key(problem)) if (table := _table(_path(target))) else None
         return tuned if tuned and allows(tuned, problem, target) else choose(problem, target)
     plans = neighbours(problem, target)
     tried.key, tried.table = _key(problem), _path(target)
@@ -79,9 +78,14 @@ def _key(problem: Problem) -> str:
 
 
 def _path(target: Target) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = os.environ.get("TRITON_OP_HARNESS_PLANS") or cache / "triton-op-harness" / "plans"
-    return Path(folder, re.sub(r"\W+", "-", f"{target.name} {target.cores}") + ".json")
+    folders = os.environ.get("TRITON_OP_HARNESS_PLANS"), os.environ.get("XDG_CACHE_HOME")
+    return _path_in(*folders, f"{target.name} {target.cores}")
+
+
+@functools.lru_cache(maxsize=64)
+def _path_in(folder: str | None, cache: str | None, card: str) -> Path:
+    usual = Path(cache or Path.home() / ".cache", "triton-op-harness", "plans")
+    return Path(folder or usual, re.sub(r"\W+", "-", card) + ".json")
 
 
 def _read(path: Path) -> dict[str, Plan]:

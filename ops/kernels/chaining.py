@@ -1,8 +1,8 @@
 """Launches that start before the last one has ended (programmatic dependent launch, from sm_90).
 
-The first launch of a call touches no memory until it has awaited whatever came before it on the
-stream, and admits the next only after that. So later launches may read the inputs at once. The last
-launch admits nothing: a kernel that started beside it would be spread unevenly over the cores.
+No launch touches memory until it has awaited the one before it: only that wait makes earlier writes
+visible. The last launch of a call admits nothing, since a kernel that started beside it would be
+spread unevenly over the cores.
 """
 
 import triton

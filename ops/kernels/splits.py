@@ -60,6 +60,7 @@ def finished(
 
     With no BLOCK_SPLITS, `merged` has run. With them, each program merges for itself.
     """
+    await_last_launch(CHAINED)
     x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     slots = tl.arange(0, BLOCK_ROWS)
     for turn in range(first_item(WIDE), tiles * steps, tl.num_programs(0)):
@@ -74,7 +75,6 @@ def finished(
         if PEEL:
             end_cols, end_mask = ends(live & (step == 0), head, length)
             end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
-        await_last_launch(CHAINED)
         if BLOCK_SPLITS > 0:
             top, total = gather(OP, pairs_ptr, tiles + tile * splits, slots, splits, BLOCK_ROWS, BLOCK_SPLITS, "")
             top, total = settle(OP, top, total, CAST)
@@ -127,8 +127,9 @@ def pipelined(
 
     `pairs` ends with a counter for each tile, of the parts and then the slices that are done.
     A program waits only for programs before it. So this needs a card that starts programs in order,
-    as CUB's scan does.
+    which CUDA does not promise, though CUB's scan needs it too.
     """
+    await_last_launch(CHAINED)
     x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     program = first_item(WIDE)
     finishes = program % 2 == 1
@@ -139,7 +140,6 @@ def pipelined(
         if finishes & (duty >= 0) & (duty < parts) & (duty % splits < SLICES):
             due = duty // splits
             some = duty % splits * (BLOCK_ROWS // SLICES) + tl.arange(0, BLOCK_ROWS // SLICES)
-            await_last_launch(CHAINED)
             _await_count(counters + due, splits)
             whole_top, whole_total = gather(OP, pairs_ptr, tiles + due % ring * splits, some, splits, BLOCK_ROWS, BLOCK_SPLITS, ".cg")
             whole_top, whole_total = settle(OP, whole_top, whole_total, CAST)
@@ -161,7 +161,6 @@ def pipelined(
             if PEEL:
                 end_cols, end_mask = ends(live & (split == 0), head, length)
                 end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
-            await_last_launch(CHAINED)
             _await_count(counters + tile, splits + SLICES)
             if SLICES > 0:
                 top, total = fetch(pairs_ptr, tile, BLOCK_ROWS, ".cg")
@@ -176,7 +175,6 @@ def pipelined(
             if PEEL:
                 end_cols, end_mask = ends(live & (split == 0), head, length)
                 end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
-            await_last_launch(CHAINED)
             if (tile >= ring) if SLICES > 0 else False:
                 _await_count(counters + tile - ring, splits + SLICES)
             top, total = summarise(OP, x, y)

@@ -1,0 +1,96 @@
+"""`ops` on changing shapes, against a mock of an H100 that specialises as Triton does."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from conftest import ROOT
+
+START = """
+import dataclasses, random, torch
+from mock_launches import LAUNCHES
+import ops
+from ops import rowwise, targets
+"""
+
+SAME_AS_PLANNED = """
+card = targets.target_of(torch.device("cpu"))
+others = {"cores": 304, "warp_size": 64, "max_warps": 16, "max_tile": 16384, "nvidia": False}
+draw, memory, resized = random.Random(0), torch.empty(2**24 + 1), 0
+calls = [
+    lambda x: ops.log_softmax(x, -1),
+    lambda x: ops.log_softmax_backward(x, x, -1, x.dtype),
+    lambda x: ops.logsumexp(x, -1, keepdim=True),
+    lambda x: ops.prod_dim(x, -1),
+    lambda x: ops.prod(x),
+]
+
+def launched(call, x):
+    LAUNCHES.clear()
+    rowwise._prepare.cache_clear()
+    out = call(x)
+    return out.shape, out.stride(), out.dtype, scratch[:], [each[:4] for each in LAUNCHES]
+
+def near(n):
+    return max(1, n + draw.choice([0, 1, -1, 8, 16, -16, draw.randrange(n // 2 + 1), -(n // 3)]))
+
+def noted(*args):
+    call = prepare(*args)
+    scratch[:] = call.scratch, call.scratch and call.scratch_dtype
+    return call
+
+scratch, prepare = [], rowwise._prepare
+noted.cache_clear, rowwise._prepare = prepare.cache_clear, noted
+for target in (card, dataclasses.replace(card, **others)):
+    rowwise.target_of, kept = lambda device: target, {}
+    for _ in range(220):
+        call, dtype = draw.choice(calls), draw.choice([torch.bfloat16, torch.float32])
+        first_length = 2 ** draw.randrange(1, 18)
+        first_rows = 2 ** draw.randrange(min(15, 23 - first_length.bit_length()))
+        start = draw.random() < 0.1
+        for _ in range(12):
+            rows, length = draw.choice([first_rows, near(first_rows)]), near(first_length)
+            x = memory.view(dtype)[start : start + rows * length].view(rows, length)
+            rowwise._classes, known = kept, len(kept)
+            by_class = launched(call, x)
+            rowwise._classes = {}
+            assert by_class == launched(call, x), (rows, length, dtype)
+            resized += bool(rowwise._classes) and len(kept) == known
+assert resized > 2000, resized
+"""
+
+FEW_BUILDS = """
+for rows in range(1, 3000):
+    x = torch.empty(rows, 100)
+    ops.log_softmax(x, -1), ops.log_softmax(x, 0), ops.exponential_(x)
+assert len(LAUNCHES) > 9000 > 100 > sum(each[4] for each in LAUNCHES)
+"""
+
+SWITCHED = """
+ops.log_softmax(torch.empty(1024, 131072, device="meta"), -1)
+print(*{each[0] for each in LAUNCHES}, *{name for each in LAUNCHES for name in each[3]})
+"""
+
+
+def run(script, **environment):
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests")))}
+    command = [sys.executable, "-c", START + script]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("script", [SAME_AS_PLANNED, FEW_BUILDS], ids=["same", "few"])
+def test_a_new_shape_takes_the_launches_and_builds_that_planning_would_give(script):
+    done = run(script)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("switch", "gone", "stays"),
+    [("PIPELINING", "pipelined", "launch_pdl"), ("CHAINING", "launch_pdl", "pipelined")],
+)
+def test_pipelining_and_chaining_can_be_switched_off(switch, gone, stays):
+    words = run(SWITCHED, **{f"TRITON_OP_HARNESS_{switch}": "0"}).stdout.split()
+    assert stays in words
+    assert gone not in words
