@@ -35,12 +35,13 @@ _RENAMED = {
     "speedup": "speedup_over_aten",
     "dropped": "dropped_samples",
 }
+CHANGING = ["changing_host_us", "aten_changing_host_us", "first_call_us", "builds"]
 _FIGURES = {
     "accuracy": ["error_ratio", "aten_error_ratio", "max_abs_error", "dispatches"],
     "latency": [
         *("time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us", "aten_host_us"),
         *("speedup", "bytes_moved", "gbps", "copy_gbps", "share_of_copy", "dropped", "flags"),
-        *("method", "count", "flops", "tflops", "share_of_roofline"),
+        *("method", "count", "flops", "tflops", "share_of_roofline", *CHANGING),
     ],
     "compile": [
         "kernel",

@@ -129,6 +129,9 @@ def speed_sections(side: Side, plots: Sequence[Picture | None] = ()) -> Iterator
     if not summary.empty:
         lines = ["Geometric means: the speedup over aten, and the share of a copy's bandwidth."]
         yield Section("Speed by dtype", lines, tables.speed_matrix(side))
+    if not (changing := rows.dropna(subset=["builds"])).empty:
+        lines = ["Small inputs, each of a new shape, in a new process with a warm compile cache."]
+        yield Section("Changing shapes", lines, changing[["impl", "op", "dtype", *tables.CHANGING]])
 
 
 def timed_section(side: Side, csv: Path) -> Section:

@@ -20,7 +20,7 @@ def timing(us, aten=100.0, spread=0.002, method="mock"):
 
 def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong="", **header):
     """Case 1 is as the arguments say, and case 2 never changes. `shrunk` adds a failing case."""
-    shrunk = header.pop("shrunk", False)
+    shrunk, changing = header.pop("shrunk", False), header.pop("changing", {})
     figures = {name: header.pop(name) for name in ("aten", "spread", "method") if name in header}
     started = datetime.datetime(2026, 1, 1) + datetime.timedelta(day)
     own = Version(commit=f"commit{day}", source_hash=header.pop("source", f"hash{day}"))
@@ -35,7 +35,7 @@ def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong=""
         right = Outcome("pass", error_ratio=error, max_abs_error=error)
         if us:
             add("accuracy", 1, failed("wrong_value", wrong) if wrong else right)
-            add("latency", 1, right, **timing(us, **figures))
+            add("latency", 1, right, **timing(us, **figures), **changing)
             add("confirmation", 1, right, **timing(again or us, **figures))
         if shrunk:
             add("accuracy", 3, failed("wrong_value", wrong))

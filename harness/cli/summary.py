@@ -27,7 +27,7 @@ from ..model.faults import (
     PASS,
     UNSUPPORTED,
 )
-from ..model.record import ACCURACY, COMPILE, EMULATED, LATENCY, NUMBERS, Record
+from ..model.record import ACCURACY, CHANGING, COMPILE, EMULATED, LATENCY, NUMBERS, Record
 from ..results.verdict import nothing_compared
 from . import findings
 from .terminal import say, show_table
@@ -74,6 +74,7 @@ def _row(records: Sequence[Record]) -> dict[str, Any]:
     for name in ("speedup", "share_of_copy", *_ARITHMETIC):
         if values := _present(right, name):
             row[name], row[f"worst_{name}"] = statistics.geometric_mean(values), min(values)
+    row |= {name: value for name in CHANGING for value in _present(right, name)}
     row["gradients"] = sum(record.compared_values for record in filter(_is_gradient, records))
     row[NO_WORSE] = sum(NO_WORSE in record.flags for record in right)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
@@ -229,6 +230,9 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
     say()
     titles = [*(status.replace("_", " ") for status in counts), *(t for t, _ in figures.values())]
     show_table([f"{impl}: {measure}", *titles], lines)
+    if changing := [row for row in rows if "builds" in row]:
+        titles = ["on changing shapes", "host (us)", "aten's", "first call (us)", "builds"]
+        show_table(titles, [[r["op"], *(f"{r[n]:,.0f}" for n in CHANGING)] for r in changing])
     if absent := [row["op"] for row in rows if not row["provided"]]:
         say(f"not provided: {some_of(absent, 12)}")
     for row in rows if measure == ACCURACY else ():

@@ -16,6 +16,8 @@ MEASURED, IMPORTED, EMULATED, COMPILED = "measured", "imported", "emulated", "co
 # Flags that take a time's speedup away.
 DISCREDITING = BEATS_MEMORY, HIDDEN_WORK, CACHED = "beats_memory", "hidden_work", "cached_result"
 
+CHANGING = ("changing_host_us", "aten_changing_host_us", "first_call_us", "builds")
+
 Seen = Mapping[str, Any]  # a record, as it is stored
 
 
@@ -62,6 +64,11 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     aten_samples_us: tuple[float, ...] = ()
     dropped: int | None = None
     count: float | None = None  # calls a step, from a cases file
+    # On changing shapes, in the first timed case of each op.
+    first_call_us: float | None = None
+    changing_host_us: float | None = None
+    aten_changing_host_us: float | None = None
+    builds: int | None = None
 
     kernel: str = ""
     architecture: str = ""
@@ -82,7 +89,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def format(self) -> int:
         """The oldest format of the store that can hold it."""
-        if self.flops is not None or any(fault.result for fault in self.faults):
+        if (self.flops, self.builds) != (None, None) or any(fault.result for fault in self.faults):
             return 2
         return Case.from_json(self.case).format if self.case and "op" in self.case else 1
 

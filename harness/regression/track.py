@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..model.faults import FAULT, JUDGED, PASS
 from ..model.record import ACCURACY, MEASURED, Seen
 from ..results.verdict import fault_classes
+from . import changing
 from .baseline import LASTING_NIGHTS, Baseline
 from .machine import Machine, Reading
 from .times import (
@@ -80,8 +81,11 @@ class Track:
         self.classes: set[str] | None = None  # of the faults when it was last judged
         self._machine = machine
         self._first_error: Seen | None = None
+        self._first_changing: Seen | None = None
         self._baselines: dict[str, Baseline] = {}  # for each timing method
         self._change = 0.0  # over the baseline, when it was last timed
+        self._dearer: Verdict | None = None  # on changing shapes
+        self._changing_good: Night | None = None
         self._gains = 0
         self._passed: Night | None = None
         self._last_good: Night | None = None
@@ -119,9 +123,11 @@ class Track:
         if record["measure"] == ACCURACY:
             verdict = self._error(record, night)
         else:
-            verdict = self._time(record, night, again, before_again)
+            verdict = self._changing(record, night, self._time(record, night, again, before_again))
         if accepted and verdict.verdict in (SLOWER, ERROR_GROWN, UNSURE):
             self._restart(record, night)
+            self._first_changing = record if changing.has_figures(record) else None
+            self._dearer = None
             return Verdict(SAME, f"{verdict.verdict}, and accepted", verdict.before, verdict.now)
         if earlier is None:
             return Verdict(NEW, now=verdict.now)
@@ -152,6 +158,17 @@ class Track:
         self._began.clear()
         self._last_good = night
         return _UNCHANGED
+
+    def _changing(self, record: Seen, night: Night, on_device: Verdict) -> Verdict:
+        """A night without these figures fixes nothing."""
+        if changing.has_figures(record):
+            self._first_changing = self._first_changing or record
+            if reason := changing.how_worse(self._first_changing, record):
+                since = self._dearer.since if self._dearer else night
+                self._dearer = Verdict(SLOWER, reason, None, None, since, self._changing_good)
+            else:
+                self._dearer, self._changing_good = None, night
+        return self._dearer if self._dearer and on_device.verdict != SLOWER else on_device
 
     def _undecided(self, reason: str, now_us: float | None = None) -> Verdict:
         """A night that cannot tell fixes nothing."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..model.case import ATEN, Case
 from ..model.faults import FAULT
@@ -11,6 +12,7 @@ from ..service.requests import Time, Warm
 from ..timing.measure import Timing
 from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
+from .changing import time_changing
 from .checker import Checker, lost_outcome
 from .explain import explain
 from .job import Job, Progress
@@ -23,6 +25,7 @@ class Sweep(contextlib.ExitStack):
         self._job, self._measure = job, measure
         self._checkers: dict[str, Checker] = {}
         self.ops: dict[str, list[str]] = {}
+        self.changing: dict[tuple[str, Case], dict[str, Any]] = {}
         job.executor.push(self)
         for each in job.plan.implementations:
             job.executor.stop_checkers()  # of a cluster, they may hold the only device
@@ -75,7 +78,9 @@ class Sweep(contextlib.ExitStack):
         if timing.figures and not job.journal.run.header.timing_method:
             job.journal.writer.update(timing_method=timing.figures["method"])
         count = job.plan.workload.counts.get(case)
-        return job.journal.record(self._measure, name, case, outcome, **timing.figures, count=count)
+        more = self.changing.get((name, case), {}) if timing.figures else {}
+        figures = {**timing.figures, **more, "count": count}
+        return job.journal.record(self._measure, name, case, outcome, **figures)
 
     def _time(self, worker: Worker, case: Case) -> dict[str, Timing]:
         names = self._takers(case)
@@ -124,5 +129,6 @@ def bench(job: Job, progress: Progress) -> None:
         require_cases(cases)
         todo = [case for case in cases if not sweep.is_done(case)]
         sweep.warm(todo, progress)
+        sweep.changing = time_changing(job, sweep.ops, cases, progress) if todo else {}
         sweep.time_all(todo, progress("time", len(todo)))
     _explain_failures(job)

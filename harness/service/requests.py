@@ -58,6 +58,13 @@ class Time(Request, frozen=True):
     tolerances: dict[str, Tolerance]
 
 
+class TimeChanging(Request, frozen=True):
+    """Fields of a latency record."""
+
+    impl: str
+    start: Case
+
+
 class Warm(Request, frozen=True):
     """Nothing; the compile cache then holds the case's kernels."""
 

@@ -19,11 +19,11 @@ from ..interpreter.host import OnTheHost
 from ..judging.calls import Subject
 from ..judging.judge import judge
 from ..locating.locate import Located, locate
-from ..model.faults import Outcome
+from ..model.faults import CaseEndedError, Outcome
 from ..oracles.oracle import Tolerance
 from ..specs import load_specs
 from ..store import writing_to
-from ..timing import measure, plans
+from ..timing import changing, measure, plans
 from ..timing.rounds import Meet
 from ..triton_internals import hooks
 from ..triton_internals.interpreting.state import STATE
@@ -202,6 +202,14 @@ class Server:
             return goes_on
 
         return measure.time_case(subjects, request.case, rejoin if meet is not bool else meet)
+
+    @answer.register
+    def _time_changing(self, request: requests.TimeChanging) -> dict[str, Any]:
+        with contextlib.suppress(CaseEndedError):  # the sweep says what is wrong
+            return changing.time_changing(
+                self._subject(request.impl, request.start.op), request.start
+            )
+        return {}
 
     @answer.register
     def _warm(self, request: requests.Warm) -> None:

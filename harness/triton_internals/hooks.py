@@ -4,7 +4,10 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
+
+BUILDS = SimpleNamespace(count=0)  # in this process, those read from the compile cache too
 
 
 def load() -> None:
@@ -22,6 +25,7 @@ def watch_compiles(compiling: Callable[[], contextlib.AbstractContextManager[Non
     compile_kernel = compiler.compile
 
     def compile_in_view(*args: Any, **kwargs: Any) -> Any:
+        BUILDS.count += 1
         with compiling():
             return compile_kernel(*args, **kwargs)
 

@@ -1,0 +1,54 @@
+"""What a call costs the host when each has a new shape, as the batches of a real model have."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..judging.calls import ImplementationError, Subject, attempt
+from ..model.case import Case
+from ..specs.spec import Calls
+from ..triton_internals import hooks
+
+_SIZES_AN_AXIS = 24
+
+
+def changing_cases(calls: Calls, start: Case) -> Iterator[Case]:
+    """`start`, and then it with other batch sizes, and with other lengths."""
+    yield start
+    axes = calls.resize_order(start)
+    for axis in dict.fromkeys(axes[:1] + axes[-1:]):
+        sizes = calls.smaller_sizes(start, axis)[::-1]
+        step = len(sizes) // _SIZES_AN_AXIS | 1  # odd, so that no one alignment is favoured
+        cases = (calls.resized(start, axis, size) for size in sizes[::step][:_SIZES_AN_AXIS])
+        yield from filter(calls.is_well_defined, cases)
+
+
+def _host_us(subject: Subject, call: Callable[[], Any]) -> float:
+    with attempt(subject):
+        began = time.perf_counter()
+        call()
+        return (time.perf_counter() - began) * 1e6
+
+
+def time_changing(subject: Subject, start: Case) -> dict[str, Any]:
+    """Fields of a latency record, if this process is new. A shape that is refused is left out."""
+    own, atens, builds = [], [], hooks.BUILDS.count
+    for case in changing_cases(subject.spec.calls, start):
+        if (problem := subject.problem(case)).contract.raises:
+            continue
+        functions = (subject.function, subject.spec.for_compiler())
+        bound = [problem.bind(each, problem.tensors(subject.adapter.device)) for each in functions]
+        with contextlib.suppress(ImplementationError):
+            own_us, aten_us = (_host_us(subject, call) for call in bound)
+            own.append(own_us)
+            atens.append(aten_us)
+    if len(own) < 4:
+        return {}
+    return {
+        "first_call_us": own[0],
+        "changing_host_us": statistics.median(own[1:]),
+        "aten_changing_host_us": statistics.median(atens[1:]),
+        "builds": hooks.BUILDS.count - builds,
+    }
