@@ -52,7 +52,7 @@ class Explainer:
                 self._outcomes[case] = self._checker.judge_again(worker, case, kind == "hang")
             return self._outcomes[case]
 
-        again = all(case in self._shrunk_before for case in failures)
+        again = any(case in self._shrunk_before for case in failures)
         return find_causes(plan.all_specs[op].calls, failures, judge, 0 if again else seconds)
 
     def first(self, worker: Worker, case: Case, fault: Fault) -> Finding:
