@@ -91,6 +91,7 @@ def _compile(
         step()
     # Each launch is reported once for an op, under the first case that makes it.
     firsts: dict[Launch, dict[str, Case]] = {}
+    alike: dict[Launch, Launch] = {}
     programs: collections.Counter[Launch] = collections.Counter()  # of the largest grid
     for case in cases:
         launches, outcome = recorded[case]
@@ -103,9 +104,8 @@ def _compile(
                     case, passed, kernel=str(each.launch), programs_per_core=each.programs / cores
                 )
             else:
-                firsts.setdefault(launch := _as_built(job, each.launch), {}).setdefault(
-                    case.op, case
-                )
+                launch = _as_built(job, each.launch, alike)
+                firsts.setdefault(launch, {}).setdefault(case.op, case)
                 programs[launch] = max(programs[launch], each.programs)
 
     step = progress(f"build for {architecture}", len(firsts))
@@ -117,10 +117,12 @@ def _compile(
         step()
 
 
-def _as_built(job: Job, launch: Launch) -> Launch:
-    """Ascend's stages take no divisibility, so launches that differ only in it are one."""
-    return (
-        dataclasses.replace(launch, divisible=())
-        if job.executor.vendor.target[0] == "npu"
-        else launch
-    )
+def _as_built(job: Job, launch: Launch, alike: dict[Launch, Launch]) -> Launch:
+    """Launches that differ only in divisibility are one for Ascend's stages, which take none.
+
+    In the quick profile, the first of them stands for the others.
+    """
+    plain = dataclasses.replace(launch, divisible=())
+    if job.executor.vendor.target[0] == "npu":
+        return plain
+    return alike.setdefault(plain, launch) if job.plan.settings.profile == "quick" else launch

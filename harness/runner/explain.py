@@ -26,8 +26,9 @@ from .repros import tried
 from .shrinking import needs
 
 Key = tuple[str, str]  # an op, and a kind of fault
-# Seconds of shrinking for one key: while the check goes on, after it, and among many ops.
-_EARLY_S, _GROUP_S, _BRIEF_S = 4.0, 45.0, 1.5
+# Seconds of shrinking for one key: while the check goes on, after it, in the quick profile, and
+# among many ops.
+_EARLY_S, _GROUP_S, _QUICK_S, _BRIEF_S = 4.0, 45.0, 10.0, 1.5
 
 
 class Explainer:
@@ -107,7 +108,8 @@ class Explainer:
         self, groups: dict[Key, dict[Case, Fault]], worker: Worker, key: Key
     ) -> list[tuple[Finding, Script]]:
         early, failures = self.early.get(key), groups[key]
-        seconds = _BRIEF_S if self._brief else _GROUP_S
+        is_quick = self._job.plan.settings.profile == "quick"
+        seconds = _BRIEF_S if self._brief else _QUICK_S if is_quick else _GROUP_S
         causes = self._causes(
             worker, key, {**({early.case: early.fault} if early else {}), **failures}, seconds
         )
