@@ -85,6 +85,8 @@ def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
     refused = Outcome(NOT_CHECKED, reason=f"the reference raises {contract.message}")
     if not subject.spec.strict_refusals or case.scenario == GRADIENT:
         return refused
+    # Or what a sampler raises would depend on the cases before it.
+    subject.adapter.default_generator().manual_seed(case.seed)
     try:
         result, _ = Trial(subject, problem).run(NAN, problem.values)
     except ImplementationError as raised:
