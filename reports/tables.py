@@ -142,8 +142,9 @@ def counted_as(rows: pd.DataFrame) -> pd.Series:
 
 
 def geomean(values: pd.Series) -> float:
-    values = values[values > 0]
-    return float(np.exp(np.log(values).mean())) if len(values) else np.nan
+    numbers = values.to_numpy(float)
+    numbers = numbers[numbers > 0]
+    return float(np.exp(np.log(numbers).mean())) if len(numbers) else np.nan
 
 
 def case_table(sides: Sequence[Side], measure: str) -> pd.DataFrame:

@@ -100,7 +100,8 @@ def locate(subject: Subject, case: Case, fault: Fault, unshrunk: Sequence[Case])
         clues.append(clue)
         if time.monotonic() > deadline:
             break
-    if kinds and not attempt.raced:
+    # Any edit that spoils every value would pass a case whose answer is NaN.
+    if kinds and not attempt.raced and not any(arithmetic.DROPS in clue.why for clue in clues):
         small = (c for c in unshrunk if c != case and subject.spec.calls.elements(c) <= _MOST_OTHER)
         others = [problem_of(subject.spec, c, subject.adapter, keep=True) for c in small][:1]
         clues[:0] = list(

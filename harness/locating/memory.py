@@ -13,7 +13,8 @@ from .evidence import MOVES, Clue, Clues, Evidence, launch_line
 
 def ignored_strides(evidence: Evidence) -> Clues:
     for launch in evidence.tape.launches:
-        given = (x if isinstance(x, tuple) else [x] for x in launch.named.values())
+        passed = (x for name, x in launch.named.items() if not name.startswith(("BLOCK", "num_")))
+        given = (x if isinstance(x, tuple) else [x] for x in passed)
         numbers = [n for each in given for n in each if type(n) is int]
         for name, x in launch.named.items():
             if not torch.is_tensor(x) or x.is_contiguous():

@@ -114,7 +114,7 @@ NUMBERS = frozenset(
 
 def validated(data: Any) -> dict[str, Any]:
     """A stored line's object, with its infinities as numbers; ValueError if it is damaged."""
-    if type(data) is dict:
+    if type(data) is dict and (None in (values := data.values()) or "inf" in values):
         data = {
             name: math.inf if value == "inf" and name in NUMBERS else value
             for name, value in data.items()
