@@ -131,6 +131,7 @@ def test_a_binding_that_cannot_work_is_refused(project, source, words):
 
 PROGRAM = """
 import torch
+torch.empty(0).set_(torch.UntypedStorage(2**28))  # as loading weights does
 net = torch.nn.Sequential(torch.nn.Embedding(11, 8), torch.nn.Linear(8, 5), torch.nn.GELU())
 for _ in range(2):
     net(torch.randint(11, (3, 4))).sum().backward()

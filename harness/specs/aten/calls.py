@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -44,6 +45,16 @@ def _scales_agree(case: Case) -> bool:
     scales = [value for name, _, value in leaves_of(case) if name.startswith("scales")]
     pairs = zip(scales, case.shape[2:], case.arg("output_size", ()), strict=False)
     return all(int(size * scale) == result for scale, size, result in pairs)
+
+
+def _picks_at_a_tie(case: Case) -> bool:
+    """The nearest element is the floor of a rounded quotient, which may be whole."""
+    scales = [x for name, _, x in leaves_of(case) if name.startswith("scale") and type(x) is float]
+    return "nearest" in case.op and any(
+        ratio.denominator.bit_count() > 1 and size >= ratio.denominator / 2
+        for scale, size in zip(scales, case.shape[2:], strict=False)
+        for ratio in [Fraction(str(scale))]
+    )
 
 
 @contextlib.contextmanager
@@ -92,7 +103,7 @@ class AtenCalls(Calls):
     def is_well_defined(self, case: Case) -> bool:
         if case in self._taken:
             return True
-        if is_undefined(case) or not _scales_agree(case):
+        if is_undefined(case) or not _scales_agree(case) or _picks_at_a_tie(case):
             return False
         if any(each.below == 0 and each.numel for each in operands(case).values()):
             return False

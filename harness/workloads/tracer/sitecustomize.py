@@ -69,6 +69,8 @@ def _catalogue_recorder(torch: Any, patterns: list[str], log: int) -> Any:
     def described(x: Any) -> Any:
         if isinstance(x, list | tuple):
             return list(map(described, x))
+        if isinstance(x, torch.UntypedStorage | torch.TypedStorage):  # its text has every byte
+            return "a storage"
         if not isinstance(x, torch.Tensor):
             return x
         if (
