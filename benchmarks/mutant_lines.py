@@ -1,4 +1,4 @@
-"""How often a finding names the line of a planted fault: the figures of docs/checking.md.
+"""How often a finding names the line of a planted fault: the figures of docs/findings.md.
 
     python benchmarks/mutant_lines.py [EVERY [FIRST]]
 
