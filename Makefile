@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: report test lint ascend-compiler browser reference-runs stacks
+.PHONY: report test lint ascend-compiler browser catalogue reference-runs stacks
 
 report: .venv/installed
 	$(BIN)/harness run
 
 test:
-	$(MAKE) --jobs 3 lint ascend-compiler browser
+	$(MAKE) --jobs 4 lint ascend-compiler browser catalogue
 	$(BIN)/pytest -n 2 --maxschedchunk 1
 
 lint: .venv/installed
@@ -15,6 +15,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+# The tests would build it, but here that overlaps the downloads.
+catalogue: .venv/installed
+	$(BIN)/harness ops --op aten::abs > /dev/null
 
 # Outside CI, the tests that need these two skip if they are missing.
 ascend-compiler: .venv/installed

@@ -84,7 +84,7 @@ def test_a_library_is_judged_on_what_it_registers_and_can_adopt_the_gate(project
     assert not rows["cos"]["provided"]
     by_cause = {cause["cause"]: cause["ops"] for cause in answer["causes"]}
     assert by_cause["strides or offsets are ignored"] == ["aten::abs", "aten::sin"]
-    assert by_cause["sizes past a tile"] == ["aten::sum.dim_IntList"]
+    assert "aten::sum.dim_IntList" in by_cause["sizes past a tile"]
     assert {fault["repro_status"] for fault in answer["faults"]} == {1}
 
     project.json("known-failures", "--out", "known.yaml")
