@@ -176,8 +176,11 @@ class _Grower:
         yield self.odd, True
         yield tiled, True
         yield from self._layouts()
+        given: set[str] = set()
         for turn, form in enumerate(self.forms):
-            yield self.sized(form, _ODD), turn < 4
+            names = {name for name, _ in form.example.args}
+            yield self.sized(form, _ODD), turn < 4 or not names <= given
+            given |= names
         for dtype in dtypes:
             yield self.in_dtype(self.odd, dtype), dtype in ("bfloat16", "int32")
             if (
