@@ -3,6 +3,7 @@
 import functools
 import struct
 import threading
+from typing import Any
 
 import torch
 
@@ -10,12 +11,13 @@ from . import registered, relayout
 from .arguments import FLOATS, require
 from .integers import cdiv, next_power_of_2
 from .kernels import philox
-from .launch import Launch, is_elsewhere, made_current
+from .launch import Build, Launch, is_elsewhere, made_current
 from .rows import axes_of
-from .targets import target_of
+from .targets import Target, target_of
 
 _INT32_MAX = 2**31 - 1
 _generator_lock = threading.Lock()
+_as_bytes, _as_words = struct.Struct("<QQ").pack, struct.Struct("<4i").unpack
 
 
 def exponential_(
@@ -45,11 +47,15 @@ def exponential_(
 
 
 def _run(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> torch.Tensor:
-    if is_elsewhere(x.device):
-        with made_current(x.device):
+    if is_elsewhere(device := x.device):
+        with made_current(device):
             return _run(x, lambd, generator)
-    _fill(x, _scale_words(-lambd if x.is_neg() else lambd, x.dtype == torch.float64), generator)
-    torch.autograd.graph.increment_version(x)
+    scale = _scale_words(-lambd if x.is_neg() else lambd, x.dtype)
+    if x.is_contiguous() and x.nbytes <= _INT32_MAX:
+        _draw(x, device, scale, generator)
+    else:
+        _fill_in_parts(x, scale, generator)
+    torch._C._increment_version((x,))
     return x
 
 
@@ -63,33 +69,28 @@ _EXPONENTIAL = registered.register(
 )
 
 
-def _words(bits: int) -> tuple[int, int]:
-    low, high = struct.unpack("<ii", struct.pack("<Q", bits))
-    return low, high
-
-
 @functools.lru_cache(maxsize=64)
-def _scale_words(lambd: float, double: bool) -> tuple[int, ...]:
+def _scale_words(lambd: float, dtype: torch.dtype) -> tuple[int, ...]:
     """The bits of -1 / lambd, worked out in the precision of the draws."""
     scale = -1 / torch.tensor(
-        [lambd], dtype=torch.float64 if double else torch.float32, device="cpu"
+        [lambd], dtype=torch.promote_types(dtype, torch.float32), device="cpu"
     )
     return (*scale.view(torch.int32).tolist(), 0)[:2]
 
 
-def _fill(x: torch.Tensor, scale: tuple[int, ...], generator: torch.Generator | None) -> None:
-    if x.is_contiguous() and x.nbytes <= _INT32_MAX:
-        _draw(x, scale, generator)
-        return
-    parts = _parts(x.detach())
+def _fill_in_parts(
+    x: torch.Tensor, scale: tuple[int, ...], generator: torch.Generator | None
+) -> None:
+    parts, device = _parts(x.detach()), x.device
     if len(parts) > 1:  # aten reserves counters for the whole before it finds that it must split
-        _reserve(x, generator, _layout(x.numel(), x.dtype, x.device)[1])
+        turns = _layout(x.numel(), x.dtype, target_of(device))[1]
+        _reserve(device, generator, turns, _draws_a_seed(device))
     for part in parts:
         if part.is_contiguous():
-            _draw(part, scale, generator)
+            _draw(part, device, scale, generator)
         else:
             dense = part.new_empty(part.shape)
-            _draw(dense, scale, generator)
+            _draw(dense, device, scale, generator)
             relayout.copy_into(part, dense)
 
 
@@ -108,51 +109,72 @@ def _parts(x: torch.Tensor) -> list[torch.Tensor]:
     return [part for half in halves for part in _parts(half)]
 
 
-def _draw(x: torch.Tensor, scale: tuple[int, ...], generator: torch.Generator | None) -> None:
-    size, device = x.numel(), x.device
-    key, seed, offset = _reserve(x, generator, _layout(size, x.dtype, device)[1])
-    for launch in _launches(size, x.dtype, device, not x.data_ptr() % 16, key is None):
-        launch.start(x, key, *_words(seed), *_words(offset // 4), *scale)
+def _draw(
+    x: torch.Tensor, device: torch.device, scale: tuple[int, ...], generator: torch.Generator | None
+) -> None:
+    at, keyed = x.data_ptr(), _draws_a_seed(device)
+    turns, launches = _launches(x.numel(), x.dtype, device, not at % 16, keyed)
+    key, seed, offset = _reserve(device, generator, turns, keyed)
+    words = _as_words(_as_bytes(seed, offset // 4))
+    for launch in launches:
+        if launch.direct:
+            launch.direct(at, key, *words, *scale)
+        else:
+            launch.start(x, key, *words, *scale)
+
+
+@functools.cache
+def _module_of(device: torch.device) -> Any:
+    return None if device.index is None else torch.get_device_module(device)
+
+
+def _draws_a_seed(device: torch.device) -> bool:
+    """The CPU's generator has no offset, and a graph must not bake one in."""
+    return (module := _module_of(device)) is None or module.is_current_stream_capturing()
 
 
 def _reserve(
-    x: torch.Tensor, generator: torch.Generator | None, turns: int
+    device: torch.device, generator: torch.Generator | None, turns: int, keyed: bool
 ) -> tuple[torch.Tensor | None, int, int]:
     """Take `turns` counters from the generator: a key in memory, or a seed and an offset."""
-    index = x.get_device()
-    module = None if index < 0 else torch.get_device_module(x.device)
-    if module is None or module.is_current_stream_capturing():
-        # The CPU's generator has no offset, and a graph must not bake one in: draw a seed.
-        return torch.randint(2**63 - 1, (1,), generator=generator, device=x.device), 0, 0
-    generator = generator or module.default_generators[index]
+    if keyed:
+        return torch.randint(2**63 - 1, (1,), generator=generator, device=device), 0, 0
+    generator = generator or _module_of(device).default_generators[device.index]
     with _generator_lock:
         offset = generator.get_offset()
         generator.set_offset(offset + 4 * turns)
     return None, generator.initial_seed(), offset
 
 
-@functools.lru_cache(maxsize=1024)
-def _layout(size: int, dtype: torch.dtype, device: torch.device) -> tuple[int, int]:
+def _layout(size: int, dtype: torch.dtype, target: Target) -> tuple[int, int]:
     """The threads of aten's grid, and the counters that each of them uses."""
-    target = target_of(device)
     threads = 256 * min(target.cores * (target.threads_per_core // 256), cdiv(size, 256))
     return threads, cdiv(size, threads * (2 if dtype == torch.float64 else 4))
 
 
 @functools.lru_cache(maxsize=1024)
-def _launches(size: int, dtype: torch.dtype, device: torch.device, *_variant: bool) -> list[Launch]:
+def _launches(
+    size: int, dtype: torch.dtype, device: torch.device, *variant: bool
+) -> tuple[int, list[Launch]]:
+    """With the counters that each thread uses. `variant` tells builds apart."""
     target = target_of(device)
-    threads, turns = _layout(size, dtype, device)
+    threads, turns = _layout(size, dtype, target)
     block = min(1024, target.max_tile // 4) if target.cores > 1 else next_power_of_2(threads)
-    blocks = cdiv(threads, block)
+    blocks, body = cdiv(threads, block), size - size % 16
+    spans = [(size, 0, turns * blocks)]
+    if body < size and turns > 1:
+        # Stores are 16 bytes wide only if 16 divides the size, so the odd end gets its own launch.
+        end = (turns - 1) * blocks + body % threads // block
+        spans = [(body, 0, turns * blocks), (size, end, end + 1)]
+    launches = []
+    for count, first, last in spans:
+        build = _build(device, dtype, variant, count == 1, not count % 16)
+        launches.append(
+            Launch(build, last - first, (count, threads, first, last, target.ptx, block))
+        )
+    return turns, launches
 
-    def launch(size: int, first: int, last: int) -> Launch:
-        fixed = (size, threads, first, last, target.ptx, block)
-        return Launch(philox.exponential, target, last - first, fixed, num_warps=4)
 
-    body = size // 16 * 16
-    if body == size or turns == 1:
-        return [launch(size, 0, turns * blocks)]
-    # Stores are 16 bytes wide only if 16 divides the size, so the odd end gets its own launch.
-    end = (turns - 1) * blocks + body % threads // block
-    return [launch(body, 0, turns * blocks), launch(size, end, end + 1)]
+@functools.cache
+def _build(device: torch.device, *_specialised_on: object) -> Build:
+    return Build(philox.exponential, target_of(device), num_warps=4)

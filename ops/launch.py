@@ -1,7 +1,7 @@
 """Kernel launches that are prepared once and cost the host little after that."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,103 +9,75 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction
 
-from .kernels import philox, schedules, splits, strided
+from .kernels import philox, pipeline, schedules, splits, strided
 from .targets import INTERPRETED, TRITON_VERSION, Target
 
-Start = Callable[..., None]
-Bind = Callable[[int, tuple[Any, ...]], Start]  # to a number of programs, and trailing arguments
-_MOST_BUILDS, _INT32_MAX = 4096, 2**31 - 1
-_builds: dict[tuple[object, ...], Bind] = {}
+Direct = Callable[..., None]  # it takes the leading arguments; a tensor may be given as its address
+Bind = Callable[[int, tuple[Any, ...]], Direct]  # to a number of programs, and trailing arguments
+
+
+class Build:
+    """A kernel for launches that Triton specialises alike, on one device.
+
+    The first launch goes through Triton, and the others straight to what that compiled.
+    """
+
+    def __init__(self, kernel: Any, target: Target, **options: object) -> None:
+        self.kernel, self._options = kernel, options
+        self.most_programs = target.cores if target.fixed_grid else 2**31 - 1
+        # Other versions, and the vendors' forks, may launch a compiled kernel in other ways.
+        self._keeps_compiled = target.ptx and (3, 5) <= TRITON_VERSION <= (3, 9)
+        self.bind: Bind | None = None
+
+    def through_triton(self, programs: int, *arguments: object) -> None:
+        cache_keys()
+        compiled = self.kernel[(programs, 1, 1)](*arguments, **self._options)
+        if self._keeps_compiled and isinstance(compiled, CompiledKernel):
+            self.bind = _direct(compiled)
 
 
 class Launch:
-    """A kernel with its grid and its trailing arguments, which are integers or constexprs.
+    """A build with its grid and its trailing arguments, which are integers or constexprs."""
 
-    Later calls go straight to the compiled kernel, so they must be on the same device, and give
-    leading arguments of the same types and alignment. So does the first call, if an earlier launch
-    of any shape needed the same build.
-    """
+    __slots__ = ("build", "direct", "fixed", "programs")
 
-    def __init__(
-        self, kernel: Any, target: Target, programs: int, fixed: Sequence[object], **options: object
-    ) -> None:
-        self.kernel = kernel
-        self.programs = min(programs, target.cores if target.fixed_grid else _INT32_MAX)
-        self.fixed: tuple[Any, ...] = tuple(fixed)
-        self._options = options
-        self._bind: Bind | None = None
-        # Other versions, and the vendors' forks, may launch a compiled kernel in other ways.
-        keeps_compiled = target.ptx and (3, 5) <= TRITON_VERSION <= (3, 9)
-        self.start: Start = self._first if keeps_compiled else self._through_triton
+    def __init__(self, build: Build, programs: int, fixed: tuple[Any, ...]) -> None:
+        self.build, self.fixed = build, fixed
+        self.programs = programs if programs < build.most_programs else build.most_programs
+        self.direct = build.bind(self.programs, fixed) if build.bind else None
 
-    def resized(self, programs: int, fixed: tuple[Any, ...]) -> "Launch":
-        """With other trailing arguments that need the same build, on a grid of any size."""
-        other = Launch.__new__(Launch)
-        other.kernel, other.fixed, other._options = self.kernel, fixed, self._options
-        other.programs, other._bind = programs, self._bind
-        other.start = self._bind(programs, fixed) if self._bind else other._through_triton
-        return other
-
-    def _through_triton(self, *leading: object) -> Any:
-        cache_keys()
-        return self.kernel[(self.programs, 1, 1)](*leading, *self.fixed, **self._options)
-
-    def _first(self, *leading: Any) -> None:
-        if bind := _builds.get(key := self._build_key(leading)):
-            bind(self.programs, self.fixed)(*leading)
-        elif isinstance(compiled := self._through_triton(*leading), CompiledKernel):
-            if len(_builds) >= _MOST_BUILDS:
-                _builds.clear()
-            bind = _builds[key] = _direct(compiled)
-        if bind:
-            self._bind, self.start = bind, bind(self.programs, self.fixed)
-
-    def _build_key(self, leading: Sequence[Any]) -> tuple[object, ...]:
-        """All that Triton specialises a build on. It specialises on no leading number."""
-        kinds = _parameters(self.kernel.fn, len(leading))
-        return (
-            self.kernel.fn,
-            leading[0].get_device(),
-            *self._options.items(),
-            *[
-                (x.dtype, not x.data_ptr() % 16) if isinstance(x, torch.Tensor) else type(x)
-                for x in leading
-            ],
-            *[
-                n
-                if constant
-                else (n > _INT32_MAX) + (specialised and (2 if n == 1 else 4 if n % 16 else 0))
-                for n, (constant, specialised) in zip(self.fixed, kinds, strict=True)
-            ],
-        )
-
-
-@functools.cache
-def _parameters(function: Any, skipped: int) -> list[tuple[bool, bool]]:
-    """For each trailing one: whether it is a constexpr, and whether its value is specialised on."""
-    kernel = next(kernel for kernel in _kernels() if kernel.fn is function)
-    return [(each.is_constexpr, not each.do_not_specialize) for each in kernel.params[skipped:]]
+    def start(self, *leading: object) -> None:
+        if not self.direct and self.build.bind:
+            self.direct = self.build.bind(self.programs, self.fixed)
+        if self.direct:
+            self.direct(*leading)
+        else:
+            self.build.through_triton(self.programs, *leading, *self.fixed)
 
 
 def _direct(compiled: Any) -> Bind:
     driver, hooks = triton.runtime.driver.active, triton.knobs.runtime
     stream_of, device, run = driver.get_current_stream, driver.get_current_device(), compiled.run
-    kernel = (compiled.function, compiled.packed_metadata, None, None, None)
+    kernel: tuple[object, ...] = (compiled.function,)
+    if TRITON_VERSION == (3, 6) and not (run.global_scratch_size or run.profile_scratch_size):
+        # Its launcher's Python half does no more than this, in a tenth of a call's time.
+        run, kernel = run.launch, (*kernel, run.launch_cooperative_grid, run.launch_pdl, None, None)
+    kernel += (compiled.packed_metadata, None, None, None)
 
-    def bind(programs: int, fixed: tuple[Any, ...]) -> Start:
-        def start(*leading: object) -> None:
+    def bind(programs: int, fixed: tuple[Any, ...]) -> Direct:
+        def direct(*leading: object) -> None:
             if getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):  # a profiler
                 compiled[(programs, 1, 1)](*leading, *fixed)
             else:
                 run(programs, 1, 1, stream_of(device), *kernel, *leading, *fixed)
 
-        return start
+        return direct
 
     return bind
 
 
 def _kernels() -> Iterator[Any]:
-    names = (vars(module).values() for module in (schedules, splits, strided, philox))
+    names = (vars(module).values() for module in (schedules, splits, pipeline, strided, philox))
     return (member for each in names for member in each if isinstance(member, JITFunction))
 
 

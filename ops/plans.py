@@ -89,6 +89,9 @@ class Plan:
     splits: int = 1  # the programs that share a streamed row
     lanes: int = 1  # the columns of a tile that threads share; 1 is Triton's choice, or one thread
     lag: int = 0  # above 0, the passes are pipelined, this many tiles apart
+    hints: int = 1
+    overlaps: int = 0
+    registers: int = 0
 
     def ring(self, problem: Problem, target: Target) -> int:
         """For how many tiles the pipelined schedule keeps the parts' pairs at one time."""
@@ -171,7 +174,11 @@ def _may_pipeline(plan: Plan, problem: Problem, target: Target) -> bool:
 
 
 def _may_fold(problem: Problem, target: Target, cols: int, lanes: int) -> bool:
-    streams = target.nvidia and problem.accumulator_bytes == 4 and problem.chunks(cols, target) > 1
+    streams = (
+        target.nvidia
+        and (problem.accumulator_bytes == 4 or problem.multiplies)
+        and problem.chunks(cols, target) > 1
+    )
     return 1 < lanes < cols and (streams or problem.by_element(target))
 
 

@@ -6,7 +6,7 @@ import torch
 
 from .integers import cdiv
 from .kernels import strided
-from .launch import Launch
+from .launch import Build, Launch
 from .rows import axes_of, padded
 from .targets import target_of
 
@@ -26,7 +26,7 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         for side, tensor in enumerate((source, destination)):
             skip = sum(i * axis.strides[side] for i, axis in zip(index, looped, strict=True))
             starts.append(tensor.as_strided((1,), (1,), tensor.storage_offset() + skip))
-        Launch(strided.copy, target_of(source.device), programs, fixed).start(*starts)
+        Launch(Build(strided.copy, target_of(source.device)), programs, fixed).start(*starts)
     return destination
 
 

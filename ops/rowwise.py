@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -31,20 +30,18 @@ _TRITON_TYPES = {
 DTYPES = frozenset(_TRITON_TYPES)
 _REDUCING = (formulas.LOGSUMEXP.value, formulas.PROD.value)
 _ONE_Y_A_ROW = (formulas.LOGSUMEXP_BACKWARD.value, formulas.PROD_BACKWARD.value)
+# Products of float32 factors near 1 round down more often than up, and a long one drifts.
+_DRIFTING_FACTORS = 2**15
 
 # (strides, dtype, whether the first element lies on a 16-byte boundary)
 Operand = tuple[Strides, torch.dtype, bool]
-
-
-class _Prepared(NamedTuple):
-    """All that a call needs besides its tensors."""
-
-    out_shape: tuple[int, ...]
-    launches: Sequence[Launch] = ()
-    scratch: int = 0
-    scratch_dtype: torch.dtype = torch.int64
-    like_input: bool = False
-
+# The arguments of `apply` from `formula` to `keepdim`, less the tensors; the device; and any trial.
+Form = tuple[
+    int, tuple[int, ...], torch.dtype, torch.dtype | None, bool, torch.device, tuning.Trial | None
+]
+# The result's shape, or None if it is like the input in all; the launches; their scratch's size
+# and dtype. These three are plain tuples, since a named one takes the host half a microsecond.
+Prepared = tuple[tuple[int, ...] | None, Sequence[Launch], int, torch.dtype]
 
 _MOST_CLASSES = 4096
 _classes: dict[tuple[object, ...], tuple[Resize, torch.dtype]] = {}  # with the scratch's dtype
@@ -66,19 +63,25 @@ def apply(
             return apply(formula, x, y, dims, out_dtype, cast, keepdim)
     if x.is_neg() or (y is not None and y.is_neg()):  # a sign that the memory does not hold
         x, y = x.resolve_neg(), y if y is None else y.resolve_neg()
-    first = (x.stride(), x.dtype, not x.data_ptr() % 16)
-    second = None if y is None else (y.stride(), y.dtype, not y.data_ptr() % 16)
-    dense = x.is_contiguous() and (y is None or y.is_contiguous())
-    call = _prepare(
-        formula, x.shape, first, second, dims, out_dtype, cast, keepdim, device, tuning.trial, dense
-    )
+    x_at, y_at, second, dense = x.data_ptr(), None, None, x.is_contiguous()
+    if y is not None:
+        y_at, dense = y.data_ptr(), dense and y.is_contiguous()
+        second = (y.stride(), y.dtype, not y_at % 16)
+    form = (formula, dims, out_dtype, cast, keepdim, device, tuning.trial)
+    call = _prepare(form, x.shape, (x.stride(), x.dtype, not x_at % 16), second, dense)
     if call is None:
         return _apply_in_steps(formula, x, y, dims, out_dtype, cast, keepdim)
+    out_shape, launches, scratch_size, scratch_dtype = call
     # `empty_like` costs the host less.
-    out = torch.empty_like(x) if call.like_input else x.new_empty(call.out_shape, dtype=out_dtype)
-    scratch = x.new_empty(call.scratch, dtype=call.scratch_dtype) if call.scratch else None
-    for launch in call.launches:
-        launch.start(x, y, out, scratch)
+    out = torch.empty_like(x) if out_shape is None else x.new_empty(out_shape, dtype=out_dtype)
+    scratch = x.new_empty(scratch_size, dtype=scratch_dtype) if scratch_size else None
+    for launch in launches:
+        if launch.direct:  # of a tensor, Triton would ask the driver where it lies
+            launch.direct(
+                x_at, y_at, out.data_ptr(), scratch if scratch is None else scratch.data_ptr()
+            )
+        else:
+            launch.start(x, y, out, scratch)
     return out
 
 
@@ -92,7 +95,7 @@ def _apply_in_steps(
     keepdim: bool,
 ) -> torch.Tensor:
     """For a layout with more axes than a kernel has."""
-    if _reduces(formula) and len(axes_of(x.shape, (x.stride(),), dims)) > 1:
+    if formula in _REDUCING and len(axes_of(x.shape, (x.stride(),), dims)) > 1:
         # A reduction of reductions, kept in the accumulator's type between the two.
         longest = max(dims, key=lambda dim: x.shape[dim])
         between = _accumulator(x.dtype, cast or out_dtype)
@@ -106,14 +109,10 @@ def _apply_in_steps(
     return apply(formula, relayout.contiguous(x), y, dims, out_dtype, cast, keepdim)
 
 
-def _reduces(formula: int) -> bool:
-    return formula in _REDUCING
-
-
 def result_shape(
     formula: int, shape: Sequence[int], dims: Sequence[int], keepdim: bool
 ) -> tuple[int, ...]:
-    gone = dims if _reduces(formula) else ()
+    gone = dims if formula in _REDUCING else ()
     return tuple(1 if d in gone else n for d, n in enumerate(shape) if keepdim or d not in gone)
 
 
@@ -125,19 +124,10 @@ def _accumulator(source: torch.dtype, result: torch.dtype) -> torch.dtype:
 
 @functools.lru_cache(maxsize=4096)
 def _prepare(
-    formula: int,
-    shape: tuple[int, ...],
-    x: Operand,
-    y: Operand | None,
-    dims: tuple[int, ...],
-    out_dtype: torch.dtype,
-    cast: torch.dtype | None,
-    keepdim: bool,
-    device: torch.device,
-    trial: tuning.Trial | None,
-    dense: bool = False,
-) -> _Prepared | None:
+    form: Form, shape: tuple[int, ...], x: Operand, y: Operand | None, dense: bool
+) -> Prepared | None:
     """`dense` says that the inputs are contiguous."""
+    formula, dims, out_dtype, cast, keepdim, device, trial = form
     key = None
     if dense and dims and dims[0] + len(dims) == len(shape) and trial is None:
         sizes = tuple(shape)
@@ -146,30 +136,27 @@ def _prepare(
         if own := class_of(rows, length, reduces := formula in _REDUCING):
             key = (own, formula, x[1:], y and y[1:], out_dtype, cast, device)
             if known := _classes.get(key):
-                out_shape = sizes if not reduces else kept + (1,) * len(dims) if keepdim else kept
-                like_input = not reduces and x[1] == out_dtype and 1 not in sizes
-                return _Prepared(out_shape, *known[0](rows, length), known[1], like_input)
-    return _plan(formula, shape, x, y, dims, out_dtype, cast, keepdim, device, trial, key)
+                launches, scratch = known[0](rows, length)
+                if reduces:
+                    return kept + (1,) * len(dims) if keepdim else kept, launches, scratch, known[1]
+                like_input = x[1] == out_dtype and 1 not in sizes
+                return None if like_input else sizes, launches, scratch, known[1]
+    return _plan(form, shape, x, y, key)
 
 
 def _plan(
-    formula: int,
+    form: Form,
     shape: tuple[int, ...],
     x: Operand,
     y: Operand | None,
-    dims: tuple[int, ...],
-    out_dtype: torch.dtype,
-    cast: torch.dtype | None,
-    keepdim: bool,
-    device: torch.device,
-    trial: tuning.Trial | None,
     class_key: tuple[object, ...] | None,
-) -> _Prepared | None:
-    reduces = _reduces(formula)
+) -> Prepared | None:
+    formula, dims, out_dtype, cast, keepdim, device, trial = form
+    reduces = formula in _REDUCING
     kept_shape = result_shape(formula, shape, dims, True)
     out_shape = result_shape(formula, shape, dims, keepdim)
     if 0 in out_shape:
-        return _Prepared(out_shape)
+        return out_shape, (), 0, out_dtype
     out_strides = tuple(
         0 if reduces and d in dims else stride
         for d, stride in enumerate(contiguous_strides(kept_shape))
@@ -183,6 +170,9 @@ def _plan(
     rows = rows if target.gathers else rows.with_long_inner()
 
     accumulator = _accumulator(x[1], cast or out_dtype)
+    may_drift = formula >= formulas.PROD.value and rows.reduced.size > _DRIFTING_FACTORS
+    if may_drift and x[1] == (cast or out_dtype) == torch.float32 and target.has_float64:
+        accumulator = torch.float64
     # The tensors that are as large as the input.
     streams = [0] if reduces else [0, -1] if formula in _ONE_Y_A_ROW else range(len(inputs) + 1)
     in_line = all(rows.reduced.strides[tensor] == 1 for tensor in streams)
@@ -219,4 +209,4 @@ def _plan(
         resize = resizer(launches, plan, problem.length, problem.peels(target))
         _classes[class_key] = resize, accumulator
     like_input = (shape, x[0], x[1]) == (out_shape, out_strides, out_dtype) and not reduces
-    return _Prepared(out_shape, launches, scratch, accumulator, like_input)
+    return None if like_input else out_shape, launches, scratch, accumulator

@@ -1,22 +1,28 @@
 """The launches that carry out a plan, with each kernel's arguments."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from .integers import cdiv, next_power_of_2
-from .kernels import schedules, splits
-from .launch import Launch
+from .kernels import pipeline, schedules, splits
+from .launch import Build, Launch
 from .plans import Plan, Problem
 from .rows import Rows
 from .targets import Target
 
 _CLEARED_AT_ONCE = 1024
 _MERGED_AT_ONCE = 512  # pairs; more would make the few programs that merge them slow
+_POLLS = 2**16  # some 40 ms, where a wait is of microseconds
+LEADING = 4  # a kernel's tensors, which are given at each call
 
 # The launches, and the elements of scratch that they need.
 Schedule = tuple[tuple[Launch, ...], int]
+Arguments = dict[str, object]
+_AXES = ("outer", "middle", "inner", "col")
+_STRIDES = [f"{tensor}_{axis}" for tensor in ("x", "y", "out") for axis in _AXES]
 
 
 class Formula(NamedTuple):
@@ -55,39 +61,46 @@ class _Call:
         return self.problem.chunks(self.plan.block_cols, self.target)
 
     @property
-    def wide(self) -> bool:
-        return self.rows.reach >= 2**30
-
-    @property
     def wraps(self) -> bool:
         return self.problem.wraps(self.plan.block_rows, self.target)
 
-    @property
-    def unit(self) -> int:
-        """Triton sees multiples of 16 for itself. A fixed grid has no use for the rest."""
-        return 1 if self.problem.unit == 16 or self.target.fixed_grid else self.problem.unit
+    def _sizes(self) -> Arguments:
+        rows = self.rows
+        counts = {"rows": rows.count if self.wraps else 0, "length": rows.reduced.size}
+        counts |= {"middles": rows.middle.size, "inners": rows.inner.size}
+        return {**counts, "tiles": self.tiles, "splits": 1, "steps": self.chunks}
 
-    @property
-    def row_counts(self) -> tuple[int, ...]:
-        return self.rows.count if self.wraps else 0, self.rows.middle.size, self.rows.inner.size
+    def _strides(self) -> Arguments:
+        rows = self.rows
+        y = rows.strides(1) if len(rows.reduced.strides) == 3 else (0, 0, 0, 0)
+        return dict(zip(_STRIDES, (*rows.strides(0), *y, *rows.strides(-1)), strict=True))
 
-    def arguments(self, shares: int, steps: int, folds: bool = False) -> tuple[object, ...]:
-        """Those that most kernels begin with."""
-        rows, plan = self.rows, self.plan
-        return (
-            *(self.tiles, shares, steps, *self.row_counts, rows.reduced.size),
-            *rows.strides(0),
-            *(rows.strides(1) if len(rows.reduced.strides) == 3 else (0, 0, 0, 0)),
-            *rows.strides(-1),
-            *(*self.formula, self.wide, self.wraps, self.problem.peels(self.target), self.unit),
-            *(plan.block_rows, plan.block_cols, plan.lanes if folds else 0),
-            *("evict_first" if self.target.nvidia else "", self.target.chains),
-        )
+    def _constants(self) -> Arguments:
+        problem, plan, target = self.problem, self.plan, self.target
+        return {
+            **dict(zip(("OP", "REDUCES", "ACC", "CAST"), self.formula, strict=True)),
+            "WIDE": self.rows.reach >= 2**30,
+            "WRAP": self.wraps,
+            "PEEL": problem.peels(target),
+            # Triton sees multiples of 16 for itself. A fixed grid has no use for the rest.
+            "UNIT": 1 if problem.unit == 16 or target.fixed_grid else problem.unit,
+            "BLOCK_ROWS": plan.block_rows,
+            "BLOCK_COLS": plan.block_cols,
+            "LANES": plan.lanes if plan.lanes > 1 else 0,
+            "EVICT": "evict_first" if target.nvidia and plan.hints else "",
+            "CHAINED": target.chains,
+        }
 
-    def launch(self, kernel: Any, programs: int, *fixed: object, warps: int = 0) -> Launch:
-        chained = {"launch_pdl": True} if self.target.chains else {}
-        warps = warps or self.plan.warps
-        return Launch(kernel, self.target, programs, fixed, num_warps=warps, **chained)
+    def launch(self, kernel: Any, programs: int, warps: int = 0, **own: object) -> Launch:
+        """A kernel takes, by name, what it declares of the three groups and of `own`."""
+        named = {**self._sizes(), **self._strides(), **self._constants(), **own}
+        options: Arguments = {"num_warps": warps or self.plan.warps}
+        if self.target.chains:
+            options["launch_pdl"] = True
+        if self.plan.registers and self.target.nvidia and not warps:
+            options["maxnreg"] = self.plan.registers
+        fixed = tuple(named[name] for name in kernel.arg_names[LEADING:])
+        return Launch(Build(kernel, self.target, **options), programs, fixed)
 
 
 def _single(call: _Call) -> Schedule:
@@ -96,49 +109,49 @@ def _single(call: _Call) -> Schedule:
         call.problem.channels_last and call.plan.block_cols <= 4
     )
     alone = side_by_side and call.problem.by_element(call.target)
-    arguments = call.arguments(1, 1, folds=alone or call.plan.lanes > 1)
-    return (call.launch(schedules.single_pass, call.tiles, *arguments),), 0
+    lanes = call.plan.lanes if alone or call.plan.lanes > 1 else 0
+    return (call.launch(schedules.single_pass, call.tiles, LANES=lanes),), 0
 
 
 def _packed(call: _Call) -> Schedule:
-    (op, _, accumulator, cast), plan, length = call.formula, call.plan, call.problem.length
-    arguments = (
-        *(call.rows.count, length, cdiv(2**32, length), op, accumulator, cast, call.wide),
-        *(plan.block_rows, plan.block_cols, plan.lanes, plan.warps * 256, call.target.chains),
+    launch = call.launch(
+        schedules.packed,
+        call.tiles,
+        rows=call.rows.count,
+        reciprocal=cdiv(2**32, call.problem.length),
+        LANES=call.plan.lanes,
+        RUN=call.plan.warps * 256,
     )
-    return (call.launch(schedules.packed, call.tiles, *arguments),), 0
+    return (launch,), 0
 
 
 def _streamed(call: _Call) -> Schedule:
-    arguments = call.arguments(1, call.chunks, call.plan.lanes > 1)
-    return (call.launch(schedules.streamed, call.tiles, *arguments),), 0
+    return (call.launch(schedules.streamed, call.tiles),), 0
 
 
 def _split(call: _Call) -> Schedule:
-    formula, plan, target, tiles = call.formula, call.plan, call.target, call.tiles
+    plan, target, tiles = call.plan, call.target, call.tiles
     shares = min(plan.splits, call.chunks)
-    arguments = call.arguments(shares, cdiv(call.chunks, shares), plan.lanes > 1)
-    launches = [call.launch(schedules.streamed, tiles * shares, *arguments)]
+    launch = functools.partial(call.launch, splits=shares)
+    launches = [launch(schedules.streamed, tiles * shares, steps=cdiv(call.chunks, shares))]
     # A fixed grid has few splits, and one compiled size serves them all.
     block_splits = next_power_of_2(target.cores if target.fixed_grid else shares)
-    if formula.reduces or 4 * block_splits > plan.block_cols:  # too many for each program to merge
+    if call.formula.reduces or 4 * block_splits > plan.block_cols:  # too many for each to merge
         some = min(plan.block_rows, max(1, _MERGED_AT_ONCE // block_splits))
-        arguments = (
-            *(tiles, shares, *call.row_counts, *call.rows.strides(-1)[:3]),
-            *(formula.op, formula.reduces, formula.cast, call.wide, call.wraps),
-            *(plan.block_rows, some, block_splits, target.chains),
-        )
         programs, warps = tiles * plan.block_rows // some, min(4, cdiv(some * block_splits, 128))
-        launches.append(call.launch(splits.merged, programs, *arguments, warps=warps))
+        launches.append(
+            launch(splits.merged, programs, warps, SLICE=some, BLOCK_SPLITS=block_splits)
+        )
         block_splits = 0
-    if not formula.reduces:
-        arguments = (*call.arguments(shares, call.chunks), block_splits)
-        launches.append(call.launch(splits.finished, tiles * call.chunks, *arguments))
+    if not call.formula.reduces:
+        launches.append(
+            launch(splits.finished, tiles * call.chunks, LANES=0, BLOCK_SPLITS=block_splits)
+        )
     return tuple(launches), plan.scratch(call.problem, target)
 
 
 def _pipelined(call: _Call) -> Schedule:
-    plan, target, tiles, parts = call.plan, call.target, call.tiles, call.chunks
+    problem, plan, tiles, parts = call.problem, call.plan, call.tiles, call.chunks
     block_splits = max(next_power_of_2(parts), 32 // plan.block_rows)
     if plan.block_rows == 1:
         slices, lead, steps = 0, 0, max(plan.lag, parts + plan.lag // 2)
@@ -147,11 +160,22 @@ def _pipelined(call: _Call) -> Schedule:
         slices = min(wanted, plan.block_rows, next_power_of_2(parts) // 2)
         lead = parts + plan.lag
         steps = lead + slices + plan.lag
-    ring, scratch = plan.ring(call.problem, target), plan.scratch(call.problem, target)
-    clearing = (scratch - tiles, tiles, _CLEARED_AT_ONCE, target.chains)
-    arguments = (*call.arguments(parts, steps), block_splits, slices, lead, ring)
-    launches = (
-        call.launch(splits.cleared, cdiv(tiles, _CLEARED_AT_ONCE), *clearing, warps=4),
-        call.launch(splits.pipelined, 2 * (tiles * parts + steps), *arguments),
+    scratch = plan.scratch(problem, call.target)
+    counters = {"first": scratch - tiles, "count": tiles, "BLOCK": _CLEARED_AT_ONCE}
+    overlaps = plan.overlaps and (problem.rows if call.wraps else problem.inner) >= plan.block_rows
+    both_passes = call.launch(
+        pipeline.pipelined,
+        2 * (tiles * parts + steps),
+        splits=parts,
+        steps=steps,
+        lead=lead,
+        ring=plan.ring(problem, call.target),
+        polls=_POLLS,
+        OVERLAP=overlaps,
+        LANES=plan.lanes if overlaps and plan.lanes > 1 else 0,
+        BLOCK_SPLITS=block_splits,
+        SLICES=slices,
+        ALONE_COLS=min(max(2, 32 * plan.warps // plan.block_rows), plan.block_cols),
     )
-    return launches, scratch
+    clearing = call.launch(pipeline.cleared, cdiv(tiles, _CLEARED_AT_ONCE), 4, **counters)
+    return (clearing, both_passes), scratch

@@ -37,13 +37,13 @@ def log_softmax_backward(
         input_dtype: The dtype of the result.
     """
     dims = one_dim(dim, grad_output.dim())
-    if (grad_output.shape, grad_output.device) != (output.shape, output.device):
+    if grad_output.shape != output.shape or grad_output.device != output.device:
         raise RuntimeError(
             f"grad_output is {tuple(grad_output.shape)} on {grad_output.device}, "
             f"but output is {tuple(output.shape)} on {output.device}"
         )
-    if output.numel():
-        for dtype in (grad_output.dtype, output.dtype, input_dtype):
+    if not FLOATS.issuperset(dtypes := (grad_output.dtype, output.dtype, input_dtype)):
+        for dtype in dtypes if output.numel() else ():
             require("log_softmax_backward", dtype, FLOATS)
     return registered.apply(registered.LOG_SOFTMAX_BACKWARD, grad_output, output, dims, input_dtype)
 

@@ -25,7 +25,8 @@ class Target:
     threads_per_core: int = 2048
     fixed_grid: bool = False  # launch at most one program a core
     gathers: bool = True  # rows of a tile may lie anywhere, not only a stride apart
-    nvidia: bool = False  # programs start in order, caches take hints, and tiles fold for free
+    has_float64: bool = True
+    nvidia: bool = False  # caches take hints, and tiles fold for free
     ptx: bool = False
     looks_up: bool = False  # Triton has `tl.gather`
     pipelines: bool = True  # on NVIDIA, a program may wait for those before it
@@ -59,7 +60,15 @@ def target_of(device: torch.device) -> Target:
     if backend.backend == "npu":
         # 192 KiB of unified buffer hold a tile's inputs, its temporaries and their double buffers.
         cores = properties.get("num_vectorcore", 40)
-        return Target(name, cores, max_warps=4, max_tile=2048, fixed_grid=True, gathers=False)
+        return Target(
+            name,
+            cores,
+            max_warps=4,
+            max_tile=2048,
+            fixed_grid=True,
+            gathers=False,
+            has_float64=False,
+        )
     cores = properties["multiprocessor_count"]
     if backend.backend == "maca":
         # A thread has 4 KB of private memory, which a larger tile spills past.

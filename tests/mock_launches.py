@@ -4,9 +4,11 @@ Import it before Triton, in a process of its own.
 """
 
 import os
+from types import SimpleNamespace
 
 os.environ["TRITON_INTERPRET"] = "0"
 
+import torch
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
@@ -27,6 +29,7 @@ class Build(CompiledKernel):
 
     def __init__(self, kernel, args, options):
         self.kernel, self.options = kernel, options
+        self.leading = args[:4]
         self.built_for = specialised(kernel, args, options)
 
     def __del__(self):
@@ -34,7 +37,13 @@ class Build(CompiledKernel):
 
     def run(self, *given):
         grid, args = given[:3], given[9:]
-        assert specialised(self.kernel, args, self.options) == self.built_for
+        tensors = [  # for those that are given as addresses
+            SimpleNamespace(dtype=first.dtype, data_ptr=lambda at=at: at)
+            if isinstance(first, torch.Tensor) and isinstance(at, int)
+            else at
+            for first, at in zip(self.leading, args, strict=False)
+        ]
+        assert specialised(self.kernel, (*tensors, *args[4:]), self.options) == self.built_for
         LAUNCHES.append((self.kernel.__name__, grid, args[4:], self.options, False))
 
 

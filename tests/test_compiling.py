@@ -89,7 +89,8 @@ def test_a_kernel_has_one_cache_key_whichever_is_launched_first():
         from ops.kernels import schedules
         triton.JITFunction.run = lambda self, *_, **__: print(self.__name__, self.cache_key)
         for name in sys.argv[1:]:
-            launch.Launch(getattr(schedules, name), targets.Target("any", 1), 1, ()).start()
+            build = launch.Build(getattr(schedules, name), targets.Target("any", 1))
+            launch.Launch(build, 1, ()).start()
     """
     compiled = {**os.environ, "TRITON_INTERPRET": "0"}
     one, other = (

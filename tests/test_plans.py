@@ -139,10 +139,11 @@ def test_scratch_stays_under_a_hundredth_of_the_input_or_a_megabyte(inside, monk
     sizes = (1, 6, 32, 130, 520, 1000, 4096, 33000, 65536, 2**18, 2**22, 2**26)
     for op, rows, cols, dim in itertools.product((0, 2, 6), sizes, sizes, (0, 1)):
         operand, trial = ((cols, 1), dtype, True), inside.tuning.Trial(0)
-        call = inside.rowwise._prepare(
-            op, (rows, cols), operand, None, (dim,), dtype, None, True, None, trial
+        form = (op, (dim,), dtype, None, True, None, trial)
+        _, _, size, scratch_dtype = inside.rowwise._prepare(
+            form, (rows, cols), operand, None, False
         )
-        scratch_bytes = call.scratch * call.scratch_dtype.itemsize
+        scratch_bytes = size * scratch_dtype.itemsize
         assert scratch_bytes < max(rows * cols * dtype.itemsize / 100, 1e6), (op, rows, cols, dim)
 
 

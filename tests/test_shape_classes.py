@@ -38,7 +38,7 @@ def near(n):
 
 def noted(*args):
     call = prepare(*args)
-    scratch[:] = call.scratch, call.scratch and call.scratch_dtype
+    scratch[:] = call[2], call[2] and call[3]
     return call
 
 scratch, prepare = [], rowwise._prepare
@@ -64,7 +64,7 @@ assert resized > 2000, resized
 FEW_BUILDS = """
 for rows in range(1, 3000):
     x = torch.empty(rows, 100)
-    ops.log_softmax(x, -1), ops.log_softmax(x, 0), ops.exponential_(x)
+    ops.log_softmax(x, -1), ops.logsumexp(x, 1), ops.exponential_(x), ops.exponential_(x[0, :rows])
 assert len(LAUNCHES) > 9000 > 100 > sum(each[4] for each in LAUNCHES)
 """
 

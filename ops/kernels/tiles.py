@@ -30,19 +30,23 @@ def first_item(WIDE: tl.constexpr):
 
 
 @triton.jit
-def locate(tile, slots, rows, middles, inners, BLOCK_ROWS: tl.constexpr, WRAP: tl.constexpr):
-    """The rows at `slots` of a tile, and which exist. With WRAP they run on past the inner axis."""
-    if WRAP:
-        row = tile * BLOCK_ROWS + slots
-        live = row < rows
-        inner = row % inners
-        rest = row // inners
-    else:
-        tiles_across = tl.cdiv(inners, BLOCK_ROWS)
-        inner = (tile % tiles_across) * BLOCK_ROWS + slots
-        live = inner < inners
-        rest = tile // tiles_across
-    return rest // middles, rest % middles, inner, live
+def locate(
+    tile, slots, rows, middles, inners,
+    BLOCK_ROWS: tl.constexpr, WRAP: tl.constexpr, OVERLAP: tl.constexpr = False,
+):  # fmt: skip
+    """The rows at `slots` of a tile, and which exist. With WRAP they run on past the inner axis.
+
+    With OVERLAP the last tile steps back until all exist.
+    """
+    tiles_across = tl.cdiv(inners, BLOCK_ROWS)
+    first = (tile if WRAP else tile % tiles_across) * BLOCK_ROWS
+    count = rows if WRAP else inners
+    if OVERLAP:
+        first = tl.minimum(first, count - BLOCK_ROWS)
+    row = first + slots
+    live = tl.full(row.shape, 1, tl.int1) if OVERLAP else row < count
+    rest = row // inners if WRAP else tile // tiles_across
+    return rest // middles, rest % middles, row % inners if WRAP else row, live
 
 
 @triton.jit
@@ -70,13 +74,16 @@ def starts(
     tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
     out_outer, out_middle, out_inner, OP: tl.constexpr, REDUCES: tl.constexpr,
     WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
     """Which rows of a tile exist, the columns that PEEL takes off, and `start` in each tensor."""
     rows, inners, _ = in_units(rows, inners, inners, UNIT)
     x_outer, y_outer, out_outer = in_units(x_outer, y_outer, out_outer, UNIT)
     x_middle, y_middle, out_middle = in_units(x_middle, y_middle, out_middle, UNIT)
     slots = tl.arange(0, BLOCK_ROWS)
-    outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP)
+    outer, middle, inner, live = locate(
+        tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP, OVERLAP
+    )
     # A tensor with one value a row has no body to align.
     peels_y: tl.constexpr = False if OP == LOGSUMEXP_BACKWARD else False if OP >= PROD else PEEL
     peels_out: tl.constexpr = False if REDUCES else PEEL
@@ -164,6 +171,16 @@ def read(
         y_ptrs = y_ptr + y_at[:, None] + cols * y_col
         y = convert(tl.load(y_ptrs, mask, other=0, eviction_policy=EVICT), ACC)
     return x, y
+
+
+@triton.jit
+def without(OP: tl.constexpr, x, y, dropped):
+    """A tile in which the `dropped` elements change no result."""
+    if OP <= SOFTMAX_SUMMARY:
+        x = tl.where(dropped, float("-inf"), x)
+    else:
+        x = tl.where(dropped, 1 if OP >= PROD else 0, x)
+    return x, tl.where(dropped, 0, y)
 
 
 @triton.jit

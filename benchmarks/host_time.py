@@ -1,0 +1,81 @@
+"""Wall time of a call on small float32 inputs, beside aten's: `python benchmarks/host_time.py`.
+
+It needs a card. A figure is the median over rounds of the mean over a round's calls. No changing
+shape comes twice, and the first round, which compiles, is left out.
+"""
+
+import contextlib
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import ops
+
+Call = Callable[[torch.Tensor], Any]
+ROUNDS, CALLS = 10, 300
+CALLS_OF: dict[str, tuple[Call, Call]] = {
+    "log_softmax": (lambda x: ops.log_softmax(x, -1), lambda x: torch.log_softmax(x, -1)),
+    "log_softmax_backward": (
+        lambda x: ops.log_softmax_backward(x, x, -1, torch.float32),
+        lambda x: torch._log_softmax_backward_data(x, x, -1, torch.float32),
+    ),
+    "logsumexp": (lambda x: ops.logsumexp(x, -1), lambda x: torch.logsumexp(x, -1)),
+    "safe_softmax": (lambda x: ops.safe_softmax(x, -1), lambda x: torch._safe_softmax(x, -1)),
+    "prod": (lambda x: ops.prod(x), lambda x: torch.prod(x)),
+    "prod_dim": (lambda x: ops.prod_dim(x, -1), lambda x: torch.prod(x, -1)),
+    "exponential_": (lambda x: ops.exponential_(x), lambda x: x.exponential_()),
+}
+
+
+def round_us(call: Call, inputs: Sequence[torch.Tensor]) -> float:
+    torch.accelerator.synchronize()
+    began = time.perf_counter()
+    for x in inputs:
+        call(x)
+    torch.accelerator.synchronize()
+    return (time.perf_counter() - began) / len(inputs) * 1e6
+
+
+def compared(
+    own: Call, aten: Call, inputs: Sequence[torch.Tensor], routing: Any = contextlib.nullcontext
+) -> str:
+    times = []
+    for turn in range(ROUNDS):
+        with routing():
+            own_us = round_us(own, inputs[turn::ROUNDS])
+        times.append((own_us, round_us(aten, inputs[turn::ROUNDS])))
+    own_us, aten_us = map(statistics.median, zip(*times[1:], strict=True))
+    return f"{own_us:.1f} / {aten_us:.1f} = {own_us / aten_us:.2f}x"
+
+
+def with_backward(call: Call, x: torch.Tensor) -> Call:
+    grad = torch.ones_like(call(x))
+    return lambda x: torch.autograd.grad(call(x), x, grad)
+
+
+def main() -> None:
+    memory = torch.ones(2**20, device=torch.accelerator.current_accelerator())
+    sizes = random.Random(0).sample(range(2, 2 + ROUNDS * CALLS), ROUNDS * CALLS)
+    same = [memory[: 64 * 1024].view(64, 1024)] * len(sizes)
+    new_rows = [memory[: rows * 128].view(rows, 128) for rows in sizes]
+    new_lengths = [memory[: 63 * length].view(63, length) for length in sizes]
+    tracked = [same[0].clone().requires_grad_()] * (len(sizes) // 4)
+    titles = "Op|Same shape|New row count|New row length|Forward and backward|Under `enabled()`"
+    print(f"| {titles.replace('|', ' | ')} |\n{'|---' * 6}|")
+    for name, (own, aten) in CALLS_OF.items():
+        cells = [compared(own, aten, inputs) for inputs in (same, new_rows, new_lengths)]
+        if name in ("log_softmax_backward", "exponential_"):
+            cells.append("")
+        else:
+            training = (with_backward(call, tracked[0]) for call in (own, aten))
+            cells.append(compared(next(training), next(training), tracked))
+        cells.append(compared(aten, aten, same, ops.enabled))
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
