@@ -1,12 +1,13 @@
 """Wall time of a call on small float32 inputs, beside aten's: `python benchmarks/host_time.py`.
 
-It needs a card. A figure is the median over rounds of the mean over a round's calls. No changing
-shape comes twice, and the first round, which compiles, is left out.
+It needs a card, and takes the names of ops. A figure is the median over rounds of a round's mean.
+No changing shape comes twice, and the first round, which compiles, is left out.
 """
 
 import contextlib
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,7 +67,8 @@ def main() -> None:
     tracked = [same[0].clone().requires_grad_()] * (len(sizes) // 4)
     titles = "Op|Same shape|New row count|New row length|Forward and backward|Under `enabled()`"
     print(f"| {titles.replace('|', ' | ')} |\n{'|---' * 6}|")
-    for name, (own, aten) in CALLS_OF.items():
+    for name in sys.argv[1:] or CALLS_OF:
+        own, aten = CALLS_OF[name]
         cells = [compared(own, aten, inputs) for inputs in (same, new_rows, new_lengths)]
         if name in ("log_softmax_backward", "exponential_"):
             cells.append("")

@@ -55,10 +55,12 @@ class Implementation:
 
 
 def source_hash(path: Path) -> str:
-    files = [path] if path.is_file() else [f for f in path.rglob("*") if f.suffix in _SOURCES]
+    is_ours = path == ROOT / OURS
+    suffixes = (*_SOURCES, ".json") if is_ours else _SOURCES  # its table of tiles
+    files = [path] if path.is_file() else [f for f in path.rglob("*") if f.suffix in suffixes]
     digest = hashlib.sha256()
     for file in sorted(files):
-        content = _code_of(file) if path == ROOT / OURS else file.read_bytes()
+        content = _code_of(file) if is_ours and file.suffix == ".py" else file.read_bytes()
         digest.update(file.relative_to(path).as_posix().encode() + content)
     return digest.hexdigest()[:16]
 

@@ -116,11 +116,11 @@ def _draw(
     turns, launches = _launches(x.numel(), x.dtype, device, not at % 16, keyed)
     key, seed, offset = _reserve(device, generator, turns, keyed)
     words = _as_words(_as_bytes(seed, offset // 4))
-    for launch in launches:
-        if launch.direct:
-            launch.direct(at, key, *words, *scale)
+    for build, programs, fixed in launches:
+        if build.direct:
+            build.direct(programs, (at, key, *words, *scale), fixed)
         else:
-            launch.start(x, key, *words, *scale)
+            build.through_triton(programs, x, key, *words, *scale, *fixed)
 
 
 @functools.cache
@@ -169,9 +169,7 @@ def _launches(
     launches = []
     for count, first, last in spans:
         build = _build(device, dtype, variant, count == 1, not count % 16)
-        launches.append(
-            Launch(build, last - first, (count, threads, first, last, target.ptx, block))
-        )
+        launches.append(build.over(last - first, (count, threads, first, last, target.ptx, block)))
     return turns, launches
 
 

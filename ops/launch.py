@@ -12,8 +12,10 @@ from triton.runtime import JITFunction
 from .kernels import philox, pipeline, schedules, splits, strided
 from .targets import INTERPRETED, TRITON_VERSION, Target
 
-Direct = Callable[..., None]  # it takes the leading arguments; a tensor may be given as its address
-Bind = Callable[[int, tuple[Any, ...]], Direct]  # to a number of programs, and trailing arguments
+# It takes a number of programs, the leading arguments with tensors as addresses, and the others.
+Direct = Callable[[int, tuple[Any, ...], tuple[Any, ...]], None]
+# A build, its programs, and its trailing arguments, which are integers or constexprs.
+Launch = tuple["Build", int, tuple[Any, ...]]
 
 
 class Build:
@@ -24,38 +26,23 @@ class Build:
 
     def __init__(self, kernel: Any, target: Target, **options: object) -> None:
         self.kernel, self._options = kernel, options
-        self.most_programs = target.cores if target.fixed_grid else 2**31 - 1
+        self._most_programs = target.cores if target.fixed_grid else 2**31 - 1
         # Other versions, and the vendors' forks, may launch a compiled kernel in other ways.
         self._keeps_compiled = target.ptx and (3, 5) <= TRITON_VERSION <= (3, 9)
-        self.bind: Bind | None = None
+        self.direct: Direct | None = None
+
+    def over(self, items: int, fixed: tuple[Any, ...]) -> Launch:
+        """With a program for each item, or as many as there may be."""
+        return self, min(items, self._most_programs), fixed
 
     def through_triton(self, programs: int, *arguments: object) -> None:
         cache_keys()
         compiled = self.kernel[(programs, 1, 1)](*arguments, **self._options)
         if self._keeps_compiled and isinstance(compiled, CompiledKernel):
-            self.bind = _direct(compiled)
+            self.direct = _direct(compiled)
 
 
-class Launch:
-    """A build with its grid and its trailing arguments, which are integers or constexprs."""
-
-    __slots__ = ("build", "direct", "fixed", "programs")
-
-    def __init__(self, build: Build, programs: int, fixed: tuple[Any, ...]) -> None:
-        self.build, self.fixed = build, fixed
-        self.programs = programs if programs < build.most_programs else build.most_programs
-        self.direct = build.bind(self.programs, fixed) if build.bind else None
-
-    def start(self, *leading: object) -> None:
-        if not self.direct and self.build.bind:
-            self.direct = self.build.bind(self.programs, self.fixed)
-        if self.direct:
-            self.direct(*leading)
-        else:
-            self.build.through_triton(self.programs, *leading, *self.fixed)
-
-
-def _direct(compiled: Any) -> Bind:
+def _direct(compiled: Any) -> Direct:
     driver, hooks = triton.runtime.driver.active, triton.knobs.runtime
     stream_of, device, run = driver.get_current_stream, driver.get_current_device(), compiled.run
     kernel: tuple[object, ...] = (compiled.function,)
@@ -64,16 +51,13 @@ def _direct(compiled: Any) -> Bind:
         run, kernel = run.launch, (*kernel, run.launch_cooperative_grid, run.launch_pdl, None, None)
     kernel += (compiled.packed_metadata, None, None, None)
 
-    def bind(programs: int, fixed: tuple[Any, ...]) -> Direct:
-        def direct(*leading: object) -> None:
-            if getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):  # a profiler
-                compiled[(programs, 1, 1)](*leading, *fixed)
-            else:
-                run(programs, 1, 1, stream_of(device), *kernel, *leading, *fixed)
+    def direct(programs: int, leading: tuple[Any, ...], fixed: tuple[Any, ...]) -> None:
+        if getattr(hook := hooks.launch_enter_hook, "calls", hook):  # a profiler
+            compiled[(programs, 1, 1)](*leading, *fixed)
+        else:
+            run(programs, 1, 1, stream_of(device), *kernel, *leading, *fixed)
 
-        return direct
-
-    return bind
+    return direct
 
 
 def _kernels() -> Iterator[Any]:

@@ -1,17 +1,27 @@
 """Launch plans: how a problem is cut into tiles on a target. Plain arithmetic, no tensors."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from .integers import cdiv, next_power_of_2
 from .targets import Target
-from .tile_sizes import CHANNELS_LAST, LAST_DIM, OUTER_DIM, PIPELINED, Kind, Tile, tile_for
+from .tile_sizes import (
+    CHANNELS_LAST,
+    GROUPED,
+    LAST_DIM,
+    OUTER_DIM,
+    PIPELINED,
+    Kind,
+    Table,
+    Tile,
+    entry_for,
+)
 
 _SHORT = 256  # elements of a row
 _MEDIUM, _WIDE = 4096, 32768  # no row is split up to the first, or pipelined up to the second
 _LOOSE = 0.7  # a row that fills less of a power of two is loose
 _MOST_PIPELINED = 512  # parts of a row; one program merges the pairs of them all
 _CACHED_BYTES = 2**25  # a smaller input is still in L2 when a second launch reads it
+_MOST_GROUPED, _SLAB_BYTES = 1024, 2**18  # rows of a tile, and all that one program reads twice
 _SCRATCH_BYTES = 990_000  # with the allocator's rounding, under 1 MB
 
 
@@ -32,6 +42,7 @@ class Problem:
     unit: int = 16  # if `outer_dim`, how many neighbours at a time are aligned in every tensor
     mixed: bool = False  # `outer_dim`, though some tensor's rows are dense
     channels_last: bool = False  # `mixed`, and that tensor is the first input
+    groups: int = 1  # above 1, so many of these rows are parts of one; see `Rows.grouped`
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +58,9 @@ class Problem:
         """Whether short odd rows, and the elements that they give, follow on without gaps."""
         elements = self.family != "reduce" and not self.spreads
         return elements and self.ragged and self.gapless and self.length <= _SHORT
+
+    def is_loose_in(self, cols: int) -> bool:
+        return cols / 2 < self.length < _LOOSE * cols
 
     def peels(self, target: Target) -> bool:
         """Whether a row's unaligned ends are handled apart, so that its body moves in vectors."""
@@ -68,7 +82,7 @@ class Problem:
     def wraps(self, block_rows: int, target: Target) -> bool:
         """Whether a tile's rows run on past the inner axis, which would leave it part empty."""
         wasteful = cdiv(self.inner, block_rows) * block_rows > 1.25 * self.inner
-        return target.gathers and self.inner < self.rows and wasteful
+        return target.gathers and self.inner < self.rows and wasteful and self.groups == 1
 
     def tiles(self, block_rows: int, target: Target) -> int:
         if self.wraps(block_rows, target):
@@ -89,9 +103,8 @@ class Plan:
     splits: int = 1  # the programs that share a streamed row
     lanes: int = 1  # the columns of a tile that threads share; 1 is Triton's choice, or one thread
     lag: int = 0  # above 0, the passes are pipelined, this many tiles apart
-    hints: int = 1
-    overlaps: int = 0
-    registers: int = 0
+    hints: bool = True  # these two are as in `Tile`
+    overlaps: bool = False
 
     def ring(self, problem: Problem, target: Target) -> int:
         """For how many tiles the pipelined schedule keeps the parts' pairs at one time."""
@@ -109,31 +122,50 @@ class Plan:
         return tiles * (1 + min(self.splits, parts)) * 2 * self.block_rows
 
 
-def choose(problem: Problem, target: Target) -> Plan:
-    """The plan for `problem`."""
+def choose(problem: Problem, target: Target, table: Table) -> tuple[Kind | None, Plan]:
+    """The plan for `problem`, after its kind, if the plan is of a tile in `table`."""
     limit = target.max_tile * 4 // problem.accumulator_bytes
     cols = max(next_power_of_2(problem.body(target)), 2)
     if target.fixed_grid:
-        return _for_vector_cores(problem, target, cols, limit)
+        return None, _for_vector_cores(problem, target, cols, limit)
     if target.cores == 1:  # the interpreter pays by the tile, whatever its size
         rows = min(next_power_of_2(problem.inner), 32) if problem.outer_dim else 1
         cols = min(cols, limit // rows)
-        return Plan(min(limit // cols, next_power_of_2(problem.rows)), cols, 4)
+        return None, Plan(min(limit // cols, next_power_of_2(problem.rows)), cols, 4)
 
-    def fitted(kind: Kind) -> Plan:
-        tile = tile_for(kind, problem.family, problem.multiplies, problem.element_bytes)
-        return _fit(
-            tile._replace(lag=0) if problem.outer_dim and cached else tile, problem, target, cols
-        )
+    def fitted(kind: Kind) -> tuple[Kind, Plan]:
+        family = "product" if problem.multiplies else problem.family
+        kind = kind._replace(family=family, bytes=2 if problem.element_bytes <= 2 else 4)
+        tile = table[entry_for(kind, table) or kind]
+        if problem.groups > 1:
+            tile = tile._replace(rows=next_power_of_2(problem.inner), fill=0, lag=0)
+        tile = tile._replace(lag=0) if problem.outer_dim and cached else tile
+        return kind, _fit(tile, problem, target, cols)
 
     cached = problem.nbytes < _CACHED_BYTES
     kind = (_outer_dim_kind if problem.outer_dim else _last_dim_kind)(problem, target, cols)
     if problem.family != "reduce" and (other := _pipelined_kind(kind, problem, cols)):
-        plan = fitted(other)
+        other, plan = fitted(other)
         # Few tiles leave the passes no room to overlap.
         if plan.lag and not cached and problem.rows >= 4 * plan.block_rows:
-            return plan
+            return other, plan
     return fitted(kind)
+
+
+def groups_of(problem: Problem, target: Target) -> int:
+    """Into how many `Rows.grouped` should cut each row of many small slabs, for wider accesses."""
+    slabs, slab_bytes = (
+        problem.rows // problem.inner,
+        problem.nbytes * problem.inner // problem.rows,
+    )
+    writes = problem.outer_dim and problem.family != "reduce" and not problem.spreads
+    narrow = problem.unit == 1 and problem.element_bytes == 2 and problem.accumulator_bytes == 4
+    if not (target.looks_up and writes and narrow and problem.length > _SHORT // 4):
+        return 1
+    if slabs < target.cores or slab_bytes > _SLAB_BYTES:
+        return 1
+    fitting = (n for n in (8, 4, 2) if n * problem.inner <= _MOST_GROUPED)
+    return next((n for n in fitting if not problem.length % n), 1)
 
 
 def class_of(rows: int, length: int, reduces: bool) -> tuple[int, ...] | None:
@@ -156,6 +188,8 @@ def allows(plan: Plan, problem: Problem, target: Target) -> bool:
     sizes = (plan.block_rows, plan.block_cols, plan.warps, plan.lanes)
     if min(*sizes, plan.splits, plan.lag + 1) < 1 or any(n & (n - 1) for n in sizes):
         return False
+    if problem.groups > 1 and plan.block_rows < problem.inner:
+        return False
     tile = plan.block_rows * plan.block_cols * problem.accumulator_bytes // 4
     splits_fit = not target.fixed_grid or plan.splits <= target.cores
     fits = tile <= target.max_tile and plan.warps <= target.max_warps and splits_fit
@@ -174,29 +208,8 @@ def _may_pipeline(plan: Plan, problem: Problem, target: Target) -> bool:
 
 
 def _may_fold(problem: Problem, target: Target, cols: int, lanes: int) -> bool:
-    streams = (
-        target.nvidia
-        and (problem.accumulator_bytes == 4 or problem.multiplies)
-        and problem.chunks(cols, target) > 1
-    )
+    streams = target.nvidia and problem.accumulator_bytes == 4 and problem.chunks(cols, target) > 1
     return 1 < lanes < cols and (streams or problem.by_element(target))
-
-
-def neighbours(problem: Problem, target: Target) -> list[Plan]:
-    """The chosen plan, and then those that differ from it by a factor of two in a size or two."""
-    plan = choose(problem, target)
-    spans = plan.block_cols >= problem.body(target)
-    side = "block_rows" if spans else "block_cols"
-    changes = [("warps",), (side,), (side, "warps")]
-    changes += [] if spans else [("lag",) if plan.lag else ("splits",), ("block_rows",)]
-    plans = [plan]
-    for names in changes:
-        for factor in (2, 0.5):
-            scaled = {name: int(getattr(plan, name) * factor) for name in names}
-            plans.append(dataclasses.replace(plan, **scaled))  # type: ignore[arg-type]
-    rows = next_power_of_2(problem.rows)
-    useful = (p for p in plans[1:] if allows(p, problem, target) and p.block_rows <= rows)
-    return list(dict.fromkeys([plan, *useful]))
 
 
 def _for_vector_cores(problem: Problem, target: Target, cols: int, limit: int) -> Plan:
@@ -211,6 +224,8 @@ def _for_vector_cores(problem: Problem, target: Target, cols: int, limit: int) -
 
 
 def _outer_dim_kind(problem: Problem, target: Target, cols: int) -> Kind:
+    if problem.groups > 1:
+        return Kind(GROUPED)
     many = problem.rows >= 32 * target.cores
     size = "short" if cols <= 32 else "narrow" if cols <= 256 else "medium"
     if problem.channels_last and cols <= 1024:
@@ -231,7 +246,7 @@ def _last_dim_kind(problem: Problem, target: Target, cols: int) -> Kind:
     if cols <= _MEDIUM:
         return Kind(LAST_DIM, "medium", loose=loose and cols > 1024, cols=max(cols, 1024))
     if problem.rows < target.cores // 2:
-        return Kind(LAST_DIM, "few")
+        return Kind(LAST_DIM, "few", cols=cols if cols <= 2 * _WIDE else 0)
     if cols <= _WIDE:
         return Kind(LAST_DIM, "wider" if cols > 16384 else "wide", loose=loose, cols=cols)
     return Kind(LAST_DIM, "long", "odd" if problem.ragged else "")
@@ -241,14 +256,15 @@ def _pipelined_kind(kind: Kind, problem: Problem, cols: int) -> Kind | None:
     """For a problem that would otherwise be read twice from memory."""
     # Unaligned tiles share sectors, which on a longer row leave L2 before the next tile comes.
     if kind.layout == OUTER_DIM and not kind.size and (not problem.alignment or cols <= 16384):
-        return Kind(PIPELINED, alignment=problem.alignment, mixed=problem.mixed)
+        along_rows = "reads" if problem.channels_last else "writes" if problem.mixed else ""
+        return Kind(PIPELINED, alignment=problem.alignment, along_rows=along_rows)
     return Kind(LAST_DIM, "long") if kind.size == "few" and cols > _WIDE else None
 
 
 def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
     """`tile` within the target's limits, for rows that a tile `row` wide would span."""
     shrink = problem.accumulator_bytes // 4
-    limit, size = target.max_tile // shrink, tile.size // shrink
+    limit, size = target.max_tile // shrink, tile.elements // shrink
     if tile.rows:
         # Very short rows run on past the inner axis, or their tiles would be too small.
         near = problem.rows if row <= 32 else max(problem.inner, min(1024 // row, problem.rows))
@@ -261,15 +277,21 @@ def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
     if problem.spreads and not tile.rows:  # a reduction's gradient keeps more in registers
         threads *= 2
     warps = min(max(threads // target.warp_size, 1), target.max_warps)
-    pipelined = Plan(rows, cols, warps, lag=int(tile.lag * target.cores))
-    if pipelined.lag and _may_pipeline(pipelined, problem, target):
-        return pipelined
     lanes = cols // tile.depth if tile.depth else 1
-    if problem.outer_dim and cols < row and not tile.depth:
+    for lag in (
+        (tile.lag, tile.lag * 0.7, tile.lag / 2) if tile.lag else ()
+    ):  # less needs less scratch
+        folded = lanes if tile.overlaps and _may_fold(problem, target, cols, lanes) else 1
+        overlaps = tile.overlaps and problem.outer_dim
+        plan = Plan(rows, cols, warps, 1, folded, int(lag * target.cores), tile.hints, overlaps)
+        if plan.lag and _may_pipeline(plan, problem, target):
+            return plan
+    if problem.outer_dim and cols < row and (not tile.depth or tile.lag):
         # As many as the loads spread threads over.
         lanes = warps * target.warp_size * min(problem.unit, 16 // problem.element_bytes) // rows
     wanted = target.cores * tile.fill * 32 // (warps * target.warp_size)
     tiles = problem.tiles(rows, target)
     room = _SCRATCH_BYTES // (tiles * 2 * rows * problem.accumulator_bytes) - 1
     splits = max(1, min(wanted // tiles, room, 4096))
-    return Plan(rows, cols, warps, splits, lanes if _may_fold(problem, target, cols, lanes) else 1)
+    lanes = lanes if _may_fold(problem, target, cols, lanes) else 1
+    return Plan(rows, cols, warps, splits, lanes, hints=tile.hints)

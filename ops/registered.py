@@ -66,7 +66,7 @@ def apply(
         watched = (
             torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
         )
-        function = _ROWWISE if watched else _Eager.apply
+        function = _ROWWISE if watched else _apply_eagerly
         return function(formula, x, y, dims, out_dtype, cast, keepdim)
     return rowwise.apply(formula, x, y, dims, out_dtype, cast, keepdim)
 
@@ -118,6 +118,10 @@ class _Eager(torch.autograd.Function):
         return output
 
     backward = staticmethod(_backward)
+
+
+# `Function.apply` adds only what `torch.func` needs, and costs the host as much as a launch.
+_apply_eagerly = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 
 def _reduction_backward(

@@ -6,7 +6,7 @@ import torch
 
 from .integers import cdiv
 from .kernels import strided
-from .launch import Build, Launch
+from .launch import Build
 from .rows import axes_of, padded
 from .targets import target_of
 
@@ -20,13 +20,14 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     lines = outer.size * middle.size
     strides = [axis.strides[side] for side in (0, 1) for axis in (outer, middle, inner)]
     fixed = (lines, middle.size, inner.size, *strides, block)
-    programs = lines * cdiv(inner.size, block)
+    build = Build(strided.copy, target_of(source.device))
+    _, programs, _ = build.over(lines * cdiv(inner.size, block), fixed)
     for index in itertools.product(*(range(axis.size) for axis in looped)):
         starts = []
         for side, tensor in enumerate((source, destination)):
             skip = sum(i * axis.strides[side] for i, axis in zip(index, looped, strict=True))
             starts.append(tensor.as_strided((1,), (1,), tensor.storage_offset() + skip))
-        Launch(Build(strided.copy, target_of(source.device)), programs, fixed).start(*starts)
+        build.through_triton(programs, *starts, *fixed)
     return destination
 
 

@@ -56,6 +56,17 @@ class Rows:
         return Rows(outer, middle, inner, self.reduced)
 
     @property
+    def is_slabs(self) -> bool:
+        """Whether, in the first tensor, the inner axis runs on from one column to the next."""
+        return (self.middle.size, self.reduced.strides[0]) == (1, self.inner.size)
+
+    def grouped(self, groups: int) -> "Rows":
+        """Of slabs: each row as so many, of which the g-th has columns g, g + groups, and so on."""
+        steps = tuple(step * groups for step in self.reduced.strides)
+        inner = Axis(self.inner.size * groups, self.inner.strides)
+        return Rows(self.outer, self.middle, inner, Axis(self.reduced.size // groups, steps))
+
+    @property
     def reach(self) -> int:
         """The largest offset or index that a kernel meets."""
         sizes = (self.outer.size, self.middle.size, self.inner.size, self.reduced.size)

@@ -1,8 +1,10 @@
 """The host side of every row-wise op: view the tensors as rows, plan, launch."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -10,9 +12,9 @@ import triton.language as tl
 from . import relayout, scheduling, tuning
 from .kernels import formulas
 from .launch import Launch, is_elsewhere, made_current
-from .plans import Problem, class_of
+from .plans import Problem, class_of, groups_of
 from .rows import Strides, axes_of, contiguous_strides, view_rows
-from .shape_classes import Resize, resizer
+from .shape_classes import ShapeClass
 from .targets import target_of
 
 _TRITON_TYPES = {
@@ -30,21 +32,25 @@ _TRITON_TYPES = {
 DTYPES = frozenset(_TRITON_TYPES)
 _REDUCING = (formulas.LOGSUMEXP.value, formulas.PROD.value)
 _ONE_Y_A_ROW = (formulas.LOGSUMEXP_BACKWARD.value, formulas.PROD_BACKWARD.value)
-# Products of float32 factors near 1 round down more often than up, and a long one drifts.
-_DRIFTING_FACTORS = 2**15
+# Products of float32 factors near 1 round down more often than up: by 0.7% over so many, in aten
+# too. Longer ones are made in float64.
+_DRIFTING_FACTORS = 2**20
 
 # (strides, dtype, whether the first element lies on a 16-byte boundary)
 Operand = tuple[Strides, torch.dtype, bool]
-# The arguments of `apply` from `formula` to `keepdim`, less the tensors; the device; and any trial.
-Form = tuple[
-    int, tuple[int, ...], torch.dtype, torch.dtype | None, bool, torch.device, tuning.Trial | None
-]
-# The result's shape, or None if it is like the input in all; the launches; their scratch's size
-# and dtype. These three are plain tuples, since a named one takes the host half a microsecond.
-Prepared = tuple[tuple[int, ...] | None, Sequence[Launch], int, torch.dtype]
+
+
+class _Prepared(NamedTuple):
+    """All that a call needs besides its tensors."""
+
+    out_shape: tuple[int, ...] | None  # None if the result is like the input in all
+    launches: Sequence[Launch] = ()
+    scratch: int = 0
+    scratch_dtype: torch.dtype = torch.int64
+
 
 _MOST_CLASSES = 4096
-_classes: dict[tuple[object, ...], tuple[Resize, torch.dtype]] = {}  # with the scratch's dtype
+_classes: dict[tuple[object, ...], ShapeClass] = {}
 
 
 def apply(
@@ -63,25 +69,52 @@ def apply(
             return apply(formula, x, y, dims, out_dtype, cast, keepdim)
     if x.is_neg() or (y is not None and y.is_neg()):  # a sign that the memory does not hold
         x, y = x.resolve_neg(), y if y is None else y.resolve_neg()
-    x_at, y_at, second, dense = x.data_ptr(), None, None, x.is_contiguous()
+    shape, dtype, x_at, y_at, second = x.shape, x.dtype, x.data_ptr(), None, None
+    classed = x.is_contiguous() and dims and dims[0] + len(dims) == len(shape)
     if y is not None:
-        y_at, dense = y.data_ptr(), dense and y.is_contiguous()
-        second = (y.stride(), y.dtype, not y_at % 16)
-    form = (formula, dims, out_dtype, cast, keepdim, device, tuning.trial)
-    call = _prepare(form, x.shape, (x.stride(), x.dtype, not x_at % 16), second, dense)
-    if call is None:
-        return _apply_in_steps(formula, x, y, dims, out_dtype, cast, keepdim)
-    out_shape, launches, scratch_size, scratch_dtype = call
+        y_at, classed = y.data_ptr(), classed and y.is_contiguous()
+        second = y.dtype, not y_at % 16
+    key = known = None
+    if classed and tuning.trial is None and (size := x.numel()):
+        length = shape[-1] if len(dims) == 1 else math.prod(shape[dims[0] :])
+        if own := class_of(rows := size // length, length, reduces := formula in _REDUCING):
+            key = (own, formula, dtype, not x_at % 16, second, out_dtype, cast, device)
+            known = _classes.get(key)
+    if known:
+        if (sized := known.last)[0] != rows or sized[1] != length:
+            sized = known.resize(rows, length)
+        _, _, launches, scratch_size = sized
+        out_shape, scratch_dtype = None, known.scratch_dtype
+        if reduces:
+            out_shape = tuple(shape)[: dims[0]] + (1,) * (len(dims) * keepdim)
+        elif dtype != out_dtype or 1 in shape:  # the stride of such a dim may be any
+            out_shape = tuple(shape)
+    else:
+        operands = [(t.stride(), t.dtype, not t.data_ptr() % 16) for t in (x, y) if t is not None]
+        call = _prepare(
+            formula,
+            shape,
+            tuple(operands),
+            dims,
+            out_dtype,
+            cast,
+            keepdim,
+            device,
+            tuning.trial,
+            key,
+        )
+        if call is None:
+            return _apply_in_steps(formula, x, y, dims, out_dtype, cast, keepdim)
+        out_shape, launches, scratch_size, scratch_dtype = call
     # `empty_like` costs the host less.
     out = torch.empty_like(x) if out_shape is None else x.new_empty(out_shape, dtype=out_dtype)
     scratch = x.new_empty(scratch_size, dtype=scratch_dtype) if scratch_size else None
-    for launch in launches:
-        if launch.direct:  # of a tensor, Triton would ask the driver where it lies
-            launch.direct(
-                x_at, y_at, out.data_ptr(), scratch if scratch is None else scratch.data_ptr()
-            )
+    for build, programs, fixed in launches:
+        if build.direct:  # of a tensor, Triton would ask the driver where it lies
+            scratch_at = None if scratch is None else scratch.data_ptr()
+            build.direct(programs, (x_at, y_at, out.data_ptr(), scratch_at), fixed)
         else:
-            launch.start(x, y, out, scratch)
+            build.through_triton(programs, x, y, out, scratch, *fixed)
     return out
 
 
@@ -124,44 +157,27 @@ def _accumulator(source: torch.dtype, result: torch.dtype) -> torch.dtype:
 
 @functools.lru_cache(maxsize=4096)
 def _prepare(
-    form: Form, shape: tuple[int, ...], x: Operand, y: Operand | None, dense: bool
-) -> Prepared | None:
-    """`dense` says that the inputs are contiguous."""
-    formula, dims, out_dtype, cast, keepdim, device, trial = form
-    key = None
-    if dense and dims and dims[0] + len(dims) == len(shape) and trial is None:
-        sizes = tuple(shape)
-        kept = sizes[: dims[0]]
-        rows, length = math.prod(kept), math.prod(sizes[dims[0] :])
-        if own := class_of(rows, length, reduces := formula in _REDUCING):
-            key = (own, formula, x[1:], y and y[1:], out_dtype, cast, device)
-            if known := _classes.get(key):
-                launches, scratch = known[0](rows, length)
-                if reduces:
-                    return kept + (1,) * len(dims) if keepdim else kept, launches, scratch, known[1]
-                like_input = x[1] == out_dtype and 1 not in sizes
-                return None if like_input else sizes, launches, scratch, known[1]
-    return _plan(form, shape, x, y, key)
-
-
-def _plan(
-    form: Form,
+    formula: int,
     shape: tuple[int, ...],
-    x: Operand,
-    y: Operand | None,
-    class_key: tuple[object, ...] | None,
-) -> Prepared | None:
-    formula, dims, out_dtype, cast, keepdim, device, trial = form
-    reduces = formula in _REDUCING
+    inputs: tuple[Operand, ...],
+    dims: tuple[int, ...],
+    out_dtype: torch.dtype,
+    cast: torch.dtype | None,
+    keepdim: bool,
+    device: torch.device,
+    trial: tuning.Trial | None,
+    class_key: tuple[object, ...] | None = None,
+) -> _Prepared | None:
+    """With a `class_key`, the launches are kept for the other shapes of that class."""
+    x, reduces = inputs[0], formula in _REDUCING
     kept_shape = result_shape(formula, shape, dims, True)
     out_shape = result_shape(formula, shape, dims, keepdim)
     if 0 in out_shape:
-        return out_shape, (), 0, out_dtype
+        return _Prepared(out_shape)
     out_strides = tuple(
         0 if reduces and d in dims else stride
         for d, stride in enumerate(contiguous_strides(kept_shape))
     )
-    inputs = [x] if y is None else [x, y]
     layouts = [strides if 0 not in shape else (0,) * len(shape) for strides, _, _ in inputs]
     rows = view_rows(shape, [*layouts, out_strides], dims)
     if rows is None:
@@ -170,9 +186,6 @@ def _plan(
     rows = rows if target.gathers else rows.with_long_inner()
 
     accumulator = _accumulator(x[1], cast or out_dtype)
-    may_drift = formula >= formulas.PROD.value and rows.reduced.size > _DRIFTING_FACTORS
-    if may_drift and x[1] == (cast or out_dtype) == torch.float32 and target.has_float64:
-        accumulator = torch.float64
     # The tensors that are as large as the input.
     streams = [0] if reduces else [0, -1] if formula in _ONE_Y_A_ROW else range(len(inputs) + 1)
     in_line = all(rows.reduced.strides[tensor] == 1 for tensor in streams)
@@ -198,15 +211,28 @@ def _plan(
         spreads=formula in _ONE_Y_A_ROW,
         multiplies=formula == formulas.PROD.value,
     )
+    may_drift = formula >= formulas.PROD.value and problem.length > _DRIFTING_FACTORS
+    if may_drift and x[1] == (cast or out_dtype) == torch.float32 and target.has_float64:
+        accumulator = torch.float64
+    if (groups := groups_of(problem, target)) > 1 and aligned and alike and rows.is_slabs:
+        rows = rows.grouped(groups)
+        problem = dataclasses.replace(
+            problem,
+            rows=rows.count,
+            inner=rows.inner.size,
+            length=rows.reduced.size,
+            unit=rows.unit(streams),
+            groups=groups,
+        )
     plan = tuning.plan_for(problem, target, trial)
     computes = scheduling.Formula(
         formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
     )
-    launches, scratch = scheduling.schedule(computes, rows, problem, plan, target)
+    schedule = scheduling.schedule(computes, rows, problem, plan, target)
     if class_key and not (plan.lag or target.fixed_grid):
         if len(_classes) >= _MOST_CLASSES:
             _classes.clear()
-        resize = resizer(launches, plan, problem.length, problem.peels(target))
-        _classes[class_key] = resize, accumulator
+        first, peels = (problem.rows, problem.length), problem.peels(target)
+        _classes[class_key] = ShapeClass(schedule, plan, first, peels, accumulator)
     like_input = (shape, x[0], x[1]) == (out_shape, out_strides, out_dtype) and not reduces
-    return None if like_input else out_shape, launches, scratch, accumulator
+    return _Prepared(None if like_input else out_shape, *schedule, accumulator)

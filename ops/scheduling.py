@@ -36,6 +36,8 @@ def schedule(
     formula: Formula, rows: Rows, problem: Problem, plan: Plan, target: Target
 ) -> Schedule:
     call = _Call(formula, rows, problem, plan, target)
+    if problem.groups > 1:
+        return _streamed(call)
     if call.chunks == 1:
         # With a multiple of 8 rows, each tile starts on a 16-byte boundary.
         return _packed(call) if problem.packs(target) and plan.block_rows >= 8 else _single(call)
@@ -87,6 +89,7 @@ class _Call:
             "BLOCK_ROWS": plan.block_rows,
             "BLOCK_COLS": plan.block_cols,
             "LANES": plan.lanes if plan.lanes > 1 else 0,
+            "GROUPS": problem.groups,
             "EVICT": "evict_first" if target.nvidia and plan.hints else "",
             "CHAINED": target.chains,
         }
@@ -97,10 +100,8 @@ class _Call:
         options: Arguments = {"num_warps": warps or self.plan.warps}
         if self.target.chains:
             options["launch_pdl"] = True
-        if self.plan.registers and self.target.nvidia and not warps:
-            options["maxnreg"] = self.plan.registers
         fixed = tuple(named[name] for name in kernel.arg_names[LEADING:])
-        return Launch(Build(kernel, self.target, **options), programs, fixed)
+        return Build(kernel, self.target, **options).over(programs, fixed)
 
 
 def _single(call: _Call) -> Schedule:
@@ -110,7 +111,9 @@ def _single(call: _Call) -> Schedule:
     )
     alone = side_by_side and call.problem.by_element(call.target)
     lanes = call.plan.lanes if alone or call.plan.lanes > 1 else 0
-    return (call.launch(schedules.single_pass, call.tiles, LANES=lanes),), 0
+    cols = call.plan.block_cols
+    trims = call.formula.reduces and 0 < 4 * lanes <= cols and call.problem.is_loose_in(cols)
+    return (call.launch(schedules.single_pass, call.tiles, LANES=lanes, TRIM=trims),), 0
 
 
 def _packed(call: _Call) -> Schedule:

@@ -7,49 +7,62 @@ A class is of contiguous tensors whose last dims are reduced, as `rows` of `leng
 import operator
 from collections.abc import Callable, Sequence
 
+import torch
+
 from .kernels import splits
 from .launch import Launch
 from .plans import Plan
-from .scheduling import LEADING
+from .scheduling import LEADING, Schedule
 
 # What differs within a class, in the order in which `resize` works it out.
 _VARYING = ("tiles", "splits", "steps", "chunks", "inners", "length", "reciprocal")
 _ROW_STRIDES = ("x_inner", "y_inner", "out_inner")
 
-# From rows and their length to the launches, and the elements of scratch that they need.
-Resize = Callable[[int, int], tuple[list[Launch], int]]
+# Rows and their length; their launches, and the elements of scratch that those need.
+Sized = tuple[int, int, Sequence[Launch], int]
 
 
-def _arguments(launch: Launch, first_length: int) -> Callable[..., tuple[object, ...]]:
+def _picker(launch: Launch, first_length: int) -> Callable[..., tuple[object, ...]]:
     """It picks a launch's arguments from those that vary, followed by this one's."""
-    names = launch.build.kernel.arg_names[LEADING:]
+    build, _, fixed = launch
+    names = build.kernel.arg_names[LEADING:]
     meanings = {} if "inners" in names else {"rows": "inners"}
-    meanings |= {"steps": "chunks"} if launch.build.kernel is splits.finished else {}
+    meanings |= {"steps": "chunks"} if build.kernel is splits.finished else {}
 
     def place(at: int, name: str) -> int:
-        is_length = name in _ROW_STRIDES and launch.fixed[at] == first_length
+        is_length = name in _ROW_STRIDES and fixed[at] == first_length
         name = "length" if is_length else meanings.get(name, name)
         return _VARYING.index(name) if name in _VARYING else len(_VARYING) + at
 
     return operator.itemgetter(*(place(at, name) for at, name in enumerate(names)))
 
 
-def resizer(launches: Sequence[Launch], plan: Plan, first_length: int, peels: bool) -> Resize:
-    """`launches` carry out `plan`, which is not pipelined, on rows of `first_length`."""
-    block_rows, block_cols, vector = plan.block_rows, plan.block_cols, 8 if peels else 1
-    most_shares = plan.splits
-    first, *later = ((launch, _arguments(launch, first_length)) for launch in launches)
+class ShapeClass:
+    def __init__(
+        self,
+        schedule: Schedule,
+        plan: Plan,
+        sizes: tuple[int, int],
+        peels: bool,
+        dtype: torch.dtype,
+    ) -> None:
+        """`schedule` carries out `plan`, which is not pipelined, on the rows of `sizes`."""
+        self._first, *self._later = ((*each, _picker(each, sizes[1])) for each in schedule[0])
+        self._plan = plan.block_rows, plan.block_cols, plan.splits, 8 if peels else 1
+        self.scratch_dtype = dtype
+        self.last: Sized = (*sizes, *schedule)
 
-    def resize(rows: int, length: int) -> tuple[list[Launch], int]:
-        # -(-a // b) is `cdiv`, without the cost of a call.
+    def resize(self, rows: int, length: int) -> Sized:
+        """The planner's arithmetic again, in far less time; `-(-a // b)` is `cdiv`."""
+        block_rows, block_cols, most_shares, vector = self._plan
         tiles, chunks = -(-rows // block_rows), -((length % vector - length) // block_cols)
         shares = most_shares if most_shares < chunks else chunks
         varying = (tiles, shares, -(-chunks // shares), chunks, rows, length, -(-(2**32) // length))
-        launch, pick = first
-        resized = [Launch(launch.build, tiles * shares, pick(varying + launch.fixed))]
-        for launch, pick in later:  # a class of split rows has one number of them
-            programs = tiles * chunks if launch.build.kernel is splits.finished else launch.programs
-            resized.append(Launch(launch.build, programs, pick(varying + launch.fixed)))
-        return resized, tiles * (1 + shares) * 2 * block_rows if later else 0
-
-    return resize
+        build, _, fixed, pick = self._first
+        launches, scratch = [(build, tiles * shares, pick(varying + fixed))], 0
+        for build, programs, fixed, pick in self._later:  # split rows have one number in a class
+            programs = tiles * chunks if build.kernel is splits.finished else programs
+            launches.append((build, programs, pick(varying + fixed)))
+            scratch = tiles * (1 + shares) * 2 * block_rows
+        self.last = sized = (rows, length, launches, scratch)
+        return sized

@@ -1,34 +1,36 @@
-"""Plans that `harness tune` has found for a card, and the plans that it tries.
+"""The table of tiles that is in force on a card, and how `harness tune` makes it again."""
 
-A table is a JSON file for one kind of card. Problems that are alike share an entry.
-"""
-
+import collections
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import re
+import statistics
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .integers import next_power_of_2
-from .plans import Plan, Problem, allows, choose, neighbours
+from . import tile_sizes
+from .plans import Plan, Problem, allows, choose
 from .targets import Target
+from .tile_sizes import BUILT_IN, Kind, Table, Tile, entry_for, fields_of
 
-FORMAT = 1
+_LEAST_GAIN = 1.02
+
+# The fields of a case's kind, and the time of each tile's. One that was wrong has none.
+Timed = tuple[tuple[Any, ...], Mapping[tuple[Any, ...], float | None]]
 
 
 @dataclass(eq=False)
 class Trial:
-    """Calls under it use the plan at `index` in `neighbours`, and note here what they met."""
+    """Calls under it use the candidate at `index`, and note here what they met."""
 
     index: int
-    key: str = ""
-    plans: tuple[dict[str, Any], ...] = ()
+    kind: tuple[Any, ...] = ()
+    plans: dict[tuple[Any, ...], dict[str, Any]] = dataclasses.field(default_factory=dict)
     table: Path | None = None
 
 
@@ -46,35 +48,90 @@ def trying(which: Trial) -> Iterator[None]:
 
 
 def plan_for(problem: Problem, target: Target, tried: Trial | None) -> Plan:
-    if tried is None:
-        tuned = table.get(_key(problem)) if (table := _table(_path(target))) else None
-        return tuned if tuned and allows(tuned, problem, target) else choose(problem, target)
-    plans = neighbours(problem, target)
-    tried.key, tried.table = _key(problem), _path(target)
-    tried.plans = tuple(map(dataclasses.asdict, plans))
-    return plans[min(tried.index, len(plans) - 1)]
+    kind, plan = choose(problem, target, table := _table(path := _path(target)))
+    if table is not BUILT_IN and not allows(plan, problem, target):
+        kind, plan = choose(problem, target, table := BUILT_IN)
+    if tried is None or kind is None:
+        return plan
+    plans = candidates(problem, target, kind, table)
+    tried.kind, tried.table = tuple(kind), path
+    tried.plans = {tuple(tile): dataclasses.asdict(plan) for tile, plan in plans.items()}
+    return [*plans.values()][min(tried.index, len(plans) - 1)]
 
 
-def _key(problem: Problem) -> str:
-    """Stored tables hold these words, so they stay as they are."""
-    words = {
-        "across": problem.outer_dim,
-        "dense": problem.dense and not problem.outer_dim,
-        "strided": not (problem.dense or problem.outer_dim),
-        "turned": problem.channels_last,
-        "mixed": problem.mixed and not problem.channels_last,
-        "ragged": problem.ragged,
-        "gapless": problem.is_one_run,
-        problem.alignment: bool(problem.alignment),
-    }
-    kind = " ".join(word for word, holds in words.items() if holds)
-    family = "product" if problem.multiplies else problem.family
-    sizes = (min(problem.rows, 2048), min(problem.inner, 64), problem.length)
-    rows, inner, length = map(next_power_of_2, sizes)
-    return (
-        f"{family} {kind} bytes={problem.element_bytes}"
-        f"/{problem.accumulator_bytes} rows={rows} inner={inner} length={length}"
-    )
+def candidates(problem: Problem, target: Target, kind: Kind, table: Table) -> dict[Tile, Plan]:
+    """The tile in force, those that it would fall back on, and its neighbours."""
+    listed = [table[each] for each in kind.fallbacks() if each in table]
+    plans: dict[Tile, Plan] = {}
+    for tile in (*listed, *_neighbours(listed[0])):
+        plan = choose(problem, target, {**table, kind: tile})[1]
+        if allows(plan, problem, target) and (tile in listed or plan not in plans.values()):
+            plans[tile] = plan
+    return plans
+
+
+def _neighbours(tile: Tile) -> Iterator[Tile]:
+    """Those that differ by a factor of two in a size or two, or in a switch."""
+    yield tile._replace(hints=not tile.hints)
+    yield tile._replace(overlaps=bool(tile.lag) and not tile.overlaps)
+    changes = ("warps", "elements", "elements warps", "rows", "depth", "fill", "lag")
+    for names in map(str.split, changes):
+        for factor in (2, 0.5):
+            sizes = {name: getattr(tile, name) for name in names}
+            scaled = tile._replace(**{name: type(n)(n * factor) for name, n in sizes.items()})
+            if scaled.is_valid:
+                yield scaled
+
+
+def _particularity(kind: Kind) -> int:
+    return len([*kind.fallbacks()])
+
+
+def revised(table: Table, timed: Sequence[Timed], prunes: bool) -> tuple[Table, dict[Kind, float]]:
+    """With each kind's best tile, if that gains enough; and the gains.
+
+    If the cases cover the table, it `prunes` the entries that gain too little on all of them.
+    """
+    cases = collections.defaultdict(list)
+    for fields, times in timed:
+        cases[Kind(*fields)].append(times)
+
+    def time_of(kind: Kind, tile: Tile | None) -> float:
+        times = [each.get(tile or ()) or 0 for each in cases[kind]]
+        return statistics.geometric_mean(times) if all(times) else float("inf")
+
+    def time_under(kind: Kind, tiles: Table) -> float:
+        return time_of(kind, tiles[entry] if (entry := entry_for(kind, tiles)) else None)
+
+    found, gains = dict(table), {}
+    for kind in sorted(cases, key=_particularity):
+        best = min(map(Tile._make, cases[kind][0]), key=functools.partial(time_of, kind))
+        if time_under(kind, found) > _LEAST_GAIN * time_of(kind, best):
+            found[kind] = best
+        gain = time_under(kind, table) / time_under(kind, found)
+        gains[kind] = gain if gain < float("inf") else 1.0
+    for entry in sorted(found, key=_particularity, reverse=True) if prunes else ():
+        rest = {kind: tile for kind, tile in found.items() if kind != entry}
+        served = [kind for kind in cases if entry_for(kind, found) == entry]
+        idle = all(time_under(k, rest) < _LEAST_GAIN * time_under(k, found) for k in served)
+        if served and idle and entry_for(entry, rest):
+            found = rest
+    return found, gains
+
+
+def save(path: Path, timed: Sequence[Timed], prunes: bool) -> list[dict[str, Any]]:
+    """Revise the table at `path`, for processes that start later. It tells of each kind."""
+    table, gains = revised(_table(path), timed, prunes)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(tile_sizes.text_of(table))
+    draft.replace(path)
+    return [
+        {"kind": kind._asdict(), "tile": table[entry]._asdict(), "gain": gain}
+        | {"problem": ", ".join(f"{name}={n}" for name, n in fields_of(kind).items())}
+        for kind, gain in gains.items()
+        if (entry := entry_for(kind, table))
+    ]
 
 
 def _path(target: Target) -> Path:
@@ -88,29 +145,13 @@ def _path_in(folder: str | None, cache: str | None, card: str) -> Path:
     return Path(folder or usual, re.sub(r"\W+", "-", card) + ".json")
 
 
-def _read(path: Path) -> dict[str, Plan]:
+@functools.lru_cache(maxsize=64)
+def _table(path: Path) -> Table:
     try:
-        stored = json.loads(path.read_text("utf-8-sig"))
-        if stored["format"] != FORMAT:
-            raise ValueError(f"it has format {stored['format']}, not {FORMAT}")
-        plans = {key: Plan(**fields) for key, fields in stored["plans"].items()}
-        if not all(isinstance(n, int) for p in plans.values() for n in dataclasses.astuple(p)):
-            raise ValueError("a plan holds something other than whole numbers")
-        return plans
+        own = tile_sizes.read(path)
     except FileNotFoundError:
-        return {}
+        return BUILT_IN
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         warnings.warn(f"ops ignores the tuned plans in {path}: {error}", stacklevel=2)
-        return {}
-
-
-_table = functools.cache(_read)
-
-
-def save(path: Path, found: Mapping[str, Mapping[str, Any]]) -> None:
-    """Add to the table at `path`. Processes that start later use it."""
-    plans = {**{key: dataclasses.asdict(plan) for key, plan in _read(path).items()}, **found}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps({"format": FORMAT, "plans": plans}, indent=1) + "\n")
-    draft.replace(path)
+        return BUILT_IN
+    return {kind: tile for kind, tile in BUILT_IN.items() if not entry_for(kind, own)} | {**own}

@@ -1,14 +1,18 @@
 """The catalogue of aten's overloads, and libraries that are judged by it."""
 
+import math
 import sys
 
 import pytest
+import triton
 import yaml
+from triton.runtime.autotuner import Autotuner
 
 from conftest import KERNELS, records_of
 from harness.errors import HarnessError
 from harness.specs import load_specs
 from harness.specs.aten import catalogue, families
+from harness.triton_internals import hooks
 
 LIBRARY = KERNELS / "aten_library.py"
 QUICK = ("--profile", "quick")
@@ -157,3 +161,21 @@ def test_nightly_takes_an_overload(project):
     assert answer["latency"][0]["pass"] == 1
     large = load_specs()["aten::mm"].timed_cases(0, small=False)
     assert max(case.numel for case in large) >= 2**22
+
+
+def test_an_autotuner_is_held_to_a_few_configurations_that_work(monkeypatch):
+    tried = []
+
+    def bench(tuner, *args, config, **kwargs):
+        tried.append(config)
+        return [math.inf if len(tried) == 1 else 1.0] * 3
+
+    monkeypatch.setattr(Autotuner, "_bench", bench)
+    monkeypatch.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs)
+    hooks.limit_autotuning(2)
+    tuner = Autotuner.__new__(Autotuner)
+    tuner.configs = [triton.Config({"BLOCK": 2**n}) for n in range(9)]
+    first, second = (
+        [config for config in tuner.prune_configs({}) if tuner._bench(config=config)] for _ in "ab"
+    )
+    assert (len(first), second) == (3, first[:2])

@@ -90,7 +90,7 @@ def test_a_kernel_has_one_cache_key_whichever_is_launched_first():
         triton.JITFunction.run = lambda self, *_, **__: print(self.__name__, self.cache_key)
         for name in sys.argv[1:]:
             build = launch.Build(getattr(schedules, name), targets.Target("any", 1))
-            launch.Launch(build, 1, ()).start()
+            build.through_triton(1)
     """
     compiled = {**os.environ, "TRITON_INTERPRET": "0"}
     one, other = (

@@ -1,22 +1,21 @@
 """Launch plans, and the table that tuning saves."""
 
-import dataclasses
 import itertools
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
 from conftest import DEVICE
-from harness.timing.plans import Tried, pick, try_plans
+
+_MODULES = ("plans", "targets", "tuning", "rowwise", "tile_sizes", "scheduling")
 
 
 @pytest.fixture
 def inside(ops):
-    return SimpleNamespace(
-        **{n: sys.modules[f"ops.{n}"] for n in ("plans", "targets", "tuning", "rowwise")}
-    )
+    return SimpleNamespace(**{n: sys.modules[f"ops.{n}"] for n in _MODULES})
 
 
 def test_every_plan_keeps_to_its_targets_limits(inside):
@@ -39,8 +38,8 @@ def test_every_plan_keeps_to_its_targets_limits(inside):
     ):
         layout = (outer_dim, not outer_dim, not outer_dim and length % 16 > 0)
         problem = inside.plans.Problem(family, rows, rows, length, *size, *layout)
-        for plan in inside.plans.neighbours(problem, each):
-            assert inside.plans.allows(plan, problem, each), (problem, each, plan)
+        _, plan = inside.plans.choose(problem, each, inside.tile_sizes.BUILT_IN)
+        assert inside.plans.allows(plan, problem, each), (problem, each, plan)
 
 
 @pytest.mark.parametrize(
@@ -49,15 +48,19 @@ def test_every_plan_keeps_to_its_targets_limits(inside):
         ((5, 3001), {"block_rows": 1, "block_cols": 512, "lag": 8}),
         ((5, 40, 32), {"block_rows": 32, "block_cols": 16, "lag": 1}),  # reuses its places
         ((2, 40, 40), {"block_rows": 32, "block_cols": 16, "lag": 2}),
+        ((3, 41, 13), {"block_rows": 16, "block_cols": 16, "lag": 2, "overlaps": True}),
+        ((2, 41, 37), {"block_rows": 16, "block_cols": 16, "lag": 1, "overlaps": True, "lanes": 4}),
         ((2, 100, 40), {"block_rows": 32, "block_cols": 16, "lanes": 4, "splits": 2}),
         ((2, 135, 32), {"block_rows": 32, "block_cols": 8, "splits": 17}),  # merged in slices
         ((2, 601), {"block_rows": 1, "block_cols": 32, "splits": 10}),
         ((70, 19), {"block_rows": 16, "block_cols": 32, "lanes": 8}),
     ],
 )
+@pytest.mark.parametrize("polls", [2**16, 1, 0])  # with none, no program waits for another
 def test_the_schedules_of_large_shapes_are_right_on_small_ones(
-    ops, inside, monkeypatch, shape, plan
+    ops, inside, monkeypatch, shape, plan, polls
 ):
+    monkeypatch.setattr(inside.scheduling, "_POLLS", polls)
     monkeypatch.setattr(inside.tuning, "plan_for", lambda *_: inside.plans.Plan(warps=4, **plan))
     x = torch.randn(shape, device=DEVICE)
     x[0, : shape[1] // 2], x[-1, -1] = -torch.inf, torch.nan
@@ -69,6 +72,56 @@ def test_the_schedules_of_large_shapes_are_right_on_small_ones(
     torch.testing.assert_close(back, due, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter's order can be chosen")
+@pytest.mark.parametrize(("shape", "rows"), [((3, 301), 1), ((3, 41, 37), 16)])
+def test_pipelined_rows_are_right_if_programs_start_backwards(
+    ops, inside, monkeypatch, shape, rows
+):
+    start = InterpreterBuilder.set_grid_idx
+    monkeypatch.setattr(
+        InterpreterBuilder, "set_grid_idx", lambda b, x, y, z: start(b, b.grid_dim[0] - 1 - x, y, z)
+    )
+    monkeypatch.setattr(inside.scheduling, "_POLLS", 3)
+    plan = inside.plans.Plan(rows, 64 if rows == 1 else 16, 1, lag=2)
+    monkeypatch.setattr(inside.tuning, "plan_for", lambda *_: plan)
+    x = torch.randn(shape)
+    with inside.tuning.trying(inside.tuning.Trial(0)):
+        torch.testing.assert_close(ops.log_softmax(x, 1), x.log_softmax(1))
+
+
+@pytest.mark.parametrize(("length", "inner"), [(72, 49), (68, 25), (66, 3), (80, 169)])
+def test_small_slabs_of_odd_inner_size_are_read_in_groups(ops, inside, monkeypatch, length, inner):
+    target = inside.targets.Target("nvidia", 2, nvidia=True, looks_up=True)
+    monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
+    x, g = (torch.randn(2, length, inner, device=DEVICE).half() for _ in range(2))
+    x[0, : length - 1, 0], x[-1, -1, -1] = -torch.inf, torch.nan
+    with inside.tuning.trying(trial := inside.tuning.Trial(0)):
+        y = ops.log_softmax(x, 1)
+        assert "grouped" in trial.kind
+        back = ops.log_softmax_backward(g, y, 1, x.dtype)
+    x, g = x.double(), g.double()
+    due = (x.log_softmax(1).half(), (g - y.double().exp() * g.sum(1, True)).half())
+    torch.testing.assert_close((y, back), due, equal_nan=True)
+
+
+@pytest.mark.parametrize("length", [5, 9, 17, 22, 33, 44, 45, 129, 179])
+def test_short_odd_rows_that_end_early_in_their_tile_are_reduced_whole(
+    ops, inside, monkeypatch, length
+):
+    target = inside.targets.Target("nvidia", 132, nvidia=True)
+    monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
+    x = 1 + torch.randn(length + 1, length, device=DEVICE) / 8
+    x.diagonal().add_(9)
+    with inside.tuning.trying(inside.tuning.Trial(0)):
+        results = ops.logsumexp(x, 1), ops.prod_dim(x, 1)
+    torch.testing.assert_close(results, (x.logsumexp(1), x.prod(1)), rtol=1e-4, atol=0)
+
+
+def test_a_long_product_of_factors_near_one_does_not_drift(ops):
+    x = 1 + torch.randn(2**20 + 5, device=DEVICE) * 1e-5
+    assert ops.prod(x).item() == pytest.approx(x.double().prod().item(), rel=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(1031, 2), (515, 3), (301, 18), (67, 77), (9, 255), (2, 3)])
 def test_short_odd_rows_are_right_when_packed(ops, inside, monkeypatch, shape, dtype):
@@ -78,7 +131,7 @@ def test_short_odd_rows_are_right_when_packed(ops, inside, monkeypatch, shape, d
     x[0], x[1, 1], x[-1, -1] = -torch.inf, -torch.inf, torch.nan
     with inside.tuning.trying(trial := inside.tuning.Trial(0)):
         y, safe = ops.log_softmax(x, 1), ops.safe_softmax(x, 1)
-        assert trial.plans[0]["block_rows"] >= 8
+        assert next(iter(trial.plans.values()))["block_rows"] >= 8
         back = ops.log_softmax_backward(g, y, 1, dtype)
     x, g = x.double(), g.double()
     dues = (x.log_softmax(1), torch._safe_softmax(x, 1), g - y.double().exp() * g.sum(1, True))
@@ -94,8 +147,8 @@ def test_channels_last_rows_take_a_single_pass(ops, inside, monkeypatch, classes
     x[0, 0], x[-1, -1, -1, -1] = -torch.inf, torch.nan
     with inside.tuning.trying(trial := inside.tuning.Trial(0)):
         y = ops.log_softmax(x, 1)
-        assert "turned" in trial.key
-        assert trial.plans[0]["block_cols"] >= classes
+        assert "channels-last" in trial.kind
+        assert next(iter(trial.plans.values()))["block_cols"] >= classes
         back = ops.log_softmax_backward(g, y, 1, x.dtype)
     due = (x.log_softmax(1), g - y.exp() * g.sum(1, keepdim=True))
     torch.testing.assert_close((y, back), due, equal_nan=True)
@@ -138,12 +191,11 @@ def test_scratch_stays_under_a_hundredth_of_the_input_or_a_megabyte(inside, monk
     monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
     sizes = (1, 6, 32, 130, 520, 1000, 4096, 33000, 65536, 2**18, 2**22, 2**26)
     for op, rows, cols, dim in itertools.product((0, 2, 6), sizes, sizes, (0, 1)):
-        operand, trial = ((cols, 1), dtype, True), inside.tuning.Trial(0)
-        form = (op, (dim,), dtype, None, True, None, trial)
-        _, _, size, scratch_dtype = inside.rowwise._prepare(
-            form, (rows, cols), operand, None, False
+        operands = (((cols, 1), dtype, True),)
+        call = inside.rowwise._prepare.__wrapped__(
+            op, (rows, cols), operands, (dim,), dtype, None, True, None, None
         )
-        scratch_bytes = size * scratch_dtype.itemsize
+        scratch_bytes = call.scratch * call.scratch_dtype.itemsize
         assert scratch_bytes < max(rows * cols * dtype.itemsize / 100, 1e6), (op, rows, cols, dim)
 
 
@@ -158,51 +210,6 @@ def test_a_tile_fits_the_shared_memory_of_an_nvidia_card(inside, monkeypatch, sh
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
     target = inside.targets.target_of.__wrapped__(torch.device("cpu"))
     transposed = inside.plans.Problem("backward", 8192, 8192, 1024, 2, 4, True, False, False)
-    plan = inside.plans.choose(transposed, target)
+    _, plan = inside.plans.choose(transposed, target, inside.tile_sizes.BUILT_IN)
     assert shared_bytes / 2 < 4 * plan.block_rows * plan.block_cols <= shared_bytes
     assert not target.chains
-
-
-def test_a_saved_table_is_used_and_a_bad_one_is_not(ops, inside, monkeypatch, tmp_path):
-    tuning, target = inside.tuning, inside.targets.Target("card", 8)
-    problem = inside.plans.Problem("normalise", 64, 64, 1000, 4, 4, False, True, False)
-    chosen = inside.plans.choose(problem, target)
-
-    def loaded(folder, write):
-        monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(tmp_path / folder))
-        tuning.plan_for(problem, target, trial := tuning.Trial(0))
-        write(trial)
-        return tuning.plan_for(problem, target, None)
-
-    other = inside.plans.neighbours(problem, target)[1]
-    fields = dataclasses.asdict(other)
-    assert loaded("a", lambda t: tuning.save(t.table, {t.key: fields})) == other != chosen
-    assert loaded("b", lambda t: tuning.save(t.table, {t.key: {**fields, "warps": 64}})) == chosen
-    long = inside.plans.Problem("normalise", 64, 32, 64, 4, 4, True, False, False)
-    nvidia = dataclasses.replace(target, nvidia=True)
-    pipelines = (inside.plans.Plan(32, 16, 4, lag=lag) for lag in (2, -2))
-    assert [inside.plans.allows(plan, long, nvidia) for plan in pipelines] == [True, False]
-    with pytest.warns(UserWarning, match="ignores the tuned plans"):
-        assert loaded("", lambda t: t.table.write_text("{")) == chosen
-
-
-def test_tuning_gives_a_wrong_plan_no_time(ops, inside):
-    from test_timing import SPEC, MockCard, Subject
-
-    def second_plan_is_wrong(x, dim):
-        trial = inside.tuning.trial
-        trial.key, trial.plans = "k", ({"warps": 1}, {"warps": 2})
-        return x.log_softmax(dim) + trial.index
-
-    subject = Subject(SPEC, second_plan_is_wrong, MockCard())
-    tried = try_plans(subject, inside.tuning, SPEC.case((64, 512)), timed=True)
-    assert [time is None for time in tried.times_us.values()] == [False, True]
-
-
-def test_the_pick_is_right_on_every_case_and_gains_enough():
-    cases = [
-        Tried("k", None, {"a": 10, "b": 5, "c": 8}),
-        Tried("k", None, {"a": 10, "b": None, "c": 8}),
-    ]
-    cases.append(Tried("near", None, {"a": 10, "b": 9.9}))
-    assert pick(cases) == {"k": ("c", pytest.approx(1.25)), "near": ("a", 1.0)}

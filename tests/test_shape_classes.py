@@ -28,21 +28,19 @@ calls = [
 ]
 
 def launched(call, x):
-    LAUNCHES.clear()
+    LAUNCHES.clear(), scratch.clear()
     rowwise._prepare.cache_clear()
     out = call(x)
-    return out.shape, out.stride(), out.dtype, scratch[:], [each[:4] for each in LAUNCHES]
+    return out.shape, out.stride(), out.dtype, scratch[-1:], [each[:4] for each in LAUNCHES]
 
 def near(n):
     return max(1, n + draw.choice([0, 1, -1, 8, 16, -16, draw.randrange(n // 2 + 1), -(n // 3)]))
 
-def noted(*args):
-    call = prepare(*args)
-    scratch[:] = call[2], call[2] and call[3]
-    return call
+def noted(x, size, dtype):
+    scratch.extend([(size, dtype)] if isinstance(size, int) else [])
+    return torch.empty(size, dtype=dtype)
 
-scratch, prepare = [], rowwise._prepare
-noted.cache_clear, rowwise._prepare = prepare.cache_clear, noted
+scratch, torch.Tensor.new_empty = [], noted
 for target in (card, dataclasses.replace(card, **others)):
     rowwise.target_of, kept = lambda device: target, {}
     for _ in range(220):

@@ -159,6 +159,7 @@ RECIPES: dict[str, Callable[[Cells], torch.Tensor]] = {
     "nan_inf": lambda c: _special(c, _NAN, c.normal().masked_fill(c.about(2), _INF)),
     "powers_of_two": _powers_of_two,
     "near_one": _near_one,
+    "drifting": lambda c: 1 + c.normal() * 1e-5,  # products of these round down more than up
     "swing": _swing,
     "overflow": lambda c: _two_factors(c, math.sqrt(torch.finfo(c.dtype).max) * 1.25),
     "underflow": lambda c: _two_factors(c, math.sqrt(torch.finfo(c.dtype).tiny) * 0.625),

@@ -12,16 +12,13 @@ def tune(as_json: bool, **flags: Any) -> int:
     settings = load_settings({"against": "", "ray": "", "devices": ""}, **flags, impl=[OURS])
     with progress_bars() as bars:
         tuned = tuning.tune(settings, bars)
-    table, times, picked = tuned.table, tuned.times_us, tuned.picked
-    rows = [
-        {"problem": k, "plan": dict(p), "gain": gain} for k, (p, gain) in sorted(picked.items())
-    ]
+    table, times, rows = tuned.table, tuned.times_us, tuned.picked
     if as_json:
         counts = {"tried": len(times), "rejected": times.count(None)}
         print_json({"table": str(table), **counts, "plans": rows, "exit_status": 0})
         return 0
-    if gains := [(key, f"{gain:.2f}x") for key, (_, gain) in sorted(picked.items()) if gain > 1]:
-        show_table(["problem", "gain over the built-in plan"], gains)
+    if gains := [(row["problem"], f"{row['gain']:.2f}x") for row in rows if row["gain"] > 1]:
+        show_table(["problem", "gain"], gains)
     say(f"{len(times)} plans tried, {times.count(None)} rejected; {len(gains)} problems gain.")
     say(f"ops now loads {table}; delete it to go back", "bold")
     return 0

@@ -15,12 +15,13 @@ class Profile(NamedTuple):
     # Seconds of one worker for an op: of the catalogue, and any other in the interpreter.
     catalogue_s: float
     interpreted_s: float
+    configurations: int  # that an autotuner of a catalogue op tries in a check on a card; 0 is all
 
 
 PROFILES = {
-    "quick": Profile(0, 0, 10, 120),
-    "default": Profile(40, 2**16, 35, 600),
-    "long": Profile(600, 2**21, 600, 3600),
+    "quick": Profile(0, 0, 10, 120, 2),
+    "default": Profile(40, 2**16, 35, 600, 3),
+    "long": Profile(600, 2**21, 600, 3600, 0),
 }
 
 

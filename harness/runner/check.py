@@ -116,6 +116,11 @@ def check(job: Job, progress: Progress, explains: Wanted = lambda case_id, kind:
             progress(f"choose the cases of {len(provided):,} ops", 0)
         wanted = plan.accuracy_cases(name, provided)
         require_cases(wanted)
+        if (most := job.executor.configurations) and checker.implementation.path:
+            said = (
+                f"Each autotuner tried at most {most} configurations; `--profile long` tries all."
+            )
+            job.executor.notes[said] = None
         job.provided(checker, ACCURACY)
         todo = [case for case in wanted if not journal.has(ACCURACY, name, case)]
         own = _Check(job, checker, todo, explains)

@@ -11,6 +11,7 @@ from ..fleet.machine import Site, ThisMachine
 from ..implementations import Implementation
 from ..model.case import ATEN, Case
 from ..model.record import COMPILED, EMULATED, MEASURED
+from ..model.settings import PROFILES
 from ..service.requests import Environment
 from ..triton_internals.building import ascend
 from ..workers.pool import Pool
@@ -29,6 +30,8 @@ class Executor(contextlib.ExitStack):
         self.vendor, self.jobs = self._site.vendor, settings.jobs or self._site.jobs
         self.on_card = not (compiles or settings.emulate or self.vendor.name == "cpu")
         self.evidence = COMPILED if compiles else MEASURED if self.on_card else EMULATED
+        audits = self.on_card and any(op.startswith(ATEN) for op in plan.specs)
+        self.configurations = PROFILES[settings.profile].configurations if audits else 0
         self.notes: dict[str, None] = {}
         if settings.emulate and self.vendor.target[0] == "npu" and not ascend.is_set_up():
             self.notes[
@@ -62,7 +65,7 @@ class Executor(contextlib.ExitStack):
     def checker(self, name: str, jobs: int = 0, **options: Any) -> Checker:
         """The implementation's checker, with its workers started."""
         if name not in self._checkers:
-            options.setdefault("brief_autotune", True)
+            options = {"brief_autotune": True, "configurations": self.configurations, **options}
             pool = self._checking.enter_context(self.pool([name], jobs or self.jobs, **options))
             implementation = next(each for each in self._plan.implementations if each.name == name)
             checker = Checker(self._plan, implementation, pool, self.vendor, self.on_card)
@@ -78,7 +81,7 @@ class Executor(contextlib.ExitStack):
         """Workers that emulate the card, beside those that have it."""
         with self._lock:
             if name not in self._interpreters:
-                pool = self.pool([name], max(1, self.jobs // 4), emulate=True)
+                pool = self.pool([name], self.jobs, emulate=True)
                 self._interpreters[name] = self._checking.enter_context(pool)
             return self._interpreters[name]
 

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from ..errors import HarnessError
 from ..implementations import OURS
@@ -15,17 +18,18 @@ from .job import Progress
 from .plan import Plan, require_cases
 
 _MOST_JOBS = 8  # each holds a case's tensors on the card
+CASES = Path(__file__).with_name("tune_cases.csv")  # some for each entry of the table
 
 
 @dataclass(frozen=True)
 class Tuned:
     table: Path
     times_us: list[float | None]  # of every plan that was tried
-    picked: dict[str, tuple[plans.Plan, float]]
+    picked: list[dict[str, Any]]  # a row for each kind of problem
 
 
 def tune(settings: Settings, progress: Progress) -> Tuned:
-    plan = Plan(settings)
+    plan = Plan(settings if settings.own_cases else replace(settings, cases=str(CASES)))
     with Executor(plan) as executor:
         if not executor.on_card:
             raise HarnessError("tuning needs a card: the interpreter's times say nothing of one")
@@ -50,9 +54,13 @@ def tune(settings: Settings, progress: Progress) -> Tuned:
                 for _, answer in pool.each(ask, cases):
                     tried.append(answer)
                     step()
-        if not (picked := plans.pick(tried)):
+        if not (tried := [each for each in tried if any(each.times_us.values())]):
             raise HarnessError("no plan could be timed; `harness doctor` may say why")
         table = next(each.table for each in tried if each.table)
+        whole = not (settings.own_cases or settings.dtype or settings.op)
         with executor.pool([OURS], 1) as pool:
-            pool.ask(SavePlans(table, {key: dict(best) for key, (best, _) in picked.items()}))
-    return Tuned(table, [time for each in tried for time in each.times_us.values()], picked)
+            rows = pool.ask(SavePlans(table, [(t.kind, t.times_us) for t in tried], whole))
+    launched = {(t.kind, tile): plan for t in tried for tile, plan in t.plans.items()}
+    for row in rows:
+        row["plan"] = launched.get((tuple(row["kind"].values()), tuple(row["tile"].values())), {})
+    return Tuned(table, [time for each in tried for time in each.times_us.values()], rows)

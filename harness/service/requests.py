@@ -80,8 +80,11 @@ class TryPlans(Request, frozen=True):
 
 
 class SavePlans(Request, frozen=True):
+    """A row for each kind of problem."""
+
     path: Path
-    plans: dict[str, Any]
+    timed: list[Any]
+    prunes: bool
 
 
 class Script(NamedTuple):

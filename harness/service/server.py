@@ -98,6 +98,8 @@ class Server:
             hooks.watch_compiles(self._compiling)
             if self._setup.brief_autotune:
                 hooks.shorten_autotuning()
+            if self._setup.configurations:
+                hooks.limit_autotuning(self._setup.configurations)
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -173,6 +175,7 @@ class Server:
 
     @answer.register
     def _environment(self, request: requests.Environment) -> dict[str, str]:
+        self._adapter.synchronize()  # it starts the device, which is then no op's time
         return self._adapter.environment()
 
     @answer.register
@@ -222,9 +225,10 @@ class Server:
         return plans.try_plans(subject, tuning, request.case, request.timed)
 
     @answer.register
-    def _save_plans(self, request: requests.SavePlans) -> None:
+    def _save_plans(self, request: requests.SavePlans) -> Any:
         with writing_to(request.path):
-            self._modules[implementations.OURS].tuning.save(request.path, request.plans)
+            tuning = self._modules[implementations.OURS].tuning
+            return tuning.save(request.path, request.timed, request.prunes)
 
     @answer.register
     def _write_repro(self, request: requests.WriteRepro) -> requests.Script:

@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..judging.calls import ImplementationError, Subject, attempt
@@ -25,26 +25,28 @@ def changing_cases(calls: Calls, start: Case) -> Iterator[Case]:
         yield from filter(calls.is_well_defined, cases)
 
 
-def _host_us(subject: Subject, call: Callable[[], Any]) -> float:
-    with attempt(subject):
-        began = time.perf_counter()
-        call()
-        return (time.perf_counter() - began) * 1e6
+def _host_us(subject: Subject, calls: Sequence[Callable[[], Any]]) -> list[float]:
+    """Back to back, as a model makes them. One that raises is left out."""
+    times = []
+    with contextlib.suppress(ImplementationError), attempt(subject):
+        for call in calls:
+            with contextlib.suppress(Exception):
+                began = time.perf_counter()
+                call()
+                times.append((time.perf_counter() - began) * 1e6)
+    return times
 
 
 def time_changing(subject: Subject, start: Case) -> dict[str, Any]:
-    """Fields of a latency record, if this process is new. A shape that is refused is left out."""
-    own, atens, builds = [], [], hooks.BUILDS.count
-    for case in changing_cases(subject.spec.calls, start):
-        if (problem := subject.problem(case)).contract.raises:
-            continue
-        functions = (subject.function, subject.spec.for_compiler())
-        bound = [problem.bind(each, problem.tensors(subject.adapter.device)) for each in functions]
-        with contextlib.suppress(ImplementationError):
-            own_us, aten_us = (_host_us(subject, call) for call in bound)
-            own.append(own_us)
-            atens.append(aten_us)
-    if len(own) < 4:
+    """Fields of a latency record, if this process is new."""
+    problems = map(subject.problem, changing_cases(subject.spec.calls, start))
+    taken, device = [each for each in problems if not each.contract.raises], subject.adapter.device
+    builds = hooks.BUILDS.count
+    own, atens = (
+        _host_us(subject, [each.bind(function, each.tensors(device)) for each in taken])
+        for function in (subject.function, subject.spec.for_compiler())
+    )
+    if min(len(own), len(atens)) < 4:
         return {}
     return {
         "first_call_us": own[0],

@@ -1,9 +1,6 @@
-"""Trying the launch plans of `ops` on one case, and picking among what was tried."""
+"""Trying the tiles of `ops` on one case."""
 
-import collections
 import dataclasses
-import statistics
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,18 +9,17 @@ from ..judging.calls import Subject
 from ..model.case import Case
 from .measure import time_case, warm
 
-_LEAST_GAIN = 1.02
-
-Plan = tuple[tuple[str, int], ...]
+Fields = tuple[Any, ...]  # of a kind of problem, or of a tile
 
 
 @dataclass(frozen=True)
 class Tried:
-    """The plans for a case, the built-in one first. A wrong or refused one has no time."""
+    """The tiles for a case, the one in force first. A wrong or refused one has no time."""
 
-    key: str = ""  # cases with one key share an entry of the table
+    kind: Fields = ()
     table: Path | None = None
-    times_us: dict[Plan, float | None] = dataclasses.field(default_factory=dict)
+    times_us: dict[Fields, float | None] = dataclasses.field(default_factory=dict)
+    plans: dict[Fields, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
 
 def try_plans(subject: Subject, tuning: Any, case: Case, timed: bool) -> Tried:
@@ -45,26 +41,4 @@ def try_plans(subject: Subject, tuning: Any, case: Case, timed: bool) -> Tried:
     timings = time_case(subjects, case)
     figures = (timings[name].figures for name in subjects)
     times = (each["time_us"] if "gbps" in each else None for each in figures)
-    plans = (tuple(plan.items()) for plan in first.plans)
-    return Tried(first.key, first.table, dict(zip(plans, times, strict=True)))
-
-
-def pick(all_tried: Iterable[Tried]) -> dict[str, tuple[Plan, float]]:
-    """For each key, the fastest plan that was right on all its cases, and its gain."""
-    by_key = collections.defaultdict(list)
-    for tried in all_tried:
-        if tried.key:
-            by_key[tried.key].append(tried.times_us)
-    picked = {}
-    for key, cases in by_key.items():
-        means = {
-            plan: statistics.geometric_mean(times[plan] or 0 for times in cases)
-            for plan in cases[0]
-            if all(times.get(plan) for times in cases)
-        }
-        if means:
-            built_in, best = next(iter(cases[0])), min(means, key=lambda plan: means[plan])
-            gain = means.get(built_in, means[best]) / means[best]
-            keeps = built_in in means and gain < _LEAST_GAIN
-            picked[key] = (built_in, 1.0) if keeps else (best, gain)
-    return picked
+    return Tried(first.kind, first.table, dict(zip(first.plans, times, strict=True)), first.plans)

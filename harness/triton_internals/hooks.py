@@ -1,9 +1,13 @@
 """Seeing into Triton on any device, a vendor's card too. What a fork lacks is left unseen."""
 
+import collections
 import contextlib
 import importlib
+import itertools
+import math
 import sys
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +40,27 @@ def shorten_autotuning() -> None:
     testing: Any = importlib.import_module("triton.testing")
     bench = testing.do_bench
     testing.do_bench = lambda call, *_, **named: bench(call, **{**named, "warmup": 1, "rep": 2})
+
+
+def limit_autotuning(most: int) -> None:
+    """An autotuner stops at `most` configurations that work: the same for each problem."""
+    tuner: Any = importlib.import_module("triton.runtime.autotuner").Autotuner
+    prune, bench, worked = tuner.prune_configs, tuner._bench, collections.Counter[object]()
+
+    def counted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        times = bench(self, *args, **kwargs)
+        worked[self] += math.isfinite(times[0] if isinstance(times, Sequence) else times)
+        return times
+
+    def pruned(self: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        class Enough(list[Any]):
+            def __iter__(configs) -> Iterator[Any]:
+                return itertools.takewhile(lambda _: worked[self] < most, super().__iter__())
+
+        worked[self], configs = 0, prune(self, *args, **kwargs)
+        return Enough(sorted(configs, key=lambda config: zlib.crc32(str(config).encode())))
+
+    tuner.prune_configs, tuner._bench = pruned, counted
 
 
 @contextlib.contextmanager

@@ -71,6 +71,10 @@ class Adapter:
     def throttled(self) -> bool:
         return False
 
+    def convolves_in_tf32(self) -> bool:
+        """Whether PyTorch lets a float32 convolution do so, as it does by default on NVIDIA."""
+        return self.on_card and self.vendor.has_tf32 and torch.backends.cudnn.allow_tf32
+
     def card_names(self) -> list[str]:
         return []
 

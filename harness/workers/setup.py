@@ -18,6 +18,7 @@ class Setup:
     catalogue: tuple[str, ...] = ()  # the chosen ops of aten
     names: Mapping[str, str] = field(default_factory=dict)
     brief_autotune: bool = False  # a check needs an autotuner's trials, but not their precision
+    configurations: int = 0  # the most that an autotuner tries; 0 is all
     threads: int = 1
     environment: tuple[tuple[str, str], ...] = ()  # variables to set, which choose its card
     server: str = "harness.service.server:Server"  # the class that answers the requests

@@ -24,8 +24,8 @@ def cleared(x_ptr, y_ptr, out_ptr, pairs_ptr, first, count, BLOCK: tl.constexpr,
 @triton.jit
 def _reaches(counter_ptr, count, polls):
     """Whether the counter comes to `count` within so many looks at it."""
-    seen = tl.atomic_add(counter_ptr, 0.0, sem="acquire")
-    while (seen < count) & (polls > 1):
+    seen = 0.0
+    while (seen < count) & (polls > 0):
         seen = tl.atomic_add(counter_ptr, 0.0, sem="acquire")
         polls -= 1
     return seen >= count
@@ -138,7 +138,7 @@ def pipelined(
                 else:
                     top, total = gather(OP, pairs_ptr, tiles + tile * splits, slots, splits, BLOCK_ROWS, BLOCK_SPLITS, ".cg")
                     top, total = settle(OP, top, total, CAST)
-                write_elements(OP, out_ptr, out_at + begin * out_col, out_col, cols, mask, x, y, top, total, EVICT)
+                write_elements(OP, out_ptr, out_at + begin * out_col, out_col, cols, mask, x, y, top, total, "evict_first")
                 if PEEL:
                     write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")
             else:

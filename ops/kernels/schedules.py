@@ -10,7 +10,8 @@ Most of these, and of the kernels in `splits`, begin with the same arguments:
     UNIT         a divisor of the inner size, and of every stride but the inner one
     LANES        above 0, the columns that threads share. A thread holds every LANES-th column
                  of a tile, and so does most of a reduction with no exchange
-    EVICT        the cache policy of a reduction or a second pass, after which nothing is read again
+    EVICT        the cache policy of a reduction or a second pass, after which nothing is read again.
+                 Triton 3.6 spends five instructions on it at each load
     CHAINED      whether a launch may start before the last one has ended; see `chaining`
 
 A kernel that is not for NVIDIA alone loops over its work, so a grid of any size is right.
@@ -20,7 +21,7 @@ import triton
 import triton.language as tl
 
 from .chaining import admit_next_launch, await_last_launch
-from .formulas import SOFTMAX_SUMMARY, extend, merge_all, neutral, settle, summarise
+from .formulas import SOFTMAX_SUMMARY, extend, merge, merge_all, neutral, settle, summarise
 from .pairs import publish
 from .tiles import (
     VECTOR,
@@ -62,12 +63,16 @@ def single_pass(
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
     WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    TRIM: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
-    """Rows that fit a tile: read once, kept in registers."""
+    """Rows that fit a tile: read once, kept in registers.
+
+    With TRIM, folded rows that are reduced end in the third quarter, and the last is left out.
+    """
     await_last_launch(CHAINED)
     x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     first = first_item(WIDE)
+    width: tl.constexpr = BLOCK_COLS // 2 if TRIM else BLOCK_COLS
     for tile in range(first, tiles, tl.num_programs(0)):
         live, head, x_at, y_at, out_at = starts(
             tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
@@ -75,7 +80,7 @@ def single_pass(
         )
 
         if LANES > 0:
-            cols, mask = folded(live, length, BLOCK_COLS, LANES)
+            cols, mask = folded(live, width if TRIM else length, width, LANES)
             x_at, y_at = x_at[:, None], y_at[:, None]
         else:
             cols, mask = body(tl.zeros_like(first), live, head, length, BLOCK_COLS, PEEL)
@@ -83,7 +88,12 @@ def single_pass(
         if PEEL:
             end_cols, end_mask = ends(live, head, length)
             end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
+        if TRIM:
+            end_cols, end_mask = folded(live, length - width, width // 2, LANES)
+            end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, width + end_cols, end_mask, ACC, CAST, EVICT)
         top, total = summarise(OP, x, y)
+        if TRIM:
+            top, total = extend(OP, top, total, end_x, end_y)
         if LANES > 0:  # not as one reshaped axis, which Triton 3.6 reduces wrongly in some layouts
             top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
         if PEEL:
@@ -156,13 +166,16 @@ def streamed(
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
     WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    GROUPS: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """Longer rows: an online reduction, then a second pass backwards, over what is still cached.
 
     With `pairs`, rows are split, and this is their first pass alone. Split s takes the tiles s,
     s + splits, and so on, `steps` of them: all programs then move through memory together, and end
     where the second pass begins.
+
+    With GROUPS, a tile holds the whole inner axis, and so many of its rows, evenly spaced, are
+    parts of one row. `Rows.grouped` makes such rows, which are aligned where the true ones are not.
     """
     await_last_launch(CHAINED)
     if pairs_ptr is not None:
@@ -199,6 +212,11 @@ def streamed(
             top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
         if PEEL:
             top, total = extend(OP, top, total, end_x, end_y)
+
+        for doubling in tl.static_range(3):
+            if GROUPS >> doubling > 1:
+                partners = (slots + (inners // GROUPS << doubling)) % inners
+                top, total = merge(OP, top, total, _look_up(top, partners), _look_up(total, partners))
 
         if pairs_ptr is not None:
             publish(pairs_ptr, tiles + tile * splits + split, slots, top, total, BLOCK_ROWS)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from ...model.case import Case
 from ...model.faults import NO_ROOM, not_checked
 from ...oracles.bound import RESULT
 from ...oracles.laws import LawOracle
-from ...oracles.oracle import Oracle, Results, Tolerance
+from ...oracles.oracle import TF32, Oracle, Results, Tolerance
 from ...oracles.random_reference import RandomReference
 from ...oracles.shadow import Part, ShadowOracle
 from ...oracles.trace import outputs_of, record
@@ -56,7 +57,7 @@ class AtenProblem(Problem):
             forms |= {
                 n: Form(f.shape, None)
                 for n, f in list(forms.items())[1:]
-                if "backward" not in self.spec.name
+                if "backward" not in self.spec.name and f.dtype != torch.float32
             }
         effects, written = contract.effects, self.spec.written
         changes = {
@@ -171,6 +172,8 @@ class AtenOp(Spec):
                 if record(reference, problem.values).random_steps:
                     thorough = problem.elements in _THOROUGH and not problem.case.layouts
                     return RandomReference(reference, problem.values, tolerance, thorough)
+        if re.search("conv(?!ert)", self.name) and problem.adapter.convolves_in_tf32():
+            tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, TF32))
         parts = [Part(problem.values, {})]
         return ShadowOracle(reference, lambda: parts, tolerance, problem.own_results, problem.keep)
 

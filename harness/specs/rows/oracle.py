@@ -25,6 +25,7 @@ class RowOracle(ValueOracle):
     def __init__(self, spec: "RowSpec", problem: Problem, tolerance: Tolerance) -> None:
         super().__init__(problem.own_results, problem.keep)
         self._spec, self._problem, self._scale = spec, problem, tolerance.scale
+        self.follows_reference = spec.follows_reference(problem.case)
 
     def pieces(self) -> Iterator[Piece]:
         spec, case, form = self._spec, self._problem.case, self._problem.forms[RESULT]

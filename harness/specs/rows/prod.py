@@ -17,6 +17,8 @@ from .row_spec import Backward, Bound, RowSpec
 
 _CASTS = (None, None, None, "float32", "float64", "float16", "bfloat16", "int64", "int32")
 _EXTREME = ("swing", "overflow", "underflow")
+# Roundings that fall either way add up to this many times the root of their number, in eps.
+_DRIFTING, _DRIFT_LIMIT = "drifting", 4
 
 
 class ProdDim(RowSpec):
@@ -51,8 +53,14 @@ class ProdDim(RowSpec):
         mantissas = (piece.double().frexp().mantissa.abs() for piece in pieces)
         rounding = torch.stack([total(m > 0.5, dims) for m in mantissas]).sum(0).double()
         acc = accumulator(dtype)
-        slack = rounding / 2 * acc.eps * finite(ref).abs() + acc.tiny
+        error = rounding / 2
+        if self.follows_reference(case):  # the worst case would allow any result
+            error = error.minimum(_DRIFT_LIMIT * rounding.sqrt())
+        slack = error * acc.eps * finite(ref).abs() + acc.tiny
         return Bound(ref, slack, exact=(rounding == 0) & (ref.to(dtype) == ref))
+
+    def follows_reference(self, case: Case) -> bool:
+        return case.values == _DRIFTING
 
     def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
         """aten's is `g * output / x`, where the output and the quotient are rounded."""
@@ -72,6 +80,8 @@ class ProdDim(RowSpec):
         repeats = math.prod(case.shape[dim] for dim in self.dims(case) if not strides[dim])
         if self.result_dtype(case) in FLOATS and repeats > (1 if case.values in _EXTREME else 3):
             return False
+        if case.values == _DRIFTING:
+            return case.dtype == self.result_dtype(case) == "float32"
         return case.values.replace("zero_factors", "zero_factor") in self.recipes_for(case)
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
@@ -97,6 +107,7 @@ class ProdDim(RowSpec):
             yield from (case.replace(keepdim=True) for case in fixed.path_cases(self))
             for sizes, dim in (((3, 5, 7), 1), ((3, 5, 7), -1), ((7,), 0), ((), 0), ((0, 3), 0)):
                 yield self.case(sizes, dim).replace(keepdim=True)
+        yield self.case((40 * 2**20,)).replace(values=_DRIFTING)
 
 
 class Prod(ProdDim):

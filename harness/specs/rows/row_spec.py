@@ -80,6 +80,10 @@ class RowSpec(RowCalls, Spec):
         gradients = torch.autograd.grad(output, leaves, weights.to(output), materialize_grads=True)
         return Backward(inputs, output.detach(), weights.double(), gradients)
 
+    def follows_reference(self, case: Case) -> bool:
+        """Whether a result outside the bound passes if it is no worse than the device's aten."""
+        return False
+
     def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
         """What a gradient may be off by. `at` has the case's inputs, and the rest in float64."""
         return self.slack_of_difference(case, at, at.weights, at.gradients[tensor])
