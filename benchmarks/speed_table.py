@@ -7,14 +7,23 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+import torch
 
 from harness.implementations import OURS
+from harness.model.case import Case
 from harness.model.record import LATENCY
 from harness.specs import ROW_SPECS
 from harness.store import Run
 from reports.tables import geomean
 
-LARGE_BYTES = 64e6
+LARGE_BYTES, CACHE_BYTES = 64e6, 50e6
+# Of a copy's speed, where a row that is larger than the cache must be read twice.
+READ_TWICE = {"log_softmax": 2 / 3, "safe_softmax": 2 / 3, "log_softmax_backward": 3 / 4}
+
+
+def _limit(case: Case) -> float:
+    row_bytes = ROW_SPECS[case.op].length(case) * getattr(torch, case.dtype).itemsize
+    return READ_TWICE.get(case.op, 1.0) if row_bytes > CACHE_BYTES else 1.0
 
 
 def cases_of(run: Run) -> pd.DataFrame:
@@ -30,6 +39,7 @@ def cases_of(run: Run) -> pd.DataFrame:
         standard=ours.index.isin(standard),
         over_peers=fastest / ours["time_us"],
         share=share,
+        share_of_limit=share / [_limit(Case.from_json(case)) for case in ours["case"]],
         peers_share=share * ours["time_us"] / fastest,
         atens_share=share / ours["speedup"],
     )
@@ -55,9 +65,10 @@ def main() -> None:
         print(f"| {titles.replace('|', ' | ')} |\n{'|---' * 9}|")
         for op, of_op in [*cases.groupby("op"), ("all", cases)]:
             print(_line(op, of_op))
-        short = cases[(cases["share"] < 0.7) | (cases["over_peers"] < 0.95)]
+        short = cases[(cases["share_of_limit"] < 0.7) | (cases["over_peers"] < 0.97)]
         if len(short):
-            print("\nShort of a target:", short[["share", "over_peers"]].round(3).to_string())
+            figures = short[["share", "share_of_limit", "over_peers"]]
+            print("\nThe weakest:", figures.round(3).to_string())
 
 
 if __name__ == "__main__":

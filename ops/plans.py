@@ -21,7 +21,8 @@ _MEDIUM, _WIDE = 4096, 32768  # no row is split up to the first, or pipelined up
 _LOOSE = 0.7  # a row that fills less of a power of two is loose
 _MOST_PIPELINED = 512  # parts of a row; one program merges the pairs of them all
 _CACHED_BYTES = 2**25  # a smaller input is still in L2 when a second launch reads it
-_MOST_GROUPED, _SLAB_BYTES = 1024, 2**18  # rows of a tile, and all that one program reads twice
+_MOST_GROUPED = 1024  # rows of a tile
+_GROUPED_BYTES = range(2**16, 2**18 + 1)  # of a slab: worth merging the groups, and yet kept in L2
 _SCRATCH_BYTES = 990_000  # with the allocator's rounding, under 1 MB
 
 
@@ -153,16 +154,16 @@ def choose(problem: Problem, target: Target, table: Table) -> tuple[Kind | None,
 
 
 def groups_of(problem: Problem, target: Target) -> int:
-    """Into how many `Rows.grouped` should cut each row of many small slabs, for wider accesses."""
+    """Into how many `Rows.grouped` should cut each row of many slabs, for wider accesses."""
     slabs, slab_bytes = (
         problem.rows // problem.inner,
         problem.nbytes * problem.inner // problem.rows,
     )
     writes = problem.outer_dim and problem.family != "reduce" and not problem.spreads
     narrow = problem.unit == 1 and problem.element_bytes == 2 and problem.accumulator_bytes == 4
-    if not (target.looks_up and writes and narrow and problem.length > _SHORT // 4):
+    if not (target.looks_up and writes and narrow):
         return 1
-    if slabs < target.cores or slab_bytes > _SLAB_BYTES:
+    if slabs < target.cores or slab_bytes not in _GROUPED_BYTES:
         return 1
     fitting = (n for n in (8, 4, 2) if n * problem.inner <= _MOST_GROUPED)
     return next((n for n in fitting if not problem.length % n), 1)
@@ -246,7 +247,10 @@ def _last_dim_kind(problem: Problem, target: Target, cols: int) -> Kind:
     if cols <= _MEDIUM:
         return Kind(LAST_DIM, "medium", loose=loose and cols > 1024, cols=max(cols, 1024))
     if problem.rows < target.cores // 2:
-        return Kind(LAST_DIM, "few", cols=cols if cols <= 2 * _WIDE else 0)
+        # A second launch costs the host more than one program then loses on the card.
+        return Kind(
+            LAST_DIM, "few" if cols > (2**16 if problem.multiplies else 2**14) else "unsplit"
+        )
     if cols <= _WIDE:
         return Kind(LAST_DIM, "wider" if cols > 16384 else "wide", loose=loose, cols=cols)
     return Kind(LAST_DIM, "long", "odd" if problem.ragged else "")
@@ -255,7 +259,8 @@ def _last_dim_kind(problem: Problem, target: Target, cols: int) -> Kind:
 def _pipelined_kind(kind: Kind, problem: Problem, cols: int) -> Kind | None:
     """For a problem that would otherwise be read twice from memory."""
     # Unaligned tiles share sectors, which on a longer row leave L2 before the next tile comes.
-    if kind.layout == OUTER_DIM and not kind.size and (not problem.alignment or cols <= 16384):
+    long = not kind.size or (kind.size, kind.alignment) == ("medium", "odd")
+    if kind.layout == OUTER_DIM and long and (not problem.alignment or cols <= 16384):
         along_rows = "reads" if problem.channels_last else "writes" if problem.mixed else ""
         return Kind(PIPELINED, alignment=problem.alignment, along_rows=along_rows)
     return Kind(LAST_DIM, "long") if kind.size == "few" and cols > _WIDE else None

@@ -179,3 +179,27 @@ def test_an_autotuner_is_held_to_a_few_configurations_that_work(monkeypatch):
         [config for config in tuner.prune_configs({}) if tuner._bench(config=config)] for _ in "ab"
     )
     assert (len(first), second) == (3, first[:2])
+
+
+AS_ATEN_MAY = """
+import torch
+
+def upsample(x, *args, **kwargs):  # as if no weight rounded to 0
+    result = torch.ops.aten.upsample_bicubic2d(x, *args, **kwargs)
+    return result.masked_fill(result.isnan() & ~x.isnan().any(), -torch.inf)
+
+def scatter_add(x, dim, index, src):  # with half-precision atomics, in another order
+    x = x.clone()
+    for at in reversed(range(index.shape[dim])) if index.numel() and index.dim() else ():
+        x.scatter_add_(dim, index.narrow(dim, at, 1), src.narrow(dim, at, 1))
+    return x if index.dim() else x.scatter_add_(dim, index, src)
+
+ATEN = {"upsample_bicubic2d": upsample, "scatter_add": scatter_add}
+"""
+
+
+def test_what_atens_own_kernels_allow_themselves_is_no_fault(project):
+    (project.folder / "mine.py").write_text(AS_ATEN_MAY)
+    chosen = ("--op", "aten::upsample_bicubic2d,aten::scatter_add", "--vendor", "cpu")
+    answer = project.json("check", "--impl", "mine.py", *chosen)
+    assert (answer["faults"], answer["exit_status"]) == ([], 0)

@@ -11,14 +11,19 @@ import psutil
 import pytest
 
 from conftest import HARNESS, KERNELS, records_of
+from harness.implementations import resolve
 from harness.judging.calls import Subject
 from harness.judging.judge import judge
 from harness.model.faults import Fault, Outcome
 from harness.model.settings import Settings
+from harness.runner.checker import ask_verdict
 from harness.runner.executor import Executor
 from harness.runner.plan import Plan
+from harness.service.requests import Judge
 from harness.specs import load_specs
-from harness.workers.worker import WorkerLostError
+from harness.workers.pool import Pool
+from harness.workers.setup import Setup
+from harness.workers.worker import Worker, WorkerLostError
 
 QUICK = ("--profile", "quick", "--dtype", "float32")
 
@@ -130,3 +135,19 @@ def test_memory_that_other_workers_hold_is_nobodys_fault(project, kind, room, st
         with ThreadPoolExecutor(4) as threads:
             outcomes = threads.map(checker.judge, [card] * 8, [case] * 8)
             assert {outcome.status for outcome in outcomes} == {status}
+
+
+def test_a_build_that_outlasts_the_budget_is_no_fault_and_holds_up_nothing(project):
+    (path := project.folder / "slow.py").write_text(
+        "import time\n"
+        "from harness.triton_internals.interpreting.state import STATE\n"
+        "def prod(x):\n"
+        "    with STATE.compiling():\n"
+        "        time.sleep(600 * (x.numel() == 3))\n"
+        "    return x.prod()\n"
+    )
+    cases = (load_specs()["prod"].case((size,)) for size in (3, 4))
+    with Pool([Worker(Setup(tuple(resolve([str(path)])), "cpu", compiling_s=1))]) as pool:
+        slow, after = (pool.submit(ask_verdict, Judge("slow", c), 30).result() for c in cases)
+    assert (slow.status, after.status) == ("not_checked", "pass")
+    assert "still compiling after 1 s" in slow.reason

@@ -90,7 +90,8 @@ def test_pipelined_rows_are_right_if_programs_start_backwards(
 
 
 @pytest.mark.parametrize(("length", "inner"), [(72, 49), (68, 25), (66, 3), (80, 169)])
-def test_small_slabs_of_odd_inner_size_are_read_in_groups(ops, inside, monkeypatch, length, inner):
+def test_slabs_of_odd_inner_size_are_read_in_groups(ops, inside, monkeypatch, length, inner):
+    monkeypatch.setattr(inside.plans, "_GROUPED_BYTES", range(2**18))
     target = inside.targets.Target("nvidia", 2, nvidia=True, looks_up=True)
     monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
     x, g = (torch.randn(2, length, inner, device=DEVICE).half() for _ in range(2))

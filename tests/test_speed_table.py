@@ -26,6 +26,9 @@ def test_the_best_peer_is_the_fastest_that_was_right_and_believed(tmp_path):
             figures |= {"share_of_copy": 0.8, "bytes_moved": size * 40_000_000}
             case = Case("prod", (size,))
             writer.append(Record.of("latency", impl, case, "measured", outcome, **figures))
-    cases = runpy.run_path(ROOT / "benchmarks" / "speed_table.py")["cases_of"](writer.run)
+    script = runpy.run_path(ROOT / "benchmarks" / "speed_table.py")
+    cases = script["cases_of"](writer.run)
+    rows = (Case("log_softmax", (size,)) for size in (2**20, 2**25))
+    assert list(map(script["_limit"], rows)) == [1, 2 / 3]
     assert list(cases["over_peers"]) == [2, 4]
     assert list(cases["peers_share"].dropna()) == [0.2]

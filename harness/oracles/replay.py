@@ -20,6 +20,7 @@ from .trace import Slot, Step, Trace, outputs_of
 # operand's noise is widened to match.
 _REACH = 3.0
 _EXACT_INTEGERS = 2**24
+_INTERPOLATES = re.compile("upsample_(?!nearest)|grid_sampler")
 
 # Gives the values that a random step draws, in place of its own.
 Draws = Callable[[Step, torch.Tensor], torch.Tensor]
@@ -137,6 +138,8 @@ class Replayer:
         )
         if noise and family == MOVE and step.name in steps.OVERWRITES:
             unspecified.vary_overwritten(step, args, results[0])
+        if noise and _INTERPOLATES.search(step.name):
+            unspecified.vary_interpolated_infinities(args[0], results[0])
         if family == RANDOM and draws:
             results[0].copy_(draws(step, results[0]))
         if not noise:
@@ -265,7 +268,7 @@ class Replayer:
                 for x in results
             ]
 
-        if re.search("upsample_(?!nearest)|grid_sampler", step.name):
+        if _INTERPOLATES.search(step.name):
             self._spreads[step] = sums.with_coordinate_errors(
                 self._spreads[step], args, results, unit
             )

@@ -37,6 +37,12 @@ def vary_overwritten(step: Step, args: Any, result: torch.Tensor) -> None:
         _vary(result, counts > 1)
 
 
+def vary_interpolated_infinities(source: torch.Tensor, result: torch.Tensor) -> None:
+    """A weight that rounds to 0 makes NaN of an infinity, and one that does not keeps it."""
+    if source.isinf().any():
+        _vary(result, ~result.isfinite())
+
+
 def _vary(result: torch.Tensor, where: torch.Tensor) -> None:
     if result.is_floating_point() or result.is_complex():
         ends: Any = [-math.inf, math.inf]

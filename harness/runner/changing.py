@@ -15,7 +15,7 @@ def time_changing(
 ) -> dict[tuple[str, Case], dict[str, Any]]:
     """The figures of each implementation's `ops`, under the first of that op's `cases`."""
     plan, figures = job.plan, {}
-    if not job.executor.on_card or plan.settings.own_cases:
+    if not job.executor.on_card or plan.settings.own_cases or plan.only_again:
         return {}
     firsts = {case.op: case for case in reversed(cases) if not case.op.startswith(ATEN)}
     for name in (each.name for each in plan.implementations if each.path):

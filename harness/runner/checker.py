@@ -41,8 +41,8 @@ def ask_verdict(worker: Worker, request: Judge, timeout_s: float) -> Outcome:
 
 
 def lost_outcome(lost: WorkerLostError) -> Outcome:
-    if lost.fault.kind == ERROR:
-        return Outcome(ERROR, reason=lost.fault.actual)
+    if lost.fault.kind in (ERROR, NOT_CHECKED):
+        return Outcome(lost.fault.kind, reason=lost.fault.actual)
     return Outcome(FAULT, (lost.fault,))
 
 
@@ -106,10 +106,10 @@ class Checker:
             return Outcome(
                 NOT_CHECKED, reason=f"the op's {budget_s:g} s were spent; --budget gives more"
             )
-        if worker not in self._started:  # the import is no op's time
+        if worker not in self._started:  # its start is no op's time
             self._started.add(worker)
             with contextlib.suppress(WorkerLostError):
-                worker.ask(Environment(), self._plan.settings.timeout)
+                worker.ask(Environment(starts_device=True), self._plan.settings.timeout)
         began = time.monotonic()
         outcome = self.judge_again(worker, case)
         self._spent_s[case.op] += time.monotonic() - began

@@ -19,6 +19,8 @@ from ..workers.setup import Setup
 from .checker import Checker
 from .plan import Plan
 
+_BUILD_S = 20.0  # what a case may spend compiling, however small its op's budget
+
 
 class Executor(contextlib.ExitStack):
     """Leaving it ends every checker's workers."""
@@ -65,7 +67,9 @@ class Executor(contextlib.ExitStack):
     def checker(self, name: str, jobs: int = 0, **options: Any) -> Checker:
         """The implementation's checker, with its workers started."""
         if name not in self._checkers:
-            options = {"brief_autotune": True, "configurations": self.configurations, **options}
+            budget_s = max(self._plan.budget_s(op, True) for op in self._plan.specs)
+            limits = {"configurations": self.configurations, "compiling_s": max(budget_s, _BUILD_S)}
+            options = {"brief_autotune": True, **(limits if self.on_card else {}), **options}
             pool = self._checking.enter_context(self.pool([name], jobs or self.jobs, **options))
             implementation = next(each for each in self._plan.implementations if each.name == name)
             checker = Checker(self._plan, implementation, pool, self.vendor, self.on_card)

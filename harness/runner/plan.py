@@ -59,7 +59,7 @@ class Plan:
         self, settings: Settings, sides: Sequence[implementations.Implementation] = ()
     ) -> None:
         """With `sides`, they stand for `--impl` and `--against`, and the only cases are `again`."""
-        self.settings, self._only_again = settings, bool(sides)
+        self.settings, self.only_again = settings, bool(sides)
         self.again: dict[str, list[Case]] = {ACCURACY: [], LATENCY: []}  # cases of earlier runs
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
         with _imports_within(settings.timeout):
@@ -100,7 +100,7 @@ class Plan:
 
     def _groups_of(self, op: str) -> dict[str, list[Case]]:
         settings, spec = self.settings, self.specs[op]
-        if self._only_again or settings.failed:
+        if self.only_again or settings.failed:
             return {}
         return {
             FIXED: selection.fixed_cases(settings, spec),
@@ -146,14 +146,14 @@ class Plan:
         return [] if self.settings.own_cases else found.found_before(self.settings, name)
 
     def _prepare(self, ops: Collection[str]) -> None:
-        if not (self._only_again or self.settings.own_cases):
+        if not (self.only_again or self.settings.own_cases):
             catalogue.prepare(ops)
 
     def latency_cases(self, on_card: bool, ops: Collection[str] = ()) -> list[Case]:
         """Of the catalogue, only `ops` if any are given."""
         own = [op for op in self.specs if not (ops and op.startswith(ATEN)) or op in ops]
         self._prepare(own)
-        specs = () if self._only_again else [self.specs[op] for op in own]
+        specs = () if self.only_again else [self.specs[op] for op in own]
         cases = [c for spec in specs for c in selection.latency_cases(self.settings, spec, on_card)]
         return list(dict.fromkeys([*cases, *self._chosen(self.again[LATENCY], self.specs)]))
 

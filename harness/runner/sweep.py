@@ -18,6 +18,8 @@ from .explain import explain
 from .job import Job, Progress
 from .plan import require_cases
 
+_FEW = 2  # cases, whose timer compiles them sooner than other workers would start
+
 
 class Sweep(contextlib.ExitStack):
     def __init__(self, job: Job, measure: str = LATENCY) -> None:
@@ -46,7 +48,8 @@ class Sweep(contextlib.ExitStack):
 
     def warm(self, cases: Sequence[Case], progress: Progress) -> None:
         """Fill the compile cache. A case that finds no room is compiled when it is timed."""
-        for name, checker in self._checkers.items() if self._job.executor.on_card else ():
+        pays = self._job.executor.on_card and len(cases) > _FEW
+        for name, checker in self._checkers.items() if pays else ():
 
             def warm(worker: Worker, case: Case, name: str = name) -> None:
                 with contextlib.suppress(WorkerLostError):  # it is reported when it is timed

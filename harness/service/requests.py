@@ -32,6 +32,8 @@ class Offers(Request, frozen=True):
 class Environment(Request, frozen=True):
     """The device and the versions, as fields of a run's header."""
 
+    starts_device: bool = False
+
 
 class Judge(Request, frozen=True):
     """An `Outcome`."""

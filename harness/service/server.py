@@ -175,7 +175,8 @@ class Server:
 
     @answer.register
     def _environment(self, request: requests.Environment) -> dict[str, str]:
-        self._adapter.synchronize()  # it starts the device, which is then no op's time
+        if request.starts_device:
+            self._adapter.synchronize()
         return self._adapter.environment()
 
     @answer.register

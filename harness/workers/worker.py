@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from ..errors import HarnessError
-from ..model.faults import ERROR, Fault
+from ..model.faults import ERROR, NOT_CHECKED, Fault
 from .fork_server import fork_server, start_supervisor
 from .setup import Setup
 from .supervisor import kill_descendants
@@ -75,6 +75,7 @@ class Worker:
         self._connection = Connection(ours.detach())
         self._connection.send((setup, os.getcwd()))
         self._server: psutil.Process | None = None
+        self._compiling_s = setup.compiling_s
 
     def ask(self, request: Any, timeout_s: float = OWN_WORK_S, imports_too: bool = False) -> Any:
         """`timeout_s` runs only in the user's code, and starts again at each sign of progress.
@@ -117,6 +118,10 @@ class Worker:
             elif not calling or compiling or self._runs_compiler():
                 heard = time.monotonic()
             now = time.monotonic()
+            if compiling and now - began > self._compiling_s:
+                self.restart()
+                said = f"it was still compiling after {self._compiling_s:g} s; --budget gives more"
+                raise WorkerLostError(Fault(NOT_CHECKED, said), in_users_code=True)
             longest = max(OWN_WORK_S, _PATIENCE * timeout_s) if compiling or not calling else 0
             if now - heard > timeout_s or now - began > max(longest, _PATIENCE * timeout_s):
                 self.restart()

@@ -12,7 +12,7 @@ from ...model.case import Case
 from ...model.faults import NO_ROOM, not_checked
 from ...oracles.bound import RESULT
 from ...oracles.laws import LawOracle
-from ...oracles.oracle import TF32, Oracle, Results, Tolerance
+from ...oracles.oracle import HALF_ACCUMULATOR, TF32, Oracle, Results, Tolerance
 from ...oracles.random_reference import RandomReference
 from ...oracles.shadow import Part, ShadowOracle
 from ...oracles.trace import outputs_of, record
@@ -172,10 +172,17 @@ class AtenOp(Spec):
                 if record(reference, problem.values).random_steps:
                     thorough = problem.elements in _THOROUGH and not problem.case.layouts
                     return RandomReference(reference, problem.values, tolerance, thorough)
-        if re.search("conv(?!ert)", self.name) and problem.adapter.convolves_in_tf32():
-            tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, TF32))
+        own = self._precision(problem)
+        tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, *own))
         parts = [Part(problem.values, {})]
         return ShadowOracle(reference, lambda: parts, tolerance, problem.own_results, problem.keep)
+
+    def _precision(self, problem: Problem) -> tuple[str, ...]:
+        """What PyTorch's own kernels allow themselves."""
+        if re.search("conv(?!ert)", self.name) and problem.adapter.convolves_in_tf32():
+            return (TF32,)
+        scatters = re.search(r"::_?(scatter|index_(add|put|reduce)|put)", self.name)
+        return (HALF_ACCUMULATOR,) if scatters and problem.case.dtype.endswith("float16") else ()
 
     def oracle_bytes(self, case: Case) -> int:
         return _SHADOW_BYTES * self.calls.elements(case)
