@@ -36,8 +36,7 @@ def tried(
         LENT_POOLS.clear()
     if alone := [path for path in paths if path not in guarded]:
         size = min(job.executor.jobs, len(alone))
-        server, most = "harness.service.scripts:ScriptRunner", job.executor.configurations
-        with job.executor.pool([], size, server=server, configurations=most) as pool:
+        with job.executor.pool([], size, server="harness.service.scripts:ScriptRunner") as pool:
             statuses.update(pool.each(_in_a_worker, alone))
     return [replace(f, repro_status=statuses[p]) for p, (f, _) in zip(paths, written, strict=True)]
 

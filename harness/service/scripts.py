@@ -1,12 +1,10 @@
-"""Trying a repro script, in a worker that has loaded nothing of the user's."""
+"""Trying a repro script, in a worker that has loaded nothing of the user's and patched nothing."""
 
 import os
 import runpy
 import sys
 import traceback
 
-from ..triton_internals import hooks
-from ..workers.setup import Setup
 from .requests import RunScript
 
 
@@ -22,9 +20,8 @@ def _status_of(path: str) -> int:
 
 
 class ScriptRunner:
-    def __init__(self, setup: Setup, *_: object) -> None:
-        if setup.configurations:  # or a script might spend minutes on the others
-            hooks.limit_autotuning(setup.configurations)
+    def __init__(self, *_: object) -> None:
+        pass
 
     def answer(self, request: RunScript) -> int:
         pid, status = os.getpid(), _status_of(request.path)
