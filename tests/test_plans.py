@@ -118,8 +118,9 @@ def test_short_odd_rows_that_end_early_in_their_tile_are_reduced_whole(
     torch.testing.assert_close(results, (x.logsumexp(1), x.prod(1)), rtol=1e-4, atol=0)
 
 
-def test_a_long_product_of_factors_near_one_does_not_drift(ops):
-    x = 1 + torch.randn(2**20 + 5, device=DEVICE) * 1e-5
+def test_a_long_product_of_factors_near_one_does_not_drift(ops, inside, monkeypatch):
+    monkeypatch.setattr(inside.rowwise, "_DRIFTING_FACTORS", 2**12)
+    x = 1 + torch.randn(2**12 + 5, device=DEVICE) * 1e-5
     assert ops.prod(x).item() == pytest.approx(x.double().prod().item(), rel=1e-6)
 
 
