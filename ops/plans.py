@@ -283,12 +283,11 @@ def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
         threads *= 2
     warps = min(max(threads // target.warp_size, 1), target.max_warps)
     lanes = cols // tile.depth if tile.depth else 1
-    for lag in (
-        (tile.lag, tile.lag * 0.7, tile.lag / 2) if tile.lag else ()
-    ):  # less needs less scratch
-        folded = lanes if tile.overlaps and _may_fold(problem, target, cols, lanes) else 1
-        overlaps = tile.overlaps and problem.outer_dim
-        plan = Plan(rows, cols, warps, 1, folded, int(lag * target.cores), tile.hints, overlaps)
+    overlaps = tile.overlaps and problem.outer_dim
+    folded = lanes if overlaps and _may_fold(problem, target, cols, lanes) else 1
+    for share in (1, 0.7, 0.5):  # a shorter lag needs less scratch
+        lag = int(tile.lag * share * target.cores)
+        plan = Plan(rows, cols, warps, 1, folded, lag, tile.hints, overlaps)
         if plan.lag and _may_pipeline(plan, problem, target):
             return plan
     if problem.outer_dim and cols < row and (not tile.depth or tile.lag):
