@@ -1,10 +1,13 @@
 """`harness bisect`, on a repository with planted commits."""
 
+import itertools
 import subprocess
 
 import pytest
 
+from harness.regression import track
 from harness.regression.search import Search
+from harness.runner.bisect import Bisection
 
 KERNELS = """import time
 from kernels.knobs import PAUSE, WRONG
@@ -65,6 +68,29 @@ def test_a_fault_and_a_slowdown_have_a_commit_each(project, commit, as_if_on_a_c
     page = (project.folder / "results" / "report" / "index.html").read_text()
     assert f"{fault[:10]} (&lt;b&gt;wrong&lt;/b&gt;) made" in page
     assert before == (git("status", "--porcelain"), git("reflog"), git("worktree", "list"))
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_time_that_is_unsure_clears_no_commit(
+    project, commit, as_if_on_a_card, monkeypatch, always
+):
+    commit("first")
+    project.json(*NIGHT)
+    slow = commit("slow", 0.2)
+    commit("unrelated", 0.2)
+    assert project.json(*NIGHT)["exit_status"] == 1
+    judge, tries = Bisection._judge, itertools.count()
+
+    def on_a_busy_card(*args):
+        with monkeypatch.context() as noise:
+            if always or next(tries) == 1:
+                noise.setattr(track, "judge_change", lambda *_: ("unsure", "they scatter"))
+            return judge(*args)
+
+    monkeypatch.setattr(Bisection, "_judge", on_a_busy_card)
+    answer = project.json(*BISECT)
+    assert [each["commit"] for each in answer["culprits"]] == ([] if always else [slow])
+    assert ["unsure in 3" in each["reason"] for each in answer["not_found"]] == [True] * always
 
 
 def test_a_skipped_commit_is_named_and_a_shallow_clone_refused(project, commit, monkeypatch):

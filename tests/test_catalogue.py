@@ -2,6 +2,7 @@
 
 import math
 import sys
+from types import SimpleNamespace
 
 import pytest
 import triton
@@ -12,6 +13,8 @@ from conftest import KERNELS, records_of
 from harness.errors import HarnessError
 from harness.specs import load_specs
 from harness.specs.aten import catalogue, families
+from harness.specs.aten.op import AtenOp, AtenProblem
+from harness.specs.contract import Contract
 from harness.triton_internals import hooks
 
 LIBRARY = KERNELS / "aten_library.py"
@@ -194,12 +197,42 @@ def scatter_add(x, dim, index, src):  # with half-precision atomics, in another 
         x.scatter_add_(dim, index.narrow(dim, at, 1), src.narrow(dim, at, 1))
     return x if index.dim() else x.scatter_add_(dim, index, src)
 
-ATEN = {"upsample_bicubic2d": upsample, "scatter_add": scatter_add}
+def last_of_equals(op):  # where several values, or several indices, are right
+    def flipped(x, dim=-1, keepdim=False):
+        values, _ = op(x.flip(dim), dim, True)
+        found = (x == values) | (x.isnan() & values.isnan())
+        at = found.long().cumsum(dim).argmax(dim, keepdim) if x.numel() else op(x, dim, keepdim)[1]
+        return values if keepdim else values.squeeze(dim), at
+    return flipped
+
+def mode(x, dim=-1, keepdim=False):  # the largest of the commonest
+    if x.dtype in (torch.bool, torch.uint8):
+        return torch.mode(x, dim, keepdim)
+    turned = torch.neg if x.is_floating_point() else torch.bitwise_not
+    values, at = torch.mode(turned(x), dim, keepdim)
+    return turned(values), at
+
+ATEN = {"upsample_bicubic2d": upsample, "scatter_add": scatter_add, "mode": mode}
+ATEN["nanmedian.dim"] = last_of_equals(torch.nanmedian)
 """
 
 
 def test_what_atens_own_kernels_allow_themselves_is_no_fault(project):
     (project.folder / "mine.py").write_text(AS_ATEN_MAY)
-    chosen = ("--op", "aten::upsample_bicubic2d,aten::scatter_add", "--vendor", "cpu")
-    answer = project.json("check", "--impl", "mine.py", *chosen)
+    names = ("upsample_bicubic2d", "scatter_add", "mode", "nanmedian.dim")
+    chosen = (f"--op=aten::{name}" for name in names)
+    answer = project.json("check", "--impl", "mine.py", "--vendor", "cpu", *chosen)
     assert (answer["faults"], answer["exit_status"]) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("said", "excused"),
+    [("Could not run 'aten::abs' from the 'CUDA' backend", True), ("too much memory", False)],
+)
+def test_a_call_that_only_the_cpu_takes_may_be_refused_on_a_card(monkeypatch, said, excused):
+    spec, card = AtenOp("aten::abs"), SimpleNamespace(on_card=True, device="a card")
+    problem = AtenProblem(spec, next(spec.calls.fixed_cases()), card)
+    problem.contract = Contract()
+    refusal = Contract(raises=RuntimeError, message=said)
+    monkeypatch.setattr(problem, "_observe", lambda *_: (refusal, None))
+    assert problem.may_raise(RuntimeError(said)) == excused

@@ -1,5 +1,7 @@
 """What `ops` promises beyond the harness's check, and only a card can show."""
 
+import gc
+
 import pytest
 import torch
 
@@ -8,11 +10,11 @@ from conftest import needs_card
 pytestmark = needs_card
 
 # Pipelined over the last dim, an outer one, and unevenly; split, with and without a merge; packed;
-# in a single pass; streamed.
+# in a single pass; streamed; grouped; pipelined with overlapping tiles.
 LARGE = [
     *(((512, 262144), 1), ((2048, 50257), 1), ((65536, 512), 0), ((1000, 41943), 0)),
     *(((1, 2**24), 1), ((8, 151936), 1), ((2**20, 32), 0), ((1905703, 18), 1)),
-    *(((32768, 1024), 1), ((2048, 21, 1001), 1)),
+    *(((32768, 1024), 1), ((2048, 21, 1001), 1), ((1024, 1000, 49), 1), ((4097, 10241), 0)),
 ]
 
 
@@ -55,6 +57,7 @@ def test_each_replay_of_a_graph_draws_afresh(ops):
 @pytest.mark.parametrize(("shape", "dim"), LARGE)
 def test_results_repeat_and_need_little_memory(ops, dtype, shape, dim):
     x = torch.randn(shape, dtype=dtype, device="cuda")
+    gc.collect()  # what an earlier test left would count as extra, if it were freed meanwhile
     for function in (ops.log_softmax, ops.logsumexp):
         torch.cuda.reset_peak_memory_stats()
         first = function(x, dim)

@@ -37,7 +37,7 @@ def judge(subject: Subject, case: Case) -> Outcome:
     except ImplementationError as raised:
         if isinstance(problem, GradientProblem):
             return gradients.reconsider(subject, problem, raised.outcome, judge, raised.error)
-        return _BOTH_RAISE if problem.contract.may_raise else raised.outcome
+        return _BOTH_RAISE if problem.may_raise(raised.error) else raised.outcome
     except CaseEndedError as ended:
         return ended.outcome
 

@@ -138,6 +138,8 @@ class Replayer:
         )
         if noise and family == MOVE and step.name in steps.OVERWRITES:
             unspecified.vary_overwritten(step, args, results[0])
+        if noise and step.name == "mode":
+            unspecified.vary_tied_modes(step, args[0], results[0])
         if noise and _INTERPOLATES.search(step.name):
             unspecified.vary_interpolated_infinities(args[0], results[0])
         if family == RANDOM and draws:

@@ -23,7 +23,7 @@ _MOVES = {
     *("nan_to_num", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "complex"),
     *("split_with_sizes_copy", "unsafe_split", "unsafe_split_with_sizes", "repeat_interleave"),
     *("squeeze", "unsqueeze", "t", "transpose", "as_strided", "resize", "detach", "lift_fresh"),
-    *("conj_physical", "resolve_conj", "nextafter"),
+    *("conj_physical", "resolve_conj", "nextafter", "nanmedian"),
     *(
         name
         for base in ("empty", "zeros", "ones", "full", "empty_strided")
@@ -53,7 +53,7 @@ ADDITIONS = {"add", "sub", "rsub"}
 WELL_CONDITIONED = {*ADDITIONS, "mul", "div", "sqrt", "rsqrt", "reciprocal", "leaky_relu"}
 # Which of equal values they pick: the first, or any.
 SELECTIONS = {"argmax": True, "argmin": True, "max": True, "min": True, "sort": False}
-SELECTIONS |= {"topk": False, "kthvalue": False, "median": False}
+SELECTIONS |= {"topk": False, "kthvalue": False, "median": False, "nanmedian": False}
 OVERWRITES = {"scatter", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put"}
 _RESHAPES = {"_to_copy", "clone", "alias", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"}
 

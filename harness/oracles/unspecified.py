@@ -37,6 +37,16 @@ def vary_overwritten(step: Step, args: Any, result: torch.Tensor) -> None:
         _vary(result, counts > 1)
 
 
+def vary_tied_modes(step: Step, source: torch.Tensor, result: torch.Tensor) -> None:
+    """Of values that are equally common, any is the mode."""
+    if source.dim():
+        numbers = source if source.is_floating_point() else source.long()
+        rows = numbers.movedim(step.argument("dim", -1), -1).sort().values.contiguous()
+        counts = torch.searchsorted(rows, rows, right=True) - torch.searchsorted(rows, rows)
+        most = counts.amax(-1, keepdim=True)
+        _vary(result, ((counts == most).sum(-1, keepdim=True) > most).view(result.shape))
+
+
 def vary_interpolated_infinities(source: torch.Tensor, result: torch.Tensor) -> None:
     """A weight that rounds to 0 makes NaN of an infinity, and one that does not keeps it."""
     if source.isinf().any():

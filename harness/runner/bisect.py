@@ -20,7 +20,7 @@ from ..regression import reviews
 from ..regression.culprits import Culprit
 from ..regression.search import Found, Search
 from ..regression.series import Key
-from ..regression.times import SLOWER
+from ..regression.times import SLOWER, UNSURE
 from ..regression.track import MISSING, NEWLY_FAILING, Judged, version_changes
 from ..store import Run
 from ..vendors import adapters
@@ -32,6 +32,7 @@ from .plan import Plan
 from .sweep import bench
 
 Span = tuple[str, str]  # the ids of the last good night, if there is one, and the first bad one
+_TRIES = 3  # for a time that is unsure, as on a card that others use
 
 
 class Bisection:
@@ -159,18 +160,26 @@ class Bisection:
             for each in zip(trees.checkouts(commit, base), names, strict=True)
         ]
         done = progress(f"try {commit[:10]} ({trees.subject(commit)[:60]})", 1)
+        worse: dict[Key, bool] = {}
         try:
-            with tempfile.TemporaryDirectory() as store:
-                return self._judge(sides, keys, store)
+            for _ in range(_TRIES):
+                with tempfile.TemporaryDirectory() as store:
+                    judged = self._judge(sides, keys, store)
+                worse |= {key: gates for key, gates in judged.items() if gates is not None}
+                if not (keys := judged.keys() - worse.keys()):
+                    break
+            else:
+                self._refusals[commit] = f"their times were unsure in {_TRIES} tries"
         except HarnessError as error:
             self._refusals[commit] = str(error)
-            return {}
         finally:
             done()
+        return worse
 
     def _judge(
         self, sides: Sequence[Implementation], keys: Collection[Key], store: str
-    ) -> Mapping[Key, bool]:
+    ) -> Mapping[Key, bool | None]:
+        """None where a time is unsure: that clears no commit."""
         records = [self.changes[key].record for key in keys]
         own = {"store": store, "jobs": self._jobs, "op": tuple({r["op"]: 0 for r in records})}
         own |= {"impl": (sides[0].path,), "against": sides[1].path, "vendor": self._night.vendor}
@@ -187,7 +196,7 @@ class Bisection:
             job.finish()
         series = reviews.head_and_base(job.journal.run, [])
         return {
-            (record["measure"], record["case_id"]): gates
+            (record["measure"], record["case_id"]): None if verdict.verdict == UNSURE else gates
             for record, verdict, gates in series.last
             if verdict.verdict != MISSING
         }

@@ -125,6 +125,10 @@ class Problem:
             return self._contract_on(self.adapter.device)
         return contract
 
+    def may_raise(self, error: BaseException) -> bool:
+        """Whether it is right for an implementation to refuse the call so."""
+        return self.contract.may_raise
+
     def _contract_on(self, device: torch.device) -> Contract:
         contract, results = self._observe(device)
         layouts = [arg.layout for arg in self.call.tensors]

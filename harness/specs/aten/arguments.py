@@ -35,7 +35,7 @@ def _stated(case: Case, tensor: Callable[[str, Operand, int], Any]) -> Named:
             named[name] = [leaf(f"{name}[{at}]", kind, item) for at, item in enumerate(value)]
         elif value is not None:
             named[name] = leaf(name, kind, value)
-        elif kind == "Device" and not turns:
+        elif kind == "Device" and (not turns or schemas.stem(case.op).endswith("space")):
             named[name] = DeviceArg()
     return named
 
@@ -205,7 +205,12 @@ def _backward_call(case: Case, named: Named, device: torch.device, make: Make) -
 
 
 def _as_saved_on_a_card(named: Named) -> Named:
-    """Outside training a batch norm saves its running statistics there, and nothing on the CPU."""
+    """Where the CPU saves nothing: an embedding's bags, and a batch norm's running statistics."""
+    if "offset2bag" in named and not named["offset2bag"].numel():
+        offsets = named["offsets"]
+        places = torch.arange(named["indices"].numel(), dtype=offsets.dtype, device=offsets.device)
+        bags = torch.bucketize(places, offsets, right=True) - 1
+        return named | {"offset2bag": bags.to(offsets.dtype)}
     if "save_invstd" not in named or named["train"] or named["running_var"] is None:
         return named
     invstd = (named["running_var"].double() + named["eps"]).rsqrt().to(named["save_invstd"].dtype)

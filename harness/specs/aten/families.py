@@ -62,12 +62,15 @@ UNSPECIFIED = {
     "mode": ((1,), "any index of the commonest value is right"),
 }
 
-# For these stems: the recipe of values that has no defined result.
+_NOT_FINITE = ("specials", "nan", "inf", "masked")
+# For these stems: the recipes of values that have no defined result.
 _UNDEFINED = {
     # A shift past the width, or an overflow that shows otherwise than by wrapping.
-    r"shift|pow|gcd|lcm|ldexp|abs|polynomial|distance|triplet": "ends",
-    r"^(heaviside|diff|nan_to_num|cov|corrcoef)$": "ends",
-    r"^(std|var)_mean$": "masked",  # by Welford's method, the mean of an infinity is NaN
+    r"shift|pow|gcd|lcm|ldexp|abs|polynomial|distance|triplet": ("ends",),
+    r"^(heaviside|diff|nan_to_num|cov|corrcoef)$": ("ends",),
+    r"^(std|var)_mean$": ("masked",),  # by Welford's method, the mean of an infinity is NaN
+    r"polynomial": _NOT_FINITE,  # a degree is cast to an integer; at infinity a card never returns
+    r"^(mode|unique_dim)$": ("specials", "nan"),  # NaN has no place in their order
 }
 # Where a step falls on a whole number, an integer result may lie to either side.
 NO_INTEGERS = ("linspace", "logspace")
@@ -110,7 +113,7 @@ def is_undefined(case: Case) -> bool:
     stem = schemas.stem(case.op)
     if stem == "multi_margin_loss" and not case.numel:
         return True  # aten leaves the result unwritten
-    return any(case.values == own and re.search(stems, stem) for stems, own in _UNDEFINED.items())
+    return any(case.values in own and re.search(stems, stem) for stems, own in _UNDEFINED.items())
 
 
 def unspecified(name: str, named: dict[str, Any]) -> tuple[int, ...]:

@@ -26,6 +26,9 @@ from .sampling import law_of
 
 _SHADOW_BYTES, _MOST_ELEMENTS = 128, 2**26
 _ASKED, _SPARE_BYTES = 2**20, 4096
+# What a card's aten says of a call that only the CPU takes: it has no such kernel, an argument must
+# stay on the host, or a norm's statistics must be float32.
+_FOR_THE_CPU = re.compile("Could not run|on cpu|Float but (got|found)", re.IGNORECASE)
 _THOROUGH = range(2**10, 2**14)
 
 
@@ -67,6 +70,15 @@ class AtenProblem(Problem):
         effects = dataclasses.replace(effects, changes=tuple(sorted(changes)))
         may_raise = contract.may_raise or self._refuses_layouts()
         return dataclasses.replace(contract, forms=forms, effects=effects, may_raise=may_raise)
+
+    def may_raise(self, error: BaseException) -> bool:
+        if self.contract.may_raise or not self.adapter.on_card:
+            return self.contract.may_raise
+        if self._open and "not resizable" in str(error):  # a card saves more in an `out`
+            return True
+        return bool(
+            _FOR_THE_CPU.search(self._observe(self.adapter.device, "contiguous")[0].message)
+        )
 
     def _refuses_layouts(self) -> bool:
         """Of a call with `out`, whose contract is asked of contiguous tensors."""
