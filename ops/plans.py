@@ -1,5 +1,6 @@
 """Launch plans: how a problem is cut into tiles on a target. Plain arithmetic, no tensors."""
 
+import functools
 from dataclasses import dataclass
 
 from .integers import cdiv, next_power_of_2
@@ -169,19 +170,22 @@ def groups_of(problem: Problem, target: Target) -> int:
     return next((n for n in fitting if not problem.length % n), 1)
 
 
-def class_of(rows: int, length: int, reduces: bool) -> tuple[int, ...] | None:
+def class_of(rows: int, length: int, reduces: bool) -> tuple[object, ...] | None:
     """Contiguous rows of one class get one plan and one build of each kernel.
 
     Rows that may be pipelined, or need 64-bit offsets, have no class.
     """
     if length < 2 or not 0 < rows * length < 2**29 or (length > _WIDE and not reduces):
         return None
-    body = length - length % 8 if length > _SHORT else length  # if they are peeled
-    cols, body_cols = 1 << (length - 1).bit_length(), 1 << (body - 1).bit_length()
-    loose = length < _LOOSE * cols, body < _LOOSE * body_cols
     may_split = length > _MEDIUM and rows < (2**14 if reduces else 2**8)  # on up to 512 cores
-    count = -rows if may_split else (rows - 1).bit_length()
-    return count, not rows % 16, cols, body_cols, not length % 16, *loose
+    return -rows if may_split else (rows - 1).bit_length(), not rows % 16, _class_of_length(length)
+
+
+@functools.lru_cache(maxsize=4096)
+def _class_of_length(length: int) -> tuple[int, ...]:
+    body = length - length % 8 if length > _SHORT else length  # if they are peeled
+    cols, body_cols = next_power_of_2(length), next_power_of_2(body)
+    return cols, body_cols, not length % 16, length < _LOOSE * cols, body < _LOOSE * body_cols
 
 
 def allows(plan: Plan, problem: Problem, target: Target) -> bool:

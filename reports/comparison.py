@@ -41,6 +41,8 @@ class Comparison:
         return _worst_first(means.droplevel([1, 2]).reset_index())
 
     def _why_absent(self, rows: pd.DataFrame) -> pd.Series:
+        if rows.empty:
+            return pd.Series(dtype=object)
         judged = ((side, side.rows("accuracy")) for side in (self.baseline, self.target))
         held = [(set(own["op"]), set(own["dtype"]), _profiles(side)) for side, own in judged]
 

@@ -12,13 +12,14 @@ NOT_MEASURED = "not measured"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def _inert(value: Any) -> Any:
-    runs = isinstance(value, str) and value.lstrip(" \n").startswith(_FORMULA_STARTS)
-    return f"'{value}" if runs else value
+def _inert(column: pd.Series) -> pd.Series:
+    texts = (value for value in column.unique() if isinstance(value, str))
+    quoted = {text: f"'{text}" for text in texts if text.lstrip(" \n").startswith(_FORMULA_STARTS)}
+    return column.map(lambda value: quoted.get(value, value)) if quoted else column
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> Path:
-    texts = {name: table[name].map(_inert) for name in table.select_dtypes(exclude="number")}
+    texts = {name: _inert(table[name]) for name in table.select_dtypes(exclude="number")}
     table.assign(**texts).to_csv(path, index=False, float_format="%.10g", errors="backslashreplace")
     return path
 

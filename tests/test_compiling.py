@@ -105,3 +105,40 @@ def test_a_call_with_a_generator_of_its_own_is_recorded(project):
     chosen = ("--op", "exponential_", "--dtype", "fp32", "--jobs", 1)
     answer = project.json("compile", "--vendor", "metax", *chosen)
     assert (answer["exit_status"], answer["not_checked"]) == (0, {})
+
+
+# Only large shapes take most schedules, and the interpreter minds no change of a variable's type.
+EACH_SCHEDULE_IN_EACH_TYPE = """
+import sys, torch, mock_launches, ops
+from harness.triton_internals.building import front_end
+from harness.triton_internals.building.describing import arguments_of, describe
+from ops.launch import Build
+
+launches = set()
+Build.through_triton = lambda build, programs, *args: launches.add(
+    describe(build.kernel, arguments_of(build.kernel, args, {}), "sm_90", divisibility=False)
+)
+for dtype in (torch.bfloat16, torch.float64):
+    for shape, dim in [
+        *(((2**20, 33), 1), ((1024, 50257), 1), ((2, 2**24), 1), ((1024, 1000, 49), 1)),
+        *(((4097, 10241), 0), ((4097, 2**19 + 1), 0)),
+    ]:
+        x = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+        for result in (ops.safe_softmax(x, dim), ops.prod_dim(x, dim)):
+            result.backward(torch.empty_like(result))
+    ops.log_softmax(x.detach().t(), 1)
+for launch in launches:
+    if refusal := front_end._refusal({**vars(launch), "target": ("cuda", 90, 32)}):
+        sys.exit(f"{launch}: {refusal}")
+print(*{launch.kernel for launch in launches})
+"""
+
+
+def test_each_schedule_compiles_in_the_narrowest_and_the_widest_type():
+    path = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests")))}
+    command = [sys.executable, "-c", EACH_SCHEDULE_IN_EACH_TYPE]
+    done = subprocess.run(command, env=os.environ | path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert {"single_pass", "packed", "streamed", "merged", "finished", "pipelined"} < {
+        *done.stdout.split()
+    }

@@ -53,7 +53,7 @@ def test_each_replay_of_a_graph_draws_afresh(ops):
     torch.testing.assert_close(y, x.log_softmax(1))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(("shape", "dim"), LARGE)
 def test_results_repeat_and_need_little_memory(ops, dtype, shape, dim):
     x = torch.randn(shape, dtype=dtype, device="cuda")

@@ -72,6 +72,22 @@ def test_the_schedules_of_large_shapes_are_right_on_small_ones(
     torch.testing.assert_close(back, due, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["safe_softmax", "logsumexp", "prod_dim"])
+def test_gradients_are_right_over_overlapping_tiles(ops, inside, monkeypatch, name):
+    def plan_for(problem, *_):
+        return inside.plans.Plan(16, 16, 1, lag=int(problem.family != "reduce"), overlaps=True)
+
+    monkeypatch.setattr(inside.tuning, "plan_for", plan_for)
+    x = 1 + torch.randn(2, 21, 19, device=DEVICE) / 8
+    x[0, 10, 5] = 0  # in two tiles
+    aten = {"safe_softmax": torch.softmax, "logsumexp": torch.logsumexp, "prod_dim": torch.prod}
+    weights, gradients = torch.randn_like(aten[name](x, 1)), []
+    with inside.tuning.trying(inside.tuning.Trial(0)):
+        for function in (getattr(ops, name), aten[name]):
+            gradients += torch.autograd.grad(function(x.requires_grad_(), 1), x, weights)
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter's order can be chosen")
 @pytest.mark.parametrize(("shape", "rows"), [((3, 301), 1), ((3, 41, 37), 16)])
 def test_pipelined_rows_are_right_if_programs_start_backwards(

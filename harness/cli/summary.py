@@ -241,7 +241,7 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
                 f"{row['op']}: in {row[NO_WORSE]} case(s) the reference is itself outside the "
                 "bound in its own dtype, and the implementation passes as it is no worse"
             )
-        if row["dispatches"]:
+        if row["dispatches"] and row["impl"] != OWN_ATEN:
             say(f"{row['op']} computes with aten: {', '.join(row['dispatches'])}")
 
 

@@ -135,7 +135,7 @@ def leaning(actual: torch.Tensor, expected: Expected) -> str:
     """How the errors lean, if they do."""
     if expected.lean_limit == math.inf or actual.numel() < _LEAN_LEAST or actual.itemsize != 2:
         return ""
-    at = lean_sample(expected.values, actual.dtype)
+    at = lean_sample(expected.values.masked_fill(expected.allowed.isinf(), 0), actual.dtype)
     if len(at) < _LEAN_LEAST or not actual.is_floating_point():
         return ""
     errors = leans(actual, expected.values, actual.dtype, at)

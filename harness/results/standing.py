@@ -4,7 +4,7 @@ For the newest version of the code, that is the newest result of each case. A re
 version stays, marked, until a later run has covered its op and dtype.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,7 +60,7 @@ def of_run(run: Run, impl: str, warnings: list[str]) -> Standing:
 def standing(runs: Sequence[Run], impl: str, warnings: list[str]) -> Standing:
     """`runs` hold `impl`, are of one place, and come oldest first."""
     newest, newest_damage = runs[-1], list[str]()
-    held: dict[Hashable, Result] = {}
+    held: dict[tuple[object, ...], Result] = {}
     whole: list[Run] = []
     for run in reversed(runs):
         others = [later for later in whole if not _is_same_version(later, run, impl)]
@@ -71,24 +71,24 @@ def standing(runs: Sequence[Run], impl: str, warnings: list[str]) -> Standing:
         earlier = not _is_same_version(newest, run, impl)
         for record in (record for record in records if record["impl"] == impl):
             about = (record["measure"], record["op"], dtype_of(record))
-            if not any(_covers(later, run, impl, *about) for later in others):
+            if not (others and any(_covers(later, run, impl, *about) for later in others)):
                 gating = not earlier and gates(record, newest.settings.fail_on)
                 result, key = Result(run, record, gating, earlier), _key(record)
                 if key not in held or _outranks(result, held[key]):
                     held[key] = result
         whole += [run] if run.complete and not damage else []
-    provided = {_key(r.record)[:2] for r in held.values() if r.record["status"] != NOT_PROVIDED}
+    provided = {key[:2] for key, r in held.items() if r.record["status"] != NOT_PROVIDED}
     results = [
         result
-        for result in held.values()
-        if result.record["status"] != NOT_PROVIDED or _key(result.record)[:2] not in provided
+        for key, result in held.items()
+        if result.record["status"] != NOT_PROVIDED or key[:2] not in provided
     ]
     return Standing(impl, newest, results, newest_damage)
 
 
-def _key(record: Seen) -> tuple[str, ...]:
-    names = ("measure", "op", "case_id", "kernel", "architecture")
-    return tuple(record.get(name, "") for name in names)
+def _key(record: Seen) -> tuple[object, ...]:
+    get = record.get
+    return get("measure"), get("op"), get("case_id", ""), get("kernel", ""), get("architecture", "")
 
 
 def _outranks(older: Result, newer: Result) -> bool:

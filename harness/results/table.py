@@ -17,7 +17,6 @@ from ..store import REFERENCE_RUNS, Run
 from .standing import Result, Standing
 
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
-_NUMBERS = sorted(NUMBERS)
 _SWITCHES = ["gates", "earlier_version"]
 _ORIGIN = ("run", "vendor", "device", "source_hash", "record")
 _COLUMNS = [*NAMES, *_CASE_COLUMNS, "kind", "detail", *_ORIGIN, *_SWITCHES]
@@ -35,16 +34,28 @@ def _row(result: Result) -> dict[str, Any]:
         "flags": " ".join(record.get("flags", ())),
         "dispatches": " ".join(record.get("dispatches", ())),
         "source_hash": run.header.implementations[record["impl"]].source_hash,
-        **{"run": run.id, "vendor": run.vendor, "device": run.header.device},
-        **{"gates": result.gates, "earlier_version": result.earlier},
+        "run": run.header.id,
+        "vendor": run.header.vendor,
+        "device": run.header.device,
+        "gates": result.gates,
+        "earlier_version": result.earlier,
     }
     if "shape" in (case := record.get("case", {})):
         arguments = arguments_text(case.get("args", {}).items())
         layouts = "+".join(case.get("layouts", ())) or "contiguous"
         shape = shape_text(case["shape"], case.get("names", ()))
         described = (case["dtype"], shape, arguments, layouts, case["values"], case.get("seed", 0))
-        return {**row, **dict(zip(_CASE_COLUMNS, described, strict=True))}
-    return {**row, "dtype": record.get("case", {}).get("dtype", "")}
+        row.update(zip(_CASE_COLUMNS, described, strict=True))
+    else:
+        row["dtype"] = case.get("dtype", "")
+    return row
+
+
+def _column(name: str, rows: Sequence[dict[str, Any]], is_held: bool) -> pd.Series:
+    values = [row.get(name) for row in rows] if is_held else [None] * len(rows)
+    if name in NUMBERS or name in _SWITCHES:
+        return pd.Series(values, dtype=float if name in NUMBERS else bool)
+    return pd.Series(["" if value is None else value for value in values], dtype=object)
 
 
 def side_of(label: str, standings: Sequence[Standing], warnings: list[str]) -> Side:
@@ -55,11 +66,8 @@ def side_of(label: str, standings: Sequence[Standing], warnings: list[str]) -> S
             by_run[result.run.header.started, result.run.id].append(result)
         except (AttributeError, KeyError, TypeError, ValueError):
             warnings.append(f"a damaged case in {result.run.folder} was left out")
-    table = pd.DataFrame(rows, columns=_COLUMNS, dtype=object)
-    table[_NUMBERS] = table[_NUMBERS].apply(pd.to_numeric, errors="coerce").astype(float)
-    table[_SWITCHES] = table[_SWITCHES].astype(bool)
-    texts = [name for name in _COLUMNS if name not in (*_NUMBERS, *_SWITCHES)]
-    table[texts] = table[texts].where(table[texts].notna(), "")
+    held = set().union(*rows)
+    table = pd.DataFrame({name: _column(name, rows, name in held) for name in _COLUMNS})
     sources = tuple(_source(by_run[key]) for key in sorted(by_run))
     return Side(label, table, sources, tuple(map(_subject, standings)))
 

@@ -26,7 +26,7 @@ def _reaches(counter_ptr, count, polls):
     """Whether the counter comes to `count` within so many looks at it."""
     seen = 0.0
     while (seen < count) & (polls > 0):
-        seen = tl.atomic_add(counter_ptr, 0.0, sem="acquire")
+        seen = tl.atomic_add(counter_ptr, 0.0, sem="acquire").to(tl.float32)
         polls -= 1
     return seen >= count
 
