@@ -58,7 +58,22 @@ def with_backward(call: Call, x: torch.Tensor) -> Call:
     return lambda x: torch.autograd.grad(call(x), x, grad)
 
 
+class AtenInPython(torch.autograd.Function):
+    """What a gradient costs only for being called from Python."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(y := x.log_softmax(-1))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return torch._log_softmax_backward_data(grads[0], ctx.saved_tensors[0], -1, torch.float32)
+
+
 def main() -> None:
+    if not torch.accelerator.is_available():
+        sys.exit("host_time.py needs a card")
     memory = torch.ones(2**20, device=torch.accelerator.current_accelerator())
     sizes = random.Random(0).sample(range(2, 2 + ROUNDS * CALLS), ROUNDS * CALLS)
     same = [memory[: 64 * 1024].view(64, 1024)] * len(sizes)
@@ -73,10 +88,16 @@ def main() -> None:
         if name in ("log_softmax_backward", "exponential_"):
             cells.append("")
         else:
-            training = (with_backward(call, tracked[0]) for call in (own, aten))
-            cells.append(compared(next(training), next(training), tracked))
+            own_step, aten_step = (with_backward(call, tracked[0]) for call in (own, aten))
+            cells.append(compared(own_step, aten_step, tracked))
         cells.append(compared(aten, aten, same, ops.enabled))
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+    in_python, in_aten = (
+        with_backward(call, tracked[0]) for call in (AtenInPython.apply, CALLS_OF["log_softmax"][1])
+    )
+    print(
+        f"\naten's own kernels in an `autograd.Function`: {compared(in_python, in_aten, tracked)}"
+    )
 
 
 if __name__ == "__main__":
