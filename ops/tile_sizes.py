@@ -26,8 +26,18 @@ class Kind(NamedTuple):
     family: str = ""  # as `Problem` has it, or "product"
     bytes: int = 0  # of an element: 2, or 4 for any that is wider
 
+    @property
+    def is_valid(self) -> bool:
+        typed = all(type(getattr(self, name)) is type(n) for name, n in _KIND_DEFAULTS.items())
+        layouts = (LAST_DIM, OUTER_DIM, CHANNELS_LAST, PIPELINED, GROUPED)
+        families = ("normalise", "backward", "reduce", "product")
+        return typed and self.layout in layouts and self.family in families
+
     def fallbacks(self) -> Iterator["Kind"]:
-        """Itself, and then with fields at their defaults, the last first. A product reduces."""
+        """Itself, and then with fields at their defaults, the last first.
+
+        The layout and the family stay, but a product falls back on "reduce".
+        """
         choices = {name: (getattr(self, name), usual) for name, usual in _KIND_DEFAULTS.items()}
         choices["family"] = self.family, self.family.replace("product", "reduce")
         distinct = map(dict.fromkeys, choices.values())
@@ -64,8 +74,9 @@ def read(path: Path) -> Table:
     if stored["format"] != FORMAT:
         raise ValueError(f"it has format {stored['format']}; `harness tune` writes {FORMAT}")
     table = {Kind(**each["kind"]): Tile(**each["tile"]) for each in stored["tiles"]}
-    if wrong := [tile for tile in table.values() if not tile.is_valid]:
-        raise ValueError(f"no kernel takes {wrong[0]}")
+    for kind, tile in table.items():
+        if not (kind.is_valid and tile.is_valid):
+            raise ValueError(f"no kernel takes {tile if kind.is_valid else kind}")
     return table
 
 

@@ -11,10 +11,12 @@ from triton.runtime.autotuner import Autotuner
 
 from conftest import KERNELS, records_of
 from harness.errors import HarnessError
+from harness.runner.explain import Explainer
 from harness.specs import load_specs
 from harness.specs.aten import catalogue, families
 from harness.specs.aten.op import AtenOp, AtenProblem
 from harness.specs.contract import Contract
+from harness.store import runs_in
 from harness.triton_internals import hooks
 
 LIBRARY = KERNELS / "aten_library.py"
@@ -236,3 +238,30 @@ def test_a_call_that_only_the_cpu_takes_may_be_refused_on_a_card(monkeypatch, sa
     refusal = Contract(raises=RuntimeError, message=said)
     monkeypatch.setattr(problem, "_observe", lambda *_: (refusal, None))
     assert problem.may_raise(RuntimeError(said)) == excused
+
+
+def test_an_audit_that_is_interrupted_keeps_its_findings_and_resumes_as_briefly(
+    project, monkeypatch
+):
+    names = "abs neg sin cos tan exp log sqrt ceil floor relu tanh sigmoid"
+    (project.folder / "mine.py").write_text(
+        f"ATEN = dict.fromkeys({names.split()}, lambda x: x[..., None])"
+    )
+    explain, briefly = Explainer._findings, []
+
+    def interrupted_once(explainer, *args):
+        briefly.append(explainer._brief)
+        if len(briefly) == 4:
+            raise KeyboardInterrupt
+        return explain(explainer, *args)
+
+    monkeypatch.setattr(Explainer, "_findings", interrupted_once)
+    monkeypatch.setattr("harness.runner.explain.located", lambda *_: ((), ""))
+    chosen = ("--op", ",".join(f"aten::{name}" for name in names.split()), "--dtype", "fp32")
+    project.run(
+        "check", "--impl", "mine.py", "--vendor=cpu", "--profile=quick", "--jobs=1", *chosen
+    )
+    (run,) = runs_in(project.folder / "results", [])
+    assert sum(bool(finding.repro) for finding in run.header.findings) == 3
+    assert len(project.json("resume")["faults"]) == 13
+    assert all(briefly)

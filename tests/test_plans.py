@@ -134,6 +134,30 @@ def test_short_odd_rows_that_end_early_in_their_tile_are_reduced_whole(
     torch.testing.assert_close(results, (x.logsumexp(1), x.prod(1)), rtol=1e-4, atol=0)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="it watches the interpreter's stores")
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_a_transposed_results_offsets_do_not_wrap(ops, inside, monkeypatch, lanes):
+    rows, offsets = 15_000_000, []
+
+    def first_tile(build, programs, x, y, out, pairs, tiles, *fixed):
+        x = torch.zeros(8 * 150)
+        build.kernel[(1,)](x, y, x, pairs, 1, *fixed)
+        offsets[:] = [(at.astype("int64") - x.data_ptr()) // 4 for at in offsets]
+
+    monkeypatch.setattr(sys.modules["ops.launch"].Build, "through_triton", first_tile)
+    monkeypatch.setattr(
+        inside.tuning, "plan_for", lambda *_: inside.plans.Plan(8, 256, 4, 1, lanes)
+    )
+    monkeypatch.setattr(
+        InterpreterBuilder,
+        "create_masked_store",
+        lambda _, at, values, mask, *__: offsets.append(at.data[mask.data]),
+    )
+    with inside.tuning.trying(inside.tuning.Trial(0)):
+        ops.log_softmax(torch.empty(rows, 150, device="meta").t(), 0)
+    assert (offsets[0].min(), offsets[0].max()) == (0, 149 * rows + 7)
+
+
 def test_a_long_product_of_factors_near_one_does_not_drift(ops, inside, monkeypatch):
     monkeypatch.setattr(inside.rowwise, "_DRIFTING_FACTORS", 2**12)
     x = 1 + torch.randn(2**12 + 5, device=DEVICE) * 1e-5

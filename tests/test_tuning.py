@@ -56,10 +56,12 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(inside, monkeypatch, tmp_pat
     assert row["gain"] == pytest.approx(2)
     assert loaded() == inside.plans.Plan(**trial.plans[fastest]) != built_in
     odd = {"kind": row["kind"], "tile": {"elements": 1000, "warps": 4}}
+    misspelt = {"kind": row["kind"] | {"layout": "lastdim"}, "tile": row["tile"]}
     for text, cause in (
         ("{", "Expecting"),
         ('{"format": 1, "plans": {}}', "`harness tune` writes 2"),
-        (json.dumps({"format": 2, "tiles": [odd]}), "no kernel takes"),
+        (json.dumps({"format": 2, "tiles": [odd]}), "no kernel takes Tile"),
+        (json.dumps({"format": 2, "tiles": [misspelt]}), "no kernel takes Kind"),
     ):
         trial.table.write_text(text)
         with pytest.warns(UserWarning, match=f"ignores the tuned plans.*{cause}"):

@@ -52,6 +52,7 @@ class Bisection:
             and dtype_of(each.record) in (chosen.dtype or [dtype_of(each.record)])
         }
         self._refusals: dict[str, str] = {}  # by commit
+        self._unsure: set[tuple[str, Key]] = set()  # with the commit
 
     def _span(self, change: Judged) -> Span:
         since, order = change.verdict.since, list(self._nights)
@@ -118,8 +119,11 @@ class Bisection:
 
         parents = trees.between(good, bad)
         worse = is_worse(good, bad, keys) if parents else {}
-        if others := {key for key in keys if not worse.get(key)}:
-            yield self._why_not(before, since), others
+        others = {key for key in keys if not worse.get(key)}
+        if unsure := {key for key in others if (bad, key) in self._unsure}:
+            yield f"the times of {good[:10]} and {bad[:10]} were unsure in {_TRIES} tries", unsure
+        if others - unsure:
+            yield self._why_not(before, since), others - unsure
         if keys - others:
             search = Search(parents, is_worse)
             yield from (
@@ -169,7 +173,7 @@ class Bisection:
                 if not (keys := judged.keys() - worse.keys()):
                     break
             else:
-                self._refusals[commit] = f"their times were unsure in {_TRIES} tries"
+                self._unsure |= {(commit, key) for key in keys}
         except HarnessError as error:
             self._refusals[commit] = str(error)
         finally:

@@ -27,7 +27,7 @@ class _Check:
         self._job, self._checker, self._wanted = job, checker, wanted
         self._schedule = Schedule(todo, checker.pool.size)
         self._is_subject = checker.name in job.plan.subjects
-        self._explainer = Explainer(job, checker, self._schedule.by_op)
+        self._explainer = Explainer(job, checker)
         self._failures: collections.Counter[tuple[str, str]] = collections.Counter()
         self._unexplained: collections.deque[tuple[Case, Fault]] = collections.deque()
         self.stopped = False

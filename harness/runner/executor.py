@@ -32,7 +32,7 @@ class Executor(contextlib.ExitStack):
         self.vendor, self.jobs = self._site.vendor, settings.jobs or self._site.jobs
         self.on_card = not (compiles or settings.emulate or self.vendor.name == "cpu")
         self.evidence = COMPILED if compiles else MEASURED if self.on_card else EMULATED
-        audits = self.on_card and any(op.startswith(ATEN) for op in plan.specs)
+        audits = self.on_card and all(op.startswith(ATEN) for op in plan.specs)
         self.configurations = PROFILES[settings.profile].configurations if audits else 0
         self.notes: dict[str, None] = {}
         if settings.emulate and self.vendor.target[0] == "npu" and not ascend.is_set_up():

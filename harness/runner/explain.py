@@ -23,6 +23,7 @@ from .job import Job
 from .locating import located
 from .merging import merged
 from .repros import tried
+from .schedule import are_many
 from .shrinking import needs
 
 Key = tuple[str, str]  # an op, and a kind of fault
@@ -32,9 +33,10 @@ _EARLY_S, _GROUP_S, _QUICK_S, _BRIEF_S = 4.0, 45.0, 10.0, 1.5
 
 
 class Explainer:
-    def __init__(self, job: Job, checker: Checker, brief: bool = False) -> None:
-        """If `brief`, there are so many ops that no finding may cost a new process."""
-        self._job, self._checker, self._brief = job, checker, brief
+    def __init__(self, job: Job, checker: Checker) -> None:
+        self._job, self._checker = job, checker
+        # Among many ops, no finding may cost a new process.
+        self._brief = are_many(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
         self.early: dict[Key, Cause] = {}
         self._outcomes: dict[Case, Outcome] = {}
         self._written: dict[tuple[Case, str], tuple[Finding, Script]] = {}
@@ -83,9 +85,14 @@ class Explainer:
             if not plan.policy.known_as(case.op, case.dtype, fault.kind):
                 groups[case.op, fault.kind][case] = fault
         explained = {}
-        for key, own in self._checker.pool.each(functools.partial(self._findings, groups), groups):
-            explained[key] = own
-            step()
+        explain_group = functools.partial(self._findings, groups)
+        try:
+            for key, own in self._checker.pool.each(explain_group, groups):
+                explained[key] = own
+                step()
+        except KeyboardInterrupt:  # a library's findings take minutes
+            job.journal.add_findings([own[0][0] for own in explained.values() if own])
+            raise
         places = {op: at for at, op in enumerate(plan.all_specs)}
         written = [
             each

@@ -26,6 +26,10 @@ def unlike_first(calls: Calls, cases: Sequence[Case]) -> list[Case]:
     return sorted(cases, key=lambda case: ranks.get(case, 1))
 
 
+def are_many(ops: int, workers: int) -> bool:
+    return ops > max(_OPS_A_WORKER * workers, 12)
+
+
 class Schedule:
     """The cases in their order, but for those that are put off.
 
@@ -33,12 +37,12 @@ class Schedule:
     """
 
     def __init__(self, cases: Sequence[Case], workers: int) -> None:
-        self.by_op = len({case.op for case in cases}) > max(_OPS_A_WORKER * workers, 12)
+        self._by_op = are_many(len({case.op for case in cases}), workers)
         self._queues: dict[str, collections.deque[Case]] = collections.defaultdict(
             collections.deque
         )
         for case in cases:
-            self._queues[case.op if self.by_op else ""].append(case)
+            self._queues[case.op if self._by_op else ""].append(case)
         self._later: collections.deque[Case] = collections.deque()
         self._held: dict[object, str] = {}
         self._lock = threading.Lock()
@@ -64,9 +68,9 @@ class Schedule:
 
     def put_off(self, op: str, is_alike: Callable[[Case], bool], for_good: bool = False) -> None:
         with self._lock:
-            queue = self._queues[op if self.by_op else ""]
+            queue = self._queues[op if self._by_op else ""]
             alike = dict.fromkeys(case for case in queue if case.op == op and is_alike(case))
-            self._queues[op if self.by_op else ""] = collections.deque(
+            self._queues[op if self._by_op else ""] = collections.deque(
                 c for c in queue if c not in alike
             )
             self._later.extend(() if for_good else alike)

@@ -20,7 +20,7 @@ class Setup:
     names: Mapping[str, str] = field(default_factory=dict)
     brief_autotune: bool = False  # a check needs an autotuner's trials, but not their precision
     configurations: int = 0  # the most that an autotuner tries; 0 is all
-    compiling_s: float = math.inf  # a request that still compiles after so long is given up
+    compiling_s: float = math.inf  # a request that has compiled for so long is given up
     threads: int = 1
     environment: tuple[tuple[str, str], ...] = ()  # variables to set, which choose its card
     server: str = "harness.service.server:Server"  # the class that answers the requests

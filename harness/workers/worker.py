@@ -95,8 +95,9 @@ class Worker:
 
     def _await(self, timeout_s: float, imports_too: bool) -> Any:
         began = heard = time.monotonic()
-        calling, called, compiling = False, False, 0
+        calling, called, compiling, compiled_s = False, False, 0, 0.0
         while True:
+            was_compiling, polled = bool(compiling), time.monotonic()
             if self._connection.poll(0.25):
                 event, payload = self._connection.recv()
                 heard = time.monotonic()
@@ -118,7 +119,8 @@ class Worker:
             elif not calling or compiling or self._runs_compiler():
                 heard = time.monotonic()
             now = time.monotonic()
-            if compiling and now - began > self._compiling_s:
+            compiled_s += (now - polled) * was_compiling
+            if compiling and compiled_s > self._compiling_s:
                 self.restart()
                 said = f"it was still compiling after {self._compiling_s:g} s; --budget gives more"
                 raise WorkerLostError(Fault(NOT_CHECKED, said), in_users_code=True)

@@ -81,6 +81,8 @@ def single_pass(
 
         if LANES > 0:
             cols, mask = folded(live, width if TRIM else length, width, LANES)
+            if WIDE:
+                cols = cols.to(tl.int64)
             x_at, y_at = x_at[:, None], y_at[:, None]
         else:
             cols, mask = body(tl.zeros_like(first), live, head, length, BLOCK_COLS, PEEL)

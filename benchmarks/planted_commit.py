@@ -1,0 +1,58 @@
+"""A slowdown planted among 16 commits, on a card: `python benchmarks/planted_commit.py`.
+
+A copy of `ops` is judged by two nights, a bisect and an `--against`. The card must be idle.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from harness.implementations import OURS, ROOT
+
+COMMITS, PLANTED = 16, 11
+CHOSEN = ("--impl", "kernels", "--op", "log_softmax", "--dtype", "bf16", "--shape", "8192x4097")
+SLOWER = """
+_plain = log_softmax
+log_softmax = lambda x, *args: _plain(x.clone(), *args)
+"""
+
+
+def commit(repository: Path, subject: str) -> None:
+    identity = ("-c", "user.name=benchmark", "-c", "user.email=benchmark@example.org")
+    for arguments in (("init",), ("add", "."), ("commit", "--allow-empty", "-m", subject)):
+        command = ["git", *identity, *arguments]
+        subprocess.run(command, cwd=repository, check=True, capture_output=True)
+
+
+def harness(repository: Path, *arguments: str) -> dict[str, Any]:
+    began = time.monotonic()
+    command = [sys.executable, "-m", "harness", *arguments, "--store", "../results", "--json"]
+    answer = json.loads(subprocess.run(command, cwd=repository, stdout=subprocess.PIPE).stdout)
+    print(f"{arguments[0]}: status {answer['exit_status']} after {time.monotonic() - began:.0f} s")
+    return dict(answer)
+
+
+def main(repository: Path) -> int:
+    shutil.copytree(ROOT / OURS, repository / "kernels")
+    (repository / ".gitignore").write_text("__pycache__\n")
+    commit(repository, "first")
+    harness(repository, "nightly", *CHOSEN)
+    for number in range(1, COMMITS + 1):
+        with (repository / "kernels" / "softmax.py").open("a") as file:
+            file.write(SLOWER if number == PLANTED else f"# {number}\n")
+        commit(repository, f"change {number}")
+    harness(repository, "nightly", *CHOSEN, "--require-history")
+    named = [each["subject"] for each in harness(repository, "bisect").get("culprits", ())]
+    against = harness(repository, "run", *CHOSEN, "--against", OURS)
+    print(f"planted in change {PLANTED}; bisect names {', '.join(named) or 'no commit'}")
+    return int(named != [f"change {PLANTED}"] or against["exit_status"] != 1)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(Path(folder, "repository")))
