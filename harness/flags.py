@@ -15,7 +15,7 @@ class Flag(NamedTuple):
 
 
 FLAGS = {
-    "impl": Flag(list, "A .py file, folder, module or torch.compile; repeatable.", "ops"),
+    "impl": Flag(list, "A .py file, folder, module, torch.compile or aten; repeatable.", "ops"),
     "op": Flag(list, "Only this op; repeatable.", "all"),
     "dtype": Flag(list, "Only this dtype; repeatable.", "all"),
     "spec": Flag(list, "A .py file that defines ops of your own; repeatable."),

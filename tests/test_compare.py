@@ -209,3 +209,11 @@ def test_lists_of_ops_and_dtypes_may_have_spaces(project):
     tight = project.json(*SIDES, "--op", "prod,prod_dim", "--dtype", "fp16,fp32")
     loose = project.json(*SIDES, "--op", "prod, prod_dim", "--dtype", "fp16, fp32")
     assert loose["shared_cases"] == tight["shared_cases"] > 0
+
+
+def test_an_implementation_that_launches_no_kernel_is_compared_all_the_same(project):
+    (project.folder / "plain.py").write_text("import torch\nprod = torch.prod")
+    sides = ("--baseline", "cpu", "--target", "cuda", "--impl", "plain.py", "--run-missing")
+    answer = project.json("compare", *sides, "--op=prod", "--dtype=fp16", "--profile=quick")
+    assert (answer["exit_status"], answer["shared_cases"] > 5) == (0, True)
+    assert "plain launches no Triton kernel" in " ".join(answer["warnings"])

@@ -8,6 +8,7 @@ from ..implementations import BASE
 from ..model.record import ACCURACY
 from ..runner import known_failures
 from ..store import find_run, runs_in, writing_to
+from .reporting import warn
 from .terminal import print_json, say
 
 
@@ -20,6 +21,8 @@ def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
     ]
     if (found := find_run(folder, run) if run else next(reversed(checks), None)) is None:
         raise HarnessError(f"{folder} has no {f'run {run}' if run else 'check'}")
+    if not found.complete:
+        warn([f"run {found.id} did not judge all its cases, so more may fail"])
     records = (record for record in found.records([]) if not record["impl"].endswith(BASE))
     entries = known_failures.entries_of(records, known_failures.read(out) if out.is_file() else ())
     with writing_to(out):

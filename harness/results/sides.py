@@ -23,10 +23,16 @@ from .table import side_of
 _PREFERENCE = {COMPILED: 0, EMULATED: 0, IMPORTED: 1, MEASURED: 2}
 
 
+def _compiled_nothing(run: Run) -> bool:
+    """It ended, and what it was given launches no kernel."""
+    header = run.header
+    return header.evidence == COMPILED and header.records is not None and not header.ops
+
+
 def _by_place(runs: Sequence[Run]) -> list[list[Run]]:
     """The best evidence first, and of that the newest."""
     places: dict[object, list[Run]] = collections.defaultdict(list)
-    for run in reversed(runs):
+    for run in (run for run in reversed(runs) if not _compiled_nothing(run)):
         places[place_of(run)].insert(0, run)
     return sorted(places.values(), key=lambda own: -_PREFERENCE.get(own[0].header.evidence, 0))
 

@@ -90,8 +90,8 @@ class Checker:
         if case.scenario in (STREAMS, OTHER_DEVICE):
             return Outcome(NOT_CHECKED, reason="needs a card: streams and devices")
         if (elements := calls.elements(case)) > INTERPRETER_ELEMENTS:
-            what = "offsets past 2^31 and rare draws" if elements >= HUGE else "very large grids"
-            return Outcome(NOT_CHECKED, reason=f"needs a card: over 2^21 elements ({what})")
+            what = " (offsets past 2^31 and rare draws)" if elements >= HUGE else ""
+            return Outcome(NOT_CHECKED, reason=f"needs a card: over 2^21 elements{what}")
         return None
 
     def settle(self, case: Case, outcome: Outcome) -> Outcome:

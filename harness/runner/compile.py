@@ -108,6 +108,10 @@ def _compile(
                 firsts.setdefault(launch, {}).setdefault(case.op, case)
                 programs[launch] = max(programs[launch], each.programs)
 
+    if not any(launches or outcome for launches, outcome in recorded.values()):
+        job.executor.notes[f"{checker.name} launches no Triton kernel: nothing was compiled."] = (
+            None
+        )
     step = progress(f"build for {architecture}", len(firsts))
     for launch, built in checker.pool.each(build, firsts):
         outcome = failed("compile_error", built.error) if built.error else Outcome(PASS)

@@ -35,7 +35,8 @@ def entries_of(
         if record["status"] in ("pass", FAULT, KNOWN):
             judged |= {(record["op"], dtype_of(record)), (record["op"], "")}
         for fault in record.get("faults", ()):
-            found.setdefault((record["op"], fault["kind"], dtype_of(record)), fault["came"][:120])
+            said = f"it gave {fault['came'][:120]}"
+            found.setdefault((record["op"], fault["kind"], dtype_of(record)), said)
     for entry in earlier:
         op, kind, dtype = key = tuple(str(entry.get(name, "")) for name in ("op", "kind", "dtype"))
         if key in found or (op, dtype) not in judged:

@@ -69,7 +69,9 @@ def make_missing(
         own = replace(settings, emulate=emulate and vendor.name != "cpu")
         for job, status in carry_out(command, own, stages, titled, None):
             if status == 2:
-                yield f"The run {job.journal.run.id} could not judge everything."
+                run = job.journal.run
+                notes = () if run.header.ops else run.header.notes
+                yield " ".join([f"The run {run.id} could not judge everything.", *notes])
 
     if vendor.name != "cpu" and adapters.works(vendor.name):
         for command, measure in (("check", ACCURACY), ("bench", LATENCY)):

@@ -67,7 +67,10 @@ def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
     ):
         raise HarnessError(f"supports must map op names to tables, not {declared!r}")
     for op in declared:
-        one_of("op, in supports,", op, [*ops, "*"])
+        try:
+            one_of("op", op, [*ops, "*"])
+        except HarnessError as error:
+            raise HarnessError(f"in supports, {error} (an op of your own needs --spec)") from error
     return {op: _support({**declared.get("*", {}), **declared.get(op, {})}) for op in ops}
 
 

@@ -241,7 +241,7 @@ def require_card(name: str) -> None:
     if not works(vendor_named(name).name):
         raise HarnessError(
             f"no working {name} card here. To check in Triton's interpreter under that "
-            "vendor's limits, add --emulate"
+            "vendor's limits, add --emulate to `harness check`"
         )
 
 

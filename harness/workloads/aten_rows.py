@@ -9,6 +9,7 @@ from typing import Any
 from ..config import dtype_named
 from ..errors import HarnessError
 from ..model.case import Case, arguments_text, overlaps
+from ..model.faults import CaseEndedError
 from ..specs.aten import families, schemas
 from ..specs.aten.calls import AtenCalls
 from ..specs.aten.operands import BACKWARD_OF, DIFFERENTIATE, case_of, operands, with_shape
@@ -99,8 +100,9 @@ def case_in(calls: AtenCalls, row: Mapping[str, str], shape: tuple[int, ...], dt
         for tensor in calls.call(case).tensors:
             dtype_named(tensor.dtype)
     except Exception as error:
+        cause = error.outcome.reason if isinstance(error, CaseEndedError) else error
         raise HarnessError(
-            f"the arguments {row['arguments'][:60]!r} make no call: {error}"
+            f"the arguments {row['arguments'][:60]!r} make no call: {cause}"
         ) from error
     if case.shape != shape:
         raise HarnessError(
