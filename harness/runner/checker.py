@@ -90,7 +90,8 @@ class Checker:
         if case.scenario in (STREAMS, OTHER_DEVICE):
             return Outcome(NOT_CHECKED, reason="needs a card: streams and devices")
         if (elements := calls.elements(case)) > INTERPRETER_ELEMENTS:
-            what = " (offsets past 2^31 and rare draws)" if elements >= HUGE else ""
+            what = "offsets past 2^31 and rare draws" if elements >= HUGE else "very large grids"
+            what = "" if self._plan.settings.own_cases else f" ({what})"
             return Outcome(NOT_CHECKED, reason=f"needs a card: over 2^21 elements{what}")
         return None
 
