@@ -18,7 +18,10 @@ def _filled(like: np.ndarray, byte: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _lanes(mask: Any, ptrs: TensorHandle) -> np.ndarray:
-    """`mask` is a handle, or from a block pointer a bare array."""
+    """`mask` is a handle, or from a block pointer a bare array.
+
+    One that a comparison of scalars went into holds integers, which Triton 3.9 refuses.
+    """
     lanes = np.asarray(mask.data, bool)
     return lanes if lanes.shape == ptrs.data.shape else np.broadcast_to(lanes, ptrs.data.shape)
 
@@ -59,14 +62,14 @@ def install(vendor: Vendor) -> None:
             STATE.note_tile(ptrs.data.flat[0])
         if (old := STATE.races.redirect(ptrs.data, lanes)) is not None:
             ptrs, STATE.raced = TensorHandle(old, ptrs.dtype), True
-        return load(self, ptrs, mask, other, *rest, **named)
+        return load(self, ptrs, TensorHandle(lanes, tl.int1), other, *rest, **named)
 
     def masked_store(self: Any, ptrs: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> None:
         _stop_stray(ptrs, mask.data)
         if (lanes := _lanes(mask, ptrs)).any():
             STATE.note_tile(ptrs.data.flat[0])
         STATE.races.note_store(ptrs.data, lanes)
-        store(self, ptrs, value, mask, *rest, **named)
+        store(self, ptrs, value, TensorHandle(lanes, tl.int1), *rest, **named)
 
     def descriptor_load(*args: Any, **named: Any) -> Any:
         """A card pads it with zeros, and Triton 3.4 gives it no `other`."""

@@ -25,6 +25,8 @@ def _kernel(ptr, number, flag, PROBE: tl.constexpr):
     x = tl.load(ptr + at)
     if PROBE == "masked":
         x = tl.load(ptr + at, at < 2)
+    elif PROBE == "scalar mask":
+        x = tl.load(ptr + at, (at < 2) & (tl.program_id(0) == 0), other=0.0)
     elif PROBE == "outside":
         x = tl.load(ptr + at + 2)
     elif PROBE == "stray":
@@ -93,6 +95,7 @@ def _tuner_tries_once() -> bool:
 
 _PROBES: dict[str, Callable[[], bool]] = {
     "masked lanes": lambda: _run("masked", masked_byte=0x76)[2] > 1e30,
+    "masks of scalars": lambda: _run("scalar mask") == [1, 2, 0, 0],
     "stray reads": lambda: _run("outside", outside_byte=0x76)[2] > 1e30,
     "stray writes": lambda: _raises(StrayWriteError, "stray"),
     "counted launches": lambda: _raises(NeedsCardError, "add", programs=2, programs_left=1),
