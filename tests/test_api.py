@@ -36,3 +36,13 @@ def test_an_op_of_ones_own_is_judged_by_named_sizes_and_may_be_stored(project):
     assert wrong.faults[0].result == "the gradient of b"
     (path,) = project.folder.rglob("records.jsonl")
     assert json.loads(path.read_text())["case_id"] == wrong.case_id
+
+
+def test_a_product_may_drift_no_further_than_atens():
+    def status(share):
+        def prod(x):
+            return (x.double().prod() * share).float()
+
+        return harness.judge("prod", prod, (2**21,), values="drifting").status
+
+    assert (status(1), status(0.9)) == ("pass", "fault")  # the worst-case bound would allow 12%

@@ -88,9 +88,20 @@ def test_a_time_that_is_unsure_clears_no_commit(
             return judge(*args)
 
     monkeypatch.setattr(Bisection, "_judge", on_a_busy_card)
-    answer = project.json(*BISECT)
+    answer = project.json(*BISECT, "--op=prod")
     assert [each["commit"] for each in answer["culprits"]] == ([] if always else [slow])
     assert ["unsure in 3" in each["reason"] for each in answer["not_found"]] == [True] * always
+
+
+def test_a_slowdown_is_not_blamed_for_a_later_fault(project, commit, as_if_on_a_card, monkeypatch):
+    commit("first")
+    project.json(*NIGHT)
+    commit("right")
+    fault = commit("wrong", wrong=1)
+    project.json(*NIGHT)
+    monkeypatch.setattr(track, "judge_change", lambda *_: ("slower", ""))
+    culprits = project.json(*BISECT, "--op=log_softmax")["culprits"]
+    assert [each["commit"] for each in culprits] == [fault]
 
 
 def test_a_skipped_commit_is_named_and_a_shallow_clone_refused(project, commit, monkeypatch):

@@ -198,12 +198,16 @@ class Bisection:
                 bench(job, _quietly)
                 nightly.confirm(job, _quietly)
             job.finish()
-        series = reviews.head_and_base(job.journal.run, [])
-        return {
-            (record["measure"], record["case_id"]): None if verdict.verdict == UNSURE else gates
-            for record, verdict, gates in series.last
-            if verdict.verdict != MISSING
-        }
+        worse: dict[Key, bool | None] = {}
+        for record, verdict, gates in reviews.head_and_base(job.journal.run, []).last:
+            key, now = (record["measure"], record["case_id"]), verdict.verdict
+            if now == MISSING or key not in keys:
+                continue
+            if self.changes[key].verdict.verdict != SLOWER:  # a fault's search minds no time
+                worse[key] = gates and now != SLOWER
+            elif now == SLOWER or not gates:  # a wrong result has no time
+                worse[key] = None if now == UNSURE else gates
+        return worse
 
 
 def _quietly(title: str, steps: int) -> Callable[[], None]:
