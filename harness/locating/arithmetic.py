@@ -10,7 +10,6 @@ from ..triton_internals.interpreting.tape import Operation, Value
 from .evidence import MOVES, Clue, Clues, Evidence, launch_line
 from .slices import operand_lanes
 
-DROPS = "drops a NaN"
 _UNITS = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-53}
 _WORDS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
 _WORDS |= {"fp_trunc": "cast", "fp_to_fp": "cast", "clampf": "clamp"}
@@ -51,7 +50,7 @@ def _dropping_nan(evidence: Evidence) -> Clues:
         result, operands = operation.outputs[0], operand_lanes(operation, lanes)
         takes_nan = any(np.isnan(x.numbers[own]).any() for x, own in operands)
         if result.dtype in _UNITS and takes_nan and not np.isnan(result.numbers[lanes]).any():
-            yield Clue(operation.at, f"the {_word(operation)} {DROPS}")
+            yield Clue(operation.at, f"the {_word(operation)} drops a NaN", drops_nan=True)
             return
 
 

@@ -20,6 +20,7 @@ MOVES = ("splat", "broadcast", "expand_dims", "reshape", "trans", "select", "fp_
 class Clue(NamedTuple):
     at: Line
     why: str
+    drops_nan: bool = False
 
 
 Clues = Iterator[Clue]

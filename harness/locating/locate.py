@@ -62,7 +62,7 @@ def _from_the_tape(tape: Tape, attempt: Attempt, kind: str) -> Clues:
 def _places(clues: Iterable[Clue]) -> tuple[Place, ...]:
     """Each line has its first reason, and beside an edit the tape's. Guesses are a last resort."""
     reasons: dict[Line, list[str]] = {}
-    for at, why in clues:
+    for at, why, _ in clues:
         own = reasons.setdefault(next((seen for seen in reasons if seen[:2] == at[:2]), at), [])
         if not own or (own[0].startswith(PERHAPS) and not why.startswith(GUESS)):
             own.insert(0, why)
@@ -101,7 +101,7 @@ def locate(subject: Subject, case: Case, fault: Fault, unshrunk: Sequence[Case])
         if time.monotonic() > deadline:
             break
     # Any edit that spoils every value would pass a case whose answer is NaN.
-    if kinds and not attempt.raced and not any(arithmetic.DROPS in clue.why for clue in clues):
+    if kinds and not attempt.raced and not any(clue.drops_nan for clue in clues):
         small = (c for c in unshrunk if c != case and subject.spec.calls.elements(c) <= _MOST_OTHER)
         others = [problem_of(subject.spec, c, subject.adapter, keep=True) for c in small][:1]
         clues[:0] = list(
