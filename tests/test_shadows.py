@@ -120,6 +120,35 @@ def test_the_flat_side_of_a_relu_allows_for_its_operands_noise():
     assert verdict(op, right, M=512, K=64, N=512).status == "pass"
 
 
+def shifted(x, first=None):
+    y = torch.empty_like(x)
+    y[:, 1:] = x[:, :-1]
+    if first is not None:
+        y[:, 0] = first
+    return y
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bool])
+def test_what_the_reference_leaves_unwritten_may_hold_anything(dtype):
+    def signs(x):
+        return (x > 0).to(dtype)
+
+    spec = Op("shifted", lambda x: shifted(signs(x)), {"x": "M N"})
+    for first in (None, 0, 7):
+        right = verdict(spec, lambda x, first=first: shifted(signs(x), first), M=9, N=33)
+        assert right.status == "pass"
+    assert verdict(spec, lambda x: signs(x).roll(2, 1), M=9, N=33).fault("wrong_value")
+
+
+def test_new_memory_that_the_reference_ignores_opens_nothing():
+    def product(a, b):
+        return torch.baddbmm(a.new_empty(1, len(a), b.shape[1]), a[None], b[None], beta=0)[0]
+
+    spec = Op("product", product, {"a": "M K", "b": "K N"})
+    assert verdict(spec, torch.mm, M=9, K=5, N=33).status == "pass"
+    assert verdict(spec, lambda a, b: a @ b * 1.001, M=9, K=5, N=33).fault("wrong_value")
+
+
 def test_a_reference_outside_its_own_bound_sets_the_bound_and_says_so():
     op = SPECS["embedding"]  # on the CPU, its backward pass adds in half precision
     case = op.calls.case(0, "bfloat16", {"M": 64, "N": 64, "K": 4}).replace(scenario="gradient")

@@ -20,3 +20,12 @@ def holds(tensor: torch.Tensor, *candidates: int) -> torch.Tensor:
         same = bits_of(tensor) == int.from_bytes(bytes([byte]) * size, "little", signed=size > 1)
         found = same if found is None else found.logical_or_(same)
     return torch.zeros_like(tensor, dtype=torch.bool) if found is None else found
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """Bools as their bytes, which may be neither 0 nor 1."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+
+
+def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return stored(tensor.detach()).clone().view(tensor.dtype)

@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..cases.bits import holds
 from ..cases.layouts import Placement
 from ..model.faults import Fault, harness_work
+from ..oracles.steps import UNWRITTEN
 from ..triton_internals.interpreting.state import STATE
 
 _BAND = 2**14  # bytes; a multiple of every allocator's alignment
 _KEPT_BYTES = 2**30  # beyond this, old allocations are checked and let go
-_ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _TORCHS = ("aten", "prims", "prim", "profiler", "inductor")
 _UNIFORMS = {"rand", "rand_like", "uniform_"}
@@ -111,7 +111,7 @@ class Allocations(TorchDispatchMode):
             self.dispatches.add(name)
         if name in _UNIFORMS and result.numel() and STATE.takes_extremes():
             result[(0,) * result.dim()] = 0.0
-        if name not in _ALLOCATORS and name not in _FILLS:
+        if name not in UNWRITTEN and name not in _FILLS:
             return result
         if not result.numel() or result.device.type != self._device.type:
             return result

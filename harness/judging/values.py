@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..cases.bits import same_bits
+from ..cases.bits import exact_copy, same_bits
 from ..model.case import GRADIENT, HUGE
 from ..model.faults import (
     EMPTY,
@@ -77,7 +77,7 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
         tallies.append(tally)
         if tally.faults or len(schedule) == 1 or called.effort > _SECOND_CALL_EFFORT:
             break
-        earlier = {name: (x.detach(), x.detach().clone()) for name, x in _own(problem, called)}
+        earlier = {n: (x.detach(), exact_copy(x)) for n, x in _own(problem, called)}
     return outcome_from(faults, tallies, dispatches)
 
 
@@ -99,9 +99,7 @@ def outcome_from(
     flags = [NO_WORSE] if any(tally.no_worse for tally in tallies) else []
     if not faults and not any(tally.compared for tally in tallies):
         if any(tally.open for tally in tallies):
-            return Outcome(
-                NOT_CHECKED, reason="the reference's own rounding leaves every value open"
-            )
+            return Outcome(NOT_CHECKED, reason="the reference leaves every value open")
         flags.append(EMPTY)
     return outcome_of(
         faults,
@@ -136,7 +134,7 @@ def _cause_of(
 
     def results_with(around: int, masked: int) -> list[torch.Tensor]:
         results = trial.call(Poison(around, masked, 0), problem.values).results or {}
-        return [x.detach().clone() for x in results.values() if torch.is_tensor(x)]
+        return [exact_copy(x) for x in results.values() if torch.is_tensor(x)]
 
     def changes(around: int, masked: int) -> bool:
         results = results_with(around, masked)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..cases.bits import stored
+
 RESULT = "result"
 _LEAN_SAMPLE, _LEAN_LEAST = 4096, 64
 
@@ -74,7 +76,7 @@ def error_ratios(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
     if expected.table is not None:
         return torch.where(_picks_right(actual.long(), expected), 0.0, torch.inf).double()
     if not (values.is_floating_point() or actual.is_floating_point()):
-        whole = (actual.view(torch.uint8) if actual.dtype == torch.bool else actual).long()
+        whole = stored(actual).long()
         near = (allowed > 0) & ((whole.double() - values.double()).abs() <= allowed)
         return torch.where((whole == values) | near, 0.0, torch.inf).double()
     wide = actual.double()

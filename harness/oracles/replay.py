@@ -136,6 +136,8 @@ class Replayer:
             if clips
             else self._computed(step, args, kwargs)
         )
+        if step.name in steps.UNWRITTEN:
+            unspecified.fill_unwritten(results[0], exact=not noise)
         if noise and family == MOVE and step.name in steps.OVERWRITES:
             unspecified.vary_overwritten(step, args, results[0])
         if noise and step.name == "mode":

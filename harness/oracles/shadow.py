@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..cases.bits import stored
 from . import steps
 from .bound import Expected, lean_sample, leans, ulp
 from .noise import Noise, finite
@@ -110,7 +111,7 @@ class ShadowPiece(Piece):
         for number in range(self._count + 1, self._count + more + 1):
             shadow = self._replayer.run(Noise(number), self._draws and self._draws(number))
             for name, deviations in self._results.items():
-                deviations.add(shadow.results[name].double())
+                deviations.add(stored(shadow.results[name]).double())
             for step, deviations in self._tables.items():
                 deviations.add(shadow.tables[step].double())
         self._count += more

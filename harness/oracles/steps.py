@@ -8,8 +8,10 @@ import torch
 
 from .trace import Slot, Step, Trace
 
+UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # They pass their operands' values on, or pick among them.
 _MOVES = {
+    *UNWRITTEN,
     *("clone", "where", "masked_fill", "masked_scatter", "masked_select", "cat", "stack", "flip"),
     *("gather", "index", "_unsafe_index", "index_select", "embedding", "take", "roll", "repeat"),
     *("amax", "amin", "aminmax", "max", "min", "maximum", "minimum", "fmax", "fmin", "cummax"),
@@ -24,11 +26,7 @@ _MOVES = {
     *("split_with_sizes_copy", "unsafe_split", "unsafe_split_with_sizes", "repeat_interleave"),
     *("squeeze", "unsqueeze", "t", "transpose", "as_strided", "resize", "detach", "lift_fresh"),
     *("conj_physical", "resolve_conj", "nextafter", "nanmedian"),
-    *(
-        name
-        for base in ("empty", "zeros", "ones", "full", "empty_strided")
-        for name in (base, f"{base}_like", f"new_{base}")
-    ),
+    *(name for base in ("zeros", "ones", "full") for name in (base, f"{base}_like", f"new_{base}")),
 }
 CASTS = {"_to_copy", "copy"}
 # A small change of an operand may flip their result.

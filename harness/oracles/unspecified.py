@@ -53,6 +53,18 @@ def vary_interpolated_infinities(source: torch.Tensor, result: torch.Tensor) -> 
         _vary(result, ~result.isfinite())
 
 
+def fill_unwritten(memory: torch.Tensor, exact: bool) -> None:
+    """New memory may hold anything: what the reference leaves of it differs between the runs."""
+    if exact:
+        memory.zero_()
+    elif memory.is_floating_point() or memory.is_complex():
+        memory.fill_(math.nan)
+    elif memory.dtype == torch.bool:
+        memory.view(torch.uint8).fill_(255)
+    else:
+        memory.fill_(torch.iinfo(memory.dtype).min or torch.iinfo(memory.dtype).max)
+
+
 def _vary(result: torch.Tensor, where: torch.Tensor) -> None:
     if result.is_floating_point() or result.is_complex():
         ends: Any = [-math.inf, math.inf]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from ..cases.bits import holds
+from ..cases.bits import holds, stored
 from ..model.faults import Fault
 from .bound import RESULT, Expected, as_tensor, error_ratios, leaning
 from .oracle import Piece, Results, Tally
@@ -134,9 +134,9 @@ def _fault(
         kind, shown = "non_finite", special
 
     at = int(ratios.masked_fill(~shown, 0).reshape(-1).argmax())
-    stored = actual.view(torch.uint8) if actual.dtype == torch.bool else actual
     value, right, allowed = (
-        tensor.reshape(-1)[at].item() for tensor in (stored, expected.values, expected.allowed)
+        tensor.reshape(-1)[at].item()
+        for tensor in (stored(actual), expected.values, expected.allowed)
     )
     start = [part.start or 0 for part in expected.piece] + [0] * actual.dim()
     sizes = actual.shape
