@@ -214,14 +214,19 @@ def mode(x, dim=-1, keepdim=False):  # the largest of the commonest
     values, at = torch.mode(turned(x), dim, keepdim)
     return turned(values), at
 
+def dropout(x, p, train):  # whose mask is of bools even if it is empty
+    result, mask = torch.native_dropout(x, p, train)
+    return result, mask.bool()
+
 ATEN = {"upsample_bicubic2d": upsample, "scatter_add": scatter_add, "mode": mode}
+ATEN["native_dropout"] = dropout
 ATEN["nanmedian.dim"] = last_of_equals(torch.nanmedian)
 """
 
 
 def test_what_atens_own_kernels_allow_themselves_is_no_fault(project):
     (project.folder / "mine.py").write_text(AS_ATEN_MAY)
-    names = ("upsample_bicubic2d", "scatter_add", "mode", "nanmedian.dim")
+    names = ("upsample_bicubic2d", "scatter_add", "mode", "nanmedian.dim", "native_dropout")
     chosen = (f"--op=aten::{name}" for name in names)
     answer = project.json("check", "--impl", "mine.py", "--vendor", "cpu", *chosen)
     assert (answer["faults"], answer["exit_status"]) == ([], 0)

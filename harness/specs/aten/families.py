@@ -123,6 +123,8 @@ def unspecified(name: str, named: dict[str, Any]) -> tuple[int, ...]:
         return (1, 2, 3, 4)
     if re.fullmatch("native_(layer|group)_norm", stem) and not named["input"].numel:
         return (1, 2)  # the statistics of no elements
+    if stem == "native_dropout" and not named["input"].numel:
+        return (1,)  # the CPU gives the mask of no elements the input's dtype
     if stem.startswith("nll_loss") and stem.endswith("forward") and named.get("reduction") != _MEAN:
         return (1,)  # the total weight serves the mean alone
     if "unique" in stem:
