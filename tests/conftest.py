@@ -75,7 +75,7 @@ class Project:
     def run(self, *args):
         """In this process, which spares an import of torch. The kernels still run in workers."""
         done = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
-        return SimpleNamespace(returncode=done.exit_code, stdout=done.stdout)
+        return SimpleNamespace(returncode=done.exit_code, stdout=done.stdout, stderr=done.stderr)
 
     def json(self, *args):
         done = self.run(*args, "--json")

@@ -22,6 +22,7 @@ def test_exitfirst_stops_at_the_first_finding_and_failed_tries_only_that(project
     again = project.check("mine.py", "--failed")
     assert again["faults"][0]["case_id"] == first["faults"][0]["case_id"]
     assert {r["status"] for r in records_of(again) if "case" in r} == {"fault"}
+    assert "more may fail" in project.run("known-failures").stderr
 
     (project.folder / "mine.py").write_text("from plain_torch import log_softmax  # fixed\n")
     assert project.check("mine.py", "--failed")["exit_status"] == 0

@@ -21,7 +21,7 @@ def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
     ]
     if (found := find_run(folder, run) if run else next(reversed(checks), None)) is None:
         raise HarnessError(f"{folder} has no {f'run {run}' if run else 'check'}")
-    if not found.complete:
+    if not found.complete or found.settings.failed:
         warn([f"run {found.id} did not judge all its cases, so more may fail"])
     records = (record for record in found.records([]) if not record["impl"].endswith(BASE))
     entries = known_failures.entries_of(records, known_failures.read(out) if out.is_file() else ())
