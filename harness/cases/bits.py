@@ -22,10 +22,6 @@ def holds(tensor: torch.Tensor, *candidates: int) -> torch.Tensor:
     return torch.zeros_like(tensor, dtype=torch.bool) if found is None else found
 
 
-def stored(tensor: torch.Tensor) -> torch.Tensor:
-    """Bools as their bytes, which may be neither 0 nor 1."""
-    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
-
-
 def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return stored(tensor.detach()).clone().view(tensor.dtype)
+    """`clone` would make 1 of any bool's byte but 0."""
+    return bits_of(tensor.detach()).clone().view(tensor.dtype)

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from ..cases.bits import stored
-
 RESULT = "result"
 _LEAN_SAMPLE, _LEAN_LEAST = 4096, 64
 
@@ -64,6 +62,11 @@ def ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def allowance(values: torch.Tensor, slack: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`slack` and one ulp of `dtype` at `values`."""
     return ulp(values, dtype) + slack if dtype.is_floating_point else slack
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """Bools as their bytes, which may be neither 0 nor 1."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
 def error_ratios(actual: torch.Tensor, expected: Expected) -> torch.Tensor:

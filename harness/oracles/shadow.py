@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from ..cases.bits import stored
 from . import steps
-from .bound import Expected, lean_sample, leans, ulp
+from .bound import Expected, lean_sample, leans, stored, ulp
 from .noise import Noise, finite
 from .oracle import HALF_ACCUMULATOR, TF32, Piece, Results, Tolerance
 from .replay import Draws, Replayer

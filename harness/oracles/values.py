@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from ..cases.bits import holds, stored
+from ..cases.bits import holds
 from ..model.faults import Fault
-from .bound import RESULT, Expected, as_tensor, error_ratios, leaning
+from .bound import RESULT, Expected, as_tensor, error_ratios, leaning, stored
 from .oracle import Piece, Results, Tally
 
 _NO_WORSE = 1.5  # times the reference's own error, which may vary from call to call
