@@ -140,6 +140,24 @@ def test_what_the_reference_leaves_unwritten_may_hold_anything(dtype):
     assert verdict(spec, lambda x: signs(x).roll(2, 1), M=9, N=33).fault("wrong_value")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8, torch.bool])
+def test_a_result_that_is_open_throughout_is_not_checked(dtype):
+    def overwritten(x):
+        rows = torch.zeros_like(x, dtype=torch.int64)
+        return x[:1].to(dtype).scatter(0, rows, (x > 0).to(dtype))
+
+    for reference in (overwritten, lambda x: torch.empty_like(x, dtype=dtype)):
+        spec = Op("open", reference, {"x": "M N"})
+        assert verdict(spec, reference, M=9, N=333).status == "not_checked"
+
+
+def test_integers_cast_from_nan_are_not_checked():
+    def cast(x):
+        return (x * torch.nan).int()
+
+    assert verdict(Op("cast", cast, {"x": "M N"}), cast, M=9, N=333).status == "not_checked"
+
+
 def test_new_memory_that_the_reference_ignores_opens_nothing():
     def product(a, b):
         return torch.baddbmm(a.new_empty(1, len(a), b.shape[1]), a[None], b[None], beta=0)[0]

@@ -18,6 +18,12 @@ _SERIAL_ELEMENTS = 2**18
 class Noise:
     def __init__(self, seed: int) -> None:
         self._draw = random.Random(seed).getrandbits
+        self._toss, self._flips = random.Random(seed // 2).getrandbits, seed % 2
+
+    def coins(self, like: torch.Tensor) -> torch.Tensor:
+        """0 or 1 for each element. Seeds come in opposite pairs, so that a few give each both."""
+        generator = torch.Generator(like.device).manual_seed(self._toss(63))
+        return torch.randint(2, like.shape, generator=generator, device=like.device) ^ self._flips
 
     def _hashed(self, values: torch.Tensor, bits: int) -> torch.Tensor:
         """Uniform between -2^63 and 2^63, and a function of the top `bits` of the mantissa."""

@@ -134,16 +134,16 @@ class Replayer:
         results = (
             self._clipped(step, args, kwargs, noise)
             if clips
-            else self._computed(step, args, kwargs)
+            else self._computed(step, args, kwargs, noise)
         )
         if step.name in steps.UNWRITTEN:
             unspecified.fill_unwritten(results[0], exact=not noise)
         if noise and family == MOVE and step.name in steps.OVERWRITES:
-            unspecified.vary_overwritten(step, args, results[0])
+            unspecified.vary_overwritten(step, args, results[0], noise)
         if noise and step.name == "mode":
-            unspecified.vary_tied_modes(step, args[0], results[0])
+            unspecified.vary_tied_modes(step, args[0], results[0], noise)
         if noise and _INTERPOLATES.search(step.name):
-            unspecified.vary_interpolated_infinities(args[0], results[0])
+            unspecified.vary_interpolated_infinities(args[0], results[0], noise)
         if family == RANDOM and draws:
             results[0].copy_(draws(step, results[0]))
         if not noise:
@@ -177,16 +177,16 @@ class Replayer:
     def _clipped(self, step: Step, args: Any, kwargs: Any, noise: Noise | None) -> list[Any]:
         """On the flat side, a few shadows all agree, though a rarer error would cross over."""
         operand = args[0].clone()
-        (result,) = self._computed(step, args, kwargs)
+        (result,) = self._computed(step, args, kwargs, noise)
         if not noise:
             self._clips[step] = (operand, result.clone())
             return [result]
         exact, its_result = self._clips[step]
         far = operand.add_(finite(operand - exact), alpha=_REACH - 1)
-        (reached,) = self._computed(step, (far, *args[1:]), kwargs)
+        (reached,) = self._computed(step, (far, *args[1:]), kwargs, noise)
         return [result.add_(finite(reached - its_result) * (result == its_result) / _REACH)]
 
-    def _computed(self, step: Step, args: Any, kwargs: Any) -> list[Any]:
+    def _computed(self, step: Step, args: Any, kwargs: Any, noise: Noise | None) -> list[Any]:
         forms = self.trace.forms
         scaled = "upsample_nearest" in step.name and any(type(x) is float for x in args)
         if scaled and not self.analysis.double and args[0].is_floating_point():
@@ -195,8 +195,8 @@ class Replayer:
             try:
                 result = step.op(*args, **kwargs)
                 source: Any = args[step.name == "copy"] if step.name in steps.CASTS else None
-                if isinstance(source, torch.Tensor) and source.is_floating_point():
-                    unspecified.vary_undefined_casts(source, result)
+                if noise and isinstance(source, torch.Tensor) and source.is_floating_point():
+                    unspecified.vary_undefined_casts(source, result, noise)
                 return [widened(x) if torch.is_tensor(x) else x for x in outputs_of(result)]
             except torch.OutOfMemoryError:
                 raise

@@ -7,6 +7,7 @@ import torch
 
 from ..model.faults import not_checked
 from . import steps
+from .noise import Noise
 from .trace import Step
 
 
@@ -31,26 +32,26 @@ def _write_counts(step: Step, args: Any) -> torch.Tensor | None:
     )
 
 
-def vary_overwritten(step: Step, args: Any, result: torch.Tensor) -> None:
+def vary_overwritten(step: Step, args: Any, result: torch.Tensor, noise: Noise) -> None:
     """Of two writes to one place, either may win: each run puts something else there."""
     if (counts := _write_counts(step, args)) is not None:
-        _vary(result, counts > 1)
+        _vary(result, counts > 1, noise)
 
 
-def vary_tied_modes(step: Step, source: torch.Tensor, result: torch.Tensor) -> None:
+def vary_tied_modes(step: Step, source: torch.Tensor, result: torch.Tensor, noise: Noise) -> None:
     """Of values that are equally common, any is the mode."""
     if source.dim():
         numbers = source if source.is_floating_point() else source.long()
         rows = numbers.movedim(step.argument("dim", -1), -1).sort().values.contiguous()
         counts = torch.searchsorted(rows, rows, right=True) - torch.searchsorted(rows, rows)
         most = counts.amax(-1, keepdim=True)
-        _vary(result, ((counts == most).sum(-1, keepdim=True) > most).view(result.shape))
+        _vary(result, ((counts == most).sum(-1, keepdim=True) > most).view(result.shape), noise)
 
 
-def vary_interpolated_infinities(source: torch.Tensor, result: torch.Tensor) -> None:
+def vary_interpolated_infinities(source: torch.Tensor, result: torch.Tensor, noise: Noise) -> None:
     """A weight that rounds to 0 makes NaN of an infinity, and one that does not keeps it."""
     if source.isinf().any():
-        _vary(result, ~result.isfinite())
+        _vary(result, ~result.isfinite(), noise)
 
 
 def fill_unwritten(memory: torch.Tensor, exact: bool) -> None:
@@ -65,18 +66,17 @@ def fill_unwritten(memory: torch.Tensor, exact: bool) -> None:
         memory.fill_(torch.iinfo(memory.dtype).min or torch.iinfo(memory.dtype).max)
 
 
-def _vary(result: torch.Tensor, where: torch.Tensor) -> None:
+def _vary(result: torch.Tensor, where: torch.Tensor, noise: Noise) -> None:
+    if not where.any():
+        return
     if result.is_floating_point() or result.is_complex():
         ends: Any = [-math.inf, math.inf]
     elif result.dtype == torch.bool:
         ends = [False, True]
     else:
         ends = [torch.iinfo(result.dtype).min, torch.iinfo(result.dtype).max]
-    if where.any():
-        ends = torch.tensor(ends, dtype=result.dtype, device=result.device)
-        result.copy_(
-            ends[torch.randint(2, result.shape, device=result.device)].where(where, result)
-        )
+    ends = torch.tensor(ends, dtype=result.dtype, device=result.device)
+    result.copy_(ends[noise.coins(result)].where(where, result))
 
 
 def _has_tie(step: Step, table: torch.Tensor) -> bool:
@@ -87,9 +87,9 @@ def _has_tie(step: Step, table: torch.Tensor) -> bool:
     return bool((ordered.diff(dim=dim) == 0).any())
 
 
-def vary_undefined_casts(source: torch.Tensor, result: torch.Tensor) -> None:
+def vary_undefined_casts(source: torch.Tensor, result: torch.Tensor, noise: Noise) -> None:
     """NaN, or a float out of range, becomes any integer: each run gives them others."""
     if result.is_floating_point() or result.is_complex() or result.dtype == torch.bool:
         return
     info = torch.iinfo(result.dtype)
-    _vary(result, ~((source > info.min - 1.0) & (source < info.max + 1.0)))
+    _vary(result, ~((source > info.min - 1.0) & (source < info.max + 1.0)), noise)

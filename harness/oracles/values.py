@@ -108,9 +108,20 @@ def _no_worse(expected: Expected, own: torch.Tensor) -> Expected:
     return dataclasses.replace(expected, allowed=errors.maximum(expected.allowed * max(factor, 1)))
 
 
+def _bounded(expected: Expected, dtype: torch.dtype) -> torch.Tensor:
+    """The elements at which some value of `dtype` would be wrong."""
+    if dtype.is_floating_point or dtype.is_complex or expected.table is not None:
+        return expected.allowed.isfinite()
+    least, most = (
+        (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+    values = expected.values.double()
+    return expected.allowed < (values - float(least)).maximum(float(most) - values)
+
+
 def _count(tally: Tally, actual: torch.Tensor, expected: Expected, ratios: torch.Tensor) -> None:
     tally.ratio = max(tally.ratio or 0.0, float(ratios.max()))
-    bounded = expected.allowed.isfinite()
+    bounded = _bounded(expected, actual.dtype)
     tally.compared += (count := int(bounded.sum()))
     tally.open += bounded.numel() - count
     if expected.table is None and not expected.unordered:
