@@ -79,7 +79,7 @@ class Problem:
         return target.looks_up and self.is_one_run and self.by_element(target)
 
     def body(self, target: Target) -> int:
-        return self.length // 8 * 8 if self.peels(target) else self.length
+        return _peeled(self.length) if self.peels(target) else self.length
 
     def wraps(self, block_rows: int, target: Target) -> bool:
         """Whether a tile's rows run on past the inner axis, which would leave it part empty."""
@@ -181,9 +181,14 @@ def class_of(rows: int, length: int, reduces: bool) -> tuple[object, ...] | None
     return -rows if may_split else (rows - 1).bit_length(), not rows % 16, _class_of_length(length)
 
 
+def _peeled(length: int) -> int:
+    """What is left of a row whose unaligned ends are handled apart."""
+    return length - length % 8 if length > _SHORT else length
+
+
 @functools.lru_cache(maxsize=4096)
 def _class_of_length(length: int) -> tuple[int, ...]:
-    body = length - length % 8 if length > _SHORT else length  # if they are peeled
+    body = _peeled(length)
     cols, body_cols = next_power_of_2(length), next_power_of_2(body)
     return cols, body_cols, not length % 16, length < _LOOSE * cols, body < _LOOSE * body_cols
 
