@@ -1,10 +1,12 @@
 """The timer's logic, on a mock card whose events read the host's clock; and on a real one."""
 
 import contextlib
+import gc
 import random
 import shutil
 import sys
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -60,6 +62,7 @@ class MockCard(Card):
             _sleep=lambda cycles: None,
             synchronize=lambda: None,
             empty_cache=lambda: None,
+            memory_allocated=lambda: 2**22,
             device_count=lambda: 1,
             mem_get_info=lambda: (2**23, 2**23),
         )
@@ -93,6 +96,38 @@ def test_a_right_kernel_gets_its_figures_and_throttled_rounds_are_dropped():
     assert figures["time_low_us"] <= figures["time_us"] <= figures["time_high_us"]
     assert figures["speedup"] == pytest.approx(figures["aten_time_us"] / figures["time_us"])
     assert figures["dropped"] == 2
+
+
+def test_a_case_that_crowds_the_card_leaves_no_tensor_behind(monkeypatch):
+    def noted(*arguments):
+        problems.append(weakref.ref(problem := problem_of(*arguments)))
+        return problem
+
+    problems, problem_of = [], measure.problem_of
+    monkeypatch.setattr(measure, "problem_of", noted)
+    gc.disable()
+    try:
+        assert timed(plain_torch.log_softmax, MockCard()).figures
+        assert [problem() for problem in problems] == [None]
+    finally:
+        gc.enable()
+
+
+def test_a_kernel_that_finds_no_room_beside_the_others_is_timed_alone(project, tmp_path):
+    (kernel := tmp_path / "crowded.py").write_text(
+        "import torch\n"
+        "calls = []\n"
+        "def logsumexp(x, dim, keepdim=False):\n"
+        "    calls.append(None)\n"
+        "    if len(calls) == 1:\n"
+        "        raise torch.OutOfMemoryError('out of memory')\n"
+        "    return torch.logsumexp(x, dim, keepdim)\n"
+    )
+    sides = ("--impl", kernel, "--impl", KERNELS / "plain_torch.py")
+    case = ("--op", "logsumexp", "--dtype", "fp32", "--shape", "8x64")
+    answer = project.json("bench", "--vendor", "cpu", *sides, *case)
+    assert answer["exit_status"] == 0
+    assert {row["impl"] for row in answer["timings"]} == {"crowded", "plain_torch"}
 
 
 def test_failing_events_fall_back_on_wall_time_and_say_so():

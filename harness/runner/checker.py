@@ -46,7 +46,7 @@ def lost_outcome(lost: WorkerLostError) -> Outcome:
     return Outcome(FAULT, (lost.fault,))
 
 
-def _lacked_memory(outcome: Outcome) -> bool:
+def lacked_memory(outcome: Outcome) -> bool:
     """In the implementation, or in the harness's own work."""
     own = outcome.status == ERROR and "out of memory" in outcome.reason.lower()
     return own or outcome.reason.startswith(NO_ROOM) or bool(outcome.fault("out_of_memory"))
@@ -127,10 +127,10 @@ class Checker:
         request = Judge(self.name, case, self.tolerance(case))
         with self._memory.shared(huge):
             outcome = ask_verdict(worker, request, timeout_s)
-        if self.on_card and _lacked_memory(outcome):
+        if self.on_card and lacked_memory(outcome):
             with self._memory.alone():  # other workers may have had the memory
                 outcome = ask_verdict(worker, request, timeout_s)
-            if outcome.status == ERROR and _lacked_memory(outcome):
+            if outcome.status == ERROR and lacked_memory(outcome):
                 outcome = Outcome(NOT_CHECKED, reason=NO_ROOM)
         outcome = self.settle(case, outcome)
         self.log.note(worker, case, outcome, huge)

@@ -13,7 +13,7 @@ from ..timing.measure import Timing
 from ..workers.pool import Pool
 from ..workers.worker import Worker, WorkerLostError
 from .changing import time_changing
-from .checker import Checker, lost_outcome
+from .checker import Checker, lacked_memory, lost_outcome
 from .explain import explain
 from .job import Job, Progress
 from .plan import require_cases
@@ -104,6 +104,9 @@ class Sweep(contextlib.ExitStack):
             worker.restart()
             if len(tolerances) > 1:  # one may have cost the others their device
                 return {name: self._ask(worker, case, [name])[name] for name in tolerances}
+        crowded = [name for name, timing in timings.items() if lacked_memory(timing.outcome)]
+        for name in crowded if len(tolerances) > 1 else ():  # the others had the memory
+            timings |= self._ask(worker, case, [name])
         return timings
 
 

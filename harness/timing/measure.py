@@ -29,6 +29,7 @@ from .rounds import Meet, Series, sample_together
 _CACHE_MULTIPLE = 4
 _MOST_SETS = 256
 _KEPT_BYTES = 160  # an element: two references with their bounds, and room to spare
+_SHARERS = 8  # processes, one for each implementation, that are to find room on the card
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,16 @@ def warm(subject: Subject, case: Case) -> None:
 
 
 def time_case(subjects: Mapping[str, Subject], case: Case, meet: Meet = bool) -> dict[str, Timing]:
+    timings = _judge_and_time(subjects, case, meet)
+    first = next(iter(subjects.values()))
+    crashed = any(timing.outcome.fault("crash") for timing in timings.values())
+    kept_bytes = first.spec.calls.elements(case) * _KEPT_BYTES
+    if not crashed and kept_bytes * _SHARERS > first.adapter.free_bytes():
+        first.adapter.release_memory()
+    return timings
+
+
+def _judge_and_time(subjects: Mapping[str, Subject], case: Case, meet: Meet) -> dict[str, Timing]:
     first = next(iter(subjects.values()))
     keep = first.spec.calls.elements(case) * _KEPT_BYTES < first.adapter.free_bytes()
     problem = problem_of(first.spec, case, first.adapter, keep)

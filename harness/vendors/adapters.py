@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
 import math
@@ -116,6 +117,9 @@ class Card(Adapter):
         return self.module.mem_get_info()[0]
 
     def release_memory(self) -> None:
+        # Python's collector counts objects, not bytes, so it leaves huge tensors in dead cycles.
+        if self.module.memory_allocated() > self.free_bytes() // 32:
+            gc.collect()
         self.module.empty_cache()
 
     def hold(self, cycles: int) -> None:
