@@ -22,16 +22,23 @@ from .verdict import Verdict, counted
 def verdict(side: Side, subject: Subject, rows: pd.DataFrame) -> Verdict:
     """On `rows`, which are of `subject`."""
     rows = rows[~rows["earlier_version"]]
+    # Our own timer judges what it times. Another tool's time says nothing of the result.
+    unjudged = (rows["evidence"] == "imported") & (rows["measure"] == "latency")
+    rows, timings = rows[~unjudged], int(unjudged.sum())
     statuses, gating = tables.counted_as(rows), rows[rows["gates"]]
     passed, failed, known = (int((statuses == name).sum()) for name in ("pass", *FAILING))
     others = {"known failure": known, "fault outside --fail-on": failed - len(gating)}
     others["not checked"] = int((statuses == "not_checked").sum())
+    others["imported timings"] = timings
     besides = ", ".join(f"{name}: {count:,}" for name, count in others.items() if count)
     besides = besides and f" ({besides})"
     if gating.empty:
         said = counted(passed, "judged case") + (" passes" if passed == 1 else " pass")
         said = said if failed or known or passed == 1 else f"all {said}"
-        return Verdict(subject.title, said + besides, doubts=subject.doubts)
+        doubts = subject.doubts
+        if timings and not (doubts or passed or failed or known):
+            doubts = ["Imported timings say nothing of accuracy"]
+        return Verdict(subject.title, said + besides, doubts=doubts)
     (op, kind), count = next(iter(gating.value_counts(["op", "kind"]).items()))
     first = gating[(gating["op"] == op) & (gating["kind"] == kind)].iloc[0]
     return Verdict(
@@ -122,9 +129,8 @@ def speed_sections(side: Side, plots: Sequence[Picture | None] = ()) -> Iterator
         yield Section("Your workload", totals, tables.workload_by_op(rows), in_brief=True)
     lines = [f"Method: {method}." for method in rows["method"].unique() if method]
     if not (summary := tables.speed_summary(side)).empty:
-        lines.append(
-            "Geometric means. The limit is a copy of the tensor, timed in the same rounds."
-        )
+        limit = " The limit is a copy of the tensor, timed in the same rounds."
+        lines.append("Geometric means." + (limit if rows["copy_gbps"].notna().any() else ""))
     yield Section("Speed", lines, summary, plots, in_brief=True)
     if not summary.empty:
         lines = ["Geometric means: the speedup over aten, and the share of a copy's bandwidth."]

@@ -58,6 +58,23 @@ def test_a_timing_arrives_in_microseconds(tmp_path, content, encoding):
     assert writer.header.source["file"] == "in.json"
 
 
+@pytest.mark.parametrize(
+    ("content", "said", "status"),
+    [
+        (RAW, "no verdict. Imported timings say nothing of accuracy.", 2),
+        (SUMMARY, "1 judged case passes (imported timings: 1).", 0),
+    ],
+)
+def test_an_imported_timing_is_no_judged_case(project, tmp_path, content, said, status):
+    (file := tmp_path / "in.json").write_text(json.dumps(content))
+    project.json("import", file, "--vendor", "ascend")
+    answer = project.json("report", "--gate")
+    (verdict,) = answer["other_verdicts"]
+    assert verdict.startswith("flag_gems on ascend, chip not named (imported")
+    assert verdict.endswith(said)
+    assert answer["exit_status"] == status
+
+
 def test_doubtful_figures_are_flagged_and_lose_their_speedup(tmp_path):
     passing = imported(tmp_path, published("hopper", 0, 9000.0))
     assert passing.run.vendor == "cuda"

@@ -159,8 +159,9 @@ def _published(data: dict[str, Any], reading: _Reading) -> None:
 def _summary(data: dict[str, Any], reading: _Reading) -> None:
     environment = data["env"]
     versions = {n: str(environment[n]["version"]) for n in ("torch", "triton") if n in environment}
-    device = environment.get("torch", {}).get("device_name", "not named")
-    reading.header.update(versions, measured=data.get("timestamp"), device=str(device))
+    reading.header.update(versions, measured=data.get("timestamp"))
+    if device := environment.get("torch", {}).get("device_name"):
+        reading.header["device"] = str(device)
     for name, entry in data["result"].items():
         reading.where = name
         if op := _op_named(name):
@@ -231,7 +232,7 @@ def _vendor_of(named: Any, given: str | None, file: Path) -> str:
 
 def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWriter:
     data, digest = _load(file)
-    reading = _Reading(impl, header={"device": "not named"})
+    reading = _Reading(impl)
     try:
         data = data if isinstance(data, dict) else {"": None}
         if "operators" in data:
@@ -256,6 +257,7 @@ def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWr
     if not reading.records:
         raise HarnessError(f"{file} holds no result")
 
+    reading.header.setdefault("device", f"{reading.vendor}, chip not named")
     measured = reading.header.pop("measured", None)
     notes = [
         f"Imported from {file.name}"
