@@ -58,10 +58,6 @@ class Example:
         remaining = iter(new)
         return map_leaves(lambda _: next(remaining), (self.args, self.kwargs))
 
-    def size_of(self, axis: Axis) -> int:
-        leaf = self.leaves[axis[0]]
-        return leaf if axis[1] is None else leaf.shape[axis[1]]
-
 
 def _on_the_host(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
