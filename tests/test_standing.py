@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 import pytest
 from nights import store_night, store_sweep
 
+from harness.results.verdict import nothing_compared
+
 RIGHT = "from torch import log_softmax, logsumexp\n"
 WRONG = (
     RIGHT
@@ -116,3 +118,10 @@ def test_two_models_of_card_are_both_shown(project, command):
         ("ops on card B", 0),
     }
     assert "card A" in shown(project)
+
+
+def test_an_op_that_both_sides_refuse_has_a_reason_for_comparing_nothing():
+    record = {"measure": "accuracy", "impl": "aten", "op": "aten::histogramdd", "status": "pass"}
+    record |= {"evidence": "measured", "case": {"dtype": "float32"}, "flags": ["both_raise"]}
+    (entry,) = nothing_compared([record])
+    assert entry["reason"] == "it refuses the call, as the reference does"

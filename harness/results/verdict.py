@@ -40,6 +40,13 @@ def _compared_values(record: Seen) -> bool:
     return record["status"] in JUDGED and {BOTH_RAISE, EMPTY}.isdisjoint(record.get("flags", ()))
 
 
+def _why_not_compared(record: Seen) -> str:
+    flags, reason = record.get("flags", ()), record.get("reason", "")
+    if EMPTY in flags:
+        return "its results are empty"
+    return reason or ("it refuses the call, as the reference does" if BOTH_RAISE in flags else "")
+
+
 def nothing_compared(records: Sequence[Seen]) -> list[dict[str, str]]:
     """Each op of an implementation for which no value was compared, with the commonest reason.
 
@@ -59,10 +66,7 @@ def nothing_compared(records: Sequence[Seen]) -> list[dict[str, str]]:
         group = [r for r in group if "float" in dtype_of(r) or dtype_of(r) not in refused]
         # A sweep may leave out what is too large for the device, and says so.
         if any(r["measure"] == ACCURACY or BOTH_RAISE in r.get("flags", ()) for r in group):
-            reasons = collections.Counter(
-                "its results are empty" if EMPTY in r.get("flags", ()) else r.get("reason", "")
-                for r in group
-            )
+            reasons = collections.Counter(map(_why_not_compared, group))
             found.append({"impl": impl, "op": op, "reason": reasons.most_common(1)[0][0]})
     return found
 
