@@ -37,7 +37,7 @@ def verdict(side: Side, subject: Subject, rows: pd.DataFrame) -> Verdict:
         said = said if failed or known or passed == 1 else f"all {said}"
         doubts = subject.doubts
         if timings and not (doubts or passed or failed or known):
-            doubts = ["Imported timings say nothing of accuracy"]
+            doubts = ("Imported timings say nothing of accuracy",)
         return Verdict(subject.title, said + besides, doubts=doubts)
     (op, kind), count = next(iter(gating.value_counts(["op", "kind"]).items()))
     first = gating[(gating["op"] == op) & (gating["kind"] == kind)].iloc[0]
