@@ -71,21 +71,23 @@ def warm(subject: Subject, case: Case) -> None:
 
 
 def time_case(subjects: Mapping[str, Subject], case: Case, meet: Meet = bool) -> dict[str, Timing]:
-    timings = _judge_and_time(subjects, case, meet)
     first = next(iter(subjects.values()))
+    spec, adapter = first.spec, first.adapter
+    kept_bytes = spec.calls.elements(case) * _KEPT_BYTES
+    keep = kept_bytes < adapter.free_bytes()
+    # The problem gets no name here, so that its tensors can be released below.
+    timings = _judge_and_time(subjects, problem_of(spec, case, adapter, keep), meet)
     crashed = any(timing.outcome.fault("crash") for timing in timings.values())
-    kept_bytes = first.spec.calls.elements(case) * _KEPT_BYTES
-    if not crashed and kept_bytes * _SHARERS > first.adapter.free_bytes():
-        first.adapter.release_memory()
+    if not crashed and kept_bytes * _SHARERS > adapter.free_bytes():
+        adapter.release_memory()
     return timings
 
 
-def _judge_and_time(subjects: Mapping[str, Subject], case: Case, meet: Meet) -> dict[str, Timing]:
-    first = next(iter(subjects.values()))
-    keep = first.spec.calls.elements(case) * _KEPT_BYTES < first.adapter.free_bytes()
-    problem = problem_of(first.spec, case, first.adapter, keep)
+def _judge_and_time(
+    subjects: Mapping[str, Subject], problem: Problem, meet: Meet
+) -> dict[str, Timing]:
     subjects = {name: dataclasses.replace(s, shared=problem) for name, s in subjects.items()}
-    timings = {name: Timing(judge(subject, case)) for name, subject in subjects.items()}
+    timings = {name: Timing(judge(subject, problem.case)) for name, subject in subjects.items()}
     right = {
         name: subject
         for name, subject in subjects.items()
