@@ -1,10 +1,12 @@
 """Wall time of a call on small float32 inputs, beside aten's: `python benchmarks/host_time.py`.
 
 It needs a card, and takes the names of ops. A figure is the median over rounds of a round's mean.
-No changing shape comes twice, and the first round, which compiles, is left out.
+No changing shape comes twice. Other processes fill the compile cache first, and the first round,
+which loads most kernels from it, is left out.
 """
 
 import contextlib
+import multiprocessing
 import random
 import statistics
 import sys
@@ -71,18 +73,31 @@ class AtenInPython(torch.autograd.Function):
         return torch._log_softmax_backward_data(grads[0], ctx.saved_tensors[0], -1, torch.float32)
 
 
-def main() -> None:
-    if not torch.accelerator.is_available():
-        sys.exit("host_time.py needs a card")
+def inputs_of_each_kind() -> tuple[list[torch.Tensor], ...]:
+    """Of the same shape, of new row counts, and of new row lengths."""
     memory = torch.ones(2**20, device=torch.accelerator.current_accelerator())
     sizes = random.Random(0).sample(range(2, 2 + ROUNDS * CALLS), ROUNDS * CALLS)
     same = [memory[: 64 * 1024].view(64, 1024)] * len(sizes)
     new_rows = [memory[: rows * 128].view(rows, 128) for rows in sizes]
-    new_lengths = [memory[: 63 * length].view(63, length) for length in sizes]
-    tracked = [same[0].clone().requires_grad_()] * (len(sizes) // 4)
+    return same, new_rows, [memory[: 63 * length].view(63, length) for length in sizes]
+
+
+def compile_kernels(name: str) -> None:
+    for inputs in inputs_of_each_kind():
+        round_us(CALLS_OF[name][0], inputs)
+
+
+def main() -> None:
+    if not torch.accelerator.is_available():
+        sys.exit("host_time.py needs a card")
+    names = sys.argv[1:] or list(CALLS_OF)
+    with multiprocessing.get_context("spawn").Pool(len(names)) as pool:
+        pool.map(compile_kernels, names)
+    same, new_rows, new_lengths = inputs_of_each_kind()
+    tracked = [same[0].clone().requires_grad_()] * (len(same) // 4)
     titles = "Op|Same shape|New row count|New row length|Forward and backward|Under `enabled()`"
     print(f"| {titles.replace('|', ' | ')} |\n{'|---' * 6}|")
-    for name in sys.argv[1:] or CALLS_OF:
+    for name in names:
         own, aten = CALLS_OF[name]
         cells = [compared(own, aten, inputs) for inputs in (same, new_rows, new_lengths)]
         if name in ("log_softmax_backward", "exponential_"):

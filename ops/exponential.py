@@ -3,6 +3,7 @@
 import functools
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ def exponential_(
         raise RuntimeError(f"exponential_ expects lambd > 0, but found lambd={lambd}")
     if not x.numel():
         return x
-    require("exponential_", x.dtype, FLOATS)
+    if x.dtype not in FLOATS:
+        require("exponential_", x.dtype, FLOATS)
     if generator is not None and generator.device.type != x.device.type:
         raise RuntimeError(f"the generator is on {generator.device}, but the tensor on {x.device}")
     # Autograd learns from `zero_` that the old values no longer matter, and refuses a leaf.
@@ -84,7 +86,8 @@ def _fill_in_parts(
     parts, device = _parts(x.detach()), x.device
     if len(parts) > 1:  # aten reserves counters for the whole before it finds that it must split
         turns = _layout(x.numel(), x.dtype, target_of(device))[1]
-        _reserve(device, generator, turns, _draws_a_seed(device))
+        draws_a_seed, own = _source_of(device)
+        _reserve(device, generator or own, turns, draws_a_seed())
     for part in parts:
         if part.is_contiguous():
             _draw(part, device, scale, generator)
@@ -112,9 +115,10 @@ def _parts(x: torch.Tensor) -> list[torch.Tensor]:
 def _draw(
     x: torch.Tensor, device: torch.device, scale: tuple[int, ...], generator: torch.Generator | None
 ) -> None:
-    at, keyed = x.data_ptr(), _draws_a_seed(device)
+    draws_a_seed, own = _source_of(device)
+    at, keyed = x.data_ptr(), draws_a_seed()
     turns, launches = _launches(x.numel(), x.dtype, device, not at % 16, keyed)
-    key, seed, offset = _reserve(device, generator, turns, keyed)
+    key, seed, offset = _reserve(device, generator or own, turns, keyed)
     words = _as_words(_as_bytes(seed, offset // 4))
     for build, programs, fixed in launches:
         if build.direct:
@@ -124,22 +128,23 @@ def _draw(
 
 
 @functools.cache
-def _module_of(device: torch.device) -> Any:
-    return None if device.index is None else torch.get_device_module(device)
+def _source_of(device: torch.device) -> tuple[Callable[[], bool], Any]:
+    """What tells whether to draw a seed, and the device's own generator.
 
-
-def _draws_a_seed(device: torch.device) -> bool:
-    """The CPU's generator has no offset, and a graph must not bake one in."""
-    return (module := _module_of(device)) is None or module.is_current_stream_capturing()
+    The CPU's generator has no offset, and a graph must not bake one in.
+    """
+    if device.index is None:
+        return lambda: True, None
+    module = torch.get_device_module(device)
+    return module.is_current_stream_capturing, module.default_generators[device.index]
 
 
 def _reserve(
-    device: torch.device, generator: torch.Generator | None, turns: int, keyed: bool
+    device: torch.device, generator: Any, turns: int, keyed: bool
 ) -> tuple[torch.Tensor | None, int, int]:
     """Take `turns` counters from the generator: a key in memory, or a seed and an offset."""
     if keyed:
         return torch.randint(2**63 - 1, (1,), generator=generator, device=device), 0, 0
-    generator = generator or _module_of(device).default_generators[device.index]
     with _generator_lock:
         offset = generator.get_offset()
         generator.set_offset(offset + 4 * turns)

@@ -12,10 +12,16 @@ from triton.runtime import JITFunction
 from .kernels import philox, pipeline, schedules, splits, strided
 from .targets import INTERPRETED, TRITON_VERSION, Target
 
+MOST_PROGRAMS = 2**31 - 1
+
 # It takes a number of programs, the leading arguments with tensors as addresses, and the others.
 Direct = Callable[[int, tuple[Any, ...], tuple[Any, ...]], None]
 # A build, its programs, and its trailing arguments, which are integers or constexprs.
 Launch = tuple["Build", int, tuple[Any, ...]]
+
+# Inductor's allocator, on the current device. It goes past the dispatcher, which costs far more.
+empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda
+dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 class Build:
@@ -26,7 +32,7 @@ class Build:
 
     def __init__(self, kernel: Any, target: Target, **options: object) -> None:
         self.kernel, self._options = kernel, options
-        self._most_programs = target.cores if target.fixed_grid else 2**31 - 1
+        self._most_programs = target.cores if target.fixed_grid else MOST_PROGRAMS
         # Other versions, and the vendors' forks, may launch a compiled kernel in other ways.
         self._keeps_compiled = target.ptx and (3, 5) <= TRITON_VERSION <= (3, 9)
         self.direct: Direct | None = None

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from . import rowwise
 from .kernels import formulas
+from .launch import dispatch_modes
 
 # Plain numbers, which `torch.compile` can trace.
 LOG_SOFTMAX: int = formulas.LOG_SOFTMAX.value
@@ -25,6 +27,7 @@ _BACKWARDS: dict[int, int] = {
     LOGSUMEXP: formulas.LOGSUMEXP_BACKWARD.value,
     PROD: formulas.PROD_BACKWARD.value,
 }
+_NORMALISING = (LOG_SOFTMAX, SAFE_SOFTMAX)
 
 # Two copies of this package may be loaded side by side, to be compared.
 _NAMESPACE = "triton_" + re.sub(r"\W+", "_", str(__package__), flags=re.ASCII)
@@ -59,15 +62,14 @@ def apply(
     """`rowwise.apply`, through the registered op where something needs to see the call."""
     if forward_ad._current_level >= 0 and (_is_dual(x) or (y is not None and _is_dual(y))):
         raise NotImplementedError("these ops have no forward-mode derivative; use ops.enabled()")
-    tracked = x.requires_grad or (y is not None and y.requires_grad)
     if is_traced(x):
         return _ROWWISE(formula, x, y, dims, out_dtype, cast, keepdim)
-    if tracked and torch.is_grad_enabled():
-        watched = (
-            torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-        )
-        function = _ROWWISE if watched else _apply_eagerly
-        return function(formula, x, y, dims, out_dtype, cast, keepdim)
+    if (x.requires_grad or (y is not None and y.requires_grad)) and torch.is_grad_enabled():
+        if dispatch_modes() or torch._C._are_functorch_transforms_active():
+            return _ROWWISE(formula, x, y, dims, out_dtype, cast, keepdim)
+        if formula in _NORMALISING:
+            return _normalise_eagerly(x, (formula, dims, out_dtype, cast))
+        return _apply_eagerly(formula, x, y, dims, out_dtype, cast, keepdim)
     return rowwise.apply(formula, x, y, dims, out_dtype, cast, keepdim)
 
 
@@ -82,28 +84,30 @@ def _fake(
 
 
 def _remember(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
-    ctx.formula, x, y, dims, _, ctx.cast, _ = inputs
-    ctx.dims, ctx.dtype = tuple(dims), x.dtype
-    ctx.save_for_backward(
-        *((output, None) if ctx.formula in (LOG_SOFTMAX, SAFE_SOFTMAX) else (x, y))
-    )
+    formula, x, y, dims, _, cast, _ = inputs
+    ctx.call = formula, tuple(dims), x.dtype, cast
+    ctx.save_for_backward(output if formula in _NORMALISING else x, y)
+
+
+def _in_memory(grad: torch.Tensor) -> torch.Tensor:
+    if grad._is_zerotensor():
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    saved, y = ctx.saved_tensors
-    y_grad = None
-    if grad._is_zerotensor():  # it has no memory
-        grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-    if ctx.formula in (LOG_SOFTMAX, SAFE_SOFTMAX):
-        x_grad = apply(_BACKWARDS[ctx.formula], grad, saved, ctx.dims, ctx.dtype)
-    elif ctx.formula in (LOGSUMEXP, PROD):
-        x_grad = _reduction_backward(_BACKWARDS[ctx.formula], saved, grad, ctx.dims, ctx.cast)
-    elif ctx.formula == LOG_SOFTMAX_BACKWARD:
+    (saved, y), (formula, dims, dtype, cast) = ctx.saved_tensors, ctx.call
+    grad, y_grad = _in_memory(grad), None
+    if formula in _NORMALISING:
+        x_grad = apply(_BACKWARDS[formula], grad, saved, dims, dtype)
+    elif formula in (LOGSUMEXP, PROD):
+        x_grad = _reduction_backward(_BACKWARDS[formula], saved, grad, dims, cast)
+    elif formula == LOG_SOFTMAX_BACKWARD:
         # A second derivative, and the one thing here that is made of torch's own ops.
         wide = torch.promote_types(saved.dtype, torch.float32)
         weighted = grad * y.to(wide).exp()
-        x_grad = grad - weighted.sum(ctx.dims, keepdim=True)
-        y_grad = -weighted * saved.sum(ctx.dims, keepdim=True, dtype=wide)
+        x_grad = grad - weighted.sum(dims, keepdim=True)
+        y_grad = -weighted * saved.sum(dims, keepdim=True, dtype=wide)
     else:
         raise NotImplementedError("of these ops, only log_softmax has a second derivative")
     return None, x_grad, y_grad, None, None, None, None
@@ -120,18 +124,41 @@ class _Eager(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
+class _EagerSoftmax(torch.autograd.Function):
+    """`_Eager` for a softmax, whose aten gradient is one launch, in as little Python as may be.
+
+    The backward runs on autograd's own thread, where Python is several times slower: all that it
+    touches was last in another core's cache.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, call: Any) -> torch.Tensor:
+        formula, dims, out_dtype, cast = call
+        ctx.save_for_backward(output := rowwise.apply(formula, x, None, dims, out_dtype, cast))
+        ctx.call = _BACKWARDS[formula], dims, x.dtype
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        formula, dims, dtype = ctx.call
+        seen = torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_dynamo_compiling()
+        if seen or type(grad) is not torch.Tensor or grad._is_zerotensor():
+            return apply(formula, _in_memory(grad), ctx.saved_tensors[0], dims, dtype), None
+        return rowwise.apply(formula, grad, ctx.saved_tensors[0], dims, dtype), None
+
+
 # `Function.apply` adds only what `torch.func` needs, and costs the host as much as a launch.
 _apply_eagerly = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_normalise_eagerly = super(torch.autograd.Function, _EagerSoftmax).apply  # type: ignore[misc]
 
 
 def _reduction_backward(
     formula: int, x: torch.Tensor, grad: torch.Tensor, dims: tuple[int, ...], cast: Any
 ) -> torch.Tensor:
-    spread = grad.reshape([1 if d in dims else n for d, n in enumerate(x.shape)]).expand(x.shape)
-    if len(dims) < 2:
-        return apply(formula, x, spread, dims, x.dtype, cast)
+    if len(dims) < 2 or dims[0] + len(dims) == x.dim():
+        return apply(formula, x, grad, dims, x.dtype, cast)
     last = tuple(range(x.dim() - len(dims), x.dim()))  # where the dims can be read as one
-    moved = apply(formula, x.movedim(dims, last), spread.movedim(dims, last), last, x.dtype, cast)
+    moved = apply(formula, x.movedim(dims, last), grad, last, x.dtype, cast)
     return moved.movedim(last, dims)
 
 

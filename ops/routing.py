@@ -77,7 +77,8 @@ def _routed(name: str) -> Callable[..., torch.Tensor]:
     route, for_others = _ROUTES[name], _FOR_OTHER_DTYPES.get(name)
 
     def call(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if for_others and not {x.dtype, (asked := kwargs.get("dtype")) or x.dtype} <= DTYPES:
+        asked = kwargs.get("dtype")
+        if for_others and (x.dtype not in DTYPES or (asked and asked not in DTYPES)):
             _log.debug("aten::%s of %s is left to aten", name, x.dtype)
             promoted = torch.get_default_dtype() if name == "logsumexp" else torch.int64
             dtype = asked or (x.dtype if x.is_complex() or x.is_floating_point() else promoted)

@@ -76,7 +76,7 @@ class Rows:
 
 
 def contiguous_strides(shape: Sequence[int]) -> Strides:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(math.prod(n or 1 for n in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def axes_of(shape: Sequence[int], layouts: Sequence[Strides], dims: Iterable[int]) -> list[Axis]:

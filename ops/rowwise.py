@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,10 +10,10 @@ import triton.language as tl
 
 from . import relayout, scheduling, tuning
 from .kernels import formulas
-from .launch import Launch, is_elsewhere, made_current
-from .plans import Problem, class_of, groups_of
+from .launch import dispatch_modes, empty_on_cuda, is_elsewhere, made_current
+from .plans import Plan, Problem, groups_of
 from .rows import Strides, axes_of, contiguous_strides, view_rows
-from .shape_classes import ShapeClass
+from .shape_classes import Call, Signature
 from .targets import target_of
 
 _TRITON_TYPES = {
@@ -41,16 +40,13 @@ Operand = tuple[Strides, torch.dtype, bool]
 
 
 class _Prepared(NamedTuple):
-    """All that a call needs besides its tensors."""
-
-    out_shape: tuple[int, ...] | None  # None if the result is like the input in all
-    launches: Sequence[Launch] = ()
-    scratch: int = 0
-    scratch_dtype: torch.dtype = torch.int64
+    call: Call
+    plan: Plan | None = None  # if the launches can be resized for other shapes
+    peels: bool = False
 
 
-_MOST_CLASSES = 4096
-_classes: dict[tuple[object, ...], ShapeClass] = {}
+_MOST_SIGNATURES = 1024
+_signatures: dict[tuple[object, ...], Signature] = {}
 
 
 def apply(
@@ -62,60 +58,66 @@ def apply(
     cast: torch.dtype | None = None,
     keepdim: bool = True,
 ) -> torch.Tensor:
-    """Run a formula over `dims`, which are sorted and in range. `x` is cast to `cast` first."""
+    """Run a formula over `dims`, which are sorted and in range. `x` is cast to `cast` first.
+
+    `y` has the shape of `x` or, for the gradient of a reduction, that of the reduction's result.
+    """
     device = x.device
     if is_elsewhere(device):
         with made_current(device):
             return apply(formula, x, y, dims, out_dtype, cast, keepdim)
     if x.is_neg() or (y is not None and y.is_neg()):  # a sign that the memory does not hold
         x, y = x.resolve_neg(), y if y is None else y.resolve_neg()
-    shape, dtype, x_at, y_at, second = x.shape, x.dtype, x.data_ptr(), None, None
-    classed = x.is_contiguous() and dims and dims[0] + len(dims) == len(shape)
+    shape, x_at, y_at, second = x.shape, x.data_ptr(), None, None
     if y is not None:
-        y_at, classed = y.data_ptr(), classed and y.is_contiguous()
+        y_at = y.data_ptr()
         second = y.dtype, not y_at % 16
-    key = known = None
-    if classed and tuning.trial is None and (size := x.numel()):
-        length = shape[-1] if len(dims) == 1 else math.prod(shape[dims[0] :])
-        if own := class_of(rows := size // length, length, reduces := formula in _REDUCING):
-            key = (own, formula, dtype, not x_at % 16, second, out_dtype, cast, device)
-            known = _classes.get(key)
-    if known:
-        if (sized := known.last)[0] != rows or sized[1] != length:
-            sized = known.resize(rows, length)
-        _, _, launches, scratch_size = sized
-        out_shape, scratch_dtype = None, known.scratch_dtype
-        if reduces:
-            out_shape = tuple(shape)[: dims[0]] + (1,) * (len(dims) * keepdim)
-        elif dtype != out_dtype or 1 in shape:  # the stride of such a dim may be any
-            out_shape = tuple(shape)
-    else:
-        operands = [(t.stride(), t.dtype, not t.data_ptr() % 16) for t in (x, y) if t is not None]
-        call = _prepare(
-            formula,
-            shape,
-            tuple(operands),
-            dims,
-            out_dtype,
-            cast,
-            keepdim,
-            device,
-            tuning.trial,
-            key,
+    signature = call = None
+    if x.is_contiguous() and (y is None or y.is_contiguous()):
+        first = not x_at % 16
+        key = formula, dims, keepdim, x.dtype, first, second, out_dtype, cast, device, tuning.trial
+        if (signature := _signatures.get(key)) is None:
+            if len(_signatures) >= _MOST_SIGNATURES:
+                _signatures.clear()
+            signature = _signatures[key] = Signature(dims, formula in _REDUCING, keepdim)
+        last_shape, call = signature.last
+        if last_shape != shape:
+            signature.last = shape, (call := signature.resized(shape, x.numel()))
+    if call is None:
+        inputs = _operands(formula, x, y, dims)
+        prepared = _prepare(
+            formula, shape, inputs, dims, out_dtype, cast, keepdim, device, tuning.trial
         )
-        if call is None:
+        if prepared is None:
             return _apply_in_steps(formula, x, y, dims, out_dtype, cast, keepdim)
-        out_shape, launches, scratch_size, scratch_dtype = call
-    # `empty_like` costs the host less.
-    out = torch.empty_like(x) if out_shape is None else x.new_empty(out_shape, dtype=out_dtype)
-    scratch = x.new_empty(scratch_size, dtype=scratch_dtype) if scratch_size else None
+        call, plan, peels = prepared
+        if signature:
+            signature.last = shape, call
+            if plan:
+                signature.keep(shape, call, plan, peels)
+    out_shape, out_strides, launches, scratch_size, scratch_dtype = call
+    # An emulated card has no index, and a dispatch mode is to see what is allocated.
+    if x.is_cuda and device.index is not None and not dispatch_modes():
+        out = empty_on_cuda(out_shape, out_strides, out_dtype)
+        scratch = empty_on_cuda((scratch_size,), (1,), scratch_dtype) if scratch_size else None
+    else:
+        out = x.new_empty(out_shape, dtype=out_dtype)
+        scratch = x.new_empty(scratch_size, dtype=scratch_dtype) if scratch_size else None
     for build, programs, fixed in launches:
-        if build.direct:  # of a tensor, Triton would ask the driver where it lies
+        if direct := build.direct:  # of a tensor, Triton would ask the driver where it lies
             scratch_at = None if scratch is None else scratch.data_ptr()
-            build.direct(programs, (x_at, y_at, out.data_ptr(), scratch_at), fixed)
+            direct(programs, (x_at, y_at, out.data_ptr(), scratch_at), fixed)
         else:
             build.through_triton(programs, x, y, out, scratch, *fixed)
     return out
+
+
+def _operands(
+    formula: int, x: torch.Tensor, y: torch.Tensor | None, dims: tuple[int, ...]
+) -> tuple[Operand, ...]:
+    if y is not None and formula in _ONE_Y_A_ROW:
+        y = y.reshape([1 if d in dims else n for d, n in enumerate(x.shape)]).expand(x.shape)
+    return tuple([(t.stride(), t.dtype, not t.data_ptr() % 16) for t in (x, y) if t is not None])
 
 
 def _apply_in_steps(
@@ -134,11 +136,7 @@ def _apply_in_steps(
         between = _accumulator(x.dtype, cast or out_dtype)
         partial = apply(formula, x, None, (longest,), between, cast, True)
         return apply(formula, partial, None, dims, out_dtype, None, keepdim)
-    if y is not None and formula in _ONE_Y_A_ROW:
-        firsts = y.as_strided([1 if d in dims else n for d, n in enumerate(y.shape)], y.stride())
-        y = relayout.contiguous(firsts).expand(y.shape)
-    elif y is not None:
-        y = relayout.contiguous(y)
+    y = y if y is None else relayout.contiguous(y)
     return apply(formula, relayout.contiguous(x), y, dims, out_dtype, cast, keepdim)
 
 
@@ -166,14 +164,14 @@ def _prepare(
     keepdim: bool,
     device: torch.device,
     trial: tuning.Trial | None,
-    class_key: tuple[object, ...] | None = None,
 ) -> _Prepared | None:
-    """With a `class_key`, the launches are kept for the other shapes of that class."""
+    """None for a layout with more axes than a kernel has."""
     x, reduces = inputs[0], formula in _REDUCING
     kept_shape = result_shape(formula, shape, dims, True)
     out_shape = result_shape(formula, shape, dims, keepdim)
+    result = out_shape, contiguous_strides(out_shape)
     if 0 in out_shape:
-        return _Prepared(out_shape)
+        return _Prepared((*result, (), 0, out_dtype))
     out_strides = tuple(
         0 if reduces and d in dims else stride
         for d, stride in enumerate(contiguous_strides(kept_shape))
@@ -229,10 +227,6 @@ def _prepare(
         formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
     )
     schedule = scheduling.schedule(computes, rows, problem, plan, target)
-    if class_key and not (plan.lag or target.fixed_grid):
-        if len(_classes) >= _MOST_CLASSES:
-            _classes.clear()
-        first, peels = (problem.rows, problem.length), problem.peels(target)
-        _classes[class_key] = ShapeClass(schedule, plan, first, peels, accumulator)
-    like_input = (shape, x[0], x[1]) == (out_shape, out_strides, out_dtype) and not reduces
-    return _Prepared(None if like_input else out_shape, *schedule, accumulator)
+    resizes = not (plan.lag or target.fixed_grid)
+    call = (*result, *schedule, accumulator)
+    return _Prepared(call, plan if resizes else None, problem.peels(target))

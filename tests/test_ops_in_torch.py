@@ -29,6 +29,18 @@ def test_gradients_at_zeros_and_masked_rows(ops):
     assert gradient.tolist() == [[0, 0], [0.25, -0.25]]
 
 
+@pytest.mark.parametrize("dims", [(2,), (0,), (0, 2), (1, 2), (0, 1, 2)])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_a_reductions_gradient_follows_changing_shapes_and_any_layout(ops, dims, keepdim):
+    for shape in ((3, 4, 5), (3, 4, 6), (2, 6, 5), (3, 4, 5)):
+        x = torch.randn(shape, device=DEVICE, requires_grad=True)
+        results = ops.logsumexp(x, dims, keepdim), x.logsumexp(dims, keepdim)
+        spaced = torch.randn(*results[1].shape, 2, device=DEVICE)[..., 1]
+        for grad in (spaced.contiguous(), spaced, spaced.flatten()[0].expand_as(spaced)):
+            actual, expected = (torch.autograd.grad(y, x, grad, True) for y in results)
+            torch.testing.assert_close(actual, expected)
+
+
 def test_a_gradient_has_the_dtype_of_its_input(ops):
     x = tensor([0.5, 1.5]).half()
     for result in (ops.log_softmax(x, 0, True), ops.prod(x, dtype=torch.float64)):

@@ -81,6 +81,17 @@ def test_overlapping_launches_see_fresh_values_in_a_graph_and_out_of_one(ops, sh
         torch.testing.assert_close((replayed, again), (due, due))
 
 
+def test_a_result_is_an_ordinary_tensor_in_each_mode(ops):
+    x = torch.randn(5, 1, 33, device="cuda")
+    with torch.inference_mode():
+        assert ops.log_softmax(x, 2).is_inference()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        results = ops.log_softmax(x, 2), ops.logsumexp(x, 2, True), ops.prod(x[:0])
+        expected = x.log_softmax(2), x.logsumexp(2, True), x[:0].prod()
+        torch.testing.assert_close(results, expected, check_stride=True)
+
+
 def large_outer(length, inner):
     return (2**24 // (length * inner) + 1, length, inner)
 

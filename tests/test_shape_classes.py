@@ -13,6 +13,7 @@ import dataclasses, random, torch
 from mock_launches import LAUNCHES
 import ops
 from ops import rowwise, targets
+from ops.kernels import formulas
 """
 
 SAME_AS_PLANNED = """
@@ -25,6 +26,8 @@ calls = [
     lambda x: ops.logsumexp(x, -1, keepdim=True),
     lambda x: ops.prod_dim(x, -1),
     lambda x: ops.prod(x),
+    lambda x: rowwise.apply(formulas.LOGSUMEXP_BACKWARD.value, x, x[:, 0].clone(), (1,), x.dtype),
+    lambda x: rowwise.apply(formulas.PROD_BACKWARD.value, x, x[0, 0], (0, 1), x.dtype),
 ]
 
 def launched(call, x):
@@ -43,7 +46,7 @@ def noted(x, size, dtype):
 scratch, torch.Tensor.new_empty = [], noted
 for target in (card, dataclasses.replace(card, **others)):
     rowwise.target_of, kept = lambda device: target, {}
-    for _ in range(220):
+    for _ in range(300):
         call, dtype = draw.choice(calls), draw.choice([torch.bfloat16, torch.float32])
         first_length = 2 ** draw.randrange(1, 18)
         first_rows = 2 ** draw.randrange(min(15, 23 - first_length.bit_length()))
@@ -51,11 +54,11 @@ for target in (card, dataclasses.replace(card, **others)):
         for _ in range(12):
             rows, length = draw.choice([first_rows, near(first_rows)]), near(first_length)
             x = memory.view(dtype)[start : start + rows * length].view(rows, length)
-            rowwise._classes, known = kept, len(kept)
+            rowwise._signatures = kept
             by_class = launched(call, x)
-            rowwise._classes = {}
+            resized += not rowwise._prepare.cache_info().misses
+            rowwise._signatures = {}
             assert by_class == launched(call, x), (rows, length, dtype)
-            resized += bool(rowwise._classes) and len(kept) == known
 assert resized > 2000, resized
 """
 
