@@ -20,8 +20,8 @@ from .tile_sizes import BUILT_IN, Kind, Table, Tile, entry_for, fields_of
 
 _LEAST_GAIN = 1.02
 
-# The fields of a case's kind, and the time of each tile's. One that was wrong has none.
-Timed = tuple[tuple[Any, ...], Mapping[tuple[Any, ...], float | None]]
+Times = Mapping[tuple[Any, ...], float | None]  # by a tile's fields; a wrong one has none
+Timed = tuple[tuple[Any, ...], Times]  # of a case, after the fields of its kind
 
 
 @dataclass(eq=False)
@@ -73,6 +73,7 @@ def candidates(problem: Problem, target: Target, kind: Kind, table: Table) -> di
 def _neighbours(tile: Tile) -> Iterator[Tile]:
     """Those that differ by a factor of two in a size or two, or in a switch."""
     yield tile._replace(hints=not tile.hints)
+    yield tile._replace(keeps=not tile.keeps)
     yield tile._replace(overlaps=bool(tile.lag) and not tile.overlaps)
     changes = ("warps", "elements", "elements warps", "rows", "depth", "fill", "lag")
     for names in map(str.split, changes):
@@ -81,6 +82,20 @@ def _neighbours(tile: Tile) -> Iterator[Tile]:
             scaled = tile._replace(**{name: type(n)(n * factor) for name, n in sizes.items()})
             if scaled.is_valid:
                 yield scaled
+
+
+def _mean_time(cases: Sequence[Times], tile: tuple[Any, ...] | None) -> float:
+    times = [each.get(tile or ()) or 0 for each in cases]
+    return statistics.geometric_mean(times) if all(times) else float("inf")
+
+
+def finalists(path: Path, kind: tuple[Any, ...], cases: Sequence[Times]) -> list[tuple[Any, ...]]:
+    """The tile in force, two that may gain enough on it, and those that may make it needless."""
+    table, time_of = _table(path), functools.partial(_mean_time, cases)
+    in_force, *fallbacks = (tuple(table[k]) for k in Kind(*kind).fallbacks() if k in table)
+    faster = [tile for tile in cases[0] if time_of(tile) * _LEAST_GAIN < time_of(in_force)]
+    close = [tile for tile in fallbacks if time_of(tile) < _LEAST_GAIN**2 * time_of(in_force)]
+    return [*dict.fromkeys([in_force, *sorted(faster, key=time_of)[:2], *close])]
 
 
 def _particularity(kind: Kind) -> int:
@@ -97,8 +112,7 @@ def revised(table: Table, timed: Sequence[Timed], prunes: bool) -> tuple[Table, 
         cases[Kind(*fields)].append(times)
 
     def time_of(kind: Kind, tile: Tile | None) -> float:
-        times = [each.get(tile or ()) or 0 for each in cases[kind]]
-        return statistics.geometric_mean(times) if all(times) else float("inf")
+        return _mean_time(cases[kind], tile)
 
     def time_under(kind: Kind, tiles: Table) -> float:
         return time_of(kind, tiles[entry] if (entry := entry_for(kind, tiles)) else None)

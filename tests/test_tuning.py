@@ -10,7 +10,7 @@ import torch
 from harness.runner import tune
 from harness.specs import load_specs
 from harness.specs.problem import META, Problem
-from harness.timing.plans import try_plans
+from harness.timing.plans import Candidates, try_plans
 from harness.workloads import workload
 
 
@@ -69,17 +69,34 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(inside, monkeypatch, tmp_pat
     tuning._table.cache_clear()
 
 
-def test_tuning_gives_a_wrong_plan_no_time(inside):
+@pytest.mark.parametrize(("wrong", "judged"), [({1}, 2), ({0, 1}, 3)])
+def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right(
+    inside, wrong, judged
+):
     from test_timing import SPEC, MockCard, Subject
 
-    def second_plan_is_wrong(x, dim):
+    def function(x, dim):
         trial = inside.tuning.trial
-        trial.kind, trial.plans = ("k",), {(1,): {}, (2,): {}}
-        return torch.log_softmax(x, dim) + trial.index
+        trial.kind, trial.plans = ("k",), {(n,): {} for n in range(4)}
+        if trial.index == 3:
+            raise RuntimeError("out of shared memory")
+        return torch.log_softmax(x, dim) + (trial.index in wrong)
 
-    subject = Subject(SPEC, second_plan_is_wrong, MockCard())
-    tried = try_plans(subject, inside.tuning, SPEC.case((64, 512)), timed=True)
-    assert [time is None for time in tried.times_us.values()] == [False, True]
+    case = Candidates(Subject(SPEC, function, MockCard()), inside.tuning, SPEC.case((64, 512)))
+    (tried,) = try_plans([case], SimpleNamespace(finalists=lambda *_: [(0,), (1,)]))
+    assert [time is None for time in tried.brief.values()] == [False, False, False, True]
+    assert [time is None for time in tried.judged.values()] == [n in wrong for n in range(judged)]
+
+
+def test_the_finalists_may_gain_on_every_case_or_make_an_entry_needless(inside, monkeypatch):
+    own, usual, *others = (inside.tile_sizes.Tile(2**n, 1) for n in range(5, 12))
+    root = inside.tile_sizes.Kind("last dim", family="reduce")
+    kind = root._replace(bytes=2)
+    monkeypatch.setattr(inside.tuning, "_table", lambda path: {kind: own, root: usual})
+    first = {own: 10, usual: 10.3} | dict(zip(others, (9, 5, 8, 7, 9.9), strict=True))
+    cases = [first, first | {others[1]: None}]
+    assert inside.tuning.finalists(None, kind, cases) == [own, others[3], others[2], usual]
+    assert inside.tuning.finalists(None, kind, [{own: 10, usual: 11, others[0]: 9.9}]) == [own]
 
 
 @pytest.mark.parametrize("prunes", [False, True])

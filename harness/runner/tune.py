@@ -1,5 +1,7 @@
 """Finding faster launch plans for `ops` on this card, and saving them."""
 
+import collections
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,13 @@ from ..errors import HarnessError
 from ..implementations import OURS
 from ..model.case import Case
 from ..model.settings import Settings
-from ..service.requests import SavePlans, TryPlans
+from ..service.requests import CompilePlans, SavePlans, TryPlans
 from ..timing import plans
 from ..workers.worker import Worker, WorkerLostError
 from .executor import Executor
 from .job import Progress
 from .plan import Plan, require_cases
 
-_MOST_JOBS = 8  # each holds a case's tensors on the card
 CASES = Path(__file__).with_name("tune_cases.csv")  # some for each entry of the table
 
 
@@ -40,27 +41,50 @@ def tune(settings: Settings, progress: Progress) -> Tuned:
             and not executor.lacks_dtype(case)
         ]
         require_cases(cases)
-        tried: list[plans.Tried] = []
-        for title, timed in (("compile", False), ("check and time", True)):
-
-            def ask(worker: Worker, case: Case, timed: bool = timed) -> plans.Tried:
-                try:
-                    return worker.ask(TryPlans(case, timed), 4 * settings.timeout)
-                except WorkerLostError:
-                    return plans.Tried()
-
-            step = progress(title, len(cases))
-            with executor.pool([OURS], min(executor.jobs, _MOST_JOBS), timed) as pool:
-                for _, answer in pool.each(ask, cases):
-                    tried.append(answer)
-                    step()
-        if not (tried := [each for each in tried if any(each.times_us.values())]):
+        timeout_s = 4 * settings.timeout  # for a case
+        kinds = _by_kind(executor, cases, timeout_s, progress)
+        tried = _tried(executor, kinds, timeout_s, progress)
+        if not (tried := [each for each in tried if any(each.judged.values())]):
             raise HarnessError("no plan could be timed; `harness doctor` may say why")
-        table = next(each.table for each in tried if each.table)
+        table = tried[0].table
         whole = not (settings.own_cases or settings.dtype or settings.op)
         with executor.pool([OURS], 1) as pool:
-            rows = pool.ask(SavePlans(table, [(t.kind, t.times_us) for t in tried], whole))
+            rows = pool.ask(SavePlans(table, [(t.kind, t.judged) for t in tried], whole))
     launched = {(t.kind, tile): plan for t in tried for tile, plan in t.plans.items()}
     for row in rows:
         row["plan"] = launched.get((tuple(row["kind"].values()), tuple(row["tile"].values())), {})
-    return Tuned(table, [time for each in tried for time in each.times_us.values()], rows)
+    return Tuned(table, [time for t in tried for time in (t.brief | t.judged).values()], rows)
+
+
+def _by_kind(
+    executor: Executor, cases: list[Case], timeout_s: float, progress: Progress
+) -> list[list[Case]]:
+    """Compile every case's plans, which tells its kind."""
+
+    def ask(worker: Worker, case: Case) -> plans.Fields:
+        with contextlib.suppress(WorkerLostError):
+            return worker.ask(CompilePlans(case), timeout_s)
+        return ()
+
+    kinds, step = collections.defaultdict(list), progress("compile", len(cases))
+    with executor.pool([OURS], executor.jobs) as pool:
+        for case, kind in pool.each(ask, cases):
+            kinds[kind].append(case)
+            step()
+    return [sorted(alike, key=cases.index) for kind, alike in kinds.items() if kind]
+
+
+def _tried(
+    executor: Executor, kinds: list[list[Case]], timeout_s: float, progress: Progress
+) -> list[plans.Tried]:
+    def ask(worker: Worker, alike: list[Case]) -> list[plans.Tried]:
+        with contextlib.suppress(WorkerLostError):
+            return worker.ask(TryPlans(alike), len(alike) * timeout_s)
+        return []
+
+    tried, step = [], progress("time and check", len(kinds))
+    with executor.pool([OURS], 1, True) as pool:
+        for _, answers in pool.each(ask, kinds):
+            tried += answers
+            step()
+    return tried

@@ -74,11 +74,16 @@ class Warm(Request, frozen=True):
     case: Case
 
 
-class TryPlans(Request, frozen=True):
-    """A `Tried`."""
+class CompilePlans(Request, frozen=True):
+    """The fields of the case's kind of problem, or none if it has no tiles."""
 
     case: Case
-    timed: bool
+
+
+class TryPlans(Request, frozen=True):
+    """A `Tried` for each of these cases, which are of one kind."""
+
+    cases: list[Case]
 
 
 class SavePlans(Request, frozen=True):

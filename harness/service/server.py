@@ -220,10 +220,19 @@ class Server:
         measure.warm(self._subject(request.impl, request.case.op), request.case)
 
     @answer.register
-    def _try_plans(self, request: requests.TryPlans) -> plans.Tried:
+    def _compile_plans(self, request: requests.CompilePlans) -> plans.Fields:
         subject = self._subject(implementations.OURS, request.case.op)
         tuning = self._modules[implementations.OURS].tuning
-        return plans.try_plans(subject, tuning, request.case, request.timed)
+        kind: plans.Fields = plans.Candidates(subject, tuning, request.case).first.kind
+        subject.adapter.release_memory()
+        return kind
+
+    @answer.register
+    def _try_plans(self, request: requests.TryPlans) -> list[plans.Tried]:
+        subjects = {case: self._subject(implementations.OURS, case.op) for case in request.cases}
+        tuning = self._modules[implementations.OURS].tuning
+        cases = [plans.Candidates(subject, tuning, case) for case, subject in subjects.items()]
+        return plans.try_plans(cases, tuning)
 
     @answer.register
     def _save_plans(self, request: requests.SavePlans) -> Any:
