@@ -56,6 +56,11 @@ class Problem:
         return "" if self.unit == 16 else "odd" if self.unit == 1 else "skewed"
 
     @property
+    def vector(self) -> int:
+        """Of an `outer_dim` problem, the rows that one access takes."""
+        return min(self.unit, 16 // self.element_bytes)
+
+    @property
     def is_one_run(self) -> bool:
         """Whether short odd rows, and the elements that they give, follow on without gaps."""
         elements = self.family != "reduce" and not self.spreads
@@ -105,8 +110,9 @@ class Plan:
     splits: int = 1  # the programs that share a streamed row
     lanes: int = 1  # the columns of a tile that threads share; 1 is Triton's choice, or one thread
     lag: int = 0  # above 0, the passes are pipelined, this many tiles apart
-    hints: bool = True  # these two are as in `Tile`
+    hints: bool = True  # these three are as in `Tile`
     overlaps: bool = False
+    keeps: bool = False
 
     def ring(self, problem: Problem, target: Target) -> int:
         """For how many tiles the pipelined schedule keeps the parts' pairs at one time."""
@@ -254,7 +260,7 @@ def _last_dim_kind(problem: Problem, target: Target, cols: int) -> Kind:
     if cols <= _SHORT:
         return Kind(LAST_DIM, "short", loose=loose and cols > 64)
     if cols <= _MEDIUM:
-        return Kind(LAST_DIM, "medium", loose=loose and cols > 1024, cols=max(cols, 1024))
+        return Kind(LAST_DIM, "medium", loose=loose and cols >= 1024, cols=max(cols, 1024))
     if problem.rows < target.cores // 2:
         # A second launch costs the host more than one program then loses on the card.
         return Kind(
@@ -296,15 +302,16 @@ def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
     folded = lanes if overlaps and _may_fold(problem, target, cols, lanes) else 1
     for share in (1, 0.7, 0.5):  # a shorter lag needs less scratch
         lag = int(tile.lag * share * target.cores)
-        plan = Plan(rows, cols, warps, 1, folded, lag, tile.hints, overlaps)
+        plan = Plan(rows, cols, warps, 1, folded, lag, tile.hints, overlaps, tile.keeps)
         if plan.lag and _may_pipeline(plan, problem, target):
             return plan
     if problem.outer_dim and cols < row and (not tile.depth or tile.lag):
         # As many as the loads spread threads over.
-        lanes = warps * target.warp_size * min(problem.unit, 16 // problem.element_bytes) // rows
+        lanes = warps * target.warp_size * problem.vector // rows
     wanted = target.cores * tile.fill * 32 // (warps * target.warp_size)
     tiles = problem.tiles(rows, target)
     room = _SCRATCH_BYTES // (tiles * 2 * rows * problem.accumulator_bytes) - 1
     splits = max(1, min(wanted // tiles, room, 4096))
     lanes = lanes if _may_fold(problem, target, cols, lanes) else 1
-    return Plan(rows, cols, warps, splits, lanes, hints=tile.hints)
+    keeps = tile.keeps and tile.hints and cols < row and problem.family != "reduce"
+    return Plan(rows, cols, warps, splits, lanes, hints=tile.hints, keeps=keeps)

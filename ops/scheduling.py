@@ -8,7 +8,8 @@ import triton.language as tl
 
 from .integers import cdiv, next_power_of_2
 from .kernels import pipeline, schedules, splits
-from .launch import Build, Launch
+from .kernels.tiles import ONE_RUN, OWN_RUN, WRAPPED
+from .launch import MOST_PROGRAMS, Build, Launch
 from .plans import Plan, Problem
 from .rows import Rows
 from .targets import Target
@@ -79,10 +80,11 @@ class _Call:
 
     def _constants(self) -> Arguments:
         problem, plan, target = self.problem, self.plan, self.target
+        one_run = problem.rows == problem.inner and not target.fixed_grid
         return {
             **dict(zip(("OP", "REDUCES", "ACC", "CAST"), self.formula, strict=True)),
             "WIDE": self.rows.reach >= 2**30,
-            "WRAP": self.wraps,
+            "RUNS": (WRAPPED if self.wraps else ONE_RUN if one_run else OWN_RUN).value,
             "PEEL": problem.peels(target),
             # Triton sees multiples of 16 for itself. A fixed grid has no use for the rest.
             "UNIT": 1 if problem.unit == 16 or target.fixed_grid else problem.unit,
@@ -90,6 +92,7 @@ class _Call:
             "BLOCK_COLS": plan.block_cols,
             "LANES": plan.lanes if plan.lanes > 1 else 0,
             "GROUPS": problem.groups,
+            "KEEP": "evict_last" if target.nvidia and plan.keeps else "",
             "EVICT": "evict_first" if target.nvidia and plan.hints else "",
             "CHAINED": target.chains,
         }
@@ -97,6 +100,7 @@ class _Call:
     def launch(self, kernel: Any, programs: int, warps: int = 0, **own: object) -> Launch:
         """A kernel takes, by name, what it declares of the three groups and of `own`."""
         named = {**self._sizes(), **self._strides(), **self._constants(), **own}
+        named["LOOPS"] = self.target.fixed_grid or programs > MOST_PROGRAMS
         options: Arguments = {"num_warps": warps or self.plan.warps}
         if self.target.chains:
             options["launch_pdl"] = True
@@ -113,7 +117,11 @@ def _single(call: _Call) -> Schedule:
     lanes = call.plan.lanes if alone or call.plan.lanes > 1 else 0
     cols = call.plan.block_cols
     trims = call.formula.reduces and 0 < 4 * lanes <= cols and call.problem.is_loose_in(cols)
-    return (call.launch(schedules.single_pass, call.tiles, LANES=lanes, TRIM=trims),), 0
+    across = call.plan.warps * 32 * call.problem.vector  # the rows that the threads spread over
+    strided = call.target.nvidia and call.problem.outer_dim and not call.problem.mixed
+    whole = strided and across <= call.plan.block_rows and cols < 2 * call.problem.length
+    launch = call.launch(schedules.single_pass, call.tiles, LANES=lanes, TRIM=trims, WHOLE=whole)
+    return (launch,), 0
 
 
 def _packed(call: _Call) -> Schedule:
@@ -175,6 +183,7 @@ def _pipelined(call: _Call) -> Schedule:
         ring=plan.ring(problem, call.target),
         polls=_POLLS,
         OVERLAP=overlaps,
+        STORE="" if plan.keeps else "evict_first",
         LANES=plan.lanes if overlaps and plan.lanes > 1 else 0,
         BLOCK_SPLITS=block_splits,
         SLICES=slices,

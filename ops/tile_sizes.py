@@ -53,6 +53,7 @@ class Tile(NamedTuple):
     lag: float = 0  # tiles a core between the two pipelined passes
     hints: bool = True  # loads tell the cache what will be read again
     overlaps: bool = False  # pipelined tiles overlap at the ends, and so need no masks
+    keeps: bool = False  # the cache is to evict a streamed row last, until its second pass
 
     @property
     def is_valid(self) -> bool:

@@ -121,6 +121,28 @@ def test_slabs_of_odd_inner_size_are_read_in_groups(ops, inside, monkeypatch, le
     torch.testing.assert_close((y, back), due, equal_nan=True)
 
 
+@pytest.mark.parametrize("length", [2, 3, 16, 17, 32])
+def test_strided_rows_that_one_thread_holds_are_right(ops, inside, monkeypatch, length):
+    target = inside.targets.Target("nvidia", 132, nvidia=True)
+    monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
+    plan = inside.plans.Plan(32, 1 << (length - 1).bit_length(), 1)
+    monkeypatch.setattr(inside.tuning, "plan_for", lambda *_: plan)
+    x = 1 + torch.randn(3, length, 37, device=DEVICE) / 8
+    with inside.tuning.trying(inside.tuning.Trial(0)):
+        results = ops.log_softmax(x, 1), ops.logsumexp(x, 1), ops.prod_dim(x, 1)
+    torch.testing.assert_close(results, (x.log_softmax(1), x.logsumexp(1), x.prod(1)))
+
+
+@pytest.mark.parametrize("plan", [(1, 64, 4), (1, 16, 4), (1, 16, 4, 2)])
+def test_more_tiles_than_a_grid_has_programs_are_all_done(ops, inside, monkeypatch, plan):
+    for module in (inside.scheduling, sys.modules["ops.launch"]):
+        monkeypatch.setattr(module, "MOST_PROGRAMS", 3)
+    monkeypatch.setattr(inside.tuning, "plan_for", lambda *_: inside.plans.Plan(*plan))
+    x = torch.randn(7, 50, device=DEVICE)
+    with inside.tuning.trying(inside.tuning.Trial(0)):
+        torch.testing.assert_close(ops.log_softmax(x, 1), x.log_softmax(1))
+
+
 @pytest.mark.parametrize("length", [5, 9, 17, 22, 33, 44, 45, 129, 179])
 def test_short_odd_rows_that_end_early_in_their_tile_are_reduced_whole(
     ops, inside, monkeypatch, length
@@ -234,10 +256,10 @@ def test_scratch_stays_under_a_hundredth_of_the_input_or_a_megabyte(inside, monk
     sizes = (1, 6, 32, 130, 520, 1000, 4096, 33000, 65536, 2**18, 2**22, 2**26)
     for op, rows, cols, dim in itertools.product((0, 2, 6), sizes, sizes, (0, 1)):
         operands = (((cols, 1), dtype, True),)
-        call = inside.rowwise._prepare.__wrapped__(
+        *_, scratch, scratch_dtype = inside.rowwise._prepare.__wrapped__(
             op, (rows, cols), operands, (dim,), dtype, None, True, None, None
-        )
-        scratch_bytes = call.scratch * call.scratch_dtype.itemsize
+        ).call
+        scratch_bytes = scratch * scratch_dtype.itemsize
         assert scratch_bytes < max(rows * cols * dtype.itemsize / 100, 1e6), (op, rows, cols, dim)
 
 

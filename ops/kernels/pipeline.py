@@ -78,9 +78,9 @@ def pipelined(
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col, lead, ring, polls,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-    SLICES: tl.constexpr, ALONE_COLS: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    SLICES: tl.constexpr, ALONE_COLS: tl.constexpr, STORE: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """The second pass follows `steps` parts behind the first, and so reads from the cache.
 
@@ -120,7 +120,7 @@ def pipelined(
         slots = tl.arange(0, BLOCK_ROWS)
         live, head, x_at, y_at, out_at = starts(
             tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-            out_outer, out_middle, out_inner, OP, REDUCES, WRAP, PEEL, UNIT, BLOCK_ROWS, OVERLAP,
+            out_outer, out_middle, out_inner, OP, REDUCES, RUNS, PEEL, UNIT, BLOCK_ROWS, OVERLAP,
         )
         begin = split * BLOCK_COLS
         if OVERLAP:
@@ -138,7 +138,7 @@ def pipelined(
                 else:
                     top, total = gather(OP, pairs_ptr, tiles + tile * splits, slots, splits, BLOCK_ROWS, BLOCK_SPLITS, ".cg")
                     top, total = settle(OP, top, total, CAST)
-                write_elements(OP, out_ptr, out_at + begin * out_col, out_col, cols, mask, x, y, top, total, "evict_first")
+                write_elements(OP, out_ptr, out_at + begin * out_col, out_col, cols, mask, x, y, top, total, STORE)
                 if PEEL:
                     write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")
             else:

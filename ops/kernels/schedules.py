@@ -6,15 +6,14 @@ Most of these, and of the kernels in `splits`, begin with the same arguments:
     pairs        scratch for the pairs of a split row
     REDUCES      whether the result is one value a row
     WIDE         whether offsets need 64 bits
-    WRAP, PEEL   see `tiles`
+    RUNS, PEEL   see `tiles`
     UNIT         a divisor of the inner size, and of every stride but the inner one
     LANES        above 0, the columns that threads share. A thread holds every LANES-th column
                  of a tile, and so does most of a reduction with no exchange
     EVICT        the cache policy of a reduction or a second pass, after which nothing is read again.
                  Triton 3.6 spends five instructions on it at each load
+    LOOPS        whether there may be fewer programs than items of work
     CHAINED      whether a launch may start before the last one has ended; see `chaining`
-
-A kernel that is not for NVIDIA alone loops over its work, so a grid of any size is right.
 """
 
 import triton
@@ -30,8 +29,10 @@ from .tiles import (
     first_item,
     folded,
     in_units,
+    items,
     read,
     starts,
+    whole,
     write_elements,
     write_rows,
 )
@@ -61,22 +62,24 @@ def single_pass(
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
+    WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    TRIM: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    TRIM: tl.constexpr, WHOLE: tl.constexpr, EVICT: tl.constexpr, LOOPS: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """Rows that fit a tile: read once, kept in registers.
 
     With TRIM, folded rows that are reduced end in the third quarter, and the last is left out.
+    With WHOLE, a thread holds whole strided rows.
     """
     await_last_launch(CHAINED)
     x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     first = first_item(WIDE)
     width: tl.constexpr = BLOCK_COLS // 2 if TRIM else BLOCK_COLS
-    for tile in range(first, tiles, tl.num_programs(0)):
+    end, stride = items(first, tiles, LOOPS)
+    for tile in range(first, end, stride):
         live, head, x_at, y_at, out_at = starts(
             tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-            out_outer, out_middle, out_inner, OP, REDUCES, WRAP, PEEL, UNIT, BLOCK_ROWS,
+            out_outer, out_middle, out_inner, OP, REDUCES, RUNS, PEEL, UNIT, BLOCK_ROWS,
         )
 
         if LANES > 0:
@@ -84,6 +87,8 @@ def single_pass(
             if WIDE:
                 cols = cols.to(tl.int64)
             x_at, y_at = x_at[:, None], y_at[:, None]
+        elif WHOLE:
+            cols, mask = whole(live, length, BLOCK_COLS)
         else:
             cols, mask = body(tl.zeros_like(first), live, head, length, BLOCK_COLS, PEEL)
         x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT if REDUCES else "")
@@ -153,11 +158,11 @@ def packed(
 
     reciprocal = reciprocal.to(tl.uint32)
     count = here * length
-    whole = count // VECTOR * VECTOR
-    for begin in range(0, whole, RUN):
-        _write_run(OP, x_ptr, y_ptr, out_ptr, begin + tl.arange(0, RUN), whole, reciprocal, top, total, ACC, CAST)
-    if whole < count:
-        _write_run(OP, x_ptr, y_ptr, out_ptr, whole + tl.arange(0, VECTOR), count, reciprocal, top, total, ACC, CAST)
+    aligned = count // VECTOR * VECTOR
+    for begin in range(0, aligned, RUN):
+        _write_run(OP, x_ptr, y_ptr, out_ptr, begin + tl.arange(0, RUN), aligned, reciprocal, top, total, ACC, CAST)
+    if aligned < count:
+        _write_run(OP, x_ptr, y_ptr, out_ptr, aligned + tl.arange(0, VECTOR), count, reciprocal, top, total, ACC, CAST)
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -166,9 +171,9 @@ def streamed(
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
+    WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    GROUPS: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    GROUPS: tl.constexpr, KEEP: tl.constexpr, EVICT: tl.constexpr, LOOPS: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """Longer rows: an online reduction, then a second pass backwards, over what is still cached.
 
@@ -178,6 +183,8 @@ def streamed(
 
     With GROUPS, a tile holds the whole inner axis, and so many of its rows, evenly spaced, are
     parts of one row. `Rows.grouped` makes such rows, which are aligned where the true ones are not.
+
+    KEEP is the cache policy of a first pass that a second one follows.
     """
     await_last_launch(CHAINED)
     if pairs_ptr is not None:
@@ -185,12 +192,14 @@ def streamed(
     x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     slots = tl.arange(0, BLOCK_ROWS)
     first = first_item(WIDE)
-    for item in range(first, tiles * splits, tl.num_programs(0)):
-        tile = item % tiles
-        split = item // tiles
+    end, stride = items(first, tiles * splits, LOOPS)
+    for item in range(first, end, stride):
+        tile, split = item, 0 * item
+        if pairs_ptr is not None:
+            tile, split = item % tiles, item // tiles
         live, head, x_at, y_at, out_at = starts(
             tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-            out_outer, out_middle, out_inner, OP, REDUCES, WRAP, PEEL, UNIT, BLOCK_ROWS,
+            out_outer, out_middle, out_inner, OP, REDUCES, RUNS, PEEL, UNIT, BLOCK_ROWS,
         )
         if PEEL:
             end_cols, end_mask = ends(live & (split == 0), head, length)
@@ -202,7 +211,7 @@ def streamed(
             top, total = neutral(OP, tl.zeros((BLOCK_ROWS,), ACC))
         for step in range(steps):
             cols, mask = body((step * splits + split) * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
-            x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT if REDUCES else "")
+            x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT if REDUCES else KEEP)
             if LANES > 0:
                 x = tl.reshape(x, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))
                 y = tl.reshape(y, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))

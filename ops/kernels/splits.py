@@ -12,6 +12,7 @@ from .tiles import (
     ends,
     first_item,
     in_units,
+    items,
     locate,
     read,
     start,
@@ -26,7 +27,7 @@ from .tiles import (
 @triton.jit(do_not_specialize=[*COUNTS, "rows", "inners", "out_outer", "out_middle"])
 def merged(
     x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, rows, middles, inners, out_outer, out_middle, out_inner,
-    OP: tl.constexpr, REDUCES: tl.constexpr, CAST: tl.constexpr, WIDE: tl.constexpr, WRAP: tl.constexpr,
+    OP: tl.constexpr, REDUCES: tl.constexpr, CAST: tl.constexpr, WIDE: tl.constexpr, RUNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, SLICE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """The pairs of whole rows from those of their splits, SLICE rows of a tile at a time."""
@@ -38,7 +39,7 @@ def merged(
         slots = item % (BLOCK_ROWS // SLICE) * SLICE + tl.arange(0, SLICE)
         top, total = gather(OP, pairs_ptr, tiles + tile * splits, slots, splits, BLOCK_ROWS, BLOCK_SPLITS, "")
         if REDUCES:
-            outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP)
+            outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, RUNS)
             out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, False)
             write_rows(OP, out_ptr, out_at, live, top, total)
         else:
@@ -52,9 +53,9 @@ def finished(
     x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
     out_outer, out_middle, out_inner, out_col,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
+    WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    EVICT: tl.constexpr, CHAINED: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    EVICT: tl.constexpr, LOOPS: tl.constexpr, CHAINED: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
 ):
     """The second pass over split rows of `steps` tiles, backwards, from what is still cached.
 
@@ -63,12 +64,14 @@ def finished(
     await_last_launch(CHAINED)
     x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
     slots = tl.arange(0, BLOCK_ROWS)
-    for turn in range(first_item(WIDE), tiles * steps, tl.num_programs(0)):
+    first = first_item(WIDE)
+    end, stride = items(first, tiles * steps, LOOPS)
+    for turn in range(first, end, stride):
         tile = tiles - 1 - turn % tiles
         step = steps - 1 - turn // tiles
         live, head, x_at, y_at, out_at = starts(
             tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-            out_outer, out_middle, out_inner, OP, REDUCES, WRAP, PEEL, UNIT, BLOCK_ROWS,
+            out_outer, out_middle, out_inner, OP, REDUCES, RUNS, PEEL, UNIT, BLOCK_ROWS,
         )
         cols, mask = body(step * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
         x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT)

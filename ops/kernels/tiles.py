@@ -19,6 +19,9 @@ from .formulas import (
 
 # The elements of the narrowest float that one 16-byte access moves.
 VECTOR = tl.constexpr(8)
+# How tiles take the rows that run along the inner axis: there is no other axis; a tile ends with
+# its run; or it goes on into the next.
+ONE_RUN, OWN_RUN, WRAPPED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
@@ -30,23 +33,36 @@ def first_item(WIDE: tl.constexpr):
 
 
 @triton.jit
+def items(first, count, LOOPS: tl.constexpr):
+    """The end and step of a program's loop over `count` items.
+
+    Without LOOPS it has one item. The loop is then compiled away, and with it the offsets that
+    would be worked out ahead of it and kept in registers.
+    """
+    return count if LOOPS else first + 1, tl.num_programs(0) if LOOPS else 1
+
+
+@triton.jit
 def locate(
     tile, slots, rows, middles, inners,
-    BLOCK_ROWS: tl.constexpr, WRAP: tl.constexpr, OVERLAP: tl.constexpr = False,
+    BLOCK_ROWS: tl.constexpr, RUNS: tl.constexpr, OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
-    """The rows at `slots` of a tile, and which exist. With WRAP they run on past the inner axis.
+    """The rows at `slots` of a tile, and which exist.
 
     With OVERLAP the last tile steps back until all exist.
     """
     tiles_across = tl.cdiv(inners, BLOCK_ROWS)
-    first = (tile if WRAP else tile % tiles_across) * BLOCK_ROWS
-    count = rows if WRAP else inners
+    first = (tile % tiles_across if RUNS == OWN_RUN else tile) * BLOCK_ROWS
+    count = rows if RUNS == WRAPPED else inners
     if OVERLAP:
         first = tl.minimum(first, count - BLOCK_ROWS)
     row = first + slots
     live = tl.full(row.shape, 1, tl.int1) if OVERLAP else row < count
-    rest = row // inners if WRAP else tile // tiles_across
-    return rest // middles, rest % middles, row % inners if WRAP else row, live
+    if RUNS == WRAPPED:
+        rest, row = row // inners, row % inners
+    else:
+        rest = tile // tiles_across if RUNS == OWN_RUN else 0 * tile
+    return rest // middles, rest % middles, row, live
 
 
 @triton.jit
@@ -73,7 +89,7 @@ def in_units(a, b, c, UNIT: tl.constexpr):
 def starts(
     tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
     out_outer, out_middle, out_inner, OP: tl.constexpr, REDUCES: tl.constexpr,
-    WRAP: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
     """Which rows of a tile exist, the columns that PEEL takes off, and `start` in each tensor."""
@@ -82,7 +98,7 @@ def starts(
     x_middle, y_middle, out_middle = in_units(x_middle, y_middle, out_middle, UNIT)
     slots = tl.arange(0, BLOCK_ROWS)
     outer, middle, inner, live = locate(
-        tile, slots, rows, middles, inners, BLOCK_ROWS, WRAP, OVERLAP
+        tile, slots, rows, middles, inners, BLOCK_ROWS, RUNS, OVERLAP
     )
     # A tensor with one value a row has no body to align.
     peels_y: tl.constexpr = False if OP == LOGSUMEXP_BACKWARD else False if OP >= PROD else PEEL
@@ -102,6 +118,16 @@ def body(first, live, head, length, BLOCK_COLS: tl.constexpr, PEEL: tl.constexpr
     else:
         mask = live[:, None] & (cols < length)
     return cols, mask
+
+
+@triton.jit
+def whole(live, length, BLOCK_COLS: tl.constexpr):
+    """`body` of strided rows that one thread holds, and that fill over half of the tile.
+
+    Its columns are constants. In 64 bits, each costs one instruction to address, and not three.
+    """
+    cols = tl.arange(0, BLOCK_COLS)[None, :]
+    return cols.to(tl.int64), live[:, None] & ((cols <= BLOCK_COLS // 2) | (cols < length))
 
 
 @triton.jit
