@@ -302,7 +302,7 @@ def _fit(tile: Tile, problem: Problem, target: Target, row: int) -> Plan:
     folded = lanes if overlaps and _may_fold(problem, target, cols, lanes) else 1
     for share in (1, 0.7, 0.5):  # a shorter lag needs less scratch
         lag = int(tile.lag * share * target.cores)
-        plan = Plan(rows, cols, warps, 1, folded, lag, tile.hints, overlaps, tile.keeps)
+        plan = Plan(rows, cols, warps, 1, folded, lag, tile.hints, overlaps)
         if plan.lag and _may_pipeline(plan, problem, target):
             return plan
     if problem.outer_dim and cols < row and (not tile.depth or tile.lag):

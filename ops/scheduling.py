@@ -183,7 +183,6 @@ def _pipelined(call: _Call) -> Schedule:
         ring=plan.ring(problem, call.target),
         polls=_POLLS,
         OVERLAP=overlaps,
-        STORE="" if plan.keeps else "evict_first",
         LANES=plan.lanes if overlaps and plan.lanes > 1 else 0,
         BLOCK_SPLITS=block_splits,
         SLICES=slices,

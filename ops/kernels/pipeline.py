@@ -80,7 +80,7 @@ def pipelined(
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
     WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-    SLICES: tl.constexpr, ALONE_COLS: tl.constexpr, STORE: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    SLICES: tl.constexpr, ALONE_COLS: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """The second pass follows `steps` parts behind the first, and so reads from the cache.
 
@@ -138,7 +138,7 @@ def pipelined(
                 else:
                     top, total = gather(OP, pairs_ptr, tiles + tile * splits, slots, splits, BLOCK_ROWS, BLOCK_SPLITS, ".cg")
                     top, total = settle(OP, top, total, CAST)
-                write_elements(OP, out_ptr, out_at + begin * out_col, out_col, cols, mask, x, y, top, total, STORE)
+                write_elements(OP, out_ptr, out_at + begin * out_col, out_col, cols, mask, x, y, top, total, "evict_first")
                 if PEEL:
                     write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")
             else:
