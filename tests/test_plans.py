@@ -191,6 +191,9 @@ def test_a_long_product_of_factors_near_one_does_not_drift(ops, inside, monkeypa
 def test_short_odd_rows_are_right_when_packed(ops, inside, monkeypatch, shape, dtype):
     target = inside.targets.Target("nvidia", 132, nvidia=True, looks_up=True)
     monkeypatch.setattr(inside.rowwise, "target_of", lambda device: target)
+    eight_rows_or_more = inside.tile_sizes.Tile(2048, 4, depth=16)
+    table = dict.fromkeys(inside.tile_sizes.BUILT_IN, eight_rows_or_more)
+    monkeypatch.setattr(inside.tuning, "_table", lambda path: table)
     x, g = (torch.randn(shape, device=DEVICE).to(dtype) for _ in range(2))
     x[0], x[1, 1], x[-1, -1] = -torch.inf, -torch.inf, torch.nan
     with inside.tuning.trying(trial := inside.tuning.Trial(0)):
