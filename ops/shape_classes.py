@@ -1,7 +1,7 @@
 """The launches of one shape, resized for the others of its class, which are then not planned.
 
 A class is of contiguous tensors whose last dims are reduced, as `rows` of `length` elements.
-`plans.class_of` tells it.
+`plans.class_of` tells it. A `Signature` holds the classes of one op, dtype and alignment.
 """
 
 import functools

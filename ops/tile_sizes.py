@@ -1,4 +1,4 @@
-"""Tables of tiles: one for each kind of problem. `tiles.json` is the built-in one, for an H100.
+"""Tables of tiles: one for each kind of problem. `tiles.json` is the built-in one, for Hopper.
 
 `plans` says of which kind a problem is, and fits a tile to other cards.
 """

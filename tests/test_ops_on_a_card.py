@@ -113,6 +113,7 @@ def test_gradients_over_large_outer_dims(ops, dtype, inner, length):
         ours, exact = x.clone().requires_grad_(), x.double().requires_grad_()
         result = getattr(ops, name)(ours, 1)
         grad = torch.randn_like(result)
+        grad[grad == 0] = 1  # or the relative error of its row would be 0 / 0
         result.backward(grad)
         aten(exact, 1).backward(grad.double())
         error = (ours.grad - exact.grad).abs().amax(1) / exact.grad.abs().amax(1)
