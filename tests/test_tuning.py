@@ -1,5 +1,6 @@
 """The table of tiles, and how `harness tune` makes it again."""
 
+import contextlib
 import json
 import sys
 from types import SimpleNamespace
@@ -86,6 +87,18 @@ def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right
     (tried,) = try_plans([case], SimpleNamespace(finalists=lambda *_: [(0,), (1,)]))
     assert [time is None for time in tried.brief.values()] == [False, False, False, True]
     assert [time is None for time in tried.judged.values()] == [n in wrong for n in range(judged)]
+
+
+def test_a_case_whose_kind_was_not_learnt_is_tried_alone(inside):
+    from test_timing import SPEC, MockCard, Subject
+
+    answers = [("a", ("k",)), ("b", ()), ("c", ("k",)), ("d", ())]
+    pool = contextlib.nullcontext(SimpleNamespace(each=lambda *_: answers))
+    executor = SimpleNamespace(jobs=2, pool=lambda *_: pool)
+    kinds = tune._by_kind(executor, [*"abcd"], 1, lambda *_: lambda: None)
+    assert kinds == [["a", "c"], ["b"], ["d"]]
+    untiled = Subject(SPEC, torch.log_softmax, MockCard())
+    assert try_plans([Candidates(untiled, inside.tuning, SPEC.case((4, 8)))], inside.tuning) == []
 
 
 def test_the_finalists_may_gain_on_every_case_or_make_an_entry_needless(inside, monkeypatch):

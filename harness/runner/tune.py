@@ -59,7 +59,7 @@ def tune(settings: Settings, progress: Progress) -> Tuned:
 def _by_kind(
     executor: Executor, cases: list[Case], timeout_s: float, progress: Progress
 ) -> list[list[Case]]:
-    """Compile every case's plans, which tells its kind."""
+    """Compile every case's plans, which tells its kind. A case that told none is tried alone."""
 
     def ask(worker: Worker, case: Case) -> plans.Fields:
         with contextlib.suppress(WorkerLostError):
@@ -71,7 +71,8 @@ def _by_kind(
         for case, kind in pool.each(ask, cases):
             kinds[kind].append(case)
             step()
-    return [sorted(alike, key=cases.index) for kind, alike in kinds.items() if kind]
+    alone = [[case] for case in kinds.pop((), [])]
+    return [sorted(alike, key=cases.index) for alike in kinds.values()] + alone
 
 
 def _tried(

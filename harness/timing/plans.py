@@ -93,6 +93,8 @@ class Candidates:
 def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[Tried]:
     """Of cases of one kind."""
     kind, table = cases[0].first.kind, cases[0].first.table
+    if not kind:  # it has no tiles
+        return []
     brief = [case.brief_times() for case in cases]
     finalists = tuning.finalists(table, kind, brief)
     judged = [case.judged_times(finalists) for case in cases]
