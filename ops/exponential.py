@@ -2,13 +2,12 @@
 
 import functools
 import struct
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import registered, relayout
+from . import counters, registered, relayout
 from .arguments import FLOATS, require
 from .integers import cdiv, next_power_of_2
 from .kernels import philox
@@ -17,7 +16,6 @@ from .rows import axes_of
 from .targets import Target, target_of
 
 _INT32_MAX = 2**31 - 1
-_generator_lock = threading.Lock()
 _as_bytes, _as_words = struct.Struct("<QQ").pack, struct.Struct("<4i").unpack
 
 
@@ -41,11 +39,22 @@ def exponential_(
         raise RuntimeError(f"the generator is on {generator.device}, but the tensor on {x.device}")
     # Autograd learns from `zero_` that the old values no longer matter, and refuses a leaf.
     data = x.zero_().detach() if x.requires_grad and torch.is_grad_enabled() else x
-    if generator is None and registered.is_traced(x):
-        data.copy_(_EXPONENTIAL(data, float(lambd), torch.rand(0, device=x.device)))
-    else:
+    if not registered.needs_dispatcher(x):
         _run(data, float(lambd), generator)
+    elif generator is None and _is_functionalised(x):
+        data.copy_(_EXPONENTIAL(data, float(lambd), torch.rand_like(data.new_empty(0))))
+    else:
+        _EXPONENTIAL_IN_PLACE(data, float(lambd), generator)
     return x
+
+
+def _is_functionalised(x: torch.Tensor) -> bool:
+    """Return whether a compiler, a subclass or `torch.func` needs an op that changes no input."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not torch.Tensor
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _run(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> torch.Tensor:
@@ -71,6 +80,32 @@ _EXPONENTIAL = registered.register(
 )
 
 
+def _run_in_place(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> None:
+    registered.require_memory(x)
+    _run(x, lambd, generator)
+
+
+_EXPONENTIAL_IN_PLACE = registered.register(
+    "exponential_(Tensor(a!) x, float lambd, Generator? generator) -> ()",
+    _run_in_place,
+    lambda x, lambd, generator: None,
+    (torch.Tag.nondeterministic_seeded,),
+)
+
+
+@torch.library.register_vmap(_EXPONENTIAL, lib=registered.LIBRARY)
+def _draw_for_a_batch(
+    info: Any, in_dims: Any, like: torch.Tensor, lambd: float, distinct: torch.Tensor
+) -> tuple[torch.Tensor, int | None]:
+    """Give each member of the batch its own draws, or all the same, as `randomness` asks."""
+    batch_dim = in_dims[0]
+    if info.randomness == "same" and batch_dim is not None:
+        like, batch_dim = like.select(batch_dim, 0), None
+    elif info.randomness == "different" and batch_dim is None:
+        like, batch_dim = like.new_empty(info.batch_size, *like.shape), 0
+    return _EXPONENTIAL(like, lambd, distinct), batch_dim
+
+
 @functools.lru_cache(maxsize=64)
 def _scale_words(lambd: float, dtype: torch.dtype) -> tuple[int, ...]:
     """The bits of -1 / lambd, worked out in the precision of the draws."""
@@ -86,8 +121,7 @@ def _fill_in_parts(
     parts, device = _parts(x.detach()), x.device
     if len(parts) > 1:  # aten reserves counters for the whole before it finds that it must split
         turns = _layout(x.numel(), x.dtype, target_of(device))[1]
-        draws_a_seed, own = _source_of(device)
-        _reserve(device, generator or own, turns, draws_a_seed())
+        _reserve(device, generator, turns)
     for part in parts:
         if part.is_contiguous():
             _draw(part, device, scale, generator)
@@ -115,10 +149,11 @@ def _parts(x: torch.Tensor) -> list[torch.Tensor]:
 def _draw(
     x: torch.Tensor, device: torch.device, scale: tuple[int, ...], generator: torch.Generator | None
 ) -> None:
-    draws_a_seed, own = _source_of(device)
-    at, keyed = x.data_ptr(), draws_a_seed()
-    turns, launches = _launches(x.numel(), x.dtype, device, not at % 16, keyed)
-    key, seed, offset = _reserve(device, generator or own, turns, keyed)
+    at = x.data_ptr()
+    turns, launches = _launches(x.numel(), x.dtype, device, not at % 16, False)
+    key, seed, offset = _reserve(device, generator, turns)
+    if key is not None:
+        _, launches = _launches(x.numel(), x.dtype, device, not at % 16, True)
     words = _as_words(_as_bytes(seed, offset // 4))
     for build, programs, fixed in launches:
         if build.direct:
@@ -129,25 +164,23 @@ def _draw(
 
 @functools.cache
 def _source_of(device: torch.device) -> tuple[Callable[[], bool], Any]:
-    """What tells whether to draw a seed, and the device's own generator.
+    """Return a function that says whether to draw a key, and the device's own generator.
 
-    The CPU's generator has no offset, and a graph must not bake one in.
+    Only on NVIDIA is it known how aten moves the offset, and a CUDA graph must not bake one in.
     """
-    if device.index is None:
+    if device.index is None or not target_of(device).nvidia:
         return lambda: True, None
-    module = torch.get_device_module(device)
-    return module.is_current_stream_capturing, module.default_generators[device.index]
+    return torch.cuda.is_current_stream_capturing, torch.cuda.default_generators[device.index]
 
 
 def _reserve(
-    device: torch.device, generator: Any, turns: int, keyed: bool
+    device: torch.device, generator: torch.Generator | None, turns: int
 ) -> tuple[torch.Tensor | None, int, int]:
     """Take `turns` counters from the generator: a key in memory, or a seed and an offset."""
-    if keyed:
-        return torch.randint(2**63 - 1, (1,), generator=generator, device=device), 0, 0
-    with _generator_lock:
-        offset = generator.get_offset()
-        generator.set_offset(offset + 4 * turns)
+    needs_key, default = _source_of(device)
+    generator = generator or default
+    if needs_key() or (offset := counters.reserve(generator, device, turns)) is None:
+        return counters.draw_key(generator, device), 0, 0
     return None, generator.initial_seed(), offset
 
 

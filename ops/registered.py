@@ -1,4 +1,4 @@
-"""The kernels as torch ops, for autograd and `torch.compile`.
+"""The kernels as torch ops, for autograd, `torch.compile`, tracers and dispatch modes.
 
 A registered op costs the host more than the launch itself, so a plain eager call goes past it.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from . import rowwise
 from .kernels import formulas
@@ -31,19 +31,36 @@ _NORMALISING = (LOG_SOFTMAX, SAFE_SOFTMAX)
 
 # Two copies of this package may be loaded side by side, to be compared.
 _NAMESPACE = "triton_" + re.sub(r"\W+", "_", str(__package__), flags=re.ASCII)
-_LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
+LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
 
 def register(schema: str, function: Any, fake: Any, tags: Sequence[Any] = ()) -> Any:
-    name = _LIBRARY.define(schema, tags=tags)
-    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_LIBRARY)
+    name = LIBRARY.define(schema, tags=tags)
+    LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=LIBRARY)
     return getattr(getattr(torch.ops, _NAMESPACE), name).default
 
 
-def is_traced(x: torch.Tensor) -> bool:
-    """Whether `x` may have no memory to launch on. A subclass gets its say through the op."""
-    return torch.compiler.is_compiling() or type(x) is not torch.Tensor
+_is_jit_tracing = torch._C._is_tracing
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_has_transform = torch._C._are_functorch_transforms_active
+
+
+def needs_dispatcher(x: torch.Tensor) -> bool:
+    """Return whether something must see the call as an op, or `x` may have no memory to launch on.
+
+    A tracer that saw only the allocation of the result would replay a graph that returns garbage.
+    """
+    return bool(
+        is_compiling()
+        or type(x) is not torch.Tensor
+        or dispatch_modes()
+        or _has_function_mode()  # `make_fx(pre_dispatch=True)` shows no other sign
+        or _is_jit_tracing()
+        or _has_transform()
+        or not x.data_ptr()  # a meta tensor, a tensor of zeros with no storage, or an empty one
+        or x.is_meta  # with an offset
+    )
 
 
 def _is_dual(x: torch.Tensor) -> bool:
@@ -62,18 +79,24 @@ def apply(
     """`rowwise.apply`, through the registered op where something needs to see the call."""
     if forward_ad._current_level >= 0 and (_is_dual(x) or (y is not None and _is_dual(y))):
         raise NotImplementedError("these ops have no forward-mode derivative; use ops.enabled()")
-    if is_traced(x):
+    if needs_dispatcher(x) or (y is not None and needs_dispatcher(y)):
         return _ROWWISE(formula, x, y, dims, out_dtype, cast, keepdim)
     if (x.requires_grad or (y is not None and y.requires_grad)) and torch.is_grad_enabled():
-        if dispatch_modes() or torch._C._are_functorch_transforms_active():
-            return _ROWWISE(formula, x, y, dims, out_dtype, cast, keepdim)
         if formula in _NORMALISING:
             return _normalise_eagerly(x, (formula, dims, out_dtype, cast))
         return _apply_eagerly(formula, x, y, dims, out_dtype, cast, keepdim)
     return rowwise.apply(formula, x, y, dims, out_dtype, cast, keepdim)
 
 
+def require_memory(*tensors: torch.Tensor | None) -> None:
+    """Refuse a tensor whose storage was freed, as FSDP frees that of a sharded parameter."""
+    for tensor in tensors:
+        if tensor is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} has no memory")
+
+
 def _run(formula: int, x: torch.Tensor, y: Any, dims: Sequence[int], *rest: Any) -> torch.Tensor:
+    require_memory(x, y)
     return rowwise.apply(formula, x, y, tuple(dims), *rest)
 
 
@@ -141,8 +164,7 @@ class _EagerSoftmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         formula, dims, dtype = ctx.call
-        seen = torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_dynamo_compiling()
-        if seen or type(grad) is not torch.Tensor or grad._is_zerotensor():
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0 or needs_dispatcher(grad):
             return apply(formula, _in_memory(grad), ctx.saved_tensors[0], dims, dtype), None
         return rowwise.apply(formula, grad, ctx.saved_tensors[0], dims, dtype), None
 
@@ -168,4 +190,19 @@ _ROWWISE = register(
     _run,
     _fake,
 )
-torch.library.register_autograd(_ROWWISE, _backward, setup_context=_remember, lib=_LIBRARY)
+torch.library.register_autograd(_ROWWISE, _backward, setup_context=_remember, lib=LIBRARY)
+
+
+@torch.library.register_vmap(_ROWWISE, lib=LIBRARY)
+def _apply_to_a_batch(
+    info: Any, in_dims: Any, formula: int, x: torch.Tensor, y: Any, dims: Any, *rest: Any
+) -> tuple[torch.Tensor, int]:
+    """A batch is one more dim of rows."""
+
+    def batch_first(tensor: Any, batch_dim: int | None) -> Any:
+        if tensor is None or batch_dim is None:
+            return tensor if tensor is None else tensor.expand(info.batch_size, *tensor.shape)
+        return tensor.movedim(batch_dim, 0)
+
+    x, y = batch_first(x, in_dims[1]), batch_first(y, in_dims[2])
+    return _ROWWISE(formula, x, y, [dim + 1 for dim in dims], *rest), 0

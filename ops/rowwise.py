@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import relayout, scheduling, tuning
 from .kernels import formulas
-from .launch import dispatch_modes, empty_on_cuda, is_elsewhere, made_current
+from .launch import dispatch_modes, empty_on_cuda, is_elsewhere, is_on_cuda, made_current
 from .plans import Plan, Problem, groups_of
 from .rows import Strides, axes_of, contiguous_strides, view_rows
 from .shape_classes import Call, Signature
@@ -96,8 +96,7 @@ def apply(
             if plan:
                 signature.keep(shape, call, plan, peels)
     out_shape, out_strides, launches, scratch_size, scratch_dtype = call
-    # An emulated card has no index, and a dispatch mode is to see what is allocated.
-    if x.is_cuda and device.index is not None and not dispatch_modes():
+    if is_on_cuda(x) and not dispatch_modes():  # a dispatch mode is to see what is allocated
         out = empty_on_cuda(out_shape, out_strides, out_dtype)
         scratch = empty_on_cuda((scratch_size,), (1,), scratch_dtype) if scratch_size else None
     else:

@@ -53,7 +53,8 @@ def target_of(device: torch.device) -> Target:
             "ops found no card that Triton can drive; to run in Triton's interpreter, "
             "set TRITON_INTERPRET=1 before triton is imported"
         ) from error
-    if backend.backend == "cpu":
+    # The harness's fake device poses as an NVIDIA GPU, but asks for the interpreter's large tiles.
+    if backend.backend == "cpu" or getattr(driver, "prefers_few_programs", False):
         return _INTERPRETER
     properties = driver.utils.get_device_properties(driver.get_current_device())
     name = f"{backend.backend}:{backend.arch}"

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..interpreter import fake_device
 from ..interpreter.generators import CardGenerator
 from ..judging.calls import Subject, attempt
+from ..judging.guards import own_kernel_key
 from ..model.case import Case
 from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome
 from ..specs.gradients import NoBackwardError
@@ -42,6 +43,9 @@ class _Metadata(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return 1
+        if key := own_kernel_key(func, args, META):  # its meta kernel would launch nothing
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 

@@ -11,7 +11,7 @@ def install(vendor: Vendor, everywhere: bool = True) -> None:
     """
     from . import fake_device, host
 
-    interpreting.install(vendor, emulate=vendor.name != "cpu")
+    interpreting.install(vendor)
     fake_device.install(vendor)
     if everywhere:
         host.OnTheHost().__enter__()

@@ -76,6 +76,18 @@ class Guarded:
         return bool(intact.all())
 
 
+def own_kernel_key(func: Any, args: Any, device: torch.device) -> Any:
+    """Return the dispatch key under which an op that is not torch's has its kernel, or None."""
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    if func.namespace in _TORCHS or {type(tensor) for tensor in tensors} != {torch.Tensor}:
+        return None
+    if any(tensor.device.type != device.type for tensor in tensors):
+        return None
+    # The fake device registers a GPU's kernels for the CPU.
+    name = torch._C._dispatch_key_for_device(device.type.replace("meta", "cpu"))
+    return torch._C._dispatch_key_parse(name)
+
+
 class Allocations(TorchDispatchMode):
     """While active, new tensors are guarded and poisoned, and aten's arithmetic is noted."""
 
@@ -101,7 +113,7 @@ class Allocations(TorchDispatchMode):
         return not hasattr(TorchDispatchMode, "ignore_compile_internals")  # its stand-in, until 2.9
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if key := self._own_kernel(func, args):
+        if key := own_kernel_key(func, args, self._device):
             with self:  # what an op of `torch.library` allocates is guarded too
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
@@ -123,15 +135,6 @@ class Allocations(TorchDispatchMode):
         with harness_work("guard a new tensor"):
             self._guarded.append(guarded := Guarded(where, dtype, device, self._byte))
         return guarded.tensor.fill_(_FILLS[name]) if name in _FILLS else guarded.tensor
-
-    def _own_kernel(self, func: Any, args: Any) -> Any:
-        """The dispatch key under which an op that is not torch's has its kernel."""
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if func.namespace in _TORCHS or {type(tensor) for tensor in tensors} != {torch.Tensor}:
-            return None
-        here = all(tensor.device.type == self._device.type for tensor in tensors)
-        name = torch._C._dispatch_key_for_device(self._device.type)
-        return torch._C._dispatch_key_parse(name) if here else None
 
     def faults(self) -> Iterator[Fault]:
         if self._overrun or not all(guarded.bands_hold() for guarded in self._guarded):

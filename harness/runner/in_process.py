@@ -30,7 +30,7 @@ from .policy import Policy, parse_supports
 def _adapter(interpreted: bool) -> adapters.Adapter:
     adapter = adapters.adapter_for("cpu" if interpreted else adapters.detect())
     if interpreted:
-        interpreting.install(adapter.vendor, emulate=False)
+        interpreting.install(adapter.vendor)
     return adapter
 
 

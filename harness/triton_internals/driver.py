@@ -17,6 +17,7 @@ from ..vendors.facts import Vendor
 class Driver:
     def __init__(self, target: tuple[str, int | str, int], vendor: Vendor) -> None:
         self._target, self._device_type = GPUTarget(*target), vendor.device_type
+        self.prefers_few_programs = vendor.name == "cpu"  # `ops` then plans for the interpreter
         properties = {"max_num_regs": 65536, "warpSize": target[2], **vendor.properties}
         self.utils = SimpleNamespace(get_device_properties=lambda device=0: properties)
 

@@ -41,10 +41,30 @@ class Vendor:
     triton_extras: tuple[str, ...] = ()  # what its fork adds to `triton.language.extra`
 
     @property
+    def poses_as(self) -> str:
+        """The vendor whose limits a kernel is held to."""
+        return "cuda" if self.name == "cpu" else self.name
+
+    @property
     def cores(self) -> int:
         return self.properties.get("num_vectorcore") or self.properties["multiprocessor_count"]
 
 
+_CUDA = Vendor(
+    "cuda",
+    "cuda",
+    ("cuda", 90, 32),
+    {"multiprocessor_count": 132, "max_shared_mem": 232448},
+    Limits(grid_axes=(_INT32_MAX, 65535, 65535), warps=32, ptx=True),
+    visible_devices=("CUDA_VISIBLE_DEVICES",),
+    device_files=("/dev/nvidiactl", "/proc/driver/nvidia/version"),
+    cache_bytes=50 * 2**20,
+    architectures=("sm_80", "sm_90", "sm_100"),
+    has_tf32=True,
+    met_its_card=True,
+    tool="nvidia-smi",
+    torch_versions={"cuda": "12.8"},
+)
 # In the order of detection: Ascend and MetaX can both pose as CUDA.
 _VENDORS = (
     Vendor(
@@ -87,26 +107,19 @@ _VENDORS = (
         architectures=("gfx942",),
         tool="rocm-smi",
     ),
-    Vendor(
-        "cuda",
-        "cuda",
-        ("cuda", 90, 32),
-        {"multiprocessor_count": 132, "max_shared_mem": 232448},
-        Limits(grid_axes=(_INT32_MAX, 65535, 65535), warps=32, ptx=True),
-        visible_devices=("CUDA_VISIBLE_DEVICES",),
-        device_files=("/dev/nvidiactl", "/proc/driver/nvidia/version"),
-        cache_bytes=50 * 2**20,
-        architectures=("sm_80", "sm_90", "sm_100"),
-        has_tf32=True,
-        met_its_card=True,
-        tool="nvidia-smi",
-    ),
+    _CUDA,
+    # With no GPU and no `--vendor`, kernels meet the compiler and the limits of NVIDIA's.
     Vendor(
         "cpu",
         "cpu",
-        ("cpu", "interpreter", 32),
-        {"multiprocessor_count": 1, "max_shared_mem": 2**20},
+        _CUDA.target,
+        _CUDA.properties,
+        _CUDA.limits,
+        cache_bytes=_CUDA.cache_bytes,
         ray_resource="CPU",
+        has_tf32=True,
+        tool=_CUDA.tool,
+        torch_versions=_CUDA.torch_versions,
     ),
 )
 VENDORS = {vendor.name: vendor for vendor in _VENDORS}

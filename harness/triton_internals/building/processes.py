@@ -53,7 +53,6 @@ class FrontEnd:
     def __init__(self, vendor: Vendor) -> None:
         huaweis = vendor.target[0] == "npu" and ascend.is_set_up()
         self._is_own = huaweis or vendor.target[0] in ("cuda", "hip")
-        self._is_fork = not self._is_own and vendor.name != "cpu"
         self._target = vendor.target if self._is_own else VENDORS["cuda"].target
         self._compiler = Compiler("front_end.py", huaweis)
         # MetaX's compiler is a fork of NVIDIA's, and Huawei's is not.
@@ -61,6 +60,6 @@ class FrontEnd:
 
     def refusal(self, launch: Launch) -> Built | None:
         said = (built := self._compiler.build(launch, target=self._target)).error
-        fork_may_have_it = self._is_fork and said.startswith("AttributeError") and "module" in said
+        fork_may_have_it = not self._is_own and said.startswith("AttributeError") and "module" in said
         refused = said and not (fork_may_have_it or said.startswith("the compiler died"))
         return built if refused else None

@@ -3,8 +3,8 @@
 from ...vendors.facts import Vendor
 
 
-def install(vendor: Vendor, emulate: bool) -> None:
-    """Call once, with TRITON_INTERPRET=1. If `emulate`, each launch meets the compiler first."""
+def install(vendor: Vendor) -> None:
+    """Call once, with TRITON_INTERPRET=1."""
     from ..patching import SUPPORTED, VERSION, UnknownTritonError
 
     try:
@@ -16,7 +16,7 @@ def install(vendor: Vendor, emulate: bool) -> None:
         syntax.install()
         memory.install(vendor)
         tuning.install(vendor)
-        kernels.install(launches.Launcher(vendor, emulate).run)
+        kernels.install(launches.Launcher(vendor).run)
     except (AttributeError, ImportError) as error:
         raise UnknownTritonError(str(error)) from error
     if not SUPPORTED[0] <= VERSION <= SUPPORTED[1]:

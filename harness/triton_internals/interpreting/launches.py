@@ -49,12 +49,12 @@ def _rewritten(kernel: Any) -> Any:
 
 
 class Launcher:
-    def __init__(self, vendor: Vendor, emulate: bool) -> None:
+    def __init__(self, vendor: Vendor) -> None:
         self._vendor, self._front_end = vendor, FrontEnd(vendor)
-        self._compiles_first = emulate and self._front_end.speaks_for_vendor
+        self._compiles_first = self._front_end.speaks_for_vendor
         self._refusal = functools.cache(self._front_end.refusal)
         self._options: set[str] = set()  # of a launch; a fork has more, which are not known
-        if emulate and vendor.target[0] in ("cuda", "hip"):
+        if vendor.target[0] in ("cuda", "hip"):
             self._options = set(vars(make_backend(GPUTarget(*vendor.target)).parse_options({})))
 
         def set_grid_idx(builder: Any, *index: int) -> None:
