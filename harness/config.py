@@ -142,4 +142,5 @@ def _setting(key: str, value: Any, folder: Path) -> Any:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triton-op-harness")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triton-op-harness")
+    return folder.resolve()  # in a scratch home it is a link

@@ -17,6 +17,7 @@ import msgspec
 
 from . import __version__
 from .errors import HarnessError
+from .migrations import upgraded
 from .model.faults import ERROR, NOT_PROVIDED
 from .model.header import FORMAT, Header
 from .model.record import CONFIRMATION, Record, validated
@@ -103,7 +104,7 @@ class Run:
         for line in filter(bytes.strip, lines):
             try:
                 parsed[line] = record = earlier.get(line) or validated(_decoded(line))
-                records.append(record)
+                records.append(upgraded(record, self.header.format))
             except (ValueError, RecursionError):
                 damaged += 1
         if any(record["status"] == ERROR for record in records):  # a resumed run does them again
@@ -190,7 +191,7 @@ def new_run(store: Path, vendor: str, **header: Any) -> Run:
     """A run that is not yet on disk."""
     now = datetime.datetime.now(datetime.timezone.utc)
     name = f"{now:%Y%m%d-%H%M%S}-{vendor}-{secrets.token_hex(2)}"
-    facts = {"format": 1, "id": name, "started": now.isoformat(timespec="microseconds")}
+    facts = {"format": FORMAT, "id": name, "started": now.isoformat(timespec="microseconds")}
     facts |= {"harness": __version__, "vendor": vendor, "implementations": {}, "ops": {}}
     return Run(store.resolve() / name, Header(**{**facts, **header}))
 
@@ -220,8 +221,6 @@ class RunWriter:
         return self.run.header
 
     def append(self, record: Record) -> None:
-        if self.header.format < FORMAT and record.format > self.header.format:
-            self.update(format=record.format)
         line = (json.dumps(record.to_json(), separators=(",", ":")) + "\n").encode()
         with writing_to(self._path):
             while line:

@@ -32,7 +32,7 @@ class Verdict:
 
     @property
     def opening(self) -> str:
-        said = "no verdict" if self.status == IN_DOUBT else self.summary
+        said = "inconclusive" if self.status == IN_DOUBT else self.summary
         sentences = [f"{self.title}: {said}" if self.title else said, *self.doubts, *self.notes]
         return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences)
 

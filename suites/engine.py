@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 
@@ -15,11 +16,12 @@ from harness.model.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Fault,
 from harness.model.header import Finding
 from harness.model.record import ACCURACY, Record
 from harness.model.settings import Settings
-from harness.results.verdict import nothing_compared
+from harness.results.reach import reach_of
 from harness.runner.explain import explain
 from harness.runner.findings import same_cause
 from harness.runner.job import open_job
-from harness.runner.plan import Plan
+from harness.runner.plan import Plan, quietly
+from harness.runner.schedule import each_group_first
 from harness.runner.sweep import Sweep
 
 
@@ -46,13 +48,27 @@ class Engine(contextlib.ExitStack):
         self._timings: dict[Case, dict[str, Record]] = {}
 
     def trials(self, group: str) -> list[Trial]:
-        plan = self.job.plan
-        timed = plan.latency_cases(self.job.executor.on_card) if group == "timed" else None
-        return [
-            Trial(name, case)
-            for name in (each.name for each in plan.implementations)
-            for case in (plan.accuracy_groups(name, plan.specs)[group] if timed is None else timed)
-        ]
+        plan, trials = self.job.plan, []
+        for name in (each.name for each in plan.implementations):
+            provided = self.job.executor.checker(name).provided
+            ops = [op for op in plan.specs if op in provided or plan.settings.lists_if_absent(op)]
+            if group == "timed":
+                cases = [c for c in plan.latency_cases(self.job.executor.on_card) if c.op in ops]
+            else:
+                cases = self._accuracy_cases(name, ops, group)
+            trials += [Trial(name, case) for case in cases]
+        for advice in self.job.executor.missing_functions().values():
+            raise HarnessError(advice)
+        return trials
+
+    def _accuracy_cases(self, name: str, ops: Sequence[str], group: str) -> list[Case]:
+        """A case inside the declared inputs is in the first group that needs it."""
+        checker, groups = self.job.executor.checker(name), dict[Case, str]()
+        planned = self.job.plan.accuracy_groups(name, ops)
+        for with_twins in (list, checker.with_twins):
+            for each, cases in planned.items():
+                groups |= {case: each for case in with_twins(cases) if case not in groups}
+        return [case for case, each in groups.items() if each == group]
 
     def expect(self, judged: Sequence[Trial], timed: Sequence[Trial]) -> None:
         """Tell of the tests to come, so that workers can judge and compile ahead of them."""
@@ -73,7 +89,9 @@ class Engine(contextlib.ExitStack):
         if trial not in self._pending:
             ahead = [each.case for each in self._expected if each.impl == trial.impl]
             self._expected = [each for each in self._expected if each.impl != trial.impl]
-            for case in self.job.plan.spread(list(dict.fromkeys([trial.case, *ahead]))):
+            for case in self.job.plan.spread(
+                each_group_first([*dict.fromkeys([trial.case, *ahead])])
+            ):
                 if case.op in checker.provided:
                     self._pending[Trial(trial.impl, case)] = checker.pool.submit(
                         checker.judge, case
@@ -85,7 +103,7 @@ class Engine(contextlib.ExitStack):
             if self._sweep is None:
                 self._pending.clear()  # the sweep ends the workers that they wait for
                 self._sweep = Sweep(self.job)
-                self._sweep.warm(self._timed, lambda title, steps: lambda: None)
+                self._sweep.warm(self._timed, quietly)
             self.started = True
             if trial.case not in self._timings:
                 self._timings[trial.case] = self._sweep.time_all([trial.case])[trial.case]
@@ -122,8 +140,12 @@ class Engine(contextlib.ExitStack):
             known.append((finding, fault))
         return finding_lines(described(finding, self.job.journal.run))[1:]
 
-    def unjudged(self) -> list[str]:
-        return [
-            f"{entry['op']} of {entry['impl']}: no value was compared: {entry['reason']}"
-            for entry in nothing_compared(self.job.journal.seen)
-        ]
+    def account(self) -> dict[str, Any]:
+        """Return what the closing lines need, in a form that xdist can send between processes."""
+        return {
+            "folder": str(self.job.journal.run.folder),
+            "reach": reach_of(self.job.journal.seen, self.job.plan.elements),
+            "now_passing": list(
+                map(str, self.job.plan.policy.now_passing(self.job.journal.records))
+            ),
+        }

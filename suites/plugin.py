@@ -9,11 +9,14 @@ from harness.errors import HarnessError
 from harness.flags import FLAGS, option_name
 
 from .device_clock import DEVICE_CLOCK
+from .verdict import SessionVerdict
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 _ENGINE = pytest.StashKey["Engine"]()
+_ACCOUNTS = pytest.StashKey[list[dict[str, Any]]]()
+_VERDICT = pytest.StashKey[SessionVerdict]()
 _GROUPS = ("fixed", "generated", "gradient", "timed")
 # Two are for whole runs, and pytest-timeout has a flag of the last's name.
 _NOT_HERE = ("failed", "exitfirst", "annotate", "against", "require_history", "ray", "timeout")
@@ -99,22 +102,29 @@ def pytest_benchmark_update_machine_info(
         machine_info["harness"] = {name: getattr(header, name) for name in facts}
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    """In xdist's controller, which has no engine of its own."""
+    if account := getattr(node, "workeroutput", {}).get("harness"):
+        node.config.stash.setdefault(_ACCOUNTS, []).append(account)
+
+
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
-    if _ENGINE in session.config.stash and (made := session.config.stash[_ENGINE]).started:
-        stopped = exitstatus not in (0, 1) or session.shouldfail or session.shouldstop
-        if not stopped and made.job.finish() == 2 and not exitstatus:
-            session.exitstatus = 2  # nothing was judged
+    config = session.config
+    accounts = config.stash.get(_ACCOUNTS, [])
+    if _ENGINE in config.stash and (made := config.stash[_ENGINE]).started:
+        if not (exitstatus not in (0, 1) or session.shouldfail or session.shouldstop):
+            made.job.finish()
+        accounts = [made.account()]
+    if accounts and hasattr(config, "workeroutput"):
+        config.workeroutput["harness"] = accounts[0]
+    elif accounts:
+        verdict = config.stash[_VERDICT] = SessionVerdict(accounts)
+        if verdict.doubts and not exitstatus:
+            session.exitstatus = 2
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if _ENGINE in config.stash and (made := config.stash[_ENGINE]).started:
-        job = made.job
-        header, records = job.journal.run.header, job.journal.records
-        lines = [f"{header.vendor}, {header.evidence}: {header.device}", *header.notes]
-        lines += [f"timing: {header.timing_method}"] if header.timing_method else []
-        lines += [
-            f"this known failure now passes: {e}" for e in job.plan.policy.now_passing(records)
-        ]
-        lines += made.unjudged()
+    if _VERDICT in config.stash:
         terminalreporter.section("harness")
-        terminalreporter.write_line("\n".join([*lines, f"run: {job.journal.run.folder}"]))
+        terminalreporter.write_line("\n".join(config.stash[_VERDICT].lines()))

@@ -23,7 +23,8 @@ from harness.service.requests import Judge
 from harness.specs import load_specs
 from harness.workers.pool import Pool
 from harness.workers.setup import Setup
-from harness.workers.worker import Worker, WorkerLostError
+from harness.workers.watch import WorkerLostError
+from harness.workers.worker import Worker
 
 QUICK = ("--profile", "quick", "--dtype", "float32")
 

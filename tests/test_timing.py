@@ -59,6 +59,7 @@ class MockCard(Card):
             Event=self.events,
             Stream=lambda: SimpleNamespace(wait_stream=lambda other: None),
             stream=contextlib.nullcontext,
+            current_stream=lambda: None,
             _sleep=lambda cycles: None,
             synchronize=lambda: None,
             empty_cache=lambda: None,

@@ -54,7 +54,10 @@ def replay(
 
             def judge(each: dict[str, Any]) -> Outcome:
                 request = Judge(
-                    name, Case.from_json(each), Tolerance(bound_scale, tuple(precision))
+                    name,
+                    Case.from_json(each),
+                    Tolerance(bound_scale, tuple(precision)),
+                    patient=True,
                 )
                 return pool.submit(ask_verdict, request, timeout_s).result()
 

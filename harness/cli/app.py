@@ -1,10 +1,9 @@
 """Commands and their flags."""
 
 import atexit
+import contextlib
 import gc
 import inspect
-import io
-import json
 import os
 import signal
 import sys
@@ -17,7 +16,9 @@ from typer import Argument, Option
 
 from ..errors import HarnessError
 from ..flags import FLAGS, OF_CHECK_ALONE, option_name
+from ..processes import adopt_orphans, kill_descendants
 from .loading import imported
+from .streams import only_json_on_stdout, print_json, tolerant_stream
 
 app = typer.Typer(
     help="Is a Triton kernel right, how fast is it, and did either change?\n\n"
@@ -42,6 +43,11 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing
 
 def _hand_over(command: str, /, as_json: bool, **flags: Any) -> None:
     """Run `module.function` of this package, and exit with the status that it returns."""
+    with only_json_on_stdout() if as_json else contextlib.nullcontext():
+        raise typer.Exit(_status_of(command, as_json, flags))
+
+
+def _status_of(command: str, as_json: bool, flags: dict[str, Any]) -> int:
     module, function = command.split(".")
     try:
         if os.path.isfile(flags.get("cases") or "") and module != "nightly":
@@ -50,16 +56,15 @@ def _hand_over(command: str, /, as_json: bool, **flags: Any) -> None:
             screen(Path(flags["cases"]))  # before the seconds that torch takes to import
         if module in ("jobs", "nightly") and "emulate" in flags and not flags["ray"]:
             _start_workers(flags["vendor"], flags["emulate"])
-        status = getattr(imported(module), function)(as_json, **flags)
+        return getattr(imported(module), function)(as_json, **flags)
     except (HarnessError, OSError, KeyboardInterrupt) as error:
         message = (
             _cause(error) or "interrupted; what was recorded is kept; `harness resume` goes on"
         )
         print(f"harness: {message}", file=sys.stderr)
         if as_json:
-            print(json.dumps({"error": message, **getattr(error, "so_far", {}), "exit_status": 2}))
-        status = 2
-    raise typer.Exit(status)
+            print_json({"error": message, **getattr(error, "so_far", {}), "exit_status": 2})
+        return 2
 
 
 def _start_workers(vendor: str | None, emulate: bool) -> None:
@@ -304,26 +309,15 @@ def doctor(
     _hand_over("doctor.doctor", as_json, out=out, **flags)
 
 
-class _Output(io.FileIO):
-    """A reader that has gone, as `head` does, changes neither the run nor the exit status."""
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except BrokenPipeError:
-            return len(data)
-
-
-def _stream(given: Any) -> Any:
-    """A locale may lack a character of the user's."""
-    file: Any = io.BufferedWriter(_Output(given.fileno(), "w", closefd=False))
-    return io.TextIOWrapper(file, given.encoding, "backslashreplace", line_buffering=True)
-
-
 def main() -> None:
     gc.set_threshold(200_000)  # most of a short command is imports, which make no garbage
     atexit.register(gc.freeze)  # or the exit spends half a second collecting torch
-    sys.stdout, sys.stderr = (_stream(each) for each in (sys.stdout, sys.stderr))
+    sys.stdout, sys.stderr = (
+        tolerant_stream(s.fileno(), s.encoding) for s in (sys.stdout, sys.stderr)
+    )
+    if sys.argv[1:2] != ["trace"]:  # what a traced program leaves running is its own affair
+        adopt_orphans()
+        atexit.register(kill_descendants)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(
         _with_usage_errors_as_json(sys.argv[1:])
@@ -339,5 +333,5 @@ def _with_usage_errors_as_json(arguments: list[str]) -> int:
         if not hasattr(error, "format_message"):  # typer has its own copy of click's exceptions
             raise
         print(f"harness: {error.format_message()}", file=sys.stderr)
-        print(json.dumps({"error": error.format_message(), "exit_status": 2}))
+        print_json({"error": error.format_message(), "exit_status": 2})
         return 2

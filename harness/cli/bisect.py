@@ -17,7 +17,8 @@ from ..regression.culprits import Culprit
 from ..runner.bisect import Bisection
 from ..store import Run
 from .reporting import SHOWN_ROWS, warn, write_report
-from .terminal import print_json, progress_bars, say
+from .streams import print_json
+from .terminal import progress_bars, say
 
 
 def _find(bisection: Bisection, run: Run) -> list[Culprit]:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from .. import bundle as bundling
 from ..store import writing_to
-from .terminal import print_json, say
+from .streams import print_json
+from .terminal import say
 
 
 def bundle(as_json: bool, python: str, platform: str, out: Path) -> int:

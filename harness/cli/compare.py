@@ -24,7 +24,8 @@ from ..results.sides import configured_impl, hides_reference_runs, other_impleme
 from ..store import Run, writing_to
 from ..vendors.facts import VENDORS
 from .reporting import SHOWN_ROWS, described, show_review, warn
-from .terminal import print_json, progress_bars, say, show_table
+from .streams import print_json
+from .terminal import progress_bars, say, show_table
 
 
 def _review(baseline: Side, target: Side) -> Review | None:

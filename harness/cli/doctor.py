@@ -15,7 +15,8 @@ from ..model.settings import Settings
 from ..store import writing_to
 from ..triton_internals.building import ascend
 from ..vendors.facts import VENDORS, vendor_named
-from .terminal import print_json, say
+from .streams import print_json
+from .terminal import say
 
 _PACKAGES = (
     "torch",
@@ -52,7 +53,8 @@ def _checks(vendor: str) -> Iterator[Check]:
         from ..vendors import adapters
         from ..workers.pool import Pool
         from ..workers.setup import Setup
-        from ..workers.worker import Worker, WorkerLostError
+        from ..workers.watch import WorkerLostError
+        from ..workers.worker import Worker
     except Exception as error:
         said = " ".join(dict.fromkeys(map(str, (error, root_cause(error)))))
         yield "cann" if "npu" in said.lower() or "ascend" in said.lower() else "torch", False, said

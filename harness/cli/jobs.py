@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from ..runner.stages import STAGES, Interrupted, Stage, carry_out, stages_of
 from ..store import Run, find_run, runs_in
 from ..triton_internals.building import ascend
 from . import findings, summary
-from .terminal import print_json, progress_bars, say
+from .streams import print_json
+from .terminal import progress_bars, say
 
 
 def carried_out(
@@ -38,12 +38,7 @@ def carried_out(
     except Interrupted as stop:
         faults = [findings.described(each, stop.run) for each in stop.run.header.findings]
         stop.so_far = {"run": stop.run.id, "folder": str(stop.run.folder), "faults": faults}
-        with (
-            contextlib.redirect_stdout(sys.stderr)
-            if "--json" in sys.argv
-            else contextlib.nullcontext()
-        ):
-            findings.show(faults)
+        findings.show(faults)
         raise
     return answers, runs
 
@@ -64,7 +59,7 @@ def conclude(
         if answer["reviews"]:
             answer["exit_status"] = gravest(review["status"] for review in answer["reviews"])
     for line in findings.annotations(answer["faults"]) if settings.annotate else ():
-        print(line, file=sys.stderr if as_json else sys.stdout)
+        print(line)
     if as_json:
         print_json(answer)
         return answer["exit_status"]

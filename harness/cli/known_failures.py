@@ -9,7 +9,8 @@ from ..model.record import ACCURACY
 from ..runner import known_failures
 from ..store import find_run, runs_in, writing_to
 from .reporting import warn
-from .terminal import print_json, say
+from .streams import print_json
+from .terminal import say
 
 
 def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:

@@ -8,7 +8,8 @@ from ..runner.executor import Executor
 from ..runner.plan import Plan
 from ..specs import ROW_SPECS
 from ..specs.aten import catalogue
-from .terminal import print_json, say
+from .streams import print_json
+from .terminal import say
 
 
 def ops(as_json: bool, **flags: Any) -> int:

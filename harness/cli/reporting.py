@@ -17,7 +17,8 @@ from ..regression.track import ERROR_GROWN, MISSING
 from ..results import flaggems
 from ..results.sides import vendor_sides
 from ..store import Run, taking_turns, writing_to
-from .terminal import print_json, say
+from .streams import print_json
+from .terminal import say
 
 SHOWN_ROWS = 10
 

@@ -1,6 +1,7 @@
 """What a run came to: as one JSON object, and that object as a short text."""
 
 import collections
+import dataclasses
 import math
 import re
 import statistics
@@ -26,9 +27,12 @@ from ..model.faults import (
     NOT_PROVIDED,
     PASS,
     UNSUPPORTED,
+    Obstacle,
 )
-from ..model.record import ACCURACY, CHANGING, COMPILE, EMULATED, LATENCY, NUMBERS, Record
-from ..results.verdict import nothing_compared
+from ..model.record import ACCURACY, CHANGING, COMPILE, COMPILED, EMULATED, LATENCY, NUMBERS, Record
+from ..results.coverage import gaps_in
+from ..results.reach import no_kernel_lines, ops_without_a_kernel, reach_line, reach_of
+from ..results.verdict import doubts_about
 from . import findings
 from .terminal import say, show_table
 
@@ -100,7 +104,7 @@ def _gradients_not_checked(records: Sequence[Record]) -> list[dict[str, str]]:
     gradients = list(filter(_is_gradient, records))
     judged = {(r.impl, r.op) for r in gradients if r.status in JUDGED and r.error_ratio is not None}
     reasons = {
-        (r.impl, r.op): r.reason for r in gradients[::-1] if r.reason.startswith(NO_BACKWARD)
+        (r.impl, r.op): r.reason for r in gradients[::-1] if r.obstacle is Obstacle.NO_BACKWARD
     }
     return [
         {"impl": impl, "op": op, "reason": reason.removeprefix(f"{NO_BACKWARD}: ")}
@@ -114,7 +118,8 @@ def describe(job: "Job") -> dict[str, Any]:
     groups = collections.defaultdict(list)
     places = {op: at for at, op in enumerate(job.plan.specs)}
     for record in sorted(records, key=lambda r: (r.impl, places[r.op])):
-        groups[record.measure, record.impl, record.op, record.architecture].append(record)
+        if record.status != NOT_PROVIDED or job.plan.settings.lists_if_absent(record.op):
+            groups[record.measure, record.impl, record.op, record.architecture].append(record)
     answer: dict[str, Any] = {
         **{
             "run": run.id,
@@ -140,7 +145,8 @@ def describe(job: "Job") -> dict[str, Any]:
     def reasons(*statuses: str) -> dict[str, int]:
         return dict(collections.Counter(r.reason for r in records if r.status in statuses))
 
-    explained = run.header.explained
+    explained, seen = run.header.explained, job.journal.seen
+    gaps = gaps_in(seen, run.settings)
     others = [
         {"impl": r.impl, "op": r.op, "kind": f.kind, "case_id": r.case_id, "came": str(f)}
         | ({"kernel": r.kernel, "architecture": r.architecture} if r.kernel else {})
@@ -153,7 +159,13 @@ def describe(job: "Job") -> dict[str, Any]:
         **answer,
         "faults": [findings.described(finding, run) for finding in run.header.findings],
         "causes": by_cause(msgspec.to_builtins(run.header.findings)),
-        "nothing_compared": nothing_compared(job.journal.seen),
+        "coverage": reach_of(seen, job.plan.elements),
+        "inconclusive": [] if job.journal.stopped else doubts_about(run, seen),
+        "gaps": list(map(dataclasses.asdict, gaps)),
+        "nothing_compared": [
+            {"impl": gap.impl, "op": gap.op, "reason": gap.reason} for gap in gaps if not gap.missed
+        ],
+        "no_own_kernel": ops_without_a_kernel(seen),
         "gradients_not_checked": _gradients_not_checked(records),
         "other_faults": others,
         "workload": _workload(records),
@@ -270,7 +282,7 @@ def show(answer: dict[str, Any]) -> None:
         cells = [[cell_text(n, row[n] or math.nan) for n in names] for row in answer["timings"]]
         show_table(list(map(title_of, names)), cells, 2)
     if answer["timing_method"]:
-        caveat = "; it says nothing of a card" if answer["evidence"] == EMULATED else ""
+        caveat = "; it says nothing of a GPU" if answer["evidence"] == EMULATED else ""
         say(f"timing: {answer['timing_method']}{caveat}")
     for name in ("flags", "not_checked", "unsupported", "known_failures", "errors"):
         reasons = [
@@ -288,22 +300,22 @@ def show(answer: dict[str, Any]) -> None:
         say(f"this known failure now passes: {entry}", "yellow")
     for entry in answer["gradients_not_checked"]:
         say(f"{entry['op']} of {entry['impl']}: {NO_BACKWARD}: {entry['reason']}", "yellow")
-    if (unshown := len(answer["nothing_compared"]) - _MOST_ROWS // 4) > 0:
-        say(f"no value was compared for these ops, and {unshown} more:", "bold red")
-    for entry in answer["nothing_compared"][: _MOST_ROWS // 4]:
-        say(
-            f"{entry['op']} of {entry['impl']}: no value was compared: {entry['reason']}",
-            "bold red",
-        )
+    for line in no_kernel_lines(answer["no_own_kernel"]):
+        say(line, "yellow")
+    for line in answer["inconclusive"]:
+        say(f"{line}.", "bold red")
+    say(f"run: {answer['folder']}")
+    _show_closing_line(answer)
+
+
+def _show_closing_line(answer: dict[str, Any]) -> None:
     count = len(answer["faults"]) + len(answer["other_faults"])
     if answer["exit_status"] == 2:
-        unjudged = (
-            "Not every op was judged." if answer["nothing_compared"] else "Nothing was judged."
-        )
-        say("The harness failed on some cases." if answer["errors"] else unjudged, "bold red")
+        verdict = "Inconclusive."
     elif count:
         gate = "" if answer["exit_status"] else ", none of a class in --fail-on"
-        say(f"{count} fault{'s' if count > 1 else ''}{gate}.", "bold red")
+        verdict = f"{count} fault{'s' if count > 1 else ''}{gate}."
     else:
-        say("No faults.", "bold green")
-    say(f"run: {answer['folder']}")
+        verdict = "No faults."
+    reach = "" if answer["evidence"] == COMPILED else f" {reach_line(answer['coverage'])}"
+    say(verdict + reach, "bold red" if count or answer["exit_status"] else "bold green")

@@ -1,13 +1,12 @@
 """Writing to a terminal. Users' text is never read as markup, nor as control codes."""
 
 import contextlib
-import itertools
-import json
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 from rich import box, progress
 from rich.console import Console
@@ -45,38 +44,58 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], texts: i
     _console().print(table)
 
 
-def print_json(answer: dict[str, Any]) -> None:
-    print(json.dumps(answer, indent=1, allow_nan=False))
+@dataclass
+class _Stage:
+    title: str
+    steps: int
+    done: int = 0
+    began: float = field(default_factory=time.monotonic)
+
+
+@contextlib.contextmanager
+def _lines_now_and_then(stages: Sequence[_Stage]) -> Iterator[None]:
+    """Say how far the last stage has got, even while one of its steps takes long."""
+    stop = threading.Event()
+
+    def report() -> None:
+        while not stop.wait(_PROGRESS_S):
+            for stage in stages[-1:]:
+                count = f"{stage.done} of {stage.steps}, " if stage.steps else ""
+                say_aside([f"{stage.title}: {count}{time.monotonic() - stage.began:.0f} s"])
+
+    (thread := threading.Thread(target=report, daemon=True)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
 
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str, int], Callable[[], None]]]:
     """Bars on standard error; where that is no terminal, a line now and then."""
-    console = Console(stderr=True)
+    console, piped_stages = Console(stderr=True), list[_Stage]()
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
     )
-    with progress.Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+    with (
+        progress.Progress(*columns, console=console, disable=not console.is_terminal) as bars,
+        _lines_now_and_then(piped_stages),
+    ):
 
-        def stage(title: str, steps: int) -> Callable[[], None]:
+        def begin(title: str, steps: int) -> Callable[[], None]:
+            stage, task = _Stage(title, steps), bars.add_task(title, total=steps)
             if not console.is_terminal:
-                print(
-                    title + (f": {steps} to do" if steps > 1 else ""), file=sys.stderr, flush=True
-                )
-            task = bars.add_task(title, total=steps)
-            done, said = itertools.count(1), time.monotonic()
+                say_aside([title + (f": {steps} to do" if steps > 1 else "")])
+                piped_stages.append(stage)
 
             def step() -> None:
-                nonlocal said
+                stage.done += 1
                 bars.advance(task)
-                count = next(done)
-                if not console.is_terminal and time.monotonic() - said > _PROGRESS_S:
-                    said = time.monotonic()
-                    say_aside([f"{title}: {count} of {steps}"])
 
             return step
 
-        yield stage
+        yield begin

@@ -9,7 +9,8 @@ from ..errors import HarnessError
 from ..model.case import ATEN
 from ..store import writing_to
 from ..workloads import trace as tracing
-from .terminal import print_json, say
+from .streams import print_json
+from .terminal import say
 
 
 def trace(as_json: bool, command: list[str], out: Path, steps: int, op: list[str] | None) -> int:

@@ -5,7 +5,8 @@ from typing import Any
 from ..config import load_settings
 from ..implementations import OURS
 from ..runner import tune as tuning
-from .terminal import print_json, progress_bars, say, show_table
+from .streams import print_json
+from .terminal import progress_bars, say, show_table
 
 
 def tune(as_json: bool, **flags: Any) -> int:

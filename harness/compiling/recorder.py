@@ -13,7 +13,7 @@ from ..interpreter.generators import CardGenerator
 from ..judging.calls import Subject, attempt
 from ..judging.guards import own_kernel_key
 from ..model.case import Case
-from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome
+from ..model.faults import CaseEndedError, Obstacle, Outcome, skipped
 from ..specs.gradients import NoBackwardError
 from ..specs.problem import META
 from ..triton_internals import recording
@@ -64,5 +64,5 @@ def record(subject: Subject, case: Case) -> tuple[list[Recorded], Outcome | None
         if isinstance(getattr(ended, "error", None), NoBackwardError):
             return list(recording.RECORDED), None
         reason = ended.outcome.reason or f"the call raised {ended.outcome.faults[0].actual}"
-        return list(recording.RECORDED), Outcome(NOT_CHECKED, reason=reason)
+        return list(recording.RECORDED), skipped(Obstacle.HARNESS, reason)
     return list(recording.RECORDED), None

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import math
 import pickle
 import socket
 import sys
@@ -13,7 +14,8 @@ from ..errors import HarnessError
 from ..model.settings import Settings
 from ..vendors.facts import VENDORS, vendor_named
 from ..workers.setup import Setup
-from ..workers.worker import OWN_WORK_S, NodeLostError, Worker, WorkerLostError
+from ..workers.watch import OWN_WORK_S, WorkerLostError
+from ..workers.worker import NodeLostError, Worker
 from . import shipping
 
 try:
@@ -76,8 +78,14 @@ class RemoteWorker(Worker):
             raise HarnessError(payload)
         return payload
 
-    def ask(self, request: Any, timeout_s: float = OWN_WORK_S, imports_too: bool = False) -> Any:
-        return self.call("ask", self._setup, request, timeout_s, imports_too)
+    def ask(
+        self,
+        request: Any,
+        timeout_s: float = OWN_WORK_S,
+        imports_too: bool = False,
+        budget_s: float = math.inf,
+    ) -> Any:
+        return self.call("ask", self._setup, request, timeout_s, imports_too, budget_s)
 
     def restart(self) -> None:
         self.call("restart")

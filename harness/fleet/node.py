@@ -5,7 +5,8 @@ from typing import Any
 
 from ..errors import HarnessError
 from ..workers.setup import Setup
-from ..workers.worker import Worker, WorkerLostError
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
 from .shipping import unpacked
 
 
@@ -34,6 +35,6 @@ def answer(actor: Any, function: str, args: tuple[Any, ...]) -> tuple[str, Any]:
     try:
         return "result", _FUNCTIONS[function](actor, *args)
     except WorkerLostError as lost:
-        return "lost", (lost.fault, lost.in_users_code)
+        return "lost", lost.args
     except HarnessError as error:
         return "refused", str(error)

@@ -9,24 +9,25 @@ from typing import Any
 
 import torch
 
-from ..errors import root_cause
+from ..errors import is_out_of_host_memory, root_cause
+from ..interpreter.gaps import is_gap_in_the_fake_device
 from ..model.case import Case
-from ..model.faults import NOT_CHECKED, CaseEndedError, Outcome, failed
+from ..model.faults import CaseEndedError, Obstacle, failed, not_checked
 from ..oracles.oracle import Tolerance
 from ..specs.problem import Problem, problem_of
 from ..specs.spec import Spec
-from ..triton_internals.interpreting.state import STATE, NeedsCardError, StrayWriteError
+from ..triton_internals.interpreting.state import (
+    STATE,
+    NeedsCardError,
+    StrayWriteError,
+    TooManyProgramsError,
+)
 from ..vendors.adapters import Adapter
 from ..vendors.limits import LimitError
 
 # For a call in the interpreter. At a millisecond or more each, more would hold up the run.
 _PROGRAMS, _TILES = 2500, 25_000
-_NEEDS_CARD = (
-    "not compiled with CUDA",
-    "no NVIDIA driver",
-    "without ATen_cuda library",
-    "CPU Generator does not use offset",
-)
+_PATIENCE = 4  # times as many, for a case without which a whole group would go unchecked
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Subject:
     # Entered round the user's code, the only time at which a hang is the user's.
     watched: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     shared: Problem | None = None  # one that several subjects are judged on
+    patient: bool = False  # the interpreter takes more programs than usual
 
     def problem(self, case: Case) -> Problem:
         if self.shared and self.shared.case == case:
@@ -67,7 +69,8 @@ def describe(error: BaseException) -> str:
 @contextlib.contextmanager
 def attempt(subject: Subject) -> Iterator[None]:
     """Run the user's code to its end on the device, and turn its exceptions into outcomes."""
-    STATE.programs_left, STATE.tiles_left = _PROGRAMS, _TILES
+    programs, tiles = (most * (_PATIENCE if subject.patient else 1) for most in (_PROGRAMS, _TILES))
+    STATE.programs_left, STATE.tiles_left = programs, tiles
     try:
         with subject.watched():
             yield
@@ -77,7 +80,7 @@ def attempt(subject: Subject) -> Iterator[None]:
     except BaseException as error:
         raise _ending(subject.adapter, error) from None
     finally:
-        STATE.effort = _PROGRAMS - STATE.programs_left + (_TILES - STATE.tiles_left) / 16
+        STATE.effort = programs - STATE.programs_left + (tiles - STATE.tiles_left) / 16
         # The API's caller goes on to launch kernels of its own.
         STATE.programs_left, STATE.tiles_left, STATE.extremes = math.inf, math.inf, 0
 
@@ -96,9 +99,12 @@ def _ending(adapter: Adapter, error: BaseException) -> CaseEndedError:
         return CaseEndedError(failed("launch_limit", str(root)))
     if "exceeds triton maximum tensor numel" in text or "[CUDA]: invalid argument" in text:
         return CaseEndedError(failed("launch_limit", text))
-    lacks_card = not adapter.on_card and any(sign in text for sign in _NEEDS_CARD)
-    if isinstance(root, NeedsCardError) or lacks_card:
-        return CaseEndedError(Outcome(NOT_CHECKED, reason=f"needs a card: {root}"))
-    if isinstance(root, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+    if isinstance(root, TooManyProgramsError):
+        return not_checked(f"needs a GPU: {root}", Obstacle.TOO_MANY_PROGRAMS)
+    if isinstance(root, NeedsCardError):
+        return not_checked(f"needs a GPU: {root}", Obstacle.NOT_EMULATED)
+    if not adapter.on_card and is_gap_in_the_fake_device(root):
+        return not_checked(f"needs a GPU: the fake device gives {text}", Obstacle.NOT_EMULATED)
+    if isinstance(root, torch.OutOfMemoryError) or is_out_of_host_memory(root):
         return CaseEndedError(failed("out_of_memory", text))
     return ImplementationError(root if type(error).__name__ == "InterpreterError" else error)

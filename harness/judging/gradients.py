@@ -9,12 +9,19 @@ from typing import Any
 import torch
 
 from ..model.case import Case
-from ..model.faults import NO_BACKWARD, NOT_CHECKED, CaseEndedError, Outcome
+from ..model.faults import NO_BACKWARD, CaseEndedError, Obstacle, Outcome, skipped
 from ..specs.gradients import GradientProblem, NoBackwardError
 from ..triton_internals.hooks import watching_launches
 from .calls import ImplementationError, Subject, attempt, describe
 
-_UNWRITTEN_BACKWARD = ("no autograd formula", "is not implemented")
+# How torch itself says that nobody wrote a backward pass: for a `torch.autograd.Function`, for an
+# op of `torch.library`, and for one of aten's.
+_TORCH_HAS_NONE = (
+    "You must implement either the backward or vjp method",
+    "Trying to backward through",
+    "derivative for ",
+    "the derivative for ",
+)
 
 
 @dataclass
@@ -33,7 +40,7 @@ def reconsider(
     """`outcome` has faults. `error` is the exception behind it, if there is one."""
 
     def not_checked(why: str) -> Outcome:
-        return Outcome(NOT_CHECKED, reason=f"{NO_BACKWARD}: {why}")
+        return skipped(Obstacle.NO_BACKWARD, f"{NO_BACKWARD}: {why}")
 
     if isinstance(error, NoBackwardError):
         return not_checked("the function has no backward pass")
@@ -43,10 +50,7 @@ def reconsider(
     ):
         return plain
     graph = _graph_of(subject, problem)
-    unwritten = isinstance(error, NotImplementedError) or any(
-        s in str(error) for s in _UNWRITTEN_BACKWARD
-    )
-    if error and (unwritten or not graph.has_own_backward):
+    if error and (_torch_says_there_is_none(error) or not graph.has_own_backward):
         return not_checked(f"the function has no backward pass ({describe(error)[:80]})")
     if not graph.has_own_backward:
         if graph.has_unseen_kernel:
@@ -54,6 +58,19 @@ def reconsider(
         if outcome.fault("non_finite") and not all(x.isfinite().all() for x in problem.values):
             return not_checked("the function leaves its backward pass over -inf to autograd")
     return outcome
+
+
+def _torch_says_there_is_none(error: BaseException) -> bool:
+    """The same words from the user's own backward pass are a fault, so the raiser counts too."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    raised_by_torch = frame.f_globals["__name__"].startswith(("torch.autograd.", "torch._library."))
+    said = str(error)
+    return raised_by_torch and said.startswith(_TORCH_HAS_NONE) and "a second time" not in said
+
+
+def _defines_backward(function: Any) -> bool:
+    base = torch.autograd.Function
+    return function.backward is not base.backward or function.vjp is not base.vjp
 
 
 def _graph_of(subject: Subject, problem: GradientProblem) -> _Graph:
@@ -69,12 +86,16 @@ def _graph_of(subject: Subject, problem: GradientProblem) -> _Graph:
                 _, results = problem.forward_pass(subject.function, tensors, problem.takers)
             nodes = [x.grad_fn for x in results.values() if torch.is_tensor(x) and x.grad_fn]
         except ImplementationError as raised:
-            files = (frame.filename for frame in traceback.extract_tb(raised.error.__traceback__))
-            graph.has_own_backward = any(file.endswith("autograd/function.py") for file in files)
+            graph.has_own_backward = any(
+                _defines_backward(frame.f_locals["cls"])
+                for frame, _ in traceback.walk_tb(raised.error.__traceback__)
+                if frame.f_code is torch.autograd.Function.apply.__code__
+            )
     seen = set(nodes)
     while nodes:
         node = nodes.pop()
-        graph.has_own_backward |= isinstance(node, torch.autograd.function.BackwardCFunction)
+        in_python = isinstance(node, torch.autograd.function.BackwardCFunction)
+        graph.has_own_backward |= in_python or "CppNode" in node.name()
         new = {earlier for earlier, _ in node.next_functions if earlier} - seen
         seen |= new
         nodes += new

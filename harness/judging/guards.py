@@ -1,6 +1,6 @@
 """Memory under guard: bands round every tensor, and poison in what is newly allocated."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,8 @@ class Guarded:
         self.tensor = torch.empty(0, dtype=dtype, device=device)
         self.tensor.set_(storage, where.offset, where.shape, where.strides)
         self._inside = self.memory[_BAND : _BAND + size].view(dtype)
+        self.fill: int | None = None  # the number that it was filled with, in place of `byte`
+        self._first_version = self.tensor._version
 
     def view(self) -> torch.Tensor:
         """The tensor as it was made, whatever has been done to `tensor`'s own metadata."""
@@ -60,8 +62,15 @@ class Guarded:
     def load(self, values: torch.Tensor, byte: int) -> None:
         self.byte = byte
         self.memory.fill_(byte)
+        # The tensor's version stays, as when a kernel writes it, so a cache keyed by that shows.
         self.where.unique(self.view()).copy_(self.where.unique(values))
-        torch.autograd.graph.increment_version(self.tensor)
+
+    def was_written_directly(self) -> bool:
+        """Return whether its elements have changed although no op of aten's has written them."""
+        if self.tensor._version != self._first_version:
+            return False
+        now = self.view()
+        return not (holds(now, self.byte) if self.fill is None else now == self.fill).all()
 
     def bands_hold(self) -> bool:
         return bool((torch.cat([self.memory[:_BAND], self.memory[-_BAND:]]) == self.byte).all())
@@ -91,11 +100,17 @@ def own_kernel_key(func: Any, args: Any, device: torch.device) -> Any:
 class Allocations(TorchDispatchMode):
     """While active, new tensors are guarded and poisoned, and aten's arithmetic is noted."""
 
-    def __init__(self, device: torch.device, byte: int, own: frozenset[str] = frozenset()) -> None:
-        """`own` names more aten ops that count as arithmetic."""
+    def __init__(
+        self,
+        device: torch.device,
+        byte: int,
+        own: frozenset[str] = frozenset(),
+        before_op: Callable[[Any, Any], None] = lambda func, args: None,
+    ) -> None:
+        """`own` names more aten ops that count as arithmetic. `before_op` hears of each op."""
         super().__init__()
         self._computing = _COMPUTING | own
-        self._device, self._byte = device, byte
+        self._device, self._byte, self._before_op = device, byte, before_op
         self._guarded: list[Guarded] = []
         self._overrun = False
         self.dispatches: set[str] = set()
@@ -116,6 +131,7 @@ class Allocations(TorchDispatchMode):
         if key := own_kernel_key(func, args, self._device):
             with self:  # what an op of `torch.library` allocates is guarded too
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
+        self._before_op(func, args)
         name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
         if hasattr(result, "fake_mode"):  # `torch.compile` is tracing
             return result
@@ -134,7 +150,14 @@ class Allocations(TorchDispatchMode):
             self._overrun |= not self._guarded.pop(4).bands_hold()
         with harness_work("guard a new tensor"):
             self._guarded.append(guarded := Guarded(where, dtype, device, self._byte))
-        return guarded.tensor.fill_(_FILLS[name]) if name in _FILLS else guarded.tensor
+        if name in _FILLS:
+            guarded.fill = _FILLS[name]
+            guarded.view().fill_(guarded.fill)
+        return guarded.tensor
+
+    def were_written_directly(self) -> bool:
+        """Return whether memory that the call allocated was written by anything but aten's ops."""
+        return any(guarded.was_written_directly() for guarded in self._guarded)
 
     def faults(self) -> Iterator[Fault]:
         if self._overrun or not all(guarded.bands_hold() for guarded in self._guarded):

@@ -2,21 +2,25 @@
 
 import torch
 
+from ..errors import BrokenReferenceError
 from ..model.case import FLOATS, GRADIENT, HUGE, OTHER_DEVICE, STREAMS, Case
 from ..model.faults import (
     BOTH_RAISE,
+    ERROR,
     NO_ROOM,
-    NOT_CHECKED,
     PASS,
     CaseEndedError,
+    Obstacle,
     Outcome,
     failed,
+    skipped,
 )
 from ..oracles.bound import RESULT
 from ..oracles.oracle import Distribution
 from ..specs.contract import Form
 from ..specs.gradients import GradientProblem
 from ..specs.problem import Problem
+from ..triton_internals.interpreting.state import STATE
 from ..vendors.adapters import Card
 from . import gradients, streams
 from .calls import ImplementationError, Subject, describe
@@ -29,17 +33,33 @@ _BOTH_RAISE = Outcome(PASS, flags=(BOTH_RAISE,))
 
 
 def judge(subject: Subject, case: Case) -> Outcome:
+    """Return the verdict on one case. A fault that a false compiler hint causes is named so."""
+    STATE.false_hint = ""
+    outcome = _judge_once(subject, case)
+    if not (outcome.faults and (hint := STATE.false_hint) and STATE.trusts_hints):
+        return outcome
+    STATE.trusts_hints = False
+    try:
+        without_hints = _judge_once(subject, case)
+    finally:
+        STATE.trusts_hints = True
+    return without_hints if without_hints.faults else failed("false_hint", hint)
+
+
+def _judge_once(subject: Subject, case: Case) -> Outcome:
     problem = subject.problem(case)
     try:
         if reason := too_large(subject, case):
-            return Outcome(NOT_CHECKED, reason=reason)
+            return skipped(Obstacle.MEMORY, reason)
         return _judge(subject, problem)
     except ImplementationError as raised:
         if isinstance(problem, GradientProblem):
-            return gradients.reconsider(subject, problem, raised.outcome, judge, raised.error)
+            return gradients.reconsider(subject, problem, raised.outcome, _judge_once, raised.error)
         return _BOTH_RAISE if problem.may_raise(raised.error) else raised.outcome
     except CaseEndedError as ended:
         return ended.outcome
+    except BrokenReferenceError as error:
+        return Outcome(ERROR, reason=str(error))
 
 
 def _judge(subject: Subject, problem: Problem) -> Outcome:
@@ -51,7 +71,7 @@ def _judge(subject: Subject, problem: Problem) -> Outcome:
         scenario = streams.judge_streams if case.scenario == STREAMS else streams.judge_other_device
         outcome = scenario(subject, adapter, problem)
         if outcome.faults and not outcome.fault("stream"):  # it is wrong in a plain call too
-            plain = judge(subject, case.replace(scenario=""))
+            plain = _judge_once(subject, case.replace(scenario=""))
             return plain if plain.faults else outcome
         return outcome
     oracle = problem.oracle(subject.tolerance)
@@ -60,7 +80,7 @@ def _judge(subject: Subject, problem: Problem) -> Outcome:
     else:
         outcome = judge_values(subject, problem)
     if isinstance(problem, GradientProblem) and outcome.faults:
-        return gradients.reconsider(subject, problem, outcome, judge)
+        return gradients.reconsider(subject, problem, outcome, _judge_once)
     return outcome
 
 
@@ -82,7 +102,7 @@ def too_large(subject: Subject, case: Case) -> str:
 def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
     contract, case = problem.contract, problem.case
     assert contract.raises
-    refused = Outcome(NOT_CHECKED, reason=f"the reference raises {contract.message}")
+    refused = skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")
     if not subject.spec.strict_refusals or case.scenario == GRADIENT:
         return refused
     # Or what a sampler raises would depend on the cases before it.

@@ -9,7 +9,7 @@ from ..oracles.oracle import Distribution, Results, Tally
 from ..specs.problem import Problem
 from .calls import Subject
 from .guards import NAN
-from .trial import Trial
+from .trial import Trial, Work
 from .values import outcome_from
 
 _CHECKED_DRAWS = 8  # the later ones serve the statistics alone
@@ -22,14 +22,14 @@ class _GuardedSampler:
         self.own = subject.adapter.new_generator() if problem.call.takes_generator else None
         self.faults: list[Fault] = []
         self.tallies: list[Tally] = []
-        self.dispatches: set[str] = set()
+        self.work: list[Work] = []
 
     def draw(self, values: Sequence[torch.Tensor] | None = None) -> Results:
         problem, given = self._problem, values
         if given is None:
             given = problem.values if any(arg.values for arg in problem.call.tensors) else []
         called = Trial(self._subject, problem).call(NAN, given, self.own)
-        self.dispatches |= called.dispatches
+        self.work.append(called.work)
         self.faults += called.faults
         if called.results is None:
             raise CaseEndedError(self.outcome())
@@ -46,7 +46,7 @@ class _GuardedSampler:
         return [NAN.around for arg in self._problem.call.tensors if not arg.values]
 
     def outcome(self) -> Outcome:
-        return outcome_from(self.faults, self.tallies, self.dispatches)
+        return outcome_from(self.faults, self.tallies, self.work)
 
 
 def judge_sampling(subject: Subject, problem: Problem, oracle: Distribution) -> Outcome:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..model.faults import NOT_CHECKED, Outcome, harness_work, outcome_of
+from ..model.faults import Obstacle, Outcome, harness_work, outcome_of, skipped
 from ..oracles.oracle import Results
 from ..specs.problem import Problem
 from ..vendors.adapters import Card
@@ -15,6 +15,11 @@ _CALLS = 6
 
 def _call(subject: Subject, problem: Problem, tensors: list[torch.Tensor]) -> Results:
     return problem.results(problem.bind(subject.function, tensors)(), tensors)
+
+
+def _copied(results: Results) -> Results:
+    """Read the results on the current stream at once, as a caller would."""
+    return {name: x.clone() if torch.is_tensor(x) else x for name, x in results.items()}
 
 
 def judge_streams(subject: Subject, card: Card, problem: Problem) -> Outcome:
@@ -47,17 +52,17 @@ def judge_streams(subject: Subject, card: Card, problem: Problem) -> Outcome:
                         pairs = zip(blanks[side][turn], inputs[side], strict=True)
                         with harness_work("use side streams"):
                             tensors = [blank.copy_(values) for blank, values in pairs]
-                        results[side].append(_call(subject, problem, tensors))
+                        results[side].append(_copied(_call(subject, problem, tensors)))
         for side, each in enumerate(problems):
             faults += check(subject, each, results[side])
-    hint = "right on the default stream: it launches there, or shares scratch between streams"
+    hint = "right on the default stream: it uses another than its caller's, or shares its scratch"
     return outcome_of(fault.replace(kind="stream", hint=hint) for fault in faults)
 
 
 def judge_other_device(subject: Subject, card: Card, problem: Problem) -> Outcome:
     count = card.module.device_count()
     if count < 2:
-        return Outcome(NOT_CHECKED, reason="needs two cards")
+        return skipped(Obstacle.NO_GPU, "needs two GPUs")
     other = (card.module.current_device() + 1) % count
     inputs = problem.tensors(torch.device(card.device.type, other))
     tensors = [tensor.new_zeros(tensor.shape) for tensor in inputs]

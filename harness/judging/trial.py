@@ -13,19 +13,29 @@ from ..model.faults import FAULT, CaseEndedError, Fault, Outcome
 from ..oracles.bound import RESULT
 from ..oracles.oracle import Results
 from ..specs.problem import Problem
+from ..triton_internals.hooks import watching_launches
 from ..triton_internals.interpreting.state import STATE
 from .calls import Subject, attempt
 from .forms import effect_faults, form_faults, shape_fault
 from .guards import NAN, Allocations, Guarded, Poison
+from .side_streams import UNJOINED_STREAM, SideStreams
 
 _FORCED_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Work:
+    """Who computed in a call."""
+
+    dispatches: set[str]  # aten's ops that did arithmetic
+    own_kernel: bool  # whether anything other than aten's ops ran
 
 
 @dataclass(frozen=True)
 class Called:
     results: Results | None  # None if they cannot be compared; `faults` then says why
     faults: list[Fault]
-    dispatches: set[str]
+    work: Work
     raced: bool
     effort: float  # in the interpreter, as programs
 
@@ -59,18 +69,38 @@ class Trial:
         STATE.masked_byte, STATE.outside_byte, STATE.raced = poison.masked, poison.around, False
         STATE.poisoned = False
         STATE.extremes = _FORCED_DRAWS if self._problem.case.scenario == EXTREMES else 0
-        allocations = Allocations(
-            self._subject.adapter.device, poison.fresh, self._problem.spec.own_arithmetic
-        )
+        adapter, arithmetic = self._subject.adapter, self._problem.spec.own_arithmetic
+        self._streams, self._launches = SideStreams(adapter), 0
+        allocations = Allocations(adapter.device, poison.fresh, arithmetic, self._streams.note_op)
         bound = self._problem.bind(self._subject.function, tensors, generator)
-        with attempt(self._subject), allocations:
-            return bound(), allocations
+        with attempt(self._subject):
+            with allocations, watching_launches(self._note_launch):
+                returned = bound()
+            self._left_work = self._streams.are_still_running()
+        return returned, allocations
+
+    def _note_launch(self) -> None:
+        self._launches += 1
+        self._streams.note_work()
+
+    def _has_own_kernel(self, allocations: Allocations, values: Sequence[torch.Tensor]) -> bool:
+        """A kernel that is not Triton's shows as memory that changed with no op of aten's."""
+        if self._launches or allocations.were_written_directly():
+            return True
+        return any(
+            guarded.tensor._version == self._versions[at] and not same_bits(guarded.view(), before)
+            for at, (guarded, before) in enumerate(zip(self._inputs, values, strict=False))
+            if at in self._problem.contract.effects.changes
+        )
 
     def call(self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None) -> Called:
         """With all that is wrong with it but its values."""
         problem, tensors = self._problem, self.tensors
         returned, allocations = self.run(poison, values, generator)
+        own_kernel = self._has_own_kernel(allocations, values)
         faults = [*allocations.faults(), *self._input_faults(values)]
+        if self._left_work:
+            faults.append(UNJOINED_STREAM)
         results: Results | None = problem.results(returned, tensors)
         if results is not None and (fault := shape_fault(problem, results)):
             faults, results = [*faults, fault], None
@@ -79,7 +109,7 @@ class Trial:
         faults += effect_faults(problem, returned, tensors, self._versions)
         # In a backward pass, autograd's own arithmetic cannot be told from the implementation's.
         dispatches = set() if problem.case.scenario == GRADIENT else allocations.dispatches
-        return Called(results, faults, dispatches, STATE.raced, STATE.effort)
+        return Called(results, faults, Work(dispatches, own_kernel), STATE.raced, STATE.effort)
 
     def call_blaming_masks(self, poison: Poison, values: Sequence[torch.Tensor]) -> Called:
         """A masked lane can set a size or an address too, and then no value is compared."""

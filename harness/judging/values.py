@@ -10,12 +10,13 @@ from ..model.case import GRADIENT, HUGE
 from ..model.faults import (
     EMPTY,
     NO_WORSE,
-    NOT_CHECKED,
     RACE_HINT,
     CaseEndedError,
     Fault,
+    Obstacle,
     Outcome,
     outcome_of,
+    skipped,
 )
 from ..oracles.oracle import Results, Tally
 from ..oracles.values import ValueOracle
@@ -24,7 +25,7 @@ from . import guards
 from .calls import Subject
 from .forms import shape_fault
 from .guards import Poison
-from .trial import Called, Trial
+from .trial import Called, Trial, Work
 
 # In the interpreter, a larger case is called once, to save time.
 _SECOND_CALL_ELEMENTS, _SECOND_CALL_EFFORT = 2**15, 48
@@ -53,12 +54,12 @@ def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
 
 
 def judge_values(subject: Subject, problem: Problem) -> Outcome:
-    trial, faults, tallies, dispatches = Trial(subject, problem), [], list[Tally](), set[str]()
+    trial, faults, tallies, work = Trial(subject, problem), [], list[Tally](), list[Work]()
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     schedule = rounds(subject, problem)
     for each, poison in schedule:
         called = trial.call_blaming_masks(poison, each.values)
-        dispatches |= called.dispatches
+        work.append(called.work)
         faults += called.faults
         faults += [trial.reuse(n, x) for n, (x, was) in earlier.items() if not same_bits(x, was)]
         if called.results is None:
@@ -78,7 +79,7 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
         if tally.faults or len(schedule) == 1 or called.effort > _SECOND_CALL_EFFORT:
             break
         earlier = {n: (x.detach(), exact_copy(x)) for n, x in _own(problem, called)}
-    return outcome_from(faults, tallies, dispatches)
+    return outcome_from(faults, tallies, work)
 
 
 def _own(problem: Problem, called: Called) -> list[tuple[str, torch.Tensor]]:
@@ -91,7 +92,7 @@ def _own(problem: Problem, called: Called) -> list[tuple[str, torch.Tensor]]:
 
 
 def outcome_from(
-    faults: Sequence[Fault], tallies: Sequence[Tally], dispatches: set[str]
+    faults: Sequence[Fault], tallies: Sequence[Tally], work: Sequence[Work]
 ) -> Outcome:
     def worst(name: str) -> float | None:
         return max((v for t in tallies if (v := getattr(t, name)) is not None), default=None)
@@ -99,14 +100,15 @@ def outcome_from(
     flags = [NO_WORSE] if any(tally.no_worse for tally in tallies) else []
     if not faults and not any(tally.compared for tally in tallies):
         if any(tally.open for tally in tallies):
-            return Outcome(NOT_CHECKED, reason="the reference leaves every value open")
+            return skipped(Obstacle.NO_SINGLE_ANSWER, "the reference leaves every value open")
         flags.append(EMPTY)
     return outcome_of(
         faults,
         error_ratio=worst("ratio"),
         max_abs_error=worst("abs_error"),
         aten_error_ratio=worst("reference_ratio"),
-        dispatches=tuple(sorted(dispatches)),
+        dispatches=tuple(sorted({name for each in work for name in each.dispatches})),
+        own_kernel=any(each.own_kernel for each in work),
         flags=tuple(flags),
     )
 

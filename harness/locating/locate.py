@@ -11,6 +11,7 @@ from ..model.case import Case
 from ..model.faults import KINDS, Fault
 from ..model.header import GUESS, Place
 from ..specs.problem import problem_of
+from ..triton_internals.interpreting.state import STATE
 from ..triton_internals.interpreting.tape import Line, Tape
 from . import arithmetic, draws, inputs, memory
 from .attempt import Attempt
@@ -77,12 +78,15 @@ def locate(subject: Subject, case: Case, fault: Fault, unshrunk: Sequence[Case])
     """`unshrunk` are cases that fail for the same cause."""
     deadline = time.monotonic() + _SECONDS
     problem = problem_of(subject.spec, case, subject.adapter, keep=True)
+    STATE.false_hint = ""
     attempt = Attempt(subject, problem, NAN, tape := Tape(deadline))
     if attempt.passed and attempt.oracle:
         attempt = Attempt(subject, problem.reseeded, HUGE, tape := Tape(deadline))
     taken_s = time.monotonic() - deadline + _SECONDS  # an edit's last try may take as long
     if tape.is_cut_short:
         return (), f"not found: the case takes the interpreter over {_SECONDS:g} s"
+    if fault.kind == "false_hint" and STATE.false_hint:
+        return _places([Clue(STATE.false_hint_at, "the values here break this hint")]), ""
     kinds = {each.kind for each in attempt.faults}
     if attempt.ended and kinds and "stray_write" not in kinds:
         return _places(refusal(tape, attempt, deadline)), ""

@@ -68,11 +68,6 @@ class Case:
         parts = [self.op, self.dtype, self.shape_text, example, *args, layouts, self.values]
         return "/".join(part for part in (*parts, seed, self.scenario) if part)
 
-    @property
-    def format(self) -> int:
-        """The oldest format of the store that can hold it."""
-        return 2 if self.names or self.example or self.scenario == GRADIENT else 1
-
     def arg(self, name: str, default: Any = None) -> Any:
         return dict(self.args).get(name, default)
 

@@ -1,6 +1,7 @@
 """The kinds of fault, and the outcome of a case."""
 
 import contextlib
+import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,8 @@ KINDS = {
     "zero_draw": ("value", "a draw is zero, negative or not finite"),
     "repeats": ("value", "draws repeat, within a call or between calls"),
     "seeding": ("value", "the generator is ignored, or its state does not decide the draws"),
-    "stream": ("value", "the result is wrong on a side stream, or with two streams at once"),
+    "stream": ("value", "the call is wrong on a side stream, or leaves work on another stream"),
+    "false_hint": ("value", "a hint to the compiler is false, and the result depends on it"),
     "unwritten": ("memory", "part of the output is never written"),
     "stray_write": ("memory", "memory outside the output is written"),
     "stray_read": ("memory", "memory outside the input reaches the result"),
@@ -47,6 +49,23 @@ ERROR = "error"  # the harness itself, or a user's spec, failed on the case
 JUDGED = (PASS, FAULT, KNOWN)
 NO_ROOM = "too little memory to judge it"  # how the reason of such a case begins
 NO_BACKWARD = "gradients were not checked"  # likewise
+
+
+class Obstacle(str, enum.Enum):
+    """What kept a case from being checked. docs/verdicts.md says what each means for a pass."""
+
+    BUDGET = "budget"
+    HANGS = "hangs"  # the op has hung too often
+    MEMORY = "memory"
+    NO_GPU = "no_gpu"  # streams, a second GPU, or a very large input
+    TOO_MANY_PROGRAMS = "too_many_programs"  # for the interpreter
+    NOT_EMULATED = "not_emulated"  # the interpreter or the fake device lacks what the call uses
+    REFERENCE_REFUSES = "reference_refuses"
+    NO_SINGLE_ANSWER = "no_single_answer"  # the reference leaves the result open
+    NO_BACKWARD = "no_backward"
+    HARNESS = "harness"  # any other limit of the harness
+    NOT_RUN = "not_run"  # in a comparison, only the other side has the case
+
 
 # Flags on a pass. The first two mean that no value was compared.
 BOTH_RAISE, EMPTY, NO_WORSE = "both_raise", "empty", "no_worse_than_reference"
@@ -87,6 +106,12 @@ class Outcome:
     aten_error_ratio: float | None = None
     dispatches: tuple[str, ...] = ()  # the aten ops that the implementation computed with
     flags: tuple[str, ...] = ()
+    obstacle: Obstacle | None = None  # of a case that was not checked
+    own_kernel: bool | None = None  # whether anything but PyTorch's ops computed in the call
+
+    @property
+    def compared_nothing(self) -> bool:
+        return not {BOTH_RAISE, EMPTY}.isdisjoint(self.flags)
 
     def showing(self, kind: str) -> list[Fault]:
         """The faults that may be one of `kind` in a new form: all but others of the contract."""
@@ -115,9 +140,13 @@ class CaseEndedError(Exception):
         self.outcome = outcome
 
 
-def not_checked(reason: str) -> CaseEndedError:
+def skipped(obstacle: Obstacle, reason: str) -> Outcome:
+    return Outcome(NOT_CHECKED, reason=reason, obstacle=obstacle)
+
+
+def not_checked(reason: str, obstacle: Obstacle = Obstacle.HARNESS) -> CaseEndedError:
     """For a limit of the harness's, which is no fault of the kernel's."""
-    return CaseEndedError(Outcome(NOT_CHECKED, reason=reason))
+    return CaseEndedError(skipped(obstacle, reason))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import msgspec
 
 from .settings import Settings
 
-FORMAT = 2  # the newest that can be read; a run has the oldest format that holds it
+FORMAT = 3  # of the runs that are written; `migrations` reads the older ones
 GUESS = "only a guess: "
 
 

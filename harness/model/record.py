@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from .case import Case
-from .faults import BOTH_RAISE, EMPTY, JUDGED, Fault, Outcome
+from .faults import BOTH_RAISE, EMPTY, JUDGED, Fault, Obstacle, Outcome
 
 ACCURACY, LATENCY, COMPILE = "accuracy", "latency", "compile"
 CONFIRMATION = "confirmation"  # the second timing of a case that seemed to have changed
@@ -35,6 +35,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     case: dict[str, Any] | None = None
     faults: tuple[Fault, ...] = ()
     reason: str = ""
+    obstacle: Obstacle | None = None
+    own_kernel: bool | None = None
     flags: tuple[str, ...] = ()
     dispatches: tuple[str, ...] = ()
     error_ratio: float | None = None
@@ -85,13 +87,6 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def compared_values(self) -> bool:
         return self.status in JUDGED and not {BOTH_RAISE, EMPTY} & set(self.flags)
-
-    @property
-    def format(self) -> int:
-        """The oldest format of the store that can hold it."""
-        if (self.flops, self.builds) != (None, None) or any(fault.result for fault in self.faults):
-            return 2
-        return Case.from_json(self.case).format if self.case and "op" in self.case else 1
 
     @classmethod
     def of(

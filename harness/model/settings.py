@@ -8,6 +8,11 @@ import msgspec
 from .case import ATEN
 from .faults import CLASSES
 
+BUILT_IN_OPS = (
+    *("log_softmax", "log_softmax_backward", "logsumexp", "safe_softmax", "prod", "prod_dim"),
+    "exponential_",
+)
+
 
 class Profile(NamedTuple):
     generated: int  # cases for each op
@@ -59,6 +64,10 @@ class Settings(msgspec.Struct, frozen=True):
     def own_cases(self) -> bool:
         """Whether the user has chosen the cases."""
         return bool(self.cases or self.shape or self.failed)
+
+    def lists_if_absent(self, op: str) -> bool:
+        """Return whether to list an op as not provided. With a spec, built-in ops are not."""
+        return not self.spec or bool(self.op) or op not in BUILT_IN_OPS
 
     def chooses(self, op: str) -> bool:
         """With no `--op`, every op but the catalogue's, or all that the user's cases name."""

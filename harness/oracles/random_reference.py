@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ..cases.bits import holds, same_bits
-from ..model.faults import NO_BACKWARD, Fault, not_checked
+from ..model.faults import NO_BACKWARD, Fault, Obstacle, not_checked
 from . import two_sample
 from .bound import as_tensor, error_ratios
 from .oracle import Distribution, Piece, Results, Sampler, Tally, Tolerance
@@ -188,7 +188,9 @@ class RandomReference(Distribution):
     def _examine_slopes(self, sampler: Sampler, first: Results) -> Iterator[Fault]:
         """Under one seed, a gradient must be the slope of the implementation's own result."""
         if any(self._values[place].itemsize < 4 for _, place in self._slopes):
-            raise not_checked(f"{NO_BACKWARD}: these random ones need float32 inputs")
+            raise not_checked(
+                f"{NO_BACKWARD}: these random ones need float32 inputs", Obstacle.NO_SINGLE_ANSWER
+            )
 
         def seeded(values: Sequence[torch.Tensor]) -> Results:
             sampler.default.manual_seed(1234)
@@ -200,7 +202,9 @@ class RandomReference(Distribution):
 
         again = seeded(self._values)
         if not all(same_bits(as_tensor(again[n]), as_tensor(first[n])) for n, _ in self._upstream):
-            raise not_checked(f"{NO_BACKWARD}: torch's seed does not decide the draws")
+            raise not_checked(
+                f"{NO_BACKWARD}: torch's seed does not decide the draws", Obstacle.NO_BACKWARD
+            )
         for name, place in self._slopes:
             x = self._values[place]
             gradient = as_tensor(first[name]).to(x.device)

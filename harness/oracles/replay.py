@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..model.call import map_leaves
-from ..model.faults import not_checked
+from ..model.faults import Obstacle, not_checked
 from . import formulas, steps, sums, unspecified
 from .noise import Noise, finite, serial_share
 from .oracle import HALF_ACCUMULATOR
@@ -225,7 +225,10 @@ class Replayer:
         """In the reference's own layout, on which its later views rely."""
         form = self.trace.forms[slot]
         if result.shape != form.shape:
-            raise not_checked(f"the shape of the reference's {step.name} depends on its rounding")
+            raise not_checked(
+                f"the shape of the reference's {step.name} depends on its rounding",
+                Obstacle.NO_SINGLE_ANSWER,
+            )
         if result.stride() == form.strides or step.op.is_view or step.in_place or 0 in form.strides:
             return result
         return result.new_empty_strided(form.shape, form.strides).copy_(result)

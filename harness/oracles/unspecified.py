@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..model.faults import not_checked
+from ..model.faults import Obstacle, not_checked
 from . import steps
 from .noise import Noise
 from .trace import Step
@@ -15,7 +15,10 @@ def refuse(step: Step, args: Any, analysis: steps.Analysis) -> None:
     """End the case if this step has several right answers, and what follows depends on which."""
     picks_any = step in analysis.selections.values() and not steps.picks_first(step)
     if picks_any and analysis.feeds_other_steps(step) and _has_tie(step, args[0]):
-        raise not_checked(f"{step.name} may pick any of equal values, and more depends on it")
+        raise not_checked(
+            f"{step.name} may pick any of equal values, and more depends on it",
+            Obstacle.NO_SINGLE_ANSWER,
+        )
 
 
 def _write_counts(step: Step, args: Any) -> torch.Tensor | None:

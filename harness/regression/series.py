@@ -13,7 +13,7 @@ from ..model.faults import FAULT, JUDGED, PASS, UNSUPPORTED
 from ..model.header import Version
 from ..model.record import ACCURACY, CONFIRMATION, LATENCY, Seen, dtype_of
 from ..model.settings import Settings
-from ..results.verdict import fault_classes
+from ..results.coverage import fault_classes
 from ..store import Run
 from .history import History
 from .machine import Machine, Reading

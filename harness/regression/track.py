@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..model.faults import FAULT, JUDGED, PASS
 from ..model.record import ACCURACY, MEASURED, Seen
-from ..results.verdict import fault_classes
+from ..results.coverage import fault_classes
 from . import changing
 from .baseline import LASTING_NIGHTS, Baseline
 from .machine import Machine, Reading

@@ -13,7 +13,8 @@ from reports.verdict import counted
 from ..model.faults import ERROR, FAULT, NOT_CHECKED, NOT_PROVIDED
 from ..model.record import COMPILED, EMULATED, Seen, dtype_of
 from ..store import Run
-from .verdict import doubts_about, gates
+from .coverage import gates
+from .verdict import doubts_about
 
 
 class Result(NamedTuple):

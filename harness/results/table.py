@@ -12,6 +12,7 @@ from reports.verdict import title_of
 
 from ..implementations import OURS, ROOT, source_hash
 from ..model.case import arguments_text, shape_text
+from ..model.faults import NOT_PROVIDED
 from ..model.record import COMPILED, EMULATED, NAMES, NUMBERS
 from ..store import REFERENCE_RUNS, Run
 from .standing import Result, Standing
@@ -61,6 +62,9 @@ def _column(name: str, rows: Sequence[dict[str, Any]], is_held: bool) -> pd.Seri
 def side_of(label: str, standings: Sequence[Standing], warnings: list[str]) -> Side:
     rows, by_run = [], collections.defaultdict(list)
     for result in (result for each in standings for result in each.results):
+        is_absent = result.record["status"] == NOT_PROVIDED
+        if is_absent and not result.run.settings.lists_if_absent(result.record["op"]):
+            continue
         try:
             rows.append(_row(result))
             by_run[result.run.header.started, result.run.id].append(result)

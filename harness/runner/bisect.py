@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ from ..vendors import adapters
 from ..worktrees import Worktrees
 from . import nightly
 from .check import check
-from .job import Progress, open_job
-from .plan import Plan
+from .job import open_job
+from .plan import Plan, Progress, quietly
 from .sweep import bench
 
 Span = tuple[str, str]  # the ids of the last good night, if there is one, and the first bad one
@@ -193,10 +193,10 @@ class Bisection:
             plan.again[record["measure"]].append(Case.from_json(record["case"]))
         with open_job(plan, "bisect") as job:
             if plan.again[ACCURACY]:
-                check(job, _quietly)
+                check(job, quietly)
             if plan.again[LATENCY]:
-                bench(job, _quietly)
-                nightly.confirm(job, _quietly)
+                bench(job, quietly)
+                nightly.confirm(job, quietly)
             job.finish()
         worse: dict[Key, bool | None] = {}
         for record, verdict, gates in reviews.head_and_base(job.journal.run, []).last:
@@ -208,10 +208,6 @@ class Bisection:
             elif now == SLOWER or not gates:  # a wrong result has no time
                 worse[key] = None if now == UNSURE else gates
         return worse
-
-
-def _quietly(title: str, steps: int) -> Callable[[], None]:
-    return lambda: None
 
 
 @contextlib.contextmanager

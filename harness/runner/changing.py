@@ -6,8 +6,10 @@ from typing import Any
 
 from ..model.case import ATEN, Case
 from ..service.requests import TimeChanging
-from ..workers.worker import Worker, WorkerLostError
-from .job import Job, Progress
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
+from .job import Job
+from .plan import Progress
 
 
 def time_changing(

@@ -7,14 +7,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from ..model.case import Case
-from ..model.faults import FAULT, Fault, Outcome
+from ..model.faults import FAULT, JUDGED, Fault, Obstacle, Outcome
 from ..model.record import ACCURACY
 from ..workers.worker import NodeLostError, Worker
 from .checker import Checker
 from .explain import Explainer
-from .job import Job, Progress
-from .plan import require_cases
-from .schedule import Schedule
+from .job import Job
+from .plan import Progress, require_cases
+from .schedule import Schedule, groups_by_case
 from .shrinking import explains as accounts_for
 
 Wanted = Callable[[str, str], bool]
@@ -30,6 +30,9 @@ class _Check:
         self._explainer = Explainer(job, checker)
         self._failures: collections.Counter[tuple[str, str]] = collections.Counter()
         self._unexplained: collections.deque[tuple[Case, Fault]] = collections.deque()
+        self._groups, self._reached = groups_by_case(todo), set[object]()
+        # Cases with more programs than the interpreter takes. They are recorded last.
+        self._too_long: dict[Case, Outcome] = {}
         self.stopped = False
 
     def _next(self, worker: Worker) -> tuple[Case, Outcome] | None:
@@ -42,6 +45,20 @@ class _Check:
             raise
 
     def judge_all(self, step: Callable[[], None]) -> None:
+        self._judge_scheduled(step)
+        # If a group has no other case, its smallest is tried again with room for more programs.
+        plan, too_long, retried = self._job.plan, self._too_long, set[str]()
+        for case in sorted(too_long, key=plan.elements):
+            is_needed = not self._groups[case] <= self._reached
+            if is_needed and case.op not in retried and not self.stopped:
+                retried.add(case.op)
+                self._schedule.give_back(case)
+            else:
+                self._record(case, too_long[case])
+        self._checker.patient_ops |= retried
+        self._judge_scheduled(lambda: None)
+
+    def _judge_scheduled(self, step: Callable[[], None]) -> None:
         pool, flying, explaining = self._checker.pool, set[Future[Any]](), set[Future[Any]]()
         while True:
             while self._unexplained:
@@ -62,6 +79,17 @@ class _Check:
                     step()
 
     def _note(self, case: Case, outcome: Outcome) -> None:
+        missed = self._groups[case] - self._reached
+        if outcome.status in JUDGED and not outcome.compared_nothing:
+            self._reached |= missed
+        elif missed and outcome.obstacle is not Obstacle.NO_BACKWARD:
+            self._schedule.bring_forward(case.op, lambda c: not missed.isdisjoint(self._groups[c]))
+        if outcome.obstacle is Obstacle.TOO_MANY_PROGRAMS and case not in self._too_long:
+            self._too_long[case] = outcome
+        else:
+            self._record(case, outcome)
+
+    def _record(self, case: Case, outcome: Outcome) -> None:
         job = self._job
         job.journal.record(ACCURACY, self._checker.name, case, outcome)
         for fault in (f for f in outcome.faults if self._is_subject and not f.known):
@@ -114,7 +142,7 @@ def check(job: Job, progress: Progress, explains: Wanted = lambda case_id, kind:
         provided = [op for op in plan.specs if op in checker.provided]
         if len(provided) > _MANY_OPS:
             progress(f"choose the cases of {len(provided):,} ops", 0)
-        wanted = plan.accuracy_cases(name, provided)
+        wanted = checker.with_twins(plan.accuracy_cases(name, provided))
         require_cases(wanted)
         if (most := job.executor.configurations) and checker.implementation.path:
             said = (

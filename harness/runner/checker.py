@@ -2,37 +2,44 @@
 
 import collections
 import contextlib
+import math
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..errors import HarnessError
 from ..implementations import OURS, Implementation
 from ..model.case import HUGE, OTHER_DEVICE, STREAMS, Case
-from ..model.faults import ERROR, FAULT, NO_ROOM, NOT_CHECKED, UNSUPPORTED, CaseEndedError, Outcome
+from ..model.faults import ERROR, NO_ROOM, UNSUPPORTED, CaseEndedError, Obstacle, Outcome, skipped
 from ..oracles.oracle import Tolerance
 from ..service.requests import Environment, Judge, Offers
 from ..vendors.facts import Vendor
 from ..workers.pool import Pool
-from ..workers.worker import Worker, WorkerLostError
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
 from .history import CallLog
 from .memory_lock import MemoryLock
 from .plan import Plan
 from .policy import parse_supports
+from .selection import of_chosen_dtypes
 
 INTERPRETER_ELEMENTS = 2**21
 _PATIENT_HANGS, _MOST_HANGS = 2, 8  # for each op: the wait shortens, and then its cases are left
+# One case may take a quarter of its op's budget, or this many seconds if that is more; and it may
+# overrun the budget by a few, since stopping it costs a new process.
+_ANY_CASE_S, _OVERRUN_S = 30.0, 3.0
+_OUT_OF_GPU_MEMORY = re.compile("OutOfMemoryError|(CUDA|HIP|NPU)( error:)? out of memory")
 
 
-def ask_verdict(worker: Worker, request: Judge, timeout_s: float) -> Outcome:
+def ask_verdict(
+    worker: Worker, request: Judge, timeout_s: float, budget_s: float = math.inf
+) -> Outcome:
     for last_try in (False, True):
         try:
-            outcome: Outcome = worker.ask(request, timeout_s)
+            outcome: Outcome = worker.ask(request, timeout_s, budget_s=budget_s)
         except WorkerLostError as lost:
-            # A death outside the user's code may be the work of an earlier case: try afresh.
-            if last_try and not lost.called and lost.fault.kind != ERROR:
-                return Outcome(NOT_CHECKED, reason=f"in the reference, {lost.fault.actual}")
-            if lost.in_users_code or last_try:
-                return lost_outcome(lost)
+            if lost.is_certain or last_try:
+                return lost.outcome
         else:
             break
     if outcome.fault("crash") or outcome.fault("out_of_memory"):
@@ -40,16 +47,10 @@ def ask_verdict(worker: Worker, request: Judge, timeout_s: float) -> Outcome:
     return outcome
 
 
-def lost_outcome(lost: WorkerLostError) -> Outcome:
-    if lost.fault.kind in (ERROR, NOT_CHECKED):
-        return Outcome(lost.fault.kind, reason=lost.fault.actual)
-    return Outcome(FAULT, (lost.fault,))
-
-
 def lacked_memory(outcome: Outcome) -> bool:
-    """In the implementation, or in the harness's own work."""
-    own = outcome.status == ERROR and "out of memory" in outcome.reason.lower()
-    return own or outcome.reason.startswith(NO_ROOM) or bool(outcome.fault("out_of_memory"))
+    """In the implementation, or in the harness's own work on the GPU."""
+    on_the_gpu = outcome.status == ERROR and _OUT_OF_GPU_MEMORY.search(outcome.reason) is not None
+    return on_the_gpu or outcome.obstacle is Obstacle.MEMORY or bool(outcome.fault("out_of_memory"))
 
 
 class Checker:
@@ -59,7 +60,7 @@ class Checker:
         self.implementation, self.name, self.pool = implementation, implementation.name, pool
         self._plan, self._vendor, self.on_card = plan, vendor, on_card
         offer = pool.ask(Offers(self.name), plan.settings.timeout)
-        self.provided, self.absent_names, declared = offer
+        self.provided, self.absent_names, declared, self.functions = offer
         if not isinstance(declared, Mapping):
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         configured = {} if self.name == OURS else plan.settings.supports
@@ -68,6 +69,7 @@ class Checker:
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._started: set[Worker] = set()
         self._hangs: collections.Counter[str] = collections.Counter()
+        self.patient_ops: set[str] = set()  # the interpreter takes more programs of theirs
 
     def notes(self) -> Iterator[str]:
         for op in (op for op in self._plan.specs if op in self.provided):
@@ -76,6 +78,20 @@ class Checker:
 
     def tolerance(self, case: Case) -> Tolerance:
         return self._plan.policy.tolerance(self._supports[case.op], case)
+
+    def with_twins(self, cases: Sequence[Case]) -> list[Case]:
+        """Follow each case that lies outside the declared inputs by the nearest one inside them.
+
+        Otherwise a kernel for float16 alone, or for two head sizes, would refuse most of its cases.
+        """
+        plan = self._plan
+        if plan.settings.own_cases or plan.only_again:
+            return list(cases)
+        pairs = (
+            (case, self._supports[case.op].nearest_inside(plan.all_specs[case.op], case))
+            for case in cases
+        )
+        return of_chosen_dtypes(plan.settings, (case for pair in pairs for case in pair if case))
 
     def cannot_run(self, case: Case) -> Outcome | None:
         calls = self._plan.all_specs[case.op].calls
@@ -88,11 +104,11 @@ class Checker:
         if self.on_card:
             return None
         if case.scenario in (STREAMS, OTHER_DEVICE):
-            return Outcome(NOT_CHECKED, reason="needs a card: streams and devices")
+            return skipped(Obstacle.NO_GPU, "needs a GPU: streams and devices")
         if (elements := calls.elements(case)) > INTERPRETER_ELEMENTS:
             what = "offsets past 2^31 and rare draws" if elements >= HUGE else "very large grids"
             what = "" if self._plan.settings.own_cases else f" ({what})"
-            return Outcome(NOT_CHECKED, reason=f"needs a card: over 2^21 elements{what}")
+            return skipped(Obstacle.NO_GPU, f"needs a GPU: over 2^21 elements{what}")
         return None
 
     def settle(self, case: Case, outcome: Outcome) -> Outcome:
@@ -101,37 +117,43 @@ class Checker:
         return self._plan.policy.apply(spec, self._supports[case.op], case, outcome)
 
     def judge(self, worker: Worker, case: Case) -> Outcome:
+        """Return the verdict on a case, within what is left of its op's budget."""
+        if refusal := self.cannot_run(case):
+            return refusal
         if self._hangs[case.op] >= _MOST_HANGS:
-            return Outcome(NOT_CHECKED, reason=f"{case.op} has hung {_MOST_HANGS} times")
-        if self._spent_s[case.op] > (budget_s := self._plan.budget_s(case.op, self.on_card)):
-            return Outcome(
-                NOT_CHECKED, reason=f"the op's {budget_s:g} s were spent; --budget gives more"
-            )
+            return skipped(Obstacle.HANGS, f"{case.op} has hung {_MOST_HANGS} times")
+        budget_s = self._plan.budget_s(case.op, self.on_card)
+        if (left_s := budget_s - self._spent_s[case.op]) < 0:
+            return skipped(Obstacle.BUDGET, f"the op's budget of {budget_s:g} s was spent")
         if worker not in self._started:  # its start is no op's time
             self._started.add(worker)
             with contextlib.suppress(WorkerLostError):
                 worker.ask(Environment(starts_device=True), self._plan.settings.timeout)
         began = time.monotonic()
-        outcome = self.judge_again(worker, case)
+        outcome = self.judge_again(worker, case, left_s=left_s)
         self._spent_s[case.op] += time.monotonic() - began
-        self._hangs[case.op] += bool(outcome.fault("hang"))
+        self._hangs[case.op] += bool(outcome.fault("hang") or outcome.obstacle is Obstacle.HANGS)
         return outcome
 
-    def judge_again(self, worker: Worker, case: Case, impatient: bool = False) -> Outcome:
-        """As `judge`, however often the op has hung."""
+    def judge_again(
+        self, worker: Worker, case: Case, impatient: bool = False, left_s: float = math.inf
+    ) -> Outcome:
+        """As `judge`, however often the op has hung, and however much of its budget is spent."""
         if refusal := self.cannot_run(case):
             return refusal
         timeout_s, huge = self._plan.settings.timeout, self._plan.elements(case) >= HUGE
         if impatient or self._hangs[case.op] >= _PATIENT_HANGS:
             timeout_s = min(timeout_s, max(timeout_s / 6, 2.0))
-        request = Judge(self.name, case, self.tolerance(case))
+        share_s = max(self._plan.budget_s(case.op, self.on_card) / 4, _ANY_CASE_S)
+        limits = timeout_s, min(share_s, max(left_s, _OVERRUN_S))
+        request = Judge(self.name, case, self.tolerance(case), case.op in self.patient_ops)
         with self._memory.shared(huge):
-            outcome = ask_verdict(worker, request, timeout_s)
+            outcome = ask_verdict(worker, request, *limits)
         if self.on_card and lacked_memory(outcome):
             with self._memory.alone():  # other workers may have had the memory
-                outcome = ask_verdict(worker, request, timeout_s)
+                outcome = ask_verdict(worker, request, *limits)
             if outcome.status == ERROR and lacked_memory(outcome):
-                outcome = Outcome(NOT_CHECKED, reason=NO_ROOM)
+                outcome = skipped(Obstacle.MEMORY, NO_ROOM)
         outcome = self.settle(case, outcome)
         self.log.note(worker, case, outcome, huge)
         return outcome

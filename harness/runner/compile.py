@@ -10,14 +10,16 @@ from typing import Any
 from ..config import one_of
 from ..errors import HarnessError
 from ..model.case import Case
-from ..model.faults import NOT_CHECKED, PASS, Outcome, failed
+from ..model.faults import PASS, Obstacle, Outcome, failed, skipped
 from ..model.record import COMPILE
 from ..service.requests import CompileLaunch, RecordLaunches
 from ..triton_internals.building.launch import Built, Launch
 from ..triton_internals.building.processes import Compiler
-from ..workers.worker import Worker, WorkerLostError
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
 from .checker import Checker
-from .job import Job, Progress
+from .job import Job
+from .plan import Progress
 
 Builder = Callable[[Worker, Launch], Built]
 _LIMITS_ONLY = "limits only"
@@ -83,7 +85,7 @@ def _compile(
         try:
             return worker.ask(RecordLaunches(checker.name, case), job.plan.settings.timeout)
         except WorkerLostError as lost:
-            return [], Outcome(NOT_CHECKED, reason=f"while recording, {lost}")
+            return [], skipped(Obstacle.HARNESS, f"while recording, {lost}")
 
     step, recorded = progress(f"record the launches of {checker.name}", len(cases)), {}
     for case, answer in checker.pool.each(launches_of, cases):

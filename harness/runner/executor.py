@@ -1,6 +1,7 @@
 """The workers of a job, on one kind of device. It writes nothing."""
 
 import contextlib
+import difflib
 import functools
 import threading
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from ..errors import HarnessError
 from ..fleet.machine import Site, ThisMachine
-from ..implementations import Implementation
+from ..implementations import OURS, Implementation
 from ..model.case import ATEN, Case
 from ..model.record import COMPILED, EMULATED, MEASURED
 from ..model.settings import PROFILES
@@ -42,6 +43,7 @@ class Executor(contextlib.ExitStack):
             ] = None
         self._checkers: dict[str, Checker] = {}
         self._interpreters: dict[str, Pool] = {}
+        self._offers: dict[str, Checker] = {}  # they stay when their workers have ended
         self._lock = threading.Lock()
         self._checking = self.enter_context(contextlib.ExitStack())
         self._environment: dict[str, str] = {}
@@ -74,12 +76,37 @@ class Executor(contextlib.ExitStack):
             implementation = next(each for each in self._plan.implementations if each.name == name)
             checker = Checker(self._plan, implementation, pool, self.vendor, self.on_card)
             self._note_absent_names(implementation, checker.absent_names)
+            self._offers[name] = checker
             if not set(checker.provided) & set(self._plan.specs):
-                raise HarnessError(_none_provided(name, list(self._plan.specs)))
+                none = _none_provided(name, list(self._plan.specs))
+                raise HarnessError(next(iter(self.missing_functions().values()), none))
             self.notes |= dict.fromkeys(checker.notes())
             self._checkers[name] = checker
             self._environment = self._environment or pool.ask(Environment())
         return self._checkers[name]
+
+    def missing_functions(self) -> dict[str, str]:
+        """Return the ops that were asked for and that no implementation has, each with advice.
+
+        The ops of a spec are asked for, and those that `--op` names in full. A peer such as `aten`
+        has every op, and does not count. This is empty until each implementation has been loaded.
+        """
+        plan = self._plan
+        names = [each.name for each in plan.implementations if each.path]
+        names = [name for name in names if name in plan.subjects]
+        if plan.only_again or not names or not self._offers.keys() >= set(names):
+            return {}
+        offers = [self._offers[name] for name in names]
+        provided = {op for offer in offers for op in offer.provided}
+        asked = [*plan.users_ops, *(op for op in plan.settings.op if op in plan.specs)]
+        if plan.settings.cases:  # the cases may leave some of the spec's ops out
+            asked = [op for op in asked if op in plan.settings.op or op in plan.ops_with_cases]
+        unused = [name for offer in offers for name in offer.functions if name not in provided]
+        return {
+            op: _no_function(names, op, plan.all_specs[op].aliases, unused)
+            for op in asked
+            if op not in provided
+        }
 
     def interpreter(self, name: str) -> Pool:
         """Workers that emulate the card, beside those that have it."""
@@ -127,3 +154,19 @@ def _none_provided(name: str, ops: Sequence[str]) -> str:
         f"{name} has none of the functions {listed}. If it calls them otherwise, map the names "
         "under [tool.harness.names]"
     )
+
+
+def _no_function(
+    implementations: Sequence[str], op: str, aliases: Sequence[str], functions: Sequence[str]
+) -> str:
+    owner = " or ".join(implementations)
+    if op.startswith(ATEN):
+        return _none_provided(owner, [op])
+    said = f"{owner} has no function {' or '.join(map(repr, [op, *aliases]))}"
+    if close := difflib.get_close_matches(op, functions, 1):
+        said += f"; did you mean {close[0]}?"
+    else:
+        said += "."
+    if list(implementations) == [OURS]:
+        return f"{said} Give the file that has it as --impl"
+    return f"{said} Rename it, map it under [tool.harness.names], or choose other ops with --op"

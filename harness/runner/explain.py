@@ -14,7 +14,8 @@ from ..model.faults import NOT_CHECKED, Fault, Outcome
 from ..model.header import Finding
 from ..service.requests import Script, WriteRepro
 from ..store import writing_to
-from ..workers.worker import Worker, WorkerLostError
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
 from . import found
 from .checker import Checker
 from .findings import Cause, find_causes

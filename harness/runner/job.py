@@ -10,15 +10,12 @@ from reports.verdict import exit_status
 from ..fleet.machine import Site
 from ..implementations import source_hash
 from ..model.header import Finding
-from ..results import verdict
+from ..results import coverage, verdict
 from ..store import Run, new_run
 from .checker import Checker
 from .executor import Executor
 from .journal import Journal
 from .plan import Plan
-
-# Called with a stage's title and its number of steps; what it returns is called after each step.
-Progress = Callable[[str, int], Callable[[], None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +28,10 @@ class Job:
     def provided(self, checker: Checker, measure: str) -> list[str]:
         """The chosen ops that the implementation has. The others are recorded as not provided."""
         absent = [op for op in self.plan.specs if op not in checker.provided]
-        self.journal.record_absent(measure, checker.name, absent)
+        missing = self.executor.missing_functions()
+        self.journal.record_absent(
+            measure, checker.name, {op: missing.get(op, "") for op in absent}
+        )
         return [op for op in self.plan.specs if op not in absent]
 
     def finish(self) -> int:
@@ -43,7 +43,7 @@ class Job:
         self.journal.add_notes(self.executor.notes)
         self.journal.writer.finish(complete)
         seen = self.journal.seen
-        failing = sum(verdict.gates(record, plan.settings.fail_on) for record in seen)
+        failing = sum(coverage.gates(record, plan.settings.fail_on) for record in seen)
         return exit_status(failing, verdict.doubts_about(self.journal.run, seen))
 
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -82,10 +82,12 @@ class Journal:
         self._withdrawn = self._withdrawn or withdraw_for(self.run, record)
         return record
 
-    def record_absent(self, measure: str, impl: str, ops: Collection[str]) -> None:
+    def record_absent(self, measure: str, impl: str, ops: Mapping[str, str]) -> None:
+        """An op that had to be provided has a reason in `ops`, and is an error."""
         held = {(r.measure, r.impl, r.op) for r in self.records if r.status == NOT_PROVIDED}
-        for op in ops:
-            absent = Record(measure, impl, op, op, self.run.header.evidence, NOT_PROVIDED)
+        evidence = self.run.header.evidence
+        for op, reason in ops.items():
+            absent = Record(measure, impl, op, op, evidence, NOT_PROVIDED, reason=reason)
             if (measure, impl, op) not in held:
                 self.writer.append(absent)
 

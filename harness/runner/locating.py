@@ -4,7 +4,8 @@ from ..errors import HarnessError
 from ..model.case import OTHER_DEVICE, STREAMS
 from ..model.header import Place
 from ..service.requests import Locate
-from ..workers.worker import Worker, WorkerLostError
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
 from .checker import INTERPRETER_ELEMENTS, Checker
 from .findings import Cause
 from .job import Job

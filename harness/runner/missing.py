@@ -16,7 +16,7 @@ from ..vendors import adapters
 from ..vendors.facts import VENDORS
 from .check import Wanted, check
 from .compile import compile_all
-from .job import Progress
+from .plan import Progress
 from .stages import STAGES, Stage, carry_out
 
 

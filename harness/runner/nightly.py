@@ -6,7 +6,8 @@ from ..errors import HarnessError
 from ..model.case import Case
 from ..model.record import CONFIRMATION
 from ..regression import reviews
-from .job import Job, Progress
+from .job import Job
+from .plan import Progress
 from .sweep import Sweep
 
 

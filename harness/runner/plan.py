@@ -1,13 +1,10 @@
 """What a job is to do: which cases, for which implementations. It starts no worker."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import math
-import signal
-import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from .. import implementations
@@ -15,15 +12,25 @@ from ..errors import HarnessError
 from ..model.case import ATEN, HUGE, Case
 from ..model.record import ACCURACY, LATENCY
 from ..model.settings import PROFILES, Settings
-from ..service.imports import each_import
-from ..specs import Specs, load_specs
+from ..scratch import scratch_home
+from ..specs import ROW_SPECS, Specs, load_specs
 from ..specs.aten import catalogue
+from ..specs.isolation import TimeLimits
+from ..time_limits import time_limit
 from ..workloads.workload import Workload
 from . import found, selection
 from .policy import Policy
-from .schedule import unlike_first
+from .schedule import each_group_first, unlike_first
 
 FIXED, GENERATED, GRADIENTS = "fixed", "generated", "gradient"
+_LEAST_INFERENCE_S = 10.0  # however small the budget
+
+# Called with a stage's title and its number of steps; what it returns is called after each step.
+Progress = Callable[[str, int], Callable[[], None]]
+
+
+def quietly(title: str, steps: int) -> Callable[[], None]:
+    return lambda: None
 
 
 def require_cases(cases: Sequence[Case]) -> None:
@@ -31,38 +38,18 @@ def require_cases(cases: Sequence[Case]) -> None:
         raise HarnessError("no case is left by this choice of --impl, --op, --dtype and --cases")
 
 
-@contextlib.contextmanager
-def _imports_within(timeout_s: float) -> Iterator[None]:
-    """A spec is imported in this process. The limit starts again with each module."""
-
-    def give_up(*_: object) -> None:
-        raise TimeoutError(f"no return after {timeout_s:g} s; if it needs longer, raise --timeout")
-
-    def restart() -> None:
-        signal.setitimer(signal.ITIMER_REAL, timeout_s)
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler, left = signal.signal(signal.SIGALRM, give_up), signal.getitimer(signal.ITIMER_REAL)
-    try:
-        restart()
-        with each_import(restart):
-            yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *left)
-        signal.signal(signal.SIGALRM, handler)
-
-
 class Plan:
     def __init__(
-        self, settings: Settings, sides: Sequence[implementations.Implementation] = ()
+        self,
+        settings: Settings,
+        sides: Sequence[implementations.Implementation] = (),
+        progress: Progress = quietly,
     ) -> None:
         """With `sides`, they stand for `--impl` and `--against`, and the only cases are `again`."""
         self.settings, self.only_again = settings, bool(sides)
         self.again: dict[str, list[Case]] = {ACCURACY: [], LATENCY: []}  # cases of earlier runs
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
-        with _imports_within(settings.timeout):
+        with scratch_home(), time_limit(settings.timeout):
             self.all_specs = Specs(load_specs(self.spec_files))
         self.implementations = list(sides) or implementations.resolve(
             settings.impl, settings.against
@@ -83,11 +70,35 @@ class Plan:
         self.all_specs |= self.specs
         self.policy = Policy(settings, self.all_specs)
         # Now, so that a spec that cannot work is refused before any other work.
-        self.inferred = {op: spec.inferred() for op, spec in self.specs.items()}
+        self.inferred = self._infer(progress)
         self.notes = [*self.policy.notes(), *self.workload.notes]
         self._groups = functools.cache(self._groups_of)
         if settings.emulate and not settings.vendor:
             raise HarnessError("--emulate needs --vendor: ascend, metax, rocm or cuda")
+
+    def _infer(self, progress: Progress) -> dict[str, object]:
+        if not (ops := self.users_ops):
+            return {}
+        step, inferred = progress("infer the inputs", len(ops)), {}
+        for op in ops:
+            total_s = max(self.budget_s(op, on_card=False), _LEAST_INFERENCE_S)
+            with scratch_home():
+                inferred[op] = self.specs[op].inferred(TimeLimits(self.settings.timeout, total_s))
+            step()
+        return inferred
+
+    @property
+    def users_ops(self) -> list[str]:
+        """The chosen ops that come from a `--spec`."""
+        return [
+            op
+            for op, spec in self.specs.items()
+            if not op.startswith(ATEN) and spec is not ROW_SPECS.get(op)
+        ]
+
+    @property
+    def ops_with_cases(self) -> list[str]:
+        return [op for op in self.specs if self._groups(op).get(FIXED)]
 
     def budget_s(self, op: str, on_card: bool) -> float:
         profile = PROFILES[self.settings.profile]
@@ -124,7 +135,8 @@ class Plan:
         return {g: [c for c in groups if groups[c] == g] for g in (FIXED, GENERATED, GRADIENTS)}
 
     def accuracy_cases(self, impl: str, ops: Collection[str]) -> list[Case]:
-        """The ops take turns, each with the cases that are likeliest to show a fault first."""
+        """The ops take turns. Each has what failed before, then a case of each group, then the
+        cases that are likeliest to show a fault."""
         earlier, turns = set(self._earlier(impl)), collections.defaultdict(list)
         for group, cases in self.accuracy_groups(impl, ops).items():
             for case in cases:
@@ -132,10 +144,10 @@ class Plan:
                 plain = case.replace(scenario="") if group == GRADIENTS else case
                 quick = asked and self.specs[case.op].calls.is_quick(plain)
                 turns[case.op, 0 if case in earlier else 1 if quick else 2].append(case)
-        ranked = (
-            [*turns[op, 0], *unlike_first(self.specs[op].calls, turns[op, 1]), *turns[op, 2]]
-            for op in ops
-        )
+        ranked = []
+        for op in ops:
+            likeliest = [*unlike_first(self.specs[op].calls, turns[op, 1]), *turns[op, 2]]
+            ranked.append([*turns[op, 0], *each_group_first(likeliest)])
         return self.spread([c for turn in itertools.zip_longest(*ranked) for c in turn if c])
 
     def _earlier(self, impl: str) -> list[Case]:

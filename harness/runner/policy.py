@@ -12,7 +12,7 @@ import msgspec
 
 from ..config import dtype_named, one_of
 from ..errors import HarnessError
-from ..model.case import LAYOUTS, WINDOWS, Case
+from ..model.case import FLOATS, LAYOUTS, WINDOWS, Case
 from ..model.faults import FAULT, JUDGED, KINDS, KNOWN, UNSUPPORTED, Outcome
 from ..model.record import Record
 from ..model.settings import Settings
@@ -21,6 +21,7 @@ from ..specs.spec import Spec
 from . import known_failures
 
 _REFUSALS = {"raised", "wrong_exception", "launch_limit"}
+_MOST_TWIN_WORK = 2**27  # two sizes that are made equal can square a long case
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,26 @@ class Support:
             ),
         }
         return next((name for name, is_outside in outside.items() if is_outside), "")
+
+    def nearest_inside(self, spec: Spec, case: Case) -> Case | None:
+        """Return the case with a declared dtype and declared sizes, or None if that is no other."""
+        calls, moved = spec.calls, case
+        if self.dtypes is not None and case.dtype in FLOATS and case.dtype not in self.dtypes:
+            floats = (dtype for dtype in calls.dtypes if dtype in FLOATS and dtype in self.dtypes)
+            moved = moved.replace(dtype=next(floats, case.dtype))
+        sizes = case.sizes
+        for names in self.equal_sizes:
+            present = [name for name in names if name in sizes]
+            sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
+        for name, taken in self.sizes.items():
+            if name in sizes and taken:
+                sizes[name] = min((abs(size - sizes[name]), size) for size in taken)[1]
+        for axis, name in enumerate(case.names):
+            if sizes[name] != moved.shape[axis]:
+                moved = calls.resized(moved, axis, sizes[name])
+        if moved == case or not calls.is_well_defined(moved) or self.excludes(spec, moved):
+            return None
+        return moved if calls.work(moved) <= max(calls.work(case), _MOST_TWIN_WORK) else None
 
 
 def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:

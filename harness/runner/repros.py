@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from ..model.header import Finding
 from ..service.requests import RunScript, Script
 from ..workers.pool import Pool
-from ..workers.worker import Worker, WorkerLostError
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
 from .checker import Checker
 from .job import Job
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from ..model.case import ATEN, Case
+from ..model.groups import Group, groups_of
 from ..specs.spec import Calls
 
 _OPS_A_WORKER = 4  # with more than so many, each op keeps to one worker
@@ -24,6 +25,28 @@ def unlike_first(calls: Calls, cases: Sequence[Case]) -> list[Case]:
         ranks[case] = min(seen[feature] for feature in features)
         seen.update(features)
     return sorted(cases, key=lambda case: ranks.get(case, 1))
+
+
+def groups_by_case(cases: Sequence[Case]) -> dict[Case, set[tuple[str, Group]]]:
+    """Return the groups of each case, each paired with its op."""
+    by_op = collections.defaultdict(list)
+    for case in cases:
+        by_op[case.op].append(case)
+    return {
+        case: {(op, group) for group in groups}
+        for op, own in by_op.items()
+        for case, groups in zip(own, groups_of(own), strict=True)
+    }
+
+
+def each_group_first(cases: Sequence[Case]) -> list[Case]:
+    """Return the cases in their order, but with the first of each group ahead of all the others."""
+    groups, reached, leading = groups_by_case(cases), set[object](), set()
+    for case in cases:
+        if not groups[case] <= reached:
+            reached |= groups[case]
+            leading.add(case)
+    return sorted(cases, key=lambda case: case not in leading)
 
 
 def are_many(ops: int, workers: int) -> bool:
@@ -65,6 +88,14 @@ class Schedule:
     def give_back(self, case: Case) -> None:
         with self._lock:
             self._later.appendleft(case)
+
+    def bring_forward(self, op: str, is_wanted: Callable[[Case], bool]) -> None:
+        """Make the first such case of the op the next to be taken."""
+        with self._lock:
+            queue = self._queues[op if self._by_op else ""]
+            if case := next((c for c in queue if c.op == op and is_wanted(c)), None):
+                queue.remove(case)
+                queue.appendleft(case)
 
     def put_off(self, op: str, is_alike: Callable[[Case], bool], for_good: bool = False) -> None:
         with self._lock:

@@ -10,8 +10,8 @@ from ..model.settings import Settings
 from ..store import Run
 from .check import check
 from .explain import note_unexplained
-from .job import Job, Progress, open_job
-from .plan import Plan
+from .job import Job, open_job
+from .plan import Plan, Progress
 from .sweep import bench
 
 Stage = Callable[[Job, Progress], None]
@@ -61,7 +61,7 @@ def carry_out(
             kind = (resumed.vendor, resumed.header.device)
             sites = [site for site in sites if getattr(site, "kind", kind) == kind] or sites[:1]
         for site in sites:
-            with open_job(Plan(settings), command, site, resumed) as job:
+            with open_job(Plan(settings, progress=progress), command, site, resumed) as job:
                 job = dataclasses.replace(job, announce=announce)
                 try:
                     for stage in stages:

@@ -11,12 +11,13 @@ from ..model.record import LATENCY, Record
 from ..service.requests import Time, Warm
 from ..timing.measure import Timing
 from ..workers.pool import Pool
-from ..workers.worker import Worker, WorkerLostError
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
 from .changing import time_changing
-from .checker import Checker, lacked_memory, lost_outcome
+from .checker import Checker, lacked_memory
 from .explain import explain
-from .job import Job, Progress
-from .plan import require_cases
+from .job import Job
+from .plan import Progress, require_cases
 
 _FEW = 2  # cases, whose timer compiles them sooner than other workers would start
 
@@ -98,7 +99,7 @@ class Sweep(contextlib.ExitStack):
             timings: dict[str, Timing] = worker.ask(Time(case, tolerances), timeout_s)
         except WorkerLostError as lost:
             if len(tolerances) == 1:
-                return dict.fromkeys(tolerances, Timing(lost_outcome(lost)))
+                return dict.fromkeys(tolerances, Timing(lost.outcome))
             return {name: self._ask(worker, case, [name])[name] for name in tolerances}
         if any(timing.outcome.fault("crash") for timing in timings.values()):
             worker.restart()

@@ -14,10 +14,10 @@ from ..model.case import Case
 from ..model.settings import Settings
 from ..service.requests import CompilePlans, SavePlans, TryPlans
 from ..timing import plans
-from ..workers.worker import Worker, WorkerLostError
+from ..workers.watch import WorkerLostError
+from ..workers.worker import Worker
 from .executor import Executor
-from .job import Progress
-from .plan import Plan, require_cases
+from .plan import Plan, Progress, require_cases
 
 CASES = Path(__file__).with_name("tune_cases.csv")  # some for each entry of the table
 

@@ -1,10 +1,8 @@
-"""Importing users' code: signs of progress, and a spec's modules kept from a base version."""
+"""Importing users' code: a spec's modules are kept from a base version."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
@@ -27,14 +25,3 @@ def set_aside() -> Iterator[None]:
                 library._destroy()
             if not name.startswith("_harness_"):
                 del sys.modules[name]
-
-
-@contextlib.contextmanager
-def each_import(note: Callable[[], None]) -> Iterator[None]:
-    """A large library takes long to import, but each of its modules is a sign of progress."""
-    finder: Any = SimpleNamespace(find_spec=lambda *_: note())
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)

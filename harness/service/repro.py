@@ -25,7 +25,7 @@ from ..specs.problem import CPU, Problem
 from ..workers.setup import Setup
 from .requests import Script, WriteRepro
 
-_NEED_GUARDS = ("unwritten", "stray_write", "stray_read", "masked_load", "stream")
+_NEED_GUARDS = ("unwritten", "stray_write", "stray_read", "masked_load", "stream", "false_hint")
 _MOST_ELEMENTS = 2**21  # of inputs stored with a script; larger ones are made again by the harness
 _TRIES, _TRIES_S = 100, 5.0  # before a script says "fixed", since a race shows only by chance
 

@@ -21,6 +21,7 @@ class Offer(NamedTuple):
     provided: list[str]
     absent_names: list[str]  # the ops whose mapped name it lacks
     supports: Any
+    functions: list[str]  # all that its module has, to suggest one for a misspelt name
 
 
 class Offers(Request, frozen=True):
@@ -41,6 +42,7 @@ class Judge(Request, frozen=True):
     impl: str
     case: Case
     tolerance: Tolerance = Tolerance()
+    patient: bool = False  # the interpreter takes more programs than usual
 
 
 class Locate(Request, frozen=True):

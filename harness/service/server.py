@@ -15,6 +15,7 @@ import torch
 
 from .. import implementations, interpreter
 from ..errors import HarnessError
+from ..interpreter.gaps import is_gap_in_the_fake_device
 from ..interpreter.host import OnTheHost
 from ..judging.calls import Subject
 from ..judging.judge import judge
@@ -22,7 +23,9 @@ from ..locating.locate import Located, locate
 from ..model.faults import CaseEndedError, Outcome
 from ..oracles.oracle import Tolerance
 from ..specs import load_specs
+from ..specs.user.reference_calls import OBSERVER
 from ..store import writing_to
+from ..time_limits import each_import
 from ..timing import changing, measure, plans
 from ..timing.rounds import Meet
 from ..triton_internals import hooks
@@ -31,7 +34,7 @@ from ..vendors.adapters import adapter_for
 from ..workers.serving import located
 from ..workers.setup import Setup
 from . import binding, probes, repro, requests
-from .imports import each_import, set_aside
+from .imports import set_aside
 
 
 def preload() -> None:
@@ -45,6 +48,7 @@ class Server:
     def __init__(self, setup: Setup, tell: Callable[[str], None]) -> None:
         """`tell` sends word of an event, by which the harness tells slow work from a hang."""
         self._setup, self._tell, self._last_beat = setup, tell, 0.0
+        self._in_implementation, OBSERVER.watching = False, self._watching_reference
         warnings.simplefilter("ignore")
         np.seterr(all="ignore")
         torch.set_num_threads(setup.threads)
@@ -74,10 +78,16 @@ class Server:
             except HarnessError as error:
                 raise HarnessError(f"{each.name}: {error}") from error
             except BaseException as error:
-                raise HarnessError(f"cannot import {each.name}: {located(error)}") from error
+                said = f"cannot import {each.name}: {located(error)}"
+                if not self._adapter.on_card and is_gap_in_the_fake_device(error):
+                    said += ". That is a limit of the fake device; check it on a GPU"
+                raise HarnessError(said) from error
         if dynamo := sys.modules.get("torch._dynamo"):
             dynamo.on_compile_start(lambda *_: tell("compiling"))
             dynamo.on_compile_end(lambda *_: tell("compiled"))
+        if inductor_config := sys.modules.get("torch._inductor.config"):
+            # Inductor would keep its autotuning in its compile cache, which is shared.
+            inductor_config.autotune_local_cache = False  # type: ignore[attr-defined]
 
     def _prepare_triton(self) -> None:
         try:
@@ -87,6 +97,7 @@ class Server:
                 f"Triton cannot be imported ({error}). Install your vendor's, or this package's "
                 "`triton` extra"
             ) from error
+        hooks.keep_autotuning_in_memory()
         if self._setup.record_for:
             from ..compiling import recorder
 
@@ -117,8 +128,22 @@ class Server:
     @contextlib.contextmanager
     def _watched(self, event: str = "calling") -> Iterator[None]:
         self._tell(event)
+        self._in_implementation = True
         try:
             with contextlib.nullcontext() if self._adapter.on_card else OnTheHost():
+                yield
+        finally:
+            self._in_implementation = False
+            self._tell("returned")
+
+    @contextlib.contextmanager
+    def _watching_reference(self, is_small: bool) -> Iterator[None]:
+        if self._in_implementation:  # the reference is being timed, or is itself on trial
+            yield
+            return
+        self._tell("small reference" if is_small else "large reference")
+        try:
+            with each_import(self._beat):
                 yield
         finally:
             self._tell("returned")
@@ -171,7 +196,9 @@ class Server:
         ours = impl in (implementations.OURS, implementations.COMPILED_ATEN, *self._atens)
         mapped = {} if ours else self._setup.names
         absent = [op for op, name in mapped.items() if self._function_name(impl, op) != name]
-        return requests.Offer(provided, absent, getattr(self._modules[impl], "SUPPORTS", {}))
+        module = self._modules[impl]
+        functions = [name for name, member in vars(module).items() if callable(member)]
+        return requests.Offer(provided, absent, getattr(module, "SUPPORTS", {}), functions)
 
     @answer.register
     def _environment(self, request: requests.Environment) -> dict[str, str]:
@@ -182,7 +209,7 @@ class Server:
     @answer.register
     def _judge(self, request: requests.Judge) -> Outcome:
         subject = self._subject(request.impl, request.case.op, request.tolerance)
-        outcome = judge(subject, request.case)
+        outcome = judge(dataclasses.replace(subject, patient=request.patient), request.case)
         if subject.spec.calls.work(request.case) >= 2**22 and not outcome.fault("crash"):
             self._adapter.release_memory()
         return outcome

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import HarnessError
 from ..model.case import ATEN
+from ..time_limits import NoProgressError
 from .aten import schemas
 from .aten.op import AtenOp
 from .rows.exponential import Exponential
@@ -52,7 +53,7 @@ def load_specs(files: tuple[str, ...] = ()) -> Specs:
             specs.update({spec.name: spec for spec in _specs_in(file, f"_harness_spec_{number}")})
         except HarnessError:
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, NoProgressError) as error:
             inside = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
             where = f", line {inside[-1].lineno}" if inside else ""
             raise HarnessError(f"--spec {file}{where}: {type(error).__name__}: {error}") from error

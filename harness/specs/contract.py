@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..cases.bits import same_bits
+from ..model.faults import CaseEndedError
 from ..oracles.bound import flatten
 
 _KINDS = (IndexError, TypeError, ValueError, RuntimeError)
@@ -52,7 +53,7 @@ def observe(
     before = [t.clone() if t.is_cpu and t.dim() == 1 else None for t in tensors]
     try:
         result = run(tensors)
-    except (torch.OutOfMemoryError, MemoryError):
+    except (torch.OutOfMemoryError, MemoryError, CaseEndedError):
         raise
     except Exception as error:
         kind = next((kind for kind in _KINDS if isinstance(error, kind)), Exception)

@@ -13,6 +13,7 @@ from ..cases.layouts import place
 from ..model.call import Call
 from ..model.case import Case
 from ..oracles.oracle import Oracle, Tolerance
+from .isolation import TimeLimits
 
 if TYPE_CHECKING:
     from .problem import Problem
@@ -156,7 +157,7 @@ class Spec(abc.ABC):
         """What an implementation offers under the op's name, as a function of the call."""
         return implementation
 
-    def inferred(self) -> Any:
+    def inferred(self, limits: TimeLimits | None = None) -> Any:
         """What has been learnt of the op by asking its reference, for a worker to `adopt`."""
         return None
 

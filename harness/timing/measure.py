@@ -13,9 +13,19 @@ import torch
 
 from ..judging.calls import Subject, attempt
 from ..judging.judge import judge, too_large
+from ..judging.side_streams import UNJOINED_STREAM
 from ..judging.values import check
 from ..model.case import Case, shares_memory
-from ..model.faults import BOTH_RAISE, NOT_CHECKED, PASS, CaseEndedError, Fault, Outcome, outcome_of
+from ..model.faults import (
+    BOTH_RAISE,
+    PASS,
+    CaseEndedError,
+    Fault,
+    Obstacle,
+    Outcome,
+    outcome_of,
+    skipped,
+)
 from ..model.record import BEATS_MEMORY, CACHED, DISCREDITING, HIDDEN_WORK
 from ..oracles.oracle import Distribution
 from ..specs.problem import Problem, problem_of
@@ -142,14 +152,16 @@ def _time_together(
     timings = {}
     for name, subject in subjects.items():
         if not series[name].samples:
-            timings[name] = Timing(Outcome(NOT_CHECKED, reason="every sample was throttled"))
+            timings[name] = Timing(skipped(Obstacle.HARNESS, "every sample was throttled"))
             continue
         figures = {**shared, **figures_of("", series[name]), "dropped": series[name].dropped}
         wrong, cached = _judge_after(subject, problem, sets, series[name])
-        flags = _flags(subject, series[name], figures, cached, cold)
+        flags = _flags(subject, series[name], aten, figures, cached, cold)
         outcome = before[name].outcome
         if wrong:
             outcome = outcome_of(f.replace(hint="right at first, wrong when timed") for f in wrong)
+        elif HIDDEN_WORK in flags:
+            outcome = outcome_of([UNJOINED_STREAM])
         elif clock.method != INTERPRETER and set(flags).isdisjoint(DISCREDITING):
             gbps = figures["bytes_moved"] / figures["time_us"] / 1e3
             figures["gbps"] = gbps
@@ -219,9 +231,16 @@ def _judge_after(
 
 
 def _flags(
-    subject: Subject, series: Series, figures: dict[str, Any], cached: bool, cold: bool
+    subject: Subject,
+    series: Series,
+    aten: Series,
+    figures: dict[str, Any],
+    cached: bool,
+    cold: bool,
 ) -> list[str]:
-    hidden_s = statistics.median(sample.hidden_s for sample in series.samples)
+    # Waiting for an idle device takes time too, which the reference's samples show.
+    idle_s = statistics.median([sample.hidden_s for sample in aten.samples] or [0.0])
+    hidden_s = statistics.median(sample.hidden_s for sample in series.samples) - idle_s
     batch_s = figures["time_us"] * series.calls / 1e6
     raised = {
         CACHED: cached,

@@ -36,6 +36,17 @@ def watch_compiles(compiling: Callable[[], contextlib.AbstractContextManager[Non
     compiler.compile = compile_in_view
 
 
+def keep_autotuning_in_memory() -> None:
+    """With `cache_results`, an autotuner would write its trials into the shared compile cache."""
+
+    def tune_anew(self: Any, key: Any, configs: Any, run_trials: Callable[[], None]) -> bool:
+        run_trials()
+        return False
+
+    tuner: Any = importlib.import_module("triton.runtime.autotuner").Autotuner
+    tuner.check_disk_cache = tune_anew
+
+
 def shorten_autotuning() -> None:
     testing: Any = importlib.import_module("triton.testing")
     bench = testing.do_bench

@@ -37,7 +37,7 @@ def check_tile(vendor: Vendor, size_bytes: int, warps: int) -> None:
         )
     if limits.thread_bytes and size_bytes >= limits.thread_bytes * warps * vendor.target[2]:
         raise LimitError(
-            f"tiles of {size_bytes // 1024:,} KiB over {warps} warps reach {vendor.poses_as}'s limit "
+            f"tiles of {size_bytes // 1024:,} KiB over {warps} warps reach {vendor.name}'s limit "
             f"of {limits.thread_bytes // 1024} KB of private memory a thread"
         )
 

@@ -22,7 +22,7 @@ from . import serving, supervisor
 
 # The folder that holds the harness goes last on the path, so that it hides nothing of the user's.
 _START = (
-    "import sys; sys.path[0] = sys.argv[3]; import harness, reports; "
+    "import sys; sys.path[0] = sys.argv[2]; import harness, reports; "
     "sys.path.append(sys.path.pop(0)); from harness.workers.fork_server import main; main()"
 )
 _fork_servers: dict[tuple[str, frozenset[tuple[str, str]]], "_ForkServer"] = {}
@@ -32,11 +32,10 @@ _lock = threading.Lock()
 class _ForkServer:
     def __init__(self, service: str, environment: Mapping[str, str]) -> None:
         self._socket, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), str(lifeline), str(ROOT), service],
-            pass_fds=(theirs.fileno(), lifeline),
+            [sys.executable, "-c", _START, str(theirs.fileno()), str(ROOT), service],
+            pass_fds=(theirs.fileno(),),
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
@@ -44,7 +43,6 @@ class _ForkServer:
             start_new_session=True,  # Ctrl-C is the harness's to handle
         )
         theirs.close()
-        os.close(lifeline)
         atexit.register(self.process.wait)
         atexit.register(self.process.kill)  # the last to be registered runs first
 
@@ -75,10 +73,10 @@ def start_supervisor(
 
 
 def main() -> None:
-    requests, own_lifeline = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
-    supervisor.die_with_parent(own_lifeline)
+    """It ends when the harness's end of the socket closes. Each supervisor sees to its own end."""
+    requests = socket.socket(fileno=int(sys.argv[1]))
     gc.disable()  # imports make no garbage
-    importlib.import_module(sys.argv[4]).preload()
+    importlib.import_module(sys.argv[3]).preload()
     gc.freeze()  # or each worker's collector would walk, and so copy, all that is loaded
     gc.enable()
 

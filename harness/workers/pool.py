@@ -8,7 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any, TypeVar
 
 from ..errors import HarnessError
-from .worker import OWN_WORK_S, NodeLostError, Worker, WorkerLostError
+from .watch import OWN_WORK_S, WorkerLostError
+from .worker import NodeLostError, Worker
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -75,8 +76,8 @@ class Pool:
         try:
             return self.submit(lambda worker: worker.ask(request, timeout_s, True)).result()
         except WorkerLostError as lost:
-            advice = "; if it needs longer, raise --timeout" if lost.fault.kind == "hang" else ""
-            said = f"while loading the implementation, {lost.fault.actual}{advice}"
+            advice = "; if it needs longer, raise --timeout" if lost.outcome.fault("hang") else ""
+            said = f"while loading the implementation, {lost}{advice}"
             raise HarnessError(said) from lost
 
     def __enter__(self) -> "Pool":

@@ -7,7 +7,7 @@ import pkgutil
 import traceback
 from multiprocessing.connection import Connection
 
-from ..errors import HarnessError
+from ..errors import BrokenReferenceError, HarnessError
 from .setup import Setup
 
 
@@ -32,5 +32,7 @@ def serve(connection: Connection, setup: Setup) -> None:
             connection.send(("result", server.answer(request)))
         except HarnessError as error:
             connection.send(("refused", str(error)))
+        except BrokenReferenceError as error:
+            connection.send(("broke", str(error)))
         except Exception as error:
             connection.send(("broke", located(error)))

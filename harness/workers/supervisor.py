@@ -6,45 +6,36 @@ all that it started when the harness goes away, even by SIGKILL.
 
 import contextlib
 import os
-import signal
-import threading
+import shutil
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-import psutil
-
+from .. import scratch
+from ..processes import adopt_orphans, die_with_parent, kill_descendants
 from .setup import Setup
-
-
-def kill_descendants(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.Error):
-        for child in process.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
-
-
-def die_with_parent(lifeline: int) -> None:
-    def wait() -> None:
-        os.read(lifeline, 1)  # nothing is ever written: this returns when the harness's end closes
-        kill_descendants(psutil.Process())
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=wait, daemon=True).start()
 
 
 def supervise(
     connection: Connection, lifeline: int, serve: Callable[[Connection, Setup], None]
 ) -> None:
-    die_with_parent(lifeline)
-    setup, folder = connection.recv()
+    setup, folder, home = connection.recv()
+    adopt_orphans()
+    die_with_parent(lifeline, clean_up=lambda: shutil.rmtree(home, ignore_errors=True))
     os.chdir(folder)
-    while connection.recv() == "fork":
-        if (pid := os.fork()) == 0:
-            try:
-                serve(connection, setup)
-            finally:
-                os._exit(1)
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        connection.send(("died", status))
-        while connection.recv() != "noted":  # a request that the server did not live to read
-            pass
+    scratch.use_environment(scratch.make_home(Path(home)))
+    with contextlib.suppress(EOFError, OSError):
+        while connection.recv() == "fork":
+            if (pid := os.fork()) == 0:
+                try:
+                    serve(connection, setup)
+                finally:
+                    os._exit(1)
+            while (ended := os.wait())[0] != pid:  # an orphan of the server's
+                pass
+            kill_descendants()
+            connection.send(("died", os.waitstatus_to_exitcode(ended[1])))
+            while connection.recv() != "noted":  # a request that the server did not live to read
+                pass
+    kill_descendants()
+    shutil.rmtree(home, ignore_errors=True)

@@ -20,8 +20,24 @@ EDGES = [NAN, INF, -INF, 0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, 3.0, 1e-3, 1
 OTHERS = [1.0, INF, INF, 0.0, 0.0, NAN, 0.0, -0.5, 0.25, 2.5, 2.0, -2.0, 7.0, 3.0, 7.0, 6e4]
 PLAIN = [0.37 * (i * 7 % 16) - 2.9 for i in range(16)]
 POSITIVE = [1 + 1.01 * i / 16 for i in range(16)]
-TINY = [1e-45, 1e-40, -1e-40, 1.1e-38, 1.2e-38, 1e-30, 6e-8, 3e-8, 6e-5, 1e-7, 3e38, -3e38] + [1] * 4
-LARGE = [2.0**31, -(2.0**31), 2.0**32, 2.0**63, -1e30, 127.5, 128, 255.9, 256, -128.9, -129, 4e4, 7e4]
+TINY = [1e-45, 1e-40, -1e-40, 1.1e-38, 1.2e-38, 1e-30, 6e-8, 3e-8, 6e-5, 1e-7, 3e38, -3e38] + [
+    1
+] * 4
+LARGE = [
+    2.0**31,
+    -(2.0**31),
+    2.0**32,
+    2.0**63,
+    -1e30,
+    127.5,
+    128,
+    255.9,
+    256,
+    -128.9,
+    -129,
+    4e4,
+    7e4,
+]
 EXPONENTS = [-200, -149, -140, -127, -126, -104, -100, -88, -87, -20, 20, 88, 89, 127, 128, 200]
 WHOLE = [0, 1, -1, 2, -2, 7, -7, 8, -8, 100, -100, 127, -128, 2**24 + 1, 2**31 - 1, -(2**31)]
 DIVISORS = [1, 2, 2, -3, 3, 2, 2, -3, -3, 7, 7, 2, 5, 3, 2**31 - 1, 2]
@@ -57,10 +73,23 @@ REDUCTIONS = (
     *("tl.associative_scan(x, 0, larger)", "tl.associative_scan(x, 0, builtin_max)"),
 )
 FUNCTIONS = ("exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt", "sigmoid", "floor", "ceil")
-LIBDEVICE = ("tanh", "log1p", "expm1", "rint", "round", "trunc", "isnan", "isinf", "signbit", "llrint")
+LIBDEVICE = (
+    "tanh",
+    "log1p",
+    "expm1",
+    "rint",
+    "round",
+    "trunc",
+    "isnan",
+    "isinf",
+    "signbit",
+    "llrint",
+)
 INTEGER_TYPES = ("int1", "int8", "uint8", "int16", "int32", "uint32", "int64")
 SQUARE = "a = x[:, None] * y[None, :]\n"
-BLOCK_POINTER = "tl.load(tl.make_block_ptr(x_ptr, (n,), (1,), (0,), (16,), (0,)), boundary_check=(0,), "
+BLOCK_POINTER = (
+    "tl.load(tl.make_block_ptr(x_ptr, (n,), (1,), (0,), (16,), (0,)), boundary_check=(0,), "
+)
 
 TABLE = [
     *(
@@ -243,7 +272,9 @@ def result_of(kernel, inputs, device):
     """The result's type and values; "refused" by the compiler; or else the error."""
     outputs = [torch.zeros(16, dtype=d, device=device) for d in (torch.double, *[torch.long] * 2)]
     try:
-        kernel[(1,)](*(x.clone().to(device) for x in inputs), *outputs, 11, 1, 2**31 + 5, 0.1, True, 16)
+        kernel[(1,)](
+            *(x.clone().to(device) for x in inputs), *outputs, 11, 1, 2**31 + 5, 0.1, True, 16
+        )
     except Exception as error:
         if "Compil" in type(error).__name__ or "Unsupported" in type(error).__name__:
             return "refused"
@@ -268,7 +299,9 @@ def results(share=0, shares=1):
         spec = importlib.util.spec_from_file_location(path.stem, path)
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         return {
-            name_of(*row): result_of(getattr(module, f"kernel_{n}"), row[1], "cpu" if interpreted else "cuda")
+            name_of(*row): result_of(
+                getattr(module, f"kernel_{n}"), row[1], "cpu" if interpreted else "cuda"
+            )
             for n, row in enumerate(rows)
         }
 

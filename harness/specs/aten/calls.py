@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from ...errors import HarnessError
 from ...model.call import Call, TensorArg, map_leaves
 from ...model.case import FLOATS, FOLLOWS, INTEGERS, LAYOUTS, Case, shares_memory
-from ...model.faults import not_checked
+from ...model.faults import Obstacle, not_checked
 from ..spec import Calls
 from ..traits import common_traits
 from . import arguments, catalogue, schemas
@@ -63,7 +63,8 @@ def _deriving() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, IndexError) as error:
-        raise not_checked(f"the reference raises {error}".partition("\n")[0]) from error
+        reason = f"the reference raises {error}".partition("\n")[0]
+        raise not_checked(reason, Obstacle.REFERENCE_REFUSES) from error
 
 
 @functools.lru_cache(maxsize=2048)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...model.case import Case
-from ...model.faults import NO_ROOM, not_checked
+from ...model.faults import NO_ROOM, Obstacle, not_checked
 from ...oracles.bound import RESULT
 from ...oracles.laws import LawOracle
 from ...oracles.oracle import HALF_ACCUMULATOR, TF32, Oracle, Results, Tolerance
@@ -162,7 +162,9 @@ class AtenOp(Spec):
         try:
             results = dict(zip(self._targets, outputs_of(pure(*args, **kwargs)), strict=True))
         except RuntimeError as error:
-            raise not_checked(f"its functional form raises {error}") from error
+            raise not_checked(
+                f"its functional form raises {error}", Obstacle.REFERENCE_REFUSES
+            ) from error
         pairs = zip(problem.call.tensors, tensors, strict=True)
         after = [
             x if results.get(arg.name) is None else results[arg.name].to(x.dtype)
@@ -174,7 +176,7 @@ class AtenOp(Spec):
         reference = functools.partial(self._reference, problem)
         sizes = (torch.Size(form.shape).numel() for form in problem.forms.values())
         if max(problem.elements, *sizes, 0) > _MOST_ELEMENTS:
-            raise not_checked(f"{NO_ROOM}: the reference's shadows are on the CPU")
+            raise not_checked(f"{NO_ROOM}: the reference's shadows are on the CPU", Obstacle.MEMORY)
         if torch.Tag.nondeterministic_seeded in self.op.tags:
             if law := law_of(
                 self.name, schemas.by_name(self.op, *problem.call.bind(problem.values))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,17 +13,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...cases.values import RECIPES
 from ...config import dtype_named, one_of
-from ...errors import HarnessError
+from ...errors import BrokenReferenceError, HarnessError
 from ...interpreter.host import OnTheHost
 from ...model.call import leaves
 from ...model.case import FLOATS, GRADIENT, Case
+from ...model.settings import Settings
 from ...oracles.oracle import Oracle, Tolerance
 from ...oracles.random_reference import RandomReference
 from ...oracles.shadow import ShadowOracle
 from ...oracles.trace import record
+from ...scratch import scratch_home
+from ...time_limits import NoProgressError, time_limit
 from ...vendors.adapters import adapter_for
 from ..gradients import GradientProblem
-from ..isolation import isolated
+from ..isolation import TimeLimits, isolated
 from ..problem import META, Problem, problem_of
 from ..spec import Arithmetic, Spec
 from . import modules, parts
@@ -33,6 +37,7 @@ from .last_dim import SHAPES, LastDimCalls
 from .named import Input, named_signature, with_allowed
 from .probe import CheckedBackwards
 from .probing import settle
+from .reference_calls import calling_reference
 from .scaled import ScaledOracle
 from .signature import Signature
 from .sized import Definition, SizedCalls
@@ -90,7 +95,8 @@ class Op(Spec):
             scale,
         )
         self._random: dict[Any, bool] = {}
-        with self._refusals():
+        self._limits = TimeLimits(call_s=Settings().timeout)
+        with self._naming_the_spec(), self._refusals():
             if not (isinstance(name, str) and name.isidentifier()):
                 raise HarnessError(f"an op's name must be a function's name, which {name!r} is not")
             if not callable(reference) or isinstance(reference, type):
@@ -120,6 +126,13 @@ class Op(Spec):
                 named_signature(self._inputs, self._arguments)
 
     @contextlib.contextmanager
+    def _naming_the_spec(self) -> Iterator[None]:
+        try:
+            yield
+        except (HarnessError, BrokenReferenceError) as error:
+            raise HarnessError(f"{self._origin}: {self.name}: {error}") from error
+
+    @contextlib.contextmanager
     def _refusals(self) -> Iterator[None]:
         """Whatever is wrong with the spec is said with the line to change."""
         try:
@@ -138,13 +151,13 @@ class Op(Spec):
                     f for f in traceback.extract_tb(cause.__traceback__) if f.filename == file
                 ]
                 said += f" (line {inside[-1].lineno})" if inside else ""
-            raise HarnessError(f"{self._origin}: {self.name}: {said}") from error
+            raise HarnessError(said) from error
 
     def aten(self, *args: Any, **kwargs: Any) -> Any:
-        first = next((leaf for leaf in leaves((args, kwargs)) if torch.is_tensor(leaf)), None)
-        if first is not None and first.device.type not in ("cpu", "meta"):
-            return self._reference(*args, **kwargs)
-        with OnTheHost(first.device.type if first is not None else "cpu"):
+        tensors = [leaf for leaf in leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        device = tensors[0].device.type if tensors else "cpu"
+        on_the_host = OnTheHost(device) if device in ("cpu", "meta") else contextlib.nullcontext()
+        with calling_reference(tensors), on_the_host:
             return self._reference(*args, **kwargs)
 
     def for_compiler(self) -> Callable[..., Any]:
@@ -182,9 +195,10 @@ class Op(Spec):
             lambda number: self._examples[number if example is None else example].leaves,
         )
 
-    def inferred(self) -> Sequence[Signature]:
+    def inferred(self, limits: TimeLimits | None = None) -> Sequence[Signature]:
+        self._limits = limits or self._limits
         if not (self._signatures or self.strict_refusals):
-            with self._refusals():
+            with self._naming_the_spec(), self._refusals():
                 examples = [] if self._inputs else self._examples
 
             def infer(reference: Callable[..., Any]) -> list[Signature]:
@@ -192,7 +206,8 @@ class Op(Spec):
                 with self._refusals(), seeded(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
                     return self._infer(reference, examples)
 
-            self._signatures = isolated(infer, self._checked)
+            with self._naming_the_spec():
+                self._signatures = isolated(infer, self._checked, limits=self._limits)
         return self._signatures
 
     def _checked(self, *args: Any, **kwargs: Any) -> Any:
@@ -275,12 +290,24 @@ class Op(Spec):
 
     def has_gradient(self, case: Case) -> bool:
         small = self.calls.miniature(case).replace(scenario=GRADIENT, layouts=())
-        problems: Any = (
+        problems: Any = [
             problem_of(self, each, adapter_for("cpu"))
             for each in (small, case.replace(scenario=GRADIENT))
-        )
-        problem = next((each for each in problems if not each.forward.contract.raises), None)
-        return bool(problem and problem.takers)
+        ]
+
+        def first_taken(_: object) -> int | None:
+            taken = (at for at, each in enumerate(problems) if not each.forward.contract.raises)
+            return next(taken, None)
+
+        # Autograd cannot run after a fork, so only the forward pass is tried in a child first.
+        with self._naming_the_spec(), scratch_home():
+            if (at := isolated(first_taken, self.aten, 1, self._limits)) is None:
+                return False
+            try:
+                with time_limit(self._limits.call_s), contextlib.redirect_stdout(io.StringIO()):
+                    return bool(problems[at].takers)
+            except (NoProgressError, SystemExit) as error:
+                raise HarnessError(f"its reference's backward pass ends: {error!r}") from error
 
     @functools.cached_property
     def _differentiable(self) -> set[int]:

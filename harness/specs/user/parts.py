@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...model.faults import NO_ROOM, not_checked
+from ...model.faults import NO_ROOM, Obstacle, not_checked
 from ...oracles.bound import as_tensor
 from ...oracles.shadow import Part
 from ..gradients import GradientProblem
@@ -90,7 +90,9 @@ def parts_of(problem: Problem) -> Iterator[Part]:
             )
             peak = math.ceil(peak * step / cut.count)
     if peak > most and (needed := BYTES_AN_ELEMENT * peak) > adapter.free_bytes():
-        raise not_checked(f"{NO_ROOM}: the reference's shadows need {needed / 1e9:.0f} GB")
+        raise not_checked(
+            f"{NO_ROOM}: the reference's shadows need {needed / 1e9:.0f} GB", Obstacle.MEMORY
+        )
     for ranges in itertools.product(*(parts for _, parts in chosen)):
         taken = list(zip((cut for cut, _ in chosen), ranges, strict=True))
         values = [

@@ -22,6 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError
 
+_INVALID = "its operations do not fit their operands, as when a block is the condition of an `if`"
+
 
 @functools.cache
 def _load(source: str) -> dict[str, Any]:
@@ -82,16 +84,23 @@ def _statement_of(error: BaseException, bundle: str) -> tuple[str, int] | None:
 
 
 def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
-    """Any other failure is ours, and no refusal."""
+    """Return the fields of a `Built`. Any failure but the compiler's own is no refusal."""
     try:
         backend = make_backend(target := GPUTarget(*launch["target"]))
         options = backend.parse_options({"num_warps": launch["warps"]})
-        to_ir(source_of(launch), target, backend, options, ir.context())
+        source = source_of(launch)
+    except Exception as error:
+        return {"unasked": cause_of(error)}
+    try:
+        module = to_ir(source, target, backend, options, ir.context())
+        is_valid = module.verify() if hasattr(module, "verify") else True
     except CompilationError as error:
         return {"error": cause_of(error), "at": _statement_of(error, launch["source"])}
-    except Exception:
-        pass
-    return {}
+    except Exception as error:
+        if "error encountered during parsing" not in str(error):  # how Triton says "not valid"
+            return {"unasked": cause_of(error)}
+        is_valid = False
+    return {} if is_valid else {"error": _INVALID}
 
 
 def serve(answer: Callable[[dict[str, Any]], dict[str, Any]]) -> None:

@@ -35,3 +35,4 @@ class Built:
     error: str = ""
     figures: dict[str, Any] = field(default_factory=dict)  # fields of a compile record
     at: tuple[str, int] | None = None  # the function that is refused, and which of its statements
+    unasked: str = ""  # why the launch did not get as far as the compiler

@@ -60,6 +60,8 @@ class FrontEnd:
 
     def refusal(self, launch: Launch) -> Built | None:
         said = (built := self._compiler.build(launch, target=self._target)).error
-        fork_may_have_it = not self._is_own and said.startswith("AttributeError") and "module" in said
+        fork_may_have_it = (
+            not self._is_own and said.startswith("AttributeError") and "module" in said
+        )
         refused = said and not (fork_may_have_it or said.startswith("the compiler died"))
         return built if refused else None

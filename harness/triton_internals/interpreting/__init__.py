@@ -8,9 +8,22 @@ def install(vendor: Vendor) -> None:
     from ..patching import SUPPORTED, VERSION, UnknownTritonError
 
     try:
-        from . import kernels, launches, memory, numerics, overheads, scalars, syntax, tuning
+        from . import (
+            kernels,
+            launches,
+            libdevice,
+            memory,
+            numerics,
+            overheads,
+            reductions,
+            scalars,
+            syntax,
+            tuning,
+        )
 
         numerics.install(vendor)
+        reductions.install()
+        libdevice.install()
         overheads.install()
         scalars.install()
         syntax.install()

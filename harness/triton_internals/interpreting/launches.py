@@ -21,7 +21,7 @@ from ..patching import patch
 from ..stand_in import CompiledKernel
 from . import scalars
 from .races import Races
-from .state import STATE, CompilationError, NeedsCardError, StrayWriteError
+from .state import STATE, CompilationError, NeedsCardError, StrayWriteError, TooManyProgramsError
 
 _TRIAL_PROGRAMS = 4  # enough to leave a mark
 
@@ -103,7 +103,9 @@ class Launcher:
             raise NeedsCardError("programs that wait for each other cannot run one at a time")
         STATE.programs_left -= math.prod(grid)
         if STATE.programs_left < 0:
-            raise NeedsCardError("the call launches more programs than the interpreter can bear")
+            raise TooManyProgramsError(
+                "the call launches more programs than the interpreter can bear"
+            )
         storages = [tensor.untyped_storage() for tensor in tensors]
         STATE.storages = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
         STATE.tiles.clear()

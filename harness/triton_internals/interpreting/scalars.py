@@ -18,7 +18,7 @@ _ANNOTATED = {
 }
 
 
-def _scalar(value: float, dtype: Any) -> Any:
+def scalar(value: float, dtype: Any) -> Any:
     data = np.array([value]).astype(interpreter._get_np_dtype(dtype))
     return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
@@ -31,18 +31,21 @@ def annotated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dic
     """The numbers among `arguments` whose parameter names a type, as `eps: tl.float64` does."""
     types = {name: jit._normalize_ty(given) for name, given in function.__annotations__.items()}
     return {
-        name: _scalar(value, tl.int1 if types[name] == "u1" else tl.dtype(_spelt_out(types[name])))
+        name: scalar(value, tl.int1 if types[name] == "u1" else tl.dtype(_spelt_out(types[name])))
         for name, value in arguments.items()
         if isinstance(value, int | float) and types.get(name) in _ANNOTATED
     }
 
 
 def install() -> None:
-    """The interpreter leaves a float a Python number, and gives a bool an int32's bytes."""
+    """The interpreter leaves a float a Python number, and gives a bool an int32's bytes and an
+    integer from 2^31 to 2^32 a uint32's."""
 
     def typed(value: Any) -> Any:
         if isinstance(value, bool | float):
-            return _scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
+            return scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
+        if isinstance(value, int) and 2**31 <= value < 2**32:
+            return scalar(value, convert(value).dtype)
         return convert(value)
 
     convert = patch(interpreter, "_implicit_cvt", typed, "arg")

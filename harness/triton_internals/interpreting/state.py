@@ -17,6 +17,10 @@ class NeedsCardError(Exception):
     """The interpreter cannot run this, through no fault of the kernel's."""
 
 
+class TooManyProgramsError(NeedsCardError):
+    """The call would take the interpreter too long."""
+
+
 class CompilationError(Exception):
     """The compiler refuses the launch, as it would on a card."""
 
@@ -47,6 +51,9 @@ class State:
     constants: dict[tuple[str, str], int] = field(default_factory=dict)  # by kernel and name
     doubted: bool = False  # whether the launch has given libdevice half precision, as few take
     poisoned: bool = False  # whether a load has had a mask and no `other`
+    false_hint: str = ""  # the first hint to the compiler that was false in the call
+    false_hint_at: Any = None  # its line
+    trusts_hints: bool = True  # values are made what a false hint says that they are
     raced: bool = False  # whether a program has read what another of its launch wrote
 
     def note_tile(self, address: int) -> None:
@@ -55,7 +62,9 @@ class State:
             self.tiles.add(address)
             self.tiles_left -= 1
             if self.tiles_left < 0:
-                raise NeedsCardError("the call loops over more tiles than the interpreter can bear")
+                raise TooManyProgramsError(
+                    "the call loops over more tiles than the interpreter can bear"
+                )
             self.on_progress()
 
     def takes_extremes(self) -> bool:

@@ -2,8 +2,9 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from ..patching import patch
+from . import hints
+from .scalars import scalar
 
 
 def _is_block(value: Any) -> bool:
@@ -32,7 +35,7 @@ def _visit_bool_op(self: ast.NodeTransformer, node: ast.BoolOp) -> ast.AST:
     none = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
     operands = [ast.Lambda(none, self.visit(value)) for value in node.values]
     conjunction = ast.Constant(isinstance(node.op, ast.And))
-    return ast.Call(ast.Name("_harness_logical", ast.Load()), [conjunction, *operands], [])
+    return _helper_call("logical", conjunction, *operands)
 
 
 def _negated(value: Any) -> Any:
@@ -42,17 +45,98 @@ def _negated(value: Any) -> Any:
 def _visit_unary_op(self: ast.NodeTransformer, node: ast.UnaryOp) -> ast.AST:
     if not isinstance(node.op, ast.Not):
         return self.generic_visit(node)
-    return ast.Call(ast.Name("_harness_negated", ast.Load()), [self.visit(node.operand)], [])
+    return _helper_call("negated", self.visit(node.operand))
+
+
+def _extreme(builtin: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """`min` and `max`: lane by lane between tensors, where Python would pick one of them whole."""
+    if not any(isinstance(arg, tl.tensor) for arg in args):
+        return builtin(*args, **named)
+    lanewise = tl.minimum if builtin is min else tl.maximum
+    return functools.reduce(lambda a, b: lanewise(a, b, **named), args)
+
+
+def _visit_call(self: ast.NodeTransformer, node: ast.Call) -> ast.AST:
+    self.generic_visit(node)
+    if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
+        return _helper_call("extreme", node.func, *node.args, keywords=node.keywords)
+    return node
+
+
+def _loop(iterator: Any, *args: Any, **named: Any) -> Iterator[Any]:
+    """Give a loop's variable the type of its bounds. Only `tl.static_range` gives constants."""
+    if iterator not in (range, tl.range):
+        yield from iterator(*args, **named)
+        return
+    *bounds, step = (*args, None)[:2] if len(args) == 1 else (*args, None)[:3]
+    step = named.get("step", step) if step is None else step
+    semantic = interpreter.interpreter_semantic
+    operands = [semantic.to_tensor(each) for each in (0, *bounds, 1 if step is None else step)[-3:]]
+    dtype = functools.reduce(semantic.integer_promote_impl, (each.dtype for each in operands))
+    start, end, stride = (int(each.handle.data.item()) for each in operands)
+    if isinstance(step, tl.tensor) and stride < 0 and start >= end:
+        return  # the compiler counts down only by a step that it knows to be negative
+    for value in range(start, end, stride):
+        yield scalar(value, dtype)
+
+
+def _visit_for(self: ast.NodeTransformer, node: ast.For) -> ast.AST:
+    self.generic_visit(node)
+    if isinstance(call := node.iter, ast.Call):
+        loop = _helper_call("loop", call.func, *call.args, keywords=call.keywords)
+        node.iter = ast.copy_location(loop, call)
+    return node
+
+
+def _assigned(value: Any) -> Any:
+    """A number that is assigned becomes a tensor, in a tuple too."""
+    if type(value) is tuple:
+        return tuple(map(_assigned, value))
+    return interpreter.interpreter_semantic.to_tensor(value, False)
+
+
+def _visit_assign(self: ast.NodeTransformer, node: ast.Assign | ast.AnnAssign) -> ast.AST:
+    self.generic_visit(node)
+    if isinstance(node, ast.AnnAssign):
+        is_converted = "constexpr" not in ast.unparse(node.annotation)
+    else:  # the interpreter itself converts a single value
+        is_converted = isinstance(node.targets[0], ast.Tuple)
+    if is_converted and node.value:
+        node.value = _helper_call("assigned", node.value)
+    return node
+
+
+def _value_of(thing: Any) -> Any:
+    """The compiler wraps a constant argument in a `tl.constexpr`, and the interpreter does not."""
+    return getattr(thing, "value", thing)
+
+
+def _visit_attribute(self: ast.NodeTransformer, node: ast.Attribute) -> ast.AST:
+    self.generic_visit(node)
+    is_read = node.attr == "value" and isinstance(node.ctx, ast.Load)
+    return _helper_call("value_of", node.value) if is_read else node
+
+
+def _visit_assert(self: ast.NodeTransformer, node: ast.Assert) -> ast.AST:
+    """An `assert` in a kernel is compiled away, unless Triton is in debug mode."""
+    return ast.copy_location(ast.Pass(), node)
+
+
+def _helper_call(name: str, *args: ast.expr, keywords: Sequence[ast.keyword] = ()) -> ast.Call:
+    return ast.Call(ast.Name(f"_harness_{name}", ast.Load()), list(args), list(keywords))
 
 
 def install() -> None:
     # The interpreter's globals are copied into each kernel's.
-    interpreter._harness_logical, interpreter._harness_negated = _logical, _negated
+    for helper in (_logical, _negated, _extreme, _loop, _assigned, _value_of):
+        setattr(interpreter, f"_harness{helper.__name__}", helper)
     transformer = interpreter.ASTTransformer
     transformer.visit_BoolOp, transformer.visit_UnaryOp = _visit_bool_op, _visit_unary_op
-    tl.dtype.value = property(lambda self: self)  # the compiler hands a helper a constexpr of it
+    transformer.visit_Call, transformer.visit_For = _visit_call, _visit_for
+    transformer.visit_Attribute, transformer.visit_Assert = _visit_attribute, _visit_assert
+    transformer.visit_AnnAssign = _visit_assign
     assign: Any = patch(
-        transformer, "visit_Assign", lambda self, n: assign(self, self.generic_visit(n))
+        transformer, "visit_Assign", lambda self, node: assign(self, _visit_assign(self, node))
     )
 
     # Overflow checks double the cost of integer arithmetic, and report only in debug mode.
@@ -65,6 +149,10 @@ def install() -> None:
     patch_language = patch(interpreter, "_patch_lang", lambda function: permanent, "fn")
     plain = {module: dict(vars(module)) for module in (tl, tl.core, tl.math)}
     patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    # The interpreter has one function for both kinds of loop, and `_loop` must tell them apart.
+    tl.core.range = tl.range
+    tl.static_range = tl.core.static_range = lambda *args, **named: tl.range(*args, **named)
+    hints.install()
     for module, members in plain.items():
         for name, member in vars(module).items():
             if member is not members.get(name) and inspect.isfunction(member):

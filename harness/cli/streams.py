@@ -1,0 +1,51 @@
+"""The command's standard streams. Under `--json`, standard output holds the answer alone."""
+
+import contextlib
+import io
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+_answer_streams: list[TextIO] = []
+
+
+class _Output(io.FileIO):
+    """A reader that has gone, as `head` does, changes neither the run nor the exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def tolerant_stream(descriptor: int, encoding: str) -> TextIO:
+    """Return a stream that escapes what the locale lacks, and outlives its reader."""
+    file: Any = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
+    return io.TextIOWrapper(file, encoding, "backslashreplace", line_buffering=True)
+
+
+@contextlib.contextmanager
+def only_json_on_stdout() -> Iterator[None]:
+    """Send everything but `print_json` to standard error.
+
+    In a process of the command's own that lasts until its end, and holds for C code, child
+    processes and exit handlers too.
+    """
+    stream = sys.stdout
+    if isinstance(getattr(getattr(stream, "buffer", None), "raw", None), _Output):
+        stream = tolerant_stream(os.dup(1), stream.encoding)
+        os.dup2(2, 1)
+    _answer_streams.append(stream)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _answer_streams.pop()
+
+
+def print_json(answer: dict[str, Any]) -> None:
+    stream = _answer_streams[-1] if _answer_streams else sys.stdout
+    print(json.dumps(answer, indent=1, allow_nan=False), file=stream)

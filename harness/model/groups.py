@@ -1,0 +1,73 @@
+"""The groups of an op's cases. A pass needs a compared case in each group that the op has.
+
+For example, the case `matmul/float16/M=67,K=131,N=5/transposed/normal` is in the groups "float16",
+"M above 64", "K above 64" and "strided inputs". The same groups decide the order in which cases
+run, so that a budget reaches each group before it repeats one.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .case import GRADIENT, Case
+
+TILE, LARGEST_TILE = 64, 4096  # about the smallest and the largest that kernels use
+
+# For each kind of special value, the input distributions that have it.
+_SPECIAL_VALUES = {
+    "NaN in the input": ("nan", "nan_masked", "nan_inf", "nan_factor"),
+    "+inf in the input": ("inf", "nan_inf", "inf_factor"),
+    "-inf in the input": (
+        *("masked", "masked_equal", "masked_but_one", "masked_rows", "nan_masked", "masked_start"),
+    ),
+    "large magnitudes": (
+        *("wide", "offset", "negative", "far", "full_range", "masked_lowest", "swing", "overflow"),
+        "thousands",
+    ),
+    "equal values": ("ties", "constant"),
+    "rows of zeros": ("zero_rows",),
+    "values near zero": ("tiny",),
+    "values at .5": ("halves",),
+    "repeated indices": ("repeated",),
+    "an ignored index": ("ignored", "all_ignored"),
+    "a negative index": ("from_the_end",),
+}
+
+
+class Group(NamedTuple):
+    name: str
+    of_values: bool = False  # its cases differ from plain ones only in their values
+
+
+def special_values_in(distributions: Iterable[str]) -> list[str]:
+    used = set(distributions)
+    return [kind for kind, names in _SPECIAL_VALUES.items() if used.intersection(names)]
+
+
+def groups_of(cases: Sequence[Case]) -> list[list[Group]]:
+    """Return the groups of each of one op's cases.
+
+    A trivial case is in none: one with a size of 0, or with one element where others have more.
+    """
+    least = 2 if any(case.numel > 1 for case in cases) else 1
+    return [_groups(case) if case.numel >= least else [] for case in cases]
+
+
+def _groups(case: Case) -> list[Group]:
+    if case.scenario:
+        return [Group("gradients")] if case.scenario == GRADIENT else []
+    dims = case.names or (*["an outer dim"] * (len(case.shape) - 1), "the last dim")
+    sizes = zip(dims, case.shape, strict=False)
+    names = [case.dtype, *(f"{dim} above {TILE}" for dim, n in sizes if TILE < n <= LARGEST_TILE)]
+    if max(case.shape, default=0) > LARGEST_TILE:
+        names.append(f"a size above {LARGEST_TILE:,}")
+    if case.layouts:
+        names.append("strided inputs")
+    if case.names:  # the arguments of a user's op take a few listed values
+        names += [f"{name}={value}" for name, value in case.args]
+    if case.example:
+        names.append(f"the form of example {case.example + 1}")
+    distribution = case.values.rpartition(":")[2]
+    special = (
+        ["special values"] if distribution == "specials" else special_values_in([distribution])
+    )
+    return [*map(Group, dict.fromkeys(names)), *(Group(name, True) for name in special)]

@@ -1,0 +1,68 @@
+"""Reductions and scans as a GPU does them: in a tree, and with their own combining function."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import ReduceOps, ScanOps
+
+from ..patching import patch
+from .numerics import block_of
+
+
+def _needs_scalars(operation: Any) -> bool:
+    """A combining function with a branch cannot be given many elements at once."""
+    return "if " in inspect.getsource(operation.combine_fn.fn)
+
+
+def _combined(
+    operation: Any, inputs: Any, firsts: Sequence[np.ndarray], seconds: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    dtypes = [tensor.dtype for tensor in inputs] * 2
+    merged = operation.combine_fn.rewrite()(*map(block_of, [*firsts, *seconds], dtypes))
+    results = merged if isinstance(merged, tuple | tl.tuple) else [merged]
+    return [np.broadcast_to(result.handle.data, firsts[0].shape) for result in results]
+
+
+def install() -> None:
+    def reduce_in_a_tree(self: Any, inputs: Any) -> Any:
+        if _needs_scalars(self):
+            return reduce_one_by_one(self, inputs)
+        arrays = [np.asarray(tensor.handle.data) for tensor in inputs]
+        rank, axis = arrays[0].ndim, self.axis or 0
+        arrays = [np.moveaxis(a.ravel() if self.axis is None else a, axis, 0) for a in arrays]
+        while len(arrays[0]) > 1:
+            arrays = _combined(self, inputs, [a[::2] for a in arrays], [a[1::2] for a in arrays])
+        results = [array[0] for array in arrays]
+        if self.keep_dims:
+            axes = tuple(range(rank)) if self.axis is None else axis
+            results = [np.expand_dims(result, axes) for result in results]
+        return [self.to_tensor(r, t.dtype) for r, t in zip(results, inputs, strict=True)]
+
+    def reduce(self: Any, inputs: Any) -> Any:
+        """NumPy adds float16 in float32, lacks bfloat16, and takes NaN for the greatest index."""
+        data = inputs[0].handle.data
+        picks_among_nan = len(inputs) > 1 and data.dtype.kind == "f" and np.isnan(data).any()
+        if picks_among_nan or inputs[0].dtype in (tl.bfloat16, tl.float16):
+            return reduce_in_a_tree(self, inputs)
+        return reduce_by_numpy(self, inputs)
+
+    def scan_by_doubling(self: Any, inputs: Any) -> Any:
+        if _needs_scalars(self):
+            return scan_one_by_one(self, inputs)
+        arrays = [np.moveaxis(tensor.handle.data, self.axis, 0) for tensor in inputs]
+        distance = 1
+        while distance < len(arrays[0]):
+            # Rolled, since a block's size must stay a power of 2.
+            merged = _combined(self, inputs, [np.roll(a, distance, 0) for a in arrays], arrays)
+            pairs = zip(arrays, merged, strict=True)
+            arrays = [np.concatenate([old[:distance], new[distance:]]) for old, new in pairs]
+            distance *= 2
+        results = (np.moveaxis(array, 0, self.axis) for array in arrays)
+        return [self.to_tensor(r, t.dtype) for r, t in zip(results, inputs, strict=True)]
+
+    reduce_one_by_one = patch(ReduceOps, "generic_reduce", reduce_in_a_tree, "input")
+    reduce_by_numpy = patch(ReduceOps, "apply_impl", reduce, "input")
+    scan_one_by_one = patch(ScanOps, "generic_scan", scan_by_doubling, "input")

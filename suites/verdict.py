@@ -1,0 +1,34 @@
+"""The verdict on a pytest session. Under xdist it covers the runs of all the processes together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.results.reach import merged_reach, no_kernel_lines, ops_without_a_kernel, reach_line
+from harness.results.verdict import doubts_about
+from harness.store import Run
+
+
+class SessionVerdict:
+    def __init__(self, accounts: Sequence[dict[str, Any]]) -> None:
+        """Each of `accounts` is as `Engine.account` returns it."""
+        self._accounts = accounts
+        self._runs = [Run.open(Path(account["folder"])) for account in accounts]
+        self._records = [record for run in self._runs for record in run.records([])]
+        # A process that was handed only cases to skip leaves a run that is not complete.
+        self.doubts = doubts_about(max(self._runs, key=lambda run: run.complete), self._records)
+
+    def lines(self) -> list[str]:
+        header = self._runs[0].header
+        methods = {run.header.timing_method for run in self._runs} - {None}
+        fixed = set.intersection(*(set(account["now_passing"]) for account in self._accounts))
+        return [
+            f"{header.vendor}, {header.evidence}: {header.device}",
+            *header.notes,
+            *(f"timing: {method}" for method in methods),
+            *(f"this known failure now passes: {entry}" for entry in sorted(fixed)),
+            *no_kernel_lines(ops_without_a_kernel(self._records)),
+            *(f"Inconclusive: {doubt}." for doubt in self.doubts),
+            *(f"run: {run.folder}" for run in self._runs),
+            reach_line(merged_reach([account["reach"] for account in self._accounts])),
+        ]
