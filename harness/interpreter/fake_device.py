@@ -7,6 +7,7 @@ import importlib.machinery
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -24,12 +25,14 @@ _OWN_CODE = ("torch.", "triton.", "harness.")
 _MEMORY = 2**36
 
 
-class _NoGuard(contextlib.nullcontext):
+class _FakeGuard(contextlib.nullcontext):
+    idx = prev_idx = 0
+
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
 
 
-class _Event:
+class _FakeEvent:
     """All work is done by the time that its call returns."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -38,7 +41,7 @@ class _Event:
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
 
-    def elapsed_time(self, end: "_Event") -> float:
+    def elapsed_time(self, end: "_FakeEvent") -> float:
         return (end._time - self._time) * 1e3
 
     def query(self) -> bool:
@@ -50,14 +53,22 @@ class _Event:
     synchronize = wait
 
 
-class _Stream(_NoGuard):
+class _FakeStream(_FakeGuard):
     cuda_stream = npu_stream = stream_id = device_index = 0
-    device, query = torch.device("cpu"), _Event.query
-    synchronize = wait_stream = wait_event = _Event.wait
+    device, query = torch.device("cpu"), _FakeEvent.query
+    synchronize = wait_stream = wait_event = _FakeEvent.wait
 
-    def record_event(self, event: _Event | None = None) -> _Event:
-        (event := event or _Event()).record()
+    def record_event(self, event: _FakeEvent | None = None) -> _FakeEvent:
+        (event := event or _FakeEvent()).record()
         return event
+
+
+class _FakeProperties(SimpleNamespace):
+    pass
+
+
+class _FakeModule(ModuleType):
+    pass
 
 
 class _ByDevice(list[Any]):
@@ -82,8 +93,10 @@ def _functions(vendor: Vendor, generator: CardGenerator) -> dict[str, Callable[.
     backend, architecture, warp_size = vendor.target
     major = architecture // 10 if isinstance(architecture, int) else 9
     shared = vendor.properties.get("max_shared_mem", 0)
-    card = SimpleNamespace(
-        name=f"emulated {vendor.name} {architecture}",
+    card = _FakeProperties(
+        name=f"{vendor.device_name} (emulated)",
+        uuid=uuid.UUID(int=0),
+        is_integrated=0,
         **{"major": major, "minor": 0, "warp_size": warp_size or 32, "total_memory": _MEMORY},
         multi_processor_count=vendor.properties.get("multiprocessor_count", 40),
         **{"max_threads_per_multi_processor": 2048, "regs_per_multiprocessor": 65536},
@@ -94,8 +107,11 @@ def _functions(vendor: Vendor, generator: CardGenerator) -> dict[str, Callable[.
     answers = {
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
         **dict.fromkeys(("set_device", "set_stream", "synchronize", "empty_cache", "init")),
-        **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
+        **dict.fromkeys(("current_stream", "default_stream"), _FakeStream()),
         **dict.fromkeys(("current_device", "memory_allocated", "memory_reserved"), 0),
+        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), 0),
+        **dict.fromkeys(("reset_peak_memory_stats", "_lazy_init")),
+        "current_blas_handle": 0,
         "device_count": 1,
         "mem_get_info": (_MEMORY, _MEMORY),
         "is_current_stream_capturing": False,
@@ -112,7 +128,7 @@ def _functions(vendor: Vendor, generator: CardGenerator) -> dict[str, Callable[.
 
 
 def _new_module(name: str) -> Any:
-    module = sys.modules[name] = ModuleType(name)
+    module = sys.modules[name] = _FakeModule(name)
     module.__spec__ = importlib.machinery.ModuleSpec(name, None)
     return module
 
@@ -133,7 +149,7 @@ def _device_module(vendor: Vendor) -> Any:
 
 def _offer_tool(vendor: Vendor) -> None:
     """Libraries also tell the vendor by which of `nvidia-smi` and its like succeeds."""
-    own, folder = vendor.tool or VENDORS["cuda"].tool, cache_folder() / "tools" / vendor.name
+    own, folder = vendor.tool, cache_folder() / "tools" / vendor.name
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         for tool in filter(None, (each.tool for each in VENDORS.values())):
@@ -159,13 +175,20 @@ def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) ->
     module, default = _device_module(vendor), CardGenerator(torch.default_generator)
     for name, function in _functions(vendor, default).items():
         setattr(module, name, _for_users(getattr(module, name, function), function))
-    vars(module).update(dict.fromkeys(("device", "device_of", "_DeviceGuard", "stream"), _NoGuard))
-    vars(module).update(Event=_Event, Stream=_Stream, default_generators=_ByDevice([default]))
+    vars(module).update(
+        dict.fromkeys(("device", "device_of", "_DeviceGuard", "stream"), _FakeGuard)
+    )
+    vars(module).update(
+        Event=_FakeEvent, Stream=_FakeStream, default_generators=_ByDevice([default])
+    )
     for seeded in (module, torch.cuda):  # `torch.manual_seed` calls the latter's
         seeded.manual_seed = seeded.manual_seed_all = default.manual_seed
     Adapter.generators = (default, CardGenerator)
     for flag in {"is_cuda", f"is_{vendor.device_type}"} - {"is_cpu"}:
         setattr(torch.Tensor, flag, property(_for_users(lambda _: False, lambda _: True)))
+    # A stream that is not torch's would be refused before any mode could see the call.
+    torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[method-assign]
+    torch._C._cuda_getCurrentRawStream = lambda index: 0
     _pose_in_device_type("cuda" if vendor.device_type == "cpu" else vendor.device_type)
     _offer_tool(vendor)
     host.follow_into_torch()

@@ -17,8 +17,8 @@ _MESSAGES = (
     *(
         "with arguments from the 'CPU' backend",
         "Expected a cuda device",
-        "pin_memory=True requires",
     ),
+    *("_FakeStream", "_FakeEvent"),  # torch's own C++ is given one of the stand-ins
     *("libcuda.so", "libnvidia-ml.so", "libcudart.so"),
 )
 # Objects of classes from these modules stand in for a GPU's, and have only their usual attributes.

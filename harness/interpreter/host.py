@@ -24,7 +24,7 @@ class OnTheHost(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.Tensor.cuda or func is torch.Tensor.record_stream:
+        if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.device and args and str(args[0]).startswith("npu"):
             return torch.device(self._device)  # torch knows that name only with torch_npu
@@ -32,6 +32,8 @@ class OnTheHost(TorchFunctionMode):
             args = (args[0], self._device, *args[2:])
         if _is_card(kwargs.get("device")):
             kwargs = {**kwargs, "device": self._device}
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
         return func(*args, **kwargs)
 
 

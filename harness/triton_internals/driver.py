@@ -42,6 +42,9 @@ class Driver:
 
 def install(vendor: Vendor, target: tuple[str, int | str, int]) -> None:
     triton.runtime.driver.set_active(Driver(target, vendor))
+    # Unsloth runs `ldconfig` on the machine if this raises, as it does with no driver.
+    if nvidia := sys.modules.get("triton.backends.nvidia.driver"):
+        vars(nvidia)["libcuda_dirs"] = list
     extra = triton.language.extra
     for name in vendor.triton_extras:
         path = f"{extra.__name__}.{name}"

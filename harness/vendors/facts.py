@@ -36,6 +36,7 @@ class Vendor:
     has_tf32: bool = False  # in which `tl.dot` then multiplies float32 by default
     met_its_card: bool = False
     # By these a library tells the vendor.
+    device_name: str = ""
     tool: str = ""
     torch_versions: Mapping[str, str] = field(default_factory=dict)  # in `torch.version`
     triton_extras: tuple[str, ...] = ()  # what its fork adds to `triton.language.extra`
@@ -62,6 +63,7 @@ _CUDA = Vendor(
     architectures=("sm_80", "sm_90", "sm_100"),
     has_tf32=True,
     met_its_card=True,
+    device_name="NVIDIA H100",
     tool="nvidia-smi",
     torch_versions={"cuda": "12.8"},
 )
@@ -79,6 +81,7 @@ _VENDORS = (
         cache_bytes=192 * 2**20,
         architectures=("Ascend910B3",),
         ray_resource="NPU",
+        device_name="Ascend910B3",
         tool="npu-smi",
         triton_extras=("ascend", "cann"),
     ),
@@ -91,6 +94,7 @@ _VENDORS = (
         visible_devices=("MACA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
         device_files=("/dev/mxcd",),
         cache_bytes=8 * 2**20,
+        device_name="MetaX C500",
         tool="mx-smi",
         torch_versions={"maca": "emulated"},
         has_tf32=True,
@@ -105,6 +109,7 @@ _VENDORS = (
         device_files=("/dev/kfd",),
         cache_bytes=256 * 2**20,
         architectures=("gfx942",),
+        device_name="AMD Instinct MI300X",
         tool="rocm-smi",
     ),
     _CUDA,
@@ -118,6 +123,7 @@ _VENDORS = (
         cache_bytes=_CUDA.cache_bytes,
         ray_resource="CPU",
         has_tf32=True,
+        device_name=_CUDA.device_name,
         tool=_CUDA.tool,
         torch_versions=_CUDA.torch_versions,
     ),

@@ -8,6 +8,7 @@ interpreter. `tests/golden/idioms.json` is its output on an H200, with Triton 3.
 import importlib.util
 import json
 import os
+import re
 import sys
 import tempfile
 import textwrap
@@ -276,7 +277,7 @@ def result_of(kernel, inputs, device):
             *(x.clone().to(device) for x in inputs), *outputs, 11, 1, 2**31 + 5, 0.1, True, 16
         )
     except Exception as error:
-        if "Compil" in type(error).__name__ or "Unsupported" in type(error).__name__:
+        if re.search("Compil|Unsupported|during parsing", repr(error)):
             return "refused"
         return f"{type(error).__name__}: {error}"[:300]
     bits = int(outputs[2][0])

@@ -12,7 +12,7 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from .numerics import block_of, narrow, saturated, widen
+from .numerics import block_of, flushed, narrow, saturated, widen
 from .state import STATE, NeedsCardError
 
 
@@ -35,7 +35,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("log1p", "sqrt", "tanh", "sin", "cos", "rint")},
     **{name: getattr(np, name) for name in ("floor", "ceil", "isnan", "isinf", "abs")},
     **{"fast_expf": np.exp, "fast_logf": np.log, "fast_log2f": np.log2, "pow": np.power},
-    **{"fast_dividef": np.divide, "div_rn": np.divide, "rsqrt": lambda x: 1 / np.sqrt(x)},
+    **{"fast_dividef": np.divide, "div_rn": np.divide, "rsqrt": lambda x: 1 / np.sqrt(flushed(x))},
     **{"exp10": lambda x: 10**x, "rcp_rn": np.reciprocal, "fma": lambda a, b, c: a * b + c},
     **{"erf": np.vectorize(math.erf), "signbit": np.signbit, "finitef": np.isfinite},
     **{name: getattr(np, name) for name in ("tan", "sinh", "cosh", "trunc", "fmod", "hypot")},

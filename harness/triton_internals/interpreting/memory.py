@@ -10,6 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from ...vendors import limits
 from ...vendors.facts import Vendor
 from ..patching import patch
+from .numerics import narrow
 from .state import STATE, StrayWriteError
 
 
@@ -71,6 +72,14 @@ def install(vendor: Vendor) -> None:
         STATE.races.note_store(ptrs.data, lanes)
         store(self, ptrs, value, TensorHandle(lanes, tl.int1), *rest, **named)
 
+    def block_load(self: Any, ptr: Any, checked: Any, padding: Any, *rest: Any) -> Any:
+        """The interpreter pads bfloat16, which it holds as integers, with 0 in place of NaN."""
+        loaded = plain_block_load(self, ptr, checked, padding, *rest)
+        if loaded.dtype.scalar == tl.bfloat16 and "NAN" in str(padding):
+            inside = ptr.materialize_pointers(checked)[1]
+            loaded.data = np.where(inside, loaded.data, narrow(np.array(np.nan)).data)
+        return loaded
+
     def descriptor_load(*args: Any, **named: Any) -> Any:
         """A card pads it with zeros, and Triton 3.4 gives it no `other`."""
         poison, STATE.masked_byte = STATE.masked_byte, 0
@@ -78,6 +87,24 @@ def install(vendor: Vendor) -> None:
             return padded_load(*args, **named)
         finally:
             STATE.masked_byte = poison
+
+    def atomic_rmw(self: Any, op: Any, ptrs: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        """The interpreter can neither add bfloat16 nor exchange floats."""
+        is_exchange = op.name == "XCHG"
+        if value.dtype.scalar != tl.bfloat16 and not (is_exchange and value.dtype.is_floating()):
+            return plain_rmw(self, op, ptrs, value, mask, *rest)
+        waiting, before = _lanes(mask, ptrs).copy(), value.clone()
+        while waiting.any():  # lanes with one address take turns
+            lanes = np.flatnonzero(waiting)
+            turn = np.zeros_like(waiting)
+            turn.flat[lanes[np.unique(ptrs.data.flat[lanes], return_index=True)[1]]] = True
+            before = self.create_masked_load(
+                ptrs, active := TensorHandle(turn, tl.int1), before, None, None, False
+            )
+            after = value if is_exchange else self.create_fadd(before, value)
+            self.create_masked_store(ptrs, after, active, None, None)
+            waiting &= ~turn
+        return before
 
     def order_programs(name: str) -> None:
         def call(*args: Any, **named: Any) -> Any:
@@ -107,9 +134,12 @@ def install(vendor: Vendor) -> None:
     builder = InterpreterBuilder
     load = patch(builder, "create_masked_load", masked_load, "ptrs", "mask", "other")
     store = patch(builder, "create_masked_store", masked_store, "ptrs", "value", "mask")
+    if hasattr(builder, "create_tensor_pointer_load"):  # later, block pointers are plain Python
+        plain_block_load = patch(builder, "create_tensor_pointer_load", block_load, "ptr")
     padded_load = patch(builder, "create_descriptor_load", descriptor_load, "desc")
     to_pointer = patch(builder, "create_int_to_ptr", int_to_ptr)
     cast = patch(builder, "cast_impl", cast_impl, "src", "dst_type")
     reduce = patch(interpreter.ReduceOps, "apply_impl", reduce_impl, "input")
+    plain_rmw = patch(builder, "create_atomic_rmw", atomic_rmw, "rmwOp", "ptr", "val", "mask")
     for name in [name for name in vars(builder) if name.startswith("create_atomic_")]:
         order_programs(name)

@@ -1,5 +1,7 @@
 """Arithmetic as a GPU does it: bfloat16 that rounds, a maximum that drops NaN, tf32."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,10 +29,9 @@ def install(vendor: Vendor) -> None:
     _patch_float8()
     if vendor.has_tf32:
         _multiply_in_tf32()
-    builder = InterpreterBuilder
-    patch(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
-    patch(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
-    _patch_clamp()
+    if vendor.target[0] == "cuda":
+        _use_nvidias_approximations()
+    _patch_extremes()
     _patch_integers()
     _plant_extremes()
 
@@ -58,6 +59,10 @@ def saturated(data: np.ndarray, to: Any) -> TensorHandle:
     wide = np.nan_to_num(np.asarray(data, np.float64))
     inside = np.clip(wide, whole.min, np.nextafter(whole.max + 1.0, 0)).astype(whole.dtype)
     ends = np.where(wide >= whole.max + 1.0, whole.dtype.type(whole.max), inside)
+    if whole.bits == 64 or (whole.bits == 32 and data.dtype == np.float64):  # NaN gives the top bit
+        ends = np.where(
+            np.isnan(data), np.array(-(2 ** (whole.bits - 1))).astype(whole.dtype), ends
+        )
     return TensorHandle(ends.astype(interpreter._get_np_dtype(to)), to)
 
 
@@ -100,6 +105,13 @@ def _patch_bfloat16() -> None:
     builder.create_fneg = lambda self, a: self.unary_op(a, np.negative)
 
 
+def _towards_zero(exact: TensorHandle, nearest: TensorHandle) -> TensorHandle:
+    """Step a 16-bit float back by one, where rounding took it further from zero."""
+    is_past = abs(widen(nearest).data) > abs(widen(exact).data)
+    bits = nearest.data.view(np.uint16) - is_past.astype(np.uint16)
+    return TensorHandle(bits.view(nearest.data.dtype), nearest.dtype)
+
+
 def _patch_float8() -> None:
     """The interpreter's conversions round ties up, lose carries, and know no NaN or overflow."""
 
@@ -107,6 +119,8 @@ def _patch_float8() -> None:
         float8 = _FLOAT8S.get(to.scalar.name)
         if source.dtype.scalar.name in _FLOAT8S and not float8:
             return self.cast_impl(source, to)
+        if "RTZ" in str(rounding) and to.scalar in (tl.float16, tl.bfloat16):
+            return _towards_zero(source, self.cast_impl(source, to))
         if not float8 or "RTZ" in str(rounding):
             return convert(self, source, to, rounding)
         largest = torch.finfo(float8).max  # a card saturates
@@ -116,7 +130,54 @@ def _patch_float8() -> None:
     convert = patch(InterpreterBuilder, "create_fp_to_fp", fp_to_fp, "src", "dst_type")
 
 
-def _patch_clamp() -> None:
+def flushed(data: np.ndarray) -> np.ndarray:
+    """Return float32 values with each subnormal made zero, and other dtypes as they are."""
+    if data.dtype != np.float32:
+        return data
+    return np.where(abs(data) < np.finfo(np.float32).tiny, data * np.float32(0), data)
+
+
+def _use_nvidias_approximations() -> None:
+    """NVIDIA's fast float32 instructions take a subnormal for zero, and `exp` is made of `exp2`."""
+
+    def exp(x: np.ndarray) -> np.ndarray:
+        return np.exp2(x * np.float32(math.log2(math.e))) if x.dtype == np.float32 else np.exp(x)
+
+    functions: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+        "exp": exp,
+        "exp2": lambda x: flushed(np.exp2(x)),
+        "sqrt": lambda x: np.sqrt(flushed(x)),
+        "rsqrt": lambda x: 1 / np.sqrt(flushed(x)),
+        "floor": lambda x: np.floor(flushed(x)),
+        "ceil": lambda x: np.ceil(flushed(x)),
+    }
+
+    def remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.where(np.isinf(b), a, np.fmod(a, b))
+
+    for name, function in functions.items():
+        patch(InterpreterBuilder, f"create_{name}", lambda self, x, f=function: self.unary_op(x, f))
+    patch(InterpreterBuilder, "create_frem", lambda self, a, b: self.binary_op(a, b, remainder))
+
+
+def _patch_extremes() -> None:
+    """A maximum, a minimum and a clamp drop NaN unless told otherwise, and order -0 below 0."""
+
+    def with_signed_zeros(pick: Any, join_bits: Any) -> Callable[..., TensorHandle]:
+        def picked(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            bits = f"u{a.itemsize}"
+            return np.where(a == b, join_bits(a.view(bits), b.view(bits)).view(a.dtype), pick(a, b))
+
+        return lambda self, a, b: self.binary_op(a, b, picked)
+
+    for name, pick, join_bits in (
+        ("maxnumf", np.fmax, np.bitwise_and),
+        ("maximumf", np.maximum, np.bitwise_and),
+        ("minnumf", np.fmin, np.bitwise_or),
+        ("minimumf", np.minimum, np.bitwise_or),
+    ):
+        patch(InterpreterBuilder, f"create_{name}", with_signed_zeros(pick, join_bits))
+
     def create_clampf(self: Any, x: Any, low: Any, high: Any, propagate_nan: Any) -> TensorHandle:
         if propagate_nan == tl.PropagateNan.ALL:
             return self.create_minimumf(self.create_maximumf(x, low), high)
@@ -141,6 +202,13 @@ def _patch_integers() -> None:
     def get_all_ones_value(self: Any, dtype: Any) -> TensorHandle:
         return TensorHandle(np.array([-1]).astype(interpreter._get_np_dtype(dtype)), dtype.scalar)
 
+    def create_histogram(self: Any, values: Any, bins: int, mask: Any = None) -> TensorHandle:
+        """A value outside the bins is not counted."""
+        counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
+        counts = np.bincount(values.data[counted], minlength=bins)
+        return TensorHandle(counts.astype(np.int32), tl.int32)
+
+    patch(InterpreterBuilder, "create_histogram", create_histogram, "data", "bins")
     modulo_two("create_add")
     modulo_two("create_sub")
     umulhi = patch(InterpreterBuilder, "create_umulhi", create_umulhi, "lhs", "rhs")

@@ -34,7 +34,8 @@ def install() -> None:
         rank, axis = arrays[0].ndim, self.axis or 0
         arrays = [np.moveaxis(a.ravel() if self.axis is None else a, axis, 0) for a in arrays]
         while len(arrays[0]) > 1:
-            arrays = _combined(self, inputs, [a[::2] for a in arrays], [a[1::2] for a in arrays])
+            half = len(arrays[0]) // 2  # as in a warp's shuffles
+            arrays = _combined(self, inputs, [a[:half] for a in arrays], [a[half:] for a in arrays])
         results = [array[0] for array in arrays]
         if self.keep_dims:
             axes = tuple(range(rank)) if self.axis is None else axis

@@ -49,8 +49,11 @@ def _visit_unary_op(self: ast.NodeTransformer, node: ast.UnaryOp) -> ast.AST:
 
 
 def _extreme(builtin: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """`min` and `max`: lane by lane between tensors, where Python would pick one of them whole."""
-    if not any(isinstance(arg, tl.tensor) for arg in args):
+    """`min` and `max`: lane by lane between tensors, where Python would pick one of them whole.
+
+    A module may have a function of its own under either name, as Triton's does.
+    """
+    if builtin not in (min, max) or not any(isinstance(arg, tl.tensor) for arg in args):
         return builtin(*args, **named)
     lanewise = tl.minimum if builtin is min else tl.maximum
     return functools.reduce(lambda a, b: lanewise(a, b, **named), args)
