@@ -1,5 +1,7 @@
 """The verdict on one case."""
 
+import dataclasses
+
 import torch
 
 from ..errors import BrokenReferenceError
@@ -8,6 +10,7 @@ from ..model.faults import (
     BOTH_RAISE,
     ERROR,
     NO_ROOM,
+    NOT_COMPILED,
     PASS,
     CaseEndedError,
     Obstacle,
@@ -34,8 +37,10 @@ _BOTH_RAISE = Outcome(PASS, flags=(BOTH_RAISE,))
 
 def judge(subject: Subject, case: Case) -> Outcome:
     """Return the verdict on one case. A fault that a false compiler hint causes is named so."""
-    STATE.false_hint = ""
+    STATE.false_hint, STATE.not_compiled = "", False
     outcome = _judge_once(subject, case)
+    if STATE.not_compiled and outcome.status == PASS and not outcome.flags:
+        return dataclasses.replace(outcome, flags=(NOT_COMPILED,))
     if not (outcome.faults and (hint := STATE.false_hint) and STATE.trusts_hints):
         return outcome
     STATE.trusts_hints = False

@@ -69,6 +69,7 @@ class Obstacle(str, enum.Enum):
 
 # Flags on a pass. The first two mean that no value was compared.
 BOTH_RAISE, EMPTY, NO_WORSE = "both_raise", "empty", "no_worse_than_reference"
+NOT_COMPILED = "not_compiled"  # with no GPU, a launch could not be put to the compiler's front end
 
 
 class Fault(msgspec.Struct, frozen=True):

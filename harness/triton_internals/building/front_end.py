@@ -6,6 +6,7 @@ launch on each line. A process that interprets kernels can no longer compile the
 
 import ast
 import functools
+import gc
 import hashlib
 import inspect
 import json
@@ -21,6 +22,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError
+from triton.runtime import JITFunction
 
 _INVALID = "its operations do not fit their operands, as when a block is the condition of an `if`"
 
@@ -83,11 +85,28 @@ def _statement_of(error: BaseException, bundle: str) -> tuple[str, int] | None:
     return (getattr(statements[0], "name", ""), round_it[-1]) if round_it else None
 
 
+@functools.cache
+def _backend_of(target: GPUTarget, warps: int) -> tuple[Any, Any]:
+    backend = make_backend(target)
+    # Overflow checks are a tenth of the work, and report only in debug mode.
+    return backend, backend.parse_options({"num_warps": warps, "sanitize_overflow": False})
+
+
+def _remember_what_never_changes() -> None:
+    """The front end parses a helper's source at every call of it, and makes little garbage."""
+    parse = JITFunction.parse
+    JITFunction.parse = lambda self: (
+        vars(self).get("_tree") or vars(self).setdefault("_tree", parse(self))
+    )
+    gc.freeze()
+    gc.set_threshold(200_000)
+
+
 def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a `Built`. Any failure but the compiler's own is no refusal."""
     try:
-        backend = make_backend(target := GPUTarget(*launch["target"]))
-        options = backend.parse_options({"num_warps": launch["warps"]})
+        target = GPUTarget(*launch["target"])
+        backend, options = _backend_of(target, launch["warps"])
         source = source_of(launch)
     except Exception as error:
         return {"unasked": cause_of(error)}
@@ -111,4 +130,5 @@ def serve(answer: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
 
 
 if __name__ == "__main__":
+    _remember_what_never_changes()
     serve(_refusal)

@@ -11,7 +11,11 @@ from typing import Any
 
 from ...vendors.facts import VENDORS, Vendor
 from . import ascend
+from .answers import Answers
 from .launch import Built, Launch
+
+_DIED = "the compiler died"
+_NO_SETTINGS = ("TRITON_INTERPRET", "TRITON_CACHE_DIR")  # these change nothing that it says
 
 
 class Compiler:
@@ -39,7 +43,7 @@ class Compiler:
         print(json.dumps(dataclasses.asdict(launch) | more), file=process.stdin, flush=True)
         if answer := process.stdout.readline():
             return Built(**json.loads(answer))
-        return Built(f"the compiler died, with status {self._processes.pop(thread).wait()}")
+        return Built(f"{_DIED}, with status {self._processes.pop(thread).wait()}")
 
     def close(self) -> None:
         for process in list(self._processes.values()):
@@ -57,11 +61,22 @@ class FrontEnd:
         self._compiler = Compiler("front_end.py", huaweis)
         # MetaX's compiler is a fork of NVIDIA's, and Huawei's is not.
         self.speaks_for_vendor = huaweis or vendor.target[0] != "npu"
+        settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
+        settings = [item for item in settings if item[0] not in _NO_SETTINGS]
+        import triton  # not at the top, since the command's own process does without it
 
-    def refusal(self, launch: Launch) -> Built | None:
-        said = (built := self._compiler.build(launch, target=self._target)).error
-        fork_may_have_it = (
-            not self._is_own and said.startswith("AttributeError") and "module" in said
-        )
-        refused = said and not (fork_may_have_it or said.startswith("the compiler died"))
-        return built if refused else None
+        installed = ascend.PACKAGES if huaweis else (triton.__version__, triton.__file__)
+        script = Path(__file__).with_name("front_end.py").read_text()
+        self._answers = Answers(repr((installed, self._target, settings, script)))
+
+    def answer(self, launch: Launch) -> Built:
+        """Return the front end's error, or why it could not be asked, or neither if all is well."""
+        built = self._answers.get(launch, self._ask)
+        is_missing = built.error.startswith("AttributeError") and "module" in built.error
+        if is_missing and not self._is_own:
+            return Built(unasked=f"the vendor's fork of Triton may have it: {built.error}")
+        return built
+
+    def _ask(self, launch: Launch) -> Built:
+        built = self._compiler.build(launch, target=self._target)
+        return Built(unasked=built.error) if built.error.startswith(_DIED) else built

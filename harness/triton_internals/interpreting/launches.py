@@ -15,6 +15,7 @@ from ...errors import root_cause
 from ...vendors import limits
 from ...vendors.facts import Vendor
 from ..building.describing import arguments_of, describe, grid_of
+from ..building.launch import Built, Launch
 from ..building.processes import FrontEnd
 from ..building.source import source_of
 from ..patching import patch
@@ -52,7 +53,7 @@ class Launcher:
     def __init__(self, vendor: Vendor) -> None:
         self._vendor, self._front_end = vendor, FrontEnd(vendor)
         self._compiles_first = self._front_end.speaks_for_vendor
-        self._refusal = functools.cache(self._front_end.refusal)
+        self._answer = functools.cache(self._ask_front_end)
         self._options: set[str] = set()  # of a launch; a fork has more, which are not known
         if vendor.target[0] in ("cuda", "hip"):
             self._options = set(vars(make_backend(GPUTarget(*vendor.target)).parse_options({})))
@@ -97,7 +98,7 @@ class Launcher:
             limits.check_dtype(self._vendor, str(tensor.dtype).removeprefix("torch."))
         if self._options and (unknown := set(named) - self._options - set(kernel.arg_names)):
             raise KeyError(f"{kernel.__name__} is launched with the unknown keyword {min(unknown)}")
-        if self._compiles_first:
+        if self._compiles_first and not STATE.edited:
             self._require_compiler(kernel, named)
         if named.get("launch_cooperative_grid"):
             raise NeedsCardError("programs that wait for each other cannot run one at a time")
@@ -111,14 +112,19 @@ class Launcher:
         STATE.tiles.clear()
         STATE.races = Races(STATE.storages if math.prod(grid) > 1 else ())
 
+    def _ask_front_end(self, launch: Launch) -> Built:
+        with STATE.compiling():
+            return self._front_end.answer(launch)
+
     def _require_compiler(self, kernel: Any, named: dict[str, Any]) -> None:
         try:
             launch = describe(kernel, named, "", divisibility=False)
         except Exception:  # it holds what cannot be sent to the compiler's process
+            STATE.not_compiled = True
             return
-        with STATE.compiling():
-            refusal = self._refusal(launch)
-        if refusal:
+        refusal = self._answer(launch)
+        STATE.not_compiled |= bool(refusal.unasked)
+        if refusal.error:
             name, statement = refusal.at or ("", 0)
             function = source_of(kernel)[1].function_named(name)
             said = f"{refusal.error} (in {kernel.__name__})"

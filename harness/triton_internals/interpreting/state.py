@@ -50,6 +50,7 @@ class State:
     edited: dict[Any, Any] = field(default_factory=dict)
     constants: dict[tuple[str, str], int] = field(default_factory=dict)  # by kernel and name
     doubted: bool = False  # whether the launch has given libdevice half precision, as few take
+    not_compiled: bool = False  # whether a launch could not be put to the compiler's front end
     poisoned: bool = False  # whether a load has had a mask and no `other`
     false_hint: str = ""  # the first hint to the compiler that was false in the call
     false_hint_at: Any = None  # its line
