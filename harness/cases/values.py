@@ -46,8 +46,8 @@ class Cells:
         key = ((self.seed * 16 + stream + 1) * 0x9E3779B1) & 0x7FFFFFFF
         word = (self.index + key + (self.index >> 31) * 0x632BE5AB) & 0x7FFFFFFF
         for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B5):
-            word = ((word ^ (word >> 15)) * factor) & 0x7FFFFFFF
-        return word ^ (word >> 16)
+            word.bitwise_xor_(word >> 15).mul_(factor).bitwise_and_(0x7FFFFFFF)
+        return word.bitwise_xor_(word >> 16)
 
     def normal(self) -> torch.Tensor:
         """A bell of deviation 1 within +-3, which fills the mantissa."""

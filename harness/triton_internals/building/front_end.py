@@ -20,6 +20,7 @@ from typing import Any
 
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError
 from triton.runtime import JITFunction
@@ -95,11 +96,53 @@ def _backend_of(target: GPUTarget, warps: int) -> tuple[Any, Any]:
 def _remember_what_never_changes() -> None:
     """The front end parses a helper's source at every call of it, and makes little garbage."""
     parse = JITFunction.parse
-    JITFunction.parse = lambda self: (
-        vars(self).get("_tree") or vars(self).setdefault("_tree", parse(self))
-    )
+
+    def parse_once(self: Any) -> Any:
+        if "_tree" not in vars(self):
+            self._tree = parse(self)
+        return self._tree
+
+    JITFunction.parse = parse_once
     gc.freeze()
     gc.set_threshold(200_000)
+
+
+class _AcceptedHelpers:
+    """A helper that compiled for some argument types is only declared when they come again.
+
+    Helpers are most of the front end's work, and a kernel's launches have most of them in common.
+    """
+
+    def __init__(self) -> None:
+        self._accepted: dict[str, Any] = {}  # what each returns, by its name and argument types
+        self._new: dict[str, Any] = {}
+        define = CodeGenerator.visit_FunctionDef
+
+        def define_or_declare(generator: Any, node: ast.FunctionDef) -> None:
+            prototype, builder = generator.prototype, generator.builder
+            if generator.is_kernel or not hasattr(prototype, "serialize"):  # before Triton 3.3
+                return define(generator, node)
+            key = f"{generator.function_name}{[str(each) for each in prototype.arg_types]}"
+            if key not in self._accepted or generator.fn:
+                define(generator, node)
+                self._new[key] = generator.ret_type, prototype.ret_types
+                return None
+            generator.ret_type, prototype.ret_types = self._accepted[key]
+            signature = (generator.function_name, prototype.serialize(builder), "private", False)
+            declared = builder.get_or_insert_function(generator.module, *signature)
+            return generator.module.push_back(declared)
+
+        CodeGenerator.visit_FunctionDef = define_or_declare
+
+    def refusal(self, launch: dict[str, Any]) -> dict[str, Any]:
+        """Only the whole source can be refused, so a refusal is asked for again."""
+        self._new.clear()
+        if not (refusal := _refusal(launch)):
+            self._accepted |= self._new
+        elif self._accepted:
+            self._accepted.clear()
+            return self.refusal(launch)
+        return refusal
 
 
 def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
@@ -131,4 +174,4 @@ def serve(answer: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
 
 if __name__ == "__main__":
     _remember_what_never_changes()
-    serve(_refusal)
+    serve(_AcceptedHelpers().refusal)

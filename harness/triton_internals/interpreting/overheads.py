@@ -3,12 +3,53 @@
 from typing import Any
 
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from ..patching import patch
 
+_MOST_PAIRS = 50_000  # of kinds of operands, of which every Python number is one
+
 
 def install() -> None:
+    _keep_types()
+    _keep_promotions()
+
+
+def _kind_of(operand: Any) -> Any:
+    """Return all that Triton's promotion rules read of an operand, or None if that is unknown."""
+    if type(operand) is tl.tensor:
+        return getattr(operand.type, "_key", None) or getattr(operand.type, "name", None)
+    return (type(operand), operand) if type(operand) in (int, float, bool) else None
+
+
+def _keep_promotions() -> None:
+    """Check each pair of operand types once. After that only the conversions are left to do."""
+    promoted: dict[Any, tuple[Any, Any]] = {}
+
+    def converted(semantic: Any, operand: Any, dtype: Any) -> Any:
+        if type(operand) is not tl.tensor:
+            return semantic.scalar_constant(operand, dtype=dtype)
+        return operand if operand.dtype.name == dtype.name else semantic.cast(operand, dtype)
+
+    def operands(self: Any, lhs: Any, rhs: Any, *flags: Any, **named: Any) -> tuple[Any, Any]:
+        key = (_kind_of(lhs), _kind_of(rhs), *flags, *named.items())
+        if key not in promoted:
+            lhs, rhs = checked(self, lhs, rhs, *flags, **named)
+            if None not in key[:2] and len(promoted) < _MOST_PAIRS:
+                promoted[key] = (lhs.dtype, rhs.dtype)
+            return lhs, rhs
+        left_dtype, right_dtype = promoted[key]
+        lhs, rhs = converted(self, lhs, left_dtype), converted(self, rhs, right_dtype)
+        left, right = (getattr(each.type, "_key", None) for each in (lhs, rhs))
+        if left and right and left[1:] == right[1:]:
+            return lhs, rhs
+        return self.broadcast_impl_value(lhs, rhs)
+
+    checked = patch(TritonSemantic, "binary_op_type_checking_impl", operands, "lhs", "rhs")
+
+
+def _keep_types() -> None:
     blocks: dict[Any, dict[str, Any]] = {}
     tensors: dict[Any, dict[str, Any]] = {}
     numpy_types: dict[str, Any] = {}
