@@ -1,7 +1,7 @@
 """Two sides lined up case by case."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -21,6 +21,7 @@ class Comparison:
     errors: pd.DataFrame
     latency: pd.DataFrame
     warnings: list[str]
+    doubts: list[str] = field(default_factory=list)  # beyond those of each side by itself
 
     def changed(self, change: str) -> pd.DataFrame:
         return self.cases[self.cases["change"] == change]
@@ -43,44 +44,50 @@ class Comparison:
     def _why_absent(self, rows: pd.DataFrame) -> pd.Series:
         if rows.empty:
             return pd.Series(dtype=object)
-        judged = ((side, side.rows("accuracy")) for side in (self.baseline, self.target))
-        held = [(set(own["op"]), set(own["dtype"]), _profiles(side)) for side, own in judged]
+        held = {
+            id(side): (set(own["op"]), set(own["dtype"]), _profiles(side))
+            for side, own in ((s, s.rows("accuracy")) for s in (self.baseline, self.target))
+        }
 
-        def why(change: str, op: str, dtype: str) -> str:
+        def why(change: str, op: str, dtype: str, case_id: str) -> str:
             sides = (self.baseline, self.target)
             own, other = sides if change == "baseline_only" else sides[::-1]
-            (_, _, mine), (ops, dtypes, theirs) = (
-                held[side is self.target] for side in (own, other)
-            )
-            profiles = [mine, theirs]
+            (_, _, own_profile), (ops, dtypes, profile) = held[id(own)], held[id(other)]
+            if lacked := other.dtype_lacked_for(case_id):
+                return f"{other.label} has no {lacked}"
             if op not in ops:
                 return f"{other.label} has no verdicts on the op"
             if dtype not in dtypes:
                 return f"{other.label} did not run the dtype"
-            if profiles[0] != profiles[1]:
-                return f"{other.label} ran {profiles[1]}, and {own.label} {profiles[0]}"
+            if own_profile != profile:
+                return f"{other.label} ran {profile}, and {own.label} {own_profile}"
             return f"only {own.label} drew, timed or compiled it, or replayed it from a finding"
 
-        kinds = list(zip(rows["change"], rows["op"], rows["dtype"], strict=True))
-        reasons = {kind: why(*kind) for kind in set(kinds)}
-        return pd.Series([reasons[kind] for kind in kinds], rows.index, dtype=object)
+        reasons = map(why, rows["change"], rows["op"], rows["dtype"], rows["case_id"])
+        return pd.Series(list(reasons), rows.index, dtype=object)
 
-    def one_sided(self) -> pd.DataFrame:
-        rows = self.cases[self.cases["change"].str.endswith("_only")]
-        other = rows["target_status"].where(
-            rows["change"] == "baseline_only", rows["baseline_status"]
-        )
-        reason = rows["target_detail"].where(
-            rows["change"] == "baseline_only", rows["baseline_detail"]
-        )
-        reason = reason.mask(other == "absent", self._why_absent(rows))
-        told = pd.DataFrame(
+    def _why_one_sided(self, rows: pd.DataFrame) -> pd.DataFrame:
+        on_baseline = rows["change"] == "baseline_only"
+        other = rows["target_status"].where(on_baseline, rows["baseline_status"])
+        reason = rows["target_detail"].where(on_baseline, rows["baseline_detail"])
+        return pd.DataFrame(
             {
                 "judged_on": rows["change"].str.removesuffix("_only"),
                 "on_the_other_side": other,
-                "reason": reason,
+                "reason": reason.mask(other == "absent", self._why_absent(rows)),
             }
         )
+
+    @property
+    def left_on_target(self) -> pd.DataFrame:
+        """The cases that pass on the baseline and were not judged on the target, with a reason."""
+        rows = self.changed("baseline_only")
+        rows = rows[rows["baseline_status"] == "pass"]
+        return rows.assign(reason=self._why_one_sided(rows)["reason"])
+
+    def one_sided(self) -> pd.DataFrame:
+        rows = self.cases[self.cases["change"].str.endswith("_only")]
+        told = self._why_one_sided(rows)
         summary = told.assign(op=rows["op"]).groupby(list(told.columns))["op"]
         counted = summary.agg(cases="size", ops=lambda ops: some_of(sorted(set(ops)), MOST_OPS))
         return counted.reset_index().sort_values("cases", ascending=False)
@@ -195,8 +202,6 @@ def _warnings(baseline: Side, target: Side) -> Iterator[str]:
     elif names[0] == names[1] and len(hashes[0]) > 1:
         yield f"The runs are of several versions of the kernels: source hash {listed[0]}."
     for side in sides:
-        if any(source.stale for source in side.sources):
-            yield f"The reference run of {side.label} is of other kernels than those installed."
         for measure, rows in side.table[side.table["earlier_version"]].groupby("measure")["op"]:
             results = f"{len(rows):,} {measure} results of {some_of(list(rows.unique()))}"
             yield f"{side.label}: {results} are of an earlier version."

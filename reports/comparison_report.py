@@ -16,7 +16,7 @@ from .scatter import Scatter, draw_scatter
 from .spots import Picture
 from .tables import FAILING, Side
 from .text import NOT_MEASURED, title_of, write_csv
-from .verdict import Verdict
+from .verdict import Verdict, counted
 
 _FIGURES = [
     "latency_ratio",
@@ -26,6 +26,7 @@ _FIGURES = [
     "target_share_of_copy",
 ]
 _CAUSES = anchor("causes")
+_MOST_REASONS = 3
 
 
 def _sides(comparison: Comparison) -> dict[str, Side]:
@@ -59,18 +60,33 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
         for subject in side.subjects
         for doubt in subject.doubts
     ]
+    doubts += comparison.doubts
     timed = comparison.latency[["baseline_speedup", "target_speedup"]].notna().all(axis=1).any()
     if not (comparison.shared or timed):
         doubts.append(_summary(comparison))
     if review:
-        return dataclasses.replace(review.verdict, doubts=doubts)
+        notes = [*_left_out(comparison), *review.verdict.notes]
+        return dataclasses.replace(review.verdict, doubts=doubts, notes=notes)
     gating = [cause for cause in causes_of(comparison) if cause["gates"]]
     worst = "".join("{op}, {kind}: {came}".format(**cause)[:160] for cause in gating[:1])
     titles = [side.subjects[0].title for side in sides.values() if side.subjects]
-    notes = [" against ".join(titles[::-1])]
+    notes = [*_left_out(comparison), " against ".join(titles[::-1])]
     if both := len(comparison.changed("both_fail")):
         notes.insert(0, f"{both:,} fail on both")
     return Verdict("", _summary(comparison), len(gating), doubts, worst, _CAUSES, notes)
+
+
+def _left_out(comparison: Comparison) -> list[str]:
+    reasons = comparison.left_on_target["reason"].value_counts()
+    if reasons.empty:
+        return []
+    shown = [f"{count:,} x {reason}" for reason, count in reasons[:_MOST_REASONS].items()]
+    if others := reasons[_MOST_REASONS:].sum():
+        shown.append(f"{others:,} for other reasons")
+    return [
+        f"Not judged on {comparison.target.label}: {counted(reasons.sum(), 'case')} that passed "
+        f"on {comparison.baseline.label} ({'; '.join(shown)})"
+    ]
 
 
 def _summary(comparison: Comparison) -> str:

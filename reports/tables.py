@@ -1,5 +1,6 @@
 """What reports are made from, and the tables that they show."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -68,7 +69,6 @@ class Source:
     versions: str = ""
     source_hashes: Mapping[str, str] = field(default_factory=dict)
     reference: bool = False  # shipped with the package
-    stale: bool = False  # a reference run of other kernels than those installed
     earlier_version: bool = False  # of the code, than the side's newest run
     nightly: bool = False
     complete: bool = True
@@ -107,6 +107,7 @@ class Side:
     table: pd.DataFrame
     sources: tuple[Source, ...]
     subjects: tuple[Subject, ...] = ()
+    missing_dtypes: tuple[str, ...] = ()  # those that its device does not have
 
     @property
     def title(self) -> str:
@@ -116,6 +117,12 @@ class Side:
     @property
     def has_many_ops(self) -> bool:
         return self.table["op"][self.table["status"] != "not_provided"].nunique() > MOST_OPS
+
+    def dtype_lacked_for(self, case_id: str) -> str:
+        """Return the dtype that keeps the device from running the case, if there is one."""
+        return next(
+            (name for name in self.missing_dtypes if re.search(rf"\b{name}\b", case_id)), ""
+        )
 
     def marked(self) -> "Side":
         """With what an earlier version of the code gave under a name of its own."""

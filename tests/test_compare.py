@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from conftest import ROOT
+from harness.implementations import source_hash
 from harness.model.case import Case
 from harness.model.faults import Outcome, failed
 from harness.model.header import FORMAT, Version
@@ -18,13 +19,16 @@ from reports.comparison import compare
 
 SIDES = ("compare", "--baseline", "cuda", "--target", "ascend")
 PASS = Outcome("pass", error_ratio=0.25)
+TODAYS = source_hash(ROOT / "ops")
 
 
-def store_run(project, vendor, outcomes, impl="ops", evidence="measured", time_us=10.0, done=True):
+def store_run(
+    project, vendor, outcomes, impl="ops", evidence="measured", time_us=10.0, done=True, version=""
+):
     header = {
         "evidence": evidence,
         "device": "mock",
-        "implementations": {impl: Version(source_hash=vendor)},
+        "implementations": {impl: Version(source_hash=version or TODAYS)},
     }
     writer = RunWriter(new_run(project.folder / "results", vendor, **header))
     for size, outcome in outcomes.items():

@@ -42,15 +42,18 @@ jobs:
           REASON: ${{ inputs.accept }}
         run: harness accept --store "$STORE" --reason "$REASON"
       - name: Run
+        id: run
         env:
           HISTORY: ${{ !inputs.first_night && '--require-history' || '' }}
         run: |
           rm -rf "$STORE/report"
           harness nightly --bisect --store "$STORE" ${HISTORY:+"$HISTORY"}
-      - if: always()
+      # Until Run has started, the store holds the report of an earlier night.
+      - name: Summary
+        if: always() && steps.run.outcome != 'skipped'
         run: cat "$STORE/report/summary.md" >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v7
-        if: always()
+        if: always() && steps.run.outcome != 'skipped'
         with:
           name: report
           path: ${{ env.STORE }}/report

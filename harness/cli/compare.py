@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from reports import comparison_report, text
 from reports.causes import causes_of
+from reports.comparison import Comparison
 from reports.comparison import compare as line_up
 from reports.review import Review
 from reports.tables import Side
@@ -20,7 +21,14 @@ from ..errors import HarnessError
 from ..implementations import resolve
 from ..model.settings import Settings
 from ..regression import reviews
-from ..results.sides import configured_impl, hides_reference_runs, other_implementations, side_named
+from ..results import compared
+from ..results.sides import (
+    configured_impl,
+    hides_reference_runs,
+    names_a_device,
+    other_implementations,
+    side_named,
+)
 from ..store import Run, writing_to
 from ..vendors.facts import VENDORS
 from .reporting import SHOWN_ROWS, described, show_review, warn
@@ -77,6 +85,19 @@ def _run_missing(
     return warnings + make(*sides[1], lambda *fault: fault not in known)
 
 
+def _other_code(result: Comparison, sides: Sequence[tuple[str, str | None]]) -> list[str]:
+    """A run that is given by its id or folder is meant as it is, whatever its code."""
+    devices = [
+        (side, impl)
+        for side, (name, impl) in zip((result.baseline, result.target), sides, strict=True)
+        if names_a_device(name, side)
+    ]
+    doubts = [doubt for side, impl in devices for doubt in compared.other_code(side, impl)]
+    if not doubts and len(devices) == 2 and sides[0][1] == sides[1][1]:
+        return list(compared.other_code_than_each_other(result.baseline, result.target))
+    return doubts
+
+
 def compare(
     as_json: bool,
     sides: Sequence[tuple[str, str | None]],
@@ -96,9 +117,9 @@ def compare(
     if all(name in VENDORS and not impl for name, impl in sides):
         configured = configured_impl(folder, settings.impl)
         sides = [(name, configured) for name, _ in sides]
-    ops = list(map(op_named, names_in(op)))
+    ops, dtypes = list(map(op_named, names_in(op))), list(map(dtype_named, names_in(dtype)))
     baseline, target = (
-        side_named(folder, *side, ops, warnings, _source_of(*side) if run_missing else None)
+        side_named(folder, *side, ops, warnings, _source_of(*side) if run_missing else None, dtypes)
         for side in sides
     )
     warn(warnings)
@@ -108,13 +129,9 @@ def compare(
             f"the baseline holds {names[0].pop()} and the target {names[1].pop()}; "
             "to pair them, give --baseline-impl and --target-impl"
         )
-    if dtypes := [dtype_named(name) for name in names_in(dtype)]:
-        baseline, target = (
-            dataclasses.replace(side, table=side.table[side.table["dtype"].isin(dtypes)])
-            for side in (baseline, target)
-        )
     result, review = line_up(baseline, target), _review(baseline, target)
     result.warnings.extend(unmade)
+    result.doubts.extend([*_other_code(result, sides), *compared.missed_on_target(result)])
     chosen = any(impl or name not in VENDORS for name, impl in sides)
     if not chosen and (others := other_implementations(folder)):
         result.warnings.append(

@@ -8,6 +8,7 @@ import pickle
 import socket
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..errors import HarnessError
@@ -105,8 +106,13 @@ class Nodes:
         self.vendor, self._resource, self._devices = vendor_named(vendor), resource, devices
         self.kind = (vendor, device)
         self._started: list[RemoteWorker] = []
+        self._sent: set[Path] = set()
         self._each = 1 if resource == "CPU" else _CHECKERS_A_CARD
         self.jobs = self._each * sum(devices.values())
+
+    @property
+    def notes(self) -> list[str]:
+        return [shipping.described(self._sent)]
 
     def workers(self, setup: Setup, size: int, timing: bool) -> Sequence[Worker]:
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} & set(self._devices)
@@ -124,7 +130,10 @@ class Nodes:
         ]
         if not slots:
             raise HarnessError("every worker's node is lost; `harness resume` goes on from here")
-        packed, setup = shipping.pack(setup)
+        packed, setup, files = shipping.pack(setup)
+        if not self._sent.issuperset(files):
+            self._sent.update(files)
+            print(shipping.described(self._sent), file=sys.stderr, flush=True)
         archive = ray.put(packed)
         chosen = slots if timing else slots[:size]
         workers = [RemoteWorker(setup, archive, node, resource, 1 / each) for node in chosen]
@@ -166,7 +175,7 @@ def _kinds(settings: Settings) -> list[Nodes]:
     found = [(n, r) for n, held in resources.items() for r in cards if held.get(r, 0) >= 1]
     if settings.emulate or not (found or (cards and settings.vendor)):
         found = [(node, "CPU") for node, held in resources.items() if held.get("CPU", 0) >= 1]
-    packed, setup = shipping.pack(Setup((), "cpu"))
+    packed, setup, _ = shipping.pack(Setup((), "cpu"))
     probes = [RemoteWorker(setup, packed, node, resource, 0.25) for node, resource in found]
     kinds: dict[tuple[str, str], dict[str, int]] = collections.defaultdict(dict)
     for (node, resource), probe in zip(found, probes, strict=True):

@@ -24,6 +24,10 @@ class Site(Protocol):
     vendor: Vendor
     jobs: int
 
+    @property
+    def notes(self) -> Sequence[str]:
+        """What a run should record about where it was made."""
+
     def workers(self, setup: Setup, size: int, timing: bool) -> Sequence[Worker]:
         """Up to `size` workers; for `timing`, exactly one on each device."""
 
@@ -33,6 +37,8 @@ def cores() -> int:
 
 
 class ThisMachine:
+    notes = ()
+
     def __init__(self, settings: Settings, needs_card: bool) -> None:
         self.vendor = vendor_named(settings.vendor or adapters.detect())
         on_card = needs_card and self.vendor.name != "cpu"

@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import HarnessError
+from ..model.faults import Outcome
 from ..workers.setup import Setup
 from ..workers.watch import WorkerLostError
 from ..workers.worker import Worker
 from .shipping import unpacked
+
+_NOT_THERE = ("FileNotFoundError", "ModuleNotFoundError")
 
 
 def _describe(actor: Any, has_card: bool) -> tuple[str, str]:
@@ -21,7 +24,14 @@ def _describe(actor: Any, has_card: bool) -> tuple[str, str]:
 
 def _ask(actor: Any, setup: Setup, *asked: Any) -> Any:
     actor.worker = actor.worker or Worker(unpacked(setup, Path(actor.folder.name).resolve()))
-    return actor.worker.ask(*asked)
+    answer = actor.worker.ask(*asked)
+    for fault in answer.faults if isinstance(answer, Outcome) else ():
+        if fault.kind == "raised" and fault.actual.startswith(_NOT_THERE):
+            raise HarnessError(
+                f"a node lacks what the implementation needs ({fault.actual}). Only the modules "
+                "that the code imports and the files that it names in a string are sent"
+            )
+    return answer
 
 
 _FUNCTIONS: dict[str, Any] = {

@@ -2,33 +2,41 @@
 
 import dataclasses
 import io
+import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
+
+from reports.groups import some_of
 
 from ..errors import HarnessError
 from ..implementations import ROOT, Implementation
 from ..workers.setup import Setup
+from .needs import files_under, needed_by, top_of
 
 _MOST_BYTES = 64 * 2**20
-_SUFFIXES = (".py", ".jinja", ".json", ".yaml", ".yml", ".toml", ".cu", ".cuh", ".cpp", ".h", ".so")
+_MOST_NAMED = 20
+_OUR_SUFFIXES = (".py", ".jinja", ".json")
 
 
-def pack(setup: Setup) -> tuple[bytes, Setup]:
-    """A zip, and `setup` with paths relative to where it is unpacked."""
-    files = {
-        f.relative_to(ROOT): f for top in ("harness", "reports", "ops") for f in _in(ROOT / top)
-    }
+class Parcel(NamedTuple):
+    archive: bytes  # a zip
+    setup: Setup  # with paths relative to where the archive is unpacked
+    users_files: list[Path]  # all that it holds besides this package
+
+
+def pack(setup: Setup) -> Parcel:
+    ours = (
+        f for top in ("harness", "reports", "ops") for f in files_under(ROOT / top, _OUR_SUFFIXES)
+    )
+    files, users = {file.relative_to(ROOT): file for file in ours}, set[Path]()
 
     def shipped(location: str, slot: str) -> str:
-        path = top = Path(location)
-        while (top.parent / "__init__.py").is_file():
-            top = top.parent
-        # It may import the modules and packages beside it, unless it is installed among others.
-        beside = [] if top.parent.name.endswith("-packages") else _importable(top.parent)
-        for file in (file for each in {top, *beside} for file in _in(each)):
-            files[slot / file.relative_to(top.parent)] = file
-        return str(slot / path.relative_to(top.parent))
+        root, needed = top_of(Path(location)).parent, needed_by(Path(location))
+        files.update({slot / file.relative_to(root): file for file in needed})
+        users.update(needed)
+        return str(slot / Path(location).relative_to(root))
 
     def moved(each: Implementation, slot: str) -> Implementation:
         if not each.path or each.path == str(ROOT / "ops"):
@@ -42,13 +50,13 @@ def pack(setup: Setup) -> tuple[bytes, Setup]:
     )
     if (size := sum(file.stat().st_size for file in files.values())) > _MOST_BYTES:
         raise HarnessError(
-            f"the implementation and the code beside it take {size >> 20} MB, and at most "
-            f"{_MOST_BYTES >> 20} MB are sent to a cluster: give it a folder of its own"
+            f"the implementation and what it imports take {size >> 20} MB, and at most "
+            f"{_MOST_BYTES >> 20} MB are sent to a cluster: install the larger part on the nodes"
         )
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", strict_timestamps=False) as archive:
         for name, file in files.items():
             archive.write(file, name, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue(), setup
+    return Parcel(buffer.getvalue(), setup, sorted(users))
 
 
 def unpacked(setup: Setup, folder: Path) -> Setup:
@@ -63,12 +71,9 @@ def unpacked(setup: Setup, folder: Path) -> Setup:
     return dataclasses.replace(setup, implementations=implementations, spec_files=spec_files)
 
 
-def _importable(folder: Path) -> list[Path]:
-    return [*folder.glob("*.py"), *(marker.parent for marker in folder.glob("*/__init__.py"))]
-
-
-def _in(path: Path) -> Iterator[Path]:
-    for file in [path] if path.is_file() else path.rglob("*"):
-        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        if file.suffix in _SUFFIXES and not hidden and file.is_file():
-            yield file
+def described(files: Collection[Path]) -> str:
+    """Return what was sent. Only Python modules may be left to a count."""
+    paths = sorted(os.path.relpath(file) for file in files)
+    data = [path for path in paths if not path.endswith(".py")]
+    modules = some_of([path for path in paths if path.endswith(".py")], _MOST_NAMED)
+    return f"Sent to the cluster: {', '.join(filter(None, ['the harness', modules, *data]))}."

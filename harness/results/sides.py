@@ -13,7 +13,7 @@ from ..config import one_of
 from ..errors import HarnessError
 from ..implementations import OURS, name_of
 from ..model.faults import NOT_PROVIDED
-from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED
+from ..model.record import COMPILED, EMULATED, IMPORTED, MEASURED, dtype_of
 from ..model.settings import Settings
 from ..store import REFERENCE_RUNS, Run, find_run, runs_in
 from ..vendors.facts import VENDORS
@@ -70,6 +70,11 @@ def hides_reference_runs(side: Side) -> bool:
     return shipped and ours and not any(source.reference for source in side.sources)
 
 
+def names_a_device(name: str, side: Side) -> bool:
+    """Return whether the side was asked for as a vendor or a GPU, and not as one run."""
+    return name in VENDORS or any(name == source.device for source in side.sources)
+
+
 def is_of_source(run: Run, impl: str, source: str | None) -> bool:
     return (own := run.header.implementations.get(impl)) is not None and own.source_hash == source
 
@@ -81,14 +86,19 @@ def with_reference_runs(own: Sequence[Run], vendor: str, impl: str) -> list[Run]
     return [*(run for run in shipped if run.vendor == vendor), *own]
 
 
-def _of_ops(whole: Standing, ops: Sequence[str]) -> Standing:
+def _chosen(whole: Standing, ops: Sequence[str], dtypes: Sequence[str]) -> Standing:
     chooses = functools.cache(Settings(op=tuple(ops)).chooses)
-    results = [result for result in whole.results if not ops or chooses(result.record["op"])]
+    results = [
+        result
+        for result in whole.results
+        if not ops or chooses(result.record["op"])
+        if not dtypes or dtype_of(result.record) in ("", *dtypes)
+    ]
     return dataclasses.replace(whole, results=results)
 
 
 def _best_evidence(
-    runs: Sequence[Run], impl: str, ops: Sequence[str], warnings: list[str]
+    runs: Sequence[Run], impl: str, ops: Sequence[str], dtypes: Sequence[str], warnings: list[str]
 ) -> list[Standing]:
     """Of one card, and of lesser evidence for each measure and op that the card has not run."""
     chosen, taken = list[Standing](), set[tuple[str, str]]()
@@ -100,7 +110,7 @@ def _best_evidence(
                 f"For {header.device}, give that name in its place"
             )
             continue
-        whole = _of_ops(standing(own, impl, warnings), ops)
+        whole = _chosen(standing(own, impl, warnings), ops, dtypes)
         rest = [r for r in whole.results if (r.record["measure"], r.record["op"]) not in taken]
         if not rest and chosen and any(result.gates for result in whole.results):
             warnings.append(f"the {header.evidence} run {header.id} has faults, and is left out")
@@ -117,6 +127,7 @@ def side_named(
     ops: Sequence[str],
     warnings: list[str],
     source: str | None = None,
+    dtypes: Sequence[str] = (),
 ) -> Side:
     """A vendor, a card's name, a run id or a run folder. `impl` None is ours, or a run's only one.
 
@@ -135,13 +146,14 @@ def side_named(
         known = sorted({op for measures in held for each in measures.values() for op in each})
         for op in (op for op in ops if not fnmatch.filter(known, op)):
             one_of("results for the op", op, known)
-        if chosen := _best_evidence(with_reference_runs(own, name, impl), impl, ops, warnings):
+        runs = with_reference_runs(own, name, impl)
+        if chosen := _best_evidence(runs, impl, ops, dtypes, warnings):
             return side_of(name, chosen, warnings)
         others = sorted({other for run in own if run.complete for other in run.header.ops} - {impl})
         advice = "add --run-missing to make it"
         if others:
             advice = f"it has {', '.join(others)}: choose with --impl, or {advice}"
-        about = f" for {', '.join(ops)}" if ops else ""
+        about = f" for {', '.join([*ops, *dtypes])}" if ops or dtypes else ""
         raise HarnessError(f"{store} has no complete run of {impl} on {name}{about}; {advice}")
 
     run = find_run(store, name)
@@ -153,4 +165,4 @@ def side_named(
     impl = impl or (names[0] if len(names) == 1 else OURS)
     if impl not in names:
         raise HarnessError(f"run {run.id} holds {', '.join(names)}, not {impl}: choose with --impl")
-    return side_of(run.id, [_of_ops(of_run(run, impl, warnings), ops)], warnings)
+    return side_of(run.id, [_chosen(of_run(run, impl, warnings), ops, dtypes)], warnings)

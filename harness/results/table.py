@@ -10,11 +10,11 @@ import pandas as pd
 from reports.tables import Side, Source, Subject
 from reports.verdict import title_of
 
-from ..implementations import OURS, ROOT, source_hash
 from ..model.case import arguments_text, shape_text
 from ..model.faults import NOT_PROVIDED
 from ..model.record import COMPILED, EMULATED, NAMES, NUMBERS
 from ..store import REFERENCE_RUNS, Run
+from ..vendors.facts import VENDORS
 from .standing import Result, Standing
 
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
@@ -73,7 +73,9 @@ def side_of(label: str, standings: Sequence[Standing], warnings: list[str]) -> S
     held = set().union(*rows)
     table = pd.DataFrame({name: _column(name, rows, name in held) for name in _COLUMNS})
     sources = tuple(_source(by_run[key]) for key in sorted(by_run))
-    return Side(label, table, sources, tuple(map(_subject, standings)))
+    vendors = (VENDORS.get(each.newest.vendor) for each in standings)
+    missing = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
+    return Side(label, table, sources, tuple(map(_subject, standings)), tuple(sorted(missing)))
 
 
 def title_for(impl: str, runs: Sequence[Run]) -> str:
@@ -119,7 +121,6 @@ def _source(results: Sequence[Result]) -> Source:
         versions=", ".join(versions),
         source_hashes=hashes,
         reference=is_reference,
-        stale=is_reference and hashes.get(OURS) != source_hash(ROOT / OURS),
         earlier_version=all(result.earlier for result in results),
         nightly=header.command == "nightly",
         complete=run.complete,

@@ -66,6 +66,10 @@ class Executor(contextlib.ExitStack):
         start = functools.partial(self._site.workers, setup, size, timing)
         return Pool(start(), start)
 
+    @property
+    def site_notes(self) -> Sequence[str]:
+        return self._site.notes
+
     def checker(self, name: str, jobs: int = 0, **options: Any) -> Checker:
         """The implementation's checker, with its workers started."""
         if name not in self._checkers:

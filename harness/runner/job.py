@@ -40,7 +40,7 @@ class Job:
         complete = (
             verdict.is_complete(records, len(plan.implementations)) and not self.journal.stopped
         )
-        self.journal.add_notes(self.executor.notes)
+        self.journal.add_notes([*self.executor.notes, *self.executor.site_notes])
         self.journal.writer.finish(complete)
         seen = self.journal.seen
         failing = sum(coverage.gates(record, plan.settings.fail_on) for record in seen)

@@ -1,5 +1,8 @@
 """Types are made anew for every operation, which is half of a small tile's cost. They are kept."""
 
+import functools
+import inspect
+import types
 from typing import Any
 
 import triton.language as tl
@@ -13,7 +16,45 @@ _MOST_PAIRS = 50_000  # of kinds of operands, of which every Python number is on
 
 def install() -> None:
     _keep_types()
+    _keep_derived_types()
     _keep_promotions()
+    _keep_signatures()
+
+
+def _keep_signatures() -> None:
+    """The interpreter reads a kernel's signature twice for each launch."""
+    kept = types.SimpleNamespace(**vars(inspect))
+    kept.getfullargspec = functools.lru_cache(1024)(inspect.getfullargspec)
+    signature = functools.lru_cache(1024)(inspect.signature)
+
+    def arguments(function: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        bound = signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    kept.getcallargs = arguments
+    patch(interpreter, "inspect", kept)
+
+
+def _keep_derived_types() -> None:
+    derived: dict[Any, Any] = {}
+
+    def with_element_ty(self: Any, scalar_ty: Any) -> Any:
+        if (key := (getattr(self, "_key", None), scalar_ty.name))[0] is None:
+            return make(self, scalar_ty)
+        if key not in derived:
+            derived[key] = make(self, scalar_ty)
+        return derived[key]
+
+    def to_ir(self: Any, builder: Any) -> Any:
+        if (key := getattr(self, "_key", None)) is None:
+            return convert(self, builder)
+        if key not in derived:
+            derived[key] = convert(self, builder)
+        return derived[key]
+
+    make = patch(tl.block_type, "with_element_ty", with_element_ty)
+    convert = patch(tl.block_type, "to_ir", to_ir)
 
 
 def _kind_of(operand: Any) -> Any:
