@@ -8,6 +8,7 @@ import pytest
 
 from conftest import ROOT
 from harness.implementations import source_hash
+from harness.migrations import upgraded
 from harness.model.case import Case
 from harness.model.faults import Outcome, failed
 from harness.model.header import FORMAT, Version
@@ -71,9 +72,8 @@ def test_only_a_case_that_breaks_on_the_target_exits_1(project):
         "baseline": 2,
         "target": 1,
     }
-    assert all(
-        words in " ".join(answer["warnings"]) for words in ("methods differ", "versions differ")
-    )
+    assert "methods differ" in " ".join(answer["warnings"])
+    assert "Not judged on ascend: 2 cases that passed on cuda" in answer["verdict"]
 
     store_run(project, "ascend", {1: PASS, 2: wrong})
     answer = project.json(*SIDES)
@@ -204,9 +204,51 @@ def test_a_reference_run_opens_whole(folder):
     assert (run.complete, warnings) == (True, [])
 
 
-def test_a_stale_reference_run_says_so(project, monkeypatch):
-    monkeypatch.setattr("harness.results.table.source_hash", lambda path: "other kernels")
-    assert "other kernels than" in project.run(*SIDES).stdout
+def test_reference_runs_of_other_code_earn_no_green_verdict(project, monkeypatch):
+    monkeypatch.setattr("harness.results.compared.source_hash", lambda path: "other kernels")
+    answer = project.json(*SIDES)
+    assert answer["exit_status"] == 2
+    assert "The reference run of ascend is of another version of ops" in answer["verdict"]
+
+
+def test_the_headline_counts_what_the_target_never_judged(project):
+    answer = project.json(*SIDES)
+    left = sum(row["cases"] for row in answer["one_sided"] if row["judged_on"] == "baseline")
+    assert f"Not judged on ascend: {left:,} cases that passed on cuda" in answer["verdict"]
+    assert "x ascend has no float64" in answer["verdict"]
+
+
+def test_runs_of_other_code_are_compared_only_by_their_ids(project):
+    old, new = (store_run(project, v, {5: PASS}, version=v) for v in ("cuda", "ascend"))
+    assert project.json(*SIDES)["exit_status"] == 2
+    answer = project.json("compare", "--baseline", old.id, "--target", new.id)
+    assert answer["exit_status"] == 0
+    assert "versions differ" in " ".join(answer["warnings"])
+
+
+def test_an_edit_of_the_users_code_outdates_its_runs(project):
+    (path := project.folder / "port.py").write_text("# one version")
+    for vendor in ("cuda", "ascend"):
+        store_run(project, vendor, {5: PASS}, impl="port", version=source_hash(path))
+    assert project.json(*SIDES, "--impl=port.py")["exit_status"] == 0
+    path.write_text("# another")
+    assert project.json(*SIDES, "--impl=port.py")["exit_status"] == 2
+
+
+def test_a_group_that_only_the_baseline_has_is_inconclusive(project):
+    store_run(project, "cuda", {5: PASS, 7: PASS, 5000: PASS})
+    store_run(project, "ascend", {5: PASS})
+    answer = project.json(*SIDES)
+    assert answer["exit_status"] == 2
+    assert "prod of ops with a size above 4,096" in answer["verdict"]
+    store_run(project, "ascend", {5: PASS, 5000: PASS})
+    assert project.json(*SIDES)["exit_status"] == 0
+
+
+def test_a_case_that_an_earlier_format_left_for_its_budget_is_still_a_gap():
+    record = {"status": "not_checked", "reason": "the op's 35 s ran out; --budget gives more"}
+    assert upgraded(record, 2)["obstacle"] == "budget"
+    assert upgraded({**record, "reason": "needs a card: streams and devices"}, 1)["obstacle"] == "no_gpu"
 
 
 def test_lists_of_ops_and_dtypes_may_have_spaces(project):
