@@ -14,6 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from harness.triton_internals import driver
 from harness.vendors.facts import VENDORS
+from ops import registered
 
 driver.install(VENDORS["cuda"], ("cuda", 90, 32))
 LAUNCHES = []  # the kernel, grid, trailing arguments, and whether it went through Triton
@@ -53,3 +54,4 @@ def through_triton(kernel, *args, grid, warmup, **options):
 
 
 JITFunction.run = through_triton
+registered.needs_dispatcher = lambda x: False  # meta tensors stand in for large ones

@@ -43,7 +43,7 @@ def test_a_broken_reference_is_the_specs_error(project, statement, inputs, cause
 
 
 def test_a_slow_reference_costs_its_budget_and_no_more(project):
-    write(project, "while x.shape[-1] > 5000: x.sum()", BY_SIZES)
+    write(project, "while x.shape[-1] > 4096: x.sum()", BY_SIZES)
     answer = project.json(*CHECK, "--budget=4")
     assert (answer["exit_status"], answer["faults"]) == (2, [])
     assert "Raise --budget" in " ".join(answer["inconclusive"])

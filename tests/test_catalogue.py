@@ -100,6 +100,8 @@ def test_a_library_is_judged_on_what_it_registers_and_can_adopt_the_gate(project
     entries = yaml.safe_load((project.folder / "known.yaml").read_text())
     assert {entry["op"] for entry in entries} == {f"aten::{name}" for name in names}
     gated = (*chosen, "--known-failures-file", "known.yaml")
+    assert "aten::cos" in project.check(LIBRARY, *gated)["inconclusive"][0]
+    gated = (*ops(*names, "mul.Tensor", "neg"), *QUICK, "--dtype", "fp32", *gated[-2:])
     assert project.check(LIBRARY, *gated)["exit_status"] == 0
     assert project.check(LIBRARY, *gated, *ops("add.Tensor"))["exit_status"] == 1
 

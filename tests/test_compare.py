@@ -240,7 +240,7 @@ def test_a_group_that_only_the_baseline_has_is_inconclusive(project):
     store_run(project, "ascend", {5: PASS})
     answer = project.json(*SIDES)
     assert answer["exit_status"] == 2
-    assert "prod of ops with a size above 4,096" in answer["verdict"]
+    assert "prod of ops with the last dim above 4,096" in answer["verdict"]
     store_run(project, "ascend", {5: PASS, 5000: PASS})
     assert project.json(*SIDES)["exit_status"] == 0
 
@@ -248,7 +248,10 @@ def test_a_group_that_only_the_baseline_has_is_inconclusive(project):
 def test_a_case_that_an_earlier_format_left_for_its_budget_is_still_a_gap():
     record = {"status": "not_checked", "reason": "the op's 35 s ran out; --budget gives more"}
     assert upgraded(record, 2)["obstacle"] == "budget"
-    assert upgraded({**record, "reason": "needs a card: streams and devices"}, 1)["obstacle"] == "no_gpu"
+    assert (
+        upgraded({**record, "reason": "needs a card: streams and devices"}, 1)["obstacle"]
+        == "no_gpu"
+    )
 
 
 def test_lists_of_ops_and_dtypes_may_have_spaces(project):

@@ -12,8 +12,8 @@ from harness.vendors.facts import VENDORS
 
 FILE = KERNELS / "unlike_a_gpu.py"
 FAULTS = {
-    "plain_global": "compile_error",
-    "uses_break": "compile_error",
+    "plain_global": "raised",
+    "uses_break": "raised",
     "clamp": "non_finite",
     "max_with_index": "non_finite",
     "default_dot": "wrong_value",
@@ -32,7 +32,9 @@ def test_each_kernel_gets_a_gpus_verdict(project):
     for fault in answer["faults"]:
         found[fault["op"]] |= {fault["kind"], *fault["also"]}
     assert found.keys() == FAULTS.keys()
-    assert all(kind in found[op] for op, kind in FAULTS.items())
+    assert {op: found[op] for op, kind in FAULTS.items() if kind not in found[op]} == {}
+    refusals = [fault["came"] for fault in answer["faults"] if fault["kind"] == "raised"]
+    assert all(said.startswith("CompilationError") for said in refusals)
     assert answer["inconclusive"] == []
 
 
@@ -44,7 +46,7 @@ def test_a_fault_past_the_usual_number_of_programs_is_found(project):
 def test_what_the_fake_device_lacks_is_no_fault_and_no_pass(project):
     answer = check(project, ["needs_the_driver"], "--shape=N=64")
     assert (answer["exit_status"], answer["faults"]) == (2, [])
-    assert "Check it on a GPU" in answer["inconclusive"][0]
+    assert "Check it on a GPU" in " ".join(answer["inconclusive"])
 
 
 SOURCE = """

@@ -61,7 +61,7 @@ def test_a_timing_arrives_in_microseconds(tmp_path, content, encoding):
 @pytest.mark.parametrize(
     ("content", "said", "status"),
     [
-        (RAW, "no verdict. Imported timings say nothing of accuracy.", 2),
+        (RAW, "inconclusive. Imported timings say nothing of accuracy.", 2),
         (SUMMARY, "1 judged case passes (imported timings: 1).", 0),
     ],
 )

@@ -45,7 +45,7 @@ def test_neither_a_long_loop_nor_what_the_interpreter_lacks_is_a_fault(tmp_path,
     assert outcome.status == status
 
 
-@pytest.mark.parametrize(("vendor", "tf32"), [("cpu", "pass"), ("cuda", "fault")])
+@pytest.mark.parametrize(("vendor", "tf32"), [("cpu", "fault"), ("rocm", "pass")])
 def test_scalars_float8_and_tf32_are_as_on_a_card(project, vendor, tf32):
     path = KERNELS / "card_types.py"
     answer = project.check(

@@ -99,7 +99,7 @@ class CrowdedCard:
     def __init__(self, lost, room):
         self.lost, self.room, self.busy = lost, room, []
 
-    def ask(self, request, timeout_s):
+    def ask(self, request, timeout_s, budget_s=None):
         self.busy.append(request)
         time.sleep(0.05)
         crowded = len(self.busy) > self.room
@@ -110,7 +110,9 @@ class CrowdedCard:
             spec = load_specs()["prod"]
             return judge(Subject(spec, None, card), spec.case((2**31,)))
         if crowded:
-            raise WorkerLostError(self.lost, self.lost.kind != "error")
+            if self.lost.kind == "error":
+                raise WorkerLostError(Outcome("error", reason=self.lost.actual), is_certain=False)
+            raise WorkerLostError(Outcome("fault", (self.lost,)))
         return Outcome("pass")
 
     def restart(self):

@@ -58,4 +58,4 @@ def test_a_slow_op_is_held_to_its_budget_and_the_rest_is_not_checked(project):
         "def prod(x, *, dtype=None):\n    time.sleep(0.1)\n    return torch.prod(x, dtype=dtype)\n"
     )
     answer = project.check("mine.py", *QUICK, "--budget", 1)
-    assert answer["not_checked"]["the op's 1 s were spent; --budget gives more"] > 5
+    assert answer["not_checked"]["the op's budget of 1 s was spent"] > 5

@@ -54,7 +54,12 @@ def test_tuning_results_stay_out_of_the_home_folder(project):
     write(project.folder, {"mine.py": TUNES_ITSELF})
     temporary.mkdir()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("XDG_", "TRITON_"))}
-    places = {"HOME": home, "REAL_HOME": home, "THIRD_CACHE_DIR": home / "third", "TMPDIR": temporary}
+    places = {
+        "HOME": home,
+        "REAL_HOME": home,
+        "THIRD_CACHE_DIR": home / "third",
+        "TMPDIR": temporary,
+    }
     command = [*HARNESS, "check", "--spec=mine.py", "--impl=mine.py", "--shape=N=300", "--json"]
     done = subprocess.run(command, env=environment | places, capture_output=True, text=True)
     assert json.loads(done.stdout)["exit_status"] == 0

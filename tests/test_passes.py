@@ -33,11 +33,14 @@ def on_its_own(project, source, *flags):
     ("outcomes", "expected"),
     [
         ([(SMALL, PASS), (LONG, PASS), (HALF, PASS)], []),
-        ([(SMALL, PASS), (LONG, OVER_BUDGET)], [("a size above 4,096",)]),
+        ([(SMALL, PASS), (LONG, OVER_BUDGET)], [("the last dim above 4,096",)]),
         ([(SMALL, PASS), (HALF, OVER_BUDGET)], [("float16",)]),
         ([(SMALL, PASS), (Case("prod", (7,)), OVER_BUDGET)], []),
         ([(SMALL, PASS), (LONG, skipped(Obstacle.NO_GPU, "streams"))], []),
-        ([(SMALL, PASS), (LONG, skipped(Obstacle.NOT_EMULATED, "PTX"))], [("a size above 4,096",)]),
+        (
+            [(SMALL, PASS), (LONG, skipped(Obstacle.NOT_EMULATED, "PTX"))],
+            [("the last dim above 4,096",)],
+        ),
         ([(Case("prod", (1,)), PASS), (SMALL, OVER_BUDGET)], [("float32",)]),
         ([(Case("prod", (0,)), Outcome("pass", flags=(EMPTY,))), (SMALL, OVER_BUDGET)], [()]),
         ([(SMALL, failed("wrong_value", "0")), (LONG, OVER_BUDGET)], []),
@@ -70,7 +73,7 @@ def test_a_budget_that_runs_out_is_inconclusive_and_says_what_to_do(project):
 
 def test_pytest_gives_the_same_verdict_across_its_processes(project):
     flags = on_its_own(project, SLOW, "--budget=1")[1:]
-    command = [sys.executable, "-m", "pytest", "--pyargs", "suites", "--benchmark-skip", "-n2"]
+    command = [sys.executable, "-m", "pytest", ROOT / "suites", "--benchmark-skip", "-n2"]
     done = subprocess.run([*command, *flags], capture_output=True, text=True)
     assert done.returncode == 2
     assert "Raise --budget" in done.stdout
@@ -79,7 +82,7 @@ def test_pytest_gives_the_same_verdict_across_its_processes(project):
 def test_each_group_is_reached_before_any_is_repeated(project):
     answer = project.json(*on_its_own(project, SLOW.replace("0.3", "0"), "--profile=quick"))
     assert answer["exit_status"] == 0
-    groups = groups_of([Case.from_json(record["case"]) for record in records_of(answer)])
+    groups = groups_of([Case.from_json(r["case"]) for r in records_of(answer) if "case" in r])
     every = {group for own in groups for group in own}
     assert {group for own in groups[: len(every)] for group in own} == every
 

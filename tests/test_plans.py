@@ -167,6 +167,7 @@ def test_a_transposed_results_offsets_do_not_wrap(ops, inside, monkeypatch, lane
         offsets[:] = [(at.astype("int64") - x.data_ptr()) // 4 for at in offsets]
 
     monkeypatch.setattr(sys.modules["ops.launch"].Build, "through_triton", first_tile)
+    monkeypatch.setattr("ops.registered.needs_dispatcher", lambda x: False)  # of a meta tensor
     monkeypatch.setattr(
         inside.tuning, "plan_for", lambda *_: inside.plans.Plan(8, 256, 4, 1, lanes)
     )

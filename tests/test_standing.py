@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 import pytest
 from nights import store_night, store_sweep
 
-from harness.results.verdict import nothing_compared
+from harness.model.settings import Settings
+from harness.results.coverage import gaps_in
 
 RIGHT = "from torch import log_softmax, logsumexp\n"
 WRONG = (
@@ -49,7 +50,8 @@ def test_a_failing_function_that_is_removed_stays_reported_until_accepted(projec
         assert project.json("nightly", *BOTH)["exit_status"] == 1
         assert "missing" in shown(project)
     assert project.json("accept")["accepted"]
-    assert project.json("nightly", *BOTH)["exit_status"] == 0
+    still_asked_for = project.json("nightly", *BOTH)
+    assert (still_asked_for["exit_status"], still_asked_for["reviews"][0]["failing"]) == (2, 0)
 
 
 def test_a_narrow_run_of_the_same_code_clears_no_fault(project, mine):
@@ -123,5 +125,5 @@ def test_two_models_of_card_are_both_shown(project, command):
 def test_an_op_that_both_sides_refuse_has_a_reason_for_comparing_nothing():
     record = {"measure": "accuracy", "impl": "aten", "op": "aten::histogramdd", "status": "pass"}
     record |= {"evidence": "measured", "case": {"dtype": "float32"}, "flags": ["both_raise"]}
-    (entry,) = nothing_compared([record])
-    assert entry["reason"] == "it refuses the call, as the reference does"
+    (gap,) = gaps_in([record], Settings())
+    assert gap.reason == "it refuses the call, as the reference does"

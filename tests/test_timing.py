@@ -155,16 +155,19 @@ def test_a_kernel_that_goes_wrong_while_timed_gets_no_speedup():
     assert "speedup" not in timing.figures
 
 
-def test_a_cached_result_is_flagged():
-    cache = {}
+@pytest.mark.parametrize("honest_calls", [0, 4])
+def test_a_cached_result_is_a_fault(honest_calls):
+    cache, calls = {}, []
 
     def remembers(x, dim):
-        key = (x.data_ptr(), x._version)
+        calls.append(None)
+        key = (x.data_ptr(), x._version) if len(calls) > honest_calls else len(calls)
         return cache[key] if key in cache else cache.setdefault(key, x.log_softmax(dim))
 
-    figures = timed(remembers, MockCard()).figures
-    assert "cached_result" in figures["flags"]
-    assert "speedup" not in figures
+    timing = timed(remembers, MockCard())
+    assert timing.outcome.status == "fault"
+    assert ("cached_result" in timing.figures.get("flags", ())) == bool(honest_calls)
+    assert "speedup" not in timing.figures
 
 
 def test_a_time_that_beats_the_memory_is_flagged(monkeypatch):

@@ -30,6 +30,7 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
     card = inside.targets.Target("nvidia", 132, nvidia=True, looks_up=True)
     monkeypatch.setattr(inside.rowwise, "target_of", lambda device: card)
     monkeypatch.setattr(inside.launch.Build, "through_triton", lambda *_: None)
+    monkeypatch.setattr("ops.registered.needs_dispatcher", lambda x: False)  # of a meta tensor
     for case in workload.from_file(tune.CASES, specs, ()).counts:
         problem = Problem(specs[case.op], case, SimpleNamespace(device=META))
         with inside.tuning.trying(trial := inside.tuning.Trial(0)):

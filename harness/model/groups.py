@@ -56,10 +56,10 @@ def _groups(case: Case) -> list[Group]:
     if case.scenario:
         return [Group("gradients")] if case.scenario == GRADIENT else []
     dims = case.names or (*["an outer dim"] * (len(case.shape) - 1), "the last dim")
-    sizes = zip(dims, case.shape, strict=False)
-    names = [case.dtype, *(f"{dim} above {TILE}" for dim, n in sizes if TILE < n <= LARGEST_TILE)]
-    if max(case.shape, default=0) > LARGEST_TILE:
-        names.append(f"a size above {LARGEST_TILE:,}")
+    names = [case.dtype]
+    for dim, size in zip(dims, case.shape, strict=False):
+        if size > TILE:
+            names.append(f"{dim} above {TILE if size <= LARGEST_TILE else LARGEST_TILE:,}")
     if case.layouts:
         names.append("strided inputs")
     if case.names:  # the arguments of a user's op take a few listed values

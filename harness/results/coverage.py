@@ -125,8 +125,10 @@ def _is_accepted(record: Seen) -> bool:
 
 def _could_be_compared(record: Seen, group: Group) -> bool:
     obstacle = record.get("obstacle")
-    # Special values, such as ties and NaN, may leave a result open by their nature.
-    return obstacle in _ADVICE and not (group.of_values and obstacle == Obstacle.NO_SINGLE_ANSWER)
+    # Special values, such as ties and NaN, may leave a result open by their nature. So may a case of
+    # the catalogue, which is the same in every run and which the user cannot change.
+    may_be_open = group.of_values or record["op"].startswith(ATEN)
+    return obstacle in _ADVICE and not (may_be_open and obstacle == Obstacle.NO_SINGLE_ANSWER)
 
 
 def _left_uncompared(records: Sequence[Seen], settings: Settings) -> list[Seen]:

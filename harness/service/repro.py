@@ -46,7 +46,7 @@ def script(
         or RACE_HINT in request.finding.suggests
         or not as_offered
         or case.op.startswith(ATEN)
-        or (kind in ("launch_limit", "compile_error") and setup.interpreted)
+        or (kind == "launch_limit" and setup.interpreted)
         or not all(
             isinstance(x, _LITERALS) for x in leaves((problem.call.args, problem.call.kwargs))
         )

@@ -89,8 +89,10 @@ class _Grower:
         )
         self._stem = schemas.stem(name)
         self._op, self.forms = schemas.overload(name), []
+        # Of values that all differ, any is the mode.
+        plain = ("ties",) if self._stem == "mode" else values.PLAIN
         for example in examples:
-            recipes = (example.replace(values=recipe) for recipe in values.PLAIN)
+            recipes = (example.replace(values=recipe) for recipe in plain)
             self.forms.append(
                 Form(next(filter(reference.gives_numbers, recipes), example), reference.works)
             )

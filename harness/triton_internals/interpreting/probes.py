@@ -41,8 +41,15 @@ def _kernel(ptr, number, flag, PROBE: tl.constexpr):
         x = tl.maximum(x, 1.0)
     elif PROBE == "and":
         x = tl.where(at > 0 and at < 3, x, 0.0)
-    elif PROBE == "not":
-        x = tl.where(not at > 1, x, 0.0).to(x.dtype.value)
+    elif PROBE.value == "not":
+        x = tl.where(not at > 1, x, 0.0)
+    elif PROBE == "clamp":
+        x = tl.clamp(x, 1.0, 2.0)
+    elif PROBE == "loop":
+        for step in range(2, 3):
+            x *= step.to(tl.float32)
+    elif PROBE == "hint":
+        x = tl.load(ptr + tl.max_constancy(at + 0, 2))
     elif PROBE == "directed":
         x = libdevice.div_rz(x, 3.0)
     elif PROBE == "libdevice":
@@ -106,6 +113,9 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "maximum": lambda: _run("maximum", float("nan"), 0, 0, 0)[0] == 1,
     "`and` of masks": lambda: _run("and") == [0, 2, 3, 0],
     "`not` of a mask": lambda: _run("not") == [1, 2, 0, 0],
+    "clamp": lambda: _run("clamp", float("nan"), 0, 0, 0)[0] == 1,
+    "loop variables": lambda: _run("loop")[0] == 2,
+    "hints": lambda: _run("hint", trusts_hints=True) == [1, 1, 3, 3],
     "directed rounding": lambda: _run("directed")[::2] == [11184810 / 2**25, 1],
     "libdevice": lambda: _run("libdevice", 0.5, 1.5, 0, 0)[:2] == [0, 2],
     "scalar arguments": lambda: _run("scalars")[0] == 0.5,
