@@ -125,8 +125,8 @@ def _is_accepted(record: Seen) -> bool:
 
 def _could_be_compared(record: Seen, group: Group) -> bool:
     obstacle = record.get("obstacle")
-    # Special values, such as ties and NaN, may leave a result open by their nature. So may a case of
-    # the catalogue, which is the same in every run and which the user cannot change.
+    # Special values, such as ties and NaN, may leave a result open by their nature. So may a case
+    # of the catalogue, which is the same in every run and which the user cannot change.
     may_be_open = group.of_values or record["op"].startswith(ATEN)
     return obstacle in _ADVICE and not (may_be_open and obstacle == Obstacle.NO_SINGLE_ANSWER)
 

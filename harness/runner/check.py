@@ -82,7 +82,7 @@ class _Check:
         missed = self._groups[case] - self._reached
         if outcome.status in JUDGED and not outcome.compared_nothing:
             self._reached |= missed
-        elif missed and outcome.obstacle is not Obstacle.NO_BACKWARD:
+        elif missed and outcome.obstacle not in (Obstacle.NO_BACKWARD, Obstacle.BUDGET):
             self._schedule.bring_forward(case.op, lambda c: not missed.isdisjoint(self._groups[c]))
         if outcome.obstacle is Obstacle.TOO_MANY_PROGRAMS and case not in self._too_long:
             self._too_long[case] = outcome

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from ..model.case import ATEN, Case
-from ..model.groups import Group, groups_of
+from ..model.groups import LARGEST_TILE, Group, groups_of
 from ..specs.spec import Calls
 
 _OPS_A_WORKER = 4  # with more than so many, each op keeps to one worker
@@ -40,13 +40,17 @@ def groups_by_case(cases: Sequence[Case]) -> dict[Case, set[tuple[str, Group]]]:
 
 
 def each_group_first(cases: Sequence[Case]) -> list[Case]:
-    """Return the cases in their order, but with the first of each group ahead of all the others."""
+    """Return the cases in their order, but with the first of each group ahead of all the others.
+
+    Among those the very large come last, since one of them may take most of a budget.
+    """
     groups, reached, leading = groups_by_case(cases), set[object](), set()
     for case in cases:
         if not groups[case] <= reached:
             reached |= groups[case]
             leading.add(case)
-    return sorted(cases, key=lambda case: case not in leading)
+    large = {case for case in leading if max(case.shape, default=0) > LARGEST_TILE}
+    return sorted(cases, key=lambda case: (case not in leading, case in large))
 
 
 def are_many(ops: int, workers: int) -> bool:

@@ -170,6 +170,8 @@ TABLE = [
             SQUARE + "r = tl.max(tl.dot(a, a), 1)",
             SQUARE + 'r = tl.max(tl.dot(a, a.T, input_precision="ieee"), 1)',
             SQUARE + 'r = tl.max(tl.dot(a, a, input_precision="tf32x3"), 1)',
+            SQUARE + 'r = tl.max(tl.dot(a, a, input_precision="bf16x3"), 1)',
+            SQUARE + 'r = tl.max(tl.dot(a, a, input_precision="bf16x6"), 1)',
             SQUARE + "r = tl.max(tl.dot(a, tl.trans(a), allow_tf32=False), 1)",
         )
     ),

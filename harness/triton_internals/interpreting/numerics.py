@@ -1,5 +1,6 @@
 """Arithmetic as a GPU does it: bfloat16 that rounds, a maximum that drops NaN, tf32."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ _END_VALUES = (0, -1, 2**31 - 1, -(2**31))
 def install(vendor: Vendor) -> None:
     _patch_bfloat16()
     _patch_float8()
+    _multiply_in_parts()
     if vendor.has_tf32:
         _multiply_in_tf32()
     if vendor.target[0] == "cuda":
@@ -225,6 +227,29 @@ def _multiply_in_tf32() -> None:
             a, b = cut(a), cut(b)
         return dot(self, a, b, total, precision, *rest)
 
+    dot = patch(InterpreterBuilder, "create_dot", create_dot, "a", "b", "d", "input_precision")
+
+
+def _multiply_in_parts() -> None:
+    """`bf16x3` splits each operand into two bfloat16, and leaves out the low parts' product."""
+
+    def parts(x: TensorHandle) -> list[TensorHandle]:
+        whole = torch.tensor(x.data)
+        high = whole.bfloat16().float()
+        low = (whole - high).bfloat16().float()
+        return [TensorHandle(part.numpy(), x.dtype) for part in (high, low)]
+
+    def create_dot(self: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+        if a.dtype.scalar != tl.float32 or not str(precision).upper().endswith(".BF16X3"):
+            return dot(self, a, b, total, precision, *rest)
+        (a_high, a_low), (b_high, b_low) = parts(a), parts(b)
+        small = np.nan_to_num(a_high.data @ b_low.data + a_low.data @ b_high.data)  # from inf - inf
+        total = TensorHandle(total.data + small, total.dtype)
+        return dot(self, a_high, b_high, total, precision, *rest)
+
+    builder = interpreter.interpreter_builder
+    allowed = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
+    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=allowed)
     dot = patch(InterpreterBuilder, "create_dot", create_dot, "a", "b", "d", "input_precision")
 
 

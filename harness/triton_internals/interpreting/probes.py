@@ -46,7 +46,7 @@ def _kernel(ptr, number, flag, PROBE: tl.constexpr):
     elif PROBE == "clamp":
         x = tl.clamp(x, 1.0, 2.0)
     elif PROBE == "loop":
-        for step in range(2, 3):
+        for step in tl.range(2, 3):
             x *= step.to(tl.float32)
     elif PROBE == "hint":
         x = tl.load(ptr + tl.max_constancy(at + 0, 2))
