@@ -19,7 +19,14 @@ FAULTS = {
     "default_dot": "wrong_value",
     "false_hint": "false_hint",
 }
-CORRECT = ("clamp_with_nan", "ieee_dot", "true_hint", "unstored_false_hint", "loop_variable")
+CORRECT = (
+    "clamp_with_nan",
+    "ieee_dot",
+    "true_hint",
+    "unstored_false_hint",
+    "loop_variable",
+    "through_helpers",
+)
 
 
 def check(project, ops, *flags):
@@ -35,7 +42,7 @@ def test_each_kernel_gets_a_gpus_verdict(project):
     assert {op: found[op] for op, kind in FAULTS.items() if kind not in found[op]} == {}
     refusals = [fault["came"] for fault in answer["faults"] if fault["kind"] == "raised"]
     assert all(said.startswith("CompilationError") for said in refusals)
-    assert answer["inconclusive"] == []
+    assert (answer["inconclusive"], answer["flags"]) == ([], {})
 
 
 def test_a_fault_past_the_usual_number_of_programs_is_found(project):

@@ -1,5 +1,7 @@
 """Kernels on which Triton's own interpreter and a GPU disagree, each beside a correct one."""
 
+import sys
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +9,17 @@ import triton.language as tl
 import harness
 
 FACTOR = 2.0
+helpers = sys.modules[__name__]  # as a library's module of helpers
+
+
+@tl.constexpr
+def _at_compile_time(number):
+    return number + 1
+
+
+@triton.jit
+def _same(values):
+    return values
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -22,6 +35,8 @@ def _elementwise(x, out, n, HOW: tl.constexpr, BLOCK: tl.constexpr):
     values = tl.load(x + source, (offsets < n) & (source < n), 0)
     if HOW == "plain_global":
         values *= FACTOR
+    elif HOW == "through_helpers":
+        values = helpers._same(values).to(tl.float32) * _at_compile_time(1)
     elif HOW == "clamp":
         values = tl.clamp(values, -1.0, 1.0)
     elif HOW == "clamp_with_nan":
@@ -53,6 +68,7 @@ def _launcher(how, kernel=_elementwise):
 
 plain_global, uses_break = _launcher("plain_global"), _launcher("", _breaks)
 clamp, clamp_with_nan = _launcher("clamp"), _launcher("clamp_with_nan")
+through_helpers = _launcher("through_helpers")
 true_hint, false_hint = _launcher("true_hint"), _launcher("false_hint")
 unstored_false_hint, loop_variable = _launcher("unstored_false_hint"), _launcher("loop_variable")
 
@@ -105,7 +121,7 @@ def needs_the_driver(x):
 
 _REFERENCES = {
     "plain_global uses_break true_hint unstored_false_hint loop_variable": lambda x: x * 2,
-    "capped_grid needs_the_driver": lambda x: x * 2,
+    "through_helpers capped_grid needs_the_driver": lambda x: x * 2,
     "clamp clamp_with_nan": lambda x: x.clamp(-1, 1),
     "false_hint": lambda x: x.flip(0) * 2,
     "max_with_index": lambda x: x.amax(0),

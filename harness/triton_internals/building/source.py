@@ -6,6 +6,7 @@ Huawei's compiler lives in a venv with no torch, where the kernel's own module c
 import ast
 import functools
 import inspect
+import textwrap
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,17 @@ _HEADER = "import triton\nimport triton.language as tl\n"
 def _is_tritons(value: Any) -> bool:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return str(name).split(".")[0] in ("triton", "math")
+
+
+def _is_python_function(value: Any) -> bool:
+    """A kernel may call one at compile time, if it is wrapped in `tl.constexpr` or is a builtin."""
+    return inspect.isfunction(value) and value.__name__.isidentifier()
+
+
+def _decorator_of(function: Any) -> str:
+    if _is_python_function(function):
+        return "@tl.core.builtin\n" if tl.core.is_builtin(function) else ""
+    return "@triton.jit\n" if isinstance(function, JITFunction) else "@triton.constexpr_function\n"
 
 
 def _innermost(value: Any) -> Any:
@@ -43,7 +55,7 @@ class Bundle:
             return self.literal(value.value)
         if isinstance(value, tl.dtype):
             return f"tl.dtype({value.name!r})"
-        if isinstance(value, JITFunction):
+        if isinstance(value, JITFunction) or _is_python_function(value):
             return self.name_of(value, value.__name__)
         if isinstance(value, tuple):
             return f"({''.join(self.literal(item) + ', ' for item in value)})"
@@ -66,7 +78,7 @@ class Bundle:
             and _is_tritons(value)
         ):
             self._parts.append(f"from {value.__module__} import {value.__name__} as {name}\n")
-        elif hasattr(value, "src"):
+        elif hasattr(value, "src") or _is_python_function(value):
             self._parts.append(self._function(value, name))
         elif isinstance(value, tl.constexpr | tl.dtype):
             self._parts.append(f"{name} = tl.constexpr({self.literal(value)})\n")
@@ -78,12 +90,14 @@ class Bundle:
         own = (value for value in self._kept if self._names[id(value)] == name)
         return getattr(next(own, None), "fn", None)
 
-    def _function(self, function: JITFunction, name: str) -> str:
-        tree = ast.parse(function.src)
+    def _function(self, function: Any, name: str) -> str:
+        is_plain = _is_python_function(function)
+        python = inspect.unwrap(function) if is_plain else function.fn
+        tree = ast.parse(textwrap.dedent(inspect.getsource(python)) if is_plain else function.src)
         definition = tree.body[0]
         assert isinstance(definition, ast.FunctionDef)
-        code = function.fn.__code__
-        scope = {**function.fn.__globals__, **inspect.getclosurevars(function.fn).nonlocals}
+        code = python.__code__
+        scope = {**python.__globals__, **inspect.getclosurevars(python).nonlocals}
         local = {*code.co_varnames, *code.co_cellvars}
         bundle = self
 
@@ -98,20 +112,23 @@ class Bundle:
 
             def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
                 first, *path = ast.unparse(node).split(".")
-                value = None if first in local else scope.get(first)
+                is_dotted_name = all(part.isidentifier() for part in path)
+                value = scope.get(first) if is_dotted_name and first not in local else None
                 while path and isinstance(value, ModuleType) and not _is_tritons(value):
                     value = getattr(value, last := path.pop(0))
                     if not isinstance(value, ModuleType) or _is_tritons(value):
-                        plain = isinstance(value, int | float | str)  # a module's is a constant
+                        # The compiler takes these for constants, if they are a module's.
+                        plain = isinstance(value, int | float | str) or (
+                            _is_python_function(value) and not _is_tritons(value)
+                        )
                         root = bundle.name_of(
                             tl.constexpr(value) if plain else _innermost(value), last
                         )
                         return ast.parse(".".join([root, *path]), mode="eval").body
                 return self.generic_visit(node)
 
-        definition.name, definition.returns = name, None
-        decorator = "jit" if isinstance(function, JITFunction) else "constexpr_function"
-        return f"@triton.{decorator}\n" + ast.unparse(Rename().visit(tree)) + "\n"
+        definition.name, definition.returns, definition.decorator_list = name, None, []
+        return _decorator_of(function) + ast.unparse(Rename().visit(tree)) + "\n"
 
 
 @functools.cache
