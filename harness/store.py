@@ -103,7 +103,7 @@ class Run:
             return [], [f"its {path.name} cannot be read"]
         for line in filter(bytes.strip, lines):
             try:
-                parsed[line] = record = earlier.get(line) or validated(_decoded(line))
+                parsed[line] = record = earlier.get(line) or validated(json.loads(line))
                 records.append(upgraded(record, self.header.format))
             except (ValueError, RecursionError):
                 damaged += 1
@@ -127,13 +127,6 @@ class Run:
         listed = ((i, m, op) for i, by in self.header.ops.items() for m in by for op in by[m])
         lost = next((entry for entry in listed if entry not in held), None)
         return ["it lacks the {1} records of {2} in {0}".format(*lost)] if lost else []
-
-
-def _decoded(line: bytes) -> Any:
-    try:
-        return msgspec.json.decode(line)
-    except msgspec.DecodeError:  # it is thrice as fast, but refuses a lone surrogate in users' text
-        return json.loads(line)
 
 
 def runs_in(store: Path, warnings: list[str]) -> list[Run]:

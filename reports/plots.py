@@ -1,7 +1,7 @@
 """Plots: a panel for each op, and beside each picture a CSV of the points in it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,7 +58,9 @@ def draw(plot: Plot, folder: Path) -> Picture | None:
     return picture(path, spots)
 
 
-def spots_in(panel: Axes, xs: pd.Series, ys: pd.Series, texts: pd.Series) -> Iterator[Spot]:
+def spots_in(
+    panel: Axes, xs: Iterable[float], ys: Iterable[float], texts: Iterable[str]
+) -> Iterator[Spot]:
     """Once the figure has been drawn."""
     to_figure = panel.transData + panel.figure.transFigure.inverted()
     for (x, y), text in zip(to_figure.transform([*zip(xs, ys, strict=True)]), texts, strict=True):

@@ -80,16 +80,6 @@ class Fault(msgspec.Struct, frozen=True):
     known: bool = False  # the user has listed it as a known failure
     result: str | msgspec.UnsetType = msgspec.UNSET  # which one, where a call has several
 
-    @property
-    def came(self) -> str:
-        """The released name of `actual`."""
-        return self.actual
-
-    @property
-    def due(self) -> str:
-        """The released name of `expected`."""
-        return self.expected
-
     def replace(self, **changes: Any) -> "Fault":
         return msgspec.structs.replace(self, **changes)
 

@@ -6,17 +6,17 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import HarnessError
-from ..implementations import Implementation
-from ..model.case import ATEN, Case
-from ..model.faults import FAULT, PASS, Outcome
-from ..oracles.oracle import Tolerance
-from ..runner.checker import ask_verdict
-from ..runner.repros import LENT_POOLS
-from ..service.requests import Judge, Offers
-from ..workers.pool import Pool
-from ..workers.setup import Setup
-from ..workers.worker import Worker
+from .errors import HarnessError
+from .implementations import Implementation
+from .model.case import ATEN, Case
+from .model.faults import FAULT, PASS, Outcome
+from .oracles.oracle import Tolerance
+from .runner.checker import ask_verdict
+from .runner.repros import LENT_POOLS
+from .service.requests import Judge, Offers
+from .workers.pool import Pool
+from .workers.setup import Setup
+from .workers.worker import Worker
 
 _NO_IMPORT = ("ImportError", "ModuleNotFoundError")
 

@@ -1,1 +1,0 @@
-"""Only `replay`, under the name by which stored repro scripts import it."""
