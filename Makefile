@@ -51,7 +51,7 @@ reference-runs: ascend-compiler
 # The verdict tests on the oldest and the newest stack. Each takes several GB.
 stack-oldest := torch==2.7.1 numpy==1.26.4 triton==3.4.0
 stack-newest := torch numpy triton
-VERDICT_TESTS := $(addprefix tests/test_,verdicts.py interpreter.py libraries.py shadows.py gradients.py)
+VERDICT_TESTS := $(addprefix tests/test_,verdicts.py interpreter.py default_device.py libraries.py shadows.py gradients.py)
 
 stacks: stack-oldest stack-newest
 

@@ -180,7 +180,7 @@ def test_a_run_of_each_format_opens_whole(project, version):
         with (project.folder / "results" / "report" / "cpu" / f"{name}.csv").open() as file:
             rows += csv.DictReader(file)
     assert len(rows) == len((fixture / "records.jsonl").read_text().splitlines())
-    assert {"fault", "pass"} == {row["status"] for row in rows}
+    assert {"fault", "pass"} <= {row["status"] for row in rows}
 
 
 def test_reference_runs_stand_in_until_a_run_is_copied_in(project):

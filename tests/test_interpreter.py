@@ -34,7 +34,7 @@ def prod(x):
 @pytest.mark.parametrize(
     ("body", "status"),
     [
-        ("for at in range(4000): [tl.load(ptr + at + 0 * at) for _ in (1, 2, 3)]", "pass"),
+        ("for at in range(12000): tl.load(ptr + at // 3)", "pass"),
         ("while tl.load(ptr) == 0: pass", "fault"),
         ("tl.extra.cuda.num_threads()", "not_checked"),
     ],

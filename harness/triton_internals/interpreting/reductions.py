@@ -64,6 +64,23 @@ def install() -> None:
         results = (np.moveaxis(array, 0, self.axis) for array in arrays)
         return [self.to_tensor(r, t.dtype) for r, t in zip(results, inputs, strict=True)]
 
+    def min_max(self: Any, input: Any, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
+        """A GPU drops NaN, which the interpreter of Triton 3.4 keeps."""
+        dropping = {np.max: np.fmax.reduce, np.min: np.fmin.reduce}.get(
+            val_reduce_op, val_reduce_op
+        )
+        return extreme_by_numpy(self, input, dropping, idx_reduce_op)
+
+    def in_bfloat16_too(name: str) -> None:
+        def scan(self: Any, input: Any) -> Any:
+            is_numpys = input.dtype != tl.bfloat16
+            return scan_by_numpy(self, input) if is_numpys else scan_by_doubling(self, [input])
+
+        scan_by_numpy = patch(ScanOps, name, scan, "input")
+
+    in_bfloat16_too("cumsum")
+    in_bfloat16_too("cumprod")
+    extreme_by_numpy = patch(ReduceOps, "min_max", min_max, "input", "val_reduce_op")
     reduce_one_by_one = patch(ReduceOps, "generic_reduce", reduce_in_a_tree, "input")
     reduce_by_numpy = patch(ReduceOps, "apply_impl", reduce, "input")
     scan_one_by_one = patch(ScanOps, "generic_scan", scan_by_doubling, "input")
