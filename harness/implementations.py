@@ -17,9 +17,11 @@ from typing import Any
 
 from .errors import HarnessError
 from .model.header import Version
+from .needs import Needs
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "ops"
+OUR_PACKAGES = ("harness", "reports", OURS)
 COMPILED_ATEN = "torch.compile"  # a peer that has no source: each op's aten call, compiled
 OWN_ATEN = "aten"  # another: the device's own PyTorch kernels
 BASE = " (base)"  # ends the name of the other side of `--against`
@@ -43,24 +45,45 @@ class Implementation:
     def is_aten(self) -> bool:
         return not self.path and self.name.removesuffix(BASE) == OWN_ATEN
 
+    @property
+    def start(self) -> Path:
+        return Path(self.root or Path.cwd())
+
+    def code_hash(self) -> str:
+        """Return a hash of its source, and of the user's own modules that it imports."""
+        path = Path(self.path)
+        own = source_hash(path)
+        if is_ours(path) or is_installed(self.path):
+            return own
+        imported = Needs(path, self.start, self.module).modules()
+        others = [file for file in imported if not (file.is_relative_to(path) or is_ours(file))]
+        contents = sorted(file.name.encode() + file.read_bytes() for file in others)
+        return (
+            hashlib.sha256(b"".join([own.encode(), *contents])).hexdigest()[:16] if others else own
+        )
+
     def version(self) -> Version:
         if not self.path:
             return Version()
         path = Path(self.path)
         folder = path if path.is_dir() else path.parent
         if not _git(folder, "ls-files", "--", self.path):
-            return Version(self.path, source_hash=source_hash(path))
+            return Version(self.path, source_hash=self.code_hash())
         dirty = bool(_git(folder, "status", "--porcelain", "--", self.path))
-        return Version(self.path, _git(folder, "rev-parse", "HEAD"), dirty, source_hash(path))
+        return Version(self.path, _git(folder, "rev-parse", "HEAD"), dirty, self.code_hash())
+
+
+def is_ours(path: Path) -> bool:
+    return any(path.is_relative_to(ROOT / package) for package in OUR_PACKAGES)
 
 
 def source_hash(path: Path) -> str:
-    is_ours = path == ROOT / OURS
-    suffixes = (*_SOURCES, ".json") if is_ours else _SOURCES  # its table of tiles
+    is_ops = path == ROOT / OURS
+    suffixes = (*_SOURCES, ".json") if is_ops else _SOURCES  # its table of tiles
     files = [path] if path.is_file() else [f for f in path.rglob("*") if f.suffix in suffixes]
     digest = hashlib.sha256()
     for file in sorted(files):
-        content = _code_of(file) if is_ours and file.suffix == ".py" else file.read_bytes()
+        content = _code_of(file) if is_ops and file.suffix == ".py" else file.read_bytes()
         digest.update(file.relative_to(path).as_posix().encode() + content)
     return digest.hexdigest()[:16]
 

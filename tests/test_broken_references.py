@@ -31,6 +31,7 @@ def write(project, statement, inputs=BY_EXAMPLE):
     [
         ("if x.shape[-1] > 100: sys.exit(0)", BY_EXAMPLE, "the reference exits"),
         ("if x.shape[-1] > 100: os._exit(0)", BY_SIZES, "exits"),
+        ("if x.shape[-1] > 100: x.misspelt()", BY_SIZES, "the reference has a bug"),
         ("while not x.numel(): time.sleep(0.1)", BY_EXAMPLE, "the reference hangs"),
         ("if x.shape[-1] > 100: torch.empty(2**50)", BY_SIZES, "runs out of memory"),
     ],
@@ -70,3 +71,9 @@ def test_no_process_outlives_a_command_that_ends_during_inference(project, endin
     _, alive = psutil.wait_procs(children, timeout=10)
     assert children
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_listed_dtype_that_the_reference_refuses_is_the_specs_error(project):
+    spec = SPEC.format("assert x.dtype == torch.float32", BY_SIZES)
+    (project.folder / "mine.py").write_text(spec.replace('"float32"]', '"float32", "float16"]'))
+    assert "float16 is left out, since the reference refuses it" in project.json(*CHECK)["error"]

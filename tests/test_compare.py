@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from conftest import ROOT
-from harness.implementations import source_hash
+from harness.implementations import resolve, source_hash
 from harness.migrations import upgraded
 from harness.model.case import Case
 from harness.model.faults import Outcome, failed
@@ -205,7 +205,7 @@ def test_a_reference_run_opens_whole(folder):
 
 
 def test_reference_runs_of_other_code_earn_no_green_verdict(project, monkeypatch):
-    monkeypatch.setattr("harness.results.compared.source_hash", lambda path: "other kernels")
+    monkeypatch.setattr("harness.implementations.source_hash", lambda path: "other kernels")
     answer = project.json(*SIDES)
     assert answer["exit_status"] == 2
     assert "The reference run of ascend is of another version of ops" in answer["verdict"]
@@ -226,12 +226,16 @@ def test_runs_of_other_code_are_compared_only_by_their_ids(project):
     assert "versions differ" in " ".join(answer["warnings"])
 
 
-def test_an_edit_of_the_users_code_outdates_its_runs(project):
-    (path := project.folder / "port.py").write_text("# one version")
+@pytest.mark.parametrize("edited", ["port.py", "tiles.py"])
+def test_an_edit_of_the_users_code_outdates_its_runs(project, edited):
+    (project.folder / "port.py").write_text("import tiles")
+    (project.folder / "tiles.py").write_text("SIZE = 64")
+    version = resolve(["port.py"])[0].code_hash()
     for vendor in ("cuda", "ascend"):
-        store_run(project, vendor, {5: PASS}, impl="port", version=source_hash(path))
+        store_run(project, vendor, {5: PASS}, impl="port", version=version)
+    (project.folder / "unrelated.py").touch()
     assert project.json(*SIDES, "--impl=port.py")["exit_status"] == 0
-    path.write_text("# another")
+    (project.folder / edited).write_text("# another version")
     assert project.json(*SIDES, "--impl=port.py")["exit_status"] == 2
 
 

@@ -70,7 +70,15 @@ def test_tuning_results_stay_out_of_the_home_folder(project):
 PROJECT = {
     "kernels/__init__.py": "from .softmax import *",
     "kernels/softmax.py": "import common.tiles\nopen(f'{__file__}/../tables/{arch}.json')",
-    "kernels/backends/ascend.py": "",
+    "kernels/backends/ascend.py": "load('a.cu', 'bias.npz', 'ploy.yaml', f'/tmp/{n}.yaml', '.env')",
+    "kernels/csrc/a.cu": '#include "a.cuh"',
+    "kernels/csrc/a.cuh": "",
+    "kernels/backends/bias.npz": "",
+    ".env": "secret",
+    "bare/one.py": "import common.tiles\nimport_module(f'backends.{vendor}')\n'a\\0.txt'",
+    "backends/cuda.py": "",
+    "space/inner/__init__.py": "import common.tiles",
+    "space/settings.py": "secret",
     "kernels/tables/sm90.json": "{}",
     "kernels/deploy.yaml": "secret",
     "common/__init__.py": "",
@@ -93,6 +101,8 @@ COMMON = {"common/__init__.py", "common/tiles.py", "common/tiles.toml", "late.py
     [
         ("kernels", {name for name in PROJECT if "kernels" in name} - {"kernels/deploy.yaml"}),
         ("single.py", {"single.py"}),
+        ("bare/one.py", {"bare/one.py", "backends/cuda.py"}),
+        ("space.inner", {"space/inner/__init__.py"}),
     ],
 )
 def test_a_cluster_is_sent_what_the_code_imports_and_names(project, impl, expected):

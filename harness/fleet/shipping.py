@@ -1,6 +1,7 @@
 """Packing the harness, the implementations and the specs for a machine that has none of them."""
 
 import dataclasses
+import functools
 import io
 import os
 import zipfile
@@ -11,9 +12,9 @@ from typing import NamedTuple
 from reports.groups import some_of
 
 from ..errors import HarnessError
-from ..implementations import ROOT, Implementation
+from ..implementations import OUR_PACKAGES, ROOT, Implementation, is_ours
+from ..needs import Needs, files_under, top_of
 from ..workers.setup import Setup
-from .needs import files_under, needed_by, top_of
 
 _MOST_BYTES = 64 * 2**20
 _MOST_NAMED = 20
@@ -26,27 +27,41 @@ class Parcel(NamedTuple):
     users_files: list[Path]  # all that it holds besides this package
 
 
-def pack(setup: Setup) -> Parcel:
-    ours = (
-        f for top in ("harness", "reports", "ops") for f in files_under(ROOT / top, _OUR_SUFFIXES)
-    )
-    files, users = {file.relative_to(ROOT): file for file in ours}, set[Path]()
+@functools.cache
+def _needed(path: Path, start: Path, module: str) -> set[Path]:
+    """A run packs once for each of its stages, and this reads all of a library's source."""
+    return Needs(path, start, module).files()
 
-    def shipped(location: str, slot: str) -> str:
-        root, needed = top_of(Path(location)).parent, needed_by(Path(location))
-        files.update({slot / file.relative_to(root): file for file in needed})
+
+def pack(setup: Setup) -> Parcel:
+    ours = (file for top in OUR_PACKAGES for file in files_under(ROOT / top, "*"))
+    files = {file.relative_to(ROOT): file for file in ours if file.suffix in _OUR_SUFFIXES}
+    users = set[Path]()
+
+    def shipped(path: Path, slot: str, start: Path, module: str = "") -> tuple[str, str]:
+        """Return where `path` is in the archive, and where its imports start from."""
+        needed = {file for file in _needed(path, start, module) if not is_ours(file)}
+        beside = top_of(path).parent
+        if module and all(file.is_relative_to(beside) for file in needed):
+            start = beside  # it was found on the path, and the node is to find it there
+        base = Path(os.path.commonpath([beside, start]))
+        files.update({slot / file.relative_to(base): file for file in needed})
         users.update(needed)
-        return str(slot / Path(location).relative_to(root))
+        return str(slot / path.relative_to(base)), str(slot / start.relative_to(base))
 
     def moved(each: Implementation, slot: str) -> Implementation:
         if not each.path or each.path == str(ROOT / "ops"):
             return dataclasses.replace(each, path=each.path and "ops")
-        return dataclasses.replace(each, path=shipped(each.path, slot), root=slot)
+        path, root = shipped(Path(each.path), slot, each.start, each.module)
+        return dataclasses.replace(each, path=path, root=root)
 
     setup = dataclasses.replace(
         setup,
         implementations=tuple(moved(e, f"impl{i}") for i, e in enumerate(setup.implementations)),
-        spec_files=tuple(shipped(file, f"spec{i}") for i, file in enumerate(setup.spec_files)),
+        spec_files=tuple(
+            shipped(Path(file), f"spec{i}", Path.cwd())[0]
+            for i, file in enumerate(setup.spec_files)
+        ),
     )
     if (size := sum(file.stat().st_size for file in files.values())) > _MOST_BYTES:
         raise HarnessError(

@@ -1,5 +1,6 @@
 """What keeps a comparison from being a pass, beyond what each side lacks by itself."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from reports.groups import some_of
 from reports.tables import Side
 
 from ..errors import HarnessError
-from ..implementations import OURS, resolve, source_hash
+from ..implementations import OURS, Implementation, resolve
 from ..model.faults import NOT_CHECKED, Obstacle
 from ..model.record import ACCURACY, IMPORTED
 from ..model.settings import Settings
@@ -19,13 +20,14 @@ from .verdict import gap_lines
 
 def _current_hash(side: Side, given: str | None) -> str | None:
     """Return the hash of the side's implementation as it is now, if it is on this machine."""
-    impl = side.subjects[0].impl
-    recorded = Run.open(side.sources[-1].folder).header.implementations[impl].path
-    try:
-        path = resolve([given or (OURS if impl == OURS else recorded or "")])[0].path
-    except HarnessError:  # `given` is the name that the runs are stored under
-        path = recorded
-    return source_hash(Path(path)) if path and Path(path).exists() else None
+    impl, header = side.subjects[0].impl, Run.open(side.sources[-1].folder).header
+    if impl == OURS or given not in (None, impl):
+        with contextlib.suppress(HarnessError):  # the code is on another machine
+            return resolve([OURS if impl == OURS else str(given)])[0].code_hash()
+    path = header.implementations[impl].path or ""
+    module = impl if impl.partition(".")[0] == Path(path).stem else ""
+    recorded = Implementation(impl, path, module, header.cwd or "")
+    return recorded.code_hash() if path and Path(path).exists() else None
 
 
 def other_code(side: Side, given: str | None) -> Iterator[str]:

@@ -36,7 +36,7 @@ from .inference import infer_signature
 from .last_dim import SHAPES, LastDimCalls
 from .named import Input, named_signature, with_allowed
 from .probe import CheckedBackwards
-from .probing import settle
+from .probing import require_dtypes, settle
 from .reference_calls import calling_reference
 from .scaled import ScaledOracle
 from .signature import Signature
@@ -87,6 +87,7 @@ class Op(Spec):
         scale: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         caller = traceback.extract_stack(limit=2)[0]
+        self._lists_dtypes = dtypes is not FLOATS
         self.name, self._origin = name, f"{caller.filename}, line {caller.lineno}"
         self._given, self._example, self._sizes, self._scale = (
             reference,
@@ -232,6 +233,8 @@ class Op(Spec):
             guess = with_allowed(dataclasses.replace(guess, dtypes=tuple(dtypes)), self._sizes)
             definition = dataclasses.replace(self._definition(number), reference=reference)
             signatures.append(settle(definition, guess))
+        if self._lists_dtypes:
+            require_dtypes(signatures, {d for g in guesses for d in g.dtypes if d in self._dtypes})
         return signatures
 
     @functools.cached_property

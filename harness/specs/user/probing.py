@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -128,3 +128,14 @@ def _with_working_dtypes(probe: Probe) -> Signature:
         else:
             notes.append(f"{dtype} is left out, since the reference refuses it: {str(found)[:120]}")
     return dataclasses.replace(probe.signature, dtypes=tuple(dtypes), notes=tuple(notes))
+
+
+def require_dtypes(signatures: Sequence[Signature], listed: Collection[str]) -> None:
+    """Raise HarnessError if a dtype that the user has asked for would never be tried."""
+    for dtype in sorted(listed):
+        if not any(dtype in signature.dtypes for signature in signatures):
+            notes = (note for each in signatures for note in each.notes if note.startswith(dtype))
+            raise HarnessError(
+                f"{next(notes, f'the reference refuses {dtype}')}. Make the reference take it, or "
+                "remove it from `dtypes`"
+            )

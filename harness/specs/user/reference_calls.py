@@ -7,6 +7,7 @@ is no refusal: it would hide the very cases in which the implementation may be w
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 
@@ -36,9 +37,19 @@ def calling_reference(tensors: list[torch.Tensor]) -> Iterator[None]:
     except SystemExit as error:
         raise BrokenReferenceError(f"the reference exits, with status {error.code}") from None
     except Exception as error:
+        if _is_a_bug(error):
+            said = f"the reference has a bug: {type(error).__name__}: {error}"
+            raise BrokenReferenceError(said) from None
         if not is_out_of_host_memory(error):
             raise
         if elements > _LIGHT_ELEMENTS:
             raise not_checked(f"{NO_ROOM}: the reference runs out", Obstacle.MEMORY) from None
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
         raise BrokenReferenceError(f"the reference runs out of memory on {shapes}") from None
+
+
+def _is_a_bug(error: Exception) -> bool:
+    """A missing name is a bug. A variable that a loop over an empty input left unset is not."""
+    if isinstance(error, AttributeError):
+        return type(error.obj) in (ModuleType, torch.Tensor)
+    return isinstance(error, NameError | ImportError) and not isinstance(error, UnboundLocalError)
