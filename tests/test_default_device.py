@@ -17,7 +17,7 @@ FAULTS = {
     "clamp": "non_finite",
     "max_with_index": "non_finite",
     "default_dot": "wrong_value",
-    "false_hint": "false_hint",
+    "false_hint": "false_hint",  # undefined, though a GPU that does not vectorise it is right
 }
 CORRECT = (
     "clamp_with_nan",

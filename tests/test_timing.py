@@ -209,7 +209,7 @@ def test_a_right_kernel_passes_the_stream_scenario(op):
 
 
 @needs_card
-def test_work_on_a_side_stream_and_a_synchronise_are_flagged():
+def test_work_on_a_side_stream_is_a_fault_and_a_synchronise_is_flagged():
     card, side = adapter_for("cuda"), torch.cuda.Stream()
 
     def hides(x, dim):
@@ -221,7 +221,7 @@ def test_work_on_a_side_stream_and_a_synchronise_are_flagged():
         torch.cuda.synchronize()
         return x.log_softmax(dim)
 
-    assert "hidden_work" in timed(hides, card, (8192, 4096)).figures["flags"]
+    assert timed(hides, card, (8192, 4096)).outcome.fault("stream")
     figures = timed(synchronises, card, (8192, 4096)).figures
     assert figures["flags"] == ("synchronises",)
     assert figures["speedup"] > 0
