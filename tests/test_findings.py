@@ -48,7 +48,7 @@ def test_repro_fails_until_the_fault_is_fixed(project, module, function, op, nee
     fault = project.check("mine.py", "--profile", "quick", "--dtype", "float32")["faults"][0]
     script = Path(fault["repro"])
     assert script.is_absolute()
-    assert ("checking.replay" in script.read_text()) == needs_harness
+    assert ("harness.replay" in script.read_text()) == needs_harness
     if not needs_harness:
         script.write_text("import sys; sys.modules['harness'] = None\n" + script.read_text())
 
