@@ -47,6 +47,7 @@ class Implementation:
 
     @property
     def start(self) -> Path:
+        """The folder that its imports start from."""
         return Path(self.root or Path.cwd())
 
     def code_hash(self) -> str:
@@ -182,7 +183,7 @@ def load(implementation: Implementation) -> ModuleType:
         return importlib.import_module("torch" if implementation.is_aten else "torch._dynamo")
     if implementation.path == str(ROOT / OURS):
         return import_path(implementation.path, private=True)
-    sys.path[:0] = [implementation.root or str(Path.cwd()), *implementation.search]
+    sys.path[:0] = [str(implementation.start), *implementation.search]
     if implementation.module:
         return importlib.import_module(implementation.module)
     return import_path(implementation.path)

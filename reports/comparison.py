@@ -1,5 +1,6 @@
 """Two sides lined up case by case."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,6 +12,21 @@ from .tables import FAILING, MEASURES, Side, geomean
 _JUDGED = ("pass", *FAILING)
 _KEY = ["op", "dtype", "case_id"]
 _TIMED = ("measured", "imported")  # the interpreter's times are no card's
+
+
+@dataclass(frozen=True, eq=False)
+class _Judged:
+    """The ops and dtypes that one side has accuracy results for, and the profiles that it ran."""
+
+    side: Side
+    ops: set[str]
+    dtypes: set[str]
+    profiles: str
+
+    @classmethod
+    def on(cls, side: Side) -> "_Judged":
+        rows = side.rows("accuracy")
+        return cls(side, set(rows["op"]), set(rows["dtype"]), _profiles(side))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,24 +60,20 @@ class Comparison:
     def _why_absent(self, rows: pd.DataFrame) -> pd.Series:
         if rows.empty:
             return pd.Series(dtype=object)
-        held = {
-            id(side): (set(own["op"]), set(own["dtype"]), _profiles(side))
-            for side, own in ((s, s.rows("accuracy")) for s in (self.baseline, self.target))
-        }
+        baseline, target = (_Judged.on(side) for side in (self.baseline, self.target))
 
         def why(change: str, op: str, dtype: str, case_id: str) -> str:
-            sides = (self.baseline, self.target)
-            own, other = sides if change == "baseline_only" else sides[::-1]
-            (_, _, own_profile), (ops, dtypes, profile) = held[id(own)], held[id(other)]
-            if lacked := other.dtype_lacked_for(case_id):
-                return f"{other.label} has no {lacked}"
-            if op not in ops:
-                return f"{other.label} has no verdicts on the op"
-            if dtype not in dtypes:
-                return f"{other.label} did not run the dtype"
-            if own_profile != profile:
-                return f"{other.label} ran {profile}, and {own.label} {own_profile}"
-            return f"only {own.label} drew, timed or compiled it, or replayed it from a finding"
+            judging, other = (baseline, target) if change == "baseline_only" else (target, baseline)
+            label, judging_label = other.side.label, judging.side.label
+            if lacked := other.side.dtype_lacked_for(case_id):
+                return f"{label} has no {lacked}"
+            if op not in other.ops:
+                return f"{label} has no verdicts on the op"
+            if dtype not in other.dtypes:
+                return f"{label} did not run the dtype"
+            if judging.profiles != other.profiles:
+                return f"{label} ran {other.profiles}, and {judging_label} {judging.profiles}"
+            return f"only {judging_label} drew, timed or compiled it, or replayed it from a finding"
 
         reasons = map(why, rows["change"], rows["op"], rows["dtype"], rows["case_id"])
         return pd.Series(list(reasons), rows.index, dtype=object)
@@ -78,7 +90,7 @@ class Comparison:
             }
         )
 
-    @property
+    @functools.cached_property
     def left_on_target(self) -> pd.DataFrame:
         """The cases that pass on the baseline and were not judged on the target, with a reason."""
         rows = self.changed("baseline_only")

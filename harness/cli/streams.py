@@ -31,8 +31,8 @@ def tolerant_stream(descriptor: int, encoding: str) -> TextIO:
 def only_json_on_stdout() -> Iterator[None]:
     """Send everything but `print_json` to standard error.
 
-    In a process of the command's own that lasts until its end, and holds for C code, child
-    processes and exit handlers too.
+    When the command is a process of its own, the file descriptor is redirected until the process
+    ends. That also catches what C code, child processes and exit handlers print.
     """
     stream = sys.stdout
     if isinstance(getattr(getattr(stream, "buffer", None), "raw", None), _Output):

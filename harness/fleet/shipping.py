@@ -87,7 +87,7 @@ def unpacked(setup: Setup, folder: Path) -> Setup:
 
 
 def described(files: Collection[Path]) -> str:
-    """Return what was sent. Only Python modules may be left to a count."""
+    """Return a line that names each data file that was sent, and the first few Python modules."""
     paths = sorted(os.path.relpath(file) for file in files)
     data = [path for path in paths if not path.endswith(".py")]
     modules = some_of([path for path in paths if path.endswith(".py")], _MOST_NAMED)

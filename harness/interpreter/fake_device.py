@@ -93,7 +93,7 @@ def _functions(vendor: Vendor, generator: CardGenerator) -> dict[str, Callable[.
     backend, architecture, warp_size = vendor.target
     major = architecture // 10 if isinstance(architecture, int) else 9
     shared = vendor.properties.get("max_shared_mem", 0)
-    card = _FakeProperties(
+    properties = _FakeProperties(
         name=f"{vendor.device_name} (emulated)",
         uuid=uuid.UUID(int=0),
         is_integrated=0,
@@ -115,9 +115,9 @@ def _functions(vendor: Vendor, generator: CardGenerator) -> dict[str, Callable[.
         "device_count": 1,
         "mem_get_info": (_MEMORY, _MEMORY),
         "is_current_stream_capturing": False,
-        "get_device_properties": card,
-        "get_device_name": card.name,
-        "get_device_capability": (card.major, card.minor),
+        "get_device_properties": properties,
+        "get_device_name": properties.name,
+        "get_device_capability": (properties.major, properties.minor),
     }
     return {
         **{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()},

@@ -64,7 +64,10 @@ def other_code_than_each_other(baseline: Side, target: Side) -> Iterator[str]:
 
 
 def missed_on_target(comparison: Comparison) -> list[str]:
-    """Return the groups that only the baseline has cases of. A dtype that is lacked is none."""
+    """Return a doubt for each op with groups of cases that only the baseline ran.
+
+    Cases in a dtype that the target's device lacks are not needed.
+    """
     target, left = comparison.target, comparison.left_on_target
     absent = left[left["target_status"] == "absent"]
     reasons = dict(zip(absent["case_id"], absent["reason"], strict=True))

@@ -89,12 +89,12 @@ class _Grower:
         )
         self._stem = schemas.stem(name)
         self._op, self.forms = schemas.overload(name), []
-        # Of values that all differ, any is the mode.
+        # If all values differ, any of them is a right mode, and so nothing would be compared.
         plain = ("ties",) if self._stem == "mode" else values.PLAIN
         for example in examples:
-            recipes = (example.replace(values=recipe) for recipe in plain)
+            candidates = (example.replace(values=distribution) for distribution in plain)
             self.forms.append(
-                Form(next(filter(reference.gives_numbers, recipes), example), reference.works)
+                Form(next(filter(reference.gives_numbers, candidates), example), reference.works)
             )
         self.main = next((form for form in self.forms if form.sizes), self.forms[0])
         self.odd = self.sized(self.main, _ODD)
