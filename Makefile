@@ -46,12 +46,13 @@ browser:
 	touch $@
 
 reference-runs: ascend-compiler
-	$(BIN)/python -m harness.results.reference
+	$(BIN)/python -m harness.runs.results.reference
 
 # The verdict tests on the oldest and the newest stack. Each takes several GB.
 stack-oldest := torch==2.7.1 numpy==1.26.4 triton==3.4.0
 stack-newest := torch numpy triton
-VERDICT_TESTS := $(addprefix tests/test_,verdicts.py interpreter.py default_device.py libraries.py shadows.py gradients.py)
+VERDICT_TESTS := $(addprefix tests/judging/test_,verdicts.py shadows.py gradients.py) \
+	$(addprefix tests/devices/test_,interpreter.py default_device.py libraries.py)
 
 stacks: stack-oldest stack-newest
 

@@ -14,13 +14,13 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from harness import implementations
+from harness.devices.vendors.adapters import adapter_for
+from harness.frontends import load_specs
+from harness.judging.problem import Problem
+from harness.judging.timing.measure import series_of
 from harness.model.case import Case
-from harness.specs import load_specs
-from harness.specs.problem import Problem
-from harness.timing.measure import series_of
-from harness.vendors.adapters import adapter_for
-from harness.workloads import workload
+from harness.project import implementations
+from harness.runs.workloads import workload
 
 SPECS = load_specs()
 TIME, READ, WRITTEN = "gpu__time_duration.sum", "dram__bytes_read.sum", "dram__bytes_write.sum"

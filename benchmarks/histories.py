@@ -15,9 +15,9 @@ import hypothesis
 from hypothesis import strategies as st
 
 from harness.model.header import Version
-from harness.regression.history import History as Plotted
-from harness.regression.series import Series
-from harness.store import new_run
+from harness.runs.regression.history import History as Plotted
+from harness.runs.regression.series import Series
+from harness.store.folder import new_run
 
 NIGHTS, OPS, CASES = 30, 6, 24
 _ODD_NIGHTS = ("slow machine", "fast aten", "slow aten", "other method")

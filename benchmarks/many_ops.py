@@ -13,10 +13,10 @@ from typing import Any
 from year_of_runs import timed
 
 from harness.model.case import FLOATS, INTEGERS, Case
-from harness.model.faults import Outcome, failed
+from harness.model.faults import Outcome, Status, failed
 from harness.model.header import Finding, Version
 from harness.model.record import Record
-from harness.store import RunWriter, new_run
+from harness.store.folder import RunWriter, new_run
 
 OPS, CASES = 500, 200
 
@@ -31,7 +31,9 @@ def fill(store: Path, vendor: str, ops: int = OPS, cases: int = CASES) -> None:
             for size in range(1, cases + 1):
                 args = (("other", f"T[{size}]"), ("self", f"T[37,{size}]"))
                 case = Case(op, (37, size), (FLOATS + INTEGERS)[size % 10], args)
-                outcome = Outcome("pass", error_ratio=draw.random(), max_abs_error=draw.random())
+                outcome = Outcome(
+                    Status.PASS, error_ratio=draw.random(), max_abs_error=draw.random()
+                )
                 if size % 50 == 0:
                     times = {"time_us": 10 + draw.random(), "aten_time_us": 10.0, "speedup": 1.0}
                     writer.append(

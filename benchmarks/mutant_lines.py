@@ -17,9 +17,9 @@ from mutants import EXAMPLES, OPS
 from mutations import Mutant, mutants_of
 
 from harness.model.settings import Settings
-from harness.runner.executor import Executor
-from harness.runner.findings import find_causes
-from harness.runner.plan import Plan
+from harness.runs.executing.executor import Executor
+from harness.runs.explaining.findings import find_causes
+from harness.runs.planning.plan import Plan
 from harness.service.requests import Locate
 from harness.workers.worker import Worker
 
@@ -34,7 +34,7 @@ def rank_of(plan: Plan, op: str, name: str, mutant: Mutant) -> tuple[int, float]
         if not (failure := next(({c: o.faults[0]} for c, o in outcomes if o.faults), None)):
             return None
         (cause,) = find_causes(
-            plan.specs[op].calls, failure, lambda c: checker.judge(worker, c), _SHRINK_S
+            plan.specs[op].inputs, failure, lambda c: checker.judge(worker, c), _SHRINK_S
         )
         began = time.monotonic()
         places, note = worker.ask(

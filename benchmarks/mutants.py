@@ -20,9 +20,9 @@ from mutations import Mutant, mutants_of
 from harness.model.case import HUGE, Case
 from harness.model.faults import Fault
 from harness.model.settings import Settings
-from harness.runner import selection
-from harness.runner.executor import Executor
-from harness.runner.plan import Plan
+from harness.runs.executing.executor import Executor
+from harness.runs.planning import selection
+from harness.runs.planning.plan import Plan
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 OPS = {
@@ -36,7 +36,7 @@ INVALID = "does not run"
 
 _BESIDE_THE_ORIGINAL = """
 import torch, original, {mutant}
-from harness.cases.bits import same_bits
+from harness.inputs.bits import same_bits
 SUPPORTS = getattr(original, "SUPPORTS", {{}})
 
 def results(function, args, kwargs):
@@ -68,7 +68,7 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
         (folder / f"twin_{number}.py").write_text(twin)
     files, spec = tuple(map(str, folder.glob("*.py"))), (str(EXAMPLES / OPS[op]),)
     plan = Plan(Settings(files, (op,), spec=spec, vendor=vendor, store=str(folder)))
-    calls = plan.specs[op].calls
+    calls = plan.specs[op].inputs
     # Mutants share the card, so its largest cases are left out.
     cases = [c for c in plan.accuracy_cases("original", [op]) if calls.elements(c) < HUGE // 16]
     cases.sort(key=calls.work)

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from harness.implementations import OURS, ROOT
+from harness.project.implementations import OURS, ROOT
 
 COMMITS, PLANTED = 16, 11
 CHOSEN = ("--impl", "kernels", "--op", "log_softmax", "--dtype", "bf16", "--shape", "8192x4097")

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from mutants import EXAMPLES, OPS
 
 from harness.model.settings import Settings
-from harness.runner import selection
-from harness.runner.executor import Executor
-from harness.runner.plan import Plan
+from harness.runs.executing.executor import Executor
+from harness.runs.planning import selection
+from harness.runs.planning.plan import Plan
 
 _SEEDS = 5
 _REFUSALS = ("No available kernel", "No viable backend", "No execution plans")

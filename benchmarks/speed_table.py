@@ -9,11 +9,11 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from harness.implementations import OURS
+from harness.frontends import BUILT_IN_SPECS
 from harness.model.case import Case
 from harness.model.record import LATENCY
-from harness.specs import ROW_SPECS
-from harness.store import Run
+from harness.project.implementations import OURS
+from harness.store.folder import Run
 from reports.tables import geomean
 
 LARGE_BYTES, CACHE_BYTES = 64e6, 50e6
@@ -22,7 +22,7 @@ READ_TWICE = {"log_softmax": 2 / 3, "safe_softmax": 2 / 3, "log_softmax_backward
 
 
 def _limit(case: Case) -> float:
-    row_bytes = ROW_SPECS[case.op].length(case) * getattr(torch, case.dtype).itemsize
+    row_bytes = BUILT_IN_SPECS[case.op].length(case) * getattr(torch, case.dtype).itemsize
     return READ_TWICE.get(case.op, 1.0) if row_bytes > CACHE_BYTES else 1.0
 
 
@@ -33,7 +33,7 @@ def cases_of(run: Run) -> pd.DataFrame:
     ours = believed[believed["impl"] == OURS].set_index("case_id")
     peers = believed[believed["impl"] != OURS].groupby("case_id")["time_us"].min()
     fastest = pd.concat([ours["aten_time_us"], peers.reindex(ours.index)], axis=1).min(axis=1)
-    standard = {case.id for spec in ROW_SPECS.values() for case in spec.standard_cases()}
+    standard = {case.id for spec in BUILT_IN_SPECS.values() for case in spec.standard_cases()}
     share = ours["share_of_copy"].where(ours["bytes_moved"] >= LARGE_BYTES)
     return ours.assign(
         standard=ours.index.isin(standard),

@@ -14,23 +14,23 @@ from typing import Any
 
 import torch
 
-from harness import implementations
+from harness.devices.vendors.adapters import Cuda
+from harness.devices.vendors.facts import VENDORS
+from harness.frontends import BUILT_IN_SPECS
+from harness.judging.problem import Problem
+from harness.judging.timing.clocks import clock_for
+from harness.judging.timing.intervals import is_tight
+from harness.judging.timing.measure import figures_of, input_sets, series_of
+from harness.judging.timing.rounds import Series, sample_together
 from harness.model.case import Case
-from harness.regression.baseline import Baseline
-from harness.regression.machine import Machine
-from harness.regression.times import FASTER, SLOWER, judge_change
-from harness.specs import ROW_SPECS
-from harness.specs.problem import Problem
-from harness.timing.clocks import clock_for
-from harness.timing.intervals import is_tight
-from harness.timing.measure import figures_of, input_sets, series_of
-from harness.timing.rounds import Series, sample_together
-from harness.vendors.adapters import Cuda
-from harness.vendors.facts import VENDORS
+from harness.project import implementations
+from harness.runs.regression.baseline import Baseline
+from harness.runs.regression.machine import Machine
+from harness.runs.regression.times import FASTER, SLOWER, judge_change
 
 RERUNS = 5
 PLANTED = 0.05
-CARD, SPECS = Cuda(VENDORS["cuda"]), ROW_SPECS
+CARD, SPECS = Cuda(VENDORS["cuda"]), BUILT_IN_SPECS
 CASES = {case.id: case for spec in SPECS.values() for case in spec.standard_cases()}
 
 Figures = dict[str, Any]
@@ -49,7 +49,7 @@ class Slowed(Series):
 def contestants(ops: Any, case: Case) -> dict[str, Series]:
     problem = Problem(SPECS[case.op], case, CARD)
     sets, _ = input_sets(problem)
-    functions = {"": getattr(ops, case.op), "aten": problem.spec.aten}
+    functions = {"": getattr(ops, case.op), "aten": problem.spec.reference}
     series = {name: series_of(problem, each, sets) for name, each in functions.items()}
     for each in series.values():
         each.call(0)  # compiles and loads

@@ -14,7 +14,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from harness.model.header import Version
-from harness.store import REFERENCE_RUNS, Run, new_run
+from harness.store.folder import REFERENCE_RUNS, Run, new_run
 
 NIGHTS = 365
 

@@ -9,7 +9,7 @@ __all__ = ["Input", "Op", "judge", "measure"]
 def __getattr__(name: str) -> Any:
     # On demand, since they import torch, which `--help`, `report` and `compare` do without.
     if name in ("Input", "Op"):
-        from .specs.user import op
+        from .frontends.user import op
 
         return getattr(op, name)
     if name in ("judge", "measure"):

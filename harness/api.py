@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .config import dtype_named, load_settings, one_of, op_named
-from .errors import HarnessError
+from .frontends import load_specs
+from .judging.spec import Spec
 from .model.case import GRADIENT
-from .model.faults import PASS, Fault
-from .runner.in_process import record_of
-from .specs import load_specs
-from .specs.spec import Spec
+from .model.errors import HarnessError
+from .model.faults import Fault, Status
+from .project.config import dtype_named, load_settings, one_of, op_named
+from .runs.executing.in_process import record_of
 
 _FIGURES = (
     *("method", "time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us", "speedup"),
@@ -44,7 +44,7 @@ class Result:
     share_of_roofline: float | None = None
 
     def __bool__(self) -> bool:
-        return self.status == PASS
+        return self.status == Status.PASS
 
     def __repr__(self) -> str:
         said = [f"{fault.kind}: {fault}" for fault in self.faults] or [self.reason or self.status]
@@ -90,13 +90,13 @@ def _result(
     **keywords: Any,
 ) -> Result:
     spec = op if isinstance(op, Spec) else load_specs()[one_of("op", op_named(op), load_specs())]
-    case = spec.calls.from_keywords(shape, dtype_named(dtype), keywords)
+    case = spec.inputs.from_keywords(shape, dtype_named(dtype), keywords)
     case = case.replace(seed=seed, scenario=GRADIENT if gradient else "")
-    if not spec.calls.is_well_defined(case):
+    if not spec.inputs.is_valid(case):
         raise HarnessError(f"{case.id} has no one right answer to judge")
     settings = load_settings(store=store and os.fspath(store))
     record = record_of(settings, spec, function, case, timed, bool(store))
-    was_timed = record.status == PASS and record.time_us
+    was_timed = record.status == Status.PASS and record.time_us
     figures = {name: getattr(record, name) for name in _FIGURES if was_timed}
     verdict = (record.status, record.faults, record.reason, record.error_ratio)
     return Result(case.id, record.evidence, *verdict, **figures)

@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from .errors import HarnessError
-from .implementations import Implementation
+from .judging.oracles.oracle import Tolerance
 from .model.case import ATEN, Case
-from .model.faults import FAULT, PASS, Outcome
-from .oracles.oracle import Tolerance
-from .runner.checker import ask_verdict
-from .runner.repros import LENT_POOLS
+from .model.errors import HarnessError
+from .model.faults import Kind, Outcome, Status
+from .project.implementations import Implementation
+from .runs.executing.checker import ask_verdict
+from .runs.explaining.repros import LENT_POOLS
 from .service.requests import Judge, Offers
 from .workers.pool import Pool
 from .workers.setup import Setup
@@ -65,16 +65,16 @@ def replay(
                 judge(earlier)
             outcome, deadline = judge(case), time.monotonic() + tries_s
             for _ in range(tries - 1):
-                if outcome.status == PASS and time.monotonic() < deadline:
+                if outcome.status == Status.PASS and time.monotonic() < deadline:
                     outcome = judge(case)
     except HarnessError as error:
         print(f"cannot run: {error}", file=sys.stderr)
         return 2
-    if outcome.status not in (PASS, FAULT):
+    if outcome.status not in (Status.PASS, Status.FAULT):
         print(f"cannot tell: {outcome.reason}", file=sys.stderr)
         return 2
     standing = outcome.showing(kind)
-    if kind != "raised" and any(f.actual.startswith(_NO_IMPORT) for f in standing):
+    if kind != Kind.RAISED and any(f.actual.startswith(_NO_IMPORT) for f in standing):
         print(f"cannot run: {standing[0].actual}", file=sys.stderr)
         return 2
     print("\n".join(f"the fault stands: {f.kind}: {f}" for f in standing) or "fixed")

@@ -10,19 +10,19 @@ from typing import Any
 import pytest
 
 from harness.cli.findings import described, finding_lines
-from harness.errors import HarnessError
 from harness.model.case import Case
-from harness.model.faults import ERROR, FAULT, KNOWN, NOT_PROVIDED, PASS, Fault, Outcome
+from harness.model.errors import HarnessError
+from harness.model.faults import Fault, Outcome, Status
 from harness.model.header import Finding
 from harness.model.record import ACCURACY, Record
 from harness.model.settings import Settings
-from harness.results.reach import reach_of
-from harness.runner.explain import explain
-from harness.runner.findings import same_cause
-from harness.runner.job import open_job
-from harness.runner.plan import Plan, quietly
-from harness.runner.schedule import each_group_first
-from harness.runner.sweep import Sweep
+from harness.runs.executing.job import open_job
+from harness.runs.explaining.explain import explain
+from harness.runs.explaining.findings import same_cause
+from harness.runs.planning.plan import Plan, quietly
+from harness.runs.planning.schedule import each_group_first
+from harness.runs.results.reach import reach_of
+from harness.runs.stages.sweep import Sweep
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Engine(contextlib.ExitStack):
             provided = self.job.executor.checker(name).provided
             ops = [op for op in plan.specs if op in provided or plan.settings.lists_if_absent(op)]
             if group == "timed":
-                cases = [c for c in plan.latency_cases(self.job.executor.on_card) if c.op in ops]
+                cases = [c for c in plan.latency_cases(self.job.executor.on_gpu) if c.op in ops]
             else:
                 cases = self._accuracy_cases(name, ops, group)
             trials += [Trial(name, case) for case in cases]
@@ -85,7 +85,7 @@ class Engine(contextlib.ExitStack):
     def _outcome(self, trial: Trial) -> Outcome:
         checker = self.job.executor.checker(trial.impl)
         if trial.case.op not in checker.provided:
-            pytest.skip(f"{NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
+            pytest.skip(f"{Status.NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
         if trial not in self._pending:
             ahead = [each.case for each in self._expected if each.impl == trial.impl]
             self._expected = [each for each in self._expected if each.impl != trial.impl]
@@ -110,7 +110,7 @@ class Engine(contextlib.ExitStack):
         except HarnessError as error:
             pytest.exit(f"harness: {error}", 2)
         if trial.impl not in self._timings[trial.case]:
-            pytest.skip(f"{NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
+            pytest.skip(f"{Status.NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
         return self._timings[trial.case][trial.impl]
 
     def require_pass(self, trial: Trial, record: Record) -> None:
@@ -122,15 +122,15 @@ class Engine(contextlib.ExitStack):
                 lines += ["", "The smallest input that shows it:"]
                 lines += [line for fault in gating for line in self._explain(trial, fault)]
             pytest.fail("\n".join(lines), pytrace=False)
-        if record.status == ERROR:
+        if record.status == Status.ERROR:
             pytest.fail(f"the harness failed on this case: {record.reason}", pytrace=False)
-        if record.status in (FAULT, KNOWN):
+        if record.status in (Status.FAULT, Status.KNOWN_FAILURE):
             pytest.xfail(record.reason or f"{record.faults[0].kind} is outside --fail-on")
-        if record.status != PASS:
+        if record.status != Status.PASS:
             pytest.skip(f"{record.status}: {record.reason}")
 
     def _explain(self, trial: Trial, fault: Fault) -> list[str]:
-        case, calls = trial.case, self.job.plan.specs[trial.case.op].calls
+        case, calls = trial.case, self.job.plan.specs[trial.case.op].inputs
         known = self._findings[trial.impl, case.op, fault.kind]
         same = (
             f for f, first in known if same_cause(calls, Case.from_json(f.case), first, case, fault)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.errors import HarnessError
-from harness.flags import FLAGS, option_name
+from harness.cli.flags import FLAGS, option_name
+from harness.model.errors import HarnessError
 
 from .device_clock import DEVICE_CLOCK
 from .verdict import SessionVerdict
@@ -34,7 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def _engine(config: pytest.Config) -> "Engine":
     """Made when a suite is collected, so that other tests start no worker and store no run."""
     if _ENGINE not in config.stash:
-        from harness.config import load_settings
+        from harness.project.config import load_settings
 
         from .engine import Engine
 

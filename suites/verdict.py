@@ -4,9 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.results.reach import merged_reach, no_kernel_lines, ops_without_a_kernel, reach_line
-from harness.results.verdict import doubts_about
-from harness.store import Run
+from harness.runs.results.reach import (
+    merged_reach,
+    no_kernel_lines,
+    ops_without_a_kernel,
+    reach_line,
+)
+from harness.runs.results.verdict import doubts_about
+from harness.store.folder import Run
 
 
 class SessionVerdict:

@@ -10,9 +10,9 @@ import torch
 from typer.testing import CliRunner
 
 from harness.cli.app import app
-from harness.implementations import resolve
-from harness.runner.checker import ask_verdict
-from harness.runner.executor import Executor
+from harness.project.implementations import resolve
+from harness.runs.executing.checker import ask_verdict
+from harness.runs.executing.executor import Executor
 from harness.service.requests import Judge
 from harness.workers.pool import Pool
 from harness.workers.setup import Setup
@@ -26,7 +26,7 @@ EXAMPLE = ROOT / "examples" / "rms_norm.py"
 ON_THE_EXAMPLE = ("--spec", EXAMPLE, "--impl", EXAMPLE, "--op", "rms_norm")
 HARNESS = [sys.executable, "-P", "-m", "harness"]
 
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -97,12 +97,12 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def as_if_on_a_card(monkeypatch):
+def as_if_on_a_gpu(monkeypatch):
     begin = Executor.__init__
 
     def mocked(self, *args, **kwargs):
         begin(self, *args, **kwargs)
-        self.on_card, self.evidence = True, "measured"
+        self.on_gpu, self.evidence = True, "measured"
 
     monkeypatch.setattr(Executor, "__init__", mocked)
 

@@ -12,8 +12,8 @@ import torch
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from harness.triton_internals import driver
-from harness.vendors.facts import VENDORS
+from harness.devices.triton_internals import driver
+from harness.devices.vendors.facts import VENDORS
 from ops import registered
 
 driver.install(VENDORS["cuda"], ("cuda", 90, 32))

@@ -7,7 +7,7 @@ from harness.model.case import Case
 from harness.model.faults import Outcome, failed
 from harness.model.header import Version
 from harness.model.record import Record
-from harness.store import RunWriter, new_run
+from harness.store.folder import RunWriter, new_run
 
 
 def timing(us, aten=100.0, spread=0.002, method="mock"):

@@ -14,9 +14,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ..errors import HarnessError
-from ..flags import FLAGS, OF_CHECK_ALONE, option_name
-from ..processes import adopt_orphans, kill_descendants
+from ..isolation.processes import adopt_orphans, kill_descendants
+from ..model.errors import HarnessError
+from .flags import FLAGS, OF_CHECK_ALONE, option_name
 from .loading import imported
 from .streams import only_json_on_stdout, print_json, tolerant_stream
 
@@ -51,7 +51,7 @@ def _status_of(command: str, as_json: bool, flags: dict[str, Any]) -> int:
     module, function = command.split(".")
     try:
         if os.path.isfile(flags.get("cases") or "") and module != "nightly":
-            from ..workloads.files import screen
+            from ..runs.workloads.files import screen
 
             screen(Path(flags["cases"]))  # before the seconds that torch takes to import
         if module in ("jobs", "nightly") and "emulate" in flags and not flags["ray"]:
@@ -69,11 +69,11 @@ def _status_of(command: str, as_json: bool, flags: dict[str, Any]) -> int:
 
 def _start_workers(vendor: str | None, emulate: bool) -> None:
     """Before torch can say whether there is a card. A wrong guess costs an idle process."""
-    from ..vendors.facts import VENDORS
+    from ..devices.vendors.facts import VENDORS
     from ..workers.worker import start_early
 
-    has_card = any(os.path.exists(path) for each in VENDORS.values() for path in each.device_files)
-    start_early(emulate or vendor == "cpu" or not has_card)
+    has_gpu = any(os.path.exists(path) for each in VENDORS.values() for path in each.device_files)
+    start_early(emulate or vendor == "cpu" or not has_gpu)
 
 
 def _cause(error: BaseException) -> str:

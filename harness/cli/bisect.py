@@ -8,14 +8,14 @@ import msgspec
 
 from reports.review import culprit_line
 
-from ..config import load_settings
-from ..errors import HarnessError
-from ..implementations import name_of
+from ..model.errors import HarnessError
 from ..model.settings import Settings
-from ..regression import culprits, reviews
-from ..regression.culprits import Culprit
-from ..runner.bisect import Bisection
-from ..store import Run
+from ..project.config import load_settings
+from ..project.implementations import name_of
+from ..runs.regression import culprits, reviews
+from ..runs.regression.culprits import Culprit
+from ..runs.stages.bisect import Bisection
+from ..store.folder import Run
 from .reporting import SHOWN_ROWS, warn, write_report
 from .streams import print_json
 from .terminal import progress_bars, say

@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from .. import bundle as bundling
-from ..store import writing_to
+from ..store.folder import writing_to
+from . import bundling
 from .streams import print_json
 from .terminal import say
 

@@ -16,21 +16,21 @@ from reports.comparison import compare as line_up
 from reports.review import Review
 from reports.tables import Side
 
-from ..config import dtype_named, load_settings, names_in, op_named
-from ..errors import HarnessError
-from ..implementations import resolve
+from ..devices.vendors.facts import VENDORS
+from ..model.errors import HarnessError
 from ..model.settings import Settings
-from ..regression import reviews
-from ..results import compared
-from ..results.sides import (
+from ..project.config import dtype_named, load_settings, names_in, op_named
+from ..project.implementations import resolve
+from ..runs.regression import reviews
+from ..runs.results import compared
+from ..runs.results.sides import (
     configured_impl,
     hides_reference_runs,
     names_a_device,
     other_implementations,
     side_named,
 )
-from ..store import Run, writing_to
-from ..vendors.facts import VENDORS
+from ..store.folder import Run, writing_to
 from .reporting import SHOWN_ROWS, described, show_review, warn
 from .streams import print_json
 from .terminal import progress_bars, say, show_table
@@ -67,7 +67,7 @@ def _source_of(name: str, impl: str | None) -> str | None:
 def _run_missing(
     settings: Settings, sides: Sequence[tuple[str, str | None]], any_profile: bool
 ) -> list[str]:
-    from ..runner.missing import make_missing
+    from ..runs.stages.missing import make_missing
 
     plain = replace(settings, against="", ray="", devices="", cases="", shape=(), dim="")
 

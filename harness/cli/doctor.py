@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, implementations
-from ..config import load_settings
-from ..errors import HarnessError, root_cause
+from .. import __version__
+from ..devices.triton_internals.building import ascend
+from ..devices.vendors.facts import VENDORS, vendor_named
+from ..model.errors import HarnessError, root_cause
 from ..model.settings import Settings
-from ..store import writing_to
-from ..triton_internals.building import ascend
-from ..vendors.facts import VENDORS, vendor_named
+from ..project import implementations
+from ..project.config import load_settings
+from ..store.folder import writing_to
 from .streams import print_json
 from .terminal import say
 
@@ -48,9 +49,9 @@ Check = tuple[str, bool, str]
 
 def _checks(vendor: str) -> Iterator[Check]:
     try:
+        from ..devices.vendors import adapters
         from ..service import probes
         from ..service.requests import Environment, Probe
-        from ..vendors import adapters
         from ..workers.pool import Pool
         from ..workers.setup import Setup
         from ..workers.watch import WorkerLostError
@@ -60,7 +61,7 @@ def _checks(vendor: str) -> Iterator[Check]:
         yield "cann" if "npu" in said.lower() or "ascend" in said.lower() else "torch", False, said
         return
     try:
-        adapters.require_card(vendor := vendor or adapters.detect())
+        adapters.require_gpu(vendor := vendor or adapters.detect())
     except HarnessError as error:
         yield "cann" if "ascend stack" in str(error) else "device", False, str(error)
         return

@@ -10,7 +10,7 @@ from reports.groups import MOST_OPS, by_cause, some_of
 from reports.verdict import counted, repro_doubt
 
 from ..model.header import Finding
-from ..store import Run
+from ..store.folder import Run
 from .terminal import say, say_aside
 
 _PARTS = {"call": "call", "came": "actual", "due": "expected", "suggests": "suggests"}

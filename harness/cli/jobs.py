@@ -11,13 +11,13 @@ import msgspec
 
 from reports.verdict import gravest
 
-from ..config import load_settings, stored_settings
-from ..errors import HarnessError
+from ..devices.triton_internals.building import ascend
+from ..model.errors import HarnessError
 from ..model.settings import Settings
-from ..runner.compile import compile_all
-from ..runner.stages import STAGES, Interrupted, Stage, carry_out, stages_of
-from ..store import Run, find_run, runs_in
-from ..triton_internals.building import ascend
+from ..project.config import load_settings, stored_settings
+from ..runs.stages.commands import STAGES, Interrupted, Stage, carry_out, stages_of
+from ..runs.stages.compile import compile_all
+from ..store.folder import Run, find_run, runs_in
 from . import findings, summary
 from .streams import print_json
 from .terminal import progress_bars, say

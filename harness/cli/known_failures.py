@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ..config import load_settings
-from ..errors import HarnessError
-from ..implementations import BASE
+from ..model.errors import HarnessError
 from ..model.record import ACCURACY
-from ..runner import known_failures
-from ..store import find_run, runs_in, writing_to
+from ..project.config import load_settings
+from ..project.implementations import BASE
+from ..runs.planning import known_failures
+from ..store.folder import find_run, runs_in, writing_to
 from .reporting import warn
 from .streams import print_json
 from .terminal import say

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from ..errors import HarnessError, root_cause
+from ..model.errors import HarnessError, root_cause
 
 
 def imported(module: str) -> Any:

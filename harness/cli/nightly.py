@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from ..config import load_settings
-from ..errors import HarnessError
-from ..implementations import name_of
+from ..model.errors import HarnessError
 from ..model.settings import Settings
-from ..regression.attempts import Tonight
-from ..results.withdrawal import withdraw
+from ..project.config import load_settings
+from ..project.implementations import name_of
+from ..runs.regression.attempts import Tonight
+from ..runs.results.withdrawal import withdraw
 from .loading import imported
 
 

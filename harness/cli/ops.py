@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..config import load_settings
+from ..frontends import BUILT_IN_SPECS
+from ..frontends.aten import catalogue
 from ..model.case import ATEN
-from ..runner.executor import Executor
-from ..runner.plan import Plan
-from ..specs import ROW_SPECS
-from ..specs.aten import catalogue
+from ..project.config import load_settings
+from ..runs.executing.executor import Executor
+from ..runs.planning.plan import Plan
 from .streams import print_json
 from .terminal import say
 
@@ -23,9 +23,9 @@ def ops(as_json: bool, **flags: Any) -> int:
     entries: list[dict[str, Any]] = [
         {
             "op": op,
-            "built_in": spec is ROW_SPECS.get(op),
-            **{"sizes": [], "notes": [], **spec.calls.describe()},
-            "dtypes": list(spec.calls.dtypes),
+            "built_in": spec is BUILT_IN_SPECS.get(op),
+            **{"sizes": [], "notes": [], **spec.inputs.describe()},
+            "dtypes": list(spec.inputs.dtypes),
             "gradient": any(True for _ in spec.gradient_cases()),
             "provided_by": [name for name, own in provided.items() if op in own],
         }

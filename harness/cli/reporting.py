@@ -8,15 +8,15 @@ from typing import Any
 from reports.review import Review, times_of
 from reports.verdict import gravest
 
-from ..config import load_settings
-from ..errors import HarnessError
-from ..implementations import name_of
-from ..regression import reviews
-from ..regression.times import SLOWER, UNSURE
-from ..regression.track import ERROR_GROWN, MISSING
-from ..results import flaggems
-from ..results.sides import vendor_sides
-from ..store import Run, taking_turns, writing_to
+from ..model.errors import HarnessError
+from ..project.config import load_settings
+from ..project.implementations import name_of
+from ..runs.regression import reviews
+from ..runs.regression.times import SLOWER, UNSURE
+from ..runs.regression.track import ERROR_GROWN, MISSING
+from ..runs.results import flaggems
+from ..runs.results.sides import vendor_sides
+from ..store.folder import Run, taking_turns, writing_to
 from .streams import print_json
 from .terminal import say
 

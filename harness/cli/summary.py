@@ -12,34 +12,28 @@ import msgspec
 
 from reports.groups import by_cause, falls_back, some_of
 
-from ..implementations import OWN_ATEN
 from ..model.case import GRADIENT
-from ..model.faults import (
-    BOTH_RAISE,
-    EMPTY,
-    ERROR,
-    FAULT,
-    JUDGED,
-    KNOWN,
-    NO_BACKWARD,
-    NO_WORSE,
-    NOT_CHECKED,
-    NOT_PROVIDED,
-    PASS,
-    UNSUPPORTED,
-    Obstacle,
-)
+from ..model.faults import BOTH_RAISE, EMPTY, JUDGED, NO_BACKWARD, NO_WORSE, Obstacle, Status
 from ..model.record import ACCURACY, CHANGING, COMPILE, COMPILED, EMULATED, LATENCY, NUMBERS, Record
-from ..results.coverage import gaps_in
-from ..results.reach import no_kernel_lines, ops_without_a_kernel, reach_line, reach_of
-from ..results.verdict import doubts_about
+from ..project.implementations import OWN_ATEN
+from ..runs.results.coverage import gaps_in
+from ..runs.results.reach import no_kernel_lines, ops_without_a_kernel, reach_line, reach_of
+from ..runs.results.verdict import doubts_about
 from . import findings
 from .terminal import say, show_table
 
 if TYPE_CHECKING:
-    from ..runner.job import Job
+    from ..runs.executing.job import Job
 
-_COUNTED = (PASS, FAULT, KNOWN, BOTH_RAISE, EMPTY, UNSUPPORTED, NOT_CHECKED)
+_COUNTED = (
+    Status.PASS,
+    Status.FAULT,
+    Status.KNOWN_FAILURE,
+    BOTH_RAISE,
+    EMPTY,
+    Status.UNSUPPORTED,
+    Status.NOT_CHECKED,
+)
 _LABELS = {"case_id": "case", "kernel": "kernel", "architecture": "arch", "came": "actual"}
 _MOST_ROWS = 40
 _TIMINGS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
@@ -61,7 +55,7 @@ def _present(records: Iterable[Record], name: str) -> list[float]:
 def _counted_as(record: Record) -> str:
     """A case that compared no value is counted apart from those that pass."""
     apart = [flag for flag in (BOTH_RAISE, EMPTY) if flag in record.flags]
-    return apart[0] if apart and record.status == PASS else record.status
+    return apart[0] if apart and record.status == Status.PASS else record.status
 
 
 def _is_gradient(record: Record) -> bool:
@@ -71,7 +65,7 @@ def _is_gradient(record: Record) -> bool:
 def _row(records: Sequence[Record]) -> dict[str, Any]:
     counts = collections.Counter(map(_counted_as, records))
     row: dict[str, Any] = {status: counts[status] for status in _COUNTED}
-    right = [record for record in records if record.status == PASS]
+    right = [record for record in records if record.status == Status.PASS]
     for name in _WORST:
         if values := _present(records, name):
             row[f"worst_{name}"] = max(values) if math.isfinite(max(values)) else "inf"
@@ -83,7 +77,7 @@ def _row(records: Sequence[Record]) -> dict[str, Any]:
     row[NO_WORSE] = sum(NO_WORSE in record.flags for record in right)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
     row["falls_back"] = falls_back(records[0].op, row["dispatches"])
-    return {**row, "provided": not counts[NOT_PROVIDED]}
+    return {**row, "provided": not counts[Status.NOT_PROVIDED]}
 
 
 def _workload(records: Sequence[Record]) -> list[dict[str, Any]]:
@@ -118,7 +112,7 @@ def describe(job: "Job") -> dict[str, Any]:
     groups = collections.defaultdict(list)
     places = {op: at for at, op in enumerate(job.plan.specs)}
     for record in sorted(records, key=lambda r: (r.impl, places[r.op])):
-        if record.status != NOT_PROVIDED or job.plan.settings.lists_if_absent(record.op):
+        if record.status != Status.NOT_PROVIDED or job.plan.settings.lists_if_absent(record.op):
             groups[record.measure, record.impl, record.op, record.architecture].append(record)
     answer: dict[str, Any] = {
         **{
@@ -152,7 +146,9 @@ def describe(job: "Job") -> dict[str, Any]:
         | ({"kernel": r.kernel, "architecture": r.architecture} if r.kernel else {})
         for r in records
         for f in r.faults
-        if r.status == FAULT and r.measure != ACCURACY and (r.impl, r.op, f.kind) not in explained
+        if r.status == Status.FAULT
+        and r.measure != ACCURACY
+        and (r.impl, r.op, f.kind) not in explained
         if r.impl in job.plan.subjects and not f.known
     ]
     return {
@@ -177,10 +173,10 @@ def describe(job: "Job") -> dict[str, Any]:
                 if flag not in (BOTH_RAISE, EMPTY, NO_WORSE)
             )
         ),
-        "not_checked": reasons(NOT_CHECKED),
-        "unsupported": reasons(UNSUPPORTED),
-        "known_failures": reasons(KNOWN),
-        "errors": reasons(ERROR),
+        "not_checked": reasons(Status.NOT_CHECKED),
+        "unsupported": reasons(Status.UNSUPPORTED),
+        "known_failures": reasons(Status.KNOWN_FAILURE),
+        "errors": reasons(Status.ERROR),
         "now_passing": [str(entry) for entry in job.plan.policy.now_passing(records)],
     }
 
@@ -210,10 +206,12 @@ _FIGURES = {
 def _show_coverage(impl: str, rows: list[dict[str, Any]]) -> None:
     """In place of a row for each of many ops."""
     own = [row for row in rows if row["provided"]]
-    judged = [row for row in own if row[PASS] or row[FAULT] or row[KNOWN]]
-    failing = sum(bool(row[FAULT] or row[KNOWN]) for row in judged)
+    judged = [
+        row for row in own if row[Status.PASS] or row[Status.FAULT] or row[Status.KNOWN_FAILURE]
+    ]
+    failing = sum(bool(row[Status.FAULT] or row[Status.KNOWN_FAILURE]) for row in judged)
     counts = [len(judged), failing, len(own) - len(judged), len(rows) - len(own)]
-    cases = [sum(row[status] for row in own) for status in (PASS, FAULT)]
+    cases = [sum(row[status] for row in own) for status in (Status.PASS, Status.FAULT)]
     say()
     titles = ["ops judged", "failing", "not checked", "not provided", "cases pass", "fault"]
     show_table([f"{impl}: accuracy", *titles], [["all ops", *counts, *cases]])
@@ -226,7 +224,9 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
         _show_coverage(impl, rows)
         return
     counts = [
-        status for status in _COUNTED if status in (PASS, FAULT) or any(r[status] for r in rows)
+        status
+        for status in _COUNTED
+        if status in (Status.PASS, Status.FAULT) or any(r[status] for r in rows)
     ]
     figures = {
         key: how for key, how in _FIGURES[measure].items() if any(key in row for row in rows)

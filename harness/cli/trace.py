@@ -4,11 +4,11 @@ import os
 import sys
 from pathlib import Path
 
-from ..config import names_in, op_named
-from ..errors import HarnessError
 from ..model.case import ATEN
-from ..store import writing_to
-from ..workloads import trace as tracing
+from ..model.errors import HarnessError
+from ..project.config import names_in, op_named
+from ..runs.workloads import trace as tracing
+from ..store.folder import writing_to
 from .streams import print_json
 from .terminal import say
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..config import load_settings
-from ..implementations import OURS
-from ..runner import tune as tuning
+from ..project.config import load_settings
+from ..project.implementations import OURS
+from ..runs.stages import tune as tuning
 from .streams import print_json
 from .terminal import progress_bars, say, show_table
 

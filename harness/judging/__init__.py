@@ -1,1 +1,1 @@
-"""Judging one case: make the call under guard, and say what is wrong with what came."""
+"""The work on one call in one process: checking it, timing it and tracing its faults to a line."""

@@ -8,50 +8,146 @@ from typing import Any
 
 import msgspec
 
-CLASSES = ("value", "memory", "crash", "contract")
 
-# kind: (class, what it means)
-KINDS = {
-    "wrong_value": ("value", "a result lies outside the bound"),
-    "non_finite": ("value", "NaN or an infinity is missing, or stands where it should not"),
-    "distribution": ("value", "the draws do not follow the distribution"),
-    "zero_draw": ("value", "a draw is zero, negative or not finite"),
-    "repeats": ("value", "draws repeat, within a call or between calls"),
-    "seeding": ("value", "the generator is ignored, or its state does not decide the draws"),
-    "stream": ("value", "the call is wrong on a side stream, or leaves work on another stream"),
-    "false_hint": ("value", "a hint to the compiler is false, and the result depends on it"),
-    "unwritten": ("memory", "part of the output is never written"),
-    "stray_write": ("memory", "memory outside the output is written"),
-    "stray_read": ("memory", "memory outside the input reaches the result"),
-    "masked_load": ("memory", "a masked load with no `other` reaches the result"),
-    "input_changed": ("memory", "an input is changed"),
-    "output_reused": ("memory", "a result shares memory with an input, or with a later result"),
-    "raised": ("crash", "an exception on input that aten takes"),
-    "crash": ("crash", "the process dies, exits, or loses its device"),
-    "hang": ("crash", "the call does not return"),
-    "out_of_memory": ("crash", "the call runs out of memory"),
-    "launch_limit": ("crash", "a launch passes a limit of the vendor"),
-    "compile_error": ("crash", "the vendor's compiler refuses a kernel"),
-    "wrong_shape": ("contract", "the result is no tensor of aten's shape, on the input's device"),
-    "wrong_dtype": ("contract", "the result's dtype is not aten's"),
-    "wrong_layout": ("contract", "the result is not contiguous"),
-    "wrong_exception": ("contract", "bad input raises another kind of exception than in aten"),
-    "no_exception": ("contract", "input that aten refuses is accepted"),
-    "in_place": ("contract", "an in-place op does not return its argument or raise its version"),
-    "not_a_view": ("contract", "a result has memory of its own, where the reference gives a view"),
+class TextEnum(str, enum.Enum):
+    """An enum whose members are stored and printed as their values."""
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class FaultClass(TextEnum):
+    """The broad sorts of fault, which `fail-on` chooses among."""
+
+    VALUE = "value"
+    MEMORY = "memory"
+    CRASH = "crash"
+    CONTRACT = "contract"
+
+
+class Kind(TextEnum):
+    """What is wrong with a call. docs/findings.md describes each kind."""
+
+    WRONG_VALUE = "wrong_value"
+    NON_FINITE = "non_finite"
+    DISTRIBUTION = "distribution"
+    ZERO_DRAW = "zero_draw"
+    REPEATS = "repeats"
+    SEEDING = "seeding"
+    STREAM = "stream"
+    FALSE_HINT = "false_hint"
+    UNWRITTEN = "unwritten"
+    STRAY_WRITE = "stray_write"
+    STRAY_READ = "stray_read"
+    MASKED_LOAD = "masked_load"
+    INPUT_CHANGED = "input_changed"
+    OUTPUT_REUSED = "output_reused"
+    RAISED = "raised"
+    CRASH = "crash"
+    HANG = "hang"
+    OUT_OF_MEMORY = "out_of_memory"
+    LAUNCH_LIMIT = "launch_limit"
+    COMPILE_ERROR = "compile_error"
+    WRONG_SHAPE = "wrong_shape"
+    WRONG_DTYPE = "wrong_dtype"
+    WRONG_LAYOUT = "wrong_layout"
+    WRONG_EXCEPTION = "wrong_exception"
+    NO_EXCEPTION = "no_exception"
+    IN_PLACE = "in_place"
+    NOT_A_VIEW = "not_a_view"
+
+    @property
+    def fault_class(self) -> FaultClass:
+        return KINDS[self][0]
+
+    @property
+    def meaning(self) -> str:
+        return KINDS[self][1]
+
+
+CLASSES = tuple(each.value for each in FaultClass)
+
+KINDS: dict[str, tuple[FaultClass, str]] = {
+    Kind.WRONG_VALUE: (FaultClass.VALUE, "a result lies outside the bound"),
+    Kind.NON_FINITE: (
+        FaultClass.VALUE,
+        "NaN or an infinity is missing, or stands where it should not",
+    ),
+    Kind.DISTRIBUTION: (FaultClass.VALUE, "the draws do not follow the distribution"),
+    Kind.ZERO_DRAW: (FaultClass.VALUE, "a draw is zero, negative or not finite"),
+    Kind.REPEATS: (FaultClass.VALUE, "draws repeat, within a call or between calls"),
+    Kind.SEEDING: (
+        FaultClass.VALUE,
+        "the generator is ignored, or its state does not decide the draws",
+    ),
+    Kind.STREAM: (
+        FaultClass.VALUE,
+        "the call is wrong on a side stream, or leaves work on another stream",
+    ),
+    Kind.FALSE_HINT: (
+        FaultClass.VALUE,
+        "a hint to the compiler is false, and the result depends on it",
+    ),
+    Kind.UNWRITTEN: (FaultClass.MEMORY, "part of the output is never written"),
+    Kind.STRAY_WRITE: (FaultClass.MEMORY, "memory outside the output is written"),
+    Kind.STRAY_READ: (FaultClass.MEMORY, "memory outside the input reaches the result"),
+    Kind.MASKED_LOAD: (FaultClass.MEMORY, "a masked load with no `other` reaches the result"),
+    Kind.INPUT_CHANGED: (FaultClass.MEMORY, "an input is changed"),
+    Kind.OUTPUT_REUSED: (
+        FaultClass.MEMORY,
+        "a result shares memory with an input, or with a later result",
+    ),
+    Kind.RAISED: (FaultClass.CRASH, "an exception on input that aten takes"),
+    Kind.CRASH: (FaultClass.CRASH, "the process dies, exits, or loses its device"),
+    Kind.HANG: (FaultClass.CRASH, "the call does not return"),
+    Kind.OUT_OF_MEMORY: (FaultClass.CRASH, "the call runs out of memory"),
+    Kind.LAUNCH_LIMIT: (FaultClass.CRASH, "a launch passes a limit of the vendor"),
+    Kind.COMPILE_ERROR: (FaultClass.CRASH, "the vendor's compiler refuses a kernel"),
+    Kind.WRONG_SHAPE: (
+        FaultClass.CONTRACT,
+        "the result is no tensor of aten's shape, on the input's device",
+    ),
+    Kind.WRONG_DTYPE: (FaultClass.CONTRACT, "the result's dtype is not aten's"),
+    Kind.WRONG_LAYOUT: (FaultClass.CONTRACT, "the result is not contiguous"),
+    Kind.WRONG_EXCEPTION: (
+        FaultClass.CONTRACT,
+        "bad input raises another kind of exception than in aten",
+    ),
+    Kind.NO_EXCEPTION: (FaultClass.CONTRACT, "input that aten refuses is accepted"),
+    Kind.IN_PLACE: (
+        FaultClass.CONTRACT,
+        "an in-place op does not return its argument or raise its version",
+    ),
+    Kind.NOT_A_VIEW: (
+        FaultClass.CONTRACT,
+        "a result has memory of its own, where the reference gives a view",
+    ),
 }
 
 RACE_HINT = "a program reads what another writes in the same launch, with no atomic between them"
 
-PASS, FAULT, KNOWN = "pass", "fault", "known_failure"
-UNSUPPORTED, NOT_CHECKED, NOT_PROVIDED = "unsupported", "not_checked", "not_provided"
-ERROR = "error"  # the harness itself, or a user's spec, failed on the case
-JUDGED = (PASS, FAULT, KNOWN)
+
+class Status(TextEnum):
+    """How a case ended."""
+
+    PASS = "pass"
+    FAULT = "fault"
+    KNOWN_FAILURE = "known_failure"
+    UNSUPPORTED = "unsupported"
+    NOT_CHECKED = "not_checked"
+    NOT_PROVIDED = "not_provided"
+    ERROR = "error"  # the harness itself, or a user's spec, failed on the case
+
+
+JUDGED = (Status.PASS, Status.FAULT, Status.KNOWN_FAILURE)
 NO_ROOM = "too little memory to judge it"  # how the reason of such a case begins
 NO_BACKWARD = "gradients were not checked"  # likewise
 
 
-class Obstacle(str, enum.Enum):
+class Obstacle(TextEnum):
     """What kept a case from being checked. docs/verdicts.md says what each means for a pass."""
 
     BUDGET = "budget"
@@ -89,7 +185,7 @@ class Fault(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Outcome:
-    status: str
+    status: Status
     faults: tuple[Fault, ...] = ()
     reason: str = ""  # why it was not judged, or why its failure is known
     error_ratio: float | None = None  # the worst error as a share of the bound
@@ -117,11 +213,11 @@ def outcome_of(faults: Iterable[Fault], **figures: Any) -> Outcome:
     firsts: dict[str, Fault] = {}
     for fault in faults:
         firsts.setdefault(fault.kind, fault)
-    return Outcome(FAULT if firsts else PASS, tuple(firsts.values()), **figures)
+    return Outcome(Status.FAULT if firsts else Status.PASS, tuple(firsts.values()), **figures)
 
 
 def failed(kind: str, actual: str, expected: str = "") -> Outcome:
-    return Outcome(FAULT, (Fault(kind, actual, expected),))
+    return Outcome(Status.FAULT, (Fault(kind, actual, expected),))
 
 
 class CaseEndedError(Exception):
@@ -132,7 +228,7 @@ class CaseEndedError(Exception):
 
 
 def skipped(obstacle: Obstacle, reason: str) -> Outcome:
-    return Outcome(NOT_CHECKED, reason=reason, obstacle=obstacle)
+    return Outcome(Status.NOT_CHECKED, reason=reason, obstacle=obstacle)
 
 
 def not_checked(reason: str, obstacle: Obstacle = Obstacle.HARNESS) -> CaseEndedError:

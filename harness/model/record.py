@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from .case import Case
-from .faults import BOTH_RAISE, EMPTY, JUDGED, Fault, Obstacle, Outcome
+from .faults import BOTH_RAISE, EMPTY, JUDGED, Fault, Obstacle, Outcome, Status
 
 ACCURACY, LATENCY, COMPILE = "accuracy", "latency", "compile"
 CONFIRMATION = "confirmation"  # the second timing of a case that seemed to have changed
@@ -31,7 +31,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     op: str
     case_id: str
     evidence: str
-    status: str
+    status: Status
     case: dict[str, Any] | None = None
     faults: tuple[Fault, ...] = ()
     reason: str = ""

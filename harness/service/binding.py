@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from .. import implementations
-from ..errors import HarnessError
+from ..frontends.aten import schemas
 from ..model.case import ATEN
-from ..specs.aten import schemas
+from ..model.errors import HarnessError
+from ..project import implementations
 
 Kernels = dict[str, Callable[..., Any]]
 # The more fitting a dispatch key, the earlier.

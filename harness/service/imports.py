@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..implementations import is_installed
+from ..project.implementations import is_installed
 
 _SHARED = {"harness", "reports", *sys.stdlib_module_names}
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from ..devices.vendors.adapters import Adapter, Gpu
+from ..judging.timing.clocks import EventClock
 from ..model.case import FLOATS
-from ..timing.clocks import EventClock
-from ..vendors.adapters import Adapter, Card
 
 
 def _events(adapter: Adapter, ops: Any) -> str:
-    if not isinstance(adapter, Card):
+    if not isinstance(adapter, Gpu):
         return "none; the interpreter is timed by the wall clock"
     x = torch.ones(2**24, device=adapter.device)
     x.add_(1)
@@ -51,9 +51,9 @@ def _dtypes(adapter: Adapter, ops: Any) -> str:
 
 
 def _patches(adapter: Adapter, ops: Any) -> str:
-    if adapter.on_card:
+    if adapter.on_gpu:
         return "none are needed on a card"
-    from ..triton_internals.interpreting import probes
+    from ..devices.triton_internals.interpreting import probes
 
     return probes.verify()
 

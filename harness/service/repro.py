@@ -11,21 +11,28 @@ from typing import Any
 import jinja2
 import torch
 
-from .. import implementations
-from ..cases.layouts import place
-from ..judging.calls import Subject
-from ..judging.values import rounds
-from ..model.call import GeneratorArg, TensorArg, leaves
+from ..inputs.call import GeneratorArg, TensorArg, leaves
+from ..inputs.layouts import place
+from ..judging.checks.calls import Subject
+from ..judging.checks.values import rounds
+from ..judging.oracles import bound
+from ..judging.oracles.oracle import Distribution
+from ..judging.oracles.values import ValueOracle
+from ..judging.problem import CPU, Problem
 from ..model.case import ATEN, Case
-from ..model.faults import RACE_HINT
-from ..oracles import bound
-from ..oracles.oracle import Distribution
-from ..oracles.values import ValueOracle
-from ..specs.problem import CPU, Problem
+from ..model.faults import RACE_HINT, Kind
+from ..project import implementations
 from ..workers.setup import Setup
 from .requests import Script, WriteRepro
 
-_NEED_GUARDS = ("unwritten", "stray_write", "stray_read", "masked_load", "stream", "false_hint")
+_NEED_GUARDS = (
+    Kind.UNWRITTEN,
+    Kind.STRAY_WRITE,
+    Kind.STRAY_READ,
+    Kind.MASKED_LOAD,
+    Kind.STREAM,
+    Kind.FALSE_HINT,
+)
 _MOST_ELEMENTS = 2**21  # of inputs stored with a script; larger ones are made again by the harness
 _TRIES, _TRIES_S = 100, 5.0  # before a script says "fixed", since a race shows only by chance
 
@@ -46,13 +53,13 @@ def script(
         or RACE_HINT in request.finding.suggests
         or not as_offered
         or case.op.startswith(ATEN)
-        or (kind == "launch_limit" and setup.interpreted)
+        or (kind == Kind.LAUNCH_LIMIT and setup.interpreted)
         or not all(
             isinstance(x, _LITERALS) for x in leaves((problem.call.args, problem.call.kwargs))
         )
     )
     context = {} if needs_harness else _standalone(subject, problem)
-    on_card = subject.adapter.on_card
+    on_gpu = subject.adapter.on_gpu
     template = Path(__file__).with_name("repro.py.jinja").read_text()
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["repr"] = repr
@@ -69,7 +76,7 @@ def script(
         tolerance=subject.tolerance,
         timeout_s=request.timeout_s,
         # A script cannot tell compiling from hanging, so it allows for a compile.
-        wait_s=math.ceil(request.timeout_s + (600 if kind != "hang" else 15 * on_card)),
+        wait_s=math.ceil(request.timeout_s + (600 if kind != Kind.HANG else 15 * on_gpu)),
         tries=_TRIES,
         tries_s=_TRIES_S,
         root=request.root,

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..implementations import Implementation
+from ..devices.triton_internals.building.launch import Launch
+from ..judging.oracles.oracle import Tolerance
 from ..model.case import Case
 from ..model.faults import Fault
 from ..model.header import Finding
-from ..oracles.oracle import Tolerance
-from ..triton_internals.building.launch import Launch
+from ..project.implementations import Implementation
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -13,24 +13,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import implementations, interpreter
-from ..errors import HarnessError
-from ..interpreter.gaps import is_gap_in_the_fake_device
-from ..interpreter.host import OnTheHost
-from ..judging.calls import Subject
-from ..judging.judge import judge
-from ..locating.locate import Located, locate
-from ..model.faults import CaseEndedError, Outcome
-from ..oracles.oracle import Tolerance
-from ..specs import load_specs
-from ..specs.user.reference_calls import OBSERVER
-from ..store import writing_to
-from ..time_limits import each_import
-from ..timing import changing, measure, plans
-from ..timing.rounds import Meet
-from ..triton_internals import hooks
-from ..triton_internals.interpreting.state import STATE
-from ..vendors.adapters import adapter_for
+from ..devices import emulation
+from ..devices.emulation.gaps import is_gap_in_the_fake_device
+from ..devices.emulation.host import OnTheHost
+from ..devices.triton_internals import hooks
+from ..devices.triton_internals.interpreting.state import STATE
+from ..devices.vendors.adapters import adapter_for
+from ..frontends import load_specs
+from ..frontends.user.reference_calls import OBSERVER
+from ..isolation.time_limits import each_import
+from ..judging.checks.calls import Subject
+from ..judging.checks.judge import judge
+from ..judging.locating.locate import Located, locate
+from ..judging.oracles.oracle import Tolerance
+from ..judging.timing import changing, measure, plans
+from ..judging.timing.rounds import Meet
+from ..model.errors import HarnessError
+from ..model.faults import CaseEndedError, Kind, Outcome
+from ..project import implementations
+from ..store.folder import writing_to
 from ..workers.serving import located
 from ..workers.setup import Setup
 from . import binding, probes, repro, requests
@@ -79,7 +80,7 @@ class Server:
                 raise HarnessError(f"{each.name}: {error}") from error
             except BaseException as error:
                 said = f"cannot import {each.name}: {located(error)}"
-                if not self._adapter.on_card and is_gap_in_the_fake_device(error):
+                if not self._adapter.on_gpu and is_gap_in_the_fake_device(error):
                     said += ". That is a limit of the fake device; check it on a GPU"
                 raise HarnessError(said) from error
         if dynamo := sys.modules.get("torch._dynamo"):
@@ -99,11 +100,11 @@ class Server:
             ) from error
         hooks.keep_autotuning_in_memory()
         if self._setup.record_for:
-            from ..compiling import recorder
+            from ..judging.compiling import recorder
 
             recorder.install(self._adapter.vendor, self._setup.record_for)
         elif self._setup.interpreted:
-            interpreter.install(self._adapter.vendor, everywhere=False)
+            emulation.install(self._adapter.vendor, everywhere=False)
             STATE.on_progress, STATE.compiling = self._beat, self._compiling
         else:
             hooks.watch_compiles(self._compiling)
@@ -130,7 +131,7 @@ class Server:
         self._tell(event)
         self._in_implementation = True
         try:
-            with contextlib.nullcontext() if self._adapter.on_card else OnTheHost():
+            with contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost():
                 yield
         finally:
             self._in_implementation = False
@@ -165,7 +166,7 @@ class Server:
             return torch.compile(self._specs[op].for_compiler(), dynamic=False)
         if (impl, op) not in self._functions:
             if impl in self._atens:
-                return self._specs[op].aten
+                return self._specs[op].reference
             offered = self._kernels.get(op) or getattr(
                 self._modules[impl], self._function_name(impl, op) or op
             )
@@ -210,7 +211,7 @@ class Server:
     def _judge(self, request: requests.Judge) -> Outcome:
         subject = self._subject(request.impl, request.case.op, request.tolerance)
         outcome = judge(dataclasses.replace(subject, patient=request.patient), request.case)
-        if subject.spec.calls.work(request.case) >= 2**22 and not outcome.fault("crash"):
+        if subject.spec.inputs.work(request.case) >= 2**22 and not outcome.fault(Kind.CRASH):
             self._adapter.release_memory()
         return outcome
 
@@ -277,13 +278,13 @@ class Server:
 
     @answer.register
     def _record_launches(self, request: requests.RecordLaunches) -> Any:
-        from ..compiling import recorder
+        from ..judging.compiling import recorder
 
         return recorder.record(self._subject(request.impl, request.case.op), request.case)
 
     @answer.register
     def _compile_launch(self, request: requests.CompileLaunch) -> Any:
-        from ..triton_internals.building import upstream
+        from ..devices.triton_internals.building import upstream
 
         return upstream.build(request.launch)
 

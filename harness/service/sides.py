@@ -12,8 +12,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ..errors import HarnessError
-from ..timing.measure import Timing
+from ..judging.timing.measure import Timing
+from ..model.errors import HarnessError
 from ..workers.serving import located
 from ..workers.setup import Setup
 from .requests import Time

@@ -16,8 +16,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 
-from ..errors import HarnessError
-from ..implementations import ROOT
+from ..model.errors import HarnessError
+from ..project.implementations import ROOT
 from . import serving, supervisor
 
 # The folder that holds the harness goes last on the path, so that it hides nothing of the user's.

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any, TypeVar
 
-from ..errors import HarnessError
+from ..model.errors import HarnessError
+from ..model.faults import Kind
 from .watch import OWN_WORK_S, WorkerLostError
 from .worker import NodeLostError, Worker
 
@@ -76,7 +77,9 @@ class Pool:
         try:
             return self.submit(lambda worker: worker.ask(request, timeout_s, True)).result()
         except WorkerLostError as lost:
-            advice = "; if it needs longer, raise --timeout" if lost.outcome.fault("hang") else ""
+            advice = (
+                "; if it needs longer, raise --timeout" if lost.outcome.fault(Kind.HANG) else ""
+            )
             said = f"while loading the implementation, {lost}{advice}"
             raise HarnessError(said) from lost
 

@@ -7,7 +7,7 @@ import pkgutil
 import traceback
 from multiprocessing.connection import Connection
 
-from ..errors import BrokenReferenceError, HarnessError
+from ..model.errors import BrokenReferenceError, HarnessError
 from .setup import Setup
 
 

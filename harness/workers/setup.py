@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..implementations import Implementation
+from ..project.implementations import Implementation
 
 
 @dataclass(frozen=True)

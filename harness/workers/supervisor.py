@@ -11,8 +11,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from .. import scratch
-from ..processes import adopt_orphans, die_with_parent, kill_descendants
+from ..isolation import scratch
+from ..isolation.processes import adopt_orphans, die_with_parent, kill_descendants
 from .setup import Setup
 
 

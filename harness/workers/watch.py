@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from ..model.faults import ERROR, NO_ROOM, Fault, Obstacle, Outcome, failed, skipped
+from ..model.faults import NO_ROOM, Fault, Kind, Obstacle, Outcome, Status, failed, skipped
 
 OWN_WORK_S = 600.0
 _PATIENCE = 20  # a request may take this many time limits, if it compiles or makes progress
@@ -121,20 +121,20 @@ class Watch:
     def _hang(self, now: float) -> WorkerLostError:
         said = f"no return after {now - self._began:.0f} s"
         if self._phase is Phase.IMPLEMENTATION:
-            return WorkerLostError(failed("hang", said, "a result"))
+            return WorkerLostError(failed(Kind.HANG, said, "a result"))
         if now - self._progressed > self._timeout_s:
             said = f"the reference hangs: no return after {self._timeout_s:g} s"
-            return WorkerLostError(Outcome(ERROR, reason=said, obstacle=Obstacle.HANGS))
+            return WorkerLostError(Outcome(Status.ERROR, reason=said, obstacle=Obstacle.HANGS))
         return WorkerLostError(skipped(Obstacle.HARNESS, f"in the reference, {said}"))
 
     def death(self, status: int) -> WorkerLostError:
         """Return what it means that the server has ended with this exit status."""
         if status == -signal.SIGKILL:
-            fault = Fault("out_of_memory", "the process was killed, as when memory runs out")
+            fault = Fault(Kind.OUT_OF_MEMORY, "the process was killed, as when memory runs out")
         elif status >= 0:
-            fault = Fault("crash", f"the process exits, with status {status}")
+            fault = Fault(Kind.CRASH, f"the process exits, with status {status}")
         else:
-            fault = Fault("crash", f"the process dies of {signal.Signals(-status).name}")
+            fault = Fault(Kind.CRASH, f"the process dies of {signal.Signals(-status).name}")
         outcome, said = failed(fault.kind, fault.actual), f"in the reference, {fault.actual}"
         if self._phase is Phase.IMPLEMENTATION:
             return WorkerLostError(outcome)
@@ -142,7 +142,7 @@ class Watch:
         if status == -signal.SIGKILL and self._phase is not Phase.SMALL_REFERENCE:
             outcome = skipped(Obstacle.MEMORY, f"{NO_ROOM}: {said}")
         elif in_reference and (status >= 0 or status == -signal.SIGKILL):
-            outcome = Outcome(ERROR, reason=said)
+            outcome = Outcome(Status.ERROR, reason=said)
         elif not self._has_called:  # some of PyTorch's own kernels crash on rare input
             outcome = skipped(Obstacle.HARNESS, said)
         return WorkerLostError(outcome, is_certain=False)

@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from ..errors import HarnessError
-from ..model.faults import ERROR, Outcome
-from ..processes import kill_descendants
+from ..isolation.processes import kill_descendants
+from ..model.errors import HarnessError
+from ..model.faults import Outcome, Status
 from .fork_server import fork_server, start_supervisor
 from .setup import Setup
 from .watch import OWN_WORK_S, Watch, WorkerLostError
@@ -90,7 +90,7 @@ class Worker:
                 raise watch.death(payload)
             try:
                 if event == "broke":
-                    raise WorkerLostError(Outcome(ERROR, reason=payload), is_certain=False)
+                    raise WorkerLostError(Outcome(Status.ERROR, reason=payload), is_certain=False)
                 watch.check(event)
             except WorkerLostError:
                 self.restart()

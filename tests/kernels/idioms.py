@@ -290,10 +290,10 @@ def result_of(kernel, inputs, device):
 def results(share=0, shares=1):
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if interpreted:
-        from harness import interpreter
-        from harness.vendors.facts import VENDORS
+        from harness.devices import emulation
+        from harness.devices.vendors.facts import VENDORS
 
-        interpreter.install(VENDORS["cpu"])
+        emulation.install(VENDORS["cpu"])
     rows = TABLE[share::shares]
     bodies = (textwrap.indent(body, "    ") for body, _ in rows)
     kernels = (KERNEL.format(number=n, body=body) for n, body in enumerate(bodies))

@@ -1,0 +1,194 @@
+"""A stand-in for the card, so that host code written for one runs with tensors on the CPU."""
+
+import contextlib
+import ctypes
+import gc
+import importlib.machinery
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...project.config import cache_folder
+from ..triton_internals import driver
+from ..vendors.adapters import Adapter
+from ..vendors.facts import VENDORS, Vendor
+from . import host
+from .generators import GpuGenerator
+
+_OWN_CODE = ("torch.", "triton.", "harness.")
+_MEMORY = 2**36
+
+
+class _FakeGuard(contextlib.nullcontext):
+    idx = prev_idx = 0
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+
+class _FakeEvent:
+    """All work is done by the time that its call returns."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.record()
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "_FakeEvent") -> float:
+        return (end._time - self._time) * 1e3
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, *_: Any) -> None:
+        pass
+
+    synchronize = wait
+
+
+class _FakeStream(_FakeGuard):
+    cuda_stream = npu_stream = stream_id = device_index = 0
+    device, query = torch.device("cpu"), _FakeEvent.query
+    synchronize = wait_stream = wait_event = _FakeEvent.wait
+
+    def record_event(self, event: _FakeEvent | None = None) -> _FakeEvent:
+        (event := event or _FakeEvent()).record()
+        return event
+
+
+class _FakeProperties(SimpleNamespace):
+    pass
+
+
+class _FakeModule(ModuleType):
+    pass
+
+
+class _ByDevice(list[Any]):
+    """The index of a tensor's device is None here."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index or 0)
+
+
+def _for_users(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    """torch and Triton still get the truth, or they would reach for a card that is not there."""
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "") + "."
+        return (real if caller.startswith(_OWN_CODE) else stand_in)(*args, **kwargs)
+
+    return either
+
+
+def _functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Callable[..., Any]]:
+    """Those of `torch.cuda`, which other vendors' modules have too."""
+    backend, architecture, warp_size = vendor.target
+    major = architecture // 10 if isinstance(architecture, int) else 9
+    shared = vendor.properties.get("max_shared_mem", 0)
+    properties = _FakeProperties(
+        name=f"{vendor.device_name} (emulated)",
+        uuid=uuid.UUID(int=0),
+        is_integrated=0,
+        **{"major": major, "minor": 0, "warp_size": warp_size or 32, "total_memory": _MEMORY},
+        multi_processor_count=vendor.properties.get("multiprocessor_count", 40),
+        **{"max_threads_per_multi_processor": 2048, "regs_per_multiprocessor": 65536},
+        **{"shared_memory_per_block_optin": shared, "shared_memory_per_multiprocessor": shared},
+        **{"L2_cache_size": vendor.cache_bytes, "shared_memory_per_block": min(shared, 49152)},
+        gcnArchName=architecture if backend == "hip" else "",
+    )
+    answers = {
+        **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
+        **dict.fromkeys(("set_device", "set_stream", "synchronize", "empty_cache", "init")),
+        **dict.fromkeys(("current_stream", "default_stream"), _FakeStream()),
+        **dict.fromkeys(("current_device", "memory_allocated", "memory_reserved"), 0),
+        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), 0),
+        **dict.fromkeys(("reset_peak_memory_stats", "_lazy_init")),
+        "current_blas_handle": 0,
+        "device_count": 1,
+        "mem_get_info": (_MEMORY, _MEMORY),
+        "is_current_stream_capturing": False,
+        "get_device_properties": properties,
+        "get_device_name": properties.name,
+        "get_device_capability": (properties.major, properties.minor),
+    }
+    return {
+        **{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()},
+        "initial_seed": generator.initial_seed,
+        "get_rng_state": lambda device=None: generator.get_state(),
+        "set_rng_state": lambda state, device=None: generator.set_state(state),
+    }
+
+
+def _new_module(name: str) -> Any:
+    module = sys.modules[name] = _FakeModule(name)
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+    return module
+
+
+def _device_module(vendor: Vendor) -> Any:
+    """With the signs by which libraries tell the vendor."""
+    for name, value in vendor.torch_versions.items():
+        setattr(torch.version, name, getattr(torch.version, name, None) or value)
+    if vendor.device_type in ("cpu", "cuda"):
+        return torch.cuda
+    module, plugin = (_new_module(f"torch{joint}{vendor.device_type}") for joint in "._")
+    for owner in (torch, plugin):
+        setattr(owner, vendor.device_type, module)
+    plugin.__version__ = torch.__version__
+    setattr(torch.Tensor, vendor.device_type, lambda tensor, *_, **__: tensor)
+    return module
+
+
+def _offer_tool(vendor: Vendor) -> None:
+    """Libraries also tell the vendor by which of `nvidia-smi` and its like succeeds."""
+    own, folder = vendor.tool, cache_folder() / "tools" / vendor.name
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        for tool in filter(None, (each.tool for each in VENDORS.values())):
+            if not (folder / tool).exists():
+                draft = folder / str(os.getpid())
+                draft.write_text(f"#!/bin/sh\nexit {int(tool != own)}\n")
+                draft.chmod(0o755)
+                draft.replace(folder / tool)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+
+
+def _pose_in_device_type(name: str) -> None:
+    """Else a library would refuse every tensor, or be judged on its path for the CPU."""
+    real = torch.device.type.__get__
+    posing = _for_users(real, lambda device: name if host.is_entered() else real(device))
+    (members,) = gc.get_referents(vars(torch.device))  # the type refuses `setattr`
+    members["type"] = property(posing)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
+
+
+def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) -> None:
+    driver.install(vendor, target or vendor.target)
+    module, default = _device_module(vendor), GpuGenerator(torch.default_generator)
+    for name, function in _functions(vendor, default).items():
+        setattr(module, name, _for_users(getattr(module, name, function), function))
+    vars(module).update(
+        dict.fromkeys(("device", "device_of", "_DeviceGuard", "stream"), _FakeGuard)
+    )
+    vars(module).update(
+        Event=_FakeEvent, Stream=_FakeStream, default_generators=_ByDevice([default])
+    )
+    for seeded in (module, torch.cuda):  # `torch.manual_seed` calls the latter's
+        seeded.manual_seed = seeded.manual_seed_all = default.manual_seed
+    Adapter.generators = (default, GpuGenerator)
+    for flag in {"is_cuda", f"is_{vendor.device_type}"} - {"is_cpu"}:
+        setattr(torch.Tensor, flag, property(_for_users(lambda _: False, lambda _: True)))
+    # A stream that is not torch's would be refused before any mode could see the call.
+    torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[method-assign]
+    torch._C._cuda_getCurrentRawStream = lambda index: 0
+    _pose_in_device_type("cuda" if vendor.device_type == "cpu" else vendor.device_type)
+    _offer_tool(vendor)
+    host.follow_into_torch()

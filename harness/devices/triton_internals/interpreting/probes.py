@@ -1,0 +1,143 @@
+"""A small launch for each patch, which shows whether it has its effect on this Triton."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from ....model.errors import root_cause
+from .state import STATE, NeedsGpuError, StrayWriteError
+
+
+@triton.jit
+def _product(a, b):
+    return a * b
+
+
+@triton.jit
+def _kernel(ptr, number, flag, PROBE: tl.constexpr):
+    at = tl.arange(0, 4)
+    x = tl.load(ptr + at)
+    if PROBE == "masked":
+        x = tl.load(ptr + at, at < 2)
+    elif PROBE == "scalar mask":
+        x = tl.load(ptr + at, (at < 2) & (tl.program_id(0) == 0), other=0.0)
+    elif PROBE == "outside":
+        x = tl.load(ptr + at + 2)
+    elif PROBE == "stray":
+        at += 4
+    elif PROBE == "bfloat16":
+        x = (x.to(tl.bfloat16) + x.to(tl.bfloat16)).to(tl.float32)
+    elif PROBE == "float8":
+        x = x.to(tl.float8e4nv).to(tl.float32)
+    elif PROBE == "integers":
+        x = x.to(tl.int16).to(tl.float32)
+    elif PROBE == "maximum":
+        x = tl.maximum(x, 1.0)
+    elif PROBE == "and":
+        x = tl.where(at > 0 and at < 3, x, 0.0)
+    elif PROBE.value == "not":
+        x = tl.where(not at > 1, x, 0.0)
+    elif PROBE == "clamp":
+        x = tl.clamp(x, 1.0, 2.0)
+    elif PROBE == "loop":
+        for step in tl.range(2, 3):
+            x *= step.to(tl.float32)
+    elif PROBE == "hint":
+        x = tl.load(ptr + tl.max_constancy(at + 0, 2))
+    elif PROBE == "directed":
+        x = libdevice.div_rz(x, 3.0)
+    elif PROBE == "libdevice":
+        x = libdevice.rint(x)
+    elif PROBE == "scalars":
+        x = tl.where(flag, x * number.to(tl.float32), 0.0)
+    elif PROBE == "reduce":
+        x = x * 0 + tl.reduce(x, 0, _product)
+    elif PROBE == "philox":
+        x = tl.randint(1, at).to(tl.int32, bitcast=True).to(tl.float32)
+    else:
+        if PROBE == "volatile":
+            x = tl.load(ptr + at, volatile=True)
+        if PROBE == "atomic":
+            tl.atomic_add(ptr, 0.0)
+        x += 1
+    tl.store(ptr + at, x)
+
+
+def _run(probe: str, *values: float, programs: int = 1, **state: Any) -> list[float]:
+    x = torch.tensor(values or (1.0, 2.0, 3.0, 4.0))
+    with _with_state(**state):
+        _kernel[(programs,)](x, 0.5, True, probe)
+    return x.tolist()
+
+
+@contextlib.contextmanager
+def _with_state(**changes: Any) -> Iterator[None]:
+    before = dataclasses.replace(STATE)
+    vars(STATE).update(changes)
+    try:
+        yield
+    finally:
+        vars(STATE).update(vars(before))
+
+
+def _raises(kind: type[Exception], probe: str, **options: Any) -> bool:
+    try:
+        _run(probe, **options)
+    except Exception as error:
+        return isinstance(root_cause(error), kind)
+    return False
+
+
+def _tuner_tries_once() -> bool:
+    configs = [triton.Config({}, num_warps=warps) for warps in (1, 2)]
+    triton.autotune(configs, [])(_kernel)[(1,)](x := torch.zeros(4), 0.5, True, "add")
+    return x[0].item() == 2
+
+
+_PROBES: dict[str, Callable[[], bool]] = {
+    "masked lanes": lambda: _run("masked", masked_byte=0x76)[2] > 1e30,
+    "masks of scalars": lambda: _run("scalar mask") == [1, 2, 0, 0],
+    "stray reads": lambda: _run("outside", outside_byte=0x76)[2] > 1e30,
+    "stray writes": lambda: _raises(StrayWriteError, "stray"),
+    "counted launches": lambda: _raises(NeedsGpuError, "add", programs=2, programs_left=1),
+    "races": lambda: [_run(n, programs=2)[0] for n in ("add", "volatile", "atomic")] == [2, 3, 3],
+    "bfloat16": lambda: _run("bfloat16", 1.006, 0, 0, 0)[0] == 2.015625,
+    "float8": lambda: _run("float8", 1.97, 1.0625, 999, 0) == [2, 1, 448, 0],
+    "floats to integers": lambda: _run("integers", 1e9, -1e9, -1.5, 0)[:3] == [32767, -32768, -1],
+    "maximum": lambda: _run("maximum", float("nan"), 0, 0, 0)[0] == 1,
+    "`and` of masks": lambda: _run("and") == [0, 2, 3, 0],
+    "`not` of a mask": lambda: _run("not") == [1, 2, 0, 0],
+    "clamp": lambda: _run("clamp", float("nan"), 0, 0, 0)[0] == 1,
+    "loop variables": lambda: _run("loop")[0] == 2,
+    "hints": lambda: _run("hint", trusts_hints=True) == [1, 1, 3, 3],
+    "directed rounding": lambda: _run("directed")[::2] == [11184810 / 2**25, 1],
+    "libdevice": lambda: _run("libdevice", 0.5, 1.5, 0, 0)[:2] == [0, 2],
+    "scalar arguments": lambda: _run("scalars")[0] == 0.5,
+    "reductions": lambda: _run("reduce")[0] == 24,
+    "forced random bits": lambda: _run("philox", extremes=1)[:2] == [0, -1],
+    "autotuning": _tuner_tries_once,
+    "kernels' attributes": lambda: isinstance(_kernel, triton.JITFunction) and bool(_kernel.params),
+}
+
+
+def failures() -> list[str]:
+    failed = []
+    for name, probe in _PROBES.items():
+        try:
+            if not probe():
+                failed.append(name)
+        except Exception as error:
+            failed.append(f"{name} ({' '.join(str(root_cause(error)).split())[:200]})")
+    return failed
+
+
+def verify() -> str:
+    if failed := failures():
+        raise RuntimeError(f"the probes fail of {'; '.join(failed)}")
+    return f"all {len(_PROBES)} patches have their effect"

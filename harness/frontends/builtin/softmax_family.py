@@ -1,0 +1,33 @@
+"""What `log_softmax`, `safe_softmax` and `logsumexp` share: their inputs, and the sum of exps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .rounding import finite, sum_error, total
+
+DISTRIBUTIONS = (
+    *("normal", "peak", "zeros", "wide", "offset", "negative", "far", "ramp", "dust", "full_range"),
+    *("masked", "masked_equal", "masked_lowest", "masked_but_one", "masked_rows"),
+    *("inf", "nan", "nan_masked", "nan_inf"),
+)
+
+
+@dataclass(frozen=True)
+class SumOfExps:
+    top: torch.Tensor  # each row's maximum; 0 where that is not finite
+    relative_error: torch.Tensor  # of a right sum of exp(x - top)
+
+
+def sum_of_exps(x: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> SumOfExps:
+    top = finite(x.amax(tuple(dims), keepdim=True)) if x.numel() else total(x, dims)
+    terms = (x - top).exp()
+    return SumOfExps(top, finite(sum_error(terms, dims, acc) / total(terms, dims)))
+
+
+def extended_log_softmax(x: Any, dims: tuple[int, ...]) -> Any:
+    shifted = x - x.max(dims, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(dims, keepdims=True))

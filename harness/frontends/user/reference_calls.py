@@ -1,0 +1,55 @@
+"""What happens round each call of a user's reference.
+
+An exception from a reference means that it refuses the input. An exit, a hang or a lack of memory
+is no refusal: it would hide the very cases in which the implementation may be wrong.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+
+from ...model.errors import BrokenReferenceError, is_out_of_host_memory
+from ...model.faults import NO_ROOM, Obstacle, not_checked
+
+# A reference may rightly be slow on a larger input, or need memory for the square of its size.
+_QUICK_ELEMENTS, _LIGHT_ELEMENTS = 2**12, 2**16
+
+
+@dataclass
+class Observer:
+    # A worker sets this, to tell the harness whose code it runs. Its argument is true for a call
+    # that should be quick.
+    watching: Callable[[bool], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+OBSERVER = Observer()
+
+
+@contextlib.contextmanager
+def calling_reference(tensors: list[torch.Tensor]) -> Iterator[None]:
+    elements = max((tensor.numel() for tensor in tensors), default=0)
+    try:
+        with OBSERVER.watching(elements <= _QUICK_ELEMENTS):
+            yield
+    except SystemExit as error:
+        raise BrokenReferenceError(f"the reference exits, with status {error.code}") from None
+    except Exception as error:
+        if _is_a_bug(error):
+            said = f"the reference has a bug: {type(error).__name__}: {error}"
+            raise BrokenReferenceError(said) from None
+        if not is_out_of_host_memory(error):
+            raise
+        if elements > _LIGHT_ELEMENTS:
+            raise not_checked(f"{NO_ROOM}: the reference runs out", Obstacle.MEMORY) from None
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
+        raise BrokenReferenceError(f"the reference runs out of memory on {shapes}") from None
+
+
+def _is_a_bug(error: Exception) -> bool:
+    """A missing name is a bug. A variable that a loop over an empty input left unset is not."""
+    if isinstance(error, AttributeError):
+        return type(error.obj) in (ModuleType, torch.Tensor)
+    return isinstance(error, NameError | ImportError) and not isinstance(error, UnboundLocalError)

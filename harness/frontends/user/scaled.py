@@ -1,0 +1,34 @@
+"""The bound of an op that says, with `scale=`, how large the terms of each element are."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ...judging.oracles.bound import RESULT
+from ...judging.oracles.noise import finite
+from ...judging.oracles.oracle import Piece
+from ...judging.oracles.shadow import ShadowOracle
+from ...judging.problem import Problem
+from ..builtin.rounding import C, accumulator
+
+
+class ScaledOracle(ShadowOracle):
+    def __init__(self, scale: Callable[..., Any], problem: Problem, *shadows: Any) -> None:
+        super().__init__(*shadows)
+        self._size_of_terms, self._problem = scale, problem
+
+    def pieces(self) -> Iterator[Piece]:
+        values = self._problem.values
+        wide = [x.double() if x.is_floating_point() else x for x in values]
+        args, kwargs = self._problem.call.bind(wide)
+        result = self._problem.spec.reference(*args, **kwargs)
+        size = finite(torch.as_tensor(self._size_of_terms(result, *args, **kwargs))).abs()
+        slack = (C * accumulator(values[0].dtype).eps * size).expand(result.shape)
+        for piece in super().pieces():
+            while piece.refine(2.0):
+                pass
+            expected = piece.expected[RESULT]
+            allowed = expected.allowed + slack[expected.piece]
+            yield Piece({RESULT: dataclasses.replace(expected, allowed=allowed)})

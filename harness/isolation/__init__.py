@@ -1,0 +1,1 @@
+"""Running users' code without harm: child processes, time limits and a scratch home folder."""

@@ -1,0 +1,149 @@
+"""Asking a reference about inputs that it may not check, and so may crash or hang on."""
+
+import contextlib
+import ctypes
+import faulthandler
+import itertools
+import math
+import mmap
+import os
+import resource
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from multiprocessing import Pipe
+from typing import Any, NamedTuple, TypeVar
+
+import psutil
+import torch
+
+from ..model.errors import BrokenReferenceError, HarnessError
+from .processes import adopt_orphans, die_with_parent, kill_descendants
+from .time_limits import each_import
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+
+
+class TimeLimits(NamedTuple):
+    call_s: float = math.inf  # for one call of the reference, between two imports
+    total_s: float = math.inf
+
+
+class _LatestCall(ctypes.Structure):
+    """Shared with the child, which updates it at each call of the reference and each import."""
+
+    _fields_ = (("number", ctypes.c_long), ("progressed", ctypes.c_double))
+
+
+class _CrashError(Exception):
+    """The child died of a signal, as when one of PyTorch's kernels trusts a bad size."""
+
+
+def isolated(
+    work: Callable[[Function], T],
+    reference: Function,
+    most_crashes: int = 40,
+    limits: TimeLimits = TimeLimits(),
+) -> T:
+    """Return `work(reference)`, worked out in a child process.
+
+    A call that crashes the child counts as refused in the next one. A reference that exits, hangs
+    or runs out of memory raises HarnessError.
+    """
+    crashes: set[int] = set()
+    latest, began = _LatestCall.from_buffer(mmap.mmap(-1, 16)), time.monotonic()
+
+    def note_progress() -> None:
+        latest.progressed = time.monotonic()
+
+    def numbered_work() -> T:
+        numbers = itertools.count(1)
+
+        def numbered(*args: Any, **kwargs: Any) -> Any:
+            if (number := next(numbers)) in crashes:
+                raise RuntimeError("the process dies")
+            latest.number = number
+            note_progress()
+            return reference(*args, **kwargs)
+
+        with each_import(note_progress):
+            return work(numbered)
+
+    def check_limits() -> None:
+        if time.monotonic() - latest.progressed > limits.call_s:
+            raise HarnessError(
+                f"the reference hangs: no return after {limits.call_s:g} s. If it needs longer, "
+                "raise --timeout"
+            )
+        if time.monotonic() - began > limits.total_s:
+            raise HarnessError(
+                f"trying the reference on other inputs took over {limits.total_s:g} s. Give it a "
+                "smaller example, or raise --budget"
+            )
+
+    while len(crashes) < most_crashes:
+        note_progress()
+        with contextlib.suppress(_CrashError):
+            return _in_a_child(numbered_work, check_limits)
+        if latest.number in crashes:
+            break
+        crashes.add(latest.number)
+    raise HarnessError("the reference ends its process when it is asked about other sizes")
+
+
+def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
+    answers, to_parent = Pipe(duplex=False)
+    lifeline, held = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if (pid := os.fork()) == 0:
+            try:
+                os.close(held)
+                _detach(lifeline)
+                try:
+                    to_parent.send(work())
+                except (HarnessError, BrokenReferenceError) as error:
+                    to_parent.send(HarnessError(str(error)))
+            finally:
+                kill_descendants()
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)  # an exit status is then the reference's own
+    to_parent.close()
+    os.close(lifeline)
+    answer = []
+    try:
+        while not answers.poll(0.1):
+            check_limits()
+        with contextlib.suppress(EOFError):
+            answer.append(answers.recv())
+    finally:
+        kill_descendants(psutil.Process(pid))
+        with contextlib.suppress(ProcessLookupError):  # it may not lead a group yet
+            os.killpg(pid, signal.SIGKILL)
+        os.close(held)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if answer and not isinstance(answer[0], HarnessError):
+        return answer[0]
+    if answer:
+        raise answer[0]
+    if status >= 0:
+        raise HarnessError(f"the reference exits, with status {status}")
+    if status == -signal.SIGKILL:
+        raise HarnessError("the reference's process was killed, as when memory runs out")
+    raise _CrashError
+
+
+def _detach(lifeline: int) -> None:
+    """Make this child silent, and end it with its parent."""
+    os.setpgid(0, 0)
+    adopt_orphans()
+    die_with_parent(lifeline)
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    torch.set_num_threads(1)  # the parent's threads are not here
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115 - it lasts as long as the child
+    for stream in (1, 2):
+        os.dup2(sys.stdout.fileno(), stream)

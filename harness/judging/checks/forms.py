@@ -1,0 +1,77 @@
+"""Results against the reference's contract: their shapes, their dtypes and their memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...model.faults import Fault, Kind
+from ..contract import shares_storage
+from ..oracles.bound import RESULT, flatten
+from ..oracles.oracle import Results
+from ..oracles.values import named
+from ..problem import Problem
+
+
+def shape_fault(problem: Problem, results: Results) -> Fault | None:
+    """What keeps `results` from being compared with the reference's at all."""
+    device, contract = problem.adapter.device, problem.contract
+    if contract.forms and not contract.effects.returns:
+        wanted = [*problem.forms, *contract.others]
+        if set(results) - set(wanted) or set(problem.forms) - set(results):
+            return Fault(Kind.WRONG_SHAPE, _listed(results), _listed(dict.fromkeys(wanted)))
+    for name, form in problem.forms.items():
+        result = results.get(name)
+        if form.dtype is None and isinstance(result, int | float):
+            continue
+        if not isinstance(result, torch.Tensor):
+            return named(name, Kind.WRONG_SHAPE, f"a {type(result).__name__}", "a tensor")
+        if result.layout != torch.strided or result.is_nested or result.is_quantized:
+            kind = (
+                "nested" if result.is_nested else "quantised" if result.is_quantized else "sparse"
+            )
+            return named(name, Kind.WRONG_SHAPE, f"a {kind} tensor", "a dense one")
+        if tuple(result.shape) != form.shape:
+            return named(
+                name, Kind.WRONG_SHAPE, f"shape {tuple(result.shape)}", f"shape {form.shape}"
+            )
+        if result.device.type != device.type or result.is_complex():
+            where = f"{result.dtype} on {result.device}"
+            return named(name, Kind.WRONG_SHAPE, where, f"a result on {device}")
+    return None
+
+
+def _listed(results: Results) -> str:
+    return "one result" if list(results) == [RESULT] else ", ".join(results) or "no result"
+
+
+def form_faults(problem: Problem, results: Results) -> Iterator[Fault]:
+    for name, form in problem.forms.items():
+        result = results[name]
+        if form.dtype and result.dtype != form.dtype:
+            yield named(name, Kind.WRONG_DTYPE, str(result.dtype), str(form.dtype))
+        promised = problem.spec.contiguous_results and name in problem.contract.forms
+        if promised and name not in problem.contract.effects.returns and not result.is_contiguous():
+            yield named(
+                name, Kind.WRONG_LAYOUT, f"strides {result.stride()}", "a contiguous result"
+            )
+
+
+def effect_faults(
+    problem: Problem, returned: Any, tensors: Sequence[torch.Tensor], versions: Sequence[int]
+) -> Iterator[Fault]:
+    effects, args, leaves = problem.contract.effects, problem.call.tensors, flatten(returned)
+    for name, at in effects.returns.items():
+        if leaves.get(name) is not tensors[at]:
+            yield named(
+                name, Kind.IN_PLACE, "another object than the argument", "the argument itself"
+            )
+    for at in effects.changes if problem.spec.raises_version else ():
+        if tensors[at].numel() and tensors[at]._version == versions[at]:
+            said = "the tensor's version counter did not move, so autograd cannot see the write"
+            yield Fault(
+                Kind.IN_PLACE, said, f"torch.autograd.graph.increment_version({args[at].name})"
+            )
+    for name, at in effects.views.items():
+        if torch.is_tensor(leaf := leaves.get(name)) and not shares_storage(leaf, tensors[at]):
+            yield named(name, Kind.NOT_A_VIEW, "a copy", f"a view of {args[at].name}")

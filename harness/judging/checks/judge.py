@@ -1,0 +1,131 @@
+"""The verdict on one case."""
+
+import dataclasses
+
+import torch
+
+from ...devices.triton_internals.interpreting.state import STATE
+from ...devices.vendors.adapters import Gpu
+from ...model.case import FLOATS, GRADIENT, HUGE, OTHER_DEVICE, STREAMS, Case
+from ...model.errors import BrokenReferenceError
+from ...model.faults import (
+    BOTH_RAISE,
+    NO_ROOM,
+    NOT_COMPILED,
+    CaseEndedError,
+    Kind,
+    Obstacle,
+    Outcome,
+    Status,
+    failed,
+    skipped,
+)
+from ..contract import Form
+from ..gradient_problem import GradientProblem
+from ..oracles.bound import RESULT
+from ..oracles.oracle import Distribution
+from ..problem import Problem
+from . import gradients, streams
+from .calls import ImplementationError, Subject, describe
+from .guards import NAN
+from .sampling import judge_sampling
+from .trial import Trial
+from .values import check, judge_values
+
+_BOTH_RAISE = Outcome(Status.PASS, flags=(BOTH_RAISE,))
+
+
+def judge(subject: Subject, case: Case) -> Outcome:
+    """Return the verdict on one case. A fault that a false compiler hint causes is named so."""
+    STATE.false_hint, STATE.not_compiled = "", False
+    outcome = _judge_once(subject, case)
+    if STATE.not_compiled and outcome.status == Status.PASS and not outcome.flags:
+        return dataclasses.replace(outcome, flags=(NOT_COMPILED,))
+    if not (outcome.faults and (hint := STATE.false_hint) and STATE.trusts_hints):
+        return outcome
+    STATE.trusts_hints = False
+    try:
+        without_hints = _judge_once(subject, case)
+    finally:
+        STATE.trusts_hints = True
+    return without_hints if without_hints.faults else failed(Kind.FALSE_HINT, hint)
+
+
+def _judge_once(subject: Subject, case: Case) -> Outcome:
+    problem = subject.problem(case)
+    try:
+        if reason := too_large(subject, case):
+            return skipped(Obstacle.MEMORY, reason)
+        return _judge(subject, problem)
+    except ImplementationError as raised:
+        if isinstance(problem, GradientProblem):
+            return gradients.reconsider(subject, problem, raised.outcome, _judge_once, raised.error)
+        return _BOTH_RAISE if problem.may_raise(raised.error) else raised.outcome
+    except CaseEndedError as ended:
+        return ended.outcome
+    except BrokenReferenceError as error:
+        return Outcome(Status.ERROR, reason=str(error))
+
+
+def _judge(subject: Subject, problem: Problem) -> Outcome:
+    case, adapter = problem.case, subject.adapter
+    if problem.contract.raises:
+        return _judge_refusal(subject, problem)
+    if case.scenario in (STREAMS, OTHER_DEVICE):
+        assert isinstance(adapter, Gpu)
+        scenario = streams.judge_streams if case.scenario == STREAMS else streams.judge_other_device
+        outcome = scenario(subject, adapter, problem)
+        if outcome.faults and not outcome.fault(Kind.STREAM):  # it is wrong in a plain call too
+            plain = _judge_once(subject, case.replace(scenario=""))
+            return plain if plain.faults else outcome
+        return outcome
+    oracle = problem.oracle(subject.tolerance)
+    if isinstance(oracle, Distribution):
+        outcome = judge_sampling(subject, problem, oracle)
+    else:
+        outcome = judge_values(subject, problem)
+    if isinstance(problem, GradientProblem) and outcome.faults:
+        return gradients.reconsider(subject, problem, outcome, _judge_once)
+    return outcome
+
+
+def too_large(subject: Subject, case: Case) -> str:
+    """Why the case does not fit the device's free memory, or nothing."""
+    calls = subject.spec.inputs
+    if (span := calls.span(case)) < HUGE // 16:
+        return ""
+    subject.adapter.release_memory()
+    sizes = [arg.numel * getattr(torch, arg.dtype).itemsize for arg in calls.call(case).tensors]
+    # Each input twice, a result, and one more for a copy that the implementation may make.
+    needed = (2 * sum(sizes) + 2 * max(sizes, default=0)) * span // max(calls.elements(case), 1)
+    needed = needed * (2 if case.scenario == GRADIENT else 1) + subject.spec.oracle_bytes(case)
+    free = subject.adapter.free_bytes()
+    reason = f"{NO_ROOM}: needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
+    return reason if needed > free else ""
+
+
+def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
+    contract, case = problem.contract, problem.case
+    assert contract.raises
+    refused = skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")
+    if not subject.spec.strict_refusals or case.scenario == GRADIENT:
+        return refused
+    # Or what a sampler raises would depend on the cases before it.
+    subject.adapter.default_generator().manual_seed(case.seed)
+    try:
+        result, _ = Trial(subject, problem).run(NAN, problem.values)
+    except ImplementationError as raised:
+        if isinstance(raised.error, contract.raises):
+            return Outcome(Status.PASS, reason=refused.reason, flags=(BOTH_RAISE,))
+        return failed(Kind.WRONG_EXCEPTION, describe(raised.error), contract.raises.__name__)
+    if contract.no_kernel and case.dtype in FLOATS:
+        return refused
+    stand_in = subject.spec.float_stand_in(case) if contract.no_kernel else None
+    if stand_in and torch.is_tensor(result) and result.is_floating_point():
+        floats = Problem(subject.spec, stand_in, subject.adapter)
+        floats.values = [tensor.float() for tensor in problem.values]
+        if not floats.contract.raises:
+            floats.forms = {RESULT: Form(floats.forms[RESULT].shape, result.dtype)}
+            if not check(subject, floats, [{RESULT: result}]):
+                return Outcome(Status.PASS)
+    return failed(Kind.NO_EXCEPTION, "a result", contract.raises.__name__)

@@ -1,0 +1,68 @@
+"""Inside a worker: note each launch that a call makes, and run none.
+
+Tensors are on torch's meta device, so a case of any size costs no memory.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...devices.emulation import fake_device
+from ...devices.emulation.generators import GpuGenerator
+from ...devices.triton_internals import recording
+from ...devices.triton_internals.building.launch import Recorded
+from ...devices.vendors.facts import Vendor
+from ...model.case import Case
+from ...model.faults import CaseEndedError, Obstacle, Outcome, skipped
+from ..checks.calls import Subject, attempt
+from ..checks.guards import own_kernel_key
+from ..gradient_problem import NoBackwardError
+from ..problem import META
+
+
+def target_for(vendor: Vendor, architecture: str) -> tuple[str, int | str, int]:
+    backend, default, warp_size = vendor.target
+    if architecture.startswith("sm_"):
+        return backend, int(architecture[3:]), warp_size
+    return backend, architecture if vendor.architectures else default, warp_size
+
+
+def install(vendor: Vendor, architecture: str) -> None:
+    fake_device.install(vendor, target_for(vendor, architecture))
+    recording.install(vendor, architecture)
+
+
+class _MetaGenerator(GpuGenerator):
+    device = META  # host code may ask that it be on the tensors' device
+
+
+class _Metadata(TorchDispatchMode):
+    """Host code may read a value back, or seed from a generator; any answer will do."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return 1
+        if key := own_kernel_key(func, args, META):  # its meta kernel would launch nothing
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def record(subject: Subject, case: Case) -> tuple[list[Recorded], Outcome | None]:
+    """The case's launches, and the outcome if the call did not get to its end."""
+    problem = subject.problem(case)
+    if problem.contract.raises:
+        return [], None
+    generator = _MetaGenerator() if problem.call.takes_generator else None
+    call = problem.bind(subject.function, problem.tensors(META), generator)
+    recording.RECORDED.clear()
+    try:
+        with attempt(subject), _Metadata():
+            call()
+    except CaseEndedError as ended:
+        if isinstance(getattr(ended, "error", None), NoBackwardError):
+            return list(recording.RECORDED), None
+        reason = ended.outcome.reason or f"the call raised {ended.outcome.faults[0].actual}"
+        return list(recording.RECORDED), skipped(Obstacle.HARNESS, reason)
+    return list(recording.RECORDED), None

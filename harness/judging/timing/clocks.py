@@ -1,0 +1,81 @@
+"""Ways to time a batch of calls."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...devices.vendors.adapters import Adapter, Gpu
+
+EVENTS = "device events behind a held stream, cold cache"
+WALL = "synchronised wall time, cold cache (events failed)"
+INTERPRETER = "wall time in Triton's interpreter"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Seconds for a whole batch."""
+
+    device_s: float
+    host_s: float
+    starved: bool = False  # the stream ran dry before the host had queued the batch
+    hidden_s: float = 0.0  # how long the device went on working after the batch's last event
+
+
+class WallClock:
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self.method = WALL if adapter.on_gpu else INTERPRETER
+
+    def time(self, batch: Callable[[], object], host_s: float) -> Sample:
+        self._adapter.synchronize()
+        began = time.perf_counter()
+        batch()
+        queued = time.perf_counter()
+        self._adapter.synchronize()
+        return Sample(time.perf_counter() - began, queued - began)
+
+
+class EventClock:
+    """Events on a stream that runs dry time the host, so the stream is held while it queues."""
+
+    method = EVENTS
+
+    def __init__(self, card: Gpu) -> None:
+        self._card = card
+        self._start, self._end = (card.module.Event(enable_timing=True) for _ in range(2))
+        cycles = 4_000_000
+        for _ in range(2):  # the first pass loads the kernel and wakes the clocks
+            self._start.record()
+            card.hold(cycles)
+            self._end.record()
+            self._end.synchronize()
+        self._cycles_per_s = cycles / (self._start.elapsed_time(self._end) / 1e3)
+
+    def time(self, batch: Callable[[], object], host_s: float) -> Sample:
+        """`host_s` is how long the host is expected to need for queueing."""
+        self._card.hold(int((1.5 * host_s + 2e-4) * self._cycles_per_s))
+        self._start.record()
+        began = time.perf_counter()
+        batch()
+        queued = time.perf_counter()
+        self._end.record()
+        starved = self._start.query()
+        self._end.synchronize()
+        ended = time.perf_counter()
+        self._card.synchronize()
+        hidden_s = time.perf_counter() - ended
+        return Sample(self._start.elapsed_time(self._end) / 1e3, queued - began, starved, hidden_s)
+
+
+Clock = WallClock | EventClock
+
+
+@functools.cache
+def clock_for(adapter: Adapter) -> Clock:
+    if isinstance(adapter, Gpu):
+        try:
+            return EventClock(adapter)
+        except (AttributeError, RuntimeError, TypeError, ZeroDivisionError):
+            pass
+    return WallClock(adapter)

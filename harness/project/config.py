@@ -1,0 +1,146 @@
+"""Settings: flags first, then `[tool.harness]` of the nearest pyproject.toml, then defaults."""
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..model.case import ATEN, FLOAT8S, FLOATS, INTEGERS
+from ..model.errors import HarnessError
+from ..model.faults import CLASSES
+from ..model.settings import PROFILES, Settings
+from .textfiles import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_DTYPE_NAMES = {
+    **{name: name for name in FLOATS + INTEGERS + FLOAT8S},
+    **{"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"},
+    **{"float": "float32", "fp64": "float64", "double": "float64", "long": "int64"},
+}
+
+
+# A flag also sets aside the file's keys that cannot go with it.
+_RIVALS = {
+    "failed": ("cases", "shape", "dim"),
+    "shape": ("cases",),
+    "cases": ("shape", "dim"),
+    "ray": ("devices",),
+    "devices": ("ray",),
+}
+
+
+_MOST_BYTES = 4 * 2**20
+
+
+def one_of(what: str, given: Any, known: Collection[str]) -> str:
+    if isinstance(given, str) and given in known:
+        return given
+    close = difflib.get_close_matches(str(given), known, 1)
+    advice = f"did you mean {close[0]}?" if close else f"there are {', '.join(list(known)[:60])}"
+    raise HarnessError(f"no {what} {given!r}; {advice}")
+
+
+def dtype_named(given: Any) -> str:
+    name = str(given).strip().lower().removeprefix("torch.")
+    return _DTYPE_NAMES.get(name) or one_of("dtype", given, FLOATS + INTEGERS)
+
+
+def op_named(given: str) -> str:
+    """An overload of aten, as PyTorch prints it too."""
+    name = re.sub(r"^(torch\.ops\.)?aten\.", ATEN, given)
+    return name.removesuffix(".default") if name.startswith(ATEN) else name
+
+
+def names_in(given: Iterable[str] | None) -> list[str]:
+    """The names of a flag that may be repeated, and may hold several with commas between."""
+    return [part.strip() for item in given or () for part in item.split(",")]
+
+
+def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) -> Settings:
+    """A flag that is None, empty or False was not given. A command's `defaults` beat the file."""
+    given = {name: value for name, value in flags.items() if value or type(value) in (int, float)}
+    beaten = {rival for name in given for rival in _RIVALS.get(name, ())}
+    kept = {name: value for name, value in _from_pyproject().items() if name not in beaten}
+    merged = {**kept, **(defaults or {}), **given}
+    for name in ("op", "dtype", "fail_on"):
+        if name in merged:
+            merged[name] = names_in(merged[name])
+    if "op" in merged:
+        merged["op"] = [op_named(name) for name in merged["op"]]
+    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in merged.items()}
+    settings = Settings(**fields)
+    one_of("profile", settings.profile, PROFILES)
+    for name in settings.fail_on:
+        one_of("class of fault", name, CLASSES)
+    if not (
+        settings.timeout > 0
+        and settings.jobs >= 0
+        and settings.budget >= 0
+        and 0 <= settings.seed < 2**63
+    ):
+        raise HarnessError(
+            "timeout must be above 0, and jobs, budget and seed must not be negative"
+        )
+    for first, second in (
+        ("cases", "shape"),
+        ("devices", "ray"),
+        ("failed", "cases"),
+        ("failed", "shape"),
+        ("failed", "against"),
+        ("exitfirst", "against"),
+    ):
+        if getattr(settings, first) and getattr(settings, second):
+            raise HarnessError(f"--{first} and --{second} do not go together")
+    if settings.dim and not settings.shape:
+        raise HarnessError("--dim needs --shape")
+    return msgspec.structs.replace(settings, dtype=tuple(map(dtype_named, settings.dtype)))
+
+
+def stored_settings(stored: Settings, **flags: Any) -> Settings:
+    """Those that a run began with."""
+    return load_settings(msgspec.structs.asdict(stored), **flags)
+
+
+def _from_pyproject() -> dict[str, Any]:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (path := folder / "pyproject.toml").is_file():
+            try:
+                table = (
+                    tomllib.loads(read_text(path, _MOST_BYTES)).get("tool", {}).get("harness", {})
+                )
+                return {k.replace("-", "_"): _setting(k, v, folder) for k, v in table.items()}
+            except (OSError, ValueError, AttributeError, HarnessError) as error:
+                raise HarnessError(f"{path}: {error}") from error
+    return {}
+
+
+def _setting(key: str, value: Any, folder: Path) -> Any:
+    names = [name.replace("_", "-") for name in Settings.__struct_fields__]
+    name = one_of("[tool.harness] setting", key.replace("_", "-"), names).replace("-", "_")
+    value = str(value) if name == "dim" else value
+    if isinstance(getattr(Settings(), name), tuple) and not isinstance(value, list):
+        value = [value]
+    try:
+        msgspec.convert({name: value}, Settings)
+    except msgspec.ValidationError as error:
+        raise HarnessError(f"[tool.harness] {key} cannot be {value!r}") from error
+    if name in ("impl", "spec"):  # paths are relative to the file; `ops` and modules are no paths
+        return [str(folder / v) if v != "ops" and (folder / v).exists() else v for v in value]
+    is_path = name in ("store", "known_failures_file") or (
+        name in ("cases", "against") and value and (folder / value).exists()
+    )
+    return str(folder / value) if is_path else value
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triton-op-harness")
+    return folder.resolve()  # in a scratch home it is a link

@@ -1,0 +1,23 @@
+"""Reading a user's text file, however it was saved."""
+
+from pathlib import Path
+
+from bs4 import UnicodeDammit
+
+from ..model.errors import HarnessError
+
+_ENCODINGS = ["utf-8", "windows-1252"]  # where there is no byte order mark
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise HarnessError(f"it cannot be read: {error.strerror}") from error
+    if len(data) > most_bytes:
+        raise HarnessError(f"it is past the limit of {most_bytes >> 20} MB")
+    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    if "\0" in text:
+        raise HarnessError("it is not a text file; save it as UTF-8 text")
+    return text

@@ -1,0 +1,1 @@
+"""Sending cases to workers, and recording their outcomes."""

@@ -1,0 +1,163 @@
+"""Checking one implementation: its workers, and the verdict on a case."""
+
+import collections
+import contextlib
+import math
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from ...devices.vendors.facts import Vendor
+from ...judging.oracles.oracle import Tolerance
+from ...model.case import HUGE, OTHER_DEVICE, STREAMS, Case
+from ...model.errors import HarnessError
+from ...model.faults import NO_ROOM, CaseEndedError, Kind, Obstacle, Outcome, Status, skipped
+from ...project.implementations import OURS, Implementation
+from ...service.requests import Environment, Judge, Offers
+from ...workers.pool import Pool
+from ...workers.watch import WorkerLostError
+from ...workers.worker import Worker
+from ..planning.plan import Plan
+from ..planning.policy import parse_supports
+from ..planning.selection import of_chosen_dtypes
+from .call_log import CallLog
+from .memory_lock import MemoryLock
+
+INTERPRETER_ELEMENTS = 2**21
+_PATIENT_HANGS, _MOST_HANGS = 2, 8  # for each op: the wait shortens, and then its cases are left
+# One case may take a quarter of its op's budget, or this many seconds if that is more; and it may
+# overrun the budget by a few, since stopping it costs a new process.
+_ANY_CASE_S, _OVERRUN_S = 30.0, 3.0
+_OUT_OF_GPU_MEMORY = re.compile("OutOfMemoryError|(CUDA|HIP|NPU)( error:)? out of memory")
+
+
+def ask_verdict(
+    worker: Worker, request: Judge, timeout_s: float, budget_s: float = math.inf
+) -> Outcome:
+    for last_try in (False, True):
+        try:
+            outcome: Outcome = worker.ask(request, timeout_s, budget_s=budget_s)
+        except WorkerLostError as lost:
+            if lost.is_certain or last_try:
+                return lost.outcome
+        else:
+            break
+    if outcome.fault(Kind.CRASH) or outcome.fault(Kind.OUT_OF_MEMORY):
+        worker.restart()
+    return outcome
+
+
+def lacked_memory(outcome: Outcome) -> bool:
+    """In the implementation, or in the harness's own work on the GPU."""
+    on_the_gpu = (
+        outcome.status == Status.ERROR and _OUT_OF_GPU_MEMORY.search(outcome.reason) is not None
+    )
+    return (
+        on_the_gpu or outcome.obstacle is Obstacle.MEMORY or bool(outcome.fault(Kind.OUT_OF_MEMORY))
+    )
+
+
+class Checker:
+    def __init__(
+        self, plan: Plan, implementation: Implementation, pool: Pool, vendor: Vendor, on_gpu: bool
+    ) -> None:
+        self.implementation, self.name, self.pool = implementation, implementation.name, pool
+        self._plan, self._vendor, self.on_gpu = plan, vendor, on_gpu
+        offer = pool.ask(Offers(self.name), plan.settings.timeout)
+        self.provided, self.absent_names, declared, self.functions = offer
+        if not isinstance(declared, Mapping):
+            raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
+        configured = {} if self.name == OURS else plan.settings.supports
+        self._supports = parse_supports({**declared, **configured}, plan.all_specs)
+        self._memory, self.log = MemoryLock(), CallLog()
+        self._spent_s: dict[str, float] = collections.defaultdict(float)
+        self._started: set[Worker] = set()
+        self._hangs: collections.Counter[str] = collections.Counter()
+        self.patient_ops: set[str] = set()  # the interpreter takes more programs of theirs
+
+    def notes(self) -> Iterator[str]:
+        for op in (op for op in self._plan.specs if op in self.provided):
+            if precision := " and ".join(self._supports[op].precision):
+                yield f"The bound of {op} allows for {precision}, which {self.name} declares."
+
+    def tolerance(self, case: Case) -> Tolerance:
+        return self._plan.policy.tolerance(self._supports[case.op], case)
+
+    def with_twins(self, cases: Sequence[Case]) -> list[Case]:
+        """Follow each case that lies outside the declared inputs by the nearest one inside them.
+
+        Otherwise a kernel for float16 alone, or for two head sizes, would refuse most of its cases.
+        """
+        plan = self._plan
+        if plan.settings.own_cases or plan.only_again:
+            return list(cases)
+        pairs = (
+            (case, self._supports[case.op].nearest_inside(plan.all_specs[case.op], case))
+            for case in cases
+        )
+        return of_chosen_dtypes(plan.settings, (case for pair in pairs for case in pair if case))
+
+    def cannot_run(self, case: Case) -> Outcome | None:
+        calls = self._plan.all_specs[case.op].inputs
+        dtypes = case.dtypes
+        with contextlib.suppress(CaseEndedError):  # the worker then says why there is no call
+            tensors = calls.call(case).tensors if self._vendor.missing_dtypes else ()
+            dtypes |= {tensor.dtype for tensor in tensors}
+        if missing := dtypes.intersection(self._vendor.missing_dtypes):
+            return Outcome(Status.UNSUPPORTED, reason=f"{self._vendor.name} has no {min(missing)}")
+        if self.on_gpu:
+            return None
+        if case.scenario in (STREAMS, OTHER_DEVICE):
+            return skipped(Obstacle.NO_GPU, "needs a GPU: streams and devices")
+        if (elements := calls.elements(case)) > INTERPRETER_ELEMENTS:
+            what = "offsets past 2^31 and rare draws" if elements >= HUGE else "very large grids"
+            what = "" if self._plan.settings.own_cases else f" ({what})"
+            return skipped(Obstacle.NO_GPU, f"needs a GPU: over 2^21 elements{what}")
+        return None
+
+    def settle(self, case: Case, outcome: Outcome) -> Outcome:
+        """The outcome in the light of what the user has declared."""
+        spec = self._plan.all_specs[case.op]
+        return self._plan.policy.apply(spec, self._supports[case.op], case, outcome)
+
+    def judge(self, worker: Worker, case: Case) -> Outcome:
+        """Return the verdict on a case, within what is left of its op's budget."""
+        if refusal := self.cannot_run(case):
+            return refusal
+        if self._hangs[case.op] >= _MOST_HANGS:
+            return skipped(Obstacle.HANGS, f"{case.op} has hung {_MOST_HANGS} times")
+        budget_s = self._plan.budget_s(case.op, self.on_gpu)
+        if (left_s := budget_s - self._spent_s[case.op]) < 0:
+            return skipped(Obstacle.BUDGET, f"the op's budget of {budget_s:g} s was spent")
+        if worker not in self._started:  # its start is no op's time
+            self._started.add(worker)
+            with contextlib.suppress(WorkerLostError):
+                worker.ask(Environment(starts_device=True), self._plan.settings.timeout)
+        began = time.monotonic()
+        outcome = self.judge_again(worker, case, left_s=left_s)
+        self._spent_s[case.op] += time.monotonic() - began
+        self._hangs[case.op] += bool(outcome.fault(Kind.HANG) or outcome.obstacle is Obstacle.HANGS)
+        return outcome
+
+    def judge_again(
+        self, worker: Worker, case: Case, impatient: bool = False, left_s: float = math.inf
+    ) -> Outcome:
+        """As `judge`, however often the op has hung, and however much of its budget is spent."""
+        if refusal := self.cannot_run(case):
+            return refusal
+        timeout_s, huge = self._plan.settings.timeout, self._plan.elements(case) >= HUGE
+        if impatient or self._hangs[case.op] >= _PATIENT_HANGS:
+            timeout_s = min(timeout_s, max(timeout_s / 6, 2.0))
+        share_s = max(self._plan.budget_s(case.op, self.on_gpu) / 4, _ANY_CASE_S)
+        limits = timeout_s, min(share_s, max(left_s, _OVERRUN_S))
+        request = Judge(self.name, case, self.tolerance(case), case.op in self.patient_ops)
+        with self._memory.shared(huge):
+            outcome = ask_verdict(worker, request, *limits)
+        if self.on_gpu and lacked_memory(outcome):
+            with self._memory.alone():  # other workers may have had the memory
+                outcome = ask_verdict(worker, request, *limits)
+            if outcome.status == Status.ERROR and lacked_memory(outcome):
+                outcome = skipped(Obstacle.MEMORY, NO_ROOM)
+        outcome = self.settle(case, outcome)
+        self.log.note(worker, case, outcome, huge)
+        return outcome

@@ -1,0 +1,1 @@
+"""Turning failing cases into findings, each with a small input, a line and a repro script."""

@@ -1,0 +1,111 @@
+"""Which case a worker takes next."""
+
+import collections
+import threading
+from collections.abc import Callable, Sequence
+
+from ...judging.spec import Calls
+from ...model.case import ATEN, Case
+from ...model.groups import LARGEST_TILE, Group, groups_of
+
+_OPS_A_WORKER = 4  # with more than so many, each op keeps to one worker
+
+
+def unlike_first(calls: Calls, cases: Sequence[Case]) -> list[Case]:
+    """A case that has a trait or a size that none before it has is the likeliest to fail.
+
+    The catalogue's are in such an order already.
+    """
+    if not cases or cases[0].op.startswith(ATEN):
+        return list(cases)
+    seen, ranks = collections.Counter[object](), {}
+    for case in (case for case in cases if calls.elements(case)):
+        sizes = ((name, size.bit_length() // 3) for name, size in calls.extents(case).items())
+        features = [*calls.traits(case), *sizes, case.dtype, case.values, case.scenario]
+        ranks[case] = min(seen[feature] for feature in features)
+        seen.update(features)
+    return sorted(cases, key=lambda case: ranks.get(case, 1))
+
+
+def groups_by_case(cases: Sequence[Case]) -> dict[Case, set[tuple[str, Group]]]:
+    """Return the groups of each case, each paired with its op."""
+    by_op = collections.defaultdict(list)
+    for case in cases:
+        by_op[case.op].append(case)
+    return {
+        case: {(op, group) for group in groups}
+        for op, own in by_op.items()
+        for case, groups in zip(own, groups_of(own), strict=True)
+    }
+
+
+def each_group_first(cases: Sequence[Case]) -> list[Case]:
+    """Return the cases in their order, but with the first of each group ahead of all the others.
+
+    Among those the very large come last, since one of them may take most of a budget.
+    """
+    groups, reached, leading = groups_by_case(cases), set[object](), set()
+    for case in cases:
+        if not groups[case] <= reached:
+            reached |= groups[case]
+            leading.add(case)
+    large = {case for case in leading if max(case.shape, default=0) > LARGEST_TILE}
+    return sorted(cases, key=lambda case: (case not in leading, case in large))
+
+
+def are_many(ops: int, workers: int) -> bool:
+    return ops > max(_OPS_A_WORKER * workers, 12)
+
+
+class Schedule:
+    """The cases in their order, but for those that are put off.
+
+    Of many ops, a worker stays with one, whose kernels it has built and tuned.
+    """
+
+    def __init__(self, cases: Sequence[Case], workers: int) -> None:
+        self._by_op = are_many(len({case.op for case in cases}), workers)
+        self._queues: dict[str, collections.deque[Case]] = collections.defaultdict(
+            collections.deque
+        )
+        for case in cases:
+            self._queues[case.op if self._by_op else ""].append(case)
+        self._later: collections.deque[Case] = collections.deque()
+        self._held: dict[object, str] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        with self._lock:
+            return sum(map(len, self._queues.values())) + len(self._later)
+
+    def take(self, worker: object) -> Case | None:
+        with self._lock:
+            if not self._queues.get(self._held.get(worker, "")):
+                left = [name for name, queue in self._queues.items() if queue]
+                if not left:
+                    return self._later.popleft() if self._later else None
+                self._held[worker] = next(
+                    (n for n in left if n not in self._held.values()), left[0]
+                )
+            return self._queues[self._held.get(worker, "")].popleft()
+
+    def give_back(self, case: Case) -> None:
+        with self._lock:
+            self._later.appendleft(case)
+
+    def bring_forward(self, op: str, is_wanted: Callable[[Case], bool]) -> None:
+        """Make the first such case of the op the next to be taken."""
+        with self._lock:
+            queue = self._queues[op if self._by_op else ""]
+            if case := next((c for c in queue if c.op == op and is_wanted(c)), None):
+                queue.remove(case)
+                queue.appendleft(case)
+
+    def put_off(self, op: str, is_alike: Callable[[Case], bool], for_good: bool = False) -> None:
+        with self._lock:
+            queue = self._queues[op if self._by_op else ""]
+            alike = dict.fromkeys(case for case in queue if case.op == op and is_alike(case))
+            self._queues[op if self._by_op else ""] = collections.deque(
+                c for c in queue if c not in alike
+            )
+            self._later.extend(() if for_good else alike)

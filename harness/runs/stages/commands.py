@@ -1,0 +1,75 @@
+"""The stages of each command that stores a run, and carrying them out on each kind of device."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+from ...model.header import Finding
+from ...model.settings import Settings
+from ...store.folder import Run
+from ...workers.fleet.machine import Site
+from ..executing.job import Job, open_job
+from ..explaining.explain import note_unexplained
+from ..planning.plan import Plan, Progress
+from .check import check
+from .sweep import bench
+
+Stage = Callable[[Job, Progress], None]
+
+STAGES: dict[str, tuple[Stage, ...]] = {
+    "check": (check,),
+    "bench": (bench,),
+    "run": (check, bench),
+    "nightly": (check, bench),
+}
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run, self.so_far = run, dict[str, object]()
+
+
+def stages_of(command: str, settings: Settings) -> list[Stage]:
+    if command != "nightly" and not settings.against:
+        return list(STAGES[command])
+    from . import nightly  # it imports pandas, which a plain check does without
+
+    first = [nightly.look_back] if command == "nightly" else []
+    return [*first, *STAGES[command], nightly.confirm]
+
+
+def _sites(settings: Settings) -> contextlib.AbstractContextManager[Sequence[Site | None]]:
+    if not settings.ray:
+        return contextlib.nullcontext([None])
+    from ...workers.fleet import cluster
+
+    return cluster.connected(settings)
+
+
+def carry_out(
+    command: str,
+    settings: Settings,
+    stages: Sequence[Stage],
+    progress: Progress,
+    resumed: Run | None,
+    announce: Callable[[Finding], None] = lambda finding: None,
+) -> Iterator[tuple[Job, int]]:
+    """A finished job, and its exit status, for each kind of device."""
+    with _sites(settings) as sites:
+        if resumed:  # of a cluster's kinds of device, only the run's own
+            kind = (resumed.vendor, resumed.header.device)
+            sites = [site for site in sites if getattr(site, "kind", kind) == kind] or sites[:1]
+        for site in sites:
+            with open_job(Plan(settings, progress=progress), command, site, resumed) as job:
+                job = dataclasses.replace(job, announce=announce)
+                try:
+                    for stage in stages:
+                        stage(job, progress)
+                except KeyboardInterrupt:
+                    if job.journal.started:
+                        note_unexplained(job)
+                        raise Interrupted(job.journal.run) from None
+                    raise
+                status = job.finish()
+            yield job, status

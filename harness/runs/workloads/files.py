@@ -1,0 +1,263 @@
+"""The rows of a cases file, CSV or YAML, as text under known column names."""
+
+import contextlib
+import csv
+import difflib
+import io
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...model.errors import HarnessError
+from ...project.textfiles import read_text
+from .cells import text_of
+
+MOST_BYTES = 4 * 2**20
+MOST_ROWS = 10_000
+_UNCLOSED = "a bracket opens here and does not close"
+_TOO_MANY = f"the file is past the limit of {MOST_ROWS:,} cases"
+_MOST_NODES, _MOST_DEPTH = 25 * MOST_ROWS, 40  # of YAML
+_MOST_PARTS = 64  # of one cell that has delimiters and no quotes
+_END = "\x01"  # a last row, which an open quote swallows
+COLUMNS = (
+    *("op", "shape", "dtype", "dim", "strides", "count"),
+    *("keepdim", "half_to_float", "out_dtype", "input_dtype", "lambd", "arguments"),
+)
+_ALIASES = {
+    **{"operator": "op", "op_name": "op", "shapes": "shape", "dtypes": "dtype", "dims": "dim"},
+    **{"axis": "dim", "stride": "strides", "counts": "count", "calls": "count", "ops": "op"},
+    **{"data_type": "dtype", "datatype": "dtype", "dimension": "dim", "lambda": "lambd"},
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    cells: dict[str, str]
+
+
+class RowError(HarnessError):
+    def __init__(self, line: int, cause: object) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+def _column(name: Any) -> str:
+    plain = re.sub(r"[\s-]+", "_", str(name).strip().lower())
+    return _ALIASES.get(plain, plain)
+
+
+def _refuse_misspelt(line: int, names: Collection[str]) -> None:
+    """Other columns are ignored, so a slip would quietly give a row the default."""
+    absent = [name for name in COLUMNS if name not in (*names, "arguments")]
+    for name in (name for name in names if name not in COLUMNS):
+        if close := difflib.get_close_matches(name[:40], absent, 1, 0.8):
+            raise RowError(line, f"no column {name!r}; did you mean {close[0]}?")
+
+
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def read_rows(path: Path, is_ours: Callable[[str], bool]) -> Iterator[Row]:
+    """`is_ours` says which keys of a YAML file name an op; the others may hold anything."""
+    text = read_text(path, MOST_BYTES)
+    rows = _yaml_rows(text, is_ours) if is_yaml(path) else _csv_rows(text)
+    for number, row in enumerate(rows):
+        if number == MOST_ROWS:
+            raise RowError(row.line, _TOO_MANY)
+        yield row
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except HarnessError as error:
+        separator = ", " if isinstance(error, RowError) else ": "
+        raise HarnessError(f"{path}{separator}{error}") from error
+
+
+def screen(path: Path) -> None:
+    """Refuse what is wrong with the file whatever the ops."""
+    with naming(path):
+        if is_yaml(path):
+            _screen_yaml(read_text(path, MOST_BYTES))
+        else:
+            list(read_rows(path, bool))
+
+
+def _header(lines: list[str]) -> tuple[int, str, list[str]]:
+    for index, line in enumerate(lines[:50]):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True), [])
+            if {"op", "shape"} <= set(names := [_column(cell) for cell in cells]):
+                return index, delimiter, names
+    raise RowError(1, "no header with the columns op and shape is in the first 50 lines")
+
+
+def _csv_rows(text: str) -> Iterator[Row]:
+    lines = list(io.StringIO(text, newline=None))
+    first, delimiter, names = _header(lines)
+    if twice := [name for name in COLUMNS if names.count(name) > 1]:
+        raise RowError(first + 1, f"the column {twice[0]} comes twice")
+    _refuse_misspelt(first + 1, names)
+    body = [*lines[first + 1 :], "\n", _END]
+    reader, done = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=False), 0
+    try:
+        for cells in reader:
+            line, done, cells = first + 2 + done, reader.line_num, _rejoined(cells, delimiter)
+            if cells == [_END]:
+                break
+            swallowed = body[line - first - 1 : done]
+            if done == len(body) or any(_is_a_case(each, names, delimiter) for each in swallowed):
+                raise RowError(line, "a quote opens here and does not close, so rows would be lost")
+            said = [cell.strip() for cell in cells if cell.strip()]
+            if not said or said[0].startswith("#") or list(map(_column, cells)) == names:
+                continue
+            if any(cell.strip() for cell in cells[len(names) :]):
+                cause = f"it has {len(cells)} cells and the header {len(names)}"
+                raise RowError(line, f"{cause}; write a shape as 64x64, or in brackets")
+            pairs = zip(names, map(text_of, cells), strict=False)
+            yield Row(line, {name: cell for name, cell in pairs if name in COLUMNS})
+    except csv.Error as error:
+        raise RowError(first + 1 + reader.line_num, error) from error
+
+
+def _is_a_case(line: str, names: list[str], delimiter: str) -> bool:
+    """Whether a line inside a quoted cell has an op and a shape in their columns."""
+    cells = dict(zip(names, map(str.strip, line.split(delimiter)), strict=False))
+    op, shape = cells.get("op", ""), cells.get("shape", "")
+    return bool(re.fullmatch(r"[\w.:]+", op) and re.match(r'["(\[]*(\d|\w+=\d)', shape))
+
+
+def _rejoined(cells: list[str], delimiter: str) -> list[str]:
+    """`(64, 64)` is one cell, even with no quotes round it; and so is `M=64,N=32`."""
+    joined: list[str] = []
+    for cell in cells:
+        last = joined[-1].strip() if joined else ""
+        named = re.search(r"\w\s*=\s*\d+$", last) and re.match(r"\s*\w+\s*=\s*\d", cell)
+        if named or re.fullmatch(r"(?i)(torch\.size)?[(\[][-\d\s,;(\[]*", last):
+            joined[-1] += delimiter + cell
+            if joined[-1].count(delimiter) > _MOST_PARTS:
+                raise csv.Error(_UNCLOSED)
+        else:
+            joined.append(cell)
+    return joined
+
+
+class _List(list[Any]):
+    lines: list[int]
+
+
+class _Mapping(dict[Any, Any]):
+    line: int
+
+
+class _Loader(yaml.CSafeLoader):
+    """Keeps line numbers, and reads `64x64`, `0x4` and `1:1` as the text that they are."""
+
+    def construct_lines(self, node: Any) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            items = _List(self.construct_sequence(node, deep=True))
+            items.lines = [item.start_mark.line + 1 for item in node.value]
+            return items
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if len(set(keys)) < len(keys):
+            seen: set[str] = set()
+            twice = next(key for key in keys if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+            if twice != "<<" and self.matters(twice):
+                raise RowError(
+                    node.start_mark.line + 1, f"the key {twice} comes twice from here on"
+                )
+        self.flatten_mapping(node)
+        node.value = list({id(key): (key, value) for key, value in node.value}.values())
+        mapping = _Mapping(self.construct_mapping(node, deep=True))
+        mapping.line = node.start_mark.line + 1
+        return mapping
+
+    matters: Callable[[str], bool]
+
+
+for _tag in ("seq", "map"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_lines)
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
+@contextlib.contextmanager
+def _yaml_errors(opened: Sequence[Any] = ()) -> Iterator[None]:
+    """`opened` holds the start of each list and mapping that has not ended."""
+    try:
+        yield
+    except yaml.MarkedYAMLError as error:
+        marks = [event.start_mark for event in opened if event.flow_style]
+        if marks and "flow" in (error.context or ""):
+            raise RowError(marks[-1].line + 1, _UNCLOSED) from error
+        mark = error.context_mark if "quoted" in (error.context or "") else error.problem_mark
+        said = " ".join(filter(None, [error.problem, error.context]))
+        raise RowError(mark.line + 1 if mark else 1, said) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise RowError(1, f"it is no YAML that can be read: {error}") from error
+
+
+def _screen_yaml(text: str) -> None:
+    """Its events come quickly, and one by one; its tree does not."""
+    opened, nodes = list[Any](), 0
+    with _yaml_errors(opened):
+        for event in yaml.parse(text, yaml.CSafeLoader):
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append(event)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                opened.pop()
+            nodes += isinstance(event, yaml.NodeEvent)
+            if event.start_mark and (nodes > _MOST_NODES or len(opened) > _MOST_DEPTH):
+                said = _TOO_MANY if nodes > _MOST_NODES else _UNCLOSED
+                raise RowError(event.start_mark.line + 1, said)
+
+
+def _yaml_rows(text: str, is_ours: Callable[[str], bool]) -> Iterator[Row]:
+    _screen_yaml(text)
+    with _yaml_errors():
+        loader = _Loader(text)
+        loader.matters = lambda key: is_ours(key) or _column(key) in COLUMNS
+        data = loader.get_single_data()
+    if isinstance(data, _Mapping) and isinstance(data.get("cases"), _List):
+        data = data["cases"]
+    if isinstance(data, _List):
+        for line, entry in zip(data.lines, data, strict=True):
+            yield from _entry_rows(line, entry, {})
+    elif isinstance(data, _Mapping):
+        for op, entry in data.items():
+            entry = {"shapes": entry} if isinstance(entry, _List) else entry
+            ours = is_ours(str(op))
+            line = getattr(entry, "line", data.line)
+            yield from (
+                _entry_rows(line, entry, {"op": op}) if ours else [Row(line, {"op": str(op)})]
+            )
+    else:
+        raise RowError(1, "a list of cases is expected, or a mapping of ops to their shapes")
+
+
+def _entry_rows(line: int, entry: Any, given: dict[str, Any]) -> Iterator[Row]:
+    if not isinstance(entry, dict):
+        raise RowError(line, "a mapping is expected here, with `shape` or `shapes`")
+    cells = {**{_column(name): value for name, value in entry.items()}, **given}
+    _refuse_misspelt(line, cells)
+    shapes, dtypes = cells.pop("shape", None), cells.pop("dtype", None)
+    many = isinstance(shapes, _List) and "shapes" in (str(name).strip().lower() for name in entry)
+    if many and not shapes:
+        raise RowError(line, "the list of shapes is empty")
+    if many and len(shapes) > 1 and all(isinstance(n, str) and n.isdigit() for n in shapes):
+        raise RowError(line, "a list of plain numbers is ambiguous: write each shape as a list")
+    for at, shape in zip(shapes.lines, shapes, strict=True) if many else [(line, shapes)]:
+        for dtype in dtypes if isinstance(dtypes, list) else [dtypes]:
+            row = {**cells, "shape": shape, "dtype": dtype}
+            try:
+                texts = {name: text_of(row[name]) for name in COLUMNS if name in row}
+            except HarnessError as error:
+                raise RowError(at, error) from error
+            yield Row(at, texts)

@@ -1,0 +1,1 @@
+"""The folder of stored runs, and the migrations that read earlier formats."""

@@ -1,0 +1,94 @@
+"""Packing the harness, the implementations and the specs for a machine that has none of them."""
+
+import dataclasses
+import functools
+import io
+import os
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from reports.groups import some_of
+
+from ...model.errors import HarnessError
+from ...project.implementations import OUR_PACKAGES, ROOT, Implementation, is_ours
+from ...project.needs import Needs, files_under, top_of
+from ..setup import Setup
+
+_MOST_BYTES = 64 * 2**20
+_MOST_NAMED = 20
+_OUR_SUFFIXES = (".py", ".jinja", ".json")
+
+
+class Parcel(NamedTuple):
+    archive: bytes  # a zip
+    setup: Setup  # with paths relative to where the archive is unpacked
+    users_files: list[Path]  # all that it holds besides this package
+
+
+@functools.cache
+def _needed(path: Path, start: Path, module: str) -> set[Path]:
+    """A run packs once for each of its stages, and this reads all of a library's source."""
+    return Needs(path, start, module).files()
+
+
+def pack(setup: Setup) -> Parcel:
+    ours = (file for top in OUR_PACKAGES for file in files_under(ROOT / top, "*"))
+    files = {file.relative_to(ROOT): file for file in ours if file.suffix in _OUR_SUFFIXES}
+    users = set[Path]()
+
+    def shipped(path: Path, slot: str, start: Path, module: str = "") -> tuple[str, str]:
+        """Return where `path` is in the archive, and where its imports start from."""
+        needed = {file for file in _needed(path, start, module) if not is_ours(file)}
+        beside = top_of(path).parent
+        if module and all(file.is_relative_to(beside) for file in needed):
+            start = beside  # it was found on the path, and the node is to find it there
+        base = Path(os.path.commonpath([beside, start]))
+        files.update({slot / file.relative_to(base): file for file in needed})
+        users.update(needed)
+        return str(slot / path.relative_to(base)), str(slot / start.relative_to(base))
+
+    def moved(each: Implementation, slot: str) -> Implementation:
+        if not each.path or each.path == str(ROOT / "ops"):
+            return dataclasses.replace(each, path=each.path and "ops")
+        path, root = shipped(Path(each.path), slot, each.start, each.module)
+        return dataclasses.replace(each, path=path, root=root)
+
+    setup = dataclasses.replace(
+        setup,
+        implementations=tuple(moved(e, f"impl{i}") for i, e in enumerate(setup.implementations)),
+        spec_files=tuple(
+            shipped(Path(file), f"spec{i}", Path.cwd())[0]
+            for i, file in enumerate(setup.spec_files)
+        ),
+    )
+    if (size := sum(file.stat().st_size for file in files.values())) > _MOST_BYTES:
+        raise HarnessError(
+            f"the implementation and what it imports take {size >> 20} MB, and at most "
+            f"{_MOST_BYTES >> 20} MB are sent to a cluster: install the larger part on the nodes"
+        )
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", strict_timestamps=False) as archive:
+        for name, file in files.items():
+            archive.write(file, name, zipfile.ZIP_DEFLATED)
+    return Parcel(buffer.getvalue(), setup, sorted(users))
+
+
+def unpacked(setup: Setup, folder: Path) -> Setup:
+    def placed(path: str) -> str:
+        return path and str(folder / path)
+
+    implementations = tuple(
+        dataclasses.replace(each, path=placed(each.path), root=placed(each.root))
+        for each in setup.implementations
+    )
+    spec_files = tuple(map(placed, setup.spec_files))
+    return dataclasses.replace(setup, implementations=implementations, spec_files=spec_files)
+
+
+def described(files: Collection[Path]) -> str:
+    """Return a line that names each data file that was sent, and the first few Python modules."""
+    paths = sorted(os.path.relpath(file) for file in files)
+    data = [path for path in paths if not path.endswith(".py")]
+    modules = some_of([path for path in paths if path.endswith(".py")], _MOST_NAMED)
+    return f"Sent to the cluster: {', '.join(filter(None, ['the harness', modules, *data]))}."

@@ -1,0 +1,206 @@
+"""The one bound for any reference: what it must pass, and what it must not."""
+
+import sys
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from conftest import KERNELS
+from harness import Op
+from harness.devices.vendors.adapters import adapter_for
+from harness.judging.checks.calls import Subject
+from harness.judging.checks.judge import judge
+from harness.judging.oracles.oracle import Tolerance
+from harness.model.settings import Settings
+from harness.runs.planning import selection
+
+sys.path.insert(0, str(KERNELS))
+from references import SPECS, to_float8
+
+MATMUL = SPECS["square_matmul"]
+
+
+def verdict(spec, function, dtype="float32", precision=(), values="normal", **sizes):
+    case = spec.inputs.case(0, dtype, sizes).replace(values=values)
+    return judge(Subject(spec, function, adapter_for("cpu"), Tolerance(1.0, precision)), case)
+
+
+def quick_outcomes(spec, function):
+    settings, subject = Settings(profile="quick"), Subject(spec, function, adapter_for("cpu"))
+    cases = selection.fixed_cases(settings, spec) + selection.gradient_cases(settings, spec)
+    small = (c for c in cases if c.scenario != "streams" and spec.inputs.work(c) < 2**14)
+    return (judge(subject, case) for case in small)
+
+
+@pytest.mark.parametrize("op", SPECS)
+def test_a_reference_never_fails_against_itself(op):
+    statuses = [outcome.status for outcome in quick_outcomes(SPECS[op], SPECS[op].reference)]
+    assert set(statuses) <= {"pass", "not_checked"}
+    assert statuses.count("pass") > 0.75 * len(statuses)
+
+
+def last_of_equal_maxima(x):
+    return x.shape[-1] - 1 - x.flip(-1).argmax(-1)
+
+
+def one_scale_too_many(x):
+    return {**to_float8(x), "values": to_float8(x * x.abs().pow(0.1))["values"]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "wrong", "kind"),
+    [
+        (SPECS["gelu"], lambda x: F.gelu(x, approximate="tanh"), "wrong_value"),
+        (SPECS["variance"], lambda x: torch.var_mean(x, -1, correction=0), "wrong_value"),
+        (SPECS["loss"], lambda x, t: F.cross_entropy(x, t.clamp(min=0)), "wrong_value"),
+        (SPECS["rows_at"], lambda x, rows: x[rows.clamp(min=0)], "wrong_value"),
+        (SPECS["index_add"], lambda x, at, new: x.index_put((at,), x[at] + new), "wrong_value"),
+        (SPECS["llama_norm"], lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), "wrong_value"),
+        (SPECS["to_float8"], one_scale_too_many, "wrong_value"),
+        (SPECS["int_matmul"], lambda a, b: (a.int() @ b.int()).char().int(), "wrong_value"),
+        (SPECS["transpose"], lambda x: x.mT.clone(), "not_a_view"),
+        (SPECS["adam_"], lambda *tensors: None, "wrong_value"),
+        (SPECS["sort"], lambda x: x.sort().values, "wrong_shape"),
+        (SPECS["cumsum"], lambda x: x.detach().cumsum_(-1), "input_changed"),
+        (Op("argmax", lambda x: x.argmax(-1)), last_of_equal_maxima, "wrong_value"),
+    ],
+    ids=lambda each: each.name if isinstance(each, Op) else "",
+)
+def test_the_quick_profile_finds_a_fault(spec, wrong, kind):
+    assert any(outcome.fault(kind) for outcome in quick_outcomes(spec, wrong))
+
+
+def in_tf32(a, b):
+    return torch.mm(*((x.view(torch.int32) & -(2**13)).view(torch.float32) for x in (a, b)))
+
+
+def with_a_half_accumulator(a, b):
+    return sum(a[:, at : at + 16] @ b[at : at + 16] for at in range(0, len(b), 16))
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "precision"),
+    [(in_tf32, "float32", "tf32"), (with_a_half_accumulator, "float16", "half_accumulator")],
+)
+def test_a_lower_precision_is_named_and_may_be_declared(function, dtype, precision):
+    assert f'"{precision}"' in verdict(MATMUL, function, dtype, K=1025).faults[0].hint
+    assert verdict(MATMUL, function, dtype, (precision,), K=1025).status == "pass"
+    assert verdict(MATMUL, lambda a, b: function(a, b) * 1.2, dtype, (precision,), K=1025).faults
+
+
+def test_truncation_is_found_though_no_element_is_outside_the_bound():
+    def truncated(x):
+        return (F.gelu(x.float()).view(torch.int32) >> 16).short().view(torch.bfloat16)
+
+    (fault,) = verdict(SPECS["gelu"], truncated, "bfloat16", M=16, N=64).faults
+    assert "lean towards zero" in fault.actual
+
+
+def test_a_term_dropped_from_a_long_sum_shows_in_whole_numbers():
+    def short(a, b):
+        return (a[:, :-1].float() @ b[:-1].float()).to(a.dtype)
+
+    assert verdict(MATMUL, short, "float16", values="whole", K=4097).faults
+
+
+def test_a_quantiser_may_round_either_way_only_where_noise_reaches():
+    op = Op("quantise", lambda x: (x / 0.1).round().int(), {"x": "M N"})
+    assert verdict(op, lambda x: (x * 10).round().int(), values="halves").status == "pass"
+    assert verdict(op, lambda x: (x * 10 + 0.01).round().int(), M=64, N=64).faults
+
+
+def test_the_flat_side_of_a_relu_allows_for_its_operands_noise():
+    op = Op("f", lambda a, b: F.layer_norm(a @ b, b.shape[1:]).relu(), {"a": "M K", "b": "K N"})
+
+    def right(a, b):
+        halves = (a[:, at::2] @ b[at::2] for at in range(2))
+        return F.layer_norm(sum(halves), b.shape[1:]).relu()
+
+    assert verdict(op, right, M=512, K=64, N=512).status == "pass"
+
+
+def shifted(x, first=None):
+    y = torch.empty_like(x)
+    y[:, 1:] = x[:, :-1]
+    if first is not None:
+        y[:, 0] = first
+    return y
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bool])
+def test_what_the_reference_leaves_unwritten_may_hold_anything(dtype):
+    def signs(x):
+        return (x > 0).to(dtype)
+
+    spec = Op("shifted", lambda x: shifted(signs(x)), {"x": "M N"})
+    for first in (None, 0, 7):
+        right = verdict(spec, lambda x, first=first: shifted(signs(x), first), M=9, N=33)
+        assert right.status == "pass"
+    assert verdict(spec, lambda x: signs(x).roll(2, 1), M=9, N=33).fault("wrong_value")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8, torch.bool])
+def test_a_result_that_is_open_throughout_is_not_checked(dtype):
+    def overwritten(x):
+        rows = torch.zeros_like(x, dtype=torch.int64)
+        return x[:1].to(dtype).scatter(0, rows, (x > 0).to(dtype))
+
+    for reference in (overwritten, lambda x: torch.empty_like(x, dtype=dtype)):
+        spec = Op("open", reference, {"x": "M N"})
+        assert verdict(spec, reference, M=9, N=333).status == "not_checked"
+
+
+def test_integers_cast_from_nan_are_not_checked():
+    def cast(x):
+        return (x * torch.nan).int()
+
+    assert verdict(Op("cast", cast, {"x": "M N"}), cast, M=9, N=333).status == "not_checked"
+
+
+def test_new_memory_that_the_reference_ignores_opens_nothing():
+    def product(a, b):
+        return torch.baddbmm(a.new_empty(1, len(a), b.shape[1]), a[None], b[None], beta=0)[0]
+
+    spec = Op("product", product, {"a": "M K", "b": "K N"})
+    assert verdict(spec, torch.mm, M=9, K=5, N=33).status == "pass"
+    assert verdict(spec, lambda a, b: a @ b * 1.001, M=9, K=5, N=33).fault("wrong_value")
+
+
+def test_a_reference_outside_its_own_bound_sets_the_bound_and_says_so():
+    op = SPECS["embedding"]  # on the CPU, its backward pass adds in half precision
+    case = op.inputs.case(0, "bfloat16", {"M": 64, "N": 64, "K": 4}).replace(scenario="gradient")
+    outcome = judge(Subject(op, op.reference, adapter_for("cpu")), case)
+    assert (outcome.status, outcome.flags) == ("pass", ("no_worse_than_reference",))
+
+
+class NewDraws(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return F.dropout(x, 0.25)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return F.dropout(gradient, 0.25)
+
+
+def kept(x, shape=None, share=0.75):
+    return x * (torch.rand(x.shape if shape is None else shape) < share) / 0.75
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (lambda x: kept(x.float() if x.itemsize == 2 else x).to(x.dtype), None),
+        (lambda x: x / 0.75, "distribution"),
+        (lambda x: kept(x, share=0.72), "distribution"),
+        (lambda x: kept(x) * 0.75, "wrong_value"),
+        (lambda x: kept(x, x.shape[1:]), "repeats"),
+        (lambda x: (torch.manual_seed(1), kept(x))[1], "distribution"),
+        (NewDraws.apply, "wrong_value"),
+    ],
+)
+def test_dropout_is_judged_by_its_draws(function, kind):
+    outcomes = quick_outcomes(SPECS["dropout"], function)
+    kinds = (fault.kind for outcome in outcomes for fault in outcome.faults)
+    assert kind in kinds if kind else list(kinds) == []

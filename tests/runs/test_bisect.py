@@ -1,0 +1,147 @@
+"""`harness bisect`, on a repository with planted commits."""
+
+import itertools
+import subprocess
+
+import pytest
+
+from harness.runs.regression import track
+from harness.runs.regression.search import Search
+from harness.runs.stages.bisect import Bisection
+
+KERNELS = """import time
+from kernels.knobs import PAUSE, WRONG
+def log_softmax(x, dim):
+    return x.log_softmax(dim) + WRONG
+def prod(x, **kwargs):
+    time.sleep(PAUSE)
+    return x.prod(**kwargs)
+"""
+NIGHT = (
+    *("nightly", "--vendor", "cpu", "--jobs", 1, "--impl", "kernels", "--dtype", "fp32"),
+    *("--op", "log_softmax,prod", "--shape", "2x3", "--store", "../results"),
+)
+BISECT = ("bisect", "--store", "../results")
+
+
+def git(*args):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
+    return subprocess.run(
+        ["git", *identity, *args], check=True, capture_output=True, text=True
+    ).stdout.strip()
+
+
+@pytest.fixture
+def commit(project, monkeypatch):
+    (package := project.folder / "repo" / "kernels").mkdir(parents=True)
+    (package / "__init__.py").write_text(KERNELS)
+    (package.parent / ".gitignore").write_text("__pycache__")
+    monkeypatch.chdir(package.parent)
+    git("init")
+
+    def made(subject, pause=0.02, wrong=0):
+        (package / "knobs.py").write_text(f"PAUSE, WRONG = {pause}, {wrong}  # {subject}")
+        git("add", ".")
+        git("commit", "-m", subject)
+        return git("rev-parse", "HEAD")
+
+    return made
+
+
+def test_a_fault_and_a_slowdown_have_a_commit_each(project, commit, as_if_on_a_gpu):
+    commit("first")
+    assert project.json(*NIGHT)["exit_status"] == 0
+    commit("does not import", wrong="(")
+    commit("imports again")
+    fault = commit("<b>wrong</b>", wrong=1)
+    slow = commit("slow", 0.3, 1)
+    commit("unrelated", 0.3, 1)
+    (project.folder / "repo" / "notes.txt").write_text("not committed")
+    before = (git("status", "--porcelain"), git("reflog"), git("worktree", "list"))
+    answer = project.json(*NIGHT, "--bisect")
+    assert answer["exit_status"] == 1
+    found = {
+        each["commit"]: {case.split("/")[0] for case in each["cases"]}
+        for each in answer["culprits"]
+    }
+    assert found == {fault: {"log_softmax"}, slow: {"prod"}}
+    page = (project.folder / "results" / "report" / "index.html").read_text()
+    assert f"{fault[:10]} (&lt;b&gt;wrong&lt;/b&gt;) made" in page
+    assert before == (git("status", "--porcelain"), git("reflog"), git("worktree", "list"))
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_time_that_is_unsure_clears_no_commit(
+    project, commit, as_if_on_a_gpu, monkeypatch, always
+):
+    commit("first")
+    project.json(*NIGHT)
+    slow = commit("slow", 0.2)
+    commit("unrelated", 0.2)
+    assert project.json(*NIGHT)["exit_status"] == 1
+    judge, tries = Bisection._judge, itertools.count()
+
+    def on_a_busy_card(*args):
+        with monkeypatch.context() as noise:
+            if always or next(tries) == 1:
+                noise.setattr(track, "judge_change", lambda *_: ("unsure", "they scatter"))
+            return judge(*args)
+
+    monkeypatch.setattr(Bisection, "_judge", on_a_busy_card)
+    answer = project.json(*BISECT, "--op=prod")
+    assert [each["commit"] for each in answer["culprits"]] == ([] if always else [slow])
+    assert ["unsure in 3" in each["reason"] for each in answer["not_found"]] == [True] * always
+
+
+def test_a_slowdown_is_not_blamed_for_a_later_fault(project, commit, as_if_on_a_gpu, monkeypatch):
+    commit("first")
+    project.json(*NIGHT)
+    commit("right")
+    fault = commit("wrong", wrong=1)
+    project.json(*NIGHT)
+    monkeypatch.setattr(track, "judge_change", lambda *_: ("slower", ""))
+    culprits = project.json(*BISECT, "--op=log_softmax")["culprits"]
+    assert [each["commit"] for each in culprits] == [fault]
+
+
+def test_a_skipped_commit_is_named_and_a_shallow_clone_refused(project, commit, monkeypatch):
+    commit("first")
+    project.json(*NIGHT)
+    assert project.json(*BISECT)["culprits"] == []
+    broken, fault = commit("does not import", wrong="("), commit("wrong", wrong=1)
+    project.json(*NIGHT)
+    (culprit,) = project.json(*BISECT)["culprits"]
+    assert (culprit["commit"], culprit["subject"], culprit["or_skipped"]) == (
+        fault,
+        "wrong",
+        [broken],
+    )
+
+    (repo := project.folder / "repo").rename(project.folder / "whole")
+    git("clone", "--depth=1", (project.folder / "whole").as_uri(), str(repo))
+    monkeypatch.chdir(repo)
+    assert "the clone is shallow" in project.json(*BISECT)["error"]
+    (repo / ".git").rename(project.folder / "gone")
+    assert "has no git history" in project.json(*BISECT)["error"]
+
+
+@pytest.mark.parametrize("culprits", [{"c"}, {"x"}, {"merge"}, {"a", "d"}])
+def test_the_search_follows_merges_and_finds_a_second_slowdown_of_one_case(culprits):
+    parents = {
+        "a": ["good"],
+        "c": ["a"],
+        "x": ["a"],
+        "y": ["x"],
+        "merge": ["c", "y"],
+        "d": ["merge"],
+        "e": ["d"],
+    }
+
+    def holds(commit):
+        return ({commit} & culprits).union(*map(holds, parents.get(commit, ())))
+
+    def is_worse(base, commit, cases):
+        return dict.fromkeys(cases, len(holds(commit)) > len(holds(base)))
+
+    found = Search(parents, is_worse).culprits("good", "e", {"case"})
+    assert {each.commit for each, _ in found} == culprits
