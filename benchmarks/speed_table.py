@@ -11,7 +11,7 @@ import torch
 
 from harness.frontends import BUILT_IN_SPECS
 from harness.model.case import Case
-from harness.model.record import LATENCY
+from harness.model.record import Measure
 from harness.project.implementations import OURS
 from harness.store.folder import Run
 from reports.tables import geomean
@@ -28,7 +28,9 @@ def _limit(case: Case) -> float:
 
 def cases_of(run: Run) -> pd.DataFrame:
     """A row for each case that `ops` was timed on, with its speed over the fastest right peer."""
-    table = pd.DataFrame(record for record in run.records([]) if record["measure"] == LATENCY)
+    table = pd.DataFrame(
+        record for record in run.records([]) if record["measure"] == Measure.LATENCY
+    )
     believed = table[(table["status"] == "pass") & table["speedup"].notna()]
     ours = believed[believed["impl"] == OURS].set_index("case_id")
     peers = believed[believed["impl"] != OURS].groupby("case_id")["time_us"].min()

@@ -14,7 +14,7 @@ from harness.model.case import Case
 from harness.model.errors import HarnessError
 from harness.model.faults import Fault, Outcome, Status
 from harness.model.header import Finding
-from harness.model.record import ACCURACY, Record
+from harness.model.record import Measure, Record
 from harness.model.settings import Settings
 from harness.runs.executing.job import open_job
 from harness.runs.explaining.explain import explain
@@ -78,7 +78,7 @@ class Engine(contextlib.ExitStack):
         try:
             outcome = self._outcome(trial)
             self.started = True
-            return self.job.journal.record(ACCURACY, trial.impl, trial.case, outcome)
+            return self.job.journal.record(Measure.ACCURACY, trial.impl, trial.case, outcome)
         except HarnessError as error:
             pytest.exit(f"harness: {error}", 2)
 
@@ -118,7 +118,7 @@ class Engine(contextlib.ExitStack):
         case, policy = trial.case, self.job.plan.policy
         if gating := [f for f in record.faults if policy.gates(case.op, case.dtype, f.kind)]:
             lines = [f"{fault.kind}: {fault}" for fault in gating]
-            if record.measure == ACCURACY:
+            if record.measure == Measure.ACCURACY:
                 lines += ["", "The smallest input that shows it:"]
                 lines += [line for fault in gating for line in self._explain(trial, fault)]
             pytest.fail("\n".join(lines), pytrace=False)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..model.errors import HarnessError
-from ..model.record import ACCURACY
+from ..model.record import Measure
 from ..project.config import load_settings
 from ..project.implementations import BASE
 from ..runs.planning import known_failures
@@ -18,7 +18,7 @@ def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
     checks = [
         each
         for each in runs_in(folder, [])
-        if any(ACCURACY in own for own in each.header.ops.values())
+        if any(Measure.ACCURACY in own for own in each.header.ops.values())
     ]
     if (found := find_run(folder, run) if run else next(reversed(checks), None)) is None:
         raise HarnessError(f"{folder} has no {f'run {run}' if run else 'check'}")

@@ -13,8 +13,8 @@ import msgspec
 from reports.groups import by_cause, falls_back, some_of
 
 from ..model.case import GRADIENT
-from ..model.faults import BOTH_RAISE, EMPTY, JUDGED, NO_BACKWARD, NO_WORSE, Obstacle, Status
-from ..model.record import ACCURACY, CHANGING, COMPILE, COMPILED, EMULATED, LATENCY, NUMBERS, Record
+from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Status
+from ..model.record import CHANGING, NUMBERS, Evidence, Measure, Record
 from ..project.implementations import OWN_ATEN
 from ..runs.results.coverage import gaps_in
 from ..runs.results.reach import no_kernel_lines, ops_without_a_kernel, reach_line, reach_of
@@ -29,8 +29,8 @@ _COUNTED = (
     Status.PASS,
     Status.FAULT,
     Status.KNOWN_FAILURE,
-    BOTH_RAISE,
-    EMPTY,
+    Flag.BOTH_RAISE,
+    Flag.EMPTY,
     Status.UNSUPPORTED,
     Status.NOT_CHECKED,
 )
@@ -54,7 +54,7 @@ def _present(records: Iterable[Record], name: str) -> list[float]:
 
 def _counted_as(record: Record) -> str:
     """A case that compared no value is counted apart from those that pass."""
-    apart = [flag for flag in (BOTH_RAISE, EMPTY) if flag in record.flags]
+    apart = [flag for flag in (Flag.BOTH_RAISE, Flag.EMPTY) if flag in record.flags]
     return apart[0] if apart and record.status == Status.PASS else record.status
 
 
@@ -74,14 +74,16 @@ def _row(records: Sequence[Record]) -> dict[str, Any]:
             row[name], row[f"worst_{name}"] = statistics.geometric_mean(values), min(values)
     row |= {name: value for name in CHANGING for value in _present(right, name)}
     row["gradients"] = sum(record.compared_values for record in filter(_is_gradient, records))
-    row[NO_WORSE] = sum(NO_WORSE in record.flags for record in right)
+    row[Flag.NO_WORSE] = sum(Flag.NO_WORSE in record.flags for record in right)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
     row["falls_back"] = falls_back(records[0].op, row["dispatches"])
     return {**row, "provided": not counts[Status.NOT_PROVIDED]}
 
 
 def _workload(records: Sequence[Record]) -> list[dict[str, Any]]:
-    if not (counted := [r for r in records if r.measure == LATENCY and r.count is not None]):
+    if not (
+        counted := [r for r in records if r.measure == Measure.LATENCY and r.count is not None]
+    ):
         return []
     import pandas as pd
 
@@ -125,15 +127,15 @@ def describe(job: "Job") -> dict[str, Any]:
             name: getattr(run.header, name)
             for name in ("device", "evidence", "timing_method", "notes")
         },
-        **{measure: [] for measure in (ACCURACY, LATENCY, COMPILE)},
+        **{measure: [] for measure in (Measure.ACCURACY, Measure.LATENCY, Measure.COMPILE)},
         "timings": [
             {name: getattr(record, name) for name in (*_TIMINGS, *_ARITHMETIC)}
             for record in records
-            if record.measure == LATENCY and record.time_us and job.plan.settings.shape
+            if record.measure == Measure.LATENCY and record.time_us and job.plan.settings.shape
         ],
     }
     for (measure, impl, op, architecture), group in groups.items():
-        where = {"architecture": architecture} if measure == COMPILE else {}
+        where = {"architecture": architecture} if measure == Measure.COMPILE else {}
         answer.get(measure, []).append({"impl": impl, "op": op, **where, **_row(group)})
 
     def reasons(*statuses: str) -> dict[str, int]:
@@ -147,7 +149,7 @@ def describe(job: "Job") -> dict[str, Any]:
         for r in records
         for f in r.faults
         if r.status == Status.FAULT
-        and r.measure != ACCURACY
+        and r.measure != Measure.ACCURACY
         and (r.impl, r.op, f.kind) not in explained
         if r.impl in job.plan.subjects and not f.known
     ]
@@ -170,7 +172,7 @@ def describe(job: "Job") -> dict[str, Any]:
                 flag
                 for record in records
                 for flag in record.flags
-                if flag not in (BOTH_RAISE, EMPTY, NO_WORSE)
+                if flag not in (Flag.BOTH_RAISE, Flag.EMPTY, Flag.NO_WORSE)
             )
         ),
         "not_checked": reasons(Status.NOT_CHECKED),
@@ -181,12 +183,12 @@ def describe(job: "Job") -> dict[str, Any]:
     }
 
 
-_FIGURES = {
-    ACCURACY: {
+_FIGURES: dict[str, Any] = {
+    Measure.ACCURACY: {
         "worst_error_ratio": ("error/bound", "{:.3g}"),
         "worst_aten_error_ratio": ("aten's", "{:.3g}"),
     },
-    LATENCY: {
+    Measure.LATENCY: {
         "speedup": ("speedup", "{:.2f}x"),
         "worst_speedup": ("worst", "{:.2f}x"),
         "share_of_copy": ("share of copy", "{:.0%}"),
@@ -194,7 +196,7 @@ _FIGURES = {
         "tflops": ("TFLOP/s", "{:.3g}"),
         "share_of_roofline": ("share of roofline", "{:.0%}"),
     },
-    COMPILE: {
+    Measure.COMPILE: {
         "worst_registers": ("most registers", "{}"),
         "worst_spill_bytes": ("spill bytes", "{}"),
         "worst_shared_bytes": ("shared bytes", "{}"),
@@ -220,7 +222,7 @@ def _show_coverage(impl: str, rows: list[dict[str, Any]]) -> None:
 
 
 def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
-    if measure == ACCURACY and len(rows) > _MOST_ROWS:
+    if measure == Measure.ACCURACY and len(rows) > _MOST_ROWS:
         _show_coverage(impl, rows)
         return
     counts = [
@@ -247,10 +249,10 @@ def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
         show_table(titles, [[r["op"], *(f"{r[n]:,.0f}" for n in CHANGING)] for r in changing])
     if absent := [row["op"] for row in rows if not row["provided"]]:
         say(f"not provided: {some_of(absent, 12)}")
-    for row in rows if measure == ACCURACY else ():
-        if row[NO_WORSE]:
+    for row in rows if measure == Measure.ACCURACY else ():
+        if row[Flag.NO_WORSE]:
             say(
-                f"{row['op']}: in {row[NO_WORSE]} case(s) the reference is itself outside the "
+                f"{row['op']}: in {row[Flag.NO_WORSE]} case(s) the reference is itself outside the "
                 "bound in its own dtype, and the implementation passes as it is no worse"
             )
         if row["dispatches"] and row["impl"] != OWN_ATEN:
@@ -271,7 +273,7 @@ def show(answer: dict[str, Any]) -> None:
         for part, label in _LABELS.items():
             if part in first:
                 say(f"  {label:<9}{first[part]}")
-    for measure in (ACCURACY, LATENCY, COMPILE):
+    for measure in (Measure.ACCURACY, Measure.LATENCY, Measure.COMPILE):
         for impl in dict.fromkeys(row["impl"] for row in answer[measure]):
             _show_measure(measure, impl, [row for row in answer[measure] if row["impl"] == impl])
     say()
@@ -282,7 +284,7 @@ def show(answer: dict[str, Any]) -> None:
         cells = [[cell_text(n, row[n] or math.nan) for n in names] for row in answer["timings"]]
         show_table(list(map(title_of, names)), cells, 2)
     if answer["timing_method"]:
-        caveat = "; it says nothing of a GPU" if answer["evidence"] == EMULATED else ""
+        caveat = "; it says nothing of a GPU" if answer["evidence"] == Evidence.EMULATED else ""
         say(f"timing: {answer['timing_method']}{caveat}")
     for name in ("flags", "not_checked", "unsupported", "known_failures", "errors"):
         reasons = [
@@ -317,5 +319,5 @@ def _show_closing_line(answer: dict[str, Any]) -> None:
         verdict = f"{count} fault{'s' if count > 1 else ''}{gate}."
     else:
         verdict = "No faults."
-    reach = "" if answer["evidence"] == COMPILED else f" {reach_line(answer['coverage'])}"
+    reach = "" if answer["evidence"] == Evidence.COMPILED else f" {reach_line(answer['coverage'])}"
     say(verdict + reach, "bold red" if count or answer["exit_status"] else "bold green")

@@ -1,4 +1,7 @@
-"""The kinds of fault, and the outcome of a case."""
+"""The words of a verdict: the kinds of fault, the statuses, and the outcome of a case.
+
+Code decides by these enums and never by a message, so a message can be reworded freely.
+"""
 
 import contextlib
 import enum
@@ -7,6 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+
+# The documented JSON keys that differ from the names of their fields.
+JSON_KEYS = {"actual": "came", "expected": "due", "category": "class"}
 
 
 class TextEnum(str, enum.Enum):
@@ -58,6 +64,7 @@ class Kind(TextEnum):
     NO_EXCEPTION = "no_exception"
     IN_PLACE = "in_place"
     NOT_A_VIEW = "not_a_view"
+    REPORTED = "reported"  # only in imported runs
 
     @property
     def fault_class(self) -> FaultClass:
@@ -68,8 +75,9 @@ class Kind(TextEnum):
         return KINDS[self][1]
 
 
-CLASSES = tuple(each.value for each in FaultClass)
+CLASSES = tuple(fault_class.value for fault_class in FaultClass)
 
+# The class and the meaning of each kind.
 KINDS: dict[str, tuple[FaultClass, str]] = {
     Kind.WRONG_VALUE: (FaultClass.VALUE, "a result lies outside the bound"),
     Kind.NON_FINITE: (
@@ -125,6 +133,7 @@ KINDS: dict[str, tuple[FaultClass, str]] = {
         FaultClass.CONTRACT,
         "a result has memory of its own, where the reference gives a view",
     ),
+    Kind.REPORTED: (FaultClass.CRASH, "the tool that the run was imported from reports a failure"),
 }
 
 RACE_HINT = "a program reads what another writes in the same launch, with no atomic between them"
@@ -142,9 +151,11 @@ class Status(TextEnum):
     ERROR = "error"  # the harness itself, or a user's spec, failed on the case
 
 
-JUDGED = (Status.PASS, Status.FAULT, Status.KNOWN_FAILURE)
-NO_ROOM = "too little memory to judge it"  # how the reason of such a case begins
-NO_BACKWARD = "gradients were not checked"  # likewise
+JUDGED = (Status.PASS, Status.FAULT, Status.KNOWN_FAILURE)  # the case got a verdict
+
+# The openings of the reasons that go with `Obstacle.MEMORY` and `Obstacle.NO_BACKWARD`.
+NO_ROOM = "too little memory to judge it"
+NO_BACKWARD = "gradients were not checked"
 
 
 class Obstacle(TextEnum):
@@ -163,61 +174,101 @@ class Obstacle(TextEnum):
     NOT_RUN = "not_run"  # in a comparison, only the other side has the case
 
 
-# Flags on a pass. The first two mean that no value was compared.
-BOTH_RAISE, EMPTY, NO_WORSE = "both_raise", "empty", "no_worse_than_reference"
-NOT_COMPILED = "not_compiled"  # with no GPU, a launch could not be put to the compiler's front end
+class Flag(TextEnum):
+    """A remark on a verdict or a time. docs/formats.md and docs/timing.md describe each."""
+
+    # On a pass. The first two mean that no value was compared.
+    BOTH_RAISE = "both_raise"
+    EMPTY = "empty"
+    NO_WORSE = "no_worse_than_reference"
+    NOT_COMPILED = "not_compiled"  # with no GPU, the compiler's front end could not see a launch
+    # On a time.
+    BEATS_MEMORY = "beats_memory"
+    HIDDEN_WORK = "hidden_work"
+    CACHED = "cached_result"
+    SYNCHRONISES = "synchronises"
+    WARM_CACHE = "warm_cache"
+    # On an imported time.
+    NOT_CREDIBLE = "not_credible"
+    FAILING_KERNEL = "failing_kernel"
+    NO_TIME = "no_time"
 
 
-class Fault(msgspec.Struct, frozen=True):
-    kind: str
-    actual: str = msgspec.field(name="came")
-    expected: str = msgspec.field(name="due", default="")
-    hint: str = ""
+NOTHING_COMPARED = frozenset({Flag.BOTH_RAISE, Flag.EMPTY})
+
+
+class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
+    """One thing that is wrong with a call.
+
+    For example, `Fault(Kind.WRONG_DTYPE, actual="float32", expected="float16")`.
+    """
+
+    kind: Kind
+    actual: str
+    expected: str = ""
+    hint: str = ""  # what the pattern of the errors suggests about their cause
     known: bool = False  # the user has listed it as a known failure
-    result: str | msgspec.UnsetType = msgspec.UNSET  # which one, where a call has several
+    result: str | msgspec.UnsetType = msgspec.UNSET  # which result, where a call has several
 
     def replace(self, **changes: Any) -> "Fault":
         return msgspec.structs.replace(self, **changes)
 
     def __str__(self) -> str:
-        return self.actual + (f"; expected: {self.expected}" if self.expected else "")
+        return f"{self.actual}; expected: {self.expected}" if self.expected else self.actual
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one case ended. A `Record` is an outcome as it is stored.
+
+    For example, `Outcome(Status.PASS, error_ratio=0.25)` is a pass whose worst error is a quarter
+    of the bound.
+    """
+
     status: Status
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[Fault, ...] = ()  # at most one of each kind
     reason: str = ""  # why it was not judged, or why its failure is known
     error_ratio: float | None = None  # the worst error as a share of the bound
     max_abs_error: float | None = None
-    aten_error_ratio: float | None = None
+    aten_error_ratio: float | None = None  # the reference's own `error_ratio`, in the same dtype
     dispatches: tuple[str, ...] = ()  # the aten ops that the implementation computed with
-    flags: tuple[str, ...] = ()
+    flags: tuple[Flag, ...] = ()
     obstacle: Obstacle | None = None  # of a case that was not checked
     own_kernel: bool | None = None  # whether anything but PyTorch's ops computed in the call
 
     @property
     def compared_nothing(self) -> bool:
-        return not {BOTH_RAISE, EMPTY}.isdisjoint(self.flags)
+        return not NOTHING_COMPARED.isdisjoint(self.flags)
 
     def showing(self, kind: str) -> list[Fault]:
-        """The faults that may be one of `kind` in a new form: all but others of the contract."""
-        return [f for f in self.faults if f.kind == kind or KINDS[f.kind][0] != "contract"]
+        """Return the faults that show that a fault of `kind` is not yet fixed.
+
+        A partial fix can turn one kind into another, so every fault counts, except a breach of
+        the contract that is of another kind.
+        """
+        return [
+            fault
+            for fault in self.faults
+            if fault.kind == kind or KINDS[fault.kind][0] is not FaultClass.CONTRACT
+        ]
 
     def fault(self, kind: str) -> Fault | None:
+        """Return the fault of this kind, if there is one."""
         return next((fault for fault in self.faults if fault.kind == kind), None)
 
 
 def outcome_of(faults: Iterable[Fault], **figures: Any) -> Outcome:
-    """A pass, or the first fault of each kind."""
-    firsts: dict[str, Fault] = {}
+    """Return an outcome with the first fault of each kind, or a pass if there is no fault."""
+    first_of_kind: dict[Kind, Fault] = {}
     for fault in faults:
-        firsts.setdefault(fault.kind, fault)
-    return Outcome(Status.FAULT if firsts else Status.PASS, tuple(firsts.values()), **figures)
+        first_of_kind.setdefault(fault.kind, fault)
+    status = Status.FAULT if first_of_kind else Status.PASS
+    return Outcome(status, tuple(first_of_kind.values()), **figures)
 
 
 def failed(kind: str, actual: str, expected: str = "") -> Outcome:
-    return Outcome(Status.FAULT, (Fault(kind, actual, expected),))
+    """Return the outcome of a case that has one fault."""
+    return Outcome(Status.FAULT, (Fault(Kind(kind), actual, expected),))
 
 
 class CaseEndedError(Exception):
@@ -228,17 +279,21 @@ class CaseEndedError(Exception):
 
 
 def skipped(obstacle: Obstacle, reason: str) -> Outcome:
+    """Return the outcome of a case that was not checked."""
     return Outcome(Status.NOT_CHECKED, reason=reason, obstacle=obstacle)
 
 
 def not_checked(reason: str, obstacle: Obstacle = Obstacle.HARNESS) -> CaseEndedError:
-    """For a limit of the harness's, which is no fault of the kernel's."""
+    """Return the exception that ends a case at a limit of the harness, with no fault."""
     return CaseEndedError(skipped(obstacle, reason))
 
 
 @contextlib.contextmanager
 def harness_work(task: str) -> Iterator[None]:
-    """Round what the harness does in the midst of a user's call."""
+    """Wrap work that the harness does during a user's call, so the kernel is not blamed for it.
+
+    An exception inside ends the case as not checked, unless the device ran out of memory.
+    """
     try:
         yield
     except CaseEndedError:
@@ -246,5 +301,6 @@ def harness_work(task: str) -> Iterator[None]:
     except Exception as error:
         if "out of memory" in str(error).lower():
             raise
-        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+        first_line = next(iter(str(error).splitlines()), "")
+        cause = f"{type(error).__name__}: {first_line}"
         raise not_checked(f"the harness cannot {task} here ({cause[:160]})") from None

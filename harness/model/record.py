@@ -7,14 +7,29 @@ from typing import Any
 import msgspec
 
 from .case import Case
-from .faults import BOTH_RAISE, EMPTY, JUDGED, Fault, Obstacle, Outcome, Status
+from .faults import JUDGED, Fault, Flag, Obstacle, Outcome, Status, TextEnum
 
-ACCURACY, LATENCY, COMPILE = "accuracy", "latency", "compile"
-CONFIRMATION = "confirmation"  # the second timing of a case that seemed to have changed
-MEASURED, IMPORTED, EMULATED, COMPILED = "measured", "imported", "emulated", "compiled"
 
-# Flags that take a time's speedup away.
-DISCREDITING = BEATS_MEMORY, HIDDEN_WORK, CACHED = "beats_memory", "hidden_work", "cached_result"
+class Measure(TextEnum):
+    """What a record measures."""
+
+    ACCURACY = "accuracy"
+    LATENCY = "latency"
+    COMPILE = "compile"
+    CONFIRMATION = "confirmation"  # the second timing of a case that seemed to have changed
+
+
+class Evidence(TextEnum):
+    """Where a record comes from."""
+
+    MEASURED = "measured"  # a real device
+    EMULATED = "emulated"  # Triton's interpreter, under a vendor's limits
+    COMPILED = "compiled"  # a vendor's compiler; nothing ran
+    IMPORTED = "imported"  # another tool's results
+
+
+# A time with one of these flags cannot be trusted, and gets no speedup.
+DISCREDITING = (Flag.BEATS_MEMORY, Flag.HIDDEN_WORK, Flag.CACHED)
 
 CHANGING = ("changing_host_us", "aten_changing_host_us", "first_call_us", "builds")
 
@@ -26,18 +41,18 @@ def dtype_of(record: Seen) -> str:
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    measure: str
+    measure: Measure
     impl: str
     op: str
     case_id: str
-    evidence: str
+    evidence: Evidence
     status: Status
     case: dict[str, Any] | None = None
     faults: tuple[Fault, ...] = ()
     reason: str = ""
     obstacle: Obstacle | None = None
     own_kernel: bool | None = None
-    flags: tuple[str, ...] = ()
+    flags: tuple[Flag, ...] = ()
     dispatches: tuple[str, ...] = ()
     error_ratio: float | None = None
     max_abs_error: float | None = None
@@ -86,7 +101,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def compared_values(self) -> bool:
-        return self.status in JUDGED and not {BOTH_RAISE, EMPTY} & set(self.flags)
+        return self.status in JUDGED and not {Flag.BOTH_RAISE, Flag.EMPTY} & set(self.flags)
 
     @classmethod
     def of(
@@ -94,7 +109,15 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     ) -> "Record":
         flags = (*outcome.flags, *figures.get("flags", ()))
         fields = {**vars(outcome), **figures, "flags": flags}
-        return cls(measure, impl, case.op, case.id, evidence, case=case.to_json(), **fields)
+        return cls(
+            Measure(measure),
+            impl,
+            case.op,
+            case.id,
+            Evidence(evidence),
+            case=case.to_json(),
+            **fields,
+        )
 
     def to_json(self) -> dict[str, Any]:
         fields = msgspec.to_builtins(self).items()

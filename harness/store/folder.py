@@ -19,7 +19,7 @@ from .. import __version__
 from ..model.errors import HarnessError
 from ..model.faults import Status
 from ..model.header import FORMAT, Header
-from ..model.record import CONFIRMATION, Record, validated
+from ..model.record import Measure, Record, validated
 from ..model.settings import Settings
 from .migrations import upgraded
 
@@ -237,6 +237,6 @@ class RunWriter:
         ops: dict[str, dict[str, list[str]]] = {}
         held = ((r.impl, r.measure, r.op) for r in self.records if r.status != Status.NOT_PROVIDED)
         for impl, measure, op in dict.fromkeys(held):
-            if measure != CONFIRMATION:
+            if measure != Measure.CONFIRMATION:
                 ops.setdefault(impl, {}).setdefault(measure, []).append(op)
         self.update(complete=complete, ops=ops, records=len(self.records))

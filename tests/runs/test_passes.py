@@ -9,7 +9,7 @@ import yaml
 from conftest import ROOT, kinds_of, records_of
 from harness.frontends import BUILT_IN_SPECS
 from harness.model.case import Case
-from harness.model.faults import EMPTY, Obstacle, Outcome, failed, skipped
+from harness.model.faults import Flag, Obstacle, Outcome, failed, skipped
 from harness.model.groups import groups_of
 from harness.model.record import Record
 from harness.model.settings import BUILT_IN_OPS, Settings
@@ -42,7 +42,7 @@ def on_its_own(project, source, *flags):
             [("the last dim above 4,096",)],
         ),
         ([(Case("prod", (1,)), PASS), (SMALL, OVER_BUDGET)], [("float32",)]),
-        ([(Case("prod", (0,)), Outcome("pass", flags=(EMPTY,))), (SMALL, OVER_BUDGET)], [()]),
+        ([(Case("prod", (0,)), Outcome("pass", flags=(Flag.EMPTY,))), (SMALL, OVER_BUDGET)], [()]),
         ([(SMALL, failed("wrong_value", "0")), (LONG, OVER_BUDGET)], []),
     ],
 )

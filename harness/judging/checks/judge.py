@@ -9,10 +9,9 @@ from ...devices.vendors.adapters import Gpu
 from ...model.case import FLOATS, GRADIENT, HUGE, OTHER_DEVICE, STREAMS, Case
 from ...model.errors import BrokenReferenceError
 from ...model.faults import (
-    BOTH_RAISE,
     NO_ROOM,
-    NOT_COMPILED,
     CaseEndedError,
+    Flag,
     Kind,
     Obstacle,
     Outcome,
@@ -32,7 +31,7 @@ from .sampling import judge_sampling
 from .trial import Trial
 from .values import check, judge_values
 
-_BOTH_RAISE = Outcome(Status.PASS, flags=(BOTH_RAISE,))
+_BOTH_RAISE = Outcome(Status.PASS, flags=(Flag.BOTH_RAISE,))
 
 
 def judge(subject: Subject, case: Case) -> Outcome:
@@ -40,7 +39,7 @@ def judge(subject: Subject, case: Case) -> Outcome:
     STATE.false_hint, STATE.not_compiled = "", False
     outcome = _judge_once(subject, case)
     if STATE.not_compiled and outcome.status == Status.PASS and not outcome.flags:
-        return dataclasses.replace(outcome, flags=(NOT_COMPILED,))
+        return dataclasses.replace(outcome, flags=(Flag.NOT_COMPILED,))
     if not (outcome.faults and (hint := STATE.false_hint) and STATE.trusts_hints):
         return outcome
     STATE.trusts_hints = False
@@ -116,7 +115,7 @@ def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
         result, _ = Trial(subject, problem).run(NAN, problem.values)
     except ImplementationError as raised:
         if isinstance(raised.error, contract.raises):
-            return Outcome(Status.PASS, reason=refused.reason, flags=(BOTH_RAISE,))
+            return Outcome(Status.PASS, reason=refused.reason, flags=(Flag.BOTH_RAISE,))
         return failed(Kind.WRONG_EXCEPTION, describe(raised.error), contract.raises.__name__)
     if contract.no_kernel and case.dtype in FLOATS:
         return refused

@@ -8,11 +8,10 @@ import torch
 from ...inputs.bits import exact_copy, same_bits
 from ...model.case import GRADIENT, HUGE
 from ...model.faults import (
-    EMPTY,
-    NO_WORSE,
     RACE_HINT,
     CaseEndedError,
     Fault,
+    Flag,
     Kind,
     Obstacle,
     Outcome,
@@ -98,11 +97,11 @@ def outcome_from(
     def worst(name: str) -> float | None:
         return max((v for t in tallies if (v := getattr(t, name)) is not None), default=None)
 
-    flags = [NO_WORSE] if any(tally.no_worse for tally in tallies) else []
+    flags = [Flag.NO_WORSE] if any(tally.no_worse for tally in tallies) else []
     if not faults and not any(tally.compared for tally in tallies):
         if any(tally.open for tally in tallies):
             return skipped(Obstacle.NO_SINGLE_ANSWER, "the reference leaves every value open")
-        flags.append(EMPTY)
+        flags.append(Flag.EMPTY)
     return outcome_of(
         faults,
         error_ratio=worst("ratio"),

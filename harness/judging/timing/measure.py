@@ -14,9 +14,9 @@ import torch
 from ...devices.vendors.adapters import Gpu
 from ...model.case import Case, shares_memory
 from ...model.faults import (
-    BOTH_RAISE,
     CaseEndedError,
     Fault,
+    Flag,
     Kind,
     Obstacle,
     Outcome,
@@ -24,7 +24,7 @@ from ...model.faults import (
     outcome_of,
     skipped,
 )
-from ...model.record import BEATS_MEMORY, CACHED, DISCREDITING, HIDDEN_WORK
+from ...model.record import DISCREDITING
 from ..checks.calls import Subject, attempt
 from ..checks.judge import judge, too_large
 from ..checks.side_streams import UNJOINED_STREAM
@@ -103,7 +103,7 @@ def _judge_and_time(
         name: subject
         for name, subject in subjects.items()
         if timings[name].outcome.status == Status.PASS
-        and BOTH_RAISE not in timings[name].outcome.flags
+        and Flag.BOTH_RAISE not in timings[name].outcome.flags
     }
     if not right or not all(arg.numel for arg in problem.call.tensors):
         return timings
@@ -162,7 +162,7 @@ def _time_together(
         outcome = before[name].outcome
         if wrong:
             outcome = outcome_of(f.replace(hint="right at first, wrong when timed") for f in wrong)
-        elif HIDDEN_WORK in flags:
+        elif Flag.HIDDEN_WORK in flags:
             outcome = outcome_of([UNJOINED_STREAM])
         elif clock.method != INTERPRETER and set(flags).isdisjoint(DISCREDITING):
             gbps = figures["bytes_moved"] / figures["time_us"] / 1e3
@@ -245,12 +245,12 @@ def _flags(
     hidden_s = statistics.median(sample.hidden_s for sample in series.samples) - idle_s
     batch_s = figures["time_us"] * series.calls / 1e6
     raised = {
-        CACHED: cached,
+        Flag.CACHED: cached,
         "synchronises": series.synchronises,
         "warm_cache": not cold,
-        HIDDEN_WORK: hidden_s > 1e-4 + 0.1 * batch_s,
+        Flag.HIDDEN_WORK: hidden_s > 1e-4 + 0.1 * batch_s,
     }
     if isinstance(subject.adapter, Gpu) and cold:
         ceiling = bandwidth_of(subject.adapter).ceiling_gbps
-        raised[BEATS_MEMORY] = figures["bytes_moved"] / figures["time_us"] / 1e3 > ceiling > 0
+        raised[Flag.BEATS_MEMORY] = figures["bytes_moved"] / figures["time_us"] / 1e3 > ceiling > 0
     return [flag for flag, is_raised in raised.items() if is_raised]

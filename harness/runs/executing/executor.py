@@ -10,7 +10,7 @@ from typing import Any
 from ...devices.triton_internals.building import ascend
 from ...model.case import ATEN, Case
 from ...model.errors import HarnessError
-from ...model.record import COMPILED, EMULATED, MEASURED
+from ...model.record import Evidence
 from ...model.settings import PROFILES
 from ...project.implementations import OURS, Implementation
 from ...service.requests import Environment
@@ -32,7 +32,13 @@ class Executor(contextlib.ExitStack):
         self._site = site or ThisMachine(settings, needs_gpu=not (compiles or settings.emulate))
         self.vendor, self.jobs = self._site.vendor, settings.jobs or self._site.jobs
         self.on_gpu = not (compiles or settings.emulate or self.vendor.name == "cpu")
-        self.evidence = COMPILED if compiles else MEASURED if self.on_gpu else EMULATED
+        self.evidence = (
+            Evidence.COMPILED
+            if compiles
+            else Evidence.MEASURED
+            if self.on_gpu
+            else Evidence.EMULATED
+        )
         audits = self.on_gpu and all(op.startswith(ATEN) for op in plan.specs)
         self.configurations = PROFILES[settings.profile].configurations if audits else 0
         self.notes: dict[str, None] = {}

@@ -16,7 +16,7 @@ from ...judging.checks.judge import judge
 from ...judging.spec import Spec
 from ...judging.timing.measure import Timing, time_case
 from ...model.case import Case
-from ...model.record import ACCURACY, EMULATED, LATENCY, MEASURED, Record
+from ...model.record import Evidence, Measure, Record
 from ...model.settings import Settings
 from ...project.implementations import Implementation, name_of
 from ...store.folder import RunWriter, new_run
@@ -71,7 +71,10 @@ def record_of(
 
     path = getattr(module, "__file__", None) or ""
     own = Implementation(name_of(path) if path else getattr(function, "__name__", "function"), path)
-    measure, evidence = LATENCY if timed else ACCURACY, MEASURED if adapter.on_gpu else EMULATED
+    measure, evidence = (
+        Measure.LATENCY if timed else Measure.ACCURACY,
+        Evidence.MEASURED if adapter.on_gpu else Evidence.EMULATED,
+    )
     record = Record.of(measure, own.name, case, evidence, outcome, **timing.figures)
     if store:
         facts: dict[str, Any] = {

@@ -8,6 +8,7 @@ from pathlib import Path
 from reports.verdict import exit_status
 
 from ...model.header import Finding
+from ...model.record import Measure
 from ...project.implementations import source_hash
 from ...store.folder import Run, new_run
 from ...workers.fleet.machine import Site
@@ -25,7 +26,7 @@ class Job:
     journal: Journal
     announce: Callable[[Finding], None] = lambda finding: None  # each first one, as it comes
 
-    def provided(self, checker: Checker, measure: str) -> list[str]:
+    def provided(self, checker: Checker, measure: Measure) -> list[str]:
         """The chosen ops that the implementation has. The others are recorded as not provided."""
         absent = [op for op in self.plan.specs if op not in checker.provided]
         missing = self.executor.missing_functions()

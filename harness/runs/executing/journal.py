@@ -12,7 +12,7 @@ from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.faults import Outcome, Status
 from ...model.header import Finding, Header
-from ...model.record import Record, Seen
+from ...model.record import Evidence, Measure, Record, Seen
 from ...store.folder import Run, RunWriter
 from ..results.withdrawal import withdraw_for
 
@@ -82,10 +82,10 @@ class Journal:
         self._withdrawn = self._withdrawn or withdraw_for(self.run, record)
         return record
 
-    def record_absent(self, measure: str, impl: str, ops: Mapping[str, str]) -> None:
+    def record_absent(self, measure: Measure, impl: str, ops: Mapping[str, str]) -> None:
         """An op that had to be provided has a reason in `ops`, and is an error."""
         held = {(r.measure, r.impl, r.op) for r in self.records if r.status == Status.NOT_PROVIDED}
-        evidence = self.run.header.evidence
+        evidence = Evidence(self.run.header.evidence)
         for op, reason in ops.items():
             absent = Record(measure, impl, op, op, evidence, Status.NOT_PROVIDED, reason=reason)
             if (measure, impl, op) not in held:

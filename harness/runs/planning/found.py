@@ -11,7 +11,7 @@ from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.faults import JUDGED, Status
 from ...model.header import Finding
-from ...model.record import ACCURACY
+from ...model.record import Measure
 from ...model.settings import Settings
 from ...store.folder import runs_in, writing_to
 
@@ -52,7 +52,7 @@ def failed_last(settings: Settings, impl: str) -> Failed:
             ):
                 findings.setdefault(case, finding)
         for record in run.records([]):
-            if (record["impl"], record["measure"]) == (impl, ACCURACY) and record[
+            if (record["impl"], record["measure"]) == (impl, Measure.ACCURACY) and record[
                 "status"
             ] in JUDGED:
                 statuses.setdefault(Case.from_json(record["case"]), record["status"])

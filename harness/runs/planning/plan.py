@@ -14,7 +14,7 @@ from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import time_limit
 from ...model.case import ATEN, HUGE, Case
 from ...model.errors import HarnessError
-from ...model.record import ACCURACY, LATENCY
+from ...model.record import Measure
 from ...model.settings import PROFILES, Settings
 from ...project import implementations
 from ..workloads.workload import Workload
@@ -47,7 +47,10 @@ class Plan:
     ) -> None:
         """With `sides`, they stand for `--impl` and `--against`, and the only cases are `again`."""
         self.settings, self.only_again = settings, bool(sides)
-        self.again: dict[str, list[Case]] = {ACCURACY: [], LATENCY: []}  # cases of earlier runs
+        self.again: dict[str, list[Case]] = {
+            Measure.ACCURACY: [],
+            Measure.LATENCY: [],
+        }  # cases of earlier runs
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
         with scratch_home(), time_limit(settings.timeout):
             self.all_specs = Specs(load_specs(self.spec_files))
@@ -126,7 +129,7 @@ class Plan:
     def accuracy_groups(self, impl: str, ops: Collection[str]) -> dict[str, list[Case]]:
         """No case is in two. What failed in earlier checks leads the fixed ones."""
         groups = dict.fromkeys(
-            self._chosen([*self._earlier(impl), *self.again[ACCURACY]], ops), FIXED
+            self._chosen([*self._earlier(impl), *self.again[Measure.ACCURACY]], ops), FIXED
         )
         self._prepare(ops)
         for op in ops:
@@ -167,7 +170,7 @@ class Plan:
         self._prepare(own)
         specs = () if self.only_again else [self.specs[op] for op in own]
         cases = [c for spec in specs for c in selection.latency_cases(self.settings, spec, on_gpu)]
-        return list(dict.fromkeys([*cases, *self._chosen(self.again[LATENCY], self.specs)]))
+        return list(dict.fromkeys([*cases, *self._chosen(self.again[Measure.LATENCY], self.specs)]))
 
     def spread(self, cases: Sequence[Case]) -> list[Case]:
         """The cases in order, with the huge ones, which run one at a time, spaced among them."""

@@ -12,7 +12,7 @@ from ...inputs.random_cases import draw_cases
 from ...judging.spec import Spec
 from ...model.case import ATEN, GRADIENT, Case
 from ...model.errors import HarnessError
-from ...model.record import ACCURACY, IMPORTED, LATENCY
+from ...model.record import Evidence, Measure
 from ...model.settings import PROFILES, Settings
 from ...project.config import one_of
 from ...store.folder import Run, find_run
@@ -59,7 +59,7 @@ def _of_profile(settings: Settings, spec: Spec, cases: Iterable[Case]) -> list[C
 def fixed_cases(settings: Settings, spec: Spec) -> list[Case]:
     """Or the user's own."""
     if settings.own_cases:
-        return _own_cases(settings, spec, ACCURACY)
+        return _own_cases(settings, spec, Measure.ACCURACY)
     return _of_profile(settings, spec, spec.inputs.fixed_cases())
 
 
@@ -78,7 +78,7 @@ def generated_cases(settings: Settings, spec: Spec) -> list[Case]:
 
 def gradient_cases(settings: Settings, spec: Spec) -> list[Case]:
     if settings.own_cases:
-        return _with_gradients(settings, spec, _own_cases(settings, spec, ACCURACY))
+        return _with_gradients(settings, spec, _own_cases(settings, spec, Measure.ACCURACY))
     return [
         c.replace(scenario=GRADIENT) for c in _of_profile(settings, spec, spec.gradient_cases())
     ]
@@ -92,7 +92,7 @@ def _with_gradients(settings: Settings, spec: Spec, cases: Iterable[Case]) -> li
 
 def latency_cases(settings: Settings, spec: Spec, on_gpu: bool) -> list[Case]:
     if settings.own_cases:
-        own = _own_cases(settings, spec, LATENCY)
+        own = _own_cases(settings, spec, Measure.LATENCY)
         return own + (_with_gradients(settings, spec, own) if spec.times_gradients else [])
     cases = list(spec.timed_cases(settings.seed, not on_gpu or settings.profile == "quick"))
     kept = (c for c in spec.inputs.in_dtypes(cases, settings.dtype) if spec.inputs.is_valid(c))
@@ -130,7 +130,7 @@ def _own_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
     run = find_run(Path(settings.store), settings.cases)
     if run is None:
         raise HarnessError(f"--cases {settings.cases}: no such file, run id or run folder")
-    if run.header.evidence == IMPORTED:
+    if run.header.evidence == Evidence.IMPORTED:
         raise HarnessError(f"--cases {settings.cases}: an imported run has no inputs to replay")
     records = _replayed(run.folder, run.header.records)
     records = [record for record in records if record["measure"] == measure] or records

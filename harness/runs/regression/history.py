@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...model.faults import Status
-from ...model.record import LATENCY
+from ...model.record import Measure
 from .times import FASTER, SLOWER, is_timed
 from .track import FIXED, NEW, NEWLY_FAILING, Judged, Night, version_changes
 
@@ -33,7 +33,7 @@ class History:
             passing = sum(record["status"] == Status.PASS for record in records)
             row = {**where, "op": op, "passing": passing, "failing": len(records) - passing}
             logs = []
-            for record in (r for r in records if r["measure"] == LATENCY and is_timed(r)):
+            for record in (r for r in records if r["measure"] == Measure.LATENCY and is_timed(r)):
                 time, key = (
                     math.log(record["time_us"]),
                     (record["case_id"], record.get("method", "")),

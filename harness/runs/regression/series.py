@@ -11,7 +11,7 @@ from reports.verdict import counted
 
 from ...model.faults import JUDGED, Status
 from ...model.header import Version
-from ...model.record import ACCURACY, CONFIRMATION, LATENCY, Seen, dtype_of
+from ...model.record import Measure, Seen, dtype_of
 from ...model.settings import Settings
 from ...store.folder import Run
 from ..results.coverage import fault_classes
@@ -42,7 +42,7 @@ def night_of(run: Run, impl: str, records: Iterable[Seen], before: Night | None)
         f"{commit}+changes" if commit and own.dirty else commit,
         own.source_hash or "",
         tuple(header.versions.items()),
-        sum(record["measure"] == LATENCY for record in records),
+        sum(record["measure"] == Measure.LATENCY for record in records),
     )
     return dataclasses.replace(night, upgraded=bool(version_changes(before, night)))
 
@@ -71,20 +71,23 @@ class Series:
         records = [record for record in records if record["impl"] == impl]
         before = self.nights[-1] if self.nights else None
         night, gating = night_of(run, impl, records, before), set(run.settings.fail_on)
-        again = {r["case_id"]: r for r in records if r["measure"] == CONFIRMATION}
+        again = {r["case_id"]: r for r in records if r["measure"] == Measure.CONFIRMATION}
         # Only the two sides of one run were measured again together.
         before_again = self._again if before and before.run == run.id else {}
         present = {(r["measure"], r["case_id"]): r for r in records}
         judged = {
             key: record
             for key, record in present.items()
-            if key[0] in (ACCURACY, LATENCY) and record["status"] in JUDGED
+            if key[0] in (Measure.ACCURACY, Measure.LATENCY) and record["status"] in JUDGED
         }
         self._observe(judged, night)
         faults_began = self._faults_began()
         self.last = []
         for key, record in judged.items():
-            track, second = self._tracks[key], again.get(key[1]) if key[0] == LATENCY else None
+            track, second = (
+                self._tracks[key],
+                again.get(key[1]) if key[0] == Measure.LATENCY else None,
+            )
             old = set() if self._of_nights else track.classes or set()
             began = next((faults_began[f] for f in _faults(record) if f in faults_began), None)
             verdict = track.step(
@@ -102,7 +105,7 @@ class Series:
 
     def _observe(self, judged: Mapping[Key, Seen], night: Night) -> None:
         readings: dict[str, list[Reading]] = collections.defaultdict(list)
-        for key in (key for key in judged if key[0] == LATENCY):
+        for key in (key for key in judged if key[0] == Measure.LATENCY):
             for role, reading in self._tracks[key].readings(judged[key]).items():
                 readings[role].append(reading)
         edited = not self.nights or night.source_hash != self.nights[-1].source_hash
@@ -156,7 +159,7 @@ class Series:
             record
             for record, verdict, _ in self.last
             if verdict.verdict in (SLOWER, FASTER)
-            or (record["measure"] == LATENCY and _size(verdict) >= LEAST_SUSPECT)
+            or (record["measure"] == Measure.LATENCY and _size(verdict) >= LEAST_SUSPECT)
         )
         return [record for record in changed if record["case_id"] not in self._again]
 
@@ -164,7 +167,7 @@ class Series:
         """The last run's verdicts, the gravest first."""
         rows = []
         for record, verdict, gates in sorted(self.last, key=self._gravity):
-            name, timed = self._name(record, verdict), record["measure"] == LATENCY
+            name, timed = self._name(record, verdict), record["measure"] == Measure.LATENCY
             figures = (verdict.before, verdict.now)
             changes = version_changes(verdict.last_good, verdict.since or self.nights[-1])
             row = {"verdict": name, "gates": gates, "measure": record["measure"]}

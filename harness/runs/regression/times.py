@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...model.record import DISCREDITING, MEASURED, Seen
+from ...model.record import DISCREDITING, Evidence, Seen
 
 SLOWER, FASTER, SAME, UNSURE = "slower", "faster", "same", "unsure"
 
@@ -41,7 +41,7 @@ class Change(NamedTuple):
 def is_timed(record: Seen) -> bool:
     """Whether it holds a card's time that can be believed."""
     believed = not any(flag in DISCREDITING for flag in record.get("flags", ()))
-    passed = record["status"] == "pass" and record["evidence"] == MEASURED
+    passed = record["status"] == "pass" and record["evidence"] == Evidence.MEASURED
     return passed and believed and 0 < record.get("time_us", 0) < math.inf
 
 

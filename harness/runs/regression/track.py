@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...model.faults import JUDGED, Status
-from ...model.record import ACCURACY, MEASURED, Seen
+from ...model.record import Evidence, Measure, Seen
 from ..results.coverage import fault_classes
 from . import changing
 from .baseline import LASTING_NIGHTS, Baseline
@@ -122,7 +122,7 @@ class Track:
 
         self._passed = night
         self._began.pop(NEWLY_FAILING, None)
-        if record["measure"] == ACCURACY:
+        if record["measure"] == Measure.ACCURACY:
             verdict = self._error(record, night)
         else:
             verdict = self._changing(record, night, self._time(record, night, again, before_again))
@@ -183,7 +183,7 @@ class Track:
     def _time(
         self, record: Seen, night: Night, again: Seen | None, before_again: Seen | None
     ) -> Verdict:
-        if record["evidence"] != MEASURED:
+        if record["evidence"] != Evidence.MEASURED:
             return Verdict(SAME, "right both times; only a card's times are compared")
         if not is_timed(record):
             flags = ", ".join(record.get("flags", ()))

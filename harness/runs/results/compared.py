@@ -10,7 +10,7 @@ from reports.tables import Side
 
 from ...model.errors import HarnessError
 from ...model.faults import Obstacle, Status
-from ...model.record import ACCURACY, IMPORTED
+from ...model.record import Evidence, Measure
 from ...model.settings import Settings
 from ...project.implementations import OURS, Implementation, resolve
 from ...store.folder import Run
@@ -35,8 +35,10 @@ def other_code(side: Side, given: str | None) -> Iterator[str]:
 
     Timings of an earlier version that stand beside current verdicts are only warned of.
     """
-    rows = side.table[(side.table["evidence"] != IMPORTED) & (side.table["source_hash"] != "")]
-    verdicts = rows[rows["measure"] == ACCURACY]
+    rows = side.table[
+        (side.table["evidence"] != Evidence.IMPORTED) & (side.table["source_hash"] != "")
+    ]
+    verdicts = rows[rows["measure"] == Measure.ACCURACY]
     if (rows := rows if verdicts.empty else verdicts).empty:
         return
     current = _current_hash(side, given)
@@ -54,7 +56,7 @@ def other_code(side: Side, given: str | None) -> Iterator[str]:
 
 def other_code_than_each_other(baseline: Side, target: Side) -> Iterator[str]:
     """Yield a doubt if two vendors ran different versions of what is one implementation."""
-    rows = [side.rows(ACCURACY) for side in (baseline, target)]
+    rows = [side.rows(Measure.ACCURACY) for side in (baseline, target)]
     first, second = (set(each["source_hash"]) - {""} for each in rows)
     if first and second and first.isdisjoint(second):
         yield (
@@ -74,10 +76,10 @@ def missed_on_target(comparison: Comparison) -> list[str]:
     not_run = {"status": Status.NOT_CHECKED, "obstacle": Obstacle.NOT_RUN, "flags": ()}
     wanted = [
         {**record, **not_run, "impl": target.subjects[0].impl, "reason": reasons[record["case_id"]]}
-        for record in comparison.baseline.rows(ACCURACY)["record"]
+        for record in comparison.baseline.rows(Measure.ACCURACY)["record"]
         if record["case_id"] in reasons and not target.dtype_lacked_for(record["case_id"])
     ]
-    own = list(target.rows(ACCURACY)["record"])
+    own = list(target.rows(Measure.ACCURACY)["record"])
     known = {(gap.op, gap.missed) for gap in gaps_in(own, Settings())}
     gaps = [gap for gap in gaps_in(own + wanted, Settings()) if (gap.op, gap.missed) not in known]
     return [f"Target: {line}" for line in gap_lines(gaps)]

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from reports.groups import some_of
 
 from ...model.case import ATEN, Case
-from ...model.faults import BOTH_RAISE, EMPTY, JUDGED, KINDS, FaultClass, Kind, Obstacle, Status
+from ...model.faults import JUDGED, KINDS, FaultClass, Flag, Kind, Obstacle, Status
 from ...model.groups import Group, groups_of
-from ...model.record import ACCURACY, COMPILE, IMPORTED, Seen, dtype_of
+from ...model.record import Evidence, Measure, Seen, dtype_of
 from ...model.settings import Settings
 
 # The obstacles that can make a verdict inconclusive, and how to get past each.
@@ -62,7 +62,7 @@ def gates(record: Seen, fail_on: Collection[str]) -> bool:
 def compared_values(record: Seen) -> bool:
     return (
         record["status"] in JUDGED
-        and {BOTH_RAISE, EMPTY}.isdisjoint(record.get("flags", ()))
+        and {Flag.BOTH_RAISE, Flag.EMPTY}.isdisjoint(record.get("flags", ()))
         and _NO_RESULT.isdisjoint(fault["kind"] for fault in record.get("faults", ()))
     )
 
@@ -73,9 +73,9 @@ def gaps_in(records: Sequence[Seen], settings: Settings) -> list[Gap]:
     for record in records:
         counts = (
             record["status"] not in (Status.NOT_PROVIDED, Status.ERROR)
-            and record["measure"] != COMPILE
+            and record["measure"] != Measure.COMPILE
         )
-        if counts and record["evidence"] != IMPORTED:
+        if counts and record["evidence"] != Evidence.IMPORTED:
             by_op[record["impl"], record["op"]].append(record)
     gaps = []
     for (impl, op), own in by_op.items():
@@ -97,7 +97,7 @@ def gaps_in(records: Sequence[Seen], settings: Settings) -> list[Gap]:
 
 def _missed_groups(records: Sequence[Seen]) -> Iterator[tuple[Group, list[Seen]]]:
     """Yield each group that no compared case is in, with its cases that could have been."""
-    checked = [record for record in records if record["measure"] == ACCURACY]
+    checked = [record for record in records if record["measure"] == Measure.ACCURACY]
     if not any(record.get("obstacle") in _ADVICE for record in checked):
         return
     members = collections.defaultdict(list)
@@ -132,23 +132,27 @@ def _left_uncompared(records: Sequence[Seen], settings: Settings) -> list[Seen]:
     if not (supported := [record for record in records if record["status"] != Status.UNSUPPORTED]):
         # The user's choice of cases, or a library's of dtypes, may rule a whole op out.
         chosen = settings.dtype or settings.own_cases or records[0]["op"].startswith(ATEN)
-        return [] if chosen else [record for record in records if record["measure"] == ACCURACY]
+        return (
+            []
+            if chosen
+            else [record for record in records if record["measure"] == Measure.ACCURACY]
+        )
     # An op that takes no integers is right to refuse them.
-    refused = {dtype_of(r) for r in supported if BOTH_RAISE in r.get("flags", ())}
+    refused = {dtype_of(r) for r in supported if Flag.BOTH_RAISE in r.get("flags", ())}
     left = [r for r in supported if "float" in dtype_of(r) or dtype_of(r) not in refused]
     # A sweep may leave out what is too large for the device, and says so.
     only_left_out = all(
-        r["measure"] != ACCURACY and r["status"] == Status.NOT_CHECKED for r in left
+        r["measure"] != Measure.ACCURACY and r["status"] == Status.NOT_CHECKED for r in left
     )
     return [] if only_left_out else left
 
 
 def _why_left(record: Seen) -> tuple[str, Obstacle]:
     flags, reason = record.get("flags", ()), record.get("reason", "")
-    if EMPTY in flags:
+    if Flag.EMPTY in flags:
         reason = "its results are empty"
     elif record["status"] == Status.FAULT:
         reason = f"it fails with {record['faults'][0]['kind']}, which is outside --fail-on"
-    elif BOTH_RAISE in flags:
+    elif Flag.BOTH_RAISE in flags:
         reason = reason or "it refuses the call, as the reference does"
     return reason, record.get("obstacle", "")

@@ -16,9 +16,9 @@ from typing import Any
 from ...devices.vendors.facts import VENDORS, vendor_named
 from ...model.case import ATEN, Case
 from ...model.errors import HarnessError
-from ...model.faults import Fault, Status
+from ...model.faults import Fault, Kind, Status
 from ...model.header import Version
-from ...model.record import ACCURACY, IMPORTED, LATENCY, Record
+from ...model.record import Evidence, Measure, Record
 from ...project.config import dtype_named
 from ...project.textfiles import read_text
 from ...store.folder import RunWriter, new_run
@@ -59,8 +59,8 @@ class _Reading:
     failing: set[str] = field(default_factory=set)  # ops, and single cases
     where: str = ""  # the entry in hand, for an error's message
 
-    def add(self, measure: str, op: str, case_id: str, status: Status, **fields: Any) -> None:
-        record = Record(measure, self.impl, op, case_id, IMPORTED, status, **fields)
+    def add(self, measure: Measure, op: str, case_id: str, status: Status, **fields: Any) -> None:
+        record = Record(measure, self.impl, op, case_id, Evidence.IMPORTED, status, **fields)
         self.records[measure, case_id] = record
 
     def verdict(self, op: str, status: Any, passed: Any, failed: Any, note: str = "") -> None:
@@ -68,11 +68,13 @@ class _Reading:
         if failed or str(status).lower() == "failed":
             self.failing.add(op)
             said = f"{failed} of {passed + failed} fail" + (f": {note[:200]}" if note else "")
-            self.add(ACCURACY, op, case_id, Status.FAULT, faults=(Fault("reported", said),))
+            self.add(
+                Measure.ACCURACY, op, case_id, Status.FAULT, faults=(Fault(Kind.REPORTED, said),)
+            )
         elif passed:
-            self.add(ACCURACY, op, case_id, Status.PASS, reason=f"{passed} pass")
+            self.add(Measure.ACCURACY, op, case_id, Status.PASS, reason=f"{passed} pass")
         else:
-            self.add(ACCURACY, op, case_id, Status.NOT_CHECKED, reason=str(status))
+            self.add(Measure.ACCURACY, op, case_id, Status.NOT_CHECKED, reason=str(status))
 
     def timing(self, op: str, case_id: str, speedup: float, **figures: Any) -> None:
         """A flagged figure stays in `reason`, but is no speedup."""
@@ -82,10 +84,16 @@ class _Reading:
             flags.append("failing_kernel")
         if flags:
             told = {"flags": tuple(flags), "reason": f"its source gives a speedup of {speedup:.6g}"}
-            self.add(LATENCY, op, case_id, Status.NOT_CHECKED, **told, **figures)
+            self.add(Measure.LATENCY, op, case_id, Status.NOT_CHECKED, **told, **figures)
         else:
             self.add(
-                LATENCY, op, case_id, Status.PASS, speedup=speedup, gbps=gbps or None, **figures
+                Measure.LATENCY,
+                op,
+                case_id,
+                Status.PASS,
+                speedup=speedup,
+                gbps=gbps or None,
+                **figures,
             )
 
     def timed_call(
@@ -107,7 +115,7 @@ class _Reading:
             self.failing.add(case_id)
         if base_ms is None or ms is None:
             lacks = {"reason": "its source lacks a time", "flags": ("no_time",)}
-            self.add(LATENCY, own, case_id, Status.NOT_CHECKED, case=described, **lacks)
+            self.add(Measure.LATENCY, own, case_id, Status.NOT_CHECKED, case=described, **lacks)
             return
         method = f"FlagGems' {mode} mode" if mode else "FlagGems, mode not stated"
         if mode == "kernel":
@@ -179,7 +187,7 @@ def _raw(data: dict[str, Any], reading: _Reading) -> None:
         if not entry.get("details") and (op := _op_named(name)):
             said = ": ".join(str(entry[key]) for key in ("result", "reason") if entry.get(key))
             told = {"reason": f"its source has no timings ({said[:200]})", "flags": ("no_time",)}
-            reading.add(LATENCY, op, f"{op}/not timed", Status.NOT_CHECKED, **told)
+            reading.add(Measure.LATENCY, op, f"{op}/not timed", Status.NOT_CHECKED, **told)
         for detail in entry.get("details") or ():
             reading.where = name
             if op := _OPS.get(name) or _op_named(detail["op_name"]):
@@ -272,7 +280,7 @@ def import_file(file: Path, store: Path, vendor: str | None, impl: str) -> RunWr
         store,
         reading.vendor,
         command="import",
-        evidence=IMPORTED,
+        evidence=Evidence.IMPORTED,
         source={"file": file.name, "sha256": digest, "format": read.__name__.strip("_")},
         implementations={impl: Version()},
         notes=tuple(notes),

@@ -9,7 +9,7 @@ from reports.verdict import counted
 
 from ...model.case import GRADIENT, Case
 from ...model.faults import Status
-from ...model.record import ACCURACY, LATENCY, Seen
+from ...model.record import Measure, Seen
 from ...project.implementations import COMPILED_ATEN, OWN_ATEN
 from .coverage import compared_values
 
@@ -18,7 +18,9 @@ Reach = dict[str, Any]  # `coverage` in the command's JSON
 
 def reach_of(records: Sequence[Seen], elements_of: Callable[[Case], int]) -> Reach:
     """Return how many cases were compared and left, and the largest input that was compared."""
-    records = [record for record in records if record["measure"] in (ACCURACY, LATENCY)]
+    records = [
+        record for record in records if record["measure"] in (Measure.ACCURACY, Measure.LATENCY)
+    ]
     compared = [Case.from_json(record["case"]) for record in records if compared_values(record)]
     largest = max(compared, key=elements_of, default=None)
     return {

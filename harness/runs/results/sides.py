@@ -12,7 +12,7 @@ from reports.tables import Side
 from ...devices.vendors.facts import VENDORS
 from ...model.errors import HarnessError
 from ...model.faults import Status
-from ...model.record import COMPILED, EMULATED, IMPORTED, MEASURED, dtype_of
+from ...model.record import Evidence, dtype_of
 from ...model.settings import Settings
 from ...project.config import one_of
 from ...project.implementations import OURS, name_of
@@ -20,13 +20,18 @@ from ...store.folder import REFERENCE_RUNS, Run, find_run, runs_in
 from .standing import Standing, of_run, place_of, standing
 from .table import side_of
 
-_PREFERENCE = {COMPILED: 0, EMULATED: 0, IMPORTED: 1, MEASURED: 2}
+_PREFERENCE: dict[str, int] = {
+    Evidence.COMPILED: 0,
+    Evidence.EMULATED: 0,
+    Evidence.IMPORTED: 1,
+    Evidence.MEASURED: 2,
+}
 
 
 def _compiled_nothing(run: Run) -> bool:
     """It ended, and what it was given launches no kernel."""
     header = run.header
-    return header.evidence == COMPILED and header.records is not None and not header.ops
+    return header.evidence == Evidence.COMPILED and header.records is not None and not header.ops
 
 
 def _by_place(runs: Sequence[Run]) -> list[list[Run]]:
@@ -81,7 +86,7 @@ def is_of_source(run: Run, impl: str, source: str | None) -> bool:
 
 def with_reference_runs(own: Sequence[Run], vendor: str, impl: str) -> list[Run]:
     """Compile results give no verdicts, and so stand beside the reference runs."""
-    held = any(run.header.evidence != COMPILED for run in _holding(own, impl))
+    held = any(run.header.evidence != Evidence.COMPILED for run in _holding(own, impl))
     shipped = [] if held else runs_in(REFERENCE_RUNS, [])
     return [*(run for run in shipped if run.vendor == vendor), *own]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reports.verdict import counted
 
 from ...model.faults import Status
-from ...model.record import COMPILED, EMULATED, Seen, dtype_of
+from ...model.record import Evidence, Seen, dtype_of
 from ...store.folder import Run
 from .coverage import gates
 from .verdict import doubts_about
@@ -46,7 +46,7 @@ class Standing:
 
 def place_of(run: Run) -> tuple[str, str, str]:
     """What is emulated or compiled for a vendor is of one place, whatever the host."""
-    no_card = run.header.evidence in (EMULATED, COMPILED)
+    no_card = run.header.evidence in (Evidence.EMULATED, Evidence.COMPILED)
     return (run.vendor, "", "") if no_card else (run.vendor, run.header.device, run.header.evidence)
 
 

@@ -13,7 +13,7 @@ from reports.verdict import title_of
 from ...devices.vendors.facts import VENDORS
 from ...model.case import arguments_text, shape_text
 from ...model.faults import Status
-from ...model.record import COMPILED, EMULATED, NAMES, NUMBERS
+from ...model.record import NAMES, NUMBERS, Evidence
 from ...store.folder import REFERENCE_RUNS, Run
 from .standing import Result, Standing
 
@@ -81,7 +81,7 @@ def side_of(label: str, standings: Sequence[Standing], warnings: list[str]) -> S
 def title_for(impl: str, runs: Sequence[Run]) -> str:
     """Of a verdict that draws on `runs`, oldest first."""
     newest = runs[-1]
-    no_card = newest.header.evidence in (EMULATED, COMPILED)
+    no_card = newest.header.evidence in (Evidence.EMULATED, Evidence.COMPILED)
     device = newest.vendor if no_card else newest.header.device or newest.vendor
     evidence = " and ".join(sorted({run.header.evidence for run in runs}))
     profiles = " and ".join(sorted({run.profile for run in runs} - {""}))

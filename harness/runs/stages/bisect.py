@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ...devices.vendors import adapters
 from ...model.case import Case
 from ...model.errors import HarnessError
-from ...model.record import ACCURACY, LATENCY, MEASURED, dtype_of
+from ...model.record import Evidence, Measure, dtype_of
 from ...model.settings import Settings
 from ...project.implementations import BASE, Implementation
 from ...project.worktrees import Worktrees
@@ -99,7 +99,7 @@ class Bisection:
         ]
 
     def _require_same_device(self) -> None:
-        if self._night.header.evidence == MEASURED and self._night.vendor != "cpu":
+        if self._night.header.evidence == Evidence.MEASURED and self._night.vendor != "cpu":
             adapters.require_gpu(self._night.vendor)
             here = adapters.adapter_for(self._night.vendor).card_names()
             if (device := self._night.header.device) not in here:
@@ -192,9 +192,9 @@ class Bisection:
         for record in records:
             plan.again[record["measure"]].append(Case.from_json(record["case"]))
         with open_job(plan, "bisect") as job:
-            if plan.again[ACCURACY]:
+            if plan.again[Measure.ACCURACY]:
                 check(job, quietly)
-            if plan.again[LATENCY]:
+            if plan.again[Measure.LATENCY]:
                 bench(job, quietly)
                 nightly.confirm(job, quietly)
             job.finish()

@@ -9,7 +9,7 @@ from typing import Any
 from ...inputs.shrinker import explains as accounts_for
 from ...model.case import Case
 from ...model.faults import JUDGED, Fault, Obstacle, Outcome, Status
-from ...model.record import ACCURACY
+from ...model.record import Measure
 from ...workers.worker import NodeLostError, Worker
 from ..executing.checker import Checker
 from ..executing.job import Job
@@ -91,7 +91,7 @@ class _Check:
 
     def _record(self, case: Case, outcome: Outcome) -> None:
         job = self._job
-        job.journal.record(ACCURACY, self._checker.name, case, outcome)
+        job.journal.record(Measure.ACCURACY, self._checker.name, case, outcome)
         for fault in (f for f in outcome.faults if self._is_subject and not f.known):
             self._failures[key := (case.op, fault.kind)] += 1
             if self._failures[key] == 1 and self._wanted(case.id, fault.kind) and not self.stopped:
@@ -125,7 +125,8 @@ class _Check:
             (Case.from_json(record.case), fault)
             for record in self._job.journal.records
             if record.case
-            and (record.measure, record.impl, record.status) == (ACCURACY, name, Status.FAULT)
+            and (record.measure, record.impl, record.status)
+            == (Measure.ACCURACY, name, Status.FAULT)
             for fault in record.faults
             if self._wanted(record.case_id, fault.kind)
         ]
@@ -149,8 +150,8 @@ def check(job: Job, progress: Progress, explains: Wanted = lambda case_id, kind:
                 f"Each autotuner tried at most {most} configurations; `--profile long` tries all."
             )
             job.executor.notes[said] = None
-        job.provided(checker, ACCURACY)
-        todo = [case for case in wanted if not journal.has(ACCURACY, name, case)]
+        job.provided(checker, Measure.ACCURACY)
+        todo = [case for case in wanted if not journal.has(Measure.ACCURACY, name, case)]
         own = _Check(job, checker, todo, explains)
         own.judge_all(progress(f"check {name}", len(todo)))
         findings = [finding for finding in journal.run.header.findings if finding.impl == name]

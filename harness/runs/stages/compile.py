@@ -12,7 +12,7 @@ from ...devices.triton_internals.building.processes import Compiler
 from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.faults import Kind, Obstacle, Outcome, Status, failed, skipped
-from ...model.record import COMPILE
+from ...model.record import Measure
 from ...project.config import one_of
 from ...service.requests import CompileLaunch, RecordLaunches
 from ...workers.watch import WorkerLostError
@@ -51,7 +51,7 @@ def compile_all(wanted: Sequence[str], job: Job, progress: Progress) -> None:
     for each in job.plan.implementations:
         for architecture in architectures:
             checker = job.executor.checker(each.name, record_for=architecture)
-            ops = job.provided(checker, COMPILE)
+            ops = job.provided(checker, Measure.COMPILE)
             cases = job.plan.accuracy_cases(each.name, ops) + job.plan.latency_cases(True, ops)
             todo = [
                 c for c in dict.fromkeys(cases) if c.op in ops and not job.executor.lacks_dtype(c)
@@ -78,7 +78,9 @@ def _compile(
     build: Builder,
     progress: Progress,
 ) -> None:
-    record = functools.partial(job.journal.record, COMPILE, checker.name, architecture=architecture)
+    record = functools.partial(
+        job.journal.record, Measure.COMPILE, checker.name, architecture=architecture
+    )
     cores = job.executor.vendor.cores
 
     def launches_of(worker: Worker, case: Case) -> Any:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ...devices.triton_internals.building import ascend
 from ...devices.vendors import adapters
 from ...devices.vendors.facts import VENDORS
-from ...model.record import ACCURACY, COMPILE, COMPILED, EMULATED, LATENCY, MEASURED
+from ...model.record import Evidence, Measure
 from ...model.settings import Settings
 from ...project import implementations
 from ...store.folder import runs_in
@@ -74,16 +74,16 @@ def make_missing(
                 yield " ".join([f"The run {run.id} could not judge everything.", *notes])
 
     if vendor.name != "cpu" and adapters.works(vendor.name):
-        for command, measure in (("check", ACCURACY), ("bench", LATENCY)):
-            if not stored(measure, (MEASURED,)):
+        for command, measure in (("check", Measure.ACCURACY), ("bench", Measure.LATENCY)):
+            if not stored(measure, (Evidence.MEASURED,)):
                 yield from make(command, stages[command])
         return
-    if stored(ACCURACY, (MEASURED,)):
+    if stored(Measure.ACCURACY, (Evidence.MEASURED,)):
         return
-    if not stored(ACCURACY, (EMULATED,)):
+    if not stored(Measure.ACCURACY, (Evidence.EMULATED,)):
         yield from make("check", stages["check"], emulate=True)
     if vendor.target[0] == "npu" and not ascend.is_set_up():
         yield "Nothing was compiled for ascend: run `harness compile --vendor ascend --setup`."
-    elif vendor.name != "cpu" and not stored(COMPILE, (COMPILED,)):
+    elif vendor.name != "cpu" and not stored(Measure.COMPILE, (Evidence.COMPILED,)):
         emulated = [name for name in vendor.architectures if name.endswith(str(vendor.target[1]))]
         yield from make("compile", [functools.partial(compile_all, emulated)])

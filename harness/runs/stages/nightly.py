@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...model.case import Case
 from ...model.errors import HarnessError
-from ...model.record import CONFIRMATION
+from ...model.record import Measure
 from ..executing.job import Job
 from ..planning.plan import Progress
 from ..regression import reviews
@@ -45,5 +45,5 @@ def confirm(job: Job, progress: Progress) -> None:
         all_series = [reviews.follow(runs, run, each.name, []) for each in job.plan.implementations]
     suspects = [record for series in all_series for record in series.suspects()]
     if cases := list(dict.fromkeys(Case.from_json(record["case"]) for record in suspects)):
-        with Sweep(job, CONFIRMATION) as sweep:
+        with Sweep(job, Measure.CONFIRMATION) as sweep:
             sweep.time_all(cases, progress("measure the suspects again", len(cases)))

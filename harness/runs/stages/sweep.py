@@ -8,7 +8,7 @@ from typing import Any
 from ...judging.timing.measure import Timing
 from ...model.case import ATEN, Case
 from ...model.faults import Kind, Status
-from ...model.record import LATENCY, Record
+from ...model.record import Measure, Record
 from ...service.requests import Time, Warm
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
@@ -23,7 +23,7 @@ _FEW = 2  # cases, whose timer compiles them sooner than other workers would sta
 
 
 class Sweep(contextlib.ExitStack):
-    def __init__(self, job: Job, measure: str = LATENCY) -> None:
+    def __init__(self, job: Job, measure: str = Measure.LATENCY) -> None:
         super().__init__()
         self._job, self._measure = job, measure
         self._checkers: dict[str, Checker] = {}
@@ -33,7 +33,7 @@ class Sweep(contextlib.ExitStack):
         for each in job.plan.implementations:
             job.executor.stop_checkers()  # of a cluster, they may hold the only device
             self._checkers[each.name] = checker = job.executor.checker(each.name, 1)
-            self.ops[each.name] = job.provided(checker, LATENCY)
+            self.ops[each.name] = job.provided(checker, Measure.LATENCY)
         job.executor.stop_checkers()
 
     @functools.cached_property
@@ -120,7 +120,8 @@ def _explain_failures(job: Job) -> None:
             for r in job.journal.records
             for fault in r.faults
             if r.case
-            and (r.measure, r.impl, r.status, r.time_us) == (LATENCY, name, Status.FAULT, None)
+            and (r.measure, r.impl, r.status, r.time_us)
+            == (Measure.LATENCY, name, Status.FAULT, None)
             and not (fault.known or (name, r.op, fault.kind) in known)
         ]
         if failures:
