@@ -4,6 +4,7 @@ import base64
 import inspect
 import io
 import math
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -106,7 +107,7 @@ def _standalone(subject: Subject, problem: Problem) -> dict[str, Any]:
             return {}
         blanks = [(place(arg.shape, arg.layout), arg.dtype) for arg in call.tensors]
         sampler = {"examine": script[1], "blanks": blanks, "own": call.takes_generator}
-        return {**context, "helpers": _body(script[0]), **sampler}
+        return {**context, "helpers": "\n\n\n".join(map(_body, script[0])), **sampler}
     if (
         max(problem.elements, *(torch.Size(f.shape).numel() for f in problem.forms.values()), 0)
         > _MOST_ELEMENTS
@@ -148,5 +149,6 @@ def _literal(value: Any) -> str:
 
 
 def _body(module: Any) -> str:
-    """A module's source without its docstring."""
-    return inspect.getsource(module).split('"""', 2)[2].strip()
+    """Return a module's source without its docstring and its imports from the harness."""
+    source = inspect.getsource(module).split('"""', 2)[2]
+    return re.sub(r"^from \.\S* import (\([^)]*\)|.*)\n", "", source, flags=re.MULTILINE).strip()

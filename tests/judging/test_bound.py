@@ -8,7 +8,8 @@ import torch
 from harness.frontends import load_specs
 from harness.inputs.layouts import lay_out
 from harness.judging.oracles.bound import Expected, allowance, error_ratios
-from harness.judging.oracles.draws import judge_draws
+from harness.judging.oracles.draws import judge_samples
+from harness.judging.oracles.exponential import ExponentialDistribution
 from harness.model.case import LAYOUTS, Case
 from harness.model.settings import Settings
 from harness.runs.planning import selection
@@ -63,7 +64,8 @@ def test_atens_draws_raise_no_alarm(dtype):
     generator = torch.Generator().manual_seed(0)
     for size, lambd in [(2**22, 1.0), *((size, 0.3) for size in range(1, 3000, 37))]:
         x = torch.empty(size, dtype=dtype).exponential_(lambd, generator=generator)
-        assert judge_draws(x, lambd) == []
+        distribution = ExponentialDistribution(lambd)
+        assert judge_samples([distribution.sample({"result": x})], distribution) == []
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:-1])

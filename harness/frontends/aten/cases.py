@@ -15,7 +15,7 @@ from . import arguments, families, schemas, values
 from .calls import AtenCalls
 from .catalogue import Cases
 from .operands import BACKWARD_OF, DIFFERENTIATE, edited, operands, stated_op, with_operands
-from .sampling import has_law
+from .sampling import has_known_distribution
 from .sizes import Form
 
 Tagged = Iterator[tuple[Case, bool]]  # with whether the `quick` profile has it
@@ -102,7 +102,7 @@ class _Grower:
     @property
     def _is_dear(self) -> bool:
         """To judge: its reference is drawn from hundreds of times, or has many dims."""
-        drawn = self._family == families.RANDOM and not has_law(self._stem)
+        drawn = self._family == families.RANDOM and not has_known_distribution(self._stem)
         return drawn or self._family == families.POOLING
 
     def takes(self, case: Case, most: int = _MOST_ELEMENTS) -> bool:
@@ -307,7 +307,7 @@ def grown(name: str, examples: Sequence[Case], reference: Reference) -> Cases:
             fixed[case] = quick or fixed.get(case, False)
     dtypes, family = grower.dtypes(), families.family_of(name)
     timed = [case for n in _TIMED.get(family, _TIMED_USUALLY) for case in grower.timed(n, dtypes)]
-    if family == families.RANDOM and has_law(
+    if family == families.RANDOM and has_known_distribution(
         schemas.stem(name)
     ):  # enough draws to show a small bias
         fixed |= dict.fromkeys(list(grower.timed(2**22, dtypes))[-1:], False)

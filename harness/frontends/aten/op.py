@@ -10,11 +10,11 @@ import torch
 
 from ...judging.contract import Contract, Form
 from ...judging.oracles.bound import RESULT
-from ...judging.oracles.laws import LawOracle
+from ...judging.oracles.known_distribution import KnownDistributionOracle
 from ...judging.oracles.oracle import HALF_ACCUMULATOR, TF32, Oracle, Results, Tolerance
-from ...judging.oracles.random_reference import RandomReference
 from ...judging.oracles.shadow import Part, ShadowOracle
 from ...judging.oracles.trace import outputs_of, record
+from ...judging.oracles.two_sample import TwoSampleOracle
 from ...judging.problem import CPU, META, Problem
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import Case
@@ -22,7 +22,7 @@ from ...model.faults import NO_ROOM, Obstacle, not_checked
 from ..user.cost import count_on_meta
 from . import families, schemas
 from .calls import AtenCalls
-from .sampling import law_of
+from .sampling import distribution_of
 
 _SHADOW_BYTES, _MOST_ELEMENTS = 128, 2**26
 _ASKED, _SPARE_BYTES = 2**20, 4096
@@ -178,14 +178,15 @@ class AtenOp(Spec):
         if max(problem.elements, *sizes, 0) > _MOST_ELEMENTS:
             raise not_checked(f"{NO_ROOM}: the reference's shadows are on the CPU", Obstacle.MEMORY)
         if torch.Tag.nondeterministic_seeded in self.op.tags:
-            if law := law_of(
-                self.name, schemas.by_name(self.op, *problem.call.bind(problem.values))
-            ):
-                return LawOracle(law, problem.case.seed)
+            arguments = schemas.by_name(self.op, *problem.call.bind(problem.values))
+            if distribution := distribution_of(self.name, arguments):
+                return KnownDistributionOracle(distribution, problem.case, max_calls=12)
             with torch.random.fork_rng(devices=[]):
                 if record(reference, problem.values).random_steps:
                     thorough = problem.elements in _THOROUGH and not problem.case.layouts
-                    return RandomReference(reference, problem.values, tolerance, thorough)
+                    return TwoSampleOracle(
+                        reference, problem.values, tolerance, thorough, check_seeding=True
+                    )
         own = self._precision(problem)
         tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, *own))
         parts = [Part(problem.values, {})]

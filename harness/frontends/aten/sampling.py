@@ -1,181 +1,200 @@
-"""The laws of aten's common random ops."""
+"""The exact distributions of aten's common random ops.
+
+Each draw is mapped through its own cumulative distribution function (CDF), to a random point of any
+step that the CDF has there. Correct draws then are independent and uniform, even if each element
+has its own parameters or depends on the elements before it.
+"""
 
 import functools
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...judging.oracles.bound import ulp
-from ...judging.oracles.draws import RESOLUTION, Complaint
-from ...judging.oracles.laws import Chances, Law
+from ...judging.oracles.draws import (
+    FULL_BITS,
+    RESOLUTION,
+    KnownDistribution,
+    Sample,
+    judge_precision,
+)
+from ...judging.oracles.exponential import ExponentialDistribution
+from ...judging.oracles.randomness import Complaint
 from ...model.faults import Kind
 from . import schemas
 
-_DEVIATIONS = 9.0
+_MAX_DEVIATIONS = 9.0  # a normal draw further than this from the mean is impossible
+_FINE_STEP = 2 * 2.0**-FULL_BITS  # if no value is likelier than this, repeats are evidence
+_KNOWN = re.compile("uniform|rand|normal|exponential|bernoulli|(native_)?dropout|multinomial")
 
 
-def _wide(value: Any) -> torch.Tensor:
+class _CdfSteps(NamedTuple):
+    """The step of the CDF at each draw. `slack` and `impossible` are as in `Sample`."""
+
+    below: torch.Tensor  # the probability of a smaller draw
+    at_most: torch.Tensor  # the probability of a draw that is no larger
+    slack: float = RESOLUTION
+    impossible: Complaint | None = None
+
+
+class _MappedToUniform(KnownDistribution):
+    """The distribution whose CDF is `steps(*parameters, *results)`."""
+
+    def __init__(self, steps: Callable[..., _CdfSteps], *parameters: Any) -> None:
+        self._steps = functools.partial(steps, *parameters)
+        # The seed is one that no sampler is given, or these numbers would depend on its draws.
+        self._generator = torch.Generator().manual_seed(0x5EED_CDF0)
+
+    def sample(self, results: Mapping[str, Any]) -> Sample:
+        steps = self._steps(*(x.detach().cpu() for x in results.values()))
+        values, heights = steps.below.reshape(-1), (steps.at_most - steps.below).reshape(-1)
+        total_bits = -float((heights + steps.slack).clamp(max=1).log2().sum())
+        if (heights < _FINE_STEP).all():
+            return Sample(values, FULL_BITS, total_bits, steps.slack, steps.impossible)
+        shares = torch.rand(len(values), dtype=torch.float64, generator=self._generator)
+        return Sample(values + heights * shares, 0, total_bits, steps.slack, steps.impossible)
+
+
+def _float64(value: Any) -> torch.Tensor:
     return torch.as_tensor(value, dtype=torch.float64)
 
 
-def _stray(
+def _complaint(
     wrong: torch.Tensor, x: torch.Tensor, expected: str, kind: str = Kind.DISTRIBUTION
 ) -> Complaint | None:
+    """Describe the first element of `x` that is `wrong`, if any is."""
     if not wrong.any():
         return None
     return kind, f"{x[wrong][0].item():.6g} ({int(wrong.sum())} of {wrong.numel()} draws)", expected
 
 
 def _continuous(
-    cdf: Callable[[torch.Tensor], torch.Tensor],
-    possible: Callable[[torch.Tensor], torch.Tensor],
-    expected: str,
-    results: list[torch.Tensor],
-) -> Chances:
-    """A half-precision sampler may start from a uniform of its own precision, and truncate."""
-    x = results[0]
-    half_step = ulp(x.double(), x.dtype) / 2
-    below, at_most = cdf(x.double() - half_step), cdf(x.double() + half_step)
-    slack = 2 * float((at_most - below).nan_to_num().max()) if x.numel() else 0
-    slack += max(RESOLUTION, torch.finfo(x.dtype).eps)
-    return Chances(below, at_most, slack, _stray(~possible(x), x, expected))
+    cdf: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, impossible: Complaint | None
+) -> _CdfSteps:
+    """Return the steps that rounding to the dtype of `x` makes in a continuous CDF."""
+    # Half an ulp of float64 would be lost in the sums, and with it the step of a constant.
+    reach = ulp(x.double(), x.dtype).clamp(min=1e-290) / (1 if x.dtype == torch.float64 else 2)
+    below, at_most = cdf(x.double() - reach), cdf(x.double() + reach)
+    highest = float((at_most - below).nan_to_num().max()) if x.numel() else 0
+    if highest < _FINE_STEP:
+        impossible = impossible or judge_precision(x.reshape(-1))
+    # A half-precision sampler may start from a uniform of its own precision, and may truncate.
+    slack = 2 * highest + max(RESOLUTION, torch.finfo(x.dtype).eps)
+    return _CdfSteps(below, at_most, slack, impossible)
 
 
-def _uniform(low: float, high: float) -> Law:
-    def cdf(x: torch.Tensor) -> torch.Tensor:
-        return ((x - low) / max(high - low, 1e-300)).clamp(0, 1)
-
-    def possible(x: torch.Tensor) -> torch.Tensor:
-        ends = _wide([low, high]).to(x.dtype)
-        return (x >= ends[0]) & ((x < ends[1]) | (x == ends[0]))
-
-    return functools.partial(_continuous, cdf, possible, f"draws in [{low:g}, {high:g})")
+def _uniform(low: float, high: float, x: torch.Tensor) -> _CdfSteps:
+    start, end = _float64([low, high]).to(x.dtype)
+    inside = (x >= start) & ((x < end) | (x == start))
+    impossible = _complaint(~inside, x, f"draws in [{low:g}, {high:g})")
+    return _continuous(lambda v: ((v - low) / max(high - low, 1e-300)).clamp(0, 1), x, impossible)
 
 
-def _normal(mean: Any, std: Any) -> Law:
-    mean, std = _wide(mean), _wide(std).clamp(min=1e-300)
-
-    def possible(x: torch.Tensor) -> torch.Tensor:
-        return (x.double() - mean).abs() <= _DEVIATIONS * std + ulp(x.double(), x.dtype)
-
-    expected = f"draws within {_DEVIATIONS:g} deviations"
-    return functools.partial(
-        _continuous, lambda x: torch.special.ndtr((x - mean) / std), possible, expected
-    )
+def _normal(mean: Any, std: Any, x: torch.Tensor) -> _CdfSteps:
+    mean, std = _float64(mean), _float64(std).clamp(min=1e-300)
+    inside = (x.double() - mean).abs() <= _MAX_DEVIATIONS * std + ulp(x.double(), x.dtype)
+    impossible = _complaint(~inside, x, f"draws within {_MAX_DEVIATIONS:g} standard deviations")
+    return _continuous(lambda v: torch.special.ndtr((v - mean) / std), x, impossible)
 
 
-def _exponential(rate: float) -> Law:
-    def possible(x: torch.Tensor) -> torch.Tensor:
-        return x.isfinite() & (x >= 0)
-
-    return functools.partial(
-        _continuous, lambda x: -(-rate * x.clamp(min=0)).expm1(), possible, "positive draws"
-    )
-
-
-def _bernoulli(p: Any, results: list[torch.Tensor]) -> Chances:
-    x, p = results[0], _wide(p)
+def _bernoulli(p: Any, x: torch.Tensor) -> _CdfSteps:
+    p = _float64(p)
     below, at_most = torch.where(x == 1, 1 - p, 0.0), torch.where(x == 1, 1.0, 1 - p)
-    slack = torch.finfo(x.dtype).eps if x.is_floating_point() else 0
+    slack = max(RESOLUTION, torch.finfo(x.dtype).eps if x.is_floating_point() else 0)
     wrong = ((x != 0) & (x != 1)) | (below == at_most)
-    return Chances(below, at_most, max(slack, RESOLUTION), _stray(wrong, x, "0 or 1, as p allows"))
+    return _CdfSteps(below, at_most, slack, _complaint(wrong, x, "0 or 1, as p allows"))
 
 
-def _dropout(x: torch.Tensor, p: float, results: list[torch.Tensor]) -> Chances:
-    y, told = results[0], len(results) > 1 or x != 0
-    kept = results[1].bool() if len(results) > 1 else y != 0
-    right = x.double() * kept / (1 - p)
-    wrong = ~((y.double() - right).abs() <= 3 * ulp(right, y.dtype))
-    below, at_most, slack, _ = _bernoulli(1 - p, [kept])
-    stray = _stray(
-        wrong,
-        y,
-        f"the input times {1 / (1 - p):.6g} where it is kept, and else 0",
-        Kind.WRONG_VALUE,
-    )
-    return Chances(
-        below * told,
-        at_most.where(torch.as_tensor(told), 1.0),
-        max(slack, torch.finfo(y.dtype).eps),
-        stray,
-    )
+def _dropout(
+    x: torch.Tensor, p: float, y: torch.Tensor, mask: torch.Tensor | None = None
+) -> _CdfSteps:
+    kept = y != 0 if mask is None else mask.bool()
+    scaled = x.double() * kept / (1 - p)
+    wrong = ~((y.double() - scaled).abs() <= 3 * ulp(scaled, y.dtype))
+    expected = f"the input times {1 / (1 - p):.6g} where it is kept, and else 0"
+    below, at_most, slack, _ = _bernoulli(1 - p, kept)
+    if mask is None:  # where the input is 0, the result does not show what was drawn
+        below, at_most = below.masked_fill(x == 0, 0.0), at_most.masked_fill(x == 0, 1.0)
+    slack = max(slack, torch.finfo(y.dtype).eps)
+    return _CdfSteps(below, at_most, slack, _complaint(wrong, y, expected, Kind.WRONG_VALUE))
 
 
-def _integers(low: int, high: int, results: list[torch.Tensor]) -> Chances:
-    x, count = results[0].double(), high - low
-    stray = _stray(~((x >= low) & (x < high) & (x == x.round())), x, f"integers in [{low}, {high})")
-    return Chances((x - low) / count, (x - low + 1) / count, impossible=stray)
+def _integers(low: int, high: int, result: torch.Tensor) -> _CdfSteps:
+    x, count = result.double(), high - low
+    valid = (x >= low) & (x < high) & (x == x.round())
+    impossible = _complaint(~valid, x, f"integers in [{low}, {high})")
+    return _CdfSteps((x - low) / count, (x - low + 1) / count, impossible=impossible)
 
 
-def _permutation(results: list[torch.Tensor]) -> Chances:
-    """Each element's rank among those before it is uniform, and independent of the others'."""
-    x = results[0].double()
-    places = torch.arange(len(x), dtype=torch.float64)
-    stray = _stray(x.sort().values != places, x.sort().values, "each of 0 to n - 1 once")
+def _permutation(result: torch.Tensor) -> _CdfSteps:
+    """Use each element's rank among those before it, which is uniform and independent."""
+    x = result.double()
+    indices, ordered = torch.arange(len(x), dtype=torch.float64), x.sort().values
+    impossible = _complaint(ordered != indices, ordered, "each of 0 to n - 1 once")
     ranks = torch.zeros_like(x)
+    # As in a merge sort, each element of a right half counts the smaller ones in the left half.
     for width in (2**level for level in range(max(len(x) - 1, 0).bit_length())):
-        pairs = torch.cat([x, x.new_full((-len(x) % (2 * width),), math.inf)]).view(-1, 2, width)
-        smaller = torch.searchsorted(
-            pairs[:, 0].sort().values.contiguous(), pairs[:, 1].contiguous()
-        )
+        halves = torch.cat([x, x.new_full((-len(x) % (2 * width),), math.inf)]).view(-1, 2, width)
+        left, right = halves[:, 0].sort().values.contiguous(), halves[:, 1].contiguous()
+        smaller = torch.searchsorted(left, right)
         ranks += torch.stack([torch.zeros_like(smaller), smaller], 1).view(-1)[: len(x)]
-    return Chances(ranks / (places + 1), (ranks + 1) / (places + 1), impossible=stray)
+    return _CdfSteps(ranks / (indices + 1), (ranks + 1) / (indices + 1), impossible=impossible)
 
 
-def _multinomial(weights: torch.Tensor, replacement: bool, results: list[torch.Tensor]) -> Chances:
-    """Without replacement, each draw follows what the earlier ones have left.
+def _multinomial(weights: torch.Tensor, replacement: bool, result: torch.Tensor) -> _CdfSteps:
+    """Judge each pick by the weights that the earlier picks have left.
 
-    By turns the categories are in their own order and in that of their weights, in which a leaning
-    to the light ones shows.
+    For every other pick the CDF runs over the categories in order of weight, where a bias towards
+    the light ones shows.
     """
     slack = max(RESOLUTION, 4 * torch.finfo(weights.dtype).eps)
-    picks, weights = torch.atleast_2d(results[0], weights.double().clone())
-    outside, picks = (picks < 0) | (picks >= weights.shape[1]), picks.clamp(0, weights.shape[1] - 1)
-    below, lighter, chance = [], [], []
+    result, weights = torch.atleast_2d(result, weights.double().clone())
+    picks = result.clamp(0, weights.shape[1] - 1)
     order = weights.argsort(dim=1, stable=True)
     ranks = order.argsort(dim=1)
+    turns = []
     for turn in [picks] if replacement else picks.split(1, 1):
         shares = weights / weights.sum(1, keepdim=True)
-        chance.append(shares.gather(1, turn))
-        below.append(shares.cumsum(1).gather(1, turn) - chance[-1])
-        by_weight = shares.gather(1, order).cumsum(1)
-        lighter.append(by_weight.gather(1, ranks.gather(1, turn)) - chance[-1])
-        weights.scatter_(1, turn, 0.0)
-    odd = torch.arange(picks.numel()).view(picks.shape) % 2 == 1
-    low, own = torch.cat(lighter, 1).where(odd, torch.cat(below, 1)), torch.cat(chance, 1)
-    stray = _stray(
-        outside | ~(own > 0), torch.atleast_2d(results[0]), "a category that has weight left"
-    )
-    return Chances(low, low + own, slack, stray)
-
-
-def has_law(stem: str) -> bool:
-    return bool(
-        re.match("uniform|rand|normal|exponential|bernoulli|(native_)?dropout|multinomial", stem)
-    )
-
-
-def law_of(name: str, named: Mapping[str, Any]) -> Law | None:
-    """None for an op that is judged against draws of its reference."""
-    stem, get = schemas.stem(name).removesuffix("_like").removesuffix("_functional"), named.get
-    if stem in ("uniform", "rand"):
-        return _uniform(get("from", 0.0), get("to", 1.0))
-    if stem in ("normal", "randn"):
-        return _normal(get("mean", 0.0), get("std", 1.0))
-    if stem == "exponential":
-        return _exponential(get("lambd", 1.0))
-    if stem == "bernoulli":
-        return functools.partial(
-            _bernoulli,
-            get("p", 0.5 if schemas.changes_first(schemas.overload(name)) else get("self")),
+        by_weight = shares.gather(1, order).cumsum(1).gather(1, ranks.gather(1, turn))
+        turns.append(
+            torch.stack([shares.gather(1, turn), shares.cumsum(1).gather(1, turn), by_weight])
         )
-    if stem in ("dropout", "native_dropout") and get("train") is not False and 0 < named["p"] < 1:
-        return functools.partial(_dropout, get("input", get("self")), named["p"])
-    if stem == "randint" and type(named["high"]) is int:
-        return functools.partial(_integers, get("low", 0), named["high"])
+        weights.scatter_(1, turn, 0.0)
+    probability, by_index, by_weight = torch.cat(turns, 2)
+    at_most = by_weight.where(torch.arange(picks.numel()).view(picks.shape) % 2 == 1, by_index)
+    wrong = (picks != result) | ~(probability > 0)
+    impossible = _complaint(wrong, result, "a category that has weight left")
+    return _CdfSteps(at_most - probability, at_most, slack, impossible)
+
+
+def has_known_distribution(stem: str) -> bool:
+    """Return whether `distribution_of` usually knows the ops that have this base name."""
+    return bool(_KNOWN.match(stem))
+
+
+def distribution_of(name: str, arguments: Mapping[str, Any]) -> KnownDistribution | None:
+    """Return the distribution of the overload `name` on these arguments, or None if unknown."""
+    stem, get = schemas.stem(name).removesuffix("_like").removesuffix("_functional"), arguments.get
+    if stem == "exponential":
+        return ExponentialDistribution(float(get("lambd", 1.0)))
+    if stem in ("uniform", "rand"):
+        return _MappedToUniform(_uniform, get("from", 0.0), get("to", 1.0))
+    if stem in ("normal", "randn"):
+        return _MappedToUniform(_normal, get("mean", 0.0), get("std", 1.0))
+    if stem == "bernoulli":
+        in_place = schemas.changes_first(schemas.overload(name))
+        return _MappedToUniform(_bernoulli, get("p", 0.5 if in_place else get("self")))
+    if (
+        stem in ("dropout", "native_dropout")
+        and get("train") is not False
+        and 0 < arguments["p"] < 1
+    ):
+        return _MappedToUniform(_dropout, get("input", get("self")), arguments["p"])
+    if stem == "randint" and type(arguments["high"]) is int:
+        return _MappedToUniform(_integers, get("low", 0), arguments["high"])
     if stem == "multinomial":
-        return functools.partial(_multinomial, named["self"], get("replacement", False))
-    return _permutation if stem == "randperm" else None
+        return _MappedToUniform(_multinomial, arguments["self"], get("replacement", False))
+    return _MappedToUniform(_permutation) if stem == "randperm" else None

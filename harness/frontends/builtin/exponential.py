@@ -7,7 +7,8 @@ import torch
 from hypothesis import strategies as st
 
 from ...inputs.call import GeneratorArg
-from ...judging.oracles.exponential import ExponentialDraws
+from ...judging.oracles.exponential import ExponentialDistribution
+from ...judging.oracles.known_distribution import KnownDistributionOracle
 from ...judging.oracles.oracle import Oracle, Tolerance
 from ...judging.problem import Problem
 from ...model.case import EXTREMES, FLOATS, OTHER_DEVICE, STREAMS, Case
@@ -31,7 +32,8 @@ class Exponential(RowSpec):
         return args, kwargs | ({"generator": GeneratorArg()} if case.arg("generator") else {})
 
     def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
-        return ExponentialDraws(float(problem.case.arg("lambd", 1.0)), problem.case)
+        distribution = ExponentialDistribution(float(problem.case.arg("lambd", 1.0)))
+        return KnownDistributionOracle(distribution, problem.case, max_calls=2)
 
     def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
         lambd = st.sampled_from([None, 1.0, 0.5, 3.0, 0.01, 100.0, 2])

@@ -20,9 +20,9 @@ from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import NoProgressError, time_limit
 from ...judging.gradient_problem import GradientProblem
 from ...judging.oracles.oracle import Oracle, Tolerance
-from ...judging.oracles.random_reference import RandomReference
 from ...judging.oracles.shadow import ShadowOracle
 from ...judging.oracles.trace import record
+from ...judging.oracles.two_sample import TwoSampleOracle
 from ...judging.problem import META, Problem, problem_of
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import FLOATS, GRADIENT, Case
@@ -279,7 +279,7 @@ class Op(Spec):
             passes = (
                 (problem.slopes, problem.upstream) if isinstance(problem, GradientProblem) else ()
             )
-            return RandomReference(
+            return TwoSampleOracle(
                 problem.reference, problem.values, tolerance, thorough and not backward, *passes
             )
         shadows = (

@@ -18,8 +18,8 @@ _CHECKED_DRAWS = 8  # the later ones serve the statistics alone
 class _GuardedSampler:
     def __init__(self, subject: Subject, problem: Problem, oracle: Distribution) -> None:
         self._subject, self._problem, self._oracle = subject, problem, oracle
-        self.default = subject.adapter.default_generator()
-        self.own = subject.adapter.new_generator() if problem.call.takes_generator else None
+        self.default_generator = subject.adapter.default_generator()
+        self.generator = subject.adapter.new_generator() if problem.call.takes_generator else None
         self.faults: list[Fault] = []
         self.tallies: list[Tally] = []
         self.work: list[Work] = []
@@ -28,7 +28,7 @@ class _GuardedSampler:
         problem, given = self._problem, values
         if given is None:
             given = problem.values if any(arg.values for arg in problem.call.tensors) else []
-        called = Trial(self._subject, problem).call(NAN, given, self.own)
+        called = Trial(self._subject, problem).call(NAN, given, self.generator)
         self.work.append(called.work)
         self.faults += called.faults
         if called.results is None:

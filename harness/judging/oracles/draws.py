@@ -1,208 +1,259 @@
-"""Tests of an exponential sampler. They need only torch, since repro scripts carry a copy.
+"""Statistical tests of a sampler's draws against a known distribution.
 
-Each test bounds its chance of a false alarm by ALPHA, through Chernoff's bound. A case makes
-fewer than 1,000 of them, so a run of 10,000 random cases errs less than once in 10^6.
+The distribution turns the results of a call into independent, identically distributed values, so
+one set of tests serves every sampler. Each test bounds its probability of a false alarm by ALPHA,
+through the bounds of Chernoff and Bernstein. A case makes fewer than 1,000 tests, so a run of
+10,000 cases raises a false alarm less than once in 10^6. Repro scripts carry a copy of this module,
+so it needs only torch and `randomness`.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-ALPHA = 1e-13
-# A right sampler may start from a 23-bit uniform and a fast logarithm, which move any
+from .randomness import ALPHA, Complaint, Sampler, SeededCalls, correlations, worst_correlation
+
+# A correct sampler may start from a 23-bit uniform and a fast logarithm, which move any
 # probability by up to this much.
 RESOLUTION = 2.0**-20
-_LARGEST = 800  # times the mean: more than -log(u) can be, even for the least u of float64
-_SAMPLE = 2**24
-_CORRELATED = 2**18  # the draws that are tried at every distance
-
-Complaint = tuple[str, str, str]  # the kind of fault, the actual, the expected
-
-
-def unlikely(count: int, trials: int, low: float, high: float) -> bool:
-    """Whether no chance from `low` to `high` makes `count` of `trials` believable."""
-    share = count / trials
-    chance = min(max(share, low), high)
-    if share == chance:
-        return False
-    if not 0 < chance < 1:
-        return True
-    sides = ((share, chance), (1 - share, 1 - chance))
-    return trials * sum(a * math.log(a / b) for a, b in sides if a) > math.log(2 / ALPHA)
+FULL_BITS = 22  # the random bits that a draw in float32 or float64 has at least
+PIECE = 2**24  # draws that are processed at once
+_WANTED_DRAWS = 2**16  # a small case is called repeatedly to approach this many
+_MAX_REPLAYED = 2**15  # seeding does not depend on the size, and larger calls are expensive
+_SINGLE_CALL = 2**28  # a call with this many draws is not repeated
+_MAX_CORRELATED = 2**18  # draws of a call that are tested at every lag
+_LANES = 4  # a counter-based generator makes this many draws from one counter
+_TAILS = [2.0**-k for k in range(7, 25)]
+_QUANTILES = [*_TAILS, *(k / 64 for k in range(1, 64)), *(1 - tail for tail in _TAILS)]
 
 
-def _unlikely_mean(ratio: float, draws: int) -> bool:
-    """`ratio` is their mean over the true one, which rounding and a fast log move a little."""
-    ratio = min(max(1, ratio - 2e-4), ratio + 2e-4)
-    return 0 < ratio < math.inf and draws * (ratio - 1 - math.log(ratio)) > math.log(2 / ALPHA)
+class Sample(NamedTuple):
+    """The draws of one call, as independent values that all follow one distribution."""
+
+    values: torch.Tensor  # one-dimensional
+    bits: float  # the least number of random bits in a value; 0 if equal values prove nothing
+    total_bits: float  # -log2 of the probability that another call gives the same results
+    slack: float = RESOLUTION  # how far rounding may move any cumulative probability
+    impossible: Complaint | None = None  # a result that no correct sampler gives
 
 
-def judge_range(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
-    """Draws are positive and finite, but for as many zeros as rounding to the dtype gives."""
-    parts = x.reshape(-1).split(_SAMPLE * 4)
-    if lambd == math.inf:
-        if any((part != 0).any() for part in parts):
-            yield "distribution", "a draw that is not 0 at rate inf", "zeros"
-        return
-    bad = sum(int((~part.isfinite() | part.signbit()).sum()) for part in parts)
-    zeros = sum(int((part == 0).sum()) for part in parts)
-    info = torch.finfo(x.dtype)
-    chance = -math.expm1(-lambd * info.tiny * info.eps)
-    if bad:
-        yield "zero_draw", f"{bad} of {x.numel()} draws are negative, -0.0 or not finite", "none"
-    elif zeros and unlikely(zeros, x.numel(), 0, 4 * chance):
-        yield "zero_draw", f"{zeros} of {x.numel()} draws are 0", "positive draws"
-    elif (largest := max(part.max().item() for part in parts)) * lambd > _LARGEST:
-        yield "distribution", f"a draw of {largest:.4g}", f"draws about {1 / lambd:.4g}"
+class KnownDistribution:
+    """The distribution of a random op's results.
 
+    A subclass defines `sample`. The other members describe the sample's values, which are uniform
+    on [0, 1] unless the subclass overrides them. `ExponentialDistribution` is an example.
+    """
 
-def judge_distribution(x: torch.Tensor, lambd: float) -> Iterator[Complaint]:
-    """Count the draws below and between values of the dtype, down into both tails."""
-    size, tails = x.numel(), [2.0**-k for k in range(7, 25)]
-    shares = [*tails, *(k / 64 for k in range(1, 64)), *(1 - tail for tail in tails)]
-    quantiles = torch.tensor([-math.log1p(-share) / lambd for share in shares], dtype=torch.float64)
-    edges = quantiles.to(x.dtype).unique()
-    # A draw is at most an edge if it was, before rounding, below the midpoint to the next value.
-    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize]
-    above = (edges.view(integer) + 1).view(x.dtype)
-    chances = (-torch.expm1(-lambd * (edges.double() + above.double()) / 2)).tolist()
-    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
-    bins = sum(
-        torch.bucketize(part.to(wide).contiguous(), edges.to(x.device, wide)).bincount(
-            minlength=len(edges) + 1
-        )
-        for part in x.reshape(-1).split(_SAMPLE)
-    )
-    counts = torch.as_tensor(bins).cumsum(0).tolist()[:-1]
-    points = list(zip(edges.tolist(), counts, chances, strict=True))
-    tests = [(f"at most {edge:.4g}", count, chance) for edge, count, chance in points]
-    for (left, below, before), (edge, count, chance) in zip(points, points[1:], strict=False):  # noqa: RUF007
-        tests.append((f"from {left:.4g} to {edge:.4g}", count - below, chance - before))
-    wrong = [t for t in tests if unlikely(t[1], size, t[2] - RESOLUTION, t[2] + RESOLUTION)]
-    sample = x.reshape(-1)[:_SAMPLE]
-    mean = sample.to(wide).mean().item()
-    if wrong:
-        where, count, chance = max(wrong, key=lambda test: abs(test[1] / size - test[2]))
-        actual = f"{count / size:.4%} of {size} draws are {where}, and their mean is {mean:.4g}"
-        yield "distribution", actual, f"{chance:.4%}, and a mean of {1 / lambd:.4g}"
-    elif x.itemsize > 2:  # half precision is too coarse for these
-        ties = max(int((sample == sample.max()).sum()) - 1, 0)
-        if _unlikely_mean(mean * lambd, len(sample)):
-            yield "distribution", f"a mean of {mean:.5g} in {len(sample)} draws", f"{1 / lambd:.5g}"
-        elif unlikely(ties, len(sample), 0, RESOLUTION):
-            actual = (
-                f"the largest of {len(sample)} draws, {sample.max():.4g}, comes {ties + 1} times"
-            )
-            yield "distribution", actual, "a tail that is not cut off"
-        elif x.itemsize == 8 and size >= 16 and torch.equal(sample.float().double(), sample):
-            yield "distribution", "every draw is a float32", "the precision of float64"
+    mean = 0.5
 
+    def sample(self, results: Mapping[str, Any]) -> Sample:
+        raise NotImplementedError
 
-def judge_independence(calls: list[torch.Tensor], lambd: float) -> Iterator[Complaint]:
-    """Look for repeats at any distance, and for neighbours that move together."""
-    where = "within a call" if len(calls) == 1 else "between calls"
-    flats = [x.reshape(-1) for x in calls]
-    ends = [
-        f if len(f) <= _SAMPLE else torch.cat([f[: _SAMPLE // 2], f[-_SAMPLE // 2 :]])
-        for f in flats
-    ]
-    draws = torch.cat(ends).cpu() if flats[0].device.type == "npu" else torch.cat(ends)
-    # So many draws in a row hold some 130 bits: no two such runs of a right sampler are equal.
-    run = 16 if draws.itemsize == 2 else 6
-    if len(draws) > run:
-        bits = draws.float().view(torch.int32).long()
-        keys = torch.zeros_like(bits[run - 1 :])
-        for step in range(run):
-            keys = (keys ^ (keys >> 29)) * 0x2545F4914F6CDD1D + bits[step : step + len(keys)]
-        # The 64-bit keys themselves collide a few times in 10^5, but never four times.
-        repeated = len(keys) - len(keys.unique())
-        if repeated > (0 if len(keys) < 1000 else 3):
-            yield "repeats", f"{repeated} runs of {run} draws come again {where}", "none"
-            return
-    if draws.itemsize > 2:
-        few = torch.cat([f[: 2**17 // len(flats)] for f in flats])
-        repeated, chance = len(few) - len(few.unique()), len(few) * 2.0**-22
-        if unlikely(repeated, len(few), 0, chance):
-            actual = f"{repeated} of {len(few)} draws come again {where}"
-            yield "repeats", actual, f"under {chance:.2%}, by chance"
-            return
-    high = draws.float() > math.log(2) / lambd
-    if unlikely(int(high.sum()), len(high), 0.498, 0.502):
-        return  # the distribution is wrong, and the tests below would take that for dependence
-    for lag in (1, 2, 3, 4) if len(calls) == 1 else (len(ends[0]),):
-        pairs = high[: len(high) // (2 * lag) * 2 * lag].view(-1, 2, lag)
-        agree = int((pairs[:, 0] == pairs[:, 1]).sum())
-        if pairs.numel() and unlikely(agree, pairs.numel() // 2, 0.499, 0.501):
-            actual = (
-                f"draws {lag} apart fall on one side of the median {2 * agree / pairs.numel():.1%}"
-            )
-            yield "repeats", f"{actual} of the time, {where}", "50%"
-            return
-    starts = torch.cat([call[: _CORRELATED // len(calls)] for call in high.chunk(len(calls))])
-    if lag := _related_lag(starts.cpu()):
-        apart = f" {lag} apart" if len(calls) == 1 else ""
-        yield "repeats", f"draws{apart} are correlated, {where}", "independent draws"
+    def cdf(self, values: torch.Tensor) -> torch.Tensor:
+        return values
 
+    def quantile(self, probabilities: torch.Tensor) -> torch.Tensor:
+        return probabilities
 
-def _related_lag(high: torch.Tensor) -> int:
-    """A distance at which draws are too often on one side of the median, or too rarely; or 0."""
-    size = len(high)
-    spectrum = torch.fft.rfft(high.double() * 2 - 1, 2 ** (2 * size).bit_length())
-    sums, pairs = torch.fft.irfft(spectrum.abs().square())[1:size], torch.arange(size - 1, 0, -1)
-    # Hoeffding's bound, on each of two sets of pairs that share no draw.
-    excess = sums.abs() - 2 * ((pairs + 1) * math.log(4 * size / ALPHA)).sqrt() - 0.001 * pairs
-    return int(excess.argmax()) + 1 if (excess > 0).any() else 0
-
-
-def judge_draws(x: torch.Tensor, lambd: float) -> list[Complaint]:
-    if not x.numel():
-        return []
-    complaints = list(judge_range(x, lambd))
-    if lambd != math.inf:
-        complaints += [*judge_distribution(x, lambd), *judge_independence([x], lambd)]
-    return complaints
+    def describe(self, value: float) -> str:
+        """Return a value of the sample as a message should show it."""
+        return f"the {value:.4%} quantile"
 
 
 def judge_sampler(
-    draw: Callable[[], torch.Tensor],
-    lambd: float,
-    default: torch.Generator,
-    own: torch.Generator | None,
-    seed: int,
-    replays: bool = True,
+    sampler: Sampler, distribution: KnownDistribution, seed: int, max_calls: int
 ) -> list[Complaint]:
-    """Call `draw` again and again. It uses `own` if there is one, and else `default`."""
-    generator = own or default
-    default.manual_seed(seed + 1)
-    generator.manual_seed(seed)
-    untouched = default.get_state()
-    first = draw()
-    complaints = judge_draws(first, lambd)
-    if own and not torch.equal(default.get_state(), untouched):
-        complaints.append(("seeding", "the default generator moved", "only the given one moves"))
-    if not replays or lambd == math.inf or not first.numel():
-        return complaints
+    """Judge the draws of up to `max_calls` calls from `seed`, and then the sampler's seeding."""
+    calls = SeededCalls(sampler, seed)
+    first = distribution.sample(calls.results[0])
+    size = len(first.values)
+    if 0 < size < _SINGLE_CALL:
+        calls.extend_to(max(2, min(_WANTED_DRAWS // size, max_calls)))
+    samples = [first, *map(distribution.sample, calls.results[1:])]
+    must_vary = first.total_bits > -math.log2(ALPHA)
+    complaints = judge_samples(samples, distribution)
+    return [*complaints, *calls.judge_seeding(size <= _MAX_REPLAYED, must_vary)]
 
-    state = generator.get_state()
-    second = draw()
-    if not any(kind == "repeats" for kind, _, _ in complaints):
-        complaints += judge_independence([first, second], lambd)
-    if not complaints and first.numel() < _SAMPLE:  # twice the draws show a smaller error
-        both = judge_distribution(torch.cat([first.reshape(-1), second.reshape(-1)]), lambd)
-        complaints += [
-            (kind, f"over two calls, {actual}", expected) for kind, actual, expected in both
-        ]
-    if first.numel() > 2**15:  # seeding does not depend on the size, and calls are dear
+
+def judge_samples(samples: Sequence[Sample], distribution: KnownDistribution) -> list[Complaint]:
+    """Judge the values, the distribution and the independence of consecutive calls' draws."""
+    complaints = [sample.impossible for sample in samples if sample.impossible]
+    calls = [sample.values for sample in samples]
+    if not len(calls[0]):
         return complaints
-    default.manual_seed(seed + 2)
-    generator.set_state(state)
-    if not torch.equal(draw(), second):
-        complaints.append(("seeding", "other draws from the same generator state", "the same"))
-    generator.manual_seed(seed)
-    if not torch.equal(draw(), first):
-        complaints.append(("seeding", "other draws from the same seed", "the same"))
-    generator.manual_seed(seed + 3)
-    if first.numel() >= 16 and torch.equal(draw(), first):
-        complaints.append(("seeding", "the same draws from another seed", "other draws"))
-    return complaints
+    slack, bits = max(sample.slack for sample in samples), min(sample.bits for sample in samples)
+    # Only the histogram sees all of a very large call. The other tests see its two ends.
+    ends = torch.stack(
+        [torch.cat([x[: PIECE // 2], x[-PIECE // 2 :]]) if len(x) > PIECE else x for x in calls]
+    )
+    ends = ends.cpu() if ends.device.type == "npu" else ends
+    mean = ends.mean(dtype=torch.promote_types(ends.dtype, torch.float32)).item()
+    misfit = _judge_histogram(calls, distribution, slack, mean)
+    if not misfit and bits >= FULL_BITS:
+        misfit = _judge_mean_and_maximum(ends, distribution, mean)
+    dependence = _judge_repeats(ends, bits) or _judge_correlation(ends, distribution, slack)
+    return complaints + [complaint for complaint in (misfit, dependence) if complaint]
+
+
+def unlikely(count: Any, trials: Any, low: Any, high: Any, alpha: Any = ALPHA) -> torch.Tensor:
+    """Return whether `count` successes in `trials` rule out every probability in [low, high].
+
+    The arguments are numbers or tensors, and broadcast.
+    """
+    count, low, high, alpha = (
+        torch.as_tensor(x, dtype=torch.float64) for x in (count, low, high, alpha)
+    )
+    share = count / trials
+    nearest = share.clamp(low, high)
+    divergence = share.xlogy(share / nearest) + (1 - share).xlogy((1 - share) / (1 - nearest))
+    return trials * divergence > (2 / alpha).log()
+
+
+def judge_precision(draws: torch.Tensor) -> Complaint | None:
+    """Complain if the float64 draws of a continuous distribution all fit in float32."""
+    draws = draws[:PIECE]
+    if draws.itemsize == 8 and len(draws) >= 16 and torch.equal(draws.float().double(), draws):
+        return "distribution", "every draw is a float32", "the precision of float64"
+    return None
+
+
+def _histograms(calls: Sequence[torch.Tensor], edges: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Count the draws between the `edges`: all together first, and then in named groups."""
+    size, bins, device = len(calls[0]), len(edges) + 1, calls[0].device
+    edges = edges.to(device, torch.promote_types(edges.dtype, torch.float32))
+    width = min(PIECE, _LANES * math.ceil(size / 8 / _LANES))
+    rows = torch.arange(len(calls), device=device)[:, None] * _LANES
+    offsets = (rows + torch.arange(width, device=device) % _LANES) * bins
+
+    def count(start: int, stop: int) -> torch.Tensor:
+        part = torch.stack([call[start:stop] for call in calls]).to(edges.dtype)
+        cells = torch.bucketize(part, edges).add_(offsets[:, : part.shape[1]]).view(-1)
+        return cells.bincount(minlength=len(calls) * _LANES * bins).view(len(calls), _LANES, bins)
+
+    parts = {
+        f" from element {start:,} to {min(start + width, size) - 1:,}": count(start, start + width)
+        for start in range(0, size, width)
+    }
+    table = torch.stack(list(parts.values())).cpu()  # [part, call, lane, bin]
+    last = torch.bucketize(torch.cat([call[-16:] for call in calls]).to(edges.dtype), edges)
+    return {
+        "": table.sum((0, 1, 2)),
+        **dict(zip(parts, table.sum((1, 2)), strict=True)),
+        **{f" in call {i + 1}": row for i, row in enumerate(table.sum((0, 2)))},
+        **{f" in lane {i} of {_LANES}": row for i, row in enumerate(table.sum((0, 1)))},
+        " at the end": last.bincount(minlength=bins).cpu(),
+    }
+
+
+def _judge_histogram(
+    calls: Sequence[torch.Tensor], distribution: KnownDistribution, slack: float, mean: float
+) -> Complaint | None:
+    """Test the counts of draws below and between values of the dtype, far into both tails."""
+    quantiles = distribution.quantile(torch.tensor(_QUANTILES, dtype=torch.float64))
+    edges = quantiles.to(calls[0].dtype).unique()
+    # A draw is at most an edge if it was, before rounding, below the midpoint to the next value.
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[edges.itemsize]
+    next_values = (edges.view(integer) + 1).view(edges.dtype)
+    below = distribution.cdf((edges.double() + next_values.double()) / 2)
+    histograms = _histograms(calls, edges)
+    table = torch.stack(list(histograms.values()))
+    # A column for the draws up to each edge, and then one for those between each two edges.
+    counts, trials = torch.cat([table.cumsum(1)[:, :-1], table[:, 1:-1]], 1), table.sum(1, True)
+    expected = torch.cat([below, below.diff()])
+    margins = torch.full_like(expected, slack)
+    margins[len(edges) :] += slack - RESOLUTION  # rounding may move both edges
+    alphas = torch.full_like(trials, ALPHA / len(table), dtype=torch.float64)
+    alphas[0] = ALPHA  # the groups share what the whole sample has to itself
+    wrong = unlikely(counts, trials, expected - margins, expected + margins, alphas)
+    if not wrong.any():
+        return None
+    row = int(wrong.any(1).nonzero()[0])
+    shares = counts[row] / trials[row]
+    column = int(((shares - expected).abs() * wrong[row]).argmax())
+    names = [distribution.describe(edge) for edge in edges.tolist()]
+    ranges = [f"at most {name}" for name in names]
+    ranges += [f"between {names[i]} and {names[i + 1]}" for i in range(len(names) - 1)]
+    return (
+        "distribution",
+        f"{shares[column]:.4%} of {int(trials[row]):,} draws{list(histograms)[row]} are "
+        f"{ranges[column]}, and the mean of all is {distribution.describe(mean)}",
+        f"{expected[column]:.4%}, and a mean of {distribution.describe(distribution.mean)}",
+    )
+
+
+def _judge_mean_and_maximum(
+    draws: torch.Tensor, distribution: KnownDistribution, mean: float
+) -> Complaint | None:
+    """Look for a small error of scale, and for a tail that is clamped."""
+    size, describe = draws.numel(), distribution.describe
+    ratio = mean / distribution.mean
+    ratio = min(max(1, ratio - 2e-4), ratio + 2e-4)  # rounding and a fast log move it this much
+    # Chernoff's bound for an exponential holds for any log-concave density of positive values.
+    if 0 < ratio < math.inf and size * (ratio - 1 - math.log(ratio)) > math.log(2 / ALPHA):
+        actual = f"the mean of {size:,} draws is {describe(mean)}"
+        return "distribution", actual, describe(distribution.mean)
+    largest = draws.max()
+    ties = int((draws == largest).sum())
+    if ties > 1 and unlikely(ties - 1, size, 0, RESOLUTION):
+        actual = f"the largest of {size:,} draws, {describe(largest.item())}, comes {ties} times"
+        return "distribution", actual, "a tail that is not cut off"
+    return None
+
+
+def _judge_repeats(draws: torch.Tensor, bits: float) -> Complaint | None:
+    """Look for runs of draws, and for single values, that come twice. Each row is one call."""
+    where = "in one call" if len(draws) == 1 else f"in {len(draws)} calls"
+    # A run holds 130 random bits, so no two runs of a correct sampler are equal.
+    if bits >= 8 and draws.numel() > (run := math.ceil(130 / bits)):
+        words = draws.reshape(-1).float().view(torch.int32).long()
+        keys = torch.zeros_like(words[run - 1 :])
+        for step in range(run):
+            keys = (keys ^ (keys >> 29)) * 0x2545F4914F6CDD1D + words[step : step + len(keys)]
+        # Among many 64-bit hashes a few may collide, but never four.
+        repeated = len(keys) - len(keys.unique())
+        if repeated > (0 if len(keys) < 2000 else 3):
+            return "repeats", f"{repeated} runs of {run} draws come again {where}", "none"
+    if bits >= FULL_BITS:
+        for calls in (draws[:1], draws):
+            values = calls[:, : 2**17 // len(calls)].reshape(-1)
+            repeated, limit = len(values) - len(values.unique()), len(values) * 2.0**-FULL_BITS
+            if repeated and unlikely(repeated, len(values), 0, limit):
+                actual = f"{repeated} of {len(values)} draws come again {where}"
+                return "repeats", actual, f"under {limit:.2%}, by chance"
+    return None
+
+
+def _judge_correlation(
+    draws: torch.Tensor, distribution: KnownDistribution, slack: float
+) -> Complaint | None:
+    """Look for draws that move together, within a call or between calls. Each row is one call."""
+    median = distribution.quantile(torch.tensor(0.5, dtype=torch.float64)).item()
+    high = draws.reshape(-1).float() > median
+    if unlikely(int(high.sum()), len(high), 0.498 - slack, 0.502 + slack):
+        return None  # the distribution is wrong, and the tests below would take that for dependence
+    bias = 0.001 + 4 * slack**2  # the correlation that rounding alone may feign
+    # Neighbours, and one position in consecutive calls, are tested on all of the draws.
+    for lag in (1, 2, 3, 4, draws.shape[1]):
+        pairs = high[: len(high) // (2 * lag) * 2 * lag].view(-1, 2, lag)
+        agree, trials = int((pairs[:, 0] == pairs[:, 1]).sum()), pairs.numel() // 2
+        if trials and unlikely(agree, trials, 0.5 - bias, 0.5 + bias):
+            which = "in consecutive calls" if lag == draws.shape[1] else f"{lag} apart"
+            share = f"{agree / trials:.1%} of the time"
+            return "repeats", f"draws {which} fall on one side of the median {share}", "50%"
+
+    starts = draws[:, :_MAX_CORRELATED].cpu().double()
+    ranks = (distribution.cdf(starts).nan_to_num(0.5).clamp(0, 1) * 2 - 1).float()
+    calls, size = ranks.shape
+    pairs = torch.arange(calls, 0, -1)[:, None] * (torch.arange(2.0 * size) - size).abs()
+    exponent = math.log(8 * size / ALPHA)
+    # The pairs at a lag form two sets in which no draw comes twice. On each set, Hoeffding's bound
+    # holds for the signs, which show a strong dependence in few draws, and Bernstein's holds for
+    # the ranks, which show a weak one in many.
+    spread = 2 * ((pairs + 1) * exponent).sqrt()
+    for scores, limit in (((ranks > 0) * 2.0 - 1, spread), (ranks, spread / 3 + exponent)):
+        excess = correlations(scores, scores, calls).abs() / (limit + bias * pairs)
+        if worst := worst_correlation(excess):
+            return "repeats", f"{worst[2]} are correlated", "independent draws"
+    return None

@@ -1,52 +1,59 @@
-"""The oracle of a sampler that fills its argument with exponential draws."""
+"""The exponential distribution. Repro scripts carry a copy, so it needs only torch and `draws`.
 
-from collections.abc import Iterator, Sequence
+Its draws are tested as they are, on their own device, so a sample can have billions of them.
+"""
+
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ...inputs.bits import holds
-from ...model.case import EXTREMES, HUGE, Case
-from ...model.faults import Fault, Kind
-from . import draws
-from .bound import RESULT
-from .oracle import Distribution, Results, Sampler, Tally
+from .draws import FULL_BITS, PIECE, KnownDistribution, Sample, judge_precision, unlikely
+from .randomness import Complaint
 
-_PART = 2**28
+_MAX_DRAW = 800  # times the mean: more than -log(u) can be, even for the smallest u of float64
 
 
-class ExponentialDraws(Distribution):
-    def __init__(self, rate: float, case: Case) -> None:
-        self._rate, self._case, self._seed = rate, case, case.seed + 1234
+class ExponentialDistribution(KnownDistribution):
+    """Draws with a mean of `1 / rate`, rounded to the nearest value of the result's dtype."""
 
-    def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
-        """With `poison`, the calls are those of `examine`, which judges their values itself."""
-        tallies = []
-        for x in (results[RESULT] for results in calls):
-            complaints = () if poison else draws.judge_draws(x, self._rate)
-            faults = [*_unwritten(x, poison), *(Fault(*complaint) for complaint in complaints)]
-            tallies.append(Tally(compared=x.numel(), faults={f.kind: f for f in faults[::-1]}))
-        return tallies
+    def __init__(self, rate: float) -> None:
+        self.rate, self.mean = rate, 1 / rate
 
-    def examine(self, sampler: Sampler) -> Iterator[Fault]:
-        def draw() -> torch.Tensor:
-            return sampler.draw()[RESULT]
+    def __repr__(self) -> str:
+        return f'ExponentialDistribution(float("{self.rate}"))'
 
-        if self._case.scenario == EXTREMES:
-            complaints = list(draws.judge_range(draw(), self._rate))
-        else:
-            generators, replays = (sampler.default, sampler.own), self._case.numel < HUGE
-            complaints = draws.judge_sampler(draw, self._rate, *generators, self._seed, replays)
-        return (Fault(*complaint) for complaint in complaints)
+    def cdf(self, values: torch.Tensor) -> torch.Tensor:
+        return -torch.expm1(-self.rate * values)
 
-    def script(self) -> tuple[Any, str]:
-        return draws, f'judge_sampler(draw, float("{self._rate}"), default, own, {self._seed})'
+    def quantile(self, probabilities: torch.Tensor) -> torch.Tensor:
+        return -torch.log1p(-probabilities) / self.rate
 
+    def describe(self, value: float) -> str:
+        return f"{value:.5g}"
 
-def _unwritten(x: torch.Tensor, poison: Sequence[int]) -> Iterator[Fault]:
-    if (missed := holds(x, *poison).reshape(-1)).any():
-        parts = missed.split(_PART)
-        count = sum(int(part.sum()) for part in parts)
-        first = next(i * _PART + int(p.byte().argmax()) for i, p in enumerate(parts) if p.any())
-        said = f"{count} of {x.numel()} elements were never written"
-        yield Fault(Kind.UNWRITTEN, said, "a draw in each", f"from element {first} on")
+    def sample(self, results: Mapping[str, Any]) -> Sample:
+        draws = next(iter(results.values())).detach().reshape(-1)
+        if self.rate == math.inf or not len(draws):
+            nonzero = any((piece != 0).any() for piece in draws.split(4 * PIECE))
+            complaint = ("distribution", "a draw that is not 0 at rate inf", "zeros")
+            return Sample(draws[:0], 0, 0, impossible=complaint if nonzero else None)
+        info = torch.finfo(draws.dtype)
+        underflow = -math.expm1(-self.rate * info.tiny * info.eps)
+        # The likeliest value of the dtype lies near the mean, or else it is 0.
+        bits = min(FULL_BITS, -math.log2(max(info.eps / math.e, underflow)))
+        impossible = self._judge_range(draws, underflow) or judge_precision(draws)
+        return Sample(draws, bits, bits * len(draws), impossible=impossible)
+
+    def _judge_range(self, draws: torch.Tensor, underflow: float) -> Complaint | None:
+        """Check that draws are positive and finite, but for as many zeros as underflow explains."""
+        pieces, size = draws.split(4 * PIECE), len(draws)
+        if bad := sum(int((~piece.isfinite() | piece.signbit()).sum()) for piece in pieces):
+            return "zero_draw", f"{bad} of {size} draws are negative, -0.0 or not finite", "none"
+        zeros = sum(int((piece == 0).sum()) for piece in pieces)
+        if zeros and unlikely(zeros, size, 0, 4 * underflow):
+            return "zero_draw", f"{zeros} of {size} draws are 0", "positive draws"
+        if (largest := max(piece.max().item() for piece in pieces)) * self.rate > _MAX_DRAW:
+            return "distribution", f"a draw of {largest:.4g}", f"draws of about {self.mean:.4g}"
+        return None

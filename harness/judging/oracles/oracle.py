@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, Protocol
-
-import torch
 
 from ...model.faults import Fault
 from .bound import Expected
+from .randomness import Sampler
 
 Results = Mapping[str, Any]
 
@@ -53,16 +53,6 @@ class Piece:
         return False
 
 
-class Sampler(Protocol):
-    """A random implementation, as a `Distribution` drives it."""
-
-    default: torch.Generator
-    own: torch.Generator | None  # if the call is given one
-
-    def draw(self, values: Sequence[torch.Tensor] | None = None) -> Results:
-        """The results of one more call, on the case's inputs or on `values`."""
-
-
 class Distribution:
     """Results that are random. `check` sees one call, and `examine` makes as many as it needs."""
 
@@ -72,6 +62,6 @@ class Distribution:
     def examine(self, sampler: Sampler) -> Iterator[Fault]:
         raise NotImplementedError
 
-    def script(self) -> tuple[Any, str] | None:
+    def script(self) -> tuple[list[ModuleType], str] | None:
         """For a repro script with no harness: a module to copy, and the call that complains."""
         return None

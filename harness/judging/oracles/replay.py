@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +21,6 @@ from .trace import Slot, Step, Trace, outputs_of
 _REACH = 3.0
 _EXACT_INTEGERS = 2**24
 _INTERPOLATES = re.compile("upsample_(?!nearest)|grid_sampler")
-
-# Gives the values that a random step draws, in place of its own.
-Draws = Callable[[Step, torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -56,7 +53,7 @@ class Replayer:
         self._term_size: torch.Tensor | None = None  # of the latest matrix product's results
         self.integral = self.analysis.polynomial and HALF_ACCUMULATOR not in precision
 
-    def run(self, noise: Noise | None = None, draws: Draws | None = None) -> Shadow:
+    def run(self, noise: Noise | None = None, draws: torch.Tensor | None = None) -> Shadow:
         """With no noise, the exact run, which must come first."""
         trace, shadow = self.trace, Shadow()
         tensors = {slot: widened(t, True).contiguous() for slot, t in trace.given.items()}
@@ -122,7 +119,7 @@ class Replayer:
         return x
 
     def _results(
-        self, step: Step, args: Any, kwargs: Any, noise: Noise | None, draws: Draws | None
+        self, step: Step, args: Any, kwargs: Any, noise: Noise | None, draws: torch.Tensor | None
     ) -> list[Any]:
         family, forms = self.analysis.families[step], self.trace.forms
         dtypes = [None if slot is None else forms[slot].dtype for slot in step.outputs]
@@ -144,8 +141,8 @@ class Replayer:
             unspecified.vary_tied_modes(step, args[0], results[0], noise)
         if noise and _INTERPOLATES.search(step.name):
             unspecified.vary_interpolated_infinities(args[0], results[0], noise)
-        if family == RANDOM and draws:
-            results[0].copy_(draws(step, results[0]))
+        if family == RANDOM and draws is not None:
+            results[0].copy_(draws)
         if not noise:
             self._learn(step, args, kwargs, results, sizes, dtypes)
         for place, (result, dtype) in enumerate(zip(results, dtypes, strict=True)):

@@ -11,7 +11,7 @@ from . import steps
 from .bound import Expected, lean_sample, leans, stored, ulp
 from .noise import Noise, finite
 from .oracle import HALF_ACCUMULATOR, TF32, Piece, Results, Tolerance
-from .replay import Draws, Replayer
+from .replay import Replayer
 from .trace import Step, Trace, record
 from .values import ValueOracle
 
@@ -84,13 +84,13 @@ class ShadowPiece(Piece):
         trace: Trace,
         tolerance: Tolerance,
         slices: Mapping[str, tuple[slice, ...]] | None = None,
-        draws: Callable[[int], Draws] | None = None,
+        draws: Sequence[torch.Tensor | None] = (None,),
     ) -> None:
-        """`draws(n)` forces the random steps of the n-th run; the exact one is number 0."""
+        """The runs take their random step's values from `draws` in turn, the exact run first."""
         self._replayer, self._scale = Replayer(trace, tolerance.precision), tolerance.scale
         self._trace, self._slices, self._draws, self._count = trace, slices or {}, draws, 0
         self.analysis = self._replayer.analysis
-        exact = self._replayer.run(draws=draws and draws(0))
+        exact = self._replayer.run(draws=draws[0])
         self._results = {
             name: _Deviations(values, trace.forms[trace.results[name]].dtype)
             for name, values in exact.results.items()
@@ -108,7 +108,7 @@ class ShadowPiece(Piece):
 
     def _draw(self, more: int) -> None:
         for number in range(self._count + 1, self._count + more + 1):
-            shadow = self._replayer.run(Noise(number), self._draws and self._draws(number))
+            shadow = self._replayer.run(Noise(number), self._draws[number % len(self._draws)])
             for name, deviations in self._results.items():
                 deviations.add(stored(shadow.results[name]).double())
             for step, deviations in self._tables.items():

@@ -1,88 +1,225 @@
-"""Whether two sets of random bits follow one law: an implementation's draws, and its reference's.
+"""The oracle of a random op whose distribution is known only through draws of its reference.
 
-Each set is a tensor of calls by elements. Where the reference's own elements move together, as in
-dropout by channel, the tests allow for as much.
+If each element of the result takes one of two values, as in dropout, the random mask is read back
+from the result. The values and gradients are then judged as for any op, given that mask. Any other
+result is judged by its distribution alone.
 """
 
-import math
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from ...model.faults import Kind
-from .draws import ALPHA, Complaint
+from ...inputs.bits import holds
+from ...model.faults import NO_BACKWARD, Fault, Kind, Obstacle, not_checked
+from .bound import RESULT, as_tensor, error_ratios
+from .oracle import Distribution, Results, Tally, Tolerance
+from .randomness import Sampler, SeededCalls, same_results
+from .replay import Replayer
+from .shadow import Reference, ShadowPiece
+from .trace import record
+from .two_sample_statistics import compare_dependence, compare_rates
+from .values import ValueOracle, named
 
-_MOST_CORRELATED = 2**16  # elements that are tried at every distance
+# The largest value that each of these random ops draws. The smallest is 0.
+_HIGHEST_DRAW = {"bernoulli": 1.0, "rand": 1 - 2.0**-30, "rand_like": 1 - 2.0**-30}
+_MAX_REFERENCE_ELEMENTS = 2**24  # in all calls of the reference together
+_FINITE_DIFFERENCE_STEP = 2.0**-7  # relative to the input's mean magnitude
+_GRADIENT_TOLERANCE = 0.05  # relative
+_BACKWARD_HINT = "the backward pass may use other draws than the forward pass"
 
 
-def compare_rates(ours: torch.Tensor, theirs: torch.Tensor, event: str) -> Iterator[Complaint]:
-    """How often the `event` comes: in all, at each index of each dim, and in each element."""
-    dims = range(1, ours.dim())
-    groups: list[tuple[tuple[int, ...], str]] = [((), "")]
-    groups += [((dim,), f" at index {{}} of dim {dim - 1}") for dim in dims if ours.dim() > 2]
-    for kept, where in [*groups, (tuple(dims), " at element {}")]:
-        summed = [dim for dim in dims if dim not in kept]
-        size = math.prod(ours.shape[dim] for dim in summed)
-        a, b = (
-            (x.sum(summed) if summed else x).reshape(len(x), -1).double() for x in (ours, theirs)
-        )
-        independent = (theirs.double().var(0) * torch.ones_like(theirs[0])).sum()
-        dispersion = max(1.0, 1.5 * float((b.var(0).sum() / independent).nan_to_num(1.0)))
-        evidence = _log_ratio(a.sum(0), len(a) * size, b.sum(0), len(b) * size) / dispersion
-        if evidence.max() > math.log(4 * len(evidence) / ALPHA):
-            at = int(evidence.argmax())
-            actual, expected = (float(x[:, at].mean()) / size for x in (a, b))
-            said = f"{event} in {actual:.2%} of {len(a) * size:,} draws{where.format(at)}"
-            yield Kind.DISTRIBUTION, said, f"{expected:.2%}"
+class _MaskedResult(NamedTuple):
+    """A result in which each element takes one of two values, depending on one random draw."""
+
+    name: str
+    low: torch.Tensor  # the values if every draw is low
+    high: torch.Tensor  # the values if every draw is high
+    ambiguous: torch.Tensor  # where the result does not show what was drawn
+
+    def read_mask(self, results: Results) -> torch.Tensor:
+        """Return where the draws behind `results` were high."""
+        actual = as_tensor(results[self.name]).to(self.low.device).double()
+        return (actual - self.high).abs() < (actual - self.low).abs()
+
+
+class TwoSampleOracle(Distribution):
+    """Compares an implementation's draws with its reference's.
+
+    Args:
+        reference: Runs the reference on a list of tensors.
+        values: The input tensors.
+        tolerance: Applies to the values, once the mask is known.
+        thorough: Whether to call the implementation often enough to judge each element.
+        gradients: For a backward pass, each gradient's name and its input's index in `values`.
+        upstream: For a backward pass, each result's name and its gradient's index in `values`.
+        check_seeding: Whether torch's generator must decide the draws, as it must for an aten op.
+    """
+
+    def __init__(
+        self,
+        reference: Reference,
+        values: Sequence[torch.Tensor],
+        tolerance: Tolerance,
+        thorough: bool,
+        gradients: Sequence[tuple[str, int]] = (),
+        upstream: Sequence[tuple[str, int]] = (),
+        check_seeding: bool = False,
+    ) -> None:
+        self._values, self._tolerance, self._thorough = values, tolerance, thorough
+        self._gradients, self._upstream = dict(gradients), dict(upstream)
+        self._check_seeding = check_seeding
+        self._trace = record(reference, values)
+        self._replayer = Replayer(self._trace)
+        self._forward = [name for name in self._trace.results if name not in self._gradients]
+
+    def _draw_reference(self, count: int) -> list[Results]:
+        return [self._replayer.run().results for _ in range(count)]
+
+    def _given_masks(self, tolerance: Tolerance, *masks: torch.Tensor) -> ShadowPiece:
+        """Return the bound on the results when the shadows draw each of `masks` in turn."""
+        highest = _HIGHEST_DRAW[self._trace.random_steps[0].name]
+        return ShadowPiece(self._trace, tolerance, draws=[mask * highest for mask in masks])
+
+    @functools.cached_property
+    def _masked(self) -> _MaskedResult | None:
+        """The result from which the random mask can be read, if there is one."""
+        trace = self._trace
+        if len(trace.random_steps) != 1 or trace.random_steps[0].name not in _HIGHEST_DRAW:
+            return None
+        shape = trace.forms[trace.random_steps[0].outputs[0] or 0].shape
+        pieces = [self._given_masks(Tolerance(), torch.tensor(high)) for high in (False, True)]
+        drawn = self._draw_reference(4)
+        for name in self._forward:
+            sides = [piece.expected[name] for piece in pieces]
+            low, high = (side.values.double() for side in sides)
+            if low.shape != shape or not low.numel():
+                continue
+            errors = (torch.minimum(*(error_ratios(x[name], s) for s in sides)) for x in drawn)
+            if all(ratios.max() <= 1 for ratios in errors):
+                dtype = trace.forms[trace.results[name]].dtype
+                differ = (low.to(dtype).double() - high.to(dtype).double()).abs() > 0
+                return _MaskedResult(name, low, high, ~(differ & (low + high).isfinite()))
+        return None
+
+    def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
+        # The reference's draws must not move the generator, or the sampler would be blamed.
+        with torch.random.fork_rng(devices=[]):
+            if self._masked:
+                return [self._check_given_mask(self._masked, results, poison) for results in calls]
+            return [self._check_written_and_finite(results, poison) for results in calls]
+
+    def _check_given_mask(
+        self, masked: _MaskedResult, results: Results, poison: Sequence[int]
+    ) -> Tally:
+        mask = masked.read_mask(results)
+        piece = self._given_masks(self._tolerance, mask, mask ^ masked.ambiguous)
+        (tally,) = ValueOracle(lambda: None, keep=True, pieces=[piece]).check([results], poison)
+        for kind, fault in tally.faults.items():
+            if fault.result in self._gradients:
+                tally.faults[kind] = fault.replace(hint=_BACKWARD_HINT)
+        return tally
+
+    def _check_written_and_finite(self, results: Results, poison: Sequence[int]) -> Tally:
+        tally, drawn = Tally(), self._draw_reference(2)
+        for name in self._trace.results:
+            actual = as_tensor(results[name])
+            tally.compared += actual.numel()
+            must_be_finite = all(x[name].isfinite().all() for x in drawn)
+            if actual.itemsize > 1 and holds(actual, *poison).double().mean() > 0.001:
+                fault = named(name, Kind.UNWRITTEN, "memory that was never written")
+            elif must_be_finite and not actual.double().isfinite().all():
+                fault = named(name, Kind.NON_FINITE, "NaN or an infinity", "none")
+            else:
+                continue
+            tally.faults[fault.kind] = fault
+        return tally
+
+    def examine(self, sampler: Sampler) -> Iterator[Fault]:
+        calls = SeededCalls(sampler, 1234)
+        if self._gradients:
+            if not self._masked:
+                yield from self._examine_gradients(calls)
             return
-
-
-def _log_ratio(a: torch.Tensor, m: int, b: torch.Tensor, n: int) -> torch.Tensor:
-    """Of the likelihoods of two rates and of one, given `a` of `m` and `b` of `n`."""
-
-    def likelihood(hits: torch.Tensor, trials: int) -> torch.Tensor:
-        return hits.xlogy(hits / trials) + (trials - hits).xlogy(1 - hits / trials)
-
-    return likelihood(a, m) + likelihood(b, n) - likelihood(a + b, m + n)
-
-
-def compare_dependence(ours: torch.Tensor, theirs: torch.Tensor) -> Iterator[Complaint]:
-    """Whether draws at any distance move together, within a call or from one to the next."""
-    ours, theirs = (x.reshape(len(x), -1)[:, :_MOST_CORRELATED].double() for x in (ours, theirs))
-    # Two estimates of each element's rate, so that their errors are no correlation.
-    first, second, rest = theirs.tensor_split(3)
-    rates = (first.mean(0), second.mean(0))
-    variance = ((rates[0] + rates[1]) / 2 * (1 - (rates[0] + rates[1]) / 2))[None]
-    variances = _correlation(variance, variance).clamp(min=0)
-    for where, skip in (("within a call", 0), ("between calls", 1)):
-        if len(ours) <= skip:
-            continue
-        actual, expected = (
-            _correlation(x[: len(x) - skip] - rates[0], x[skip:] - rates[1]) / (len(x) - skip)
-            for x in (ours, rest)
-        )
-        weight = 1 / (len(ours) - skip) + 1 / (len(rest) - skip)
-        tail = math.log(4 * len(actual) / ALPHA)
-        # Bernstein's bound, since rare events have heavy tails.
-        limit = (2 * tail * variances * weight).sqrt() + tail * weight
-        # Where the reference's elements are related, fewer of them are free to vary.
-        scatter = float(
-            (expected / (variances + 1).sqrt()).square().sum() * len(rest) / len(actual)
-        )
-        related = float((expected.abs() / variances.max().sqrt().clamp(min=1e-9) > 0.5).sum())
-        excess = (actual - expected).abs() / (limit * math.sqrt(max(1, scatter, related)) * 1.25)
-        if not skip:
-            excess[0] = 0
-        if excess.max() > 1:
-            lag = min(at := int(excess.argmax()), len(excess) - at)
-            apart = f" {lag} apart" if lag else ""
-            more = abs(actual[at]) > abs(expected[at])
-            said = "correlated" if more else "less alike than the reference's"
-            yield Kind.REPEATS, f"draws{apart} are {said}, {where}", "draws like the reference's"
+        size = sum(as_tensor(calls.results[0][name]).numel() for name in self._forward)
+        if not size:
             return
+        # A reference that makes a generator for itself gives the same draws in each call.
+        if not any(step.argument("generator") for step in self._trace.random_steps):
+            calls.extend_to(48 if self._thorough else 3)
+        if self._check_seeding:
+            replay = self._thorough or sampler.generator is not None
+            yield from (
+                named(RESULT, *each) for each in calls.judge_seeding(replay, must_vary=False)
+            )
+        count = max(12, min(384 if self._thorough else 48, _MAX_REFERENCE_ELEMENTS // size))
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(4321)
+            drawn = self._draw_reference(count)
+        for name, event, *sides in self._events(calls.results, drawn):
+            actual, expected = (side.cpu() for side in sides)
+            complaint = compare_rates(actual, expected, event)
+            if complaint := complaint or compare_dependence(actual, expected):
+                yield named(name, *complaint)
+                return
 
+    def _events(
+        self, calls: Sequence[Results], drawn: Sequence[Results]
+    ) -> Iterator[tuple[str, str, torch.Tensor, torch.Tensor]]:
+        """Yield a result's name, an event, and where it came in `calls` and in the reference's."""
+        if masked := self._masked:
+            kept = masked.high.abs() >= masked.low.abs()
+            actual, expected = (
+                torch.stack([(masked.read_mask(x) == kept) & ~masked.ambiguous for x in side])
+                for side in (calls, drawn)
+            )
+            yield masked.name, "the value further from zero comes", actual, expected
+            return
+        for name in self._forward:
+            dtype = self._trace.forms[self._trace.results[name]].dtype
+            actual = torch.stack([as_tensor(x[name]).double().cpu() for x in calls])
+            expected = torch.stack([x[name].to(dtype).double().cpu() for x in drawn])
+            pilot, expected = expected.tensor_split([len(expected) // 4])
+            if not actual.numel():
+                continue
+            # The offset keeps a threshold off any frequent value, where rounding would decide.
+            rounding = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
+            offset = pilot.std(0) * 0.0371 + pilot.abs().amax(0) * max(16 * rounding, 1e-4)
+            ordered = pilot.sort(0).values
+            for share, direction in ((0.5, 1), (0.1, -1), (0.9, 1)):
+                threshold = ordered[int(share * len(ordered))] + direction * offset
+                event = f"values lie above the reference's {share:.0%} quantile"
+                yield name, event, actual > threshold, expected > threshold
 
-def _correlation(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """At each distance, summed over the calls."""
-    size = 2 * a.shape[1]
-    return torch.fft.irfft((torch.fft.rfft(a, size).conj() * torch.fft.rfft(b, size)).sum(0), size)
+    def _examine_gradients(self, calls: SeededCalls) -> Iterator[Fault]:
+        """Compare each gradient with finite differences of the implementation, under one seed."""
+        if any(self._values[index].itemsize < 4 for index in self._gradients.values()):
+            reason = f"{NO_BACKWARD}: these random ones need float32 inputs"
+            raise not_checked(reason, Obstacle.NO_SINGLE_ANSWER)
+        first = {name: as_tensor(calls.results[0][name]) for name in self._upstream}
+        if not same_results(first, calls.redraw_first(self._values)):
+            reason = f"{NO_BACKWARD}: torch's seed does not decide the draws"
+            raise not_checked(reason, Obstacle.NO_BACKWARD)
+
+        def loss(index: int, change: torch.Tensor) -> float:
+            values = list(self._values)
+            values[index] = values[index] + change
+            results = calls.redraw_first(values)
+            pairs = ((as_tensor(results[n]), values[i]) for n, i in self._upstream.items())
+            return sum(float((x.double().cpu() * w.double().cpu()).sum()) for x, w in pairs)
+
+        noise = 1e-5 * sum(float(result.norm()) for result in first.values())
+        for name, index in self._gradients.items():
+            x = self._values[index]
+            gradient = as_tensor(calls.results[0][name]).to(x.device)
+            if not gradient.any():
+                continue
+            step = _FINITE_DIFFERENCE_STEP * x.abs().mean().clamp(min=0.01)
+            change = gradient * (step / gradient.abs().max())
+            claimed = float((gradient.double() * change).sum())
+            measured = (loss(index, change) - loss(index, -change)) / 2
+            if abs(claimed - measured) > _GRADIENT_TOLERANCE * abs(claimed) + noise:
+                actual = f"a directional derivative of {claimed:.4g}"
+                expected = f"{measured:.4g}, by finite differences under one seed"
+                yield named(name, Kind.WRONG_VALUE, actual, expected, _BACKWARD_HINT)

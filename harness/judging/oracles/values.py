@@ -21,10 +21,12 @@ class ValueOracle:
     # Whether the reference, in its own dtype, sets a second bound: to be no worse than it.
     follows_reference = False
 
-    def __init__(self, own: Callable[[], Results | None], keep: bool) -> None:
+    def __init__(
+        self, own: Callable[[], Results | None], keep: bool, pieces: list[Piece] | None = None
+    ) -> None:
         """`own` runs the reference as an implementation is run. If `keep`, pieces are kept."""
         self._own, self._keep = own, keep
-        self._kept: list[Piece] | None = None
+        self._kept = pieces
 
     def pieces(self) -> Iterator[Piece]:
         raise NotImplementedError
@@ -166,8 +168,8 @@ def _fault(
 def named(name: str, kind: str, actual: str, expected: str = "", hint: str = "") -> Fault:
     """A fault in the result of this name."""
     if name == RESULT:
-        return Fault(kind, actual, expected, hint)
-    return Fault(kind, f"in {name}, {actual}", expected, hint, result=name)
+        return Fault(Kind(kind), actual, expected, hint)
+    return Fault(Kind(kind), f"in {name}, {actual}", expected, hint, result=name)
 
 
 def _number(value: float) -> str:

@@ -1,0 +1,74 @@
+"""The oracle of a random op whose exact distribution is known."""
+
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+import torch
+
+from ...inputs.bits import holds
+from ...model.case import EXTREMES, Case
+from ...model.faults import Fault, Kind
+from . import draws, exponential, randomness
+from .bound import RESULT
+from .oracle import Distribution, Results, Tally
+from .values import named
+
+
+class KnownDistributionOracle(Distribution):
+    """Judges a sampler by the tests in `draws`.
+
+    Args:
+        distribution: The distribution that the results must follow.
+        case: Gives the seed, and says whether the random bits are forced to their extremes.
+        max_calls: The most calls whose draws are pooled, when a call has few of them.
+
+    Example:
+        KnownDistributionOracle(ExponentialDistribution(rate=2.0), case, max_calls=2)
+    """
+
+    def __init__(self, distribution: draws.KnownDistribution, case: Case, max_calls: int) -> None:
+        self._distribution, self._max_calls = distribution, max_calls
+        self._seed, self._forced_extremes = case.seed + 1234, case.scenario == EXTREMES
+
+    def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
+        return [self._check(results, poison) for results in calls]
+
+    def _check(self, results: Results, poison: Sequence[int]) -> Tally:
+        first = next(iter(results.values()))
+        unwritten = _unwritten_fault(first, poison)
+        faults = []
+        # A call with poison is one of `examine`, which judges the values itself. Here they only
+        # show whether the poison's bits are valid draws, as -1 may be among integers.
+        if unwritten or not poison:
+            sample = self._distribution.sample(results)
+            faults = [
+                named(RESULT, *each) for each in draws.judge_samples([sample], self._distribution)
+            ]
+        if unwritten and faults:
+            faults = [unwritten]
+        return Tally(compared=first.numel(), faults={f.kind: f for f in reversed(faults)})
+
+    def examine(self, sampler: randomness.Sampler) -> Iterator[Fault]:
+        if not self._forced_extremes:
+            arguments = (self._distribution, self._seed, self._max_calls)
+            yield from (named(RESULT, *each) for each in draws.judge_sampler(sampler, *arguments))
+        elif impossible := self._distribution.sample(sampler.draw()).impossible:
+            yield named(RESULT, *impossible)
+
+    def script(self) -> tuple[list[ModuleType], str] | None:
+        if not isinstance(self._distribution, exponential.ExponentialDistribution):
+            return None
+        call = f"judge_sampler(sampler, {self._distribution}, {self._seed}, {self._max_calls})"
+        return [randomness, draws, exponential], call
+
+
+def _unwritten_fault(result: torch.Tensor, poison: Sequence[int]) -> Fault | None:
+    """Return a fault if elements of `result` hold the poison. A single byte may do so by chance."""
+    if result.itemsize == 1 or not poison or not (missed := holds(result, *poison)).any():
+        return None
+    pieces = missed.reshape(-1).split(draws.PIECE)
+    counts = [int(piece.sum()) for piece in pieces]
+    index = next(i for i, count in enumerate(counts) if count)
+    first = index * draws.PIECE + int(pieces[index].byte().argmax())
+    actual = f"{sum(counts)} of {result.numel()} elements were never written"
+    return Fault(Kind.UNWRITTEN, actual, "a draw in each", f"from element {first} on")
