@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. The runner needs a card, and a Python with torch and Triton.
+# Copy to .github/workflows/. The runner needs a GPU, and a Python with torch and Triton.
 name: Nightly kernels
 
 on:
@@ -11,7 +11,7 @@ on:
         type: boolean
         default: false
       accept:
-        description: To accept last night's regressions first, the reason
+        description: Give a reason here to accept last night's regressions before the run
         type: string
         default: ""
 
@@ -28,13 +28,13 @@ jobs:
           fetch-depth: 0 # for --bisect
       - name: Install the harness
         env:
-          HARNESS: ${{ vars.HARNESS_SOURCE }} # its wheel, folder or git URL
+          HARNESS: ${{ vars.HARNESS_SOURCE }} # the wheel, folder or git URL of the harness
         run: |
           pip list --format=freeze | grep -iE '^(torch|triton|numpy)[^=]*==' > "$RUNNER_TEMP/keep.txt"
           pip install --constraint "$RUNNER_TEMP/keep.txt" "${HARNESS:-.}"
       - name: Find the store
         env:
-          STORE: ${{ vars.HARNESS_STORE }} # a lasting folder outside the workspace
+          STORE: ${{ vars.HARNESS_STORE }} # a folder outside the workspace that is kept between runs
         run: echo "STORE=${STORE:-$HOME/harness-store/$GITHUB_REPOSITORY}" >> "$GITHUB_ENV"
       - name: Accept
         if: inputs.accept

@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. It finds what a change made wrong, and says nothing of speed.
+# Copy to .github/workflows/. It finds the results that a change made wrong. It does not measure speed.
 name: Kernels in the interpreter
 
 on: pull_request
@@ -24,7 +24,7 @@ jobs:
           python-version: "3.11"
       - name: Install the harness
         env:
-          HARNESS: ${{ vars.HARNESS_SOURCE }} # its wheel, folder or git URL
+          HARNESS: ${{ vars.HARNESS_SOURCE }} # the wheel, folder or git URL of the harness
         run: pip install "${HARNESS:-./head}" torch==2.13.0 triton==3.7.1
       - working-directory: head
         run: harness run --impl "./$KERNELS" --against "../base/$KERNELS" --vendor cpu

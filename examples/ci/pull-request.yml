@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. The runner needs a card, and a Python with torch and Triton.
+# Copy to .github/workflows/. The runner needs a GPU, and a Python with torch and Triton.
 # It runs the pull request's code, so do not let strangers' pull requests reach it.
 name: Kernels
 
@@ -22,7 +22,7 @@ jobs:
           path: base
       - name: Install the harness
         env:
-          HARNESS: ${{ vars.HARNESS_SOURCE }} # its wheel, folder or git URL
+          HARNESS: ${{ vars.HARNESS_SOURCE }} # the wheel, folder or git URL of the harness
         run: |
           pip list --format=freeze | grep -iE '^(torch|triton|numpy)[^=]*==' > "$RUNNER_TEMP/keep.txt"
           pip install --constraint "$RUNNER_TEMP/keep.txt" "${HARNESS:-./head}"
