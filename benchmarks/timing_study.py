@@ -1,6 +1,6 @@
 """How far the timer and the verdicts can be trusted: the figures of docs/timing.md.
 
-Run `python benchmarks/timing_study.py` on an NVIDIA card. It drives the harness's own sampler
+Run `python benchmarks/timing_study.py` on an NVIDIA GPU. It drives the harness's own sampler
 and verdicts over the standard cases of `ops`, and leaves out only the judging of values.
 """
 
@@ -21,7 +21,7 @@ from harness.judging.problem import Problem
 from harness.judging.timing.clocks import clock_for
 from harness.judging.timing.intervals import is_tight
 from harness.judging.timing.measure import figures_of, input_sets, series_of
-from harness.judging.timing.rounds import Series, sample_together
+from harness.judging.timing.rounds import TimedFunction, sample_together
 from harness.model.case import Case
 from harness.project import implementations
 from harness.runs.regression.baseline import Baseline
@@ -29,52 +29,56 @@ from harness.runs.regression.machine import Machine
 from harness.runs.regression.times import FASTER, SLOWER, judge_change
 
 RERUNS = 5
-PLANTED = 0.05
-CARD, SPECS = Cuda(VENDORS["cuda"]), BUILT_IN_SPECS
+PLANTED_SLOWDOWN = 0.05
+GPU, SPECS = Cuda(VENDORS["cuda"]), BUILT_IN_SPECS
 CASES = {case.id: case for spec in SPECS.values() for case in spec.standard_cases()}
 
 Figures = dict[str, Any]
 
 
-class Slowed(Series):
-    """Each batch also holds the stream, for `cycles` a call."""
+class Slowed(TimedFunction):
+    """A function whose every batch also holds the stream, for `cycles` a call."""
 
     cycles = 0.0
 
     def batch(self) -> None:
         super().batch()
-        CARD.hold(int(self.cycles * self.calls))
+        GPU.hold(int(self.cycles * self.batch_size))
 
 
-def contestants(ops: Any, case: Case) -> dict[str, Series]:
-    problem = Problem(SPECS[case.op], case, CARD)
+def ours_and_aten(ops: Any, case: Case) -> dict[str, TimedFunction]:
+    """Return the built-in op (under "") and aten's, compiled and ready to be timed on a case."""
+    problem = Problem(SPECS[case.op], case, GPU)
     sets, _ = input_sets(problem)
     functions = {"": getattr(ops, case.op), "aten": problem.spec.reference}
-    series = {name: series_of(problem, each, sets) for name, each in functions.items()}
-    for each in series.values():
-        each.call(0)  # compiles and loads
-    CARD.synchronize()
-    return series
+    timed = {name: series_of(problem, function, sets) for name, function in functions.items()}
+    for function in timed.values():
+        function.call(0)  # compiles and loads
+    GPU.synchronize()
+    return timed
 
 
 def measure(ops: Any, case: Case, plant: bool) -> Figures:
-    series, clock = contestants(ops, case), clock_for(CARD)
+    """Time one case, and return its record's fields. With `plant`, our op is made 5% slower."""
+    functions, clock = ours_and_aten(ops, case), clock_for(GPU)
     if plant:
-        ours = series[""]
-        sample_together({"": ours}, clock, CARD)
-        cycles_per_s = 1e6 / clock.time(lambda: CARD.hold(10**6), 0).device_s
-        series[""] = slowed = Slowed(ours.call, ours.sets)
-        slowed.cycles = PLANTED * figures_of("", ours)["time_us"] / 1e6 * cycles_per_s
+        ours = functions[""]
+        sample_together([ours], clock, GPU)
+        cycles_per_s = 1e6 / clock.time(lambda: GPU.hold(10**6), 0).device_s
+        functions[""] = slowed = Slowed(ours.call, ours.input_sets)
+        slowed.cycles = PLANTED_SLOWDOWN * figures_of("", ours)["time_us"] / 1e6 * cycles_per_s
     began = time.perf_counter()
-    sample_together(series, clock, CARD)
+    sample_together(functions.values(), clock, GPU)
     wall_s = time.perf_counter() - began
-    figures = {k: v for name, each in series.items() for k, v in figures_of(name, each).items()}
-    tight = all(is_tight(each.per_call_us("device_s"), 0.01) for each in series.values())
+    figures = {
+        k: v for name, timed in functions.items() for k, v in figures_of(name, timed).items()
+    }
+    tight = all(is_tight(timed.per_call_us("device_s"), 0.01) for timed in functions.values())
     return {**figures, "status": "pass", "evidence": "measured", "wall_s": wall_s, "tight": tight}
 
 
-def judged(ops: Any, baseline: dict[str, Figures], plant: bool) -> Iterator[Figures]:
-    """As a nightly run does it: every case, and each suspect again."""
+def nightly_verdicts(ops: Any, baseline: dict[str, Figures], plant: bool) -> Iterator[Figures]:
+    """Compare each case with the baseline as a nightly run does, timing each suspect twice."""
     for name, before in baseline.items():
         now = measure(ops, CASES[name], plant)
         against = Baseline(before, Machine()).change
@@ -86,16 +90,16 @@ def judged(ops: Any, baseline: dict[str, Figures], plant: bool) -> Iterator[Figu
         yield {"case": name, "once": once, "verdict": verdict, "factor": factor}
 
 
-def profiled(ops: Any) -> dict[str, float]:
-    """The profiler's time for each case that is one kernel."""
+def profiler_times(ops: Any) -> dict[str, float]:
+    """Return torch.profiler's time for each case that launches exactly one kernel."""
     calls = 8
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for case in CASES.values():
-            series = contestants(ops, case)[""]
-            series.calls = calls
-            CARD.hold(10**6)
-            series.batch()
-            CARD.hold(1)
+            timed = ours_and_aten(ops, case)[""]
+            timed.batch_size = calls
+            GPU.hold(10**6)
+            timed.batch()
+            GPU.hold(1)
     kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
     kernels.sort(key=lambda event: event.time_range.start)
     holds = [index for index, event in enumerate(kernels) if "spin_kernel" in event.name]
@@ -107,6 +111,7 @@ def profiled(ops: Any) -> dict[str, float]:
 
 
 def serve() -> None:
+    """Do the one job that the standard input names, and print its answer as JSON."""
     ops = implementations.load(implementations.resolve(["ops"])[0])
     job, baseline = json.loads(sys.stdin.read())
     answer: Any
@@ -114,46 +119,64 @@ def serve() -> None:
         answer = {name: measure(ops, case, False) for name, case in CASES.items()}
         answer["small"] = measure(ops, SPECS["log_softmax"].case((64, 1024)), False)
     else:
-        answer = profiled(ops) if job == "profile" else list(judged(ops, baseline, job == "plant"))
+        answer = (
+            profiler_times(ops)
+            if job == "profile"
+            else list(nightly_verdicts(ops, baseline, job == "plant"))
+        )
     print(json.dumps(answer))
 
 
 def main() -> None:
     command = [sys.executable, __file__, "--serve"]
-    # All are started now, to import side by side; each touches the card only when it is asked.
+    # All are started now, to import side by side; each touches the GPU only when it is asked.
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     waiting = [subprocess.Popen(command, **pipes) for _ in range(RERUNS + 3)]
 
     def in_new_process(job: str, baseline: object = None) -> Any:
         return json.loads(waiting.pop().communicate(json.dumps([job, baseline]))[0])
 
-    def say(figure: str, **values: object) -> None:
+    def print_figure(figure: str, **values: object) -> None:
         print(json.dumps({"figure": figure, **values}), flush=True)
 
     baseline = in_new_process("baseline")
     small = baseline.pop("small")
-    say("host time", host_us=small["host_us"], aten_host_us=small["aten_host_us"])
-    short = [each for each in baseline.values() if each["time_us"] < 1000]
-    wall_s = statistics.median(each["wall_s"] for each in short)
-    say("wall time", cases=len(short), median_s=wall_s, tight=sum(each["tight"] for each in short))
+    print_figure("host time", host_us=small["host_us"], aten_host_us=small["aten_host_us"])
+    short = [figures for figures in baseline.values() if figures["time_us"] < 1000]
+    wall_s = statistics.median(figures["wall_s"] for figures in short)
+    print_figure(
+        "wall time",
+        cases=len(short),
+        median_s=wall_s,
+        tight=sum(figures["tight"] for figures in short),
+    )
 
-    long = {name: each for name, each in baseline.items() if each["time_us"] >= 20}
+    long = {name: figures for name, figures in baseline.items() if figures["time_us"] >= 20}
     rows = in_new_process("plant", long)
     missed = [row for row in rows if row["verdict"] != SLOWER]
     factor = statistics.median(row["factor"] for row in rows)
-    say("planted", cases=len(rows), median_factor=factor, missed=missed)
+    print_figure("planted", cases=len(rows), median_factor=factor, missed=missed)
 
     for _ in range(RERUNS):
         rows = in_new_process("rerun", baseline)
         moved = [row for row in rows if row["once"] != "same"]
-        false = sum(row["verdict"] == SLOWER for row in rows)
+        false_alarms = sum(row["verdict"] == SLOWER for row in rows)
         factors = [row["factor"] for row in rows]
-        say("rerun", false_regressions=false, least=min(factors), most=max(factors), moved=moved)
+        print_figure(
+            "rerun",
+            false_regressions=false_alarms,
+            least=min(factors),
+            most=max(factors),
+            moved=moved,
+        )
 
     gaps = [(baseline[name]["time_us"] - us, us) for name, us in in_new_process("profile").items()]
     outside = [gap for gap in gaps if abs(gap[0]) > 0.03 * gap[1] + 2]
-    say("profiler", cases=len(gaps), least=min(gaps), most=max(gaps), outside=outside)
+    print_figure("profiler", cases=len(gaps), least=min(gaps), most=max(gaps), outside=outside)
 
 
 if __name__ == "__main__":
-    serve() if "--serve" in sys.argv else main()
+    if "--serve" in sys.argv:
+        serve()
+    else:
+        main()

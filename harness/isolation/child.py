@@ -1,4 +1,4 @@
-"""Asking a reference about inputs that it may not check, and so may crash or hang on."""
+"""Calling a reference in a child process, on inputs that it may crash or hang on."""
 
 import contextlib
 import ctypes
@@ -20,20 +20,22 @@ import psutil
 import torch
 
 from ..model.errors import BrokenReferenceError, HarnessError
+from .import_hooks import on_each_import
 from .processes import adopt_orphans, die_with_parent, kill_descendants
-from .time_limits import each_import
 
 T = TypeVar("T")
 Function = Callable[..., Any]
 
 
 class TimeLimits(NamedTuple):
-    call_s: float = math.inf  # for one call of the reference, between two imports
+    """The seconds that the work in a child may take."""
+
+    call_s: float = math.inf  # for one call of the reference; each import restarts it
     total_s: float = math.inf
 
 
 class _LatestCall(ctypes.Structure):
-    """Shared with the child, which updates it at each call of the reference and each import."""
+    """Memory that the child updates at each call of the reference, and at each import."""
 
     _fields_ = (("number", ctypes.c_long), ("progressed", ctypes.c_double))
 
@@ -48,10 +50,16 @@ def isolated(
     most_crashes: int = 40,
     limits: TimeLimits = TimeLimits(),
 ) -> T:
-    """Return `work(reference)`, worked out in a child process.
+    """Return `work(reference)`, computed in a child process.
 
-    A call that crashes the child counts as refused in the next one. A reference that exits, hangs
-    or runs out of memory raises HarnessError.
+    If a call of the reference crashes the child, a new child starts again, and in it that call
+    raises RuntimeError. A reference that exits, hangs or runs out of memory raises HarnessError.
+
+    Parameters:
+        work: Calls the function that it is given, in the same order every time.
+        reference: The function that may crash.
+        most_crashes: HarnessError is raised after this many.
+        limits: The time limits for one call and for all the work.
     """
     crashes: set[int] = set()
     latest, began = _LatestCall.from_buffer(mmap.mmap(-1, 16)), time.monotonic()
@@ -69,7 +77,7 @@ def isolated(
             note_progress()
             return reference(*args, **kwargs)
 
-        with each_import(note_progress):
+        with on_each_import(note_progress):
             return work(numbered)
 
     def check_limits() -> None:
@@ -95,13 +103,14 @@ def isolated(
 
 
 def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
+    """Return `work()` from a forked child, calling `check_limits` while it runs."""
     answers, to_parent = Pipe(duplex=False)
-    lifeline, held = os.pipe()
+    lifeline, parents_end = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if (pid := os.fork()) == 0:
             try:
-                os.close(held)
+                os.close(parents_end)
                 _detach(lifeline)
                 try:
                     to_parent.send(work())
@@ -123,7 +132,7 @@ def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
         kill_descendants(psutil.Process(pid))
         with contextlib.suppress(ProcessLookupError):  # it may not lead a group yet
             os.killpg(pid, signal.SIGKILL)
-        os.close(held)
+        os.close(parents_end)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if answer and not isinstance(answer[0], HarnessError):
         return answer[0]
@@ -137,7 +146,7 @@ def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
 
 
 def _detach(lifeline: int) -> None:
-    """Make this child silent, and end it with its parent."""
+    """Silence this child, and make it end when its parent does."""
     os.setpgid(0, 0)
     adopt_orphans()
     die_with_parent(lifeline)

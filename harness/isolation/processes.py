@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
@@ -13,16 +14,31 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """Keep a process among this one's descendants when its parent dies, as a daemon's does."""
+    """Make this process the parent of each descendant whose own parent dies, as a daemon's does."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def kill(process: psutil.Process) -> None:
+    """Kill `process`, and remove the lock of any torch extension that it was building.
+
+    torch would leave that file behind, and every later load of the extension would wait for ever.
+    """
+    locks = []
+    with contextlib.suppress(psutil.Error, OSError):
+        locks = [Path(file.path) for file in process.open_files() if file.path.endswith("/lock")]
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+    for lock in locks:
+        with contextlib.suppress(OSError):
+            if lock.with_name("build.ninja").exists():
+                lock.unlink()
+
+
 def kill_descendants(process: psutil.Process | None = None) -> None:
-    """Kill all that `process`, or else this process, has started."""
+    """Kill every process that `process`, or by default this process, has started."""
     with contextlib.suppress(psutil.Error):
         for child in (process or psutil.Process()).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
+            kill(child)
 
 
 def die_with_parent(lifeline: int, clean_up: Callable[[], None] = lambda: None) -> None:

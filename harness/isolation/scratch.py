@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ..project.config import cache_folder
 
-# Relative to the home folder, and to its cache folder.
+# The hidden folders that stay shared, relative to the home folder and to its cache folder.
 _SHARED_IN_HOME = (".nv", ".cupy", ".ccache", ".deep_gemm", ".tilelang", ".pyenv", ".conda")
 _SHARED_IN_CACHE = ("torch", "huggingface", "flashinfer", "ccache", "comgr", "tvm-ffi")
 # A variable such as FLAGGEMS_CACHE_DIR is sent to the scratch home, unless it starts with one of
@@ -28,17 +28,19 @@ _UNSET = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"
 
 def make_home(folder: Path) -> dict[str, str]:
     """Fill the empty `folder`, and return this process's environment with that as its home."""
-    home, own_cache = Path.home(), cache_folder()
+    home, harness_cache = Path.home(), cache_folder()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     extensions = cache / "torch_extensions"
     links = {path.name: path for path in home.glob("[!.]*")}
     links |= {name: home / name for name in _SHARED_IN_HOME}
     links |= {f".cache/{name}": cache / name for name in _SHARED_IN_CACHE}
-    links[f".cache/{own_cache.name}"] = own_cache
+    links[f".cache/{harness_cache.name}"] = harness_cache
     # An extension takes minutes to build, so workers share even the first build.
-    links[".cache/torch_extensions"] = extensions if extensions.is_dir() else own_cache / "built"
+    links[".cache/torch_extensions"] = (
+        extensions if extensions.is_dir() else harness_cache / "built"
+    )
     with contextlib.suppress(OSError):  # a home that cannot be written has nothing to share
-        (own_cache / "built").mkdir(parents=True, exist_ok=True)
+        (harness_cache / "built").mkdir(parents=True, exist_ok=True)
     (folder / ".cache").mkdir()
     for name, target in links.items():
         if os.path.exists(target):
@@ -54,6 +56,7 @@ def make_home(folder: Path) -> dict[str, str]:
 
 
 def use_environment(environment: dict[str, str]) -> None:
+    """Replace this process's environment variables by exactly these."""
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
@@ -61,7 +64,7 @@ def use_environment(environment: dict[str, str]) -> None:
 
 @functools.cache
 def _lasting_folder() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process, since a library remembers where its files are."""
+    """Return a folder that lasts as long as the process, since libraries remember their paths."""
     return tempfile.TemporaryDirectory(prefix="harness-home-", ignore_cleanup_errors=True)
 
 

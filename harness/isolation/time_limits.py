@@ -2,48 +2,56 @@
 
 import contextlib
 import signal
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
-from typing import Any
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+import psutil
+
+from .compilers import LONGEST_BUILD_S, CompilerDetector, includes_a_compiler
+from .import_hooks import on_each_import
+
+_CHECK_EVERY_S = 0.25
 
 
 class NoProgressError(BaseException):
-    """The time limit has passed. It is no `Exception`, which the user's code might swallow."""
-
-
-@contextlib.contextmanager
-def each_import(note: Callable[[], None]) -> Iterator[None]:
-    """A large library takes long to import, but each of its modules is a sign of progress."""
-    finder: Any = SimpleNamespace(find_spec=lambda *_: note())
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
+    """The time limit has passed. This is no `Exception`, which the user's code might swallow."""
 
 
 @contextlib.contextmanager
 def time_limit(timeout_s: float) -> Iterator[None]:
-    """Raise NoProgressError after `timeout_s`. The limit starts again with each import."""
+    """Raise NoProgressError after `timeout_s` in which nothing was imported or compiled.
 
-    def give_up(*_: object) -> None:
-        raise NoProgressError(
-            f"no return after {timeout_s:g} s; if it needs longer, raise --timeout"
-        )
-
-    def restart() -> None:
-        signal.setitimer(signal.ITIMER_REAL, timeout_s)
-
+    Only the main thread can be interrupted, so there is no limit in any other.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handler, left = signal.signal(signal.SIGALRM, give_up), signal.getitimer(signal.ITIMER_REAL)
+    began = progressed = time.monotonic()
+    detector = CompilerDetector()
+
+    def note_progress() -> None:
+        nonlocal progressed
+        progressed = time.monotonic()
+
+    def check(signal_number: int, frame: FrameType | None) -> None:
+        if time.monotonic() - began < LONGEST_BUILD_S and (
+            detector.is_compiling([frame])
+            or includes_a_compiler(psutil.Process().children(recursive=True))
+        ):
+            note_progress()
+        elif time.monotonic() - progressed > timeout_s:
+            raise NoProgressError(
+                f"no return after {timeout_s:g} s; if it needs longer, raise --timeout"
+            )
+        signal.setitimer(signal.ITIMER_REAL, min(_CHECK_EVERY_S, timeout_s))
+
+    outer_handler = signal.signal(signal.SIGALRM, check)
+    outer_timer = signal.setitimer(signal.ITIMER_REAL, min(_CHECK_EVERY_S, timeout_s))
     try:
-        restart()
-        with each_import(restart):
+        with on_each_import(note_progress):
             yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, *left)
-        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, *outer_timer)
+        signal.signal(signal.SIGALRM, outer_handler)

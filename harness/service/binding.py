@@ -1,6 +1,7 @@
-"""Which aten overloads a library provides.
+"""Finding the aten overloads that a library provides.
 
-Its kernels are noted and never registered, so nothing runs on them but the call under test.
+The library's kernels are collected and never registered with the dispatcher, so that nothing runs
+on them except the call under test.
 """
 
 import functools
@@ -17,29 +18,32 @@ from ..model.errors import HarnessError
 from ..project import implementations
 
 Kernels = dict[str, Callable[..., Any]]
-# The more fitting a dispatch key, the earlier.
+# Of several kernels for one overload, the one with the earliest of these dispatch keys is used.
 _KEYS = ("CUDA", "PrivateUse1", "NPU", "CPU", "Composite", "Autograd")
 
 
-def _is_torchs_own() -> bool:
-    """Whether torch itself registers the kernel, as it does when some of its modules load."""
+def _is_called_by_torch() -> bool:
+    """Return whether torch itself registers the kernel, as some of its modules do on import."""
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return next(n for n in callers if n not in (__name__, "torch.library")).startswith("torch.")
 
 
-def noting(device: str) -> Kernels:
-    """It stays in force, since a library may register more when it is first called."""
+def intercept_registrations(device: str) -> Kernels:
+    """Return a dict that receives each aten kernel that is registered from now on.
+
+    The interception never ends, because a library may register more when it is first called.
+    """
     kernels, ranks, register = Kernels(), dict[str, int](), torch.library.Library.impl
-    own_key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device))
+    device_key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device))
 
     def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
         key = dispatch_key or library.dispatch_key or "Composite"
-        rank = next((at for at, start in enumerate(_KEYS) if key.startswith(start)), None)
-        if library.ns != "aten" or rank is None or _is_torchs_own():
+        rank = next((index for index, start in enumerate(_KEYS) if key.startswith(start)), None)
+        if library.ns != "aten" or rank is None or _is_called_by_torch():
             return register(library, op_name, fn, dispatch_key, **options)
         if options.get("with_keyset"):
-            fn = functools.partial(fn, torch._C.DispatchKeySet(own_key))
-        if (name := _name_of(op_name)) and rank <= ranks.get(name, rank):
+            fn = functools.partial(fn, torch._C.DispatchKeySet(device_key))
+        if (name := _overload_name(op_name)) and rank <= ranks.get(name, rank):
             kernels[name], ranks[name] = fn, rank
         return None
 
@@ -47,14 +51,17 @@ def noting(device: str) -> Kernels:
     return kernels
 
 
-def _name_of(given: Any) -> str:
-    """Empty if it is no overload that the dispatcher knows."""
+def _overload_name(given: Any) -> str:
+    """Return the harness's name for an overload, or "" if the dispatcher does not know it."""
     op = schemas.overload(given.removeprefix("aten.")) if isinstance(given, str) else given
     return schemas.name_of(op) if isinstance(op, torch._ops.OpOverload) else ""
 
 
-def declared(module: Any) -> Kernels:
-    """Those of its `ATEN`, or else what its `enable()` registers, which `noting` then has."""
+def declared_kernels(module: Any) -> Kernels:
+    """Return the kernels in the module's `ATEN` dict.
+
+    If it has none, call its `enable()`, whose kernels then go to `intercept_registrations`.
+    """
     if (mapping := getattr(module, "ATEN", None)) is None:
         if callable(enable := getattr(module, "enable", None)):
             enable()
@@ -65,27 +72,28 @@ def declared(module: Any) -> Kernels:
         )
     kernels = {}
     for name, function in mapping.items():
-        if not _name_of(name):
+        if not _overload_name(name):
             others = ", ".join(schemas.siblings(name)[:8]) if isinstance(name, str) else ""
             raise HarnessError(
                 f"ATEN names {name!r}, which is no overload" + (others and f"; there are {others}")
             )
         if not callable(function):
             raise HarnessError(f"ATEN[{name!r}] must be a function, not {function!r}")
-        kernels[_name_of(name)] = function
+        kernels[_overload_name(name)] = function
     return kernels
 
 
-def in_folders(path: str) -> Kernels:
-    """BackendBench's layout: `add__Tensor/*.py` has `add__Tensor_kernel_impl`.
+def kernels_in_folders(path: str) -> Kernels:
+    """Return the kernels in BackendBench's layout: `add__Tensor/*.py` has
+    `add__Tensor_kernel_impl`.
 
-    A folder that names no overload, as `add`, serves all of that op's. A file is imported when its
-    op is first called, so that one which is broken costs no other.
+    A folder that names no overload, such as `add`, serves all the overloads of that op. A file is
+    imported when its op is first called, so that a broken file costs no other op.
     """
     exact, general = Kernels(), Kernels()
     for file in sorted(Path(path).glob("*/*_implementation*.py"), reverse=True):
         folder, kernel = file.parent.name, functools.partial(_call_file, file)
-        if "__" in folder and (name := _name_of(".".join(folder.rsplit("__", 1)))):
+        if "__" in folder and (name := _overload_name(".".join(folder.rsplit("__", 1)))):
             exact[name] = kernel
         for name in schemas.siblings(folder):
             if name.partition(".")[0] == ATEN + folder and not schemas.outs(schemas.overload(name)):

@@ -1,4 +1,4 @@
-"""Importing users' code: a spec's modules are kept from a base version."""
+"""Keeping the modules that a spec imports away from the base version of a comparison."""
 
 import contextlib
 import sys
@@ -12,16 +12,19 @@ _SHARED = {"harness", "reports", *sys.stdlib_module_names}
 
 
 @contextlib.contextmanager
-def set_aside() -> Iterator[None]:
-    """A spec may be, or import, the new version. The base must find its own modules and ops."""
+def unloading_users_modules() -> Iterator[None]:
+    """Unload, after the block, the user's modules that it imported and the ops that they defined.
+
+    A spec may be the new version, or import it. The base version must still find its own modules.
+    """
     modules, path = set(sys.modules), list(sys.path)
     yield
     sys.path[:] = [entry for entry in sys.path if entry in path or is_installed(entry)]
     for name in set(sys.modules) - modules:
-        held = getattr(sys.modules[name], "__dict__", {})
-        place = held.get("__file__") or next(iter(held.get("__path__") or ()), "")
-        if place and not is_installed(place) and name.partition(".")[0] not in _SHARED:
-            for library in (x for x in held.values() if isinstance(x, torch.library.Library)):
+        members = getattr(sys.modules[name], "__dict__", {})
+        location = members.get("__file__") or next(iter(members.get("__path__") or ()), "")
+        if location and not is_installed(location) and name.partition(".")[0] not in _SHARED:
+            for library in (x for x in members.values() if isinstance(x, torch.library.Library)):
                 library._destroy()
             if not name.startswith("_harness_"):
                 del sys.modules[name]

@@ -1,4 +1,4 @@
-"""What `harness doctor` tries on a device. Each returns what it saw, or raises."""
+"""The probes that `harness doctor` runs on a device. Each returns what it saw, or raises."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,7 @@ from ..model.case import FLOATS
 
 
 def _events(adapter: Adapter, ops: Any) -> str:
+    """Time one pass over 64 MB with device events, as the timer does."""
     if not isinstance(adapter, Gpu):
         return "none; the interpreter is timed by the wall clock"
     x = torch.ones(2**24, device=adapter.device)
@@ -23,6 +24,7 @@ def _events(adapter: Adapter, ops: Any) -> str:
 
 
 def _generator(adapter: Adapter, ops: Any) -> str:
+    """Check that a seed decides the draws of `exponential_`, and that each call advances it."""
     draws = []
     for _ in range(2):
         adapter.default_generator().manual_seed(7)
@@ -35,6 +37,7 @@ def _generator(adapter: Adapter, ops: Any) -> str:
 
 
 def _kernel(adapter: Adapter, ops: Any) -> str:
+    """Compile and run one built-in kernel, and compare it with torch on the CPU."""
     x = torch.arange(4000.0).view(4, 1000).sin()
     error = (ops.log_softmax(x.to(adapter.device), 1).cpu() - x.log_softmax(1)).abs().max().item()
     if not error < 1e-5:
@@ -43,6 +46,7 @@ def _kernel(adapter: Adapter, ops: Any) -> str:
 
 
 def _dtypes(adapter: Adapter, ops: Any) -> str:
+    """Check that the device has every float dtype that its vendor is known to have."""
     x = torch.ones(2, device=adapter.device)
     expected = [name for name in FLOATS if name not in adapter.vendor.missing_dtypes]
     if lost := [n for n in expected if x.to(getattr(torch, n)).dtype != getattr(torch, n)]:
@@ -51,8 +55,9 @@ def _dtypes(adapter: Adapter, ops: Any) -> str:
 
 
 def _patches(adapter: Adapter, ops: Any) -> str:
+    """Check that the patches of Triton's interpreter work."""
     if adapter.on_gpu:
-        return "none are needed on a card"
+        return "none are needed on a GPU"
     from ..devices.triton_internals.interpreting import probes
 
     return probes.verify()

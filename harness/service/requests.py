@@ -1,4 +1,4 @@
-"""What a worker can be asked. Each request's docstring says what comes back."""
+"""The requests that a worker answers."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,82 +14,87 @@ from ..project.implementations import Implementation
 
 
 class Request(msgspec.Struct, frozen=True):
-    pass
+    """The base of every request. `impl` is always the name of an implementation."""
 
 
 class Offer(NamedTuple):
-    provided: list[str]
+    """What an implementation provides."""
+
+    provided: list[str]  # the ops that it has a function for
     absent_names: list[str]  # the ops whose mapped name it lacks
-    supports: Any
-    functions: list[str]  # all that its module has, to suggest one for a misspelt name
+    supports: Any  # its `SUPPORTS`, which has not been validated yet
+    functions: list[str]  # all those of its module, to suggest one for a misspelt name
 
 
 class Offers(Request, frozen=True):
-    """An `Offer`."""
+    """Asks which ops an implementation provides. The answer is an `Offer`."""
 
     impl: str
 
 
 class Environment(Request, frozen=True):
-    """The device and the versions, as fields of a run's header."""
+    """Asks for the device and the versions. The answer holds fields of a run's header."""
 
     starts_device: bool = False
 
 
 class Judge(Request, frozen=True):
-    """An `Outcome`."""
+    """Asks for the verdict on one case. The answer is an `Outcome`."""
 
     impl: str
     case: Case
     tolerance: Tolerance = Tolerance()
-    patient: bool = False  # the interpreter takes more programs than usual
+    patient: bool = False  # whether the interpreter gets a larger budget of programs
 
 
 class Locate(Request, frozen=True):
-    """The places in the source, and why there is none."""
+    """Asks which lines cause a fault. The answer is the places, and why if there are none."""
 
     impl: str
     case: Case
     tolerance: Tolerance
     fault: Fault
-    unshrunk: tuple[Case, ...] = ()
+    unshrunk: tuple[Case, ...] = ()  # larger cases that fail for the same cause
 
 
 class Time(Request, frozen=True):
-    """A `Timing` for each implementation."""
+    """Asks to time one case. The answer has a `Timing` for each implementation in `tolerances`."""
 
     case: Case
     tolerances: dict[str, Tolerance]
 
 
 class TimeChanging(Request, frozen=True):
-    """Fields of a latency record."""
+    """Asks for the host's cost on changing shapes. The answer holds fields of a latency record."""
 
     impl: str
     start: Case
 
 
 class Warm(Request, frozen=True):
-    """Nothing; the compile cache then holds the case's kernels."""
+    """Asks for one call, which puts the case's kernels in the compile cache. There is no answer."""
 
     impl: str
     case: Case
 
 
 class CompilePlans(Request, frozen=True):
-    """The fields of the case's kind of problem, or none if it has no tiles."""
+    """Asks to compile every tile of a built-in op for a case.
+
+    The answer is the case's shape class, which is empty if the op has no tiles to choose from.
+    """
 
     case: Case
 
 
 class TryPlans(Request, frozen=True):
-    """A `Tried` for each of these cases, which are of one kind."""
+    """Asks to time the tiles for cases of one shape class. The answer has a `Tried` for each."""
 
     cases: list[Case]
 
 
 class SavePlans(Request, frozen=True):
-    """A row for each kind of problem."""
+    """Asks to write the winning tiles to `path`. The answer has a row for each shape class."""
 
     path: Path
     timed: list[Any]
@@ -97,23 +102,25 @@ class SavePlans(Request, frozen=True):
 
 
 class Script(NamedTuple):
+    """The source of a repro script, and whether it imports the harness."""
+
     text: bytes
     needs_harness: bool
 
 
 class RunScript(Request, frozen=True):
-    """Its exit status."""
+    """Asks to run a repro script. The answer is its exit status."""
 
     path: str
 
 
 class WriteRepro(Request, frozen=True):
-    """A `Script`."""
+    """Asks for a script that repeats a finding. The answer is a `Script`."""
 
     finding: Finding
     tolerance: Tolerance
-    timeout_s: float  # of a call
-    # As the harness sees them: a worker on another machine has copies.
+    timeout_s: float  # for one call
+    # These paths are the harness's own, since a worker on another machine has only copies.
     implementation: Implementation
     spec_files: tuple[str, ...]
     root: str
@@ -122,19 +129,22 @@ class WriteRepro(Request, frozen=True):
 
 
 class RecordLaunches(Request, frozen=True):
-    """Each launch with the limit that it passes, and the outcome if the call did not end."""
+    """Asks for the launches that a case makes, without running them.
+
+    The answer is a list of `Recorded`, and an `Outcome` if the call did not get to its end.
+    """
 
     impl: str
     case: Case
 
 
 class CompileLaunch(Request, frozen=True):
-    """A `Built`."""
+    """Asks to compile one recorded launch. The answer is a `Built`."""
 
     launch: Launch
 
 
 class Probe(Request, frozen=True):
-    """What one of `doctor`'s probes saw."""
+    """Asks to run one of the probes of `harness doctor`. The answer is a line on what it saw."""
 
     name: str

@@ -1,4 +1,4 @@
-"""Trying a repro script, in a worker that has loaded nothing of the user's and patched nothing."""
+"""Running a repro script in a worker that has loaded no user's code and patched nothing."""
 
 import os
 import runpy
@@ -9,6 +9,7 @@ from .requests import RunScript
 
 
 def _status_of(path: str) -> int:
+    """Run a script as `__main__`, and return its exit status, or 2 if it raises."""
     try:
         runpy.run_path(path, run_name="__main__")
     except SystemExit as ended:
@@ -20,12 +21,14 @@ def _status_of(path: str) -> int:
 
 
 class ScriptRunner:
+    """A server that answers only `RunScript`."""
+
     def __init__(self, *_: object) -> None:
         pass
 
     def answer(self, request: RunScript) -> int:
         pid, status = os.getpid(), _status_of(request.path)
-        if os.getpid() != pid:  # the script's own child
+        if os.getpid() != pid:  # the script has forked, and this is the child
             sys.stderr.flush()
             os._exit(status)
         return status

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,84 +12,98 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..devices import emulation
+from ..devices import emulation, jit_libraries
 from ..devices.emulation.gaps import is_gap_in_the_fake_device
 from ..devices.emulation.host import OnTheHost
 from ..devices.triton_internals import hooks
-from ..devices.triton_internals.interpreting.state import STATE
+from ..devices.triton_internals.interpreting.progress import InterpreterProgress
 from ..devices.vendors.adapters import adapter_for
 from ..frontends import load_specs
 from ..frontends.user.reference_calls import OBSERVER
-from ..isolation.time_limits import each_import
+from ..isolation.import_hooks import on_each_import
 from ..judging.checks.calls import Subject
 from ..judging.checks.judge import judge
 from ..judging.locating.locate import Located, locate
 from ..judging.oracles.oracle import Tolerance
 from ..judging.timing import changing, measure, plans
-from ..judging.timing.rounds import Meet
+from ..judging.timing.rounds import RoundVote
 from ..model.errors import HarnessError
 from ..model.faults import CaseEndedError, Kind, Outcome
 from ..project import implementations
 from ..store.folder import writing_to
-from ..workers.serving import located
+from ..workers.events import Event
+from ..workers.serving import describe_with_line
 from ..workers.setup import Setup
 from . import binding, probes, repro, requests
-from .imports import set_aside
+from .imports import unloading_users_modules
+from .progress import ProgressReporter
 
 
 def preload() -> None:
-    """In the fork server: what every worker would import, and what starts no device."""
+    """Import, in the fork server, what every worker needs. Nothing here may start a device."""
     with contextlib.suppress(Exception):  # a worker then says what is wrong
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
         hooks.load()
 
 
 class Server:
-    def __init__(self, setup: Setup, tell: Callable[[str], None]) -> None:
-        """`tell` sends word of an event, by which the harness tells slow work from a hang."""
-        self._setup, self._tell, self._last_beat = setup, tell, 0.0
-        self._in_implementation, OBSERVER.watching = False, self._watching_reference
+    """Loads the specs and implementations of `setup`, and answers each kind of `requests`.
+
+    `send` passes an event to the harness, which tells slow work from a hang by these.
+    """
+
+    def __init__(self, setup: Setup, send: Callable[[Event], None]) -> None:
+        self._setup, self._progress = setup, ProgressReporter(send)
+        OBSERVER.watching = self._watching_reference
         warnings.simplefilter("ignore")
         np.seterr(all="ignore")
         torch.set_num_threads(setup.threads)
         self._adapter = adapter_for(setup.vendor, setup.emulate or bool(setup.record_for))
         self._adapter.present()
         self._prepare_triton()
-        self._kernels = binding.noting(self._adapter.device.type) if setup.catalogue else {}
-        is_base = any(each.name.endswith(implementations.BASE) for each in setup.implementations)
-        with set_aside() if is_base else contextlib.nullcontext():
+        jit_libraries.prepare(skips_autotuning=setup.brief_autotune or not self._adapter.on_gpu)
+        self._aten_kernels: binding.Kernels = {}
+        if setup.catalogue:
+            self._aten_kernels = binding.intercept_registrations(self._adapter.device.type)
+        is_base = any(impl.name.endswith(implementations.BASE) for impl in setup.implementations)
+        with unloading_users_modules() if is_base else contextlib.nullcontext():
             self._specs = load_specs(setup.spec_files)
         for op, inferred in setup.inferred.items():
             self._specs[op].adopt(inferred)
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._modules: dict[str, Any] = {}
-        self._atens = {each.name for each in setup.implementations if each.is_aten}
-        for each in setup.implementations:
-            try:
-                with self._watched("importing"), each_import(self._beat):
-                    self._modules[each.name] = implementations.load(each)
-                    if setup.catalogue and each.name == implementations.OURS:
-                        with self._modules[each.name].enabled():
-                            pass
-                    elif setup.catalogue and each.path:
-                        self._kernels |= binding.in_folders(each.path) | binding.declared(
-                            self._modules[each.name]
-                        )
-            except HarnessError as error:
-                raise HarnessError(f"{each.name}: {error}") from error
-            except BaseException as error:
-                said = f"cannot import {each.name}: {located(error)}"
-                if not self._adapter.on_gpu and is_gap_in_the_fake_device(error):
-                    said += ". That is a limit of the fake device; check it on a GPU"
-                raise HarnessError(said) from error
+        self._reference_names = {impl.name for impl in setup.implementations if impl.is_aten}
+        for implementation in setup.implementations:
+            self._load(implementation)
         if dynamo := sys.modules.get("torch._dynamo"):
-            dynamo.on_compile_start(lambda *_: tell("compiling"))
-            dynamo.on_compile_end(lambda *_: tell("compiled"))
+            dynamo.on_compile_start(lambda *_: self._progress.report(Event.COMPILE_BEGAN))
+            dynamo.on_compile_end(lambda *_: self._progress.report(Event.COMPILE_ENDED))
         if inductor_config := sys.modules.get("torch._inductor.config"):
             # Inductor would keep its autotuning in its compile cache, which is shared.
             inductor_config.autotune_local_cache = False  # type: ignore[attr-defined]
 
+    def _load(self, implementation: implementations.Implementation) -> None:
+        """Import an implementation, and collect the aten kernels that it registers."""
+        name = implementation.name
+        try:
+            with self._watched(Event.IMPORTING), on_each_import(self._progress.note_progress):
+                module = self._modules[name] = implementations.load(implementation)
+                if self._setup.catalogue and name == implementations.OURS:
+                    with module.enabled():  # entering registers its kernels
+                        pass
+                elif self._setup.catalogue and implementation.path:
+                    in_files = binding.kernels_in_folders(implementation.path)
+                    self._aten_kernels |= in_files | binding.declared_kernels(module)
+        except HarnessError as error:
+            raise HarnessError(f"{name}: {error}") from error
+        except BaseException as error:
+            message = f"cannot import {name}: {describe_with_line(error)}"
+            if not self._adapter.on_gpu and is_gap_in_the_fake_device(error):
+                message += ". That is a limit of the fake device; check it on a GPU"
+            raise HarnessError(message) from error
+
     def _prepare_triton(self) -> None:
+        """Patch Triton to record, to interpret, or to report its compiles, as the setup asks."""
         try:
             hooks.load()
         except ImportError as error:
@@ -105,52 +118,45 @@ class Server:
             recorder.install(self._adapter.vendor, self._setup.record_for)
         elif self._setup.interpreted:
             emulation.install(self._adapter.vendor, everywhere=False)
-            STATE.on_progress, STATE.compiling = self._beat, self._compiling
+            InterpreterProgress.current = InterpreterProgress(
+                self._progress.note_progress, self._progress.compiling
+            )
         else:
-            hooks.watch_compiles(self._compiling)
+            hooks.watch_compiles(self._progress.compiling)
             if self._setup.brief_autotune:
                 hooks.shorten_autotuning()
             if self._setup.configurations:
                 hooks.limit_autotuning(self._setup.configurations)
 
     @contextlib.contextmanager
-    def _compiling(self) -> Iterator[None]:
-        self._tell("compiling")
-        try:
+    def _watched(self, event: Event = Event.CALLING) -> Iterator[None]:
+        """Run the implementation's code, on the fake device if there is no GPU."""
+        device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
+        with self._progress.running_implementation(event), device:
             yield
-        finally:
-            self._tell("compiled")
-
-    def _beat(self) -> None:
-        if time.monotonic() - self._last_beat > 0.25:
-            self._last_beat = time.monotonic()
-            self._tell("progress")
-
-    @contextlib.contextmanager
-    def _watched(self, event: str = "calling") -> Iterator[None]:
-        self._tell(event)
-        self._in_implementation = True
-        try:
-            with contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost():
-                yield
-        finally:
-            self._in_implementation = False
-            self._tell("returned")
 
     @contextlib.contextmanager
     def _watching_reference(self, is_small: bool) -> Iterator[None]:
-        if self._in_implementation:  # the reference is being timed, or is itself on trial
+        """Run a user's reference, so that a hang or a crash in it is not the implementation's."""
+        if self._progress.is_in_implementation:  # the reference is itself being timed or judged
             yield
             return
-        self._tell("small reference" if is_small else "large reference")
+        self._progress.report(
+            Event.CALLING_SMALL_REFERENCE if is_small else Event.CALLING_LARGE_REFERENCE
+        )
         try:
-            with each_import(self._beat):
+            with on_each_import(self._progress.note_progress):
                 yield
         finally:
-            self._tell("returned")
+            self._progress.report(Event.RETURNED)
 
     def _function_name(self, impl: str, op: str) -> str | None:
-        if impl == implementations.COMPILED_ATEN or impl in self._atens or op in self._kernels:
+        """Return the name under which `impl` provides `op`, or None if it does not."""
+        if (
+            impl == implementations.COMPILED_ATEN
+            or impl in self._reference_names
+            or op in self._aten_kernels
+        ):
             return op
         mapped = self._setup.names.get(op) if impl != implementations.OURS else None
         names = [mapped] if mapped else []
@@ -160,14 +166,15 @@ class Server:
         return None
 
     def _function(self, impl: str, op: str) -> Callable[..., Any]:
+        """Return the function of `impl` for `op`, adapted to take the spec's arguments."""
         if impl == implementations.COMPILED_ATEN:
-            # Afresh for each case: past a few shapes, it would quietly fall back on eager code.
+            # Past a few shapes torch.compile quietly runs eager code, so each case starts afresh.
             torch._dynamo.reset_code_caches()
             return torch.compile(self._specs[op].for_compiler(), dynamic=False)
         if (impl, op) not in self._functions:
-            if impl in self._atens:
+            if impl in self._reference_names:
                 return self._specs[op].reference
-            offered = self._kernels.get(op) or getattr(
+            offered = self._aten_kernels.get(op) or getattr(
                 self._modules[impl], self._function_name(impl, op) or op
             )
             try:
@@ -175,11 +182,13 @@ class Server:
             except HarnessError:
                 raise
             except Exception as error:
-                raise HarnessError(f"cannot build {op} of {impl}: {located(error)}") from error
+                raise HarnessError(
+                    f"cannot build {op} of {impl}: {describe_with_line(error)}"
+                ) from error
         return self._functions[impl, op]
 
     def _subject(self, impl: str, op: str, tolerance: Tolerance = Tolerance()) -> Subject:
-        tolerance = dataclasses.replace(tolerance, is_reference=impl in self._atens)
+        tolerance = dataclasses.replace(tolerance, is_reference=impl in self._reference_names)
         return Subject(
             self._specs[op], self._function(impl, op), self._adapter, tolerance, self._watched
         )
@@ -194,8 +203,12 @@ class Server:
         provided = [
             op for op in (*self._specs, *self._setup.catalogue) if self._function_name(impl, op)
         ]
-        ours = impl in (implementations.OURS, implementations.COMPILED_ATEN, *self._atens)
-        mapped = {} if ours else self._setup.names
+        is_built_in = impl in (
+            implementations.OURS,
+            implementations.COMPILED_ATEN,
+            *self._reference_names,
+        )
+        mapped = {} if is_built_in else self._setup.names
         absent = [op for op, name in mapped.items() if self._function_name(impl, op) != name]
         module = self._modules[impl]
         functions = [name for name, member in vars(module).items() if callable(member)]
@@ -222,22 +235,27 @@ class Server:
 
     @answer.register
     def _time(self, request: requests.Time) -> dict[str, measure.Timing]:
-        return self.time(request, bool)
+        return self.time(request)
 
-    def time(self, request: requests.Time, meet: Meet) -> dict[str, measure.Timing]:
+    def time(
+        self, request: requests.Time, vote: RoundVote | None = None
+    ) -> dict[str, measure.Timing]:
+        """Time a case. With `vote`, this process takes turns with others, round by round."""
         op, tolerances = request.case.op, request.tolerances.items()
         subjects = {impl: self._subject(impl, op, tolerance) for impl, tolerance in tolerances}
+        if vote is None:
+            return measure.time_case(subjects, request.case)
 
-        def rejoin(wants_round: bool) -> bool:
-            if goes_on := meet(wants_round):  # another side may have spoken last
-                self._tell("calling")
+        def vote_and_resume(wants_round: bool) -> bool:
+            if goes_on := vote(wants_round):  # the latest event may be another process's
+                self._progress.report(Event.CALLING)
             return goes_on
 
-        return measure.time_case(subjects, request.case, rejoin if meet is not bool else meet)
+        return measure.time_case(subjects, request.case, vote_and_resume)
 
     @answer.register
     def _time_changing(self, request: requests.TimeChanging) -> dict[str, Any]:
-        with contextlib.suppress(CaseEndedError):  # the sweep says what is wrong
+        with contextlib.suppress(CaseEndedError):  # timing the same case reports what is wrong
             return changing.time_changing(
                 self._subject(request.impl, request.start.op), request.start
             )

@@ -10,37 +10,39 @@ import signal
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any
 
 from ..judging.timing.measure import Timing
 from ..model.errors import HarnessError
-from ..workers.serving import located
+from ..workers.events import Event
+from ..workers.serving import describe_with_line
 from ..workers.setup import Setup
 from .requests import Time
 from .server import Server
 
 
-class _Side:
-    def __init__(self, setup: Setup, tell: Callable[[str], None]) -> None:
-        self.names = [each.name for each in setup.implementations]
+class _SideProcess:
+    """The process that times the one implementation of `setup`."""
+
+    def __init__(self, setup: Setup, send: Callable[[Event], None]) -> None:
+        self.name = setup.implementations[0].name
         self.timings: dict[str, Timing] = {}
         self.wants_round: bool | None = None  # None unless it waits between two rounds
         self._connection, theirs = Pipe()
         if (pid := os.fork()) == 0:
             try:
                 self._connection.close()
-                _serve(theirs, setup, tell)
+                _serve(theirs, setup, send)
             finally:
                 os._exit(1)
         theirs.close()
         self._pid = pid
 
     def resume(self, message: Time | bool) -> None:
-        """Let it work until its next pause."""
+        """Send a request or the result of a vote, and wait until the process pauses or ends."""
         try:
             self._connection.send(message)
             answer = self._connection.recv()
-        except (EOFError, OSError):  # the harness is to see its death as the worker's own
+        except (EOFError, OSError):  # die in the same way, so that the harness sees the cause
             status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
             if status < 0:
                 signal.raise_signal(-status)
@@ -51,8 +53,10 @@ class _Side:
         self.timings = answer if isinstance(answer, dict) else {}
 
 
-def _serve(connection: Connection, setup: Setup, tell: Callable[[str], None]) -> None:
-    def meet(wants_round: bool) -> bool:
+def _serve(connection: Connection, setup: Setup, send: Callable[[Event], None]) -> None:
+    """Answer `Time` requests in a side's process, pausing before each round for the vote."""
+
+    def vote(wants_round: bool) -> bool:
         connection.send(wants_round)
         return connection.recv()
 
@@ -60,30 +64,32 @@ def _serve(connection: Connection, setup: Setup, tell: Callable[[str], None]) ->
     while True:
         request = connection.recv()
         try:
-            server = server or Server(setup, tell)
-            connection.send(server.time(request, meet))
+            server = server or Server(setup, send)
+            connection.send(server.time(request, vote))
         except HarnessError as error:
             connection.send(HarnessError(str(error)))
         except Exception as error:
-            connection.send(RuntimeError(located(error)))
+            connection.send(RuntimeError(describe_with_line(error)))
 
 
 class Sides:
-    """Answers `Time`. It imports none of the user's code, and starts no device."""
+    """A server that answers only `Time`. It imports no user's code and starts no device."""
 
-    def __init__(self, setup: Setup, tell: Callable[[str], None]) -> None:
-        alone = (dataclasses.replace(setup, implementations=(i,)) for i in setup.implementations)
-        self._sides = [_Side(each, tell) for each in alone]
+    def __init__(self, setup: Setup, send: Callable[[Event], None]) -> None:
+        self._sides = [
+            _SideProcess(dataclasses.replace(setup, implementations=(implementation,)), send)
+            for implementation in setup.implementations
+        ]
 
-    def answer(self, request: Time) -> dict[str, Any]:
-        sides = [side for side in self._sides if side.names[0] in request.tolerances]
+    def answer(self, request: Time) -> dict[str, Timing]:
+        sides = [side for side in self._sides if side.name in request.tolerances]
         for side in sides:
-            side.resume(Time(request.case, {n: request.tolerances[n] for n in side.names}))
+            side.resume(Time(request.case, {side.name: request.tolerances[side.name]}))
         waiting = [side for side in sides if side.wants_round is not None]
         while waiting:
-            another = any(side.wants_round for side in waiting)
+            another_round = any(side.wants_round for side in waiting)
             for side in waiting:
-                side.resume(another)
-            # Each takes its turn at following each other's writes.
+                side.resume(another_round)
+            # The order rotates, so that no side always runs after the same one.
             waiting = [side for side in (*waiting[1:], waiting[0]) if side.wants_round is not None]
         return {name: timing for side in sides for name, timing in side.timings.items()}

@@ -1,1 +1,1 @@
-"""Worker processes: all of a user's code runs in one, so that its death costs one case."""
+"""Worker processes. All of a user's code runs in one, so that a crash costs only one case."""

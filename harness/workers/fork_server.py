@@ -30,6 +30,8 @@ _lock = threading.Lock()
 
 
 class _ForkServer:
+    """The harness's handle on a fork server's process."""
+
     def __init__(self, service: str, environment: Mapping[str, str]) -> None:
         self._socket, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
@@ -47,16 +49,18 @@ class _ForkServer:
         atexit.register(self.process.kill)  # the last to be registered runs first
 
     def fork(self, descriptors: Sequence[int]) -> int:
+        """Have a supervisor forked with these file descriptors, and return its pid."""
         try:
             socket.send_fds(self._socket, [b"!"], descriptors)
             return int(self._socket.recv(32))
         except (OSError, ValueError) as error:
             self._output.seek(0)
-            words = self._output.read().decode(errors="replace").splitlines()[-1:]
-            raise HarnessError(f"a worker process cannot start. {''.join(words)}") from error
+            last_line = self._output.read().decode(errors="replace").splitlines()[-1:]
+            raise HarnessError(f"a worker process cannot start. {''.join(last_line)}") from error
 
 
 def fork_server(service: str, environment: Mapping[str, str]) -> _ForkServer:
+    """Return the fork server that has imported `service` under `environment`, or start one."""
     environment = {k: v for k, v in environment.items() if k != "PYTEST_CURRENT_TEST"}
     key = (service, frozenset(environment.items()))
     if key not in _fork_servers or _fork_servers[key].process.poll() is not None:
@@ -67,13 +71,16 @@ def fork_server(service: str, environment: Mapping[str, str]) -> _ForkServer:
 def start_supervisor(
     service: str, environment: Mapping[str, str], descriptors: Sequence[int]
 ) -> int:
-    """Its pid. `descriptors` are its connection, its lifeline, and the file for its output."""
+    """Start a supervisor, and return its pid.
+
+    `descriptors` are its connection to the harness, its lifeline, and the file for its output.
+    """
     with _lock:
         return fork_server(service, environment).fork(descriptors)
 
 
 def main() -> None:
-    """It ends when the harness's end of the socket closes. Each supervisor sees to its own end."""
+    """Import the service, then fork a supervisor on each request until the socket closes."""
     requests = socket.socket(fileno=int(sys.argv[1]))
     gc.disable()  # imports make no garbage
     importlib.import_module(sys.argv[3]).preload()

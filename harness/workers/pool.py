@@ -1,4 +1,4 @@
-"""Several workers of one setup, each driven by a thread."""
+"""Several workers with the same setup, each driven by a thread."""
 
 import contextlib
 import queue
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ..model.errors import HarnessError
 from ..model.faults import Kind
-from .watch import OWN_WORK_S, WorkerLostError
+from .watch import HARNESS_WORK_S, WorkerLostError
 from .worker import NodeLostError, Worker
 
 T = TypeVar("T")
@@ -20,13 +20,19 @@ _REPLACEMENTS = 3
 
 
 class Pool:
+    """Hands work to whichever worker is free. Leaving its `with` block kills the workers.
+
+    Parameters:
+        workers: The workers, which must not be empty.
+        replace: Starts new workers after the cluster nodes of all the others have died.
+    """
+
     def __init__(
         self, workers: Sequence[Worker], replace: Callable[[], Sequence[Worker]] = tuple
     ) -> None:
-        """`replace` is asked for others when the nodes of all the workers have died."""
         self._workers: list[Worker] = []
         self._idle: queue.LifoQueue[Worker | None] = queue.LifoQueue()
-        self._left, self._lock = 0, threading.Lock()
+        self._alive_count, self._lock = 0, threading.Lock()
         self._replacements = [replace] * _REPLACEMENTS
         self._add(workers)
         self.size = len(workers)
@@ -34,18 +40,19 @@ class Pool:
 
     def _add(self, workers: Sequence[Worker]) -> None:
         self._workers += workers
-        self._left += len(workers)
+        self._alive_count += len(workers)
         for worker in workers:
             self._idle.put(worker)
 
-    def _lose(self, worker: Worker) -> None:
+    def _drop_lost(self, worker: Worker) -> None:
+        """Forget a worker whose node has died. A None in the queue says that none is left."""
         worker.kill()
         with self._lock:
-            self._left -= 1
-            if not self._left and self._replacements:
+            self._alive_count -= 1
+            if not self._alive_count and self._replacements:
                 with contextlib.suppress(HarnessError):
                     self._add(self._replacements.pop()())
-            if not self._left:
+            if not self._alive_count:
                 self._idle.put(None)
 
     def submit(self, work: Callable[..., R], *args: Any) -> Future[R]:
@@ -56,7 +63,7 @@ class Pool:
                 try:
                     return work(worker, *args)
                 except NodeLostError:
-                    self._lose(worker)
+                    self._drop_lost(worker)
                     worker = None
                 finally:
                     if worker:
@@ -67,21 +74,21 @@ class Pool:
         return self._threads.submit(with_worker)
 
     def each(self, work: Callable[[Worker, T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
-        """Results as they end."""
+        """Run `work(worker, item)` for every item, and yield `(item, result)` as each one ends."""
         futures = {self.submit(work, item): item for item in items}
         for future in as_completed(futures):
             yield futures[future], future.result()
 
-    def ask(self, request: Any, timeout_s: float = OWN_WORK_S) -> Any:
-        """A request without which the command cannot go on."""
+    def ask(self, request: Any, timeout_s: float = HARNESS_WORK_S) -> Any:
+        """Return the answer to a request that the command cannot do without."""
         try:
             return self.submit(lambda worker: worker.ask(request, timeout_s, True)).result()
         except WorkerLostError as lost:
             advice = (
                 "; if it needs longer, raise --timeout" if lost.outcome.fault(Kind.HANG) else ""
             )
-            said = f"while loading the implementation, {lost}{advice}"
-            raise HarnessError(said) from lost
+            message = f"while loading the implementation, {lost}{advice}"
+            raise HarnessError(message) from lost
 
     def __enter__(self) -> "Pool":
         return self

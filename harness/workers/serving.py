@@ -1,4 +1,4 @@
-"""Inside a worker: pass each request to the service, and its answer or its failure back."""
+"""The loop inside a worker: it passes each request to the server, and sends back the answer."""
 
 import contextlib
 import faulthandler
@@ -8,31 +8,34 @@ import traceback
 from multiprocessing.connection import Connection
 
 from ..model.errors import BrokenReferenceError, HarnessError
+from .events import Event
 from .setup import Setup
 
 
-def located(error: BaseException) -> str:
+def describe_with_line(error: BaseException) -> str:
+    """Return one line with the error's type, its message, and the line that raised it."""
     if isinstance(error, SyntaxError):
         return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
     last = [f for f in traceback.extract_tb(error.__traceback__) if f.filename[0] != "<"][-1]
-    said = next(iter(str(error).strip().splitlines()), "")[:400]
-    return f"{type(error).__name__}: {said} ({last.filename}, line {last.lineno})"
+    message = next(iter(str(error).strip().splitlines()), "")[:400]
+    return f"{type(error).__name__}: {message} ({last.filename}, line {last.lineno})"
 
 
 def serve(connection: Connection, setup: Setup) -> None:
+    """Answer requests until this process is killed. The first request starts the server."""
     faulthandler.enable()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")  # when memory runs out, the kernel takes this process first
-    connection.send(("pid", os.getpid()))
-    server, service = None, pkgutil.resolve_name(setup.server)
+        score.write("1000")  # when memory runs out, Linux kills this process first
+    connection.send((Event.STARTED, os.getpid()))
+    server, server_class = None, pkgutil.resolve_name(setup.server)
     while True:
         (request,) = connection.recv()
         try:
-            server = server or service(setup, lambda event: connection.send((event, None)))
-            connection.send(("result", server.answer(request)))
+            server = server or server_class(setup, lambda event: connection.send((event, None)))
+            connection.send((Event.ANSWERED, server.answer(request)))
         except HarnessError as error:
-            connection.send(("refused", str(error)))
+            connection.send((Event.REFUSED, str(error)))
         except BrokenReferenceError as error:
-            connection.send(("broke", str(error)))
+            connection.send((Event.FAILED, str(error)))
         except Exception as error:
-            connection.send(("broke", located(error)))
+            connection.send((Event.FAILED, describe_with_line(error)))

@@ -10,19 +10,25 @@ from ..project.implementations import Implementation
 
 @dataclass(frozen=True)
 class Setup:
+    """Everything that a worker needs to load the user's code and answer requests about it.
+
+    Example:
+        Worker(Setup(tuple(resolve(["my_kernels.py"])), "cuda", spec_files=("my_ops.py",)))
+    """
+
     implementations: tuple[Implementation, ...]
     vendor: str
-    emulate: bool = False
-    record_for: str = ""  # an architecture: launches are recorded for it, and never run
+    emulate: bool = False  # whether the interpreter stands in for the vendor's GPU
+    record_for: str = ""  # an architecture, for which launches are then recorded and never run
     spec_files: tuple[str, ...] = ()
-    inferred: Mapping[str, Any] = field(default_factory=dict)  # for each op, by its spec
-    catalogue: tuple[str, ...] = ()  # the chosen ops of aten
-    names: Mapping[str, str] = field(default_factory=dict)
-    brief_autotune: bool = False  # a check needs an autotuner's trials, but not their precision
-    configurations: int = 0  # the most that an autotuner tries; 0 is all
-    compiling_s: float = math.inf  # a request that has compiled for so long is given up
-    threads: int = 1
-    environment: tuple[tuple[str, str], ...] = ()  # variables to set, which choose its card
+    inferred: Mapping[str, Any] = field(default_factory=dict)  # what was inferred about each op
+    catalogue: tuple[str, ...] = ()  # the chosen aten ops
+    names: Mapping[str, str] = field(default_factory=dict)  # the function that provides each op
+    brief_autotune: bool = False  # a check needs an autotuner's trials, but not precise times
+    configurations: int = 0  # the most configs that an autotuner tries; 0 means all
+    compiling_s: float = math.inf  # a request is given up after it has compiled for this long
+    threads: int = 1  # for torch's ops on the CPU
+    environment: tuple[tuple[str, str], ...] = ()  # variables that choose the worker's GPU
     server: str = "harness.service.server:Server"  # the class that answers the requests
     preload: str = "harness.service.server"  # the module whose `preload` the fork server calls
 

@@ -13,12 +13,20 @@ from pathlib import Path
 
 from ..isolation import scratch
 from ..isolation.processes import adopt_orphans, die_with_parent, kill_descendants
+from .events import Event
 from .setup import Setup
 
 
 def supervise(
     connection: Connection, lifeline: int, serve: Callable[[Connection, Setup], None]
 ) -> None:
+    """Fork a process that runs `serve` whenever the harness asks, and report when it dies.
+
+    Parameters:
+        connection: Leads to the harness. The serving process shares it.
+        lifeline: A pipe that closes when the harness ends.
+        serve: The loop that answers requests.
+    """
     setup, folder, home = connection.recv()
     adopt_orphans()
     die_with_parent(lifeline, clean_up=lambda: shutil.rmtree(home, ignore_errors=True))
@@ -34,7 +42,7 @@ def supervise(
             while (ended := os.wait())[0] != pid:  # an orphan of the server's
                 pass
             kill_descendants()
-            connection.send(("died", os.waitstatus_to_exitcode(ended[1])))
+            connection.send((Event.DIED, os.waitstatus_to_exitcode(ended[1])))
             while connection.recv() != "noted":  # a request that the server did not live to read
                 pass
     kill_descendants()

@@ -8,13 +8,13 @@ import time
 
 import psutil
 
+from ..isolation.compilers import LONGEST_BUILD_S, includes_a_compiler
 from ..model.faults import NO_ROOM, Fault, Kind, Obstacle, Outcome, Status, failed, skipped
+from .events import Event
 
-OWN_WORK_S = 600.0
-_PATIENCE = 20  # a request may take this many time limits, if it compiles or makes progress
-_COMPILERS = (
-    *("ptxas", "nvcc", "cicc", "cc1", "gcc", "g++", "c++", "clang", "ninja", "hipcc", "bisheng"),
-)
+HARNESS_WORK_S = 600.0  # the time limit for the harness's own code
+_PATIENCE = 20  # a request that keeps making progress may take this many time limits
+_BUSY_CPU_S = 0.025  # a process that computes for less between two checks is idle
 
 
 class Phase(enum.Enum):
@@ -22,15 +22,15 @@ class Phase(enum.Enum):
 
     HARNESS = enum.auto()
     IMPLEMENTATION = enum.auto()
-    SMALL_REFERENCE = enum.auto()  # a user's reference, on input that needs no time to speak of
+    SMALL_REFERENCE = enum.auto()  # a user's reference, on input so small that it should be quick
     LARGE_REFERENCE = enum.auto()
 
 
 _PHASE_AFTER = {
-    "calling": Phase.IMPLEMENTATION,
-    "small reference": Phase.SMALL_REFERENCE,
-    "large reference": Phase.LARGE_REFERENCE,
-    "returned": Phase.HARNESS,
+    Event.CALLING: Phase.IMPLEMENTATION,
+    Event.CALLING_SMALL_REFERENCE: Phase.SMALL_REFERENCE,
+    Event.CALLING_LARGE_REFERENCE: Phase.LARGE_REFERENCE,
+    Event.RETURNED: Phase.HARNESS,
 }
 
 
@@ -51,13 +51,13 @@ class WorkerLostError(Exception):
 
 
 class Watch:
-    """The limits of one request, in seconds.
+    """Holds one request to its time limits, which are in seconds.
 
     Parameters:
         server: The process that works on the request.
-        timeout_s: For users' code between two signs of progress.
-        budget_s: For the whole request, less its compiles.
-        compiling_s: For its compiles.
+        timeout_s: The longest that users' code may run between two signs of progress.
+        budget_s: The longest that the whole request may take, without its compiles.
+        compiling_s: The longest that its compiles may take together.
         imports_too: Whether importing the implementation counts as a call of it.
     """
 
@@ -70,62 +70,75 @@ class Watch:
         imports_too: bool = False,
     ) -> None:
         self._server, self._timeout_s, self._budget_s = server, timeout_s, budget_s
-        self._compiling_s, self._imports_too = compiling_s, imports_too
+        self._compiling_s, self._imports_too = min(compiling_s, LONGEST_BUILD_S), imports_too
         self._began = self._progressed = self._checked = time.monotonic()
         self._phase, self._has_called = Phase.HARNESS, False
-        self._compiles, self._compiled_s, self._cpu_s = 0, 0.0, 0.0
+        self._open_compiles = 0
+        self._compiled_s = self._cpu_s = 0.0
 
-    def check(self, event: str | None) -> None:
+    def check(self, event: Event | None) -> None:
         """Take in an event, or None after a wait with none. Raise WorkerLostError past a limit."""
         now = time.monotonic()
-        if self._compiles:
+        was_compiling = self._was_compiling(event)
+        if was_compiling:
             self._compiled_s += now - self._checked
+            self._began += now - self._checked  # so no other limit counts this time
         self._checked = now
         if event:
             self._note(event, now)
-        if event or self._is_at_work():
+        if event or was_compiling or self._is_at_work():
             self._progressed = now
             # Only a request that is at work is cut short, so that the budget hides no hang.
-            if now - self._began - self._compiled_s > self._budget_s:
+            if now - self._began > self._budget_s:
                 reason = "it took longer than one case may of the op's budget"
                 raise WorkerLostError(skipped(Obstacle.BUDGET, reason))
-        if self._compiles and self._compiled_s > self._compiling_s:
+        if was_compiling and self._compiled_s > self._compiling_s:
             reason = f"it was still compiling after {self._compiling_s:g} s"
             raise WorkerLostError(skipped(Obstacle.BUDGET, reason))
         longest_s = _PATIENCE * self._timeout_s
-        if self._compiles or self._phase is not Phase.IMPLEMENTATION:
-            longest_s = max(longest_s, OWN_WORK_S)
+        # An autotuner runs trials between its compiles.
+        if self._phase is not Phase.IMPLEMENTATION or self._compiled_s > self._timeout_s:
+            longest_s = max(longest_s, HARNESS_WORK_S)
         if now - self._progressed > self._timeout_s or now - self._began > longest_s:
             raise self._hang(now)
 
-    def _note(self, event: str, now: float) -> None:
-        if event == "importing":
-            self._began = now
-            event = "calling" if self._imports_too else "returned"
-        self._phase = _PHASE_AFTER.get(event, self._phase)
-        self._has_called |= self._phase is Phase.IMPLEMENTATION
-        self._compiles += {"compiling": 1, "compiled": -1}.get(event, 0)
-
-    def _is_at_work(self) -> bool:
-        if self._phase is Phase.HARNESS or self._compiles:
+    def _was_compiling(self, event: Event | None) -> bool:
+        """Return whether the time since the last check was spent on compiling."""
+        if self._open_compiles or event is Event.COMPILER_SEEN:
             return True
-        with contextlib.suppress(psutil.Error):
-            if self._phase is Phase.LARGE_REFERENCE:  # it is slow if it computes, and hung if idle
-                before, self._cpu_s = self._cpu_s, sum(self._server.cpu_times()[:2])
-                if self._cpu_s - before > 0.025:
-                    return True
-            children = self._server.children(recursive=True)
-            return any(child.name().startswith(_COMPILERS) for child in children)
+        if event is None:
+            with contextlib.suppress(psutil.Error):
+                return includes_a_compiler(self._server.children(recursive=True))
         return False
 
+    def _note(self, event: Event, now: float) -> None:
+        if event is Event.IMPORTING:
+            self._began = now
+            event = Event.CALLING if self._imports_too else Event.RETURNED
+        self._phase = _PHASE_AFTER.get(event, self._phase)
+        self._has_called |= self._phase is Phase.IMPLEMENTATION
+        if event is Event.COMPILE_BEGAN:
+            self._open_compiles += 1
+        elif event is Event.COMPILE_ENDED:
+            self._open_compiles -= 1
+
+    def _is_at_work(self) -> bool:
+        """Return whether the worker is making progress although it has sent no event."""
+        if self._phase is Phase.LARGE_REFERENCE:  # it is slow if it computes, and hung if idle
+            with contextlib.suppress(psutil.Error):
+                before, self._cpu_s = self._cpu_s, sum(self._server.cpu_times()[:2])
+                return self._cpu_s - before > _BUSY_CPU_S
+        return self._phase is Phase.HARNESS
+
     def _hang(self, now: float) -> WorkerLostError:
-        said = f"no return after {now - self._began:.0f} s"
+        """Return the error for a request past its time limit, by whose code was running."""
+        message = f"no return after {now - self._began:.0f} s"
         if self._phase is Phase.IMPLEMENTATION:
-            return WorkerLostError(failed(Kind.HANG, said, "a result"))
+            return WorkerLostError(failed(Kind.HANG, message, "a result"))
         if now - self._progressed > self._timeout_s:
-            said = f"the reference hangs: no return after {self._timeout_s:g} s"
-            return WorkerLostError(Outcome(Status.ERROR, reason=said, obstacle=Obstacle.HANGS))
-        return WorkerLostError(skipped(Obstacle.HARNESS, f"in the reference, {said}"))
+            message = f"the reference hangs: no return after {self._timeout_s:g} s"
+            return WorkerLostError(Outcome(Status.ERROR, reason=message, obstacle=Obstacle.HANGS))
+        return WorkerLostError(skipped(Obstacle.HARNESS, f"in the reference, {message}"))
 
     def death(self, status: int) -> WorkerLostError:
         """Return what it means that the server has ended with this exit status."""
@@ -135,14 +148,14 @@ class Watch:
             fault = Fault(Kind.CRASH, f"the process exits, with status {status}")
         else:
             fault = Fault(Kind.CRASH, f"the process dies of {signal.Signals(-status).name}")
-        outcome, said = failed(fault.kind, fault.actual), f"in the reference, {fault.actual}"
+        outcome, reason = failed(fault.kind, fault.actual), f"in the reference, {fault.actual}"
         if self._phase is Phase.IMPLEMENTATION:
             return WorkerLostError(outcome)
         in_reference = self._phase is not Phase.HARNESS
         if status == -signal.SIGKILL and self._phase is not Phase.SMALL_REFERENCE:
-            outcome = skipped(Obstacle.MEMORY, f"{NO_ROOM}: {said}")
+            outcome = skipped(Obstacle.MEMORY, f"{NO_ROOM}: {reason}")
         elif in_reference and (status >= 0 or status == -signal.SIGKILL):
-            outcome = Outcome(Status.ERROR, reason=said)
+            outcome = Outcome(Status.ERROR, reason=reason)
         elif not self._has_called:  # some of PyTorch's own kernels crash on rare input
-            outcome = skipped(Obstacle.HARNESS, said)
+            outcome = skipped(Obstacle.HARNESS, reason)
         return WorkerLostError(outcome, is_certain=False)

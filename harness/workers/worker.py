@@ -12,14 +12,15 @@ from typing import Any
 
 import psutil
 
-from ..isolation.processes import kill_descendants
+from ..isolation.processes import kill, kill_descendants
 from ..model.errors import HarnessError
 from ..model.faults import Outcome, Status
+from .events import Event
 from .fork_server import fork_server, start_supervisor
 from .setup import Setup
-from .watch import OWN_WORK_S, Watch, WorkerLostError
+from .watch import HARNESS_WORK_S, Watch, WorkerLostError
 
-# Workers are the pool: none starts one of its own, or spins while it waits for a core.
+# Workers share the cores, so none starts a compile pool or spins while it waits for a core.
 _SHARING_CORES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 _SILENCE: tuple[Any, Any] = None, None  # no event, and no payload
 
@@ -33,11 +34,17 @@ def _environment(interpreted: bool) -> dict[str, str]:
 
 
 def start_early(interpreted: bool) -> None:
-    """The fork server then imports torch while this process does."""
+    """Start the fork server now, so that it imports torch while this process does."""
     fork_server(Setup.preload, _environment(interpreted))
 
 
 class Worker:
+    """A process that runs the user's code, and that is replaced when it crashes or hangs.
+
+    Example:
+        outcome = Worker(setup).ask(Judge("my_kernels", case), timeout_s=30)
+    """
+
     def __init__(self, setup: Setup) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
@@ -60,7 +67,7 @@ class Worker:
     def ask(
         self,
         request: Any,
-        timeout_s: float = OWN_WORK_S,
+        timeout_s: float = HARNESS_WORK_S,
         imports_too: bool = False,
         budget_s: float = math.inf,
     ) -> Any:
@@ -76,27 +83,29 @@ class Worker:
                 Watch(self._server, timeout_s, budget_s, self._compiling_s, imports_too)
             )
         except (EOFError, OSError, psutil.NoSuchProcess) as error:
-            raise HarnessError(f"a worker process was lost. {self._last_words()}") from error
+            raise HarnessError(f"a worker process was lost. {self._last_output()}") from error
 
     def _await(self, watch: Watch) -> Any:
+        """Return the answer to the request in hand, passing every other event to `watch`."""
         while True:
             event, payload = self._connection.recv() if self._connection.poll(0.25) else _SILENCE
-            if event == "result":
+            if event is Event.ANSWERED:
                 return payload
-            if event == "refused":
+            if event is Event.REFUSED:
                 raise HarnessError(payload)
-            if event == "died":
+            if event is Event.DIED:
                 self._note_death()
                 raise watch.death(payload)
             try:
-                if event == "broke":
+                if event is Event.FAILED:
                     raise WorkerLostError(Outcome(Status.ERROR, reason=payload), is_certain=False)
                 watch.check(event)
             except WorkerLostError:
                 self.restart()
                 raise
 
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
+        """Return the last two lines that the worker printed."""
         with contextlib.suppress(OSError, ValueError):
             self._output.seek(max(self._output.seek(0, os.SEEK_END) - 400, 0))
             return " ".join(self._output.read().decode(errors="replace").splitlines()[-2:])
@@ -107,25 +116,24 @@ class Worker:
         self._connection.send("noted")
 
     def restart(self) -> None:
-        """End the server, whose state can no longer be trusted."""
+        """Kill the serving process, whose state cannot be trusted. The next request starts one."""
         if self._server is not None:
             kill_descendants(self._server)
-            with contextlib.suppress(psutil.Error):
-                self._server.kill()
-            while self._connection.recv()[0] != "died":
+            kill(self._server)
+            while self._connection.recv()[0] is not Event.DIED:
                 pass
             self._note_death()
 
     def kill(self) -> None:
-        """Safe from any thread: the one that is waiting for an answer gets an error."""
+        """Kill all the worker's processes. A thread that waits for an answer gets an error."""
         with contextlib.suppress(psutil.Error, OSError):
             if self._process.is_running():
                 family = [*self._process.children(recursive=True), self._process]
                 kill_descendants(self._process)
                 os.killpg(self._process.pid, signal.SIGKILL)
-                # Until they have gone, they hold their card's memory.
+                # Until they have gone, they hold their GPU memory.
                 deadline = time.monotonic() + 10
-                while any(map(_lives, family)) and time.monotonic() < deadline:
+                while any(map(_is_alive, family)) and time.monotonic() < deadline:
                     time.sleep(0.005)
 
     def close(self) -> None:
@@ -136,7 +144,7 @@ class Worker:
         self._home.cleanup()
 
 
-def _lives(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

@@ -1,4 +1,4 @@
-"""The timer's logic, on a mock card whose events read the host's clock; and on a real one."""
+"""The timer's logic, on a mock GPU whose events read the host's clock; and on a real one."""
 
 import contextlib
 import gc
@@ -75,8 +75,8 @@ class MockGpu(Gpu):
         return next(self.throttles, False)
 
 
-def timed(function, card, shape=(64, 512)):
-    return time_case({"it": Subject(SPEC, function, card)}, SPEC.case(shape))["it"]
+def timed(function, gpu, shape=(64, 512)):
+    return time_case({"it": Subject(SPEC, function, gpu)}, SPEC.case(shape))["it"]
 
 
 def test_the_interval_holds_the_median_19_times_in_20():
@@ -89,9 +89,9 @@ def test_the_interval_holds_the_median_19_times_in_20():
 
 
 def test_a_right_kernel_gets_its_figures_and_throttled_rounds_are_dropped():
-    card = MockGpu(throttles=[True, True])
-    warm(Subject(SPEC, plain_torch.log_softmax, card), SPEC.case((64, 512)))
-    figures = timed(plain_torch.log_softmax, card).figures
+    gpu = MockGpu(throttles=[True, True])
+    warm(Subject(SPEC, plain_torch.log_softmax, gpu), SPEC.case((64, 512)))
+    figures = timed(plain_torch.log_softmax, gpu).figures
     assert figures["method"] == clocks.EVENTS
     assert figures["bytes_moved"] == 2 * 64 * 512 * 4
     assert figures["time_low_us"] <= figures["time_us"] <= figures["time_high_us"]
@@ -99,7 +99,7 @@ def test_a_right_kernel_gets_its_figures_and_throttled_rounds_are_dropped():
     assert figures["dropped"] == 2
 
 
-def test_a_case_that_crowds_the_card_leaves_no_tensor_behind(monkeypatch):
+def test_a_case_that_crowds_the_gpu_leaves_no_tensor_behind(monkeypatch):
     def noted(*arguments):
         problems.append(weakref.ref(problem := problem_of(*arguments)))
         return problem
@@ -178,9 +178,9 @@ def test_a_time_that_beats_the_memory_is_flagged(monkeypatch):
 
 
 def test_work_that_outlasts_the_last_event_is_flagged():
-    card, pending = MockGpu(), []
-    card.synchronize = lambda: pending and (time.sleep(0.02), pending.clear())
-    figures = timed(lambda x, dim: pending.append(x) or x.log_softmax(dim), card).figures
+    gpu, pending = MockGpu(), []
+    gpu.synchronize = lambda: pending and (time.sleep(0.02), pending.clear())
+    figures = timed(lambda x, dim: pending.append(x) or x.log_softmax(dim), gpu).figures
     assert ("hidden_work" in figures["flags"], "speedup" in figures) == (True, False)
 
 
@@ -208,7 +208,7 @@ def test_a_right_kernel_passes_the_stream_scenario(op):
 
 @needs_gpu
 def test_work_on_a_side_stream_is_a_fault_and_a_synchronise_is_flagged():
-    card, side = adapter_for("cuda"), torch.cuda.Stream()
+    gpu, side = adapter_for("cuda"), torch.cuda.Stream()
 
     def hides(x, dim):
         side.wait_stream(torch.cuda.current_stream())
@@ -219,8 +219,8 @@ def test_work_on_a_side_stream_is_a_fault_and_a_synchronise_is_flagged():
         torch.cuda.synchronize()
         return x.log_softmax(dim)
 
-    assert timed(hides, card, (8192, 4096)).outcome.fault("stream")
-    figures = timed(synchronises, card, (8192, 4096)).figures
+    assert timed(hides, gpu, (8192, 4096)).outcome.fault("stream")
+    figures = timed(synchronises, gpu, (8192, 4096)).figures
     assert figures["flags"] == ("synchronises",)
     assert figures["speedup"] > 0
 

@@ -101,5 +101,5 @@ def test_each_card_has_one_timer_and_each_case_one_card(project, mock_cards):
         tuple(line.split()[:2]) for line in (project.folder / "calls").read_text().splitlines()
     }
     assert sorted(card for card, _ in timers) == ["4", "6"]
-    assert "one kind of card" in project.json(*bench, "--devices", "all")["error"]
+    assert "one kind of GPU" in project.json(*bench, "--devices", "all")["error"]
     assert "some of 0,1,2" in project.json(*bench, "--devices", "3")["error"]

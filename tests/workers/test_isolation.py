@@ -72,7 +72,7 @@ def test_no_worker_outlives_the_harness_and_records_stay(project, how):
 
     assert workers
     _, left = psutil.wait_procs(workers, timeout=5)
-    assert [each for each in left if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
     (header,) = project.folder.rglob("run.json")
     assert json.loads(header.read_text())["complete"] is False
     assert len(header.with_name("records.jsonl").read_text().splitlines()) >= 20
@@ -93,8 +93,8 @@ def test_no_worker_outlives_the_harness_and_records_stay(project, how):
     assert "it is complete" in project.json("resume", answer["run"])["error"]
 
 
-class CrowdedCard:
-    """A mock worker whose card has memory for one case at a time, or for none."""
+class CrowdedGpu:
+    """A mock worker whose GPU has memory for one case at a time, or for none."""
 
     def __init__(self, lost, room):
         self.lost, self.room, self.busy = lost, room, []
@@ -106,9 +106,9 @@ class CrowdedCard:
         time.sleep(0.05)
         self.busy.pop()
         if crowded and self.lost.kind == "no_room":
-            card = SimpleNamespace(release_memory=lambda: None, free_bytes=lambda: 0)
+            gpu = SimpleNamespace(release_memory=lambda: None, free_bytes=lambda: 0)
             spec = load_specs()["prod"]
-            return judge(Subject(spec, None, card), spec.case((2**31,)))
+            return judge(Subject(spec, None, gpu), spec.case((2**31,)))
         if crowded:
             if self.lost.kind == "error":
                 raise WorkerLostError(Outcome("error", reason=self.lost.actual), is_certain=False)
@@ -131,21 +131,21 @@ class CrowdedCard:
     ],
 )
 def test_memory_that_other_workers_hold_is_nobodys_fault(project, kind, room, status):
-    card = CrowdedCard(Fault(kind, "CUDA out of memory"), room)
+    gpu = CrowdedGpu(Fault(kind, "CUDA out of memory"), room)
     with Executor(Plan(Settings(vendor="cpu", jobs=1))) as executor:
         checker, case = executor.checker("ops"), load_specs()["prod"].case((4,))
         checker.on_gpu = True
         with ThreadPoolExecutor(4) as threads:
-            outcomes = threads.map(checker.judge, [card] * 8, [case] * 8)
+            outcomes = threads.map(checker.judge, [gpu] * 8, [case] * 8)
             assert {outcome.status for outcome in outcomes} == {status}
 
 
 def test_a_build_that_outlasts_the_budget_is_no_fault_and_holds_up_nothing(project):
     (path := project.folder / "slow.py").write_text(
         "import time\n"
-        "from harness.devices.triton_internals.interpreting.state import STATE\n"
+        "from harness.devices.triton_internals.interpreting.progress import InterpreterProgress\n"
         "def prod(x):\n"
-        "    with STATE.compiling():\n"
+        "    with InterpreterProgress.current.compiling():\n"
         "        time.sleep(600 * (x.numel() == 3))\n"
         "    return x.prod()\n"
     )

@@ -1,13 +1,13 @@
-"""Running code that was written for a card where there is none."""
+"""Running code that was written for a GPU on a machine that has none."""
 
 from ..triton_internals import interpreting
 from ..vendors.facts import Vendor
 
 
 def install(vendor: Vendor, everywhere: bool = True) -> None:
-    """Patch Triton's interpreter, and stand in for the card, before an implementation is imported.
+    """Patch Triton's interpreter and install the fake device. Call this before any kernel's import.
 
-    Unless `everywhere`, the caller enters `host.OnTheHost` round the implementation's code.
+    Unless `everywhere` is true, the caller must enter `host.OnTheHost` around the user's code.
     """
     from . import fake_device, host
 

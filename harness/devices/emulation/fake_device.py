@@ -1,4 +1,4 @@
-"""A stand-in for the card, so that host code written for one runs with tensors on the CPU."""
+"""A stand-in for the GPU, so that host code that was written for one runs on CPU tensors."""
 
 import contextlib
 import ctypes
@@ -18,14 +18,16 @@ from ...project.config import cache_folder
 from ..triton_internals import driver
 from ..vendors.adapters import Adapter
 from ..vendors.facts import VENDORS, Vendor
-from . import host
+from . import extensions, host
 from .generators import GpuGenerator
 
-_OWN_CODE = ("torch.", "triton.", "harness.")
-_MEMORY = 2**36
+_TRUSTED_PACKAGES = ("torch.", "triton.", "harness.")
+_MEMORY_BYTES = 2**36
 
 
 class _FakeGuard(contextlib.nullcontext):
+    """Stands in for `torch.cuda.device` and the other context managers, and does nothing."""
+
     idx = prev_idx = 0
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -33,7 +35,7 @@ class _FakeGuard(contextlib.nullcontext):
 
 
 class _FakeEvent:
-    """All work is done by the time that its call returns."""
+    """An event that reads the host's clock, since all work is done when its call returns."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.record()
@@ -64,32 +66,35 @@ class _FakeStream(_FakeGuard):
 
 
 class _FakeProperties(SimpleNamespace):
-    pass
+    """The device's properties. `gaps` knows a missing attribute by this class's module."""
 
 
 class _FakeModule(ModuleType):
-    pass
+    """A module such as `torch.npu`. `gaps` knows a missing attribute by this class's module."""
 
 
 class _ByDevice(list[Any]):
-    """The index of a tensor's device is None here."""
+    """A list that also takes None as index 0, because a CPU tensor's `device.index` is None."""
 
     def __getitem__(self, index: Any) -> Any:
         return super().__getitem__(index or 0)
 
 
 def _for_users(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
-    """torch and Triton still get the truth, or they would reach for a card that is not there."""
+    """Return a function that is `stand_in` for the user's code, and `real` for torch and Triton.
+
+    Those two must get the truth, or they would reach for a GPU that is not there.
+    """
 
     def either(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "") + "."
-        return (real if caller.startswith(_OWN_CODE) else stand_in)(*args, **kwargs)
+        return (real if caller.startswith(_TRUSTED_PACKAGES) else stand_in)(*args, **kwargs)
 
     return either
 
 
-def _functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Callable[..., Any]]:
-    """Those of `torch.cuda`, which other vendors' modules have too."""
+def _device_functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Callable[..., Any]]:
+    """Return stand-ins for the functions of `torch.cuda`, which other vendors' modules share."""
     backend, architecture, warp_size = vendor.target
     major = architecture // 10 if isinstance(architecture, int) else 9
     shared = vendor.properties.get("max_shared_mem", 0)
@@ -97,11 +102,17 @@ def _functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Callable[..
         name=f"{vendor.device_name} (emulated)",
         uuid=uuid.UUID(int=0),
         is_integrated=0,
-        **{"major": major, "minor": 0, "warp_size": warp_size or 32, "total_memory": _MEMORY},
+        major=major,
+        minor=0,
+        warp_size=warp_size or 32,
+        total_memory=_MEMORY_BYTES,
         multi_processor_count=vendor.properties.get("multiprocessor_count", 40),
-        **{"max_threads_per_multi_processor": 2048, "regs_per_multiprocessor": 65536},
-        **{"shared_memory_per_block_optin": shared, "shared_memory_per_multiprocessor": shared},
-        **{"L2_cache_size": vendor.cache_bytes, "shared_memory_per_block": min(shared, 49152)},
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=min(shared, 49152),
+        shared_memory_per_block_optin=shared,
+        shared_memory_per_multiprocessor=shared,
+        L2_cache_size=vendor.cache_bytes,
         gcnArchName=architecture if backend == "hip" else "",
     )
     answers = {
@@ -113,7 +124,7 @@ def _functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Callable[..
         **dict.fromkeys(("reset_peak_memory_stats", "_lazy_init")),
         "current_blas_handle": 0,
         "device_count": 1,
-        "mem_get_info": (_MEMORY, _MEMORY),
+        "mem_get_info": (_MEMORY_BYTES, _MEMORY_BYTES),
         "is_current_stream_capturing": False,
         "get_device_properties": properties,
         "get_device_name": properties.name,
@@ -134,12 +145,13 @@ def _new_module(name: str) -> Any:
 
 
 def _device_module(vendor: Vendor) -> Any:
-    """With the signs by which libraries tell the vendor."""
+    """Return `torch.cuda` or a new `torch.npu`, and set the versions that name the vendor."""
     for name, value in vendor.torch_versions.items():
         setattr(torch.version, name, getattr(torch.version, name, None) or value)
     if vendor.device_type in ("cpu", "cuda"):
         return torch.cuda
-    module, plugin = (_new_module(f"torch{joint}{vendor.device_type}") for joint in "._")
+    module = _new_module(f"torch.{vendor.device_type}")
+    plugin = _new_module(f"torch_{vendor.device_type}")
     for owner in (torch, plugin):
         setattr(owner, vendor.device_type, module)
     plugin.__version__ = torch.__version__
@@ -147,22 +159,25 @@ def _device_module(vendor: Vendor) -> Any:
     return module
 
 
-def _offer_tool(vendor: Vendor) -> None:
-    """Libraries also tell the vendor by which of `nvidia-smi` and its like succeeds."""
-    own, folder = vendor.tool, cache_folder() / "tools" / vendor.name
+def _install_fake_smi_tools(vendor: Vendor) -> None:
+    """Put `nvidia-smi` and its like on PATH. Libraries tell the vendor by which one succeeds."""
+    vendors_tool, folder = vendor.tool, cache_folder() / "tools" / vendor.name
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        for tool in filter(None, (each.tool for each in VENDORS.values())):
+        for tool in filter(None, (other.tool for other in VENDORS.values())):
             if not (folder / tool).exists():
                 draft = folder / str(os.getpid())
-                draft.write_text(f"#!/bin/sh\nexit {int(tool != own)}\n")
+                draft.write_text(f"#!/bin/sh\nexit {int(tool != vendors_tool)}\n")
                 draft.chmod(0o755)
                 draft.replace(folder / tool)
     os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
 
 
-def _pose_in_device_type(name: str) -> None:
-    """Else a library would refuse every tensor, or be judged on its path for the CPU."""
+def _fake_device_type(name: str) -> None:
+    """Make `x.device.type` read as `name` in the user's code.
+
+    Otherwise a library would refuse every tensor, or be judged on its code path for the CPU.
+    """
     real = torch.device.type.__get__
     posing = _for_users(real, lambda device: name if host.is_entered() else real(device))
     (members,) = gc.get_referents(vars(torch.device))  # the type refuses `setattr`
@@ -171,9 +186,10 @@ def _pose_in_device_type(name: str) -> None:
 
 
 def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) -> None:
+    """Make torch and Triton appear to have a GPU of `vendor`, optionally with another `target`."""
     driver.install(vendor, target or vendor.target)
     module, default = _device_module(vendor), GpuGenerator(torch.default_generator)
-    for name, function in _functions(vendor, default).items():
+    for name, function in _device_functions(vendor, default).items():
         setattr(module, name, _for_users(getattr(module, name, function), function))
     vars(module).update(
         dict.fromkeys(("device", "device_of", "_DeviceGuard", "stream"), _FakeGuard)
@@ -189,6 +205,7 @@ def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) ->
     # A stream that is not torch's would be refused before any mode could see the call.
     torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[method-assign]
     torch._C._cuda_getCurrentRawStream = lambda index: 0
-    _pose_in_device_type("cuda" if vendor.device_type == "cpu" else vendor.device_type)
-    _offer_tool(vendor)
-    host.follow_into_torch()
+    _fake_device_type("cuda" if vendor.device_type == "cpu" else vendor.device_type)
+    _install_fake_smi_tools(vendor)
+    host.extend_into_torch()
+    extensions.install()

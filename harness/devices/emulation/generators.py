@@ -1,46 +1,54 @@
-"""A generator on the host that has a seed and an offset, as a card's has."""
+"""A CPU generator that has a seed and an offset, as a GPU's generator has."""
 
 import struct
 from typing import Any
 
 import torch
 
-_Host: Any = torch.Generator
-_REMEMBERED = 64
+_CpuGenerator: Any = torch.Generator
+_MOST_STATES = 64
 
 
-class GpuGenerator(_Host):
-    """Its state is those two numbers. torch's own ops draw from it too, and move the offset."""
+class GpuGenerator(_CpuGenerator):
+    """A generator whose state is a seed and an offset.
+
+    torch's own ops can draw from it too, which moves the offset. The CPU states behind the latest
+    offsets are remembered, so that restoring an offset repeats those draws.
+    """
 
     def __new__(cls, *_: Any) -> "GpuGenerator":
         return super().__new__(cls)
 
     def __init__(self, *others: torch.Generator) -> None:
-        """It seeds and restores the `others` with itself."""
-        self._hosts = (self, *others)
+        """Create a generator that seeds and restores the `others` along with itself."""
+        self._generators = (self, *others)
         self._states: dict[tuple[int, int], list[torch.Tensor]] = {}
-        self._settle(self.initial_seed(), 0)
+        self._remember(self.initial_seed(), 0)
 
-    def _settle(self, seed: int, offset: int) -> None:
+    def _remember(self, seed: int, offset: int) -> None:
+        """Move to this seed and offset, and remember the CPU state that belongs to them."""
         self._seed, self._offset = seed, offset
         self._states.pop((seed, offset), None)
-        self._states[seed, offset] = [_Host.get_state(host) for host in self._hosts]
-        if len(self._states) > _REMEMBERED:
+        self._states[seed, offset] = [
+            _CpuGenerator.get_state(generator) for generator in self._generators
+        ]
+        if len(self._states) > _MOST_STATES:
             del self._states[next(iter(self._states))]
 
     def manual_seed(self, seed: int) -> "GpuGenerator":
-        for host in self._hosts:
-            _Host.manual_seed(host, seed)
-        self._settle(seed % 2**64, 0)
+        for generator in self._generators:
+            _CpuGenerator.manual_seed(generator, seed)
+        self._remember(seed % 2**64, 0)
         return self
 
     def initial_seed(self) -> int:
-        return getattr(self, "_seed", _Host.initial_seed(self))
+        return getattr(self, "_seed", _CpuGenerator.initial_seed(self))
 
     def get_offset(self) -> int:
-        settled = self._states[self._seed, self._offset]
-        if not all(map(torch.equal, settled, map(_Host.get_state, self._hosts))):
-            self._settle(self._seed, self._offset + 4)
+        """Return the offset, having advanced it if torch has drawn since it was last read."""
+        remembered = self._states[self._seed, self._offset]
+        if not all(map(torch.equal, remembered, map(_CpuGenerator.get_state, self._generators))):
+            self._remember(self._seed, self._offset + 4)
         return self._offset
 
     def set_offset(self, offset: int) -> "GpuGenerator":
@@ -56,7 +64,9 @@ class GpuGenerator(_Host):
     def _restore(self, seed: int, offset: int) -> "GpuGenerator":
         if offset % 4:
             raise RuntimeError("offset must be a multiple of 4")
-        for host, state in zip(self._hosts, self._states.get((seed, offset), ()), strict=False):
-            _Host.set_state(host, state)
-        self._settle(seed, offset)
+        for generator, state in zip(
+            self._generators, self._states.get((seed, offset), ()), strict=False
+        ):
+            _CpuGenerator.set_state(generator, state)
+        self._remember(seed, offset)
         return self

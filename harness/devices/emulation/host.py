@@ -1,4 +1,4 @@
-"""Code that names a card, run with tensors that are not on one."""
+"""Running code that asks for a GPU by name, as in `device="cuda"`, with tensors on the CPU."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_CARD_KEYS = ("CUDA", "PrivateUse1", "NPU")
+_GPU_KEYS = ("CUDA", "PrivateUse1", "NPU")
 
 
-def _is_card(device: Any) -> bool:
-    named = isinstance(device, str | torch.device) and str(device).startswith(("cuda", "npu"))
-    return named or type(device) is int
+def _is_gpu(device: Any) -> bool:
+    is_named = isinstance(device, str | torch.device) and str(device).startswith(("cuda", "npu"))
+    return is_named or type(device) is int
 
 
 class OnTheHost(TorchFunctionMode):
@@ -28,9 +28,9 @@ class OnTheHost(TorchFunctionMode):
             return args[0]
         if func is torch.device and args and str(args[0]).startswith("npu"):
             return torch.device(self._device)  # torch knows that name only with torch_npu
-        if func is torch.Tensor.to and len(args) > 1 and _is_card(args[1]):
+        if func is torch.Tensor.to and len(args) > 1 and _is_gpu(args[1]):
             args = (args[0], self._device, *args[2:])
-        if _is_card(kwargs.get("device")):
+        if _is_gpu(kwargs.get("device")):
             kwargs = {**kwargs, "device": self._device}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
@@ -38,6 +38,7 @@ class OnTheHost(TorchFunctionMode):
 
 
 def is_entered() -> bool:
+    """Return whether the running code is inside `OnTheHost`."""
     modes = torch.overrides._get_current_function_mode_stack()
     return any(isinstance(mode, OnTheHost) for mode in modes)
 
@@ -51,23 +52,23 @@ def _on_the_host(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def follow_into_torch() -> None:
-    """torch leaves the mode when it calls a backward pass, or an op made with `torch.library`."""
+def extend_into_torch() -> None:
+    """Enter the mode in backward passes and in `torch.library` ops, for which torch leaves it."""
     backward = torch.autograd.function.BackwardCFunction
     backward.apply = _on_the_host(backward.apply)
-    register, for_cards = torch.library.Library.impl, set()
+    register, with_gpu_kernel = torch.library.Library.impl, set()
 
     def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
-        """A card's kernel serves the CPU too, unless it would replace aten's, the reference."""
+        """Register a GPU kernel for the CPU, unless it would replace aten's, the reference."""
         key, name = dispatch_key or library.dispatch_key, (library.ns, str(op_name))
         if library.ns in ("aten", "prims") or fn is torch.library.fallthrough_kernel:
             return register(library, op_name, fn, dispatch_key, **options)
-        if key in _CARD_KEYS:
-            for_cards.add(name)
+        if key in _GPU_KEYS:
+            with_gpu_kernel.add(name)
             torch.library._impls -= {k for k in library._op_impls if k.endswith(f"/{op_name}/CPU")}
-        elif key == "CPU" and name in for_cards:
+        elif key == "CPU" and name in with_gpu_kernel:
             return None
-        kernel = _on_the_host(fn) if key in (*_CARD_KEYS, "CompositeExplicitAutograd") else fn
-        return register(library, op_name, kernel, "CPU" if key in _CARD_KEYS else key, **options)
+        kernel = _on_the_host(fn) if key in (*_GPU_KEYS, "CompositeExplicitAutograd") else fn
+        return register(library, op_name, kernel, "CPU" if key in _GPU_KEYS else key, **options)
 
     torch.library.Library.impl = impl

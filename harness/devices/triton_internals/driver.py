@@ -1,4 +1,4 @@
-"""What Triton's active driver, and a vendor's fork of Triton, offer to host code."""
+"""A stand-in for Triton's active driver, and for the modules that a vendor's fork adds."""
 
 import importlib
 import sys
@@ -15,6 +15,8 @@ from ..vendors.facts import Vendor
 
 
 class Driver:
+    """Answers the questions that host code asks of `triton.runtime.driver.active`."""
+
     def __init__(self, target: tuple[str, int | str, int], vendor: Vendor) -> None:
         self._target, self._device_type = GPUTarget(*target), vendor.device_type
         self.prefers_few_programs = vendor.name == "cpu"  # `ops` then plans for the interpreter
@@ -41,6 +43,7 @@ class Driver:
 
 
 def install(vendor: Vendor, target: tuple[str, int | str, int]) -> None:
+    """Make the stand-in Triton's active driver, and add modules such as `extra.ascend`."""
     triton.runtime.driver.set_active(Driver(target, vendor))
     # Unsloth runs `ldconfig` on the machine if this raises, as it does with no driver.
     if nvidia := sys.modules.get("triton.backends.nvidia.driver"):
@@ -50,9 +53,7 @@ def install(vendor: Vendor, target: tuple[str, int | str, int]) -> None:
         path = f"{extra.__name__}.{name}"
         if not hasattr(extra, name):
             package: Any = sys.modules.setdefault(path, ModuleType(path))
-            package.__path__, package.libdevice = (
-                [],
-                importlib.import_module(".libdevice", extra.__name__),
-            )
+            package.__path__ = []
+            package.libdevice = importlib.import_module(".libdevice", extra.__name__)
             sys.modules[f"{path}.libdevice"] = package.libdevice
             setattr(extra, name, package)

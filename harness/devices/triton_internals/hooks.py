@@ -1,4 +1,4 @@
-"""Seeing into Triton on any device, a vendor's card too. What a fork lacks is left unseen."""
+"""Hooks into Triton that work on any device. They use only what vendors' forks have too."""
 
 import collections
 import contextlib
@@ -11,33 +11,38 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-BUILDS = SimpleNamespace(count=0)  # in this process, those read from the compile cache too
+# The kernels that this process has built or read from a compile cache. `jit_libraries` adds those
+# that are not Triton's.
+BUILDS = SimpleNamespace(count=0)
 
 
 def load() -> None:
+    """Import the parts of Triton that every worker needs."""
     for name in ("triton.compiler", "triton.testing"):
         importlib.import_module(name)
 
 
 def is_interpreting() -> bool:
+    """Return whether this process imported Triton with TRITON_INTERPRET=1."""
     sample = getattr(sys.modules.get("triton.language"), "sum", None)
     return type(sample).__name__ == "InterpretedFunction"
 
 
 def watch_compiles(compiling: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Count each of Triton's compiles, and run it inside `compiling()`."""
     compiler: Any = importlib.import_module("triton.compiler")
     compile_kernel = compiler.compile
 
-    def compile_in_view(*args: Any, **kwargs: Any) -> Any:
+    def watched_compile(*args: Any, **kwargs: Any) -> Any:
         BUILDS.count += 1
         with compiling():
             return compile_kernel(*args, **kwargs)
 
-    compiler.compile = compile_in_view
+    compiler.compile = watched_compile
 
 
 def keep_autotuning_in_memory() -> None:
-    """With `cache_results`, an autotuner would write its trials into the shared compile cache."""
+    """Stop an autotuner with `cache_results` from writing its trials to the shared cache."""
 
     def tune_anew(self: Any, key: Any, configs: Any, run_trials: Callable[[], None]) -> bool:
         run_trials()
@@ -48,13 +53,14 @@ def keep_autotuning_in_memory() -> None:
 
 
 def shorten_autotuning() -> None:
+    """Make each trial of an autotuner last about 3 ms, in place of the default 125 ms."""
     testing: Any = importlib.import_module("triton.testing")
     bench = testing.do_bench
-    testing.do_bench = lambda call, *_, **named: bench(call, **{**named, "warmup": 1, "rep": 2})
+    testing.do_bench = lambda call, *_, **kwargs: bench(call, **{**kwargs, "warmup": 1, "rep": 2})
 
 
 def limit_autotuning(most: int) -> None:
-    """An autotuner stops at `most` configurations that work: the same for each problem."""
+    """Make each autotuner stop after `most` configs that work, always in the same order."""
     tuner: Any = importlib.import_module("triton.runtime.autotuner").Autotuner
     prune, bench, worked = tuner.prune_configs, tuner._bench, collections.Counter[object]()
 
@@ -64,28 +70,29 @@ def limit_autotuning(most: int) -> None:
         return times
 
     def pruned(self: Any, *args: Any, **kwargs: Any) -> list[Any]:
-        class Enough(list[Any]):
+        class StopsEarly(list[Any]):
             def __iter__(configs) -> Iterator[Any]:
                 return itertools.takewhile(lambda _: worked[self] < most, super().__iter__())
 
         worked[self], configs = 0, prune(self, *args, **kwargs)
-        return Enough(sorted(configs, key=lambda config: zlib.crc32(str(config).encode())))
+        return StopsEarly(sorted(configs, key=lambda config: zlib.crc32(str(config).encode())))
 
     tuner.prune_configs, tuner._bench = pruned, counted
 
 
 @contextlib.contextmanager
-def watching_launches(note: Callable[[], None]) -> Iterator[None]:
+def watching_launches(on_launch: Callable[[], None]) -> Iterator[None]:
+    """Call `on_launch` whenever the block evaluates `kernel[grid]` for a Triton kernel."""
     if (jit := sys.modules.get("triton.runtime.jit")) is None:
         yield
         return
     with_grid = jit.KernelInterface.__getitem__
 
-    def noted(kernel: Any, grid: Any) -> Any:
-        note()
+    def watched_getitem(kernel: Any, grid: Any) -> Any:
+        on_launch()
         return with_grid(kernel, grid)
 
-    jit.KernelInterface.__getitem__ = noted
+    jit.KernelInterface.__getitem__ = watched_getitem
     try:
         yield
     finally:

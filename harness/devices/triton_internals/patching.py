@@ -1,4 +1,4 @@
-"""Replacing a part of Triton, once it is seen to be the part that we know."""
+"""Replacing a part of Triton, after checking that it is the part that the harness knows."""
 
 import inspect
 from collections.abc import Callable
@@ -8,28 +8,36 @@ import triton
 
 from ...model.errors import HarnessError
 
-SUPPORTED = ((3, 4), (3, 9))  # in the interpreter
+SUPPORTED = ((3, 4), (3, 9))  # the oldest and the newest Triton whose interpreter is known
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 class UnknownTritonError(HarnessError):
+    """The installed Triton differs from those whose interpreter the harness can patch."""
+
     def __init__(self, difference: str) -> None:
         oldest, newest = (".".join(map(str, version)) for version in SUPPORTED)
         super().__init__(
-            f"Triton {triton.__version__} cannot be checked with no card: {difference}. "
+            f"Triton {triton.__version__} cannot be checked with no GPU: {difference}. "
             f"Install one from {oldest} to {newest}, in a venv of its own if this is your vendor's"
         )
 
 
 def patch(owner: Any, name: str, replacement: Any, *parameters: str) -> Callable[..., Any]:
-    """Gives what it replaces, whose parameters after any `self` must start with these."""
+    """Set `owner.<name>` to `replacement`, and return the original.
+
+    Raise UnknownTritonError if there is no original, or if its parameters, after any `self`, do not
+    start with `parameters`.
+    """
     where = f"{getattr(owner, '__name__', owner)}.{name}"
     if (original := getattr(owner, name, None)) is None:
         raise UnknownTritonError(f"it has no {where}")
     if parameters:
-        found = tuple(each for each in inspect.signature(original).parameters if each != "self")
-        if found[: len(parameters)] != parameters:
-            raise UnknownTritonError(f"{where} takes {', '.join(found)}")
+        actual = tuple(
+            parameter for parameter in inspect.signature(original).parameters if parameter != "self"
+        )
+        if actual[: len(parameters)] != parameters:
+            raise UnknownTritonError(f"{where} takes {', '.join(actual)}")
     if inspect.isfunction(replacement):
         replacement.__wrapped__ = original  # type: ignore[attr-defined]  # for a second patch
     setattr(owner, name, replacement)

@@ -1,4 +1,4 @@
-"""Launches that are noted and never run."""
+"""Recording launches without running them, for `harness compile`."""
 
 import math
 from typing import Any
@@ -17,18 +17,23 @@ RECORDED: list[Recorded] = []
 
 
 def install(vendor: Vendor, architecture: str) -> None:
+    """Make every launch of this process append itself to RECORDED, and run nothing."""
+
     def run(self: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        named = arguments_of(self, args, kwargs)
-        launch, sizes = describe(self, named, architecture), () if warmup else grid_of(grid, named)
+        arguments = arguments_of(self, args, kwargs)
+        launch, sizes = (
+            describe(self, arguments, architecture),
+            () if warmup else grid_of(grid, arguments),
+        )
         try:
             limits.check_launch(vendor, sizes, launch.warps)
             RECORDED.append(Recorded(launch, math.prod(sizes)))
         except limits.LimitError as error:
             RECORDED.append(Recorded(launch, math.prod(sizes), str(error)))
-        return CompiledKernel(self, named)
+        return CompiledKernel(self, arguments)
 
     def try_config(self: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:
-        """Any configuration may win on the card, so each is recorded."""
+        """Record every config, since any of them may win on the GPU."""
         self.fn.run(*args, **kwargs, **config.all_kwargs())
         return [1.0] * 3
 

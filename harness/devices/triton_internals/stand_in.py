@@ -1,4 +1,4 @@
-"""What a launch gives back where nothing is compiled."""
+"""A stand-in for the compiled kernel that a launch returns."""
 
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -6,14 +6,16 @@ from typing import Any
 
 
 class CompiledKernel:
-    """Enough for host code that sizes its grid by occupancy, or launches the kernel again."""
+    """Offers enough for host code that sizes its grid by occupancy, or relaunches the kernel."""
 
     n_regs, n_spills = 32, 0
 
     def __init__(self, kernel: Any, arguments: Mapping[str, Any]) -> None:
         self._kernel, self.name = kernel, kernel.__name__
-        self._varying = [p.name for p in kernel.params if not p.is_constexpr]
-        self._built_in = {n: value for n, value in arguments.items() if n not in self._varying}
+        self._runtime_parameters = [p.name for p in kernel.params if not p.is_constexpr]
+        self._compiled_in = {
+            n: value for n, value in arguments.items() if n not in self._runtime_parameters
+        }
         self.metadata = SimpleNamespace(shared=1024, num_warps=arguments.get("num_warps") or 4)
 
     def _init_handles(self) -> None:
@@ -22,8 +24,12 @@ class CompiledKernel:
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, stream: Any = None) -> Any:
             # Before Triton 3.3, and so in most forks, it is not given its constants again.
-            names = self._varying if len(args) == len(self._varying) else self._kernel.arg_names
-            named = dict(zip(names, args, strict=True)) | self._built_in
-            return self._kernel.run(grid=grid, warmup=False, **named)
+            names = (
+                self._runtime_parameters
+                if len(args) == len(self._runtime_parameters)
+                else self._kernel.arg_names
+            )
+            arguments = dict(zip(names, args, strict=True)) | self._compiled_in
+            return self._kernel.run(grid=grid, warmup=False, **arguments)
 
         return launch

@@ -1,1 +1,1 @@
-"""Vendors: what is known of each (`facts`, no torch), and how its card is driven (`adapters`)."""
+"""What is known of each vendor (`facts`, torch-free), and how to drive its GPU (`adapters`)."""

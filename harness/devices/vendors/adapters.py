@@ -1,4 +1,4 @@
-"""Thin adapters over each vendor's torch. The only place that asks which vendor it is."""
+"""Thin adapters over each vendor's torch. No other code asks which vendor it runs on."""
 
 import contextlib
 import functools
@@ -18,19 +18,20 @@ from ...model.errors import HarnessError
 from ...model.faults import harness_work
 from .facts import VENDORS, Vendor, vendor_named
 
-_BALLAST_CYCLES = 400_000  # about those of one pass
+_BALLAST_CYCLES = 400_000  # one pass over the ballast takes about this many cycles
 
 
 @functools.cache
 def _ballast(device: torch.device) -> torch.Tensor:
+    """Return a large tensor, on which ops keep a stream busy where torch has no `_sleep`."""
     return torch.zeros(2**25, device=device)
 
 
 class Adapter:
-    """The host's processor, which runs Triton's interpreter."""
+    """The device on which kernels run. This base class is the CPU, with Triton's interpreter."""
 
     on_gpu = False
-    # The default one, and the class of the others. A fake device puts its own here.
+    # The default generator, and the class of new ones. The fake device replaces both.
     generators: tuple[Any, Any] = (torch.default_generator, torch.Generator)
 
     def __init__(self, vendor: Vendor) -> None:
@@ -39,17 +40,20 @@ class Adapter:
 
     @property
     def reference_device(self) -> torch.device:
+        """Return the device for float64 references, which is the CPU if the GPU lacks float64."""
         return torch.device("cpu") if "float64" in self.vendor.missing_dtypes else self.device
 
     @property
     def module(self) -> Any:
-        """`torch.cuda`, or what stands for it: events, streams and generators are alike."""
+        """Return `torch.cuda` or its counterpart, which has the events, streams and generators."""
         return torch.get_device_module(self.device.type)
 
     def present(self) -> bool:
+        """Return whether torch can use this device."""
         return True
 
     def signs_of_a_card(self) -> list[str]:
+        """Return the files which show that this machine has the vendor's GPU or its driver."""
         return [path for path in self.vendor.device_files if os.path.exists(path)]
 
     def synchronize(self) -> None:
@@ -67,23 +71,27 @@ class Adapter:
         return psutil.virtual_memory().available
 
     def release_memory(self) -> None:
+        """Give cached memory back to the device, so that other workers can use it."""
         pass
 
     def throttled(self) -> bool:
+        """Return whether heat or power is slowing the device down just now."""
         return False
 
     def convolves_in_tf32(self) -> bool:
-        """Whether PyTorch lets a float32 convolution do so, as it does by default on NVIDIA."""
+        """Return whether torch computes float32 convolutions in tf32, as by default on NVIDIA."""
         return self.on_gpu and self.vendor.has_tf32 and torch.backends.cudnn.allow_tf32
 
     def card_names(self) -> list[str]:
+        """Return the model name of each GPU that this process can see."""
         return []
 
     def describe(self) -> dict[str, str]:
+        """Return the device's name and its driver's version, as fields of a run's header."""
         return {"device": f"Triton interpreter on {platform.machine()}"}
 
     def environment(self) -> dict[str, str]:
-        """The device and the versions, as fields of a run's header."""
+        """Return the device and the versions of the software, as fields of a run's header."""
         versions = {"torch": str(torch.__version__), "python": platform.python_version()}
         if triton := sys.modules.get("triton"):
             versions["triton"] = triton.__version__
@@ -91,6 +99,8 @@ class Adapter:
 
 
 class Gpu(Adapter):
+    """A GPU or an NPU. A vendor's subclass needs only `is_this_build`."""
+
     on_gpu = True
 
     def __init__(self, vendor: Vendor) -> None:
@@ -104,6 +114,7 @@ class Gpu(Adapter):
         return self.is_this_build() and self.module.is_available()
 
     def is_this_build(self) -> bool:
+        """Return whether the installed torch is this vendor's build."""
         raise NotImplementedError
 
     def synchronize(self) -> None:
@@ -123,17 +134,18 @@ class Gpu(Adapter):
         self.module.empty_cache()
 
     def hold(self, cycles: int) -> None:
-        """Keep the current stream busy, so that work queues up behind it."""
+        """Keep the current stream busy for about `cycles`, so that work queues up behind it."""
         with harness_work("hold a stream"):
             if hasattr(self.module, "_sleep"):
                 self.module._sleep(cycles)
                 return
-            # torch-npu has none. A pass over this buffer takes the card longer than the host.
+            # torch-npu has none. A pass over this buffer takes the device longer than the host.
             ballast = _ballast(torch.device(self.device.type, self.module.current_device()))
             for _ in range(math.ceil(cycles / _BALLAST_CYCLES)):
                 ballast.neg_()
 
     def cache_bytes(self) -> int:
+        """Return the size of the L2 cache."""
         properties = self.module.get_device_properties(self.module.current_device())
         return max(getattr(properties, "L2_cache_size", 0), self.vendor.cache_bytes)
 
@@ -174,7 +186,7 @@ class Rocm(Gpu):
         return bool(torch.version.hip)
 
     def signs_of_a_card(self) -> list[str]:
-        """Integrated graphics have the driver too, but neither ROCm nor its torch."""
+        """Leave out integrated graphics, which have the driver but neither ROCm nor its torch."""
         has_rocm = self.is_this_build() or os.path.isdir(os.environ.get("ROCM_PATH", "/opt/rocm"))
         return super().signs_of_a_card() if has_rocm else []
 
@@ -222,20 +234,21 @@ _ADAPTERS = {"ascend": Ascend, "metax": MetaX, "rocm": Rocm, "cuda": Cuda, "cpu"
 
 
 def adapter_for(name: str, emulate: bool = False) -> Adapter:
+    """Return the adapter of a vendor or, with `emulate`, the CPU's under that vendor's limits."""
     return (Adapter if emulate else _ADAPTERS[name])(vendor_named(name))
 
 
 def detect() -> str:
-    """The vendor of this machine's card; `cpu` only if nothing suggests that it has one."""
+    """Return the vendor of this machine's GPU, or "cpu" if nothing suggests that it has one."""
     for name in VENDORS:
         if name != "cpu" and works(name):
             return name
     for vendor in VENDORS.values():
         signs = adapter_for(vendor.name).signs_of_a_card()
-        if signs and not _hidden(vendor):
+        if signs and not _is_hidden(vendor):
             raise HarnessError(
                 f"this machine has a driver for {vendor.name} ({signs[0]}), but torch "
-                f"{torch.__version__} cannot use a card. Run `harness doctor`, or pass "
+                f"{torch.__version__} cannot use a GPU. Run `harness doctor`, or pass "
                 "--vendor cpu for Triton's interpreter"
             )
     return "cpu"
@@ -244,19 +257,20 @@ def detect() -> str:
 def require_gpu(name: str) -> None:
     if not works(vendor_named(name).name):
         raise HarnessError(
-            f"no working {name} card here. To check in Triton's interpreter under that "
+            f"no working {name} GPU here. To check in Triton's interpreter under that "
             "vendor's limits, add --emulate to `harness check`"
         )
 
 
 def works(name: str) -> bool:
+    """Return whether torch can use this vendor's GPU. Raise HarnessError if its stack is broken."""
     try:
         return adapter_for(name).present()
     except Exception as error:
         raise HarnessError(f"the {name} stack is installed but does not load: {error}") from error
 
 
-def _hidden(vendor: Vendor) -> bool:
-    """Whether the user has hidden every card on purpose."""
+def _is_hidden(vendor: Vendor) -> bool:
+    """Return whether the user has hidden every GPU on purpose, as by CUDA_VISIBLE_DEVICES."""
     settings = [os.environ[name] for name in vendor.visible_devices if name in os.environ]
     return bool(settings) and settings[0].strip() in ("", "-1")

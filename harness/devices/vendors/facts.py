@@ -1,4 +1,4 @@
-"""What is known of each vendor without its card, from its own source and documents."""
+"""What is known of each vendor without its GPU, from the vendor's own source and documents."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,44 +10,47 @@ _INT32_MAX = 2**31 - 1
 
 @dataclass(frozen=True)
 class Limits:
-    """What a launch must keep to. None: the vendor sets or publishes no limit."""
+    """The limits of a launch. None means that the vendor sets or publishes no such limit."""
 
     grid_axes: tuple[int, int, int] | None = None
     grid_product: int | None = None
     warps: int | None = None
     buffer_bytes: int | None = None  # on-chip memory for all the tiles of a program
     thread_bytes: int | None = None  # private memory of a thread
-    ptx: bool = False
+    ptx: bool = False  # whether inline PTX assembly compiles
 
 
 @dataclass(frozen=True)
 class Vendor:
+    """The facts about one vendor. A port to a new vendor starts with one of these."""
+
     name: str
-    device_type: str
+    device_type: str  # as in `torch.device`
     target: tuple[str, int | str, int]  # the Triton target that emulation stands in for
     properties: Mapping[str, int] = field(default_factory=dict)  # as Triton's driver gives them
     limits: Limits = Limits()
     missing_dtypes: tuple[str, ...] = ()
     visible_devices: tuple[str, ...] = ()  # environment variables; the first that is set wins
-    device_files: tuple[str, ...] = ()  # signs that the machine has the card or its driver
-    cache_bytes: int = 0  # L2, where the card does not report it
+    device_files: tuple[str, ...] = ()  # signs that the machine has the GPU or its driver
+    cache_bytes: int = 0  # the size of L2, in case the GPU does not report it
     architectures: tuple[str, ...] = ()  # what `harness compile` builds for
     ray_resource: str = "GPU"
-    has_tf32: bool = False  # in which `tl.dot` then multiplies float32 by default
-    met_its_card: bool = False
-    # By these a library tells the vendor.
+    has_tf32: bool = False  # if so, `tl.dot` multiplies float32 in tf32 by default
+    met_its_card: bool = False  # whether the harness has been run on this vendor's hardware
+    # Libraries tell the vendor by the following, so the fake device imitates them.
     device_name: str = ""
-    tool: str = ""
+    tool: str = ""  # such as nvidia-smi
     torch_versions: Mapping[str, str] = field(default_factory=dict)  # in `torch.version`
     triton_extras: tuple[str, ...] = ()  # what its fork adds to `triton.language.extra`
 
     @property
     def poses_as(self) -> str:
-        """The vendor whose limits a kernel is held to."""
+        """Return the name of the vendor whose limits apply. The CPU takes NVIDIA's."""
         return "cuda" if self.name == "cpu" else self.name
 
     @property
     def cores(self) -> int:
+        """Return the number of streaming multiprocessors, or of vector cores on an NPU."""
         return self.properties.get("num_vectorcore") or self.properties["multiprocessor_count"]
 
 

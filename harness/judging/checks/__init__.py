@@ -1,1 +1,1 @@
-"""Judging one case: make the call under guard, and say what is wrong with what came."""
+"""Judging one case: making the call under guard, and saying what is wrong with its results."""

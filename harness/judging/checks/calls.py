@@ -1,7 +1,6 @@
 """Running an implementation's code, and what an exception from it means."""
 
 import contextlib
-import math
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,14 +9,15 @@ from typing import Any
 import torch
 
 from ...devices.emulation.gaps import is_gap_in_the_fake_device
-from ...devices.triton_internals.interpreting.state import (
-    STATE,
+from ...devices.triton_internals.interpreting.budget import ProgramBudget
+from ...devices.triton_internals.interpreting.errors import (
     NeedsGpuError,
     StrayWriteError,
     TooManyProgramsError,
 )
 from ...devices.vendors.adapters import Adapter
-from ...devices.vendors.limits import LimitError
+from ...devices.vendors.limits import Limit, LimitError
+from ...model import foreign_messages
 from ...model.case import Case
 from ...model.errors import is_out_of_host_memory, root_cause
 from ...model.faults import CaseEndedError, Kind, Obstacle, failed, not_checked
@@ -25,25 +25,31 @@ from ..oracles.oracle import Tolerance
 from ..problem import Problem, problem_of
 from ..spec import Spec
 
-# For a call in the interpreter. At a millisecond or more each, more would hold up the run.
-_PROGRAMS, _TILES = 2500, 25_000
-_PATIENCE = 4  # times as many, for a case without which a whole group would go unchecked
+# The interpreter's budget for one call. A larger one would hold up the run.
+_MOST_PROGRAMS = 2500
+_MOST_TILES = 25_000
+_PATIENCE = 4  # multiplies the budget, for a case without which a whole group would go unchecked
 
 
 @dataclass(frozen=True)
 class Subject:
-    """An implementation's function, and where it runs."""
+    """The function under test, with its op and the device on which it runs.
+
+    Example:
+        judge(Subject(spec, my_softmax, adapter_for("cuda")), case)
+    """
 
     spec: Spec
     function: Callable[..., Any]
     adapter: Adapter
     tolerance: Tolerance = Tolerance()
-    # Entered round the user's code, the only time at which a hang is the user's.
+    # This is entered around the user's code, which is the only time that a hang is the user's.
     watched: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    shared: Problem | None = None  # one that several subjects are judged on
-    patient: bool = False  # the interpreter takes more programs than usual
+    shared: Problem | None = None  # a problem whose reference results several subjects share
+    patient: bool = False  # whether the interpreter gets a larger budget of programs
 
     def problem(self, case: Case) -> Problem:
+        """Return the inputs and the expected results of `case`."""
         if self.shared and self.shared.case == case:
             return self.shared
         return problem_of(self.spec, case, self.adapter)
@@ -57,37 +63,48 @@ class ImplementationError(CaseEndedError):
         self.error = error
 
 
+class LaunchRefusedError(CaseEndedError):
+    """A launch of the implementation exceeds a `limit` of the vendor's."""
+
+    def __init__(self, message: str, limit: Limit = Limit.TILE) -> None:
+        super().__init__(failed(Kind.LAUNCH_LIMIT, message))
+        self.limit = limit
+
+
 def describe(error: BaseException) -> str:
+    """Return an exception's type and message on one line."""
     if type(error).__name__ == "CompilationError":  # its own text is mostly the kernel's source
         root = root_cause(error)
         return f"CompilationError: {getattr(root, 'error_message', None) or root}"[:400]
     lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
-    shown = lines if len(lines) <= 2 or "CUDA" in lines[0] else [lines[0], lines[-1]]
-    return " ".join(shown[:1] if "CUDA" in lines[0] else shown)[:400]
+    if len(lines) == 1 or foreign_messages.is_followed_by_advice(lines[0]):
+        return lines[0][:400]
+    return f"{lines[0]} {lines[-1]}"[:400]
 
 
 @contextlib.contextmanager
-def attempt(subject: Subject) -> Iterator[None]:
-    """Run the user's code to its end on the device, and turn its exceptions into outcomes."""
-    programs, tiles = (most * (_PATIENCE if subject.patient else 1) for most in (_PROGRAMS, _TILES))
-    STATE.programs_left, STATE.tiles_left = programs, tiles
+def attempt(subject: Subject) -> Iterator[ProgramBudget]:
+    """Run the user's code in the block, and wait for the device. Yield the interpreter's budget.
+
+    Any exception becomes a CaseEndedError, whose outcome says what it means for the case.
+    """
+    factor = _PATIENCE if subject.patient else 1
     try:
-        with subject.watched():
-            yield
+        with (
+            ProgramBudget(factor * _MOST_PROGRAMS, factor * _MOST_TILES) as budget,
+            subject.watched(),
+        ):
+            yield budget
             subject.adapter.synchronize()
     except SystemExit as error:
-        raise CaseEndedError(
-            failed(Kind.CRASH, f"the call exits, with status {error.code}")
-        ) from None
+        outcome = failed(Kind.CRASH, f"the call exits, with status {error.code}")
+        raise CaseEndedError(outcome) from None
     except BaseException as error:
-        raise _ending(subject.adapter, error) from None
-    finally:
-        STATE.effort = programs - STATE.programs_left + (tiles - STATE.tiles_left) / 16
-        # The API's caller goes on to launch kernels of its own.
-        STATE.programs_left, STATE.tiles_left, STATE.extremes = math.inf, math.inf, 0
+        raise _classify(subject.adapter, error) from None
 
 
-def _ending(adapter: Adapter, error: BaseException) -> CaseEndedError:
+def _classify(adapter: Adapter, error: BaseException) -> CaseEndedError:
+    """Return what an exception from the user's code means: a fault, or a limit of this machine."""
     try:
         adapter.synchronize()
     except Exception:
@@ -99,16 +116,20 @@ def _ending(adapter: Adapter, error: BaseException) -> CaseEndedError:
     text = describe(root)
     if isinstance(root, StrayWriteError):
         return CaseEndedError(failed(Kind.STRAY_WRITE, str(root)))
-    if isinstance(root, LimitError) or type(root).__name__ == "OutOfResources":
-        return CaseEndedError(failed(Kind.LAUNCH_LIMIT, str(root)))
-    if "exceeds triton maximum tensor numel" in text or "[CUDA]: invalid argument" in text:
-        return CaseEndedError(failed(Kind.LAUNCH_LIMIT, text))
+    if isinstance(root, LimitError):
+        return LaunchRefusedError(str(root), root.limit)
+    if type(root).__name__ == "OutOfResources":
+        return LaunchRefusedError(str(root))
+    if foreign_messages.is_refused_launch(root):
+        return LaunchRefusedError(text)
     if isinstance(root, TooManyProgramsError):
         return not_checked(f"needs a GPU: {root}", Obstacle.TOO_MANY_PROGRAMS)
     if isinstance(root, NeedsGpuError):
         return not_checked(f"needs a GPU: {root}", Obstacle.NOT_EMULATED)
     if not adapter.on_gpu and is_gap_in_the_fake_device(root):
         return not_checked(f"needs a GPU: the fake device gives {text}", Obstacle.NOT_EMULATED)
+    if foreign_messages.is_missing_build_tool(root):
+        return not_checked(f"this machine cannot build the extension: {text}")
     if isinstance(root, torch.OutOfMemoryError) or is_out_of_host_memory(root):
         return CaseEndedError(failed(Kind.OUT_OF_MEMORY, text))
     return ImplementationError(root if type(error).__name__ == "InterpreterError" else error)

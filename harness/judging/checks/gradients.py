@@ -1,4 +1,4 @@
-"""Whose fault a failed backward pass is. A function with no backward of its own has none."""
+"""Deciding whether a failed backward pass is a fault. It is not if nobody wrote a backward pass."""
 
 import contextlib
 import traceback
@@ -9,25 +9,20 @@ from typing import Any
 import torch
 
 from ...devices.triton_internals.hooks import watching_launches
+from ...model import foreign_messages
 from ...model.case import Case
 from ...model.faults import NO_BACKWARD, CaseEndedError, Kind, Obstacle, Outcome, skipped
 from ..gradient_problem import GradientProblem, NoBackwardError
 from .calls import ImplementationError, Subject, attempt, describe
-
-# How torch itself says that nobody wrote a backward pass: for a `torch.autograd.Function`, for an
-# op of `torch.library`, and for one of aten's.
-_TORCH_HAS_NONE = (
-    "You must implement either the backward or vjp method",
-    "Trying to backward through",
-    "derivative for ",
-    "the derivative for ",
-)
+from .guards import NAN, Allocations
 
 
 @dataclass
-class _Graph:
-    has_own_backward: bool = False
-    has_unseen_kernel: bool = False
+class _GraphFacts:
+    """What autograd's graph of a forward pass shows."""
+
+    has_own_backward: bool = False  # it has a node that the user wrote, in Python or C++
+    has_unseen_kernel: bool = False  # a kernel ran, and autograd recorded nothing for it
 
 
 def reconsider(
@@ -37,20 +32,31 @@ def reconsider(
     judge: Callable[[Subject, Case], Outcome],
     error: BaseException | None = None,
 ) -> Outcome:
-    """`outcome` has faults. `error` is the exception behind it, if there is one."""
+    """Return the verdict on a gradient case that has faults.
+
+    It becomes the forward pass's verdict if that is wrong too, and "not checked" if the function
+    has no backward pass of its own.
+
+    Parameters:
+        subject: The function under test.
+        problem: The forward and backward pass that failed.
+        outcome: The faults that were found.
+        judge: Judges the forward pass alone.
+        error: The exception behind `outcome`, if there is one.
+    """
 
     def not_checked(why: str) -> Outcome:
         return skipped(Obstacle.NO_BACKWARD, f"{NO_BACKWARD}: {why}")
 
     if isinstance(error, NoBackwardError):
         return not_checked("the function has no backward pass")
-    plain = judge(subject, problem.forward.case)
-    if plain.faults and (
-        error or {f.kind for f in plain.faults} >= {f.kind for f in outcome.faults}
+    forward = judge(subject, problem.forward.case)
+    if forward.faults and (
+        error or {f.kind for f in forward.faults} >= {f.kind for f in outcome.faults}
     ):
-        return plain
-    graph = _graph_of(subject, problem)
-    if error and (_torch_says_there_is_none(error) or not graph.has_own_backward):
+        return forward
+    graph = _inspect_graph(subject, problem)
+    if error and (_torch_reports_no_backward(error) or not graph.has_own_backward):
         return not_checked(f"the function has no backward pass ({describe(error)[:80]})")
     if not graph.has_own_backward:
         if graph.has_unseen_kernel:
@@ -60,12 +66,11 @@ def reconsider(
     return outcome
 
 
-def _torch_says_there_is_none(error: BaseException) -> bool:
-    """The same words from the user's own backward pass are a fault, so the raiser counts too."""
+def _torch_reports_no_backward(error: BaseException) -> bool:
+    """Return whether torch raised `error` for a missing backward. From user code it is a fault."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     raised_by_torch = frame.f_globals["__name__"].startswith(("torch.autograd.", "torch._library."))
-    said = str(error)
-    return raised_by_torch and said.startswith(_TORCH_HAS_NONE) and "a second time" not in said
+    return raised_by_torch and foreign_messages.is_missing_backward(error)
 
 
 def _defines_backward(function: Any) -> bool:
@@ -73,18 +78,25 @@ def _defines_backward(function: Any) -> bool:
     return function.backward is not base.backward or function.vjp is not base.vjp
 
 
-def _graph_of(subject: Subject, problem: GradientProblem) -> _Graph:
-    graph, nodes = _Graph(), list[Any]()
+def _inspect_graph(subject: Subject, problem: GradientProblem) -> _GraphFacts:
+    """Run the forward pass once more, and return what its graph shows."""
+    graph, nodes = _GraphFacts(), list[Any]()
+    grad_modes: list[bool] = []  # whether grad was enabled, at each Triton launch
+    allocations = Allocations(subject.adapter.device, NAN.fresh)
 
-    def note() -> None:
-        graph.has_unseen_kernel |= torch.is_grad_enabled()
+    def note_launch() -> None:
+        grad_modes.append(torch.is_grad_enabled())
 
     with contextlib.suppress(CaseEndedError):
         tensors = problem.forward.tensors(subject.adapter.device)
         try:
-            with attempt(subject), watching_launches(note):
+            with attempt(subject), allocations, watching_launches(note_launch):
                 _, results = problem.forward_pass(subject.function, tensors, problem.takers)
             nodes = [x.grad_fn for x in results.values() if torch.is_tensor(x) and x.grad_fn]
+            # Of any other kind of kernel it is not known whether it ran under `no_grad`.
+            graph.has_unseen_kernel = (
+                any(grad_modes) if grad_modes else allocations.saw_a_kernel(results)
+            )
         except ImplementationError as raised:
             graph.has_own_backward = any(
                 _defines_backward(frame.f_locals["cls"])
@@ -96,7 +108,7 @@ def _graph_of(subject: Subject, problem: GradientProblem) -> _Graph:
         node = nodes.pop()
         in_python = isinstance(node, torch.autograd.function.BackwardCFunction)
         graph.has_own_backward |= in_python or "CppNode" in node.name()
-        new = {earlier for earlier, _ in node.next_functions if earlier} - seen
-        seen |= new
-        nodes += new
+        unvisited = {earlier for earlier, _ in node.next_functions if earlier} - seen
+        seen |= unvisited
+        nodes += unvisited
     return graph

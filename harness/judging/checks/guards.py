@@ -1,22 +1,25 @@
-"""Memory under guard: bands round every tensor, and poison in what is newly allocated."""
+"""Guarding memory: bands of known bytes around every tensor, and poison in new allocations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from ...devices.triton_internals.interpreting.state import STATE
+from ...devices.triton_internals.interpreting.forced_draws import ForcedDraws
 from ...inputs.bits import holds
 from ...inputs.layouts import Placement
 from ...model.faults import Fault, Kind, harness_work
 from ..oracles.steps import UNWRITTEN
+from .kernel_writes import KernelWrites, is_dense
 
-_BAND = 2**14  # bytes; a multiple of every allocator's alignment
-_KEPT_BYTES = 2**30  # beyond this, old allocations are checked and let go
+_BAND_BYTES = 2**14  # a multiple of every allocator's alignment
+_KEPT_BYTES = 2**30  # beyond this, older allocations are checked and released
+_ALWAYS_KEPT = 4  # the first allocations, which are usually the results
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
-_TORCHS = ("aten", "prims", "prim", "profiler", "inductor")
+_TORCH_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor")
 _UNIFORMS = {"rand", "rand_like", "uniform_"}
 # An implementation that dispatches one of these has aten do some of its arithmetic.
 _COMPUTING = _UNIFORMS | {
@@ -28,7 +31,11 @@ _COMPUTING = _UNIFORMS | {
 
 @dataclass(frozen=True)
 class Poison:
-    """Bytes, repeated to make a value of any dtype."""
+    """The bytes that fill memory which a kernel must not use. Each is repeated to fill a value.
+
+    With `Poison(around=0xFF, masked=0xFF, fresh=0x7B)`, a float32 read past the end of an input is
+    NaN, and an element of the output that is never written is 1.3e36.
+    """
 
     around: int  # beside the inputs
     masked: int  # in masked lanes, in the interpreter
@@ -40,55 +47,72 @@ HUGE = Poison(0x76, 0x76, 0xF9)  # finite, since a maximum drops NaN
 
 
 class Guarded:
-    """A tensor whose storage is its own, but lies between two bands of known bytes."""
+    """A tensor that lies between two bands of known bytes, so that a stray write shows.
 
-    def __init__(self, where: Placement, dtype: torch.dtype, device: Any, byte: int) -> None:
-        size = where.span * dtype.itemsize
-        self.where, self.byte = where, byte
-        self.memory = torch.full((size + 2 * _BAND,), byte, dtype=torch.uint8, device=device)
-        storage = self.memory.untyped_storage()[_BAND : _BAND + size]
+    Parameters:
+        placement: The tensor's shape, strides and storage offset.
+        dtype: Its dtype.
+        device: Its device.
+        byte: Fills the bands, the gaps between strided elements, and at first the elements too.
+    """
+
+    def __init__(self, placement: Placement, dtype: torch.dtype, device: Any, byte: int) -> None:
+        size = placement.span * dtype.itemsize
+        self.placement, self.byte = placement, byte
+        self.memory = torch.full((size + 2 * _BAND_BYTES,), byte, dtype=torch.uint8, device=device)
+        storage = self.memory.untyped_storage()[_BAND_BYTES : _BAND_BYTES + size]
         self.tensor = torch.empty(0, dtype=dtype, device=device)
-        self.tensor.set_(storage, where.offset, where.shape, where.strides)
-        self._inside = self.memory[_BAND : _BAND + size].view(dtype)
+        self.tensor.set_(storage, placement.offset, placement.shape, placement.strides)
+        self._inside = self.memory[_BAND_BYTES : _BAND_BYTES + size].view(dtype)
         self.fill: int | None = None  # the number that it was filled with, in place of `byte`
-        self._first_version = self.tensor._version
 
     def view(self) -> torch.Tensor:
-        """The tensor as it was made, whatever has been done to `tensor`'s own metadata."""
+        """Return the tensor as it was made, even if the call has changed its metadata."""
         return self._inside.as_strided(
-            self.where.shape, self.where.strides, self._inside.storage_offset() + self.where.offset
+            self.placement.shape,
+            self.placement.strides,
+            self._inside.storage_offset() + self.placement.offset,
         )
 
     def load(self, values: torch.Tensor, byte: int) -> None:
+        """Copy `values` into the tensor, and fill everything around them with `byte`."""
         self.byte = byte
         self.memory.fill_(byte)
-        # The tensor's version stays, as when a kernel writes it, so a cache keyed by that shows.
-        self.where.unique(self.view()).copy_(self.where.unique(values))
+        # The version counter stays, as when a kernel writes, which exposes a cache keyed by it.
+        self.placement.unique(self.view()).copy_(self.placement.unique(values))
 
-    def was_written_directly(self) -> bool:
-        """Return whether its elements have changed although no op of aten's has written them."""
-        if self.tensor._version != self._first_version:
-            return False
+    def has_changed(self) -> bool:
+        """Return whether any element differs from what the tensor was first filled with."""
         now = self.view()
         return not (holds(now, self.byte) if self.fill is None else now == self.fill).all()
 
-    def bands_hold(self) -> bool:
-        return bool((torch.cat([self.memory[:_BAND], self.memory[-_BAND:]]) == self.byte).all())
+    def contains(self, tensor: torch.Tensor) -> bool:
+        """Return whether `tensor` starts inside this one's memory."""
+        return 0 <= tensor.data_ptr() - self.memory.data_ptr() < len(self.memory)
 
-    def gaps_hold(self) -> bool:
-        """Whether the storage between a strided tensor's elements is untouched."""
-        if self.where.span <= self.where.unique(self.view()).numel():
+    def bands_are_intact(self) -> bool:
+        return bool(
+            (torch.cat([self.memory[:_BAND_BYTES], self.memory[-_BAND_BYTES:]]) == self.byte).all()
+        )
+
+    def gaps_are_intact(self) -> bool:
+        """Return whether the storage between a strided tensor's elements is untouched."""
+        if self.placement.span <= self.placement.unique(self.view()).numel():
             return True
         intact = holds(self._inside, self.byte)
-        own = intact.as_strided(self.where.shape, self.where.strides, self.where.offset)
-        self.where.unique(own).fill_(True)
+        elements = intact.as_strided(
+            self.placement.shape, self.placement.strides, self.placement.offset
+        )
+        self.placement.unique(elements).fill_(True)
         return bool(intact.all())
 
 
-def own_kernel_key(func: Any, args: Any, device: torch.device) -> Any:
-    """Return the dispatch key under which an op that is not torch's has its kernel, or None."""
+def custom_op_key(func: Any, args: Any, device: torch.device) -> Any:
+    """Return the dispatch key of a custom op's kernel for `device`, or None for torch's ops."""
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if func.namespace in _TORCHS or {type(tensor) for tensor in tensors} != {torch.Tensor}:
+    if func.namespace in _TORCH_NAMESPACES or {type(tensor) for tensor in tensors} != {
+        torch.Tensor
+    }:
         return None
     if any(tensor.device.type != device.type for tensor in tensors):
         return None
@@ -98,18 +122,25 @@ def own_kernel_key(func: Any, args: Any, device: torch.device) -> Any:
 
 
 class Allocations(TorchDispatchMode):
-    """While active, new tensors are guarded and poisoned, and aten's arithmetic is noted."""
+    """A mode that guards and poisons each new tensor, and records which aten ops compute.
+
+    Parameters:
+        device: Only tensors on this device are guarded.
+        byte: The poison for new tensors.
+        computing_ops: The names of further aten ops that count as computing.
+        before_op: Is called with each aten op and its arguments, before the op runs.
+    """
 
     def __init__(
         self,
         device: torch.device,
         byte: int,
-        own: frozenset[str] = frozenset(),
+        computing_ops: frozenset[str] = frozenset(),
         before_op: Callable[[Any, Any], None] = lambda func, args: None,
     ) -> None:
-        """`own` names more aten ops that count as arithmetic. `before_op` hears of each op."""
         super().__init__()
-        self._computing = _COMPUTING | own
+        self.kernel_writes = KernelWrites()
+        self._computing = _COMPUTING | computing_ops
         self._device, self._byte, self._before_op = device, byte, before_op
         self._guarded: list[Guarded] = []
         self._overrun = False
@@ -117,51 +148,70 @@ class Allocations(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call spends seconds importing it
+        return False  # otherwise the first call spends seconds importing Dynamo
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # or `torch.compile` would step aside, and eager code be judged in its place
+        return True  # otherwise `torch.compile` would run eager code, which would be judged
 
     @classmethod
     def is_infra_mode(cls) -> bool:
-        return not hasattr(TorchDispatchMode, "ignore_compile_internals")  # its stand-in, until 2.9
+        # Before torch 2.9, this does the job of `ignore_compile_internals`.
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if key := own_kernel_key(func, args, self._device):
+        if key := custom_op_key(func, args, self._device):
             with self:  # what an op of `torch.library` allocates is guarded too
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         self._before_op(func, args)
+        self.kernel_writes.before_op(func, args, kwargs or {})
         name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
         if hasattr(result, "fake_mode"):  # `torch.compile` is tracing
             return result
         if name in self._computing and func.namespace == "aten":
             self.dispatches.add(name)
-        if name in _UNIFORMS and result.numel() and STATE.takes_extremes():
+        if name in _UNIFORMS and result.numel() and ForcedDraws.current.take():
             result[(0,) * result.dim()] = 0.0
         if name not in UNWRITTEN and name not in _FILLS:
+            self.kernel_writes.after_op(name, result)
             return result
         if not result.numel() or result.device.type != self._device.type:
             return result
-        where = Placement(tuple(result.shape), result.stride())
+        placement = Placement(tuple(result.shape), result.stride())
         dtype, device = result.dtype, result.device
-        del result
-        while sum(kept.memory.numel() for kept in self._guarded[4:]) > _KEPT_BYTES:
-            self._overrun |= not self._guarded.pop(4).bands_hold()
+        del result  # its memory may be needed for the guarded tensor
+        self._release_old_allocations()
         with harness_work("guard a new tensor"):
-            self._guarded.append(guarded := Guarded(where, dtype, device, self._byte))
+            self._guarded.append(guarded := Guarded(placement, dtype, device, self._byte))
         if name in _FILLS:
             guarded.fill = _FILLS[name]
             guarded.view().fill_(guarded.fill)
+        self.kernel_writes.watch(guarded.tensor, guarded.has_changed)
         return guarded.tensor
 
-    def were_written_directly(self) -> bool:
-        """Return whether memory that the call allocated was written by anything but aten's ops."""
-        return any(guarded.was_written_directly() for guarded in self._guarded)
+    def _release_old_allocations(self) -> None:
+        while sum(kept.memory.numel() for kept in self._guarded[_ALWAYS_KEPT:]) > _KEPT_BYTES:
+            oldest = self._guarded.pop(_ALWAYS_KEPT)
+            self._overrun |= not oldest.bands_are_intact()
+            self.kernel_writes.forget(oldest.tensor)
+
+    def saw_a_kernel(self, returned: Any, inputs: Sequence[Guarded] = ()) -> bool:
+        """Return whether anything but aten's ops wrote a tensor, or allocated a result.
+
+        Call this before `faults`. Memory of another library, as from DLPack, cannot be resized.
+        """
+        return self.kernel_writes.were_seen() or any(
+            result.numel() > 0
+            and not result.untyped_storage().resizable()
+            and not any(guarded.contains(result) for guarded in (*inputs, *self._guarded))
+            for result in filter(is_dense, tree_leaves(returned))
+        )
 
     def faults(self) -> Iterator[Fault]:
-        if self._overrun or not all(guarded.bands_hold() for guarded in self._guarded):
+        """Yield a fault if a band of a new tensor was written, and release those tensors."""
+        if self._overrun or not all(guarded.bands_are_intact() for guarded in self._guarded):
             yield Fault(
                 Kind.STRAY_WRITE, "bytes beside a tensor that the call allocated were written"
             )
         self._guarded.clear()
+        self.kernel_writes = KernelWrites()

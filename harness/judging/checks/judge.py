@@ -4,7 +4,8 @@ import dataclasses
 
 import torch
 
-from ...devices.triton_internals.interpreting.state import STATE
+from ...devices.triton_internals.interpreting.compiler_log import CompilerLog
+from ...devices.triton_internals.interpreting.hints import Hints
 from ...devices.vendors.adapters import Gpu
 from ...model.case import FLOATS, GRADIENT, HUGE, OTHER_DEVICE, STREAMS, Case
 from ...model.errors import BrokenReferenceError
@@ -29,33 +30,38 @@ from .calls import ImplementationError, Subject, describe
 from .guards import NAN
 from .sampling import judge_sampling
 from .trial import Trial
-from .values import check, judge_values
+from .values import judge_values, unguarded_faults
 
 _BOTH_RAISE = Outcome(Status.PASS, flags=(Flag.BOTH_RAISE,))
 
 
 def judge(subject: Subject, case: Case) -> Outcome:
-    """Return the verdict on one case. A fault that a false compiler hint causes is named so."""
-    STATE.false_hint, STATE.not_compiled = "", False
-    outcome = _judge_once(subject, case)
-    if STATE.not_compiled and outcome.status == Status.PASS and not outcome.flags:
+    """Call the subject's function on one case under guard, and return the verdict.
+
+    A fault that goes away when compiler hints are ignored is reported as a false hint.
+
+    Example:
+        outcome = judge(Subject(spec, my_softmax, adapter_for("cuda")), case)
+        outcome.status, outcome.faults
+    """
+    with Hints() as hints, CompilerLog() as compiler_log:
+        outcome = _judge_once(subject, case)
+    if compiler_log.missed_a_launch and outcome.status == Status.PASS and not outcome.flags:
         return dataclasses.replace(outcome, flags=(Flag.NOT_COMPILED,))
-    if not (outcome.faults and (hint := STATE.false_hint) and STATE.trusts_hints):
+    if not (outcome.faults and hints.false_hint):
         return outcome
-    STATE.trusts_hints = False
-    try:
+    with Hints(are_trusted=False):
         without_hints = _judge_once(subject, case)
-    finally:
-        STATE.trusts_hints = True
-    return without_hints if without_hints.faults else failed(Kind.FALSE_HINT, hint)
+    return without_hints if without_hints.faults else failed(Kind.FALSE_HINT, hints.false_hint)
 
 
 def _judge_once(subject: Subject, case: Case) -> Outcome:
+    """Return the verdict on a case, including one that an exception ends."""
     problem = subject.problem(case)
     try:
         if reason := too_large(subject, case):
             return skipped(Obstacle.MEMORY, reason)
-        return _judge(subject, problem)
+        return _judge_problem(subject, problem)
     except ImplementationError as raised:
         if isinstance(problem, GradientProblem):
             return gradients.reconsider(subject, problem, raised.outcome, _judge_once, raised.error)
@@ -66,7 +72,8 @@ def _judge_once(subject: Subject, case: Case) -> Outcome:
         return Outcome(Status.ERROR, reason=str(error))
 
 
-def _judge(subject: Subject, problem: Problem) -> Outcome:
+def _judge_problem(subject: Subject, problem: Problem) -> Outcome:
+    """Pass the problem to the judge for its kind: a refusal, streams, draws or values."""
     case, adapter = problem.case, subject.adapter
     if problem.contract.raises:
         return _judge_refusal(subject, problem)
@@ -89,13 +96,13 @@ def _judge(subject: Subject, problem: Problem) -> Outcome:
 
 
 def too_large(subject: Subject, case: Case) -> str:
-    """Why the case does not fit the device's free memory, or nothing."""
+    """Return why the case does not fit in the device's free memory, or "" if it fits."""
     calls = subject.spec.inputs
     if (span := calls.span(case)) < HUGE // 16:
         return ""
     subject.adapter.release_memory()
     sizes = [arg.numel * getattr(torch, arg.dtype).itemsize for arg in calls.call(case).tensors]
-    # Each input twice, a result, and one more for a copy that the implementation may make.
+    # This allows for each input twice, a result, and a copy that the implementation may make.
     needed = (2 * sum(sizes) + 2 * max(sizes, default=0)) * span // max(calls.elements(case), 1)
     needed = needed * (2 if case.scenario == GRADIENT else 1) + subject.spec.oracle_bytes(case)
     free = subject.adapter.free_bytes()
@@ -104,12 +111,13 @@ def too_large(subject: Subject, case: Case) -> str:
 
 
 def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
+    """Judge a call that the reference refuses. A strict op must raise the same exception."""
     contract, case = problem.contract, problem.case
     assert contract.raises
     refused = skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")
     if not subject.spec.strict_refusals or case.scenario == GRADIENT:
         return refused
-    # Or what a sampler raises would depend on the cases before it.
+    # Without a seed, what a sampler raises would depend on the cases before it.
     subject.adapter.default_generator().manual_seed(case.seed)
     try:
         result, _ = Trial(subject, problem).run(NAN, problem.values)
@@ -119,12 +127,13 @@ def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
         return failed(Kind.WRONG_EXCEPTION, describe(raised.error), contract.raises.__name__)
     if contract.no_kernel and case.dtype in FLOATS:
         return refused
+    # torch has no kernel for these integers, but a result that is right for floats is fine too.
     stand_in = subject.spec.float_stand_in(case) if contract.no_kernel else None
     if stand_in and torch.is_tensor(result) and result.is_floating_point():
         floats = Problem(subject.spec, stand_in, subject.adapter)
         floats.values = [tensor.float() for tensor in problem.values]
         if not floats.contract.raises:
             floats.forms = {RESULT: Form(floats.forms[RESULT].shape, result.dtype)}
-            if not check(subject, floats, [{RESULT: result}]):
+            if not unguarded_faults(subject, floats, [{RESULT: result}]):
                 return Outcome(Status.PASS)
     return failed(Kind.NO_EXCEPTION, "a result", contract.raises.__name__)

@@ -1,4 +1,4 @@
-"""Scenarios that only a card has: side streams, and a device that is not the current one."""
+"""The scenarios that need a GPU: side streams, and a device that is not the current one."""
 
 import torch
 
@@ -7,10 +7,10 @@ from ...model.faults import Kind, Obstacle, Outcome, harness_work, outcome_of, s
 from ..oracles.oracle import Results
 from ..problem import Problem
 from .calls import Subject, attempt
-from .values import check
+from .values import unguarded_faults
 
 _HOLD_CYCLES = 60_000_000  # some 30 ms: the host queues every call before the first one starts
-_CALLS = 6
+_CALLS_PER_STREAM = 6
 
 
 def _call(subject: Subject, problem: Problem, tensors: list[torch.Tensor]) -> Results:
@@ -18,61 +18,65 @@ def _call(subject: Subject, problem: Problem, tensors: list[torch.Tensor]) -> Re
 
 
 def _copied(results: Results) -> Results:
-    """Read the results on the current stream at once, as a caller would."""
+    """Copy the results on the current stream at once, as a caller would read them."""
     return {name: x.clone() if torch.is_tensor(x) else x for name, x in results.items()}
 
 
-def judge_streams(subject: Subject, card: Gpu, problem: Problem) -> Outcome:
-    """Two held streams each write their inputs and then call.
+def judge_streams(subject: Subject, gpu: Gpu, problem: Problem) -> Outcome:
+    """Call the function on two held streams, each of which first writes the inputs.
 
-    Work sent to another stream runs early, on inputs not yet written; scratch that the two share
-    mixes their results.
+    Work that is sent to another stream then runs early, on inputs that are not yet written. Scratch
+    memory that the two calls share mixes up their results.
     """
     problems = [problem, problem.reseeded]
-    inputs = [each.tensors(card.device) for each in problems]
+    inputs = [stream_problem.tensors(gpu.device) for stream_problem in problems]
     with attempt(subject):
         alone = _call(subject, problem, [tensor.clone() for tensor in inputs[0]])
-    if faults := check(subject, problem, [alone]):
+    if faults := unguarded_faults(subject, problem, [alone]):
         return outcome_of(faults)
 
     with harness_work("use side streams"):
-        streams = [card.module.Stream() for _ in problems]
+        streams = [gpu.module.Stream() for _ in problems]
     for _ in range(2):  # the first time, allocating on a new stream may wait for the device
-        blanks = [[[t.new_zeros(t.shape) for t in side] for _ in range(_CALLS)] for side in inputs]
+        blanks = [
+            [[t.new_zeros(t.shape) for t in side] for _ in range(_CALLS_PER_STREAM)]
+            for side in inputs
+        ]
         results: list[list[Results]] = [[], []]
-        card.synchronize()
+        gpu.synchronize()
         with attempt(subject):
             with harness_work("use side streams"):
-                with card.module.stream(streams[0]):
-                    card.hold(_HOLD_CYCLES)
+                with gpu.module.stream(streams[0]):
+                    gpu.hold(_HOLD_CYCLES)
                 streams[1].wait_stream(streams[0])
-            for turn in range(_CALLS):
+            for turn in range(_CALLS_PER_STREAM):
                 for side, stream in enumerate(streams):
-                    with card.module.stream(stream):
+                    with gpu.module.stream(stream):
                         pairs = zip(blanks[side][turn], inputs[side], strict=True)
                         with harness_work("use side streams"):
                             tensors = [blank.copy_(values) for blank, values in pairs]
                         results[side].append(_copied(_call(subject, problem, tensors)))
-        for side, each in enumerate(problems):
-            faults += check(subject, each, results[side])
-    hint = "right on the default stream: it uses another than its caller's, or shares its scratch"
+        for side, stream_problem in enumerate(problems):
+            faults += unguarded_faults(subject, stream_problem, results[side])
+    hint = "it is right on the default stream, so it ignores the current one or shares its scratch"
     return outcome_of(fault.replace(kind=Kind.STREAM, hint=hint) for fault in faults)
 
 
-def judge_other_device(subject: Subject, card: Gpu, problem: Problem) -> Outcome:
-    count = card.module.device_count()
+def judge_other_device(subject: Subject, gpu: Gpu, problem: Problem) -> Outcome:
+    """Call the function on tensors that lie on another GPU than the current one."""
+    count = gpu.module.device_count()
     if count < 2:
         return skipped(Obstacle.NO_GPU, "needs two GPUs")
-    other = (card.module.current_device() + 1) % count
-    inputs = problem.tensors(torch.device(card.device.type, other))
+    other = (gpu.module.current_device() + 1) % count
+    inputs = problem.tensors(torch.device(gpu.device.type, other))
     tensors = [tensor.new_zeros(tensor.shape) for tensor in inputs]
     with attempt(subject):
-        with harness_work("use a second card"), card.module.device(other):
-            card.hold(_HOLD_CYCLES)
+        with harness_work("use a second GPU"), gpu.module.device(other):
+            gpu.hold(_HOLD_CYCLES)
             for tensor, values in zip(tensors, inputs, strict=True):
                 tensor.copy_(values)
         result = _call(subject, problem, tensors)
-        card.module.synchronize(other)
-    hint = "the tensors are on a card that is not the current one"
-    faults = check(subject, problem, [result])
+        gpu.module.synchronize(other)
+    hint = "the tensors are on a GPU that is not the current one"
+    faults = unguarded_faults(subject, problem, [result])
     return outcome_of(fault.replace(kind=Kind.STREAM, hint=hint) for fault in faults)

@@ -1,5 +1,6 @@
-"""Calls of an implementation on guarded inputs, which keep their addresses from call to call."""
+"""Calling an implementation on guarded inputs, which keep their addresses from call to call."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 
 from ...devices.triton_internals.hooks import watching_launches
-from ...devices.triton_internals.interpreting.state import STATE
+from ...devices.triton_internals.interpreting.forced_draws import ForcedDraws
+from ...devices.triton_internals.interpreting.poison import LoadPoison
+from ...devices.triton_internals.interpreting.races import RaceLog
 from ...inputs.bits import same_bits
 from ...inputs.layouts import place
 from ...model.case import EXTREMES, GRADIENT
@@ -16,8 +19,8 @@ from ..oracles.bound import RESULT
 from ..oracles.oracle import Results
 from ..problem import Problem
 from .calls import Subject, attempt
-from .forms import effect_faults, form_faults, shape_fault
 from .guards import NAN, Allocations, Guarded, Poison
+from .result_contract import dtype_and_layout_faults, effect_faults, shape_fault
 from .side_streams import UNJOINED_STREAM, SideStreams
 
 _FORCED_DRAWS = 8
@@ -25,32 +28,36 @@ _FORCED_DRAWS = 8
 
 @dataclass(frozen=True)
 class Work:
-    """Who computed in a call."""
+    """What did the computing in a call."""
 
     dispatches: set[str]  # aten's ops that did arithmetic
     own_kernel: bool  # whether anything other than aten's ops ran
 
 
 @dataclass(frozen=True)
-class Called:
+class CallReport:
+    """The results of one guarded call, and every fault that needs no comparison of values."""
+
     results: Results | None  # None if they cannot be compared; `faults` then says why
     faults: list[Fault]
     work: Work
-    raced: bool
-    effort: float  # in the interpreter, as programs
+    raced: bool  # whether a program read what another one of its launch wrote
+    effort: float  # the interpreter's work, counted in programs
 
 
 class Trial:
+    """Calls the subject's function on one set of guarded inputs, as often as it is asked to.
+
+    Example:
+        report = Trial(subject, problem).call(NAN, problem.values)
+    """
+
     def __init__(self, subject: Subject, problem: Problem) -> None:
         self._subject, self._problem, self._args = subject, problem, problem.call.tensors
+        device = subject.adapter.device
         self._inputs = [
-            Guarded(
-                place(a.shape, a.layout),
-                getattr(torch, a.dtype),
-                subject.adapter.device,
-                NAN.around,
-            )
-            for a in self._args
+            Guarded(place(arg.shape, arg.layout), getattr(torch, arg.dtype), device, NAN.around)
+            for arg in self._args
         ]
 
     @property
@@ -60,44 +67,47 @@ class Trial:
     def run(
         self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None
     ) -> tuple[Any, Allocations]:
-        """What the function returns, on `values`. Raises CaseEndedError."""
-        for arg, guarded, tensor in zip(self._args, self._inputs, values, strict=False):
-            if arg.values:
+        """Call the function on `values`, and return its result with the tensors it allocated.
+
+        Raise CaseEndedError if it does not return.
+        """
+        adapter, problem = self._subject.adapter, self._problem
+        self._streams, self._triton_launches = SideStreams(adapter), 0
+        allocations = Allocations(
+            adapter.device, poison.fresh, problem.spec.own_arithmetic, self._streams.note_op
+        )
+        for index, (guarded, tensor) in enumerate(zip(self._inputs, values, strict=False)):
+            if self._args[index].values:
                 guarded.load(tensor, poison.around)
+            if index in problem.contract.effects.changes:
+                has_changed = functools.partial(_differs, guarded, tensor)
+                allocations.kernel_writes.watch(guarded.tensor, has_changed)
         tensors = self.tensors
         self._versions = [tensor._version for tensor in tensors]
-        STATE.masked_byte, STATE.outside_byte, STATE.raced = poison.masked, poison.around, False
-        STATE.poisoned = False
-        STATE.extremes = _FORCED_DRAWS if self._problem.case.scenario == EXTREMES else 0
-        adapter, arithmetic = self._subject.adapter, self._problem.spec.own_arithmetic
-        self._streams, self._launches = SideStreams(adapter), 0
-        allocations = Allocations(adapter.device, poison.fresh, arithmetic, self._streams.note_op)
-        bound = self._problem.bind(self._subject.function, tensors, generator)
-        with attempt(self._subject):
-            with allocations, watching_launches(self._note_launch):
-                returned = bound()
-            self._left_work = self._streams.are_still_running()
+        self._load_poison, self._race_log = LoadPoison(poison.masked, poison.around), RaceLog()
+        draws = ForcedDraws(_FORCED_DRAWS if problem.case.scenario == EXTREMES else 0)
+        call = problem.bind(self._subject.function, tensors, generator)
+        with self._load_poison, self._race_log, draws, attempt(self._subject) as self._budget:
+            with (
+                self._streams.watching_switches(),
+                allocations,
+                watching_launches(self._note_launch),
+            ):
+                returned = call()
+            self._left_work = self._streams.are_still_running((returned, tensors))
         return returned, allocations
 
     def _note_launch(self) -> None:
-        self._launches += 1
+        self._triton_launches += 1
         self._streams.note_work()
 
-    def _has_own_kernel(self, allocations: Allocations, values: Sequence[torch.Tensor]) -> bool:
-        """A kernel that is not Triton's shows as memory that changed with no op of aten's."""
-        if self._launches or allocations.were_written_directly():
-            return True
-        return any(
-            guarded.tensor._version == self._versions[at] and not same_bits(guarded.view(), before)
-            for at, (guarded, before) in enumerate(zip(self._inputs, values, strict=False))
-            if at in self._problem.contract.effects.changes
-        )
-
-    def call(self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None) -> Called:
-        """With all that is wrong with it but its values."""
+    def call(
+        self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None
+    ) -> CallReport:
+        """Call the function on `values`, and check everything but the values of its results."""
         problem, tensors = self._problem, self.tensors
         returned, allocations = self.run(poison, values, generator)
-        own_kernel = self._has_own_kernel(allocations, values)
+        own_kernel = self._triton_launches > 0 or allocations.saw_a_kernel(returned, self._inputs)
         faults = [*allocations.faults(), *self._input_faults(values)]
         if self._left_work:
             faults.append(UNJOINED_STREAM)
@@ -105,50 +115,61 @@ class Trial:
         if results is not None and (fault := shape_fault(problem, results)):
             faults, results = [*faults, fault], None
         elif results is not None:
-            faults += form_faults(problem, results)
+            faults += dtype_and_layout_faults(problem, results)
         faults += effect_faults(problem, returned, tensors, self._versions)
         # In a backward pass, autograd's own arithmetic cannot be told from the implementation's.
         dispatches = set() if problem.case.scenario == GRADIENT else allocations.dispatches
-        return Called(results, faults, Work(dispatches, own_kernel), STATE.raced, STATE.effort)
+        work = Work(dispatches, own_kernel)
+        return CallReport(results, faults, work, self._race_log.saw_a_race, self._budget.effort)
 
-    def call_blaming_masks(self, poison: Poison, values: Sequence[torch.Tensor]) -> Called:
-        """A masked lane can set a size or an address too, and then no value is compared."""
+    def call_blaming_masks(self, poison: Poison, values: Sequence[torch.Tensor]) -> CallReport:
+        """Do as `call`, but report a masked load if its poison leaves no results to compare.
 
-        def ending(masked: int) -> tuple[Called | CaseEndedError, Sequence[Fault]]:
+        That happens when a masked lane decides a size or an address.
+        """
+
+        def try_with(masked: int) -> tuple[CallReport | CaseEndedError, Sequence[Fault]]:
+            """Return how the call ends, and the faults that leave no results to compare."""
             try:
-                called = self.call(replace(poison, masked=masked), values)
+                report = self.call(replace(poison, masked=masked), values)
             except CaseEndedError as ended:
                 return ended, ended.outcome.faults
-            return called, called.faults if called.results is None else ()
+            return report, report.faults if report.results is None else ()
 
-        first, faults = ending(poison.masked)
-        if faults and STATE.poisoned and not ending(0)[1] and ending(poison.masked)[1]:
-            raise CaseEndedError(
-                Outcome(Status.FAULT, (faults[-1].replace(kind=Kind.MASKED_LOAD),))
-            )
-        if isinstance(first, CaseEndedError):
-            raise first
-        return first
+        ending, faults = try_with(poison.masked)
+        if faults and self._load_poison.filled_a_masked_lane:
+            works_without_poison = not try_with(0)[1]
+            if works_without_poison and try_with(poison.masked)[1]:
+                fault = faults[-1].replace(kind=Kind.MASKED_LOAD)
+                raise CaseEndedError(Outcome(Status.FAULT, (fault,)))
+        if isinstance(ending, CaseEndedError):
+            raise ending
+        return ending
 
     def _input_faults(self, values: Sequence[torch.Tensor]) -> Iterator[Fault]:
-        for at, (arg, guarded) in enumerate(zip(self._args, self._inputs, strict=True)):
-            if not (guarded.bands_hold() and guarded.gaps_hold()):
+        """Yield a fault for each write beside an input, and for each input that wrongly changed."""
+        for index, (arg, guarded) in enumerate(zip(self._args, self._inputs, strict=True)):
+            if not (guarded.bands_are_intact() and guarded.gaps_are_intact()):
                 yield Fault(
                     Kind.STRAY_WRITE, f"memory outside the elements of {arg.name} was written"
                 )
-            if at not in self._problem.contract.effects.changes:
-                now, tensor = guarded.view(), guarded.tensor
-                reshaped = (tensor.shape, tensor.stride()) != (now.shape, now.stride())
-                if reshaped or not same_bits(now, values[at]):
+            if index not in self._problem.contract.effects.changes:
+                original, tensor = guarded.view(), guarded.tensor
+                reshaped = (tensor.shape, tensor.stride()) != (original.shape, original.stride())
+                if reshaped or not same_bits(original, values[index]):
                     yield Fault(
                         Kind.INPUT_CHANGED, f"{arg.name} differs after the call", "unchanged inputs"
                     )
 
-    def reuse(self, name: str, result: torch.Tensor) -> Fault:
-        """Of a result that changed in a later call."""
-        called = "the result" if name == RESULT else name
-        said = f"the first call's {called.removeprefix('the ')} changed in the second"
+    def reuse_fault(self, name: str, result: torch.Tensor) -> Fault:
+        """Return the fault for a result of an earlier call that has changed in a later one."""
+        label = "the result" if name == RESULT else name
+        message = f"the first call's {label.removeprefix('the ')} changed in the second"
         for arg, guarded in zip(self._args, self._inputs, strict=True):
-            if 0 <= result.data_ptr() - guarded.memory.data_ptr() < len(guarded.memory):
-                said = f"{called} is a view of {arg.name}, and changes with it"
-        return Fault(Kind.OUTPUT_REUSED, said, "memory of its own")
+            if guarded.contains(result):
+                message = f"{label} is a view of {arg.name}, and changes with it"
+        return Fault(Kind.OUTPUT_REUSED, message, "memory of its own")
+
+
+def _differs(guarded: Guarded, values: torch.Tensor) -> bool:
+    return not same_bits(guarded.view(), values)

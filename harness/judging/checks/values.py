@@ -1,4 +1,4 @@
-"""Judging a call whose results have one right value: twice, with other values and other poison."""
+"""Judging a call whose results have one right value, by calling it on two sets of values."""
 
 import math
 from collections.abc import Sequence
@@ -23,18 +23,21 @@ from ..oracles.values import ValueOracle
 from ..problem import Problem
 from . import guards
 from .calls import Subject
-from .forms import shape_fault
 from .guards import Poison
-from .trial import Called, Trial, Work
+from .result_contract import shape_fault
+from .trial import CallReport, Trial, Work
 
-# In the interpreter, a larger case is called once, to save time.
-_SECOND_CALL_ELEMENTS, _SECOND_CALL_EFFORT = 2**15, 48
-_IN_STEP, _LONG_EFFORT = 4, 4
-_OF_VALUES = (Kind.WRONG_VALUE, Kind.NON_FINITE)
+# To save time, the interpreter calls a case only once if it has more elements or takes more effort.
+_SECOND_CALL_ELEMENTS = 2**15
+_SECOND_CALL_EFFORT = 48
+# A result must follow the poison this many times in a row before the poison is blamed.
+_CONFIRMATIONS = 4
+_MOST_CONFIRMED_EFFORT = 4  # a call that takes the interpreter more effort is not repeated
+_VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)
 
 
-def check(subject: Subject, problem: Problem, calls: Sequence[Results]) -> list[Fault]:
-    """The faults in the results of calls that were made with no guards."""
+def unguarded_faults(subject: Subject, problem: Problem, calls: Sequence[Results]) -> list[Fault]:
+    """Return the faults in the results of calls that were made with no guards."""
     if faults := [fault for results in calls if (fault := shape_fault(problem, results))]:
         return faults
     tallies = problem.oracle(subject.tolerance).check(calls)
@@ -42,9 +45,10 @@ def check(subject: Subject, problem: Problem, calls: Sequence[Results]) -> list[
 
 
 def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
-    """A second call has the same addresses, but other values and other poison.
+    """Return the problem and the poison of each call that judges a case.
 
-    It shows a cached result, and an autotuner whose trials filled in for the winner.
+    A second call has the same addresses, but other values and other poison. It exposes a cached
+    result, and an autotuner whose trials wrote what the winning config leaves unwritten.
     """
     limit = HUGE // 4 if subject.adapter.on_gpu else _SECOND_CALL_ELEMENTS
     once = problem.elements > limit
@@ -54,46 +58,53 @@ def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
 
 
 def judge_values(subject: Subject, problem: Problem) -> Outcome:
+    """Call the function once or twice under guard, and compare its results with the reference's."""
     trial, faults, tallies, work = Trial(subject, problem), [], list[Tally](), list[Work]()
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     schedule = rounds(subject, problem)
-    for each, poison in schedule:
-        called = trial.call_blaming_masks(poison, each.values)
-        work.append(called.work)
-        faults += called.faults
-        faults += [trial.reuse(n, x) for n, (x, was) in earlier.items() if not same_bits(x, was)]
-        if called.results is None:
+    for round_problem, poison in schedule:
+        report = trial.call_blaming_masks(poison, round_problem.values)
+        work.append(report.work)
+        faults += report.faults
+        faults += [
+            trial.reuse_fault(n, x) for n, (x, copy) in earlier.items() if not same_bits(x, copy)
+        ]
+        if report.results is None:
             tallies.append(Tally(math.inf))
             break
         try:
-            oracle = each.oracle(subject.tolerance)
-            (tally,) = oracle.check([called.results], [poison.fresh])
+            oracle = round_problem.oracle(subject.tolerance)
+            (tally,) = oracle.check([report.results], [poison.fresh])
         except CaseEndedError:
             if not faults:
                 raise
             break  # the values cannot be judged, but what the guards have shown stands
         for fault in tally.faults.values():
-            hints = _hints(fault, called, tally, oracle, bool(tallies))
-            faults.append(_cause_of(fault, subject, each, trial, called).replace(hint=hints))
+            hints = _hints(fault, report, tally, oracle, bool(tallies))
+            faults.append(
+                _blame_poison(fault, subject, round_problem, trial, report).replace(hint=hints)
+            )
         tallies.append(tally)
-        if tally.faults or len(schedule) == 1 or called.effort > _SECOND_CALL_EFFORT:
+        if tally.faults or len(schedule) == 1 or report.effort > _SECOND_CALL_EFFORT:
             break
-        earlier = {n: (x.detach(), exact_copy(x)) for n, x in _own(problem, called)}
+        earlier = {n: (x.detach(), exact_copy(x)) for n, x in _unshared_results(problem, report)}
     return outcome_from(faults, tallies, work)
 
 
-def _own(problem: Problem, called: Called) -> list[tuple[str, torch.Tensor]]:
-    """The results that must have memory of their own."""
+def _unshared_results(problem: Problem, report: CallReport) -> list[tuple[str, torch.Tensor]]:
+    """Return the results that must have memory of their own, each with its name."""
     effects = problem.contract.effects
     shared = {*effects.aliases, *map(problem.changed_name, effects.changes)}
-    if problem.case.scenario == GRADIENT or called.results is None:
+    if problem.case.scenario == GRADIENT or report.results is None:
         return []
-    return [(n, x) for n, x in called.results.items() if torch.is_tensor(x) and n not in shared]
+    return [(n, x) for n, x in report.results.items() if torch.is_tensor(x) and n not in shared]
 
 
 def outcome_from(
     faults: Sequence[Fault], tallies: Sequence[Tally], work: Sequence[Work]
 ) -> Outcome:
+    """Combine the faults, errors and work of all the calls of one case into its outcome."""
+
     def worst(name: str) -> float | None:
         return max((v for t in tallies if (v := getattr(t, name)) is not None), default=None)
 
@@ -107,54 +118,54 @@ def outcome_from(
         error_ratio=worst("ratio"),
         max_abs_error=worst("abs_error"),
         aten_error_ratio=worst("reference_ratio"),
-        dispatches=tuple(sorted({name for each in work for name in each.dispatches})),
-        own_kernel=any(each.own_kernel for each in work),
+        dispatches=tuple(sorted({name for call_work in work for name in call_work.dispatches})),
+        own_kernel=any(call_work.own_kernel for call_work in work),
         flags=tuple(flags),
     )
 
 
-def _hints(fault: Fault, called: Called, tally: Tally, oracle: object, later: bool) -> str:
+def _hints(fault: Fault, report: CallReport, tally: Tally, oracle: object, later: bool) -> str:
+    """Return what else is known about a fault. `later` says that an earlier call was right."""
     hints = [fault.hint]
-    if fault.kind == Kind.WRONG_VALUE and isinstance(oracle, ValueOracle) and called.results:
-        hints.append(oracle.explain(called.results))
+    if fault.kind == Kind.WRONG_VALUE and isinstance(oracle, ValueOracle) and report.results:
+        hints.append(oracle.explain(report.results))
     # A rounding error that passes the bound on other values is no sign of kept state.
     if later and (tally.ratio or 0) > 100:
         hints.append("the call before it, with other values, was right")
-    if called.raced:
+    if report.raced:
         hints.append(RACE_HINT)
     if (tally.reference_ratio or 0) > 1:
         hints.append("aten is outside the bound here too")
     return "; ".join(filter(None, hints))
 
 
-def _cause_of(
-    fault: Fault, subject: Subject, problem: Problem, trial: Trial, called: Called
+def _blame_poison(
+    fault: Fault, subject: Subject, problem: Problem, trial: Trial, report: CallReport
 ) -> Fault:
-    """A wrong result that changes with the poison has read that poison."""
-    if fault.kind not in _OF_VALUES or problem.elements >= HUGE // 4:
+    """Return the fault as a stray read or a masked load, if the results change with that poison."""
+    if fault.kind not in _VALUE_KINDS or problem.elements >= HUGE // 4:
         return fault
 
-    def results_with(around: int, masked: int) -> list[torch.Tensor]:
-        results = trial.call(Poison(around, masked, 0), problem.values).results or {}
+    def results_with(poison: Poison) -> list[torch.Tensor]:
+        results = trial.call(poison, problem.values).results or {}
         return [exact_copy(x) for x in results.values() if torch.is_tensor(x)]
 
-    def changes(around: int, masked: int) -> bool:
-        results = results_with(around, masked)
-        return len(results) != len(plain) or not all(map(same_bits, results, plain))
+    def changes_results(poison: Poison) -> bool:
+        results = results_with(poison)
+        return len(results) != len(unpoisoned) or not all(map(same_bits, results, unpoisoned))
 
-    # The interpreter's programs run in one order, and a long call is dear there.
-    repeats = 0 if called.effort > _LONG_EFFORT else _IN_STEP
-    plain = results_with(0, 0)
-    suspects = [(Kind.STRAY_READ, 1, 0)] + (
-        [] if subject.adapter.on_gpu else [(Kind.MASKED_LOAD, 0, 1)]
-    )
-    for kind, around, masked in suspects:
-        for byte in (guards.NAN.around, guards.HUGE.around):
-            if changes(byte * around, byte * masked):
-                # A race changes the result too, but not in step with the poison.
-                steady = all(
-                    changes(on * byte * around, on * byte * masked) == on
-                    for on in (False, True) * repeats
-                )
-                return fault.replace(kind=kind) if steady else fault
+    # Long calls are expensive in the interpreter, and its programs always run in one order.
+    repeats = 0 if report.effort > _MOST_CONFIRMED_EFFORT else _CONFIRMATIONS
+    no_poison, poison_bytes = Poison(0, 0, 0), (guards.NAN.around, guards.HUGE.around)
+    unpoisoned = results_with(no_poison)
+    suspects = [(Kind.STRAY_READ, Poison(byte, 0, 0)) for byte in poison_bytes]
+    if not subject.adapter.on_gpu:
+        suspects += [(Kind.MASKED_LOAD, Poison(0, byte, 0)) for byte in poison_bytes]
+    for kind, poison in suspects:
+        if changes_results(poison):
+            # A race changes the results too, but not in step with the poison.
+            follows_poison = all(
+                not changes_results(no_poison) and changes_results(poison) for _ in range(repeats)
+            )
+            return fault.replace(kind=kind) if follows_poison else fault
     return fault

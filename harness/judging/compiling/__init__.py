@@ -1,1 +1,1 @@
-"""Compiling with no card: record an implementation's launches, then build each distinct one."""
+"""Compiling with no GPU: an implementation's launches are recorded, and each distinct one built."""

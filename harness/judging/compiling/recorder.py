@@ -1,4 +1,4 @@
-"""Inside a worker: note each launch that a call makes, and run none.
+"""Recording the launches that a call makes, inside a worker, without running any.
 
 Tensors are on torch's meta device, so a case of any size costs no memory.
 """
@@ -16,12 +16,13 @@ from ...devices.vendors.facts import Vendor
 from ...model.case import Case
 from ...model.faults import CaseEndedError, Obstacle, Outcome, skipped
 from ..checks.calls import Subject, attempt
-from ..checks.guards import own_kernel_key
+from ..checks.guards import custom_op_key
 from ..gradient_problem import NoBackwardError
 from ..problem import META
 
 
 def target_for(vendor: Vendor, architecture: str) -> tuple[str, int | str, int]:
+    """Return Triton's target for one of the vendor's architectures, such as ("cuda", 80, 32)."""
     backend, default, warp_size = vendor.target
     if architecture.startswith("sm_"):
         return backend, int(architecture[3:]), warp_size
@@ -29,6 +30,7 @@ def target_for(vendor: Vendor, architecture: str) -> tuple[str, int | str, int]:
 
 
 def install(vendor: Vendor, architecture: str) -> None:
+    """Make this process pose as the vendor's GPU, and record its launches."""
     fake_device.install(vendor, target_for(vendor, architecture))
     recording.install(vendor, architecture)
 
@@ -37,20 +39,20 @@ class _MetaGenerator(GpuGenerator):
     device = META  # host code may ask that it be on the tensors' device
 
 
-class _Metadata(TorchDispatchMode):
-    """Host code may read a value back, or seed from a generator; any answer will do."""
+class _OnMetaDevice(TorchDispatchMode):
+    """A mode in which host code can read a value back from a meta tensor. It always gets 1."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return 1
-        if key := own_kernel_key(func, args, META):  # its meta kernel would launch nothing
+        if key := custom_op_key(func, args, META):  # its meta kernel would launch nothing
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
 def record(subject: Subject, case: Case) -> tuple[list[Recorded], Outcome | None]:
-    """The case's launches, and the outcome if the call did not get to its end."""
+    """Return the launches of a case, and its outcome if the call did not get to its end."""
     problem = subject.problem(case)
     if problem.contract.raises:
         return [], None
@@ -58,7 +60,7 @@ def record(subject: Subject, case: Case) -> tuple[list[Recorded], Outcome | None
     call = problem.bind(subject.function, problem.tensors(META), generator)
     recording.RECORDED.clear()
     try:
-        with attempt(subject), _Metadata():
+        with attempt(subject), _OnMetaDevice():
             call()
     except CaseEndedError as ended:
         if isinstance(getattr(ended, "error", None), NoBackwardError):

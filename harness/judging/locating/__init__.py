@@ -1,1 +1,1 @@
-"""From a fault to its line, in the interpreter."""
+"""Tracing a fault to its line of source, in the interpreter."""

@@ -1,4 +1,4 @@
-"""The lines behind NaN, an infinity, or lost precision."""
+"""Finding the lines behind a NaN, an infinity, or lost precision."""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -7,69 +7,88 @@ import numpy as np
 import torch
 
 from ...devices.triton_internals.interpreting.tape import Operation, Value
+from .dependencies import operand_lanes
 from .evidence import MOVES, Clue, Clues, Evidence, launch_line
-from .slices import operand_lanes
 
-_UNITS = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-53}
-_WORDS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
-_WORDS |= {"fp_trunc": "cast", "fp_to_fp": "cast", "clampf": "clamp"}
-_WITHIN_NAMES = {"cmp": "comparison", "max": "maximum", "min": "minimum"}
-_EXACT = tuple(_WITHIN_NAMES.values())
-# A step cancels if at most this share of its first operand is left. The second is for an error of
-# no more than so many roundings.
-_CANCELS, _CANCELS_A_LITTLE, _FEW_ROUNDINGS = 2.0**-6, 2.0**-2, 2**8
+_UNIT_ROUNDOFF = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-53}
+_NOUNS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
+_NOUNS |= {"fp_trunc": "cast", "fp_to_fp": "cast", "clampf": "clamp"}
+_NOUNS_BY_PART = {"cmp": "comparison", "max": "maximum", "min": "minimum"}
+_EXACT = tuple(_NOUNS_BY_PART.values())
+# A step cancels if its result is less than this share of its first operand.
+_CANCELS = 2.0**-6
+# The share is this larger one if the error to be explained is only a few roundings.
+_CANCELS_A_LITTLE = 2.0**-2
+_FEW_ROUNDINGS = 2**8
 
 
-def _word(operation: Operation) -> str:
+def _noun_for(operation: Operation) -> str:
+    """Return what a message calls the operation, such as "sum" for "fadd"."""
     name = operation.name.replace("reduce _", "").removesuffix("_combine")
-    within = (word for part, word in _WITHIN_NAMES.items() if part in name)
-    return next(within, "reduction" if name.startswith("reduce ") else _WORDS.get(name, name))
+    within = (word for part, word in _NOUNS_BY_PART.items() if part in name)
+    return next(within, "reduction" if name.startswith("reduce ") else _NOUNS.get(name, name))
 
 
-def _computing(evidence: Evidence) -> Iterator[tuple[Operation, np.ndarray]]:
-    """On the way to the wrong element, in the order in which they ran."""
+def _computing_steps(evidence: Evidence) -> Iterator[tuple[Operation, np.ndarray]]:
+    """Yield each arithmetic step behind the wrong element, with its lanes, earliest first."""
     for operation, lanes in reversed(evidence.lanes.items()):
         if operation.outputs and operation.name not in MOVES and operation not in evidence.accesses:
             yield operation, lanes
 
 
-def _first_making(evidence: Evidence, test: Callable[..., np.ndarray], what: str) -> Clues:
-    for operation, lanes in _computing(evidence):
+def _first_to_make(evidence: Evidence, test: Callable[..., np.ndarray], what: str) -> Clues:
+    """Yield the first step whose result passes `test` although none of its operands does."""
+    for operation, lanes in _computing_steps(evidence):
         if (made := lanes & test(operation.outputs[0].numbers)).any():
             first = np.zeros_like(made)
             first.flat[made.argmax()] = True
-            given = [x.numbers[own] for x, own in operand_lanes(operation, first) if own.any()]
-            if not any(test(each).any() for each in given):
-                shown = " and ".join(f"{each[np.abs(each).argmax()]:.6g}" for each in given)
-                yield Clue(operation.at, f"the {_word(operation)} of {shown} first makes {what}")
+            operands = [
+                x.numbers[used] for x, used in operand_lanes(operation, first) if used.any()
+            ]
+            if not any(test(values).any() for values in operands):
+                shown = " and ".join(
+                    f"{values[np.abs(values).argmax()]:.6g}" for values in operands
+                )
+                yield Clue(
+                    operation.line, f"the {_noun_for(operation)} of {shown} first makes {what}"
+                )
                 return
 
 
 def _dropping_nan(evidence: Evidence) -> Clues:
-    for operation, lanes in _computing(evidence):
+    """Yield the first step that takes a NaN and gives a number, as `tl.maximum` does."""
+    for operation, lanes in _computing_steps(evidence):
         result, operands = operation.outputs[0], operand_lanes(operation, lanes)
-        takes_nan = any(np.isnan(x.numbers[own]).any() for x, own in operands)
-        if result.dtype in _UNITS and takes_nan and not np.isnan(result.numbers[lanes]).any():
-            yield Clue(operation.at, f"the {_word(operation)} drops a NaN", drops_nan=True)
+        takes_nan = any(np.isnan(x.numbers[used]).any() for x, used in operands)
+        if (
+            result.dtype in _UNIT_ROUNDOFF
+            and takes_nan
+            and not np.isnan(result.numbers[lanes]).any()
+        ):
+            yield Clue(operation.line, f"the {_noun_for(operation)} drops a NaN", drops_nan=True)
             return
 
 
 def non_finite(evidence: Evidence) -> Clues:
+    """Yield the steps that first drop a NaN, make a NaN, or make an infinity."""
     yield from _dropping_nan(evidence)
-    yield from _first_making(evidence, np.isnan, "NaN")
-    yield from _first_making(evidence, np.isinf, "an infinity")
+    yield from _first_to_make(evidence, np.isnan, "NaN")
+    yield from _first_to_make(evidence, np.isinf, "an infinity")
 
 
 def _is_rounded(value: Value) -> bool:
-    """A difference of inputs, or of an input and their maximum, is exact."""
-    if not (maker := value.maker) or "load" in maker.name:
+    """Return whether a value carries a rounding error. An input or its maximum does not."""
+    if not (producer := value.producer) or "load" in producer.name:
         return False
-    if maker.name in MOVES or "max" in maker.name or "min" in maker.name:
-        return any(_is_rounded(x) for x in maker.inputs if getattr(x, "dtype", "") in _UNITS)
+    if producer.name in MOVES or "max" in producer.name or "min" in producer.name:
+        return any(
+            _is_rounded(x) for x in producer.inputs if getattr(x, "dtype", "") in _UNIT_ROUNDOFF
+        )
     return True
 
 
-def _cast_by_the_host(evidence: Evidence, dtype: torch.dtype) -> Clues:
+def _narrowed_by_host(evidence: Evidence, dtype: torch.dtype) -> Clues:
+    """Yield the launch, if a float64 result is computed from a narrower argument."""
     for load in evidence.loads[:1]:
         name, x = load.argument
         narrow = torch.is_tensor(x) and x.is_floating_point() and x.itemsize < dtype.itemsize
@@ -77,43 +96,50 @@ def _cast_by_the_host(evidence: Evidence, dtype: torch.dtype) -> Clues:
             yield Clue(launch_line(load.operation.launch), f"{name} is {x.dtype} by this launch")
 
 
-def lost_precision(evidence: Evidence, dtype: torch.dtype, error: float) -> Clues:
-    """The steps that cancel, or that round to the result's precision or less before its store."""
-    unit = torch.finfo(dtype).eps / 2 if dtype.is_floating_point else _UNITS["fp16"]
-    is_slight = error < min(_FEW_ROUNDINGS * unit, 1e-4)
-    cancels = _CANCELS_A_LITTLE if is_slight else _CANCELS
-    results = {
+def _final_steps(evidence: Evidence) -> set[Operation | None]:
+    """Return the operations whose results are stored into the wrong result."""
+    names = {
         store.argument[0]
         for store in evidence.stores
         if np.isin(store.addresses, evidence.wrong[:1]).any()
     }
-    last = (store for store in evidence.stores if not results or store.argument[0] in results)
-    stored = {store.value.maker for store in last if store.value}
-    yield from _cast_by_the_host(evidence, dtype)
+    stores = (store for store in evidence.stores if not names or store.argument[0] in names)
+    return {store.value.producer for store in stores if store.value}
+
+
+def lost_precision(evidence: Evidence, dtype: torch.dtype, error: float) -> Clues:
+    """Yield the steps that cancel digits or round too coarsely, the most harmful first.
+
+    `dtype` is the result's, and `error` is its error as a share of its largest value.
+    """
+    unit = torch.finfo(dtype).eps / 2 if dtype.is_floating_point else _UNIT_ROUNDOFF["fp16"]
+    is_slight = error < min(_FEW_ROUNDINGS * unit, 1e-4)
+    cancelling_share = _CANCELS_A_LITTLE if is_slight else _CANCELS
+    final_steps = _final_steps(evidence)
+    yield from _narrowed_by_host(evidence, dtype)
     errors: dict[Clue, float] = collections.defaultdict(float)
-    for operation, lanes in _computing(evidence):
-        result, given, name = operation.outputs[0], operation.inputs[0], operation.name
-        own = _UNITS.get(result.dtype, 0)
-        if (operation in stored and name == "fp_trunc" and own <= unit) or _word(
-            operation
-        ) in _EXACT:
+    for operation, lanes in _computing_steps(evidence):
+        result, operand, name = operation.outputs[0], operation.inputs[0], operation.name
+        step_unit, noun = _UNIT_ROUNDOFF.get(result.dtype, 0), _noun_for(operation)
+        is_cast = name == "fp_trunc"
+        if noun in _EXACT or (is_cast and operation in final_steps and step_unit <= unit):
             continue
-        if own > unit or own == unit > _UNITS["fp32"]:
-            if name != "fp_trunc" or (given.numbers[lanes] != result.numbers[lanes]).any():
-                why = f"the {_word(operation)} rounds to {result.dtype}"
-                # What follows a cast only keeps its precision.
-                errors[Clue(operation.at, why)] += own * (2**10 if name == "fp_trunc" else 1)
-        elif (
-            own
-            and name in ("fadd", "fsub", "log", "log2")
-            and any(map(_is_rounded, operation.inputs))
-        ):
+        can_cancel = step_unit and name in ("fadd", "fsub", "log", "log2")
+        if step_unit > unit or step_unit == unit > _UNIT_ROUNDOFF["fp32"]:
+            if not is_cast or (operand.numbers[lanes] != result.numbers[lanes]).any():
+                clue = Clue(operation.line, f"the {noun} rounds to {result.dtype}")
+                # A cast weighs more, because the steps after it only inherit its precision.
+                errors[clue] += step_unit * (2**10 if is_cast else 1)
+        elif can_cancel and any(map(_is_rounded, operation.inputs)):
             with np.errstate(all="ignore"):
-                left = np.abs(result.numbers / given.numbers)[lanes]
-            if (cancelled := left[left < cancels]).size:
+                shares_left = np.abs(result.numbers / operand.numbers)[lanes]
+            if (cancelled := shares_left[shares_left < cancelling_share]).size:
                 lost = "is of a rounded value near 1" if "log" in name else "cancels leading digits"
-                clue = Clue(operation.at, f"this {_word(operation)} {lost}")
-                errors[clue] = max(errors[clue], own / max(cancelled.min(), _CANCELS**2))
-        elif name == "dot" and "TF32" in str(operation.inputs[3]) and given.dtype == "fp32":
-            errors[Clue(operation.at, "this product cuts float32 to tf32")] = _UNITS["fp16"]
-    yield from (c for c in sorted(errors, key=lambda each: -errors[each]) if errors[c] > unit / 2)
+                clue = Clue(operation.line, f"this {noun} {lost}")
+                errors[clue] = max(errors[clue], step_unit / max(cancelled.min(), _CANCELS**2))
+        elif name == "dot" and "TF32" in str(operation.inputs[3]) and operand.dtype == "fp32":
+            clue = Clue(operation.line, "this product cuts float32 to tf32")
+            errors[clue] = _UNIT_ROUNDOFF["fp16"]
+    for clue in sorted(errors, key=lambda clue: -errors[clue]):
+        if errors[clue] > unit / 2:
+            yield clue

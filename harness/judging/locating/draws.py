@@ -1,21 +1,22 @@
-"""The lines behind a sampler's faults. No one draw is wrong, so these are guesses."""
+"""Finding the lines behind a sampler's faults. No single draw is wrong, so these are guesses."""
 
 import collections
 
-from ...model.header import GUESS
 from .evidence import Clue, Clues, Evidence, launch_line
+
+_ARITHMETIC = ("fadd", "fsub", "fmul", "fdiv", "log")
 
 
 def random_bits(evidence: Evidence) -> Clues:
-    """Philox is all that multiplies high words."""
-    if drawn := next((x for x in evidence.tape.operations if x.name == "umulhi"), None):
-        yield Clue(drawn.at, f"{GUESS}the seed and the counters of these random bits")
-        yield Clue(launch_line(drawn.launch), f"{GUESS}what this launch takes from the generator")
+    """Yield the line that runs Philox, which is known by its `umulhi`, and that line's launch."""
+    if philox := next((op for op in evidence.tape.operations if op.name == "umulhi"), None):
+        yield Clue(philox.line, "the seed and the counters of these random bits", is_guess=True)
+        launch = launch_line(philox.launch)
+        yield Clue(launch, "what this launch takes from the generator", is_guess=True)
 
 
 def transform(evidence: Evidence) -> Clues:
-    steps = (
-        step for step in evidence.lanes if step.name in ("fadd", "fsub", "fmul", "fdiv", "log")
-    )
-    for at, _ in collections.Counter(step.at for step in steps).most_common(1):
-        yield Clue(at, f"{GUESS}most of the arithmetic from random bits to a draw is here")
+    """Yield the line that does most to turn random bits into a draw."""
+    lines = collections.Counter(op.line for op in evidence.lanes if op.name in _ARITHMETIC)
+    for line, _ in lines.most_common(1):
+        yield Clue(line, "most of the arithmetic from random bits to a draw is here", is_guess=True)

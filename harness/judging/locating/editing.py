@@ -1,54 +1,71 @@
-"""Trying small edits of a kernel. One that makes the failing case pass names a line."""
+"""Trying small edits of a kernel. An edit that makes the failing case pass points at a line."""
 
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
+from ...devices.triton_internals.interpreting.overrides import Overrides
 from ...devices.triton_internals.interpreting.tape import Line, Tape
 from ..checks.guards import HUGE, NAN
 from ..problem import Problem
-from .attempt import Attempt, trying
+from .candidate_edits import Edit, EditRank, edits_of
 from .evidence import Clue, Clues
-from .slips import Edit, edits_of
+from .rerun import Rerun, trying
 
-PERHAPS = "perhaps this: "
-_MOST_FOUND = 2
+_MOST_FIXES = 2
 
 
-def _edits(tape: Tape) -> Iterator[Edit]:
+def _candidates(tape: Tape) -> Iterator[Edit]:
+    """Yield the candidate edits of every kernel and helper that ran."""
     for function in tape.functions:
-        named = next((x.named for x in tape.launches if x.kernel == function.__name__), {})
-        own = (name for name in function.__code__.co_varnames if not name.isupper())
-        yield from edits_of(function, [name for name in own if type(named.get(name)) is int])
+        launches = (launch for launch in tape.launches if launch.kernel == function.__name__)
+        arguments = next((launch.arguments for launch in launches), {})
+        integers = [
+            name
+            for name in function.__code__.co_varnames
+            if not name.isupper() and type(arguments.get(name)) is int
+        ]
+        yield from edits_of(function, integers)
 
 
-def _fixes(edit: Edit, attempt: Attempt, others: Sequence[Problem], deadline: float) -> bool:
-    """On two sets of values and with two poisons; and on `others`, since a case can be so small
-    that a wrong edit passes it."""
-    calls = [(attempt.problem, NAN), (attempt.problem.reseeded, HUGE), *((x, NAN) for x in others)]
-    with contextlib.suppress(Exception), trying(deadline, edited={edit.function: edit.applied()}):
+def _is_a_fix(edit: Edit, rerun: Rerun, others: Sequence[Problem], deadline: float) -> bool:
+    """Return whether the edited kernel passes the case on two sets of values, and the `others`.
+
+    The others are needed because a case can be so small that a wrong edit passes it.
+    """
+    calls = [(rerun.problem, NAN), (rerun.problem.reseeded, HUGE), *((x, NAN) for x in others)]
+    with (
+        contextlib.suppress(Exception),
+        trying(Overrides({edit.function: edit.applied()}), deadline),
+    ):
         return all(
-            time.monotonic() < deadline and Attempt(attempt.subject, *call).passed for call in calls
+            time.monotonic() < deadline and Rerun(rerun.subject, *call).passed for call in calls
         )
     return False
 
 
 def by_editing(
-    tape: Tape,
-    attempt: Attempt,
-    others: Sequence[Problem],
-    suspects: Sequence[Line],
-    deadline: float,
+    tape: Tape, rerun: Rerun, others: Sequence[Problem], suspects: Sequence[Line], deadline: float
 ) -> Clues:
-    """The plainest edits are tried first, and of those the ones on `suspects`."""
-    ran = {each.at[:2] for each in tape.operations}
-    places = {line[:2]: place for place, line in reversed(list(enumerate(suspects)))}
-    edits = [edit for edit in _edits(tape) if edit.at[:2] in ran or edit.rank == 0]
-    found: list[Edit] = []
-    for edit in sorted(edits, key=lambda edit: (edit.rank, places.get(edit.at[:2], len(suspects)))):
-        enough = len(found) == _MOST_FOUND or (found and edit.rank > found[0].rank)
-        if enough or time.monotonic() > deadline:
+    """Yield up to two edits that fix the case, on different lines.
+
+    The simplest edits are tried first, and among those the ones on the `suspects`' lines.
+    """
+    lines_run = {operation.line.position for operation in tape.operations}
+    suspicion: dict[tuple[str, int], int] = {}
+    for index, line in enumerate(suspects):
+        suspicion.setdefault(line.position, index)
+    edits = [
+        edit
+        for edit in _candidates(tape)
+        if edit.line.position in lines_run or edit.rank is EditRank.REMOVES
+    ]
+    edits.sort(key=lambda edit: (edit.rank, suspicion.get(edit.line.position, len(suspects))))
+    fixes: list[Edit] = []
+    for edit in edits:
+        has_enough = len(fixes) == _MOST_FIXES or (fixes and edit.rank > fixes[0].rank)
+        if has_enough or time.monotonic() > deadline:
             return
-        if all(edit.at != each.at for each in found) and _fixes(edit, attempt, others, deadline):
-            found.append(edit)
-            yield Clue(edit.at, f"{PERHAPS}{edit}")
+        if all(edit.line != fix.line for fix in fixes) and _is_a_fix(edit, rerun, others, deadline):
+            fixes.append(edit)
+            yield Clue(edit.line, f"perhaps this: {edit}", is_edit=True)

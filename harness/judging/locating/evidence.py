@@ -1,4 +1,4 @@
-"""A tape, read for the rules that name lines. Each rule gives clues, the likeliest first."""
+"""A tape, prepared for the rules that point at lines. Each rule yields clues, likeliest first."""
 
 import ast
 import functools
@@ -8,44 +8,54 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...devices.triton_internals.interpreting.tape import Launched, Line, Tape, source_of
-from ...model.header import GUESS
+from ...devices.triton_internals.interpreting.tape import Line, Tape, TapedLaunch, source_of
 from .accesses import Access, accesses_on
-from .slices import slice_of
+from .dependencies import lanes_behind
 
-# They pass values on, and work nothing out.
+# These operations pass values on, and compute nothing.
 MOVES = ("splat", "broadcast", "expand_dims", "reshape", "trans", "select", "fp_ext")
 
 
 class Clue(NamedTuple):
-    at: Line
+    """A line that may cause a fault, and the reason to suspect it."""
+
+    line: Line
     why: str
+    is_guess: bool = False  # nothing on the tape points at this line in particular
+    is_edit: bool = False  # an edit of this line makes the case pass
     drops_nan: bool = False
 
 
 Clues = Iterator[Clue]
 
 
-def launch_line(launch: Launched) -> Line:
-    """Past a library's own tuners and wrappers of `triton.jit`, which have a method `run`."""
-    naming = (each for each in launch.callers if f"{launch.kernel}[" in getline(*each[:2]))
-    own = (each for each in launch.callers if each.function not in ("run", "<lambda>", "__call__"))
-    return (next(naming, None) or next(own, launch.callers[0]))._replace(function=launch.kernel)
+def launch_line(launch: TapedLaunch) -> Line:
+    """Return the line that launches a kernel, outside any tuners or wrappers of a library."""
+    callers = launch.callers
+    naming_it = [line for line in callers if f"{launch.kernel}[" in getline(*line.position)]
+    no_wrappers = [line for line in callers if line.function not in ("run", "<lambda>", "__call__")]
+    return (naming_it or no_wrappers or callers)[0]._replace(function=launch.kernel)
 
 
 class Evidence:
+    """The accesses on a tape, and the lanes that the worst wrong element depends on.
+
+    Parameters:
+        tape: The record of the failing call.
+        wrong: The addresses of the result's wrong elements, the worst first.
+    """
+
     def __init__(self, tape: Tape, wrong: np.ndarray) -> None:
-        """`wrong` has the addresses of the result's wrong elements, the worst first."""
         self.tape, self.wrong, self.accesses = tape, wrong, accesses_on(tape)
-        self.stores = [each for each in self.accesses.values() if not each.is_load]
-        self.loads = [each for each in self.accesses.values() if each.is_load]
-        own = slice_of(tape, self.accesses, wrong[:1])
-        self.is_of_one_element = bool(own)
+        self.stores = [access for access in self.accesses.values() if not access.is_load]
+        self.loads = [access for access in self.accesses.values() if access.is_load]
+        behind_worst = lanes_behind(tape, self.accesses, wrong[:1])
+        self.is_of_one_element = bool(behind_worst)
         # If the host has worked on what the kernels stored, any of that may be to blame.
-        self.lanes = own or slice_of(tape, self.accesses, None)
+        self.lanes = behind_worst or lanes_behind(tape, self.accesses, None)
 
     def used(self, load: Access) -> np.ndarray:
-        """The lanes that reach the wrong element."""
+        """Return the lanes of `load` that reach the wrong element."""
         return self.lanes.get(load.operation, np.zeros_like(load.active))
 
     @functools.cached_property
@@ -57,18 +67,20 @@ class Evidence:
             if isinstance(node, ast.For | ast.While)
         ]
 
-    def loops_round(self, at: Line) -> list[Line]:
-        """The innermost first."""
+    def loops_around(self, inner: Line) -> list[Line]:
+        """Return the first line of each loop that encloses a line, the innermost first."""
         return [
-            at._replace(line=loop.lineno)
+            inner._replace(line=loop.lineno)
             for file, loop in reversed(self._loops)
-            if file == at.file and loop.lineno < at.line <= (loop.end_lineno or 0)
+            if file == inner.file and loop.lineno < inner.line <= (loop.end_lineno or 0)
         ]
 
     def last_store(self) -> Clues:
-        store = next((self.accesses[each] for each in self.lanes if each in self.accesses), None)
+        """Yield the store of the wrong element, or else the last launch, as a last resort."""
+        store = next((self.accesses[op] for op in self.lanes if op in self.accesses), None)
         if store and not store.is_load:
-            told = store.told(self.lanes[store.operation])
-            yield Clue(store.at, f"{GUESS}this is the last store, where {told}")
+            access = store.describe(self.lanes[store.operation])
+            yield Clue(store.line, f"this is the last store, where {access}", is_guess=True)
         elif self.tape.launches:
-            yield Clue(launch_line(self.tape.launches[-1]), f"{GUESS}this is the last launch")
+            line = launch_line(self.tape.launches[-1])
+            yield Clue(line, "this is the last launch", is_guess=True)

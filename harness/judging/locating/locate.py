@@ -1,43 +1,46 @@
-"""One failing case, run again on a tape and then with small edits, to name its likeliest lines."""
+"""Finding the likeliest lines of a fault: its case is run on a tape, and then with small edits."""
 
 import itertools
 import linecache
 import time
 from collections.abc import Iterable, Sequence
 
-from ...devices.triton_internals.interpreting.state import STATE
-from ...devices.triton_internals.interpreting.tape import Line, Tape
+from ...devices.triton_internals.interpreting.hints import Hints
+from ...devices.triton_internals.interpreting.tape import Tape
 from ...model.case import Case
-from ...model.faults import KINDS, Fault, Kind
+from ...model.faults import Fault, FaultClass, Kind
 from ...model.header import GUESS, Place
 from ..checks.calls import Subject
 from ..checks.guards import HUGE, NAN
 from ..problem import problem_of
 from . import arithmetic, draws, inputs, memory
-from .attempt import Attempt
-from .editing import PERHAPS, by_editing
+from .editing import by_editing
 from .evidence import Clue, Clues, Evidence, launch_line
-from .refusals import refusal
+from .refusals import refusal_clues
+from .rerun import Rerun
 
-Located = tuple[tuple[Place, ...], str]  # or why there is none
-_SECONDS, _MOST_CLUES, _MOST_PLACES = 4.0, 12, 3
-_MOST_OTHER = 2**14  # elements of a second case on which an edit is tried
+Located = tuple[tuple[Place, ...], str]  # the places, and the reason if there are none
+_SECONDS = 4.0  # for locating one fault
+_MOST_CLUES = 12
+_MOST_PLACES = 3
+_MOST_OTHER_ELEMENTS = 2**14  # of a second case, on which an edit is also tried
 _ROUNDING = 0.25  # a larger error, as a share of the result, is not put down to precision
 
 
-def _from_the_tape(tape: Tape, attempt: Attempt, kind: str) -> Clues:
-    evidence = Evidence(tape, attempt.wrong.addresses)
-    kinds = {kind, *(fault.kind for fault in attempt.faults)}
-    if attempt.problem.case.layouts:
+def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
+    """Yield the clues of each rule that suits the fault's `kind`, the surest rules first."""
+    evidence = Evidence(tape, rerun.wrong.addresses)
+    kinds = {kind, *(fault.kind for fault in rerun.faults)}
+    if rerun.problem.case.layouts:
         yield from memory.ignored_strides(evidence)
-    if attempt.raced:
+    if rerun.raced:
         yield from memory.races(evidence)
     if Kind.STRAY_WRITE in kinds:
         yield from memory.stray_writes(evidence)
     if Kind.INPUT_CHANGED in kinds:
-        changes = attempt.problem.contract.effects.changes
-        kept = [x for at, x in enumerate(attempt.trial.tensors) if at not in changes]
-        yield from memory.stores_into(evidence, kept)
+        changes = rerun.problem.contract.effects.changes
+        read_only = [x for index, x in enumerate(rerun.trial.tensors) if index not in changes]
+        yield from memory.stores_into(evidence, read_only)
     if kind == Kind.UNWRITTEN:
         yield from memory.unwritten(evidence)
     if kind == Kind.MASKED_LOAD:
@@ -49,68 +52,81 @@ def _from_the_tape(tape: Tape, attempt: Attempt, kind: str) -> Clues:
         yield from draws.random_bits(evidence)
     if kind in (Kind.DISTRIBUTION, Kind.ZERO_DRAW):
         yield from draws.transform(evidence)
-    if attempt.wrong.result:
+    if rerun.wrong.result:
         yield from inputs.never_loaded(evidence)
-    if kind == Kind.WRONG_VALUE and attempt.wrong.error < _ROUNDING:
-        yield from arithmetic.lost_precision(evidence, attempt.wrong.dtype, attempt.wrong.error)
+    if kind == Kind.WRONG_VALUE and rerun.wrong.error < _ROUNDING:
+        yield from arithmetic.lost_precision(evidence, rerun.wrong.dtype, rerun.wrong.error)
     if kind == Kind.WRONG_VALUE:
-        yield from inputs.against_the_reference(evidence, attempt)
+        yield from inputs.against_the_reference(evidence, rerun)
     if Kind.UNWRITTEN in kinds - {kind}:
         yield from memory.unwritten(evidence)
     yield from evidence.last_store()
 
 
 def _places(clues: Iterable[Clue]) -> tuple[Place, ...]:
-    """Each line has its first reason, and beside an edit the tape's. Guesses are a last resort."""
-    reasons: dict[Line, list[str]] = {}
-    for at, why, _ in clues:
-        own = reasons.setdefault(next((seen for seen in reasons if seen[:2] == at[:2]), at), [])
-        if not own or (own[0].startswith(PERHAPS) and not why.startswith(GUESS)):
-            own.insert(0, why)
-    places = [
-        Place(*at, "; ".join(own), linecache.getline(at.file, at.line).strip()[:200])
-        for at, own in reasons.items()
-    ]
-    return tuple(([place for place in places if not place.is_guess] or places)[:_MOST_PLACES])
+    """Return the first few lines among the clues. Guesses are left out if there is anything else.
+
+    A line keeps its first clue. If that is an edit, the tape's first clue is shown before it.
+    """
+    by_position: dict[tuple[str, int], list[Clue]] = {}
+    for clue in clues:
+        kept = by_position.setdefault(clue.line.position, [])
+        if not kept or (kept[0].is_edit and not clue.is_guess):
+            kept.insert(0, clue)
+    groups = list(by_position.values())
+    places = []
+    for kept in ([kept for kept in groups if not kept[0].is_guess] or groups)[:_MOST_PLACES]:
+        line, why = kept[-1].line, "; ".join(clue.why for clue in kept)
+        source = linecache.getline(*line.position).strip()[:200]
+        places.append(Place(*line, GUESS + why if kept[0].is_guess else why, source))
+    return tuple(places)
 
 
 def locate(subject: Subject, case: Case, fault: Fault, unshrunk: Sequence[Case]) -> Located:
-    """`unshrunk` are cases that fail for the same cause."""
-    deadline = time.monotonic() + _SECONDS
+    """Return up to three lines that may cause `fault`, the likeliest first.
+
+    Parameters:
+        subject: The faulty function, which must run in the interpreter.
+        case: A small case that shows the fault.
+        fault: The fault to explain.
+        unshrunk: Larger cases that fail for the same cause. An edit must fix one of them too.
+    """
+    began = time.monotonic()
+    deadline = began + _SECONDS
     problem = problem_of(subject.spec, case, subject.adapter, keep=True)
-    STATE.false_hint = ""
-    attempt = Attempt(subject, problem, NAN, tape := Tape(deadline))
-    if attempt.passed and attempt.oracle:
-        attempt = Attempt(subject, problem.reseeded, HUGE, tape := Tape(deadline))
-    taken_s = time.monotonic() - deadline + _SECONDS  # an edit's last try may take as long
+    with Hints() as hints:
+        rerun = Rerun(subject, problem, NAN, tape := Tape(deadline))
+        if rerun.passed and rerun.oracle:
+            rerun = Rerun(subject, problem.reseeded, HUGE, tape := Tape(deadline))
+    rerun_s = time.monotonic() - began  # the last try of an edit may take as long
     if tape.is_cut_short:
         return (), f"not found: the case takes the interpreter over {_SECONDS:g} s"
-    if fault.kind == Kind.FALSE_HINT and STATE.false_hint:
-        return _places([Clue(STATE.false_hint_at, "the values here break this hint")]), ""
-    kinds = {each.kind for each in attempt.faults}
-    if attempt.ended and kinds and Kind.STRAY_WRITE not in kinds:
-        return _places(refusal(tape, attempt, deadline)), ""
+    if fault.kind == Kind.FALSE_HINT and hints.false_hint_line:
+        return _places([Clue(hints.false_hint_line, "the values here break this hint")]), ""
+    kinds = {new_fault.kind for new_fault in rerun.faults}
+    if rerun.ended and kinds and Kind.STRAY_WRITE not in kinds:
+        return _places(refusal_clues(tape, rerun, deadline)), ""
     if not tape.launches:
         return (), ""
-    if KINDS[fault.kind][0] == "contract" or fault.kind == Kind.OUTPUT_REUSED:
-        at = launch_line(tape.launches[-1])
-        return _places([Clue(at, f"{GUESS}the host code round this launch")]), ""
-    if not kinds and attempt.ended:
-        return (), f"not found: {attempt.ended.outcome.reason}"
-    if not kinds and attempt.oracle:
+    if fault.kind.fault_class is FaultClass.CONTRACT or fault.kind == Kind.OUTPUT_REUSED:
+        line = launch_line(tape.launches[-1])
+        return _places([Clue(line, "the host code round this launch", is_guess=True)]), ""
+    if not kinds and rerun.ended:
+        return (), f"not found: {rerun.ended.outcome.reason}"
+    if not kinds and rerun.oracle:
         return (), "not found: one call in the interpreter is right"
     clues = []
-    for clue in itertools.islice(_from_the_tape(tape, attempt, fault.kind), _MOST_CLUES):
+    for clue in itertools.islice(_from_the_tape(tape, rerun, fault.kind), _MOST_CLUES):
         clues.append(clue)
         if time.monotonic() > deadline:
             break
     # Any edit that spoils every value would pass a case whose answer is NaN.
-    if kinds and not attempt.raced and not any(clue.drops_nan for clue in clues):
-        small = (
-            c for c in unshrunk if c != case and subject.spec.inputs.elements(c) <= _MOST_OTHER
-        )
-        others = [problem_of(subject.spec, c, subject.adapter, keep=True) for c in small][:1]
-        clues[:0] = list(
-            by_editing(tape, attempt, others, [c.at for c in clues], deadline - taken_s)
-        )
+    if kinds and not rerun.raced and not any(clue.drops_nan for clue in clues):
+        others = [
+            problem_of(subject.spec, other, subject.adapter, keep=True)
+            for other in unshrunk
+            if other != case and subject.spec.inputs.elements(other) <= _MOST_OTHER_ELEMENTS
+        ]
+        suspects = [clue.line for clue in clues]
+        clues = [*by_editing(tape, rerun, others[:1], suspects, deadline - rerun_s), *clues]
     return _places(clues), ""

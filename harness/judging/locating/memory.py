@@ -1,116 +1,138 @@
-"""The lines behind a fault in how memory is touched."""
+"""Finding the lines mask_and_offset a fault in how a kernel touches memory."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from ...devices.triton_internals.interpreting.tape import Launched
-from ...model.header import GUESS
+from ...devices.triton_internals.interpreting.tape import TapedLaunch
 from .accesses import Access, addresses_of
 from .evidence import MOVES, Clue, Clues, Evidence, launch_line
 
 
+def _integer_arguments(launch: TapedLaunch) -> list[int]:
+    """Return the integers of a launch that may be sizes or strides, in order."""
+    numbers = []
+    for name, value in launch.arguments.items():
+        if not name.startswith(("BLOCK", "num_")):
+            values = value if isinstance(value, tuple) else [value]
+            numbers += [number for number in values if type(number) is int]
+    return numbers
+
+
 def ignored_strides(evidence: Evidence) -> Clues:
+    """Yield access launch that gets a non-contiguous tensor without its strides."""
     for launch in evidence.tape.launches:
-        passed = (x for name, x in launch.named.items() if not name.startswith(("BLOCK", "num_")))
-        given = (x if isinstance(x, tuple) else [x] for x in passed)
-        numbers = [n for each in given for n in each if type(n) is int]
-        for name, x in launch.named.items():
+        numbers = _integer_arguments(launch)
+        for name, x in launch.arguments.items():
             if not torch.is_tensor(x) or x.is_contiguous():
                 continue
-            dense = torch.empty(x.shape, device="meta").stride()
-            dims = zip(x.stride(), dense, x.shape, strict=True)
-            unusual = {own for own, usual, size in dims if own not in (usual, 1) and size > 1}
-            lacks = not unusual <= set(numbers) or len(numbers) <= x.dim()
-            runs = (tuple(numbers[at : at + x.dim()]) for at in range(len(numbers)))
-            if lacks or x.stride() not in runs:  # a size may happen to equal a stride
-                yield Clue(
-                    launch_line(launch),
-                    f"{'' if lacks else GUESS}{name} has the strides {x.stride()}, which the "
-                    "launch does not pass on; `.contiguous()` may be missing",
+            contiguous = torch.empty(x.shape, device="meta").stride()
+            dims = zip(x.stride(), contiguous, x.shape, strict=True)
+            unusual = {
+                stride for stride, usual, size in dims if stride not in (usual, 1) and size > 1
+            }
+            are_missing = not unusual <= set(numbers) or len(numbers) <= x.dim()
+            # A size may happen to equal a stride, so the strides should also stand side by side.
+            runs = (tuple(numbers[start : start + x.dim()]) for start in range(len(numbers)))
+            if are_missing or x.stride() not in runs:
+                why = (
+                    f"{name} has the strides {x.stride()}, which the launch does not pass on; "
+                    "`.contiguous()` may be missing"
                 )
+                yield Clue(launch_line(launch), why, is_guess=not are_missing)
 
 
-def behind(access: Access, lanes: np.ndarray) -> Clues:
-    """The mask and the offset of lanes that should not have reached where they did."""
+def mask_and_offset(access: Access, lanes: np.ndarray) -> Clues:
+    """Yield the lines of the mask and of the offset that let `lanes` reach a wrong address."""
     for line in reversed(access.mask_lines(lanes, True)):
         yield Clue(line, "this mask lets that lane through")
-    offset = access.pointers.maker and access.pointers.maker.inputs[-1]
-    while (maker := getattr(offset, "maker", None)) and maker.name in MOVES:
-        offset = maker.inputs[maker.name == "splat"]
-    if maker:
-        yield Clue(maker.at, "the offset comes from here")
+    offset = access.pointers.producer and access.pointers.producer.inputs[-1]
+    while (producer := getattr(offset, "producer", None)) and producer.name in MOVES:
+        offset = producer.inputs[1 if producer.name == "splat" else 0]
+    if producer:
+        yield Clue(producer.line, "the offset comes from here")
 
 
-def _stray(access: Access, lanes: np.ndarray) -> Clues:
+def _stray_access(access: Access, lanes: np.ndarray) -> Clues:
+    """Yield an access whose `lanes` lie outside its tensor, then its mask and its offset."""
     count = access.argument[1].numel()
-    yield Clue(access.at, f"{access.told(lanes)}, which is none of its {count:,} elements")
-    yield from behind(access, lanes)
+    yield Clue(access.line, f"{access.describe(lanes)}, which is none of its {count:,} elements")
+    yield from mask_and_offset(access, lanes)
 
 
 def stray_writes(evidence: Evidence) -> Clues:
-    if store := next((each for each in evidence.stores if each.outside.any()), None):
-        yield from _stray(store, store.outside)
+    """Yield the first store outside its tensor."""
+    if store := next((access for access in evidence.stores if access.outside.any()), None):
+        yield from _stray_access(store, store.outside)
 
 
 def stray_reads(evidence: Evidence) -> Clues:
+    """Yield the first load outside its tensor whose value reaches the wrong element."""
     for load in evidence.loads:
         if (used := evidence.used(load)).any() and (lanes := used & load.outside).any():
-            yield from _stray(load, lanes)
+            yield from _stray_access(load, lanes)
             return
 
 
 def masked_loads(evidence: Evidence) -> Clues:
-    for load in (each for each in evidence.loads if not each.has_other):
+    """Yield each load with no `other` whose masked lanes reach the wrong element."""
+    for load in (access for access in evidence.loads if not access.has_other):
         if (lanes := evidence.used(load) & ~load.active).any():
-            said = "under a false mask with no `other`, and that lane reaches the result"
-            yield Clue(load.at, f"{load.told(lanes)} {said}")
+            remark = "under a false mask with no `other`, and that lane reaches the result"
+            yield Clue(load.line, f"{load.describe(lanes)} {remark}")
 
 
 def stores_into(evidence: Evidence, inputs: Sequence[torch.Tensor]) -> Clues:
-    held = np.concatenate([np.zeros(0, np.int64), *(addresses_of(x).ravel() for x in inputs)])
+    """Yield each store into one of the `inputs`."""
+    input_addresses = np.concatenate(
+        [np.zeros(0, np.int64), *(addresses_of(x).ravel() for x in inputs)]
+    )
     for store in evidence.stores:
-        if (lanes := store.active & np.isin(store.addresses, held)).any():
-            yield Clue(store.at, f"{store.told(lanes)}, which is an input")
+        if (lanes := store.active & np.isin(store.addresses, input_addresses)).any():
+            yield Clue(store.line, f"{store.describe(lanes)}, which is an input")
 
 
 def races(evidence: Evidence) -> Clues:
-    written: dict[tuple[Launched, int], Access] = {}
+    """Yield the first access to an address that another program wrote, and then that store."""
+    written: dict[tuple[TapedLaunch, int], Access] = {}
     for access in evidence.accesses.values():
         launch, program = access.operation.launch, access.operation.program
         for address in access.addresses[access.active].tolist():
             if (store := written.get((launch, address))) and store.operation.program != program:
-                said = "with nothing to order it after another program's write"
-                yield Clue(access.at, f"{access.told(access.addresses == address)}, {said}")
-                yield Clue(store.at, store.told(store.addresses == address))
+                remark = "with nothing to order it after another program's write"
+                yield Clue(access.line, f"{access.describe(access.addresses == address)}, {remark}")
+                yield Clue(store.line, store.describe(store.addresses == address))
                 return
             if access.operation.name == "masked_store":
                 written[launch, address] = access
 
 
 def _distances(store: Access, address: int) -> np.ndarray:
+    """Return each lane's distance in bytes from `address`, or infinity if it is masked."""
     return np.where(store.active, np.abs(store.addresses - address), np.inf)
 
 
 def unwritten(evidence: Evidence) -> Clues:
+    """Yield the mask, the store, the loop or the grid that stops short of an unwritten element."""
     stores = evidence.stores
     reached = np.concatenate([np.zeros(0, np.int64), *(s.addresses[s.active] for s in stores)])
     if not (missed := np.setdiff1d(evidence.wrong, reached)).size:
         return
-    store = min(stores, key=lambda each: np.abs(each.addresses - missed[0]).min(), default=None)
+    store = min(stores, key=lambda other: np.abs(other.addresses - missed[0]).min(), default=None)
     # A right mask, too, is false where another program should have written.
     if store and np.isin(missed, np.concatenate([s.addresses.ravel() for s in stores])).all():
-        told = store.told(lanes := store.addresses == missed[0]).replace("writes", "would write")
+        lanes = store.addresses == missed[0]
+        access = store.describe(lanes, verb="would write")
         for line in store.mask_lines(lanes, False):
-            yield Clue(line, f"this mask is false where {told}")
-        yield Clue(store.at, f"{told}, but for its mask")
+            yield Clue(line, f"this mask is false where {access}")
+        yield Clue(store.line, f"{access}, but for its mask")
     elif store:
-        store = min(stores, key=lambda each: _distances(each, missed[0]).min())
+        store = min(stores, key=lambda other: _distances(other, missed[0]).min())
         distances = _distances(store, missed[0])
-        told = store.told(distances == distances.min())
-        yield Clue(store.at, f"this store comes nearest: {told}")
-        for line in evidence.loops_round(store.at):
+        access = store.describe(distances == distances.min())
+        yield Clue(store.line, f"this store comes nearest: {access}")
+        for line in evidence.loops_around(store.line):
             yield Clue(line, "this loop may stop short")
     launch = store.operation.launch if store else evidence.tape.launches[-1]
     yield Clue(launch_line(launch), f"the grid {launch.grid}, or a tile's size, may stop short")

@@ -1,4 +1,4 @@
-"""The lines behind a call that an exception, a limit or the compiler has ended."""
+"""Finding the lines behind a call that an exception, a limit or the compiler has ended."""
 
 import ast
 import inspect
@@ -7,64 +7,77 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from ...devices.triton_internals.interpreting.state import CompilationError
-from ...devices.triton_internals.interpreting.tape import Launched, Line, Tape, is_users, source_of
+from ...devices.triton_internals.interpreting.errors import CompilationError
+from ...devices.triton_internals.interpreting.overrides import Overrides
+from ...devices.triton_internals.interpreting.tape import (
+    Line,
+    Tape,
+    TapedLaunch,
+    is_users,
+    source_of,
+)
+from ...devices.vendors.limits import Limit
 from ...model.errors import root_cause
-from ...model.faults import Kind
-from ..checks.calls import ImplementationError
+from ..checks.calls import ImplementationError, LaunchRefusedError
 from ..checks.guards import NAN
-from .attempt import Attempt, trying
 from .evidence import Clue, Clues, launch_line
+from .rerun import Rerun, trying
 
 
 def _raised(error: BaseException, function: Callable[..., Any]) -> Clues:
+    """Yield the user's line that raised `error`, or the `def` if the arguments do not fit it."""
     frames = [pair for pair in traceback.walk_tb(error.__traceback__) if is_users(pair[0])]
     for frame, line in frames[-1:]:
         code = frame.f_code
         yield Clue(Line(code.co_filename, line, ""), f"it is raised here, in {code.co_name}")
-    own = getattr(inspect.unwrap(function), "__code__", None)
-    if not frames and own and isinstance(error, TypeError) and own.co_name in str(error):
-        yield Clue(Line(own.co_filename, own.co_firstlineno, ""), "the call does not fit this")
+    entry = getattr(inspect.unwrap(function), "__code__", None)
+    if not frames and entry and isinstance(error, TypeError) and entry.co_name in str(error):
+        yield Clue(Line(entry.co_filename, entry.co_firstlineno, ""), "the call does not fit this")
 
 
-def _largest_fitting(attempt: Attempt, launch: Launched, deadline: float) -> str:
-    """Halve the largest tile, or the warps, until the launch is taken."""
-    limit = attempt.faults[0].actual.partition(";")[0]
+def _largest_fitting(rerun: Rerun, launch: TapedLaunch, limit: Limit, deadline: float) -> str:
+    """Halve the warps or the largest tile size until the launch fits, and say what fits, or ""."""
+    if limit is Limit.GRID:
+        return ""
     sizes = {
         name: value
-        for name, value in launch.named.items()
-        if type(value) is int and (name == "num_warps" if "num_warps" in limit else name.isupper())
+        for name, value in launch.arguments.items()
+        if type(value) is int and (name == "num_warps" if limit is Limit.WARPS else name.isupper())
     }
-    while "grid" not in limit and max(sizes.values(), default=0) > 1:
-        if time.monotonic() > deadline:
-            break
+    while max(sizes.values(), default=0) > 1 and time.monotonic() <= deadline:
         sizes[max(sizes, key=sizes.__getitem__)] //= 2
-        with trying(deadline, constants={(launch.kernel, n): x for n, x in sizes.items()}):
-            if not Attempt(attempt.subject, attempt.problem, NAN).ended:
-                changed = (f"{n}={x}" for n, x in sizes.items() if x != launch.named[n])
+        constants = {(launch.kernel, name): size for name, size in sizes.items()}
+        with trying(Overrides(constants=constants), deadline):
+            if not Rerun(rerun.subject, rerun.problem, NAN).ended:
+                changed = (
+                    f"{n}={size}" for n, size in sizes.items() if size != launch.arguments[n]
+                )
                 return f"; it fits with {', '.join(changed)}"
     return ""
 
 
 def _uncompiled(error: CompilationError) -> Clues:
+    """Yield the statement that the compiler refuses, if it is known."""
     if error.function:
         statements = [n for n in ast.walk(source_of(error.function)) if isinstance(n, ast.stmt)]
         code = error.function.__code__
-        at = Line(code.co_filename, statements[error.statement].lineno, code.co_name)
-        yield Clue(at, "the compiler refuses this")
+        line = Line(code.co_filename, statements[error.statement].lineno, code.co_name)
+        yield Clue(line, "the compiler refuses this")
 
 
-def refusal(tape: Tape, attempt: Attempt, deadline: float) -> Clues:
-    if isinstance(attempt.ended, ImplementationError):
-        if not isinstance(root := root_cause(attempt.ended.error), CompilationError):
-            yield from _raised(attempt.ended.error, attempt.subject.function)
+def refusal_clues(tape: Tape, rerun: Rerun, deadline: float) -> Clues:
+    """Yield the line that raised or that the compiler refuses, and then the refused launch."""
+    if isinstance(rerun.ended, ImplementationError):
+        if not isinstance(root := root_cause(rerun.ended.error), CompilationError):
+            yield from _raised(rerun.ended.error, rerun.subject.function)
             return
         yield from _uncompiled(root)
     if tape.launches:
-        launch, is_limit = tape.launches[-1], attempt.faults[0].kind == Kind.LAUNCH_LIMIT
-        too_large = is_limit or "numel" in attempt.faults[0].actual
-        fits = _largest_fitting(attempt, launch, deadline) if too_large else ""
+        launch, fits = tape.launches[-1], ""
+        limit = rerun.ended.limit if isinstance(rerun.ended, LaunchRefusedError) else None
+        if limit:
+            fits = _largest_fitting(rerun, launch, limit, deadline)
         why = f"this launch, with the grid {launch.grid}, is refused{fits}"
         yield Clue(launch_line(launch), why)
-        if is_limit and tape.operations and (last := tape.operations[-1]).launch is launch:
-            yield Clue(last.at, "it had got as far as this")
+        if limit and tape.operations and (last := tape.operations[-1]).launch is launch:
+            yield Clue(last.line, "it had got as far as this")

@@ -1,1 +1,1 @@
-"""Timing: the clocks, the statistics of their samples, and the run over a sweep."""
+"""Timing: the clocks, the statistics of their samples, and the measurement of one case."""

@@ -1,4 +1,4 @@
-"""The card's own memory speed, against which a time is believed or not."""
+"""The measured speed of the GPU's memory, which shows whether a kernel's time can be believed."""
 
 import functools
 import statistics
@@ -8,31 +8,34 @@ import torch
 
 from ...devices.vendors.adapters import Gpu
 from .clocks import clock_for
-from .rounds import Series, sample_together
+from .rounds import TimedFunction, sample_together
 
 
 @dataclass(frozen=True)
 class Bandwidth:
+    """The GB/s that aten reaches when it copies, sums and fills a large tensor."""
+
     copy_gbps: float
     read_gbps: float
     fill_gbps: float
 
     @property
     def ceiling_gbps(self) -> float:
-        """No right kernel is faster: a quarter above the best that aten's plain passes reach."""
+        """Return a speed that no correct kernel passes: a quarter above aten's best."""
         return 1.25 * max(self.copy_gbps, self.read_gbps, self.fill_gbps)
 
 
 @functools.cache
-def bandwidth_of(card: Gpu) -> Bandwidth:
-    size = min(max(2**30, 8 * card.cache_bytes()), card.free_bytes() // 8) // 4
-    x = torch.arange(size, dtype=torch.float32, device=card.device)
+def bandwidth_of(gpu: Gpu) -> Bandwidth:
+    """Measure the bandwidth once, on a tensor that is far larger than the cache."""
+    size = min(max(2**30, 8 * gpu.cache_bytes()), gpu.free_bytes() // 8) // 4
+    x = torch.arange(size, dtype=torch.float32, device=gpu.device)
     y = torch.empty_like(x)
     passes = [
-        Series(lambda _: y.copy_(x), 1),
-        Series(lambda _: x.sum(), 1),
-        Series(lambda _: y.fill_(1.5), 1),
+        TimedFunction(lambda _: y.copy_(x), 1),
+        TimedFunction(lambda _: x.sum(), 1),
+        TimedFunction(lambda _: y.fill_(1.5), 1),
     ]
-    sample_together(dict(zip("crf", passes, strict=True)), clock_for(card), card)
-    times = [statistics.median(each.per_call_us("device_s") or [torch.inf]) for each in passes]
+    sample_together(passes, clock_for(gpu), gpu)
+    times = [statistics.median(timed.per_call_us("device_s") or [torch.inf]) for timed in passes]
     return Bandwidth(*(n * x.nbytes / us / 1e3 for n, us in zip((2, 1, 1), times, strict=True)))

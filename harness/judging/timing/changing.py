@@ -1,4 +1,4 @@
-"""What a call costs the host when each has a new shape, as the batches of a real model have."""
+"""Timing the host's cost of a call when each one has a new shape, as a real model's batches do."""
 
 import contextlib
 import statistics
@@ -11,22 +11,22 @@ from ...model.case import Case
 from ..checks.calls import ImplementationError, Subject, attempt
 from ..spec import Calls
 
-_SIZES_AN_AXIS = 24
+_SIZES_PER_AXIS = 24
 
 
 def changing_cases(calls: Calls, start: Case) -> Iterator[Case]:
-    """`start`, and then it with other batch sizes, and with other lengths."""
+    """Yield `start`, and then the same case with other batch sizes and with other lengths."""
     yield start
     axes = calls.resize_order(start)
     for axis in dict.fromkeys(axes[:1] + axes[-1:]):
         sizes = calls.smaller_sizes(start, axis)[::-1]
-        step = len(sizes) // _SIZES_AN_AXIS | 1  # odd, so that no one alignment is favoured
-        cases = (calls.resized(start, axis, size) for size in sizes[::step][:_SIZES_AN_AXIS])
+        step = len(sizes) // _SIZES_PER_AXIS | 1  # odd, so that no one alignment is favoured
+        cases = (calls.resized(start, axis, size) for size in sizes[::step][:_SIZES_PER_AXIS])
         yield from filter(calls.is_valid, cases)
 
 
 def _host_us(subject: Subject, calls: Sequence[Callable[[], Any]]) -> list[float]:
-    """Back to back, as a model makes them. One that raises is left out."""
+    """Make the calls back to back, and return the host's time for each one that does not raise."""
     times = []
     with contextlib.suppress(ImplementationError), attempt(subject):
         for call in calls:
@@ -38,19 +38,22 @@ def _host_us(subject: Subject, calls: Sequence[Callable[[], Any]]) -> list[float
 
 
 def time_changing(subject: Subject, start: Case) -> dict[str, Any]:
-    """Fields of a latency record, if this process is new."""
+    """Return the changing-shape fields of a latency record. The process must be a new one."""
     problems = map(subject.problem, changing_cases(subject.spec.inputs, start))
-    taken, device = [each for each in problems if not each.contract.raises], subject.adapter.device
-    builds = hooks.BUILDS.count
-    own, atens = (
-        _host_us(subject, [each.bind(function, each.tensors(device)) for each in taken])
+    accepted, device = (
+        [problem for problem in problems if not problem.contract.raises],
+        subject.adapter.device,
+    )
+    builds_before = hooks.BUILDS.count
+    times, reference_times = (
+        _host_us(subject, [problem.bind(function, problem.tensors(device)) for problem in accepted])
         for function in (subject.function, subject.spec.for_compiler())
     )
-    if min(len(own), len(atens)) < 4:
+    if min(len(times), len(reference_times)) < 4:
         return {}
     return {
-        "first_call_us": own[0],
-        "changing_host_us": statistics.median(own[1:]),
-        "aten_changing_host_us": statistics.median(atens[1:]),
-        "builds": hooks.BUILDS.count - builds,
+        "first_call_us": times[0],
+        "changing_host_us": statistics.median(times[1:]),
+        "aten_changing_host_us": statistics.median(reference_times[1:]),
+        "builds": hooks.BUILDS.count - builds_before,
     }

@@ -14,7 +14,7 @@ INTERPRETER = "wall time in Triton's interpreter"
 
 @dataclass(frozen=True)
 class Sample:
-    """Seconds for a whole batch."""
+    """The times of one whole batch of calls, in seconds."""
 
     device_s: float
     host_s: float
@@ -23,6 +23,8 @@ class Sample:
 
 
 class WallClock:
+    """Times a batch between two waits for the device. It serves where events are missing."""
+
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self.method = WALL if adapter.on_gpu else INTERPRETER
@@ -37,24 +39,28 @@ class WallClock:
 
 
 class EventClock:
-    """Events on a stream that runs dry time the host, so the stream is held while it queues."""
+    """Times a batch between two device events.
+
+    On a stream that runs dry, events would time the host. So the stream is held busy until the host
+    has queued the whole batch.
+    """
 
     method = EVENTS
 
-    def __init__(self, card: Gpu) -> None:
-        self._card = card
-        self._start, self._end = (card.module.Event(enable_timing=True) for _ in range(2))
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._start, self._end = (gpu.module.Event(enable_timing=True) for _ in range(2))
         cycles = 4_000_000
         for _ in range(2):  # the first pass loads the kernel and wakes the clocks
             self._start.record()
-            card.hold(cycles)
+            gpu.hold(cycles)
             self._end.record()
             self._end.synchronize()
         self._cycles_per_s = cycles / (self._start.elapsed_time(self._end) / 1e3)
 
     def time(self, batch: Callable[[], object], host_s: float) -> Sample:
-        """`host_s` is how long the host is expected to need for queueing."""
-        self._card.hold(int((1.5 * host_s + 2e-4) * self._cycles_per_s))
+        """Time `batch`. `host_s` is how long the host is expected to need to queue it."""
+        self._gpu.hold(int((1.5 * host_s + 2e-4) * self._cycles_per_s))
         self._start.record()
         began = time.perf_counter()
         batch()
@@ -63,7 +69,7 @@ class EventClock:
         starved = self._start.query()
         self._end.synchronize()
         ended = time.perf_counter()
-        self._card.synchronize()
+        self._gpu.synchronize()
         hidden_s = time.perf_counter() - ended
         return Sample(self._start.elapsed_time(self._end) / 1e3, queued - began, starved, hidden_s)
 
@@ -73,6 +79,7 @@ Clock = WallClock | EventClock
 
 @functools.cache
 def clock_for(adapter: Adapter) -> Clock:
+    """Return the event clock if the device's events work, and otherwise the wall clock."""
     if isinstance(adapter, Gpu):
         try:
             return EventClock(adapter)

@@ -6,8 +6,12 @@ from collections.abc import Sequence
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float, float]:
-    """The median, and the order statistics that hold it with 95% confidence (from 6 samples)."""
+    """Return the median, and the low and high ends of its 95% confidence interval.
+
+    The ends are order statistics, which reach that confidence from 6 samples on.
+    """
     ordered, count = sorted(samples), len(samples)
+    # Leave out samples at each end, while the chance that the median lies beyond is at most 2.5%.
     outside, chance = 0, 2.0**-count
     while (chance := chance + math.comb(count, outside + 1) * 2.0**-count) <= 0.025:
         outside += 1
@@ -15,6 +19,7 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float, float]:
 
 
 def is_tight(samples: Sequence[float], tolerance: float) -> bool:
+    """Return whether 7 or more samples put the median within the share `tolerance`."""
     if len(samples) < 7:
         return False
     median, low, high = median_interval(samples)

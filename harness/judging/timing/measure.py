@@ -1,4 +1,4 @@
-"""Timing one case: every implementation beside aten and a copy, judged before and after."""
+"""Timing one case: each implementation beside the reference and a copy, judged before and after."""
 
 import contextlib
 import dataclasses
@@ -28,29 +28,31 @@ from ...model.record import DISCREDITING
 from ..checks.calls import Subject, attempt
 from ..checks.judge import judge, too_large
 from ..checks.side_streams import UNJOINED_STREAM
-from ..checks.values import check
+from ..checks.values import unguarded_faults
 from ..oracles.oracle import Distribution
 from ..problem import Problem, problem_of
 from .bandwidth import bandwidth_of
 from .clocks import INTERPRETER, clock_for
 from .intervals import median_interval
 from .roofline import arithmetic_figures
-from .rounds import Meet, Series, sample_together
+from .rounds import RoundVote, TimedFunction, sample_together
 
-_CACHE_MULTIPLE = 4
+_CACHE_MULTIPLE = 4  # the sets of inputs together are this many times the size of the L2 cache
 _MOST_SETS = 256
-_KEPT_BYTES = 160  # an element: two references with their bounds, and room to spare
-_SHARERS = 8  # processes, one for each implementation, that are to find room on the card
+_KEPT_BYTES_PER_ELEMENT = 160  # for two reference results with their bounds, and room to spare
+_SHARERS = 8  # this many processes, one for each implementation, must find room on the GPU
 
 
 @dataclass(frozen=True)
 class Timing:
+    """The verdict on one implementation in one case and, if it was timed, its figures."""
+
     outcome: Outcome
     figures: dict[str, Any] = field(default_factory=dict)  # fields of a latency record
 
 
 def input_sets(problem: Problem) -> tuple[list[list[torch.Tensor]], bool]:
-    """Copies of the inputs to rotate over, and whether they are enough to keep the cache cold."""
+    """Return copies of the inputs to rotate over, and whether they keep the cache cold."""
     adapter, first = problem.adapter, problem.tensors(problem.adapter.device)
     wanted = _CACHE_MULTIPLE * adapter.cache_bytes() if isinstance(adapter, Gpu) else 0
     needed = math.ceil(
@@ -65,9 +67,10 @@ def _shares_memory(problem: Problem) -> bool:
     return any(shares_memory(arg.layout) for arg in problem.call.tensors)
 
 
-def series_of(problem: Problem, function: Any, sets: Sequence[Any]) -> Series:
+def series_of(problem: Problem, function: Any, sets: Sequence[Any]) -> TimedFunction:
+    """Return `function`, ready to be timed on the `sets` of inputs from `input_sets`."""
     calls = [problem.bind(function, tensors) for tensors in sets]
-    return Series(lambda index: calls[index](), len(sets))
+    return TimedFunction(lambda index: calls[index](), len(sets))
 
 
 def warm(subject: Subject, case: Case) -> None:
@@ -81,13 +84,25 @@ def warm(subject: Subject, case: Case) -> None:
     subject.adapter.release_memory()
 
 
-def time_case(subjects: Mapping[str, Subject], case: Case, meet: Meet = bool) -> dict[str, Timing]:
+def time_case(
+    subjects: Mapping[str, Subject], case: Case, vote: RoundVote | None = None
+) -> dict[str, Timing]:
+    """Judge each subject on a case, time the correct ones together, and judge them again.
+
+    Parameters:
+        subjects: The functions to time, by name. They share one op and one device.
+        case: The inputs.
+        vote: Agrees on each round with other processes that time the same case.
+
+    Example:
+        time_case({"mine": subject}, case)["mine"].figures["time_us"]
+    """
     first = next(iter(subjects.values()))
     spec, adapter = first.spec, first.adapter
-    kept_bytes = spec.inputs.elements(case) * _KEPT_BYTES
+    kept_bytes = spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT
     keep = kept_bytes < adapter.free_bytes()
     # The problem gets no name here, so that its tensors can be released below.
-    timings = _judge_and_time(subjects, problem_of(spec, case, adapter, keep), meet)
+    timings = _judge_and_time(subjects, problem_of(spec, case, adapter, keep), vote)
     crashed = any(timing.outcome.fault(Kind.CRASH) for timing in timings.values())
     if not crashed and kept_bytes * _SHARERS > adapter.free_bytes():
         adapter.release_memory()
@@ -95,70 +110,77 @@ def time_case(subjects: Mapping[str, Subject], case: Case, meet: Meet = bool) ->
 
 
 def _judge_and_time(
-    subjects: Mapping[str, Subject], problem: Problem, meet: Meet
+    subjects: Mapping[str, Subject], problem: Problem, vote: RoundVote | None
 ) -> dict[str, Timing]:
+    """Return a verdict for every subject, with figures for those that pass."""
     subjects = {name: dataclasses.replace(s, shared=problem) for name, s in subjects.items()}
     timings = {name: Timing(judge(subject, problem.case)) for name, subject in subjects.items()}
-    right = {
+    correct = {
         name: subject
         for name, subject in subjects.items()
         if timings[name].outcome.status == Status.PASS
         and Flag.BOTH_RAISE not in timings[name].outcome.flags
     }
-    if not right or not all(arg.numel for arg in problem.call.tensors):
+    if not correct or not all(arg.numel for arg in problem.call.tensors):
         return timings
     try:
-        return {**timings, **_time_together(right, problem, timings, meet)}
+        return {**timings, **_time_together(correct, problem, timings, vote)}
     except CaseEndedError as ended:
-        if len(right) > 1:
-            raise  # the worker's caller times them one by one, to find whose it is
-        return {**timings, **dict.fromkeys(right, Timing(ended.outcome))}
+        if len(correct) > 1:
+            raise  # the worker's caller times them one by one, to find whose fault it is
+        return {**timings, **dict.fromkeys(correct, Timing(ended.outcome))}
 
 
 def _time_together(
-    subjects: Mapping[str, Subject], problem: Problem, before: Mapping[str, Timing], meet: Meet
+    subjects: Mapping[str, Subject],
+    problem: Problem,
+    before: Mapping[str, Timing],
+    vote: RoundVote | None,
 ) -> dict[str, Timing]:
+    """Time subjects that have passed, beside the reference and a plain copy.
+
+    `before` holds their verdicts, which stand unless the timed calls show a fault.
+    """
     adapter, clock = problem.adapter, clock_for(problem.adapter)
     sets, cold = input_sets(problem)
-    series = {name: series_of(problem, s.function, sets) for name, s in subjects.items()}
-    # An op that only makes a tensor stands beside a copy of as many bytes.
+    timed = {name: series_of(problem, s.function, sets) for name, s in subjects.items()}
+    # An op with no input is compared with a copy of as many bytes as it writes.
     blank = functools.partial(
         torch.zeros, problem.bytes_moved, dtype=torch.uint8, device=adapter.device
     )
-    copied = [max(own, key=lambda x: x.nbytes) if own else blank() for own in sets]
-    aten = series_of(
+    copied = [max(tensors, key=lambda x: x.nbytes) if tensors else blank() for tensors in sets]
+    reference = series_of(
         problem, problem.spec.for_compiler() if adapter.on_gpu else problem.spec.reference, sets
     )
-    copy = Series(lambda index: copied[index].clone(), len(sets))
-    rivals = {"<aten>": aten} if _runs(aten) else {}
+    copy = TimedFunction(lambda index: copied[index].clone(), len(sets))
+    functions = list(timed.values())
+    if _can_run(reference):
+        functions.append(reference)
+    if adapter.on_gpu:
+        functions.append(copy)
     with attempt(next(iter(subjects.values()))):
-        sample_together(
-            {**series, **rivals, **({"<copy>": copy} if adapter.on_gpu else {})},
-            clock,
-            adapter,
-            meet,
-        )
+        sample_together(functions, clock, adapter, vote)
 
-    shared = {
+    common_figures = {
         "method": clock.method,
         "bytes_moved": problem.bytes_moved,
-        **figures_of("aten", aten),
+        **figures_of("aten", reference),
     }
     if copy.samples:
         copy_us = statistics.median(copy.per_call_us("device_s"))
-        shared["copy_gbps"] = 2 * copied[0].nbytes / copy_us / 1e3
+        common_figures["copy_gbps"] = 2 * copied[0].nbytes / copy_us / 1e3
     if arithmetic := problem.spec.arithmetic(problem):
-        shared["flops"] = arithmetic.flops
-    for rival in (aten, copy):
-        rival.results.clear()
+        common_figures["flops"] = arithmetic.flops
+    for baseline in (reference, copy):
+        baseline.results.clear()
     timings = {}
     for name, subject in subjects.items():
-        if not series[name].samples:
+        if not timed[name].samples:
             timings[name] = Timing(skipped(Obstacle.HARNESS, "every sample was throttled"))
             continue
-        figures = {**shared, **figures_of("", series[name]), "dropped": series[name].dropped}
-        wrong, cached = _judge_after(subject, problem, sets, series[name])
-        flags = _flags(subject, series[name], aten, figures, cached, cold)
+        figures = {**common_figures, **figures_of("", timed[name]), "dropped": timed[name].dropped}
+        wrong, cached = _judge_after(subject, problem, sets, timed[name])
+        flags = _flags(subject, timed[name], reference, figures, cached, cold)
         outcome = before[name].outcome
         if wrong:
             outcome = outcome_of(f.replace(hint="right at first, wrong when timed") for f in wrong)
@@ -167,9 +189,9 @@ def _time_together(
         elif clock.method != INTERPRETER and set(flags).isdisjoint(DISCREDITING):
             gbps = figures["bytes_moved"] / figures["time_us"] / 1e3
             figures["gbps"] = gbps
-            figures["share_of_copy"] = gbps / shared["copy_gbps"] if copy.samples else None
+            figures["share_of_copy"] = gbps / common_figures["copy_gbps"] if copy.samples else None
             figures["speedup"] = (
-                shared["aten_time_us"] / figures["time_us"] if aten.samples else None
+                common_figures["aten_time_us"] / figures["time_us"] if reference.samples else None
             )
             if arithmetic and isinstance(adapter, Gpu):
                 figures |= arithmetic_figures(adapter, arithmetic, subject.tolerance, figures)
@@ -177,20 +199,21 @@ def _time_together(
     return timings
 
 
-def _runs(reference: Series) -> bool:
-    """A reference that has no room, or no kernel, here is not timed, and is nobody's fault."""
+def _can_run(reference: TimedFunction) -> bool:
+    """Return whether the reference has the memory and a kernel to run here. It need not."""
     with contextlib.suppress(RuntimeError):
         reference.call(0)
         return True
     return False
 
 
-def figures_of(prefix: str, series: Series) -> dict[str, Any]:
-    if not series.samples:
+def figures_of(prefix: str, timed: TimedFunction) -> dict[str, Any]:
+    """Return a function's times as fields of a latency record, each with any `prefix` and "_"."""
+    if not timed.samples:
         return {}
-    samples = series.per_call_us("device_s")
+    samples = timed.per_call_us("device_s")
     names = ("time_us", "time_low_us", "time_high_us", "host_us", "host_low_us", "host_high_us")
-    values = (*median_interval(samples), *median_interval(series.per_call_us("host_s")))
+    values = (*median_interval(samples), *median_interval(timed.per_call_us("host_s")))
     figures = {**dict(zip(names, values, strict=True)), "samples_us": tuple(samples)}
     if prefix:
         return {f"{prefix}_{name}": figures[name] for name in (*names[:4], "samples_us")}
@@ -198,35 +221,40 @@ def figures_of(prefix: str, series: Series) -> dict[str, Any]:
 
 
 def _judge_after(
-    subject: Subject, problem: Problem, sets: Sequence[Any], series: Series
+    subject: Subject, problem: Problem, sets: Sequence[Any], timed: TimedFunction
 ) -> tuple[list[Fault], bool]:
-    """Faults of the last timed result, and whether other values at the same address are noticed."""
-    last, tensors = series.results[-1], sets[0]
-    series.results.clear()
+    """Return the faults of the last timed result, and whether the function caches its result.
 
-    def called_on(each: Problem) -> list[Fault]:
-        for tensor, values, arg in zip(tensors, each.values, each.call.tensors, strict=True):
+    To find the latter, the function is called once more with new values at the same addresses.
+    """
+    last, tensors = timed.results[-1], sets[0]
+    timed.results.clear()
+
+    def faults_on(variant: Problem) -> list[Fault]:
+        for tensor, values, arg in zip(tensors, variant.values, variant.call.tensors, strict=True):
             if not shares_memory(arg.layout):
                 tensor.data.copy_(values)  # `data`, so that no version counter tells of it
         with attempt(subject):
-            returned = series.call(0)
-        return check(subject, each, [each.results(returned, tensors)])
+            returned = timed.call(0)
+        return unguarded_faults(subject, variant, [variant.results(returned, tensors)])
 
-    # What is changed in place has since been changed again, and by the others too.
+    # An input that is changed in place has since been changed by other calls, so call afresh.
     changes = problem.contract.effects.changes
     wrong = (
-        called_on(problem) if changes else check(subject, problem, [problem.results(last, tensors)])
+        faults_on(problem)
+        if changes
+        else unguarded_faults(subject, problem, [problem.results(last, tensors)])
     )
-    random = isinstance(problem.oracle(subject.tolerance), Distribution)
+    is_random = isinstance(problem.oracle(subject.tolerance), Distribution)
     if (
         wrong
-        or random
+        or is_random
         or not tensors
         or _shares_memory(problem)
         or problem.spec.may_change_form(problem)
     ):
         return wrong, False
-    wrong = called_on(problem.reseeded)
+    wrong = faults_on(problem.reseeded)
     for tensor, values in zip(tensors, problem.values, strict=True):
         tensor.data.copy_(values)
     return wrong, bool(wrong)
@@ -234,20 +262,21 @@ def _judge_after(
 
 def _flags(
     subject: Subject,
-    series: Series,
-    aten: Series,
+    timed: TimedFunction,
+    reference: TimedFunction,
     figures: dict[str, Any],
     cached: bool,
     cold: bool,
-) -> list[str]:
+) -> list[Flag]:
+    """Return the flags that qualify or discredit a timing, such as work after the last event."""
     # Waiting for an idle device takes time too, which the reference's samples show.
-    idle_s = statistics.median([sample.hidden_s for sample in aten.samples] or [0.0])
-    hidden_s = statistics.median(sample.hidden_s for sample in series.samples) - idle_s
-    batch_s = figures["time_us"] * series.calls / 1e6
+    idle_s = statistics.median([sample.hidden_s for sample in reference.samples] or [0.0])
+    hidden_s = statistics.median(sample.hidden_s for sample in timed.samples) - idle_s
+    batch_s = figures["time_us"] * timed.batch_size / 1e6
     raised = {
         Flag.CACHED: cached,
-        "synchronises": series.synchronises,
-        "warm_cache": not cold,
+        Flag.SYNCHRONISES: timed.synchronises,
+        Flag.WARM_CACHE: not cold,
         Flag.HIDDEN_WORK: hidden_s > 1e-4 + 0.1 * batch_s,
     }
     if isinstance(subject.adapter, Gpu) and cold:

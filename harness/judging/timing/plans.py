@@ -1,4 +1,4 @@
-"""Trying the tiles of `ops`: all are timed briefly, and those that may win are judged and timed."""
+"""Trying the built-in ops' tiles. All are timed briefly, and the finalists judged and timed."""
 
 import contextlib
 import dataclasses
@@ -18,15 +18,15 @@ from .clocks import clock_for
 from .measure import input_sets, series_of, time_case
 from .rounds import sample_together
 
-Fields = tuple[Any, ...]  # of a kind of problem, or of a tile
-Times = dict[Fields, float | None]  # of tiles, in microseconds; a wrong or refused one has none
+Fields = tuple[Any, ...]  # the fields of a shape class, or of a tile
+Times = dict[Fields, float | None]  # microseconds by tile; None if it is wrong or refused
 
 _BRIEF_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Tried:
-    """The tiles for a case, the one in force first."""
+    """The times of all the tiles for one case. The tile that is in use now comes first."""
 
     kind: Fields
     table: Path
@@ -36,7 +36,7 @@ class Tried:
 
 
 class Candidates:
-    """A subject for each tile that may serve a case. Each has been called, and so compiled."""
+    """Holds a subject for each tile that may serve a case. Each has been compiled by one call."""
 
     def __init__(self, subject: Subject, tuning: Any, case: Case) -> None:
         self._subject, self._tuning, self.case = subject, tuning, case
@@ -46,18 +46,20 @@ class Candidates:
             return
         tensors = problem.tensors(subject.adapter.device)
 
-        def runs(each: Subject) -> bool:
-            with contextlib.suppress(CaseEndedError), attempt(each):
-                problem.bind(each.function, tensors)()
+        def runs(candidate: Subject) -> bool:
+            with contextlib.suppress(CaseEndedError), attempt(candidate):
+                problem.bind(candidate.function, tensors)()
                 return True
             return False
 
-        runs(self._under(self.first))
+        runs(self._subject_with(self.first))
         for index, tile in enumerate(self.first.plans):
-            if runs(each := self._under(tuning.Trial(index))):
-                self.subjects[tile] = each
+            if runs(candidate := self._subject_with(tuning.Trial(index))):
+                self.subjects[tile] = candidate
 
-    def _under(self, trial: Any) -> Subject:
+    def _subject_with(self, trial: Any) -> Subject:
+        """Return the subject, made to use the tile that `trial` chooses."""
+
         def function(*args: Any, **kwargs: Any) -> Any:
             with self._tuning.trying(trial):
                 return self._subject.function(*args, **kwargs)
@@ -65,33 +67,37 @@ class Candidates:
         return dataclasses.replace(self._subject, function=function)
 
     def brief_times(self) -> Times:
+        """Return a rough time for each tile, without judging its results."""
         times: Times = dict.fromkeys(self.first.plans)
         if self.subjects:
-            times |= self._sampled(self._subject.problem(self.case))
+            times |= self._sample_briefly(self._subject.problem(self.case))
         return times
 
-    def _sampled(self, problem: Problem) -> Times:
+    def _sample_briefly(self, problem: Problem) -> Times:
         sets, rounds = input_sets(problem)[0], itertools.count()
-        series = {tile: series_of(problem, s.function, sets) for tile, s in self.subjects.items()}
+        by_tile = {tile: series_of(problem, s.function, sets) for tile, s in self.subjects.items()}
         with attempt(self._subject):
             sample_together(
-                {str(tile): each for tile, each in series.items()},
+                by_tile.values(),
                 clock_for(problem.adapter),
                 problem.adapter,
                 lambda _: next(rounds) < _BRIEF_ROUNDS,
             )
-        sampled = {tile: each.per_call_us("device_s") for tile, each in series.items()}
+        sampled = {tile: timed.per_call_us("device_s") for tile, timed in by_tile.items()}
         return {tile: statistics.median(samples) for tile, samples in sampled.items() if samples}
 
     def judged_times(self, tiles: Sequence[Fields]) -> Times:
-        named = {str(tile): self.subjects[tile] for tile in tiles if tile in self.subjects}
-        timings = time_case(named, self.case) if named else {}
-        right = {name: each.figures for name, each in timings.items() if "gbps" in each.figures}
-        return {tile: right.get(str(tile), {}).get("time_us") for tile in tiles}
+        """Judge and time these tiles in full. One that is wrong or implausibly fast gets None."""
+        subjects = {str(tile): self.subjects[tile] for tile in tiles if tile in self.subjects}
+        timings = time_case(subjects, self.case) if subjects else {}
+        valid = {
+            name: timing.figures for name, timing in timings.items() if "gbps" in timing.figures
+        }
+        return {tile: valid.get(str(tile), {}).get("time_us") for tile in tiles}
 
 
 def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[Tried]:
-    """Of cases of one kind."""
+    """Time the tiles on cases of one shape class. If no finalist passes all, try every tile."""
     kind, table = cases[0].first.kind, cases[0].first.table
     if not kind:  # it has no tiles
         return []

@@ -1,4 +1,4 @@
-"""The card's own roofline: the best that aten's copy and matrix product reach on it."""
+"""The GPU's measured roofline: the best that aten's copy and matrix product reach on it."""
 
 import contextlib
 import functools
@@ -13,19 +13,22 @@ from ..oracles.oracle import TF32, Tolerance
 from ..spec import Arithmetic
 from .bandwidth import bandwidth_of
 from .clocks import clock_for
-from .rounds import Series, sample_together
+from .rounds import TimedFunction, sample_together
 
-_SIDES = (4096, 8192)
+_MATRIX_SIZES = (4096, 8192)
 
 
 def arithmetic_figures(
-    card: Gpu, arithmetic: Arithmetic, tolerance: Tolerance, figures: Mapping[str, Any]
+    gpu: Gpu, arithmetic: Arithmetic, tolerance: Tolerance, figures: Mapping[str, Any]
 ) -> dict[str, float | None]:
-    """The share is of the least time that the bytes, or the matrix products, can take."""
-    least_us = figures["bytes_moved"] / bandwidth_of(card).copy_gbps / 1e3
+    """Return a timing's TFLOP/s and its share of the roofline.
+
+    The share is the least time that the bytes or the matrix products need, over the measured time.
+    """
+    least_us = figures["bytes_moved"] / bandwidth_of(gpu).copy_gbps / 1e3
     tflops = arithmetic.flops / figures["time_us"] / 1e6
     if arithmetic.product_flops:
-        peak = peak_tflops(card, arithmetic.product_dtype, TF32 in tolerance.precision)
+        peak = peak_tflops(gpu, arithmetic.product_dtype, TF32 in tolerance.precision)
         if peak is None:
             return {"tflops": tflops}
         least_us = max(least_us, arithmetic.product_flops / peak / 1e6)
@@ -33,25 +36,26 @@ def arithmetic_figures(
 
 
 @functools.cache
-def peak_tflops(card: Gpu, dtype: str, tf32: bool) -> float | None:
-    """Of aten's square products in `dtype`; None if it has none."""
+def peak_tflops(gpu: Gpu, dtype: str, tf32: bool) -> float | None:
+    """Return the best TFLOP/s of aten's square matrix products in `dtype`, or None if none runs."""
     before, rates = torch.get_float32_matmul_precision(), []
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     with contextlib.suppress(RuntimeError):
-        for side in _SIDES if card.free_bytes() > 2**32 else (256,):
-            series = Series(_product(card, getattr(torch, dtype), side), 1)
-            sample_together({"": series}, clock_for(card), card)
-            if series.samples:
-                rates.append(2 * side**3 / statistics.median(series.per_call_us("device_s")) / 1e6)
+        for size in _MATRIX_SIZES if gpu.free_bytes() > 2**32 else (256,):
+            timed = TimedFunction(_product(gpu, getattr(torch, dtype), size), 1)
+            sample_together([timed], clock_for(gpu), gpu)
+            if timed.samples:
+                rates.append(2 * size**3 / statistics.median(timed.per_call_us("device_s")) / 1e6)
     torch.set_float32_matmul_precision(before)
     return max(rates, default=None)
 
 
-def _product(card: Gpu, dtype: torch.dtype, side: int) -> Any:
-    a, b = (torch.randn(side, side, device=card.device).to(dtype) for _ in "ab")
+def _product(gpu: Gpu, dtype: torch.dtype, size: int) -> Any:
+    """Return a function that multiplies two random square matrices of `dtype`."""
+    a, b = (torch.randn(size, size, device=gpu.device).to(dtype) for _ in "ab")
     if dtype == torch.int8:
         return lambda _: torch._int_mm(a, b.T)
     if dtype.itemsize == 1:
-        one = torch.ones((), device=card.device)
+        one = torch.ones((), device=gpu.device)
         return lambda _: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
     return lambda _: a @ b.T

@@ -1,1 +1,1 @@
-"""Where workers run: on this machine's cards, or on the nodes of a Ray cluster."""
+"""Where workers run: on this machine's GPUs, or on the nodes of a Ray cluster."""

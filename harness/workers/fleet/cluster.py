@@ -1,4 +1,4 @@
-"""Workers on the nodes of a Ray cluster. An actor holds a share of a card, and one worker."""
+"""Workers on the nodes of a Ray cluster. Each Ray actor holds a share of a GPU and one worker."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from ...devices.vendors.facts import VENDORS, vendor_named
 from ...model.errors import HarnessError
 from ...model.settings import Settings
 from ..setup import Setup
-from ..watch import OWN_WORK_S, WorkerLostError
+from ..watch import HARNESS_WORK_S, WorkerLostError
 from ..worker import NodeLostError, Worker
 from . import shipping
 
@@ -25,12 +25,16 @@ try:
 except ImportError as error:
     raise HarnessError("--ray needs Ray: install this package's `ray` extra") from error
 
-_CHECKERS_A_CARD = 4
-_PLACEMENT_S = 600  # that an actor may wait for its resources
+_CHECKERS_PER_GPU = 4
+_PLACEMENT_S = 600  # the longest that an actor may wait for its resources
 
 
 def _actor_class() -> Any:
-    """Made in a function, so that Ray sends the class itself: the node cannot import it yet."""
+    """Return the class of the actors.
+
+    It is defined inside a function so that Ray sends the class itself, which a node cannot import
+    before it has unpacked the harness.
+    """
 
     class Node:
         def load(self, archive: bytes) -> None:
@@ -52,20 +56,23 @@ def _actor_class() -> Any:
 
 
 class RemoteWorker(Worker):
+    """A worker inside a Ray actor that holds `share` of one `resource` of `node`."""
+
     def __init__(self, setup: Setup, archive: Any, node: str, resource: str, share: float) -> None:
-        asked: dict[str, Any] = {"num_cpus": 0, "resources": {resource: share}}
+        resources: dict[str, Any] = {"num_cpus": 0, "resources": {resource: share}}
         if resource in ("CPU", "GPU"):
-            asked = {"num_cpus": 0, f"num_{resource.lower()}s": share}
-        place = NodeAffinitySchedulingStrategy(node, soft=False)
-        self._actor = _actor_class().options(scheduling_strategy=place, **asked).remote()
+            resources = {"num_cpus": 0, f"num_{resource.lower()}s": share}
+        placement = NodeAffinitySchedulingStrategy(node, soft=False)
+        self._actor = _actor_class().options(scheduling_strategy=placement, **resources).remote()
         self._setup, self._loading, self._closed = setup, self._actor.load.remote(archive), False
         self.node, self.lost = node, False
 
     def call(self, function: str, *args: Any) -> Any:
+        """Call one of the functions of `fleet.node` in the actor, and return its result."""
         try:
             ray.get(self._loading, timeout=_PLACEMENT_S)
-            sent = self._actor.call.remote(function, pickle.dumps(args))
-            status, payload = pickle.loads(ray.get(sent))
+            pending = self._actor.call.remote(function, pickle.dumps(args))
+            result = pickle.loads(ray.get(pending))
         except ray.exceptions.GetTimeoutError as error:
             raise HarnessError(f"the cluster had no free device for {_PLACEMENT_S} s") from error
         except ray.exceptions.RayTaskError as error:
@@ -73,16 +80,14 @@ class RemoteWorker(Worker):
         except ray.exceptions.RayError as error:
             self.lost = not self._closed
             raise (HarnessError if self._closed else NodeLostError)("a node is gone") from error
-        if status == "lost":
-            raise WorkerLostError(*payload)
-        if status == "refused":
-            raise HarnessError(payload)
-        return payload
+        if isinstance(result, WorkerLostError | HarnessError):
+            raise result
+        return result
 
     def ask(
         self,
         request: Any,
-        timeout_s: float = OWN_WORK_S,
+        timeout_s: float = HARNESS_WORK_S,
         imports_too: bool = False,
         budget_s: float = math.inf,
     ) -> Any:
@@ -100,33 +105,43 @@ class RemoteWorker(Worker):
 
 
 class Nodes:
-    """The nodes that have one kind of device."""
+    """The nodes of a cluster that have one kind of device.
+
+    Parameters:
+        vendor: The name of the devices' vendor.
+        device: The devices' model name.
+        resource: What Ray calls such a device, such as "GPU" or "NPU".
+        devices: The number of devices on each node, by the node's id.
+    """
 
     def __init__(self, vendor: str, device: str, resource: str, devices: dict[str, int]) -> None:
         self.vendor, self._resource, self._devices = vendor_named(vendor), resource, devices
         self.kind = (vendor, device)
         self._started: list[RemoteWorker] = []
         self._sent: set[Path] = set()
-        self._each = 1 if resource == "CPU" else _CHECKERS_A_CARD
-        self.jobs = self._each * sum(devices.values())
+        self._workers_per_device = 1 if resource == "CPU" else _CHECKERS_PER_GPU
+        self.jobs = self._workers_per_device * sum(devices.values())
 
     @property
     def notes(self) -> list[str]:
         return [shipping.described(self._sent)]
 
     def workers(self, setup: Setup, size: int, timing: bool) -> Sequence[Worker]:
+        """Start up to `size` workers, spread over the nodes; for `timing`, one on each device."""
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} & set(self._devices)
         # Ray takes a while to call a node dead, so one that has lost a worker is a last resort.
         alive = alive - {worker.node for worker in self._started if worker.lost} or alive
         resource = self._resource
         # The cores of one processor disturb each other, so it is timed on as one device.
-        most = {n: 1 if timing and resource == "CPU" else c for n, c in self._devices.items()}
-        each = 1 if timing else self._each
+        device_counts = {
+            n: 1 if timing and resource == "CPU" else c for n, c in self._devices.items()
+        }
+        per_device = 1 if timing else self._workers_per_device
         slots = [
             node
-            for turn in range(each * max(most.values()))
-            for node, count in most.items()
-            if node in alive and turn < each * count
+            for turn in range(per_device * max(device_counts.values()))
+            for node, count in device_counts.items()
+            if node in alive and turn < per_device * count
         ]
         if not slots:
             raise HarnessError("every worker's node is lost; `harness resume` goes on from here")
@@ -136,28 +151,31 @@ class Nodes:
             print(shipping.described(self._sent), file=sys.stderr, flush=True)
         archive = ray.put(packed)
         chosen = slots if timing else slots[:size]
-        workers = [RemoteWorker(setup, archive, node, resource, 1 / each) for node in chosen]
+        workers = [RemoteWorker(setup, archive, node, resource, 1 / per_device) for node in chosen]
         self._started += workers
         return workers
 
 
 @contextlib.contextmanager
 def connected(settings: Settings) -> Iterator[list[Nodes]]:
-    """The cluster's kinds of device. Nodes with no card take part only if none has one."""
-    _reach(settings.ray)
+    """Connect to the cluster, and yield its nodes by kind of device.
+
+    Nodes with no GPU take part only if no node has one.
+    """
+    _require_reachable(settings.ray)
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints its own news, such as a node's death
         try:
             ray.init(settings.ray, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError) as error:
             raise HarnessError(f"--ray {settings.ray}: {error}") from error
         try:
-            yield _kinds(settings)
+            yield _nodes_by_device(settings)
         finally:
             ray.shutdown()
 
 
-def _reach(address: str) -> None:
-    """Ray itself goes on trying for minutes."""
+def _require_reachable(address: str) -> None:
+    """Raise HarnessError at once if nothing listens at `address`. Ray would retry for minutes."""
     if address != "auto":
         host, _, port = address.removeprefix("ray://").rpartition(":")
         try:
@@ -168,17 +186,22 @@ def _reach(address: str) -> None:
             ) from error
 
 
-def _kinds(settings: Settings) -> list[Nodes]:
+def _nodes_by_device(settings: Settings) -> list[Nodes]:
+    """Ask each node which device it has, and group the nodes that suit `settings` by that."""
     resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     vendors = [vendor_named(settings.vendor)] if settings.vendor else VENDORS.values()
-    cards = {vendor.ray_resource for vendor in vendors} - {"CPU"}
-    found = [(n, r) for n, held in resources.items() for r in cards if held.get(r, 0) >= 1]
-    if settings.emulate or not (found or (cards and settings.vendor)):
-        found = [(node, "CPU") for node, held in resources.items() if held.get("CPU", 0) >= 1]
+    gpu_resources = {vendor.ray_resource for vendor in vendors} - {"CPU"}
+    candidates = [
+        (n, r) for n, amounts in resources.items() for r in gpu_resources if amounts.get(r, 0) >= 1
+    ]
+    if settings.emulate or not (candidates or (gpu_resources and settings.vendor)):
+        candidates = [
+            (node, "CPU") for node, amounts in resources.items() if amounts.get("CPU", 0) >= 1
+        ]
     packed, setup, _ = shipping.pack(Setup((), "cpu"))
-    probes = [RemoteWorker(setup, packed, node, resource, 0.25) for node, resource in found]
+    probes = [RemoteWorker(setup, packed, node, resource, 0.25) for node, resource in candidates]
     kinds: dict[tuple[str, str], dict[str, int]] = collections.defaultdict(dict)
-    for (node, resource), probe in zip(found, probes, strict=True):
+    for (node, resource), probe in zip(candidates, probes, strict=True):
         with contextlib.closing(probe), contextlib.suppress(NodeLostError):
             vendor, device = probe.call("describe", resource != "CPU")
             if settings.emulate or settings.vendor in ("", vendor):

@@ -1,4 +1,4 @@
-"""Workers on this machine, shared among the cards that `--devices` names."""
+"""Workers on this machine, shared among the GPUs that `--devices` names."""
 
 import dataclasses
 import os
@@ -19,24 +19,27 @@ _WORKER_BYTES = 2 * 2**30
 
 
 class Site(Protocol):
-    """Devices of one kind, which make one run."""
+    """Devices of one kind, on which one run is made: this machine's, or a cluster's."""
 
     vendor: Vendor
     jobs: int
 
     @property
     def notes(self) -> Sequence[str]:
-        """What a run should record about where it was made."""
+        """Return the lines that a run should record about where it was made."""
 
     def workers(self, setup: Setup, size: int, timing: bool) -> Sequence[Worker]:
-        """Up to `size` workers; for `timing`, exactly one on each device."""
+        """Start up to `size` workers; for `timing`, start exactly one on each device."""
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class ThisMachine:
+    """The `Site` of a run that uses no cluster."""
+
     notes = ()
 
     def __init__(self, settings: Settings, needs_gpu: bool) -> None:
@@ -44,23 +47,30 @@ class ThisMachine:
         on_gpu = needs_gpu and self.vendor.name != "cpu"
         if on_gpu:
             adapters.require_gpu(self.vendor.name)
-        self._cards: list[tuple[tuple[str, str], ...]] = [()]
+        self._gpu_environments: list[tuple[tuple[str, str], ...]] = [()]
         if settings.devices:
             if not on_gpu:
                 raise HarnessError("--devices needs cards; the interpreter's workers are --jobs")
             names = adapters.adapter_for(self.vendor.name).card_names()
-            self._cards = [_showing(self.vendor, i) for i in _chosen(settings.devices, names)]
+            self._gpu_environments = [
+                _environment_for(self.vendor, i) for i in _chosen_indices(settings.devices, names)
+            ]
         affordable = max(1, psutil.virtual_memory().available // _WORKER_BYTES)
-        self.jobs = max(min(cores(), _MOST_JOBS, affordable), len(self._cards))
+        self.jobs = max(min(cores(), _MOST_JOBS, affordable), len(self._gpu_environments))
 
     def workers(self, setup: Setup, size: int, timing: bool) -> list[Worker]:
-        size = len(self._cards) if timing else size
+        size = len(self._gpu_environments) if timing else size
         setup = dataclasses.replace(setup, threads=max(1, cores() // size))
-        cards = (self._cards[turn % len(self._cards)] for turn in range(size))
-        return [Worker(dataclasses.replace(setup, environment=card)) for card in cards]
+        environments = (
+            self._gpu_environments[turn % len(self._gpu_environments)] for turn in range(size)
+        )
+        return [
+            Worker(dataclasses.replace(setup, environment=variables)) for variables in environments
+        ]
 
 
-def _chosen(given: str, names: Sequence[str]) -> list[int]:
+def _chosen_indices(given: str, names: Sequence[str]) -> list[int]:
+    """Return the GPUs that `--devices` chooses, given the model names of all of them."""
     known = [str(index) for index in range(len(names))]
     parts = known if given == "all" else [part.strip() for part in given.split(",")]
     if not set(parts) <= set(known):
@@ -68,12 +78,12 @@ def _chosen(given: str, names: Sequence[str]) -> list[int]:
     chosen = sorted(set(map(int, parts)))
     if len({names[index] for index in chosen}) > 1:
         listed = ", ".join(f"{index} is {names[index]}" for index in chosen)
-        raise HarnessError(f"--devices {given}: a run is of one kind of card, but {listed}")
+        raise HarnessError(f"--devices {given}: a run is of one kind of GPU, but {listed}")
     return chosen
 
 
-def _showing(vendor: Vendor, index: int) -> tuple[tuple[str, str], ...]:
-    """The variable that leaves a process only the card that this one knows by `index`."""
+def _environment_for(vendor: Vendor, index: int) -> tuple[tuple[str, str], ...]:
+    """Return the variable that leaves a process only the GPU that this one knows as `index`."""
     for name in vendor.visible_devices:
         if name in os.environ:
             return ((name, os.environ[name].split(",")[index].strip()),)

@@ -1,4 +1,4 @@
-"""Inside a Ray actor, once the shipped harness is on its path."""
+"""The functions that run inside a Ray actor, once the shipped harness is on its path."""
 
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,19 @@ _NOT_THERE = ("FileNotFoundError", "ModuleNotFoundError")
 
 
 def _describe(actor: Any, has_gpu: bool) -> tuple[str, str]:
+    """Return the vendor and the model name of this node's device."""
     from ...devices.vendors import adapters
 
     vendor = adapters.detect() if has_gpu else "cpu"
     if has_gpu and vendor == "cpu":
-        raise HarnessError("a node offers a card to Ray, but its torch cannot use one")
+        raise HarnessError("a node offers a GPU to Ray, but its torch cannot use one")
     return vendor, adapters.adapter_for(vendor).describe()["device"]
 
 
-def _ask(actor: Any, setup: Setup, *asked: Any) -> Any:
+def _ask(actor: Any, setup: Setup, *request_and_limits: Any) -> Any:
+    """Pass a request to the actor's worker, which the first request starts."""
     actor.worker = actor.worker or Worker(unpacked(setup, Path(actor.folder.name).resolve()))
-    answer = actor.worker.ask(*asked)
+    answer = actor.worker.ask(*request_and_limits)
     for fault in answer.faults if isinstance(answer, Outcome) else ():
         if fault.kind == Kind.RAISED and fault.actual.startswith(_NOT_THERE):
             raise HarnessError(
@@ -41,10 +43,11 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
-def answer(actor: Any, function: str, args: tuple[Any, ...]) -> tuple[str, Any]:
+def answer(actor: Any, function: str, args: tuple[Any, ...]) -> Any:
+    """Return the function's result, or the exception that the harness is to raise in its place."""
     try:
-        return "result", _FUNCTIONS[function](actor, *args)
+        return _FUNCTIONS[function](actor, *args)
     except WorkerLostError as lost:
-        return "lost", lost.args
+        return lost
     except HarnessError as error:
-        return "refused", str(error)
+        return HarnessError(str(error))  # a subclass may not survive pickling

@@ -22,38 +22,44 @@ _OUR_SUFFIXES = (".py", ".jinja", ".json")
 
 
 class Parcel(NamedTuple):
+    """What is sent to a node."""
+
     archive: bytes  # a zip
     setup: Setup  # with paths relative to where the archive is unpacked
-    users_files: list[Path]  # all that it holds besides this package
+    users_files: list[Path]  # the files in the archive that are not the harness's
 
 
 @functools.cache
 def _needed(path: Path, start: Path, module: str) -> set[Path]:
-    """A run packs once for each of its stages, and this reads all of a library's source."""
+    """Return the files that the code at `path` needs. Finding them is slow, and done repeatedly."""
     return Needs(path, start, module).files()
 
 
 def pack(setup: Setup) -> Parcel:
-    ours = (file for top in OUR_PACKAGES for file in files_under(ROOT / top, "*"))
-    files = {file.relative_to(ROOT): file for file in ours if file.suffix in _OUR_SUFFIXES}
-    users = set[Path]()
+    """Zip the harness, and the implementations and specs of `setup` with all that they import."""
+    our_files = (file for top in OUR_PACKAGES for file in files_under(ROOT / top, "*"))
+    files = {file.relative_to(ROOT): file for file in our_files if file.suffix in _OUR_SUFFIXES}
+    users_files = set[Path]()
 
     def shipped(path: Path, slot: str, start: Path, module: str = "") -> tuple[str, str]:
-        """Return where `path` is in the archive, and where its imports start from."""
+        """Add `path` and what it needs under `slot`. Return its place and its imports' root."""
         needed = {file for file in _needed(path, start, module) if not is_ours(file)}
         beside = top_of(path).parent
         if module and all(file.is_relative_to(beside) for file in needed):
             start = beside  # it was found on the path, and the node is to find it there
         base = Path(os.path.commonpath([beside, start]))
         files.update({slot / file.relative_to(base): file for file in needed})
-        users.update(needed)
+        users_files.update(needed)
         return str(slot / path.relative_to(base)), str(slot / start.relative_to(base))
 
-    def moved(each: Implementation, slot: str) -> Implementation:
-        if not each.path or each.path == str(ROOT / "ops"):
-            return dataclasses.replace(each, path=each.path and "ops")
-        path, root = shipped(Path(each.path), slot, each.start, each.module)
-        return dataclasses.replace(each, path=path, root=root)
+    def moved(implementation: Implementation, slot: str) -> Implementation:
+        """Ship an implementation, and return it with its paths inside the archive."""
+        if not implementation.path or implementation.path == str(ROOT / "ops"):
+            return dataclasses.replace(implementation, path=implementation.path and "ops")
+        path, root = shipped(
+            Path(implementation.path), slot, implementation.start, implementation.module
+        )
+        return dataclasses.replace(implementation, path=path, root=root)
 
     setup = dataclasses.replace(
         setup,
@@ -71,16 +77,20 @@ def pack(setup: Setup) -> Parcel:
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", strict_timestamps=False) as archive:
         for name, file in files.items():
             archive.write(file, name, zipfile.ZIP_DEFLATED)
-    return Parcel(buffer.getvalue(), setup, sorted(users))
+    return Parcel(buffer.getvalue(), setup, sorted(users_files))
 
 
 def unpacked(setup: Setup, folder: Path) -> Setup:
+    """Return a parcel's `setup` with its paths pointing into `folder`, where it is unpacked."""
+
     def placed(path: str) -> str:
         return path and str(folder / path)
 
     implementations = tuple(
-        dataclasses.replace(each, path=placed(each.path), root=placed(each.root))
-        for each in setup.implementations
+        dataclasses.replace(
+            implementation, path=placed(implementation.path), root=placed(implementation.root)
+        )
+        for implementation in setup.implementations
     )
     spec_files = tuple(map(placed, setup.spec_files))
     return dataclasses.replace(setup, implementations=implementations, spec_files=spec_files)

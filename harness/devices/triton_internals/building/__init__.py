@@ -1,1 +1,1 @@
-"""From a launch to what a compiler says of it, with no card."""
+"""Asking a vendor's compiler about a launch, which needs no GPU."""

@@ -1,4 +1,4 @@
-"""What the compiler's front end has said of launches before, kept in the cache folder.
+"""The front end's earlier answers, kept in the cache folder.
 
 There is a file for each version of a kernel's source, with a line for each launch. Workers append
 to it side by side, and each reads what the others have added before it asks the compiler.
@@ -19,8 +19,9 @@ def _digest(text: str) -> str:
 
 
 class Answers:
+    """The stored answers of one `compiler`, a text that names its version, target and settings."""
+
     def __init__(self, compiler: str) -> None:
-        """`compiler` tells it from every other version, target and setting."""
         self._compiler, self._folder = compiler, cache_folder() / "front-end"
         self._known: dict[str, dict[str, Built]] = {}  # by the source, and by the launch
         self._read_bytes: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Huawei's compiler, in a venv of its own, since its Triton would replace the user's."""
+"""Installing Huawei's compiler in its own venv, because its Triton would replace the user's."""
 
 import os
 import subprocess
@@ -20,9 +20,12 @@ def is_set_up() -> bool:
 
 
 def set_up() -> Path:
+    """Create the venv and install the compiler, unless that is done. Return the venv's folder."""
     folder = venv_folder()
+    if is_set_up():
+        return folder
     steps = [[sys.executable, "-m", "venv", folder], [folder / "bin" / "pip", "install", *PACKAGES]]
-    for step in () if is_set_up() else steps:
+    for step in steps:
         done = subprocess.run(list(map(str, step)), capture_output=True, text=True)
         if done.returncode:
             cause = " ".join((done.stderr or done.stdout).splitlines()[-2:])
@@ -31,6 +34,7 @@ def set_up() -> Path:
 
 
 def python() -> Path:
+    """Return the venv's Python, or raise HarnessError if the compiler is not installed."""
     if not is_set_up():
         raise HarnessError(
             "Huawei's compiler is not installed; run `harness compile --vendor ascend --setup`"

@@ -1,7 +1,7 @@
-"""Run by the Ascend venv's Python: reads a launch on each line, and answers each on a line.
+"""A script for the Ascend venv's Python, which reads one launch a line and answers each.
 
-`triton.compile` wants the CANN toolkit, so this drives the stages that need none. The last tool,
-`hivmc`, is in no wheel: a kernel that gets as far as asking for it has been lowered.
+`triton.compile` needs the CANN toolkit, so this script drives only the stages that do not. The last
+tool, `hivmc`, is in no wheel, so a kernel counts as compiled once the compiler asks for that tool.
 """
 
 import json
@@ -26,6 +26,7 @@ _SWITCHES = (
 
 
 def _to_linalg(launch: dict[str, Any]) -> str:
+    """Lower a launch to MLIR's linalg dialect, which `bishengir-compile` reads."""
     backend = make_backend(target := GPUTarget("npu", launch["architecture"], 0))
     options, context = backend.parse_options({}), ir.context()
     stages: dict[str, Any] = {}
@@ -37,11 +38,13 @@ def _to_linalg(launch: dict[str, Any]) -> str:
 
 
 def _first_error(log: str) -> str:
+    """Return the first specific error in a compiler's log, or else its last line."""
     errors = re.findall(r"error: (?!Failed to run)(.*)", log)
     return (errors or log.strip().splitlines()[-1:] or ["no output"])[0][:300]
 
 
 def _buffer_bytes(report: Path) -> int | None:
+    """Return the peak use of the unified buffer in the compiler's report, if there is one."""
     if not report.is_file():
         return None
     records = [r for r in json.loads(report.read_text())["Record"] if r["scope"].lower() == "ub"]
@@ -50,17 +53,15 @@ def _buffer_bytes(report: Path) -> int | None:
 
 
 def build(launch: dict[str, Any]) -> dict[str, Any]:
+    """Compile a launch, and return the fields of a `Built`."""
     try:
         linalg = _to_linalg(launch)
     except Exception as error:
         while error.__cause__ is not None:
             error = error.__cause__  # type: ignore[assignment]
-        stderr = getattr(error, "stderr", None)
-        return {
-            "error": _first_error(stderr.decode())
-            if stderr
-            else " ".join(str(error).split())[-300:]
-        }
+        if stderr := getattr(error, "stderr", None):
+            return {"error": _first_error(stderr.decode())}
+        return {"error": " ".join(str(error).split())[-300:]}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(linalg)
         flags = [f"--target={launch['architecture']}", f"--save-temps={folder}", "-o", "kernel"]

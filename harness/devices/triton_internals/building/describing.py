@@ -1,4 +1,4 @@
-"""A launch's arguments, read as Triton reads them."""
+"""Reading a launch's arguments as Triton reads them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from .source import source_of
 
 
 def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """By name, with the defaults and the launch's options."""
+    """Return a launch's arguments by name, with the kernel's defaults and the launch's options."""
     given = dict(zip(kernel.arg_names, args, strict=False))
     if len(args) > len(given) or not given.keys().isdisjoint(kwargs):
         raise TypeError(f"{kernel.__name__}() is given too many arguments, or one twice")
@@ -19,12 +19,22 @@ def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> d
 
 
 def grid_of(grid: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
+    """Return the sizes of a grid, which may be given as a function of the arguments."""
     return tuple(int(size) for size in (grid(arguments) if callable(grid) else grid))
 
 
 def describe(
     kernel: JITFunction, values: Mapping[str, Any], architecture: str, divisibility: bool = True
 ) -> Launch:
+    """Return what a compiler needs to know of a launch, with Triton's specialisations applied.
+
+    Parameters:
+        kernel: The launched kernel.
+        values: Its arguments by name, from `arguments_of`.
+        architecture: The one to build for, such as "sm_90".
+        divisibility: Whether to specialise on multiples of 16. The front end's verdict does not
+            depend on that, so leaving it out lets more launches share one answer.
+    """
     functions = [value for value in values.values() if isinstance(value, JITFunction)]
     name, bundle = source_of(kernel, *functions)
     signature, constants, divisible = [], [], []

@@ -1,7 +1,8 @@
-"""A launch through Triton's front end, which checks its types and shapes, on Triton 3.0 or later.
+"""Putting a launch through Triton's front end, which checks types and shapes, on Triton 3.0 on.
 
-It is also run as a plain file, by this Python or by that of Huawei's venv, and then answers a
-launch on each line. A process that interprets kernels can no longer compile them.
+A process that interprets kernels can no longer compile them. So this file is also run as a script,
+by this Python or by that of Huawei's venv, and then answers one launch a line. For that reason it
+imports nothing from the harness.
 """
 
 import ast
@@ -30,6 +31,7 @@ _INVALID = "its operations do not fit their operands, as when a block is the con
 
 @functools.cache
 def _load(source: str) -> dict[str, Any]:
+    """Execute the source of a bundle as a new module, and return its globals."""
     name = f"kernels_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)
     file = module.__file__ = f"{name}.py"
@@ -39,10 +41,12 @@ def _load(source: str) -> dict[str, Any]:
 
 
 def _tupled(kind: Any) -> Any:
+    """Turn the lists that JSON has made of a tuple argument's type back into tuples."""
     return kind if isinstance(kind, str) else tuple(map(_tupled, kind))
 
 
 def source_of(launch: dict[str, Any]) -> ASTSource:
+    """Return the input of Triton's compiler for the fields of a `Launch`."""
     scope = _load(launch["source"])
     kernel, types = scope[launch["kernel"]], dict(launch["signature"])
     constants = {name: eval(text, scope) for name, text in launch["constants"]}
@@ -53,37 +57,54 @@ def source_of(launch: dict[str, Any]) -> ASTSource:
     return ASTSource(kernel, signature, constants, attrs)
 
 
-def _call(function: Callable[..., Any], **offered: Any) -> Any:
+def _call_with_known(function: Callable[..., Any], **offered: Any) -> Any:
+    """Call `function` with those of the `offered` arguments that this Triton's version takes."""
     return function(*(offered[name] for name in inspect.signature(function).parameters))
 
 
 def to_ir(source: ASTSource, target: GPUTarget, backend: Any, options: Any, context: Any) -> Any:
+    """Run the front end, and return the module of Triton IR."""
     ir.load_dialects(context)
     backend.load_dialects(context)
-    hooks = _call(backend.get_codegen_implementation, options=options)
+    hooks = _call_with_known(backend.get_codegen_implementation, options=options)
     modules = backend.get_module_map() if hasattr(backend, "get_module_map") else {}
     parts = {"codegen_fns": hooks, "module_map": modules, "context": context}
-    return _call(source.make_ir, target=target, options=options, **parts)
+    return _call_with_known(source.make_ir, target=target, options=options, **parts)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
+def _is_static_assert(error: BaseException) -> bool:
+    return type(_root_cause(error)).__name__ == "CompileTimeAssertionFailure"
 
 
 def cause_of(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    said = getattr(error, "error_message", None) or f"{type(error).__name__}: {error}"
-    if type(error).__name__ == "CompileTimeAssertionFailure":
-        said = f"static_assert fails: {getattr(error, 'error_message', None) or ''}"
-    return " ".join(said.split())[:300]
+    """Return the root cause of a compiler's error on one line, without the kernel's source."""
+    root = _root_cause(error)
+    message = getattr(root, "error_message", None)
+    if _is_static_assert(error):
+        message = f"static_assert fails: {message or ''}"
+    return " ".join((message or f"{type(root).__name__}: {root}").split())[:300]
 
 
 def _statement_of(error: BaseException, bundle: str) -> tuple[str, int] | None:
-    """The innermost that is not Triton's own, by its place: the bundle has other line numbers."""
+    """Return the innermost refused statement in the user's code, as its function and its index.
+
+    An index is used because the bundle's line numbers differ from those of the user's file.
+    """
     inner = error.__cause__ and _statement_of(error.__cause__, bundle)
     source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", 0)
     if inner or not (source and line and source in bundle):
         return inner or None
     statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
-    round_it = [at for at, n in enumerate(statements) if n.lineno <= line <= (n.end_lineno or 0)]
-    return (getattr(statements[0], "name", ""), round_it[-1]) if round_it else None
+    enclosing = [
+        index for index, n in enumerate(statements) if n.lineno <= line <= (n.end_lineno or 0)
+    ]
+    return (getattr(statements[0], "name", ""), enclosing[-1]) if enclosing else None
 
 
 @functools.cache
@@ -93,8 +114,8 @@ def _backend_of(target: GPUTarget, warps: int) -> tuple[Any, Any]:
     return backend, backend.parse_options({"num_warps": warps, "sanitize_overflow": False})
 
 
-def _remember_what_never_changes() -> None:
-    """The front end parses a helper's source at every call of it, and makes little garbage."""
+def _speed_up_front_end() -> None:
+    """Parse each helper's source only once, and collect garbage less often."""
     parse = JITFunction.parse
 
     def parse_once(self: Any) -> Any:
@@ -122,7 +143,7 @@ class _AcceptedHelpers:
             prototype, builder = generator.prototype, generator.builder
             if generator.is_kernel or not hasattr(prototype, "serialize"):  # before Triton 3.3
                 return define(generator, node)
-            key = f"{generator.function_name}{[str(each) for each in prototype.arg_types]}"
+            key = f"{generator.function_name}{[str(arg_type) for arg_type in prototype.arg_types]}"
             if key not in self._accepted or generator.fn:
                 define(generator, node)
                 self._new[key] = generator.ret_type, prototype.ret_types
@@ -135,7 +156,7 @@ class _AcceptedHelpers:
         CodeGenerator.visit_FunctionDef = define_or_declare
 
     def refusal(self, launch: dict[str, Any]) -> dict[str, Any]:
-        """Only the whole source can be refused, so a refusal is asked for again."""
+        """Return the fields of a `Built`. A refusal is confirmed with all helpers recompiled."""
         self._new.clear()
         if not (refusal := _refusal(launch)):
             self._accepted |= self._new
@@ -157,7 +178,14 @@ def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
         module = to_ir(source, target, backend, options, ir.context())
         is_valid = module.verify() if hasattr(module, "verify") else True
     except CompilationError as error:
-        return {"error": cause_of(error), "at": _statement_of(error, launch["source"])}
+        cause = cause_of(error)
+        return {
+            "error": cause,
+            "statement": _statement_of(error, launch["source"]),
+            "is_static_assert": _is_static_assert(error),
+            # Triton may keep only the text of the original error.
+            "is_missing_name": cause.startswith("AttributeError") and "module" in cause,
+        }
     except Exception as error:
         if "error encountered during parsing" not in str(error):  # how Triton says "not valid"
             return {"unasked": cause_of(error)}
@@ -166,6 +194,7 @@ def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
 
 
 def serve(answer: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Read one launch as JSON from each line of the input, and print `answer(launch)` for it."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the compiler prints must not mix with the answers
     for line in sys.stdin:
@@ -173,5 +202,5 @@ def serve(answer: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
 
 
 if __name__ == "__main__":
-    _remember_what_never_changes()
+    _speed_up_front_end()
     serve(_AcceptedHelpers().refusal)

@@ -1,4 +1,4 @@
-"""A launch as a compiler needs it, and what the compiler said."""
+"""A launch as a compiler needs it, and the compiler's answer."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Launch:
-    """Two launches are equal if they compile to the same code."""
+    """One specialisation of a kernel. Two launches are equal if they compile to the same code."""
 
     kernel: str
     source: str = field(repr=False)  # a module that holds the kernel and all that it calls
-    signature: tuple[tuple[str, str], ...]
-    constants: tuple[tuple[str, str], ...]  # as Python source
+    signature: tuple[tuple[str, str], ...]  # each argument's type, as in ("x_ptr", "*fp32")
+    constants: tuple[tuple[str, str], ...]  # each as Python source, as in ("BLOCK", "1024")
     divisible: tuple[str, ...]  # the arguments that 16 divides
     warps: int
     stages: int | None
@@ -25,14 +25,21 @@ class Launch:
 
 @dataclass(frozen=True)
 class Recorded:
+    """A launch that an implementation made, and that was not run."""
+
     launch: Launch
     programs: int
-    limit: str = ""  # the one that it passes, if any
+    limit: str = ""  # describes the vendor's limit that it exceeds, if there is one
 
 
 @dataclass(frozen=True)
 class Built:
+    """A compiler's answer about one launch. With no `error` and no `unasked`, it compiles."""
+
     error: str = ""
     figures: dict[str, Any] = field(default_factory=dict)  # fields of a compile record
-    at: tuple[str, int] | None = None  # the function that is refused, and which of its statements
+    statement: tuple[str, int] | None = None  # the refused function, and its statement's index
+    is_static_assert: bool = False  # the error is a failed `tl.static_assert`
+    is_missing_name: bool = False  # the error is a name that one of Triton's modules lacks
+    compiler_died: bool = False
     unasked: str = ""  # why the launch did not get as far as the compiler

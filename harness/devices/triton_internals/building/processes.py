@@ -14,19 +14,20 @@ from . import ascend
 from .answers import Answers
 from .launch import Built, Launch
 
-_DIED = "the compiler died"
-_NO_SETTINGS = ("TRITON_INTERPRET", "TRITON_CACHE_DIR")  # these change nothing that it says
+# These variables change none of the compiler's answers.
+_IRRELEVANT_VARIABLES = ("TRITON_INTERPRET", "TRITON_CACHE_DIR")
 
 
 class Compiler:
-    """A process of `script`, a file of this folder, for each thread that builds."""
+    """Runs `script`, a file in this folder, in one process for each thread that builds."""
 
-    def __init__(self, script: str, huaweis: bool) -> None:
-        python = [str(ascend.python()), "-E"] if huaweis else [sys.executable]
+    def __init__(self, script: str, uses_ascend_venv: bool) -> None:
+        python = [str(ascend.python()), "-E"] if uses_ascend_venv else [sys.executable]
         self._command = [*python, str(Path(__file__).with_name(script))]
         self._processes: dict[int, subprocess.Popen[str]] = {}
 
-    def build(self, launch: Launch, **more: Any) -> Built:
+    def build(self, launch: Launch, **extra_fields: Any) -> Built:
+        """Send a launch to this thread's process, and return its answer."""
         thread = threading.get_ident()
         if thread not in self._processes:
             self._processes[thread] = subprocess.Popen(
@@ -40,10 +41,11 @@ class Compiler:
             )
         process = self._processes[thread]
         assert process.stdin and process.stdout
-        print(json.dumps(dataclasses.asdict(launch) | more), file=process.stdin, flush=True)
+        print(json.dumps(dataclasses.asdict(launch) | extra_fields), file=process.stdin, flush=True)
         if answer := process.stdout.readline():
             return Built(**json.loads(answer))
-        return Built(f"{_DIED}, with status {self._processes.pop(thread).wait()}")
+        status = self._processes.pop(thread).wait()
+        return Built(f"the compiler died, with status {status}", compiler_died=True)
 
     def close(self) -> None:
         for process in list(self._processes.values()):
@@ -52,31 +54,30 @@ class Compiler:
 
 
 class FrontEnd:
-    """The vendor's where it can be had, and else NVIDIA's."""
+    """The front end of the vendor's compiler if it is installed, and otherwise NVIDIA's."""
 
     def __init__(self, vendor: Vendor) -> None:
-        huaweis = vendor.target[0] == "npu" and ascend.is_set_up()
-        self._is_own = huaweis or vendor.target[0] in ("cuda", "hip")
-        self._target = vendor.target if self._is_own else VENDORS["cuda"].target
-        self._compiler = Compiler("front_end.py", huaweis)
+        uses_ascend_venv = vendor.target[0] == "npu" and ascend.is_set_up()
+        self._is_vendors_compiler = uses_ascend_venv or vendor.target[0] in ("cuda", "hip")
+        self._target = vendor.target if self._is_vendors_compiler else VENDORS["cuda"].target
+        self._compiler = Compiler("front_end.py", uses_ascend_venv)
         # MetaX's compiler is a fork of NVIDIA's, and Huawei's is not.
-        self.speaks_for_vendor = huaweis or vendor.target[0] != "npu"
+        self.speaks_for_vendor = uses_ascend_venv or vendor.target[0] != "npu"
         settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
-        settings = [item for item in settings if item[0] not in _NO_SETTINGS]
+        settings = [item for item in settings if item[0] not in _IRRELEVANT_VARIABLES]
         import triton  # not at the top, since the command's own process does without it
 
-        installed = ascend.PACKAGES if huaweis else (triton.__version__, triton.__file__)
+        installed = ascend.PACKAGES if uses_ascend_venv else (triton.__version__, triton.__file__)
         script = Path(__file__).with_name("front_end.py").read_text()
         self._answers = Answers(repr((installed, self._target, settings, script)))
 
     def answer(self, launch: Launch) -> Built:
         """Return the front end's error, or why it could not be asked, or neither if all is well."""
         built = self._answers.get(launch, self._ask)
-        is_missing = built.error.startswith("AttributeError") and "module" in built.error
-        if is_missing and not self._is_own:
+        if built.is_missing_name and not self._is_vendors_compiler:
             return Built(unasked=f"the vendor's fork of Triton may have it: {built.error}")
         return built
 
     def _ask(self, launch: Launch) -> Built:
         built = self._compiler.build(launch, target=self._target)
-        return Built(unasked=built.error) if built.error.startswith(_DIED) else built
+        return Built(unasked=built.error) if built.compiler_died else built

@@ -1,4 +1,4 @@
-"""A kernel and all that it uses, as one module that imports nothing but Triton.
+"""Bundling a kernel and all that it uses into one module that imports nothing but Triton.
 
 Huawei's compiler lives in a venv with no torch, where the kernel's own module cannot be imported.
 """
@@ -17,29 +17,33 @@ _HEADER = "import triton\nimport triton.language as tl\n"
 
 
 def _is_tritons(value: Any) -> bool:
+    """Return whether a module or a function belongs to Triton or `math`, and so can be imported."""
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return str(name).split(".")[0] in ("triton", "math")
 
 
 def _is_python_function(value: Any) -> bool:
-    """A kernel may call one at compile time, if it is wrapped in `tl.constexpr` or is a builtin."""
+    """Return whether this is a plain named function, which a kernel may call at compile time."""
     return inspect.isfunction(value) and value.__name__.isidentifier()
 
 
 def _decorator_of(function: Any) -> str:
+    """Return the line that makes the function what it was: a kernel, a builtin or a constexpr."""
     if _is_python_function(function):
         return "@tl.core.builtin\n" if tl.core.is_builtin(function) else ""
     return "@triton.jit\n" if isinstance(function, JITFunction) else "@triton.constexpr_function\n"
 
 
 def _innermost(value: Any) -> Any:
-    """The JIT function inside any autotuners and heuristics."""
+    """Return the JIT function inside any autotuners and heuristics."""
     while not hasattr(value, "src") and hasattr(value, "fn"):
         value = value.fn
     return value
 
 
 class Bundle:
+    """The source of a module, to which each global that a kernel uses is added on demand."""
+
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
         self._parts: list[str] = []
@@ -50,7 +54,7 @@ class Bundle:
         return "\n".join([_HEADER, *self._parts])
 
     def literal(self, value: Any) -> str:
-        """Source for a constant."""
+        """Return source code that evaluates to the constant `value`."""
         if isinstance(value, tl.constexpr):
             return self.literal(value.value)
         if isinstance(value, tl.dtype):
@@ -62,7 +66,7 @@ class Bundle:
         return f"float('{value}')" if isinstance(value, float) else repr(value)
 
     def name_of(self, value: Any, hint: str) -> str:
-        """The name under which the bundle defines a global, adding it if need be."""
+        """Return the bundle's name for a global, adding the global as `hint` if need be."""
         if value is tl:
             return "tl"
         if id(value) in self._names:
@@ -82,15 +86,17 @@ class Bundle:
             self._parts.append(self._function(value, name))
         elif isinstance(value, tl.constexpr | tl.dtype):
             self._parts.append(f"{name} = tl.constexpr({self.literal(value)})\n")
-        else:  # which the compiler refuses inside a kernel, here as on a card
+        else:  # a plain global, which the compiler refuses inside a kernel, as on a GPU
             self._parts.append(f"{name} = {self.literal(value)}\n")
         return name
 
     def function_named(self, name: str) -> Any:
-        own = (value for value in self._kept if self._names[id(value)] == name)
-        return getattr(next(own, None), "fn", None)
+        """Return the user's Python function that the bundle calls `name`, or None."""
+        matches = (value for value in self._kept if self._names[id(value)] == name)
+        return getattr(next(matches, None), "fn", None)
 
     def _function(self, function: Any, name: str) -> str:
+        """Return a function's source under `name`, and add the globals that it uses."""
         is_plain = _is_python_function(function)
         python = inspect.unwrap(function) if is_plain else function.fn
         tree = ast.parse(textwrap.dedent(inspect.getsource(python)) if is_plain else function.src)
@@ -111,6 +117,7 @@ class Bundle:
                 return ast.Name(bundle.name_of(value, node.id), node.ctx)
 
             def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+                """Replace `module.member` of a user's module by the member's bundled name."""
                 first, *path = ast.unparse(node).split(".")
                 is_dotted_name = all(part.isidentifier() for part in path)
                 value = scope.get(first) if is_dotted_name and first not in local else None
@@ -118,11 +125,11 @@ class Bundle:
                     value = getattr(value, last := path.pop(0))
                     if not isinstance(value, ModuleType) or _is_tritons(value):
                         # The compiler takes these for constants, if they are a module's.
-                        plain = isinstance(value, int | float | str) or (
+                        is_constant = isinstance(value, int | float | str) or (
                             _is_python_function(value) and not _is_tritons(value)
                         )
                         root = bundle.name_of(
-                            tl.constexpr(value) if plain else _innermost(value), last
+                            tl.constexpr(value) if is_constant else _innermost(value), last
                         )
                         return ast.parse(".".join([root, *path]), mode="eval").body
                 return self.generic_visit(node)
@@ -133,7 +140,7 @@ class Bundle:
 
 @functools.cache
 def source_of(kernel: JITFunction, *functions: JITFunction) -> tuple[str, Bundle]:
-    """The kernel's name in its bundle, and the bundle, with any `functions` passed to it."""
+    """Return the kernel's name and its bundle, with the `functions` that are its arguments."""
     bundle = Bundle()
     name = bundle.name_of(kernel, kernel.__name__)
     for function in functions:

@@ -1,10 +1,10 @@
-"""Patches that make Triton's interpreter behave as a card does. `probes` tries each of them."""
+"""Patches that make Triton's interpreter behave as a GPU does. `probes` tests each of them."""
 
 from ...vendors.facts import Vendor
 
 
 def install(vendor: Vendor) -> None:
-    """Call once, with TRITON_INTERPRET=1."""
+    """Patch the interpreter to stand in for `vendor`. Call this once, with TRITON_INTERPRET=1."""
     from ..patching import SUPPORTED, VERSION, UnknownTritonError
 
     try:
@@ -36,4 +36,4 @@ def install(vendor: Vendor) -> None:
         from .probes import failures
 
         if failed := failures():
-            raise UnknownTritonError(f"the probes fail of {'; '.join(failed)}")
+            raise UnknownTritonError(f"these patches do not work: {'; '.join(failed)}")

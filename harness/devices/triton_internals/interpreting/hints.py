@@ -9,23 +9,36 @@ the hint says that they are, and the case fails if that reaches the result.
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
-import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder
 
-from ..patching import patch
-from .state import STATE
-from .tape import users_lines
+from .scoped import Scoped
+from .tape import Line, users_lines
 
 _WIDEST_VECTOR = 16  # in elements or bytes; no access relies on more than that
-# Takes values whose last axis is the hinted one, the hint, and the step between neighbours.
+# A promise returns the values as a hint says that they are. It takes values whose last axis is the
+# hinted one, the hint's number, and the step between neighbouring elements.
 Promise = Callable[[np.ndarray, int, int], np.ndarray]
 
 
+@dataclass
+class Hints(Scoped):
+    """Says whether hints are trusted, and records the first one that was false."""
+
+    current: ClassVar["Hints"]
+
+    are_trusted: bool = True  # if not, the values stay as they are
+    false_hint: str = ""  # such as "tl.multiple_of(..., 16) is false of the value 3"
+    false_hint_line: Line | None = None
+
+
+Hints.current = Hints()
+
+
 def _as_multiples(values: np.ndarray, multiple: int, step: int) -> np.ndarray:
-    """The hint is about the first value of each run of consecutive ones."""
+    """Shift each run of consecutive values down, so that it starts at a multiple of `multiple`."""
     starts_run = np.ones(values.shape, bool)
     starts_run[..., 1:] = np.diff(values) != step
     run_start = np.maximum.accumulate(np.where(starts_run, np.arange(values.shape[-1]), 0), -1)
@@ -33,17 +46,22 @@ def _as_multiples(values: np.ndarray, multiple: int, step: int) -> np.ndarray:
 
 
 def _as_contiguous(values: np.ndarray, length: int, step: int) -> np.ndarray:
+    """Make each group of `length` values count up from its first value by `step`."""
     length = math.gcd(length, values.shape[-1])
     groups = values.reshape(*values.shape[:-1], -1, length)
     return (groups[..., :1] + step * np.arange(length)).reshape(values.shape)
 
 
 def _as_constant(values: np.ndarray, length: int, step: int) -> np.ndarray:
+    """Make each group of `length` values equal to its first value."""
     return _as_contiguous(values, length, 0)
 
 
 def _axes_that_matter(values: np.ndarray, promise: Promise, step: int) -> list[int]:
-    """A tile is read in vectors along the axis on which it is consecutive, if it has one."""
+    """Return the axes on which the compiler relies on the hint.
+
+    A tile is read in vectors along the axis on which it is consecutive, if it has one.
+    """
     axes = list(range(values.ndim))
     if promise is not _as_multiples or values.ndim == 1:
         return axes
@@ -51,9 +69,12 @@ def _axes_that_matter(values: np.ndarray, promise: Promise, step: int) -> list[i
 
 
 def _trusting(name: str, promise: Promise) -> Callable[..., Any]:
+    """Return a replacement for `tl.<name>` that makes its input's values keep the `promise`."""
+    import triton.language as tl
+
     def hint(input: Any, values: Any) -> Any:
-        is_tensor = isinstance(input, tl.tensor)
-        if not (is_tensor and STATE.trusts_hints and input.handle.data.dtype.kind in "iu"):
+        hints, is_tensor = Hints.current, isinstance(input, tl.tensor)
+        if not (is_tensor and hints.are_trusted and input.handle.data.dtype.kind in "iu"):
             return input
         sizes = [int(size) for size in (values if hasattr(values, "__len__") else [values])]
         is_pointer, handle = input.dtype.is_ptr(), input.handle
@@ -62,14 +83,14 @@ def _trusting(name: str, promise: Promise) -> Callable[..., Any]:
         for axis in _axes_that_matter(actual, promise, step):
             size = math.gcd(sizes[axis], _WIDEST_VECTOR)
             promised = promise(promised.swapaxes(axis, -1), size, step).swapaxes(axis, -1)
-        if (false := promised != actual).any():
-            if not STATE.false_hint:
-                lane = int(false.argmax())
+        if (is_false := promised != actual).any():
+            if not hints.false_hint:
+                lane = int(is_false.argmax())
                 shown = "an address" if is_pointer else f"the value {actual.flat[lane]}"
                 hinted = sizes[0] if len(sizes) == 1 else sizes
                 where = f" in lane {lane}" if actual.size > 1 else ""
-                STATE.false_hint = f"tl.{name}(..., {hinted}) is false of {shown}{where}"
-                STATE.false_hint_at = next(users_lines(sys._getframe()))
+                hints.false_hint = f"tl.{name}(..., {hinted}) is false of {shown}{where}"
+                hints.false_hint_line = next(users_lines(sys._getframe()))
             # The compiler marks the value itself, whether or not the hint's result is used.
             handle.data = promised.astype(handle.data.dtype)
         return input
@@ -78,7 +99,12 @@ def _trusting(name: str, promise: Promise) -> Callable[..., Any]:
 
 
 def install() -> None:
-    """Call this once the interpreter has patched the language."""
+    """Replace the three hints. Call this after the interpreter has patched the language."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from ..patching import patch
+
     promises = {
         "multiple_of": _as_multiples,
         "max_contiguous": _as_contiguous,

@@ -1,4 +1,4 @@
-"""Interpreted kernels that are `JITFunction`s too, since libraries' wrappers look inside those."""
+"""Interpreted kernels that are `JITFunction`s too, because libraries' wrappers inspect those."""
 
 import functools
 import gc
@@ -10,43 +10,45 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from ..patching import patch
-from .state import STATE
+from .overrides import Overrides
+from .tape import Tape
 
 
 def install(launch: Callable[..., Any]) -> None:
-    plain = interpreter.InterpretedFunction
+    """Replace Triton's InterpretedFunction by a class whose launches go to `launch`."""
+    original_class = interpreter.InterpretedFunction
 
-    def complete(kernel: Any, options: dict[str, Any]) -> None:
+    def init_as_jit_function(kernel: Any, options: dict[str, Any]) -> None:
         hooks = getattr(kernel, "pre_run_hooks", [])
         vars(kernel).pop("run", None)  # up to Triton 3.5, each kernel has its own
         JITFunction.__init__(kernel, kernel.fn, **options)
         kernel.pre_run_hooks = hooks
 
-    class InterpretedFunction(plain, JITFunction):  # type: ignore[misc, valid-type]
+    class InterpretedFunction(original_class, JITFunction):  # type: ignore[misc, valid-type]
         __name__ = ""  # the interpreter's cannot be set
         __hash__ = object.__hash__
         __getitem__ = lambda self, grid: KernelInterface.__getitem__(self, grid)  # noqa: E731
 
         def __init__(self, fn: Callable[..., Any], **options: Any) -> None:
-            plain.__init__(self, fn, **options)
-            complete(self, options)
+            original_class.__init__(self, fn, **options)
+            init_as_jit_function(self, options)
 
         @functools.cached_property
         def cache_key(self) -> str:
-            """No card's, so that what a tuner stores here is never used on one."""
+            """Return a key that no compiled kernel has, so that no GPU uses tuning made here."""
             return hashlib.sha256(f"interpreted {self.src}".encode()).hexdigest()
 
         def rewrite(self) -> Any:
-            if STATE.tape:
-                STATE.tape.note_function(self.fn)
-            return STATE.edited.get(self.fn) or plain.rewrite(self)
+            if Tape.current:
+                Tape.current.note_function(self.fn)
+            return Overrides.current.functions.get(self.fn) or original_class.rewrite(self)
 
         def run(self, *args: Any, **kwargs: Any) -> Any:
             return launch(self, *args, **kwargs)
 
     patch(interpreter, "InterpretedFunction", InterpretedFunction, "fn")
-    # The API's caller has made its kernels already.
-    for kernel in (each for each in gc.get_objects() if type(each) is plain):
+    # A caller of the Python API has defined its kernels already, so those are converted.
+    for kernel in (instance for instance in gc.get_objects() if type(instance) is original_class):
         if not kernel.fn.__module__.startswith("triton."):
             kernel.__class__ = InterpretedFunction
-            complete(kernel, kernel.rewriter.kwargs)
+            init_as_jit_function(kernel, kernel.rewriter.kwargs)

@@ -1,4 +1,8 @@
-"""A launch in the interpreter: held to a vendor's limits, with its compiler as the arbiter."""
+"""Running a launch in the interpreter, within a vendor's limits.
+
+The interpreter accepts code that the compiler refuses, and fails on some that it accepts. So the
+compiler's front end decides whether a launch is valid.
+"""
 
 import contextlib
 import functools
@@ -21,28 +25,32 @@ from ..building.source import source_of
 from ..patching import patch
 from ..stand_in import CompiledKernel
 from . import scalars
-from .races import Races
-from .state import STATE, CompilationError, NeedsGpuError, StrayWriteError, TooManyProgramsError
+from .budget import ProgramBudget
+from .compiler_log import CompilerLog
+from .errors import CompilationError, NeedsGpuError, StrayWriteError
+from .overrides import Overrides
+from .progress import InterpreterProgress
+from .running_launch import RunningLaunch
+from .tape import Tape
 
-_TRIAL_PROGRAMS = 4  # enough to leave a mark
 
-
-class _EnoughError(BaseException):
-    """Ends an autotuner's trial early."""
+class _StopLaunchError(BaseException):
+    """Ends a launch that has run as many programs as the budget gives to one launch."""
 
 
 def _tensors_in(values: Any) -> list[Any]:
-    """The tensors among a launch's arguments, with those inside tuples and descriptors."""
-    found = []
+    """Return the tensors among a launch's arguments, also those inside tuples and descriptors."""
+    tensors = []
     for value in values:
         if isinstance(value, tuple):
-            found += _tensors_in(value)
+            tensors += _tensors_in(value)
         elif hasattr(value := getattr(value, "base", value), "untyped_storage"):
-            found.append(value)
-    return found
+            tensors.append(value)
+    return tensors
 
 
 def _rewritten(kernel: Any) -> Any:
+    """Return the Python function that the interpreter runs for `kernel`."""
     try:
         return kernel.rewrite()
     except ValueError as error:  # syntax that the interpreter lacks
@@ -50,19 +58,23 @@ def _rewritten(kernel: Any) -> Any:
 
 
 class Launcher:
+    """Runs every launch of this process, as the GPU of `vendor` would."""
+
     def __init__(self, vendor: Vendor) -> None:
         self._vendor, self._front_end = vendor, FrontEnd(vendor)
         self._compiles_first = self._front_end.speaks_for_vendor
         self._answer = functools.cache(self._ask_front_end)
-        self._options: set[str] = set()  # of a launch; a fork has more, which are not known
+        # The keywords that a launch takes. This stays empty for a fork, which has unknown ones.
+        self._options: set[str] = set()
         if vendor.target[0] in ("cuda", "hip"):
             self._options = set(vars(make_backend(GPUTarget(*vendor.target)).parse_options({})))
 
         def set_grid_idx(builder: Any, *index: int) -> None:
-            STATE.on_progress()
-            STATE.races.program += 1
-            if STATE.in_trial and STATE.races.program > _TRIAL_PROGRAMS:
-                raise _EnoughError
+            InterpreterProgress.current.on_step()
+            races = RunningLaunch.current.races
+            races.program += 1
+            if races.program > ProgramBudget.current.programs_per_launch:
+                raise _StopLaunchError
             next_program(builder, *index)
 
         def inline_asm(*_: Any) -> None:
@@ -71,89 +83,93 @@ class Launcher:
 
         next_program = patch(interpreter.InterpreterBuilder, "set_grid_idx", set_grid_idx, *"xyz")
         patch(interpreter.InterpreterBuilder, "create_inline_asm", inline_asm)
-        # The arguments are on the host already, and a card takes any that has a `data_ptr`.
+        # The arguments are on the host already, and a GPU takes any that has a `data_ptr`.
         patch(interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
-        # A card's memory is not copied back after a launch, so this must not count as a write.
+        # A GPU's memory is not copied back after a launch, so this must not count as a write.
         patch(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
 
     def run(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        named = arguments_of(kernel, args, kwargs)
-        named |= {name: n for (own, name), n in STATE.constants.items() if own == kernel.__name__}
-        if not warmup:
-            grid, STATE.warps = grid_of(grid, named), named.get("num_warps") or 4
-            if STATE.tape:
-                STATE.tape.note_launch(kernel.__name__, grid, named)
-            with contextlib.suppress(_EnoughError), self._explained(kernel, grid, named):
-                self._admit(kernel, grid, named)
-                for hook in kernel.pre_run_hooks:
-                    hook(*args, **kwargs)
-                executor = interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, grid)
-                executor(**named | scalars.annotated(kernel.fn, named))
-        return CompiledKernel(kernel, named)
+        """Interpret one launch, in place of `JITFunction.run`. A warm-up runs nothing."""
+        arguments = arguments_of(kernel, args, kwargs)
+        for (kernel_name, parameter), value in Overrides.current.constants.items():
+            if kernel_name == kernel.__name__:
+                arguments[parameter] = value
+        if warmup:
+            return CompiledKernel(kernel, arguments)
+        grid = grid_of(grid, arguments)
+        if Tape.current:
+            Tape.current.note_launch(kernel.__name__, grid, arguments)
+        storages = [tensor.untyped_storage() for tensor in _tensors_in(arguments.values())]
+        spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+        with (
+            RunningLaunch(arguments.get("num_warps") or 4, spans, math.prod(grid)),
+            contextlib.suppress(_StopLaunchError),
+            self._explaining_errors(kernel, grid, arguments),
+        ):
+            self._check_launch(kernel, grid, arguments)
+            for hook in kernel.pre_run_hooks:
+                hook(*args, **kwargs)
+            executor = interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, grid)
+            executor(**arguments | scalars.annotated(kernel.fn, arguments))
+        return CompiledKernel(kernel, arguments)
 
-    def _admit(self, kernel: Any, grid: tuple[int, ...], named: dict[str, Any]) -> None:
-        limits.check_launch(self._vendor, grid, STATE.warps)
-        tensors = _tensors_in(named.values())
-        for tensor in tensors:
+    def _check_launch(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+        """Raise if the vendor or its compiler refuses the launch, or if it cannot run here."""
+        limits.check_launch(self._vendor, grid, RunningLaunch.current.warps)
+        for tensor in _tensors_in(arguments.values()):
             limits.check_dtype(self._vendor, str(tensor.dtype).removeprefix("torch."))
-        if self._options and (unknown := set(named) - self._options - set(kernel.arg_names)):
+        if self._options and (unknown := set(arguments) - self._options - set(kernel.arg_names)):
             raise KeyError(f"{kernel.__name__} is launched with the unknown keyword {min(unknown)}")
-        if self._compiles_first and not STATE.edited:
-            self._require_compiler(kernel, named)
-        if named.get("launch_cooperative_grid"):
+        if self._compiles_first and not Overrides.current.functions:
+            self._require_compiles(kernel, arguments)
+        if arguments.get("launch_cooperative_grid"):
             raise NeedsGpuError("programs that wait for each other cannot run one at a time")
-        STATE.programs_left -= math.prod(grid)
-        if STATE.programs_left < 0:
-            raise TooManyProgramsError(
-                "the call launches more programs than the interpreter can bear"
-            )
-        storages = [tensor.untyped_storage() for tensor in tensors]
-        STATE.storages = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
-        STATE.tiles.clear()
-        STATE.races = Races(STATE.storages if math.prod(grid) > 1 else ())
+        ProgramBudget.current.spend_programs(math.prod(grid))
 
     def _ask_front_end(self, launch: Launch) -> Built:
-        with STATE.compiling():
+        with InterpreterProgress.current.compiling():
             return self._front_end.answer(launch)
 
-    def _require_compiler(self, kernel: Any, named: dict[str, Any]) -> None:
+    def _require_compiles(self, kernel: Any, arguments: dict[str, Any]) -> None:
+        """Raise CompilationError if the compiler's front end refuses the launch."""
         try:
-            launch = describe(kernel, named, "", divisibility=False)
-        except Exception:  # it holds what cannot be sent to the compiler's process
-            STATE.not_compiled = True
+            launch = describe(kernel, arguments, "", divisibility=False)
+        except Exception:  # it holds something that cannot be sent to the compiler's process
+            CompilerLog.current.missed_a_launch = True
             return
-        refusal = self._answer(launch)
-        STATE.not_compiled |= bool(refusal.unasked)
-        if refusal.error:
-            name, statement = refusal.at or ("", 0)
+        answer = self._answer(launch)
+        CompilerLog.current.missed_a_launch |= bool(answer.unasked)
+        if answer.error:
+            name, statement = answer.statement or ("", 0)
             function = source_of(kernel)[1].function_named(name)
-            said = f"{refusal.error} (in {kernel.__name__})"
-            raise CompilationError(said, function, statement) from None
+            message = f"{answer.error} (in {kernel.__name__})"
+            raise CompilationError(message, function, statement, answer.is_static_assert) from None
 
     @contextlib.contextmanager
-    def _explained(self, kernel: Any, grid: Any, named: dict[str, Any]) -> Iterator[None]:
-        STATE.doubted = False
+    def _explaining_errors(
+        self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]
+    ) -> Iterator[None]:
+        """Turn a failure into a passed limit, a compile error, or a gap in the interpreter."""
+        is_edited = bool(Overrides.current.functions)
         try:
             yield
-            if STATE.doubted and not STATE.edited:
-                self._require_compiler(kernel, named)
+            if RunningLaunch.current.gave_libdevice_halves and not is_edited:
+                self._require_compiles(kernel, arguments)
         except (InterpreterError, limits.LimitError) as error:
             root = root_cause(error)
             if isinstance(root, limits.LimitError):
-                tiles = [p.name for p in kernel.params if p.is_constexpr and p.name in named]
-                shown = [f"{name}={named[name]}" for name in tiles if type(named[name]) is int]
-                launch = (
-                    f"{kernel.__name__}[{grid}]({', '.join([*shown, ''])}num_warps={STATE.warps})"
-                )
-                raise limits.LimitError(f"{root}; the launch is {launch}") from None
-            if isinstance(root, StrayWriteError | NeedsGpuError | MemoryError):
+                shown = [
+                    f"{parameter.name}={arguments[parameter.name]}"
+                    for parameter in kernel.params
+                    if parameter.is_constexpr and type(arguments.get(parameter.name)) is int
+                ]
+                shown.append(f"num_warps={RunningLaunch.current.warps}")
+                launch = f"{kernel.__name__}[{grid}]({', '.join(shown)})"
+                raise limits.LimitError(f"{root}; the launch is {launch}", root.limit) from None
+            if is_edited or isinstance(root, StrayWriteError | NeedsGpuError | MemoryError):
                 raise
-            if STATE.edited:
-                raise
-            self._require_compiler(kernel, named)
-            said = " ".join(f"{type(root).__name__}: {root}".split())[:160]
+            self._require_compiles(kernel, arguments)
+            cause = " ".join(f"{type(root).__name__}: {root}".split())[:160]
             raise NeedsGpuError(
-                f"the interpreter fails in {kernel.__name__}, and no compiler refuses it ({said})"
+                f"the interpreter fails in {kernel.__name__}, and no compiler refuses it ({cause})"
             ) from None
-        finally:
-            STATE.races.stop()

@@ -1,4 +1,4 @@
-"""The common functions of libdevice, which the interpreter lacks, from NumPy."""
+"""NumPy versions of libdevice's common functions, which the interpreter lacks."""
 
 import functools
 import math
@@ -12,20 +12,22 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
+from .errors import NeedsGpuError
 from .numerics import block_of, flushed, narrow, saturated, widen
-from .state import STATE, NeedsGpuError
+from .running_launch import RunningLaunch
+from .tape import Tape
 
 
-def _divided(way: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Rounded towards zero, down or up: `rz`, `rd` or `ru`."""
+def _divided(rounding: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return `a / b`, rounded towards zero (`rz`), down (`rd`) or up (`ru`)."""
     nearest, wide = a / b, a.astype(np.longdouble) / b
-    towards = {"rz": 0.0, "rd": -math.inf, "ru": math.inf}[way]
-    is_past = {"rz": abs(nearest) > abs(wide), "rd": nearest > wide, "ru": nearest < wide}[way]
+    towards = {"rz": 0.0, "rd": -math.inf, "ru": math.inf}[rounding]
+    is_past = {"rz": abs(nearest) > abs(wide), "rd": nearest > wide, "ru": nearest < wide}[rounding]
     return np.where(is_past, np.nextafter(nearest, nearest.dtype.type(towards)), nearest)
 
 
 def _rounded_away(x: np.ndarray) -> np.ndarray:
-    """To the nearest whole number, with halves away from zero."""
+    """Round to the nearest whole number, with halves going away from zero."""
     whole = np.trunc(x)
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
@@ -46,7 +48,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{"erfc": np.vectorize(math.erfc, otypes=[float]), "fast_tanhf": np.tanh},
     **{"round": _rounded_away, "llround": lambda x: saturated(_rounded_away(x), tl.int64).data},
     **{"llrint": lambda x: saturated(np.rint(x), tl.int64).data},
-    **{f"div_{way}": functools.partial(_divided, way) for way in ("rz", "rd", "ru")},
+    **{f"div_{rounding}": functools.partial(_divided, rounding) for rounding in ("rz", "rd", "ru")},
 }
 
 
@@ -54,19 +56,20 @@ _RESULT_TYPES = {"llrint": tl.int64, "llround": tl.int64, "signbit": tl.int32}
 
 
 def install() -> None:
+    """Replace every function of libdevice. One that has no NumPy version raises NeedsGpuError."""
+
     def emulated(name: str) -> Callable[..., Any]:
         def call(*args: Any, **_: Any) -> Any:
-            return (
-                STATE.tape.recorded(name, lambda: computed(args), args)
-                if STATE.tape
-                else computed(args)
-            )
+            if Tape.current:
+                return Tape.current.record(name, lambda: computed(args), args)
+            return computed(args)
 
         def computed(args: Any) -> Any:
             if name not in _LIBDEVICE:
                 raise NeedsGpuError(f"the interpreter has no libdevice.{name}")
             tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]
-            STATE.doubted |= any(x.dtype in (tl.float16, tl.bfloat16) for x in tensors)
+            if any(x.dtype in (tl.float16, tl.bfloat16) for x in tensors):
+                RunningLaunch.current.gave_libdevice_halves = True
             result = _LIBDEVICE[name](*(widen(tensor.handle).data for tensor in tensors))
             dtype = _RESULT_TYPES.get(name) or (
                 tl.int1 if result.dtype == bool else tensors[0].dtype

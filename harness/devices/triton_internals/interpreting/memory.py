@@ -10,86 +10,92 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from ...vendors import limits
 from ...vendors.facts import Vendor
 from ..patching import patch
+from .errors import StrayWriteError
 from .numerics import narrow
-from .state import STATE, StrayWriteError
+from .poison import LoadPoison
+from .running_launch import RunningLaunch
 
 
 def _filled(like: np.ndarray, byte: int, dtype: np.dtype) -> np.ndarray:
+    """Return an array of the shape of `like`, in which every byte is `byte`."""
     return np.full(like.shape, np.frombuffer(bytes([byte]) * dtype.itemsize, dtype)[0])
 
 
 def _lanes(mask: Any, ptrs: TensorHandle) -> np.ndarray:
-    """`mask` is a handle, or from a block pointer a bare array.
+    """Return which lanes of `ptrs` are active, as an array of bools.
 
-    One that a comparison of scalars went into holds integers, which Triton 3.9 refuses.
+    `mask` is a handle or, from a block pointer, a bare array. A mask that was made from a
+    comparison of scalars holds integers, which Triton 3.9 refuses.
     """
     lanes = np.asarray(mask.data, bool)
     return lanes if lanes.shape == ptrs.data.shape else np.broadcast_to(lanes, ptrs.data.shape)
 
 
 def _outside(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
-    """The active lanes that point at no tensor of the launch, or None if there is none."""
-    if not STATE.storages:
+    """Return the active lanes that point at no tensor of the launch, or None if there are none."""
+    if not (storages := RunningLaunch.current.storages):
         return None
     low, high = addresses.min(), addresses.max()
-    if any(first <= low and high < end for first, end in STATE.storages):
+    if any(first <= low and high < end for first, end in storages):
         return None
     stray = np.broadcast_to(mask, addresses.shape).astype(bool)
-    for first, end in STATE.storages:
+    for first, end in storages:
         stray &= (addresses < first) | (addresses >= end)
     return stray if stray.any() else None
 
 
-def _stop_stray(ptrs: TensorHandle, mask: Any) -> None:
+def _refuse_stray_store(ptrs: TensorHandle, mask: Any) -> None:
     if (stray := _outside(ptrs.data, mask)) is not None:
         raise StrayWriteError(f"a store of {stray.sum()} element(s) lands outside every tensor")
 
 
 def install(vendor: Vendor) -> None:
-    def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
+    """Patch loads, stores and atomics, and hold tiles and dtypes to the limits of `vendor`."""
+
+    def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **kwargs: Any) -> Any:
+        launch, poison = RunningLaunch.current, LoadPoison.current
         element = ptrs.get_element_ty()
         dtype = interpreter._get_np_dtype(element)
-        limits.check_tile(vendor, ptrs.data.size * dtype.itemsize, STATE.warps)
+        limits.check_tile(vendor, ptrs.data.size * dtype.itemsize, launch.warps)
         if other is None:
-            STATE.poisoned = STATE.poisoned or not np.all(mask.data)
-            other = TensorHandle(_filled(ptrs.data, STATE.masked_byte, dtype), element)
+            poison.filled_a_masked_lane = poison.filled_a_masked_lane or not np.all(mask.data)
+            other = TensorHandle(_filled(ptrs.data, poison.masked_byte, dtype), element)
         if (stray := _outside(ptrs.data, mask.data)) is not None:
-            garbage = _filled(ptrs.data, STATE.outside_byte, dtype)
+            garbage = _filled(ptrs.data, poison.outside_byte, dtype)
             other = TensorHandle(np.where(stray, garbage, other.data), element)
             mask = TensorHandle(_lanes(mask, ptrs) & ~stray, tl.int1)
-        if named.get("is_volatile", rest[-1:] == (True,)):
-            STATE.races.stop()
+        if kwargs.get("is_volatile", rest[-1:] == (True,)):
+            launch.races.stop()
         if (lanes := _lanes(mask, ptrs)).any():
-            STATE.note_tile(ptrs.data.flat[0])
-        if (old := STATE.races.redirect(ptrs.data, lanes)) is not None:
-            ptrs, STATE.raced = TensorHandle(old, ptrs.dtype), True
-        return load(self, ptrs, TensorHandle(lanes, tl.int1), other, *rest, **named)
+            launch.note_tile(ptrs.data.flat[0])
+        if (redirected := launch.races.redirect(ptrs.data, lanes)) is not None:
+            ptrs = TensorHandle(redirected, ptrs.dtype)
+        return load(self, ptrs, TensorHandle(lanes, tl.int1), other, *rest, **kwargs)
 
-    def masked_store(self: Any, ptrs: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> None:
-        _stop_stray(ptrs, mask.data)
+    def masked_store(
+        self: Any, ptrs: Any, value: Any, mask: Any, *rest: Any, **kwargs: Any
+    ) -> None:
+        _refuse_stray_store(ptrs, mask.data)
         if (lanes := _lanes(mask, ptrs)).any():
-            STATE.note_tile(ptrs.data.flat[0])
-        STATE.races.note_store(ptrs.data, lanes)
-        store(self, ptrs, value, TensorHandle(lanes, tl.int1), *rest, **named)
+            RunningLaunch.current.note_tile(ptrs.data.flat[0])
+        RunningLaunch.current.races.note_store(ptrs.data, lanes)
+        store(self, ptrs, value, TensorHandle(lanes, tl.int1), *rest, **kwargs)
 
     def block_load(self: Any, ptr: Any, checked: Any, padding: Any, *rest: Any) -> Any:
-        """The interpreter pads bfloat16, which it holds as integers, with 0 in place of NaN."""
+        """Pad bfloat16 with NaN on request. The interpreter holds it as integers, and pads 0."""
         loaded = plain_block_load(self, ptr, checked, padding, *rest)
         if loaded.dtype.scalar == tl.bfloat16 and "NAN" in str(padding):
             inside = ptr.materialize_pointers(checked)[1]
             loaded.data = np.where(inside, loaded.data, narrow(np.array(np.nan)).data)
         return loaded
 
-    def descriptor_load(*args: Any, **named: Any) -> Any:
-        """A card pads it with zeros, and Triton 3.4 gives it no `other`."""
-        poison, STATE.masked_byte = STATE.masked_byte, 0
-        try:
-            return padded_load(*args, **named)
-        finally:
-            STATE.masked_byte = poison
+    def descriptor_load(*args: Any, **kwargs: Any) -> Any:
+        """Pad with zeros, as a GPU does. Triton 3.4 gives this load no `other`."""
+        with LoadPoison(masked_byte=0, outside_byte=LoadPoison.current.outside_byte):
+            return padded_load(*args, **kwargs)
 
     def atomic_rmw(self: Any, op: Any, ptrs: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        """The interpreter can neither add bfloat16 nor exchange floats."""
+        """Add bfloat16 and exchange floats atomically, which the interpreter cannot do."""
         is_exchange = op.name == "XCHG"
         if value.dtype.scalar != tl.bfloat16 and not (is_exchange and value.dtype.is_floating()):
             return plain_rmw(self, op, ptrs, value, mask, *rest)
@@ -106,19 +112,21 @@ def install(vendor: Vendor) -> None:
             waiting &= ~turn
         return before
 
-    def order_programs(name: str) -> None:
-        def call(*args: Any, **named: Any) -> Any:
-            STATE.races.stop()
+    def guard_atomic(name: str) -> None:
+        """Make the atomic `name` refuse stray addresses, and end the search for races."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            RunningLaunch.current.races.stop()
             if name.endswith("_rmw"):
-                _stop_stray(args[2], args[4].data)
+                _refuse_stray_store(args[2], args[4].data)
             elif name.endswith("_cas"):
-                _stop_stray(args[1], True)
-            return atomic(*args, **named)
+                _refuse_stray_store(args[1], True)
+            return atomic(*args, **kwargs)
 
         atomic = patch(InterpreterBuilder, name, call)
 
     def int_to_ptr(self: Any, *args: Any) -> TensorHandle:
-        STATE.storages = []  # it may point at a tensor that is no argument
+        RunningLaunch.current.storages = ()  # it may point at a tensor that is no argument
         return to_pointer(self, *args)
 
     def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
@@ -128,7 +136,7 @@ def install(vendor: Vendor) -> None:
 
     def reduce_impl(self: Any, inputs: Any) -> Any:
         # A reduction holds its operand and the value that it was made from, or its own scratch.
-        limits.check_tile(vendor, 2 * inputs[0].handle.data.nbytes, STATE.warps)
+        limits.check_tile(vendor, 2 * inputs[0].handle.data.nbytes, RunningLaunch.current.warps)
         return reduce(self, inputs)
 
     builder = InterpreterBuilder
@@ -142,4 +150,4 @@ def install(vendor: Vendor) -> None:
     reduce = patch(interpreter.ReduceOps, "apply_impl", reduce_impl, "input")
     plain_rmw = patch(builder, "create_atomic_rmw", atomic_rmw, "rmwOp", "ptr", "val", "mask")
     for name in [name for name in vars(builder) if name.startswith("create_atomic_")]:
-        order_programs(name)
+        guard_atomic(name)

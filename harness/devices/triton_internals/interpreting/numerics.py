@@ -13,7 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from ...vendors.facts import Vendor
 from ..patching import patch
-from .state import STATE
+from .forced_draws import ForcedDraws
 
 _FLOAT8S = {
     "fp8e4nv": torch.float8_e4m3fn,
@@ -22,10 +22,11 @@ _FLOAT8S = {
     "fp8e5b16": torch.float8_e5m2fnuz,
 }
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
-_END_VALUES = (0, -1, 2**31 - 1, -(2**31))
+_EXTREME_WORDS = (0, -1, 2**31 - 1, -(2**31))
 
 
 def install(vendor: Vendor) -> None:
+    """Patch the interpreter's arithmetic to give the results that the GPU of `vendor` gives."""
     _patch_bfloat16()
     _patch_float8()
     _multiply_in_parts()
@@ -35,11 +36,11 @@ def install(vendor: Vendor) -> None:
         _use_nvidias_approximations()
     _patch_extremes()
     _patch_integers()
-    _plant_extremes()
+    _force_extreme_draws()
 
 
 def widen(handle: TensorHandle) -> TensorHandle:
-    """To float32, from a dtype that NumPy lacks."""
+    """Convert bfloat16 and float8, which NumPy lacks, to float32. Other dtypes stay as they are."""
     if float8 := _FLOAT8S.get(handle.dtype.scalar.name):
         return TensorHandle(torch.tensor(handle.data).view(float8).float().numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
@@ -48,7 +49,7 @@ def widen(handle: TensorHandle) -> TensorHandle:
 
 
 def narrow(data: np.ndarray) -> TensorHandle:
-    """To bfloat16, rounding to the nearest even."""
+    """Convert to bfloat16, rounding to the nearest value and ties to even."""
     data = np.asarray(data, dtype=np.float32)
     bits = data.view(np.uint32)
     rounded = np.where(np.isnan(data), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
@@ -56,20 +57,25 @@ def narrow(data: np.ndarray) -> TensorHandle:
 
 
 def saturated(data: np.ndarray, to: Any) -> TensorHandle:
-    """A card converts a float to at least 16 bits, and stops at their ends; NumPy wraps."""
-    whole = np.iinfo(f"{'' if to.is_int_signed() else 'u'}int{max(to.primitive_bitwidth, 16)}")
+    """Convert floats to the integer dtype `to` as a GPU does.
+
+    A GPU converts to at least 16 bits and clamps to that range, whereas NumPy wraps.
+    """
+    target = np.iinfo(f"{'' if to.is_int_signed() else 'u'}int{max(to.primitive_bitwidth, 16)}")
     wide = np.nan_to_num(np.asarray(data, np.float64))
-    inside = np.clip(wide, whole.min, np.nextafter(whole.max + 1.0, 0)).astype(whole.dtype)
-    ends = np.where(wide >= whole.max + 1.0, whole.dtype.type(whole.max), inside)
-    if whole.bits == 64 or (whole.bits == 32 and data.dtype == np.float64):  # NaN gives the top bit
-        ends = np.where(
-            np.isnan(data), np.array(-(2 ** (whole.bits - 1))).astype(whole.dtype), ends
+    inside = np.clip(wide, target.min, np.nextafter(target.max + 1.0, 0)).astype(target.dtype)
+    clamped = np.where(wide >= target.max + 1.0, target.dtype.type(target.max), inside)
+    if target.bits == 64 or (
+        target.bits == 32 and data.dtype == np.float64
+    ):  # NaN gives the top bit
+        clamped = np.where(
+            np.isnan(data), np.array(-(2 ** (target.bits - 1))).astype(target.dtype), clamped
         )
-    return TensorHandle(ends.astype(interpreter._get_np_dtype(to)), to)
+    return TensorHandle(clamped.astype(interpreter._get_np_dtype(to)), to)
 
 
 def _patch_bfloat16() -> None:
-    """The interpreter keeps bfloat16 as uint16: it truncates, and does integer arithmetic."""
+    """Compute bfloat16 in float32 and round. The interpreter would compute on its uint16 bits."""
     builder = InterpreterBuilder
 
     def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
@@ -89,7 +95,7 @@ def _patch_bfloat16() -> None:
         return narrow(op(widen(a).data)) if a.dtype.scalar == tl.bfloat16 else unary(self, a, op)
 
     def create_fma(self: Any, *operands: TensorHandle) -> TensorHandle:
-        """The product is not rounded before it is added."""
+        """Multiply and add with one rounding, as a fused multiply-add does."""
         dtype = operands[2].dtype.scalar
         a, b, c = (widen(operand).data for operand in operands)
         exact = a.astype(np.longdouble if dtype == tl.float64 else np.float64) * b + c
@@ -115,7 +121,7 @@ def _towards_zero(exact: TensorHandle, nearest: TensorHandle) -> TensorHandle:
 
 
 def _patch_float8() -> None:
-    """The interpreter's conversions round ties up, lose carries, and know no NaN or overflow."""
+    """Convert float8 through torch. The interpreter mishandles ties, carries, NaN and overflow."""
 
     def fp_to_fp(self: Any, source: TensorHandle, to: Any, rounding: Any) -> TensorHandle:
         float8 = _FLOAT8S.get(to.scalar.name)
@@ -125,7 +131,7 @@ def _patch_float8() -> None:
             return _towards_zero(source, self.cast_impl(source, to))
         if not float8 or "RTZ" in str(rounding):
             return convert(self, source, to, rounding)
-        largest = torch.finfo(float8).max  # a card saturates
+        largest = torch.finfo(float8).max  # a GPU saturates
         values = torch.tensor(widen(source).data).float().clamp(-largest, largest)
         return TensorHandle(values.to(float8).view(torch.uint8).numpy(), to.scalar)
 
@@ -140,7 +146,7 @@ def flushed(data: np.ndarray) -> np.ndarray:
 
 
 def _use_nvidias_approximations() -> None:
-    """NVIDIA's fast float32 instructions take a subnormal for zero, and `exp` is made of `exp2`."""
+    """Imitate NVIDIA's fast float32 instructions: subnormals are zero, and `exp` uses `exp2`."""
 
     def exp(x: np.ndarray) -> np.ndarray:
         return np.exp2(x * np.float32(math.log2(math.e))) if x.dtype == np.float32 else np.exp(x)
@@ -163,9 +169,11 @@ def _use_nvidias_approximations() -> None:
 
 
 def _patch_extremes() -> None:
-    """A maximum, a minimum and a clamp drop NaN unless told otherwise, and order -0 below 0."""
+    """Make maximum, minimum and clamp drop NaN unless told otherwise, and order -0 below 0."""
 
     def with_signed_zeros(pick: Any, join_bits: Any) -> Callable[..., TensorHandle]:
+        """Return an op that applies `pick`, but `join_bits` to equal operands such as 0 and -0."""
+
         def picked(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             bits = f"u{a.itemsize}"
             return np.where(a == b, join_bits(a.view(bits), b.view(bits)).view(a.dtype), pick(a, b))
@@ -189,7 +197,7 @@ def _patch_extremes() -> None:
 
 
 def _patch_integers() -> None:
-    """NumPy adds bools by `or`, and widens a negative factor with its sign."""
+    """Fix integer ops. NumPy adds bools with `or`, and sign-extends the factors of `umulhi`."""
 
     def modulo_two(name: str) -> None:
         def operation(self: Any, a: TensorHandle, b: TensorHandle) -> TensorHandle:
@@ -205,7 +213,7 @@ def _patch_integers() -> None:
         return TensorHandle(np.array([-1]).astype(interpreter._get_np_dtype(dtype)), dtype.scalar)
 
     def create_histogram(self: Any, values: Any, bins: int, mask: Any = None) -> TensorHandle:
-        """A value outside the bins is not counted."""
+        """Count the values in each bin, and leave out those outside every bin."""
         counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
         counts = np.bincount(values.data[counted], minlength=bins)
         return TensorHandle(counts.astype(np.int32), tl.int32)
@@ -218,6 +226,8 @@ def _patch_integers() -> None:
 
 
 def _multiply_in_tf32() -> None:
+    """Make `tl.dot` cut float32 operands to tf32 where its precision says so, as by default."""
+
     def cut(x: TensorHandle) -> TensorHandle:
         bits = np.ascontiguousarray(x.data).view(np.uint32) & np.uint32(0xFFFFE000)
         return TensorHandle(bits.view(np.float32), x.dtype)
@@ -231,7 +241,7 @@ def _multiply_in_tf32() -> None:
 
 
 def _multiply_in_parts() -> None:
-    """`bf16x3` splits each operand into two bfloat16, and leaves out the low parts' product."""
+    """Add `bf16x3`: each operand is split into two bfloat16, and low times low is left out."""
 
     def parts(x: TensorHandle) -> list[TensorHandle]:
         whole = torch.tensor(x.data)
@@ -254,17 +264,19 @@ def _multiply_in_parts() -> None:
 
 
 def block_of(data: np.ndarray, dtype: Any) -> Any:
+    """Wrap an array as a Triton tensor of the same shape."""
     return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
-def _plant_extremes() -> None:
-    """On request, `tl.philox` and all that is built on it give the end values of a word."""
+def _force_extreme_draws() -> None:
+    """Make `tl.philox`, and so `tl.rand`, give the extreme 32-bit words in a forced draw."""
 
     def philox_impl(*args: Any, **kwargs: Any) -> Any:
-        words = rounds(*args, **kwargs)
-        for word in words if STATE.takes_extremes() else ():
-            data = word.handle.data = word.handle.data.copy()
-            data.flat[: len(_END_VALUES)] = np.array(_END_VALUES).astype(data.dtype)
+        words = original(*args, **kwargs)
+        if ForcedDraws.current.take():
+            for word in words:
+                data = word.handle.data = word.handle.data.copy()
+                data.flat[: len(_EXTREME_WORDS)] = np.array(_EXTREME_WORDS).astype(data.dtype)
         return words
 
-    rounds = patch(tl.random, "philox_impl", philox_impl)
+    original = patch(tl.random, "philox_impl", philox_impl)

@@ -1,4 +1,7 @@
-"""Types are made anew for every operation, which is half of a small tile's cost. They are kept."""
+"""Caches that speed up the interpreter.
+
+Triton builds its type objects anew for every operation, which is half the cost of a small tile.
+"""
 
 import functools
 import inspect
@@ -11,20 +14,21 @@ from triton.runtime import interpreter
 
 from ..patching import patch
 
-_MOST_PAIRS = 50_000  # of kinds of operands, of which every Python number is one
+# The cache of promotions needs a limit, because every Python number is a key of its own.
+_MOST_PAIRS = 50_000
 
 
 def install() -> None:
-    _keep_types()
-    _keep_derived_types()
-    _keep_promotions()
-    _keep_signatures()
+    _cache_types()
+    _cache_derived_types()
+    _cache_promotions()
+    _cache_signatures()
 
 
-def _keep_signatures() -> None:
-    """The interpreter reads a kernel's signature twice for each launch."""
-    kept = types.SimpleNamespace(**vars(inspect))
-    kept.getfullargspec = functools.lru_cache(1024)(inspect.getfullargspec)
+def _cache_signatures() -> None:
+    """Cache kernels' signatures, which the interpreter reads twice for each launch."""
+    cached_inspect = types.SimpleNamespace(**vars(inspect))
+    cached_inspect.getfullargspec = functools.lru_cache(1024)(inspect.getfullargspec)
     signature = functools.lru_cache(1024)(inspect.signature)
 
     def arguments(function: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -32,11 +36,12 @@ def _keep_signatures() -> None:
         bound.apply_defaults()
         return bound.arguments
 
-    kept.getcallargs = arguments
-    patch(interpreter, "inspect", kept)
+    cached_inspect.getcallargs = arguments
+    patch(interpreter, "inspect", cached_inspect)
 
 
-def _keep_derived_types() -> None:
+def _cache_derived_types() -> None:
+    """Cache the types that are derived from a block type, by the `_key` that it was given."""
     derived: dict[Any, Any] = {}
 
     def with_element_ty(self: Any, scalar_ty: Any) -> Any:
@@ -64,7 +69,7 @@ def _kind_of(operand: Any) -> Any:
     return (type(operand), operand) if type(operand) in (int, float, bool) else None
 
 
-def _keep_promotions() -> None:
+def _cache_promotions() -> None:
     """Check each pair of operand types once. After that only the conversions are left to do."""
     promoted: dict[Any, tuple[Any, Any]] = {}
 
@@ -73,16 +78,16 @@ def _keep_promotions() -> None:
             return semantic.scalar_constant(operand, dtype=dtype)
         return operand if operand.dtype.name == dtype.name else semantic.cast(operand, dtype)
 
-    def operands(self: Any, lhs: Any, rhs: Any, *flags: Any, **named: Any) -> tuple[Any, Any]:
-        key = (_kind_of(lhs), _kind_of(rhs), *flags, *named.items())
+    def operands(self: Any, lhs: Any, rhs: Any, *flags: Any, **kwargs: Any) -> tuple[Any, Any]:
+        key = (_kind_of(lhs), _kind_of(rhs), *flags, *kwargs.items())
         if key not in promoted:
-            lhs, rhs = checked(self, lhs, rhs, *flags, **named)
+            lhs, rhs = checked(self, lhs, rhs, *flags, **kwargs)
             if None not in key[:2] and len(promoted) < _MOST_PAIRS:
                 promoted[key] = (lhs.dtype, rhs.dtype)
             return lhs, rhs
         left_dtype, right_dtype = promoted[key]
         lhs, rhs = converted(self, lhs, left_dtype), converted(self, rhs, right_dtype)
-        left, right = (getattr(each.type, "_key", None) for each in (lhs, rhs))
+        left, right = (getattr(operand.type, "_key", None) for operand in (lhs, rhs))
         if left and right and left[1:] == right[1:]:
             return lhs, rhs
         return self.broadcast_impl_value(lhs, rhs)
@@ -90,7 +95,8 @@ def _keep_promotions() -> None:
     checked = patch(TritonSemantic, "binary_op_type_checking_impl", operands, "lhs", "rhs")
 
 
-def _keep_types() -> None:
+def _cache_types() -> None:
+    """Build each block type and tensor type once, and copy its attributes after that."""
     blocks: dict[Any, dict[str, Any]] = {}
     tensors: dict[Any, dict[str, Any]] = {}
     numpy_types: dict[str, Any] = {}

@@ -1,8 +1,7 @@
-"""A small launch for each patch, which shows whether it has its effect on this Triton."""
+"""One small launch for each patch, which shows whether the patch works on the installed Triton."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,11 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ....model.errors import root_cause
-from .state import STATE, NeedsGpuError, StrayWriteError
+from .budget import ProgramBudget
+from .errors import NeedsGpuError, StrayWriteError
+from .forced_draws import ForcedDraws
+from .poison import LoadPoison
+from .scoped import Scoped
 
 
 @triton.jit
@@ -21,16 +24,16 @@ def _product(a, b):
 
 @triton.jit
 def _kernel(ptr, number, flag, PROBE: tl.constexpr):
-    at = tl.arange(0, 4)
-    x = tl.load(ptr + at)
+    offs = tl.arange(0, 4)
+    x = tl.load(ptr + offs)
     if PROBE == "masked":
-        x = tl.load(ptr + at, at < 2)
+        x = tl.load(ptr + offs, offs < 2)
     elif PROBE == "scalar mask":
-        x = tl.load(ptr + at, (at < 2) & (tl.program_id(0) == 0), other=0.0)
+        x = tl.load(ptr + offs, (offs < 2) & (tl.program_id(0) == 0), other=0.0)
     elif PROBE == "outside":
-        x = tl.load(ptr + at + 2)
+        x = tl.load(ptr + offs + 2)
     elif PROBE == "stray":
-        at += 4
+        offs += 4
     elif PROBE == "bfloat16":
         x = (x.to(tl.bfloat16) + x.to(tl.bfloat16)).to(tl.float32)
     elif PROBE == "float8":
@@ -40,16 +43,16 @@ def _kernel(ptr, number, flag, PROBE: tl.constexpr):
     elif PROBE == "maximum":
         x = tl.maximum(x, 1.0)
     elif PROBE == "and":
-        x = tl.where(at > 0 and at < 3, x, 0.0)
+        x = tl.where(offs > 0 and offs < 3, x, 0.0)
     elif PROBE.value == "not":
-        x = tl.where(not at > 1, x, 0.0)
+        x = tl.where(not offs > 1, x, 0.0)
     elif PROBE == "clamp":
         x = tl.clamp(x, 1.0, 2.0)
     elif PROBE == "loop":
         for step in tl.range(2, 3):
             x *= step.to(tl.float32)
     elif PROBE == "hint":
-        x = tl.load(ptr + tl.max_constancy(at + 0, 2))
+        x = tl.load(ptr + tl.max_constancy(offs + 0, 2))
     elif PROBE == "directed":
         x = libdevice.div_rz(x, 3.0)
     elif PROBE == "libdevice":
@@ -59,31 +62,22 @@ def _kernel(ptr, number, flag, PROBE: tl.constexpr):
     elif PROBE == "reduce":
         x = x * 0 + tl.reduce(x, 0, _product)
     elif PROBE == "philox":
-        x = tl.randint(1, at).to(tl.int32, bitcast=True).to(tl.float32)
+        x = tl.randint(1, offs).to(tl.int32, bitcast=True).to(tl.float32)
     else:
         if PROBE == "volatile":
-            x = tl.load(ptr + at, volatile=True)
+            x = tl.load(ptr + offs, volatile=True)
         if PROBE == "atomic":
             tl.atomic_add(ptr, 0.0)
         x += 1
-    tl.store(ptr + at, x)
+    tl.store(ptr + offs, x)
 
 
-def _run(probe: str, *values: float, programs: int = 1, **state: Any) -> list[float]:
+def _run(probe: str, *values: float, programs: int = 1, under: Scoped | None = None) -> list[float]:
+    """Return the four `values` after the probe's branch of the kernel has run on them."""
     x = torch.tensor(values or (1.0, 2.0, 3.0, 4.0))
-    with _with_state(**state):
+    with under or contextlib.nullcontext():
         _kernel[(programs,)](x, 0.5, True, probe)
     return x.tolist()
-
-
-@contextlib.contextmanager
-def _with_state(**changes: Any) -> Iterator[None]:
-    before = dataclasses.replace(STATE)
-    vars(STATE).update(changes)
-    try:
-        yield
-    finally:
-        vars(STATE).update(vars(before))
 
 
 def _raises(kind: type[Exception], probe: str, **options: Any) -> bool:
@@ -95,17 +89,18 @@ def _raises(kind: type[Exception], probe: str, **options: Any) -> bool:
 
 
 def _tuner_tries_once() -> bool:
+    """Return whether an autotuner runs one trial and then the launch, so adding 1 twice."""
     configs = [triton.Config({}, num_warps=warps) for warps in (1, 2)]
     triton.autotune(configs, [])(_kernel)[(1,)](x := torch.zeros(4), 0.5, True, "add")
     return x[0].item() == 2
 
 
 _PROBES: dict[str, Callable[[], bool]] = {
-    "masked lanes": lambda: _run("masked", masked_byte=0x76)[2] > 1e30,
+    "masked lanes": lambda: _run("masked", under=LoadPoison(masked_byte=0x76))[2] > 1e30,
     "masks of scalars": lambda: _run("scalar mask") == [1, 2, 0, 0],
-    "stray reads": lambda: _run("outside", outside_byte=0x76)[2] > 1e30,
+    "stray reads": lambda: _run("outside", under=LoadPoison(outside_byte=0x76))[2] > 1e30,
     "stray writes": lambda: _raises(StrayWriteError, "stray"),
-    "counted launches": lambda: _raises(NeedsGpuError, "add", programs=2, programs_left=1),
+    "counted launches": lambda: _raises(NeedsGpuError, "add", programs=2, under=ProgramBudget(1)),
     "races": lambda: [_run(n, programs=2)[0] for n in ("add", "volatile", "atomic")] == [2, 3, 3],
     "bfloat16": lambda: _run("bfloat16", 1.006, 0, 0, 0)[0] == 2.015625,
     "float8": lambda: _run("float8", 1.97, 1.0625, 999, 0) == [2, 1, 448, 0],
@@ -115,18 +110,19 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "`not` of a mask": lambda: _run("not") == [1, 2, 0, 0],
     "clamp": lambda: _run("clamp", float("nan"), 0, 0, 0)[0] == 1,
     "loop variables": lambda: _run("loop")[0] == 2,
-    "hints": lambda: _run("hint", trusts_hints=True) == [1, 1, 3, 3],
+    "hints": lambda: _run("hint") == [1, 1, 3, 3],
     "directed rounding": lambda: _run("directed")[::2] == [11184810 / 2**25, 1],
     "libdevice": lambda: _run("libdevice", 0.5, 1.5, 0, 0)[:2] == [0, 2],
     "scalar arguments": lambda: _run("scalars")[0] == 0.5,
     "reductions": lambda: _run("reduce")[0] == 24,
-    "forced random bits": lambda: _run("philox", extremes=1)[:2] == [0, -1],
+    "forced random bits": lambda: _run("philox", under=ForcedDraws(1))[:2] == [0, -1],
     "autotuning": _tuner_tries_once,
     "kernels' attributes": lambda: isinstance(_kernel, triton.JITFunction) and bool(_kernel.params),
 }
 
 
 def failures() -> list[str]:
+    """Return the names of the patches that do not work, each with its error if it raised one."""
     failed = []
     for name, probe in _PROBES.items():
         try:
@@ -138,6 +134,7 @@ def failures() -> list[str]:
 
 
 def verify() -> str:
+    """Return a line for `harness doctor`, or raise RuntimeError if a patch does not work."""
     if failed := failures():
-        raise RuntimeError(f"the probes fail of {'; '.join(failed)}")
+        raise RuntimeError(f"these patches do not work: {'; '.join(failed)}")
     return f"all {len(_PROBES)} patches have their effect"

@@ -1,17 +1,32 @@
-"""Programs run one at a time here, so each would see all that the earlier ones wrote.
+"""Races between the programs of one launch.
 
-A card promises no such thing. A program gets what the memory held before the launch, as it may on a
-card, so a race fails a case only if it reaches the result.
+The interpreter runs programs one at a time, so each would see all that the earlier ones wrote. A
+GPU promises no such thing. A program is therefore given what the memory held before the launch, as
+it may be on a GPU, and a race fails a case only if it reaches the result.
 """
 
 import ctypes
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
+from .scoped import Scoped
 
-class _Written:
-    """A storage that the launch writes."""
+
+class RaceLog(Scoped):
+    """Records whether a program has read what another program of its launch wrote."""
+
+    current: ClassVar["RaceLog"]
+
+    saw_a_race = False
+
+
+RaceLog.current = RaceLog()
+
+
+class _WrittenStorage:
+    """A storage that the launch writes, with a copy of what it held before."""
 
     def __init__(self, first: int, end: int) -> None:
         self.first, self.end = first, end
@@ -20,7 +35,10 @@ class _Written:
         self._writers: np.ndarray | None = None
 
     def writers(self) -> np.ndarray:
-        """The last program that wrote each address, or 0. Few launches read what they write."""
+        """Return the last program that wrote each byte's address, or 0 where none did.
+
+        This is worked out on demand, because few launches read what they write.
+        """
         if self._writers is None:
             self._writers = np.zeros(self.end - self.first, np.int32)
         for addresses, program in self.stores:
@@ -30,30 +48,37 @@ class _Written:
 
 
 class Races:
+    """Tracks which program of one launch wrote which address. Programs are numbered from 1."""
+
     def __init__(self, storages: Sequence[tuple[int, int]] = ()) -> None:
-        self._storages, self._written = storages, dict[int, _Written]()
+        self._storages, self._written = storages, dict[int, _WrittenStorage]()
         self.program = 0
 
     def stop(self) -> None:
-        """The launch has used an atomic or a volatile load, and so may order its programs."""
+        """Stop tracking, because an atomic or a volatile load may order the launch's programs."""
         self._storages, self._written = (), {}
 
     def note_store(self, addresses: np.ndarray, mask: np.ndarray) -> None:
-        if self._storages and (live := addresses[mask]).size:
+        """Record that the running program writes the `addresses` at which `mask` is true."""
+        if self._storages and (active := addresses[mask]).size:
             for first, end in self._storages:
-                if first <= live.min() and live.max() < end:
+                if first <= active.min() and active.max() < end:
                     if first not in self._written:
-                        self._written[first] = _Written(first, end)
-                    self._written[first].stores.append((live, self.program))
+                        self._written[first] = _WrittenStorage(first, end)
+                    self._written[first].stores.append((active, self.program))
                     return
 
     def redirect(self, addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
-        """Addresses with the old values for what other programs wrote; None if there is none."""
+        """Return `addresses`, with those that other programs wrote pointing at the old values.
+
+        Return None if the load reads nothing that another program wrote.
+        """
         for written in self._written.values():
             if (inside := mask & (addresses >= written.first) & (addresses < written.end)).any():
                 offsets = np.where(inside, addresses - np.uint64(written.first), np.uint64(0))
                 writers = written.writers()[offsets]
                 if (raced := inside & (writers != 0) & (writers != self.program)).any():
+                    RaceLog.current.saw_a_race = True
                     old = offsets + np.uint64(written.before.ctypes.data)
                     return np.where(raced, old, addresses)
         return None

@@ -13,17 +13,18 @@ from .numerics import block_of
 
 
 def _needs_scalars(operation: Any) -> bool:
-    """A combining function with a branch cannot be given many elements at once."""
+    """Return whether the combining function branches, and so takes one element at a time."""
     return "if " in inspect.getsource(operation.combine_fn.fn)
 
 
 def _combined(
-    operation: Any, inputs: Any, firsts: Sequence[np.ndarray], seconds: Sequence[np.ndarray]
+    operation: Any, inputs: Any, lefts: Sequence[np.ndarray], rights: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
+    """Apply the combining function of a reduction or a scan to whole arrays of left and right."""
     dtypes = [tensor.dtype for tensor in inputs] * 2
-    merged = operation.combine_fn.rewrite()(*map(block_of, [*firsts, *seconds], dtypes))
+    merged = operation.combine_fn.rewrite()(*map(block_of, [*lefts, *rights], dtypes))
     results = merged if isinstance(merged, tuple | tl.tuple) else [merged]
-    return [np.broadcast_to(result.handle.data, firsts[0].shape) for result in results]
+    return [np.broadcast_to(result.handle.data, lefts[0].shape) for result in results]
 
 
 def install() -> None:
@@ -43,7 +44,10 @@ def install() -> None:
         return [self.to_tensor(r, t.dtype) for r, t in zip(results, inputs, strict=True)]
 
     def reduce(self: Any, inputs: Any) -> Any:
-        """NumPy adds float16 in float32, lacks bfloat16, and takes NaN for the greatest index."""
+        """Reduce by NumPy where that gives a GPU's result, and otherwise in a tree.
+
+        NumPy adds float16 in float32, lacks bfloat16, and takes NaN for the greatest value.
+        """
         data = inputs[0].handle.data
         picks_among_nan = len(inputs) > 1 and data.dtype.kind == "f" and np.isnan(data).any()
         if picks_among_nan or inputs[0].dtype in (tl.bfloat16, tl.float16):
@@ -51,6 +55,7 @@ def install() -> None:
         return reduce_by_numpy(self, inputs)
 
     def scan_by_doubling(self: Any, inputs: Any) -> Any:
+        """Scan in log2(n) steps, each of which combines elements twice as far apart."""
         if _needs_scalars(self):
             return scan_one_by_one(self, inputs)
         arrays = [np.moveaxis(tensor.handle.data, self.axis, 0) for tensor in inputs]
@@ -65,21 +70,23 @@ def install() -> None:
         return [self.to_tensor(r, t.dtype) for r, t in zip(results, inputs, strict=True)]
 
     def min_max(self: Any, input: Any, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
-        """A GPU drops NaN, which the interpreter of Triton 3.4 keeps."""
+        """Drop NaN, as a GPU does. The interpreter of Triton 3.4 keeps it."""
         dropping = {np.max: np.fmax.reduce, np.min: np.fmin.reduce}.get(
             val_reduce_op, val_reduce_op
         )
         return extreme_by_numpy(self, input, dropping, idx_reduce_op)
 
-    def in_bfloat16_too(name: str) -> None:
+    def support_bfloat16(name: str) -> None:
         def scan(self: Any, input: Any) -> Any:
-            is_numpys = input.dtype != tl.bfloat16
-            return scan_by_numpy(self, input) if is_numpys else scan_by_doubling(self, [input])
+            numpy_has_dtype = input.dtype != tl.bfloat16
+            return (
+                scan_by_numpy(self, input) if numpy_has_dtype else scan_by_doubling(self, [input])
+            )
 
         scan_by_numpy = patch(ScanOps, name, scan, "input")
 
-    in_bfloat16_too("cumsum")
-    in_bfloat16_too("cumprod")
+    support_bfloat16("cumsum")
+    support_bfloat16("cumprod")
     extreme_by_numpy = patch(ReduceOps, "min_max", min_max, "input", "val_reduce_op")
     reduce_one_by_one = patch(ReduceOps, "generic_reduce", reduce_in_a_tree, "input")
     reduce_by_numpy = patch(ReduceOps, "apply_impl", reduce, "input")

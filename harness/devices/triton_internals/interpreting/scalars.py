@@ -19,16 +19,18 @@ _ANNOTATED = {
 
 
 def scalar(value: float, dtype: Any) -> Any:
+    """Wrap a Python number as a Triton scalar of `dtype`."""
     data = np.array([value]).astype(interpreter._get_np_dtype(dtype))
     return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
 
 def _spelt_out(short: str) -> str:
+    """Return Triton's long name for a dtype: "int32" for "i32", and "fp16" as it is."""
     return {"i": f"int{short[1:]}", "u": f"uint{short[1:]}"}.get(short[0], short)
 
 
 def annotated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers among `arguments` whose parameter names a type, as `eps: tl.float64` does."""
+    """Return, as scalars, the numbers whose parameter names a type, as `eps: tl.float64` does."""
     types = {name: jit._normalize_ty(given) for name, given in function.__annotations__.items()}
     return {
         name: scalar(value, tl.int1 if types[name] == "u1" else tl.dtype(_spelt_out(types[name])))
@@ -38,8 +40,11 @@ def annotated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dic
 
 
 def install() -> None:
-    """The interpreter leaves a float a Python number, and gives a bool an int32's bytes and an
-    integer from 2^31 to 2^32 a uint32's."""
+    """Give scalar arguments the compiler's types.
+
+    The interpreter leaves a float as a Python number, stores a bool as an int32, and stores an
+    integer between 2^31 and 2^32 as a uint32.
+    """
 
     def typed(value: Any) -> Any:
         if isinstance(value, bool | float):

@@ -1,4 +1,8 @@
-"""Python constructs that the compiler and the interpreter read differently, and its overheads."""
+"""Python constructs that the compiler and the interpreter read differently.
+
+The interpreter rewrites a kernel's syntax tree before it runs it. The `_visit_*` functions extend
+that rewrite, mostly by turning a construct into a call of the helper above them.
+"""
 
 import ast
 import dataclasses
@@ -21,7 +25,7 @@ def _is_block(value: Any) -> bool:
 
 
 def _logical(conjunction: bool, first: Callable[[], Any], *rest: Callable[[], Any]) -> Any:
-    """`and` and `or`: lane by lane between masks, where Python would keep only one of them."""
+    """Evaluate `and` or `or`, lane by lane for masks, where Python would keep only one operand."""
     result = first()
     for operand in rest:
         if _is_block(result):
@@ -32,13 +36,16 @@ def _logical(conjunction: bool, first: Callable[[], Any], *rest: Callable[[], An
 
 
 def _visit_bool_op(self: ast.NodeTransformer, node: ast.BoolOp) -> ast.AST:
-    none = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
-    operands = [ast.Lambda(none, self.visit(value)) for value in node.values]
+    no_parameters = ast.arguments(
+        posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[]
+    )
+    operands = [ast.Lambda(no_parameters, self.visit(value)) for value in node.values]
     conjunction = ast.Constant(isinstance(node.op, ast.And))
     return _helper_call("logical", conjunction, *operands)
 
 
 def _negated(value: Any) -> Any:
+    """Evaluate `not`, lane by lane for a mask."""
     return value.__not__() if isinstance(value, tl.tensor) and value.dtype.is_int1() else not value
 
 
@@ -48,15 +55,15 @@ def _visit_unary_op(self: ast.NodeTransformer, node: ast.UnaryOp) -> ast.AST:
     return _helper_call("negated", self.visit(node.operand))
 
 
-def _extreme(builtin: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """`min` and `max`: lane by lane between tensors, where Python would pick one of them whole.
+def _extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Evaluate `min` or `max`, lane by lane for tensors, where Python would pick one of them.
 
     A module may have a function of its own under either name, as Triton's does.
     """
     if builtin not in (min, max) or not any(isinstance(arg, tl.tensor) for arg in args):
-        return builtin(*args, **named)
+        return builtin(*args, **kwargs)
     lanewise = tl.minimum if builtin is min else tl.maximum
-    return functools.reduce(lambda a, b: lanewise(a, b, **named), args)
+    return functools.reduce(lambda a, b: lanewise(a, b, **kwargs), args)
 
 
 def _visit_call(self: ast.NodeTransformer, node: ast.Call) -> ast.AST:
@@ -66,17 +73,19 @@ def _visit_call(self: ast.NodeTransformer, node: ast.Call) -> ast.AST:
     return node
 
 
-def _loop(iterator: Any, *args: Any, **named: Any) -> Iterator[Any]:
+def _loop(iterator: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """Give a loop's variable the type of its bounds. Only `tl.static_range` gives constants."""
     if iterator not in (range, tl.range):
-        yield from iterator(*args, **named)
+        yield from iterator(*args, **kwargs)
         return
     *bounds, step = (*args, None)[:2] if len(args) == 1 else (*args, None)[:3]
-    step = named.get("step", step) if step is None else step
+    step = kwargs.get("step", step) if step is None else step
     semantic = interpreter.interpreter_semantic
-    operands = [semantic.to_tensor(each) for each in (0, *bounds, 1 if step is None else step)[-3:]]
-    dtype = functools.reduce(semantic.integer_promote_impl, (each.dtype for each in operands))
-    start, end, stride = (int(each.handle.data.item()) for each in operands)
+    operands = [
+        semantic.to_tensor(operand) for operand in (0, *bounds, 1 if step is None else step)[-3:]
+    ]
+    dtype = functools.reduce(semantic.integer_promote_impl, (operand.dtype for operand in operands))
+    start, end, stride = (int(operand.handle.data.item()) for operand in operands)
     if isinstance(step, tl.tensor) and stride < 0 and start >= end:
         return  # the compiler counts down only by a step that it knows to be negative
     for value in range(start, end, stride):
@@ -92,7 +101,7 @@ def _visit_for(self: ast.NodeTransformer, node: ast.For) -> ast.AST:
 
 
 def _assigned(value: Any) -> Any:
-    """A number that is assigned becomes a tensor, in a tuple too."""
+    """Convert an assigned number to a tensor, as the compiler does, also inside a tuple."""
     if type(value) is tuple:
         return tuple(map(_assigned, value))
     return interpreter.interpreter_semantic.to_tensor(value, False)
@@ -109,9 +118,9 @@ def _visit_assign(self: ast.NodeTransformer, node: ast.Assign | ast.AnnAssign) -
     return node
 
 
-def _value_of(thing: Any) -> Any:
-    """The compiler wraps a constant argument in a `tl.constexpr`, and the interpreter does not."""
-    return getattr(thing, "value", thing)
+def _value_of(constant: Any) -> Any:
+    """Evaluate `x.value`. Only the compiler wraps a constant argument in a `tl.constexpr`."""
+    return getattr(constant, "value", constant)
 
 
 def _visit_attribute(self: ast.NodeTransformer, node: ast.Attribute) -> ast.AST:
@@ -121,15 +130,17 @@ def _visit_attribute(self: ast.NodeTransformer, node: ast.Attribute) -> ast.AST:
 
 
 def _visit_assert(self: ast.NodeTransformer, node: ast.Assert) -> ast.AST:
-    """An `assert` in a kernel is compiled away, unless Triton is in debug mode."""
+    """Drop an `assert`, as the compiler does unless Triton is in debug mode."""
     return ast.copy_location(ast.Pass(), node)
 
 
 def _helper_call(name: str, *args: ast.expr, keywords: Sequence[ast.keyword] = ()) -> ast.Call:
+    """Return the syntax tree of a call of this module's helper `_<name>`."""
     return ast.Call(ast.Name(f"_harness_{name}", ast.Load()), list(args), list(keywords))
 
 
 def install() -> None:
+    """Extend the interpreter's rewrite of kernels, and patch the language once and for all."""
     # The interpreter's globals are copied into each kernel's.
     for helper in (_logical, _negated, _extreme, _loop, _assigned, _value_of):
         setattr(interpreter, f"_harness{helper.__name__}", helper)
@@ -150,13 +161,13 @@ def install() -> None:
     # A worker never compiles, so it is done once, before a library can keep a function of it.
     permanent = SimpleNamespace(restore=lambda: None)
     patch_language = patch(interpreter, "_patch_lang", lambda function: permanent, "fn")
-    plain = {module: dict(vars(module)) for module in (tl, tl.core, tl.math)}
+    unpatched = {module: dict(vars(module)) for module in (tl, tl.core, tl.math)}
     patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     # The interpreter has one function for both kinds of loop, and `_loop` must tell them apart.
     tl.core.range = tl.range
-    tl.static_range = tl.core.static_range = lambda *args, **named: tl.range(*args, **named)
+    tl.static_range = tl.core.static_range = lambda *args, **kwargs: tl.range(*args, **kwargs)
     hints.install()
-    for module, members in plain.items():
+    for module, members in unpatched.items():
         for name, member in vars(module).items():
             if member is not members.get(name) and inspect.isfunction(member):
                 member.__module__, member.__name__ = module.__name__, name

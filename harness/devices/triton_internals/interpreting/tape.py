@@ -1,4 +1,7 @@
-"""A record of all that kernels do in the interpreter, each operation with its line of source."""
+"""A record of all that kernels do in the interpreter, each operation with its line of source.
+
+`judging.locating` follows a wrong element back through this record to the line that caused it.
+"""
 
 import ast
 import contextlib
@@ -10,39 +13,57 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from .state import STATE
+from .scoped import Scoped
 
 _NOT_USERS = ("triton.", "harness.", "torch.", "contextlib", "functools")
 _MOST_OPERATIONS = 300_000
+# These call a masked load or store, which is recorded in their place.
+_MADE_OF_MASKED_ACCESSES = (
+    "create_load",
+    "create_store",
+    "create_tensor_pointer",
+    "create_descriptor",
+)
 
 
 class TooLongError(BaseException):
-    """The time, or the room, for a tape has run out."""
+    """The tape has run out of time, or has reached its largest number of operations."""
 
 
 class Line(NamedTuple):
+    """A line of the user's source."""
+
     file: str
     line: int
     function: str
 
+    @property
+    def position(self) -> tuple[str, int]:
+        """Return the file and the line number, which are all that tells two lines apart."""
+        return self.file, self.line
+
 
 @dataclass(eq=False)
-class Launched:
+class TapedLaunch:
+    """One launch of a kernel."""
+
     kernel: str
-    callers: list[Line]  # the innermost first
+    callers: list[Line]  # the user's lines that led to the launch, the innermost first
     grid: tuple[int, ...]
-    named: dict[str, Any]
+    arguments: dict[str, Any]  # by name, with options such as `num_warps`
 
 
 @dataclass(eq=False)
 class Operation:
+    """One step of one program, such as a "fadd" or a "masked_load"."""
+
     name: str
-    at: Line
-    launch: Launched
+    line: Line
+    launch: TapedLaunch
     program: tuple[int, ...]
     inputs: list[Any]  # a `Value` for each tensor, and others as they are
     outputs: list["Value"] = field(default_factory=list)
@@ -50,22 +71,27 @@ class Operation:
 
 @dataclass(eq=False)
 class Value:
+    """A tile or a scalar that an operation took or gave."""
+
     data: np.ndarray
     dtype: str
-    maker: Operation | None = None
+    producer: Operation | None = None  # None for an argument or a constant
 
     @functools.cached_property
     def numbers(self) -> np.ndarray:
+        """Return the values as float64."""
         if self.dtype == "bf16":
             return (self.data.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
         return self.data.astype(np.float64)
 
 
 def is_users(frame: FrameType) -> bool:
+    """Return whether `frame` runs the user's code, and not Triton's, torch's or the harness's."""
     return not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_USERS)
 
 
 def users_lines(frame: FrameType | None) -> Iterator[Line]:
+    """Yield the user's lines on the stack that ends in `frame`, the innermost first."""
     while frame:
         if is_users(frame):
             yield Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
@@ -73,7 +99,7 @@ def users_lines(frame: FrameType | None) -> Iterator[Line]:
 
 
 def source_of(function: Callable[..., Any]) -> ast.FunctionDef:
-    """With its file's line numbers."""
+    """Return the syntax tree of `function`, with its file's line numbers and no decorators."""
     lines, first = inspect.getsourcelines(function)
     tree = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1)
     definition = next(node for node in tree.body if isinstance(node, ast.FunctionDef))
@@ -82,94 +108,114 @@ def source_of(function: Callable[..., Any]) -> ast.FunctionDef:
 
 
 def compiled(function: Callable[..., Any], definition: ast.FunctionDef) -> Callable[..., Any]:
-    """For the interpreter, which has run `function` itself before."""
+    """Return an edited `definition` of `function` as a function that the interpreter can run.
+
+    The interpreter must have run `function` itself before, which fills in its globals.
+    """
     from triton.runtime.interpreter import ASTTransformer
 
-    module, made = ast.Module([ASTTransformer().visit(definition)], []), dict[str, Any]()
+    module, namespace = ast.Module([ASTTransformer().visit(definition)], []), dict[str, Any]()
     code = compile(ast.fix_missing_locations(module), function.__code__.co_filename, "exec")
-    exec(code, function.__globals__, made)
-    return made[definition.name]
+    exec(code, function.__globals__, namespace)
+    return namespace[definition.name]
 
 
-class Tape:
+class Tape(Scoped):
+    """Records what the interpreter does inside `recording()`.
+
+    Parameters:
+        deadline: The `time.monotonic()` after which an operation raises TooLongError.
+    """
+
+    current: ClassVar["Tape | None"] = None
+
     def __init__(self, deadline: float) -> None:
         self.operations: list[Operation] = []
-        self.launches: list[Launched] = []
-        self.functions: dict[Callable[..., Any], None] = {}  # the user's that ran as kernels
-        self._values: dict[int, tuple[Any, Value]] = {}
-        self._deadline, self._depth, self.is_cut_short = deadline, 0, False
+        self.launches: list[TapedLaunch] = []
+        self.functions: dict[Callable[..., Any], None] = {}  # the user's kernels and helpers
+        self.is_cut_short = False
+        self._values: dict[int, tuple[Any, Value]] = {}  # by the id of a handle, which is kept
+        self._deadline = deadline
+        self._is_inside_an_operation = False
 
-    def note_launch(self, kernel: str, grid: tuple[int, ...], named: dict[str, Any]) -> None:
-        self.launches.append(Launched(kernel, list(users_lines(sys._getframe())), grid, named))
+    def note_launch(self, kernel: str, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+        callers = list(users_lines(sys._getframe()))
+        self.launches.append(TapedLaunch(kernel, callers, grid, arguments))
 
     def note_function(self, function: Callable[..., Any]) -> None:
         if not f"{function.__module__}.".startswith(_NOT_USERS):
             self.functions[function] = None
 
-    def _value(self, thing: Any) -> Any:
-        handle = getattr(thing, "handle", thing)
+    def _value(self, operand: Any) -> Any:
+        """Return the one `Value` that stands for a tensor. Anything else is returned as it is."""
+        handle = getattr(operand, "handle", operand)
         if type(handle).__name__ != "TensorHandle":
-            return thing
+            return operand
         if id(handle) not in self._values:
-            self._values[id(handle)] = (
-                handle,
-                Value(np.asarray(handle.data), str(handle.dtype.scalar)),
-            )
+            value = Value(np.asarray(handle.data), str(handle.dtype.scalar))
+            self._values[id(handle)] = handle, value
         return self._values[id(handle)][1]
 
-    def recorded(self, name: str, call: Callable[[], Any], inputs: Any, inner: bool = False) -> Any:
-        """If `inner`, what `call` does in turn is recorded in its place."""
+    def record(self, name: str, call: Callable[[], Any], inputs: Any) -> Any:
+        """Return `call()`, and record it as one operation, without the operations inside it."""
         from triton.runtime.interpreter import interpreter_builder
 
-        if self._depth or inner or not self.launches:
+        if self._is_inside_an_operation or not self.launches:
             return call()
         if time.monotonic() > self._deadline or len(self.operations) > _MOST_OPERATIONS:
             self.is_cut_short = True
             raise TooLongError
-        at, program = next(users_lines(sys._getframe())), tuple(interpreter_builder.grid_idx or ())
-        made = Operation(name, at, self.launches[-1], program, list(map(self._value, inputs)))
-        self.operations.append(made)
-        self._depth += 1
+        line = next(users_lines(sys._getframe()))
+        program = tuple(interpreter_builder.grid_idx or ())
+        operands = [self._value(operand) for operand in inputs]
+        operation = Operation(name, line, self.launches[-1], program, operands)
+        self.operations.append(operation)
+        self._is_inside_an_operation = True
         try:
             result = call()
         finally:
-            self._depth -= 1
+            self._is_inside_an_operation = False
         results = result if isinstance(result, tuple | list) else [result]
-        made.outputs = [each for each in map(self._value, results) if isinstance(each, Value)]
-        for output in made.outputs:
-            if not output.maker and all(output is not each for each in made.inputs):
-                output.maker = made
+        operation.outputs = [x for x in map(self._value, results) if isinstance(x, Value)]
+        for output in operation.outputs:
+            if not output.producer and all(output is not operand for operand in operands):
+                output.producer = operation
         return result
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        """Record every operation of the interpreter's builder, and every reduction and scan."""
         from triton.runtime import interpreter
 
         builder = interpreter.interpreter_builder
-        names = [name for name in dir(builder) if name.startswith("create_")]
+        methods = [
+            name
+            for name in dir(builder)
+            if name.startswith("create_") and not name.startswith(_MADE_OF_MASKED_ACCESSES)
+        ]
 
-        def step(name: str, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-            inner = name in ("load", "store") or name.startswith(("tensor_pointer", "descriptor"))
-            return self.recorded(name, lambda: method(*args, **named), args, inner)
+        def step(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return self.record(name, lambda: method(*args, **kwargs), args)
 
-        def combining(kind: Any, name: str) -> None:
-            def apply(own: Any, given: Any) -> Any:
-                tensors = given if isinstance(given, tuple) else (given,)
-                called = f"{name} {getattr(getattr(own.combine_fn, 'fn', None), '__name__', '')}"
-                return self.recorded(called, lambda: plain(own, given), (*tensors, own.axis))
+        def record_applications(ops_class: Any, name: str) -> None:
+            def apply(ops: Any, inputs: Any) -> Any:
+                tensors = inputs if isinstance(inputs, tuple) else (inputs,)
+                combine = getattr(getattr(ops.combine_fn, "fn", None), "__name__", "")
+                return self.record(
+                    f"{name} {combine}", lambda: original(ops, inputs), (*tensors, ops.axis)
+                )
 
-            plain, kind.apply = kind.apply, apply
+            original, ops_class.apply = ops_class.apply, apply
 
-        vars(builder).update(
-            {n: functools.partial(step, n[7:], getattr(builder, n)) for n in names}
-        )
-        combining(interpreter.ReduceOps, "reduce")
-        combining(interpreter.ScanOps, "scan")
-        STATE.tape = self
+        for method in methods:
+            name = method.removeprefix("create_")
+            setattr(builder, method, functools.partial(step, name, getattr(builder, method)))
+        record_applications(interpreter.ReduceOps, "reduce")
+        record_applications(interpreter.ScanOps, "scan")
         try:
-            yield
+            with self:
+                yield
         finally:
-            STATE.tape = None
             del interpreter.ReduceOps.apply, interpreter.ScanOps.apply
-            for name in names:
-                delattr(builder, name)
+            for method in methods:
+                delattr(builder, method)

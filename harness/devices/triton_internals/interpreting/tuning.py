@@ -1,4 +1,4 @@
-"""Autotuning with no clock."""
+"""Autotuning in the interpreter, where times mean nothing and so a hash picks the winner."""
 
 import math
 import zlib
@@ -8,12 +8,15 @@ from triton.runtime.autotuner import Autotuner
 
 from ...vendors.facts import Vendor
 from ..patching import patch
-from .state import STATE, CompilationError
+from .budget import ProgramBudget
+from .errors import CompilationError
+
+_TRIAL_PROGRAMS = 4  # nobody reads a trial's results, so a few programs are enough
 
 
 def install(vendor: Vendor) -> None:
     def winner_first(self: Any, kwargs: Any) -> list[Any]:
-        """It varies with the problem, so that the cases visit every configuration."""
+        """Sort the configs by a hash of the arguments, so that cases try different ones."""
         problem = [getattr(arg, "shape", arg) for arg in self.nargs.values()]
 
         def score(config: Any) -> tuple[bool, int]:
@@ -24,19 +27,22 @@ def install(vendor: Vendor) -> None:
         return sorted(prune(self, kwargs), key=score)
 
     def one_trial(self: Any, *args: Any, **kwargs: Any) -> list[float]:
-        """A trial leaves its mark on what the kernel adds to, unless the tuner resets that."""
+        """Run the first config that compiles, and give it the best time.
+
+        The trial is really run, because it spoils a buffer that the kernel adds to, unless the
+        autotuner is told to reset that buffer.
+        """
         if getattr(self, "_tried", False):
             return [2.0] * 3
-        left, self.do_bench = (STATE.programs_left, STATE.tiles_left), lambda call, **_: call()
-        STATE.in_trial = True
+        self.do_bench = lambda call, **_: call()
+        budget = ProgramBudget.current  # a trial spends from a copy
         try:
-            bench(self, *args, **kwargs)
+            with ProgramBudget(budget.programs_left, budget.tiles_left, _TRIAL_PROGRAMS):
+                bench(self, *args, **kwargs)
         except CompilationError as error:
-            if not str(error).startswith("static_assert"):
+            if not error.is_static_assert:
                 raise
-            return [math.inf] * 3  # as on a card, the next one is tried
-        finally:
-            STATE.in_trial, (STATE.programs_left, STATE.tiles_left) = False, left
+            return [math.inf] * 3  # as on a GPU, the next config is tried
         self._tried = True
         return [1.0] * 3
 

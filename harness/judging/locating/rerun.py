@@ -1,20 +1,22 @@
-"""One more call of a failing case, as it stands or with a change to try."""
+"""Running a failing case once more, as it is or with a change to try."""
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ...devices.triton_internals.interpreting.state import STATE
+from ...devices.triton_internals.interpreting.overrides import Overrides
+from ...devices.triton_internals.interpreting.progress import InterpreterProgress
 from ...devices.triton_internals.interpreting.tape import Tape, TooLongError
 from ...model.faults import CaseEndedError
 from ..checks.calls import Subject
 from ..checks.guards import Poison
-from ..checks.trial import Called, Trial
+from ..checks.trial import CallReport, Trial
 from ..oracles.bound import error_ratios
 from ..oracles.noise import finite
 from ..oracles.values import ValueOracle
@@ -22,36 +24,38 @@ from ..problem import Problem
 from .accesses import addresses_of
 
 
-class Wrong(NamedTuple):
+class WrongElements(NamedTuple):
     """The wrong elements of the first result that has any, the worst first."""
 
-    result: str
-    indices: np.ndarray  # as if it were flat
+    result: str  # its name, or "" if no element is wrong
+    indices: np.ndarray  # into the flattened result
     addresses: np.ndarray
-    error: float  # as a share of the largest value
+    error: float  # the worst one, as a share of the largest expected value
     dtype: torch.dtype
 
 
-class Attempt:
+class Rerun:
+    """Makes one guarded call, on a `tape` if one is given, and holds what came of it."""
+
     def __init__(
         self, subject: Subject, problem: Problem, poison: Poison, tape: Tape | None = None
     ) -> None:
         self.subject, self.problem, self.trial = subject, problem, Trial(subject, problem)
-        self.called: Called | None = None
+        self.report: CallReport | None = None
         self.ended: CaseEndedError | None = None
         try:
             with tape.recording() if tape else contextlib.nullcontext():
-                self.called = self.trial.call(poison, problem.values)
-            self.faults = list(self.called.faults)
-            if self.called.results is not None and self.oracle:
-                (tally,) = self.oracle.check([self.called.results], [poison.fresh])
+                self.report = self.trial.call(poison, problem.values)
+            self.faults = list(self.report.faults)
+            if self.report.results is not None and self.oracle:
+                (tally,) = self.oracle.check([self.report.results], [poison.fresh])
                 self.faults += tally.faults.values()
         except CaseEndedError as ended:
             self.ended, self.faults = ended, list(ended.outcome.faults)
 
     @functools.cached_property
     def oracle(self) -> ValueOracle | None:
-        """None where one call has no values that are right or wrong, as with a sampler."""
+        """Return the oracle, or None if one call's values are not right or wrong, as with draws."""
         if self.problem.contract.raises:
             return None
         oracle = self.problem.oracle(self.subject.tolerance)
@@ -63,11 +67,12 @@ class Attempt:
 
     @property
     def raced(self) -> bool:
-        return bool(self.called and self.called.raced)
+        return bool(self.report and self.report.raced)
 
     @functools.cached_property
-    def wrong(self) -> Wrong:
-        results = (self.called and self.called.results) or {}
+    def wrong(self) -> WrongElements:
+        """Return the elements that lie outside the bound."""
+        results = (self.report and self.report.results) or {}
         for name, expected in self.oracle.final() if results and self.oracle else ():
             if not torch.is_tensor(results[name]):
                 continue
@@ -80,23 +85,20 @@ class Attempt:
                 addresses = addresses_of(actual).reshape(-1)[worst]
                 error = finite(actual.double() - expected.values).abs().reshape(-1)[worst].max()
                 share = float(error / finite(expected.values).abs().max())
-                return Wrong(name, indices, addresses, share, actual.dtype)
+                return WrongElements(name, indices, addresses, share, actual.dtype)
         none = np.zeros(0, np.int64)
-        return Wrong("", none, none, 0.0, getattr(torch, self.problem.case.dtype))
+        return WrongElements("", none, none, 0.0, getattr(torch, self.problem.case.dtype))
 
 
 @contextlib.contextmanager
-def trying(deadline: float, **changes: Any) -> Iterator[None]:
-    """`changes` are the interpreter's `edited` kernels or other `constants`."""
+def trying(overrides: Overrides, deadline: float) -> Iterator[None]:
+    """Run the block with edited kernels or other constants. Raise TooLongError at `deadline`."""
+    progress = InterpreterProgress.current
 
-    def on_progress() -> None:
-        beat()
+    def on_step() -> None:
+        progress.on_step()
         if time.monotonic() > deadline:
             raise TooLongError
 
-    beat = STATE.on_progress
-    vars(STATE).update(changes, on_progress=on_progress)
-    try:
+    with overrides, dataclasses.replace(progress, on_step=on_step):
         yield
-    finally:
-        vars(STATE).update(on_progress=beat, edited={}, constants={})

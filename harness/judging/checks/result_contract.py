@@ -1,4 +1,4 @@
-"""Results against the reference's contract: their shapes, their dtypes and their memory."""
+"""Checking results against the reference's contract: their shapes, dtypes and memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,12 +14,12 @@ from ..problem import Problem
 
 
 def shape_fault(problem: Problem, results: Results) -> Fault | None:
-    """What keeps `results` from being compared with the reference's at all."""
+    """Return the fault that keeps `results` from being compared with the reference's, if any."""
     device, contract = problem.adapter.device, problem.contract
     if contract.forms and not contract.effects.returns:
         wanted = [*problem.forms, *contract.others]
         if set(results) - set(wanted) or set(problem.forms) - set(results):
-            return Fault(Kind.WRONG_SHAPE, _listed(results), _listed(dict.fromkeys(wanted)))
+            return Fault(Kind.WRONG_SHAPE, _list_names(results), _list_names(dict.fromkeys(wanted)))
     for name, form in problem.forms.items():
         result = results.get(name)
         if form.dtype is None and isinstance(result, int | float):
@@ -27,9 +27,8 @@ def shape_fault(problem: Problem, results: Results) -> Fault | None:
         if not isinstance(result, torch.Tensor):
             return named(name, Kind.WRONG_SHAPE, f"a {type(result).__name__}", "a tensor")
         if result.layout != torch.strided or result.is_nested or result.is_quantized:
-            kind = (
-                "nested" if result.is_nested else "quantised" if result.is_quantized else "sparse"
-            )
+            kind = "quantised" if result.is_quantized else "sparse"
+            kind = "nested" if result.is_nested else kind
             return named(name, Kind.WRONG_SHAPE, f"a {kind} tensor", "a dense one")
         if tuple(result.shape) != form.shape:
             return named(
@@ -41,11 +40,12 @@ def shape_fault(problem: Problem, results: Results) -> Fault | None:
     return None
 
 
-def _listed(results: Results) -> str:
+def _list_names(results: Results) -> str:
     return "one result" if list(results) == [RESULT] else ", ".join(results) or "no result"
 
 
-def form_faults(problem: Problem, results: Results) -> Iterator[Fault]:
+def dtype_and_layout_faults(problem: Problem, results: Results) -> Iterator[Fault]:
+    """Yield a fault for each result that has the wrong dtype, or is wrongly not contiguous."""
     for name, form in problem.forms.items():
         result = results[name]
         if form.dtype and result.dtype != form.dtype:
@@ -60,18 +60,28 @@ def form_faults(problem: Problem, results: Results) -> Iterator[Fault]:
 def effect_faults(
     problem: Problem, returned: Any, tensors: Sequence[torch.Tensor], versions: Sequence[int]
 ) -> Iterator[Fault]:
+    """Yield the faults of an op that should work in place or return a view.
+
+    Parameters:
+        problem: The call, with the reference's effects.
+        returned: What the implementation returned.
+        tensors: The tensors that it was given.
+        versions: Their version counters before the call.
+    """
     effects, args, leaves = problem.contract.effects, problem.call.tensors, flatten(returned)
-    for name, at in effects.returns.items():
-        if leaves.get(name) is not tensors[at]:
+    for name, index in effects.returns.items():
+        if leaves.get(name) is not tensors[index]:
             yield named(
                 name, Kind.IN_PLACE, "another object than the argument", "the argument itself"
             )
-    for at in effects.changes if problem.spec.raises_version else ():
-        if tensors[at].numel() and tensors[at]._version == versions[at]:
-            said = "the tensor's version counter did not move, so autograd cannot see the write"
+    for index in effects.changes if problem.spec.raises_version else ():
+        if tensors[index].numel() and tensors[index]._version == versions[index]:
+            message = "the tensor's version counter did not move, so autograd cannot see the write"
             yield Fault(
-                Kind.IN_PLACE, said, f"torch.autograd.graph.increment_version({args[at].name})"
+                Kind.IN_PLACE,
+                message,
+                f"torch.autograd.graph.increment_version({args[index].name})",
             )
-    for name, at in effects.views.items():
-        if torch.is_tensor(leaf := leaves.get(name)) and not shares_storage(leaf, tensors[at]):
-            yield named(name, Kind.NOT_A_VIEW, "a copy", f"a view of {args[at].name}")
+    for name, index in effects.views.items():
+        if torch.is_tensor(leaf := leaves.get(name)) and not shares_storage(leaf, tensors[index]):
+            yield named(name, Kind.NOT_A_VIEW, "a copy", f"a view of {args[index].name}")

@@ -1,0 +1,26 @@
+"""Forcing a source of random bits to give its extreme values, which a sampler must survive."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .scoped import Scoped
+
+
+@dataclass
+class ForcedDraws(Scoped):
+    """The number of draws that are still to be forced.
+
+    Only the first few are forced, because a correct sampler may draw again until it gets no zero.
+    """
+
+    current: ClassVar["ForcedDraws"]
+
+    left: int = 0
+
+    def take(self) -> bool:
+        """Return whether the next draw is to be forced, and count it."""
+        self.left -= 1
+        return self.left >= 0
+
+
+ForcedDraws.current = ForcedDraws()

@@ -1,0 +1,40 @@
+"""What the patched loads and stores need to know about the launch that is running."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from .budget import ProgramBudget
+from .progress import InterpreterProgress
+from .races import Races
+from .scoped import Scoped
+
+
+class RunningLaunch(Scoped):
+    """One launch in the interpreter.
+
+    Parameters:
+        warps: Its `num_warps`.
+        storages: The first and the end address of each argument's storage. With none, no address
+            is checked.
+        programs: The size of its grid.
+    """
+
+    current: ClassVar["RunningLaunch"]
+
+    def __init__(
+        self, warps: int = 4, storages: Sequence[tuple[int, int]] = (), programs: int = 1
+    ) -> None:
+        self.warps, self.storages = warps, storages
+        self.races = Races(storages if programs > 1 else ())
+        self.gave_libdevice_halves = False  # few of libdevice's functions compile for those
+        self._tile_addresses: set[int] = set()
+
+    def note_tile(self, address: int) -> None:
+        """Count a load or a store. A loop that keeps reaching new memory is slow, but not hung."""
+        if address not in self._tile_addresses:
+            self._tile_addresses.add(address)
+            ProgramBudget.current.spend_tile()
+            InterpreterProgress.current.on_step()
+
+
+RunningLaunch.current = RunningLaunch()
