@@ -1,6 +1,6 @@
 """Hardware counters of `ops`, for docs/performance.md: `python benchmarks/counters.py CASES_FILE`.
 
-It needs an NVIDIA card and Nsight Compute's `ncu`, under which it runs itself. Each case is counted
+It needs an NVIDIA GPU and Nsight Compute's `ncu`, under which it runs itself. Each case is counted
 on its second call, with the clocks and the cache left as they are.
 """
 
@@ -23,13 +23,16 @@ from harness.project import implementations
 from harness.runs.workloads import workload
 
 SPECS = load_specs()
-TIME, READ, WRITTEN = "gpu__time_duration.sum", "dram__bytes_read.sum", "dram__bytes_write.sum"
+TIME = "gpu__time_duration.sum"
+READ = "dram__bytes_read.sum"
+WRITTEN = "dram__bytes_write.sum"
 ISSUING = "smsp__issue_active.avg.pct_of_peak_sustained_elapsed"
 RESIDENT = "sm__warps_active.avg.per_cycle_elapsed"
-MARK = "spin_kernel"  # it ends each case's launches
+MARK = "spin_kernel"  # the kernel of `torch.cuda._sleep`, which marks the end of each case
 
 
-def call(cases: Iterable[Case]) -> None:
+def run_cases(cases: Iterable[Case]) -> None:
+    """Call each case twice, with the profiler on for the second call."""
     ops = implementations.load(implementations.resolve(["ops"])[0])
     for case in cases:
         problem = Problem(SPECS[case.op], case, adapter_for("cuda"))
@@ -41,8 +44,8 @@ def call(cases: Iterable[Case]) -> None:
             torch.cuda._sleep(1)  # type: ignore[no-untyped-call]
 
 
-def counted(file: str) -> pd.DataFrame:
-    """A row for each launch, with the index of its case."""
+def profile_launches(file: str) -> pd.DataFrame:
+    """Run this script under `ncu`, and return each launch's counters and the index of its case."""
     with tempfile.NamedTemporaryFile("r") as log:
         command = [
             *("ncu", "--csv", "--page=raw", "--print-units=base", f"--log-file={log.name}"),
@@ -52,8 +55,8 @@ def counted(file: str) -> pd.DataFrame:
         subprocess.run([*command, sys.executable, __file__, file, "--call"], check=True)
         rows = "".join(line for line in log if line.startswith('"'))
     columns = ["Kernel Name", TIME, READ, WRITTEN, ISSUING, RESIDENT]
-    units = [1]
-    launches = pd.read_csv(io.StringIO(rows), usecols=columns, skiprows=units, thousands=",")
+    unit_rows = [1]
+    launches = pd.read_csv(io.StringIO(rows), usecols=columns, skiprows=unit_rows, thousands=",")
     is_mark = launches["Kernel Name"].str.contains(MARK)
     return launches.assign(case=is_mark.cumsum())[~is_mark]
 
@@ -61,10 +64,12 @@ def counted(file: str) -> pd.DataFrame:
 def main() -> None:
     cases = list(workload.from_file(Path(sys.argv[1]), SPECS, ()).counts)
     if "--call" in sys.argv:
-        call(cases)
+        run_cases(cases)
         return
     print("| Case | Kernels | Read | Written | TB/s | Issuing | Warps an SM |\n" + "|---" * 7 + "|")
-    for case, (_, launches) in zip(cases, counted(sys.argv[1]).groupby("case"), strict=True):
+    for case, (_, launches) in zip(
+        cases, profile_launches(sys.argv[1]).groupby("case"), strict=True
+    ):
         time_ns, read, written = (launches[name].sum() for name in (TIME, READ, WRITTEN))
         issuing, warps = (launches[n] @ launches[TIME] / time_ns for n in (ISSUING, RESIDENT))
         nbytes = case.numel * getattr(torch, case.dtype).itemsize

@@ -1,8 +1,8 @@
 """Wall time of a call on small float32 inputs, beside aten's: `python benchmarks/host_time.py`.
 
-It needs a card, and takes the names of ops. A figure is the median over rounds of a round's mean.
-No changing shape comes twice. Other processes fill the compile cache first, and the first round,
-which loads most kernels from it, is left out.
+It needs a GPU, and takes op names as arguments. Each figure is the median over the rounds of a
+round's mean. Where the shape changes, no shape comes twice. Other processes fill the compile cache
+first, and the first round, which loads most kernels from that cache, is left out.
 """
 
 import contextlib
@@ -19,8 +19,10 @@ import torch
 import ops
 
 Call = Callable[[torch.Tensor], Any]
-ROUNDS, CALLS = 10, 300
-CALLS_OF: dict[str, tuple[Call, Call]] = {
+ROUNDS = 10
+CALLS = 300  # in each round
+# Our call and aten's, for each op.
+CALLS_BY_OP: dict[str, tuple[Call, Call]] = {
     "log_softmax": (lambda x: ops.log_softmax(x, -1), lambda x: torch.log_softmax(x, -1)),
     "log_softmax_backward": (
         lambda x: ops.log_softmax_backward(x, x, -1, torch.float32),
@@ -35,33 +37,36 @@ CALLS_OF: dict[str, tuple[Call, Call]] = {
 
 
 def round_us(call: Call, inputs: Sequence[torch.Tensor]) -> float:
+    """Return the mean wall time of a call over `inputs`, in microseconds."""
     torch.accelerator.synchronize()
-    began = time.perf_counter()
+    start = time.perf_counter()
     for x in inputs:
         call(x)
     torch.accelerator.synchronize()
-    return (time.perf_counter() - began) / len(inputs) * 1e6
+    return (time.perf_counter() - start) / len(inputs) * 1e6
 
 
-def compared(
-    own: Call, aten: Call, inputs: Sequence[torch.Tensor], routing: Any = contextlib.nullcontext
+def compare(
+    ours: Call, aten: Call, inputs: Sequence[torch.Tensor], routing: Any = contextlib.nullcontext
 ) -> str:
+    """Time both calls in alternating rounds, and return a cell with the times and their ratio."""
     times = []
-    for turn in range(ROUNDS):
+    for round_index in range(ROUNDS):
         with routing():
-            own_us = round_us(own, inputs[turn::ROUNDS])
-        times.append((own_us, round_us(aten, inputs[turn::ROUNDS])))
-    own_us, aten_us = map(statistics.median, zip(*times[1:], strict=True))
-    return f"{own_us:.1f} / {aten_us:.1f} = {own_us / aten_us:.2f}x"
+            ours_us = round_us(ours, inputs[round_index::ROUNDS])
+        times.append((ours_us, round_us(aten, inputs[round_index::ROUNDS])))
+    ours_us, aten_us = map(statistics.median, zip(*times[1:], strict=True))
+    return f"{ours_us:.1f} / {aten_us:.1f} = {ours_us / aten_us:.2f}x"
 
 
 def with_backward(call: Call, x: torch.Tensor) -> Call:
+    """Return a call that also runs the backward pass."""
     grad = torch.ones_like(call(x))
     return lambda x: torch.autograd.grad(call(x), x, grad)
 
 
 class AtenInPython(torch.autograd.Function):
-    """What a gradient costs only for being called from Python."""
+    """aten's own kernels, which show what a backward pass costs just for being in Python."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
@@ -74,7 +79,7 @@ class AtenInPython(torch.autograd.Function):
 
 
 def inputs_of_each_kind() -> tuple[list[torch.Tensor], ...]:
-    """Of the same shape, of new row counts, and of new row lengths."""
+    """Return three lists of inputs: of one shape, of new row counts, and of new row lengths."""
     memory = torch.ones(2**20, device=torch.accelerator.current_accelerator())
     sizes = random.Random(0).sample(range(2, 2 + ROUNDS * CALLS), ROUNDS * CALLS)
     same = [memory[: 64 * 1024].view(64, 1024)] * len(sizes)
@@ -84,35 +89,35 @@ def inputs_of_each_kind() -> tuple[list[torch.Tensor], ...]:
 
 def compile_kernels(name: str) -> None:
     for inputs in inputs_of_each_kind():
-        round_us(CALLS_OF[name][0], inputs)
+        round_us(CALLS_BY_OP[name][0], inputs)
 
 
 def main() -> None:
     if not torch.accelerator.is_available():
-        sys.exit("host_time.py needs a card")
-    names = sys.argv[1:] or list(CALLS_OF)
+        sys.exit("host_time.py needs a GPU")
+    names = sys.argv[1:] or list(CALLS_BY_OP)
     with multiprocessing.get_context("spawn").Pool(len(names)) as pool:
         pool.map(compile_kernels, names)
     same, new_rows, new_lengths = inputs_of_each_kind()
-    tracked = [same[0].clone().requires_grad_()] * (len(same) // 4)
+    requiring_grad = [same[0].clone().requires_grad_()] * (len(same) // 4)
     titles = "Op|Same shape|New row count|New row length|Forward and backward|Under `enabled()`"
     print(f"| {titles.replace('|', ' | ')} |\n{'|---' * 6}|")
     for name in names:
-        own, aten = CALLS_OF[name]
-        cells = [compared(own, aten, inputs) for inputs in (same, new_rows, new_lengths)]
+        ours, aten = CALLS_BY_OP[name]
+        cells = [compare(ours, aten, inputs) for inputs in (same, new_rows, new_lengths)]
         if name in ("log_softmax_backward", "exponential_"):
             cells.append("")
         else:
-            own_step, aten_step = (with_backward(call, tracked[0]) for call in (own, aten))
-            cells.append(compared(own_step, aten_step, tracked))
-        cells.append(compared(aten, aten, same, ops.enabled))
+            our_step, aten_step = (with_backward(call, requiring_grad[0]) for call in (ours, aten))
+            cells.append(compare(our_step, aten_step, requiring_grad))
+        cells.append(compare(aten, aten, same, ops.enabled))
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     in_python, in_aten = (
-        with_backward(call, tracked[0]) for call in (AtenInPython.apply, CALLS_OF["log_softmax"][1])
+        with_backward(call, requiring_grad[0])
+        for call in (AtenInPython.apply, CALLS_BY_OP["log_softmax"][1])
     )
-    print(
-        f"\naten's own kernels in an `autograd.Function`: {compared(in_python, in_aten, tracked)}"
-    )
+    cell = compare(in_python, in_aten, requiring_grad)
+    print(f"\naten's own kernels in an `autograd.Function`: {cell}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Liger-Kernel's softmax as a peer: `harness bench --impl ops --impl benchmarks/liger_softmax.py`.
 
-It is `safe_softmax` over the last dim, where no row is masked throughout.
+It matches `safe_softmax` over the last dim, as long as no row is entirely -inf.
 """
 
 import torch

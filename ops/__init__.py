@@ -1,8 +1,16 @@
-"""Triton kernels for five op families, with aten's names, signatures and contract."""
+"""Triton kernels for five op families, with aten's names, signatures and behaviour.
 
-from .shadowing import gives_way
+    y = ops.log_softmax(x, dim=-1)   # Call a kernel directly,
+    with ops.enabled():              # or route aten's own ops to the kernels.
+        y = x.log_softmax(-1)
 
-if not (__name__ == "ops" and gives_way(__name__, __file__)):
+A row-wise call goes through `registered` (autograd and tracing), `rowwise` (the tensors as rows),
+`plans` (the tile sizes), `scheduling` (the launches) and `launch`, to a kernel in `kernels`.
+"""
+
+from .shadowing import defer_to_local_folder
+
+if not (__name__ == "ops" and defer_to_local_folder(__name__, __file__)):
     from .exponential import exponential_
     from .logsumexp import logsumexp
     from .prod import prod, prod_dim

@@ -1,4 +1,4 @@
-"""aten's checks of arguments, with aten's kinds of exception."""
+"""Argument checks that match aten's, and raise the same types of exception."""
 
 import operator
 from collections.abc import Sequence
@@ -10,24 +10,28 @@ from .rowwise import DTYPES
 FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
 
 
-def one_dim(dim: int, rank: int) -> tuple[int, ...]:
-    """`dim` counted from the front. A 0-d tensor takes 0 and -1, and has no dim to reduce."""
-    dim, span = operator.index(dim), rank or 1
-    if not -span <= dim < span:
+def wrap_dim(dim: int, rank: int) -> tuple[int, ...]:
+    """Return `(dim,)`, with a negative `dim` counted from the end.
+
+    A 0-d tensor accepts 0 and -1 but has no dim to reduce, so the result for it is empty.
+    """
+    dim, n_dims = operator.index(dim), rank or 1
+    if not -n_dims <= dim < n_dims:
         raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-span}, {span - 1}], "
+            f"Dimension out of range (expected to be in range of [{-n_dims}, {n_dims - 1}], "
             f"but got {dim})"
         )
-    return (dim % span,) if rank else ()
+    return (dim % n_dims,) if rank else ()
 
 
-def many_dims(dims: Sequence[int], rank: int) -> tuple[int, ...]:
-    wrapped = [one_dim(dim, rank) for dim in dims]
+def wrap_dims(dims: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Return `dims` as sorted non-negative indices, and refuse duplicates."""
+    wrapped = [wrap_dim(dim, rank) for dim in dims]
     if len(set(wrapped)) < len(wrapped):
         raise RuntimeError(f"a dim appears more than once in {list(dims)}")
-    return tuple(sorted(dim for found in wrapped for dim in found))
+    return tuple(sorted(dim for one_or_none in wrapped for dim in one_or_none))
 
 
-def require(op: str, dtype: torch.dtype, allowed: frozenset[torch.dtype]) -> None:
+def require_dtype(op: str, dtype: torch.dtype, allowed: frozenset[torch.dtype]) -> None:
     if dtype not in allowed:
         raise NotImplementedError(f"{op} is not implemented for {dtype}")

@@ -14,7 +14,8 @@ import torch
 def reserve(generator: torch.Generator, device: torch.device, count: int) -> int | None:
     """Reserve `count` counters for each CUDA thread, and return the offset of the first.
 
-    Return None if another thread drew at the same time, so that it is not known whose they are.
+    Return None if another thread drew at the same time, since the counters may then be that
+    thread's.
     """
     offset = generator.get_offset()
     if len(sys._current_frames()) == 1:
@@ -25,10 +26,10 @@ def reserve(generator: torch.Generator, device: torch.device, count: int) -> int
 
 
 def _advance(generator: torch.Generator, device: torch.device, count: int) -> None:
-    """Move the offset by `4 * count`, with the smallest draw of aten's that does so."""
+    """Move the generator's offset by `4 * count`, with the smallest aten draw that does so."""
     if count == 1:
         torch.rand(1, generator=generator, device=device)
-    else:  # a permutation of n elements moves it by 4 for its keys, and by n to break their ties
+    else:  # A permutation of n elements moves it by 4 for its keys, and by n to break their ties.
         torch.randperm(4 * (count - 1), generator=generator, device=device)
 
 

@@ -1,4 +1,4 @@
-"""`exponential_`. On NVIDIA it draws aten's numbers and moves the generator as aten does."""
+"""`exponential_`. On NVIDIA it draws the same numbers as aten, and moves the generator as far."""
 
 import functools
 import struct
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from . import counters, registered, relayout
-from .arguments import FLOATS, require
+from .arguments import FLOATS, require_dtype
 from .integers import cdiv, next_power_of_2
 from .kernels import philox
-from .launch import Build, Launch, is_elsewhere, made_current
-from .rows import axes_of
+from .launch import Build, Launch, device_guard, needs_device_switch
+from .rows import merged_axes
 from .targets import Target, target_of
 
 _INT32_MAX = 2**31 - 1
@@ -27,20 +27,20 @@ def exponential_(
     Parameters:
         x: A float tensor whose elements share no memory.
         lambd: The rate, above 0.
-        generator: One on the device of `x`; by default that device's own.
+        generator: A generator on the device of `x`. The default is that device's generator.
     """
     if not lambd > 0:
         raise RuntimeError(f"exponential_ expects lambd > 0, but found lambd={lambd}")
     if not x.numel():
         return x
     if x.dtype not in FLOATS:
-        require("exponential_", x.dtype, FLOATS)
+        require_dtype("exponential_", x.dtype, FLOATS)
     if generator is not None and generator.device.type != x.device.type:
         raise RuntimeError(f"the generator is on {generator.device}, but the tensor on {x.device}")
     # Autograd learns from `zero_` that the old values no longer matter, and refuses a leaf.
     data = x.zero_().detach() if x.requires_grad and torch.is_grad_enabled() else x
     if not registered.needs_dispatcher(x):
-        _run(data, float(lambd), generator)
+        _fill(data, float(lambd), generator)
     elif generator is None and _is_functionalised(x):
         data.copy_(_EXPONENTIAL(data, float(lambd), torch.rand_like(data.new_empty(0))))
     else:
@@ -57,10 +57,11 @@ def _is_functionalised(x: torch.Tensor) -> bool:
     )
 
 
-def _run(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> torch.Tensor:
-    if is_elsewhere(device := x.device):
-        with made_current(device):
-            return _run(x, lambd, generator)
+def _fill(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> torch.Tensor:
+    """Fill `x` with draws, without going through the dispatcher."""
+    if needs_device_switch(device := x.device):
+        with device_guard(device):
+            return _fill(x, lambd, generator)
     scale = _scale_words(-lambd if x.is_neg() else lambd, x.dtype)
     if x.is_contiguous() and x.nbytes <= _INT32_MAX:
         _draw(x, device, scale, generator)
@@ -70,31 +71,32 @@ def _run(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> to
     return x
 
 
-# Not in place, or a compiler would lose the tag, and draw anew where a checkpoint recomputes. It
-# also merges equal calls of an op that it does not know, unless an argument is random.
+# This op is not in place, because a compiler would then lose the tag and draw new values when a
+# checkpoint recomputes. `distinct` is an empty random tensor: without a random argument, a compiler
+# would merge equal calls of an op that it does not know.
 _EXPONENTIAL = registered.register(
     "exponential(Tensor like, float lambd, Tensor distinct) -> Tensor",
-    lambda like, lambd, distinct: _run(torch.empty_like(like), lambd, None),
+    lambda like, lambd, distinct: _fill(torch.empty_like(like), lambd, None),
     lambda like, lambd, distinct: torch.empty_like(like),
     (torch.Tag.nondeterministic_seeded,),
 )
 
 
-def _run_in_place(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> None:
+def _fill_in_place_op(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> None:
     registered.require_memory(x)
-    _run(x, lambd, generator)
+    _fill(x, lambd, generator)
 
 
 _EXPONENTIAL_IN_PLACE = registered.register(
     "exponential_(Tensor(a!) x, float lambd, Generator? generator) -> ()",
-    _run_in_place,
+    _fill_in_place_op,
     lambda x, lambd, generator: None,
     (torch.Tag.nondeterministic_seeded,),
 )
 
 
 @torch.library.register_vmap(_EXPONENTIAL, lib=registered.LIBRARY)
-def _draw_for_a_batch(
+def _vmap_rule(
     info: Any, in_dims: Any, like: torch.Tensor, lambd: float, distinct: torch.Tensor
 ) -> tuple[torch.Tensor, int | None]:
     """Give each member of the batch its own draws, or all the same, as `randomness` asks."""
@@ -108,7 +110,7 @@ def _draw_for_a_batch(
 
 @functools.lru_cache(maxsize=64)
 def _scale_words(lambd: float, dtype: torch.dtype) -> tuple[int, ...]:
-    """The bits of -1 / lambd, worked out in the precision of the draws."""
+    """Return -1 / lambd as two int32 words, computed in the precision of the draws."""
     scale = -1 / torch.tensor(
         [lambd], dtype=torch.promote_types(dtype, torch.float32), device="cpu"
     )
@@ -118,10 +120,11 @@ def _scale_words(lambd: float, dtype: torch.dtype) -> tuple[int, ...]:
 def _fill_in_parts(
     x: torch.Tensor, scale: tuple[int, ...], generator: torch.Generator | None
 ) -> None:
-    parts, device = _parts(x.detach()), x.device
-    if len(parts) > 1:  # aten reserves counters for the whole before it finds that it must split
-        turns = _layout(x.numel(), x.dtype, target_of(device))[1]
-        _reserve(device, generator, turns)
+    """Fill a tensor that is not contiguous, or is too large for 32-bit offsets."""
+    parts, device = _split_like_aten(x.detach()), x.device
+    if len(parts) > 1:  # aten reserves counters for the whole tensor before it splits it.
+        steps = _aten_grid(x.numel(), x.dtype, target_of(device))[1]
+        _reserve(device, generator, steps)
     for part in parts:
         if part.is_contiguous():
             _draw(part, device, scale, generator)
@@ -131,9 +134,9 @@ def _fill_in_parts(
             relayout.copy_into(part, dense)
 
 
-def _parts(x: torch.Tensor) -> list[torch.Tensor]:
-    """`x` in memory order, halved as aten halves it until 32-bit offsets span each part."""
-    axes = axes_of(x.shape, (x.stride(),), range(x.dim()))
+def _split_like_aten(x: torch.Tensor) -> list[torch.Tensor]:
+    """Return views of `x` in memory order, halved as aten does until 32-bit offsets span each."""
+    axes = merged_axes(x.shape, (x.stride(),), range(x.dim()))
     shape, strides = [axis.size for axis in axes], [axis.strides[0] for axis in axes]
     if 0 in strides:
         raise RuntimeError("exponential_ cannot write a tensor whose elements share memory")
@@ -143,30 +146,32 @@ def _parts(x: torch.Tensor) -> list[torch.Tensor]:
         return [ordered]
     dim = extents.index(max(extents))
     halves = ordered.split([shape[dim] // 2, shape[dim] - shape[dim] // 2], dim)
-    return [part for half in halves for part in _parts(half)]
+    return [part for half in halves for part in _split_like_aten(half)]
 
 
 def _draw(
     x: torch.Tensor, device: torch.device, scale: tuple[int, ...], generator: torch.Generator | None
 ) -> None:
-    at = x.data_ptr()
-    turns, launches = _launches(x.numel(), x.dtype, device, not at % 16, False)
-    key, seed, offset = _reserve(device, generator, turns)
+    """Launch the kernel on a contiguous tensor of under 2 GiB."""
+    address = x.data_ptr()
+    steps, launches = _launches(x.numel(), x.dtype, device, not address % 16, False)
+    key, seed, offset = _reserve(device, generator, steps)
     if key is not None:
-        _, launches = _launches(x.numel(), x.dtype, device, not at % 16, True)
+        _, launches = _launches(x.numel(), x.dtype, device, not address % 16, True)
     words = _as_words(_as_bytes(seed, offset // 4))
-    for build, programs, fixed in launches:
+    for build, programs, scalars in launches:
         if build.direct:
-            build.direct(programs, (at, key, *words, *scale), fixed)
+            build.direct(programs, (address, key, *words, *scale), scalars)
         else:
-            build.through_triton(programs, x, key, *words, *scale, *fixed)
+            build.through_triton(programs, x, key, *words, *scale, *scalars)
 
 
 @functools.cache
-def _source_of(device: torch.device) -> tuple[Callable[[], bool], Any]:
-    """Return a function that says whether to draw a key, and the device's own generator.
+def _generator_of(device: torch.device) -> tuple[Callable[[], bool], Any]:
+    """Return a function that says whether to draw a key, and the device's default generator.
 
-    Only on NVIDIA is it known how aten moves the offset, and a CUDA graph must not bake one in.
+    A key in device memory replaces the generator's offset in two cases: off NVIDIA, where it is not
+    known how aten moves the offset, and while a CUDA graph is captured, which would freeze it.
     """
     if device.index is None or not target_of(device).nvidia:
         return lambda: True, None
@@ -174,43 +179,56 @@ def _source_of(device: torch.device) -> tuple[Callable[[], bool], Any]:
 
 
 def _reserve(
-    device: torch.device, generator: torch.Generator | None, turns: int
+    device: torch.device, generator: torch.Generator | None, steps: int
 ) -> tuple[torch.Tensor | None, int, int]:
-    """Take `turns` counters from the generator: a key in memory, or a seed and an offset."""
-    needs_key, default = _source_of(device)
-    generator = generator or default
-    if needs_key() or (offset := counters.reserve(generator, device, turns)) is None:
+    """Take `steps` counters from the generator, and return (key, seed, offset).
+
+    Either the key is None, or it holds the seed and the other two are 0.
+    """
+    needs_key, default_generator = _generator_of(device)
+    generator = generator or default_generator
+    if needs_key() or (offset := counters.reserve(generator, device, steps)) is None:
         return counters.draw_key(generator, device), 0, 0
     return None, generator.initial_seed(), offset
 
 
-def _layout(size: int, dtype: torch.dtype, target: Target) -> tuple[int, int]:
-    """The threads of aten's grid, and the counters that each of them uses."""
+def _aten_grid(size: int, dtype: torch.dtype, target: Target) -> tuple[int, int]:
+    """Return the number of threads in aten's grid, and how many counters each one uses."""
     threads = 256 * min(target.cores * (target.threads_per_core // 256), cdiv(size, 256))
     return threads, cdiv(size, threads * (2 if dtype == torch.float64 else 4))
 
 
 @functools.lru_cache(maxsize=1024)
 def _launches(
-    size: int, dtype: torch.dtype, device: torch.device, *variant: bool
+    size: int, dtype: torch.dtype, device: torch.device, *specialisation: bool
 ) -> tuple[int, list[Launch]]:
-    """With the counters that each thread uses. `variant` tells builds apart."""
+    """Return how many counters each thread uses, and the launches that fill `size` elements.
+
+    `specialisation` says whether the output is aligned and whether there is a key. Triton compiles
+    each combination separately.
+    """
     target = target_of(device)
-    threads, turns = _layout(size, dtype, target)
+    threads, steps = _aten_grid(size, dtype, target)
     block = min(1024, target.max_tile // 4) if target.cores > 1 else next_power_of_2(threads)
-    blocks, body = cdiv(threads, block), size - size % 16
-    spans = [(size, 0, turns * blocks)]
-    if body < size and turns > 1:
-        # Stores are 16 bytes wide only if 16 divides the size, so the odd end gets its own launch.
-        end = (turns - 1) * blocks + body % threads // block
-        spans = [(body, 0, turns * blocks), (size, end, end + 1)]
+    blocks, aligned_size = cdiv(threads, block), size - size % 16
+    spans = [(size, 0, steps * blocks)]
+    if aligned_size < size and steps > 1:
+        # Stores are 16 bytes wide only if 16 divides the size, so the tail gets its own launch.
+        tail_block = (steps - 1) * blocks + aligned_size % threads // block
+        spans = [(aligned_size, 0, steps * blocks), (size, tail_block, tail_block + 1)]
     launches = []
-    for count, first, last in spans:
-        build = _build(device, dtype, variant, count == 1, not count % 16)
-        launches.append(build.over(last - first, (count, threads, first, last, target.ptx, block)))
-    return turns, launches
+    for n_elements, first_block, end_block in spans:
+        build = _build(device, dtype, specialisation, n_elements == 1, not n_elements % 16)
+        launches.append(
+            build.launch_for(
+                end_block - first_block,
+                (n_elements, threads, first_block, end_block, target.ptx, block),
+            )
+        )
+    return steps, launches
 
 
 @functools.cache
 def _build(device: torch.device, *_specialised_on: object) -> Build:
+    """Return the one `Build` that serves all launches with these properties."""
     return Build(philox.exponential, target_of(device), num_warps=4)

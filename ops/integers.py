@@ -1,4 +1,7 @@
-"""Triton has these too, but its own take microseconds a call, and a plan makes dozens."""
+"""Integer helpers for the host.
+
+Triton has the same functions, but each call of those takes microseconds, and a plan makes dozens.
+"""
 
 
 def cdiv(total: int, part: int) -> int:

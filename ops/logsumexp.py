@@ -1,33 +1,34 @@
-"""`logsumexp`."""
+"""The op `logsumexp`."""
 
 from collections.abc import Sequence
 
 import torch
 
 from . import registered, rowwise
-from .arguments import FLOATS, many_dims, one_dim, require
+from .arguments import FLOATS, require_dtype, wrap_dim, wrap_dims
 
 
 def reduced_dims(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool) -> tuple[int, ...]:
+    """Return the sorted dims to reduce. As in aten, an empty list means all of them."""
     if type(dim) is int:
-        return one_dim(dim, x.dim())
-    asked = dim if isinstance(dim, Sequence) else (dim,)
-    if asked:
-        return many_dims(asked, x.dim())
+        return wrap_dim(dim, x.dim())
+    dims = dim if isinstance(dim, Sequence) else (dim,)
+    if dims:
+        return wrap_dims(dims, x.dim())
     if not keepdim and x.dim() and x.numel():
         raise RuntimeError("logsumexp over an empty list of dims needs keepdim=True")
     return tuple(range(x.dim()))
 
 
 def logsumexp(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool = False) -> torch.Tensor:
-    """`log(sum(exp(x)))` over one dim or several. Integers give the default float dtype.
+    """Return `log(sum(exp(x)))` over one dim or several. Integers give the default float dtype.
 
     Parameters:
         x: A real tensor of any layout.
         dim: The dims to reduce.
-        keepdim: Whether they stay, with size 1.
+        keepdim: Whether the reduced dims stay in the result, with size 1.
     """
     dims = reduced_dims(x, dim, keepdim)
-    require("logsumexp", x.dtype, rowwise.DTYPES)
+    require_dtype("logsumexp", x.dtype, rowwise.DTYPES)
     cast = None if x.dtype in FLOATS else torch.get_default_dtype()
     return registered.apply(registered.LOGSUMEXP, x, None, dims, cast or x.dtype, cast, keepdim)

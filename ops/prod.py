@@ -1,17 +1,17 @@
-"""`prod` and `prod_dim`."""
+"""The ops `prod` and `prod_dim`."""
 
 import torch
 
 from . import registered, rowwise
-from .arguments import FLOATS, one_dim, require
+from .arguments import FLOATS, require_dtype, wrap_dim
 
 
 def prod(x: torch.Tensor, *, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """The product of all of `x`, cast to `dtype` first. Integers give int64, and wrap.
+    """Return the product of all elements of `x`. Integers give int64, and wrap on overflow.
 
     Parameters:
         x: A real tensor of any layout.
-        dtype: That of the factors and the result.
+        dtype: The dtype to which `x` is cast first, which is also the dtype of the result.
     """
     return _product(x, tuple(range(x.dim())), False, dtype)
 
@@ -19,22 +19,23 @@ def prod(x: torch.Tensor, *, dtype: torch.dtype | None = None) -> torch.Tensor:
 def prod_dim(
     x: torch.Tensor, dim: int, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """The product along `dim`, with the dtypes of `prod`.
+    """Return the product of `x` along `dim`. Integers give int64, and wrap on overflow.
 
     Parameters:
-        x, dtype: As for `prod`.
+        x: A real tensor of any layout.
         dim: The dim to reduce.
-        keepdim: Whether it stays, with size 1.
+        keepdim: Whether the reduced dim stays in the result, with size 1.
+        dtype: The dtype to which `x` is cast first, which is also the dtype of the result.
     """
-    return _product(x, one_dim(dim, x.dim()), keepdim, dtype)
+    return _product(x, wrap_dim(dim, x.dim()), keepdim, dtype)
 
 
 def _product(
     x: torch.Tensor, dims: tuple[int, ...], keepdim: bool, dtype: torch.dtype | None
 ) -> torch.Tensor:
-    natural = x.dtype if x.dtype in FLOATS else torch.int64
-    dtype = dtype or natural
-    require("prod", x.dtype, rowwise.DTYPES)
-    require("prod", dtype, rowwise.DTYPES)
-    cast = None if dtype == natural else dtype
+    default_dtype = x.dtype if x.dtype in FLOATS else torch.int64
+    dtype = dtype or default_dtype
+    require_dtype("prod", x.dtype, rowwise.DTYPES)
+    require_dtype("prod", dtype, rowwise.DTYPES)
+    cast = None if dtype == default_dtype else dtype
     return registered.apply(registered.PROD, x, None, dims, dtype, cast, keepdim)

@@ -1,6 +1,6 @@
 """The kernels as torch ops, for autograd, `torch.compile`, tracers and dispatch modes.
 
-A registered op costs the host more than the launch itself, so a plain eager call goes past it.
+A registered op costs the host more than the launch itself, so a plain eager call bypasses it.
 """
 
 import re
@@ -15,7 +15,7 @@ from . import rowwise
 from .kernels import formulas
 from .launch import dispatch_modes
 
-# Plain numbers, which `torch.compile` can trace.
+# The formulas as plain integers, which `torch.compile` can trace.
 LOG_SOFTMAX: int = formulas.LOG_SOFTMAX.value
 LOG_SOFTMAX_BACKWARD: int = formulas.LOG_SOFTMAX_BACKWARD.value
 SAFE_SOFTMAX: int = formulas.SAFE_SOFTMAX.value
@@ -35,6 +35,7 @@ LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
 
 def register(schema: str, function: Any, fake: Any, tags: Sequence[Any] = ()) -> Any:
+    """Define a torch op with its implementation and its fake (shape) function, and return it."""
     name = LIBRARY.define(schema, tags=tags)
     LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=LIBRARY)
@@ -59,11 +60,12 @@ def needs_dispatcher(x: torch.Tensor) -> bool:
         or _is_jit_tracing()
         or _has_transform()
         or not x.data_ptr()  # a meta tensor, a tensor of zeros with no storage, or an empty one
-        or x.is_meta  # with an offset
+        or x.is_meta  # a meta tensor with a storage offset
     )
 
 
 def _is_dual(x: torch.Tensor) -> bool:
+    """Return whether `x` carries a forward-mode tangent."""
     return forward_ad._is_fwd_grad_enabled() and forward_ad.unpack_dual(x).tangent is not None
 
 
@@ -76,7 +78,7 @@ def apply(
     cast: torch.dtype | None = None,
     keepdim: bool = True,
 ) -> torch.Tensor:
-    """`rowwise.apply`, through the registered op where something needs to see the call."""
+    """Call `rowwise.apply`, through the registered op or autograd if either must see the call."""
     if forward_ad._current_level >= 0 and (_is_dual(x) or (y is not None and _is_dual(y))):
         raise NotImplementedError("these ops have no forward-mode derivative; use ops.enabled()")
     if needs_dispatcher(x) or (y is not None and needs_dispatcher(y)):
@@ -106,52 +108,56 @@ def _fake(
     return x.new_empty(rowwise.result_shape(formula, x.shape, dims, keepdim), dtype=dtype)
 
 
-def _remember(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+def _setup_context(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    """Save what `_backward` needs: the output of a softmax, or else the inputs."""
     formula, x, y, dims, _, cast, _ = inputs
     ctx.call = formula, tuple(dims), x.dtype, cast
     ctx.save_for_backward(output if formula in _NORMALISING else x, y)
 
 
-def _in_memory(grad: torch.Tensor) -> torch.Tensor:
+def _materialise(grad: torch.Tensor) -> torch.Tensor:
+    """Return `grad`, with real memory if autograd gave a zero tensor that has none."""
     if grad._is_zerotensor():
         return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
     return grad
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Return the gradient for each argument of the op `rowwise`."""
     (saved, y), (formula, dims, dtype, cast) = ctx.saved_tensors, ctx.call
-    grad, y_grad = _in_memory(grad), None
+    grad, y_grad = _materialise(grad), None
     if formula in _NORMALISING:
         x_grad = apply(_BACKWARDS[formula], grad, saved, dims, dtype)
     elif formula in (LOGSUMEXP, PROD):
         x_grad = _reduction_backward(_BACKWARDS[formula], saved, grad, dims, cast)
     elif formula == LOG_SOFTMAX_BACKWARD:
-        # A second derivative, and the one thing here that is made of torch's own ops.
-        wide = torch.promote_types(saved.dtype, torch.float32)
-        weighted = grad * y.to(wide).exp()
+        # This is a second derivative, and the only result that torch's own ops compute.
+        acc_dtype = torch.promote_types(saved.dtype, torch.float32)
+        weighted = grad * y.to(acc_dtype).exp()
         x_grad = grad - weighted.sum(dims, keepdim=True)
-        y_grad = -weighted * saved.sum(dims, keepdim=True, dtype=wide)
+        y_grad = -weighted * saved.sum(dims, keepdim=True, dtype=acc_dtype)
     else:
         raise NotImplementedError("of these ops, only log_softmax has a second derivative")
     return None, x_grad, y_grad, None, None, None, None
 
 
-class _Eager(torch.autograd.Function):
-    """The registered op's gradient, without the dispatcher's two trips through Python."""
+class _EagerRowwise(torch.autograd.Function):
+    """Autograd for an eager call, without the dispatcher's two trips through Python."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        _remember(ctx, inputs, output := rowwise.apply(*inputs))
+        _setup_context(ctx, inputs, output := rowwise.apply(*inputs))
         return output
 
     backward = staticmethod(_backward)
 
 
 class _EagerSoftmax(torch.autograd.Function):
-    """`_Eager` for a softmax, whose aten gradient is one launch, in as little Python as may be.
+    """Autograd for an eager softmax, in as little Python as possible.
 
-    The backward runs on autograd's own thread, where Python is several times slower: all that it
-    touches was last in another core's cache.
+    aten's backward is a single launch here, so any overhead shows. The backward also runs on
+    autograd's own thread, where Python is several times slower because its data was last in another
+    core's cache.
     """
 
     @staticmethod
@@ -165,21 +171,22 @@ class _EagerSoftmax(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         formula, dims, dtype = ctx.call
         if torch.is_grad_enabled() or forward_ad._current_level >= 0 or needs_dispatcher(grad):
-            return apply(formula, _in_memory(grad), ctx.saved_tensors[0], dims, dtype), None
+            return apply(formula, _materialise(grad), ctx.saved_tensors[0], dims, dtype), None
         return rowwise.apply(formula, grad, ctx.saved_tensors[0], dims, dtype), None
 
 
 # `Function.apply` adds only what `torch.func` needs, and costs the host as much as a launch.
-_apply_eagerly = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_apply_eagerly = super(torch.autograd.Function, _EagerRowwise).apply  # type: ignore[misc]
 _normalise_eagerly = super(torch.autograd.Function, _EagerSoftmax).apply  # type: ignore[misc]
 
 
 def _reduction_backward(
     formula: int, x: torch.Tensor, grad: torch.Tensor, dims: tuple[int, ...], cast: Any
 ) -> torch.Tensor:
+    """Return the gradient of `logsumexp` or of a product with respect to `x`."""
     if len(dims) < 2 or dims[0] + len(dims) == x.dim():
         return apply(formula, x, grad, dims, x.dtype, cast)
-    last = tuple(range(x.dim() - len(dims), x.dim()))  # where the dims can be read as one
+    last = tuple(range(x.dim() - len(dims), x.dim()))  # The kernel can read these as one dim.
     moved = apply(formula, x.movedim(dims, last), grad, last, x.dtype, cast)
     return moved.movedim(last, dims)
 
@@ -190,18 +197,20 @@ _ROWWISE = register(
     _run,
     _fake,
 )
-torch.library.register_autograd(_ROWWISE, _backward, setup_context=_remember, lib=LIBRARY)
+torch.library.register_autograd(_ROWWISE, _backward, setup_context=_setup_context, lib=LIBRARY)
 
 
 @torch.library.register_vmap(_ROWWISE, lib=LIBRARY)
-def _apply_to_a_batch(
+def _vmap_rule(
     info: Any, in_dims: Any, formula: int, x: torch.Tensor, y: Any, dims: Any, *rest: Any
 ) -> tuple[torch.Tensor, int]:
-    """A batch is one more dim of rows."""
+    """Treat the batch as one more dim of rows."""
 
     def batch_first(tensor: Any, batch_dim: int | None) -> Any:
-        if tensor is None or batch_dim is None:
-            return tensor if tensor is None else tensor.expand(info.batch_size, *tensor.shape)
+        if tensor is None:
+            return None
+        if batch_dim is None:
+            return tensor.expand(info.batch_size, *tensor.shape)
         return tensor.movedim(batch_dim, 0)
 
     x, y = batch_first(x, in_dims[1]), batch_first(y, in_dims[2])

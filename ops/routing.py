@@ -1,4 +1,4 @@
-"""`enabled()`: aten's own ops, routed to these kernels for a while."""
+"""`enabled()`, which temporarily routes aten's own ops to these kernels."""
 
 import contextlib
 import logging
@@ -27,27 +27,31 @@ _ROUTES: dict[str, Callable[..., torch.Tensor]] = {
     "prod.dim_int": prod_dim,
     "exponential_": exponential_,
 }
-# Complex input, and the rare integers, stay with aten, whose `out=` overloads are not routed.
-_FOR_OTHER_DTYPES: dict[str, Callable[..., torch.Tensor]] = {
+# Complex dtypes and the rare integer dtypes go to aten's `out=` overloads, which are not routed.
+_FALLBACKS: dict[str, Callable[..., torch.Tensor]] = {
     "logsumexp": torch.logsumexp,
-    "prod": lambda x, **named: torch.prod(x.reshape(-1), 0, **named),
+    "prod": lambda x, **kwargs: torch.prod(x.reshape(-1), 0, **kwargs),
     "prod.dim_int": torch.prod,
 }
 
 _lock = threading.Lock()
-_users = 0
+_users = 0  # the number of `enabled()` blocks that are open, in any thread
 _library: Any = None
 
 
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
-    """Inside, aten's seven ops run on these kernels, in every thread. It nests.
+    """Route the seven aten ops to these kernels, in every thread, until the block ends.
 
-    The logger `ops` has a debug line for each call.
+    Blocks may be nested. The logger `ops` writes a debug line for each routed call.
+
+        with ops.enabled():
+            loss = model(batch)
     """
     global _users, _library
     with _lock:
-        _library = _library if _users else _override()
+        if not _users:
+            _library = _register_routes()
         _users += 1
     try:
         yield
@@ -58,34 +62,44 @@ def enabled() -> Iterator[None]:
                 _library._destroy()
 
 
-def _override() -> Any:
-    card = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    if card is None and not INTERPRETED:
+def _register_routes() -> Any:
+    """Override aten's kernels, and return the library whose destruction restores them."""
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if device is not None:
+        dispatch_key = "CUDA" if device.type == "cuda" else "PrivateUse1"
+    elif INTERPRETED:
+        dispatch_key = "CPU"
+    else:
         raise RuntimeError(
-            "ops.enabled() needs a card, or TRITON_INTERPRET=1 set before triton is imported"
+            "ops.enabled() needs a GPU, or TRITON_INTERPRET=1 set before triton is imported"
         )
-    key = "CPU" if card is None else "CUDA" if card.type == "cuda" else "PrivateUse1"
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in _ROUTES:
-            library.impl(name, _routed(name), key)
+            library.impl(name, _routed(name), dispatch_key)
     return library
 
 
 def _routed(name: str) -> Callable[..., torch.Tensor]:
-    route, for_others = _ROUTES[name], _FOR_OTHER_DTYPES.get(name)
+    """Return the function that stands in for the aten op `name`."""
+    route, fallback = _ROUTES[name], _FALLBACKS.get(name)
 
     def call(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        asked = kwargs.get("dtype")
-        if for_others and (x.dtype not in DTYPES or (asked and asked not in DTYPES)):
+        requested_dtype = kwargs.get("dtype")
+        if fallback and (
+            x.dtype not in DTYPES or (requested_dtype and requested_dtype not in DTYPES)
+        ):
             _log.debug("aten::%s of %s is left to aten", name, x.dtype)
             promoted = torch.get_default_dtype() if name == "logsumexp" else torch.int64
-            dtype = asked or (x.dtype if x.is_complex() or x.is_floating_point() else promoted)
-            return for_others(x, *args, **kwargs, out=x.new_empty(0, dtype=dtype))
+            dtype = requested_dtype or (
+                x.dtype if x.is_complex() or x.is_floating_point() else promoted
+            )
+            return fallback(x, *args, **kwargs, out=x.new_empty(0, dtype=dtype))
         if _log.isEnabledFor(logging.DEBUG):
             _log.debug("aten::%s is routed: %s %s", name, x.dtype, x.shape)
-        # aten has seen to the gradients. These context managers cost microseconds.
+        # aten's autograd layer has already recorded the call, so ours must not. The context
+        # managers cost microseconds, and so are used only under forward-mode autograd.
         if forward_ad._current_level >= 0:
             with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
                 return route(x, *args, **kwargs)

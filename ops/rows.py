@@ -1,4 +1,8 @@
-"""A view of any strided tensors as rows: (outer, middle, inner) by the reduced dim."""
+"""A view of any strided tensors as rows, which is the only form that the kernels know.
+
+A row is the set of elements that one result is reduced from. The dims that are not reduced are
+merged into at most three axes, so that transposed and channels-last tensors are read in place.
+"""
 
 import math
 import operator
@@ -10,15 +14,22 @@ Strides = tuple[int, ...]
 
 
 class Axis(NamedTuple):
-    """A dim, or several that step as one, with its stride in each tensor of a call."""
+    """One dim, or several that merge into one, with its stride in each tensor of a call."""
 
     size: int
     strides: Strides
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A tile takes its rows along `inner`."""
+class RowView:
+    """The tensors of a call as rows: three axes that number the rows, and one along each row.
+
+    A tile takes consecutive rows along `inner`. A softmax over dim 1 of a contiguous (2, 5, 3)
+    tensor has 6 rows of 5 elements. Each axis has a stride for the input and one for the output:
+
+        RowView(outer=Axis(2, (15, 15)), middle=Axis(1, (0, 0)), inner=Axis(3, (1, 1)),
+                reduced=Axis(5, (3, 3)))
+    """
 
     outer: Axis
     middle: Axis
@@ -30,6 +41,7 @@ class Rows:
         return self.outer.size * self.middle.size * self.inner.size
 
     def strides(self, tensor: int) -> Strides:
+        """Return the four strides of the tensor at this index. The output is the last tensor."""
         outer, middle, inner, reduced = self.outer, self.middle, self.inner, self.reduced
         return (
             outer.strides[tensor],
@@ -38,37 +50,47 @@ class Rows:
             reduced.strides[tensor],
         )
 
-    def unit(self, tensors: Sequence[int]) -> int:
-        """A power of two to 16 that divides the inner size, and the other axes' steps.
+    def alignment(self, tensors: Sequence[int]) -> int:
+        """Return a power of two up to 16 that divides the inner size and the other axes' strides.
 
-        16 need hold only for `tensors`. Kernels are told of a smaller one for all tensors at once.
+        Triton notices multiples of 16 for each argument, so 16 need only hold for `tensors`. A
+        smaller value is passed as DIVISOR, and so must hold for every tensor.
         """
         axes = (self.outer, self.middle, self.reduced)
         if math.gcd(self.inner.size, *(axis.strides[t] for axis in axes for t in tensors)) % 16:
-            return math.gcd(8, self.inner.size, *(step for axis in axes for step in axis.strides))
+            return math.gcd(
+                8, self.inner.size, *(stride for axis in axes for stride in axis.strides)
+            )
         return 16
 
-    def with_long_inner(self) -> "Rows":
-        """For tiles that cannot run on past the inner axis, and so would be nearly empty."""
+    def with_long_inner(self) -> "RowView":
+        """Return the same rows with the longest axis as `inner`, if `inner` is shorter than 8.
+
+        This is for targets whose tiles stop at the end of the inner axis, and would be nearly
+        empty.
+        """
         if self.inner.size >= 8:
             return self
         middle, outer, inner = sorted((self.outer, self.middle, self.inner), key=lambda a: a.size)
-        return Rows(outer, middle, inner, self.reduced)
+        return RowView(outer, middle, inner, self.reduced)
 
     @property
-    def is_slabs(self) -> bool:
-        """Whether, in the first tensor, the inner axis runs on from one column to the next."""
+    def has_slabs(self) -> bool:
+        """Whether the first tensor is made of slabs: contiguous (reduced, inner) matrices."""
         return (self.middle.size, self.reduced.strides[0]) == (1, self.inner.size)
 
-    def grouped(self, groups: int) -> "Rows":
-        """Of slabs: each row as so many, of which the g-th has columns g, g + groups, and so on."""
-        steps = tuple(step * groups for step in self.reduced.strides)
+    def grouped(self, groups: int) -> "RowView":
+        """Cut each row of a slab into `groups` rows; row g has the columns g, g + groups, etc.
+
+        A (1000, 49) slab in 8 groups becomes a (125, 392) slab, whose stride is a multiple of 8.
+        """
+        strides = tuple(step * groups for step in self.reduced.strides)
         inner = Axis(self.inner.size * groups, self.inner.strides)
-        return Rows(self.outer, self.middle, inner, Axis(self.reduced.size // groups, steps))
+        return RowView(self.outer, self.middle, inner, Axis(self.reduced.size // groups, strides))
 
     @property
-    def reach(self) -> int:
-        """The largest offset or index that a kernel meets."""
+    def max_offset(self) -> int:
+        """An upper bound on every offset and index that a kernel computes."""
         sizes = (self.outer.size, self.middle.size, self.inner.size, self.reduced.size)
         tensors = range(len(self.reduced.strides))
         spans = [sum(map(operator.mul, sizes, self.strides(tensor))) for tensor in tensors]
@@ -79,33 +101,44 @@ def contiguous_strides(shape: Sequence[int]) -> Strides:
     return tuple(math.prod(n or 1 for n in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def axes_of(shape: Sequence[int], layouts: Sequence[Strides], dims: Iterable[int]) -> list[Axis]:
-    """The fewest axes that cover `dims`, in the first tensor's memory order, slowest first."""
+def merged_axes(
+    shape: Sequence[int], layouts: Sequence[Strides], dims: Iterable[int]
+) -> list[Axis]:
+    """Return the fewest axes that cover `dims`, from the first tensor's largest stride down.
+
+    `layouts` has the strides of each tensor. Two dims merge only if they do so in every tensor.
+    """
     axes = [Axis(shape[d], tuple(layout[d] for layout in layouts)) for d in dims if shape[d] != 1]
     merged: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: axis.strides, reverse=True):
-        if merged and merged[-1].strides == tuple(step * axis.size for step in axis.strides):
+        if merged and merged[-1].strides == tuple(stride * axis.size for stride in axis.strides):
             merged[-1] = Axis(merged[-1].size * axis.size, axis.strides)
         else:
             merged.append(axis)
     return merged
 
 
-def padded(axes: Sequence[Axis], count: int, tensors: int) -> list[Axis]:
-    return [Axis(1, (0,) * tensors)] * (count - len(axes)) + list(axes)
+def pad_axes(axes: Sequence[Axis], count: int, n_tensors: int) -> list[Axis]:
+    """Return `axes`, with axes of size 1 in front to make at least `count`."""
+    return [Axis(1, (0,) * n_tensors)] * (count - len(axes)) + list(axes)
 
 
-def view_rows(shape: Sequence[int], layouts: Sequence[Strides], dims: Sequence[int]) -> Rows | None:
-    """Rows over `dims`, the output's layout last; None if that takes more axes than there are."""
-    kept = axes_of(shape, layouts, (d for d in range(len(shape)) if d not in dims))
-    reduced = axes_of(shape, layouts, dims)
+def view_rows(
+    shape: Sequence[int], layouts: Sequence[Strides], dims: Sequence[int]
+) -> RowView | None:
+    """View tensors as rows over `dims`, or return None if that needs more axes than a kernel has.
+
+    `layouts` has the strides of each input, and then those of the output.
+    """
+    kept = merged_axes(shape, layouts, (d for d in range(len(shape)) if d not in dims))
+    reduced = merged_axes(shape, layouts, dims)
     if len(kept) > 3 or len(reduced) > 1:
         return None
-    (along,) = padded(reduced, 1, len(layouts))
-    # Rows side by side in a tile should be neighbours in whichever tensor the columns are not.
-    leader = -1 if along.strides[0] == 1 and along.strides[-1] > 1 else 0
-    kept.sort(key=lambda axis: axis.strides[leader] or math.inf, reverse=True)
-    outer, middle, inner = padded(kept, 3, len(layouts))
-    if outer.size == 1:  # a middle of size 1 is compiled away
+    (columns,) = pad_axes(reduced, 1, len(layouts))
+    # A tile's rows should be adjacent in memory in the tensor whose columns are not adjacent.
+    ordering_tensor = -1 if columns.strides[0] == 1 and columns.strides[-1] > 1 else 0
+    kept.sort(key=lambda axis: axis.strides[ordering_tensor] or math.inf, reverse=True)
+    outer, middle, inner = pad_axes(kept, 3, len(layouts))
+    if outer.size == 1:  # Triton compiles away a middle axis of size 1.
         outer, middle = middle, outer
-    return Rows(outer, middle, inner, along)
+    return RowView(outer, middle, inner, columns)

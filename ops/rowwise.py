@@ -1,4 +1,8 @@
-"""The host side of every row-wise op: view the tensors as rows, plan, launch."""
+"""The host side of every row-wise op: view the tensors as rows, plan, and launch.
+
+Planning costs far more than a launch, so `apply` tries three caches first: the shape of the
+previous call, the shape's class (see `shape_classes`), and earlier calls with the same layout.
+"""
 
 import dataclasses
 import functools
@@ -10,10 +14,10 @@ import triton.language as tl
 
 from . import relayout, scheduling, tuning
 from .kernels import formulas
-from .launch import dispatch_modes, empty_on_cuda, is_elsewhere, is_on_cuda, made_current
-from .plans import Plan, Problem, groups_of
-from .rows import Strides, axes_of, contiguous_strides, view_rows
-from .shape_classes import Call, Signature
+from .launch import device_guard, dispatch_modes, empty_on_cuda, is_on_cuda, needs_device_switch
+from .plans import LaunchPlan, RowProblem, group_count
+from .rows import Strides, contiguous_strides, merged_axes, view_rows
+from .shape_classes import CallFamily, PreparedCall
 from .targets import target_of
 
 _TRITON_TYPES = {
@@ -30,9 +34,9 @@ _TRITON_TYPES = {
 }
 DTYPES = frozenset(_TRITON_TYPES)
 _REDUCING = (formulas.LOGSUMEXP.value, formulas.PROD.value)
-_ONE_Y_A_ROW = (formulas.LOGSUMEXP_BACKWARD.value, formulas.PROD_BACKWARD.value)
-# Products of float32 factors near 1 round down more often than up: by 0.7% over so many, in aten
-# too. Longer ones are made in float64.
+_Y_PER_ROW = (formulas.LOGSUMEXP_BACKWARD.value, formulas.PROD_BACKWARD.value)
+# Products of float32 factors near 1 round down more often than up: by 0.7% over this many factors,
+# in aten too. Longer products are computed in float64.
 _DRIFTING_FACTORS = 2**20
 
 # (strides, dtype, whether the first element lies on a 16-byte boundary)
@@ -40,13 +44,15 @@ Operand = tuple[Strides, torch.dtype, bool]
 
 
 class _Prepared(NamedTuple):
-    call: Call
-    plan: Plan | None = None  # if the launches can be resized for other shapes
+    """A planned call, with what `shape_classes` needs to resize it for other shapes."""
+
+    call: PreparedCall
+    plan: LaunchPlan | None = None  # None if the launches cannot be resized for other shapes
     peels: bool = False
 
 
-_MOST_SIGNATURES = 1024
-_signatures: dict[tuple[object, ...], Signature] = {}
+_MAX_FAMILIES = 1024
+_families: dict[tuple[object, ...], CallFamily] = {}
 
 
 def apply(
@@ -58,31 +64,50 @@ def apply(
     cast: torch.dtype | None = None,
     keepdim: bool = True,
 ) -> torch.Tensor:
-    """Run a formula over `dims`, which are sorted and in range. `x` is cast to `cast` first.
+    """Run a formula of `kernels.formulas` over the rows of `x`, and return a contiguous result.
 
-    `y` has the shape of `x` or, for the gradient of a reduction, that of the reduction's result.
+    Parameters:
+        formula: The number of the op.
+        x: The first input, in any layout.
+        y: The second input, if the op has one. It has the shape of `x` or, in the backward of a
+            reduction, the shape of that reduction's result.
+        dims: The dims that make up a row, sorted and non-negative.
+        out_dtype: The dtype of the result.
+        cast: The dtype to which `x` is rounded first, if any.
+        keepdim: Whether a reduction keeps `dims` in its result, with size 1.
     """
     device = x.device
-    if is_elsewhere(device):
-        with made_current(device):
+    if needs_device_switch(device):
+        with device_guard(device):
             return apply(formula, x, y, dims, out_dtype, cast, keepdim)
-    if x.is_neg() or (y is not None and y.is_neg()):  # a sign that the memory does not hold
+    if x.is_neg() or (y is not None and y.is_neg()):  # The sign of such a view is not in memory.
         x, y = x.resolve_neg(), y if y is None else y.resolve_neg()
-    shape, x_at, y_at, second = x.shape, x.data_ptr(), None, None
+    shape, x_address, y_address, y_key = x.shape, x.data_ptr(), None, None
     if y is not None:
-        y_at = y.data_ptr()
-        second = y.dtype, not y_at % 16
-    signature = call = None
+        y_address = y.data_ptr()
+        y_key = y.dtype, not y_address % 16
+    family = call = None
     if x.is_contiguous() and (y is None or y.is_contiguous()):
-        first = not x_at % 16
-        key = formula, dims, keepdim, x.dtype, first, second, out_dtype, cast, device, tuning.trial
-        if (signature := _signatures.get(key)) is None:
-            if len(_signatures) >= _MOST_SIGNATURES:
-                _signatures.clear()
-            signature = _signatures[key] = Signature(dims, formula in _REDUCING, keepdim)
-        last_shape, call = signature.last
+        x_aligned = not x_address % 16
+        key = (
+            formula,
+            dims,
+            keepdim,
+            x.dtype,
+            x_aligned,
+            y_key,
+            out_dtype,
+            cast,
+            device,
+            tuning.trial,
+        )
+        if (family := _families.get(key)) is None:
+            if len(_families) >= _MAX_FAMILIES:
+                _families.clear()
+            family = _families[key] = CallFamily(dims, formula in _REDUCING, keepdim)
+        last_shape, call = family.last
         if last_shape != shape:
-            signature.last = shape, (call := signature.resized(shape, x.numel()))
+            family.last = shape, (call := family.resized(shape, x.numel()))
     if call is None:
         inputs = _operands(formula, x, y, dims)
         prepared = _prepare(
@@ -91,30 +116,31 @@ def apply(
         if prepared is None:
             return _apply_in_steps(formula, x, y, dims, out_dtype, cast, keepdim)
         call, plan, peels = prepared
-        if signature:
-            signature.last = shape, call
+        if family:
+            family.last = shape, call
             if plan:
-                signature.keep(shape, call, plan, peels)
+                family.add_class(shape, call, plan, peels)
     out_shape, out_strides, launches, scratch_size, scratch_dtype = call
-    if is_on_cuda(x) and not dispatch_modes():  # a dispatch mode is to see what is allocated
+    if is_on_cuda(x) and not dispatch_modes():  # A dispatch mode must see the allocations.
         out = empty_on_cuda(out_shape, out_strides, out_dtype)
         scratch = empty_on_cuda((scratch_size,), (1,), scratch_dtype) if scratch_size else None
     else:
         out = x.new_empty(out_shape, dtype=out_dtype)
         scratch = x.new_empty(scratch_size, dtype=scratch_dtype) if scratch_size else None
-    for build, programs, fixed in launches:
-        if direct := build.direct:  # of a tensor, Triton would ask the driver where it lies
-            scratch_at = None if scratch is None else scratch.data_ptr()
-            direct(programs, (x_at, y_at, out.data_ptr(), scratch_at), fixed)
+    for build, programs, scalars in launches:
+        if direct := build.direct:  # Given a tensor, Triton would ask the driver for its device.
+            scratch_address = None if scratch is None else scratch.data_ptr()
+            direct(programs, (x_address, y_address, out.data_ptr(), scratch_address), scalars)
         else:
-            build.through_triton(programs, x, y, out, scratch, *fixed)
+            build.through_triton(programs, x, y, out, scratch, *scalars)
     return out
 
 
 def _operands(
     formula: int, x: torch.Tensor, y: torch.Tensor | None, dims: tuple[int, ...]
 ) -> tuple[Operand, ...]:
-    if y is not None and formula in _ONE_Y_A_ROW:
+    """Describe each input's layout. A `y` with one value for each row is broadcast to `x`."""
+    if y is not None and formula in _Y_PER_ROW:
         y = y.reshape([1 if d in dims else n for d, n in enumerate(x.shape)]).expand(x.shape)
     return tuple([(t.stride(), t.dtype, not t.data_ptr() % 16) for t in (x, y) if t is not None])
 
@@ -128,12 +154,12 @@ def _apply_in_steps(
     cast: torch.dtype | None,
     keepdim: bool,
 ) -> torch.Tensor:
-    """For a layout with more axes than a kernel has."""
-    if formula in _REDUCING and len(axes_of(x.shape, (x.stride(),), dims)) > 1:
-        # A reduction of reductions, kept in the accumulator's type between the two.
+    """Handle a layout with more axes than a kernel has, by two reductions or by a copy."""
+    if formula in _REDUCING and len(merged_axes(x.shape, (x.stride(),), dims)) > 1:
+        # Reduce the longest dim and then the others, with the accumulator's dtype in between.
         longest = max(dims, key=lambda dim: x.shape[dim])
-        between = _accumulator(x.dtype, cast or out_dtype)
-        partial = apply(formula, x, None, (longest,), between, cast, True)
+        partial_dtype = _accumulator(x.dtype, cast or out_dtype)
+        partial = apply(formula, x, None, (longest,), partial_dtype, cast, True)
         return apply(formula, partial, None, dims, out_dtype, None, keepdim)
     y = y if y is None else relayout.contiguous(y)
     return apply(formula, relayout.contiguous(x), y, dims, out_dtype, cast, keepdim)
@@ -142,11 +168,14 @@ def _apply_in_steps(
 def result_shape(
     formula: int, shape: Sequence[int], dims: Sequence[int], keepdim: bool
 ) -> tuple[int, ...]:
-    gone = dims if formula in _REDUCING else ()
-    return tuple(1 if d in gone else n for d, n in enumerate(shape) if keepdim or d not in gone)
+    reduced = dims if formula in _REDUCING else ()
+    return tuple(
+        1 if d in reduced else n for d, n in enumerate(shape) if keepdim or d not in reduced
+    )
 
 
 def _accumulator(source: torch.dtype, result: torch.dtype) -> torch.dtype:
+    """Return the dtype in which a kernel computes."""
     if not result.is_floating_point:
         return torch.int64
     return torch.float64 if torch.float64 in (source, result) else torch.float32
@@ -164,13 +193,13 @@ def _prepare(
     device: torch.device,
     trial: tuning.Trial | None,
 ) -> _Prepared | None:
-    """None for a layout with more axes than a kernel has."""
-    x, reduces = inputs[0], formula in _REDUCING
+    """Plan a call and build its launches. Return None if it needs more axes than a kernel has."""
+    x_dtype, reduces = inputs[0][1], formula in _REDUCING
     kept_shape = result_shape(formula, shape, dims, True)
     out_shape = result_shape(formula, shape, dims, keepdim)
-    result = out_shape, contiguous_strides(out_shape)
+    out_layout = out_shape, contiguous_strides(out_shape)
     if 0 in out_shape:
-        return _Prepared((*result, (), 0, out_dtype))
+        return _Prepared((*out_layout, (), 0, out_dtype))
     out_strides = tuple(
         0 if reduces and d in dims else stride
         for d, stride in enumerate(contiguous_strides(kept_shape))
@@ -180,52 +209,65 @@ def _prepare(
     if rows is None:
         return None
     target = target_of(device)
-    rows = rows if target.gathers else rows.with_long_inner()
+    if not target.scattered_rows:
+        rows = rows.with_long_inner()
 
-    accumulator = _accumulator(x[1], cast or out_dtype)
-    # The tensors that are as large as the input.
-    streams = [0] if reduces else [0, -1] if formula in _ONE_Y_A_ROW else range(len(inputs) + 1)
-    in_line = all(rows.reduced.strides[tensor] == 1 for tensor in streams)
-    alike = len({rows.strides(tensor) for tensor in streams}) == 1
+    accumulator = _accumulator(x_dtype, cast or out_dtype)
+    full_size: Sequence[int]  # the indices of the tensors that are as large as the input
+    if reduces:
+        family, full_size = "reduce", [0]
+    elif formula in _Y_PER_ROW:
+        family, full_size = "normalise", [0, -1]
+    else:
+        family, full_size = "normalise" if len(inputs) == 1 else "backward", range(len(inputs) + 1)
+    dense = all(rows.reduced.strides[tensor] == 1 for tensor in full_size)
+    same_strides = len({rows.strides(tensor) for tensor in full_size}) == 1
     aligned = all(on_boundary for _, _, on_boundary in inputs)
-    outer_dim = [t for t in streams if rows.inner.strides[t] == 1 != rows.reduced.strides[t]]
-    odd = any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3]))
-    one_run = rows.count == rows.inner.size and rows.inner.strides[0] == rows.reduced.size
-    problem = Problem(
-        family="reduce" if reduces else "normalise" if len(streams) == 2 else "backward",
+    transposed_tensors = [
+        t for t in full_size if rows.inner.strides[t] == 1 != rows.reduced.strides[t]
+    ]
+    has_odd_size = any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3]))
+    no_gaps = rows.count == rows.inner.size and rows.inner.strides[0] == rows.reduced.size
+    problem = RowProblem(
+        family=family,
         rows=rows.count,
         inner=rows.inner.size,
         length=rows.reduced.size,
-        element_bytes=x[1].itemsize,
+        element_bytes=x_dtype.itemsize,
         accumulator_bytes=accumulator.itemsize,
-        outer_dim=bool(outer_dim),
-        dense=in_line,
-        ragged=in_line and alike and aligned and odd,
-        mixed=bool(outer_dim) and any(rows.reduced.strides[tensor] == 1 for tensor in streams),
-        channels_last=bool(outer_dim) and rows.reduced.strides[0] == 1,
-        gapless=in_line and alike and one_run,
-        unit=16 if not outer_dim else rows.unit(outer_dim) if aligned else 1,
-        spreads=formula in _ONE_Y_A_ROW,
-        multiplies=formula == formulas.PROD.value,
+        outer_dim=bool(transposed_tensors),
+        dense=dense,
+        ragged=dense and same_strides and aligned and has_odd_size,
+        mixed=bool(transposed_tensors)
+        and any(rows.reduced.strides[tensor] == 1 for tensor in full_size),
+        channels_last=bool(transposed_tensors) and rows.reduced.strides[0] == 1,
+        contiguous_rows=dense and same_strides and no_gaps,
+        divisor=16
+        if not transposed_tensors
+        else rows.alignment(transposed_tensors)
+        if aligned
+        else 1,
+        y_per_row=formula in _Y_PER_ROW,
+        is_product=formula == formulas.PROD.value,
     )
     may_drift = formula >= formulas.PROD.value and problem.length > _DRIFTING_FACTORS
-    if may_drift and x[1] == (cast or out_dtype) == torch.float32 and target.has_float64:
+    if may_drift and x_dtype == (cast or out_dtype) == torch.float32 and target.has_float64:
         accumulator = torch.float64
-    if (groups := groups_of(problem, target)) > 1 and aligned and alike and rows.is_slabs:
+    if (groups := group_count(problem, target)) > 1 and aligned and same_strides and rows.has_slabs:
         rows = rows.grouped(groups)
         problem = dataclasses.replace(
             problem,
             rows=rows.count,
             inner=rows.inner.size,
             length=rows.reduced.size,
-            unit=rows.unit(streams),
+            divisor=rows.alignment(full_size),
             groups=groups,
         )
     plan = tuning.plan_for(problem, target, trial)
-    computes = scheduling.Formula(
+    kernel_formula = scheduling.KernelFormula(
         formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
     )
-    schedule = scheduling.schedule(computes, rows, problem, plan, target)
-    resizes = not (plan.lag or target.fixed_grid)
-    call = (*result, *schedule, accumulator)
-    return _Prepared(call, plan if resizes else None, problem.peels(target))
+    schedule = scheduling.schedule(kernel_formula, rows, problem, plan, target)
+    resizable = not (plan.lag or target.fixed_grid)
+    call = (*out_layout, *schedule, accumulator)
+    return _Prepared(call, plan if resizable else None, problem.peels(target))

@@ -1,4 +1,4 @@
-"""The launches that carry out a plan, with each kernel's arguments."""
+"""Turns a plan into launches: which kernels run, on how many programs, with which arguments."""
 
 import functools
 from dataclasses import dataclass
@@ -8,25 +8,28 @@ import triton.language as tl
 
 from .integers import cdiv, next_power_of_2
 from .kernels import pipeline, schedules, splits
-from .kernels.tiles import ONE_RUN, OWN_RUN, WRAPPED
-from .launch import MOST_PROGRAMS, Build, Launch
-from .plans import Plan, Problem
-from .rows import Rows
+from .kernels.tiles import INNER_ONLY, PADDED, WRAPPED
+from .launch import MAX_PROGRAMS, Build, Launch
+from .plans import LaunchPlan, RowProblem
+from .rows import RowView
 from .targets import Target
 
-_CLEARED_AT_ONCE = 1024
-_MERGED_AT_ONCE = 512  # pairs; more would make the few programs that merge them slow
-_POLLS = 2**16  # some 40 ms, where a wait is of microseconds
-LEADING = 4  # a kernel's tensors, which are given at each call
+_COUNTERS_PER_PROGRAM = 1024  # in `cleared`
+_STATS_PER_PROGRAM = 512  # in `merged`; more would make its few programs slow
+_MAX_POLLS = 2**16  # about 40 ms, while a normal wait takes microseconds
+TENSOR_ARGUMENTS = 4  # Every row-wise kernel begins with x_ptr, y_ptr, out_ptr and stats_ptr.
 
-# The launches, and the elements of scratch that they need.
-Schedule = tuple[tuple[Launch, ...], int]
+# The launches of a call, and the number of scratch elements that they need.
+Launches = tuple[tuple[Launch, ...], int]
 Arguments = dict[str, object]
-_AXES = ("outer", "middle", "inner", "col")
-_STRIDES = [f"{tensor}_{axis}" for tensor in ("x", "y", "out") for axis in _AXES]
+_STRIDE_NAMES = [
+    f"stride_{tensor}{axis}" for tensor in "xyo" for axis in ("_outer", "_middle", "_inner", "n")
+]
 
 
-class Formula(NamedTuple):
+class KernelFormula(NamedTuple):
+    """What a kernel computes: its arguments OP, REDUCES, ACC_DTYPE and CAST_DTYPE."""
+
     op: int
     reduces: bool
     accumulator: tl.dtype
@@ -34,25 +37,32 @@ class Formula(NamedTuple):
 
 
 def schedule(
-    formula: Formula, rows: Rows, problem: Problem, plan: Plan, target: Target
-) -> Schedule:
-    call = _Call(formula, rows, problem, plan, target)
+    formula: KernelFormula, rows: RowView, problem: RowProblem, plan: LaunchPlan, target: Target
+) -> Launches:
+    """Return the launches that carry out `plan`, and the number of scratch elements they need."""
+    builder = _LaunchBuilder(formula, rows, problem, plan, target)
     if problem.groups > 1:
-        return _streamed(call)
-    if call.chunks == 1:
+        return _streamed(builder)
+    if builder.column_blocks == 1:
         # With a multiple of 8 rows, each tile starts on a 16-byte boundary.
-        return _packed(call) if problem.packs(target) and plan.block_rows >= 8 else _single(call)
+        return (
+            _packed(builder)
+            if problem.packs(target) and plan.block_rows >= 8
+            else _single_pass(builder)
+        )
     if plan.lag:
-        return _pipelined(call)
-    return _split(call) if plan.splits > 1 else _streamed(call)
+        return _pipelined(builder)
+    return _split(builder) if plan.splits > 1 else _streamed(builder)
 
 
 @dataclass(frozen=True)
-class _Call:
-    formula: Formula
-    rows: Rows
-    problem: Problem
-    plan: Plan
+class _LaunchBuilder:
+    """Works out the kernel arguments of one call. `kernels.schedules` explains each of them."""
+
+    formula: KernelFormula
+    rows: RowView
+    problem: RowProblem
+    plan: LaunchPlan
     target: Target
 
     @property
@@ -60,8 +70,8 @@ class _Call:
         return self.problem.tiles(self.plan.block_rows, self.target)
 
     @property
-    def chunks(self) -> int:
-        return self.problem.chunks(self.plan.block_cols, self.target)
+    def column_blocks(self) -> int:
+        return self.problem.column_blocks(self.plan.block_cols, self.target)
 
     @property
     def wraps(self) -> bool:
@@ -69,124 +79,170 @@ class _Call:
 
     def _sizes(self) -> Arguments:
         rows = self.rows
-        counts = {"rows": rows.count if self.wraps else 0, "length": rows.reduced.size}
-        counts |= {"middles": rows.middle.size, "inners": rows.inner.size}
-        return {**counts, "tiles": self.tiles, "splits": 1, "steps": self.chunks}
+        return {
+            "n_tiles": self.tiles,
+            "n_splits": 1,
+            "n_steps": self.column_blocks,
+            "n_rows": rows.count if self.wraps else 0,
+            "n_middle": rows.middle.size,
+            "n_inner": rows.inner.size,
+            "n_cols": rows.reduced.size,
+        }
 
     def _strides(self) -> Arguments:
         rows = self.rows
         y = rows.strides(1) if len(rows.reduced.strides) == 3 else (0, 0, 0, 0)
-        return dict(zip(_STRIDES, (*rows.strides(0), *y, *rows.strides(-1)), strict=True))
+        return dict(zip(_STRIDE_NAMES, (*rows.strides(0), *y, *rows.strides(-1)), strict=True))
 
     def _constants(self) -> Arguments:
         problem, plan, target = self.problem, self.plan, self.target
-        one_run = problem.rows == problem.inner and not target.fixed_grid
+        if self.wraps:
+            row_tiling = WRAPPED
+        elif problem.rows == problem.inner and not target.fixed_grid:
+            row_tiling = INNER_ONLY
+        else:
+            row_tiling = PADDED
         return {
-            **dict(zip(("OP", "REDUCES", "ACC", "CAST"), self.formula, strict=True)),
-            "WIDE": self.rows.reach >= 2**30,
-            "RUNS": (WRAPPED if self.wraps else ONE_RUN if one_run else OWN_RUN).value,
+            "OP": self.formula.op,
+            "REDUCES": self.formula.reduces,
+            "ACC_DTYPE": self.formula.accumulator,
+            "CAST_DTYPE": self.formula.cast,
+            "USE_INT64": self.rows.max_offset >= 2**30,
+            "ROW_TILING": row_tiling.value,
             "PEEL": problem.peels(target),
-            # Triton sees multiples of 16 for itself. A fixed grid has no use for the rest.
-            "UNIT": 1 if problem.unit == 16 or target.fixed_grid else problem.unit,
-            "BLOCK_ROWS": plan.block_rows,
-            "BLOCK_COLS": plan.block_cols,
+            # Triton notices multiples of 16 itself, and a fixed grid gains nothing from others.
+            "DIVISOR": 1 if problem.divisor == 16 or target.fixed_grid else problem.divisor,
+            "BLOCK_M": plan.block_rows,
+            "BLOCK_N": plan.block_cols,
             "LANES": plan.lanes if plan.lanes > 1 else 0,
             "GROUPS": problem.groups,
             "KEEP": "evict_last" if target.nvidia and plan.keeps else "",
             "EVICT": "evict_first" if target.nvidia and plan.hints else "",
-            "CHAINED": target.chains,
+            "CHAINED": target.chaining,
         }
 
-    def launch(self, kernel: Any, programs: int, warps: int = 0, **own: object) -> Launch:
-        """A kernel takes, by name, what it declares of the three groups and of `own`."""
-        named = {**self._sizes(), **self._strides(), **self._constants(), **own}
-        named["LOOPS"] = self.target.fixed_grid or programs > MOST_PROGRAMS
+    def launch(self, kernel: Any, programs: int, warps: int = 0, **overrides: object) -> Launch:
+        """Return a launch of `kernel`, which gets by name each argument that it declares."""
+        arguments = {**self._sizes(), **self._strides(), **self._constants(), **overrides}
+        arguments["GRID_STRIDE"] = self.target.fixed_grid or programs > MAX_PROGRAMS
         options: Arguments = {"num_warps": warps or self.plan.warps}
-        if self.target.chains:
+        if self.target.chaining:
             options["launch_pdl"] = True
-        fixed = tuple(named[name] for name in kernel.arg_names[LEADING:])
-        return Build(kernel, self.target, **options).over(programs, fixed)
+        scalars = tuple(arguments[name] for name in kernel.arg_names[TENSOR_ARGUMENTS:])
+        return Build(kernel, self.target, **options).launch_for(programs, scalars)
 
 
-def _single(call: _Call) -> Schedule:
-    # A thread may have a row to itself only if neighbouring rows' results are few and adjoin.
-    side_by_side = call.formula.reduces or (
-        call.problem.channels_last and call.plan.block_cols <= 4
+def _single_pass(builder: _LaunchBuilder) -> Launches:
+    """Schedule rows that fit in one tile."""
+    # One thread may hold a whole row only if the results of adjacent rows are few and adjacent.
+    results_adjoin = builder.formula.reduces or (
+        builder.problem.channels_last and builder.plan.block_cols <= 4
     )
-    alone = side_by_side and call.problem.by_element(call.target)
-    lanes = call.plan.lanes if alone or call.plan.lanes > 1 else 0
-    cols = call.plan.block_cols
-    trims = call.formula.reduces and 0 < 4 * lanes <= cols and call.problem.is_loose_in(cols)
-    across = call.plan.warps * 32 * call.problem.vector  # the rows that the threads spread over
-    strided = call.target.nvidia and call.problem.outer_dim and not call.problem.mixed
-    whole = strided and across <= call.plan.block_rows and cols < 2 * call.problem.length
-    launch = call.launch(schedules.single_pass, call.tiles, LANES=lanes, TRIM=trims, WHOLE=whole)
+    one_lane_allowed = results_adjoin and builder.problem.loads_by_element(builder.target)
+    lanes = builder.plan.lanes if one_lane_allowed or builder.plan.lanes > 1 else 0
+    cols = builder.plan.block_cols
+    trims = builder.formula.reduces and 0 < 4 * lanes <= cols and builder.problem.is_loose_in(cols)
+    rows_across_threads = (
+        builder.plan.warps * 32 * builder.problem.vector
+    )  # the rows that the threads spread over
+    strided = builder.target.nvidia and builder.problem.outer_dim and not builder.problem.mixed
+    row_per_thread = (
+        strided
+        and rows_across_threads <= builder.plan.block_rows
+        and cols < 2 * builder.problem.length
+    )
+    launch = builder.launch(
+        schedules.single_pass, builder.tiles, LANES=lanes, TRIM=trims, ROW_PER_THREAD=row_per_thread
+    )
     return (launch,), 0
 
 
-def _packed(call: _Call) -> Schedule:
-    launch = call.launch(
+def _packed(builder: _LaunchBuilder) -> Launches:
+    """Schedule short unaligned rows that are written as one flat array."""
+    launch = builder.launch(
         schedules.packed,
-        call.tiles,
-        rows=call.rows.count,
-        reciprocal=cdiv(2**32, call.problem.length),
-        LANES=call.plan.lanes,
-        RUN=call.plan.warps * 256,
+        builder.tiles,
+        n_rows=builder.rows.count,
+        reciprocal=cdiv(2**32, builder.problem.length),
+        LANES=builder.plan.lanes,
+        BLOCK_FLAT=builder.plan.warps * 256,
     )
     return (launch,), 0
 
 
-def _streamed(call: _Call) -> Schedule:
-    return (call.launch(schedules.streamed, call.tiles),), 0
+def _streamed(builder: _LaunchBuilder) -> Launches:
+    """Schedule long rows, each of which one program loops over."""
+    return (builder.launch(schedules.streamed, builder.tiles),), 0
 
 
-def _split(call: _Call) -> Schedule:
-    plan, target, tiles = call.plan, call.target, call.tiles
-    shares = min(plan.splits, call.chunks)
-    launch = functools.partial(call.launch, splits=shares)
-    launches = [launch(schedules.streamed, tiles * shares, steps=cdiv(call.chunks, shares))]
+def _split(builder: _LaunchBuilder) -> Launches:
+    """Schedule long rows that several programs share: the first pass, a merge, the second pass."""
+    plan, target, tiles = builder.plan, builder.target, builder.tiles
+    n_splits = min(plan.splits, builder.column_blocks)
+    launch = functools.partial(builder.launch, n_splits=n_splits)
+    launches = [
+        launch(schedules.streamed, tiles * n_splits, n_steps=cdiv(builder.column_blocks, n_splits))
+    ]
     # A fixed grid has few splits, and one compiled size serves them all.
-    block_splits = next_power_of_2(target.cores if target.fixed_grid else shares)
-    if call.formula.reduces or 4 * block_splits > plan.block_cols:  # too many for each to merge
-        some = min(plan.block_rows, max(1, _MERGED_AT_ONCE // block_splits))
-        programs, warps = tiles * plan.block_rows // some, min(4, cdiv(some * block_splits, 128))
+    block_splits = next_power_of_2(target.cores if target.fixed_grid else n_splits)
+    # With few splits, each program of the second pass merges them, which saves a launch.
+    if builder.formula.reduces or 4 * block_splits > plan.block_cols:
+        slice_rows = min(plan.block_rows, max(1, _STATS_PER_PROGRAM // block_splits))
+        programs, warps = (
+            tiles * plan.block_rows // slice_rows,
+            min(4, cdiv(slice_rows * block_splits, 128)),
+        )
         launches.append(
-            launch(splits.merged, programs, warps, SLICE=some, BLOCK_SPLITS=block_splits)
+            launch(splits.merged, programs, warps, SLICE=slice_rows, BLOCK_SPLITS=block_splits)
         )
         block_splits = 0
-    if not call.formula.reduces:
+    if not builder.formula.reduces:
         launches.append(
-            launch(splits.finished, tiles * call.chunks, LANES=0, BLOCK_SPLITS=block_splits)
+            launch(
+                splits.finished, tiles * builder.column_blocks, LANES=0, BLOCK_SPLITS=block_splits
+            )
         )
-    return tuple(launches), plan.scratch(call.problem, target)
+    return tuple(launches), plan.scratch_size(builder.problem, target)
 
 
-def _pipelined(call: _Call) -> Schedule:
-    problem, plan, tiles, parts = call.problem, call.plan, call.tiles, call.chunks
-    block_splits = max(next_power_of_2(parts), 32 // plan.block_rows)
+def _pipelined(builder: _LaunchBuilder) -> Launches:
+    """Schedule both passes as one launch, after a launch that zeroes its counters."""
+    problem, plan, tiles, n_splits = (
+        builder.problem,
+        builder.plan,
+        builder.tiles,
+        builder.column_blocks,
+    )
+    block_splits = max(next_power_of_2(n_splits), 32 // plan.block_rows)
     if plan.block_rows == 1:
-        slices, lead, steps = 0, 0, max(plan.lag, parts + plan.lag // 2)
-    else:  # a slice has as many pairs as a quarter of a tile has elements
-        wanted = max(1, 4 * block_splits // plan.block_cols)
-        slices = min(wanted, plan.block_rows, next_power_of_2(parts) // 2)
-        lead = parts + plan.lag
-        steps = lead + slices + plan.lag
-    scratch = plan.scratch(problem, call.target)
-    counters = {"first": scratch - tiles, "count": tiles, "BLOCK": _CLEARED_AT_ONCE}
-    overlaps = plan.overlaps and (problem.rows if call.wraps else problem.inner) >= plan.block_rows
-    both_passes = call.launch(
+        slices, merge_lag, write_lag = 0, 0, max(plan.lag, n_splits + plan.lag // 2)
+    else:  # A slice has as many statistics as a quarter of a block has elements.
+        wanted_slices = max(1, 4 * block_splits // plan.block_cols)
+        slices = min(wanted_slices, plan.block_rows, next_power_of_2(n_splits) // 2)
+        merge_lag = n_splits + plan.lag
+        write_lag = merge_lag + slices + plan.lag
+    scratch = plan.scratch_size(problem, builder.target)
+    counters = {
+        "counters_start": scratch - tiles,
+        "n_counters": tiles,
+        "BLOCK": _COUNTERS_PER_PROGRAM,
+    }
+    overlaps = (
+        plan.overlaps and (problem.rows if builder.wraps else problem.inner) >= plan.block_rows
+    )
+    both_passes = builder.launch(
         pipeline.pipelined,
-        2 * (tiles * parts + steps),
-        splits=parts,
-        steps=steps,
-        lead=lead,
-        ring=plan.ring(problem, call.target),
-        polls=_POLLS,
+        2 * (tiles * n_splits + write_lag),
+        n_splits=n_splits,
+        write_lag=write_lag,
+        merge_lag=merge_lag,
+        ring_size=plan.ring_size(problem, builder.target),
+        max_polls=_MAX_POLLS,
         OVERLAP=overlaps,
         LANES=plan.lanes if overlaps and plan.lanes > 1 else 0,
         BLOCK_SPLITS=block_splits,
         SLICES=slices,
-        ALONE_COLS=min(max(2, 32 * plan.warps // plan.block_rows), plan.block_cols),
+        FALLBACK_N=min(max(2, 32 * plan.warps // plan.block_rows), plan.block_cols),
     )
-    clearing = call.launch(pipeline.cleared, cdiv(tiles, _CLEARED_AT_ONCE), 4, **counters)
+    clearing = builder.launch(pipeline.cleared, cdiv(tiles, _COUNTERS_PER_PROGRAM), 4, **counters)
     return (clearing, both_passes), scratch

@@ -1,4 +1,4 @@
-"""Installing this package must not take the name `ops` from a project's own folder."""
+"""Keeps this package, once installed, from hiding a project's own folder named `ops`."""
 
 import importlib.machinery
 import importlib.util
@@ -6,10 +6,14 @@ import sys
 from pathlib import Path
 
 
-def gives_way(name: str, own_file: str) -> bool:
-    """A folder with no `__init__.py` loses to a package anywhere on the path. Let it win."""
+def defer_to_local_folder(name: str, package_file: str) -> bool:
+    """Import a folder `name` that is earlier on the path instead, and return whether there is one.
+
+    Python prefers a package anywhere on the path to a folder with no `__init__.py`, so such a
+    folder would otherwise lose to this package.
+    """
     for entry in sys.path:
-        if Path(entry, name).resolve() == Path(own_file).resolve().parent:
+        if Path(entry, name).resolve() == Path(package_file).resolve().parent:
             return False
         if any(Path(entry, name).rglob("*.py")):
             spec = importlib.machinery.ModuleSpec(name, None, is_package=True)

@@ -1,7 +1,8 @@
-"""The launches of one shape, resized for the others of its class, which are then not planned.
+"""Reuses the launches of one shape for similar shapes, which then need no planning.
 
-A class is of contiguous tensors whose last dims are reduced, as `rows` of `length` elements.
-`plans.class_of` tells it. A `Signature` holds the classes of one op, dtype and alignment.
+This applies to contiguous tensors whose last dims are reduced. Shapes are in one class if they get
+the same plan and the same compiled kernels, as (100, 1000) and (120, 900) do; only a few integer
+arguments differ. `plans.shape_class_of` computes the class.
 """
 
 import functools
@@ -13,87 +14,113 @@ import torch
 
 from .kernels import splits
 from .launch import Launch
-from .plans import Plan, class_of
+from .plans import LaunchPlan, shape_class_of
 from .rows import Strides, contiguous_strides
-from .scheduling import LEADING
+from .scheduling import TENSOR_ARGUMENTS
 
-# What differs within a class, in the order in which `resized` works it out.
-_VARYING = ("tiles", "splits", "steps", "chunks", "inners", "length", "reciprocal")
-_ROW_STRIDES = ("x_inner", "y_inner", "out_inner")
-_MOST_CLASSES = 4096
+# The values that differ within a class, in the order in which `resized` computes them.
+_VARYING = ("n_tiles", "n_splits", "n_steps", "column_blocks", "n_inner", "n_cols", "reciprocal")
+_ROW_STRIDES = ("stride_x_inner", "stride_y_inner", "stride_o_inner")
+_MAX_CLASSES = 4096
 
 # All that a call needs besides its tensors: the result's shape and strides, the launches, and the
-# elements and dtype of their scratch.
-Call = tuple[tuple[int, ...], Strides, Sequence[Launch], int, torch.dtype]
+# size and dtype of their scratch buffer.
+PreparedCall = tuple[tuple[int, ...], Strides, Sequence[Launch], int, torch.dtype]
 
 
-def _picker(launch: Launch, first_length: int) -> Callable[..., tuple[object, ...]]:
-    """It picks a launch's arguments from those that vary, followed by this one's."""
-    build, _, fixed = launch
-    names = build.kernel.arg_names[LEADING:]
-    meanings = {} if "inners" in names else {"rows": "inners"}
-    meanings |= {"steps": "chunks"} if build.kernel is splits.finished else {}
+def _argument_picker(launch: Launch, planned_length: int) -> Callable[..., tuple[object, ...]]:
+    """Return a function that picks a resized launch's arguments out of one tuple.
 
-    def place(at: int, name: str) -> int:
-        is_length = name in _ROW_STRIDES and fixed[at] == first_length
-        name = "length" if is_length else meanings.get(name, name)
-        return _VARYING.index(name) if name in _VARYING else len(_VARYING) + at
-
-    return operator.itemgetter(*(place(at, name) for at, name in enumerate(names)))
+    That tuple is the new `_VARYING` values, followed by the arguments of `launch`, which was
+    planned for rows of `planned_length`.
+    """
+    build, _, scalars = launch
+    names = build.kernel.arg_names[TENSOR_ARGUMENTS:]
+    indices = []
+    for position, name in enumerate(names):
+        if name in _ROW_STRIDES and scalars[position] == planned_length:
+            name = "n_cols"
+        elif name == "n_rows" and "n_inner" not in names:
+            name = "n_inner"
+        elif name == "n_steps" and build.kernel is splits.finished:
+            name = "column_blocks"
+        indices.append(_VARYING.index(name) if name in _VARYING else len(_VARYING) + position)
+    return operator.itemgetter(*indices)
 
 
 class ShapeClass:
-    def __init__(self, call: Call, plan: Plan, length: int, peels: bool) -> None:
-        """`call` carries out `plan`, which is not pipelined, on rows of `length`."""
+    """The launches of one planned shape, each with a function that picks its resized arguments."""
+
+    def __init__(self, call: PreparedCall, plan: LaunchPlan, length: int, peels: bool) -> None:
+        """Record `call`, which carries out `plan` (not a pipelined one) on rows of `length`."""
         *_, launches, _, self.scratch_dtype = call
-        self.first, *self.later = ((*each, _picker(each, length)) for each in launches)
+        self.first, *self.later = (
+            (*launch, _argument_picker(launch, length)) for launch in launches
+        )
         self.sizes = plan.block_rows, plan.block_cols, plan.splits, 8 if peels else 1
 
 
-_classes: dict[tuple["Signature", object], ShapeClass] = {}
+_classes: dict[tuple["CallFamily", object], ShapeClass] = {}
 
 
 @functools.lru_cache(maxsize=4096)
 def _strides_of(trailing: tuple[int, ...]) -> Strides:
+    """Return the strides of a contiguous tensor with these sizes after its first dim."""
     return contiguous_strides((1, *trailing))
 
 
-class Signature:
-    """The calls on contiguous tensors that differ in nothing but their shape."""
+class CallFamily:
+    """The calls of one op on contiguous tensors that differ in nothing but their shape."""
 
     def __init__(self, dims: tuple[int, ...], reduces: bool, keepdim: bool) -> None:
         self._first_dim, self._reduces = dims[0] if dims else 0, reduces
-        self._rank = self._first_dim + len(dims)  # at which the last dims are the reduced ones
-        self._kept = (1,) * (len(dims) * keepdim)
-        self.last: tuple[Sequence[int] | None, Call | None] = None, None
+        self._rank = self._first_dim + len(dims)  # the rank at which `dims` are the last dims
+        self._kept_dims = (1,) * (len(dims) * keepdim)
+        # The previous call's shape and launches, which `rowwise.apply` tries first.
+        self.last: tuple[Sequence[int] | None, PreparedCall | None] = None, None
 
-    def keep(self, shape: Sequence[int], call: Call, plan: Plan, peels: bool) -> None:
-        """Let `call` serve the other shapes of its class."""
+    def add_class(
+        self, shape: Sequence[int], call: PreparedCall, plan: LaunchPlan, peels: bool
+    ) -> None:
+        """Let `call`, which was planned for `shape`, serve the other shapes of its class."""
         rows, length = math.prod(shape[: self._first_dim]), math.prod(shape[self._first_dim :])
-        if len(shape) == self._rank and (own := class_of(rows, length, self._reduces)):
-            if len(_classes) >= _MOST_CLASSES:
+        if len(shape) == self._rank and (class_key := shape_class_of(rows, length, self._reduces)):
+            if len(_classes) >= _MAX_CLASSES:
                 _classes.clear()
-            _classes[self, own] = ShapeClass(call, plan, length, peels)
+            _classes[self, class_key] = ShapeClass(call, plan, length, peels)
 
-    def resized(self, shape: Sequence[int], size: int) -> Call | None:
-        """The planner's arithmetic again, in far less time; `-(-a // b)` is `cdiv`."""
-        shape, first = tuple(shape), self._first_dim
-        if len(shape) != self._rank or not (size and shape):
+    def resized(self, shape: Sequence[int], numel: int) -> PreparedCall | None:
+        """Return the call for `shape`, or None if no shape of its class has been planned.
+
+        This repeats the planner's arithmetic inline, for speed. `-(-a // b)` is `cdiv(a, b)`.
+        """
+        shape, first_dim = tuple(shape), self._first_dim
+        if len(shape) != self._rank or not (numel and shape):
             return None
-        length = shape[first] if first + 1 == self._rank else math.prod(shape[first:])
-        rows = size // length
-        if (known := _classes.get((self, class_of(rows, length, self._reduces)))) is None:
+        length = shape[first_dim] if first_dim + 1 == self._rank else math.prod(shape[first_dim:])
+        rows = numel // length
+        shape_class = _classes.get((self, shape_class_of(rows, length, self._reduces)))
+        if shape_class is None:
             return None
-        block_rows, block_cols, most_shares, vector = known.sizes
-        tiles, chunks = -(-rows // block_rows), -((length % vector - length) // block_cols)
-        shares = most_shares if most_shares < chunks else chunks
-        varying = (tiles, shares, -(-chunks // shares), chunks, rows, length, -(-(2**32) // length))
-        build, _, fixed, pick = known.first
-        launches, scratch = [(build, tiles * shares, pick(varying + fixed))], 0
-        for build, programs, fixed, pick in known.later:  # split rows have one number in a class
-            programs = tiles * chunks if build.kernel is splits.finished else programs
-            launches.append((build, programs, pick(varying + fixed)))
-            scratch = tiles * (1 + shares) * 2 * block_rows
-        out_shape = shape[:first] + self._kept if self._reduces else shape
+        block_rows, block_cols, max_splits, vector = shape_class.sizes
+        tiles, column_blocks = -(-rows // block_rows), -((length % vector - length) // block_cols)
+        n_splits = max_splits if max_splits < column_blocks else column_blocks
+        varying = (
+            tiles,
+            n_splits,
+            -(-column_blocks // n_splits),
+            column_blocks,
+            rows,
+            length,
+            -(-(2**32) // length),
+        )
+        build, _, scalars, pick = shape_class.first
+        launches, scratch = [(build, tiles * n_splits, pick(varying + scalars))], 0
+        # Split rows have the same row count throughout a class, so `merged` keeps its grid.
+        for build, programs, scalars, pick in shape_class.later:
+            programs = tiles * column_blocks if build.kernel is splits.finished else programs
+            launches.append((build, programs, pick(varying + scalars)))
+            scratch = tiles * (1 + n_splits) * 2 * block_rows
+        out_shape = shape[:first_dim] + self._kept_dims if self._reduces else shape
         out_strides = out_shape and _strides_of(out_shape[1:])
-        return out_shape, out_strides, launches, scratch, known.scratch_dtype
+        return out_shape, out_strides, launches, scratch, shape_class.scratch_dtype

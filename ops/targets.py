@@ -1,4 +1,4 @@
-"""What the planner knows about a card, learnt from Triton's active driver."""
+"""What the planner knows about a device, which it learns from Triton's active driver."""
 
 import functools
 import os
@@ -15,7 +15,24 @@ TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 @dataclass(frozen=True)
 class Target:
-    """A card as launch plans see it. Tile sizes are in elements of a 4-byte accumulator."""
+    """A device as the launch plans see it. An H100 is `Target("cuda:90", 132, nvidia=True, ...)`.
+
+    Attributes:
+        name: Triton's backend and architecture.
+        cores: The number of SMs, or of vector cores on Ascend.
+        warp_size: The number of threads in a warp.
+        max_warps: The most warps that a program may have.
+        max_tile: The most elements that a tile may have, with a 4-byte accumulator.
+        threads_per_core: The most threads that a core can hold, which decides aten's grid.
+        fixed_grid: Whether a launch has at most one program for each core.
+        scattered_rows: Whether a tile's rows may lie anywhere, and not only one stride apart.
+        has_float64: Whether kernels can compute in float64.
+        nvidia: Whether loads take eviction policies, and folding a tile into lanes is free.
+        ptx: Whether kernels are compiled to PTX, and so may hold inline PTX.
+        has_gather: Whether Triton has `tl.gather`.
+        pipelining: Whether, on NVIDIA, a program may wait for programs with lower ids.
+        chaining: Whether a kernel may start before the one that it depends on has ended.
+    """
 
     name: str
     cores: int
@@ -23,17 +40,18 @@ class Target:
     max_warps: int = 32
     max_tile: int = 32768
     threads_per_core: int = 2048
-    fixed_grid: bool = False  # launch at most one program a core
-    gathers: bool = True  # rows of a tile may lie anywhere, not only a stride apart
+    fixed_grid: bool = False
+    scattered_rows: bool = True
     has_float64: bool = True
-    nvidia: bool = False  # caches take hints, and tiles fold for free
+    nvidia: bool = False
     ptx: bool = False
-    looks_up: bool = False  # Triton has `tl.gather`
-    pipelines: bool = True  # on NVIDIA, a program may wait for those before it
-    chains: bool = False  # a launch may start before the one that it depends on has ended
+    has_gather: bool = False
+    pipelining: bool = True
+    chaining: bool = False
 
 
 def _is_on(feature: str) -> bool:
+    """Return whether the switch TRITON_OP_HARNESS_<feature> is on, as it is by default."""
     name = f"TRITON_OP_HARNESS_{feature}"
     if (value := os.environ.get(name) or "1") not in ("0", "1"):
         raise ValueError(f"{name} must be 0 or 1, not {value!r}")
@@ -42,7 +60,7 @@ def _is_on(feature: str) -> bool:
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    """The target behind `device`, which must be the current one."""
+    """Return the target for `device`, which must be the current device."""
     try:
         driver = triton.runtime.driver.active
         backend = driver.get_current_target()
@@ -50,7 +68,7 @@ def target_of(device: torch.device) -> Target:
         if INTERPRETED:
             return _INTERPRETER
         raise RuntimeError(
-            "ops found no card that Triton can drive; to run in Triton's interpreter, "
+            "ops found no GPU that Triton can drive; to run in Triton's interpreter, "
             "set TRITON_INTERPRET=1 before triton is imported"
         ) from error
     # The harness's fake device poses as an NVIDIA GPU, but asks for the interpreter's large tiles.
@@ -67,7 +85,7 @@ def target_of(device: torch.device) -> Target:
             max_warps=4,
             max_tile=2048,
             fixed_grid=True,
-            gathers=False,
+            scattered_rows=False,
             has_float64=False,
         )
     cores = properties["multiprocessor_count"]
@@ -80,21 +98,21 @@ def target_of(device: torch.device) -> Target:
     threads = 2048
     if device.type == "cuda":
         threads = torch.cuda.get_device_properties(device).max_threads_per_multi_processor
-    # A transposed tile passes through shared memory whole, and many cards have 99 KB of that.
-    roomy = properties.get("max_shared_mem", 0) >= 4 * 32768
+    # A transposed tile passes through shared memory whole, and many GPUs have only 99 KB of that.
+    has_large_shared_memory = properties.get("max_shared_mem", 0) >= 4 * 32768
     may_chain = not INTERPRETED and TRITON_VERSION >= (3, 4) and int(backend.arch) >= 90
     return Target(
         name,
         cores,
-        max_tile=32768 if roomy else 16384,
+        max_tile=32768 if has_large_shared_memory else 16384,
         threads_per_core=threads,
         nvidia=True,
         ptx=not INTERPRETED,
-        looks_up=TRITON_VERSION >= (3, 4),
-        pipelines=_is_on("PIPELINING"),
-        chains=may_chain and _is_on("CHAINING"),
+        has_gather=TRITON_VERSION >= (3, 4),
+        pipelining=_is_on("PIPELINING"),
+        chaining=may_chain and _is_on("CHAINING"),
     )
 
 
-# A program costs the interpreter milliseconds whatever its tile, so it gets few and large ones.
+# A program costs the interpreter milliseconds whatever its tile, so it gets a few large tiles.
 _INTERPRETER = Target("cpu", cores=1, max_tile=65536, threads_per_core=16384)

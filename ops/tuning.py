@@ -1,4 +1,8 @@
-"""The table of tiles that is in force on a card, and how `harness tune` makes it again."""
+"""Chooses the tuning table for a device, and revises it for `harness tune`.
+
+The harness does the timing. It runs a case under `trying(Trial(index))` for each candidate tile,
+asks for the `finalists`, checks and times those in full, and gives the times to `save`.
+"""
 
 import collections
 import contextlib
@@ -14,64 +18,82 @@ from pathlib import Path
 from typing import Any
 
 from . import tile_sizes
-from .plans import Plan, Problem, allows, choose
+from .plans import LaunchPlan, RowProblem, allows, choose
 from .targets import Target
-from .tile_sizes import BUILT_IN, Kind, Table, Tile, entry_for, fields_of
+from .tile_sizes import BUILT_IN, ProblemKind, Table, Tile, entry_for, non_default_fields
 
-_LEAST_GAIN = 1.02
+_MIN_SPEEDUP = 1.02  # A tile must be this much faster to replace another.
 
-Times = Mapping[tuple[Any, ...], float | None]  # by a tile's fields; a wrong one has none
-Timed = tuple[tuple[Any, ...], Times]  # of a case, after the fields of its kind
+Fields = tuple[Any, ...]  # a `ProblemKind` or a `Tile` as a plain tuple, as the harness holds them
+Times = Mapping[Fields, float | None]  # one case's time with each tile; None if it was wrong
+TimedCase = tuple[Fields, Times]  # a case's kind, and its times
 
 
 @dataclass(eq=False)
 class Trial:
-    """Calls under it use the candidate at `index`, and note here what they met."""
+    """A request to run calls with one candidate tile. A call fills in the other fields.
+
+    Attributes:
+        index: Which of the `candidates` to use. The tile in the current table is 0.
+        kind: The kind of the call's problem.
+        plans: The plan of each candidate, by its tile.
+        table: The path of the device's tuning table.
+    """
 
     index: int
-    kind: tuple[Any, ...] = ()
-    plans: dict[tuple[Any, ...], dict[str, Any]] = dataclasses.field(default_factory=dict)
+    kind: Fields = ()
+    plans: dict[Fields, dict[str, Any]] = dataclasses.field(default_factory=dict)
     table: Path | None = None
 
 
-trial: Trial | None = None
+trial: Trial | None = None  # set only inside `trying`
 
 
 @contextlib.contextmanager
-def trying(which: Trial) -> Iterator[None]:
+def trying(new_trial: Trial) -> Iterator[None]:
+    """Make calls inside the block use the candidate tile that `new_trial` selects."""
     global trial
-    trial = which
+    trial = new_trial
     try:
         yield
     finally:
         trial = None
 
 
-def plan_for(problem: Problem, target: Target, tried: Trial | None) -> Plan:
-    kind, plan = choose(problem, target, table := _table(path := _path(target)))
+def plan_for(problem: RowProblem, target: Target, active_trial: Trial | None) -> LaunchPlan:
+    """Return the plan for `problem` from the device's table, or the plan that a trial selects.
+
+    If a saved table gives a plan that the kernels cannot run, the built-in table is used instead.
+    """
+    path = _path(target)
+    table = _table(path)
+    kind, plan = choose(problem, target, table)
     if table is not BUILT_IN and not allows(plan, problem, target):
-        kind, plan = choose(problem, target, table := BUILT_IN)
-    if tried is None or kind is None:
+        table = BUILT_IN
+        kind, plan = choose(problem, target, table)
+    if active_trial is None or kind is None:
         return plan
     plans = candidates(problem, target, kind, table)
-    tried.kind, tried.table = tuple(kind), path
-    tried.plans = {tuple(tile): dataclasses.asdict(plan) for tile, plan in plans.items()}
-    return [*plans.values()][min(tried.index, len(plans) - 1)]
+    active_trial.kind, active_trial.table = tuple(kind), path
+    active_trial.plans = {tuple(tile): dataclasses.asdict(plan) for tile, plan in plans.items()}
+    return [*plans.values()][min(active_trial.index, len(plans) - 1)]
 
 
-def candidates(problem: Problem, target: Target, kind: Kind, table: Table) -> dict[Tile, Plan]:
-    """The tile in force, those that it would fall back on, and its neighbours."""
-    listed = [table[each] for each in kind.fallbacks() if each in table]
-    plans: dict[Tile, Plan] = {}
-    for tile in (*listed, *_neighbours(listed[0])):
+def candidates(
+    problem: RowProblem, target: Target, kind: ProblemKind, table: Table
+) -> dict[Tile, LaunchPlan]:
+    """Return the plans to try: for the current tile, its fallbacks and its neighbours."""
+    table_tiles = [table[key] for key in kind.fallbacks() if key in table]
+    plans: dict[Tile, LaunchPlan] = {}
+    for tile in (*table_tiles, *_neighbours(table_tiles[0])):
         plan = choose(problem, target, {**table, kind: tile})[1]
-        if allows(plan, problem, target) and (tile in listed or plan not in plans.values()):
+        if allows(plan, problem, target) and (tile in table_tiles or plan not in plans.values()):
             plans[tile] = plan
     return plans
 
 
 def _neighbours(tile: Tile) -> Iterator[Tile]:
-    """Those that differ by a factor of two in a size or two, or in a switch."""
+    """Yield the tiles that differ from `tile` in one switch, or by a factor of two in a size."""
     yield tile._replace(hints=not tile.hints)
     yield tile._replace(keeps=not tile.keeps)
     yield tile._replace(overlaps=bool(tile.lag) and not tile.overlaps)
@@ -84,88 +106,113 @@ def _neighbours(tile: Tile) -> Iterator[Tile]:
                 yield scaled
 
 
-def _mean_time(cases: Sequence[Times], tile: tuple[Any, ...] | None) -> float:
-    times = [each.get(tile or ()) or 0 for each in cases]
+def _mean_time(cases: Sequence[Times], tile: Fields | None) -> float:
+    """Return the geometric mean of a tile's times, or infinity if any case has none."""
+    times = [case.get(tile or ()) or 0 for case in cases]
     return statistics.geometric_mean(times) if all(times) else float("inf")
 
 
-def finalists(path: Path, kind: tuple[Any, ...], cases: Sequence[Times]) -> list[tuple[Any, ...]]:
-    """The tile in force, two that may gain enough on it, and those that may make it needless."""
+def finalists(path: Path, kind: Fields, cases: Sequence[Times]) -> list[Fields]:
+    """Return the tiles that are worth checking and timing in full.
+
+    They are the current tile, the two fastest that beat it, and any fallback that is nearly as
+    fast, since that may make the current entry needless.
+    """
     table, time_of = _table(path), functools.partial(_mean_time, cases)
-    in_force, *fallbacks = (tuple(table[k]) for k in Kind(*kind).fallbacks() if k in table)
-    faster = [tile for tile in cases[0] if time_of(tile) * _LEAST_GAIN < time_of(in_force)]
-    close = [tile for tile in fallbacks if time_of(tile) < _LEAST_GAIN**2 * time_of(in_force)]
-    return [*dict.fromkeys([in_force, *sorted(faster, key=time_of)[:2], *close])]
+    current, *fallbacks = (tuple(table[k]) for k in ProblemKind(*kind).fallbacks() if k in table)
+    faster = [tile for tile in cases[0] if time_of(tile) * _MIN_SPEEDUP < time_of(current)]
+    close = [tile for tile in fallbacks if time_of(tile) < _MIN_SPEEDUP**2 * time_of(current)]
+    return [*dict.fromkeys([current, *sorted(faster, key=time_of)[:2], *close])]
 
 
-def _particularity(kind: Kind) -> int:
+def _specificity(kind: ProblemKind) -> int:
+    """Return a number that is larger for a more specific kind."""
     return len([*kind.fallbacks()])
 
 
-def revised(table: Table, timed: Sequence[Timed], prunes: bool) -> tuple[Table, dict[Kind, float]]:
-    """With each kind's best tile, if that gains enough; and the gains.
+def revised(
+    table: Table, timed: Sequence[TimedCase], prunes: bool
+) -> tuple[Table, dict[ProblemKind, float]]:
+    """Return `table` with each kind's fastest tile if that gains enough, and each kind's speedup.
 
-    If the cases cover the table, it `prunes` the entries that gain too little on all of them.
+    With `prunes`, also drop each entry that is hardly faster than its fallback. That is only safe
+    if the cases cover the whole table.
     """
     cases = collections.defaultdict(list)
     for fields, times in timed:
-        cases[Kind(*fields)].append(times)
+        cases[ProblemKind(*fields)].append(times)
 
-    def time_of(kind: Kind, tile: Tile | None) -> float:
+    def time_of(kind: ProblemKind, tile: Tile | None) -> float:
         return _mean_time(cases[kind], tile)
 
-    def time_under(kind: Kind, tiles: Table) -> float:
+    def time_under(kind: ProblemKind, tiles: Table) -> float:
         return time_of(kind, tiles[entry] if (entry := entry_for(kind, tiles)) else None)
 
-    found, gains = dict(table), {}
-    for kind in sorted(cases, key=_particularity):
+    new_table, gains = dict(table), {}
+    for kind in sorted(cases, key=_specificity):
         best = min(map(Tile._make, cases[kind][0]), key=functools.partial(time_of, kind))
-        if time_under(kind, found) > _LEAST_GAIN * time_of(kind, best):
-            found[kind] = best
-        gain = time_under(kind, table) / time_under(kind, found)
+        if time_under(kind, new_table) > _MIN_SPEEDUP * time_of(kind, best):
+            new_table[kind] = best
+        gain = time_under(kind, table) / time_under(kind, new_table)
         gains[kind] = gain if gain < float("inf") else 1.0
-    for entry in sorted(found, key=_particularity, reverse=True) if prunes else ():
-        rest = {kind: tile for kind, tile in found.items() if kind != entry}
-        served = [kind for kind in cases if entry_for(kind, found) == entry]
-        idle = all(time_under(k, rest) < _LEAST_GAIN * time_under(k, found) for k in served)
-        if served and idle and entry_for(entry, rest):
-            found = rest
-    return found, gains
+    if not prunes:
+        return new_table, gains
+    for entry in sorted(new_table, key=_specificity, reverse=True):
+        without_entry = {kind: tile for kind, tile in new_table.items() if kind != entry}
+        served_kinds = [kind for kind in cases if entry_for(kind, new_table) == entry]
+        is_needless = all(
+            time_under(k, without_entry) < _MIN_SPEEDUP * time_under(k, new_table)
+            for k in served_kinds
+        )
+        if served_kinds and is_needless and entry_for(entry, without_entry):
+            new_table = without_entry
+    return new_table, gains
 
 
-def save(path: Path, timed: Sequence[Timed], prunes: bool) -> list[dict[str, Any]]:
-    """Revise the table at `path`, for processes that start later. It tells of each kind."""
+def save(path: Path, timed: Sequence[TimedCase], prunes: bool) -> list[dict[str, Any]]:
+    """Revise the table at `path`, and return a row for each kind that was timed.
+
+    The new table applies to processes that start later.
+    """
     table, gains = revised(_table(path), timed, prunes)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(tile_sizes.text_of(table))
+    draft.write_text(tile_sizes.to_json(table))
     draft.replace(path)
     return [
-        {"kind": kind._asdict(), "tile": table[entry]._asdict(), "gain": gain}
-        | {"problem": ", ".join(f"{name}={n}" for name, n in fields_of(kind).items())}
+        {
+            "kind": kind._asdict(),
+            "tile": table[entry]._asdict(),
+            "gain": gain,
+            "problem": ", ".join(
+                f"{name}={value}" for name, value in non_default_fields(kind).items()
+            ),
+        }
         for kind, gain in gains.items()
         if (entry := entry_for(kind, table))
     ]
 
 
 def _path(target: Target) -> Path:
+    """Return where the saved table for `target` is, or would be."""
     folders = os.environ.get("TRITON_OP_HARNESS_PLANS"), os.environ.get("XDG_CACHE_HOME")
     return _path_in(*folders, f"{target.name} {target.cores}")
 
 
 @functools.lru_cache(maxsize=64)
-def _path_in(folder: str | None, cache: str | None, card: str) -> Path:
-    usual = Path(cache or Path.home() / ".cache", "triton-op-harness", "plans")
-    return Path(folder or usual, re.sub(r"\W+", "-", card) + ".json")
+def _path_in(folder: str | None, cache: str | None, device_name: str) -> Path:
+    default_folder = Path(cache or Path.home() / ".cache", "triton-op-harness", "plans")
+    return Path(folder or default_folder, re.sub(r"\W+", "-", device_name) + ".json")
 
 
 @functools.lru_cache(maxsize=64)
 def _table(path: Path) -> Table:
+    """Return the table saved at `path`, with the built-in tiles for the kinds that it lacks."""
     try:
-        own = tile_sizes.read(path)
+        saved = tile_sizes.read(path)
     except FileNotFoundError:
         return BUILT_IN
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         warnings.warn(f"ops ignores the tuned plans in {path}: {error}", stacklevel=2)
         return BUILT_IN
-    return {kind: tile for kind, tile in BUILT_IN.items() if not entry_for(kind, own)} | {**own}
+    return {kind: tile for kind, tile in BUILT_IN.items() if not entry_for(kind, saved)} | {**saved}

@@ -1,5 +1,6 @@
-"""The Triton source. The vendors share these kernels; only the launch plans differ.
+"""The Triton kernels. Every vendor runs the same kernels; only the launch plans differ.
 
-They keep to what Triton 3.0 offers, so they take no tuples, and join no constants by `and` or `or`.
-The exceptions are `packed` and the chaining of launches, which `targets` allows on NVIDIA alone.
+The vendors' forks follow Triton 3.0, so a kernel takes no tuple as an argument and never joins
+constexprs with `and` or `or`: it nests conditional expressions instead. Only `packed` and chained
+launches need a newer Triton, and `targets` allows them on NVIDIA alone.
 """

@@ -1,8 +1,8 @@
-"""Launches that start before the last one has ended (programmatic dependent launch, from sm_90).
+"""Programmatic dependent launch (sm_90 and later): a kernel starts before the previous one ends.
 
-No launch touches memory until it has awaited the one before it: only that wait makes earlier writes
-visible. The last launch of a call admits nothing, since a kernel that started beside it would be
-spread unevenly over the cores.
+A kernel calls `wait_for_previous_launch` before it touches memory, because only that wait makes
+earlier writes visible. The last kernel of an op never calls `allow_next_launch`: a kernel that
+started beside it would be spread unevenly over the SMs.
 """
 
 import triton
@@ -10,8 +10,8 @@ import triton.language as tl
 
 
 @triton.jit
-def admit_next_launch(CHAINED: tl.constexpr):
-    """Let the next launch start beside this one, so that its start costs no time of its own."""
+def allow_next_launch(CHAINED: tl.constexpr):
+    """Let the next kernel start while this one runs, which hides its launch latency."""
     if CHAINED:
         tl.inline_asm_elementwise(
             "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
@@ -19,7 +19,7 @@ def admit_next_launch(CHAINED: tl.constexpr):
 
 
 @triton.jit
-def await_last_launch(CHAINED: tl.constexpr):
-    """Wait until the last launch has ended, and its writes can be seen."""
+def wait_for_previous_launch(CHAINED: tl.constexpr):
+    """Wait until the previous kernel has ended and its writes are visible."""
     if CHAINED:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)

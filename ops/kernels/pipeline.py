@@ -1,170 +1,228 @@
-"""Both passes over many long rows in one launch, on NVIDIA. `schedules` explains the arguments."""
+"""Both passes over many long rows in one launch, on NVIDIA.
+
+The second pass follows a few megabytes behind the first, so it reads from L2 and the input comes
+from memory only once. `schedules` explains the arguments that are not explained here.
+"""
 
 import triton
 import triton.language as tl
 
-from .chaining import admit_next_launch, await_last_launch
-from .formulas import extend, merge_all, neutral, settle, summarise
-from .pairs import fetch, gather, publish
-from .schedules import COUNTS
-from .tiles import body, ends, first_item, in_units, read, starts, without, write_elements
+from .chaining import allow_next_launch, wait_for_previous_launch
+from .formulas import empty_stats, finalise_stats, reduce_stats, tile_stats, update_stats
+from .stats import load_merged_stats, load_stats, store_stats
+from .tiles import (
+    body_cols,
+    drop_elements,
+    edge_cols,
+    get_pid,
+    hint_multiples,
+    load_tile,
+    store_elements,
+    tile_offsets,
+)
 
 # fmt: off
 
 
-@triton.jit(do_not_specialize=["first", "count"])
-def cleared(x_ptr, y_ptr, out_ptr, pairs_ptr, first, count, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    """Zeros for the counters of `pipelined`."""
-    await_last_launch(CHAINED)
-    admit_next_launch(CHAINED)
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(pairs_ptr + first + at, 0, at < count)
+@triton.jit(do_not_specialize=["counters_start", "n_counters"])
+def cleared(x_ptr, y_ptr, out_ptr, stats_ptr, counters_start, n_counters, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    """Zero the counters of `pipelined`: a program zeroes BLOCK of them."""
+    wait_for_previous_launch(CHAINED)
+    allow_next_launch(CHAINED)
+    offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    counter_ptrs = stats_ptr + counters_start + offs
+    tl.store(counter_ptrs, 0, mask=offs < n_counters)
 
 
 @triton.jit
-def _reaches(counter_ptr, count, polls):
-    """Whether the counter comes to `count` within so many looks at it."""
-    seen = 0.0
-    while (seen < count) & (polls > 0):
-        seen = tl.atomic_add(counter_ptr, 0.0, sem="acquire").to(tl.float32)
-        polls -= 1
-    return seen >= count
+def _wait_for_count(counter_ptr, target, polls_left):
+    """Poll a counter at most `polls_left` times, and return whether it reached `target`."""
+    count = 0.0
+    while (count < target) & (polls_left > 0):
+        count = tl.atomic_add(counter_ptr, 0.0, sem="acquire").to(tl.float32)
+        polls_left -= 1
+    return count >= target
 
 
 @triton.jit
-def _count(counter_ptr):
-    """Count one more, once all that this program has written can be seen."""
+def _increment(counter_ptr):
+    """Add one to a counter, after making all of this program's writes visible."""
     tl.debug_barrier()
     tl.atomic_add(counter_ptr, 1.0, sem="release")
 
 
 @triton.jit
 def _finish_alone(
-    OP: tl.constexpr, x_ptr, x_at, x_col, y_ptr, y_at, y_col, out_ptr, out_at, out_col, live, head, length, begin,
-    ACC: tl.constexpr, CAST: tl.constexpr, PEEL: tl.constexpr, BLOCK_COLS: tl.constexpr, COLS: tl.constexpr,
+    OP: tl.constexpr, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, out_ptr, offs_out, stride_on,
+    mask_m, n_head, n_cols, start_n,
+    ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, STEP_N: tl.constexpr,
 ):
-    """The part from `begin` on, with no help from other programs: slowly, and in few registers."""
-    top, total = neutral(OP, tl.zeros((live.shape[0], COLS), ACC))
-    for first in range(tl.zeros_like(begin), length, COLS):
-        cols, mask = body(first, live, head, length, COLS, False)
-        x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols - head[:, None], mask, ACC, CAST, "")
-        top, total = extend(OP, top, total, x[:, None, :], y[:, None, :])
-    whole_top, whole_total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
-    whole_top, whole_total = settle(OP, whole_top, whole_total, CAST)
-    for first in range(begin, begin + BLOCK_COLS, COLS):
-        cols, mask = body(first, live, head, length, COLS, PEEL)
-        x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, "")
-        write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, whole_top, whole_total, "")
+    """Write the block that starts at column `start_n`, after reducing its whole rows in this program.
+
+    This is the fallback for a wait that timed out. It takes only STEP_N columns at a time, which is
+    slow but adds few registers to the kernel.
+    """
+    lane_max, lane_acc = empty_stats(OP, tl.zeros((mask_m.shape[0], STEP_N), ACC_DTYPE))
+    for start in range(tl.zeros_like(start_n), n_cols, STEP_N):
+        offs_n, mask = body_cols(start, mask_m, n_head, n_cols, STEP_N, False)
+        x, y = load_tile(
+            OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_n - n_head[:, None], mask,
+            ACC_DTYPE, CAST_DTYPE, "",
+        )
+        lane_max, lane_acc = update_stats(OP, lane_max, lane_acc, x[:, None, :], y[:, None, :])
+    row_max, acc = reduce_stats(OP, lane_max, lane_acc, tl.full(lane_max.shape, 1, tl.int1))
+    row_max, acc = finalise_stats(OP, row_max, acc, CAST_DTYPE)
+    for start in range(start_n, start_n + BLOCK_N, STEP_N):
+        offs_n, mask = body_cols(start, mask_m, n_head, n_cols, STEP_N, PEEL)
+        x, y = load_tile(OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_n, mask, ACC_DTYPE, CAST_DTYPE, "")
+        store_elements(OP, out_ptr, offs_out, stride_on, offs_n, mask, x, y, row_max, acc, "")
     if PEEL:
-        end_cols, end_mask = ends(live & (begin == 0), head, length)
-        end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
-        write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, whole_top, whole_total, "")
+        offs_edge, mask_edge = edge_cols(mask_m & (start_n == 0), n_head, n_cols)
+        x_edge, y_edge = load_tile(
+            OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_edge, mask_edge,
+            ACC_DTYPE, CAST_DTYPE, "",
+        )
+        store_elements(OP, out_ptr, offs_out, stride_on, offs_edge, mask_edge, x_edge, y_edge, row_max, acc, "")
 
 
 @triton.jit
-def _part_cols(live, head, left, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr):
-    """A part's columns from its own start, in 64 bits: each then costs one instruction to address."""
-    cols, mask = body(0, live, head, left, BLOCK_COLS, PEEL)
-    if LANES > 0:
-        cols = tl.arange(0, BLOCK_COLS // LANES)[None, :, None] * LANES + tl.arange(0, LANES)[None, None, :]
-    if OVERLAP:
-        mask = tl.full(cols.shape, 1, tl.int1)
-    return cols.to(tl.int64), mask
+def _block_cols(mask_m, n_head, cols_left, BLOCK_N: tl.constexpr, LANES: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr):
+    """Return a block's column indices, counted from its own start, and its mask.
 
-
-@triton.jit(do_not_specialize=[*COUNTS, "lead", "ring", "polls"])
-def pipelined(
-    x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
-    x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
-    out_outer, out_middle, out_inner, out_col, lead, ring, polls,
-    OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-    SLICES: tl.constexpr, ALONE_COLS: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
-):
-    """The second pass follows `steps` parts behind the first, and so reads from the cache.
-
-    A row has `splits` parts of one tile each. Even programs summarise a part, and odd ones finish
-    one. With no SLICES, each of those merges the parts' pairs for itself. A tile of many rows has
-    too many pairs for that: SLICES odd programs, `lead` parts behind the first pass, each merge
-    some of its rows, and its parts' places then serve the tile `ring` further on.
-
-    `pairs` ends with a counter for each tile, of the parts and then the slices that are done.
-    Programs wait for those before them, but CUDA does not promise that these have started. So a
-    wait ends after `polls` looks: a summary or a merge is then left undone, and a program that
-    is to finish a part first reads its whole rows itself. Only the speed depends on the order.
-
-    With OVERLAP, the last tile along each axis steps back until it is whole, and none has a mask.
+    The indices are int64, because each then costs one instruction to address.
     """
-    await_last_launch(CHAINED)
-    x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
-    program = first_item(WIDE)
-    finishes = program % 2 == 1
-    parts = tiles * splits
-    counters = pairs_ptr + (tiles + ring * splits) * (2 * BLOCK_ROWS)
-    if SLICES > 0:
-        duty = program // 2 - lead
-        if finishes & (duty >= 0) & (duty < parts) & (duty % splits < SLICES):
-            due = duty // splits
-            some = duty % splits * (BLOCK_ROWS // SLICES) + tl.arange(0, BLOCK_ROWS // SLICES)
-            if _reaches(counters + due, splits, polls):
-                whole_top, whole_total = gather(OP, pairs_ptr, tiles + due % ring * splits, some, splits, BLOCK_ROWS, BLOCK_SPLITS, ".cg")
-                whole_top, whole_total = settle(OP, whole_top, whole_total, CAST)
-                publish(pairs_ptr, due, some, whole_top, whole_total, BLOCK_ROWS)
-                _count(counters + due)
+    offs_n, mask = body_cols(0, mask_m, n_head, cols_left, BLOCK_N, PEEL)
+    if LANES > 0:
+        offs_n = tl.arange(0, BLOCK_N // LANES)[None, :, None] * LANES + tl.arange(0, LANES)[None, None, :]
+    if OVERLAP:
+        mask = tl.full(offs_n.shape, 1, tl.int1)
+    return offs_n.to(tl.int64), mask
 
-    part = program // 2 - tl.where(finishes, steps, 0)
-    if (part >= 0) & (part < parts):
-        tile = part // splits
-        split = part % splits
-        slots = tl.arange(0, BLOCK_ROWS)
-        live, head, x_at, y_at, out_at = starts(
-            tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-            out_outer, out_middle, out_inner, OP, REDUCES, RUNS, PEEL, UNIT, BLOCK_ROWS, OVERLAP,
-        )
-        begin = split * BLOCK_COLS
-        if OVERLAP:
-            begin = tl.minimum(begin, length - BLOCK_COLS)
-        x_part, y_part = x_at + begin * x_col, y_at + begin * y_col
-        if finishes:
-            cols, mask = _part_cols(live, head, length - begin, BLOCK_COLS, 0, PEEL, OVERLAP)
-            x, y = read(OP, x_ptr, x_part, x_col, y_ptr, y_part, y_col, cols, mask, ACC, CAST, EVICT)
-            if PEEL:
-                end_cols, end_mask = ends(live & (split == 0), head, length)
-                end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
-            if _reaches(counters + tile, splits + SLICES, polls):
-                if SLICES > 0:
-                    top, total = fetch(pairs_ptr, tile, BLOCK_ROWS, ".cg")
-                else:
-                    top, total = gather(OP, pairs_ptr, tiles + tile * splits, slots, splits, BLOCK_ROWS, BLOCK_SPLITS, ".cg")
-                    top, total = settle(OP, top, total, CAST)
-                write_elements(OP, out_ptr, out_at + begin * out_col, out_col, cols, mask, x, y, top, total, "evict_first")
-                if PEEL:
-                    write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")
-            else:
-                _finish_alone(
-                    OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, out_ptr, out_at, out_col, live, head, length, begin,
-                    ACC, CAST, PEEL, BLOCK_COLS, ALONE_COLS,
+
+@triton.jit(do_not_specialize=["n_tiles", "n_splits", "write_lag", "merge_lag", "ring_size", "max_polls"])
+def pipelined(
+    x_ptr, y_ptr, out_ptr, stats_ptr, n_tiles, n_splits, write_lag, n_rows, n_middle, n_inner, n_cols,
+    stride_x_outer, stride_x_middle, stride_x_inner, stride_xn,
+    stride_y_outer, stride_y_middle, stride_y_inner, stride_yn,
+    stride_o_outer, stride_o_middle, stride_o_inner, stride_on,
+    merge_lag, ring_size, max_polls,
+    OP: tl.constexpr, REDUCES: tl.constexpr, ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr,
+    USE_INT64: tl.constexpr, ROW_TILING: tl.constexpr, PEEL: tl.constexpr, DIVISOR: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LANES: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, SLICES: tl.constexpr, FALLBACK_N: tl.constexpr, EVICT: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Make both passes in one launch: a program reduces, or writes, one block of BLOCK_M by BLOCK_N.
+
+    A tile of rows has `n_splits` blocks, and blocks are numbered tile by tile. Program 2i stores the
+    statistics of block i. Program 2i + 1 writes the result of block i - write_lag. With a lag of 3:
+
+        program   0   1   2   3   4   5   6   7   8   9
+        reduces   0       1       2       3       4
+        writes        -       -       -       0       1
+
+    If SLICES is 0, each writer merges the statistics of its tile's blocks for itself. A tile of many
+    rows has too many statistics for that. SLICES odd programs, `merge_lag` blocks behind the first
+    pass, then each merge a slice of its rows, and the blocks' entries in the scratch buffer are
+    reused by the tile that comes `ring_size` tiles later.
+
+    The scratch buffer ends with a counter for each tile, which counts its finished blocks and then
+    its finished slices. A program waits for programs with lower ids, but CUDA does not promise that
+    those have started. So it polls at most `max_polls` times. After that, a program that was to
+    store or merge statistics skips its work, and a writer reduces its whole rows itself. The order
+    in which programs start therefore decides the speed, but not whether the result is right.
+
+    With OVERLAP, the last block along each axis is moved back until it is full, so none needs a mask.
+    """
+    wait_for_previous_launch(CHAINED)
+    stride_xn, stride_yn, stride_on = hint_multiples(stride_xn, stride_yn, stride_on, DIVISOR)
+    pid = get_pid(USE_INT64)
+    is_writer = pid % 2 == 1
+    n_blocks = n_tiles * n_splits
+    counters_ptr = stats_ptr + (n_tiles + ring_size * n_splits) * (2 * BLOCK_M)
+    if SLICES > 0:
+        merge_id = pid // 2 - merge_lag
+        if is_writer & (merge_id >= 0) & (merge_id < n_blocks) & (merge_id % n_splits < SLICES):
+            merge_tile = merge_id // n_splits
+            offs_slice = merge_id % n_splits * (BLOCK_M // SLICES) + tl.arange(0, BLOCK_M // SLICES)
+            if _wait_for_count(counters_ptr + merge_tile, n_splits, max_polls):
+                slice_max, slice_acc = load_merged_stats(
+                    OP, stats_ptr, n_tiles + merge_tile % ring_size * n_splits, offs_slice, n_splits,
+                    BLOCK_M, BLOCK_SPLITS, ".cg",
                 )
-        else:
-            first_cols, first_mask = _part_cols(live, head, length - begin, BLOCK_COLS, LANES, PEEL, OVERLAP)
-            first_x, first_y = read(
-                OP, x_ptr, x_part[:, None] if LANES > 0 else x_part, x_col, y_ptr, y_part[:, None] if LANES > 0 else y_part,
-                y_col, first_cols, first_mask, ACC, CAST, "evict_last" if EVICT != "" else "",
+                slice_max, slice_acc = finalise_stats(OP, slice_max, slice_acc, CAST_DTYPE)
+                store_stats(stats_ptr, merge_tile, offs_slice, slice_max, slice_acc, BLOCK_M)
+                _increment(counters_ptr + merge_tile)
+
+    block = pid // 2 - tl.where(is_writer, write_lag, 0)
+    if (block >= 0) & (block < n_blocks):
+        tile = block // n_splits
+        split = block % n_splits
+        offs_m = tl.arange(0, BLOCK_M)
+        mask_m, n_head, offs_x, offs_y, offs_out = tile_offsets(
+            tile, n_rows, n_middle, n_inner, stride_x_outer, stride_x_middle, stride_x_inner,
+            stride_y_outer, stride_y_middle, stride_y_inner, stride_o_outer, stride_o_middle, stride_o_inner,
+            OP, REDUCES, ROW_TILING, PEEL, DIVISOR, BLOCK_M, OVERLAP,
+        )
+        start_n = split * BLOCK_N
+        if OVERLAP:
+            start_n = tl.minimum(start_n, n_cols - BLOCK_N)
+        offs_x_block, offs_y_block = offs_x + start_n * stride_xn, offs_y + start_n * stride_yn
+        if is_writer:
+            offs_n, mask = _block_cols(mask_m, n_head, n_cols - start_n, BLOCK_N, 0, PEEL, OVERLAP)
+            x, y = load_tile(
+                OP, x_ptr, offs_x_block, stride_xn, y_ptr, offs_y_block, stride_yn, offs_n, mask,
+                ACC_DTYPE, CAST_DTYPE, EVICT,
             )
             if PEEL:
-                end_cols, end_mask = ends(live & (split == 0), head, length)
-                end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
-            has_place = tile >= 0
-            if (tile >= ring) if SLICES > 0 else False:
-                has_place = _reaches(counters + tile - ring, splits + SLICES, polls)
-            if (begin < split * BLOCK_COLS) if OVERLAP else False:
-                first_x, first_y = without(OP, first_x, first_y, first_cols.to(tl.int32) < (split * BLOCK_COLS - begin).to(tl.int32))
-            part_top, part_total = summarise(OP, first_x, first_y)
-            if LANES > 0:
-                part_top, part_total = merge_all(OP, part_top, part_total, tl.full(part_top.shape, 1, tl.int1))
+                offs_edge, mask_edge = edge_cols(mask_m & (split == 0), n_head, n_cols)
+                x_edge, y_edge = load_tile(
+                    OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_edge, mask_edge,
+                    ACC_DTYPE, CAST_DTYPE, "",
+                )
+            if _wait_for_count(counters_ptr + tile, n_splits + SLICES, max_polls):
+                if SLICES > 0:
+                    row_max, acc = load_stats(stats_ptr, tile, BLOCK_M, ".cg")
+                else:
+                    row_max, acc = load_merged_stats(
+                        OP, stats_ptr, n_tiles + tile * n_splits, offs_m, n_splits, BLOCK_M, BLOCK_SPLITS, ".cg"
+                    )
+                    row_max, acc = finalise_stats(OP, row_max, acc, CAST_DTYPE)
+                store_elements(
+                    OP, out_ptr, offs_out + start_n * stride_on, stride_on, offs_n, mask, x, y, row_max, acc, "evict_first"
+                )
+                if PEEL:
+                    store_elements(OP, out_ptr, offs_out, stride_on, offs_edge, mask_edge, x_edge, y_edge, row_max, acc, "")
+            else:
+                _finish_alone(
+                    OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, out_ptr, offs_out, stride_on,
+                    mask_m, n_head, n_cols, start_n, ACC_DTYPE, CAST_DTYPE, PEEL, BLOCK_N, FALLBACK_N,
+                )
+        else:
+            # These tensors may differ in shape from the writer's, so Triton needs other names for them.
+            offs_block, mask_block = _block_cols(mask_m, n_head, n_cols - start_n, BLOCK_N, LANES, PEEL, OVERLAP)
+            x_block, y_block = load_tile(
+                OP, x_ptr, offs_x_block[:, None] if LANES > 0 else offs_x_block, stride_xn,
+                y_ptr, offs_y_block[:, None] if LANES > 0 else offs_y_block, stride_yn, offs_block, mask_block,
+                ACC_DTYPE, CAST_DTYPE, "evict_last" if EVICT != "" else "",
+            )
             if PEEL:
-                part_top, part_total = extend(OP, part_top, part_total, end_x, end_y)
-            if has_place:
-                publish(pairs_ptr, tiles + tile % ring * splits + split, slots, part_top, part_total, BLOCK_ROWS)
-                _count(counters + tile)
+                offs_edge, mask_edge = edge_cols(mask_m & (split == 0), n_head, n_cols)
+                x_edge, y_edge = load_tile(
+                    OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_edge, mask_edge,
+                    ACC_DTYPE, CAST_DTYPE, "",
+                )
+            entry_is_free = tile >= 0  # always true, but as a tensor
+            if (tile >= ring_size) if SLICES > 0 else False:
+                entry_is_free = _wait_for_count(counters_ptr + tile - ring_size, n_splits + SLICES, max_polls)
+            if (start_n < split * BLOCK_N) if OVERLAP else False:
+                in_previous_block = offs_block.to(tl.int32) < (split * BLOCK_N - start_n).to(tl.int32)
+                x_block, y_block = drop_elements(OP, x_block, y_block, in_previous_block)
+            block_max, block_acc = tile_stats(OP, x_block, y_block)
+            if LANES > 0:
+                block_max, block_acc = reduce_stats(OP, block_max, block_acc, tl.full(block_max.shape, 1, tl.int1))
+            if PEEL:
+                block_max, block_acc = update_stats(OP, block_max, block_acc, x_edge, y_edge)
+            if entry_is_free:
+                store_stats(stats_ptr, n_tiles + tile % ring_size * n_splits + split, offs_m, block_max, block_acc, BLOCK_M)
+                _increment(counters_ptr + tile)

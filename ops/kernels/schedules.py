@@ -1,44 +1,65 @@
-"""The ways for one program to walk rows. Each serves every op of `formulas`.
+"""The kernels in which one program works through whole rows. Each serves every op of `formulas`.
 
-Most of these, and of the kernels in `splits`, begin with the same arguments:
+These kernels, and those of `splits` and `pipeline`, share their arguments:
 
-    x, y, out    the tensors, with four strides each; `y` is None for an op with one input
-    pairs        scratch for the pairs of a split row
-    REDUCES      whether the result is one value a row
-    WIDE         whether offsets need 64 bits
-    RUNS, PEEL   see `tiles`
-    UNIT         a divisor of the inner size, and of every stride but the inner one
-    LANES        above 0, the columns that threads share. A thread holds every LANES-th column
-                 of a tile, and so does most of a reduction with no exchange
-    EVICT        the cache policy of a reduction or a second pass, after which nothing is read again.
-                 Triton 3.6 spends five instructions on it at each load
-    LOOPS        whether there may be fewer programs than items of work
-    CHAINED      whether a launch may start before the last one has ended; see `chaining`
+    x_ptr, y_ptr, out_ptr   The inputs and the output. `y_ptr` is None for an op with one input.
+    stats_ptr               Scratch for rows that programs share (see `stats`), or None.
+    n_tiles                 The number of tiles of BLOCK_M rows.
+    n_splits                The number of programs that share a row.
+    n_steps                 The number of blocks of BLOCK_N columns that a program loops over.
+    n_rows                  The number of rows. It is only given where ROW_TILING is WRAPPED.
+    n_middle, n_inner       The sizes of two of the three axes of rows (see `tiles`).
+    n_cols                  The length of a row.
+    stride_x_outer, ...     The strides of x, y and out along the three axes of rows.
+    stride_xn, ...          Their strides along a row.
+
+    OP            The op, as numbered in `formulas`.
+    REDUCES       Whether the result is one value for each row.
+    ACC_DTYPE     The dtype of the arithmetic.
+    CAST_DTYPE    The dtype to which x is rounded first, or None.
+    USE_INT64     Whether offsets need 64 bits.
+    ROW_TILING    How rows are assigned to tiles (see `tiles`).
+    PEEL          Whether a row's unaligned edges are handled apart from its body (see `tiles`).
+    DIVISOR       A divisor of `n_inner` and of every stride but the inner one.
+    LANES         If above 0, the number of threads that share a row. A thread holds every LANES-th
+                  column, and so does most of a reduction without exchanging values.
+    EVICT         The eviction policy for data that is not read again: in a reduction or a second
+                  pass. Triton 3.6 spends five instructions on it at each load.
+    GRID_STRIDE   Whether programs loop, because there may be fewer of them than items of work.
+    CHAINED       Whether the kernel may start before the previous one has ended (see `chaining`).
 """
 
 import triton
 import triton.language as tl
 
-from .chaining import admit_next_launch, await_last_launch
-from .formulas import SOFTMAX_SUMMARY, extend, merge, merge_all, neutral, settle, summarise
-from .pairs import publish
+from .chaining import allow_next_launch, wait_for_previous_launch
+from .formulas import (
+    LAST_SOFTMAX_OP,
+    empty_stats,
+    finalise_stats,
+    merge_stats,
+    reduce_stats,
+    tile_stats,
+    update_stats,
+)
+from .stats import store_stats
 from .tiles import (
     VECTOR,
-    body,
-    ends,
-    first_item,
-    folded,
-    in_units,
-    items,
-    read,
-    starts,
-    whole,
-    write_elements,
-    write_rows,
+    body_cols,
+    edge_cols,
+    folded_cols,
+    get_pid,
+    hint_multiples,
+    load_tile,
+    loop_bounds,
+    store_elements,
+    store_rows,
+    tile_offsets,
+    whole_row_cols,
 )
 
-# Specialising on these would cost compiles and buy nothing.
-COUNTS = ["tiles", "splits", "steps"]
+# Specialising on these arguments would cost compiles and gain no speed.
+COUNTS = ["n_tiles", "n_splits", "n_steps"]
 
 # fmt: off
 
@@ -46,199 +67,232 @@ COUNTS = ["tiles", "splits", "steps"]
 if hasattr(tl, "gather"):
 
     @triton.jit
-    def _look_up(values, at):
-        return tl.gather(values, at, 0)
+    def _gather(values, index):
+        return tl.gather(values, index, 0)
 
-else:  # no plan needs it there, but Triton hashes all that a kernel names
+else:  # No plan uses it on such a Triton, but Triton hashes every function that a kernel names.
 
     @triton.jit
-    def _look_up(values, at):
+    def _gather(values, index):
         tl.static_assert(False, "this Triton has no tl.gather")
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def single_pass(
-    x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
-    x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
-    out_outer, out_middle, out_inner, out_col,
-    OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    TRIM: tl.constexpr, WHOLE: tl.constexpr, EVICT: tl.constexpr, LOOPS: tl.constexpr, CHAINED: tl.constexpr,
+    x_ptr, y_ptr, out_ptr, stats_ptr, n_tiles, n_splits, n_steps, n_rows, n_middle, n_inner, n_cols,
+    stride_x_outer, stride_x_middle, stride_x_inner, stride_xn,
+    stride_y_outer, stride_y_middle, stride_y_inner, stride_yn,
+    stride_o_outer, stride_o_middle, stride_o_inner, stride_on,
+    OP: tl.constexpr, REDUCES: tl.constexpr, ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr,
+    USE_INT64: tl.constexpr, ROW_TILING: tl.constexpr, PEEL: tl.constexpr, DIVISOR: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LANES: tl.constexpr, TRIM: tl.constexpr,
+    ROW_PER_THREAD: tl.constexpr, EVICT: tl.constexpr, GRID_STRIDE: tl.constexpr, CHAINED: tl.constexpr,
 ):
-    """Rows that fit a tile: read once, kept in registers.
+    """Handle rows that fit in one tile: a program loads BLOCK_M rows once and keeps them in registers.
 
-    With TRIM, folded rows that are reduced end in the third quarter, and the last is left out.
-    With WHOLE, a thread holds whole strided rows.
+    TRIM is for a reduction with LANES whose rows end in the tile's third quarter, so that the last
+    quarter can be left out. Rows of 44 with BLOCK_N = 64 are loaded as 32 + 16 columns.
+    With ROW_PER_THREAD, the rows are strided and each thread holds whole rows.
     """
-    await_last_launch(CHAINED)
-    x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
-    first = first_item(WIDE)
-    width: tl.constexpr = BLOCK_COLS // 2 if TRIM else BLOCK_COLS
-    end, stride = items(first, tiles, LOOPS)
-    for tile in range(first, end, stride):
-        live, head, x_at, y_at, out_at = starts(
-            tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-            out_outer, out_middle, out_inner, OP, REDUCES, RUNS, PEEL, UNIT, BLOCK_ROWS,
+    wait_for_previous_launch(CHAINED)
+    stride_xn, stride_yn, stride_on = hint_multiples(stride_xn, stride_yn, stride_on, DIVISOR)
+    pid = get_pid(USE_INT64)
+    width: tl.constexpr = BLOCK_N // 2 if TRIM else BLOCK_N
+    end, grid_step = loop_bounds(pid, n_tiles, GRID_STRIDE)
+    for tile in range(pid, end, grid_step):
+        mask_m, n_head, offs_x, offs_y, offs_out = tile_offsets(
+            tile, n_rows, n_middle, n_inner, stride_x_outer, stride_x_middle, stride_x_inner,
+            stride_y_outer, stride_y_middle, stride_y_inner, stride_o_outer, stride_o_middle, stride_o_inner,
+            OP, REDUCES, ROW_TILING, PEEL, DIVISOR, BLOCK_M,
         )
 
         if LANES > 0:
-            cols, mask = folded(live, width if TRIM else length, width, LANES)
-            if WIDE:
-                cols = cols.to(tl.int64)
-            x_at, y_at = x_at[:, None], y_at[:, None]
-        elif WHOLE:
-            cols, mask = whole(live, length, BLOCK_COLS)
+            offs_n, mask = folded_cols(mask_m, width if TRIM else n_cols, width, LANES)
+            if USE_INT64:
+                offs_n = offs_n.to(tl.int64)
+            offs_x, offs_y = offs_x[:, None], offs_y[:, None]
+        elif ROW_PER_THREAD:
+            offs_n, mask = whole_row_cols(mask_m, n_cols, BLOCK_N)
         else:
-            cols, mask = body(tl.zeros_like(first), live, head, length, BLOCK_COLS, PEEL)
-        x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT if REDUCES else "")
+            offs_n, mask = body_cols(tl.zeros_like(pid), mask_m, n_head, n_cols, BLOCK_N, PEEL)
+        x, y = load_tile(
+            OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_n, mask,
+            ACC_DTYPE, CAST_DTYPE, EVICT if REDUCES else "",
+        )
         if PEEL:
-            end_cols, end_mask = ends(live, head, length)
-            end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
+            offs_edge, mask_edge = edge_cols(mask_m, n_head, n_cols)
+            x_edge, y_edge = load_tile(
+                OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_edge, mask_edge,
+                ACC_DTYPE, CAST_DTYPE, "",
+            )
         if TRIM:
-            end_cols, end_mask = folded(live, length - width, width // 2, LANES)
-            end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, width + end_cols, end_mask, ACC, CAST, EVICT)
-        top, total = summarise(OP, x, y)
-        if TRIM:
-            top, total = extend(OP, top, total, end_x, end_y)
-        if LANES > 0:  # not as one reshaped axis, which Triton 3.6 reduces wrongly in some layouts
-            top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
-        if PEEL:
-            top, total = extend(OP, top, total, end_x, end_y)
+            offs_rest, mask_rest = folded_cols(mask_m, n_cols - width, width // 2, LANES)
+            x_rest, y_rest = load_tile(
+                OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, width + offs_rest, mask_rest,
+                ACC_DTYPE, CAST_DTYPE, EVICT,
+            )
 
-        top, total = settle(OP, top, total, CAST)
+        row_max, acc = tile_stats(OP, x, y)
+        if TRIM:
+            row_max, acc = update_stats(OP, row_max, acc, x_rest, y_rest)
+        if LANES > 0:  # Triton 3.6 reduces wrongly in some layouts if the two axes are reshaped to one.
+            row_max, acc = reduce_stats(OP, row_max, acc, tl.full(row_max.shape, 1, tl.int1))
+        if PEEL:
+            row_max, acc = update_stats(OP, row_max, acc, x_edge, y_edge)
+        row_max, acc = finalise_stats(OP, row_max, acc, CAST_DTYPE)
+
         if REDUCES:
-            write_rows(OP, out_ptr, out_at, live, top, total)
+            store_rows(OP, out_ptr, offs_out, mask_m, row_max, acc)
         elif LANES > 0:
-            write_elements(OP, out_ptr, out_at[:, None], out_col, cols, mask, x, y, top[:, None], total[:, None], "")
+            store_elements(OP, out_ptr, offs_out[:, None], stride_on, offs_n, mask, x, y, row_max[:, None], acc[:, None], "")
         else:
-            write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, top, total, "")
+            store_elements(OP, out_ptr, offs_out, stride_on, offs_n, mask, x, y, row_max, acc, "")
             if PEEL:
-                write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")
+                store_elements(OP, out_ptr, offs_out, stride_on, offs_edge, mask_edge, x_edge, y_edge, row_max, acc, "")
 
 
 @triton.jit
-def _write_run(
-    OP: tl.constexpr, x_ptr, y_ptr, out_ptr, at, count, reciprocal, top, total,
-    ACC: tl.constexpr, CAST: tl.constexpr,
+def _store_flat(
+    OP: tl.constexpr, x_ptr, y_ptr, out_ptr, offs, n_elements, reciprocal, row_max, acc,
+    ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr,
 ):
-    """The elements `at`, counted from the start of a tile's first row."""
-    row = tl.minimum(tl.umulhi(at.to(tl.uint32), reciprocal).to(tl.int32), top.shape[0] - 1)
-    col, mask = tl.zeros((1, 1), tl.int32), (at < count)[:, None]
-    x, y = read(OP, x_ptr, at, 0, y_ptr, at, 0, col, mask, ACC, CAST, "")
-    write_elements(OP, out_ptr, at, 0, col, mask, x, y, _look_up(top, row), _look_up(total, row), "")
+    """Compute and store the results at `offs`, which count from the start of the tile's first row."""
+    row = tl.minimum(tl.umulhi(offs.to(tl.uint32), reciprocal).to(tl.int32), row_max.shape[0] - 1)
+    offs_n, mask = tl.zeros((1, 1), tl.int32), (offs < n_elements)[:, None]
+    x, y = load_tile(OP, x_ptr, offs, 0, y_ptr, offs, 0, offs_n, mask, ACC_DTYPE, CAST_DTYPE, "")
+    store_elements(OP, out_ptr, offs, 0, offs_n, mask, x, y, _gather(row_max, row), _gather(acc, row), "")
 
 
-@triton.jit(do_not_specialize=["rows", "length", "reciprocal"])
+@triton.jit(do_not_specialize=["n_rows", "n_cols", "reciprocal"])
 def packed(
-    x_ptr, y_ptr, out_ptr, pairs_ptr, rows, length, reciprocal,
-    OP: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr, WIDE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr,
+    x_ptr, y_ptr, out_ptr, stats_ptr, n_rows, n_cols, reciprocal,
+    OP: tl.constexpr, ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr, USE_INT64: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LANES: tl.constexpr, BLOCK_FLAT: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """Short rows of odd width with no gaps between them, on NVIDIA.
+    """Handle short contiguous rows whose length is no multiple of 16, on NVIDIA.
 
-    No row is aligned, but a tile is. So it is written as one run, RUN elements at a time, and each
-    element looks up its row's pair. `reciprocal` is 2^32 / length, rounded up.
+    The rows are not aligned, but a tile of 8 or more of them is. So a program reduces its BLOCK_M
+    rows, and then writes them as one flat array in vectors, BLOCK_FLAT elements at a time. Each
+    element looks up the statistics of its row: with rows of 3, element 7 takes those of row 2.
+    `reciprocal` is 2^32 / n_cols rounded up, which turns that division into a multiplication.
     """
-    await_last_launch(CHAINED)
-    first = first_item(WIDE) * BLOCK_ROWS
-    x_ptr += first * length
-    out_ptr += first * length
+    wait_for_previous_launch(CHAINED)
+    start_m = get_pid(USE_INT64) * BLOCK_M
+    x_ptr += start_m * n_cols
+    out_ptr += start_m * n_cols
     if y_ptr is not None:
-        y_ptr += first * length
-    here = tl.minimum(rows - first, BLOCK_ROWS).to(tl.int32)
-    slots = tl.arange(0, BLOCK_ROWS)
-    cols, mask = folded(slots < here, length, BLOCK_COLS, LANES)
-    at = (slots * length)[:, None]
-    x, y = read(OP, x_ptr, at, 1, y_ptr, at, 1, cols, mask, ACC, CAST, "")
-    top, total = summarise(OP, x, y)
-    top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
-    top, total = settle(OP, top, total, CAST)
+        y_ptr += start_m * n_cols
+    rows_in_tile = tl.minimum(n_rows - start_m, BLOCK_M).to(tl.int32)
+    offs_m = tl.arange(0, BLOCK_M)
+    offs_n, mask = folded_cols(offs_m < rows_in_tile, n_cols, BLOCK_N, LANES)
+    offs_row = (offs_m * n_cols)[:, None]
+    x, y = load_tile(OP, x_ptr, offs_row, 1, y_ptr, offs_row, 1, offs_n, mask, ACC_DTYPE, CAST_DTYPE, "")
+    row_max, acc = tile_stats(OP, x, y)
+    row_max, acc = reduce_stats(OP, row_max, acc, tl.full(row_max.shape, 1, tl.int1))
+    row_max, acc = finalise_stats(OP, row_max, acc, CAST_DTYPE)
 
     reciprocal = reciprocal.to(tl.uint32)
-    count = here * length
-    aligned = count // VECTOR * VECTOR
-    for begin in range(0, aligned, RUN):
-        _write_run(OP, x_ptr, y_ptr, out_ptr, begin + tl.arange(0, RUN), aligned, reciprocal, top, total, ACC, CAST)
-    if aligned < count:
-        _write_run(OP, x_ptr, y_ptr, out_ptr, aligned + tl.arange(0, VECTOR), count, reciprocal, top, total, ACC, CAST)
+    n_elements = rows_in_tile * n_cols
+    n_aligned = n_elements // VECTOR * VECTOR
+    for start in range(0, n_aligned, BLOCK_FLAT):
+        offs = start + tl.arange(0, BLOCK_FLAT)
+        _store_flat(OP, x_ptr, y_ptr, out_ptr, offs, n_aligned, reciprocal, row_max, acc, ACC_DTYPE, CAST_DTYPE)
+    if n_aligned < n_elements:
+        offs_tail = n_aligned + tl.arange(0, VECTOR)
+        _store_flat(OP, x_ptr, y_ptr, out_ptr, offs_tail, n_elements, reciprocal, row_max, acc, ACC_DTYPE, CAST_DTYPE)
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def streamed(
-    x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
-    x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
-    out_outer, out_middle, out_inner, out_col,
-    OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    GROUPS: tl.constexpr, KEEP: tl.constexpr, EVICT: tl.constexpr, LOOPS: tl.constexpr, CHAINED: tl.constexpr,
+    x_ptr, y_ptr, out_ptr, stats_ptr, n_tiles, n_splits, n_steps, n_rows, n_middle, n_inner, n_cols,
+    stride_x_outer, stride_x_middle, stride_x_inner, stride_xn,
+    stride_y_outer, stride_y_middle, stride_y_inner, stride_yn,
+    stride_o_outer, stride_o_middle, stride_o_inner, stride_on,
+    OP: tl.constexpr, REDUCES: tl.constexpr, ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr,
+    USE_INT64: tl.constexpr, ROW_TILING: tl.constexpr, PEEL: tl.constexpr, DIVISOR: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr,
+    KEEP: tl.constexpr, EVICT: tl.constexpr, GRID_STRIDE: tl.constexpr, CHAINED: tl.constexpr,
 ):
-    """Longer rows: an online reduction, then a second pass backwards, over what is still cached.
+    """Handle rows that are longer than a tile: a program loops over BLOCK_M rows, block by block.
 
-    With `pairs`, rows are split, and this is their first pass alone. Split s takes the tiles s,
-    s + splits, and so on, `steps` of them: all programs then move through memory together, and end
-    where the second pass begins.
+    The first pass is an online reduction. The second pass writes the results, and runs backwards so
+    that it starts with the blocks that are still cached. KEEP is the eviction policy of a first pass
+    that a second one follows.
 
-    With GROUPS, a tile holds the whole inner axis, and so many of its rows, evenly spaced, are
-    parts of one row. `Rows.grouped` makes such rows, which are aligned where the true ones are not.
+    If `stats_ptr` is given, `n_splits` programs share the rows, and this kernel only stores the
+    statistics of its split (see `splits`). The splits are interleaved: of 3 splits, split 1 takes
+    the blocks 1, 4, 7 and so on. All programs then move through memory together, and end where the
+    second pass begins.
 
-    KEEP is the cache policy of a first pass that a second one follows.
+    With GROUPS above 1, `RowView.grouped` has cut each true row into that many rows, which are
+    aligned where the true ones are not. A tile then holds the whole inner axis, and the statistics
+    of the rows that are `n_inner // GROUPS` apart are merged between the passes.
     """
-    await_last_launch(CHAINED)
-    if pairs_ptr is not None:
-        admit_next_launch(CHAINED)
-    x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
-    slots = tl.arange(0, BLOCK_ROWS)
-    first = first_item(WIDE)
-    end, stride = items(first, tiles * splits, LOOPS)
-    for item in range(first, end, stride):
+    wait_for_previous_launch(CHAINED)
+    if stats_ptr is not None:
+        allow_next_launch(CHAINED)
+    stride_xn, stride_yn, stride_on = hint_multiples(stride_xn, stride_yn, stride_on, DIVISOR)
+    offs_m = tl.arange(0, BLOCK_M)
+    pid = get_pid(USE_INT64)
+    end, grid_step = loop_bounds(pid, n_tiles * n_splits, GRID_STRIDE)
+    for item in range(pid, end, grid_step):
         tile, split = item, 0 * item
-        if pairs_ptr is not None:
-            tile, split = item % tiles, item // tiles
-        live, head, x_at, y_at, out_at = starts(
-            tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-            out_outer, out_middle, out_inner, OP, REDUCES, RUNS, PEEL, UNIT, BLOCK_ROWS,
+        if stats_ptr is not None:
+            tile, split = item % n_tiles, item // n_tiles
+        mask_m, n_head, offs_x, offs_y, offs_out = tile_offsets(
+            tile, n_rows, n_middle, n_inner, stride_x_outer, stride_x_middle, stride_x_inner,
+            stride_y_outer, stride_y_middle, stride_y_inner, stride_o_outer, stride_o_middle, stride_o_inner,
+            OP, REDUCES, ROW_TILING, PEEL, DIVISOR, BLOCK_M,
         )
         if PEEL:
-            end_cols, end_mask = ends(live & (split == 0), head, length)
-            end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
+            offs_edge, mask_edge = edge_cols(mask_m & (split == 0), n_head, n_cols)
+            x_edge, y_edge = load_tile(
+                OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_edge, mask_edge,
+                ACC_DTYPE, CAST_DTYPE, "",
+            )
 
         if LANES > 0:
-            top, total = neutral(OP, tl.zeros((BLOCK_ROWS, LANES), ACC))
+            row_max, acc = empty_stats(OP, tl.zeros((BLOCK_M, LANES), ACC_DTYPE))
         else:
-            top, total = neutral(OP, tl.zeros((BLOCK_ROWS,), ACC))
-        for step in range(steps):
-            cols, mask = body((step * splits + split) * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
-            x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT if REDUCES else KEEP)
+            row_max, acc = empty_stats(OP, tl.zeros((BLOCK_M,), ACC_DTYPE))
+        for step in range(n_steps):
+            offs_n, mask = body_cols((step * n_splits + split) * BLOCK_N, mask_m, n_head, n_cols, BLOCK_N, PEEL)
+            x, y = load_tile(
+                OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_n, mask,
+                ACC_DTYPE, CAST_DTYPE, EVICT if REDUCES else KEEP,
+            )
             if LANES > 0:
-                x = tl.reshape(x, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))
-                y = tl.reshape(y, (BLOCK_ROWS, BLOCK_COLS // LANES, LANES))
-            top, total = extend(OP, top, total, x, y)
-            if (LANES == 0 if BLOCK_ROWS > 1 else False) if OP > SOFTMAX_SUMMARY else False:
-                # Triton 3.6 rewrites a plain running sum or product, and may mix its rows.
-                total = tl.where(live, total, 0)
+                x = tl.reshape(x, (BLOCK_M, BLOCK_N // LANES, LANES))
+                y = tl.reshape(y, (BLOCK_M, BLOCK_N // LANES, LANES))
+            row_max, acc = update_stats(OP, row_max, acc, x, y)
+            if (LANES == 0 if BLOCK_M > 1 else False) if OP > LAST_SOFTMAX_OP else False:
+                # This `where` stops Triton 3.6 from rewriting a plain running sum or product of
+                # several rows, a rewrite that can mix the rows up.
+                acc = tl.where(mask_m, acc, 0)
         if LANES > 0:
-            top, total = merge_all(OP, top, total, tl.full(top.shape, 1, tl.int1))
+            row_max, acc = reduce_stats(OP, row_max, acc, tl.full(row_max.shape, 1, tl.int1))
         if PEEL:
-            top, total = extend(OP, top, total, end_x, end_y)
+            row_max, acc = update_stats(OP, row_max, acc, x_edge, y_edge)
 
-        for doubling in tl.static_range(3):
-            if GROUPS >> doubling > 1:
-                partners = (slots + (inners // GROUPS << doubling)) % inners
-                top, total = merge(OP, top, total, _look_up(top, partners), _look_up(total, partners))
+        for level in tl.static_range(3):  # Merge up to 8 groups, doubling the distance each time.
+            if GROUPS >> level > 1:
+                partners = (offs_m + (n_inner // GROUPS << level)) % n_inner
+                row_max, acc = merge_stats(OP, row_max, acc, _gather(row_max, partners), _gather(acc, partners))
 
-        if pairs_ptr is not None:
-            publish(pairs_ptr, tiles + tile * splits + split, slots, top, total, BLOCK_ROWS)
+        if stats_ptr is not None:
+            store_stats(stats_ptr, n_tiles + tile * n_splits + split, offs_m, row_max, acc, BLOCK_M)
         elif REDUCES:
-            write_rows(OP, out_ptr, out_at, live, top, total)
+            store_rows(OP, out_ptr, offs_out, mask_m, row_max, acc)
         else:
-            top, total = settle(OP, top, total, CAST)
-            for back in range(steps):
-                last = steps - 1 - back + tl.zeros_like(first)  # in 64 bits if WIDE
-                cols, mask = body(last * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
-                x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT)
-                write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, top, total, EVICT)
+            row_max, acc = finalise_stats(OP, row_max, acc, CAST_DTYPE)
+            for steps_back in range(n_steps):
+                block = n_steps - 1 - steps_back + tl.zeros_like(pid)  # as wide an integer as `pid`
+                offs_n, mask = body_cols(block * BLOCK_N, mask_m, n_head, n_cols, BLOCK_N, PEEL)
+                x, y = load_tile(
+                    OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_n, mask,
+                    ACC_DTYPE, CAST_DTYPE, EVICT,
+                )
+                store_elements(OP, out_ptr, offs_out, stride_on, offs_n, mask, x, y, row_max, acc, EVICT)
             if PEEL:
-                write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")
+                store_elements(OP, out_ptr, offs_out, stride_on, offs_edge, mask_edge, x_edge, y_edge, row_max, acc, "")

@@ -1,88 +1,108 @@
-"""The later launches over rows that several programs share. `schedules` explains their arguments."""
+"""The kernels that follow `streamed` when several programs share each row.
+
+`streamed` has stored the statistics of each split. `merged` merges them, and `finished` makes the
+second pass. `schedules` explains the arguments.
+"""
 
 import triton
 import triton.language as tl
 
-from .chaining import admit_next_launch, await_last_launch
-from .formulas import settle
-from .pairs import fetch, gather, publish
+from .chaining import allow_next_launch, wait_for_previous_launch
+from .formulas import finalise_stats
 from .schedules import COUNTS
+from .stats import load_merged_stats, load_stats, store_stats
 from .tiles import (
-    body,
-    ends,
-    first_item,
-    in_units,
-    items,
-    locate,
-    read,
-    start,
-    starts,
-    write_elements,
-    write_rows,
+    body_cols,
+    edge_cols,
+    get_pid,
+    hint_multiples,
+    load_tile,
+    loop_bounds,
+    row_indices,
+    row_offsets,
+    store_elements,
+    store_rows,
+    tile_offsets,
 )
 
 # fmt: off
 
 
-@triton.jit(do_not_specialize=[*COUNTS, "rows", "inners", "out_outer", "out_middle"])
+@triton.jit(do_not_specialize=[*COUNTS, "n_rows", "n_inner", "stride_o_outer", "stride_o_middle"])
 def merged(
-    x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, rows, middles, inners, out_outer, out_middle, out_inner,
-    OP: tl.constexpr, REDUCES: tl.constexpr, CAST: tl.constexpr, WIDE: tl.constexpr, RUNS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, SLICE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    x_ptr, y_ptr, out_ptr, stats_ptr, n_tiles, n_splits, n_rows, n_middle, n_inner,
+    stride_o_outer, stride_o_middle, stride_o_inner,
+    OP: tl.constexpr, REDUCES: tl.constexpr, CAST_DTYPE: tl.constexpr, USE_INT64: tl.constexpr,
+    ROW_TILING: tl.constexpr, BLOCK_M: tl.constexpr, SLICE: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
-    """The pairs of whole rows from those of their splits, SLICE rows of a tile at a time."""
+    """Merge the statistics of all splits: a program does so for SLICE rows of one tile.
+
+    For a reduction it stores the result. Otherwise it stores the statistics for `finished`.
+    BLOCK_SPLITS is a power of two that is at least `n_splits`.
+    """
     if not REDUCES:
-        admit_next_launch(CHAINED)
-    await_last_launch(CHAINED)
-    for item in range(first_item(WIDE), tiles * (BLOCK_ROWS // SLICE), tl.num_programs(0)):
-        tile = item // (BLOCK_ROWS // SLICE)
-        slots = item % (BLOCK_ROWS // SLICE) * SLICE + tl.arange(0, SLICE)
-        top, total = gather(OP, pairs_ptr, tiles + tile * splits, slots, splits, BLOCK_ROWS, BLOCK_SPLITS, "")
+        allow_next_launch(CHAINED)
+    wait_for_previous_launch(CHAINED)
+    slices_per_tile: tl.constexpr = BLOCK_M // SLICE
+    for item in range(get_pid(USE_INT64), n_tiles * slices_per_tile, tl.num_programs(0)):
+        tile = item // slices_per_tile
+        offs_m = item % slices_per_tile * SLICE + tl.arange(0, SLICE)
+        row_max, acc = load_merged_stats(OP, stats_ptr, n_tiles + tile * n_splits, offs_m, n_splits, BLOCK_M, BLOCK_SPLITS, "")
         if REDUCES:
-            outer, middle, inner, live = locate(tile, slots, rows, middles, inners, BLOCK_ROWS, RUNS)
-            out_at, _ = start(outer, middle, inner, out_outer, out_middle, out_inner, False)
-            write_rows(OP, out_ptr, out_at, live, top, total)
+            outer, middle, inner, mask_m = row_indices(tile, offs_m, n_rows, n_middle, n_inner, BLOCK_M, ROW_TILING)
+            offs_out, _ = row_offsets(outer, middle, inner, stride_o_outer, stride_o_middle, stride_o_inner, False)
+            store_rows(OP, out_ptr, offs_out, mask_m, row_max, acc)
         else:
-            top, total = settle(OP, top, total, CAST)
-            publish(pairs_ptr, tile, slots, top, total, BLOCK_ROWS)
+            row_max, acc = finalise_stats(OP, row_max, acc, CAST_DTYPE)
+            store_stats(stats_ptr, tile, offs_m, row_max, acc, BLOCK_M)
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def finished(
-    x_ptr, y_ptr, out_ptr, pairs_ptr, tiles, splits, steps, rows, middles, inners, length,
-    x_outer, x_middle, x_inner, x_col, y_outer, y_middle, y_inner, y_col,
-    out_outer, out_middle, out_inner, out_col,
-    OP: tl.constexpr, REDUCES: tl.constexpr, ACC: tl.constexpr, CAST: tl.constexpr,
-    WIDE: tl.constexpr, RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr,
-    EVICT: tl.constexpr, LOOPS: tl.constexpr, CHAINED: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    x_ptr, y_ptr, out_ptr, stats_ptr, n_tiles, n_splits, n_steps, n_rows, n_middle, n_inner, n_cols,
+    stride_x_outer, stride_x_middle, stride_x_inner, stride_xn,
+    stride_y_outer, stride_y_middle, stride_y_inner, stride_yn,
+    stride_o_outer, stride_o_middle, stride_o_inner, stride_on,
+    OP: tl.constexpr, REDUCES: tl.constexpr, ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr,
+    USE_INT64: tl.constexpr, ROW_TILING: tl.constexpr, PEEL: tl.constexpr, DIVISOR: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LANES: tl.constexpr,
+    EVICT: tl.constexpr, GRID_STRIDE: tl.constexpr, CHAINED: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
 ):
-    """The second pass over split rows of `steps` tiles, backwards, from what is still cached.
+    """Make the second pass over split rows: a program writes one block of BLOCK_M by BLOCK_N.
 
-    With no BLOCK_SPLITS, `merged` has run. With them, each program merges for itself.
+    A row has `n_steps` blocks. Program 0 takes the last block, which is the likeliest to be cached.
+    If BLOCK_SPLITS is 0, `merged` has run. Otherwise each program merges the splits for itself.
     """
-    await_last_launch(CHAINED)
-    x_col, y_col, out_col = in_units(x_col, y_col, out_col, UNIT)
-    slots = tl.arange(0, BLOCK_ROWS)
-    first = first_item(WIDE)
-    end, stride = items(first, tiles * steps, LOOPS)
-    for turn in range(first, end, stride):
-        tile = tiles - 1 - turn % tiles
-        step = steps - 1 - turn // tiles
-        live, head, x_at, y_at, out_at = starts(
-            tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-            out_outer, out_middle, out_inner, OP, REDUCES, RUNS, PEEL, UNIT, BLOCK_ROWS,
+    wait_for_previous_launch(CHAINED)
+    stride_xn, stride_yn, stride_on = hint_multiples(stride_xn, stride_yn, stride_on, DIVISOR)
+    offs_m = tl.arange(0, BLOCK_M)
+    pid = get_pid(USE_INT64)
+    end, grid_step = loop_bounds(pid, n_tiles * n_steps, GRID_STRIDE)
+    for item in range(pid, end, grid_step):
+        tile = n_tiles - 1 - item % n_tiles
+        block = n_steps - 1 - item // n_tiles
+        mask_m, n_head, offs_x, offs_y, offs_out = tile_offsets(
+            tile, n_rows, n_middle, n_inner, stride_x_outer, stride_x_middle, stride_x_inner,
+            stride_y_outer, stride_y_middle, stride_y_inner, stride_o_outer, stride_o_middle, stride_o_inner,
+            OP, REDUCES, ROW_TILING, PEEL, DIVISOR, BLOCK_M,
         )
-        cols, mask = body(step * BLOCK_COLS, live, head, length, BLOCK_COLS, PEEL)
-        x, y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask, ACC, CAST, EVICT)
+        offs_n, mask = body_cols(block * BLOCK_N, mask_m, n_head, n_cols, BLOCK_N, PEEL)
+        x, y = load_tile(
+            OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_n, mask,
+            ACC_DTYPE, CAST_DTYPE, EVICT,
+        )
         if PEEL:
-            end_cols, end_mask = ends(live & (step == 0), head, length)
-            end_x, end_y = read(OP, x_ptr, x_at, x_col, y_ptr, y_at, y_col, end_cols, end_mask, ACC, CAST, "")
+            offs_edge, mask_edge = edge_cols(mask_m & (block == 0), n_head, n_cols)
+            x_edge, y_edge = load_tile(
+                OP, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_edge, mask_edge,
+                ACC_DTYPE, CAST_DTYPE, "",
+            )
         if BLOCK_SPLITS > 0:
-            top, total = gather(OP, pairs_ptr, tiles + tile * splits, slots, splits, BLOCK_ROWS, BLOCK_SPLITS, "")
-            top, total = settle(OP, top, total, CAST)
+            row_max, acc = load_merged_stats(OP, stats_ptr, n_tiles + tile * n_splits, offs_m, n_splits, BLOCK_M, BLOCK_SPLITS, "")
+            row_max, acc = finalise_stats(OP, row_max, acc, CAST_DTYPE)
         else:
-            top, total = fetch(pairs_ptr, tile, BLOCK_ROWS, "")
-        write_elements(OP, out_ptr, out_at, out_col, cols, mask, x, y, top, total, EVICT)
+            row_max, acc = load_stats(stats_ptr, tile, BLOCK_M, "")
+        store_elements(OP, out_ptr, offs_out, stride_on, offs_n, mask, x, y, row_max, acc, EVICT)
         if PEEL:
-            write_elements(OP, out_ptr, out_at, out_col, end_cols, end_mask, end_x, end_y, top, total, "")
+            store_elements(OP, out_ptr, offs_out, stride_on, offs_edge, mask_edge, x_edge, y_edge, row_max, acc, "")

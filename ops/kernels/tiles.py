@@ -1,163 +1,200 @@
-"""Where a tile lies in memory, and how it is read and written.
+"""Where a tile lies in memory, and how it is loaded and stored.
 
-A tile is BLOCK_ROWS rows by some columns. A row is named by (outer, middle, inner), and each
-tensor brings a stride for each of those and one for the columns.
+A tile is BLOCK_M rows by BLOCK_N columns, where a row is what the op reduces over. A row has the
+index (outer, middle, inner), and each tensor has a stride for each of those and for the columns.
+`schedules` lists the arguments that these functions share with the kernels.
+
+With PEEL, a row that starts off a 16-byte boundary is cut into a head, a body and a tail, so that
+the body can move in vectors. A row of 300 elements at the offset 301 has a head of 3 elements (up
+to the offset 304), a body of 296 and a tail of 1. Head and tail together are the row's edges.
 """
 
 import triton
 import triton.language as tl
 
 from .formulas import (
+    LAST_SOFTMAX_OP,
     LOGSUMEXP_BACKWARD,
     PROD,
     SAFE_SOFTMAX,
-    SOFTMAX_SUMMARY,
     element_result,
-    lowest,
+    lowest_finite,
     row_result,
 )
 
-# The elements of the narrowest float that one 16-byte access moves.
+# The number of 2-byte floats in one 16-byte load or store.
 VECTOR = tl.constexpr(8)
-# How tiles take the rows that run along the inner axis: there is no other axis; a tile ends with
-# its run; or it goes on into the next.
-ONE_RUN, OWN_RUN, WRAPPED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+# The values of ROW_TILING, which says how rows are assigned to tiles. The examples are for
+# BLOCK_M = 4 and six rows.
+INNER_ONLY = tl.constexpr(0)  # The inner axis is the only one: [0 1 2 3] [4 5].
+PADDED = tl.constexpr(1)  # A tile stops where the inner axis (of 3) ends: [0 1 2] [3 4 5].
+WRAPPED = tl.constexpr(2)  # A tile carries on past the end of the inner axis: [0 1 2 3] [4 5].
 
 
 @triton.jit
-def first_item(WIDE: tl.constexpr):
-    item = tl.program_id(0)
-    if WIDE:
-        item = item.to(tl.int64)
-    return item
+def get_pid(USE_INT64: tl.constexpr):
+    """Return the program id, in 64 bits if the offsets that follow from it need them."""
+    pid = tl.program_id(0)
+    if USE_INT64:
+        pid = pid.to(tl.int64)
+    return pid
 
 
 @triton.jit
-def items(first, count, LOOPS: tl.constexpr):
-    """The end and step of a program's loop over `count` items.
+def loop_bounds(pid, n_items, GRID_STRIDE: tl.constexpr):
+    """Return the end and the step of this program's loop over `n_items` items of work.
 
-    Without LOOPS it has one item. The loop is then compiled away, and with it the offsets that
-    would be worked out ahead of it and kept in registers.
+    Without GRID_STRIDE a program has one item. Triton then removes the loop, and with it the
+    offsets that it would compute ahead of the loop and keep in registers.
     """
-    return count if LOOPS else first + 1, tl.num_programs(0) if LOOPS else 1
+    return n_items if GRID_STRIDE else pid + 1, tl.num_programs(0) if GRID_STRIDE else 1
 
 
 @triton.jit
-def locate(
-    tile, slots, rows, middles, inners,
-    BLOCK_ROWS: tl.constexpr, RUNS: tl.constexpr, OVERLAP: tl.constexpr = False,
+def row_indices(
+    tile, offs_m, n_rows, n_middle, n_inner,
+    BLOCK_M: tl.constexpr, ROW_TILING: tl.constexpr, OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
-    """The rows at `slots` of a tile, and which exist.
+    """Return the outer, middle and inner index of a tile's rows `offs_m`, and their mask.
 
-    With OVERLAP the last tile steps back until all exist.
+    With OVERLAP, the last tile is moved back until all of its rows exist.
     """
-    tiles_across = tl.cdiv(inners, BLOCK_ROWS)
-    first = (tile % tiles_across if RUNS == OWN_RUN else tile) * BLOCK_ROWS
-    count = rows if RUNS == WRAPPED else inners
+    tiles_per_inner = tl.cdiv(n_inner, BLOCK_M)
+    start_m = (tile % tiles_per_inner if ROW_TILING == PADDED else tile) * BLOCK_M
+    n_valid = n_rows if ROW_TILING == WRAPPED else n_inner
     if OVERLAP:
-        first = tl.minimum(first, count - BLOCK_ROWS)
-    row = first + slots
-    live = tl.full(row.shape, 1, tl.int1) if OVERLAP else row < count
-    if RUNS == WRAPPED:
-        rest, row = row // inners, row % inners
+        start_m = tl.minimum(start_m, n_valid - BLOCK_M)
+    row = start_m + offs_m
+    mask_m = tl.full(row.shape, 1, tl.int1) if OVERLAP else row < n_valid
+    if ROW_TILING == WRAPPED:
+        outer_middle, row = row // n_inner, row % n_inner
     else:
-        rest = tile // tiles_across if RUNS == OWN_RUN else 0 * tile
-    return rest // middles, rest % middles, row, live
+        outer_middle = tile // tiles_per_inner if ROW_TILING == PADDED else 0 * tile
+    return outer_middle // n_middle, outer_middle % n_middle, row, mask_m
 
 
 @triton.jit
-def start(outer, middle, inner, outer_stride, middle_stride, inner_stride, PEEL: tl.constexpr):
-    """The offset of each row's body. With PEEL that is the row's first aligned element."""
-    offset = outer * outer_stride + middle * middle_stride + inner * inner_stride
-    head = tl.zeros_like(offset)
+def row_offsets(
+    outer, middle, inner, stride_outer, stride_middle, stride_inner, PEEL: tl.constexpr
+):
+    """Return the offset of each row's body and the length of its head, which is 0 without PEEL."""
+    offs = outer * stride_outer + middle * stride_middle + inner * stride_inner
+    n_head = tl.zeros_like(offs)
     if PEEL:
-        aligned = (offset + (VECTOR - 1)) // VECTOR * VECTOR
-        head = aligned - offset
-        offset = aligned
-    return offset, head
+        aligned_offs = (offs + (VECTOR - 1)) // VECTOR * VECTOR
+        n_head = aligned_offs - offs
+        offs = aligned_offs
+    return offs, n_head
 
 
 @triton.jit
-def in_units(a, b, c, UNIT: tl.constexpr):
-    """Multiples of UNIT, in a form that shows it. Of an argument, Triton notes only 16."""
-    if UNIT > 1:
-        a, b, c = a // UNIT * UNIT, b // UNIT * UNIT, c // UNIT * UNIT
+def hint_multiples(a, b, c, DIVISOR: tl.constexpr):
+    """Return `a`, `b` and `c` unchanged, in a form that shows them to be multiples of DIVISOR.
+
+    Triton itself only notices whether an argument is a multiple of 16.
+    """
+    if DIVISOR > 1:
+        a, b, c = a // DIVISOR * DIVISOR, b // DIVISOR * DIVISOR, c // DIVISOR * DIVISOR
     return a, b, c
 
 
 @triton.jit
-def starts(
-    tile, rows, middles, inners, x_outer, x_middle, x_inner, y_outer, y_middle, y_inner,
-    out_outer, out_middle, out_inner, OP: tl.constexpr, REDUCES: tl.constexpr,
-    RUNS: tl.constexpr, PEEL: tl.constexpr, UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+def tile_offsets(
+    tile, n_rows, n_middle, n_inner, stride_x_outer, stride_x_middle, stride_x_inner,
+    stride_y_outer, stride_y_middle, stride_y_inner,
+    stride_o_outer, stride_o_middle, stride_o_inner, OP: tl.constexpr, REDUCES: tl.constexpr,
+    ROW_TILING: tl.constexpr, PEEL: tl.constexpr, DIVISOR: tl.constexpr, BLOCK_M: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
-    """Which rows of a tile exist, the columns that PEEL takes off, and `start` in each tensor."""
-    rows, inners, _ = in_units(rows, inners, inners, UNIT)
-    x_outer, y_outer, out_outer = in_units(x_outer, y_outer, out_outer, UNIT)
-    x_middle, y_middle, out_middle = in_units(x_middle, y_middle, out_middle, UNIT)
-    slots = tl.arange(0, BLOCK_ROWS)
-    outer, middle, inner, live = locate(
-        tile, slots, rows, middles, inners, BLOCK_ROWS, RUNS, OVERLAP
+    """Return a tile's row mask, its rows' head lengths, and their offsets in x, y and out."""
+    n_rows, n_inner, _ = hint_multiples(n_rows, n_inner, n_inner, DIVISOR)
+    stride_x_outer, stride_y_outer, stride_o_outer = hint_multiples(
+        stride_x_outer, stride_y_outer, stride_o_outer, DIVISOR
     )
-    # A tensor with one value a row has no body to align.
-    peels_y: tl.constexpr = False if OP == LOGSUMEXP_BACKWARD else False if OP >= PROD else PEEL
-    peels_out: tl.constexpr = False if REDUCES else PEEL
-    x_at, head = start(outer, middle, inner, x_outer, x_middle, x_inner, PEEL)
-    y_at, _y_head = start(outer, middle, inner, y_outer, y_middle, y_inner, peels_y)
-    out_at, _out_head = start(outer, middle, inner, out_outer, out_middle, out_inner, peels_out)
-    return live, head, x_at, y_at, out_at
+    stride_x_middle, stride_y_middle, stride_o_middle = hint_multiples(
+        stride_x_middle, stride_y_middle, stride_o_middle, DIVISOR
+    )
+    offs_m = tl.arange(0, BLOCK_M)
+    outer, middle, inner, mask_m = row_indices(
+        tile, offs_m, n_rows, n_middle, n_inner, BLOCK_M, ROW_TILING, OVERLAP
+    )
+    # A tensor with one value for each row has nothing to align.
+    peel_y: tl.constexpr = False if OP == LOGSUMEXP_BACKWARD else False if OP >= PROD else PEEL
+    peel_out: tl.constexpr = False if REDUCES else PEEL
+    offs_x, n_head = row_offsets(
+        outer, middle, inner, stride_x_outer, stride_x_middle, stride_x_inner, PEEL
+    )
+    offs_y, _n_head_y = row_offsets(
+        outer, middle, inner, stride_y_outer, stride_y_middle, stride_y_inner, peel_y
+    )
+    offs_out, _n_head_out = row_offsets(
+        outer, middle, inner, stride_o_outer, stride_o_middle, stride_o_inner, peel_out
+    )
+    return mask_m, n_head, offs_x, offs_y, offs_out
 
 
 @triton.jit
-def body(first, live, head, length, BLOCK_COLS: tl.constexpr, PEEL: tl.constexpr):
-    """The columns from `first` on, and their mask. PEEL keeps the mask whole across a vector."""
-    cols = (first + tl.arange(0, BLOCK_COLS))[None, :]
-    if PEEL:
-        mask = live[:, None] & (cols < ((length - head) // VECTOR * VECTOR)[:, None])
-    else:
-        mask = live[:, None] & (cols < length)
-    return cols, mask
+def body_cols(start_n, mask_m, n_head, n_cols, BLOCK_N: tl.constexpr, PEEL: tl.constexpr):
+    """Return BLOCK_N column indices from `start_n` on, and the tile's mask.
 
-
-@triton.jit
-def whole(live, length, BLOCK_COLS: tl.constexpr):
-    """`body` of strided rows that one thread holds, and that fill over half of the tile.
-
-    Its columns are constants. In 64 bits, each costs one instruction to address, and not three.
+    With PEEL the mask ends with the body, so that it is constant within each vector.
     """
-    cols = tl.arange(0, BLOCK_COLS)[None, :]
-    return cols.to(tl.int64), live[:, None] & ((cols <= BLOCK_COLS // 2) | (cols < length))
+    offs_n = (start_n + tl.arange(0, BLOCK_N))[None, :]
+    if PEEL:
+        mask = mask_m[:, None] & (offs_n < ((n_cols - n_head) // VECTOR * VECTOR)[:, None])
+    else:
+        mask = mask_m[:, None] & (offs_n < n_cols)
+    return offs_n, mask
 
 
 @triton.jit
-def folded(live, length, BLOCK_COLS: tl.constexpr, LANES: tl.constexpr):
-    """Columns as (rows, depth, lanes): Triton 3.6 spreads threads over lanes, then over rows."""
-    depth = tl.arange(0, BLOCK_COLS // LANES)[None, :, None]
-    if LANES == 1:  # backwards, so that Triton sees no run of columns to spread threads over
-        depth = BLOCK_COLS - 1 - depth
-    cols = depth * LANES + tl.arange(0, LANES)[None, None, :]
-    return cols, live[:, None, None] & (cols < length)
+def whole_row_cols(mask_m, n_cols, BLOCK_N: tl.constexpr):
+    """Return the column indices and the mask for strided rows that one thread holds whole.
+
+    The rows must fill more than half of the tile. The indices are constants, and as int64 each
+    costs one instruction to address instead of three.
+    """
+    offs_n = tl.arange(0, BLOCK_N)[None, :]
+    return offs_n.to(tl.int64), mask_m[:, None] & ((offs_n <= BLOCK_N // 2) | (offs_n < n_cols))
 
 
 @triton.jit
-def ends(live, head, length):
-    """The few columns that PEEL leaves before and after the body, counted from its start."""
-    slot = tl.arange(0, 2 * VECTOR)[None, :] - VECTOR
-    cols = tl.where(slot < 0, slot, slot + ((length - head) // VECTOR * VECTOR)[:, None])
-    return cols, live[:, None] & (cols >= -head[:, None]) & (cols < (length - head)[:, None])
+def folded_cols(mask_m, n_cols, BLOCK_N: tl.constexpr, LANES: tl.constexpr):
+    """Return column indices and a mask for a tile of shape (BLOCK_M, BLOCK_N // LANES, LANES).
+
+    Triton 3.6 spreads threads over the last axis and then over the rows, so one thread holds the
+    middle axis. With BLOCK_N = 8 and LANES = 2, a row's two threads hold the columns (0, 2, 4, 6)
+    and (1, 3, 5, 7).
+    """
+    depth = tl.arange(0, BLOCK_N // LANES)[None, :, None]
+    if LANES == 1:  # Reverse the columns, so that Triton does not spread threads along them.
+        depth = BLOCK_N - 1 - depth
+    offs_n = depth * LANES + tl.arange(0, LANES)[None, None, :]
+    return offs_n, mask_m[:, None, None] & (offs_n < n_cols)
+
+
+@triton.jit
+def edge_cols(mask_m, n_head, n_cols):
+    """Return the columns of each row's head and tail, counted from its body, and their mask."""
+    offs_edge = tl.arange(0, 2 * VECTOR)[None, :] - VECTOR
+    is_head = offs_edge < 0
+    n_body = (n_cols - n_head) // VECTOR * VECTOR
+    offs_n = tl.where(is_head, offs_edge, offs_edge + n_body[:, None])
+    mask = mask_m[:, None] & (offs_n >= -n_head[:, None]) & (offs_n < (n_cols - n_head)[:, None])
+    return offs_n, mask
 
 
 @triton.jit
 def convert(x, DTYPE: tl.constexpr):
-    """A cast as aten makes it: to half precision by way of float32, to integers by int64."""
+    """Cast `x` as aten does: to half precision through float32, and to integers through int64."""
     if x.dtype == tl.bfloat16:
         x = x.to(tl.float32)
     if DTYPE == tl.int1:
         x = x != 0
     elif DTYPE == tl.float64:
         x = x.to(tl.float64)
-    elif tl.zeros((1,), DTYPE).dtype.is_floating():  # Triton 3.2 hides a constant's methods
+    elif tl.zeros((1,), DTYPE).dtype.is_floating():  # Triton 3.2 hides a constexpr's methods.
         x = x.to(tl.float32).to(DTYPE)
     else:
         x = x.to(tl.int64).to(DTYPE)
@@ -165,44 +202,52 @@ def convert(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _read_first(
-    OP: tl.constexpr, pointers, mask, ACC: tl.constexpr, CAST: tl.constexpr, EVICT: tl.constexpr
-):
-    """Values in the accumulator's type, cast first if asked; masked lanes change no result."""
-    if CAST is not None:
-        raw = tl.load(pointers, mask, other=0, eviction_policy=EVICT)
-        x = convert(convert(raw, CAST), ACC)
+def _load_x(
+    OP: tl.constexpr, x_ptrs, mask,
+    ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr, EVICT: tl.constexpr,
+):  # fmt: skip
+    """Load a tile, cast it to CAST_DTYPE unless that is None, and return it as ACC_DTYPE.
+
+    Masked elements get the value that leaves the op's statistics unchanged.
+    """
+    if CAST_DTYPE is not None:
+        raw = tl.load(x_ptrs, mask, other=0, eviction_policy=EVICT)
+        x = convert(convert(raw, CAST_DTYPE), ACC_DTYPE)
         if OP == SAFE_SOFTMAX:
-            became_masked = (x == float("-inf")) & (convert(raw, ACC) != float("-inf"))
-            x = tl.where(became_masked, lowest(x), x)
+            became_masked = (x == float("-inf")) & (convert(raw, ACC_DTYPE) != float("-inf"))
+            x = tl.where(became_masked, lowest_finite(x), x)
         x = tl.where(mask, x, 1) if OP >= PROD else tl.where(mask, x, float("-inf"))
-    elif OP <= SOFTMAX_SUMMARY:
-        x = convert(tl.load(pointers, mask, other=float("-inf"), eviction_policy=EVICT), ACC)
+    elif OP <= LAST_SOFTMAX_OP:
+        x = convert(tl.load(x_ptrs, mask, other=float("-inf"), eviction_policy=EVICT), ACC_DTYPE)
     elif OP >= PROD:
-        x = convert(tl.load(pointers, mask, other=1, eviction_policy=EVICT), ACC)
+        x = convert(tl.load(x_ptrs, mask, other=1, eviction_policy=EVICT), ACC_DTYPE)
     else:
-        x = convert(tl.load(pointers, mask, other=0, eviction_policy=EVICT), ACC)
+        x = convert(tl.load(x_ptrs, mask, other=0, eviction_policy=EVICT), ACC_DTYPE)
     return x
 
 
 @triton.jit
-def read(
-    OP: tl.constexpr, x_ptr, x_at, x_col, y_ptr, y_at, y_col, cols, mask,
-    ACC: tl.constexpr, CAST: tl.constexpr, EVICT: tl.constexpr,
+def load_tile(
+    OP: tl.constexpr, x_ptr, offs_x, stride_xn, y_ptr, offs_y, stride_yn, offs_n, mask,
+    ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
-    """A tile of each input; `x` stands in for a missing `y`. An unused load is compiled away."""
-    x = _read_first(OP, x_ptr + x_at[:, None] + cols * x_col, mask, ACC, CAST, EVICT)
+    """Load a tile of `x` and of `y`. If there is no `y`, return `x` in its place.
+
+    Triton removes a load whose result the op does not use.
+    """
+    x_ptrs = x_ptr + offs_x[:, None] + offs_n * stride_xn
+    x = _load_x(OP, x_ptrs, mask, ACC_DTYPE, CAST_DTYPE, EVICT)
     y = x
     if y_ptr is not None:
-        y_ptrs = y_ptr + y_at[:, None] + cols * y_col
-        y = convert(tl.load(y_ptrs, mask, other=0, eviction_policy=EVICT), ACC)
+        y_ptrs = y_ptr + offs_y[:, None] + offs_n * stride_yn
+        y = convert(tl.load(y_ptrs, mask, other=0, eviction_policy=EVICT), ACC_DTYPE)
     return x, y
 
 
 @triton.jit
-def without(OP: tl.constexpr, x, y, dropped):
-    """A tile in which the `dropped` elements change no result."""
-    if OP <= SOFTMAX_SUMMARY:
+def drop_elements(OP: tl.constexpr, x, y, dropped):
+    """Replace the `dropped` elements by values that leave the op's statistics unchanged."""
+    if OP <= LAST_SOFTMAX_OP:
         x = tl.where(dropped, float("-inf"), x)
     else:
         x = tl.where(dropped, 1 if OP >= PROD else 0, x)
@@ -210,13 +255,18 @@ def without(OP: tl.constexpr, x, y, dropped):
 
 
 @triton.jit
-def write_elements(
-    OP: tl.constexpr, out_ptr, out_at, out_col, cols, mask, x, y, top, total, EVICT: tl.constexpr
-):
-    result = convert(element_result(OP, x, y, top, total), out_ptr.dtype.element_ty)
-    tl.store(out_ptr + out_at[:, None] + cols * out_col, result, mask, eviction_policy=EVICT)
+def store_elements(
+    OP: tl.constexpr, out_ptr, offs_out, stride_on, offs_n, mask, x, y, row_max, acc,
+    EVICT: tl.constexpr,
+):  # fmt: skip
+    """Compute and store the result for each element of a tile."""
+    result = convert(element_result(OP, x, y, row_max, acc), out_ptr.dtype.element_ty)
+    tl.store(out_ptr + offs_out[:, None] + offs_n * stride_on, result, mask, eviction_policy=EVICT)
 
 
 @triton.jit
-def write_rows(OP: tl.constexpr, out_ptr, out_at, live, top, total):
-    tl.store(out_ptr + out_at, convert(row_result(OP, top, total), out_ptr.dtype.element_ty), live)
+def store_rows(OP: tl.constexpr, out_ptr, offs_out, mask_m, row_max, acc):
+    """Compute and store the result of a reduction for each row of a tile."""
+    out_ptrs = out_ptr + offs_out
+    result = convert(row_result(OP, row_max, acc), out_ptr.dtype.element_ty)
+    tl.store(out_ptrs, result, mask=mask_m)

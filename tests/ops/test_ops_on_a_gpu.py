@@ -1,4 +1,4 @@
-"""What `ops` promises beyond the harness's check, and only a card can show."""
+"""What `ops` promises beyond the harness's check, and only a GPU can show."""
 
 import gc
 
@@ -77,8 +77,8 @@ def test_overlapping_launches_see_fresh_values_in_a_graph_and_out_of_one(ops, sh
         x.normal_(0, scale)
         graph.replay()
         again = ops.log_softmax(ops.log_softmax(x, dim), dim)  # with the same scratch
-        due = (x.double() - x.double().logsumexp(dim, keepdim=True)).float()
-        torch.testing.assert_close((replayed, again), (due, due))
+        expected = (x.double() - x.double().logsumexp(dim, keepdim=True)).float()
+        torch.testing.assert_close((replayed, again), (expected, expected))
 
 
 def test_a_result_is_an_ordinary_tensor_in_each_mode(ops):
@@ -129,10 +129,10 @@ def test_large_channels_last_inputs_with_any_number_of_classes(ops, dtype, side,
     x, g = (torch.randn(shape, dtype=dtype, device="cuda").permute(0, 3, 1, 2) for _ in range(2))
     x[0, :, 0, 0], x[-1, -1, -1, -1] = -torch.inf, torch.nan
     y = ops.log_softmax(x, 1)
-    came = (y, ops.safe_softmax(x, 1), ops.log_softmax_backward(g, y, 1, dtype))
+    actual = (y, ops.safe_softmax(x, 1), ops.log_softmax_backward(g, y, 1, dtype))
     x, g = x.double(), g.double()
-    dues = (x.log_softmax(1), torch._safe_softmax(x, 1), g - y.double().exp() * g.sum(1, True))
-    torch.testing.assert_close(came, tuple(due.to(dtype) for due in dues), equal_nan=True)
+    expected = (x.log_softmax(1), torch._safe_softmax(x, 1), g - y.double().exp() * g.sum(1, True))
+    torch.testing.assert_close(actual, tuple(x.to(dtype) for x in expected), equal_nan=True)
 
 
 def test_dense_layouts_are_read_in_place(ops):

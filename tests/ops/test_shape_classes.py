@@ -17,7 +17,7 @@ from ops.kernels import formulas
 """
 
 SAME_AS_PLANNED = """
-card = targets.target_of(torch.device("cpu"))
+h100 = targets.target_of(torch.device("cpu"))
 others = {"cores": 304, "warp_size": 64, "max_warps": 16, "max_tile": 16384, "nvidia": False}
 draw, memory, resized = random.Random(0), torch.empty(2**24 + 1), 0
 calls = [
@@ -34,17 +34,17 @@ def launched(call, x):
     LAUNCHES.clear(), scratch.clear()
     rowwise._prepare.cache_clear()
     out = call(x)
-    return out.shape, out.stride(), out.dtype, scratch[-1:], [each[:4] for each in LAUNCHES]
+    return out.shape, out.stride(), out.dtype, scratch[-1:], [launch[:4] for launch in LAUNCHES]
 
 def near(n):
     return max(1, n + draw.choice([0, 1, -1, 8, 16, -16, draw.randrange(n // 2 + 1), -(n // 3)]))
 
-def noted(x, size, dtype):
+def recording_new_empty(x, size, dtype):
     scratch.extend([(size, dtype)] if isinstance(size, int) else [])
     return torch.empty(size, dtype=dtype)
 
-scratch, torch.Tensor.new_empty = [], noted
-for target in (card, dataclasses.replace(card, **others)):
+scratch, torch.Tensor.new_empty = [], recording_new_empty
+for target in (h100, dataclasses.replace(h100, **others)):
     rowwise.target_of, kept = lambda device: target, {}
     for _ in range(300):
         call, dtype = draw.choice(calls), draw.choice([torch.bfloat16, torch.float32])
@@ -54,10 +54,10 @@ for target in (card, dataclasses.replace(card, **others)):
         for _ in range(12):
             rows, length = draw.choice([first_rows, near(first_rows)]), near(first_length)
             x = memory.view(dtype)[start : start + rows * length].view(rows, length)
-            rowwise._signatures = kept
+            rowwise._families = kept
             by_class = launched(call, x)
             resized += not rowwise._prepare.cache_info().misses
-            rowwise._signatures = {}
+            rowwise._families = {}
             assert by_class == launched(call, x), (rows, length, dtype)
 assert resized > 2000, resized
 """
@@ -66,12 +66,12 @@ FEW_BUILDS = """
 for rows in range(1, 3000):
     x = torch.empty(rows, 100)
     ops.log_softmax(x, -1), ops.logsumexp(x, 1), ops.exponential_(x), ops.exponential_(x[0, :rows])
-assert len(LAUNCHES) > 9000 > 100 > sum(each[4] for each in LAUNCHES)
+assert len(LAUNCHES) > 9000 > 100 > sum(launch[4] for launch in LAUNCHES)
 """
 
 SWITCHED = """
 ops.log_softmax(torch.empty(1024, 131072, device="meta"), -1)
-print(*{each[0] for each in LAUNCHES}, *{name for each in LAUNCHES for name in each[3]})
+print(*{launch[0] for launch in LAUNCHES}, *{name for launch in LAUNCHES for name in launch[3]})
 """
 
 

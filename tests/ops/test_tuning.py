@@ -16,35 +16,37 @@ from harness.runs.workloads import workload
 
 
 @pytest.fixture
-def inside(ops):
+def internals(ops):
     names = ("plans", "targets", "tuning", "rowwise", "tile_sizes", "launch")
     return SimpleNamespace(**{name: sys.modules[f"ops.{name}"] for name in names})
 
 
 def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
-    ops, inside, monkeypatch
+    ops, internals, monkeypatch
 ):
-    tiles, specs, reached = inside.tile_sizes, load_specs(), set()
+    tiles, specs, reached = internals.tile_sizes, load_specs(), set()
     with open(tiles.__file__.replace("tile_sizes.py", "tiles.json")) as file:
-        assert file.read() == tiles.text_of(tiles.BUILT_IN)
-    card = inside.targets.Target("nvidia", 132, nvidia=True, looks_up=True)
-    monkeypatch.setattr(inside.rowwise, "target_of", lambda device: card)
-    monkeypatch.setattr(inside.launch.Build, "through_triton", lambda *_: None)
-    monkeypatch.setattr("ops.registered.needs_dispatcher", lambda x: False)  # of a meta tensor
+        assert file.read() == tiles.to_json(tiles.BUILT_IN)
+    gpu = internals.targets.Target("nvidia", 132, nvidia=True, has_gather=True)
+    monkeypatch.setattr(internals.rowwise, "target_of", lambda device: gpu)
+    monkeypatch.setattr(internals.launch.Build, "through_triton", lambda *_: None)
+    monkeypatch.setattr(
+        "ops.registered.needs_dispatcher", lambda x: False
+    )  # to launch on a meta tensor
     for case in workload.from_file(tune.CASES, specs, ()).counts:
         problem = Problem(specs[case.op], case, SimpleNamespace(device=META))
-        with inside.tuning.trying(trial := inside.tuning.Trial(0)):
+        with internals.tuning.trying(trial := internals.tuning.Trial(0)):
             problem.bind(getattr(ops, case.op), problem.tensors(META))()
         assert len(trial.plans) > 2, case.id
-        reached.add(tiles.entry_for(tiles.Kind(*trial.kind), tiles.BUILT_IN))
-    # Such rows are packed, but by a Triton that has no `tl.gather`.
+        reached.add(tiles.entry_for(tiles.ProblemKind(*trial.kind), tiles.BUILT_IN))
+    # These entries serve rows that would be packed, on a Triton that has no `tl.gather`.
     unpacked = {kind[:5] for kind in set(tiles.BUILT_IN) - reached}
     assert unpacked <= {("last dim", "short", "odd", False, False)}
 
 
-def test_a_saved_table_is_used_and_a_bad_one_is_not(inside, monkeypatch, tmp_path):
-    tuning, target = inside.tuning, inside.targets.Target("card", 8)
-    problem = inside.plans.Problem("normalise", 64, 64, 1000, 4, 4, False, True, False)
+def test_a_saved_table_is_used_and_a_bad_one_is_not(internals, monkeypatch, tmp_path):
+    tuning, target = internals.tuning, internals.targets.Target("gpu", 8)
+    problem = internals.plans.RowProblem("normalise", 64, 64, 1000, 4, 4, False, True, False)
     monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(tmp_path))
     built_in = tuning.plan_for(problem, target, trial := tuning.Trial(0))
 
@@ -56,14 +58,14 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(inside, monkeypatch, tmp_pat
     times = dict.fromkeys(trial.plans, 10.0) | {fastest: 5.0}
     (row,) = tuning.save(trial.table, [(trial.kind, times)], False)
     assert row["gain"] == pytest.approx(2)
-    assert loaded() == inside.plans.Plan(**trial.plans[fastest]) != built_in
+    assert loaded() == internals.plans.LaunchPlan(**trial.plans[fastest]) != built_in
     odd = {"kind": row["kind"], "tile": {"elements": 1000, "warps": 4}}
     misspelt = {"kind": row["kind"] | {"layout": "lastdim"}, "tile": row["tile"]}
     for text, cause in (
         ("{", "Expecting"),
         ('{"format": 1, "plans": {}}', "`harness tune` writes 2"),
         (json.dumps({"format": 2, "tiles": [odd]}), "no kernel takes Tile"),
-        (json.dumps({"format": 2, "tiles": [misspelt]}), "no kernel takes Kind"),
+        (json.dumps({"format": 2, "tiles": [misspelt]}), "no kernel takes ProblemKind"),
     ):
         trial.table.write_text(text)
         with pytest.warns(UserWarning, match=f"ignores the tuned plans.*{cause}"):
@@ -73,24 +75,24 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(inside, monkeypatch, tmp_pat
 
 @pytest.mark.parametrize(("wrong", "judged"), [({1}, 2), ({0, 1}, 3)])
 def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right(
-    inside, wrong, judged
+    internals, wrong, judged
 ):
     from test_timing import SPEC, MockGpu, Subject
 
     def function(x, dim):
-        trial = inside.tuning.trial
+        trial = internals.tuning.trial
         trial.kind, trial.plans = ("k",), {(n,): {} for n in range(4)}
         if trial.index == 3:
             raise RuntimeError("out of shared memory")
         return torch.log_softmax(x, dim) + (trial.index in wrong)
 
-    case = Candidates(Subject(SPEC, function, MockGpu()), inside.tuning, SPEC.case((64, 512)))
+    case = Candidates(Subject(SPEC, function, MockGpu()), internals.tuning, SPEC.case((64, 512)))
     (tried,) = try_plans([case], SimpleNamespace(finalists=lambda *_: [(0,), (1,)]))
     assert [time is None for time in tried.brief.values()] == [False, False, False, True]
     assert [time is None for time in tried.judged.values()] == [n in wrong for n in range(judged)]
 
 
-def test_a_case_whose_kind_was_not_learnt_is_tried_alone(inside):
+def test_a_case_whose_kind_was_not_learnt_is_tried_alone(internals):
     from test_timing import SPEC, MockGpu, Subject
 
     answers = [("a", ("k",)), ("b", ()), ("c", ("k",)), ("d", ())]
@@ -99,24 +101,34 @@ def test_a_case_whose_kind_was_not_learnt_is_tried_alone(inside):
     kinds = tune._by_kind(executor, [*"abcd"], 1, lambda *_: lambda: None)
     assert kinds == [["a", "c"], ["b"], ["d"]]
     untiled = Subject(SPEC, torch.log_softmax, MockGpu())
-    assert try_plans([Candidates(untiled, inside.tuning, SPEC.case((4, 8)))], inside.tuning) == []
+    assert (
+        try_plans([Candidates(untiled, internals.tuning, SPEC.case((4, 8)))], internals.tuning)
+        == []
+    )
 
 
-def test_the_finalists_may_gain_on_every_case_or_make_an_entry_needless(inside, monkeypatch):
-    own, usual, *others = (inside.tile_sizes.Tile(2**n, 1) for n in range(5, 12))
-    root = inside.tile_sizes.Kind("last dim", family="reduce")
+def test_the_finalists_may_gain_on_every_case_or_make_an_entry_needless(internals, monkeypatch):
+    current, fallback, *others = (internals.tile_sizes.Tile(2**n, 1) for n in range(5, 12))
+    root = internals.tile_sizes.ProblemKind("last dim", family="reduce")
     kind = root._replace(bytes=2)
-    monkeypatch.setattr(inside.tuning, "_table", lambda path: {kind: own, root: usual})
-    first = {own: 10, usual: 10.3} | dict(zip(others, (9, 5, 8, 7, 9.9), strict=True))
+    monkeypatch.setattr(internals.tuning, "_table", lambda path: {kind: current, root: fallback})
+    first = {current: 10, fallback: 10.3} | dict(zip(others, (9, 5, 8, 7, 9.9), strict=True))
     cases = [first, first | {others[1]: None}]
-    assert inside.tuning.finalists(None, kind, cases) == [own, others[3], others[2], usual]
-    assert inside.tuning.finalists(None, kind, [{own: 10, usual: 11, others[0]: 9.9}]) == [own]
+    assert internals.tuning.finalists(None, kind, cases) == [
+        current,
+        others[3],
+        others[2],
+        fallback,
+    ]
+    assert internals.tuning.finalists(
+        None, kind, [{current: 10, fallback: 11, others[0]: 9.9}]
+    ) == [current]
 
 
 @pytest.mark.parametrize("prunes", [False, True])
-def test_an_entry_is_right_on_every_case_and_gains_enough(inside, prunes):
-    a, b, c = (inside.tile_sizes.Tile(1024, warps) for warps in (1, 2, 4))
-    root = inside.tile_sizes.Kind("last dim", family="reduce")
+def test_an_entry_is_right_on_every_case_and_gains_enough(internals, prunes):
+    a, b, c = (internals.tile_sizes.Tile(1024, warps) for warps in (1, 2, 4))
+    root = internals.tile_sizes.ProblemKind("last dim", family="reduce")
     new, near, idle, useful = (root._replace(cols=2**n) for n in range(4))
     timed = [
         (new, {a: 10, b: 5, c: 8}),
@@ -125,6 +137,6 @@ def test_an_entry_is_right_on_every_case_and_gains_enough(inside, prunes):
         (idle, {b: 9.9, a: 10}),
         (useful, {b: 9, a: 10}),
     ]
-    table, gains = inside.tuning.revised({root: a, idle: b, useful: b}, timed, prunes)
+    table, gains = internals.tuning.revised({root: a, idle: b, useful: b}, timed, prunes)
     assert table == {root: a, new: c, useful: b} | ({} if prunes else {idle: b})
     assert gains == {new: pytest.approx(1.25), near: 1, idle: 1, useful: 1}
