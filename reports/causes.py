@@ -1,97 +1,156 @@
-"""What breaks on a comparison's target, grouped by cause."""
+"""The faults that are new on a comparison's target, grouped by cause.
+
+One bug usually breaks many cases, so a reader wants one entry and one repro for each bug.
+"""
 
 import collections
 import difflib
 import functools
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .comparison import Comparison
-from .tables import FAILING, Side
+from .tables import FAILING, Side, Source
+from .verdict import counted
 
-# The target refuses these whatever the values, so they count even where the baseline ran no case.
-_REFUSALS = ("launch_limit", "compile_error")
-_WORDED = (*_REFUSALS, "raised")
-_LAUNCH = "; the launch is "
-
-
-def _gist(kind: str, text: str) -> str:
-    return re.sub(r"[\d,]+|'.*?'", "", text.partition(_LAUNCH)[0])[:60] if kind in _WORDED else ""
+# A target refuses a launch whatever the values, so these count even if the baseline lacks the case.
+_REFUSAL_KINDS = ("launch_limit", "compile_error")
+# Faults of these kinds quote an error from a library or a compiler, which tells their causes apart.
+_KINDS_WITH_ERROR = (*_REFUSAL_KINDS, "raised")
 
 
-def _faults(side: Side) -> Iterator[dict[str, Any]]:
+@dataclass(frozen=True)
+class _FaultDetails:
+    """What a stored fault says only in its message.
+
+    Attributes:
+        message: The message without the launch.
+        launch: The launch that passed a limit of the vendor, or "".
+        error_key: The start of the quoted error without its numbers and names, or "" if the fault
+            quotes none. Faults of one op and kind have one cause if their keys are equal.
+        is_refusal: Whether a compiler or a launch limit refused the kernel.
+    """
+
+    message: str
+    launch: str
+    error_key: str
+    is_refusal: bool
+
+
+def _details(fault: Mapping[str, Any]) -> _FaultDetails:
+    """Take a stored fault or finding apart. No other code in `reports` reads a message."""
+    kind = fault["kind"]
+    message, _, launch = fault["came"].partition("; the launch is ")
+    error_key = re.sub(r"[\d,]+|'.*?'", "", message)[:60] if kind in _KINDS_WITH_ERROR else ""
+    is_refusal = kind in _REFUSAL_KINDS or message.startswith("CompilationError")
+    return _FaultDetails(message, launch, error_key, is_refusal)
+
+
+def _fault_rows(side: Side) -> Iterator[dict[str, Any]]:
+    """Yield a row for each fault of each failing record."""
     names = ["vendor", "run", "measure", "op", "dtype", "case_id", "status", "evidence", "kernel"]
     failing = side.table.loc[side.table["status"].isin(FAILING), [*names, "record"]]
     for row in failing.to_dict("records"):
         for fault in row["record"].get("faults", ()):
-            yield {**row, "kind": fault["kind"], "actual": fault["came"], "fault": fault}
+            yield {**row, "kind": fault["kind"], "fault": fault, "details": _details(fault)}
 
 
-def _new_faults(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    changes = dict(zip(comparison.cases["case_id"], comparison.cases["change"], strict=True))
-    known = list(_faults(comparison.baseline))
-    in_case = {(fault["case_id"], fault["kind"]) for fault in known}
-    in_op = {(f["op"], _gist(f["kind"], f["actual"])) for f in known if f["kind"] in _WORDED}
-
-    def is_new(fault: Mapping[str, Any]) -> bool:
-        change, kind = changes.get(fault["case_id"]), fault["kind"]
-        refused = kind in _REFUSALS or fault["actual"].startswith("CompilationError")
-        elsewhere = (fault["op"], _gist(kind, fault["actual"])) in in_op
-        return change == "breaks" or (
-            refused and not elsewhere and (fault["case_id"], kind) not in in_case
+def _new_fault_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    """Yield the target's faults in cases that break, and its refusals that the baseline lacks."""
+    broken_cases = set(comparison.changed("breaks")["case_id"])
+    baseline_rows = list(_fault_rows(comparison.baseline))
+    baseline_faults = {(row["case_id"], row["kind"]) for row in baseline_rows}
+    baseline_errors = {
+        (row["op"], row["details"].error_key)
+        for row in baseline_rows
+        if row["kind"] in _KINDS_WITH_ERROR
+    }
+    for row in _fault_rows(comparison.target):
+        is_new_refusal = (
+            row["details"].is_refusal
+            and (row["op"], row["details"].error_key) not in baseline_errors
+            and (row["case_id"], row["kind"]) not in baseline_faults
         )
-
-    return filter(is_new, _faults(comparison.target))
+        if row["case_id"] in broken_cases or is_new_refusal:
+            yield row
 
 
 @functools.lru_cache(maxsize=1)
 def causes_of(comparison: Comparison) -> list[dict[str, Any]]:
-    """The commonest first. One that only the compiler shows has a command as its repro."""
-    sources, causes = {source.run: source for source in comparison.target.sources}, []
+    """Return the causes of the target's new faults, the one with the most cases first.
+
+    These are the `causes` of `harness compare --json`, whose keys docs/cli.md lists.
+    """
+    sources = {source.run: source for source in comparison.target.sources}
     groups = collections.defaultdict(list)
-    for fault in _new_faults(comparison):
-        groups[fault["op"], fault["kind"], _gist(fault["kind"], fault["actual"])].append(fault)
-    for (op, kind, _), rows in sorted(groups.items()):
-        first = min(rows, key=lambda row: row["measure"])
-        source = sources[first["run"]]
-        cause = {"call": first["case_id"], "came": first["actual"], "repro": ""}
-        cause["due"] = first["fault"].get("due", "")
-        own = (f for f in source.findings if f["op"] == op and f["repro"])
-        alike = [f for f in own if kind in (f["kind"], *f["also"])]
-        if alike := [f for f in alike if _gist(kind, f["came"]) == _gist(kind, first["actual"])]:
-            found = max(alike, key=lambda f: _likeness(f["case_id"], first["case_id"]))
-            cause = {name: found[name] for name in ("call", "came", "due")}
-            cause["repro"] = str(source.folder.resolve() / found["repro"])
-        elif not source.reference and source.evidence != "imported":
-            cause["repro"] = _command(first, source)
-        cause["came"], _, launch = cause["came"].partition(_LAUNCH)
-        counts = {"cases": len({row["case_id"] for row in rows}), "evidence": first["evidence"]}
-        gates = any(row["status"] == "fault" for row in rows)
-        named = {"op": op, "kind": kind, "launch": first["kernel"] or launch, "gates": gates}
-        causes.append({**named, **counts, **cause})
+    for row in _new_fault_rows(comparison):
+        groups[row["op"], row["kind"], row["details"].error_key].append(row)
+    causes = [_cause(groups[key], sources) for key in sorted(groups)]
     return sorted(causes, key=lambda cause: -cause["cases"])
 
 
-def _likeness(a: str, b: str) -> float:
-    return difflib.SequenceMatcher(None, a, b).ratio()
+def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> dict[str, Any]:
+    """Describe one group of faults, by a shrunk finding if the run has one and else by a case."""
+    row = min(rows, key=lambda row: row["measure"])
+    source = sources[row["run"]]
+    if finding := _closest_finding(row, source):
+        example, call = finding, finding["call"]
+        repro = str(source.folder.resolve() / finding["repro"])
+    else:
+        example, call = row["fault"], row["case_id"]
+        can_run_again = not source.reference and source.evidence != "imported"
+        repro = _repro_command(row, source) if can_run_again else ""
+    details = _details(example)
+    return {
+        "op": row["op"],
+        "kind": row["kind"],
+        "launch": row["kernel"] or details.launch,
+        "gates": any(member["status"] == "fault" for member in rows),
+        "cases": len({member["case_id"] for member in rows}),
+        "evidence": row["evidence"],
+        "call": call,
+        "came": details.message,
+        "due": example.get("due", ""),
+        "repro": repro,
+    }
 
 
-def _command(row: Any, source: Any) -> str:
+def _closest_finding(row: Mapping[str, Any], source: Source) -> Mapping[str, Any] | None:
+    """Return the finding with a repro script that has this fault's cause and the nearest case."""
+    matching = [
+        finding
+        for finding in source.findings
+        if finding["op"] == row["op"]
+        and finding["repro"]
+        and row["kind"] in (finding["kind"], *finding["also"])
+        and _details({**finding, "kind": row["kind"]}).error_key == row["details"].error_key
+    ]
+
+    def similarity(finding: Mapping[str, Any]) -> float:
+        return difflib.SequenceMatcher(None, finding["case_id"], row["case_id"]).ratio()
+
+    return max(matching, key=similarity, default=None)
+
+
+def _repro_command(row: Mapping[str, Any], source: Source) -> str:
+    """Return the command that runs the stored cases of this fault's op and dtype again."""
     command = {"compile": "compile", "latency": "bench"}.get(row["measure"], "check")
     words = ["harness", command, "--vendor", row["vendor"], *source.flags]
     if source.evidence == "emulated" and row["vendor"] != "cpu":
         words.append("--emulate")
-    chosen = ("--op", row["op"], "--dtype", row["dtype"], "--cases", str(source.folder.resolve()))
-    return shlex.join([*words, *chosen])
+    words += ["--op", row["op"], "--dtype", row["dtype"], "--cases", str(source.folder.resolve())]
+    return shlex.join(words)
 
 
 def cause_lines(cause: Mapping[str, Any]) -> list[str]:
-    cases = "1 case" if cause["cases"] == 1 else f"{cause['cases']:,} cases"
-    labels = {"call": "call", "came": "actual", "due": "expected", "launch": "launch"}
+    """Return a cause as a heading and its indented details."""
+    cases = counted(cause["cases"], "case")
+    labels = {"came": "actual", "due": "expected"}
+    keys = ("call", "came", "due", "launch", "repro")
     return [
         f"{cause['op']}: {cause['kind']}, {cases} ({cause['evidence']})",
-        *(f"  {label:<9}{cause[key]}" for key, label in labels.items() if cause[key]),
-        *([f"  repro    {cause['repro']}"] if cause["repro"] else []),
+        *(f"  {labels.get(key, key):<9}{cause[key]}" for key in keys if cause[key]),
     ]

@@ -1,4 +1,4 @@
-"""Two sides lined up case by case."""
+"""Lines up the results of two sides, a baseline and a target, case by case."""
 
 import functools
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from .tables import FAILING, MEASURES, Side, geomean
 
 _JUDGED = ("pass", *FAILING)
 _KEY = ["op", "dtype", "case_id"]
-_TIMED = ("measured", "imported")  # the interpreter's times are no card's
+_TIMED = ("measured", "imported")  # The interpreter's times say nothing about a GPU.
 
 
 @dataclass(frozen=True, eq=False)
-class _Judged:
-    """The ops and dtypes that one side has accuracy results for, and the profiles that it ran."""
+class _Scope:
+    """What one side ran: the ops and dtypes that it has accuracy results for, and its profiles."""
 
     side: Side
     ops: set[str]
@@ -24,49 +24,79 @@ class _Judged:
     profiles: str
 
     @classmethod
-    def on(cls, side: Side) -> "_Judged":
+    def of(cls, side: Side) -> "_Scope":
         rows = side.rows("accuracy")
         return cls(side, set(rows["op"]), set(rows["dtype"]), _profiles(side))
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
+    """Two sides, lined up by `compare`.
+
+    Attributes:
+        cases: A row for each case of either side, with its status on both and its `change`. A case
+            with `baseline_status="pass"` and `target_status="fault"` has `change="breaks"`.
+        errors: Each side's worst error over the bound in the shared cases, by op and dtype.
+        latency: A row for each timed case, with both times and their ratio, the worst first.
+        warnings: Differences between the sides that a reader should know of.
+        doubts: Reasons why the comparison proves too little, besides each side's own doubts.
+    """
+
     baseline: Side
     target: Side
-    cases: pd.DataFrame  # every case of either side, with its verdict on both
+    cases: pd.DataFrame
     errors: pd.DataFrame
     latency: pd.DataFrame
     warnings: list[str]
-    doubts: list[str] = field(default_factory=list)  # beyond those of each side by itself
+    doubts: list[str] = field(default_factory=list)
+
+    @property
+    def sides(self) -> dict[str, Side]:
+        return {"baseline": self.baseline, "target": self.target}
+
+    def is_timed(self, role: str) -> bool:
+        """Return whether the "baseline" or the "target" has any time from a real device."""
+        return bool((self.latency[f"{role}_evidence"] != "").any())
 
     def changed(self, change: str) -> pd.DataFrame:
+        """Return the cases with this `change`, such as "breaks"."""
         return self.cases[self.cases["change"] == change]
 
     @property
     def shared(self) -> int:
+        """The number of cases that were judged on both sides."""
         return int(self.cases["change"].isin(["both_pass", "both_fail", "breaks", "mended"]).sum())
 
     def latency_by_op(self) -> pd.DataFrame:
-        """Means stand side by side only if they are over the same cases."""
+        """Return each op's geometric means, the worst op first.
+
+        Two means share a row only if they are over the same cases. An op with no case that both
+        sides timed gets a row for each side.
+        """
         table = self.latency
-        figures = [c for c in table.columns if c.endswith(("ratio", "speedup", "share_of_copy"))]
-        sides = [table[f"{side}_speedup"].notna() for side in ("baseline", "target")]
-        both = sides[0] & sides[1]
-        table = table[both | ~both.groupby(table["op"]).transform("any")]
-        groups = table.groupby([table["op"], *sides])
-        means = groups[figures].agg(geomean).assign(cases=groups.size())
+        ratios = [
+            column
+            for column in table.columns
+            if column.endswith(("ratio", "speedup", "share_of_copy"))
+        ]
+        is_timed = [table[f"{side}_speedup"].notna() for side in ("baseline", "target")]
+        timed_on_both = is_timed[0] & is_timed[1]
+        table = table[timed_on_both | ~timed_on_both.groupby(table["op"]).transform("any")]
+        groups = table.groupby([table["op"], *is_timed])
+        means = groups[ratios].agg(geomean).assign(cases=groups.size())
         return _worst_first(means.droplevel([1, 2]).reset_index())
 
     def _why_absent(self, rows: pd.DataFrame) -> pd.Series:
+        """Return the likeliest reason why the other side has no record of each case."""
         if rows.empty:
             return pd.Series(dtype=object)
-        baseline, target = (_Judged.on(side) for side in (self.baseline, self.target))
+        baseline, target = (_Scope.of(side) for side in (self.baseline, self.target))
 
         def why(change: str, op: str, dtype: str, case_id: str) -> str:
             judging, other = (baseline, target) if change == "baseline_only" else (target, baseline)
             label, judging_label = other.side.label, judging.side.label
-            if lacked := other.side.dtype_lacked_for(case_id):
-                return f"{label} has no {lacked}"
+            if missing_dtype := other.side.dtype_lacked_for(case_id):
+                return f"{label} has no {missing_dtype}"
             if op not in other.ops:
                 return f"{label} has no verdicts on the op"
             if dtype not in other.dtypes:
@@ -79,6 +109,7 @@ class Comparison:
         return pd.Series(list(reasons), rows.index, dtype=object)
 
     def _why_one_sided(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Return which side judged each case, and the other side's status and reason."""
         on_baseline = rows["change"] == "baseline_only"
         other = rows["target_status"].where(on_baseline, rows["baseline_status"])
         reason = rows["target_detail"].where(on_baseline, rows["baseline_detail"])
@@ -98,20 +129,23 @@ class Comparison:
         return rows.assign(reason=self._why_one_sided(rows)["reason"])
 
     def one_sided(self) -> pd.DataFrame:
+        """Count the cases that only one side judged, by side and reason."""
         rows = self.cases[self.cases["change"].str.endswith("_only")]
-        told = self._why_one_sided(rows)
-        summary = told.assign(op=rows["op"]).groupby(list(told.columns))["op"]
-        counted = summary.agg(cases="size", ops=lambda ops: some_of(sorted(set(ops)), MOST_OPS))
-        return counted.reset_index().sort_values("cases", ascending=False)
+        explained = self._why_one_sided(rows)
+        summary = explained.assign(op=rows["op"]).groupby(list(explained.columns))["op"]
+        counts = summary.agg(cases="size", ops=lambda ops: some_of(sorted(set(ops)), MOST_OPS))
+        return counts.reset_index().sort_values("cases", ascending=False)
 
 
 def _profiles(side: Side) -> str:
+    """Name the profiles of a side's accuracy runs, as in "the quick profile"."""
     runs = set(side.rows("accuracy")["run"])
     names = {source.profile for source in side.sources if source.run in runs}
     return " and ".join(f"the {name} profile" if name else "chosen cases" for name in sorted(names))
 
 
-def _beside(baseline: pd.DataFrame, target: pd.DataFrame, key: list[str]) -> pd.DataFrame:
+def _side_by_side(baseline: pd.DataFrame, target: pd.DataFrame, key: list[str]) -> pd.DataFrame:
+    """Outer-join two tables on `key`, with `baseline_` or `target_` before the other columns."""
     sides = (("baseline", baseline), ("target", target))
     left, right = (
         table.set_index(key).add_prefix(f"{name}_").reset_index() for name, table in sides
@@ -120,7 +154,10 @@ def _beside(baseline: pd.DataFrame, target: pd.DataFrame, key: list[str]) -> pd.
 
 
 def _verdicts(side: Side) -> pd.DataFrame:
-    """One verdict a case. Any failure counts, but a kernel that only compiles has not passed."""
+    """Return the worst result of each case over all measures.
+
+    A failure to compile counts, but a kernel that only compiles has not passed.
+    """
     rows = side.table[
         (side.table["status"] != "not_provided") & side.table["measure"].isin(MEASURES)
     ]
@@ -139,21 +176,18 @@ def _verdicts(side: Side) -> pd.DataFrame:
 
 
 def _change(baseline: str, target: str) -> str:
-    if baseline not in _JUDGED or target not in _JUDGED:
-        return (
-            "baseline_only"
-            if baseline in _JUDGED
-            else "target_only"
-            if target in _JUDGED
-            else "neither"
-        )
+    """Return the value of the column `change` for a case with these two statuses."""
+    if baseline not in _JUDGED:
+        return "target_only" if target in _JUDGED else "neither"
+    if target not in _JUDGED:
+        return "baseline_only"
     if baseline == "pass":
         return "both_pass" if target == "pass" else "breaks"
     return "mended" if target == "pass" else "both_fail"
 
 
 def _cases(baseline: Side, target: Side) -> pd.DataFrame:
-    cases = _beside(_verdicts(baseline), _verdicts(target), _KEY)
+    cases = _side_by_side(_verdicts(baseline), _verdicts(target), _KEY)
     for side in ("baseline", "target"):
         texts = [f"{side}_{name}" for name in ("evidence", "kind", "detail")]
         cases[texts] = cases[texts].fillna("")
@@ -163,52 +197,61 @@ def _cases(baseline: Side, target: Side) -> pd.DataFrame:
     return cases
 
 
-def _timed(side: Side) -> pd.DataFrame:
+def _timings(side: Side) -> pd.DataFrame:
     rows = side.rows("latency")
     columns = ["evidence", "time_us", "speedup", "share_of_copy", "bytes_moved", "flags"]
     return rows[rows["evidence"].isin(_TIMED)][[*_KEY, *columns]].drop_duplicates("case_id")
 
 
 def _worst_first(table: pd.DataFrame) -> pd.DataFrame:
-    """By the fairest measure that both sides have: the share of each card's own bandwidth."""
+    """Sort rows by how much worse the target does than the baseline.
+
+    The share of each device's own copy bandwidth is the fairest measure, so it decides where both
+    sides have it. The speedup over aten comes next, and then one side's share alone.
+    """
     order = {
         "by_share": table["target_share_of_copy"] / table["baseline_share_of_copy"],
         "by_speedup": table["target_speedup"] / table["baseline_speedup"],
-        "by_own": table["target_share_of_copy"].fillna(table["baseline_share_of_copy"]),
+        "by_own_share": table["target_share_of_copy"].fillna(table["baseline_share_of_copy"]),
     }
     return table.assign(**order).sort_values(list(order)).drop(columns=list(order))
 
 
 def _latency(baseline: Side, target: Side) -> pd.DataFrame:
-    table = _beside(_timed(baseline), _timed(target), _KEY)
-    # A time without a speedup is wrong or not credible, and so gets no ratio either.
-    believed = table["baseline_speedup"].notna() & table["target_speedup"].notna()
+    table = _side_by_side(_timings(baseline), _timings(target), _KEY)
+    # A time with no speedup is of a wrong result or is not credible, so it gets no ratio either.
+    credible = table["baseline_speedup"].notna() & table["target_speedup"].notna()
     table.insert(
-        3, "latency_ratio", (table["target_time_us"] / table["baseline_time_us"]).where(believed)
+        3, "latency_ratio", (table["target_time_us"] / table["baseline_time_us"]).where(credible)
     )
     texts = [column for column in table.columns if column.endswith(("evidence", "flags"))]
     table[texts] = table[texts].fillna("")
     return _worst_first(table)
 
 
+def _source_hashes(side: Side) -> set[str]:
+    """Return the hashes of all versions of the code that the side has results for."""
+    impls = set(side.table["impl"])
+    return {
+        digest
+        for source in side.sources
+        for impl, digest in source.source_hashes.items()
+        if digest and impl in impls
+    }
+
+
 def _warnings(baseline: Side, target: Side) -> Iterator[str]:
+    """Yield a warning for each difference in method or version, and for flagged timings."""
     sides = (baseline, target)
     methods = [
-        sorted({*s.rows("latency").query("evidence in @_TIMED")["method"]} - {""}) for s in sides
+        sorted({*side.rows("latency").query("evidence in @_TIMED")["method"]} - {""})
+        for side in sides
     ]
     if all(methods) and methods[0] != methods[1]:
         yield f"The timing methods differ: {'; '.join(methods[0])} against {'; '.join(methods[1])}."
     names = [set(side.table["impl"]) for side in sides]
-    hashes = [
-        {
-            digest
-            for source in side.sources
-            for name, digest in source.source_hashes.items()
-            if digest and name in own
-        }
-        for side, own in zip(sides, names, strict=True)
-    ]
-    listed = [", ".join(sorted(each)) for each in hashes]
+    hashes = [_source_hashes(side) for side in sides]
+    listed = [", ".join(sorted(side_hashes)) for side_hashes in hashes]
     if names[0] == names[1] and all(hashes) and hashes[0] != hashes[1]:
         yield "The kernels' versions differ: source hash {} against {}.".format(*listed)
     elif names[0] == names[1] and len(hashes[0]) > 1:
@@ -224,6 +267,7 @@ def _warnings(baseline: Side, target: Side) -> Iterator[str]:
 
 
 def compare(baseline: Side, target: Side) -> Comparison:
+    """Line up the accuracy and the speed of `target` against those of `baseline`."""
     cases = _cases(baseline, target)
     both = cases.dropna(subset=["baseline_error_over_bound", "target_error_over_bound"])
     errors = both.groupby(["op", "dtype"])[

@@ -1,4 +1,4 @@
-"""A comparison as sections, which the terminal and the page both show; and its files."""
+"""The verdict and the sections of a comparison, which the terminal and the page both show."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,42 +8,40 @@ import pandas as pd
 
 from .causes import cause_lines, causes_of
 from .comparison import Comparison
+from .comparison_plots import comparison_plots
 from .grid import anchor
 from .groups import MOST_OPS
-from .page import MOST_ROWS, Section, write_page
+from .page import MAX_ROWS, Section, write_page
 from .review import Review
-from .scatter import Scatter, draw_scatter
-from .spots import Picture
 from .tables import FAILING, Side
-from .text import NOT_MEASURED, title_of, write_csv
+from .text import NOT_MEASURED, write_csv
 from .verdict import Verdict, counted
 
-_FIGURES = [
+_SPEED_COLUMNS = [
     "latency_ratio",
     "baseline_speedup",
     "target_speedup",
     "baseline_share_of_copy",
     "target_share_of_copy",
 ]
-_CAUSES = anchor("causes")
-_MOST_REASONS = 3
-
-
-def _sides(comparison: Comparison) -> dict[str, Side]:
-    return {"baseline": comparison.baseline, "target": comparison.target}
+_CAUSES_ANCHOR = anchor("causes")
+_MAX_REASONS = 3
 
 
 def reference_lines(comparison: Comparison) -> list[str]:
-    sides = _sides(comparison).values()
-    shipped = " and ".join(side.label for side in sides if any(s.reference for s in side.sources))
-    said = (
-        f"Reference runs shipped with the package stand in for {shipped}; they were not made here."
-    )
-    return [said] if shipped else []
+    """Return a line that says which sides come from shipped reference runs, if any do."""
+    sides = comparison.sides.values()
+    labels = " and ".join(side.label for side in sides if any(s.reference for s in side.sources))
+    if not labels:
+        return []
+    return [
+        f"Reference runs shipped with the package stand in for {labels}; they were not made here."
+    ]
 
 
 def origin_lines(comparison: Comparison) -> list[str]:
-    sides, lines = _sides(comparison), []
+    """Return the lines that name each side's runs, and then the warnings."""
+    sides, lines = comparison.sides, []
     for role, side in sides.items():
         impl = ", ".join(side.table["impl"].unique())
         lines += [f"{role} {side.label}, {impl}: {source}" for source in side.sources]
@@ -52,8 +50,12 @@ def origin_lines(comparison: Comparison) -> list[str]:
 
 
 def verdict(comparison: Comparison, review: Review | None) -> Verdict:
-    """`review` is there for two runs of one device."""
-    sides = _sides(comparison)
+    """Return the verdict on a comparison.
+
+    If both sides are of one device, `review` has the nightly's verdicts on them, and those decide.
+    Otherwise the comparison fails if any cause gates.
+    """
+    sides = comparison.sides
     doubts = [
         f"{role.capitalize()}: {doubt}"
         for role, side in sides.items()
@@ -61,27 +63,31 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
         for doubt in subject.doubts
     ]
     doubts += comparison.doubts
-    timed = comparison.latency[["baseline_speedup", "target_speedup"]].notna().all(axis=1).any()
-    if not (comparison.shared or timed):
+    timed_on_both = (
+        comparison.latency[["baseline_speedup", "target_speedup"]].notna().all(axis=1).any()
+    )
+    if not (comparison.shared or timed_on_both):
         doubts.append(_summary(comparison))
     if review:
-        notes = [*_left_out(comparison), *review.verdict.notes]
+        notes = [*_unjudged_notes(comparison), *review.verdict.notes]
         return dataclasses.replace(review.verdict, doubts=doubts, notes=notes)
     gating = [cause for cause in causes_of(comparison) if cause["gates"]]
-    worst = "".join("{op}, {kind}: {came}".format(**cause)[:160] for cause in gating[:1])
+    worst = "{op}, {kind}: {came}".format(**gating[0])[:160] if gating else ""
     titles = [side.subjects[0].title for side in sides.values() if side.subjects]
-    notes = [*_left_out(comparison), " against ".join(titles[::-1])]
-    if both := len(comparison.changed("both_fail")):
-        notes.insert(0, f"{both:,} fail on both")
-    return Verdict("", _summary(comparison), len(gating), doubts, worst, _CAUSES, notes)
+    notes = [*_unjudged_notes(comparison), " against ".join(titles[::-1])]
+    if failing_on_both := len(comparison.changed("both_fail")):
+        notes.insert(0, f"{failing_on_both:,} fail on both")
+    summary = _summary(comparison)
+    return Verdict("", summary, len(gating), doubts, worst, link=_CAUSES_ANCHOR, notes=notes)
 
 
-def _left_out(comparison: Comparison) -> list[str]:
+def _unjudged_notes(comparison: Comparison) -> list[str]:
+    """Return a note on the cases that pass on the baseline but were not judged on the target."""
     reasons = comparison.left_on_target["reason"].value_counts()
     if reasons.empty:
         return []
-    shown = [f"{count:,} x {reason}" for reason, count in reasons[:_MOST_REASONS].items()]
-    if others := reasons[_MOST_REASONS:].sum():
+    shown = [f"{count:,} x {reason}" for reason, count in reasons[:_MAX_REASONS].items()]
+    if others := reasons[_MAX_REASONS:].sum():
         shown.append(f"{others:,} for other reasons")
     return [
         f"Not judged on {comparison.target.label}: {counted(reasons.sum(), 'case')} that passed "
@@ -90,6 +96,7 @@ def _left_out(comparison: Comparison) -> list[str]:
 
 
 def _summary(comparison: Comparison) -> str:
+    """Return the one sentence that sums up the accuracy of the target."""
     baseline, target = comparison.baseline.label, comparison.target.label
     if not comparison.shared:
         return f"No case was judged on both {baseline} and {target}."
@@ -105,7 +112,8 @@ def _summary(comparison: Comparison) -> str:
     )
 
 
-def _failures(comparison: Comparison) -> Iterator[Section]:
+def _failure_sections(comparison: Comparison) -> Iterator[Section]:
+    """Yield a table for each way in which a case can fail on one side or both."""
     baseline, target = comparison.baseline.label, comparison.target.label
     for change, title, side in (
         ("breaks", f"Each case that passes on {baseline} and fails on {target}", "target"),
@@ -119,58 +127,64 @@ def _failures(comparison: Comparison) -> Iterator[Section]:
             yield Section(
                 title,
                 table=rows[["case_id", *columns]].rename(columns=columns),
-                most_rows=MOST_ROWS,
+                max_rows=MAX_ROWS,
             )
 
 
-def _compiled(comparison: Comparison) -> Iterator[Section]:
+def _compile_sections(comparison: Comparison) -> Iterator[Section]:
     lines = []
-    for side in _sides(comparison).values():
+    for side in comparison.sides.values():
         for architecture, rows in side.rows("compile").groupby("architecture"):
             built, refused = (rows["status"] == "pass").sum(), rows["status"].isin(FAILING).sum()
             largest = rows["buffer_bytes"].max()
-            use = f"; the largest uses {largest / 1024:.0f} KiB of buffer" if largest > 0 else ""
+            buffer_note = (
+                f"; the largest uses {largest / 1024:.0f} KiB of buffer" if largest > 0 else ""
+            )
             lines.append(
                 f"{side.label}: {built} of {built + refused} distinct launches "
-                f"compile for {architecture}, and were not run{use}."
+                f"compile for {architecture}, and were not run{buffer_note}."
             )
     if lines:
         yield Section("Compiled", lines)
 
 
-def _kernels(target: Side) -> Iterator[Section]:
+def _resource_sections(target: Side) -> Iterator[Section]:
+    """Yield the memory and registers that each kernel uses, for a target that was not timed."""
     rows = target.rows("compile")
     rows = rows[rows["kernel"] != ""]
-    figures = ["buffer_bytes", "shared_bytes", "registers", "spill_bytes", "programs_per_core"]
+    resources = ["buffer_bytes", "shared_bytes", "registers", "spill_bytes", "programs_per_core"]
     groups = rows.groupby(["op", rows["kernel"].str.replace(r"\(.*", "", regex=True)])
-    table = groups[figures].max().assign(launches=groups.size()).dropna(axis=1, how="all")
+    table = groups[resources].max().assign(launches=groups.size()).dropna(axis=1, how="all")
     if not table.empty:
-        lines = ["The most over each kernel's distinct launches."]
-        yield Section(f"What the compiler knows for {target.label}", lines, table.reset_index())
+        lines = ["Each number is the maximum over the kernel's distinct launches."]
+        yield Section(f"What the compiler reports for {target.label}", lines, table.reset_index())
 
 
-def _latency(comparison: Comparison) -> Iterator[Section]:
+def _speed_sections(comparison: Comparison) -> Iterator[Section]:
     table, lines = comparison.latency, []
-    for role, side in _sides(comparison).items():
-        if not (table[f"{role}_evidence"] != "").any():
-            why = " (the interpreter's times are no card's)" if len(side.rows("latency")) else ""
-            lines.append(f"{side.label}: {NOT_MEASURED}{why}.")
-    if not (table["target_evidence"] != "").any():
+    for role, side in comparison.sides.items():
+        if not comparison.is_timed(role):
+            line = f"{side.label}: {NOT_MEASURED}"
+            if len(side.rows("latency")):
+                line += " (the interpreter's times say nothing about a GPU)"
+            lines.append(f"{line}.")
+    if not comparison.is_timed("target"):
         yield Section("Speed", lines)
-        yield from _kernels(comparison.target)
+        yield from _resource_sections(comparison.target)
         return
     lines.append(
         "Geometric means, worst first. The ratio is the target's time over the baseline's; "
-        "speedups and shares are of each side's own aten and copy."
+        "speedups and shares are relative to aten and to a copy on the same device."
     )
-    yield Section("Speed", lines, comparison.latency_by_op()[["op", "cases", *_FIGURES]])
-    each = table[["case_id", "baseline_time_us", "target_time_us", *_FIGURES]]
+    yield Section("Speed", lines, comparison.latency_by_op()[["op", "cases", *_SPEED_COLUMNS]])
+    cases = table[["case_id", "baseline_time_us", "target_time_us", *_SPEED_COLUMNS]]
     yield Section(
-        "Speed of each case, worst first", table=each.dropna(axis=1, how="all"), most_rows=MOST_ROWS
+        "Speed of each case, worst first", table=cases.dropna(axis=1, how="all"), max_rows=MAX_ROWS
     )
 
 
-def _breaks(comparison: Comparison) -> Iterator[Section]:
+def _cause_sections(comparison: Comparison) -> Iterator[Section]:
+    """Yield what breaks on the target by cause: in full for a few ops, and as tables for many."""
     causes, target = causes_of(comparison), comparison.target.label
     if len({cause["op"] for cause in causes}) > MOST_OPS:
         table = pd.DataFrame(causes)
@@ -179,90 +193,32 @@ def _breaks(comparison: Comparison) -> Iterator[Section]:
         )
         yield Section(f"{len(ops):,} ops break on {target}", table=ops.reset_index())
         table = table.rename(columns={"came": "actual", "due": "expected"}).drop(columns="gates")
-        yield Section(f"What breaks on {target}, by cause", table=table, anchor=_CAUSES)
+        yield Section(f"What breaks on {target}, by cause", table=table, anchor=_CAUSES_ANCHOR)
     elif causes:
         lines = [line for cause in causes for line in cause_lines(cause)]
-        yield Section(f"What breaks on {target}, by cause", lines, anchor=_CAUSES)
+        yield Section(f"What breaks on {target}, by cause", lines, anchor=_CAUSES_ANCHOR)
 
 
 def sections(comparison: Comparison) -> list[Section]:
-    found = list(_breaks(comparison))
-    found += [Section("The runs", origin_lines(comparison)), *_failures(comparison)]
+    """Return the comparison's sections, with what breaks first."""
+    parts = list(_cause_sections(comparison))
+    parts += [Section("The runs", origin_lines(comparison)), *_failure_sections(comparison)]
     if not comparison.errors.empty:
-        found.append(
+        parts.append(
             Section(
                 "Worst errors in the shared cases, as a share of the bound",
                 table=comparison.errors,
-                most_rows=MOST_ROWS,
+                max_rows=MAX_ROWS,
             )
         )
-    found += [*_compiled(comparison), *_latency(comparison)]
+    parts += [*_compile_sections(comparison), *_speed_sections(comparison)]
     if not (one_sided := comparison.one_sided()).empty:
-        found.append(Section("Judged on one side only", table=one_sided))
-    return found
-
-
-def _plots(comparison: Comparison, out: Path) -> Iterator[Picture]:
-    """Each has its points written beside it."""
-    sides = _sides(comparison)
-
-    def caption(rows: pd.DataFrame) -> str:
-        """Of the sides that have points."""
-        evidence = {
-            role: sorted(
-                set((rows[rows["side"] == role] if "side" in rows else rows)[f"{role}_evidence"])
-            )
-            for role in ("target", "baseline")
-        }
-        named = (f"{sides[role].label} ({', '.join(own)})" for role, own in evidence.items() if own)
-        return " against ".join(named)
-
-    def plot(name: str, title: str, rows: pd.DataFrame, x: str, y: str) -> Iterator[Picture]:
-        series = "side" if "side" in rows else "dtype"
-        columns = list(dict.fromkeys(["op", "dtype", "case_id", series, x, y]))
-        rows = rows.dropna(subset=[x, y])
-        if not (rows := rows[rows[x] > 0] if x == "bytes_moved" else rows).empty:
-            if rows["op"].nunique() > MOST_OPS:  # the worst of each
-                rows = rows.sort_values(y, ascending=y.endswith(("copy", "speedup")))
-                rows = rows.drop_duplicates(["op", series])
-            write_csv(rows[columns], out / f"{name}_plot.csv")
-            rows = rows.assign(text=rows["case_id"] + rows[y].map(": {:.4g}".format))
-            if rows["op"].nunique() > MOST_OPS:
-                rows = rows.assign(op="the worst of each op")
-            shown = rows.assign(
-                **{n: rows[n].clip(1e-4, 1e4) for n in (x, y) if n != "bytes_moved"}
-            ).groupby(["op", series])
-            points = {
-                key: list(zip(own[x], own[y], own["text"], strict=True)) for key, own in shown
-            }
-            labels = (title_of(x), title_of(y))
-            scatter = Scatter(f"{title}\n{caption(rows)}", labels, points, x != "bytes_moved")
-            yield draw_scatter(scatter, out / f"{name}_plot.png")
-
-    errors, x = comparison.cases, "baseline_error_over_bound"
-    errors = errors[errors["dtype"].str.contains("float")]
-    title = "Error against the bound: above the line, the target errs more"
-    yield from plot("error", title, errors, x, "target_error_over_bound")
-
-    table = comparison.latency
-    if not (table["target_evidence"] != "").any():
-        return
-    table = table.assign(
-        bytes_moved=table["baseline_bytes_moved"].fillna(table["target_bytes_moved"])
-    )
-    shares = pd.concat(
-        table.assign(side=role, share_of_copy=table[f"{role}_share_of_copy"])
-        for role in _sides(comparison)
-    )
-    title = "Share of each card's own copy bandwidth"
-    yield from plot("share", title, shares, "bytes_moved", "share_of_copy")
-    title = "Latency ratio: above the line, the target is slower"
-    yield from plot("ratio", title, table, "bytes_moved", "latency_ratio")
-    title = "Speedup over each side's own aten"
-    yield from plot("speedup", title, table, "baseline_speedup", "target_speedup")
+        parts.append(Section("Judged on one side only", table=one_sided))
+    return parts
 
 
 def write_comparison(comparison: Comparison, review: Review | None, out: Path) -> Path:
+    """Write the page, the CSV files and the plots to `out`, and return the page's path."""
     out.mkdir(parents=True, exist_ok=True)
     for stale in out.glob("*_plot.*"):
         stale.unlink(missing_ok=True)
@@ -272,7 +228,7 @@ def write_comparison(comparison: Comparison, review: Review | None, out: Path) -
     parts = [
         *(review.sections({}) if review else ()),
         *sections(comparison),
-        Section("Plots and data", plots=list(_plots(comparison, out)), links=files),
+        Section("Plots and data", plots=list(comparison_plots(comparison, out)), links=files),
     ]
     title = f"{comparison.target.label} against {comparison.baseline.label}"
     verdicts = [verdict(comparison, review)]

@@ -1,4 +1,4 @@
-"""A side's faults on the page, and the links that lead to them."""
+"""The sections that show a side's faults, and the links that lead to them."""
 
 import itertools
 import shutil
@@ -6,16 +6,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .grid import ID, anchor, link_of
+from .grid import ID, anchor, link_column
 from .page import Section
 from .tables import FAILING, Side, Source
 from .text import folder_name
 from .verdict import repro_doubt
 
-Targets = Mapping[tuple[str, str, str], str]  # by run, implementation and case
+# The anchor that explains each failing case, by its run, implementation and case id.
+FaultAnchors = Mapping[tuple[str, str, str], str]
 
 
-def _anchor(source: Source, finding: Mapping[str, Any]) -> str:
+def _finding_anchor(source: Source, finding: Mapping[str, Any]) -> str:
     return anchor(source.run, finding["repro"] or finding["kind"] + finding["case_id"])
 
 
@@ -23,60 +24,76 @@ def _row_anchor(row: Mapping[str, Any]) -> str:
     return anchor(row["run"], row["impl"], row["measure"], row["case_id"])
 
 
-def _failing(side: Side) -> list[dict[str, str]]:
+def _failing_rows(side: Side) -> list[dict[str, str]]:
     names = ["run", "impl", "measure", "op", "dtype", "case_id", "kind"]
     return side.table.loc[side.table["status"].isin(FAILING), names].to_dict("records")
 
 
-def targets(side: Side) -> Targets:
-    """For each failing case: the finding of its kind and dtype, or else its row."""
-    found: dict[tuple[str, ...], str] = {}
+def fault_anchors(side: Side) -> FaultAnchors:
+    """Return the anchor that each failing case links to.
+
+    That is the finding for this very case, or else one of its kind and dtype, or else its row in
+    the table of failing cases.
+    """
+    finding_anchors: dict[tuple[str, ...], str] = {}
     for source in side.sources:
+        # Where findings overlap, the one with the most cases comes last, and so wins.
         for finding in sorted(source.findings, key=lambda finding: finding["cases"]):
             kinds = (finding["kind"], *finding["also"])
-            for kind, own in itertools.product(kinds, (*finding["dtypes"], finding["case_id"])):
-                about = (source.run, finding["impl"], finding["op"], kind, own)
-                found[about] = _anchor(source, finding)
+            for kind, dtype_or_case in itertools.product(
+                kinds, (*finding["dtypes"], finding["case_id"])
+            ):
+                key = (source.run, finding["impl"], finding["op"], kind, dtype_or_case)
+                finding_anchors[key] = _finding_anchor(source, finding)
     links = {}
-    for row in _failing(side):
+    for row in _failing_rows(side):
         keys = (
-            (row["run"], row["impl"], row["op"], kind, own)
-            for own in (row["case_id"], row["dtype"])
+            (row["run"], row["impl"], row["op"], kind, dtype_or_case)
+            for dtype_or_case in (row["case_id"], row["dtype"])
             for kind in row["kind"].split()
         )
-        link = next((found[key] for key in keys if key in found), _row_anchor(row))
+        link = next(
+            (finding_anchors[key] for key in keys if key in finding_anchors), _row_anchor(row)
+        )
         links[row["run"], row["impl"], row["case_id"]] = link
     return links
 
 
-def links_of(side: Side) -> list[str]:
-    """For each row of its table; empty where the case does not fail."""
-    links, table = targets(side), side.table
+def row_links(side: Side) -> list[str]:
+    """Return the anchor for each row of the side's table, or "" where the case does not fail."""
+    links, table = fault_anchors(side), side.table
     keys = zip(table["run"], table["impl"], table["case_id"], strict=True)
     fails = table["status"].isin(FAILING)
     return [links[key] if is_failing else "" for key, is_failing in zip(keys, fails, strict=True)]
 
 
 def sections(side: Side, folder: Path) -> Iterator[Section]:
-    if findings := sorted(_findings(side, folder), key=lambda found: -found["cases"]):
-        yield Section(f"Faults on {side.title}", findings=findings, in_brief=True)
-    table = side.marked().table.assign(**{link_of("kind"): links_of(side)})
+    """Yield the findings and the table of failing cases, and copy the repro scripts to `folder`."""
+    if findings := sorted(_findings(side, folder), key=lambda finding: -finding["cases"]):
+        yield Section(f"Faults on {side.title}", findings=findings, in_markdown=True)
+    table = side.with_earlier_versions_named().table.assign(
+        **{link_column("kind"): row_links(side)}
+    )
     if not (failing := table[table["status"].isin(FAILING)]).empty:
-        columns = ["impl", "measure", "case_id", "kind", "detail", link_of("kind")]
-        shown = failing[columns].assign(**{ID: list(map(_row_anchor, _failing(side)))})
+        columns = ["impl", "measure", "case_id", "kind", "detail", link_column("kind")]
+        shown = failing[columns].assign(**{ID: list(map(_row_anchor, _failing_rows(side)))})
         yield Section(f"Each failing case on {side.title}", table=shown)
 
 
 def _findings(side: Side, folder: Path) -> Iterator[dict[str, Any]]:
-    """Each with a copy of its script, so that the report's folder is whole by itself."""
+    """Yield each finding for the page, and copy its script so that the report stands alone."""
     for source in side.sources:
-        for found in source.findings:
-            script = source.folder / "repros" / Path(found["repro"]).name
+        for finding in source.findings:
+            script = source.folder / "repros" / Path(finding["repro"]).name
             copy, files = folder / "repros" / folder_name(f"{source.run}-{script.name}"), []
-            for suffix in (".py", ".data"):  # earlier releases kept large inputs beside it
+            for suffix in (".py", ".data"):  # Earlier releases kept large inputs in a .data file.
                 if (file := script.with_suffix(suffix)).is_file() and not file.is_symlink():
                     copy.parent.mkdir(exist_ok=True)
                     files.append(shutil.copyfile(file, copy.with_suffix(suffix)))
-            impl = found["impl"] + " (earlier version)" * source.earlier_version
-            shown = {"impl": impl, "files": files, "doubt": repro_doubt(found)}
-            yield {**found, **shown, "id": _anchor(source, found)}
+            yield {
+                **finding,
+                "impl": finding["impl"] + (" (earlier version)" if source.earlier_version else ""),
+                "files": files,
+                "doubt": repro_doubt(finding),
+                "id": _finding_anchor(source, finding),
+            }

@@ -1,42 +1,43 @@
-"""What is said of many ops at once, in the terminal and on the page."""
+"""Summaries over many ops, which the terminal and the page share."""
 
 import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-MOST_OPS = 12  # with more, findings are shown by cause, and each op has a page of its own
-_SILENT = ("memory", "value")
+MOST_OPS = 12  # With more ops, findings are shown by cause, and each op has its own page.
+_SILENT_CLASSES = ("memory", "value")  # Faults of these classes raise no error.
 
 
 def by_cause(findings: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """The worst first: silent faults before loud ones, and then by the number of ops."""
+    """Group findings by cause: silent faults first, and then the causes with the most ops."""
     groups = collections.defaultdict(list)
-    for found in findings:
-        silent = found["class"] in _SILENT
-        groups[not silent, found["impl"], found.get("cause") or found["meaning"]].append(found)
-    causes = [
-        (
-            loud,
+    for finding in findings:
+        is_silent = finding["class"] in _SILENT_CLASSES
+        cause = finding.get("cause") or finding["meaning"]
+        groups[is_silent, finding["impl"], cause].append(finding)
+    silent, others = list[dict[str, Any]](), list[dict[str, Any]]()
+    for (is_silent, impl, cause), group in groups.items():
+        (silent if is_silent else others).append(
             {
                 "impl": impl,
                 "cause": cause,
-                "kinds": sorted({f["kind"] for f in own}),
-                "ops": sorted({f["op"] for f in own}),
-                "cases": sum(f["cases"] for f in own),
-            },
+                "kinds": sorted({finding["kind"] for finding in group}),
+                "ops": sorted({finding["op"] for finding in group}),
+                "cases": sum(finding["cases"] for finding in group),
+            }
         )
-        for (loud, impl, cause), own in groups.items()
-    ]
-    return [cause for _, cause in sorted(causes, key=lambda pair: (pair[0], -len(pair[1]["ops"])))]
+    for causes in (silent, others):
+        causes.sort(key=lambda cause: -len(cause["ops"]))
+    return silent + others
 
 
 def some_of(names: list[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (
-        f" and {len(names) - most:,} more" if len(names) > most else ""
-    )
+    """List at most `most` names and count the rest: "a, b and 5 more"."""
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed
 
 
 def falls_back(op: str, dispatches: Iterable[str]) -> bool:
-    """Whether the kernel of an aten overload has handed the work to that very op."""
+    """Return whether an implementation of an aten overload calls that same aten op."""
     stem = op.removeprefix("aten::").partition(".")[0].removesuffix("_")
     return op.startswith("aten::") and not {stem, f"{stem}_"}.isdisjoint(dispatches)

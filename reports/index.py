@@ -1,4 +1,7 @@
-"""The report of a store: the verdicts, then each vendor, on one page; and its summaries for CI."""
+"""Writes the report of a store: one page for all vendors, one for each, and summaries for CI.
+
+A page starts with the verdicts, goes on to what is wrong, and ends with the measurements.
+"""
 
 import dataclasses
 import itertools
@@ -9,98 +12,137 @@ from . import faults, library, vendor
 from .history import history_section
 from .page import Section, write_page
 from .review import Review
-from .summaries import Suite, tests_of_review, tests_of_rows, write_junit, write_markdown
+from .summaries import JUnitSuite, tests_of_review, tests_of_rows, write_junit, write_markdown
 from .tables import MEASURES, Side, case_table
 from .text import folder_name, write_csv
 from .verdict import GOOD, Verdict
 
+# The files that a new report may not overwrite, and that would then be left from an earlier one.
+_STALE_FILES = (
+    "*_plot.png",
+    "*_plot.csv",
+    "*_steps.csv",
+    "verdicts*.csv",
+    "repros/*",
+    "ops/*.html",
+)
 
-def _unreviewed(side: Side, reviews: Sequence[Review]) -> Iterator[Suite]:
-    """A verdict on each implementation's results that no review speaks for."""
-    spoken = {*(review.run for review in reviews), *(s.run for s in side.sources if s.nightly)}
-    for subject in (each for each in side.subjects if not each.impl.endswith(" (base)")):
-        rows = side.table[(side.table["impl"] == subject.impl) & ~side.table["run"].isin(spoken)]
+
+@dataclasses.dataclass
+class _PageContent:
+    """The sections of a page in two parts, and the page of each anchor that is on an op's page."""
+
+    problems: list[Section] = dataclasses.field(default_factory=list)
+    measurements: list[Section] = dataclasses.field(default_factory=list)
+    anchor_pages: dict[str, Path] = dataclasses.field(default_factory=dict)
+
+    @property
+    def sections(self) -> list[Section]:
+        return self.problems + self.measurements
+
+
+def _unreviewed_suites(side: Side, reviews: Sequence[Review]) -> Iterator[JUnitSuite]:
+    """Yield a verdict and its tests for each implementation's results that no review covers."""
+    reviewed_runs = {review.run for review in reviews}
+    reviewed_runs |= {source.run for source in side.sources if source.nightly}
+    unreviewed = side.table[~side.table["run"].isin(reviewed_runs)]
+    for subject in side.subjects:
+        if subject.impl.endswith(" (base)"):  # the older commit in a run with `--against`
+            continue
+        rows = unreviewed[unreviewed["impl"] == subject.impl]
         verdict = vendor.verdict(side, subject, rows)
-        old_faults = (rows["earlier_version"] & (rows["status"] == "fault")).any()
-        if subject.newest_run not in spoken or verdict.failing or old_faults:
+        has_old_faults = (rows["earlier_version"] & (rows["status"] == "fault")).any()
+        if subject.newest_run not in reviewed_runs or verdict.failing or has_old_faults:
             yield verdict, tests_of_rows(rows)
 
 
-def _cleared(folder: Path) -> Path:
+def _prepare_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for pattern in (
-        "*_plot.png",
-        "*_plot.csv",
-        "*_steps.csv",
-        "verdicts*.csv",
-        "repros/*",
-        "ops/*.html",
-    ):
-        for stale in folder.rglob(pattern):  # of an earlier report
-            stale.unlink(missing_ok=True)
-    return folder
+    for pattern in _STALE_FILES:
+        for file in folder.rglob(pattern):
+            file.unlink(missing_ok=True)
 
 
-def _pasts(reviews: Sequence[Review], folder: Path) -> Iterator[Section]:
-    for number, review in enumerate(reviews):
-        suffix = f"_{number + 1}" if number else ""
+def _history_sections(reviews: Sequence[Review], folder: Path) -> Iterator[Section]:
+    """Write each review's history plot and its CSV of verdicts, and yield their sections."""
+    for index, review in enumerate(reviews):
+        suffix = f"_{index + 1}" if index else ""
         if review.history:
             yield history_section(review, folder, f"history{suffix}")
         file = write_csv(review.table(), folder / f"verdicts{suffix}.csv")
         yield Section(f"Every verdict on {review.title}", links=[file])
 
 
-def _devices(
-    sides: Sequence[Side], folder: Path
-) -> tuple[list[Section], list[Section], dict[str, Path]]:
-    """What goes wrong, the figures, and the page of each anchor that is on an op's own."""
-    csvs = {m: write_csv(case_table(sides, m), folder / f"{m}.csv") for m in MEASURES}
-    wrong, figures, pages = list[Section](), list[Section](), dict[str, Path]()
-    for number, side in enumerate(sides):
-        (own := folder / f"device_{number + 1}" if number else folder).mkdir(exist_ok=True)
-        figures.append(Section(side.title, vendor.opening_lines(side), major=True, in_brief=True))
+def _vendor_content(sides: Sequence[Side], reviews: Sequence[Review], folder: Path) -> _PageContent:
+    """Write one vendor's CSVs, plots and op pages to `folder`. `sides` are its devices."""
+    _prepare_folder(folder)
+    content = _PageContent()
+    anchors = {key: link for side in sides for key, link in faults.fault_anchors(side).items()}
+    for review in reviews:
+        content.problems += review.sections(anchors)
+    content.measurements += _history_sections(reviews, folder)
+    csvs = {name: write_csv(case_table(sides, name), folder / f"{name}.csv") for name in MEASURES}
+    for index, side in enumerate(sides):
+        device_folder = folder / f"device_{index + 1}" if index else folder
+        device_folder.mkdir(exist_ok=True)
+        heading = Section(side.title, vendor.opening_lines(side), major=True, in_markdown=True)
+        content.measurements.append(heading)
         if side.has_many_ops:
-            wrong += library.overview(side, csvs)
-            pages |= library.write_op_pages(side, csvs, own)
+            content.problems += library.overview(side, csvs)
+            content.anchor_pages |= library.write_op_pages(side, csvs, device_folder)
         else:
-            wrong += faults.sections(side, folder)
-            figures += vendor.sections(side, csvs, own)
-    return wrong, figures, pages
+            content.problems += faults.sections(side, folder)
+            content.measurements += vendor.sections(side, csvs, device_folder)
+    return content
 
 
 def write_report(
     sides: Sequence[Side],
     reviews: Sequence[Review],
     out: Path,
-    untold: Sequence[str] = (),
+    doubts: Sequence[str] = (),
     warnings: Sequence[str] = (),
 ) -> tuple[Path, list[Verdict]]:
-    """The page, and the verdicts besides those of `reviews`. `untold` are doubts about no run."""
-    others: list[Suite] = [(Verdict("", doubts=untold), [])] if untold else []
-    first = [Section("Warnings", list(warnings), in_brief=True)] if warnings else []
-    last, elsewhere = list[Section](), dict[str, Path]()
+    """Write the report, and return its first page and the verdicts that come from no review.
+
+    Parameters:
+        sides: The current results of each device, with a vendor's devices next to each other.
+        reviews: The verdicts of nightly and `--against` runs against their baselines.
+        out: The report's folder.
+        doubts: Reasons to distrust the report that belong to no run, such as a night that failed.
+        warnings: Lines to show below the verdicts.
+    """
+    store_verdicts = [Verdict("", doubts=doubts)] if doubts else []
+    other_suites: list[JUnitSuite] = [(verdict, []) for verdict in store_verdicts]
+    whole = _PageContent()
+    if warnings:
+        whole.problems.append(Section("Warnings", list(warnings), in_markdown=True))
+
     for label, group in itertools.groupby(sides, lambda side: side.label):
-        own, folder = list(group), _cleared(out / folder_name(label))
-        its_reviews = [review for review in reviews if review.vendor == label]
-        targets = {key: link for side in own for key, link in faults.targets(side).items()}
-        changes = [section for review in its_reviews for section in review.sections(targets)]
-        wrong, figures, pages = _devices(own, folder)
-        changes, figures = changes + wrong, [*_pasts(its_reviews, folder), *figures]
-        elsewhere |= pages
-        others += (rest := [suite for side in own for suite in _unreviewed(side, reviews)])
-        said = [*(review.verdict for review in its_reviews), *(verdict for verdict, _ in rest)]
-        said += [Verdict("", doubts=untold)] if untold else []
-        write_page(
-            folder / "index.html", f"Triton kernels on {label}", said, [], changes + figures, pages
-        )
-        first, last = first + changes, last + figures
-    suites = [*((review.verdict, tests_of_review(review)) for review in reviews), *others]
-    verdicts = sorted((verdict for verdict, _ in suites), key=lambda each: each.status == GOOD)
-    brief = [dataclasses.replace(s, plots=()) for s in first + last if s.in_brief]
-    links = [
-        write_markdown(out / "summary.md", verdicts, brief),
+        devices, folder = list(group), out / folder_name(label)
+        vendor_reviews = [review for review in reviews if review.vendor == label]
+        content = _vendor_content(devices, vendor_reviews, folder)
+        unreviewed = [suite for side in devices for suite in _unreviewed_suites(side, reviews)]
+        verdicts = [review.verdict for review in vendor_reviews]
+        verdicts += [verdict for verdict, _ in unreviewed] + store_verdicts
+        path, title = folder / "index.html", f"Triton kernels on {label}"
+        write_page(path, title, verdicts, [], content.sections, content.anchor_pages)
+        other_suites += unreviewed
+        whole.problems += content.problems
+        whole.measurements += content.measurements
+        whole.anchor_pages |= content.anchor_pages
+
+    suites = [(review.verdict, tests_of_review(review)) for review in reviews] + other_suites
+    verdicts = sorted(
+        (verdict for verdict, _ in suites), key=lambda verdict: verdict.status == GOOD
+    )
+    markdown_sections = [section for section in whole.sections if section.in_markdown]
+    ci_files = [
+        write_markdown(out / "summary.md", verdicts, markdown_sections),
         write_junit(out / "junit.xml", suites),
     ]
-    sections = [*first, *last, Section("For CI", links=links, major=True)]
-    page = write_page(out / "index.html", "Triton kernels", verdicts, [], sections, elsewhere)
-    return page, [verdict for verdict, _ in others]
+    sections = [*whole.sections, Section("For CI", links=ci_files, major=True)]
+    page = write_page(
+        out / "index.html", "Triton kernels", verdicts, [], sections, whole.anchor_pages
+    )
+    return page, [verdict for verdict, _ in other_suites]

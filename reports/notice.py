@@ -1,4 +1,4 @@
-"""What stands in place of a report that may no longer be true."""
+"""Replaces a report that may be out of date by a notice that says so."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from .verdict import Verdict
 
 
 def write_notice(out: Path, notice: str) -> None:
+    """Overwrite the pages and the CI summaries in `out` with an inconclusive verdict."""
     verdict = Verdict("", doubts=[notice, "`harness report` writes the report again"])
     for page in {out / "index.html", *out.glob("*/index.html")}:
         write_page(page, "Triton kernels", [verdict], [], [])

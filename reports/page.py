@@ -1,4 +1,4 @@
-"""A static page of sections, which works offline."""
+"""Renders sections as one static HTML page, which works offline."""
 
 import functools
 import os
@@ -12,30 +12,48 @@ import jinja2
 import pandas as pd
 
 from .grid import ID, grid_of
-from .spots import Picture
+from .hover import PlotImage
 from .text import title_of
 from .verdict import GOOD, Verdict
 
-MOST_ROWS = 1000
+MAX_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class Section:
+    """A heading and its content. The page, the Markdown summary and the terminal all show these.
+
+    For example: `Section("Speed", ["Geometric means."], table, links=[csv_path])`.
+
+    Attributes:
+        title: The heading.
+        lines: Paragraphs of plain text.
+        table: A table; `grid` describes its hidden columns.
+        plots: Images. None stands for a plot with no points, and is skipped.
+        findings: Findings, each shown as a box that can be opened.
+        links: Files to link to.
+        anchor: An HTML id by which links can reach the section.
+        major: Whether the heading also heads the sections after it.
+        in_markdown: Whether the Markdown summary has the section too.
+        max_rows: The most rows of `table` to show on the page, if a CSV file has them all.
+    """
+
     title: str
     lines: Sequence[str] = ()
     table: pd.DataFrame | None = None
-    plots: Sequence[Picture | None] = ()
+    plots: Sequence[PlotImage | None] = ()
     findings: Sequence[Mapping[str, Any]] = ()
     links: Sequence[Path] = ()
     anchor: str = ""
-    major: bool = False  # heads the sections after it
-    in_brief: bool = False  # is in the Markdown summary too
-    most_rows: int | None = None  # on the page; a CSV has the rest
+    major: bool = False
+    in_markdown: bool = False
+    max_rows: int | None = None
 
     @property
     def anchors(self) -> list[str]:
+        """The HTML ids of the section, its rows and its findings."""
         rows = self.table[ID] if self.table is not None and ID in self.table else ()
-        return [self.anchor, *rows, *(found["id"] for found in self.findings)]
+        return [self.anchor, *rows, *(finding["id"] for finding in self.findings)]
 
 
 @functools.cache
@@ -54,21 +72,29 @@ def write_page(
     verdicts: Sequence[Verdict],
     lines: Sequence[str],
     sections: Sequence[Section],
-    elsewhere: Mapping[str, Path] | None = None,
+    anchor_pages: Mapping[str, Path] | None = None,
 ) -> Path:
-    """`elsewhere` has the page of each anchor that is not on this one."""
+    """Write a page with the verdicts, then `lines`, then the sections, and return `path`.
+
+    `anchor_pages` gives the page of each linked anchor that is on another page.
+    """
 
     @functools.cache
-    def near(file: Path) -> str:
+    def relative_path(file: Path) -> str:
         return Path(os.path.relpath(file, path.parent)).as_posix()
 
     def href(anchor: str) -> str:
-        page = (elsewhere or {}).get(anchor)
-        return f"{urllib.parse.quote(near(page)) if page else ''}#{anchor}"
+        page = (anchor_pages or {}).get(anchor)
+        return f"{urllib.parse.quote(relative_path(page)) if page else ''}#{anchor}"
 
     ordered = sorted(verdicts, key=lambda verdict: verdict.status == GOOD)
     html = _template().render(
-        title=title, verdicts=ordered, lines=lines, sections=sections, near=near, href=href
+        title=title,
+        verdicts=ordered,
+        lines=lines,
+        sections=sections,
+        relative_path=relative_path,
+        href=href,
     )
     path.write_text(html, encoding="utf-8", errors="backslashreplace")
     return path

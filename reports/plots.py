@@ -1,4 +1,4 @@
-"""Plots: a panel for each op, and beside each picture a CSV of the points in it."""
+"""One device's plots. Each has a panel for each op, and a CSV of its points beside it."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,18 +10,25 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .spots import Picture, Spot, picture
-from .style import COLOURS, MARKERS, STYLE
+from .hover import HoverPoint, PlotImage, plot_image
+from .style import COLOURS, LOG_RANGE, MARKERS, STYLE
 from .text import write_csv
 from .ticks import label_axes
 
-_BASELINES = {"aten": "#777777", "copy": "#222222"}
-_LOG_RANGE = (1e-4, 1e4)  # for errors: zeros and infinities are drawn at its ends
+_BASELINE_COLOURS = {"aten": "#777777", "copy": "#222222"}
 
 
 @dataclass(frozen=True)
 class Plot:
-    """`points` has op, series, dtype, case_id, evidence, device, and those named by `x` and `y`."""
+    """What to draw.
+
+    Attributes:
+        name: The name of the image and the CSV file, without a suffix.
+        points: A row for each point, with the columns op, series, dtype, case_id, evidence, device,
+            and the two that `x` and `y` name. The series decides the colour, the dtype the marker.
+        level: A y value at which to draw a dashed line.
+        clipped: Whether y is clipped to `LOG_RANGE`.
+    """
 
     name: str
     title: str
@@ -30,38 +37,41 @@ class Plot:
     y: str
     x_label: str
     y_label: str
-    level: float | None = None  # drawn as a line
+    level: float | None = None
     log_y: bool = True
-    clamped: bool = False
+    clipped: bool = False
 
 
-def draw(plot: Plot, folder: Path) -> Picture | None:
+def draw(plot: Plot, folder: Path) -> PlotImage | None:
+    """Write the plot's image and CSV file to `folder`. Return None if it has no points."""
     points = plot.points.dropna(subset=[plot.x, plot.y])
     if points.empty:
         return None
     write_csv(points, folder / f"{plot.name}.csv")
-    places = sorted({*zip(points["evidence"], points["device"], strict=True)})
-    subtitle = "; ".join(f"{evidence}: {device}" for evidence, device in places)
+    origins = sorted({*zip(points["evidence"], points["device"], strict=True)})
+    subtitle = "; ".join(f"{evidence}: {device}" for evidence, device in origins)
     with matplotlib.rc_context(STYLE):
         figure = _figure(plot, points)
         figure.suptitle(f"{plot.title}\n{subtitle}", x=0.01, ha="left", fontsize=11)
         figure.savefig(
             path := folder / f"{plot.name}.png", dpi=110, pil_kwargs={"compress_level": 3}
         )
-    spots: list[Spot] = []
-    for panel, (_, own) in zip(figure.axes, points.groupby("op"), strict=False):
-        values = own[plot.y].clip(*_LOG_RANGE) if plot.clamped else own[plot.y]
+    hover_points: list[HoverPoint] = []
+    for panel, (_, op_points) in zip(figure.axes, points.groupby("op"), strict=False):
+        values = op_points[plot.y].clip(*LOG_RANGE) if plot.clipped else op_points[plot.y]
         texts = (
-            own["case_id"] + own["series"].map(" ({}): ".format) + own[plot.y].map("{:.4g}".format)
+            op_points["case_id"]
+            + op_points["series"].map(" ({}): ".format)
+            + op_points[plot.y].map("{:.4g}".format)
         )
-        spots += spots_in(panel, own[plot.x], values, texts)
-    return picture(path, spots)
+        hover_points += hover_points_in(panel, op_points[plot.x], values, texts)
+    return plot_image(path, hover_points)
 
 
-def spots_in(
+def hover_points_in(
     panel: Axes, xs: Iterable[float], ys: Iterable[float], texts: Iterable[str]
-) -> Iterator[Spot]:
-    """Once the figure has been drawn."""
+) -> Iterator[HoverPoint]:
+    """Yield where each point lies in the image. The figure must have been drawn already."""
     to_figure = panel.transData + panel.figure.transFigure.inverted()
     for (x, y), text in zip(to_figure.transform([*zip(xs, ys, strict=True)]), texts, strict=True):
         if 0 <= x <= 1 and 0 <= y <= 1:
@@ -69,23 +79,23 @@ def spots_in(
 
 
 def _figure(plot: Plot, points: pd.DataFrame) -> Figure:
+    """Draw a panel for each op, and a last one with the legend."""
     ops, series, dtypes = (sorted(points[name].unique()) for name in ("op", "series", "dtype"))
-    own = [name for name in series if name not in _BASELINES]
-    colours = {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(own)} | _BASELINES
+    impls = [name for name in series if name not in _BASELINE_COLOURS]
+    colours = {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(impls)} | _BASELINE_COLOURS
     markers = {dtype: MARKERS[i % len(MARKERS)] for i, dtype in enumerate(dtypes)}
     columns = min(4, len(ops) + 1)
     rows = math.ceil((len(ops) + 1) / columns)
     width, height = max(3.1 * columns, 9), 2.7 * rows + 0.8
     figure = Figure(figsize=(width, height))
-    # Fixed margins: having matplotlib work them out doubles the time.
+    # The margins are fixed, because computing them would double matplotlib's time.
     margins = {"left": 0.9 / width, "right": 0.99, "top": 1 - 0.85 / height, "bottom": 0.5 / height}
     spacing = {**margins, "wspace": 0.1, "hspace": 0.42}
     panels = figure.subplots(rows, columns, squeeze=False, sharey=True, gridspec_kw=spacing).ravel()
     for panel, op in zip(panels, ops, strict=False):
         for (name, dtype), group in points[points["op"] == op].groupby(["series", "dtype"]):
-            values = group[plot.y].clip(*_LOG_RANGE) if plot.clamped else group[plot.y]
-            colour, is_baseline = colours[name], name in _BASELINES
-            look = {"facecolors": "none" if is_baseline else colour, "zorder": 3 - is_baseline}
+            values = group[plot.y].clip(*LOG_RANGE) if plot.clipped else group[plot.y]
+            colour, is_baseline = colours[name], name in _BASELINE_COLOURS
             panel.scatter(
                 group[plot.x],
                 values,
@@ -93,7 +103,8 @@ def _figure(plot: Plot, points: pd.DataFrame) -> Figure:
                 edgecolors=colour,
                 marker=markers[dtype],
                 alpha=0.7,
-                **look,
+                facecolors="none" if is_baseline else colour,
+                zorder=2 if is_baseline else 3,
             )
         if plot.level is not None:
             panel.axhline(plot.level, color="#222222", linewidth=0.8, linestyle="--")
@@ -104,14 +115,14 @@ def _figure(plot: Plot, points: pd.DataFrame) -> Figure:
         panels[0].set_ylim(bottom=0)
     figure.supylabel(plot.y_label, fontsize=9, x=0.005)
 
-    key = panels[len(ops)]
-    handles = [key.plot([], [], "s", color=colours[name])[0] for name in series]
+    legend_panel = panels[len(ops)]
+    handles = [legend_panel.plot([], [], "s", color=colours[name])[0] for name in series]
     handles += [
-        key.plot([], [], markers[dtype], color="#555555", mfc="none")[0] for dtype in dtypes
+        legend_panel.plot([], [], markers[dtype], color="#555555", mfc="none")[0]
+        for dtype in dtypes
     ]
-    key.legend(
-        handles, [*series, *dtypes], loc="center", frameon=False, ncols=1 + (len(handles) > 8)
-    )
+    ncols = 2 if len(handles) > 8 else 1
+    legend_panel.legend(handles, [*series, *dtypes], loc="center", frameon=False, ncols=ncols)
     for panel in panels[len(ops) :]:
         panel.axis("off")
     return figure

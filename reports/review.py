@@ -1,4 +1,4 @@
-"""The verdicts of one run against earlier ones, as a headline and sections."""
+"""A review: the verdicts of one run against earlier runs, as a headline and as sections."""
 
 import collections
 import functools
@@ -8,53 +8,75 @@ from typing import Any
 
 import pandas as pd
 
-from .faults import Targets
-from .grid import ID, anchor, link_of
-from .page import MOST_ROWS, Section
+from .faults import FaultAnchors
+from .grid import ID, anchor, link_column
+from .page import MAX_ROWS, Section
 from .verdict import Verdict, counted
 
-_FIGURES = ["before_us", "now_us", "before_error_over_bound", "now_error_over_bound"]
+_NUMBERS = ["before_us", "now_us", "before_error_over_bound", "now_error_over_bound"]
+_EXPLANATIONS = ["since", "last_good", "with", "reason"]
 _COLUMNS = [
     *("verdict", "gates", "measure", "op", "dtype", "case_id"),
-    *_FIGURES,
-    *("since", "last_good", "with", "reason"),
+    *_NUMBERS,
+    *_EXPLANATIONS,
 ]
-_GATING = {"slower": "slower", "missing": "missing"}  # the others are wrong
+
+
+def _failure_word(verdict: str) -> str:
+    """Return the word by which a summary counts a case that gates with this verdict."""
+    return verdict if verdict in ("slower", "missing") else "wrong"
 
 
 def times_of(row: Mapping[str, Any]) -> str:
+    """Return a row's two times as "50 to 60 us", or "" if it has no earlier time."""
     return f"{row['before_us']:.4g} to {row['now_us']:.4g} us" if row["before_us"] else ""
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FIGURES, float))
+    table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_NUMBERS, float))
     table.insert(8, "time_factor", table["now_us"] / table["before_us"])
     return table
 
 
 @dataclass(frozen=True)
 class Review:
+    """What changed in one implementation's run, compared with its history or with a baseline.
+
+    Attributes:
+        title: What was judged, as `verdict.title_of` words it.
+        vendor, impl, run: The vendor, the implementation's name and the run's id.
+        earlier_runs: How many runs this one was compared with.
+        version_changes: What changed in the driver, torch or Triton since the previous run.
+        lines: Paragraphs that introduce the table of verdicts.
+        rows: A verdict for each case and measure, the worst first, with the keys of `_COLUMNS`.
+            For example: `{"verdict": "slower", "gates": True, "before_us": 50, "now_us": 60, ...}`.
+        history: The points of the history plot: one for each run, and each case or op.
+        steps: A row for each change, with the run where it began.
+        doubts, notes: As in `Verdict`.
+        culprits: The results of bisection, each with a commit and the cases that it broke.
+    """
+
     title: str
     vendor: str
     impl: str
     run: str
     earlier_runs: int
-    version_changes: str  # of the driver, torch or Triton, since the run before
+    version_changes: str
     lines: Sequence[str]
-    rows: Sequence[Mapping[str, Any]]  # a verdict for each case, the gravest first
-    history: Sequence[Mapping[str, Any]] = ()  # a row for each run, and case or op
-    steps: Sequence[Mapping[str, Any]] = ()  # a row for each change, in the run where it began
+    rows: Sequence[Mapping[str, Any]]
+    history: Sequence[Mapping[str, Any]] = ()
+    steps: Sequence[Mapping[str, Any]] = ()
     doubts: Sequence[str] = ()
     notes: Sequence[str] = ()
     culprits: Sequence[Mapping[str, Any]] = ()
 
     @functools.cached_property
     def cases(self) -> list[Mapping[str, Any]]:
-        """The rows, with one for a case that was checked and timed to the same verdict."""
-        once: dict[tuple[object, ...], Mapping[str, Any]] = {}
+        """The rows, counting a case once if its check and its timing have the same verdict."""
+        distinct: dict[tuple[object, ...], Mapping[str, Any]] = {}
         for row in self.rows:
-            once.setdefault((row["case_id"], row["verdict"], row["gates"]), row)
-        return list(once.values())
+            distinct.setdefault((row["case_id"], row["verdict"], row["gates"]), row)
+        return list(distinct.values())
 
     @property
     def failing(self) -> list[Mapping[str, Any]]:
@@ -62,11 +84,12 @@ class Review:
 
     @property
     def changed(self) -> list[Mapping[str, Any]]:
-        """The cases that a reader should see."""
+        """The cases that gate, or whose verdict is anything but `same` or `new`."""
         return [row for row in self.cases if row["gates"] or row["verdict"] not in ("same", "new")]
 
     @property
     def counts(self) -> dict[str, int]:
+        """The number of cases with each verdict."""
         return dict(collections.Counter(row["verdict"] for row in self.cases))
 
     def table(self) -> pd.DataFrame:
@@ -79,92 +102,112 @@ class Review:
     def _anchor(self, row: Mapping[str, Any]) -> str:
         return anchor(self.run, self.impl, "verdict", row["measure"], row["case_id"])
 
-    def first_of(self, verdict: str, op: str) -> str:
-        """The anchor of the gravest such case, if there still is one."""
+    def anchor_of_first(self, verdict: str, op: str) -> str:
+        """Return the anchor of the worst case of `op` that has this verdict now, or ""."""
         rows = (row for row in self.changed if (row["verdict"], row["op"]) == (verdict, op))
         return next(map(self._anchor, rows), "")
 
     def _summary(self) -> str:
-        kinds = collections.Counter(_GATING.get(row["verdict"], "wrong") for row in self.failing)
+        """Return the headline, such as "2 cases slower, since 1a2b3c4"."""
+        kinds = collections.Counter(_failure_word(row["verdict"]) for row in self.failing)
         if kinds:
-            said = " and ".join(f"{counted(count, 'case')} {word}" for word, count in kinds.items())
+            summary = " and ".join(
+                f"{counted(count, 'case')} {word}" for word, count in kinds.items()
+            )
             since = list(dict.fromkeys(row["since"] for row in self.failing if row["since"]))
             if since and self.history and self.earlier_runs:
-                said += f", since {', '.join(since[:3])}" + " and others" * (len(since) > 3)
+                summary += f", since {', '.join(since[:3])}"
+                summary += " and others" if len(since) > 3 else ""
         elif excused := self.counts.get("newly failing"):
-            said = f"{excused:,} newly failing, all known failures or outside --fail-on"
+            summary = f"{excused:,} newly failing, all known failures or outside --fail-on"
         else:
-            said = "nothing became wrong or slower" if self.earlier_runs else "no fault that gates"
-        rest = collections.Counter(row["verdict"] for row in self.cases if not row["gates"])
-        if others := [f"{rest[n]:,} {n}" for n in ("error grown", "missing", "unsure") if rest[n]]:
-            said += f" ({', '.join(others)})"
-        return said + ("" if self.earlier_runs else "; there is no history yet")
+            summary = (
+                "nothing became wrong or slower" if self.earlier_runs else "no fault that gates"
+            )
+        not_gating = collections.Counter(row["verdict"] for row in self.cases if not row["gates"])
+        notable = ("error grown", "missing", "unsure")
+        if others := [
+            f"{not_gating[verdict]:,} {verdict}" for verdict in notable if not_gating[verdict]
+        ]:
+            summary += f" ({', '.join(others)})"
+        return summary + ("" if self.earlier_runs else "; there is no history yet")
 
     @functools.cached_property
     def verdict(self) -> Verdict:
-        notes = [
-            *self.notes,
-            *([f"Changed: {self.version_changes}"] if self.version_changes else []),
-        ]
-        if found := list(dict.fromkeys(filter(None, map(_commit, self.culprits)))):
-            notes.append(f"Bisected to {' and '.join(found)}")
+        notes = list(self.notes)
+        if self.version_changes:
+            notes.append(f"Changed: {self.version_changes}")
+        if commits := list(dict.fromkeys(filter(None, map(_describe_commit, self.culprits)))):
+            notes.append(f"Bisected to {' and '.join(commits)}")
         worst = link = ""
-        for row in self.failing[:1]:
-            worst, link = f"{row['case_id']}, {_change(row)}", self._anchor(row)
+        if self.failing:
+            row = self.failing[0]
+            worst, link = f"{row['case_id']}, {_describe_change(row)}", self._anchor(row)
         return Verdict(
             self.title, self._summary(), len(self.failing), self.doubts, worst, link, notes
         )
 
-    def changes(self, targets: Targets) -> pd.DataFrame:
-        """`changed`, without the columns that none of them fills."""
+    def changes(self, fault_anchors: FaultAnchors) -> pd.DataFrame:
+        """Return the changed cases as a table with links, leaving out the empty columns."""
         table = _table(self.changed)
-        shown = table[["verdict", "time_factor", "case_id", *_FIGURES, *_COLUMNS[-4:]]]
+        shown = table[["verdict", "time_factor", "case_id", *_NUMBERS, *_EXPLANATIONS]]
         links = [
             self.history_anchor
             if row["verdict"] == "slower"
-            else targets.get((self.run, self.impl, row["case_id"]), "")
+            else fault_anchors.get((self.run, self.impl, row["case_id"]), "")
             for row in self.changed
         ]
-        hidden = {ID: list(map(self._anchor, self.changed)), link_of("verdict"): links}
-        return shown.loc[:, (shown.notna() & (shown != "")).any()].assign(**hidden)
+        hidden = {ID: list(map(self._anchor, self.changed)), link_column("verdict"): links}
+        is_filled = (shown.notna() & (shown != "")).any()
+        return shown.loc[:, is_filled].assign(**hidden)
 
-    def sections(self, targets: Targets) -> Iterator[Section]:
+    def sections(self, fault_anchors: FaultAnchors) -> Iterator[Section]:
+        """Yield the commits that bisection found, if any, and then the changed cases."""
         if self.culprits:
             lines = list(map(culprit_line, self.culprits))
-            rows = [(_commit(c), c["verdict"], case) for c in self.culprits for case in c["cases"]]
+            rows = [
+                (_describe_commit(culprit), culprit["verdict"], case)
+                for culprit in self.culprits
+                for case in culprit["cases"]
+            ]
             table = pd.DataFrame(rows, columns=["commit", "verdict", "case_id"])
-            table[link_of("verdict")] = (
+            table[link_column("verdict")] = (
                 table["case_id"]
                 .map({row["case_id"]: self._anchor(row) for row in self.changed})
                 .fillna("")
             )
-            yield Section(f"Commits: {self.title}", lines, table, in_brief=True)
+            yield Section(f"Commits: {self.title}", lines, table, in_markdown=True)
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in self.counts.items())
         lines = [*self.lines, f"Cases: {counts or 'none'}."]
         yield Section(
             f"Verdicts: {self.title}",
             lines,
-            self.changes(targets),
-            in_brief=True,
-            most_rows=MOST_ROWS,
+            self.changes(fault_anchors),
+            in_markdown=True,
+            max_rows=MAX_ROWS,
         )
 
 
-def _change(row: Mapping[str, Any]) -> str:
+def _describe_change(row: Mapping[str, Any]) -> str:
     if row["verdict"] == "slower" and row["before_us"]:
         return f"{row['now_us'] / row['before_us'] - 1:.0%} slower"
     return row["reason"][:120]
 
 
-def _commit(culprit: Mapping[str, Any]) -> str:
+def _describe_commit(culprit: Mapping[str, Any]) -> str:
     return f"{culprit['commit'][:10]} ({culprit['subject']})" if culprit["commit"] else ""
 
 
 def culprit_line(culprit: Mapping[str, Any]) -> str:
+    """Return a sentence that says which commit bisection found, or why it found none."""
     cases = counted(len(culprit["cases"]), "case")
-    word = _GATING.get(culprit["verdict"], "wrong")
+    word = _failure_word(culprit["verdict"])
     if not culprit["commit"]:
         return f"No commit was found for {cases} {word}: {culprit['reason']}."
     skipped = ", ".join(commit[:10] for commit in culprit["or_skipped"])
-    doubt = f"; or one before it that could not be judged did: {skipped}" if skipped else ""
-    return f"{_commit(culprit)} made {cases} {word}{doubt}."
+    doubt = (
+        f"; the cause may also be one of these commits, which could not be judged: {skipped}"
+        if skipped
+        else ""
+    )
+    return f"{_describe_commit(culprit)} made {cases} {word}{doubt}."

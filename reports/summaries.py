@@ -1,15 +1,16 @@
-"""What a CI system shows: Markdown and JUnit XML."""
+"""The summaries that a CI system shows: Markdown and JUnit XML."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import pandas as pd
 
 from .page import Section
 from .review import Review, times_of
-from .tables import counted_as
+from .tables import detailed_statuses
 from .text import cells, shown_columns, title_of
 from .verdict import Verdict
 
@@ -17,8 +18,8 @@ _SHOWN_ROWS = 50
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def _plain(text: str) -> str:
-    """Neither markup, HTML, a link nor a mention, and on one line."""
+def _escape_markdown(text: str) -> str:
+    """Return `text` on one line, escaped so that it cannot become markup, a link or a mention."""
     escaped = re.sub(
         r"[\\`*_\[\]|#~$!]|:(?=\S)|^[-+]|(?<=www)\.", r"\\\g<0>", " ".join(text.split())
     )
@@ -28,16 +29,20 @@ def _plain(text: str) -> str:
 
 
 def write_markdown(path: Path, verdicts: Sequence[Verdict], sections: Sequence[Section]) -> Path:
-    blocks = ["# Triton kernels", *(f"**{_plain(str(verdict))}**" for verdict in verdicts)]
+    blocks = [
+        "# Triton kernels",
+        *(f"**{_escape_markdown(str(verdict))}**" for verdict in verdicts),
+    ]
     for section in sections:
-        blocks += [f"## {_plain(section.title)}", *map(_plain, section.lines)]
-        for found in section.findings[:_SHOWN_ROWS]:
-            said = f"{found['op']}, {found['kind']}: {found.get('call')} gave {found.get('came')}"
-            blocks.append(f"- {_plain(said)}")
+        blocks += [f"## {_escape_markdown(section.title)}", *map(_escape_markdown, section.lines)]
+        for finding in section.findings[:_SHOWN_ROWS]:
+            call, actual = finding.get("call"), finding.get("came")
+            line = f"{finding['op']}, {finding['kind']}: {call} gave {actual}"
+            blocks.append(f"- {_escape_markdown(line)}")
         if section.table is not None and len(section.table):
             rows = [list(map(title_of, shown_columns(section.table)))]
             rows += cells(section.table[:_SHOWN_ROWS])
-            lines = [f"| {' | '.join(map(_plain, row))} |" for row in rows]
+            lines = [f"| {' | '.join(map(_escape_markdown, row))} |" for row in rows]
             blocks.append("\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]]))
             if (more := len(section.table) - _SHOWN_ROWS) > 0:
                 blocks.append(f"And {more:,} more, on the page.")
@@ -45,36 +50,48 @@ def write_markdown(path: Path, verdicts: Sequence[Verdict], sections: Sequence[S
     return path
 
 
-Test = tuple[str, str, str, str]  # class, name, "failure" or "skipped" or nothing, message
-Suite = tuple[Verdict, list[Test]]
+class JUnitCase(NamedTuple):
+    classname: str
+    name: str
+    outcome: str  # the XML element "failure", "error" or "skipped", or "" for a pass
+    message: str
 
 
-def tests_of_review(review: Review) -> list[Test]:
+JUnitSuite = tuple[Verdict, list[JUnitCase]]
+
+
+def tests_of_review(review: Review) -> list[JUnitCase]:
+    """Return a JUnit test for each verdict of a review."""
     tests = []
     for row in review.rows:
-        open_ended = row["verdict"] in ("unsure", "missing")
-        outcome = "failure" if row["gates"] else "skipped" if open_ended else ""
-        since = row["since"] and f"since {row['since']}"
+        if row["gates"]:
+            outcome = "failure"
+        else:
+            outcome = "skipped" if row["verdict"] in ("unsure", "missing") else ""
+        since = f"since {row['since']}" if row["since"] else ""
         message = "; ".join(
             filter(None, [row["verdict"], times_of(row), since, row["with"], row["reason"]])
         )
-        tests.append((f"{row['measure']}.{row['op']}", row["case_id"], outcome, message))
+        tests.append(JUnitCase(f"{row['measure']}.{row['op']}", row["case_id"], outcome, message))
     return tests
 
 
-def tests_of_rows(rows: pd.DataFrame) -> list[Test]:
-    rows = rows.assign(status=counted_as(rows))
+def tests_of_rows(rows: pd.DataFrame) -> list[JUnitCase]:
+    """Return a JUnit test for each row of a side's table."""
+    rows = rows.assign(status=detailed_statuses(rows))
     names = ["impl", "measure", "op", "case_id", "status", "detail", "gates", "earlier_version"]
     tests = []
     for impl, measure, op, case, status, detail, gates, earlier in rows[names].to_numpy():
         outcome = "failure" if gates else {"pass": "", "error": "error"}.get(status, "skipped")
-        said = f"{'in an earlier version of the code, ' * earlier}{status}: {detail}"
-        tests.append((f"{impl}.{measure}.{op}", case, "skipped" if earlier else outcome, said))
+        message = f"{status}: {detail}"
+        if earlier:
+            outcome, message = "skipped", f"in an earlier version of the code, {message}"
+        tests.append(JUnitCase(f"{impl}.{measure}.{op}", case, outcome, message))
     return tests
 
 
-def write_junit(path: Path, suites: Sequence[Suite]) -> Path:
-    """A test for each case, and an error for each doubt."""
+def write_junit(path: Path, suites: Sequence[JUnitSuite]) -> Path:
+    """Write a suite for each verdict, with its tests and an error for each of its doubts."""
 
     def element(parent: ElementTree.Element, tag: str, **values: object) -> ElementTree.Element:
         return ElementTree.SubElement(
@@ -84,18 +101,18 @@ def write_junit(path: Path, suites: Sequence[Suite]) -> Path:
     root = ElementTree.Element("testsuites")
     for verdict, cases in suites:
         name = verdict.title or "harness"
-        tests = [*(("harness", "run", "error", doubt) for doubt in verdict.doubts), *cases]
-        count = [outcome for _, _, outcome, _ in tests].count
+        tests = [JUnitCase("harness", "run", "error", doubt) for doubt in verdict.doubts] + cases
+        outcomes = [test.outcome for test in tests]
         counts = {
-            "failures": count("failure"),
-            "errors": count("error"),
-            "skipped": count("skipped"),
+            "failures": outcomes.count("failure"),
+            "errors": outcomes.count("error"),
+            "skipped": outcomes.count("skipped"),
         }
         suite = element(root, "testsuite", name=name, tests=len(tests), **counts)
         element(element(suite, "properties"), "property", name="verdict", value=verdict)
-        for group, case_id, outcome, message in tests:
-            test = element(suite, "testcase", classname=group, name=case_id)
-            if outcome:
-                element(test, outcome, message=message)
+        for test in tests:
+            testcase = element(suite, "testcase", classname=test.classname, name=test.name)
+            if test.outcome:
+                element(testcase, test.outcome, message=test.message)
     ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
     return path

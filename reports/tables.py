@@ -1,4 +1,4 @@
-"""What reports are made from, and the tables that they show."""
+"""The input of every report, which is a `Side`, and the tables that are derived from it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .grid import link_of
+from .grid import GREEN, RED, colour_column, link_column
 from .groups import MOST_OPS
 
 FAILING = ("fault", "known_failure")
+
+# The columns of the CSV files, in groups.
 _CASE = [
     "vendor",
     "device",
@@ -28,6 +30,7 @@ _CASE = [
 _VERDICT = ["evidence", "status", "kind"]
 _ORIGIN = ["detail", "case_id", "run"]
 _VERSION = ["source_hash", "earlier_version"]
+# The names that the CSV files and the pages use for some fields of a record.
 _RENAMED = {
     "error_ratio": "error_over_bound",
     "aten_error_ratio": "aten_error_over_bound",
@@ -36,13 +39,14 @@ _RENAMED = {
     "speedup": "speedup_over_aten",
     "dropped": "dropped_samples",
 }
-CHANGING = ["changing_host_us", "aten_changing_host_us", "first_call_us", "builds"]
-_FIGURES = {
+# The columns of the benchmark in which every call has a new shape.
+CHANGING_SHAPE_COLUMNS = ["changing_host_us", "aten_changing_host_us", "first_call_us", "builds"]
+_MEASURED = {
     "accuracy": ["error_ratio", "aten_error_ratio", "max_abs_error", "dispatches"],
     "latency": [
         *("time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us", "aten_host_us"),
         *("speedup", "bytes_moved", "gbps", "copy_gbps", "share_of_copy", "dropped", "flags"),
-        *("method", "count", "flops", "tflops", "share_of_roofline", *CHANGING),
+        *("method", "count", "flops", "tflops", "share_of_roofline", *CHANGING_SHAPE_COLUMNS),
     ],
     "compile": [
         "kernel",
@@ -54,12 +58,28 @@ _FIGURES = {
         "programs_per_core",
     ],
 }
-MEASURES = tuple(_FIGURES)
+MEASURES = tuple(_MEASURED)
 
 
 @dataclass(frozen=True)
 class Source:
-    """A run that a side draws on."""
+    """A run from which some of a side's results come.
+
+    Attributes:
+        run, folder, started: The run's id, its folder, and its start time in UTC.
+        device: The device's name.
+        evidence: "measured", "emulated", "compiled" or "imported".
+        versions: The versions of torch, Triton and the driver, as text.
+        source_hashes: The hash of each implementation's code.
+        reference: Whether this is a reference run that is shipped with the package.
+        earlier_version: Whether it ran older code than the side's newest run.
+        nightly: Whether `harness nightly` made it.
+        complete: Whether it ran to its end.
+        notes: Remarks that the run recorded.
+        findings: Its findings, with the keys of the JSON output.
+        profile: Its profile, or "" if the user chose the cases.
+        flags: The `--impl` and `--spec` flags that would repeat it.
+    """
 
     run: str
     folder: Path
@@ -68,14 +88,14 @@ class Source:
     evidence: str
     versions: str = ""
     source_hashes: Mapping[str, str] = field(default_factory=dict)
-    reference: bool = False  # shipped with the package
-    earlier_version: bool = False  # of the code, than the side's newest run
+    reference: bool = False
+    earlier_version: bool = False
     nightly: bool = False
     complete: bool = True
     notes: tuple[str, ...] = ()
     findings: tuple[Mapping[str, Any], ...] = ()
-    profile: str = ""  # empty if the user chose the cases
-    flags: tuple[str, ...] = ()  # those that name its implementation and specs
+    profile: str = ""
+    flags: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         facts = [f"{self.evidence}: {self.device}", self.versions, f"{self.started} UTC"]
@@ -91,7 +111,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Subject:
-    """One implementation on a side."""
+    """One implementation on a side, with the title and the doubts for its verdict."""
 
     impl: str
     title: str
@@ -101,18 +121,30 @@ class Subject:
 
 @dataclass(frozen=True)
 class Side:
-    """The results of one device or run: a row for each record."""
+    """The current results of one device or one run. A comparison has two sides, hence the name.
+
+    Attributes:
+        label: The name by which the user chose it, such as "cuda" or a run's id.
+        table: A row for each record, with the columns of the CSV files, and the record itself in
+            `record`. For example, `impl="ops", op="prod", measure="accuracy", status="pass"`.
+        sources: The runs that the rows come from, oldest first.
+        subjects: The implementations that the rows are of.
+        missing_dtypes: The dtypes that the device does not have.
+    """
 
     label: str
     table: pd.DataFrame
     sources: tuple[Source, ...]
     subjects: tuple[Subject, ...] = ()
-    missing_dtypes: tuple[str, ...] = ()  # those that its device does not have
+    missing_dtypes: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:
-        cards = {s.device for s in self.sources if s.evidence in ("measured", "imported")}
-        return f"{self.label}, {min(cards)}" if any(cards) else self.label
+        """The label, and the device's name if a real device ran the cases."""
+        devices = {
+            source.device for source in self.sources if source.evidence in ("measured", "imported")
+        }
+        return f"{self.label}, {min(devices)}" if any(devices) else self.label
 
     @property
     def has_many_ops(self) -> bool:
@@ -124,13 +156,14 @@ class Side:
             (name for name in self.missing_dtypes if re.search(rf"\b{name}\b", case_id)), ""
         )
 
-    def marked(self) -> "Side":
-        """With what an earlier version of the code gave under a name of its own."""
+    def with_earlier_versions_named(self) -> "Side":
+        """Return a copy in which results of older code have "(earlier version)" after `impl`."""
         impl = self.table["impl"]
         impl = impl.mask(self.table["earlier_version"], impl + " (earlier version)")
         return replace(self, table=self.table.assign(impl=impl))
 
     def rows(self, measure: str) -> pd.DataFrame:
+        """Return the rows of one measure, without those whose status is `not_provided`."""
         return self.table[
             (self.table["measure"] == measure) & (self.table["status"] != "not_provided")
         ]
@@ -140,8 +173,8 @@ class Side:
         return list(dict.fromkeys(note for source in self.sources for note in source.notes))
 
 
-def counted_as(rows: pd.DataFrame) -> pd.Series:
-    """The statuses, with passes that compared no value apart from the others."""
+def detailed_statuses(rows: pd.DataFrame) -> pd.Series:
+    """Return each row's status, with `both_raise` or `empty` for a pass that compared no values."""
     statuses = rows["status"]
     for flag in ("both_raise", "empty"):
         statuses = statuses.mask((statuses == "pass") & (rows["flags"] == flag), flag)
@@ -149,51 +182,58 @@ def counted_as(rows: pd.DataFrame) -> pd.Series:
 
 
 def geomean(values: pd.Series) -> float:
+    """Return the geometric mean of the positive values, or NaN if there are none."""
     numbers = values.to_numpy(float)
     numbers = numbers[numbers > 0]
     return float(np.exp(np.log(numbers).mean())) if len(numbers) else np.nan
 
 
 def case_table(sides: Sequence[Side], measure: str) -> pd.DataFrame:
-    """One row a case, with units in the column names."""
+    """Return the contents of one measure's CSV file: a row for each case."""
     rows = pd.concat(side.table.assign(notes=" ".join(side.notes)) for side in sides)
-    columns = [*_CASE, *_VERDICT, *_FIGURES[measure], *_ORIGIN, "notes", *_VERSION]
+    columns = [*_CASE, *_VERDICT, *_MEASURED[measure], *_ORIGIN, "notes", *_VERSION]
     table = rows[rows["measure"] == measure][columns].rename(columns=_RENAMED)
     return table.sort_values(["impl", "op", "case_id"], kind="stable")
 
 
-def verdict_matrix(side: Side) -> pd.DataFrame:
-    """Op by dtype: how many of the judged cases pass. The column `link` leads to faults."""
+def _matrix_cell(passed: int, failed: int, status: str) -> tuple[str, str]:
+    """Return a cell's text and colour, given its cases. `status` is shown if none is judged."""
+    if failed:
+        return f"{failed} of {passed + failed} fail", RED
+    if passed:
+        return f"{passed} pass", GREEN
+    return status.replace("_", " "), ""
 
+
+def verdict_matrix(side: Side) -> pd.DataFrame:
+    """Return how many cases pass or fail, with a row for each op and a column for each dtype.
+
+    The side's table needs the column `link`, which `vendor.with_links` adds.
+    """
     rows, key = side.rows("accuracy"), ["impl", "op", "dtype"]
-    statuses = counted_as(rows)
+    statuses = detailed_statuses(rows)
     tallies = {"passed": statuses == "pass", "failed": statuses.isin(FAILING), "status": statuses}
-    cells = (
-        rows[[*key, "link"]].assign(**tallies).sort_values("link", ascending=False, kind="stable")
-    )
-    cells = cells.groupby(key).agg(
+    cases = rows[[*key, "link"]].assign(**tallies)
+    linked_first = cases.sort_values("link", ascending=False, kind="stable")
+    cells = linked_first.groupby(key).agg(
         {"passed": "sum", "failed": "sum", "status": "first", "link": "first"}
     )
-    cells["text"] = [
-        f"{failed} of {passed + failed} fail"
-        if failed
-        else f"{passed} pass"
-        if passed
-        else status.replace("_", " ")
-        for passed, failed, status, _ in cells.to_numpy()
-    ]
-    matrix, links = (
+    contents = list(map(_matrix_cell, cells["passed"], cells["failed"], cells["status"]))
+    cells["text"] = [text for text, _ in contents]
+    cells["colour"] = [colour for _, colour in contents]
+    texts, links, colours = (
         cells[name].unstack(fill_value="").rename(columns={"": "all dtypes"})
-        for name in ("text", "link")
+        for name in ("text", "link", "colour")
     )
-    order = sorted(matrix.columns, key=lambda dtype: ("float" not in dtype, dtype))
-    return matrix[order].join(links.rename(columns=link_of)).reset_index()
+    floats_first = sorted(texts.columns, key=lambda dtype: ("float" not in dtype, dtype))
+    hidden = links.rename(columns=link_column).join(colours.rename(columns=colour_column))
+    return texts[floats_first].join(hidden).reset_index()
 
 
 def coverage(side: Side) -> pd.DataFrame:
-    """For each implementation, how many of the ops came to what."""
+    """Count each implementation's ops that were judged, fail, are missing or were not checked."""
     rows = side.table[side.table["measure"] == "accuracy"]
-    statuses = counted_as(rows)
+    statuses = detailed_statuses(rows)
     facts = {
         "ops_judged": statuses.isin(["pass", *FAILING]),
         "failing": statuses.isin(FAILING),
@@ -205,12 +245,14 @@ def coverage(side: Side) -> pd.DataFrame:
 
 
 def error_summary(side: Side) -> pd.DataFrame:
+    """Return the worst error over the bound for each op and dtype, beside aten's."""
     rows = side.rows("accuracy").dropna(subset=["error_ratio"])
     worst = rows.groupby(["impl", "op", "dtype"])[["error_ratio", "aten_error_ratio"]].max()
     return worst.rename(columns=_RENAMED).reset_index()
 
 
 def speed_summary(side: Side) -> pd.DataFrame:
+    """Return each op's mean and worst speedup and share of copy bandwidth."""
     return (
         side.rows("latency")
         .dropna(subset=["speedup"])
@@ -227,18 +269,21 @@ def speed_summary(side: Side) -> pd.DataFrame:
 
 
 def speed_matrix(side: Side) -> pd.DataFrame:
-    """Op by dtype."""
+    """Return the mean speedup and share of copy bandwidth, for each op and dtype."""
     rows = side.rows("latency").dropna(subset=["speedup"])
     means = rows.groupby(["impl", "op", "dtype"])[["speedup", "share_of_copy"]].agg(geomean)
     shares = means["share_of_copy"].map(lambda share: f", {share:.0%}" if share > 0 else "")
     return (means["speedup"].map("{:.2f}x".format) + shares).unstack(fill_value="").reset_index()
 
 
-def _weighed(latency: pd.DataFrame) -> pd.DataFrame:
-    """Only a time that is right and believed counts, on either side."""
+def _weighted_by_count(latency: pd.DataFrame) -> pd.DataFrame:
+    """Add each case's milliseconds for one step, which is its time multiplied by its count.
+
+    A case that is wrong or has no credible time is left out of both our total and aten's.
+    """
     rows = latency.dropna(subset=["count"])
-    believed = rows["speedup"].notna() | (rows["evidence"] == "emulated")
-    timed = (rows["status"] == "pass") & believed & rows["aten_time_us"].notna()
+    credible = rows["speedup"].notna() | (rows["evidence"] == "emulated")
+    timed = (rows["status"] == "pass") & credible & rows["aten_time_us"].notna()
     weight = rows["count"].where(timed, 0) / 1e3
     return rows.assign(
         calls=rows["count"].where(timed, 0),
@@ -248,13 +293,21 @@ def _weighed(latency: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-_WEIGHED = ["calls", "calls_left_out", "aten_ms", "ms"]
+_WORKLOAD_COLUMNS = ["calls", "calls_left_out", "aten_ms", "ms"]
 
 
 def workload(latency: pd.DataFrame) -> pd.DataFrame:
-    """For each implementation, the time of a step: each case's time by its count."""
-    return _weighed(latency).groupby(["impl", "evidence"])[_WEIGHED].sum().reset_index()
+    """Return the time of one step of the user's workload, for each implementation."""
+    return (
+        _weighted_by_count(latency)
+        .groupby(["impl", "evidence"])[_WORKLOAD_COLUMNS]
+        .sum()
+        .reset_index()
+    )
 
 
 def workload_by_op(latency: pd.DataFrame) -> pd.DataFrame:
-    return _weighed(latency).groupby(["impl", "op"])[_WEIGHED].sum().reset_index()
+    """Return the time of one step of the user's workload, for each implementation and op."""
+    return (
+        _weighted_by_count(latency).groupby(["impl", "op"])[_WORKLOAD_COLUMNS].sum().reset_index()
+    )

@@ -1,4 +1,4 @@
-"""Tables as text: CSV that no spreadsheet will run, and cells that a person can read."""
+"""Tables as text: CSV files that are safe in a spreadsheet, and cells that a person can read."""
 
 import math
 import re
@@ -12,43 +12,46 @@ NOT_MEASURED = "not measured"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def _inert(column: pd.Series) -> pd.Series:
+def _escape_formulas(column: pd.Series) -> pd.Series:
+    """Put a quote before each text that a spreadsheet would run as a formula."""
     texts = (value for value in column.unique() if isinstance(value, str))
     quoted = {text: f"'{text}" for text in texts if text.lstrip(" \n").startswith(_FORMULA_STARTS)}
     return column.map(lambda value: quoted.get(value, value)) if quoted else column
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> Path:
-    texts = {name: _inert(table[name]) for name in table.select_dtypes(exclude="number")}
+    """Write `table` with its formulas escaped, and return `path`."""
+    texts = {name: _escape_formulas(table[name]) for name in table.select_dtypes(exclude="number")}
     table.assign(**texts).to_csv(path, index=False, float_format="%.10g", errors="backslashreplace")
     return path
 
 
 def folder_name(label: str) -> str:
+    """Return `label` as a safe name for a file or folder."""
     return re.sub(r"[^\w.-]", "_", label).strip(".")[-200:] or "_"
 
 
 def workload_line(row: Mapping[str, Any]) -> str:
-    """`row` is one of `tables.workload`."""
+    """Return a sentence on the time of one step, from a row of `tables.workload`."""
     if not row["calls"]:
         return f"No call of the workload was timed with {row['impl']}."
     line = "These ops take {aten_ms:.4g} ms a step with aten and {ms:.4g} ms with {impl}"
     line = line.format(**row)
     if row["evidence"] == "emulated":
         line += ", on the CPU and in Triton's interpreter, which says nothing of a card"
-    left_out = (
-        f" {row['calls_left_out']:g} call(s) a step are wrong, skipped or empty, and in neither."
-    )
-    return f"{line}." + (left_out if row["calls_left_out"] else "")
+    if count := row["calls_left_out"]:
+        line += f". Both totals leave out {count:g} call(s) a step that are wrong, skipped or empty"
+    return f"{line}."
 
 
 def cell_text(column: str, value: Any) -> str:
+    """Format a value for its column, as in "93%" for a share and "1.25x" for a speedup."""
     if not isinstance(value, float):
         return str(value)
     if math.isnan(value):
-        timed = any(word in column for word in ("_us", "speedup", "share", "ratio"))
-        timed &= not column.startswith(("before", "now"))
-        return NOT_MEASURED if timed else "-"
+        is_timing = any(word in column for word in ("_us", "speedup", "share", "ratio"))
+        is_timing &= not column.startswith(("before", "now"))
+        return NOT_MEASURED if is_timing else "-"
     if "share_of" in column:
         return f"{value:.0%}"
     if any(word in column for word in ("speedup", "ratio", "factor")):
@@ -57,6 +60,7 @@ def cell_text(column: str, value: Any) -> str:
 
 
 def title_of(column: str) -> str:
+    """Return the heading of a column: "time (us)" for `time_us`."""
     return (
         column.replace("tflops", "TFLOP/s")
         .replace("_over_bound", "/bound")
@@ -70,6 +74,7 @@ def shown_columns(table: pd.DataFrame) -> list[str]:
 
 
 def cells(table: pd.DataFrame) -> list[list[str]]:
+    """Return the formatted cells of each row, without the hidden columns."""
     columns = shown_columns(table)
     return [
         [cell_text(column, value) for column, value in zip(columns, row, strict=True)]

@@ -1,4 +1,4 @@
-"""The axes of a panel."""
+"""The scales and ticks of a plot's axes."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from matplotlib import ticker
 
 
 class _LogTicks(ticker.LogLocator):
-    """Powers of ten; and plain steps, where there would be fewer than two of those."""
+    """Puts ticks at powers of ten, or at even steps if fewer than two powers are in range."""
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
         powers = super().tick_values(vmin, vmax)
@@ -15,13 +15,13 @@ class _LogTicks(ticker.LogLocator):
         return [tick for tick in ticker.MaxNLocator(4).tick_values(vmin, vmax) if tick > 0]
 
 
-def label_axes(panel: Any, log_y: bool) -> None:
-    """Across is always logarithmic, and written as 10k or 1G."""
-    panel.set(xscale="log", yscale="log" if log_y else "linear")
-    panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    panel.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
-    for axis in (panel.xaxis, panel.yaxis) if log_y else (panel.xaxis,):
+def label_axes(axes: Any, log_y: bool) -> None:
+    """Set the scales and ticks. The x axis is always logarithmic, with labels such as 10k or 1G."""
+    axes.set(xscale="log", yscale="log" if log_y else "linear")
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
+    for axis in (axes.xaxis, axes.yaxis) if log_y else (axes.xaxis,):
         axis.set_major_locator(_LogTicks(numticks=6))
         axis.set_minor_locator(ticker.NullLocator())
-    panel.grid(alpha=0.25)
-    panel.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)

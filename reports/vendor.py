@@ -1,4 +1,4 @@
-"""What the report shows of one vendor."""
+"""The verdict on one device's results, and the sections and plots that show them."""
 
 import dataclasses
 import math
@@ -9,50 +9,51 @@ from pathlib import Path
 import pandas as pd
 
 from . import faults, tables
-from .grid import link_of
+from .grid import link_column
 from .groups import some_of
+from .hover import PlotImage
 from .page import Section
 from .plots import Plot, draw
-from .spots import Picture
 from .tables import FAILING, Side, Subject
 from .text import workload_line
 from .verdict import Verdict, counted
 
 
 def verdict(side: Side, subject: Subject, rows: pd.DataFrame) -> Verdict:
-    """On `rows`, which are of `subject`."""
+    """Return the verdict on `rows`, which are results of `subject` on `side`."""
     rows = rows[~rows["earlier_version"]]
-    # Our own timer judges what it times. Another tool's time says nothing of the result.
+    # The harness checks the results that it times, but an imported time proves nothing about them.
     unjudged = (rows["evidence"] == "imported") & (rows["measure"] == "latency")
-    rows, timings = rows[~unjudged], int(unjudged.sum())
-    statuses, gating = tables.counted_as(rows), rows[rows["gates"]]
+    rows, imported_timings = rows[~unjudged], int(unjudged.sum())
+    statuses, gating = tables.detailed_statuses(rows), rows[rows["gates"]]
     passed, failed, known = (int((statuses == name).sum()) for name in ("pass", *FAILING))
     others = {"known failure": known, "fault outside --fail-on": failed - len(gating)}
     others["not checked"] = int((statuses == "not_checked").sum())
-    others["imported timings"] = timings
-    besides = ", ".join(f"{name}: {count:,}" for name, count in others.items() if count)
-    besides = besides and f" ({besides})"
+    others["imported timings"] = imported_timings
+    other_counts = [f"{name}: {count:,}" for name, count in others.items() if count]
+    aside = f" ({', '.join(other_counts)})" if other_counts else ""
     if gating.empty:
-        said = counted(passed, "judged case") + (" passes" if passed == 1 else " pass")
-        said = said if failed or known or passed == 1 else f"all {said}"
+        summary = counted(passed, "judged case") + (" passes" if passed == 1 else " pass")
+        if not (failed or known or passed == 1):
+            summary = f"all {summary}"
         doubts = subject.doubts
-        if timings and not (doubts or passed or failed or known):
+        if imported_timings and not (doubts or passed or failed or known):
             doubts = ("Imported timings say nothing of accuracy",)
-        return Verdict(subject.title, said + besides, doubts=doubts)
+        return Verdict(subject.title, summary + aside, doubts=doubts)
     (op, kind), count = next(iter(gating.value_counts(["op", "kind"]).items()))
     first = gating[(gating["op"] == op) & (gating["kind"] == kind)].iloc[0]
     return Verdict(
         subject.title,
-        f"{len(gating):,} of {passed + failed + known:,} judged cases fail{besides}",
+        f"{len(gating):,} of {passed + failed + known:,} judged cases fail{aside}",
         len(gating),
         subject.doubts,
         f"{op}, {kind}, in {counted(count, 'case')}",
-        faults.targets(side)[first["run"], first["impl"], first["case_id"]],
+        faults.fault_anchors(side)[first["run"], first["impl"], first["case_id"]],
     )
 
 
-def _series(rows: pd.DataFrame, x: str, y: str, **baselines: pd.Series) -> pd.DataFrame:
-    """A point for each row, and one for each baseline that stands beside it."""
+def _plot_points(rows: pd.DataFrame, x: str, y: str, **baselines: pd.Series) -> pd.DataFrame:
+    """Return a point for each row, and one more for each baseline, such as aten's time."""
     base = rows[["op", "dtype", "case_id", "evidence", "device", x]]
     parts = [base.assign(series=rows["impl"], **{y: rows[y]})]
     parts += [base.assign(series=name, **{y: values}) for name, values in baselines.items()]
@@ -64,38 +65,40 @@ def _error_plot(side: Side) -> Plot:
     sizes = [math.prod(map(int, re.findall(r"(?:^|[x=])(\d+)", shape))) for shape in rows["shape"]]
     rows = rows.assign(elements=sizes, error_over_bound=rows["error_ratio"])
     rows = rows[(rows["elements"] > 0) & rows["dtype"].str.contains("float")]
-    points = _series(rows, "elements", "error_over_bound", aten=rows["aten_error_ratio"])
+    points = _plot_points(rows, "elements", "error_over_bound", aten=rows["aten_error_ratio"])
     labels = ("elements", "error / bound (0 and inf drawn at the ends)")
     title = "Error against the bound: above the line is wrong"
     return Plot(
-        "error_plot", title, points, "elements", "error_over_bound", *labels, 1.0, clamped=True
+        "error_plot", title, points, "elements", "error_over_bound", *labels, 1.0, clipped=True
     )
 
 
 def _speed_plots(side: Side) -> Iterator[Plot]:
     rows = side.rows("latency").query("status == 'pass'")
     x, x_label = "bytes_moved", "bytes moved"
-    points = _series(rows, x, "time_us", aten=rows["aten_time_us"])
+    points = _plot_points(rows, x, "time_us", aten=rows["aten_time_us"])
     yield Plot("latency_plot", "Latency against size", points, x, "time_us", x_label, "time (us)")
 
     emulated = (rows["evidence"] == "emulated").any()
     rows = rows.assign(gb_per_s=rows[x] / rows["time_us"] / 1e3 if emulated else rows["gbps"])
-    atens = rows[x] / rows["aten_time_us"] / 1e3
-    points = _series(rows, x, "gb_per_s", aten=atens, copy=rows["copy_gbps"]).dropna()
+    aten_gb_per_s = rows[x] / rows["aten_time_us"] / 1e3
+    points = _plot_points(rows, x, "gb_per_s", aten=aten_gb_per_s, copy=rows["copy_gbps"]).dropna()
     title = "Bandwidth against size"
     yield Plot(
         "bandwidth_plot", title, points, x, "gb_per_s", x_label, "GB/s", log_y=bool(emulated)
     )
 
-    # Both ran on the same processor, so the ratio is true; the title says what it is worth.
+    # An emulated run has no recorded speedup, so compute one, and say in the title what it is.
     rows = rows.assign(
         speedup=rows["aten_time_us"] / rows["time_us"] if emulated else rows["speedup"]
     )
-    title = "Speedup over aten" + (" on the CPU, which says nothing of a card" if emulated else "")
+    title = "Speedup over aten" + (
+        " on the CPU, which says nothing about a GPU" if emulated else ""
+    )
     yield Plot(
         "speedup_plot",
         title,
-        _series(rows, x, "speedup"),
+        _plot_points(rows, x, "speedup"),
         x,
         "speedup",
         x_label,
@@ -105,66 +108,76 @@ def _speed_plots(side: Side) -> Iterator[Plot]:
 
 
 def accuracy_section(side: Side, csv: Path) -> Section:
+    """Return the matrix of passes and failures, with notes on what was not judged and why."""
     rows = side.rows("accuracy")
-    rows = rows.assign(status=tables.counted_as(rows))
-    left = rows[~rows["status"].isin(["pass", "fault"])].groupby(["status", "reason"]).size()
+    rows = rows.assign(status=tables.detailed_statuses(rows))
+    unjudged = rows[~rows["status"].isin(["pass", "fault"])].groupby(["status", "reason"]).size()
     lines = [
-        f"{status.replace('_', ' ')}: {n}" + (f" x {reason}" if reason else "")
-        for (status, reason), n in left.items()
+        f"{status.replace('_', ' ')}: {count}" + (f" x {reason}" if reason else "")
+        for (status, reason), count in unjudged.items()
     ]
-    for (impl, op), count in (
-        rows[rows["flags"] == "no_worse_than_reference"].groupby(["impl", "op"]).size().items()
-    ):
+    no_worse = rows[rows["flags"] == "no_worse_than_reference"]
+    for (impl, op), count in no_worse.groupby(["impl", "op"]).size().items():
         lines.append(f"{op} of {impl} passes {count} case(s) as no worse than its reference.")
-    for (impl, op), used in rows.groupby(["impl", "op"])["dispatches"]:
-        if names := sorted({name for text in used for name in text.split()}):
+    for (impl, op), dispatches in rows.groupby(["impl", "op"])["dispatches"]:
+        if names := sorted({name for text in dispatches for name in text.split()}):
             lines.append(f"{op} of {impl} computes with aten: {', '.join(names)}")
-    return Section("Accuracy", lines, tables.verdict_matrix(side), links=[csv], in_brief=True)
+    return Section("Accuracy", lines, tables.verdict_matrix(side), links=[csv], in_markdown=True)
 
 
-def speed_sections(side: Side, plots: Sequence[Picture | None] = ()) -> Iterator[Section]:
+def speed_sections(side: Side, plots: Sequence[PlotImage | None] = ()) -> Iterator[Section]:
+    """Yield the speed summaries: of the workload, by op, by dtype, and under changing shapes."""
     rows = side.rows("latency")
     if not (workload := tables.workload(rows)).empty:
         totals = [workload_line(row) for row in workload.to_dict("records")]
-        yield Section("Your workload", totals, tables.workload_by_op(rows), in_brief=True)
+        yield Section("Your workload", totals, tables.workload_by_op(rows), in_markdown=True)
     lines = [f"Method: {method}." for method in rows["method"].unique() if method]
     if not (summary := tables.speed_summary(side)).empty:
-        limit = " The limit is a copy of the tensor, timed in the same rounds."
-        lines.append("Geometric means." + (limit if rows["copy_gbps"].notna().any() else ""))
-    yield Section("Speed", lines, summary, plots, in_brief=True)
+        copy_note = " Shares are of the bandwidth of a copy, timed in the same rounds."
+        lines.append("Geometric means." + (copy_note if rows["copy_gbps"].notna().any() else ""))
+    yield Section("Speed", lines, summary, plots, in_markdown=True)
     if not summary.empty:
         lines = ["Geometric means: the speedup over aten, and the share of a copy's bandwidth."]
         yield Section("Speed by dtype", lines, tables.speed_matrix(side))
     if not (changing := rows.dropna(subset=["builds"])).empty:
         lines = ["Small inputs, each of a new shape, in a new process with a warm compile cache."]
-        yield Section("Changing shapes", lines, changing[["impl", "op", "dtype", *tables.CHANGING]])
+        yield Section(
+            "Changing shapes",
+            lines,
+            changing[["impl", "op", "dtype", *tables.CHANGING_SHAPE_COLUMNS]],
+        )
 
 
 def timed_section(side: Side, csv: Path) -> Section:
+    """Return the table of every timed case."""
     rows = side.rows("latency")
     columns = ["impl", "case_id", "status", "time_us", "aten_time_us", "speedup", "share_of_copy"]
     columns += [name for name in ("tflops", "share_of_roofline") if rows[name].notna().any()]
     columns += ["host_us", "flags"] if rows["count"].isna().all() else ["host_us", "count", "flags"]
-    table = rows[columns].assign(**{link_of("status"): rows["link"]})
+    table = rows[columns].assign(**{link_column("status"): rows["link"]})
     return Section("Each timed case", table=table, links=[csv])
 
 
 def compiled_section(side: Side, csv: Path) -> Section:
+    """Return the table of compiled launches, with the most registers and memory that any uses."""
     groups = side.rows("compile").groupby(["impl", "op", "architecture", "status"])
-    most = {f"most_{n}": (n, "max") for n in ("registers", "spill_bytes", "buffer_bytes")}
-    summary = groups.agg(launches=("kernel", "size"), **most).reset_index()
+    maxima = {
+        f"most_{name}": (name, "max") for name in ("registers", "spill_bytes", "buffer_bytes")
+    }
+    summary = groups.agg(launches=("kernel", "size"), **maxima).reset_index()
     lines = ["Accepted by the vendor's compiler, and not run."]
     return Section("Compiled", lines, summary, links=[csv])
 
 
-def linked(side: Side) -> Side:
-    """As the sections take it."""
-    return dataclasses.replace(side, table=side.table.assign(link=faults.links_of(side))).marked()
+def with_links(side: Side) -> Side:
+    """Return `side` as the sections here need it: with links to faults, and old results named."""
+    table = side.table.assign(link=faults.row_links(side))
+    return dataclasses.replace(side, table=table).with_earlier_versions_named()
 
 
 def sections(side: Side, csvs: Mapping[str, Path], folder: Path) -> Iterator[Section]:
-    """The plots go in `folder`."""
-    side = linked(side)
+    """Yield all sections for one device, and write their plots to `folder`."""
+    side = with_links(side)
     if not (accuracy := side.rows("accuracy")).empty:
         yield accuracy_section(side, csvs["accuracy"])
     if not side.rows("latency").empty:
@@ -178,6 +191,7 @@ def sections(side: Side, csvs: Mapping[str, Path], folder: Path) -> Iterator[Sec
 
 
 def opening_lines(side: Side) -> list[str]:
+    """Return the lines that name a side's runs, and the ops that an implementation lacks."""
     absent = side.table[side.table["status"] == "not_provided"].groupby("impl")["op"].unique()
     lines = [*map(str, side.sources), *side.notes]
     return lines + [

@@ -1,29 +1,50 @@
-"""A verdict, as the exit status, the banner, the Markdown and the JUnit XML all show it."""
+"""A verdict, which the exit status, the page's banner, the Markdown and the JUnit XML all share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-GOOD, FAILING, IN_DOUBT = 0, 1, 2
+# The exit statuses.
+GOOD = 0
+FAILING = 1
+IN_DOUBT = 2
 
 
 def exit_status(failing: int, doubts: Sequence[str]) -> int:
-    """`failing` counts the cases that gate. A doubt is a reason why the rest prove too little."""
-    return FAILING if failing else IN_DOUBT if doubts else GOOD
+    """Return the exit status, given how many cases gate and the reasons to doubt the others."""
+    if failing:
+        return FAILING
+    return IN_DOUBT if doubts else GOOD
 
 
 def gravest(statuses: Iterable[int]) -> int:
+    """Return the worst of some exit statuses: a failure is worse than a doubt."""
     return max(statuses, key=(GOOD, IN_DOUBT, FAILING).index, default=GOOD)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    title: str  # the implementation, the device, the evidence, the profile and the date
+    """The conclusion about one implementation's results.
+
+    `str(Verdict("ops on cuda", "2 of 90 judged cases fail", 2, worst="prod, wrong_value"))` is "ops
+    on cuda: 2 of 90 judged cases fail. Worst: prod, wrong_value".
+
+    Attributes:
+        title: What was judged, as `title_of` words it.
+        summary: The result, in one sentence.
+        failing: How many cases gate, which means that they make the exit status 1.
+        doubts: Reasons why the results prove too little. Unless a case gates, they make it 2.
+        worst: A description of the worst failure.
+        link: The anchor of that failure on the page.
+        notes: Further sentences, which do not change the status.
+    """
+
+    title: str
     summary: str = ""
     failing: int = 0
     doubts: Sequence[str] = ()
     worst: str = ""
-    link: str = ""  # the anchor of `worst` on the page
+    link: str = ""
     notes: Sequence[str] = ()
 
     @property
@@ -32,8 +53,13 @@ class Verdict:
 
     @property
     def opening(self) -> str:
-        said = "inconclusive" if self.status == IN_DOUBT else self.summary
-        sentences = [f"{self.title}: {said}" if self.title else said, *self.doubts, *self.notes]
+        """The verdict as text, without the worst failure."""
+        summary = "inconclusive" if self.status == IN_DOUBT else self.summary
+        sentences = [
+            f"{self.title}: {summary}" if self.title else summary,
+            *self.doubts,
+            *self.notes,
+        ]
         return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences)
 
     def __str__(self) -> str:
@@ -41,15 +67,18 @@ class Verdict:
 
 
 def title_of(impl: str, device: str, evidence: str, profile: str, started: str) -> str:
+    """Return a title such as "ops on cuda (measured, quick profile, 2026-01-05 02:00 UTC)"."""
     facts = (evidence, f"{profile} profile" if profile else "chosen cases", f"{started} UTC")
     return f"{impl} on {device} ({', '.join(facts)})"
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun: "1 case" or "1,200 cases"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def repro_doubt(finding: Mapping[str, Any]) -> str:
-    doubts = {None: "was not tried", 0: "did not show the fault", 2: "could not run"}
-    doubt = doubts.get(finding.get("repro_status"))
+    """Return a warning if a finding's repro script did not show the fault, or else ""."""
+    doubt_by_status = {None: "was not tried", 0: "did not show the fault", 2: "could not run"}
+    doubt = doubt_by_status.get(finding.get("repro_status"))
     return f"(this script {doubt})" if doubt else ""
