@@ -77,7 +77,7 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(internals, monkeypatch, tmp_
 def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right(
     internals, wrong, judged
 ):
-    from test_timing import SPEC, MockGpu, Subject
+    from judging.test_timing import SPEC, MockGpu, Subject
 
     def function(x, dim):
         trial = internals.tuning.trial
@@ -93,7 +93,7 @@ def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right
 
 
 def test_a_case_whose_kind_was_not_learnt_is_tried_alone(internals):
-    from test_timing import SPEC, MockGpu, Subject
+    from judging.test_timing import SPEC, MockGpu, Subject
 
     answers = [("a", ("k",)), ("b", ()), ("c", ("k",)), ("d", ())]
     pool = contextlib.nullcontext(SimpleNamespace(each=lambda *_: answers))
