@@ -1,4 +1,4 @@
-"""Seven of Liger-Kernel's ops, unchanged, against plain PyTorch.
+"""Checks seven of Liger-Kernel's ops, unchanged, against references in plain PyTorch.
 
 pip install --no-deps liger-kernel
 harness check --spec examples/liger.py --impl examples/liger.py
@@ -11,14 +11,14 @@ from torch.nn import functional
 from harness import Input, Op
 
 DTYPES = ["float32", "float16", "bfloat16"]
-ROWS = {"x": "M N", "weight": "N"}
+NORM_INPUTS = {"x": "M N", "weight": "N"}
 
 
-def norm(x, weight, eps):
+def rms_norm_reference(x, weight, eps):
     return functional.rms_norm(x, x.shape[-1:], None, eps) * weight
 
 
-def rotate(q, k, cos, sin):
+def rope_reference(q, k, cos, sin):
     def rotated(x):
         first, second = x.chunk(2, -1)
         return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
@@ -26,30 +26,43 @@ def rotate(q, k, cos, sin):
     return rotated(q), rotated(k)
 
 
-def table(shape):
-    """Both halves of a head turn by the same angles."""
+def rope_table(shape):
+    """Return random values for `cos` or `sin`. Both halves of a head rotate by the same angles."""
     return (2 * torch.rand(*shape[:-1], shape[-1] // 2) - 1).repeat(1, 1, 2)
 
 
-def layer(x, weight, bias, eps):
+def layer_norm_reference(x, weight, bias, eps):
     return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
-def add_and_norm(x, residual, weight, eps):
-    return norm(x + residual, weight, eps), x + residual
+def add_rms_norm_reference(x, residual, weight, eps):
+    return rms_norm_reference(x + residual, weight, eps), x + residual
 
 
-TABLE, EPS = Input("B L 2*D", make=table, gradient=False), {"eps": [1e-6]}
-GATED, HEADS = {"a": "M N", "b": "M N"}, {"q": "B H*G L 2*D", "k": "B H L 2*D"}
+EPS = {"eps": [1e-6]}
+GATED_INPUTS = {"a": "M N", "b": "M N"}
+ROPE_HEADS = {"q": "B H*G L 2*D", "k": "B H L 2*D"}
+ROPE_TABLE = Input("B L 2*D", make=rope_table, gradient=False)
 SPECS = [
-    Op("rms_norm", norm, ROWS, arguments=EPS, dtypes=DTYPES),
-    Op("layer_norm", layer, {**ROWS, "bias": "N"}, arguments=EPS, dtypes=DTYPES),
-    Op("swiglu", lambda a, b: functional.silu(a) * b, GATED, dtypes=DTYPES),
-    Op("geglu", lambda a, b: functional.gelu(a, approximate="tanh") * b, GATED, dtypes=DTYPES),
+    Op("rms_norm", rms_norm_reference, NORM_INPUTS, arguments=EPS, dtypes=DTYPES),
+    Op(
+        "layer_norm",
+        layer_norm_reference,
+        {**NORM_INPUTS, "bias": "N"},
+        arguments=EPS,
+        dtypes=DTYPES,
+    ),
+    Op("swiglu", lambda a, b: functional.silu(a) * b, GATED_INPUTS, dtypes=DTYPES),
+    Op(
+        "geglu",
+        lambda a, b: functional.gelu(a, approximate="tanh") * b,
+        GATED_INPUTS,
+        dtypes=DTYPES,
+    ),
     Op(
         "rope",
-        rotate,
-        {**HEADS, "cos": TABLE, "sin": TABLE},
+        rope_reference,
+        {**ROPE_HEADS, "cos": ROPE_TABLE, "sin": ROPE_TABLE},
         sizes={"D": [8, 32, 40]},
         dtypes=DTYPES,
     ),
@@ -62,7 +75,7 @@ SPECS = [
     ),
     Op(
         "fused_add_rms_norm",
-        add_and_norm,
+        add_rms_norm_reference,
         {"x": "M N", "residual": "M N", "weight": "N"},
         arguments=EPS,
         dtypes=DTYPES,
@@ -70,6 +83,11 @@ SPECS = [
 ]
 SUPPORTS = {"*": {"max_length": 65536}}
 
-rms_norm, layer_norm = liger.liger_rms_norm, liger.liger_layer_norm
-swiglu, geglu, rope = liger.liger_swiglu, liger.liger_geglu, liger.liger_rope
-cross_entropy, fused_add_rms_norm = liger.liger_cross_entropy, liger.liger_fused_add_rms_norm
+# The harness finds each implementation by its op's name.
+rms_norm = liger.liger_rms_norm
+layer_norm = liger.liger_layer_norm
+swiglu = liger.liger_swiglu
+geglu = liger.liger_geglu
+rope = liger.liger_rope
+cross_entropy = liger.liger_cross_entropy
+fused_add_rms_norm = liger.liger_fused_add_rms_norm
