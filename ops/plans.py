@@ -368,7 +368,9 @@ def _pipelined_kind(kind: ProblemKind, problem: RowProblem, cols: int) -> Proble
     # Unaligned tiles share cache sectors, which on a longer row leave L2 before they are reused.
     is_long = not kind.size or (kind.size, kind.alignment) == ("medium", "odd")
     if kind.layout == OUTER_DIM and is_long and (not problem.alignment or cols <= 16384):
-        along_rows = "reads" if problem.channels_last else "writes" if problem.mixed else ""
+        along_rows = ""
+        if problem.mixed:
+            along_rows = "reads" if problem.channels_last else "writes"
         return ProblemKind(PIPELINED, alignment=problem.alignment, along_rows=along_rows)
     return ProblemKind(LAST_DIM, "long") if kind.size == "few" and cols > _WIDE_ROW else None
 
@@ -376,17 +378,13 @@ def _pipelined_kind(kind: ProblemKind, problem: RowProblem, cols: int) -> Proble
 def _fit(tile: Tile, problem: RowProblem, target: Target, row_width: int) -> LaunchPlan:
     """Fit `tile` to the problem and the target. `row_width` is a row's length as a power of 2."""
     words_per_element = problem.accumulator_bytes // 4
-    max_elements, elements = (
-        target.max_tile // words_per_element,
-        tile.elements // words_per_element,
-    )
+    max_elements = target.max_tile // words_per_element
+    elements = tile.elements // words_per_element
     if tile.rows:
-        # Tiles of very short rows wrap past the inner axis, or they would be too small.
-        available_rows = (
-            problem.rows
-            if row_width <= 32
-            else max(problem.inner, min(1024 // row_width, problem.rows))
-        )
+        if row_width <= 32:  # Such tiles wrap past the inner axis, or they would be too small.
+            available_rows = problem.rows
+        else:
+            available_rows = max(problem.inner, min(1024 // row_width, problem.rows))
         rows = min(tile.rows, next_power_of_2(available_rows))
         cols = min(max(min(elements, max_elements) // rows, 1), row_width)
     else:

@@ -48,7 +48,7 @@ class _Prepared(NamedTuple):
 
     call: PreparedCall
     plan: LaunchPlan | None = None  # None if the launches cannot be resized for other shapes
-    peels: bool = False
+    peels: bool = False  # the kernels' PEEL
 
 
 _MAX_FAMILIES = 1024
@@ -223,9 +223,11 @@ def _prepare(
     dense = all(rows.reduced.strides[tensor] == 1 for tensor in full_size)
     same_strides = len({rows.strides(tensor) for tensor in full_size}) == 1
     aligned = all(on_boundary for _, _, on_boundary in inputs)
-    transposed_tensors = [
-        t for t in full_size if rows.inner.strides[t] == 1 != rows.reduced.strides[t]
-    ]
+    # These are the tensors in which adjacent elements belong to different rows.
+    transposed = [t for t in full_size if rows.inner.strides[t] == 1 != rows.reduced.strides[t]]
+    outer_dim, divisor = bool(transposed), 16
+    if outer_dim:
+        divisor = rows.alignment(transposed) if aligned else 1
     has_odd_size = any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3]))
     no_gaps = rows.count == rows.inner.size and rows.inner.strides[0] == rows.reduced.size
     problem = RowProblem(
@@ -235,18 +237,13 @@ def _prepare(
         length=rows.reduced.size,
         element_bytes=x_dtype.itemsize,
         accumulator_bytes=accumulator.itemsize,
-        outer_dim=bool(transposed_tensors),
+        outer_dim=outer_dim,
         dense=dense,
         ragged=dense and same_strides and aligned and has_odd_size,
-        mixed=bool(transposed_tensors)
-        and any(rows.reduced.strides[tensor] == 1 for tensor in full_size),
-        channels_last=bool(transposed_tensors) and rows.reduced.strides[0] == 1,
+        mixed=outer_dim and any(rows.reduced.strides[tensor] == 1 for tensor in full_size),
+        channels_last=outer_dim and rows.reduced.strides[0] == 1,
         contiguous_rows=dense and same_strides and no_gaps,
-        divisor=16
-        if not transposed_tensors
-        else rows.alignment(transposed_tensors)
-        if aligned
-        else 1,
+        divisor=divisor,
         y_per_row=formula in _Y_PER_ROW,
         is_product=formula == formulas.PROD.value,
     )

@@ -134,22 +134,17 @@ class _LaunchBuilder:
 
 def _single_pass(builder: _LaunchBuilder) -> Launches:
     """Schedule rows that fit in one tile."""
+    problem, plan, target = builder.problem, builder.plan, builder.target
+    reduces, cols = builder.formula.reduces, plan.block_cols
     # One thread may hold a whole row only if the results of adjacent rows are few and adjacent.
-    results_adjoin = builder.formula.reduces or (
-        builder.problem.channels_last and builder.plan.block_cols <= 4
-    )
-    one_lane_allowed = results_adjoin and builder.problem.loads_by_element(builder.target)
-    lanes = builder.plan.lanes if one_lane_allowed or builder.plan.lanes > 1 else 0
-    cols = builder.plan.block_cols
-    trims = builder.formula.reduces and 0 < 4 * lanes <= cols and builder.problem.is_loose_in(cols)
-    rows_across_threads = (
-        builder.plan.warps * 32 * builder.problem.vector
-    )  # the rows that the threads spread over
-    strided = builder.target.nvidia and builder.problem.outer_dim and not builder.problem.mixed
+    results_adjoin = reduces or (problem.channels_last and cols <= 4)
+    one_lane_allowed = results_adjoin and problem.loads_by_element(target)
+    lanes = plan.lanes if one_lane_allowed or plan.lanes > 1 else 0
+    trims = reduces and 0 < 4 * lanes <= cols and problem.is_loose_in(cols)
+    rows_across_threads = plan.warps * 32 * problem.vector
+    strided = target.nvidia and problem.outer_dim and not problem.mixed
     row_per_thread = (
-        strided
-        and rows_across_threads <= builder.plan.block_rows
-        and cols < 2 * builder.problem.length
+        strided and rows_across_threads <= plan.block_rows and cols < 2 * problem.length
     )
     launch = builder.launch(
         schedules.single_pass, builder.tiles, LANES=lanes, TRIM=trims, ROW_PER_THREAD=row_per_thread
@@ -188,10 +183,8 @@ def _split(builder: _LaunchBuilder) -> Launches:
     # With few splits, each program of the second pass merges them, which saves a launch.
     if builder.formula.reduces or 4 * block_splits > plan.block_cols:
         slice_rows = min(plan.block_rows, max(1, _STATS_PER_PROGRAM // block_splits))
-        programs, warps = (
-            tiles * plan.block_rows // slice_rows,
-            min(4, cdiv(slice_rows * block_splits, 128)),
-        )
+        programs = tiles * plan.block_rows // slice_rows
+        warps = min(4, cdiv(slice_rows * block_splits, 128))
         launches.append(
             launch(splits.merged, programs, warps, SLICE=slice_rows, BLOCK_SPLITS=block_splits)
         )
@@ -207,12 +200,8 @@ def _split(builder: _LaunchBuilder) -> Launches:
 
 def _pipelined(builder: _LaunchBuilder) -> Launches:
     """Schedule both passes as one launch, after a launch that zeroes its counters."""
-    problem, plan, tiles, n_splits = (
-        builder.problem,
-        builder.plan,
-        builder.tiles,
-        builder.column_blocks,
-    )
+    problem, plan = builder.problem, builder.plan
+    tiles, n_splits = builder.tiles, builder.column_blocks
     block_splits = max(next_power_of_2(n_splits), 32 // plan.block_rows)
     if plan.block_rows == 1:
         slices, merge_lag, write_lag = 0, 0, max(plan.lag, n_splits + plan.lag // 2)
@@ -227,6 +216,7 @@ def _pipelined(builder: _LaunchBuilder) -> Launches:
         "n_counters": tiles,
         "BLOCK": _COUNTERS_PER_PROGRAM,
     }
+    # A tile can only be moved back if there are enough rows to fill it.
     overlaps = (
         plan.overlaps and (problem.rows if builder.wraps else problem.inner) >= plan.block_rows
     )

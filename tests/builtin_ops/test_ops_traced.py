@@ -55,7 +55,7 @@ class PassesOn(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def under(make_mode):
+def under_mode(make_mode):
     def transform(function, example):
         def call(x):
             with make_mode():
@@ -89,11 +89,11 @@ TRANSFORMS = {
     "functionalize": lambda f, x: torch.func.functionalize(f),
     "vmap": batched,
     "subclass": lambda f, _: lambda x: f(TwoTensor(x.clone(), x.clone())).b,
-    "dispatch mode": under(SeesOps),
-    "function mode": under(PassesOn),
-    "flop counter": under(lambda: FlopCounterMode(display=False)),
-    "inference mode": under(torch.inference_mode),
-    "default device": under(lambda: torch.device(DEVICE)),
+    "dispatch mode": under_mode(SeesOps),
+    "function mode": under_mode(PassesOn),
+    "flop counter": under_mode(lambda: FlopCounterMode(display=False)),
+    "inference mode": under_mode(torch.inference_mode),
+    "default device": under_mode(lambda: torch.device(DEVICE)),
 }
 
 
