@@ -1,4 +1,9 @@
-"""A script that shows one fault. Runs in a worker, where the inputs can be made."""
+"""Writes a script that reproduces one fault. It runs in a worker, where the inputs can be made.
+
+Where it can, the script stands alone, so that it can be sent to a library's maintainers: it carries
+the inputs, the expected values and a copy of the code that compares them. Any other script calls
+`harness.replay`.
+"""
 
 import base64
 import inspect
@@ -7,12 +12,14 @@ import math
 import re
 import zlib
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jinja2
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ..inputs.call import GeneratorArg, TensorArg, leaves
+from ..inputs.call import Call
 from ..inputs.layouts import place
 from ..judging.checks.calls import Subject
 from ..judging.checks.values import rounds
@@ -26,6 +33,7 @@ from ..project import implementations
 from ..workers.setup import Setup
 from .requests import Script, WriteRepro
 
+# Only the harness's guards can show these faults.
 _NEED_GUARDS = (
     Kind.UNWRITTEN,
     Kind.STRAY_WRITE,
@@ -34,19 +42,36 @@ _NEED_GUARDS = (
     Kind.STREAM,
     Kind.FALSE_HINT,
 )
-_MOST_ELEMENTS = 2**21  # of inputs stored with a script; larger ones are made again by the harness
-_TRIES, _TRIES_S = 100, 5.0  # before a script says "fixed", since a race shows only by chance
+_MAX_STORED_ELEMENTS = 2**21  # larger tensors are not stored; the harness makes them again
+_MAX_SHOWN_ELEMENTS = 16  # inputs this small are also printed in the script's header
+# A race shows only by chance, so a script says "fixed" only after this many calls or seconds.
+_TRIES = 100
+_TRIES_S = 5.0
+# A script cannot tell compiling from hanging, so its time limit allows this long for compiling.
+_COMPILE_S = 600
+_COMPILE_BEFORE_HANG_S = 15  # the allowance on a GPU when the fault itself is a hang
 
 
-_LITERALS = (TensorArg, GeneratorArg, bool, int, float, str, type(None), torch.dtype)
+class _Source(str):
+    """Python source code, which `repr` prints without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def script(
     subject: Subject, function: str, as_offered: bool, setup: Setup, request: WriteRepro
 ) -> Script:
-    """`as_offered` says that the implementation's `function` is called with nothing round it."""
+    """Return the repro script for the request's finding.
+
+    Args:
+        subject: The implementation and its op.
+        function: The name of the function to call in the implementation's module.
+        as_offered: Whether the harness calls that function directly, with no wrapper.
+        setup: The worker's vendor, and whether that is emulated.
+        request: The finding, and the paths as the user's machine sees them.
+    """
     case, kind = Case.from_json(request.finding.case), request.finding.kind
-    problem = subject.problem(case)
     needs_harness = (
         kind in _NEED_GUARDS
         or case.scenario
@@ -55,100 +80,122 @@ def script(
         or not as_offered
         or case.op.startswith(ATEN)
         or (kind == Kind.LAUNCH_LIMIT and setup.interpreted)
-        or not all(
-            isinstance(x, _LITERALS) for x in leaves((problem.call.args, problem.call.kwargs))
-        )
     )
-    context = {} if needs_harness else _standalone(subject, problem)
-    on_gpu = subject.adapter.on_gpu
+    standalone = None if needs_harness else _standalone_context(subject, subject.problem(case))
+    compile_s = _COMPILE_S
+    if kind == Kind.HANG:
+        compile_s = _COMPILE_BEFORE_HANG_S if subject.adapter.on_gpu else 0
     template = Path(__file__).with_name("repro.py.jinja").read_text()
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["repr"] = repr
     environment.filters["comment"] = lambda text: " ".join(str(text).replace("\0", "").split())
     text = environment.from_string(template).render(
         finding=request.finding,
-        guarded=not context,
+        needs_harness=standalone is None,
         case=case.to_json(),
-        after=[each.to_json() for each in request.after],
+        after=[earlier.to_json() for earlier in request.after],
         setup=setup,
         implementation=request.implementation,
         spec_files=request.spec_files,
         function=function,
         tolerance=subject.tolerance,
         timeout_s=request.timeout_s,
-        # A script cannot tell compiling from hanging, so it allows for a compile.
-        wait_s=math.ceil(request.timeout_s + (600 if kind != Kind.HANG else 15 * on_gpu)),
+        call_limit_s=math.ceil(request.timeout_s + compile_s),
         tries=_TRIES,
         tries_s=_TRIES_S,
         root=request.root,
         cwd=request.cwd,
-        **context,
+        **(standalone or {}),
     )
-    return Script(text.encode(errors="backslashreplace"), not context)
+    return Script(text.encode(errors="backslashreplace"), standalone is None)
 
 
-def _standalone(subject: Subject, problem: Problem) -> dict[str, Any]:
-    """Empty if the script cannot do without the harness."""
-    call, contract = problem.call, problem.contract
-    args, kwargs = call.bind(
-        [_Source(f"inputs[{at}]") for at in range(len(call.tensors))], _Source("own")
-    )
-    context = {
-        "contract": contract,
+def _standalone_context(subject: Subject, problem: Problem) -> dict[str, Any] | None:
+    """Return the template's variables for a script without the harness, or None if it needs it."""
+    arguments = _arguments_source(problem.call)
+    if arguments is None:
+        return None
+    oracle = None if problem.contract.raises else problem.oracle(subject.tolerance)
+    if isinstance(oracle, Distribution):
+        context = _sampler_context(problem.call, oracle)
+    else:
+        context = _values_context(subject, problem)
+    if context is None:
+        return None
+    return context | {
+        "arguments": arguments,
+        "contract": problem.contract,
         "device": subject.adapter.device.type,
-        "arguments": ", ".join(
-            [*map(_literal, args), *(f"{k}={_literal(v)}" for k, v in kwargs.items())]
-        ),
         "loader": inspect.getsource(implementations.import_path),
     }
-    oracle = None if contract.raises else problem.oracle(subject.tolerance)
-    if isinstance(oracle, Distribution):
-        if not (script := oracle.script()):
-            return {}
-        blanks = [(place(arg.shape, arg.layout), arg.dtype) for arg in call.tensors]
-        sampler = {"examine": script[1], "blanks": blanks, "own": call.takes_generator}
-        return {**context, "helpers": "\n\n\n".join(map(_body, script[0])), **sampler}
-    if (
-        max(problem.elements, *(torch.Size(f.shape).numel() for f in problem.forms.values()), 0)
-        > _MOST_ELEMENTS
-    ):
-        return {}
 
-    calls: list[Any] = []
-    for each, _ in rounds(subject, problem):
-        oracle = None if contract.raises else each.oracle(subject.tolerance)
-        pieces = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
-        if any(expected.piece for _, expected in pieces):
-            return {}
-        calls.append((each.tensors(CPU), {name: _on_the_host(e) for name, e in pieces}))
-    torch.save(calls, buffer := io.BytesIO())
-    packed = zlib.compress(buffer.getvalue(), 1)
-    context |= {
-        "helpers": _body(bound),
-        "dtypes": {name: form.dtype for name, form in problem.forms.items() if form.dtype},
-        "changes": {problem.changed_name(at): at for at in contract.effects.changes},
+
+def _arguments_source(call: Call) -> str | None:
+    """Return the call's arguments as source code, or None if one of them has no literal."""
+    tensors = [_Source(f"inputs[{index}]") for index in range(len(call.tensors))]
+    leaves, structure = tree_flatten(
+        call.bind(tensors, _Source("generator"), CPU),
+        is_leaf=lambda node: type(node) not in (tuple, list, dict),
+    )
+    if not all(isinstance(leaf, int | float | str | torch.dtype | None) for leaf in leaves):
+        return None
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, float) and not math.isfinite(leaf):
+            leaves[index] = _Source(f'float("{leaf}")')
+    args, kwargs = tree_unflatten(leaves, structure)
+    return ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
+
+
+def _sampler_context(call: Call, oracle: Distribution) -> dict[str, Any] | None:
+    """Return the variables of a script that judges a sampler's draws, if the oracle has one."""
+    oracle_script = oracle.script()
+    if oracle_script is None:
+        return None
+    modules, complaints = oracle_script
+    return {
+        "helpers": "\n\n\n".join(map(_copy_of, modules)),
+        "complaints": complaints,
+        "blanks": [(place(arg.shape, arg.layout), arg.dtype) for arg in call.tensors],
+        "takes_generator": call.takes_generator,
     }
-    pairs = zip(call.tensors, calls[0][0], strict=True)
-    shown = {arg.name: values.tolist() for arg, values in pairs if 0 < problem.elements <= 16}
-    return {**context, "data": base64.encodebytes(packed).decode().strip(), "shown": shown}
 
 
-def _on_the_host(expected: bound.Expected) -> dict[str, Any]:
+def _values_context(subject: Subject, problem: Problem) -> dict[str, Any] | None:
+    """Return the variables of a script that stores inputs and expected values, if those fit."""
+    result_sizes = (math.prod(form.shape) for form in problem.forms.values())
+    if max(problem.elements, *result_sizes, 0) > _MAX_STORED_ELEMENTS:
+        return None
+    calls = []
+    for variant, _ in rounds(subject, problem):
+        oracle = None if problem.contract.raises else variant.oracle(subject.tolerance)
+        bounds = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
+        if any(expected.piece for _, expected in bounds):
+            return None
+        fields = {name: _fields_on_cpu(expected) for name, expected in bounds}
+        calls.append((variant.tensors(CPU), fields))
+    buffer = io.BytesIO()
+    torch.save(calls, buffer)
+    shown = {}
+    if 0 < problem.elements <= _MAX_SHOWN_ELEMENTS:
+        shown = {
+            arg.name: x.tolist() for arg, x in zip(problem.call.tensors, calls[0][0], strict=True)
+        }
+    changes = problem.contract.effects.changes
+    return {
+        "helpers": _copy_of(bound),
+        "dtypes": {name: form.dtype for name, form in problem.forms.items() if form.dtype},
+        "changes": {problem.changed_name(index): index for index in changes},
+        "data": base64.encodebytes(zlib.compress(buffer.getvalue(), 1)).decode().strip(),
+        "shown": shown,
+    }
+
+
+def _fields_on_cpu(expected: bound.Expected) -> dict[str, Any]:
     fields = vars(expected).items()
     return {name: x.cpu().clone() if torch.is_tensor(x) else x for name, x in fields}
 
 
-class _Source(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def _literal(value: Any) -> str:
-    infinite = isinstance(value, float) and not math.isfinite(value)
-    return f'float("{value}")' if infinite else repr(value)
-
-
-def _body(module: Any) -> str:
+def _copy_of(module: ModuleType) -> str:
     """Return a module's source without its docstring and its imports from the harness."""
     source = inspect.getsource(module).split('"""', 2)[2]
     return re.sub(r"^from \.\S* import (\([^)]*\)|.*)\n", "", source, flags=re.MULTILINE).strip()

@@ -1,5 +1,7 @@
-"""The one bound for any reference: what it must pass, and what it must not."""
+"""The bound that is derived from any reference passes correct kernels and fails faulty ones."""
 
+import collections
+import dataclasses
 import sys
 
 import pytest
@@ -11,6 +13,7 @@ from harness import Op
 from harness.devices.vendors.adapters import adapter_for
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
+from harness.judging.oracles.bound import flatten
 from harness.judging.oracles.oracle import Tolerance
 from harness.model.settings import Settings
 from harness.runs.planning import selection
@@ -22,11 +25,13 @@ MATMUL = SPECS["square_matmul"]
 
 
 def verdict(spec, function, dtype="float32", precision=(), values="normal", **sizes):
+    """Return the outcome of `function` on one case of `spec` with these sizes."""
     case = spec.inputs.case(0, dtype, sizes).replace(values=values)
     return judge(Subject(spec, function, adapter_for("cpu"), Tolerance(1.0, precision)), case)
 
 
 def quick_outcomes(spec, function):
+    """Return the outcomes of `function` on the small cases of the quick profile."""
     settings, subject = Settings(profile="quick"), Subject(spec, function, adapter_for("cpu"))
     cases = selection.fixed_cases(settings, spec) + selection.gradient_cases(settings, spec)
     small = (c for c in cases if c.scenario != "streams" and spec.inputs.work(c) < 2**14)
@@ -38,6 +43,17 @@ def test_a_reference_never_fails_against_itself(op):
     statuses = [outcome.status for outcome in quick_outcomes(SPECS[op], SPECS[op].reference)]
     assert set(statuses) <= {"pass", "not_checked"}
     assert statuses.count("pass") > 0.75 * len(statuses)
+
+
+def test_results_are_named_alike_in_any_container():
+    pair = collections.namedtuple("pair", "values indices")
+    record = dataclasses.make_dataclass("record", ["a", "b"])
+    x = torch.ones(2)
+    assert flatten(x) == {"result": x}
+    for sequence in ((x, x), [x, None], pair(x, x), x.max(0), torch.Size([1, 2])):
+        assert list(flatten(sequence)) == ["result[0]", "result[1]"]
+    for mapping in ({"a": x, "b": [x]}, collections.OrderedDict(a=x, b=[x]), record(x, (x,))):
+        assert list(flatten([mapping])) == ["result[0]['a']", "result[0]['b'][0]"]
 
 
 def last_of_equal_maxima(x):
@@ -55,7 +71,7 @@ def one_scale_too_many(x):
         (SPECS["variance"], lambda x: torch.var_mean(x, -1, correction=0), "wrong_value"),
         (SPECS["loss"], lambda x, t: F.cross_entropy(x, t.clamp(min=0)), "wrong_value"),
         (SPECS["rows_at"], lambda x, rows: x[rows.clamp(min=0)], "wrong_value"),
-        (SPECS["index_add"], lambda x, at, new: x.index_put((at,), x[at] + new), "wrong_value"),
+        (SPECS["index_add"], lambda x, i, new: x.index_put((i,), x[i] + new), "wrong_value"),
         (SPECS["llama_norm"], lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), "wrong_value"),
         (SPECS["to_float8"], one_scale_too_many, "wrong_value"),
         (SPECS["int_matmul"], lambda a, b: (a.int() @ b.int()).char().int(), "wrong_value"),
@@ -65,7 +81,7 @@ def one_scale_too_many(x):
         (SPECS["cumsum"], lambda x: x.detach().cumsum_(-1), "input_changed"),
         (Op("argmax", lambda x: x.argmax(-1)), last_of_equal_maxima, "wrong_value"),
     ],
-    ids=lambda each: each.name if isinstance(each, Op) else "",
+    ids=lambda value: value.name if isinstance(value, Op) else "",
 )
 def test_the_quick_profile_finds_a_fault(spec, wrong, kind):
     assert any(outcome.fault(kind) for outcome in quick_outcomes(spec, wrong))
@@ -76,7 +92,7 @@ def in_tf32(a, b):
 
 
 def with_a_half_accumulator(a, b):
-    return sum(a[:, at : at + 16] @ b[at : at + 16] for at in range(0, len(b), 16))
+    return sum(a[:, k : k + 16] @ b[k : k + 16] for k in range(0, len(b), 16))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +110,7 @@ def test_truncation_is_found_though_no_element_is_outside_the_bound():
         return (F.gelu(x.float()).view(torch.int32) >> 16).short().view(torch.bfloat16)
 
     (fault,) = verdict(SPECS["gelu"], truncated, "bfloat16", M=16, N=64).faults
-    assert "lean towards zero" in fault.actual
+    assert "biased towards zero" in fault.actual
 
 
 def test_a_term_dropped_from_a_long_sum_shows_in_whole_numbers():
@@ -114,7 +130,7 @@ def test_the_flat_side_of_a_relu_allows_for_its_operands_noise():
     op = Op("f", lambda a, b: F.layer_norm(a @ b, b.shape[1:]).relu(), {"a": "M K", "b": "K N"})
 
     def right(a, b):
-        halves = (a[:, at::2] @ b[at::2] for at in range(2))
+        halves = (a[:, k::2] @ b[k::2] for k in range(2))
         return F.layer_norm(sum(halves), b.shape[1:]).relu()
 
     assert verdict(op, right, M=512, K=64, N=512).status == "pass"
@@ -141,7 +157,7 @@ def test_what_the_reference_leaves_unwritten_may_hold_anything(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8, torch.bool])
-def test_a_result_that_is_open_throughout_is_not_checked(dtype):
+def test_a_result_that_is_unspecified_throughout_is_not_checked(dtype):
     def overwritten(x):
         rows = torch.zeros_like(x, dtype=torch.int64)
         return x[:1].to(dtype).scatter(0, rows, (x > 0).to(dtype))
@@ -158,7 +174,7 @@ def test_integers_cast_from_nan_are_not_checked():
     assert verdict(Op("cast", cast, {"x": "M N"}), cast, M=9, N=333).status == "not_checked"
 
 
-def test_new_memory_that_the_reference_ignores_opens_nothing():
+def test_new_memory_that_the_reference_ignores_does_not_widen_the_bound():
     def product(a, b):
         return torch.baddbmm(a.new_empty(1, len(a), b.shape[1]), a[None], b[None], beta=0)[0]
 
@@ -175,6 +191,8 @@ def test_a_reference_outside_its_own_bound_sets_the_bound_and_says_so():
 
 
 class NewDraws(torch.autograd.Function):
+    """A faulty dropout, whose backward pass draws another mask."""
+
     @staticmethod
     def forward(ctx, x):
         return F.dropout(x, 0.25)
@@ -184,19 +202,19 @@ class NewDraws(torch.autograd.Function):
         return F.dropout(gradient, 0.25)
 
 
-def kept(x, shape=None, share=0.75):
+def dropout(x, shape=None, share=0.75):
     return x * (torch.rand(x.shape if shape is None else shape) < share) / 0.75
 
 
 @pytest.mark.parametrize(
     ("function", "kind"),
     [
-        (lambda x: kept(x.float() if x.itemsize == 2 else x).to(x.dtype), None),
+        (lambda x: dropout(x.float() if x.itemsize == 2 else x).to(x.dtype), None),
         (lambda x: x / 0.75, "distribution"),
-        (lambda x: kept(x, share=0.72), "distribution"),
-        (lambda x: kept(x) * 0.75, "wrong_value"),
-        (lambda x: kept(x, x.shape[1:]), "repeats"),
-        (lambda x: (torch.manual_seed(1), kept(x))[1], "distribution"),
+        (lambda x: dropout(x, share=0.72), "distribution"),
+        (lambda x: dropout(x) * 0.75, "wrong_value"),
+        (lambda x: dropout(x, x.shape[1:]), "repeats"),
+        (lambda x: (torch.manual_seed(1), dropout(x))[1], "distribution"),
         (NewDraws.apply, "wrong_value"),
     ],
 )

@@ -17,8 +17,8 @@ from ...judging.oracles.bound import ulp
 from ...judging.oracles.draws import (
     FULL_BITS,
     RESOLUTION,
+    Draws,
     KnownDistribution,
-    Sample,
     judge_precision,
 )
 from ...judging.oracles.exponential import ExponentialDistribution
@@ -32,7 +32,7 @@ _KNOWN = re.compile("uniform|rand|normal|exponential|bernoulli|(native_)?dropout
 
 
 class _CdfSteps(NamedTuple):
-    """The step of the CDF at each draw. `slack` and `impossible` are as in `Sample`."""
+    """The step of the CDF at each draw. `slack` and `impossible` are as in `Draws`."""
 
     below: torch.Tensor  # the probability of a smaller draw
     at_most: torch.Tensor  # the probability of a draw that is no larger
@@ -48,14 +48,14 @@ class _MappedToUniform(KnownDistribution):
         # The seed is one that no sampler is given, or these numbers would depend on its draws.
         self._generator = torch.Generator().manual_seed(0x5EED_CDF0)
 
-    def sample(self, results: Mapping[str, Any]) -> Sample:
+    def sample(self, results: Mapping[str, Any]) -> Draws:
         steps = self._steps(*(x.detach().cpu() for x in results.values()))
         values, heights = steps.below.reshape(-1), (steps.at_most - steps.below).reshape(-1)
         total_bits = -float((heights + steps.slack).clamp(max=1).log2().sum())
         if (heights < _FINE_STEP).all():
-            return Sample(values, FULL_BITS, total_bits, steps.slack, steps.impossible)
+            return Draws(values, FULL_BITS, total_bits, steps.slack, steps.impossible)
         shares = torch.rand(len(values), dtype=torch.float64, generator=self._generator)
-        return Sample(values + heights * shares, 0, total_bits, steps.slack, steps.impossible)
+        return Draws(values + heights * shares, 0, total_bits, steps.slack, steps.impossible)
 
 
 def _float64(value: Any) -> torch.Tensor:

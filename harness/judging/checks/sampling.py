@@ -1,4 +1,4 @@
-"""Judging a random call: its oracle draws as often as it likes, and each draw is under guard."""
+"""Judges a random call. Its oracle draws as often as it likes, and guards watch every draw."""
 
 from collections.abc import Sequence
 
@@ -12,45 +12,48 @@ from .guards import NAN
 from .trial import Trial, Work
 from .values import outcome_from
 
-_CHECKED_DRAWS = 8  # the later ones serve the statistics alone
+_CHECKED_CALLS = 8  # the oracle checks this many calls one by one; later ones only feed statistics
 
 
 class _GuardedSampler:
+    """A `Sampler` that calls the implementation under guard, and collects the faults it sees."""
+
     def __init__(self, subject: Subject, problem: Problem, oracle: Distribution) -> None:
         self._subject, self._problem, self._oracle = subject, problem, oracle
         self.default_generator = subject.adapter.default_generator()
         self.generator = subject.adapter.new_generator() if problem.call.takes_generator else None
         self.faults: list[Fault] = []
-        self.tallies: list[Tally] = []
-        self.work: list[Work] = []
+        self._tallies: list[Tally] = []
+        self._work: list[Work] = []
 
     def draw(self, values: Sequence[torch.Tensor] | None = None) -> Results:
-        problem, given = self._problem, values
-        if given is None:
-            given = problem.values if any(arg.values for arg in problem.call.tensors) else []
-        called = Trial(self._subject, problem).call(NAN, given, self.generator)
-        self.work.append(called.work)
+        """Return the results of one more call, or end the case if they are plainly wrong."""
+        problem, inputs = self._problem, values
+        is_read = [bool(arg.values) for arg in problem.call.tensors]
+        if inputs is None:
+            inputs = problem.values if any(is_read) else []
+        called = Trial(self._subject, problem).call(NAN, inputs, self.generator)
+        self._work.append(called.work)
         self.faults += called.faults
         if called.results is None:
             raise CaseEndedError(self.outcome())
-        if values is None and len(self.tallies) < _CHECKED_DRAWS:
-            self.tallies += self._oracle.check([called.results], [NAN.fresh, *self._blank])
-            self.faults += self.tallies[-1].faults.values()
-            if self.tallies[-1].faults:
+        if values is None and len(self._tallies) < _CHECKED_CALLS:
+            # An argument that the op only overwrites starts out filled like its guard bands.
+            poison = [NAN.fresh] if all(is_read) else [NAN.fresh, NAN.around]
+            (tally,) = self._oracle.check([called.results], poison)
+            self._tallies.append(tally)
+            self.faults += tally.faults.values()
+            if tally.faults:
                 raise CaseEndedError(self.outcome())
         return called.results
 
-    @property
-    def _blank(self) -> list[int]:
-        """What an argument that is to be overwritten holds until then."""
-        return [NAN.around for arg in self._problem.call.tensors if not arg.values]
-
     def outcome(self) -> Outcome:
-        return outcome_from(self.faults, self.tallies, self.work)
+        return outcome_from(self.faults, self._tallies, self._work)
 
 
 def judge_sampling(subject: Subject, problem: Problem, oracle: Distribution) -> Outcome:
+    """Return the verdict on a case whose results are random."""
     sampler = _GuardedSampler(subject, problem, oracle)
-    complaints = list(oracle.examine(sampler))
-    sampler.faults += complaints
+    faults = list(oracle.examine(sampler))
+    sampler.faults += faults
     return sampler.outcome()

@@ -1,1 +1,1 @@
-"""What is expected of a call's results: values within a bound, or a distribution."""
+"""Oracles say what is expected of a call's results: values within a bound, or a distribution."""

@@ -1,6 +1,6 @@
-"""The comparison of a result with what is expected of it.
+"""Compares a result with its expected values, element by element and for a rounding bias.
 
-It needs only torch, since repro scripts carry a copy of it.
+Repro scripts carry a copy of this module, so it needs only torch.
 """
 
 import dataclasses
@@ -9,82 +9,99 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 RESULT = "result"
-_LEAN_SAMPLE, _LEAN_LEAST = 4096, 64
+MIN_BIAS_SAMPLE = 64  # fewer elements cannot show a bias
+_BIAS_SAMPLE = 4096  # about this many elements of a large result are tested for a bias
 
 
 @dataclasses.dataclass(frozen=True)
 class Expected:
-    """Of one result, or of the `piece` of it."""
+    """What one result, or a slice of it, must hold.
 
-    values: torch.Tensor  # float64, or int64
-    allowed: torch.Tensor  # the error of each element; infinite where any value is right
-    piece: tuple[slice, ...] = ()
-    columns: tuple[int, ...] = ()  # the dims along a row
-    graded: bool = True  # False where `allowed` is a choice of roundings, and no error to report
-    lean_limit: float = math.inf  # the mean error in ulps that counts as a rounding that leans
-    # For indices along `dim` of `table`: any that picks a value within `margin` is right.
+    With `values=[1.0, 2.0]` and `allowed=[0.1, inf]`, as tensors, `[1.05, 7.0]` is right and
+    `[1.2, 2.0]` is wrong.
+    """
+
+    values: torch.Tensor  # in float64 or int64
+    allowed: torch.Tensor  # the largest error of each element; infinite where any value is right
+    piece: tuple[slice, ...] = ()  # the slice of the result; empty for all of it
+    columns: tuple[int, ...] = ()  # the dims whose indices a message calls columns
+    graded: bool = True  # False if an error within `allowed` is just another valid rounding
+    lean_limit: float = math.inf  # the mean error in ulps from which rounding counts as biased
+    # If the result holds indices along `dim` of `table`, as argmax's does, then any index is right
+    # whose value in `table` is within `margin` of the expected index's value.
     table: torch.Tensor | None = None
     margin: torch.Tensor | None = None
     dim: int = 0
-    first: bool = False  # of equal values, the first must be picked
-    unordered: bool = False  # along `dim`
+    first_of_ties: bool = False  # of equal values, the first must be picked
+    unordered: bool = False  # the elements may come in any order along `dim`
 
 
 def flatten(tree: Any, name: str = RESULT) -> dict[str, Any]:
-    """The leaves of a tree of results, by name. A list is as good as a tuple."""
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, Mapping):
-        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-    if not isinstance(tree, Mapping | tuple | list):
-        return {name: tree}
-    branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    return {
-        path: leaf
-        for key, branch in branches
-        for path, leaf in flatten(branch, f"{name}[{key!r}]").items()
-    }
+    """Return the leaves of what a call returned, each named by its path.
+
+    `flatten((x, {"a": y}))` is `{"result[0]": x, "result[1]['a']": y}`. Any sequence gets the names
+    of a tuple, and a dataclass those of a dict, so a kernel need not use its reference's classes.
+    """
+    paths, _ = tree_flatten_with_path(tree, lambda node: type(node) not in (tuple, list, dict))
+    leaves: dict[str, Any] = {}
+    for path, leaf in paths:
+        leaf_name = name + keystr(path)
+        if isinstance(leaf, Mapping):
+            leaves |= flatten(dict(leaf), leaf_name)
+        elif dataclasses.is_dataclass(leaf):
+            fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
+            leaves |= flatten(fields, leaf_name)
+        elif isinstance(leaf, tuple | list):
+            leaves |= flatten(tuple(leaf), leaf_name)
+        else:
+            leaves[leaf_name] = leaf
+    return leaves
 
 
-def as_tensor(leaf: Any) -> torch.Tensor:
+def as_tensor(leaf: torch.Tensor | float) -> torch.Tensor:
+    """Return a tensor detached, or a Python number as a tensor that holds it exactly."""
     if isinstance(leaf, torch.Tensor):
         return leaf.detach()
     return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else torch.int64)
 
 
 def ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The spacing of `dtype` at each of the float64 `values`."""
+    """Return the spacing of `dtype` at each of the float64 `values`."""
     info = torch.finfo(dtype)
     size = values.nan_to_num(0.0, 0.0, 0.0).abs().clamp(info.tiny, info.max)
     return (size.view(torch.int64) & 0x7FF0000000000000).view(torch.float64) * info.eps
 
 
 def allowance(values: torch.Tensor, slack: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`slack` and one ulp of `dtype` at `values`."""
+    """Return `slack`, plus one ulp at `values` if `dtype` is a floating-point type."""
     return ulp(values, dtype) + slack if dtype.is_floating_point else slack
 
 
-def stored(tensor: torch.Tensor) -> torch.Tensor:
-    """Bools as their bytes, which may be neither 0 nor 1."""
+def bools_as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """View a bool tensor as bytes, which may be neither 0 nor 1. Return any other as it is."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
 def error_ratios(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
-    """Each element's error over what is allowed: above 1 is wrong.
+    """Return each element's error divided by its allowed error, so that above 1 is wrong.
 
-    NaN and infinities must stand in the same places on both sides, but an infinity is also right
-    where the reference, give or take the allowance, is past the largest finite number.
+    NaN and infinities must be in the same places on both sides. An infinity is also right where the
+    expected value, give or take its allowed error, is past the largest finite number.
     """
     values, allowed = expected.values, expected.allowed
     if expected.table is not None:
-        return torch.where(_picks_right(actual.long(), expected), 0.0, torch.inf).double()
+        return torch.where(_valid_indices(actual.long(), expected), 0.0, torch.inf).double()
     if not (values.is_floating_point() or actual.is_floating_point()):
-        whole = stored(actual).long()
-        near = (allowed > 0) & ((whole.double() - values.double()).abs() <= allowed)
-        return torch.where((whole == values) | near, 0.0, torch.inf).double()
+        integers = bools_as_bytes(actual).long()
+        near = (allowed > 0) & ((integers.double() - values.double()).abs() <= allowed)
+        return torch.where((integers == values) | near, 0.0, torch.inf).double()
     wide = actual.double()
     if expected.unordered:
-        wide, (values, order) = wide.sort(expected.dim).values, values.sort(expected.dim)
+        wide = wide.sort(expected.dim).values
+        values, order = values.sort(expected.dim)
         allowed = allowed.gather(expected.dim, order)
     ratios = (wide - values).abs() / allowed
     if not ratios.numel() or not ratios.max().isfinite():
@@ -95,57 +112,67 @@ def error_ratios(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
     return ratios if expected.graded else ratios.masked_fill(ratios <= 1, 0.0)
 
 
-def _picks_right(indices: torch.Tensor, expected: Expected) -> torch.Tensor:
+def _valid_indices(indices: torch.Tensor, expected: Expected) -> torch.Tensor:
+    """Return where an index is in range, comes only once, and picks a value that is good enough."""
     table, margin, dim = expected.table, expected.margin, expected.dim
     assert table is not None and margin is not None
     shape = [-1 if d == dim else size for d, size in enumerate(table.shape)]
-    ours, theirs = expected.values.reshape(shape), indices.reshape(shape)
-    inside = (theirs >= 0) & (theirs < table.shape[dim])
-    theirs = theirs.masked_fill(~inside, 0)
-    ordered, order = theirs.sort(dim=dim, stable=True)
-    again = ordered.diff(dim=dim, prepend=ordered.narrow(dim, 0, 1) - 1) == 0
-    distinct = ~torch.empty_like(again).scatter_(dim, order, again)
+    wanted, actual = expected.values.reshape(shape), indices.reshape(shape)
+    in_range = (actual >= 0) & (actual < table.shape[dim])
+    actual = actual.masked_fill(~in_range, 0)
+    ordered, order = actual.sort(dim=dim, stable=True)
+    repeated = ordered.diff(dim=dim, prepend=ordered.narrow(dim, 0, 1) - 1) == 0
+    distinct = ~torch.empty_like(repeated).scatter_(dim, order, repeated)
     if expected.unordered:
-        ours, theirs = (i.gather(dim, table.gather(dim, i).argsort(dim)) for i in (ours, theirs))
-    wanted, picked = table.gather(dim, ours), table.gather(dim, theirs)
-    reach = margin.gather(dim, ours) + margin.gather(dim, theirs)
-    tied = (picked == wanted) | (picked.isnan() & wanted.isnan())
-    tied &= (ours == theirs) | (not expected.first)
-    near = (reach > 0) & ((picked - wanted).abs() <= reach)
-    return ((tied | near) & inside & distinct).reshape(indices.shape)
+        wanted = wanted.gather(dim, table.gather(dim, wanted).argsort(dim))
+        actual = actual.gather(dim, table.gather(dim, actual).argsort(dim))
+    wanted_values, actual_values = table.gather(dim, wanted), table.gather(dim, actual)
+    tied = (actual_values == wanted_values) | (actual_values.isnan() & wanted_values.isnan())
+    if expected.first_of_ties:
+        tied &= wanted == actual
+    allowed = margin.gather(dim, wanted) + margin.gather(dim, actual)
+    near = (allowed > 0) & ((actual_values - wanted_values).abs() <= allowed)
+    return ((tied | near) & in_range & distinct).reshape(indices.shape)
 
 
-def lean_sample(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Flat indices of values that round to distinct numbers of `dtype`, and not from a tie."""
-    at = torch.arange(0, values.numel(), values.numel() // _LEAN_SAMPLE | 1, device=values.device)
-    sample = values.reshape(-1)[at]
+def bias_sample(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return flat indices of values that round to distinct numbers of `dtype`, not from a tie."""
+    stride = values.numel() // _BIAS_SAMPLE | 1
+    indices = torch.arange(0, values.numel(), stride, device=values.device)
+    sample = values.reshape(-1)[indices]
     rounded = sample.to(dtype).double()
     kept = (sample - rounded).abs() < 0.45 * ulp(sample, dtype)
     kept &= sample.abs() >= torch.finfo(dtype).tiny
     ordered, order = rounded[kept].sort()
-    return at[kept][order][ordered.diff(prepend=ordered[:1] - 1) != 0]
+    return indices[kept][order][ordered.diff(prepend=ordered[:1] - 1) != 0]
 
 
-def leans(
-    actual: torch.Tensor, values: torch.Tensor, dtype: torch.dtype, at: torch.Tensor
+def signed_errors(
+    actual: torch.Tensor, values: torch.Tensor, dtype: torch.dtype, indices: torch.Tensor
 ) -> torch.Tensor:
-    """Errors in ulps beyond those of rounding to the nearest: away from zero, and upwards."""
-    sample = values.reshape(-1)[at]
-    errors = actual.reshape(-1)[at].double() - sample.to(dtype).double()
+    """Return how many ulps `actual` is from the correctly rounded `values`, at the flat `indices`.
+
+    Row 0 counts an error away from zero as positive, and row 1 an error upwards.
+    """
+    sample = values.reshape(-1)[indices]
+    errors = actual.reshape(-1)[indices].double() - sample.to(dtype).double()
     errors = (errors / ulp(sample, dtype)).nan_to_num(0.0).clamp(-1.5, 1.5)
     return torch.stack([errors * sample.sign(), errors])
 
 
-def leaning(actual: torch.Tensor, expected: Expected) -> str:
-    """How the errors lean, if they do."""
-    if expected.lean_limit == math.inf or actual.numel() < _LEAN_LEAST or actual.itemsize != 2:
+def describe_bias(actual: torch.Tensor, expected: Expected) -> str:
+    """Describe the rounding bias of a half-precision result, or return "" if it has none."""
+    is_half = actual.is_floating_point() and actual.itemsize == 2
+    if not is_half or expected.lean_limit == math.inf or actual.numel() < MIN_BIAS_SAMPLE:
         return ""
-    at = lean_sample(expected.values.masked_fill(expected.allowed.isinf(), 0), actual.dtype)
-    if len(at) < _LEAN_LEAST or not actual.is_floating_point():
+    indices = bias_sample(expected.values.masked_fill(expected.allowed.isinf(), 0), actual.dtype)
+    if len(indices) < MIN_BIAS_SAMPLE:
         return ""
-    errors = leans(actual, expected.values, actual.dtype, at)
-    ways = (("towards zero", "away from zero"), ("down", "up"))
-    for mean, spread, way in zip(errors.mean(1).tolist(), errors.std(1), ways, strict=True):
-        if abs(mean) > max(expected.lean_limit, 5.5 * spread / math.sqrt(len(at))):
-            return f"results that lean {way[mean > 0]}, by {abs(mean):.2f} ulp on average"
+    rows = signed_errors(actual, expected.values, actual.dtype, indices)
+    directions = (("towards zero", "away from zero"), ("downwards", "upwards"))
+    for errors, (negative, positive) in zip(rows, directions, strict=True):
+        mean, standard_error = float(errors.mean()), float(errors.std()) / math.sqrt(len(indices))
+        if abs(mean) > max(expected.lean_limit, 5.5 * standard_error):
+            direction = positive if mean > 0 else negative
+            return f"results that are biased {direction}, by {abs(mean):.2f} ulp on average"
     return ""

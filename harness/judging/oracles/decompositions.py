@@ -1,4 +1,8 @@
-"""Which fused ops are opened into their steps, whose roundings may cancel or add up."""
+"""Decomposes fused aten ops into simple ones while a reference is traced.
+
+A kernel for a fused op rounds several times, and those errors may cancel or add up. Only a trace of
+the single steps shows by how much.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,15 +13,16 @@ from torch._decomp import decomposition_table
 
 aten = torch.ops.aten
 
-_BOTH_WAYS = (
+_WITH_BACKWARD = (
     *("gelu", "silu", "mish", "elu", "softplus", "hardswish", "hardsigmoid", "glu", "logit"),
     *("native_layer_norm", "native_group_norm", "native_batch_norm", "_fused_rms_norm"),
     *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"),
     *("native_dropout", "log_sigmoid", "nll_loss", "nll_loss2d"),
 )
-_OPENED = {
-    *_BOTH_WAYS,
-    *(f"{name}_backward" for name in (*_BOTH_WAYS, "sigmoid", "tanh")),
+# These ops are decomposed by torch's own table.
+_DECOMPOSED = {
+    *_WITH_BACKWARD,
+    *(f"{name}_backward" for name in (*_WITH_BACKWARD, "sigmoid", "tanh")),
     *("_log_softmax", "_log_softmax_backward_data", "logsumexp", "logaddexp", "celu", "xlogy"),
     *("nll_loss_forward", "nll_loss2d_forward", "log_sigmoid_forward", "lerp", "linalg_cross"),
     *("binary_cross_entropy_with_logits", "linalg_vector_norm", "norm", "addcmul", "addcdiv"),
@@ -36,7 +41,7 @@ def _variance_and_mean(
     return (squares / max(count, 0)).to(x.dtype), mean.reshape(squares.shape).to(x.dtype)
 
 
-def _deviation_and_mean(x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+def _std_and_mean(x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     variance, mean = _variance_and_mean(wide, *args, **kwargs)
     return variance.sqrt().to(x.dtype), mean.to(x.dtype)
@@ -44,19 +49,20 @@ def _deviation_and_mean(x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[tor
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     if train is False or not 0 < p < 1:
-        return x * float(train is False or p == 0), torch.full_like(x, p < 1, dtype=torch.bool)
+        factor = 1.0 if train is False or p == 0 else 0.0
+        return x * factor, torch.full_like(x, p < 1, dtype=torch.bool)
     kept = torch.empty_like(x).bernoulli_(1 - p)
     return x * kept * (1 / (1 - p)), kept.bool()
 
 
 def _nan_to_num(x: torch.Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
-    """Its defaults are the ends of the dtype, which a shadow does not have."""
+    """Spell out the default limits, which depend on a dtype that a float64 replay has lost."""
     if not x.is_floating_point() or None not in (posinf, neginf):
         return NotImplemented
-    most = torch.finfo(x.dtype).max
-    return x.nan_to_num(
-        nan, most if posinf is None else posinf, -most if neginf is None else neginf
-    )
+    info = torch.finfo(x.dtype)
+    posinf = info.max if posinf is None else posinf
+    neginf = info.min if neginf is None else neginf
+    return x.nan_to_num(nan, posinf, neginf)
 
 
 def _round(x: torch.Tensor, *, decimals: int) -> torch.Tensor:
@@ -64,12 +70,12 @@ def _round(x: torch.Tensor, *, decimals: int) -> torch.Tensor:
     return ((wide * 10.0**decimals).round() / 10.0**decimals).to(x.dtype)
 
 
-# torch's own are missing for these, or lead to fused ops again.
-_OURS: dict[Any, Callable[..., Any]] = {
+# For these ops, torch has no decomposition, or one that leads to fused ops again.
+_CUSTOM: dict[Any, Callable[..., Any]] = {
     aten.var_mean.correction: _variance_and_mean,
-    aten.std_mean.correction: _deviation_and_mean,
+    aten.std_mean.correction: _std_and_mean,
     aten.var.correction: lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0],
-    aten.std.correction: lambda *args, **kwargs: _deviation_and_mean(*args, **kwargs)[0],
+    aten.std.correction: lambda *args, **kwargs: _std_and_mean(*args, **kwargs)[0],
     aten.mv.default: lambda a, b: a.mm(b[:, None])[:, 0],
     aten.dot.default: lambda a, b: a[None].mm(b[:, None])[0, 0],
     aten.native_dropout.default: _dropout,
@@ -80,15 +86,18 @@ _OURS: dict[Any, Callable[..., Any]] = {
 
 @functools.cache
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
-    """It may give NotImplemented."""
-    if op in _OURS:
-        return _OURS[op]
+    """Return a function that computes `op` from simpler ops, or None to keep `op` as one step.
+
+    The function may return NotImplemented for arguments that need no decomposition.
+    """
+    if op in _CUSTOM:
+        return _CUSTOM[op]
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
-    if op.overloadpacket.__name__ in _OPENED and op in decomposition_table:
+    if op.overloadpacket.__name__ in _DECOMPOSED and op in decomposition_table:
         return decomposition_table[op]
-    # Such as `to`, which a decomposition may call, and which would pass for a view.
+    # A decomposition may call a composite op such as `to`, which would be mistaken for a view.
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
-        return functools.partial(op._op_dk, composite)  # and not one of torch's in Python
+        return functools.partial(op._op_dk, composite)  # the C++ kernel, not a Python override
     return None

@@ -24,12 +24,11 @@ _WANTED_DRAWS = 2**16  # a small case is called repeatedly to approach this many
 _MAX_REPLAYED = 2**15  # seeding does not depend on the size, and larger calls are expensive
 _SINGLE_CALL = 2**28  # a call with this many draws is not repeated
 _MAX_CORRELATED = 2**18  # draws of a call that are tested at every lag
-_LANES = 4  # a counter-based generator makes this many draws from one counter
 _TAILS = [2.0**-k for k in range(7, 25)]
 _QUANTILES = [*_TAILS, *(k / 64 for k in range(1, 64)), *(1 - tail for tail in _TAILS)]
 
 
-class Sample(NamedTuple):
+class Draws(NamedTuple):
     """The draws of one call, as independent values that all follow one distribution."""
 
     values: torch.Tensor  # one-dimensional
@@ -48,7 +47,7 @@ class KnownDistribution:
 
     mean = 0.5
 
-    def sample(self, results: Mapping[str, Any]) -> Sample:
+    def sample(self, results: Mapping[str, Any]) -> Draws:
         raise NotImplementedError
 
     def cdf(self, values: torch.Tensor) -> torch.Tensor:
@@ -77,22 +76,21 @@ def judge_sampler(
     return [*complaints, *calls.judge_seeding(size <= _MAX_REPLAYED, must_vary)]
 
 
-def judge_samples(samples: Sequence[Sample], distribution: KnownDistribution) -> list[Complaint]:
+def judge_samples(samples: Sequence[Draws], distribution: KnownDistribution) -> list[Complaint]:
     """Judge the values, the distribution and the independence of consecutive calls' draws."""
     complaints = [sample.impossible for sample in samples if sample.impossible]
     calls = [sample.values for sample in samples]
     if not len(calls[0]):
         return complaints
     slack, bits = max(sample.slack for sample in samples), min(sample.bits for sample in samples)
-    # Only the histogram sees all of a very large call. The other tests see its two ends.
+    # Only the overall histogram sees all of a very large call. The other tests see its two ends.
     ends = torch.stack(
         [torch.cat([x[: PIECE // 2], x[-PIECE // 2 :]]) if len(x) > PIECE else x for x in calls]
     )
     ends = ends.cpu() if ends.device.type == "npu" else ends
-    mean = ends.mean(dtype=torch.promote_types(ends.dtype, torch.float32)).item()
-    misfit = _judge_histogram(calls, distribution, slack, mean)
+    misfit = _judge_histogram(calls, ends, distribution, slack)
     if not misfit and bits >= FULL_BITS:
-        misfit = _judge_mean_and_maximum(ends, distribution, mean)
+        misfit = _judge_mean_and_maximum(ends, distribution)
     dependence = _judge_repeats(ends, bits) or _judge_correlation(ends, distribution, slack)
     return complaints + [complaint for complaint in (misfit, dependence) if complaint]
 
@@ -119,36 +117,30 @@ def judge_precision(draws: torch.Tensor) -> Complaint | None:
     return None
 
 
-def _histograms(calls: Sequence[torch.Tensor], edges: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Count the draws between the `edges`: all together first, and then in named groups."""
-    size, bins, device = len(calls[0]), len(edges) + 1, calls[0].device
-    edges = edges.to(device, torch.promote_types(edges.dtype, torch.float32))
-    width = min(PIECE, _LANES * math.ceil(size / 8 / _LANES))
-    rows = torch.arange(len(calls), device=device)[:, None] * _LANES
-    offsets = (rows + torch.arange(width, device=device) % _LANES) * bins
+def _histograms(
+    calls: Sequence[torch.Tensor], ends: torch.Tensor, edges: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """Count the draws between the `edges`: all of `calls` first, and then groups of the `ends`."""
+    wide, size = torch.promote_types(edges.dtype, torch.float32), len(edges) + 1
 
-    def count(start: int, stop: int) -> torch.Tensor:
-        part = torch.stack([call[start:stop] for call in calls]).to(edges.dtype)
-        cells = torch.bucketize(part, edges).add_(offsets[:, : part.shape[1]]).view(-1)
-        return cells.bincount(minlength=len(calls) * _LANES * bins).view(len(calls), _LANES, bins)
+    def bins_of(draws: torch.Tensor) -> torch.Tensor:
+        return torch.bucketize(draws.to(wide).contiguous(), edges.to(draws.device, wide))
 
-    parts = {
-        f" from element {start:,} to {min(start + width, size) - 1:,}": count(start, start + width)
-        for start in range(0, size, width)
-    }
-    table = torch.stack(list(parts.values())).cpu()  # [part, call, lane, bin]
-    last = torch.bucketize(torch.cat([call[-16:] for call in calls]).to(edges.dtype), edges)
-    return {
-        "": table.sum((0, 1, 2)),
-        **dict(zip(parts, table.sum((1, 2)), strict=True)),
-        **{f" in call {i + 1}": row for i, row in enumerate(table.sum((0, 2)))},
-        **{f" in lane {i} of {_LANES}": row for i, row in enumerate(table.sum((0, 1)))},
-        " at the end": last.bincount(minlength=bins).cpu(),
-    }
+    bins = bins_of(ends)
+    groups = {"": bins, " at the end": bins[:, -16:]}
+    groups |= {f" in call {i + 1}": call for i, call in enumerate(bins)}
+    groups |= {f" in part {i + 1} of 8": part for i, part in enumerate(bins.tensor_split(8, 1))}
+    # A counter-based generator makes four draws from one counter.
+    groups |= {f" in lane {i} of 4": bins[:, i::4] for i in range(4)}
+    counts = {name: x.reshape(-1).bincount(minlength=size).cpu() for name, x in groups.items()}
+    if len(calls[0]) > PIECE:
+        pieces = (piece for call in calls for piece in call.split(PIECE))
+        counts[""] = torch.stack([bins_of(x).bincount(minlength=size) for x in pieces]).sum(0).cpu()
+    return counts
 
 
 def _judge_histogram(
-    calls: Sequence[torch.Tensor], distribution: KnownDistribution, slack: float, mean: float
+    calls: Sequence[torch.Tensor], ends: torch.Tensor, distribution: KnownDistribution, slack: float
 ) -> Complaint | None:
     """Test the counts of draws below and between values of the dtype, far into both tails."""
     quantiles = distribution.quantile(torch.tensor(_QUANTILES, dtype=torch.float64))
@@ -157,7 +149,7 @@ def _judge_histogram(
     integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[edges.itemsize]
     next_values = (edges.view(integer) + 1).view(edges.dtype)
     below = distribution.cdf((edges.double() + next_values.double()) / 2)
-    histograms = _histograms(calls, edges)
+    histograms = _histograms(calls, ends, edges)
     table = torch.stack(list(histograms.values()))
     # A column for the draws up to each edge, and then one for those between each two edges.
     counts, trials = torch.cat([table.cumsum(1)[:, :-1], table[:, 1:-1]], 1), table.sum(1, True)
@@ -175,6 +167,7 @@ def _judge_histogram(
     names = [distribution.describe(edge) for edge in edges.tolist()]
     ranges = [f"at most {name}" for name in names]
     ranges += [f"between {names[i]} and {names[i + 1]}" for i in range(len(names) - 1)]
+    mean = ends.float().mean().item()
     return (
         "distribution",
         f"{shares[column]:.4%} of {int(trials[row]):,} draws{list(histograms)[row]} are "
@@ -184,10 +177,10 @@ def _judge_histogram(
 
 
 def _judge_mean_and_maximum(
-    draws: torch.Tensor, distribution: KnownDistribution, mean: float
+    draws: torch.Tensor, distribution: KnownDistribution
 ) -> Complaint | None:
     """Look for a small error of scale, and for a tail that is clamped."""
-    size, describe = draws.numel(), distribution.describe
+    size, mean, describe = draws.numel(), draws.mean().item(), distribution.describe
     ratio = mean / distribution.mean
     ratio = min(max(1, ratio - 2e-4), ratio + 2e-4)  # rounding and a fast log move it this much
     # Chernoff's bound for an exponential holds for any log-concave density of positive values.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .draws import FULL_BITS, PIECE, KnownDistribution, Sample, judge_precision, unlikely
+from .draws import FULL_BITS, PIECE, Draws, KnownDistribution, judge_precision, unlikely
 from .randomness import Complaint
 
 _MAX_DRAW = 800  # times the mean: more than -log(u) can be, even for the smallest u of float64
@@ -33,18 +33,18 @@ class ExponentialDistribution(KnownDistribution):
     def describe(self, value: float) -> str:
         return f"{value:.5g}"
 
-    def sample(self, results: Mapping[str, Any]) -> Sample:
+    def sample(self, results: Mapping[str, Any]) -> Draws:
         draws = next(iter(results.values())).detach().reshape(-1)
         if self.rate == math.inf or not len(draws):
             nonzero = any((piece != 0).any() for piece in draws.split(4 * PIECE))
             complaint = ("distribution", "a draw that is not 0 at rate inf", "zeros")
-            return Sample(draws[:0], 0, 0, impossible=complaint if nonzero else None)
+            return Draws(draws[:0], 0, 0, impossible=complaint if nonzero else None)
         info = torch.finfo(draws.dtype)
         underflow = -math.expm1(-self.rate * info.tiny * info.eps)
         # The likeliest value of the dtype lies near the mean, or else it is 0.
         bits = min(FULL_BITS, -math.log2(max(info.eps / math.e, underflow)))
         impossible = self._judge_range(draws, underflow) or judge_precision(draws)
-        return Sample(draws, bits, bits * len(draws), impossible=impossible)
+        return Draws(draws, bits, bits * len(draws), impossible=impossible)
 
     def _judge_range(self, draws: torch.Tensor, underflow: float) -> Complaint | None:
         """Check that draws are positive and finite, but for as many zeros as underflow explains."""

@@ -1,30 +1,65 @@
-"""Single steps of aten whose usual formula has several roundings, which may cancel or add up."""
+"""The errors of aten ops whose usual formula rounds several times, so that errors may add up."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .noise import finite
+from .sums import relative_serial_error, sample_rows
 from .trace import Step
 
 
-def spread_of(step: Step, args: Sequence[Any], result: torch.Tensor, dtype: torch.dtype) -> Any:
-    """When `dtype` does the arithmetic. None for a step that is as good as one rounding."""
+def formula_error(
+    step: Step, args: Sequence[Any], result: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor | None:
+    """Return the RMS error of a range, a polynomial or an incomplete gamma function in `dtype`.
+
+    Return None for any other step.
+    """
+    if not result.numel():
+        return None
     info = torch.finfo(dtype)
-    if step.name in ("linspace", "arange", "range"):  # a start, and a multiple of the step
+    if step.name in ("linspace", "arange", "range"):  # a start plus a multiple of the step
         return finite(result).abs().max() * info.eps / 2
-    if step.name == "logspace":  # a power of those
+    if step.name == "logspace":  # a power of such a number
         return finite(result * finite(result.abs().log()).abs().max()).abs() * info.eps / 2
     if "_polynomial_" not in step.name and step.name not in ("igamma", "igammac"):
         return None
     a, b = (torch.as_tensor(x, dtype=torch.float64, device=result.device) for x in args[:2])
-    if "igamma" in step.name:  # exp(a log x - x - lgamma a) times a series, or 1 less that
+    if "igamma" in step.name:  # exp(a log b - b - lgamma a) times a series, or 1 minus that
         exponent = finite(a * b.log()).abs() + finite(b).abs() + finite(a.lgamma()).abs()
         return finite(result * exponent + result.clamp(max=1e-2) * 1e2) * info.eps / 2
-    # A recurrence: each degree rounds terms that are made of the two polynomials before it.
-    earlier = (step.op.overloadpacket(a, b - back).abs() for back in (1, 2))
-    size = result.abs() + next(earlier) * (1 + a.abs()) + next(earlier)
+    # A polynomial comes from a recurrence, which rounds terms made of the two degrees before it.
+    previous, second_previous = (step.op.overloadpacket(a, b - back).abs() for back in (1, 2))
+    size = result.abs() + previous * (1 + a.abs()) + second_previous
     degree = finite(b).abs() + 1
     overflows = ~(size * degree < info.max) & a.isfinite() & b.isfinite()
     return finite(size * degree * info.eps / 2).masked_fill(overflows, torch.inf)
+
+
+def softmax_error(
+    logits: torch.Tensor, result: torch.Tensor, dim: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """Return the relative RMS error in each row of a softmax that is computed in `dtype`."""
+    # A backward pass recomputes the result from the logsumexp, which is rounded at its own size.
+    roundings = 4 + math.sqrt(result.shape[dim]) + 2 * finite(logits.amax(dim, True)).abs()
+    serial = relative_serial_error(sample_rows(result, [dim % result.dim()]), dtype) / 3
+    return roundings * (torch.finfo(dtype).eps / 2) + serial
+
+
+def coordinate_error(args: Any, results: Sequence[Any], dtype: torch.dtype) -> float:
+    """Return the error that an interpolation gets from rounding the coordinates of its weights."""
+    tensors = [x for x in tree_leaves((args, results)) if torch.is_tensor(x) and x.numel()]
+    largest_value = max((float(finite(x).abs().max()) for x in tensors), default=0)
+    largest_coordinate = max((size for x in tensors for size in x.shape[2:]), default=1)
+    return largest_value * largest_coordinate * (torch.finfo(dtype).eps / 2)
+
+
+def generic_error(result: torch.Tensor, input_elements: int, roundoff: float) -> torch.Tensor:
+    """Return the RMS error of an op with no rule, as if each element summed its share of input."""
+    size = finite(result.abs())
+    terms = input_elements / max(result.numel(), 1)
+    return (size + size.mean()) * roundoff * (8 + math.sqrt(terms))

@@ -41,9 +41,7 @@ class KnownDistributionOracle(Distribution):
         # show whether the poison's bits are valid draws, as -1 may be among integers.
         if unwritten or not poison:
             sample = self._distribution.sample(results)
-            faults = [
-                named(RESULT, *each) for each in draws.judge_samples([sample], self._distribution)
-            ]
+            faults = [named(RESULT, *x) for x in draws.judge_samples([sample], self._distribution)]
         if unwritten and faults:
             faults = [unwritten]
         return Tally(compared=first.numel(), faults={f.kind: f for f in reversed(faults)})
@@ -51,7 +49,7 @@ class KnownDistributionOracle(Distribution):
     def examine(self, sampler: randomness.Sampler) -> Iterator[Fault]:
         if not self._forced_extremes:
             arguments = (self._distribution, self._seed, self._max_calls)
-            yield from (named(RESULT, *each) for each in draws.judge_sampler(sampler, *arguments))
+            yield from (named(RESULT, *x) for x in draws.judge_sampler(sampler, *arguments))
         elif impossible := self._distribution.sample(sampler.draw()).impossible:
             yield named(RESULT, *impossible)
 

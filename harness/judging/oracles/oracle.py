@@ -1,4 +1,4 @@
-"""The two kinds of oracle. A call's results reach them by name, as `bound.flatten` gives them."""
+"""The interface of an oracle, which says whether the results of a call are right."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,59 +9,78 @@ from ...model.faults import Fault
 from .bound import Expected
 from .randomness import Sampler
 
-Results = Mapping[str, Any]
+Results = Mapping[str, Any]  # the results of one call, under the names that `bound.flatten` gives
 
-TF32, HALF_ACCUMULATOR = "tf32", "half_accumulator"
+# The lower precisions that a user may declare.
+TF32 = "tf32"
+HALF_ACCUMULATOR = "half_accumulator"
 PRECISIONS = (TF32, HALF_ACCUMULATOR)
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """What the user has declared of an implementation's accuracy."""
+    """What the user has declared about an implementation's accuracy.
 
-    scale: float = 1.0
-    precision: tuple[str, ...] = ()
-    is_reference: bool = False  # so that being no worse than the reference would prove nothing
+    `Tolerance(2.0, ("tf32",))` allows twice the error of a kernel that multiplies in tf32.
+    """
+
+    scale: float = 1.0  # multiplies the bound
+    precision: tuple[str, ...] = ()  # some of PRECISIONS
+    # True if the implementation is the reference, so that being no worse than it proves nothing.
+    is_reference: bool = False
 
 
 @dataclass
 class Tally:
-    """The comparison of one call's results."""
+    """The outcome of comparing one call's results with what is expected."""
 
-    ratio: float | None = None  # the worst error, as a share of the bound
-    abs_error: float | None = None
-    compared: int = 0  # elements
-    open: int = 0  # those for which any value is right
-    faults: dict[str, Fault] = field(default_factory=dict)  # the first of each kind
-    reference_ratio: float | None = None  # of the reference's own results, in their own dtype
-    no_worse: bool = False  # it is right only in that the reference is as far off
+    ratio: float | None = None  # the worst error divided by its bound; above 1 is wrong
+    abs_error: float | None = None  # the largest absolute error
+    compared: int = 0  # the number of elements that were compared
+    open: int = 0  # the number of elements for which any value is right
+    faults: dict[str, Fault] = field(default_factory=dict)  # the first fault of each kind
+    reference_ratio: float | None = None  # `ratio` for the reference, run in the call's dtypes
+    no_worse: bool = False  # the results pass only because the reference is as far off
 
 
 class Oracle(Protocol):
+    """Judges the results of one case."""
+
     def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
-        """Judge the results of each call. Memory that holds a `poison` byte was never written."""
+        """Return a tally for the results of each call.
+
+        `poison` lists the bytes that filled the results' memory before the call. A wrong element
+        that still consists of one of them is reported as never written.
+        """
 
 
 @dataclass
 class Piece:
-    """What is expected of some part of each result."""
+    """What is expected of a slice of each result. A large call is judged piece by piece."""
 
     expected: Mapping[str, Expected]
 
     def refine(self, worst: float) -> bool:
-        """Work the bound out more exactly, given the worst ratio; False if that is no use."""
+        """Estimate the bound better if that may clear the `worst` error ratio; say if it did so."""
         return False
 
 
 class Distribution:
-    """Results that are random. `check` sees one call, and `examine` makes as many as it needs."""
+    """The base of the oracles for random results.
+
+    `check` sees only the calls that it is given, while `examine` makes as many as it needs.
+    """
 
     def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
         raise NotImplementedError
 
     def examine(self, sampler: Sampler) -> Iterator[Fault]:
+        """Call the sampler repeatedly, and yield the faults in its draws and its seeding."""
         raise NotImplementedError
 
     def script(self) -> tuple[list[ModuleType], str] | None:
-        """For a repro script with no harness: a module to copy, and the call that complains."""
+        """Return what a repro script needs to judge the draws without the harness, if it can.
+
+        That is the modules to copy, and an expression that lists the complaints about `sampler`.
+        """
         return None

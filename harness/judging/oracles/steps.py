@@ -1,15 +1,17 @@
-"""The families of aten steps, by how they round; and what follows from them for a whole trace."""
+"""Classifies the steps of a trace by how they round. An op is named without its in-place `_`."""
 
+import enum
 import functools
 import math
 from typing import Any
 
 import torch
 
-from .trace import Slot, Step, Trace
+from .trace import Step, Trace
 
+# These ops return new memory that nothing has written yet.
 UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-# They pass their operands' values on, or pick among them.
+# These ops pass their operands' values on, or pick among them.
 _MOVES = {
     *UNWRITTEN,
     *("clone", "where", "masked_fill", "masked_scatter", "masked_select", "cat", "stack", "flip"),
@@ -29,13 +31,13 @@ _MOVES = {
     *(name for base in ("zeros", "ones", "full") for name in (base, f"{base}_like", f"new_{base}")),
 }
 CASTS = {"_to_copy", "copy"}
-# A small change of an operand may flip their result.
-_ROUNDINGS = {
+# A small change of an operand may flip the result of these ops.
+_DISCRETE = {
     *("round", "floor", "ceil", "trunc", "sign", "sgn", "signbit", "eq", "ne", "lt", "le", "gt"),
     *("ge", "floor_divide", "bucketize", "searchsorted", "threshold_backward", "heaviside"),
     "hardtanh_backward",
 }
-# They are flat on one side of a threshold.
+# These ops are flat on one side of a threshold.
 CLIPS = {"relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum"}
 _JUMPS = {"remainder", "fmod", "frac", "leaky_relu_backward", "hardshrink"}
 PRODUCTS = {"mm", "bmm", "convolution", "convolution_backward"}
@@ -45,121 +47,146 @@ _OTHER_SUMS = {
     *("index_add", "scatter_add", "embedding_dense_backward", "_embedding_bag", "trace", "col2im"),
     *("_embedding_bag_forward_only", "_embedding_bag_backward", "unfold_backward", "addbmm"),
 }
-_POOLS = ("avg_pool", "upsample_", "max_pool", "_pad")  # with their backward ops
+_POOLS = ("avg_pool", "upsample_", "max_pool", "_pad")  # parts of names, backward ops too
 ADDITIONS = {"add", "sub", "rsub"}
-# An operand's relative error passes through them at about its own size.
+_EXACT_ON_INTEGERS = {*ADDITIONS, "mul", "mm", "bmm", "sum", "cumsum", "index_add"}
+# An operand's relative error passes through these ops at about the same size.
 WELL_CONDITIONED = {*ADDITIONS, "mul", "div", "sqrt", "rsqrt", "reciprocal", "leaky_relu"}
-# Which of equal values they pick: the first, or any.
-SELECTIONS = {"argmax": True, "argmin": True, "max": True, "min": True, "sort": False}
-SELECTIONS |= {"topk": False, "kthvalue": False, "median": False, "nanmedian": False}
-OVERWRITES = {"scatter", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put"}
+# Selections return indices. Of equal values, some must pick the first and the others may pick any.
+_FIRST_OF_TIES = {"argmax", "argmin", "max", "min"}
+SELECTIONS = {*_FIRST_OF_TIES, "sort", "topk", "kthvalue", "median", "nanmedian"}
+SCATTERS = {"scatter", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put"}
 _RESHAPES = {"_to_copy", "clone", "alias", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"}
 
-MOVE, CAST, ROUNDING, JUMP, SUM, POINTWISE, RANDOM, OTHER = range(8)
+
+class StepKind(enum.Enum):
+    """How a step rounds, which decides the noise that a replay gives it."""
+
+    MOVE = enum.auto()  # passes values on unchanged, as a view or a gather does
+    CAST = enum.auto()  # converts to a floating-point dtype
+    DISCRETE = enum.auto()  # gives one of a few values, as floor or a comparison does
+    JUMP = enum.auto()  # is continuous but for some jumps, as remainder is
+    SUM = enum.auto()  # adds up many terms
+    POINTWISE = enum.auto()
+    RANDOM = enum.auto()
+    OTHER = enum.auto()
 
 
 def is_float(dtype: torch.dtype) -> bool:
-    """Whether a value of it has a rounding error. One of float8 is rounded as an integer is."""
+    """Return whether values of `dtype` get noise. Float8 is treated like an integer type."""
     return (dtype.is_floating_point and dtype.itemsize > 1) or dtype.is_complex
 
 
-def rounds_in_cast(source: torch.dtype, target: torch.dtype) -> bool:
-    """`target` is a float."""
-    if source.is_floating_point or source.is_complex:
-        return source != target and source.itemsize >= target.itemsize
-    return source.itemsize >= target.itemsize
+def cast_rounds(step: Step, trace: Trace) -> bool:
+    """Return whether a cast to a floating-point dtype can change a value."""
+    source, target = trace.tensors[step.operands[-1]].dtype, trace.first_output(step).dtype
+    return source != target and source.itemsize >= target.itemsize
 
 
-def family_of(step: Step, trace: Trace) -> int:
+def _kind_of(step: Step, trace: Trace) -> StepKind:
     name = step.name
     if step.is_random:
-        return RANDOM
+        return StepKind.RANDOM
     if name in CASTS:
-        return CAST if is_float(trace.forms[step.outputs[0] or 0].dtype) else ROUNDING
-    if name in _ROUNDINGS or (name == "div" and step.argument("rounding_mode")):
-        return ROUNDING
-    if name in OVERWRITES:
-        return SUM if step.argument("accumulate") or step.argument("reduce") else MOVE
-    if step.op.is_view or name in _MOVES or _scales_exactly(step):
-        return MOVE
+        return StepKind.CAST if is_float(trace.first_output(step).dtype) else StepKind.DISCRETE
+    if name in _DISCRETE or (name == "div" and step.argument("rounding_mode")):
+        return StepKind.DISCRETE
+    if name in SCATTERS:
+        adds = step.argument("accumulate") or step.argument("reduce")
+        return StepKind.SUM if adds else StepKind.MOVE
+    if step.op.is_view or name in _MOVES or _scales_by_power_of_two(step):
+        return StepKind.MOVE
     if name in _JUMPS:
-        return JUMP
+        return StepKind.JUMP
     if name in PRODUCTS | ROW_SUMS | _OTHER_SUMS or any(part in name for part in _POOLS):
-        return SUM
-    return POINTWISE if torch.Tag.pointwise in step.op.tags or not step.operands else OTHER
+        return StepKind.SUM
+    if torch.Tag.pointwise in step.op.tags or not step.operands:
+        return StepKind.POINTWISE
+    return StepKind.OTHER
 
 
 def only_moves(op: Any) -> bool:
+    """Return whether an aten overload only copies, selects or casts values."""
     return op.is_view or op.overloadpacket.__name__.removesuffix("_") in _MOVES | CASTS
 
 
-def _scales_exactly(step: Step) -> bool:
+def _scales_by_power_of_two(step: Step) -> bool:
     factor = step.args[1] if step.name in ("mul", "div") else None
     return isinstance(factor, int | float) and abs(math.frexp(factor)[0]) == 0.5
 
 
-class Analysis:
-    """What the replays of one trace share."""
+def picks_first_of_ties(selection: Step) -> bool:
+    return selection.name in _FIRST_OF_TIES or bool(selection.argument("stable"))
+
+
+class TraceAnalysis:
+    """The facts about a trace that all of its replays share.
+
+    Attributes:
+        kinds: The kind of each step.
+        is_double: Whether all floating-point inputs are float64.
+        half_dtype: The narrowest input's dtype if that is a half, bfloat16 for float8, else None.
+        inexact_operands: For each step, the operands that an earlier step may have rounded.
+    """
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.families = trace, {step: family_of(step, trace) for step in trace.steps}
-        dtypes = [
-            form.dtype for form in trace.forms[: trace.inputs] if form.dtype.is_floating_point
-        ]
+        self.trace = trace
+        self.kinds = {step: _kind_of(step, trace) for step in trace.steps}
+        inputs = trace.tensors[: trace.input_count]
+        dtypes = [info.dtype for info in inputs if info.dtype.is_floating_point]
         narrowest = min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
-        self.double = narrowest == torch.float64
-        self.half = {1: torch.bfloat16, 2: narrowest}.get(narrowest.itemsize)
-        # The storages whose values have been through a step that rounds, by the time of each step.
-        self.computed: dict[Step, set[int]] = {}
-        self._rounded: set[int] = set()
+        self.is_double = narrowest == torch.float64
+        self.half_dtype = {1: torch.bfloat16, 2: narrowest}.get(narrowest.itemsize)
+        self.inexact_operands: dict[Step, set[int]] = {}
+        self._inexact_storages: set[int] = set()
         for step in trace.steps:
-            self.computed[step] = {slot for slot in step.operands if self.is_computed(slot)}
-            if self.computed[step] or self._rounds(step):
-                self._rounded |= {trace.forms[s].storage for s in step.outputs if s is not None}
+            self.inexact_operands[step] = {slot for slot in step.operands if self.is_inexact(slot)}
+            if self.inexact_operands[step] or self._rounds(step):
+                self._inexact_storages |= {info.storage for info in self.trace.outputs(step)}
 
-    def is_computed(self, slot: int) -> bool:
-        return self.trace.forms[slot].storage in self._rounded
+    def is_inexact(self, slot: int) -> bool:
+        """Return whether the tensor's memory holds values that depend on a step that rounds."""
+        return self.trace.tensors[slot].storage in self._inexact_storages
 
     def _rounds(self, step: Step) -> bool:
-        forms, family = self.trace.forms, self.families[step]
-        if family == CAST:
-            source, target = forms[step.operands[-1]].dtype, forms[step.outputs[0] or 0].dtype
-            return rounds_in_cast(source, target)
-        floats = any(slot is not None and is_float(forms[slot].dtype) for slot in step.outputs)
-        return floats and family not in (MOVE, ROUNDING, RANDOM)
+        if self.kinds[step] is StepKind.CAST:
+            return cast_rounds(step, self.trace)
+        if self.kinds[step] in (StepKind.MOVE, StepKind.DISCRETE, StepKind.RANDOM):
+            return False
+        return any(is_float(info.dtype) for info in self.trace.outputs(step))
 
     @functools.cached_property
-    def polynomial(self) -> bool:
-        """Whether it only adds and multiplies integers, so that any order gives one answer."""
-        for step, family in self.families.items():
-            adds = step.name in {*ADDITIONS, "mul", "mm", "bmm", "sum", "cumsum", "index_add"}
-            numbers = [n for n in (*step.args, *step.kwargs.values()) if isinstance(n, float)]
-            if not (adds or family in (MOVE, CAST)) or not all(n.is_integer() for n in numbers):
+    def is_integer_arithmetic(self) -> bool:
+        """Whether the trace only adds and multiplies, and starts from small integers."""
+        for step, kind in self.kinds.items():
+            if step.name not in _EXACT_ON_INTEGERS and kind not in (StepKind.MOVE, StepKind.CAST):
                 return False
-        given = [t.double() for t in self.trace.given.values() if not t.is_complex()]
-        whole = all(torch.equal(t, t.round().clamp(-256, 256)) for t in given)
-        return whole and len(given) == len(self.trace.given)
+            arguments = (*step.args, *step.kwargs.values())
+            if any(isinstance(x, float) and not x.is_integer() for x in arguments):
+                return False
+        return all(
+            not x.is_complex() and torch.equal(x.double(), x.double().round().clamp(-256, 256))
+            for x in self.trace.initial.values()
+        )
 
     @functools.cached_property
     def selections(self) -> dict[int, Step]:
-        """The slots that hold a selection's indices, in their order."""
-        found: dict[int, Step] = {}
+        """Maps each slot that holds the indices from a selection, such as topk, to that step."""
+        selections: dict[int, Step] = {}
         for step in self.trace.steps:
-            last = step.outputs[-1] if step.outputs else None
-            if last is None or not step.operands:
+            indices = step.outputs[-1] if step.outputs else None
+            if indices is None or not step.operands:
                 continue
-            picks = step.name in SELECTIONS and (len(step.outputs) == 2 or "arg" in step.name)
-            if picks and self.trace.forms[step.operands[0]].shape:
-                found[last] = step
-            elif step.name in _RESHAPES and step.operands[0] in found:
-                found[last] = found[step.operands[0]]
-        return found
+            source = step.operands[0]
+            selects = step.name in SELECTIONS and (len(step.outputs) == 2 or "arg" in step.name)
+            if selects and self.trace.tensors[source].shape:
+                selections[indices] = step
+            elif step.name in _RESHAPES and source in selections:
+                selections[indices] = selections[source]
+        return selections
 
     def feeds_other_steps(self, selection: Step) -> bool:
-        own = {Slot(slot) for slot, step in self.selections.items() if step is selection}
-        users = (s for s in self.trace.steps if own & set(map(Slot, s.operands)))
+        """Return whether any step does more with the selection's indices than reshape them."""
+        slots = {slot for slot, step in self.selections.items() if step is selection}
+        users = (step for step in self.trace.steps if slots.intersection(step.operands))
         return any(step.name not in _RESHAPES for step in users)
-
-
-def picks_first(step: Step) -> bool:
-    return SELECTIONS[step.name] or bool(step.argument("stable"))

@@ -1,30 +1,34 @@
-"""How far a right sum may be off: a reduction, a matrix product, a pooling or a scatter."""
+"""How far a correct sum may be off, in a reduction, a matrix product, a pooling or a scatter."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...inputs.call import map_leaves
-from .noise import finite, sampled_rows, serial_share
+from .noise import finite, serial_error
 from .oracle import HALF_ACCUMULATOR, TF32
-from .steps import PRODUCTS, ROW_SUMS, Analysis
-from .trace import Step, outputs_of
+from .steps import PRODUCTS, ROW_SUMS, TraceAnalysis
+from .trace import Step
 
-_SHORT = 32  # terms; a sum of no more cannot drift past its other allowances
-_TENSOR_CORE_STEP = 32  # a tensor core truncates: about an ulp is lost in so many terms
-
-
-def _mapped(change: Callable[[torch.Tensor], torch.Tensor], args: Any) -> Any:
-    return map_leaves(
-        lambda x: change(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x, args
-    )
+_SHORT_SUM = 32  # with no more terms, adding them serially stays within the other allowances
+_TENSOR_CORE_TERMS = 32  # a tensor core truncates, and loses about an ulp in this many terms
+_MAX_SERIAL_ELEMENTS = 2**18  # in the rows that are added up serially to measure the error
 
 
-def masses(step: Step, args: Any, kwargs: Any) -> list[Any]:
-    """For each result, the sum of its terms' magnitudes."""
-    return outputs_of(step.op(*_mapped(lambda x: finite(x).abs_(), args), **kwargs))
+def _run_on(
+    change: Callable[[torch.Tensor], torch.Tensor], step: Step, args: Any, kwargs: Any
+) -> list[Any]:
+    """Return the step's results after `change` is applied to its floating-point operands."""
+    args = tree_map_only(torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, args)
+    return tree_leaves(step.op(*args, **kwargs))
+
+
+def absolute_sums(step: Step, args: Any, kwargs: Any) -> list[Any]:
+    """Return, for each result of the step, the sums of its terms' magnitudes."""
+    return _run_on(lambda x: finite(x).abs_(), step, args, kwargs)
 
 
 def sum_errors(
@@ -32,84 +36,96 @@ def sum_errors(
     args: Any,
     kwargs: Any,
     results: Sequence[Any],
-    sizes: Sequence[Any],
-    analysis: Analysis,
+    magnitudes: Sequence[Any],
+    analysis: TraceAnalysis,
     precision: Sequence[str],
-    dtype: torch.dtype,
+    accumulator: torch.dtype,
 ) -> list[torch.Tensor | None]:
-    """The spread of each result, when `dtype` accumulates. `sizes` are the `masses`."""
+    """Return the RMS error of each floating-point result, and None for any other.
+
+    The error has a part in proportion to the `magnitudes`, which are the `absolute_sums`, and a
+    part in proportion to the result itself.
+    """
     errors: list[torch.Tensor | None] = []
-    for result, mass, terms in zip(results, sizes, _terms(step, args, kwargs), strict=False):
+    roundoff = torch.finfo(accumulator).eps / 2
+    term_counts = _term_counts(step, args, kwargs)
+    for result, magnitude, terms in zip(results, magnitudes, term_counts, strict=False):
         if not (isinstance(result, torch.Tensor) and result.is_floating_point() and result.numel()):
             errors.append(None)
             continue
-        size, mass, root = finite(result).abs_(), finite(mass).abs_(), math.sqrt(terms)
-        unit = torch.finfo(dtype).eps / 2
-        of_mass, of_result = unit, unit * root
-        if terms > _SHORT and (rows := _sample(step, args)) is not None:
-            of_mass += serial_share(rows, dtype) / 3
-        elif terms > _SHORT and "embedding_bag" in step.name:
-            of_mass += unit * terms / 16  # a bag may add one row again and again, serially
-        if step.name in PRODUCTS and (analysis.half or TF32 in precision):
-            of_mass += unit * root / _TENSOR_CORE_STEP
-            of_result += unit * terms / _TENSOR_CORE_STEP
-        if step.name in PRODUCTS and TF32 in precision and not analysis.double:
-            of_mass += 2.0**-11 / root  # each operand is cut to 10 bits, and so also leans
-            of_result += 2.0**-11
-        if HALF_ACCUMULATOR in precision and not analysis.double:
-            half = torch.finfo(analysis.half or torch.float16).eps / 2
-            of_mass += half / 3
+        root = math.sqrt(terms)
+        of_magnitude, of_result = roundoff, roundoff * root
+        if terms > _SHORT_SUM and (rows := _sample_terms(step, args)) is not None:
+            of_magnitude += relative_serial_error(rows, accumulator) / 3
+        elif terms > _SHORT_SUM and "embedding_bag" in step.name:
+            of_magnitude += roundoff * terms / 16  # a bag may add one row again and again, serially
+        if step.name in PRODUCTS and (analysis.half_dtype or TF32 in precision):
+            of_magnitude += roundoff * root / _TENSOR_CORE_TERMS
+            of_result += roundoff * terms / _TENSOR_CORE_TERMS
+        if step.name in PRODUCTS and TF32 in precision and not analysis.is_double:
+            of_magnitude += 2.0**-11 / root  # each operand is truncated to 10 bits,
+            of_result += 2.0**-11  # which also biases the result
+        if HALF_ACCUMULATOR in precision and not analysis.is_double:
+            half = torch.finfo(analysis.half_dtype or torch.float16).eps / 2
+            of_magnitude += half / 3
             of_result += half * root / 3 + min(half * terms / 24, 1 / 6)
-        errors.append(mass.mul_(of_mass).add_(size, alpha=of_result))
+        error = finite(magnitude).abs_().mul_(of_magnitude)
+        errors.append(error.add_(finite(result).abs_(), alpha=of_result))
     return errors
 
 
-def with_coordinate_errors(
-    errors: Sequence[torch.Tensor | None], args: Any, results: Sequence[Any], unit: float
-) -> list[torch.Tensor | None]:
-    """An interpolation's weights come from coordinates, which are rounded at their own size."""
-    tensors = [x for x in (*outputs_of(args), *results) if torch.is_tensor(x) and x.numel()]
-    largest = max((float(finite(x).abs().max()) for x in tensors), default=0)
-    farthest = max((size for x in tensors for size in x.shape[2:]), default=1)
-    return [each if each is None else each + largest * farthest * unit for each in errors]
-
-
-def _terms(step: Step, args: Any, kwargs: Any) -> list[float]:
-    """For each result, the most terms that one of its elements adds up."""
+def _term_counts(step: Step, args: Any, kwargs: Any) -> list[float]:
+    """Return, for each result, the largest number of terms that one of its elements adds up."""
     if step.name in ("mm", "bmm"):
         return [max(args[0].shape[-1], 1)]
     if step.name in ROW_SUMS:
-        return [max(math.prod(args[0].shape[dim] for dim in reduced_dims(step, args[0])), 1)]
-    counts = outputs_of(step.op(*_mapped(torch.ones_like, args), **kwargs))
-    return [
-        # A mean of ones is 1, however many there are.
-        max(float(finite(count.double()).max()), args[0].numel() / count.numel(), 1)
-        if isinstance(count, torch.Tensor) and count.numel() and not count.is_complex()
-        else 1
-        for count in counts
-    ]
+        return [max(math.prod(args[0].shape[dim] for dim in _reduced_dims(step, args[0])), 1)]
+    counts: list[float] = []
+    for ones in _run_on(torch.ones_like, step, args, kwargs):
+        if isinstance(ones, torch.Tensor) and ones.numel() and not ones.is_complex():
+            # A mean of ones is 1 however many there are, so the ratio of the sizes counts too.
+            shrinkage = args[0].numel() / ones.numel()
+            counts.append(max(float(finite(ones.double()).max()), shrinkage, 1))
+        else:
+            counts.append(1)
+    return counts
 
 
-def reduced_dims(step: Step, x: torch.Tensor) -> list[int]:
+def _reduced_dims(step: Step, x: torch.Tensor) -> list[int]:
     dim = step.argument("dim")
-    return [
-        d % x.dim() for d in ([dim] if isinstance(dim, int) else dim or range(x.dim())) if x.dim()
-    ]
+    dims = [dim] if isinstance(dim, int) else dim or range(x.dim())
+    return [d % x.dim() for d in dims] if x.dim() else []
 
 
-def rows_of(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-    """A sample of the rows that run over `dims`."""
+def _spaced_rows(rows: torch.Tensor, limit: int) -> torch.Tensor:
+    """Return at most `limit` evenly spaced rows of a matrix, and fewer if they are long."""
+    count = max(1, min(len(rows), limit, _MAX_SERIAL_ELEMENTS // max(rows.shape[1], 1)))
+    return rows[torch.linspace(0, len(rows) - 1, count, dtype=torch.float64).long()]
+
+
+def sample_rows(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    """Return a sample of the rows of `x` that run along `dims`, as a matrix."""
     length = math.prod(x.shape[dim] for dim in dims)
-    rows = x.movedim(tuple(dims), tuple(range(-len(dims), 0))).reshape(-1, length)
-    return rows[sampled_rows(len(rows), length)]
+    return _spaced_rows(x.movedim(tuple(dims), tuple(range(-len(dims), 0))).reshape(-1, length), 64)
 
 
-def _sample(step: Step, args: Any) -> torch.Tensor | None:
-    """The terms of a few of the result's elements."""
+def _sample_terms(step: Step, args: Any) -> torch.Tensor | None:
+    """Return a row of terms for each of a few result elements, or None if they are not known."""
     if step.name in ROW_SUMS:
-        return rows_of(args[0], reduced_dims(step, args[0]))
+        return sample_rows(args[0], _reduced_dims(step, args[0]))
     if step.name not in ("mm", "bmm"):
         return None
     a, b = (x[0] if x.dim() == 3 else x for x in args[:2])
-    rows, columns = a[sampled_rows(len(a), len(b), 3)], b.T[sampled_rows(b.shape[1], len(b), 3)]
-    return (rows[:, None] * columns).flatten(0, 1)
+    return (_spaced_rows(a, 3)[:, None] * _spaced_rows(b.T, 3)).flatten(0, 1)
+
+
+def relative_serial_error(rows: torch.Tensor, dtype: torch.dtype) -> float:
+    """Return the worst error of a row's serial sum in `dtype`, relative to its terms' magnitudes.
+
+    Similar terms round alike, and small ones vanish beside a large one, so this error may grow with
+    the row's length and not with its square root.
+    """
+    rows = finite(rows.double()).cpu()
+    with np.errstate(all="ignore"):
+        errors = torch.from_numpy(serial_error(rows.to(dtype).numpy()))
+    return float(finite(errors / rows.abs().sum(1)).max())

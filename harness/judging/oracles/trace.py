@@ -1,4 +1,4 @@
-"""A reference as a list of aten steps, each simple enough for its rounding to be known."""
+"""Records a reference as a list of aten ops, each simple enough for its rounding to be known."""
 
 import contextlib
 import functools
@@ -10,35 +10,47 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from ...inputs.call import leaves, map_leaves
 from .decompositions import decomposition_of
 from .oracle import Results
+
+Reference = Callable[[list[torch.Tensor]], Results]
 
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """Stands for a tensor of the trace."""
+    """Stands for a tensor in a step's arguments. A trace numbers its tensors as they appear."""
 
     index: int
 
 
 @dataclass(eq=False)
 class Step:
+    """One call of an aten op.
+
+    If `x` is in slot 0, then `x * 2` is `Step(aten.mul.Tensor, (Slot(0), 2), {}, outputs=[1])`.
+    """
+
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    outputs: list[int | None]  # a slot for each leaf of its result that is a tensor
+    outputs: list[int | None]  # the slot of each result, or None for one that is not a tensor
     last_uses: list[int] = field(default_factory=list)  # slots that no later step needs
 
     @functools.cached_property
     def name(self) -> str:
-        """The same for an op and its in-place form."""
+        """The op's name, without the underscore of an in-place form."""
         return self.op.overloadpacket.__name__.removesuffix("_")
 
     @functools.cached_property
+    def _flat_arguments(self) -> tuple[list[Any], TreeSpec]:
+        return tree_flatten((self.args, self.kwargs))
+
+    @functools.cached_property
     def operands(self) -> list[int]:
-        return [leaf.index for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Slot)]
+        """The slots of the tensor arguments, in order."""
+        return [leaf.index for leaf in self._flat_arguments[0] if isinstance(leaf, Slot)]
 
     @functools.cached_property
     def in_place(self) -> bool:
@@ -48,121 +60,136 @@ class Step:
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
 
+    def map_arguments(self, convert: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
+        """Return the positional and keyword arguments, with `convert` applied to each leaf."""
+        leaves, structure = self._flat_arguments
+        return tree_unflatten([convert(leaf) for leaf in leaves], structure)
+
     def argument(self, name: str, default: Any = None) -> Any:
-        for place, declared in enumerate(self.op._schema.arguments):
-            if declared.name == name:
-                fallback = declared.default_value if declared.has_default_value() else default
-                return (
-                    self.args[place] if place < len(self.args) else self.kwargs.get(name, fallback)
-                )
+        """Return the argument of this name, or else the schema's default, or else `default`."""
+        for index, declared in enumerate(self.op._schema.arguments):
+            if declared.name != name:
+                continue
+            if index < len(self.args):
+                return self.args[index]
+            if declared.has_default_value():
+                default = declared.default_value
+            return self.kwargs.get(name, default)
         return default
 
 
 @dataclass(frozen=True)
-class Form:
-    """A tensor as the reference itself had it."""
+class TensorInfo:
+    """The dtype and layout that a tensor had when the reference was recorded."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    storage: int  # the first slot that had this memory
+    storage: int  # the first slot that used the same memory
 
 
 @dataclass
 class Trace:
+    """One run of a reference: its steps, and the tensors that flow between them."""
+
     steps: list[Step] = field(default_factory=list)
-    forms: list[Form] = field(default_factory=list)  # by slot
-    given: dict[int, torch.Tensor] = field(default_factory=dict)  # inputs, then constants
-    inputs: int = 0  # the first slots
-    results: dict[str, int] = field(default_factory=dict)
+    tensors: list[TensorInfo] = field(default_factory=list)  # by slot
+    initial: dict[int, torch.Tensor] = field(default_factory=dict)  # inputs and constants, by slot
+    input_count: int = 0  # the inputs take the first slots
+    results: dict[str, int] = field(default_factory=dict)  # the slot of each result, by name
 
     @property
     def random_steps(self) -> list[Step]:
         return [step for step in self.steps if step.is_random]
 
+    def outputs(self, step: Step) -> list[TensorInfo]:
+        return [self.tensors[slot] for slot in step.outputs if slot is not None]
+
+    def first_output(self, step: Step) -> TensorInfo:
+        return self.tensors[step.outputs[0] or 0]
+
 
 class QuietMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo, which would cost its first call seconds."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call spends seconds importing it
+        return False
 
 
-class _Recorder(QuietMode):
-    """Knows a tensor by its place in memory, since autograd hands back other objects."""
+class _TraceRecorder(QuietMode):
+    """Builds a trace. It identifies a tensor by its memory, since autograd makes new objects."""
 
     def __init__(self) -> None:
         super().__init__()
         self.trace = Trace()
+        self.item_slots: dict[Any, int] = {}  # for each number that `item()` gave, its tensor
         self._slots: dict[Any, int] = {}
         self._storages: dict[StorageWeakRef, int] = {}
-        self.numbers: dict[Any, int] = {}  # that `item` gave, and from which slot
 
-    def _key(self, tensor: torch.Tensor) -> Any:
-        place = (
-            tensor.storage_offset(),
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-            tensor.is_conj(),
-        )
-        return StorageWeakRef(tensor.untyped_storage()), place
+    def _key(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        return StorageWeakRef(tensor.untyped_storage()), layout, tensor.dtype, tensor.is_conj()
 
     def add(self, tensor: torch.Tensor) -> int:
-        slot, key = len(self.trace.forms), self._key(tensor)
+        """Give `tensor` a new slot, and return the slot."""
+        slot, key = len(self.trace.tensors), self._key(tensor)
         storage = self._storages.setdefault(key[0], slot)
-        self.trace.forms.append(Form(tensor.dtype, tuple(tensor.shape), tensor.stride(), storage))
+        info = TensorInfo(tensor.dtype, tuple(tensor.shape), tensor.stride(), storage)
+        self.trace.tensors.append(info)
         self._slots[key] = slot
         return slot
 
     def slot_of(self, tensor: torch.Tensor) -> int:
-        if (slot := self._slots.get(self._key(tensor))) is None:
-            self.trace.given[slot := self.add(tensor)] = tensor.detach().clone()
+        """Return the slot of `tensor`. One that no step has made is recorded as a constant."""
+        slot = self._slots.get(self._key(tensor))
+        if slot is None:
+            slot = self.add(tensor)
+            self.trace.initial[slot] = tensor.detach().clone()
         return slot
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if decomposition := decomposition_of(func):
-            with self, contextlib.suppress(ZeroDivisionError):  # of a mean over no elements
+            with self, contextlib.suppress(ZeroDivisionError):  # from a mean over no elements
                 if (result := decomposition(*args, **kwargs)) is not NotImplemented:
                     return result
-        marked = map_leaves(
-            lambda leaf: Slot(self.slot_of(leaf)) if isinstance(leaf, torch.Tensor) else leaf,
-            (args, kwargs),
+        step_args, step_kwargs = tree_map_only(
+            torch.Tensor, lambda tensor: Slot(self.slot_of(tensor)), (args, kwargs)
         )
         result = func(*args, **kwargs)
         if func is torch.ops.aten._local_scalar_dense.default:
-            self.numbers[result] = marked[0][0].index
-        outputs = [self.add(t) if isinstance(t, torch.Tensor) else None for t in outputs_of(result)]
+            self.item_slots[result] = step_args[0].index
+        outputs = [self.add(x) if torch.is_tensor(x) else None for x in tree_leaves(result)]
         if func._schema.is_mutable or any(slot is not None for slot in outputs):
-            self.trace.steps.append(Step(func, marked[0], marked[1], outputs))
+            self.trace.steps.append(Step(func, step_args, step_kwargs, outputs))
         return result
 
 
 def outputs_of(result: Any) -> list[Any]:
-    if not isinstance(result, tuple | list):
-        return [result]
-    return [leaf for branch in result for leaf in outputs_of(branch)]
+    """Return the tensors and other values in an op's result, as a flat list."""
+    return tree_leaves(result)
 
 
-def record(reference: Callable[[list[torch.Tensor]], Results], values: Sequence[Any]) -> Trace:
-    """Run `reference` once, in its own dtypes, on contiguous copies of `values`."""
-    recorder = _Recorder()
+def record(reference: Reference, values: Sequence[torch.Tensor]) -> Trace:
+    """Run `reference` once on contiguous copies of `values`, in their dtypes, and trace it."""
+    recorder = _TraceRecorder()
     trace = recorder.trace
-    tensors = [value.clone(memory_format=torch.contiguous_format) for value in values]
-    for tensor, value in zip(tensors, values, strict=True):
-        trace.given[recorder.add(tensor)] = value
-    trace.inputs = len(tensors)
+    inputs = [value.clone(memory_format=torch.contiguous_format) for value in values]
+    for tensor, value in zip(inputs, values, strict=True):
+        trace.initial[recorder.add(tensor)] = value
+    trace.input_count = len(inputs)
     with sdpa_kernel(SDPBackend.MATH), recorder:
-        results = reference(tensors)
-    for name, leaf in results.items():
-        if isinstance(leaf, int | float):
-            known = recorder.numbers.get(leaf)
-            trace.results[name] = recorder.slot_of(torch.tensor(leaf)) if known is None else known
-        elif isinstance(leaf, torch.Tensor):
-            trace.results[name] = recorder.slot_of(leaf)
-    seen = set(trace.results.values())
+        results = reference(inputs)
+    for name, result in results.items():
+        if isinstance(result, torch.Tensor):
+            trace.results[name] = recorder.slot_of(result)
+        elif isinstance(result, int | float):
+            slot = recorder.item_slots.get(result)
+            trace.results[name] = recorder.slot_of(torch.tensor(result)) if slot is None else slot
+    needed_later = set(trace.results.values())
     for step in reversed(trace.steps):
-        touched = {*step.operands, *(slot for slot in step.outputs if slot is not None)}
-        step.last_uses = list(touched - seen)
-        seen |= touched
+        used = {*step.operands, *(slot for slot in step.outputs if slot is not None)}
+        step.last_uses = list(used - needed_later)
+        needed_later |= used
     return trace

@@ -17,8 +17,8 @@ from .bound import RESULT, as_tensor, error_ratios
 from .oracle import Distribution, Results, Tally, Tolerance
 from .randomness import Sampler, SeededCalls, same_results
 from .replay import Replayer
-from .shadow import Reference, ShadowPiece
-from .trace import record
+from .shadow import ShadowPiece
+from .trace import Reference, record
 from .two_sample_statistics import compare_dependence, compare_rates
 from .values import ValueOracle, named
 
@@ -88,7 +88,7 @@ class TwoSampleOracle(Distribution):
         trace = self._trace
         if len(trace.random_steps) != 1 or trace.random_steps[0].name not in _HIGHEST_DRAW:
             return None
-        shape = trace.forms[trace.random_steps[0].outputs[0] or 0].shape
+        shape = trace.first_output(trace.random_steps[0]).shape
         pieces = [self._given_masks(Tolerance(), torch.tensor(high)) for high in (False, True)]
         drawn = self._draw_reference(4)
         for name in self._forward:
@@ -98,7 +98,7 @@ class TwoSampleOracle(Distribution):
                 continue
             errors = (torch.minimum(*(error_ratios(x[name], s) for s in sides)) for x in drawn)
             if all(ratios.max() <= 1 for ratios in errors):
-                dtype = trace.forms[trace.results[name]].dtype
+                dtype = trace.tensors[trace.results[name]].dtype
                 differ = (low.to(dtype).double() - high.to(dtype).double()).abs() > 0
                 return _MaskedResult(name, low, high, ~(differ & (low + high).isfinite()))
         return None
@@ -150,9 +150,7 @@ class TwoSampleOracle(Distribution):
             calls.extend_to(48 if self._thorough else 3)
         if self._check_seeding:
             replay = self._thorough or sampler.generator is not None
-            yield from (
-                named(RESULT, *each) for each in calls.judge_seeding(replay, must_vary=False)
-            )
+            yield from (named(RESULT, *x) for x in calls.judge_seeding(replay, must_vary=False))
         count = max(12, min(384 if self._thorough else 48, _MAX_REFERENCE_ELEMENTS // size))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(4321)
@@ -177,7 +175,7 @@ class TwoSampleOracle(Distribution):
             yield masked.name, "the value further from zero comes", actual, expected
             return
         for name in self._forward:
-            dtype = self._trace.forms[self._trace.results[name]].dtype
+            dtype = self._trace.tensors[self._trace.results[name]].dtype
             actual = torch.stack([as_tensor(x[name]).double().cpu() for x in calls])
             expected = torch.stack([x[name].to(dtype).double().cpu() for x in drawn])
             pilot, expected = expected.tensor_split([len(expected) // 4])
@@ -195,7 +193,9 @@ class TwoSampleOracle(Distribution):
     def _examine_gradients(self, calls: SeededCalls) -> Iterator[Fault]:
         """Compare each gradient with finite differences of the implementation, under one seed."""
         if any(self._values[index].itemsize < 4 for index in self._gradients.values()):
-            reason = f"{NO_BACKWARD}: these random ones need float32 inputs"
+            reason = (
+                f"{NO_BACKWARD}: those of this random op can only be checked in float32 or float64"
+            )
             raise not_checked(reason, Obstacle.NO_SINGLE_ANSWER)
         first = {name: as_tensor(calls.results[0][name]) for name in self._upstream}
         if not same_results(first, calls.redraw_first(self._values)):

@@ -1,4 +1,7 @@
-"""Results that PyTorch leaves open, and that so are never faults."""
+"""Results that PyTorch leaves unspecified, and that therefore are never faults.
+
+The noisy replays put extreme values into such elements, so the bound there allows any value.
+"""
 
 import math
 from typing import Any
@@ -11,54 +14,69 @@ from .noise import Noise
 from .trace import Step
 
 
-def refuse(step: Step, args: Any, analysis: steps.Analysis) -> None:
-    """End the case if this step has several right answers, and what follows depends on which."""
-    picks_any = step in analysis.selections.values() and not steps.picks_first(step)
+def refuse_ambiguous(step: Step, args: Any, analysis: steps.TraceAnalysis) -> None:
+    """End the case as not checked if the step may break a tie either way, and later steps care."""
+    picks_any = step in analysis.selections.values() and not steps.picks_first_of_ties(step)
     if picks_any and analysis.feeds_other_steps(step) and _has_tie(step, args[0]):
         raise not_checked(
-            f"{step.name} may pick any of equal values, and more depends on it",
+            f"{step.name} may pick any of several equal values, and later steps depend on which",
             Obstacle.NO_SINGLE_ANSWER,
         )
 
 
-def _write_counts(step: Step, args: Any) -> torch.Tensor | None:
-    """For each element of the result, if different values may be written to it."""
-    place = 2 if "put" in step.name else 3
-    if not torch.is_tensor(values := args[place]) or values.numel() < 2:
-        return None
-    blank, ones = (torch.zeros_like(args[0], dtype=torch.int64), torch.ones_like(values).long())
-    if "put" in step.name:
-        adding = torch.put if step.name == "put" else torch.ops.aten.index_put.default
-        return adding(blank, args[1], ones, True)
-    return (torch.scatter_add if step.name == "scatter" else torch.index_add)(
-        blank, *args[1:3], ones
-    )
+def _has_tie(step: Step, candidates: torch.Tensor) -> bool:
+    """Return whether equal values among the `candidates` could change what the step selects."""
+    dim = step.argument("dim", -1)
+    ordered = candidates.sort(dim, descending=step.argument("largest", False)).values
+    if step.name == "topk":
+        ordered = ordered.narrow(dim, 0, min(step.argument("k") + 1, candidates.shape[dim]))
+    return bool((ordered.diff(dim=dim) == 0).any())
 
 
 def vary_overwritten(step: Step, args: Any, result: torch.Tensor, noise: Noise) -> None:
-    """Of two writes to one place, either may win: each run puts something else there."""
-    if (counts := _write_counts(step, args)) is not None:
-        _vary(result, counts > 1, noise)
+    """Vary the elements that a scatter writes more than once, since any of the writes may win."""
+    values = args[2 if "put" in step.name else 3]
+    if not torch.is_tensor(values) or values.numel() < 2:
+        return
+    zeros, ones = torch.zeros_like(args[0], dtype=torch.int64), torch.ones_like(values).long()
+    if step.name == "put":
+        writes = torch.put(zeros, args[1], ones, True)
+    elif "put" in step.name:
+        writes = torch.ops.aten.index_put.default(zeros, args[1], ones, True)
+    elif step.name == "scatter":
+        writes = torch.scatter_add(zeros, args[1], args[2], ones)
+    else:
+        writes = torch.index_add(zeros, args[1], args[2], ones)
+    _vary(result, writes > 1, noise)
 
 
 def vary_tied_modes(step: Step, source: torch.Tensor, result: torch.Tensor, noise: Noise) -> None:
-    """Of values that are equally common, any is the mode."""
+    """Vary the mode of each row in which several values are equally common."""
     if source.dim():
         numbers = source if source.is_floating_point() else source.long()
         rows = numbers.movedim(step.argument("dim", -1), -1).sort().values.contiguous()
         counts = torch.searchsorted(rows, rows, right=True) - torch.searchsorted(rows, rows)
-        most = counts.amax(-1, keepdim=True)
-        _vary(result, ((counts == most).sum(-1, keepdim=True) > most).view(result.shape), noise)
+        highest = counts.amax(-1, keepdim=True)
+        tied = (counts == highest).sum(-1, keepdim=True) > highest
+        _vary(result, tied.view(result.shape), noise)
 
 
 def vary_interpolated_infinities(source: torch.Tensor, result: torch.Tensor, noise: Noise) -> None:
-    """A weight that rounds to 0 makes NaN of an infinity, and one that does not keeps it."""
+    """Vary what is interpolated from an infinity, which is NaN only if its weight rounds to 0."""
     if source.isinf().any():
         _vary(result, ~result.isfinite(), noise)
 
 
+def vary_undefined_casts(source: torch.Tensor, result: torch.Tensor, noise: Noise) -> None:
+    """Vary the integers that are cast from NaN or from a float that is out of their range."""
+    if result.is_floating_point() or result.is_complex() or result.dtype == torch.bool:
+        return
+    info = torch.iinfo(result.dtype)
+    _vary(result, ~((source > info.min - 1.0) & (source < info.max + 1.0)), noise)
+
+
 def fill_unwritten(memory: torch.Tensor, exact: bool) -> None:
-    """New memory may hold anything: what the reference leaves of it differs between the runs."""
+    """Fill new memory with zeros in the `exact` replay, and with an extreme value in the others."""
     if exact:
         memory.zero_()
     elif memory.is_floating_point() or memory.is_complex():
@@ -70,29 +88,14 @@ def fill_unwritten(memory: torch.Tensor, exact: bool) -> None:
 
 
 def _vary(result: torch.Tensor, where: torch.Tensor, noise: Noise) -> None:
+    """Set the elements `where` to the lowest or the highest value of the dtype, at random."""
     if not where.any():
         return
     if result.is_floating_point() or result.is_complex():
-        ends: Any = [-math.inf, math.inf]
+        ends: list[float] = [-math.inf, math.inf]
     elif result.dtype == torch.bool:
         ends = [False, True]
     else:
         ends = [torch.iinfo(result.dtype).min, torch.iinfo(result.dtype).max]
-    ends = torch.tensor(ends, dtype=result.dtype, device=result.device)
-    result.copy_(ends[noise.coins(result)].where(where, result))
-
-
-def _has_tie(step: Step, table: torch.Tensor) -> bool:
-    dim = step.argument("dim", -1)
-    ordered = table.sort(dim, descending=step.argument("largest", False)).values
-    if step.name == "topk":
-        ordered = ordered.narrow(dim, 0, min(step.argument("k") + 1, table.shape[dim]))
-    return bool((ordered.diff(dim=dim) == 0).any())
-
-
-def vary_undefined_casts(source: torch.Tensor, result: torch.Tensor, noise: Noise) -> None:
-    """NaN, or a float out of range, becomes any integer: each run gives them others."""
-    if result.is_floating_point() or result.is_complex() or result.dtype == torch.bool:
-        return
-    info = torch.iinfo(result.dtype)
-    _vary(result, ~((source > info.min - 1.0) & (source < info.max + 1.0)), noise)
+    extremes = torch.tensor(ends, dtype=result.dtype, device=result.device)
+    result.copy_(extremes[noise.coins(result)].where(where, result))

@@ -1,4 +1,4 @@
-"""Results against expected values, and what the pattern of their errors suggests."""
+"""Judges results that have one right value, and describes the first fault in them."""
 
 import dataclasses
 import math
@@ -8,180 +8,216 @@ import torch
 
 from ...inputs.bits import holds
 from ...model.faults import Fault, Kind
-from .bound import RESULT, Expected, as_tensor, error_ratios, leaning, stored
+from .bound import RESULT, Expected, as_tensor, bools_as_bytes, describe_bias, error_ratios
 from .oracle import Piece, Results, Tally
 
-_NO_WORSE = 1.5  # times the reference's own error, which may vary from call to call
-_MOST_WIDENING = 100.0  # of a whole result's bound; past it, only the reference's bad elements
+# Where the reference is outside the bound, a result may be this many times as far off, since the
+# reference's error may vary from call to call.
+_REFERENCE_MARGIN = 1.5
+# The bound of a whole result is widened by at most this factor. Past it, only the elements that the
+# reference itself gets wrong are widened.
+_MAX_WIDENING = 100.0
 
 
 class ValueOracle:
-    """Each element lies within a bound of its expected value. A subclass gives the pieces."""
+    """Checks that each element lies within a bound of its expected value.
 
-    # Whether the reference, in its own dtype, sets a second bound: to be no worse than it.
+    Args:
+        run_reference: Runs the reference as an implementation is run, on the device and in the
+            call's dtypes. It returns None if that cannot be done.
+        keep: Whether to keep the pieces, so that several implementations can share them.
+        pieces: The expected values. A subclass overrides the method `pieces` instead.
+
+    Example:
+        piece = Piece({"result": Expected(values, allowed)})
+        (tally,) = ValueOracle(lambda: None, True, [piece]).check([{"result": actual}])
+    """
+
+    # If True, a result outside the bound still passes if it is no worse than the reference's.
     follows_reference = False
 
     def __init__(
-        self, own: Callable[[], Results | None], keep: bool, pieces: list[Piece] | None = None
+        self,
+        run_reference: Callable[[], Results | None],
+        keep: bool,
+        pieces: list[Piece] | None = None,
     ) -> None:
-        """`own` runs the reference as an implementation is run. If `keep`, pieces are kept."""
-        self._own, self._keep = own, keep
-        self._kept = pieces
+        self._run_reference, self._keep, self._kept = run_reference, keep, pieces
 
     def pieces(self) -> Iterator[Piece]:
+        """Yield the expected values, in pieces that fit in memory."""
         raise NotImplementedError
 
     def explain(self, results: Results) -> str:
-        """A cause that would account for wrong results, if one is known."""
+        """Return a cause that would account for these wrong results, or "" if none is known."""
         return ""
 
-    def _pieces(self) -> Iterable[Piece]:
+    def _cached_pieces(self) -> Iterable[Piece]:
         if self._keep and self._kept is None:
             self._kept = list(self.pieces())
         return self.pieces() if self._kept is None else self._kept
 
     def final(self) -> Iterator[tuple[str, Expected]]:
-        """The bound as it stands for a result that fails it."""
-        own = self._own()
-        for piece in self._pieces():
+        """Yield each result's name and bound, refined and widened as for a result that fails."""
+        reference = self._run_reference()
+        for piece in self._cached_pieces():
             while piece.refine(math.inf):
                 pass
             for name, expected in piece.expected.items():
-                follows = own and self.follows_reference
-                yield name, _no_worse(expected, _part(own, name, expected)) if follows else expected
+                if reference and self.follows_reference:
+                    expected = _widen_to_reference(expected, _slice(reference, name, expected))
+                yield name, expected
 
     def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
-        own, tallies = self._own(), [Tally(0.0, 0.0) for _ in calls]
-        sides = [*calls, own] if own else calls
-        for piece in self._pieces():
-            while True:
-                ratios = [_ratios(results, piece) for results in sides]
-                worst = [{name: float(r.max()) for name, r in side.items()} for side in ratios]
-                if not piece.refine(max(max(side.values(), default=0.0) for side in worst)):
-                    break
-            for name in ratios[0]:
-                for side, tally in enumerate(tallies):
-                    expected, its_ratios = piece.expected[name], ratios[side][name]
-                    actual = _part(calls[side], name, expected)
-                    if own:
-                        tally.reference_ratio = max(tally.reference_ratio or 0.0, worst[-1][name])
-                    wrong = worst[side][name] > 1 or bool(leaning(actual, expected))
-                    if wrong and own and self.follows_reference:
-                        expected = _no_worse(expected, _part(own, name, expected))
-                        its_ratios = error_ratios(actual, expected)
-                        wrong = bool(its_ratios.max() > 1 or leaning(actual, expected))
+        reference, tallies = self._run_reference(), [Tally(0.0, 0.0) for _ in calls]
+        for piece in self._cached_pieces():
+            ratios = _refined_ratios([*calls, reference] if reference else calls, piece)
+            for results, call_ratios, tally in zip(calls, ratios, tallies, strict=False):
+                for name, result_ratios in call_ratios.items():
+                    expected = piece.expected[name]
+                    actual = _slice(results, name, expected)
+                    wrong = _is_wrong(actual, expected, result_ratios)
+                    if reference:
+                        worst = float(ratios[-1][name].max())
+                        tally.reference_ratio = max(tally.reference_ratio or 0.0, worst)
+                    if wrong and reference and self.follows_reference:
+                        expected = _widen_to_reference(expected, _slice(reference, name, expected))
+                        result_ratios = error_ratios(actual, expected)
+                        wrong = _is_wrong(actual, expected, result_ratios)
                         tally.no_worse |= not wrong
-                    _count(tally, actual, expected, its_ratios)
+                    _add_to_tally(tally, actual, expected, result_ratios)
                     if wrong and not tally.faults:
-                        fault = _fault(name, actual, expected, its_ratios, poison)
+                        fault = _describe_fault(name, actual, expected, result_ratios, poison)
                         tally.faults[fault.kind] = fault
         return tallies
 
 
-def _part(results: Results | None, name: str, expected: Expected) -> torch.Tensor:
-    assert results is not None
+def _slice(results: Results, name: str, expected: Expected) -> torch.Tensor:
+    """Return the part of the result `name` that `expected` covers."""
     return as_tensor(results[name])[expected.piece].to(expected.values.device)
 
 
-def _ratios(results: Results, piece: Piece) -> dict[str, torch.Tensor]:
-    return {
-        name: error_ratios(_part(results, name, expected), expected)
-        for name, expected in piece.expected.items()
-        if expected.values.numel()
-    }
+def _refined_ratios(calls: Sequence[Results], piece: Piece) -> list[dict[str, torch.Tensor]]:
+    """Return each call's error ratios by result, once refining the bound would help no further."""
+    while True:
+        ratios = [
+            {
+                name: error_ratios(_slice(results, name, expected), expected)
+                for name, expected in piece.expected.items()
+                if expected.values.numel()
+            }
+            for results in calls
+        ]
+        worst = max((float(x.max()) for call in ratios for x in call.values()), default=0.0)
+        if not piece.refine(worst):
+            return ratios
 
 
-def _no_worse(expected: Expected, own: torch.Tensor) -> Expected:
-    """The bound, widened as far as the reference's own result shows that it must be."""
-    if not own.numel():
+def _is_wrong(actual: torch.Tensor, expected: Expected, ratios: torch.Tensor) -> bool:
+    return bool(ratios.max() > 1 or describe_bias(actual, expected))
+
+
+def _widen_to_reference(expected: Expected, reference: torch.Tensor) -> Expected:
+    """Return the bound, widened until the `reference` result itself passes with a margin."""
+    if not reference.numel():
         return expected
-    if leaning(own, expected):
+    if describe_bias(reference, expected):
         expected = dataclasses.replace(expected, lean_limit=math.inf)
-    ratios = error_ratios(own, expected)
+    ratios = error_ratios(reference, expected)
     if ratios.max() <= 1:
         return expected
-    if expected.table is not None:
-        assert expected.margin is not None
-        margin = expected.margin * _MOST_WIDENING
-        return dataclasses.replace(expected, margin=margin, first=False)
-    factor = min(_NO_WORSE * float(ratios.nan_to_num(0.0, 0.0).max()), _MOST_WIDENING)
-    errors = (own.double() - expected.values).abs().nan_to_num(math.inf, math.inf)
-    errors = errors.masked_fill(ratios <= 1, 0.0) * (_NO_WORSE if own.is_floating_point() else 1)
+    if expected.margin is not None:
+        margin = expected.margin * _MAX_WIDENING
+        return dataclasses.replace(expected, margin=margin, first_of_ties=False)
+    factor = min(_REFERENCE_MARGIN * float(ratios.nan_to_num(0.0, 0.0).max()), _MAX_WIDENING)
+    errors = (reference.double() - expected.values).abs().nan_to_num(math.inf, math.inf)
+    errors = errors.masked_fill(ratios <= 1, 0.0)
+    if reference.is_floating_point():
+        errors *= _REFERENCE_MARGIN
     return dataclasses.replace(expected, allowed=errors.maximum(expected.allowed * max(factor, 1)))
 
 
-def _bounded(expected: Expected, dtype: torch.dtype) -> torch.Tensor:
-    """The elements at which some value of `dtype` would be wrong."""
+def _constrained(expected: Expected, dtype: torch.dtype) -> torch.Tensor:
+    """Return the elements at which some value of `dtype` would be wrong."""
     if dtype.is_floating_point or dtype.is_complex or expected.table is not None:
         return expected.allowed.isfinite()
-    least, most = (
-        (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     values = expected.values.double()
-    return expected.allowed < (values - float(least)).maximum(float(most) - values)
+    return expected.allowed < (values - float(low)).maximum(float(high) - values)
 
 
-def _count(tally: Tally, actual: torch.Tensor, expected: Expected, ratios: torch.Tensor) -> None:
+def _add_to_tally(
+    tally: Tally, actual: torch.Tensor, expected: Expected, ratios: torch.Tensor
+) -> None:
     tally.ratio = max(tally.ratio or 0.0, float(ratios.max()))
-    bounded = _bounded(expected, actual.dtype)
-    tally.compared += (count := int(bounded.sum()))
-    tally.open += bounded.numel() - count
+    constrained = _constrained(expected, actual.dtype)
+    count = int(constrained.sum())
+    tally.compared += count
+    tally.open += constrained.numel() - count
     if expected.table is None and not expected.unordered:
         errors = (actual.double() - expected.values).abs().nan_to_num(0.0, 0.0)
-        tally.abs_error = max(tally.abs_error or 0.0, float((errors * bounded).max()))
+        tally.abs_error = max(tally.abs_error or 0.0, float((errors * constrained).max()))
 
 
-def _fault(
+def _describe_fault(
     name: str, actual: torch.Tensor, expected: Expected, ratios: torch.Tensor, poison: Sequence[int]
 ) -> Fault:
+    """Return the fault of a wrong result, with its worst element as the example."""
     wrong = ratios > 1
     if not wrong.any():
         hint = "a conversion may truncate where it should round"
-        return named(name, Kind.WRONG_VALUE, leaning(actual, expected), "no lean", hint)
-    kind, shown = Kind.WRONG_VALUE, wrong
+        return named(name, Kind.WRONG_VALUE, describe_bias(actual, expected), "no bias", hint)
+    kind = Kind.WRONG_VALUE
     unwritten = wrong & holds(actual, *poison)
-    # A wrong byte may be the poison by chance.
+    non_finite = wrong & ~(actual.double().isfinite() & expected.values.isfinite())
+    # A single wrong byte may equal the poison by chance.
     if unwritten.any() and (actual.itemsize > 1 or 2 * unwritten.sum() > wrong.sum()):
-        kind, shown = Kind.UNWRITTEN, unwritten
-    elif (special := wrong & ~(actual.double().isfinite() & expected.values.isfinite())).any():
-        kind, shown = Kind.NON_FINITE, special
+        kind, wrong = Kind.UNWRITTEN, unwritten
+    elif non_finite.any():
+        kind, wrong = Kind.NON_FINITE, non_finite
 
-    at = int(ratios.masked_fill(~shown, 0).reshape(-1).argmax())
+    worst = int(ratios.masked_fill(~wrong, 0).reshape(-1).argmax())
     value, right, allowed = (
-        tensor.reshape(-1)[at].item()
-        for tensor in (stored(actual), expected.values, expected.allowed)
+        tensor.reshape(-1)[worst].item()
+        for tensor in (bools_as_bytes(actual), expected.values, expected.allowed)
     )
     start = [part.start or 0 for part in expected.piece] + [0] * actual.dim()
     sizes = actual.shape
-    index = [at // math.prod(sizes[d + 1 :]) % n + start[d] for d, n in enumerate(sizes)]
-    said = "memory that was never written" if kind == Kind.UNWRITTEN else _number(value)
+    index = [worst // math.prod(sizes[d + 1 :]) % n + start[d] for d, n in enumerate(sizes)]
+    text = "memory that was never written" if kind == Kind.UNWRITTEN else _format_number(value)
     if kind == Kind.WRONG_VALUE and actual.dtype == torch.bool and value > 1:
-        said = f"a bool that is neither 0 nor 1 (the byte {value})"
-    said += f" at {index}" if index else ""
-    said += f" ({int(shown.sum())} of {shown.numel()} wrong)" if shown.numel() > 1 else ""
-    margin = f" +- {allowed:.2g}" if math.isfinite(right) and allowed > 1e-30 else ""
-    if expected.table is not None:
-        margin = ", the first of equal values" if expected.first else ", or an equal value's index"
-    return named(name, kind, said, _number(right) + margin, _pattern(expected, shown, start))
+        text = f"a bool that is neither 0 nor 1 (the byte {value})"
+    if index:
+        text += f" at {index}"
+    if wrong.numel() > 1:
+        text += f" ({int(wrong.sum())} of {wrong.numel()} wrong)"
+    wanted = _format_number(right)
+    if expected.first_of_ties:
+        wanted += ", the first of equal values"
+    elif expected.table is not None:
+        wanted += ", or an equal value's index"
+    elif math.isfinite(right) and allowed > 1e-30:
+        wanted += f" +- {allowed:.2g}"
+    return named(name, kind, text, wanted, _where_errors_begin(expected, wrong, start))
 
 
 def named(name: str, kind: str, actual: str, expected: str = "", hint: str = "") -> Fault:
-    """A fault in the result of this name."""
+    """Return a fault in the result `name`. Its text names the result unless it is the only one."""
     if name == RESULT:
         return Fault(Kind(kind), actual, expected, hint)
     return Fault(Kind(kind), f"in {name}, {actual}", expected, hint, result=name)
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
-def _pattern(expected: Expected, wrong: torch.Tensor, start: list[int]) -> str:
-    """Where the errors begin, if all that comes before some index is right."""
+def _where_errors_begin(expected: Expected, wrong: torch.Tensor, start: list[int]) -> str:
+    """Name the row or column from which nearly all are wrong, if all before it are right."""
     for dim in reversed(range(wrong.dim())):
-        along = wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1)
-        first = int(along.byte().argmax())
-        if first + start[dim] and along[first:].float().mean() > 0.9:
+        wrong_along = wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1)
+        first = int(wrong_along.byte().argmax())
+        if first + start[dim] > 0 and wrong_along[first:].float().mean() > 0.9:
             name = "column" if dim in expected.columns else "row"
             where = f" of dim {dim}" if wrong.dim() > 2 else ""
             return f"wrong from {name} {first + start[dim]}{where} on"
