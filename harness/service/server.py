@@ -86,7 +86,7 @@ class Server:
         """Import an implementation, and collect the aten kernels that it registers."""
         name = implementation.name
         try:
-            with self._watched(Event.IMPORTING), on_each_import(self._progress.note_progress):
+            with self._watched(Event.IMPORTING):
                 module = self._modules[name] = implementations.load(implementation)
                 if self._setup.catalogue and name == implementations.OURS:
                     with module.enabled():  # entering registers its kernels
@@ -132,7 +132,8 @@ class Server:
     def _watched(self, event: Event = Event.CALLING) -> Iterator[None]:
         """Run the implementation's code, on the fake device if there is no GPU."""
         device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
-        with self._progress.running_implementation(event), device:
+        imports_are_progress = on_each_import(self._progress.note_progress)
+        with self._progress.running_implementation(event), imports_are_progress, device:
             yield
 
     @contextlib.contextmanager

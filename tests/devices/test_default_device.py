@@ -35,13 +35,13 @@ def check(project, ops, *flags):
 
 def test_each_kernel_gets_a_gpus_verdict(project):
     answer = check(project, [*FAULTS, *CORRECT], "--profile=quick")
-    found = collections.defaultdict(set)
+    kinds_by_op = collections.defaultdict(set)
     for fault in answer["faults"]:
-        found[fault["op"]] |= {fault["kind"], *fault["also"]}
-    assert found.keys() == FAULTS.keys()
-    assert {op: found[op] for op, kind in FAULTS.items() if kind not in found[op]} == {}
+        kinds_by_op[fault["op"]] |= {fault["kind"], *fault["also"]}
+    assert kinds_by_op.keys() == FAULTS.keys()
+    assert {op: kinds_by_op[op] for op, kind in FAULTS.items() if kind not in kinds_by_op[op]} == {}
     refusals = [fault["came"] for fault in answer["faults"] if fault["kind"] == "raised"]
-    assert all(said.startswith("CompilationError") for said in refusals)
+    assert all(message.startswith("CompilationError") for message in refusals)
     assert (answer["inconclusive"], answer["flags"]) == ([], {})
 
 
@@ -81,9 +81,9 @@ def empty_cache(tmp_path, monkeypatch):
 def test_a_helper_that_compiled_before_hides_no_refusal(empty_cache):
     front_end = FrontEnd(VENDORS["cuda"])
     sizes = [(8, 8), (8, 16), (8, 8), (6, 8), (16, 16), (1, 8), (1, 16)]
-    answers = [front_end.answer(launch_of(*each)) for each in sizes]
-    assert [bool(each.error) for each in answers] == [False, True, False, True, False, False, False]
-    assert not any(each.unasked for each in answers)
+    answers = [front_end.answer(launch_of(*size)) for size in sizes]
+    assert [bool(answer.error) for answer in answers] == [False, True, False, True, False, False, False]
+    assert not any(answer.unasked for answer in answers)
 
 
 def test_the_front_end_is_asked_once_for_each_source_launch_and_compiler(empty_cache):

@@ -1,4 +1,4 @@
-"""Triton's interpreter, made to behave as a card does."""
+"""Triton's interpreter, made to behave as a GPU does."""
 
 import sys
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ def test_descriptors_block_pointers_atomics_and_redrawing_pass():
     backward, sampler = (load_specs()[op] for op in ("log_softmax_backward", "exponential_"))
     cases = [backward.case((6, 40), 1, dtype) for dtype in ("float32", "bfloat16")]
     cases.append(sampler.case((64,)).replace(scenario="extremes"))
-    assert [each.status for each in outcomes(KERNELS / "other_styles.py", cases)] == ["pass"] * 3
+    assert [outcome.status for outcome in outcomes(KERNELS / "other_styles.py", cases)] == ["pass"] * 3
 
 
 LOOP = """
@@ -162,4 +162,4 @@ def test_libdevice_refuses_half_precision_as_on_a_card(tmp_path):
     cases = [load_specs()["prod"].case((4,), dtype=d) for d in ("float32", "float16", "bfloat16")]
     whole, *halves = outcomes(path, cases)
     assert whole.status == "pass"
-    assert all(each.faults[0].actual.startswith("CompilationError") for each in halves)
+    assert all(outcome.faults[0].actual.startswith("CompilationError") for outcome in halves)

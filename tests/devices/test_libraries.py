@@ -1,4 +1,4 @@
-"""What libraries ask of Triton and of a card, with no card; and the answer that a porter gets."""
+"""What libraries ask of Triton and of a GPU when there is none, and what a porter is told."""
 
 import pytest
 import torch

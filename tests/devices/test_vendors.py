@@ -18,20 +18,20 @@ from harness.model.errors import HarnessError
 
 @pytest.fixture
 def machine(monkeypatch):
-    """A machine with no card, and a torch built for none."""
-    card = SimpleNamespace(
+    """A machine with no GPU, and a torch built for none."""
+    gpu = SimpleNamespace(
         is_available=lambda: True,
         current_device=lambda: 1,
         default_generators=("first", "second"),
         get_device_properties=lambda index: SimpleNamespace(),
         get_device_name=lambda index: "Mock 9000",
     )
-    monkeypatch.setattr(adapters.Adapter, "module", card)
+    monkeypatch.setattr(adapters.Adapter, "module", gpu)
     monkeypatch.setattr(torch.version, "cuda", None)
     for name, vendor in VENDORS.items():
         monkeypatch.setitem(VENDORS, name, dataclasses.replace(vendor, device_files=()))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return card
+    return gpu
 
 
 def test_each_vendor_is_told_from_the_cuda_that_it_poses_as(machine, monkeypatch):

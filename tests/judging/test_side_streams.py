@@ -49,8 +49,8 @@ class MockStream:
 
 @pytest.mark.parametrize("joins", [True, False])
 def test_another_stream_is_held_up_so_that_luck_plays_no_part(joins):
-    own, side = MockStream(), MockStream()
-    current = [own]
+    callers, side = MockStream(), MockStream()
+    current = [callers]
 
     class MockGpu(Cuda):
         module = SimpleNamespace(
@@ -65,8 +65,8 @@ def test_another_stream_is_held_up_so_that_luck_plays_no_part(joins):
 
     streams = SideStreams(MockGpu())
     streams.note_work()
-    assert not own.is_busy
+    assert not callers.is_busy
     current.append(side)
     streams.note_work()
-    own.waits_for = side if joins else None
+    callers.waits_for = side if joins else None
     assert streams.are_still_running() is not joins

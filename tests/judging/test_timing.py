@@ -34,7 +34,7 @@ class Event:
         pass
 
     def record(self):
-        self.at = time.perf_counter()
+        self.time = time.perf_counter()
 
     def synchronize(self):
         pass
@@ -43,7 +43,7 @@ class Event:
         return False
 
     def elapsed_time(self, end):
-        return (end.at - self.at) * 1e3
+        return (end.time - self.time) * 1e3
 
 
 class MockGpu(Gpu):

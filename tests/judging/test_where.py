@@ -189,8 +189,8 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
     ],
 )
 def test_each_kind_of_fault_names_its_line(tmp_path, changes, case, kind, named):
-    found, places = located(planted(tmp_path, *changes), **case)
-    assert found == kind
+    actual_kind, places = located(planted(tmp_path, *changes), **case)
+    assert actual_kind == kind
     assert len(named) <= len(places) <= 3
     for place, (start, words) in zip(places, named, strict=False):
         assert place.startswith(start)
@@ -200,10 +200,10 @@ def test_each_kind_of_fault_names_its_line(tmp_path, changes, case, kind, named)
 def test_the_line_is_in_the_terminal_the_annotation_and_the_page(project):
     planted(project.folder, "y, inside)", "y)")
     chosen = ("--impl", "mine.py", "--vendor", "cpu", "--shape", "5x37", "--dtype", "float32")
-    said = project.run("check", *chosen, "--jobs", 1, "--annotate").stdout
-    assert "where    mine.py:19, in kernel: program" in said
-    assert "\n             tl.store(out_ptr + offsets, y)\n" in said
-    (annotation,) = (line for line in said.splitlines() if line.startswith("::"))
+    output = project.run("check", *chosen, "--jobs", 1, "--annotate").stdout
+    assert "where    mine.py:19, in kernel: program" in output
+    assert "\n             tl.store(out_ptr + offsets, y)\n" in output
+    (annotation,) = (line for line in output.splitlines() if line.startswith("::"))
     assert annotation.startswith("::error file=mine.py,line=19,title=log_softmax%3A stray_write::")
     project.run("report")
     page = (project.folder / "results" / "report" / "index.html").read_text()

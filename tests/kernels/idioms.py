@@ -47,11 +47,11 @@ TIES = [1.0, 3.0, 0.0, 3.0, -2.0, 3.0, -2.0, 0.0] * 2
 
 
 def floats(x=EDGES, y=OTHERS, dtype=torch.float32):
-    return [torch.tensor((each + [1] * 16)[:16], dtype=torch.float64).to(dtype) for each in (x, y)]
+    return [torch.tensor((values + [1] * 16)[:16], dtype=torch.float64).to(dtype) for values in (x, y)]
 
 
 def integers(dtype=torch.int32, x=WHOLE, y=DIVISORS):
-    return [torch.tensor(each).to(dtype) for each in (x, y)]
+    return [torch.tensor(values).to(dtype) for values in (x, y)]
 
 
 def each(inputs, *bodies):
@@ -97,50 +97,50 @@ TABLE = [
         row
         for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)
         for row in (
-            *each(floats(dtype=dtype), *ARITHMETIC, *COMPARISONS, *EXTREMES),
-            *each(floats(NAN_FIRST, dtype=dtype), *REDUCTIONS[:7], *REDUCTIONS[9:]),
-            *each(floats(TIES, dtype=dtype), *REDUCTIONS),
-            *each(floats(dtype=dtype), BLOCK_POINTER + 'padding_option="nan")'),
-            *each(floats(dtype=dtype), BLOCK_POINTER + 'padding_option="zero")'),
-            *each(floats(PLAIN, dtype=dtype), "tl.atomic_add(y_ptr + i, x)\nr = tl.load(y_ptr + i)"),
+            *rows_for(floats(dtype=dtype), *ARITHMETIC, *COMPARISONS, *EXTREMES),
+            *rows_for(floats(NAN_FIRST, dtype=dtype), *REDUCTIONS[:7], *REDUCTIONS[9:]),
+            *rows_for(floats(TIES, dtype=dtype), *REDUCTIONS),
+            *rows_for(floats(dtype=dtype), BLOCK_POINTER + 'padding_option="nan")'),
+            *rows_for(floats(dtype=dtype), BLOCK_POINTER + 'padding_option="zero")'),
+            *rows_for(floats(PLAIN, dtype=dtype), "tl.atomic_add(y_ptr + i, x)\nr = tl.load(y_ptr + i)"),
         )
     ),
-    *each(floats(), *(f"tl.{name}(x)" for name in (*FUNCTIONS, "erf")), "tl.fdiv(x, y)"),
-    *each(floats(PLAIN), "tl.sin(x)", "tl.cos(x)", "tl.softmax(x)", "tl.cumprod(x, 0)"),
-    *each(floats(TINY), *(f"tl.{name}(x)" for name in FUNCTIONS), "x * 0.5", "1 / x", "x / x"),
-    *each(floats(TINY), "tl.maximum(x, 0.0)", "x > 0", "libdevice.rsqrt(x)", "libdevice.log(x)"),
-    *each(floats(EXPONENTS), "tl.exp(x)", "tl.exp2(x)", "tl.sigmoid(x)", "libdevice.exp(x)"),
-    *each(floats(), *(f"libdevice.{name}(x)" for name in LIBDEVICE), "libdevice.fmod(x, y)"),
-    *each(floats(), "libdevice.pow(x, y)", "libdevice.pow(x, 2)", "libdevice.pow(2.0, y)"),
-    *each(floats(), "libdevice.isnan(x) + libdevice.isinf(x)", "libdevice.copysign(y, -x)"),
-    *each(floats(POSITIVE, POSITIVE), "tl.fma(x, y, -tl.load(x_ptr + 3) * tl.load(y_ptr + 3))"),
-    *each(floats([1 + 2**-12] * 16, [1 + 2**-11] * 16), "tl.fma(x, x, -y)"),
-    *each(floats([2048, *[1] * 15], dtype=torch.float16), "tl.sum(x, 0) > 2056"),
-    *each(floats([6e4, 6e4, -6e4, 6e4] * 4, dtype=torch.float16), "tl.sum(x, 0)"),
-    *each(floats([6e4] * 8 + [-6e4] * 8, dtype=torch.float16), "tl.sum(x.to(tl.float32), 0)"),
-    *each(floats(TIES), "tl.sort(x)", "tl.sort(x, descending=True)", "tl.flip(x, 0)"),
+    *rows_for(floats(), *(f"tl.{name}(x)" for name in (*FUNCTIONS, "erf")), "tl.fdiv(x, y)"),
+    *rows_for(floats(PLAIN), "tl.sin(x)", "tl.cos(x)", "tl.softmax(x)", "tl.cumprod(x, 0)"),
+    *rows_for(floats(TINY), *(f"tl.{name}(x)" for name in FUNCTIONS), "x * 0.5", "1 / x", "x / x"),
+    *rows_for(floats(TINY), "tl.maximum(x, 0.0)", "x > 0", "libdevice.rsqrt(x)", "libdevice.log(x)"),
+    *rows_for(floats(EXPONENTS), "tl.exp(x)", "tl.exp2(x)", "tl.sigmoid(x)", "libdevice.exp(x)"),
+    *rows_for(floats(), *(f"libdevice.{name}(x)" for name in LIBDEVICE), "libdevice.fmod(x, y)"),
+    *rows_for(floats(), "libdevice.pow(x, y)", "libdevice.pow(x, 2)", "libdevice.pow(2.0, y)"),
+    *rows_for(floats(), "libdevice.isnan(x) + libdevice.isinf(x)", "libdevice.copysign(y, -x)"),
+    *rows_for(floats(POSITIVE, POSITIVE), "tl.fma(x, y, -tl.load(x_ptr + 3) * tl.load(y_ptr + 3))"),
+    *rows_for(floats([1 + 2**-12] * 16, [1 + 2**-11] * 16), "tl.fma(x, x, -y)"),
+    *rows_for(floats([2048, *[1] * 15], dtype=torch.float16), "tl.sum(x, 0) > 2056"),
+    *rows_for(floats([6e4, 6e4, -6e4, 6e4] * 4, dtype=torch.float16), "tl.sum(x, 0)"),
+    *rows_for(floats([6e4] * 8 + [-6e4] * 8, dtype=torch.float16), "tl.sum(x.to(tl.float32), 0)"),
+    *rows_for(floats(TIES), "tl.sort(x)", "tl.sort(x, descending=True)", "tl.flip(x, 0)"),
     # Casts.
     *(
         row
         for values in (EDGES, TINY, LARGE)
-        for row in each(
+        for row in rows_for(
             floats(values),
             *(f"x.to(tl.{name})" for name in ("float16", "bfloat16", *INTEGER_TYPES)),
             *(f"x.to(tl.{name}).to(tl.float32)" for name in ("float8e4nv", "float8e5")),
             *(f'x.to(tl.{name}, fp_downcast_rounding="rtz")' for name in ("float16", "bfloat16")),
         )
     ),
-    *each(floats(dtype=torch.float16), "x.to(tl.bfloat16)", "x.to(tl.int8)", "x.to(tl.int32)"),
-    *each(floats(dtype=torch.bfloat16), "x.to(tl.float16)", "x.to(tl.int8)", "x.to(tl.int1)"),
-    *each(floats(LARGE, dtype=torch.float64), "x.to(tl.int32)", "x.to(tl.int64)", "x * 0.1"),
-    *each(floats(dtype=torch.float64), "x.to(tl.int32)", "x.to(tl.int64)", "x.to(tl.bfloat16)"),
-    *each(integers(), *(f"x.to(tl.{name})" for name in ("float32", "bfloat16", *INTEGER_TYPES))),
-    *each(integers(), "x.to(tl.float32, bitcast=True) == 0", "x.to(tl.uint32).to(tl.float32)"),
+    *rows_for(floats(dtype=torch.float16), "x.to(tl.bfloat16)", "x.to(tl.int8)", "x.to(tl.int32)"),
+    *rows_for(floats(dtype=torch.bfloat16), "x.to(tl.float16)", "x.to(tl.int8)", "x.to(tl.int1)"),
+    *rows_for(floats(LARGE, dtype=torch.float64), "x.to(tl.int32)", "x.to(tl.int64)", "x * 0.1"),
+    *rows_for(floats(dtype=torch.float64), "x.to(tl.int32)", "x.to(tl.int64)", "x.to(tl.bfloat16)"),
+    *rows_for(integers(), *(f"x.to(tl.{name})" for name in ("float32", "bfloat16", *INTEGER_TYPES))),
+    *rows_for(integers(), "x.to(tl.float32, bitcast=True) == 0", "x.to(tl.uint32).to(tl.float32)"),
     # Integers and masks.
     *(
         row
         for dtype in (torch.int32, torch.int8, torch.uint8, torch.int64)
-        for row in each(
+        for row in rows_for(
             integers(dtype),
             *(*ARITHMETIC, "x // y", "x < y", "~x", "x & y", "x ^ y", "x >> 3", "x << 3"),
             *("x >> (i % 7).to(x.dtype)", "tl.cdiv(x, 4)", "min(x, y)", "tl.maximum(x, y)"),
@@ -148,13 +148,13 @@ TABLE = [
             *("tl.xor_sum(x, 0)", "tl.atomic_max(y_ptr + i, x)\nr = tl.load(y_ptr + i)"),
         )
     ),
-    *each(integers(), "tl.umulhi(x, y)", "tl.umulhi(x.to(tl.uint32), y.to(tl.uint32))"),
-    *each(integers(torch.int64), "tl.umulhi(x, y)"),
-    *each(integers(), "x.to(tl.uint32) < y", "x.to(tl.uint32) >> 4", "x.to(tl.uint32) // 3"),
-    *each(integers(), "x << (i * 4)", "x >> (i * 4)", "tl.histogram(i % 8 * 2, 16)"),
-    *each(integers(), "tl.histogram(i + 1, 16)", "tl.histogram(i, 16, mask=i > 3)"),
-    *each(integers(), "tl.gather(x, 15 - i, 0)", "tl.randint(7, i)", "tl.rand(big, i)"),
-    *each(
+    *rows_for(integers(), "tl.umulhi(x, y)", "tl.umulhi(x.to(tl.uint32), y.to(tl.uint32))"),
+    *rows_for(integers(torch.int64), "tl.umulhi(x, y)"),
+    *rows_for(integers(), "x.to(tl.uint32) < y", "x.to(tl.uint32) >> 4", "x.to(tl.uint32) // 3"),
+    *rows_for(integers(), "x << (i * 4)", "x >> (i * 4)", "tl.histogram(i % 8 * 2, 16)"),
+    *rows_for(integers(), "tl.histogram(i + 1, 16)", "tl.histogram(i, 16, mask=i > 3)"),
+    *rows_for(integers(), "tl.gather(x, 15 - i, 0)", "tl.randint(7, i)", "tl.rand(big, i)"),
+    *rows_for(
         floats(),
         *(f"(x > 0) {operator} (y > 0)" for operator in ("+", "-", "*", "<", "and", "or", "^")),
         *("not x > 0", "~(x > 0)", "-(x > 0)", "(x > 0) * 2", "(x > 0) * x", "tl.sum(x > 0, 0)"),
@@ -165,7 +165,7 @@ TABLE = [
     *(
         row
         for dtype in (torch.float32, torch.float16, torch.bfloat16)
-        for row in each(
+        for row in rows_for(
             floats(POSITIVE, POSITIVE, dtype),
             SQUARE + "r = tl.max(tl.dot(a, a), 1)",
             SQUARE + 'r = tl.max(tl.dot(a, a.T, input_precision="ieee"), 1)',
@@ -175,14 +175,14 @@ TABLE = [
             SQUARE + "r = tl.max(tl.dot(a, tl.trans(a), allow_tf32=False), 1)",
         )
     ),
-    *each(integers(torch.int8), "a = tl.broadcast_to(x[:, None], 16, 32)\nr = tl.max(tl.dot(a, a.T), 1)"),
-    *each(
+    *rows_for(integers(torch.int8), "a = tl.broadcast_to(x[:, None], 16, 32)\nr = tl.max(tl.dot(a, a.T), 1)"),
+    *rows_for(
         floats(POSITIVE, POSITIVE),
         "a = tl.broadcast_to(x[:, None], 16, 32).to(tl.float8e4nv)\nr = tl.max(tl.dot(a, a.T), 1)",
         SQUARE + "b = tl.sum(tl.reshape(a, 16, 4, 4), 2)\nr = tl.max(tl.dot(b, b.T), 1)",
     ),
     # Python in a kernel: loops, scalars, constants and what the compiler refuses.
-    *each(
+    *rows_for(
         floats(PLAIN, POSITIVE),
         "r = x\nfor k in range(3):\n    r += k.to(tl.float32)",
         "r = i\nfor k in tl.range(2, n, 4):\n    r += (k - 7) // 2 + (k - 7) % 4",

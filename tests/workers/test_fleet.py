@@ -1,4 +1,4 @@
-"""Several cards of a mock machine, and a real Ray cluster."""
+"""Several GPUs of a mock machine, and a real Ray cluster."""
 
 import importlib.util
 import json
@@ -75,7 +75,7 @@ def log_softmax(x, dim):
 
 @pytest.fixture
 def mock_cards(monkeypatch):
-    """The harness sees these cards; its workers, told of one each, compute on the CPU."""
+    """The harness sees these GPUs; its workers, told of one each, compute on the CPU."""
     from harness.devices.vendors.facts import VENDORS
     from harness.workers.fleet import machine
 
@@ -100,6 +100,6 @@ def test_each_card_has_one_timer_and_each_case_one_card(project, mock_cards):
     timers = {
         tuple(line.split()[:2]) for line in (project.folder / "calls").read_text().splitlines()
     }
-    assert sorted(card for card, _ in timers) == ["4", "6"]
+    assert sorted(gpu for gpu, _ in timers) == ["4", "6"]
     assert "one kind of GPU" in project.json(*bench, "--devices", "all")["error"]
     assert "some of 0,1,2" in project.json(*bench, "--devices", "3")["error"]

@@ -51,7 +51,8 @@ class KernelWrites:
 
     def before_op(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Stop watching the tensors that an aten op is about to write."""
-        if not func._schema.is_mutable:
+        # `record_stream` is declared as a write, but changes no element.
+        if not func._schema.is_mutable or func is torch.ops.aten.record_stream.default:
             return
         for index, parameter in enumerate(func._schema.arguments):
             if parameter.alias_info and parameter.alias_info.is_write:
