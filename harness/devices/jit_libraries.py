@@ -34,6 +34,7 @@ def prepare(skips_autotuning: bool) -> None:
 
 
 def _count_builds(function_name: str, module: ModuleType) -> None:
+    """Make each call of the module's build function count, if this version has that function."""
     if (build := getattr(module, function_name, None)) is None:
         return
 

@@ -68,6 +68,7 @@ def isolated(
         latest.progressed = time.monotonic()
 
     def numbered_work() -> T:
+        """Do the work, numbering the calls so that the parent knows which one crashed."""
         numbers = itertools.count(1)
 
         def numbered(*args: Any, **kwargs: Any) -> Any:

@@ -36,6 +36,7 @@ def time_limit(timeout_s: float) -> Iterator[None]:
         progressed = time.monotonic()
 
     def check(signal_number: int, frame: FrameType | None) -> None:
+        """Raise if the limit has passed, and otherwise set the timer for the next check."""
         if time.monotonic() - began < LONGEST_BUILD_S and (
             detector.is_compiling([frame])
             or includes_a_compiler(psutil.Process().children(recursive=True))

@@ -37,6 +37,7 @@ def intercept_registrations(device: str) -> Kernels:
     device_key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device))
 
     def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+        """Collect a library's aten kernel, and register any other kernel as usual."""
         key = dispatch_key or library.dispatch_key or "Composite"
         rank = next((index for index, start in enumerate(_KEYS) if key.startswith(start)), None)
         if library.ns != "aten" or rank is None or _is_called_by_torch():

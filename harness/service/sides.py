@@ -82,6 +82,7 @@ class Sides:
         ]
 
     def answer(self, request: Time) -> dict[str, Timing]:
+        """Let each side judge the case, then run rounds for as long as any side wants one."""
         sides = [side for side in self._sides if side.name in request.tolerances]
         for side in sides:
             side.resume(Time(request.case, {side.name: request.tolerances[side.name]}))

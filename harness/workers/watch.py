@@ -112,6 +112,7 @@ class Watch:
         return False
 
     def _note(self, event: Event, now: float) -> None:
+        """Update whose code is running, and how many compiles are open."""
         if event is Event.IMPORTING:
             self._began = now
             event = Event.CALLING if self._imports_too else Event.RETURNED

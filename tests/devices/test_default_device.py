@@ -82,7 +82,15 @@ def test_a_helper_that_compiled_before_hides_no_refusal(empty_cache):
     front_end = FrontEnd(VENDORS["cuda"])
     sizes = [(8, 8), (8, 16), (8, 8), (6, 8), (16, 16), (1, 8), (1, 16)]
     answers = [front_end.answer(launch_of(*size)) for size in sizes]
-    assert [bool(answer.error) for answer in answers] == [False, True, False, True, False, False, False]
+    assert [bool(answer.error) for answer in answers] == [
+        False,
+        True,
+        False,
+        True,
+        False,
+        False,
+        False,
+    ]
     assert not any(answer.unasked for answer in answers)
 
 

@@ -17,7 +17,9 @@ def test_descriptors_block_pointers_atomics_and_redrawing_pass():
     backward, sampler = (load_specs()[op] for op in ("log_softmax_backward", "exponential_"))
     cases = [backward.case((6, 40), 1, dtype) for dtype in ("float32", "bfloat16")]
     cases.append(sampler.case((64,)).replace(scenario="extremes"))
-    assert [outcome.status for outcome in outcomes(KERNELS / "other_styles.py", cases)] == ["pass"] * 3
+    assert [outcome.status for outcome in outcomes(KERNELS / "other_styles.py", cases)] == [
+        "pass"
+    ] * 3
 
 
 LOOP = """
@@ -46,7 +48,7 @@ def test_neither_a_long_loop_nor_what_the_interpreter_lacks_is_a_fault(tmp_path,
 
 
 @pytest.mark.parametrize(("vendor", "tf32"), [("cpu", "fault"), ("rocm", "pass")])
-def test_scalars_float8_and_tf32_are_as_on_a_card(project, vendor, tf32):
+def test_scalars_float8_and_tf32_are_as_on_a_gpu(project, vendor, tf32):
     path = KERNELS / "gpu_types.py"
     answer = project.check(
         path, "--spec", path, "--shape=16x16", "--dtype=fp32", "--emulate", vendor=vendor
@@ -157,7 +159,7 @@ def prod(x):
 """
 
 
-def test_libdevice_refuses_half_precision_as_on_a_card(tmp_path):
+def test_libdevice_refuses_half_precision_as_on_a_gpu(tmp_path):
     (path := tmp_path / "halves.py").write_text(HALVES)
     cases = [load_specs()["prod"].case((4,), dtype=d) for d in ("float32", "float16", "bfloat16")]
     whole, *halves = outcomes(path, cases)

@@ -12,7 +12,7 @@ from harness.frontends import load_specs
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
 from harness.model import foreign_messages
-from harness.model.faults import Obstacle, Status
+from harness.model.faults import Kind, Obstacle, Status
 
 NOT_TRITON = KERNELS / "not_triton.py"
 FLAGS = ("--spec", NOT_TRITON, "--impl", NOT_TRITON, "--dtype=fp32")
@@ -150,9 +150,28 @@ def test_a_cuda_extension_is_built_by_several_workers_and_judged(project, monkey
 def test_cupy_kernels_are_judged(project, monkeypatch):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(project.folder / "built"))
     ops = ops_flags("cupy_kernel", "cupy_slow_build", "cupy_unjoined", "cupy_null_stream")
-    answer = project.json("check", *FLAGS, *ops, "--timeout=4", "--jobs=2")
+    answer = project.json("check", *FLAGS, *ops, "--profile=quick", "--timeout=4", "--jobs=2")
     assert faults_of(answer) == {("cupy_unjoined", "stream"), ("cupy_null_stream", "stream")}
     assert answer["no_own_kernel"] == []
+
+
+SPINS_ON_THE_GPU = """
+import cupy
+spin = cupy.RawKernel('''extern "C" __global__ void spin(long long cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}''', "spin")
+def prod(x):
+    spin((1,), (1,), (30_000_000_000,))  # some 15 s, so that the GPU is freed whatever happens
+    return x.prod()
+"""
+
+
+@needs_gpu
+@needs_cupy
+def test_a_cupy_kernel_that_spins_is_a_hang(project):
+    (path := project.folder / "mine.py").write_text(SPINS_ON_THE_GPU)
+    (outcome,) = outcomes(path, [load_specs()["prod"].case((4,))], "cuda", timeout_s=3)
+    assert outcome.fault(Kind.HANG)
 
 
 @needs_gpu

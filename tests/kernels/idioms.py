@@ -47,14 +47,16 @@ TIES = [1.0, 3.0, 0.0, 3.0, -2.0, 3.0, -2.0, 0.0] * 2
 
 
 def floats(x=EDGES, y=OTHERS, dtype=torch.float32):
-    return [torch.tensor((values + [1] * 16)[:16], dtype=torch.float64).to(dtype) for values in (x, y)]
+    return [
+        torch.tensor((values + [1] * 16)[:16], dtype=torch.float64).to(dtype) for values in (x, y)
+    ]
 
 
 def integers(dtype=torch.int32, x=WHOLE, y=DIVISORS):
     return [torch.tensor(values).to(dtype) for values in (x, y)]
 
 
-def each(inputs, *bodies):
+def rows_for(inputs, *bodies):
     return [(body if "r =" in body else f"r = {body}", inputs) for body in bodies]
 
 

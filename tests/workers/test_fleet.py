@@ -74,7 +74,7 @@ def log_softmax(x, dim):
 
 
 @pytest.fixture
-def mock_cards(monkeypatch):
+def mock_gpus(monkeypatch):
     """The harness sees these GPUs; its workers, told of one each, compute on the CPU."""
     from harness.devices.vendors.facts import VENDORS
     from harness.workers.fleet import machine
@@ -91,7 +91,7 @@ def mock_cards(monkeypatch):
     monkeypatch.setattr(machine.ThisMachine, "__init__", mocked)
 
 
-def test_each_card_has_one_timer_and_each_case_one_card(project, mock_cards):
+def test_each_gpu_has_one_timer_and_each_case_one_gpu(project, mock_gpus):
     (project.folder / "mine.py").write_text(ON_TWO_CARDS)
     shapes = [f"--shape={rows}x5" for rows in range(1, 9)]
     bench = ("bench", "--impl", "mine.py", "--op", "log_softmax", *shapes, "--vendor", "cuda")

@@ -33,6 +33,7 @@ def install() -> None:
 
 
 def _skip_cuda_builds(cpp_extension: Any) -> None:
+    """Make `load` and `load_inline` return a stand-in for any extension with CUDA source."""
     build = cpp_extension._jit_compile  # both `load` and `load_inline` end in this
 
     @functools.wraps(build)

@@ -56,6 +56,8 @@ class _FakeEvent:
 
 
 class _FakeStream(_FakeGuard):
+    """A stream on which there is never anything to wait for."""
+
     cuda_stream = npu_stream = stream_id = device_index = 0
     device, query = torch.device("cpu"), _FakeEvent.query
     synchronize = wait_stream = wait_event = _FakeEvent.wait

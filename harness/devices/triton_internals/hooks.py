@@ -71,6 +71,8 @@ def limit_autotuning(most: int) -> None:
 
     def pruned(self: Any, *args: Any, **kwargs: Any) -> list[Any]:
         class StopsEarly(list[Any]):
+            """A list of configs whose iteration ends when enough of them have worked."""
+
             def __iter__(configs) -> Iterator[Any]:
                 return itertools.takewhile(lambda _: worked[self] < most, super().__iter__())
 

@@ -20,6 +20,7 @@ def install(vendor: Vendor, architecture: str) -> None:
     """Make every launch of this process append itself to RECORDED, and run nothing."""
 
     def run(self: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        """Record a launch, with the vendor's limit that it exceeds if there is one."""
         arguments = arguments_of(self, args, kwargs)
         launch, sizes = (
             describe(self, arguments, architecture),

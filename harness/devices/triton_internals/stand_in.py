@@ -22,6 +22,8 @@ class CompiledKernel:
         pass
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        """Return a function that launches the kernel again on `grid`."""
+
         def launch(*args: Any, stream: Any = None) -> Any:
             # Before Triton 3.3, and so in most forks, it is not given its constants again.
             names = (

@@ -52,7 +52,7 @@ class Adapter:
         """Return whether torch can use this device."""
         return True
 
-    def signs_of_a_card(self) -> list[str]:
+    def driver_files(self) -> list[str]:
         """Return the files which show that this machine has the vendor's GPU or its driver."""
         return [path for path in self.vendor.device_files if os.path.exists(path)]
 
@@ -161,6 +161,8 @@ class Gpu(Adapter):
 
 
 class Ascend(Gpu):
+    """Huawei's NPUs, through `torch_npu`."""
+
     def is_this_build(self) -> bool:
         if importlib.util.find_spec("torch_npu") is None:
             return False
@@ -174,6 +176,8 @@ class Ascend(Gpu):
 
 
 class MetaX(Gpu):
+    """MetaX's GPUs, whose build of torch poses as CUDA."""
+
     def is_this_build(self) -> bool:
         return _is_metax()
 
@@ -182,19 +186,23 @@ class MetaX(Gpu):
 
 
 class Rocm(Gpu):
+    """AMD's GPUs."""
+
     def is_this_build(self) -> bool:
         return bool(torch.version.hip)
 
-    def signs_of_a_card(self) -> list[str]:
+    def driver_files(self) -> list[str]:
         """Leave out integrated graphics, which have the driver but neither ROCm nor its torch."""
         has_rocm = self.is_this_build() or os.path.isdir(os.environ.get("ROCM_PATH", "/opt/rocm"))
-        return super().signs_of_a_card() if has_rocm else []
+        return super().driver_files() if has_rocm else []
 
     def driver_version(self) -> str:
         return f"HIP {torch.version.hip}"
 
 
 class Cuda(Gpu):
+    """NVIDIA's GPUs. NVML gives their driver's version and their throttling."""
+
     # Hardware slowdown, thermal slowdown by software and by hardware, and the power brake.
     _THROTTLES = 0x8 | 0x20 | 0x40 | 0x80
     _handle: Any = None
@@ -244,7 +252,7 @@ def detect() -> str:
         if name != "cpu" and works(name):
             return name
     for vendor in VENDORS.values():
-        signs = adapter_for(vendor.name).signs_of_a_card()
+        signs = adapter_for(vendor.name).driver_files()
         if signs and not _is_hidden(vendor):
             raise HarnessError(
                 f"this machine has a driver for {vendor.name} ({signs[0]}), but torch "

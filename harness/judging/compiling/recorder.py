@@ -36,6 +36,8 @@ def install(vendor: Vendor, architecture: str) -> None:
 
 
 class _MetaGenerator(GpuGenerator):
+    """A generator that claims to be on the meta device."""
+
     device = META  # host code may ask that it be on the tensors' device
 
 

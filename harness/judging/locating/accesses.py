@@ -98,6 +98,7 @@ class Access:
 
 
 def _comparison_lines(mask: Value, lanes: np.ndarray, truth: bool) -> Iterator[Line]:
+    """Yield the lines that compute `mask`, skipping any side that is not `truth` in `lanes`."""
     if not (producer := mask.producer):
         return
     if "cmp" in producer.name:

@@ -8,7 +8,7 @@ import torch
 
 from ...devices.triton_internals.interpreting.tape import Operation, Value
 from .dependencies import operand_lanes
-from .evidence import MOVES, Clue, Clues, Evidence, launch_line
+from .evidence import MOVES, Clue, Clues, TapeEvidence, launch_line
 
 _UNIT_ROUNDOFF = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-53}
 _NOUNS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
@@ -29,14 +29,14 @@ def _noun_for(operation: Operation) -> str:
     return next(within, "reduction" if name.startswith("reduce ") else _NOUNS.get(name, name))
 
 
-def _computing_steps(evidence: Evidence) -> Iterator[tuple[Operation, np.ndarray]]:
+def _computing_steps(evidence: TapeEvidence) -> Iterator[tuple[Operation, np.ndarray]]:
     """Yield each arithmetic step behind the wrong element, with its lanes, earliest first."""
     for operation, lanes in reversed(evidence.lanes.items()):
         if operation.outputs and operation.name not in MOVES and operation not in evidence.accesses:
             yield operation, lanes
 
 
-def _first_to_make(evidence: Evidence, test: Callable[..., np.ndarray], what: str) -> Clues:
+def _first_to_make(evidence: TapeEvidence, test: Callable[..., np.ndarray], what: str) -> Clues:
     """Yield the first step whose result passes `test` although none of its operands does."""
     for operation, lanes in _computing_steps(evidence):
         if (made := lanes & test(operation.outputs[0].numbers)).any():
@@ -55,7 +55,7 @@ def _first_to_make(evidence: Evidence, test: Callable[..., np.ndarray], what: st
                 return
 
 
-def _dropping_nan(evidence: Evidence) -> Clues:
+def _dropping_nan(evidence: TapeEvidence) -> Clues:
     """Yield the first step that takes a NaN and gives a number, as `tl.maximum` does."""
     for operation, lanes in _computing_steps(evidence):
         result, operands = operation.outputs[0], operand_lanes(operation, lanes)
@@ -69,7 +69,7 @@ def _dropping_nan(evidence: Evidence) -> Clues:
             return
 
 
-def non_finite(evidence: Evidence) -> Clues:
+def non_finite(evidence: TapeEvidence) -> Clues:
     """Yield the steps that first drop a NaN, make a NaN, or make an infinity."""
     yield from _dropping_nan(evidence)
     yield from _first_to_make(evidence, np.isnan, "NaN")
@@ -87,7 +87,7 @@ def _is_rounded(value: Value) -> bool:
     return True
 
 
-def _narrowed_by_host(evidence: Evidence, dtype: torch.dtype) -> Clues:
+def _narrowed_by_host(evidence: TapeEvidence, dtype: torch.dtype) -> Clues:
     """Yield the launch, if a float64 result is computed from a narrower argument."""
     for load in evidence.loads[:1]:
         name, x = load.argument
@@ -96,7 +96,7 @@ def _narrowed_by_host(evidence: Evidence, dtype: torch.dtype) -> Clues:
             yield Clue(launch_line(load.operation.launch), f"{name} is {x.dtype} by this launch")
 
 
-def _final_steps(evidence: Evidence) -> set[Operation | None]:
+def _final_steps(evidence: TapeEvidence) -> set[Operation | None]:
     """Return the operations whose results are stored into the wrong result."""
     names = {
         store.argument[0]
@@ -107,7 +107,7 @@ def _final_steps(evidence: Evidence) -> set[Operation | None]:
     return {store.value.producer for store in stores if store.value}
 
 
-def lost_precision(evidence: Evidence, dtype: torch.dtype, error: float) -> Clues:
+def lost_precision(evidence: TapeEvidence, dtype: torch.dtype, error: float) -> Clues:
     """Yield the steps that cancel digits or round too coarsely, the most harmful first.
 
     `dtype` is the result's, and `error` is its error as a share of its largest value.

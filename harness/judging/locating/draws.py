@@ -2,12 +2,12 @@
 
 import collections
 
-from .evidence import Clue, Clues, Evidence, launch_line
+from .evidence import Clue, Clues, TapeEvidence, launch_line
 
 _ARITHMETIC = ("fadd", "fsub", "fmul", "fdiv", "log")
 
 
-def random_bits(evidence: Evidence) -> Clues:
+def random_bits(evidence: TapeEvidence) -> Clues:
     """Yield the line that runs Philox, which is known by its `umulhi`, and that line's launch."""
     if philox := next((op for op in evidence.tape.operations if op.name == "umulhi"), None):
         yield Clue(philox.line, "the seed and the counters of these random bits", is_guess=True)
@@ -15,7 +15,7 @@ def random_bits(evidence: Evidence) -> Clues:
         yield Clue(launch, "what this launch takes from the generator", is_guess=True)
 
 
-def transform(evidence: Evidence) -> Clues:
+def transform(evidence: TapeEvidence) -> Clues:
     """Yield the line that does most to turn random bits into a draw."""
     lines = collections.Counter(op.line for op in evidence.lanes if op.name in _ARITHMETIC)
     for line, _ in lines.most_common(1):

@@ -37,7 +37,7 @@ def launch_line(launch: TapedLaunch) -> Line:
     return (naming_it or no_wrappers or callers)[0]._replace(function=launch.kernel)
 
 
-class Evidence:
+class TapeEvidence:
     """The accesses on a tape, and the lanes that the worst wrong element depends on.
 
     Parameters:

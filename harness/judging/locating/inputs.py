@@ -10,12 +10,12 @@ import torch
 from ...model.case import GRADIENT
 from ..problem import CPU
 from .accesses import MOST_ELEMENTS, Access, addresses_of
-from .evidence import Clue, Clues, Evidence
+from .evidence import Clue, Clues, TapeEvidence
 from .memory import mask_and_offset
 from .rerun import Rerun
 
 
-def _why_missed(evidence: Evidence, loads: Sequence[Access], missed: np.ndarray) -> Clues:
+def _why_missed(evidence: TapeEvidence, loads: Sequence[Access], missed: np.ndarray) -> Clues:
     """Yield the mask, the loop or the load that keeps `loads` from the `missed` addresses."""
     elements = loads[0].element(missed[0])
     if missed.size > 1:
@@ -29,7 +29,7 @@ def _why_missed(evidence: Evidence, loads: Sequence[Access], missed: np.ndarray)
     yield Clue(loads[0].line, f"this load leaves out {elements}")
 
 
-def never_loaded(evidence: Evidence) -> Clues:
+def never_loaded(evidence: TapeEvidence) -> Clues:
     """Yield the lines behind elements of an argument that a load skips in every program."""
     by_line = collections.defaultdict(list)
     for load in evidence.loads:
@@ -66,7 +66,7 @@ def _reference_dependencies(rerun: Rerun) -> list[tuple[torch.Tensor, np.ndarray
     return []
 
 
-def against_the_reference(evidence: Evidence, rerun: Rerun) -> Clues:
+def against_the_reference(evidence: TapeEvidence, rerun: Rerun) -> Clues:
     """Yield the loads that use other inputs for the wrong element than the reference does.
 
     If only one element has a gradient, as in a maximum, the others are rightly loaded too.

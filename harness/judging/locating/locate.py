@@ -15,7 +15,7 @@ from ..checks.guards import HUGE, NAN
 from ..problem import problem_of
 from . import arithmetic, draws, inputs, memory
 from .editing import by_editing
-from .evidence import Clue, Clues, Evidence, launch_line
+from .evidence import Clue, Clues, TapeEvidence, launch_line
 from .refusals import refusal_clues
 from .rerun import Rerun
 
@@ -29,7 +29,7 @@ _ROUNDING = 0.25  # a larger error, as a share of the result, is not put down to
 
 def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
     """Yield the clues of each rule that suits the fault's `kind`, the surest rules first."""
-    evidence = Evidence(tape, rerun.wrong.addresses)
+    evidence = TapeEvidence(tape, rerun.wrong.addresses)
     kinds = {kind, *(fault.kind for fault in rerun.faults)}
     if rerun.problem.case.layouts:
         yield from memory.ignored_strides(evidence)

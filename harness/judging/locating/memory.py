@@ -7,7 +7,7 @@ import torch
 
 from ...devices.triton_internals.interpreting.tape import TapedLaunch
 from .accesses import Access, addresses_of
-from .evidence import MOVES, Clue, Clues, Evidence, launch_line
+from .evidence import MOVES, Clue, Clues, TapeEvidence, launch_line
 
 
 def _integer_arguments(launch: TapedLaunch) -> list[int]:
@@ -20,7 +20,7 @@ def _integer_arguments(launch: TapedLaunch) -> list[int]:
     return numbers
 
 
-def ignored_strides(evidence: Evidence) -> Clues:
+def ignored_strides(evidence: TapeEvidence) -> Clues:
     """Yield access launch that gets a non-contiguous tensor without its strides."""
     for launch in evidence.tape.launches:
         numbers = _integer_arguments(launch)
@@ -61,13 +61,13 @@ def _stray_access(access: Access, lanes: np.ndarray) -> Clues:
     yield from mask_and_offset(access, lanes)
 
 
-def stray_writes(evidence: Evidence) -> Clues:
+def stray_writes(evidence: TapeEvidence) -> Clues:
     """Yield the first store outside its tensor."""
     if store := next((access for access in evidence.stores if access.outside.any()), None):
         yield from _stray_access(store, store.outside)
 
 
-def stray_reads(evidence: Evidence) -> Clues:
+def stray_reads(evidence: TapeEvidence) -> Clues:
     """Yield the first load outside its tensor whose value reaches the wrong element."""
     for load in evidence.loads:
         if (used := evidence.used(load)).any() and (lanes := used & load.outside).any():
@@ -75,7 +75,7 @@ def stray_reads(evidence: Evidence) -> Clues:
             return
 
 
-def masked_loads(evidence: Evidence) -> Clues:
+def masked_loads(evidence: TapeEvidence) -> Clues:
     """Yield each load with no `other` whose masked lanes reach the wrong element."""
     for load in (access for access in evidence.loads if not access.has_other):
         if (lanes := evidence.used(load) & ~load.active).any():
@@ -83,7 +83,7 @@ def masked_loads(evidence: Evidence) -> Clues:
             yield Clue(load.line, f"{load.describe(lanes)} {remark}")
 
 
-def stores_into(evidence: Evidence, inputs: Sequence[torch.Tensor]) -> Clues:
+def stores_into(evidence: TapeEvidence, inputs: Sequence[torch.Tensor]) -> Clues:
     """Yield each store into one of the `inputs`."""
     input_addresses = np.concatenate(
         [np.zeros(0, np.int64), *(addresses_of(x).ravel() for x in inputs)]
@@ -93,7 +93,7 @@ def stores_into(evidence: Evidence, inputs: Sequence[torch.Tensor]) -> Clues:
             yield Clue(store.line, f"{store.describe(lanes)}, which is an input")
 
 
-def races(evidence: Evidence) -> Clues:
+def races(evidence: TapeEvidence) -> Clues:
     """Yield the first access to an address that another program wrote, and then that store."""
     written: dict[tuple[TapedLaunch, int], Access] = {}
     for access in evidence.accesses.values():
@@ -113,7 +113,7 @@ def _distances(store: Access, address: int) -> np.ndarray:
     return np.where(store.active, np.abs(store.addresses - address), np.inf)
 
 
-def unwritten(evidence: Evidence) -> Clues:
+def unwritten(evidence: TapeEvidence) -> Clues:
     """Yield the mask, the store, the loop or the grid that stops short of an unwritten element."""
     stores = evidence.stores
     reached = np.concatenate([np.zeros(0, np.int64), *(s.addresses[s.active] for s in stores)])

@@ -12,6 +12,7 @@ from ..checks.calls import ImplementationError, Subject, attempt
 from ..spec import Calls
 
 _SIZES_PER_AXIS = 24
+_LONGEST_S = 600.0  # an autotuner such as Helion's may search for minutes on every new shape
 
 
 def changing_cases(calls: Calls, start: Case) -> Iterator[Case]:
@@ -26,10 +27,15 @@ def changing_cases(calls: Calls, start: Case) -> Iterator[Case]:
 
 
 def _host_us(subject: Subject, calls: Sequence[Callable[[], Any]]) -> list[float]:
-    """Make the calls back to back, and return the host's time for each one that does not raise."""
-    times = []
+    """Make the calls back to back, and return the host's time for each one that does not raise.
+
+    Return no times if the calls take too long, since a part of them could not be compared.
+    """
+    times, deadline = [], time.monotonic() + _LONGEST_S
     with contextlib.suppress(ImplementationError), attempt(subject):
         for call in calls:
+            if time.monotonic() > deadline:
+                return []
             with contextlib.suppress(Exception):
                 began = time.perf_counter()
                 call()

@@ -13,7 +13,7 @@ INTERPRETER = "wall time in Triton's interpreter"
 
 
 @dataclass(frozen=True)
-class Sample:
+class BatchTime:
     """The times of one whole batch of calls, in seconds."""
 
     device_s: float
@@ -29,13 +29,13 @@ class WallClock:
         self._adapter = adapter
         self.method = WALL if adapter.on_gpu else INTERPRETER
 
-    def time(self, batch: Callable[[], object], host_s: float) -> Sample:
+    def time(self, batch: Callable[[], object], host_s: float) -> BatchTime:
         self._adapter.synchronize()
         began = time.perf_counter()
         batch()
         queued = time.perf_counter()
         self._adapter.synchronize()
-        return Sample(time.perf_counter() - began, queued - began)
+        return BatchTime(time.perf_counter() - began, queued - began)
 
 
 class EventClock:
@@ -58,7 +58,7 @@ class EventClock:
             self._end.synchronize()
         self._cycles_per_s = cycles / (self._start.elapsed_time(self._end) / 1e3)
 
-    def time(self, batch: Callable[[], object], host_s: float) -> Sample:
+    def time(self, batch: Callable[[], object], host_s: float) -> BatchTime:
         """Time `batch`. `host_s` is how long the host is expected to need to queue it."""
         self._gpu.hold(int((1.5 * host_s + 2e-4) * self._cycles_per_s))
         self._start.record()
@@ -71,7 +71,9 @@ class EventClock:
         ended = time.perf_counter()
         self._gpu.synchronize()
         hidden_s = time.perf_counter() - ended
-        return Sample(self._start.elapsed_time(self._end) / 1e3, queued - began, starved, hidden_s)
+        return BatchTime(
+            self._start.elapsed_time(self._end) / 1e3, queued - began, starved, hidden_s
+        )
 
 
 Clock = WallClock | EventClock

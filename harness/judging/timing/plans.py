@@ -74,6 +74,7 @@ class Candidates:
         return times
 
     def _sample_briefly(self, problem: Problem) -> Times:
+        """Return each tile's median time over a few shared rounds."""
         sets, rounds = input_sets(problem)[0], itertools.count()
         by_tile = {tile: series_of(problem, s.function, sets) for tile, s in self.subjects.items()}
         with attempt(self._subject):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...devices.vendors.adapters import Adapter
-from .clocks import Clock, Sample
+from .clocks import BatchTime, Clock
 from .intervals import is_tight
 
 _TOLERANCE = 0.01  # an interval is tight if it lies within this share of its median
@@ -40,7 +40,7 @@ class TimedFunction:
     batch_size: int = 1  # the calls in one sample
     calls_made: int = 0
     host_s: float = 0.0  # the time that the host is expected to need to queue a batch
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[BatchTime] = field(default_factory=list)
     dropped: int = 0  # samples that were thrown away
     synchronises: bool = False  # whether a call waits for the device
 

@@ -37,6 +37,8 @@ def _actor_class() -> Any:
     """
 
     class Node:
+        """A Ray actor that unpacks the harness, and then passes calls to `fleet.node`."""
+
         def load(self, archive: bytes) -> None:
             import io
             import tempfile

@@ -140,6 +140,7 @@ class _AcceptedHelpers:
         define = CodeGenerator.visit_FunctionDef
 
         def define_or_declare(generator: Any, node: ast.FunctionDef) -> None:
+            """Compile a helper's body, or only declare it if it has compiled for these types."""
             prototype, builder = generator.prototype, generator.builder
             if generator.is_kernel or not hasattr(prototype, "serialize"):  # before Triton 3.3
                 return define(generator, node)

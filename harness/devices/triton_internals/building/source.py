@@ -108,6 +108,8 @@ class Bundle:
         bundle = self
 
         class Rename(ast.NodeTransformer):
+            """Replaces each global in the function by its name in the bundle."""
+
             def visit_Name(self, node: ast.Name) -> ast.AST:
                 if node.id in local or node.id not in scope:
                     return node

@@ -73,6 +73,7 @@ def _trusting(name: str, promise: Promise) -> Callable[..., Any]:
     import triton.language as tl
 
     def hint(input: Any, values: Any) -> Any:
+        """Change the input's values to what the hint promises, and record a false hint."""
         hints, is_tensor = Hints.current, isinstance(input, tl.tensor)
         if not (is_tensor and hints.are_trusted and input.handle.data.dtype.kind in "iu"):
             return input

@@ -59,12 +59,15 @@ def install() -> None:
     """Replace every function of libdevice. One that has no NumPy version raises NeedsGpuError."""
 
     def emulated(name: str) -> Callable[..., Any]:
+        """Return the replacement for `libdevice.<name>`."""
+
         def call(*args: Any, **_: Any) -> Any:
             if Tape.current:
                 return Tape.current.record(name, lambda: computed(args), args)
             return computed(args)
 
         def computed(args: Any) -> Any:
+            """Apply the NumPy function, and give the result the dtype that libdevice gives."""
             if name not in _LIBDEVICE:
                 raise NeedsGpuError(f"the interpreter has no libdevice.{name}")
             tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]

@@ -53,6 +53,7 @@ def install(vendor: Vendor) -> None:
     """Patch loads, stores and atomics, and hold tiles and dtypes to the limits of `vendor`."""
 
     def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **kwargs: Any) -> Any:
+        """Load as a GPU may: poison in undefined lanes, and old values where programs race."""
         launch, poison = RunningLaunch.current, LoadPoison.current
         element = ptrs.get_element_ty()
         dtype = interpreter._get_np_dtype(element)

@@ -124,6 +124,7 @@ def _patch_float8() -> None:
     """Convert float8 through torch. The interpreter mishandles ties, carries, NaN and overflow."""
 
     def fp_to_fp(self: Any, source: TensorHandle, to: Any, rounding: Any) -> TensorHandle:
+        """Convert between float dtypes, with a GPU's rounding and saturation."""
         float8 = _FLOAT8S.get(to.scalar.name)
         if source.dtype.scalar.name in _FLOAT8S and not float8:
             return self.cast_impl(source, to)

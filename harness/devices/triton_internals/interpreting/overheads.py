@@ -79,6 +79,7 @@ def _cache_promotions() -> None:
         return operand if operand.dtype.name == dtype.name else semantic.cast(operand, dtype)
 
     def operands(self: Any, lhs: Any, rhs: Any, *flags: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """Promote and broadcast two operands, using the dtypes found for such a pair before."""
         key = (_kind_of(lhs), _kind_of(rhs), *flags, *kwargs.items())
         if key not in promoted:
             lhs, rhs = checked(self, lhs, rhs, *flags, **kwargs)

@@ -24,6 +24,7 @@ def _product(a, b):
 
 @triton.jit
 def _kernel(ptr, number, flag, PROBE: tl.constexpr):
+    # Each branch loads four floats, applies one patched feature to them, and stores them back.
     offs = tl.arange(0, 4)
     x = tl.load(ptr + offs)
     if PROBE == "masked":

@@ -28,7 +28,10 @@ def _combined(
 
 
 def install() -> None:
+    """Patch reductions and scans wherever NumPy's result or speed differs much from a GPU's."""
+
     def reduce_in_a_tree(self: Any, inputs: Any) -> Any:
+        """Combine the two halves of the axis again and again, until one element is left."""
         if _needs_scalars(self):
             return reduce_one_by_one(self, inputs)
         arrays = [np.asarray(tensor.handle.data) for tensor in inputs]

@@ -15,6 +15,8 @@ _TRIAL_PROGRAMS = 4  # nobody reads a trial's results, so a few programs are eno
 
 
 def install(vendor: Vendor) -> None:
+    """Make every autotuner try one config, which `vendor` accepts if any does."""
+
     def winner_first(self: Any, kwargs: Any) -> list[Any]:
         """Sort the configs by a hash of the arguments, so that cases try different ones."""
         problem = [getattr(arg, "shape", arg) for arg in self.nargs.values()]
