@@ -1,6 +1,6 @@
 """Verdicts on simulated machines with planted changes: the figures of docs/nightly.md.
 
-Run `python benchmarks/histories.py [HISTORIES [SEED]]`. No time here is of a card.
+Run `python benchmarks/histories.py [HISTORIES [SEED]]`. No time here is of a GPU.
 """
 
 import math
@@ -9,23 +9,28 @@ import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
 
+from harness.model.faults import Status
 from harness.model.header import Version
-from harness.runs.regression.history import History as Plotted
-from harness.runs.regression.series import Series
+from harness.model.record import Evidence, Measure, Record
+from harness.runs.regression.history import History
+from harness.runs.regression.series import RunSeries
 from harness.store.folder import new_run
 
-NIGHTS, OPS, CASES = 30, 6, 24
+NIGHTS = 30
+OPS = 6
+CASES = 24
 _ODD_NIGHTS = ("slow machine", "fast aten", "slow aten", "other method")
-_OTHER_METHOD = 1.15
+_OTHER_METHOD = 1.15  # how much longer everything takes by the other timing method
 
 
 @dataclass(frozen=True)
 class Planted:
+    """A change of some ops' times by `factor`, from the night `begins` until before `ends`."""
+
     ops: frozenset[int]
     factor: float
     begins: int
@@ -33,14 +38,16 @@ class Planted:
 
 
 @dataclass(frozen=True)
-class History:
+class Scenario:
+    """What happens to a machine and its kernels over the nights."""
+
     seed: int
     noise: float  # of one time, from process to process
     drift: float  # a night
-    steps: dict[int, float]
-    odd: dict[int, str]
-    lost: set[int]
-    other_host: float  # its time over the first's, on odd nights; 0 if there is one host
+    steps: dict[int, float]  # by night, a lasting change of the machine's times
+    odd: dict[int, str]  # by night, something that happens on that night alone
+    lost: set[int]  # the nights with no run
+    other_host: float  # its time over the first's, on every second night; 0 if there is one host
     planted: list[Planted]
 
     def __hash__(self) -> int:
@@ -48,7 +55,7 @@ class History:
 
 
 @st.composite
-def histories(draw: st.DrawFn) -> History:
+def scenarios(draw: st.DrawFn) -> Scenario:
     nights, planted, free = st.integers(0, NIGHTS - 1), [], set(range(OPS))
     for _ in range(draw(st.integers(0, 2))):
         if free:
@@ -58,7 +65,7 @@ def histories(draw: st.DrawFn) -> History:
             ends = NIGHTS if factor < 1 else draw(st.integers(begins + 2, NIGHTS))
             planted.append(Planted(ops, factor, begins, ends))
             free -= ops
-    return History(
+    return Scenario(
         draw(st.integers(0, 2**32)),
         draw(st.sampled_from([0.001, 0.003, 0.005])),
         draw(st.sampled_from([0, 0, 0.003, 0.01, -0.005])),
@@ -70,71 +77,80 @@ def histories(draw: st.DrawFn) -> History:
     )
 
 
-class _Machine:
-    def __init__(self, history: History) -> None:
-        self._history, self._draw = history, random.Random(history.seed)
-        self._us = [math.exp(self._draw.uniform(3, 7)) for _ in range(CASES)]
+class _SimulatedMachine:
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario, self._rng = scenario, random.Random(scenario.seed)
+        self._base_us = [math.exp(self._rng.uniform(3, 7)) for _ in range(CASES)]
         # No two hosts differ by quite the same factor in each case.
-        self._quirks = [[self._draw.gauss(1, 0.003) for _ in range(3)] for _ in range(CASES)]
+        self._quirks = [[self._rng.gauss(1, 0.003) for _ in range(3)] for _ in range(CASES)]
 
-    def record(self, night: int, case: int, measure: str) -> dict[str, Any]:
-        history, odd = self._history, self._history.odd.get(night)
-        level = (1 + history.drift) ** night
-        level *= math.prod(step for since, step in history.steps.items() if since <= night)
-        level *= {"slow machine": 1.4, "other method": _OTHER_METHOD}.get(odd or "", 1)
-        own = [
-            p.factor for p in history.planted if case % OPS in p.ops and p.begins <= night < p.ends
-        ]
-        factors = (
-            math.prod(own),
-            1.5 * {"fast aten": 0.7, "slow aten": 1.3}.get(odd or "", 1),
-            0.9,
+    def record(self, night: int, case: int, measure: Measure) -> Record:
+        """Return a new noisy timing of a case: of its kernel, of aten and of the copy."""
+        scenario, odd = self._scenario, self._scenario.odd.get(night, "")
+        level = (1 + scenario.drift) ** night
+        level *= math.prod(step for since, step in scenario.steps.items() if since <= night)
+        level *= {"slow machine": 1.4, "other method": _OTHER_METHOD}.get(odd, 1)
+        planted = math.prod(
+            p.factor for p in scenario.planted if case % OPS in p.ops and p.begins <= night < p.ends
         )
+        factors = (planted, 1.5 * {"fast aten": 0.7, "slow aten": 1.3}.get(odd, 1), 0.9)
         kernel, aten, copy = (
-            self._us[case]
+            self._base_us[case]
             * level
             * factor
-            * self._draw.gauss(1, history.noise)
-            * (history.other_host * quirk if history.other_host and night % 2 else 1)
+            * self._rng.gauss(1, scenario.noise)
+            * (scenario.other_host * quirk if scenario.other_host and night % 2 else 1)
             for factor, quirk in zip(factors, self._quirks[case], strict=True)
         )
-        return {
-            **{"measure": measure, "impl": "ops", "op": f"op{case % OPS}", "case_id": str(case)},
-            **{"evidence": "measured", "status": "pass", "aten_time_us": aten},
-            **{"time_us": kernel, "time_low_us": kernel * 0.997, "time_high_us": kernel * 1.003},
-            **{"copy_gbps": 1e5 / copy, "method": "wall" if odd == "other method" else "events"},
-        }
+        return Record(
+            measure,
+            "ops",
+            f"op{case % OPS}",
+            str(case),
+            Evidence.MEASURED,
+            Status.PASS,
+            method="wall" if odd == "other method" else "events",
+            time_us=kernel,
+            time_low_us=kernel * 0.997,
+            time_high_us=kernel * 1.003,
+            aten_time_us=aten,
+            copy_gbps=1e5 / copy,
+        )
 
 
-def outcome(history: History) -> tuple[list[bool], bool]:
-    """Whether each slowdown was reported on each of its nights, and whether anything else was.
+def outcome(scenario: Scenario) -> tuple[list[bool], bool]:
+    """Return whether each slowdown was reported on all its nights, and whether anything else was.
 
     The first night of a timing method has nothing to be compared with, and is not counted.
     """
-    machine, series, alarm = _Machine(history), Series(of_nights=True), False
-    caught = {planted: True for planted in history.planted if planted.factor > 1}
+    machine, series, false_alarm = _SimulatedMachine(scenario), RunSeries(of_nights=True), False
+    caught = {planted: True for planted in scenario.planted if planted.factor > 1}
     methods = set()
-    for night in sorted(set(range(NIGHTS)) - history.lost):
-        own = {"ops": Version(source_hash=str(night))}  # someone commits each day
-        run = new_run(Path(), "cuda", implementations=own, complete=True)
-        records = [machine.record(night, case, "latency") for case in range(CASES)]
-        series.history = Plotted()  # it judges nothing, and is slow to copy
-        (once := pickle.loads(pickle.dumps(series))).add(run, "ops", records)
-        again = [machine.record(night, int(r["case_id"]), "confirmation") for r in once.suspects()]
-        series.add(run, "ops", records + again)
-        slower = {int(each.record["case_id"]) for each in series.last if each.gates}
-        if records[0]["method"] not in methods:
-            methods.add(records[0]["method"])
+    for night in sorted(set(range(NIGHTS)) - scenario.lost):
+        versions = {"ops": Version(source_hash=str(night))}  # someone commits each day
+        run = new_run(Path(), "cuda", implementations=versions, complete=True)
+        records = [machine.record(night, case, Measure.LATENCY) for case in range(CASES)]
+        series.history = History()  # it judges nothing, and is slow to copy
+        preview = pickle.loads(pickle.dumps(series))
+        preview.add(run, "ops", records)
+        suspects = (int(record.case_id) for record in preview.suspects())
+        confirmations = [machine.record(night, case, Measure.CONFIRMATION) for case in suspects]
+        series.add(run, "ops", records + confirmations)
+        reported = {int(case.record.case_id) for case in series.latest if case.gates}
+        if records[0].method not in methods:
+            methods.add(records[0].method)
             continue
-        due = set()
+        expected = set()
         for planted in (p for p in caught if p.begins <= night < p.ends):
-            due |= (cases := {case for case in range(CASES) if case % OPS in planted.ops})
-            caught[planted] &= cases <= slower
-        alarm |= bool(slower - due)
-    return list(caught.values()), alarm
+            cases = {case for case in range(CASES) if case % OPS in planted.ops}
+            expected |= cases
+            caught[planted] &= cases <= reported
+        false_alarm |= bool(reported - expected)
+    return list(caught.values()), false_alarm
 
 
-def simulate(count: int, seed: int) -> dict[History, tuple[list[bool], bool]]:
+def simulate(count: int, seed: int) -> dict[Scenario, tuple[list[bool], bool]]:
+    """Return the `outcome` of each of `count` random scenarios."""
     outcomes = {}
 
     @hypothesis.seed(seed)
@@ -145,9 +161,9 @@ def simulate(count: int, seed: int) -> dict[History, tuple[list[bool], bool]]:
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(histories())
-    def follow(history: History) -> None:
-        outcomes[history] = outcome(history)
+    @hypothesis.given(scenarios())
+    def follow(scenario: Scenario) -> None:
+        outcomes[scenario] = outcome(scenario)
 
     follow()
     return outcomes
@@ -155,10 +171,10 @@ def simulate(count: int, seed: int) -> dict[History, tuple[list[bool], bool]]:
 
 def main(count: int = 1100, seed: int = 0) -> None:
     outcomes = simulate(count, seed)
-    for history, (own, alarm) in outcomes.items():
-        if alarm or not all(own):
-            print("false alarm:" if alarm else "missed:", history)
-    caught = [each for own, _ in outcomes.values() for each in own]
+    for scenario, (slowdowns, false_alarm) in outcomes.items():
+        if false_alarm or not all(slowdowns):
+            print("false alarm:" if false_alarm else "missed:", scenario)
+    caught = [was_caught for slowdowns, _ in outcomes.values() for was_caught in slowdowns]
     print(f"{sum(caught)} of {len(caught)} slowdowns were reported on each night until fixed")
     print(f"{sum(a for _, a in outcomes.values())} of {len(outcomes)} histories had a false alarm")
 

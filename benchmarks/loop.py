@@ -2,7 +2,7 @@
 
     python benchmarks/loop.py
 
-Each faulty kernel of the tests gets the default check with no card, until its first finding.
+Each faulty kernel of the tests gets the default check with no GPU, until its first finding.
 """
 
 import json
@@ -19,13 +19,13 @@ _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 def faulty_kernels() -> list[tuple[str, str, str, str]]:
-    """The module, function, op and vendor of each."""
-    found = []
+    """Return the module, function, op and vendor of each faulty kernel of the tests."""
+    kernels = []
     for module, file in (("faulty_torch", "verdicts"), ("faulty_triton", "triton_verdicts")):
         for name, (case_id, *_) in json.loads((TESTS / f"golden/{file}.json").read_text()).items():
             function, _, vendor = name.partition(" on ")
-            found.append((module, function, case_id.partition("/")[0], vendor or "cpu"))
-    return found
+            kernels.append((module, function, case_id.partition("/")[0], vendor or "cpu"))
+    return kernels
 
 
 def seconds_of(command: list[str], folder: str) -> float:
@@ -35,10 +35,11 @@ def seconds_of(command: list[str], folder: str) -> float:
 
 
 def loop(module: str, function: str, op: str, vendor: str, folder: str) -> tuple[float, float]:
-    """Seconds until the first finding is printed, and those of `--failed` after that."""
+    """Return the seconds until the first finding is printed, and those that `--failed` takes."""
     Path(folder, "mine.py").write_text(f"from {module} import {function} as {op}\n")
     command = [sys.executable, "-m", "harness", "check", "--impl", "mine.py", "--vendor", vendor]
-    command += ["--emulate"] * (vendor != "cpu")
+    if vendor != "cpu":
+        command.append("--emulate")
     began, first = time.perf_counter(), float("inf")
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, "--exitfirst"], cwd=folder, **pipes) as check:  # type: ignore[call-overload]

@@ -8,12 +8,11 @@ import contextlib
 import random
 import sys
 from pathlib import Path
-from typing import Any
 
-from year_of_runs import timed
+from year_of_runs import time_command
 
 from harness.model.case import FLOATS, INTEGERS, Case
-from harness.model.faults import Outcome, Status, failed
+from harness.model.faults import Kind, Outcome, Status, failed
 from harness.model.header import Finding, Version
 from harness.model.record import Record
 from harness.store.folder import RunWriter, new_run
@@ -22,34 +21,35 @@ OPS, CASES = 500, 200
 
 
 def fill(store: Path, vendor: str, ops: int = OPS, cases: int = CASES) -> None:
-    draw, findings = random.Random(vendor), {}
+    """Write one vendor's run. Every 50th case is timed, and the others are checked."""
+    rng, findings = random.Random(vendor), {}
     facts = {"command": "run", "device": "made up", "evidence": "measured", "profile": "default"}
     run = new_run(store, vendor, implementations={"library": Version()}, **facts)
     with contextlib.closing(RunWriter(run)) as writer:
         for op in (f"aten::op{number}.Tensor" for number in range(ops)):
-            share = draw.choice([0, 0, 0.3])
+            failing_share = rng.choice([0, 0, 0.3])
             for size in range(1, cases + 1):
                 args = (("other", f"T[{size}]"), ("self", f"T[37,{size}]"))
                 case = Case(op, (37, size), (FLOATS + INTEGERS)[size % 10], args)
-                outcome = Outcome(
-                    Status.PASS, error_ratio=draw.random(), max_abs_error=draw.random()
-                )
+                outcome = Outcome(Status.PASS, error_ratio=rng.random(), max_abs_error=rng.random())
                 if size % 50 == 0:
-                    times = {"time_us": 10 + draw.random(), "aten_time_us": 10.0, "speedup": 1.0}
+                    times = {"time_us": 10 + rng.random(), "aten_time_us": 10.0, "speedup": 1.0}
                     writer.append(
                         Record.of("latency", "library", case, "measured", outcome, **times)
                     )
                     continue
-                if draw.random() < share:
-                    kind = draw.choice(["wrong_value", "unwritten", "raised"])
-                    outcome = failed(kind, f"{draw.random()} at [0, {size}]", "0.5 +- 1e-07")
-                    named: dict[str, Any] = {
-                        "case_id": case.id,
-                        "dtypes": FLOATS,
-                        "cause": f"cause {size % 9}",
-                    }
+                if rng.random() < failing_share:
+                    kind = rng.choice([Kind.WRONG_VALUE, Kind.UNWRITTEN, Kind.RAISED])
+                    outcome = failed(kind, f"{rng.random()} at [0, {size}]", "0.5 +- 1e-07")
                     findings[op, kind] = Finding(
-                        impl="library", op=op, kind=kind, repro="", **named
+                        impl="library",
+                        op=op,
+                        kind=kind,
+                        category=kind.fault_class,
+                        case_id=case.id,
+                        dtypes=FLOATS,
+                        cause=f"cause {size % 9}",
+                        repro="",
                     )
                 writer.append(Record.of("accuracy", "library", case, "measured", outcome))
         writer.update(findings=tuple(findings.values()))
@@ -59,9 +59,9 @@ def fill(store: Path, vendor: str, ops: int = OPS, cases: int = CASES) -> None:
 def main(store: Path) -> None:
     for vendor in ("cuda", "ascend"):
         fill(store, vendor)
-    timed(store, "report")
+    time_command(store, "report")
     print(f"the first page has {(store / 'report' / 'index.html').stat().st_size >> 10} KB")
-    timed(store, "compare", "--baseline", "cuda", "--target", "ascend", "--impl", "library")
+    time_command(store, "compare", "--baseline", "cuda", "--target", "ascend", "--impl", "library")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""A slowdown planted among 16 commits, on a card: `python benchmarks/planted_commit.py`.
+"""A slowdown planted among 16 commits, on a GPU: `python benchmarks/planted_commit.py`.
 
-A copy of `ops` is judged by two nights, a bisect and an `--against`. The card must be idle.
+A copy of `ops` is judged by two nights, a bisect and an `--against`. The GPU must be idle.
 """
 
 import json
@@ -12,9 +12,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from harness.project.implementations import OURS, ROOT
+from harness.model.settings import DEFAULT_IMPL
+from harness.project.implementations import ROOT
 
-COMMITS, PLANTED = 16, 11
+COMMITS = 16
+PLANTED = 11  # the number of the commit that makes the kernel slower
 CHOSEN = ("--impl", "kernels", "--op", "log_softmax", "--dtype", "bf16", "--shape", "8192x4097")
 SLOWER = """
 _plain = log_softmax
@@ -38,7 +40,7 @@ def harness(repository: Path, *arguments: str) -> dict[str, Any]:
 
 
 def main(repository: Path) -> int:
-    shutil.copytree(ROOT / OURS, repository / "kernels")
+    shutil.copytree(ROOT / DEFAULT_IMPL, repository / "kernels")
     (repository / ".gitignore").write_text("__pycache__\n")
     commit(repository, "first")
     harness(repository, "nightly", *CHOSEN)
@@ -47,8 +49,8 @@ def main(repository: Path) -> int:
             file.write(SLOWER if number == PLANTED else f"# {number}\n")
         commit(repository, f"change {number}")
     harness(repository, "nightly", *CHOSEN, "--require-history")
-    named = [each["subject"] for each in harness(repository, "bisect").get("culprits", ())]
-    against = harness(repository, "run", *CHOSEN, "--against", OURS)
+    named = [culprit["subject"] for culprit in harness(repository, "bisect").get("culprits", ())]
+    against = harness(repository, "run", *CHOSEN, "--against", DEFAULT_IMPL)
     print(f"planted in change {PLANTED}; bisect names {', '.join(named) or 'no commit'}")
     return int(named != [f"change {PLANTED}"] or against["exit_status"] != 1)
 

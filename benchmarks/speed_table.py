@@ -6,34 +6,36 @@ The peers of `ops` are aten and every other implementation of the run that was r
 import sys
 from pathlib import Path
 
+import msgspec
 import pandas as pd
 import torch
 
 from harness.frontends import BUILT_IN_SPECS
 from harness.model.case import Case
 from harness.model.record import Measure
-from harness.project.implementations import OURS
+from harness.model.settings import DEFAULT_IMPL
 from harness.store.folder import Run
 from reports.tables import geomean
 
-LARGE_BYTES, CACHE_BYTES = 64e6, 50e6
-# Of a copy's speed, where a row that is larger than the cache must be read twice.
+LARGE_BYTES = 64e6  # only a case that moves this much is compared with a copy
+CACHE_BYTES = 50e6  # the L2 cache of an H100
+# The best possible share of a copy's speed, when a row is larger than the cache and is read twice.
 READ_TWICE = {"log_softmax": 2 / 3, "safe_softmax": 2 / 3, "log_softmax_backward": 3 / 4}
 
 
 def _limit(case: Case) -> float:
+    """Return the best share of a copy's speed that any kernel can reach on this case."""
     row_bytes = BUILT_IN_SPECS[case.op].length(case) * getattr(torch, case.dtype).itemsize
     return READ_TWICE.get(case.op, 1.0) if row_bytes > CACHE_BYTES else 1.0
 
 
 def cases_of(run: Run) -> pd.DataFrame:
-    """A row for each case that `ops` was timed on, with its speed over the fastest right peer."""
-    table = pd.DataFrame(
-        record for record in run.records([]) if record["measure"] == Measure.LATENCY
-    )
-    believed = table[(table["status"] == "pass") & table["speedup"].notna()]
-    ours = believed[believed["impl"] == OURS].set_index("case_id")
-    peers = believed[believed["impl"] != OURS].groupby("case_id")["time_us"].min()
+    """Return a row for each timed case of `ops`, with its speedup over the fastest correct peer."""
+    latencies = [record for record in run.records([]) if record.measure == Measure.LATENCY]
+    table = pd.DataFrame(msgspec.to_builtins(latencies))
+    trusted = table[(table["status"] == "pass") & table["speedup"].notna()]
+    ours = trusted[trusted["impl"] == DEFAULT_IMPL].set_index("case_id")
+    peers = trusted[trusted["impl"] != DEFAULT_IMPL].groupby("case_id")["time_us"].min()
     fastest = pd.concat([ours["aten_time_us"], peers.reindex(ours.index)], axis=1).min(axis=1)
     standard = {case.id for spec in BUILT_IN_SPECS.values() for case in spec.standard_cases()}
     share = ours["share_of_copy"].where(ours["bytes_moved"] >= LARGE_BYTES)
@@ -56,7 +58,7 @@ def _line(name: str, cases: pd.DataFrame) -> str:
         geomean(cases["atens_share"]),
     )
     speeds = (geomean(over_peers), over_peers.min(), geomean(cases["speedup"]))
-    cells = (*(f"{each:.1%}" for each in shares), *(f"{each:.3f}x" for each in speeds))
+    cells = (*(f"{value:.1%}" for value in shares), *(f"{value:.3f}x" for value in speeds))
     return f"| {name} | {len(cases)} | {' | '.join(cells)} |"
 
 

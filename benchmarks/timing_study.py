@@ -26,7 +26,8 @@ from harness.model.case import Case
 from harness.project import implementations
 from harness.runs.regression.baseline import Baseline
 from harness.runs.regression.machine import Machine
-from harness.runs.regression.times import FASTER, SLOWER, judge_change
+from harness.runs.regression.times import judge_change
+from harness.runs.regression.verdicts import TIME_CHANGED, CaseVerdict
 
 RERUNS = 5
 PLANTED_SLOWDOWN = 0.05
@@ -83,7 +84,7 @@ def nightly_verdicts(ops: Any, baseline: dict[str, Figures], plant: bool) -> Ite
         now = measure(ops, CASES[name], plant)
         against = Baseline(before, Machine()).change
         once = verdict = judge_change(against(now, Machine()), None, len(CASES), 0)[0]
-        if once in (SLOWER, FASTER):
+        if once in TIME_CHANGED:
             again = against(measure(ops, CASES[name], plant), Machine())
             verdict = judge_change(against(now, Machine()), again, len(CASES), 0)[0]
         factor = now["time_us"] / before["time_us"]
@@ -153,14 +154,14 @@ def main() -> None:
 
     long = {name: figures for name, figures in baseline.items() if figures["time_us"] >= 20}
     rows = in_new_process("plant", long)
-    missed = [row for row in rows if row["verdict"] != SLOWER]
+    missed = [row for row in rows if row["verdict"] != CaseVerdict.SLOWER]
     factor = statistics.median(row["factor"] for row in rows)
     print_figure("planted", cases=len(rows), median_factor=factor, missed=missed)
 
     for _ in range(RERUNS):
         rows = in_new_process("rerun", baseline)
         moved = [row for row in rows if row["once"] != "same"]
-        false_alarms = sum(row["verdict"] == SLOWER for row in rows)
+        false_alarms = sum(row["verdict"] == CaseVerdict.SLOWER for row in rows)
         factors = [row["factor"] for row in rows]
         print_figure(
             "rerun",

@@ -14,37 +14,49 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from harness.model.header import Version
+from harness.model.record import Evidence
 from harness.store.folder import REFERENCE_RUNS, Run, new_run
 
 NIGHTS = 365
+_TIMES = ("time_us", "time_low_us", "time_high_us")
 
 
-def fill(store: Path) -> list[str]:
+def fill(store: Path, nights: int = NIGHTS) -> list[str]:
+    """Write the nights, and return their folders. One op gets faster, and later another slower."""
     checked, timed = (Run.open(REFERENCE_RUNS / name) for name in ("cuda-measured", "cuda-timed"))
-    accuracy = "".join(json.dumps(record) + "\n" for record in checked.records([]))
-    latency, draw, ids = timed.records([]), random.Random(0), []
-    for night in range(NIGHTS):
-        started = (datetime(2025, 1, 1) + timedelta(night)).isoformat()
-        own = Version(commit=f"{draw.getrandbits(40):010x}", source_hash=str(night))
-        facts = {"command": "nightly", "complete": True, "device": "made up", "started": started}
-        facts |= {"ops": {"ops": checked.header.ops["ops"] | timed.header.ops["ops"]}}
-        run = new_run(store, "cuda", evidence="measured", implementations={"ops": own}, **facts)
+    accuracy_lines = b"".join(record.to_line() for record in checked.records([]))
+    latencies, rng, folders = timed.records([]), random.Random(0), []
+    for night in range(nights):
+        version = Version(commit=f"{rng.getrandbits(40):010x}", source_hash=str(night))
+        run = new_run(
+            store,
+            "cuda",
+            command="nightly",
+            complete=True,
+            device="made up",
+            evidence=Evidence.MEASURED,
+            started=(datetime(2025, 1, 1) + timedelta(night)).isoformat(),
+            implementations={"ops": version},
+            ops={"ops": checked.header.ops["ops"] | timed.header.ops["ops"]},
+        )
         run.folder.mkdir(parents=True, exist_ok=True)
         (run.folder / "run.json").write_text(json.dumps(run.header.to_json()))
         steps = {"logsumexp": 0.85 if night > 90 else 1, "prod": 1.1 if night > 300 else 1}
-        lines = [accuracy]
-        for record in latency:
-            factor = draw.gauss(steps.get(record["op"], 1), 0.004)
-            times = {n: record[n] * factor for n in ("time_us", "time_low_us", "time_high_us")}
-            samples = [round(times["time_us"], 3)] * 8
-            figures = {**times, "samples_us": samples, "aten_samples_us": samples}
-            lines.append(json.dumps(record | figures) + "\n")
-        (run.folder / "records.jsonl").write_text("".join(lines))
-        ids.append(str(run.folder))
-    return ids
+        lines = [accuracy_lines]
+        for record in latencies:
+            factor = rng.gauss(steps.get(record.op, 1), 0.004)
+            times = {name: getattr(record, name) * factor for name in _TIMES}
+            samples = (times["time_us"],) * 8
+            lines.append(
+                record.replace(**times, samples_us=samples, aten_samples_us=samples).to_line()
+            )
+        (run.folder / "records.jsonl").write_bytes(b"".join(lines))
+        folders.append(str(run.folder))
+    return folders
 
 
-def timed(store: Path, *arguments: str) -> None:
+def time_command(store: Path, *arguments: str) -> None:
+    """Run the harness, and print its time and its peak memory."""
     began = time.perf_counter()
     command = [sys.executable, "-m", "harness", *arguments, "--store", str(store)]
     usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)[2]
@@ -53,9 +65,9 @@ def timed(store: Path, *arguments: str) -> None:
 
 def main(store: Path) -> None:
     first, *_, last = fill(store)
-    timed(store, "report")
-    timed(store, "compare", "--baseline", first, "--target", last)
-    timed(store, "compare", "--baseline", "cuda", "--target", "ascend")
+    time_command(store, "report")
+    time_command(store, "compare", "--baseline", first, "--target", last)
+    time_command(store, "compare", "--baseline", "cuda", "--target", "ascend")
 
 
 if __name__ == "__main__":

@@ -9,13 +9,24 @@ from .frontends import load_specs
 from .judging.spec import Spec
 from .model.case import GRADIENT
 from .model.errors import HarnessError
-from .model.faults import Fault, Status
+from .model.faults import Fault, Flag, Status
+from .model.record import Evidence
 from .project.config import dtype_named, load_settings, one_of, op_named
 from .runs.executing.in_process import record_of
 
-_FIGURES = (
-    *("method", "time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us", "speedup"),
-    *("share_of_copy", "flags", "tflops", "share_of_roofline"),
+# The fields that a `Result` takes from its record only if the call was timed.
+_TIMING_FIELDS = (
+    "method",
+    "time_us",
+    "time_low_us",
+    "time_high_us",
+    "host_us",
+    "aten_time_us",
+    "speedup",
+    "share_of_copy",
+    "flags",
+    "tflops",
+    "share_of_roofline",
 )
 
 Shape = Sequence[int] | Mapping[str, int] | None
@@ -23,11 +34,16 @@ Shape = Sequence[int] | Mapping[str, int] | None
 
 @dataclass(frozen=True)
 class Result:
-    """True if the case passed, so `assert harness.judge(...)` is a whole test."""
+    """The verdict on one call. It is true if the call passed, so it can be asserted.
+
+    Its fields are those of a stored record, which docs/formats.md describes. Those from `method`
+    on are None unless `measure` has timed the call. `evidence`, `status` and each flag compare
+    equal to their names as strings, as in `result.status == "pass"`.
+    """
 
     case_id: str
-    evidence: str
-    status: str
+    evidence: Evidence
+    status: Status
     faults: tuple[Fault, ...]
     reason: str
     error_ratio: float | None
@@ -39,7 +55,7 @@ class Result:
     aten_time_us: float | None = None
     speedup: float | None = None
     share_of_copy: float | None = None
-    flags: tuple[str, ...] | None = None
+    flags: tuple[Flag, ...] | None = None
     tflops: float | None = None
     share_of_roofline: float | None = None
 
@@ -47,21 +63,24 @@ class Result:
         return self.status == Status.PASS
 
     def __repr__(self) -> str:
-        said = [f"{fault.kind}: {fault}" for fault in self.faults] or [self.reason or self.status]
-        said += [f"{self.time_us:.4g} us by {self.method}"] if self.time_us else []
-        return f"{self.case_id} ({self.evidence}): {'; '.join(said)}"
+        parts = [f"{fault.kind}: {fault}" for fault in self.faults] or [self.reason or self.status]
+        if self.time_us:
+            parts.append(f"{self.time_us:.4g} us by {self.method}")
+        return f"{self.case_id} ({self.evidence}): {'; '.join(parts)}"
 
 
 def judge(op: str | Spec, function: Callable[..., Any], shape: Shape = None, **case: Any) -> Result:
-    """The verdict on one call of `function`, under the `[tool.harness]` settings of the project.
+    """Return the verdict on one call of `function`, under the project's `[tool.harness]` settings.
+
+    For example, `assert harness.judge("log_softmax", my_kernel, (8, 4097), dtype="float16")`.
 
     Parameters:
-        op: The name of one of the seven ops or of the catalogue, or an `Op`.
+        op: The name of a built-in op or of an op of the aten catalogue, or an `Op`.
         function: The implementation: a function, or for an op that is a module, a module.
         shape: The first tensor's shape, or named sizes. Those left out are the example's.
-        case: `dtype` (float32), `layout` (contiguous), `values` (a recipe), `seed` (0),
-            `gradient` (False; True judges the backward pass too), `store` (a folder to which
-            to add the result as a run), `out_dtype`, named sizes, and the op's own arguments.
+        case: `dtype` (float32), `layout` (contiguous), `values` (an input distribution),
+            `seed` (0), `gradient` (False; True judges the backward pass too), `store` (a folder
+            to add the result to, as a run), `out_dtype`, named sizes, and the op's own arguments.
     """
     return _result(op, function, shape, False, **case)
 
@@ -69,7 +88,9 @@ def judge(op: str | Spec, function: Callable[..., Any], shape: Shape = None, **c
 def measure(
     op: str | Spec, function: Callable[..., Any], shape: Shape = None, **case: Any
 ) -> Result:
-    """The verdict, and then the time beside the reference's. A wrong function gets no time.
+    """Judge one call of `function` and, if it is correct, time it beside the reference.
+
+    For example, `harness.measure("log_softmax", my_kernel, (4096, 4096)).speedup`.
 
     Parameters:
         op, function, shape, case: As for `judge`.
@@ -97,6 +118,6 @@ def _result(
     settings = load_settings(store=store and os.fspath(store))
     record = record_of(settings, spec, function, case, timed, bool(store))
     was_timed = record.status == Status.PASS and record.time_us
-    figures = {name: getattr(record, name) for name in _FIGURES if was_timed}
+    figures = {name: getattr(record, name) for name in _TIMING_FIELDS if was_timed}
     verdict = (record.status, record.faults, record.reason, record.error_ratio)
     return Result(case.id, record.evidence, *verdict, **figures)

@@ -1,4 +1,4 @@
-"""What a repro script calls when its fault takes the harness's guards to show."""
+"""What a repro script calls when only the harness's guards can show its fault."""
 
 import contextlib
 import sys
@@ -13,12 +13,13 @@ from .model.faults import Kind, Outcome, Status
 from .project.implementations import Implementation
 from .runs.executing.checker import ask_verdict
 from .runs.explaining.repros import LENT_POOLS
+from .runs.explaining.wording import exception_type
 from .service.requests import Judge, Offers
 from .workers.pool import Pool
 from .workers.setup import Setup
 from .workers.worker import Worker
 
-_NO_IMPORT = ("ImportError", "ModuleNotFoundError")
+_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 
 
 def replay(
@@ -40,30 +41,42 @@ def replay(
     precision: Sequence[str] = (),
     root: str = "",
 ) -> int:
-    """The exit status: 1 while the fault stands, 0 once it is fixed, 2 if that cannot be told."""
-    implementation, names = Implementation(name, path, module, root), {case["op"]: function}
-    catalogue = (case["op"],) if case["op"].startswith(ATEN) else ()
+    """Judge a case again. Return 1 if the fault is still there, 0 if not, and 2 if unknown.
+
+    Parameters:
+        name, path, module, root: The fields of the `Implementation`.
+        function: The name of its function for the case's op.
+        case: The case, as `Case.to_json` gives it.
+        kind: The kind of fault that was found.
+        vendor, emulate, spec_files: As `--vendor`, `--emulate` and `--spec`.
+        bound_scale, precision: The fields of the `Tolerance` that the case was judged under.
+        after: Cases to run first, for a fault that depends on earlier calls.
+        tries, tries_s: How often, and for how long, to repeat a case that fails only by chance.
+    """
+    op = case["op"]
     setup = Setup(
-        (implementation,), vendor, emulate, spec_files=spec_files, names=names, catalogue=catalogue
+        (Implementation(name, path, module, root),),
+        vendor,
+        emulate,
+        spec_files=spec_files,
+        names={op: function},
+        catalogue=(op,) if op.startswith(ATEN) else (),
     )
+    tolerance = Tolerance(bound_scale, tuple(precision))
     try:
         lent = LENT_POOLS.get(name)
         with contextlib.nullcontext(lent) if lent else Pool([Worker(setup)]) as pool:
-            if case["op"] not in pool.ask(Offers(name), max(timeout_s, 30.0)).provided:
+            if op not in pool.ask(Offers(name), max(timeout_s, 30.0)).provided:
                 raise HarnessError(f"{name} has no {function}")
 
-            def judge(each: dict[str, Any]) -> Outcome:
-                request = Judge(
-                    name,
-                    Case.from_json(each),
-                    Tolerance(bound_scale, tuple(precision)),
-                    patient=True,
-                )
+            def judge(stored_case: dict[str, Any]) -> Outcome:
+                request = Judge(name, Case.from_json(stored_case), tolerance, patient=True)
                 return pool.submit(ask_verdict, request, timeout_s).result()
 
             for earlier in after:
                 judge(earlier)
-            outcome, deadline = judge(case), time.monotonic() + tries_s
+            outcome = judge(case)
+            deadline = time.monotonic() + tries_s
             for _ in range(tries - 1):
                 if outcome.status == Status.PASS and time.monotonic() < deadline:
                     outcome = judge(case)
@@ -73,9 +86,9 @@ def replay(
     if outcome.status not in (Status.PASS, Status.FAULT):
         print(f"cannot tell: {outcome.reason}", file=sys.stderr)
         return 2
-    standing = outcome.showing(kind)
-    if kind != Kind.RAISED and any(f.actual.startswith(_NO_IMPORT) for f in standing):
-        print(f"cannot run: {standing[0].actual}", file=sys.stderr)
+    faults = outcome.showing(kind)
+    if kind != Kind.RAISED and any(exception_type(fault) in _IMPORT_ERRORS for fault in faults):
+        print(f"cannot run: {faults[0].actual}", file=sys.stderr)
         return 2
-    print("\n".join(f"the fault stands: {f.kind}: {f}" for f in standing) or "fixed")
-    return 1 if standing else 0
+    print("\n".join(f"the fault stands: {fault.kind}: {fault}" for fault in faults) or "fixed")
+    return 1 if faults else 0

@@ -1,7 +1,8 @@
 """A clock for pytest-benchmark that shows our samples.
 
-Its own timer is the host's clock, with no synchronise. So a case is measured by the harness, and
-its samples are then replayed: the benchmarked function only moves this clock on.
+pytest-benchmark's own timer is the host's clock, and does not wait for the GPU. So the harness
+measures a case, and its samples are then replayed: the benchmarked function only advances this
+clock.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ class DeviceClock:
         return self._now
 
     def replay(self, benchmark: Any, samples_us: Sequence[float]) -> None:
+        """Make the `benchmark` fixture record these samples, one in each round."""
         remaining = iter(samples_us)
 
         def advance() -> None:

@@ -7,9 +7,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import pytest
 
-from harness.cli.findings import described, finding_lines
+from harness.cli.findings import detail_lines, with_absolute_repro
 from harness.model.case import Case
 from harness.model.errors import HarnessError
 from harness.model.faults import Fault, Outcome, Status
@@ -26,7 +27,9 @@ from harness.runs.stages.sweep import Sweep
 
 
 @dataclass(frozen=True)
-class Trial:
+class SuiteCase:
+    """The parameter of one test: a case for one implementation."""
+
     impl: str
     case: Case
 
@@ -35,92 +38,109 @@ class Trial:
 
 
 class Engine(contextlib.ExitStack):
+    """One job that all the tests of a pytest process share."""
+
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.job, self.started = self.enter_context(open_job(Plan(settings), "pytest")), False
-        self._expected: list[Trial] = []
+        self.job = self.enter_context(open_job(Plan(settings), "pytest"))
+        self.started = False  # a test has stored a record
+        self._unsubmitted: list[SuiteCase] = []
+        self._unjudged: set[SuiteCase] = set()
         self._timed: list[Case] = []
-        self._pending: dict[Trial, Future[Outcome]] = {}
+        self._pending: dict[SuiteCase, Future[Outcome]] = {}
+        # By implementation, op and kind: each finding, with the fault that it was made from.
         self._findings: dict[tuple[str, str, str], list[tuple[Finding, Fault]]] = (
             collections.defaultdict(list)
         )
         self._sweep: Sweep | None = None
         self._timings: dict[Case, dict[str, Record]] = {}
 
-    def trials(self, group: str) -> list[Trial]:
-        plan, trials = self.job.plan, []
-        for name in (each.name for each in plan.implementations):
+    def suite_cases(self, group: str) -> list[SuiteCase]:
+        """Return the tests' parameters for a group: fixed, generated, gradient or timed."""
+        plan, suite_cases = self.job.plan, []
+        for name in (impl.name for impl in plan.implementations):
             provided = self.job.executor.checker(name).provided
             ops = [op for op in plan.specs if op in provided or plan.settings.lists_if_absent(op)]
             if group == "timed":
                 cases = [c for c in plan.latency_cases(self.job.executor.on_gpu) if c.op in ops]
             else:
                 cases = self._accuracy_cases(name, ops, group)
-            trials += [Trial(name, case) for case in cases]
-        for advice in self.job.executor.missing_functions().values():
-            raise HarnessError(advice)
-        return trials
+            suite_cases += [SuiteCase(name, case) for case in cases]
+        if missing := self.job.executor.missing_functions():
+            raise HarnessError(next(iter(missing.values())))
+        return suite_cases
 
     def _accuracy_cases(self, name: str, ops: Sequence[str], group: str) -> list[Case]:
-        """A case inside the declared inputs is in the first group that needs it."""
-        checker, groups = self.job.executor.checker(name), dict[Case, str]()
+        """Return a group's cases, with the supported variants that no earlier group has."""
+        checker = self.job.executor.checker(name)
         planned = self.job.plan.accuracy_groups(name, ops)
-        for with_twins in (list, checker.with_twins):
-            for each, cases in planned.items():
-                groups |= {case: each for case in with_twins(cases) if case not in groups}
-        return [case for case, each in groups.items() if each == group]
+        group_of = {
+            case: planned_group for planned_group, cases in planned.items() for case in cases
+        }
+        for planned_group, cases in planned.items():
+            for case in checker.with_supported_variants(cases):
+                group_of.setdefault(case, planned_group)
+        return [case for case in group_of if group_of[case] == group]
 
-    def expect(self, judged: Sequence[Trial], timed: Sequence[Trial]) -> None:
-        """Tell of the tests to come, so that workers can judge and compile ahead of them."""
-        self._expected, self._timed = list(judged), list(dict.fromkeys(t.case for t in timed))
+    def expect(self, judged: Sequence[SuiteCase], timed: Sequence[SuiteCase]) -> None:
+        """Announce the tests to come, so that workers can judge and compile ahead of them."""
+        self._unsubmitted, self._unjudged = list(judged), set(judged)
+        self._timed = list(dict.fromkeys(suite_case.case for suite_case in timed))
 
-    def judge(self, trial: Trial) -> Record:
+    def judge(self, suite_case: SuiteCase) -> Record:
+        """Judge a case, store its record and return it. Skip the test if the op is not provided."""
+        self._unjudged.discard(suite_case)
         try:
-            outcome = self._outcome(trial)
+            outcome = self._outcome(suite_case)
             self.started = True
-            return self.job.journal.record(Measure.ACCURACY, trial.impl, trial.case, outcome)
+            return self.job.journal.record(
+                Measure.ACCURACY, suite_case.impl, suite_case.case, outcome
+            )
         except HarnessError as error:
             pytest.exit(f"harness: {error}", 2)
 
-    def _outcome(self, trial: Trial) -> Outcome:
-        checker = self.job.executor.checker(trial.impl)
-        if trial.case.op not in checker.provided:
-            pytest.skip(f"{Status.NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
-        if trial not in self._pending:
-            ahead = [each.case for each in self._expected if each.impl == trial.impl]
-            self._expected = [each for each in self._expected if each.impl != trial.impl]
-            for case in self.job.plan.spread(
-                each_group_first([*dict.fromkeys([trial.case, *ahead])])
-            ):
+    def _outcome(self, suite_case: SuiteCase) -> Outcome:
+        checker = self.job.executor.checker(suite_case.impl)
+        if suite_case.case.op not in checker.provided:
+            pytest.skip(f"{Status.NOT_PROVIDED}: {suite_case.impl} has no {suite_case.case.op}")
+        if suite_case not in self._pending:
+            ahead = [later.case for later in self._unsubmitted if later.impl == suite_case.impl]
+            self._unsubmitted = [
+                later for later in self._unsubmitted if later.impl != suite_case.impl
+            ]
+            cases = each_group_first(list(dict.fromkeys([suite_case.case, *ahead])))
+            for case in self.job.plan.spread(cases):
                 if case.op in checker.provided:
-                    self._pending[Trial(trial.impl, case)] = checker.pool.submit(
-                        checker.judge, case
-                    )
-        return self._pending.pop(trial).result()
+                    future = checker.pool.submit(checker.judge, case)
+                    self._pending[SuiteCase(suite_case.impl, case)] = future
+        return self._pending.pop(suite_case).result()
 
-    def time(self, trial: Trial) -> Record:
+    def time(self, suite_case: SuiteCase) -> Record:
+        """Return the record of a case's timing, which is made once for all implementations."""
         try:
             if self._sweep is None:
                 self._pending.clear()  # the sweep ends the workers that they wait for
                 self._sweep = Sweep(self.job)
                 self._sweep.warm(self._timed, quietly)
             self.started = True
-            if trial.case not in self._timings:
-                self._timings[trial.case] = self._sweep.time_all([trial.case])[trial.case]
+            if suite_case.case not in self._timings:
+                self._timings[suite_case.case] = self._sweep.time_all([suite_case.case])[
+                    suite_case.case
+                ]
         except HarnessError as error:
             pytest.exit(f"harness: {error}", 2)
-        if trial.impl not in self._timings[trial.case]:
-            pytest.skip(f"{Status.NOT_PROVIDED}: {trial.impl} has no {trial.case.op}")
-        return self._timings[trial.case][trial.impl]
+        if suite_case.impl not in self._timings[suite_case.case]:
+            pytest.skip(f"{Status.NOT_PROVIDED}: {suite_case.impl} has no {suite_case.case.op}")
+        return self._timings[suite_case.case][suite_case.impl]
 
-    def require_pass(self, trial: Trial, record: Record) -> None:
+    def require_pass(self, suite_case: SuiteCase, record: Record) -> None:
         """Fail, xfail or skip the test, unless the case passed."""
-        case, policy = trial.case, self.job.plan.policy
+        case, policy = suite_case.case, self.job.plan.policy
         if gating := [f for f in record.faults if policy.gates(case.op, case.dtype, f.kind)]:
             lines = [f"{fault.kind}: {fault}" for fault in gating]
             if record.measure == Measure.ACCURACY:
                 lines += ["", "The smallest input that shows it:"]
-                lines += [line for fault in gating for line in self._explain(trial, fault)]
+                lines += [line for fault in gating for line in self._explain(suite_case, fault)]
             pytest.fail("\n".join(lines), pytrace=False)
         if record.status == Status.ERROR:
             pytest.fail(f"the harness failed on this case: {record.reason}", pytrace=False)
@@ -129,23 +149,26 @@ class Engine(contextlib.ExitStack):
         if record.status != Status.PASS:
             pytest.skip(f"{record.status}: {record.reason}")
 
-    def _explain(self, trial: Trial, fault: Fault) -> list[str]:
-        case, calls = trial.case, self.job.plan.specs[trial.case.op].inputs
-        known = self._findings[trial.impl, case.op, fault.kind]
-        same = (
-            f for f, first in known if same_cause(calls, Case.from_json(f.case), first, case, fault)
-        )
-        if (finding := next(same, None)) is None:
-            (finding,) = explain(self.job, self.job.executor.checker(trial.impl), [(case, fault)])
+    def _explain(self, suite_case: SuiteCase, fault: Fault) -> list[str]:
+        """Return the lines of the fault's finding. Tests that fail for one cause share it."""
+        case, calls = suite_case.case, self.job.plan.specs[suite_case.case.op].inputs
+        known = self._findings[suite_case.impl, case.op, fault.kind]
+        for finding, first_fault in known:
+            if same_cause(calls, Case.from_json(finding.case), first_fault, case, fault):
+                break
+        else:
+            (finding,) = explain(
+                self.job, self.job.executor.checker(suite_case.impl), [(case, fault)]
+            )
             known.append((finding, fault))
-        return finding_lines(described(finding, self.job.journal.run))[1:]
+        return list(detail_lines(with_absolute_repro(finding, self.job.journal.run.folder)))
 
-    def account(self) -> dict[str, Any]:
+    def process_summary(self) -> dict[str, Any]:
         """Return what the closing lines need, in a form that xdist can send between processes."""
+        plan, journal = self.job.plan, self.job.journal
+        reach = reach_of(journal.records, plan.elements, len(self._unjudged))
         return {
-            "folder": str(self.job.journal.run.folder),
-            "reach": reach_of(self.job.journal.seen, self.job.plan.elements),
-            "now_passing": list(
-                map(str, self.job.plan.policy.now_passing(self.job.journal.records))
-            ),
+            "folder": str(journal.run.folder),
+            "reach": msgspec.to_builtins(reach),
+            "now_passing": list(map(str, plan.policy.now_passing(journal.records))),
         }

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 _ENGINE = pytest.StashKey["Engine"]()
-_ACCOUNTS = pytest.StashKey[list[dict[str, Any]]]()
+_SUMMARIES = pytest.StashKey[list[dict[str, Any]]]()
 _VERDICT = pytest.StashKey[SessionVerdict]()
 _GROUPS = ("fixed", "generated", "gradient", "timed")
-# Two are for whole runs, and pytest-timeout has a flag of the last's name.
+# These flags are for whole runs, or would clash with those of pytest and pytest-timeout.
 _NOT_HERE = ("failed", "exitfirst", "annotate", "against", "require_history", "ray", "timeout")
 _ACTIONS = {list: {"action": "append"}, bool: {"action": "store_true"}}
 
@@ -32,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _engine(config: pytest.Config) -> "Engine":
-    """Made when a suite is collected, so that other tests start no worker and store no run."""
+    """Return the engine. It is made on first use, so that other tests start no worker."""
     if _ENGINE not in config.stash:
         from harness.project.config import load_settings
 
@@ -49,30 +49,32 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for group in _GROUPS:
         if f"{group}_case" in metafunc.fixturenames:
             try:
-                trials = _engine(metafunc.config).trials(group)
+                suite_cases = _engine(metafunc.config).suite_cases(group)
             except HarnessError as error:
                 pytest.exit(f"harness: {error}", 2)
-            metafunc.parametrize(f"{group}_case", trials, ids=str)
+            metafunc.parametrize(f"{group}_case", suite_cases, ids=str)
 
 
-def _trials(items: list[pytest.Item]) -> Iterator[tuple[str, Any, pytest.Item]]:
+def _suite_cases(items: list[pytest.Item]) -> Iterator[tuple[str, Any, pytest.Item]]:
+    """Yield the parameter's name, its value and the test, for each test of the suites."""
     for item in items:
-        for name, trial in getattr(getattr(item, "callspec", None), "params", {}).items():
-            if name.removesuffix("_case") in _GROUPS and hasattr(trial, "case"):
-                yield name, trial, item
+        for name, suite_case in getattr(getattr(item, "callspec", None), "params", {}).items():
+            if name.removesuffix("_case") in _GROUPS and hasattr(suite_case, "case"):
+                yield name, suite_case, item
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     # A case that will be skipped is dropped instead, so that no worker is set to judge it.
     unwanted = []
-    for name, trial, item in _trials(items):
+    for name, suite_case, item in _suite_cases(items):
         if config.getoption("benchmark_skip" if name == "timed_case" else "benchmark_only"):
             unwanted.append(item)
         elif name == "timed_case":
             # Only the closest marker counts, so the test's own options are merged into ours.
-            own = item.get_closest_marker("benchmark")
-            options = {"group": trial.case.op, **(own.kwargs if own else {}), "timer": DEVICE_CLOCK}
+            marker = item.get_closest_marker("benchmark")
+            given = marker.kwargs if marker else {}
+            options = {"group": suite_case.case.op, **given, "timer": DEVICE_CLOCK}
             item.add_marker(pytest.mark.benchmark(**options), append=False)
     if unwanted:
         config.hook.pytest_deselected(items=unwanted)
@@ -82,14 +84,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.fixture(scope="session")
 def engine(request: pytest.FixtureRequest) -> "Engine":
-    made = _engine(request.config)
-    chosen = list(_trials(request.session.items))
+    shared = _engine(request.config)
+    chosen = list(_suite_cases(request.session.items))
     if not hasattr(request.config, "workerinput"):  # under xdist, each process sees every test
-        made.expect(
-            judged=[trial for name, trial, _ in chosen if name != "timed_case"],
-            timed=[trial for name, trial, _ in chosen if name == "timed_case"],
+        shared.expect(
+            judged=[suite_case for name, suite_case, _ in chosen if name != "timed_case"],
+            timed=[suite_case for name, suite_case, _ in chosen if name == "timed_case"],
         )
-    return made
+    return shared
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -104,22 +106,22 @@ def pytest_benchmark_update_machine_info(
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
-    """In xdist's controller, which has no engine of its own."""
-    if account := getattr(node, "workeroutput", {}).get("harness"):
-        node.config.stash.setdefault(_ACCOUNTS, []).append(account)
+    """Collect a worker's summary in xdist's controller, which has no engine of its own."""
+    if summary := getattr(node, "workeroutput", {}).get("harness"):
+        node.config.stash.setdefault(_SUMMARIES, []).append(summary)
 
 
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
     config = session.config
-    accounts = config.stash.get(_ACCOUNTS, [])
-    if _ENGINE in config.stash and (made := config.stash[_ENGINE]).started:
-        if not (exitstatus not in (0, 1) or session.shouldfail or session.shouldstop):
-            made.job.finish()
-        accounts = [made.account()]
-    if accounts and hasattr(config, "workeroutput"):
-        config.workeroutput["harness"] = accounts[0]
-    elif accounts:
-        verdict = config.stash[_VERDICT] = SessionVerdict(accounts)
+    summaries = config.stash.get(_SUMMARIES, [])
+    if _ENGINE in config.stash and (shared := config.stash[_ENGINE]).started:
+        if exitstatus in (0, 1) and not (session.shouldfail or session.shouldstop):
+            shared.job.finish()
+        summaries = [shared.process_summary()]
+    if summaries and hasattr(config, "workeroutput"):
+        config.workeroutput["harness"] = summaries[0]
+    elif summaries:
+        verdict = config.stash[_VERDICT] = SessionVerdict(summaries)
         if verdict.doubts and not exitstatus:
             session.exitstatus = 2
 

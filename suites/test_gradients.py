@@ -1,7 +1,7 @@
-"""Gradients against aten's. An implementation that autograd cannot see is skipped."""
+"""Gradients against the reference's. An implementation that autograd cannot see is skipped."""
 
-from .engine import Engine, Trial
+from .engine import Engine, SuiteCase
 
 
-def test_gradient(engine: Engine, gradient_case: Trial) -> None:
+def test_gradient(engine: Engine, gradient_case: SuiteCase) -> None:
     engine.require_pass(gradient_case, engine.judge(gradient_case))

@@ -1,17 +1,17 @@
-"""Latency beside aten's. A case is judged before and after it is timed."""
+"""Latency beside the reference's. A case is judged before and after it is timed."""
 
 from typing import Any
 
 import pytest
 
 from .device_clock import DEVICE_CLOCK
-from .engine import Engine, Trial
+from .engine import Engine, SuiteCase
 
 _FACTS = ("evidence", "method", "host_us", "speedup", "gbps", "share_of_copy", "flags")
 
 
 @pytest.mark.parametrize("series", ["kernel", "aten"])
-def test_latency(engine: Engine, benchmark: Any, timed_case: Trial, series: str) -> None:
+def test_latency(engine: Engine, benchmark: Any, timed_case: SuiteCase, series: str) -> None:
     record = engine.time(timed_case)
     if series == "kernel":
         engine.require_pass(timed_case, record)

@@ -4,21 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.runs.results.reach import (
-    merged_reach,
-    no_kernel_lines,
-    ops_without_a_kernel,
-    reach_line,
-)
+from harness.runs.results.reach import Reach, combined_reach, no_kernel_lines, ops_without_a_kernel
 from harness.runs.results.verdict import doubts_about
 from harness.store.folder import Run
 
 
 class SessionVerdict:
-    def __init__(self, accounts: Sequence[dict[str, Any]]) -> None:
-        """Each of `accounts` is as `Engine.account` returns it."""
-        self._accounts = accounts
-        self._runs = [Run.open(Path(account["folder"])) for account in accounts]
+    def __init__(self, summaries: Sequence[dict[str, Any]]) -> None:
+        """Take the result of `Engine.process_summary` from each process."""
+        self._summaries = summaries
+        self._runs = [Run.open(Path(summary["folder"])) for summary in summaries]
         self._records = [record for run in self._runs for record in run.records([])]
         # A process that was handed only cases to skip leaves a run that is not complete.
         self.doubts = doubts_about(max(self._runs, key=lambda run: run.complete), self._records)
@@ -26,7 +21,7 @@ class SessionVerdict:
     def lines(self) -> list[str]:
         header = self._runs[0].header
         methods = {run.header.timing_method for run in self._runs} - {None}
-        fixed = set.intersection(*(set(account["now_passing"]) for account in self._accounts))
+        fixed = set.intersection(*(set(summary["now_passing"]) for summary in self._summaries))
         return [
             f"{header.vendor}, {header.evidence}: {header.device}",
             *header.notes,
@@ -35,5 +30,5 @@ class SessionVerdict:
             *no_kernel_lines(ops_without_a_kernel(self._records)),
             *(f"Inconclusive: {doubt}." for doubt in self.doubts),
             *(f"run: {run.folder}" for run in self._runs),
-            reach_line(merged_reach([account["reach"] for account in self._accounts])),
+            str(combined_reach([Reach(**summary["reach"]) for summary in self._summaries])),
         ]

@@ -1,4 +1,4 @@
-"""Stored nightly runs of a mock card."""
+"""Stored nightly runs of a mock GPU."""
 
 import contextlib
 import datetime
@@ -19,13 +19,17 @@ def timing(us, aten=100.0, spread=0.002, method="mock"):
 
 
 def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong="", **header):
-    """Case 1 is as the arguments say, and case 2 never changes. `shrunk` adds a failing case."""
+    """Store a night of two cases: the first is as the arguments say, and the second never changes.
+
+    `us` and `again` are its two timings, and `wrong` the text of its fault. `shrunk` adds a third
+    case, which fails.
+    """
     shrunk, changing = header.pop("shrunk", False), header.pop("changing", {})
     figures = {name: header.pop(name) for name in ("aten", "spread", "method") if name in header}
     started = datetime.datetime(2026, 1, 1) + datetime.timedelta(day)
-    own = Version(commit=f"commit{day}", source_hash=header.pop("source", f"hash{day}"))
+    version = Version(commit=f"commit{day}", source_hash=header.pop("source", f"hash{day}"))
     facts = {"command": "nightly", "device": "mock", "evidence": "measured", "torch": "2.11"}
-    facts |= {"started": started.isoformat(), "implementations": {impl: own}, **header}
+    facts |= {"started": started.isoformat(), "implementations": {impl: version}, **header}
     with contextlib.closing(RunWriter(new_run(store, "cuda", **facts))) as writer:
 
         def add(measure, size, outcome, **figures):
@@ -45,11 +49,11 @@ def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong=""
 
 
 def store_sweep(store, day, kernel=1.0, machine=1.0, aten=1.0, method="mock", errors=0, **header):
-    """Ten cases of two ops. `kernel` scales the times of `prod`, and `machine` all times."""
+    """Store ten timed cases of two ops. `kernel` scales the times of `prod`, and `machine` all."""
     started = datetime.datetime(2026, 1, 1) + datetime.timedelta(day)
-    own = Version(commit=f"commit{day}", source_hash=f"hash{day}")
+    version = Version(commit=f"commit{day}", source_hash=f"hash{day}")
     facts = {"command": "nightly", "device": "mock", "evidence": "measured", "profile": "long"}
-    facts |= {"started": started.isoformat(), "implementations": {"ops": own}, **header}
+    facts |= {"started": started.isoformat(), "implementations": {"ops": version}, **header}
     with contextlib.closing(RunWriter(new_run(store, "cuda", **facts))) as writer:
         for number in range(10):
             op, dtype = ("prod", "logsumexp")[number % 2], ("float16", "bfloat16")[number // 2 % 2]

@@ -12,45 +12,48 @@ from ..model.errors import HarnessError
 from ..model.settings import Settings
 from ..project.config import load_settings
 from ..project.implementations import name_of
-from ..runs.regression import culprits, reviews
-from ..runs.regression.culprits import Culprit
+from ..runs.regression import reviews
+from ..runs.regression.culprits import Culprit, save
 from ..runs.stages.bisect import Bisection
 from ..store.folder import Run
-from .reporting import SHOWN_ROWS, warn, write_report
+from .reporting import write_report
 from .streams import print_json
-from .terminal import progress_bars, say
+from .terminal import SHOWN_ROWS, progress_bars, say, warn
 
 
-def _find(bisection: Bisection, run: Run) -> list[Culprit]:
+def _find_and_save(bisection: Bisection, run: Run) -> list[Culprit]:
     with progress_bars() as bars:
-        found = bisection.culprits(bars)
-    culprits.keep(run, found)
-    return found
+        culprits = bisection.culprits(bars)
+    save(run, culprits)
+    return culprits
 
 
-def _show(found: Sequence[dict[str, Any]]) -> None:
-    for culprit in found:
-        say(culprit_line(culprit), "bold")
-        for case in culprit["cases"][:SHOWN_ROWS]:
+def _show(culprits: Sequence[Culprit]) -> None:
+    for culprit in culprits:
+        say(culprit_line(msgspec.to_builtins(culprit)), "bold")
+        for case in culprit.cases[:SHOWN_ROWS]:
             say(f"  {case}")
-        if (more := len(culprit["cases"]) - SHOWN_ROWS) > 0:
+        if (more := len(culprit.cases) - SHOWN_ROWS) > 0:
             say(f"  and {more} more, on the page")
 
 
-def after_night(runs: Sequence[Run], as_json: bool) -> list[dict[str, Any]]:
-    """A night's verdict stands, whether or not its commits can be found."""
-    found = []
+def bisect_after_night(runs: Sequence[Run], as_json: bool) -> list[Culprit]:
+    """Bisect for `nightly --bisect`. A failure is only a warning: the night keeps its verdict."""
+    culprits = []
     for run, impl in reviews.last_nights(runs):
-        if (bisection := Bisection(run, impl, Settings(jobs=run.settings.jobs))).changes:
-            try:
-                found += _find(bisection, run)
-            except HarnessError as error:
-                warn([f"cannot bisect: {error}"])
-                culprits.keep(run, unfound := bisection.refused(str(error)))
-                found += unfound
+        bisection = Bisection(run, impl, Settings(jobs=run.settings.jobs))
+        if not bisection.regressions:
+            continue
+        try:
+            culprits += _find_and_save(bisection, run)
+        except HarnessError as error:
+            warn([f"cannot bisect: {error}"])
+            without_commits = bisection.without_commits(str(error))
+            save(run, without_commits)
+            culprits += without_commits
     if not as_json:
-        _show(msgspec.to_builtins(found))
-    return msgspec.to_builtins(found)
+        _show(culprits)
+    return culprits
 
 
 def bisect(as_json: bool, impl: str | None, vendor: str | None, **flags: Any) -> int:
@@ -63,24 +66,27 @@ def bisect(as_json: bool, impl: str | None, vendor: str | None, **flags: Any) ->
     ]
     if not nights:
         raise HarnessError(f"{store} has no such nightly run; `harness nightly` makes one")
-    found, refusals = list[Culprit](), list[str]()
+    culprits: list[Culprit] = []
+    errors = []
     for run, name in nights:
-        if (bisection := Bisection(run, name, settings)).changes:
+        if (bisection := Bisection(run, name, settings)).regressions:
             try:
-                found += _find(bisection, run)
+                culprits += _find_and_save(bisection, run)
             except HarnessError as error:
-                refusals.append(f"cannot bisect {name}: {error}")
-    if refusals and not found:
-        raise HarnessError("; ".join(refusals))
-    warn(refusals)
-    named = [each for each in found if each.commit]
-    status = 2 if refusals or len(named) < len(found) else 1 if named else 0
-    page = write_report(store, None)["report"] if found else None
+                errors.append(f"cannot bisect {name}: {error}")
+    if errors and not culprits:
+        raise HarnessError("; ".join(errors))
+    warn(errors)
+    with_commit = [culprit for culprit in culprits if culprit.commit]
+    without_commit = [culprit for culprit in culprits if not culprit.commit]
+    status = 1 if with_commit else 0
+    if errors or without_commit:
+        status = 2
+    page = write_report(store, None)["report"] if culprits else None
     if as_json:
-        unfound = [each for each in found if not each.commit]
-        lists = msgspec.to_builtins({"culprits": named, "not_found": unfound})
+        lists = msgspec.to_builtins({"culprits": with_commit, "not_found": without_commit})
         print_json({**lists, "report": page, "exit_status": status})
     else:
-        _show(msgspec.to_builtins(found))
-        say(f"report: {page}" if found else "No case became wrong or slower: nothing to bisect.")
+        _show(culprits)
+        say(f"report: {page}" if page else "No case became wrong or slower: nothing to bisect.")
     return status

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from reports import comparison_report, text
 from reports.causes import causes_of
 from reports.comparison import Comparison
-from reports.comparison import compare as line_up
+from reports.comparison import compare as compare_sides
 from reports.review import Review
 from reports.tables import Side
 
 from ..devices.vendors.facts import VENDORS
 from ..model.errors import HarnessError
-from ..model.settings import Settings
+from ..model.faults import Kind
+from ..model.record import Evidence
+from ..model.settings import DEFAULT_IMPL, Settings
 from ..project.config import dtype_named, load_settings, names_in, op_named
 from ..project.implementations import resolve
 from ..runs.regression import reviews
@@ -30,165 +32,189 @@ from ..runs.results.sides import (
     other_implementations,
     side_named,
 )
+from ..runs.results.table import records_in
 from ..store.folder import Run, writing_to
-from .reporting import SHOWN_ROWS, described, show_review, warn
+from .reporting import review_json, show_review
 from .streams import print_json
-from .terminal import progress_bars, say, show_table
+from .terminal import SHOWN_ROWS, progress_bars, say, show_table, warn
+
+# What the user typed for one side: a vendor, GPU or run, and an implementation if any.
+Choice = tuple[str, str | None]
 
 
 def _review(baseline: Side, target: Side) -> Review | None:
-    """The nightly's verdicts, if both sides are of one device."""
-    sides = (baseline, target)
-    runs = [[Run.open(source.folder) for source in side.sources] for side in sides]
-    kinds = {(r.vendor, r.header.device, r.header.evidence) for own in runs for r in own}
-    if len(kinds) > 1 or kinds.pop()[2] not in ("measured", "emulated"):
-        return None
+    """Return the verdicts that a nightly run would give, if both sides ran on one device."""
     if baseline.table.empty or target.table.empty:
         return None
-    before, now = (
-        (
-            own[-1],
-            side.table["impl"].iloc[0],
-            list(side.table["record"][~side.table["earlier_version"]]),
-        )
-        for own, side in zip(runs, sides, strict=True)
+    baseline_runs, target_runs = (
+        [Run.open(source.folder) for source in side.sources] for side in (baseline, target)
     )
-    return reviews.review_of(reviews.pair(before, now), now[0], now[1], baseline.label)
+    devices = {(r.vendor, r.header.device, r.header.evidence) for r in baseline_runs + target_runs}
+    run = target_runs[-1]
+    if len(devices) > 1 or run.header.evidence not in (Evidence.MEASURED, Evidence.EMULATED):
+        return None
+
+    def pair_side(side: Side, newest: Run) -> reviews.PairSide:
+        table = side.table
+        return newest, table["impl"].iloc[0], records_in(table[~table["earlier_version"]])
+
+    series = reviews.pair_series(pair_side(baseline, baseline_runs[-1]), pair_side(target, run))
+    return reviews.review_of(series, run, target.table["impl"].iloc[0], baseline.label)
 
 
-def _rows(table: pd.DataFrame) -> list[dict[str, Any]]:
-    return json.loads(table.replace(float("inf"), "inf").to_json(orient="records"))
-
-
-def _source_of(name: str, impl: str | None) -> str | None:
+def _todays_hash(name: str, impl: str | None) -> str | None:
     return resolve([impl])[0].version().source_hash if impl and name in VENDORS else None
 
 
-def _run_missing(
-    settings: Settings, sides: Sequence[tuple[str, str | None]], any_profile: bool
-) -> list[str]:
-    from ..runs.stages.missing import make_missing
+def _run_missing(settings: Settings, choices: Sequence[Choice], any_profile: bool) -> list[str]:
+    """Make the runs that each vendor lacks, and return warnings for those that cannot be made."""
+    from ..runs.stages.missing import make_missing  # it imports torch
 
     plain = replace(settings, against="", ray="", devices="", cases="", shape=(), dim="")
 
-    def make(name: str, impl: str | None, explains: Any) -> list[str]:
+    def make(name: str, impl: str | None, should_explain: Callable[[str, Kind], bool]) -> list[str]:
         if name not in VENDORS or not impl:
             return []
         with progress_bars() as bars:
-            own = replace(plain, vendor=name, impl=(impl,))
-            return list(make_missing(own, any_profile, explains, bars))
+            for_vendor = replace(plain, vendor=name, impl=(impl,))
+            return list(make_missing(for_vendor, any_profile, should_explain, bars))
 
     # Shrinking is slow, and only what breaks on the target is shown with a repro.
-    warnings = make(*sides[0], lambda case_id, kind: False)
-    table = side_named(Path(settings.store), *sides[0], (), [], _source_of(*sides[0])).table
-    known = {(r["case_id"], f["kind"]) for r in table["record"] for f in r.get("faults", ())}
-    return warnings + make(*sides[1], lambda *fault: fault not in known)
+    baseline, target = choices
+    warnings = make(*baseline, lambda case_id, kind: False)
+    table = side_named(Path(settings.store), *baseline, (), [], _todays_hash(*baseline)).table
+    in_baseline = {(r.case_id, fault.kind) for r in records_in(table) for fault in r.faults}
+    return warnings + make(*target, lambda case_id, kind: (case_id, kind) not in in_baseline)
 
 
-def _other_code(result: Comparison, sides: Sequence[tuple[str, str | None]]) -> list[str]:
-    """A run that is given by its id or folder is meant as it is, whatever its code."""
+def _version_doubts(result: Comparison, choices: Sequence[Choice]) -> list[str]:
+    """Return doubts about the versions compared. A run given by its id or folder raises none."""
     devices = [
         (side, impl)
-        for side, (name, impl) in zip((result.baseline, result.target), sides, strict=True)
+        for side, (name, impl) in zip((result.baseline, result.target), choices, strict=True)
         if names_a_device(name, side)
     ]
-    doubts = [doubt for side, impl in devices for doubt in compared.other_code(side, impl)]
-    if not doubts and len(devices) == 2 and sides[0][1] == sides[1][1]:
-        return list(compared.other_code_than_each_other(result.baseline, result.target))
+    doubts = [d for side, impl in devices for d in compared.outdated_code_doubts(side, impl)]
+    (_, baseline_impl), (_, target_impl) = choices
+    if not doubts and len(devices) == 2 and baseline_impl == target_impl:
+        return list(compared.different_code_doubts(result.baseline, result.target))
     return doubts
 
 
+def _store_warnings(result: Comparison, store: Path, choices: Sequence[Choice]) -> list[str]:
+    """Return warnings where the user may have meant other results of the store."""
+    warnings = []
+    if _are_plain_vendors(choices) and (others := other_implementations(store)):
+        warnings.append(
+            f"These are the results of {DEFAULT_IMPL}. The store also has runs of "
+            f"{', '.join(others)}: choose with --impl."
+        )
+    for side in (result.baseline, result.target):
+        if not result.shared and hides_reference_runs(side):
+            warnings.append(
+                f"The store has runs for {side.label}, so its reference runs do not stand in; "
+                "with an empty --store they do."
+            )
+    return warnings
+
+
+def _are_plain_vendors(choices: Sequence[Choice]) -> bool:
+    return all(name in VENDORS and not impl for name, impl in choices)
+
+
 def compare(
-    as_json: bool,
-    sides: Sequence[tuple[str, str | None]],
-    run_missing: bool,
-    out: Path | None,
-    **flags: Any,
+    as_json: bool, sides: Sequence[Choice], run_missing: bool, out: Path | None, **flags: Any
 ) -> int:
-    settings, op, dtype = load_settings(**flags), flags["op"], flags["dtype"]
-    folder, warnings, unmade = Path(settings.store), list[str](), list[str]()
+    settings = load_settings(**flags)
+    store, not_made = Path(settings.store), []
     if run_missing:
         if len(settings.impl) > 1 and not all(impl for _, impl in sides):
             raise HarnessError("the settings name several implementations: choose with --impl")
         sides = [(n, impl or (settings.impl[0] if n in VENDORS else None)) for n, impl in sides]
-        unmade = _run_missing(settings, sides, not flags["profile"])
+        not_made = _run_missing(settings, sides, any_profile=not flags["profile"])
     elif needless := [name for name in ("profile", "spec", "jobs") if flags[name]]:
         raise HarnessError(f"--{needless[0]} is for the runs that --run-missing makes")
-    if all(name in VENDORS and not impl for name, impl in sides):
-        configured = configured_impl(folder, settings.impl)
+    if _are_plain_vendors(sides):
+        configured = configured_impl(store, settings.impl)
         sides = [(name, configured) for name, _ in sides]
-    ops, dtypes = list(map(op_named, names_in(op))), list(map(dtype_named, names_in(dtype)))
+    ops = list(map(op_named, names_in(flags["op"])))
+    dtypes = list(map(dtype_named, names_in(flags["dtype"])))
+    warnings: list[str] = []
     baseline, target = (
-        side_named(folder, *side, ops, warnings, _source_of(*side) if run_missing else None, dtypes)
+        side_named(
+            store, *side, ops, warnings, _todays_hash(*side) if run_missing else None, dtypes
+        )
         for side in sides
     )
     warn(warnings)
-    names = [set(side.table["impl"]) for side in (baseline, target)]
-    if all(names) and names[0] != names[1] and not any(impl for _, impl in sides):
+    baseline_impls, target_impls = set(baseline.table["impl"]), set(target.table["impl"])
+    differ = baseline_impls and target_impls and baseline_impls != target_impls
+    if differ and not any(impl for _, impl in sides):
         raise HarnessError(
-            f"the baseline holds {names[0].pop()} and the target {names[1].pop()}; "
+            f"the baseline holds {baseline_impls.pop()} and the target {target_impls.pop()}; "
             "to pair them, give --baseline-impl and --target-impl"
         )
-    result, review = line_up(baseline, target), _review(baseline, target)
-    result.warnings.extend(unmade)
-    result.doubts.extend([*_other_code(result, sides), *compared.missed_on_target(result)])
-    chosen = any(impl or name not in VENDORS for name, impl in sides)
-    if not chosen and (others := other_implementations(folder)):
-        result.warnings.append(
-            f"These are the results of ops. The store also has runs of {', '.join(others)}: "
-            "choose with --impl."
-        )
-    result.warnings.extend(
-        f"The store has runs for {side.label}, so its reference runs do not stand in; "
-        "with an empty --store they do."
-        for side in (baseline, target)
-        if not result.shared and hides_reference_runs(side)
-    )
+    result, review = compare_sides(baseline, target), _review(baseline, target)
+    result.doubts.extend([*_version_doubts(result, sides), *compared.missed_on_target(result)])
+    result.warnings.extend([*not_made, *_store_warnings(result, store, sides)])
     out = (
-        out or folder / "compare" / text.folder_name(f"{baseline.label}-{target.label}")
+        out or store / "compare" / text.folder_name(f"{baseline.label}-{target.label}")
     ).resolve()
     with writing_to(out):
         page = comparison_report.write_comparison(result, review, out)
 
-    breaks, causes = result.changed("breaks"), causes_of(result)
     verdict = comparison_report.verdict(result, review)
-    status, review = verdict.status, review and dataclasses.replace(review, doubts=verdict.doubts)
+    if review:
+        review = dataclasses.replace(review, doubts=verdict.doubts)
     if as_json:
-        origins = {
-            role: {"label": side.label, "runs": [_run_of(source) for source in side.sources]}
-            for role, side in (("baseline", baseline), ("target", target))
-        }
-        tables = {"breaks": breaks, "mended": result.changed("mended"), "errors": result.errors}
-        tables |= {"latency": result.latency, "one_sided": result.one_sided()}
-        facts = {"shared_cases": result.shared, "warnings": result.warnings + warnings}
-        facts |= {"causes": causes, "verdict": str(verdict)}
-        facts["reviews"] = [described(review)] if review else []
-        listed = {name: _rows(table) for name, table in tables.items()}
-        print_json({**origins, **facts, **listed, "report": str(page), "exit_status": status})
-        return status
-
+        print_json(
+            {
+                "baseline": _side_json(baseline),
+                "target": _side_json(target),
+                "shared_cases": result.shared,
+                "warnings": result.warnings + warnings,
+                "causes": causes_of(result),
+                "verdict": str(verdict),
+                "reviews": [review_json(review)] if review else [],
+                "breaks": _table_json(result.changed("breaks")),
+                "mended": _table_json(result.changed("mended")),
+                "errors": _table_json(result.errors),
+                "latency": _table_json(result.latency),
+                "one_sided": _table_json(result.one_sided()),
+                "report": str(page),
+                "exit_status": verdict.status,
+            }
+        )
+        return verdict.status
     for line in comparison_report.reference_lines(result):
         say(line)
     if review:
-        show_review(described(review))
+        show_review(review_json(review))
     else:
-        say(str(verdict), "bold red" if status else "bold green")
+        say(str(verdict), "bold red" if verdict.status else "bold green")
+    _show_sections(result)
+    say(f"\nreport: {page}", "bold")
+    return verdict.status
+
+
+def _table_json(table: pd.DataFrame) -> list[dict[str, Any]]:
+    return json.loads(table.replace(float("inf"), "inf").to_json(orient="records"))
+
+
+def _side_json(side: Side) -> dict[str, Any]:
+    fields = ("run", "device", "evidence", "reference", "profile")
+    runs = [{field: getattr(source, field) for field in fields} for source in side.sources]
+    return {"label": side.label, "runs": runs}
+
+
+def _show_sections(result: Comparison) -> None:
     for section in comparison_report.sections(result):
         say(f"\n{section.title}", "bold")
         for line in section.lines:
             say(line)
         if section.table is not None:
             shown = section.table[text.shown_columns(section.table)].head(SHOWN_ROWS)
-            texts = sum(not pd.api.types.is_numeric_dtype(kind) for kind in shown.dtypes)
-            show_table(
-                [text.title_of(column) for column in shown.columns], text.cells(shown), texts
-            )
+            text_columns = sum(not pd.api.types.is_numeric_dtype(kind) for kind in shown.dtypes)
+            show_table(list(map(text.title_of, shown.columns)), text.cells(shown), text_columns)
             if (more := len(section.table) - len(shown)) > 0:
                 say(f"and {more} more, on the page")
-    say(f"\nreport: {page}", "bold")
-    return status
-
-
-def _run_of(source: Any) -> dict[str, Any]:
-    names = ("run", "device", "evidence", "reference", "profile")
-    return {name: getattr(source, name) for name in names}

@@ -6,19 +6,20 @@ import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from .. import __version__
 from ..devices.triton_internals.building import ascend
 from ..devices.vendors.facts import VENDORS, vendor_named
 from ..model.errors import HarnessError, root_cause
-from ..model.settings import Settings
+from ..model.settings import DEFAULT_IMPL, Settings
 from ..project import implementations
 from ..project.config import load_settings
 from ..store.folder import writing_to
 from .streams import print_json
 from .terminal import say
 
+# The file lists the installed packages whose names begin with one of these.
 _PACKAGES = (
     "torch",
     "triton",
@@ -35,7 +36,7 @@ _ADVICE = {
     "cann": "source CANN's environment, as in `source /usr/local/Ascend/ascend-toolkit/set_env.sh`",
     "settings": "correct [tool.harness] in pyproject.toml",
     "harness": "send us this file",
-    "device": "check the driver, and that torch is your vendor's build; --vendor cpu needs no card",
+    "device": "check the driver, and that torch is your vendor's build; --vendor cpu needs no GPU",
     "triton": "install the Triton that goes with this torch (see docs/vendors.md)",
     "patches": "install a Triton that the interpreter supports (see docs/interpreter.md)",
     "dtypes": "leave the missing ones out with --dtype",
@@ -44,10 +45,29 @@ _ADVICE = {
     "kernel": "Triton cannot build or launch here: check its toolchain, and send us this file",
 }
 
-Check = tuple[str, bool, str]
+
+class Diagnosis(NamedTuple):
+    name: str  # a key of `_ADVICE`
+    ok: bool
+    detail: str
+
+    @property
+    def advice(self) -> str:
+        return "" if self.ok else _ADVICE[self.name]
 
 
-def _checks(vendor: str) -> Iterator[Check]:
+def _ascend_fails_to_load() -> bool:
+    from ..devices.vendors import adapters
+
+    try:
+        adapters.works("ascend")
+    except HarnessError:
+        return True
+    return False
+
+
+def _diagnose(vendor: str) -> Iterator[Diagnosis]:
+    """Try the imports, the device, Triton and the probes. Stop when the next step cannot work."""
     try:
         from ..devices.vendors import adapters
         from ..service import probes
@@ -57,64 +77,64 @@ def _checks(vendor: str) -> Iterator[Check]:
         from ..workers.watch import WorkerLostError
         from ..workers.worker import Worker
     except Exception as error:
-        said = " ".join(dict.fromkeys(map(str, (error, root_cause(error)))))
-        yield "cann" if "npu" in said.lower() or "ascend" in said.lower() else "torch", False, said
+        message = " ".join(dict.fromkeys(map(str, (error, root_cause(error)))))
+        mentions_ascend = "npu" in message.lower() or "ascend" in message.lower()
+        yield Diagnosis("cann" if mentions_ascend else "torch", False, message)
         return
     try:
-        adapters.require_gpu(vendor := vendor or adapters.detect())
+        vendor = vendor or adapters.detect()
+        adapters.require_gpu(vendor)
     except HarnessError as error:
-        yield "cann" if "ascend stack" in str(error) else "device", False, str(error)
+        is_cann = vendor in ("", "ascend") and _ascend_fails_to_load()
+        yield Diagnosis("cann" if is_cann else "device", False, str(error))
         return
-    untried = vendor != "cpu" and not VENDORS[vendor].met_its_card
-    yield (
-        "device",
-        True,
-        vendor + (", whose adapter has never met its card before" if untried else ""),
-    )
-    with Pool([Worker(Setup(tuple(implementations.resolve(["ops"])), vendor))]) as pool:
+    if vendor == "cpu" or VENDORS[vendor].met_its_card:
+        yield Diagnosis("device", True, vendor)
+    else:
+        yield Diagnosis("device", True, f"{vendor}, whose adapter has never run on a real device")
+    with Pool([Worker(Setup(tuple(implementations.resolve([DEFAULT_IMPL])), vendor))]) as pool:
         try:
             environment = pool.ask(Environment())
         except HarnessError as error:
-            yield "triton", False, str(error)
+            yield Diagnosis("triton", False, str(error))
             return
-        yield "triton", True, ", ".join(f"{name} {value}" for name, value in environment.items())
+        versions = ", ".join(f"{name} {value}" for name, value in environment.items())
+        yield Diagnosis("triton", True, versions)
         for name in probes.PROBES:
             try:
-                yield name, True, pool.submit(lambda w, n: w.ask(Probe(n)), name).result()
+                detail = pool.submit(lambda worker, probe: worker.ask(probe), Probe(name)).result()
+                yield Diagnosis(name, True, detail)
             except WorkerLostError as lost:
-                yield name, False, str(lost)
+                yield Diagnosis(name, False, str(lost))
 
 
 def doctor(as_json: bool, vendor: str | None, out: Path | None, store: str | None) -> int:
-    settings, found = Settings(vendor=vendor or "", store=store or Settings().store), list[Check]()
+    diagnoses = []
     try:
         settings = load_settings(vendor=vendor, store=store)
     except HarnessError as error:
-        found.append(("settings", False, str(error)))
-    named = vendor_named(settings.vendor).name if settings.vendor else ""
+        settings = Settings(vendor=vendor or "", store=store or Settings().store)
+        diagnoses.append(Diagnosis("settings", False, str(error)))
+    vendor = vendor_named(settings.vendor).name if settings.vendor else ""
     try:
-        for each in _checks(named):
-            found.append(each)
+        for diagnosis in _diagnose(vendor):
+            diagnoses.append(diagnosis)
     except Exception as error:  # the file is written whatever happens
-        found.append(("harness", False, f"{type(error).__name__}: {error}"))
-    checks: list[dict[str, Any]] = [
-        {"name": name, "ok": ok, "detail": detail, "advice": "" if ok else _ADVICE[name]}
-        for name, ok, detail in found
-    ]
-    status = 0 if all(check["ok"] or check["name"] == "events" for check in checks) else 2
-    variables = {name for each in VENDORS.values() for name in each.visible_devices}
-    installed = {each.name or "": each.version for each in importlib.metadata.distributions()}
+        diagnoses.append(Diagnosis("harness", False, f"{type(error).__name__}: {error}"))
+    # Timing has a fallback for events that do not work.
+    status = 0 if all(d.ok or d.name == "events" for d in diagnoses) else 2
+    variables = {name for known in VENDORS.values() for name in known.visible_devices}
+    installed = {dist.name or "": dist.version for dist in importlib.metadata.distributions()}
     path = (out or Path(settings.store) / "doctor.json").resolve()
     answer = {
-        **{
-            "harness": __version__,
-            "python": platform.python_version(),
-            "platform": platform.platform(),
-        },
+        "harness": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
         "packages": {n: v for n, v in sorted(installed.items()) if n.lower().startswith(_PACKAGES)},
         "visible_devices": {name: os.environ[name] for name in variables if name in os.environ},
         "ascend_compiler": ascend.is_set_up(),
-        **{"checks": checks, "exit_status": status},
+        "checks": [{**d._asdict(), "advice": d.advice} for d in diagnoses],
+        "exit_status": status,
     }
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -122,14 +142,13 @@ def doctor(as_json: bool, vendor: str | None, out: Path | None, store: str | Non
     if as_json:
         print_json({**answer, "file": str(path)})
         return status
-    for check in checks:
-        say(
-            f"{'ok  ' if check['ok'] else 'FAIL'}  {check['name']:<10}{check['detail']}",
-            "" if check["ok"] else "red",
-        )
-        if check["advice"]:
-            say(f"      {'':<10}{check['advice']}")
+    for diagnosis in diagnoses:
+        if diagnosis.ok:
+            say(f"ok    {diagnosis.name:<10}{diagnosis.detail}")
+        else:
+            say(f"FAIL  {diagnosis.name:<10}{diagnosis.detail}", "red")
+            say(f"      {'':<10}{diagnosis.advice}")
     if not answer["ascend_compiler"]:
-        say("To compile for Ascend with no card: harness compile --vendor ascend --setup")
+        say("To compile for Ascend with no NPU: harness compile --vendor ascend --setup")
     say(f"If you report a problem, send this file: {path}")
     return status

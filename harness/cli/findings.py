@@ -1,93 +1,96 @@
-"""Findings as text: for a terminal, and as annotations for GitHub."""
+"""Findings as output: for a terminal, as JSON, and as annotations for GitHub."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from reports.groups import MOST_OPS, by_cause, some_of
 from reports.verdict import counted, repro_doubt
 
 from ..model.header import Finding
 from ..store.folder import Run
-from .terminal import say, say_aside
-
-_PARTS = {"call": "call", "came": "actual", "due": "expected", "suggests": "suggests"}
-Found = Mapping[str, Any]
+from .terminal import say, say_on_stderr
 
 
-def described(finding: Finding, run: Run) -> dict[str, Any]:
-    return {
-        **msgspec.to_builtins(finding),
-        "repro": finding.repro and str(run.folder / finding.repro),
-    }
+def with_absolute_repro(finding: Finding, folder: Path) -> Finding:
+    """Return the finding with the full path of its script. `folder` is its run's."""
+    return replace(finding, repro=str(folder / finding.repro)) if finding.repro else finding
 
 
-def _short(file: str) -> str:
+def findings_of(run: Run) -> list[Finding]:
+    """Return the run's findings as the user is shown them."""
+    return [with_absolute_repro(finding, run.folder) for finding in run.header.findings]
+
+
+def _short_path(file: str) -> str:
+    """Return the path relative to the current folder, if the file is inside it."""
     return min(file, os.path.relpath(file), key=lambda path: (path.startswith(".."), len(path)))
 
 
-def _where_lines(found: Found) -> Iterator[str]:
-    for number, place in enumerate(found["where"]):
-        kernel = f", in {place['kernel']}" if place["kernel"] else ""
-        at = f"{_short(place['file'])}:{place['line']}{kernel}"
-        yield f"  {'or' if number else 'where':<9}{at}: {place['why']}"
-        yield f"{'':<13}{place['source']}"
-    if found["where_note"]:
-        yield f"  {'where':<9}{found['where_note']}"
+def labelled(label: str, text: str) -> str:
+    """Return a line of a finding's details, with its label in the first column."""
+    return f"  {label:<9}{text}"
 
 
-def finding_lines(found: Found) -> list[str]:
-    cases = counted(found["cases"], "case")
-    title = f"{found['op']}: {found['kind']} ({found['class']}), {cases} of {found['impl']}"
-    return [
-        f"{title}: {found['meaning']}",
-        *(f"  {label:<9}{found[key]}" for key, label in _PARTS.items() if found[key]),
-        *([f"  also as  {', '.join(found['also'])}"] if found["also"] else []),
-        *_where_lines(found),
-        *([f"  repro    {found['repro']} {repro_doubt(found)}".rstrip()] if found["repro"] else []),
-    ]
+def detail_lines(finding: Finding) -> Iterator[str]:
+    """Yield the lines under a finding's title."""
+    parts = {
+        "call": finding.call,
+        "actual": finding.actual,
+        "expected": finding.expected,
+        "suggests": finding.suggests,
+        "also as": ", ".join(finding.also),
+    }
+    yield from (labelled(label, text) for label, text in parts.items() if text)
+    for index, place in enumerate(finding.where):
+        kernel = f", in {place.kernel}" if place.kernel else ""
+        location = f"{_short_path(place.file)}:{place.line}{kernel}"
+        yield labelled("or" if index else "where", f"{location}: {place.why}")
+        yield labelled("", f"  {place.source}")
+    if finding.where_note:
+        yield labelled("where", finding.where_note)
+    if finding.repro:
+        doubt = repro_doubt(msgspec.to_builtins(finding))
+        yield labelled("repro", f"{finding.repro} {doubt}".rstrip())
 
 
 def announce(finding: Finding) -> None:
-    """Its script is not offered yet, since it has not been tried."""
-    _, *details = finding_lines({**msgspec.to_builtins(finding), "repro": ""})
-    say_aside(
-        [
-            f"found {finding.kind} in {finding.op} of {finding.impl}",
-            *(details if finding.repro else ()),
-        ]
-    )
+    """Print an early finding. Its script is not offered yet, since it has not been tried."""
+    lines = [f"found {finding.kind} in {finding.op} of {finding.impl}"]
+    if finding.repro:  # without one it was not shrunk, and its details would say little
+        lines += detail_lines(replace(finding, repro=""))
+    say_on_stderr(lines)
 
 
-def show(findings: Sequence[Found]) -> None:
-    if len({found["op"] for found in findings}) <= MOST_OPS:
-        for title, *details in map(finding_lines, findings):
-            say("\n" + title, "bold red")
-            say("\n".join(details))
+def show(findings: Sequence[Finding]) -> None:
+    """Print each finding or, if many ops have one, only the ops of each cause."""
+    if len({finding.op for finding in findings}) <= MOST_OPS:
+        for finding in findings:
+            fault = f"{finding.op}: {finding.kind} ({finding.category})"
+            cases = f"{counted(finding.cases, 'case')} of {finding.impl}"
+            say(f"\n{fault}, {cases}: {finding.meaning}", "bold red")
+            say("\n".join(detail_lines(finding)))
         return
-    for cause in by_cause(findings):
+    for cause in by_cause(msgspec.to_builtins(findings)):
         ops, kinds = counted(len(cause["ops"]), "op"), ", ".join(cause["kinds"])
-        say(
-            f"\n{cause['cause']}: {ops} of {cause['impl']} ({kinds})",
-            "bold red",
-        )
+        say(f"\n{cause['cause']}: {ops} of {cause['impl']} ({kinds})", "bold red")
         say(f"  {some_of(cause['ops'])}")
     say("\n`harness report` has each finding, on a page for its op.")
 
 
-def annotations(findings: Sequence[Found]) -> Iterator[str]:
-    """Workflow commands, in which the user's text can start no other."""
+def annotation(finding: Finding) -> str:
+    """Return a GitHub workflow command. The user's text is escaped, so it cannot start another."""
 
-    def escaped(text: str, marks: str = "%\r\n") -> str:
-        return "".join(f"%{ord(c):02X}" if c in marks else c for c in text)
+    def escaped(text: str, special: str = "%\r\n") -> str:
+        return "".join(f"%{ord(c):02X}" if c in special else c for c in text)
 
-    for found in findings:
-        facts = {"title": f"{found['op']}: {found['kind']}"}
-        for place in found["where"][:1]:
-            facts = {"file": _short(place["file"]), "line": str(place["line"]), **facts}
-        listed = ",".join(name + "=" + escaped(value, "%\r\n:,") for name, value in facts.items())
-        yield f"::error {listed}::" + escaped(
-            "\n".join(line.strip() for line in finding_lines(found)[1:])
-        )
+    properties = {"title": f"{finding.op}: {finding.kind}"}
+    if finding.where:
+        place = finding.where[0]
+        properties = {"file": _short_path(place.file), "line": str(place.line), **properties}
+    listed = ",".join(name + "=" + escaped(value, "%\r\n:,") for name, value in properties.items())
+    message = "\n".join(line.strip() for line in detail_lines(finding))
+    return f"::error {listed}::{escaped(message)}"

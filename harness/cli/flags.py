@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from ..model.settings import DEFAULT_IMPL
 
-class Flag(NamedTuple):
-    kind: Any  # `list` for one that may be repeated
+
+class SettingFlag(NamedTuple):
+    kind: Any  # the type of its value, or `list` for a flag that may be repeated
     help: str
     default: str = ""  # as the help shows it
     metavar: str | None = None
@@ -15,33 +17,41 @@ class Flag(NamedTuple):
 
 
 FLAGS = {
-    "impl": Flag(list, "A .py file, folder, module, torch.compile or aten; repeatable.", "ops"),
-    "op": Flag(list, "Only this op; repeatable.", "all"),
-    "dtype": Flag(list, "Only this dtype; repeatable.", "all"),
-    "spec": Flag(list, "A .py file that defines ops of your own; repeatable."),
-    "vendor": Flag(str, "cuda, rocm, ascend, metax or cpu.", "detected"),
-    "emulate": Flag(bool, "Use the interpreter under --vendor's limits."),
-    "store": Flag(str, "The folder of stored runs.", "results"),
-    "cases": Flag(str, "A CSV or YAML file of cases, or a run to replay."),
-    "shape": Flag(list, "Only this shape, as in 4096x50257 or M=4096,K=64,N=512; repeatable."),
-    "dim": Flag(str, "The dim of --shape.", "-1"),
-    "against": Flag(str, "A base version: fail only on what --impl made wrong or slower."),
-    "require_history": Flag(bool, "Refuse to run if there is no earlier night."),
-    "profile": Flag(str, "quick, default or long.", "default; for nightly, long"),
-    "seed": Flag(int, "Seeds the generated cases.", "0"),
-    "fail_on": Flag(list, "Classes that fail the run: value, memory, crash, contract.", "all"),
-    "devices": Flag(str, "The cards to share the run: all, or as in 0,1."),
-    "ray": Flag(str, "Spread the run over this Ray cluster.", metavar="ADDRESS"),
-    "jobs": Flag(int, "Worker processes.", "one a core, at most 16"),
-    "budget": Flag(float, "Seconds of one worker for an op's cases.", "by profile"),
-    "failed": Flag(bool, "Try only what failed last time."),
-    "exitfirst": Flag(bool, "Stop at the first finding."),
-    "annotate": Flag(bool, "Print each finding's line as an annotation for GitHub."),
-    "known_failures_file": Flag(str, "A file that `harness known-failures` wrote."),
-    "timeout": Flag(float, "Seconds until a call is a hang.", "30"),
+    "impl": SettingFlag(
+        list, "A .py file, folder, module, torch.compile or aten; repeatable.", DEFAULT_IMPL
+    ),
+    "op": SettingFlag(list, "Only this op; repeatable.", "all"),
+    "dtype": SettingFlag(list, "Only this dtype; repeatable.", "all"),
+    "spec": SettingFlag(list, "A .py file that defines ops of your own; repeatable."),
+    "vendor": SettingFlag(str, "cuda, rocm, ascend, metax or cpu.", "detected"),
+    "emulate": SettingFlag(bool, "Run in Triton's interpreter, under --vendor's limits."),
+    "store": SettingFlag(str, "The folder of stored runs.", "results"),
+    "cases": SettingFlag(str, "A CSV or YAML file of cases, or a run to replay."),
+    "shape": SettingFlag(
+        list, "Only this shape, as in 4096x50257 or M=4096,K=64,N=512; repeatable."
+    ),
+    "dim": SettingFlag(str, "The dim of --shape.", "-1"),
+    "against": SettingFlag(str, "A base version: fail only on what --impl made wrong or slower."),
+    "require_history": SettingFlag(bool, "Refuse to run if there is no earlier night."),
+    "profile": SettingFlag(str, "quick, default or long.", "default; for nightly, long"),
+    "seed": SettingFlag(int, "The seed of the random cases.", "0"),
+    "fail_on": SettingFlag(
+        list, "Classes that fail the run: value, memory, crash, contract.", "all"
+    ),
+    "devices": SettingFlag(str, "The GPUs to spread the run over: all, or as in 0,1."),
+    "ray": SettingFlag(str, "Spread the run over this Ray cluster.", metavar="ADDRESS"),
+    "jobs": SettingFlag(int, "Worker processes.", "one a core, at most 16"),
+    "budget": SettingFlag(
+        float, "Seconds that one worker may spend on an op's cases.", "by profile"
+    ),
+    "failed": SettingFlag(bool, "Try only what failed last time."),
+    "exitfirst": SettingFlag(bool, "Stop at the first finding."),
+    "annotate": SettingFlag(bool, "Print each finding's line as an annotation for GitHub."),
+    "known_failures_file": SettingFlag(str, "A file that `harness known-failures` wrote."),
+    "timeout": SettingFlag(float, "Seconds after which a call counts as a hang.", "30"),
 }
 
-OF_CHECK_ALONE = ("failed", "exitfirst")
+CHECK_ONLY = ("failed", "exitfirst")
 
 
 def option_name(setting: str) -> str:

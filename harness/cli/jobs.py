@@ -18,97 +18,94 @@ from ..project.config import load_settings, stored_settings
 from ..runs.stages.commands import STAGES, Interrupted, Stage, carry_out, stages_of
 from ..runs.stages.compile import compile_all
 from ..store.folder import Run, find_run, runs_in
-from . import findings, summary
+from . import findings
 from .streams import print_json
+from .summary import JobSummary
+from .summary_text import show_summary
 from .terminal import progress_bars, say
 
 
-def carried_out(
+def run_jobs(
     command: str, settings: Settings, stages: Sequence[Stage], resumed: Run | None = None
-) -> tuple[list[dict[str, Any]], list[Run]]:
-    """An answer and a run for each kind of device."""
-    answers, runs = [], []
+) -> list[JobSummary]:
+    """Run the stages with progress bars, and return a summary for each kind of device."""
     try:
         with progress_bars() as bars:
-            for job, status in carry_out(
-                command, settings, stages, bars, resumed, findings.announce
-            ):
-                answers.append({**summary.describe(job), "exit_status": status})
-                runs.append(job.journal.run)
-    except Interrupted as stop:
-        faults = [findings.described(each, stop.run) for each in stop.run.header.findings]
-        stop.so_far = {"run": stop.run.id, "folder": str(stop.run.folder), "faults": faults}
-        findings.show(faults)
+            jobs = carry_out(command, settings, stages, bars, resumed, findings.announce)
+            return [JobSummary(job, verdict) for job, verdict in jobs]
+    except Interrupted as interrupted:
+        run = interrupted.run
+        so_far = findings.findings_of(run)
+        faults = msgspec.to_builtins(so_far)
+        interrupted.so_far = {"run": run.id, "folder": str(run.folder), "faults": faults}
+        findings.show(so_far)
         raise
-    return answers, runs
 
 
-def conclude(
-    answers: Sequence[dict[str, Any]], runs: Sequence[Run], as_json: bool, **more: Any
-) -> int:
-    """Write the report if the command has one, print the answer, and give the exit status."""
+def conclude(summaries: Sequence[JobSummary], as_json: bool, **more_json: Any) -> int:
+    """Write the report if the command has one, print the results, and return the exit status."""
+    runs = [summary.run for summary in summaries]
     command, settings = runs[0].header.command, runs[0].settings
-    answer = {**answers[0], **more, "exit_status": gravest(a["exit_status"] for a in answers)}
-    if settings.ray:
-        answer |= {"runs": answers, "faults": [f for each in answers for f in each["faults"]]}
+    all_findings = [finding for summary in summaries for finding in summary.findings]
+    status = gravest(summary.exit_status for summary in summaries)
+    report = None
     if command in ("run", "nightly") or settings.against:
-        from .reporting import show_verdicts, write_report
+        from .reporting import show_verdicts, write_report  # it imports pandas
 
-        written = write_report(runs[0].folder.parent, None, runs)
-        answer |= {n: written[n] for n in ("report", "markdown", "junit", "reviews", "verdicts")}
-        if answer["reviews"]:
-            answer["exit_status"] = gravest(review["status"] for review in answer["reviews"])
-    for line in findings.annotations(answer["faults"]) if settings.annotate else ():
-        print(line)
+        report = write_report(runs[0].folder.parent, None, runs)
+        if report["reviews"]:
+            status = gravest(review["status"] for review in report["reviews"])
+    if settings.annotate:
+        for finding in all_findings:
+            print(findings.annotation(finding))
     if as_json:
+        answer = {**summaries[0].to_json(), **more_json, "exit_status": status}
+        if settings.ray:
+            answer["runs"] = [summary.to_json() for summary in summaries]
+            answer["faults"] = msgspec.to_builtins(all_findings)
+        if report:
+            answer |= {k: report[k] for k in ("report", "markdown", "junit", "reviews", "verdicts")}
         print_json(answer)
-        return answer["exit_status"]
-    for each in answers:
-        summary.show(each)
-    if "report" in answer:
-        show_verdicts(answer, good_too=False)
-    return answer["exit_status"]
-
-
-def _job(
-    command: str,
-    settings: Settings,
-    stages: Sequence[Stage],
-    as_json: bool,
-    resumed: Run | None = None,
-) -> int:
-    return conclude(*carried_out(command, settings, stages, resumed), as_json)
+        return status
+    for summary in summaries:
+        show_summary(summary)
+    if report:
+        show_verdicts(report, include_passing=False)
+    return status
 
 
 def _start(command: str, as_json: bool, **flags: Any) -> int:
     settings = load_settings(**flags)
-    return _job(command, settings, stages_of(command, settings), as_json)
+    return conclude(run_jobs(command, settings, stages_of(command, settings)), as_json)
 
 
-run, check, bench = (functools.partial(_start, command) for command in ("run", "check", "bench"))
+run = functools.partial(_start, "run")
+check = functools.partial(_start, "check")
+bench = functools.partial(_start, "bench")
 
 
 def resume(as_json: bool, run: str | None, store: str | None, jobs: int | None) -> int:
     folder = Path(load_settings(store=store).store)
     unfinished = [r for r in runs_in(folder, []) if not r.complete and r.header.command in STAGES]
-    found = find_run(folder, run) if run else next(reversed(unfinished), None)
-    if found is None:
+    resumed = find_run(folder, run) if run else next(reversed(unfinished), None)
+    if resumed is None:
         raise HarnessError(f"{folder} has no {f'run {run}' if run else 'unfinished run'}")
-    command, stored = found.header.command, found.header.settings
-    if found.complete or command not in STAGES or not stored:
-        why = "it is complete" if found.complete else f"only {', '.join(STAGES)} can be"
-        raise HarnessError(f"{found.id} cannot be resumed: {why}")
-    found = Run(found.folder.resolve(), found.header)
+    command, stored = resumed.header.command, resumed.header.settings
+    if resumed.complete or command not in STAGES or not stored:
+        why = "it is complete" if resumed.complete else f"only {', '.join(STAGES)} can be"
+        raise HarnessError(f"{resumed.id} cannot be resumed: {why}")
+    resumed = Run(resumed.folder.resolve(), resumed.header)
     with contextlib.suppress(OSError):  # its paths are relative to where it began
-        os.chdir(found.header.cwd or ".")
-    settings = stored_settings(stored, store=str(found.folder.parent), jobs=jobs)
-    return _job(command, settings, stages_of(command, settings), as_json, found)
+        os.chdir(resumed.header.cwd or ".")
+    settings = stored_settings(stored, store=str(resumed.folder.parent), jobs=jobs)
+    return conclude(run_jobs(command, settings, stages_of(command, settings), resumed), as_json)
 
 
 def compile_(as_json: bool, arch: list[str] | None, setup: bool, **flags: Any) -> int:
     if not setup:
         settings = msgspec.structs.replace(load_settings(**flags), ray="", devices="", against="")
-        return _job("compile", settings, [functools.partial(compile_all, arch or ())], as_json)
+        stage = functools.partial(compile_all, arch or ())
+        return conclude(run_jobs("compile", settings, [stage]), as_json)
     if flags["vendor"] != "ascend":
         raise HarnessError("only ascend needs --setup: Triton's wheel has the other compilers")
     folder = ascend.set_up()

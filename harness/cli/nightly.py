@@ -1,36 +1,41 @@
-"""`harness nightly`. It notes that a night has begun before it does anything that may die."""
+"""`harness nightly`. It notes that a night has begun before it does anything that may fail."""
 
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from ..model.errors import HarnessError
 from ..model.settings import Settings
 from ..project.config import load_settings
 from ..project.implementations import name_of
-from ..runs.regression.attempts import Tonight
-from ..runs.results.withdrawal import withdraw
-from .loading import imported
+from ..runs.regression.attempts import AttemptWriter
+from ..runs.results.withdrawal import withdraw_report
+from .dispatch import import_command
 
 
 def nightly(as_json: bool, bisect: bool, **flags: Any) -> int:
-    refusal = None
+    settings_error = None
     try:
         settings = load_settings({"profile": "long", "against": ""}, **flags)
-    except HarnessError as error:
+    except HarnessError as error:  # the failed night is still noted, in the store of the flags
         given = {name: flags[name] for name in ("impl", "store", "vendor") if flags[name]}
-        settings, refusal = Settings(**given), error
+        settings, settings_error = Settings(**given), error
     store = Path(settings.store)
-    tonight = Tonight(store, list(map(name_of, settings.impl)), settings.vendor)
-    withdraw(store, str(tonight.attempt))
+    tonight = AttemptWriter(store, list(map(name_of, settings.impl)), settings.vendor)
+    withdraw_report(store, str(tonight.attempt))
     try:
-        if refusal:
-            raise refusal
-        jobs = imported("jobs")
-        answers, runs = jobs.carried_out("nightly", settings, jobs.stages_of("nightly", settings))
+        if settings_error:
+            raise settings_error
+        jobs = import_command("jobs")
+        summaries = jobs.run_jobs("nightly", settings, jobs.stages_of("nightly", settings))
     except HarnessError as error:
         tonight.update(error=str(error))
-        withdraw(store, str(tonight.attempt))
+        withdraw_report(store, str(tonight.attempt))
         raise
+    runs = [summary.run for summary in summaries]
     tonight.update(ended=True, devices=tuple(run.header.device for run in runs))
-    found = {"culprits": imported("bisect").after_night(runs, as_json)} if bisect else {}
-    return jobs.conclude(answers, runs, as_json, **found)
+    if not bisect:
+        return jobs.conclude(summaries, as_json)
+    culprits = import_command("bisect").bisect_after_night(runs, as_json)
+    return jobs.conclude(summaries, as_json, culprits=msgspec.to_builtins(culprits))

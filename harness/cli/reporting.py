@@ -1,6 +1,5 @@
 """The commands that work on stored results: `report`, `accept` and `import`."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,65 +8,67 @@ from reports.review import Review, times_of
 from reports.verdict import gravest
 
 from ..model.errors import HarnessError
+from ..model.record import Evidence
 from ..project.config import load_settings
 from ..project.implementations import name_of
 from ..runs.regression import reviews
-from ..runs.regression.times import SLOWER, UNSURE
-from ..runs.regression.track import ERROR_GROWN, MISSING
+from ..runs.regression.track import ACCEPTABLE
+from ..runs.regression.verdicts import CaseVerdict
 from ..runs.results import flaggems
 from ..runs.results.sides import vendor_sides
-from ..store.folder import Run, taking_turns, writing_to
+from ..store.folder import Run, locked, writing_to
 from .streams import print_json
-from .terminal import say
-
-SHOWN_ROWS = 10
+from .terminal import SHOWN_ROWS, say, warn
 
 
-def warn(warnings: Sequence[str]) -> None:
-    for warning in dict.fromkeys(warnings):
-        print(f"harness: warning: {warning}", file=sys.stderr)
+def write_report(store: Path, out: Path | None, new_runs: Sequence[Run] = ()) -> dict[str, Any]:
+    """Write the store's report to `out` or into the store, and return the JSON of `harness report`.
 
-
-def write_report(store: Path, out: Path | None, own: Sequence[Run] = ()) -> dict[str, Any]:
-    """If the command has made the runs in `own`, the answer's `reviews` are those of them."""
-    from reports import index
+    If the command has just made `new_runs`, then `reviews` in the JSON holds only their reviews.
+    """
+    from reports import index  # it imports matplotlib
 
     warnings: list[str] = []
-    sides, untold = vendor_sides(store, warnings), reviews.untold(store)
-    found = list(reviews.reviews_in(store, warnings, own))
+    sides, unreviewed = vendor_sides(store, warnings), reviews.unreviewed_failures(store)
+    all_reviews = list(reviews.reviews_in(store, warnings, new_runs))
     warnings = list(dict.fromkeys(warnings))
     warn(warnings)
     if not sides:
         raise HarnessError(f"{store} holds no run; make one with `harness run`")
     out = (out or store / "report").resolve()
-    with writing_to(out), taking_turns(out):
-        page, others = index.write_report(sides, found, out, untold, warnings)
-    ids = {run.id for run in own}
+    with writing_to(out), locked(out):
+        page, other_verdicts = index.write_report(sides, all_reviews, out, unreviewed, warnings)
+    new_ids = {run.id for run in new_runs}
     return {
         "report": str(page),
         "markdown": str(out / "summary.md"),
         "junit": str(out / "junit.xml"),
         "vendors": list(dict.fromkeys(side.label for side in sides)),
-        "reviews": [described(review) for review in found if not own or review.run in ids],
-        "other_verdicts": list(map(str, others)),
+        "reviews": [review_json(r) for r in all_reviews if not new_runs or r.run in new_ids],
+        "other_verdicts": list(map(str, other_verdicts)),
         "verdicts": [
             {"verdict": str(verdict), "status": verdict.status}
-            for verdict in [*(review.verdict for review in found), *others]
+            for verdict in [*(review.verdict for review in all_reviews), *other_verdicts]
         ],
         "warnings": warnings,
     }
 
 
-def described(review: Review) -> dict[str, Any]:
+def review_json(review: Review) -> dict[str, Any]:
     return {
-        **{name: getattr(review, name) for name in ("impl", "earlier_runs", "version_changes")},
-        **{"headline": str(review.verdict), "status": review.verdict.status},
-        **{"failing": len(review.failing), "counts": review.counts, "changes": review.changed},
+        "impl": review.impl,
+        "earlier_runs": review.earlier_runs,
+        "version_changes": review.version_changes,
+        "headline": str(review.verdict),
+        "status": review.verdict.status,
+        "failing": len(review.failing),
+        "counts": review.counts,
+        "changes": review.changed,
     }
 
 
 def show_review(review: dict[str, Any]) -> None:
-    """`review` is as `described`."""
+    """Print the result of `review_json`: its headline, its first changes, and its counts."""
     say(f"\n{review['headline']}", "bold red" if review["status"] else "bold green")
     for row in review["changes"][:SHOWN_ROWS]:
         details = "; ".join(filter(None, [times_of(row), row["with"], row["reason"]]))
@@ -77,25 +78,25 @@ def show_review(review: dict[str, Any]) -> None:
     say(", ".join(f"{count:,} {verdict}" for verdict, count in review["counts"].items()))
 
 
-def show_verdicts(answer: dict[str, Any], good_too: bool) -> None:
-    """`answer` is as `write_report` gives it."""
+def show_verdicts(answer: dict[str, Any], include_passing: bool) -> None:
+    """Print the result of `write_report`: its reviews, then its other verdicts."""
     for review in answer["reviews"]:
         show_review(review)
     shown = {review["headline"] for review in answer["reviews"]}
-    for each in answer["verdicts"]:
-        if each["verdict"] not in shown and (each["status"] or good_too):
-            lead = "" if good_too else "In the report too: "
-            say(lead + each["verdict"], "bold red" if each["status"] else "bold green")
+    opening = "" if include_passing else "In the report too: "
+    for entry in answer["verdicts"]:
+        if entry["verdict"] not in shown and (entry["status"] or include_passing):
+            say(opening + entry["verdict"], "bold red" if entry["status"] else "bold green")
     say(f"report: {answer['report']}", "bold")
 
 
 def report(as_json: bool, store: str | None, out: Path | None, gate: bool) -> int:
     answer = write_report(Path(load_settings(store=store).store), out)
-    status = gravest(each["status"] for each in answer["verdicts"]) if gate else 0
+    status = gravest(entry["status"] for entry in answer["verdicts"]) if gate else 0
     if as_json:
         print_json({**answer, "exit_status": status})
     else:
-        show_verdicts(answer, good_too=True)
+        show_verdicts(answer, include_passing=True)
     return status
 
 
@@ -104,13 +105,17 @@ def import_(as_json: bool, file: Path, vendor: str | None, impl: str, store: str
     run = writer.run
     flagged = [{"case_id": r.case_id, "flags": list(r.flags)} for r in writer.records if r.flags]
     if as_json:
-        facts = {
-            "run": run.id,
-            "folder": str(run.folder),
-            "vendor": run.vendor,
-            "evidence": "imported",
-        }
-        print_json({**facts, "records": len(writer.records), "flagged": flagged, "exit_status": 0})
+        print_json(
+            {
+                "run": run.id,
+                "folder": str(run.folder),
+                "vendor": run.vendor,
+                "evidence": Evidence.IMPORTED,
+                "records": len(writer.records),
+                "flagged": flagged,
+                "exit_status": 0,
+            }
+        )
         return 0
     say(f"imported {len(writer.records)} results of {impl} on {run.vendor}")
     say("\n".join(run.header.notes))
@@ -128,19 +133,18 @@ def accept(
     settings = load_settings(**flags)
     runs, accepted = reviews.nightly_runs(Path(settings.store), []), []
     for run, name in reviews.last_nights([run for run in runs if run.complete]):
-        series = reviews.follow(runs, run, name, [])
+        if (impl and name not in (impl, name_of(impl))) or settings.vendor not in ("", run.vendor):
+            continue
         rows = [
             row
-            for row in series.rows()
-            if row["verdict"] in (SLOWER, ERROR_GROWN, UNSURE, MISSING)
-            and (impl is None or name in (impl, name_of(impl)))
-            and settings.vendor in ("", run.vendor)
+            for row in reviews.nightly_series(runs, run, name, []).rows()
+            if row["verdict"] in (*ACCEPTABLE, CaseVerdict.MISSING)
             and (not settings.op or settings.chooses(row["op"]))
-            and row["dtype"] in (settings.dtype or [row["dtype"]])
-            and row["case_id"] in (case or [row["case_id"]])
+            and (not settings.dtype or row["dtype"] in settings.dtype)
+            and (not case or row["case_id"] in case)
         ]
         if rows:
-            reviews.accept(run, name, rows, reason)
+            reviews.accept(run, name, [(row["measure"], row["case_id"]) for row in rows], reason)
         accepted += [{"run": run.id, "impl": name, **row} for row in rows]
     if not accepted:
         raise HarnessError(

@@ -12,7 +12,7 @@ _answer_streams: list[TextIO] = []
 
 
 class _Output(io.FileIO):
-    """A reader that has gone, as `head` does, changes neither the run nor the exit status."""
+    """Ignores a closed pipe, so that `| head` changes neither the run nor the exit status."""
 
     def write(self, data: Any) -> int:
         try:
@@ -22,7 +22,7 @@ class _Output(io.FileIO):
 
 
 def tolerant_stream(descriptor: int, encoding: str) -> TextIO:
-    """Return a stream that escapes what the locale lacks, and outlives its reader."""
+    """Return a stream that escapes characters outside `encoding`, and ignores a closed pipe."""
     file: Any = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
     return io.TextIOWrapper(file, encoding, "backslashreplace", line_buffering=True)
 

@@ -1,31 +1,39 @@
-"""What a run came to: as one JSON object, and that object as a short text."""
+"""The summary of a finished job, and its form as JSON. `summary_text` prints it for a terminal."""
 
 import collections
 import dataclasses
 import math
-import re
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from reports.groups import by_cause, falls_back, some_of
+from reports.groups import by_cause, falls_back
 
-from ..model.case import GRADIENT
-from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Status
-from ..model.record import CHANGING, NUMBERS, Evidence, Measure, Record
-from ..project.implementations import OWN_ATEN
-from ..runs.results.coverage import gaps_in
-from ..runs.results.reach import no_kernel_lines, ops_without_a_kernel, reach_line, reach_of
-from ..runs.results.verdict import doubts_about
-from . import findings
-from .terminal import say, show_table
+from ..model.faults import (
+    JSON_KEYS,
+    JUDGED,
+    NO_BACKWARD,
+    NOTHING_COMPARED,
+    Flag,
+    Kind,
+    Obstacle,
+    Status,
+)
+from ..model.record import CHANGING, NUMERIC_FIELDS, Measure, Record
+from ..runs.results.reach import ops_without_a_kernel, reach_of
+from ..runs.results.verdict import RunVerdict
+from .findings import findings_of
 
 if TYPE_CHECKING:
     from ..runs.executing.job import Job
 
-_COUNTED = (
+Row = dict[str, Any]
+
+MEASURES = (Measure.ACCURACY, Measure.LATENCY, Measure.COMPILE)
+# What the cases of an op are counted under. A pass that compared no value counts under its flag.
+COUNT_COLUMNS = (
     Status.PASS,
     Status.FAULT,
     Status.KNOWN_FAILURE,
@@ -34,11 +42,10 @@ _COUNTED = (
     Status.UNSUPPORTED,
     Status.NOT_CHECKED,
 )
-_LABELS = {"case_id": "case", "kernel": "kernel", "architecture": "arch", "came": "actual"}
-_MOST_ROWS = 40
-_TIMINGS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
-_ARITHMETIC = ("tflops", "share_of_roofline")
-_WORST = (
+TIMING_FIELDS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
+ARITHMETIC_FIELDS = ("tflops", "share_of_roofline")
+_HIGHER_IS_BETTER = ("speedup", "share_of_copy", *ARITHMETIC_FIELDS)
+_LOWER_IS_BETTER = (
     "error_ratio",
     "aten_error_ratio",
     "registers",
@@ -46,278 +53,195 @@ _WORST = (
     "shared_bytes",
     "buffer_bytes",
 )
+# The statuses whose reasons are listed, each under its JSON key.
+REASON_KEYS = {
+    Status.NOT_CHECKED: "not_checked",
+    Status.UNSUPPORTED: "unsupported",
+    Status.KNOWN_FAILURE: "known_failures",
+    Status.ERROR: "errors",
+}
 
 
-def _present(records: Iterable[Record], name: str) -> list[float]:
-    return [value for record in records if (value := getattr(record, name)) is not None]
+class OtherFault(msgspec.Struct, frozen=True, omit_defaults=True, rename=JSON_KEYS):
+    """A fault that came while timing or compiling, and that no finding covers."""
+
+    impl: str
+    op: str
+    kind: Kind
+    case_id: str
+    actual: str
+    kernel: str = ""
+    architecture: str = ""
 
 
-def _counted_as(record: Record) -> str:
-    """A case that compared no value is counted apart from those that pass."""
-    apart = [flag for flag in (Flag.BOTH_RAISE, Flag.EMPTY) if flag in record.flags]
-    return apart[0] if apart and record.status == Status.PASS else record.status
+class UncheckedGradients(msgspec.Struct, frozen=True):
+    """An op whose reference has a gradient, and whose implementation showed none."""
+
+    impl: str
+    op: str
+    reason: str
 
 
-def _is_gradient(record: Record) -> bool:
-    return (record.case or {}).get("scenario") == GRADIENT
+class JobSummary:
+    """What the command reports of one finished job. docs/formats.md describes its JSON.
+
+    Attributes:
+        rows: For each measure, a row of counts and figures for each implementation and op.
+        timings: The timed records, if the user gave `--shape`.
+        doubts: Why the run is inconclusive.
+    """
+
+    def __init__(self, job: "Job", verdict: RunVerdict) -> None:
+        journal, plan = job.journal, job.plan
+        self.run, self.records = journal.run, journal.records
+        self.exit_status, self.gaps = verdict.exit_status, verdict.gaps
+        self.doubts = [] if journal.stopped else verdict.doubts
+        self.findings = findings_of(self.run)
+        self.other_faults = _other_faults(job)
+        self.rows = _rows(job)
+        latencies = [record for record in self.records if record.measure == Measure.LATENCY]
+        self.timings = [r for r in latencies if r.time_us] if plan.settings.shape else []
+        self.workload = _workload([record for record in latencies if record.count is not None])
+        self.reach = reach_of(self.records, plan.elements, journal.unreached)
+        self.without_a_kernel = ops_without_a_kernel(self.records)
+        self.unchecked_gradients = _unchecked_gradients(self.records)
+        self.now_passing = list(map(str, plan.policy.now_passing(self.records)))
+
+    def flag_counts(self) -> collections.Counter[str]:
+        """Count the flags, apart from those that the rows count."""
+        flags = (flag for record in self.records for flag in record.flags)
+        return collections.Counter(f for f in flags if f not in (*NOTHING_COMPARED, Flag.NO_WORSE))
+
+    def to_json(self) -> dict[str, Any]:
+        run, header = self.run, self.run.header
+        findings = msgspec.to_builtins(self.findings)
+        return {
+            "run": run.id,
+            "folder": str(run.folder),
+            "vendor": run.vendor,
+            "complete": run.complete,
+            "device": header.device,
+            "evidence": header.evidence,
+            "timing_method": header.timing_method,
+            "notes": header.notes,
+            **{str(measure): rows for measure, rows in self.rows.items()},
+            "timings": [
+                {name: getattr(record, name) for name in (*TIMING_FIELDS, *ARITHMETIC_FIELDS)}
+                for record in self.timings
+            ],
+            "faults": findings,
+            "causes": by_cause(findings),
+            "coverage": msgspec.to_builtins(self.reach),
+            "inconclusive": self.doubts,
+            "gaps": list(map(dataclasses.asdict, self.gaps)),
+            "nothing_compared": [
+                {"impl": gap.impl, "op": gap.op, "reason": gap.reason}
+                for gap in self.gaps
+                if not gap.missed
+            ],
+            "no_own_kernel": [{"impl": impl, "op": op} for impl, op in self.without_a_kernel],
+            "gradients_not_checked": msgspec.to_builtins(self.unchecked_gradients),
+            "other_faults": msgspec.to_builtins(self.other_faults),
+            "workload": self.workload,
+            "flags": self.flag_counts(),
+            **{key: reason_counts(self.records, status) for status, key in REASON_KEYS.items()},
+            "now_passing": self.now_passing,
+            "exit_status": self.exit_status,
+        }
 
 
-def _row(records: Sequence[Record]) -> dict[str, Any]:
-    counts = collections.Counter(map(_counted_as, records))
-    row: dict[str, Any] = {status: counts[status] for status in _COUNTED}
-    right = [record for record in records if record.status == Status.PASS]
-    for name in _WORST:
-        if values := _present(records, name):
-            row[f"worst_{name}"] = max(values) if math.isfinite(max(values)) else "inf"
-    for name in ("speedup", "share_of_copy", *_ARITHMETIC):
-        if values := _present(right, name):
-            row[name], row[f"worst_{name}"] = statistics.geometric_mean(values), min(values)
-    row |= {name: value for name in CHANGING for value in _present(right, name)}
-    row["gradients"] = sum(record.compared_values for record in filter(_is_gradient, records))
-    row[Flag.NO_WORSE] = sum(Flag.NO_WORSE in record.flags for record in right)
+def reason_counts(records: Iterable[Record], status: Status) -> collections.Counter[str]:
+    return collections.Counter(record.reason for record in records if record.status == status)
+
+
+def _values(records: Iterable[Record], field: str) -> list[float]:
+    return [value for record in records if (value := getattr(record, field)) is not None]
+
+
+def _count_column(record: Record) -> str:
+    if record.status == Status.PASS:
+        for flag in (Flag.BOTH_RAISE, Flag.EMPTY):
+            if flag in record.flags:
+                return flag
+    return record.status
+
+
+def _figures(records: Sequence[Record]) -> Row:
+    """Return the counts and the worst figures of one op's records."""
+    counts = collections.Counter(map(_count_column, records))
+    row: Row = {column: counts[column] for column in COUNT_COLUMNS}
+    passing = [record for record in records if record.status == Status.PASS]
+    for field in _LOWER_IS_BETTER:
+        if values := _values(records, field):
+            row[f"worst_{field}"] = max(values) if math.isfinite(max(values)) else "inf"
+    for field in _HIGHER_IS_BETTER:
+        if values := _values(passing, field):
+            row[field] = statistics.geometric_mean(values)
+            row[f"worst_{field}"] = min(values)
+    row |= {field: value for field in CHANGING for value in _values(passing, field)}
+    row["gradients"] = sum(
+        record.is_gradient and record.status in JUDGED and NOTHING_COMPARED.isdisjoint(record.flags)
+        for record in records
+    )
+    row[Flag.NO_WORSE] = sum(Flag.NO_WORSE in record.flags for record in passing)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
     row["falls_back"] = falls_back(records[0].op, row["dispatches"])
-    return {**row, "provided": not counts[Status.NOT_PROVIDED]}
+    row["provided"] = not counts[Status.NOT_PROVIDED]
+    return row
 
 
-def _workload(records: Sequence[Record]) -> list[dict[str, Any]]:
-    if not (
-        counted := [r for r in records if r.measure == Measure.LATENCY and r.count is not None]
-    ):
+def _rows(job: "Job") -> dict[Measure, list[Row]]:
+    groups = collections.defaultdict(list)
+    op_order = {op: index for index, op in enumerate(job.plan.specs)}
+    for record in sorted(job.journal.records, key=lambda r: (r.impl, op_order[r.op])):
+        if record.status != Status.NOT_PROVIDED or job.plan.settings.lists_if_absent(record.op):
+            groups[record.measure, record.impl, record.op, record.architecture].append(record)
+    rows: dict[Measure, list[Row]] = {measure: [] for measure in MEASURES}
+    for (measure, impl, op, architecture), records in groups.items():
+        if measure in rows:
+            target = {"architecture": architecture} if measure == Measure.COMPILE else {}
+            rows[measure].append({"impl": impl, "op": op, **target, **_figures(records)})
+    return rows
+
+
+def _other_faults(job: "Job") -> list[OtherFault]:
+    explained = job.journal.run.header.explained
+    return [
+        OtherFault(
+            r.impl, r.op, fault.kind, r.case_id, str(fault), r.kernel, r.kernel and r.architecture
+        )
+        for r in job.journal.records
+        if r.status == Status.FAULT
+        and r.measure != Measure.ACCURACY
+        and r.impl in job.plan.subjects
+        for fault in r.faults
+        if not fault.known and (r.impl, r.op, fault.kind) not in explained
+    ]
+
+
+def _workload(counted_records: Sequence[Record]) -> list[Row]:
+    """Return each implementation's total time for a cases file that counts its calls."""
+    if not counted_records:
         return []
     import pandas as pd
 
     from reports import tables, text
 
-    table = pd.DataFrame(map(msgspec.structs.asdict, counted)).astype(dict.fromkeys(NUMBERS, float))
-    return [
-        {**r, "summary": text.workload_line(r)} for r in tables.workload(table).to_dict("records")
-    ]
+    table = pd.DataFrame(map(msgspec.structs.asdict, counted_records))
+    totals = tables.workload(table.astype(dict.fromkeys(NUMERIC_FIELDS, float)))
+    return [{**row, "summary": text.workload_line(row)} for row in totals.to_dict("records")]
 
 
-def _gradients_not_checked(records: Sequence[Record]) -> list[dict[str, str]]:
-    """The ops whose reference has a gradient, and whose implementation showed none."""
-    gradients = list(filter(_is_gradient, records))
-    judged = {(r.impl, r.op) for r in gradients if r.status in JUDGED and r.error_ratio is not None}
-    reasons = {
-        (r.impl, r.op): r.reason for r in gradients[::-1] if r.obstacle is Obstacle.NO_BACKWARD
-    }
+def _unchecked_gradients(records: Sequence[Record]) -> list[UncheckedGradients]:
+    checked = set()
+    reasons: dict[tuple[str, str], str] = {}
+    for record in (record for record in records if record.is_gradient):
+        if record.status in JUDGED and record.error_ratio is not None:
+            checked.add((record.impl, record.op))
+        elif record.obstacle is Obstacle.NO_BACKWARD:
+            reasons.setdefault((record.impl, record.op), record.reason)
     return [
-        {"impl": impl, "op": op, "reason": reason.removeprefix(f"{NO_BACKWARD}: ")}
+        UncheckedGradients(impl, op, reason.removeprefix(f"{NO_BACKWARD}: "))
         for (impl, op), reason in sorted(reasons.items())
-        if (impl, op) not in judged
+        if (impl, op) not in checked
     ]
-
-
-def describe(job: "Job") -> dict[str, Any]:
-    run, records = job.journal.run, job.journal.records
-    groups = collections.defaultdict(list)
-    places = {op: at for at, op in enumerate(job.plan.specs)}
-    for record in sorted(records, key=lambda r: (r.impl, places[r.op])):
-        if record.status != Status.NOT_PROVIDED or job.plan.settings.lists_if_absent(record.op):
-            groups[record.measure, record.impl, record.op, record.architecture].append(record)
-    answer: dict[str, Any] = {
-        **{
-            "run": run.id,
-            "folder": str(run.folder),
-            "vendor": run.vendor,
-            "complete": run.complete,
-        },
-        **{
-            name: getattr(run.header, name)
-            for name in ("device", "evidence", "timing_method", "notes")
-        },
-        **{measure: [] for measure in (Measure.ACCURACY, Measure.LATENCY, Measure.COMPILE)},
-        "timings": [
-            {name: getattr(record, name) for name in (*_TIMINGS, *_ARITHMETIC)}
-            for record in records
-            if record.measure == Measure.LATENCY and record.time_us and job.plan.settings.shape
-        ],
-    }
-    for (measure, impl, op, architecture), group in groups.items():
-        where = {"architecture": architecture} if measure == Measure.COMPILE else {}
-        answer.get(measure, []).append({"impl": impl, "op": op, **where, **_row(group)})
-
-    def reasons(*statuses: str) -> dict[str, int]:
-        return dict(collections.Counter(r.reason for r in records if r.status in statuses))
-
-    explained, seen = run.header.explained, job.journal.seen
-    gaps = gaps_in(seen, run.settings)
-    others = [
-        {"impl": r.impl, "op": r.op, "kind": f.kind, "case_id": r.case_id, "came": str(f)}
-        | ({"kernel": r.kernel, "architecture": r.architecture} if r.kernel else {})
-        for r in records
-        for f in r.faults
-        if r.status == Status.FAULT
-        and r.measure != Measure.ACCURACY
-        and (r.impl, r.op, f.kind) not in explained
-        if r.impl in job.plan.subjects and not f.known
-    ]
-    return {
-        **answer,
-        "faults": [findings.described(finding, run) for finding in run.header.findings],
-        "causes": by_cause(msgspec.to_builtins(run.header.findings)),
-        "coverage": reach_of(seen, job.plan.elements),
-        "inconclusive": [] if job.journal.stopped else doubts_about(run, seen),
-        "gaps": list(map(dataclasses.asdict, gaps)),
-        "nothing_compared": [
-            {"impl": gap.impl, "op": gap.op, "reason": gap.reason} for gap in gaps if not gap.missed
-        ],
-        "no_own_kernel": ops_without_a_kernel(seen),
-        "gradients_not_checked": _gradients_not_checked(records),
-        "other_faults": others,
-        "workload": _workload(records),
-        "flags": dict(
-            collections.Counter(
-                flag
-                for record in records
-                for flag in record.flags
-                if flag not in (Flag.BOTH_RAISE, Flag.EMPTY, Flag.NO_WORSE)
-            )
-        ),
-        "not_checked": reasons(Status.NOT_CHECKED),
-        "unsupported": reasons(Status.UNSUPPORTED),
-        "known_failures": reasons(Status.KNOWN_FAILURE),
-        "errors": reasons(Status.ERROR),
-        "now_passing": [str(entry) for entry in job.plan.policy.now_passing(records)],
-    }
-
-
-_FIGURES: dict[str, Any] = {
-    Measure.ACCURACY: {
-        "worst_error_ratio": ("error/bound", "{:.3g}"),
-        "worst_aten_error_ratio": ("aten's", "{:.3g}"),
-    },
-    Measure.LATENCY: {
-        "speedup": ("speedup", "{:.2f}x"),
-        "worst_speedup": ("worst", "{:.2f}x"),
-        "share_of_copy": ("share of copy", "{:.0%}"),
-        "worst_share_of_copy": ("worst", "{:.0%}"),
-        "tflops": ("TFLOP/s", "{:.3g}"),
-        "share_of_roofline": ("share of roofline", "{:.0%}"),
-    },
-    Measure.COMPILE: {
-        "worst_registers": ("most registers", "{}"),
-        "worst_spill_bytes": ("spill bytes", "{}"),
-        "worst_shared_bytes": ("shared bytes", "{}"),
-        "worst_buffer_bytes": ("buffer bytes", "{}"),
-    },
-}
-
-
-def _show_coverage(impl: str, rows: list[dict[str, Any]]) -> None:
-    """In place of a row for each of many ops."""
-    own = [row for row in rows if row["provided"]]
-    judged = [
-        row for row in own if row[Status.PASS] or row[Status.FAULT] or row[Status.KNOWN_FAILURE]
-    ]
-    failing = sum(bool(row[Status.FAULT] or row[Status.KNOWN_FAILURE]) for row in judged)
-    counts = [len(judged), failing, len(own) - len(judged), len(rows) - len(own)]
-    cases = [sum(row[status] for row in own) for status in (Status.PASS, Status.FAULT)]
-    say()
-    titles = ["ops judged", "failing", "not checked", "not provided", "cases pass", "fault"]
-    show_table([f"{impl}: accuracy", *titles], [["all ops", *counts, *cases]])
-    if impl != OWN_ATEN and (lent := [row["op"] for row in own if row["falls_back"]]):
-        say(f"in some cases these fall back on aten: {some_of(lent)}")
-
-
-def _show_measure(measure: str, impl: str, rows: list[dict[str, Any]]) -> None:
-    if measure == Measure.ACCURACY and len(rows) > _MOST_ROWS:
-        _show_coverage(impl, rows)
-        return
-    counts = [
-        status
-        for status in _COUNTED
-        if status in (Status.PASS, Status.FAULT) or any(r[status] for r in rows)
-    ]
-    figures = {
-        key: how for key, how in _FIGURES[measure].items() if any(key in row for row in rows)
-    }
-    lines = []
-    for row in filter(lambda row: row["provided"], rows):
-        cells = [
-            f.format(float(row[k]) if row[k] == "inf" else row[k]) if k in row else "-"
-            for k, (_, f) in figures.items()
-        ]
-        name = f"{row['op']} {row.get('architecture', '')}".strip()
-        lines.append([name, *(row[status] for status in counts), *cells])
-    say()
-    titles = [*(status.replace("_", " ") for status in counts), *(t for t, _ in figures.values())]
-    show_table([f"{impl}: {measure}", *titles], lines)
-    if changing := [row for row in rows if "builds" in row]:
-        titles = ["on changing shapes", "host (us)", "aten's", "first call (us)", "builds"]
-        show_table(titles, [[r["op"], *(f"{r[n]:,.0f}" for n in CHANGING)] for r in changing])
-    if absent := [row["op"] for row in rows if not row["provided"]]:
-        say(f"not provided: {some_of(absent, 12)}")
-    for row in rows if measure == Measure.ACCURACY else ():
-        if row[Flag.NO_WORSE]:
-            say(
-                f"{row['op']}: in {row[Flag.NO_WORSE]} case(s) the reference is itself outside the "
-                "bound in its own dtype, and the implementation passes as it is no worse"
-            )
-        if row["dispatches"] and row["impl"] != OWN_ATEN:
-            say(f"{row['op']} computes with aten: {', '.join(row['dispatches'])}")
-
-
-def show(answer: dict[str, Any]) -> None:
-    say(f"{answer['vendor']}, {answer['evidence']}: {answer['device']}", "bold")
-    findings.show(answer["faults"])
-    alike = collections.defaultdict(list)
-    for found in answer["other_faults"]:
-        alike[found["op"], found["kind"], re.sub(r"[\d,]+", "", found["came"])].append(found)
-    for first, *more in alike.values():
-        say(
-            f"\n{first['op']}: {first['kind']}, {len(more) + 1} time(s) in {first['impl']}",
-            "bold red",
-        )
-        for part, label in _LABELS.items():
-            if part in first:
-                say(f"  {label:<9}{first[part]}")
-    for measure in (Measure.ACCURACY, Measure.LATENCY, Measure.COMPILE):
-        for impl in dict.fromkeys(row["impl"] for row in answer[measure]):
-            _show_measure(measure, impl, [row for row in answer[measure] if row["impl"] == impl])
-    say()
-    if answer["timings"]:
-        from reports.text import cell_text, title_of
-
-        names = [*_TIMINGS, *(n for n in _ARITHMETIC if any(row[n] for row in answer["timings"]))]
-        cells = [[cell_text(n, row[n] or math.nan) for n in names] for row in answer["timings"]]
-        show_table(list(map(title_of, names)), cells, 2)
-    if answer["timing_method"]:
-        caveat = "; it says nothing of a GPU" if answer["evidence"] == Evidence.EMULATED else ""
-        say(f"timing: {answer['timing_method']}{caveat}")
-    for name in ("flags", "not_checked", "unsupported", "known_failures", "errors"):
-        reasons = [
-            each
-            for each in answer[name].items()
-            if not each[0].startswith(NO_BACKWARD) or not answer["gradients_not_checked"]
-        ]
-        for reason, count in sorted(reasons, key=lambda each: -each[1])[:8]:
-            say(f"{name.replace('_', ' ')}: {count} x {reason}")
-    for row in answer["workload"]:
-        say(row["summary"], "bold")
-    for line in answer["notes"]:
-        say(line, "yellow")
-    for entry in answer["now_passing"]:
-        say(f"this known failure now passes: {entry}", "yellow")
-    for entry in answer["gradients_not_checked"]:
-        say(f"{entry['op']} of {entry['impl']}: {NO_BACKWARD}: {entry['reason']}", "yellow")
-    for line in no_kernel_lines(answer["no_own_kernel"]):
-        say(line, "yellow")
-    for line in answer["inconclusive"]:
-        say(f"{line}.", "bold red")
-    say(f"run: {answer['folder']}")
-    _show_closing_line(answer)
-
-
-def _show_closing_line(answer: dict[str, Any]) -> None:
-    count = len(answer["faults"]) + len(answer["other_faults"])
-    if answer["exit_status"] == 2:
-        verdict = "Inconclusive."
-    elif count:
-        gate = "" if answer["exit_status"] else ", none of a class in --fail-on"
-        verdict = f"{count} fault{'s' if count > 1 else ''}{gate}."
-    else:
-        verdict = "No faults."
-    reach = "" if answer["evidence"] == Evidence.COMPILED else f" {reach_line(answer['coverage'])}"
-    say(verdict + reach, "bold red" if count or answer["exit_status"] else "bold green")

@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_PROGRESS_S = 15.0
+SHOWN_ROWS = 10  # of a long list; the report's page has the rest
+_PROGRESS_S = 15.0  # between progress lines, where there is no terminal for a bar
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -26,19 +27,29 @@ def _text(value: object, style: str = "") -> Text:
 
 
 def say(line: str = "", style: str = "") -> None:
+    """Print a line on standard output, in a style of rich such as "bold red"."""
     _console().print(_text(line, style), soft_wrap=True)
 
 
-def say_aside(lines: Sequence[str]) -> None:
-    """On standard error, as progress is."""
+def say_on_stderr(lines: Sequence[str]) -> None:
     print(_CONTROLS.sub("?", "\n".join(lines)), file=sys.stderr, flush=True)
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], texts: int = 1) -> None:
-    """The first `texts` columns are set to the left, and the others to the right."""
+def warn(warnings: Iterable[str]) -> None:
+    """Print each distinct warning on standard error."""
+    for warning in dict.fromkeys(warnings):
+        print(f"harness: warning: {warning}", file=sys.stderr)
+
+
+def show_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1
+) -> None:
+    """Print a table. The first `text_columns` are aligned left, and the others right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
-        table.add_column(_text(name), justify="left" if index < texts else "right", overflow="fold")
+        table.add_column(
+            _text(name), justify="left" if index < text_columns else "right", overflow="fold"
+        )
     for row in rows:
         table.add_row(*map(_text, row))
     _console().print(table)
@@ -53,7 +64,7 @@ class _Stage:
 
 
 @contextlib.contextmanager
-def _lines_now_and_then(stages: Sequence[_Stage]) -> Iterator[None]:
+def _periodic_progress(stages: Sequence[_Stage]) -> Iterator[None]:
     """Say how far the last stage has got, even while one of its steps takes long."""
     stop = threading.Event()
 
@@ -61,7 +72,7 @@ def _lines_now_and_then(stages: Sequence[_Stage]) -> Iterator[None]:
         while not stop.wait(_PROGRESS_S):
             for stage in stages[-1:]:
                 count = f"{stage.done} of {stage.steps}, " if stage.steps else ""
-                say_aside([f"{stage.title}: {count}{time.monotonic() - stage.began:.0f} s"])
+                say_on_stderr([f"{stage.title}: {count}{time.monotonic() - stage.began:.0f} s"])
 
     (thread := threading.Thread(target=report, daemon=True)).start()
     try:
@@ -73,7 +84,7 @@ def _lines_now_and_then(stages: Sequence[_Stage]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str, int], Callable[[], None]]]:
-    """Bars on standard error; where that is no terminal, a line now and then."""
+    """Yield a `Progress` that draws bars on standard error, or prints lines if that is a pipe."""
     console, piped_stages = Console(stderr=True), list[_Stage]()
     columns = (
         progress.TextColumn("{task.description}", markup=False),
@@ -83,13 +94,13 @@ def progress_bars() -> Iterator[Callable[[str, int], Callable[[], None]]]:
     )
     with (
         progress.Progress(*columns, console=console, disable=not console.is_terminal) as bars,
-        _lines_now_and_then(piped_stages),
+        _periodic_progress(piped_stages),
     ):
 
         def begin(title: str, steps: int) -> Callable[[], None]:
             stage, task = _Stage(title, steps), bars.add_task(title, total=steps)
             if not console.is_terminal:
-                say_aside([title + (f": {steps} to do" if steps > 1 else "")])
+                say_on_stderr([title + (f": {steps} to do" if steps > 1 else "")])
                 piped_stages.append(stage)
 
             def step() -> None:

@@ -18,7 +18,7 @@ def trace(as_json: bool, command: list[str], out: Path, steps: int, op: list[str
     if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
         raise HarnessError(f"cannot write to {out}")
     patterns = list(map(op_named, names_in(op)))
-    if others := [each for each in patterns if not each.startswith(ATEN)]:
+    if others := [pattern for pattern in patterns if not pattern.startswith(ATEN)]:
         raise HarnessError(f"--op {others[0]}: here it takes overloads of aten, as in 'aten::*'")
     calls, left_out, program_status = tracing.trace(
         command, patterns, sys.stderr if as_json else None

@@ -8,14 +8,16 @@ class HarnessError(Exception):
 class BrokenReferenceError(BaseException):
     """A user's reference exits or runs out of memory, which is an error of its spec.
 
-    It is no `Exception`, since one of those from a reference means that it refuses the input.
+    It does not derive from `Exception`, since an `Exception` from a reference means that the
+    reference refuses the input.
     """
 
 
 def root_cause(error: BaseException) -> BaseException:
+    """Return the exception at the end of the chain of `raise ... from`."""
     return error if error.__cause__ is None else root_cause(error.__cause__)
 
 
 def is_out_of_host_memory(error: BaseException) -> bool:
-    """torch's allocator for the CPU raises a plain RuntimeError."""
+    """Return whether host memory ran out. torch's CPU allocator raises a plain RuntimeError."""
     return isinstance(error, MemoryError) or "can't allocate memory" in str(error)

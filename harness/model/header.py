@@ -4,10 +4,11 @@ from typing import Any
 
 import msgspec
 
+from .faults import JSON_KEYS, FaultClass, Kind
 from .settings import Settings
 
 FORMAT = 3  # of the runs that are written; `migrations` reads the older ones
-GUESS = "only a guess: "
+GUESS = "only a guess: "  # opens the `why` of a place that is not certain
 
 
 class Version(msgspec.Struct, frozen=True):
@@ -24,40 +25,47 @@ class Place(msgspec.Struct, frozen=True):
 
     file: str
     line: int
-    kernel: str
-    why: str
-    source: str = ""
+    kernel: str  # empty for host code
+    why: str  # what points to this line
+    source: str = ""  # the line's text
+    certain: bool = True  # the line is stated as fact, and is not a guess
 
     @property
     def is_guess(self) -> bool:
         return self.why.startswith(GUESS)
 
 
-class Finding(msgspec.Struct, frozen=True, kw_only=True):
-    """One cause of failures, with the smallest call that shows it."""
+class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
+    """One cause of failures, with the smallest call that shows it.
+
+    For example, 40 failing cases of a softmax that ignores the columns past 4,096 are one finding,
+    whose `case` is a single row of 4,097 elements.
+    """
 
     impl: str
     op: str
-    kind: str
-    category: str = msgspec.field(name="class", default="")
-    meaning: str = ""
-    call: str = ""
+    kind: Kind
+    category: FaultClass
+    meaning: str = ""  # of the kind
+    call: str = ""  # the smallest call, as Python
     case_id: str = ""
-    case: dict[str, Any] = {}
-    actual: str = msgspec.field(name="came", default="")
-    expected: str = msgspec.field(name="due", default="")
-    suggests: str = ""
-    dtypes: tuple[str, ...] = ()
-    cases: int = 1
-    cause: str = ""
-    also: tuple[str, ...] = ()  # other kinds of fault that its line gives
+    case: dict[str, Any] = {}  # as `Case.to_json`
+    actual: str = ""
+    expected: str = ""
+    suggests: str = ""  # what the failures have in common
+    dtypes: tuple[str, ...] = ()  # of the failing cases
+    cases: int = 1  # how many fail for this cause
+    cause: str = ""  # a short label, which findings in other ops share
+    also: tuple[Kind, ...] = ()  # other kinds of fault that its line gives
     where: tuple[Place, ...] = ()  # the likeliest first
-    where_note: str = ""  # why there is none
+    where_note: str = ""  # why `where` is empty
     repro: str  # relative to the run's folder; empty if the run ended before it was written
     repro_status: int | None = None  # the script's exit status when it was tried
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
+    """What was run, where, and what came of it. It is enough for choosing among runs."""
+
     format: int
     id: str
     started: str
@@ -72,7 +80,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     triton: str | None = None
     python: str | None = None
     implementations: dict[str, Version]
-    ops: dict[str, dict[str, list[str]]]  # implementation, measure
+    ops: dict[str, dict[str, list[str]]]  # the ops that it holds, by implementation and measure
     records: int | None = None  # how many it held when it ended
     seed: int | None = None
     profile: str | None = None
@@ -81,16 +89,17 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
     settings: Settings | None = None
     cwd: str | None = None
-    files: dict[str, str] = {}
-    source: dict[str, str] | None = None
+    files: dict[str, str] = {}  # the hash of each spec file and cases file
+    source: dict[str, str] | None = None  # the file that an imported run was read from
 
     @property
     def versions(self) -> dict[str, str]:
+        """The versions of the driver, torch and Triton, as far as they are known."""
         named = {"driver": self.driver, "torch": self.torch, "triton": self.triton}
         return {name: version for name, version in named.items() if version is not None}
 
     @property
-    def explained(self) -> set[tuple[str, str, str]]:
+    def explained(self) -> set[tuple[str, str, Kind]]:
         """Each implementation, op and kind of fault that has a finding."""
         return {(f.impl, f.op, kind) for f in self.findings for kind in (f.kind, *f.also)}
 

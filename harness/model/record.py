@@ -1,13 +1,26 @@
 """One line of `records.jsonl`. docs/formats.md describes each field."""
 
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 
-from .case import Case
-from .faults import JUDGED, Fault, Flag, Obstacle, Outcome, Status, TextEnum
+from .case import GRADIENT, Case
+from .faults import (
+    JUDGED,
+    KINDS,
+    NOTHING_COMPARED,
+    Fault,
+    FaultClass,
+    Flag,
+    Kind,
+    Obstacle,
+    Outcome,
+    Status,
+    TextEnum,
+)
 
 
 class Measure(TextEnum):
@@ -31,23 +44,33 @@ class Evidence(TextEnum):
 # A time with one of these flags cannot be trusted, and gets no speedup.
 DISCREDITING = (Flag.BEATS_MEMORY, Flag.HIDDEN_WORK, Flag.CACHED)
 
+# The fields that are measured on changing shapes.
 CHANGING = ("changing_host_us", "aten_changing_host_us", "first_call_us", "builds")
 
-Seen = Mapping[str, Any]  # a record, as it is stored
-
-
-def dtype_of(record: Seen) -> str:
-    return record.get("case", {}).get("dtype", "")
+# With one of these faults, or a crash, the call gave no result to compare.
+_NO_RESULT = {Kind.WRONG_SHAPE, Kind.WRONG_EXCEPTION, Kind.NO_EXCEPTION} | {
+    kind for kind in Kind if kind.fault_class is FaultClass.CRASH
+}
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The result of one case of one implementation, by one measure.
+
+    The fields come in three blocks: the case and its `Outcome`, the timings, and what a compiler
+    reports. For example:
+
+        Record.of(Measure.LATENCY, "mine", case, Evidence.MEASURED, outcome, time_us=12.5)
+    """
+
     measure: Measure
     impl: str
     op: str
     case_id: str
     evidence: Evidence
     status: Status
-    case: dict[str, Any] | None = None
+    case: dict[str, Any] | None = (
+        None  # as `Case.to_json`; an imported record may have only a dtype
+    )
     faults: tuple[Fault, ...] = ()
     reason: str = ""
     obstacle: Obstacle | None = None
@@ -100,52 +123,84 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
         return (self.case or {}).get("dtype", "")
 
     @property
+    def is_gradient(self) -> bool:
+        return (self.case or {}).get("scenario") == GRADIENT
+
+    @property
     def compared_values(self) -> bool:
-        return self.status in JUDGED and not {Flag.BOTH_RAISE, Flag.EMPTY} & set(self.flags)
+        """Whether any value of the call's result was compared with the reference's."""
+        return (
+            self.status in JUDGED
+            and NOTHING_COMPARED.isdisjoint(self.flags)
+            and _NO_RESULT.isdisjoint(fault.kind for fault in self.faults)
+        )
+
+    def to_case(self) -> Case:
+        """Return the case. A record of an op that is not provided has none."""
+        assert self.case is not None
+        return Case.from_json(self.case)
+
+    def fault_classes(self, include_known: bool = True) -> set[FaultClass]:
+        return {KINDS[f.kind][0] for f in self.faults if include_known or not f.known}
+
+    def gates(self, fail_on: Collection[str]) -> bool:
+        """Return whether it fails a run: it has a fault of a class in `fail_on`, and not known."""
+        if self.status != Status.FAULT:
+            return False
+        return not self.fault_classes(include_known=False).isdisjoint(fail_on)
 
     @classmethod
     def of(
         cls, measure: str, impl: str, case: Case, evidence: str, outcome: Outcome, **figures: Any
     ) -> "Record":
-        flags = (*outcome.flags, *figures.get("flags", ()))
-        fields = {**vars(outcome), **figures, "flags": flags}
-        return cls(
-            Measure(measure),
-            impl,
-            case.op,
-            case.id,
-            Evidence(evidence),
-            case=case.to_json(),
-            **fields,
-        )
+        """Return the record of an outcome. `figures` are further fields, such as `time_us`."""
+        flags = tuple(map(Flag, (*outcome.flags, *figures.get("flags", ()))))
+        fields = {**vars(outcome), **figures, "flags": flags, "case": case.to_json()}
+        return cls(Measure(measure), impl, case.op, case.id, Evidence(evidence), **fields)
 
-    def to_json(self) -> dict[str, Any]:
+    def replace(self, **changes: Any) -> "Record":
+        return msgspec.structs.replace(self, **changes)
+
+    def to_line(self) -> bytes:
+        """Return the record as it is stored, with its newline."""
         fields = msgspec.to_builtins(self).items()
-        return {name: _plain(value) for name, value in fields if value not in ((), [])}
+        stored = {name: _rounded(value) for name, value in fields if value not in ((), [])}
+        return (json.dumps(stored, separators=(",", ":")) + "\n").encode()
+
+    @staticmethod
+    def from_line(line: bytes) -> "Record":
+        """Return the record that a stored line holds. Raises ValueError if the line is damaged."""
+        try:
+            record = _DECODER.decode(line)
+        except ValueError:  # it may only hold an infinity, a null, or half of a surrogate pair
+            record = _decode_leniently(line)
+        if not isinstance(record.dtype, str):
+            raise ValueError("the case's dtype is not a string")
+        return record
 
 
-NAMES = Record.__struct_fields__
-NUMBERS = frozenset(
+FIELDS = Record.__struct_fields__
+NUMERIC_FIELDS = frozenset(
     f.name for f in msgspec.structs.fields(Record) if f.type in (float | None, int | None)
 )
+_DECODER = msgspec.json.Decoder(Record)
 
 
-def validated(data: Any) -> dict[str, Any]:
-    """A stored line's object, with its infinities as numbers; ValueError if it is damaged."""
-    if type(data) is dict and (None in (values := data.values()) or "inf" in values):
-        data = {
-            name: math.inf if value == "inf" and name in NUMBERS else value
-            for name, value in data.items()
+def _decode_leniently(line: bytes) -> Record:
+    stored = json.loads(line)
+    if isinstance(stored, dict):
+        stored = {
+            name: math.inf if value == "inf" and name in NUMERIC_FIELDS else value
+            for name, value in stored.items()
             if value is not None
         }
-    msgspec.convert(msgspec.convert(data, Record).dtype, str)
-    return data
+    return msgspec.convert(stored, Record)
 
 
-def _plain(value: Any) -> Any:
-    """Five digits of a figure, and "inf" for the infinity that JSON lacks."""
+def _rounded(value: Any) -> Any:
+    """Return a float with five digits, or "inf" if it is not finite, which JSON cannot say."""
     if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
+        return [_rounded(item) for item in value]
     if isinstance(value, float):
         return float(f"{value:.5g}") if math.isfinite(value) else "inf"
     return value

@@ -8,19 +8,27 @@ import msgspec
 from .case import ATEN
 from .faults import CLASSES
 
+DEFAULT_IMPL = "ops"  # the package of built-in kernels, which runs when there is no `--impl`
+
 BUILT_IN_OPS = (
-    *("log_softmax", "log_softmax_backward", "logsumexp", "safe_softmax", "prod", "prod_dim"),
+    "log_softmax",
+    "log_softmax_backward",
+    "logsumexp",
+    "safe_softmax",
+    "prod",
+    "prod_dim",
     "exponential_",
 )
 
 
 class Profile(NamedTuple):
-    generated: int  # cases for each op
-    max_elements: int
-    # Seconds of one worker for an op: of the catalogue, and any other in the interpreter.
-    catalogue_s: float
-    interpreted_s: float
-    configurations: int  # that an autotuner of a catalogue op tries in a check on a card; 0 is all
+    """How thorough a run is."""
+
+    generated: int  # random cases for each op
+    max_elements: int  # of a random case
+    catalogue_s: float  # seconds of one worker for an op of the aten catalogue
+    interpreted_s: float  # seconds of one worker for any other op, in the interpreter
+    configurations: int  # autotune configs tried for a catalogue op on a GPU; 0 means all
 
 
 PROFILES = {
@@ -31,7 +39,9 @@ PROFILES = {
 
 
 class Settings(msgspec.Struct, frozen=True):
-    impl: tuple[str, ...] = ("ops",)
+    """The flags and the keys of `[tool.harness]`, as in `Settings(impl=("mine.py",), seed=3)`."""
+
+    impl: tuple[str, ...] = (DEFAULT_IMPL,)
     op: tuple[str, ...] = ()
     dtype: tuple[str, ...] = ()
     spec: tuple[str, ...] = ()
@@ -70,8 +80,11 @@ class Settings(msgspec.Struct, frozen=True):
         return not self.spec or bool(self.op) or op not in BUILT_IN_OPS
 
     def chooses(self, op: str) -> bool:
-        """With no `--op`, every op but the catalogue's, or all that the user's cases name."""
+        """Return whether `--op` selects this op.
+
+        With no `--op`, an op of the aten catalogue is selected only by `--cases` or `--failed`.
+        """
         if not self.op:
             return bool(self.cases or self.failed) or not op.startswith(ATEN)
-        own = (each for each in self.op if each.startswith(ATEN) == op.startswith(ATEN))
-        return any(fnmatch.fnmatchcase(op, pattern) for pattern in own)
+        patterns = (name for name in self.op if name.startswith(ATEN) == op.startswith(ATEN))
+        return any(fnmatch.fnmatchcase(op, pattern) for pattern in patterns)

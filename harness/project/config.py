@@ -13,7 +13,7 @@ import msgspec
 from ..model.case import ATEN, FLOAT8S, FLOATS, INTEGERS
 from ..model.errors import HarnessError
 from ..model.faults import CLASSES
-from ..model.settings import PROFILES, Settings
+from ..model.settings import DEFAULT_IMPL, PROFILES, Settings
 from .textfiles import read_text
 
 if sys.version_info >= (3, 11):
@@ -21,15 +21,26 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_DTYPE_NAMES = {
-    **{name: name for name in FLOATS + INTEGERS + FLOAT8S},
-    **{"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"},
-    **{"float": "float32", "fp64": "float64", "double": "float64", "long": "int64"},
+_DTYPE_NAMES = {name: name for name in FLOATS + INTEGERS + FLOAT8S} | {
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "float": "float32",
+    "fp64": "float64",
+    "double": "float64",
+    "long": "int64",
 }
-
-
-# A flag also sets aside the file's keys that cannot go with it.
-_RIVALS = {
+_INCOMPATIBLE = (
+    ("cases", "shape"),
+    ("devices", "ray"),
+    ("failed", "cases"),
+    ("failed", "shape"),
+    ("failed", "against"),
+    ("exitfirst", "against"),
+)
+# For each flag, the keys of pyproject.toml that are ignored when the flag is given.
+_OVERRIDES = {
     "failed": ("cases", "shape", "dim"),
     "shape": ("cases",),
     "cases": ("shape", "dim"),
@@ -38,10 +49,14 @@ _RIVALS = {
 }
 
 
-_MOST_BYTES = 4 * 2**20
+_MAX_BYTES = 4 * 2**20
 
 
 def one_of(what: str, given: Any, known: Collection[str]) -> str:
+    """Return `given` if it is in `known`, and else raise HarnessError with a suggestion.
+
+    For example, `one_of("profile", "quik", PROFILES)` says "no profile 'quik'; did you mean quick?"
+    """
     if isinstance(given, str) and given in known:
         return given
     close = difflib.get_close_matches(str(given), known, 1)
@@ -50,27 +65,33 @@ def one_of(what: str, given: Any, known: Collection[str]) -> str:
 
 
 def dtype_named(given: Any) -> str:
+    """Return the name of a dtype, as in "float16" for `torch.half`, "fp16" or "half"."""
     name = str(given).strip().lower().removeprefix("torch.")
     return _DTYPE_NAMES.get(name) or one_of("dtype", given, FLOATS + INTEGERS)
 
 
 def op_named(given: str) -> str:
-    """An overload of aten, as PyTorch prints it too."""
+    """Return the harness's name of an op, as in "aten::relu" for "torch.ops.aten.relu.default"."""
     name = re.sub(r"^(torch\.ops\.)?aten\.", ATEN, given)
     return name.removesuffix(".default") if name.startswith(ATEN) else name
 
 
 def names_in(given: Iterable[str] | None) -> list[str]:
-    """The names of a flag that may be repeated, and may hold several with commas between."""
+    """Return the values of a repeatable flag, each of which may hold several, split by commas."""
     return [part.strip() for item in given or () for part in item.split(",")]
 
 
 def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) -> Settings:
-    """A flag that is None, empty or False was not given. A command's `defaults` beat the file."""
+    """Return the validated settings.
+
+    Parameters:
+        defaults: A command's own values, which override pyproject.toml but not the flags.
+        flags: The command line, by setting. A flag that is None, empty or False was not given.
+    """
     given = {name: value for name, value in flags.items() if value or type(value) in (int, float)}
-    beaten = {rival for name in given for rival in _RIVALS.get(name, ())}
-    kept = {name: value for name, value in _from_pyproject().items() if name not in beaten}
-    merged = {**kept, **(defaults or {}), **given}
+    overridden = {key for name in given for key in _OVERRIDES.get(name, ())}
+    from_file = {name: value for name, value in _from_pyproject().items() if name not in overridden}
+    merged = {**from_file, **(defaults or {}), **given}
     for name in ("op", "dtype", "fail_on"):
         if name in merged:
             merged[name] = names_in(merged[name])
@@ -78,35 +99,28 @@ def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) ->
         merged["op"] = [op_named(name) for name in merged["op"]]
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in merged.items()}
     settings = Settings(**fields)
+    _validate(settings)
+    return msgspec.structs.replace(settings, dtype=tuple(map(dtype_named, settings.dtype)))
+
+
+def _validate(settings: Settings) -> None:
     one_of("profile", settings.profile, PROFILES)
     for name in settings.fail_on:
         one_of("class of fault", name, CLASSES)
-    if not (
-        settings.timeout > 0
-        and settings.jobs >= 0
-        and settings.budget >= 0
-        and 0 <= settings.seed < 2**63
-    ):
+    non_negative = settings.jobs >= 0 and settings.budget >= 0 and 0 <= settings.seed < 2**63
+    if not (settings.timeout > 0 and non_negative):
         raise HarnessError(
             "timeout must be above 0, and jobs, budget and seed must not be negative"
         )
-    for first, second in (
-        ("cases", "shape"),
-        ("devices", "ray"),
-        ("failed", "cases"),
-        ("failed", "shape"),
-        ("failed", "against"),
-        ("exitfirst", "against"),
-    ):
+    for first, second in _INCOMPATIBLE:
         if getattr(settings, first) and getattr(settings, second):
             raise HarnessError(f"--{first} and --{second} do not go together")
     if settings.dim and not settings.shape:
         raise HarnessError("--dim needs --shape")
-    return msgspec.structs.replace(settings, dtype=tuple(map(dtype_named, settings.dtype)))
 
 
 def stored_settings(stored: Settings, **flags: Any) -> Settings:
-    """Those that a run began with."""
+    """Return the settings that a run began with, apart from `flags`."""
     return load_settings(msgspec.structs.asdict(stored), **flags)
 
 
@@ -114,9 +128,8 @@ def _from_pyproject() -> dict[str, Any]:
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (path := folder / "pyproject.toml").is_file():
             try:
-                table = (
-                    tomllib.loads(read_text(path, _MOST_BYTES)).get("tool", {}).get("harness", {})
-                )
+                document = tomllib.loads(read_text(path, _MAX_BYTES))
+                table = document.get("tool", {}).get("harness", {})
                 return {k.replace("-", "_"): _setting(k, v, folder) for k, v in table.items()}
             except (OSError, ValueError, AttributeError, HarnessError) as error:
                 raise HarnessError(f"{path}: {error}") from error
@@ -124,6 +137,7 @@ def _from_pyproject() -> dict[str, Any]:
 
 
 def _setting(key: str, value: Any, folder: Path) -> Any:
+    """Return the validated value of one key of `[tool.harness]`. Paths are relative to `folder`."""
     names = [name.replace("_", "-") for name in Settings.__struct_fields__]
     name = one_of("[tool.harness] setting", key.replace("_", "-"), names).replace("-", "_")
     value = str(value) if name == "dim" else value
@@ -133,8 +147,10 @@ def _setting(key: str, value: Any, folder: Path) -> Any:
         msgspec.convert({name: value}, Settings)
     except msgspec.ValidationError as error:
         raise HarnessError(f"[tool.harness] {key} cannot be {value!r}") from error
-    if name in ("impl", "spec"):  # paths are relative to the file; `ops` and modules are no paths
-        return [str(folder / v) if v != "ops" and (folder / v).exists() else v for v in value]
+    if name in ("impl", "spec"):  # the default implementation and a module are not paths
+        return [
+            str(folder / v) if v != DEFAULT_IMPL and (folder / v).exists() else v for v in value
+        ]
     is_path = name in ("store", "known_failures_file") or (
         name in ("cases", "against") and value and (folder / value).exists()
     )
@@ -142,5 +158,6 @@ def _setting(key: str, value: Any, folder: Path) -> Any:
 
 
 def cache_folder() -> Path:
+    """Return the harness's folder in the user's cache."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triton-op-harness")
     return folder.resolve()  # in a scratch home it is a link

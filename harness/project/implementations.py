@@ -17,33 +17,46 @@ from typing import Any
 
 from ..model.errors import HarnessError
 from ..model.header import Version
-from .needs import Needs
+from ..model.settings import DEFAULT_IMPL
+from .needs import Needs, top_of
 
 ROOT = Path(__file__).resolve().parents[2]
-OURS = "ops"
-OUR_PACKAGES = ("harness", "reports", OURS)
-COMPILED_ATEN = "torch.compile"  # a peer that has no source: each op's aten call, compiled
-OWN_ATEN = "aten"  # another: the device's own PyTorch kernels
+OURS = DEFAULT_IMPL
+_DEFAULT_PATH = ROOT / DEFAULT_IMPL
+OUR_PACKAGES = ("harness", "reports", DEFAULT_IMPL)
+
+# Two implementations have no source of their own, and serve as peers to compare with.
+COMPILED_ATEN = "torch.compile"  # each op's aten call, compiled
+EAGER_ATEN = "aten"  # the device's own PyTorch kernels
+
 BASE = " (base)"  # ends the name of the other side of `--against`
-_SOURCES = (".py", ".cu", ".cuh", ".cpp", ".h")
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".h")
 
 
 @dataclass(frozen=True)
 class Implementation:
-    name: str
-    path: str  # a file or a package's folder
+    """The code that an `--impl` names, as in `Implementation("mine", "/home/me/mine.py")`."""
+
+    name: str  # that its results are stored under
+    path: str  # a file or a package's folder; empty for a peer that has no source
     module: str = ""  # set if it is imported by name
     root: str = ""  # the folder that its imports start from, if not the current one
     search: tuple[str, ...] = ()  # more such folders
 
     @property
+    def is_default(self) -> bool:
+        """Whether it is the package of built-in kernels, which runs when there is no `--impl`."""
+        return self.name == DEFAULT_IMPL
+
+    @property
     def is_users(self) -> bool:
-        """Whether it is neither one of ours nor an installed library."""
-        return self.name not in (OURS, COMPILED_ATEN, OWN_ATEN) and not is_installed(self.path)
+        """Whether it is the user's own code: not the default, a peer or an installed library."""
+        is_peer = self.name in (COMPILED_ATEN, EAGER_ATEN)
+        return not (self.is_default or is_peer or is_installed(self.path))
 
     @property
     def is_aten(self) -> bool:
-        return not self.path and self.name.removesuffix(BASE) == OWN_ATEN
+        return not self.path and self.name.removesuffix(BASE) == EAGER_ATEN
 
     @property
     def start(self) -> Path:
@@ -53,17 +66,18 @@ class Implementation:
     def code_hash(self) -> str:
         """Return a hash of its source, and of the user's own modules that it imports."""
         path = Path(self.path)
-        own = source_hash(path)
+        digest = source_hash(path)
         if is_ours(path) or is_installed(self.path):
-            return own
+            return digest
         imported = Needs(path, self.start, self.module).modules()
-        others = [file for file in imported if not (file.is_relative_to(path) or is_ours(file))]
-        contents = sorted(file.name.encode() + file.read_bytes() for file in others)
-        return (
-            hashlib.sha256(b"".join([own.encode(), *contents])).hexdigest()[:16] if others else own
-        )
+        outside = [file for file in imported if not (file.is_relative_to(path) or is_ours(file))]
+        if not outside:
+            return digest
+        contents = sorted(file.name.encode() + file.read_bytes() for file in outside)
+        return hashlib.sha256(b"".join([digest.encode(), *contents])).hexdigest()[:16]
 
     def version(self) -> Version:
+        """Return its hash and, if git tracks it, its commit."""
         if not self.path:
             return Version()
         path = Path(self.path)
@@ -75,31 +89,43 @@ class Implementation:
 
 
 def is_ours(path: Path) -> bool:
+    """Return whether the path is inside a package that is installed with the harness."""
     return any(path.is_relative_to(ROOT / package) for package in OUR_PACKAGES)
 
 
 def source_hash(path: Path) -> str:
-    is_ops = path == ROOT / OURS
-    suffixes = (*_SOURCES, ".json") if is_ops else _SOURCES  # its table of tiles
+    """Return a hash of a file, or of the source files under a folder.
+
+    For the built-in kernels it also covers their JSON table of tiles, and ignores comments and
+    docstrings, so that editing those leaves the shipped reference runs current.
+    """
+    is_default = path == _DEFAULT_PATH
+    suffixes = (*_SOURCE_SUFFIXES, ".json") if is_default else _SOURCE_SUFFIXES
     files = [path] if path.is_file() else [f for f in path.rglob("*") if f.suffix in suffixes]
     digest = hashlib.sha256()
     for file in sorted(files):
-        content = _code_of(file) if is_ops and file.suffix == ".py" else file.read_bytes()
+        content = file.read_bytes()
+        if is_default and file.suffix == ".py":
+            content = _without_prose(content)
         digest.update(file.relative_to(path).as_posix().encode() + content)
     return digest.hexdigest()[:16]
 
 
-def _code_of(file: Path) -> bytes:
-    """Without lines of comment or docstring, so that those leave the reference runs current."""
-    source = file.read_bytes()
-    texts = (n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Expr))
-    spans = (range(n.lineno - 1, n.end_lineno or 0) for n in texts if type(n.value) is ast.Constant)
-    prose = {number for span in spans for number in span}
-    lines = (line for number, line in enumerate(source.splitlines()) if number not in prose)
-    return b"\n".join(line for line in lines if line.strip()[:1] not in (b"", b"#"))
+def _without_prose(source: bytes) -> bytes:
+    """Return Python source without its docstrings, comment lines and blank lines."""
+    docstring_lines: set[int] = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            docstring_lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
+    return b"\n".join(
+        line
+        for number, line in enumerate(source.splitlines(), 1)
+        if number not in docstring_lines and line.strip()[:1] not in (b"", b"#")
+    )
 
 
 def _git(folder: Path, *args: str) -> str:
+    """Return the output of a git command, or "" if it fails."""
     try:
         done = subprocess.run(["git", "-C", folder, *args], capture_output=True, text=True)
     except OSError:
@@ -108,14 +134,17 @@ def _git(folder: Path, *args: str) -> str:
 
 
 def name_of(given: str) -> str:
-    """The name that results are stored under. Another folder called `ops` is `./ops`."""
+    """Return the name that the results of an `--impl` are stored under.
+
+    A user's file or folder that has the default implementation's name gets "./" before it.
+    """
     path = Path(given)
-    if given == OURS or not (path.suffix == ".py" or "/" in given or given == "."):
+    if not (path.suffix == ".py" or "/" in given or given == "."):
         return given
-    if path.resolve() == ROOT / OURS:
-        return OURS
+    if path.resolve() == _DEFAULT_PATH:
+        return DEFAULT_IMPL
     stem = path.resolve().name.removesuffix(".py")
-    return f"./{stem}" if stem == OURS else stem
+    return f"./{stem}" if stem == DEFAULT_IMPL else stem
 
 
 def is_installed(path: str) -> bool:
@@ -124,29 +153,34 @@ def is_installed(path: str) -> bool:
 
 def resolve(given: Sequence[str], against: str = "") -> list[Implementation]:
     """Find each `--impl`, and last the base of `--against`, without running any of their code."""
-    found = [_resolve(one) for one in dict.fromkeys(given)]
+    given = list(dict.fromkeys(given))
+    impls = [_resolve(text) for text in given]
     if against:
-        if len(found) > 1:
+        if len(impls) > 1:
             raise HarnessError("--against takes one --impl: the change to judge")
-        base = _resolve(against, "--against")
-        # If the base is another checkout, its own root stands in for the current folder.
-        inner = Path(os.path.relpath(found[0].path or ".")).parts
-        parts = Path(base.path).parts
-        root = str(Path(*parts[: -len(inner)])) if inner and parts[-len(inner) :] == inner else ""
-        return [found[0], dataclasses.replace(base, name=base.name + BASE, root=root)]
-    names = [each.name for each in found]
+        return [impls[0], _as_base(_resolve(against, "--against"), impls[0])]
+    # Implementations that would share a name are stored under what the user typed.
+    names = [impl.name for impl in impls]
     return [
-        each if names.count(each.name) == 1 else dataclasses.replace(each, name=text)
-        for text, each in zip(dict.fromkeys(given), found, strict=True)
+        impl if names.count(impl.name) == 1 else dataclasses.replace(impl, name=text)
+        for text, impl in zip(given, impls, strict=True)
     ]
 
 
+def _as_base(base: Implementation, change: Implementation) -> Implementation:
+    """Mark `base` as the base. If it is `change` in another checkout, its imports start there."""
+    relative = Path(os.path.relpath(change.path or ".")).parts
+    parts, root = Path(base.path).parts, ""
+    if relative and parts[-len(relative) :] == relative:
+        root = str(Path(*parts[: -len(relative)]))
+    return dataclasses.replace(base, name=base.name + BASE, root=root)
+
+
 def _resolve(given: str, flag: str = "--impl") -> Implementation:
-    if given == OURS:
-        return Implementation(OURS, str(ROOT / OURS))
-    if given in (COMPILED_ATEN, OWN_ATEN) and not (
-        os.path.isdir(given) or os.path.isfile(f"{given}.py")
-    ):
+    if given == DEFAULT_IMPL:
+        return Implementation(given, str(_DEFAULT_PATH))
+    is_local = os.path.isdir(given) or os.path.isfile(f"{given}.py")
+    if given in (COMPILED_ATEN, EAGER_ATEN) and not is_local:
         return Implementation(given, "")
     path = Path(os.path.expanduser(given))
     if path.is_dir() or (path.suffix == ".py" and path.is_file()):
@@ -155,33 +189,37 @@ def _resolve(given: str, flag: str = "--impl") -> Implementation:
     if path.suffix != ".py" and all(part.isidentifier() for part in parts):
         spec = importlib.machinery.PathFinder.find_spec(parts[0], [str(Path.cwd())])
         if spec := spec or importlib.util.find_spec(parts[0]):
-            place = next(iter(spec.submodule_search_locations or [str(spec.origin)]))
-            return Implementation(given, str(place), module=given)
+            location = next(iter(spec.submodule_search_locations or [str(spec.origin)]))
+            return Implementation(given, str(location), module=given)
     raise HarnessError(f"{flag} {given}: no such .py file, folder or module")
 
 
-class _UsersOps:
-    """Lets the user's `import ops` find theirs, even a bare folder, which would lose to ours."""
+class _UsersPackageFinder:
+    """Lets the user import a package of their own that has the default implementation's name.
+
+    Without this finder, a folder with no `__init__.py` would lose to the installed package.
+    """
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        if name != OURS:
+        if name != DEFAULT_IMPL:
             return None
         others = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
         for entry in others:
             if spec := importlib.machinery.PathFinder.find_spec(name, [entry]):
-                if spec.origin is None:  # or its folders are looked up again, ours among them
+                if spec.origin is None:  # freeze its folders, or ours would be found again
                     spec.submodule_search_locations = list(spec.submodule_search_locations or [])
                 return spec
         return None
 
 
 def load(implementation: Implementation) -> ModuleType:
-    if _UsersOps not in sys.meta_path:
-        sys.meta_path.insert(0, _UsersOps)  # type: ignore[arg-type]
+    """Import an implementation. This runs the user's code, so it belongs in a worker."""
+    if _UsersPackageFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _UsersPackageFinder)  # type: ignore[arg-type]
     if not implementation.path:
         return importlib.import_module("torch" if implementation.is_aten else "torch._dynamo")
-    if implementation.path == str(ROOT / OURS):
+    if implementation.path == str(_DEFAULT_PATH):
         return import_path(implementation.path, private=True)
     sys.path[:0] = [str(implementation.start), *implementation.search]
     if implementation.module:
@@ -190,11 +228,14 @@ def load(implementation: Implementation) -> ModuleType:
 
 
 def import_path(location: str, private: bool = False) -> ModuleType:
-    """Import a file or folder: under its own name if that is free, so that it may import itself."""
-    path = top = Path(location)
-    while (top.parent / "__init__.py").is_file():
-        top = top.parent
-    name, inside = top.name.removesuffix(".py"), path.relative_to(top).with_name
+    """Import a file or folder, through the outermost package that holds it.
+
+    That package gets its own name if the name is free, so that it can import itself. If the name is
+    taken, or `private` is set, it gets a name made from its path.
+    """
+    path = Path(location)
+    top = top_of(path)
+    name = top.name.removesuffix(".py")
     if not private:
         sys.path.insert(0, str(top.parent))
     if private or name in sys.modules or not name.isidentifier():
@@ -208,7 +249,7 @@ def import_path(location: str, private: bool = False) -> ModuleType:
             spec.loader.exec_module(module)
         else:  # a bare folder offers the functions of all its files
             for file in sorted(top.glob("*.py")):
-                part = vars(importlib.import_module(f"{name}.{file.stem}"))
-                vars(module).update({k: v for k, v in part.items() if callable(v) or k.isupper()})
-    parts = () if path == top else inside(path.stem).parts
+                names = vars(importlib.import_module(f"{name}.{file.stem}"))
+                vars(module).update({k: v for k, v in names.items() if callable(v) or k.isupper()})
+    parts = () if path == top else path.relative_to(top).with_name(path.stem).parts
     return importlib.import_module(".".join([name, *parts]))

@@ -1,7 +1,8 @@
 """The files that an implementation or a spec needs, as far as its source says.
 
-A folder of code also holds settings and credentials, so nothing is taken for lying there. A module
-is taken if it is imported, and any other file if a string in the code names it.
+These files are hashed into a version, and shipped to a cluster's nodes. A folder of code also holds
+settings and credentials, so no file is included merely because it is in that folder. A module is
+included if it is imported, and any other file if a string in the code names it.
 """
 
 import ast
@@ -25,8 +26,9 @@ def top_of(path: Path) -> Path:
 
 
 def files_under(folder: Path, pattern: str) -> list[Path]:
-    found = (file for file in folder.rglob(pattern) if file.is_file())
-    return [file for file in found if not _is_hidden(file.relative_to(folder))]
+    """Return the files under `folder` that match `pattern`, apart from hidden ones."""
+    files = (file for file in folder.rglob(pattern) if file.is_file())
+    return [file for file in files if not _is_hidden(file.relative_to(folder))]
 
 
 def _is_hidden(relative: Path) -> bool:
@@ -45,35 +47,39 @@ class Needs:
     def __init__(self, path: Path, start: Path, module: str = "") -> None:
         self._path, self._module, self._top = path, module, top_of(path)
         self._is_package = (path / "__init__.py").is_file()
-        # What is installed beside it is for the node to have.
+        # An installed library's neighbours are installed too, so a node must have them already.
         is_installed = self._top.parent.name.endswith("-packages")
-        self._only = self._top.stem if is_installed else None
+        self._only_package = self._top.stem if is_installed else None
         self._roots = [self._top.parent, *([] if is_installed else [start])]
 
     def modules(self) -> set[Path]:
         """Return its own Python files, and those that they import from its folder or `start`."""
-        waiting, found = self._own_modules(), set[Path]()
+        waiting, modules = self._entry_modules(), set[Path]()
         while waiting:
-            if (file := waiting.pop()) not in found and os.path.isfile(file):
-                found.add(file)
-                waiting += self._imported_by(file) if file.suffix == ".py" else ()
-        return found
+            if (file := waiting.pop()) not in modules and os.path.isfile(file):
+                modules.add(file)
+                if file.suffix == ".py":
+                    waiting += self._imported_by(file)
+        return modules
 
     def files(self) -> set[Path]:
         """Return the modules, the files that they name, and the headers that those include."""
-        found = self.modules()
-        waiting = [each for file in found if file.suffix == ".py" for each in self._named_by(file)]
+        files = self.modules()
+        waiting = [
+            named for file in files if file.suffix == ".py" for named in self._named_by(file)
+        ]
         while waiting:
             file = Path(os.path.normpath(waiting.pop()))
             inside = [file.relative_to(root) for root in self._roots if file.is_relative_to(root)]
-            if inside and not _is_hidden(inside[0]) and file not in found and os.path.isfile(file):
-                found.add(file)
+            if inside and not _is_hidden(inside[0]) and file not in files and os.path.isfile(file):
+                files.add(file)
                 headers = _INCLUDE.findall(file.read_bytes()) if file.suffix in _NATIVE else ()
                 for name in map(os.fsdecode, headers):
                     waiting += [file.parent / name, *self._in_own_package(name)]
-        return found
+        return files
 
-    def _own_modules(self) -> list[Path]:
+    def _entry_modules(self) -> list[Path]:
+        """Return the modules that are needed whether or not any other imports them."""
         path = self._path
         above = [
             folder / "__init__.py" for folder in path.parents if self._top.parent in folder.parents
@@ -87,15 +93,16 @@ class Needs:
     @functools.cached_property
     def _neighbour_import(self) -> re.Pattern[bytes]:
         """A quick test for whether a module may import from outside its outermost package."""
-        paths = (each for root in self._roots for each in root.iterdir() if each != self._top)
-        names = {name for each in paths if (name := each.name.partition(".")[0]).isidentifier()}
+        paths = (path for root in self._roots for path in root.iterdir() if path != self._top)
+        names = {name for path in paths if (name := path.name.partition(".")[0]).isidentifier()}
         words = "|".join(names) or "$^"
         return re.compile(rf"(import[^\n]*|from\s+)\b({words})\b".encode())
 
     def _imported_by(self, file: Path) -> Iterator[Path]:
-        # All of a library's own modules are taken anyway, and parsing thousands takes seconds.
-        is_own = self._is_package and self._path == self._top and file.is_relative_to(self._top)
-        if is_own and not self._neighbour_import.search(file.read_bytes()):
+        """Yield the files that a module's imports may run. Some of them may not exist."""
+        # All of a library's own modules are included anyway, and parsing thousands takes seconds.
+        is_inside = self._is_package and self._path == self._top and file.is_relative_to(self._top)
+        if is_inside and not self._neighbour_import.search(file.read_bytes()):
             return
         root = next(root for root in self._roots if file.is_relative_to(root))
         package = list(file.relative_to(root).parent.parts)
@@ -109,16 +116,15 @@ class Needs:
                 for alias in node.names:
                     yield from self._files_of([*module, alias.name])
             elif isinstance(node, ast.Call) and _is_an_import(node.func):
-                for name in _strings(
-                    node
-                ):  # "backends.cuda", or the start of f".backends.{vendor}"
+                # A name is "backends.cuda", or the start of f".backends.{vendor}".
+                for name in _strings(node):
                     start = package if name.startswith(".") else []
                     parts = [*start, *filter(None, name.split("."))]
                     yield from self._files_of(parts, whole=name.endswith("."))
 
     def _files_of(self, parts: Sequence[str], whole: bool = False) -> Iterator[Path]:
         """Yield the files that importing a name may run; if `whole`, all those of that package."""
-        if not parts or self._only not in (None, parts[0]):
+        if not parts or self._only_package not in (None, parts[0]):
             return
         for folder in self._roots:
             for part in parts:
@@ -128,9 +134,11 @@ class Needs:
                 yield from folder.glob(f"{part}.*so")
                 folder = folder / part
             else:
-                yield from files_under(folder, "*.py") if whole else ()
+                if whole:
+                    yield from files_under(folder, "*.py")
 
     def _in_own_package(self, name: str) -> list[Path]:
+        """Return the package's files whose path ends with `name`."""
         files = self._package_files.get(name.rpartition("/")[2], ())
         return [file for file in files if file.as_posix().endswith(f"/{name}")]
 
@@ -150,22 +158,23 @@ class Needs:
         tree = _parsed(file)
         if not (names := list(filter(_FILE_NAME.fullmatch, _strings(tree)))):
             return
-        ends = {
+        f_string_endings = {
             str(node.values[-1].value)
             for node in ast.walk(tree)
             if isinstance(node, ast.JoinedStr) and len(node.values) > 1
             if isinstance(node.values[-1], ast.Constant)
         }
-        homes = [f for f in file.parents if any(map(f.is_relative_to, self._roots))] + self._roots
-        folders = list(_folders_from_file(tree, homes))
+        bases = [f for f in file.parents if any(map(f.is_relative_to, self._roots))] + self._roots
+        folders = list(_folders_from_file(tree, bases))
         if self._is_package and not folders and b"__file__" in file.read_bytes():
             folders = [file.parent]
         for text in names:
             ending = re.split(r"[*}]|%[sd]", text)[-1]
-            if ending != text or ending == f".{text.rpartition('.')[2]}" or text in ends:
-                named = (each for folder in folders for each in folder.iterdir())
-                yield from (each for each in named if each.as_posix().endswith(ending))
-            yield from (folder / text.lstrip("/") for folder in (*homes, *folders))
+            is_only_a_suffix = ending == f".{text.rpartition('.')[2]}"
+            if ending != text or is_only_a_suffix or text in f_string_endings:
+                entries = (entry for folder in folders for entry in folder.iterdir())
+                yield from (entry for entry in entries if entry.as_posix().endswith(ending))
+            yield from (folder / text.lstrip("/") for folder in (*bases, *folders))
             if self._is_package and file.is_relative_to(self._path):
                 yield from self._in_own_package(text.lstrip("/"))
 
@@ -187,7 +196,7 @@ def _is_an_import(function: ast.expr) -> bool:
     return name in ("import_module", "__import__")
 
 
-def _folders_from_file(tree: ast.AST, homes: Sequence[Path]) -> Iterator[Path]:
+def _folders_from_file(tree: ast.AST, bases: Sequence[Path]) -> Iterator[Path]:
     """Yield each folder named beside `__file__`, as in `Path(__file__).parent / "tiles"`."""
     for statement in ast.walk(tree):
         is_simple = isinstance(statement, ast.stmt) and not hasattr(statement, "body")
@@ -196,8 +205,8 @@ def _folders_from_file(tree: ast.AST, homes: Sequence[Path]) -> Iterator[Path]:
             if any(getattr(node, "id", "") == "__file__" for node in ast.walk(part)):
                 words = [word for text in _strings(part) for word in text.split("/")]
                 names = [word for word in words if word.strip(".")]
-                found = [home / name for home in homes for name in names]
-                while found:
-                    if os.path.isdir(folder := found.pop()):
+                waiting = [base / name for base in bases for name in names]
+                while waiting:
+                    if os.path.isdir(folder := waiting.pop()):
                         yield folder
-                        found += (folder / name for name in names if name != folder.name)
+                        waiting += (folder / name for name in names if name != folder.name)

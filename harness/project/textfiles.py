@@ -9,14 +9,15 @@ from ..model.errors import HarnessError
 _ENCODINGS = ["utf-8", "windows-1252"]  # where there is no byte order mark
 
 
-def read_text(path: Path, most_bytes: int) -> str:
+def read_text(path: Path, max_bytes: int) -> str:
+    """Return a file's text. The message of a HarnessError does not name the file; callers do."""
     try:
         with path.open("rb") as file:
-            data = file.read(most_bytes + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise HarnessError(f"it cannot be read: {error.strerror}") from error
-    if len(data) > most_bytes:
-        raise HarnessError(f"it is past the limit of {most_bytes >> 20} MB")
+    if len(data) > max_bytes:
+        raise HarnessError(f"it is past the limit of {max_bytes >> 20} MB")
     text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
     if "\0" in text:
         raise HarnessError("it is not a text file; save it as UTF-8 text")

@@ -25,9 +25,11 @@ def _git(folder: Path, *args: str | Path) -> str:
 
 
 class Worktrees(contextlib.ExitStack):
+    """Checkouts of the repository that holds the path `inside`. Leaving the block removes them."""
+
     def __init__(self, inside: Path) -> None:
         super().__init__()
-        folder = next(each for each in (inside, *inside.parents) if each.is_dir())
+        folder = next(path for path in (inside, *inside.parents) if path.is_dir())
         try:
             self.top = Path(_git(folder, "rev-parse", "--show-toplevel"))
         except HarnessError as error:
@@ -36,18 +38,10 @@ class Worktrees(contextlib.ExitStack):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory())).resolve()
 
     def between(self, good: str, bad: str) -> dict[str, list[str]]:
-        """The parents of each commit that `bad` has and `good` lacks, oldest first."""
+        """Return the parents of each commit that `bad` has and `good` lacks, oldest first."""
         try:
-            listed = _git(
-                self.top,
-                "rev-list",
-                "--parents",
-                "--topo-order",
-                "--reverse",
-                "--end-of-options",
-                f"{good}..{bad}",
-                "--",
-            )
+            options = ("--parents", "--topo-order", "--reverse", "--end-of-options")
+            listed = _git(self.top, "rev-list", *options, f"{good}..{bad}", "--")
             _git(self.top, "merge-base", good, bad)
         except HarnessError as error:
             why = (
@@ -55,22 +49,23 @@ class Worktrees(contextlib.ExitStack):
                 if self._is_shallow
                 else "was the history rewritten?"
             )
-            said = f"{self.top} lacks the commits from {good[:10]} to {bad[:10]}; {why}"
-            raise HarnessError(said) from error
+            message = f"{self.top} lacks the commits from {good[:10]} to {bad[:10]}; {why}"
+            raise HarnessError(message) from error
         return {commit: parents for commit, *parents in map(str.split, listed.splitlines())}
 
     def subject(self, commit: str) -> str:
+        """Return the first line of the commit's message."""
         return _git(self.top, "log", "-1", "--no-show-signature", "--format=%s", commit)
 
     def checkouts(self, *commits: str) -> list[Path]:
-        """Those of other commits are removed."""
+        """Return a checkout of each commit, and remove the checkouts of all other commits."""
         if not (clone := self._folder / "clone").is_dir():
             _git(self._folder, "init", "--quiet", "--bare", clone)
             objects = self.top / _git(self.top, "rev-parse", "--git-path", "objects")
             (clone / "objects/info/alternates").write_bytes(bytes(objects.resolve()))
         for other in set(self._folder.iterdir()) - {clone, *map(self._folder.joinpath, commits)}:
             shutil.rmtree(other)
-        # Under the checkout's own name, which may be that of the package.
+        # Each keeps the name of the user's checkout, which may be the name of the package.
         folders = [self._folder / commit / self.top.name for commit in commits]
         for commit, folder in zip(commits, folders, strict=True):
             if not folder.is_dir():

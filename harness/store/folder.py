@@ -19,16 +19,25 @@ from .. import __version__
 from ..model.errors import HarnessError
 from ..model.faults import Status
 from ..model.header import FORMAT, Header
-from ..model.record import Measure, Record, validated
+from ..model.record import Measure, Record
 from ..model.settings import Settings
-from .migrations import upgraded
+from .migrations import upgrade_header, upgrade_records
 
 REFERENCE_RUNS = Path(__file__).resolve().parent / "reference_runs"
-RECORDS, PACKED_RECORDS = "records.jsonl", "records.jsonl.gz"
+RECORDS = "records.jsonl"
+PACKED_RECORDS = "records.jsonl.gz"
+
+# What reading a `run.json` with arbitrary contents can raise.
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
 class Run:
+    """A stored run. Opening one reads only its header; `records` reads the rest.
+
+    For example, `Run.open(Path("results/20260101-120000-cuda-1a2b")).records(warnings=[])`.
+    """
+
     folder: Path
     header: Header
 
@@ -41,8 +50,8 @@ class Run:
                     f"{folder} has format {version}, and this harness reads up to {FORMAT}: "
                     "upgrade it"
                 )
-            run = cls(folder, msgspec.convert(stored, Header))
-        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+            run = cls(folder, msgspec.convert(upgrade_header(stored), Header))
+        except _DAMAGE as error:
             raise HarnessError(f"{folder / 'run.json'} is missing or damaged: {error}") from error
         if run.header.ops and not (run._path.is_file() and run._path.stat().st_size):
             raise HarnessError(f"{folder} is damaged: its {RECORDS} is missing or empty")
@@ -65,16 +74,18 @@ class Run:
         return self.header.settings or Settings()
 
     @property
-    def has_own_cases(self) -> bool:
+    def has_users_cases(self) -> bool:
+        """Whether its cases were given to it, and not chosen by a profile."""
         return self.settings.own_cases or self.header.command in ("api", "bisect")
 
     @property
     def profile(self) -> str:
-        """Empty if the user chose the cases."""
-        return "" if self.has_own_cases else self.header.profile or ""
+        """The profile that chose its cases, or "" if the user chose them."""
+        return "" if self.has_users_cases else self.header.profile or ""
 
     @property
     def began(self) -> str:
+        """Its start to the minute, as in "2026-01-01 12:00"."""
         return self.header.started[:16].replace("T", " ")
 
     @property
@@ -82,57 +93,72 @@ class Run:
         packed = self.folder / PACKED_RECORDS
         return packed if packed.is_file() else self.folder / RECORDS
 
-    def records(self, warnings: list[str]) -> list[dict[str, Any]]:
+    def records(self, warnings: list[str]) -> list[Record]:
+        """Return the records that can be read. Any damage is added to `warnings`."""
         return self.read(warnings)[0]
 
     def read(
-        self, warnings: list[str], parsed: dict[bytes, Any] | None = None
-    ) -> tuple[list[dict[str, Any]], list[str]]:
-        """Every line that can be read, and what is damaged, which `warnings` is told too.
+        self, warnings: list[str], cache: dict[bytes, Record] | None = None
+    ) -> tuple[list[Record], list[str]]:
+        """Return the records that can be read, and a description of any damage.
 
-        `parsed` carries one run's lines to the next, since most nights repeat most verdicts.
+        Parameters:
+            warnings: The damage is added to this list too.
+            cache: The lines of the run that was read last, which are replaced by this run's.
+                Most nights repeat most lines, and those need not be parsed again.
         """
-        earlier, parsed = dict(parsed or {}), {} if parsed is None else parsed
-        parsed.clear()
-        path, records, damaged = self._path, [], 0
+        path = self._path
         try:
             data = path.read_bytes()
             lines = (gzip.decompress(data) if path.suffix == ".gz" else data).splitlines()
         except (OSError, EOFError, zlib.error) as error:
             warnings.append(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
             return [], [f"its {path.name} cannot be read"]
+        cache = {} if cache is None else cache
+        previous = cache.copy()
+        cache.clear()
+        records, damaged_lines = [], 0
         for line in filter(bytes.strip, lines):
             try:
-                parsed[line] = record = earlier.get(line) or validated(json.loads(line))
-                records.append(upgraded(record, self.header.format))
+                cache[line] = record = previous.get(line) or Record.from_line(line)
+                records.append(record)
             except (ValueError, RecursionError):
-                damaged += 1
-        if any(
-            record["status"] == Status.ERROR for record in records
-        ):  # a resumed run does them again
-            last = {(r["measure"], r["impl"], r["case_id"]): r for r in records}
-            records = [
-                r
-                for r in records
-                if r["status"] != Status.ERROR or last[r["measure"], r["impl"], r["case_id"]] is r
-            ]
-        damage = [f"{damaged} damaged line(s) were left out"] if damaged else self._lacks(records)
-        warnings += [f"{path} is damaged: {each}" for each in damage]
+                damaged_lines += 1
+        records = _without_retried_errors(upgrade_records(records, self.header.format))
+        if damaged_lines:
+            damage = [f"{damaged_lines} damaged line(s) were left out"]
+        else:
+            damage = self._missing_records(records)
+        warnings += [f"{path} is damaged: {problem}" for problem in damage]
         return records, damage
 
-    def _lacks(self, records: list[dict[str, Any]]) -> list[str]:
-        if len(records) < (self.header.records or 0):
-            return [f"it has {len(records):,} of its {self.header.records:,} records"]
+    def _missing_records(self, records: list[Record]) -> list[str]:
+        """Describe the records that the header promises and the file lacks, if there are any."""
         if self.header.records is not None:
+            if len(records) < self.header.records:
+                return [f"it has {len(records):,} of its {self.header.records:,} records"]
             return []
-        held = {(record["impl"], record["measure"], record["op"]) for record in records}
-        listed = ((i, m, op) for i, by in self.header.ops.items() for m in by for op in by[m])
-        lost = next((entry for entry in listed if entry not in held), None)
-        return ["it lacks the {1} records of {2} in {0}".format(*lost)] if lost else []
+        held = {(record.impl, record.measure, record.op) for record in records}
+        for impl, ops_by_measure in self.header.ops.items():
+            for measure, ops in ops_by_measure.items():
+                for op in ops:
+                    if (impl, measure, op) not in held:
+                        return [f"it lacks the {measure} records of {op} in {impl}"]
+        return []
+
+
+def _without_retried_errors(records: list[Record]) -> list[Record]:
+    """Drop each error that a later record of its case replaces, as after `harness resume`."""
+    if Status.ERROR not in {record.status for record in records}:
+        return records
+    last = {(r.measure, r.impl, r.case_id): r for r in records}
+    return [
+        r for r in records if r.status != Status.ERROR or last[r.measure, r.impl, r.case_id] is r
+    ]
 
 
 def runs_in(store: Path, warnings: list[str]) -> list[Run]:
-    """Oldest first. A run that does not open is a warning, and hides no other."""
+    """Return the store's runs, oldest first. A run that does not open is added to `warnings`."""
     runs = []
     for header in store.glob("*/run.json"):
         try:
@@ -143,8 +169,8 @@ def runs_in(store: Path, warnings: list[str]) -> list[Run]:
 
 
 def unreadable_newest(store: Path) -> list[str]:
-    """What is wrong with the newest run, if it does not open. Its name begins with its date."""
-    if folders := sorted(store.glob("[0-9]*-[0-9]*-*/")):
+    """Return the error of the store's newest run if it does not open, and else an empty list."""
+    if folders := sorted(store.glob("[0-9]*-[0-9]*-*/")):  # a run's name begins with its date
         try:
             Run.open(folders[-1])
         except HarnessError as error:
@@ -153,7 +179,7 @@ def unreadable_newest(store: Path) -> list[str]:
 
 
 def find_run(store: Path, name: str) -> Run | None:
-    """The run with this folder or id."""
+    """Return the run with this folder or id, from the store or the shipped reference runs."""
     for folder in (Path(name), store / name):
         if (folder / "run.json").is_file():
             return Run.open(folder)
@@ -163,6 +189,7 @@ def find_run(store: Path, name: str) -> Run | None:
 
 @contextlib.contextmanager
 def writing_to(path: Path) -> Iterator[None]:
+    """Turn an OSError inside the block into a HarnessError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -170,8 +197,8 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
-    """Two commands that write the same folder do so one after the other."""
+def locked(folder: Path) -> Iterator[None]:
+    """Lock a folder, so that two commands that write it do so one after the other."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -183,7 +210,7 @@ def taking_turns(folder: Path) -> Iterator[None]:
 
 
 def new_run(store: Path, vendor: str, **header: Any) -> Run:
-    """A run that is not yet on disk."""
+    """Return a run that is not yet on disk. `header` holds fields of its `Header`."""
     now = datetime.datetime.now(datetime.timezone.utc)
     name = f"{now:%Y%m%d-%H%M%S}-{vendor}-{secrets.token_hex(2)}"
     facts = {"format": FORMAT, "id": name, "started": now.isoformat(timespec="microseconds")}
@@ -192,7 +219,7 @@ def new_run(store: Path, vendor: str, **header: Any) -> Run:
 
 
 class RunWriter:
-    """Writes a new run, or goes on with one. Until `finish`, any death leaves it incomplete."""
+    """Writes a new run, or continues one. The run is marked incomplete until `finish`."""
 
     def __init__(self, run: Run) -> None:
         self.run, self._path = run, run.folder / RECORDS
@@ -207,8 +234,7 @@ class RunWriter:
             pass
         self._file.seek(0)
         self._file.truncate(self._file.read().rfind(b"\n") + 1)  # a line that was cut short
-        kept = [record for record in run.records([]) if record["status"] != Status.ERROR]
-        self.records = msgspec.convert(kept, list[Record])
+        self.records = [record for record in run.records([]) if record.status != Status.ERROR]
         self.update()
 
     @property
@@ -216,7 +242,7 @@ class RunWriter:
         return self.run.header
 
     def append(self, record: Record) -> None:
-        line = (json.dumps(record.to_json(), separators=(",", ":")) + "\n").encode()
+        line = record.to_line()
         with writing_to(self._path):
             while line:
                 line = line[self._file.write(line) :]
@@ -226,6 +252,7 @@ class RunWriter:
         self._file.close()
 
     def update(self, **header: Any) -> None:
+        """Change these fields of the header, and replace `run.json` atomically."""
         self.run = Run(self.run.folder, msgspec.structs.replace(self.header, **header))
         draft = self.run.folder / "run.json.draft"
         with writing_to(self.run.folder):
@@ -233,7 +260,7 @@ class RunWriter:
             os.replace(draft, self.run.folder / "run.json")
 
     def finish(self, complete: bool = True) -> None:
-        """`ops` lists what the run holds, so that choosing among runs needs no records."""
+        """List the run's ops in its header, so that choosing among runs needs no records."""
         ops: dict[str, dict[str, list[str]]] = {}
         held = ((r.impl, r.measure, r.op) for r in self.records if r.status != Status.NOT_PROVIDED)
         for impl, measure, op in dict.fromkeys(held):

@@ -1,13 +1,15 @@
-"""Reading the records of earlier formats. This is the only code that knows them.
+"""Reading the runs of earlier formats. This is the only code that knows them.
 
 Format 2 added fields to format 1 and changed none. Format 3 gives a case that was not checked an
-`obstacle`, where the earlier ones have only a `reason` in words.
+`obstacle`, where the earlier ones have only a `reason` in words. It also gives each place of a
+finding `certain`, where the earlier ones mark a guess only by the opening of its `why`.
 """
 
 import re
 from typing import Any
 
 from ..model.faults import Obstacle, Status
+from ..model.record import Record
 
 # The reasons as formats 1 and 2 worded them. The first pattern that matches wins.
 _REASONS_BEFORE_3 = {
@@ -23,10 +25,23 @@ _REASONS_BEFORE_3 = {
 }
 
 
-def upgraded(record: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return a stored record of that format version as the present format has it."""
-    if version >= 3 or record["status"] != Status.NOT_CHECKED or "obstacle" in record:
+def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
+    """Bring the contents of a `run.json` to the present format, in place, and return them."""
+    for finding in header.get("findings", ()):
+        for place in finding.get("where", ()):
+            place.setdefault("certain", not place["why"].startswith("only a guess: "))
+    return header
+
+
+def upgrade_records(records: list[Record], version: int) -> list[Record]:
+    """Return the records of a run of that format version as the present format has them."""
+    return records if version >= 3 else list(map(_with_obstacle, records))
+
+
+def _with_obstacle(record: Record) -> Record:
+    if record.status != Status.NOT_CHECKED or record.obstacle:
         return record
-    reason = record.get("reason", "")
-    found = (each for pattern, each in _REASONS_BEFORE_3.items() if re.search(pattern, reason))
-    return {**record, "obstacle": next(found, Obstacle.HARNESS).value}
+    for pattern, obstacle in _REASONS_BEFORE_3.items():
+        if re.search(pattern, record.reason):
+            return record.replace(obstacle=obstacle)
+    return record.replace(obstacle=Obstacle.HARNESS)

@@ -35,7 +35,7 @@ def test_sigterm_ends_the_harness_and_its_workers(project):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "said"),
+    ("name", "text", "message"),
     [
         ("a.csv", 'op,shape\nprod,"4x4\nprod,8x8\n', "line 2: a quote opens"),
         ("a.csv", "op,shape\nprod,(" + "1," * 60_000, "line 2: a bracket opens"),
@@ -46,12 +46,14 @@ def test_sigterm_ends_the_harness_and_its_workers(project):
     ],
     ids=range(6),
 )
-def test_a_file_that_cannot_be_read_is_refused_before_torch_is_imported(project, name, text, said):
+def test_a_file_that_cannot_be_read_is_refused_before_torch_is_imported(
+    project, name, text, message
+):
     (project.folder / name).write_text(text)
     (project.folder / "torch.py").write_text("raise SystemExit('imported')")
     command = [sys.executable, "-m", "harness", "check", "--cases", name]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, said in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
 
 
 @pytest.mark.parametrize("flag", ["--impl", "--spec", "--cases", "--store", "--against"])
@@ -100,5 +102,5 @@ def test_a_repro_runs_elsewhere_and_says_when_it_cannot(project, monkeypatch, bo
     unimportable = project.script(script)
     Path("mine.py").unlink()
     for done in (unimportable, project.script(script)):
-        said = done.stdout + done.stderr
-        assert (done.returncode, "cannot run" in said, "stands" in said) == (2, True, False)
+        message = done.stdout + done.stderr
+        assert (done.returncode, "cannot run" in message, "stands" in message) == (2, True, False)

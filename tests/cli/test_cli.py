@@ -31,7 +31,7 @@ from conftest import HARNESS, KERNELS, records_of
         ("", "check --vendor cpu --devices 0,1", "needs cards"),
         ("", "run --against nowhere.py", "--against nowhere.py: no such"),
         ("", "nightly --require-history --jobs 1", "no nightly run of ops"),
-        ("", "tune --vendor cpu", "needs a card"),
+        ("", "tune --vendor cpu", "needs a GPU"),
         ("", "resume", "no unfinished run"),
         ("", "accept", "no such case is slower"),
         ("", "bundle --python 2.7 --platform aarch64", "from 3.10 on"),

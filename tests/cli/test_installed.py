@@ -51,7 +51,7 @@ def test_it_runs_from_a_project_with_an_ops_of_its_own(project, site):
 
 
 def test_the_bundled_wheel_asks_for_neither_torch_nor_triton(tmp_path):
-    with zipfile.ZipFile(bundle._own_wheel(tmp_path)) as wheel:
+    with zipfile.ZipFile(bundle._build_wheel(tmp_path)) as wheel:
         names = wheel.namelist()
         metadata = wheel.read(next(name for name in names if name.endswith("METADATA"))).decode()
     needs = [n for n in metadata.splitlines() if n.startswith("Requires-Dist") and "extra" not in n]

@@ -1,4 +1,4 @@
-"""`pytest suites`: the same engine as the command, behind another door."""
+"""`pytest suites`: the same engine as the command, run through pytest."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def test_the_benchmark_json_holds_our_samples(project):
     saved = json.loads((project.folder / "b.json").read_text())
     assert saved["machine_info"]["harness"]["evidence"] == "emulated"
     (folder,) = (path.parent for path in project.folder.rglob("run.json"))
-    medians = {each["param"]: each["stats"]["median"] * 1e6 for each in saved["benchmarks"]}
+    medians = {row["param"]: row["stats"]["median"] * 1e6 for row in saved["benchmarks"]}
     records = records_of({"folder": folder})
     assert len(medians) == 2 * len(records) > 0
     for record in records:

@@ -1,6 +1,5 @@
 """`harness compile`: `ops` and users' kernels, through the vendors' compilers."""
 
-import json
 import os
 import re
 import shutil
@@ -21,7 +20,7 @@ needs_huawei = pytest.mark.skipif(
 def plans_in(records):
     """Each op's schedule and tile, split or not, whatever the dtypes."""
     words = r"^\w+|\b(?:OP|BLOCK_ROWS|BLOCK_COLS|SLICE|BLOCK)=\d+|int64"
-    kernels = [record["kernel"] for record in records if "kernel" in record]
+    kernels = [record.kernel for record in records if record.kernel]
     return {(*re.findall(words, kernel), kernel.count("*")) for kernel in kernels}
 
 
@@ -30,15 +29,15 @@ def test_every_ascend_plan_lowers(project):
     """One launch of each plan. The reference run says which cases have the hungriest ones."""
     recorded = Run.open(REFERENCE_RUNS / "ascend-compiled").records([])
     hungriest = {}
-    for record in sorted(recorded, key=lambda record: record.get("buffer_bytes", 0)):
+    for record in sorted(recorded, key=lambda record: record.buffer_bytes or 0):
         hungriest.update(dict.fromkeys(plans_in([record]), record))
     (cases := project.folder / "cases").mkdir()
     shutil.copy(REFERENCE_RUNS / "ascend-compiled" / "run.json", cases)
-    (cases / "records.jsonl").write_text("\n".join(map(json.dumps, hungriest.values())))
+    (cases / "records.jsonl").write_bytes(b"".join(r.to_line() for r in hungriest.values()))
 
     answer = project.json("compile", "--vendor", "ascend", "--cases", cases, "--jobs", 1)
     assert (answer["exit_status"], answer["other_faults"], answer["not_checked"]) == (0, [], {})
-    assert {row["op"] for row in answer["compile"] if row["pass"]} == {r["op"] for r in recorded}
+    assert {row["op"] for row in answer["compile"] if row["pass"]} == {r.op for r in recorded}
     assert all(0 < row["worst_buffer_bytes"] <= 192 * 1024 for row in answer["compile"])
 
 

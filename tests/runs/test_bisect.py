@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from harness.runs.regression import track
-from harness.runs.regression.search import Search
+from harness.runs.regression.search import CommitSearch
+from harness.runs.regression.verdicts import CaseVerdict
 from harness.runs.stages.bisect import Bisection
 
 KERNELS = """import time
@@ -60,11 +61,11 @@ def test_a_fault_and_a_slowdown_have_a_commit_each(project, commit, as_if_on_a_g
     before = (git("status", "--porcelain"), git("reflog"), git("worktree", "list"))
     answer = project.json(*NIGHT, "--bisect")
     assert answer["exit_status"] == 1
-    found = {
-        each["commit"]: {case.split("/")[0] for case in each["cases"]}
-        for each in answer["culprits"]
+    blamed = {
+        culprit["commit"]: {case.split("/")[0] for case in culprit["cases"]}
+        for culprit in answer["culprits"]
     }
-    assert found == {fault: {"log_softmax"}, slow: {"prod"}}
+    assert blamed == {fault: {"log_softmax"}, slow: {"prod"}}
     page = (project.folder / "results" / "report" / "index.html").read_text()
     assert f"{fault[:10]} (&lt;b&gt;wrong&lt;/b&gt;) made" in page
     assert before == (git("status", "--porcelain"), git("reflog"), git("worktree", "list"))
@@ -81,16 +82,20 @@ def test_a_time_that_is_unsure_clears_no_commit(
     assert project.json(*NIGHT)["exit_status"] == 1
     judge, tries = Bisection._judge, itertools.count()
 
-    def on_a_busy_card(*args):
+    def on_a_busy_gpu(*args):
         with monkeypatch.context() as noise:
             if always or next(tries) == 1:
-                noise.setattr(track, "judge_change", lambda *_: ("unsure", "they scatter"))
+                noise.setattr(
+                    track, "judge_change", lambda *_: (CaseVerdict.UNSURE, "they scatter")
+                )
             return judge(*args)
 
-    monkeypatch.setattr(Bisection, "_judge", on_a_busy_card)
+    monkeypatch.setattr(Bisection, "_judge", on_a_busy_gpu)
     answer = project.json(*BISECT, "--op=prod")
-    assert [each["commit"] for each in answer["culprits"]] == ([] if always else [slow])
-    assert ["unsure in 3" in each["reason"] for each in answer["not_found"]] == [True] * always
+    assert [culprit["commit"] for culprit in answer["culprits"]] == ([] if always else [slow])
+    assert ["unsure in 3" in culprit["reason"] for culprit in answer["not_found"]] == [
+        True
+    ] * always
 
 
 def test_a_slowdown_is_not_blamed_for_a_later_fault(project, commit, as_if_on_a_gpu, monkeypatch):
@@ -99,9 +104,9 @@ def test_a_slowdown_is_not_blamed_for_a_later_fault(project, commit, as_if_on_a_
     commit("right")
     fault = commit("wrong", wrong=1)
     project.json(*NIGHT)
-    monkeypatch.setattr(track, "judge_change", lambda *_: ("slower", ""))
+    monkeypatch.setattr(track, "judge_change", lambda *_: (CaseVerdict.SLOWER, ""))
     culprits = project.json(*BISECT, "--op=log_softmax")["culprits"]
-    assert [each["commit"] for each in culprits] == [fault]
+    assert [culprit["commit"] for culprit in culprits] == [fault]
 
 
 def test_a_skipped_commit_is_named_and_a_shallow_clone_refused(project, commit, monkeypatch):
@@ -143,5 +148,5 @@ def test_the_search_follows_merges_and_finds_a_second_slowdown_of_one_case(culpr
     def is_worse(base, commit, cases):
         return dict.fromkeys(cases, len(holds(commit)) > len(holds(base)))
 
-    found = Search(parents, is_worse).culprits("good", "e", {"case"})
-    assert {each.commit for each, _ in found} == culprits
+    answers = CommitSearch(parents, is_worse).culprits("good", "e", {"case"})
+    assert {first_bad.commit for first_bad, _ in answers} == culprits

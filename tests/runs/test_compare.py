@@ -15,7 +15,7 @@ from harness.model.record import Record
 from harness.project.implementations import resolve, source_hash
 from harness.runs.results.sides import side_named
 from harness.store.folder import REFERENCE_RUNS, Run, RunWriter, new_run
-from harness.store.migrations import upgraded
+from harness.store.migrations import upgrade_records
 from reports.comparison import compare
 
 SIDES = ("compare", "--baseline", "cuda", "--target", "ascend")
@@ -200,7 +200,7 @@ def test_reference_runs_stand_in_until_a_run_is_copied_in(project):
 @pytest.mark.parametrize("folder", sorted(REFERENCE_RUNS.iterdir()), ids=lambda path: path.name)
 def test_a_reference_run_opens_whole(folder):
     run, warnings = Run.open(folder), []
-    assert {record["op"] for record in run.records(warnings)} == set(BUILT_IN_SPECS)
+    assert {record.op for record in run.records(warnings)} == set(BUILT_IN_SPECS)
     assert (run.complete, warnings) == (True, [])
 
 
@@ -249,13 +249,17 @@ def test_a_group_that_only_the_baseline_has_is_inconclusive(project):
     assert project.json(*SIDES)["exit_status"] == 0
 
 
-def test_a_case_that_an_earlier_format_left_for_its_budget_is_still_a_gap():
-    record = {"status": "not_checked", "reason": "the op's 35 s ran out; --budget gives more"}
-    assert upgraded(record, 2)["obstacle"] == "budget"
-    assert (
-        upgraded({**record, "reason": "needs a card: streams and devices"}, 1)["obstacle"]
-        == "no_gpu"
-    )
+@pytest.mark.parametrize(
+    ("version", "reason", "obstacle"),
+    [
+        (2, "the op's 35 s ran out; --budget gives more", "budget"),
+        (1, "needs a card: streams and devices", "no_gpu"),
+    ],
+)
+def test_a_case_that_an_earlier_format_left_unchecked_gets_its_obstacle(version, reason, obstacle):
+    outcome = Outcome("not_checked", reason=reason)
+    record = Record.of("accuracy", "ops", Case("prod", (5,)), "emulated", outcome)
+    assert upgrade_records([record], version)[0].obstacle == obstacle
 
 
 def test_lists_of_ops_and_dtypes_may_have_spaces(project):

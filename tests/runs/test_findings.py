@@ -52,9 +52,9 @@ def test_repro_fails_until_the_fault_is_fixed(project, module, function, op, nee
     if not needs_harness:
         script.write_text("import sys; sys.modules['harness'] = None\n" + script.read_text())
 
-    standing = project.script(script)
-    assert standing.returncode == 1
-    assert "Traceback" not in standing.stderr or function == "asserts_on_dim"
+    unfixed = project.script(script)
+    assert unfixed.returncode == 1
+    assert "Traceback" not in unfixed.stderr or function == "asserts_on_dim"
     (project.folder / "mine.py").write_text(f"from plain_torch import {op}  # fixed\n")
     assert project.script(script).returncode == 0
 

@@ -8,7 +8,8 @@ from nights import store_sweep
 from conftest import ROOT
 from harness.runs.regression import reviews
 
-Q, S = {}, {"kernel": 1.3}
+Q = {}  # a quiet night
+S = {"kernel": 1.3}  # a night on which `prod` is slower
 
 
 def verdicts(store, nights):
@@ -41,7 +42,7 @@ def test_the_drift_of_a_machine_is_said_to_be_that(tmp_path):
 
 def test_simulated_machines():
     outcomes = runpy.run_path(str(ROOT / "benchmarks" / "histories.py"))["simulate"](25, 0).values()
-    caught = [each for own, _ in outcomes for each in own]
+    caught = [was_caught for slowdowns, _ in outcomes for was_caught in slowdowns]
     assert len(caught) > 10
     assert all(caught)
     assert not any(alarm for _, alarm in outcomes)

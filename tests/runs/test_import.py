@@ -59,19 +59,19 @@ def test_a_timing_arrives_in_microseconds(tmp_path, content, encoding):
 
 
 @pytest.mark.parametrize(
-    ("content", "said", "status"),
+    ("content", "ending", "status"),
     [
         (RAW, "inconclusive. Imported timings say nothing of accuracy.", 2),
         (SUMMARY, "1 judged case passes (imported timings: 1).", 0),
     ],
 )
-def test_an_imported_timing_is_no_judged_case(project, tmp_path, content, said, status):
+def test_an_imported_timing_is_no_judged_case(project, tmp_path, content, ending, status):
     (file := tmp_path / "in.json").write_text(json.dumps(content))
     project.json("import", file, "--vendor", "ascend")
     answer = project.json("report", "--gate")
     (verdict,) = answer["other_verdicts"]
     assert verdict.startswith("flag_gems on ascend, chip not named (imported")
-    assert verdict.endswith(said)
+    assert verdict.endswith(ending)
     assert answer["exit_status"] == status
 
 

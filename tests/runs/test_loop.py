@@ -18,6 +18,7 @@ def test_exitfirst_stops_at_the_first_finding_and_failed_tries_only_that(project
     first = project.check("mine.py", "--exitfirst")
     assert (first["exit_status"], first["complete"], len(first["faults"])) == (1, False, 1)
     assert len(records_of(first)) < 60
+    assert first["coverage"]["left"] > 100  # the cases that it never reached
 
     again = project.check("mine.py", "--failed")
     assert again["faults"][0]["case_id"] == first["faults"][0]["case_id"]
@@ -36,9 +37,9 @@ def test_a_finding_is_printed_as_it_comes_and_outlives_ctrl_c(project):
     with subprocess.Popen([*command, "--jobs", "1"], **pipes) as check:
         assert any(line.startswith("found wrong_value in log_softmax") for line in check.stderr)
         check.send_signal(signal.SIGINT)
-        said, _ = check.communicate(timeout=30)
+        stdout, _ = check.communicate(timeout=30)
     assert check.returncode == 2
-    assert "log_softmax: wrong_value (value)" in said
+    assert "log_softmax: wrong_value (value)" in stdout
     (header,) = (json.loads(path.read_text()) for path in project.folder.glob("results/*/run.json"))
     assert not header["complete"]
     assert "wrong_value" in {finding["kind"] for finding in header["findings"]}

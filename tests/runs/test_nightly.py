@@ -1,4 +1,4 @@
-"""Verdicts from night to night, on stored runs of a mock card."""
+"""Verdicts from night to night, on stored runs of a mock GPU."""
 
 import random
 
@@ -50,7 +50,7 @@ def test_interpreter_times_raise_no_alarm(night):
     assert night(evidence="emulated", us=500.0)["verdict"] == "same"
 
 
-def test_a_regression_stands_until_it_is_accepted(project, night):
+def test_a_regression_stays_open_until_it_is_accepted(project, night):
     night(), night()
     for _ in range(8):
         row = night(us=56.0, torch="2.12")
@@ -68,7 +68,7 @@ def test_a_slower_machine_does_not_clear_a_regression(night):
     assert night(us=50.0, aten=130.0)["verdict"] == "same"
 
 
-def test_a_change_of_version_stands_beside_an_unsure_case(night):
+def test_a_change_of_version_is_shown_beside_an_unsure_case(night):
     night(), night(us=60.0, aten=120.0, torch="2.12")
     row = night(us=60.0, aten=120.0, torch="2.12")
     assert (row["verdict"], row["with"]) == ("unsure", "torch 2.11 to 2.12")

@@ -20,7 +20,7 @@ SMALL, LONG, HALF = Case("prod", (5,)), Case("prod", (5000,)), Case("prod", (5,)
 
 
 def missed(outcomes):
-    records = [Record.of("accuracy", "mine", c, "emulated", o).to_json() for c, o in outcomes]
+    records = [Record.of("accuracy", "mine", c, "emulated", o) for c, o in outcomes]
     return [gap.missed for gap in gaps_in(records, Settings())]
 
 
@@ -83,8 +83,8 @@ def test_each_group_is_reached_before_any_is_repeated(project):
     answer = project.json(*on_its_own(project, SLOW.replace("0.3", "0"), "--profile=quick"))
     assert answer["exit_status"] == 0
     groups = groups_of([Case.from_json(r["case"]) for r in records_of(answer) if "case" in r])
-    every = {group for own in groups for group in own}
-    assert {group for own in groups[: len(every)] for group in own} == every
+    every = set().union(*groups)
+    assert set().union(*groups[: len(every)]) == every
 
 
 MISNAMED = """
@@ -173,8 +173,8 @@ def test_a_raising_backward_a_stale_buffer_and_a_cached_result_are_faults(projec
 def test_the_nightly_workflow_posts_a_report_only_of_a_run_that_started():
     workflow = yaml.safe_load((ROOT / "examples" / "ci" / "nightly.yml").read_text())
     steps = workflow["jobs"]["nightly"]["steps"]
-    (at,) = (at for at, step in enumerate(steps) if step.get("id") == "run")
-    assert steps[at]["run"].startswith('rm -rf "$STORE/report"')
-    assert {step["if"] for step in steps[at + 1 :]} == {
+    (index,) = (index for index, step in enumerate(steps) if step.get("id") == "run")
+    assert steps[index]["run"].startswith('rm -rf "$STORE/report"')
+    assert {step["if"] for step in steps[index + 1 :]} == {
         "always() && steps.run.outcome != 'skipped'"
     }

@@ -1,35 +1,30 @@
 """What the store survives."""
 
+import gzip
 import json
+import math
 import os
 import resource
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from nights import store_night
 
-from conftest import HARNESS, KERNELS, records_of
+from conftest import HARNESS, KERNELS, ROOT, records_of
 from harness.cli.terminal import say
+from harness.model.case import Case
 from harness.model.errors import HarnessError
-from harness.store.folder import RunWriter, new_run
+from harness.model.faults import Fault, Flag, Kind, Outcome, Status
+from harness.model.record import Record
+from harness.store.folder import REFERENCE_RUNS, Run, RunWriter, new_run
 
 
 def test_a_full_disk_loses_no_finished_case_and_the_run_resumes(project):
     impl = project.folder / "mine.py"
     impl.write_text(source := (KERNELS / "plain_torch.py").read_text())
-    chosen = (
-        "--impl",
-        impl,
-        "--vendor",
-        "cpu",
-        "--op",
-        "prod",
-        "--profile",
-        "quick",
-        "--jobs",
-        "1",
-    )
+    chosen = ("--impl", impl, "--vendor=cpu", "--op=prod", "--profile=quick", "--jobs=1")
     done = subprocess.run(
         [*HARNESS, "check", *chosen],
         capture_output=True,
@@ -70,7 +65,40 @@ def test_any_message_is_read_back_and_printed(tmp_path, capsys):
     say("half a pair: \udc80")
     assert capsys.readouterr().out == "half a pair: ?\n"
     records = store_night(tmp_path, 0, wrong="half a pair: \udc80").records(warnings := [])
-    assert (records[0]["faults"][0]["came"][-1], warnings) == ("\udc80", [])
+    assert (records[0].faults[0].actual[-1], warnings) == ("\udc80", [])
+
+
+def test_a_record_is_stored_under_its_documented_keys_and_read_back():
+    fault = Fault(Kind.WRONG_VALUE, "1", "2")
+    outcome = Outcome(Status.FAULT, (fault,), error_ratio=math.inf, flags=(Flag.NOT_COMPILED,))
+    record = Record.of("accuracy", "mine", Case("prod", ()), "emulated", outcome)
+    stored = json.loads(record.to_line())
+    assert (stored["error_ratio"], stored["flags"]) == ("inf", ["not_compiled"])
+    assert stored["faults"][0].items() >= {"came": "1", "due": "2"}.items()
+    assert Record.from_line(record.to_line()).replace(case=record.case) == record
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        ROOT / "tests/fixtures/format-3/records.jsonl",
+        REFERENCE_RUNS / "cuda-measured/records.jsonl.gz",
+    ],
+)
+def test_stored_records_are_written_back_byte_for_byte(path):
+    stored = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    assert b"".join(record.to_line() for record in Run.open(path.parent).records([])) == stored
+
+
+def test_a_guess_in_an_older_run_is_not_certain(project):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format-2", project.folder / "old")
+    header = json.loads((folder / "run.json").read_text())
+    header["findings"][0]["where"] = [
+        {"file": "mine.py", "line": 3, "kernel": "", "why": why}
+        for why in ("this store has no mask", "only a guess: this is the last store")
+    ]
+    (folder / "run.json").write_text(json.dumps(header))
+    assert [place.certain for place in Run.open(folder).header.findings[0].where] == [True, False]
 
 
 def test_runs_share_a_store_but_no_run_has_two_writers(tmp_path):

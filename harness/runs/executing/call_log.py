@@ -1,4 +1,8 @@
-"""Faults that one call does not always show: races, and state that is kept between calls."""
+"""Faults that one call does not always show: races, and state that is kept between calls.
+
+A repro script starts a new process. If a fault depends on earlier calls, the script must make
+those calls too, so the calls of each worker are logged and then searched for the ones that matter.
+"""
 
 import collections
 import itertools
@@ -9,42 +13,49 @@ from ...model.case import Case
 from ...model.faults import Kind, Outcome
 
 _SEARCH_S = 60.0
-_REPEATS, _REPEATS_S = 8, 2.0  # of a case alone, to tell whether it fails each time
-_CONFIRMATIONS = 2  # of the earlier calls that it seems to take
-_FATAL = (Kind.CRASH, Kind.HANG, Kind.OUT_OF_MEMORY)
+_REPEATS = 8  # of a case alone, to tell whether it fails every time
+_REPEATS_S = 2.0  # the time limit of those repeats
+_CONFIRMATIONS = 2  # of the earlier calls that the fault seems to need
+_ENDS_THE_PROCESS = (Kind.CRASH, Kind.HANG, Kind.OUT_OF_MEMORY)
 
-# Starts a new process and makes the given calls; then tells, try by try, whether the case fails.
+# Starts a new process and makes the given calls; then yields, try by try, whether the case fails.
 TriesAfter = Callable[[Iterable[Case]], Iterator[bool]]
 
 
 class CallLog:
-    """What each worker's process had judged when a case failed in it."""
+    """The cases that each worker's process had run when a case failed in it."""
 
     def __init__(self) -> None:
-        self._judged: dict[int, list[Case]] = collections.defaultdict(list)
-        self._before: dict[Case, tuple[list[Case], int]] = {}
+        self._by_worker: dict[int, list[Case]] = collections.defaultdict(list)
+        # For each failing case, its worker's log and the length that the log then had.
+        self._at_failure: dict[Case, tuple[list[Case], int]] = {}
 
-    def note(self, worker: object, case: Case, outcome: Outcome, huge: bool) -> None:
-        judged = self._judged[id(worker)]
+    def add(self, worker: object, case: Case, outcome: Outcome, huge: bool) -> None:
+        log = self._by_worker[id(worker)]
         if outcome.faults:
-            self._before[case] = (judged, len(judged))
-        if any(map(outcome.fault, _FATAL)):
+            self._at_failure[case] = (log, len(log))
+        if any(map(outcome.fault, _ENDS_THE_PROCESS)):
             self.forget(worker)
-        elif not huge:  # too slow to make again
-            judged.append(case)
+        elif not huge:  # a huge case is too slow to repeat
+            log.append(case)
 
     def forget(self, worker: object) -> None:
-        self._judged.pop(id(worker), None)
+        """Start a new log for a worker whose process has been replaced."""
+        self._by_worker.pop(id(worker), None)
 
     def before(self, case: Case) -> list[Case]:
-        judged, count = self._before.get(case, ([], 0))
-        return judged[:count]
+        """Return the cases that ran before this failing case, in its process."""
+        log, length = self._at_failure.get(case, ([], 0))
+        return log[:length]
 
 
 def calls_needed(
     case: Case, before: Sequence[Case], tries_after: TriesAfter
 ) -> Sequence[Case] | None:
-    """The fewest of `before` after which `case` fails in a new process; None if it is by chance."""
+    """Return the fewest calls of `before` after which `case` fails in a new process.
+
+    The result is empty if the case always fails by itself, and None if it fails by chance.
+    """
     tries = tries_after(())
     failures = [next(tries)]
     deadline = time.monotonic() + _REPEATS_S
@@ -62,10 +73,13 @@ def calls_needed(
     same_shape = tuple(other for other in same_op if other.shape == case.shape)
     suspects = filter(None, dict.fromkeys([same_shape, same_op, tuple(before)]))
     needed = next(filter(fails_after, suspects), None)
-    while needed and len(needed) > 1 and time.monotonic() < deadline:
+    if needed is None:
+        return None
+    while len(needed) > 1 and time.monotonic() < deadline:
         middle = len(needed) // 2
-        if not (half := next(filter(fails_after, (needed[middle:], needed[:middle])), None)):
+        half = next(filter(fails_after, (needed[middle:], needed[:middle])), None)
+        if half is None:
             break
         needed = half
-    sure = needed and all(next(tries_after(needed)) for _ in range(_CONFIRMATIONS))
-    return needed if sure else None
+    is_confirmed = all(next(tries_after(needed)) for _ in range(_CONFIRMATIONS))
+    return needed if is_confirmed else None

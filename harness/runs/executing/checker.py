@@ -12,7 +12,7 @@ from ...judging.oracles.oracle import Tolerance
 from ...model.case import HUGE, OTHER_DEVICE, STREAMS, Case
 from ...model.errors import HarnessError
 from ...model.faults import NO_ROOM, CaseEndedError, Kind, Obstacle, Outcome, Status, skipped
-from ...project.implementations import OURS, Implementation
+from ...project.implementations import Implementation
 from ...service.requests import Environment, Judge, Offers
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
@@ -23,17 +23,22 @@ from ..planning.selection import of_chosen_dtypes
 from .call_log import CallLog
 from .memory_lock import MemoryLock
 
-INTERPRETER_ELEMENTS = 2**21
-_PATIENT_HANGS, _MOST_HANGS = 2, 8  # for each op: the wait shortens, and then its cases are left
-# One case may take a quarter of its op's budget, or this many seconds if that is more; and it may
-# overrun the budget by a few, since stopping it costs a new process.
-_ANY_CASE_S, _OVERRUN_S = 30.0, 3.0
+INTERPRETER_ELEMENTS = 2**21  # a larger case needs a GPU
+_HANGS_UNTIL_SHORT_TIMEOUT = 2  # for each op
+_MAX_HANGS = 8  # after this many, the op's other cases are not checked
+_MIN_CASE_S = 30.0  # one case may take this long, or a quarter of its op's budget if that is more
+_OVERRUN_S = 3.0  # a case may overrun the budget by this, since stopping it costs a new process
 _OUT_OF_GPU_MEMORY = re.compile("OutOfMemoryError|(CUDA|HIP|NPU)( error:)? out of memory")
 
 
 def ask_verdict(
     worker: Worker, request: Judge, timeout_s: float, budget_s: float = math.inf
 ) -> Outcome:
+    """Return a worker's verdict on a case.
+
+    If the worker is lost and the case may not be to blame, the case is tried once more. After a
+    crash or a lack of memory the worker is restarted, since its device may be unusable.
+    """
     for last_try in (False, True):
         try:
             outcome: Outcome = worker.ask(request, timeout_s, budget_s=budget_s)
@@ -48,16 +53,22 @@ def ask_verdict(
 
 
 def lacked_memory(outcome: Outcome) -> bool:
-    """In the implementation, or in the harness's own work on the GPU."""
-    on_the_gpu = (
-        outcome.status == Status.ERROR and _OUT_OF_GPU_MEMORY.search(outcome.reason) is not None
-    )
-    return (
-        on_the_gpu or outcome.obstacle is Obstacle.MEMORY or bool(outcome.fault(Kind.OUT_OF_MEMORY))
-    )
+    """Return whether memory ran out, in the implementation or in the harness's own work."""
+    if outcome.obstacle is Obstacle.MEMORY or outcome.fault(Kind.OUT_OF_MEMORY):
+        return True
+    return outcome.status == Status.ERROR and bool(_OUT_OF_GPU_MEMORY.search(outcome.reason))
 
 
 class Checker:
+    """Judges cases of one implementation in its pool of workers, within each op's budget.
+
+    Attributes:
+        provided: The ops that the implementation has.
+        absent_names: The ops whose entry in `[tool.harness.names]` names no function of it.
+        functions: The names of all its functions, for suggesting one.
+        patient_ops: The ops whose launches may have more programs than the interpreter's limit.
+    """
+
     def __init__(
         self, plan: Plan, implementation: Implementation, pool: Pool, vendor: Vendor, on_gpu: bool
     ) -> None:
@@ -67,15 +78,17 @@ class Checker:
         self.provided, self.absent_names, declared, self.functions = offer
         if not isinstance(declared, Mapping):
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
-        configured = {} if self.name == OURS else plan.settings.supports
+        # `[tool.harness.supports]` describes the user's code, and not the built-in kernels.
+        configured = {} if implementation.is_default else plan.settings.supports
         self._supports = parse_supports({**declared, **configured}, plan.all_specs)
         self._memory, self.log = MemoryLock(), CallLog()
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._started: set[Worker] = set()
         self._hangs: collections.Counter[str] = collections.Counter()
-        self.patient_ops: set[str] = set()  # the interpreter takes more programs of theirs
+        self.patient_ops: set[str] = set()
 
     def notes(self) -> Iterator[str]:
+        """Yield a note for each op whose bound the implementation's declared precision widens."""
         for op in (op for op in self._plan.specs if op in self.provided):
             if precision := " and ".join(self._supports[op].precision):
                 yield f"The bound of {op} allows for {precision}, which {self.name} declares."
@@ -83,7 +96,7 @@ class Checker:
     def tolerance(self, case: Case) -> Tolerance:
         return self._plan.policy.tolerance(self._supports[case.op], case)
 
-    def with_twins(self, cases: Sequence[Case]) -> list[Case]:
+    def with_supported_variants(self, cases: Sequence[Case]) -> list[Case]:
         """Follow each case that lies outside the declared inputs by the nearest one inside them.
 
         Otherwise a kernel for float16 alone, or for two head sizes, would refuse most of its cases.
@@ -98,6 +111,7 @@ class Checker:
         return of_chosen_dtypes(plan.settings, (case for pair in pairs for case in pair if case))
 
     def cannot_run(self, case: Case) -> Outcome | None:
+        """Return the outcome of a case that this device cannot run, or None if it can run it."""
         calls = self._plan.all_specs[case.op].inputs
         dtypes = case.dtypes
         with contextlib.suppress(CaseEndedError):  # the worker then says why there is no call
@@ -110,13 +124,17 @@ class Checker:
         if case.scenario in (STREAMS, OTHER_DEVICE):
             return skipped(Obstacle.NO_GPU, "needs a GPU: streams and devices")
         if (elements := calls.elements(case)) > INTERPRETER_ELEMENTS:
-            what = "offsets past 2^31 and rare draws" if elements >= HUGE else "very large grids"
-            what = "" if self._plan.settings.own_cases else f" ({what})"
-            return skipped(Obstacle.NO_GPU, f"needs a GPU: over 2^21 elements{what}")
+            reason = "needs a GPU: over 2^21 elements"
+            if not self._plan.settings.own_cases:
+                purpose = (
+                    "offsets past 2^31 and rare draws" if elements >= HUGE else "very large grids"
+                )
+                reason += f" ({purpose})"
+            return skipped(Obstacle.NO_GPU, reason)
         return None
 
-    def settle(self, case: Case, outcome: Outcome) -> Outcome:
-        """The outcome in the light of what the user has declared."""
+    def apply_policy(self, case: Case, outcome: Outcome) -> Outcome:
+        """Return the outcome after the user's declared inputs and known failures are applied."""
         spec = self._plan.all_specs[case.op]
         return self._plan.policy.apply(spec, self._supports[case.op], case, outcome)
 
@@ -124,40 +142,46 @@ class Checker:
         """Return the verdict on a case, within what is left of its op's budget."""
         if refusal := self.cannot_run(case):
             return refusal
-        if self._hangs[case.op] >= _MOST_HANGS:
-            return skipped(Obstacle.HANGS, f"{case.op} has hung {_MOST_HANGS} times")
+        if self._hangs[case.op] >= _MAX_HANGS:
+            return skipped(Obstacle.HANGS, f"{case.op} has hung {_MAX_HANGS} times")
         budget_s = self._plan.budget_s(case.op, self.on_gpu)
         if (left_s := budget_s - self._spent_s[case.op]) < 0:
             return skipped(Obstacle.BUDGET, f"the op's budget of {budget_s:g} s was spent")
-        if worker not in self._started:  # its start is no op's time
+        if worker not in self._started:  # starting the device counts against no op's budget
             self._started.add(worker)
             with contextlib.suppress(WorkerLostError):
                 worker.ask(Environment(starts_device=True), self._plan.settings.timeout)
         began = time.monotonic()
         outcome = self.judge_again(worker, case, left_s=left_s)
         self._spent_s[case.op] += time.monotonic() - began
-        self._hangs[case.op] += bool(outcome.fault(Kind.HANG) or outcome.obstacle is Obstacle.HANGS)
+        if outcome.fault(Kind.HANG) or outcome.obstacle is Obstacle.HANGS:
+            self._hangs[case.op] += 1
         return outcome
 
     def judge_again(
         self, worker: Worker, case: Case, impatient: bool = False, left_s: float = math.inf
     ) -> Outcome:
-        """As `judge`, however often the op has hung, and however much of its budget is spent."""
+        """Return the verdict on a case, even if its op has hung too often or spent its budget.
+
+        `impatient` shortens the timeout, for a case that is expected to hang. `left_s` limits the
+        time that the case may take in all.
+        """
         if refusal := self.cannot_run(case):
             return refusal
-        timeout_s, huge = self._plan.settings.timeout, self._plan.elements(case) >= HUGE
-        if impatient or self._hangs[case.op] >= _PATIENT_HANGS:
+        timeout_s = self._plan.settings.timeout
+        huge = self._plan.elements(case) >= HUGE
+        if impatient or self._hangs[case.op] >= _HANGS_UNTIL_SHORT_TIMEOUT:
             timeout_s = min(timeout_s, max(timeout_s / 6, 2.0))
-        share_s = max(self._plan.budget_s(case.op, self.on_gpu) / 4, _ANY_CASE_S)
-        limits = timeout_s, min(share_s, max(left_s, _OVERRUN_S))
+        share_s = max(self._plan.budget_s(case.op, self.on_gpu) / 4, _MIN_CASE_S)
+        budget_s = min(share_s, max(left_s, _OVERRUN_S))
         request = Judge(self.name, case, self.tolerance(case), case.op in self.patient_ops)
         with self._memory.shared(huge):
-            outcome = ask_verdict(worker, request, *limits)
+            outcome = ask_verdict(worker, request, timeout_s, budget_s)
         if self.on_gpu and lacked_memory(outcome):
-            with self._memory.alone():  # other workers may have had the memory
-                outcome = ask_verdict(worker, request, *limits)
+            with self._memory.exclusive():  # other workers may have had the memory
+                outcome = ask_verdict(worker, request, timeout_s, budget_s)
             if outcome.status == Status.ERROR and lacked_memory(outcome):
                 outcome = skipped(Obstacle.MEMORY, NO_ROOM)
-        outcome = self.settle(case, outcome)
-        self.log.note(worker, case, outcome, huge)
+        outcome = self.apply_policy(case, outcome)
+        self.log.add(worker, case, outcome, huge)
         return outcome

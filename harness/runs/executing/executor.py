@@ -1,4 +1,4 @@
-"""The workers of a job, on one kind of device. It writes nothing."""
+"""The workers of a job, on one kind of device. The executor writes nothing to the store."""
 
 import contextlib
 import difflib
@@ -7,12 +7,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from reports.groups import some_of
+
 from ...devices.triton_internals.building import ascend
 from ...model.case import ATEN, Case
 from ...model.errors import HarnessError
 from ...model.record import Evidence
 from ...model.settings import PROFILES
-from ...project.implementations import OURS, Implementation
+from ...project.implementations import Implementation
 from ...service.requests import Environment
 from ...workers.fleet.machine import Site, ThisMachine
 from ...workers.pool import Pool
@@ -20,47 +22,58 @@ from ...workers.setup import Setup
 from ..planning.plan import Plan
 from .checker import Checker
 
-_BUILD_S = 20.0  # what a case may spend compiling, however small its op's budget
+_MIN_COMPILE_S = 20.0  # what a case may spend compiling, however small its op's budget
 
 
 class Executor(contextlib.ExitStack):
-    """Leaving it ends every checker's workers."""
+    """Starts a plan's workers on demand. Leaving the `with` block ends them all.
+
+    Parameters:
+        site: Where the workers run. The default is this machine.
+        compiles: The job only compiles, and needs no device.
+
+    Attributes:
+        configurations: How many configs each autotuner tries; 0 means all.
+        notes: Remarks for the run's header, which may repeat.
+    """
 
     def __init__(self, plan: Plan, site: Site | None = None, compiles: bool = False) -> None:
         super().__init__()
         self._plan, settings = plan, plan.settings
         self._site = site or ThisMachine(settings, needs_gpu=not (compiles or settings.emulate))
-        self.vendor, self.jobs = self._site.vendor, settings.jobs or self._site.jobs
+        self.vendor = self._site.vendor
+        self.jobs = settings.jobs or self._site.jobs
         self.on_gpu = not (compiles or settings.emulate or self.vendor.name == "cpu")
-        self.evidence = (
-            Evidence.COMPILED
-            if compiles
-            else Evidence.MEASURED
-            if self.on_gpu
-            else Evidence.EMULATED
-        )
-        audits = self.on_gpu and all(op.startswith(ATEN) for op in plan.specs)
-        self.configurations = PROFILES[settings.profile].configurations if audits else 0
-        self.notes: dict[str, None] = {}
+        if compiles:
+            self.evidence = Evidence.COMPILED
+        else:
+            self.evidence = Evidence.MEASURED if self.on_gpu else Evidence.EMULATED
+        audits_a_library = self.on_gpu and all(op.startswith(ATEN) for op in plan.specs)
+        self.configurations = PROFILES[settings.profile].configurations if audits_a_library else 0
+        self.notes: list[str] = []
         if settings.emulate and self.vendor.target[0] == "npu" and not ascend.is_set_up():
-            self.notes[
+            self.notes.append(
                 "What Huawei's compiler would refuse was not checked: run "
                 "`harness compile --vendor ascend --setup`."
-            ] = None
-        self._checkers: dict[str, Checker] = {}
+            )
+        self._running: dict[str, Checker] = {}
+        self._loaded: dict[str, Checker] = {}  # these stay when their workers have ended
         self._interpreters: dict[str, Pool] = {}
-        self._offers: dict[str, Checker] = {}  # they stay when their workers have ended
         self._lock = threading.Lock()
-        self._checking = self.enter_context(contextlib.ExitStack())
+        self._checker_pools = self.enter_context(contextlib.ExitStack())
         self._environment: dict[str, str] = {}
 
     def pool(
         self, names: Sequence[str], size: int = 1, timing: bool = False, **options: Any
     ) -> Pool:
-        """For `timing`, one worker on each card, whatever the `size`."""
+        """Return a new pool of workers that load the named implementations.
+
+        For `timing` there is one worker on each GPU, whatever the `size`. `options` are further
+        fields of the workers' `Setup`.
+        """
         plan = self._plan
         setup = Setup(
-            tuple(each for each in plan.implementations if each.name in names),
+            tuple(impl for impl in plan.implementations if impl.name in names),
             self.vendor.name,
             options.pop("emulate", plan.settings.emulate),
             spec_files=plan.spec_files,
@@ -77,23 +90,28 @@ class Executor(contextlib.ExitStack):
         return self._site.notes
 
     def checker(self, name: str, jobs: int = 0, **options: Any) -> Checker:
-        """The implementation's checker, with its workers started."""
-        if name not in self._checkers:
-            budget_s = max(self._plan.budget_s(op, True) for op in self._plan.specs)
-            limits = {"configurations": self.configurations, "compiling_s": max(budget_s, _BUILD_S)}
-            options = {"brief_autotune": True, **(limits if self.on_gpu else {}), **options}
-            pool = self._checking.enter_context(self.pool([name], jobs or self.jobs, **options))
-            implementation = next(each for each in self._plan.implementations if each.name == name)
-            checker = Checker(self._plan, implementation, pool, self.vendor, self.on_gpu)
-            self._note_absent_names(implementation, checker.absent_names)
-            self._offers[name] = checker
-            if not set(checker.provided) & set(self._plan.specs):
-                none = _none_provided(name, list(self._plan.specs))
-                raise HarnessError(next(iter(self.missing_functions().values()), none))
-            self.notes |= dict.fromkeys(checker.notes())
-            self._checkers[name] = checker
-            self._environment = self._environment or pool.ask(Environment())
-        return self._checkers[name]
+        """Return the implementation's checker, and start its workers if they are not running."""
+        if name in self._running:
+            return self._running[name]
+        plan = self._plan
+        defaults: dict[str, Any] = {"brief_autotune": True}
+        if self.on_gpu:
+            budget_s = max(plan.budget_s(op, True) for op in plan.specs)
+            defaults["configurations"] = self.configurations
+            defaults["compiling_s"] = max(budget_s, _MIN_COMPILE_S)
+        pool = self.pool([name], jobs or self.jobs, **(defaults | options))
+        self._checker_pools.enter_context(pool)
+        implementation = next(impl for impl in plan.implementations if impl.name == name)
+        checker = Checker(plan, implementation, pool, self.vendor, self.on_gpu)
+        self._report_absent_names(implementation, checker.absent_names)
+        self._loaded[name] = checker
+        if set(checker.provided).isdisjoint(plan.specs):
+            none_provided = _none_provided_message(name, list(plan.specs))
+            raise HarnessError(next(iter(self.missing_functions().values()), none_provided))
+        self.notes += checker.notes()
+        self._running[name] = checker
+        self._environment = self._environment or pool.ask(Environment())
+        return checker
 
     def missing_functions(self) -> dict[str, str]:
         """Return the ops that were asked for and that no implementation has, each with advice.
@@ -102,81 +120,81 @@ class Executor(contextlib.ExitStack):
         has every op, and does not count. This is empty until each implementation has been loaded.
         """
         plan = self._plan
-        names = [each.name for each in plan.implementations if each.path]
-        names = [name for name in names if name in plan.subjects]
-        if plan.only_again or not names or not self._offers.keys() >= set(names):
+        impls = [impl for impl in plan.implementations if impl.path and impl.name in plan.subjects]
+        if plan.only_again or not impls or any(impl.name not in self._loaded for impl in impls):
             return {}
-        offers = [self._offers[name] for name in names]
-        provided = {op for offer in offers for op in offer.provided}
+        checkers = [self._loaded[impl.name] for impl in impls]
+        provided = {op for checker in checkers for op in checker.provided}
         asked = [*plan.users_ops, *(op for op in plan.settings.op if op in plan.specs)]
         if plan.settings.cases:  # the cases may leave some of the spec's ops out
             asked = [op for op in asked if op in plan.settings.op or op in plan.ops_with_cases]
-        unused = [name for offer in offers for name in offer.functions if name not in provided]
+        unused = [f for checker in checkers for f in checker.functions if f not in provided]
         return {
-            op: _no_function(names, op, plan.all_specs[op].aliases, unused)
+            op: _no_function_message(impls, op, plan.all_specs[op].aliases, unused)
             for op in asked
             if op not in provided
         }
 
     def interpreter(self, name: str) -> Pool:
-        """Workers that emulate the card, beside those that have it."""
+        """Return workers that run the implementation in the interpreter, during a GPU check."""
         with self._lock:
             if name not in self._interpreters:
                 pool = self.pool([name], self.jobs, emulate=True)
-                self._interpreters[name] = self._checking.enter_context(pool)
+                self._interpreters[name] = self._checker_pools.enter_context(pool)
             return self._interpreters[name]
 
-    def _note_absent_names(self, each: Implementation, ops: Sequence[str]) -> None:
-        """The mapping is for the user's own code, and need not fit a peer or a base beside it."""
+    def _report_absent_names(self, implementation: Implementation, ops: Sequence[str]) -> None:
+        """Report entries of `[tool.harness.names]` that name no function of the implementation.
+
+        That is an error if it is the user's only one. For a peer or a base it is just a note.
+        """
         plan = self._plan
-        own = [other for other in plan.implementations if other.is_users]
+        users = [impl for impl in plan.implementations if impl.is_users]
         for op in (op for op in ops if op in plan.specs):
-            said = f"{each.name} has no function {plan.settings.names[op]!r}, as names.{op} says"
-            if own == [each]:
-                raise HarnessError(said)
-            self.notes[f"{said}."] = None
+            function = plan.settings.names[op]
+            message = f"{implementation.name} has no function {function!r}, as names.{op} says"
+            if users == [implementation]:
+                raise HarnessError(message)
+            self.notes.append(f"{message}.")
 
     def stop_checkers(self) -> None:
-        """End their workers, and so free the card."""
-        self._checking.close()
-        self._checkers.clear()
+        """End the workers of every checker, which frees the GPU."""
+        self._checker_pools.close()
+        self._running.clear()
         self._interpreters.clear()
 
-    def facts(self) -> dict[str, Any]:
-        """Where the work is done, as fields of a run's header."""
+    def header_fields(self) -> dict[str, Any]:
+        """Return the vendor, the evidence, the device and the versions, for a run's header."""
         if not self._environment:
             self.checker(self._plan.implementations[0].name, 1)
             self.stop_checkers()
-        return {"vendor": self.vendor.name, "evidence": self.evidence, **self._environment}
+        return {"vendor": self.vendor.name, "evidence": str(self.evidence), **self._environment}
 
     def lacks_dtype(self, case: Case) -> bool:
         return not case.dtypes.isdisjoint(self.vendor.missing_dtypes)
 
 
-def _none_provided(name: str, ops: Sequence[str]) -> str:
-    listed = ", ".join(ops[:12]) + (f" and {len(ops) - 12:,} more" if len(ops) > 12 else "")
+def _none_provided_message(name: str, ops: list[str]) -> str:
     if ops[0].startswith(ATEN):
         return (
-            f"{name} provides none of {listed}. It must register them with torch.library, on "
-            "import or in its enable(), or map them in a dict ATEN"
+            f"{name} provides none of {some_of(ops, 12)}. It must register them with "
+            "torch.library, on import or in its enable(), or map them in a dict ATEN"
         )
     return (
-        f"{name} has none of the functions {listed}. If it calls them otherwise, map the names "
-        "under [tool.harness.names]"
+        f"{name} has none of the functions {some_of(ops, 12)}. If it calls them otherwise, map the "
+        "names under [tool.harness.names]"
     )
 
 
-def _no_function(
-    implementations: Sequence[str], op: str, aliases: Sequence[str], functions: Sequence[str]
+def _no_function_message(
+    impls: Sequence[Implementation], op: str, aliases: Sequence[str], functions: Sequence[str]
 ) -> str:
-    owner = " or ".join(implementations)
+    names = " or ".join(impl.name for impl in impls)
     if op.startswith(ATEN):
-        return _none_provided(owner, [op])
-    said = f"{owner} has no function {' or '.join(map(repr, [op, *aliases]))}"
-    if close := difflib.get_close_matches(op, functions, 1):
-        said += f"; did you mean {close[0]}?"
-    else:
-        said += "."
-    if list(implementations) == [OURS]:
-        return f"{said} Give the file that has it as --impl"
-    return f"{said} Rename it, map it under [tool.harness.names], or choose other ops with --op"
+        return _none_provided_message(names, [op])
+    problem = f"{names} has no function {' or '.join(map(repr, [op, *aliases]))}"
+    close = difflib.get_close_matches(op, functions, 1)
+    problem += f"; did you mean {close[0]}?" if close else "."
+    if all(impl.is_default for impl in impls):
+        return f"{problem} Give the file that has it as --impl"
+    return f"{problem} Rename it, map it under [tool.harness.names], or choose other ops with --op"

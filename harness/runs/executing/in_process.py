@@ -1,4 +1,4 @@
-"""One case in this process, under the same settings and into the same store as a job's."""
+"""Judging or timing one case in this process, for the Python API. It starts no worker."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from ...store.folder import RunWriter, new_run
 from ..planning import found, known_failures
 from ..planning.policy import Policy, parse_supports
 from ..results import verdict
-from ..results.withdrawal import withdraw_for
+from ..results.withdrawal import withdraw_report_if_failing
 
 
 @functools.cache
@@ -34,18 +34,22 @@ def _adapter(interpreted: bool) -> adapters.Adapter:
     return adapter
 
 
-def _about(op: str, settings: Settings) -> Settings:
-    """What the settings declare of this op. They may name others, whose specs are not loaded."""
+def _entries_for(op: str, table: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: entry for name, entry in table.items() if name in (op, "*")}
 
-    def own(table: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: entry for name, entry in table.items() if name in (op, "*")}
 
-    file = settings.known_failures_file
-    listed = (*settings.known_failures, *(known_failures.read(Path(file)) if file else ()))
-    known = tuple(entry for entry in listed if entry.get("op") == op)
-    tables = {"supports": own(settings.supports), "bound_scale": own(settings.bound_scale)}
+def _settings_for(op: str, settings: Settings) -> Settings:
+    """Return the settings without their entries for other ops, whose specs are not loaded."""
+    listed = list(settings.known_failures)
+    if settings.known_failures_file:
+        listed += known_failures.read(Path(settings.known_failures_file))
     return msgspec.structs.replace(
-        settings, known_failures=known, known_failures_file="", names={}, **tables
+        settings,
+        known_failures=tuple(entry for entry in listed if entry.get("op") == op),
+        known_failures_file="",
+        names={},
+        supports=_entries_for(op, settings.supports),
+        bound_scale=_entries_for(op, settings.bound_scale),
     )
 
 
@@ -57,37 +61,35 @@ def record_of(
     timed: bool,
     store: bool,
 ) -> Record:
+    """Judge `function` on a case, and time it if `timed`. With `store`, save it as a run."""
     module = sys.modules.get(getattr(function, "__module__", None) or "")
-    declared = getattr(module, "SUPPORTS", {})
-    settings = _about(spec.name, settings)
+    settings = _settings_for(spec.name, settings)
     policy = Policy(settings, [spec.name])
-    support = parse_supports(
-        _about(spec.name, Settings(supports=declared)).supports | settings.supports, [spec.name]
-    )[spec.name]
+    declared = _entries_for(spec.name, getattr(module, "SUPPORTS", {}))
+    support = parse_supports(declared | settings.supports, [spec.name])[spec.name]
     adapter = _adapter(hooks.is_interpreting())
     subject = Subject(spec, spec.adapt(function), adapter, policy.tolerance(support, case))
     timing = time_case({"": subject}, case)[""] if timed else Timing(judge(subject, case))
     outcome = policy.apply(spec, support, case, timing.outcome)
 
     path = getattr(module, "__file__", None) or ""
-    own = Implementation(name_of(path) if path else getattr(function, "__name__", "function"), path)
-    measure, evidence = (
-        Measure.LATENCY if timed else Measure.ACCURACY,
-        Evidence.MEASURED if adapter.on_gpu else Evidence.EMULATED,
-    )
-    record = Record.of(measure, own.name, case, evidence, outcome, **timing.figures)
+    name = name_of(path) if path else getattr(function, "__name__", "function")
+    measure = Measure.LATENCY if timed else Measure.ACCURACY
+    evidence = Evidence.MEASURED if adapter.on_gpu else Evidence.EMULATED
+    record = Record.of(measure, name, case, evidence, outcome, **timing.figures)
     if store:
-        facts: dict[str, Any] = {
-            "command": "api",
-            "evidence": evidence,
-            "notes": tuple(policy.notes()),
-        }
-        facts |= {"implementations": {own.name: own.version()}, **adapter.environment()}
-        with contextlib.closing(
-            RunWriter(new_run(Path(settings.store), adapter.vendor.name, **facts))
-        ) as writer:
+        run = new_run(
+            Path(settings.store),
+            adapter.vendor.name,
+            command="api",
+            evidence=evidence,
+            notes=tuple(policy.notes()),
+            implementations={name: Implementation(name, path).version()},
+            **adapter.environment(),
+        )
+        with contextlib.closing(RunWriter(run)) as writer:
             writer.append(record)
             writer.finish(verdict.is_complete([record], 1))
-        withdraw_for(writer.run, record)
-        found.remember(settings, own.name, [case] if record.faults else [])
+        withdraw_report_if_failing(writer.run, record)
+        found.remember(settings, name, [case] if record.faults else [])
     return record

@@ -5,15 +5,13 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from reports.verdict import exit_status
-
 from ...model.header import Finding
 from ...model.record import Measure
 from ...project.implementations import source_hash
 from ...store.folder import Run, new_run
 from ...workers.fleet.machine import Site
 from ..planning.plan import Plan
-from ..results import coverage, verdict
+from ..results.verdict import RunVerdict, is_complete, judge_run
 from .checker import Checker
 from .executor import Executor
 from .journal import Journal
@@ -24,35 +22,33 @@ class Job:
     plan: Plan
     executor: Executor
     journal: Journal
-    announce: Callable[[Finding], None] = lambda finding: None  # each first one, as it comes
+    # Called with the first finding of each op and kind, while the check goes on.
+    announce: Callable[[Finding], None] = lambda finding: None
 
-    def provided(self, checker: Checker, measure: Measure) -> list[str]:
-        """The chosen ops that the implementation has. The others are recorded as not provided."""
-        absent = [op for op in self.plan.specs if op not in checker.provided]
-        missing = self.executor.missing_functions()
-        self.journal.record_absent(
-            measure, checker.name, {op: missing.get(op, "") for op in absent}
-        )
+    def record_provided(self, checker: Checker, measure: Measure) -> list[str]:
+        """Return the chosen ops that the implementation has, and record the rest as absent."""
+        advice = self.executor.missing_functions()
+        absent = {op: advice.get(op, "") for op in self.plan.specs if op not in checker.provided}
+        self.journal.record_absent(measure, checker.name, absent)
         return [op for op in self.plan.specs if op not in absent]
 
-    def finish(self) -> int:
-        """Close the run, and give the exit status."""
-        plan, records = self.plan, self.journal.records
-        complete = (
-            verdict.is_complete(records, len(plan.implementations)) and not self.journal.stopped
-        )
-        self.journal.add_notes([*self.executor.notes, *self.executor.site_notes])
-        self.journal.writer.finish(complete)
-        seen = self.journal.seen
-        failing = sum(coverage.gates(record, plan.settings.fail_on) for record in seen)
-        return exit_status(failing, verdict.doubts_about(self.journal.run, seen))
+    def finish(self) -> RunVerdict:
+        """Close the run, and return its verdict."""
+        journal = self.journal
+        complete = is_complete(journal.records, len(self.plan.implementations))
+        journal.add_notes([*self.executor.notes, *self.executor.site_notes])
+        journal.writer.finish(complete and not journal.stopped)
+        return judge_run(journal.run, journal.records, self.plan.settings.fail_on)
 
 
 @contextlib.contextmanager
 def open_job(
     plan: Plan, command: str, site: Site | None = None, resumed: Run | None = None
 ) -> Iterator[Job]:
-    """Leaving it ends every worker. The run is complete only if `finish` was called."""
+    """Yield a job for a new run, or for the `resumed` one, and end its workers afterwards.
+
+    The run is complete only if `Job.finish` was called.
+    """
     settings = plan.settings
     executor = Executor(plan, site, compiles=command == "compile")
 
@@ -60,12 +56,12 @@ def open_job(
         files = [Path(name) for name in (settings.cases, *settings.spec)]
         return new_run(
             Path(settings.store),
-            **executor.facts(),
+            **executor.header_fields(),
             command=command,
-            implementations={each.name: each.version() for each in plan.implementations},
+            implementations={impl.name: impl.version() for impl in plan.implementations},
             seed=settings.seed,
             profile=settings.profile,
-            notes=(*plan.notes, *executor.notes),
+            notes=(*plan.notes, *dict.fromkeys(executor.notes)),
             settings=settings,
             cwd=str(Path.cwd()),
             files={str(file): source_hash(file) for file in files if file.is_file()},

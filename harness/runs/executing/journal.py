@@ -6,38 +6,48 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import msgspec
-
 from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.faults import Outcome, Status
 from ...model.header import Finding, Header
-from ...model.record import Evidence, Measure, Record, Seen
+from ...model.record import Evidence, Measure, Record
 from ...store.folder import Run, RunWriter
-from ..results.withdrawal import withdraw_for
+from ..results.withdrawal import withdraw_report_if_failing
+
+
+def _identity(header: Header) -> dict[str, Any]:
+    """Return what must be the same throughout a run, each under a name for a message."""
+    identity: dict[str, Any] = {"device": header.device, **header.versions}
+    for name, digest in header.files.items():
+        identity[f"the file {name}"] = digest
+    for name, version in header.implementations.items():
+        identity[f"the source of {name}"] = version.source_hash
+    return identity
 
 
 def _require_same(run: Run, now: Run) -> None:
-    """A run is of one version of the code, on one kind of device."""
-
-    def facts(header: Header) -> dict[str, Any]:
-        named = {"device": header.device, **header.versions}
-        named |= {f"the file {name}": digest for name, digest in header.files.items()}
-        sources = header.implementations.items()
-        return named | {f"the source of {name}": own.source_hash for name, own in sources}
-
-    for name, value in facts(now.header).items():
-        if facts(run.header).get(name) != value:
+    """Refuse to resume `run` if the code, the files or the device have changed."""
+    original = _identity(run.header)
+    for name, value in _identity(now.header).items():
+        if original.get(name) != value:
             raise HarnessError(f"cannot resume {run.id}: {name} has changed since it began")
 
 
 class Journal:
+    """Writes a job's records, findings and notes. The run is created at the first write.
+
+    Parameters:
+        preview: Returns the run as it would begin now, without writing it.
+        resumed: An unfinished run to continue, in place of a new one.
+    """
+
     def __init__(self, preview: Callable[[], Run], resumed: Run | None = None) -> None:
-        """`preview` gives the run as it would begin now."""
         self.preview, self._resumed = preview, resumed
         self._repro_names: collections.Counter[str] = collections.Counter()
-        self._lock, self._withdrawn = threading.Lock(), False
-        self.stopped = False  # before all of its cases were done
+        self._lock = threading.Lock()
+        self._withdrawn = False  # the store's report has been withdrawn
+        self.stopped = False  # `--exitfirst` has ended the job early
+        self.unreached = 0  # how many cases it then had not reached
 
     @functools.cached_property
     def writer(self) -> RunWriter:
@@ -57,10 +67,6 @@ class Journal:
     def records(self) -> Sequence[Record]:
         return self.writer.records
 
-    @property
-    def seen(self) -> list[Seen]:
-        return msgspec.to_builtins(self.records)
-
     def close(self) -> None:
         if self.started:
             self.writer.close()
@@ -70,20 +76,21 @@ class Journal:
         earlier = self.records if self._resumed else ()
         return {(record.measure, record.impl, record.case_id) for record in earlier}
 
-    def has(self, measure: str, impl: str, case: Case) -> bool:
-        """Whether the run held this case when it was resumed."""
+    def has(self, measure: Measure, impl: str, case: Case) -> bool:
+        """Return whether the run held this case when it was resumed."""
         return (measure, impl, case.id) in self._done
 
     def record(
-        self, measure: str, impl: str, case: Case, outcome: Outcome, **figures: Any
+        self, measure: Measure, impl: str, case: Case, outcome: Outcome, **figures: Any
     ) -> Record:
+        """Store an outcome, and return its record. `figures` are further fields of the record."""
         record = Record.of(measure, impl, case, self.run.header.evidence, outcome, **figures)
         self.writer.append(record)
-        self._withdrawn = self._withdrawn or withdraw_for(self.run, record)
+        self._withdrawn = self._withdrawn or withdraw_report_if_failing(self.run, record)
         return record
 
     def record_absent(self, measure: Measure, impl: str, ops: Mapping[str, str]) -> None:
-        """An op that had to be provided has a reason in `ops`, and is an error."""
+        """Record ops as not provided. One with a reason in `ops` makes the run inconclusive."""
         held = {(r.measure, r.impl, r.op) for r in self.records if r.status == Status.NOT_PROVIDED}
         evidence = Evidence(self.run.header.evidence)
         for op, reason in ops.items():
@@ -92,6 +99,7 @@ class Journal:
                 self.writer.append(absent)
 
     def new_repro_name(self, stem: str) -> str:
+        """Return an unused path for a repro script, relative to the run's folder."""
         with self._lock:
             while True:
                 self._repro_names[stem] += 1
@@ -99,9 +107,9 @@ class Journal:
                 if not (self.run.folder / name).exists():
                     return name
 
-    def add_findings(self, findings: Iterable[Finding], in_place_of: str = "") -> None:
-        """`in_place_of` names an implementation whose earlier findings go."""
-        kept = (finding for finding in self.run.header.findings if finding.impl != in_place_of)
+    def add_findings(self, findings: Iterable[Finding], replacing: str = "") -> None:
+        """Add findings to the run, dropping the earlier ones of the implementation `replacing`."""
+        kept = (finding for finding in self.run.header.findings if finding.impl != replacing)
         self.writer.update(findings=(*kept, *findings))
 
     def add_notes(self, notes: Iterable[str]) -> None:

@@ -1,4 +1,7 @@
-"""A lock on a card's memory, which the workers of a check share."""
+"""A lock on a GPU's memory, which the workers of a check share.
+
+A case that ran out of memory beside other cases is tried again alone, before it is called a fault.
+"""
 
 import contextlib
 import threading
@@ -10,24 +13,25 @@ class MemoryLock:
         self._huge = threading.Lock()
         self._entry = threading.Lock()
         self._emptied = threading.Condition()
-        self._inside = 0
+        self._running = 0
 
     @contextlib.contextmanager
     def shared(self, huge: bool) -> Iterator[None]:
-        """Beside any number of cases, of which at most one is huge."""
+        """Run beside any number of other cases, of which at most one is huge."""
         with self._huge if huge else contextlib.nullcontext():
             with self._entry, self._emptied:
-                self._inside += 1
+                self._running += 1
             try:
                 yield
             finally:
                 with self._emptied:
-                    self._inside -= 1
+                    self._running -= 1
                     self._emptied.notify_all()
 
     @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
+        """Wait until the running cases end, and let no other begin."""
         with self._entry:
             with self._emptied:
-                self._emptied.wait_for(lambda: not self._inside)
+                self._emptied.wait_for(lambda: not self._running)
             yield

@@ -1,8 +1,8 @@
-"""From failing cases to findings: for each cause, a shrunk case, line and script."""
+"""From failing cases to findings: for each cause, a shrunk case, a line of source and a script."""
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,115 +23,132 @@ from ..executing.job import Job
 from ..planning import found
 from ..planning.schedule import are_many
 from .findings import Cause, find_causes
-from .locating import located
-from .merging import merged
-from .repros import tried
+from .locating import locate
+from .merging import merge_findings
+from .repros import try_scripts
 
-Key = tuple[str, str]  # an op, and a kind of fault
-# Seconds of shrinking for one key: while the check goes on, after it, in the quick profile, and
-# among many ops.
-_EARLY_S, _GROUP_S, _QUICK_S, _BRIEF_S = 4.0, 45.0, 10.0, 1.5
+FaultKey = tuple[str, Kind]  # an op, and a kind of fault
+
+# Seconds of shrinking for one op and kind of fault.
+_EARLY_S = 4.0  # for its first failure, while the check goes on
+_FINAL_S = 45.0  # after the check
+_QUICK_S = 10.0  # after a check with the quick profile
+_BRIEF_S = 1.5  # after a check of many ops
 
 
 class Explainer:
+    """Makes the findings of one implementation.
+
+    `explain_first` gives a quick finding while the check goes on, and keeps its cause in
+    `early_causes`. `explain_all` gives the final findings, and reuses that work.
+    """
+
     def __init__(self, job: Job, checker: Checker) -> None:
         self._job, self._checker = job, checker
         # Among many ops, no finding may cost a new process.
         self._brief = are_many(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
-        self.early: dict[Key, Cause] = {}
+        self.early_causes: dict[FaultKey, Cause] = {}
         self._outcomes: dict[Case, Outcome] = {}
-        self._written: dict[tuple[Case, str], tuple[Finding, Script]] = {}
-        last = job.plan.failed.get(checker.name)
-        self._shrunk_before = last.shrunk if last else {}
+        self._written: dict[tuple[Case, Kind], tuple[Finding, Script]] = {}
+        last_failures = job.plan.failed.get(checker.name)
+        self._shrunk_before = last_failures.shrunk if last_failures else {}
 
-    def _causes(
-        self, worker: Worker, key: Key, failures: dict[Case, Fault], seconds: float
+    def _find_causes(
+        self, worker: Worker, key: FaultKey, failures: dict[Case, Fault], seconds: float
     ) -> list[Cause]:
         (op, kind), plan = key, self._job.plan
 
         def judge(case: Case) -> Outcome:
-            if plan.policy.known_as(op, case.dtype, kind):
+            if plan.policy.known_as(op, case.dtype, kind):  # never shrink into a known failure
                 return Outcome(Status.NOT_CHECKED)
             if case not in self._outcomes:
-                self._outcomes[case] = self._checker.judge_again(worker, case, kind == Kind.HANG)
+                impatient = kind == Kind.HANG
+                self._outcomes[case] = self._checker.judge_again(worker, case, impatient)
             return self._outcomes[case]
 
-        again = any(case in self._shrunk_before for case in failures)
-        return find_causes(plan.all_specs[op].inputs, failures, judge, 0 if again else seconds)
+        if any(case in self._shrunk_before for case in failures):
+            seconds = 0
+        return find_causes(plan.all_specs[op].inputs, failures, judge, seconds)
 
-    def first(self, worker: Worker, case: Case, fault: Fault) -> Finding:
-        """For the first failure of its kind, while other cases are still to come."""
+    def explain_first(self, worker: Worker, case: Case, fault: Fault) -> Finding:
+        """Return a finding for the first failure of its op and kind, while the check goes on."""
         key, calls = (case.op, fault.kind), self._job.plan.all_specs[case.op].inputs
         if self._brief:
-            return Cause(case, fault, needs(calls, case), [case]).finding(
-                self._checker.name, calls, ""
-            )
-        (self.early[key],) = self._causes(
-            worker, key, {case: fault}, 0 if fault.kind == Kind.HANG else _EARLY_S
-        )
-        return self._finding(worker, self.early[key])[0]
+            unshrunk = Cause(case, fault, needs(calls, case), [case])
+            return unshrunk.finding(self._checker.name, calls, repro="")
+        seconds = 0 if fault.kind == Kind.HANG else _EARLY_S
+        (cause,) = self._find_causes(worker, key, {case: fault}, seconds)
+        self.early_causes[key] = cause
+        finding, _ = self._write_finding(worker, cause)
+        return finding
 
     def announce(self, finding: Finding) -> None:
-        if not self._brief:  # each rewrites the run's header
+        """Tell the user of an early finding, and store it in case the run is cut short."""
+        if not self._brief:  # storing one rewrites the run's header
             self._job.journal.add_findings([finding])
         self._job.announce(finding)
 
-    def all(
-        self, failures: Iterable[tuple[Case, Fault]], step: Callable[[], None], beside: bool = False
+    def explain_all(
+        self,
+        failures: Iterable[tuple[Case, Fault]],
+        step: Callable[[], None],
+        keep_earlier: bool = False,
     ) -> list[Finding]:
-        """They take the place of the implementation's findings so far, unless `beside`."""
-        job, plan = self._job, self._job.plan
-        groups: dict[Key, dict[Case, Fault]] = collections.defaultdict(dict)
+        """Store and return the findings for `failures`, and call `step` after each op and kind.
+
+        They replace the implementation's findings so far, unless `keep_earlier` is set.
+        """
+        job, plan, name = self._job, self._job.plan, self._checker.name
+        groups: dict[FaultKey, dict[Case, Fault]] = collections.defaultdict(dict)
         for case, fault in failures:
             if not plan.policy.known_as(case.op, case.dtype, fault.kind):
                 groups[case.op, fault.kind][case] = fault
-        explained = {}
+        by_key = {}
         explain_group = functools.partial(self._findings, groups)
         try:
-            for key, own in self._checker.pool.each(explain_group, groups):
-                explained[key] = own
+            for key, group_findings in self._checker.pool.each(explain_group, groups):
+                by_key[key] = group_findings
                 step()
-        except KeyboardInterrupt:  # a library's findings take minutes
-            job.journal.add_findings([own[0][0] for own in explained.values() if own])
+        except KeyboardInterrupt:  # a library's findings take minutes, so keep those that are done
+            firsts = (group[0] for group in by_key.values() if group)
+            job.journal.add_findings([finding for finding, _ in firsts])
             raise
-        places = {op: at for at, op in enumerate(plan.all_specs)}
-        written = [
-            each
-            for key in sorted(groups, key=lambda k: (places[k[0]], k[1]))
-            for each in explained[key]
-        ]
+        op_order = {op: index for index, op in enumerate(plan.all_specs)}
+        keys = sorted(groups, key=lambda key: (op_order[key[0]], key[1]))
+        written = [pair for key in keys for pair in by_key[key]]
         scripts = {finding.repro: script for finding, script in written}
-        distinct = merged([finding for finding, _ in written], plan.all_specs)
-        warm = self._checker if self._brief or plan.settings.failed else None
-        findings = tried(job, [(finding, scripts[finding.repro]) for finding in distinct], warm)
-        job.journal.add_findings(findings, "" if beside else self._checker.name)
+        distinct = merge_findings([finding for finding, _ in written], plan.all_specs)
+        lender = self._checker if self._brief or plan.settings.failed else None
+        findings = try_scripts(job, [(f, scripts[f.repro]) for f in distinct], lender)
+        job.journal.add_findings(findings, replacing="" if keep_earlier else name)
         for unused in {f.repro for f, _ in self._written.values()} - {f.repro for f in findings}:
             (job.journal.run.folder / unused).unlink(missing_ok=True)
-        found.remember(
-            plan.settings, self._checker.name, (Case.from_json(f.case) for f in findings)
-        )
+        found.remember(plan.settings, name, (Case.from_json(f.case) for f in findings))
         return findings
 
     def _findings(
-        self, groups: dict[Key, dict[Case, Fault]], worker: Worker, key: Key
+        self, groups: dict[FaultKey, dict[Case, Fault]], worker: Worker, key: FaultKey
     ) -> list[tuple[Finding, Script]]:
-        early, failures = self.early.get(key), groups[key]
-        is_quick = self._job.plan.settings.profile == "quick"
-        seconds = _BRIEF_S if self._brief else _QUICK_S if is_quick else _GROUP_S
-        causes = self._causes(
-            worker, key, {**({early.case: early.fault} if early else {}), **failures}, seconds
-        )
+        """Return a finding and a script for each cause of one op's faults of one kind."""
+        failures = with_early = groups[key]
+        if early := self.early_causes.get(key):  # it is already shrunk
+            with_early = {early.case: early.fault, **failures}
+        if self._brief:
+            seconds = _BRIEF_S
+        else:
+            seconds = _QUICK_S if self._job.plan.settings.profile == "quick" else _FINAL_S
+        causes = self._find_causes(worker, key, with_early, seconds)
         for cause in causes:
             cause.cases = [case for case in cause.cases if case in failures]
         causes = [cause for cause in causes if cause.cases]
         for cause in causes:
-            # Each hang has had a new process.
-            if not (self._brief or key[1] == Kind.HANG or cause.case in self._shrunk_before):
-                self._try_afresh(worker, cause)
-        return [self._finding(worker, cause) for cause in causes]
+            is_hang = cause.fault.kind == Kind.HANG  # every hang has had a new process already
+            if not (self._brief or is_hang or cause.case in self._shrunk_before):
+                cause.earlier_calls = self._earlier_calls(worker, cause)
+        return [self._write_finding(worker, cause) for cause in causes]
 
-    def _try_afresh(self, worker: Worker, cause: Cause) -> None:
-        """A repro script starts a new process, where the fault may take earlier calls to show."""
+    def _earlier_calls(self, worker: Worker, cause: Cause) -> Sequence[Case] | None:
+        """Return the calls that a repro script, in its new process, needs to see the fault."""
         checker = self._checker
 
         def tries_after(calls: Iterable[Case]) -> Iterator[bool]:
@@ -142,61 +159,74 @@ class Explainer:
             while True:
                 yield bool(checker.judge_again(worker, cause.case).showing(cause.fault.kind))
 
-        cause.after = calls_needed(cause.case, checker.log.before(cause.case), tries_after)
+        return calls_needed(cause.case, checker.log.before(cause.case), tries_after)
 
-    def _finding(self, worker: Worker, cause: Cause) -> tuple[Finding, Script]:
+    def _write_finding(self, worker: Worker, cause: Cause) -> tuple[Finding, Script]:
+        """Locate a cause and write its script, or reuse both from its early finding."""
         job, checker, case = self._job, self._checker, cause.case
-        before = self._written.get(key := (case, cause.fault.kind))
-        stem = f"{case.op.replace(ATEN, 'aten.')}-{cause.fault.kind}"
-        name = before[0].repro if before else job.journal.new_repro_name(stem)
-        finding = cause.finding(checker.name, job.plan.all_specs[case.op].inputs, name)
-        where, note = (
-            (before[0].where, before[0].where_note)
-            if before
-            else located(job, checker, worker, cause)
+        key = (case, cause.fault.kind)
+        early, script = self._written.get(key, (None, None))
+        if early:
+            repro, where, where_note = early.repro, early.where, early.where_note
+        else:
+            stem = f"{case.op.replace(ATEN, 'aten.')}-{cause.fault.kind}"
+            repro = job.journal.new_repro_name(stem)
+            where, where_note = locate(job, checker, worker, cause)
+        finding = cause.finding(checker.name, job.plan.all_specs[case.op].inputs, repro)
+        finding = replace(finding, where=where, where_note=where_note)
+        if (
+            early
+            and script
+            and (early.actual, early.suggests) == (finding.actual, finding.suggests)
+        ):
+            return finding, script
+        self._written[key] = finding, self._write_script(worker, cause, finding)
+        return self._written[key]
+
+    def _write_script(self, worker: Worker, cause: Cause, finding: Finding) -> Script:
+        plan, path = self._job.plan, self._job.journal.run.folder / finding.repro
+        request = WriteRepro(
+            finding,
+            self._checker.tolerance(cause.case),
+            plan.settings.timeout,
+            self._checker.implementation,
+            plan.spec_files,
+            str(ROOT),
+            str(Path.cwd()),
+            tuple(cause.earlier_calls or ()),
         )
-        finding, path = (
-            replace(finding, where=where, where_note=note),
-            job.journal.run.folder / name,
-        )
-        if before and (before[0].actual, before[0].suggests) == (finding.actual, finding.suggests):
-            return finding, before[1]
-        places = (checker.implementation, job.plan.spec_files, str(ROOT), str(Path.cwd()))
-        tolerance, timeout_s = checker.tolerance(case), job.plan.settings.timeout
         try:
-            script = worker.ask(
-                WriteRepro(finding, tolerance, timeout_s, *places, tuple(cause.after or ()))
-            )
+            script = worker.ask(request)
         except WorkerLostError as lost:
             raise HarnessError(f"cannot write {path}: {lost}") from lost
         with writing_to(path):
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(script.text)
-        self._written[key] = finding, script
-        return finding, script
+        return script
 
 
 def explain(job: Job, checker: Checker, failures: Iterable[tuple[Case, Fault]]) -> list[Finding]:
-    """Beside the findings so far."""
-    return Explainer(job, checker).all(failures, lambda: None, beside=True)
+    """Return the findings for `failures`, and add them to those that the run already has."""
+    return Explainer(job, checker).explain_all(failures, lambda: None, keep_earlier=True)
 
 
-def note_unexplained(job: Job) -> None:
-    """In a run that is cut short, each kind of failure has a finding, shrunk or not."""
-    early = {(f.impl, f.op, f.kind): f for f in job.journal.run.header.findings}
-    done = {found.impl for found in early.values() if found.repro_status is not None}
+def add_unshrunk_findings(job: Job) -> None:
+    """Give each op and kind of fault a finding, shrunk or not, in a run that was interrupted."""
+    stored = {(f.impl, f.op, f.kind): f for f in job.journal.run.header.findings}
+    finished = {finding.impl for finding in stored.values() if finding.repro_status is not None}
     groups = collections.defaultdict(list)
     for record in job.journal.records:
-        if record.case and record.impl in job.plan.subjects and record.impl not in done:
-            for fault in (fault for fault in record.faults if not fault.known):
-                failure = Case.from_json(record.case), fault
-                groups[record.impl, record.op, fault.kind].append(failure)
-    findings = collections.defaultdict(list)
+        if record.case and record.impl in job.plan.subjects and record.impl not in finished:
+            for fault in record.faults:
+                if not fault.known:
+                    groups[record.impl, record.op, fault.kind].append((record.to_case(), fault))
+    by_impl = collections.defaultdict(list)
     for (impl, op, kind), failures in groups.items():
         calls = job.plan.all_specs[op].inputs
-        case, fault = min(failures, key=lambda failure: calls.work(failure[0]))
-        unshrunk = Cause(case, fault, [], [case for case, _ in failures]).finding(impl, calls, "")
-        own = early.get((impl, op, kind), unshrunk)
-        findings[impl].append(replace(own, cases=unshrunk.cases, dtypes=unshrunk.dtypes))
-    for impl, own_findings in findings.items():
-        job.journal.add_findings(own_findings, impl)
+        smallest, fault = min(failures, key=lambda failure: calls.work(failure[0]))
+        cause = Cause(smallest, fault, needs=[], cases=[case for case, _ in failures])
+        unshrunk = cause.finding(impl, calls, repro="")
+        finding = stored.get((impl, op, kind), unshrunk)
+        by_impl[impl].append(replace(finding, cases=unshrunk.cases, dtypes=unshrunk.dtypes))
+    for impl, findings in by_impl.items():
+        job.journal.add_findings(findings, replacing=impl)

@@ -1,6 +1,9 @@
-"""From many failing cases to a few causes, each with its smallest input."""
+"""From many failing cases to a few causes, each with its smallest input.
 
-import re
+The plainest failure is shrunk first. Every other failure that has what the shrunk case needs, and
+that fails in the same way, is put down to the same cause without being shrunk.
+"""
+
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,114 +11,126 @@ from dataclasses import dataclass, field
 from ...inputs.shrinker import explains, needs, shrink
 from ...judging.spec import Calls
 from ...model.case import Case
-from ...model.faults import KINDS, Fault, Kind, Outcome
+from ...model.faults import Fault, Kind, Outcome
 from ...model.header import Finding
 from .labels import label_of
+from .wording import explaining_precisions, message_pattern, wrong_gradient
 
-_SHRINK_S = 20.0
-_MOST_CAUSES = 8
+_SHRINK_S = 20.0  # for one case
+_MAX_CAUSES = 8  # for one op and kind of fault
+_MAX_CAUSES_PAST_DEADLINE = 3
 
 
 @dataclass(eq=False)
 class Cause:
-    case: Case
-    fault: Fault
-    needs: list[str]
-    cases: list[Case] = field(default_factory=list)
-    after: Sequence[Case] | None = ()  # the earlier calls that it takes; None if it is by chance
+    """Failing cases that one shrunk case explains."""
 
-    def _wants(self) -> str:
-        if self.after is None:
+    case: Case  # the shrunk case
+    fault: Fault  # of the shrunk case
+    needs: list[str]  # what the shrunk case could not do without, as in "a strided x"
+    cases: list[Case] = field(default_factory=list)
+    earlier_calls: Sequence[Case] | None = ()  # those that the fault needs; None if it is by chance
+
+    def _conditions(self) -> str:
+        """Describe what it takes for the fault to show."""
+        calls = self.earlier_calls
+        if calls is None:
             return "it does not come on every call, so it may be a race or state that is kept"
-        if self.after:
-            calls = self.after[0].id if len(self.after) == 1 else f"{len(self.after)} other cases"
-            return f"it comes only after {calls}, so some state is kept between calls"
+        if calls:
+            which = calls[0].id if len(calls) == 1 else f"{len(calls)} other cases"
+            return f"it comes only after {which}, so some state is kept between calls"
         return f"needs {', '.join(self.needs)}" if self.needs else ""
 
     def finding(self, impl: str, calls: Calls, repro: str) -> Finding:
-        case, fault = self.case, self.fault
+        """Return the cause as a finding, with no line of source yet."""
+        case, fault, kind = self.case, self.fault, Kind(self.fault.kind)
         return Finding(
             impl=impl,
             op=case.op,
-            kind=fault.kind,
-            category=KINDS[fault.kind][0],
-            meaning=KINDS[fault.kind][1],
+            kind=kind,
+            category=kind.fault_class,
+            meaning=kind.meaning,
             call=calls.call_text(case),
             case_id=case.id,
             case=case.to_json(),
             actual=fault.actual,
             expected=fault.expected,
-            suggests="; ".join(filter(None, [fault.hint, self._wants()])),
-            dtypes=tuple(sorted({each.dtype for each in self.cases})),
+            suggests="; ".join(filter(None, [fault.hint, self._conditions()])),
+            dtypes=tuple(sorted({failing.dtype for failing in self.cases})),
             cases=len(self.cases),
             repro=repro,
             cause=label_of(fault, self.needs),
         )
 
 
-def same_cause(calls: Calls, shrunk: Case, its_fault: Fault, case: Case, fault: Fault) -> bool:
-    return _gist(its_fault) == _gist(fault) and explains(calls, shrunk, case)
+def same_cause(calls: Calls, shrunk: Case, shrunk_fault: Fault, case: Case, fault: Fault) -> bool:
+    """Return whether `case` fails in the same way as `shrunk`, and has all that `shrunk` needs."""
+    return _symptom(shrunk_fault) == _symptom(fault) and explains(calls, shrunk, case)
 
 
-def _gist(fault: Fault) -> tuple[object, ...]:
-    """Faults in other results, or with other words, have other causes, whatever the input."""
-    worded = fault.kind in (Kind.RAISED, Kind.LAUNCH_LIMIT, Kind.COMPILE_ERROR)
-    words = re.sub(r"[\d,]+|'.*?'|torch\.\w+", "", fault.actual)[:50] if worded else ""
-    return words, *re.findall(r"^in (the gradient of .*?),", fault.actual), *_precisions(fault)
-
-
-def _precisions(fault: Fault) -> list[str]:
-    return re.findall(r'declare the precision "(\w+)"', fault.hint)
+def _symptom(fault: Fault) -> tuple[object, ...]:
+    """Return what two faults of one kind must share to have one cause, whatever their inputs."""
+    return message_pattern(fault), wrong_gradient(fault), explaining_precisions(fault)
 
 
 def find_causes(
     calls: Calls, failures: Mapping[Case, Fault], judge: Callable[[Case], Outcome], seconds: float
 ) -> list[Cause]:
-    """`failures` are of one op and kind. `judge` says what is wrong with any other case.
+    """Group failures by their cause, and shrink one case of each group.
 
-    After `seconds`, causes are named unshrunk.
+    Parameters:
+        failures: The failing cases of one op, each with its fault. The faults are of one kind.
+        judge: Returns the outcome of any other case.
+        seconds: The time for shrinking. After it, a cause keeps its first case unshrunk.
     """
     causes: list[Cause] = []
     deadline = time.monotonic() + seconds
 
-    def cause_of(case: Case, fault: Fault) -> Cause | None:
-        return next((f for f in causes if same_cause(calls, f.case, f.fault, case, fault)), None)
+    def known_cause(case: Case, fault: Fault) -> Cause | None:
+        return next((c for c in causes if same_cause(calls, c.case, c.fault, case, fault)), None)
 
     # Plain cases first, since what they show explains the most; the empty ones show little.
     for case in sorted(failures, key=lambda c: (not c.numel, len(needs(calls, c)), c.numel, c.id)):
         fault = failures[case]
-        cause = cause_of(case, fault)
-        if cause is None and len(causes) < (_MOST_CAUSES if time.monotonic() < deadline else 3):
-            budget_s = min(_SHRINK_S, deadline - time.monotonic())
-            shrunk, its_fault = _shrunk(calls, case, fault, judge, budget_s)
-            if (cause := cause_of(shrunk, its_fault)) is None:
-                causes.append(cause := Cause(shrunk, its_fault, needs(calls, shrunk)))
+        cause = known_cause(case, fault)
+        left_s = deadline - time.monotonic()
+        max_causes = _MAX_CAUSES if left_s > 0 else _MAX_CAUSES_PAST_DEADLINE
+        if cause is None and len(causes) < max_causes:
+            shrunk, shrunk_fault = _shrink(calls, case, fault, judge, min(_SHRINK_S, left_s))
+            cause = known_cause(shrunk, shrunk_fault)
+            if cause is None:
+                cause = Cause(shrunk, shrunk_fault, needs(calls, shrunk))
+                causes.append(cause)
         (cause or causes[-1]).cases.append(case)
     for cause in list(causes):
-        plainer = (c for c in causes if c is not cause and _accounts_for(calls, c, cause))
-        if found := next(plainer, None):
-            found.cases += cause.cases
+        others = (other for other in causes if other is not cause)
+        if plainer := next((other for other in others if _subsumes(calls, other, cause)), None):
+            plainer.cases += cause.cases
             causes.remove(cause)
     return causes
 
 
-def _accounts_for(calls: Calls, plainer: Cause, other: Cause) -> bool:
-    """A term that is dropped from a long sum can pass for lost precision."""
-    fault = other.fault if _precisions(plainer.fault) else other.fault.replace(hint="")
-    same = same_cause(calls, plainer.case, plainer.fault, other.case, fault)
-    return same and not explains(calls, other.case, plainer.case)
+def _subsumes(calls: Calls, plainer: Cause, other: Cause) -> bool:
+    """Return whether `plainer` explains `other`, and not the other way round."""
+    fault = other.fault
+    # A term that is dropped from a long sum can look like lost precision, so that hint is ignored.
+    if not explaining_precisions(plainer.fault):
+        fault = fault.replace(hint="")
+    is_explained = same_cause(calls, plainer.case, plainer.fault, other.case, fault)
+    return is_explained and not explains(calls, other.case, plainer.case)
 
 
-def _shrunk(
+def _shrink(
     calls: Calls, case: Case, fault: Fault, judge: Callable[[Case], Outcome], budget_s: float
 ) -> tuple[Case, Fault]:
-    seen = {case: fault}
+    """Return the smallest case that fails in the same way, with its fault."""
+    failing = {case: fault}
 
     def fails(candidate: Case) -> bool:
-        found = judge(candidate).fault(fault.kind)
-        if found and _gist(found) == _gist(fault):
-            seen[candidate] = found
-        return candidate in seen
+        new_fault = judge(candidate).fault(fault.kind)
+        if new_fault and _symptom(new_fault) == _symptom(fault):
+            failing[candidate] = new_fault
+        return candidate in failing
 
     smallest = shrink(calls, case, fails, budget_s)
-    return smallest, seen[smallest]
+    return smallest, failing[smallest]

@@ -1,11 +1,20 @@
-"""A finding's cause in words that findings in other ops share."""
+"""A short label for a finding's cause. Findings in different ops are grouped by their labels."""
 
 import re
 from collections.abc import Sequence
 
-from ...model.faults import KINDS, Fault, Kind
+from ...model.faults import Fault, Kind
+from .wording import exception_type
 
-# What the shrunk case needs, the most telling first.
+# These kinds say enough of their cause by themselves.
+_LABELLED_BY_KIND = (
+    Kind.MASKED_LOAD,
+    Kind.STRAY_WRITE,
+    Kind.WRONG_DTYPE,
+    Kind.WRONG_SHAPE,
+    Kind.HANG,
+)
+# The label for each thing that a shrunk case may need, the most telling first.
 _BY_NEED = {
     "a strided|a misaligned": "strides or offsets are ignored",
     "an empty": "empty tensors",
@@ -22,23 +31,13 @@ _BY_NEED = {
 
 
 def label_of(fault: Fault, needs: Sequence[str]) -> str:
-    if fault.kind in (
-        Kind.MASKED_LOAD,
-        Kind.STRAY_WRITE,
-        Kind.WRONG_DTYPE,
-        Kind.WRONG_SHAPE,
-        Kind.HANG,
-    ):
-        return KINDS[fault.kind][1]
+    """Return the label of a fault whose shrunk case has these `needs`."""
+    kind = Kind(fault.kind)
+    if kind in _LABELLED_BY_KIND:
+        return kind.meaning
     for pattern, label in _BY_NEED.items():
         if any(re.match(pattern, need) for need in needs):
-            return (
-                f"it refuses {label}".removesuffix(" are ignored")
-                if fault.kind == Kind.RAISED
-                else label
-            )
-    return (
-        f"it raises {fault.actual.partition(':')[0][:40]}"
-        if fault.kind == Kind.RAISED
-        else KINDS[fault.kind][1]
-    )
+            if kind == Kind.RAISED:
+                return f"it refuses {label.removesuffix(' are ignored')}"
+            return label
+    return f"it raises {exception_type(fault)[:40]}" if kind == Kind.RAISED else kind.meaning

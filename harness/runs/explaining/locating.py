@@ -1,4 +1,6 @@
-"""Asking for a finding's lines. A fault that came on a card is traced in the interpreter too."""
+"""Asking a worker for a finding's lines. Even a fault from a GPU is traced in the interpreter."""
+
+from msgspec.structs import replace
 
 from ...model.case import OTHER_DEVICE, STREAMS
 from ...model.errors import HarnessError
@@ -12,32 +14,29 @@ from ..executing.job import Job
 from .findings import Cause
 
 
-def located(
+def locate(
     job: Job, checker: Checker, worker: Worker, cause: Cause
 ) -> tuple[tuple[Place, ...], str]:
-    """The lines, or why there are none."""
+    """Return the source lines that a cause is traced to or, if there are none, the reason."""
     case, fault = cause.case, cause.fault
     if not checker.implementation.path:
         return (), ""
     if checker.on_gpu and job.plan.settings.ray:  # its workers hold the cluster's devices
         return (), "not looked for with --ray; `--emulate --cases RUN` finds it"
-    if fault.kind in (Kind.HANG, Kind.OUT_OF_MEMORY) or (
-        fault.kind == Kind.CRASH and not checker.on_gpu
-    ):
+    crashes_the_interpreter = fault.kind == Kind.CRASH and not checker.on_gpu
+    if fault.kind in (Kind.HANG, Kind.OUT_OF_MEMORY) or crashes_the_interpreter:
         return (), "not found: the call does not come to its end"
     if case.scenario in (STREAMS, OTHER_DEVICE) or job.plan.elements(case) > INTERPRETER_ELEMENTS:
-        return (), "not found: only a card can run this case"
-    request, timeout_s = (
-        Locate(checker.name, case, checker.tolerance(case), fault, tuple(cause.cases[:8])),
-        job.plan.settings.timeout,
-    )
+        return (), "not found: only a GPU can run this case"
+    request = Locate(checker.name, case, checker.tolerance(case), fault, tuple(cause.cases[:8]))
+
+    def ask(interpreter: Worker) -> tuple[tuple[Place, ...], str]:
+        places, note = interpreter.ask(request, job.plan.settings.timeout)
+        return tuple(replace(place, certain=not place.is_guess) for place in places), note
+
     try:
-        if not checker.on_gpu:
-            return worker.ask(request, timeout_s)
-        return (
-            job.executor.interpreter(checker.name)
-            .submit(lambda own: own.ask(request, timeout_s))
-            .result()
-        )
+        if checker.on_gpu:
+            return job.executor.interpreter(checker.name).submit(ask).result()
+        return ask(worker)
     except (WorkerLostError, HarnessError) as error:
         return (), f"not found: in the interpreter, {error}"

@@ -1,6 +1,8 @@
-"""One wrong line can give NaN in one case, and a stray read in another. That is one finding."""
+"""Merging findings of different kinds that have one cause.
 
-import re
+One wrong line can give NaN in one case and a stray read in another. The user should see it once.
+"""
+
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -10,9 +12,11 @@ from ...judging.spec import Calls, Spec
 from ...model.case import Case
 from ...model.faults import Kind
 from ...model.header import Finding
+from .wording import without_numbers
 
-# A fault of memory says more of its cause than the values that follow from it.
-_ORDER = (
+# The kinds that can merge. The earliest names the merged finding, since a fault of memory says
+# more about its cause than the wrong values that follow from it.
+_MERGEABLE = (
     Kind.STRAY_WRITE,
     Kind.UNWRITTEN,
     Kind.STRAY_READ,
@@ -22,30 +26,34 @@ _ORDER = (
 )
 
 
-def _has_one_cause(calls: Calls, one: Finding, other: Finding) -> bool:
-    if not (one.where and other.where and {one.kind, other.kind} <= set(_ORDER)):
+def _rank(finding: Finding) -> int:
+    return _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
+
+
+def _have_one_cause(calls: Calls, one: Finding, other: Finding) -> bool:
+    if not (one.where and other.where and one.kind in _MERGEABLE and other.kind in _MERGEABLE):
         return False
     here, there = one.where[0], other.where[0]
-    if (here.file, here.line) != (there.file, there.line) or here.is_guess or there.is_guess:
+    if (here.file, here.line) != (there.file, there.line) or not (here.certain and there.certain):
         return False
-    if re.sub(r"\d", "", here.why) == re.sub(r"\d", "", there.why):
+    if without_numbers(here.why) == without_numbers(there.why):
         return True
     return explains(calls, Case.from_json(one.case), Case.from_json(other.case))
 
 
-def merged(findings: Sequence[Finding], specs: Mapping[str, Spec]) -> list[Finding]:
-    """In their order. Those that are traced to one line, for the same reason, become one."""
-    kept: dict[str, list[Finding]] = {}
-    for new in sorted(findings, key=lambda f: _ORDER.index(f.kind) if f.kind in _ORDER else 0):
-        own, calls = kept.setdefault(new.op, []), specs[new.op].inputs
-        if old := next((each for each in own if _has_one_cause(calls, each, new)), None):
-            own[own.index(old)] = replace(
+def merge_findings(findings: Sequence[Finding], specs: Mapping[str, Spec]) -> list[Finding]:
+    """Return the findings in order. Those traced to one line, for the same reason, become one."""
+    by_op: dict[str, list[Finding]] = {}
+    for new in sorted(findings, key=_rank):
+        kept, calls = by_op.setdefault(new.op, []), specs[new.op].inputs
+        if old := next((finding for finding in kept if _have_one_cause(calls, finding, new)), None):
+            kept[kept.index(old)] = replace(
                 old,
                 cases=old.cases + new.cases,
                 dtypes=tuple(sorted({*old.dtypes, *new.dtypes})),
                 also=tuple(sorted({*old.also, new.kind} - {old.kind})),
             )
         else:
-            own.append(new)
-    by_script = {finding.repro: finding for own in kept.values() for finding in own}
+            kept.append(new)
+    by_script = {finding.repro: finding for kept in by_op.values() for finding in kept}
     return [by_script[finding.repro] for finding in findings if finding.repro in by_script]

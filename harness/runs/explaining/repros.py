@@ -1,4 +1,4 @@
-"""Running each repro script once, before it is offered."""
+"""Running each repro script once, so that the user is told if it does not show the fault."""
 
 import contextlib
 import io
@@ -16,41 +16,48 @@ from ...workers.worker import Worker
 from ..executing.checker import Checker
 from ..executing.job import Job
 
-LENT_POOLS: dict[str, Pool] = {}  # by implementation
+# Running workers, by implementation, that `harness.replay` uses in place of starting its own.
+LENT_POOLS: dict[str, Pool] = {}
 
 
-def tried(
-    job: Job, written: Sequence[tuple[Finding, Script]], warm: Checker | None
+def try_scripts(
+    job: Job, written: Sequence[tuple[Finding, Script]], lender: Checker | None
 ) -> list[Finding]:
-    """No script starts a Python of its own here, which would spend seconds importing torch.
+    """Return the findings, each with the exit status of its script.
 
-    With `warm`, those that use the harness do not import the implementation again either.
+    No script gets a new Python, which would spend seconds importing torch. With a `lender`, the
+    scripts that use the harness borrow its workers, and need not import the implementation either.
     """
     if job.plan.settings.ray or not written:  # this machine may not have the device
         return [finding for finding, _ in written]
-    paths = [str(job.journal.run.folder / finding.repro) for finding, _ in written]
-    guarded = [path for path, (_, s) in zip(paths, written, strict=True) if s.needs_harness]
-    LENT_POOLS.update({warm.name: warm.pool} if warm else {})
+
+    def path_of(finding: Finding) -> str:
+        return str(job.journal.run.folder / finding.repro)
+
+    with_harness = [path_of(finding) for finding, script in written if script.needs_harness]
+    standalone = [path_of(finding) for finding, script in written if not script.needs_harness]
+    if lender:
+        LENT_POOLS[lender.name] = lender.pool
     try:
-        statuses = _in_this_process(guarded, job.executor.jobs)
+        statuses = _run_here(with_harness, job.executor.jobs)
     finally:
         LENT_POOLS.clear()
-    if alone := [path for path in paths if path not in guarded]:
-        size = min(job.executor.jobs, len(alone))
+    if standalone:
+        size = min(job.executor.jobs, len(standalone))
         with job.executor.pool([], size, server="harness.service.scripts:ScriptRunner") as pool:
-            statuses.update(pool.each(_in_a_worker, alone))
-    return [replace(f, repro_status=statuses[p]) for p, (f, _) in zip(paths, written, strict=True)]
+            statuses.update(pool.each(_run_in_worker, standalone))
+    return [replace(finding, repro_status=statuses[path_of(finding)]) for finding, _ in written]
 
 
-def _in_a_worker(worker: Worker, path: str) -> int:
+def _run_in_worker(worker: Worker, path: str) -> int:
     try:
         return worker.ask(RunScript(path))
     except WorkerLostError:
         return 2
 
 
-def _in_this_process(paths: Sequence[str], jobs: int) -> dict[str, int]:
-    """Such a script runs the user's code in a worker."""
+def _run_here(paths: Sequence[str], jobs: int) -> dict[str, int]:
+    """Return each script's exit status. It is safe to run here, as it calls kernels in a worker."""
 
     def status_of(path: str) -> int:
         try:
@@ -60,11 +67,11 @@ def _in_this_process(paths: Sequence[str], jobs: int) -> dict[str, int]:
             return int(ended.code or 0)
         return 0
 
-    search, silence = list(sys.path), io.StringIO()
+    original_path, silence = list(sys.path), io.StringIO()
     threads = ThreadPoolExecutor(jobs)
     try:
         with contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
             return dict(zip(paths, threads.map(status_of, paths), strict=True))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-        sys.path[:] = search
+        sys.path[:] = original_path

@@ -1,4 +1,8 @@
-"""`found/` in the store: the shrunk failures of earlier checks, which later ones try first."""
+"""The failures of earlier checks, which later checks try first.
+
+`found/` in the store keeps each implementation's shrunk failures, so that a fault that comes back
+shows at once. `--failed` takes its cases from the stored runs instead.
+"""
 
 import contextlib
 import hashlib
@@ -13,10 +17,10 @@ from ...model.faults import JUDGED, Status
 from ...model.header import Finding
 from ...model.record import Measure
 from ...model.settings import Settings
-from ...store.folder import runs_in, writing_to
+from ...store.folder import Run, runs_in, writing_to
 
-_REMEMBERED = 200
-_CHECKS = ("check", "run", "nightly", "pytest")
+_MAX_REMEMBERED = 200
+_CHECKING_COMMANDS = ("check", "run", "nightly", "pytest")
 
 
 def _file(settings: Settings, impl: str) -> Path:
@@ -24,52 +28,65 @@ def _file(settings: Settings, impl: str) -> Path:
 
 
 def found_before(settings: Settings, impl: str) -> list[Case]:
+    """Return the shrunk failures that `remember` has stored for this implementation."""
     cases = []
     with contextlib.suppress(OSError):
-        for line in _file(settings, impl).read_bytes().splitlines()[-_REMEMBERED:]:
+        for line in _file(settings, impl).read_bytes().splitlines()[-_MAX_REMEMBERED:]:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 cases.append(Case.from_json(json.loads(line)))
     return cases
 
 
-class Failed(NamedTuple):
-    cases: list[Case]  # the shrunk ones first
-    shrunk: dict[Case, Finding]
-
-
-def failed_last(settings: Settings, impl: str) -> Failed:
-    """In the last whole check, as far as narrower ones since have not seen it pass."""
-    statuses, findings = dict[Case, str](), dict[Case, Finding]()
-    runs = [run for run in runs_in(Path(settings.store), []) if impl in run.header.implementations]
-    runs = [
-        run for run in runs if settings.vendor in ("", run.vendor) and run.header.command in _CHECKS
-    ]
-    for run in (run for run in reversed(runs) if run.vendor == runs[-1].vendor):
-        for finding in (each for each in run.header.findings if each.impl == impl):
-            if (
-                statuses.setdefault(case := Case.from_json(finding.case), Status.FAULT)
-                == Status.FAULT
-            ):
-                findings.setdefault(case, finding)
-        for record in run.records([]):
-            if (record["impl"], record["measure"]) == (impl, Measure.ACCURACY) and record[
-                "status"
-            ] in JUDGED:
-                statuses.setdefault(Case.from_json(record["case"]), record["status"])
-        if run.complete and not run.has_own_cases:
-            break
-    failing = [*findings, *(case for case, status in statuses.items() if status == Status.FAULT)]
-    if not (cases := [case for case in dict.fromkeys(failing) if settings.chooses(case.op)]):
-        raise HarnessError(
-            f"--failed: {settings.store} has no failing case of {impl}; run a whole check"
-        )
-    return Failed(cases, findings)
-
-
 def remember(settings: Settings, impl: str, cases: Iterable[Case]) -> None:
+    """Store shrunk failures for later checks, unless they are stored already."""
     known, path = set(found_before(settings, impl)), _file(settings, impl)
     if lines := [json.dumps(case.to_json()) + "\n" for case in cases if case not in known]:
         with writing_to(path):
             path.parent.mkdir(exist_ok=True)
             with path.open("a") as file:
                 file.writelines(lines)
+
+
+class LastFailures(NamedTuple):
+    cases: list[Case]  # the shrunk ones first
+    shrunk: dict[Case, Finding]
+
+
+def _checks_of(settings: Settings, impl: str) -> list[Run]:
+    """Return the implementation's checks on the chosen vendor, or else on its latest vendor."""
+    runs = [
+        run
+        for run in runs_in(Path(settings.store), [])
+        if impl in run.header.implementations
+        and settings.vendor in ("", run.vendor)
+        and run.header.command in _CHECKING_COMMANDS
+    ]
+    return [run for run in runs if run.vendor == runs[-1].vendor]
+
+
+def failed_last(settings: Settings, impl: str) -> LastFailures:
+    """Return the cases that failed in or after the last full check, and have not passed since."""
+    newest_status: dict[Case, Status] = {}
+    findings: dict[Case, Finding] = {}
+    for run in reversed(_checks_of(settings, impl)):
+        for finding in run.header.findings:
+            if finding.impl == impl:
+                case = Case.from_json(finding.case)
+                if newest_status.setdefault(case, Status.FAULT) == Status.FAULT:
+                    findings.setdefault(case, finding)
+        for record in run.records([]):
+            if (
+                record.impl == impl
+                and record.measure == Measure.ACCURACY
+                and record.status in JUDGED
+            ):
+                newest_status.setdefault(record.to_case(), record.status)
+        if run.complete and not run.has_users_cases:
+            break
+    failing = [case for case, status in newest_status.items() if status == Status.FAULT]
+    cases = [case for case in dict.fromkeys([*findings, *failing]) if settings.chooses(case.op)]
+    if not cases:
+        raise HarnessError(
+            f"--failed: {settings.store} has no failing case of {impl}; run a whole check"
+        )
+    return LastFailures(cases, findings)

@@ -1,4 +1,4 @@
-"""A file of known failures, by which a library can take up the gate before it is free of faults."""
+"""The file of known failures, which lets a library that still has old faults gate on new ones."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,42 +8,45 @@ import msgspec
 import yaml
 
 from ...model.errors import HarnessError
-from ...model.faults import Status
-from ...model.record import Seen, dtype_of
+from ...model.faults import JUDGED
+from ...model.record import Record
 from ...project.textfiles import read_text
 
-_MOST_BYTES = 4 * 2**20
+_MAX_BYTES = 4 * 2**20
 
 
 def read(path: Path) -> list[dict[str, Any]]:
+    """Return the file's entries. Each has `op`, `kind`, `reason`, and perhaps `dtype`."""
     try:
-        return msgspec.convert(
-            yaml.safe_load(read_text(path, _MOST_BYTES)) or [], list[dict[str, Any]]
-        )
+        entries = yaml.safe_load(read_text(path, _MAX_BYTES)) or []
+        return msgspec.convert(entries, list[dict[str, Any]])
     except (HarnessError, yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
-        raise HarnessError(
-            f"{path} is no list of known failures: {' '.join(str(error).split())}"
-        ) from error
+        cause = " ".join(str(error).split())
+        raise HarnessError(f"{path} is no list of known failures: {cause}") from error
 
 
 def entries_of(
-    records: Iterable[Seen], earlier: Iterable[dict[str, Any]] = ()
+    records: Iterable[Record], earlier: Iterable[dict[str, Any]] = ()
 ) -> list[dict[str, Any]]:
-    """One for each op, kind and dtype that fails. What the run did not judge stays as it was."""
-    judged, found = set(), dict[tuple[str, ...], str]()
+    """Return an entry for each op, kind and dtype that fails in `records`.
+
+    An `earlier` entry stays, with its reason, if it still fails or if no record judges it.
+    """
+    judged = set()
+    reasons: dict[tuple[str, ...], str] = {}
     for record in records:
-        if record["status"] in ("pass", Status.FAULT, Status.KNOWN_FAILURE):
-            judged |= {(record["op"], dtype_of(record)), (record["op"], "")}
-        for fault in record.get("faults", ()):
-            said = f"it gave {fault['came'][:120]}"
-            found.setdefault((record["op"], fault["kind"], dtype_of(record)), said)
+        if record.status in JUDGED:
+            judged |= {(record.op, record.dtype), (record.op, "")}
+        for fault in record.faults:
+            reason = f"it gave {fault.actual[:120]}"
+            reasons.setdefault((record.op, str(fault.kind), record.dtype), reason)
     for entry in earlier:
-        op, kind, dtype = key = tuple(str(entry.get(name, "")) for name in ("op", "kind", "dtype"))
-        if key in found or (op, dtype) not in judged:
-            found[op, kind, dtype] = entry.get("reason", "")
+        op, kind, dtype = (str(entry.get(name, "")) for name in ("op", "kind", "dtype"))
+        if (op, kind, dtype) in reasons or (op, dtype) not in judged:
+            reasons[op, kind, dtype] = entry.get("reason", "")
     return [
         {"op": op, "kind": kind, **({"dtype": dtype} if dtype else {}), "reason": reason}
-        for (op, kind, dtype), reason in sorted(found.items())
+        for (op, kind, dtype), reason in sorted(reasons.items())
     ]
 
 

@@ -4,7 +4,6 @@ import fnmatch
 import functools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from ...frontends import load_specs
 from ...frontends.aten import catalogue
@@ -12,7 +11,7 @@ from ...inputs.random_cases import draw_cases
 from ...judging.spec import Spec
 from ...model.case import ATEN, GRADIENT, Case
 from ...model.errors import HarnessError
-from ...model.record import Evidence, Measure
+from ...model.record import Evidence, Measure, Record
 from ...model.settings import PROFILES, Settings
 from ...project.config import one_of
 from ...store.folder import Run, find_run
@@ -29,7 +28,7 @@ def chosen_ops(settings: Settings, own: Workload | None = None) -> list[str]:
     if settings.cases:  # they say all of their calls, and need no catalogue
         run = None if own and own.counts else find_run(Path(settings.store), settings.cases)
         held = (
-            [r["op"] for r in run.records([]) if "case" in r]
+            [r.op for r in run.records([]) if r.case]
             if run
             else [c.op for c in own.counts]
             if own
@@ -119,8 +118,8 @@ def _read_workload(
 
 
 @functools.lru_cache(maxsize=1)
-def _replayed(folder: Path, stamp: object) -> list[dict[str, Any]]:
-    return [r for r in Run.open(folder).records([]) if "shape" in r.get("case", {})]
+def _replayed(folder: Path, stamp: object) -> list[Record]:
+    return [r for r in Run.open(folder).records([]) if r.case and "shape" in r.case]
 
 
 def _own_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
@@ -133,6 +132,6 @@ def _own_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
     if run.header.evidence == Evidence.IMPORTED:
         raise HarnessError(f"--cases {settings.cases}: an imported run has no inputs to replay")
     records = _replayed(run.folder, run.header.records)
-    records = [record for record in records if record["measure"] == measure] or records
-    cases = (Case.from_json(record["case"]) for record in records if record["op"] == spec.name)
+    records = [record for record in records if record.measure == measure] or records
+    cases = (record.to_case() for record in records if record.op == spec.name)
     return of_chosen_dtypes(settings, filter(spec.inputs.is_valid, cases))

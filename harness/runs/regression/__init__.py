@@ -1,1 +1,1 @@
-"""Did anything change? The verdicts of `nightly`, of `--against`, and of two runs of one card."""
+"""Did anything change? The verdicts of `nightly`, of `--against`, and of two runs of one device."""

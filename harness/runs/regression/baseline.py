@@ -1,5 +1,7 @@
-"""What one case is expected to take, by one timing method. Times are logarithms of microseconds,
-as they would be on the first night's machine.
+"""The time that one case is expected to take, by one timing method.
+
+Every time here is the logarithm of microseconds, scaled to the first night's machine, so that a
+slower machine does not look like a slower kernel.
 """
 
 import collections
@@ -7,78 +9,106 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from ...model.record import Seen
-from .machine import ALIKE, ATEN, COPY, KERNEL, Machine, Reading
-from .times import Change, standard_error
+from ...model.record import Record
+from .machine import ATEN, COPY, KERNEL, SAME_LEVEL, ImpliedLevel, Machine
+from .times import TimeChange, standard_error, time_us
 
-LASTING_NIGHTS = 3
+LASTING_NIGHTS = 3  # a time that holds for this many nights is not luck
 
 
 @dataclass
 class _Control:
-    """aten or the copy. A new time becomes its usual one only if it lasts."""
+    """The time of aten or of the copy. A new time becomes the usual one only if it lasts."""
 
     usual: float
     last: float
-    nights: int = 0
+    nights_moved: int = 0
 
-    def note(self, time: float, shared: float, upgraded: bool) -> bool:
-        """Whether `time` has just become the usual one. `shared` is the kernel's part in it."""
-        unmoved, stayed = abs(time - self.usual) < ALIKE, abs(time - shared - self.last) < ALIKE
-        self.nights = 0 if unmoved else self.nights + 1 if stayed else 1
+    def update(self, time: float, shared: float, upgraded: bool) -> bool:
+        """Take in tonight's time, and return whether it has just become the usual one.
+
+        `shared` is the part of its change that the kernel made too.
+        """
+        if abs(time - self.usual) < SAME_LEVEL:
+            self.nights_moved = 0
+        elif abs(time - shared - self.last) < SAME_LEVEL:
+            self.nights_moved += 1
+        else:
+            self.nights_moved = 1
         self.last = time - shared
-        if self.nights < (1 if upgraded and not shared else LASTING_NIGHTS):
+        nights_needed = 1 if upgraded and not shared else LASTING_NIGHTS
+        if self.nights_moved < nights_needed:
             return False
-        self.usual, self.last, self.nights = time, time, 0
+        self.usual, self.last, self.nights_moved = time, time, 0
         return True
 
 
-def _controls(record: Seen) -> dict[str, float]:
-    figures = ((ATEN, record.get("aten_time_us", 0), 1), (COPY, record.get("copy_gbps", 0), -1))
-    return {role: sign * math.log(x) for role, x, sign in figures if 0 < x < math.inf}
+def _control_times(record: Record) -> dict[str, float]:
+    """Return the log times of aten and of the copy, as far as the record has them."""
+    times = {}
+    if record.aten_time_us and 0 < record.aten_time_us < math.inf:
+        times[ATEN] = math.log(record.aten_time_us)
+    if record.copy_gbps and 0 < record.copy_gbps < math.inf:
+        times[COPY] = -math.log(record.copy_gbps)
+    return times
 
 
 class Baseline:
-    def __init__(self, record: Seen, machine: Machine, slowdown: float = 0.0) -> None:
-        """`slowdown` is one that `record` is taken to have."""
-        self._last = math.log(record["time_us"]) - machine.level
-        self._first = [(self._last - slowdown, standard_error(record))]
-        times = {role: time - machine.level for role, time in _controls(record).items()}
+    """The median of a case's first quiet nights, and the usual times of its controls."""
+
+    def __init__(self, record: Record, machine: Machine, slowdown: float = 0.0) -> None:
+        """Start from `record`, which is taken to be too slow by the log factor `slowdown`."""
+        self._last = math.log(time_us(record)) - machine.level
+        self._samples = [(self._last - slowdown, standard_error(record))]
+        times = {role: time - machine.level for role, time in _control_times(record).items()}
         self._controls = {role: _Control(time, time) for role, time in times.items()}
-        self.quiet = collections.deque([0.0], maxlen=20)  # changes that were no regression
+        self.quiet_changes = collections.deque([0.0], maxlen=20)  # those that were no regression
 
-    @property
-    def _time(self) -> float:
-        return statistics.median(time for time, _ in self._first)
-
-    def readings(self, record: Seen) -> dict[str, Reading]:
-        time = math.log(record["time_us"])
-        readings = {KERNEL: Reading(time - self._last, time - self._time)}
-        for role, time in _controls(record).items():
+    def implied_levels(self, record: Record) -> dict[str, ImpliedLevel]:
+        """Return what each of the record's times implies about the machine's level."""
+        time = math.log(time_us(record))
+        baseline = statistics.median(sample for sample, _ in self._samples)
+        levels = {KERNEL: ImpliedLevel(time - self._last, time - baseline)}
+        for role, time in _control_times(record).items():
             if control := self._controls.get(role):
-                readings[role] = Reading(time - control.usual, time - control.last)
-        return readings
+                levels[role] = ImpliedLevel(time - control.usual, time - control.last)
+        return levels
 
-    def change(self, record: Seen, machine: Machine) -> Change:
-        readings, aten = self.readings(record), 0.0
-        if seen := readings.get(ATEN):
-            moves = (*(level - machine.level for level in seen), seen.expected - machine.aten_level)
-            aten = min(moves, key=abs)
-        error = math.hypot(statistics.median(e for _, e in self._first), standard_error(record))
-        return Change(readings[KERNEL].other - machine.level, aten, error, record["time_us"])
+    def change(self, record: Record, machine: Machine) -> TimeChange:
+        """Return the change from the baseline to the record's times."""
+        levels = self.implied_levels(record)
+        kernel_change = levels[KERNEL].alternative - machine.level
+        aten_change = 0.0
+        if aten := levels.get(ATEN):
+            aten_change = min(
+                aten.expected - machine.level,
+                aten.alternative - machine.level,
+                aten.expected - machine.aten_level,
+                key=abs,
+            )
+        baseline_error = statistics.median(error for _, error in self._samples)
+        error = math.hypot(baseline_error, standard_error(record))
+        return TimeChange(kernel_change, aten_change, error, time_us(record))
 
-    def note(self, record: Seen, machine: Machine, shared: float, upgraded: bool) -> None:
-        """`shared` is a change that aten made too: if it lasts, it is the machine's."""
-        self._last = math.log(record["time_us"]) - machine.level
-        for role, measured in _controls(record).items():
+    def update(self, record: Record, machine: Machine, shared: float, upgraded: bool) -> None:
+        """Take in tonight's times.
+
+        `shared` is a change that the kernel and aten both made. If it lasts, it is put down to
+        the machine, and the baseline moves by it.
+        """
+        self._last = math.log(time_us(record)) - machine.level
+        for role, measured in _control_times(record).items():
             time = measured - machine.level
             control = self._controls.setdefault(role, _Control(time, time))
-            if control.note(time, shared if role == ATEN else 0, upgraded) and role == ATEN:
-                self._first = [(each + shared, error) for each, error in self._first]
+            has_settled = control.update(time, shared if role == ATEN else 0, upgraded)
+            if has_settled and role == ATEN:
+                self._samples = [(sample + shared, error) for sample, error in self._samples]
 
-    def add_quiet_night(self, record: Seen) -> None:
-        if len(self._first) < LASTING_NIGHTS:
-            self._first.append((self._last, standard_error(record)))
+    def add_quiet_night(self, record: Record) -> None:
+        """Count tonight's time into the baseline, until that rests on enough nights."""
+        if len(self._samples) < LASTING_NIGHTS:
+            self._samples.append((self._last, standard_error(record)))
 
-    def restart(self, record: Seen) -> None:
-        self._first = [(self._last, standard_error(record))]
+    def restart(self, record: Record) -> None:
+        """Make tonight's time the baseline."""
+        self._samples = [(self._last, standard_error(record))]

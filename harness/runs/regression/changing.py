@@ -1,25 +1,33 @@
-"""Whether an op has become dearer on changing shapes. A host's times scatter, so it takes much."""
+"""Whether an op has become more expensive on changing shapes.
 
-from ...model.record import Seen
+Host times are noisy, so only a large change counts: it must exceed both a factor and a margin.
+"""
 
-_HOST_FACTOR, _HOST_US = 1.5, 5.0
-_FIRST_FACTOR, _FIRST_US = 3.0, 500_000.0
+from ...model.record import Record
+
+_NEW_SHAPE_FACTOR = 1.5
+_NEW_SHAPE_MARGIN_US = 5.0
+_FIRST_CALL_FACTOR = 3.0
+_FIRST_CALL_MARGIN_US = 500_000.0
 
 
-def has_figures(record: Seen) -> bool:
-    return "builds" in record and record.get("aten_changing_host_us", 0) > 0
+def has_figures(record: Record) -> bool:
+    """Return whether the record holds the figures of changing shapes."""
+    return record.builds is not None and (record.aten_changing_host_us or 0) > 0
 
 
-def how_worse(before: Seen, now: Seen) -> str:
-    """Empty if it is not."""
-    if now["builds"] > before["builds"]:
-        return f"changing shapes take {now['builds']} builds, and took {before['builds']}"
-    machine = max(1.0, now["aten_changing_host_us"] / before["aten_changing_host_us"])
-    for name, what, factor, least_us in (
-        ("changing_host_us", "a call on a new shape", _HOST_FACTOR, _HOST_US),
-        ("first_call_us", "the first call", _FIRST_FACTOR, _FIRST_US),
+def describe_slowdown(before: Record, now: Record) -> str:
+    """Describe how `now` is worse than `before`, or return "" if it is not. Both have figures."""
+    if (now.builds or 0) > (before.builds or 0):
+        return f"changing shapes take {now.builds} builds, and took {before.builds}"
+    assert now.aten_changing_host_us and before.aten_changing_host_us
+    host_slowdown = max(1.0, now.aten_changing_host_us / before.aten_changing_host_us)
+    for field, what, factor, margin_us in (
+        ("changing_host_us", "a call on a new shape", _NEW_SHAPE_FACTOR, _NEW_SHAPE_MARGIN_US),
+        ("first_call_us", "the first call", _FIRST_CALL_FACTOR, _FIRST_CALL_MARGIN_US),
     ):
-        old, new = before.get(name, 0), now.get(name, 0)
-        if new > max(factor * old * machine, old * machine + least_us):
+        old, new = getattr(before, field) or 0, getattr(now, field) or 0
+        expected = old * host_slowdown
+        if new > max(factor * expected, expected + margin_us):
             return f"{what} takes the host {new:,.0f} us, and took {old:,.0f}"
     return ""

@@ -2,20 +2,22 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
 from ...store.folder import Run, writing_to
+from .verdicts import CaseVerdict
 
 _FILE = "bisect.json"
 
 
 class Culprit(msgspec.Struct, frozen=True, kw_only=True):
+    """The commit that made some cases wrong or slower."""
+
     impl: str
     commit: str | None  # None if no commit was found; `reason` then says why
     subject: str = ""
-    verdict: str
+    verdict: CaseVerdict
     cases: tuple[str, ...]
     or_skipped: tuple[str, ...] = ()  # commits that could not be judged, and may be the one
     reason: str = ""
@@ -27,13 +29,13 @@ def _read(run: Run) -> list[Culprit]:
     return []
 
 
-def culprits_of(run: Run, impl: str) -> list[dict[str, Any]]:
-    return [msgspec.to_builtins(each) for each in _read(run) if each.impl == impl]
+def culprits_of(run: Run, impl: str) -> list[Culprit]:
+    return [culprit for culprit in _read(run) if culprit.impl == impl]
 
 
-def keep(run: Run, found: Sequence[Culprit]) -> None:
-    """What is known of other cases stays."""
-    renewed = {(each.impl, case) for each in found for case in each.cases}
-    kept = [old for old in _read(run) if not all((old.impl, c) in renewed for c in old.cases)]
+def save(run: Run, culprits: Sequence[Culprit]) -> None:
+    """Store the culprits with the run. Those that are already stored for other cases stay."""
+    renewed = {(culprit.impl, case) for culprit in culprits for case in culprit.cases}
+    kept = [old for old in _read(run) if any((old.impl, c) not in renewed for c in old.cases)]
     with writing_to(run.folder):
-        (run.folder / _FILE).write_bytes(msgspec.json.encode([*found, *kept]))
+        (run.folder / _FILE).write_bytes(msgspec.json.encode([*culprits, *kept]))

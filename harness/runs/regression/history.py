@@ -1,4 +1,4 @@
-"""What a series keeps of each night, for the history on the page."""
+"""What a series keeps of each night, for the history on the report's page."""
 
 import collections
 import math
@@ -7,74 +7,88 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...model.faults import Status
-from ...model.record import Measure
-from .times import FASTER, SLOWER, is_timed
-from .track import FIXED, NEW, NEWLY_FAILING, Judged, Night, version_changes
+from ...model.record import Measure, Record
+from .times import is_timed, time_us
+from .verdicts import TIME_CHANGED, AssessedCase, CaseVerdict, Night, version_changes
 
 _PLOTTED_CASES = 7
 
+Row = dict[str, Any]
+
 
 class History:
+    """The points of the history plot, and the steps: a row for each change, where it began."""
+
     def __init__(self) -> None:
-        self.steps: list[dict[str, Any]] = []  # a row for each change, in the run where it began
-        self._by_op: list[dict[str, Any]] = []
-        self._first: dict[tuple[str, str], float] = {}
-        self._times: dict[str, list[tuple[dict[str, Any], float]]] = collections.defaultdict(list)
-        self._changed: dict[str, tuple[bool, float]] = {}  # whether it gates, and its size
+        self.steps: list[Row] = []
+        self._op_rows: list[Row] = []  # one for each night and op
+        self._first_log_times: dict[tuple[str, str], float] = {}  # by case id and timing method
+        # For each case id, its time on each night over its first, with that night's row of its op.
+        self._case_times: dict[str, list[tuple[Row, float]]] = collections.defaultdict(list)
+        # For each case whose time has changed, whether it gates tonight, and the change's size.
+        self._changed: dict[str, tuple[bool, float]] = {}
 
-    def note(
-        self, night: Night, before: Night | None, last: Sequence[Judged], drift: float
+    def add(
+        self, night: Night, previous: Night | None, cases: Sequence[AssessedCase], drift: float
     ) -> None:
-        where = {"run": night.run, "started": night.started, "commit": night.commit}
+        """Add a night. `drift` is the machine's, as a logarithm."""
+        origin = {"run": night.run, "started": night.started, "commit": night.commit}
         by_op = collections.defaultdict(list)
-        for each in last:
-            by_op[each.record["op"]].append(each.record)
+        for case in cases:
+            by_op[case.record.op].append(case.record)
         for op, records in sorted(by_op.items()):
-            passing = sum(record["status"] == Status.PASS for record in records)
-            row = {**where, "op": op, "passing": passing, "failing": len(records) - passing}
-            logs = []
-            for record in (r for r in records if r["measure"] == Measure.LATENCY and is_timed(r)):
-                time, key = (
-                    math.log(record["time_us"]),
-                    (record["case_id"], record.get("method", "")),
-                )
-                logs.append(time - self._first.setdefault(key, time))
-                self._times[record["case_id"]].append((row, math.exp(logs[-1])))
-            row["relative_time"] = math.exp(statistics.fmean(logs)) if logs else math.nan
-            row |= {"case_id": "", "machine": math.exp(drift)}
-            self._by_op.append(row)
-        self._changed = {case: (False, size) for case, (_, size) in self._changed.items()}
-        for record, verdict, gates in last:
-            if verdict.verdict in (SLOWER, FASTER) and verdict.now and verdict.before:
-                self._changed[record["case_id"]] = (
-                    gates,
-                    abs(math.log(verdict.now / verdict.before)),
-                )
-        if before:
-            self._note_steps(night, before, last, where)
+            self._add_op({**origin, "op": op}, records, drift)
+        self._changed = {case_id: (False, size) for case_id, (_, size) in self._changed.items()}
+        for record, assessment, gates in cases:
+            if assessment.verdict in TIME_CHANGED and assessment.now and assessment.before:
+                self._changed[record.case_id] = (gates, assessment.size)
+        if previous:
+            self._add_steps(night, previous, cases, origin)
 
-    def _note_steps(
-        self, night: Night, before: Night, last: Sequence[Judged], where: dict[str, str]
+    def _add_op(self, row: Row, records: Sequence[Record], drift: float) -> None:
+        passing = sum(record.status == Status.PASS for record in records)
+        row |= {"passing": passing, "failing": len(records) - passing}
+        log_ratios = []
+        for record in records:
+            if record.measure == Measure.LATENCY and is_timed(record):
+                log_time = math.log(time_us(record))
+                first = self._first_log_times.setdefault((record.case_id, record.method), log_time)
+                log_ratios.append(log_time - first)
+                self._case_times[record.case_id].append((row, math.exp(log_time - first)))
+        row["relative_time"] = math.exp(statistics.fmean(log_ratios)) if log_ratios else math.nan
+        row |= {"case_id": "", "machine": math.exp(drift)}
+        self._op_rows.append(row)
+
+    def _add_steps(
+        self, night: Night, previous: Night, cases: Sequence[AssessedCase], origin: Row
     ) -> None:
-        began = collections.defaultdict(list)
-        for record, verdict, _ in last:
-            if verdict.since is night or verdict.verdict == FIXED:
-                name = NEWLY_FAILING if verdict.verdict == NEW else verdict.verdict
-                began[name, record["op"]].append(verdict)
-        for (name, op), verdicts in began.items():
-            ratios = [v.now / v.before for v in verdicts if v.now and v.before]
-            ratio = statistics.median(ratios) if ratios and name in (SLOWER, FASTER) else math.nan
-            facts = {"commit_before": before.commit, "verdict": name, "op": op}
-            changes = version_changes(before, night)
+        begun = collections.defaultdict(list)
+        for record, assessment, _ in cases:
+            verdict = assessment.verdict
+            if assessment.since is night or verdict == CaseVerdict.FIXED:
+                verdict = CaseVerdict.NEWLY_FAILING if verdict == CaseVerdict.NEW else verdict
+                begun[verdict, record.op].append(assessment)
+        for (verdict, op), assessments in begun.items():
+            ratios = [a.now / a.before for a in assessments if a.now and a.before]
+            has_factor = ratios and verdict in TIME_CHANGED
             self.steps.append(
-                {**where, **facts, "cases": len(verdicts), "time_factor": ratio, "with": changes}
+                {
+                    **origin,
+                    "commit_before": previous.commit,
+                    "verdict": str(verdict),
+                    "op": op,
+                    "cases": len(assessments),
+                    "time_factor": statistics.median(ratios) if has_factor else math.nan,
+                    "with": version_changes(previous, night),
+                }
             )
 
-    def points(self) -> list[dict[str, Any]]:
-        """Of the cases whose time has changed most; if none has, of each op."""
+    def points(self) -> list[Row]:
+        """Return the points of the cases whose time changed most or, if none did, of each op."""
         worst = sorted(self._changed, key=self._changed.__getitem__)[::-1][:_PLOTTED_CASES]
-        return [
-            {**row, "case_id": case, "relative_time": time}
-            for case in worst
-            for row, time in self._times[case]
-        ] or self._by_op
+        points = [
+            {**row, "case_id": case_id, "relative_time": time}
+            for case_id in worst
+            for row, time in self._case_times[case_id]
+        ]
+        return points or self._op_rows

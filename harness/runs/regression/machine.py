@@ -1,7 +1,8 @@
-"""How fast the machine itself is on each night, from all that was timed on it.
+"""How fast the machine itself is on each night, estimated from everything that was timed on it.
 
-Kernels, aten and a copy are timed in the same rounds. Each of them may change by itself, so the
-machine's level is the one that leaves the least to explain. All times and levels are logarithms.
+Kernels, aten and a memory copy are timed in the same rounds. Each of them may change by itself, so
+the machine's level is the one that leaves the fewest changes unexplained. A level is the logarithm
+of a time over the first night's: at 0.1, everything takes about 10% longer.
 """
 
 import collections
@@ -9,74 +10,108 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-KERNEL, ATEN, COPY = "kernel", "aten", "copy"
-ALIKE = 0.02
+# The roles of the times in a latency record.
+KERNEL = "kernel"
+ATEN = "aten"
+COPY = "copy"
 
-# The cost of explaining a night by a change of the machine, or of all times of one role.
-_NEW_LEVEL, _KNOWN_LEVEL = 0.9, 0.1
-_WEIGHTS = {KERNEL: 1.0, ATEN: 1.1, COPY: 1.15}
-_UNEDITED_KERNEL = 1.3
-_RETURN = 0.5  # of the weight, for a time that goes back to where it has been
+SAME_LEVEL = 0.02  # levels that are closer than this count as equal
 
-
-class Reading(NamedTuple):
-    """The machine's level, if a time is where it is expected; and if it is at its other place."""
-
-    expected: float
-    other: float
+# The costs of the ways to explain a night. The cheapest explanation is chosen.
+_NEW_LEVEL_COST = 0.9  # the machine is at a level that it has not had lately
+_RECENT_LEVEL_COST = 0.1  # the machine is back at a recent level
+_ROLE_COSTS = {KERNEL: 1.0, ATEN: 1.1, COPY: 1.15}  # all the times of one role have changed
+_UNEDITED_KERNEL_COST = 1.3  # the kernels have changed, though their code has not
+_RETURN_COST = 0.5  # the share of its role's cost for a time that returns to an earlier value
 
 
-def _cost(readings: Sequence[Reading], level: float) -> float:
-    return statistics.fmean(
-        0 if abs(expected - level) < ALIKE else _RETURN if abs(other - level) < ALIKE else 1
-        for expected, other in readings
+class ImpliedLevel(NamedTuple):
+    """The machine's level as one time implies it, under two assumptions about that time."""
+
+    expected: (
+        float  # a kernel takes what it took last night; aten or the copy, what it usually does
     )
+    alternative: float  # a kernel is at its baseline; aten or the copy, at last night's time
 
 
-def _middles(values: Sequence[float]) -> tuple[float, float]:
+Levels = Mapping[str, Sequence[ImpliedLevel]]  # by role
+
+
+def _unexplained_share(implied: Sequence[ImpliedLevel], level: float) -> float:
+    """Return the share of the times that must have changed by themselves, at this level."""
+    costs = []
+    for expected, alternative in implied:
+        if abs(expected - level) < SAME_LEVEL:
+            costs.append(0.0)
+        else:
+            costs.append(_RETURN_COST if abs(alternative - level) < SAME_LEVEL else 1.0)
+    return statistics.fmean(costs)
+
+
+def _both_medians(values: Sequence[float]) -> tuple[float, float]:
     return statistics.median_low(values), statistics.median_high(values)
 
 
 class Machine:
+    """The speed of one machine, updated night by night with `observe`."""
+
     def __init__(self) -> None:
         self.level = 0.0
-        self.aten_level = 0.0  # it differs on a night when aten moves by itself
-        self._recent: collections.deque[float] = collections.deque([0.0], maxlen=8)
-        self._first = [0.0]
+        self.aten_level = 0.0  # it differs from `level` on a night when aten moves by itself
+        self._recent_levels: collections.deque[float] = collections.deque([0.0], maxlen=8)
+        self._first_levels = [0.0]
 
     @property
     def drift(self) -> float:
-        """Tonight's level over that of the first nights."""
-        return self.level - (statistics.median(self._first) if len(self._first) > 2 else 0)
+        """Tonight's level relative to that of the first nights."""
+        if len(self._first_levels) < 3:
+            return self.level
+        return self.level - statistics.median(self._first_levels)
 
-    def observe(self, readings: Mapping[str, Sequence[Reading]], edited: bool) -> None:
-        """`edited` says that the source, torch, Triton or the driver has changed."""
-        if not readings.get(ATEN):  # kernels alone cannot vouch for the machine
+    def observe(self, implied: Levels, edited: bool) -> None:
+        """Estimate tonight's level. `edited` says that the source or a version has changed."""
+        if not implied.get(ATEN):  # kernels alone cannot tell their change from the machine's
             self.aten_level = self.level
             return
-        weights = _WEIGHTS if edited else {**_WEIGHTS, KERNEL: _UNEDITED_KERNEL}
+        role_costs = _ROLE_COSTS if edited else {**_ROLE_COSTS, KERNEL: _UNEDITED_KERNEL_COST}
 
         def cost(level: float) -> float:
-            known = any(abs(level - earlier) < ALIKE for earlier in self._recent)
             move = abs(level - self.level)
-            own = 0 if move < ALIKE else _KNOWN_LEVEL if known else _NEW_LEVEL
-            return own + move / 10 + sum(weights[n] * _cost(r, level) for n, r in readings.items())
+            if move < SAME_LEVEL:
+                of_machine = 0.0
+            elif any(abs(level - recent) < SAME_LEVEL for recent in self._recent_levels):
+                of_machine = _RECENT_LEVEL_COST
+            else:
+                of_machine = _NEW_LEVEL_COST
+            of_roles = sum(
+                role_costs[role] * _unexplained_share(levels, level)
+                for role, levels in implied.items()
+            )
+            return of_machine + move / 10 + of_roles
 
-        columns = (column for own in readings.values() for column in zip(*own, strict=True))
-        candidates = [self.level, *(level for column in columns for level in _middles(column))]
-        self.level = self._refined(readings, min(candidates, key=cost))
-        middles = _middles([reading.expected for reading in readings[ATEN]])
-        self.aten_level = min(middles, key=lambda level: abs(level - self.level))
-        self._recent.append(self.level)
-        self._first += [self.level] if len(self._first) < 3 else []
+        candidates = [self.level]
+        for levels in implied.values():
+            for under_one_assumption in zip(*levels, strict=True):
+                candidates += _both_medians(under_one_assumption)
+        self.level = _refine(implied, min(candidates, key=cost))
+        aten_medians = _both_medians([level.expected for level in implied[ATEN]])
+        self.aten_level = min(aten_medians, key=lambda level: abs(level - self.level))
+        self._recent_levels.append(self.level)
+        if len(self._first_levels) < 3:
+            self._first_levels.append(self.level)
 
-    @staticmethod
-    def _refined(readings: Mapping[str, Sequence[Reading]], rough: float) -> float:
-        """Measured from fixed places, so that neither noise nor a kernel's drift adds up."""
-        levels = []
-        for role in (ATEN, COPY, KERNEL):
-            own = readings.get(role, ())
-            fixed = (each.other if role == KERNEL else each.expected for each in own)
-            near = [level for level in fixed if abs(level - rough) < ALIKE]
-            levels += [statistics.median(near)] if near and 2 * len(near) >= len(own) else []
-        return statistics.median(levels) if len(levels) == 3 else levels[0] if levels else rough
+
+def _refine(implied: Levels, rough: float) -> float:
+    """Return the level near `rough`, measured from the baselines and not from last night.
+
+    That way neither noise nor a kernel's slow drift adds up over the nights.
+    """
+    estimates = []
+    for role in (ATEN, COPY, KERNEL):
+        levels = [x.alternative if role == KERNEL else x.expected for x in implied.get(role, ())]
+        near = [level for level in levels if abs(level - rough) < SAME_LEVEL]
+        if near and 2 * len(near) >= len(levels):
+            estimates.append(statistics.median(near))
+    if len(estimates) == 3:
+        return statistics.median(estimates)
+    return estimates[0] if estimates else rough

@@ -4,25 +4,28 @@ import dataclasses
 import datetime
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from reports.review import Review
 
-from ...model.record import Seen
+from ...model.record import Record
 from ...store.folder import Run, runs_in, unreadable_newest, writing_to
 from ..results.table import title_for
 from ..results.verdict import doubts_about
-from .attempts import attempts_in
+from .attempts import unresolved_attempts
 from .culprits import culprits_of
-from .series import Key, Series
-from .track import version_changes
+from .series import CaseKey, RunSeries
+from .verdicts import version_changes
 
 _ACCEPTED = "accepted.jsonl"
 
+PairSide = tuple[Run, str, Sequence[Record]]  # a run, an implementation in it, and the records
 
-def _identity(run: Run, impl: str) -> tuple[str, ...]:
+
+def _series_key(run: Run, impl: str) -> tuple[str, ...]:
     return run.vendor, run.header.device, run.header.evidence, impl
 
 
@@ -31,60 +34,63 @@ def nightly_runs(store: Path, warnings: list[str]) -> list[Run]:
 
 
 def nights_before(runs: Sequence[Run], run: Run, impl: str) -> list[Run]:
-    """Those of the same device and implementation that ended."""
+    """Return the complete runs of the same device and implementation that started before `run`."""
     return [
         other
         for other in runs
         if other.complete
         and impl in other.header.implementations
-        and _identity(other, impl) == _identity(run, impl)
+        and _series_key(other, impl) == _series_key(run, impl)
         and (other.header.started, other.id) < (run.header.started, run.id)
     ]
 
 
 def last_nights(runs: Sequence[Run]) -> list[tuple[Run, str]]:
-    """Of each device and implementation."""
+    """Return the newest run of each device and implementation, with the implementation's name."""
     nights = [(run, impl) for run in runs for impl in run.header.implementations]
-    return list({_identity(*night): night for night in nights}.values())
+    return list({_series_key(*night): night for night in nights}.values())
 
 
-def follow(runs: Sequence[Run], last: Run, impl: str, warnings: list[str]) -> Series:
-    """`last`, judged against its earlier nights among `runs`. A damaged night is no baseline."""
-    series, parsed = Series(of_nights=True), dict[bytes, Any]()
+def nightly_series(runs: Sequence[Run], last: Run, impl: str, warnings: list[str]) -> RunSeries:
+    """Judge `last` against its earlier nights among `runs`. A damaged earlier night is skipped."""
+    series = RunSeries(of_nights=True)
+    cache: dict[bytes, Record] = {}
     for run in [*nights_before(runs, last, impl), last]:
-        records, damage = run.read(warnings, parsed)
+        records, damage = run.read(warnings, cache)
         if run is last or not damage:
             series.add(run, impl, records, _accepted(run, impl, warnings))
-    own = [record for record in records if record["impl"] == impl]
-    series.doubts = doubts_about(last, own, damage) or series.doubts
+    last_records = [record for record in records if record.impl == impl]
+    series.doubts = doubts_about(last, last_records, damage) or series.doubts
     return series
 
 
-def pair(before: tuple[Run, str, Sequence[Seen]], now: tuple[Run, str, Sequence[Seen]]) -> Series:
-    series = Series(of_nights=False)
-    series.add(*before)
-    series.add(*now)
+def pair_series(base: PairSide, change: PairSide) -> RunSeries:
+    """Judge `change` against `base`."""
+    series = RunSeries(of_nights=False)
+    series.add(*base)
+    series.add(*change)
     return series
 
 
-def head_and_base(run: Run, warnings: list[str]) -> Series:
+def against_series(run: Run, warnings: list[str]) -> RunSeries:
+    """Judge the change in a run of `--against` against its base."""
     head, base = run.header.implementations
     records, damage = run.read(warnings)
-    series = pair((run, base, records), (run, head, records))
+    series = pair_series((run, base, records), (run, head, records))
     series.doubts = doubts_about(run, records, damage)
     return series
 
 
-def review_of(series: Series, run: Run, impl: str, against: str = "") -> Review:
-    """`against` names the other side of a pair; without it, the series is of nights."""
+def review_of(series: RunSeries, run: Run, impl: str, against: str = "") -> Review:
+    """Return a series as the reports take it. `against` names the base, if the series is a pair."""
     nights = series.nights
     if against:
-        lines = [f"Judged against {against}."]
+        opening = f"Judged against {against}."
     elif len(nights) > 1:
         earlier = f"{len(nights) - 1} earlier nightly run(s), since {nights[0].started} UTC"
-        lines = [f"Run {run.id}, judged against {earlier}."]
+        opening = f"Run {run.id}, judged against {earlier}."
     else:
-        lines = [f"Run {run.id} has no history: it is the first baseline."]
+        opening = f"Run {run.id} has no history: it is the first baseline."
     return Review(
         title_for(impl, [run]),
         run.vendor,
@@ -92,54 +98,58 @@ def review_of(series: Series, run: Run, impl: str, against: str = "") -> Review:
         run.id,
         earlier_runs=len(nights) - 1,
         version_changes=version_changes(nights[-2], nights[-1]) if len(nights) > 1 else "",
-        lines=[*lines, *run.header.notes],
+        lines=[opening, *run.header.notes],
         rows=series.rows(),
         history=() if against else series.history.points(),
         steps=() if against else series.history.steps,
         doubts=series.doubts,
         notes=series.machine_notes(),
-        culprits=() if against else culprits_of(run, impl),
+        culprits=() if against else msgspec.to_builtins(culprits_of(run, impl)),
     )
 
 
-def reviews_in(store: Path, warnings: list[str], pairs: Sequence[Run] = ()) -> Iterator[Review]:
-    """Of the runs of `--against` among `pairs`; and of each device's and implementation's night."""
-    for run in (run for run in pairs if run.settings.against):
-        head, base = run.header.implementations
-        other = f"{base}, on the same cases and in the same rounds"
-        yield review_of(head_and_base(run, warnings), run, head, other)
+def reviews_in(store: Path, warnings: list[str], new_runs: Sequence[Run] = ()) -> Iterator[Review]:
+    """Yield a review of each `--against` run in `new_runs`, then of each series' last night."""
+    for run in new_runs:
+        if run.settings.against:
+            head, base = run.header.implementations
+            against = f"{base}, on the same cases and in the same rounds"
+            yield review_of(against_series(run, warnings), run, head, against)
     runs = nightly_runs(store, warnings)
-    dead = [attempt for attempt in attempts_in(store) if attempt.is_open(runs)]
+    attempts = unresolved_attempts(store, runs)
     for run, impl in last_nights(runs):
-        review = review_of(follow(runs, run, impl, warnings), run, impl)
-        since = [str(attempt) for attempt in dead if attempt.is_for(run, impl, runs)]
-        yield dataclasses.replace(
-            review, doubts=[*since, *unreadable_newest(store), *review.doubts]
-        )
+        review = review_of(nightly_series(runs, run, impl, warnings), run, impl)
+        lost = [str(attempt) for attempt in attempts if attempt.continues(run, impl, runs)]
+        yield dataclasses.replace(review, doubts=[*lost, *unreadable_newest(store), *review.doubts])
 
 
-def untold(store: Path) -> list[str]:
-    """The nights that died, and the run that is lost, where no review says so."""
+def unreviewed_failures(store: Path) -> list[str]:
+    """Describe the nights that died, and an unreadable newest run, where no review does."""
     runs = nightly_runs(store, [])
-    dead = (attempt for attempt in attempts_in(store) if attempt.is_open(runs))
-    alone = [str(a) for a in dead if not any(a.is_for(*night, runs) for night in last_nights(runs))]
-    return alone + ([] if runs else unreadable_newest(store))
+    failures = [
+        str(attempt)
+        for attempt in unresolved_attempts(store, runs)
+        if not any(attempt.continues(run, impl, runs) for run, impl in last_nights(runs))
+    ]
+    return failures if runs else failures + unreadable_newest(store)
 
 
-def accept(run: Run, impl: str, rows: Sequence[dict[str, Any]], reason: str) -> None:
-    """Kept in the run's folder, so that it travels with the run."""
+def accept(run: Run, impl: str, cases: Iterable[CaseKey], reason: str) -> None:
+    """Mark cases as accepted. The mark is in the run's folder, so it is copied with the run."""
     now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-    cases = [[row["measure"], row["case_id"]] for row in rows]
-    line = json.dumps({"impl": impl, "at": now, "reason": reason, "cases": cases})
+    line = json.dumps({"impl": impl, "at": now, "reason": reason, "cases": list(cases)})
     with writing_to(path := run.folder / _ACCEPTED), path.open("a", encoding="utf-8") as file:
         file.write(f"\n{line}\n")
 
 
-def _accepted(run: Run, impl: str, warnings: list[str]) -> set[Key]:
-    path, keys = run.folder / _ACCEPTED, set()
-    for line in path.read_bytes().split(b"\n") if os.access(path, os.R_OK) else ():
+def _accepted(run: Run, impl: str, warnings: list[str]) -> set[CaseKey]:
+    path = run.folder / _ACCEPTED
+    if not os.access(path, os.R_OK):
+        return set()
+    keys = set()
+    for line in filter(bytes.strip, path.read_bytes().split(b"\n")):
         try:
-            entry: Any = json.loads(line) if line.strip() else {"impl": None}
+            entry = json.loads(line)
             if entry["impl"] == impl:
                 keys |= {(measure, case_id) for measure, case_id in entry["cases"]}
         except (ValueError, KeyError, TypeError):

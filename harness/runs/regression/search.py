@@ -1,64 +1,80 @@
-"""Bisection over a graph of commits, for many cases at once."""
+"""Bisection over a graph of commits, for many cases at once.
+
+Cases stay together while they agree about a commit, so one checkout serves them all. A set of
+commits is an integer with one bit for each.
+"""
 
 import collections
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence, Set
 from typing import Generic, NamedTuple, TypeVar
 
-K = TypeVar("K", bound=Hashable)
+Key = TypeVar("Key", bound=Hashable)
 
 
-class Found(NamedTuple):
+class FirstBad(NamedTuple):
     commit: str
-    or_skipped: tuple[str, ...]
+    or_skipped: tuple[str, ...]  # commits that could not be judged, and may be the first instead
 
 
-class Search(Generic[K]):
+class CommitSearch(Generic[Key]):
+    """Finds the first commit at which each case is worse.
+
+    Parameters:
+        parents: The parents of each commit that may be to blame, with parents before children.
+        is_worse: Called as `is_worse(good, commit, cases)`, it says of each case whether it is
+            worse at `commit`. It leaves out the cases that cannot be judged there.
+    """
+
     def __init__(
         self,
         parents: Mapping[str, Sequence[str]],
-        is_worse: Callable[[str, str, Collection[K]], Mapping[K, bool]],
+        is_worse: Callable[[str, str, Collection[Key]], Mapping[Key, bool]],
     ) -> None:
-        """`parents` has the commits that may be to blame, each after its parents.
-
-        `is_worse(good, commit, cases)` leaves out the cases that cannot be judged there.
-        """
         self._is_worse = is_worse
         self._order = list(parents)
-        self._lineage: dict[str, int] = {}  # a bit for the commit and for each ancestor
-        for place, commit in enumerate(parents):
-            self._lineage[commit] = 1 << place
+        self._ancestry: dict[str, int] = {}  # each commit and its ancestors
+        for index, commit in enumerate(parents):
+            self._ancestry[commit] = 1 << index
             for parent in parents[commit]:
-                self._lineage[commit] |= self._lineage.get(parent, 0)
+                self._ancestry[commit] |= self._ancestry.get(parent, 0)
 
-    def culprits(self, good: str, bad: str, cases: Set[K]) -> Iterator[tuple[Found, Set[K]]]:
-        """`cases` are worse at `bad`. One that is worse than at its culprit too has another."""
-        left = self._lineage[bad] & ~self._lineage.get(good, 0)
-        for found, own in self._narrow(good, bad, left, 0, cases):
-            yield found, own
-            if found.commit != bad:
-                worse = self._is_worse(found.commit, bad, own)
-                if still := {case for case in own if worse.get(case)}:
-                    yield from self.culprits(found.commit, bad, still)
+    def culprits(self, good: str, bad: str, cases: Set[Key]) -> Iterator[tuple[FirstBad, Set[Key]]]:
+        """Yield each commit to blame with its cases, all of which are worse at `bad`.
+
+        A case that is worse at `bad` than at its first bad commit is searched again from there.
+        """
+        candidates = self._ancestry[bad] & ~self._ancestry.get(good, 0)
+        for first, blamed in self._narrow(good, bad, candidates, 0, cases):
+            yield first, blamed
+            if first.commit != bad:
+                worse = self._is_worse(first.commit, bad, blamed)
+                if worse_again := {case for case in blamed if worse.get(case)}:
+                    yield from self.culprits(first.commit, bad, worse_again)
 
     def _commits(self, bits: int) -> list[str]:
-        return [commit for place, commit in enumerate(self._order) if bits >> place & 1]
+        return [commit for index, commit in enumerate(self._order) if bits >> index & 1]
 
     def _narrow(
-        self, good: str, bad: str, left: int, skipped: int, cases: Set[K]
-    ) -> Iterator[tuple[Found, Set[K]]]:
-        if not (untried := [commit for commit in self._commits(left & ~skipped) if commit != bad]):
-            yield Found(bad, tuple(self._commits(left & skipped))), cases
+        self, good: str, bad: str, candidates: int, skipped: int, cases: Set[Key]
+    ) -> Iterator[tuple[FirstBad, Set[Key]]]:
+        """Try the commit that halves `candidates`, and go on with each group of agreeing cases."""
+        untried = [commit for commit in self._commits(candidates & ~skipped) if commit != bad]
+        if not untried:
+            yield FirstBad(bad, tuple(self._commits(candidates & skipped))), cases
             return
-        half = left.bit_count() / 2
-        middle = min(untried, key=lambda c: abs((self._lineage[c] & left).bit_count() - half))
+        half = candidates.bit_count() / 2
+        middle = min(
+            untried, key=lambda c: abs((self._ancestry[c] & candidates).bit_count() - half)
+        )
         worse, groups = self._is_worse(good, middle, cases), collections.defaultdict(set)
         for case in cases:
             groups[worse.get(case)].add(case)
-        before, itself = self._lineage[middle], 1 << self._order.index(middle)
-        next_steps = {
-            True: (middle, left & before, skipped),
-            False: (bad, left & ~before, skipped),
-            None: (bad, left, skipped | itself),
-        }
-        for answer, own in groups.items():
-            yield from self._narrow(good, *next_steps[answer], own)
+        up_to_middle = self._ancestry[middle]
+        for is_worse, group in groups.items():
+            if is_worse is None:
+                with_middle = skipped | 1 << self._order.index(middle)
+                yield from self._narrow(good, bad, candidates, with_middle, group)
+            elif is_worse:
+                yield from self._narrow(good, middle, candidates & up_to_middle, skipped, group)
+            else:
+                yield from self._narrow(good, bad, candidates & ~up_to_middle, skipped, group)

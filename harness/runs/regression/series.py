@@ -9,197 +9,237 @@ from typing import Any
 
 from reports.verdict import counted
 
-from ...model.faults import JUDGED, Status
+from ...model.faults import JUDGED, Kind, Status
 from ...model.header import Version
-from ...model.record import Measure, Seen, dtype_of
+from ...model.record import Measure, Record
 from ...model.settings import Settings
 from ...store.folder import Run
-from ..results.coverage import fault_classes
 from .history import History
-from .machine import Machine, Reading
-from .times import FASTER, LEAST_CHANGE, LEAST_SUSPECT, SAME, SLOWER
-from .track import (
-    MISSING,
-    NEW,
-    NEWLY_FAILING,
-    VERDICTS,
-    Judged,
-    Night,
-    Track,
-    Verdict,
-    version_changes,
-)
+from .machine import ImpliedLevel, Machine
+from .times import MIN_CHANGE, MIN_SUSPECT
+from .track import CaseTrack
+from .verdicts import TIME_CHANGED, AssessedCase, Assessment, CaseVerdict, Night, version_changes
 
-Key = tuple[str, str]  # measure, case id
+CaseKey = tuple[Measure, str]  # with the case's id
+_TRACKED = (Measure.ACCURACY, Measure.LATENCY)
+_RANKS = {verdict: rank for rank, verdict in enumerate(CaseVerdict)}
 
 
-def night_of(run: Run, impl: str, records: Iterable[Seen], before: Night | None) -> Night:
-    header, own = run.header, run.header.implementations.get(impl, Version())
-    commit = (own.commit or "")[:10]
+def case_key(record: Record) -> CaseKey:
+    return record.measure, record.case_id
+
+
+def _night_of(run: Run, impl: str, records: Iterable[Record], previous: Night | None) -> Night:
+    version = run.header.implementations.get(impl, Version())
+    commit = (version.commit or "")[:10]
     night = Night(
         run.id,
         run.began,
-        f"{commit}+changes" if commit and own.dirty else commit,
-        own.source_hash or "",
-        tuple(header.versions.items()),
-        sum(record["measure"] == Measure.LATENCY for record in records),
+        commit=f"{commit}+changes" if commit and version.dirty else commit,
+        source_hash=version.source_hash or "",
+        versions=tuple(run.header.versions.items()),
+        timed_cases=sum(record.measure == Measure.LATENCY for record in records),
     )
-    return dataclasses.replace(night, upgraded=bool(version_changes(before, night)))
+    return dataclasses.replace(night, upgraded=bool(version_changes(previous, night)))
 
 
-class Series:
-    """Give it runs, oldest first. It keeps the verdicts of the last, and a summary of each."""
+class RunSeries:
+    """A sequence of runs, each judged against those before it. `add` them, oldest first.
+
+    Parameters:
+        of_nights: True for nightly runs, where every open fault gates. False for a base and a
+            change, where only what the change made worse gates.
+
+    Attributes:
+        latest: The assessment of each case in the last run.
+        doubts: Why the last run cannot be a pass, even if no case gates.
+    """
 
     def __init__(self, of_nights: bool) -> None:
-        """Else it is a pair, in which only what the second made worse gates."""
         self._of_nights = of_nights
         self._machine = Machine()
-        self._tracks: dict[Key, Track] = collections.defaultdict(
-            functools.partial(Track, self._machine)
+        self._tracks: dict[CaseKey, CaseTrack] = collections.defaultdict(
+            functools.partial(CaseTrack, self._machine)
         )
-        self._again: dict[str, Seen] = {}
-        self._known: dict[Key, tuple[Judged, Night]] = {}  # as each case was last judged
-        self._choice: tuple[object, ...] = ()
-        self.last: list[Judged] = []
+        self._confirmations: dict[str, Record] = {}  # of the last run, by case id
+        self._last_judged: dict[CaseKey, tuple[AssessedCase, Night]] = {}
+        self._selection: tuple[object, ...] = ()  # the settings that chose the last run's cases
+        self.latest: list[AssessedCase] = []
         self.doubts: list[str] = []
         self.nights: list[Night] = []
         self.history = History()
 
     def add(
-        self, run: Run, impl: str, records: Sequence[Seen], accepted: Collection[Key] = ()
+        self, run: Run, impl: str, records: Sequence[Record], accepted: Collection[CaseKey] = ()
     ) -> None:
-        records = [record for record in records if record["impl"] == impl]
-        before = self.nights[-1] if self.nights else None
-        night, gating = night_of(run, impl, records, before), set(run.settings.fail_on)
-        again = {r["case_id"]: r for r in records if r["measure"] == Measure.CONFIRMATION}
-        # Only the two sides of one run were measured again together.
-        before_again = self._again if before and before.run == run.id else {}
-        present = {(r["measure"], r["case_id"]): r for r in records}
+        """Judge the next run. `accepted` are the cases that the user has accepted in it."""
+        records = [record for record in records if record.impl == impl]
+        previous = self.nights[-1] if self.nights else None
+        night = _night_of(run, impl, records, previous)
+        confirmations = {r.case_id: r for r in records if r.measure == Measure.CONFIRMATION}
+        # Only the two sides of one run were timed again in the same rounds.
+        base_confirmations = self._confirmations if previous and previous.run == run.id else {}
+        present = {case_key(record): record for record in records}
         judged = {
             key: record
             for key, record in present.items()
-            if key[0] in (Measure.ACCURACY, Measure.LATENCY) and record["status"] in JUDGED
+            if record.measure in _TRACKED and record.status in JUDGED
         }
-        self._observe(judged, night)
-        faults_began = self._faults_began()
-        self.last = []
+        self._observe_machine(judged, night)
+        fault_starts, fail_on = self._fault_starts(), set(run.settings.fail_on)
+        self.latest = []
         for key, record in judged.items():
-            track, second = (
-                self._tracks[key],
-                again.get(key[1]) if key[0] == Measure.LATENCY else None,
+            track, gates, fault_began = self._tracks[key], False, None
+            if record.faults:
+                faults = (fault for fault in _faults_of(record) if fault in fault_starts)
+                fault_began = next((fault_starts[fault] for fault in faults), None)
+                in_base = () if self._of_nights else track.fault_classes or ()
+                gates = record.gates(fail_on.difference(in_base))
+            confirmation = None
+            if record.measure == Measure.LATENCY:
+                confirmation = confirmations.get(record.case_id)
+            base_confirmation = base_confirmations.get(record.case_id)
+            assessment = track.step(
+                record, night, confirmation, base_confirmation, key in accepted, fault_began
             )
-            old = set() if self._of_nights else track.classes or set()
-            began = next((faults_began[f] for f in _faults(record) if f in faults_began), None)
-            verdict = track.step(
-                record, night, second, before_again.get(key[1]), key in accepted, began
-            )
-            faulty = (
-                record["status"] == Status.FAULT and (fault_classes(record, False) - old) & gating
-            )
-            self.last.append(Judged(record, verdict, bool(faulty) or verdict.verdict == SLOWER))
-            self._known[key] = (self.last[-1], night)
-        self.history.note(night, before, self.last, self._machine.drift)
-        self._note_missing(run, present, self._known.keys() - judged.keys(), accepted)
-        self._again = again
+            gates = gates or assessment.verdict == CaseVerdict.SLOWER
+            self.latest.append(AssessedCase(record, assessment, gates))
+            self._last_judged[key] = (self.latest[-1], night)
+        self.history.add(night, previous, self.latest, self._machine.drift)
+        self._add_missing(run, present, self._last_judged.keys() - judged.keys(), accepted)
+        self._confirmations = confirmations
         self.nights.append(night)
 
-    def _observe(self, judged: Mapping[Key, Seen], night: Night) -> None:
-        readings: dict[str, list[Reading]] = collections.defaultdict(list)
-        for key in (key for key in judged if key[0] == Measure.LATENCY):
-            for role, reading in self._tracks[key].readings(judged[key]).items():
-                readings[role].append(reading)
+    def _observe_machine(self, judged: Mapping[CaseKey, Record], night: Night) -> None:
+        implied: dict[str, list[ImpliedLevel]] = collections.defaultdict(list)
+        for key, record in judged.items():
+            if record.measure == Measure.LATENCY:
+                for role, level in self._tracks[key].implied_levels(record).items():
+                    implied[role].append(level)
         edited = not self.nights or night.source_hash != self.nights[-1].source_hash
-        self._machine.observe(readings, edited or night.upgraded)
+        self._machine.observe(implied, edited or night.upgraded)
 
-    def _note_missing(
-        self, run: Run, present: Mapping[Key, Seen], keys: Set[Key], accepted: Collection[Key]
+    def _add_missing(
+        self,
+        run: Run,
+        present: Mapping[CaseKey, Record],
+        missing: Set[CaseKey],
+        accepted: Collection[CaseKey],
     ) -> None:
-        """What failed, and what a function that is gone did, stays until it is accepted."""
-        settings, unexplained = run.settings, 0
-        for key in keys:
-            (record, verdict, gated), when = self._known[key]
-            removed, status = (key[0], record["op"]) in present, present.get(key, {}).get("status")
-            reason = present.get(key, {}).get("reason", "this run has no verdict on it")
-            reason = "the function is no longer there" if removed else reason
-            if key in accepted:
-                del self._known[key], self._tracks[key]
-            elif gated and self._of_nights:
-                was = verdict.verdict if verdict.verdict == SLOWER else "failing"
-                reason = f"it was {was} in {when.label}, and {reason}"
-                standing = Verdict(MISSING, reason, None, None, verdict.since, verdict.last_good)
-                self.last.append(Judged(record, standing, True))
-            elif _is_chosen(record, settings):
-                # A change that takes a working call away has made it wrong.
-                worked = record["status"] == Status.PASS and when.run == run.id
-                taken = removed or status == Status.UNSUPPORTED
-                self.last.append(Judged(record, Verdict(MISSING, reason), worked and taken))
-                unexplained += not taken
-                if not removed:
-                    del self._known[key]
-        choice = (settings.profile, settings.seed, settings.shape, run.header.files)
-        lost = 2 * unexplained > len(self.last) and choice == self._choice and self._of_nights
-        said = f"{counted(unexplained, 'case')} that the night before had judged got no verdict"
-        self.doubts, self._choice = [said] if lost and run.complete else [], choice
+        """Assess the cases that an earlier run judged and this one did not.
 
-    def _faults_began(self) -> dict[tuple[str, str], Night]:
-        """For each op and kind of fault in the last run, the latest night on which it began."""
-        dated = [(v.since, r) for r, v, _ in self.last if v.since and r["status"] != Status.PASS]
-        dated.sort(key=lambda entry: entry[0].started)
-        return {fault: since for since, record in dated for fault in _faults(record)}
+        A case that gated, or whose function is gone, stays missing until the user accepts it.
+        """
+        settings, unexplained = run.settings, 0
+        for key in missing:
+            (record, earlier, gated), night = self._last_judged[key]
+            tonight = present.get(key)
+            # An op that is not provided has one record, whose case id is the op's name.
+            function_is_gone = (record.measure, record.op) in present
+            if function_is_gone:
+                reason = "the function is no longer there"
+            else:
+                reason = (tonight.reason if tonight else "") or "this run has no verdict on it"
+            if key in accepted:
+                del self._last_judged[key], self._tracks[key]
+            elif gated and self._of_nights:
+                state = "slower" if earlier.verdict == CaseVerdict.SLOWER else "failing"
+                reason = f"it was {state} in {night.label}, and {reason}"
+                still_open = Assessment(
+                    CaseVerdict.MISSING, reason, since=earlier.since, last_good=earlier.last_good
+                )
+                self.latest.append(AssessedCase(record, still_open, True))
+            elif _is_selected(record, settings):
+                # With `--against`, a change that takes a working call away has broken it.
+                passed_in_base = record.status == Status.PASS and night.run == run.id
+                is_unsupported = tonight is not None and tonight.status == Status.UNSUPPORTED
+                is_dropped = function_is_gone or is_unsupported
+                assessment = Assessment(CaseVerdict.MISSING, reason)
+                self.latest.append(AssessedCase(record, assessment, passed_in_base and is_dropped))
+                if not is_dropped:
+                    unexplained += 1
+                if not function_is_gone:
+                    del self._last_judged[key]
+        selection = (settings.profile, settings.seed, settings.shape, run.header.files)
+        lost_most = 2 * unexplained > len(self.latest) and selection == self._selection
+        self._selection, self.doubts = selection, []
+        if lost_most and self._of_nights and run.complete:
+            cases = counted(unexplained, "case")
+            self.doubts = [f"{cases} that the night before had judged got no verdict"]
+
+    def _fault_starts(self) -> dict[tuple[str, Kind], Night]:
+        """Return, for each op and kind of fault in the last run, the latest night that it began."""
+        failing = [
+            (assessment.since, record)
+            for record, assessment, _ in self.latest
+            if assessment.since and record.status != Status.PASS
+        ]
+        failing.sort(key=lambda entry: entry[0].started)
+        return {fault: since for since, record in failing for fault in _faults_of(record)}
 
     def machine_notes(self) -> list[str]:
-        if abs(drift := self._machine.drift) < LEAST_CHANGE:
+        """Return a note if the machine itself has become slower or faster."""
+        if abs(drift := self._machine.drift) < MIN_CHANGE:
             return []
-        way = f"{abs(math.expm1(drift)):.0%} {'more' if drift > 0 else 'less'} time"
-        return [f"The machine has drifted: kernels and aten alike take {way}, which is allowed for"]
+        time = f"{abs(math.expm1(drift)):.0%} {'more' if drift > 0 else 'less'} time"
+        return [
+            f"The machine has drifted: kernels and aten alike take {time}, which is allowed for"
+        ]
 
-    def suspects(self) -> list[Seen]:
-        """The records whose time may have changed, by one measurement."""
+    def suspects(self) -> list[Record]:
+        """Return the records whose time seems to have changed, and was measured only once."""
         changed = (
             record
-            for record, verdict, _ in self.last
-            if verdict.verdict in (SLOWER, FASTER)
-            or (record["measure"] == Measure.LATENCY and _size(verdict) >= LEAST_SUSPECT)
+            for record, assessment, _ in self.latest
+            if assessment.verdict in TIME_CHANGED
+            or (record.measure == Measure.LATENCY and assessment.size >= MIN_SUSPECT)
         )
-        return [record for record in changed if record["case_id"] not in self._again]
+        return [record for record in changed if record.case_id not in self._confirmations]
 
     def rows(self) -> list[dict[str, Any]]:
-        """The last run's verdicts, the gravest first."""
-        rows = []
-        for record, verdict, gates in sorted(self.last, key=self._gravity):
-            name, timed = self._name(record, verdict), record["measure"] == Measure.LATENCY
-            figures = (verdict.before, verdict.now)
-            changes = version_changes(verdict.last_good, verdict.since or self.nights[-1])
-            row = {"verdict": name, "gates": gates, "measure": record["measure"]}
-            row |= {"op": record["op"], "dtype": dtype_of(record), "case_id": record["case_id"]}
-            row |= zip(("before_us", "now_us"), figures if timed else (None, None), strict=True)
-            errors = ("before_error_over_bound", "now_error_over_bound")
-            row |= zip(errors, (None, None) if timed else figures, strict=True)
-            row["since"] = verdict.since.label if verdict.since else ""
-            row["last_good"] = verdict.last_good.label if verdict.last_good else ""
-            rows.append({**row, "with": changes if name != SAME else "", "reason": verdict.reason})
-        return rows
+        """Return the rows of verdicts.csv for the last run, the gravest first."""
+        return [self._row(case) for case in sorted(self.latest, key=self._gravity)]
 
-    def _name(self, record: Seen, verdict: Verdict) -> str:
-        fails = verdict.verdict == NEW and record["status"] != Status.PASS and len(self.nights) > 1
-        return NEWLY_FAILING if fails else verdict.verdict
+    def _row(self, case: AssessedCase) -> dict[str, Any]:
+        record, assessment, gates = case
+        verdict, is_time = self._reported_verdict(case), record.measure == Measure.LATENCY
+        upgrades = version_changes(assessment.last_good, assessment.since or self.nights[-1])
+        return {
+            "verdict": str(verdict),
+            "gates": gates,
+            "measure": str(record.measure),
+            "op": record.op,
+            "dtype": record.dtype,
+            "case_id": record.case_id,
+            "before_us": assessment.before if is_time else None,
+            "now_us": assessment.now if is_time else None,
+            "before_error_over_bound": None if is_time else assessment.before,
+            "now_error_over_bound": None if is_time else assessment.now,
+            "since": assessment.since.label if assessment.since else "",
+            "last_good": assessment.last_good.label if assessment.last_good else "",
+            "with": "" if verdict == CaseVerdict.SAME else upgrades,
+            "reason": assessment.reason,
+        }
 
-    def _gravity(self, judged: Judged) -> tuple[object, ...]:
-        record, verdict, gates = judged
-        wrong = gates and record["status"] == Status.FAULT and verdict.verdict != MISSING
-        place = VERDICTS.index(self._name(record, verdict))
-        return not gates, not wrong, place, -_size(verdict), record["case_id"]
+    def _reported_verdict(self, case: AssessedCase) -> CaseVerdict:
+        """Return the verdict to show. After the first run, a failing new case is newly failing."""
+        is_new_failure = case.verdict == CaseVerdict.NEW and case.record.status != Status.PASS
+        return (
+            CaseVerdict.NEWLY_FAILING if is_new_failure and len(self.nights) > 1 else case.verdict
+        )
+
+    def _gravity(self, case: AssessedCase) -> tuple[object, ...]:
+        """Return a sort key: cases that gate, wrong ones first, then by verdict and by size."""
+        record, assessment, gates = case
+        is_wrong = gates and record.status == Status.FAULT and case.verdict != CaseVerdict.MISSING
+        rank = _RANKS[self._reported_verdict(case)]
+        return not gates, not is_wrong, rank, -assessment.size, record.case_id
 
 
-def _size(verdict: Verdict) -> float:
-    return abs(math.log(verdict.now / verdict.before)) if verdict.now and verdict.before else 0.0
+def _faults_of(record: Record) -> list[tuple[str, Kind]]:
+    return [(record.op, fault.kind) for fault in record.faults]
 
 
-def _faults(record: Seen) -> list[tuple[str, str]]:
-    return [(record["op"], fault["kind"]) for fault in record.get("faults", ())]
-
-
-def _is_chosen(record: Seen, settings: Settings) -> bool:
-    """A case that `--op` or `--dtype` left out is not missing."""
-    dtypes = settings.dtype
-    return settings.chooses(record["op"]) and (not dtypes or dtype_of(record) in dtypes)
+def _is_selected(record: Record, settings: Settings) -> bool:
+    """Return whether `--op` and `--dtype` select the case. If not, it is not missing."""
+    return settings.chooses(record.op) and (not settings.dtype or record.dtype in settings.dtype)

@@ -1,4 +1,4 @@
-"""Whether two timings of one case differ. docs/nightly.md gives the reasons for each figure."""
+"""Whether two timings of one case differ. docs/nightly.md gives the reasons for each threshold."""
 
 import functools
 import itertools
@@ -7,85 +7,109 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...model.record import DISCREDITING, Evidence, Seen
+from ...model.faults import Status
+from ...model.record import DISCREDITING, Evidence, Record
+from .verdicts import TIME_CHANGED, CaseVerdict
 
-SLOWER, FASTER, SAME, UNSURE = "slower", "faster", "same", "unsure"
-
-LEAST_CHANGE = math.log(1.03)
-LEAST_LEFT = math.log(1.025)  # of a slowdown that is not yet fixed
-LEAST_SUSPECT = math.log(1.02)  # in one of two measurements, whose mean then decides
-_LEAST_CHANGE_US = 0.5
-_LEAST_BEYOND_ATEN = math.log(1.025)
-_FALSE_ALARMS = 0.01  # for a whole run, before the second measurement
+MIN_CHANGE = math.log(1.03)  # a smaller change is never reported
+MIN_REMAINDER = math.log(1.025)  # a slowdown stays open while this much of it is left
+MIN_SUSPECT = math.log(1.02)  # a change of this size is measured again, and the mean decides
+_MIN_CHANGE_US = 0.5
+_MIN_BEYOND_ATEN = math.log(1.025)  # a kernel must move this much more than aten did
+_FALSE_ALARM_RATE = 0.01  # for a whole run, before the second measurement
 
 
-class Change(NamedTuple):
-    """From a baseline to one measurement, as logarithms, with the machine's part taken out."""
+class TimeChange(NamedTuple):
+    """The change from a baseline to one measurement, with the machine's part taken out.
 
-    own: float
+    The first three fields are natural logarithms: `kernel` is 0.095 for a slowdown of 10%.
+    """
+
+    kernel: float
     aten: float
-    standard_error: float
+    standard_error: float  # of `kernel`
     now_us: float
 
     @property
     def is_shared(self) -> bool:
-        """Whether aten moved alike."""
-        own, aten = abs(self.own), math.copysign(1, self.own) * self.aten
-        return own / 2 <= aten <= 2 * own and own - aten < _LEAST_BEYOND_ATEN
+        """Whether aten moved in the same direction, and about as far."""
+        kernel = abs(self.kernel)
+        aten = math.copysign(1, self.kernel) * self.aten
+        return kernel / 2 <= aten <= 2 * kernel and kernel - aten < _MIN_BEYOND_ATEN
 
-    def is_at_least(self, least: float) -> bool:
-        moved_us = abs(self.now_us * math.expm1(-self.own))
-        return abs(self.own) >= least and moved_us >= _LEAST_CHANGE_US
-
-
-def is_timed(record: Seen) -> bool:
-    """Whether it holds a card's time that can be believed."""
-    believed = not any(flag in DISCREDITING for flag in record.get("flags", ()))
-    passed = record["status"] == "pass" and record["evidence"] == Evidence.MEASURED
-    return passed and believed and 0 < record.get("time_us", 0) < math.inf
+    def is_at_least(self, threshold: float) -> bool:
+        """Return whether the kernel moved by `threshold`, and by half a microsecond too."""
+        moved_us = abs(self.now_us * math.expm1(-self.kernel))
+        return abs(self.kernel) >= threshold and moved_us >= _MIN_CHANGE_US
 
 
-def standard_error(record: Seen) -> float:
-    low, high = record.get("time_low_us", 0), record.get("time_high_us", 0)
+def is_timed(record: Record) -> bool:
+    """Return whether the record holds a GPU time that can be trusted."""
+    return (
+        record.status == Status.PASS
+        and record.evidence == Evidence.MEASURED
+        and not any(flag in DISCREDITING for flag in record.flags)
+        and 0 < (record.time_us or 0) < math.inf
+    )
+
+
+def time_us(record: Record) -> float:
+    """Return the time of a record that `is_timed`."""
+    assert record.time_us
+    return record.time_us
+
+
+def standard_error(record: Record) -> float:
+    """Return the standard error of the log time, taken as a quarter of its interval."""
+    low, high = record.time_low_us or 0, record.time_high_us or 0
     return math.log(high / low) / 4 if min(low, high) > 0 else 0.0
 
 
 @functools.cache
-def _deviations(cases: int) -> float:
-    """Bonferroni's correction for the number of cases."""
-    return statistics.NormalDist().inv_cdf(1 - _FALSE_ALARMS / max(cases, 1))
+def _critical_z(cases: int) -> float:
+    """Return how many standard errors a change must exceed, by Bonferroni's correction."""
+    return statistics.NormalDist().inv_cdf(1 - _FALSE_ALARM_RATE / max(cases, 1))
 
 
-def scatter_of(quiet: Iterable[float]) -> float:
-    """The deviation from night to night, which neither a step nor a drift inflates."""
-    moves = sorted(abs(b - a) for a, b in itertools.pairwise(quiet))[:-1]
+def nightly_scatter(quiet_changes: Iterable[float]) -> float:
+    """Return the usual move between nights. The largest is dropped, since it may be a real step."""
+    moves = sorted(abs(b - a) for a, b in itertools.pairwise(quiet_changes))[:-1]
     return statistics.fmean(moves) if len(moves) > 3 else 0.0
 
 
-def _once(change: Change, cases: int, scatter: float) -> tuple[str, str]:
-    if not change.is_at_least(LEAST_CHANGE):
-        return SAME, ""
-    if abs(change.own) < _deviations(cases) * change.standard_error:
-        return UNSURE, "the samples scatter as much"
-    if abs(change.own) < _deviations(cases) * scatter:
-        return UNSURE, "this case scatters as much from night to night"
+def _judge_once(change: TimeChange, cases: int, scatter: float) -> tuple[CaseVerdict, str]:
+    if not change.is_at_least(MIN_CHANGE):
+        return CaseVerdict.SAME, ""
+    if abs(change.kernel) < _critical_z(cases) * change.standard_error:
+        return CaseVerdict.UNSURE, "the samples scatter as much"
+    if abs(change.kernel) < _critical_z(cases) * scatter:
+        return CaseVerdict.UNSURE, "this case scatters as much from night to night"
     if change.is_shared:
-        return UNSURE, f"aten moved too, by {math.expm1(change.aten):+.1%}: it may be the machine"
-    return SLOWER if change.own > 0 else FASTER, ""
+        aten_moved = f"aten moved too, by {math.expm1(change.aten):+.1%}"
+        return CaseVerdict.UNSURE, f"{aten_moved}: it may be the machine"
+    return CaseVerdict.SLOWER if change.kernel > 0 else CaseVerdict.FASTER, ""
 
 
 def judge_change(
-    change: Change, again: Change | None, cases: int, scatter: float
-) -> tuple[str, str]:
-    """The verdict and its reason. `again` is by a second measurement."""
-    verdict, reason = _once(change, cases, scatter)
-    if again is None:
-        return verdict, "measured once" if verdict in (SLOWER, FASTER) else reason
-    if change.own * again.own > 0 and all(c.is_at_least(LEAST_SUSPECT) for c in (change, again)):
-        # The baseline's own error is in both, so the mean's is not much less than either's.
-        means = ((a + b) / 2 for a, b in zip(change, again, strict=True))
-        both, reason = _once(Change(*means), cases, 0.85 * scatter)
-        return both, "measured twice" if both in (SLOWER, FASTER) else reason
-    if verdict in (SLOWER, FASTER):
-        return UNSURE, f"{verdict} at first, but not when measured again"
+    first: TimeChange, second: TimeChange | None, cases: int, scatter: float
+) -> tuple[CaseVerdict, str]:
+    """Return the verdict on a change of time, and its reason.
+
+    Parameters:
+        first: The change by the first measurement.
+        second: The change by a second measurement, if there was one.
+        cases: How many cases the run timed. More cases give more chances of a false alarm.
+        scatter: The case's `nightly_scatter`.
+    """
+    verdict, reason = _judge_once(first, cases, scatter)
+    if second is None:
+        return verdict, "measured once" if verdict in TIME_CHANGED else reason
+    same_direction = first.kernel * second.kernel > 0
+    if same_direction and first.is_at_least(MIN_SUSPECT) and second.is_at_least(MIN_SUSPECT):
+        mean = TimeChange(*((a + b) / 2 for a, b in zip(first, second, strict=True)))
+        # The baseline's error is in both measurements, so their mean scatters nearly as much.
+        verdict, reason = _judge_once(mean, cases, 0.85 * scatter)
+        return verdict, "measured twice" if verdict in TIME_CHANGED else reason
+    if verdict in TIME_CHANGED:
+        return CaseVerdict.UNSURE, f"{verdict} at first, but not when measured again"
     return verdict, reason

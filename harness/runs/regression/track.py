@@ -1,241 +1,235 @@
-"""One case followed from run to run: its baseline, and its verdict on each."""
+"""One case followed from run to run: its baseline, and its verdict on each night.
+
+The baseline moves only to a gain that is trusted, or to a result that the user has accepted. So a
+regression is reported on every night until it is fixed, and a slow drift adds up until it shows.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from ...model.faults import JUDGED, Status
-from ...model.record import Evidence, Measure, Seen
-from ..results.coverage import fault_classes
+from ...model.faults import JUDGED, FaultClass, Status
+from ...model.record import Evidence, Measure, Record
 from . import changing
 from .baseline import LASTING_NIGHTS, Baseline
-from .machine import Machine, Reading
+from .machine import ImpliedLevel, Machine
 from .times import (
-    FASTER,
-    LEAST_CHANGE,
-    LEAST_LEFT,
-    SAME,
-    SLOWER,
-    UNSURE,
-    Change,
+    MIN_CHANGE,
+    MIN_REMAINDER,
+    TimeChange,
     is_timed,
     judge_change,
-    scatter_of,
+    nightly_scatter,
+    time_us,
 )
+from .verdicts import TIME_CHANGED, Assessment, CaseVerdict, Night
 
-NEWLY_FAILING, FIXED, ERROR_GROWN = "newly failing", "fixed", "error grown"
-NEW, MISSING = "new", "missing"
-VERDICTS = (NEWLY_FAILING, SLOWER, ERROR_GROWN, MISSING, UNSURE, FIXED, FASTER, NEW, SAME)
-
-
-@dataclass(frozen=True)
-class Night:
-    """A run, as one implementation's history sees it."""
-
-    run: str
-    started: str = ""
-    commit: str = ""  # short, and marked if the checkout had changes
-    source_hash: str = ""
-    versions: tuple[tuple[str, str], ...] = ()
-    timed_cases: int = 1
-    upgraded: bool = False  # a version differs from the night before's
-
-    @property
-    def label(self) -> str:
-        return self.commit or f"run {self.run}"
+ACCEPTABLE = (CaseVerdict.SLOWER, CaseVerdict.ERROR_GROWN, CaseVerdict.UNSURE)
+_UNCHANGED = Assessment(CaseVerdict.SAME)
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    verdict: str
-    reason: str = ""
-    before: float | None = None  # microseconds, or an error as a share of the bound
-    now: float | None = None
-    since: Night | None = None  # where it began
-    last_good: Night | None = None
+def _describe_failure(record: Record) -> str:
+    faults = "; ".join(f"{fault.kind}: {fault.actual}" for fault in record.faults)
+    return faults if record.status == Status.FAULT else f"known failure: {record.reason or faults}"
 
 
-class Judged(NamedTuple):
-    record: Seen
-    verdict: Verdict
-    gates: bool
-
-
-_UNCHANGED = Verdict(SAME)
-
-
-def version_changes(before: Night | None, now: Night) -> str:
-    old = dict(before.versions) if before else {}
-    return ", ".join(f"{n} {old[n]} to {v}" for n, v in now.versions if old.get(n, v) != v)
-
-
-def _detail(record: Seen) -> str:
-    said = "; ".join(f"{fault['kind']}: {fault['came']}" for fault in record.get("faults", ()))
-    return (
-        said if record["status"] == Status.FAULT else f"known failure: {record.get('reason', said)}"
-    )
-
-
-class Track:
-    """The baseline moves only to a gain that is believed, or to a result that was accepted."""
+class CaseTrack:
+    """The history of one case by one measure. Call `step` with its record of each night."""
 
     def __init__(self, machine: Machine) -> None:
-        self.classes: set[str] | None = None  # of the faults when it was last judged
+        self.fault_classes: set[FaultClass] | None = None  # when it was last judged, if ever
         self._machine = machine
-        self._first_error: Seen | None = None
-        self._first_changing: Seen | None = None
-        self._baselines: dict[str, Baseline] = {}  # for each timing method
-        self._change = 0.0  # over the baseline, when it was last timed
-        self._dearer: Verdict | None = None  # on changing shapes
-        self._changing_good: Night | None = None
-        self._gains = 0
-        self._passed: Night | None = None
-        self._last_good: Night | None = None
-        self._began: dict[str, tuple[Night, str]] = {}  # for each verdict that is standing
+        self._last_passed: Night | None = None
+        self._last_good: Night | None = None  # it passed, with no slowdown or grown error
+        self._open_since: dict[CaseVerdict, Night] = {}  # for each verdict that still holds
+        self._error_baseline: Record | None = None
+        self._time_baselines: dict[str, Baseline] = {}  # for each timing method
+        self._last_change = 0.0  # over the baseline, when it was last timed
+        self._is_drift = False  # the open slowdown built up over several nights
+        self._faster_nights = 0  # in a row
+        self._changing_baseline: Record | None = None
+        self._changing_slowdown: Assessment | None = None
+        self._changing_last_good: Night | None = None
 
-    def readings(self, record: Seen) -> dict[str, Reading]:
-        baseline = self._baselines.get(record.get("method", ""))
-        return baseline.readings(record) if baseline and is_timed(record) else {}
+    def implied_levels(self, record: Record) -> dict[str, ImpliedLevel]:
+        """Return what the record's times imply about the machine, if there is a baseline."""
+        baseline = self._time_baselines.get(record.method)
+        return baseline.implied_levels(record) if baseline and is_timed(record) else {}
 
     def step(
         self,
-        record: Seen,
+        record: Record,
         night: Night,
-        again: Seen | None = None,
-        before_again: Seen | None = None,
+        confirmation: Record | None = None,
+        base_confirmation: Record | None = None,
         accepted: bool = False,
         fault_began: Night | None = None,
-    ) -> Verdict:
-        """Judge a record of `JUDGED` status, and take it into the history.
+    ) -> Assessment:
+        """Assess a record that has a verdict, and add it to the history.
 
-        `fault_began` is since when other cases have shown its fault. A new case dates from then.
+        Parameters:
+            confirmation: The second timing of the case, if there was one.
+            base_confirmation: With `--against`, the base's timing in those same rounds.
+            accepted: The user has made this night the baseline, with `harness accept`.
+            fault_began: Since when other cases have shown its fault. A new case dates from then.
         """
-        assert record["status"] in JUDGED
-        earlier, self.classes = self.classes, fault_classes(record)
-        if record["status"] != Status.PASS:
-            since, _ = self._begin(NEWLY_FAILING, (earlier is None and fault_began) or night)
-            if earlier is None:
-                return Verdict(NEW, _detail(record), since=since)
-            if self._passed or self.classes - earlier:
-                return Verdict(NEWLY_FAILING, _detail(record), None, None, since, self._passed)
-            return Verdict(SAME, f"failed before too; {_detail(record)}", since=since)
+        assert record.status in JUDGED
+        earlier_classes, self.fault_classes = self.fault_classes, record.fault_classes()
+        if record.status != Status.PASS:
+            began = fault_began if earlier_classes is None and fault_began else night
+            since = self._open_since.setdefault(CaseVerdict.NEWLY_FAILING, began)
+            failure = _describe_failure(record)
+            if earlier_classes is None:
+                return Assessment(CaseVerdict.NEW, failure, since=since)
+            if self._last_passed or self.fault_classes - earlier_classes:
+                return Assessment(
+                    CaseVerdict.NEWLY_FAILING, failure, since=since, last_good=self._last_passed
+                )
+            return Assessment(CaseVerdict.SAME, f"failed before too; {failure}", since=since)
 
-        self._passed = night
-        self._began.pop(NEWLY_FAILING, None)
-        if record["measure"] == Measure.ACCURACY:
-            verdict = self._error(record, night)
+        self._last_passed = night
+        self._open_since.pop(CaseVerdict.NEWLY_FAILING, None)
+        if record.measure == Measure.ACCURACY:
+            result = self._assess_error(record, night)
         else:
-            verdict = self._changing(record, night, self._time(record, night, again, before_again))
-        if accepted and verdict.verdict in (SLOWER, ERROR_GROWN, UNSURE):
+            result = self._assess_time(record, night, confirmation, base_confirmation)
+            self._update_changing_shapes(record, night)
+            if self._changing_slowdown and result.verdict != CaseVerdict.SLOWER:
+                result = self._changing_slowdown
+        if accepted and result.verdict in ACCEPTABLE:
             self._restart(record, night)
-            self._first_changing = record if changing.has_figures(record) else None
-            self._dearer = None
-            return Verdict(SAME, f"{verdict.verdict}, and accepted", verdict.before, verdict.now)
-        if earlier is None:
-            return Verdict(NEW, now=verdict.now)
-        return Verdict(FIXED) if earlier and verdict.verdict != SLOWER else verdict
+            self._changing_baseline = record if changing.has_figures(record) else None
+            self._changing_slowdown = None
+            reason = f"{result.verdict}, and accepted"
+            return Assessment(CaseVerdict.SAME, reason, result.before, result.now)
+        if earlier_classes is None:
+            return Assessment(CaseVerdict.NEW, now=result.now)
+        if earlier_classes and result.verdict != CaseVerdict.SLOWER:
+            return Assessment(CaseVerdict.FIXED)
+        return result
 
-    def _begin(self, verdict: str, night: Night, how: str = "") -> tuple[Night, str]:
-        return self._began.setdefault(verdict, (night, how))
+    def _restart(self, record: Record, night: Night) -> None:
+        """Make the record the baseline of both time and error."""
+        baseline = self._time_baselines.get(record.method) if is_timed(record) else None
+        self._time_baselines = {}
+        if baseline:
+            baseline.restart(record)
+            self._time_baselines[record.method] = baseline
+        self._error_baseline = None if record.error_ratio is None else record
+        self._open_since = {}
+        self._last_change = 0.0
+        self._faster_nights = 0
+        self._last_good = night
 
-    def _restart(self, record: Seen, night: Night) -> None:
-        method = record.get("method", "")
-        kept = self._baselines.get(method) if is_timed(record) else None
-        self._baselines = {method: kept} if kept else {}
-        if kept:
-            kept.restart(record)
-        self._first_error = record if "error_ratio" in record else None
-        self._began, self._change, self._gains, self._last_good = {}, 0.0, 0, night
-
-    def _error(self, record: Seen, night: Night) -> Verdict:
-        if "error_ratio" not in record:
+    def _assess_error(self, record: Record, night: Night) -> Assessment:
+        if record.error_ratio is None:
             return _UNCHANGED
-        before = self._first_error = self._first_error or record
-        old, new = before["error_ratio"], record["error_ratio"]
-        # The absolute error too, since the share also grows when a scaled bound is taken back.
-        absolute = record.get("max_abs_error", 1) > before.get("max_abs_error", 0)
-        if new > 1.5 * old and new > old + 0.15 and absolute:
-            since, _ = self._begin(ERROR_GROWN, night)
-            return Verdict(ERROR_GROWN, "still within the bound", old, new, since, self._last_good)
-        self._began.clear()
+        baseline = self._error_baseline = self._error_baseline or record
+        old, new = baseline.error_ratio or 0.0, record.error_ratio
+        # The ratio also grows when a `bound-scale` is removed, so the absolute error must grow too.
+        new_absolute = 1 if record.max_abs_error is None else record.max_abs_error
+        if new > 1.5 * old and new > old + 0.15 and new_absolute > (baseline.max_abs_error or 0):
+            since = self._open_since.setdefault(CaseVerdict.ERROR_GROWN, night)
+            reason = "still within the bound"
+            return Assessment(CaseVerdict.ERROR_GROWN, reason, old, new, since, self._last_good)
+        self._open_since.clear()
         self._last_good = night
         return _UNCHANGED
 
-    def _changing(self, record: Seen, night: Night, on_device: Verdict) -> Verdict:
-        """A night without these figures fixes nothing."""
-        if changing.has_figures(record):
-            self._first_changing = self._first_changing or record
-            if reason := changing.how_worse(self._first_changing, record):
-                since = self._dearer.since if self._dearer else night
-                self._dearer = Verdict(SLOWER, reason, None, None, since, self._changing_good)
-            else:
-                self._dearer, self._changing_good = None, night
-        return self._dearer if self._dearer and on_device.verdict != SLOWER else on_device
-
-    def _undecided(self, reason: str, now_us: float | None = None) -> Verdict:
-        """A night that cannot tell fixes nothing."""
-        if SLOWER not in self._began:
-            return Verdict(UNSURE, reason)
-        before_us, since = now_us and now_us / math.exp(self._change), self._began[SLOWER][0]
-        reason = f"not seen to be fixed; {reason}"
-        return Verdict(SLOWER, reason, before_us, now_us, since, self._last_good)
-
-    def _time(
-        self, record: Seen, night: Night, again: Seen | None, before_again: Seen | None
-    ) -> Verdict:
-        if record["evidence"] != Evidence.MEASURED:
-            return Verdict(SAME, "right both times; only a card's times are compared")
-        if not is_timed(record):
-            flags = ", ".join(record.get("flags", ()))
-            return self._undecided(f"the time is flagged {flags}" if flags else "it has no time")
-        now_us, method = record["time_us"], record.get("method", "")
-        if not (baseline := self._baselines.get(method)):
-            slowdown = self._change if SLOWER in self._began else 0.0
-            self._baselines[method] = Baseline(record, self._machine, slowdown)
-            if len(self._baselines) > 1:
-                return self._undecided("it is the first night of this timing method", now_us)
-            self._last_good = night
-            return Verdict(NEW, now=now_us)
-
-        change = baseline.change(record, self._machine)
-        if not again or not is_timed(again):
-            second = change._replace(own=0.0) if again else None
-        elif before_again and is_timed(before_again):
-            second = Baseline(before_again, Machine()).change(again, Machine())
+    def _update_changing_shapes(self, record: Record, night: Night) -> None:
+        """Open or close a slowdown on changing shapes. It stays open on a night without figures."""
+        if not changing.has_figures(record):
+            return
+        self._changing_baseline = self._changing_baseline or record
+        if reason := changing.describe_slowdown(self._changing_baseline, record):
+            since = self._changing_slowdown.since if self._changing_slowdown else night
+            self._changing_slowdown = Assessment(
+                CaseVerdict.SLOWER, reason, since=since, last_good=self._changing_last_good
+            )
         else:
-            second = baseline.change(again, self._machine)
-        verdict, reason = judge_change(
-            change, second, night.timed_cases, scatter_of(baseline.quiet)
-        )
-        left = change._replace(own=max(0, (change.own + (second or change).own) / 2))
-        if verdict != SLOWER and SLOWER in self._began and left.is_at_least(LEAST_LEFT):
-            verdict, reason = SLOWER, "; ".join(filter(None, ["not seen to be fixed", reason]))
-        shared = min(change.own, change.aten, key=abs) if change.is_shared else 0.0
-        baseline.note(record, self._machine, shared if verdict != SLOWER else 0, night.upgraded)
-        if verdict in (SAME, UNSURE):
-            baseline.quiet.append(change.own - (shared if verdict == UNSURE else 0))
-        return self._conclude(verdict, reason, change, record, night)
+            self._changing_slowdown, self._changing_last_good = None, night
 
-    def _conclude(
-        self, verdict: str, reason: str, change: Change, record: Seen, night: Night
-    ) -> Verdict:
-        figures = (change.now_us / math.exp(change.own), change.now_us)
-        gradual, self._change = change.own - self._change < LEAST_CHANGE, change.own
-        self._gains = self._gains + 1 if verdict == FASTER else 0
-        for ended in {SLOWER, FASTER} - {verdict}:
-            self._began.pop(ended, None)
-        if verdict == UNSURE:
-            return Verdict(UNSURE, reason, *figures, None, self._last_good)
-        if verdict == SLOWER:
-            since, how = self._begin(SLOWER, night, "; a drift over several runs" * gradual)
-            return Verdict(SLOWER, reason + how, *figures, since, self._last_good)
+    def _assess_without_comparison(self, reason: str, now_us: float | None = None) -> Assessment:
+        """Assess a night whose time cannot be compared. An open slowdown stays open."""
+        if not (since := self._open_since.get(CaseVerdict.SLOWER)):
+            return Assessment(CaseVerdict.UNSURE, reason)
+        before_us = now_us / math.exp(self._last_change) if now_us else None
+        reason = f"not seen to be fixed; {reason}"
+        return Assessment(CaseVerdict.SLOWER, reason, before_us, now_us, since, self._last_good)
+
+    def _assess_time(
+        self,
+        record: Record,
+        night: Night,
+        confirmation: Record | None,
+        base_confirmation: Record | None,
+    ) -> Assessment:
+        if record.evidence != Evidence.MEASURED:
+            return Assessment(CaseVerdict.SAME, "right both times; only GPU times are compared")
+        if not is_timed(record):
+            flags = ", ".join(record.flags)
+            reason = f"the time is flagged {flags}" if flags else "it has no time"
+            return self._assess_without_comparison(reason)
+        was_slower = CaseVerdict.SLOWER in self._open_since
+        if not (baseline := self._time_baselines.get(record.method)):
+            slowdown = self._last_change if was_slower else 0.0
+            self._time_baselines[record.method] = Baseline(record, self._machine, slowdown)
+            if len(self._time_baselines) > 1:
+                reason = "it is the first night of this timing method"
+                return self._assess_without_comparison(reason, time_us(record))
+            self._last_good = night
+            return Assessment(CaseVerdict.NEW, now=record.time_us)
+
+        first = baseline.change(record, self._machine)
+        if confirmation is None:
+            second = None
+        elif not is_timed(confirmation):  # it confirms nothing
+            second = first._replace(kernel=0.0)
+        elif base_confirmation and is_timed(base_confirmation):
+            second = Baseline(base_confirmation, Machine()).change(confirmation, Machine())
+        else:
+            second = baseline.change(confirmation, self._machine)
+        scatter = nightly_scatter(baseline.quiet_changes)
+        verdict, reason = judge_change(first, second, night.timed_cases, scatter)
+        remainder = first._replace(kernel=max(0, (first.kernel + (second or first).kernel) / 2))
+        if was_slower and verdict != CaseVerdict.SLOWER and remainder.is_at_least(MIN_REMAINDER):
+            verdict = CaseVerdict.SLOWER
+            reason = "; ".join(filter(None, ["not seen to be fixed", reason]))
+        shared = 0.0
+        if first.is_shared and verdict != CaseVerdict.SLOWER:
+            shared = min(first.kernel, first.aten, key=abs)
+        baseline.update(record, self._machine, shared, night.upgraded)
+        if verdict == CaseVerdict.SAME:
+            baseline.quiet_changes.append(first.kernel)
+        elif verdict == CaseVerdict.UNSURE:
+            baseline.quiet_changes.append(first.kernel - shared)
+        return self._apply_time_verdict(verdict, reason, first, record, night)
+
+    def _apply_time_verdict(
+        self, verdict: CaseVerdict, reason: str, change: TimeChange, record: Record, night: Night
+    ) -> Assessment:
+        """Open or close a change of time as the verdict says, and move the baseline to a gain."""
+        times_us = (change.now_us / math.exp(change.kernel), change.now_us)
+        is_small_step = change.kernel - self._last_change < MIN_CHANGE
+        self._last_change = change.kernel
+        self._faster_nights = self._faster_nights + 1 if verdict == CaseVerdict.FASTER else 0
+        for ended in set(TIME_CHANGED) - {verdict}:
+            self._open_since.pop(ended, None)
+        if verdict == CaseVerdict.UNSURE:
+            return Assessment(verdict, reason, *times_us, None, self._last_good)
+        if verdict == CaseVerdict.SLOWER:
+            if verdict not in self._open_since:
+                self._open_since[verdict], self._is_drift = night, is_small_step
+            if self._is_drift:
+                reason += "; a drift over several runs"
+            return Assessment(
+                verdict, reason, *times_us, self._open_since[verdict], self._last_good
+            )
         edited = night.source_hash != (self._last_good or night).source_hash
         self._last_good = night
-        if verdict == SAME:
-            self._baselines[record.get("method", "")].add_quiet_night(record)
-            return Verdict(SAME, reason, *figures)
-        since, _ = self._begin(FASTER, night)
+        if verdict == CaseVerdict.SAME:
+            self._time_baselines[record.method].add_quiet_night(record)
+            return Assessment(verdict, reason, *times_us)
+        since = self._open_since.setdefault(verdict, night)
         # With no change of code to explain it, a gain may be luck: it must last.
-        if edited or self._gains == LASTING_NIGHTS:
+        if edited or self._faster_nights == LASTING_NIGHTS:
             self._restart(record, night)
-        return Verdict(FASTER, reason, *figures, since)
+        return Assessment(verdict, reason, *times_us, since)

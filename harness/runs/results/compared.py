@@ -11,54 +11,61 @@ from reports.tables import Side
 from ...model.errors import HarnessError
 from ...model.faults import Obstacle, Status
 from ...model.record import Evidence, Measure
-from ...model.settings import Settings
-from ...project.implementations import OURS, Implementation, resolve
+from ...model.settings import DEFAULT_IMPL, Settings
+from ...project.implementations import Implementation, resolve
 from ...store.folder import Run
 from .coverage import gaps_in
+from .table import records_in
 from .verdict import gap_lines
 
 
 def _current_hash(side: Side, given: str | None) -> str | None:
-    """Return the hash of the side's implementation as it is now, if it is on this machine."""
+    """Return the hash of the side's implementation as it is now, if it is on this machine.
+
+    `given` is the `--impl` that the user typed for this side, if any.
+    """
     impl, header = side.subjects[0].impl, Run.open(side.sources[-1].folder).header
-    if impl == OURS or given not in (None, impl):
-        with contextlib.suppress(HarnessError):  # the code is on another machine
-            return resolve([OURS if impl == OURS else str(given)])[0].code_hash()
+    with contextlib.suppress(HarnessError):  # the code is on another machine
+        if impl == DEFAULT_IMPL:  # it is installed with the harness, wherever the run had it
+            return resolve([impl])[0].code_hash()
+        if given is not None and given != impl:
+            return resolve([given])[0].code_hash()
     path = header.implementations[impl].path or ""
     module = impl if impl.partition(".")[0] == Path(path).stem else ""
     recorded = Implementation(impl, path, module, header.cwd or "")
     return recorded.code_hash() if path and Path(path).exists() else None
 
 
-def other_code(side: Side, given: str | None) -> Iterator[str]:
-    """Yield a doubt if the verdicts that stand for a vendor or a GPU are not of today's code.
+def outdated_code_doubts(side: Side, given: str | None) -> Iterator[str]:
+    """Yield a doubt if the verdicts of a vendor or a GPU are not of today's code.
 
-    Timings of an earlier version that stand beside current verdicts are only warned of.
+    Timings of an earlier version beside current verdicts get only a warning, elsewhere.
     """
-    rows = side.table[
-        (side.table["evidence"] != Evidence.IMPORTED) & (side.table["source_hash"] != "")
-    ]
-    verdicts = rows[rows["measure"] == Measure.ACCURACY]
-    if (rows := rows if verdicts.empty else verdicts).empty:
+    table = side.table
+    rows = table[(table["evidence"] != Evidence.IMPORTED) & (table["source_hash"] != "")]
+    if not (verdicts := rows[rows["measure"] == Measure.ACCURACY]).empty:
+        rows = verdicts
+    if rows.empty:
         return
-    current = _current_hash(side, given)
-    other = rows[
-        rows["earlier_version"] | (rows["source_hash"] != (current or rows["source_hash"]))
-    ]
-    if not other.empty:
-        runs = [source for source in side.sources if source.run in set(other["run"])]
-        kind = "reference run" if all(run.reference for run in runs) else "run"
+    is_outdated = rows["earlier_version"]
+    if current := _current_hash(side, given):
+        is_outdated = is_outdated | (rows["source_hash"] != current)
+    if not (outdated := rows[is_outdated]).empty:
+        sources = [source for source in side.sources if source.run in set(outdated["run"])]
+        kind = "reference run" if all(source.reference for source in sources) else "run"
         yield (
             f"The {kind} of {side.label} is of another version of {side.subjects[0].impl} than "
-            f"today's, for {some_of(list(other['op'].unique()))}. Add --run-missing to run today's"
+            f"today's, for {some_of(list(outdated['op'].unique()))}. Add --run-missing to run "
+            "today's"
         )
 
 
-def other_code_than_each_other(baseline: Side, target: Side) -> Iterator[str]:
-    """Yield a doubt if two vendors ran different versions of what is one implementation."""
-    rows = [side.rows(Measure.ACCURACY) for side in (baseline, target)]
-    first, second = (set(each["source_hash"]) - {""} for each in rows)
-    if first and second and first.isdisjoint(second):
+def different_code_doubts(baseline: Side, target: Side) -> Iterator[str]:
+    """Yield a doubt if two vendors ran different versions of one implementation."""
+    baseline_hashes, target_hashes = (
+        set(side.rows(Measure.ACCURACY)["source_hash"]) - {""} for side in (baseline, target)
+    )
+    if baseline_hashes and target_hashes and baseline_hashes.isdisjoint(target_hashes):
         yield (
             f"{baseline.label} and {target.label} ran different versions of the code. If that is "
             "meant, give the two run ids"
@@ -73,13 +80,18 @@ def missed_on_target(comparison: Comparison) -> list[str]:
     target, left = comparison.target, comparison.left_on_target
     absent = left[left["target_status"] == "absent"]
     reasons = dict(zip(absent["case_id"], absent["reason"], strict=True))
-    not_run = {"status": Status.NOT_CHECKED, "obstacle": Obstacle.NOT_RUN, "flags": ()}
-    wanted = [
-        {**record, **not_run, "impl": target.subjects[0].impl, "reason": reasons[record["case_id"]]}
-        for record in comparison.baseline.rows(Measure.ACCURACY)["record"]
-        if record["case_id"] in reasons and not target.dtype_lacked_for(record["case_id"])
+    not_run = [
+        record.replace(
+            impl=target.subjects[0].impl,
+            status=Status.NOT_CHECKED,
+            obstacle=Obstacle.NOT_RUN,
+            reason=reasons[record.case_id],
+            flags=(),
+        )
+        for record in records_in(comparison.baseline.rows(Measure.ACCURACY))
+        if record.case_id in reasons and not target.dtype_lacked_for(record.case_id)
     ]
-    own = list(target.rows(Measure.ACCURACY)["record"])
-    known = {(gap.op, gap.missed) for gap in gaps_in(own, Settings())}
-    gaps = [gap for gap in gaps_in(own + wanted, Settings()) if (gap.op, gap.missed) not in known]
+    records = records_in(target.rows(Measure.ACCURACY))
+    reported = {(gap.op, gap.missed) for gap in gaps_in(records, Settings())}
+    gaps = [g for g in gaps_in(records + not_run, Settings()) if (g.op, g.missed) not in reported]
     return [f"Target: {line}" for line in gap_lines(gaps)]

@@ -6,15 +6,15 @@ accepted their failure.
 """
 
 import collections
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from reports.groups import some_of
 
-from ...model.case import ATEN, Case
-from ...model.faults import JUDGED, KINDS, FaultClass, Flag, Kind, Obstacle, Status
+from ...model.case import ATEN
+from ...model.faults import Flag, Obstacle, Status
 from ...model.groups import Group, groups_of
-from ...model.record import Evidence, Measure, Seen, dtype_of
+from ...model.record import Evidence, Measure, Record
 from ...model.settings import Settings
 
 # The obstacles that can make a verdict inconclusive, and how to get past each.
@@ -28,10 +28,6 @@ _ADVICE = {
     Obstacle.NOT_RUN: "Run the baseline's cases there with `harness check --cases RUN`",
 }
 _NEEDS_A_GPU = (Obstacle.NO_GPU, Obstacle.TOO_MANY_PROGRAMS)
-# With one of these faults, the call gave no result to compare.
-_NO_RESULT = {Kind.WRONG_SHAPE, Kind.WRONG_EXCEPTION, Kind.NO_EXCEPTION} | {
-    kind for kind, (category, _) in KINDS.items() if category == FaultClass.CRASH
-}
 
 
 @dataclass(frozen=True)
@@ -41,118 +37,102 @@ class Gap:
     impl: str
     op: str
     missed: tuple[str, ...]  # the groups; none if no value at all was compared
-    reason: str  # the commonest among the cases that were left
+    reason: str  # the commonest among the cases that were not compared
     advice: str
 
     def __str__(self) -> str:
         groups = f" with {some_of(list(self.missed), 12)}" if self.missed else ""
-        said = f"No value was compared for {self.op} of {self.impl}{groups}: {self.reason}"
-        return ". ".join(filter(None, [said, self.advice]))
+        problem = f"No value was compared for {self.op} of {self.impl}{groups}: {self.reason}"
+        return f"{problem}. {self.advice}" if self.advice else problem
 
 
-def fault_classes(record: Seen, known_too: bool = True) -> set[str]:
-    faults = [fault for fault in record.get("faults", ()) if known_too or not fault.get("known")]
-    return {KINDS.get(fault["kind"], (FaultClass.CRASH,))[0] for fault in faults}
-
-
-def gates(record: Seen, fail_on: Collection[str]) -> bool:
-    return record["status"] == Status.FAULT and not fault_classes(record, False).isdisjoint(fail_on)
-
-
-def compared_values(record: Seen) -> bool:
-    return (
-        record["status"] in JUDGED
-        and {Flag.BOTH_RAISE, Flag.EMPTY}.isdisjoint(record.get("flags", ()))
-        and _NO_RESULT.isdisjoint(fault["kind"] for fault in record.get("faults", ()))
-    )
-
-
-def gaps_in(records: Sequence[Seen], settings: Settings) -> list[Gap]:
+def gaps_in(records: Sequence[Record], settings: Settings) -> list[Gap]:
     """Return what the ops lack for a pass. An op with a fault that gates has its verdict."""
     by_op = collections.defaultdict(list)
     for record in records:
-        counts = (
-            record["status"] not in (Status.NOT_PROVIDED, Status.ERROR)
-            and record["measure"] != Measure.COMPILE
-        )
-        if counts and record["evidence"] != Evidence.IMPORTED:
-            by_op[record["impl"], record["op"]].append(record)
-    gaps = []
-    for (impl, op), own in by_op.items():
-        if any(gates(record, settings.fail_on) for record in own):
-            continue
-        if any(
-            compared_values(record) or record["status"] == Status.KNOWN_FAILURE for record in own
+        if (
+            record.status not in (Status.NOT_PROVIDED, Status.ERROR)
+            and record.measure != Measure.COMPILE
+            and record.evidence != Evidence.IMPORTED
         ):
-            missed = dict(_missed_groups(own))
-            left = [record for each in missed.values() for record in each]
+            by_op[record.impl, record.op].append(record)
+    gaps = []
+    for (impl, op), op_records in by_op.items():
+        if any(record.gates(settings.fail_on) for record in op_records):
+            continue
+        if any(r.compared_values or r.status == Status.KNOWN_FAILURE for r in op_records):
+            missed = dict(_missed_groups(op_records))
+            uncompared = [record for members in missed.values() for record in members]
         else:
-            missed, left = {}, _left_uncompared(own, settings)
-        if left:
-            reason, obstacle = collections.Counter(map(_why_left, left)).most_common(1)[0][0]
-            advice = "Check it on a GPU" if obstacle in _NEEDS_A_GPU else _ADVICE.get(obstacle, "")
-            gaps.append(Gap(impl, op, tuple(group.name for group in missed), reason, advice))
+            missed, uncompared = {}, _should_have_compared(op_records, settings)
+        if uncompared:
+            causes = collections.Counter((_why_uncompared(r), r.obstacle) for r in uncompared)
+            (reason, obstacle), _ = causes.most_common(1)[0]
+            groups = tuple(group.name for group in missed)
+            gaps.append(Gap(impl, op, groups, reason, _advice_for(obstacle)))
     return gaps
 
 
-def _missed_groups(records: Sequence[Seen]) -> Iterator[tuple[Group, list[Seen]]]:
-    """Yield each group that no compared case is in, with its cases that could have been."""
-    checked = [record for record in records if record["measure"] == Measure.ACCURACY]
-    if not any(record.get("obstacle") in _ADVICE for record in checked):
+def _advice_for(obstacle: Obstacle | None) -> str:
+    if obstacle in _NEEDS_A_GPU:
+        return "Check it on a GPU"
+    return _ADVICE.get(obstacle, "") if obstacle else ""
+
+
+def _missed_groups(records: Sequence[Record]) -> Iterator[tuple[Group, list[Record]]]:
+    """Yield each group that has no compared case, with those of its cases that could have been."""
+    checked = [record for record in records if record.measure == Measure.ACCURACY]
+    if not any(record.obstacle in _ADVICE for record in checked):
         return
-    members = collections.defaultdict(list)
-    cases = [Case.from_json(record["case"]) for record in checked]
+    by_group = collections.defaultdict(list)
+    cases = [record.to_case() for record in checked]
     for record, groups in zip(checked, groups_of(cases), strict=True):
         for group in groups:
-            members[group].append(record)
-    for group, own in members.items():
-        is_settled = any(compared_values(record) or _is_accepted(record) for record in own)
-        if not is_settled and (left := [r for r in own if _could_be_compared(r, group)]):
-            yield group, left
+            by_group[group].append(record)
+    for group, members in by_group.items():
+        if any(record.compared_values or _is_accepted(record) for record in members):
+            continue
+        if comparable := [record for record in members if _could_be_compared(record, group)]:
+            yield group, comparable
 
 
-def _is_accepted(record: Seen) -> bool:
+def _is_accepted(record: Record) -> bool:
     """Return whether the user has let the case fail, or the function has no backward pass."""
-    return (
-        record["status"] in (Status.KNOWN_FAILURE, Status.FAULT)
-        or record.get("obstacle") == Obstacle.NO_BACKWARD
-    )
+    is_failure = record.status in (Status.KNOWN_FAILURE, Status.FAULT)
+    return is_failure or record.obstacle == Obstacle.NO_BACKWARD
 
 
-def _could_be_compared(record: Seen, group: Group) -> bool:
-    obstacle = record.get("obstacle")
+def _could_be_compared(record: Record, group: Group) -> bool:
     # Special values, such as ties and NaN, may leave a result open by their nature. So may a case
     # of the catalogue, which is the same in every run and which the user cannot change.
-    may_be_open = group.of_values or record["op"].startswith(ATEN)
-    return obstacle in _ADVICE and not (may_be_open and obstacle == Obstacle.NO_SINGLE_ANSWER)
+    may_be_open = group.of_values or record.op.startswith(ATEN)
+    if may_be_open and record.obstacle == Obstacle.NO_SINGLE_ANSWER:
+        return False
+    return record.obstacle in _ADVICE
 
 
-def _left_uncompared(records: Sequence[Seen], settings: Settings) -> list[Seen]:
+def _should_have_compared(records: Sequence[Record], settings: Settings) -> list[Record]:
     """Return the cases that should have compared a value, of an op in which none did."""
-    if not (supported := [record for record in records if record["status"] != Status.UNSUPPORTED]):
+    supported = [record for record in records if record.status != Status.UNSUPPORTED]
+    if not supported:
         # The user's choice of cases, or a library's of dtypes, may rule a whole op out.
-        chosen = settings.dtype or settings.own_cases or records[0]["op"].startswith(ATEN)
-        return (
-            []
-            if chosen
-            else [record for record in records if record["measure"] == Measure.ACCURACY]
-        )
+        if settings.dtype or settings.own_cases or records[0].op.startswith(ATEN):
+            return []
+        return [record for record in records if record.measure == Measure.ACCURACY]
     # An op that takes no integers is right to refuse them.
-    refused = {dtype_of(r) for r in supported if Flag.BOTH_RAISE in r.get("flags", ())}
-    left = [r for r in supported if "float" in dtype_of(r) or dtype_of(r) not in refused]
+    refused_dtypes = {record.dtype for record in supported if Flag.BOTH_RAISE in record.flags}
+    expected = [r for r in supported if "float" in r.dtype or r.dtype not in refused_dtypes]
     # A sweep may leave out what is too large for the device, and says so.
-    only_left_out = all(
-        r["measure"] != Measure.ACCURACY and r["status"] == Status.NOT_CHECKED for r in left
-    )
-    return [] if only_left_out else left
+    if all(r.measure != Measure.ACCURACY and r.status == Status.NOT_CHECKED for r in expected):
+        return []
+    return expected
 
 
-def _why_left(record: Seen) -> tuple[str, Obstacle]:
-    flags, reason = record.get("flags", ()), record.get("reason", "")
-    if Flag.EMPTY in flags:
-        reason = "its results are empty"
-    elif record["status"] == Status.FAULT:
-        reason = f"it fails with {record['faults'][0]['kind']}, which is outside --fail-on"
-    elif Flag.BOTH_RAISE in flags:
-        reason = reason or "it refuses the call, as the reference does"
-    return reason, record.get("obstacle", "")
+def _why_uncompared(record: Record) -> str:
+    if Flag.EMPTY in record.flags:
+        return "its results are empty"
+    if record.status == Status.FAULT:
+        return f"it fails with {record.faults[0].kind}, which is outside --fail-on"
+    if Flag.BOTH_RAISE in record.flags and not record.reason:
+        return "it refuses the call, as the reference does"
+    return record.reason

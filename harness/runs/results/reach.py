@@ -1,70 +1,79 @@
-"""How far a run has reached, as its closing lines say it, for the command and for pytest alike."""
+"""How much a run has covered, for the closing lines of both the command and pytest."""
 
 import collections
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
 
 from reports.groups import some_of
 from reports.verdict import counted
 
-from ...model.case import GRADIENT, Case
+from ...model.case import Case
 from ...model.faults import Status
-from ...model.record import Measure, Seen
-from ...project.implementations import COMPILED_ATEN, OWN_ATEN
-from .coverage import compared_values
+from ...model.record import Measure, Record
+from ...project.implementations import COMPILED_ATEN, EAGER_ATEN
 
-Reach = dict[str, Any]  # `coverage` in the command's JSON
+_LEFT = (Status.NOT_CHECKED, Status.UNSUPPORTED, Status.ERROR)
 
 
-def reach_of(records: Sequence[Seen], elements_of: Callable[[Case], int]) -> Reach:
-    """Return how many cases were compared and left, and the largest input that was compared."""
-    records = [
-        record for record in records if record["measure"] in (Measure.ACCURACY, Measure.LATENCY)
-    ]
-    compared = [Case.from_json(record["case"]) for record in records if compared_values(record)]
+class Reach(msgspec.Struct, frozen=True):
+    """`coverage` in the command's JSON."""
+
+    compared: int  # cases in which a value was compared
+    left: int  # cases that got no verdict, or that the run stopped before
+    largest_elements: int  # of a compared case
+    largest_case: str
+
+    def __str__(self) -> str:
+        counts = f"{counted(self.compared, 'case')} compared, {self.left:,} left"
+        if not self.compared:
+            return f"{counts}; no size was compared."
+        largest = counted(self.largest_elements, "element")
+        return f"{counts}; the largest size compared is {largest}, in {self.largest_case}."
+
+
+def reach_of(
+    records: Sequence[Record], elements_of: Callable[[Case], int], unreached: int = 0
+) -> Reach:
+    """Return the reach of a run, which stopped before `unreached` of its cases."""
+    records = [r for r in records if r.measure in (Measure.ACCURACY, Measure.LATENCY)]
+    compared = [record.to_case() for record in records if record.compared_values]
     largest = max(compared, key=elements_of, default=None)
-    return {
-        "compared": len(compared),
-        "left": sum(
-            record["status"] in (Status.NOT_CHECKED, Status.UNSUPPORTED, Status.ERROR)
-            for record in records
-        ),
-        "largest_elements": elements_of(largest) if largest else 0,
-        "largest_case": largest.id if largest else "",
-    }
+    return Reach(
+        compared=len(compared),
+        left=unreached + sum(record.status in _LEFT for record in records),
+        largest_elements=elements_of(largest) if largest else 0,
+        largest_case=largest.id if largest else "",
+    )
 
 
-def merged_reach(parts: Sequence[Reach]) -> Reach:
-    totals = {name: sum(part[name] for part in parts) for name in ("compared", "left")}
-    return max(parts, key=lambda part: part["largest_elements"]) | totals
+def combined_reach(parts: Sequence[Reach]) -> Reach:
+    return msgspec.structs.replace(
+        max(parts, key=lambda part: part.largest_elements),
+        compared=sum(part.compared for part in parts),
+        left=sum(part.left for part in parts),
+    )
 
 
-def reach_line(reach: Reach) -> str:
-    said = f"{counted(reach['compared'], 'case')} compared, {reach['left']:,} left"
-    if not reach["compared"]:
-        return f"{said}; no size was compared."
-    largest = counted(reach["largest_elements"], "element")
-    return f"{said}; the largest size compared is {largest}, in {reach['largest_case']}."
-
-
-def ops_without_a_kernel(records: Sequence[Seen]) -> list[dict[str, str]]:
-    """Return each op whose function left all of its work to PyTorch, in every forward case."""
-    launched = collections.defaultdict(set)
-    for record in filter(compared_values, records):
-        if "own_kernel" in record and record["case"].get("scenario") != GRADIENT:
-            launched[record["impl"], record["op"]].add(record["own_kernel"])
+def ops_without_a_kernel(records: Sequence[Record]) -> list[tuple[str, str]]:
+    """Return each implementation and op that left all the work to PyTorch, in forward cases."""
+    launched: dict[tuple[str, str], bool] = collections.defaultdict(bool)
+    for record in records:
+        if record.own_kernel is not None and record.compared_values and not record.is_gradient:
+            launched[record.impl, record.op] |= record.own_kernel
     return [
-        {"impl": impl, "op": op}
-        for (impl, op), seen in launched.items()
-        if True not in seen and impl not in (OWN_ATEN, COMPILED_ATEN)
+        (impl, op)
+        for (impl, op), has_kernel in launched.items()
+        if not has_kernel and impl not in (EAGER_ATEN, COMPILED_ATEN)
     ]
 
 
-def no_kernel_lines(entries: Sequence[dict[str, str]]) -> list[str]:
-    ops = collections.defaultdict(list)
-    for entry in entries:
-        ops[entry["impl"]].append(entry["op"])
+def no_kernel_lines(without_a_kernel: Iterable[tuple[str, str]]) -> list[str]:
+    """Return a warning for each implementation in the result of `ops_without_a_kernel`."""
+    ops_by_impl = collections.defaultdict(list)
+    for impl, op in without_a_kernel:
+        ops_by_impl[impl].append(op)
     return [
-        f"{impl} launches no kernel of its own for {some_of(names, 12)}: PyTorch does all the work."
-        for impl, names in ops.items()
+        f"{impl} launches no kernel of its own for {some_of(ops, 12)}: PyTorch does all the work."
+        for impl, ops in ops_by_impl.items()
     ]

@@ -1,6 +1,6 @@
 """Records the reference runs again: `make reference-runs`.
 
-The card's runs are recorded where there is an NVIDIA card, and are left as they are elsewhere.
+The measured runs are recorded only on a machine with an NVIDIA GPU, and elsewhere stay as they are.
 """
 
 import gzip
@@ -11,11 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from ...model.record import Record
-from ...project.implementations import OURS
+from ...model.settings import DEFAULT_IMPL
 from ...store.folder import PACKED_RECORDS, REFERENCE_RUNS, Run
 
 _COMMANDS = {
@@ -25,29 +23,26 @@ _COMMANDS = {
     "metax-emulated": ("check", "--vendor", "metax", "--emulate"),
     "ascend-compiled": ("compile", "--vendor", "ascend"),
 }
-_LEFT_OUT = ("samples_us", "aten_samples_us")  # to keep the package small
 
 
-def adopt(run: Run, name: str) -> None:
-    """Ship what a run says of `ops`, without its samples or its machine's paths."""
+def adopt(run: Run, name: str, impl: str = DEFAULT_IMPL) -> None:
+    """Ship a run's results of `impl` as a reference run, without its samples or local paths."""
     shutil.rmtree(folder := REFERENCE_RUNS / name, ignore_errors=True)
     folder.mkdir(parents=True)
-    records = [record for record in run.records([]) if record["impl"] == OURS]
+    records = [record for record in run.records([]) if record.impl == impl]
     header = replace(
         run.header,
-        implementations={OURS: replace(run.header.implementations[OURS], path=OURS)},
-        ops={OURS: run.header.ops[OURS]},
-        findings=tuple(finding for finding in run.header.findings if finding.impl == OURS),
+        implementations={impl: replace(run.header.implementations[impl], path=impl)},
+        ops={impl: run.header.ops[impl]},
+        findings=tuple(finding for finding in run.header.findings if finding.impl == impl),
         records=len(records),
         settings=None,
         cwd=None,
     )
     (folder / "run.json").write_text(json.dumps(header.to_json(), indent=1) + "\n")
-    records.sort(key=lambda record: (record["measure"], record["case_id"]))
-    plain = (msgspec.convert(r, Record).to_json() for r in records)
-    kept = ({k: v for k, v in record.items() if k not in _LEFT_OUT} for record in plain)
-    lines = (json.dumps(record, separators=(",", ":")) + "\n" for record in kept)
-    (folder / PACKED_RECORDS).write_bytes(gzip.compress("".join(lines).encode(), mtime=0))
+    records.sort(key=lambda record: (record.measure, record.case_id))
+    lines = (record.replace(samples_us=(), aten_samples_us=()).to_line() for record in records)
+    (folder / PACKED_RECORDS).write_bytes(gzip.compress(b"".join(lines), mtime=0))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Standing results as the table that the reports draw."""
+"""Current results as the table that the reports draw. Records become plain values here."""
 
 import collections
 from collections.abc import Sequence
@@ -13,117 +13,129 @@ from reports.verdict import title_of
 from ...devices.vendors.facts import VENDORS
 from ...model.case import arguments_text, shape_text
 from ...model.faults import Status
-from ...model.record import NAMES, NUMBERS, Evidence
+from ...model.record import FIELDS, NUMERIC_FIELDS, Record
 from ...store.folder import REFERENCE_RUNS, Run
-from .standing import Result, Standing
+from .current import CurrentResults, StoredResult, had_no_device
 
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
-_SWITCHES = ["gates", "earlier_version"]
-_ORIGIN = ("run", "vendor", "device", "source_hash", "record")
-_COLUMNS = [*NAMES, *_CASE_COLUMNS, "kind", "detail", *_ORIGIN, *_SWITCHES]
+_BOOLEAN_COLUMNS = ("gates", "earlier_version")
+# `record` holds the row's record as JSON, for the reports, and `source_record` the `Record`.
+_ORIGIN_COLUMNS = ("run", "vendor", "device", "source_hash", "record", "source_record")
+_COLUMNS = (*FIELDS, *_CASE_COLUMNS, "kind", "detail", *_ORIGIN_COLUMNS, *_BOOLEAN_COLUMNS)
 
 
-def _row(result: Result) -> dict[str, Any]:
-    run, record = result.run, result.record
-    faults = record.get("faults", ())
-    details = [f["came"] + (f"; expected: {f['due']}" if f.get("due") else "") for f in faults]
+def records_in(rows: pd.DataFrame) -> list[Record]:
+    """Return the records behind some rows of a side's table."""
+    return list(rows["source_record"])
+
+
+def _row(result: StoredResult) -> dict[str, Any]:
+    header, record = result.run.header, result.record
+    fields = msgspec.to_builtins(record)
     row = {
-        **record,
-        "record": record,
-        "kind": " ".join(fault["kind"] for fault in faults),
-        "detail": " | ".join(filter(None, [*details, record.get("reason")])),
-        "flags": " ".join(record.get("flags", ())),
-        "dispatches": " ".join(record.get("dispatches", ())),
-        "source_hash": run.header.implementations[record["impl"]].source_hash,
-        "run": run.header.id,
-        "vendor": run.header.vendor,
-        "device": run.header.device,
+        **fields,
+        "record": fields,
+        "source_record": record,
+        "kind": " ".join(fault.kind for fault in record.faults),
+        "detail": " | ".join(filter(None, [*map(str, record.faults), record.reason])),
+        "flags": " ".join(record.flags),
+        "dispatches": " ".join(record.dispatches),
+        "source_hash": header.implementations[record.impl].source_hash,
+        "run": header.id,
+        "vendor": header.vendor,
+        "device": header.device,
         "gates": result.gates,
-        "earlier_version": result.earlier,
+        "earlier_version": result.earlier_version,
+        "dtype": record.dtype,
     }
-    if "shape" in (case := record.get("case", {})):
-        arguments = arguments_text(case.get("args", {}).items())
-        layouts = "+".join(case.get("layouts", ())) or "contiguous"
-        shape = shape_text(case["shape"], case.get("names", ()))
-        described = (case["dtype"], shape, arguments, layouts, case["values"], case.get("seed", 0))
-        row.update(zip(_CASE_COLUMNS, described, strict=True))
-    else:
-        row["dtype"] = case.get("dtype", "")
+    if (case := record.case) and "shape" in case:
+        row["dtype"] = case["dtype"]
+        row["shape"] = shape_text(case["shape"], case.get("names", ()))
+        row["arguments"] = arguments_text(case.get("args", {}).items())
+        row["layouts"] = "+".join(case.get("layouts", ())) or "contiguous"
+        row["values"] = case["values"]
+        row["seed"] = case.get("seed", 0)
     return row
 
 
-def _column(name: str, rows: Sequence[dict[str, Any]], is_held: bool) -> pd.Series:
-    values = [row.get(name) for row in rows] if is_held else [None] * len(rows)
-    if name in NUMBERS or name in _SWITCHES:
-        return pd.Series(values, dtype=float if name in NUMBERS else bool)
+def _column(name: str, values: Sequence[Any]) -> pd.Series:
+    if name in NUMERIC_FIELDS:
+        return pd.Series(values, dtype=float)
+    if name in _BOOLEAN_COLUMNS:
+        return pd.Series(values, dtype=bool)
     return pd.Series(["" if value is None else value for value in values], dtype=object)
 
 
-def side_of(label: str, standings: Sequence[Standing], warnings: list[str]) -> Side:
+def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) -> Side:
+    """Return the results of one or more implementations as one side of a report or comparison."""
     rows, by_run = [], collections.defaultdict(list)
-    for result in (result for each in standings for result in each.results):
-        is_absent = result.record["status"] == Status.NOT_PROVIDED
-        if is_absent and not result.run.settings.lists_if_absent(result.record["op"]):
+    for result in (result for part in parts for result in part.results):
+        run, record = result.run, result.record
+        if record.status == Status.NOT_PROVIDED and not run.settings.lists_if_absent(record.op):
             continue
         try:
             rows.append(_row(result))
-            by_run[result.run.header.started, result.run.id].append(result)
+            by_run[run.header.started, run.id].append(result)
         except (AttributeError, KeyError, TypeError, ValueError):
-            warnings.append(f"a damaged case in {result.run.folder} was left out")
-    held = set().union(*rows)
-    table = pd.DataFrame({name: _column(name, rows, name in held) for name in _COLUMNS})
+            warnings.append(f"a damaged case in {run.folder} was left out")
+    used, blank = set().union(*rows), [None] * len(rows)
+    columns = {
+        name: _column(name, [row.get(name) for row in rows] if name in used else blank)
+        for name in _COLUMNS
+    }
     sources = tuple(_source(by_run[key]) for key in sorted(by_run))
-    vendors = (VENDORS.get(each.newest.vendor) for each in standings)
-    missing = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
-    return Side(label, table, sources, tuple(map(_subject, standings)), tuple(sorted(missing)))
+    vendors = (VENDORS.get(part.newest.vendor) for part in parts)
+    missing_dtypes = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
+    subjects = tuple(map(_subject, parts))
+    return Side(label, pd.DataFrame(columns), sources, subjects, tuple(sorted(missing_dtypes)))
 
 
 def title_for(impl: str, runs: Sequence[Run]) -> str:
-    """Of a verdict that draws on `runs`, oldest first."""
+    """Return the title of a verdict that rests on `runs`, which come oldest first."""
     newest = runs[-1]
-    no_card = newest.header.evidence in (Evidence.EMULATED, Evidence.COMPILED)
-    device = newest.vendor if no_card else newest.header.device or newest.vendor
+    device = newest.vendor if had_no_device(newest) else newest.header.device or newest.vendor
     evidence = " and ".join(sorted({run.header.evidence for run in runs}))
     profiles = " and ".join(sorted({run.profile for run in runs} - {""}))
     return title_of(impl, device, evidence, profiles, newest.began)
 
 
-def _subject(each: Standing) -> Subject:
-    runs = {r.run.id: r.run for r in each.results if not r.earlier and r.run is not each.newest}
-    title = title_for(each.impl, [*runs.values(), each.newest])
-    return Subject(each.impl, title, each.newest.id, tuple(each.doubts))
-
-
-def _source(results: Sequence[Result]) -> Source:
-    run = results[0].run
-    header, impls = run.header, {result.record["impl"] for result in results}
-    versions = [f"{name} {version}" for name, version in header.versions.items()]
-    hashes = {n: own.source_hash or "" for n, own in header.implementations.items() if n in impls}
-    is_reference = run.folder.parent == REFERENCE_RUNS
-    faults = {
-        (result.record["impl"], result.record["op"], fault["kind"])
-        for result in results
-        for fault in result.record.get("faults", ())
+def _subject(current: CurrentResults) -> Subject:
+    older_runs = {
+        result.run.id: result.run
+        for result in current.results
+        if not result.earlier_version and result.run is not current.newest
     }
-    findings = [msgspec.to_builtins(f) for f in header.findings if (f.impl, f.op, f.kind) in faults]
-    given = [
-        *(("--impl", i) for i in run.settings.impl),
-        *(("--spec", s) for s in run.settings.spec),
-    ]
+    title = title_for(current.impl, [*older_runs.values(), current.newest])
+    return Subject(current.impl, title, current.newest.id, tuple(current.doubts))
+
+
+def _source(results: Sequence[StoredResult]) -> Source:
+    """Describe the run that all of `results` come from, with the findings that they show."""
+    run = results[0].run
+    header, records = run.header, [result.record for result in results]
+    impls = {record.impl for record in records}
+    faults = {(r.impl, r.op, fault.kind) for r in records for fault in r.faults}
+    findings = tuple(f for f in header.findings if (f.impl, f.op, f.kind) in faults)
+    flags = [word for impl in run.settings.impl for word in ("--impl", impl)]
+    flags += [word for spec in run.settings.spec for word in ("--spec", spec)]
     return Source(
         profile=run.profile,
-        flags=tuple(word for pair in given for word in pair),
+        flags=tuple(flags),
         run=run.id,
         folder=run.folder,
         started=run.began,
         device=header.device,
         evidence=header.evidence,
-        versions=", ".join(versions),
-        source_hashes=hashes,
-        reference=is_reference,
-        earlier_version=all(result.earlier for result in results),
+        versions=", ".join(f"{name} {version}" for name, version in header.versions.items()),
+        source_hashes={
+            impl: version.source_hash or ""
+            for impl, version in header.implementations.items()
+            if impl in impls
+        },
+        reference=run.folder.parent == REFERENCE_RUNS,
+        earlier_version=all(result.earlier_version for result in results),
         nightly=header.command == "nightly",
         complete=run.complete,
         notes=header.notes,
-        findings=tuple(findings),
+        findings=msgspec.to_builtins(findings),
     )

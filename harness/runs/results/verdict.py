@@ -1,45 +1,69 @@
-"""What keeps stored records from being a pass, even if none of them fails."""
+"""The verdict on a run, and what keeps records from being a pass even if none of them fails."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from reports.groups import some_of
-from reports.verdict import counted
+from reports.verdict import counted, exit_status
 
 from ...model.faults import JUDGED, Status
-from ...model.record import Record, Seen
+from ...model.record import Record
 from ...store.folder import Run
 from .coverage import Gap, gaps_in
 
-_MOST_DOUBTS = 7
+_MAX_GAP_LINES = 7
+
+
+class RunVerdict(NamedTuple):
+    exit_status: int
+    doubts: list[str]
+    gaps: list[Gap]
+
+
+def judge_run(run: Run, records: Sequence[Record], fail_on: Collection[str]) -> RunVerdict:
+    gaps = gaps_in(records, run.settings)
+    doubts = doubts_about(run, records, gaps=gaps)
+    failing = sum(record.gates(fail_on) for record in records)
+    return RunVerdict(exit_status(failing, doubts), doubts, gaps)
 
 
 def is_complete(records: Sequence[Record], implementations: int) -> bool:
+    """Return whether that many implementations have a verdict, and no case ended in an error."""
     judged = {record.impl for record in records if record.status in JUDGED}
-    return len(judged) == implementations and all(
-        record.status != Status.ERROR for record in records
-    )
+    return len(judged) == implementations and all(r.status != Status.ERROR for r in records)
 
 
-def doubts_about(run: Run, records: Sequence[Seen], damage: Iterable[str] = ()) -> list[str]:
-    """Why `records`, of which `run` is the newest source, cannot be a pass."""
-    doubts = [f"Run {run.id} is damaged: {each}" for each in damage]
-    absent = [record for record in records if record["status"] == Status.NOT_PROVIDED]
-    doubts += dict.fromkeys(record["reason"] for record in absent if record.get("reason"))
-    if errors := [record for record in records if record["status"] == Status.ERROR]:
-        reason = collections.Counter(r.get("reason", "") for r in errors).most_common(1)[0][0]
+def doubts_about(
+    run: Run,
+    records: Sequence[Record],
+    damage: Iterable[str] = (),
+    gaps: Sequence[Gap] | None = None,
+) -> list[str]:
+    """Return the reasons why `records` cannot be a pass, even if none of them fails.
+
+    Parameters:
+        run: The newest run that the records come from.
+        damage: The run's damage, as `Run.read` describes it.
+        gaps: The records' gaps, if the caller has them already.
+    """
+    doubts = [f"Run {run.id} is damaged: {problem}" for problem in damage]
+    absent = [record for record in records if record.status == Status.NOT_PROVIDED]
+    doubts += dict.fromkeys(record.reason for record in absent if record.reason)
+    if errors := [record for record in records if record.status == Status.ERROR]:
+        commonest, _ = collections.Counter(record.reason for record in errors).most_common(1)[0]
         share = f"{len(errors):,} of {counted(len(records) - len(absent), 'case')}"
-        doubts.append(f"{share} ended in an error of the harness or a spec: {reason}")
-    elif records and not any(record["status"] in JUDGED for record in records):
+        doubts.append(f"{share} ended in an error of the harness or a spec: {commonest}")
+    elif records and not any(record.status in JUDGED for record in records):
         doubts.append("No case was judged")
     elif not run.complete:
         doubts.append(f"Run {run.id} did not finish")
-    return doubts + gap_lines(gaps_in(records, run.settings))
+    return doubts + gap_lines(gaps_in(records, run.settings) if gaps is None else gaps)
 
 
 def gap_lines(gaps: Sequence[Gap]) -> list[str]:
     """Return a line for each gap or, if there are many, one for those that have the same advice."""
-    if len(gaps) <= _MOST_DOUBTS:
+    if len(gaps) <= _MAX_GAP_LINES:
         return list(map(str, gaps))
     ops = collections.defaultdict(list)
     for gap in gaps:

@@ -1,24 +1,25 @@
-"""Taking back the store's report, when it may no longer be true."""
+"""Replacing the store's report by a notice, when the report may no longer be true."""
 
 import contextlib
 from pathlib import Path
 
 from ...model.faults import Status
 from ...model.record import Record
-from ...store.folder import Run, taking_turns
+from ...store.folder import Run, locked
 
 
-def withdraw(store: Path, why: str) -> None:
-    if (out := store / "report").is_dir():
+def withdraw_report(store: Path, reason: str) -> None:
+    if (folder := store / "report").is_dir():
         from reports.notice import write_notice  # it imports pandas
 
-        with contextlib.suppress(OSError), taking_turns(out):
-            write_notice(out, why)
+        with contextlib.suppress(OSError), locked(folder):
+            write_notice(folder, reason)
 
 
-def withdraw_for(run: Run, record: Record) -> bool:
-    """Whether `record`, which `run` has just stored, was a reason."""
-    if is_news := record.status in (Status.FAULT, Status.ERROR):
-        found = f"{record.status} in {record.op} of {record.impl}"
-        withdraw(run.folder.parent, f"Run {run.id} has found a new {found} since this report")
-    return is_news
+def withdraw_report_if_failing(run: Run, record: Record) -> bool:
+    """Withdraw the report if a record that `run` has just stored fails. Return whether it does."""
+    if record.status not in (Status.FAULT, Status.ERROR):
+        return False
+    failure = f"{record.status} in {record.op} of {record.impl}"
+    withdraw_report(run.folder.parent, f"Run {run.id} has found a new {failure} since this report")
+    return True

@@ -1,6 +1,7 @@
 """Timing each op on changing shapes, in a process that has made no call."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,26 +16,32 @@ from ..planning.plan import Progress
 def time_changing(
     job: Job, ops: Mapping[str, Sequence[str]], cases: Sequence[Case], progress: Progress
 ) -> dict[tuple[str, Case], dict[str, Any]]:
-    """The figures of each implementation's `ops`, under the first of that op's `cases`."""
-    plan, figures = job.plan, {}
+    """Return the figures on changing shapes, by implementation and by the first case of each op.
+
+    `ops` lists the ops that each implementation has. The figures are fields of a `Record`.
+    """
+    plan = job.plan
     if not job.executor.on_gpu or plan.settings.own_cases or plan.only_again:
         return {}
-    firsts = {case.op: case for case in reversed(cases) if not case.op.startswith(ATEN)}
-    for name in (each.name for each in plan.implementations if each.path):
 
-        def ask(worker: Worker, first: Case, name: str = name) -> dict[str, Any]:
-            start = next(plan.specs[first.op].timed_cases(0, True)).replace(dtype=first.dtype)
-            worker.restart()
-            with contextlib.suppress(WorkerLostError):
-                return worker.ask(TimeChanging(name, start), plan.settings.timeout)
-            return {}
+    def ask(name: str, worker: Worker, first: Case) -> dict[str, Any]:
+        start = next(plan.specs[first.op].timed_cases(0, True)).replace(dtype=first.dtype)
+        worker.restart()
+        with contextlib.suppress(WorkerLostError):
+            return worker.ask(TimeChanging(name, start), plan.settings.timeout)
+        return {}
 
-        todo = [firsts[op] for op in ops[name] if op in firsts]
+    first_cases = {case.op: case for case in reversed(cases) if not case.op.startswith(ATEN)}
+    figures = {}
+    for name in (impl.name for impl in plan.implementations if impl.path):
+        todo = [first_cases[op] for op in ops[name] if op in first_cases]
         step = progress(f"time {name} on changing shapes", 2 * len(todo))
-        # The first pass fills the compile cache, and the second has the card to itself.
-        for timing in (False, True) if todo else ():
+        if not todo:
+            continue
+        # The first pass fills the compile cache, and the second has the GPU to itself.
+        for timing in (False, True):
             with job.executor.pool([name], min(job.executor.jobs, len(todo)), timing) as pool:
-                for first, own in pool.each(ask, todo):
-                    figures[name, first] = own
+                for first, measured in pool.each(functools.partial(ask, name), todo):
+                    figures[name, first] = measured
                     step()
     return figures

@@ -9,8 +9,9 @@ from ...model.settings import Settings
 from ...store.folder import Run
 from ...workers.fleet.machine import Site
 from ..executing.job import Job, open_job
-from ..explaining.explain import note_unexplained
+from ..explaining.explain import add_unshrunk_findings
 from ..planning.plan import Plan, Progress
+from ..results.verdict import RunVerdict
 from .check import check
 from .sweep import bench
 
@@ -25,9 +26,12 @@ STAGES: dict[str, tuple[Stage, ...]] = {
 
 
 class Interrupted(KeyboardInterrupt):
+    """The user has interrupted a job whose run is already in the store."""
+
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self.run, self.so_far = run, dict[str, object]()
+        self.run = run
+        self.so_far: dict[str, object] = {}  # what `--json` prints beside the error
 
 
 def stages_of(command: str, settings: Settings) -> list[Stage]:
@@ -35,11 +39,12 @@ def stages_of(command: str, settings: Settings) -> list[Stage]:
         return list(STAGES[command])
     from . import nightly  # it imports pandas, which a plain check does without
 
-    first = [nightly.look_back] if command == "nightly" else []
-    return [*first, *STAGES[command], nightly.confirm]
+    first = [nightly.prepare_from_history] if command == "nightly" else []
+    return [*first, *STAGES[command], nightly.confirm_suspects]
 
 
 def _sites(settings: Settings) -> contextlib.AbstractContextManager[Sequence[Site | None]]:
+    """Connect to the cluster, which has a site for each kind of device. None is this machine."""
     if not settings.ray:
         return contextlib.nullcontext([None])
     from ...workers.fleet import cluster
@@ -54,8 +59,8 @@ def carry_out(
     progress: Progress,
     resumed: Run | None,
     announce: Callable[[Finding], None] = lambda finding: None,
-) -> Iterator[tuple[Job, int]]:
-    """A finished job, and its exit status, for each kind of device."""
+) -> Iterator[tuple[Job, RunVerdict]]:
+    """Run the stages on each kind of device, and yield each finished job with its verdict."""
     with _sites(settings) as sites:
         if resumed:  # of a cluster's kinds of device, only the run's own
             kind = (resumed.vendor, resumed.header.device)
@@ -68,8 +73,8 @@ def carry_out(
                         stage(job, progress)
                 except KeyboardInterrupt:
                     if job.journal.started:
-                        note_unexplained(job)
+                        add_unshrunk_findings(job)
                         raise Interrupted(job.journal.run) from None
                     raise
-                status = job.finish()
-            yield job, status
+                verdict = job.finish()
+            yield job, verdict

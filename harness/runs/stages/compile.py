@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ Builder = Callable[[Worker, Launch], Built]
 _LIMITS_ONLY = "limits only"
 
 
-def _upstream(worker: Worker, launch: Launch) -> Built:
+def _build_with_triton(worker: Worker, launch: Launch) -> Built:
     try:
         return worker.ask(CompileLaunch(launch))
     except WorkerLostError as lost:
@@ -33,41 +32,43 @@ def _upstream(worker: Worker, launch: Launch) -> Built:
 
 
 def _builder(job: Job) -> Builder:
-    if job.executor.vendor.target[0] == "npu":
-        compiler = job.executor.enter_context(
-            contextlib.closing(Compiler("ascend_stages.py", True))
-        )
-        return lambda worker, launch: compiler.build(launch)
-    return _upstream if job.executor.vendor.architectures else lambda worker, launch: Built()
-
-
-def compile_all(wanted: Sequence[str], job: Job, progress: Progress) -> None:
+    """Return the function that compiles a launch for the job's vendor."""
     vendor = job.executor.vendor
+    if vendor.target[0] == "npu":
+        compiler = Compiler("ascend_stages.py", True)
+        job.executor.enter_context(contextlib.closing(compiler))
+        return lambda worker, launch: compiler.build(launch)
+    if vendor.architectures:
+        return _build_with_triton
+    return lambda worker, launch: Built()  # there is no compiler, so only limits are checked
+
+
+def compile_all(architectures: Sequence[str], job: Job, progress: Progress) -> None:
+    """Compile each implementation for these architectures or, if none is given, for all."""
+    vendor, plan = job.executor.vendor, job.plan
     if vendor.name == "cpu":
         raise HarnessError("cpu has no compiler: it runs Triton's interpreter")
     known = vendor.architectures or (_LIMITS_ONLY,)
-    architectures = [one_of("architecture", name, known) for name in wanted] or known
+    architectures = [one_of("architecture", name, known) for name in architectures] or known
     build = _builder(job)
-    for each in job.plan.implementations:
+    for impl in plan.implementations:
         for architecture in architectures:
-            checker = job.executor.checker(each.name, record_for=architecture)
-            ops = job.provided(checker, Measure.COMPILE)
-            cases = job.plan.accuracy_cases(each.name, ops) + job.plan.latency_cases(True, ops)
-            todo = [
-                c for c in dict.fromkeys(cases) if c.op in ops and not job.executor.lacks_dtype(c)
-            ]
+            checker = job.executor.checker(impl.name, record_for=architecture)
+            ops = job.record_provided(checker, Measure.COMPILE)
+            cases = dict.fromkeys(
+                plan.accuracy_cases(impl.name, ops) + plan.latency_cases(True, ops)
+            )
+            todo = [c for c in cases if c.op in ops and not job.executor.lacks_dtype(c)]
             _compile(job, checker, architecture, todo, build, progress)
             job.executor.stop_checkers()
-    notes = (
-        []
-        if vendor.architectures
-        else [
+    if vendor.architectures:
+        job.journal.writer.update(device=f"no GPU; built for {', '.join(architectures)}")
+    else:
+        job.journal.writer.update(device="no GPU")
+        note = (
             f"{vendor.name}'s compiler needs its SDK: only the grid and warp limits were checked."
-        ]
-    )
-    device = f"no card; built for {', '.join(architectures)}" if vendor.architectures else "no card"
-    job.journal.writer.update(device=device)
-    job.journal.add_notes(notes)
+        )
+        job.journal.add_notes([note])
 
 
 def _compile(
@@ -78,10 +79,17 @@ def _compile(
     build: Builder,
     progress: Progress,
 ) -> None:
-    record = functools.partial(
-        job.journal.record, Measure.COMPILE, checker.name, architecture=architecture
-    )
-    cores = job.executor.vendor.cores
+    """Collect the launches that the cases make, build each distinct one, and record the results."""
+
+    def record(case: Case, outcome: Outcome, **figures: Any) -> None:
+        figures["architecture"] = architecture
+        job.journal.record(Measure.COMPILE, checker.name, case, outcome, **figures)
+
+    def record_launch(
+        case: Case, outcome: Outcome, launch: Launch, programs: int, **figures: Any
+    ) -> None:
+        figures["programs_per_core"] = programs / job.executor.vendor.cores
+        record(case, checker.apply_policy(case, outcome), kernel=str(launch), **figures)
 
     def launches_of(worker: Worker, case: Case) -> Any:
         try:
@@ -94,43 +102,44 @@ def _compile(
         recorded[case] = answer
         step()
     # Each launch is reported once for an op, under the first case that makes it.
-    firsts: dict[Launch, dict[str, Case]] = {}
-    alike: dict[Launch, Launch] = {}
-    programs: collections.Counter[Launch] = collections.Counter()  # of the largest grid
+    first_cases: dict[Launch, dict[str, Case]] = {}
+    representatives: dict[Launch, Launch] = {}
+    most_programs: collections.Counter[Launch] = collections.Counter()
     for case in cases:
         launches, outcome = recorded[case]
         if outcome:
             record(case, outcome)
-        for each in dict.fromkeys(launches):
-            if each.limit:
-                passed = checker.settle(case, failed(Kind.LAUNCH_LIMIT, each.limit))
-                record(
-                    case, passed, kernel=str(each.launch), programs_per_core=each.programs / cores
+        for made in dict.fromkeys(launches):
+            if made.limit:
+                record_launch(
+                    case, failed(Kind.LAUNCH_LIMIT, made.limit), made.launch, made.programs
                 )
             else:
-                launch = _as_built(job, each.launch, alike)
-                firsts.setdefault(launch, {}).setdefault(case.op, case)
-                programs[launch] = max(programs[launch], each.programs)
+                launch = _launch_to_build(job, made.launch, representatives)
+                first_cases.setdefault(launch, {}).setdefault(case.op, case)
+                most_programs[launch] = max(most_programs[launch], made.programs)
 
     if not any(launches or outcome for launches, outcome in recorded.values()):
-        job.executor.notes[f"{checker.name} launches no Triton kernel: nothing was compiled."] = (
-            None
+        job.executor.notes.append(
+            f"{checker.name} launches no Triton kernel: nothing was compiled."
         )
-    step = progress(f"build for {architecture}", len(firsts))
-    for launch, built in checker.pool.each(build, firsts):
+    step = progress(f"build for {architecture}", len(first_cases))
+    for launch, built in checker.pool.each(build, first_cases):
         outcome = failed(Kind.COMPILE_ERROR, built.error) if built.error else Outcome(Status.PASS)
-        figures = {"kernel": str(launch), "programs_per_core": programs[launch] / cores}
-        for case in firsts[launch].values():
-            record(case, checker.settle(case, outcome), **figures, **built.figures)
+        for case in first_cases[launch].values():
+            record_launch(case, outcome, launch, most_programs[launch], **built.figures)
         step()
 
 
-def _as_built(job: Job, launch: Launch, alike: dict[Launch, Launch]) -> Launch:
-    """Launches that differ only in divisibility are one for Ascend's stages, which take none.
+def _launch_to_build(job: Job, launch: Launch, representatives: dict[Launch, Launch]) -> Launch:
+    """Return the launch to build for this one and others that differ from it only in divisibility.
 
-    In the quick profile, the first of them stands for the others.
+    Ascend's compiler takes no divisibility hints. Elsewhere, only the quick profile lets the first
+    such launch represent the others.
     """
-    plain = dataclasses.replace(launch, divisible=())
+    without_hints = dataclasses.replace(launch, divisible=())
     if job.executor.vendor.target[0] == "npu":
-        return plain
-    return alike.setdefault(plain, launch) if job.plan.settings.profile == "quick" else launch
+        return without_hints
+    if job.plan.settings.profile == "quick":
+        return representatives.setdefault(without_hints, launch)
+    return launch

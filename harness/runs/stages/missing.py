@@ -14,76 +14,80 @@ from ...model.settings import Settings
 from ...project import implementations
 from ...store.folder import runs_in
 from ..planning.plan import Progress
-from ..results.sides import is_of_source, with_reference_runs
-from .check import Wanted, check
-from .commands import STAGES, Stage, carry_out
+from ..results.sides import has_source_hash, with_reference_runs
+from .check import FaultFilter, check
+from .commands import Stage, carry_out
 from .compile import compile_all
+from .sweep import bench
 
 
-def _is_stored(
-    settings: Settings, measure: str, evidence: tuple[str, ...], any_profile: bool
-) -> bool:
-    """Whether a complete run of this very source has every chosen op and dtype."""
-    (own,) = implementations.resolve(settings.impl)
-    source = own.version().source_hash
+def _includes(stored: Sequence[str], wanted: Sequence[str]) -> bool:
+    """Return whether one choice of ops or dtypes includes another. An empty choice means all."""
+    return not stored or (bool(wanted) and set(wanted) <= set(stored))
+
+
+def _is_stored(settings: Settings, measure: Measure, evidence: Evidence, any_profile: bool) -> bool:
+    """Return whether a complete run of today's source has every chosen op and dtype."""
+    (impl,) = implementations.resolve(settings.impl)
+    source_hash = impl.version().source_hash
     runs = [
         run
         for run in runs_in(Path(settings.store), [])
-        if run.vendor == settings.vendor and is_of_source(run, own.name, source)
+        if run.vendor == settings.vendor and has_source_hash(run, impl.name, source_hash)
     ]
-    specs = {implementations.source_hash(Path(f)) for f in settings.spec if Path(f).is_file()}
-    for run in with_reference_runs(runs, settings.vendor, own.name):
-        header, its = run.header, run.header.settings or Settings()
-        held = header.ops.get(own.name, {}).get(measure)
-        if not (held and run.complete) or its.own_cases:
-            continue
-        chosen = ((its.op, settings.op), (its.dtype, settings.dtype))
-        covers = all(not had or (wanted and set(wanted) <= set(had)) for had, wanted in chosen)
-        covers = covers and all(its.chooses(op) for op in settings.op)
-        alike = header.evidence in evidence and (any_profile or header.profile == settings.profile)
-        if (
-            covers
-            and alike
-            and is_of_source(run, own.name, source)
-            and specs <= {*header.files.values()}
-        ):
-            return True
-    return False
+    spec_hashes = {implementations.source_hash(Path(f)) for f in settings.spec if Path(f).is_file()}
+    return any(
+        run.complete
+        and run.header.evidence == evidence
+        and run.header.ops.get(impl.name, {}).get(measure)
+        and (any_profile or run.header.profile == settings.profile)
+        and not run.settings.own_cases
+        and _includes(run.settings.op, settings.op)
+        and _includes(run.settings.dtype, settings.dtype)
+        and all(run.settings.chooses(op) for op in settings.op)
+        and has_source_hash(run, impl.name, source_hash)
+        and spec_hashes <= set(run.header.files.values())
+        for run in with_reference_runs(runs, settings.vendor, impl.name)
+    )
 
 
 def make_missing(
-    settings: Settings, any_profile: bool, explains: Wanted, progress: Progress
+    settings: Settings, any_profile: bool, should_explain: FaultFilter, progress: Progress
 ) -> Iterator[str]:
-    """For `settings.vendor` and one implementation. Gives a warning for what it cannot make."""
-    vendor = VENDORS[settings.vendor]
-    stages: dict[str, Sequence[Stage]] = {
-        "check": [functools.partial(check, explains=explains)],
-        "bench": STAGES["bench"],
-    }
-    stored = functools.partial(_is_stored, settings, any_profile=any_profile)
+    """Make the runs that the store lacks, and yield a warning for each that cannot be made.
 
-    def titled(title: str, steps: int) -> Callable[[], None]:
+    Parameters:
+        settings: They name one vendor and one implementation.
+        any_profile: A stored run counts whatever its profile.
+        should_explain: Says which faults get a finding.
+    """
+    vendor = VENDORS[settings.vendor]
+    is_stored = functools.partial(_is_stored, settings, any_profile=any_profile)
+    check_stage = functools.partial(check, should_explain=should_explain)
+
+    def vendor_progress(title: str, steps: int) -> Callable[[], None]:
         return progress(f"{vendor.name}: {title}", steps)
 
-    def make(command: str, stages: Sequence[Stage], emulate: bool = False) -> Iterator[str]:
-        own = replace(settings, emulate=emulate and vendor.name != "cpu")
-        for job, status in carry_out(command, own, stages, titled, None):
-            if status == 2:
+    def make(command: str, stage: Stage, emulate: bool = False) -> Iterator[str]:
+        job_settings = replace(settings, emulate=emulate and vendor.name != "cpu")
+        for job, verdict in carry_out(command, job_settings, [stage], vendor_progress, None):
+            if verdict.exit_status == 2:
                 run = job.journal.run
                 notes = () if run.header.ops else run.header.notes
                 yield " ".join([f"The run {run.id} could not judge everything.", *notes])
 
     if vendor.name != "cpu" and adapters.works(vendor.name):
-        for command, measure in (("check", Measure.ACCURACY), ("bench", Measure.LATENCY)):
-            if not stored(measure, (Evidence.MEASURED,)):
-                yield from make(command, stages[command])
+        if not is_stored(Measure.ACCURACY, Evidence.MEASURED):
+            yield from make("check", check_stage)
+        if not is_stored(Measure.LATENCY, Evidence.MEASURED):
+            yield from make("bench", bench)
         return
-    if stored(Measure.ACCURACY, (Evidence.MEASURED,)):
+    if is_stored(Measure.ACCURACY, Evidence.MEASURED):
         return
-    if not stored(Measure.ACCURACY, (Evidence.EMULATED,)):
-        yield from make("check", stages["check"], emulate=True)
+    if not is_stored(Measure.ACCURACY, Evidence.EMULATED):
+        yield from make("check", check_stage, emulate=True)
     if vendor.target[0] == "npu" and not ascend.is_set_up():
         yield "Nothing was compiled for ascend: run `harness compile --vendor ascend --setup`."
-    elif vendor.name != "cpu" and not stored(Measure.COMPILE, (Evidence.COMPILED,)):
+    elif vendor.name != "cpu" and not is_stored(Measure.COMPILE, Evidence.COMPILED):
         emulated = [name for name in vendor.architectures if name.endswith(str(vendor.target[1]))]
-        yield from make("compile", [functools.partial(compile_all, emulated)])
+        yield from make("compile", functools.partial(compile_all, emulated))

@@ -1,49 +1,57 @@
-"""What `nightly` and `--against` add to a run: a history, and a second look at each suspect."""
+"""What `nightly` and `--against` add to a run: a history, and a second timing of each suspect."""
 
 from pathlib import Path
 
-from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.record import Measure
+from ...store.folder import Run
 from ..executing.job import Job
 from ..planning.plan import Progress
 from ..regression import reviews
 from .sweep import Sweep
 
 
-def look_back(job: Job, progress: Progress) -> None:
-    """Before tonight's run could become a history itself. What still fails is tried again."""
+def _is_undamaged(run: Run) -> bool:
+    _, damage = run.read([])
+    return not damage
+
+
+def prepare_from_history(job: Job, progress: Progress) -> None:
+    """Enforce `--require-history`, and add the cases that gated last night to the plan.
+
+    This comes before anything is stored, so that a refused run does not become a history itself.
+    """
     settings, store = job.plan.settings, Path(job.plan.settings.store)
-    if not (runs := reviews.nightly_runs(store, [])) and not settings.require_history:
+    runs = reviews.nightly_runs(store, [])
+    if not runs and not settings.require_history:
         return
     tonight = job.journal.preview()
     for name in job.plan.subjects:
         earlier = reviews.nights_before(runs, tonight, name)
-        last = next((run for run in earlier[::-1] if not run.read([])[1]), None)
+        last = next(filter(_is_undamaged, reversed(earlier)), None)
         if last is None and settings.require_history:
             raise HarnessError(
                 f"--require-history: {store} has no nightly run of {name} on "
                 f"{tonight.header.device}. Was the store lost?"
             )
         if last and not settings.own_cases:
-            failing = (
-                each.record for each in reviews.follow(runs, last, name, []).last if each.gates
-            )
-            for record in failing:
-                job.plan.again[record["measure"]].append(Case.from_json(record["case"]))
+            for record, _, gates in reviews.nightly_series(runs, last, name, []).latest:
+                if gates:
+                    job.plan.again[record.measure].append(record.to_case())
 
 
-def confirm(job: Job, progress: Progress) -> None:
+def confirm_suspects(job: Job, progress: Progress) -> None:
     """Time each case that seems to have changed again, in a new process."""
     if not job.executor.on_gpu:
         return
     run = job.journal.run
     if job.plan.settings.against:
-        all_series = [reviews.head_and_base(run, [])]
+        all_series = [reviews.against_series(run, [])]
     else:
         runs = reviews.nightly_runs(Path(job.plan.settings.store), [])
-        all_series = [reviews.follow(runs, run, each.name, []) for each in job.plan.implementations]
-    suspects = [record for series in all_series for record in series.suspects()]
-    if cases := list(dict.fromkeys(Case.from_json(record["case"]) for record in suspects)):
+        names = (impl.name for impl in job.plan.implementations)
+        all_series = [reviews.nightly_series(runs, run, name, []) for name in names]
+    suspects = (record.to_case() for series in all_series for record in series.suspects())
+    if cases := list(dict.fromkeys(suspects)):
         with Sweep(job, Measure.CONFIRMATION) as sweep:
             sweep.time_all(cases, progress("measure the suspects again", len(cases)))
