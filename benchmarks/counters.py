@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 
 from harness.devices.vendors.adapters import adapter_for
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.judging.problem import Problem
 from harness.judging.timing.measure import series_of
 from harness.model.case import Case

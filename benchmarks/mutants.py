@@ -75,7 +75,7 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
     longer = replace(plan.settings, profile="long", seed=1)
     drawn = selection.generated_cases(longer, plan.specs[op])
     others = [case for case in drawn if calls.work(case) <= 2**16][:60]
-    others += [case for case in cases if calls.is_quick(case) and not case.scenario]
+    others += [case for case in cases if plan.specs[op].is_quick(case) and not case.scenario]
     if fault := first_fault(plan, "original", cases):
         raise SystemExit(f"{op} itself fails: {fault}")
 

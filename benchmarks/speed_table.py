@@ -10,7 +10,7 @@ import msgspec
 import pandas as pd
 import torch
 
-from harness.frontends import BUILT_IN_SPECS
+from harness.frontends.loading import BUILT_IN_SPECS
 from harness.model.case import Case
 from harness.model.record import Measure
 from harness.model.settings import DEFAULT_IMPL
@@ -25,7 +25,7 @@ READ_TWICE = {"log_softmax": 2 / 3, "safe_softmax": 2 / 3, "log_softmax_backward
 
 def _limit(case: Case) -> float:
     """Return the best share of a copy's speed that any kernel can reach on this case."""
-    row_bytes = BUILT_IN_SPECS[case.op].length(case) * getattr(torch, case.dtype).itemsize
+    row_bytes = BUILT_IN_SPECS[case.op].row_length(case) * getattr(torch, case.dtype).itemsize
     return READ_TWICE.get(case.op, 1.0) if row_bytes > CACHE_BYTES else 1.0
 
 

@@ -16,7 +16,7 @@ import torch
 
 from harness.devices.vendors.adapters import Cuda
 from harness.devices.vendors.facts import VENDORS
-from harness.frontends import BUILT_IN_SPECS
+from harness.frontends.loading import BUILT_IN_SPECS
 from harness.judging.problem import Problem
 from harness.judging.timing.clocks import clock_for
 from harness.judging.timing.intervals import is_tight

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .frontends import load_specs
+from .frontends.loading import load_specs
 from .judging.spec import Spec
 from .model.case import GRADIENT
 from .model.errors import HarnessError
@@ -111,7 +111,7 @@ def _result(
     **keywords: Any,
 ) -> Result:
     spec = op if isinstance(op, Spec) else load_specs()[one_of("op", op_named(op), load_specs())]
-    case = spec.inputs.from_keywords(shape, dtype_named(dtype), keywords)
+    case = spec.inputs.requested_case(shape, dtype_named(dtype), keywords)
     case = case.replace(seed=seed, scenario=GRADIENT if gradient else "")
     if not spec.inputs.is_valid(case):
         raise HarnessError(f"{case.id} has no one right answer to judge")

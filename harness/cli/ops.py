@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..frontends import BUILT_IN_SPECS
 from ..frontends.aten import catalogue
+from ..frontends.loading import BUILT_IN_SPECS
 from ..model.case import ATEN
 from ..project.config import load_settings
 from ..runs.executing.executor import Executor

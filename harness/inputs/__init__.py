@@ -1,1 +1,6 @@
-"""The values and layouts that a case stands for, and how cases are drawn."""
+"""The input model, which every op shares.
+
+A `Signature` says which calls an op takes, and a `Case` is one of those calls. The generator makes
+the cases of any signature, and the shrinker makes any case simpler. A front end only has to turn
+its own description of an op into signatures, so an improvement here reaches every op.
+"""

@@ -1,4 +1,4 @@
-"""A tensor's bits, by which poison is told from values and NaN equals itself."""
+"""Comparing tensors bit by bit, so that NaN equals itself and poisoned memory is recognised."""
 
 import torch
 
@@ -14,7 +14,7 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def holds(tensor: torch.Tensor, *candidates: int) -> torch.Tensor:
-    """Where `tensor` is made of one of these bytes alone."""
+    """Return a mask of the elements whose bytes all equal one of the candidates."""
     size, found = tensor.itemsize, None
     for byte in candidates:
         same = bits_of(tensor) == int.from_bytes(bytes([byte]) * size, "little", signed=size > 1)
@@ -23,5 +23,5 @@ def holds(tensor: torch.Tensor, *candidates: int) -> torch.Tensor:
 
 
 def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """`clone` would make 1 of any bool's byte but 0."""
+    """Return a copy with the same bits. `clone` would turn a bool's byte of 255 into 1."""
     return bits_of(tensor.detach()).clone().view(tensor.dtype)

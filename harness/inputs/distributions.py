@@ -1,7 +1,8 @@
-"""Recipes for a tensor's values.
+"""The input distributions, each of which fills a tensor from a seed.
 
-They use integer arithmetic and correctly rounded float operations alone, so a case has the same
-bits on every device. A recipe sees the tensor as rows of the reduced length.
+They use only integer arithmetic and correctly rounded float operations, so a case has the same bits
+on every device. A distribution sees the tensor as rows: the runs of elements that the op reduces.
+Stored cases name these distributions, so the bits of an existing one must never change.
 """
 
 import functools
@@ -16,33 +17,33 @@ _INF, _NAN = math.inf, math.nan
 
 
 @dataclass(frozen=True)
-class Cells:
-    """A run of elements of a tensor that is seen as rows of `length`."""
+class Elements:
+    """Some consecutive elements of a tensor, by their flat `index`, and the means to fill them."""
 
     index: torch.Tensor
-    length: int
+    row_length: int
     seed: int
     dtype: torch.dtype
 
     @functools.cached_property
     def row(self) -> torch.Tensor:
-        return self.index // self.length
+        return self.index // self.row_length
 
     @functools.cached_property
     def col(self) -> torch.Tensor:
-        return self.index - self.row * self.length
+        return self.index - self.row * self.row_length
 
     @property
-    def wide(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         return torch.float64 if self.dtype == torch.float64 else torch.float32
 
     @property
     def every_other_row(self) -> torch.Tensor:
-        """Row 0 among them. The rows between show a special value that leaks out of its row."""
+        """Select the even rows. The odd ones show a special value that leaks out of its row."""
         return self.row % 2 == 0
 
     def bits(self, stream: int = 0) -> torch.Tensor:
-        """31 hashed bits an element. No product passes 2^63."""
+        """Return 31 hashed bits for each element. Each `stream` gives independent bits."""
         key = ((self.seed * 16 + stream + 1) * 0x9E3779B1) & 0x7FFFFFFF
         word = (self.index + key + (self.index >> 31) * 0x632BE5AB) & 0x7FFFFFFF
         for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B5):
@@ -50,154 +51,172 @@ class Cells:
         return word.bitwise_xor_(word >> 16)
 
     def normal(self) -> torch.Tensor:
-        """A bell of deviation 1 within +-3, which fills the mantissa."""
+        """Return roughly normal values within +-3 that use every bit of the mantissa."""
         word = self.bits()
         bell = (word & 1023) + (word >> 10 & 1023) + (word >> 20 & 1023) - 1535
-        fine = self.bits(1).to(self.wide) * 2.0**-31
-        return (bell.to(self.wide) + fine) * 2.0**-9 * (1 - 2.0**-20 / 3)
+        fine = self.bits(1).to(self.compute_dtype) * 2.0**-31
+        return (bell.to(self.compute_dtype) + fine) * 2.0**-9 * (1 - 2.0**-20 / 3)
 
     def planted(self) -> torch.Tensor:
-        """One cell a row: the last, the first, or one beside a power of two, where tiles end."""
-        powers = [2**k for k in range(self.length.bit_length() - 1, 0, -1)]
-        edges = [edge for power in powers for edge in (power, power - 1) if edge < self.length - 1]
-        places = torch.tensor([self.length - 1, 0, *edges], device=self.index.device)
+        """Select one element of each row: its last, its first, or one at the edge of a tile."""
+        powers = [2**k for k in range(self.row_length.bit_length() - 1, 0, -1)]
+        edges = [
+            edge for power in powers for edge in (power, power - 1) if edge < self.row_length - 1
+        ]
+        places = torch.tensor([self.row_length - 1, 0, *edges], device=self.index.device)
         return self.col == places[(self.row + self.seed) % len(places)]
 
     def signs(self) -> torch.Tensor:
-        return ((self.bits(2) & 1) * 2 - 1).to(self.wide)
+        return ((self.bits(2) & 1) * 2 - 1).to(self.compute_dtype)
 
-    def about(self, count: int) -> torch.Tensor:
-        """About `count` cells a row."""
-        return self.bits(3) < min(2**31, 2**31 * count // self.length)
-
-
-def _special(cells: Cells, value: float, base: torch.Tensor) -> torch.Tensor:
-    return base.masked_fill(cells.planted() & (cells.row % 3 != 2), value)
+    def scattered(self, count: int) -> torch.Tensor:
+        """Select about `count` random elements of each row."""
+        return self.bits(3) < min(2**31, 2**31 * count // self.row_length)
 
 
-def _masked(cells: Cells, mask: float = -_INF) -> torch.Tensor:
-    return cells.normal().masked_fill((cells.bits(2) & 1 == 0) & ~cells.planted(), mask)
+def _special(elements: Elements, value: float, base: torch.Tensor) -> torch.Tensor:
+    """Return `base` with `value` in one element of two rows out of every three."""
+    return base.masked_fill(elements.planted() & (elements.row % 3 != 2), value)
 
 
-def _powers_of_two(cells: Cells) -> torch.Tensor:
-    """Signs and a few powers of two: the product is exact, and in range, in any order."""
-    half = 0.5 if cells.dtype.is_floating_point else 1.0
-    size = torch.where(cells.about(12), torch.where(cells.bits(4) & 1 == 0, 2.0, half), 1.0)
-    signs = cells.signs() if cells.dtype.is_signed else 1
-    return (size * signs).masked_fill(cells.planted(), 4.0)
+def _masked(elements: Elements, mask: float = -_INF) -> torch.Tensor:
+    """Return normal values of which about half, but never a whole row, are `mask`."""
+    return elements.normal().masked_fill((elements.bits(2) & 1 == 0) & ~elements.planted(), mask)
 
 
-def _near_one(cells: Cells) -> torch.Tensor:
-    """Up to some 256 factors that round; their logarithms nearly cancel."""
-    return torch.where(cells.about(256), 1 + cells.normal() * 0.0625, 1.0) * cells.signs()
+def _powers_of_two(elements: Elements) -> torch.Tensor:
+    """Return signs and a few powers of two, whose product is exact in any order."""
+    half = 0.5 if elements.dtype.is_floating_point else 1.0
+    size = torch.where(
+        elements.scattered(12), torch.where(elements.bits(4) & 1 == 0, 2.0, half), 1.0
+    )
+    signs = elements.signs() if elements.dtype.is_signed else 1
+    return (size * signs).masked_fill(elements.planted(), 4.0)
 
 
-def _swing(cells: Cells) -> torch.Tensor:
-    """Two large factors first and two small ones last: too wide for any narrower partial result."""
-    large = {torch.float16: 300.0, torch.float64: 1e100}.get(cells.dtype, 1e15)
-    ends = min(2, cells.length // 2)
-    values = cells.signs().masked_fill(cells.col < ends, large)
-    return values.masked_fill(cells.col >= cells.length - ends, 0.3 / large)
+def _near_one(elements: Elements) -> torch.Tensor:
+    """Return signs, and about 256 factors near 1 in each row whose products must be rounded."""
+    return (
+        torch.where(elements.scattered(256), 1 + elements.normal() * 0.0625, 1.0) * elements.signs()
+    )
 
 
-def _two_factors(cells: Cells, factor: float) -> torch.Tensor:
-    ends = (cells.col == 0) | (cells.col == cells.length - 1)
-    return cells.signs().masked_fill(ends, factor)
+def _swing(elements: Elements) -> torch.Tensor:
+    """Return rows that start large and end small, which overflows a narrow partial product."""
+    large = {torch.float16: 300.0, torch.float64: 1e100}.get(elements.dtype, 1e15)
+    ends = min(2, elements.row_length // 2)
+    values = elements.signs().masked_fill(elements.col < ends, large)
+    return values.masked_fill(elements.col >= elements.row_length - ends, 0.3 / large)
 
 
-def _log_shares(cells: Cells) -> torch.Tensor:
-    """Their logsumexp is near 0, where an ulp is small and a rounded partial result shows."""
-    return cells.normal() * 0.5 - (round(math.log(cells.length) * 64) / 64 + 0.125)
+def _two_factors(elements: Elements, factor: float) -> torch.Tensor:
+    """Return signs, with `factor` at both ends of each row."""
+    ends = (elements.col == 0) | (elements.col == elements.row_length - 1)
+    return elements.signs().masked_fill(ends, factor)
 
 
-def _odd(cells: Cells) -> torch.Tensor:
-    """Odd integers over the dtype's range, so that a wrapping product never reaches 0."""
-    if cells.dtype == torch.bool:
-        return ~(cells.planted() & ~cells.every_other_row)
-    return (cells.bits() << 31 ^ cells.bits(1) | 1) * cells.signs().long()
+def _log_shares(elements: Elements) -> torch.Tensor:
+    """Return rows whose logsumexp is near 0, where a rounded partial result is many ulps off."""
+    return elements.normal() * 0.5 - (round(math.log(elements.row_length) * 64) / 64 + 0.125)
 
 
-def _halves(cells: Cells) -> torch.Tensor:
-    """The planted cell makes the scale of an int8 quantiser 1."""
-    return (cells.bits() % 41 - 20).masked_fill(cells.planted(), 254) * 0.5
+def _odd(elements: Elements) -> torch.Tensor:
+    """Return odd integers from all of the dtype's range, whose product never wraps to 0."""
+    if elements.dtype == torch.bool:
+        return ~(elements.planted() & ~elements.every_other_row)
+    return (elements.bits() << 31 ^ elements.bits(1) | 1) * elements.signs().long()
 
 
-def _first_tiles(cells: Cells) -> int:
-    """The largest power of two that leaves something of the row."""
-    return 2 ** (cells.length - 1).bit_length() // 2
+def _halves(elements: Elements) -> torch.Tensor:
+    """Return multiples of 0.5, with a maximum that makes the scale of an int8 quantiser 1."""
+    return (elements.bits() % 41 - 20).masked_fill(elements.planted(), 254) * 0.5
 
 
-def _far(cells: Cells) -> float:
-    return 3e4 if cells.dtype == torch.float16 else 1e17 if cells.dtype == torch.float64 else 1e8
+def first_tiles(elements: Elements) -> int:
+    """Return the largest power of two that is less than the length of a row."""
+    return 2 ** (elements.row_length - 1).bit_length() // 2
 
 
-DISTRIBUTIONS: dict[str, Callable[[Cells], torch.Tensor]] = {
-    "normal": lambda c: c.normal() * 2,
-    "positive": lambda c: c.normal() * 0.25 + 1,
-    "zeros": lambda c: torch.zeros_like(c.index),
-    "wide": lambda c: c.normal() * 128,
-    "offset": lambda c: c.normal() * 2 + 1e4,
-    "negative": lambda c: c.normal() * 2 - 1e3,
-    "far": lambda c: torch.full_like(c.index, _far(c), dtype=c.wide),
-    "ramp": lambda c: c.col.to(c.wide) * 2.0 ** (6 - c.length.bit_length()),
-    "peak": lambda c: c.normal().masked_fill(c.planted(), 24.0),
-    "spike": lambda c: c.normal().masked_fill(c.planted(), min(8.0 * math.isqrt(c.length), 3e4)),
-    "balanced": lambda c: (c.col % 2 * 2 - 1) * (c.col < c.length // 2 * 2),  # rows sum to 0
-    "dust": lambda c: torch.where(c.planted(), 0.0, -16.7),
-    "full_range": lambda c: c.normal() * (torch.finfo(c.dtype).max * 0.125),
+def _far(elements: Elements) -> float:
+    """Return a number so large that adding 1 to it changes nothing in this dtype."""
+    return (
+        3e4 if elements.dtype == torch.float16 else 1e17 if elements.dtype == torch.float64 else 1e8
+    )
+
+
+DISTRIBUTIONS: dict[str, Callable[[Elements], torch.Tensor]] = {
+    "normal": lambda e: e.normal() * 2,
+    "positive": lambda e: e.normal() * 0.25 + 1,
+    "zeros": lambda e: torch.zeros_like(e.index),
+    "wide": lambda e: e.normal() * 128,
+    "offset": lambda e: e.normal() * 2 + 1e4,
+    "negative": lambda e: e.normal() * 2 - 1e3,
+    "far": lambda e: torch.full_like(e.index, _far(e), dtype=e.compute_dtype),
+    "ramp": lambda e: e.col.to(e.compute_dtype) * 2.0 ** (6 - e.row_length.bit_length()),
+    "peak": lambda e: e.normal().masked_fill(e.planted(), 24.0),
+    "spike": lambda e: e.normal().masked_fill(
+        e.planted(), min(8.0 * math.isqrt(e.row_length), 3e4)
+    ),
+    "balanced": lambda e: (e.col % 2 * 2 - 1) * (e.col < e.row_length // 2 * 2),  # rows sum to 0
+    "dust": lambda e: torch.where(e.planted(), 0.0, -16.7),
+    "full_range": lambda e: e.normal() * (torch.finfo(e.dtype).max * 0.125),
     "log_shares": _log_shares,
     "masked": _masked,
-    "masked_equal": lambda c: torch.where(_masked(c).isinf(), -_INF, 1e4),
-    "masked_lowest": lambda c: _masked(c, torch.finfo(c.dtype).min).masked_fill(
-        c.row % 3 == 1, torch.finfo(c.dtype).min
+    "masked_equal": lambda e: torch.where(_masked(e).isinf(), -_INF, 1e4),
+    "masked_lowest": lambda e: _masked(e, torch.finfo(e.dtype).min).masked_fill(
+        e.row % 3 == 1, torch.finfo(e.dtype).min
     ),
-    "masked_but_one": lambda c: (c.normal() - 200).masked_fill(~c.planted(), -_INF),
-    "masked_rows": lambda c: _masked(c).masked_fill(c.every_other_row, -_INF),
-    "inf": lambda c: _special(c, _INF, c.normal()),
-    "nan": lambda c: _special(c, _NAN, c.normal()),
-    "nan_masked": lambda c: _special(c, _NAN, torch.full_like(c.normal(), -_INF)),
-    "nan_inf": lambda c: _special(c, _NAN, c.normal().masked_fill(c.about(2), _INF)),
+    "masked_but_one": lambda e: (e.normal() - 200).masked_fill(~e.planted(), -_INF),
+    "masked_rows": lambda e: _masked(e).masked_fill(e.every_other_row, -_INF),
+    "inf": lambda e: _special(e, _INF, e.normal()),
+    "nan": lambda e: _special(e, _NAN, e.normal()),
+    "nan_masked": lambda e: _special(e, _NAN, torch.full_like(e.normal(), -_INF)),
+    "nan_inf": lambda e: _special(e, _NAN, e.normal().masked_fill(e.scattered(2), _INF)),
     "powers_of_two": _powers_of_two,
     "near_one": _near_one,
-    "drifting": lambda c: 1 + c.normal() * 1e-5,  # products of these round down more than up
+    "drifting": lambda e: 1 + e.normal() * 1e-5,  # products of these round down more than up
     "swing": _swing,
-    "overflow": lambda c: _two_factors(c, math.sqrt(torch.finfo(c.dtype).max) * 1.25),
-    "underflow": lambda c: _two_factors(c, math.sqrt(torch.finfo(c.dtype).tiny) * 0.625),
-    "zero_factor": lambda c: _special(c, 0.0, _near_one(c)),
-    "zero_factors": lambda c: _special(c, 0.0, _near_one(c).masked_fill(c.about(1), 0.0)),
-    "inf_factor": lambda c: _special(c, _INF, c.signs().masked_fill(c.about(1), 0.0)),
-    "nan_factor": lambda c: _special(c, _NAN, c.signs().masked_fill(c.about(1), 0.0)),
+    "overflow": lambda e: _two_factors(e, math.sqrt(torch.finfo(e.dtype).max) * 1.25),
+    "underflow": lambda e: _two_factors(e, math.sqrt(torch.finfo(e.dtype).tiny) * 0.625),
+    "zero_factor": lambda e: _special(e, 0.0, _near_one(e)),
+    "zero_factors": lambda e: _special(e, 0.0, _near_one(e).masked_fill(e.scattered(1), 0.0)),
+    "inf_factor": lambda e: _special(e, _INF, e.signs().masked_fill(e.scattered(1), 0.0)),
+    "nan_factor": lambda e: _special(e, _NAN, e.signs().masked_fill(e.scattered(1), 0.0)),
     "odd": _odd,
-    "small": lambda c: c.bits() % 4 * 2 + (1.5 if c.dtype.is_floating_point else 1),
-    "signed": lambda c: (c.bits() % 4 * 2 + 1.5) * c.signs(),
-    "truthy": lambda c: torch.where(c.bits() % 2 == 0, 0.5, 256.0),
-    "past_half": lambda c: c.bits() % 8 + 2048,  # integers that half precision rounds
-    "integers": lambda c: c.bits() % (2 if c.dtype == torch.bool else 100),
-    "ties": lambda c: (c.bits() % 5 - 2) * 0.75,
-    "zero_rows": lambda c: c.normal().masked_fill(c.every_other_row, 0.0),
-    "tiny": lambda c: c.normal() * torch.where(c.every_other_row, 2.0**-20, 2.0**-10),
+    "small": lambda e: e.bits() % 4 * 2 + (1.5 if e.dtype.is_floating_point else 1),
+    "signed": lambda e: (e.bits() % 4 * 2 + 1.5) * e.signs(),
+    "truthy": lambda e: torch.where(e.bits() % 2 == 0, 0.5, 256.0),
+    "past_half": lambda e: e.bits() % 8 + 2048,  # integers that half precision rounds
+    "integers": lambda e: e.bits() % (2 if e.dtype == torch.bool else 100),
+    "ties": lambda e: (e.bits() % 5 - 2) * 0.75,
+    "zero_rows": lambda e: e.normal().masked_fill(e.every_other_row, 0.0),
+    "tiny": lambda e: e.normal() * torch.where(e.every_other_row, 2.0**-20, 2.0**-10),
     "halves": _halves,
-    "thousands": lambda c: c.normal() * 2048,
-    "whole": lambda c: (c.bits() % 3 - 1).masked_fill(c.planted(), 2),  # sums are exact
-    "constant": lambda c: torch.full_like(c.index, 0.7, dtype=c.wide),
-    "masked_start": lambda c: c.normal().masked_fill(c.col < _first_tiles(c), -_INF),
-    "unit": lambda c: c.normal() * 0.16 + 0.5,
+    "thousands": lambda e: e.normal() * 2048,
+    "whole": lambda e: (e.bits() % 3 - 1).masked_fill(e.planted(), 2),  # sums are exact
+    "constant": lambda e: torch.full_like(e.index, 0.7, dtype=e.compute_dtype),
+    "masked_start": lambda e: e.normal().masked_fill(e.col < first_tiles(e), -_INF),
+    "unit": lambda e: e.normal() * 0.16 + 0.5,
+    "above_one": lambda e: e.normal() * 0.5 + 4,
 }
+INTEGER_DISTRIBUTIONS = ("integers", "odd", "small", "powers_of_two", "past_half")
 
 
 def make_values(
-    recipe: str,
+    distribution: str,
     shape: Sequence[int],
     dims: Sequence[int],
     dtype: torch.dtype,
     seed: int,
     device: torch.device,
 ) -> torch.Tensor:
-    """A dense tensor of `shape`, whose rows run over `dims`."""
+    """Return a dense tensor of `shape` from the named distribution. Its rows run over `dims`."""
     order = [d for d in range(len(shape)) if d not in dims] + list(dims)
     length = math.prod(shape[d] for d in dims)
     flat = torch.empty(math.prod(shape), dtype=dtype, device=device)
     for first in range(0, flat.numel(), _CHUNK):
         index = torch.arange(first, min(first + _CHUNK, flat.numel()), device=device)
-        flat[first : first + _CHUNK] = DISTRIBUTIONS[recipe](Cells(index, length, seed, dtype))
+        flat[first : first + _CHUNK] = DISTRIBUTIONS[distribution](
+            Elements(index, length, seed, dtype)
+        )
     return flat.view([shape[d] for d in order]).permute([order.index(d) for d in range(len(shape))])

@@ -11,31 +11,33 @@ from ..model.case import ORDER, WINDOWS, overlaps, strides_in
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a tensor's elements lie in its storage, as `torch.as_strided` takes it."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
 
     @property
     def span(self) -> int:
-        """The elements of storage that it needs."""
+        """Return the number of elements of storage that the tensor needs."""
         if 0 in self.shape:
             return self.offset
         steps = zip(self.shape, self.strides, strict=True)
         return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
 
     def unique(self, tensor: torch.Tensor) -> torch.Tensor:
-        """`tensor` with every expanded dim cut to one element."""
+        """Return a view of `tensor` in which each expanded dim is cut to one element."""
         return tensor[tuple(slice(None if stride else 1) for stride in self.strides)]
 
     def fitted(self, values: torch.Tensor) -> torch.Tensor:
-        """`values`, made equal wherever elements share memory."""
+        """Return `values`, changed to be equal wherever elements share memory."""
         if values.numel() and overlaps(self.shape, self.strides):
             return values.reshape(-1).as_strided(self.shape, self.strides).contiguous()
         return self.unique(values).expand(self.shape)
 
 
 def place(shape: Sequence[int], layout: str) -> Placement:
-    """Where the elements of `shape` lie under `layout`.
+    """Return where the elements of a tensor of `shape` lie in memory under `layout`.
 
     transposed   the dims in reverse order        permuted   dim 1 fastest, as in channels-last
     stepped      every second element of each     padded     a gap after the last dim
@@ -65,18 +67,17 @@ def place(shape: Sequence[int], layout: str) -> Placement:
 
 
 def blank(shape: Sequence[int], layout: str, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """Return a tensor of zeros in `layout`."""
     where = place(shape, layout)
     storage = torch.zeros(where.span, dtype=dtype, device=device)
     return storage.as_strided(where.shape, where.strides, where.offset).detach()
 
 
 def lay_out(values: torch.Tensor, layout: str) -> torch.Tensor:
-    """A copy of `values` in `layout`."""
+    """Return a copy of `values` in `layout`."""
     if layout == "contiguous":
         return values.clone(memory_format=torch.contiguous_format)
-    where, tensor = (
-        place(values.shape, layout),
-        blank(values.shape, layout, values.dtype, values.device),
-    )
+    where = place(values.shape, layout)
+    tensor = blank(values.shape, layout, values.dtype, values.device)
     where.unique(tensor).copy_(where.unique(values))
     return tensor

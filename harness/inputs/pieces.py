@@ -7,7 +7,7 @@ PIECE = 2**25
 
 
 def whole_rows(shape: Sequence[int], dims: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """Indices that cover `shape` and never cut through the reduced `dims`."""
+    """Yield slices that together cover `shape`, and that never cut through the reduced `dims`."""
     kept = [dim for dim in range(len(shape)) if dim not in dims]
     size = math.prod(shape)
     if size <= PIECE or not kept:

@@ -1,87 +1,141 @@
-"""Shrinking a failing case, and reading from the result what its failure needs.
+"""Shrinking a failing case of any op.
 
-Hypothesis shrinks only what it drew itself, and most failures are found by fixed cases.
+One case is simpler than another if it comes first in this order, where an earlier point outweighs
+all the later ones:
+
+1. It has fewer dims, or it has smaller sizes.
+2. It is a plain call, with seed 0.
+3. Its layouts are plainer: contiguous, then stepped, then any other.
+4. Its arguments, then its dtypes, then its values are nearer to those of the op's plainest case.
+
+Each pass changes one of these things and leaves the earlier ones as they are, so shrinking always
+ends. A candidate is adopted only if it is valid for its op and still fails. Hypothesis is not used
+here, since it shrinks only what it drew itself, and fixed cases find most failures.
 """
 
 import bisect
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from ..model.case import Case
+from ..model.case import FLOATS, INTEGERS, Case
+from .op_inputs import OpInputs
 
-_SMALL = 4  # any kernel needs a few elements to be wrong in; more than this is a threshold
-_FIRST_TRIES = 3
+# Most failures need next to no elements, so each size is first tried at this many tiny values.
+_TINY_SIZES = 3
 
 
 class _OutOfTimeError(Exception):
     pass
 
 
-def shrink(calls: Any, case: Case, fails: Callable[[Case], bool], budget_s: float) -> Case:
-    """The simplest case found within the budget that still `fails`."""
+def shrink(inputs: OpInputs, case: Case, fails: Callable[[Case], bool], budget_s: float) -> Case:
+    """Return the simplest case that still fails, of those reached within the budget.
+
+    For example, if a kernel ignores strides, `matmul/float16/M=67,K=131,N=5/transposed/wide` may
+    shrink to `matmul/float32/M=1,K=2,N=1/stepped/normal`.
+
+    Parameters:
+        inputs: The inputs of the case's op.
+        case: A failing case.
+        fails: Judges a candidate, and returns whether it fails in the same way.
+        budget_s: The time after which no more candidates are tried.
+    """
     best, tried, deadline = case, {case}, time.monotonic() + budget_s
 
     def adopt(candidate: Case) -> bool:
         nonlocal best
-        if candidate in tried or not calls.is_valid(candidate):
+        if candidate in tried or not inputs.is_valid(candidate):
             return False
         if time.monotonic() > deadline:
             raise _OutOfTimeError
         tried.add(candidate)
-        best = candidate if fails(candidate) else best
+        if fails(candidate):
+            best = candidate
         return best is candidate
+
+    def adopt_size(name: str, size: int) -> bool:
+        return adopt(inputs.with_sizes(best, {name: size}))
 
     with contextlib.suppress(_OutOfTimeError):
         before = None
         while before != best:
             before = best
-            for axis in calls.resize_order(best):
-                smallest = calls.smaller_sizes(best, axis)[:_FIRST_TRIES]
-                any(adopt(calls.resized(best, axis, size)) for size in smallest)
-            while any(adopt(candidate) for candidate in _simpler(calls, best)):
+            for name in inputs.size_names(best):
+                any(adopt_size(name, n) for n in inputs.smaller_sizes(best, name)[:_TINY_SIZES])
+            while any(map(adopt, _with_one_trait_less(inputs, best))):
                 pass
-            for axis in range(len(best.shape)):
-                left = calls.smaller_sizes(best, axis)[_FIRST_TRIES:]
-                while left:
-                    at = _next_try(left)
-                    left = (
-                        left[:at] if adopt(calls.resized(best, axis, left[at])) else left[at + 1 :]
-                    )
+            for name in inputs.size_names(best):
+                sizes = inputs.smaller_sizes(best, name)[_TINY_SIZES:]
+                while sizes:
+                    index = _next_index(sizes)
+                    sizes = sizes[:index] if adopt_size(name, sizes[index]) else sizes[index + 1 :]
     return best
 
 
-def _next_try(sizes: Sequence[int]) -> int:
-    """Thresholds mostly sit at powers of two, so sizes at and just past those are tried first."""
-    edges = [2**k + step for k in range(sizes[-1].bit_length()) for step in (0, 1)]
+def _next_index(sizes: Sequence[int]) -> int:
+    """Return the index of the size to try next in the search for a threshold.
+
+    Thresholds mostly lie at powers of two, so sizes at and just past those are tried first.
+    """
+    edges = [2**power + step for power in range(sizes[-1].bit_length()) for step in (0, 1)]
     inside = [edge for edge in edges if sizes[0] <= edge <= sizes[-1]]
     return bisect.bisect_left(sizes, inside[len(inside) // 2]) if inside else len(sizes) // 2
 
 
-def _simpler(calls: Any, case: Case) -> Iterator[Case]:
-    inputs = len(calls.call(case).tensors)
-    yield case.replace(seed=0, scenario="", layouts=case.layouts[:inputs])
+def _with_one_trait_less(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    for simplify in (_scenario, _layouts, _arguments, _dtypes, _values):
+        yield from simplify(inputs, case)
+    yield from map(inputs.with_fitting_strides, inputs.signature(case).without_each_dim(case))
+
+
+def _scenario(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    """Yield the case as a plain call, and with seed 0. Its tensors keep their layouts."""
+    tensor_count = len(inputs.call(case).tensors)
+    yield case.replace(seed=0, scenario="", layouts=case.layouts[:tensor_count])
     yield case.replace(seed=0)
+
+
+def _layouts(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    """Yield the case with all tensors contiguous, and then with one plainer layout at a time."""
     yield case.replace(layouts=())
-    for at, layout in enumerate(case.layouts):
-        # A stepped tensor stays strided with one row, as a transposed one does not.
-        for plainer in ("contiguous", "stepped")[: 2 if layout == "transposed" else 1]:
-            yield case.replace(layouts=[*case.layouts[:at], plainer, *case.layouts[at + 1 :]])
-    yield from calls.simpler(case)
+    for index, layout in enumerate(case.layouts):
+        yield case.with_layout(index, "contiguous")
+        if layout == "transposed":  # a stepped tensor stays strided even when it has one row
+            yield case.with_layout(index, "stepped")
 
 
-def needs(calls: Any, shrunk: Case) -> list[str]:
-    sizes = calls.extents(shrunk).items()
-    return [
-        *calls.traits(shrunk),
-        *(phrase.format(size) for phrase, size in sizes if size > _SMALL),
-    ]
+def _arguments(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    """Yield the case with one argument at its plainest value. The rows keep their length."""
+    rank = len(case.shape)
+    for choice in inputs.signature(case).choices:
+        label = case.arg(choice.name)
+        if not choice.selects_dims:
+            yield case.with_args(**{choice.name: choice.labels[0]})
+        elif isinstance(label, tuple):
+            yield from (case.with_args(**{choice.name: dim}) for dim in label)
+        elif -rank <= label < rank:
+            yield case.with_args(**{choice.name: label % rank})
+            shape = list(case.shape)
+            shape.append(shape.pop(label))
+            last = case.replace(shape=shape).with_args(**{choice.name: rank - 1})
+            yield inputs.with_fitting_strides(last)
 
 
-def explains(calls: Any, shrunk: Case, other: Case) -> bool:
-    """Whether `other` has all that the shrunk case's failure needs."""
-    sizes = calls.extents(other)
-    extents = calls.extents(shrunk).items()
-    large_enough = all(least <= max(_SMALL, sizes.get(phrase, 0)) for phrase, least in extents)
-    return large_enough and set(calls.traits(shrunk)) <= set(calls.traits(other))
+def _dtypes(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    """Yield the case in the op's first dtype, and with each tensor in the dtype of the case."""
+    signature = inputs.signature(case)
+    yield inputs.with_dtype(case, signature.dtypes[0])
+    if case.dtype == "bool" and signature.dtypes[0] in FLOATS:
+        yield inputs.with_dtype(case, INTEGERS[0])
+    for tensor in signature.tensors:
+        if unmixed := signature.with_other_tensor(case, tensor.name, dtype=""):
+            yield unmixed
+
+
+def _values(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    """Yield the case with each of the op's plainest distributions that comes before its own."""
+    for distribution in inputs.plain_distributions(case):
+        if distribution == case.values:
+            return
+        yield case.replace(values=distribution)

@@ -1,27 +1,140 @@
-"""The traits that any case may have, in the words of a finding."""
+"""Traits: the ways in which a case differs from the plainest case of its op.
 
-from collections.abc import Iterable
+Shrinking removes every trait that a failure does not depend on. The traits that are left tell the
+user what the failure needs, and tell the harness which other failures have the same cause.
+"""
 
-from ..model.case import GRADIENT, OTHER_DEVICE, STREAMS, Case
-from ..model.groups import special_values_in
-from .call import Call
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..model.case import FLOATS, GRADIENT, OTHER_DEVICE, STORED, STREAMS, Case
+from ..model.faults import TextEnum
+from ..model.groups import SPECIAL_VALUES
+
+if TYPE_CHECKING:
+    from .op_inputs import OpInputs
+
+# Any kernel needs a few elements to be wrong in. A failure that needs more has a threshold.
+_FEW_ELEMENTS = 4
+_PAST_A_TILE = 100
 
 
-def common_traits(case: Case, call: Call, recipes: Iterable[str]) -> list[str]:
-    found = [
-        f"a misaligned {arg.name}" if arg.layout == "offset" else f"a strided {arg.name}"
-        for arg in call.tensors
-        if arg.layout != "contiguous"
+class Topic(TextEnum):
+    """The sorts of trait by which findings in different ops are grouped, the most telling first."""
+
+    STRIDES = "strides or offsets"
+    EMPTY = "empty tensors"
+    ZERO_DIMS = "0-d tensors"
+    NUMBER = "a number in place of a tensor"
+    MIXED_DTYPES = "mixed dtypes"
+    FLOAT64 = "float64"
+    INTEGERS = "integers or bools"
+    NOT_FINITE = "NaN, infinities or other special values"
+    HALF = "half precision"
+    MAGNITUDES = "large, tiny or equal values"
+    LARGE = "sizes past a tile"
+
+
+class Trait(NamedTuple):
+    """A trait in the words of a finding, such as `Trait("a strided x", Topic.STRIDES)`."""
+
+    text: str
+    topic: Topic | None = None
+
+
+ZERO_DIMS = Trait("a 0-d tensor", Topic.ZERO_DIMS)
+
+
+def traits_of(inputs: "OpInputs", case: Case) -> list[Trait]:
+    return [
+        *_argument_traits(inputs, case),
+        *inputs.signature(case).traits,
+        *_tensor_traits(inputs, case),
+        *_dtype_traits(inputs, case),
+        *_scenario_traits(case),
     ]
-    found += special_values_in(recipes)
-    conditions = {
-        "a strided grad_output": len(case.layouts) > len(call.tensors),
-        "half precision": case.dtype in ("float16", "bfloat16"),
-        "float64": case.dtype == "float64",
-        "an empty tensor": any(not arg.numel for arg in call.tensors),
-        "a seed past 32 bits": case.seed >= 2**32,
-        "side streams": case.scenario == STREAMS,
-        "another card": case.scenario == OTHER_DEVICE,
-        "a backward pass": case.scenario == GRADIENT,
-    }
-    return found + [trait for trait, holds in conditions.items() if holds]
+
+
+def needs(inputs: "OpInputs", shrunk: Case) -> list[Trait]:
+    """Return what the failure of a shrunk case needs: its traits, and its larger sizes."""
+    large = [
+        Trait(phrase.format(size), Topic.LARGE if size >= _PAST_A_TILE else None)
+        for phrase, size in inputs.signature(shrunk).extents(shrunk).items()
+        if size > _FEW_ELEMENTS
+    ]
+    return [*traits_of(inputs, shrunk), *large]
+
+
+def explains(inputs: "OpInputs", shrunk: Case, other: Case) -> bool:
+    """Return whether `other` has everything that the failure of the shrunk case needs."""
+    needed, present = (inputs.signature(case).extents(case) for case in (shrunk, other))
+    if any(size > max(_FEW_ELEMENTS, present.get(phrase, 0)) for phrase, size in needed.items()):
+        return False
+    return set(traits_of(inputs, shrunk)) <= set(traits_of(inputs, other))
+
+
+def _argument_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
+    signature = inputs.signature(case)
+    for choice in signature.choices:
+        label = case.arg(choice.name)
+        if choice.selects_dims:
+            yield from _dim_traits(label, len(case.shape))
+        elif label != choice.labels[0]:
+            yield Trait(f"`{choice.name}={'' if choice.is_option else label}`")
+    present = signature.tensors_of(case)
+    yield from (Trait(f"`{t.name}=None`") for t in signature.tensors if t not in present)
+    for size in signature.sizes:
+        if size.broadcasts_to and case.sizes[size.name] > 1:
+            yield Trait(f"{size.name} above 1")
+
+
+def _dim_traits(dim: int | tuple[int, ...], rank: int) -> Iterator[Trait]:
+    if isinstance(dim, tuple):
+        yield Trait("a list of dims")
+    elif not -max(rank, 1) <= dim < max(rank, 1):
+        yield Trait("a dim out of range")
+        return
+    elif dim < 0:
+        yield Trait("a negative dim")
+    dims = dim if isinstance(dim, tuple) else (dim,)
+    if rank and dims and rank - 1 not in [each % rank for each in dims]:
+        yield Trait("a dim other than the last")
+
+
+def _tensor_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
+    tensors = inputs.call(case).tensors
+    for tensor in tensors:
+        if tensor.layout != "contiguous":
+            adjective = "misaligned" if tensor.layout == "offset" else "strided"
+            yield Trait(f"a {adjective} {tensor.name}", Topic.STRIDES)
+    if len(case.layouts) > len(tensors):
+        yield Trait("a strided grad_output", Topic.STRIDES)
+    distribution = case.values.rpartition(":")[2]
+    for special in SPECIAL_VALUES:
+        if distribution in special.distributions:
+            yield Trait(special.name, Topic.MAGNITUDES if special.is_finite else Topic.NOT_FINITE)
+    if distribution == "ends":
+        yield Trait("integers at their ends", Topic.INTEGERS)
+    if case.values == STORED:
+        yield Trait("the example's values")
+    if any(not tensor.numel for tensor in tensors):
+        yield Trait("an empty tensor", Topic.EMPTY)
+
+
+def _dtype_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
+    if case.dtype in ("float16", "bfloat16"):
+        yield Trait("half precision", Topic.HALF)
+    elif case.dtype == "float64":
+        yield Trait("float64", Topic.FLOAT64)
+    elif case.dtype not in FLOATS and inputs.dtypes[0] in FLOATS:
+        yield Trait("integer or bool input", Topic.INTEGERS)
+        if case.dtype == "bool":
+            yield Trait("bools", Topic.INTEGERS)
+
+
+def _scenario_traits(case: Case) -> Iterator[Trait]:
+    if case.seed >= 2**32:
+        yield Trait("a seed past 32 bits")
+    texts = {STREAMS: "side streams", OTHER_DEVICE: "another GPU", GRADIENT: "a backward pass"}
+    if case.scenario in texts:
+        yield Trait(texts[case.scenario])

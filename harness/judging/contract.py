@@ -1,4 +1,4 @@
-"""What one run of the reference shows: the form of each result and its effects, or an exception."""
+"""The contract of a call, as the reference shows it: its results and effects, or an exception."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,44 +10,67 @@ from ..inputs.bits import same_bits
 from ..model.faults import CaseEndedError
 from .oracles.bound import flatten
 
-_KINDS = (IndexError, TypeError, ValueError, RuntimeError)
+_EXCEPTION_CLASSES = (IndexError, TypeError, ValueError, RuntimeError)
 
 
 @dataclass(frozen=True)
 class Form:
+    """The shape and the dtype of one result. The dtype is None for a Python number."""
+
     shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None for a Python number
+    dtype: torch.dtype | None
 
 
 @dataclass(frozen=True)
 class Effects:
-    """Arguments are known by their places among the call's tensors."""
+    """What a call does to its arguments, each of which is known by its index among the tensors.
+
+    Attributes:
+        changes: The arguments that it changes in place.
+        returns: For each result that is itself a changed argument, that argument.
+        aliases: For each result that may share an argument's memory, that argument.
+        views: Those of `aliases` that must share it.
+    """
 
     changes: tuple[int, ...] = ()
-    returns: Mapping[str, int] = field(default_factory=dict)  # results that are a changed argument
-    aliases: Mapping[str, int] = field(default_factory=dict)  # those that may share its memory
-    views: Mapping[str, int] = field(default_factory=dict)  # those that must
+    returns: Mapping[str, int] = field(default_factory=dict)
+    aliases: Mapping[str, int] = field(default_factory=dict)
+    views: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Contract:
+    """What an implementation must do on one call, apart from the values that it gives.
+
+    For example, `x.add_(1)` has the form `result: float32[4]`, changes tensor 0 and returns it.
+
+    Attributes:
+        forms: The form of each result that is a tensor or a number, by its name.
+        others: The other results, such as None.
+        raises: The class of the exception, if the reference refuses the call.
+        message: The first line of that exception.
+        no_kernel: Whether it refuses only for lack of a kernel, so that a right result is no fault.
+        may_raise: Whether it refuses only the layout, so that to refuse is right too.
+    """
+
     forms: Mapping[str, Form] = field(default_factory=dict)
     effects: Effects = Effects()
-    others: Mapping[str, Any] = field(default_factory=dict)  # results such as None
+    others: Mapping[str, Any] = field(default_factory=dict)
     raises: type[BaseException] | None = None
     message: str = ""
-    may_raise: bool = False  # the reference refuses the layout alone, so refusing is right too
+    no_kernel: bool = False
+    may_raise: bool = False
 
-    @property
-    def no_kernel(self) -> bool:
-        """aten merely lacks this dtype, so a right result is no fault."""
-        return "not implemented for" in self.message
+
+def lacks_kernel(error: BaseException) -> bool:
+    """Return whether aten refuses a call only because it has no kernel for the dtype."""
+    return "not implemented for" in str(error)
 
 
 def observe(
     run: Callable[[Sequence[torch.Tensor]], Any], tensors: Sequence[Any]
 ) -> tuple[Any, Any]:
-    """The contract, and the result if there is one."""
+    """Call the reference through `run`, and return its contract and its result, if it has one."""
     versions = [tensor._version for tensor in tensors]
     # Not every write moves the version: batch norm's running statistics do not.
     before = [t.clone() if t.is_cpu and t.dim() == 1 else None for t in tensors]
@@ -56,23 +79,24 @@ def observe(
     except (torch.OutOfMemoryError, MemoryError, CaseEndedError):
         raise
     except Exception as error:
-        kind = next((kind for kind in _KINDS if isinstance(error, kind)), Exception)
-        said = str(error).strip().splitlines() or [""]
-        return Contract(raises=kind, message=f"{type(error).__name__}: {said[0][:200]}"), None
+        kind = next((kind for kind in _EXCEPTION_CLASSES if isinstance(error, kind)), Exception)
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        message = f"{type(error).__name__}: {first_line[:200]}"
+        return Contract(raises=kind, message=message, no_kernel=lacks_kernel(error)), None
     changes = tuple(
-        place
-        for place, (tensor, version, old) in enumerate(zip(tensors, versions, before, strict=True))
+        index
+        for index, (tensor, version, old) in enumerate(zip(tensors, versions, before, strict=True))
         if tensor._version != version or not (old is None or same_bits(tensor, old))
     )
     forms, others, returns, aliases = {}, {}, {}, {}
     for name, leaf in flatten(result).items():
         if isinstance(leaf, torch.Tensor):
             forms[name] = Form(tuple(leaf.shape), leaf.dtype)
-            for place, tensor in enumerate(tensors):
-                if leaf is tensor and place in changes:
-                    returns[name] = place
+            for index, tensor in enumerate(tensors):
+                if leaf is tensor and index in changes:
+                    returns[name] = index
                 elif leaf.numel() and shares_storage(leaf, tensor):
-                    aliases[name] = place
+                    aliases[name] = index
         elif isinstance(leaf, int | float):
             forms[name] = Form((), None)
         else:

@@ -17,14 +17,16 @@ from .contract import Contract, Effects, Form
 from .oracles.bound import RESULT
 from .problem import CPU, META, Function, Problem
 
-_CPU_WORK = 2**22
+_CPU_WORK = 2**22  # the graph of a larger call is taken from meta tensors
 
 
 class NoBackwardError(Exception):
-    """Autograd does not see the function."""
+    """No result of the function requires grad, so autograd does not see it."""
 
 
 class GradientProblem(Problem):
+    """A case whose call is a forward pass and then a backward pass."""
+
     @functools.cached_property
     def forward(self) -> Problem:
         layouts = self.case.layouts[: len(self.spec.inputs.call(self.case).tensors)]
@@ -32,32 +34,39 @@ class GradientProblem(Problem):
 
     @functools.cached_property
     def _graph(self) -> tuple[list[int], list[str]]:
-        """The inputs that the reference gives a gradient, and the results that it has one for."""
+        """Return the indices of the inputs that get a gradient, and the differentiable results."""
         args = self.forward.call.tensors
-        floats = [at for at, a in enumerate(args) if a.differentiable and _takes_gradient(a.dtype)]
+        floats = [
+            index for index, a in enumerate(args) if a.differentiable and _takes_gradient(a.dtype)
+        ]
         if self.forward.contract.raises:
             return [], []
         large = self.spec.inputs.work(self.case) > _CPU_WORK
         for device in (META, self.adapter.device) if large else (CPU, self.adapter.device):
             # Some arguments, such as a loss's class weights, may not ask for a gradient.
-            if found := self._graph_of(floats, device):
-                return found
-            willing = [at for at in floats if self._graph_of([at], device)]
-            if found := self._graph_of(willing, device):
-                return found
+            if answer := self._graph_of(floats, device):
+                return answer
+            differentiable = [index for index in floats if self._graph_of([index], device)]
+            if answer := self._graph_of(differentiable, device):
+                return answer
         return [], []
 
-    def _graph_of(self, takers: list[int], device: Any) -> tuple[list[int], list[str]] | None:
+    def _graph_of(
+        self, requiring_grad: list[int], device: Any
+    ) -> tuple[list[int], list[str]] | None:
+        """Return what `_graph` does if these inputs require grad, or None if that gives none."""
         inputs = self.forward.tensors(device, "contiguous")
         with contextlib.suppress(RuntimeError), torch.random.fork_rng(devices=[]):
-            leaves, results = self.forward_pass(self.spec.reference, inputs, takers)
+            leaves, results = self.forward_pass(self.spec.reference, inputs, requiring_grad)
             roots = {n: x for n, x in results.items() if torch.is_tensor(x) and x.requires_grad}
             if roots:
                 upstream = [torch.ones_like(root) for root in roots.values()]
-                found = torch.autograd.grad(
+                answer = torch.autograd.grad(
                     list(roots.values()), leaves, upstream, allow_unused=True
                 )
-                if used := [at for at, g in zip(takers, found, strict=True) if g is not None]:
+                if used := [
+                    index for index, g in zip(requiring_grad, answer, strict=True) if g is not None
+                ]:
                     return used, list(roots)
         return None
 
@@ -67,35 +76,35 @@ class GradientProblem(Problem):
 
     @property
     def slopes(self) -> list[tuple[str, int]]:
-        """Each gradient's name, and the place of its input."""
+        """Return the name of each gradient, with the index of its input."""
         args = self.forward.call.tensors
-        return [(f"the gradient of {args[at].name}", at) for at in self.takers]
+        return [(f"the gradient of {args[index].name}", index) for index in self.takers]
 
     @property
     def upstream(self) -> list[tuple[str, int]]:
-        """Each differentiable result's name, and the place of the gradient that it is given."""
+        """Return the name of each differentiable result, with the index of its `grad_output`."""
         return [
-            (name, at) for at, name in enumerate(self._graph[1], len(self.forward.call.tensors))
+            (name, index)
+            for index, name in enumerate(self._graph[1], len(self.forward.call.tensors))
         ]
 
     @functools.cached_property
     def call(self) -> Call:
+        """Return the forward call's leaves, and then a `grad_output` for each result."""
         given = []
-        for name, at in self.upstream:
+        for name, index in self.upstream:
             form, label = self.forward.forms[name], f"grad_output of {name}"
-            described = (str(form.dtype).removeprefix("torch."), self.case.layout(at))
+            described = (str(form.dtype).removeprefix("torch."), self.case.layout(index))
             label = "grad_output" if name == RESULT else label
-            given.append(TensorArg(label, form.shape, *described, self.spec.upstream_values))
-        forward = self.forward.call
-        args = (forward.args, dict(forward.kwargs), given)
-        return Call(forward.op, args, {}, self.case.seed, self.case.scenario)
+            given.append(TensorArg(label, form.shape, *described, self.spec.grad_output_values))
+        return Call.of([*self.forward.call.leaves, *given], {})
 
     @functools.cached_property
     def values(self) -> list[torch.Tensor]:
         values, device = list(self.forward.values), self.adapter.reference_device
-        for turn, arg in enumerate(self.call.tensors[len(values) :]):
+        for number, arg in enumerate(self.call.tensors[len(values) :]):
             # With an input's seed they would follow it, and a normalising op would cancel them.
-            dtype, seed = getattr(torch, arg.dtype), self.case.seed + 500 + turn
+            dtype, seed = getattr(torch, arg.dtype), self.case.seed + 500 + number
             made = make_values(arg.values, arg.shape, (), dtype, seed, device)
             values.append(place(arg.shape, arg.layout).fitted(made))
         return values
@@ -107,17 +116,20 @@ class GradientProblem(Problem):
         if not self.takers:
             return Contract(raises=NoBackwardError, message="the reference has none")
         # An input that takes a gradient is changed in a copy, since a leaf cannot be.
-        changes = tuple(at for at in self.forward.contract.effects.changes if at not in self.takers)
+        changes = tuple(
+            index for index in self.forward.contract.effects.changes if index not in self.takers
+        )
         return Contract(effects=Effects(changes), may_raise=self.forward.contract.may_raise)
 
     def forward_pass(
-        self, function: Function, inputs: Sequence[torch.Tensor], takers: Sequence[int]
+        self, function: Function, inputs: Sequence[torch.Tensor], requiring_grad: Sequence[int]
     ) -> tuple[list[torch.Tensor], dict[str, Any]]:
+        """Call the function with some inputs requiring grad. Return those and the results."""
         tensors, changes = list(inputs), self.forward.contract.effects.changes
-        leaves = [inputs[at].detach().requires_grad_() for at in takers]
+        leaves = [inputs[index].detach().requires_grad_() for index in requiring_grad]
         with torch.enable_grad():
-            for at, leaf in zip(takers, leaves, strict=True):
-                tensors[at] = leaf.clone() if at in changes else leaf
+            for index, leaf in zip(requiring_grad, leaves, strict=True):
+                tensors[index] = leaf.clone() if index in changes else leaf
             returned = self.forward.bind(function, tensors)()
         return leaves, self.forward.results(returned, tensors)
 
@@ -127,8 +139,8 @@ class GradientProblem(Problem):
         def both_passes() -> Any:
             leaves, results = self.forward_pass(function, inputs, self.takers)
             roots = [
-                (results[name], tensors[at])
-                for name, at in self.upstream
+                (results[name], tensors[index])
+                for name, index in self.upstream
                 if torch.is_tensor(results.get(name)) and results[name].requires_grad
             ]
             if not roots:
@@ -147,8 +159,11 @@ class GradientProblem(Problem):
     @functools.cached_property
     def forms(self) -> dict[str, Form]:
         args = self.forward.call.tensors
-        slopes = {n: Form(args[at].shape, getattr(torch, args[at].dtype)) for n, at in self.slopes}
-        return self.forward.forms | slopes
+        gradients = {
+            n: Form(args[index].shape, getattr(torch, args[index].dtype))
+            for n, index in self.slopes
+        }
+        return self.forward.forms | gradients
 
 
 def _takes_gradient(dtype: str) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,27 +18,37 @@ from .oracles.oracle import Oracle, Results, Tolerance
 from .spec import Spec
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-# Past these, the contract is asked of tensors that have no values.
-_CPU_ELEMENTS, _CPU_WORK = 2**22, 2**28
-_DENSE = ("contiguous", "transposed", "permuted")
+# For a larger call, the contract is taken from meta tensors, which have no values.
+_MAX_CPU_ELEMENTS = 2**22
+_MAX_CPU_WORK = 2**28
+_DENSE_LAYOUTS = ("contiguous", "transposed", "permuted")
+# Words in a refusal on the CPU which suggest that a GPU would take the call.
 _SIGNS_OF_A_GAP = ("not implemented", "notimplemented", "cuda", "backend", "device")
 
 Function = Callable[..., Any]
 
 
 class Problem:
+    """One case of an op on one device: its tensors, its contract and its oracle, made on demand.
+
+    Parameters:
+        keep: Whether to keep what the oracle computes, so that several implementations share it.
+    """
+
     def __init__(self, spec: Spec, case: Case, adapter: Adapter, keep: bool = False) -> None:
-        """If `keep`, what the oracle works out is kept, for several implementations to share."""
         self.spec, self.case, self.adapter, self.keep = spec, case, adapter, keep
         self._oracles: dict[Tolerance, Oracle] = {}
-        self._own: list[Results | None] = []
+        self._device_results: list[Results | None] = []  # empty until they are known
+
+    def with_case(self, case: Case) -> "Problem":
+        return problem_of(self.spec, case, self.adapter, self.keep)
 
     def replace(self, **changes: Any) -> "Problem":
-        return problem_of(self.spec, self.case.replace(**changes), self.adapter, self.keep)
+        return self.with_case(self.case.replace(**changes))
 
     @functools.cached_property
     def reseeded(self) -> "Problem":
-        """The same call with other values."""
+        """Return the same call with other values."""
         return self.replace(seed=self.case.seed + 1)
 
     @functools.cached_property
@@ -54,7 +64,7 @@ class Problem:
         return self.spec.inputs.make_tensors(self.case, self.adapter.reference_device)
 
     def tensors(self, device: torch.device, layout: str = "") -> list[torch.Tensor]:
-        """New inputs, in their own layouts or all in this one."""
+        """Return new copies of the inputs, each in its own layout or all in this one."""
         args = self.call.tensors
         if device == META:
             return [blank(a.shape, layout or a.layout, getattr(torch, a.dtype), META) for a in args]
@@ -62,29 +72,37 @@ class Problem:
         return [lay_out(values.to(device), layout or arg.layout) for values, arg in pairs]
 
     def bind(self, function: Function, tensors: Sequence[Any], generator: Any = None) -> Function:
-        """The call, ready to be made."""
+        """Return a function with no arguments that makes the call on these tensors."""
         args, kwargs = self.call.bind(tensors, generator, self.adapter.device)
         return functools.partial(function, *args, **kwargs)
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-        """By name: what the call returned, and each argument that it is to change."""
+        """Return, by name, what the call returned and each argument that it should change."""
         effects, named = self.contract.effects, flatten(returned)
         for name in effects.returns:
             named.pop(name, None)
-        return named | {self.changed_name(place): tensors[place] for place in effects.changes}
+        return named | {self.changed_name(index): tensors[index] for index in effects.changes}
 
-    def changed_name(self, place: int) -> str:
-        alone = self.contract.effects.returns == {RESULT: place}
-        return RESULT if alone else f"{self.call.tensors[place].name} after the call"
+    @functools.cached_property
+    def unspecified(self) -> Collection[str]:
+        """Return the names of the results that may hold anything."""
+        return ()
+
+    def changed_name(self, index: int) -> str:
+        """Return the name under which a changed argument is among the results."""
+        alone = self.contract.effects.returns == {RESULT: index}
+        return RESULT if alone else f"{self.call.tensors[index].name} after the call"
 
     @functools.cached_property
     def forms(self) -> dict[str, Form]:
-        """Of the `results`."""
+        """Return the form of each of the `results` that is judged."""
         effects, args = self.contract.effects, self.call.tensors
         forms = {n: form for n, form in self.contract.forms.items() if n not in effects.returns}
-        for at in effects.changes:
-            forms[self.changed_name(at)] = Form(args[at].shape, getattr(torch, args[at].dtype))
-        return forms
+        for index in effects.changes:
+            forms[self.changed_name(index)] = Form(
+                args[index].shape, getattr(torch, args[index].dtype)
+            )
+        return {name: form for name, form in forms.items() if name not in self.unspecified}
 
     def reference(self, tensors: Sequence[torch.Tensor]) -> Results:
         return self.results(self.bind(self.spec.reference, tensors)(), tensors)
@@ -95,41 +113,48 @@ class Problem:
         return self._oracles[tolerance]
 
     def own_results(self) -> Results | None:
-        """The reference's, on the device and in the call's dtypes, if they can be had."""
-        if self._own:
-            return self._own[0]
+        """Return the reference's results on the device, or None if it cannot compute them there."""
+        if self._device_results:
+            return self._device_results[0]
         results = None
         if self.elements < HUGE // 2:
-            # Some of torch's kernels for cards crash on memory that is not dense and aligned.
-            risky = self.adapter.on_gpu and any(a.layout not in _DENSE for a in self.call.tensors)
+            # Some of torch's kernels for GPUs crash on memory that is not dense and aligned.
+            risky = self.adapter.on_gpu and any(
+                a.layout not in _DENSE_LAYOUTS for a in self.call.tensors
+            )
             layout = "contiguous" if self.contract.may_raise or risky else ""
             tensors = self.tensors(self.adapter.device, layout)
             with contextlib.suppress(Exception):  # this back end may have no kernel, or no room
-                found = self.reference(tensors)
-                if all(as_tensor(found[n]).shape == form.shape for n, form in self.forms.items()):
-                    results = found
+                computed = self.reference(tensors)
+                if all(
+                    as_tensor(computed[n]).shape == form.shape for n, form in self.forms.items()
+                ):
+                    results = computed
         if self.keep:
-            self._own = [results]
+            self._device_results = [results]
         return results
 
     @functools.cached_property
     def contract(self) -> Contract:
-        """Asked of the reference on the CPU, at the call's own shape."""
-        small = self.elements <= _CPU_ELEMENTS and self.spec.inputs.work(self.case) <= _CPU_WORK
+        """Return the contract, as the reference shows it on the CPU at the call's own shape."""
+        small = (
+            self.elements <= _MAX_CPU_ELEMENTS and self.spec.inputs.work(self.case) <= _MAX_CPU_WORK
+        )
         device = CPU if small else META
         contract = self._contract_on(device)
-        # The meta device has no values, and the CPU lacks some kernels that a card has.
-        on_card_alone = self.adapter.on_gpu and not self.spec.strict_refusals
+        # The meta device has no values, and the CPU lacks some kernels that a GPU has.
+        may_need_gpu = self.adapter.on_gpu and not self.spec.strict_refusals
         signs = any(sign in contract.message.lower() for sign in _SIGNS_OF_A_GAP)
-        if contract.raises and (device == META or (on_card_alone and signs)):
+        if contract.raises and (device == META or (may_need_gpu and signs)):
             return self._contract_on(self.adapter.device)
         return contract
 
     def may_raise(self, error: BaseException) -> bool:
-        """Whether it is right for an implementation to refuse the call so."""
+        """Return whether an implementation may refuse the call with this exception."""
         return self.contract.may_raise
 
     def _contract_on(self, device: torch.device) -> Contract:
+        """Return the contract on one device, trying other layouts to see what is essential."""
         contract, results = self._observe(device)
         layouts = [arg.layout for arg in self.call.tensors]
         if contract.raises and set(layouts) - {"contiguous"}:
@@ -140,18 +165,18 @@ class Problem:
                 return dataclasses.replace(plain, may_raise=True)
         effects = contract.effects
         if effects.aliases:
-            # What is a view of one layout alone, as `reshape` is, may be a copy.
+            # A result that is a view for only some layouts, as that of `reshape` is, may be a copy.
             tensors = self.tensors(device, "stepped")
             other, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
             leaves = flatten(returned)
             views = {
-                name: place
-                for name, place in effects.aliases.items()
-                if other.effects.aliases.get(name) == place and leaves[name] is not tensors[place]
+                name: index
+                for name, index in effects.aliases.items()
+                if other.effects.aliases.get(name) == index and leaves[name] is not tensors[index]
             }
             return dataclasses.replace(contract, effects=dataclasses.replace(effects, views=views))
         if device == self.adapter.device and not (contract.raises or effects.changes):
-            self._own = [flatten(results)]
+            self._device_results = [flatten(results)]
         return contract
 
     def _observe(self, device: torch.device, layout: str = "") -> tuple[Contract, Any]:
@@ -162,7 +187,7 @@ class Problem:
 
     @property
     def bytes_moved(self) -> int:
-        """Each input read once, and each result that is no view written once."""
+        """Return the bytes of reading each input once, and writing each result that is no view."""
         read = sum(_bytes(arg) for arg in self.call.tensors if arg.values)
         forms = (f for n, f in self.forms.items() if n not in self.contract.effects.views)
         return read + sum(torch.Size(f.shape).numel() * f.dtype.itemsize for f in forms if f.dtype)

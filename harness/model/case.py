@@ -1,4 +1,4 @@
-"""A case: the short form of a call, from which its op makes that call again, anywhere."""
+"""A case: a short description of one call, from which its op can make that call again anywhere."""
 
 import dataclasses
 import math
@@ -6,39 +6,54 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-ATEN = "aten::"  # begins the name of an op of the catalogue
-FOLLOWS = "T"  # for a dtype: that of the case
+ATEN = "aten::"  # the name of each op of the catalogue begins with this
+CASE_DTYPE = "T"  # stands for the dtype of the case
+STORED = "example"  # as a case's `values`: its tensors have stored values, and not generated ones
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 LAYOUTS = ("contiguous", "transposed", "permuted", "stepped", "padded", "offset", "expanded")
 
-WINDOWS = "windows"  # for fixed cases alone, since no op can write such a tensor
+WINDOWS = "windows"  # rows that overlap; only tables list it, since no op can write such a tensor
 STRIDES = "strides="  # a layout given in full, as in strides=4096:1
 ORDER = "order="  # a dense layout by its dims, the outermost first, as in order=0:2:1:3
 
 # Scenarios other than a plain call.
 STREAMS = "streams"  # on side streams, two at once
-OTHER_DEVICE = "other_device"  # on a card that is not the current one
+OTHER_DEVICE = "other_device"  # on a GPU that is not the current one
 GRADIENT = "gradient"  # forward and backward
 EXTREMES = "extremes"  # with the random bits forced to their end values
 
-HUGE = 2**28  # from this many elements on, a case needs a card to itself
+HUGE = 2**28  # from this many elements on, a case needs a GPU to itself
 
 
 @dataclass(frozen=True)
 class Case:
+    """One assignment to the signature of an op.
+
+    For example, `Case("matmul", (67, 131, 5), "float16", names=("M", "K", "N"))` has the id
+    `matmul/float16/M=67,K=131,N=5/normal`.
+
+    Attributes:
+        shape: The value of each size in `names` or, with no names, the shape of the first tensor.
+        args: The other arguments, sorted by name. A dtype is its name, and a list is a tuple.
+        layouts: The layout of each tensor in turn. Those left out are contiguous.
+        values: The input distribution, or `name:distribution` for one tensor alone.
+        scenario: How the call is made, if it is not a plain forward call.
+        example: The index of its signature, for an op with several examples.
+    """
+
     op: str
-    shape: tuple[int, ...]  # or, with `names`, the value of each named size
+    shape: tuple[int, ...]
     dtype: str = "float32"
-    args: tuple[tuple[str, Any], ...] = ()  # sorted; dtypes by name, sequences as tuples
-    layouts: tuple[str, ...] = ()  # one a tensor; contiguous where none is given
+    args: tuple[tuple[str, Any], ...] = ()
+    layouts: tuple[str, ...] = ()
     values: str = "normal"
     seed: int = 0
     scenario: str = ""
     names: tuple[str, ...] = ()
-    example: int = 0  # which of its op's examples it follows
+    example: int = 0
 
     @property
     def numel(self) -> int:
@@ -46,10 +61,9 @@ class Case:
 
     @property
     def dtypes(self) -> set[str]:
-        """That of the tensors, and those that the arguments name."""
-        return {self.dtype, *(value for name, value in self.args if name.endswith("dtype"))} - {
-            FOLLOWS
-        }
+        """Return the dtype of the tensors, and those that the arguments name."""
+        named = {value for name, value in self.args if name.endswith("dtype")}
+        return {self.dtype, *named} - {CASE_DTYPE}
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -75,16 +89,12 @@ class Case:
         return self.layouts[tensor] if tensor < len(self.layouts) else "contiguous"
 
     def replace(self, /, **changes: Any) -> "Case":
-        """A copy with other fields or, for names that are no field, other arguments."""
+        """Return a copy with other fields. A name that is not a field changes an argument."""
         fields = {name: changes.pop(name) for name in _FIELDS if name in changes}
         args = {**dict(fields.pop("args", self.args)), **changes}
         layouts = list(fields.pop("layouts", self.layouts))
         shape = tuple(fields.pop("shape", self.shape))
         fields["names"] = tuple(fields.pop("names", self.names))
-        if not (fields["names"] or self.op.startswith(ATEN)):
-            layouts = [name if _suits(name, shape) else "transposed" for name in layouts]
-        elif shape != self.shape and self.names:
-            layouts = ["transposed" if strides_in(name) else name for name in layouts]
         while layouts and layouts[-1] == "contiguous":
             layouts.pop()
         frozen = ((name, _frozen(value)) for name, value in args.items() if value is not None)
@@ -93,8 +103,13 @@ class Case:
         )
 
     def with_args(self, /, **args: Any) -> "Case":
-        """A copy with other arguments, whatever their names. None removes one."""
+        """Return a copy with other arguments, whatever their names. None removes one."""
         return self.replace(args={**dict(self.args), **args})
+
+    def with_layout(self, tensor: int, layout: str) -> "Case":
+        """Return a copy in which the tensor at this index has another layout."""
+        before = map(self.layout, range(tensor))
+        return self.replace(layouts=[*before, layout, *self.layouts[tensor + 1 :]])
 
     def to_json(self) -> dict[str, Any]:
         fields = {**vars(self), "args": dict(self.args)}
@@ -122,24 +137,19 @@ def shares_memory(layout: str) -> bool:
 
 
 def strides_in(layout: str) -> tuple[int, ...]:
+    """Return the strides of a layout such as `strides=4096:1`, or nothing for a named layout."""
     given = layout.startswith(STRIDES)
     return tuple(map(int, layout.removeprefix(STRIDES).split(":"))) if given else ()
 
 
 def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether elements may share memory otherwise than by a stride of 0."""
+    """Return whether elements may share memory in any other way than by a stride of 0."""
     reach = 0
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and 0 < stride <= reach:
             return True
         reach += stride * max(size - 1, 0)
     return False
-
-
-def _suits(layout: str, shape: tuple[int, ...]) -> bool:
-    """Strides given in full outlive only those changes of shape that leave no overlap."""
-    strides = strides_in(layout)
-    return not strides or (len(strides) == len(shape) and not overlaps(shape, strides))
 
 
 def _frozen(value: Any) -> Any:

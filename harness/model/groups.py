@@ -5,42 +5,43 @@ For example, the case `matmul/float16/M=67,K=131,N=5/transposed/normal` is in th
 run, so that a budget reaches each group before it repeats one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .case import GRADIENT, Case
 
 TILE, LARGEST_TILE = 64, 4096  # about the smallest and the largest that kernels use
 
-# For each kind of special value, the input distributions that have it.
-_SPECIAL_VALUES = {
-    "NaN in the input": ("nan", "nan_masked", "nan_inf", "nan_factor"),
-    "+inf in the input": ("inf", "nan_inf", "inf_factor"),
-    "-inf in the input": (
-        *("masked", "masked_equal", "masked_but_one", "masked_rows", "nan_masked", "masked_start"),
-    ),
-    "large magnitudes": (
-        *("wide", "offset", "negative", "far", "full_range", "masked_lowest", "swing", "overflow"),
-        "thousands",
-    ),
-    "equal values": ("ties", "constant"),
-    "rows of zeros": ("zero_rows",),
-    "values near zero": ("tiny",),
-    "values at .5": ("halves",),
-    "repeated indices": ("repeated",),
-    "an ignored index": ("ignored", "all_ignored"),
-    "a negative index": ("from_the_end",),
-}
+
+class SpecialValues(NamedTuple):
+    """A sort of special value, and the input distributions that have it."""
+
+    name: str
+    distributions: tuple[str, ...]
+    is_finite: bool = True
+
+
+_MASKED = ("masked", "masked_equal", "masked_but_one", "masked_rows", "nan_masked", "masked_start")
+_LARGE = ("wide", "offset", "negative", "far", "full_range", "masked_lowest", "swing", "overflow")
+SPECIAL_VALUES = (
+    SpecialValues("NaN in the input", ("nan", "nan_masked", "nan_inf", "nan_factor"), False),
+    SpecialValues("+inf in the input", ("inf", "nan_inf", "inf_factor"), False),
+    SpecialValues("-inf in the input", _MASKED, False),
+    SpecialValues("special values", ("specials",), False),
+    SpecialValues("large magnitudes", (*_LARGE, "thousands")),
+    SpecialValues("equal values", ("ties", "constant")),
+    SpecialValues("rows of zeros", ("zero_rows",)),
+    SpecialValues("values near zero", ("tiny",)),
+    SpecialValues("values at .5", ("halves",)),
+    SpecialValues("repeated indices", ("repeated",)),
+    SpecialValues("an ignored index", ("ignored", "all_ignored")),
+    SpecialValues("a negative index", ("from_the_end",)),
+)
 
 
 class Group(NamedTuple):
     name: str
     of_values: bool = False  # its cases differ from plain ones only in their values
-
-
-def special_values_in(distributions: Iterable[str]) -> list[str]:
-    used = set(distributions)
-    return [kind for kind, names in _SPECIAL_VALUES.items() if used.intersection(names)]
 
 
 def groups_of(cases: Sequence[Case]) -> list[list[Group]]:
@@ -67,7 +68,5 @@ def _groups(case: Case) -> list[Group]:
     if case.example:
         names.append(f"the form of example {case.example + 1}")
     distribution = case.values.rpartition(":")[2]
-    special = (
-        ["special values"] if distribution == "specials" else special_values_in([distribution])
-    )
+    special = [each.name for each in SPECIAL_VALUES if distribution in each.distributions]
     return [*map(Group, dict.fromkeys(names)), *(Group(name, True) for name in special)]

@@ -18,7 +18,7 @@ from ..devices.emulation.host import OnTheHost
 from ..devices.triton_internals import hooks
 from ..devices.triton_internals.interpreting.progress import InterpreterProgress
 from ..devices.vendors.adapters import adapter_for
-from ..frontends import load_specs
+from ..frontends.loading import load_specs
 from ..frontends.user.reference_calls import OBSERVER
 from ..isolation.import_hooks import on_each_import
 from ..judging.checks.calls import Subject

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.judging.problem import META, Problem
 from harness.judging.timing.plans import Candidates, try_plans
 from harness.runs.stages import tune

@@ -7,7 +7,7 @@ import pytest
 
 from conftest import KERNELS, outcomes, records_of
 from harness.devices.triton_internals.patching import patch
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.model.errors import HarnessError
 
 sys.path.insert(0, str(KERNELS))

@@ -11,9 +11,12 @@ from triton.runtime.autotuner import Autotuner
 
 from conftest import KERNELS, records_of
 from harness.devices.triton_internals import hooks
-from harness.frontends import load_specs
 from harness.frontends.aten import catalogue, families
-from harness.frontends.aten.op import AtenOp, AtenProblem
+from harness.frontends.aten.op import AtenOp
+from harness.frontends.aten.problem import AtenProblem
+from harness.frontends.loading import load_specs
+from harness.inputs.generator.fixed import fixed_cases
+from harness.inputs.traits import traits_of
 from harness.judging.contract import Contract
 from harness.model.errors import HarnessError
 from harness.runs.explaining.explain import Explainer
@@ -66,14 +69,14 @@ def test_an_op_that_the_catalogue_lacks_is_refused_with_advice(pattern, words):
 
 
 def test_an_overload_gets_cases_that_its_samples_lack():
-    calls = load_specs()["aten::add.Tensor"].inputs
-    cases = list(calls.fixed_cases())
-    traits = {trait for case in cases for trait in calls.traits(case)}
+    inputs = load_specs()["aten::add.Tensor"].inputs
+    cases = list(fixed_cases(inputs))
+    traits = {trait.text for case in cases for trait in traits_of(inputs, case)}
     assert {"mixed dtypes", "a number for a tensor", "integers at their ends"} <= traits
-    assert {"special values", "a 0-d tensor", "`alpha`"} <= traits
+    assert {"special values", "a 0-d tensor", "`alpha=`"} <= traits
     assert {0, 1, 37, 4099, 70001} <= {size for case in cases for size in case.shape}
     assert {("stepped",), ("contiguous", "expanded")} <= {case.layouts for case in cases}
-    assert families.family_of("aten::add.Tensor") == families.POINTWISE
+    assert families.family_of("aten::add.Tensor") == families.Family.POINTWISE
 
 
 def test_aten_passes_in_each_family(project):
@@ -240,7 +243,7 @@ def test_what_atens_own_kernels_allow_themselves_is_no_fault(project):
 )
 def test_a_call_that_only_the_cpu_takes_may_be_refused_on_a_card(monkeypatch, said, excused):
     spec, card = AtenOp("aten::abs"), SimpleNamespace(on_gpu=True, device="a card")
-    problem = AtenProblem(spec, next(spec.inputs.fixed_cases()), card)
+    problem = AtenProblem(spec, next(iter(fixed_cases(spec.inputs))), card)
     problem.contract = Contract()
     refusal = Contract(raises=RuntimeError, message=said)
     monkeypatch.setattr(problem, "_observe", lambda *_: (refusal, None))

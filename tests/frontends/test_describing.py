@@ -7,6 +7,7 @@ import torch
 
 from conftest import KERNELS
 from harness import Input, Op
+from harness.inputs.generator.fixed import fixed_cases
 from harness.model.case import LAYOUTS
 from harness.model.errors import HarnessError
 
@@ -33,7 +34,7 @@ X = torch.randn(4, 6)
         ("sum_as", "(x: T[M, N], T)"),
         ("adam_", "mean: T[M, N] (changed in place)"),
         ("masked_softmax", "mask: bool[M, N]"),
-        ("concatenate", "[parts[0]: T[M, N], parts[1]: T[M, K]]"),
+        ("concatenate", "(parts[0]: T[M, N], parts[1]: T[M, K]"),
     ],
 )
 def test_an_example_is_generalised(op, words):
@@ -48,7 +49,7 @@ def test_the_command_prints_what_was_inferred(project):
 
 
 def test_each_size_and_each_layout_is_among_the_fixed_cases():
-    cases = list(SPECS["square_matmul"].inputs.fixed_cases())
+    cases = list(fixed_cases(SPECS["square_matmul"].inputs))
     for name in "MKN":
         assert {0, 1, 17, 63, 64, 65, 127, 129, 4097} <= {case.sizes[name] for case in cases}
     for tensor in range(2):
@@ -59,7 +60,7 @@ def test_a_long_size_meets_each_argument():
     op = Op(
         "f", lambda x, first: x[:, :1] if first else x, {"x": "M N"}, arguments={"first": [1, 0]}
     )
-    long = [c for c in op.inputs.fixed_cases() if c.sizes["N"] > 4096 and op.inputs.is_quick(c)]
+    long = [c for c in fixed_cases(op.inputs) if c.sizes["N"] > 4096 and op.is_quick(c)]
     assert {case.arg("first") for case in long} == {0, 1}
     assert {case.arg("first") for case in op.gradient_cases() if case.sizes["N"] > 4096} == {0, 1}
 
@@ -72,12 +73,12 @@ def test_named_sizes_keep_to_their_values_and_tensors_to_their_domains():
         "scale": Input("", torch.float32, domain="positive", optional=True),
         "own": Input("N", make=lambda N: torch.arange(N)),
     }
-    calls = Op("f", lambda p, edges, at, scale, own: p, inputs, sizes={"N": [4, 8]}).inputs
-    cases = [c for c in calls.fixed_cases() if calls.is_valid(c) and c.numel < 999]
+    op_inputs = Op("f", lambda p, edges, at, scale, own: p, inputs, sizes={"N": [4, 8]}).inputs
+    cases = [c for c in fixed_cases(op_inputs) if op_inputs.is_valid(c) and c.numel < 999]
     assert {case.sizes["N"] for case in cases} == {4, 8}
     assert {case.arg("scale") for case in cases} == {None, "None"}
     for case in (case for case in cases if not case.layouts):
-        p, edges, at, *scale, own = calls.make_tensors(case, torch.device("cpu"))
+        p, edges, at, *scale, own = op_inputs.make_tensors(case, torch.device("cpu"))
         assert torch.allclose(p.float().sum(-1), torch.tensor(1.0), atol=0.02)
         assert (edges.diff() >= 0).all()
         assert at.dtype == torch.int32

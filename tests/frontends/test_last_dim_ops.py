@@ -6,6 +6,7 @@ import torch
 from conftest import EXAMPLE, ON_THE_EXAMPLE
 from harness import Op
 from harness.devices.vendors.adapters import adapter_for
+from harness.inputs.generator.fixed import fixed_cases
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
 
@@ -42,7 +43,7 @@ def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, value
     outcome = judge(
         Subject(op, layer_norm, adapter_for("cpu")), op.inputs.case(shape).replace(values=values)
     )
-    assert values in op.inputs.recipes
+    assert values in op.inputs.distributions
     assert (outcome.status == "pass") == right
 
 
@@ -66,5 +67,5 @@ def test_one_element_dropped_from_a_very_long_row_of_a_users_op_shows():
 
     op = Op("rms_norm", normalised)
     subject = Subject(op, lambda x: normalised(x, 2**20), adapter_for("cpu"))
-    cases = [case for case in op.inputs.fixed_cases() if case.shape == (1, 2**20 + 1)]
+    cases = [case for case in fixed_cases(op.inputs) if case.shape == (1, 2**20 + 1)]
     assert "fault" in {judge(subject, case).status for case in cases}

@@ -12,7 +12,7 @@ import torch
 
 from conftest import golden
 from harness import Op
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.inputs.distributions import make_values
 from harness.model.case import FLOATS, INTEGERS
 from harness.model.settings import Settings

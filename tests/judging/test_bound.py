@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.inputs.layouts import lay_out
 from harness.judging.oracles.bound import Expected, allowance, error_ratios
 from harness.judging.oracles.draws import judge_samples

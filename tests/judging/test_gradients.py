@@ -5,7 +5,7 @@ import torch
 
 from harness import Op
 from harness.devices.vendors.adapters import adapter_for
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
 from harness.model.settings import Settings

@@ -15,7 +15,7 @@ import torch
 from conftest import KERNELS, needs_gpu
 from harness.devices.vendors.adapters import Gpu, adapter_for
 from harness.devices.vendors.facts import VENDORS
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
 from harness.judging.timing import clocks, measure

@@ -7,7 +7,7 @@ import pytest
 
 from conftest import KERNELS, golden, kinds_of, needs_gpu, outcomes
 from harness.devices.vendors.adapters import adapter_for
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
 from harness.model.faults import NO_ROOM

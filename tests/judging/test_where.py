@@ -3,7 +3,7 @@
 import pytest
 
 from conftest import KERNELS
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.judging.oracles.oracle import Tolerance
 from harness.project.implementations import resolve
 from harness.service.requests import Judge, Locate

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from conftest import ROOT
-from harness.frontends import BUILT_IN_SPECS
+from harness.frontends.loading import BUILT_IN_SPECS
 from harness.model.case import Case
 from harness.model.faults import Outcome, failed
 from harness.model.header import FORMAT, Version

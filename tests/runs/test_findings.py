@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from conftest import KERNELS, kinds_of, records_of
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.runs.executing.call_log import calls_needed
 
 

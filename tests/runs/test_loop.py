@@ -7,7 +7,7 @@ import subprocess
 from test_findings import faulty_copy
 
 from conftest import HARNESS, records_of
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.runs.planning.schedule import Schedule
 
 QUICK = ("--profile", "quick", "--dtype", "float32")

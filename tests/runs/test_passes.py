@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from conftest import ROOT, kinds_of, records_of
-from harness.frontends import BUILT_IN_SPECS
+from harness.frontends.loading import BUILT_IN_SPECS
 from harness.model.case import Case
 from harness.model.faults import Flag, Obstacle, Outcome, failed, skipped
 from harness.model.groups import groups_of

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from conftest import KERNELS
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.model.errors import HarnessError
 from harness.runs.workloads.trace import Calls, write_cases
 from harness.runs.workloads.workload import from_file

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from conftest import HARNESS, KERNELS, records_of
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
 from harness.model.faults import Fault, Outcome

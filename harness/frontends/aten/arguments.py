@@ -1,156 +1,196 @@
-"""A case's arguments. A backward op's come from its forward, and `out` from its result."""
+"""Making the arguments of an aten case.
+
+A case states the arguments of a forward, functional call. Those of a backward op are captured from
+autograd after that call, and an `out` tensor takes the shape and dtype of its result.
+"""
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from ...inputs.call import DeviceArg, GeneratorArg, TensorArg, leaves, map_leaves
+from ...inputs.call import DeviceArg, GeneratorArg, TensorArg
 from ...inputs.layouts import place
 from ...judging.oracles.trace import QuietMode, outputs_of
-from ...model.case import FOLLOWS, Case
+from ...model.case import CASE_DTYPE, Case
 from . import families, schemas, values
-from .operands import BACKWARD_OF, DIFFERENTIATE, Operand, decoded, operand, operands, stated_op
+from .operands import BACKWARD_OF, DIFFERENTIATE, Operand, operands, parse_operand, stated_op
 
-_CPU_ELEMENTS = 2**20
-Named = dict[str, Any]
-Make = Callable[..., torch.Tensor]
+_MAX_CPU_ELEMENTS = 2**20  # the shapes of a larger call are derived on the meta device
+_GRAD_OUTPUT_POSITION = 9  # gives it a seed that no input has
+
+Named = dict[str, Any]  # arguments by their names in the schema
+MakeValues = Callable[[str, Operand, str, torch.dtype, int, int], torch.Tensor]
 
 
-def _stated(case: Case, tensor: Callable[[str, Operand, int], Any]) -> Named:
-    op, args, turns = stated_op(case), dict(case.args), list(operands(case))
+class RefusedError(Exception):
+    """aten does not take the call. Any other exception from this module is a bug of the harness."""
+
+
+@contextlib.contextmanager
+def _calling_aten() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RefusedError(str(error)) from error
+
+
+def call(op: Any, named: Named, device: torch.device) -> Any:
+    """Call an overload on real tensors. Raises RefusedError."""
+    objects = {DeviceArg: device, GeneratorArg: None}
+    bound = pytree.tree_map(lambda leaf: objects.get(type(leaf), leaf), named)
+    args, kwargs = schemas.as_dispatched(op, bound)
+    with _calling_aten():
+        return op(*args, **kwargs)
+
+
+def tensors_in(op: Any, named: Named) -> list[torch.Tensor]:
+    """Return the tensors among the arguments, in the order of the call."""
+    return list(filter(torch.is_tensor, pytree.tree_leaves(schemas.as_dispatched(op, named))))
+
+
+def is_derived(case: Case) -> bool:
+    """Return whether describing the case's call takes more than reading the case."""
+    has_out = schemas.outs(schemas.overload(case.op))
+    return bool(case.arg(BACKWARD_OF) or has_out or _trusts_sizes(case))
+
+
+def described(case: Case) -> Named:
+    """Return the arguments, with a contiguous `TensorArg` for each tensor."""
+
+    def from_operand(name: str, operand: Operand, position: int) -> TensorArg:
+        if operand.listed is not None:
+            text = str(list(operand.listed))
+        elif operand.is_data:
+            text = case.values
+        else:
+            text = "mask" if operand.dtype == "bool" else "indices"
+        return TensorArg(name, operand.shape, operand.dtype, values=text)
+
+    def from_tensor(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [from_tensor(f"{name}[{index}]", item) for index, item in enumerate(value)]
+        if not torch.is_tensor(value):
+            return value
+        text = case.values if value.is_floating_point() else "indices"
+        text = "" if name in schemas.outs(schemas.overload(case.op)) else text
+        return TensorArg(name, tuple(value.shape), str(value.dtype)[len("torch.") :], values=text)
+
+    if not is_derived(case):
+        return _stated_arguments(case, from_operand)
+    elements = max((operand.numel for operand in operands(case).values()), default=case.numel)
+    named = made(case, torch.device("cpu" if elements <= _MAX_CPU_ELEMENTS else "meta"))
+    return {name: from_tensor(name, value) for name, value in named.items()}
+
+
+def tensor_values(case: Case) -> list[torch.Tensor]:
+    """Return the values of each tensor of the call, on the CPU."""
+    tensors = tensors_in(schemas.overload(case.op), made(case, torch.device("cpu"), values.make))
+    return [place(x.shape, case.layout(index)).fitted(x) for index, x in enumerate(tensors)]
+
+
+def made(case: Case, device: torch.device, make: MakeValues = values.make_roughly) -> Named:
+    """Return the arguments, with real contiguous tensors. Raises RefusedError."""
+
+    def tensor(name: str, operand: Operand, position: int) -> torch.Tensor:
+        dtype = getattr(torch, operand.dtype)
+        if device.type == "meta":
+            return torch.empty(operand.shape, dtype=dtype, device=device)
+        return make(name, operand, case.values, dtype, case.seed, position)
+
+    named = _stated_arguments(case, tensor)
+    if not is_derived(case):
+        return named
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        if _trusts_sizes(case):
+            _check_norm_sizes(case, named)
+        if case.arg(BACKWARD_OF):
+            named = _backward_arguments(case, named, device, make)
+        if schemas.outs(schemas.overload(case.op)):
+            named |= _out_arguments(case, named, device)
+    return named
+
+
+def _stated_arguments(case: Case, tensor: Callable[[str, Operand, int], Any]) -> Named:
+    """Return the arguments that the case states. `tensor` makes each from its operand."""
+    tensor_names = list(operands(case))
 
     def leaf(name: str, kind: str, value: Any) -> Any:
-        if found := operand(value):
-            typed = found._replace(dtype=case.dtype) if found.dtype == FOLLOWS else found
-            return tensor(name, typed, turns.index(name))
-        return GeneratorArg() if kind == "Generator" else decoded(kind, value, case.dtype)
+        if operand := parse_operand(value):
+            dtype = case.dtype if operand.dtype == CASE_DTYPE else operand.dtype
+            return tensor(name, operand._replace(dtype=dtype), tensor_names.index(name))
+        return _decoded(name, kind, value, case.dtype)
 
     named: Named = {}
-    for name, argument in schemas.parameters(op).items():
-        kind, value = schemas.kind_of(argument), args.get(name)
+    for name, argument in schemas.parameters(stated_op(case)).items():
+        kind, value = schemas.kind_of(argument), case.arg(name)
         if isinstance(value, tuple):
-            named[name] = [leaf(f"{name}[{at}]", kind, item) for at, item in enumerate(value)]
+            named[name] = [leaf(f"{name}[{index}]", kind, item) for index, item in enumerate(value)]
         elif value is not None:
             named[name] = leaf(name, kind, value)
-        elif kind == "Device" and (not turns or schemas.stem(case.op).endswith("space")):
+        elif kind == "Device" and (not tensor_names or schemas.stem(case.op).endswith("space")):
             named[name] = DeviceArg()
     return named
 
 
-def is_derived(case: Case) -> bool:
-    return bool(
-        case.arg(BACKWARD_OF) or schemas.outs(schemas.overload(case.op)) or trusts_sizes(case)
-    )
+def _decoded(name: str, kind: str, value: Any, case_dtype: str) -> Any:
+    """Return an argument that is not a tensor, as the op takes it."""
+    try:
+        if kind == "Generator":
+            return GeneratorArg()
+        if kind in ("ScalarType", "MemoryFormat"):
+            return getattr(torch, case_dtype if value == CASE_DTYPE else value)
+        if isinstance(value, str) and kind != "str":
+            return None if value == "None" else float(value)
+    except (AttributeError, TypeError, ValueError):
+        raise RefusedError(f"{name} is a {kind}, which {value!r} is not") from None
+    return value
 
 
-def described(case: Case) -> Named:
-    """With a `TensorArg` for each tensor, not yet in its layout."""
-
-    def stated(name: str, own: Operand, turn: int) -> TensorArg:
-        values = case.values if own.is_data else "" if own.dtype == "bool" else "indices"
-        values = str(list(own.listed)) if own.listed is not None else values or "mask"
-        return TensorArg(name, own.shape, own.dtype, values=values)
-
-    if not is_derived(case):
-        return _stated(case, stated)
-    small = (
-        max((each.numel for each in operands(case).values()), default=case.numel) <= _CPU_ELEMENTS
-    )
-    real, outs = (
-        made(case, torch.device("cpu" if small else "meta")),
-        schemas.outs(schemas.overload(case.op)),
-    )
-
-    def seen(name: str, x: Any) -> Any:
-        if isinstance(x, list):
-            return [seen(f"{name}[{at}]", item) for at, item in enumerate(x)]
-        if not torch.is_tensor(x):
-            return x
-        recipe = "" if name in outs else case.values if x.is_floating_point() else "indices"
-        return TensorArg(name, tuple(x.shape), str(x.dtype).removeprefix("torch."), values=recipe)
-
-    return {name: seen(name, value) for name, value in real.items()}
+def _trusts_sizes(case: Case) -> bool:
+    """Return whether it is a fused norm. Those read and write past a parameter that is short."""
+    return "_norm" in case.op and families.family_of(case.op) == families.Family.NORM
 
 
-def made(case: Case, device: torch.device, make: Make = values.rough) -> Named:
-    """With real tensors, contiguous."""
-
-    def tensor(name: str, own: Operand, turn: int) -> torch.Tensor:
-        dtype = getattr(torch, own.dtype)
-        if device.type == "meta":
-            return torch.empty(own.shape, dtype=dtype, device=device)
-        return make(name, own, case.values, dtype, case.seed, turn)
-
-    op, named = schemas.overload(case.op), _stated(case, tensor)
-    with (
-        warnings.catch_warnings(),
-        torch.random.fork_rng(devices=[]) if is_derived(case) else contextlib.nullcontext(),
-    ):
-        warnings.simplefilter("ignore")
-        _check_sizes(case, named)
-        if case.arg(BACKWARD_OF):
-            named = _backward_call(case, named, device, make)
-        if outs := schemas.outs(op):
-            pure = schemas.functional(op)
-            given = dict(zip(schemas.parameters(op), schemas.parameters(pure), strict=False))
-            own = {given[name]: value for name, value in named.items()}
-            if set(schemas.parameters(pure)) - set(schemas.parameters(op)) >= {"dtype", "device"}:
-                own = named | {"dtype": getattr(torch, case.dtype), "device": device}
-            results = outputs_of(call(pure, map_leaves(_cloned, own), device))
-            named |= {
-                name: torch.zeros(x.shape, dtype=x.dtype, device=device)
-                for name, x in zip(outs, results, strict=True)
-            }
-    return named
+def _check_norm_sizes(case: Case, named: Named) -> None:
+    """Refuse the sizes that aten's fused norms should refuse."""
+    shapes = {name: tuple(x.shape) for name, x in named.items() if torch.is_tensor(x)}
+    input_shape = shapes.pop("input", ())
+    vectors = {shape for shape in shapes.values() if len(shape) == 1}
+    if "batch" in case.op and vectors - {input_shape[1:2]}:
+        raise RefusedError("a parameter has another size than the channels")
+    if "C" in named and (named["N"], named["C"]) != input_shape[:2]:
+        raise RefusedError("N and C are not the input's")
+    with _calling_aten():
+        if "g" in named and named["g"].numel() != named["v"].size(named.get("dim", 0)):
+            raise RefusedError("g has another size than v")
 
 
-def trusts_sizes(case: Case) -> bool:
-    """aten's fused norms read and write past a parameter that is too short."""
-    return "_norm" in case.op and families.family_of(case.op) == families.NORM
-
-
-def _check_sizes(case: Case, named: Named) -> None:
-    if trusts_sizes(case):
-        channels = {
-            x.numel()
-            for name, x in named.items()
-            if torch.is_tensor(x) and x.dim() == 1 and name != "input"
-        }
-        if "batch" in case.op and channels - {named["input"].shape[1]}:
-            raise RuntimeError("a parameter has another size than the channels")
-        if "C" in named and (named["N"], named["C"]) != named["input"].shape[:2]:
-            raise RuntimeError("N and C are not the input's")
-        if "g" in named and named["g"].numel() != named["v"].shape[named.get("dim", 0)]:
-            raise RuntimeError("g has another size than v")
-
-
-def _cloned(leaf: Any) -> Any:
-    return leaf.clone() if torch.is_tensor(leaf) else leaf
-
-
-def call(op: Any, named: Named, device: torch.device) -> Any:
-    def placed(leaf: Any) -> Any:
-        return {DeviceArg: device, GeneratorArg: None}.get(type(leaf), leaf)
-
-    args, kwargs = schemas.as_dispatched(op, map_leaves(placed, named))
-    return op(*args, **kwargs)
-
-
-def tensors_in(op: Any, named: Named) -> list[Any]:
-    """In the order of the call."""
-    found = leaves(schemas.as_dispatched(op, named))
-    return [leaf for leaf in found if isinstance(leaf, torch.Tensor | TensorArg)]
-
-
-def inputs(case: Case) -> list[torch.Tensor]:
-    tensors = tensors_in(schemas.overload(case.op), made(case, torch.device("cpu"), values.make))
-    return [place(x.shape, case.layout(at)).fitted(x) for at, x in enumerate(tensors)]
+def _out_arguments(case: Case, named: Named, device: torch.device) -> Named:
+    """Return a tensor for each `out` argument, like the result of the functional overload."""
+    op = schemas.overload(case.op)
+    functional, outs = schemas.functional(op), schemas.outs(op)
+    names = dict(zip(schemas.parameters(op), schemas.parameters(functional), strict=False))
+    given = {names[name]: value for name, value in named.items()}
+    if set(schemas.parameters(functional)) - set(schemas.parameters(op)) >= {"dtype", "device"}:
+        given = named | {"dtype": getattr(torch, case.dtype), "device": device}
+    copies = pytree.tree_map_only(torch.Tensor, torch.clone, given)
+    results = outputs_of(call(functional, copies, device))
+    if len(results) != len(outs) or not all(map(torch.is_tensor, results)):
+        raise RefusedError("its functional form does not give a tensor for each `out`")
+    return {
+        name: torch.zeros(result.shape, dtype=result.dtype, device=device)
+        for name, result in zip(outs, results, strict=True)
+    }
 
 
 class _Capture(QuietMode):
+    """Keeps dense copies of the arguments of the first call of one overload."""
+
     def __init__(self, op: Any) -> None:
         super().__init__()
         self._op = op
@@ -158,54 +198,39 @@ class _Capture(QuietMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is self._op and self.named is None:
-            self.named = map_leaves(_dense, schemas.by_name(func, args, kwargs or {}))
+            self.named = pytree.tree_map_only(
+                torch.Tensor,
+                lambda x: x.detach().clone(memory_format=torch.contiguous_format),
+                schemas.by_name(func, args, kwargs or {}),
+            )
         return func(*args, **(kwargs or {}))
 
 
-def _dense(leaf: Any) -> Any:
-    return (
-        leaf.detach().clone(memory_format=torch.contiguous_format)
-        if torch.is_tensor(leaf)
-        else leaf
-    )
-
-
-def _backward_call(case: Case, named: Named, device: torch.device, make: Make) -> Named:
-    """That which autograd makes after the forward call."""
+def _backward_arguments(case: Case, named: Named, device: torch.device, make: MakeValues) -> Named:
+    """Return the arguments with which autograd calls a backward op after the forward call."""
     op = schemas.overload(case.op)
-    capture, wanted = _Capture(schemas.functional(op)), case.arg(DIFFERENTIATE) or list(named)
-    takers = [
-        x
-        for name in wanted
-        for x in leaves(named[name])
-        if torch.is_tensor(x) and x.is_floating_point()
-    ]
+    functional, names = schemas.functional(op), case.arg(DIFFERENTIATE) or list(named)
+    wanted = pytree.tree_leaves([named.get(name) for name in names])
+    leaves = [x.requires_grad_() for x in wanted if torch.is_tensor(x) and x.is_floating_point()]
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         torch.default_generator.manual_seed(case.seed)
-        takers = [x.requires_grad_() for x in takers]
-        root = next(
-            x
-            for x in outputs_of(call(stated_op(case), named, device))
-            if x is not None and x.requires_grad
-        )
-        upstream = Operand(FOLLOWS, tuple(root.shape))
-        given = (
-            torch.empty_like(root)
-            if root.is_meta
-            else make("", upstream, "normal", root.dtype, case.seed, 9)
-        )
-        with capture:
-            torch.autograd.grad(root, takers, given, allow_unused=True)
+        results = outputs_of(call(stated_op(case), named, device))
+        root = next((x for x in results if torch.is_tensor(x) and x.requires_grad), None)
+        if root is None:
+            raise RefusedError(f"no result of {case.arg(BACKWARD_OF)} requires grad")
+        grad_output, operand = torch.empty_like(root), Operand(CASE_DTYPE, tuple(root.shape))
+        if not root.is_meta:
+            grad_output = make("", operand, "normal", root.dtype, case.seed, _GRAD_OUTPUT_POSITION)
+        with _calling_aten(), _Capture(functional) as capture:
+            torch.autograd.grad(root, leaves, grad_output, allow_unused=True)
     if capture.named is None:
-        raise RuntimeError(f"the backward pass of {case.arg(BACKWARD_OF)} does not call it")
-    names = dict(
-        zip(schemas.parameters(schemas.functional(op)), schemas.parameters(op), strict=True)
-    )
-    return _as_saved_on_a_card({names[name]: value for name, value in capture.named.items()})
+        raise RefusedError(f"the backward pass of {case.arg(BACKWARD_OF)} does not call it")
+    renamed = dict(zip(schemas.parameters(functional), schemas.parameters(op), strict=True))
+    return _as_saved_on_a_gpu({renamed[name]: value for name, value in capture.named.items()})
 
 
-def _as_saved_on_a_card(named: Named) -> Named:
-    """Where the CPU saves nothing: an embedding's bags, and a batch norm's running statistics."""
+def _as_saved_on_a_gpu(named: Named) -> Named:
+    """Fill in what only a GPU saves: an embedding's bags, and a batch norm's statistics."""
     if "offset2bag" in named and not named["offset2bag"].numel():
         offsets = named["offsets"]
         places = torch.arange(named["indices"].numel(), dtype=offsets.dtype, device=offsets.device)

@@ -19,47 +19,56 @@ from ...isolation.child import isolated
 from ...model.case import Case
 from ...model.errors import HarnessError
 from . import catalogue, families, harvest, schemas
-from .cases import Reference, grown
+from .cases import cases_from
 from .forms import forms_of
+from .reference import Reference
 
-_BATCH, _MOST_PROCESSES = 12, 16
-_MORE_BYTES = 2**27
-_examples: dict[str, list[Case]] = collections.defaultdict(list)
+_BATCH = 12
+_MAX_PROCESSES = 16
+_SPARE_BYTES = 2**27
+_examples: dict[str, list[Case]] = collections.defaultdict(list)  # forked processes inherit them
 
 
 def _write(path: Path, data: Any) -> None:
+    """Write JSON so that no reader ever sees half of it."""
     (draft := path.with_suffix(f".{os.getpid()}")).write_text(json.dumps(data))
     draft.replace(path)
 
 
 def _in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """`work` is given the items in batches."""
-    batches = [items[at : at + _BATCH] for at in range(0, len(items), _BATCH)]
-    count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(batches))
+    """Return the result of `work` on each batch of the items, using several processes."""
+    batches = [items[index : index + _BATCH] for index in range(0, len(items), _BATCH)]
+    count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES, len(batches))
     with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as processes:
         return list(processes.map(work, batches))
 
 
 def _guarded(work: Callable[[str, Reference], Any], names: Sequence[str]) -> dict[str, Any]:
-    """aten does not check every argument. An op that keeps ending the process gives nothing."""
+    """Return the result of `work` for each op, from a child process, since aten may crash.
 
-    def limited(guard: Callable[..., Any]) -> dict[str, Any]:
+    An op that keeps ending the process has no result. A bug of the harness's is given as text.
+    """
+
+    def in_the_child(guard: Callable[..., Any]) -> dict[str, Any]:
         _limit_memory()
-        return {name: work(name, Reference(guard)) for name in names}
+        results = {}
+        for name in names:
+            try:
+                results[name] = work(name, Reference(guard))
+            except Exception as error:
+                results[name] = f"{type(error).__name__}: {error}"
+        return results
 
     try:
-        return isolated(
-            limited,
-            lambda run: run(),
-            2 if len(names) > 1 else 6,
-        )
+        return isolated(in_the_child, lambda run: run(), 2 if len(names) > 1 else 6)
     except HarnessError:
-        return {k: v for name in names if len(names) > 1 for k, v in _guarded(work, [name]).items()}
+        retried = (_guarded(work, [name]) for name in names if len(names) > 1)
+        return {name: result for results in retried for name, result in results.items()}
 
 
-def _harvest(places: Sequence[int]) -> dict[str, list[Case]]:
+def _harvest(indices: Sequence[int]) -> dict[str, list[Case]]:
     infos = harvest.op_infos()
-    return harvest.examples_in([infos[at] for at in places])
+    return harvest.examples_in([infos[index] for index in indices])
 
 
 def _forms(names: Sequence[str]) -> dict[str, list[Case]]:
@@ -67,20 +76,24 @@ def _forms(names: Sequence[str]) -> dict[str, list[Case]]:
 
 
 def _limit_memory() -> None:
-    """A result that grows with the square of a size is then refused at once."""
-    most = psutil.Process().memory_info().vms + _MORE_BYTES
-    resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    """Limit this process's memory, so that aten refuses a very large result index once."""
+    limit = psutil.Process().memory_info().vms + _SPARE_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
-def _grow(names: Sequence[str]) -> None:
+def _generate(names: Sequence[str]) -> None:
+    """Write the cases of each op. If none can be generated, its examples are its cases."""
     examples = {name: list(map(Case.from_json, catalogue.index().forms[name])) for name in names}
-    found = _guarded(lambda name, reference: grown(name, examples[name], reference), names)
+    results = _guarded(lambda name, reference: cases_from(name, examples[name], reference), names)
     for name in names:
-        cases = found.get(name) or catalogue.Cases(dict.fromkeys(examples[name], True), [], [], [])
+        cases = results.get(name, "")
+        if isinstance(cases, str):
+            cases = catalogue.Cases(dict.fromkeys(examples[name], True), [], [], [], bug=cases)
         _write(catalogue.cases_path(name), cases.to_json())
 
 
 def _why_none(name: str) -> str:
+    """Return why an overload that no rule leaves out has no example."""
     op = schemas.overload(name)
     keys = (
         "CPU",
@@ -96,21 +109,24 @@ def _why_none(name: str) -> str:
 
 
 def _build_index() -> None:
-    for found in _in_parallel(_harvest, range(len(harvest.op_infos()))):
-        for name, examples in found.items():
+    for batch in _in_parallel(_harvest, range(len(harvest.op_infos()))):
+        for name, examples in batch.items():
             _examples[name] += examples
     reasons = {name: families.why_left_out(name) for name in schemas.all_names()}
-    hopeful = [
-        n
-        for n, why in reasons.items()
-        if not why and any(s in _examples for s in schemas.siblings(n))
+    candidates = [
+        name
+        for name, reason in reasons.items()
+        if not reason and any(sibling in _examples for sibling in schemas.siblings(name))
     ]
-    forms = {n: own for found in _in_parallel(_forms, hopeful) for n, own in found.items() if own}
+    forms = {}
+    for batch in _in_parallel(_forms, candidates):
+        for name, cases in batch.items():
+            if isinstance(cases, str):
+                reasons[name] = f"the harness has a bug: {cases}"
+            elif cases:
+                forms[name] = [case.to_json() for case in cases]
     left_out = {name: why or _why_none(name) for name, why in reasons.items() if name not in forms}
-    _write(
-        catalogue.index_path(),
-        [{n: [c.to_json() for c in own] for n, own in forms.items()}, left_out],
-    )
+    _write(catalogue.index_path(), [forms, left_out])
 
 
 def main() -> None:
@@ -119,8 +135,7 @@ def main() -> None:
         import torch._dynamo  # noqa: F401 - the meta device needs it, and each child would import it
 
         catalogue.index()
-        _in_parallel(
-            _grow, [name for name in names if not catalogue.cases_path(name).is_file()] or names[:1]
-        )
+        missing = [name for name in names if not catalogue.cases_path(name).is_file()]
+        _in_parallel(_generate, missing or names[:1])
     else:
         _build_index()

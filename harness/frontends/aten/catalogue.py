@@ -19,61 +19,110 @@ from ...model.errors import HarnessError
 from ...project.config import cache_folder, one_of
 from ...project.implementations import ROOT
 from . import schemas
+from .operands import sizes_by_place
+from .signature import SizeGroup
 
-_RULES = ("schemas", "operands", "families", "harvest", "forms")
-_CASE_RULES = ("sizes", "cases", "values", "arguments", "calls")
+# The source files that decide the index, and those that decide an overload's cases.
+_INDEX_SOURCES = ("schemas", "operands", "observed", "families", "harvest", "forms", "reference")
+_CASE_SOURCES = (
+    *("sizes", "signature", "cases", "timed", "values", "arguments", "inputs"),
+    *("../../inputs/generator/fixed", "../../inputs/generator/bases", "../../inputs/signature"),
+)
 
 
 class Index(NamedTuple):
+    """The examples of each overload in the catalogue, and why each other overload is left out."""
+
     forms: dict[str, list[dict[str, Any]]]
     left_out: dict[str, str]
 
 
+class Resizable(NamedTuple):
+    """A case that aten takes, and those of its sizes that may grow."""
+
+    example: Case
+    groups: list[SizeGroup]
+
+
 class Cases(NamedTuple):
-    fixed: dict[Case, bool]  # with whether it is quick
-    resizable: list[tuple[Case, list[int]]]  # each with those of its sizes that may grow
+    """The catalogue's entry for one overload.
+
+    Attributes:
+        fixed: Its fixed cases, each with whether the quick profile has it.
+        resizable: The cases from which others are drawn.
+        timed, timed_small: The cases to time on a GPU, and in the interpreter.
+        bug: The harness's own exception, if one kept it from generating cases.
+    """
+
+    fixed: dict[Case, bool]
+    resizable: list[Resizable]
     timed: list[Case]
     timed_small: list[Case]
+    bug: str = ""
 
     def to_json(self) -> list[Any]:
-        pairs = (list(self.fixed.items()), self.resizable)
-        plain = (self.timed, self.timed_small)
         return [
-            *([(c.to_json(), x) for c, x in own] for own in pairs),
-            *([c.to_json() for c in own] for own in plain),
+            [(case.to_json(), is_quick) for case, is_quick in self.fixed.items()],
+            [(case.to_json(), [list(g.places) for g in groups]) for case, groups in self.resizable],
+            [case.to_json() for case in self.timed],
+            [case.to_json() for case in self.timed_small],
+            self.bug,
         ]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> "Cases":
+        fixed, forms, timed, timed_small, bug = data
+        resizable = []
+        for stored, groups in forms:
+            sizes = sizes_by_place(case := Case.from_json(stored))
+            places = ({(leaf, dim): sizes[leaf, dim] for leaf, dim in group} for group in groups)
+            resizable.append(Resizable(case, list(map(SizeGroup, places))))
+        return cls(
+            {Case.from_json(case): is_quick for case, is_quick in fixed},
+            resizable,
+            list(map(Case.from_json, timed)),
+            list(map(Case.from_json, timed_small)),
+            bug,
+        )
 
 
 @functools.cache
-def _digest(rules: Sequence[str]) -> str:
-    sources = (Path(__file__).with_name(f"{name}.py").read_bytes() for name in rules)
+def _digest(names: Sequence[str]) -> str:
+    sources = ((Path(__file__).parent / f"{name}.py").read_bytes() for name in names)
     return hashlib.sha256(b"".join(sources)).hexdigest()[:10]
 
 
 def index_path() -> Path:
-    return cache_folder() / "catalogue" / f"{torch.__version__}-{_digest(_RULES)}" / "index.json"
+    return (
+        cache_folder()
+        / "catalogue"
+        / f"{torch.__version__}-{_digest(_INDEX_SOURCES)}"
+        / "index.json"
+    )
 
 
 def cases_path(name: str) -> Path:
-    return index_path().with_name(_digest(_CASE_RULES)) / f"{name.replace('::', '.')}.json"
+    return index_path().with_name(_digest(_CASE_SOURCES)) / f"{name.replace('::', '.')}.json"
 
 
-def _build(path: Path, said: str, names: Sequence[str] = ()) -> None:
+def _build(path: Path, announcement: str, names: Sequence[str] = ()) -> None:
+    """Build the index, or the cases of the named ops, in a process of its own."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with (path.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if path.is_file() and len(names) < 2:
             return
-        if said:
+        if announcement:
             print(
-                f"{said}; this is done once for torch {torch.__version__}",
+                f"{announcement}; this is done once for torch {torch.__version__}",
                 file=sys.stderr,
                 flush=True,
             )
         start = "import sys; sys.path[0] = sys.argv[1]; "
         start += "from harness.frontends.aten.build import main; main()"
-        # The samples are for the CPU, and no card is to be started for them.
+        # The samples are for the CPU, and no GPU is to be started for them.
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        environment["PYTHONHASHSEED"] = "0"  # some samples come in the order of a set
         command = [sys.executable, "-c", start, str(ROOT)]
         done = subprocess.run(
             command, input=" ".join(names), capture_output=True, text=True, env=environment
@@ -99,11 +148,11 @@ def index() -> Index:
 
 
 def prepare(names: Iterable[str]) -> None:
-    """Grow the cases of many ops at once."""
+    """Generate the cases of those of these ops that have none yet, all in one go."""
     missing = [n for n in names if "::" in n and n in index().forms and not cases_path(n).is_file()]
     if missing:
-        said = f"grow the cases of {len(missing)} ops" if len(missing) > 10 else ""
-        _build(cases_path(missing[0]), said, missing)
+        announcement = f"generate the cases of {len(missing)} ops" if len(missing) > 10 else ""
+        _build(cases_path(missing[0]), announcement, missing)
 
 
 @functools.cache
@@ -111,19 +160,19 @@ def cases_of(name: str) -> Cases:
     if name not in index().forms:
         return Cases({}, [], [], [])
     prepare([name])
-    fixed, resizable, *timed = _read(cases_path(name))
-    return Cases(
-        {Case.from_json(case): quick for case, quick in fixed},
-        [(Case.from_json(case), sizes) for case, sizes in resizable],
-        *(list(map(Case.from_json, cases)) for cases in timed),
-    )
+    cases = Cases.from_json(_read(cases_path(name)))
+    if cases.bug:
+        print(
+            f"{name} has only its examples, for a bug in the harness: {cases.bug}", file=sys.stderr
+        )
+    return cases
 
 
 def matching(pattern: str) -> list[str]:
-    """The catalogue's ops that `--op` names."""
+    """Return the catalogue's ops that a pattern of `--op` names, or raise with advice."""
     known = index()
-    if found := fnmatch.filter(known.forms, pattern):
-        return found
+    if names := fnmatch.filter(known.forms, pattern):
+        return names
     if left_out := fnmatch.filter(known.left_out, pattern):
         others = [name for name in schemas.siblings(left_out[0]) if name in known.forms]
         advice = f"; it has {', '.join(others[:6])}" if others else ""

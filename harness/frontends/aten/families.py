@@ -2,30 +2,45 @@
 
 import functools
 import re
+from fractions import Fraction
 from typing import Any
 
 import torch
 
-from ...model.case import Case
+from ...model.case import FLOATS, Case
+from ...model.faults import TextEnum
 from . import schemas
+from .operands import BACKWARD_OF, leaves_of
 
-POINTWISE, REDUCTION, SCAN, NORM, PRODUCT = "pointwise", "reduction", "scan", "norm", "product"
-INDEX, SORT, POOLING, CREATION, RANDOM = "index", "sort", "pooling", "creation", "random"
-OTHER = "other"
-# A card has no integer kernel for most of these, though the CPU has.
-FLOATS_ONLY = (NORM, PRODUCT, POOLING)
-_MEAN = 1  # of a loss's reductions
+
+class Family(TextEnum):
+    """A sort of op, which decides the dtypes and the values that an overload is tried with."""
+
+    POINTWISE = "pointwise"
+    REDUCTION = "reduction"
+    SCAN = "scan"
+    NORM = "norm"
+    PRODUCT = "product"
+    INDEX = "index"
+    SORT = "sort"
+    POOLING = "pooling"
+    CREATION = "creation"
+    RANDOM = "random"
+    OTHER = "other"
+
+
+_MEAN = 1  # the value of a loss's `reduction` argument that takes the mean
 
 _BY_NAME = {
-    PRODUCT: r"(^|_|add|b)(mm|mv)$|dot|conv(\d|olution|_)|^(bi)?linear$|^addr$|outer|inner|matmul"
-    r"|attention|einsum",
-    SCAN: r"cum(sum|prod|max|min)",
-    NORM: r"(layer|group|batch|instance|rms|weight)_norm|softmax",
-    POOLING: r"pool|upsample|im2col|col2im|grid_sampler",
-    SORT: r"sort|topk|kthvalue|median|^mode|unique|bucketize|quantile|isin$",
-    INDEX: r"index|gather|scatter|embedding|^take|^put|masked_select|nonzero"
+    Family.PRODUCT: r"(^|_|add|b)(mm|mv)$|dot|conv(\d|olution|_)|^(bi)?linear$|^addr$|outer|inner"
+    r"|matmul|attention|einsum",
+    Family.SCAN: r"cum(sum|prod|max|min)",
+    Family.NORM: r"(layer|group|batch|instance|rms|weight)_norm|softmax",
+    Family.POOLING: r"pool|upsample|im2col|col2im|grid_sampler",
+    Family.SORT: r"sort|topk|kthvalue|median|^mode|unique|bucketize|quantile|isin$",
+    Family.INDEX: r"index|gather|scatter|embedding|^take|^put|masked_select|nonzero"
     r"|one_hot|nll_loss|bincount",
-    REDUCTION: r"^(nan)?(sum|mean)|^prod|^(arg|a)?(max|min)$|aminmax|^(all|any|trace)$"
+    Family.REDUCTION: r"^(nan)?(sum|mean)|^prod|^(arg|a)?(max|min)$|aminmax|^(all|any|trace)$"
     r"|^(var|std)|norm$|logsumexp|loss|cross_entropy|kl_div",
 }
 
@@ -48,7 +63,7 @@ _LEFT_OUT = {
     r"(?!_?copy|_fresh_copy)": ("it computes nothing"),
 }
 
-# For these stems: the results that PyTorch leaves open, and why.
+# For ops of these names, the indices of the results that PyTorch leaves unspecified, and why.
 UNSPECIFIED = {
     "log_sigmoid_forward": ((1,), "the buffer is each back end's own"),
     **dict.fromkeys(
@@ -63,36 +78,61 @@ UNSPECIFIED = {
 }
 
 _NOT_FINITE = ("specials", "nan", "inf", "masked")
-# For these stems: the recipes of values that have no defined result.
+# For ops whose names match, the input distributions that have no defined result.
 _UNDEFINED = {
     # A shift past the width, or an overflow that shows otherwise than by wrapping.
     r"shift|pow|gcd|lcm|ldexp|abs|polynomial|distance|triplet": ("ends",),
     r"^(heaviside|diff|nan_to_num|cov|corrcoef)$": ("ends",),
     r"^(std|var)_mean$": ("masked",),  # by Welford's method, the mean of an infinity is NaN
-    r"polynomial": _NOT_FINITE,  # a degree is cast to an integer; at infinity a card never returns
+    r"polynomial": _NOT_FINITE,  # a degree is cast to an integer; at infinity a GPU never returns
     r"^(mode|unique_dim)$": ("specials", "nan"),  # NaN has no place in their order
 }
-# Where a step falls on a whole number, an integer result may lie to either side.
-NO_INTEGERS = ("linspace", "logspace")
+_USUAL_SPECIAL_VALUES = ("nan", "masked", "ties", "negative")
+_SPECIAL_VALUES = {
+    Family.POINTWISE: ("specials", "wide", "tiny", "halves"),
+    Family.INDEX: ("repeated", "nan"),
+    Family.RANDOM: (),
+    Family.CREATION: (),
+    Family.PRODUCT: ("whole", "positive"),
+    Family.NORM: ("negative", "constant", "nan"),
+}
 
 
 @functools.cache
-def family_of(name: str) -> str:
+def family_of(name: str) -> Family:
     op, stem = schemas.overload(name), schemas.stem(name)
     tags = {*op.tags, *schemas.functional(op).tags}
     kinds = [schemas.kind_of(argument) for argument in schemas.parameters(op).values()]
     if torch.Tag.nondeterministic_seeded in tags and "attention" not in stem:
-        return RANDOM
+        return Family.RANDOM
     if not any("Tensor" in kind for kind in kinds) or re.search(r"_like$|^new_", stem):
-        return CREATION
+        return Family.CREATION
     if torch.Tag.pointwise in tags:
-        return POINTWISE
+        return Family.POINTWISE
     named = (family for family, pattern in _BY_NAME.items() if re.search(pattern, stem))
-    return next(named, OTHER)
+    return next(named, Family.OTHER)
+
+
+def takes_integers(name: str) -> bool:
+    """Return whether the overload is tried with integers and bools as well as with floats."""
+    if schemas.stem(name) in ("linspace", "logspace"):
+        return False  # where a step falls on a whole number, the result may lie to either side
+    # A GPU has no integer kernel for most of these, although the CPU has.
+    return family_of(name) not in (Family.NORM, Family.PRODUCT, Family.POOLING)
+
+
+def special_distributions(case: Case) -> tuple[str, ...]:
+    """Return the input distributions, other than the plain one, to try in the case's dtype."""
+    family = family_of(case.op)
+    if case.dtype not in FLOATS:
+        return () if family == Family.RANDOM or case.dtype == "int16" else ("ends",)
+    names = _SPECIAL_VALUES.get(family, _USUAL_SPECIAL_VALUES)
+    # Which way NaN takes a gradient differs even within one of aten's kernels.
+    return tuple(name for name in names if not (case.arg(BACKWARD_OF) and name in _NOT_FINITE))
 
 
 def why_left_out(name: str) -> str:
-    """Empty if nothing but a lack of examples would keep it out."""
+    """Return why the catalogue leaves an overload out, or nothing if it only needs an example."""
     if (op := schemas.overload(name)) is None:
         return "Python cannot call it"
     for pattern, reason in _LEFT_OUT.items():
@@ -110,14 +150,36 @@ def why_left_out(name: str) -> str:
 
 
 def is_undefined(case: Case) -> bool:
+    """Return whether PyTorch defines no single result for a case, although it takes the call."""
     stem = schemas.stem(case.op)
     if stem == "multi_margin_loss" and not case.numel:
         return True  # aten leaves the result unwritten
-    return any(case.values in own and re.search(stems, stem) for stems, own in _UNDEFINED.items())
+    if not _scales_agree(case) or _picks_at_a_tie(case):
+        return True
+    return any(case.values in names and re.search(op, stem) for op, names in _UNDEFINED.items())
+
+
+def _scales_agree(case: Case) -> bool:
+    """Return whether an interpolation's scales give its output size, if the case has both."""
+    scales = [value for name, _, value in leaves_of(case) if name.startswith("scales")]
+    triples = zip(scales, case.shape[2:], case.arg("output_size", ()), strict=False)
+    return all(int(size * scale) == output_size for scale, size, output_size in triples)
+
+
+def _picks_at_a_tie(case: Case) -> bool:
+    """Return whether a nearest interpolation floors a rounded quotient that is nearly whole."""
+    if "nearest" not in case.op:
+        return False
+    scales = [x for name, _, x in leaves_of(case) if name.startswith("scale") and type(x) is float]
+    denominators = (Fraction(str(scale)).denominator for scale in scales)
+    pairs = zip(denominators, case.shape[2:], strict=False)
+    return any(
+        denominator.bit_count() > 1 and size >= denominator / 2 for denominator, size in pairs
+    )
 
 
 def unspecified(name: str, named: dict[str, Any]) -> tuple[int, ...]:
-    """The places of the results that may hold anything."""
+    """Return the indices of the results that may hold anything in a call with these arguments."""
     stem = schemas.stem(name)
     if "batch_norm" in stem and "backward" not in stem and named.get("training") is False:
         return (1, 2, 3, 4)
@@ -129,9 +191,9 @@ def unspecified(name: str, named: dict[str, Any]) -> tuple[int, ...]:
         return (1,)  # the total weight serves the mean alone
     if "unique" in stem:
         asked = ("return_inverse", "return_counts")
-        return tuple(at for at, flag in enumerate(asked, 1) if not named.get(flag))
+        return tuple(index for index, flag in enumerate(asked, 1) if not named.get(flag))
     masks = (
         value for key, value in named.items() if key.endswith("_mask") and isinstance(value, list)
     )
-    unasked = tuple(at for at, wanted in enumerate(next(masks, ())) if not wanted)
+    unasked = tuple(index for index, wanted in enumerate(next(masks, ())) if not wanted)
     return unasked + UNSPECIFIED.get(stem, ((), ""))[0]

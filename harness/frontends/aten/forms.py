@@ -1,117 +1,116 @@
-"""The forms of an overload's calls: a few examples that differ, its own or its siblings'."""
+"""Choosing a few differing examples, or forms, of each overload.
 
+An overload that OpInfo seldom calls borrows examples from its siblings: `add_.Scalar` from
+`add.Tensor`, for example.
+"""
+
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...model.case import FOLLOWS, Case
+from ...model.case import CASE_DTYPE, Case
 from . import schemas
 from .harvest import features
-from .operands import BACKWARD_OF, Operand, operand, operands, with_shape
+from .operands import BACKWARD_OF, Operand, operands, parse_operand, stated_op, with_shape
 
-_MOST_FORMS, _MOST_TRIED = 8, 80
-Works = Callable[[Case], bool]
-
-
-def _converted(value: Any, kind: str, shape: tuple[int, ...]) -> Any:
-    if kind == "Tensor" and isinstance(value, int | float):
-        return str(Operand(FOLLOWS, shape))
-    if kind != "Tensor" and operand(value):
-        return 0.5 if kind == "float" else 2
-    if kind == "bool":
-        return bool(value)
-    if kind.startswith("List") and not isinstance(value, tuple):
-        return (value,)
-    return value[0] if isinstance(value, tuple) and value and not kind.startswith("List") else value
+_MAX_FORMS = 8
+_MAX_CANDIDATES = 80
+_MAX_BORROWED = 24  # from one sibling
 
 
-def _borrowed(name: str, example: Case) -> Iterator[Case]:
-    """A sibling's example, with its arguments matched by name, and by place."""
-    if example.arg(BACKWARD_OF):
-        yield example.replace(op=name)
-        return
-    wanted, theirs = (schemas.parameters(schemas.overload(each)) for each in (name, example.op))
-    by_place = dict(zip(wanted, theirs, strict=False))
-    for sources in ({own: own if own in theirs else by_place.get(own) for own in wanted}, by_place):
-        for shape in (example.shape, ()):
-            given = {own: example.arg(source) for own, source in sources.items() if source}
-            args = {
-                n: _converted(x, schemas.kind_of(wanted[n]), shape)
-                for n, x in given.items()
-                if x is not None and schemas.kind_of(wanted[n]) != "Generator"
-            }
-            needed = (n for n, a in wanted.items() if n not in args and not schemas.is_optional(a))
-            fillers = {
-                "Tensor": str(Operand(FOLLOWS, shape)),
-                "bool": False,
-                "int": 0,
-                "number": 2,
-                "float": 0.5,
-            }
-            args |= {n: fillers.get(schemas.kind_of(wanted[n]), (0,)) for n in needed}
-            yield with_shape(example.replace(op=name, args=args))
-
-
-def _is_typed(case: Case) -> bool:
-    """The bindings take a number for some tensors, and a Python kernel is then given the number."""
-    known = schemas.parameters(schemas.overload(case.arg(BACKWARD_OF) or case.op))
-    return all(
-        operand(x) for n, x in case.args if n in known and schemas.kind_of(known[n]) == "Tensor"
-    )
-
-
-def _plainness(case: Case) -> tuple[Any, ...]:
-    shapes = [each.shape for each in operands(case).values()] or [case.shape]
-    sizes = [size for shape in shapes for size in shape]
-    fixed = any(each.dtype != FOLLOWS and each.is_data for each in operands(case).values())
-    return (
-        0 in sizes,
-        not _is_typed(case),
-        fixed,
-        not all(shapes),
-        1 in sizes,
-        abs(len(shapes[0]) - 2.2),
-        len(case.args),
-    )
-
-
-def forms_of(name: str, examples: Mapping[str, Sequence[Case]], works: Works) -> list[Case]:
-    """The plainest first. Each of the others has something that those before it lack."""
-    op = schemas.overload(name)
-    pure = schemas.name_of(schemas.functional(op))
-    if schemas.outs(op) and pure == name:
-        return []
-    own = list(examples.get(name, ()))
-    lenders = [pure] if pure != name and pure in examples else []
-    if len(own) < 3:
-        lenders += [each for each in schemas.siblings(name) if each not in (name, pure)]
-    lent = (
-        case
-        for each in lenders
-        for x in sorted(examples.get(each, ()), key=_plainness)[:24]
-        for case in _borrowed(name, x)
-    )
-    candidates = list({case.id: case for case in (*own, *lent)}.values())[: _MOST_TRIED * 2]
-    working = []
-    for case in sorted(candidates, key=_plainness)[:_MOST_TRIED]:
-        tried = (
+def forms_of(
+    name: str, examples: Mapping[str, Sequence[Case]], works: Callable[[Case], bool]
+) -> list[Case]:
+    """Return examples that aten takes: the plainest, and then each that adds a new feature."""
+    working: list[Case] = []
+    for case in sorted(_candidates(name, examples), key=_plainness)[:_MAX_CANDIDATES]:
+        variants = (
             case.replace(dtype=dtype, values=values)
             for dtype in dict.fromkeys(("float32", case.dtype, "int64"))
             for values in ("normal", "unit")
         )
-        if found := next(filter(works, tried), None):
-            working.append(found)
+        working += itertools.islice(filter(works, variants), 1)
     forms, seen = working[:1], set().union(*map(features, working[:1]))
-    while working and len(forms) < _MOST_FORMS:
-        best = max(
-            working,
-            key=lambda case: (
-                len(features(case) - seen) > 0,
-                not _plainness(case)[0],
-                len(features(case) - seen),
-            ),
-        )
-        if features(best) <= seen:
+    while len(forms) < _MAX_FORMS:
+        novel = [case for case in working if features(case) - seen]
+        if not novel:
             break
+        best = max(novel, key=lambda case: (not _is_empty(case), len(features(case) - seen)))
         forms.append(best)
         seen |= features(best)
     return forms
+
+
+def _candidates(name: str, examples: Mapping[str, Sequence[Case]]) -> list[Case]:
+    """Return the overload's own examples, and those that it borrows."""
+    op = schemas.overload(name)
+    functional = schemas.name_of(schemas.functional(op))
+    if schemas.outs(op) and functional == name:
+        return []  # nothing tells the shape of its `out`
+    cases = list(examples.get(name, ()))
+    lenders = [functional] if functional != name and functional in examples else []
+    if len(cases) < 3:
+        lenders += [other for other in schemas.siblings(name) if other not in (name, functional)]
+    for lender in lenders:
+        for example in sorted(examples.get(lender, ()), key=_plainness)[:_MAX_BORROWED]:
+            cases += _borrowed(name, example)
+    return list({case.id: case for case in cases}.values())[: 2 * _MAX_CANDIDATES]
+
+
+def _borrowed(name: str, example: Case) -> Iterator[Case]:
+    """Yield a sibling's example as calls of this overload, matched by name and by position."""
+    if example.arg(BACKWARD_OF):
+        yield example.replace(op=name)
+        return
+    wanted, offered = (schemas.parameters(schemas.overload(op)) for op in (name, example.op))
+    by_position = dict(zip(wanted, offered, strict=False))
+    by_name = {key: key if key in offered else by_position.get(key, "") for key in wanted}
+    for sources, shape in itertools.product((by_name, by_position), (example.shape, ())):
+        tensor, args = str(Operand(CASE_DTYPE, shape)), {}
+        fillers = {"Tensor": tensor, "bool": False, "int": 0, "number": 2, "float": 0.5}
+        for key, argument in wanted.items():
+            kind, value = schemas.kind_of(argument), example.arg(sources.get(key, ""))
+            if value is not None and kind != "Generator":
+                args[key] = _converted(value, kind, tensor)
+            elif not schemas.is_optional(argument):
+                args[key] = fillers.get(kind, (0,))
+        yield with_shape(example.replace(op=name, args=args))
+
+
+def _converted(value: Any, kind: str, tensor: str) -> Any:
+    """Return a sibling's argument as one of this kind. A number becomes `tensor` if it must."""
+    if kind == "Tensor" and isinstance(value, int | float):
+        return tensor
+    if kind != "Tensor" and parse_operand(value):
+        return 0.5 if kind == "float" else 2
+    if kind == "bool":
+        return bool(value)
+    if kind.startswith("List"):
+        return value if isinstance(value, tuple) else (value,)
+    return value[0] if isinstance(value, tuple) and value else value
+
+
+def _shapes(case: Case) -> list[tuple[int, ...]]:
+    return [tensor.shape for tensor in operands(case).values()] or [case.shape]
+
+
+def _is_empty(case: Case) -> bool:
+    return any(0 in shape for shape in _shapes(case))
+
+
+def _plainness(case: Case) -> tuple[Any, ...]:
+    """Return a sort key that puts first the examples with ordinary tensors of about two dims."""
+    shapes, known = _shapes(case), schemas.parameters(stated_op(case))
+    has_number_for_tensor = any(
+        name in known and schemas.kind_of(known[name]) == "Tensor" and not parse_operand(value)
+        for name, value in case.args
+    )
+    return (
+        _is_empty(case),
+        has_number_for_tensor,
+        any(tensor.is_data and tensor.dtype != CASE_DTYPE for tensor in operands(case).values()),
+        not all(shapes),
+        any(1 in shape for shape in shapes),
+        abs(len(shapes[0]) - 2.2),
+        len(case.args),
+    )

@@ -1,4 +1,4 @@
-"""Examples of aten calls: all that OpInfo's samples dispatch, in place and backward too.
+"""Recording examples of aten calls from the samples of OpInfo, PyTorch's own table of op tests.
 
 Importing OpInfo freezes torch's backend flags, so this runs in a process of its own.
 """
@@ -6,120 +6,118 @@ Importing OpInfo freezes torch's backend flags, so this runs in a process of its
 import collections
 import contextlib
 import itertools
+import random
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from ...inputs.call import leaves, map_leaves
 from ...judging.oracles.trace import QuietMode, outputs_of
 from ...model.case import Case
+from ..tracer.sitecustomize import describe
 from . import schemas
 from .families import why_left_out
-from .operands import BACKWARD_OF, DIFFERENTIATE, case_of, described, leaves_of, operand
+from .observed import case_of
+from .operands import BACKWARD_OF, DIFFERENTIATE, leaves_of, operands, parse_operand, stated_op
 
-_SAMPLES, _DRAWN, _KEPT = 20, 120, 40
+_MAX_SAMPLES_READ = 120  # of one OpInfo
+_MAX_SAMPLES_RUN = 20  # spread evenly over those
+_MAX_EXAMPLES = 40  # of one overload
 _DTYPES = (torch.float32, torch.int64, torch.bool)
 
 
 def features(case: Case) -> set[Any]:
-    """What tells one form of a call from another."""
-    found: set[Any] = {("forward", case.arg(BACKWARD_OF))}
+    """Return the facts that tell one form of a call from another, such as a tensor's rank."""
+    facts: set[Any] = {("forward", case.arg(BACKWARD_OF))}
     for name, _, value in leaves_of(case):
-        if own := operand(value):
-            found.add((name, own.dtype, len(own.shape)))
+        if tensor := parse_operand(value):
+            facts.add((name, tensor.dtype, len(tensor.shape)))
         else:
-            is_number = type(value) in (int, float) and not -2 <= value <= 3
-            found.add((name, "a number" if is_number or type(value) is float else value))
-    given = {name for name, _ in case.args}
-    return found | {
-        (name, None)
-        for name in schemas.parameters(schemas.overload(case.arg(BACKWARD_OF) or case.op))
-        if name not in given
-    }
+            is_number = type(value) is float or (type(value) is int and not -2 <= value <= 3)
+            facts.add((name, "a number" if is_number else value))
+    names = schemas.parameters(stated_op(case))
+    return facts | {(name, None) for name in names if case.arg(name) is None}
 
 
 class _Recorder(QuietMode):
+    """Keeps one example of each form in which each overload is dispatched."""
+
     def __init__(self) -> None:
         super().__init__()
         self.examples: dict[str, dict[Any, Case]] = collections.defaultdict(dict)
         self._forwards: dict[int, Case] = {}  # by the number of their node in autograd's graph
-        self._wanted: dict[Any, bool] = {}
+        self._is_wanted: dict[Any, bool] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in self._wanted:
-            self._wanted[func] = func.namespace == "aten" and not why_left_out(
-                schemas.name_of(func)
-            )
-        if self._wanted[func]:
-            self._note(func, schemas.by_name(func, args, kwargs or {}))
+        if func not in self._is_wanted:
+            is_aten = func.namespace == "aten"
+            self._is_wanted[func] = is_aten and not why_left_out(schemas.name_of(func))
+        if self._is_wanted[func]:
+            self._record(func, schemas.by_name(func, args, kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-    def _note(self, op: Any, named: dict[str, Any]) -> None:
+    def _record(self, op: Any, named: dict[str, Any]) -> None:
         name, node = schemas.name_of(op), torch._C._current_autograd_node()
-        takers = [
-            n
-            for n, x in named.items()
-            if any(getattr(t, "requires_grad", False) for t in leaves(x))
+        examples, case = self.examples[name], None
+        requiring_grad = [
+            argument
+            for argument, value in named.items()
+            if any(getattr(leaf, "requires_grad", False) for leaf in pytree.tree_leaves(value))
         ]
         if "backward" in name:
-            forward = node and self._forwards.get(node._sequence_nr())
-            case = forward and forward.replace(op=name).with_args(**{BACKWARD_OF: forward.op})
-        elif takers or len(self.examples[name]) < _KEPT:
-            case = case_of(
-                op, map_leaves(lambda x: described(x) if torch.is_tensor(x) else x, named)
-            )
-            if case and takers and not node and not op._schema.is_mutable:
-                forward = case.with_args(**{DIFFERENTIATE: takers})
+            if forward := node and self._forwards.get(node._sequence_nr()):
+                case = forward.replace(op=name).with_args(**{BACKWARD_OF: forward.op})
+        elif requiring_grad or len(examples) < _MAX_EXAMPLES:
+            case = case_of(op, {key: describe(torch, value) for key, value in named.items()})
+            if case and requiring_grad and not node and not op._schema.is_mutable:
+                forward = case.with_args(**{DIFFERENTIATE: requiring_grad})
                 self._forwards.setdefault(torch.autograd._get_sequence_nr() - 1, forward)
-        else:
-            return
-        if case and len(self.examples[name]) < _KEPT:
-            least = min(
-                (n for x in (operand(v) for _, _, v in leaves_of(case)) if x for n in x.shape),
-                default=2,
-            )
-            self.examples[name].setdefault((frozenset(features(case)), min(least, 2)), case)
+        if case and len(examples) < _MAX_EXAMPLES:
+            smallest = min([2, *(n for tensor in operands(case).values() for n in tensor.shape)])
+            examples.setdefault((frozenset(features(case)), smallest), case)
 
 
 def _samples(info: Any, dtype: torch.dtype) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-    drawn: list[Any] = []
+    """Yield the arguments of some of an OpInfo's samples."""
+    samples: list[Any] = []
     with contextlib.suppress(Exception):
-        grad = dtype.is_floating_point and info.supports_autograd
-        drawn.extend(
-            itertools.islice(
-                info.sample_inputs("cpu", dtype, requires_grad=grad, set_seed=False), _DRAWN
-            )
-        )
-    for sample in drawn[:: len(drawn) // _SAMPLES + 1]:
+        requires_grad = dtype.is_floating_point and info.supports_autograd
+        made = info.sample_inputs("cpu", dtype, requires_grad=requires_grad, set_seed=False)
+        samples.extend(itertools.islice(made, _MAX_SAMPLES_READ))
+    for sample in samples[:: len(samples) // _MAX_SAMPLES_RUN + 1]:
         yield [sample.input, *sample.args], sample.kwargs
 
 
-def _copy(leaf: Any) -> Any:
-    return leaf.detach().clone() if torch.is_tensor(leaf) else leaf
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
 
 
 def _run(info: Any, recorder: _Recorder) -> None:
+    """Run each variant of an OpInfo on its samples, and then its backward pass."""
     dtype = next((each for each in _DTYPES if each in info.supported_dtypes("cpu")), None)
     variants = [info.op, *(alias.op for alias in info.aliases), info.operator_variant]
     variants += [info.inplace_variant, info.inplace_operator_variant]
     torch.manual_seed(0)
+    random.seed(0)  # some samples draw their numbers from Python's generator
     for args, kwargs in _samples(info, dtype) if dtype else ():
         for variant in filter(None, variants):
             # In this mode a composite op is seen whole, and not as the ops that it is made of.
             with contextlib.suppress(Exception), torch.inference_mode():
-                own, named = map_leaves(_copy, (args, kwargs))
+                copied_args, copied_kwargs = pytree.tree_map_only(
+                    torch.Tensor, _copy, (args, kwargs)
+                )
                 with recorder:
-                    variant(*own, **named)
+                    variant(*copied_args, **copied_kwargs)
         with contextlib.suppress(Exception), recorder:
             results = outputs_of(info.op(*args, **kwargs))
             if roots := [x for x in results if torch.is_tensor(x) and x.requires_grad]:
                 roots[0].backward(torch.ones_like(roots[0]))
 
 
-def _more() -> list[Any]:
-    """Common ops that no sample of OpInfo dispatches on the CPU."""
+def _extra_infos() -> list[Any]:
+    """Return stand-ins for OpInfos of common ops that no real one dispatches on the CPU."""
 
     def entry(op: Any, *samples: Any) -> Any:
         def sample_inputs(*_: Any, **__: Any) -> Iterator[Any]:
@@ -152,11 +150,12 @@ def op_infos() -> list[Any]:
 
     return [
         info for info in op_db if not info.name.startswith(("fft.", "sparse.", "_refs"))
-    ] + _more()
+    ] + _extra_infos()
 
 
 def examples_in(infos: list[Any]) -> dict[str, list[Case]]:
+    """Return the examples of each overload that these OpInfos dispatch."""
     recorder = _Recorder()
     for info in infos:
         _run(info, recorder)
-    return {name: list(own.values()) for name, own in recorder.examples.items() if own}
+    return {name: list(cases.values()) for name, cases in recorder.examples.items() if cases}

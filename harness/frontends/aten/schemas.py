@@ -1,4 +1,4 @@
-"""What torch's schemas say of an overload, and of its siblings."""
+"""Reading torch's schemas: an overload's arguments, and its siblings, such as `add` and `add_`."""
 
 import functools
 import re
@@ -21,15 +21,15 @@ def name_of(op: Any) -> str:
 
 @functools.cache
 def overload(name: str) -> Any:
-    """None if there is no such overload. `name` may lack its namespace."""
-    packet, _, own = name.removeprefix(ATEN).partition(".")
+    """Return the overload of this name, with or without `aten::`, or None if there is none."""
+    packet, _, overload_name = name.removeprefix(ATEN).partition(".")
     try:
-        found = getattr(getattr(torch.ops.aten, packet), own or "default")
+        op = getattr(getattr(torch.ops.aten, packet), overload_name or "default")
     except (AttributeError, RuntimeError):
         return None
     # TorchScript has overloads of its own, such as the `add` of two numbers.
-    known = isinstance(found, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(found.name())
-    return found if known else None
+    known = isinstance(op, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(op.name())
+    return op if known else None
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def all_names() -> list[str]:
 
 @functools.cache
 def parameters(op: Any) -> dict[str, Any]:
-    """Its arguments by name, but those for results."""
+    """Return the overload's arguments by name, without its `out` arguments."""
     return {argument.name: argument for argument in op._schema.arguments if not argument.is_out}
 
 
@@ -47,8 +47,13 @@ def outs(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
+def written(op: Any) -> list[str]:
+    """Return the names of the arguments that the overload writes."""
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
 def kind_of(argument: Any) -> str:
-    """Such as `Tensor`, `List[int]`, `number` or `ScalarType`, whether or not it is optional."""
+    """Return an argument's type without `Optional`, such as `Tensor`, `List[int]` or `number`."""
     return re.sub(
         r"Optional\[(.*)\]",
         r"\1",
@@ -61,7 +66,7 @@ def is_optional(argument: Any) -> bool:
 
 
 def stem(name: str) -> str:
-    """The same for an op in place, as an operator, and in `torch.special`."""
+    """Return the name that siblings share: `add` for `aten::add.Tensor` and `aten::add_.Scalar`."""
     packet = name.removeprefix(ATEN).partition(".")[0]
     if operator := re.fullmatch(r"__i?(\w+)__", packet):
         return f"__{operator[1]}__"
@@ -87,21 +92,25 @@ def siblings(name: str) -> list[str]:
 
 @functools.cache
 def functional(op: Any) -> Any:
-    """The overload that returns what this one writes in place, or to `out`; else itself."""
+    """Return the sibling that returns what this overload writes in place or to `out`, or itself."""
     if not (outs(op) or changes_first(op)):
         return op
 
-    def kinds(each: Any) -> list[str]:
+    def kinds(sibling: Any) -> list[str]:
+        # An `out` tensor takes the place of the arguments that say how a result is made.
         made = ("dtype", "layout", "device", "pin_memory") if outs(op) else ()
-        own = parameters(op)
-        return [kind_of(a) for n, a in parameters(each).items() if n in own or n not in made]
+        return [
+            kind_of(a)
+            for n, a in parameters(sibling).items()
+            if n in parameters(op) or n not in made
+        ]
 
     packet = op.overloadpacket.__name__.removesuffix("_")
     others = sorted(
         map(overload, siblings(name_of(op))), key=lambda x: x.overloadpacket.__name__ != packet
     )
-    pure = [each for each in others if not outs(each) and not changes_first(each)]
-    return next((each for each in pure if kinds(each) == kinds(op)), op)
+    pure = [sibling for sibling in others if not outs(sibling) and not changes_first(sibling)]
+    return next((sibling for sibling in pure if kinds(sibling) == kinds(op)), op)
 
 
 def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -109,7 +118,7 @@ def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def as_dispatched(op: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """As the dispatcher hands them to a Python kernel, which is not given trailing defaults."""
+    """Return `(args, kwargs)` as the dispatcher passes them, which drops trailing defaults."""
 
     def is_default(argument: Any) -> bool:
         value, default = named.get(argument.name), argument.default_value

@@ -1,1 +1,1 @@
-"""The row family: the seven ops that `ops` ships, with their analytic bounds and their cases."""
+"""The built-in ops, which `ops` implements. Each has an analytic oracle and a table of cases."""

@@ -1,45 +1,47 @@
 """`exponential_(x, lambd=1.0, *, generator=None)`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from hypothesis import strategies as st
 
 from ...inputs.call import GeneratorArg
+from ...inputs.parameters import Choice
 from ...judging.oracles.exponential import ExponentialDistribution
 from ...judging.oracles.known_distribution import KnownDistributionOracle
 from ...judging.oracles.oracle import Oracle, Tolerance
 from ...judging.problem import Problem
 from ...model.case import EXTREMES, FLOATS, OTHER_DEVICE, STREAMS, Case
-from . import fixed
-from .row_spec import RowSpec
+from ..rows import table, timed_table
+from .op import BuiltInOp
 
 
-class Exponential(RowSpec):
+class Exponential(BuiltInOp):
     name = "exponential_"
     positional = ("lambd",)
-    recipes = ("zeros",)
-    random = in_any_pieces = raises_version = True
+    distributions = ("zeros",)
+    options = (
+        Choice("lambd", (None, 1.0, 0.5, 3.0, 0.01, 100.0, 2), is_option=True),
+        Choice("generator", (None, True), is_option=True),
+    )
+    overwrites_input = raises_version = True
+    needs_whole_rows = False
 
     def reference(
         self, x: torch.Tensor, lambd: float = 1.0, *, generator: torch.Generator | None = None
     ) -> torch.Tensor:
         return x.exponential_(lambd, generator=generator)
 
-    def call_args(self, case: Case, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        args, kwargs = super().call_args(case.replace(generator=None), tensors)
-        return args, kwargs | ({"generator": GeneratorArg()} if case.arg("generator") else {})
+    def argument(self, case: Case, choice: Choice) -> Any:
+        if choice.name == "generator":
+            return GeneratorArg() if case.arg("generator") else None
+        return super().argument(case, choice)
 
     def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
         distribution = ExponentialDistribution(float(problem.case.arg("lambd", 1.0)))
         return KnownDistributionOracle(distribution, problem.case, max_calls=2)
 
-    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
-        lambd = st.sampled_from([None, 1.0, 0.5, 3.0, 0.01, 100.0, 2])
-        return st.fixed_dictionaries({"lambd": lambd, "generator": st.sampled_from([None, True])})
-
-    def fixed_cases(self) -> Iterator[Case]:
+    def extra_cases(self) -> Iterator[Case]:
         for dtype in FLOATS:
             yield self.case((2**17,), 0, dtype)
             yield self.case((5003,), 0, dtype).replace(lambd=0.3, generator=True)
@@ -49,8 +51,8 @@ class Exponential(RowSpec):
         # Rounded to the dtype, this rate is 0.4% off.
         yield self.case((2**24 + 3,), 0, "bfloat16").replace(lambd=2 + 2**-7)
         yield from (self.case((size + 1,)) for size in (2**19, 2**20))
-        for own in (None, True):  # as `torch.seed()` gives
-            yield self.case((300,)).replace(seed=2**63 + 2**31, generator=own)
+        for generator in (None, True):  # as `torch.seed()` gives
+            yield self.case((300,)).replace(seed=2**63 + 2**31, generator=generator)
         for size in (1, 2, 3, 5, 64, 255, 1024, 1025, 4097, 32768):
             yield self.case((size,))
         yield self.case((32768,)).replace(generator=True)
@@ -60,12 +62,12 @@ class Exponential(RowSpec):
             yield self.case((1027,)).replace(lambd=lambd)
         for extreme in (0.0, -1.0, "nan", "inf"):
             yield self.case((64,)).replace(lambd=extreme)
-        yield from fixed.layout_cases(self)
-        yield from fixed.degenerate_cases(self)
+        yield from table.layout_cases(self)
+        yield from table.degenerate_cases(self)
         # A zero drawn 3 times in 10^8 shows some 30 times in the first of these.
         yield self.case((2**30 + 5,))
         yield from (self.case((rows + 8, 4096), 0, "bfloat16") for rows in (2**19, 2**20))
         yield from (self.case((2**16,)).replace(scenario=how) for how in (STREAMS, OTHER_DEVICE))
 
     def standard_cases(self) -> Iterator[Case]:
-        return fixed.standard_flat_cases(self)
+        return timed_table.standard_flat_cases(self)

@@ -1,23 +1,22 @@
 """`log_softmax(x, dim, half_to_float=False)`."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from hypothesis import strategies as st
 
-from ...inputs import random_cases as strategies
+from ...inputs.parameters import Choice
 from ...model.case import Case
-from . import fixed
-from .rounding import C, accumulator, extended, finite
-from .row_spec import Bound, RowSpec
+from ..rows import table
+from .op import Bound, BuiltInOp
+from .rounding import FIXED_ROUNDINGS, accumulator, finite, in_extended_precision
 from .softmax_family import DISTRIBUTIONS, extended_log_softmax, sum_of_exps
 
 
-class LogSoftmax(RowSpec):
+class LogSoftmax(BuiltInOp):
     name = "log_softmax"
     positional = ("dim", "half_to_float")
-    recipes = DISTRIBUTIONS
+    options = (Choice("half_to_float", (None, False, True), is_option=True),)
+    distributions = DISTRIBUTIONS
 
     def reference(self, x: torch.Tensor, dim: int, half_to_float: bool = False) -> torch.Tensor:
         if half_to_float and x.is_cpu:  # CUDA's meaning, which the CPU refuses
@@ -25,25 +24,22 @@ class LogSoftmax(RowSpec):
         return torch._log_softmax(x, dim, half_to_float)
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
-        x, dims, acc = inputs[0].double(), self.dims(case), accumulator(inputs[0].dtype)
+        x, dims, acc = inputs[0].double(), self.row_dims(case), accumulator(inputs[0].dtype)
         if case.dtype == "float64":
-            ref = extended(lambda x: extended_log_softmax(x, dims), x)
+            exact_values = in_extended_precision(lambda x: extended_log_softmax(x, dims), x)
         else:
-            ref = x.log_softmax(case.arg("dim"))
-        own = C * acc.eps * (1 + finite(ref).abs())
-        return Bound(ref, own + sum_of_exps(x, dims, acc).relative_error + acc.tiny)
-
-    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
-        widen = st.sampled_from([None, False, True] if case.dtype == "float16" else [None, False])
-        dim = strategies.dims(len(case.shape))
-        return st.fixed_dictionaries({"dim": dim, "half_to_float": widen})
+            exact_values = x.log_softmax(case.arg("dim"))
+        fixed_error = FIXED_ROUNDINGS * acc.eps * (1 + finite(exact_values).abs())
+        return Bound(
+            exact_values, fixed_error + sum_of_exps(x, dims, acc).relative_error + acc.tiny
+        )
 
     def is_valid(self, case: Case) -> bool:
-        return case.dtype == "float16" or not case.arg("half_to_float")
+        return super().is_valid(case) and (case.dtype == "float16" or not case.arg("half_to_float"))
 
-    def fixed_cases(self) -> Iterator[Case]:
-        yield from super().fixed_cases()
-        yield from (case.replace(half_to_float=True) for case in fixed.path_cases(self, "float16"))
+    def extra_cases(self) -> Iterator[Case]:
+        yield from super().extra_cases()
+        yield from (case.replace(half_to_float=True) for case in table.path_cases(self, "float16"))
         for shape, dim in (((5, 37), 1), ((0, 4), 1), ((), 0)):
             yield self.case(shape, dim, "float16").replace(half_to_float=True)
         yield self.case((5, 37), 1, "float16").replace(half_to_float=True, values="masked_lowest")

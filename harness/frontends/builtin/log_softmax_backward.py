@@ -1,22 +1,30 @@
 """`log_softmax_backward(grad_output, output, dim, input_dtype)`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 
-from ...inputs import random_cases as strategies
 from ...inputs.layouts import place
+from ...inputs.parameters import Choice, TensorParameter
 from ...inputs.pieces import whole_rows
 from ...model.case import FLOATS, Case
-from . import fixed
-from .rounding import C, accumulator, extended, finite, sum_error, total
-from .row_spec import Bound, RowSpec
+from ..rows import table
+from .op import Bound, BuiltInOp
+from .rounding import (
+    FIXED_ROUNDINGS,
+    accumulator,
+    finite,
+    in_extended_precision,
+    row_sums,
+    sum_error,
+)
 
-# The recipes of the gradient and of the logits. A gradient's mean is not 0, so its sum matters.
-_RECIPES = {
+# The distribution of the gradient, and that of the logits from which `output` is computed. Most
+# gradients have a mean other than 0, so that their sum matters.
+_DISTRIBUTIONS = {
     "normal": ("positive", "normal"),
     "peak": ("peak", "zeros"),
     "signed": ("normal", "normal"),
@@ -31,11 +39,12 @@ _RECIPES = {
 }
 
 
-class LogSoftmaxBackward(RowSpec):
+class LogSoftmaxBackward(BuiltInOp):
     name = "log_softmax_backward"
-    tensors = ("grad_output", "output")
+    tensors = MappingProxyType({"grad_output": "full", "output": "full"})
+    options = (Choice("input_dtype", (None, "float16"), is_option=True),)
     positional = ("dim", "input_dtype")
-    recipes = tuple(_RECIPES)
+    distributions = tuple(_DISTRIBUTIONS)
 
     def reference(
         self, grad: torch.Tensor, output: torch.Tensor, dim: int, input_dtype: torch.dtype
@@ -44,17 +53,25 @@ class LogSoftmaxBackward(RowSpec):
             return torch._log_softmax_backward_data(grad, output, dim, grad.dtype).to(input_dtype)
         return torch._log_softmax_backward_data(grad, output, dim, input_dtype)
 
-    def call_args(self, case: Case, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        return super().call_args(
-            case.replace(input_dtype=case.arg("input_dtype", case.dtype)), tensors
+    def argument(self, case: Case, choice: Choice) -> Any:
+        """Return the argument. `input_dtype` is always passed, and is by default the case's."""
+        return super().argument(
+            case.with_args(input_dtype=case.arg("input_dtype", case.dtype)), choice
         )
 
+    def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
+        pair = _DISTRIBUTIONS.get(case.values, (case.values, case.values))
+        return pair[list(self.tensors).index(tensor.name)]
+
+    def describe_values(self, case: Case, tensor: TensorParameter) -> str:
+        return case.values
+
     def make_tensors(self, case: Case, device: torch.device) -> list[torch.Tensor]:
-        recipes = _RECIPES.get(case.values, (case.values, case.values))
-        grad, logits = (self.values(case, i, recipes[i], case.dtype, device) for i in (0, 1))
+        """Return a gradient, and an `output` that is a real log_softmax of generated logits."""
+        grad, logits = super().make_tensors(case, device)
         if case.dtype not in FLOATS or not case.numel:
             return [grad, logits]
-        output, dims = torch.empty_like(logits), self.dims(case)
+        output, dims = torch.empty_like(logits), self.row_dims(case)
         for piece in whole_rows(case.shape, dims):
             x = logits[piece].to(torch.float32 if device.type == "npu" else torch.float64)
             # On a coarse grid, the log-sum does not depend on whose exp and log made it.
@@ -64,25 +81,24 @@ class LogSoftmaxBackward(RowSpec):
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
         g, y = (tensor.double() for tensor in inputs)
-        dims, acc = self.dims(case), accumulator(inputs[0].dtype)
+        dims, acc = self.row_dims(case), accumulator(inputs[0].dtype)
         if case.dtype == "float64":
-            ref = extended(lambda g, y: g - np.exp(y) * g.sum(dims, keepdims=True), g, y)
+            exact_values = in_extended_precision(
+                lambda g, y: g - np.exp(y) * g.sum(dims, keepdims=True), g, y
+            )
         else:
-            ref = torch._log_softmax_backward_data(g, y, case.arg("dim"), torch.float64)
+            exact_values = torch._log_softmax_backward_data(g, y, case.arg("dim"), torch.float64)
         size, p = finite(g).abs(), finite(y.exp())
-        mass = total(size, dims)
-        own = C * acc.eps * (size + p * (1 + finite(y).abs()) * mass)
-        return Bound(ref, own + p * sum_error(g, dims, acc) + acc.tiny * (1 + mass))
-
-    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
-        narrow = st.sampled_from([None, None, "float16"] if case.dtype == "float32" else [None])
-        dim = strategies.dims(len(case.shape))
-        return st.fixed_dictionaries({"dim": dim, "input_dtype": narrow})
+        mass = row_sums(size, dims)
+        fixed_error = FIXED_ROUNDINGS * acc.eps * (size + p * (1 + finite(y).abs()) * mass)
+        return Bound(
+            exact_values, fixed_error + p * sum_error(g, dims, acc) + acc.tiny * (1 + mass)
+        )
 
     def is_valid(self, case: Case) -> bool:
-        return case.dtype == "float32" or not case.arg("input_dtype")
+        return super().is_valid(case) and (case.dtype == "float32" or not case.arg("input_dtype"))
 
-    def fixed_cases(self) -> Iterator[Case]:
-        yield from super().fixed_cases()
-        for case in (*fixed.path_cases(self), self.case((5, 37), 1), self.case((0, 4), 1)):
+    def extra_cases(self) -> Iterator[Case]:
+        yield from super().extra_cases()
+        for case in (*table.path_cases(self), self.case((5, 37), 1), self.case((0, 4), 1)):
             yield case.replace(input_dtype="float16")

@@ -1,27 +1,25 @@
 """`logsumexp(x, dim, keepdim=False)`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 
-from ...inputs import random_cases as strategies
 from ...model.case import FLOATS, INTEGERS, Case
-from . import fixed
-from .rounding import C, accumulator, extended, finite, gradient_error
-from .row_spec import Backward, Bound, RowSpec
+from ..rows import table
+from .op import KEEPDIM, Backward, Bound, BuiltInOp
+from .rounding import FIXED_ROUNDINGS, accumulator, finite, gradient_error, in_extended_precision
 from .softmax_family import DISTRIBUTIONS, sum_of_exps
 
 
-class LogSumExp(RowSpec):
+class LogSumExp(BuiltInOp):
     name = "logsumexp"
     positional = ("dim", "keepdim")
     dtypes = FLOATS + INTEGERS
-    recipes = (*DISTRIBUTIONS, "log_shares")
-    reduces = many_dims = True
+    distributions = (*DISTRIBUTIONS, "log_shares")
+    options = (KEEPDIM,)
+    reduces = takes_several_dims = True
 
     def reference(
         self, x: torch.Tensor, dim: int | list[int], keepdim: bool = False
@@ -29,46 +27,44 @@ class LogSumExp(RowSpec):
         return torch.logsumexp(x, dim, keepdim)
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
-        x, dims, acc = inputs[0].double(), self.dims(case), accumulator(inputs[0].dtype)
+        x, dims, acc = inputs[0].double(), self.row_dims(case), accumulator(inputs[0].dtype)
         exps = sum_of_exps(x, dims, acc)
         if case.dtype == "float64":
-            ref = extended(
-                lambda x, top: top + np.log(np.exp(x - top).sum(dims, keepdims=True)), x, exps.top
+            exact_values = in_extended_precision(
+                lambda x, row_max: row_max + np.log(np.exp(x - row_max).sum(dims, keepdims=True)),
+                x,
+                exps.row_max,
             )
         else:
-            ref = x.logsumexp(dims, keepdim=True) if dims else x
-        own = C * acc.eps * (1 + finite(ref).abs()) + C * acc.eps * exps.top.abs()
-        return Bound(ref, own + exps.relative_error + acc.tiny)
+            exact_values = x.logsumexp(dims, keepdim=True) if dims else x
+        fixed_error = (
+            FIXED_ROUNDINGS * acc.eps * (1 + finite(exact_values).abs())
+            + FIXED_ROUNDINGS * acc.eps * exps.row_max.abs()
+        )
+        return Bound(exact_values, fixed_error + exps.relative_error + acc.tiny)
 
-    def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
-        """aten's is `g * exp(x - output)`, where the output and the difference are rounded."""
-        x, output = at.inputs[0], at.output.reshape(self.out_shape(case.replace(keepdim=True)))
+    def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
+        """Return the slack of aten's `grad * exp(x - output)`, which rounds both of its steps."""
+        x, dims = backward.inputs[0], self.row_dims(case)
+        output = backward.output.reshape([1 if d in dims else n for d, n in enumerate(case.shape)])
         exponents = finite(output).abs() + finite(x - output).abs() if x.itemsize == 2 else 0
-        error = gradient_error(x, self.dims(case), roundings=1 + exponents / 2)
-        return error * finite(at.gradients[0]).abs()
+        error = gradient_error(x, self.row_dims(case), roundings=1 + exponents / 2)
+        return error * finite(backward.gradients[0]).abs()
 
-    def recipes_for(self, case: Case) -> Sequence[str]:
-        return self.recipes if case.dtype in FLOATS else ("integers", "odd")
+    def distributions_in(self, case: Case) -> Sequence[str]:
+        return self.distributions if case.dtype in FLOATS else ("integers", "odd")
 
-    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
-        one, span = strategies.dims(len(case.shape)), max(len(case.shape), 1)
-        many = st.lists(one, min_size=1, max_size=span, unique_by=lambda dim: dim % span)
-        keepdim = st.sampled_from([None, False, True])
-        return st.fixed_dictionaries({"dim": one | many, "keepdim": keepdim})
-
-    def gradient_cases(self) -> Iterator[Case]:
-        yield from super().gradient_cases()
-        yield self.case((17, 3, 17)).replace(
-            dim=(0, 2)
-        )  # long odd rows, in a layout that is copied
+    def extra_gradient_cases(self) -> Iterator[Case]:
+        yield from super().extra_gradient_cases()
+        yield self.case((17, 3, 17)).replace(dim=(0, 2))  # long odd rows, which must be copied
         for dim in ((0, 2), (0, 1), (0, 1, 2)):
             yield from (
                 self.case((3, 5, 7)).replace(dim=dim, keepdim=keep) for keep in (None, True)
             )
 
-    def fixed_cases(self) -> Iterator[Case]:
-        yield from super().fixed_cases()
-        for case in fixed.path_cases(self):
+    def extra_cases(self) -> Iterator[Case]:
+        yield from super().extra_cases()
+        for case in table.path_cases(self):
             yield from (case.replace(keepdim=True), case.replace(dim=(case.arg("dim"),)))
         yield self.case((2, 130, 130)).replace(dim=(-1, -2), keepdim=True)
         cube = self.case((3, 5, 7))

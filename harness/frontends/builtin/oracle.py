@@ -1,4 +1,4 @@
-"""The row family's analytic bounds, as oracles."""
+"""The oracles of the built-in ops, which apply each op's analytic bound."""
 
 import dataclasses
 import math
@@ -15,21 +15,23 @@ from ...judging.oracles.values import ValueOracle
 from ...judging.problem import Problem
 
 if TYPE_CHECKING:
-    from .row_spec import RowSpec
+    from .op import BuiltInOp
 
-# In ulps. Truncation gives 0.5, and a rounded factor that a row shares gives less.
-_LEAN_LIMIT = 0.4
+# The largest mean error, in ulps. Truncation gives 0.5, and a rounded factor shared by a row less.
+_MAX_BIAS = 0.4
 
 
 class RowOracle(ValueOracle):
-    def __init__(self, spec: "RowSpec", problem: Problem, tolerance: Tolerance) -> None:
+    """Judges a result by the op's `expect`, some whole rows backward a time."""
+
+    def __init__(self, spec: "BuiltInOp", problem: Problem, tolerance: Tolerance) -> None:
         super().__init__(problem.own_results, problem.keep)
         self._spec, self._problem, self._scale = spec, problem, tolerance.scale
         self.follows_reference = spec.follows_reference(problem.case)
 
     def pieces(self) -> Iterator[Piece]:
         spec, case, form = self._spec, self._problem.case, self._problem.forms[RESULT]
-        dims = spec.dims(case)
+        dims = spec.row_dims(case)
         dropped = dims if len(form.shape) < len(case.shape) else ()
         assert form.dtype
         if not math.prod(form.shape):
@@ -47,25 +49,27 @@ class RowOracle(ValueOracle):
             values, allowed = (
                 t.expand_as(bound.values).reshape(shape) for t in (bound.values, allowed)
             )
-            columns, lean_limit = () if dropped else dims, _LEAN_LIMIT * self._scale
+            columns, lean_limit = () if dropped else dims, _MAX_BIAS * self._scale
             yield Piece({RESULT: Expected(values, allowed, part, columns, lean_limit=lean_limit)})
 
 
 class RowGradientOracle(ValueOracle):
-    """Against aten's gradients, which autograd works out in float64."""
+    """Judges gradients against those that autograd computes from the reference in float64."""
 
-    def __init__(self, spec: "RowSpec", problem: GradientProblem, tolerance: Tolerance) -> None:
+    def __init__(self, spec: "BuiltInOp", problem: GradientProblem, tolerance: Tolerance) -> None:
         super().__init__(lambda: None, problem.keep)
         self._spec, self._problem, self._scale = spec, problem, tolerance.scale
 
     def pieces(self) -> Iterator[Piece]:
         spec, case = self._spec, self._problem.forward.case
-        *inputs, weights = self._problem.values
-        at = spec.backward(case, [tensor.double() for tensor in inputs], weights)
-        at, expected = dataclasses.replace(at, inputs=inputs), {}
-        for name, place in self._problem.slopes:
-            values, dtype = at.gradients[place], inputs[place].dtype
-            slack = spec.gradient_slack(case, at, place) if values.numel() else values
+        *inputs, grad_output = self._problem.values
+        backward = spec.backward(case, [tensor.double() for tensor in inputs], grad_output)
+        backward, expected = dataclasses.replace(backward, inputs=inputs), {}
+        for name, index in self._problem.slopes:
+            values, dtype = backward.gradients[index], inputs[index].dtype
+            slack = spec.gradient_slack(case, backward, index) if values.numel() else values
             allowed = allowance(values, slack + torch.finfo(dtype).tiny, dtype) * self._scale
-            expected[name] = Expected(values, allowed.expand_as(values), columns=spec.dims(case))
+            expected[name] = Expected(
+                values, allowed.expand_as(values), columns=spec.row_dims(case)
+            )
         yield Piece(expected)

@@ -1,4 +1,4 @@
-"""The parts from which the ops' references and bounds are made. docs/accuracy.md explains them."""
+"""The parts from which the built-in ops' bounds are made."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,31 +9,33 @@ import torch
 
 from ...judging.oracles.noise import finite, serial_error
 
-C = 8.0  # the roundings allowed to the steps that do not grow with the row
-# A serial sum runs on the host. Past the limit, a sample of the rows speaks for the others.
-_SERIAL_LIMIT, _SERIAL_SAMPLE = 2**21, 2**16
+FIXED_ROUNDINGS = 8.0  # the roundings allowed to the steps that do not grow with the row
+# A serial sum runs on the CPU. Past this many elements, only a sample of the rows is summed.
+_SERIAL_LIMIT = 2**21
+_SERIAL_SAMPLE = 2**16
 
 
 def accumulator(dtype: torch.dtype) -> torch.finfo:
+    """Return the limits of the dtype in which a kernel should accumulate this one."""
     return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32)
 
 
-def extended(formula: Callable[..., Any], *inputs: torch.Tensor) -> torch.Tensor:
-    """`formula` in NumPy's extended precision, rounded once to float64."""
+def in_extended_precision(formula: Callable[..., Any], *inputs: torch.Tensor) -> torch.Tensor:
+    """Return `formula` as computed in NumPy's extended precision, rounded once to float64."""
     with np.errstate(all="ignore"):
         result = formula(*(x.cpu().numpy().astype(np.longdouble) for x in inputs))
         return torch.from_numpy(np.array(result, dtype=np.float64)).to(inputs[0].device)
 
 
-def total(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+def row_sums(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
     return x.sum(tuple(dims), keepdim=True) if dims else x
 
 
 def sum_error(terms: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> torch.Tensor:
-    """How far a right sum of each row of `terms` may be off, whatever its order."""
+    """Return how far a correct sum of each row of `terms` may be off, whatever its order."""
     terms = finite(terms)
     length = math.prod(terms.shape[dim] for dim in dims)
-    mass = total(terms.abs(), dims)
+    mass = row_sums(terms.abs(), dims)
     error = mass * (acc.eps * math.sqrt(length) / 2)
     if length <= 2 or not terms.numel():
         return error
@@ -48,11 +50,11 @@ def sum_error(terms: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> tor
 def gradient_error(
     x: torch.Tensor, dims: Sequence[int], roundings: float | torch.Tensor
 ) -> torch.Tensor:
-    """The relative error of a gradient over rows of `x`, with so many roundings to its dtype."""
+    """Return the relative error of a gradient over rows of `x` that is rounded so many times."""
     length, size = math.prod(x.shape[dim] for dim in dims), finite(x.double()).abs()
-    error = (C + math.sqrt(length)) * accumulator(x.dtype).eps + roundings * torch.finfo(
+    error = (FIXED_ROUNDINGS + math.sqrt(length)) * accumulator(
         x.dtype
-    ).eps
+    ).eps + roundings * torch.finfo(x.dtype).eps
     # `exp` turns the rounding of a row's largest exponent into a relative error.
     spread = size.amax(tuple(dims), keepdim=True) if dims and x.itemsize > 2 else 0 * size
     return error * (1 + spread)

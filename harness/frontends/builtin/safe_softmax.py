@@ -1,27 +1,25 @@
 """`safe_softmax(x, dim, dtype=None)`."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 
-from ...inputs import random_cases as strategies
+from ...inputs.parameters import Choice
 from ...model.case import FLOATS, Case
-from . import fixed
-from .rounding import C, accumulator, extended, finite, total
-from .row_spec import Backward, Bound, RowSpec
+from ..rows import table
+from .op import Backward, Bound, BuiltInOp
+from .rounding import FIXED_ROUNDINGS, accumulator, finite, in_extended_precision, row_sums
 from .softmax_family import DISTRIBUTIONS, extended_log_softmax, sum_of_exps
 
 
-class SafeSoftmax(RowSpec):
+class SafeSoftmax(BuiltInOp):
     name = "safe_softmax"
     aliases = ("_safe_softmax",)
     dtypes = (*FLOATS, "int64", "bool")
-    recipes = DISTRIBUTIONS
-    casts = True
+    distributions = DISTRIBUTIONS
+    options = (Choice("dtype", (None, None, None, None, *FLOATS), is_option=True),)
 
     def reference(
         self, x: torch.Tensor, dim: int, dtype: torch.dtype | None = None
@@ -30,25 +28,25 @@ class SafeSoftmax(RowSpec):
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
         dtype = getattr(torch, case.arg("dtype", case.dtype))
-        x, dims, acc = inputs[0].to(dtype).double(), self.dims(case), accumulator(dtype)
+        x, dims, acc = inputs[0].to(dtype).double(), self.row_dims(case), accumulator(dtype)
         if dtype == torch.float64:
-            ref = extended(lambda x: np.exp(extended_log_softmax(x, dims)), x)
+            exact_values = in_extended_precision(lambda x: np.exp(extended_log_softmax(x, dims)), x)
         else:
-            ref = x.softmax(case.arg("dim"))
-        ref = ref.masked_fill(total(inputs[0] != -math.inf, dims) == 0, 0.0)
+            exact_values = x.softmax(case.arg("dim"))
+        exact_values = exact_values.masked_fill(row_sums(inputs[0] != -math.inf, dims) == 0, 0.0)
         exps = sum_of_exps(x, dims, acc)
-        relative = C * acc.eps * (1 + finite(x - exps.top).abs()) + exps.relative_error
-        return Bound(ref, finite(ref) * relative + acc.tiny)
+        relative = (
+            FIXED_ROUNDINGS * acc.eps * (1 + finite(x - exps.row_max).abs()) + exps.relative_error
+        )
+        return Bound(exact_values, finite(exact_values) * relative + acc.tiny)
 
-    def gradient_slack(self, case: Case, at: Backward, tensor: int) -> torch.Tensor:
-        return self.slack_of_difference(case, at, at.weights * finite(at.output), at.gradients[0])
+    def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
+        return self.slack_of_difference(
+            case, backward, backward.grad_output * finite(backward.output), backward.gradients[0]
+        )
 
-    def arguments(self, case: Case) -> st.SearchStrategy[Mapping[str, Any]]:
-        dtype = st.sampled_from([None] * 4 * (case.dtype in FLOATS) + list(FLOATS))
-        return st.fixed_dictionaries({"dim": strategies.dims(len(case.shape)), "dtype": dtype})
-
-    def fixed_cases(self) -> Iterator[Case]:
-        yield from super().fixed_cases()
+    def extra_cases(self) -> Iterator[Case]:
+        yield from super().extra_cases()
         for source in self.dtypes:
             for dtype in FLOATS:
                 case = self.case((5, 37), 1, source).with_args(dtype=dtype)
@@ -61,5 +59,5 @@ class SafeSoftmax(RowSpec):
                 if source == "int64":
                     yield case.replace(values="past_half")
         for source, dtype in (("float32", "float16"), ("float16", "float32")):
-            yield from (case.with_args(dtype=dtype) for case in fixed.path_cases(self, source))
+            yield from (case.with_args(dtype=dtype) for case in table.path_cases(self, source))
         yield self.case((0, 4)).with_args(dtype="float16")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .rounding import finite, sum_error, total
+from .rounding import finite, row_sums, sum_error
 
 DISTRIBUTIONS = (
     *("normal", "peak", "zeros", "wide", "offset", "negative", "far", "ramp", "dust", "full_range"),
@@ -18,14 +18,14 @@ DISTRIBUTIONS = (
 
 @dataclass(frozen=True)
 class SumOfExps:
-    top: torch.Tensor  # each row's maximum; 0 where that is not finite
-    relative_error: torch.Tensor  # of a right sum of exp(x - top)
+    row_max: torch.Tensor  # each row's maximum; 0 where that is not finite
+    relative_error: torch.Tensor  # of a right sum of exp(x - row_max)
 
 
 def sum_of_exps(x: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> SumOfExps:
-    top = finite(x.amax(tuple(dims), keepdim=True)) if x.numel() else total(x, dims)
-    terms = (x - top).exp()
-    return SumOfExps(top, finite(sum_error(terms, dims, acc) / total(terms, dims)))
+    row_max = finite(x.amax(tuple(dims), keepdim=True)) if x.numel() else row_sums(x, dims)
+    terms = (x - row_max).exp()
+    return SumOfExps(row_max, finite(sum_error(terms, dims, acc) / row_sums(terms, dims)))
 
 
 def extended_log_softmax(x: Any, dims: tuple[int, ...]) -> Any:

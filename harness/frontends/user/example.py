@@ -1,28 +1,31 @@
-"""An example call: its arguments by name, and the reference asked about others like it."""
+"""A user's example call, as a flat list of named leaves."""
 
 import inspect
 import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import string
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from ...inputs.call import leaves, map_leaves
+from ...inputs.call import named_leaves
+from ...inputs.parameters import Choice
 from ...model.errors import HarnessError
-
-Axis = tuple[int, int | None]  # a leaf, and its dim; with None, the leaf is an integer itself
-_CPU_ELEMENTS = 2**20
 
 
 def examples_in(given: Any) -> list[Any]:
-    """A list of tuples or dicts is several examples, and all else is one."""
-    many = isinstance(given, list) and given and all(isinstance(e, tuple | dict) for e in given)
-    return list(given) if many else [given]
+    """Return the examples in `example=`. A list of tuples or dicts is several, and all else one."""
+    if isinstance(given, list) and given and all(type(each) in (tuple, dict) for each in given):
+        return given
+    return [given]
 
 
-def parameter_names(function: Any) -> tuple[list[str], dict[str, Any]]:
-    """Those that may be given by position, and each default. Torch's own functions do not tell."""
+def parameters_of(function: Any) -> tuple[list[str], dict[str, Any]]:
+    """Return the names of a function's positional parameters, and its default values.
+
+    Both are empty for torch's own functions, which have no signature.
+    """
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -32,98 +35,64 @@ def parameter_names(function: Any) -> tuple[list[str], dict[str, Any]]:
 
 
 class Example:
-    def __init__(self, given: Any, known: Sequence[str], state: Mapping[str, torch.Tensor]) -> None:
-        """`known` names the positional arguments. `state`, a module's, is passed after them."""
-        args = (
-            () if isinstance(given, dict) else given if isinstance(given, tuple | list) else [given]
-        )
-        letters = (name for name in "abcdefghijklmnopqrstuvwxyz" if name not in known)
-        self.names = [*itertools.islice(itertools.chain(known, letters), len(args)), *state]
-        plain = map_leaves(_on_the_host, (*args, *state.values()))
-        self.args: tuple[Any, ...] = plain
-        self.kwargs = map_leaves(_on_the_host, dict(given)) if isinstance(given, dict) else {}
-        self.leaves = list(leaves((self.args, self.kwargs)))
-        named = [*zip(self.names, self.args, strict=True), *self.kwargs.items()]
-        self.leaf_names = [path for name, tree in named for path in _paths(name, tree)]
-        self.state = set(state)
-        self.tensors = [at for at, leaf in enumerate(self.leaves) if torch.is_tensor(leaf)]
-        if not self.tensors:
+    """The arguments of one example call.
+
+    For example, `f([x, y], eps=0.1)` with the parameter `parts` has the leaves x, y and 0.1, which
+    are named `parts[0]`, `parts[1]` and `eps`.
+
+    Attributes:
+        leaves: Its tensors, moved to the CPU, and its other values. An argument that is listed in
+            the op's `arguments=` is a `Choice` here.
+        names: The name of each leaf.
+        structure: The pytree structure of `(args, kwargs)`.
+        positional: The names of its positional arguments.
+        tensor_indices: The indices of the leaves that are tensors.
+        input_indices: Those of them that are not a module's parameters or buffers.
+    """
+
+    def __init__(
+        self,
+        given: Any,
+        parameter_names: Sequence[str],
+        state: Mapping[str, torch.Tensor],
+        choices: Sequence[Choice],
+    ) -> None:
+        """Flatten an example. `state` is that of a module, which is passed after its arguments."""
+        args, kwargs = ((), given) if isinstance(given, dict) else (given, {})
+        if not isinstance(args, tuple | list) or _is_one_argument(args, parameter_names):
+            args = [args]
+        letters = (name for name in string.ascii_lowercase if name not in parameter_names)
+        names = itertools.chain(parameter_names, letters)
+        by_position = {**dict(zip(names, args, strict=False)), **state}
+        kwargs = dict(kwargs)
+        for choice in choices:
+            (by_position if choice.name in by_position else kwargs)[choice.name] = choice
+        self.positional = list(by_position)
+        paths, self.structure = named_leaves((tuple(by_position.values()), kwargs))
+        self.names = [self._name_of(path) for path, _ in paths]
+        self.leaves = [_on_the_cpu(leaf) for _, leaf in paths]
+        self.tensor_indices = [i for i, leaf in enumerate(self.leaves) if torch.is_tensor(leaf)]
+        self.input_indices = [i for i in self.tensor_indices if self.names[i] not in state]
+        if not self.tensor_indices:
             raise HarnessError("the example has no tensor")
-        for at in self.tensors:
-            if self.leaves[at].is_complex() or self.leaves[at].layout != torch.strided:
-                raise HarnessError(f"{self.leaf_names[at]} is complex or sparse; neither is judged")
+        for index in self.tensor_indices:
+            if self.leaves[index].is_complex() or self.leaves[index].layout != torch.strided:
+                raise HarnessError(f"{self.names[index]} is complex or sparse; neither is judged")
 
-    def rebuilt(self, new: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        """The arguments, with other leaves."""
-        remaining = iter(new)
-        return map_leaves(lambda _: next(remaining), (self.args, self.kwargs))
+    def _name_of(self, path: pytree.KeyPath) -> str:
+        _, argument, *inner = path
+        is_keyword = isinstance(argument, pytree.MappingKey)
+        name = argument.key if is_keyword else self.positional[argument.idx]
+        keys = (f"[{k.key}]" if isinstance(k, pytree.MappingKey) else str(k) for k in inner)
+        return name + "".join(keys)
 
 
-def _on_the_host(leaf: Any) -> Any:
+def _is_one_argument(given: Sequence[Any], parameter_names: Sequence[str]) -> bool:
+    """Return whether this is a named tuple that a reference with one parameter takes whole."""
+    return hasattr(given, "_fields") and len(parameter_names) == 1 < len(given)
+
+
+def _on_the_cpu(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.detach().cpu().requires_grad_(leaf.requires_grad)
-    return tuple(leaf) if isinstance(leaf, torch.Size) else leaf
-
-
-def _paths(name: str, tree: Any) -> Iterator[str]:
-    if type(tree) in (list, tuple, dict):
-        for key, branch in tree.items() if type(tree) is dict else enumerate(tree):
-            yield from _paths(f"{name}[{key}]", branch)
-    else:
-        yield name
-
-
-def resized(values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A copy that is cut, or repeated, to `shape`."""
-    values = values.detach()[tuple(slice(size) for size in shape)]
-    if not values.numel():
-        return values.new_zeros(shape)
-    for dim, size in enumerate(shape):
-        if size > values.shape[dim]:
-            values = torch.cat([values] * math.ceil(size / values.shape[dim]), dim).narrow(
-                dim, 0, size
-            )
-    return values.clone(memory_format=torch.contiguous_format)
-
-
-class Prober:
-    """Asks the reference whether it takes the example with other sizes."""
-
-    def __init__(self, example: Example, reference: Callable[..., Any]) -> None:
-        self._example, self._reference = example, reference
-        self._known: dict[frozenset[tuple[Axis, int]], bool] = {}
-        large = sum(example.leaves[at].numel() for at in example.tensors) > _CPU_ELEMENTS
-        # Indices are 0 where they may be, so that their range is no limit on a size.
-        ways = [(True, True)] if large else []
-        for way in (*ways, (False, True), (False, False)):
-            self._meta, self._zeros = way
-            if not (error := self._error({})):
-                return
-        raise error or RuntimeError
-
-    def _error(self, sizes: Mapping[Axis, int]) -> Exception | None:
-        new: list[Any] = [
-            sizes.get((at, None), leaf) for at, leaf in enumerate(self._example.leaves)
-        ]
-        for at in self._example.tensors:
-            shape = [sizes.get((at, dim), size) for dim, size in enumerate(new[at].shape)]
-            if self._meta:
-                new[at] = torch.empty(shape, dtype=new[at].dtype, device="meta")
-            elif self._zeros and "int" in str(new[at].dtype):
-                new[at] = new[at].new_zeros(shape)
-            else:
-                new[at] = resized(new[at], shape)
-        args, kwargs = self._example.rebuilt(new)
-        try:
-            self._reference(*args, **kwargs)
-        except Exception as error:
-            return error
-        return None
-
-    def takes(self, *changes: tuple[Sequence[Axis], int]) -> bool:
-        """Each change gives some axes one size."""
-        sizes = {axis: size for axes, size in changes for axis in axes}
-        key = frozenset(sizes.items())
-        if key not in self._known:
-            self._known[key] = self._error(sizes) is None
-        return self._known[key]
+    return leaf

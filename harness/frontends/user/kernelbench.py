@@ -1,6 +1,5 @@
-"""A KernelBench problem file as a spec: `Model`, `get_inputs` and `get_init_inputs`."""
+"""A KernelBench problem file as a spec. It has `Model`, `get_inputs` and `get_init_inputs`."""
 
-import functools
 import re
 from pathlib import Path
 from types import ModuleType
@@ -8,29 +7,30 @@ from typing import Any
 
 import torch
 
-from .op import Op, seeded
+from .op import Op
+from .reproducible import reproducibly
+from .spec_errors import Origin
 
 
 class KernelBenchOp(Op):
-    """Named for its file, and implemented by a class `ModelNew`."""
+    """An op that is named after its problem file, and implemented by a class `ModelNew`."""
 
     aliases = ("ModelNew",)
 
     def __init__(self, problem: ModuleType, file: str) -> None:
         self._problem = problem
-        name = re.sub(r"\W+", "_", Path(file).stem)
-        super().__init__("model", self._built(problem.Model), example=())
-        self.name, self._origin = name, file
+        super().__init__("model", self._instantiate(problem.Model), example=())
+        self.name = re.sub(r"\W+", "_", Path(file).stem)
+        self._origin = Origin(self.name, file)
 
-    def _built(self, model: Any) -> torch.nn.Module:
-        with seeded():
+    def _instantiate(self, module_class: Any) -> torch.nn.Module:
+        with reproducibly():
             given: Any = getattr(self._problem, "get_init_inputs", list)()
-            return model(**given) if isinstance(given, dict) else model(*given)
+            return module_class(**given) if isinstance(given, dict) else module_class(*given)
 
-    @functools.cached_property
     def _given_examples(self) -> list[Any]:
-        """Made only when asked for, since they may take gigabytes."""
-        with seeded():
+        """Make the problem's inputs. They may take gigabytes, so this is done only when needed."""
+        with reproducibly():
             return [tuple(self._problem.get_inputs())]
 
 

@@ -16,7 +16,7 @@ def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def as_function(module: torch.nn.Module, names: Sequence[str]) -> Callable[..., Any]:
-    """Its last positional arguments stand in for the parameters and buffers of these `names`.
+    """Return a function whose last positional arguments are the module's state of these `names`.
 
     Assigning to a buffer, as in `self.mean = ...`, becomes a change of that argument. If the new
     tensor has another shape or dtype, it is returned beside the result instead.
@@ -47,7 +47,7 @@ def _is_new(tensor: torch.Tensor | None, before: torch.Tensor) -> bool:
 
 
 def _saving_copies_of(buffers: list[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
-    """A backward pass must see a buffer as it was, although the call has since overwritten it."""
+    """Make autograd save copies of these buffers, since the call goes on to overwrite them."""
 
     def pack(saved: torch.Tensor) -> torch.Tensor:
         is_buffer = any(shares_storage(saved, buffer) for buffer in buffers)
@@ -59,31 +59,37 @@ def _saving_copies_of(buffers: list[torch.Tensor]) -> contextlib.AbstractContext
 
 
 def adapted(implementation: Any, state: Mapping[str, torch.Tensor], op: str) -> Callable[..., Any]:
-    """A module is given the reference's state: by name, or else in order, if the shapes agree."""
+    """Return the implementation as a function that takes the reference's state after its inputs.
+
+    A module's own parameters and buffers are matched by name or, if the shapes agree, in order.
+    """
     if not isinstance(implementation, torch.nn.Module):
-        _require_room(implementation, list(state), op)
+        _require_state_parameters(implementation, list(state), op)
         return implementation
-    own = state_of(implementation)
-    shapes = [[tensor.shape for tensor in side.values()] for side in (own, state)]
-    by_name = all(name in own and own[name].shape == state[name].shape for name in state)
+    its_state = state_of(implementation)
+    shapes = [[tensor.shape for tensor in side.values()] for side in (its_state, state)]
+    by_name = all(
+        name in its_state and its_state[name].shape == state[name].shape for name in state
+    )
     if not by_name and shapes[0] != shapes[1]:
         listed = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in state.items())
         raise HarnessError(
             f"{type(implementation).__name__} must have the parameters and buffers of the "
             f"reference of {op}, by name or in order: {listed}"
         )
-    function = as_function(implementation, list(state if by_name else own))
-    if len(own) == len(state):
+    function = as_function(implementation, list(state if by_name else its_state))
+    if len(its_state) == len(state):
         return function
 
-    def on_the_device(*args: Any, **kwargs: Any) -> Any:  # with what it has besides
+    def on_the_device(*args: Any, **kwargs: Any) -> Any:  # for its extra state
         implementation.to(next(arg for arg in args if torch.is_tensor(arg)).device)
         return function(*args, **kwargs)
 
     return on_the_device
 
 
-def _require_room(function: Any, names: list[str], op: str) -> None:
+def _require_state_parameters(function: Any, names: list[str], op: str) -> None:
+    """Raise HarnessError if a function has too few parameters to take the module's state."""
     try:
         inspect.signature(function).bind_partial(*[None] * (len(names) + bool(names)))
     except TypeError:

@@ -1,110 +1,146 @@
 """Cutting a large call into parts whose shadows fit in memory: by batch, by head, or by row."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
+from ...inputs.domains import PLAIN
+from ...inputs.parameters import TensorParameter
+from ...judging.cost import count_on_meta
 from ...judging.gradient_problem import GradientProblem
 from ...judging.oracles.bound import as_tensor
 from ...judging.oracles.shadow import Part
 from ...judging.problem import META, Problem
 from ...model.faults import NO_ROOM, Obstacle, not_checked
-from .cost import count_on_meta
 
-PART = {True: 2**25, False: 2**22}  # elements of the largest tensor: on a card, and on the host
-BYTES_AN_ELEMENT = 128
+# The element count of the largest tensor that the reference may make for one part.
+MAX_ELEMENTS_ON_A_GPU = 2**25
+_MAX_ELEMENTS_ON_THE_CPU = 2**22
+BYTES_PER_ELEMENT = 128
 
 
 @dataclass(frozen=True)
 class _Cut:
-    """A size along which the call falls into independent calls."""
+    """A size along which a call falls apart into independent calls.
+
+    Attributes:
+        count: The value of that size.
+        input_dims: The dim that has the size, for each input tensor by its index.
+        result_dims: The dim that has the size, for each result by its name.
+    """
 
     count: int
-    inputs: Mapping[int, int]  # the dim of each tensor that has it
-    results: Mapping[str, int]
+    input_dims: Mapping[int, int]
+    result_dims: Mapping[str, int]
 
 
-def _sliced(tensor: Any, cuts: list[tuple[int, int, range]]) -> tuple[slice, ...]:
-    """`cuts` has a dim, the count of the size along it, and the part of that size."""
-    index = [slice(None)] * len(tensor.shape)
+def _slices(shape: Sequence[int], cuts: list[tuple[int, int, range]]) -> tuple[slice, ...]:
+    """Return the index of a part. Each cut has a dim, the size along it, and a range in that."""
+    slices = [slice(None)] * len(shape)
     for dim, count, part in cuts:
-        unit = tensor.shape[dim] // count
-        index[dim] = slice(part.start * unit, part.stop * unit)
-    return tuple(index)
+        unit = shape[dim] // count
+        slices[dim] = slice(part.start * unit, part.stop * unit)
+    return tuple(slices)
 
 
-def _result_dims(small: Problem, count: int, inputs: dict[int, int]) -> dict[str, int] | None:
-    """Tried on a miniature: a slice of the inputs must give that slice of every result."""
-    part, dims = range(count // 2, count), {}
-    whole_values = [x.cpu() for x in small.values]  # on a card, a bad index would end the process
-    values = [
-        x[_sliced(x, [(inputs[at], count, part)])] if at in inputs else x
-        for at, x in enumerate(whole_values)
+def _result_dims(small: Problem, count: int, input_dims: dict[int, int]) -> dict[str, int] | None:
+    """Return the dim along which each result is cut if the inputs are, or None if one is not."""
+    half, result_dims = range(count // 2, count), {}
+    whole_inputs = [x.cpu() for x in small.values]  # on a GPU, a bad index would end the process
+    cut_inputs = [
+        x[_slices(x.shape, [(input_dims[index], count, half)])] if index in input_dims else x
+        for index, x in enumerate(whole_inputs)
     ]
-    with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
-        whole, cut = (small.reference([x.clone() for x in side]) for side in (whole_values, values))
-        for name in small.forms:
-            a, b = as_tensor(whole[name]).double(), as_tensor(cut[name]).double()
-            (dim,) = (dim for dim in range(a.dim()) if a.shape[dim] != b.shape[dim])
-            a = a[_sliced(a, [(dim, count, part)])]
-            if a.shape != b.shape or (a - b).norm() > 1e-3 * a.norm() or a.isnan().any():
-                return None
-            dims[name] = dim
-        return dims
-    return None
+    try:
+        whole, cut = (
+            small.reference([x.clone() for x in side]) for side in (whole_inputs, cut_inputs)
+        )
+    except (RuntimeError, IndexError, ValueError, AssertionError):
+        return None
+    for name in small.forms:
+        expected, actual = as_tensor(whole[name]).double(), as_tensor(cut[name]).double()
+        pairs = enumerate(zip(expected.shape, actual.shape, strict=False))
+        dims = [dim for dim, (before, after) in pairs if before != after]
+        if len(dims) != 1:
+            return None
+        expected = expected[_slices(expected.shape, [(dims[0], count, half)])]
+        if expected.shape != actual.shape or expected.isnan().any():
+            return None
+        if (expected - actual).norm() > 1e-3 * expected.norm():
+            return None
+        result_dims[name] = dims[0]
+    return result_dims
+
+
+def _input_dims(tensors: Sequence[TensorParameter], size: str) -> dict[int, int]:
+    """Return the dim with this size in each tensor that has it, or nothing if it cannot be cut."""
+    uses = [
+        (index, number, dim)
+        for index, tensor in enumerate(tensors)
+        for number, dim in enumerate(tensor.dims)
+        if size in dim.names
+    ]
+    dims = {index: number for index, number, _ in uses}
+    is_outermost = all(dim.names[0] == size and not dim.offset for _, _, dim in uses)
+    is_indexed = any(tensor.below and size in tensor.below.names for tensor in tensors)
+    return dims if is_outermost and not is_indexed and len(dims) == len(uses) else {}
 
 
 def _cuts(problem: Problem) -> Iterator[_Cut]:
-    calls: Any = problem.spec.inputs
-    dtype = "float32" if "float32" in calls.dtypes else problem.case.dtype
-    plain = calls.miniature(problem.case).replace(dtype=dtype, layouts=(), values="normal")
-    small = problem.replace(**vars(plain))
-    for axis, inputs in enumerate(calls.outer_dims(problem.case)):
-        count, few = problem.case.shape[axis], plain.shape[axis]
-        if not inputs or few < 2 or small.contract.raises:
+    """Yield each size along which the call can be cut, as tried on a small copy of it."""
+    inputs, case = problem.spec.inputs, problem.case
+    signature, dtype = (
+        inputs.signature(case),
+        "float32" if "float32" in inputs.dtypes else case.dtype,
+    )
+    small = problem.with_case(inputs.miniature(case).replace(dtype=dtype, layouts=(), values=PLAIN))
+    for size, count in signature.sizes_of(case).items():
+        input_dims = _input_dims(signature.tensors_of(case), size)
+        small_count = signature.sizes_of(small.case)[size]
+        if not input_dims or small_count < 2 or small.contract.raises:
             continue
         if isinstance(small, GradientProblem):
-            if (forward := _result_dims(small.forward, few, inputs)) is None:
+            if (forward_dims := _result_dims(small.forward, small_count, input_dims)) is None:
                 continue
-            inputs = inputs | {at: forward[name] for name, at in small.upstream}
-        if (results := _result_dims(small, few, inputs)) is not None:
-            yield _Cut(count, inputs, results)
+            input_dims |= {index: forward_dims[name] for name, index in small.upstream}
+        if (result_dims := _result_dims(small, small_count, input_dims)) is not None:
+            yield _Cut(count, input_dims, result_dims)
 
 
 def parts_of(problem: Problem) -> Iterator[Part]:
-    adapter, work = problem.adapter, problem.spec.inputs.work(problem.case)
-    most = PART[adapter.reference_device.type != "cpu"]
-    count = work > most and count_on_meta(lambda: problem.reference(problem.tensors(META)))
-    peak = count.peak if count else problem.elements
-    chosen = []
-    for cut in _cuts(problem) if peak > most else ():
-        if peak > most:
-            step = max(1, cut.count * most // peak)
-            chosen.append(
-                (cut, [range(a, min(a + step, cut.count)) for a in range(0, cut.count, step)])
-            )
-            peak = math.ceil(peak * step / cut.count)
-    if peak > most and (needed := BYTES_AN_ELEMENT * peak) > adapter.free_bytes():
+    """Yield the parts of a call, which for most calls is one part that is all of it."""
+    adapter = problem.adapter
+    is_on_cpu = adapter.reference_device.type == "cpu"
+    limit = _MAX_ELEMENTS_ON_THE_CPU if is_on_cpu else MAX_ELEMENTS_ON_A_GPU
+    peak = problem.elements
+    if problem.spec.inputs.work(problem.case) > limit:
+        count = count_on_meta(lambda: problem.reference(problem.tensors(META)))
+        peak = count.peak if count else peak
+    cuts, ranges_of_cuts = [], []
+    for cut in _cuts(problem) if peak > limit else ():
+        step = max(1, cut.count * limit // peak)
+        cuts.append(cut)
+        ranges_of_cuts.append(
+            [range(n, min(n + step, cut.count)) for n in range(0, cut.count, step)]
+        )
+        if (peak := math.ceil(peak * step / cut.count)) <= limit:
+            break
+    if peak > limit and (needed := BYTES_PER_ELEMENT * peak) > adapter.free_bytes():
         raise not_checked(
             f"{NO_ROOM}: the reference's shadows need {needed / 1e9:.0f} GB", Obstacle.MEMORY
         )
-    for ranges in itertools.product(*(parts for _, parts in chosen)):
-        taken = list(zip((cut for cut, _ in chosen), ranges, strict=True))
-        values = [
-            x[_sliced(x, [(cut.inputs[at], cut.count, r) for cut, r in taken if at in cut.inputs])]
-            for at, x in enumerate(problem.values)
-        ]
-        slices = {
-            name: _sliced(
-                torch.empty(form.shape, device=META),
-                [(c.results[name], c.count, r) for c, r in taken],
-            )
+    for ranges in itertools.product(*ranges_of_cuts):
+        chosen = list(zip(cuts, ranges, strict=True))
+        values = []
+        for index, tensor in enumerate(problem.values):
+            own_cuts = [
+                (c.input_dims[index], c.count, r) for c, r in chosen if index in c.input_dims
+            ]
+            values.append(tensor[_slices(tensor.shape, own_cuts)])
+        result_slices = {
+            name: _slices(form.shape, [(c.result_dims[name], c.count, r) for c, r in chosen])
             for name, form in problem.forms.items()
-            if taken
+            if chosen
         }
-        yield Part(values, slices)
+        yield Part(values, result_slices)

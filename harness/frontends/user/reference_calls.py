@@ -1,4 +1,4 @@
-"""What happens round each call of a user's reference.
+"""What happens around each call of a user's reference.
 
 An exception from a reference means that it refuses the input. An exit, a hang or a lack of memory
 is no refusal: it would hide the very cases in which the implementation may be wrong.
@@ -30,6 +30,7 @@ OBSERVER = Observer()
 
 @contextlib.contextmanager
 def calling_reference(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Watch a call of the reference on these tensors, and tell its bugs from its refusals."""
     elements = max((tensor.numel() for tensor in tensors), default=0)
     try:
         with OBSERVER.watching(elements <= _QUICK_ELEMENTS):
@@ -38,8 +39,8 @@ def calling_reference(tensors: list[torch.Tensor]) -> Iterator[None]:
         raise BrokenReferenceError(f"the reference exits, with status {error.code}") from None
     except Exception as error:
         if _is_a_bug(error):
-            said = f"the reference has a bug: {type(error).__name__}: {error}"
-            raise BrokenReferenceError(said) from None
+            message = f"the reference has a bug: {type(error).__name__}: {error}"
+            raise BrokenReferenceError(message) from None
         if not is_out_of_host_memory(error):
             raise
         if elements > _LIGHT_ELEMENTS:
@@ -49,7 +50,7 @@ def calling_reference(tensors: list[torch.Tensor]) -> Iterator[None]:
 
 
 def _is_a_bug(error: Exception) -> bool:
-    """A missing name is a bug. A variable that a loop over an empty input left unset is not."""
+    """Return whether a name is missing, other than a variable that an empty loop left unset."""
     if isinstance(error, AttributeError):
         return type(error.obj) in (ModuleType, torch.Tensor)
     return isinstance(error, NameError | ImportError) and not isinstance(error, UnboundLocalError)

@@ -11,10 +11,12 @@ from ...judging.oracles.noise import finite
 from ...judging.oracles.oracle import Piece
 from ...judging.oracles.shadow import ShadowOracle
 from ...judging.problem import Problem
-from ..builtin.rounding import C, accumulator
+from ..builtin.rounding import FIXED_ROUNDINGS, accumulator
 
 
 class ScaledOracle(ShadowOracle):
+    """The usual bound, widened by 8 * eps * the size that `scale=` gives to each element."""
+
     def __init__(self, scale: Callable[..., Any], problem: Problem, *shadows: Any) -> None:
         super().__init__(*shadows)
         self._size_of_terms, self._problem = scale, problem
@@ -25,7 +27,7 @@ class ScaledOracle(ShadowOracle):
         args, kwargs = self._problem.call.bind(wide)
         result = self._problem.spec.reference(*args, **kwargs)
         size = finite(torch.as_tensor(self._size_of_terms(result, *args, **kwargs))).abs()
-        slack = (C * accumulator(values[0].dtype).eps * size).expand(result.shape)
+        slack = (FIXED_ROUNDINGS * accumulator(values[0].dtype).eps * size).expand(result.shape)
         for piece in super().pieces():
             while piece.refine(2.0):
                 pass

@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...devices.triton_internals import hooks
+from ...inputs.op_inputs import OpInputs
 from ...model.case import Case
 from ..checks.calls import ImplementationError, Subject, attempt
-from ..spec import Calls
 
 _SIZES_PER_AXIS = 24
 _LONGEST_S = 600.0  # an autotuner such as Helion's may search for minutes on every new shape
 
 
-def changing_cases(calls: Calls, start: Case) -> Iterator[Case]:
+def changing_cases(inputs: OpInputs, start: Case) -> Iterator[Case]:
     """Yield `start`, and then the same case with other batch sizes and with other lengths."""
     yield start
-    axes = calls.resize_order(start)
+    axes = inputs.size_names(start)
     for axis in dict.fromkeys(axes[:1] + axes[-1:]):
-        sizes = calls.smaller_sizes(start, axis)[::-1]
+        sizes = inputs.smaller_sizes(start, axis)[::-1]
         step = len(sizes) // _SIZES_PER_AXIS | 1  # odd, so that no one alignment is favoured
-        cases = (calls.resized(start, axis, size) for size in sizes[::step][:_SIZES_PER_AXIS])
-        yield from filter(calls.is_valid, cases)
+        cases = (inputs.with_sizes(start, {axis: size}) for size in sizes[::step][:_SIZES_PER_AXIS])
+        yield from filter(inputs.is_valid, cases)
 
 
 def _host_us(subject: Subject, calls: Sequence[Callable[[], Any]]) -> list[float]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...inputs.shrinker import needs
+from ...inputs.traits import needs
 from ...model.case import ATEN, Case
 from ...model.errors import HarnessError
 from ...model.faults import Fault, Kind, Outcome, Status

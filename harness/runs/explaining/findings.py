@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ...inputs.shrinker import explains, needs, shrink
-from ...judging.spec import Calls
+from ...inputs.shrinker import shrink
+from ...inputs.traits import Trait, explains, needs
+from ...inputs.op_inputs import OpInputs
 from ...model.case import Case
 from ...model.faults import Fault, Kind, Outcome
 from ...model.header import Finding
@@ -27,21 +28,21 @@ class Cause:
 
     case: Case  # the shrunk case
     fault: Fault  # of the shrunk case
-    needs: list[str]  # what the shrunk case could not do without, as in "a strided x"
+    needs: list[Trait]  # what the shrunk case could not do without, as in "a strided x"
     cases: list[Case] = field(default_factory=list)
     earlier_calls: Sequence[Case] | None = ()  # those that the fault needs; None if it is by chance
 
     def _conditions(self) -> str:
         """Describe what it takes for the fault to show."""
-        calls = self.earlier_calls
+        inputs = self.earlier_calls
         if calls is None:
             return "it does not come on every call, so it may be a race or state that is kept"
-        if calls:
+        if inputs:
             which = calls[0].id if len(calls) == 1 else f"{len(calls)} other cases"
             return f"it comes only after {which}, so some state is kept between calls"
-        return f"needs {', '.join(self.needs)}" if self.needs else ""
+        return f"needs {', '.join(need.text for need in self.needs)}" if self.needs else ""
 
-    def finding(self, impl: str, calls: Calls, repro: str) -> Finding:
+    def finding(self, impl: str, inputs: OpInputs, repro: str) -> Finding:
         """Return the cause as a finding, with no line of source yet."""
         case, fault, kind = self.case, self.fault, Kind(self.fault.kind)
         return Finding(
@@ -50,7 +51,7 @@ class Cause:
             kind=kind,
             category=kind.fault_class,
             meaning=kind.meaning,
-            call=calls.call_text(case),
+            call=inputs.call_text(case),
             case_id=case.id,
             case=case.to_json(),
             actual=fault.actual,
@@ -63,9 +64,9 @@ class Cause:
         )
 
 
-def same_cause(calls: Calls, shrunk: Case, shrunk_fault: Fault, case: Case, fault: Fault) -> bool:
+def same_cause(inputs: OpInputs, shrunk: Case, shrunk_fault: Fault, case: Case, fault: Fault) -> bool:
     """Return whether `case` fails in the same way as `shrunk`, and has all that `shrunk` needs."""
-    return _symptom(shrunk_fault) == _symptom(fault) and explains(calls, shrunk, case)
+    return _symptom(shrunk_fault) == _symptom(fault) and explains(inputs, shrunk, case)
 
 
 def _symptom(fault: Fault) -> tuple[object, ...]:
@@ -74,7 +75,7 @@ def _symptom(fault: Fault) -> tuple[object, ...]:
 
 
 def find_causes(
-    calls: Calls, failures: Mapping[Case, Fault], judge: Callable[[Case], Outcome], seconds: float
+    inputs: OpInputs, failures: Mapping[Case, Fault], judge: Callable[[Case], Outcome], seconds: float
 ) -> list[Cause]:
     """Group failures by their cause, and shrink one case of each group.
 
@@ -87,41 +88,41 @@ def find_causes(
     deadline = time.monotonic() + seconds
 
     def known_cause(case: Case, fault: Fault) -> Cause | None:
-        return next((c for c in causes if same_cause(calls, c.case, c.fault, case, fault)), None)
+        return next((c for c in causes if same_cause(inputs, c.case, c.fault, case, fault)), None)
 
     # Plain cases first, since what they show explains the most; the empty ones show little.
-    for case in sorted(failures, key=lambda c: (not c.numel, len(needs(calls, c)), c.numel, c.id)):
+    for case in sorted(failures, key=lambda c: (not c.numel, len(needs(inputs, c)), c.numel, c.id)):
         fault = failures[case]
         cause = known_cause(case, fault)
         left_s = deadline - time.monotonic()
         max_causes = _MAX_CAUSES if left_s > 0 else _MAX_CAUSES_PAST_DEADLINE
         if cause is None and len(causes) < max_causes:
-            shrunk, shrunk_fault = _shrink(calls, case, fault, judge, min(_SHRINK_S, left_s))
+            shrunk, shrunk_fault = _shrink(inputs, case, fault, judge, min(_SHRINK_S, left_s))
             cause = known_cause(shrunk, shrunk_fault)
             if cause is None:
-                cause = Cause(shrunk, shrunk_fault, needs(calls, shrunk))
+                cause = Cause(shrunk, shrunk_fault, needs(inputs, shrunk))
                 causes.append(cause)
         (cause or causes[-1]).cases.append(case)
     for cause in list(causes):
         others = (other for other in causes if other is not cause)
-        if plainer := next((other for other in others if _subsumes(calls, other, cause)), None):
+        if plainer := next((other for other in others if _subsumes(inputs, other, cause)), None):
             plainer.cases += cause.cases
             causes.remove(cause)
     return causes
 
 
-def _subsumes(calls: Calls, plainer: Cause, other: Cause) -> bool:
+def _subsumes(inputs: OpInputs, plainer: Cause, other: Cause) -> bool:
     """Return whether `plainer` explains `other`, and not the other way round."""
     fault = other.fault
     # A term that is dropped from a long sum can look like lost precision, so that hint is ignored.
     if not explaining_precisions(plainer.fault):
         fault = fault.replace(hint="")
-    is_explained = same_cause(calls, plainer.case, plainer.fault, other.case, fault)
-    return is_explained and not explains(calls, other.case, plainer.case)
+    is_explained = same_cause(inputs, plainer.case, plainer.fault, other.case, fault)
+    return is_explained and not explains(inputs, other.case, plainer.case)
 
 
 def _shrink(
-    calls: Calls, case: Case, fault: Fault, judge: Callable[[Case], Outcome], budget_s: float
+    inputs: OpInputs, case: Case, fault: Fault, judge: Callable[[Case], Outcome], budget_s: float
 ) -> tuple[Case, Fault]:
     """Return the smallest case that fails in the same way, with its fault."""
     failing = {case: fault}
@@ -132,5 +133,5 @@ def _shrink(
             failing[candidate] = new_fault
         return candidate in failing
 
-    smallest = shrink(calls, case, fails, budget_s)
+    smallest = shrink(inputs, case, fails, budget_s)
     return smallest, failing[smallest]

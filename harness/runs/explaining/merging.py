@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ...inputs.shrinker import explains
-from ...judging.spec import Calls, Spec
+from ...inputs.traits import explains
+from ...inputs.op_inputs import OpInputs
+from ...judging.spec import Spec
 from ...model.case import Case
 from ...model.faults import Kind
 from ...model.header import Finding
@@ -30,7 +31,7 @@ def _rank(finding: Finding) -> int:
     return _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
 
 
-def _have_one_cause(calls: Calls, one: Finding, other: Finding) -> bool:
+def _have_one_cause(inputs: OpInputs, one: Finding, other: Finding) -> bool:
     if not (one.where and other.where and one.kind in _MERGEABLE and other.kind in _MERGEABLE):
         return False
     here, there = one.where[0], other.where[0]
@@ -38,15 +39,15 @@ def _have_one_cause(calls: Calls, one: Finding, other: Finding) -> bool:
         return False
     if without_numbers(here.why) == without_numbers(there.why):
         return True
-    return explains(calls, Case.from_json(one.case), Case.from_json(other.case))
+    return explains(inputs, Case.from_json(one.case), Case.from_json(other.case))
 
 
 def merge_findings(findings: Sequence[Finding], specs: Mapping[str, Spec]) -> list[Finding]:
     """Return the findings in order. Those traced to one line, for the same reason, become one."""
     by_op: dict[str, list[Finding]] = {}
     for new in sorted(findings, key=_rank):
-        kept, calls = by_op.setdefault(new.op, []), specs[new.op].inputs
-        if old := next((finding for finding in kept if _have_one_cause(calls, finding, new)), None):
+        kept, inputs = by_op.setdefault(new.op, []), specs[new.op].inputs
+        if old := next((finding for finding in kept if _have_one_cause(inputs, finding, new)), None):
             kept[kept.index(old)] = replace(
                 old,
                 cases=old.cases + new.cases,

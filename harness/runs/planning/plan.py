@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from ...frontends import BUILT_IN_SPECS, Specs, load_specs
 from ...frontends.aten import catalogue
+from ...frontends.loading import BUILT_IN_SPECS, Specs, load_specs
 from ...isolation.child import TimeLimits
 from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import time_limit
@@ -145,7 +145,7 @@ class Plan:
             for case in cases:
                 asked = group != GENERATED and not self.settings.own_cases
                 plain = case.replace(scenario="") if group == GRADIENTS else case
-                quick = asked and self.specs[case.op].inputs.is_quick(plain)
+                quick = asked and self.specs[case.op].is_quick(plain)
                 turns[case.op, 0 if case in earlier else 1 if quick else 2].append(case)
         ranked = []
         for op in ops:

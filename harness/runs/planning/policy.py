@@ -43,7 +43,7 @@ class Support:
         tensors, sizes = spec.inputs.call(case).tensors, case.sizes
         rank = len(tensors[0].shape if tensors else case.shape)
         allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
-        dim = case.arg("dim")
+        dim = spec.inputs.selected_dims(case)
         in_range = isinstance(dim, int) and -rank <= dim < rank
         dim_fits = dim is None or (in_range and dim % rank in allowed)
         layouts = {*case.layouts, *(tensor.layout for tensor in tensors)}
@@ -52,7 +52,7 @@ class Support:
             "dims": self.dims is not None and not dim_fits,
             "ranks": self.ranks is not None and rank not in self.ranks,
             "layouts": self.layouts is not None and not layouts <= set(self.layouts),
-            "lengths": not self.min_length <= spec.inputs.length(case) <= self.max_length,
+            "lengths": not self.min_length <= spec.inputs.row_length(case) <= self.max_length,
             "sizes": any(sizes[n] not in taken for n, taken in self.sizes.items() if n in sizes),
             "equal sizes": any(
                 len({sizes[n] for n in names if n in sizes}) > 1 for names in self.equal_sizes
@@ -73,9 +73,7 @@ class Support:
         for name, taken in self.sizes.items():
             if name in sizes and taken:
                 sizes[name] = min((abs(size - sizes[name]), size) for size in taken)[1]
-        for axis, name in enumerate(case.names):
-            if sizes[name] != moved.shape[axis]:
-                moved = calls.resized(moved, axis, sizes[name])
+        moved = calls.with_sizes(moved, sizes) if sizes != case.sizes else moved
         if moved == case or not calls.is_valid(moved) or self.excludes(spec, moved):
             return None
         return moved if calls.work(moved) <= max(calls.work(case), _MOST_TWIN_WORK) else None

@@ -4,14 +4,15 @@ import collections
 import threading
 from collections.abc import Callable, Sequence
 
-from ...judging.spec import Calls
+from ...inputs.op_inputs import OpInputs
+from ...inputs.traits import traits_of
 from ...model.case import ATEN, Case
 from ...model.groups import LARGEST_TILE, Group, groups_of
 
 _OPS_A_WORKER = 4  # with more than so many, each op keeps to one worker
 
 
-def unlike_first(calls: Calls, cases: Sequence[Case]) -> list[Case]:
+def unlike_first(calls: OpInputs, cases: Sequence[Case]) -> list[Case]:
     """A case that has a trait or a size that none before it has is the likeliest to fail.
 
     The catalogue's are in such an order already.
@@ -20,8 +21,11 @@ def unlike_first(calls: Calls, cases: Sequence[Case]) -> list[Case]:
         return list(cases)
     seen, ranks = collections.Counter[object](), {}
     for case in (case for case in cases if calls.elements(case)):
-        sizes = ((name, size.bit_length() // 3) for name, size in calls.extents(case).items())
-        features = [*calls.traits(case), *sizes, case.dtype, case.values, case.scenario]
+        sizes = (
+            (name, size.bit_length() // 3)
+            for name, size in calls.signature(case).extents(case).items()
+        )
+        features = [*traits_of(calls, case), *sizes, case.dtype, case.values, case.scenario]
         ranks[case] = min(seen[feature] for feature in features)
         seen.update(features)
     return sorted(cases, key=lambda case: ranks.get(case, 1))

@@ -2,14 +2,16 @@
 
 import fnmatch
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ...frontends import load_specs
 from ...frontends.aten import catalogue
-from ...inputs.random_cases import draw_cases
+from ...frontends.loading import load_specs
+from ...inputs.generator import fixed as generator_fixed
+from ...inputs.generator.drawn import drawn_cases
+from ...inputs.op_inputs import OpInputs
 from ...judging.spec import Spec
-from ...model.case import ATEN, GRADIENT, Case
+from ...model.case import ATEN, FLOATS, GRADIENT, Case
 from ...model.errors import HarnessError
 from ...model.record import Evidence, Measure, Record
 from ...model.settings import PROFILES, Settings
@@ -46,41 +48,55 @@ def chosen_ops(settings: Settings, own: Workload | None = None) -> list[str]:
 
 
 def of_chosen_dtypes(settings: Settings, cases: Iterable[Case]) -> list[Case]:
+    """Return each case once, if `--dtype` allows its dtype."""
     return [c for c in dict.fromkeys(cases) if not settings.dtype or c.dtype in settings.dtype]
 
 
-def _of_profile(settings: Settings, spec: Spec, cases: Iterable[Case]) -> list[Case]:
-    calls, quick = spec.inputs, settings.profile == "quick"
-    kept = [c for c in cases if calls.is_valid(c) and (not quick or calls.is_quick(c))]
-    return of_chosen_dtypes(settings, calls.in_dtypes(kept, settings.dtype))
+def _in_chosen_dtypes(settings: Settings, inputs: OpInputs, cases: Iterable[Case]) -> list[Case]:
+    """Return the valid cases in the dtypes of `--dtype`.
+
+    Most generated cases are in one dtype. If that is not chosen, they move to one that is.
+    """
+    if settings.dtype and not inputs.lists_every_dtype:
+        taken = {case.dtype for case in generator_fixed.fixed_cases(inputs)}
+        chosen = [dtype for dtype in inputs.dtypes if dtype in settings.dtype and dtype in taken]
+
+        def moved(case: Case) -> Case:
+            alike = (dtype for dtype in chosen if (dtype in FLOATS) == (case.dtype in FLOATS))
+            return case if case.dtype in chosen else case.replace(dtype=next(alike, case.dtype))
+
+        cases = map(moved, cases)
+    return of_chosen_dtypes(settings, filter(inputs.is_valid, cases))
+
+
+def _of_profile(settings: Settings, spec: Spec, cases: Mapping[Case, bool]) -> list[Case]:
+    """Return those of the cases that the profile runs. Each comes with whether it is quick."""
+    kept = (case for case, is_quick in cases.items() if is_quick or settings.profile != "quick")
+    return _in_chosen_dtypes(settings, spec.inputs, kept)
 
 
 def fixed_cases(settings: Settings, spec: Spec) -> list[Case]:
-    """Or the user's own."""
+    """Return the op's fixed cases or, if the user has chosen cases, those."""
     if settings.own_cases:
         return _own_cases(settings, spec, Measure.ACCURACY)
-    return _of_profile(settings, spec, spec.inputs.fixed_cases())
+    return _of_profile(settings, spec, generator_fixed.fixed_cases(spec.inputs))
 
 
 def generated_cases(settings: Settings, spec: Spec) -> list[Case]:
-    profile = PROFILES[settings.profile]
+    """Return the op's randomly drawn cases for the settings' seed."""
+    profile, inputs = PROFILES[settings.profile], spec.inputs
     # Floats are what kernels are written for, so they are drawn more often.
-    weighted = [dtype for dtype in spec.inputs.dtypes for _ in range(3 if "float" in dtype else 1)]
+    weighted = [dtype for dtype in inputs.dtypes for _ in range(3 if "float" in dtype else 1)]
     dtypes = [dtype for dtype in weighted if not settings.dtype or dtype in settings.dtype]
-    if not dtypes or settings.own_cases:
-        return []
-    if not (count := round(profile.generated * spec.inputs.share_drawn)):
-        return []
-    strategy = spec.inputs.strategy(profile.max_elements, dtypes)
-    return [] if strategy.is_empty else draw_cases(strategy, count, settings.seed)
+    count = 0 if settings.own_cases else round(profile.generated * inputs.share_drawn)
+    return drawn_cases(inputs, count, profile.max_elements, dtypes, settings.seed) if count else []
 
 
 def gradient_cases(settings: Settings, spec: Spec) -> list[Case]:
     if settings.own_cases:
         return _with_gradients(settings, spec, _own_cases(settings, spec, Measure.ACCURACY))
-    return [
-        c.replace(scenario=GRADIENT) for c in _of_profile(settings, spec, spec.gradient_cases())
-    ]
+    cases = _of_profile(settings, spec, spec.gradient_cases())
+    return [case.replace(scenario=GRADIENT) for case in cases]
 
 
 def _with_gradients(settings: Settings, spec: Spec, cases: Iterable[Case]) -> list[Case]:
@@ -93,9 +109,8 @@ def latency_cases(settings: Settings, spec: Spec, on_gpu: bool) -> list[Case]:
     if settings.own_cases:
         own = _own_cases(settings, spec, Measure.LATENCY)
         return own + (_with_gradients(settings, spec, own) if spec.times_gradients else [])
-    cases = list(spec.timed_cases(settings.seed, not on_gpu or settings.profile == "quick"))
-    kept = (c for c in spec.inputs.in_dtypes(cases, settings.dtype) if spec.inputs.is_valid(c))
-    return of_chosen_dtypes(settings, kept)
+    small = not on_gpu or settings.profile == "quick"
+    return _in_chosen_dtypes(settings, spec.inputs, spec.timed_cases(settings.seed, small))
 
 
 def workload_of(settings: Settings) -> Workload | None:

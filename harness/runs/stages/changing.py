@@ -25,7 +25,7 @@ def time_changing(
         return {}
 
     def ask(name: str, worker: Worker, first: Case) -> dict[str, Any]:
-        start = next(plan.specs[first.op].timed_cases(0, True)).replace(dtype=first.dtype)
+        start = plan.specs[first.op].timed_cases(0, True)[0].replace(dtype=first.dtype)
         worker.restart()
         with contextlib.suppress(WorkerLostError):
             return worker.ask(TimeChanging(name, start), plan.settings.timeout)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from ...inputs.shrinker import explains
+from ...inputs.traits import explains
 from ...model.case import Case
 from ...model.faults import JUDGED, Fault, Kind, Obstacle, Outcome, Status
 from ...model.record import Measure

@@ -1,4 +1,4 @@
-"""The rows of a cases file, CSV or YAML, as text under known column names."""
+"""Reading the rows of a cases file, in CSV or YAML, as text under known column names."""
 
 import contextlib
 import csv
@@ -12,25 +12,23 @@ from typing import Any
 
 import yaml
 
+from ...frontends.builtin.names import ARGUMENT_COLUMNS, COLUMN_ALIASES
 from ...model.errors import HarnessError
+from ...project.cells import text_of
 from ...project.textfiles import read_text
-from .cells import text_of
 
-MOST_BYTES = 4 * 2**20
-MOST_ROWS = 10_000
+MAX_BYTES = 4 * 2**20
+MAX_ROWS = 10_000
 _UNCLOSED = "a bracket opens here and does not close"
-_TOO_MANY = f"the file is past the limit of {MOST_ROWS:,} cases"
-_MOST_NODES, _MOST_DEPTH = 25 * MOST_ROWS, 40  # of YAML
-_MOST_PARTS = 64  # of one cell that has delimiters and no quotes
+_TOO_MANY = f"the file is past the limit of {MAX_ROWS:,} cases"
+_MAX_NODES, _MAX_DEPTH = 25 * MAX_ROWS, 40  # of YAML
+_MAX_PARTS = 64  # of one cell that has delimiters and no quotes
 _END = "\x01"  # a last row, which an open quote swallows
-COLUMNS = (
-    *("op", "shape", "dtype", "dim", "strides", "count"),
-    *("keepdim", "half_to_float", "out_dtype", "input_dtype", "lambd", "arguments"),
-)
+COLUMNS = ("op", "shape", "dtype", "dim", "strides", "count", *ARGUMENT_COLUMNS, "arguments")
 _ALIASES = {
     **{"operator": "op", "op_name": "op", "shapes": "shape", "dtypes": "dtype", "dims": "dim"},
     **{"axis": "dim", "stride": "strides", "counts": "count", "calls": "count", "ops": "op"},
-    **{"data_type": "dtype", "datatype": "dtype", "dimension": "dim", "lambda": "lambd"},
+    **{"data_type": "dtype", "datatype": "dtype", "dimension": "dim", **COLUMN_ALIASES},
 }
 
 
@@ -51,7 +49,7 @@ def _column(name: Any) -> str:
 
 
 def _refuse_misspelt(line: int, names: Collection[str]) -> None:
-    """Other columns are ignored, so a slip would quietly give a row the default."""
+    """Refuse a column that is nearly a known one, since ignoring it would give rows a default."""
     absent = [name for name in COLUMNS if name not in (*names, "arguments")]
     for name in (name for name in names if name not in COLUMNS):
         if close := difflib.get_close_matches(name[:40], absent, 1, 0.8):
@@ -62,18 +60,19 @@ def is_yaml(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml")
 
 
-def read_rows(path: Path, is_ours: Callable[[str], bool]) -> Iterator[Row]:
-    """`is_ours` says which keys of a YAML file name an op; the others may hold anything."""
-    text = read_text(path, MOST_BYTES)
-    rows = _yaml_rows(text, is_ours) if is_yaml(path) else _csv_rows(text)
+def read_rows(path: Path, is_op: Callable[[str], bool]) -> Iterator[Row]:
+    """Yield the rows. `is_op` says which keys of a YAML file name an op; it skips the others."""
+    text = read_text(path, MAX_BYTES)
+    rows = _yaml_rows(text, is_op) if is_yaml(path) else _csv_rows(text)
     for number, row in enumerate(rows):
-        if number == MOST_ROWS:
+        if number == MAX_ROWS:
             raise RowError(row.line, _TOO_MANY)
         yield row
 
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
+    """Begin the message of a HarnessError with the path of the file."""
     try:
         yield
     except HarnessError as error:
@@ -82,15 +81,16 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def screen(path: Path) -> None:
-    """Refuse what is wrong with the file whatever the ops."""
+    """Raise HarnessError for anything that is wrong with the file whichever ops are chosen."""
     with naming(path):
         if is_yaml(path):
-            _screen_yaml(read_text(path, MOST_BYTES))
+            _screen_yaml(read_text(path, MAX_BYTES))
         else:
             list(read_rows(path, bool))
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:
+    """Return the index of the header line, its delimiter, and its column names."""
     for index, line in enumerate(lines[:50]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True), [])
@@ -115,8 +115,8 @@ def _csv_rows(text: str) -> Iterator[Row]:
             swallowed = body[line - first - 1 : done]
             if done == len(body) or any(_is_a_case(each, names, delimiter) for each in swallowed):
                 raise RowError(line, "a quote opens here and does not close, so rows would be lost")
-            said = [cell.strip() for cell in cells if cell.strip()]
-            if not said or said[0].startswith("#") or list(map(_column, cells)) == names:
+            filled = [cell.strip() for cell in cells if cell.strip()]
+            if not filled or filled[0].startswith("#") or list(map(_column, cells)) == names:
                 continue
             if any(cell.strip() for cell in cells[len(names) :]):
                 cause = f"it has {len(cells)} cells and the header {len(names)}"
@@ -128,21 +128,21 @@ def _csv_rows(text: str) -> Iterator[Row]:
 
 
 def _is_a_case(line: str, names: list[str], delimiter: str) -> bool:
-    """Whether a line inside a quoted cell has an op and a shape in their columns."""
+    """Return whether a line inside a quoted cell has an op and a shape in their columns."""
     cells = dict(zip(names, map(str.strip, line.split(delimiter)), strict=False))
     op, shape = cells.get("op", ""), cells.get("shape", "")
     return bool(re.fullmatch(r"[\w.:]+", op) and re.match(r'["(\[]*(\d|\w+=\d)', shape))
 
 
 def _rejoined(cells: list[str], delimiter: str) -> list[str]:
-    """`(64, 64)` is one cell, even with no quotes round it; and so is `M=64,N=32`."""
+    """Join the parts of an unquoted `(64, 64)` or `M=64,N=32` into one cell again."""
     joined: list[str] = []
     for cell in cells:
         last = joined[-1].strip() if joined else ""
         named = re.search(r"\w\s*=\s*\d+$", last) and re.match(r"\s*\w+\s*=\s*\d", cell)
         if named or re.fullmatch(r"(?i)(torch\.size)?[(\[][-\d\s,;(\[]*", last):
             joined[-1] += delimiter + cell
-            if joined[-1].count(delimiter) > _MOST_PARTS:
+            if joined[-1].count(delimiter) > _MAX_PARTS:
                 raise csv.Error(_UNCLOSED)
         else:
             joined.append(cell)
@@ -190,7 +190,7 @@ for _tag in ("int", "float", "timestamp"):
 
 @contextlib.contextmanager
 def _yaml_errors(opened: Sequence[Any] = ()) -> Iterator[None]:
-    """`opened` holds the start of each list and mapping that has not ended."""
+    """Turn YAML's errors into RowErrors. `opened` has the start of each unclosed collection."""
     try:
         yield
     except yaml.MarkedYAMLError as error:
@@ -198,14 +198,14 @@ def _yaml_errors(opened: Sequence[Any] = ()) -> Iterator[None]:
         if marks and "flow" in (error.context or ""):
             raise RowError(marks[-1].line + 1, _UNCLOSED) from error
         mark = error.context_mark if "quoted" in (error.context or "") else error.problem_mark
-        said = " ".join(filter(None, [error.problem, error.context]))
-        raise RowError(mark.line + 1 if mark else 1, said) from error
+        message = " ".join(filter(None, [error.problem, error.context]))
+        raise RowError(mark.line + 1 if mark else 1, message) from error
     except (yaml.YAMLError, RecursionError) as error:
         raise RowError(1, f"it is no YAML that can be read: {error}") from error
 
 
 def _screen_yaml(text: str) -> None:
-    """Its events come quickly, and one by one; its tree does not."""
+    """Refuse YAML that is too large or too deep, from its events, before its tree is built."""
     opened, nodes = list[Any](), 0
     with _yaml_errors(opened):
         for event in yaml.parse(text, yaml.CSafeLoader):
@@ -214,16 +214,16 @@ def _screen_yaml(text: str) -> None:
             elif isinstance(event, yaml.CollectionEndEvent):
                 opened.pop()
             nodes += isinstance(event, yaml.NodeEvent)
-            if event.start_mark and (nodes > _MOST_NODES or len(opened) > _MOST_DEPTH):
-                said = _TOO_MANY if nodes > _MOST_NODES else _UNCLOSED
-                raise RowError(event.start_mark.line + 1, said)
+            if event.start_mark and (nodes > _MAX_NODES or len(opened) > _MAX_DEPTH):
+                message = _TOO_MANY if nodes > _MAX_NODES else _UNCLOSED
+                raise RowError(event.start_mark.line + 1, message)
 
 
-def _yaml_rows(text: str, is_ours: Callable[[str], bool]) -> Iterator[Row]:
+def _yaml_rows(text: str, is_op: Callable[[str], bool]) -> Iterator[Row]:
     _screen_yaml(text)
     with _yaml_errors():
         loader = _Loader(text)
-        loader.matters = lambda key: is_ours(key) or _column(key) in COLUMNS
+        loader.matters = lambda key: is_op(key) or _column(key) in COLUMNS
         data = loader.get_single_data()
     if isinstance(data, _Mapping) and isinstance(data.get("cases"), _List):
         data = data["cases"]
@@ -233,31 +233,38 @@ def _yaml_rows(text: str, is_ours: Callable[[str], bool]) -> Iterator[Row]:
     elif isinstance(data, _Mapping):
         for op, entry in data.items():
             entry = {"shapes": entry} if isinstance(entry, _List) else entry
-            ours = is_ours(str(op))
+            names_an_op = is_op(str(op))
             line = getattr(entry, "line", data.line)
             yield from (
-                _entry_rows(line, entry, {"op": op}) if ours else [Row(line, {"op": str(op)})]
+                _entry_rows(line, entry, {"op": op})
+                if names_an_op
+                else [Row(line, {"op": str(op)})]
             )
     else:
         raise RowError(1, "a list of cases is expected, or a mapping of ops to their shapes")
 
 
 def _entry_rows(line: int, entry: Any, given: dict[str, Any]) -> Iterator[Row]:
+    """Yield a row for each shape and dtype of one YAML entry. `given` has cells from its key."""
     if not isinstance(entry, dict):
         raise RowError(line, "a mapping is expected here, with `shape` or `shapes`")
     cells = {**{_column(name): value for name, value in entry.items()}, **given}
     _refuse_misspelt(line, cells)
     shapes, dtypes = cells.pop("shape", None), cells.pop("dtype", None)
-    many = isinstance(shapes, _List) and "shapes" in (str(name).strip().lower() for name in entry)
-    if many and not shapes:
+    is_list = isinstance(shapes, _List) and "shapes" in (
+        str(name).strip().lower() for name in entry
+    )
+    if is_list and not shapes:
         raise RowError(line, "the list of shapes is empty")
-    if many and len(shapes) > 1 and all(isinstance(n, str) and n.isdigit() for n in shapes):
+    if is_list and len(shapes) > 1 and all(isinstance(n, str) and n.isdigit() for n in shapes):
         raise RowError(line, "a list of plain numbers is ambiguous: write each shape as a list")
-    for at, shape in zip(shapes.lines, shapes, strict=True) if many else [(line, shapes)]:
+    for shape_line, shape in (
+        zip(shapes.lines, shapes, strict=True) if is_list else [(line, shapes)]
+    ):
         for dtype in dtypes if isinstance(dtypes, list) else [dtypes]:
             row = {**cells, "shape": shape, "dtype": dtype}
             try:
                 texts = {name: text_of(row[name]) for name in COLUMNS if name in row}
             except HarnessError as error:
-                raise RowError(at, error) from error
-            yield Row(at, texts)
+                raise RowError(shape_line, error) from error
+            yield Row(shape_line, texts)

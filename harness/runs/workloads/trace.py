@@ -1,87 +1,68 @@
 """Running a program under the tracer, and making a cases file of its calls."""
 
 import collections
-import contextlib
 import csv
 import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import yaml
 
-from ...model.case import FLOATS, INTEGERS, overlaps
+from ...frontends import tracer
+from ...frontends.builtin import case_files, names
 from ...model.errors import HarnessError
-from .cells import joined
+from ...project.cells import number_text
 from .files import COLUMNS, is_yaml
 
-Calls = collections.Counter[tuple[str, ...]]
+Calls = collections.Counter[tuple[str, ...]]  # how often each row of a cases file was called
 
 
 def trace(
     command: Sequence[str], patterns: Sequence[str], stdout: IO[str] | None
 ) -> tuple[Calls, int, int]:
-    """The calls as rows, how many no case can describe, and the program's exit status."""
-    paths = [str(Path(__file__).with_name("tracer")), os.environ.get("PYTHONPATH", "")]
+    """Run a program, and return its calls, the number that no row describes, and its exit status.
+
+    `patterns` names overloads of the catalogue. With none, the built-in ops' calls are recorded.
+    """
+    paths = [str(Path(tracer.__file__).parent), os.environ.get("PYTHONPATH", "")]
     with tempfile.NamedTemporaryFile(prefix="harness-trace-") as log:
-        added = {"HARNESS_TRACE": log.name, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-        added["HARNESS_TRACE_OPS"] = " ".join(patterns)
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "HARNESS_TRACE": log.name,
+            "HARNESS_TRACE_OPS": " ".join(patterns or names.BY_OVERLOAD),
+            "HARNESS_TRACE_INSIDE": "" if patterns else " ".join(names.CALLERS),
+            **({"HARNESS_TRACE_FORWARDS": "1"} if patterns else {}),
+        }
         try:
-            status = subprocess.run(command, env=os.environ | added, stdout=stdout).returncode
+            status = subprocess.run(command, env=environment, stdout=stdout).returncode
         except OSError as error:
             raise HarnessError(f"cannot run {command[0]}: {error.strerror}") from error
-        except KeyboardInterrupt:  # the usual way to end a training loop: keep what it did
+        except KeyboardInterrupt:  # the usual way to end a training loop, so its calls are kept
             status = 130
         lines = collections.Counter(log)
-    calls, left_out, row_of = Calls(), 0, _row
+    calls, left_out, row_of = Calls(), 0, case_files.row_of
     if patterns:
-        from . import aten_rows  # it imports torch
-
-        row_of = aten_rows.row_of
+        from ...frontends.aten.case_files import row_of  # it imports torch
     for line, count in lines.items():
-        with contextlib.suppress(ValueError):
-            if row := row_of(json.loads(line)):
-                calls[tuple(row.get(name, "") for name in COLUMNS)] += count
-                continue
-        left_out += count
+        try:
+            traced = json.loads(line)
+        except ValueError:  # the program was killed while it wrote this line
+            traced = None
+        if traced and (row := row_of(traced)):
+            calls[tuple(row.get(name, "") for name in COLUMNS)] += count
+        else:
+            left_out += count
     return calls, left_out, status
 
 
-def _row(call: Mapping[str, Any]) -> dict[str, str] | None:
-    given, shape = call["arguments"], call["shape"]
-    dtypes = {
-        "dtype": call["dtype"],
-        "out_dtype": given.get("dtype"),
-        "input_dtype": given.get("input_dtype"),
-    }
-    cells = {name: dtype.removeprefix("torch.") for name, dtype in dtypes.items() if dtype}
-    if not set(cells.values()) <= {*FLOATS, *INTEGERS}:
-        return None
-    if any(overlaps(shape, strides) for strides in call["strides"]):
-        return None
-    dim = given.get("dim", "")
-    dims = (dim or range(len(shape))) if isinstance(dim, list) else [dim]
-    cells |= {"op": call["op"], "shape": joined(shape) if shape else "scalar"}
-    cells["dim"] = joined(dims) if len(dims) > 1 else "".join(map(str, dims))
-    cells["strides"] = "/".join(map(joined, call["strides"]))
-    cells |= {name: "true" for name in ("keepdim", "half_to_float") if given.get(name)}
-    cells["lambd"] = _plain(given["lambd"]) if "lambd" in given else ""
-    return cells
-
-
-def _plain(number: float) -> str:
-    """Never with three decimals, which could be read as thousands."""
-    text = f"{number:.10g}"
-    return text + "0" if len(text.partition(".")[2]) == 3 and "e" not in text else text
-
-
 def write_cases(calls: Calls, steps: int, path: Path) -> None:
-    """As CSV, or as YAML if the name says so."""
+    """Write a cases file with the calls per step: as CSV, or as YAML if its name says so."""
     rows = [
-        {**dict(zip(COLUMNS, row, strict=True)), "count": _plain(count / steps)}
+        {**dict(zip(COLUMNS, row, strict=True)), "count": number_text(count / steps)}
         for row, count in calls.most_common()
     ]
     with path.open("w", encoding="utf-8", newline="") as file:

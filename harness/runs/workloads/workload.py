@@ -1,4 +1,4 @@
-"""Cases, with how often each is called, from the rows of a file or from `--shape`."""
+"""The user's own cases, from the rows of a cases file or from `--shape`."""
 
 import collections
 import difflib
@@ -9,72 +9,80 @@ from pathlib import Path
 
 import torch
 
-from ...frontends.aten.calls import AtenCalls
-from ...frontends.builtin.calls import RowCalls
-from ...frontends.builtin.fixed import STANDARD_DTYPES
-from ...frontends.user.sized import SizedCalls
+from ...frontends.builtin.names import OTHER_NAMES
+from ...frontends.rows.inputs import RowInputs
+from ...inputs.generator.timed import STANDARD_DTYPES
 from ...inputs.layouts import place
-from ...judging.spec import Calls, Spec
+from ...inputs.op_inputs import OpInputs
+from ...judging.spec import Spec
 from ...model.case import ATEN, STRIDES, Case, overlaps
 from ...model.errors import HarnessError
+from ...project import cells
 from ...project.config import dtype_named
-from . import aten_rows, cells
 from .files import RowError, naming, read_rows
-
-# aten's names, and those that FlagGems' shape files use.
-_OTHER_NAMES = {
-    "log_softmax_backward_data": "log_softmax_backward",
-    "prod_dim_int": "prod_dim",
-    "exponential": "exponential_",
-}
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The cases that a user has chosen, each with its number of calls per step."""
+
     counts: Mapping[Case, float | None]  # None, if the file has no counts
     notes: tuple[str, ...] = ()
 
 
-def _op_named(given: str, specs: Mapping[str, Spec], stated: bool = False) -> str | None:
-    """aten's name of one of the seven ops means that op, unless the row has `stated` arguments."""
+def _op_named(given: str, specs: Mapping[str, Spec], states_arguments: bool = False) -> str | None:
+    """Return the op that a row names, or None.
+
+    aten's name for a built-in op means that op, unless the row states aten's arguments.
+    """
     overload = given.strip().removesuffix(".default")
-    if stated and overload.startswith(ATEN) and overload in specs:
+    if states_arguments and overload.startswith(ATEN) and overload in specs:
         return overload
     name = re.sub(r"^(torch\.)?(ops\.)?(aten(::|\.))?_?", "", given.strip().lower())
     name = re.sub(r"[\s.-]+", "_", name.removesuffix(".default"))
     by_lower = {op.lower(): op for op in specs}
-    ours = by_lower.get(name) or by_lower.get(_OTHER_NAMES.get(name, ""))
-    return ours or (overload if overload.startswith(ATEN) and overload in specs else None)
+    known = by_lower.get(name) or by_lower.get(OTHER_NAMES.get(name, ""))
+    return known or (overload if overload.startswith(ATEN) and overload in specs else None)
 
 
 def from_shapes(
     shapes: Sequence[str], dim: str, specs: Sequence[Spec], dtypes: Sequence[str]
 ) -> Workload:
-    """Each shape, for each op that it fits. One that fits none is refused."""
+    """Return a case of each shape for each op that it fits. A shape that fits none is refused."""
     cases: list[Case] = []
     try:
-        many = len(cells.integers("dim", dim)) > 1
+        has_several_dims = len(cells.integers("dim", dim)) > 1
+        candidates = [
+            s.inputs for s in specs if s.inputs.takes_several_dims or not has_several_dims
+        ]
         for shape in shapes:
-            refusals, before = [], len(cases)
-            for calls in (spec.inputs for spec in specs):
-                rows = isinstance(calls, RowCalls)
-                no_dim = isinstance(calls, RowCalls) and "dim" not in calls.positional
-                row = {"shape": shape, "dim": "" if no_dim else dim}
-                try:
-                    if not many or (isinstance(calls, RowCalls) and calls.many_dims):
-                        cases += _cases(calls, row, dtypes)
-                except HarnessError as error:
-                    if rows and "=" not in shape:
-                        raise
-                    refusals.append((rows, error))
-            if refusals and len(cases) == before:
-                raise min(refusals, key=lambda refusal: refusal[0])[1]
+            cases += _cases_of_shape(shape, dim, candidates, dtypes)
     except HarnessError as error:
         raise HarnessError(f"--shape: {error}") from error
     return Workload(dict.fromkeys(cases))
 
 
+def _cases_of_shape(
+    shape: str, dim: str, candidates: Sequence[OpInputs], dtypes: Sequence[str]
+) -> list[Case]:
+    cases: list[Case] = []
+    refusals = []
+    for inputs in candidates:
+        is_over_rows = isinstance(inputs, RowInputs)
+        ignores_dim = isinstance(inputs, RowInputs) and not inputs.takes_dim
+        try:
+            cases += _cases(inputs, {"shape": shape, "dim": "" if ignores_dim else dim}, dtypes)
+        except HarnessError as error:
+            if is_over_rows and "=" not in shape:  # it takes any plain shape, so this one is wrong
+                raise
+            refusals.append((is_over_rows, error))
+    if refusals and not cases:  # an op with named sizes has the more helpful error
+        raise min(refusals, key=lambda refusal: refusal[0])[1]
+    return cases
+
+
 def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> Workload:
+    """Return the cases of a cases file. The ops that it names and that have no spec get a note."""
     counts: dict[Case, float] = collections.defaultdict(float)
     others, counted = dict[str, None](), False
     with naming(path):
@@ -109,11 +117,11 @@ def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> W
 
 
 def _general_cases(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> list[Case]:
-    """FlagGems lists most shapes under a class of benchmark, and not under an op."""
+    """Return the cases for the shapes that FlagGems lists under a class of benchmark."""
     keys = {
-        op: "Benchmark" if spec.inputs.random else "UnaryReductionBenchmark"
+        op: "Benchmark" if spec.inputs.overwrites_input else "UnaryReductionBenchmark"
         for op, spec in specs.items()
-        if isinstance(spec.inputs, RowCalls)
+        if isinstance(spec.inputs, RowInputs)
     }
     cases: list[Case] = []
     for row in read_rows(path, lambda name: name in keys.values()):
@@ -126,6 +134,7 @@ def _general_cases(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str])
 
 
 def _not_misspelt(name: str, specs: Mapping[str, Spec]) -> str:
+    """Return the name of an unknown op, unless it is empty or nearly that of a known one."""
     if not name:
         raise HarnessError("the op is empty")
     if close := difflib.get_close_matches(name.lower(), specs, 1, 0.92):
@@ -133,72 +142,36 @@ def _not_misspelt(name: str, specs: Mapping[str, Spec]) -> str:
     return name
 
 
-def _cases(calls: Calls, row: Mapping[str, str], dtypes: Sequence[str]) -> Iterator[Case]:
+def _cases(inputs: OpInputs, row: Mapping[str, str], dtypes: Sequence[str]) -> Iterator[Case]:
+    """Yield the case of a row: in its own dtype, or else in each of the chosen or standard ones."""
     text = row.get("shape", "")
     shape = cells.named_sizes(text) if "=" in text else cells.shape_of(text)
-    usual = [dtype for dtype in STANDARD_DTYPES if dtype in calls.dtypes] or calls.dtypes[:1]
-    for dtype in [dtype_named(row["dtype"])] if row.get("dtype") else dtypes or usual:
-        if isinstance(calls, SizedCalls):
-            case = calls.typed_case(shape, dtype)
-            if calls.elements(case) > cells.MOST_ELEMENTS:
-                raise HarnessError(f"{text[:60]} makes a tensor past the limit of 2^34 elements")
-        elif isinstance(calls, RowCalls) and isinstance(shape, tuple):
-            case = calls.case(shape, -1, dtype).with_args(**_arguments(calls, shape, row))
-            case = case.replace(values=calls.recipes_for(case)[0])
-        elif isinstance(calls, AtenCalls) and isinstance(shape, tuple):
-            case = aten_rows.case_in(calls, row, shape, dtype)
-        else:
-            raise HarnessError(f"{text[:60]} names sizes, and the op has no named sizes")
-        case = case.replace(layouts=_layouts(calls, case, row.get("strides", "")))
-        if calls.is_valid(case):
+    standard = [dtype for dtype in STANDARD_DTYPES if dtype in inputs.dtypes] or inputs.dtypes[:1]
+    for dtype in [dtype_named(row["dtype"])] if row.get("dtype") else dtypes or standard:
+        case = inputs.case_of_row(shape, dtype, row)
+        if inputs.elements(case) > cells.MAX_ELEMENTS:
+            raise HarnessError(f"{text[:60]} makes a tensor past the limit of 2^34 elements")
+        case = case.replace(layouts=_layouts(inputs, case, row.get("strides", "")))
+        if inputs.is_valid(case):
             yield case
         elif row.get("dtype"):
             raise HarnessError(f"{case.id} has no one right answer to judge")
 
 
-def _arguments(spec: RowCalls, shape: tuple[int, ...], row: Mapping[str, str]) -> dict[str, object]:
-    arguments: dict[str, object] = {}
-    span, text = max(len(shape), 1), row.get("dim", "")
-    dims = () if text.lower() in ("", "none", "-", "n/a") else cells.integers("dim", text)
-    if not all(-span <= dim < span for dim in dims) or len({d % span for d in dims}) < len(dims):
-        raise HarnessError(f"the dim {text} does not fit a shape of {len(shape)} dims")
-    if len(dims) > 1 and not spec.many_dims:
-        raise HarnessError(f"{spec.name} takes one dim, not {text}")
-    if dims and "dim" in spec.positional:
-        arguments["dim"] = dims if len(dims) > 1 else dims[0]
-    elif dims and spec.reduces and len(shape) > 1:
-        raise HarnessError(f"{spec.name} takes no dim; leave it empty, or write {spec.name}_dim")
-    for name in ("keepdim", "half_to_float"):
-        if row.get(name) and cells.boolean(name, row[name]) and name in spec.positional:
-            arguments[name] = True
-    if row.get("lambd") and "lambd" in spec.positional:
-        arguments["lambd"] = cells.number("lambd", row["lambd"])
-    if row.get("input_dtype") and "input_dtype" in spec.positional:
-        narrow = dtype_named(row["input_dtype"])
-        arguments["input_dtype"] = (
-            None if narrow == dtype_named(row.get("dtype") or narrow) else narrow
-        )
-    if row.get("out_dtype"):
-        if not spec.casts:
-            raise HarnessError(f"{spec.name} takes no out_dtype")
-        arguments["dtype"] = dtype_named(row["out_dtype"])
-    return arguments
-
-
-def _layouts(calls: Calls, case: Case, text: str) -> list[str]:
-    """`text` has the strides of each tensor, joined by `/`; or one list for them all."""
+def _layouts(inputs: OpInputs, case: Case, text: str) -> list[str]:
+    """Return the layouts that a cell gives: each tensor's strides joined by `/`, or one for all."""
     parts = [part.strip() for part in text.split("/")]
-    shapes = [tensor.shape for tensor in calls.call(case).tensors]
+    shapes = [tensor.shape for tensor in inputs.call(case).tensors]
     if text and len(parts) > len(shapes):
         raise HarnessError(f"{case.op} has {len(shapes)} tensor(s), not {len(parts)}")
     layouts = []
     for part, shape in zip(parts * len(shapes), shapes, strict=False):
         strides = cells.integers("strides", part) if len(parts) > 1 or shape == shapes[0] else ()
-        strides = () if isinstance(calls, RowCalls) and shape != case.shape else strides
+        strides = () if isinstance(inputs, RowInputs) and shape != case.shape else strides
         if strides and (len(strides) != len(shape) or min(strides) < 0 or overlaps(shape, strides)):
             raise HarnessError(f"the strides {part} do not fit {case.shape_text}, or overlap")
         layout = STRIDES + ":".join(map(str, strides))
-        if strides and place(shape, layout).span > cells.MOST_ELEMENTS:
+        if strides and place(shape, layout).span > cells.MAX_ELEMENTS:
             raise HarnessError(f"the strides {part} reach past the limit of 2^34 elements")
         plain = not strides or torch.empty_strided(shape, strides, device="meta").is_contiguous()
         layouts.append("contiguous" if plain else layout)

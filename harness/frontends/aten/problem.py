@@ -1,0 +1,91 @@
+"""The contract of an aten call, allowing for what differs between the CPU's aten and a GPU's."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...judging.contract import Contract, Form
+from ...judging.oracles.bound import RESULT
+from ...judging.problem import CPU, Problem
+from . import families, schemas
+
+if TYPE_CHECKING:
+    from .op import AtenOp
+
+_MAX_STRIDED_OUT_ELEMENTS = 2**20
+_SPARE_BYTES = 4096
+# What a GPU's aten says of a call that only the CPU takes: it has no such kernel, an argument must
+# stay on the CPU, or a norm's statistics must be float32.
+_FOR_THE_CPU = re.compile("Could not run|on cpu|Float but (got|found)", re.IGNORECASE)
+
+
+class AtenProblem(Problem):
+    spec: "AtenOp"
+
+    @functools.cached_property
+    def unspecified(self) -> Collection[str]:
+        op = self.spec.op
+        indices = families.unspecified(self.spec.name, schemas.by_name(op, *self.call.described()))
+        outs = (name for index, name in enumerate(schemas.outs(op)) if index in indices)
+        return {*(f"{RESULT}[{i}]" for i in indices), *(f"{name} after the call" for name in outs)}
+
+    def tensors(self, device: torch.device, layout: str = "") -> list[torch.Tensor]:
+        """Return inputs for aten, all contiguous if it has `out`: some write past a strided one."""
+        return super().tensors(device, "contiguous" if schemas.outs(self.spec.op) else layout)
+
+    @functools.cached_property
+    def contract(self) -> Contract:
+        contract = self._contract_on(CPU)
+        if self.adapter.on_gpu and not contract.raises and self.case.dtype != "float32":
+            on_the_gpu = self._observe(self.adapter.device, "contiguous")[0]
+            if on_the_gpu.no_kernel:
+                return on_the_gpu
+        forms = {
+            name: form for name, form in contract.forms.items() if name not in self.unspecified
+        }
+        is_forward_norm = (
+            self.spec.family == families.Family.NORM and "backward" not in self.spec.name
+        )
+        if is_forward_norm and self.case.dtype.endswith("16"):
+            # What is saved for the backward pass is float32 on a GPU, and may be half on the CPU.
+            saved = list(forms.items())[1:]
+            forms |= {name: Form(f.shape, None) for name, f in saved if f.dtype != torch.float32}
+        names = schemas.written(self.spec.op)
+        written = (index for index, tensor in enumerate(self.call.tensors) if tensor.name in names)
+        changes = tuple(sorted({*contract.effects.changes, *written}))
+        effects = dataclasses.replace(contract.effects, changes=changes)
+        may_raise = contract.may_raise or self._refuses_layouts()
+        return dataclasses.replace(contract, forms=forms, effects=effects, may_raise=may_raise)
+
+    def may_raise(self, error: BaseException) -> bool:
+        if self.contract.may_raise or not self.adapter.on_gpu:
+            return self.contract.may_raise
+        if self.unspecified and "not resizable" in str(error):  # a GPU saves more in an `out`
+            return True
+        on_the_gpu = self._observe(self.adapter.device, "contiguous")[0]
+        return bool(_FOR_THE_CPU.search(on_the_gpu.message))
+
+    def _refuses_layouts(self) -> bool:
+        """Return whether aten refuses the layouts of a call with `out`, given room to overrun."""
+        is_strided_out = self.case.layouts and schemas.outs(self.spec.op)
+        if not is_strided_out or self.elements > _MAX_STRIDED_OUT_ELEMENTS:
+            return False
+        tensors = super().tensors(CPU)
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            storage.resize_(2 * storage.nbytes() + tensor.nbytes + _SPARE_BYTES)
+        args, kwargs = self.call.bind(tensors, None, CPU)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                self.spec.op(*args, **kwargs)
+        except RuntimeError:
+            return True
+        return False
+
+    def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        ignored = {*self.unspecified, *self.contract.others}
+        return {n: x for n, x in super().results(returned, tensors).items() if n not in ignored}

@@ -1,0 +1,79 @@
+"""Finding the spec of an op by its name: built in, in the user's files, or in the catalogue."""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+import traceback
+from collections.abc import ValuesView
+from pathlib import Path
+
+from ..isolation.time_limits import NoProgressError
+from ..judging.spec import Spec
+from ..model.case import ATEN
+from ..model.errors import HarnessError
+from .aten import schemas
+from .aten.op import AtenOp
+from .builtin.exponential import Exponential
+from .builtin.log_softmax import LogSoftmax
+from .builtin.log_softmax_backward import LogSoftmaxBackward
+from .builtin.logsumexp import LogSumExp
+from .builtin.op import BuiltInOp
+from .builtin.prod import Prod, ProdDim
+from .builtin.safe_softmax import SafeSoftmax
+from .user import kernelbench
+from .user.reproducible import reproducibly
+
+_BUILT_IN = (LogSoftmax, LogSoftmaxBackward, LogSumExp, SafeSoftmax, Prod, ProdDim, Exponential)
+BUILT_IN_SPECS: dict[str, BuiltInOp] = {spec.name: spec() for spec in _BUILT_IN}
+
+
+class Specs(dict[str, Spec]):
+    """Specs by name. Any overload of aten can be looked up, but is listed only once it is added."""
+
+    def __contains__(self, name: object) -> bool:
+        is_aten = isinstance(name, str) and name.startswith(ATEN) and schemas.overload(name)
+        return bool(is_aten) or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Spec:
+        if name not in self:
+            raise KeyError(name)
+        return _aten_op(name)
+
+
+_aten_op = functools.cache(AtenOp)
+
+
+@functools.cache
+def load_specs(files: tuple[str, ...] = ()) -> Specs:
+    """Return the built-in specs, and those that the user's `files` define."""
+    specs = Specs(BUILT_IN_SPECS)
+    for number, file in enumerate(files):
+        try:
+            specs.update({spec.name: spec for spec in _specs_in(file, f"_harness_spec_{number}")})
+        except HarnessError:
+            raise
+        except (Exception, SystemExit, NoProgressError) as error:
+            inside = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+            where = f", line {inside[-1].lineno}" if inside else ""
+            raise HarnessError(f"--spec {file}{where}: {type(error).__name__}: {error}") from error
+    return specs
+
+
+def _specs_in(file: str, name: str) -> list[Spec]:
+    """Return each `Op` at a file's top level or in a list or dict there, or else its problem."""
+    import_spec = importlib.util.spec_from_file_location(name, file)
+    if not Path(file).is_file() or import_spec is None or import_spec.loader is None:
+        raise HarnessError(f"--spec {file}: no such Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(import_spec)
+    sys.path.append(str(Path(file).parent))
+    # What it prints is no part of the command's answer.
+    with reproducibly(), contextlib.redirect_stdout(sys.stderr):
+        import_spec.loader.exec_module(module)
+    members = (x.values() if isinstance(x, dict) else x for x in vars(module).values())
+    collections = (x if isinstance(x, list | tuple | ValuesView) else [x] for x in members)
+    if specs := [each for values in collections for each in values if isinstance(each, Spec)]:
+        return specs
+    if kernelbench.is_problem(module):
+        return [kernelbench.KernelBenchOp(module, file)]
+    raise HarnessError(f"--spec {file} defines no harness.Op, and is no KernelBench problem")

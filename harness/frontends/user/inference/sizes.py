@@ -1,0 +1,237 @@
+"""Finding which of an example's sizes must be equal, multiples or 1, and which are fixed."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ....inputs.sizes import Dim, Size
+from ..example import Example
+from .size_probe import Axis, SizeProbe
+
+_MAX_PROBES = 600  # for the axes that have one size in the example
+_SPARE_NAMES = "PQRUVWXYZCF"
+
+
+@dataclass(eq=False)
+class _AxisGroup:
+    """Axes that must all have the same size.
+
+    Attributes:
+        value: Their size in the example.
+        step: The amount by which it may change, or 0 if it is fixed or follows `base`.
+        base: The group whose size this one follows: times `factor` or, with no factor, plus 1.
+        broadcasts_to: The group that this one must equal, unless it is 1.
+    """
+
+    axes: list[Axis]
+    value: int
+    step: int = 0
+    base: "_AxisGroup | None" = None
+    factor: "_AxisGroup | None" = None
+    broadcasts_to: "_AxisGroup | None" = None
+    name: str = field(default="", init=False)
+
+
+def infer_sizes(example: Example, probe: SizeProbe) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
+    """Return the dim of each axis that was probed, and the named sizes that those are made of."""
+    axes_by_value: dict[int, list[Axis]] = collections.defaultdict(list)
+    for index in example.input_indices:
+        for dim, size in enumerate(example.leaves[index].shape):
+            axes_by_value[size].append((index, dim))
+    groups = [
+        group
+        for value, axes in axes_by_value.items()
+        if value > 1
+        for group in _groups_of_equal_axes(example, probe, axes, value)
+    ]
+    for group in groups:
+        group.step = _step_of(probe, group)
+    _find_multiples(probe, groups)
+    for group in groups:  # a size may only be at most another, as that of gather's index is
+        larger = ((other.axes, 2 * max(other.value, group.value)) for other in groups if other.step)
+        if not (group.step or group.base):
+            group.step = int(any(probe.takes((group.axes, group.value + 1), c) for c in larger))
+    ones = _groups_of_ones(probe, axes_by_value[1], groups)
+    ones += _broadcast_batches(example, probe, axes_by_value[1], ones, groups)
+    _name_groups(example, groups + ones)
+    return _dims_and_sizes(groups + ones)
+
+
+def _other_size(value: int) -> int:
+    """Return a size that keeps the divisors of `value`, and is unlikely to be in the example."""
+    if value <= 64:
+        return 5 * value
+    return value // 2 if value % 64 == 0 else 2 * value
+
+
+def _smallest_subsets(probe: SizeProbe, axes: Sequence[Axis], size: int) -> Iterator[list[Axis]]:
+    """Yield the smallest sets of axes that may take this size while the others keep theirs."""
+    left, probes_left = list(axes), _MAX_PROBES
+    for count in range(1, len(axes) + 1):
+        for subset in itertools.combinations(tuple(left), count):
+            if not set(subset) <= set(left):
+                continue
+            if (probes_left := probes_left - 1) <= 0:
+                return
+            if probe.takes((subset, size)):
+                left = [axis for axis in left if axis not in subset]
+                yield list(subset)
+
+
+def _groups_of_equal_axes(
+    example: Example, probe: SizeProbe, axes: list[Axis], value: int
+) -> list[_AxisGroup]:
+    """Split the axes that have one size in the example into those that really must be equal."""
+    size = _other_size(value)
+    subsets = list(_smallest_subsets(probe, axes, size))
+    left = [axis for axis in axes if not any(axis in subset for subset in subsets)]
+    # An integer argument may repeat a size, as `normalized_shape` does.
+    for index, leaf in enumerate(example.leaves):
+        if left and type(leaf) is int and leaf == value:
+            parts = (c for n in range(len(left)) for c in itertools.combinations(left, n + 1))
+            with_integer = ([*part, (index, None)] for part in parts)
+            if tied := next((s for s in with_integer if probe.takes((s, size))), None):
+                subsets.append(tied)
+                left = [axis for axis in left if axis not in tied]
+    return [_AxisGroup(subset, value) for subset in (*subsets, left) if subset]
+
+
+def _step_of(probe: SizeProbe, group: _AxisGroup) -> int:
+    """Return the smallest divisor of the group's size by which it may grow, or 0 if it may not."""
+    for step in (step for step in range(1, group.value + 1) if group.value % step == 0):
+        if all(probe.takes((group.axes, group.value + count * step)) for count in (1, 2)):
+            return step
+    return 0
+
+
+def _find_multiples(probe: SizeProbe, groups: list[_AxisGroup]) -> None:
+    """Tie sizes that grow only together, such as query and key heads, or B rows and B+1 offsets."""
+    for base in sorted((g for g in groups if not g.step), key=lambda group: group.value):
+        untied = [g for g in groups if g.step != 1 and g is not base and not (g.base or base.base)]
+        multiples = [g for g in untied if g.value % base.value == 0 and g.step in (0, base.value)]
+        one_more = [g for g in untied if g.value == base.value + 1 and not g.step]
+        sets = (c for n in (1, 2, 3) for c in itertools.combinations([*multiples, *one_more], n))
+        for followers, step in itertools.product(sets, (1, 2, base.value)):
+            sizes = (base.value + step, base.value + 2 * step)
+            if base.value % step == 0 and all(_grow(probe, base, followers, n) for n in sizes):
+                base.step = step
+                for group in followers:
+                    if group.value % base.value == 0:
+                        group.factor = _AxisGroup([], group.value // base.value, min(group.step, 1))
+                    group.base, group.step = base, 0
+                break
+
+
+def _grow(probe: SizeProbe, base: _AxisGroup, followers: Sequence[_AxisGroup], size: int) -> bool:
+    """Return whether the reference takes `base` at this size if the followers grow with it."""
+    changes = [
+        (group.axes, size + 1 if group.value % base.value else size * group.value // base.value)
+        for group in followers
+    ]
+    return probe.takes((base.axes, size), *changes)
+
+
+def _groups_of_ones(
+    probe: SizeProbe, axes: list[Axis], groups: list[_AxisGroup]
+) -> list[_AxisGroup]:
+    """Return the groups of those axes of size 1 that may take any size."""
+    unused = (
+        n
+        for n in itertools.chain((7, 11, 13), itertools.count(17, 2))
+        if all(g.value != n for g in groups)
+    )
+    size, other_size = itertools.islice(unused, 2)
+    ones: list[_AxisGroup] = []
+    for subset in _smallest_subsets(probe, axes, size):
+        # Two axes may each grow alone by broadcasting, and yet have to be equal if both do.
+        tied = next(
+            (g for g in ones if not probe.takes((g.axes, size), (subset, other_size))), None
+        )
+        if tied is None:
+            ones.append(_AxisGroup(subset, 1, 1))
+        elif probe.takes(([*tied.axes, *subset], size)):
+            tied.axes += subset
+    return ones
+
+
+def _broadcast_batches(
+    example: Example,
+    probe: SizeProbe,
+    axes: list[Axis],
+    ones: list[_AxisGroup],
+    groups: list[_AxisGroup],
+) -> list[_AxisGroup]:
+    """Return a group for the first dims of size 1 that may equal the batch, as in a rotary table.
+
+    Batches that may differ while such a tensor is shared must agree once it is not. They are then
+    merged in `groups`.
+    """
+    shared: list[Axis] = [
+        (index, dim)
+        for index, dim in axes
+        if dim == 0 and example.leaves[index].dim() > 2
+        if not any((index, dim) in group.axes for group in ones)
+    ]
+    for batch in [g for g in groups if shared and g.step and any(dim == 0 for _, dim in g.axes)]:
+        alike = [g for g in groups if g.value == batch.value and all(d == 0 for _, d in g.axes)]
+        for merged in ([batch], alike):
+            merged_axes = [axis for group in merged for axis in group.axes]
+            if batch in merged and probe.takes(([*shared, *merged_axes], batch.value + batch.step)):
+                batch.axes = merged_axes
+                groups[:] = [group for group in groups if group is batch or group not in merged]
+                return [_AxisGroup(shared, 1, 1, broadcasts_to=batch)]
+    return []
+
+
+def _first_axis(group: _AxisGroup, groups: list[_AxisGroup]) -> tuple[int, int]:
+    """Return the first dim in the call that depends on the group's size."""
+    axes = (axis for other in groups if group in (other, other.base) for axis in other.axes)
+    return min((index, dim) for index, dim in axes if dim is not None)
+
+
+def _free_groups(groups: list[_AxisGroup]) -> list[_AxisGroup]:
+    free = (group for group in groups if group.step and not group.broadcasts_to)
+    return sorted(free, key=lambda group: _first_axis(group, groups))
+
+
+def _free_factors(groups: list[_AxisGroup]) -> list[_AxisGroup]:
+    return [group.factor for group in groups if group.factor and group.factor.step]
+
+
+def _name_groups(example: Example, groups: list[_AxisGroup]) -> None:
+    """Give the sizes customary names, such as M, K, N for a matmul and B, H, L, D for attention."""
+    free, first = _free_groups(groups), example.tensor_indices[0]
+    rank = example.leaves[first].dim()
+    shares_last_dim = any((first, rank - 1) in g.axes and len(g.axes) > 1 for g in free)
+    matrix_names = "BMK" if shares_last_dim and len(free) > rank else "BMN"
+    first_names = "BHLD" if rank > 3 else matrix_names[3 - rank :] if rank > 1 else "N"[:rank]
+    spare = dict.fromkeys(("SE" if rank > 3 else "NMK") + _SPARE_NAMES)
+    other_names = (name for name in spare if name not in first_names)
+    for number, group in enumerate(free):
+        index, dim = _first_axis(group, groups)
+        is_in_first = index == first and dim < len(first_names)
+        group.name = first_names[dim] if is_in_first else next(other_names, f"N{number}")
+    for number, factor in enumerate(_free_factors(groups)):
+        factor.name = f"G{number + 1}" if number else "G"
+
+
+def _dims_and_sizes(groups: list[_AxisGroup]) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
+    sizes = [
+        Size(g.name, g.value, step=g.step) for g in _free_groups(groups) + _free_factors(groups)
+    ]
+    dims = {}
+    for group in groups:
+        if group.broadcasts_to:
+            group.name = f"{group.broadcasts_to.name}1"
+            sizes.append(Size(group.name, 1, broadcasts_to=group.broadcasts_to.name))
+        if not group.base:
+            dim = Dim((group.name,)) if group.step else Dim((), group.value)
+        elif not group.factor:
+            dim = Dim((group.base.name,), offset=1)
+        elif group.factor.step:
+            dim = Dim((group.base.name, group.factor.name))
+        else:
+            dim = Dim((group.base.name,), group.factor.value)
+        dims.update(dict.fromkeys(group.axes, dim))
+    return dims, tuple(sizes)

@@ -1,0 +1,153 @@
+"""The inputs of a user's op that is described by an example or by named sizes."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...inputs.call import Call
+from ...inputs.domains import PLAIN
+from ...inputs.op_inputs import SEED_STEP, OpInputs
+from ...inputs.parameters import Choice, Domain, Scalar, TensorParameter, label_of
+from ...inputs.signature import Signature
+from ...judging.cost import count_on_meta
+from ...model.case import Case
+from .example import Example
+
+
+@dataclass(frozen=True)
+class Definition:
+    """The parts of a user's op that cannot be sent between processes.
+
+    Each process reads them from the spec's own file.
+
+    Attributes:
+        arguments: The `arguments=` of the op.
+        defaults: The default values of the reference's parameters.
+        makers: The `make=` function of each tensor that has one.
+        distributions: The `values=` of the op, if it has any.
+        example: Returns the example of a signature by its number. None with named sizes.
+    """
+
+    name: str
+    reference: Callable[..., Any]
+    arguments: Mapping[str, Sequence[Any]]
+    defaults: Mapping[str, Any]
+    makers: Mapping[str, Callable[..., Any]]
+    distributions: Sequence[str] | None
+    example: Callable[[int], Example] | None
+
+
+class MakerError(Exception):
+    """The user's `make=` function has failed. The cause of this exception says how."""
+
+
+def choices_of(arguments: Mapping[str, Sequence[Any]]) -> list[Choice]:
+    return [Choice(name, tuple(map(label_of, values))) for name, values in arguments.items()]
+
+
+def object_labelled(label: Any, values: Sequence[Any]) -> Any:
+    """Return the one of `values` that has this label, or else the label itself."""
+    same = (v for v in values if label_of(v) == label and type(label_of(v)) is type(label))
+    return next(same, label)
+
+
+class UserInputs(OpInputs):
+    """The inputs of a user's op, given its signatures and the rest of its definition."""
+
+    def __init__(self, definition: Definition, signatures: Sequence[Signature]) -> None:
+        super().__init__(definition.name, signatures)
+        self._definition = definition
+        self._by_number = {signature.number: signature for signature in signatures}
+
+    def signature(self, case: Case) -> Signature:
+        return self._by_number[case.example]
+
+    def arrange(self, case: Case, leaves: list[Any]) -> Call:
+        if self._definition.example:
+            return Call(leaves, self._definition.example(case.example).structure)
+        signature = self.signature(case)
+        count, names = len(signature.tensors), (choice.name for choice in signature.choices)
+        return Call.of(leaves[:count], dict(zip(names, leaves[count:], strict=True)))
+
+    def argument(self, case: Case, choice: Choice) -> Any:
+        return object_labelled(case.arg(choice.name), self._definition.arguments[choice.name])
+
+    def stored_leaves(self, case: Case) -> Sequence[Any]:
+        return self._definition.example(case.example).leaves if self._definition.example else ()
+
+    def selected_dims(self, case: Case) -> Any:
+        return case.arg("dim")
+
+    def scalars(self, case: Case) -> dict[str, Any]:
+        """Return the value of each argument that is not a tensor, the reference's defaults too."""
+        given = {
+            parameter.name: self.scalar(case, parameter)
+            for parameter in self.signature(case).parameters
+            if isinstance(parameter, Choice | Scalar)
+        }
+        return {**self._definition.defaults, **given}
+
+    def ignored_indices(self, case: Case, tensor: TensorParameter) -> Sequence[int]:
+        scalars = self.scalars(case) if tensor.ignored else {}
+        indices = (scalars.get(each) if isinstance(each, str) else each for each in tensor.ignored)
+        return [index for index in indices if type(index) is int]
+
+    def distributions_for(self, case: Case, tensor: TensorParameter) -> Sequence[str]:
+        if self._definition.distributions and tensor.domain == Domain.ANY:
+            return self._definition.distributions
+        return super().distributions_for(case, tensor)
+
+    def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
+        """Return the tensor's distribution. The first of the user's own list is its plain one."""
+        distribution, listed = super().distribution_of(case, tensor), self._definition.distributions
+        if distribution == PLAIN and listed and tensor.domain == Domain.ANY:
+            is_asked_for = PLAIN in listed and case.values.endswith(PLAIN)
+            return PLAIN if is_asked_for else listed[0]
+        return distribution
+
+    def make_tensor(
+        self, case: Case, tensor: TensorParameter, index: int, device: torch.device
+    ) -> torch.Tensor:
+        if tensor.domain != Domain.MADE:
+            return super().make_tensor(case, tensor, index, device)
+        shape, dtype = tensor.shape(case.sizes), getattr(torch, tensor.dtype or case.dtype)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(case.seed + SEED_STEP * index)
+            try:
+                values = self._call_maker(
+                    tensor.name, {"shape": shape, "dtype": dtype, **case.sizes}
+                )
+            except Exception as error:
+                raise MakerError(f"`make=` of {tensor.name} raises {error!r}") from error
+        return values.detach().to(device, dtype)
+
+    def _call_maker(self, name: str, offered: Mapping[str, Any]) -> torch.Tensor:
+        """Call a tensor's `make=` with the offered arguments that it has parameters for."""
+        maker, shape = self._definition.makers[name], offered["shape"]
+        try:
+            wanted = inspect.signature(maker).parameters
+        except ValueError:  # torch's own functions, such as `torch.rand`, have no signature
+            values = maker(shape)
+        else:
+            values = maker(**{key: offered[key] for key in wanted if key in offered})
+        if not isinstance(values, torch.Tensor) or values.shape != shape:
+            actual = getattr(values, "shape", values)
+            raise ValueError(f"`make=` of {name} gives {actual}, not a tensor of {shape}")
+        return values
+
+    def reference_cost(self, case: Case) -> tuple[int, int]:
+        call = self.call(case)
+        tensors = [
+            torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
+            for tensor in call.tensors
+        ]
+
+        def run() -> None:
+            args, kwargs = call.bind(tensors)
+            self._definition.reference(*args, **kwargs)
+
+        count = count_on_meta(run)
+        return (count.peak, count.flops) if count else super().reference_cost(case)

@@ -1,0 +1,278 @@
+"""The fixed cases, which every check of an op runs. Each group says which faults it is for."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+from ...model.case import FLOATS, LAYOUTS, ORDER, OTHER_DEVICE, STORED, STREAMS, Case
+from ..op_inputs import OpInputs
+from ..parameters import Domain
+from ..sizes import Size
+from .bases import Bases
+
+# Cases, each with whether the quick profile has it.
+Tagged = Iterator[tuple[Case, bool]]
+
+LONG = 4097  # one past the largest usual tile
+VERY_LONG = 70001  # past a grid's limit of 65,535
+_TILE_EDGES = (
+    0,
+    1,
+    2,
+    *(tile + n for tile in (16, 32, 64, 128, 256) for n in (-1, 0, 1)),
+    1023,
+    1025,
+)
+# Each batch takes a program of its own, which is expensive in the interpreter.
+_BATCH_EDGES = (0, 1, 2, 7, 9, 16, 17, 33)
+_QUICK_EDGES = (0, 1, 17, 65)
+_BRIEF_LONG = 4099
+_BRIEF_EDGES = (_BRIEF_LONG, 1, 0, 64, 1025, VERY_LONG)
+_MAX_COMBINATIONS = 32
+_MAX_EXAMPLE_WORK = 2**36
+_MAX_QUICK_EXAMPLE_WORK = 2**18
+
+
+@functools.cache
+def fixed_cases(inputs: OpInputs) -> Mapping[Case, bool]:
+    """Return the op's fixed cases, each with whether the quick profile has it.
+
+    The cases of its table come first, and then the generated ones. Some may not be valid.
+    """
+    if inputs.is_generated_in_advance:
+        return inputs.listed_cases()
+    return merged([*inputs.listed_cases().items(), *generate(inputs)])
+
+
+def merged(tagged: Iterable[tuple[Case, bool]]) -> dict[Case, bool]:
+    """Return each case once. It is quick if any of its copies is."""
+    cases: dict[Case, bool] = {}
+    for case, is_quick in tagged:
+        cases[case] = is_quick or cases.get(case, False)
+    return cases
+
+
+def generate(inputs: OpInputs) -> Tagged:
+    """Yield the cases of each signature, with those likeliest to show a fault first."""
+    main, *others = (Bases(inputs, signature) for signature in inputs.signatures)
+    if inputs.is_thorough:
+        groups = (_dtypes, _example, _sizes, _arguments, _layouts, _values, _on_a_gpu)
+        for bases, group in itertools.product((main, *others), groups):
+            yield from group(bases)
+        return
+    yield from ((main.odd, True), (main.tiled, True))
+    yield from _layouts(main)
+    yield from _other_signatures(main, others)
+    for group in (_dtypes, _values, _mixed_tensors, _arguments, _sizes):
+        yield from group(main)
+
+
+def _other_signatures(main: Bases, others: list[Bases]) -> Tagged:
+    """Yield a few cases of each further form of call. One with a new argument is quick."""
+    seen = {name for name, _ in main.plain.args}
+    for number, bases in enumerate(others):
+        names = {name for name, _ in bases.plain.args}
+        yield bases.odd, number < 3 or not names <= seen
+        yield bases.tiled, False
+        yield bases.odd.replace(layouts=["transposed"] * len(bases.signature.tensors)), False
+        seen |= names
+
+
+def _dtypes(bases: Bases) -> Tagged:
+    """Yield each dtype: at sizes that need masks, that need none, and that span several tiles."""
+    inputs, is_thorough = bases.inputs, bases.inputs.is_thorough
+    for dtype in bases.signature.dtypes:
+        if is_thorough:
+            yield inputs.with_dtype(bases.plain, dtype), True
+        case = inputs.with_dtype(bases.odd, dtype)
+        yield case, is_thorough or dtype in ("bfloat16", "int32")
+        if dtype not in FLOATS and not is_thorough:  # integers have distributions of their own
+            yield from ((case.replace(values=v), False) for v in inputs.special_distributions(case))
+        if is_thorough:
+            yield inputs.with_dtype(bases.aligned, dtype), False
+            yield inputs.with_dtype(bases.tiled, dtype), False
+
+
+def _example(bases: Bases) -> Tagged:
+    """Yield cases like the user's example: with the same sizes equal, and with its very values."""
+    yield bases.tiled, True
+    yield bases.with_equal_sizes(bases.odd), True
+    yield bases.with_equal_sizes(bases.tiled).replace(dtype=bases.half_dtypes[0]), False
+    work, tensors = bases.inputs.work(bases.example), bases.signature.tensors
+    if work <= _MAX_EXAMPLE_WORK:
+        yield bases.example, work <= _MAX_QUICK_EXAMPLE_WORK
+        if any(tensor.stored_at is not None for tensor in tensors):
+            stored = bases.inputs.stored_leaves(bases.example)
+            dtypes = (
+                stored[t.stored_at].dtype
+                for t in tensors
+                if not t.dtype and t.stored_at is not None
+            )
+            dtype = str(next(dtypes, bases.plain.dtype)).removeprefix("torch.")
+            layouts = [tensor.layout or "contiguous" for tensor in tensors]
+            case = bases.example.replace(dtype=dtype, layouts=layouts, values=STORED)
+            yield case, work <= _MAX_QUICK_EXAMPLE_WORK
+
+
+def _sizes(bases: Bases) -> Tagged:
+    """Yield each size in turn at the edges of tiles, to show dropped ends and missing masks."""
+    for size in bases.signature.sizes:
+        if size.broadcasts_to:
+            yield bases.signature.with_sizes(bases.odd, {size.name: 2}), True
+        elif size.is_swept and bases.inputs.is_thorough:
+            yield from _every_edge(bases, size)
+        elif size.is_swept:
+            for value in _BRIEF_EDGES:
+                case = bases.varied(size, value)
+                yield case, case.shape[-1:] == (_BRIEF_LONG,)
+            if bases.inputs.special_distributions(bases.odd):
+                case = bases.varied(size, _BRIEF_LONG)
+                yield case.replace(dtype=bases.half_dtypes[0], values="positive"), False
+
+
+def _every_edge(bases: Bases, size: Size) -> Tagged:
+    is_batch = size in bases.signature.batch_sizes
+    for value in size.allowed or (_BATCH_EDGES if is_batch else _TILE_EDGES):
+        yield bases.varied(size, value), value in _QUICK_EDGES or bool(size.allowed)
+        if size.step > 1 and value > size.step:  # the multiple below the edge
+            yield bases.varied(size, value - size.step + 1), False
+    for value in size.allowed:
+        case = bases.signature.with_sizes(bases.odd, {size.name: value})
+        yield case.replace(dtype=bases.half_dtypes[0]), False
+    if is_batch or size.allowed:
+        return
+    yield bases.varied(size, LONG), True
+    yield bases.varied(size, VERY_LONG), False
+    # An argument, such as a causal mask, may hide all but the start of a long size.
+    for value in (129, LONG * 3 // 2):
+        for case in bases.with_each_choice(bases.varied(size, value)):
+            yield case, value > LONG
+    # A narrow accumulator shows in a long sum, and a dropped term in an exact one.
+    long = bases.varied(size, LONG).replace(dtype=bases.half_dtypes[-1])
+    yield long.replace(values="positive"), True
+    yield long.replace(values="whole"), False
+
+
+def _arguments(bases: Bases) -> Tagged:
+    """Yield each value of each argument at several sizes, and combinations of the arguments."""
+    choices = bases.signature.choices
+    if not bases.inputs.is_thorough:
+        yield from ((case, False) for case in bases.with_each_choice(bases.odd))
+        return
+    combinations = list(itertools.product(*(choice.labels for choice in choices)))
+    for labels in combinations[:: math.ceil(len(combinations) / _MAX_COMBINATIONS)]:
+        arguments = {choice.name: label for choice, label in zip(choices, labels, strict=True)}
+        yield bases.odd.with_args(**arguments), True
+    for base in (
+        bases.plain,
+        bases.odd.replace(dtype=bases.half_dtypes[0]),
+        bases.tiled,
+        bases.with_tiled_sizes(bases.scale.past_a_tile[1::-1]),  # the other size is the longer
+        bases.with_equal_sizes(bases.tiled),
+    ):
+        yield from ((case, base == bases.plain) for case in bases.with_each_choice(base))
+
+
+def _layouts(bases: Bases) -> Tagged:
+    """Yield each tensor in each layout, to show ignored strides and assumed alignment."""
+    is_thorough, signature = bases.inputs.is_thorough, bases.signature
+    small = aligned = bases.odd
+    if is_thorough:
+        small = bases.with_tiled_sizes([size.small for size in signature.tiled_sizes] or [1])
+        aligned = bases.aligned.replace(dtype=bases.half_dtypes[0])
+    tensors = bases.inputs.call(small).tensors if bases.inputs.is_valid(small) else []
+    in_example = {tensor.name: tensor.layout for tensor in signature.tensors if tensor.layout}
+    quick_for_all = ["offset"] if is_thorough else ["stepped"]
+    if not is_thorough and any(len(tensor.shape) > 1 for tensor in tensors):
+        quick_for_all.append("transposed")
+    for layout in LAYOUTS[1:] if is_thorough else ("stepped", "transposed", "offset"):
+        base = bases.odd if layout == "stepped" else aligned
+        yield base.replace(layouts=[layout] * len(tensors)), layout in quick_for_all
+    for index, tensor in enumerate(tensors):
+        for layout in _layouts_of_rank(len(tensor.shape)):
+            yield (
+                small.with_layout(index, layout),
+                is_thorough and layout in ("transposed", "stepped"),
+            )
+        if tensor.name in in_example:
+            yield small.with_layout(index, in_example[tensor.name]), True
+    mixed = itertools.cycle(("padded", "transposed", "stepped"))
+    yield small.replace(layouts=itertools.islice(mixed, len(tensors))), False
+    yield bases.odd.replace(layouts=[in_example.get(t.name, "contiguous") for t in tensors]), True
+
+
+def _layouts_of_rank(rank: int) -> list[str]:
+    """Return the layouts that differ from one another, and from contiguous, at this rank."""
+    if rank < 2:
+        return ["stepped", "offset", "expanded"] if rank else ["offset"]
+    if rank == 2:
+        return [layout for layout in LAYOUTS[1:] if layout != "permuted"]
+    swaps = [(*range(dim), dim + 1, dim, *range(dim + 2, rank)) for dim in (rank - 3, rank - 2)]
+    return [*LAYOUTS[1:], *(ORDER + ":".join(map(str, order)) for order in swaps)]
+
+
+def _values(bases: Bases) -> Tagged:
+    """Yield each input distribution, and masks that hide all of a row's first tiles."""
+    tiled_sizes, is_thorough = bases.signature.tiled_sizes, bases.inputs.is_thorough
+    for number, values in enumerate(bases.inputs.special_distributions(bases.odd)):
+        case = bases.odd_with_one_batch.replace(values=values)
+        yield case, is_thorough or number == 0
+        if not is_thorough:
+            continue
+        yield case.replace(dtype=bases.half_dtypes[number % len(bases.half_dtypes)]), False
+        if values.endswith(("ignored", "repeated", "ties")):
+            yield from ((chosen, True) for chosen in bases.with_each_choice(case))
+        if values.endswith(("masked_start", "masked_end", "ties", "repeated")):
+            for size in reversed(tiled_sizes):
+                length = LONG if size == tiled_sizes[0] else 257
+                yield bases.varied(size, length).replace(values=values), True
+
+
+def _mixed_tensors(bases: Bases) -> Tagged:
+    """Yield tensors that broadcast, that have another dtype, or that are plain numbers."""
+    if not bases.inputs.may_broadcast:
+        return
+    odd = bases.odd
+    signature = bases.inputs.signature(odd)
+    sizes, is_float = signature.sizes_of(odd), odd.dtype in FLOATS
+    zero_dims = odd
+    for tensor in signature.tensors:
+        zero_dims = signature.with_other_tensor(zero_dims, tensor.name, shape=()) or zero_dims
+    yield zero_dims, False
+    operands = [
+        t for t in signature.tensors if not t.dtype and t.domain in (Domain.ANY, Domain.SORTED)
+    ]
+    for number, tensor in enumerate(operands[:3] if len(operands) > 1 else ()):
+        shape = tensor.shape(sizes)
+        changes: list[dict[str, object]] = [
+            {"shape": shape[-1:]},
+            {"shape": (*shape[:-1], 1)},
+            {"shape": ()},
+        ]
+        if all(operand.dims for operand in operands):  # a 0-d operand may or may not be rounded
+            changes += [{"dtype": d} for d in (("float16", "int32") if is_float else ("int8",))]
+        if number:
+            changes.append({"number": 2.5 if is_float else 3})
+        for change in changes:
+            if case := signature.with_other_tensor(odd, tensor.name, **change):
+                yield case, number == 1 and change is changes[1] and len(shape) > 1
+
+
+def _on_a_gpu(bases: Bases) -> Tagged:
+    """Yield grids past 65,535, offsets past 32 bits, side streams and a second GPU."""
+    signature, first = bases.signature, bases.signature.tensors[0]
+    for size in signature.batch_sizes:
+        if not size.allowed:
+            yield bases.varied(size, VERY_LONG), False
+    if first.dims and first.dims[0].names:
+        outer = signature.size_named[first.dims[0].names[0]]
+        row = dict.fromkeys(first.dims[-1].names, 4096) if len(first.dims) == 2 else {}
+        one_slice = signature.with_sizes(bases.aligned, {**row, outer.name: 1})
+        sizes = signature.sizes_of(one_slice)
+        slice_elements = max(math.prod(first.shape(sizes)) // sizes[outer.name], 1)
+        huge = signature.with_sizes(one_slice, {outer.name: 2**31 // slice_elements + 8})
+        if not (outer.allowed or outer.broadcasts_to) and bases.inputs.work(huge) <= 2**40:
+            yield huge.replace(dtype=bases.half_dtypes[-1]), False
+    yield bases.tiled.replace(scenario=STREAMS), True
+    yield bases.tiled.replace(scenario=OTHER_DEVICE), False

@@ -1,0 +1,347 @@
+"""The inputs of one op: its signatures, and the calls and tensors that its cases stand for."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..model.case import LAYOUTS, STORED, Case, overlaps, strides_in
+from ..project.config import one_of
+from . import domains, requested
+from .call import Call, TensorArg
+from .distributions import DISTRIBUTIONS
+from .domains import PLAIN
+from .layouts import place
+from .parameters import (
+    ABSENT,
+    CaseDtype,
+    Choice,
+    Domain,
+    ExampleObject,
+    Parameter,
+    Scalar,
+    TensorParameter,
+    label_of,
+)
+from .signature import Signature
+from .sizes import Dim, Sizes
+
+# The seed of a tensor is that of its case, plus this for each tensor before it.
+SEED_STEP = 1000
+
+
+class OpInputs:
+    """What the generator, the shrinker and the judge know about the inputs of an op.
+
+    A front end passes its signatures, and implements `arrange`. The other methods work for any
+    signature. A front end overrides one only where its ops have a rule that no signature states,
+    such as tensors that must be built together.
+
+    Attributes:
+        signatures: One for each form of call that the op takes.
+        is_thorough: Whether the generator crosses sizes with arguments, dtypes and values. That
+            takes about four times as many cases, which is too many for the thousands of ops of the
+            catalogue, and needless for an op with a table of extra cases.
+        is_generated_in_advance: Whether `listed_cases` already holds the generator's fixed cases.
+        lists_every_dtype: Whether its table has cases in each dtype, so `--dtype` need move none.
+        takes_several_dims: Whether the dim of `--dim` may be a list.
+        may_broadcast: Whether to try tensors that broadcast or have other dtypes.
+        share_drawn: The op's share of the profile's number of randomly drawn cases.
+    """
+
+    is_thorough = True
+    is_generated_in_advance = False
+    lists_every_dtype = False
+    takes_several_dims = False
+    may_broadcast = False
+    share_drawn = 1.0
+
+    def __init__(self, name: str, signatures: Sequence[Signature]) -> None:
+        self.name, self._signatures = name, signatures
+        self.dtypes = tuple(dict.fromkeys(d for signature in signatures for d in signature.dtypes))
+
+    # What a front end provides.
+
+    def arrange(self, case: Case, leaves: list[Any]) -> Call:
+        """Return the call whose leaves are these, with one for each parameter of the signature."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def signatures(self) -> Sequence[Signature]:
+        return self._signatures
+
+    def signature(self, case: Case) -> Signature:
+        return self.signatures[case.example]
+
+    def argument(self, case: Case, choice: Choice) -> Any:
+        """Return the object that is passed for an argument with a list of values."""
+        return case.arg(choice.name)
+
+    def stored_leaves(self, case: Case) -> Sequence[Any]:
+        """Return the real arguments that the case's signature was made from, if there are any."""
+        return ()
+
+    def listed_cases(self) -> Mapping[Case, bool]:
+        """Return the op's table of fixed cases, each with whether the quick profile has it."""
+        return {}
+
+    def listed_gradient_cases(self) -> Mapping[Case, bool]:
+        return {}
+
+    def listed_timed_cases(self, seed: int, small: bool) -> Sequence[Case] | None:
+        """Return the cases to time, or None to have the generator choose them."""
+        return None
+
+    def reference_cost(self, case: Case) -> tuple[int, int]:
+        """Return the element count of the reference's largest tensor, and its flops if known."""
+        return self.work(case), 0
+
+    # From a case to its call.
+
+    def is_valid(self, case: Case) -> bool:
+        """Return whether the case is a call of this op that has one right answer."""
+        return case.example < len(self.signatures) and self.signature(case).admits(case)
+
+    def call(self, case: Case) -> Call:
+        """Return the call that a case stands for. For a gradient case, it is the forward call."""
+        signature = self.signature(case)
+        sizes = signature.sizes_of(case)
+        tensors = {
+            tensor.name: TensorArg(
+                tensor.name,
+                tensor.shape(sizes),
+                tensor.dtype or case.dtype,
+                case.layout(index),
+                self.describe_values(case, tensor),
+                tensor.is_differentiable,
+            )
+            for index, tensor in enumerate(signature.tensors_of(case))
+        }
+
+        def leaf_for(parameter: Parameter) -> Any:
+            if isinstance(parameter, TensorParameter):
+                return tensors.get(parameter.name)
+            return self.scalar(case, parameter)
+
+        return self.arrange(case, list(map(leaf_for, signature.parameters)))
+
+    def scalar(self, case: Case, parameter: Choice | Scalar) -> Any:
+        """Return the value that a case gives to a parameter that is not a tensor."""
+        if isinstance(parameter, Choice):
+            return self.argument(case, parameter)
+        value = parameter.value
+        if isinstance(value, Dim):
+            return value.evaluate(self.signature(case).sizes_of(case))
+        if isinstance(value, CaseDtype):
+            return getattr(torch, case.dtype)
+        if isinstance(value, ExampleObject):
+            return self.stored_leaves(case)[value.stored_at]
+        return value
+
+    def make_tensors(self, case: Case, device: torch.device) -> list[torch.Tensor]:
+        """Return the values of each tensor of the call, ready to be copied into its layout."""
+        tensors = []
+        for index, tensor in enumerate(self.signature(case).tensors_of(case)):
+            values = self.make_tensor(case, tensor, index, device)
+            tensors.append(place(values.shape, case.layout(index)).fitted(values))
+        return tensors
+
+    def make_tensor(
+        self, case: Case, tensor: TensorParameter, index: int, device: torch.device
+    ) -> torch.Tensor:
+        """Return the values of the call's tensor at this index, whether stored or generated."""
+        signature = self.signature(case)
+        request = domains.Request(
+            tensor,
+            signature.sizes_of(case),
+            getattr(torch, tensor.dtype or case.dtype),
+            signature.row_dims(case, len(tensor.dims)),
+            case.seed + SEED_STEP * index,
+            index,
+            device,
+        )
+        if tensor.stored_at is not None and self._uses_stored_values(case, tensor):
+            return domains.from_stored(request, self.stored_leaves(case)[tensor.stored_at])
+        distribution = self.distribution_of(case, tensor)
+        return domains.generate(request, distribution, self.ignored_indices(case, tensor))
+
+    def _uses_stored_values(self, case: Case, tensor: TensorParameter) -> bool:
+        return case.values == STORED or tensor.domain in (Domain.EXAMPLE, Domain.STATE)
+
+    def ignored_indices(self, case: Case, tensor: TensorParameter) -> Sequence[int]:
+        """Return the indices outside the tensor's range that have a meaning in this case."""
+        return ()
+
+    # Input distributions.
+
+    def plain_distributions(self, case: Case) -> Sequence[str]:
+        """Return the distributions that a case shrinks to, the plainest first."""
+        return (PLAIN,)
+
+    def special_distributions(self, case: Case) -> Sequence[str]:
+        """Return the other values of `case.values` that are worth trying with this case."""
+        tensors, names = self.signature(case).tensors_of(case), []
+        for tensor in tensors:
+            for distribution in self.distributions_for(case, tensor):
+                if len(tensors) == 1 or distribution in domains.FOR_ALL_TENSORS:
+                    names.append(distribution)
+                if len(tensors) > 1 and distribution not in domains.ONLY_FOR_ALL_TENSORS:
+                    names.append(f"{tensor.name}:{distribution}")
+        return list(dict.fromkeys(names))
+
+    def drawn_distributions(self, case: Case) -> Sequence[str]:
+        """Return the special distributions that a randomly drawn case may have."""
+        return self.special_distributions(case)
+
+    def distributions_for(self, case: Case, tensor: TensorParameter) -> Sequence[str]:
+        """Return the special distributions that suit one tensor."""
+        floats = (t for t in self.signature(case).tensors if t.domain == Domain.ANY)
+        return domains.special_distributions(tensor, is_first=next(floats, None) == tensor)
+
+    def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
+        """Return the distribution that a case gives to one tensor.
+
+        `case.values` is either `name:distribution`, for that tensor alone, or a distribution for
+        every tensor that it suits.
+        """
+        target, _, distribution = case.values.rpartition(":")
+        if target == tensor.name:
+            return distribution
+        is_meant = not target and distribution in self.distributions_for(case, tensor)
+        return distribution if is_meant else PLAIN
+
+    def describe_values(self, case: Case, tensor: TensorParameter) -> str:
+        """Return the word that a finding shows for a tensor's values."""
+        if case.values == STORED and tensor.stored_at is not None:
+            return STORED
+        distribution = self.distribution_of(case, tensor)
+        is_plain = distribution == PLAIN and tensor.domain != Domain.ANY
+        return tensor.domain.value if is_plain else distribution
+
+    # From a case to others like it.
+
+    def with_dtype(self, case: Case, dtype: str) -> Case:
+        return case.replace(dtype=dtype)
+
+    def with_sizes(self, case: Case, sizes: Sizes) -> Case:
+        """Return the case with the valid sizes that are nearest to these."""
+        return self.with_fitting_strides(self.signature(case).with_sizes(case, sizes))
+
+    def with_fitting_strides(self, case: Case) -> Case:
+        """Return the case, transposing each tensor whose explicit strides no longer fit it."""
+        if not any(map(strides_in, case.layouts)):
+            return case
+        for index, tensor in enumerate(self.call(case.replace(layouts=())).tensors):
+            strides = strides_in(case.layout(index))
+            if strides and (len(strides) != len(tensor.shape) or overlaps(tensor.shape, strides)):
+                case = case.with_layout(index, "transposed")
+        return case
+
+    def size_names(self, case: Case) -> list[str]:
+        """Return the names of the case's sizes: first its batches, and last those of its rows."""
+        signature = self.signature(case)
+        return sorted(signature.size_named, key=lambda name: not signature.is_batch(name))
+
+    def smaller_sizes(self, case: Case, name: str) -> Sequence[int]:
+        """Return the values below its own that one size of the case may take, in rising order."""
+        signature = self.signature(case)
+        if name not in signature.size_named:  # shrinking has merged it with another size
+            return ()
+        return signature.size_named[name].values_below(signature.sizes_of(case)[name])
+
+    def miniature(self, case: Case) -> Case:
+        """Return the case with sizes that are small, but at least 2 wherever they were."""
+        signature = self.signature(case)
+        sizes = signature.sizes_of(case)
+        small = {s.name: min(sizes[s.name], max(s.small, 2 * s.step)) for s in signature.sizes}
+        return self.with_sizes(case, small)
+
+    # Facts about a case.
+
+    def elements(self, case: Case) -> int:
+        """Return the element count of the largest input."""
+        return max((tensor.numel for tensor in self.call(case).tensors), default=0)
+
+    def span(self, case: Case) -> int:
+        """Return the element count of the largest input, or of its storage if that is larger."""
+        spans = (place(tensor.shape, tensor.layout).span for tensor in self.call(case).tensors)
+        return max([self.elements(case), *spans])
+
+    def work(self, case: Case) -> int:
+        """Return a rough upper limit on the number of terms that the reference computes."""
+        return max(math.prod(self.signature(case).sizes_of(case).values()), self.elements(case))
+
+    def row_length(self, case: Case) -> int:
+        """Return the length of the first tensor's rows, which `max_length` declarations limit."""
+        signature = self.signature(case)
+        shape = [dim.evaluate(signature.sizes_of(case)) for dim in signature.first_dims]
+        return math.prod(shape[dim] for dim in signature.row_dims(case, len(shape)))
+
+    def selected_dims(self, case: Case) -> Any:
+        """Return the argument that names the dims which the op works along, or None."""
+        choices = self.signature(case).choices
+        return next((case.arg(choice.name) for choice in choices if choice.selects_dims), None)
+
+    def call_text(self, case: Case) -> str:
+        arguments = [*map(str, self.call(case).tensors), *(f"{n}={v}" for n, v in case.args)]
+        return f"{case.op}({', '.join(arguments)})"
+
+    def describe(self) -> dict[str, Any]:
+        """Return what `harness ops` prints about the op."""
+        return {
+            "signatures": list(map(str, self.signatures)),
+            "sizes": [list(map(str, signature.sizes)) for signature in self.signatures],
+            "notes": list(dict.fromkeys(n for each in self.signatures for n in each.notes)),
+        }
+
+    # Cases that the user asks for.
+
+    def case_of_shape(self, shape: Sizes | Sequence[int] | None, dtype: str) -> Case:
+        """Return the plainest case with these named sizes, or with this shape of the first tensor.
+
+        Other sizes are those of the example. Raises HarnessError if no signature fits.
+        """
+        return requested.case_of_shape(self.signatures, shape, dtype)
+
+    def with_keywords(self, case: Case, keywords: Mapping[str, Any]) -> Case:
+        """Return the case with the arguments that were passed to `harness.judge`."""
+        signature = self.signature(case)
+        optional = [tensor.name for tensor in signature.tensors if tensor.is_optional]
+        known = [*(choice.name for choice in signature.choices), *optional]
+        for name, value in keywords.items():
+            one_of(f"keyword for {self.name}", name, known)
+            case = case.with_args(**{name: ABSENT if name in optional else label_of(value)})
+        return case
+
+    def with_distribution(self, case: Case, distribution: str) -> Case:
+        """Return the case with a distribution that the user has named.
+
+        It goes to every tensor that it suits, or else to the first.
+        """
+        tensors = self.signature(case).tensors_of(case)
+        suited = {name for tensor in tensors for name in self.distributions_for(case, tensor)}
+        if any(tensor.stored_at is not None for tensor in tensors):
+            suited.add(STORED)
+        if distribution == PLAIN or distribution in suited:
+            return case.replace(values=distribution)
+        one_of("input distribution", distribution, {*DISTRIBUTIONS, *suited})
+        return case.replace(values=f"{tensors[0].name}:{distribution}")
+
+    def case_of_row(self, shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]) -> Case:
+        """Return the case for a row of a cases file. `row` has the text of each column."""
+        return self.case_of_shape(shape, dtype)
+
+    def requested_case(self, shape: Any, dtype: str, keywords: Mapping[str, Any]) -> Case:
+        """Return the case that `harness.judge` is asked for, or raise HarnessError."""
+        keywords = dict(keywords)
+        layout = one_of("layout", keywords.pop("layout", "contiguous"), LAYOUTS)
+        distribution = keywords.pop("values", None)
+        if shape is None:
+            names = {name for signature in self.signatures for name in signature.case().names}
+            shape = {name: keywords.pop(name) for name in list(keywords) if name in names} or None
+        case = self.with_keywords(self.case_of_shape(shape, dtype), keywords)
+        if distribution:
+            case = self.with_distribution(case, distribution)
+        return case.replace(layouts=[layout] * len(self.signature(case).tensors_of(case)))

@@ -1,0 +1,149 @@
+"""The parameters of a signature: tensors, arguments with a list of values, and fixed arguments.
+
+They hold plain data only, since a signature is inferred once and then sent to each worker.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ..model.faults import TextEnum
+from .sizes import Dim, Sizes
+
+ABSENT = "None"  # a case has this as the value of an optional tensor that it leaves out
+
+
+class Domain(TextEnum):
+    """The values that a tensor may hold."""
+
+    ANY = "any"
+    POSITIVE = "positive"
+    UNIT = "unit"  # from 0 to 1
+    PROBABILITIES = "probabilities"  # each row sums to 1
+    SORTED = "sorted"
+    INDICES = "indices"
+    INTEGERS = "integers"
+    MASK = "mask"
+    EXAMPLE = "example"  # only its stored values are known to be valid
+    STATE = "state"  # a module's parameter or buffer
+    MADE = "made"  # the user's `make=` function gives them
+
+
+@dataclass(frozen=True)
+class TensorParameter:
+    """A tensor parameter. It prints as `target: int64[M] indices in [0, N)`.
+
+    Attributes:
+        dtype: Its dtype, or empty if it has the dtype of the case.
+        low, below: The range of its values, if it holds integers or indices.
+        takes_negative_indices: Whether indices from `-below` on count from the end.
+        ignored: Indices outside the range that have a meaning, or the arguments that give them.
+        scale: The magnitude of its plain values.
+        takes_neg_inf: Whether -inf in it masks an element, as in attention scores.
+        is_mutated: Whether the op changes it in place.
+        is_optional: Whether None may be passed for it.
+        is_differentiable: Whether its gradient is judged.
+        layout: The layout that it has in the example, if that is not contiguous.
+        stored_at: The index of its stored values among the example's leaves, if it has any.
+    """
+
+    name: str
+    dims: tuple[Dim, ...]
+    dtype: str = ""
+    domain: Domain = Domain.ANY
+    low: int = 0
+    below: Dim | None = None
+    takes_negative_indices: bool = False
+    ignored: tuple[int | str, ...] = ()
+    scale: float = 1.0
+    takes_neg_inf: bool = False
+    is_mutated: bool = False
+    is_optional: bool = False
+    is_differentiable: bool = True
+    layout: str = ""
+    stored_at: int | None = None
+
+    def shape(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(dim.evaluate(sizes) for dim in self.dims)
+
+    def __str__(self) -> str:
+        words = [f"{self.dtype or 'T'}[{', '.join(map(str, self.dims))}]"]
+        if self.domain not in (Domain.ANY, Domain.MASK):
+            words.append(self.domain)
+        if self.below:
+            start = f"-{self.below}" if self.takes_negative_indices else self.low
+            words += [f"in [{start}, {self.below})", *(f"or {index}" for index in self.ignored)]
+        if self.is_optional:
+            words.append("or None")
+        if self.is_mutated:
+            words.append("(changed in place)")
+        return f"{self.name}: {' '.join(words)}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An argument that takes each of several values, such as `causal=True or False`.
+
+    Attributes:
+        labels: The values as a case holds them (see `label_of`). The plainest comes first.
+        is_option: Whether a failure depends only on its being given, and not on its value.
+        selects_dims: Whether it names the dims that the op works along.
+    """
+
+    name: str
+    labels: tuple[Any, ...]
+    is_option: bool = False
+    selects_dims: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}={' or '.join(map(repr, self.labels))}"
+
+
+@dataclass(frozen=True)
+class CaseDtype:
+    """The value of a dtype argument that follows the dtype of the tensors."""
+
+    def __repr__(self) -> str:
+        return "T"
+
+
+@dataclass(frozen=True)
+class ExampleObject:
+    """The value of an argument that cannot be sent to a worker, which reads it from the example."""
+
+    stored_at: int
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An argument that is not varied by itself.
+
+    Attributes:
+        value: A plain value, a `Dim` if it repeats a size, a `CaseDtype` or an `ExampleObject`.
+        is_positional: Whether it is printed without its name.
+    """
+
+    name: str
+    value: Any
+    is_positional: bool = False
+
+    def __str__(self) -> str:
+        text = str(self.value) if isinstance(self.value, Dim) else repr(self.value)
+        return text if self.is_positional else f"{self.name}={text}"
+
+
+Parameter = TensorParameter | Choice | Scalar
+
+
+def label_of(value: Any) -> Any:
+    """Return an argument's value in a form that JSON can hold: `torch.half` gives "float16"."""
+    if isinstance(value, list | tuple) and all(type(item) in (int, str, bool) for item in value):
+        return tuple(value)
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return getattr(value, "__name__", None) or str(value).removeprefix("torch.")

@@ -1,0 +1,90 @@
+"""Named sizes, and the dims of tensors that are made from them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dim of a tensor: a product of named sizes and a factor, plus an offset.
+
+    For example, `Dim(("H", "G"))` is `H*G`, `Dim(("B",), 1, 1)` is `B+1`, and `Dim((), 16)` is 16.
+    """
+
+    names: tuple[str, ...] = ()
+    factor: int = 1
+    offset: int = 0
+
+    def evaluate(self, sizes: Sizes) -> int:
+        return math.prod(sizes[name] for name in self.names) * self.factor + self.offset
+
+    def __str__(self) -> str:
+        factors = [str(self.factor)] if self.factor != 1 or not self.names else []
+        return "*".join([*factors, *self.names]) + (f"{self.offset:+}" if self.offset else "")
+
+
+@dataclass(frozen=True)
+class Size:
+    """A named size, with the values that it may take.
+
+    For example, `Size("K", example=64, step=32)` takes 0, 32, 64, 96 and so on.
+
+    Attributes:
+        example: A value with which the reference is known to work.
+        small: The value that it keeps while another size is varied. 0 means `example`.
+        minimum: Its smallest value other than 0.
+        step: It is a multiple of this.
+        takes_zero: Whether it may be 0.
+        allowed: If not empty, its only values.
+        broadcasts_to: If not empty, it is either 1 or equal to the size of this name.
+        at_least: The names of sizes that it may not be smaller than.
+        is_swept: Whether the fixed cases take it through the edges of tiles.
+        minimum_drawn: Its smallest value in a randomly drawn case.
+    """
+
+    name: str
+    example: int
+    small: int = 0
+    minimum: int = 1
+    step: int = 1
+    takes_zero: bool = True
+    allowed: tuple[int, ...] = ()
+    broadcasts_to: str = ""
+    at_least: tuple[str, ...] = ()
+    is_swept: bool = True
+    minimum_drawn: int = 0
+
+    def takes(self, value: int) -> bool:
+        if self.allowed:
+            return value in self.allowed
+        if value == 0:
+            return self.takes_zero
+        return value >= self.minimum and value % self.step == 0
+
+    def nearest(self, value: int) -> int:
+        """Return the nearest allowed value or, with no such list, the next valid one upwards."""
+        if self.allowed:
+            return min(self.allowed, key=lambda allowed: (abs(allowed - value), -allowed))
+        if self.takes(value):
+            return value
+        return -(-max(value, self.minimum) // self.step) * self.step
+
+    def values_below(self, value: int) -> range | list[int]:
+        """Return its values that are smaller than `value`, in rising order."""
+        if self.allowed:
+            return [allowed for allowed in self.allowed if allowed < value]
+        return range(self.nearest(1), value, self.step)
+
+    def __str__(self) -> str:
+        if self.broadcasts_to or self.allowed:
+            choices = map(str, self.allowed) if self.allowed else ("1", self.broadcasts_to)
+            return f"{self.name}: {' or '.join(choices)}"
+        minimums = [str(self.minimum)] if self.minimum > self.step else []
+        rules = [f"a multiple of {self.step}"] if self.step > 1 else []
+        rules += [f"at least {minimum}" for minimum in (*minimums, *self.at_least)]
+        if not (self.takes_zero or minimums):
+            rules.append("not 0")
+        return f"{self.name}: {', '.join(rules) or 'any'}"

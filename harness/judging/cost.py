@@ -1,0 +1,75 @@
+"""Counting a reference's flops and its largest tensor, by running it on meta tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .oracles import steps
+from .oracles.trace import QuietMode, outputs_of
+
+
+@dataclass
+class Count:
+    peak: int = 0  # the element count of the largest tensor
+    product_flops: int = 0
+    other_flops: int = 0  # one for each element of each step that computes
+
+    @property
+    def flops(self) -> int:
+        """Return the flops of the matrix products alone, as is customary, if there are any."""
+        return self.product_flops or self.other_flops
+
+
+class _Causal(TorchFunctionMode):
+    """Records the share of attention's scores that a causal mask keeps, by (queries, keys)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shares: dict[tuple[int, int], float] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.scaled_dot_product_attention and len(args) > 1:
+            queries, keys = args[0].shape[-2], args[1].shape[-2]
+            if (kwargs.get("is_causal") or args[5:6] == (True,)) and (seen := min(queries, keys)):
+                self.shares[queries, keys] = (
+                    1 - (seen * keys - seen * (seen + 1) / 2) / queries / keys
+                )
+        return func(*args, **kwargs)
+
+
+class _Counter(QuietMode):
+    """Adds the work of each op that is dispatched to `count`."""
+
+    def __init__(self, causal: _Causal) -> None:
+        super().__init__()
+        self.count, self._causal = Count(), causal
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch.utils.flop_counter import flop_registry
+
+        kwargs, count = kwargs or {}, self.count
+        result = func(*args, **kwargs)
+        tensors = [x for x in (*outputs_of(args), *outputs_of(result)) if torch.is_tensor(x)]
+        size = max((tensor.numel() for tensor in tensors), default=0)
+        count.peak = max(count.peak, size)
+        if formula := flop_registry.get(func.overloadpacket):
+            ends = {end for x in tensors for end in (x.shape[-2:], x.shape[:-3:-1])}
+            share = min((s for end, s in self._causal.shares.items() if end in ends), default=1)
+            count.product_flops += round(formula(*args, **kwargs, out_val=result) * share)
+        elif not steps.only_moves(func):
+            count.other_flops += size
+        return result
+
+
+def count_on_meta(run: Callable[[], Any]) -> Count | None:
+    """Count the work of `run`, which calls a reference on meta tensors. None if it needs values."""
+    try:
+        with _Causal() as causal, _Counter(causal) as counter:
+            run()
+    except Exception:
+        return None
+    return counter.count
