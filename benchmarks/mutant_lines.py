@@ -27,7 +27,7 @@ _SHRINK_S = 4.0
 
 
 def rank_of(plan: Plan, op: str, name: str, mutant: Mutant) -> tuple[int, float] | None:
-    """The place of the mutant's line among those named, or 0; and the seconds that took."""
+    """Return the rank of the mutant's line among those named (0 if it is not), and the time."""
 
     def work(worker: Worker) -> tuple[int, float] | None:
         outcomes = ((case, checker.judge(worker, case)) for case in plan.accuracy_cases(name, [op]))

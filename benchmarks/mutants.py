@@ -61,6 +61,7 @@ def first_fault(plan: Plan, name: str, cases: Sequence[Case]) -> Fault | None:
 
 
 def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> list[str]:
+    """Return for each mutant whether it is caught, missed, harmless or invalid."""
     (folder / "original.py").write_text((EXAMPLES / OPS[op]).read_text())
     for number, mutant in enumerate(mutants):
         (folder / f"mutant_{number}.py").write_text(mutant.source)
@@ -68,13 +69,13 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
         (folder / f"twin_{number}.py").write_text(twin)
     files, spec = tuple(map(str, folder.glob("*.py"))), (str(EXAMPLES / OPS[op]),)
     plan = Plan(Settings(files, (op,), spec=spec, vendor=vendor, store=str(folder)))
-    calls = plan.specs[op].inputs
-    # Mutants share the card, so its largest cases are left out.
-    cases = [c for c in plan.accuracy_cases("original", [op]) if calls.elements(c) < HUGE // 16]
-    cases.sort(key=calls.work)
+    inputs = plan.specs[op].inputs
+    # Mutants share the GPU, so its largest cases are left out.
+    cases = [c for c in plan.accuracy_cases("original", [op]) if inputs.elements(c) < HUGE // 16]
+    cases.sort(key=inputs.work)
     longer = replace(plan.settings, profile="long", seed=1)
     drawn = selection.generated_cases(longer, plan.specs[op])
-    others = [case for case in drawn if calls.work(case) <= 2**16][:60]
+    others = [case for case in drawn if inputs.work(case) <= 2**16][:60]
     others += [case for case in cases if plan.specs[op].is_quick(case) and not case.scenario]
     if fault := first_fault(plan, "original", cases):
         raise SystemExit(f"{op} itself fails: {fault}")

@@ -12,6 +12,8 @@ Change = tuple[str, ast.expr, str]  # its kind, and the new text of a node
 
 @dataclass(frozen=True)
 class Mutant:
+    """A file's `source` in which the expression `before` has become `after`."""
+
     kind: str
     line: int
     before: str
@@ -20,7 +22,7 @@ class Mutant:
 
 
 def mutants_of(source: str) -> Iterator[Mutant]:
-    """Each keeps the file's line numbers."""
+    """Yield the source with each possible change made in turn. Line numbers stay the same."""
     kernels = [
         node
         for node in ast.parse(source).body
@@ -40,6 +42,7 @@ def _decorators(function: ast.FunctionDef) -> Iterator[str]:
 
 
 def _changes(node: ast.AST) -> Iterator[Change]:
+    """Yield the faults that can be planted at one node of a kernel's syntax tree."""
     text = ast.unparse
     match node:
         case ast.Call(func=ast.Attribute(attr="load" | "store" as access), args=args):
@@ -80,5 +83,6 @@ def _changes(node: ast.AST) -> Iterator[Change]:
 
 
 def _accumulates(line: ast.Assign) -> bool:
+    """Return whether an assignment reads the variable that it writes."""
     read = {node.id for node in ast.walk(line.value) if isinstance(node, ast.Name)}
     return ast.unparse(line.targets[0]) in read

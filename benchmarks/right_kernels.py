@@ -58,11 +58,13 @@ def check(label: str, settings: Settings) -> None:
     with Executor(plan) as executor:
         checker = executor.checker(name)
         for case, outcome in checker.pool.each(checker.judge, cases):
-            said = "; ".join(f"{f.kind}: {f} {f.hint}" for f in outcome.faults) or outcome.reason
-            status = "refused" if any(words in said for words in _REFUSALS) else outcome.status
+            message = "; ".join(f"{f.kind}: {f} {f.hint}" for f in outcome.faults) or outcome.reason
+            status = "refused" if any(words in message for words in _REFUSALS) else outcome.status
             counts[status] += 1
-            if status in ("fault", "error") or (status == "not_checked" and "backward" not in said):
-                print(f"  {label}: {case.id}: {status}: {said}")
+            if status in ("fault", "error") or (
+                status == "not_checked" and "backward" not in message
+            ):
+                print(f"  {label}: {case.id}: {status}: {message}")
     print(f"{op}, {label}: {dict(counts)} in {time.monotonic() - began:.0f} s", flush=True)
 
 

@@ -26,7 +26,7 @@ EXAMPLE = ROOT / "examples" / "rms_norm.py"
 ON_THE_EXAMPLE = ("--spec", EXAMPLE, "--impl", EXAMPLE, "--op", "rms_norm")
 HARNESS = [sys.executable, "-P", "-m", "harness"]
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,14 +36,14 @@ os.environ.pop("PYTEST_ADDOPTS", None)  # some tests start a pytest of their own
 
 @pytest.fixture(scope="session")
 def ops():
-    """`ops` in this process: on the card, or in Triton's own interpreter."""
+    """Return `ops` in this process: on the GPU, or in Triton's own interpreter."""
     import ops
 
     return ops
 
 
 @pytest.fixture(autouse=True)
-def _card_memory_is_given_back():
+def _gpu_memory_is_given_back():
     """The cases past 2^31 elements need what the tests beside them would keep in torch's cache."""
     yield
     torch.cuda.empty_cache()
@@ -59,7 +59,7 @@ _LONGEST = (
 
 
 def pytest_collection_modifyitems(items):
-    """The longest tests first, so that two processes end together."""
+    """Run the longest tests first, so that two processes end together."""
     items.sort(key=lambda item: not any(word in item.name for word in _LONGEST))
 
 
@@ -73,7 +73,7 @@ class Project:
         (self.folder / "pyproject.toml").write_text(f"[tool.harness]\n{text}\n")
 
     def run(self, *args):
-        """In this process, which spares an import of torch. The kernels still run in workers."""
+        """Run the command in this process, to spare an import of torch. Kernels run in workers."""
         done = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
         return SimpleNamespace(returncode=done.exit_code, stdout=done.stdout, stderr=done.stderr)
 

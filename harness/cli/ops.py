@@ -1,4 +1,4 @@
-"""`harness ops`: the ops that can be judged, and what was inferred of each."""
+"""`harness ops`: the ops that can be judged, and what was inferred about each."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from .terminal import say
 
 
 def ops(as_json: bool, **flags: Any) -> int:
+    """Print each chosen op with its signatures, and return the exit status."""
     plan = Plan(
         load_settings({"against": "", "ray": "", "shape": (), "dim": "", "cases": ""}, **flags)
     )
@@ -27,11 +28,11 @@ def ops(as_json: bool, **flags: Any) -> int:
             **{"sizes": [], "notes": [], **spec.inputs.describe()},
             "dtypes": list(spec.inputs.dtypes),
             "gradient": any(True for _ in spec.gradient_cases()),
-            "provided_by": [name for name, own in provided.items() if op in own],
+            "provided_by": [name for name, its_ops in provided.items() if op in its_ops],
         }
         for op, spec in plan.specs.items()
     ]
-    patterns = [each for each in plan.settings.op if each.startswith(ATEN)]
+    patterns = [pattern for pattern in plan.settings.op if pattern.startswith(ATEN)]
     reasons = catalogue.index().left_out if patterns else {}
     left_out = [
         {"op": op, "reason": why} for op, why in reasons.items() if plan.settings.chooses(op)
@@ -55,11 +56,11 @@ def ops(as_json: bool, **flags: Any) -> int:
     for entry in left_out:
         say("{op} is left out: {reason}".format(**entry))
     if patterns:
-        own = "".join(
+        counts = "".join(
             f"; {name} provides {len(set(ops) & set(plan.specs)):,}"
             for name, ops in provided.items()
         )
-        say(f"{len(entries):,} ops, and {len(left_out):,} left out{own}.", "bold")
+        say(f"{len(entries):,} ops, and {len(left_out):,} left out{counts}.", "bold")
     elif not plan.settings.op:
         say("--op 'aten::*' lists the catalogue of aten's overloads.")
     return 0

@@ -159,11 +159,3 @@ def _with_dataclasses_opened(tree: Any) -> Any:
         return _OpenedDataclass(leaf, _with_dataclasses_opened(fields))
 
     return pytree.tree_map(opened, tree)
-
-
-def leaves(tree: Any) -> Any:
-    return pytree.tree_leaves(tree)
-
-
-def map_leaves(function: Any, tree: Any) -> Any:
-    return pytree.tree_map(function, tree)

@@ -132,11 +132,10 @@ def _standalone_context(subject: Subject, problem: Problem) -> dict[str, Any] | 
 
 def _arguments_source(call: Call) -> str | None:
     """Return the call's arguments as source code, or None if one of them has no literal."""
+    if not call.has_plain_containers:
+        return None
     tensors = [_Source(f"inputs[{index}]") for index in range(len(call.tensors))]
-    leaves, structure = tree_flatten(
-        call.bind(tensors, _Source("generator"), CPU),
-        is_leaf=lambda node: type(node) not in (tuple, list, dict),
-    )
+    leaves, structure = tree_flatten(call.bind(tensors, _Source("generator"), CPU))
     if not all(isinstance(leaf, int | float | str | torch.dtype | None) for leaf in leaves):
         return None
     for index, leaf in enumerate(leaves):

@@ -44,7 +44,7 @@ def groups_of(spec):
     return {
         "fixed": selection.fixed_cases(Settings(), spec),
         "timed": selection.latency_cases(Settings(), spec, True),
-        "timed_with_no_card": selection.latency_cases(Settings(), spec, False),
+        "timed_with_no_gpu": selection.latency_cases(Settings(), spec, False),
         "gradient": [c.replace(scenario="") for c in selection.gradient_cases(Settings(), spec)],
     }
 
@@ -53,10 +53,10 @@ def ids_digest(cases):
     return digest((c.id + json.dumps(c.to_json(), sort_keys=True)).encode() for c in cases)
 
 
-def recipe_digest(recipe):
+def distribution_digest(distribution):
     return digest(
-        bits(make_values(recipe, shape, dims, getattr(torch, dtype), 3, CPU))
-        for dtype in FLOATS + (INTEGERS if recipe in FOR_INTEGERS else ())
+        bits(make_values(distribution, shape, dims, getattr(torch, dtype), 3, CPU))
+        for dtype in FLOATS + (INTEGERS if distribution in FOR_INTEGERS else ())
         for shape, dims in (((6, 300), (1,)), ((3, 5, 7), (0, 2)))
     )
 
@@ -74,6 +74,6 @@ def test_cases_keep_their_ids_and_their_inputs(op):
     assert inputs_digest(SPECS[op], groups["fixed"][: frozen["fixed"][0]]) == golden("inputs")[op]
 
 
-@pytest.mark.parametrize("recipe", golden("recipes"))
-def test_a_recipe_keeps_its_bits(recipe):
-    assert recipe_digest(recipe) == golden("recipes")[recipe]
+@pytest.mark.parametrize("distribution", golden("distributions"))
+def test_a_distribution_keeps_its_bits(distribution):
+    assert distribution_digest(distribution) == golden("distributions")[distribution]

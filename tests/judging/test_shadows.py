@@ -185,7 +185,11 @@ def test_new_memory_that_the_reference_ignores_does_not_widen_the_bound():
 
 def test_a_reference_outside_its_own_bound_sets_the_bound_and_says_so():
     op = SPECS["embedding"]  # on the CPU, its backward pass adds in half precision
-    case = op.inputs.signatures[0].case("bfloat16", {"M": 64, "N": 64, "K": 4}).replace(scenario="gradient")
+    case = (
+        op.inputs.signatures[0]
+        .case("bfloat16", {"M": 64, "N": 64, "K": 4})
+        .replace(scenario="gradient")
+    )
     outcome = judge(Subject(op, op.reference, adapter_for("cpu")), case)
     assert (outcome.status, outcome.flags) == ("pass", ("no_worse_than_reference",))
 

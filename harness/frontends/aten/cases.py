@@ -22,7 +22,9 @@ _MAX_WORK = 2**24
 _MAX_EXPENSIVE_SIZE = 2**16
 _MAX_SWEPT_SIZES = 5
 _DRAWN_DTYPES = ("float32", "float16", "int64")
-_SAMPLER_ELEMENTS = 2**22  # enough draws to show a small bias
+# These give a sampler enough draws to show a small bias.
+_SAMPLER_ELEMENTS = 2**22
+_SAMPLER_ROWS = 4099
 
 
 class _ConfirmedInputs(AtenInputs):
@@ -100,6 +102,8 @@ def cases_from(name: str, examples: Sequence[Case], reference: Reference) -> Cas
     generator = schemas.parameters(schemas.overload(name)).get("generator")
     if generator and generator.kwarg_only:
         tagged.append((bases.tiled.with_args(generator=True), True))
+    if inputs.has_distribution and main.sizes:  # `multinomial` draws more only from more rows
+        tagged.append((bases.varied(main.sizes[0], _SAMPLER_ROWS), False))
     fixed = merged((case, is_quick) for case, is_quick in tagged if inputs.is_valid(case))
     dtypes = [
         dtype for dtype in main.dtypes if inputs.is_valid(inputs.with_dtype(bases.odd, dtype))

@@ -1,6 +1,5 @@
-"""What a job is to do: which cases, for which implementations. It starts no worker."""
+"""The plan of a job: which cases to run, for which implementations. It starts no worker."""
 
-import collections
 import functools
 import itertools
 import math
@@ -14,6 +13,7 @@ from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import time_limit
 from ...model.case import ATEN, HUGE, Case
 from ...model.errors import HarnessError
+from ...model.faults import TextEnum
 from ...model.record import Measure
 from ...model.settings import PROFILES, Settings
 from ...project import implementations
@@ -22,11 +22,18 @@ from . import found, selection
 from .policy import Policy
 from .schedule import each_group_first, unlike_first
 
-FIXED, GENERATED, GRADIENTS = "fixed", "generated", "gradient"
-_LEAST_INFERENCE_S = 10.0  # however small the budget
+_MIN_INFERENCE_S = 10.0  # however small the budget is
 
 # Called with a stage's title and its number of steps; what it returns is called after each step.
 Progress = Callable[[str, int], Callable[[], None]]
+
+
+class CaseSource(TextEnum):
+    """Where an accuracy case comes from."""
+
+    FIXED = "fixed"
+    GENERATED = "generated"
+    GRADIENTS = "gradient"
 
 
 def quietly(title: str, steps: int) -> Callable[[], None]:
@@ -39,31 +46,44 @@ def require_cases(cases: Sequence[Case]) -> None:
 
 
 class Plan:
+    """The ops, the implementations and the cases of one job.
+
+    Making a plan loads the specs and infers their inputs, so a spec that cannot work is refused
+    before any other work is done.
+
+    Parameters:
+        sides: Implementations to use in place of `--impl` and `--against`. If any are given, the
+            only cases are those that the caller puts in `again`.
+
+    Attributes:
+        specs: The chosen ops. `all_specs` has the others too.
+        subjects: The names of the implementations whose faults are explained. That leaves out a
+            base version, which is only there to be compared with.
+        failed: With `--failed`, the cases that each subject failed last time.
+        again: Cases of earlier runs that are to be run again, by measure.
+        inferred: What was inferred about each of the user's ops, which the workers adopt.
+    """
+
     def __init__(
         self,
         settings: Settings,
         sides: Sequence[implementations.Implementation] = (),
         progress: Progress = quietly,
     ) -> None:
-        """With `sides`, they stand for `--impl` and `--against`, and the only cases are `again`."""
         self.settings, self.only_again = settings, bool(sides)
-        self.again: dict[str, list[Case]] = {
-            Measure.ACCURACY: [],
-            Measure.LATENCY: [],
-        }  # cases of earlier runs
+        self.again: dict[str, list[Case]] = {Measure.ACCURACY: [], Measure.LATENCY: []}
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
         with scratch_home(), time_limit(settings.timeout):
             self.all_specs = Specs(load_specs(self.spec_files))
         self.implementations = list(sides) or implementations.resolve(
             settings.impl, settings.against
         )
-        # Those whose faults are explained: a base is there only to be compared with.
-        self.subjects = [each.name for each in self.implementations[: len(set(settings.impl))]]
+        self.subjects = [impl.name for impl in self.implementations[: len(set(settings.impl))]]
         self.failed = {
             name: found.failed_last(settings, name) for name in self.subjects if settings.failed
         }
         self.workload = selection.workload_of(settings) or Workload({})
-        failing = [case.op for own in self.failed.values() for case in own.cases]
+        failing = [case.op for failed in self.failed.values() for case in failed.cases]
         if unknown := [op for op in failing if op not in self.all_specs]:
             raise HarnessError(f"{unknown[0]} failed last time, and needs its --spec")
         self.specs = {
@@ -72,10 +92,9 @@ class Plan:
         }
         self.all_specs |= self.specs
         self.policy = Policy(settings, self.all_specs)
-        # Now, so that a spec that cannot work is refused before any other work.
         self.inferred = self._infer(progress)
         self.notes = [*self.policy.notes(), *self.workload.notes]
-        self._groups = functools.cache(self._groups_of)
+        self._cases_by_source = functools.cache(self._select_cases)
         if settings.emulate and not settings.vendor:
             raise HarnessError("--emulate needs --vendor: ascend, metax, rocm or cuda")
 
@@ -84,7 +103,7 @@ class Plan:
             return {}
         step, inferred = progress("infer the inputs", len(ops)), {}
         for op in ops:
-            total_s = max(self.budget_s(op, on_gpu=False), _LEAST_INFERENCE_S)
+            total_s = max(self.budget_s(op, on_gpu=False), _MIN_INFERENCE_S)
             with scratch_home():
                 inferred[op] = self.specs[op].inferred(TimeLimits(self.settings.timeout, total_s))
             step()
@@ -92,7 +111,7 @@ class Plan:
 
     @property
     def users_ops(self) -> list[str]:
-        """The chosen ops that come from a `--spec`."""
+        """Return the chosen ops that come from a `--spec`."""
         return [
             op
             for op, spec in self.specs.items()
@@ -101,9 +120,10 @@ class Plan:
 
     @property
     def ops_with_cases(self) -> list[str]:
-        return [op for op in self.specs if self._groups(op).get(FIXED)]
+        return [op for op in self.specs if self._cases_by_source(op).get(CaseSource.FIXED)]
 
     def budget_s(self, op: str, on_gpu: bool) -> float:
+        """Return the seconds that the cases of one op may take together."""
         profile = PROFILES[self.settings.profile]
         if self.settings.budget or op.startswith(ATEN):
             return self.settings.budget or profile.catalogue_s
@@ -112,68 +132,77 @@ class Plan:
     def elements(self, case: Case) -> int:
         return self.all_specs[case.op].inputs.elements(case)
 
-    def _groups_of(self, op: str) -> dict[str, list[Case]]:
+    def _select_cases(self, op: str) -> dict[str, list[Case]]:
         settings, spec = self.settings, self.specs[op]
         if self.only_again or settings.failed:
             return {}
         return {
-            FIXED: selection.fixed_cases(settings, spec),
-            GENERATED: selection.generated_cases(settings, spec),
-            GRADIENTS: selection.gradient_cases(settings, spec),
+            CaseSource.FIXED: selection.fixed_cases(settings, spec),
+            CaseSource.GENERATED: selection.generated_cases(settings, spec),
+            CaseSource.GRADIENTS: selection.gradient_cases(settings, spec),
         }
 
     def _chosen(self, cases: Iterable[Case], ops: Collection[str]) -> list[Case]:
+        """Return those of the cases that are valid, of these ops, and of a chosen dtype."""
         chosen = selection.of_chosen_dtypes(self.settings, cases)
         return [c for c in chosen if c.op in ops and self.specs[c.op].inputs.is_valid(c)]
 
     def accuracy_groups(self, impl: str, ops: Collection[str]) -> dict[str, list[Case]]:
-        """No case is in two. What failed in earlier checks leads the fixed ones."""
-        groups = dict.fromkeys(
-            self._chosen([*self._earlier(impl), *self.again[Measure.ACCURACY]], ops), FIXED
-        )
+        """Return the cases by their source, each only once. Earlier failures count as fixed."""
+        repeated = self._chosen([*self._earlier(impl), *self.again[Measure.ACCURACY]], ops)
+        sources: dict[Case, str] = dict.fromkeys(repeated, CaseSource.FIXED)
         self._prepare(ops)
         for op in ops:
-            for group, cases in self._groups(op).items():
-                groups |= {case: group for case in cases if case not in groups}
-        return {g: [c for c in groups if groups[c] == g] for g in (FIXED, GENERATED, GRADIENTS)}
+            for source, cases in self._cases_by_source(op).items():
+                sources |= {case: source for case in cases if case not in sources}
+        return {source: [c for c in sources if sources[c] == source] for source in CaseSource}
 
     def accuracy_cases(self, impl: str, ops: Collection[str]) -> list[Case]:
-        """The ops take turns. Each has what failed before, then a case of each group, then the
-        cases that are likeliest to show a fault."""
-        earlier, turns = set(self._earlier(impl)), collections.defaultdict(list)
-        for group, cases in self.accuracy_groups(impl, ops).items():
+        """Return the cases in the order in which to run them.
+
+        The ops take turns. Each starts with what failed before, then has a case of each group that
+        a pass needs, and then the cases that are likeliest to show a fault.
+        """
+        failed_before = set(self._earlier(impl))
+        failed, quick, others = ({op: list[Case]() for op in ops} for _ in range(3))
+        for source, cases in self.accuracy_groups(impl, ops).items():
+            may_be_quick = source != CaseSource.GENERATED and not self.settings.own_cases
             for case in cases:
-                asked = group != GENERATED and not self.settings.own_cases
-                plain = case.replace(scenario="") if group == GRADIENTS else case
-                quick = asked and self.specs[case.op].is_quick(plain)
-                turns[case.op, 0 if case in earlier else 1 if quick else 2].append(case)
-        ranked = []
+                forward = case.replace(scenario="") if source == CaseSource.GRADIENTS else case
+                if case in failed_before:
+                    failed[case.op].append(case)
+                elif may_be_quick and self.specs[case.op].is_quick(forward):
+                    quick[case.op].append(case)
+                else:
+                    others[case.op].append(case)
+        ordered = []
         for op in ops:
-            likeliest = [*unlike_first(self.specs[op].inputs, turns[op, 1]), *turns[op, 2]]
-            ranked.append([*turns[op, 0], *each_group_first(likeliest)])
-        return self.spread([c for turn in itertools.zip_longest(*ranked) for c in turn if c])
+            likeliest = [*unlike_first(self.specs[op].inputs, quick[op]), *others[op]]
+            ordered.append([*failed[op], *each_group_first(likeliest)])
+        return self.spread([c for turn in itertools.zip_longest(*ordered) for c in turn if c])
 
     def _earlier(self, impl: str) -> list[Case]:
-        # Both sides of `--against` get the same cases: those of the first.
+        """Return the cases that failed in earlier checks. A base version gets its subject's."""
         name = impl if impl in self.subjects else self.subjects[0]
         if self.settings.failed:
             return self.failed[name].cases
         return [] if self.settings.own_cases else found.found_before(self.settings, name)
 
     def _prepare(self, ops: Collection[str]) -> None:
+        """Have the catalogue generate the cases of all these ops at once."""
         if not (self.only_again or self.settings.own_cases):
             catalogue.prepare(ops)
 
     def latency_cases(self, on_gpu: bool, ops: Collection[str] = ()) -> list[Case]:
-        """Of the catalogue, only `ops` if any are given."""
-        own = [op for op in self.specs if not (ops and op.startswith(ATEN)) or op in ops]
-        self._prepare(own)
-        specs = () if self.only_again else [self.specs[op] for op in own]
+        """Return the cases to time. If `ops` is given, it limits the ops of the catalogue."""
+        timed = [op for op in self.specs if not (ops and op.startswith(ATEN)) or op in ops]
+        self._prepare(timed)
+        specs = () if self.only_again else [self.specs[op] for op in timed]
         cases = [c for spec in specs for c in selection.latency_cases(self.settings, spec, on_gpu)]
         return list(dict.fromkeys([*cases, *self._chosen(self.again[Measure.LATENCY], self.specs)]))
 
     def spread(self, cases: Sequence[Case]) -> list[Case]:
-        """The cases in order, with the huge ones, which run one at a time, spaced among them."""
+        """Return the cases with the huge ones, which run one at a time, spaced among the others."""
         huge = [case for case in cases if self.elements(case) >= HUGE]
         ordered = [case for case in cases if not huge or case not in huge]
         step = len(ordered) // (len(huge) + 1) + 1

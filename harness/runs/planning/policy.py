@@ -21,12 +21,15 @@ from ...project.config import dtype_named, one_of
 from . import known_failures
 
 _REFUSALS = {Kind.RAISED, Kind.WRONG_EXCEPTION, Kind.LAUNCH_LIMIT}
-_MOST_TWIN_WORK = 2**27  # two sizes that are made equal can square a long case
+_MAX_WORK = 2**27  # two sizes that are made equal can square a long case
 
 
 @dataclass(frozen=True)
 class Support:
-    """The inputs that an implementation says it takes. None: no restriction."""
+    """The inputs that an implementation declares that it takes for one op. None means any.
+
+    For example, `Support(dtypes=("float16",), sizes={"D": [64, 128]})`.
+    """
 
     dtypes: tuple[str, ...] | None = None
     dims: tuple[int, ...] | None = None
@@ -39,7 +42,7 @@ class Support:
     precision: tuple[str, ...] = ()
 
     def excludes(self, spec: Spec, case: Case) -> str:
-        """Which declaration the case falls outside, or nothing."""
+        """Return the name of a declaration that the case falls outside, or an empty string."""
         tensors, sizes = spec.inputs.call(case).tensors, case.sizes
         rank = len(tensors[0].shape if tensors else case.shape)
         allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
@@ -61,10 +64,10 @@ class Support:
         return next((name for name, is_outside in outside.items() if is_outside), "")
 
     def nearest_inside(self, spec: Spec, case: Case) -> Case | None:
-        """Return the case with a declared dtype and declared sizes, or None if that is no other."""
-        calls, moved = spec.inputs, case
+        """Return the case with a declared dtype and declared sizes, or None if it has them."""
+        inputs, moved = spec.inputs, case
         if self.dtypes is not None and case.dtype in FLOATS and case.dtype not in self.dtypes:
-            floats = (dtype for dtype in calls.dtypes if dtype in FLOATS and dtype in self.dtypes)
+            floats = (dtype for dtype in inputs.dtypes if dtype in FLOATS and dtype in self.dtypes)
             moved = moved.replace(dtype=next(floats, case.dtype))
         sizes = case.sizes
         for names in self.equal_sizes:
@@ -73,14 +76,14 @@ class Support:
         for name, taken in self.sizes.items():
             if name in sizes and taken:
                 sizes[name] = min((abs(size - sizes[name]), size) for size in taken)[1]
-        moved = calls.with_sizes(moved, sizes) if sizes != case.sizes else moved
-        if moved == case or not calls.is_valid(moved) or self.excludes(spec, moved):
+        moved = inputs.with_sizes(moved, sizes) if sizes != case.sizes else moved
+        if moved == case or not inputs.is_valid(moved) or self.excludes(spec, moved):
             return None
-        return moved if calls.work(moved) <= max(calls.work(case), _MOST_TWIN_WORK) else None
+        return moved if inputs.work(moved) <= max(inputs.work(case), _MAX_WORK) else None
 
 
 def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
-    """`{op or "*": {field: value}}`; an op's own entry adds to that of "*"."""
+    """Parse `{op: {field: value}}`. The entry under "*" holds for every op."""
     if not isinstance(declared, Mapping) or not all(
         isinstance(v, Mapping) for v in declared.values()
     ):
@@ -94,6 +97,7 @@ def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
 
 
 def _support(table: Mapping[str, Any]) -> Support:
+    """Parse the declarations for one op, or raise HarnessError."""
     fields: dict[str, Any] = {}
     for key, value in table.items():
         known = [field.name for field in dataclasses.fields(Support)]
@@ -126,6 +130,8 @@ def _support(table: Mapping[str, Any]) -> Support:
 
 @dataclass(frozen=True)
 class KnownFailure:
+    """A fault that the user has listed, so that it no longer makes the command fail."""
+
     op: str
     kind: str
     reason: str
@@ -139,6 +145,8 @@ class KnownFailure:
 
 
 class Policy:
+    """The user's settings that change a verdict, checked against the ops that exist."""
+
     def __init__(self, settings: Settings, ops: Collection[str]) -> None:
         self._fail_on = settings.fail_on
         file = settings.known_failures_file
@@ -167,9 +175,11 @@ class Policy:
         ]
 
     def known_as(self, op: str, dtype: str, kind: str) -> KnownFailure | None:
+        """Return the entry that lists this fault as known, if there is one."""
         return next((k for k in self.known if k.kind == kind and k.covers(op, dtype)), None)
 
     def apply(self, spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outcome:
+        """Return the outcome with declared refusals and known failures marked as such."""
         if outcome.status != Status.FAULT:
             return outcome
         refused = {fault.kind for fault in outcome.faults} <= _REFUSALS
@@ -187,10 +197,11 @@ class Policy:
         return outcome
 
     def gates(self, op: str, dtype: str, kind: str) -> bool:
-        """Whether such a fault makes the command fail."""
+        """Return whether such a fault makes the command fail."""
         return KINDS[kind][0] in self._fail_on and not self.known_as(op, dtype, kind)
 
     def now_passing(self, records: Iterable[Record]) -> list[KnownFailure]:
+        """Return the known failures whose cases were judged and no longer show them."""
         judged = collections.defaultdict(list)
         for record in (record for record in records if record.status in JUDGED):
             judged[record.op].append(record)

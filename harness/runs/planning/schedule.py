@@ -1,4 +1,4 @@
-"""Which case a worker takes next."""
+"""The order in which cases run, and which case a worker takes next."""
 
 import collections
 import threading
@@ -9,23 +9,23 @@ from ...inputs.traits import traits_of
 from ...model.case import ATEN, Case
 from ...model.groups import LARGEST_TILE, Group, groups_of
 
-_OPS_A_WORKER = 4  # with more than so many, each op keeps to one worker
+_OPS_PER_WORKER = 4  # with more ops than this for each worker, an op stays with one
 
 
-def unlike_first(calls: OpInputs, cases: Sequence[Case]) -> list[Case]:
-    """A case that has a trait or a size that none before it has is the likeliest to fail.
+def unlike_first(inputs: OpInputs, cases: Sequence[Case]) -> list[Case]:
+    """Return the cases with those first that add a new trait or size, as they most often fail.
 
-    The catalogue's are in such an order already.
+    The catalogue's cases are in such an order already.
     """
     if not cases or cases[0].op.startswith(ATEN):
         return list(cases)
     seen, ranks = collections.Counter[object](), {}
-    for case in (case for case in cases if calls.elements(case)):
+    for case in (case for case in cases if inputs.elements(case)):
         sizes = (
             (name, size.bit_length() // 3)
-            for name, size in calls.signature(case).extents(case).items()
+            for name, size in inputs.signature(case).extents(case).items()
         )
-        features = [*traits_of(calls, case), *sizes, case.dtype, case.values, case.scenario]
+        features = [*traits_of(inputs, case), *sizes, case.dtype, case.values, case.scenario]
         ranks[case] = min(seen[feature] for feature in features)
         seen.update(features)
     return sorted(cases, key=lambda case: ranks.get(case, 1))
@@ -38,8 +38,8 @@ def groups_by_case(cases: Sequence[Case]) -> dict[Case, set[tuple[str, Group]]]:
         by_op[case.op].append(case)
     return {
         case: {(op, group) for group in groups}
-        for op, own in by_op.items()
-        for case, groups in zip(own, groups_of(own), strict=True)
+        for op, its_cases in by_op.items()
+        for case, groups in zip(its_cases, groups_of(its_cases), strict=True)
     }
 
 
@@ -58,13 +58,14 @@ def each_group_first(cases: Sequence[Case]) -> list[Case]:
 
 
 def are_many(ops: int, workers: int) -> bool:
-    return ops > max(_OPS_A_WORKER * workers, 12)
+    """Return whether there are so many ops that each should stay with one worker."""
+    return ops > max(_OPS_PER_WORKER * workers, 12)
 
 
 class Schedule:
-    """The cases in their order, but for those that are put off.
+    """A queue of cases that several workers take from.
 
-    Of many ops, a worker stays with one, whose kernels it has built and tuned.
+    When there are many ops, a worker stays with one, whose kernels it has already built and tuned.
     """
 
     def __init__(self, cases: Sequence[Case], workers: int) -> None:
@@ -75,7 +76,7 @@ class Schedule:
         for case in cases:
             self._queues[case.op if self._by_op else ""].append(case)
         self._later: collections.deque[Case] = collections.deque()
-        self._held: dict[object, str] = {}
+        self._op_of_worker: dict[object, str] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -83,17 +84,19 @@ class Schedule:
             return sum(map(len, self._queues.values())) + len(self._later)
 
     def take(self, worker: object) -> Case | None:
+        """Remove and return the next case for this worker, or None if there are no more."""
         with self._lock:
-            if not self._queues.get(self._held.get(worker, "")):
+            if not self._queues.get(self._op_of_worker.get(worker, "")):
                 left = [name for name, queue in self._queues.items() if queue]
                 if not left:
                     return self._later.popleft() if self._later else None
-                self._held[worker] = next(
-                    (n for n in left if n not in self._held.values()), left[0]
+                self._op_of_worker[worker] = next(
+                    (n for n in left if n not in self._op_of_worker.values()), left[0]
                 )
-            return self._queues[self._held.get(worker, "")].popleft()
+            return self._queues[self._op_of_worker.get(worker, "")].popleft()
 
     def give_back(self, case: Case) -> None:
+        """Queue a case again, after all those that have not been put off."""
         with self._lock:
             self._later.appendleft(case)
 
@@ -106,6 +109,7 @@ class Schedule:
                 queue.appendleft(case)
 
     def put_off(self, op: str, is_alike: Callable[[Case], bool], for_good: bool = False) -> None:
+        """Move the op's matching cases to the end or, if `for_good`, drop them."""
         with self._lock:
             queue = self._queues[op if self._by_op else ""]
             alike = dict.fromkeys(case for case in queue if case.op == op and is_alike(case))
