@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ...inputs.op_inputs import OpInputs
 from ...inputs.shrinker import shrink
 from ...inputs.traits import Trait, explains, needs
-from ...inputs.op_inputs import OpInputs
 from ...model.case import Case
 from ...model.faults import Fault, Kind, Outcome
 from ...model.header import Finding
@@ -34,10 +34,10 @@ class Cause:
 
     def _conditions(self) -> str:
         """Describe what it takes for the fault to show."""
-        inputs = self.earlier_calls
+        calls = self.earlier_calls
         if calls is None:
             return "it does not come on every call, so it may be a race or state that is kept"
-        if inputs:
+        if calls:
             which = calls[0].id if len(calls) == 1 else f"{len(calls)} other cases"
             return f"it comes only after {which}, so some state is kept between calls"
         return f"needs {', '.join(need.text for need in self.needs)}" if self.needs else ""
@@ -64,7 +64,9 @@ class Cause:
         )
 
 
-def same_cause(inputs: OpInputs, shrunk: Case, shrunk_fault: Fault, case: Case, fault: Fault) -> bool:
+def same_cause(
+    inputs: OpInputs, shrunk: Case, shrunk_fault: Fault, case: Case, fault: Fault
+) -> bool:
     """Return whether `case` fails in the same way as `shrunk`, and has all that `shrunk` needs."""
     return _symptom(shrunk_fault) == _symptom(fault) and explains(inputs, shrunk, case)
 
@@ -75,7 +77,10 @@ def _symptom(fault: Fault) -> tuple[object, ...]:
 
 
 def find_causes(
-    inputs: OpInputs, failures: Mapping[Case, Fault], judge: Callable[[Case], Outcome], seconds: float
+    inputs: OpInputs,
+    failures: Mapping[Case, Fault],
+    judge: Callable[[Case], Outcome],
+    seconds: float,
 ) -> list[Cause]:
     """Group failures by their cause, and shrink one case of each group.
 

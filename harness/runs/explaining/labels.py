@@ -15,9 +15,7 @@ def label_of(fault: Fault, needs: Sequence[Trait]) -> str:
     needed = {need.topic for need in needs}
     topic = next((topic for topic in Topic if topic in needed), None)
     if fault.kind == Kind.RAISED:
-        return (
-            f"it refuses {topic}" if topic else f"it raises {exception_type(fault)[:40]}"
-        )
+        return f"it refuses {topic}" if topic else f"it raises {exception_type(fault)[:40]}"
     if fault.kind in _TELLING_KINDS or topic is None:
         return KINDS[fault.kind][1]
     return f"{topic} are ignored" if topic is Topic.STRIDES else topic.value

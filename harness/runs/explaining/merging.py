@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ...inputs.traits import explains
 from ...inputs.op_inputs import OpInputs
+from ...inputs.traits import explains
 from ...judging.spec import Spec
 from ...model.case import Case
 from ...model.faults import Kind
@@ -47,7 +47,9 @@ def merge_findings(findings: Sequence[Finding], specs: Mapping[str, Spec]) -> li
     by_op: dict[str, list[Finding]] = {}
     for new in sorted(findings, key=_rank):
         kept, inputs = by_op.setdefault(new.op, []), specs[new.op].inputs
-        if old := next((finding for finding in kept if _have_one_cause(inputs, finding, new)), None):
+        if old := next(
+            (finding for finding in kept if _have_one_cause(inputs, finding, new)), None
+        ):
             kept[kept.index(old)] = replace(
                 old,
                 cases=old.cases + new.cases,
