@@ -95,7 +95,7 @@ def cupy_for_each_size(x):
 
 def cupy_slow_build(x):
     """NVRTC needs several seconds for the kernel that is added here, which never runs."""
-    steps = "".join(f"v = sinf(v * {step}.5f) + cosf(v);" for step in range(400))
+    steps = "".join(f"v = sinf(v * {step}.5f) + cosf(v);" for step in range(100))
     unused = f'extern "C" __global__ void unused(float* x) {{ float v = *x; {steps} *x = v; }}'
     return _launch_with_cupy(x.contiguous(), torch.cuda.current_stream(), KERNEL + unused)
 
