@@ -108,7 +108,7 @@ KINDS: dict[str, tuple[FaultClass, str]] = {
         FaultClass.MEMORY,
         "a result shares memory with an input, or with a later result",
     ),
-    Kind.RAISED: (FaultClass.CRASH, "an exception on input that aten takes"),
+    Kind.RAISED: (FaultClass.CRASH, "an exception on input that the reference accepts"),
     Kind.CRASH: (FaultClass.CRASH, "the process dies, exits, or loses its device"),
     Kind.HANG: (FaultClass.CRASH, "the call does not return"),
     Kind.OUT_OF_MEMORY: (FaultClass.CRASH, "the call runs out of memory"),
@@ -116,15 +116,15 @@ KINDS: dict[str, tuple[FaultClass, str]] = {
     Kind.COMPILE_ERROR: (FaultClass.CRASH, "the vendor's compiler refuses a kernel"),
     Kind.WRONG_SHAPE: (
         FaultClass.CONTRACT,
-        "the result is no tensor of aten's shape, on the input's device",
+        "the result is not a tensor of the reference's shape, on the input's device",
     ),
-    Kind.WRONG_DTYPE: (FaultClass.CONTRACT, "the result's dtype is not aten's"),
+    Kind.WRONG_DTYPE: (FaultClass.CONTRACT, "the result's dtype is not the reference's"),
     Kind.WRONG_LAYOUT: (FaultClass.CONTRACT, "the result is not contiguous"),
     Kind.WRONG_EXCEPTION: (
         FaultClass.CONTRACT,
-        "bad input raises another kind of exception than in aten",
+        "bad input raises another kind of exception than in the reference",
     ),
-    Kind.NO_EXCEPTION: (FaultClass.CONTRACT, "input that aten refuses is accepted"),
+    Kind.NO_EXCEPTION: (FaultClass.CONTRACT, "input that the reference refuses is accepted"),
     Kind.IN_PLACE: (
         FaultClass.CONTRACT,
         "an in-place op does not return its argument or raise its version",

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -19,9 +20,12 @@ from .current import CurrentResults, StoredResult, had_no_device
 
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
 _BOOLEAN_COLUMNS = ("gates", "earlier_version")
-# `record` holds the row's record as JSON, for the reports, and `source_record` the `Record`.
-_ORIGIN_COLUMNS = ("run", "vendor", "device", "source_hash", "record", "source_record")
-_COLUMNS = (*FIELDS, *_CASE_COLUMNS, "kind", "detail", *_ORIGIN_COLUMNS, *_BOOLEAN_COLUMNS)
+_ENUM_COLUMNS = ("measure", "evidence", "status", "obstacle")
+# The columns that `_derived_cells` fills. Every other column is a field of the record.
+_DERIVED_COLUMNS = (
+    *("flags", "dispatches", *_CASE_COLUMNS, "kind", "detail"),
+    *("run", "vendor", "device", "source_hash", "record", "source_record", *_BOOLEAN_COLUMNS),
+)
 
 
 def records_in(rows: pd.DataFrame) -> list[Record]:
@@ -29,12 +33,10 @@ def records_in(rows: pd.DataFrame) -> list[Record]:
     return list(rows["source_record"])
 
 
-def _row(result: StoredResult) -> dict[str, Any]:
+def _derived_cells(result: StoredResult) -> dict[str, Any]:
     header, record = result.run.header, result.record
-    fields = msgspec.to_builtins(record)
     row = {
-        **fields,
-        "record": fields,
+        "record": {"faults": msgspec.to_builtins(record.faults)},  # all that the reports read of it
         "source_record": record,
         "kind": " ".join(fault.kind for fault in record.faults),
         "detail": " | ".join(filter(None, [*map(str, record.faults), record.reason])),
@@ -63,6 +65,8 @@ def _column(name: str, values: Sequence[Any]) -> pd.Series:
         return pd.Series(values, dtype=float)
     if name in _BOOLEAN_COLUMNS:
         return pd.Series(values, dtype=bool)
+    if name in _ENUM_COLUMNS:
+        values = msgspec.to_builtins(values)
     return pd.Series(["" if value is None else value for value in values], dtype=object)
 
 
@@ -74,15 +78,13 @@ def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) ->
         if record.status == Status.NOT_PROVIDED and not run.settings.lists_if_absent(record.op):
             continue
         try:
-            rows.append(_row(result))
+            rows.append(_derived_cells(result))
             by_run[run.header.started, run.id].append(result)
         except (AttributeError, KeyError, TypeError, ValueError):
             warnings.append(f"a damaged case in {run.folder} was left out")
-    used, blank = set().union(*rows), [None] * len(rows)
-    columns = {
-        name: _column(name, [row.get(name) for row in rows] if name in used else blank)
-        for name in _COLUMNS
-    }
+    records = [row["source_record"] for row in rows]
+    columns = {name: _column(name, list(map(attrgetter(name), records))) for name in FIELDS}
+    columns |= {name: _column(name, [row.get(name) for row in rows]) for name in _DERIVED_COLUMNS}
     sources = tuple(_source(by_run[key]) for key in sorted(by_run))
     vendors = (VENDORS.get(part.newest.vendor) for part in parts)
     missing_dtypes = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
