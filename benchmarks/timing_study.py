@@ -23,6 +23,8 @@ from harness.judging.timing.intervals import is_tight
 from harness.judging.timing.measure import figures_of, input_sets, series_of
 from harness.judging.timing.rounds import TimedFunction, sample_together
 from harness.model.case import Case
+from harness.model.faults import Outcome, Status
+from harness.model.record import Evidence, Measure, Record
 from harness.project import implementations
 from harness.runs.regression.baseline import Baseline
 from harness.runs.regression.machine import Machine
@@ -75,18 +77,26 @@ def measure(ops: Any, case: Case, plant: bool) -> Figures:
         k: v for name, timed in functions.items() for k, v in figures_of(name, timed).items()
     }
     tight = all(is_tight(timed.per_call_us("device_s"), 0.01) for timed in functions.values())
-    return {**figures, "status": "pass", "evidence": "measured", "wall_s": wall_s, "tight": tight}
+    return {**figures, "wall_s": wall_s, "tight": tight}
+
+
+def record_of(case: Case, figures: Figures) -> Record:
+    """Return the latency record that a run would store for these figures."""
+    times = {name: value for name, value in figures.items() if name.endswith("_us")}
+    return Record.of(Measure.LATENCY, "ops", case, Evidence.MEASURED, Outcome(Status.PASS), **times)
 
 
 def nightly_verdicts(ops: Any, baseline: dict[str, Figures], plant: bool) -> Iterator[Figures]:
     """Compare each case with the baseline as a nightly run does, timing each suspect twice."""
     for name, before in baseline.items():
-        now = measure(ops, CASES[name], plant)
-        against = Baseline(before, Machine()).change
-        once = verdict = judge_change(against(now, Machine()), None, len(CASES), 0)[0]
+        case = CASES[name]
+        now = measure(ops, case, plant)
+        change_to = Baseline(record_of(case, before), Machine()).change
+        change = change_to(record_of(case, now), Machine())
+        once = verdict = judge_change(change, None, len(CASES), 0)[0]
         if once in TIME_CHANGED:
-            again = against(measure(ops, CASES[name], plant), Machine())
-            verdict = judge_change(against(now, Machine()), again, len(CASES), 0)[0]
+            again = change_to(record_of(case, measure(ops, case, plant)), Machine())
+            verdict = judge_change(change, again, len(CASES), 0)[0]
         factor = now["time_us"] / before["time_us"]
         yield {"case": name, "once": once, "verdict": verdict, "factor": factor}
 
