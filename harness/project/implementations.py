@@ -18,7 +18,7 @@ from typing import Any
 from ..model.errors import HarnessError
 from ..model.header import Version
 from ..model.settings import DEFAULT_IMPL
-from .needs import Needs, top_of
+from .needs import Needs
 
 ROOT = Path(__file__).resolve().parents[2]
 OURS = DEFAULT_IMPL
@@ -233,8 +233,10 @@ def import_path(location: str, private: bool = False) -> ModuleType:
     That package gets its own name if the name is free, so that it can import itself. If the name is
     taken, or `private` is set, it gets a name made from its path.
     """
-    path = Path(location)
-    top = top_of(path)
+    # Repro scripts carry a copy of this function, so it uses nothing else of the harness.
+    path = top = Path(location)
+    while (top.parent / "__init__.py").is_file():
+        top = top.parent
     name = top.name.removesuffix(".py")
     if not private:
         sys.path.insert(0, str(top.parent))
