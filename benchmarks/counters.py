@@ -1,4 +1,6 @@
-"""Hardware counters of `ops`, for docs/performance.md: `python benchmarks/counters.py CASES_FILE`.
+"""Hardware counters of `ops`, for docs/reference/performance.md.
+
+Usage: `python benchmarks/counters.py CASES_FILE`.
 
 It needs an NVIDIA GPU and Nsight Compute's `ncu`, under which it runs itself. Each case is counted
 on its second call, with the clocks and the cache left as they are.
@@ -17,7 +19,7 @@ import torch
 from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.loading import load_specs
 from harness.judging.problem import Problem
-from harness.judging.timing.measure import series_of
+from harness.judging.timing.measure import timed_function_of
 from harness.model.case import Case
 from harness.project import implementations
 from harness.runs.workloads import workload
@@ -37,7 +39,7 @@ def run_cases(cases: Iterable[Case]) -> None:
     for case in cases:
         problem = Problem(SPECS[case.op], case, adapter_for("cuda"))
         sets = [problem.tensors(problem.adapter.device) for _ in range(2)]
-        series = series_of(problem, getattr(ops, case.op), sets)
+        series = timed_function_of(problem, getattr(ops, case.op), sets)
         series.batch()
         with torch.cuda.profiler.profile():  # type: ignore[no-untyped-call]
             series.batch()

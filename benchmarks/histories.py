@@ -1,4 +1,4 @@
-"""Verdicts on simulated machines with planted changes: the figures of docs/nightly.md.
+"""Verdicts on simulated machines with planted changes: the figures of docs/reference/validation.md.
 
 Run `python benchmarks/histories.py [HISTORIES [SEED]]`. No time here is of a GPU.
 """

@@ -1,4 +1,4 @@
-"""How soon a finding comes, and how long `--failed` takes: the figures of docs/checking.md.
+"""How soon a finding comes, and how long `--failed` takes, for docs/reference/validation.md.
 
     python benchmarks/loop.py
 

@@ -1,4 +1,4 @@
-"""How long the reports take on a large library: the figures of docs/catalogue.md.
+"""How long the reports take on a large library: the figures of docs/reference/validation.md.
 
 Run `python benchmarks/many_ops.py FOLDER`. The store that it fills is made up: 500 ops and 200,000
 records, half for each of two vendors, with faults in a third of the ops.

@@ -1,4 +1,4 @@
-"""How often a finding names the line of a planted fault: the figures of docs/findings.md.
+"""How often a finding names the line of a planted fault, for docs/reference/validation.md.
 
     python benchmarks/mutant_lines.py [EVERY [FIRST]]
 

@@ -1,4 +1,6 @@
-"""The tables of docs/performance.md, from a run: `python benchmarks/speed_table.py RUN_FOLDER`.
+"""The tables of docs/reference/performance.md, from a run.
+
+Usage: `python benchmarks/speed_table.py RUN_FOLDER`.
 
 The peers of `ops` are aten and every other implementation of the run that was right on the case.
 """

@@ -1,4 +1,4 @@
-"""How far the timer and the verdicts can be trusted: the figures of docs/timing.md.
+"""How far the timer and the verdicts can be trusted: the figures of docs/reference/validation.md.
 
 Run `python benchmarks/timing_study.py` on an NVIDIA GPU. It drives the harness's own sampler
 and verdicts over the standard cases of `ops`, and leaves out only the judging of values.
@@ -20,7 +20,7 @@ from harness.frontends.loading import BUILT_IN_SPECS
 from harness.judging.problem import Problem
 from harness.judging.timing.clocks import clock_for
 from harness.judging.timing.intervals import is_tight
-from harness.judging.timing.measure import figures_of, input_sets, series_of
+from harness.judging.timing.measure import figures_of, input_sets, timed_function_of
 from harness.judging.timing.rounds import TimedFunction, sample_together
 from harness.model.case import Case
 from harness.model.faults import Outcome, Status
@@ -54,7 +54,9 @@ def ours_and_aten(ops: Any, case: Case) -> dict[str, TimedFunction]:
     problem = Problem(SPECS[case.op], case, GPU)
     sets, _ = input_sets(problem)
     functions = {"": getattr(ops, case.op), "aten": problem.spec.reference}
-    timed = {name: series_of(problem, function, sets) for name, function in functions.items()}
+    timed = {
+        name: timed_function_of(problem, function, sets) for name, function in functions.items()
+    }
     for function in timed.values():
         function.call(0)  # compiles and loads
     GPU.synchronize()

@@ -1,4 +1,4 @@
-"""How long the reports take on a year of nightly runs: the figures of docs/nightly.md.
+"""How long the reports take on a year of nightly runs: the figures of docs/reference/validation.md.
 
 Run `python benchmarks/year_of_runs.py FOLDER`. The store that it fills is made up: the reference
 run's records with noise, and a few steps.

@@ -36,8 +36,9 @@ Shape = Sequence[int] | Mapping[str, int] | None
 class Result:
     """The verdict on one call. It is true if the call passed, so it can be asserted.
 
-    Its fields are those of a stored record, which docs/formats.md describes. Those from `method`
-    on are None unless `measure` has timed the call. `evidence`, `status` and each flag compare
+    Its fields are those of a stored record, which docs/reference/formats.md describes. Those
+    from `method` on are None unless `measure` has timed the call.
+    `evidence`, `status` and each flag compare
     equal to their names as strings, as in `result.status == "pass"`.
     """
 

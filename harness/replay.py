@@ -9,17 +9,14 @@ from typing import Any
 from .judging.oracles.oracle import Tolerance
 from .model.case import ATEN, Case
 from .model.errors import HarnessError
-from .model.faults import Kind, Outcome, Status
+from .model.faults import IMPORT_ERRORS, Kind, Outcome, Status
 from .project.implementations import Implementation
 from .runs.executing.checker import ask_verdict
 from .runs.explaining.repros import LENT_POOLS
-from .runs.explaining.wording import exception_type
 from .service.requests import Judge, Offers
 from .workers.pool import Pool
 from .workers.setup import Setup
 from .workers.worker import Worker
-
-_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 
 
 def replay(
@@ -86,8 +83,8 @@ def replay(
     if outcome.status not in (Status.PASS, Status.FAULT):
         print(f"cannot tell: {outcome.reason}", file=sys.stderr)
         return 2
-    faults = outcome.showing(kind)
-    if kind != Kind.RAISED and any(exception_type(fault) in _IMPORT_ERRORS for fault in faults):
+    faults = outcome.unfixed_faults(kind)
+    if kind != Kind.RAISED and any(fault.exception in IMPORT_ERRORS for fault in faults):
         print(f"cannot run: {faults[0].actual}", file=sys.stderr)
         return 2
     print("\n".join(f"the fault stands: {fault.kind}: {fault}" for fault in faults) or "fixed")

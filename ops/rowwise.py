@@ -191,7 +191,7 @@ def _prepare(
     cast: torch.dtype | None,
     keepdim: bool,
     device: torch.device,
-    trial: tuning.Trial | None,
+    trial: tuning.TileTrial | None,
 ) -> _Prepared | None:
     """Plan a call and build its launches. Return None if it needs more axes than a kernel has."""
     x_dtype, reduces = inputs[0][1], formula in _REDUCING

@@ -1,7 +1,7 @@
 """Chooses the tuning table for a device, and revises it for `harness tune`.
 
-The harness does the timing. It runs a case under `trying(Trial(index))` for each candidate tile,
-asks for the `finalists`, checks and times those in full, and gives the times to `save`.
+The harness does the timing. It runs a case under `trying(TileTrial(index))` for each candidate
+tile, asks for the `finalists`, checks and times those in full, and gives the times to `save`.
 """
 
 import collections
@@ -30,7 +30,7 @@ TimedCase = tuple[Fields, Times]  # a case's kind, and its times
 
 
 @dataclass(eq=False)
-class Trial:
+class TileTrial:
     """A request to run calls with one candidate tile. A call fills in the other fields.
 
     Attributes:
@@ -46,11 +46,11 @@ class Trial:
     table: Path | None = None
 
 
-trial: Trial | None = None  # set only inside `trying`
+trial: TileTrial | None = None  # set only inside `trying`
 
 
 @contextlib.contextmanager
-def trying(new_trial: Trial) -> Iterator[None]:
+def trying(new_trial: TileTrial) -> Iterator[None]:
     """Make calls inside the block use the candidate tile that `new_trial` selects."""
     global trial
     trial = new_trial
@@ -60,7 +60,7 @@ def trying(new_trial: Trial) -> Iterator[None]:
         trial = None
 
 
-def plan_for(problem: RowProblem, target: Target, active_trial: Trial | None) -> LaunchPlan:
+def plan_for(problem: RowProblem, target: Target, active_trial: TileTrial | None) -> LaunchPlan:
     """Return the plan for `problem` from the device's table, or the plan that a trial selects.
 
     If a saved table gives a plan that the kernels cannot run, the built-in table is used instead.

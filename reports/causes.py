@@ -6,13 +6,11 @@ One bug usually breaks many cases, so a reader wants one entry and one repro for
 import collections
 import difflib
 import functools
-import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from .comparison import Comparison
+from .comparison import Change, Comparison
 from .tables import FAILING, Side, Source
 from .verdict import counted
 
@@ -20,33 +18,17 @@ from .verdict import counted
 _REFUSAL_KINDS = ("launch_limit", "compile_error")
 # Faults of these kinds quote an error from a library or a compiler, which tells their causes apart.
 _KINDS_WITH_ERROR = (*_REFUSAL_KINDS, "raised")
+_ERROR_KEY_CHARS = 60
 
 
-@dataclass(frozen=True)
-class _FaultDetails:
-    """What a stored fault says only in its message.
-
-    Attributes:
-        message: The message without the launch.
-        launch: The launch that passed a limit of the vendor, or "".
-        error_key: The start of the quoted error without its numbers and names, or "" if the fault
-            quotes none. Faults of one op and kind have one cause if their keys are equal.
-        is_refusal: Whether a compiler or a launch limit refused the kernel.
-    """
-
-    message: str
-    launch: str
-    error_key: str
-    is_refusal: bool
+def _error_key(fault: Mapping[str, Any]) -> str:
+    """Return what faults or findings of one op and kind share if they have one cause."""
+    return str(fault.get("pattern", ""))[:_ERROR_KEY_CHARS]
 
 
-def _details(fault: Mapping[str, Any]) -> _FaultDetails:
-    """Take a stored fault or finding apart. No other code in `reports` reads a message."""
-    kind = fault["kind"]
-    message, _, launch = fault["came"].partition("; the launch is ")
-    error_key = re.sub(r"[\d,]+|'.*?'", "", message)[:60] if kind in _KINDS_WITH_ERROR else ""
-    is_refusal = kind in _REFUSAL_KINDS or message.startswith("CompilationError")
-    return _FaultDetails(message, launch, error_key, is_refusal)
+def _is_refusal(fault: Mapping[str, Any]) -> bool:
+    """Return whether a compiler or a launch limit refused the kernel."""
+    return fault["kind"] in _REFUSAL_KINDS or fault.get("exception") == "CompilationError"
 
 
 def _fault_rows(side: Side) -> Iterator[dict[str, Any]]:
@@ -55,23 +37,21 @@ def _fault_rows(side: Side) -> Iterator[dict[str, Any]]:
     failing = side.table.loc[side.table["status"].isin(FAILING), [*names, "record"]]
     for row in failing.to_dict("records"):
         for fault in row["record"].get("faults", ()):
-            yield {**row, "kind": fault["kind"], "fault": fault, "details": _details(fault)}
+            yield {**row, "kind": fault["kind"], "fault": fault, "error_key": _error_key(fault)}
 
 
 def _new_fault_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     """Yield the target's faults in cases that break, and its refusals that the baseline lacks."""
-    broken_cases = set(comparison.changed("breaks")["case_id"])
+    broken_cases = set(comparison.changed(Change.BREAKS)["case_id"])
     baseline_rows = list(_fault_rows(comparison.baseline))
     baseline_faults = {(row["case_id"], row["kind"]) for row in baseline_rows}
     baseline_errors = {
-        (row["op"], row["details"].error_key)
-        for row in baseline_rows
-        if row["kind"] in _KINDS_WITH_ERROR
+        (row["op"], row["error_key"]) for row in baseline_rows if row["kind"] in _KINDS_WITH_ERROR
     }
     for row in _fault_rows(comparison.target):
         is_new_refusal = (
-            row["details"].is_refusal
-            and (row["op"], row["details"].error_key) not in baseline_errors
+            _is_refusal(row["fault"])
+            and (row["op"], row["error_key"]) not in baseline_errors
             and (row["case_id"], row["kind"]) not in baseline_faults
         )
         if row["case_id"] in broken_cases or is_new_refusal:
@@ -82,12 +62,12 @@ def _new_fault_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
 def causes_of(comparison: Comparison) -> list[dict[str, Any]]:
     """Return the causes of the target's new faults, the one with the most cases first.
 
-    These are the `causes` of `harness compare --json`, whose keys docs/cli.md lists.
+    These are the `causes` of `harness compare --json`, whose keys docs/reference/cli.md lists.
     """
     sources = {source.run: source for source in comparison.target.sources}
     groups = collections.defaultdict(list)
     for row in _new_fault_rows(comparison):
-        groups[row["op"], row["kind"], row["details"].error_key].append(row)
+        groups[row["op"], row["kind"], row["error_key"]].append(row)
     causes = [_cause(groups[key], sources) for key in sorted(groups)]
     return sorted(causes, key=lambda cause: -cause["cases"])
 
@@ -103,16 +83,15 @@ def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> 
         example, call = row["fault"], row["case_id"]
         can_run_again = not source.reference and source.evidence != "imported"
         repro = _repro_command(row, source) if can_run_again else ""
-    details = _details(example)
     return {
         "op": row["op"],
         "kind": row["kind"],
-        "launch": row["kernel"] or details.launch,
+        "launch": row["kernel"] or example.get("launch", ""),
         "gates": any(member["status"] == "fault" for member in rows),
         "cases": len({member["case_id"] for member in rows}),
         "evidence": row["evidence"],
         "call": call,
-        "came": details.message,
+        "came": example["came"],
         "due": example.get("due", ""),
         "repro": repro,
     }
@@ -126,7 +105,7 @@ def _closest_finding(row: Mapping[str, Any], source: Source) -> Mapping[str, Any
         if finding["op"] == row["op"]
         and finding["repro"]
         and row["kind"] in (finding["kind"], *finding["also"])
-        and _details({**finding, "kind": row["kind"]}).error_key == row["details"].error_key
+        and _error_key(finding) == row["error_key"]
     ]
 
     def similarity(finding: Mapping[str, Any]) -> float:

@@ -1,17 +1,30 @@
 """Lines up the results of two sides, a baseline and a target, case by case."""
 
+import enum
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import pandas as pd
 
-from .groups import MOST_OPS, some_of
+from .groups import MAX_OPS, abbreviated_list
 from .tables import FAILING, MEASURES, Side, geomean
 
 _JUDGED = ("pass", *FAILING)
 _KEY = ["op", "dtype", "case_id"]
 _TIMED = ("measured", "imported")  # The interpreter's times say nothing about a GPU.
+
+
+class Change(enum.Enum):
+    """How a case's status differs between the sides. The column `change` holds the values."""
+
+    BOTH_PASS = "both_pass"
+    BOTH_FAIL = "both_fail"
+    BREAKS = "breaks"  # it passes on the baseline and fails on the target
+    FIXED = "mended"  # it fails on the baseline and passes on the target
+    BASELINE_ONLY = "baseline_only"  # only the baseline judged it
+    TARGET_ONLY = "target_only"
+    NEITHER = "neither"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +71,14 @@ class Comparison:
         """Return whether the "baseline" or the "target" has any time from a real device."""
         return bool((self.latency[f"{role}_evidence"] != "").any())
 
-    def changed(self, change: str) -> pd.DataFrame:
-        """Return the cases with this `change`, such as "breaks"."""
-        return self.cases[self.cases["change"] == change]
+    def changed(self, *changes: Change) -> pd.DataFrame:
+        """Return the cases that have one of these changes."""
+        return self.cases[self.cases["change"].isin([change.value for change in changes])]
 
     @property
     def shared(self) -> int:
         """The number of cases that were judged on both sides."""
-        return int(self.cases["change"].isin(["both_pass", "both_fail", "breaks", "mended"]).sum())
+        return len(self.changed(Change.BOTH_PASS, Change.BOTH_FAIL, Change.BREAKS, Change.FIXED))
 
     def latency_by_op(self) -> pd.DataFrame:
         """Return each op's geometric means, the worst op first.
@@ -93,9 +106,10 @@ class Comparison:
         baseline, target = (_Scope.of(side) for side in (self.baseline, self.target))
 
         def why(change: str, op: str, dtype: str, case_id: str) -> str:
-            judging, other = (baseline, target) if change == "baseline_only" else (target, baseline)
+            on_baseline = Change(change) is Change.BASELINE_ONLY
+            judging, other = (baseline, target) if on_baseline else (target, baseline)
             label, judging_label = other.side.label, judging.side.label
-            if missing_dtype := other.side.dtype_lacked_for(case_id):
+            if missing_dtype := other.side.missing_dtype_for(case_id):
                 return f"{label} has no {missing_dtype}"
             if op not in other.ops:
                 return f"{label} has no verdicts on the op"
@@ -110,30 +124,32 @@ class Comparison:
 
     def _why_one_sided(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Return which side judged each case, and the other side's status and reason."""
-        on_baseline = rows["change"] == "baseline_only"
+        on_baseline = rows["change"] == Change.BASELINE_ONLY.value
         other = rows["target_status"].where(on_baseline, rows["baseline_status"])
         reason = rows["target_detail"].where(on_baseline, rows["baseline_detail"])
         return pd.DataFrame(
             {
-                "judged_on": rows["change"].str.removesuffix("_only"),
+                "judged_on": on_baseline.map({True: "baseline", False: "target"}),
                 "on_the_other_side": other,
                 "reason": reason.mask(other == "absent", self._why_absent(rows)),
             }
         )
 
     @functools.cached_property
-    def left_on_target(self) -> pd.DataFrame:
+    def unjudged_on_target(self) -> pd.DataFrame:
         """The cases that pass on the baseline and were not judged on the target, with a reason."""
-        rows = self.changed("baseline_only")
+        rows = self.changed(Change.BASELINE_ONLY)
         rows = rows[rows["baseline_status"] == "pass"]
         return rows.assign(reason=self._why_one_sided(rows)["reason"])
 
     def one_sided(self) -> pd.DataFrame:
         """Count the cases that only one side judged, by side and reason."""
-        rows = self.cases[self.cases["change"].str.endswith("_only")]
+        rows = self.changed(Change.BASELINE_ONLY, Change.TARGET_ONLY)
         explained = self._why_one_sided(rows)
         summary = explained.assign(op=rows["op"]).groupby(list(explained.columns))["op"]
-        counts = summary.agg(cases="size", ops=lambda ops: some_of(sorted(set(ops)), MOST_OPS))
+        counts = summary.agg(
+            cases="size", ops=lambda ops: abbreviated_list(sorted(set(ops)), MAX_OPS)
+        )
         return counts.reset_index().sort_values("cases", ascending=False)
 
 
@@ -175,15 +191,15 @@ def _verdicts(side: Side) -> pd.DataFrame:
     )
 
 
-def _change(baseline: str, target: str) -> str:
-    """Return the value of the column `change` for a case with these two statuses."""
+def _change(baseline: str, target: str) -> Change:
+    """Return the change of a case with these two statuses."""
     if baseline not in _JUDGED:
-        return "target_only" if target in _JUDGED else "neither"
+        return Change.TARGET_ONLY if target in _JUDGED else Change.NEITHER
     if target not in _JUDGED:
-        return "baseline_only"
+        return Change.BASELINE_ONLY
     if baseline == "pass":
-        return "both_pass" if target == "pass" else "breaks"
-    return "mended" if target == "pass" else "both_fail"
+        return Change.BOTH_PASS if target == "pass" else Change.BREAKS
+    return Change.FIXED if target == "pass" else Change.BOTH_FAIL
 
 
 def _cases(baseline: Side, target: Side) -> pd.DataFrame:
@@ -193,7 +209,8 @@ def _cases(baseline: Side, target: Side) -> pd.DataFrame:
         cases[texts] = cases[texts].fillna("")
         cases[f"{side}_status"] = cases[f"{side}_status"].fillna("absent")
     changes = map(_change, cases["baseline_status"], cases["target_status"])
-    cases.insert(3, "change", pd.Series(list(changes), index=cases.index, dtype=object))
+    values = [change.value for change in changes]
+    cases.insert(3, "change", pd.Series(values, index=cases.index, dtype=object))
     return cases
 
 
@@ -258,11 +275,11 @@ def _warnings(baseline: Side, target: Side) -> Iterator[str]:
         yield f"The runs are of several versions of the kernels: source hash {listed[0]}."
     for side in sides:
         for measure, rows in side.table[side.table["earlier_version"]].groupby("measure")["op"]:
-            results = f"{len(rows):,} {measure} results of {some_of(list(rows.unique()))}"
+            results = f"{len(rows):,} {measure} results of {abbreviated_list(list(rows.unique()))}"
             yield f"{side.label}: {results} are of an earlier version."
         flagged = side.rows("latency").query("flags != ''")
         for flags, group in flagged.groupby("flags"):
-            ops = some_of(list(group["op"].unique()))
+            ops = abbreviated_list(list(group["op"].unique()))
             yield f"{side.label}: {len(group)} timing(s) of {ops} are flagged {flags}."
 
 

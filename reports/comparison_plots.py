@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from .comparison import Comparison
-from .groups import MOST_OPS
+from .groups import MAX_OPS
 from .hover import PlotImage
 from .scatter import Scatter, draw_scatter
 from .style import LOG_RANGE
@@ -63,7 +63,7 @@ def _draw(
 ) -> PlotImage:
     """Draw column `y` against column `x`. With many ops, draw only each op's worst case."""
     series = "side" if "side" in rows else "dtype"
-    has_many_ops = rows["op"].nunique() > MOST_OPS
+    has_many_ops = rows["op"].nunique() > MAX_OPS
     if has_many_ops:
         lower_is_worse = y.endswith(("copy", "speedup"))
         rows = rows.sort_values(y, ascending=lower_is_worse).drop_duplicates(["op", series])

@@ -7,10 +7,10 @@ from pathlib import Path
 import pandas as pd
 
 from .causes import cause_lines, causes_of
-from .comparison import Comparison
+from .comparison import Change, Comparison
 from .comparison_plots import comparison_plots
 from .grid import anchor
-from .groups import MOST_OPS
+from .groups import MAX_OPS
 from .page import MAX_ROWS, Section, write_page
 from .review import Review
 from .tables import FAILING, Side
@@ -75,7 +75,7 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
     worst = "{op}, {kind}: {came}".format(**gating[0])[:160] if gating else ""
     titles = [side.subjects[0].title for side in sides.values() if side.subjects]
     notes = [*_unjudged_notes(comparison), " against ".join(titles[::-1])]
-    if failing_on_both := len(comparison.changed("both_fail")):
+    if failing_on_both := len(comparison.changed(Change.BOTH_FAIL)):
         notes.insert(0, f"{failing_on_both:,} fail on both")
     summary = _summary(comparison)
     return Verdict("", summary, len(gating), doubts, worst, link=_CAUSES_ANCHOR, notes=notes)
@@ -83,7 +83,7 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
 
 def _unjudged_notes(comparison: Comparison) -> list[str]:
     """Return a note on the cases that pass on the baseline but were not judged on the target."""
-    reasons = comparison.left_on_target["reason"].value_counts()
+    reasons = comparison.unjudged_on_target["reason"].value_counts()
     if reasons.empty:
         return []
     shown = [f"{count:,} x {reason}" for reason, count in reasons[:_MAX_REASONS].items()]
@@ -102,24 +102,23 @@ def _summary(comparison: Comparison) -> str:
         return f"No case was judged on both {baseline} and {target}."
     evidence = ", ".join(sorted(set(comparison.cases["target_evidence"]) - {""}))
     where = f"{target} ({evidence})"
-    if count := len(comparison.changed("breaks")):
+    if count := len(comparison.changed(Change.BREAKS)):
         breaks = "1 case breaks" if count == 1 else f"{count:,} cases break"
         return f"{breaks} on {where}, of {comparison.shared:,} that {baseline} has judged too."
     if causes_of(comparison):
         return f"Some launches are refused on {where}, and not on {baseline}."
-    return (
-        f"Nothing breaks on {where}: {len(comparison.changed('both_pass')):,} cases pass on both."
-    )
+    passing = len(comparison.changed(Change.BOTH_PASS))
+    return f"Nothing breaks on {where}: {passing:,} cases pass on both."
 
 
 def _failure_sections(comparison: Comparison) -> Iterator[Section]:
     """Yield a table for each way in which a case can fail on one side or both."""
     baseline, target = comparison.baseline.label, comparison.target.label
     for change, title, side in (
-        ("breaks", f"Each case that passes on {baseline} and fails on {target}", "target"),
-        ("mended", f"Fails on {baseline}, passes on {target}", "baseline"),
-        ("both_fail", "Fails on both", "target"),
-        ("target_only", f"Fails on {target}, not judged on {baseline}", "target"),
+        (Change.BREAKS, f"Each case that passes on {baseline} and fails on {target}", "target"),
+        (Change.FIXED, f"Fails on {baseline}, passes on {target}", "baseline"),
+        (Change.BOTH_FAIL, "Fails on both", "target"),
+        (Change.TARGET_ONLY, f"Fails on {target}, not judged on {baseline}", "target"),
     ):
         rows = comparison.changed(change)
         if not (rows := rows[rows[f"{side}_status"].isin(FAILING)]).empty:
@@ -186,7 +185,7 @@ def _speed_sections(comparison: Comparison) -> Iterator[Section]:
 def _cause_sections(comparison: Comparison) -> Iterator[Section]:
     """Yield what breaks on the target by cause: in full for a few ops, and as tables for many."""
     causes, target = causes_of(comparison), comparison.target.label
-    if len({cause["op"] for cause in causes}) > MOST_OPS:
+    if len({cause["op"] for cause in causes}) > MAX_OPS:
         table = pd.DataFrame(causes)
         ops = table.groupby("op", sort=False).agg(
             kinds=("kind", lambda kinds: " ".join(dict.fromkeys(kinds))), cases=("cases", "sum")

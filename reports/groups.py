@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-MOST_OPS = 12  # With more ops, findings are shown by cause, and each op has its own page.
+MAX_OPS = 12  # With more ops, findings are shown by cause, and each op has its own page.
 _SILENT_CLASSES = ("memory", "value")  # Faults of these classes raise no error.
 
 
@@ -31,7 +31,7 @@ def by_cause(findings: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return silent + others
 
 
-def some_of(names: list[str], most: int = 8) -> str:
+def abbreviated_list(names: list[str], most: int = 8) -> str:
     """List at most `most` names and count the rest: "a, b and 5 more"."""
     listed = ", ".join(names[:most])
     return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed

@@ -47,7 +47,7 @@ def _unreviewed_suites(side: Side, reviews: Sequence[Review]) -> Iterator[JUnitS
     reviewed_runs |= {source.run for source in side.sources if source.nightly}
     unreviewed = side.table[~side.table["run"].isin(reviewed_runs)]
     for subject in side.subjects:
-        if subject.impl.endswith(" (base)"):  # the older commit in a run with `--against`
+        if subject.is_base:
             continue
         rows = unreviewed[unreviewed["impl"] == subject.impl]
         verdict = vendor.verdict(side, subject, rows)

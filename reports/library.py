@@ -8,7 +8,7 @@ import pandas as pd
 
 from . import faults, tables, vendor
 from .grid import anchor, link_column
-from .groups import by_cause, falls_back, some_of
+from .groups import abbreviated_list, by_cause, falls_back
 from .page import Section, write_page
 from .tables import Side
 from .text import folder_name
@@ -40,7 +40,8 @@ def _coverage_section(side: Side) -> Section:
         pairs = zip(impl_rows["op"], impl_rows["dispatches"].str.split(), strict=True)
         if fallback_ops := sorted({op for op, names in pairs if falls_back(op, names)}):
             lines.append(
-                f"In some cases these ops of {impl} fall back on aten: {some_of(fallback_ops, 40)}."
+                f"In some cases these ops of {impl} fall back on aten: "
+                f"{abbreviated_list(fallback_ops, 40)}."
             )
     return Section(f"Coverage on {side.title}", lines, tables.coverage(side), in_markdown=True)
 
@@ -54,7 +55,11 @@ def _cause_sections(side: Side) -> Iterator[Section]:
     ]
     if rows:
         table = pd.DataFrame(rows, columns=["cause", "impl", "ops", "op"])
-        summary = table.groupby(["cause", "impl", "ops"], sort=False)["op"].agg(list).map(some_of)
+        summary = (
+            table.groupby(["cause", "impl", "ops"], sort=False)["op"]
+            .agg(list)
+            .map(abbreviated_list)
+        )
         lines = ["Silent faults come first, and then the causes that affect the most ops."]
         title = f"Faults on {side.title}, by cause"
         yield Section(title, lines, summary.rename("such_as").reset_index(), in_markdown=True)

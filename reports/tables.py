@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from .grid import GREEN, RED, colour_column, link_column
-from .groups import MOST_OPS
+from .groups import MAX_OPS
 
 FAILING = ("fault", "known_failure")
 
@@ -110,13 +110,14 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Subject:
+class SideImplementation:
     """One implementation on a side, with the title and the doubts for its verdict."""
 
     impl: str
     title: str
     newest_run: str
     doubts: tuple[str, ...] = ()
+    is_base: bool = False  # whether it is the older commit in a run with `--against`
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Side:
     label: str
     table: pd.DataFrame
     sources: tuple[Source, ...]
-    subjects: tuple[Subject, ...] = ()
+    subjects: tuple[SideImplementation, ...] = ()
     missing_dtypes: tuple[str, ...] = ()
 
     @property
@@ -148,9 +149,9 @@ class Side:
 
     @property
     def has_many_ops(self) -> bool:
-        return self.table["op"][self.table["status"] != "not_provided"].nunique() > MOST_OPS
+        return self.table["op"][self.table["status"] != "not_provided"].nunique() > MAX_OPS
 
-    def dtype_lacked_for(self, case_id: str) -> str:
+    def missing_dtype_for(self, case_id: str) -> str:
         """Return the dtype that keeps the device from running the case, if there is one."""
         return next(
             (name for name in self.missing_dtypes if re.search(rf"\b{name}\b", case_id)), ""

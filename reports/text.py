@@ -38,7 +38,7 @@ def workload_line(row: Mapping[str, Any]) -> str:
     line = "These ops take {aten_ms:.4g} ms a step with aten and {ms:.4g} ms with {impl}"
     line = line.format(**row)
     if row["evidence"] == "emulated":
-        line += ", on the CPU and in Triton's interpreter, which says nothing of a card"
+        line += ", on the CPU and in Triton's interpreter, which says nothing about a GPU"
     if count := row["calls_left_out"]:
         line += f". Both totals leave out {count:g} call(s) a step that are wrong, skipped or empty"
     return f"{line}."

@@ -10,16 +10,16 @@ import pandas as pd
 
 from . import faults, tables
 from .grid import link_column
-from .groups import some_of
+from .groups import abbreviated_list
 from .hover import PlotImage
 from .page import Section
 from .plots import Plot, draw
-from .tables import FAILING, Side, Subject
+from .tables import FAILING, Side, SideImplementation
 from .text import workload_line
 from .verdict import Verdict, counted
 
 
-def verdict(side: Side, subject: Subject, rows: pd.DataFrame) -> Verdict:
+def verdict(side: Side, subject: SideImplementation, rows: pd.DataFrame) -> Verdict:
     """Return the verdict on `rows`, which are results of `subject` on `side`."""
     rows = rows[~rows["earlier_version"]]
     # The harness checks the results that it times, but an imported time proves nothing about them.
@@ -195,5 +195,6 @@ def opening_lines(side: Side) -> list[str]:
     absent = side.table[side.table["status"] == "not_provided"].groupby("impl")["op"].unique()
     lines = [*map(str, side.sources), *side.notes]
     return lines + [
-        f"Not provided by {impl}: {some_of(list(ops), 40)}." for impl, ops in absent.items()
+        f"Not provided by {impl}: {abbreviated_list(list(ops), 40)}."
+        for impl, ops in absent.items()
     ]

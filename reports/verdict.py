@@ -17,7 +17,7 @@ def exit_status(failing: int, doubts: Sequence[str]) -> int:
     return IN_DOUBT if doubts else GOOD
 
 
-def gravest(statuses: Iterable[int]) -> int:
+def worst_status(statuses: Iterable[int]) -> int:
     """Return the worst of some exit statuses: a failure is worse than a doubt."""
     return max(statuses, key=(GOOD, IN_DOUBT, FAILING).index, default=GOOD)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from reports import comparison_report, text
 from reports.causes import causes_of
-from reports.comparison import Comparison
+from reports.comparison import Change, Comparison
 from reports.comparison import compare as compare_sides
 from reports.review import Review
 from reports.tables import Side
@@ -176,8 +176,8 @@ def compare(
                 "causes": causes_of(result),
                 "verdict": str(verdict),
                 "reviews": [review_json(review)] if review else [],
-                "breaks": _table_json(result.changed("breaks")),
-                "mended": _table_json(result.changed("mended")),
+                "breaks": _table_json(result.changed(Change.BREAKS)),
+                "mended": _table_json(result.changed(Change.FIXED)),
                 "errors": _table_json(result.errors),
                 "latency": _table_json(result.latency),
                 "one_sided": _table_json(result.one_sided()),

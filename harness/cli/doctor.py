@@ -12,6 +12,7 @@ from .. import __version__
 from ..devices.triton_internals.building import ascend
 from ..devices.vendors.facts import VENDORS, vendor_named
 from ..model.errors import HarnessError, root_cause
+from ..model.foreign_messages import mentions_ascend
 from ..model.settings import DEFAULT_IMPL, Settings
 from ..project import implementations
 from ..project.config import load_settings
@@ -37,8 +38,8 @@ _ADVICE = {
     "settings": "correct [tool.harness] in pyproject.toml",
     "harness": "send us this file",
     "device": "check the driver, and that torch is your vendor's build; --vendor cpu needs no GPU",
-    "triton": "install the Triton that goes with this torch (see docs/vendors.md)",
-    "patches": "install a Triton that the interpreter supports (see docs/interpreter.md)",
+    "triton": "install the Triton that goes with this torch (see docs/reference/deployment.md)",
+    "patches": "install a Triton that the interpreter supports (see docs/reference/interpreter.md)",
     "dtypes": "leave the missing ones out with --dtype",
     "events": "timing falls back on synchronised wall time, and says so",
     "generator": "leave exponential_ out with --op, and send us this file",
@@ -71,15 +72,14 @@ def _diagnose(vendor: str) -> Iterator[Diagnosis]:
     try:
         from ..devices.vendors import adapters
         from ..service import probes
-        from ..service.requests import Environment, Probe
+        from ..service.requests import Environment, RunProbe
         from ..workers.pool import Pool
         from ..workers.setup import Setup
         from ..workers.watch import WorkerLostError
         from ..workers.worker import Worker
     except Exception as error:
         message = " ".join(dict.fromkeys(map(str, (error, root_cause(error)))))
-        mentions_ascend = "npu" in message.lower() or "ascend" in message.lower()
-        yield Diagnosis("cann" if mentions_ascend else "torch", False, message)
+        yield Diagnosis("cann" if mentions_ascend(message) else "torch", False, message)
         return
     try:
         vendor = vendor or adapters.detect()
@@ -88,7 +88,7 @@ def _diagnose(vendor: str) -> Iterator[Diagnosis]:
         is_cann = vendor in ("", "ascend") and _ascend_fails_to_load()
         yield Diagnosis("cann" if is_cann else "device", False, str(error))
         return
-    if vendor == "cpu" or VENDORS[vendor].met_its_card:
+    if vendor == "cpu" or VENDORS[vendor].tested_on_hardware:
         yield Diagnosis("device", True, vendor)
     else:
         yield Diagnosis("device", True, f"{vendor}, whose adapter has never run on a real device")
@@ -102,7 +102,9 @@ def _diagnose(vendor: str) -> Iterator[Diagnosis]:
         yield Diagnosis("triton", True, versions)
         for name in probes.PROBES:
             try:
-                detail = pool.submit(lambda worker, probe: worker.ask(probe), Probe(name)).result()
+                detail = pool.submit(
+                    lambda worker, probe: worker.ask(probe), RunProbe(name)
+                ).result()
                 yield Diagnosis(name, True, detail)
             except WorkerLostError as lost:
                 yield Diagnosis(name, False, str(lost))

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from reports.groups import MOST_OPS, by_cause, some_of
+from reports.groups import MAX_OPS, abbreviated_list, by_cause
 from reports.verdict import counted, repro_doubt
 
 from ..model.header import Finding
@@ -41,6 +41,7 @@ def detail_lines(finding: Finding) -> Iterator[str]:
         "call": finding.call,
         "actual": finding.actual,
         "expected": finding.expected,
+        "launch": finding.launch,
         "suggests": finding.suggests,
         "also as": ", ".join(finding.also),
     }
@@ -67,7 +68,7 @@ def announce(finding: Finding) -> None:
 
 def show(findings: Sequence[Finding]) -> None:
     """Print each finding or, if many ops have one, only the ops of each cause."""
-    if len({finding.op for finding in findings}) <= MOST_OPS:
+    if len({finding.op for finding in findings}) <= MAX_OPS:
         for finding in findings:
             fault = f"{finding.op}: {finding.kind} ({finding.category})"
             cases = f"{counted(finding.cases, 'case')} of {finding.impl}"
@@ -77,7 +78,7 @@ def show(findings: Sequence[Finding]) -> None:
     for cause in by_cause(msgspec.to_builtins(findings)):
         ops, kinds = counted(len(cause["ops"]), "op"), ", ".join(cause["kinds"])
         say(f"\n{cause['cause']}: {ops} of {cause['impl']} ({kinds})", "bold red")
-        say(f"  {some_of(cause['ops'])}")
+        say(f"  {abbreviated_list(cause['ops'])}")
     say("\n`harness report` has each finding, on a page for its op.")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from reports.verdict import gravest
+from reports.verdict import worst_status
 
 from ..devices.triton_internals.building import ascend
 from ..model.errors import HarnessError
@@ -47,14 +47,14 @@ def conclude(summaries: Sequence[JobSummary], as_json: bool, **more_json: Any) -
     runs = [summary.run for summary in summaries]
     command, settings = runs[0].header.command, runs[0].settings
     all_findings = [finding for summary in summaries for finding in summary.findings]
-    status = gravest(summary.exit_status for summary in summaries)
+    status = worst_status(summary.exit_status for summary in summaries)
     report = None
     if command in ("run", "nightly") or settings.against:
         from .reporting import show_verdicts, write_report  # it imports pandas
 
         report = write_report(runs[0].folder.parent, None, runs)
         if report["reviews"]:
-            status = gravest(review["status"] for review in report["reviews"])
+            status = worst_status(review["status"] for review in report["reviews"])
     if settings.annotate:
         for finding in all_findings:
             print(findings.annotation(finding))

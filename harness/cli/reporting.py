@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reports.review import Review, times_of
-from reports.verdict import gravest
+from reports.verdict import worst_status
 
 from ..model.errors import HarnessError
 from ..model.record import Evidence
@@ -92,7 +92,7 @@ def show_verdicts(answer: dict[str, Any], include_passing: bool) -> None:
 
 def report(as_json: bool, store: str | None, out: Path | None, gate: bool) -> int:
     answer = write_report(Path(load_settings(store=store).store), out)
-    status = gravest(entry["status"] for entry in answer["verdicts"]) if gate else 0
+    status = worst_status(entry["status"] for entry in answer["verdicts"]) if gate else 0
     if as_json:
         print_json({**answer, "exit_status": status})
     else:

@@ -72,6 +72,7 @@ class OtherFault(msgspec.Struct, frozen=True, omit_defaults=True, rename=JSON_KE
     actual: str
     kernel: str = ""
     architecture: str = ""
+    pattern: str = ""  # as in `Fault`
 
 
 class UncheckedGradients(msgspec.Struct, frozen=True):
@@ -83,7 +84,7 @@ class UncheckedGradients(msgspec.Struct, frozen=True):
 
 
 class JobSummary:
-    """What the command reports of one finished job. docs/formats.md describes its JSON.
+    """What the command reports of one finished job. docs/reference/cli.md describes its JSON.
 
     Attributes:
         rows: For each measure, a row of counts and figures for each implementation and op.
@@ -208,7 +209,14 @@ def _other_faults(job: "Job") -> list[OtherFault]:
     explained = job.journal.run.header.explained
     return [
         OtherFault(
-            r.impl, r.op, fault.kind, r.case_id, str(fault), r.kernel, r.kernel and r.architecture
+            r.impl,
+            r.op,
+            fault.kind,
+            r.case_id,
+            str(fault),
+            r.kernel,
+            r.kernel and r.architecture,
+            fault.pattern or "",
         )
         for r in job.journal.records
         if r.status == Status.FAULT

@@ -4,13 +4,12 @@ import collections
 import math
 from collections.abc import Sequence
 
-from reports.groups import some_of
+from reports.groups import abbreviated_list
 from reports.verdict import counted
 
 from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Status
 from ..model.record import CHANGING, Evidence, Measure, Record
 from ..project.implementations import EAGER_ATEN
-from ..runs.explaining.wording import without_numbers
 from ..runs.results.reach import no_kernel_lines
 from . import findings
 from .summary import (
@@ -76,10 +75,10 @@ def show_summary(summary: JobSummary) -> None:
 
 
 def _show_other_faults(faults: Sequence[OtherFault]) -> None:
-    """Print the faults. Those whose messages differ only in their numbers are printed once."""
+    """Print the faults. Those with one op, kind and pattern are printed once."""
     groups = collections.defaultdict(list)
     for fault in faults:
-        groups[fault.op, fault.kind, without_numbers(fault.actual)].append(fault)
+        groups[fault.op, fault.kind, fault.pattern].append(fault)
     for group in groups.values():
         first = group[0]
         say(f"\n{first.op}: {first.kind}, {len(group)} time(s) in {first.impl}", "bold red")
@@ -105,7 +104,7 @@ def _show_totals(impl: str, rows: Sequence[Row]) -> None:
     say()
     show_table([f"{impl}: accuracy", *totals], [["all ops", *totals.values()]])
     if impl != EAGER_ATEN and (ops := [row["op"] for row in provided if row["falls_back"]]):
-        say(f"in some cases these fall back on aten: {some_of(ops)}")
+        say(f"in some cases these fall back on aten: {abbreviated_list(ops)}")
 
 
 def _cell(value: float | str | None, template: str) -> str:
@@ -139,7 +138,7 @@ def _show_ops(measure: Measure, impl: str, rows: Sequence[Row]) -> None:
         titles = ["on changing shapes", "host (us)", "aten's", "first call (us)", "builds"]
         show_table(titles, [[r["op"], *(f"{r[n]:,.0f}" for n in CHANGING)] for r in changing])
     if absent := [row["op"] for row in rows if not row["provided"]]:
-        say(f"not provided: {some_of(absent, 12)}")
+        say(f"not provided: {abbreviated_list(absent, 12)}")
     if measure != Measure.ACCURACY:
         return
     for row in rows:

@@ -26,7 +26,7 @@ _SPECIALS = (0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 0.5, -0.0, 2.5, -30.
 
 
 @dataclass(frozen=True)
-class Request:
+class TensorRequest:
     """One tensor to be made.
 
     Attributes:
@@ -71,7 +71,9 @@ def special_distributions(tensor: TensorParameter, is_first: bool) -> Sequence[s
     return [*names, "masked", "masked_start"] if tensor.takes_neg_inf else names
 
 
-def generate(request: Request, distribution: str, ignored: Sequence[int] = ()) -> torch.Tensor:
+def generate(
+    request: TensorRequest, distribution: str, ignored: Sequence[int] = ()
+) -> torch.Tensor:
     """Return values from the seed. `ignored` has the out-of-range indices with a meaning."""
     tensor = request.tensor
     if request.dtype.is_floating_point:
@@ -89,7 +91,7 @@ def generate(request: Request, distribution: str, ignored: Sequence[int] = ()) -
     return (values.sort().values if tensor.domain == Domain.SORTED else values).to(request.dtype)
 
 
-def from_stored(request: Request, stored: torch.Tensor) -> torch.Tensor:
+def from_stored(request: TensorRequest, stored: torch.Tensor) -> torch.Tensor:
     """Return stored values, cut or repeated to the shape that is asked for."""
     tensor, values = request.tensor, resized(stored, request.shape).to(request.device)
     if tensor.below and values.shape != stored.shape:  # the range may have shrunk too
@@ -113,7 +115,7 @@ def resized(values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return values.clone(memory_format=torch.contiguous_format)
 
 
-def _floats(request: Request, distribution: str) -> torch.Tensor:
+def _floats(request: TensorRequest, distribution: str) -> torch.Tensor:
     tensor = request.tensor
     dtype = torch.float32 if request.dtype.itemsize == 1 else request.dtype  # float8 has few ops
     if tensor.domain == Domain.UNIT:
@@ -132,14 +134,14 @@ def _floats(request: Request, distribution: str) -> torch.Tensor:
     return values * tensor.scale if distribution == PLAIN and tensor.scale != 1 else values
 
 
-def _every_pair(request: Request, choices: torch.Tensor) -> torch.Tensor:
+def _every_pair(request: TensorRequest, choices: torch.Tensor) -> torch.Tensor:
     """Return the choices in an order in which each meets each of the next tensor's."""
     index = request.elements().index
     shift = index // len(choices) * request.position + request.seed % 1000
     return choices.to(request.device)[(index + shift) % len(choices)].view(request.shape)
 
 
-def _operands(request: Request, distribution: str) -> torch.Tensor:
+def _operands(request: TensorRequest, distribution: str) -> torch.Tensor:
     """Return integers or bools for an arithmetic op.
 
     Only the first tensor gets 0 and -1, since a division by either may end the process.

@@ -153,7 +153,7 @@ class OpInputs:
     ) -> torch.Tensor:
         """Return the values of the call's tensor at this index, whether stored or generated."""
         signature = self.signature(case)
-        request = domains.Request(
+        request = domains.TensorRequest(
             tensor,
             signature.sizes_of(case),
             getattr(torch, tensor.dtype or case.dtype),

@@ -8,13 +8,14 @@ import torch
 
 from ..inputs.bits import same_bits
 from ..model.faults import CaseEndedError
+from ..model.foreign_messages import lacks_kernel
 from .oracles.bound import flatten
 
 _EXCEPTION_CLASSES = (IndexError, TypeError, ValueError, RuntimeError)
 
 
 @dataclass(frozen=True)
-class Form:
+class ResultType:
     """The shape and the dtype of one result. The dtype is None for a Python number."""
 
     shape: tuple[int, ...]
@@ -53,18 +54,13 @@ class Contract:
         may_raise: Whether it refuses only the layout, so that to refuse is right too.
     """
 
-    forms: Mapping[str, Form] = field(default_factory=dict)
+    forms: Mapping[str, ResultType] = field(default_factory=dict)
     effects: Effects = Effects()
     others: Mapping[str, Any] = field(default_factory=dict)
     raises: type[BaseException] | None = None
     message: str = ""
     no_kernel: bool = False
     may_raise: bool = False
-
-
-def lacks_kernel(error: BaseException) -> bool:
-    """Return whether aten refuses a call only because it has no kernel for the dtype."""
-    return "not implemented for" in str(error)
 
 
 def observe(
@@ -91,14 +87,14 @@ def observe(
     forms, others, returns, aliases = {}, {}, {}, {}
     for name, leaf in flatten(result).items():
         if isinstance(leaf, torch.Tensor):
-            forms[name] = Form(tuple(leaf.shape), leaf.dtype)
+            forms[name] = ResultType(tuple(leaf.shape), leaf.dtype)
             for index, tensor in enumerate(tensors):
                 if leaf is tensor and index in changes:
                     returns[name] = index
                 elif leaf.numel() and shares_storage(leaf, tensor):
                     aliases[name] = index
         elif isinstance(leaf, int | float):
-            forms[name] = Form((), None)
+            forms[name] = ResultType((), None)
         else:
             others[name] = leaf
     return Contract(forms, Effects(changes, returns, aliases), others), result

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from .oracles import steps
-from .oracles.trace import QuietMode, outputs_of
+from .oracles.trace import QuietMode
 
 
 @dataclass
@@ -53,7 +54,7 @@ class _Counter(QuietMode):
 
         kwargs, count = kwargs or {}, self.count
         result = func(*args, **kwargs)
-        tensors = [x for x in (*outputs_of(args), *outputs_of(result)) if torch.is_tensor(x)]
+        tensors = [x for x in (*tree_leaves(args), *tree_leaves(result)) if torch.is_tensor(x)]
         size = max((tensor.numel() for tensor in tensors), default=0)
         count.peak = max(count.peak, size)
         if formula := flop_registry.get(func.overloadpacket):

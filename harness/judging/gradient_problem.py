@@ -13,7 +13,8 @@ import torch
 from ..inputs.call import Call, TensorArg
 from ..inputs.distributions import make_values
 from ..inputs.layouts import place
-from .contract import Contract, Effects, Form
+from ..model.faults import GRADIENT_OF
+from .contract import Contract, Effects, ResultType
 from .oracles.bound import RESULT
 from .problem import CPU, META, Function, Problem
 
@@ -60,9 +61,9 @@ class GradientProblem(Problem):
             leaves, results = self.forward_pass(self.spec.reference, inputs, requiring_grad)
             roots = {n: x for n, x in results.items() if torch.is_tensor(x) and x.requires_grad}
             if roots:
-                upstream = [torch.ones_like(root) for root in roots.values()]
+                grad_outputs = [torch.ones_like(root) for root in roots.values()]
                 answer = torch.autograd.grad(
-                    list(roots.values()), leaves, upstream, allow_unused=True
+                    list(roots.values()), leaves, grad_outputs, allow_unused=True
                 )
                 if used := [
                     index for index, g in zip(requiring_grad, answer, strict=True) if g is not None
@@ -71,17 +72,17 @@ class GradientProblem(Problem):
         return None
 
     @property
-    def takers(self) -> list[int]:
+    def differentiated_inputs(self) -> list[int]:
         return self._graph[0]
 
     @property
-    def slopes(self) -> list[tuple[str, int]]:
+    def gradient_names(self) -> list[tuple[str, int]]:
         """Return the name of each gradient, with the index of its input."""
         args = self.forward.call.tensors
-        return [(f"the gradient of {args[index].name}", index) for index in self.takers]
+        return [(GRADIENT_OF + args[index].name, index) for index in self.differentiated_inputs]
 
     @property
-    def upstream(self) -> list[tuple[str, int]]:
+    def grad_outputs(self) -> list[tuple[str, int]]:
         """Return the name of each differentiable result, with the index of its `grad_output`."""
         return [
             (name, index)
@@ -92,7 +93,7 @@ class GradientProblem(Problem):
     def call(self) -> Call:
         """Return the forward call's leaves, and then a `grad_output` for each result."""
         given = []
-        for name, index in self.upstream:
+        for name, index in self.grad_outputs:
             form, label = self.forward.forms[name], f"grad_output of {name}"
             described = (str(form.dtype).removeprefix("torch."), self.case.layout(index))
             label = "grad_output" if name == RESULT else label
@@ -113,11 +114,13 @@ class GradientProblem(Problem):
     def contract(self) -> Contract:
         if self.forward.contract.raises:
             return self.forward.contract
-        if not self.takers:
+        if not self.differentiated_inputs:
             return Contract(raises=NoBackwardError, message="the reference has none")
         # An input that takes a gradient is changed in a copy, since a leaf cannot be.
         changes = tuple(
-            index for index in self.forward.contract.effects.changes if index not in self.takers
+            index
+            for index in self.forward.contract.effects.changes
+            if index not in self.differentiated_inputs
         )
         return Contract(effects=Effects(changes), may_raise=self.forward.contract.may_raise)
 
@@ -137,17 +140,17 @@ class GradientProblem(Problem):
         inputs = tensors[: len(self.forward.call.tensors)]
 
         def both_passes() -> Any:
-            leaves, results = self.forward_pass(function, inputs, self.takers)
+            leaves, results = self.forward_pass(function, inputs, self.differentiated_inputs)
             roots = [
                 (results[name], tensors[index])
-                for name, index in self.upstream
+                for name, index in self.grad_outputs
                 if torch.is_tensor(results.get(name)) and results[name].requires_grad
             ]
             if not roots:
                 raise NoBackwardError
             ends, given = zip(*roots, strict=True)
             gradients = torch.autograd.grad(ends, leaves, given, materialize_grads=True)
-            names = (name for name, _ in self.slopes)
+            names = (name for name, _ in self.gradient_names)
             plain = {n: x.detach() if torch.is_tensor(x) else x for n, x in results.items()}
             return plain | dict(zip(names, gradients, strict=True))
 
@@ -157,11 +160,11 @@ class GradientProblem(Problem):
         return returned
 
     @functools.cached_property
-    def forms(self) -> dict[str, Form]:
+    def forms(self) -> dict[str, ResultType]:
         args = self.forward.call.tensors
         gradients = {
-            n: Form(args[index].shape, getattr(torch, args[index].dtype))
-            for n, index in self.slopes
+            n: ResultType(args[index].shape, getattr(torch, args[index].dtype))
+            for n, index in self.gradient_names
         }
         return self.forward.forms | gradients
 

@@ -11,8 +11,9 @@ import torch
 from ..devices.vendors.adapters import Adapter
 from ..inputs.call import Call, TensorArg
 from ..inputs.layouts import blank, lay_out
+from ..model import foreign_messages
 from ..model.case import GRADIENT, HUGE, Case, shares_memory
-from .contract import Contract, Form, observe
+from .contract import Contract, ResultType, observe
 from .oracles.bound import RESULT, as_tensor, flatten
 from .oracles.oracle import Oracle, Results, Tolerance
 from .spec import Spec
@@ -22,8 +23,6 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 _MAX_CPU_ELEMENTS = 2**22
 _MAX_CPU_WORK = 2**28
 _DENSE_LAYOUTS = ("contiguous", "transposed", "permuted")
-# Words in a refusal on the CPU which suggest that a GPU would take the call.
-_SIGNS_OF_A_GAP = ("not implemented", "notimplemented", "cuda", "backend", "device")
 
 Function = Callable[..., Any]
 
@@ -94,12 +93,12 @@ class Problem:
         return RESULT if alone else f"{self.call.tensors[index].name} after the call"
 
     @functools.cached_property
-    def forms(self) -> dict[str, Form]:
+    def forms(self) -> dict[str, ResultType]:
         """Return the form of each of the `results` that is judged."""
         effects, args = self.contract.effects, self.call.tensors
         forms = {n: form for n, form in self.contract.forms.items() if n not in effects.returns}
         for index in effects.changes:
-            forms[self.changed_name(index)] = Form(
+            forms[self.changed_name(index)] = ResultType(
                 args[index].shape, getattr(torch, args[index].dtype)
             )
         return {name: form for name, form in forms.items() if name not in self.unspecified}
@@ -112,7 +111,7 @@ class Problem:
             self._oracles[tolerance] = self.spec.oracle(self, tolerance)
         return self._oracles[tolerance]
 
-    def own_results(self) -> Results | None:
+    def device_results(self) -> Results | None:
         """Return the reference's results on the device, or None if it cannot compute them there."""
         if self._device_results:
             return self._device_results[0]
@@ -144,8 +143,8 @@ class Problem:
         contract = self._contract_on(device)
         # The meta device has no values, and the CPU lacks some kernels that a GPU has.
         may_need_gpu = self.adapter.on_gpu and not self.spec.strict_refusals
-        signs = any(sign in contract.message.lower() for sign in _SIGNS_OF_A_GAP)
-        if contract.raises and (device == META or (may_need_gpu and signs)):
+        may_work = may_need_gpu and foreign_messages.may_work_on_gpu(contract.message)
+        if contract.raises and (device == META or may_work):
             return self._contract_on(self.adapter.device)
         return contract
 

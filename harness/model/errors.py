@@ -16,8 +16,3 @@ class BrokenReferenceError(BaseException):
 def root_cause(error: BaseException) -> BaseException:
     """Return the exception at the end of the chain of `raise ... from`."""
     return error if error.__cause__ is None else root_cause(error.__cause__)
-
-
-def is_out_of_host_memory(error: BaseException) -> bool:
-    """Return whether host memory ran out. torch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import UNSET, UnsetType
+
+from . import foreign_messages
 
 # The documented JSON keys that differ from the names of their fields.
 JSON_KEYS = {"actual": "came", "expected": "due", "category": "class"}
@@ -35,7 +38,7 @@ class FaultClass(TextEnum):
 
 
 class Kind(TextEnum):
-    """What is wrong with a call. docs/findings.md describes each kind."""
+    """What is wrong with a call. docs/reference/findings.md describes each kind."""
 
     WRONG_VALUE = "wrong_value"
     NON_FINITE = "non_finite"
@@ -136,6 +139,10 @@ KINDS: dict[str, tuple[FaultClass, str]] = {
     Kind.REPORTED: (FaultClass.CRASH, "the tool that the run was imported from reports a failure"),
 }
 
+# A fault of these kinds quotes an error, whose `pattern` tells one cause from another.
+KINDS_WITH_ERROR = (Kind.RAISED, Kind.LAUNCH_LIMIT, Kind.COMPILE_ERROR)
+IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")  # as values of `Fault.exception`
+GRADIENT_OF = "the gradient of "  # followed by an input's name, this names a backward pass's result
 RACE_HINT = "a program reads what another writes in the same launch, with no atomic between them"
 
 
@@ -159,7 +166,7 @@ NO_BACKWARD = "gradients were not checked"
 
 
 class Obstacle(TextEnum):
-    """What kept a case from being checked. docs/verdicts.md says what each means for a pass."""
+    """What kept a case from being checked. docs/reference/verdicts.md describes each."""
 
     BUDGET = "budget"
     HANGS = "hangs"  # the op has hung too often
@@ -175,7 +182,7 @@ class Obstacle(TextEnum):
 
 
 class Flag(TextEnum):
-    """A remark on a verdict or a time. docs/formats.md and docs/timing.md describe each."""
+    """A remark on a verdict or a time. docs/reference/formats.md describes each."""
 
     # On a pass. The first two mean that no value was compared.
     BOTH_RAISE = "both_raise"
@@ -208,13 +215,25 @@ class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
     expected: str = ""
     hint: str = ""  # what the pattern of the errors suggests about their cause
     known: bool = False  # the user has listed it as a known failure
-    result: str | msgspec.UnsetType = msgspec.UNSET  # which result, where a call has several
+    # The fields below are stored only where they apply.
+    result: str | UnsetType = UNSET  # which result, where a call has several
+    gradient_of: str | UnsetType = UNSET  # the input whose gradient that result is
+    exception: str | UnsetType = UNSET  # the name of the type of the exception that was raised
+    pattern: str | UnsetType = UNSET  # the quoted error without its numbers and quoted names
+    launch: str | UnsetType = UNSET  # the launch that exceeds a limit of the vendor
+    precision: str | UnsetType = UNSET  # an undeclared precision that would explain the error
+    may_race: bool | UnsetType = UNSET  # a program reads what another writes in the same launch
 
     def replace(self, **changes: Any) -> "Fault":
         return msgspec.structs.replace(self, **changes)
 
+    def with_hint(self, hint: str, **changes: Any) -> "Fault":
+        """Return the fault with one more hint, and with any other fields changed."""
+        return self.replace(hint=f"{self.hint}; {hint}" if self.hint else hint, **changes)
+
     def __str__(self) -> str:
-        return f"{self.actual}; expected: {self.expected}" if self.expected else self.actual
+        text = f"{self.actual}; the launch is {self.launch}" if self.launch else self.actual
+        return f"{text}; expected: {self.expected}" if self.expected else text
 
 
 @dataclass(frozen=True)
@@ -240,7 +259,7 @@ class Outcome:
     def compared_nothing(self) -> bool:
         return not NOTHING_COMPARED.isdisjoint(self.flags)
 
-    def showing(self, kind: str) -> list[Fault]:
+    def unfixed_faults(self, kind: str) -> list[Fault]:
         """Return the faults that show that a fault of `kind` is not yet fixed.
 
         A partial fix can turn one kind into another, so every fault counts, except a breach of
@@ -266,9 +285,11 @@ def outcome_of(faults: Iterable[Fault], **figures: Any) -> Outcome:
     return Outcome(status, tuple(first_of_kind.values()), **figures)
 
 
-def failed(kind: str, actual: str, expected: str = "") -> Outcome:
-    """Return the outcome of a case that has one fault."""
-    return Outcome(Status.FAULT, (Fault(Kind(kind), actual, expected),))
+def failed(kind: str, actual: str, expected: str = "", **fields: Any) -> Outcome:
+    """Return the outcome of a case that has one fault. `fields` are further fields of `Fault`."""
+    if kind in KINDS_WITH_ERROR:
+        fields["pattern"] = foreign_messages.pattern_of(actual)
+    return Outcome(Status.FAULT, (Fault(Kind(kind), actual, expected, **fields),))
 
 
 class CaseEndedError(Exception):
@@ -299,7 +320,7 @@ def harness_work(task: str) -> Iterator[None]:
     except CaseEndedError:
         raise
     except Exception as error:
-        if "out of memory" in str(error).lower():
+        if foreign_messages.is_out_of_memory(error):
             raise
         first_line = next(iter(str(error).splitlines()), "")
         cause = f"{type(error).__name__}: {first_line}"

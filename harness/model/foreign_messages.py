@@ -5,6 +5,7 @@ one it was. The text changes between versions, and this is then the file to brin
 """
 
 import dis
+import re
 
 # Triton refuses a tile with too many elements, or the driver refuses a grid or a block.
 _REFUSED_LAUNCH = ("exceeds triton maximum tensor numel", "[CUDA]: invalid argument")
@@ -43,6 +44,17 @@ _NO_BUILD_TOOL = (
     "CUDA_HOME environment variable is not set",
     "ROCM_HOME environment variable is not set",
 )
+_OUT_OF_GPU_MEMORY = re.compile("OutOfMemoryError|(CUDA|HIP|NPU)( error:)? out of memory")
+# Words in a refusal on the CPU which suggest that a GPU would take the call.
+_MAY_WORK_ON_GPU = ("not implemented", "notimplemented", "cuda", "backend", "device")
+# What a GPU's aten says of a call that only the CPU takes: it has no such kernel, an argument must
+# stay on the CPU, or a norm's statistics must be float32.
+_WORKS_ONLY_ON_CPU = re.compile("Could not run|on cpu|Float but (got|found)", re.IGNORECASE)
+
+
+def pattern_of(message: str) -> str:
+    """Return a message without what varies between cases: numbers, quoted names and dtypes."""
+    return re.sub(r"[\d,]+|'.*?'|torch\.\w+", "", message)
 
 
 def _mentions(error: BaseException, phrases: tuple[str, ...]) -> bool:
@@ -71,6 +83,46 @@ def is_missing_gpu(error: BaseException) -> bool:
 def is_missing_build_tool(error: BaseException) -> bool:
     """Return whether torch cannot build an extension because this machine lacks a tool."""
     return _mentions(error, _NO_BUILD_TOOL)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether the message says that memory ran out, on any device."""
+    return "out of memory" in str(error).lower()
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """Return whether torch's allocator or the driver says that the GPU's memory ran out."""
+    return bool(_OUT_OF_GPU_MEMORY.search(f"{type(error).__name__}: {error}"))
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    """Return whether host memory ran out. torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+
+
+def lacks_kernel(error: BaseException) -> bool:
+    """Return whether aten refuses a call only because it has no kernel for the dtype."""
+    return "not implemented for" in str(error)
+
+
+def is_unresizable_out(error: BaseException) -> bool:
+    """Return whether aten tried to resize an `out` tensor whose storage is fixed."""
+    return "not resizable" in str(error)
+
+
+def may_work_on_gpu(refusal: str) -> bool:
+    """Return whether a refusal on the CPU suggests that a GPU would take the call."""
+    return any(word in refusal.lower() for word in _MAY_WORK_ON_GPU)
+
+
+def works_only_on_cpu(refusal: str) -> bool:
+    """Return whether a refusal on a GPU says that only the CPU's aten takes the call."""
+    return bool(_WORKS_ONLY_ON_CPU.search(refusal))
+
+
+def mentions_ascend(message: str) -> bool:
+    """Return whether a failed import names Ascend's software."""
+    return "npu" in message.lower() or "ascend" in message.lower()
 
 
 def is_followed_by_advice(first_line: str) -> bool:

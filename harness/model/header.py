@@ -1,4 +1,4 @@
-"""`run.json`: what is known of a run as a whole. docs/formats.md describes each field."""
+"""`run.json`: what is known of a run as a whole. docs/reference/formats.md describes each field."""
 
 from typing import Any
 
@@ -29,10 +29,7 @@ class Place(msgspec.Struct, frozen=True):
     why: str  # what points to this line
     source: str = ""  # the line's text
     certain: bool = True  # the line is stated as fact, and is not a guess
-
-    @property
-    def is_guess(self) -> bool:
-        return self.why.startswith(GUESS)
+    clue: str = ""  # `why` without its numbers; two faults with one clue have one cause
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
@@ -52,6 +49,10 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
     case: dict[str, Any] = {}  # as `Case.to_json`
     actual: str = ""
     expected: str = ""
+    exception: str = ""  # this and the next three are as in `Fault`
+    pattern: str = ""
+    launch: str = ""
+    may_race: bool = False
     suggests: str = ""  # what the failures have in common
     dtypes: tuple[str, ...] = ()  # of the failing cases
     cases: int = 1  # how many fail for this cause

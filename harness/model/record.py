@@ -1,4 +1,4 @@
-"""One line of `records.jsonl`. docs/formats.md describes each field."""
+"""One line of `records.jsonl`. docs/reference/formats.md describes each field."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""What a job is asked to do. docs/cli.md describes each setting."""
+"""What a job is asked to do. docs/reference/settings.md describes each setting."""
 
 import fnmatch
 from typing import Any, NamedTuple
@@ -71,7 +71,7 @@ class Settings(msgspec.Struct, frozen=True):
     known_failures_file: str = ""
 
     @property
-    def own_cases(self) -> bool:
+    def has_users_cases(self) -> bool:
         """Whether the user has chosen the cases."""
         return bool(self.cases or self.shape or self.failed)
 

@@ -21,7 +21,6 @@ from ..model.settings import DEFAULT_IMPL
 from .needs import Needs
 
 ROOT = Path(__file__).resolve().parents[2]
-OURS = DEFAULT_IMPL
 _DEFAULT_PATH = ROOT / DEFAULT_IMPL
 OUR_PACKAGES = ("harness", "reports", DEFAULT_IMPL)
 
@@ -42,6 +41,7 @@ class Implementation:
     module: str = ""  # set if it is imported by name
     root: str = ""  # the folder that its imports start from, if not the current one
     search: tuple[str, ...] = ()  # more such folders
+    is_base: bool = False  # whether it is the older side of `--against` or of a bisection
 
     @property
     def is_default(self) -> bool:
@@ -173,7 +173,7 @@ def _as_base(base: Implementation, change: Implementation) -> Implementation:
     parts, root = Path(base.path).parts, ""
     if relative and parts[-len(relative) :] == relative:
         root = str(Path(*parts[: -len(relative)]))
-    return dataclasses.replace(base, name=base.name + BASE, root=root)
+    return dataclasses.replace(base, name=base.name + BASE, root=root, is_base=True)
 
 
 def _resolve(given: str, flag: str = "--impl") -> Implementation:

@@ -24,11 +24,11 @@ from ..inputs.layouts import place
 from ..judging.checks.calls import Subject
 from ..judging.checks.values import rounds
 from ..judging.oracles import bound
-from ..judging.oracles.oracle import Distribution
+from ..judging.oracles.oracle import RandomOracle
 from ..judging.oracles.values import ValueOracle
 from ..judging.problem import CPU, Problem
 from ..model.case import ATEN, Case
-from ..model.faults import RACE_HINT, Kind
+from ..model.faults import IMPORT_ERRORS, Kind
 from ..project import implementations
 from ..workers.setup import Setup
 from .requests import Script, WriteRepro
@@ -76,7 +76,7 @@ def script(
         kind in _NEED_GUARDS
         or case.scenario
         or request.after
-        or RACE_HINT in request.finding.suggests
+        or request.finding.may_race
         or not as_offered
         or case.op.startswith(ATEN)
         or (kind == Kind.LAUNCH_LIMIT and setup.interpreted)
@@ -92,6 +92,7 @@ def script(
     text = environment.from_string(template).render(
         finding=request.finding,
         needs_harness=standalone is None,
+        is_import_error=request.finding.exception in IMPORT_ERRORS,
         case=case.to_json(),
         after=[earlier.to_json() for earlier in request.after],
         setup=setup,
@@ -116,7 +117,7 @@ def _standalone_context(subject: Subject, problem: Problem) -> dict[str, Any] | 
     if arguments is None:
         return None
     oracle = None if problem.contract.raises else problem.oracle(subject.tolerance)
-    if isinstance(oracle, Distribution):
+    if isinstance(oracle, RandomOracle):
         context = _sampler_context(problem.call, oracle)
     else:
         context = _values_context(subject, problem)
@@ -145,7 +146,7 @@ def _arguments_source(call: Call) -> str | None:
     return ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
 
 
-def _sampler_context(call: Call, oracle: Distribution) -> dict[str, Any] | None:
+def _sampler_context(call: Call, oracle: RandomOracle) -> dict[str, Any] | None:
     """Return the variables of a script that judges a sampler's draws, if the oracle has one."""
     oracle_script = oracle.script()
     if oracle_script is None:

@@ -88,7 +88,7 @@ class CompilePlans(Request, frozen=True):
 
 
 class TryPlans(Request, frozen=True):
-    """Asks to time the tiles for cases of one shape class. The answer has a `Tried` for each."""
+    """Asks to time the tiles for cases of one shape class. The answer has `TileTimes` for each."""
 
     cases: list[Case]
 
@@ -144,7 +144,7 @@ class CompileLaunch(Request, frozen=True):
     launch: Launch
 
 
-class Probe(Request, frozen=True):
+class RunProbe(Request, frozen=True):
     """Asks to run one of the probes of `harness doctor`. The answer is a line on what it saw."""
 
     name: str

@@ -29,6 +29,7 @@ from ..judging.timing import changing, measure, plans
 from ..judging.timing.rounds import RoundVote
 from ..model.errors import HarnessError
 from ..model.faults import CaseEndedError, Kind, Outcome
+from ..model.settings import DEFAULT_IMPL
 from ..project import implementations
 from ..store.folder import writing_to
 from ..workers.events import Event
@@ -65,7 +66,7 @@ class Server:
         self._aten_kernels: binding.Kernels = {}
         if setup.catalogue:
             self._aten_kernels = binding.intercept_registrations(self._adapter.device.type)
-        is_base = any(impl.name.endswith(implementations.BASE) for impl in setup.implementations)
+        is_base = any(impl.is_base for impl in setup.implementations)
         with unloading_users_modules() if is_base else contextlib.nullcontext():
             self._specs = load_specs(setup.spec_files)
         for op, inferred in setup.inferred.items():
@@ -88,7 +89,7 @@ class Server:
         try:
             with self._watched(Event.IMPORTING):
                 module = self._modules[name] = implementations.load(implementation)
-                if self._setup.catalogue and name == implementations.OURS:
+                if self._setup.catalogue and implementation.is_default:
                     with module.enabled():  # entering registers its kernels
                         pass
                 elif self._setup.catalogue and implementation.path:
@@ -159,7 +160,7 @@ class Server:
             or op in self._aten_kernels
         ):
             return op
-        mapped = self._setup.names.get(op) if impl != implementations.OURS else None
+        mapped = self._setup.names.get(op) if impl != DEFAULT_IMPL else None
         names = [mapped] if mapped else []
         for name in [*names, op, *self._specs[op].aliases]:
             if callable(getattr(self._modules[impl], name, None)):
@@ -205,7 +206,7 @@ class Server:
             op for op in (*self._specs, *self._setup.catalogue) if self._function_name(impl, op)
         ]
         is_built_in = impl in (
-            implementations.OURS,
+            DEFAULT_IMPL,
             implementations.COMPILED_ATEN,
             *self._reference_names,
         )
@@ -268,23 +269,23 @@ class Server:
 
     @answer.register
     def _compile_plans(self, request: requests.CompilePlans) -> plans.Fields:
-        subject = self._subject(implementations.OURS, request.case.op)
-        tuning = self._modules[implementations.OURS].tuning
+        subject = self._subject(DEFAULT_IMPL, request.case.op)
+        tuning = self._modules[DEFAULT_IMPL].tuning
         kind: plans.Fields = plans.Candidates(subject, tuning, request.case).first.kind
         subject.adapter.release_memory()
         return kind
 
     @answer.register
-    def _try_plans(self, request: requests.TryPlans) -> list[plans.Tried]:
-        subjects = {case: self._subject(implementations.OURS, case.op) for case in request.cases}
-        tuning = self._modules[implementations.OURS].tuning
+    def _try_plans(self, request: requests.TryPlans) -> list[plans.TileTimes]:
+        subjects = {case: self._subject(DEFAULT_IMPL, case.op) for case in request.cases}
+        tuning = self._modules[DEFAULT_IMPL].tuning
         cases = [plans.Candidates(subject, tuning, case) for case, subject in subjects.items()]
         return plans.try_plans(cases, tuning)
 
     @answer.register
     def _save_plans(self, request: requests.SavePlans) -> Any:
         with writing_to(request.path):
-            tuning = self._modules[implementations.OURS].tuning
+            tuning = self._modules[DEFAULT_IMPL].tuning
             return tuning.save(request.path, request.timed, request.prunes)
 
     @answer.register
@@ -308,5 +309,5 @@ class Server:
         return upstream.build(request.launch)
 
     @answer.register
-    def _probe(self, request: requests.Probe) -> str:
-        return probes.PROBES[request.name](self._adapter, self._modules[implementations.OURS])
+    def _probe(self, request: requests.RunProbe) -> str:
+        return probes.PROBES[request.name](self._adapter, self._modules[DEFAULT_IMPL])

@@ -76,7 +76,7 @@ class Run:
     @property
     def has_users_cases(self) -> bool:
         """Whether its cases were given to it, and not chosen by a profile."""
-        return self.settings.own_cases or self.header.command in ("api", "bisect")
+        return self.settings.has_users_cases or self.header.command in ("api", "bisect")
 
     @property
     def profile(self) -> str:

@@ -9,7 +9,7 @@ class Event(enum.Enum):
     STARTED = enum.auto()  # with the pid of the process that serves requests
     ANSWERED = enum.auto()  # with the answer
     REFUSED = enum.auto()  # with the message of a HarnessError, which ends the command
-    FAILED = enum.auto()  # with the message of any other error, which costs one case
+    FAILED = enum.auto()  # with the Outcome of any other error, which costs one case
     DIED = enum.auto()  # with the exit status; the supervisor sends this one
 
     # These say whose code runs from now on.

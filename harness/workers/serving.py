@@ -8,6 +8,8 @@ import traceback
 from multiprocessing.connection import Connection
 
 from ..model.errors import BrokenReferenceError, HarnessError
+from ..model.faults import Obstacle, Outcome, Status
+from ..model.foreign_messages import is_out_of_gpu_memory
 from .events import Event
 from .setup import Setup
 
@@ -36,6 +38,8 @@ def serve(connection: Connection, setup: Setup) -> None:
         except HarnessError as error:
             connection.send((Event.REFUSED, str(error)))
         except BrokenReferenceError as error:
-            connection.send((Event.FAILED, str(error)))
+            connection.send((Event.FAILED, Outcome(Status.ERROR, reason=str(error))))
         except Exception as error:
-            connection.send((Event.FAILED, describe_with_line(error)))
+            obstacle = Obstacle.MEMORY if is_out_of_gpu_memory(error) else None
+            outcome = Outcome(Status.ERROR, reason=describe_with_line(error), obstacle=obstacle)
+            connection.send((Event.FAILED, outcome))

@@ -14,7 +14,6 @@ import psutil
 
 from ..isolation.processes import kill, kill_descendants
 from ..model.errors import HarnessError
-from ..model.faults import Outcome, Status
 from .events import Event
 from .fork_server import fork_server, start_supervisor
 from .setup import Setup
@@ -98,7 +97,7 @@ class Worker:
                 raise watch.death(payload)
             try:
                 if event is Event.FAILED:
-                    raise WorkerLostError(Outcome(Status.ERROR, reason=payload), is_certain=False)
+                    raise WorkerLostError(payload, is_certain=False)
                 watch.check(event)
             except WorkerLostError:
                 self.restart()

@@ -66,7 +66,7 @@ def test_the_schedules_of_large_shapes_are_right_on_small_ones(
     )
     x = torch.randn(shape, device=DEVICE)
     x[0, : shape[1] // 2], x[-1, -1] = -torch.inf, torch.nan
-    with internals.tuning.trying(internals.tuning.Trial(0)):
+    with internals.tuning.trying(internals.tuning.TileTrial(0)):
         y, g = ops.log_softmax(x, 1), torch.rand_like(x)
         grad_input = ops.log_softmax_backward(g, y, 1, x.dtype)
     torch.testing.assert_close(y, x.log_softmax(1), equal_nan=True)
@@ -86,7 +86,7 @@ def test_gradients_are_right_over_overlapping_tiles(ops, internals, monkeypatch,
     x[0, 10, 5] = 0  # in two tiles
     aten = {"safe_softmax": torch.softmax, "logsumexp": torch.logsumexp, "prod_dim": torch.prod}
     weights, gradients = torch.randn_like(aten[name](x, 1)), []
-    with internals.tuning.trying(internals.tuning.Trial(0)):
+    with internals.tuning.trying(internals.tuning.TileTrial(0)):
         for function in (getattr(ops, name), aten[name]):
             gradients += torch.autograd.grad(function(x.requires_grad_(), 1), x, weights)
     torch.testing.assert_close(*gradients)
@@ -105,7 +105,7 @@ def test_pipelined_rows_are_right_if_programs_start_backwards(
     plan = internals.plans.LaunchPlan(rows, 64 if rows == 1 else 16, 1, lag=2)
     monkeypatch.setattr(internals.tuning, "plan_for", lambda *_: plan)
     x = torch.randn(shape)
-    with internals.tuning.trying(internals.tuning.Trial(0)):
+    with internals.tuning.trying(internals.tuning.TileTrial(0)):
         torch.testing.assert_close(ops.log_softmax(x, 1), x.log_softmax(1))
 
 
@@ -116,7 +116,7 @@ def test_slabs_of_odd_inner_size_are_read_in_groups(ops, internals, monkeypatch,
     monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
     x, g = (torch.randn(2, length, inner, device=DEVICE).half() for _ in range(2))
     x[0, : length - 1, 0], x[-1, -1, -1] = -torch.inf, torch.nan
-    with internals.tuning.trying(trial := internals.tuning.Trial(0)):
+    with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
         y = ops.log_softmax(x, 1)
         assert "grouped" in trial.kind
         grad_input = ops.log_softmax_backward(g, y, 1, x.dtype)
@@ -132,7 +132,7 @@ def test_strided_rows_that_one_thread_holds_are_right(ops, internals, monkeypatc
     plan = internals.plans.LaunchPlan(32, 1 << (length - 1).bit_length(), 1)
     monkeypatch.setattr(internals.tuning, "plan_for", lambda *_: plan)
     x = 1 + torch.randn(3, length, 37, device=DEVICE) / 8
-    with internals.tuning.trying(internals.tuning.Trial(0)):
+    with internals.tuning.trying(internals.tuning.TileTrial(0)):
         results = ops.log_softmax(x, 1), ops.logsumexp(x, 1), ops.prod_dim(x, 1)
     torch.testing.assert_close(results, (x.log_softmax(1), x.logsumexp(1), x.prod(1)))
 
@@ -143,7 +143,7 @@ def test_more_tiles_than_a_grid_has_programs_are_all_done(ops, internals, monkey
         monkeypatch.setattr(module, "MAX_PROGRAMS", 3)
     monkeypatch.setattr(internals.tuning, "plan_for", lambda *_: internals.plans.LaunchPlan(*plan))
     x = torch.randn(7, 50, device=DEVICE)
-    with internals.tuning.trying(internals.tuning.Trial(0)):
+    with internals.tuning.trying(internals.tuning.TileTrial(0)):
         torch.testing.assert_close(ops.log_softmax(x, 1), x.log_softmax(1))
 
 
@@ -155,7 +155,7 @@ def test_short_odd_rows_that_end_early_in_their_tile_are_reduced_whole(
     monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
     x = 1 + torch.randn(length + 1, length, device=DEVICE) / 8
     x.diagonal().add_(9)
-    with internals.tuning.trying(internals.tuning.Trial(0)):
+    with internals.tuning.trying(internals.tuning.TileTrial(0)):
         results = ops.logsumexp(x, 1), ops.prod_dim(x, 1)
     torch.testing.assert_close(results, (x.logsumexp(1), x.prod(1)), rtol=1e-4, atol=0)
 
@@ -182,7 +182,7 @@ def test_a_transposed_results_offsets_do_not_wrap(ops, internals, monkeypatch, l
         "create_masked_store",
         lambda _, ptrs, values, mask, *__: offsets.append(ptrs.data[mask.data]),
     )
-    with internals.tuning.trying(internals.tuning.Trial(0)):
+    with internals.tuning.trying(internals.tuning.TileTrial(0)):
         ops.log_softmax(torch.empty(rows, 150, device="meta").t(), 0)
     assert (offsets[0].min(), offsets[0].max()) == (0, 149 * rows + 7)
 
@@ -203,7 +203,7 @@ def test_short_odd_rows_are_right_when_packed(ops, internals, monkeypatch, shape
     monkeypatch.setattr(internals.tuning, "_table", lambda path: table)
     x, g = (torch.randn(shape, device=DEVICE).to(dtype) for _ in range(2))
     x[0], x[1, 1], x[-1, -1] = -torch.inf, -torch.inf, torch.nan
-    with internals.tuning.trying(trial := internals.tuning.Trial(0)):
+    with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
         y, safe = ops.log_softmax(x, 1), ops.safe_softmax(x, 1)
         assert next(iter(trial.plans.values()))["block_rows"] >= 8
         grad_input = ops.log_softmax_backward(g, y, 1, dtype)
@@ -223,7 +223,7 @@ def test_channels_last_rows_take_a_single_pass(ops, internals, monkeypatch, clas
     monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
     x, g = (torch.randn(2, 5, 9, classes, device=DEVICE).permute(0, 3, 1, 2) for _ in range(2))
     x[0, 0], x[-1, -1, -1, -1] = -torch.inf, torch.nan
-    with internals.tuning.trying(trial := internals.tuning.Trial(0)):
+    with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
         y = ops.log_softmax(x, 1)
         assert "channels-last" in trial.kind
         assert next(iter(trial.plans.values()))["block_cols"] >= classes
@@ -257,7 +257,7 @@ def test_kernels_are_told_only_an_alignment_that_holds(ops, internals, monkeypat
 
     monkeypatch.setattr(internals.tuning, "plan_for", plan_for)
     x = view(torch.randn(1920, device=DEVICE))
-    with internals.tuning.trying(internals.tuning.Trial(0)):
+    with internals.tuning.trying(internals.tuning.TileTrial(0)):
         torch.testing.assert_close(ops.log_softmax(x, 1), x.log_softmax(1))
         torch.testing.assert_close(ops.logsumexp(x, 1), x.logsumexp(1))
     assert divisors[0] == divisor

@@ -35,7 +35,7 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
     )  # to launch on a meta tensor
     for case in workload.from_file(tune.CASES, specs, ()).counts:
         problem = Problem(specs[case.op], case, SimpleNamespace(device=META))
-        with internals.tuning.trying(trial := internals.tuning.Trial(0)):
+        with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
             problem.bind(getattr(ops, case.op), problem.tensors(META))()
         assert len(trial.plans) > 2, case.id
         reached.add(tiles.entry_for(tiles.ProblemKind(*trial.kind), tiles.BUILT_IN))
@@ -48,7 +48,7 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(internals, monkeypatch, tmp_
     tuning, target = internals.tuning, internals.targets.Target("gpu", 8)
     problem = internals.plans.RowProblem("normalise", 64, 64, 1000, 4, 4, False, True, False)
     monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(tmp_path))
-    built_in = tuning.plan_for(problem, target, trial := tuning.Trial(0))
+    built_in = tuning.plan_for(problem, target, trial := tuning.TileTrial(0))
 
     def loaded():
         tuning._table.cache_clear()

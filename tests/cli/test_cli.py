@@ -28,7 +28,7 @@ from conftest import HARNESS, KERNELS, records_of
         ("", "check --shape 4x4 --dim 2", "does not fit a shape of 2 dims"),
         ("", "check --shape 99999999x99999999", "past the limit"),
         ("", "check --dim 1", "needs --shape"),
-        ("", "check --vendor cpu --devices 0,1", "needs cards"),
+        ("", "check --vendor cpu --devices 0,1", "needs GPUs"),
         ("", "run --against nowhere.py", "--against nowhere.py: no such"),
         ("", "nightly --require-history --jobs 1", "no nightly run of ops"),
         ("", "tune --vendor cpu", "needs a GPU"),

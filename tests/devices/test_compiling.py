@@ -19,7 +19,7 @@ needs_huawei = pytest.mark.skipif(
 
 def plans_in(records):
     """Each op's schedule and tile, split or not, whatever the dtypes."""
-    words = r"^\w+|\b(?:OP|BLOCK_ROWS|BLOCK_COLS|SLICE|BLOCK)=\d+|int64"
+    words = r"^\w+|\b(?:OP|BLOCK_M|BLOCK_N|SLICE|BLOCK)=\d+|int64"
     kernels = [record.kernel for record in records if record.kernel]
     return {(*re.findall(words, kernel), kernel.count("*")) for kernel in kernels}
 

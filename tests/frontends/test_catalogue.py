@@ -242,8 +242,8 @@ def test_what_atens_own_kernels_allow_themselves_is_no_fault(project):
     [("Could not run 'aten::abs' from the 'CUDA' backend", True), ("too much memory", False)],
 )
 def test_a_call_that_only_the_cpu_takes_may_be_refused_on_a_card(monkeypatch, said, excused):
-    spec, card = AtenOp("aten::abs"), SimpleNamespace(on_gpu=True, device="a card")
-    problem = AtenProblem(spec, next(iter(fixed_cases(spec.inputs))), card)
+    spec, gpu = AtenOp("aten::abs"), SimpleNamespace(on_gpu=True, device="a GPU")
+    problem = AtenProblem(spec, next(iter(fixed_cases(spec.inputs))), gpu)
     problem.contract = Contract()
     refusal = Contract(raises=RuntimeError, message=said)
     monkeypatch.setattr(problem, "_observe", lambda *_: (refusal, None))

@@ -63,7 +63,7 @@ def test_fault_that_needs_a_card_is_found(function, kinds, wanted):
 
 @pytest.mark.parametrize("impl", ["plain_torch", "serial_sums", "written_for_cuda"])
 def test_right_implementation_passes(project, impl):
-    profile = "quick" if impl == "plain_torch" else "default"  # it has all seven ops
+    profile = "quick" if impl == "plain_torch" else "default"  # it has all the built-in ops
     answer = project.check(KERNELS / f"{impl}.py", "--seed", 1, "--profile", profile)
     assert answer["faults"] == []
     assert answer["exit_status"] == 0

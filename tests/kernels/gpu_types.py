@@ -1,4 +1,4 @@
-"""Right kernels that rely on the types that scalars and float8 have on a card."""
+"""Right kernels that rely on the types that scalars and float8 have on a GPU."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""The script behind the figures of docs/performance.md."""
+"""The script behind the figures of docs/reference/performance.md."""
 
 import contextlib
 import runpy

@@ -151,7 +151,7 @@ def test_a_traced_program_gives_cases_that_are_weighed_by_count(project):
     (total,) = answer["workload"]
     assert (answer["exit_status"], total["calls"], total["calls_left_out"]) == (0, 4, 3)
     assert "ms a step with aten" in total["summary"]
-    assert "says nothing of a card" in total["summary"]
+    assert "says nothing about a GPU" in total["summary"]
 
 
 def test_a_trace_is_written_as_yaml_if_its_name_says_so(tmp_path):

@@ -19,6 +19,7 @@ from harness.model.errors import HarnessError
 from harness.model.faults import Fault, Flag, Kind, Outcome, Status
 from harness.model.record import Record
 from harness.store.folder import REFERENCE_RUNS, Run, RunWriter, new_run
+from harness.store.migrations import upgrade_records
 
 
 def test_a_full_disk_loses_no_finished_case_and_the_run_resumes(project):
@@ -99,6 +100,19 @@ def test_a_guess_in_an_older_run_is_not_certain(project):
     ]
     (folder / "run.json").write_text(json.dumps(header))
     assert [place.certain for place in Run.open(folder).header.findings[0].where] == [True, False]
+
+
+def test_an_older_fault_gets_the_fields_that_its_text_held():
+    faults = (
+        Fault(Kind.RAISED, "triton.errors.CompilationError: no 'x' in 12"),
+        Fault(Kind.LAUNCH_LIMIT, "70,000 programs; the launch is kernel[(70000,)]()"),
+    )
+    outcome = Outcome(Status.FAULT, faults)
+    record = Record.of("accuracy", "mine", Case("prod", ()), "emulated", outcome)
+    raised, refused = upgrade_records([record], 2)[0].faults
+    assert raised.exception == "CompilationError"
+    assert (refused.pattern, refused.launch) == (" programs", "kernel[(70000,)]()")
+    assert str(refused) == faults[1].actual
 
 
 def test_runs_share_a_store_but_no_run_has_two_writers(tmp_path):

@@ -87,7 +87,7 @@ def mock_gpus(monkeypatch):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     monkeypatch.setattr(adapters.Cuda, "present", lambda self: True)
-    monkeypatch.setattr(adapters.Cuda, "card_names", lambda self: ["a", "a", "b"])
+    monkeypatch.setattr(adapters.Cuda, "device_names", lambda self: ["a", "a", "b"])
     monkeypatch.setattr(machine.ThisMachine, "__init__", mocked)
 
 

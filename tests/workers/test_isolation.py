@@ -14,7 +14,7 @@ from conftest import HARNESS, KERNELS, records_of
 from harness.frontends.loading import load_specs
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
-from harness.model.faults import Fault, Outcome
+from harness.model.faults import Fault, Obstacle, Outcome
 from harness.model.settings import Settings
 from harness.project.implementations import resolve
 from harness.runs.executing.checker import ask_verdict
@@ -111,7 +111,8 @@ class CrowdedGpu:
             return judge(Subject(spec, None, gpu), spec.case((2**31,)))
         if crowded:
             if self.lost.kind == "error":
-                raise WorkerLostError(Outcome("error", reason=self.lost.actual), is_certain=False)
+                outcome = Outcome("error", reason=self.lost.actual, obstacle=Obstacle.MEMORY)
+                raise WorkerLostError(outcome, is_certain=False)
             raise WorkerLostError(Outcome("fault", (self.lost,)))
         return Outcome("pass")
 

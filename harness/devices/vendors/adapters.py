@@ -82,7 +82,7 @@ class Adapter:
         """Return whether torch computes float32 convolutions in tf32, as by default on NVIDIA."""
         return self.on_gpu and self.vendor.has_tf32 and torch.backends.cudnn.allow_tf32
 
-    def card_names(self) -> list[str]:
+    def device_names(self) -> list[str]:
         """Return the model name of each GPU that this process can see."""
         return []
 
@@ -152,7 +152,7 @@ class Gpu(Adapter):
     def driver_version(self) -> str:
         return "unknown"
 
-    def card_names(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return [self.module.get_device_name(i) for i in range(self.module.device_count())]
 
     def describe(self) -> dict[str, str]:

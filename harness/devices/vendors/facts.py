@@ -36,7 +36,7 @@ class Vendor:
     architectures: tuple[str, ...] = ()  # what `harness compile` builds for
     ray_resource: str = "GPU"
     has_tf32: bool = False  # if so, `tl.dot` multiplies float32 in tf32 by default
-    met_its_card: bool = False  # whether the harness has been run on this vendor's hardware
+    tested_on_hardware: bool = False  # whether the harness has been run on this vendor's hardware
     # Libraries tell the vendor by the following, so the fake device imitates them.
     device_name: str = ""
     tool: str = ""  # such as nvidia-smi
@@ -65,7 +65,7 @@ _CUDA = Vendor(
     cache_bytes=50 * 2**20,
     architectures=("sm_80", "sm_90", "sm_100"),
     has_tf32=True,
-    met_its_card=True,
+    tested_on_hardware=True,
     device_name="NVIDIA H100",
     tool="nvidia-smi",
     torch_versions={"cuda": "12.8"},

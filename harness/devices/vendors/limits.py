@@ -19,9 +19,9 @@ class Limit(enum.Enum):
 class LimitError(Exception):
     """The vendor's GPU or compiler would refuse this launch."""
 
-    def __init__(self, message: str, limit: Limit) -> None:
+    def __init__(self, message: str, limit: Limit, launch: str = "") -> None:
         super().__init__(message)
-        self.limit = limit
+        self.limit, self.launch = limit, launch
 
 
 def check_launch(vendor: Vendor, grid: Sequence[int], warps: int) -> None:

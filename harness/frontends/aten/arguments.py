@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._pytree import tree_leaves
 
 from ...inputs.call import DeviceArg, GeneratorArg, TensorArg
 from ...inputs.layouts import place
-from ...judging.oracles.trace import QuietMode, outputs_of
+from ...judging.oracles.trace import QuietMode
 from ...model.case import CASE_DTYPE, Case
 from . import families, schemas, values
 from .operands import BACKWARD_OF, DIFFERENTIATE, Operand, operands, parse_operand, stated_op
@@ -179,7 +180,7 @@ def _out_arguments(case: Case, named: Named, device: torch.device) -> Named:
     if set(schemas.parameters(functional)) - set(schemas.parameters(op)) >= {"dtype", "device"}:
         given = named | {"dtype": getattr(torch, case.dtype), "device": device}
     copies = pytree.tree_map_only(torch.Tensor, torch.clone, given)
-    results = outputs_of(call(functional, copies, device))
+    results = tree_leaves(call(functional, copies, device))
     if len(results) != len(outs) or not all(map(torch.is_tensor, results)):
         raise RefusedError("its functional form does not give a tensor for each `out`")
     return {
@@ -214,7 +215,7 @@ def _backward_arguments(case: Case, named: Named, device: torch.device, make: Ma
     leaves = [x.requires_grad_() for x in wanted if torch.is_tensor(x) and x.is_floating_point()]
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         torch.default_generator.manual_seed(case.seed)
-        results = outputs_of(call(stated_op(case), named, device))
+        results = tree_leaves(call(stated_op(case), named, device))
         root = next((x for x in results if torch.is_tensor(x) and x.requires_grad), None)
         if root is None:
             raise RefusedError(f"no result of {case.arg(BACKWARD_OF)} requires grad")

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._pytree import tree_leaves
 
-from ...judging.oracles.trace import QuietMode, outputs_of
+from ...judging.oracles.trace import QuietMode
 from ...model.case import Case
 from ..tracer.sitecustomize import describe
 from . import schemas
@@ -111,7 +112,7 @@ def _run(info: Any, recorder: _Recorder) -> None:
                 with recorder:
                     variant(*copied_args, **copied_kwargs)
         with contextlib.suppress(Exception), recorder:
-            results = outputs_of(info.op(*args, **kwargs))
+            results = tree_leaves(info.op(*args, **kwargs))
             if roots := [x for x in results if torch.is_tensor(x) and x.requires_grad]:
                 roots[0].backward(torch.ones_like(roots[0]))
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...judging.cost import count_on_meta
 from ...judging.oracles.known_distribution import KnownDistributionOracle
 from ...judging.oracles.oracle import HALF_ACCUMULATOR, TF32, Oracle, Results, Tolerance
 from ...judging.oracles.shadow import Part, ShadowOracle
-from ...judging.oracles.trace import outputs_of, record
+from ...judging.oracles.trace import record
 from ...judging.oracles.two_sample import TwoSampleOracle
 from ...judging.problem import CPU, META, Problem
 from ...judging.spec import Arithmetic, Spec
@@ -77,7 +78,7 @@ class AtenOp(Spec):
         )
         try:
             results = dict(
-                zip(self._returned_names, outputs_of(functional(*args, **kwargs)), strict=True)
+                zip(self._returned_names, tree_leaves(functional(*args, **kwargs)), strict=True)
             )
         except RuntimeError as error:
             raise not_checked(
@@ -108,7 +109,9 @@ class AtenOp(Spec):
         precision = self._precision(problem)
         tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, *precision))
         parts = [Part(problem.values, {})]
-        return ShadowOracle(reference, lambda: parts, tolerance, problem.own_results, problem.keep)
+        return ShadowOracle(
+            reference, lambda: parts, tolerance, problem.device_results, problem.keep
+        )
 
     def _precision(self, problem: Problem) -> tuple[str, ...]:
         """Return the reduced precisions that PyTorch's own kernels use for this op."""

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...judging.contract import Contract, Form
+from ...judging.contract import Contract, ResultType
 from ...judging.oracles.bound import RESULT
 from ...judging.problem import CPU, Problem
+from ...model import foreign_messages
 from . import families, schemas
 
 if TYPE_CHECKING:
@@ -18,9 +18,6 @@ if TYPE_CHECKING:
 
 _MAX_STRIDED_OUT_ELEMENTS = 2**20
 _SPARE_BYTES = 4096
-# What a GPU's aten says of a call that only the CPU takes: it has no such kernel, an argument must
-# stay on the CPU, or a norm's statistics must be float32.
-_FOR_THE_CPU = re.compile("Could not run|on cpu|Float but (got|found)", re.IGNORECASE)
 
 
 class AtenProblem(Problem):
@@ -53,7 +50,9 @@ class AtenProblem(Problem):
         if is_forward_norm and self.case.dtype.endswith("16"):
             # What is saved for the backward pass is float32 on a GPU, and may be half on the CPU.
             saved = list(forms.items())[1:]
-            forms |= {name: Form(f.shape, None) for name, f in saved if f.dtype != torch.float32}
+            forms |= {
+                name: ResultType(f.shape, None) for name, f in saved if f.dtype != torch.float32
+            }
         names = schemas.written(self.spec.op)
         written = (index for index, tensor in enumerate(self.call.tensors) if tensor.name in names)
         changes = tuple(sorted({*contract.effects.changes, *written}))
@@ -64,10 +63,10 @@ class AtenProblem(Problem):
     def may_raise(self, error: BaseException) -> bool:
         if self.contract.may_raise or not self.adapter.on_gpu:
             return self.contract.may_raise
-        if self.unspecified and "not resizable" in str(error):  # a GPU saves more in an `out`
-            return True
+        if self.unspecified and foreign_messages.is_unresizable_out(error):
+            return True  # a GPU saves more in an `out`
         on_the_gpu = self._observe(self.adapter.device, "contiguous")[0]
-        return bool(_FOR_THE_CPU.search(on_the_gpu.message))
+        return foreign_messages.works_only_on_cpu(on_the_gpu.message)
 
     def _refuses_layouts(self) -> bool:
         """Return whether aten refuses the layouts of a call with `out`, given room to overrun."""

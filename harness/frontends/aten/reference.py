@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from ...judging.oracles.trace import outputs_of
 from ...model.case import FLOATS, INTEGERS, Case
-from ...model.errors import is_out_of_host_memory
+from ...model.foreign_messages import is_out_of_host_memory
 from . import arguments, schemas
 from .operands import operands
 
@@ -38,7 +38,7 @@ class Reference:
             returned = self._guard(lambda: _call(case, device))
         except RuntimeError:
             return None
-        results = [result for result in outputs_of(returned) if result is not None]
+        results = [result for result in tree_leaves(returned) if result is not None]
         if not results or not all(isinstance(x, torch.Tensor | int | float) for x in results):
             return None
         tensors = list(filter(torch.is_tensor, results))

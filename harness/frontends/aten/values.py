@@ -49,7 +49,7 @@ def make(
         is_suited = True
     row_dims, seed = range(len(operand.shape))[-1:], seed + SEED_STEP * position
     parameter = parameter_of(name, operand, {})
-    request = domains.Request(parameter, {}, dtype, row_dims, seed, position, _CPU)
+    request = domains.TensorRequest(parameter, {}, dtype, row_dims, seed, position, _CPU)
     return domains.generate(request, distribution if is_suited else domains.PLAIN)
 
 

@@ -25,7 +25,7 @@ class RowOracle(ValueOracle):
     """Judges a result by the op's `expect`, some whole rows backward a time."""
 
     def __init__(self, spec: "BuiltInOp", problem: Problem, tolerance: Tolerance) -> None:
-        super().__init__(problem.own_results, problem.keep)
+        super().__init__(problem.device_results, problem.keep)
         self._spec, self._problem, self._scale = spec, problem, tolerance.scale
         self.follows_reference = spec.follows_reference(problem.case)
 
@@ -49,8 +49,8 @@ class RowOracle(ValueOracle):
             values, allowed = (
                 t.expand_as(bound.values).reshape(shape) for t in (bound.values, allowed)
             )
-            columns, lean_limit = () if dropped else dims, _MAX_BIAS * self._scale
-            yield Piece({RESULT: Expected(values, allowed, part, columns, lean_limit=lean_limit)})
+            columns, bias_limit = () if dropped else dims, _MAX_BIAS * self._scale
+            yield Piece({RESULT: Expected(values, allowed, part, columns, bias_limit=bias_limit)})
 
 
 class RowGradientOracle(ValueOracle):
@@ -65,7 +65,7 @@ class RowGradientOracle(ValueOracle):
         *inputs, grad_output = self._problem.values
         backward = spec.backward(case, [tensor.double() for tensor in inputs], grad_output)
         backward, expected = dataclasses.replace(backward, inputs=inputs), {}
-        for name, index in self._problem.slopes:
+        for name, index in self._problem.gradient_names:
             values, dtype = backward.gradients[index], inputs[index].dtype
             slack = spec.gradient_slack(case, backward, index) if values.numel() else values
             allowed = allowance(values, slack + torch.finfo(dtype).tiny, dtype) * self._scale

@@ -236,7 +236,9 @@ class Op(Spec):
             plain = not case.layouts and case.values == "normal" and not case.scenario
             thorough = plain and problem.elements in _THOROUGH
             passes = (
-                (problem.slopes, problem.upstream) if isinstance(problem, GradientProblem) else ()
+                (problem.gradient_names, problem.grad_outputs)
+                if isinstance(problem, GradientProblem)
+                else ()
             )
             return TwoSampleOracle(
                 problem.reference, problem.values, tolerance, thorough and not backward, *passes
@@ -245,7 +247,7 @@ class Op(Spec):
             problem.reference,
             lambda: parts.parts_of(problem),
             tolerance,
-            problem.own_results,
+            problem.device_results,
         )
         if self._scale and problem.case.scenario != GRADIENT:
             return ScaledOracle(self._scale, problem, *shadows)
@@ -277,7 +279,7 @@ class Op(Spec):
                 return False
             try:
                 with time_limit(self._limits.call_s), contextlib.redirect_stdout(io.StringIO()):
-                    return bool(problems[index].takers)
+                    return bool(problems[index].differentiated_inputs)
             except (NoProgressError, SystemExit) as error:
                 raise HarnessError(f"its reference's backward pass ends: {error!r}") from error
 

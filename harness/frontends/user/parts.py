@@ -103,7 +103,7 @@ def _cuts(problem: Problem) -> Iterator[_Cut]:
         if isinstance(small, GradientProblem):
             if (forward_dims := _result_dims(small.forward, small_count, input_dims)) is None:
                 continue
-            input_dims |= {index: forward_dims[name] for name, index in small.upstream}
+            input_dims |= {index: forward_dims[name] for name, index in small.grad_outputs}
         if (result_dims := _result_dims(small, small_count, input_dims)) is not None:
             yield _Cut(count, input_dims, result_dims)
 

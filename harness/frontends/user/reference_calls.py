@@ -11,8 +11,9 @@ from types import ModuleType
 
 import torch
 
-from ...model.errors import BrokenReferenceError, is_out_of_host_memory
+from ...model.errors import BrokenReferenceError
 from ...model.faults import NO_ROOM, Obstacle, not_checked
+from ...model.foreign_messages import is_out_of_host_memory
 
 # A reference may rightly be slow on a larger input, or need memory for the square of its size.
 _QUICK_ELEMENTS, _LIGHT_ELEMENTS = 2**12, 2**16

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import UNSET
 
 from ...devices.emulation.gaps import is_gap_in_the_fake_device
 from ...devices.triton_internals.interpreting.budget import ProgramBudget
@@ -19,7 +20,7 @@ from ...devices.vendors.adapters import Adapter
 from ...devices.vendors.limits import Limit, LimitError
 from ...model import foreign_messages
 from ...model.case import Case
-from ...model.errors import is_out_of_host_memory, root_cause
+from ...model.errors import root_cause
 from ...model.faults import CaseEndedError, Kind, Obstacle, failed, not_checked
 from ..oracles.oracle import Tolerance
 from ..problem import Problem, problem_of
@@ -59,15 +60,16 @@ class ImplementationError(CaseEndedError):
     """The implementation raised `error`, and the device still works."""
 
     def __init__(self, error: BaseException) -> None:
-        super().__init__(failed(Kind.RAISED, describe(error), "a result"))
+        exception = type(error).__name__
+        super().__init__(failed(Kind.RAISED, describe(error), "a result", exception=exception))
         self.error = error
 
 
 class LaunchRefusedError(CaseEndedError):
     """A launch of the implementation exceeds a `limit` of the vendor's."""
 
-    def __init__(self, message: str, limit: Limit = Limit.TILE) -> None:
-        super().__init__(failed(Kind.LAUNCH_LIMIT, message))
+    def __init__(self, message: str, limit: Limit = Limit.TILE, launch: str = "") -> None:
+        super().__init__(failed(Kind.LAUNCH_LIMIT, message, launch=launch or UNSET))
         self.limit = limit
 
 
@@ -117,7 +119,7 @@ def _classify(adapter: Adapter, error: BaseException) -> CaseEndedError:
     if isinstance(root, StrayWriteError):
         return CaseEndedError(failed(Kind.STRAY_WRITE, str(root)))
     if isinstance(root, LimitError):
-        return LaunchRefusedError(str(root), root.limit)
+        return LaunchRefusedError(str(root), root.limit, root.launch)
     if type(root).__name__ == "OutOfResources":
         return LaunchRefusedError(str(root))
     if foreign_messages.is_refused_launch(root):
@@ -130,6 +132,6 @@ def _classify(adapter: Adapter, error: BaseException) -> CaseEndedError:
         return not_checked(f"needs a GPU: the fake device gives {text}", Obstacle.NOT_EMULATED)
     if foreign_messages.is_missing_build_tool(root):
         return not_checked(f"this machine cannot build the extension: {text}")
-    if isinstance(root, torch.OutOfMemoryError) or is_out_of_host_memory(root):
+    if isinstance(root, torch.OutOfMemoryError) or foreign_messages.is_out_of_host_memory(root):
         return CaseEndedError(failed(Kind.OUT_OF_MEMORY, text))
     return ImplementationError(root if type(error).__name__ == "InterpreterError" else error)

@@ -91,7 +91,9 @@ def _inspect_graph(subject: Subject, problem: GradientProblem) -> _GraphFacts:
         tensors = problem.forward.tensors(subject.adapter.device)
         try:
             with attempt(subject), allocations, watching_launches(note_launch):
-                _, results = problem.forward_pass(subject.function, tensors, problem.takers)
+                _, results = problem.forward_pass(
+                    subject.function, tensors, problem.differentiated_inputs
+                )
             nodes = [x.grad_fn for x in results.values() if torch.is_tensor(x) and x.grad_fn]
             # Of any other kind of kernel it is not known whether it ran under `no_grad`.
             graph.has_unseen_kernel = (

@@ -20,16 +20,16 @@ from ...model.faults import (
     failed,
     skipped,
 )
-from ..contract import Form
+from ..contract import ResultType
 from ..gradient_problem import GradientProblem
 from ..oracles.bound import RESULT
-from ..oracles.oracle import Distribution
+from ..oracles.oracle import RandomOracle
 from ..problem import Problem
 from . import gradients, streams
 from .calls import ImplementationError, Subject, describe
+from .guarded_caller import GuardedCaller
 from .guards import NAN
 from .sampling import judge_sampling
-from .trial import Trial
 from .values import judge_values, unguarded_faults
 
 _BOTH_RAISE = Outcome(Status.PASS, flags=(Flag.BOTH_RAISE,))
@@ -86,7 +86,7 @@ def _judge_problem(subject: Subject, problem: Problem) -> Outcome:
             return plain if plain.faults else outcome
         return outcome
     oracle = problem.oracle(subject.tolerance)
-    if isinstance(oracle, Distribution):
+    if isinstance(oracle, RandomOracle):
         outcome = judge_sampling(subject, problem, oracle)
     else:
         outcome = judge_values(subject, problem)
@@ -120,11 +120,12 @@ def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
     # Without a seed, what a sampler raises would depend on the cases before it.
     subject.adapter.default_generator().manual_seed(case.seed)
     try:
-        result, _ = Trial(subject, problem).run(NAN, problem.values)
+        result, _ = GuardedCaller(subject, problem).run(NAN, problem.values)
     except ImplementationError as raised:
         if isinstance(raised.error, contract.raises):
             return Outcome(Status.PASS, reason=refused.reason, flags=(Flag.BOTH_RAISE,))
-        return failed(Kind.WRONG_EXCEPTION, describe(raised.error), contract.raises.__name__)
+        actual, exception = describe(raised.error), type(raised.error).__name__
+        return failed(Kind.WRONG_EXCEPTION, actual, contract.raises.__name__, exception=exception)
     if contract.no_kernel and case.dtype in FLOATS:
         return refused
     # torch has no kernel for these integers, but a result that is right for floats is fine too.
@@ -133,7 +134,7 @@ def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
         floats = Problem(subject.spec, stand_in, subject.adapter)
         floats.values = [tensor.float() for tensor in problem.values]
         if not floats.contract.raises:
-            floats.forms = {RESULT: Form(floats.forms[RESULT].shape, result.dtype)}
+            floats.forms = {RESULT: ResultType(floats.forms[RESULT].shape, result.dtype)}
             if not unguarded_faults(subject, floats, [{RESULT: result}]):
                 return Outcome(Status.PASS)
     return failed(Kind.NO_EXCEPTION, "a result", contract.raises.__name__)

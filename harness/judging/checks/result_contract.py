@@ -9,7 +9,7 @@ from ...model.faults import Fault, Kind
 from ..contract import shares_storage
 from ..oracles.bound import RESULT, flatten
 from ..oracles.oracle import Results
-from ..oracles.values import named
+from ..oracles.values import result_fault
 from ..problem import Problem
 
 
@@ -25,18 +25,18 @@ def shape_fault(problem: Problem, results: Results) -> Fault | None:
         if form.dtype is None and isinstance(result, int | float):
             continue
         if not isinstance(result, torch.Tensor):
-            return named(name, Kind.WRONG_SHAPE, f"a {type(result).__name__}", "a tensor")
+            return result_fault(name, Kind.WRONG_SHAPE, f"a {type(result).__name__}", "a tensor")
         if result.layout != torch.strided or result.is_nested or result.is_quantized:
             kind = "quantised" if result.is_quantized else "sparse"
             kind = "nested" if result.is_nested else kind
-            return named(name, Kind.WRONG_SHAPE, f"a {kind} tensor", "a dense one")
+            return result_fault(name, Kind.WRONG_SHAPE, f"a {kind} tensor", "a dense one")
         if tuple(result.shape) != form.shape:
-            return named(
+            return result_fault(
                 name, Kind.WRONG_SHAPE, f"shape {tuple(result.shape)}", f"shape {form.shape}"
             )
         if result.device.type != device.type or result.is_complex():
             where = f"{result.dtype} on {result.device}"
-            return named(name, Kind.WRONG_SHAPE, where, f"a result on {device}")
+            return result_fault(name, Kind.WRONG_SHAPE, where, f"a result on {device}")
     return None
 
 
@@ -49,10 +49,10 @@ def dtype_and_layout_faults(problem: Problem, results: Results) -> Iterator[Faul
     for name, form in problem.forms.items():
         result = results[name]
         if form.dtype and result.dtype != form.dtype:
-            yield named(name, Kind.WRONG_DTYPE, str(result.dtype), str(form.dtype))
+            yield result_fault(name, Kind.WRONG_DTYPE, str(result.dtype), str(form.dtype))
         promised = problem.spec.contiguous_results and name in problem.contract.forms
         if promised and name not in problem.contract.effects.returns and not result.is_contiguous():
-            yield named(
+            yield result_fault(
                 name, Kind.WRONG_LAYOUT, f"strides {result.stride()}", "a contiguous result"
             )
 
@@ -71,7 +71,7 @@ def effect_faults(
     effects, args, leaves = problem.contract.effects, problem.call.tensors, flatten(returned)
     for name, index in effects.returns.items():
         if leaves.get(name) is not tensors[index]:
-            yield named(
+            yield result_fault(
                 name, Kind.IN_PLACE, "another object than the argument", "the argument itself"
             )
     for index in effects.changes if problem.spec.raises_version else ():
@@ -84,4 +84,4 @@ def effect_faults(
             )
     for name, index in effects.views.items():
         if torch.is_tensor(leaf := leaves.get(name)) and not shares_storage(leaf, tensors[index]):
-            yield named(name, Kind.NOT_A_VIEW, "a copy", f"a view of {args[index].name}")
+            yield result_fault(name, Kind.NOT_A_VIEW, "a copy", f"a view of {args[index].name}")

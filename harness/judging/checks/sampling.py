@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from ...model.faults import CaseEndedError, Fault, Outcome
-from ..oracles.oracle import Distribution, Results, Tally
+from ..oracles.oracle import RandomOracle, Results, Tally
 from ..problem import Problem
 from .calls import Subject
+from .guarded_caller import GuardedCaller, Work
 from .guards import NAN
-from .trial import Trial, Work
 from .values import outcome_from
 
 _CHECKED_CALLS = 8  # the oracle checks this many calls one by one; later ones only feed statistics
@@ -18,7 +18,7 @@ _CHECKED_CALLS = 8  # the oracle checks this many calls one by one; later ones o
 class _GuardedSampler:
     """A `Sampler` that calls the implementation under guard, and collects the faults it sees."""
 
-    def __init__(self, subject: Subject, problem: Problem, oracle: Distribution) -> None:
+    def __init__(self, subject: Subject, problem: Problem, oracle: RandomOracle) -> None:
         self._subject, self._problem, self._oracle = subject, problem, oracle
         self.default_generator = subject.adapter.default_generator()
         self.generator = subject.adapter.new_generator() if problem.call.takes_generator else None
@@ -32,7 +32,7 @@ class _GuardedSampler:
         is_read = [bool(arg.values) for arg in problem.call.tensors]
         if inputs is None:
             inputs = problem.values if any(is_read) else []
-        called = Trial(self._subject, problem).call(NAN, inputs, self.generator)
+        called = GuardedCaller(self._subject, problem).call(NAN, inputs, self.generator)
         self._work.append(called.work)
         self.faults += called.faults
         if called.results is None:
@@ -51,7 +51,7 @@ class _GuardedSampler:
         return outcome_from(self.faults, self._tallies, self._work)
 
 
-def judge_sampling(subject: Subject, problem: Problem, oracle: Distribution) -> Outcome:
+def judge_sampling(subject: Subject, problem: Problem, oracle: RandomOracle) -> Outcome:
     """Return the verdict on a case whose results are random."""
     sampler = _GuardedSampler(subject, problem, oracle)
     faults = list(oracle.examine(sampler))

@@ -23,9 +23,9 @@ from ..oracles.values import ValueOracle
 from ..problem import Problem
 from . import guards
 from .calls import Subject
+from .guarded_caller import CallReport, GuardedCaller, Work
 from .guards import Poison
 from .result_contract import shape_fault
-from .trial import CallReport, Trial, Work
 
 # To save time, the interpreter calls a case only once if it has more elements or takes more effort.
 _SECOND_CALL_ELEMENTS = 2**15
@@ -59,15 +59,15 @@ def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
 
 def judge_values(subject: Subject, problem: Problem) -> Outcome:
     """Call the function once or twice under guard, and compare its results with the reference's."""
-    trial, faults, tallies, work = Trial(subject, problem), [], list[Tally](), list[Work]()
+    caller, faults, tallies, work = GuardedCaller(subject, problem), [], list[Tally](), list[Work]()
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     schedule = rounds(subject, problem)
     for round_problem, poison in schedule:
-        report = trial.call_blaming_masks(poison, round_problem.values)
+        report = caller.call_blaming_masks(poison, round_problem.values)
         work.append(report.work)
         faults += report.faults
         faults += [
-            trial.reuse_fault(n, x) for n, (x, copy) in earlier.items() if not same_bits(x, copy)
+            caller.reuse_fault(n, x) for n, (x, copy) in earlier.items() if not same_bits(x, copy)
         ]
         if report.results is None:
             tallies.append(Tally(math.inf))
@@ -80,10 +80,8 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
                 raise
             break  # the values cannot be judged, but what the guards have shown stands
         for fault in tally.faults.values():
-            hints = _hints(fault, report, tally, oracle, bool(tallies))
-            faults.append(
-                _blame_poison(fault, subject, round_problem, trial, report).replace(hint=hints)
-            )
+            hinted = _with_hints(fault, report, tally, oracle, bool(tallies))
+            faults.append(_blame_poison(hinted, subject, round_problem, caller, report))
         tallies.append(tally)
         if tally.faults or len(schedule) == 1 or report.effort > _SECOND_CALL_EFFORT:
             break
@@ -110,7 +108,7 @@ def outcome_from(
 
     flags = [Flag.NO_WORSE] if any(tally.no_worse for tally in tallies) else []
     if not faults and not any(tally.compared for tally in tallies):
-        if any(tally.open for tally in tallies):
+        if any(tally.unconstrained for tally in tallies):
             return skipped(Obstacle.NO_SINGLE_ANSWER, "the reference leaves every value open")
         flags.append(Flag.EMPTY)
     return outcome_of(
@@ -124,30 +122,31 @@ def outcome_from(
     )
 
 
-def _hints(fault: Fault, report: CallReport, tally: Tally, oracle: object, later: bool) -> str:
-    """Return what else is known about a fault. `later` says that an earlier call was right."""
-    hints = [fault.hint]
+def _with_hints(
+    fault: Fault, report: CallReport, tally: Tally, oracle: object, later: bool
+) -> Fault:
+    """Return the fault with what else is known. `later` says that an earlier call was right."""
     if fault.kind == Kind.WRONG_VALUE and isinstance(oracle, ValueOracle) and report.results:
-        hints.append(oracle.explain(report.results))
+        fault = oracle.explain(fault, report.results)
     # A rounding error that passes the bound on other values is no sign of kept state.
     if later and (tally.ratio or 0) > 100:
-        hints.append("the call before it, with other values, was right")
+        fault = fault.with_hint("the call before it, with other values, was right")
     if report.raced:
-        hints.append(RACE_HINT)
+        fault = fault.with_hint(RACE_HINT, may_race=True)
     if (tally.reference_ratio or 0) > 1:
-        hints.append("aten is outside the bound here too")
-    return "; ".join(filter(None, hints))
+        fault = fault.with_hint("aten is outside the bound here too")
+    return fault
 
 
 def _blame_poison(
-    fault: Fault, subject: Subject, problem: Problem, trial: Trial, report: CallReport
+    fault: Fault, subject: Subject, problem: Problem, caller: GuardedCaller, report: CallReport
 ) -> Fault:
     """Return the fault as a stray read or a masked load, if the results change with that poison."""
     if fault.kind not in _VALUE_KINDS or problem.elements >= HUGE // 4:
         return fault
 
     def results_with(poison: Poison) -> list[torch.Tensor]:
-        results = trial.call(poison, problem.values).results or {}
+        results = caller.call(poison, problem.values).results or {}
         return [exact_copy(x) for x in results.values() if torch.is_tensor(x)]
 
     def changes_results(poison: Poison) -> bool:

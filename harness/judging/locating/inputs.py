@@ -59,7 +59,7 @@ def _reference_dependencies(rerun: Rerun) -> list[tuple[torch.Tensor, np.ndarray
         element = result.reshape(-1)[wrong.indices[0]]
         gradients = torch.autograd.grad(element, list(leaves.values()), allow_unused=True)
         return [
-            (rerun.trial.tensors[index], (gradient.nan_to_num() != 0).numpy())
+            (rerun.caller.tensors[index], (gradient.nan_to_num() != 0).numpy())
             for index, gradient in zip(leaves, gradients, strict=True)
             if gradient is not None
         ]

@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import re
 import time
 from collections.abc import Iterable, Sequence
 
@@ -39,7 +40,7 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
         yield from memory.stray_writes(evidence)
     if Kind.INPUT_CHANGED in kinds:
         changes = rerun.problem.contract.effects.changes
-        read_only = [x for index, x in enumerate(rerun.trial.tensors) if index not in changes]
+        read_only = [x for index, x in enumerate(rerun.caller.tensors) if index not in changes]
         yield from memory.stores_into(evidence, read_only)
     if kind == Kind.UNWRITTEN:
         yield from memory.unwritten(evidence)
@@ -78,7 +79,8 @@ def _places(clues: Iterable[Clue]) -> tuple[Place, ...]:
     for kept in ([kept for kept in groups if not kept[0].is_guess] or groups)[:_MOST_PLACES]:
         line, why = kept[-1].line, "; ".join(clue.why for clue in kept)
         source = linecache.getline(*line.position).strip()[:200]
-        places.append(Place(*line, GUESS + why if kept[0].is_guess else why, source))
+        certain, clue_pattern = not kept[0].is_guess, re.sub(r"[\d,]+", "", why)
+        places.append(Place(*line, why if certain else GUESS + why, source, certain, clue_pattern))
     return tuple(places)
 
 

@@ -15,8 +15,8 @@ from ...devices.triton_internals.interpreting.progress import InterpreterProgres
 from ...devices.triton_internals.interpreting.tape import Tape, TooLongError
 from ...model.faults import CaseEndedError
 from ..checks.calls import Subject
+from ..checks.guarded_caller import CallReport, GuardedCaller
 from ..checks.guards import Poison
-from ..checks.trial import CallReport, Trial
 from ..oracles.bound import error_ratios
 from ..oracles.noise import finite
 from ..oracles.values import ValueOracle
@@ -40,12 +40,12 @@ class Rerun:
     def __init__(
         self, subject: Subject, problem: Problem, poison: Poison, tape: Tape | None = None
     ) -> None:
-        self.subject, self.problem, self.trial = subject, problem, Trial(subject, problem)
+        self.subject, self.problem, self.caller = subject, problem, GuardedCaller(subject, problem)
         self.report: CallReport | None = None
         self.ended: CaseEndedError | None = None
         try:
             with tape.recording() if tape else contextlib.nullcontext():
-                self.report = self.trial.call(poison, problem.values)
+                self.report = self.caller.call(poison, problem.values)
             self.faults = list(self.report.faults)
             if self.report.results is not None and self.oracle:
                 (tally,) = self.oracle.check([self.report.results], [poison.fresh])

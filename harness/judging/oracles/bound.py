@@ -29,7 +29,7 @@ class Expected:
     piece: tuple[slice, ...] = ()  # the slice of the result; empty for all of it
     columns: tuple[int, ...] = ()  # the dims whose indices a message calls columns
     graded: bool = True  # False if an error within `allowed` is just another valid rounding
-    lean_limit: float = math.inf  # the mean error in ulps from which rounding counts as biased
+    bias_limit: float = math.inf  # the mean error in ulps from which rounding counts as biased
     # If the result holds indices along `dim` of `table`, as argmax's does, then any index is right
     # whose value in `table` is within `margin` of the expected index's value.
     table: torch.Tensor | None = None
@@ -163,7 +163,7 @@ def signed_errors(
 def describe_bias(actual: torch.Tensor, expected: Expected) -> str:
     """Describe the rounding bias of a half-precision result, or return "" if it has none."""
     is_half = actual.is_floating_point() and actual.itemsize == 2
-    if not is_half or expected.lean_limit == math.inf or actual.numel() < MIN_BIAS_SAMPLE:
+    if not is_half or expected.bias_limit == math.inf or actual.numel() < MIN_BIAS_SAMPLE:
         return ""
     indices = bias_sample(expected.values.masked_fill(expected.allowed.isinf(), 0), actual.dtype)
     if len(indices) < MIN_BIAS_SAMPLE:
@@ -172,7 +172,7 @@ def describe_bias(actual: torch.Tensor, expected: Expected) -> str:
     directions = (("towards zero", "away from zero"), ("downwards", "upwards"))
     for errors, (negative, positive) in zip(rows, directions, strict=True):
         mean, standard_error = float(errors.mean()), float(errors.std()) / math.sqrt(len(indices))
-        if abs(mean) > max(expected.lean_limit, 5.5 * standard_error):
+        if abs(mean) > max(expected.bias_limit, 5.5 * standard_error):
             direction = positive if mean > 0 else negative
             return f"results that are biased {direction}, by {abs(mean):.2f} ulp on average"
     return ""

@@ -10,11 +10,11 @@ from ...model.case import EXTREMES, Case
 from ...model.faults import Fault, Kind
 from . import draws, exponential, randomness
 from .bound import RESULT
-from .oracle import Distribution, Results, Tally
-from .values import named
+from .oracle import RandomOracle, Results, Tally
+from .values import result_fault
 
 
-class KnownDistributionOracle(Distribution):
+class KnownDistributionOracle(RandomOracle):
     """Judges a sampler by the tests in `draws`.
 
     Args:
@@ -41,7 +41,9 @@ class KnownDistributionOracle(Distribution):
         # show whether the poison's bits are valid draws, as -1 may be among integers.
         if unwritten or not poison:
             sample = self._distribution.sample(results)
-            faults = [named(RESULT, *x) for x in draws.judge_samples([sample], self._distribution)]
+            faults = [
+                result_fault(RESULT, *x) for x in draws.judge_samples([sample], self._distribution)
+            ]
         if unwritten and faults:
             faults = [unwritten]
         return Tally(compared=first.numel(), faults={f.kind: f for f in reversed(faults)})
@@ -49,9 +51,9 @@ class KnownDistributionOracle(Distribution):
     def examine(self, sampler: randomness.Sampler) -> Iterator[Fault]:
         if not self._forced_extremes:
             arguments = (self._distribution, self._seed, self._max_calls)
-            yield from (named(RESULT, *x) for x in draws.judge_sampler(sampler, *arguments))
+            yield from (result_fault(RESULT, *x) for x in draws.judge_sampler(sampler, *arguments))
         elif impossible := self._distribution.sample(sampler.draw()).impossible:
-            yield named(RESULT, *impossible)
+            yield result_fault(RESULT, *impossible)
 
     def script(self) -> tuple[list[ModuleType], str] | None:
         if not isinstance(self._distribution, exponential.ExponentialDistribution):

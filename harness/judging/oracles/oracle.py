@@ -37,7 +37,7 @@ class Tally:
     ratio: float | None = None  # the worst error divided by its bound; above 1 is wrong
     abs_error: float | None = None  # the largest absolute error
     compared: int = 0  # the number of elements that were compared
-    open: int = 0  # the number of elements for which any value is right
+    unconstrained: int = 0  # the number of elements for which any value is right
     faults: dict[str, Fault] = field(default_factory=dict)  # the first fault of each kind
     reference_ratio: float | None = None  # `ratio` for the reference, run in the call's dtypes
     no_worse: bool = False  # the results pass only because the reference is as far off
@@ -65,7 +65,7 @@ class Piece:
         return False
 
 
-class Distribution:
+class RandomOracle:
     """The base of the oracles for random results.
 
     `check` sees only the calls that it is given, while `examine` makes as many as it needs.

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ...model.faults import Fault
 from . import steps
 from .bound import MIN_BIAS_SAMPLE, Expected, bias_sample, bools_as_bytes, signed_errors, ulp
 from .noise import Noise, finite
@@ -151,7 +152,7 @@ class ShadowPiece(Piece):
             "piece": self._slices.get(name, ()),
             "columns": (statistics.exact.dim() - 1,),
             "graded": steps.is_float(statistics.dtype),
-            "lean_limit": statistics.bias_limit() * self._scale,
+            "bias_limit": statistics.bias_limit() * self._scale,
         }
         if (selection := analysis.selections.get(slot)) and statistics.exact.numel():
             fields |= self._index_fields(selection)
@@ -217,8 +218,8 @@ class ShadowOracle(ValueOracle):
                 self._possible_precisions.add(HALF_ACCUMULATOR)
             yield piece
 
-    def explain(self, results: Results) -> str:
-        """Name an undeclared lower precision under which the results would pass, if any."""
+    def explain(self, fault: Fault, results: Results) -> Fault:
+        """Return the fault with an undeclared precision under which the results pass, if any."""
         suspects = self._possible_precisions - set(self._tolerance.precision)
         if not (self._has_half_inputs or any(map(_fits_half_precision, results.values()))):
             suspects.discard(HALF_ACCUMULATOR)
@@ -230,11 +231,12 @@ class ShadowOracle(ValueOracle):
             (tally,) = lenient.check([results])
             # An error far smaller than that precision would give has some other cause.
             if not tally.faults and (tally.ratio or 0) > 0.02:
-                return (
+                hint = (
                     f"the error is of the size of {description}; if that is meant, "
                     f'declare the precision "{precision}"'
                 )
-        return ""
+                return fault.with_hint(hint, precision=precision)
+        return fault
 
 
 def _fits_half_precision(result: Any) -> bool:

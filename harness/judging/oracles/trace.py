@@ -166,11 +166,6 @@ class _TraceRecorder(QuietMode):
         return result
 
 
-def outputs_of(result: Any) -> list[Any]:
-    """Return the tensors and other values in an op's result, as a flat list."""
-    return tree_leaves(result)
-
-
 def record(reference: Reference, values: Sequence[torch.Tensor]) -> Trace:
     """Run `reference` once on contiguous copies of `values`, in their dtypes, and trace it."""
     recorder = _TraceRecorder()

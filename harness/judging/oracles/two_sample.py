@@ -14,13 +14,13 @@ import torch
 from ...inputs.bits import holds
 from ...model.faults import NO_BACKWARD, Fault, Kind, Obstacle, not_checked
 from .bound import RESULT, as_tensor, error_ratios
-from .oracle import Distribution, Results, Tally, Tolerance
+from .oracle import RandomOracle, Results, Tally, Tolerance
 from .randomness import Sampler, SeededCalls, same_results
 from .replay import Replayer
 from .shadow import ShadowPiece
 from .trace import Reference, record
 from .two_sample_statistics import compare_dependence, compare_rates
-from .values import ValueOracle, named
+from .values import ValueOracle, result_fault
 
 # The largest value that each of these random ops draws. The smallest is 0.
 _HIGHEST_DRAW = {"bernoulli": 1.0, "rand": 1 - 2.0**-30, "rand_like": 1 - 2.0**-30}
@@ -44,7 +44,7 @@ class _MaskedResult(NamedTuple):
         return (actual - self.high).abs() < (actual - self.low).abs()
 
 
-class TwoSampleOracle(Distribution):
+class TwoSampleOracle(RandomOracle):
     """Compares an implementation's draws with its reference's.
 
     Args:
@@ -53,7 +53,7 @@ class TwoSampleOracle(Distribution):
         tolerance: Applies to the values, once the mask is known.
         thorough: Whether to call the implementation often enough to judge each element.
         gradients: For a backward pass, each gradient's name and its input's index in `values`.
-        upstream: For a backward pass, each result's name and its gradient's index in `values`.
+        grad_outputs: For a backward pass, each result's name and its gradient's index in `values`.
         check_seeding: Whether torch's generator must decide the draws, as it must for an aten op.
     """
 
@@ -64,11 +64,11 @@ class TwoSampleOracle(Distribution):
         tolerance: Tolerance,
         thorough: bool,
         gradients: Sequence[tuple[str, int]] = (),
-        upstream: Sequence[tuple[str, int]] = (),
+        grad_outputs: Sequence[tuple[str, int]] = (),
         check_seeding: bool = False,
     ) -> None:
         self._values, self._tolerance, self._thorough = values, tolerance, thorough
-        self._gradients, self._upstream = dict(gradients), dict(upstream)
+        self._gradients, self._grad_outputs = dict(gradients), dict(grad_outputs)
         self._check_seeding = check_seeding
         self._trace = record(reference, values)
         self._replayer = Replayer(self._trace)
@@ -128,9 +128,9 @@ class TwoSampleOracle(Distribution):
             tally.compared += actual.numel()
             must_be_finite = all(x[name].isfinite().all() for x in drawn)
             if actual.itemsize > 1 and holds(actual, *poison).double().mean() > 0.001:
-                fault = named(name, Kind.UNWRITTEN, "memory that was never written")
+                fault = result_fault(name, Kind.UNWRITTEN, "memory that was never written")
             elif must_be_finite and not actual.double().isfinite().all():
-                fault = named(name, Kind.NON_FINITE, "NaN or an infinity", "none")
+                fault = result_fault(name, Kind.NON_FINITE, "NaN or an infinity", "none")
             else:
                 continue
             tally.faults[fault.kind] = fault
@@ -150,7 +150,9 @@ class TwoSampleOracle(Distribution):
             calls.extend_to(48 if self._thorough else 3)
         if self._check_seeding:
             replay = self._thorough or sampler.generator is not None
-            yield from (named(RESULT, *x) for x in calls.judge_seeding(replay, must_vary=False))
+            yield from (
+                result_fault(RESULT, *x) for x in calls.judge_seeding(replay, must_vary=False)
+            )
         count = max(12, min(384 if self._thorough else 48, _MAX_REFERENCE_ELEMENTS // size))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(4321)
@@ -159,7 +161,7 @@ class TwoSampleOracle(Distribution):
             actual, expected = (side.cpu() for side in sides)
             complaint = compare_rates(actual, expected, event)
             if complaint := complaint or compare_dependence(actual, expected):
-                yield named(name, *complaint)
+                yield result_fault(name, *complaint)
                 return
 
     def _events(
@@ -197,7 +199,7 @@ class TwoSampleOracle(Distribution):
                 f"{NO_BACKWARD}: those of this random op can only be checked in float32 or float64"
             )
             raise not_checked(reason, Obstacle.NO_SINGLE_ANSWER)
-        first = {name: as_tensor(calls.results[0][name]) for name in self._upstream}
+        first = {name: as_tensor(calls.results[0][name]) for name in self._grad_outputs}
         if not same_results(first, calls.redraw_first(self._values)):
             reason = f"{NO_BACKWARD}: torch's seed does not decide the draws"
             raise not_checked(reason, Obstacle.NO_BACKWARD)
@@ -206,7 +208,7 @@ class TwoSampleOracle(Distribution):
             values = list(self._values)
             values[index] = values[index] + change
             results = calls.redraw_first(values)
-            pairs = ((as_tensor(results[n]), values[i]) for n, i in self._upstream.items())
+            pairs = ((as_tensor(results[n]), values[i]) for n, i in self._grad_outputs.items())
             return sum(float((x.double().cpu() * w.double().cpu()).sum()) for x, w in pairs)
 
         noise = 1e-5 * sum(float(result.norm()) for result in first.values())
@@ -222,4 +224,4 @@ class TwoSampleOracle(Distribution):
             if abs(claimed - measured) > _GRADIENT_TOLERANCE * abs(claimed) + noise:
                 actual = f"a directional derivative of {claimed:.4g}"
                 expected = f"{measured:.4g}, by finite differences under one seed"
-                yield named(name, Kind.WRONG_VALUE, actual, expected, _BACKWARD_HINT)
+                yield result_fault(name, Kind.WRONG_VALUE, actual, expected, _BACKWARD_HINT)

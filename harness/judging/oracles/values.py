@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 
 from ...inputs.bits import holds
-from ...model.faults import Fault, Kind
+from ...model.faults import GRADIENT_OF, Fault, Kind
 from .bound import RESULT, Expected, as_tensor, bools_as_bytes, describe_bias, error_ratios
 from .oracle import Piece, Results, Tally
 
@@ -48,9 +48,9 @@ class ValueOracle:
         """Yield the expected values, in pieces that fit in memory."""
         raise NotImplementedError
 
-    def explain(self, results: Results) -> str:
-        """Return a cause that would account for these wrong results, or "" if none is known."""
-        return ""
+    def explain(self, fault: Fault, results: Results) -> Fault:
+        """Return the fault, with a cause that would account for the results if one is known."""
+        return fault
 
     def _cached_pieces(self) -> Iterable[Piece]:
         if self._keep and self._kept is None:
@@ -122,7 +122,7 @@ def _widen_to_reference(expected: Expected, reference: torch.Tensor) -> Expected
     if not reference.numel():
         return expected
     if describe_bias(reference, expected):
-        expected = dataclasses.replace(expected, lean_limit=math.inf)
+        expected = dataclasses.replace(expected, bias_limit=math.inf)
     ratios = error_ratios(reference, expected)
     if ratios.max() <= 1:
         return expected
@@ -153,7 +153,7 @@ def _add_to_tally(
     constrained = _constrained(expected, actual.dtype)
     count = int(constrained.sum())
     tally.compared += count
-    tally.open += constrained.numel() - count
+    tally.unconstrained += constrained.numel() - count
     if expected.table is None and not expected.unordered:
         errors = (actual.double() - expected.values).abs().nan_to_num(0.0, 0.0)
         tally.abs_error = max(tally.abs_error or 0.0, float((errors * constrained).max()))
@@ -166,7 +166,9 @@ def _describe_fault(
     wrong = ratios > 1
     if not wrong.any():
         hint = "a conversion may truncate where it should round"
-        return named(name, Kind.WRONG_VALUE, describe_bias(actual, expected), "no bias", hint)
+        return result_fault(
+            name, Kind.WRONG_VALUE, describe_bias(actual, expected), "no bias", hint
+        )
     kind = Kind.WRONG_VALUE
     unwritten = wrong & holds(actual, *poison)
     non_finite = wrong & ~(actual.double().isfinite() & expected.values.isfinite())
@@ -198,14 +200,17 @@ def _describe_fault(
         wanted += ", or an equal value's index"
     elif math.isfinite(right) and allowed > 1e-30:
         wanted += f" +- {allowed:.2g}"
-    return named(name, kind, text, wanted, _where_errors_begin(expected, wrong, start))
+    return result_fault(name, kind, text, wanted, _where_errors_begin(expected, wrong, start))
 
 
-def named(name: str, kind: str, actual: str, expected: str = "", hint: str = "") -> Fault:
+def result_fault(name: str, kind: str, actual: str, expected: str = "", hint: str = "") -> Fault:
     """Return a fault in the result `name`. Its text names the result unless it is the only one."""
     if name == RESULT:
         return Fault(Kind(kind), actual, expected, hint)
-    return Fault(Kind(kind), f"in {name}, {actual}", expected, hint, result=name)
+    fault = Fault(Kind(kind), f"in {name}, {actual}", expected, hint, result=name)
+    if name.startswith(GRADIENT_OF):
+        return fault.replace(gradient_of=name.removeprefix(GRADIENT_OF))
+    return fault
 
 
 def _format_number(value: float) -> str:

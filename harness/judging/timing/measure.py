@@ -29,7 +29,7 @@ from ..checks.calls import Subject, attempt
 from ..checks.judge import judge, too_large
 from ..checks.side_streams import UNJOINED_STREAM
 from ..checks.values import unguarded_faults
-from ..oracles.oracle import Distribution
+from ..oracles.oracle import RandomOracle
 from ..problem import Problem, problem_of
 from .bandwidth import bandwidth_of
 from .clocks import INTERPRETER, clock_for
@@ -67,7 +67,7 @@ def _shares_memory(problem: Problem) -> bool:
     return any(shares_memory(arg.layout) for arg in problem.call.tensors)
 
 
-def series_of(problem: Problem, function: Any, sets: Sequence[Any]) -> TimedFunction:
+def timed_function_of(problem: Problem, function: Any, sets: Sequence[Any]) -> TimedFunction:
     """Return `function`, ready to be timed on the `sets` of inputs from `input_sets`."""
     calls = [problem.bind(function, tensors) for tensors in sets]
     return TimedFunction(lambda index: calls[index](), len(sets))
@@ -143,13 +143,13 @@ def _time_together(
     """
     adapter, clock = problem.adapter, clock_for(problem.adapter)
     sets, cold = input_sets(problem)
-    timed = {name: series_of(problem, s.function, sets) for name, s in subjects.items()}
+    timed = {name: timed_function_of(problem, s.function, sets) for name, s in subjects.items()}
     # An op with no input is compared with a copy of as many bytes as it writes.
     blank = functools.partial(
         torch.zeros, problem.bytes_moved, dtype=torch.uint8, device=adapter.device
     )
     copied = [max(tensors, key=lambda x: x.nbytes) if tensors else blank() for tensors in sets]
-    reference = series_of(
+    reference = timed_function_of(
         problem, problem.spec.for_compiler() if adapter.on_gpu else problem.spec.reference, sets
     )
     copy = TimedFunction(lambda index: copied[index].clone(), len(sets))
@@ -245,7 +245,7 @@ def _judge_after(
         if changes
         else unguarded_faults(subject, problem, [problem.results(last, tensors)])
     )
-    is_random = isinstance(problem.oracle(subject.tolerance), Distribution)
+    is_random = isinstance(problem.oracle(subject.tolerance), RandomOracle)
     if (
         wrong
         or is_random

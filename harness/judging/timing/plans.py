@@ -15,7 +15,7 @@ from ..checks.calls import Subject, attempt
 from ..checks.judge import too_large
 from ..problem import Problem
 from .clocks import clock_for
-from .measure import input_sets, series_of, time_case
+from .measure import input_sets, time_case, timed_function_of
 from .rounds import sample_together
 
 Fields = tuple[Any, ...]  # the fields of a shape class, or of a tile
@@ -25,7 +25,7 @@ _BRIEF_ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Tried:
+class TileTimes:
     """The times of all the tiles for one case. The tile that is in use now comes first."""
 
     kind: Fields
@@ -40,7 +40,7 @@ class Candidates:
 
     def __init__(self, subject: Subject, tuning: Any, case: Case) -> None:
         self._subject, self._tuning, self.case = subject, tuning, case
-        self.first = tuning.Trial(0)
+        self.first = tuning.TileTrial(0)
         self.subjects: dict[Fields, Subject] = {}
         if too_large(subject, case) or (problem := subject.problem(case)).contract.raises:
             return
@@ -54,7 +54,7 @@ class Candidates:
 
         runs(self._subject_with(self.first))
         for index, tile in enumerate(self.first.plans):
-            if runs(candidate := self._subject_with(tuning.Trial(index))):
+            if runs(candidate := self._subject_with(tuning.TileTrial(index))):
                 self.subjects[tile] = candidate
 
     def _subject_with(self, trial: Any) -> Subject:
@@ -76,7 +76,9 @@ class Candidates:
     def _sample_briefly(self, problem: Problem) -> Times:
         """Return each tile's median time over a few shared rounds."""
         sets, rounds = input_sets(problem)[0], itertools.count()
-        by_tile = {tile: series_of(problem, s.function, sets) for tile, s in self.subjects.items()}
+        by_tile = {
+            tile: timed_function_of(problem, s.function, sets) for tile, s in self.subjects.items()
+        }
         with attempt(self._subject):
             sample_together(
                 by_tile.values(),
@@ -97,7 +99,7 @@ class Candidates:
         return {tile: valid.get(str(tile), {}).get("time_us") for tile in tiles}
 
 
-def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[Tried]:
+def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[TileTimes]:
     """Time the tiles on cases of one shape class. If no finalist passes all, try every tile."""
     kind, table = cases[0].first.kind, cases[0].first.table
     if not kind:  # it has no tiles
@@ -108,6 +110,6 @@ def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[Tried]:
     if not any(all(times[tile] for times in judged) for tile in finalists):
         judged = [case.judged_times([*case.subjects]) for case in cases]
     return [
-        Tried(kind, table, case.first.plans, *times)
+        TileTimes(kind, table, case.first.plans, *times)
         for case, *times in zip(cases, brief, judged, strict=True)
     ]

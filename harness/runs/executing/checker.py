@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import math
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -28,7 +27,6 @@ _HANGS_UNTIL_SHORT_TIMEOUT = 2  # for each op
 _MAX_HANGS = 8  # after this many, the op's other cases are not checked
 _MIN_CASE_S = 30.0  # one case may take this long, or a quarter of its op's budget if that is more
 _OVERRUN_S = 3.0  # a case may overrun the budget by this, since stopping it costs a new process
-_OUT_OF_GPU_MEMORY = re.compile("OutOfMemoryError|(CUDA|HIP|NPU)( error:)? out of memory")
 
 
 def ask_verdict(
@@ -54,9 +52,7 @@ def ask_verdict(
 
 def lacked_memory(outcome: Outcome) -> bool:
     """Return whether memory ran out, in the implementation or in the harness's own work."""
-    if outcome.obstacle is Obstacle.MEMORY or outcome.fault(Kind.OUT_OF_MEMORY):
-        return True
-    return outcome.status == Status.ERROR and bool(_OUT_OF_GPU_MEMORY.search(outcome.reason))
+    return outcome.obstacle is Obstacle.MEMORY or bool(outcome.fault(Kind.OUT_OF_MEMORY))
 
 
 class Checker:
@@ -102,7 +98,7 @@ class Checker:
         Otherwise a kernel for float16 alone, or for two head sizes, would refuse most of its cases.
         """
         plan = self._plan
-        if plan.settings.own_cases or plan.only_again:
+        if plan.settings.has_users_cases or plan.only_again:
             return list(cases)
         pairs = (
             (case, self._supports[case.op].nearest_inside(plan.all_specs[case.op], case))
@@ -125,7 +121,7 @@ class Checker:
             return skipped(Obstacle.NO_GPU, "needs a GPU: streams and devices")
         if (elements := calls.elements(case)) > INTERPRETER_ELEMENTS:
             reason = "needs a GPU: over 2^21 elements"
-            if not self._plan.settings.own_cases:
+            if not self._plan.settings.has_users_cases:
                 purpose = (
                     "offsets past 2^31 and rare draws" if elements >= HUGE else "very large grids"
                 )

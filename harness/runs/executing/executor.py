@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from reports.groups import some_of
+from reports.groups import abbreviated_list
 
 from ...devices.triton_internals.building import ascend
 from ...model.case import ATEN, Case
@@ -177,12 +177,12 @@ class Executor(contextlib.ExitStack):
 def _none_provided_message(name: str, ops: list[str]) -> str:
     if ops[0].startswith(ATEN):
         return (
-            f"{name} provides none of {some_of(ops, 12)}. It must register them with "
+            f"{name} provides none of {abbreviated_list(ops, 12)}. It must register them with "
             "torch.library, on import or in its enable(), or map them in a dict ATEN"
         )
     return (
-        f"{name} has none of the functions {some_of(ops, 12)}. If it calls them otherwise, map the "
-        "names under [tool.harness.names]"
+        f"{name} has none of the functions {abbreviated_list(ops, 12)}. If it calls them "
+        "otherwise, map the names under [tool.harness.names]"
     )
 
 

@@ -20,7 +20,7 @@ from ...model.record import Evidence, Measure, Record
 from ...model.settings import Settings
 from ...project.implementations import Implementation, name_of
 from ...store.folder import RunWriter, new_run
-from ..planning import found, known_failures
+from ..planning import earlier_failures, known_failures
 from ..planning.policy import Policy, parse_supports
 from ..results import verdict
 from ..results.withdrawal import withdraw_report_if_failing
@@ -91,5 +91,5 @@ def record_of(
             writer.append(record)
             writer.finish(verdict.is_complete([record], 1))
         withdraw_report_if_failing(writer.run, record)
-        found.remember(settings, name, [case] if record.faults else [])
+        earlier_failures.remember(settings, name, [case] if record.faults else [])
     return record

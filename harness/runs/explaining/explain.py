@@ -20,7 +20,7 @@ from ...workers.worker import Worker
 from ..executing.call_log import calls_needed
 from ..executing.checker import Checker
 from ..executing.job import Job
-from ..planning import found
+from ..planning import earlier_failures
 from ..planning.schedule import are_many
 from .findings import Cause, find_causes
 from .locating import locate
@@ -123,7 +123,7 @@ class Explainer:
         job.journal.add_findings(findings, replacing="" if keep_earlier else name)
         for unused in {f.repro for f, _ in self._written.values()} - {f.repro for f in findings}:
             (job.journal.run.folder / unused).unlink(missing_ok=True)
-        found.remember(plan.settings, name, (Case.from_json(f.case) for f in findings))
+        earlier_failures.remember(plan.settings, name, (Case.from_json(f.case) for f in findings))
         return findings
 
     def _findings(
@@ -157,7 +157,7 @@ class Explainer:
             for call in calls:
                 checker.judge_again(worker, call)
             while True:
-                yield bool(checker.judge_again(worker, cause.case).showing(cause.fault.kind))
+                yield bool(checker.judge_again(worker, cause.case).unfixed_faults(cause.fault.kind))
 
         return calls_needed(cause.case, checker.log.before(cause.case), tries_after)
 

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import UNSET
+
 from ...inputs.op_inputs import OpInputs
 from ...inputs.shrinker import shrink
 from ...inputs.traits import Trait, explains, needs
@@ -15,9 +17,9 @@ from ...model.case import Case
 from ...model.faults import Fault, Kind, Outcome
 from ...model.header import Finding
 from .labels import label_of
-from .wording import explaining_precisions, message_pattern, wrong_gradient
 
 _SHRINK_S = 20.0  # for one case
+_PATTERN_CHARS = 50  # two errors have one cause if their patterns agree this far
 _MAX_CAUSES = 8  # for one op and kind of fault
 _MAX_CAUSES_PAST_DEADLINE = 3
 
@@ -56,6 +58,10 @@ class Cause:
             case=case.to_json(),
             actual=fault.actual,
             expected=fault.expected,
+            exception=fault.exception or "",
+            pattern=fault.pattern or "",
+            launch=fault.launch or "",
+            may_race=bool(fault.may_race),
             suggests="; ".join(filter(None, [fault.hint, self._conditions()])),
             dtypes=tuple(sorted({failing.dtype for failing in self.cases})),
             cases=len(self.cases),
@@ -73,7 +79,7 @@ def same_cause(
 
 def _symptom(fault: Fault) -> tuple[object, ...]:
     """Return what two faults of one kind must share to have one cause, whatever their inputs."""
-    return message_pattern(fault), wrong_gradient(fault), explaining_precisions(fault)
+    return (fault.pattern or "")[:_PATTERN_CHARS], fault.gradient_of, fault.precision
 
 
 def find_causes(
@@ -119,9 +125,9 @@ def find_causes(
 def _subsumes(inputs: OpInputs, plainer: Cause, other: Cause) -> bool:
     """Return whether `plainer` explains `other`, and not the other way round."""
     fault = other.fault
-    # A term that is dropped from a long sum can look like lost precision, so that hint is ignored.
-    if not explaining_precisions(plainer.fault):
-        fault = fault.replace(hint="")
+    # A term that is dropped from a long sum can look like lost precision, so that is ignored.
+    if not plainer.fault.precision:
+        fault = fault.replace(precision=UNSET)
     is_explained = same_cause(inputs, plainer.case, plainer.fault, other.case, fault)
     return is_explained and not explains(inputs, other.case, plainer.case)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from ...inputs.traits import Topic, Trait
 from ...model.faults import KINDS, Fault, Kind
-from .wording import exception_type
 
 # The kind of such a fault says more about its cause than its input does.
 _TELLING_KINDS = (Kind.MASKED_LOAD, Kind.STRAY_WRITE, Kind.WRONG_DTYPE, Kind.WRONG_SHAPE, Kind.HANG)
@@ -15,7 +14,7 @@ def label_of(fault: Fault, needs: Sequence[Trait]) -> str:
     needed = {need.topic for need in needs}
     topic = next((topic for topic in Topic if topic in needed), None)
     if fault.kind == Kind.RAISED:
-        return f"it refuses {topic}" if topic else f"it raises {exception_type(fault)[:40]}"
+        return f"it refuses {topic}" if topic else f"it raises {fault.exception or 'an error'}"
     if fault.kind in _TELLING_KINDS or topic is None:
         return KINDS[fault.kind][1]
     return f"{topic} are ignored" if topic is Topic.STRIDES else topic.value

@@ -1,7 +1,5 @@
 """Asking a worker for a finding's lines. Even a fault from a GPU is traced in the interpreter."""
 
-from msgspec.structs import replace
-
 from ...model.case import OTHER_DEVICE, STREAMS
 from ...model.errors import HarnessError
 from ...model.faults import Kind
@@ -32,7 +30,7 @@ def locate(
 
     def ask(interpreter: Worker) -> tuple[tuple[Place, ...], str]:
         places, note = interpreter.ask(request, job.plan.settings.timeout)
-        return tuple(replace(place, certain=not place.is_guess) for place in places), note
+        return places, note
 
     try:
         if checker.on_gpu:

@@ -13,7 +13,6 @@ from ...judging.spec import Spec
 from ...model.case import Case
 from ...model.faults import Kind
 from ...model.header import Finding
-from .wording import without_numbers
 
 # The kinds that can merge. The earliest names the merged finding, since a fault of memory says
 # more about its cause than the wrong values that follow from it.
@@ -37,7 +36,7 @@ def _have_one_cause(inputs: OpInputs, one: Finding, other: Finding) -> bool:
     here, there = one.where[0], other.where[0]
     if (here.file, here.line) != (there.file, there.line) or not (here.certain and there.certain):
         return False
-    if without_numbers(here.why) == without_numbers(there.why):
+    if here.clue and here.clue == there.clue:
         return True
     return explains(inputs, Case.from_json(one.case), Case.from_json(other.case))
 

@@ -18,7 +18,7 @@ from ...model.record import Measure
 from ...model.settings import PROFILES, Settings
 from ...project import implementations
 from ..workloads.workload import Workload
-from . import found, selection
+from . import earlier_failures, selection
 from .policy import Policy
 from .schedule import each_group_first, unlike_first
 
@@ -80,7 +80,9 @@ class Plan:
         )
         self.subjects = [impl.name for impl in self.implementations[: len(set(settings.impl))]]
         self.failed = {
-            name: found.failed_last(settings, name) for name in self.subjects if settings.failed
+            name: earlier_failures.last_failures(settings, name)
+            for name in self.subjects
+            if settings.failed
         }
         self.workload = selection.workload_of(settings) or Workload({})
         failing = [case.op for failed in self.failed.values() for case in failed.cases]
@@ -166,7 +168,7 @@ class Plan:
         failed_before = set(self._earlier(impl))
         failed, quick, others = ({op: list[Case]() for op in ops} for _ in range(3))
         for source, cases in self.accuracy_groups(impl, ops).items():
-            may_be_quick = source != CaseSource.GENERATED and not self.settings.own_cases
+            may_be_quick = source != CaseSource.GENERATED and not self.settings.has_users_cases
             for case in cases:
                 forward = case.replace(scenario="") if source == CaseSource.GRADIENTS else case
                 if case in failed_before:
@@ -186,11 +188,15 @@ class Plan:
         name = impl if impl in self.subjects else self.subjects[0]
         if self.settings.failed:
             return self.failed[name].cases
-        return [] if self.settings.own_cases else found.found_before(self.settings, name)
+        return (
+            []
+            if self.settings.has_users_cases
+            else earlier_failures.remembered_failures(self.settings, name)
+        )
 
     def _prepare(self, ops: Collection[str]) -> None:
         """Have the catalogue generate the cases of all these ops at once."""
-        if not (self.only_again or self.settings.own_cases):
+        if not (self.only_again or self.settings.has_users_cases):
             catalogue.prepare(ops)
 
     def latency_cases(self, on_gpu: bool, ops: Collection[str] = ()) -> list[Case]:

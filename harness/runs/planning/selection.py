@@ -1,4 +1,4 @@
-"""Which of one op's cases the settings choose."""
+"""Choosing the ops of a run, and each op's cases, from the settings."""
 
 import fnmatch
 import functools
@@ -21,30 +21,36 @@ from ..workloads import workload
 from ..workloads.workload import Workload
 
 
-def chosen_ops(settings: Settings, own: Workload | None = None) -> list[str]:
-    specs = load_specs(tuple(str(Path(file).resolve()) for file in settings.spec))
+def chosen_ops(settings: Settings, users_workload: Workload | None = None) -> list[str]:
+    """Return the names of the ops to run: those with a spec first, and then aten's operators."""
+    specs = load_specs(_spec_files(settings))
     ops = [op for op in specs if settings.chooses(op)]
-    for pattern in (each for each in settings.op if not each.startswith(ATEN)):
-        if not fnmatch.filter(ops, pattern):
-            one_of("op", pattern, specs)
-    if settings.cases:  # they say all of their calls, and need no catalogue
-        run = None if own and own.counts else find_run(Path(settings.store), settings.cases)
-        held = (
-            [r.op for r in run.records([]) if r.case]
-            if run
-            else [c.op for c in own.counts]
-            if own
-            else []
-        )
-        named = [
-            op
-            for op in dict.fromkeys(held)
-            if op.startswith(ATEN) and op in specs and settings.chooses(op)
+    for pattern in settings.op:
+        if not pattern.startswith(ATEN) and not fnmatch.filter(ops, pattern):
+            one_of("op", pattern, specs)  # this raises an error that suggests a name
+    if settings.cases:  # these cases describe their calls in full, and need no catalogue
+        listed = _ops_of_users_cases(settings, users_workload)
+        aten_ops = [
+            op for op in listed if op.startswith(ATEN) and op in specs and settings.chooses(op)
         ]
-        if named:
-            return [op for op in ops if op in held] + named
-    patterns = (each for each in settings.op if each.startswith(ATEN))
-    return ops + list(dict.fromkeys(op for each in patterns for op in catalogue.matching(each)))
+        if aten_ops:
+            return [op for op in ops if op in listed] + aten_ops
+    patterns = [pattern for pattern in settings.op if pattern.startswith(ATEN)]
+    matches = (op for pattern in patterns for op in catalogue.matching(pattern))
+    return ops + list(dict.fromkeys(matches))
+
+
+def _spec_files(settings: Settings) -> tuple[str, ...]:
+    return tuple(str(Path(file).resolve()) for file in settings.spec)
+
+
+def _ops_of_users_cases(settings: Settings, users_workload: Workload | None) -> list[str]:
+    """Return each op of the file or the run that `--cases` names, once."""
+    if users_workload and users_workload.counts:
+        return list(dict.fromkeys(case.op for case in users_workload.counts))
+    run = find_run(Path(settings.store), settings.cases)
+    records = run.records([]) if run else []
+    return list(dict.fromkeys(record.op for record in records if record.case))
 
 
 def of_chosen_dtypes(settings: Settings, cases: Iterable[Case]) -> list[Case]:
@@ -58,27 +64,31 @@ def _in_chosen_dtypes(settings: Settings, inputs: OpInputs, cases: Iterable[Case
     Most generated cases are in one dtype. If that is not chosen, they move to one that is.
     """
     if settings.dtype and not inputs.lists_every_dtype:
-        taken = {case.dtype for case in generator_fixed.fixed_cases(inputs)}
-        chosen = [dtype for dtype in inputs.dtypes if dtype in settings.dtype and dtype in taken]
+        supported = {case.dtype for case in generator_fixed.fixed_cases(inputs)}
+        chosen = [
+            dtype for dtype in inputs.dtypes if dtype in settings.dtype and dtype in supported
+        ]
 
-        def moved(case: Case) -> Case:
-            alike = (dtype for dtype in chosen if (dtype in FLOATS) == (case.dtype in FLOATS))
-            return case if case.dtype in chosen else case.replace(dtype=next(alike, case.dtype))
+        def in_chosen_dtype(case: Case) -> Case:
+            if case.dtype in chosen:
+                return case
+            same_kind = (dtype for dtype in chosen if (dtype in FLOATS) == (case.dtype in FLOATS))
+            return case.replace(dtype=next(same_kind, case.dtype))
 
-        cases = map(moved, cases)
+        cases = map(in_chosen_dtype, cases)
     return of_chosen_dtypes(settings, filter(inputs.is_valid, cases))
 
 
 def _of_profile(settings: Settings, spec: Spec, cases: Mapping[Case, bool]) -> list[Case]:
-    """Return those of the cases that the profile runs. Each comes with whether it is quick."""
+    """Return the cases that the profile runs. `cases` maps each to whether `quick` has it."""
     kept = (case for case, is_quick in cases.items() if is_quick or settings.profile != "quick")
     return _in_chosen_dtypes(settings, spec.inputs, kept)
 
 
 def fixed_cases(settings: Settings, spec: Spec) -> list[Case]:
     """Return the op's fixed cases or, if the user has chosen cases, those."""
-    if settings.own_cases:
-        return _own_cases(settings, spec, Measure.ACCURACY)
+    if settings.has_users_cases:
+        return _users_cases(settings, spec, Measure.ACCURACY)
     return _of_profile(settings, spec, generator_fixed.fixed_cases(spec.inputs))
 
 
@@ -88,34 +98,37 @@ def generated_cases(settings: Settings, spec: Spec) -> list[Case]:
     # Floats are what kernels are written for, so they are drawn more often.
     weighted = [dtype for dtype in inputs.dtypes for _ in range(3 if "float" in dtype else 1)]
     dtypes = [dtype for dtype in weighted if not settings.dtype or dtype in settings.dtype]
-    count = 0 if settings.own_cases else round(profile.generated * inputs.share_drawn)
+    count = 0 if settings.has_users_cases else round(profile.generated * inputs.share_drawn)
     return drawn_cases(inputs, count, profile.max_elements, dtypes, settings.seed) if count else []
 
 
 def gradient_cases(settings: Settings, spec: Spec) -> list[Case]:
-    if settings.own_cases:
-        return _with_gradients(settings, spec, _own_cases(settings, spec, Measure.ACCURACY))
+    """Return the cases that check the op's backward pass."""
+    if settings.has_users_cases:
+        return _with_gradients(settings, spec, _users_cases(settings, spec, Measure.ACCURACY))
     cases = _of_profile(settings, spec, spec.gradient_cases())
     return [case.replace(scenario=GRADIENT) for case in cases]
 
 
 def _with_gradients(settings: Settings, spec: Spec, cases: Iterable[Case]) -> list[Case]:
-    """Of typed cases. A run that is replayed has its own."""
-    typed = cases if workload_of(settings) else ()
-    return [case.replace(scenario=GRADIENT) for case in typed if spec.has_gradient(case)]
+    """Return a gradient case for each of the user's cases that has a gradient."""
+    if not workload_of(settings):  # a run that is replayed already has its gradient cases
+        return []
+    return [case.replace(scenario=GRADIENT) for case in cases if spec.has_gradient(case)]
 
 
 def latency_cases(settings: Settings, spec: Spec, on_gpu: bool) -> list[Case]:
-    if settings.own_cases:
-        own = _own_cases(settings, spec, Measure.LATENCY)
-        return own + (_with_gradients(settings, spec, own) if spec.times_gradients else [])
+    """Return the cases to time. They are small with no GPU, and in the quick profile."""
+    if settings.has_users_cases:
+        cases = _users_cases(settings, spec, Measure.LATENCY)
+        return cases + (_with_gradients(settings, spec, cases) if spec.times_gradients else [])
     small = not on_gpu or settings.profile == "quick"
     return _in_chosen_dtypes(settings, spec.inputs, spec.timed_cases(settings.seed, small))
 
 
 def workload_of(settings: Settings) -> Workload | None:
-    """What `--shape`, or a file given to `--cases`, holds."""
-    spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
+    """Return the cases of `--shape` or of the file in `--cases`, or None if there is neither."""
+    spec_files = _spec_files(settings)
     if settings.shape:
         specs = [load_specs(spec_files)[op] for op in chosen_ops(settings)]
         return workload.from_shapes(settings.shape, settings.dim, specs, settings.dtype)
@@ -129,18 +142,25 @@ def workload_of(settings: Settings) -> Workload | None:
 def _read_workload(
     path: Path, spec_files: tuple[str, ...], dtypes: tuple[str, ...], stamp: object
 ) -> Workload:
+    """Read a cases file. `stamp` changes when the file does, which renews the cache."""
     return workload.from_file(path, load_specs(spec_files), dtypes)
 
 
 @functools.lru_cache(maxsize=1)
 def _replayed(folder: Path, stamp: object) -> list[Record]:
+    """Return a run's records that can be replayed. `stamp` changes when the run does."""
     return [r for r in Run.open(folder).records([]) if r.case and "shape" in r.case]
 
 
-def _own_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
-    """From another run, they are those of this measure if it has any, and else all."""
-    if own := workload_of(settings):
-        return of_chosen_dtypes(settings, (case for case in own.counts if case.op == spec.name))
+def _users_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
+    """Return the op's cases from `--shape` or `--cases`.
+
+    From a stored run, they are the cases of `measure` if the run has any, and otherwise all.
+    """
+    if users_workload := workload_of(settings):
+        return of_chosen_dtypes(
+            settings, (case for case in users_workload.counts if case.op == spec.name)
+        )
     run = find_run(Path(settings.store), settings.cases)
     if run is None:
         raise HarnessError(f"--cases {settings.cases}: no such file, run id or run folder")

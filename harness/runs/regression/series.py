@@ -197,7 +197,7 @@ class RunSeries:
         return [record for record in changed if record.case_id not in self._confirmations]
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return the rows of verdicts.csv for the last run, the gravest first."""
+        """Return the rows of verdicts.csv for the last run, the worst first."""
         return [self._row(case) for case in sorted(self.latest, key=self._gravity)]
 
     def _row(self, case: AssessedCase) -> dict[str, Any]:

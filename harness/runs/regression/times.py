@@ -1,4 +1,4 @@
-"""Whether two timings of one case differ. docs/nightly.md gives the reasons for each threshold."""
+"""Whether two timings of one case differ. docs/reference/regressions.md explains each threshold."""
 
 import functools
 import itertools

@@ -9,7 +9,10 @@ from ...model.record import Record
 
 
 class CaseVerdict(TextEnum):
-    """How a case compares with its baseline, the gravest first. docs/nightly.md describes each."""
+    """How a case compares with its baseline, the worst first.
+
+    docs/reference/regressions.md describes each.
+    """
 
     NEWLY_FAILING = "newly failing"
     SLOWER = "slower"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reports.comparison import Comparison
-from reports.groups import some_of
+from reports.groups import abbreviated_list
 from reports.tables import Side
 
 from ...model.errors import HarnessError
@@ -55,8 +55,8 @@ def outdated_code_doubts(side: Side, given: str | None) -> Iterator[str]:
         kind = "reference run" if all(source.reference for source in sources) else "run"
         yield (
             f"The {kind} of {side.label} is of another version of {side.subjects[0].impl} than "
-            f"today's, for {some_of(list(outdated['op'].unique()))}. Add --run-missing to run "
-            "today's"
+            f"today's, for {abbreviated_list(list(outdated['op'].unique()))}. "
+            "Add --run-missing to run today's"
         )
 
 
@@ -77,7 +77,7 @@ def missed_on_target(comparison: Comparison) -> list[str]:
 
     Cases in a dtype that the target's device lacks are not needed.
     """
-    target, left = comparison.target, comparison.left_on_target
+    target, left = comparison.target, comparison.unjudged_on_target
     absent = left[left["target_status"] == "absent"]
     reasons = dict(zip(absent["case_id"], absent["reason"], strict=True))
     not_run = [
@@ -89,7 +89,7 @@ def missed_on_target(comparison: Comparison) -> list[str]:
             flags=(),
         )
         for record in records_in(comparison.baseline.rows(Measure.ACCURACY))
-        if record.case_id in reasons and not target.dtype_lacked_for(record.case_id)
+        if record.case_id in reasons and not target.missing_dtype_for(record.case_id)
     ]
     records = records_in(target.rows(Measure.ACCURACY))
     reported = {(gap.op, gap.missed) for gap in gaps_in(records, Settings())}

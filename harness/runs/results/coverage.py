@@ -9,7 +9,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from reports.groups import some_of
+from reports.groups import abbreviated_list
 
 from ...model.case import ATEN
 from ...model.faults import Flag, Obstacle, Status
@@ -41,7 +41,7 @@ class Gap:
     advice: str
 
     def __str__(self) -> str:
-        groups = f" with {some_of(list(self.missed), 12)}" if self.missed else ""
+        groups = f" with {abbreviated_list(list(self.missed), 12)}" if self.missed else ""
         problem = f"No value was compared for {self.op} of {self.impl}{groups}: {self.reason}"
         return f"{problem}. {self.advice}" if self.advice else problem
 
@@ -116,7 +116,7 @@ def _should_have_compared(records: Sequence[Record], settings: Settings) -> list
     supported = [record for record in records if record.status != Status.UNSUPPORTED]
     if not supported:
         # The user's choice of cases, or a library's of dtypes, may rule a whole op out.
-        if settings.dtype or settings.own_cases or records[0].op.startswith(ATEN):
+        if settings.dtype or settings.has_users_cases or records[0].op.startswith(ATEN):
             return []
         return [record for record in records if record.measure == Measure.ACCURACY]
     # An op that takes no integers is right to refuse them.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from reports.groups import some_of
+from reports.groups import abbreviated_list
 from reports.verdict import counted
 
 from ...model.case import Case
@@ -74,6 +74,7 @@ def no_kernel_lines(without_a_kernel: Iterable[tuple[str, str]]) -> list[str]:
     for impl, op in without_a_kernel:
         ops_by_impl[impl].append(op)
     return [
-        f"{impl} launches no kernel of its own for {some_of(ops, 12)}: PyTorch does all the work."
+        f"{impl} launches no kernel of its own for {abbreviated_list(ops, 12)}: "
+        "PyTorch does all the work."
         for impl, ops in ops_by_impl.items()
     ]

@@ -8,13 +8,14 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from reports.tables import Side, Source, Subject
+from reports.tables import Side, SideImplementation, Source
 from reports.verdict import title_of
 
 from ...devices.vendors.facts import VENDORS
 from ...model.case import arguments_text, shape_text
 from ...model.faults import Status
 from ...model.record import FIELDS, NUMERIC_FIELDS, Record
+from ...project.implementations import BASE
 from ...store.folder import REFERENCE_RUNS, Run
 from .current import CurrentResults, StoredResult, had_no_device
 
@@ -101,14 +102,17 @@ def title_for(impl: str, runs: Sequence[Run]) -> str:
     return title_of(impl, device, evidence, profiles, newest.began)
 
 
-def _subject(current: CurrentResults) -> Subject:
+def _subject(current: CurrentResults) -> SideImplementation:
     older_runs = {
         result.run.id: result.run
         for result in current.results
         if not result.earlier_version and result.run is not current.newest
     }
     title = title_for(current.impl, [*older_runs.values(), current.newest])
-    return Subject(current.impl, title, current.newest.id, tuple(current.doubts))
+    is_base = current.impl.endswith(BASE)  # a run stores only the name
+    return SideImplementation(
+        current.impl, title, current.newest.id, tuple(current.doubts), is_base
+    )
 
 
 def _source(results: Sequence[StoredResult]) -> Source:

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from reports.groups import some_of
+from reports.groups import abbreviated_list
 from reports.verdict import counted, exit_status
 
 from ...model.faults import JUDGED, Status
@@ -70,6 +70,6 @@ def gap_lines(gaps: Sequence[Gap]) -> list[str]:
         ops[bool(gap.missed), gap.advice].append(gap.op)
     return [
         f"No value was compared {'in some groups of cases of' if in_part else 'for'} "
-        f"{some_of(names)}. {advice}".rstrip(". ")
+        f"{abbreviated_list(names)}. {advice}".rstrip(". ")
         for (in_part, advice), names in ops.items()
     ]

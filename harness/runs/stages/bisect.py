@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import sys
 import tempfile
@@ -122,7 +123,7 @@ class Bisection:
     def _require_same_device(self) -> None:
         if self._night.header.evidence == Evidence.MEASURED and self._night.vendor != "cpu":
             adapters.require_gpu(self._night.vendor)
-            here = adapters.adapter_for(self._night.vendor).card_names()
+            here = adapters.adapter_for(self._night.vendor).device_names()
             if (device := self._night.header.device) not in here:
                 raise HarnessError(f"the night ran on {device}, and this machine has {here[0]}")
 
@@ -189,7 +190,9 @@ class Bisection:
         commit_checkout, base_checkout = trees.checkouts(commit, base)
         sides = [
             self._implementation_in(trees, commit_checkout, commit[:10]),
-            self._implementation_in(trees, base_checkout, base[:10] + BASE),
+            dataclasses.replace(
+                self._implementation_in(trees, base_checkout, base[:10] + BASE), is_base=True
+            ),
         ]
         done = progress(f"try {commit[:10]} ({trees.subject(commit)[:60]})", 1)
         worse: dict[CaseKey, bool] = {}

@@ -41,7 +41,7 @@ def _is_stored(settings: Settings, measure: Measure, evidence: Evidence, any_pro
         and run.header.evidence == evidence
         and run.header.ops.get(impl.name, {}).get(measure)
         and (any_profile or run.header.profile == settings.profile)
-        and not run.settings.own_cases
+        and not run.settings.has_users_cases
         and _includes(run.settings.op, settings.op)
         and _includes(run.settings.dtype, settings.dtype)
         and all(run.settings.chooses(op) for op in settings.op)

@@ -34,7 +34,7 @@ def prepare_from_history(job: Job, progress: Progress) -> None:
                 f"--require-history: {store} has no nightly run of {name} on "
                 f"{tonight.header.device}. Was the store lost?"
             )
-        if last and not settings.own_cases:
+        if last and not settings.has_users_cases:
             for record, _, gates in reviews.nightly_series(runs, last, name, []).latest:
                 if gates:
                     job.plan.again[record.measure].append(record.to_case())

@@ -30,7 +30,7 @@ class Tuned:
 
 def tune(settings: Settings, progress: Progress) -> Tuned:
     """Time candidate plans on the user's cases or the standard ones, and save the fastest."""
-    plan = Plan(settings if settings.own_cases else replace(settings, cases=str(CASES)))
+    plan = Plan(settings if settings.has_users_cases else replace(settings, cases=str(CASES)))
     with Executor(plan) as executor:
         if not executor.on_gpu:
             raise HarnessError("tuning needs a GPU: the interpreter's times say nothing of one")
@@ -47,7 +47,7 @@ def tune(settings: Settings, progress: Progress) -> Tuned:
         if not (tried := [result for result in results if any(result.judged.values())]):
             raise HarnessError("no plan could be timed; `harness doctor` may say why")
         table = tried[0].table
-        is_complete = not (settings.own_cases or settings.dtype or settings.op)
+        is_complete = not (settings.has_users_cases or settings.dtype or settings.op)
         with executor.pool([DEFAULT_IMPL], 1) as pool:
             rows = pool.ask(SavePlans(table, [(t.kind, t.judged) for t in tried], is_complete))
     launched = {(t.kind, tile): plan for t in tried for tile, plan in t.plans.items()}
@@ -80,10 +80,10 @@ def _by_kind(
 
 def _try_plans(
     executor: Executor, kinds: list[list[Case]], timeout_s: float, progress: Progress
-) -> list[plans.Tried]:
+) -> list[plans.TileTimes]:
     """Time and check the candidate plans for each group of cases."""
 
-    def ask(worker: Worker, group: list[Case]) -> list[plans.Tried]:
+    def ask(worker: Worker, group: list[Case]) -> list[plans.TileTimes]:
         with contextlib.suppress(WorkerLostError):
             return worker.ask(TryPlans(group), len(group) * timeout_s)
         return []

@@ -50,8 +50,8 @@ class ThisMachine:
         self._gpu_environments: list[tuple[tuple[str, str], ...]] = [()]
         if settings.devices:
             if not on_gpu:
-                raise HarnessError("--devices needs cards; the interpreter's workers are --jobs")
-            names = adapters.adapter_for(self.vendor.name).card_names()
+                raise HarnessError("--devices needs GPUs; the interpreter's workers are --jobs")
+            names = adapters.adapter_for(self.vendor.name).device_names()
             self._gpu_environments = [
                 _environment_for(self.vendor, i) for i in _chosen_indices(settings.devices, names)
             ]

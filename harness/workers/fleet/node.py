@@ -28,7 +28,7 @@ def _ask(actor: Any, setup: Setup, *request_and_limits: Any) -> Any:
     actor.worker = actor.worker or Worker(unpacked(setup, Path(actor.folder.name).resolve()))
     answer = actor.worker.ask(*request_and_limits)
     for fault in answer.faults if isinstance(answer, Outcome) else ():
-        if fault.kind == Kind.RAISED and fault.actual.startswith(_NOT_THERE):
+        if fault.kind == Kind.RAISED and fault.exception in _NOT_THERE:
             raise HarnessError(
                 f"a node lacks what the implementation needs ({fault.actual}). Only the modules "
                 "that the code imports and the files that it names in a string are sent"

@@ -9,9 +9,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from reports.groups import some_of
+from reports.groups import abbreviated_list
 
 from ...model.errors import HarnessError
+from ...model.settings import DEFAULT_IMPL
 from ...project.implementations import OUR_PACKAGES, ROOT, Implementation, is_ours
 from ...project.needs import Needs, files_under, top_of
 from ..setup import Setup
@@ -54,8 +55,8 @@ def pack(setup: Setup) -> Parcel:
 
     def moved(implementation: Implementation, slot: str) -> Implementation:
         """Ship an implementation, and return it with its paths inside the archive."""
-        if not implementation.path or implementation.path == str(ROOT / "ops"):
-            return dataclasses.replace(implementation, path=implementation.path and "ops")
+        if not implementation.path or implementation.path == str(ROOT / DEFAULT_IMPL):
+            return dataclasses.replace(implementation, path=implementation.path and DEFAULT_IMPL)
         path, root = shipped(
             Path(implementation.path), slot, implementation.start, implementation.module
         )
@@ -100,5 +101,5 @@ def described(files: Collection[Path]) -> str:
     """Return a line that names each data file that was sent, and the first few Python modules."""
     paths = sorted(os.path.relpath(file) for file in files)
     data = [path for path in paths if not path.endswith(".py")]
-    modules = some_of([path for path in paths if path.endswith(".py")], _MOST_NAMED)
+    modules = abbreviated_list([path for path in paths if path.endswith(".py")], _MOST_NAMED)
     return f"Sent to the cluster: {', '.join(filter(None, ['the harness', modules, *data]))}."

@@ -165,7 +165,7 @@ class Launcher:
                 ]
                 shown.append(f"num_warps={RunningLaunch.current.warps}")
                 launch = f"{kernel.__name__}[{grid}]({', '.join(shown)})"
-                raise limits.LimitError(f"{root}; the launch is {launch}", root.limit) from None
+                raise limits.LimitError(str(root), root.limit, launch) from None
             if is_edited or isinstance(root, StrayWriteError | NeedsGpuError | MemoryError):
                 raise
             self._require_compiles(kernel, arguments)

@@ -10,8 +10,9 @@ import torch
 from ....inputs.parameters import Domain
 from ....inputs.signature import Signature
 from ....inputs.sizes import Dim
-from ....judging.contract import lacks_kernel, observe
+from ....judging.contract import observe
 from ....model.errors import HarnessError
+from ....model.foreign_messages import lacks_kernel
 from ..inputs import Definition
 from .domains import refine_floats, refine_integers
 from .probe import Probe

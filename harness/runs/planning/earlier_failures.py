@@ -27,7 +27,7 @@ def _file(settings: Settings, impl: str) -> Path:
     return Path(settings.store, "found", f"{hashlib.sha256(impl.encode()).hexdigest()[:12]}.jsonl")
 
 
-def found_before(settings: Settings, impl: str) -> list[Case]:
+def remembered_failures(settings: Settings, impl: str) -> list[Case]:
     """Return the shrunk failures that `remember` has stored for this implementation."""
     cases = []
     with contextlib.suppress(OSError):
@@ -39,7 +39,7 @@ def found_before(settings: Settings, impl: str) -> list[Case]:
 
 def remember(settings: Settings, impl: str, cases: Iterable[Case]) -> None:
     """Store shrunk failures for later checks, unless they are stored already."""
-    known, path = set(found_before(settings, impl)), _file(settings, impl)
+    known, path = set(remembered_failures(settings, impl)), _file(settings, impl)
     if lines := [json.dumps(case.to_json()) + "\n" for case in cases if case not in known]:
         with writing_to(path):
             path.parent.mkdir(exist_ok=True)
@@ -64,7 +64,7 @@ def _checks_of(settings: Settings, impl: str) -> list[Run]:
     return [run for run in runs if run.vendor == runs[-1].vendor]
 
 
-def failed_last(settings: Settings, impl: str) -> LastFailures:
+def last_failures(settings: Settings, impl: str) -> LastFailures:
     """Return the cases that failed in or after the last full check, and have not passed since."""
     newest_status: dict[Case, Status] = {}
     findings: dict[Case, Finding] = {}

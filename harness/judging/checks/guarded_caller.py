@@ -45,11 +45,11 @@ class CallReport:
     effort: float  # the interpreter's work, counted in programs
 
 
-class Trial:
+class GuardedCaller:
     """Calls the subject's function on one set of guarded inputs, as often as it is asked to.
 
     Example:
-        report = Trial(subject, problem).call(NAN, problem.values)
+        report = GuardedCaller(subject, problem).call(NAN, problem.values)
     """
 
     def __init__(self, subject: Subject, problem: Problem) -> None:
