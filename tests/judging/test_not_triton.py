@@ -8,7 +8,7 @@ import torch
 
 from conftest import KERNELS, needs_gpu, outcomes, records_of
 from harness.devices.vendors.adapters import adapter_for
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
 from harness.model import foreign_messages

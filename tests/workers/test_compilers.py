@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from conftest import outcomes
-from harness.frontends import load_specs
+from harness.frontends.loading import load_specs
 from harness.isolation.processes import kill
 from harness.isolation.time_limits import NoProgressError, time_limit
 from harness.model.faults import Kind, Obstacle, Status
