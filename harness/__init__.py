@@ -1,9 +1,10 @@
 """Judges Triton kernels against aten, times them, and stores what it finds."""
 
+import importlib
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Input", "Op", "judge", "measure"]
+__all__ = ["Input", "Op", "inputs", "judge", "measure"]
 
 
 def __getattr__(name: str) -> Any:
@@ -12,6 +13,8 @@ def __getattr__(name: str) -> Any:
         from .frontends.user import op
 
         return getattr(op, name)
+    if name == "inputs":
+        return importlib.import_module(".inputs", __name__)
     if name in ("judge", "measure"):
         from . import api
 

@@ -62,10 +62,12 @@ class Call:
     Attributes:
         leaves: The arguments as a flat list, with placeholders for tensors, generators and devices.
         structure: The pytree structure of `(args, kwargs)`.
+        keywords: Further plain arguments, which are passed by name.
     """
 
     leaves: Sequence[Any]
     structure: pytree.TreeSpec
+    keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
@@ -104,7 +106,8 @@ class Call:
             next(remaining) if isinstance(leaf, TensorArg) else objects.get(type(leaf), leaf)
             for leaf in self.leaves
         ]
-        return pytree.tree_unflatten(leaves, self.structure)
+        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        return args, {**kwargs, **self.keywords}
 
 
 def named_leaves(tree: Any) -> tuple[list[tuple[pytree.KeyPath, Any]], pytree.TreeSpec]:

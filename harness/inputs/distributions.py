@@ -132,6 +132,13 @@ def _halves(elements: Elements) -> torch.Tensor:
     return (elements.bits() % 41 - 20).masked_fill(elements.planted(), 254) * 0.5
 
 
+def _dtype_ends(elements: Elements) -> torch.Tensor:
+    """Return the largest and the smallest integers of the dtype, and those with all or no bits."""
+    info = torch.iinfo(elements.dtype)
+    ends = torch.tensor([info.max, info.min, info.max - 1, info.min + 1, -1, 0, 1])
+    return ends.to(elements.index.device)[elements.bits() % len(ends)]
+
+
 def first_tiles(elements: Elements) -> int:
     """Return the largest power of two that is less than the length of a row."""
     return 2 ** (elements.row_length - 1).bit_length() // 2
@@ -198,8 +205,24 @@ DISTRIBUTIONS: dict[str, Callable[[Elements], torch.Tensor]] = {
     "masked_start": lambda e: e.normal().masked_fill(e.col < first_tiles(e), -_INF),
     "unit": lambda e: e.normal() * 0.16 + 0.5,
     "above_one": lambda e: e.normal() * 0.5 + 4,
+    # These places do not depend on the seed, so two tensors have -inf at the same ones.
+    "masked_together": lambda e: e.normal().masked_fill((e.row + e.col) % 3 == 1, -_INF),
+    "weakest_gate": lambda e: 1 - (e.bits() % 4) * 2.0**-10,
+    "strongest_gate": lambda e: (e.bits() % 4 + 1) * 2.0**-12,
+    "log_decay": lambda e: -(e.normal() * 0.25 + 0.8),
+    "weakest_decay": lambda e: (e.bits() % 4) * -(2.0**-12),
+    "strongest_decay": lambda e: e.normal() - 12,
+    "dtype_range": lambda e: e.bits() << 33 ^ e.bits(1) << 2 ^ e.bits(2) >> 8,
+    "dtype_ends": _dtype_ends,
+    "small_signed": lambda e: e.bits() % 19 - 9,
+    "all_negative": lambda e: -1 - e.bits() % 100,
 }
-INTEGER_DISTRIBUTIONS = ("integers", "odd", "small", "powers_of_two", "past_half")
+INTEGER_DISTRIBUTIONS = (
+    *("integers", "odd", "small", "powers_of_two", "past_half"),
+    *("dtype_range", "dtype_ends", "small_signed", "all_negative"),
+)
+GATE_EDGES = ("weakest_gate", "strongest_gate")
+LOG_DECAY_EDGES = ("weakest_decay", "strongest_decay")
 
 
 def make_values(

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
-from .distributions import INTEGER_DISTRIBUTIONS, Elements, first_tiles, make_values
-from .parameters import Domain, TensorParameter
-from .sizes import Sizes
+from . import integers, partitions
+from .distributions import (
+    GATE_EDGES,
+    INTEGER_DISTRIBUTIONS,
+    LOG_DECAY_EDGES,
+    Elements,
+    first_tiles,
+    make_values,
+)
+from .parameters import PARTS, Distinct, Domain, TensorParameter
+from .request import TensorRequest
 
 PLAIN = "normal"
 # Large values in two tensors at once would leave nothing of their product to judge.
@@ -18,46 +25,38 @@ FOR_ALL_TENSORS = (*ONLY_FOR_ALL_TENSORS, "tiny", "zero_rows")
 _BY_DOMAIN = {
     Domain.POSITIVE: ("wide", "tiny", "constant"),
     Domain.PROBABILITIES: ("peak", "constant"),
+    Domain.GATE: GATE_EDGES,
+    Domain.LOG_DECAY: LOG_DECAY_EDGES,
+    Domain.UNIT_NORM: ("peak", "constant"),
     Domain.SORTED: ("ties",),
     Domain.INTEGERS: ("ends", "ties"),
     Domain.MASK: ("masked_start", "masked_end", "masked_rows"),
 }
+_BY_DISTINCTNESS = {
+    Distinct.NO: ("repeated", "ends"),
+    Distinct.WITHIN_ROWS: ("one_takes_all", "skewed"),
+    Distinct.ALL: ("ascending", "descending"),
+    Distinct.PERMUTATION: ("ascending", "descending"),
+}
+# The distributions that give a structured tensor an edge case, and so need room for its parts.
+STRUCTURE_EDGES = {
+    *(*partitions.SPLIT_EDGES, *partitions.LENGTH_EDGES, "ends_early", "skewed", "balanced"),
+    *("ascending", "descending", "unused_nan", "unused_huge"),
+}
 _SPECIALS = (0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 0.5, -0.0, 2.5, -30.0, 30.0, -1e-4, 1e4)
 
 
-@dataclass(frozen=True)
-class TensorRequest:
-    """One tensor to be made.
-
-    Attributes:
-        row_dims: The dims that form one of its rows.
-        position: Its index among the tensors of the call.
-    """
-
-    tensor: TensorParameter
-    sizes: Sizes
-    dtype: torch.dtype
-    row_dims: Sequence[int]
-    seed: int
-    position: int
-    device: torch.device
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape(self.sizes)
-
-    def elements(self) -> Elements:
-        index = torch.arange(math.prod(self.shape), device=self.device)
-        return Elements(index, max(math.prod(self.shape[-1:]), 1), self.seed, self.dtype)
-
-    def draw(self, distribution: str, dtype: torch.dtype) -> torch.Tensor:
-        return make_values(distribution, self.shape, self.row_dims, dtype, self.seed, self.device)
-
-
 def special_distributions(tensor: TensorParameter, is_first: bool) -> Sequence[str]:
-    """Return the distributions to try on a tensor. Only the first float tensor gets NaN."""
+    """Return the distributions to try on a tensor. `is_first` marks the first float tensor."""
+    if tensor.total:
+        edges = partitions.SPLIT_EDGES if tensor.domain in PARTS else partitions.LENGTH_EDGES
+        names = [edge for edge in edges if edge != "empty" or not tensor.low]
+        return [*names, "ends_early"] if tensor.ends_early else names
+    if tensor.domain == Domain.NUMBERS:
+        signed = () if tensor.dtype.startswith("u") else ("small_signed", "all_negative")
+        return ("dtype_range", "dtype_ends", *signed, "ties")
     if tensor.domain == Domain.INDICES:
-        names = ["repeated", "ends"]
+        names = list(_BY_DISTINCTNESS[tensor.distinct])
         if tensor.takes_negative_indices:
             names.append("from_the_end")
         return [*names, "ignored"] if tensor.ignored else names
@@ -66,7 +65,7 @@ def special_distributions(tensor: TensorParameter, is_first: bool) -> Sequence[s
     if "float8" in tensor.dtype:
         return ("peak", "zero_rows", "positive", "ties", "whole", "constant")
     names = list(dict.fromkeys([*_FOR_ONE_TENSOR, *FOR_ALL_TENSORS]))
-    if is_first:
+    if is_first or tensor.takes_nan:
         names.append("nan")
     return [*names, "masked", "masked_start"] if tensor.takes_neg_inf else names
 
@@ -80,22 +79,23 @@ def generate(
         values = _floats(request, distribution)
     elif tensor.domain == Domain.MASK:
         values = _mask(request.elements(), distribution).view(request.shape)
+    elif tensor.total:
+        values = integers.from_lengths(request, distribution)
+    elif tensor.domain == Domain.NUMBERS:
+        values = integers.numbers(request, distribution)
     elif tensor.below:
-        below = tensor.below.evaluate(request.sizes)
-        values = _in_range(request.elements(), tensor, distribution, below, ignored)
-        values = values.view(request.shape)
+        values = integers.in_range(request, distribution, ignored)
     elif distribution in INTEGER_DISTRIBUTIONS:
         values = request.draw(distribution, request.dtype)
     else:
         values = _operands(request, distribution).to(request.dtype).view(request.shape)
-    return (values.sort().values if tensor.domain == Domain.SORTED else values).to(request.dtype)
+    is_sorted = tensor.domain == Domain.SORTED or tensor.is_sorted
+    return (values.sort().values if is_sorted else values).to(request.dtype)
 
 
 def from_stored(request: TensorRequest, stored: torch.Tensor) -> torch.Tensor:
     """Return stored values, cut or repeated to the shape that is asked for."""
     tensor, values = request.tensor, resized(stored, request.shape).to(request.device)
-    if tensor.below and values.shape != stored.shape:  # the range may have shrunk too
-        values = values.clamp(max=max(tensor.below.evaluate(request.sizes) - 1, 0))
     is_weight = tensor.domain == Domain.STATE and values.is_floating_point() and values.numel()
     if is_weight and values.min() == values.max():  # a weight of all ones hides whether it is used
         noise = make_values("unit", values.shape, (), torch.float32, request.seed, request.device)
@@ -118,9 +118,13 @@ def resized(values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 def _floats(request: TensorRequest, distribution: str) -> torch.Tensor:
     tensor = request.tensor
     dtype = torch.float32 if request.dtype.itemsize == 1 else request.dtype  # float8 has few ops
-    if tensor.domain == Domain.UNIT:
+    if tensor.domain == Domain.UNIT or (tensor.domain == Domain.GATE and distribution == PLAIN):
         return request.draw("unit", dtype)
-    if tensor.domain == Domain.PROBABILITIES:
+    if tensor.domain == Domain.UNIT_NORM:
+        return torch.nn.functional.normalize(request.draw(distribution, torch.float64), dim=-1)
+    if tensor.domain == Domain.LOG_DECAY and distribution == PLAIN:
+        values = request.draw("log_decay", dtype)
+    elif tensor.domain == Domain.PROBABILITIES:
         # The weights are whole numbers, so their sum is the same on every device.
         weights = (request.draw(distribution, torch.float32).double() + 7).pow(4).floor() + 1
         values = weights / weights.sum(-1, keepdim=True)
@@ -170,33 +174,3 @@ def _mask(elements: Elements, distribution: str) -> torch.Tensor:
     values = (elements.bits() % 2 == 0).masked_fill(col == false_col, False)
     values = values.masked_fill(col == true_col, True)
     return values.where(row % 3 == 2, row % 3 == 1) if distribution == "masked_rows" else values
-
-
-def _in_range(
-    elements: Elements,
-    tensor: TensorParameter,
-    distribution: str,
-    below: int,
-    ignored: Sequence[int],
-) -> torch.Tensor:
-    """Return integers or indices from `tensor.low` up to `below`."""
-    below = max(below, 1) if tensor.domain == Domain.INDICES else below
-    low, index = min(tensor.low, below - 1), elements.index
-    count = max(below - low, 1)
-    if distribution in ("repeated", "ties"):
-        values = (elements.bits() % 2 * (count // 2) + count // 3) % count
-    elif distribution == "ends":
-        values = (index + 1) % 2 * (count - 1)
-    elif tensor.domain == Domain.INDICES:
-        # A stride that is coprime to the count repeats no index until it must.
-        strides = range(int(count * 0.618) | 1, 2 * count + 2)
-        stride = next(stride for stride in strides if math.gcd(stride, count) == 1)
-        values = (index * stride + count - 1 + elements.seed % 1000) % count
-    else:
-        values = (elements.bits() << 31 | elements.bits(1)) % count
-    if distribution == "from_the_end":
-        return values - count * ((elements.bits(2) % 3 == 0) | (index == 0))
-    if distribution == "ignored" and ignored:
-        special = torch.tensor(ignored, device=values.device)[index // 2 % len(ignored)]
-        return special.where(index % 2 == 1, values)
-    return values + low

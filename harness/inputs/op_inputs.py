@@ -1,5 +1,6 @@
 """The inputs of one op: its signatures, and the calls and tensors that its cases stand for."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from . import domains, requested
 from .call import Call, TensorArg
 from .distributions import DISTRIBUTIONS
 from .domains import PLAIN
+from .integers import lengths_in
 from .layouts import place
 from .parameters import (
     ABSENT,
@@ -25,11 +27,14 @@ from .parameters import (
     TensorParameter,
     label_of,
 )
+from .request import TensorRequest
 from .signature import Signature
 from .sizes import Dim, Sizes
 
 # The seed of a tensor is that of its case, plus this for each tensor before it.
 SEED_STEP = 1000
+# The oracle replays each op of a reference many times, so more would take minutes for one case.
+_MAX_LOOP_STEPS = 2500
 
 
 class OpInputs:
@@ -153,7 +158,8 @@ class OpInputs:
     ) -> torch.Tensor:
         """Return the values of the call's tensor at this index, whether stored or generated."""
         signature = self.signature(case)
-        request = domains.TensorRequest(
+        tensors = signature.tensors_of(case)
+        request = TensorRequest(
             tensor,
             signature.sizes_of(case),
             getattr(torch, tensor.dtype or case.dtype),
@@ -161,14 +167,30 @@ class OpInputs:
             case.seed + SEED_STEP * index,
             index,
             device,
+            earlier_indices=sum(t.domain == Domain.INDICES for t in tensors[:index]),
         )
         if tensor.stored_at is not None and self._uses_stored_values(case, tensor):
             return domains.from_stored(request, self.stored_leaves(case)[tensor.stored_at])
+        for other_index, other in enumerate(tensors):
+            if other.name == tensor.at_least:
+                shorter = lengths_in(
+                    self.make_tensor(case, other, other_index, device), other.domain
+                )
+                request = dataclasses.replace(request, shortest=shorter.tolist())
         distribution = self.distribution_of(case, tensor)
         return domains.generate(request, distribution, self.ignored_indices(case, tensor))
 
     def _uses_stored_values(self, case: Case, tensor: TensorParameter) -> bool:
-        return case.values == STORED or tensor.domain in (Domain.EXAMPLE, Domain.STATE)
+        """Return whether a tensor has its stored values. Indices do only at the example's sizes."""
+        if tensor.domain in (Domain.EXAMPLE, Domain.STATE):
+            return True
+        if case.values != STORED or not (tensor.total or (tensor.below and tensor.below.names)):
+            return case.values == STORED
+        signature = self.signature(case)
+        structured = [t for t in signature.tensors if t.total] if tensor.total else [tensor]
+        dims = (dim for t in structured for dim in (*t.dims, t.total or t.below) if dim)
+        sizes = signature.sizes_of(case)
+        return all(sizes[n] == signature.size_named[n].example for dim in dims for n in dim.names)
 
     def ignored_indices(self, case: Case, tensor: TensorParameter) -> Sequence[int]:
         """Return the indices outside the tensor's range that have a meaning in this case."""
@@ -189,7 +211,7 @@ class OpInputs:
                     names.append(distribution)
                 if len(tensors) > 1 and distribution not in domains.ONLY_FOR_ALL_TENSORS:
                     names.append(f"{tensor.name}:{distribution}")
-        return list(dict.fromkeys(names))
+        return list(dict.fromkeys([*names, *self.signature(case).extra_values]))
 
     def drawn_distributions(self, case: Case) -> Sequence[str]:
         """Return the special distributions that a randomly drawn case may have."""
@@ -203,11 +225,11 @@ class OpInputs:
     def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
         """Return the distribution that a case gives to one tensor.
 
-        `case.values` is either `name:distribution`, for that tensor alone, or a distribution for
-        every tensor that it suits.
+        `case.values` is either `name:distribution`, for that tensor alone, `one+other:distribution`
+        for two, or a distribution for every tensor that it suits.
         """
         target, _, distribution = case.values.rpartition(":")
-        if target == tensor.name:
+        if tensor.name in target.split("+"):
             return distribution
         is_meant = not target and distribution in self.distributions_for(case, tensor)
         return distribution if is_meant else PLAIN
@@ -228,6 +250,26 @@ class OpInputs:
     def with_sizes(self, case: Case, sizes: Sizes) -> Case:
         """Return the case with the valid sizes that are nearest to these."""
         return self.with_fitting_strides(self.signature(case).with_sizes(case, sizes))
+
+    def bearable(self, case: Case) -> Case:
+        """Return the case, with smaller sizes if a loop in the reference would take too long."""
+        signature = self.signature(case)
+
+        def steps_at(sizes: Sizes) -> int:
+            return sum(term.evaluate(sizes) for term in signature.loop_steps)
+
+        limit = max(_MAX_LOOP_STEPS, steps_at({s.name: s.example for s in signature.sizes}))
+        while signature.loop_steps and steps_at(sizes := signature.sizes_of(case)) > limit:
+            names = {name for term in signature.loop_steps for name in term.names}
+            for name in sorted(names, key=lambda name: (steps_at({**sizes, name: 1}), name)):
+                past_a_tile = 2 ** (max(sizes[name] - 2, 1).bit_length() - 1) + 1
+                smaller = self.with_sizes(case, {name: min(past_a_tile, sizes[name])})
+                if steps_at(signature.sizes_of(smaller)) < steps_at(sizes):
+                    case = smaller
+                    break
+            else:
+                break
+        return case
 
     def with_fitting_strides(self, case: Case) -> Case:
         """Return the case, transposing each tensor whose explicit strides no longer fit it."""
@@ -293,7 +335,9 @@ class OpInputs:
         return {
             "signatures": list(map(str, self.signatures)),
             "sizes": [list(map(str, signature.sizes)) for signature in self.signatures],
-            "notes": list(dict.fromkeys(n for each in self.signatures for n in each.notes)),
+            "notes": list(
+                dict.fromkeys(n for s in self.signatures for n in (*s.notes, *s.caveats))
+            ),
         }
 
     # Cases that the user asks for.
@@ -324,7 +368,7 @@ class OpInputs:
         suited = {name for tensor in tensors for name in self.distributions_for(case, tensor)}
         if any(tensor.stored_at is not None for tensor in tensors):
             suited.add(STORED)
-        if distribution == PLAIN or distribution in suited:
+        if distribution in (PLAIN, *suited, *self.special_distributions(case)):
             return case.replace(values=distribution)
         one_of("input distribution", distribution, {*DISTRIBUTIONS, *suited})
         return case.replace(values=f"{tensors[0].name}:{distribution}")

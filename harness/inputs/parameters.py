@@ -20,13 +20,34 @@ class Domain(TextEnum):
     POSITIVE = "positive"
     UNIT = "unit"  # from 0 to 1
     PROBABILITIES = "probabilities"  # each row sums to 1
+    GATE = "gates"  # from 0 to 1, where a recurrence multiplies by them
+    LOG_DECAY = "log decays"  # at most 0
+    UNIT_NORM = "unit vectors"  # each row has a norm of 1
     SORTED = "sorted"
     INDICES = "indices"
-    INTEGERS = "integers"
+    INTEGERS = "integers"  # from a fixed range
+    NUMBERS = "numbers"  # any integers of the dtype
+    OFFSETS = "offsets"  # they rise from 0 to a total
+    ENDS = "ends"  # the same without the leading 0
+    COUNTS = "counts"  # they add up to a total
+    LENGTHS = "lengths"  # each is at most a capacity
     MASK = "mask"
     EXAMPLE = "example"  # only its stored values are known to be valid
     STATE = "state"  # a module's parameter or buffer
     MADE = "made"  # the user's `make=` function gives them
+
+
+# The domains that split a total into parts.
+PARTS = (Domain.OFFSETS, Domain.ENDS, Domain.COUNTS)
+
+
+class Distinct(TextEnum):
+    """Which of a tensor's indices must differ from one another."""
+
+    NO = ""
+    WITHIN_ROWS = "distinct in each row"  # as in top-k routing, or a block table that is only read
+    ALL = "all distinct"  # as the slots that a kernel writes
+    PERMUTATION = "a permutation"
 
 
 @dataclass(frozen=True)
@@ -35,11 +56,18 @@ class TensorParameter:
 
     Attributes:
         dtype: Its dtype, or empty if it has the dtype of the case.
-        low, below: The range of its values, if it holds integers or indices.
+        low, below: The range of its values, if it holds integers or indices. For lengths and for
+            the parts of a total, `low` is the shortest that one may be.
+        total: What its parts add up to, or the capacity that limits its lengths.
+        ends_early: Whether its offsets may leave padding rows at the end of the total.
+        at_least: The name of a tensor of lengths or parts that its own are never shorter than.
+        is_sorted: Whether its lengths rise along each row, as (start, end) pairs do.
+        takes_zero: Whether its numbers may be 0, which those of a divisor may not.
         takes_negative_indices: Whether indices from `-below` on count from the end.
         ignored: Indices outside the range that have a meaning, or the arguments that give them.
         scale: The magnitude of its plain values.
         takes_neg_inf: Whether -inf in it masks an element, as in attention scores.
+        takes_nan: Whether NaN is tried in it, although it is not the first float tensor.
         is_mutated: Whether the op changes it in place.
         is_optional: Whether None may be passed for it.
         is_differentiable: Whether its gradient is judged.
@@ -62,17 +90,34 @@ class TensorParameter:
     is_differentiable: bool = True
     layout: str = ""
     stored_at: int | None = None
+    total: Dim | None = None
+    ends_early: bool = False
+    at_least: str = ""
+    is_sorted: bool = False
+    distinct: Distinct = Distinct.NO
+    takes_zero: bool = True
+    takes_nan: bool = False
 
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(dim.evaluate(sizes) for dim in self.dims)
+
+    def part_count(self, sizes: Sizes) -> int:
+        """Return the number of parts, or of lengths, that it describes."""
+        return math.prod(self.shape(sizes)) - (self.domain == Domain.OFFSETS)
 
     def __str__(self) -> str:
         words = [f"{self.dtype or 'T'}[{', '.join(map(str, self.dims))}]"]
         if self.domain not in (Domain.ANY, Domain.MASK):
             words.append(self.domain)
-        if self.below:
+        if self.total:
+            verb = {Domain.COUNTS: "that add up to", Domain.LENGTHS: f"from {self.low} to"}
+            words.append(f"{verb.get(self.domain, 'up to')} {self.total}")
+            words += [f"and no shorter than {self.at_least}"] if self.at_least else []
+        elif self.below and self.domain != Domain.NUMBERS:
             start = f"-{self.below}" if self.takes_negative_indices else self.low
             words += [f"in [{start}, {self.below})", *(f"or {index}" for index in self.ignored)]
+        if self.distinct != Distinct.NO:
+            words.append(f"({self.distinct})")
         if self.is_optional:
             words.append("or None")
         if self.is_mutated:
@@ -88,15 +133,20 @@ class Choice:
         labels: The values as a case holds them (see `label_of`). The plainest comes first.
         is_option: Whether a failure depends only on its being given, and not on its value.
         selects_dims: Whether it names the dims that the op works along.
+        usual: The value that the label None stands for, if the harness chose to vary the argument.
+        is_default: Whether `usual` is the reference's default, so that it is not passed at all.
     """
 
     name: str
     labels: tuple[Any, ...]
     is_option: bool = False
     selects_dims: bool = False
+    usual: Any = None
+    is_default: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name}={' or '.join(map(repr, self.labels))}"
+        values = (self.usual if label is None else label for label in self.labels)
+        return f"{self.name}={' or '.join(map(repr, values))}"
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,22 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..model.case import Case, shares_memory
-from .parameters import ABSENT, Choice, Domain, Parameter, TensorParameter
+from .parameters import ABSENT, PARTS, Choice, Distinct, Domain, Parameter, Scalar, TensorParameter
 from .sizes import Dim, Size, Sizes
 from .traits import Trait
 
 S = TypeVar("S", bound="Signature")
 
 # A tensor whose elements share memory would no longer be in one of these domains.
-_NEED_DISTINCT_ELEMENTS = (Domain.EXAMPLE, Domain.MADE, Domain.SORTED, Domain.PROBABILITIES)
+_NEED_DISTINCT_ELEMENTS = (
+    *(Domain.EXAMPLE, Domain.MADE, Domain.SORTED, Domain.PROBABILITIES, Domain.UNIT_NORM),
+    *(*PARTS, Domain.LENGTHS),
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Signature:
         number: Its index among the op's signatures.
         traits: What sets it apart from the op's plainest signature.
         notes: What the user should know about how it was inferred.
+        caveats: What every report should say, since it limits what a pass means.
+        extra_values: Further values for `case.values`, which concern several tensors at once.
+        loop_steps: If the reference has Python loops, terms that add up to their number of ops.
     """
 
     op: str
@@ -47,6 +53,9 @@ class Signature:
     number: int = 0
     traits: tuple[Trait, ...] = ()
     notes: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()
+    extra_values: tuple[str, ...] = ()
+    loop_steps: tuple[Dim, ...] = ()
 
     @functools.cached_property
     def tensors(self) -> list[TensorParameter]:
@@ -66,7 +75,15 @@ class Signature:
         return self.tensors[0].dims
 
     def is_batch(self, name: str) -> bool:
-        """Return whether a size is like a batch or a head: never in a tensor's last two dims."""
+        """Return whether a size is like a batch or a head.
+
+        It is if it counts sequences or experts, or if it is never in a tensor's last two dims.
+        """
+        if any(
+            tensor.total and tensor.dims[:1] and name in tensor.dims[0].names
+            for tensor in self.tensors
+        ):
+            return True
         return not any(name in dim.names for tensor in self.tensors for dim in tensor.dims[-2:])
 
     @functools.cached_property
@@ -114,10 +131,34 @@ class Signature:
             minimum = max((sizes[name] for name in size.at_least), default=0)
             if sizes[size.name] < minimum:
                 sizes[size.name] = size.nearest(minimum)
+        for dim, needed in self._requirements(sizes):
+            for size in (self.size_named[name] for name in dim.names):
+                unit = dim.evaluate({**sizes, size.name: 1}) - dim.offset
+                if dim.evaluate(sizes) < needed and unit > 0:
+                    enough = -((dim.offset - needed) // unit)
+                    larger = [value for value in size.allowed if value >= enough]
+                    sizes[size.name] = min(larger, default=size.nearest(enough))
         for size in self.sizes:
             if size.broadcasts_to and sizes[size.name] != 1:
                 sizes[size.name] = sizes[size.broadcasts_to]
         return sizes
+
+    def _requirements(self, sizes: Sizes) -> Iterator[tuple[Dim, int]]:
+        """Yield each dim that must have room for a tensor's values, with the room that they need."""
+        for tensor in self.tensors:
+            if tensor.total:
+                count = tensor.part_count(sizes)
+                yield (
+                    tensor.total,
+                    tensor.low * (count if tensor.domain in PARTS else min(count, 1)),
+                )
+                shorter = next((t.total for t in self.tensors if t.name == tensor.at_least), None)
+                if shorter:
+                    yield tensor.total, shorter.evaluate(sizes)
+            elif tensor.below and tensor.distinct != Distinct.NO:
+                shape = tensor.shape(sizes)
+                distinct = shape[-1:] if tensor.distinct == Distinct.WITHIN_ROWS else shape
+                yield tensor.below, tensor.low + math.prod(distinct)
 
     def tensors_of(self, case: Case) -> list[TensorParameter]:
         """Return the tensors that a case passes, which leaves out absent optional ones."""
@@ -140,9 +181,15 @@ class Signature:
                 return False
             if tensor.below and tensor.below.evaluate(sizes) <= 0 and math.prod(shape):
                 return False  # no index would be in range
-            needs_distinct = tensor.is_mutated or tensor.domain in _NEED_DISTINCT_ELEMENTS
-            if needs_distinct and shares_memory(case.layout(index)):
+            if tensor.total and tensor.domain in PARTS:
+                count, total = tensor.part_count(sizes), tensor.total.evaluate(sizes)
+                if count < 0 or total < 0 or (total and not count):
+                    return False
+            has_a_rule = tensor.domain in _NEED_DISTINCT_ELEMENTS or tensor.distinct != Distinct.NO
+            if (has_a_rule or tensor.is_mutated) and shares_memory(case.layout(index)):
                 return False
+        if any(dim.evaluate(sizes) < needed for dim, needed in self._requirements(sizes)):
+            return False
         return self._with_constraints_met(sizes) == sizes and self.has_every_choice(case)
 
     def has_every_choice(self, case: Case) -> bool:
@@ -177,6 +224,40 @@ class Signature:
             for p in self.parameters
         )
         return dataclasses.replace(self, parameters=parameters)
+
+    def with_parameter(self: S, new: Parameter) -> S:
+        """Return the signature with this parameter in place of the one of its name, or added."""
+        by_name = {parameter.name: parameter for parameter in self.parameters} | {new.name: new}
+        return dataclasses.replace(self, parameters=tuple(by_name.values()))
+
+    def with_dims_changed(self: S, change: Callable[[Dim], Dim]) -> S:
+        """Return the signature with `change` applied to every dim of every parameter."""
+        signature = self
+        for p in self.parameters:
+            if isinstance(p, Scalar) and isinstance(p.value, Dim):
+                signature = signature.with_parameter(dataclasses.replace(p, value=change(p.value)))
+            elif isinstance(p, TensorParameter):
+                ends = {"below": p.below and change(p.below), "total": p.total and change(p.total)}
+                signature = signature.replace_tensor(
+                    p.name, dims=tuple(map(change, p.dims)), **ends
+                )
+        return signature
+
+    def merge_sizes(self: S, dropped: str, kept: str) -> S:
+        """Return the signature with one size in place of another, which must equal it."""
+
+        def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(kept if name == dropped else name for name in names)
+
+        merged = self.with_dims_changed(
+            lambda dim: dataclasses.replace(dim, names=renamed(dim.names))
+        )
+        sizes = tuple(
+            dataclasses.replace(size, at_least=renamed(size.at_least))
+            for size in self.sizes
+            if size.name != dropped or dropped == kept
+        )
+        return dataclasses.replace(merged, sizes=sizes)
 
     def __str__(self) -> str:
         return f"{self.op}({', '.join(map(str, self.parameters))})"

@@ -21,7 +21,15 @@ class SpecialValues(NamedTuple):
     is_finite: bool = True
 
 
-_MASKED = ("masked", "masked_equal", "masked_but_one", "masked_rows", "nan_masked", "masked_start")
+_MASKED = (
+    "masked",
+    "masked_equal",
+    "masked_but_one",
+    "masked_rows",
+    "nan_masked",
+    "masked_start",
+    "masked_together",
+)
 _LARGE = ("wide", "offset", "negative", "far", "full_range", "masked_lowest", "swing", "overflow")
 SPECIAL_VALUES = (
     SpecialValues("NaN in the input", ("nan", "nan_masked", "nan_inf", "nan_factor"), False),
@@ -36,6 +44,17 @@ SPECIAL_VALUES = (
     SpecialValues("repeated indices", ("repeated",)),
     SpecialValues("an ignored index", ("ignored", "all_ignored")),
     SpecialValues("a negative index", ("from_the_end",)),
+    SpecialValues("NaN in elements that the result does not depend on", ("unused_nan",), False),
+    SpecialValues("huge values in elements that the result does not depend on", ("unused_huge",)),
+    SpecialValues("an empty sequence or expert", ("empty",)),
+    SpecialValues("one sequence or expert that takes everything", ("one_takes_all",)),
+    SpecialValues("lengths at the edge of a tile", ("on_tiles", "beside_tiles")),
+    SpecialValues("the shortest or longest lengths", ("shortest", "full")),
+    SpecialValues("padding rows after the last sequence", ("ends_early",)),
+    SpecialValues("the strongest decay", ("strongest_gate", "strongest_decay")),
+    SpecialValues("the weakest decay", ("weakest_gate", "weakest_decay")),
+    SpecialValues("negative integers", ("small_signed", "all_negative")),
+    SpecialValues("integers from all of the dtype's range", ("dtype_range", "dtype_ends")),
 )
 
 

@@ -1,6 +1,7 @@
 """The domain of each tensor in an aten call, and its values from the shared distributions."""
 
 import functools
+import re
 from collections.abc import Mapping
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from ...inputs import domains
 from ...inputs.op_inputs import SEED_STEP
 from ...inputs.parameters import Domain, TensorParameter
+from ...inputs.request import TensorRequest
 from ...inputs.sizes import Dim
 from ...model.case import CASE_DTYPE
 from .operands import Operand, Place
@@ -49,7 +51,8 @@ def make(
         is_suited = True
     row_dims, seed = range(len(operand.shape))[-1:], seed + SEED_STEP * position
     parameter = parameter_of(name, operand, {})
-    request = domains.TensorRequest(parameter, {}, dtype, row_dims, seed, position, _CPU)
+    earlier_indices = int(name[-2]) if re.fullmatch(r"indices\[\d\]", name) else 0
+    request = TensorRequest(parameter, {}, dtype, row_dims, seed, position, _CPU, earlier_indices)
     return domains.generate(request, distribution if is_suited else domains.PLAIN)
 
 

@@ -93,6 +93,6 @@ def _is_one_argument(given: Sequence[Any], parameter_names: Sequence[str]) -> bo
 
 
 def _on_the_cpu(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
+    if isinstance(leaf, torch.Tensor) and not leaf.is_meta:
         return leaf.detach().cpu().requires_grad_(leaf.requires_grad)
     return leaf

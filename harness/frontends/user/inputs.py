@@ -13,7 +13,8 @@ from ...inputs.op_inputs import SEED_STEP, OpInputs
 from ...inputs.parameters import Choice, Domain, Scalar, TensorParameter, label_of
 from ...inputs.signature import Signature
 from ...judging.cost import count_on_meta
-from ...model.case import Case
+from ...model.case import Case, shares_memory
+from . import unused
 from .example import Example
 
 
@@ -29,6 +30,8 @@ class Definition:
         makers: The `make=` function of each tensor that has one.
         distributions: The `values=` of the op, if it has any.
         example: Returns the example of a signature by its number. None with named sizes.
+        make: The `make=` of the op, if it has one.
+        as_example: Flattens what `make` returns.
     """
 
     name: str
@@ -38,6 +41,8 @@ class Definition:
     makers: Mapping[str, Callable[..., Any]]
     distributions: Sequence[str] | None
     example: Callable[[int], Example] | None
+    make: Callable[..., Any] | None = None
+    as_example: Callable[[Any], Example] | None = None
 
 
 class MakerError(Exception):
@@ -67,13 +72,42 @@ class UserInputs(OpInputs):
 
     def arrange(self, case: Case, leaves: list[Any]) -> Call:
         if self._definition.example:
-            return Call(leaves, self._definition.example(case.example).structure)
+            example = self._definition.example(case.example)
+            return Call(
+                leaves[: len(example.leaves)], example.structure, self.changed_defaults(case)
+            )
         signature = self.signature(case)
         count, names = len(signature.tensors), (choice.name for choice in signature.choices)
         return Call.of(leaves[:count], dict(zip(names, leaves[count:], strict=True)))
 
     def argument(self, case: Case, choice: Choice) -> Any:
+        if choice.name not in self._definition.arguments:
+            return case.arg(choice.name, choice.usual)
         return object_labelled(case.arg(choice.name), self._definition.arguments[choice.name])
+
+    def changed_defaults(self, case: Case) -> dict[str, Any]:
+        """Return the arguments that a case passes in place of the reference's defaults."""
+        names = {choice.name for choice in self.signature(case).choices if choice.is_default}
+        return {name: value for name, value in case.args if name in names}
+
+    def make_tensors(self, case: Case, device: torch.device) -> list[torch.Tensor]:
+        tensors = super().make_tensors(case, device)
+        if case.values not in unused.DISTRIBUTIONS:
+            return tensors
+        call = self.call(case)
+
+        def run(given: Sequence[torch.Tensor]) -> Any:
+            args, kwargs = call.bind(given)
+            return self._definition.reference(*args, **kwargs)
+
+        # A bad index would end the process on a GPU.
+        poisoned = unused.poisoned(run, [tensor.cpu() for tensor in tensors], case.values)
+        return [tensor.to(device) for tensor in poisoned]
+
+    def is_valid(self, case: Case) -> bool:
+        if case.values in unused.DISTRIBUTIONS and any(map(shares_memory, case.layouts)):
+            return False  # an unused element may be a used one too
+        return super().is_valid(case)
 
     def stored_leaves(self, case: Case) -> Sequence[Any]:
         return self._definition.example(case.example).leaves if self._definition.example else ()

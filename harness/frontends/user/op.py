@@ -35,11 +35,13 @@ from ...project.config import dtype_named, one_of
 from ..rows.signature import TENSOR_SHAPES
 from . import modules, parts
 from .example import Example, examples_in, parameters_of
-from .inference.guess import guess_signature
+from .inference.from_make import signature_from_make
+from .inference.guess import Guess, guess_signature
 from .inference.probe import CheckedBackwards
 from .inference.signatures import refined_signatures
 from .inputs import Definition, UserInputs, choices_of
 from .last_dim import LastDimInputs
+from .made import MadeInputs
 from .named import Input, named_signature
 from .reference_calls import calling_reference
 from .reproducible import reproducibly
@@ -63,6 +65,8 @@ class Op(Spec):
             of `full`, `last` and `rows`. With neither this nor `example`, one `full` tensor.
         example: The arguments of a call that works: a tuple, a dict, or a list of them.
             Tensors may lie inside lists, dicts, named tuples and dataclasses.
+        make: Builds all the arguments together, in place of `inputs` or `example`. Its parameters
+            are the op's sizes, and `dtype`. See `harness.inputs` for offsets, block tables and more.
         sizes: For a named size, the values that it may take.
         arguments: Other arguments by name, each with the values to try.
         dtypes: The float dtypes to try.
@@ -81,6 +85,7 @@ class Op(Spec):
         inputs: Mapping[str, str | Input] | None = None,
         *,
         example: Any = None,
+        make: Callable[..., Any] | None = None,
         sizes: Mapping[str, Sequence[int] | int] | None = None,
         arguments: Mapping[str, Sequence[Any]] | None = None,
         dtypes: Sequence[Any] = FLOATS,
@@ -90,6 +95,7 @@ class Op(Spec):
         caller = traceback.extract_stack(limit=2)[0]
         self.name, self._origin = name, Origin(name, caller.filename, caller.lineno)
         self._example, self._sizes, self._scale = example, sizes or {}, scale
+        self._make = make
         self._signatures: Sequence[Signature] = ()
         self._is_random: dict[Any, bool] = {}  # by the signature's number and the arguments
         self._limits = TimeLimits(call_s=Settings().timeout)
@@ -109,8 +115,8 @@ class Op(Spec):
         if not callable(reference) or isinstance(reference, type):
             raise HarnessError(f"the reference must be a function or a module, not {reference!r}")
         self._state = modules.state_of(reference) if isinstance(reference, torch.nn.Module) else {}
-        if self._state and self._example is None:
-            raise HarnessError("a module with parameters needs `example=`")
+        if self._state and self._example is None and self._make is None:
+            raise HarnessError("a module with parameters needs `example=` or `make=`")
         self._function = reference
         if self._state:
             self._function = modules.as_function(reference, list(self._state))
@@ -119,9 +125,13 @@ class Op(Spec):
         )
 
     def _set_tensors(self, inputs: Any) -> None:
-        if inputs is not None and (self._example is not None or not isinstance(inputs, Mapping)):
-            raise HarnessError("give either `inputs`, a dict of shapes, or `example=`")
-        self._tensors = dict(inputs or ({"x": "full"} if self._example is None else {}))
+        ways = [way for way in (inputs, self._example, self._make) if way is not None]
+        if len(ways) > 1 or not isinstance(inputs, Mapping | None):
+            raise HarnessError("give either `inputs`, a dict of shapes, or `example=`, or `make=`")
+        if self._make is not None and not callable(self._make):
+            raise HarnessError(f"`make=` takes a function of the sizes, not {self._make!r}")
+        has_call = self._example is not None or self._make is not None
+        self._tensors = dict(inputs or ({} if has_call else {"x": "full"}))
         row_shapes = [shape for shape in self._tensors.values() if shape in list(TENSOR_SHAPES)]
         if row_shapes and len(row_shapes) < len(self._tensors):
             raise HarnessError(f"`{row_shapes[0]}` does not go with named sizes; name them all")
@@ -159,12 +169,18 @@ class Op(Spec):
 
     @functools.cached_property
     def _examples(self) -> list[Example]:
-        known = (self._parameter_names, self._state, choices_of(self._arguments))
-        return [Example(given, *known) for given in self._given_examples()]
+        return (
+            []
+            if self._tensors or self._make
+            else list(map(self._as_example, self._given_examples()))
+        )
+
+    def _as_example(self, given: Any) -> Example:
+        return Example(given, self._parameter_names, self._state, choices_of(self._arguments))
 
     def _definition(self, reference: Callable[..., Any]) -> Definition:
         makers = {n: x.make for n, x in self._tensors.items() if isinstance(x, Input) and x.make}
-        example = None if self._tensors else lambda number: self._examples[number]
+        example = None if self._tensors or self._make else lambda number: self._examples[number]
         return Definition(
             self.name,
             reference,
@@ -173,6 +189,8 @@ class Op(Spec):
             makers,
             self._distributions,
             example,
+            self._make,
+            self._as_example,
         )
 
     def inferred(self, limits: TimeLimits | None = None) -> Sequence[Signature]:
@@ -181,7 +199,7 @@ class Op(Spec):
             return self._signatures
         with self._origin.naming_the_spec():
             with self._origin.explaining_errors("making its example raises"):
-                examples = [] if self._tensors else self._examples
+                examples = self._examples
             infer = functools.partial(self._infer, examples)
             self._signatures = isolated(infer, self._checked_reference, limits=self._limits)
         return self._signatures
@@ -202,7 +220,11 @@ class Op(Spec):
             sdpa_kernel(SDPBackend.MATH),  # the fused kernels check fewer of their sizes
         ):
             guesses = [guess_signature(definition, example) for example in examples]
-            guesses = guesses or [named_signature(self.name, self._tensors, self._arguments)]
+            if self._make:
+                dtype = (self._dtypes or FLOATS)[0]
+                guesses = [Guess(signature_from_make(definition, self._sizes, dtype))]
+            elif not guesses:
+                guesses = [Guess(named_signature(self.name, self._tensors, self._arguments))]
             return refined_signatures(definition, guesses, self._sizes, self._dtypes)
 
     @functools.cached_property
@@ -212,7 +234,8 @@ class Op(Spec):
             return LastDimInputs(
                 self.name, self._tensors, self._arguments, dtypes, self._distributions
             )
-        return UserInputs(self._definition(self.reference), self.inferred())
+        inputs_class = MadeInputs if self._make else UserInputs
+        return inputs_class(self._definition(self.reference), self.inferred())
 
     # Its oracle.
 
@@ -252,6 +275,13 @@ class Op(Spec):
         if self._scale and problem.case.scenario != GRADIENT:
             return ScaledOracle(self._scale, problem, *shadows)
         return ShadowOracle(*shadows, problem.keep)
+
+    def may_change_form(self, problem: Problem) -> bool:
+        """Return whether other values change the results' shapes, or what `make=` returns."""
+        calls = [
+            list(map(str, each.call.leaves)) for each in (problem, problem.reseeded) if self._make
+        ]
+        return calls[:1] != calls[1:] or super().may_change_form(problem)
 
     def oracle_bytes(self, case: Case) -> int:
         return parts.BYTES_PER_ELEMENT * min(self.inputs.work(case), parts.MAX_ELEMENTS_ON_A_GPU)

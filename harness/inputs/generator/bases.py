@@ -22,6 +22,8 @@ class _Scale(NamedTuple):
 
 _THOROUGH = _Scale(odd=(37, 21, 19, 23), past_a_tile=(131, 67, 75, 69), odd_batches=(2, 2, 1))
 _BRIEF = _Scale(odd=(37, 5, 7, 11), past_a_tile=(131, 67, 69, 73), odd_batches=(3, 2))
+_ROOMY_PARTS = 5
+_ROOMY_TOTAL = 203
 _FEW_BATCHES = (2, 2, 1)  # the last number holds for all further batches
 
 
@@ -53,6 +55,20 @@ class Bases:
     @functools.cached_property
     def odd_with_one_batch(self) -> Case:
         return self.with_tiled_sizes(self.scale.odd, [1]) if self.inputs.is_thorough else self.odd
+
+    @functools.cached_property
+    def roomy(self) -> Case:
+        """Return `odd` with five sequences or experts, and room for several tiles in them."""
+        sizes, odd = dict[str, int](), self.signature.sizes_of(self.odd)
+        for tensor in self.signature.tensors:
+            if tensor.total:
+                sizes |= {name: _ROOMY_PARTS for dim in tensor.dims[:1] for name in dim.names[:1]}
+                if tensor.total.names and tensor.total.evaluate(odd) < _ROOMY_TOTAL:
+                    name = min(
+                        tensor.total.names, key=lambda n: len(self.signature.size_named[n].allowed)
+                    )
+                    sizes[name] = odd[name] * _ROOMY_TOTAL // max(tensor.total.evaluate(odd), 1)
+        return self._first_valid([odd | sizes, odd])
 
     @functools.cached_property
     def example(self) -> Case:

@@ -43,7 +43,7 @@ def drawn_cases(
     @hypothesis.given(st.data())
     def collect(data: st.DataObject) -> None:
         signature = data.draw(st.sampled_from(signatures))
-        case = _draw_case(data, inputs, signature, max_elements, dtypes)
+        case = inputs.bearable(_draw_case(data, inputs, signature, max_elements, dtypes))
         valid = filter(inputs.is_valid, (case, case.replace(layouts=())))
         drawn.update(dict.fromkeys(itertools.islice(valid, 1)))
 

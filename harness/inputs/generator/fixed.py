@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from ...model.case import FLOATS, LAYOUTS, ORDER, OTHER_DEVICE, STORED, STREAMS, Case
+from ..domains import STRUCTURE_EDGES
 from ..op_inputs import OpInputs
 from ..parameters import Domain
 from ..sizes import Size
@@ -42,7 +43,8 @@ def fixed_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     """
     if inputs.is_generated_in_advance:
         return inputs.listed_cases()
-    return merged([*inputs.listed_cases().items(), *generate(inputs)])
+    generated = ((inputs.bearable(case), is_quick) for case, is_quick in generate(inputs))
+    return merged([*inputs.listed_cases().items(), *generated])
 
 
 def merged(tagged: Iterable[tuple[Case, bool]]) -> dict[Case, bool]:
@@ -57,7 +59,7 @@ def generate(inputs: OpInputs) -> Tagged:
     """Yield the cases of each signature, with those likeliest to show a fault first."""
     main, *others = (Bases(inputs, signature) for signature in inputs.signatures)
     if inputs.is_thorough:
-        groups = (_dtypes, _example, _sizes, _arguments, _layouts, _values, _on_a_gpu)
+        groups = (_dtypes, _example, _sizes, _arguments, _layouts, _values, _pairs, _on_a_gpu)
         for bases, group in itertools.product((main, *others), groups):
             yield from group(bases)
         return
@@ -216,6 +218,9 @@ def _values(bases: Bases) -> Tagged:
     """Yield each input distribution, and masks that hide all of a row's first tiles."""
     tiled_sizes, is_thorough = bases.signature.tiled_sizes, bases.inputs.is_thorough
     for number, values in enumerate(bases.inputs.special_distributions(bases.odd)):
+        if values.rpartition(":")[2] in STRUCTURE_EDGES:
+            yield from _structure_edge(bases, values)
+            continue
         case = bases.odd_with_one_batch.replace(values=values)
         yield case, is_thorough or number == 0
         if not is_thorough:
@@ -223,10 +228,34 @@ def _values(bases: Bases) -> Tagged:
         yield case.replace(dtype=bases.half_dtypes[number % len(bases.half_dtypes)]), False
         if values.endswith(("ignored", "repeated", "ties")):
             yield from ((chosen, True) for chosen in bases.with_each_choice(case))
-        if values.endswith(("masked_start", "masked_end", "ties", "repeated")):
+        if values.endswith(
+            ("masked_start", "masked_end", "ties", "repeated", "dtype_range", "_decay", "_gate")
+        ):
             for size in reversed(tiled_sizes):
                 length = LONG if size == tiled_sizes[0] else 257
                 yield bases.varied(size, length).replace(values=values), True
+
+
+def _structure_edge(bases: Bases, values: str) -> Tagged:
+    """Yield an edge case of a structure, such as an empty sequence, with few and with many rows."""
+    case = bases.roomy.replace(values=values)
+    yield case, True
+    yield bases.odd.replace(values=values, dtype=bases.half_dtypes[0]), False
+    yield from ((chosen, False) for chosen in bases.with_each_choice(case))
+
+
+def _pairs(bases: Bases) -> Tagged:
+    """Yield each argument's values, and tiled sizes, together with layouts and with broadcasting."""
+    signature, count = bases.signature, len(bases.signature.tensors)
+    broadcasting = [
+        signature.with_sizes(bases.odd, {s.name: 2}) for s in signature.sizes if s.broadcasts_to
+    ]
+    for base in broadcasting:
+        yield base.replace(layouts=["transposed"] * count), False
+    strided = [bases.odd.replace(layouts=[layout] * count) for layout in ("transposed", "stepped")]
+    for base in (*strided, *broadcasting):
+        yield from ((case, False) for case in bases.with_each_choice(base))
+    yield bases.tiled.replace(layouts=["transposed"] * count), False
 
 
 def _mixed_tensors(bases: Bases) -> Tagged:

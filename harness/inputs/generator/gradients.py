@@ -9,7 +9,17 @@ from .bases import Bases
 from .fixed import LONG, Tagged, merged
 
 # A backward pass has a rule of its own for each of these distributions.
-_TELLING_VALUES = ("ignored", "repeated", "from_the_end", "masked", "masked_start")
+_TELLING_VALUES = (
+    "ignored",
+    "repeated",
+    "from_the_end",
+    "masked",
+    "masked_start",
+    "_decay",
+    "_gate",
+)
+
+_TELLING_EDGES = ("empty", "one_takes_all", "beside_tiles")
 
 
 @functools.cache
@@ -24,7 +34,7 @@ def gradient_cases(inputs: OpInputs) -> Mapping[Case, bool]:
         if inputs.is_thorough:
             tagged += _like_the_forward_cases(bases)
         tagged += _strided_gradients(bases)
-    return merged(tagged)
+    return merged((inputs.bearable(case), is_quick) for case, is_quick in tagged)
 
 
 def _like_the_forward_cases(bases: Bases) -> Tagged:
@@ -44,7 +54,9 @@ def _like_the_forward_cases(bases: Bases) -> Tagged:
             long = bases.varied(size, LONG * 3 // 2)
             yield from ((case, case == long) for case in (long, *bases.with_each_choice(long)))
     for distribution in bases.inputs.special_distributions(small):
-        if distribution.endswith(_TELLING_VALUES):
+        if distribution.endswith(_TELLING_EDGES):
+            yield bases.roomy.replace(values=distribution), distribution.endswith("empty")
+        elif distribution.endswith(_TELLING_VALUES):
             base = small.replace(values=distribution)
             yield from ((case, True) for case in (base, *bases.with_each_choice(base)))
 

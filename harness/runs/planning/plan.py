@@ -95,7 +95,7 @@ class Plan:
         self.all_specs |= self.specs
         self.policy = Policy(settings, self.all_specs)
         self.inferred = self._infer(progress)
-        self.notes = [*self.policy.notes(), *self.workload.notes]
+        self.notes = [*self.policy.notes(), *self.workload.notes, *self._caveats()]
         self._cases_by_source = functools.cache(self._select_cases)
         if settings.emulate and not settings.vendor:
             raise HarnessError("--emulate needs --vendor: ascend, metax, rocm or cuda")
@@ -110,6 +110,13 @@ class Plan:
                 inferred[op] = self.specs[op].inferred(TimeLimits(self.settings.timeout, total_s))
             step()
         return inferred
+
+    def _caveats(self) -> list[str]:
+        """Return what inference could not explain about the inputs of the user's ops."""
+        signatures = (s for op in self.users_ops for s in self.specs[op].inputs.signatures)
+        return list(
+            dict.fromkeys(caveat for signature in signatures for caveat in signature.caveats)
+        )
 
     @property
     def users_ops(self) -> list[str]:

@@ -1,7 +1,9 @@
 """A first signature from an example call."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,55 +18,111 @@ from ....inputs.parameters import (
     TensorParameter,
 )
 from ....inputs.signature import Signature
-from ....inputs.sizes import Dim
+from ....inputs.sizes import Dim, Size
 from ....model.case import FLOATS, ORDER
 from ..example import Example
 from ..inputs import Definition
-from .size_probe import SizeProbe
+from .partitions import guess_partitions
+from .size_probe import Axis, SizeProbe
 from .sizes import infer_sizes
+from .uses import Use
 
 _PLAIN_TYPES = (bool, int, float, str, type(None), torch.dtype, torch.memory_format)
 _SAMPLE_ELEMENTS = 2**16
+_MIN_SAMPLE = 12  # fewer values may all be negative by chance
 _MIN_SORTED_LENGTH = 6  # a shorter row may be sorted by chance
 
 
-def guess_signature(definition: Definition, example: Example) -> Signature:
+class Guess(NamedTuple):
+    """A first signature, and what the reference does with each of its integer tensors."""
+
+    signature: Signature
+    uses: Mapping[str, Use] = MappingProxyType({})
+
+
+def guess_signature(definition: Definition, example: Example) -> Guess:
     """Return a signature whose sizes the reference has confirmed, and whose domains are guesses."""
     probe = SizeProbe(example, definition.reference, definition.arguments)
-    dims, sizes = infer_sizes(example, probe)
+    dims, sizes = _sizes_and_partitions(example, probe)
     tensors = [example.leaves[index] for index in example.tensor_indices]
     main_dtype = next((t.dtype for t in tensors if _name_of(t.dtype) in FLOATS), None)
-    # If the example marks no input with requires_grad, every input is differentiated.
-    differentiates_all = not any(example.leaves[i].requires_grad for i in example.input_indices)
+    for index, partition in probe.partitions.items():
+        dims |= {(scalar, None): dims[index, None] for scalar in partition.longest_at}
 
     def parameter_for(index: int, leaf: Any) -> Parameter:
-        name, is_input = example.names[index], index in example.input_indices
+        name = example.names[index]
         if isinstance(leaf, Choice):
             return leaf
         if not isinstance(leaf, torch.Tensor):
             value = leaf if isinstance(leaf, _PLAIN_TYPES) else ExampleObject(index)
             value = CaseDtype() if main_dtype and leaf is main_dtype else value
             return Scalar(name, dims.get((index, None), value), name in example.positional)
+        domain: dict[str, Any] = {"domain": Domain.STATE}
+        if parts := probe.partitions.get(index):
+            domain = {
+                "domain": parts.domain,
+                "total": dims[index, None],
+                "ends_early": parts.ends_early,
+                "low": 1,
+            }
+        elif index in example.input_indices:
+            domain = _guess_domain(leaf.detach())
         return TensorParameter(
             name,
             tuple(dims.get((index, dim), Dim((), size)) for dim, size in enumerate(leaf.shape)),
             "" if leaf.dtype == main_dtype else _name_of(leaf.dtype),
-            is_differentiable=leaf.requires_grad or (is_input and differentiates_all),
-            layout=_layout_of(leaf),
+            is_differentiable=index in differentiable_indices(example),
+            layout=layout_of(leaf),
             stored_at=index,
-            **(_guess_domain(leaf.detach()) if is_input else {"domain": Domain.STATE}),
+            **domain,
         )
 
     parameters = tuple(parameter_for(index, leaf) for index, leaf in enumerate(example.leaves))
     dtypes = FLOATS if main_dtype else (_name_of(tensors[0].dtype),)
-    return Signature(definition.name, parameters, sizes, dtypes)
+    signature = _counting_sequences(Signature(definition.name, parameters, sizes, dtypes))
+    return Guess(signature, {example.names[index]: use for index, use in probe.uses.items()})
+
+
+def differentiable_indices(example: Example) -> list[int]:
+    """Return the tensors that require grad. If no input does, every input is differentiated."""
+    marked = [index for index in example.tensor_indices if example.leaves[index].requires_grad]
+    return marked if set(marked) & set(example.input_indices) else marked + example.input_indices
+
+
+def _sizes_and_partitions(
+    example: Example, probe: SizeProbe
+) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
+    """Infer the sizes, and leave in `probe.partitions` only the guesses that they confirm."""
+    partitions = guess_partitions(example, probe.uses)
+    while True:
+        if not probe.restart(partitions):
+            partitions = {}
+            continue
+        dims, sizes = infer_sizes(example, probe)
+        confirmed = {i: p for i, p in partitions.items() if dims.get((i, None), Dim()).names}
+        if confirmed == partitions:
+            return dims, sizes
+        partitions = confirmed
+
+
+def _counting_sequences(signature: Signature) -> Signature:
+    """Return the signature with a size that is only the length of offsets made one less: B+1."""
+    for size in signature.sizes:
+        users = [t for t in signature.tensors if any(size.name in dim.names for dim in t.dims)]
+        if users and all(
+            t.domain == Domain.OFFSETS and t.dims == (Dim((size.name,)),) for t in users
+        ):
+            for tensor in users:
+                signature = signature.replace_tensor(tensor.name, dims=(Dim((size.name,), 1, 1),))
+            signature = signature.replace_size(size.name, example=size.example - 1)
+    return signature
 
 
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _layout_of(tensor: torch.Tensor) -> str:
+def layout_of(tensor: torch.Tensor) -> str:
     """Return the layout of a dense tensor whose dims are permuted, and "" for any other."""
     order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
     is_permuted = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
@@ -96,6 +154,10 @@ def _guess_domain(tensor: torch.Tensor) -> dict[str, Any]:
     if length > 1 and (rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.01).all():
         return {"domain": Domain.PROBABILITIES}
     rms = float(rows.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
+    if rows.numel() >= _MIN_SAMPLE and (rows <= 0).all() and rows.any():
+        return {"domain": Domain.LOG_DECAY, "scale": 2.0 ** round(math.log2(rms))}
+    if length > 2 and rows.numel() >= _MIN_SAMPLE and ((rows.norm(dim=1) - 1).abs() < 0.01).all():
+        return {"domain": Domain.UNIT_NORM}
     is_usual = not rms or 0.25 <= rms <= 4 or tensor.itemsize == 1
     scale = 1.0 if is_usual else 2.0 ** round(math.log2(rms / 2))
     return {"domain": Domain.SORTED if is_sorted else Domain.ANY, "scale": scale}

@@ -1,21 +1,43 @@
 """Asking the reference about the calls of a signature that is still being refined."""
 
+import contextlib
+import dataclasses
+import functools
+import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 
-from ....inputs.parameters import Domain, TensorParameter
+from ....inputs.domains import PLAIN
+from ....inputs.parameters import Choice, Domain, TensorParameter
 from ....inputs.signature import Signature
 from ....inputs.sizes import Sizes
 from ....judging.oracles.bound import as_tensor, flatten
 from ....judging.oracles.trace import QuietMode
-from ....model.case import Case
+from ....model.case import FLOATS, Case
 from ..inputs import Definition, MakerError, UserInputs
+from ..made import MadeInputs
+from .partitions import placeholder
+from .uses import Use
 
 # For some tensors by name, a function that changes their plain values.
 Changes = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
+Results = list[torch.Tensor] | Exception
+
+_MAX_EXAMPLE_WORK = 2**24  # the reference is not called again on a larger example
+
+
+def are_equal(one: Results, other: Results) -> bool:
+    """Return whether the reference took both calls, and gave the same results, NaN included."""
+    if isinstance(one, Exception) or isinstance(other, Exception) or len(one) != len(other):
+        return False
+    return all(
+        a.shape == b.shape and a.double().allclose(b.double(), 0, 0, equal_nan=True)
+        for a, b in zip(one, other, strict=True)
+    )
 
 
 class CheckedBackwards(QuietMode):
@@ -32,60 +54,122 @@ class Probe:
 
     Attributes:
         dtype: The dtype in which calls are tried.
-        zeroed: The example's integer tensors whose range is not known yet. They may be indices,
-            so they are filled with 0 until it is.
+        uses: What the reference does with each integer tensor of the example, by its name.
+        placeholders: The example's integer tensors whose domain is not known yet, each with the
+            value that fills it until then.
     """
 
-    def __init__(self, definition: Definition, signature: Signature) -> None:
+    def __init__(
+        self, definition: Definition, signature: Signature, uses: Mapping[str, Use]
+    ) -> None:
         self.definition, self.signature, self.dtype = definition, signature, signature.dtypes[0]
-        self.zeroed = {t.name for t in signature.tensors if t.stored_at is not None and t.below}
+        self.uses = uses
+        self.placeholders = {
+            tensor.name: placeholder(stored, uses.get(tensor.name, Use.ARITHMETIC))
+            for tensor in signature.tensors
+            if tensor.below and (stored := self.stored_values(tensor)) is not None
+        }
 
     @property
     def inputs(self) -> UserInputs:
-        return UserInputs(self.definition, [self.signature])
+        return (MadeInputs if self.definition.make else UserInputs)(
+            self.definition, [self.signature]
+        )
+
+    @property
+    def example_sizes(self) -> dict[str, int]:
+        return {size.name: size.example for size in self.signature.sizes}
+
+    @property
+    def is_example_small(self) -> bool:
+        return math.prod(self.example_sizes.values()) <= _MAX_EXAMPLE_WORK
+
+    @property
+    def argument_names(self) -> list[str]:
+        """Return the names of the reference's parameters that the op's calls pass."""
+        return [re.split(r"[.\[]", parameter.name)[0] for parameter in self.signature.parameters]
+
+    def stored_values(self, tensor: TensorParameter) -> torch.Tensor | None:
+        """Return the values that a tensor has in the user's example, if there is an example."""
+        if tensor.stored_at is None or not self.definition.example:
+            return None
+        return self.definition.example(self.signature.number).leaves[tensor.stored_at].detach()
 
     def case(self, sizes: Sizes | None = None) -> Case:
         return self.signature.case(self.dtype, sizes)
 
     def results(
-        self, sizes: Sizes | None = None, changes: Changes | None = None
-    ) -> list[torch.Tensor] | Exception:
-        """Return the reference's results, or the exception with which it refuses the call.
+        self,
+        sizes: Sizes | None = None,
+        changes: Changes | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        values: str = PLAIN,
+        mode: Any = contextlib.nullcontext(),  # noqa: B008 - it has no state
+    ) -> Results:
+        """Return the reference's results and changed arguments, or the exception that refuses them.
 
-        For a reference that only changes its arguments, the results are those arguments.
+        Parameters:
+            sizes, arguments, values: How the case differs from the plainest one.
+            changes: What to do to the values of some tensors.
+            mode: A context to call the reference in.
         """
-        inputs, case, changes = self.inputs, self.case(sizes), changes or {}
-        if any(min(t.shape(case.sizes), default=0) < 0 for t in self.signature.tensors):
-            return ValueError("a size is negative")
+        inputs, changes = self.inputs, changes or {}
+        case = self.case(sizes).with_args(**arguments or {}).replace(values=values)
+        if not self.signature.admits(case):
+            return ValueError("the sizes do not fit together")
         try:
-            made = inputs.make_tensors(case, torch.device("cpu"))
+            made, call = inputs.make_tensors(case, torch.device("cpu")), inputs.call(case)
         except MakerError as error:
             return error.__cause__ if isinstance(error.__cause__, Exception) else error
         tensors = []
-        for tensor, values in zip(self.signature.tensors_of(case), made, strict=True):
-            is_zeroed = tensor.name in self.zeroed and tensor.domain != Domain.EXAMPLE
-            values = torch.zeros_like(values) if is_zeroed else values.clone()
-            tensors.append(changes[tensor.name](values) if tensor.name in changes else values)
-        call = inputs.call(case)
+        for tensor, plain in zip(self.signature.tensors_of(case), made, strict=True):
+            plain = plain.clone(memory_format=torch.contiguous_format)
+            if tensor.name in self.placeholders and tensor.domain != Domain.EXAMPLE:
+                plain.fill_(self.placeholders[tensor.name])
+            tensors.append(changes[tensor.name](plain) if tensor.name in changes else plain)
+        versions = [tensor._version for tensor in tensors]
         try:
             args, kwargs = call.bind(tensors)  # a user's dataclass may refuse its fields
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), mode:
                 torch.default_generator.manual_seed(0)
                 returned = self.definition.reference(*args, **kwargs)
         except Exception as error:
             return error
         leaves = flatten(returned).values()
-        return [
-            as_tensor(x) for x in leaves if isinstance(x, torch.Tensor | int | float)
-        ] or tensors
+        results = [as_tensor(x) for x in leaves if isinstance(x, torch.Tensor | int | float)]
+        changed = [x for x, version in zip(tensors, versions, strict=True) if x._version != version]
+        return [*results, *changed]
 
     def works(self, sizes: Sizes | None = None, changes: Changes | None = None) -> bool:
         return isinstance(self.results(sizes, changes), list)
 
-    def gives_numbers(self, changes: Changes | None = None) -> bool:
+    def gives_numbers(
+        self, changes: Changes | None = None, sizes: Sizes | None = None, values: str = PLAIN
+    ) -> bool:
         """Return whether the reference takes the call, and gives no NaN."""
-        results = self.results(None, changes)
+        results = self.results(sizes, changes, values=values)
         return isinstance(results, list) and not any(x.isnan().any() for x in results)
+
+    def end_changes(self, size: str) -> Changes:
+        """Return changes that disturb the last slice along one size of each float tensor."""
+
+        def disturbed(dim: int, values: torch.Tensor) -> torch.Tensor:
+            values.narrow(dim, values.shape[dim] - 1, 1).mul_(-0.5).add_(0.3)
+            return values
+
+        return {
+            tensor.name: functools.partial(disturbed, index)
+            for tensor in self.signature.tensors
+            for index, dim in enumerate(tensor.dims)
+            if size in dim.names and (not tensor.dtype or tensor.dtype in FLOATS)
+        }
+
+    def add_values(self, *values: str) -> None:
+        extra_values = (*self.signature.extra_values, *values)
+        self.signature = dataclasses.replace(self.signature, extra_values=extra_values)
+
+    def set_choice(self, choice: Choice) -> None:
+        self.signature = self.signature.with_parameter(choice)
 
     def tensor(self, name: str) -> TensorParameter:
         return next(tensor for tensor in self.signature.tensors if tensor.name == name)

@@ -11,11 +11,18 @@ from ....inputs.parameters import Domain
 from ....inputs.signature import Signature
 from ....inputs.sizes import Dim
 from ....judging.contract import observe
-from ....model.errors import HarnessError
 from ....model.foreign_messages import lacks_kernel
+from ....model.case import FLOATS
+from ....model.errors import HarnessError
+from .. import unused
 from ..inputs import Definition
-from .domains import refine_floats, refine_integers
+from .floats import find_special_values, refine_floats
+from .guess import Guess
+from .integers import IntegerProbe, allow_empty_parts, relate_lengths, tie_derived_values
+from .loops import loop_steps
 from .probe import Probe
+from .scalars import vary_scalars
+from .unexplained import keep_example_values
 
 _SMALL_SIZES = (3, 5, 7, 6, 4)
 _SMALL_BATCHES = (2, 3)
@@ -23,22 +30,38 @@ _LESS_SMALL_SIZES = (8, 9, 12, 16, 17, 32, 33, 64)
 _LARGE_SIZE = 67
 
 
-def refine(definition: Definition, signature: Signature) -> tuple[Signature, dict[str, str]]:
+def refine(definition: Definition, guess: Guess) -> tuple[Signature, dict[str, str]]:
     """Return the refined signature, and the reference's message for each dtype that it refuses."""
-    probe = Probe(definition, signature)
-    unbounded = [t.name for t in signature.tensors if t.domain == Domain.INDICES and not t.below]
+    probe = Probe(definition, *guess)
+    unbounded = [
+        t.name for t in probe.signature.tensors if t.domain == Domain.INDICES and not t.below
+    ]
     for name in unbounded:
         probe.change_tensor(name, below=Dim())
     _find_a_working_call(probe)
     _find_size_limits(probe)
+    unexplained = []
     for tensor in probe.signature.tensors:
         if tensor.below and tensor.domain != Domain.EXAMPLE:
-            refine_integers(probe, tensor, must_be_indices=tensor.name in unbounded)
-            probe.zeroed.discard(tensor.name)
-    refine_floats(probe)
-    if not probe.works():  # its integers follow a rule that no domain has
-        _keep_example_values(probe)
+            if IntegerProbe(probe, tensor).refine(must_be_indices=tensor.name in unbounded):
+                probe.placeholders.pop(tensor.name, None)
+            else:
+                unexplained.append(tensor.name)
+    tie_derived_values(probe)
+    allow_empty_parts(probe)
+    relate_lengths(probe)
+    if definition.example:
+        refine_floats(probe)
+    if unexplained or not probe.works():  # its integers follow a rule that no domain has
+        keep_example_values(probe, unexplained)
+    _admit_the_example(probe)
     _find_mutated_tensors(probe)
+    if definition.example or definition.make:
+        vary_scalars(probe)
+    find_special_values(probe)
+    if _may_have_unused_elements(probe):
+        probe.add_values(*unused.DISTRIBUTIONS)
+    probe.signature = dataclasses.replace(probe.signature, loop_steps=loop_steps(probe))
     refused = _refused_dtypes(probe)
     refined = dataclasses.replace(
         probe.signature,
@@ -54,7 +77,7 @@ def refusal_note(dtype: str, error: str) -> str:
 
 def _find_a_working_call(probe: Probe) -> None:
     """Find a dtype and values that the reference takes, and a small value for each size."""
-    signature, zeroed = probe.signature, set(probe.zeroed)
+    signature, placeholders = probe.signature, dict(probe.placeholders)
     batches, others = itertools.cycle(_SMALL_BATCHES), itertools.cycle(_SMALL_SIZES)
     wanted = {size.name: 1 for size in signature.sizes}
     for size in signature.sizes:
@@ -62,9 +85,13 @@ def _find_a_working_call(probe: Probe) -> None:
             wanted[size.name] = size.nearest(
                 next(batches if signature.is_batch(size.name) else others)
             )
-    floats = [t for t in signature.tensors if t.domain == Domain.ANY and t.stored_at is not None]
-    for way in itertools.product(signature.dtypes, (zeroed, set()), (Domain.ANY, Domain.UNIT)):
-        probe.signature, (probe.dtype, probe.zeroed, domain) = signature, way
+    floats = [
+        t
+        for t in signature.tensors
+        if t.domain == Domain.ANY and probe.stored_values(t) is not None
+    ]
+    for way in itertools.product(signature.dtypes, (placeholders, {}), (Domain.ANY, Domain.UNIT)):
+        probe.signature, (probe.dtype, probe.placeholders, domain) = signature, way
         for tensor in floats:
             probe.change_tensor(tensor.name, domain=domain)
         all_may_be_small = probe.works(wanted)
@@ -77,29 +104,23 @@ def _find_a_working_call(probe: Probe) -> None:
                 probe.change_size(size.name, small=size.nearest(small))
             return
     probe.signature, probe.dtype = signature, signature.dtypes[0]
-    _keep_example_values(probe)
+    keep_example_values(probe)
 
 
-def _keep_example_values(probe: Probe) -> None:
-    """Give the example's values to as few tensors as the reference needs, and fix their sizes."""
-    before, refusal = probe.signature, probe.results()
-    call_text = probe.inputs.call_text(probe.case())
-    inputs = [t for t in before.tensors if t.stored_at is not None and t.domain != Domain.STATE]
-    for count in range(1, len(inputs) + 1):
-        for kept, dtype in itertools.product(itertools.combinations(inputs, count), before.dtypes):
-            probe.signature, probe.dtype = before, dtype
-            for tensor in kept:
-                probe.change_tensor(tensor.name, domain=Domain.EXAMPLE, below=None)
-            may_index_any_size = any(tensor.below for tensor in kept)
-            kept_sizes = {name for tensor in kept for dim in tensor.dims for name in dim.names}
-            for size in before.sizes:
-                probe.change_size(size.name, small=size.example)
-                if may_index_any_size or size.name in kept_sizes:
-                    probe.change_size(size.name, allowed=(size.example,))
-            if probe.works():
-                return
-    cause = refusal if isinstance(refusal, Exception) else None
-    raise HarnessError(f"on {call_text}, its reference raises") from cause
+def _admit_the_example(probe: Probe) -> None:
+    """Drop each inferred relation between two sizes that the example itself does not keep to."""
+    sizes = probe.example_sizes
+    for size in probe.signature.sizes if probe.definition.example else ():
+        at_least = tuple(name for name in size.at_least if sizes[name] <= size.example)
+        probe.change_size(size.name, at_least=at_least, minimum=min(size.minimum, size.example))
+
+
+def _may_have_unused_elements(probe: Probe) -> bool:
+    """Return whether the op has floats, and integers that may leave some of those unread."""
+    tensors = probe.signature.tensors
+    selecting = (Domain.INDICES, Domain.MASK, Domain.EXAMPLE, Domain.MADE, Domain.SORTED)
+    selects = any(t.total or (t.dtype and t.domain in selecting) for t in tensors)
+    return selects and any(not t.dtype or t.dtype in FLOATS for t in tensors)
 
 
 def _find_size_limits(probe: Probe) -> None:

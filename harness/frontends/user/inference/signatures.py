@@ -11,12 +11,13 @@ from ....model.errors import HarnessError
 from ....project.config import one_of
 from ..inputs import Definition
 from ..named import with_allowed_sizes
+from .guess import Guess
 from .refine import refine, refusal_note
 
 
 def refined_signatures(
     definition: Definition,
-    guesses: Sequence[Signature],
+    guesses: Sequence[Guess],
     sizes: Mapping[str, Any],
     dtypes: Collection[str] | None,
 ) -> list[Signature]:
@@ -25,13 +26,13 @@ def refined_signatures(
     Raises HarnessError if the user has listed a dtype that the reference never takes.
     """
     for name in sizes:
-        one_of("size", name, dict.fromkeys(n for guess in guesses for n in guess.size_named))
+        one_of("size", name, dict.fromkeys(n for guess, _ in guesses for n in guess.size_named))
     signatures, refused = [], dict[str, str]()
-    for number, guess in enumerate(guesses):
+    for number, (guess, uses) in enumerate(guesses):
         wanted = tuple(d for d in guess.dtypes if d in (dtypes or FLOATS) or d not in FLOATS)
         traits = (Trait(f"the form of example {number + 1}"),) if number else ()
         guess = dataclasses.replace(guess, dtypes=wanted, number=number, traits=traits)
-        signature, its_refusals = refine(definition, with_allowed_sizes(guess, sizes))
+        signature, its_refusals = refine(definition, Guess(with_allowed_sizes(guess, sizes), uses))
         signatures.append(signature)
         refused = its_refusals | refused
     for dtype in sorted(set(dtypes or ()) & set(refused)):

@@ -1,4 +1,8 @@
-"""Asking the reference whether it takes the example with other sizes."""
+"""Asking the reference whether it takes the example with other sizes.
+
+A reference often tolerates sizes that no kernel takes, by ignoring the rest of a tensor that is
+too long. Such a call counts as refused here.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,19 +10,30 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from ....inputs.call import tensors_in
 from ....inputs.domains import resized
-from ....inputs.parameters import Choice
+from ....inputs.parameters import Choice, Domain
 from ....model.errors import HarnessError
 from ..example import Example
+from .partitions import Partition, placeholder
+from .probe import are_equal
+from .uses import Use, uses_of
 
-# The index of a leaf and one of its dims. With None as the dim, the leaf is itself an integer.
+# The index of a leaf and one of its dims. With None as the dim, it is the leaf itself if that is an
+# integer, or the total that it adds up to if it is a tensor of offsets or counts.
 Axis = tuple[int, int | None]
+AxisSizes = Mapping[Axis, int]
 
 _MAX_CPU_ELEMENTS = 2**20  # a larger example is tried on the meta device first
 
 
 class SizeProbe:
-    """Calls the reference on resized copies of the example, and remembers the answers."""
+    """Calls the reference on resized copies of the example, and remembers the answers.
+
+    Attributes:
+        uses: What the reference does with each integer tensor, by the index of its leaf.
+        partitions: The tensors that are taken for offsets or counts, which are made anew to fit.
+    """
 
     def __init__(
         self,
@@ -31,38 +46,167 @@ class SizeProbe:
         self._leaves = [
             arguments[leaf.name][0] if isinstance(leaf, Choice) else leaf for leaf in example.leaves
         ]
-        self._answers: dict[frozenset[tuple[Axis, int]], bool] = {}
-        elements = sum(example.leaves[index].numel() for index in example.tensor_indices)
-        # Integers are 0 if the reference allows, so that the range of an index limits no size.
-        ways = [(True, True)] if elements > _MAX_CPU_ELEMENTS else []
-        for self._uses_meta, self._zeroes_integers in (*ways, (False, True), (False, False)):
-            if (error := self._error_with({})) is None:
-                return
-        raise HarnessError("on its example, its reference raises") from error
+        integers = [i for i in example.input_indices if "int" in str(example.leaves[i].dtype)]
+        try:
+            self.uses = uses_of(self._call, self._leaves, integers) if integers else {}
+        except Exception as error:
+            raise HarnessError("on its example, its reference raises") from error
+        self.partitions: Mapping[int, Partition] = {}
+
+    def restart(self, partitions: Mapping[int, Partition]) -> bool:
+        """Forget all answers, and take these tensors for offsets or counts from now on.
+
+        Return whether the reference takes them so. With none, raise HarnessError if it does not.
+        """
+        self.partitions = partitions
+        self._results: dict[frozenset[tuple[Axis, int]], list[torch.Tensor] | Exception] = {}
+        self._is_read: dict[tuple[frozenset[tuple[Axis, int]], Axis], bool] = {}
+        elements = sum(self._leaves[index].numel() for index in self._example.tensor_indices)
+        # Integers are 0 or 1 if the reference allows, so that their range limits no size.
+        ways = [(True, True)] if elements > _MAX_CPU_ELEMENTS and not partitions else []
+        for self._uses_meta, self._uses_placeholders in (*ways, (False, True), (False, False)):
+            if isinstance(results := self._run(self._leaves_with({})), list):
+                self._results[frozenset()] = results
+                return True
+        if partitions:
+            return False
+        assert isinstance(results, Exception)
+        raise HarnessError("on its example, its reference raises") from results
 
     def takes(self, *changes: tuple[Sequence[Axis], int]) -> bool:
         """Return whether the reference works when each change gives its axes its size."""
-        sizes = {axis: size for axes, size in changes for axis in axes}
-        key = frozenset(sizes.items())
-        if key not in self._answers:
-            self._answers[key] = self._error_with(sizes) is None
-        return self._answers[key]
+        return isinstance(self._results_with(_merged(changes)), list)
 
-    def _error_with(self, sizes: Mapping[Axis, int]) -> Exception | None:
+    def takes_in_full(self, axes: Sequence[Axis], size: int) -> bool:
+        """Return whether the reference takes these axes at this size, and does not just tolerate it.
+
+        It only tolerates the size if it ignores the end of a tensor whose end it reads in the
+        example. Where it never reads that end, as in a cache, tensors of one shape stay equal.
+        """
+        sizes, dims = dict.fromkeys(axes, size), [axis for axis in axes if axis[1] is not None]
+        if not dims or not self.takes((axes, size)):
+            return False
+        if self._uses_meta:
+            return True
+        shapes = [_shapes(self._results_with(some)) for some in ({}, sizes)]
+        totals = [partition.total for partition in self.partitions.values()]
+        if shapes[0] != shapes[1] and self._size_of(dims[0]) not in totals:
+            return True
+        for axis in dims:
+            if self._reads_end({}, axis):
+                if not self._reads_end(sizes, axis):
+                    return False
+            elif any(a not in axes and not self._reads_end({}, a) for a in self.siblings(axis)):
+                return False
+        return True
+
+    def tolerates(self, axes: Sequence[Axis], size: int) -> bool:
+        """Return whether the reference takes this size only by ignoring part of a tensor."""
+        return self.takes((axes, size)) and not self.takes_in_full(axes, size)
+
+    def ignores(self, axis: Axis, size: int) -> bool:
+        """Return whether the results stay the same when one integer argument has this value."""
+        return are_equal(self._results_with({}), self._results_with({axis: size}))
+
+    def other_size(self, value: int) -> int:
+        """Return a size that keeps the divisors of `value`, and is unlikely to be in the example."""
+        if value <= 64:
+            return 5 * value
+        return value // 2 if value % 64 == 0 and self._uses_meta else 2 * value
+
+    def siblings(self, axis: Axis) -> list[Axis]:
+        """Return the same dim of each tensor that has the same shape in the example."""
+        index, dim = axis
+        if dim is None:
+            return [axis]
+        shape = self._leaves[index].shape
+        return [(i, dim) for i in self._example.input_indices if self._leaves[i].shape == shape]
+
+    def _size_of(self, axis: Axis) -> int:
+        return self._leaves[axis[0]].shape[axis[1]]
+
+    def _reads_end(self, sizes: AxisSizes, axis: Axis) -> bool:
+        """Return whether the results depend on the last slice of a tensor along one dim."""
+        key = (frozenset(sizes.items()), axis)
+        if key not in self._is_read:
+            expected = self._results_with(sizes)
+            changed = (self._run(self._with_end(sizes, axis, value)) for value in (101, -101))
+            self._is_read[key] = not all(are_equal(expected, results) for results in changed)
+        return self._is_read[key]
+
+    def _with_end(self, sizes: AxisSizes, axis: Axis, value: int) -> list[Any]:
+        """Return the leaves with one last slice changed. NaN would pass a mask that multiplies."""
+        leaves, (index, dim) = self._leaves_with(sizes), axis
+        end = leaves[index].select(dim, -1)
+        if end.is_floating_point():
+            end.copy_(value * torch.linspace(0.5, 1, end.numel()).view(end.shape))
+        else:
+            end.copy_(~end if end.dtype == torch.bool else end + abs(value))
+        return leaves
+
+    def _results_with(self, sizes: AxisSizes) -> list[torch.Tensor] | Exception:
+        key = frozenset(sizes.items())
+        if key not in self._results:
+            self._results[key] = self._run(self._leaves_with(sizes))
+        return self._results[key]
+
+    def _leaves_with(self, sizes: AxisSizes) -> list[Any]:
         leaves = [sizes.get((index, None), leaf) for index, leaf in enumerate(self._leaves)]
         for index in self._example.tensor_indices:
             tensor = self._leaves[index]
             shape = [sizes.get((index, dim), size) for dim, size in enumerate(tensor.shape)]
-            if self._uses_meta:
+            if partition := self.partitions.get(index):
+                total = sizes.get((index, None), partition.total)
+                leaves[index] = _even_parts(partition.domain, shape[0], total).to(tensor.dtype)
+                for scalar in partition.longest_at:
+                    leaves[scalar] = total
+            elif self._uses_meta:
                 leaves[index] = torch.empty(shape, dtype=tensor.dtype, device="meta")
-            elif self._zeroes_integers and "int" in str(tensor.dtype):
-                leaves[index] = tensor.new_zeros(shape)
+            elif self._uses_placeholders and "int" in str(tensor.dtype):
+                value = placeholder(tensor, self.uses.get(index, Use.ARITHMETIC))
+                leaves[index] = tensor.new_full(shape, value)
             else:
                 leaves[index] = resized(tensor, shape)
+        return leaves
+
+    def _call(self, leaves: list[Any]) -> Any:
+        # A user's dataclass may check its fields, and so refuse the sizes as a reference does.
+        args, kwargs = pytree.tree_unflatten(leaves, self._example.structure)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return self._reference(*args, **kwargs)
+
+    def _run(self, leaves: list[Any]) -> list[torch.Tensor] | Exception:
+        """Return the results and the changed arguments, or the reference's exception."""
+        tensors = [leaves[index] for index in self._example.tensor_indices]
+        versions = [tensor._version for tensor in tensors]
         try:
-            # A user's dataclass may check its fields, and so refuse the sizes as a reference does.
-            args, kwargs = pytree.tree_unflatten(leaves, self._example.structure)
-            self._reference(*args, **kwargs)
+            returned = self._call(leaves)
         except Exception as error:
-            return error
-        return None
+            return error.with_traceback(None) if self._results else error  # frames hold tensors
+        changed = [x for x, version in zip(tensors, versions, strict=True) if x._version != version]
+        return [_summary(result) for result in (*tensors_in(returned), *changed)]
+
+
+def _merged(changes: Sequence[tuple[Sequence[Axis], int]]) -> dict[Axis, int]:
+    return {axis: size for axes, size in changes for axis in axes}
+
+
+def _even_parts(domain: Domain, length: int, total: int) -> torch.Tensor:
+    """Return a tensor of this length that splits the total into nearly equal parts."""
+    count = length - 1 if domain == Domain.OFFSETS else length
+    offsets = torch.arange(count + 1) * total // max(count, 1)
+    return {Domain.OFFSETS: offsets, Domain.ENDS: offsets[1:]}.get(domain, offsets.diff())
+
+
+def _summary(result: torch.Tensor) -> torch.Tensor:
+    """Return the shape of a result and a checksum of its values, which take little memory."""
+    checksum = 0.0
+    if not result.is_meta and result.layout == torch.strided and not result.is_complex():
+        values = result.detach().double().flatten().nan_to_num(0.123, 1e6, -1e6)
+        checksum = float(values @ torch.linspace(1, 2, len(values), dtype=torch.float64))
+    return torch.tensor([*result.shape, checksum], dtype=torch.float64)
+
+
+def _shapes(results: list[torch.Tensor] | Exception) -> list[list[float]]:
+    return [] if isinstance(results, Exception) else [summary[:-1].tolist() for summary in results]

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from ..example import Example
 from .size_probe import Axis, SizeProbe
 
 _MAX_PROBES = 600  # for the axes that have one size in the example
+_SIZE_NAME = re.compile(r"^(num|n)_|_dim$|head_size$")
 _SPARE_NAMES = "PQRUVWXYZCF"
 
 
@@ -39,42 +41,45 @@ def infer_sizes(example: Example, probe: SizeProbe) -> tuple[dict[Axis, Dim], tu
     for index in example.input_indices:
         for dim, size in enumerate(example.leaves[index].shape):
             axes_by_value[size].append((index, dim))
+    for index, partition in probe.partitions.items():
+        axes_by_value[partition.total].append((index, None))
     groups = [
         group
         for value, axes in axes_by_value.items()
         if value > 1
         for group in _groups_of_equal_axes(example, probe, axes, value)
     ]
+    tolerated = [g for g in groups if probe.tolerates(g.axes, probe.other_size(g.value))]
     for group in groups:
-        group.step = _step_of(probe, group)
+        group.step = 0 if group in tolerated else _step_of(probe, group)
     _find_multiples(probe, groups)
     for group in groups:  # a size may only be at most another, as that of gather's index is
         larger = ((other.axes, 2 * max(other.value, group.value)) for other in groups if other.step)
-        if not (group.step or group.base):
+        if not (group.step or group.base or group in tolerated):
             group.step = int(any(probe.takes((group.axes, group.value + 1), c) for c in larger))
     ones = _groups_of_ones(probe, axes_by_value[1], groups)
     ones += _broadcast_batches(example, probe, axes_by_value[1], ones, groups)
+    _tie_unused_sizes(example, probe, groups)
     _name_groups(example, groups + ones)
     return _dims_and_sizes(groups + ones)
 
 
-def _other_size(value: int) -> int:
-    """Return a size that keeps the divisors of `value`, and is unlikely to be in the example."""
-    if value <= 64:
-        return 5 * value
-    return value // 2 if value % 64 == 0 else 2 * value
-
-
 def _smallest_subsets(probe: SizeProbe, axes: Sequence[Axis], size: int) -> Iterator[list[Axis]]:
     """Yield the smallest sets of axes that may take this size while the others keep theirs."""
-    left, probes_left = list(axes), _MAX_PROBES
-    for count in range(1, len(axes) + 1):
-        for subset in itertools.combinations(tuple(left), count):
-            if not set(subset) <= set(left):
-                continue
-            if (probes_left := probes_left - 1) <= 0:
-                return
-            if probe.takes((subset, size)):
+    left = list(axes)
+    subsets = (
+        c for count in range(len(axes)) for c in itertools.combinations(tuple(left), count + 1)
+    )
+    # With many tensors there are too many subsets, but tensors of one shape mostly change together.
+    classes = dict.fromkeys(tuple(a for a in probe.siblings(axis) if a in axes) for axis in axes)
+    unions = (
+        c for count in range(len(classes)) for c in itertools.combinations(classes, count + 1)
+    )
+    by_class = ([axis for part in union for axis in part if axis in left] for union in unions)
+    for candidates in (subsets, by_class):
+        remaining = (subset for subset in candidates if subset and set(subset) <= set(left))
+        for subset in itertools.islice(remaining, _MAX_PROBES):
+            if probe.takes_in_full(subset, size):
                 left = [axis for axis in left if axis not in subset]
                 yield list(subset)
 
@@ -83,7 +88,7 @@ def _groups_of_equal_axes(
     example: Example, probe: SizeProbe, axes: list[Axis], value: int
 ) -> list[_AxisGroup]:
     """Split the axes that have one size in the example into those that really must be equal."""
-    size = _other_size(value)
+    size = probe.other_size(value)
     subsets = list(_smallest_subsets(probe, axes, size))
     left = [axis for axis in axes if not any(axis in subset for subset in subsets)]
     # An integer argument may repeat a size, as `normalized_shape` does.
@@ -94,6 +99,7 @@ def _groups_of_equal_axes(
             if tied := next((s for s in with_integer if probe.takes((s, size))), None):
                 subsets.append(tied)
                 left = [axis for axis in left if axis not in tied]
+    left = [axis for axis in left if axis[1] is not None]  # a total that follows no size is none
     return [_AxisGroup(subset, value) for subset in (*subsets, left) if subset]
 
 
@@ -184,10 +190,26 @@ def _broadcast_batches(
     return []
 
 
+def _tie_unused_sizes(example: Example, probe: SizeProbe, groups: list[_AxisGroup]) -> None:
+    """Tie an argument like `num_experts` to the size that it repeats, if only the kernel reads it."""
+    tied = {axis for group in groups for axis in group.axes}
+    for index, leaf in enumerate(example.leaves):
+        if (
+            type(leaf) is int
+            and (index, None) not in tied
+            and _SIZE_NAME.search(example.names[index])
+        ):
+            equal = [
+                group for group in groups if group.value == leaf and (group.step or group.base)
+            ]
+            if len(equal) == 1 and probe.ignores((index, None), leaf + 1):
+                equal[0].axes.append((index, None))
+
+
 def _first_axis(group: _AxisGroup, groups: list[_AxisGroup]) -> tuple[int, int]:
     """Return the first dim in the call that depends on the group's size."""
     axes = (axis for other in groups if group in (other, other.base) for axis in other.axes)
-    return min((index, dim) for index, dim in axes if dim is not None)
+    return min(((index, dim) for index, dim in axes if dim is not None), default=(0, 0))
 
 
 def _free_groups(groups: list[_AxisGroup]) -> list[_AxisGroup]:

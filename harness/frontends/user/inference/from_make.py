@@ -1,0 +1,185 @@
+"""A first signature from a `make=` function, by calling it with one size changed at a time."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ....inputs.parameters import Choice, Domain, ExampleObject, Parameter, Scalar, TensorParameter
+from ....inputs.signature import Signature
+from ....inputs.sizes import Dim, Size, Sizes
+from ....inputs.structures import Use
+from ....model.case import FLOATS
+from ....model.errors import HarnessError
+from ..example import Example
+from ..inputs import Definition, MakerError
+from ..made import build, size_parameters
+from ..named import with_allowed_sizes
+from .guess import differentiable_indices, layout_of
+
+_USUAL_SIZES = (16, 4, 128, 256)
+_STEPS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_MIN_SAMPLE = 32  # fewer values cannot be told from normal ones
+
+Built = tuple[Example, list[Use]]
+
+
+def signature_from_make(
+    definition: Definition, allowed: Mapping[str, Any], dtype: str
+) -> Signature:
+    """Return a signature with the sizes of `make=`, and dims that follow what it returns."""
+    sizes, (example, uses) = _first_call(definition, allowed, dtype)
+    changed: dict[str, tuple[int, Built]] = {}
+    steps = {}
+    for size in sizes:
+        base = {other.name: other.example for other in sizes}
+        tried = [(1, n) for n in size.allowed if n != size.example] or [
+            (s, size.example + s) for s in _STEPS if not size.allowed
+        ]
+        for step, value in tried:
+            if built := _accepted(definition, {**base, size.name: value}, dtype):
+                steps[size.name], changed[size.name] = step, (value, built)
+                break
+    sizes = tuple(
+        size
+        if size.allowed
+        else Size(size.name, size.example, step=math.gcd(steps[size.name], size.example))
+        if size.name in steps
+        else Size(size.name, size.example, allowed=(size.example,))
+        for size in sizes
+    )
+    examples = {size.name: size.example for size in sizes}
+    other_dtype = _accepted(
+        definition, examples, "float64" if dtype != "float64" else "float32", run=False
+    )
+    parameters: list[Parameter] = []
+    for index, leaf in enumerate(example.leaves):
+        if isinstance(leaf, torch.Tensor):
+            parameters.append(_tensor(index, (example, uses), changed, examples, other_dtype))
+        else:
+            parameters.append(leaf if isinstance(leaf, Choice) else _scalar(example, index))
+    edges = tuple(f"{use.name}:{edge}" for use in uses for edge in use.edges)
+    tensors = [parameter for parameter in parameters if isinstance(parameter, TensorParameter)]
+    dtypes = (tensors[0].dtype,) if all(tensor.dtype for tensor in tensors) else FLOATS
+    return Signature(definition.name, tuple(parameters), sizes, dtypes, extra_values=edges)
+
+
+def _first_call(
+    definition: Definition, allowed: Mapping[str, Any], dtype: str
+) -> tuple[tuple[Size, ...], Built]:
+    """Return sizes with which both `make=` and the reference work, and what was made with them."""
+    errors = []
+    for usual in _USUAL_SIZES:
+        defaults = size_parameters(definition.make).items()
+        sizes = tuple(
+            Size(name, usual if default is None else default) for name, default in defaults
+        )
+        sizes = with_allowed_sizes(Signature(definition.name, (), sizes, ()), allowed).sizes
+        try:
+            return sizes, build(definition, {size.name: size.example for size in sizes}, dtype)
+        except MakerError as error:
+            errors.append(error.__cause__)
+    raise HarnessError("its `make=` raises") from errors[0]
+
+
+def _accepted(definition: Definition, sizes: Sizes, dtype: str, run: bool = True) -> Built | None:
+    """Return what `make=` gives for these sizes, or None if it or the reference refuses them."""
+    try:
+        example, uses = build(definition, sizes, dtype)
+    except MakerError:
+        return None
+    leaves = [
+        definition.arguments[x.name][0]
+        if isinstance(x, Choice)
+        else x.clone()
+        if torch.is_tensor(x)
+        else x
+        for x in example.leaves
+    ]
+    try:
+        if run:
+            args, kwargs = torch.utils._pytree.tree_unflatten(leaves, example.structure)
+            definition.reference(*args, **kwargs)
+    except Exception:
+        return None
+    return example, uses
+
+
+def _scalar(example: Example, index: int) -> Parameter:
+    return Scalar(
+        example.names[index], ExampleObject(index), example.names[index] in example.positional
+    )
+
+
+def _tensor(
+    index: int,
+    built: Built,
+    changed: Mapping[str, tuple[int, Built]],
+    examples: Sizes,
+    in_other_dtype: Built | None,
+) -> TensorParameter:
+    (example, uses), tensor = built, built[0].leaves[index]
+    others = {name: other for name, (_, other) in changed.items()}
+    dims = tuple(
+        _fitted(
+            size, {n: other.leaves[index].shape[dim] for n, (other, _) in others.items()}, examples
+        )
+        for dim, size in enumerate(tensor.shape)
+    )
+    domain, total = Domain.ANY if _is_standard_normal(tensor) else Domain.MADE, None
+    for number, use in enumerate(uses):
+        if use.lengths and tensor.dim() == 1 and tensor.tolist() == use.lengths[1]:
+            totals = {n: (its[number].lengths or use.lengths)[2] for n, (_, its) in others.items()}
+            domain, total = use.lengths[0], _fitted(use.lengths[2], totals, examples)
+    return TensorParameter(
+        example.names[index],
+        dims,
+        ""
+        if _follows_dtype(index, example, in_other_dtype)
+        else str(tensor.dtype).removeprefix("torch."),
+        domain if index in example.input_indices else Domain.STATE,
+        total=total,
+        is_differentiable=index in differentiable_indices(example),
+        layout=layout_of(tensor),
+        stored_at=index,
+    )
+
+
+def _follows_dtype(index: int, example: Example, in_other_dtype: Built | None) -> bool:
+    """Return whether a tensor takes the case's dtype. If none follows `dtype`, the first float's do."""
+    dtypes = [example.leaves[i].dtype for i in example.tensor_indices]
+    other = in_other_dtype[0].leaves if in_other_dtype else example.leaves
+    followers = [
+        i
+        for i, dtype in zip(example.tensor_indices, dtypes, strict=True)
+        if other[i].dtype != dtype
+    ]
+    if followers and index in example.input_indices:
+        return index in followers
+    first = next((dtype for dtype in dtypes if str(dtype).removeprefix("torch.") in FLOATS), None)
+    return example.leaves[index].dtype == first
+
+
+def _fitted(value: int, after_change: Mapping[str, int], examples: Sizes) -> Dim:
+    """Return a dim that has this value, and that depends on the sizes whose change moved it."""
+    names = tuple(name for name, other in after_change.items() if other != value)
+    product = math.prod(examples[name] for name in names)
+    if not names or not product:
+        return Dim((), value)
+    return Dim(names, *divmod(value, product)) if value >= product else Dim(names)
+
+
+def _is_standard_normal(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor looks like `torch.randn`, so that any other values will do as well."""
+    if not tensor.is_floating_point() or tensor.itemsize == 1 or tensor.numel() < _MIN_SAMPLE:
+        return False
+    values: Any = tensor.detach().double()
+    is_symmetric = tensor.dim() > 1 and torch.equal(values, values.mT)
+    has_pattern = (
+        is_symmetric
+        or len(values.unique()) < 0.5 * min(values.numel(), 256)
+        or (values == 0).sum() > 1
+    )
+    noise = 4 / math.sqrt(values.numel())
+    return not has_pattern and abs(values.mean()) < noise and abs(values.std() - 1) < noise

@@ -1,0 +1,52 @@
+"""Counting the ops that a reference with a Python loop dispatches, as a function of its sizes."""
+
+import itertools
+from typing import Any
+
+from ....inputs.sizes import Dim, Sizes
+from ....judging.oracles.trace import QuietMode
+from .probe import Probe
+
+_GROWTH = 8
+
+
+class _StepCounter(QuietMode):
+    steps = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.steps += 1
+        return func(*args, **(kwargs or {}))
+
+
+def loop_steps(probe: Probe) -> tuple[Dim, ...]:
+    """Return terms whose sum is about the number of ops in the reference's loops.
+
+    For example, a loop of 9 ops over T inside one of 4 ops over B gives `(4*B, 9*B*T)`.
+    """
+    small = probe.case().sizes
+    free = [s for s in probe.signature.sizes if len(s.allowed) != 1 and not s.broadcasts_to]
+    grown = {
+        s.name: max(s.allowed) if s.allowed else small[s.name] + _GROWTH * s.step for s in free
+    }
+
+    def steps_at(names: tuple[str, ...]) -> int | None:
+        sizes: Sizes = {name: grown[name] for name in names}
+        counter = _StepCounter()
+        return counter.steps if isinstance(probe.results(sizes, mode=counter), list) else None
+
+    def growth(*names: str) -> int:
+        return max(grown[names[0]] - small[names[0]], 1) * (growth(*names[1:]) if names[1:] else 1)
+
+    base = steps_at(()) or 0
+    added = {name: (steps_at((name,)) or base) - base for name in grown}
+    added = {name: steps for name, steps in added.items() if steps >= growth(name)}
+    terms = []
+    for one, other in itertools.combinations(added, 2):
+        together = (steps_at((one, other)) or base) - base - added[one] - added[other]
+        if together >= growth(one, other):
+            terms.append(Dim((one, other), together // growth(one, other)))
+    for name, steps in added.items():
+        nested = (t.evaluate(small) // max(small[name], 1) for t in terms if name in t.names)
+        if (per_element := steps // growth(name) - sum(nested)) > 0:
+            terms.append(Dim((name,), per_element))
+    return tuple(terms)

@@ -1,0 +1,72 @@
+"""Keeping a tensor valid when no domain explains it, by giving it the example's own values."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from ....inputs.parameters import Distinct, Domain, TensorParameter
+from ....inputs.sizes import Size
+from ....model.errors import HarnessError
+from .probe import Probe, are_equal
+
+
+def keep_example_values(probe: Probe, names: Sequence[str] = ()) -> None:
+    """Give the example's values to these tensors, and to as few others as the reference needs.
+
+    Their own sizes are then fixed, and so is each size that their values may refer to.
+    """
+    before, refusal, placeholders = probe.signature, probe.results(), probe.placeholders
+    call_text = f"{before.op}({', '.join(f'{t.name}: {list(t.shape(probe.case().sizes))}' for t in before.tensors)})"
+    stored = [t for t in before.tensors if probe.stored_values(t) is not None]
+    needed = [t for t in stored if t.name in names or t.domain == Domain.EXAMPLE]
+    others = [t for t in stored if t not in needed and t.domain != Domain.STATE]
+    subsets = (c for count in range(len(others) + 1) for c in itertools.combinations(others, count))
+    for more, dtype in itertools.product(subsets, before.dtypes):
+        probe.signature, probe.dtype, kept = before, dtype, [*needed, *more]
+        probe.placeholders = {name: n for name, n in placeholders.items() if name not in names}
+        for tensor in kept:
+            probe.change_tensor(
+                tensor.name, domain=Domain.EXAMPLE, below=None, total=None, distinct=Distinct.NO
+            )
+        for size in before.sizes:
+            probe.change_size(size.name, small=size.example, allowed=(size.example,))
+        if kept and probe.works():
+            _free_other_sizes(probe, before.sizes, kept)
+            return
+    cause = refusal if isinstance(refusal, Exception) else None
+    raise HarnessError(f"on {call_text}, its reference raises") from cause
+
+
+def _free_other_sizes(probe: Probe, sizes: Sequence[Size], kept: list[TensorParameter]) -> None:
+    """Let each size vary again that the kept tensors do not depend on, and say which do not."""
+    fixed = {name for tensor in kept for dim in tensor.dims for name in dim.names}
+    integers = (probe.stored_values(tensor) for tensor in kept if "int" in tensor.dtype)
+    largest = max((int(x.max()) for x in integers if x is not None and x.numel()), default=None)
+    for size in (size for size in sizes if size.name not in fixed):
+        frozen = probe.signature
+        probe.change_size(size.name, allowed=size.allowed)
+        if largest is None or size.allowed:
+            continue
+        larger, changes = {size.name: 2 * size.example}, probe.end_changes(size.name)
+        results = probe.results(larger)
+        if isinstance(results, Exception) or are_equal(results, probe.results(larger, changes)):
+            probe.signature = frozen  # the integers decide how much of it is read
+            fixed.add(size.name)
+        elif size.example >= largest:  # they may point into it, so it may only grow
+            probe.change_size(size.name, minimum=size.example, takes_zero=False)
+        elif probe.works({size.name: size.small}):
+            probe.change_size(size.name, small=size.small)
+    probe.signature = dataclasses.replace(probe.signature, caveats=(_caveat(probe, kept, fixed),))
+
+
+def _caveat(probe: Probe, kept: list[TensorParameter], fixed: set[str]) -> str:
+    op, names = probe.signature.op, " and ".join(tensor.name for tensor in kept)
+    sizes = [size for size in probe.signature.sizes if size.name in fixed]
+    frozen = (
+        f", and {', '.join(f'{s.name}={s.example}' for s in sizes)} in every case" if sizes else ""
+    )
+    parameters = ", ".join([*probe.signature.size_named, "dtype"])
+    return (
+        f"The rule behind {names} of {op} was not recognised, so the example's values are kept{frozen}. "
+        f'To vary them, write `harness.Op("{op}", reference, make=inputs)`, where `def inputs({parameters})` returns the arguments.'
+    )

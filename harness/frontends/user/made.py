@@ -1,0 +1,142 @@
+"""The inputs of an op whose arguments are all built together by its `make=` function."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...inputs import structures
+from ...inputs.call import Call, TensorArg
+from ...inputs.domains import PLAIN
+from ...inputs.op_inputs import OpInputs
+from ...inputs.parameters import Choice, Domain, TensorParameter
+from ...inputs.signature import Signature
+from ...inputs.sizes import Dim, Sizes
+from ...model.case import Case
+from .example import Example
+from .inputs import Definition, MakerError, UserInputs
+from .reproducible import reproducibly
+
+_MAX_CPU_ELEMENTS = 2**22  # the shapes of a larger case are taken from meta tensors
+
+
+def size_parameters(make: Any) -> dict[str, int | None]:
+    """Return the sizes that a `make=` function takes, each with its default if it has one."""
+    parameters = inspect.signature(make).parameters.values()
+    return {
+        p.name: p.default if type(p.default) is int else None
+        for p in parameters
+        if p.name != "dtype"
+    }
+
+
+def build(
+    definition: Definition,
+    sizes: Sizes,
+    dtype: str,
+    values: str = PLAIN,
+    seed: int = 0,
+    on_meta: bool = False,
+) -> tuple[Example, list[structures.Use]]:
+    """Call `make=`, and return its arguments and the structures that it used. Raises MakerError."""
+    assert definition.make and definition.as_example
+    takes_dtype = "dtype" in inspect.signature(definition.make).parameters
+    keywords = {**sizes, "dtype": getattr(torch, dtype)} if takes_dtype else dict(sizes)
+    device = torch.device("meta") if on_meta else contextlib.nullcontext()
+    with reproducibly(), structures.building(values) as uses, device:
+        torch.default_generator.manual_seed(seed)
+        try:
+            given = definition.make(**keywords)
+        except Exception as error:
+            raise MakerError(f"`make=` raises {error!r}") from error
+    return definition.as_example(given), uses
+
+
+class MadeInputs(UserInputs):
+    """The inputs of an op with `make=`. Sizes for which that function raises are not valid.
+
+    The dims in the signature only guide the generator. Each call has the shapes and the numbers
+    that `make=` really returned, which may depend on its random values.
+    """
+
+    def __init__(self, definition: Definition, signatures: Sequence[Signature]) -> None:
+        super().__init__(definition, signatures)
+        self._example = functools.lru_cache(maxsize=4)(self._build)
+        self._call = functools.lru_cache(maxsize=4096)(self._describe)
+
+    def _build(self, case: Case, on_meta: bool = False) -> Example:
+        example, _ = build(
+            self._definition, case.sizes, case.dtype, case.values, case.seed, on_meta
+        )
+        if (
+            example.names
+            != [parameter.name for parameter in self.signature(case).parameters][
+                : len(example.names)
+            ]
+        ):
+            raise MakerError("`make=` returns other arguments for these sizes")
+        return example
+
+    def stored_leaves(self, case: Case) -> Sequence[Any]:
+        return self._example(case.replace(layouts=(), scenario="", args={})).leaves
+
+    def is_valid(self, case: Case) -> bool:
+        if not super().is_valid(case):
+            return False
+        try:
+            self.call(case)
+        except MakerError:
+            return False
+        return True
+
+    def call(self, case: Case) -> Call:
+        return self._call(case)
+
+    def _describe(self, case: Case) -> Call:
+        signature = self.signature(case)
+        elements = max(math.prod(tensor.shape(case.sizes)) for tensor in signature.tensors)
+        example, plain = None, case.replace(layouts=(), scenario="", args={})
+        if elements > _MAX_CPU_ELEMENTS:
+            try:
+                example = self._build(plain, on_meta=True)
+            except MakerError:  # it may need real values
+                if elements > 64 * _MAX_CPU_ELEMENTS:
+                    raise
+        example = example or self._example(plain)
+        leaves, indices = [], iter(range(len(signature.tensors)))
+        for parameter, leaf in zip(signature.parameters, example.leaves, strict=False):
+            if isinstance(parameter, TensorParameter):
+                dtype = parameter.dtype or case.dtype
+                described = (case.layout(next(indices)), self.describe_values(case, parameter))
+                leaf = TensorArg(
+                    parameter.name,
+                    tuple(leaf.shape),
+                    dtype,
+                    *described,
+                    parameter.is_differentiable,
+                )
+            elif isinstance(parameter, Choice):
+                leaf = self.argument(case, parameter)
+            leaves.append(leaf)
+        return Call(leaves, example.structure, self.changed_defaults(case))
+
+    def make_tensor(
+        self, case: Case, tensor: TensorParameter, index: int, device: torch.device
+    ) -> torch.Tensor:
+        assert tensor.stored_at is not None
+        made = self.stored_leaves(case)[tensor.stored_at]
+        if tensor.domain != Domain.STATE and self.distribution_of(case, tensor) == PLAIN:
+            return made.detach().to(device, getattr(torch, tensor.dtype or case.dtype))
+        exact = dataclasses.replace(tensor, dims=tuple(Dim((), size) for size in made.shape))
+        return OpInputs.make_tensor(self, case, exact, index, device)
+
+    def distributions_for(self, case: Case, tensor: TensorParameter) -> Sequence[str]:
+        return super().distributions_for(case, tensor) if tensor.domain == Domain.ANY else ()
+
+    def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
+        return super().distribution_of(case, tensor) if tensor.domain == Domain.ANY else PLAIN

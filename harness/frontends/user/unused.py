@@ -1,0 +1,80 @@
+"""Poisoning the elements that a reference's result does not depend on.
+
+A real cache holds stale values in its unused pages and past each sequence's end. A kernel that
+multiplies those by 0 gives NaN, and one that forgets a mask gives a wrong value.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...inputs.call import tensors_in
+
+# Calls the reference on these tensors.
+Run = Callable[[Sequence[torch.Tensor]], Any]
+
+_HUGE = 3e4  # fits every float dtype but float8
+_FILLS = {"unused_nan": (torch.nan,), "unused_huge": (_HUGE, -_HUGE)}
+DISTRIBUTIONS = tuple(_FILLS)
+
+
+def poisoned(run: Run, tensors: Sequence[torch.Tensor], distribution: str) -> list[torch.Tensor]:
+    """Return the tensors with NaN or huge values wherever the reference ignores those.
+
+    The candidates are the elements whose gradient is 0. A tensor is poisoned only if the reference
+    then gives exactly the same results, which rules out an element that only lost a `max`.
+    """
+    tensors = [tensor.contiguous() for tensor in tensors]
+    try:
+        masks, expected = _without_gradient(run, tensors), _results(run, tensors)
+    except (RuntimeError, IndexError, ValueError):  # the call is refused, or has no gradient
+        return tensors
+    for index, mask in masks.items():
+        fills = [tensors[index].masked_fill(mask, value) for value in _FILLS[distribution]]
+        trials = ([*tensors[:index], fill, *tensors[index + 1 :]] for fill in fills)
+        if all(_gives(run, trial, expected) for trial in trials):
+            tensors[index] = fills[0]
+    return tensors
+
+
+def _results(run: Run, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return a call's new results, and what it has written into its arguments."""
+    copies = [tensor.clone() for tensor in tensors]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        returned = tensors_in(run(copies))
+    results = [result for result in returned if not any(result is copy for copy in copies)]
+    for copy, before in zip(copies, tensors, strict=True):
+        if copy._version:  # an element that the call has left as it was is no result
+            is_kept = (copy == before) | (copy.isnan() & before.isnan())
+            results.append(copy.masked_fill(is_kept, 0))
+    return results
+
+
+def _gives(run: Run, tensors: Sequence[torch.Tensor], expected: list[torch.Tensor]) -> bool:
+    try:
+        results = _results(run, tensors)
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    return len(results) == len(expected) and all(map(torch.equal, results, expected))
+
+
+def _without_gradient(run: Run, tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Return a mask of the elements with no gradient, for each float tensor that has some."""
+    leaves = {
+        index: tensor.detach().requires_grad_()
+        for index, tensor in enumerate(tensors)
+        if tensor.is_floating_point() and tensor.itemsize > 1
+    }
+    with torch.enable_grad():
+        results = _results(run, [leaves.get(index, tensor) for index, tensor in enumerate(tensors)])
+    roots = [result for result in results if result.requires_grad]
+    if not roots:
+        return {}
+    generator = torch.Generator().manual_seed(0)
+    weights = [(torch.rand(root.shape, generator=generator) + 1).to(root) for root in roots]
+    gradients = torch.autograd.grad(roots, list(leaves.values()), weights, materialize_grads=True)
+    masks = {index: gradient == 0 for index, gradient in zip(leaves, gradients, strict=True)}
+    # A tensor with no gradient at all may be detached, or passed only for the kernel's sake.
+    return {index: mask for index, mask in masks.items() if mask.any() and not mask.all()}

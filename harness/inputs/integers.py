@@ -1,0 +1,105 @@
+"""Making the values of integer tensors: indices, lengths, parts of a total, and plain numbers."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from . import partitions
+from .distributions import INTEGER_DISTRIBUTIONS
+from .parameters import Distinct, Domain
+from .request import TensorRequest
+
+
+def lengths_in(values: torch.Tensor, domain: Domain) -> torch.Tensor:
+    """Return the length of each part that a tensor of this domain describes."""
+    if domain == Domain.ENDS:
+        return values.diff(prepend=values.new_zeros(1))
+    return values.diff() if domain == Domain.OFFSETS else values
+
+
+def from_lengths(request: TensorRequest, distribution: str) -> torch.Tensor:
+    """Return offsets, counts or lengths."""
+    tensor, shortest = request.tensor, request.shortest
+    assert tensor.total
+    count, total = tensor.part_count(request.sizes), tensor.total.evaluate(request.sizes)
+    if distribution == "ends_early":
+        total = max(total * 3 // 4, count * tensor.low, sum(shortest))
+    if tensor.domain == Domain.LENGTHS:
+        lengths = partitions.lengths_up_to(count, total, distribution, request.seed, tensor.low)
+        lengths = list(map(max, lengths, shortest)) if shortest else lengths
+    elif shortest:
+        extra = partitions.split(count, total - sum(shortest), distribution, request.seed)
+        lengths = [least + more for least, more in zip(shortest, extra, strict=True)]
+    else:
+        lengths = partitions.split(count, total, distribution, request.seed, tensor.low)
+    if tensor.domain in (Domain.OFFSETS, Domain.ENDS):
+        first = 0 if tensor.domain == Domain.OFFSETS else None
+        lengths = list(itertools.accumulate(lengths, initial=first))
+    return torch.tensor(lengths, dtype=torch.int64, device=request.device).view(request.shape)
+
+
+def numbers(request: TensorRequest, distribution: str) -> torch.Tensor:
+    """Return integers for arithmetic. Plain ones keep to the example's range, if it has one."""
+    if distribution not in INTEGER_DISTRIBUTIONS and request.tensor.below:
+        values = in_range(request, distribution)
+    else:
+        name = distribution if distribution in INTEGER_DISTRIBUTIONS else "dtype_range"
+        values = request.draw(name, request.dtype)
+    if request.tensor.takes_zero:
+        return values
+    # Dividing the smallest integer by -1 may end the process.
+    return values.masked_fill((values == 0) | (values.long() == -1), 3)
+
+
+def in_range(request: TensorRequest, distribution: str, ignored: Sequence[int] = ()) -> torch.Tensor:
+    """Return integers or indices from `low` up to `below`, or special indices in place of some."""
+    tensor, elements = request.tensor, request.elements()
+    assert tensor.below
+    below, index = tensor.below.evaluate(request.sizes), elements.index
+    below = max(below, 1) if tensor.domain == Domain.INDICES else below
+    low = min(tensor.low, below - 1)
+    count = max(below - low, 1)
+    if tensor.distinct != Distinct.NO:
+        values = _distinct(request, distribution, count)
+    elif distribution in ("repeated", "ties"):
+        values = (elements.bits() % 2 * (count // 2) + count // 3) % count
+    elif distribution == "ends":
+        values = (index + 1 + index // 2 * request.earlier_indices) % 2 * (count - 1)
+    elif tensor.domain == Domain.INDICES:
+        values = _spread(request, count)
+    else:
+        values = (elements.bits() << 31 | elements.bits(1)) % count
+    if distribution == "from_the_end":
+        values = values - count * ((elements.bits(2) % 3 == 0) | (index == 0))
+    elif distribution == "ignored" and ignored:
+        special = torch.tensor(ignored, device=values.device)[index // 2 % len(ignored)]
+        values = special.where(index % 2 == 1, values + low)
+    else:
+        values = values + low
+    return values.view(request.shape)
+
+
+def _spread(request: TensorRequest, count: int) -> torch.Tensor:
+    """Return indices of which none repeats until it must. Each index tensor has its own order."""
+    # Stepping by a number that is coprime to the count visits every index once.
+    start = int(count * (0.618 + 0.29 * request.earlier_indices) % max(count, 1)) | 1
+    stride = next(n for n in itertools.count(start) if math.gcd(n, count) == 1)
+    first = count - 1 + request.seed % 1000 + request.earlier_indices
+    return (request.elements().index * stride + first) % count
+
+
+def _distinct(request: TensorRequest, distribution: str, count: int) -> torch.Tensor:
+    """Return indices that differ within each row, and otherwise wherever they can."""
+    elements = request.elements()
+    if distribution == "ascending":
+        return elements.index % count
+    if distribution == "descending":
+        return count - 1 - elements.index % count
+    if distribution == "one_takes_all":  # every row has the same ones, and the rest go unused
+        return (elements.col + request.seed % 1000 + 1) % count
+    if distribution == "skewed":  # rows start at a few indices, and mostly at the last ones
+        starts = (elements.row * 7 + request.seed) % 5 // 3 * (count // 2)
+        return count - 1 - (starts + elements.col) % count
+    return _spread(request, count)

@@ -1,0 +1,226 @@
+"""Structured tensors for an op's `make=` function. Users reach them as `harness.inputs.NAME`.
+
+Each function returns valid random values. While the harness builds a case, it asks one of them at a
+time for an edge case, such as an empty sequence. A finding then names it, as in `offsets:empty`.
+
+Example:
+    def inputs(B, T, H, D, dtype):
+        q, k, v = torch.randn(3, T, H, D, dtype=dtype)
+        return q, k, v, harness.inputs.offsets(B, total=T)
+"""
+
+import contextlib
+import contextvars
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from . import partitions
+from .distributions import GATE_EDGES, LOG_DECAY_EDGES, make_values
+from .parameters import Domain
+
+Shape = int | Sequence[int]
+
+
+@dataclass
+class Use:
+    """One call of a function of this module, in one call of `make=`.
+
+    Attributes:
+        name: The function's name, with a number from its second call on.
+        edges: The edge cases that it can give.
+        lengths: For offsets, counts and lengths: their domain, their values and their total.
+    """
+
+    name: str
+    edges: Sequence[str]
+    lengths: tuple[Domain, list[int], int] | None = None
+
+
+@dataclass
+class _Build:
+    values: str  # the case's `values`, such as "offsets:empty"
+    uses: list[Use] = field(default_factory=list)
+
+
+_BUILD: contextvars.ContextVar[_Build | None] = contextvars.ContextVar("build", default=None)
+
+
+@contextlib.contextmanager
+def building(values: str) -> Iterator[list[Use]]:
+    """Ask for the edge case that `values` names, and collect the calls that are made meanwhile."""
+    token = _BUILD.set(build := _Build(values))
+    try:
+        yield build.uses
+    finally:
+        _BUILD.reset(token)
+
+
+def _begin(function: str, edges: Sequence[str]) -> tuple[Use, str, int]:
+    """Record a call. Return its record, the edge case that it is asked for (or ""), and a seed."""
+    build = _BUILD.get() or _Build("")
+    earlier = sum(use.name.rstrip("0123456789") == function for use in build.uses)
+    build.uses.append(use := Use(f"{function}{earlier + 1}" if earlier else function, edges))
+    target, _, edge = build.values.rpartition(":")
+    return use, edge if target == use.name else "", int(torch.randint(2**30, (), device="cpu"))
+
+
+def _shape(shape: Shape) -> tuple[int, ...]:
+    return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+def _parts(function: str, count: int, total: int, empty: bool) -> tuple[Use, list[int]]:
+    edges = [edge for edge in partitions.SPLIT_EDGES if empty or edge != "empty"]
+    use, edge, seed = _begin(function, edges)
+    return use, partitions.split(count, total, edge, seed, minimum=int(not empty))
+
+
+def offsets(
+    count: int, total: int, *, empty: bool = True, dtype: torch.dtype = torch.int32
+) -> torch.Tensor:
+    """Return `count + 1` offsets that rise from 0 to `total`, as `cu_seqlens` does.
+
+    Parameters:
+        empty: Whether a sequence may have no elements.
+    """
+    use, parts = _parts("offsets", count, total, empty)
+    use.lengths = (Domain.OFFSETS, [0, *itertools.accumulate(parts)], total)
+    return torch.tensor(use.lengths[1], dtype=dtype)
+
+
+def counts(
+    count: int, total: int, *, empty: bool = True, dtype: torch.dtype = torch.int32
+) -> torch.Tensor:
+    """Return `count` numbers that add up to `total`, such as the tokens of each expert.
+
+    Parameters:
+        empty: Whether one of them may be 0.
+    """
+    use, parts = _parts("counts", count, total, empty)
+    use.lengths = (Domain.COUNTS, parts, total)
+    return torch.tensor(parts, dtype=dtype)
+
+
+def lengths(
+    count: int, capacity: int, *, empty: bool = False, dtype: torch.dtype = torch.int32
+) -> torch.Tensor:
+    """Return `count` lengths of at most `capacity`.
+
+    Parameters:
+        empty: Whether a length may be 0.
+    """
+    use, edge, seed = _begin(
+        "lengths", [e for e in partitions.LENGTH_EDGES if empty or e != "empty"]
+    )
+    values = partitions.lengths_up_to(count, capacity, edge, seed, minimum=int(not empty))
+    use.lengths = (Domain.LENGTHS, values, capacity)
+    return torch.tensor(values, dtype=dtype)
+
+
+def _distinct(function: str, count: int, capacity: int, padding: bool = False) -> torch.Tensor:
+    if count > capacity:
+        raise ValueError(f"{count} distinct values do not fit a capacity of {capacity}")
+    _, edge, _ = _begin(function, ["ascending", "descending", *(["ignored"] if padding else [])])
+    if edge == "ascending":
+        return torch.arange(count)
+    if edge == "descending":
+        return capacity - 1 - torch.arange(count)
+    values = torch.randperm(capacity)[:count]
+    return values.masked_fill(torch.arange(count) % 2 == 1, -1) if edge == "ignored" else values
+
+
+def slots(
+    count: int, capacity: int, *, padding: bool = False, dtype: torch.dtype = torch.int64
+) -> torch.Tensor:
+    """Return `count` distinct indices below `capacity`, such as the cache slots of new tokens.
+
+    Parameters:
+        padding: Whether -1 may stand for a token that has no slot.
+    """
+    return _distinct("slots", count, capacity, padding).to(dtype)
+
+
+def permutation(count: int, *, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """Return the numbers from 0 to `count - 1` in some order."""
+    return _distinct("permutation", count, count).to(dtype)
+
+
+def block_table(
+    count: int, width: int, pages: int | None = None, *, dtype: torch.dtype = torch.int32
+) -> torch.Tensor:
+    """Return a `[count, width]` table of distinct pages, out of `pages` or else `count * width`."""
+    pages = count * width if pages is None else pages
+    return _distinct("block_table", count * width, pages).view(count, width).to(dtype)
+
+
+def routing(
+    tokens: int, experts: int, k: int, *, dtype: torch.dtype = torch.float32
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the `[tokens, k]` weights and int64 expert ids of a top-k router.
+
+    A token's experts are distinct, and its weights add up to 1.
+    """
+    if not 0 < k <= experts:
+        raise ValueError(f"a token cannot choose {k} out of {experts} experts")
+    _, edge, seed = _begin("routing", ["empty", "one_takes_all", "balanced"])
+    scores, expert = torch.randn(tokens, experts), torch.arange(experts)
+    if edge == "empty":  # every other expert, as long as k are left
+        scores -= 100 * (expert % 2 == 0)
+    elif edge == "one_takes_all":
+        scores += 100 * ((expert + seed) % experts < k)
+    elif edge == "balanced":
+        scores += 100 * ((expert - k * torch.arange(tokens)[:, None]) % experts < k)
+    return torch.randn(tokens, k).softmax(-1).to(dtype), scores.topk(k).indices
+
+
+def packed(shape: Shape, *, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    """Return integers in which every bit varies, such as eight int4 weights in each int32."""
+    _, edge, seed = _begin("packed", ["dtype_ends"])
+    return _drawn(edge or "dtype_range", shape, dtype, seed)
+
+
+def quantised(
+    shape: Sequence[int],
+    *,
+    bits: int = 8,
+    group: int | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return signed `[K, N]` weights of so many bits, as int8, and their positive scales.
+
+    Parameters:
+        group: The number of rows that share a scale. The scales are then `[K / group, N]`, and
+            with None they are `[N]`.
+    """
+    rows, columns = shape
+    if not 1 < bits <= 8 or (group is not None and (group < 1 or rows % group)):
+        raise ValueError(f"{rows} rows cannot be quantised to {bits} bits in groups of {group}")
+    _, edge, _ = _begin("quantised", ["dtype_ends", "wide"])
+    limit = 2 ** (bits - 1)
+    weights = torch.randint(-limit, limit, (rows, columns), dtype=torch.int8)
+    if edge == "dtype_ends":
+        weights = torch.where(weights < 0, -limit, limit - 1).to(torch.int8)
+    exponents = torch.rand((columns,) if group is None else (rows // group, columns)) * 2 - 1
+    return weights, (2 ** (exponents * (6 if edge == "wide" else 1)) / limit).to(dtype)
+
+
+def gates(shape: Shape, *, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Return values between 0 and 1, such as the forget gates of a recurrence."""
+    _, edge, seed = _begin("gates", GATE_EDGES)
+    return _drawn(edge or "unit", shape, dtype, seed)
+
+
+def log_decays(shape: Shape, *, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Return the logarithms of gates, which are at most 0."""
+    _, edge, seed = _begin("log_decays", LOG_DECAY_EDGES)
+    return _drawn(edge or "log_decay", shape, dtype, seed)
+
+
+def _drawn(distribution: str, shape: Shape, dtype: torch.dtype, seed: int) -> torch.Tensor:
+    sizes, device = _shape(shape), torch.empty(0).device
+    if device.type == "meta" or not math.prod(sizes):
+        return torch.empty(sizes, dtype=dtype)
+    return make_values(distribution, sizes, range(len(sizes))[-1:], dtype, seed, device)
