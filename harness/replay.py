@@ -37,6 +37,8 @@ def replay(
     tries_s: float = 0.0,
     precision: Sequence[str] = (),
     root: str = "",
+    overwrites: Sequence[str] = (),
+    masked_lanes_are_zero: bool = False,
 ) -> int:
     """Judge a case again. Return 1 if the fault is still there, 0 if not, and 2 if unknown.
 
@@ -46,7 +48,7 @@ def replay(
         case: The case, as `Case.to_json` gives it.
         kind: The kind of fault that was found.
         vendor, emulate, spec_files: As `--vendor`, `--emulate` and `--spec`.
-        bound_scale, precision: The fields of the `Tolerance` that the case was judged under.
+        bound_scale, precision, overwrites, masked_lanes_are_zero: The fields of the `Tolerance`.
         after: Cases to run first, for a fault that depends on earlier calls.
         tries, tries_s: How often, and for how long, to repeat a case that fails only by chance.
     """
@@ -59,7 +61,12 @@ def replay(
         names={op: function},
         catalogue=(op,) if op.startswith(ATEN) else (),
     )
-    tolerance = Tolerance(bound_scale, tuple(precision))
+    tolerance = Tolerance(
+        bound_scale,
+        tuple(precision),
+        overwrites=tuple(overwrites),
+        masked_lanes_are_zero=masked_lanes_are_zero,
+    )
     try:
         lent = LENT_POOLS.get(name)
         with contextlib.nullcontext(lent) if lent else Pool([Worker(setup)]) as pool:

@@ -78,7 +78,7 @@ class Engine(contextlib.ExitStack):
             case: planned_group for planned_group, cases in planned.items() for case in cases
         }
         for planned_group, cases in planned.items():
-            for case in checker.with_supported_variants(cases):
+            for case in checker.inside_declarations(cases):
                 group_of.setdefault(case, planned_group)
         return [case for case in group_of if group_of[case] == group]
 

@@ -42,6 +42,7 @@ def detail_lines(finding: Finding) -> Iterator[str]:
         "actual": finding.actual,
         "expected": finding.expected,
         "launch": finding.launch,
+        "config": finding.config,
         "suggests": finding.suggests,
         "also as": ", ".join(finding.also),
     }

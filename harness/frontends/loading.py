@@ -7,11 +7,15 @@ import sys
 import traceback
 from collections.abc import ValuesView
 from pathlib import Path
+from types import ModuleType
 
+from ..devices import emulation
+from ..devices.vendors import adapters
 from ..isolation.time_limits import NoProgressError
 from ..judging.spec import Spec
 from ..model.case import ATEN
 from ..model.errors import HarnessError
+from ..model.foreign_messages import may_need_gpu_to_import
 from .aten import schemas
 from .aten.op import AtenOp
 from .builtin.exponential import Exponential
@@ -50,7 +54,8 @@ def load_specs(files: tuple[str, ...] = ()) -> Specs:
     specs = Specs(BUILT_IN_SPECS)
     for number, file in enumerate(files):
         try:
-            specs.update({spec.name: spec for spec in _specs_in(file, f"_harness_spec_{number}")})
+            for spec in _specs_of_file(file, f"_harness_spec_{number}"):
+                specs[spec.name], spec.file = spec, file
         except HarnessError:
             raise
         except (Exception, SystemExit, NoProgressError) as error:
@@ -60,20 +65,36 @@ def load_specs(files: tuple[str, ...] = ()) -> Specs:
     return specs
 
 
-def _specs_in(file: str, name: str) -> list[Spec]:
-    """Return each `Op` at a file's top level or in a list or dict there, or else its problem."""
-    import_spec = importlib.util.spec_from_file_location(name, file)
-    if not Path(file).is_file() or import_spec is None or import_spec.loader is None:
-        raise HarnessError(f"--spec {file}: no such Python file")
-    module = sys.modules[name] = importlib.util.module_from_spec(import_spec)
-    sys.path.append(str(Path(file).parent))
-    # What it prints is no part of the command's answer.
-    with reproducibly(), contextlib.redirect_stdout(sys.stderr):
-        import_spec.loader.exec_module(module)
+def specs_in(module: ModuleType) -> list[Spec]:
+    """Return each `Op` at a module's top level, or in a list or dict there."""
     members = (x.values() if isinstance(x, dict) else x for x in vars(module).values())
     collections = (x if isinstance(x, list | tuple | ValuesView) else [x] for x in members)
-    if specs := [each for values in collections for each in values if isinstance(each, Spec)]:
+    return [each for values in collections for each in values if isinstance(each, Spec)]
+
+
+def _specs_of_file(file: str, name: str) -> list[Spec]:
+    """Return the ops that a file defines, or else the KernelBench problem that it is."""
+    sys.path.append(str(Path(file).parent))
+    try:
+        module = _import_file(file, name)
+    except Exception as error:
+        if not may_need_gpu_to_import(error) or adapters.detect() != "cpu":
+            raise
+        with emulation.fake_gpu():
+            module = _import_file(file, name)
+    if specs := specs_in(module):
         return specs
     if kernelbench.is_problem(module):
         return [kernelbench.KernelBenchOp(module, file)]
     raise HarnessError(f"--spec {file} defines no harness.Op, and is no KernelBench problem")
+
+
+def _import_file(file: str, name: str) -> ModuleType:
+    import_spec = importlib.util.spec_from_file_location(name, file)
+    if not Path(file).is_file() or import_spec is None or import_spec.loader is None:
+        raise HarnessError(f"--spec {file}: no such Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(import_spec)
+    # What it prints is no part of the command's answer.
+    with reproducibly(), contextlib.redirect_stdout(sys.stderr):
+        import_spec.loader.exec_module(module)
+    return module

@@ -15,7 +15,7 @@ from .distributions import (
     make_values,
 )
 from .parameters import PARTS, Distinct, Domain, TensorParameter
-from .request import TensorRequest
+from .request import SEED_STEP, TensorRequest
 
 PLAIN = "normal"
 # Large values in two tensors at once would leave nothing of their product to judge.
@@ -43,6 +43,9 @@ STRUCTURE_EDGES = {
     *(*partitions.SPLIT_EDGES, *partitions.LENGTH_EDGES, "ends_early", "skewed", "balanced"),
     *("ascending", "descending", "unused_nan", "unused_huge"),
 }
+# For an op that returns bools. Each goes to all tensors at once.
+DECIDED_BY_LAST = ("only_last_true", "only_last_false", "equal_but_last")
+FOR_PREDICATES = (*DECIDED_BY_LAST, "equal")
 _SPECIALS = (0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 0.5, -0.0, 2.5, -30.0, 30.0, -1e-4, 1e4)
 
 
@@ -75,6 +78,8 @@ def generate(
 ) -> torch.Tensor:
     """Return values from the seed. `ignored` has the out-of-range indices with a meaning."""
     tensor = request.tensor
+    if distribution in FOR_PREDICATES:
+        return _for_predicate(request, distribution)
     if request.dtype.is_floating_point:
         values = _floats(request, distribution)
     elif tensor.domain == Domain.MASK:
@@ -91,6 +96,19 @@ def generate(
         values = _operands(request, distribution).to(request.dtype).view(request.shape)
     is_sorted = tensor.domain == Domain.SORTED or tensor.is_sorted
     return (values.sort().values if is_sorted else values).to(request.dtype)
+
+
+def _for_predicate(request: TensorRequest, distribution: str) -> torch.Tensor:
+    """Return values that are the same in every tensor, or whose last element alone differs."""
+    if distribution.startswith("only_last"):
+        values = torch.full(request.shape, distribution == "only_last_false", device=request.device)
+        values.view(-1)[-1:] = distribution == "only_last_true"
+        return values.to(request.dtype)
+    shared_seed = request.seed - SEED_STEP * request.position
+    values = make_values("small", request.shape, (), torch.int64, shared_seed, request.device)
+    if distribution == "equal_but_last" and request.position:
+        values.view(-1)[-1:] = 0
+    return values.to(request.dtype)
 
 
 def from_stored(request: TensorRequest, stored: torch.Tensor) -> torch.Tensor:

@@ -53,7 +53,9 @@ def numbers(request: TensorRequest, distribution: str) -> torch.Tensor:
     return values.masked_fill((values == 0) | (values.long() == -1), 3)
 
 
-def in_range(request: TensorRequest, distribution: str, ignored: Sequence[int] = ()) -> torch.Tensor:
+def in_range(
+    request: TensorRequest, distribution: str, ignored: Sequence[int] = ()
+) -> torch.Tensor:
     """Return integers or indices from `low` up to `below`, or special indices in place of some."""
     tensor, elements = request.tensor, request.elements()
     assert tensor.below

@@ -27,12 +27,10 @@ from .parameters import (
     TensorParameter,
     label_of,
 )
-from .request import TensorRequest
+from .request import SEED_STEP, TensorRequest
 from .signature import Signature
 from .sizes import Dim, Sizes
 
-# The seed of a tensor is that of its case, plus this for each tensor before it.
-SEED_STEP = 1000
 # The oracle replays each op of a reference many times, so more would take minutes for one case.
 _MAX_LOOP_STEPS = 2500
 
@@ -83,6 +81,10 @@ class OpInputs:
     def argument(self, case: Case, choice: Choice) -> Any:
         """Return the object that is passed for an argument with a list of values."""
         return case.arg(choice.name)
+
+    def changed_defaults(self, case: Case) -> dict[str, Any]:
+        """Return the arguments that a case passes in place of the reference's defaults."""
+        return {}
 
     def stored_leaves(self, case: Case) -> Sequence[Any]:
         """Return the real arguments that the case's signature was made from, if there are any."""
@@ -231,6 +233,9 @@ class OpInputs:
         target, _, distribution = case.values.rpartition(":")
         if tensor.name in target.split("+"):
             return distribution
+        if distribution in domains.FOR_PREDICATES:
+            is_free = tensor.domain in (Domain.ANY, Domain.NUMBERS, Domain.MASK)
+            return distribution if is_free else PLAIN
         is_meant = not target and distribution in self.distributions_for(case, tensor)
         return distribution if is_meant else PLAIN
 

@@ -10,6 +10,9 @@ from .distributions import Elements, make_values
 from .parameters import TensorParameter
 from .sizes import Sizes
 
+# The seed of a tensor is that of its case, plus this for each tensor before it.
+SEED_STEP = 1000
+
 
 @dataclass(frozen=True)
 class TensorRequest:

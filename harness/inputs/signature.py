@@ -42,6 +42,7 @@ class Signature:
         notes: What the user should know about how it was inferred.
         caveats: What every report should say, since it limits what a pass means.
         extra_values: Further values for `case.values`, which concern several tensors at once.
+        is_predicate: Whether a result holds bools, which random values would nearly always fix.
         loop_steps: If the reference has Python loops, terms that add up to their number of ops.
     """
 
@@ -55,6 +56,7 @@ class Signature:
     notes: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()
     extra_values: tuple[str, ...] = ()
+    is_predicate: bool = False
     loop_steps: tuple[Dim, ...] = ()
 
     @functools.cached_property
@@ -144,7 +146,7 @@ class Signature:
         return sizes
 
     def _requirements(self, sizes: Sizes) -> Iterator[tuple[Dim, int]]:
-        """Yield each dim that must have room for a tensor's values, with the room that they need."""
+        """Yield each dim that must have room for a tensor's values, with the room needed."""
         for tensor in self.tensors:
             if tensor.total:
                 count = tensor.part_count(sizes)

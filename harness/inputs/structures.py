@@ -26,7 +26,7 @@ Shape = int | Sequence[int]
 
 
 @dataclass
-class Use:
+class StructureCall:
     """One call of a function of this module, in one call of `make=`.
 
     Attributes:
@@ -43,14 +43,14 @@ class Use:
 @dataclass
 class _Build:
     values: str  # the case's `values`, such as "offsets:empty"
-    uses: list[Use] = field(default_factory=list)
+    uses: list[StructureCall] = field(default_factory=list)
 
 
 _BUILD: contextvars.ContextVar[_Build | None] = contextvars.ContextVar("build", default=None)
 
 
 @contextlib.contextmanager
-def building(values: str) -> Iterator[list[Use]]:
+def building(values: str) -> Iterator[list[StructureCall]]:
     """Ask for the edge case that `values` names, and collect the calls that are made meanwhile."""
     token = _BUILD.set(build := _Build(values))
     try:
@@ -59,11 +59,13 @@ def building(values: str) -> Iterator[list[Use]]:
         _BUILD.reset(token)
 
 
-def _begin(function: str, edges: Sequence[str]) -> tuple[Use, str, int]:
+def _begin(function: str, edges: Sequence[str]) -> tuple[StructureCall, str, int]:
     """Record a call. Return its record, the edge case that it is asked for (or ""), and a seed."""
     build = _BUILD.get() or _Build("")
     earlier = sum(use.name.rstrip("0123456789") == function for use in build.uses)
-    build.uses.append(use := Use(f"{function}{earlier + 1}" if earlier else function, edges))
+    build.uses.append(
+        use := StructureCall(f"{function}{earlier + 1}" if earlier else function, edges)
+    )
     target, _, edge = build.values.rpartition(":")
     return use, edge if target == use.name else "", int(torch.randint(2**30, (), device="cpu"))
 
@@ -72,7 +74,7 @@ def _shape(shape: Shape) -> tuple[int, ...]:
     return (shape,) if isinstance(shape, int) else tuple(shape)
 
 
-def _parts(function: str, count: int, total: int, empty: bool) -> tuple[Use, list[int]]:
+def _parts(function: str, count: int, total: int, empty: bool) -> tuple[StructureCall, list[int]]:
     edges = [edge for edge in partitions.SPLIT_EDGES if empty or edge != "empty"]
     use, edge, seed = _begin(function, edges)
     return use, partitions.split(count, total, edge, seed, minimum=int(not empty))

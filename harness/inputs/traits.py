@@ -135,6 +135,8 @@ def _dtype_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
 def _scenario_traits(case: Case) -> Iterator[Trait]:
     if case.seed >= 2**32:
         yield Trait("a seed past 32 bits")
+    if case.config:
+        yield Trait("certain autotune configs")
     texts = {STREAMS: "side streams", OTHER_DEVICE: "another GPU", GRADIENT: "a backward pass"}
     if case.scenario in texts:
         yield Trait(texts[case.scenario])

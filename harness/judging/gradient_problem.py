@@ -28,6 +28,9 @@ class NoBackwardError(Exception):
 class GradientProblem(Problem):
     """A case whose call is a forward pass and then a backward pass."""
 
+    # Whether an implementation's gradients are those of a second pass over the same graph.
+    repeats_backward = False
+
     @functools.cached_property
     def forward(self) -> Problem:
         layouts = self.case.layouts[: len(self.spec.inputs.call(self.case).tensors)]
@@ -149,6 +152,9 @@ class GradientProblem(Problem):
             if not roots:
                 raise NoBackwardError
             ends, given = zip(*roots, strict=True)
+            if self.repeats_backward and function != self.spec.reference:
+                copies = [grad_output.clone() for grad_output in given]
+                torch.autograd.grad(ends, leaves, copies, retain_graph=True, allow_unused=True)
             gradients = torch.autograd.grad(ends, leaves, given, materialize_grads=True)
             names = (name for name, _ in self.gradient_names)
             plain = {n: x.detach() if torch.is_tensor(x) else x for n, x in results.items()}

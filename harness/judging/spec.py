@@ -31,6 +31,8 @@ class Spec(abc.ABC):
 
     Attributes:
         aliases: Other names under which an implementation may offer the op.
+        function: The function under test or its dotted name, if the spec says where it lives.
+        file: The `--spec` file that defines it, if one does.
         contiguous_results: Whether its results must be contiguous.
         raises_version: Whether it must raise the version counter of an argument that it changes.
         strict_refusals: Whether input that the reference refuses must be refused in the same way.
@@ -43,6 +45,8 @@ class Spec(abc.ABC):
     name: str
     inputs: OpInputs
     aliases: tuple[str, ...] = ()
+    function: str | Callable[..., Any] | None = None
+    file = ""
     contiguous_results = False
     raises_version = False
     strict_refusals = True

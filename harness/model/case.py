@@ -42,6 +42,8 @@ class Case:
         values: The input distribution, or `name:distribution` for one tensor alone.
         scenario: How the call is made, if it is not a plain forward call.
         example: The index of its signature, for an op with several examples.
+        config: The number, from 1, of the config that each autotuner is made to use. 0 leaves the
+            choice to the autotuner.
     """
 
     op: str
@@ -54,6 +56,7 @@ class Case:
     scenario: str = ""
     names: tuple[str, ...] = ()
     example: int = 0
+    config: int = 0
 
     @property
     def numel(self) -> int:
@@ -80,7 +83,8 @@ class Case:
         seed = f"seed{self.seed}" if self.seed else ""
         example = f"example{self.example + 1}" if self.example else ""
         parts = [self.op, self.dtype, self.shape_text, example, *args, layouts, self.values]
-        return "/".join(part for part in (*parts, seed, self.scenario) if part)
+        config = f"config{self.config}" if self.config else ""
+        return "/".join(part for part in (*parts, seed, self.scenario, config) if part)
 
     def arg(self, name: str, default: Any = None) -> Any:
         return dict(self.args).get(name, default)

@@ -7,7 +7,7 @@ import contextlib
 import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -223,6 +223,7 @@ class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
     launch: str | UnsetType = UNSET  # the launch that exceeds a limit of the vendor
     precision: str | UnsetType = UNSET  # an undeclared precision that would explain the error
     may_race: bool | UnsetType = UNSET  # a program reads what another writes in the same launch
+    config: str | UnsetType = UNSET  # the autotune config of each autotuned kernel that ran
 
     def replace(self, **changes: Any) -> "Fault":
         return msgspec.structs.replace(self, **changes)
@@ -234,6 +235,14 @@ class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
     def __str__(self) -> str:
         text = f"{self.actual}; the launch is {self.launch}" if self.launch else self.actual
         return f"{text}; expected: {self.expected}" if self.expected else text
+
+
+class ConfigUse(NamedTuple):
+    """An autotune config that a call ran: the `number`-th, from 1, of a kernel's `total`."""
+
+    kernel: str
+    number: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -254,6 +263,7 @@ class Outcome:
     flags: tuple[Flag, ...] = ()
     obstacle: Obstacle | None = None  # of a case that was not checked
     own_kernel: bool | None = None  # whether anything but PyTorch's ops computed in the call
+    configs: tuple[ConfigUse, ...] = ()
 
     @property
     def compared_nothing(self) -> bool:

@@ -7,6 +7,8 @@ one it was. The text changes between versions, and this is then the file to brin
 import dis
 import re
 
+from .errors import HarnessError
+
 # Triton refuses a tile with too many elements, or the driver refuses a grid or a block.
 _REFUSED_LAUNCH = ("exceeds triton maximum tensor numel", "[CUDA]: invalid argument")
 # These begin torch's messages for a `torch.autograd.Function`, for an op of `torch.library`, and
@@ -78,6 +80,18 @@ def is_missing_gpu(error: BaseException) -> bool:
     if _mentions(error, _NO_GPU):
         return True
     return _mentions(error, _EXTENSION_WANTS_GPU) and not _was_raised_in_python(error)
+
+
+def may_need_gpu_to_import(error: BaseException) -> bool:
+    """Return whether an import may have failed for lack of a GPU. Each library has its own text."""
+    mentions_gpu = re.search("cuda|gpu|nvidia|driver", str(error), re.IGNORECASE)
+    return bool(mentions_gpu) and not isinstance(error, NameError | SyntaxError | HarnessError)
+
+
+def refuses_keyword(error: BaseException, name: str) -> bool:
+    """Return whether Python or torch has refused a call for having the keyword argument `name`."""
+    phrases = (f"unexpected keyword argument '{name}'", "takes no keyword arguments")
+    return isinstance(error, TypeError) and any(phrase in str(error) for phrase in phrases)
 
 
 def is_missing_build_tool(error: BaseException) -> bool:

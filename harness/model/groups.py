@@ -53,6 +53,10 @@ SPECIAL_VALUES = (
     SpecialValues("padding rows after the last sequence", ("ends_early",)),
     SpecialValues("the strongest decay", ("strongest_gate", "strongest_decay")),
     SpecialValues("the weakest decay", ("weakest_gate", "weakest_decay")),
+    SpecialValues(
+        "a last element that decides", ("only_last_true", "only_last_false", "equal_but_last")
+    ),
+    SpecialValues("equal tensors", ("equal",)),
     SpecialValues("negative integers", ("small_signed", "all_negative")),
     SpecialValues("integers from all of the dtype's range", ("dtype_range", "dtype_ends")),
 )

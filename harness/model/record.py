@@ -12,6 +12,7 @@ from .faults import (
     JUDGED,
     KINDS,
     NOTHING_COMPARED,
+    ConfigUse,
     Fault,
     FaultClass,
     Flag,
@@ -77,6 +78,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     own_kernel: bool | None = None
     flags: tuple[Flag, ...] = ()
     dispatches: tuple[str, ...] = ()
+    configs: tuple[ConfigUse, ...] = ()
     error_ratio: float | None = None
     max_abs_error: float | None = None
     aten_error_ratio: float | None = None

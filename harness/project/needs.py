@@ -115,6 +115,9 @@ class Needs:
                 module = [*start, *(node.module.split(".") if node.module else ())]
                 for alias in node.names:
                     yield from self._files_of([*module, alias.name])
+            elif isinstance(node, ast.keyword) and node.arg == "function":  # of a `harness.Op`
+                for name in _strings(node):
+                    yield from self._files_of(name.split("."))
             elif isinstance(node, ast.Call) and _is_an_import(node.func):
                 # A name is "backends.cuda", or the start of f".backends.{vendor}".
                 for name in _strings(node):

@@ -72,9 +72,13 @@ def script(
         request: The finding, and the paths as the user's machine sees them.
     """
     case, kind = Case.from_json(request.finding.case), request.finding.kind
+    if request.finding.config:
+        case = case.replace(config=case.config or subject.default_config)
     needs_harness = (
         kind in _NEED_GUARDS
         or case.scenario
+        or case.config
+        or subject.tolerance.overwrites
         or request.after
         or request.finding.may_race
         or not as_offered

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,9 +17,10 @@ from ..devices import emulation, jit_libraries
 from ..devices.emulation.gaps import is_gap_in_the_fake_device
 from ..devices.emulation.host import OnTheHost
 from ..devices.triton_internals import hooks
+from ..devices.triton_internals.autotuning import watching_configs
 from ..devices.triton_internals.interpreting.progress import InterpreterProgress
 from ..devices.vendors.adapters import adapter_for
-from ..frontends.loading import load_specs
+from ..frontends.loading import load_specs, specs_in
 from ..frontends.user.reference_calls import OBSERVER
 from ..isolation.import_hooks import on_each_import
 from ..judging.checks.calls import Subject
@@ -160,12 +162,36 @@ class Server:
             or op in self._aten_kernels
         ):
             return op
+        if self._named_function(impl, op):
+            return op
         mapped = self._setup.names.get(op) if impl != DEFAULT_IMPL else None
         names = [mapped] if mapped else []
         for name in [*names, op, *self._specs[op].aliases]:
             if callable(getattr(self._modules[impl], name, None)):
                 return name
         return None
+
+    def _named_function(self, impl: str, op: str) -> Any:
+        """Return the op's `function=`, if `impl` is the spec's file or the function's package."""
+        if not (function := self._specs[op].function):
+            return None
+        module = self._modules[impl]
+        own = next((spec.function for spec in specs_in(module) if spec.name == op), None)
+        is_inside = isinstance(function, str) and function.startswith(f"{module.__name__}.")
+        return own or (function if is_inside else None)
+
+    def _import_function(self, op: str, function: Any) -> Any:
+        """Return the function that a spec's `function=` stands for."""
+        if not isinstance(function, str):
+            return function
+        try:
+            with self._watched(Event.IMPORTING):
+                return pkgutil.resolve_name(function)
+        except (Exception, SystemExit) as error:
+            cause = describe_with_line(error)
+            raise HarnessError(
+                f"cannot import {function}, the function of {op}: {cause}"
+            ) from error
 
     def _function(self, impl: str, op: str) -> Callable[..., Any]:
         """Return the function of `impl` for `op`, adapted to take the spec's arguments."""
@@ -176,8 +202,10 @@ class Server:
         if (impl, op) not in self._functions:
             if impl in self._reference_names:
                 return self._specs[op].reference
-            offered = self._aten_kernels.get(op) or getattr(
-                self._modules[impl], self._function_name(impl, op) or op
+            offered = (
+                self._aten_kernels.get(op)
+                or self._import_function(op, self._named_function(impl, op))
+                or getattr(self._modules[impl], self._function_name(impl, op) or op)
             )
             try:
                 self._functions[impl, op] = self._specs[op].adapt(offered)
@@ -192,7 +220,12 @@ class Server:
     def _subject(self, impl: str, op: str, tolerance: Tolerance = Tolerance()) -> Subject:
         tolerance = dataclasses.replace(tolerance, is_reference=impl in self._reference_names)
         return Subject(
-            self._specs[op], self._function(impl, op), self._adapter, tolerance, self._watched
+            self._specs[op],
+            self._function(impl, op),
+            self._adapter,
+            tolerance,
+            self._watched,
+            default_config=int(op in self._setup.one_config_ops),
         )
 
     @functools.singledispatchmethod
@@ -205,6 +238,9 @@ class Server:
         provided = [
             op for op in (*self._specs, *self._setup.catalogue) if self._function_name(impl, op)
         ]
+        for op in provided:  # so that a wrong name is reported once, and before any case
+            if op in self._specs and self._specs[op].function:
+                self._import_function(op, self._named_function(impl, op))
         is_built_in = impl in (
             DEFAULT_IMPL,
             implementations.COMPILED_ATEN,
@@ -233,7 +269,8 @@ class Server:
     @answer.register
     def _locate(self, request: requests.Locate) -> Located:
         subject = self._subject(request.impl, request.case.op, request.tolerance)
-        return locate(subject, request.case, request.fault, request.unshrunk)
+        with watching_configs(request.case.config or subject.default_config):
+            return locate(subject, request.case, request.fault, request.unshrunk)
 
     @answer.register
     def _time(self, request: requests.Time) -> dict[str, measure.Timing]:

@@ -26,6 +26,7 @@ class Setup:
     names: Mapping[str, str] = field(default_factory=dict)  # the function that provides each op
     brief_autotune: bool = False  # a check needs an autotuner's trials, but not precise times
     configurations: int = 0  # the most configs that an autotuner tries; 0 means all
+    one_config_ops: tuple[str, ...] = ()  # their autotuners use the first config by default
     compiling_s: float = math.inf  # a request is given up after it has compiled for this long
     threads: int = 1  # for torch's ops on the CPU
     environment: tuple[tuple[str, str], ...] = ()  # variables that choose the worker's GPU

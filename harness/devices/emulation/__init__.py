@@ -1,7 +1,9 @@
 """Running code that was written for a GPU on a machine that has none."""
 
+import contextlib
+
 from ..triton_internals import interpreting
-from ..vendors.facts import Vendor
+from ..vendors.facts import Vendor, vendor_named
 
 
 def install(vendor: Vendor, everywhere: bool = True) -> None:
@@ -15,3 +17,12 @@ def install(vendor: Vendor, everywhere: bool = True) -> None:
     fake_device.install(vendor)
     if everywhere:
         host.OnTheHost().__enter__()
+
+
+def fake_gpu() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which a library that needs a GPU can be imported. No kernel can run."""
+    from . import fake_device, host
+
+    if not fake_device.is_installed():
+        fake_device.install(vendor_named("cpu"))
+    return host.OnTheHost()

@@ -187,6 +187,10 @@ def _fake_device_type(name: str) -> None:
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
 
 
+def is_installed() -> bool:
+    return Adapter.generators[1] is GpuGenerator
+
+
 def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) -> None:
     """Make torch and Triton appear to have a GPU of `vendor`, optionally with another `target`."""
     driver.install(vendor, target or vendor.target)

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 import torch
 
 from ...inputs import domains
-from ...inputs.op_inputs import SEED_STEP
 from ...inputs.parameters import Domain, TensorParameter
-from ...inputs.request import TensorRequest
+from ...inputs.request import SEED_STEP, TensorRequest
 from ...inputs.sizes import Dim
 from ...model.case import CASE_DTYPE
 from .operands import Operand, Place

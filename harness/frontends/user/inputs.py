@@ -9,8 +9,9 @@ import torch
 
 from ...inputs.call import Call
 from ...inputs.domains import PLAIN
-from ...inputs.op_inputs import SEED_STEP, OpInputs
+from ...inputs.op_inputs import OpInputs
 from ...inputs.parameters import Choice, Domain, Scalar, TensorParameter, label_of
+from ...inputs.request import SEED_STEP
 from ...inputs.signature import Signature
 from ...judging.cost import count_on_meta
 from ...model.case import Case, shares_memory
@@ -86,7 +87,6 @@ class UserInputs(OpInputs):
         return object_labelled(case.arg(choice.name), self._definition.arguments[choice.name])
 
     def changed_defaults(self, case: Case) -> dict[str, Any]:
-        """Return the arguments that a case passes in place of the reference's defaults."""
         names = {choice.name for choice in self.signature(case).choices if choice.is_default}
         return {name: value for name, value in case.args if name in names}
 

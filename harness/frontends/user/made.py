@@ -42,7 +42,7 @@ def build(
     values: str = PLAIN,
     seed: int = 0,
     on_meta: bool = False,
-) -> tuple[Example, list[structures.Use]]:
+) -> tuple[Example, list[structures.StructureCall]]:
     """Call `make=`, and return its arguments and the structures that it used. Raises MakerError."""
     assert definition.make and definition.as_example
     takes_dtype = "dtype" in inspect.signature(definition.make).parameters
@@ -73,12 +73,8 @@ class MadeInputs(UserInputs):
         example, _ = build(
             self._definition, case.sizes, case.dtype, case.values, case.seed, on_meta
         )
-        if (
-            example.names
-            != [parameter.name for parameter in self.signature(case).parameters][
-                : len(example.names)
-            ]
-        ):
+        names = [parameter.name for parameter in self.signature(case).parameters]
+        if example.names != names[: len(example.names)]:
             raise MakerError("`make=` returns other arguments for these sizes")
         return example
 

@@ -66,7 +66,8 @@ class Op(Spec):
         example: The arguments of a call that works: a tuple, a dict, or a list of them.
             Tensors may lie inside lists, dicts, named tuples and dataclasses.
         make: Builds all the arguments together, in place of `inputs` or `example`. Its parameters
-            are the op's sizes, and `dtype`. See `harness.inputs` for offsets, block tables and more.
+            are the op's sizes, and `dtype`. `harness.inputs` has offsets, block tables and more.
+        function: The function under test, or its dotted name, as in `"fla.ops.gla.chunk_gla"`.
         sizes: For a named size, the values that it may take.
         arguments: Other arguments by name, each with the values to try.
         dtypes: The float dtypes to try.
@@ -86,6 +87,7 @@ class Op(Spec):
         *,
         example: Any = None,
         make: Callable[..., Any] | None = None,
+        function: str | Callable[..., Any] | None = None,
         sizes: Mapping[str, Sequence[int] | int] | None = None,
         arguments: Mapping[str, Sequence[Any]] | None = None,
         dtypes: Sequence[Any] = FLOATS,
@@ -103,6 +105,7 @@ class Op(Spec):
             if not (isinstance(name, str) and name.isidentifier()):
                 raise HarnessError(f"an op's name must be a function's name, which {name!r} is not")
             self._set_reference(reference)
+            self._set_function(function)
             self._arguments = {n: _values_to_try(n, v) for n, v in (arguments or {}).items()}
             self._set_tensors(inputs)
             listed = [one_of("float dtype", dtype_named(d), FLOATS) for d in _as_list(dtypes)]
@@ -117,12 +120,22 @@ class Op(Spec):
         self._state = modules.state_of(reference) if isinstance(reference, torch.nn.Module) else {}
         if self._state and self._example is None and self._make is None:
             raise HarnessError("a module with parameters needs `example=` or `make=`")
-        self._function = reference
+        self._reference = reference
         if self._state:
-            self._function = modules.as_function(reference, list(self._state))
+            self._reference = modules.as_function(reference, list(self._state))
         self._parameter_names, self._defaults = parameters_of(
             getattr(reference, "forward", reference)
         )
+
+    def _set_function(self, function: Any) -> None:
+        parts = function.split(".") if isinstance(function, str) else []
+        is_dotted_name = len(parts) > 1 and all(part.isidentifier() for part in parts)
+        if not (function is None or callable(function) or is_dotted_name):
+            raise HarnessError(
+                f'`function=` takes a function, or a name such as "package.module.function", '
+                f"not {function!r}"
+            )
+        self.function = function
 
     def _set_tensors(self, inputs: Any) -> None:
         ways = [way for way in (inputs, self._example, self._make) if way is not None]
@@ -146,10 +159,10 @@ class Op(Spec):
         device = tensors[0].device.type if tensors else "cpu"
         on_the_host = OnTheHost(device) if device in ("cpu", "meta") else contextlib.nullcontext()
         with calling_reference(tensors), on_the_host:
-            return self._function(*args, **kwargs)
+            return self._reference(*args, **kwargs)
 
     def for_compiler(self) -> Callable[..., Any]:
-        return self._function
+        return self._reference
 
     def adapt(self, implementation: Any) -> Callable[..., Any]:
         given_class = implementation if isinstance(implementation, type) else object

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from ...model.case import FLOATS, LAYOUTS, ORDER, OTHER_DEVICE, STORED, STREAMS, Case
-from ..domains import STRUCTURE_EDGES
+from ..domains import DECIDED_BY_LAST, FOR_PREDICATES, STRUCTURE_EDGES
 from ..op_inputs import OpInputs
 from ..parameters import Domain
 from ..sizes import Size
@@ -59,14 +59,14 @@ def generate(inputs: OpInputs) -> Tagged:
     """Yield the cases of each signature, with those likeliest to show a fault first."""
     main, *others = (Bases(inputs, signature) for signature in inputs.signatures)
     if inputs.is_thorough:
-        groups = (_dtypes, _example, _sizes, _arguments, _layouts, _values, _pairs, _on_a_gpu)
-        for bases, group in itertools.product((main, *others), groups):
+        groups = (_dtypes, _example, _sizes, _arguments, _layouts, _values, _predicates, _pairs)
+        for bases, group in itertools.product((main, *others), (*groups, _on_a_gpu)):
             yield from group(bases)
         return
     yield from ((main.odd, True), (main.tiled, True))
     yield from _layouts(main)
     yield from _other_signatures(main, others)
-    for group in (_dtypes, _values, _mixed_tensors, _arguments, _sizes):
+    for group in (_dtypes, _values, _predicates, _mixed_tensors, _arguments, _pairs, _sizes):
         yield from group(main)
 
 
@@ -245,8 +245,11 @@ def _structure_edge(bases: Bases, values: str) -> Tagged:
 
 
 def _pairs(bases: Bases) -> Tagged:
-    """Yield each argument's values, and tiled sizes, together with layouts and with broadcasting."""
+    """Yield each argument's values, and tiled sizes, together with layouts and broadcasting."""
     signature, count = bases.signature, len(bases.signature.tensors)
+    if not bases.inputs.is_thorough:
+        yield from _brief_pairs(bases)
+        return
     broadcasting = [
         signature.with_sizes(bases.odd, {s.name: 2}) for s in signature.sizes if s.broadcasts_to
     ]
@@ -256,6 +259,32 @@ def _pairs(bases: Bases) -> Tagged:
     for base in (*strided, *broadcasting):
         yield from ((case, False) for case in bases.with_each_choice(base))
     yield bases.tiled.replace(layouts=["transposed"] * count), False
+
+
+def _brief_pairs(bases: Bases) -> Tagged:
+    """Yield one case for each value of an argument, which is also large, strided and broadcast."""
+    tiled, tensors = bases.tiled, bases.signature.tensors
+    varied = [tiled.replace(layouts=["transposed"] * len(tensors))]
+    if bases.inputs.may_broadcast and len(tensors) > 1:
+        signature = bases.inputs.signature(tiled)
+        shape = signature.tensors[1].shape(signature.sizes_of(tiled))
+        broadcast = signature.with_other_tensor(varied[0], tensors[1].name, shape=(*shape[:-1], 1))
+        varied += [broadcast] if broadcast and bases.inputs.is_valid(broadcast) else []
+    yield from ((case, False) for case in (*varied, *bases.with_each_choice(varied[-1])))
+    # A comparison with a number needs elements that are equal to it.
+    if bases.inputs.may_broadcast and "ties" not in bases.plain.values:
+        yield from ((c, False) for c in bases.with_each_choice(bases.odd.replace(values="ties")))
+
+
+def _predicates(bases: Bases) -> Tagged:
+    """Yield equal tensors, and long ones in which the last element decides the result."""
+    if not bases.signature.is_predicate:
+        return
+    has_pair = len(bases.signature.tensors) > 1
+    for values in (name for name in FOR_PREDICATES if has_pair or "equal" not in name):
+        yield bases.odd.replace(values=values), False
+        for size in bases.signature.tiled_sizes[:2] if values in DECIDED_BY_LAST else ():
+            yield bases.varied(size, _BRIEF_LONG).replace(values=values), True
 
 
 def _mixed_tensors(bases: Bases) -> Tagged:

@@ -48,6 +48,7 @@ class Subject:
     watched: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     shared: Problem | None = None  # a problem whose reference results several subjects share
     patient: bool = False  # whether the interpreter gets a larger budget of programs
+    default_config: int = 0  # stands in for `Case.config` where that is 0
 
     def problem(self, case: Case) -> Problem:
         """Return the inputs and the expected results of `case`."""

@@ -1,6 +1,7 @@
 """Calling an implementation on guarded inputs, which keep their addresses from call to call."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from ...devices.triton_internals.interpreting.forced_draws import ForcedDraws
 from ...devices.triton_internals.interpreting.poison import LoadPoison
 from ...devices.triton_internals.interpreting.races import RaceLog
 from ...inputs.bits import same_bits
+from ...inputs.call import TensorArg
 from ...inputs.layouts import place
 from ...model.case import EXTREMES, GRADIENT
 from ...model.faults import CaseEndedError, Fault, Kind, Outcome, Status
@@ -84,7 +86,8 @@ class GuardedCaller:
                 allocations.kernel_writes.watch(guarded.tensor, has_changed)
         tensors = self.tensors
         self._versions = [tensor._version for tensor in tensors]
-        self._load_poison, self._race_log = LoadPoison(poison.masked, poison.around), RaceLog()
+        masked = 0 if self._subject.tolerance.masked_lanes_are_zero else poison.masked
+        self._load_poison, self._race_log = LoadPoison(masked, poison.around), RaceLog()
         draws = ForcedDraws(_FORCED_DRAWS if problem.case.scenario == EXTREMES else 0)
         call = problem.bind(self._subject.function, tensors, generator)
         with self._load_poison, self._race_log, draws, attempt(self._subject) as self._budget:
@@ -153,13 +156,24 @@ class GuardedCaller:
                 yield Fault(
                     Kind.STRAY_WRITE, f"memory outside the elements of {arg.name} was written"
                 )
-            if index not in self._problem.contract.effects.changes:
+            if index not in self._problem.contract.effects.changes and not self._is_scratch(arg):
                 original, tensor = guarded.view(), guarded.tensor
                 reshaped = (tensor.shape, tensor.stride()) != (original.shape, original.stride())
                 if reshaped or not same_bits(original, values[index]):
                     yield Fault(
                         Kind.INPUT_CHANGED, f"{arg.name} differs after the call", "unchanged inputs"
                     )
+
+    def _is_scratch(self, arg: TensorArg) -> bool:
+        """Return whether the user has declared that the function overwrites this argument."""
+        # "grad_output" covers "grad_output of result[1]", and "caches" covers "caches[0]".
+        outermost = re.split(r"[ .\[]", arg.name)[0]
+        return not {arg.name, outermost}.isdisjoint(self._subject.tolerance.overwrites)
+
+    def is_in_scratch(self, result: torch.Tensor) -> bool:
+        """Return whether a result lies in an argument that the function may overwrite."""
+        pairs = zip(self._args, self._inputs, strict=True)
+        return any(self._is_scratch(arg) and guarded.contains(result) for arg, guarded in pairs)
 
     def reuse_fault(self, name: str, result: torch.Tensor) -> Fault:
         """Return the fault for a result of an earlier call that has changed in a later one."""

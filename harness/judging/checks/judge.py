@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 
+from ...devices.triton_internals.autotuning import watching_configs
 from ...devices.triton_internals.interpreting.compiler_log import CompilerLog
 from ...devices.triton_internals.interpreting.hints import Hints
 from ...devices.vendors.adapters import Gpu
@@ -20,6 +21,7 @@ from ...model.faults import (
     failed,
     skipped,
 )
+from ...model.foreign_messages import refuses_keyword
 from ..contract import ResultType
 from ..gradient_problem import GradientProblem
 from ..oracles.bound import RESULT
@@ -38,12 +40,21 @@ _BOTH_RAISE = Outcome(Status.PASS, flags=(Flag.BOTH_RAISE,))
 def judge(subject: Subject, case: Case) -> Outcome:
     """Call the subject's function on one case under guard, and return the verdict.
 
-    A fault that goes away when compiler hints are ignored is reported as a false hint.
-
     Example:
         outcome = judge(Subject(spec, my_softmax, adapter_for("cuda")), case)
         outcome.status, outcome.faults
     """
+    with watching_configs(case.config or subject.default_config) as configs:
+        outcome = _judge_with_hints(subject, case)
+    if not configs:
+        return outcome
+    text = "; ".join(f"{use.kernel}({fields})" for use, fields in configs.items())
+    faults = tuple(fault.replace(config=text) for fault in outcome.faults)
+    return dataclasses.replace(outcome, faults=faults, configs=tuple(configs))
+
+
+def _judge_with_hints(subject: Subject, case: Case) -> Outcome:
+    """Return the verdict. A fault that goes away when hints are ignored is a false hint."""
     with Hints() as hints, CompilerLog() as compiler_log:
         outcome = _judge_once(subject, case)
     if compiler_log.missed_a_launch and outcome.status == Status.PASS and not outcome.flags:
@@ -63,6 +74,10 @@ def _judge_once(subject: Subject, case: Case) -> Outcome:
             return skipped(Obstacle.MEMORY, reason)
         return _judge_problem(subject, problem)
     except ImplementationError as raised:
+        for name in subject.spec.inputs.changed_defaults(case):
+            if refuses_keyword(raised.error, name):
+                reason = f"the function lacks `{name}`, an optional argument of its reference"
+                return Outcome(Status.UNSUPPORTED, reason=reason)
         if isinstance(problem, GradientProblem):
             return gradients.reconsider(subject, problem, raised.outcome, _judge_once, raised.error)
         return _BOTH_RAISE if problem.may_raise(raised.error) else raised.outcome
@@ -92,6 +107,8 @@ def _judge_problem(subject: Subject, problem: Problem) -> Outcome:
         outcome = judge_values(subject, problem)
     if isinstance(problem, GradientProblem) and outcome.faults:
         return gradients.reconsider(subject, problem, outcome, _judge_once)
+    if isinstance(problem, GradientProblem) and not isinstance(oracle, RandomOracle):
+        return gradients.with_second_backward(subject, problem, outcome)
     return outcome
 
 

@@ -85,7 +85,10 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
         tallies.append(tally)
         if tally.faults or len(schedule) == 1 or report.effort > _SECOND_CALL_EFFORT:
             break
-        earlier = {n: (x.detach(), exact_copy(x)) for n, x in _unshared_results(problem, report)}
+        unshared = _unshared_results(problem, report)
+        earlier = {
+            n: (x.detach(), exact_copy(x)) for n, x in unshared if not caller.is_in_scratch(x)
+        }
     return outcome_from(faults, tallies, work)
 
 

@@ -15,7 +15,7 @@ from .trace import Step
 def formula_error(
     step: Step, args: Sequence[Any], result: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor | None:
-    """Return the RMS error of a range, a polynomial or an incomplete gamma function in `dtype`.
+    """Return the RMS error of a range, a `logaddexp`, a polynomial or an incomplete gamma.
 
     Return None for any other step.
     """
@@ -26,6 +26,8 @@ def formula_error(
         return finite(result).abs().max() * info.eps / 2
     if step.name == "logspace":  # a power of such a number
         return finite(result * finite(result.abs().log()).abs().max()).abs() * info.eps / 2
+    if step.name in ("logaddexp", "logaddexp2"):  # the larger, plus the log of a sum from 1 to 2
+        return (finite(args[0].maximum(args[1])).abs() + 1) * info.eps / 2
     if "_polynomial_" not in step.name and step.name not in ("igamma", "igammac"):
         return None
     a, b = (torch.as_tensor(x, dtype=torch.float64, device=result.device) for x in args[:2])

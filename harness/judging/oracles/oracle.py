@@ -16,10 +16,12 @@ TF32 = "tf32"
 HALF_ACCUMULATOR = "half_accumulator"
 PRECISIONS = (TF32, HALF_ACCUMULATOR)
 
+SAVED_TENSORS = "saved_tensors"  # in `overwrites`: the backward pass changes what was saved for it
+
 
 @dataclass(frozen=True)
 class Tolerance:
-    """What the user has declared about an implementation's accuracy.
+    """What the user has declared about an implementation that changes how its calls are judged.
 
     `Tolerance(2.0, ("tf32",))` allows twice the error of a kernel that multiplies in tf32.
     """
@@ -28,6 +30,8 @@ class Tolerance:
     precision: tuple[str, ...] = ()  # some of PRECISIONS
     # True if the implementation is the reference, so that being no worse than it proves nothing.
     is_reference: bool = False
+    overwrites: tuple[str, ...] = ()  # the arguments that it uses as scratch memory
+    masked_lanes_are_zero: bool = False  # it relies on 0 from a masked load with no `other`
 
 
 @dataclass

@@ -17,8 +17,8 @@ from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
 from ..planning.plan import Plan
-from ..planning.policy import parse_supports
 from ..planning.selection import of_chosen_dtypes
+from ..planning.supports import parse_supports, steered
 from .call_log import CallLog
 from .memory_lock import MemoryLock
 
@@ -84,27 +84,24 @@ class Checker:
         self.patient_ops: set[str] = set()
 
     def notes(self) -> Iterator[str]:
-        """Yield a note for each op whose bound the implementation's declared precision widens."""
+        """Yield a note for each declaration that makes the check of an op more lenient."""
         for op in (op for op in self._plan.specs if op in self.provided):
             if precision := " and ".join(self._supports[op].precision):
                 yield f"The bound of {op} allows for {precision}, which {self.name} declares."
+            if names := " and ".join(self._supports[op].overwrites):
+                yield f"{op} may overwrite {names}, as {self.name} declares."
+            if self._supports[op].masked_lanes_are_zero:
+                yield f"In {op}, a masked load with no `other` gives 0, as {self.name} declares."
 
     def tolerance(self, case: Case) -> Tolerance:
         return self._plan.policy.tolerance(self._supports[case.op], case)
 
-    def with_supported_variants(self, cases: Sequence[Case]) -> list[Case]:
-        """Follow each case that lies outside the declared inputs by the nearest one inside them.
-
-        Otherwise a kernel for float16 alone, or for two head sizes, would refuse most of its cases.
-        """
+    def inside_declarations(self, cases: Sequence[Case]) -> list[Case]:
+        """Return the cases as the declarations steer them. The user's own cases stay as given."""
         plan = self._plan
         if plan.settings.has_users_cases or plan.only_again:
             return list(cases)
-        pairs = (
-            (case, self._supports[case.op].nearest_inside(plan.all_specs[case.op], case))
-            for case in cases
-        )
-        return of_chosen_dtypes(plan.settings, (case for pair in pairs for case in pair if case))
+        return of_chosen_dtypes(plan.settings, steered(cases, self._supports, plan.all_specs))
 
     def cannot_run(self, case: Case) -> Outcome | None:
         """Return the outcome of a case that this device cannot run, or None if it can run it."""

@@ -34,6 +34,7 @@ class Executor(contextlib.ExitStack):
 
     Attributes:
         configurations: How many configs each autotuner tries; 0 means all.
+        one_config_ops: The ops whose autotuners use their first config, unless a case names one.
         notes: Remarks for the run's header, which may repeat.
     """
 
@@ -50,6 +51,7 @@ class Executor(contextlib.ExitStack):
             self.evidence = Evidence.MEASURED if self.on_gpu else Evidence.EMULATED
         audits_a_library = self.on_gpu and all(op.startswith(ATEN) for op in plan.specs)
         self.configurations = PROFILES[settings.profile].configurations if audits_a_library else 0
+        self.one_config_ops: tuple[str, ...] = ()
         self.notes: list[str] = []
         if settings.emulate and self.vendor.target[0] == "npu" and not ascend.is_set_up():
             self.notes.append(
@@ -94,7 +96,7 @@ class Executor(contextlib.ExitStack):
         if name in self._running:
             return self._running[name]
         plan = self._plan
-        defaults: dict[str, Any] = {"brief_autotune": True}
+        defaults: dict[str, Any] = {"brief_autotune": True, "one_config_ops": self.one_config_ops}
         if self.on_gpu:
             budget_s = max(plan.budget_s(op, True) for op in plan.specs)
             defaults["configurations"] = self.configurations
@@ -139,7 +141,9 @@ class Executor(contextlib.ExitStack):
         """Return workers that run the implementation in the interpreter, during a GPU check."""
         with self._lock:
             if name not in self._interpreters:
-                pool = self.pool([name], self.jobs, emulate=True)
+                pool = self.pool(
+                    [name], self.jobs, emulate=True, one_config_ops=self.one_config_ops
+                )
                 self._interpreters[name] = self._checker_pools.enter_context(pool)
             return self._interpreters[name]
 

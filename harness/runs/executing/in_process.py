@@ -21,7 +21,8 @@ from ...model.settings import Settings
 from ...project.implementations import Implementation, name_of
 from ...store.folder import RunWriter, new_run
 from ..planning import earlier_failures, known_failures
-from ..planning.policy import Policy, parse_supports
+from ..planning.policy import Policy
+from ..planning.supports import parse_supports
 from ..results import verdict
 from ..results.withdrawal import withdraw_report_if_failing
 

@@ -62,6 +62,7 @@ class Cause:
             pattern=fault.pattern or "",
             launch=fault.launch or "",
             may_race=bool(fault.may_race),
+            config=fault.config or "",
             suggests="; ".join(filter(None, [fault.hint, self._conditions()])),
             dtypes=tuple(sorted({failing.dtype for failing in self.cases})),
             cases=len(self.cases),

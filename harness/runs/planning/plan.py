@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
+import msgspec
+
 from ...frontends.aten import catalogue
 from ...frontends.loading import BUILT_IN_SPECS, Specs, load_specs
 from ...isolation.child import TimeLimits
@@ -15,7 +17,7 @@ from ...model.case import ATEN, HUGE, Case
 from ...model.errors import HarnessError
 from ...model.faults import TextEnum
 from ...model.record import Measure
-from ...model.settings import PROFILES, Settings
+from ...model.settings import DEFAULT_IMPL, PROFILES, Settings
 from ...project import implementations
 from ..workloads.workload import Workload
 from . import earlier_failures, selection
@@ -75,6 +77,10 @@ class Plan:
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
         with scratch_home(), time_limit(settings.timeout):
             self.all_specs = Specs(load_specs(self.spec_files))
+        # With `function=`, a spec's own file takes the place of the default implementation.
+        with_functions = dict.fromkeys(s.file for s in self.all_specs.values() if s.function)
+        if with_functions and settings.impl == (DEFAULT_IMPL,):
+            self.settings = settings = msgspec.structs.replace(settings, impl=tuple(with_functions))
         self.implementations = list(sides) or implementations.resolve(
             settings.impl, settings.against
         )
@@ -126,6 +132,11 @@ class Plan:
             for op, spec in self.specs.items()
             if not op.startswith(ATEN) and spec is not BUILT_IN_SPECS.get(op)
         ]
+
+    @property
+    def ops_with_config_sweep(self) -> tuple[str, ...]:
+        """Return the ops of which a check runs a few cases with every autotune config."""
+        return () if self.settings.has_users_cases or self.only_again else tuple(self.users_ops)
 
     @property
     def ops_with_cases(self) -> list[str]:

@@ -1,131 +1,25 @@
-"""What the user has declared: supported inputs, known failures, and scaled bounds."""
+"""How the user's declarations, known failures and scaled bounds change a verdict."""
 
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from ...judging.oracles.oracle import PRECISIONS, Tolerance
+from ...judging.oracles.oracle import Tolerance
 from ...judging.spec import Spec
-from ...model.case import FLOATS, LAYOUTS, WINDOWS, Case
+from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.faults import JUDGED, KINDS, Kind, Outcome, Status
 from ...model.record import Record
 from ...model.settings import Settings
 from ...project.config import dtype_named, one_of
 from . import known_failures
+from .supports import Support
 
 _REFUSALS = {Kind.RAISED, Kind.WRONG_EXCEPTION, Kind.LAUNCH_LIMIT}
-_MAX_WORK = 2**27  # two sizes that are made equal can square a long case
-
-
-@dataclass(frozen=True)
-class Support:
-    """The inputs that an implementation declares that it takes for one op. None means any.
-
-    For example, `Support(dtypes=("float16",), sizes={"D": [64, 128]})`.
-    """
-
-    dtypes: tuple[str, ...] | None = None
-    dims: tuple[int, ...] | None = None
-    ranks: tuple[int, ...] | None = None
-    layouts: tuple[str, ...] | None = None
-    min_length: int = 0
-    max_length: float = math.inf
-    sizes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
-    equal_sizes: tuple[tuple[str, ...], ...] = ()
-    precision: tuple[str, ...] = ()
-
-    def excludes(self, spec: Spec, case: Case) -> str:
-        """Return the name of a declaration that the case falls outside, or an empty string."""
-        tensors, sizes = spec.inputs.call(case).tensors, case.sizes
-        rank = len(tensors[0].shape if tensors else case.shape)
-        allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
-        dim = spec.inputs.selected_dims(case)
-        in_range = isinstance(dim, int) and -rank <= dim < rank
-        dim_fits = dim is None or (in_range and dim % rank in allowed)
-        layouts = {*case.layouts, *(tensor.layout for tensor in tensors)}
-        outside = {
-            "dtypes": self.dtypes is not None and not case.dtypes <= set(self.dtypes),
-            "dims": self.dims is not None and not dim_fits,
-            "ranks": self.ranks is not None and rank not in self.ranks,
-            "layouts": self.layouts is not None and not layouts <= set(self.layouts),
-            "lengths": not self.min_length <= spec.inputs.row_length(case) <= self.max_length,
-            "sizes": any(sizes[n] not in taken for n, taken in self.sizes.items() if n in sizes),
-            "equal sizes": any(
-                len({sizes[n] for n in names if n in sizes}) > 1 for names in self.equal_sizes
-            ),
-        }
-        return next((name for name, is_outside in outside.items() if is_outside), "")
-
-    def nearest_inside(self, spec: Spec, case: Case) -> Case | None:
-        """Return the case with a declared dtype and declared sizes, or None if it has them."""
-        inputs, moved = spec.inputs, case
-        if self.dtypes is not None and case.dtype in FLOATS and case.dtype not in self.dtypes:
-            floats = (dtype for dtype in inputs.dtypes if dtype in FLOATS and dtype in self.dtypes)
-            moved = moved.replace(dtype=next(floats, case.dtype))
-        sizes = case.sizes
-        for names in self.equal_sizes:
-            present = [name for name in names if name in sizes]
-            sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
-        for name, taken in self.sizes.items():
-            if name in sizes and taken:
-                sizes[name] = min((abs(size - sizes[name]), size) for size in taken)[1]
-        moved = inputs.with_sizes(moved, sizes) if sizes != case.sizes else moved
-        if moved == case or not inputs.is_valid(moved) or self.excludes(spec, moved):
-            return None
-        return moved if inputs.work(moved) <= max(inputs.work(case), _MAX_WORK) else None
-
-
-def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
-    """Parse `{op: {field: value}}`. The entry under "*" holds for every op."""
-    if not isinstance(declared, Mapping) or not all(
-        isinstance(v, Mapping) for v in declared.values()
-    ):
-        raise HarnessError(f"supports must map op names to tables, not {declared!r}")
-    for op in declared:
-        try:
-            one_of("op", op, [*ops, "*"])
-        except HarnessError as error:
-            raise HarnessError(f"in supports, {error} (an op of your own needs --spec)") from error
-    return {op: _support({**declared.get("*", {}), **declared.get(op, {})}) for op in ops}
-
-
-def _support(table: Mapping[str, Any]) -> Support:
-    """Parse the declarations for one op, or raise HarnessError."""
-    fields: dict[str, Any] = {}
-    for key, value in table.items():
-        known = [field.name for field in dataclasses.fields(Support)]
-        name = one_of("key, in supports,", str(key).replace("-", "_"), known)
-        items = list(value) if isinstance(value, list | tuple | set) else [value]
-        if name == "dtypes":
-            fields[name] = tuple(map(dtype_named, items))
-        elif name == "precision":
-            fields[name] = tuple(one_of("precision", item, PRECISIONS) for item in items)
-        elif name in ("sizes", "equal_sizes"):
-            kind = dict[str, list[int]] if name == "sizes" else tuple[tuple[str, ...], ...]
-            listed = (
-                {n: list(v) if isinstance(v, range) else v for n, v in value.items()}
-                if isinstance(value, Mapping)
-                else value
-            )
-            try:
-                fields[name] = msgspec.convert(listed, kind)
-            except msgspec.ValidationError as error:
-                form = '{"D": [64, 128]}' if name == "sizes" else '[["L", "S"]]'
-                raise HarnessError(f"in supports, {key} is as in {form}, not {value!r}") from error
-        elif name == "layouts":
-            fields[name] = tuple(one_of("layout", item, (*LAYOUTS, WINDOWS)) for item in items)
-        elif all(type(item) is int for item in (items if name in ("dims", "ranks") else [value])):
-            fields[name] = tuple(items) if name in ("dims", "ranks") else value
-        else:
-            raise HarnessError(f"in supports, {key} takes whole numbers, not {value!r}")
-    return Support(**fields)
 
 
 @dataclass(frozen=True)
@@ -166,7 +60,12 @@ class Policy:
                 raise HarnessError(f"names.{op} must be a function's name, not {name!r}")
 
     def tolerance(self, support: Support, case: Case) -> Tolerance:
-        return Tolerance(self.scales.get((case.op, case.dtype), 1.0), support.precision)
+        return Tolerance(
+            self.scales.get((case.op, case.dtype), 1.0),
+            support.precision,
+            overwrites=support.overwrites,
+            masked_lanes_are_zero=support.masked_lanes_are_zero,
+        )
 
     def notes(self) -> list[str]:
         return [
@@ -179,13 +78,14 @@ class Policy:
         return next((k for k in self.known if k.kind == kind and k.covers(op, dtype)), None)
 
     def apply(self, spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outcome:
-        """Return the outcome with declared refusals and known failures marked as such."""
+        """Return the outcome with known failures, and any outside the declarations, marked."""
         if outcome.status != Status.FAULT:
             return outcome
-        refused = {fault.kind for fault in outcome.faults} <= _REFUSALS
-        if refused and (declaration := support.excludes(spec, case)):
+        if declaration := support.excludes(spec, case):
+            refused = {fault.kind for fault in outcome.faults} <= _REFUSALS
+            ending = "refused" if refused else "wrong with no exception"
             return Outcome(
-                Status.UNSUPPORTED, reason=f"refused, outside the declared {declaration}"
+                Status.UNSUPPORTED, reason=f"{ending}, outside the declared {declaration}"
             )
         known = [self.known_as(case.op, case.dtype, fault.kind) for fault in outcome.faults]
         pairs = zip(outcome.faults, known, strict=True)

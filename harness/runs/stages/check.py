@@ -9,11 +9,12 @@ from typing import Any
 from ...inputs.traits import explains
 from ...model.case import Case
 from ...model.faults import JUDGED, Fault, Kind, Obstacle, Outcome, Status
-from ...model.record import Measure
+from ...model.record import Measure, Record
 from ...workers.worker import NodeLostError, Worker
 from ..executing.checker import Checker
 from ..executing.job import Job
 from ..explaining.explain import Explainer, FaultKey
+from ..planning.configs import config_cases, config_notes
 from ..planning.plan import Progress, require_cases
 from ..planning.schedule import Schedule, groups_by_case
 
@@ -64,6 +65,27 @@ class _Check:
                 self._record(case, self._too_long[case])
         self._checker.patient_ops |= retried_ops
         self._judge_scheduled(lambda: None)
+
+    @property
+    def records(self) -> list[Record]:
+        """Return the records of this implementation's check, those of a resumed run too."""
+        wanted = (Measure.ACCURACY, self._checker.name)
+        return [r for r in self._job.journal.records if (r.measure, r.impl) == wanted]
+
+    def judge_each_config(self, progress: Progress) -> list[Case]:
+        """Judge a few of the user's ops' cases with every autotune config, and return those."""
+        plan, journal = self._job.plan, self._job.journal
+        swept = plan.ops_with_config_sweep
+        records = [record for record in self.records if record.op in swept]
+        is_quick = plan.settings.profile == "quick"
+        cases = config_cases(records, lambda case: plan.specs[case.op].inputs.work(case), is_quick)
+        todo = [c for c in cases if not journal.has(Measure.ACCURACY, self._checker.name, c)]
+        if todo:
+            self._groups |= {case: set() for case in todo}
+            self._schedule = Schedule(todo, self._checker.pool.size)
+            self._too_long.clear()
+            self.judge_all(progress(f"run each autotune config of {self._checker.name}", len(todo)))
+        return todo
 
     def _judge_scheduled(self, step: Callable[[], None]) -> None:
         """Judge cases until the schedule is empty, and explain first failures on the way."""
@@ -138,9 +160,8 @@ class _Check:
         name = self._checker.name
         failures = [
             (record.to_case(), fault)
-            for record in self._job.journal.records
-            if (record.measure, record.impl, record.status)
-            == (Measure.ACCURACY, name, Status.FAULT)
+            for record in self.records
+            if record.status == Status.FAULT
             for fault in record.faults
             if record.case and self._should_explain(record.case_id, fault.kind)
         ]
@@ -155,13 +176,15 @@ def check(
 ) -> None:
     """Check each implementation in turn. `should_explain` says which faults get a finding."""
     plan, journal = job.plan, job.journal
+    if job.executor.on_gpu:
+        job.executor.one_config_ops = plan.ops_with_config_sweep
     for number, implementation in enumerate(plan.implementations, 1):
         name = implementation.name
         checker = job.executor.checker(name)
         provided = [op for op in plan.specs if op in checker.provided]
         if len(provided) > _MANY_OPS:
             progress(f"choose the cases of {len(provided):,} ops", 0)
-        cases = checker.with_supported_variants(plan.accuracy_cases(name, provided))
+        cases = checker.inside_declarations(plan.accuracy_cases(name, provided))
         require_cases(cases)
         if (limit := job.executor.configurations) and implementation.path:
             job.executor.notes.append(
@@ -171,6 +194,9 @@ def check(
         todo = [case for case in cases if not journal.has(Measure.ACCURACY, name, case)]
         current = _Check(job, checker, todo, should_explain)
         current.judge_all(progress(f"check {name}", len(todo)))
+        if not current.stopped:
+            todo += current.judge_each_config(progress)
+        job.executor.notes += config_notes(current.records)
         findings = [finding for finding in journal.run.header.findings if finding.impl == name]
         if todo or all(finding.repro_status is None for finding in findings):
             current.explain_all(progress)

@@ -98,20 +98,22 @@ def _is_masked_by_neg_inf(probe: Probe, tensor: TensorParameter) -> bool:
 
 
 def _spreads_nan_only_by_use(probe: Probe, tensor: TensorParameter) -> bool:
-    """Return whether NaN in the tensor's last element reaches just the results that depend on it.
+    """Return whether NaN in a first or last element reaches just the results that depend on it.
 
     A reference that multiplies masked values by 0 spreads NaN further, and a kernel that skips
     those values is right not to.
     """
 
-    def with_last(value: float, values: torch.Tensor) -> torch.Tensor:
-        values.view(-1)[-1:] = value
+    def with_value(place: slice, value: float, values: torch.Tensor) -> torch.Tensor:
+        values.view(-1)[place] = value
         return values
 
     choices = [{}, *({c.name: label} for c in probe.signature.choices for label in c.labels[1:])]
-    for arguments in choices:
+    for arguments, place in itertools.product(choices, (slice(1), slice(-1, None))):
         calls = [
-            probe.results(None, {tensor.name: functools.partial(with_last, value)}, arguments)
+            probe.results(
+                None, {tensor.name: functools.partial(with_value, place, value)}, arguments
+            )
             for value in (torch.nan, 0.25, -3.0, 3.0)
         ]
         taken = [results for results in calls if isinstance(results, list)]

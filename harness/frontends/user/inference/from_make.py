@@ -9,7 +9,7 @@ import torch
 from ....inputs.parameters import Choice, Domain, ExampleObject, Parameter, Scalar, TensorParameter
 from ....inputs.signature import Signature
 from ....inputs.sizes import Dim, Size, Sizes
-from ....inputs.structures import Use
+from ....inputs.structures import StructureCall
 from ....model.case import FLOATS
 from ....model.errors import HarnessError
 from ..example import Example
@@ -22,7 +22,7 @@ _USUAL_SIZES = (16, 4, 128, 256)
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MIN_SAMPLE = 32  # fewer values cannot be told from normal ones
 
-Built = tuple[Example, list[Use]]
+Built = tuple[Example, list[StructureCall]]
 
 
 def signature_from_make(
@@ -90,13 +90,9 @@ def _accepted(definition: Definition, sizes: Sizes, dtype: str, run: bool = True
     except MakerError:
         return None
     leaves = [
-        definition.arguments[x.name][0]
-        if isinstance(x, Choice)
-        else x.clone()
-        if torch.is_tensor(x)
-        else x
-        for x in example.leaves
+        definition.arguments[x.name][0] if isinstance(x, Choice) else x for x in example.leaves
     ]
+    leaves = [x.clone() if torch.is_tensor(x) else x for x in leaves]
     try:
         if run:
             args, kwargs = torch.utils._pytree.tree_unflatten(leaves, example.structure)
@@ -147,7 +143,7 @@ def _tensor(
 
 
 def _follows_dtype(index: int, example: Example, in_other_dtype: Built | None) -> bool:
-    """Return whether a tensor takes the case's dtype. If none follows `dtype`, the first float's do."""
+    """Return whether a tensor follows `dtype`. If none does, those like the first float do."""
     dtypes = [example.leaves[i].dtype for i in example.tensor_indices]
     other = in_other_dtype[0].leaves if in_other_dtype else example.leaves
     followers = [
@@ -171,7 +167,7 @@ def _fitted(value: int, after_change: Mapping[str, int], examples: Sizes) -> Dim
 
 
 def _is_standard_normal(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor looks like `torch.randn`, so that any other values will do as well."""
+    """Return whether a tensor looks like `torch.randn`, so that other values will do as well."""
     if not tensor.is_floating_point() or tensor.itemsize == 1 or tensor.numel() < _MIN_SAMPLE:
         return False
     values: Any = tensor.detach().double()

@@ -11,9 +11,9 @@ from ....inputs.parameters import Domain
 from ....inputs.signature import Signature
 from ....inputs.sizes import Dim
 from ....judging.contract import observe
-from ....model.foreign_messages import lacks_kernel
 from ....model.case import FLOATS
 from ....model.errors import HarnessError
+from ....model.foreign_messages import lacks_kernel
 from .. import unused
 from ..inputs import Definition
 from .floats import find_special_values, refine_floats
@@ -55,7 +55,7 @@ def refine(definition: Definition, guess: Guess) -> tuple[Signature, dict[str, s
     if unexplained or not probe.works():  # its integers follow a rule that no domain has
         keep_example_values(probe, unexplained)
     _admit_the_example(probe)
-    _find_mutated_tensors(probe)
+    _study_results(probe)
     if definition.example or definition.make:
         vary_scalars(probe)
     find_special_values(probe)
@@ -139,8 +139,8 @@ def _find_size_limits(probe: Probe) -> None:
             probe.change_size(other.name, at_least=at_least, minimum=1)
 
 
-def _find_mutated_tensors(probe: Probe) -> None:
-    """Mark the tensors that the reference changes, and refuse one that leaves nothing to judge."""
+def _study_results(probe: Probe) -> None:
+    """Note what the reference changes and returns, and refuse one that leaves nothing to judge."""
     inputs, case = probe.inputs, probe.case()
     call = inputs.call(case)
 
@@ -155,6 +155,10 @@ def _find_mutated_tensors(probe: Probe) -> None:
         raise HarnessError(
             "its reference gives no tensor and changes none: there is nothing to judge"
         )
+    gives_bools = any(form.dtype in (torch.bool, None) for form in contract.forms.values())
+    probe.signature = dataclasses.replace(
+        probe.signature, is_predicate=gives_bools and not probe.definition.make
+    )
     for index in contract.effects.changes:
         probe.change_tensor(call.tensors[index].name, is_mutated=True)
 

@@ -36,7 +36,7 @@ def vary_scalars(probe: Probe) -> None:
 
 
 def _nearby_values(value: Any) -> list[Any]:
-    """Return values to try in place of this one. A power of two, such as a block's size, stays one."""
+    """Return values to try in its place. A power of two, such as a block's size, stays one."""
     if type(value) is bool:
         return [not value]
     if type(value) is int:

@@ -78,7 +78,7 @@ class SizeProbe:
         return isinstance(self._results_with(_merged(changes)), list)
 
     def takes_in_full(self, axes: Sequence[Axis], size: int) -> bool:
-        """Return whether the reference takes these axes at this size, and does not just tolerate it.
+        """Return whether the reference takes these axes at this size, and ignores no input.
 
         It only tolerates the size if it ignores the end of a tensor whose end it reads in the
         example. Where it never reads that end, as in a cache, tensors of one shape stay equal.
@@ -109,7 +109,7 @@ class SizeProbe:
         return are_equal(self._results_with({}), self._results_with({axis: size}))
 
     def other_size(self, value: int) -> int:
-        """Return a size that keeps the divisors of `value`, and is unlikely to be in the example."""
+        """Return a size with the divisors of `value` that is unlikely to be in the example."""
         if value <= 64:
             return 5 * value
         return value // 2 if value % 64 == 0 and self._uses_meta else 2 * value

@@ -191,7 +191,7 @@ def _broadcast_batches(
 
 
 def _tie_unused_sizes(example: Example, probe: SizeProbe, groups: list[_AxisGroup]) -> None:
-    """Tie an argument like `num_experts` to the size that it repeats, if only the kernel reads it."""
+    """Tie an argument like `num_experts` to the size it repeats, if only the kernel reads it."""
     tied = {axis for group in groups for axis in group.axes}
     for index, leaf in enumerate(example.leaves):
         if (

@@ -16,7 +16,7 @@ def keep_example_values(probe: Probe, names: Sequence[str] = ()) -> None:
     Their own sizes are then fixed, and so is each size that their values may refer to.
     """
     before, refusal, placeholders = probe.signature, probe.results(), probe.placeholders
-    call_text = f"{before.op}({', '.join(f'{t.name}: {list(t.shape(probe.case().sizes))}' for t in before.tensors)})"
+    shapes = ", ".join(f"{t.name}: {list(t.shape(probe.case().sizes))}" for t in before.tensors)
     stored = [t for t in before.tensors if probe.stored_values(t) is not None]
     needed = [t for t in stored if t.name in names or t.domain == Domain.EXAMPLE]
     others = [t for t in stored if t not in needed and t.domain != Domain.STATE]
@@ -34,7 +34,7 @@ def keep_example_values(probe: Probe, names: Sequence[str] = ()) -> None:
             _free_other_sizes(probe, before.sizes, kept)
             return
     cause = refusal if isinstance(refusal, Exception) else None
-    raise HarnessError(f"on {call_text}, its reference raises") from cause
+    raise HarnessError(f"on {before.op}({shapes}), its reference raises") from cause
 
 
 def _free_other_sizes(probe: Probe, sizes: Sequence[Size], kept: list[TensorParameter]) -> None:
@@ -67,6 +67,7 @@ def _caveat(probe: Probe, kept: list[TensorParameter], fixed: set[str]) -> str:
     )
     parameters = ", ".join([*probe.signature.size_named, "dtype"])
     return (
-        f"The rule behind {names} of {op} was not recognised, so the example's values are kept{frozen}. "
-        f'To vary them, write `harness.Op("{op}", reference, make=inputs)`, where `def inputs({parameters})` returns the arguments.'
+        f"The rule behind {names} of {op} was not recognised, so the example's values are kept"
+        f'{frozen}. To vary them, write `harness.Op("{op}", reference, make=inputs)`, where '
+        f"`def inputs({parameters})` returns the arguments."
     )

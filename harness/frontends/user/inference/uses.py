@@ -1,7 +1,7 @@
 """Seeing what the reference does with each integer tensor of an example.
 
 Integers that only take part in arithmetic may hold any value. Those that steer the computation,
-as lengths and indices do, must keep to a structure, or else the call is not one that a kernel takes.
+as lengths and indices do, must keep to a structure, or else no kernel takes the call.
 """
 
 import collections
@@ -110,7 +110,7 @@ class _HostReads(TorchFunctionMode):
 def uses_of(
     run: Callable[[list[Any]], Any], leaves: Sequence[Any], indices: Iterable[int]
 ) -> dict[int, Use]:
-    """Call the reference on these leaves through `run`, and return the uses of those at `indices`."""
+    """Call the reference through `run`, and return the uses of the leaves at `indices`."""
     copies = [leaf.detach().clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
     with _Tracker(copies) as tracker, _HostReads(tracker):
         run(copies)

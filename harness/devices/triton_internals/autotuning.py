@@ -1,0 +1,74 @@
+"""Seeing which config each autotuner runs, and making it run a chosen one, on any device."""
+
+import contextlib
+import math
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...model.faults import ConfigUse
+
+# For each autotuner, its cache of winners under each forced config number.
+_CACHES: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def watching_configs(forced: int) -> Iterator[dict[ConfigUse, str]]:
+    """Yield the configs that run inside the block, each with its text.
+
+    If `forced` is not 0, each autotuner uses its config of that number, counting round its list.
+    A config that is pruned, or that does not fit the device, gives way to the next one, as it
+    would in real tuning.
+    """
+    used: dict[ConfigUse, str] = {}
+    if (module := sys.modules.get("triton.runtime.autotuner")) is None:
+        yield used
+        return
+    autotuner = module.Autotuner
+    run, prune, bench = autotuner.run, autotuner.prune_configs, autotuner._bench
+    has_winner = False
+
+    def watched_run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own_cache, self.best_config = self.cache, None
+        if forced:
+            self.cache = _CACHES.setdefault(self, {}).setdefault(forced, {})
+        try:
+            return run(self, *args, **kwargs)
+        finally:
+            self.cache = own_cache
+            if len(self.configs) > 1 and self.best_config is not None:
+                number = _index_of(self, self.best_config) + 1
+                use = ConfigUse(self.base_fn.__name__, number, len(self.configs))
+                used[use] = _text_of(self.best_config)
+
+    def forced_first(self: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        nonlocal has_winner
+        has_winner, total = False, len(self.configs)
+        configs = prune(self, *args, **kwargs)
+        return sorted(configs, key=lambda config: (_index_of(self, config) + 1 - forced) % total)
+
+    def until_one_works(self: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_winner
+        times = [math.inf] * 3 if has_winner else bench(self, *args, **kwargs)
+        has_winner |= math.isfinite(times[0] if isinstance(times, Sequence) else times)
+        return times
+
+    autotuner.run = watched_run
+    if forced:
+        autotuner.prune_configs, autotuner._bench = forced_first, until_one_works
+    try:
+        yield used
+    finally:
+        autotuner.run, autotuner.prune_configs, autotuner._bench = run, prune, bench
+
+
+def _index_of(autotuner: Any, config: Any) -> int:
+    """Return a config's index. One that pruning has made anew counts as the last."""
+    indices = (index for index, listed in enumerate(autotuner.configs) if listed == config)
+    return next(indices, len(autotuner.configs) - 1)
+
+
+def _text_of(config: Any) -> str:
+    fields = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    return ", ".join(f"{name}={value}" for name, value in fields.items())

@@ -1,0 +1,171 @@
+"""The inputs that an implementation declares that it takes, and the cases that follow from that."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ...judging.oracles.oracle import PRECISIONS
+from ...judging.spec import Spec
+from ...model.case import FLOATS, LAYOUTS, WINDOWS, Case
+from ...model.errors import HarnessError
+from ...project.config import dtype_named, one_of
+
+_MAX_WORK = 2**27  # two sizes that are made equal can square a long case
+_CASES_OUTSIDE = 2  # for each op and each declaration
+
+
+@dataclass(frozen=True)
+class Support:
+    """The inputs that an implementation declares that it takes for one op. None means any.
+
+    For example, `Support(dtypes=("float16",), sizes={"D": [64, 128]})`.
+    """
+
+    dtypes: tuple[str, ...] | None = None
+    dims: tuple[int, ...] | None = None
+    ranks: tuple[int, ...] | None = None
+    layouts: tuple[str, ...] | None = None
+    min_length: int = 0
+    max_length: float = math.inf
+    sizes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    equal_sizes: tuple[tuple[str, ...], ...] = ()
+    non_empty: bool = False
+    precision: tuple[str, ...] = ()
+    overwrites: tuple[str, ...] = ()
+    masked_lanes_are_zero: bool = False
+
+    def excludes(self, spec: Spec, case: Case) -> str:
+        """Return the name of a declaration that the case falls outside, or an empty string."""
+        tensors, sizes = spec.inputs.call(case).tensors, case.sizes
+        rank = len(tensors[0].shape if tensors else case.shape)
+        allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
+        dim = spec.inputs.selected_dims(case)
+        in_range = isinstance(dim, int) and -rank <= dim < rank
+        dim_fits = dim is None or (in_range and dim % rank in allowed)
+        layouts = {*case.layouts, *(tensor.layout for tensor in tensors)}
+        outside = {
+            "non-empty input": self.non_empty and not all(tensor.numel for tensor in tensors),
+            "dtypes": self.dtypes is not None and not case.dtypes <= set(self.dtypes),
+            "dims": self.dims is not None and not dim_fits,
+            "ranks": self.ranks is not None and rank not in self.ranks,
+            "layouts": self.layouts is not None and not layouts <= set(self.layouts),
+            "lengths": not self.min_length <= spec.inputs.row_length(case) <= self.max_length,
+            "sizes": any(sizes[n] not in taken for n, taken in self.sizes.items() if n in sizes),
+            "equal sizes": any(
+                len({sizes[n] for n in names if n in sizes}) > 1 for names in self.equal_sizes
+            ),
+        }
+        return next((name for name, is_outside in outside.items() if is_outside), "")
+
+    def nearest_inside(self, spec: Spec, case: Case) -> Case | None:
+        """Return the case with a declared dtype, sizes and layouts, or None if there is none."""
+        inputs, moved = spec.inputs, case
+        if self.dtypes is not None and case.dtype in FLOATS and case.dtype not in self.dtypes:
+            floats = (dtype for dtype in inputs.dtypes if dtype in FLOATS and dtype in self.dtypes)
+            moved = moved.replace(dtype=next(floats, case.dtype))
+        sizes = case.sizes
+        for names in self.equal_sizes:
+            present = [name for name in names if name in sizes]
+            sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
+        for name, taken in self.sizes.items():
+            if name in sizes and taken:
+                sizes[name] = min((abs(size - sizes[name]), size) for size in taken)[1]
+        moved = inputs.with_sizes(moved, sizes) if sizes != case.sizes else moved
+        if self.layouts and "contiguous" in self.layouts:
+            kept = (name if name in self.layouts else "contiguous" for name in moved.layouts)
+            moved = moved.replace(layouts=kept)
+        if moved == case or not inputs.is_valid(moved) or self.excludes(spec, moved):
+            return None
+        return moved if inputs.work(moved) <= max(inputs.work(case), _MAX_WORK) else None
+
+
+def steered(
+    cases: Sequence[Case], supports: Mapping[str, Support], specs: Mapping[str, Spec]
+) -> Iterator[Case]:
+    """Yield the cases, each moved to the nearest declared input, and last a few outside those.
+
+    Otherwise a kernel for float16 alone, or for two head sizes, would refuse most of its cases.
+    """
+    outside: dict[tuple[str, str], list[Case]] = collections.defaultdict(list)
+    first_inside: dict[str, Case] = {}
+    for case in cases:
+        support, spec = supports[case.op], specs[case.op]
+        inside: Case | None = case
+        if support != Support() and (declaration := support.excludes(spec, case)):
+            outside[case.op, declaration].append(case)
+            inside = support.nearest_inside(spec, case)
+        if inside:
+            first_inside.setdefault(case.op, inside)
+            yield inside
+    for op, case in first_inside.items():
+        yield from _at_each_declared_size(case, supports[op], specs[op])
+    for its_cases in outside.values():
+        yield from its_cases[:_CASES_OUTSIDE]
+
+
+def _at_each_declared_size(case: Case, support: Support, spec: Spec) -> Iterator[Case]:
+    """Yield the case with each listed value of each size, since none may be near a tile's edge."""
+    for name, values in support.sizes.items():
+        for value in values[:: math.ceil(len(values) / 16) or 1] if name in case.sizes else ():
+            sized = spec.inputs.with_sizes(case, {name: value})
+            if spec.inputs.is_valid(sized) and not support.excludes(spec, sized):
+                yield sized
+
+
+def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
+    """Parse `{op: {field: value}}`. The entry under "*" holds for every op."""
+    if not isinstance(declared, Mapping) or not all(
+        isinstance(v, Mapping) for v in declared.values()
+    ):
+        raise HarnessError(f"supports must map op names to tables, not {declared!r}")
+    for op in declared:
+        try:
+            one_of("op", op, [*ops, "*"])
+        except HarnessError as error:
+            raise HarnessError(f"in supports, {error} (an op of your own needs --spec)") from error
+    return {op: _support({**declared.get("*", {}), **declared.get(op, {})}) for op in ops}
+
+
+def _support(table: Mapping[str, Any]) -> Support:
+    """Parse the declarations for one op, or raise HarnessError."""
+    fields: dict[str, Any] = {}
+    for key, value in table.items():
+        known = [field.name for field in dataclasses.fields(Support)]
+        name = one_of("key, in supports,", str(key).replace("-", "_"), known)
+        items = list(value) if isinstance(value, list | tuple | set) else [value]
+        if name == "dtypes":
+            fields[name] = tuple(map(dtype_named, items))
+        elif name == "precision":
+            fields[name] = tuple(one_of("precision", item, PRECISIONS) for item in items)
+        elif name in ("non_empty", "masked_lanes_are_zero"):
+            if type(value) is not bool:
+                raise HarnessError(f"in supports, {key} is true or false, not {value!r}")
+            fields[name] = value
+        elif name == "overwrites":
+            if not all(isinstance(item, str) for item in items):
+                raise HarnessError(f"in supports, {key} takes arguments' names, not {value!r}")
+            fields[name] = tuple(items)
+        elif name in ("sizes", "equal_sizes"):
+            kind = dict[str, list[int]] if name == "sizes" else tuple[tuple[str, ...], ...]
+            listed = (
+                {n: list(v) if isinstance(v, range) else v for n, v in value.items()}
+                if isinstance(value, Mapping)
+                else value
+            )
+            try:
+                fields[name] = msgspec.convert(listed, kind)
+            except msgspec.ValidationError as error:
+                form = '{"D": [64, 128]}' if name == "sizes" else '[["L", "S"]]'
+                raise HarnessError(f"in supports, {key} is as in {form}, not {value!r}") from error
+        elif name == "layouts":
+            fields[name] = tuple(one_of("layout", item, (*LAYOUTS, WINDOWS)) for item in items)
+        elif all(type(item) is int for item in (items if name in ("dims", "ranks") else [value])):
+            fields[name] = tuple(items) if name in ("dims", "ranks") else value
+        else:
+            raise HarnessError(f"in supports, {key} takes whole numbers, not {value!r}")
+    return Support(**fields)
