@@ -1,7 +1,10 @@
 """Running the generator on an overload's examples, and keeping the cases that aten takes."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+
+import torch
 
 from ...inputs.generator.bases import Bases
 from ...inputs.generator.fixed import generate, merged
@@ -55,12 +58,21 @@ class _ConfirmedInputs(AtenInputs):
             dtypes += FLOATS + INTEGERS if families.takes_integers(self.name) else FLOATS
         choices = list(self._choices(example))
         signature = AtenSignature.of(example, groups, list(dict.fromkeys(dtypes)), choices)
+        if self._is_predicate(example):
+            signature = dataclasses.replace(signature, is_predicate=True)
         swept = signature.sizes[:_MAX_SWEPT_SIZES]
         if self.family in (Family.POINTWISE, Family.CREATION, Family.RANDOM):
             swept = signature.sizes[-1:]  # such a kernel sees its tensors as flat
         for size in signature.sizes:
             signature = signature.replace_size(size.name, is_swept=size in swept)
         return signature
+
+    def _is_predicate(self, example: Case) -> bool:
+        if self.is_sampler or example.arg(BACKWARD_OF):
+            return False
+        results = self._reference.results(example) or ()
+        returns_bool = any(str(result.type) == "bool" for result in self._op._schema.returns)
+        return returns_bool or any(result.dtype == torch.bool for result in results)
 
     def _choices(self, example: Case) -> Iterator[Choice]:
         """Yield other values for a pointwise op's numbers, and each input's gradient alone."""

@@ -23,7 +23,7 @@ _WITH_BACKWARD = (
 _DECOMPOSED = {
     *_WITH_BACKWARD,
     *(f"{name}_backward" for name in (*_WITH_BACKWARD, "sigmoid", "tanh")),
-    *("_log_softmax", "_log_softmax_backward_data", "logsumexp", "logaddexp", "celu", "xlogy"),
+    *("_log_softmax", "_log_softmax_backward_data", "logsumexp", "celu", "xlogy"),
     *("nll_loss_forward", "nll_loss2d_forward", "log_sigmoid_forward", "lerp", "linalg_cross"),
     *("binary_cross_entropy_with_logits", "linalg_vector_norm", "norm", "addcmul", "addcdiv"),
     *("addmm", "addmv", "addr", "baddbmm", "_native_batch_norm_legit", "_weight_norm_interface"),

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...model.faults import Fault
+from ...model.faults import GRADIENT_OF, Fault
 from . import steps
 from .bound import MIN_BIAS_SAMPLE, Expected, bias_sample, bools_as_bytes, signed_errors, ulp
 from .noise import Noise, finite
@@ -28,6 +28,7 @@ _INITIAL_SHADOWS = 4
 _SHADOWS_BEFORE_FAULT = 32
 _SHADOWS_IF_MARGINAL = 128
 _MARGINAL_RATIO = 1.5  # an error ratio under this may still be cleared by more shadows
+_TYPICAL_RANGE = 16  # elements up to this many times the median count as typical
 _MIN_BIAS_LIMIT = 0.25  # in ulps
 _PRECISION_DESCRIPTIONS = {
     TF32: "tf32, in which `tl.dot` multiplies float32 by default",
@@ -159,8 +160,25 @@ class ShadowPiece(Piece):
         for step in self._candidates:
             if step.outputs[0] == slot and step.argument("sorted") is False:
                 fields |= {"unordered": True, "dim": step.argument("dim") % statistics.exact.dim()}
-        allowed = statistics.allowed(self._count, rounded) * self._scale
-        return Expected(statistics.exact, allowed, **fields)
+        allowed = statistics.allowed(self._count, rounded)
+        if rounded and name.startswith(GRADIENT_OF):
+            allowed = allowed.maximum(self._regrouping_error(statistics.exact))
+        return Expected(statistics.exact, allowed * self._scale, **fields)
+
+    def _regrouping_error(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Return the error of a gradient whose terms are grouped otherwise than in the reference.
+
+        An element is often a product of two sums. If both cancel, the reference gets it far more
+        exactly than a parallel scan does, which multiplies the sums' parts. Its error is then one
+        rounding at the size of a typical element. A gradient of exactly 0 must stay 0.
+        """
+        eps = torch.finfo(torch.float64 if self.analysis.is_double else torch.float32).eps
+        sizes = finite(gradient).abs()
+        if not sizes.any():
+            return sizes
+        # A few large elements must not loosen the bound of all the others.
+        typical = sizes.clamp(max=_TYPICAL_RANGE * sizes[sizes > 0].median()).mean()
+        return (sizes > 0) * (_RMS_MULTIPLE * eps * typical)
 
     def _index_fields(self, selection: Step) -> dict[str, Any]:
         """Return the fields of `Expected` that accept any valid indices from this selection."""

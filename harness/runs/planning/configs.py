@@ -8,7 +8,7 @@ import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ...model.case import GRADIENT, Case
-from ...model.faults import Status
+from ...model.faults import ConfigUse, Status
 from ...model.groups import TILE
 from ...model.record import Record
 
@@ -52,7 +52,7 @@ def _chosen(by_case: dict[Case, Record], work: Callable[[Case], int], is_quick: 
 
 def config_notes(records: Iterable[Record]) -> Iterator[str]:
     """Yield, for each op with an autotuned kernel, a sentence on how many configs were run."""
-    uses = collections.defaultdict(set)
+    uses: dict[tuple[str, str], set[ConfigUse]] = collections.defaultdict(set)
     for record in records:
         if record.compared_values:
             uses[record.op, record.impl].update(record.configs)

@@ -1,5 +1,8 @@
 """Loads and stores in the interpreter: poison in masked lanes, and no access outside a tensor."""
 
+import inspect
+import itertools
+import traceback
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,14 @@ def _lanes(mask: Any, ptrs: TensorHandle) -> np.ndarray:
     return lanes if lanes.shape == ptrs.data.shape else np.broadcast_to(lanes, ptrs.data.shape)
 
 
+def _dropped_other() -> TensorHandle | None:
+    """Return the `other` of the running load. Triton drops a single 0, which it takes for false."""
+    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8):
+        if frame.f_globals["__name__"] == "triton.language.semantic":
+            return getattr(frame.f_locals.get("other"), "handle", None)
+    return None
+
+
 def _outside(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
     """Return the active lanes that point at no tensor of the launch, or None if there are none."""
     if not (storages := RunningLaunch.current.storages):
@@ -58,6 +69,8 @@ def install(vendor: Vendor) -> None:
         element = ptrs.get_element_ty()
         dtype = interpreter._get_np_dtype(element)
         limits.check_tile(vendor, ptrs.data.size * dtype.itemsize, launch.warps)
+        if other is None and ptrs.data.size == 1:
+            other = _dropped_other()
         if other is None:
             poison.filled_a_masked_lane = poison.filled_a_masked_lane or not np.all(mask.data)
             other = TensorHandle(_filled(ptrs.data, poison.masked_byte, dtype), element)

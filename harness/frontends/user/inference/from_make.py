@@ -123,11 +123,12 @@ def _tensor(
         )
         for dim, size in enumerate(tensor.shape)
     )
-    domain, total = Domain.ANY if _is_standard_normal(tensor) else Domain.MADE, None
+    domain, total, low = Domain.ANY if _is_standard_normal(tensor) else Domain.MADE, None, 0
     for number, use in enumerate(uses):
         if use.lengths and tensor.dim() == 1 and tensor.tolist() == use.lengths[1]:
             totals = {n: (its[number].lengths or use.lengths)[2] for n, (_, its) in others.items()}
             domain, total = use.lengths[0], _fitted(use.lengths[2], totals, examples)
+            low = int("empty" not in use.edges)
     return TensorParameter(
         example.names[index],
         dims,
@@ -136,6 +137,7 @@ def _tensor(
         else str(tensor.dtype).removeprefix("torch."),
         domain if index in example.input_indices else Domain.STATE,
         total=total,
+        low=low,
         is_differentiable=index in differentiable_indices(example),
         layout=layout_of(tensor),
         stored_at=index,
