@@ -30,6 +30,9 @@ OPS = {
     "attention": "flash_attention.py",
     "cross_entropy": "cross_entropy.py",
     "quantise": "quantise.py",
+    "paged_attention": "paged_attention.py",
+    "packed_scan": "packed_scan.py",
+    "grouped_matmul": "grouped_matmul.py",
 }
 CAUGHT, MISSED, HARMLESS = "caught", "missed", "alters nothing"
 INVALID = "does not run"
@@ -71,7 +74,11 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
     plan = Plan(Settings(files, (op,), spec=spec, vendor=vendor, store=str(folder)))
     inputs = plan.specs[op].inputs
     # Mutants share the GPU, so its largest cases are left out.
-    cases = [c for c in plan.accuracy_cases("original", [op]) if inputs.elements(c) < HUGE // 16]
+    with Executor(plan) as executor:
+        cases = executor.checker("original", 1).inside_declarations(
+            plan.accuracy_cases("original", [op])
+        )
+    cases = [case for case in cases if inputs.elements(case) < HUGE // 16]
     cases.sort(key=inputs.work)
     longer = replace(plan.settings, profile="long", seed=1)
     drawn = selection.generated_cases(longer, plan.specs[op])

@@ -266,7 +266,7 @@ def test_an_audit_that_is_interrupted_keeps_its_findings_and_resumes_as_briefly(
         return explain(explainer, *args)
 
     monkeypatch.setattr(Explainer, "_findings", interrupted_once)
-    monkeypatch.setattr("harness.runs.explaining.explain.located", lambda *_: ((), ""))
+    monkeypatch.setattr("harness.runs.explaining.explain.locate", lambda *_: ((), ""))
     chosen = ("--op", ",".join(f"aten::{name}" for name in names.split()), "--dtype", "fp32")
     project.run(
         "check", "--impl", "mine.py", "--vendor=cpu", "--profile=quick", "--jobs=1", *chosen

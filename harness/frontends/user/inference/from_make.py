@@ -34,13 +34,20 @@ def signature_from_make(
     steps = {}
     for size in sizes:
         base = {other.name: other.example for other in sizes}
-        tried = [(1, n) for n in size.allowed if n != size.example] or [
-            (s, size.example + s) for s in _STEPS if not size.allowed
-        ]
+        tried = [(1, value) for value in size.allowed if value != size.example]
+        if not size.allowed:
+            nearby = ((s, size.example + sign * s) for s in _STEPS for sign in (1, -1))
+            tried = [(step, value) for step, value in nearby if value > 0]
         for step, value in tried:
             if built := _accepted(definition, {**base, size.name: value}, dtype):
                 steps[size.name], changed[size.name] = step, (value, built)
                 break
+    caveats = tuple(
+        f"`make=` or the reference of {definition.name} refuses each value of {size.name} near "
+        f"{size.example}, so no other is tried. List its values in `sizes=`."
+        for size in sizes
+        if not size.allowed and size.name not in steps
+    )
     sizes = tuple(
         size
         if size.allowed
@@ -62,7 +69,9 @@ def signature_from_make(
     edges = tuple(f"{use.name}:{edge}" for use in uses for edge in use.edges)
     tensors = [parameter for parameter in parameters if isinstance(parameter, TensorParameter)]
     dtypes = (tensors[0].dtype,) if all(tensor.dtype for tensor in tensors) else FLOATS
-    return Signature(definition.name, tuple(parameters), sizes, dtypes, extra_values=edges)
+    return Signature(
+        definition.name, tuple(parameters), sizes, dtypes, caveats=caveats, extra_values=edges
+    )
 
 
 def _first_call(

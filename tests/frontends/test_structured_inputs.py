@@ -1,0 +1,209 @@
+"""Offsets, lengths, tables and other structured inputs, from one example or from `make=`.
+
+Each wrong function here is right on its example, and wrong on one kind of edge case.
+"""
+
+import itertools
+
+import pytest
+import torch
+
+from harness import Op
+from harness import inputs as structures
+from harness.devices.vendors.adapters import adapter_for
+from harness.inputs.generator.fixed import fixed_cases
+from harness.inputs.structures import building
+from harness.judging.checks.calls import Subject
+from harness.judging.checks.judge import judge
+from harness.model.errors import HarnessError
+
+CPU = torch.device("cpu")
+
+
+def cases_of(op):
+    quick = (case for case, is_quick in fixed_cases(op.inputs).items() if is_quick)
+    return [case for case in quick if op.inputs.is_valid(case) and not case.scenario]
+
+
+def first_failure(op, function):
+    subject = Subject(op, function, adapter_for("cpu"))
+    cases = sorted(cases_of(op), key=op.inputs.work)
+    return next((case for case in cases if judge(subject, case).faults), None)
+
+
+def described(op):
+    return " ".join(op.inputs.describe()["signatures"])
+
+
+def segment_sums(x, offsets):
+    return torch.stack([x[a:b].sum(0) for a, b in itertools.pairwise(offsets.tolist())])
+
+
+def paged_sums(cache, table, lengths):
+    pairs = zip(table.long(), lengths.tolist(), strict=True)
+    return torch.stack([cache[pages].flatten(0, 1)[:length].sum(0) for pages, length in pairs])
+
+
+@pytest.fixture(scope="module")
+def segments():
+    example = (torch.randn(20, 6), torch.tensor([0, 3, 11, 20]))
+    return Op("segment_sums", segment_sums, example=example, dtypes=["float32"])
+
+
+def test_offsets_rise_from_zero_to_the_rows_in_every_case(segments):
+    for case in cases_of(segments):
+        x, offsets = segments.inputs.make_tensors(case, CPU)
+        assert offsets[0] == 0 and (offsets.diff() >= 0).all(), case.id
+        assert offsets[-1] == len(x) or case.values.endswith("ends_early"), case.id
+
+
+def test_a_long_and_an_empty_sequence_are_tried(segments):
+    def one_tile(x, offsets):
+        ends = itertools.pairwise(offsets.tolist())
+        return torch.stack([x[a : min(b, a + 64)].sum(0) for a, b in ends])
+
+    def at_least_one_row(x, offsets):
+        ends = itertools.pairwise(offsets.tolist())
+        return torch.stack([x[a : max(b, a + 1)].sum(0) for a, b in ends])
+
+    assert first_failure(segments, one_tile)
+    assert first_failure(segments, at_least_one_row)
+
+
+def test_unused_slots_of_a_cache_are_poisoned_and_lengths_are_not_indices():
+    def multiplies_by_a_mask(cache, table, lengths):
+        rows = cache[table.long()].flatten(1, 2)
+        return (rows * (torch.arange(rows.shape[1]) < lengths[:, None])[..., None]).sum(1)
+
+    table, lengths = torch.tensor([[5, 0, 3], [1, 6, 2]]), torch.tensor([9, 6])
+    example = (torch.randn(7, 4, 5), table, lengths)
+    op = Op("paged_sums", paged_sums, example=example, dtypes=["float32"])
+    assert "lengths from" in described(op)
+    assert first_failure(op, multiplies_by_a_mask).values == "unused_nan"
+
+
+def test_plain_integers_cover_their_dtype():
+    op = Op("halve", lambda x: x // 2, example=(torch.randint(1, 9, (4, 6), dtype=torch.int32),))
+    assert first_failure(op, lambda x: x.div(2, rounding_mode="trunc"))
+    assert first_failure(op, lambda x: (x.float() / 2).floor().int())
+    assert not first_failure(op, lambda x: x >> 1)
+
+
+def test_flags_and_defaults_are_varied_unless_the_function_lacks_them():
+    def reference(x, shift, negate=False):
+        return -(x + shift) if negate else x + shift
+
+    op = Op("shifted", reference, example=(torch.randn(4, 6), 3), dtypes=["float32"])
+    assert first_failure(op, lambda x, shift, negate=False: reference(x, 3, negate))
+    assert first_failure(op, lambda x, shift, negate=False: x + shift).arg("negate")
+    assert not first_failure(op, lambda x, shift: x + shift)
+
+
+def test_two_tensors_get_minus_infinity_at_the_same_places():
+    def merged(a, b, guarded):
+        top = a.maximum(b)
+        shift = top.nan_to_num(neginf=0.0) if guarded else top
+        return top + ((a - shift).exp() + (b - shift).exp()).log()
+
+    example = (torch.randn(4, 6), torch.randn(4, 6))
+    op = Op("merge", torch.logaddexp, example=example, dtypes=["float32"])
+    assert first_failure(op, lambda a, b: merged(a, b, False))
+    assert not first_failure(op, lambda a, b: merged(a, b, True))
+
+
+def test_the_last_element_decides_a_predicate():
+    op = Op("any_of", lambda x: x.any(-1), example=(torch.randn(4, 6),), dtypes=["float32"])
+    assert first_failure(op, lambda x: x[:, :256].any(-1)).values == "only_last_true"
+
+
+def test_a_structure_that_is_not_recognised_is_kept_and_reported():
+    def reference(x, squares):
+        assert (squares.sqrt() % 1 == 0).all()
+        return x * squares[:, None]
+
+    op = Op("scaled", reference, example=(torch.randn(3, 6), torch.tensor([49, 4, 25])))
+    assert "make=" in op.inputs.describe()["notes"][0]
+    assert {case.shape[0] for case in cases_of(op)} == {3}
+    assert max(case.shape[1] for case in cases_of(op)) > 4096
+
+
+def test_make_varies_sizes_that_limit_each_other_and_asks_for_edge_cases():
+    def make(sequences, rows, dtype):
+        return torch.randn(rows, 3, dtype=dtype), structures.offsets(sequences, rows, empty=False)
+
+    op = Op("segment_sums", segment_sums, make=make, dtypes=["float32"])
+    cases = cases_of(op)
+    assert len({case.sizes["sequences"] for case in cases}) > 2
+    assert "offsets:one_takes_all" in {case.values for case in cases}
+    for case in cases:
+        x, offsets = op.inputs.make_tensors(case, CPU)
+        assert (offsets.diff() > 0).all() and offsets[-1] == len(x), case.id
+
+
+def test_a_make_that_raises_is_refused_with_its_cause():
+    with pytest.raises(HarnessError, match="ZeroDivisionError"):
+        Op("broken", torch.neg, make=lambda n: (torch.randn(n // 0),)).inferred()
+
+
+def is_distinct(values):
+    return len(values.unique()) == values.numel()
+
+
+@pytest.mark.parametrize(
+    ("build", "is_valid"),
+    [
+        (
+            lambda: structures.offsets(5, 203),
+            lambda x: x[-1] == 203 and x.diff().min() >= x[0] == 0,
+        ),
+        (lambda: structures.counts(5, 203, empty=False), lambda x: x.sum() == 203 and x.min() > 0),
+        (lambda: structures.lengths(5, 130), lambda x: x.min() >= 1 and x.max() <= 130),
+        (lambda: structures.slots(9, 11, padding=True), lambda x: is_distinct(x[x != -1])),
+        (lambda: structures.permutation(7), lambda x: sorted(x.tolist()) == list(range(7))),
+        (lambda: structures.block_table(3, 4, 20), lambda x: is_distinct(x) and x.max() < 20),
+        (lambda: structures.routing(40, 8, 2)[1], lambda x: all(map(is_distinct, x))),
+        (lambda: structures.packed((9, 9)), lambda x: x.min() < -(2**24) and x.max() > 2**24),
+        (lambda: structures.quantised((8, 9), bits=4)[0], lambda x: x.min() >= -8 and x.max() < 8),
+        (lambda: structures.gates(50), lambda x: x.min() > 0 and x.max() <= 1),
+        (lambda: structures.log_decays(50), lambda x: x.max() <= 0),
+    ],
+)
+def test_each_structure_is_valid_in_each_of_its_edge_cases(build, is_valid):
+    torch.manual_seed(0)
+    with building("") as calls:
+        assert is_valid(build())
+    assert calls[0].edges
+    for edge in calls[0].edges:
+        with building(f"{calls[0].name}:{edge}"):
+            assert is_valid(build()), edge
+
+
+def test_a_reference_with_a_loop_gets_sizes_that_it_can_bear_and_equal_lengths():
+    def scan(x, gates):
+        states = [torch.zeros_like(x[0])]
+        for t in range(len(x)):
+            states.append(gates[t].sigmoid() * states[-1] + x[t])
+        return torch.stack(states[1:])
+
+    op = Op("scan", scan, example=(torch.randn(16, 8), torch.randn(16, 8)), dtypes=["float32"])
+    shapes = [[t.shape for t in op.inputs.call(case).tensors] for case in fixed_cases(op.inputs)]
+    assert all(x[0] == gates[0] for x, gates in shapes)
+    assert 256 < max(x[0] for x, _ in shapes) < 2000
+
+
+@pytest.mark.parametrize("changes_saved", [False, True])
+def test_a_second_backward_pass_must_be_right_too(changes_saved):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.doubled = 2 * x
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.doubled.mul_(grad).clone() if changes_saved else ctx.doubled * grad
+
+    op = Op("square", torch.square, {"x": "M N"}, dtypes=["float32"])
+    case = op.inputs.signatures[0].case().replace(scenario="gradient")
+    faults = judge(Subject(op, Square.apply, adapter_for("cpu")), case).faults
+    assert ["second backward" in fault.hint for fault in faults] == [True] * changes_saved
