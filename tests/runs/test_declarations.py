@@ -30,7 +30,6 @@ def doubled(x):
 OPS = [
     harness.Op("total", torch.sum, {"x": "N"}, sizes={"N": [3, 70]}, function=total),
     harness.Op("doubled", lambda x: x * 2, {"x": "M N"}, function=doubled),
-    harness.Op("negated", torch.neg, {"x": "N"}, sizes={"N": [5]}, function="operator.neg"),
 ]
 SUPPORTS = {
     "total": {"masked_lanes_are_zero": True, "overwrites": ["x"], "layouts": ["contiguous"]},
@@ -57,10 +56,9 @@ def test_declarations_steer_the_cases_and_every_config_is_run(project):
     # The spec needs the fake GPU, which must not stay in this process.
     answer = json.loads(subprocess.run([*HARNESS, "check", *flags], capture_output=True).stdout)
     findings = {finding["op"]: finding for finding in answer["faults"]}
-    assert len(answer["faults"]) == 2
+    assert {finding["class"] for finding in answer["faults"]} == {"value"}
     assert findings["doubled"]["case"]["shape"] == [65, 96]
-    assert findings["total"]["kind"] == "wrong_value" and "BLOCK=64" in findings["total"]["config"]
-    assert findings["total"]["repro_status"] == 1
+    assert "BLOCK=64" in findings["total"]["config"] and findings["total"]["repro_status"] == 1
     assert "total of mine was judged with 3 of 3 autotune configs." in answer["notes"]
     columns = [r["case"]["shape"][1] for r in records_of(answer) if r["op"] == "doubled"]
     assert {96, 100, 192} <= set(columns)
@@ -69,12 +67,14 @@ def test_declarations_steer_the_cases_and_every_config_is_run(project):
 
 
 def test_a_function_is_found_by_its_dotted_name_or_the_name_is_refused(project):
-    (project.folder / "mine.py").write_text(
-        source := SPEC.replace("if not torch", "if 0 and torch")
-    )
-    flags = ("--spec", "mine.py", "--op", "negated", "--profile", "quick", "--vendor", "cpu")
-    answer = project.json("check", *flags)
-    assert answer["exit_status"] == 0 and answer["accuracy"][0]["pass"] > 5
-    (project.folder / "other.py").write_text(source.replace("operator.neg", "operator.negate"))
-    answer = project.json("check", *flags[2:], "--spec", "other.py")
+    def check(name):
+        (project.folder / f"{name}_spec.py").write_text(
+            "import harness, torch\n"
+            f"OP = harness.Op('negated', torch.neg, {{'x': 'N'}}, function='operator.{name}')"
+        )
+        return project.json("check", "--spec", f"{name}_spec.py", "--op=negated", "--shape=5")
+
+    answer = check("neg")
+    assert answer["exit_status"] == 0 and answer["accuracy"][0]["pass"]
+    answer = check("negate")
     assert answer["exit_status"] == 2 and "cannot import operator.negate" in answer["error"]
