@@ -86,7 +86,11 @@ class Project:
     def check(self, impl, *args, vendor="cpu"):
         return self.json("check", "--impl", impl, "--vendor", vendor, "--jobs", 1, *args)
 
-    def script(self, path):
+    def script(self, path, tries=None):
+        """Run a repro script. With `tries`, it says "fixed" after so many calls, and not 100."""
+        if tries:
+            text = Path(path).read_text().replace("tries=100", f"tries={tries}")
+            Path(path).write_text(text.replace("in range(99)", f"in range({tries - 1})"))
         return subprocess.run([sys.executable, path], capture_output=True, text=True)
 
 

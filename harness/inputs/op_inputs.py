@@ -51,6 +51,7 @@ class OpInputs:
         lists_every_dtype: Whether its table has cases in each dtype, so `--dtype` need move none.
         takes_several_dims: Whether the dim of `--dim` may be a list.
         may_broadcast: Whether to try tensors that broadcast or have other dtypes.
+        can_be_huge: Whether tensors of over 2^31 elements can be made in a few seconds.
         share_drawn: The op's share of the profile's number of randomly drawn cases.
     """
 
@@ -59,6 +60,7 @@ class OpInputs:
     lists_every_dtype = False
     takes_several_dims = False
     may_broadcast = False
+    can_be_huge = True
     share_drawn = 1.0
 
     def __init__(self, name: str, signatures: Sequence[Signature]) -> None:

@@ -49,11 +49,12 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
     case: dict[str, Any] = {}  # as `Case.to_json`
     actual: str = ""
     expected: str = ""
-    exception: str = ""  # this and the next four are as in `Fault`
+    exception: str = ""  # this and the next five are as in `Fault`
     pattern: str = ""
     launch: str = ""
     may_race: bool = False
     config: str = ""
+    precision: str = ""
     suggests: str = ""  # what the failures have in common
     dtypes: tuple[str, ...] = ()  # of the failing cases
     cases: int = 1  # how many fail for this cause

@@ -44,8 +44,9 @@ def test_an_example_is_generalised(op, words):
 
 def test_the_command_prints_what_was_inferred(project):
     done = project.run("ops", "--spec", KERNELS / "any_op_specs.py", "--op", "gather")
-    assert "int64[K, P] indices in [0, N)" in done.stdout
-    assert "M: at least K" in done.stdout
+    # `gather` would take fewer rows of indices too, but only by ignoring the other rows.
+    assert "(a: T[M, N], 1, c: int64[M, K] indices in [0, N))" in done.stdout
+    assert "N: not 0" in done.stdout
 
 
 def test_each_size_and_each_layout_is_among_the_fixed_cases():

@@ -82,6 +82,18 @@ def test_unused_slots_of_a_cache_are_poisoned_and_lengths_are_not_indices():
     assert first_failure(op, multiplies_by_a_mask).values == "unused_nan"
 
 
+def test_a_length_stays_inside_its_tensor_although_a_window_could_hang_over_the_end():
+    def window_sums(x, lengths, window):
+        pairs = zip(x, lengths.tolist(), strict=True)
+        return torch.stack([row[max(0, n - window) : n].sum(0) for row, n in pairs])
+
+    example = (torch.randn(3, 32, 4), torch.tensor([9, 32, 20]), 15)
+    op = Op("window_sums", window_sums, example=example, dtypes=["float32"])
+    for case in cases_of(op):
+        x, lengths = op.inputs.make_tensors(case, CPU)
+        assert (lengths <= x.shape[1]).all(), case.id
+
+
 def test_plain_integers_cover_their_dtype():
     op = Op("halve", lambda x: x // 2, example=(torch.randint(1, 9, (4, 6), dtype=torch.int32),))
     assert first_failure(op, lambda x: x.div(2, rounding_mode="trunc"))

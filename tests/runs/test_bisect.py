@@ -55,8 +55,8 @@ def test_a_fault_and_a_slowdown_have_a_commit_each(project, commit, as_if_on_a_g
     commit("does not import", wrong="(")
     commit("imports again")
     fault = commit("<b>wrong</b>", wrong=1)
-    slow = commit("slow", 0.3, 1)
-    commit("unrelated", 0.3, 1)
+    slow = commit("slow", 0.1, 1)
+    commit("unrelated", 0.1, 1)
     (project.folder / "repo" / "notes.txt").write_text("not committed")
     before = (git("status", "--porcelain"), git("reflog"), git("worktree", "list"))
     answer = project.json(*NIGHT, "--bisect")
@@ -77,8 +77,8 @@ def test_a_time_that_is_unsure_clears_no_commit(
 ):
     commit("first")
     project.json(*NIGHT)
-    slow = commit("slow", 0.2)
-    commit("unrelated", 0.2)
+    slow = commit("slow", 0.1)
+    commit("unrelated", 0.1)
     assert project.json(*NIGHT)["exit_status"] == 1
     judge, tries = Bisection._judge, itertools.count()
 

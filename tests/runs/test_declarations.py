@@ -40,21 +40,11 @@ SUPPORTS = {
 
 def test_declarations_steer_the_cases_and_every_config_is_run(project):
     (project.folder / "mine.py").write_text(SPEC)
-    flags = [
-        "--spec",
-        "mine.py",
-        "--op",
-        "[td]*",
-        "--profile",
-        "quick",
-        "--dtype",
-        "fp32",
-        "--vendor",
-        "cpu",
-        "--json",
-    ]
+    flags = ("--spec=mine.py", "--op=total,doubled", "--profile=quick", "--dtype=fp32", "--json")
     # The spec needs the fake GPU, which must not stay in this process.
-    answer = json.loads(subprocess.run([*HARNESS, "check", *flags], capture_output=True).stdout)
+    answer = json.loads(
+        subprocess.run([*HARNESS, "check", "--vendor=cpu", *flags], capture_output=True).stdout
+    )
     findings = {finding["op"]: finding for finding in answer["faults"]}
     assert {finding["class"] for finding in answer["faults"]} == {"value"}
     assert findings["doubled"]["case"]["shape"] == [65, 96]

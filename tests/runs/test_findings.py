@@ -56,7 +56,7 @@ def test_repro_fails_until_the_fault_is_fixed(project, module, function, op, nee
     assert unfixed.returncode == 1
     assert "Traceback" not in unfixed.stderr or function == "asserts_on_dim"
     (project.folder / "mine.py").write_text(f"from plain_torch import {op}  # fixed\n")
-    assert project.script(script).returncode == 0
+    assert project.script(script, tries=3).returncode == 0
 
 
 def test_a_repro_shows_a_small_error_in_all_its_digits(project):

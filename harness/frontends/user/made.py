@@ -64,6 +64,8 @@ class MadeInputs(UserInputs):
     that `make=` really returned, which may depend on its random values.
     """
 
+    can_be_huge = False  # `make=` runs on the CPU, where that takes minutes
+
     def __init__(self, definition: Definition, signatures: Sequence[Signature]) -> None:
         super().__init__(definition, signatures)
         self._example = functools.lru_cache(maxsize=4)(self._build)

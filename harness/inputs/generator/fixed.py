@@ -323,7 +323,7 @@ def _on_a_gpu(bases: Bases) -> Tagged:
     for size in signature.batch_sizes:
         if not size.allowed:
             yield bases.varied(size, VERY_LONG), False
-    if first.dims and first.dims[0].names:
+    if first.dims and first.dims[0].names and bases.inputs.can_be_huge:
         outer = signature.size_named[first.dims[0].names[0]]
         row = dict.fromkeys(first.dims[-1].names, 4096) if len(first.dims) == 2 else {}
         one_slice = signature.with_sizes(bases.aligned, {**row, outer.name: 1})

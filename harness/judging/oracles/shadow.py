@@ -28,6 +28,10 @@ _INITIAL_SHADOWS = 4
 _SHADOWS_BEFORE_FAULT = 32
 _SHADOWS_IF_MARGINAL = 128
 _MARGINAL_RATIO = 1.5  # an error ratio under this may still be cleared by more shadows
+# More shadows of a reference with no branches do not move a bound this far, and those of a long
+# Python loop take seconds each.
+_HOPELESS_RATIO = 100
+_LONG_TRACE = 500
 _TYPICAL_RANGE = 16  # elements up to this many times the median count as typical
 _MIN_BIAS_LIMIT = 0.25  # in ulps
 _PRECISION_DESCRIPTIONS = {
@@ -125,11 +129,17 @@ class ShadowPiece(Piece):
             step: _ErrorStatistics(values.double(), torch.float64)
             for step, values in exact.candidates.items()
         }
+        self._is_long_and_smooth = len(trace.steps) > _LONG_TRACE and not any(
+            kind in (steps.StepKind.DISCRETE, steps.StepKind.JUMP) or step.name in steps.CLIPS
+            for step, kind in self.analysis.kinds.items()
+        )
         self._count = 0
         self._add_shadows(_INITIAL_SHADOWS)
 
     def refine(self, worst: float) -> bool:
         enough = _SHADOWS_IF_MARGINAL if worst < _MARGINAL_RATIO else _SHADOWS_BEFORE_FAULT
+        if self._is_long_and_smooth and _HOPELESS_RATIO < worst < math.inf:
+            enough = 2 * _INITIAL_SHADOWS
         if worst <= 1 or self._count >= enough:
             return False
         self._add_shadows(self._count)

@@ -63,6 +63,7 @@ class Cause:
             launch=fault.launch or "",
             may_race=bool(fault.may_race),
             config=fault.config or "",
+            precision=fault.precision or "",
             suggests="; ".join(filter(None, [fault.hint, self._conditions()])),
             dtypes=tuple(sorted({failing.dtype for failing in self.cases})),
             cases=len(self.cases),

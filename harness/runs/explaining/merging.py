@@ -33,6 +33,8 @@ def _rank(finding: Finding) -> int:
 def _have_one_cause(inputs: OpInputs, one: Finding, other: Finding) -> bool:
     if not (one.where and other.where and one.kind in _MERGEABLE and other.kind in _MERGEABLE):
         return False
+    if one.precision != other.precision:  # a loss of precision must not hide a wrong result
+        return False
     here, there = one.where[0], other.where[0]
     if (here.file, here.line) != (there.file, there.line) or not (here.certain and there.certain):
         return False

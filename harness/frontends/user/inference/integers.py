@@ -1,6 +1,5 @@
 """Finding what an integer tensor holds: indices, lengths, parts of a total, or plain numbers."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -64,7 +63,9 @@ class IntegerProbe:
         if matters(start) and not matters(far // 2):
             end = self._end_of_range(matters, start, far)
             if end.names and self._use & (Use.HOST | Use.ORDER) and Use.EQUALS not in self._use:
-                return self._set_lengths(end)
+                # A window that has partly left its tensor still changes the result, but a call
+                # with such a length is only tolerated.
+                return self._set_lengths(replace(end, offset=min(end.offset, 0)))
             if end.names or Use.EQUALS in self._use:
                 return self._set_indices(end, 0)
         if self._use & (Use.HOST | Use.ORDER) and (capacity := self._size_that_is_masked(tensor)):
@@ -174,6 +175,7 @@ class IntegerProbe:
 
         probe = self._probe
         end, sizes, names = end_at({}), probe.case().sizes, []
+        moves = []
         for size in probe.signature.sizes:
             others = [value for value in size.allowed if value != sizes[size.name]]
             if size.broadcasts_to or (size.allowed and not others):
@@ -185,16 +187,15 @@ class IntegerProbe:
             changes_alone = {**before, **change} == after != before
             if changes_alone and is_inside(first, after) and end_at(after) != end_at(before):
                 names.append(size.name)
+                moves.append((before, after))
         fixed = [s.name for s in probe.signature.sizes if len(s.allowed) == 1 and s.allowed[0] > 1]
         if not names:  # the end is a size that has only one value, or a constant
             equal = [name for name in fixed if sizes[name] == end]
             return Dim((equal[0],)) if equal else Dim((), end)
-        product = math.prod(sizes[name] for name in names)
-        return (
-            Dim(tuple(names), *divmod(end, product))
-            if end >= product
-            else Dim(tuple(names), 1, end - product)
-        )
+        product, (before, after) = Dim(tuple(names)), moves[0]
+        growth = product.evaluate(after) - product.evaluate(before)
+        factor = max((end_at(after) - end_at(before)) // growth, 1) if growth else 1
+        return Dim(product.names, factor, end - factor * product.evaluate(sizes))
 
     def _in_the_example(self, dim: Dim) -> int:
         return dim.evaluate(self._probe.example_sizes)
