@@ -1,6 +1,6 @@
 """How many planted faults the default check finds in the example kernels.
 
-    python benchmarks/mutants.py [--vendor cpu]
+    python benchmarks/mutants.py [--vendor cpu] [--profile quick] [--op NAME]
 
 A mutant that passes is then run beside its original, on the quick cases and 60 others. It counts
 as missed if any bit of a result or a gradient differs. One that only raises is not counted.
@@ -63,7 +63,7 @@ def first_fault(plan: Plan, name: str, cases: Sequence[Case]) -> Fault | None:
         return next((o.faults[0] for o in outcomes if o.status == "fault"), None)
 
 
-def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> list[str]:
+def verdicts(op: str, mutants: Sequence[Mutant], settings: Settings, folder: Path) -> list[str]:
     """Return for each mutant whether it is caught, missed, harmless or invalid."""
     (folder / "original.py").write_text((EXAMPLES / OPS[op]).read_text())
     for number, mutant in enumerate(mutants):
@@ -71,7 +71,7 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
         twin = _BESIDE_THE_ORIGINAL.format(op=op, mutant=f"mutant_{number}")
         (folder / f"twin_{number}.py").write_text(twin)
     files, spec = tuple(map(str, folder.glob("*.py"))), (str(EXAMPLES / OPS[op]),)
-    plan = Plan(Settings(files, (op,), spec=spec, vendor=vendor, store=str(folder)))
+    plan = Plan(replace(settings, impl=files, op=(op,), spec=spec, store=str(folder)))
     inputs = plan.specs[op].inputs
     # Mutants share the GPU, so its largest cases are left out.
     with Executor(plan) as executor:
@@ -99,13 +99,15 @@ def verdicts(op: str, mutants: Sequence[Mutant], vendor: str, folder: Path) -> l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vendor", default="")
+    parser.add_argument("--profile", default="default")
     parser.add_argument("--op", choices=list(OPS), action="append")
     given = parser.parse_args()
+    settings = Settings(vendor=given.vendor, profile=given.profile)
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for op in given.op or OPS:
         mutants = list(mutants_of((EXAMPLES / OPS[op]).read_text()))
         with tempfile.TemporaryDirectory() as folder:
-            found = verdicts(op, mutants, given.vendor, Path(folder))
+            found = verdicts(op, mutants, settings, Path(folder))
         for mutant, verdict in zip(mutants, found, strict=True):
             for row in (mutant.kind, "all"):
                 counts[row][verdict] += 1

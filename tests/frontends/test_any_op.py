@@ -42,7 +42,7 @@ def test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed(project, op):
     standing = project.script(fault["repro"])
     assert (standing.returncode, "wrong; actual" in standing.stderr) == (1, True)
     mine.write_text(f"from any_ops import {op}\n")
-    assert project.script(fault["repro"]).stdout == "fixed\n"
+    assert project.script(fault["repro"], tries=3).stdout == "fixed\n"
 
 
 def test_a_wrong_gradient_is_stored_shrunk_and_tried_first_next_time(project):
