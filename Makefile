@@ -8,7 +8,8 @@ report: .venv/installed
 
 test:
 	$(MAKE) --jobs 4 lint ascend-compiler browser catalogue
-	$(BIN)/pytest -n 2 --maxschedchunk 1
+	@# Many tests wait for a timeout or a sleeping kernel, so a third process fills two cores.
+	$(BIN)/pytest -n 3 --maxschedchunk 1
 
 lint: .venv/installed
 	$(BIN)/ruff check .

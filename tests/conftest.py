@@ -59,7 +59,7 @@ _LONGEST = (
 
 
 def pytest_collection_modifyitems(items):
-    """Run the longest tests first, so that two processes end together."""
+    """Run the longest tests first, so that the processes end together."""
     items.sort(key=lambda item: not any(word in item.name for word in _LONGEST))
 
 

@@ -11,7 +11,7 @@ CHOSEN = ("--spec", KERNELS / "any_op_specs.py", "--profile", "quick")
 # The sizes of the shrunk call, and what its finding says.
 FINDINGS = {
     "matmul": ({"M": 1, "K": 33, "N": 1}, "needs K of at least 33"),
-    "gather": ({"M": 2, "N": 2, "K": 2, "P": 2}, "needs a strided c"),
+    "gather": ({"M": 2, "N": 2, "K": 2}, "needs a strided c"),
     "top_k": ({"M": 1, "N": 3}, "in result[1]"),
     "add_": ({"M": 1, "N": 2}, "needs a strided x"),
     "attention": ({"B": 1, "L": 1, "D": 16, "S": 2}, "needs `causal=True`"),

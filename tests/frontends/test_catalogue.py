@@ -109,6 +109,21 @@ def test_a_library_is_judged_on_what_it_registers_and_can_adopt_the_gate(project
     assert project.check(LIBRARY, *gated, *ops("add.Tensor"))["exit_status"] == 1
 
 
+def test_a_predicate_that_reads_one_tile_and_a_wrong_comparison_are_found(project):
+    (project.folder / "mine.py").write_text(
+        "import torch\n"
+        "ATEN = {\n"
+        "    'any': lambda x: x.flatten()[:256].any(),\n"
+        "    'equal': lambda a, b: a.shape == b.shape\n"
+        "    and torch.equal(a.flatten()[:16], b.flatten()[:16]),\n"
+        "    'threshold': lambda x, limit, value: x.masked_fill(x < limit, value),\n"
+        "}"
+    )
+    answer = project.check("mine.py", *ops("any", "equal", "threshold"), "--dtype", "fp32")
+    wrong = {fault["op"] for fault in answer["faults"] if fault["kind"] == "wrong_value"}
+    assert wrong == {"aten::any", "aten::equal", "aten::threshold"}
+
+
 def test_biased_samplers_are_found(project):
     path = KERNELS / "aten_samplers.py"
     names = ("native_dropout", "randperm", "normal_", "multinomial", "uniform_", "bernoulli_.float")

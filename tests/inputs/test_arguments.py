@@ -45,7 +45,7 @@ def test_tensors_in_dataclasses_and_named_tuples_are_varied(nested):
     described = nested.inputs.describe()
     assert described["signatures"] == [
         "affine(batch.x: T[M, N], batch.affine.weight: T[N], batch.affine.bias: T[N], "
-        "batch.scale=2.0)"
+        "batch.scale=2.0 or 1.5)"
     ]
     assert "N: a multiple of 2" in described["sizes"][0]
     cases = fixed_cases(nested.inputs)

@@ -17,9 +17,11 @@ def test_fail_on_chooses_what_gates(project):
     assert project.check(FAULTY, *QUICK, "--fail-on", "contract")["exit_status"] == 1
 
 
-def test_a_silent_wrong_answer_is_a_fault_even_where_unsupported(project):
+def test_a_silent_wrong_answer_outside_the_declarations_is_reported_and_does_not_gate(project):
     project.configure("names.log_softmax = 'dim_ignored'\nsupports.log_softmax.dims = [-1]")
-    assert "wrong_value" in kinds_of(project.check(FAULTY, *QUICK))
+    answer = project.check(FAULTY, "--op=log_softmax", "--dtype=fp32", "--shape=3x4", "--dim=0")
+    assert answer["faults"] == []
+    assert "wrong with no exception, outside the declared dims" in answer["unsupported"]
 
 
 def test_known_failures_do_not_gate_and_fixed_ones_are_reported(project):
