@@ -207,7 +207,7 @@ class OpInputs:
         return (PLAIN,)
 
     def special_distributions(self, case: Case) -> Sequence[str]:
-        """Return the other values of `case.values` that are worth trying with this case."""
+        """Return the other input distributions to try with this case, such as `nan` or `x:nan`."""
         tensors, names = self.signature(case).tensors_of(case), []
         for tensor in tensors:
             for distribution in self.distributions_for(case, tensor):

@@ -50,7 +50,7 @@ def _is_in_a_compiler(frame: FrameType | None) -> bool:
         is_script = not frame.f_globals.get("__package__") and not modules
         if is_script and package not in sys.stdlib_module_names:
             return False  # the compiler has called a user's file, or code that it has generated
-        # Triton reports its compiles itself, and launches kernels from modules with these names.
+        # Triton is skipped: a hook reports its compiles, and it launches from such modules too.
         if package != "triton" and any(name.lstrip("_") in _MODULE_NAMES for name in modules):
             return True
         frame = frame.f_back

@@ -145,11 +145,12 @@ def _permutation(result: torch.Tensor) -> _CdfSteps:
 
 
 def _multinomial(weights: torch.Tensor, replacement: bool, result: torch.Tensor) -> _CdfSteps:
-    """Judge each pick by the weights that the earlier picks have left.
+    """Return the CDF's step at each pick. Without replacement, earlier picks have a weight of 0.
 
-    For every other pick the CDF runs over the categories in order of weight, where a bias towards
-    the light ones shows.
+    Alternate picks order the categories by weight and not by index, which reveals a bias towards
+    unlikely categories.
     """
+    # This is how far rounding in a correct sampler may move a probability.
     slack = max(RESOLUTION, 4 * torch.finfo(weights.dtype).eps)
     result, weights = torch.atleast_2d(result, weights.double().clone())
     picks = result.clamp(0, weights.shape[1] - 1)

@@ -38,18 +38,20 @@ def make(
     name: str, operand: Operand, distribution: str, dtype: torch.dtype, seed: int, position: int
 ) -> torch.Tensor:
     """Return the values of the tensor at this position in a call, on the CPU."""
-    if operand.listed is not None:
+    if operand.listed is not None:  # the case gives its exact values
         return torch.tensor(operand.listed, dtype=dtype).view(operand.shape)
-    if operand.below is not None:
+    if operand.below is not None:  # it holds indices, each of which is less than `below`
         is_suited = distribution == "repeated"
     elif dtype.is_floating_point:
         distribution = _DISTRIBUTION_BY_NAME.get(name, distribution)
         only_for_first = ("nan", "inf", "masked") if position else ()
+        # "repeated" (duplicate indices) and "ends" (a dtype's extreme values) are for integers.
         is_suited = distribution not in ("repeated", "ends", *only_for_first)
     else:
         is_suited = True
     row_dims, seed = range(len(operand.shape))[-1:], seed + SEED_STEP * position
     parameter = parameter_of(name, operand, {})
+    # This is its place in a list of index tensors, so that two of them get different values.
     earlier_indices = int(name[-2]) if re.fullmatch(r"indices\[\d\]", name) else 0
     request = TensorRequest(parameter, {}, dtype, row_dims, seed, position, _CPU, earlier_indices)
     return domains.generate(request, distribution if is_suited else domains.PLAIN)

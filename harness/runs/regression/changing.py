@@ -17,9 +17,9 @@ def has_figures(record: Record) -> bool:
 
 
 def describe_slowdown(before: Record, now: Record) -> str:
-    """Describe how `now` is worse than `before`, or return "" if it is not. Both have figures."""
+    """Describe how `now` is worse than `before`, or return "". Both were timed on new shapes."""
     if (now.builds or 0) > (before.builds or 0):
-        return f"changing shapes take {now.builds} builds, and took {before.builds}"
+        return f"new shapes compile or load {now.builds} kernels, up from {before.builds}"
     assert now.aten_changing_host_us and before.aten_changing_host_us
     host_slowdown = max(1.0, now.aten_changing_host_us / before.aten_changing_host_us)
     for field, what, factor, margin_us in (

@@ -89,7 +89,7 @@ def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) ->
     sources = tuple(_source(by_run[key]) for key in sorted(by_run))
     vendors = (VENDORS.get(part.newest.vendor) for part in parts)
     missing_dtypes = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
-    subjects = tuple(map(_subject, parts))
+    subjects = tuple(map(_side_implementation, parts))
     return Side(label, pd.DataFrame(columns), sources, subjects, tuple(sorted(missing_dtypes)))
 
 
@@ -102,14 +102,16 @@ def title_for(impl: str, runs: Sequence[Run]) -> str:
     return title_of(impl, device, evidence, profiles, newest.began)
 
 
-def _subject(current: CurrentResults) -> SideImplementation:
+def _side_implementation(current: CurrentResults) -> SideImplementation:
+    """Describe one implementation for the reports, with any reasons why it is inconclusive."""
     older_runs = {
         result.run.id: result.run
         for result in current.results
         if not result.earlier_version and result.run is not current.newest
     }
     title = title_for(current.impl, [*older_runs.values(), current.newest])
-    is_base = current.impl.endswith(BASE)  # a run stores only the name
+    # In a run with `--against`, only the end of its name marks the older version.
+    is_base = current.impl.endswith(BASE)
     return SideImplementation(
         current.impl, title, current.newest.id, tuple(current.doubts), is_base
     )
