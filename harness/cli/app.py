@@ -200,7 +200,9 @@ def report(
 @app.command()
 @_with_flags("op", "dtype", "store", "profile", "spec", "jobs")
 def compare(
-    baseline: Annotated[str, Option(help="A vendor such as cuda, a GPU's name, a run id or a run folder.")],
+    baseline: Annotated[
+        str, Option(help="A vendor (cuda), a GPU's name, a run id or a run folder.")
+    ],
     target: Annotated[str, Option(help="What to compare with the baseline, named the same way.")],
     impl: Annotated[
         str | None, Option(help=f"The implementation on both sides.  [default: {DEFAULT_IMPL}]")

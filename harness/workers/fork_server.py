@@ -85,6 +85,7 @@ def main() -> None:
     gc.disable()  # imports make no garbage
     importlib.import_module(sys.argv[3]).preload()
     gc.freeze()  # or each worker's collector would walk, and so copy, all that is loaded
+    gc.set_threshold(20_000)  # the interpreter makes many short-lived objects, but few cycles
     gc.enable()
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no supervisor stays a zombie

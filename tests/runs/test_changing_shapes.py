@@ -44,7 +44,7 @@ USUAL = {"changing_host_us": 15.0, "aten_changing_host_us": 8.0, "first_call_us"
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"builds": 25}, "take 25 builds, and took 4"),
+        ({"builds": 25}, "load 25 kernels, up from 4"),
         ({"changing_host_us": 200.0}, "a new shape takes the host 200 us, and took 15"),
         ({"first_call_us": 2e6}, "the first call takes"),
         ({"changing_host_us": 20.0, "first_call_us": 4e5}, ""),

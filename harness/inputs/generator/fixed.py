@@ -66,8 +66,10 @@ def generate(inputs: OpInputs) -> Tagged:
     yield from ((main.odd, True), (main.tiled, True))
     yield from _layouts(main)
     yield from _other_signatures(main, others)
-    for group in (_dtypes, _values, _predicates, _mixed_tensors, _arguments, _pairs, _sizes):
+    for group in (_dtypes, _values, _predicates, _mixed_tensors, _arguments):
         yield from group(main)
+    if not inputs.lists_every_size:
+        yield from (*_pairs(main), *_sizes(main))
 
 
 def _other_signatures(main: Bases, others: list[Bases]) -> Tagged:
