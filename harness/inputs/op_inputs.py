@@ -49,7 +49,7 @@ class OpInputs:
             catalogue, and needless for an op with a table of extra cases.
         is_generated_in_advance: Whether `listed_cases` already holds the generator's fixed cases.
         lists_every_dtype: Whether its table has cases in each dtype, so `--dtype` need move none.
-        lists_every_size: Whether its table has the edges of tiles, with each layout and argument.
+        lists_pairs: Whether its table already crosses large sizes with layouts and arguments.
         takes_several_dims: Whether the dim of `--dim` may be a list.
         may_broadcast: Whether to try tensors that broadcast or have other dtypes.
         can_be_huge: Whether tensors of over 2^31 elements can be made in a few seconds.
@@ -59,7 +59,7 @@ class OpInputs:
     is_thorough = True
     is_generated_in_advance = False
     lists_every_dtype = False
-    lists_every_size = False
+    lists_pairs = False
     takes_several_dims = False
     may_broadcast = False
     can_be_huge = True

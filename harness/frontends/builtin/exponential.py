@@ -56,6 +56,7 @@ class Exponential(BuiltInOp):
         for size in (1, 2, 3, 5, 64, 255, 1024, 1025, 4097, 32768):
             yield self.case((size,))
         yield self.case((32768,)).replace(generator=True)
+        yield self.case((70001, 2))  # more rows than a grid may have
         for lambd in (0.01, 0.5, 2, 100.0):
             yield self.case((16384,)).replace(lambd=lambd)
         for lambd in (1e-8, 1e8):  # a floor or a ceiling that ignores the rate; an end that does

@@ -32,7 +32,7 @@ class RowInputs(OpInputs):
 
     is_thorough = False
     lists_every_dtype = True
-    lists_every_size = True
+    lists_pairs = True
     tensors: Mapping[str, str] = {"x": "full"}
     distributions: tuple[str, ...] = ("normal",)
     along_last_dim = False

@@ -66,10 +66,10 @@ def generate(inputs: OpInputs) -> Tagged:
     yield from ((main.odd, True), (main.tiled, True))
     yield from _layouts(main)
     yield from _other_signatures(main, others)
-    for group in (_dtypes, _values, _predicates, _mixed_tensors, _arguments):
+    for group in (_dtypes, _values, _predicates, _mixed_tensors, _arguments, _sizes):
         yield from group(main)
-    if not inputs.lists_every_size:
-        yield from (*_pairs(main), *_sizes(main))
+    if not inputs.lists_pairs:
+        yield from _pairs(main)
 
 
 def _other_signatures(main: Bases, others: list[Bases]) -> Tagged:
@@ -283,10 +283,20 @@ def _predicates(bases: Bases) -> Tagged:
     if not bases.signature.is_predicate:
         return
     has_pair = len(bases.signature.tensors) > 1
+    long_cases = [bases.varied(size, _BRIEF_LONG) for size in bases.signature.tiled_sizes[:2]]
     for values in (name for name in FOR_PREDICATES if has_pair or "equal" not in name):
-        yield bases.odd.replace(values=values), False
-        for size in bases.signature.tiled_sizes[:2] if values in DECIDED_BY_LAST else ():
-            yield bases.varied(size, _BRIEF_LONG).replace(values=values), True
+        for case in (bases.odd, *(long_cases if values in DECIDED_BY_LAST else ())):
+            shaped = _with_one_shape(bases, case) if "equal" in values else case
+            yield shaped.replace(values=values), case != bases.odd
+
+
+def _with_one_shape(bases: Bases, case: Case) -> Case:
+    """Return the case with its second tensor shaped like the first, if the op takes that."""
+    signature = bases.inputs.signature(case)
+    first, second = signature.tensors[:2]
+    shape = first.shape(signature.sizes_of(case))
+    alike = signature.with_other_tensor(case, second.name, shape=shape)
+    return alike if alike and bases.inputs.is_valid(alike) else case
 
 
 def _mixed_tensors(bases: Bases) -> Tagged:
