@@ -1,15 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: report test lint ascend-compiler browser catalogue reference-runs stacks
+.PHONY: report test test-slow lint ascend-compiler browser catalogue reference-runs stacks
 
 report: .venv/installed
 	$(BIN)/harness run
 
 test:
 	$(MAKE) --jobs 4 lint ascend-compiler browser catalogue
-	@# Many tests wait for a timeout or a sleeping kernel, so a third process fills two cores.
-	$(BIN)/pytest -n 3 --maxschedchunk 1
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m "not slow"
+
+# These would take CI past its time limit. Run them before a release.
+test-slow: ascend-compiler catalogue
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

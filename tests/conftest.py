@@ -58,8 +58,34 @@ _LONGEST = (
 )
 
 
+# The ids of the tests that only `make test-slow` runs begin with one of these.
+_SLOW = (
+    "test_a_cluster_that_loses_a_node",
+    "test_a_time_that_is_unsure_clears_no_commit",
+    "test_pytest_gives_the_same_verdict_across_its_processes",
+    "test_biased_samplers_are_found",
+    "test_the_compiled_peer_is_timed",
+    "test_every_ascend_plan_lowers",
+    "test_a_repro_runs_elsewhere_and_says_when_it_cannot[torch.empty_like",
+    "test_the_schedules_of_large_shapes_are_right_on_small_ones[0-",
+    "test_repro_fails_until_the_fault_is_fixed[faulty_torch-plan_cached",
+    "test_repro_fails_until_the_fault_is_fixed[faulty_torch-caches_by_address",
+    "test_repro_fails_until_the_fault_is_fixed[faulty_torch-wrong_now_and_then",
+    "test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed[layer_norm",
+    "test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed[attention",
+)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test`; see `make test-slow`")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Run the longest tests first, so that the processes end together."""
+    """Mark the slow tests, and run the longest first, so that two processes end together."""
+    for item in items:
+        if item.name.startswith(_SLOW):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: not any(word in item.name for word in _LONGEST))
 
 

@@ -56,7 +56,6 @@ class Exponential(BuiltInOp):
         for size in (1, 2, 3, 5, 64, 255, 1024, 1025, 4097, 32768):
             yield self.case((size,))
         yield self.case((32768,)).replace(generator=True)
-        yield self.case((70001, 2))  # more rows than a grid may have
         for lambd in (0.01, 0.5, 2, 100.0):
             yield self.case((16384,)).replace(lambd=lambd)
         for lambd in (1e-8, 1e8):  # a floor or a ceiling that ignores the rate; an end that does
@@ -65,6 +64,7 @@ class Exponential(BuiltInOp):
             yield self.case((64,)).replace(lambd=extreme)
         yield from table.layout_cases(self)
         yield from table.degenerate_cases(self)
+        yield self.case((70001, 2))  # more rows than a grid may have
         # A zero drawn 3 times in 10^8 shows some 30 times in the first of these.
         yield self.case((2**30 + 5,))
         yield from (self.case((rows + 8, 4096), 0, "bfloat16") for rows in (2**19, 2**20))
