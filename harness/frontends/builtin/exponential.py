@@ -64,11 +64,11 @@ class Exponential(BuiltInOp):
             yield self.case((64,)).replace(lambd=extreme)
         yield from table.layout_cases(self)
         yield from table.degenerate_cases(self)
-        yield self.case((70001, 2))  # more rows than a grid may have
         # A zero drawn 3 times in 10^8 shows some 30 times in the first of these.
         yield self.case((2**30 + 5,))
         yield from (self.case((rows + 8, 4096), 0, "bfloat16") for rows in (2**19, 2**20))
         yield from (self.case((2**16,)).replace(scenario=how) for how in (STREAMS, OTHER_DEVICE))
+        yield self.case((70001, 2))  # more rows than a grid may have
 
     def standard_cases(self) -> Iterator[Case]:
         return timed_table.standard_flat_cases(self)
