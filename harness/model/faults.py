@@ -37,6 +37,20 @@ class FaultClass(TextEnum):
     CONTRACT = "contract"
 
 
+class Severity(TextEnum):
+    """How much a finding matters, worst first. docs/reference/findings.md describes each."""
+
+    CRITICAL = "critical"  # silently wrong, or touches other memory, on ordinary input
+    MAJOR = "major"  # does so only on an edge, or crashes on input that it should take
+    MINOR = "minor"  # breaks the contract harmlessly
+    INFO = "info"  # a little imprecise, or cleanly refuses input that it was never promised to take
+
+    @property
+    def rank(self) -> int:
+        """0 for the worst severity, and so on."""
+        return list(Severity).index(self)
+
+
 class Kind(TextEnum):
     """What is wrong with a call. docs/reference/findings.md describes each kind."""
 

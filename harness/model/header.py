@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from .faults import JSON_KEYS, FaultClass, Kind
+from .faults import JSON_KEYS, FaultClass, Kind, Severity
 from .settings import Settings
 
 FORMAT = 3  # of the runs that are written; `migrations` reads the older ones
@@ -43,6 +43,8 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
     op: str
     kind: Kind
     category: FaultClass
+    severity: Severity | None = None  # None in a run of format 1 or 2
+    size: str = ""  # how large the error is, as in "12% of the result's RMS"
     meaning: str = ""  # of the kind
     call: str = ""  # the smallest call, as Python
     case_id: str = ""
