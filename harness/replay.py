@@ -1,16 +1,22 @@
-"""What a repro script calls when only the harness's guards can show its fault."""
+"""What a repro script calls: a replay under the harness's guards, or the fake GPU."""
 
+import atexit
 import contextlib
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from .devices.vendors.facts import VENDORS
+from .isolation import scratch
 from .judging.oracles.oracle import Tolerance
 from .model.case import ATEN, Case
 from .model.errors import HarnessError
 from .model.faults import IMPORT_ERRORS, Kind, Outcome, Status
-from .project.implementations import Implementation
+from .project.implementations import Implementation, resolve
 from .runs.executing.checker import ask_verdict
 from .runs.explaining.repros import LENT_POOLS
 from .service.requests import Judge, Offers
@@ -19,18 +25,31 @@ from .workers.setup import Setup
 from .workers.worker import Worker
 
 
+def emulate(vendor: str) -> None:
+    """Give this process a fake GPU of `vendor`, and the corrections to Triton's interpreter."""
+    from .devices import emulation
+    from .devices.emulation import fake_device
+
+    if not fake_device.is_installed():
+        # A temporary home keeps the interpreter's autotuning results out of the library's caches.
+        home = tempfile.mkdtemp(prefix="harness-home-")
+        atexit.register(shutil.rmtree, home, ignore_errors=True)
+        scratch.use_environment(scratch.make_home(Path(home)))
+        emulation.install(VENDORS[vendor])
+
+
 def replay(
     *,
     name: str,
-    path: str,
     module: str,
     function: str,
     case: dict[str, Any],
     kind: str,
     vendor: str,
     emulate: bool,
-    spec_files: tuple[str, ...],
     bound_scale: float,
+    path: str = "",
+    spec_files: tuple[str, ...] = (),
     after: Sequence[dict[str, Any]] = (),
     timeout_s: float = 30.0,
     tries: int = 1,
@@ -43,7 +62,8 @@ def replay(
     """Judge a case again. Return 1 if the fault is still there, 0 if not, and 2 if unknown.
 
     Parameters:
-        name, path, module, root: The fields of the `Implementation`.
+        name, path, module, root: The fields of the `Implementation`. With no path, it is found by
+            its module or its name.
         function: The name of its function for the case's op.
         case: The case, as `Case.to_json` gives it.
         kind: The kind of fault that was found.
@@ -53,6 +73,11 @@ def replay(
         tries, tries_s: How often, and for how long, to repeat a case that fails only by chance.
     """
     op = case["op"]
+    try:
+        path = path or resolve([module or name])[0].path
+    except HarnessError as error:
+        print(f"cannot run: {error}", file=sys.stderr)
+        return 2
     setup = Setup(
         (Implementation(name, path, module, root),),
         vendor,

@@ -44,7 +44,7 @@ def intercept_registrations(device: str) -> Kernels:
             return register(library, op_name, fn, dispatch_key, **options)
         if options.get("with_keyset"):
             fn = functools.partial(fn, torch._C.DispatchKeySet(device_key))
-        if (name := _overload_name(op_name)) and rank <= ranks.get(name, rank):
+        if (name := overload_name(op_name)) and rank <= ranks.get(name, rank):
             kernels[name], ranks[name] = fn, rank
         return None
 
@@ -52,7 +52,7 @@ def intercept_registrations(device: str) -> Kernels:
     return kernels
 
 
-def _overload_name(given: Any) -> str:
+def overload_name(given: Any) -> str:
     """Return the harness's name for an overload, or "" if the dispatcher does not know it."""
     op = schemas.overload(given.removeprefix("aten.")) if isinstance(given, str) else given
     return schemas.name_of(op) if isinstance(op, torch._ops.OpOverload) else ""
@@ -73,14 +73,14 @@ def declared_kernels(module: Any) -> Kernels:
         )
     kernels = {}
     for name, function in mapping.items():
-        if not _overload_name(name):
+        if not overload_name(name):
             others = ", ".join(schemas.siblings(name)[:8]) if isinstance(name, str) else ""
             raise HarnessError(
                 f"ATEN names {name!r}, which is no overload" + (others and f"; there are {others}")
             )
         if not callable(function):
             raise HarnessError(f"ATEN[{name!r}] must be a function, not {function!r}")
-        kernels[_overload_name(name)] = function
+        kernels[overload_name(name)] = function
     return kernels
 
 
@@ -93,8 +93,8 @@ def kernels_in_folders(path: str) -> Kernels:
     """
     exact, general = Kernels(), Kernels()
     for file in sorted(Path(path).glob("*/*_implementation*.py"), reverse=True):
-        folder, kernel = file.parent.name, functools.partial(_call_file, file)
-        if "__" in folder and (name := _overload_name(".".join(folder.rsplit("__", 1)))):
+        folder, kernel = file.parent.name, KernelInFile(file)
+        if "__" in folder and (name := overload_name(".".join(folder.rsplit("__", 1)))):
             exact[name] = kernel
         for name in schemas.siblings(folder):
             if name.partition(".")[0] == ATEN + folder and not schemas.outs(schemas.overload(name)):
@@ -102,12 +102,16 @@ def kernels_in_folders(path: str) -> Kernels:
     return general | exact
 
 
-@functools.cache
-def _function_in(file: Path) -> Callable[..., Any]:
-    return getattr(
-        implementations.import_path(str(file), private=True), f"{file.parent.name}_kernel_impl"
-    )
+class KernelInFile:
+    """The kernel in one file of BackendBench's layout, which is imported on the first call."""
 
+    def __init__(self, file: Path) -> None:
+        self.file, self.function_name = file, f"{file.parent.name}_kernel_impl"
 
-def _call_file(file: Path, /, *args: Any, **kwargs: Any) -> Any:
-    return _function_in(file)(*args, **kwargs)
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        module = implementations.import_path(str(self.file), private=True)
+        return getattr(module, self.function_name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 Where it can, the script stands alone, so that it can be sent to a library's maintainers: it carries
 the inputs, the expected values and a copy of the code that compares them. Any other script calls
-`harness.replay`.
+`harness.replay`. The scripts for aten's operators are written by `aten_repro`.
 """
 
 import base64
@@ -11,6 +11,7 @@ import io
 import math
 import re
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ from ..judging.oracles import bound
 from ..judging.oracles.oracle import RandomOracle
 from ..judging.oracles.values import ValueOracle
 from ..judging.problem import CPU, Problem
-from ..model.case import ATEN, Case
+from ..model.case import Case
 from ..model.faults import IMPORT_ERRORS, Kind
 from ..project import implementations
 from ..workers.setup import Setup
@@ -45,8 +46,8 @@ _NEED_GUARDS = (
 _MAX_STORED_ELEMENTS = 2**21  # larger tensors are not stored; the harness makes them again
 _MAX_SHOWN_ELEMENTS = 16  # inputs this small are also printed in the script's header
 # A race shows only by chance, so a script says "fixed" only after this many calls or seconds.
-_TRIES = 100
-_TRIES_S = 5.0
+TRIES = 100
+TRIES_S = 5.0
 # A script cannot tell compiling from hanging, so its time limit allows this long for compiling.
 _COMPILE_S = 600
 _COMPILE_BEFORE_HANG_S = 15  # the allowance on a GPU when the fault itself is a hang
@@ -82,7 +83,6 @@ def script(
         or request.after
         or request.finding.may_race
         or not as_offered
-        or case.op.startswith(ATEN)
         or (kind == Kind.LAUNCH_LIMIT and setup.interpreted)
     )
     standalone = None if needs_harness else _standalone_context(subject, subject.problem(case))
@@ -106,8 +106,8 @@ def script(
         tolerance=subject.tolerance,
         timeout_s=request.timeout_s,
         call_limit_s=math.ceil(request.timeout_s + compile_s),
-        tries=_TRIES,
-        tries_s=_TRIES_S,
+        tries=TRIES,
+        tries_s=TRIES_S,
         root=request.root,
         cwd=request.cwd,
         **(standalone or {}),
@@ -117,7 +117,8 @@ def script(
 
 def _standalone_context(subject: Subject, problem: Problem) -> dict[str, Any] | None:
     """Return the template's variables for a script without the harness, or None if it needs it."""
-    arguments = _arguments_source(problem.call)
+    inputs = [f"inputs[{index}]" for index in range(len(problem.call.tensors))]
+    arguments = arguments_source(problem.call, inputs)
     if arguments is None:
         return None
     oracle = None if problem.contract.raises else problem.oracle(subject.tolerance)
@@ -135,13 +136,17 @@ def _standalone_context(subject: Subject, problem: Problem) -> dict[str, Any] | 
     }
 
 
-def _arguments_source(call: Call) -> str | None:
-    """Return the call's arguments as source code, or None if one of them has no literal."""
+def arguments_source(call: Call, tensors: Sequence[str]) -> str | None:
+    """Return the call's arguments as source code, or None if one of them has no literal.
+
+    `tensors` has the expression for each tensor.
+    """
     if not call.has_plain_containers:
         return None
-    tensors = [_Source(f"inputs[{index}]") for index in range(len(call.tensors))]
-    leaves, structure = tree_flatten(call.bind(tensors, _Source("generator"), CPU))
-    if not all(isinstance(leaf, int | float | str | torch.dtype | None) for leaf in leaves):
+    objects = _Source("generator"), _Source("torch.device(device)")
+    leaves, structure = tree_flatten(call.bind(list(map(_Source, tensors)), *objects))
+    literal = int | float | str | torch.dtype | torch.memory_format | None
+    if not all(isinstance(leaf, literal) for leaf in leaves):
         return None
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, float) and not math.isfinite(leaf):

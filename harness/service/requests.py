@@ -106,6 +106,8 @@ class Script(NamedTuple):
 
     text: bytes
     needs_harness: bool
+    has_shown_fault: bool = False  # it was run in the worker that wrote it
+    lost_device: bool = False  # in such a run, so that the worker must be restarted
 
 
 class RunScript(Request, frozen=True):
@@ -126,6 +128,8 @@ class WriteRepro(Request, frozen=True):
     root: str
     cwd: str
     after: tuple[Case, ...] = ()  # cases to judge first
+    script_path: str = ""
+    needs_harness: bool = False  # a script without it has cost a worker
 
 
 class RecordLaunches(Request, frozen=True):

@@ -9,14 +9,14 @@ from .requests import RunScript
 
 
 def _status_of(path: str) -> int:
-    """Run a script as `__main__`, and return its exit status, or 2 if it raises."""
+    """Run a script as `__main__`, and return the exit status that Python would."""
     try:
         runpy.run_path(path, run_name="__main__")
     except SystemExit as ended:
         return ended.code if isinstance(ended.code, int) else int(ended.code is not None)
     except Exception:
         traceback.print_exc()
-        return 2
+        return 1
     return 0
 
 

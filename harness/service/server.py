@@ -29,6 +29,7 @@ from ..judging.locating.locate import Located, locate
 from ..judging.oracles.oracle import Tolerance
 from ..judging.timing import changing, measure, plans
 from ..judging.timing.rounds import RoundVote
+from ..model.case import ATEN
 from ..model.errors import HarnessError
 from ..model.faults import CaseEndedError, Kind, Outcome
 from ..model.settings import DEFAULT_IMPL
@@ -38,6 +39,7 @@ from ..workers.events import Event
 from ..workers.serving import describe_with_line
 from ..workers.setup import Setup
 from . import binding, probes, repro, requests
+from .aten_repro.writing import ScriptWriter
 from .imports import unloading_users_modules
 from .progress import ProgressReporter
 
@@ -330,6 +332,10 @@ class Server:
         impl, op = request.finding.impl, request.finding.op
         name = self._function_name(impl, op) or op
         subject = self._subject(impl, op, request.tolerance)
+        if op.startswith(ATEN):
+            module = self._modules[impl]
+            kernel = self._aten_kernels.get(op) or getattr(module, name, subject.function)
+            return ScriptWriter(subject, kernel, module, name, self._setup, request).script()
         as_offered = subject.function is getattr(self._modules[impl], name, None)
         return repro.script(subject, name, as_offered, self._setup, request)
 

@@ -25,7 +25,7 @@ from ..planning.schedule import are_many
 from .findings import Cause, find_causes
 from .locating import locate
 from .merging import merge_findings
-from .repros import try_scripts
+from .repros import ask_for_script, try_scripts
 
 FaultKey = tuple[str, Kind]  # an op, and a kind of fault
 
@@ -194,9 +194,10 @@ class Explainer:
             str(ROOT),
             str(Path.cwd()),
             tuple(cause.earlier_calls or ()),
+            str(path.resolve()),
         )
         try:
-            script = worker.ask(request)
+            script = ask_for_script(worker, request)
         except WorkerLostError as lost:
             raise HarnessError(f"cannot write {path}: {lost}") from lost
         with writing_to(path):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from ...model.header import Finding
-from ...service.requests import RunScript, Script
+from ...service.requests import RunScript, Script, WriteRepro
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
@@ -20,6 +20,17 @@ from ..executing.job import Job
 LENT_POOLS: dict[str, Pool] = {}
 
 
+def ask_for_script(worker: Worker, request: WriteRepro) -> Script:
+    """Return a finding's script. The worker may run drafts of it, and so may crash or hang."""
+    try:
+        script: Script = worker.ask(request, request.timeout_s)
+    except WorkerLostError:
+        return worker.ask(replace(request, needs_harness=True))
+    if script.lost_device:
+        worker.restart()
+    return script
+
+
 def try_scripts(
     job: Job, written: Sequence[tuple[Finding, Script]], lender: Checker | None
 ) -> list[Finding]:
@@ -27,6 +38,7 @@ def try_scripts(
 
     No script gets a new Python, which would spend seconds importing torch. With a `lender`, the
     scripts that use the harness borrow its workers, and need not import the implementation either.
+    Nor is a script then run again that has shown its fault in such a worker.
     """
     if job.plan.settings.ray or not written:  # this machine may not have the device
         return [finding for finding, _ in written]
@@ -35,11 +47,13 @@ def try_scripts(
         return str(job.journal.run.folder / finding.repro)
 
     with_harness = [path_of(finding) for finding, script in written if script.needs_harness]
+    shown = {path_of(finding): 1 for finding, s in written if s.has_shown_fault and lender}
     standalone = [path_of(finding) for finding, script in written if not script.needs_harness]
+    standalone = [path for path in standalone if path not in shown]
     if lender:
         LENT_POOLS[lender.name] = lender.pool
     try:
-        statuses = _run_here(with_harness, job.executor.jobs)
+        statuses = shown | _run_here(with_harness, job.executor.jobs)
     finally:
         LENT_POOLS.clear()
     if standalone:
@@ -54,6 +68,8 @@ def _run_in_worker(worker: Worker, path: str) -> int:
         return worker.ask(RunScript(path))
     except WorkerLostError:
         return 2
+    finally:
+        worker.restart()  # the script may have imported the implementation, or started the device
 
 
 def _run_here(paths: Sequence[str], jobs: int) -> dict[str, int]:
@@ -62,7 +78,9 @@ def _run_here(paths: Sequence[str], jobs: int) -> dict[str, int]:
     def status_of(path: str) -> int:
         try:
             with open(path, "rb") as script:
-                exec(compile(script.read(), path, "exec"), {"__name__": "__main__"})
+                exec(
+                    compile(script.read(), path, "exec"), {"__name__": "__main__", "__file__": path}
+                )
         except SystemExit as ended:
             return int(ended.code or 0)
         return 0

@@ -1,0 +1,257 @@
+"""What a plain script asserts about a call, for each kind of fault.
+
+Every assertion holds for any kernel that the harness passes, so that a script exits with 0 once its
+fault is fixed. A tolerance is therefore never tighter than the harness's bound on the same values.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ...frontends.aten import schemas
+from ...judging.oracles.bound import Expected, as_tensor
+from ...judging.oracles.oracle import Tolerance
+from ...judging.oracles.values import ValueOracle
+from ...judging.problem import Problem
+from ...model.faults import FaultClass, Kind
+from .tensors import SHORT, variable_of
+
+_EQUAL = 'assert actual == expected, f"{actual}, expected {expected}"'
+# A sampler is called until it has given this many draws, within these numbers of calls.
+_DRAWS = 8192
+_MIN_CALLS, _MAX_CALLS = 12, 100
+# The defaults of `torch.testing.assert_close`, as rtol and atol.
+_DEFAULT_TOLERANCES = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+}
+
+
+class Check(NamedTuple):
+    """The part of a script that depends on the fault.
+
+    Attributes:
+        returned: The expression that the script's `call` returns. Its value is `expected` with
+            aten's kernel, and `actual` with the library's.
+        assertion: The lines that compare those two.
+        after_call: Lines between the call and the return.
+        calls: If above 1, both values are the results of so many calls, stacked.
+        bound: The exact values of a result, and the error that each may have.
+    """
+
+    returned: str
+    assertion: tuple[str, ...]
+    after_call: tuple[str, ...] = ()
+    calls: int = 1
+    bound: tuple[torch.Tensor, torch.Tensor] | None = None
+
+
+def checks_for(
+    kind: Kind, problem: Problem, tolerance: Tolerance, on_aten: Callable[[str], Any]
+) -> Iterator[Check]:
+    """Yield the checks that may show a fault of this kind, the plainest first.
+
+    Parameters:
+        problem: The call, with the script's own values.
+        on_aten: Returns the value of an expression after the script's call of aten.
+    """
+    results, variables = _result_expressions(problem), map(variable_of, problem.call.tensors)
+    tensors = [text for name, text in results.items() if problem.forms[name].dtype]
+    shapes = [Check(f"{text}.shape", (_EQUAL,)) for text in tensors]
+    if kind == Kind.WRONG_SHAPE:
+        yield from shapes
+    elif kind == Kind.WRONG_DTYPE:
+        yield from (Check(f"{text}.dtype", (_EQUAL,)) for text in tensors)
+    elif kind == Kind.STRAY_WRITE:
+        for name in variables:
+            erase = f"{name}.zero_()  # what is left is the memory that the call must not write"
+            yield Check(f"{name}._base.cpu()", _assert_close(0, 0), (erase,))
+    elif kind == Kind.INPUT_CHANGED:
+        yield from (Check(f"{x}.cpu()", _assert_close(0, 0)) for x in variables if x not in tensors)
+    elif kind in (Kind.NOT_A_VIEW, Kind.OUTPUT_REUSED):
+        yield from _memory_checks(kind, problem, results)
+    elif kind.fault_class is FaultClass.CRASH:
+        values = _value_checks(problem, tolerance, results, on_aten)
+        yield from itertools.islice(itertools.chain(values, shapes), 1)  # the call itself fails
+    elif kind in (Kind.REPEATS, Kind.DISTRIBUTION, Kind.ZERO_DRAW):
+        yield from _sampler_checks(kind, problem, tensors[0])
+    else:
+        yield from _value_checks(problem, tolerance, results, on_aten)
+
+
+def _result_expressions(problem: Problem) -> dict[str, str]:
+    """Return the script's expression for each result that is judged, by the result's name."""
+    args, changes = problem.call.tensors, problem.contract.effects.changes
+    changed = {problem.changed_name(index): variable_of(args[index]) for index in changes}
+    return {name: changed.get(name, name) for name in problem.forms}
+
+
+def _memory_checks(kind: Kind, problem: Problem, results: dict[str, str]) -> Iterator[Check]:
+    """Yield checks that a result shares an input's memory if, and only if, aten's does."""
+    effects, args = problem.contract.effects, problem.call.tensors
+    pairs = list(effects.views.items())
+    if kind == Kind.OUTPUT_REUSED:
+        own = [name for name in problem.contract.forms if name not in effects.aliases]
+        pairs = [(name, index) for name in own if name in results for index in range(len(args))]
+    message = 'f"the result shares memory with the input: {actual}, expected {expected}"'
+    for name, index in pairs:
+        sides = (results[name], variable_of(args[index]))
+        same = " == ".join(f"{side}.untyped_storage().data_ptr()" for side in sides)
+        yield Check(same, (f"assert actual == expected, {message}",))
+
+
+def _assert_close(rtol: float | None = None, atol: float | None = None) -> tuple[str, ...]:
+    given = "" if rtol is None else f"rtol={rtol:g}, atol={atol:g}, "
+    options = f"{given}equal_nan=True, check_dtype=False"
+    return (f"torch.testing.assert_close(actual, expected, {options})",)
+
+
+def _value_checks(
+    problem: Problem, tolerance: Tolerance, results: dict[str, str], on_aten: Callable[[str], Any]
+) -> Iterator[Check]:
+    oracle = problem.oracle(tolerance)
+    for name, expected in oracle.final() if isinstance(oracle, ValueOracle) else ():
+        if expected.piece or name not in results or _has_several_right_indices(expected):
+            continue
+        if problem.forms[name].dtype is None:
+            yield from _close_to_aten(results[name], expected.values, expected.allowed, on_aten)
+            continue
+        text, values, allowed = f"{results[name]}.cpu()", expected.values, expected.allowed
+        if expected.table is not None:
+            allowed = torch.zeros_like(values)
+        allowed = allowed.double().expand(values.shape)
+        if expected.unordered:
+            text += f".sort({expected.dim}).values"
+            values, order = values.sort(expected.dim)
+            allowed = allowed.gather(expected.dim, order)
+        if not (is_open := _open_elements(values, allowed, problem.forms[name].dtype)).any():
+            yield from _close_to_aten(text, values, allowed, on_aten)
+        elif kept := (~is_open).flatten().nonzero().flatten()[:SHORT].tolist():
+            text += f".flatten()[{kept}]"
+            yield from _close_to_aten(
+                text, values.take(torch.tensor(kept)), allowed.flatten()[kept], on_aten
+            )
+
+
+def _open_elements(values: torch.Tensor, allowed: torch.Tensor, dtype: Any) -> torch.Tensor:
+    """Return where any value is right, or both an infinity and a finite number are."""
+    if not dtype.is_floating_point:
+        return allowed.isinf()
+    overflows = (values.abs() - torch.finfo(dtype).max).abs() <= allowed
+    return allowed.isinf() | overflows
+
+
+def _has_several_right_indices(expected: Expected) -> bool:
+    """Return whether the result holds indices, and others than aten's would be right too."""
+    if expected.table is None or expected.margin is None:
+        return False
+    margin = 2 * float(expected.margin.max()) if expected.margin.numel() else 0.0
+    if expected.first_of_ties and not margin:
+        return False
+    ordered = expected.table.double().sort(expected.dim).values
+    has_two_nans = (ordered.isnan().sum(expected.dim) > 1).any()
+    gaps = ordered.nan_to_num(math.nan).diff(dim=expected.dim)
+    return bool(has_two_nans or (gaps <= margin).any())
+
+
+def _close_to_aten(
+    text: str, values: torch.Tensor, allowed: torch.Tensor, on_aten: Callable[[str], Any]
+) -> Iterator[Check]:
+    """Yield comparisons with aten's result that allow for the bound, and for aten's own error."""
+    reference = as_tensor(returned := on_aten(text))
+    wide, values = reference.double(), values.cpu().double()
+    finite = wide.isfinite()
+    if not torch.equal(wide.isnan(), values.isnan()) or values[finite].isinf().any():
+        return
+    sizes, needed = wide.abs()[finite], (allowed.cpu() + (wide - values).abs())[finite]
+    if not reference.is_floating_point():
+        slack = math.floor(needed.max()) if needed.numel() else 0
+        yield Check(text, _assert_close(0, slack) if slack else _assert_close())
+        if torch.is_tensor(returned) and returned.dtype == torch.bool:
+            yield Check(f"{text}.view(torch.uint8)", _assert_close())  # true must be the byte 1
+        return
+    rtol, atol = _DEFAULT_TOLERANCES[reference.dtype]
+    if (needed <= atol + rtol * sizes).all():
+        yield Check(text, _assert_close())
+    # A bound that follows each element's size needs a large rtol, and any other a large atol.
+    relative = (needed / sizes)[sizes > 0]
+    typical, largest = (relative.median(), relative.max()) if relative.numel() else (0, 0)
+    for rtol in dict.fromkeys(_rounded_up(min(float(x), 0.5)) for x in (2 * typical, largest, 0)):
+        excess = (needed - rtol * sizes).clamp(min=0)
+        atol = _rounded_up(float(excess.max()) if len(excess) else 0)
+        yield Check(text, _assert_close(rtol, atol), bound=(values, allowed.cpu()))
+
+
+def worst_element_check(check: Check, actual: torch.Tensor) -> Check | None:
+    """Return a check of the one element that is furthest outside the bound, if any is outside.
+
+    It shows an error that is too small for `assert_close`, which has one tolerance for all elements
+    and must allow for aten's error too.
+    """
+    if check.bound is None or not actual.numel() or actual.shape != check.bound[0].shape:
+        return None
+    values, allowed = (tensor.flatten() for tensor in check.bound)
+    ratios = ((actual.double().flatten() - values).abs() / allowed).nan_to_num(0.0)
+    if ratios[index := int(ratios.argmax())] <= 1:
+        return None
+    exact, limit = float(values[index]), f"{1.005 * float(allowed[index]):.3g}"
+    assertion = (
+        f"exact = {exact!r}  # of element {index}, computed in float64",
+        f"error, atens = (abs(x.flatten()[{index}].item() - exact) for x in (actual, expected))",
+        f'assert error <= {limit}, f"the error is {{error:.2g}}, and aten\'s is {{atens:.2g}}"',
+    )
+    return Check(check.returned, assertion)
+
+
+def _rounded_up(number: float) -> float:
+    """Return the next number of one digit, with room for the comparison's own rounding."""
+    if number < 1e-300:
+        return 1e-300 if number else 0
+    unit = 10.0 ** math.floor(math.log10(number))
+    return float(f"{math.ceil(1.05 * number / unit) * unit:.2g}")
+
+
+def _sampler_checks(kind: Kind, problem: Problem, result: str) -> Iterator[Check]:
+    """Yield tests of the pooled draws, which a correct sampler fails about once in a million."""
+    draws = f"{result}.cpu().double().flatten()"
+
+    calls = min(max(_DRAWS // max(problem.elements, 1), _MIN_CALLS), _MAX_CALLS)
+
+    def check(*assertion: str) -> Check:
+        return Check(draws, assertion, calls=_MIN_CALLS if kind == Kind.REPEATS else calls)
+
+    if kind == Kind.REPEATS:
+        yield check(
+            "repeats, by_chance = (x.numel() - x.unique().numel() for x in (actual, expected))",
+            'assert repeats <= 4 * by_chance + 8, f"{repeats} of {actual.numel()} draws repeat"',
+        )
+        return
+    stem = schemas.stem(problem.case.op)
+    if stem in ("uniform", "rand", "rand_like"):
+        named = schemas.by_name(schemas.overload(problem.case.op), *problem.call.described())
+        ends = torch.tensor([named.get("from", 0), named.get("to", 1)], dtype=torch.float64)
+        low, high = ends.to(getattr(torch, problem.case.dtype)).tolist()
+        if low < high:
+            message = f'f"outside [{low:g}, {high:g}): {{outside[:4].tolist()}}"'
+            yield check(
+                f"outside = actual[~((actual >= {low}) & (actual < {high}))]",
+                f"assert not len(outside), {message}",
+            )
+    if stem == "exponential":
+        yield check(
+            "invalid = actual[~((actual > 0) & actual.isfinite())]",
+            'assert not len(invalid), f"not positive and finite: {invalid[:4].tolist()}"',
+        )
+    yield check(
+        "# The Kolmogorov-Smirnov distance between the two samples, with room for rounding.",
+        "samples = [x.flatten().sort().values for x in (actual, expected)]",
+        "ranks = [torch.searchsorted(x, torch.cat(samples), right=True) for x in samples]",
+        "distance = (ranks[0] - ranks[1]).abs().max().item() / actual.numel()",
+        "limit = (15 / actual.numel()) ** 0.5 + 0.02",
+        'assert distance <= limit, f"the distance is {distance:.3f}, over {limit:.3f}"',
+    )

@@ -1,0 +1,316 @@
+"""Writes the script for a fault in an aten operator: plain torch if that shows the fault.
+
+A plain script calls aten on the CPU and the library's kernel on the device, and compares the two.
+Whether that shows a fault which was found under guard cannot be known beforehand. So a few drafts
+are run here, where the library is already imported, and the first that fails in the right way is
+kept. If none does, the script replays the case through the harness.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import re
+import sys
+import textwrap
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jinja2
+import torch
+
+from ...frontends.aten import families, schemas
+from ...frontends.aten.operands import BACKWARD_OF
+from ...inputs.bits import same_bits
+from ...judging.checks.calls import Subject, attempt, describe
+from ...judging.checks.values import rounds
+from ...judging.problem import Problem
+from ...model.case import Case
+from ...model.errors import root_cause
+from ...model.faults import CaseEndedError, FaultClass, Kind
+from ...workers.setup import Setup
+from ..repro import TRIES, TRIES_S, arguments_source
+from ..requests import Script, WriteRepro
+from . import importing, tensors
+from .checks import Check, checks_for, worst_element_check
+
+# Only the harness can show these faults, or tell them from a slow compile.
+_NEED_HARNESS = (Kind.MASKED_LOAD, Kind.STREAM, Kind.FALSE_HINT, Kind.SEEDING, Kind.HANG)
+_TRYING_S = 10.0  # for the drafts of one finding
+_MAX_SHOWN_ELEMENTS = 8
+_SEEDING = "rng = torch.Generator().manual_seed(0)"
+_FOLDERS = re.compile(r"(?<![\w.)\]])/(?:[\w.@+-]+/)+")  # of an absolute path in a message
+
+
+class _Draft(NamedTuple):
+    definition: str  # the source of the function `call`
+    check: Check
+    fills_new_memory: bool = False
+
+
+class _Trial(NamedTuple):
+    """How a draft ended. `actual` and `expected` are its variables, if it got as far as them."""
+
+    error: BaseException | None
+    actual: Any = None
+    expected: Any = None
+
+
+class ScriptWriter:
+    """Writes the script of one finding.
+
+    Parameters:
+        kernel, module: The library's function for the op, and the module that `--impl` names.
+        function: The name under which the harness finds that function.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        kernel: Any,
+        module: ModuleType,
+        function: str,
+        setup: Setup,
+        request: WriteRepro,
+    ) -> None:
+        self._subject = dataclasses.replace(subject, patient=True)
+        self._function, self._setup, self._request = function, setup, request
+        self._finding, self._case = request.finding, Case.from_json(request.finding.case)
+        self._library = importing.import_of(kernel, module, request)
+        self._lost_device = False
+
+    def script(self) -> Script:
+        """Return a plain script that has shown the fault, or else one that uses the harness."""
+        deadline = time.monotonic() + _TRYING_S
+        for draft in self._drafts() if self._may_be_plain() else ():
+            draft, trial = self._sharpened(draft, self._try(draft))
+            if self._shows_fault(trial):
+                text = self._plain_text(*self._repeatable(draft, trial))
+                return Script(text, False, has_shown_fault=True, lost_device=self._lost_device)
+            if self._lost_device or time.monotonic() > deadline:
+                break
+        return Script(self._replay_text(), True, lost_device=self._lost_device)
+
+    def _may_be_plain(self) -> bool:
+        finding, case = self._finding, self._case
+        return not (
+            self._request.needs_harness
+            or self._library is None
+            or finding.kind in _NEED_HARNESS
+            or finding.may_race
+            or self._request.after
+            or case.scenario
+            or case.config
+        )
+
+    def _drafts(self) -> Iterator[_Draft]:
+        """Yield each distinct way to write the call with each check, the shortest first."""
+        kind, original = self._finding.kind, self._subject.problem(self._case)
+        variables = list(map(tensors.variable_of, original.call.tensors))
+        arguments = arguments_source(original.call, variables)
+        if arguments is None or original.call.takes_generator or original.contract.may_raise:
+            return
+        for inputs in self._input_lines(original):
+            problem = original.with_case(self._case)
+            made = tensors.evaluate(inputs)
+            problem.values = [made[name].contiguous().clone() for name in variables]
+            if problem.contract.raises:
+                continue
+
+            def define(check: Check, inputs: list[str] = inputs) -> str:
+                uses_result = re.search(r"\bresult\b", check.returned)
+                call = f"{'result = ' if uses_result else ''}function({arguments})"
+                body = [*inputs, call, *check.after_call, f"return {check.returned}"]
+                return "def call(function, device):\n" + textwrap.indent("\n".join(body), "    ")
+
+            def on_aten(expression: str) -> Any:
+                call = tensors.evaluate([define(Check(expression, ()))])["call"]
+                return call(schemas.overload(self._case.op), "cpu")
+
+            with contextlib.suppress(CaseEndedError):  # these values cannot be judged
+                for check in checks_for(kind, problem, self._subject.tolerance, on_aten):
+                    yield _Draft(define(check), check, fills_new_memory=kind == Kind.UNWRITTEN)
+
+    def _input_lines(self, problem: Problem) -> Iterator[list[str]]:
+        """Yield each distinct way to make the call's tensors."""
+        args, seen = problem.call.tensors, []
+        # aten's own kernels may write past an `out` that is strided.
+        has_strided_out = any(not arg.values and not tensors.is_dense(arg) for arg in args)
+        padded = has_strided_out or self._finding.kind in (Kind.STRAY_READ, Kind.STRAY_WRITE)
+        lengths = [n for n in (tensors.SHORT, tensors.LONG) if self._allows_random(problem, n)]
+        variants = [variant for variant, _ in rounds(self._subject, problem)]
+        for variant, length, filler in itertools.product(variants, lengths, tensors.FILLERS):
+            style = tensors.Style(length, filler, padded)
+            pairs = zip(args, variant.values, strict=True)
+            lines = [line for arg, x in pairs for line in tensors.statements(arg, x, style)]
+            if any("generator=rng" in line for line in lines):
+                lines.insert(0, _SEEDING)
+            if lines not in seen:
+                seen.append(lines)
+                yield lines
+
+    def _allows_random(self, problem: Problem, most_written: int) -> bool:
+        """Return whether every tensor that is too large to write out may get other values."""
+        forward = self._case.arg(BACKWARD_OF)
+        # What a forward op saves must agree with its inputs, and a kernel may rely on that.
+        is_derived = forward and families.family_of(forward) != families.Family.POINTWISE
+        for arg, values in zip(problem.call.tensors, problem.values, strict=True):
+            if arg.values and arg.numel > most_written:
+                rows = values.double()
+                is_sorted = bool((rows.diff() >= 0).all() and (rows.diff() > 0).sum() > 8)
+                if is_sorted or (is_derived and not arg.name.startswith("grad")):
+                    return False
+        return True
+
+    def _try(self, draft: _Draft) -> _Trial:
+        """Run a draft's whole text in this process."""
+        # A module of the harness is told the truth about the fake device, as a new process is.
+        variables = {"__name__": f"{__package__}.draft", "__file__": self._request.script_path}
+        code = compile(self._plain_text(draft), self._request.script_path, "exec")
+        path, was_deterministic = list(sys.path), torch.are_deterministic_algorithms_enabled()
+        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        error: BaseException | None = None
+        try:
+            with attempt(self._subject):
+                try:
+                    exec(code, variables)
+                except (Exception, SystemExit) as raised:
+                    error = raised
+        except CaseEndedError:
+            self._lost_device = True
+        finally:
+            sys.path[:] = path
+            if draft.fills_new_memory:
+                torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warned)
+        return _Trial(error, variables.get("actual"), variables.get("expected"))
+
+    def _shows_fault(self, trial: _Trial) -> bool:
+        error, actual, expected = trial
+        kind = self._finding.kind
+        if not isinstance(error, Exception) or expected is None:
+            return False
+        if kind == Kind.CRASH or self._lost_device:
+            return kind == Kind.CRASH and self._lost_device
+        if kind.fault_class is not FaultClass.CRASH:
+            is_comparable = getattr(actual, "shape", None) == getattr(expected, "shape", None)
+            return actual is not None and is_comparable and isinstance(error, AssertionError)
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+        if kind == Kind.RAISED:
+            names = (type(error).__name__, type(root_cause(error)).__name__)
+            return actual is None and self._finding.exception in names
+        return actual is None and raised_in != self._request.script_path
+
+    def _sharpened(self, draft: _Draft, trial: _Trial) -> tuple[_Draft, _Trial]:
+        """Return the draft, or if its tolerance hid the fault, one that checks a single element."""
+        # Random inputs may differ a little on another machine, and the exact value with them.
+        if trial.error or not torch.is_tensor(trial.actual) or _SEEDING in draft.definition:
+            return draft, trial
+        if (check := worst_element_check(draft.check, trial.actual)) is None:
+            return draft, trial
+        return (sharper := draft._replace(check=check)), self._try(sharper)
+
+    def _repeatable(self, draft: _Draft, trial: _Trial) -> tuple[_Draft, _Trial]:
+        """Return the draft, made to fill new memory if its result depends on what that holds."""
+        if draft.fills_new_memory or not torch.is_tensor(trial.actual) or draft.check.calls > 1:
+            return draft, trial
+        filling = draft._replace(fills_new_memory=True)
+        filled = self._try(filling)
+        if self._shows_fault(filled) and not same_bits(filled.actual, trial.actual):
+            return filling, filled
+        return draft, trial
+
+    def _plain_text(self, draft: _Draft, trial: _Trial | None = None) -> bytes:
+        finding, op = self._finding, schemas.overload(self._case.op)
+        is_compilers = finding.exception == "CompilationError" or finding.kind in (
+            Kind.LAUNCH_LIMIT,
+            Kind.COMPILE_ERROR,
+        )
+        return self._render(
+            _observations(trial) if trial else {},
+            **draft._asdict(),
+            constants=[x for x in ("inf", "nan") if re.search(rf"\b{x}\b", draft.definition)],
+            overload=importing.overload_source(finding.op),
+            library=self._library,
+            device=self._subject.adapter.device.type,
+            prefers_gpu=not self._setup.emulate and not torch.cuda.device_count(),
+            needs_emulation=is_compilers,
+            is_sampler=torch.Tag.nondeterministic_seeded in op.tags,
+        )
+
+    def _replay_text(self) -> bytes:
+        finding, request, tolerance = self._finding, self._request, self._subject.tolerance
+        case = self._case
+        if finding.config:
+            case = case.replace(config=case.config or self._subject.default_config)
+        arguments = {
+            "name": request.implementation.name,
+            "module": request.implementation.module,
+            "function": self._function,
+            "case": case.to_json(),
+            "kind": finding.kind,
+            "vendor": self._setup.vendor,
+            "emulate": self._setup.emulate,
+            "bound_scale": tolerance.scale,
+            "timeout_s": request.timeout_s,
+            "tries": TRIES,
+            "tries_s": TRIES_S,
+        }
+        optional = {
+            "precision": tolerance.precision,
+            "overwrites": tolerance.overwrites,
+            "masked_lanes_are_zero": tolerance.masked_lanes_are_zero,
+            "after": [earlier.to_json() for earlier in request.after],
+        }
+        arguments |= {name: value for name, value in optional.items() if value}
+        facts = {"call": finding.call, "actual": finding.actual, "expected": finding.expected}
+        return self._render(facts, replay_arguments=arguments)
+
+    def _render(self, observed: dict[str, str], **variables: Any) -> bytes:
+        finding, environment = self._finding, self._environment
+        facts = {**observed, "launch": finding.launch, "suggests": finding.suggests}
+        if finding.where and (place := finding.where[0]).certain:
+            facts["where"] = f"{Path(place.file).name}:{place.line}: {place.source}"
+        facts["found on"] = environment
+        text = _template().render(
+            finding=finding,
+            facts=facts,
+            setup=self._setup,
+            local_path=importing.local_path(self._request),
+            way_back=importing.way_back(self._request),
+            **variables,
+        )
+        return text.encode(errors="backslashreplace")
+
+    @functools.cached_property
+    def _environment(self) -> str:
+        facts = self._subject.adapter.environment()
+        return f"{facts['device']}, torch {facts['torch']}, Triton {facts['triton']}"
+
+
+def _observations(trial: _Trial) -> dict[str, str]:
+    """Return what the script gave when it was tried, for its opening comment."""
+    assert trial.error
+    results = {"actual": trial.actual, "expected": trial.expected}
+    if all(torch.is_tensor(x) and x.numel() <= _MAX_SHOWN_ELEMENTS for x in results.values()):
+        return {label: str(result.tolist()) for label, result in results.items()}
+    if trial.actual is None:
+        return {"raises": describe(root_cause(trial.error))}
+    return {"fails": " ".join(filter(None, str(trial.error).splitlines()[:4]))}
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    def comment(text: object) -> str:
+        words = _FOLDERS.sub("", str(text)).replace("\0", "")
+        return "\n#           ".join(textwrap.wrap(" ".join(words.split()), 88))
+
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment.filters.update(
+        repr=repr, comment=comment, quoted=functools.partial(json.dumps, ensure_ascii=False)
+    )
+    return environment.from_string(Path(__file__).with_name("script.py.jinja").read_text())
