@@ -86,6 +86,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     python: str | None = None
     implementations: dict[str, Version]
     ops: dict[str, dict[str, list[str]]]  # the ops that it holds, by implementation and measure
+    # The aten ops that each implementation registers and the run leaves out, by the reason.
+    left_out: dict[str, dict[str, list[str]]] | None = None
     records: int | None = None  # how many it held when it ended
     seed: int | None = None
     profile: str | None = None

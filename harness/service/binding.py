@@ -44,7 +44,9 @@ def intercept_registrations(device: str) -> Kernels:
             return register(library, op_name, fn, dispatch_key, **options)
         if options.get("with_keyset"):
             fn = functools.partial(fn, torch._C.DispatchKeySet(device_key))
-        if (name := overload_name(op_name)) and rank <= ranks.get(name, rank):
+        # A name that this torch lacks is kept too, so that the report can say so.
+        name = overload_name(op_name) or ATEN + str(op_name).removeprefix(ATEN)
+        if rank <= ranks.get(name, rank):
             kernels[name], ranks[name] = fn, rank
         return None
 

@@ -24,6 +24,7 @@ class Offer(NamedTuple):
     absent_names: list[str]  # the ops whose mapped name it lacks
     supports: Any  # its `SUPPORTS`, which has not been validated yet
     functions: list[str]  # all those of its module, to suggest one for a misspelt name
+    aten_kernels: list[str]  # the aten ops that it registers, whether or not they are chosen
 
 
 class Offers(Request, frozen=True):

@@ -252,7 +252,8 @@ class Server:
         absent = [op for op, name in mapped.items() if self._function_name(impl, op) != name]
         module = self._modules[impl]
         functions = [name for name, member in vars(module).items() if callable(member)]
-        return requests.Offer(provided, absent, getattr(module, "SUPPORTS", {}), functions)
+        supports = getattr(module, "SUPPORTS", {})
+        return requests.Offer(provided, absent, supports, functions, sorted(self._aten_kernels))
 
     @answer.register
     def _environment(self, request: requests.Environment) -> dict[str, str]:

@@ -62,6 +62,7 @@ class Checker:
         provided: The ops that the implementation has.
         absent_names: The ops whose entry in `[tool.harness.names]` names no function of it.
         functions: The names of all its functions, for suggesting one.
+        aten_kernels: The aten ops that it registers, whether or not they are chosen.
         patient_ops: The ops whose launches may have more programs than the interpreter's limit.
     """
 
@@ -71,7 +72,7 @@ class Checker:
         self.implementation, self.name, self.pool = implementation, implementation.name, pool
         self._plan, self._vendor, self.on_gpu = plan, vendor, on_gpu
         offer = pool.ask(Offers(self.name), plan.settings.timeout)
-        self.provided, self.absent_names, declared, self.functions = offer
+        self.provided, self.absent_names, declared, self.functions, self.aten_kernels = offer
         if not isinstance(declared, Mapping):
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         # `[tool.harness.supports]` describes the user's code, and not the built-in kernels.

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from ...frontends.aten import left_out
 from ...model.header import Finding
 from ...model.record import Measure
 from ...project.implementations import source_hash
@@ -31,6 +32,14 @@ class Job:
         absent = {op: advice.get(op, "") for op in self.plan.specs if op not in checker.provided}
         self.journal.record_absent(measure, checker.name, absent)
         return [op for op in self.plan.specs if op not in absent]
+
+    def record_left_out(self, checker: Checker, checked: Collection[str]) -> None:
+        """Store why each aten op that the implementation registers is not among those checked."""
+        unchecked = [op for op in checker.aten_kernels if op not in checked]
+        if by_reason := left_out.by_reason(unchecked, self.plan.settings):
+            earlier = self.journal.run.header.left_out or {}
+            self.journal.writer.update(left_out={**earlier, checker.name: by_reason})
+            self.journal.add_notes(left_out.notes(checker.name, by_reason))
 
     def finish(self) -> RunVerdict:
         """Close the run, and return its verdict."""

@@ -191,6 +191,7 @@ def check(
                 f"Each autotuner tried at most {limit} configurations; `--profile long` tries all."
             )
         job.record_provided(checker, Measure.ACCURACY)
+        job.record_left_out(checker, {case.op for case in cases})
         todo = [case for case in cases if not journal.has(Measure.ACCURACY, name, case)]
         current = _Check(job, checker, todo, should_explain)
         current.judge_all(progress(f"check {name}", len(todo)))
