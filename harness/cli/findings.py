@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from reports.groups import MAX_OPS, abbreviated_list, by_cause
 from reports.verdict import counted, repro_doubt
 
-from ..model.header import Finding
+from ..model.header import Finding, Place
 from ..store.folder import Run
 from .terminal import say, say_on_stderr
 
@@ -35,9 +35,18 @@ def labelled(label: str, text: str) -> str:
     return f"  {label:<9}{text}"
 
 
+def _line_text(place: Place | None) -> str:
+    return f"{_short_path(place.file)}:{place.line}: {place.source}" if place else ""
+
+
 def detail_lines(finding: Finding) -> Iterator[str]:
     """Yield the lines under a finding's title."""
+    step = f"{finding.phase}, step {finding.step}" if finding.step else finding.phase
     parts = {
+        "module": finding.module,
+        "when": step,
+        "from": _line_text(finding.called_from),
+        "given": finding.given,
         "call": finding.call,
         "actual": finding.actual,
         "expected": finding.expected,

@@ -9,6 +9,7 @@ from typing import Any
 ATEN = "aten::"  # the name of each op of the catalogue begins with this
 CASE_DTYPE = "T"  # stands for the dtype of the case
 STORED = "example"  # as a case's `values`: its tensors have stored values, and not generated ones
+CAPTURED = "captured"  # as a case's `values`: its tensors have the values of a real call
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from .faults import JSON_KEYS, FaultClass, Kind, Severity
+from .program import Program
 from .settings import Settings
 
 FORMAT = 3  # of the runs that are written; `migrations` reads the older ones
@@ -66,6 +67,12 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
     where_note: str = ""  # why `where` is empty
     repro: str  # relative to the run's folder; empty if the run ended before it was written
     repro_status: int | None = None  # the script's exit status when it was tried
+    # In a check of a program, these describe the first call that was wrong.
+    module: str = ""  # the qualified name of the `nn.Module` that made the call
+    called_from: Place | None = None  # the user's line of Python
+    step: int | None = None  # from 1
+    phase: str = ""  # "forward", "backward" or "optimizer"
+    given: str = ""  # the call before it was shrunk, if that differs from `call`
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,6 +105,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     cwd: str | None = None
     files: dict[str, str] = {}  # the hash of each spec file and cases file
     source: dict[str, str] | None = None  # the file that an imported run was read from
+    program: Program | None = None  # of `harness check -- COMMAND`
 
     @property
     def versions(self) -> dict[str, str]:

@@ -35,6 +35,8 @@ class ValueOracle:
 
     # If True, a result outside the bound still passes if it is no worse than the reference's.
     follows_reference = False
+    # If False, a fault says how far off an element is, and not what it holds, which is private.
+    quotes_values = True
 
     def __init__(
         self,
@@ -87,7 +89,9 @@ class ValueOracle:
                         tally.no_worse |= not wrong
                     _add_to_tally(tally, actual, expected, result_ratios)
                     if wrong and not tally.faults:
-                        fault = _describe_fault(name, actual, expected, result_ratios, poison)
+                        fault = _describe_fault(
+                            name, actual, expected, result_ratios, poison, self.quotes_values
+                        )
                         tally.faults[fault.kind] = fault
         return tallies
 
@@ -160,7 +164,12 @@ def _add_to_tally(
 
 
 def _describe_fault(
-    name: str, actual: torch.Tensor, expected: Expected, ratios: torch.Tensor, poison: Sequence[int]
+    name: str,
+    actual: torch.Tensor,
+    expected: Expected,
+    ratios: torch.Tensor,
+    poison: Sequence[int],
+    quotes_values: bool = True,
 ) -> Fault:
     """Return the fault of a wrong result, with its worst element as the example."""
     wrong = ratios > 1
@@ -189,6 +198,8 @@ def _describe_fault(
     text = "memory that was never written" if kind == Kind.UNWRITTEN else _format_number(value)
     if kind == Kind.WRONG_VALUE and actual.dtype == torch.bool and value > 1:
         text = f"a bool that is neither 0 nor 1 (the byte {value})"
+    if not quotes_values and kind != Kind.UNWRITTEN and math.isfinite(value):
+        text = _without_values(value, right, allowed)
     if index:
         text += f" at {index}"
     if wrong.numel() > 1:
@@ -200,7 +211,17 @@ def _describe_fault(
         wanted += ", or an equal value's index"
     elif math.isfinite(right) and allowed > 1e-30:
         wanted += f" +- {allowed:.2g}"
+    if not quotes_values and math.isfinite(right):
+        wanted = "the reference's value, which is private"
     return result_fault(name, kind, text, wanted, _where_errors_begin(expected, wrong, start))
+
+
+def _without_values(value: float, right: float, allowed: float) -> str:
+    """Describe a wrong finite element by its relative error alone."""
+    if not isinstance(value, float) or not math.isfinite(right) or not right:
+        return "another value"
+    of_bound = f", or {abs(value - right) / allowed:.3g} times the bound," if allowed else ""
+    return f"a value that is off by {100 * abs(value / right - 1):.3g}%{of_bound}"
 
 
 def result_fault(name: str, kind: str, actual: str, expected: str = "", hint: str = "") -> Fault:

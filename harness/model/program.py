@@ -1,0 +1,41 @@
+"""What a run knows of the program whose calls it judged. See docs/reference/programs.md."""
+
+import msgspec
+
+
+class Margin(msgspec.Struct, frozen=True):
+    """A call that passed, with how near it came to its bound."""
+
+    op: str
+    error_ratio: float  # the worst error as a share of the bound
+    module: str
+    step: int
+    phase: str
+    case_id: str
+
+
+class Program(msgspec.Struct, frozen=True, kw_only=True):
+    """A program that was run under `harness check`, and how much of it was judged.
+
+    A signature is here an op with the shapes, strides, dtypes and options of one call.
+    """
+
+    command: tuple[str, ...]
+    status: int  # its own exit status, which is minus the signal's number if one ended it
+    steps: int = 1
+    calls: int = 0  # that compute something; a view or an allocation is not counted
+    signatures: int = 0
+    judged_calls: int = 0
+    judged_in_part: int = 0  # those of them that were too large to judge whole
+    judged_signatures: int = 0
+    covered_calls: int = 0  # whose signature has a call that was judged
+    not_judged: dict[str, dict[str, int]] = {}  # the other calls, by their reason and their op
+    launches: int = 0  # of Triton kernels that have no reference
+    guarded_launches: int = 0  # those of them that ran between guard bands
+    least_margin: tuple[Margin, ...] = ()
+    switch_off: tuple[str, ...] = ()  # the library's names for its faulty ops
+    switch_off_code: str = ""  # the line of Python that leaves them out, if the library has one
+    budget_s: float = 0.0
+    disk_bytes: int = 0  # the budget
+    tensors: str = ""  # the folder of the captured tensors
+    tensor_bytes: int = 0
