@@ -1,6 +1,8 @@
-"""The judge and the timer for a user's own tests. Both run the function in this process."""
+"""The judges and the timer for a user's own tests. They run the function in this process."""
 
 import os
+import random
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +11,12 @@ from .frontends.loading import load_specs
 from .judging.spec import Spec
 from .model.case import GRADIENT
 from .model.errors import HarnessError
-from .model.faults import Fault, Flag, Status
+from .model.faults import JUDGED, Fault, Flag, Status
+from .model.header import Finding
 from .model.record import Evidence
 from .project.config import dtype_named, load_settings, one_of, op_named
 from .runs.executing.in_process import record_of
+from .runs.stages.one_call import judge_call
 
 # The fields that a `Result` takes from its record only if the call was timed.
 _TIMING_FIELDS = (
@@ -68,6 +72,49 @@ class Result:
         if self.time_us:
             parts.append(f"{self.time_us:.4g} us by {self.method}")
         return f"{self.case_id} ({self.evidence}): {'; '.join(parts)}"
+
+
+def assert_matches(
+    function: Callable[..., Any], reference: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> None:
+    """Assert that `function(*args, **kwargs)` computes what `reference(*args, **kwargs)` does.
+
+    For example, `harness.assert_matches(my_attention, attention, q, k, v, causal=True)`.
+
+    The tolerance is derived from the reference on these very inputs. The call runs on guarded
+    copies of the tensors, and so does its backward pass if any of them requires grad.
+
+    Parameters:
+        function: The function or the `nn.Module` under test.
+        reference: Plain PyTorch that takes the same arguments.
+
+    Raises:
+        AssertionError: The call has a fault. The message is the finding.
+        HarnessError: The call cannot be judged, as when the reference itself raises.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    call, outcome, findings, unchecked_gradients = judge_call(
+        load_settings(), function, reference, args, kwargs
+    )
+    if findings:
+        raise AssertionError(_text_of(findings))
+    if outcome.status not in JUDGED:
+        raise HarnessError(f"{call} was not judged: {outcome.reason}")
+    if unchecked_gradients:
+        warnings.warn(f"{call}: {unchecked_gradients}", stacklevel=2)
+
+
+def _text_of(findings: Sequence[Finding]) -> str:
+    """Return the findings as the command prints them."""
+    state = random.getstate()
+    from .cli.findings import detail_lines
+
+    random.setstate(state)  # importing rich draws a number
+    lines = []
+    for finding in findings:
+        lines.append(f"{finding.op}: {finding.kind} ({finding.category}): {finding.meaning}")
+        lines += detail_lines(finding)
+    return "\n".join(lines)
 
 
 def judge(op: str | Spec, function: Callable[..., Any], shape: Shape = None, **case: Any) -> Result:

@@ -3,19 +3,23 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ...devices.triton_internals import hooks, interpreting
+from ...devices.emulation import on_demand
+from ...devices.emulation.host import OnTheHost
+from ...devices.triton_internals import hooks
 from ...devices.vendors import adapters
 from ...judging.checks.calls import Subject
 from ...judging.checks.judge import judge
+from ...judging.oracles.oracle import Tolerance
 from ...judging.spec import Spec
 from ...judging.timing.measure import Timing, time_case
 from ...model.case import Case
+from ...model.faults import Outcome
 from ...model.record import Evidence, Measure, Record
 from ...model.settings import Settings
 from ...project.implementations import Implementation, name_of
@@ -26,13 +30,25 @@ from ..planning.supports import parse_supports
 from ..results import verdict
 from ..results.withdrawal import withdraw_report_if_failing
 
+Watched = Callable[[], contextlib.AbstractContextManager[Any]]
+
 
 @functools.cache
-def _adapter(interpreted: bool) -> adapters.Adapter:
-    adapter = adapters.adapter_for("cpu" if interpreted else adapters.detect())
-    if interpreted:
-        interpreting.install(adapter.vendor)
-    return adapter
+def _vendor() -> str:
+    return adapters.detect()
+
+
+@contextlib.contextmanager
+def device_in_process(may_use_gpu: bool = True) -> Iterator[tuple[adapters.Adapter, Watched]]:
+    """Yield the device for calls in this process, and a context to enter around the user's code.
+
+    With no GPU, or with TRITON_INTERPRET=1, that is the interpreter on a fake device.
+    """
+    if hooks.is_interpreting() or _vendor() == "cpu":
+        with on_demand.fake_device_inside():
+            yield adapters.adapter_for("cpu"), OnTheHost
+    else:
+        yield adapters.adapter_for(_vendor() if may_use_gpu else "cpu"), contextlib.nullcontext
 
 
 def _entries_for(op: str, table: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +70,23 @@ def _settings_for(op: str, settings: Settings) -> Settings:
     )
 
 
+class Declarations:
+    """What the settings, and `SUPPORTS` in the function's module, say about one op."""
+
+    def __init__(self, settings: Settings, spec: Spec, function: Callable[..., Any]) -> None:
+        self.module = sys.modules.get(getattr(function, "__module__", None) or "")
+        self.settings = _settings_for(spec.name, settings)
+        self.policy, self._spec = Policy(self.settings, [spec.name]), spec
+        declared = _entries_for(spec.name, getattr(self.module, "SUPPORTS", {}))
+        self._support = parse_supports(declared | self.settings.supports, [spec.name])[spec.name]
+
+    def tolerance(self, case: Case) -> Tolerance:
+        return self.policy.tolerance(self._support, case)
+
+    def apply(self, case: Case, outcome: Outcome) -> Outcome:
+        return self.policy.apply(self._spec, self._support, case, outcome)
+
+
 def record_of(
     settings: Settings,
     spec: Spec,
@@ -63,17 +96,15 @@ def record_of(
     store: bool,
 ) -> Record:
     """Judge `function` on a case, and time it if `timed`. With `store`, save it as a run."""
-    module = sys.modules.get(getattr(function, "__module__", None) or "")
-    settings = _settings_for(spec.name, settings)
-    policy = Policy(settings, [spec.name])
-    declared = _entries_for(spec.name, getattr(module, "SUPPORTS", {}))
-    support = parse_supports(declared | settings.supports, [spec.name])[spec.name]
-    adapter = _adapter(hooks.is_interpreting())
-    subject = Subject(spec, spec.adapt(function), adapter, policy.tolerance(support, case))
-    timing = time_case({"": subject}, case)[""] if timed else Timing(judge(subject, case))
-    outcome = policy.apply(spec, support, case, timing.outcome)
+    declarations = Declarations(settings, spec, function)
+    settings, policy = declarations.settings, declarations.policy
+    with device_in_process() as (adapter, watched):
+        tolerance = declarations.tolerance(case)
+        subject = Subject(spec, spec.adapt(function), adapter, tolerance, watched)
+        timing = time_case({"": subject}, case)[""] if timed else Timing(judge(subject, case))
+    outcome = declarations.apply(case, timing.outcome)
 
-    path = getattr(module, "__file__", None) or ""
+    path = getattr(declarations.module, "__file__", None) or ""
     name = name_of(path) if path else getattr(function, "__name__", "function")
     measure = Measure.LATENCY if timed else Measure.ACCURACY
     evidence = Evidence.MEASURED if adapter.on_gpu else Evidence.EMULATED

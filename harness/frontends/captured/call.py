@@ -1,0 +1,170 @@
+"""A real call: its arguments as a flat list, with a way to get the values of each tensor."""
+
+import dataclasses
+import functools
+import itertools
+import string
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ...inputs.call import Call, GeneratorArg, named_leaves
+from ...model.case import FLOAT8S, FLOATS, INTEGERS, ORDER, STRIDES
+from ...model.errors import HarnessError
+
+_ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is no multiple of this
+
+
+@dataclass(frozen=True, eq=False)
+class CapturedTensor:
+    """A tensor argument of a real call.
+
+    Attributes:
+        load: Returns its values, or is None if the op does not read them. They may be fewer than
+            `shape` has: an expanded dim has one, and a large call keeps only a part.
+        low, high: Its smallest and its largest value. Of floats, only the sign of `low` is used.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str
+    load: Callable[[], torch.Tensor] | None
+    requires_grad: bool = False
+    low: float = -1
+    high: float = 1
+
+
+@dataclass(frozen=True)
+class SameTensor:
+    """Stands for a tensor that the call passes a second time, by its index among the tensors."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An axis along which a large call falls apart into independent calls, such as a batch.
+
+    Attributes:
+        kept: How many of its positions were stored.
+        input_dims: The dim that is this axis, for each input tensor by its index.
+        result_dims: The same for each result, by its name.
+    """
+
+    kept: int
+    input_dims: Mapping[int, int]
+    result_dims: Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class CapturedCall:
+    """The arguments of a real call.
+
+    For example, `f([x, y], eps=0.1)` has two `CapturedTensor` leaves and the leaf 0.1, which are
+    named `parts[0]`, `parts[1]` and `eps` if the first parameter is `parts`.
+
+    Attributes:
+        precision: The lower precisions that the program had allowed PyTorch to use.
+    """
+
+    leaves: Sequence[Any]
+    names: Sequence[str]
+    structure: pytree.TreeSpec
+    cuts: Sequence[Cut] = ()
+    precision: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls, args: Sequence[Any], kwargs: Mapping[str, Any], parameters: Sequence[str]
+    ) -> "CapturedCall":
+        """Flatten a call. `parameters` names its positional arguments, as far as it reaches."""
+        letters = (name for name in string.ascii_lowercase if name not in (*parameters, *kwargs))
+        numbered = (f"arg{number}" for number in itertools.count(1))
+        positional = list(
+            itertools.islice(itertools.chain(parameters, letters, numbered), len(args))
+        )
+
+        def name_of(path: pytree.KeyPath) -> str:
+            _, argument, *inner = path
+            is_keyword = isinstance(argument, pytree.MappingKey)
+            keys = (f"[{k.key}]" if isinstance(k, pytree.MappingKey) else str(k) for k in inner)
+            return (argument.key if is_keyword else positional[argument.idx]) + "".join(keys)
+
+        paths, structure = named_leaves((tuple(args), dict(kwargs)))
+        return cls([leaf for _, leaf in paths], [name_of(path) for path, _ in paths], structure)
+
+    @functools.cached_property
+    def tensors(self) -> list[CapturedTensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, CapturedTensor)]
+
+    def stored_part(self) -> "CapturedCall":
+        """Return the smaller call whose tensors are just what was stored of this one's."""
+        indices = itertools.count()
+
+        def cut_down(tensor: CapturedTensor) -> CapturedTensor:
+            index, shape = next(indices), list(tensor.shape)
+            for cut in self.cuts:
+                if index in cut.input_dims:
+                    shape[cut.input_dims[index]] = cut.kept
+            return dataclasses.replace(tensor, shape=tuple(shape), layout="contiguous")
+
+        leaves = [cut_down(x) if isinstance(x, CapturedTensor) else x for x in self.leaves]
+        return dataclasses.replace(self, leaves=leaves, cuts=())
+
+
+class CallWithRepeats(Call):
+    """A call that may pass one tensor for several arguments, as `add(x, y, out=x)` does."""
+
+    def bind(
+        self, tensors: Sequence[Any], generator: Any = None, device: Any = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        leaves = [tensors[x.index] if isinstance(x, SameTensor) else x for x in self.leaves]
+        return Call(leaves, self.structure).bind(tensors, generator, device)
+
+
+def layout_named(shape: Sequence[int], strides: Sequence[int], is_aligned: bool = True) -> str:
+    """Return the layout of a tensor with these strides, in the form that suits other sizes too."""
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    spread = [dim for dim in order if shape[dim] > 1]
+    step = 1
+    for dim in reversed(spread):
+        if strides[dim] != step and 0 not in shape:
+            return STRIDES + ":".join(map(str, strides))
+        step *= shape[dim]
+    if spread == sorted(spread) or 0 in shape:
+        return "contiguous" if is_aligned else "offset"
+    return ORDER + ":".join(map(str, order))
+
+
+def call_in_memory(
+    args: Sequence[Any], kwargs: Mapping[str, Any], parameters: Sequence[str], device: torch.device
+) -> CapturedCall:
+    """Return a call on the caller's own tensors, which are only ever read.
+
+    A tensor that is not on `device`, such as lengths on the host, is passed on as a plain copy.
+    """
+    call, index_by_id = CapturedCall.of(args, kwargs, parameters), dict[int, int]()
+
+    def captured(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Generator):
+            return GeneratorArg()
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        dtype = str(leaf.dtype).removeprefix("torch.")
+        is_dense = leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_meta)
+        if not is_dense or dtype not in (*FLOATS, *INTEGERS, *FLOAT8S):
+            raise HarnessError(f"{name} is not a dense tensor of real numbers, so it is not judged")
+        values = leaf.detach()
+        if leaf.device != device:
+            return values.clone()
+        if id(leaf) in index_by_id:
+            return SameTensor(index_by_id[id(leaf)])
+        index_by_id[id(leaf)] = len(index_by_id)
+        layout = layout_named(leaf.shape, leaf.stride(), leaf.data_ptr() % _ALIGNMENT == 0)
+        requires_grad = leaf.requires_grad and torch.is_grad_enabled()
+        return CapturedTensor(tuple(leaf.shape), dtype, layout, lambda: values, requires_grad)
+
+    return dataclasses.replace(call, leaves=list(map(captured, call.names, call.leaves)))

@@ -1,0 +1,90 @@
+"""A user's op whose cases are real calls of its function."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...judging.contract import Contract
+from ...judging.oracles.oracle import Oracle, Tolerance
+from ...judging.oracles.values import ValueOracle
+from ...judging.problem import Problem
+from ...judging.spec import Arithmetic, Spec
+from ...model.case import Case
+from ..user.op import Op
+from .inputs import CapturedInputs
+
+
+class CapturedSpec(Spec):
+    """What the ops with captured calls have in common.
+
+    Attributes:
+        is_private: Whether a fault must quote no value that comes from a captured tensor.
+    """
+
+    inputs: CapturedInputs
+    strict_refusals = False
+    is_private = True
+
+    def may_change_form(self, problem: Problem) -> bool:
+        return True  # a real call has no second set of values, so it is made only once
+
+    def gradient_cases(self) -> Mapping[Case, bool]:
+        return {}
+
+    def discreet(self, oracle: Oracle, case: Case) -> Oracle:
+        """Return the oracle, made to keep private values out of its faults."""
+        if isinstance(oracle, ValueOracle) and self.is_private:
+            oracle.quotes_values = not self.inputs.uses_captured_values(case)
+        return oracle
+
+
+class _ProblemOnItsDevice(Problem):
+    """A call whose reference may hold tensors of its own on the device, as a test's often does."""
+
+    @functools.cached_property
+    def contract(self) -> Contract:
+        return self._contract_on(self.adapter.device)
+
+
+class CapturedFunction(CapturedSpec):
+    """An `Op` with real calls in place of the inputs that it describes.
+
+    Parameters:
+        in_a_test: Whether the call is the caller's own, in this process, as for `assert_matches`.
+    """
+
+    grad_output_values = Op.grad_output_values
+
+    def __init__(self, op: Op, inputs: CapturedInputs, in_a_test: bool = False) -> None:
+        self._op = copy.copy(op)
+        self._op.inputs = self.inputs = inputs  # type: ignore[misc]
+        self.name, self.aliases, self.function, self.file = (
+            op.name,
+            op.aliases,
+            op.function,
+            op.file,
+        )
+        self.is_private = not in_a_test
+        self.problem_type = _ProblemOnItsDevice if in_a_test else None
+
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        return self._op.reference(*args, **kwargs)
+
+    def for_compiler(self) -> Callable[..., Any]:
+        return self._op.for_compiler()
+
+    def adapt(self, implementation: Any) -> Callable[..., Any]:
+        return self._op.adapt(implementation)
+
+    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+        return self.discreet(self._op.oracle(problem, tolerance), problem.case)
+
+    def oracle_bytes(self, case: Case) -> int:
+        return self._op.oracle_bytes(case)
+
+    def arithmetic(self, problem: Problem) -> Arithmetic | None:
+        return self._op.arithmetic(problem)
+
+    def has_gradient(self, case: Case) -> bool:
+        return any(tensor.requires_grad for tensor in self.inputs.captured(case).tensors)

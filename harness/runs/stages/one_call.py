@@ -1,0 +1,163 @@
+"""Judging one real call in this process, for `harness.assert_matches`. It starts no worker."""
+
+import contextlib
+import dataclasses
+import functools
+import random
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from ...frontends.captured.call import call_in_memory
+from ...frontends.captured.function import CapturedFunction
+from ...frontends.captured.inputs import CapturedInputs
+from ...frontends.user import modules
+from ...frontends.user.example import parameters_of
+from ...frontends.user.op import Op
+from ...inputs.call import tensors_in
+from ...judging.checks.calls import Subject
+from ...judging.checks.judge import judge
+from ...judging.locating.locate import locate
+from ...judging.problem import problem_of
+from ...model.case import GRADIENT, Case
+from ...model.errors import HarnessError
+from ...model.faults import Fault, Obstacle, Outcome, Status
+from ...model.header import Finding
+from ...model.record import Evidence, Measure, Record
+from ...model.settings import Settings
+from ..executing.in_process import Declarations, device_in_process
+from ..explaining.findings import find_causes
+
+_SHRINK_S = 3.0
+_MOST_KEPT_ELEMENTS = 2**10  # such a call's backward pass is judged twice, by the same bounds
+
+
+class CallVerdict(NamedTuple):
+    """What came of judging a call."""
+
+    call: str  # as text
+    outcome: Outcome
+    findings: list[Finding]  # of the faults that fail a check
+    unchecked_gradients: str = ""  # why they were not checked, if an input requires grad
+
+
+@contextlib.contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    gpus = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _name_of(function: Any) -> str:
+    """Return the name under which the settings know the function."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        function = owner
+    name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
+    return name if name.isidentifier() else "function"
+
+
+def _spec_of(
+    function: Any, reference: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[CapturedFunction, torch.device]:
+    """Return an op whose only call is this one, and the device that the call is on."""
+    for role, given in (("function", function), ("reference", reference)):
+        if not callable(given):
+            raise HarnessError(
+                f"the {role} must be callable, and not a {type(given).__name__}. Pass the "
+                "function, its reference and their arguments, as in assert_matches(f, reference, x)"
+            )
+    state = modules.state_of(reference) if isinstance(reference, torch.nn.Module) else {}
+    devices = [tensor.device for tensor in tensors_in((args, kwargs, state))]
+    if not devices:
+        raise HarnessError("the call has no tensor among its arguments")
+    device = next((device for device in devices if device.type != "cpu"), devices[0])
+    names = parameters_of(getattr(reference, "forward", reference))[0] or parameters_of(function)[0]
+    names = [*names, *(f"arg{n + 1}" for n in range(len(names), len(args)))][: len(args)]
+    call = call_in_memory([*args, *state.values()], kwargs, [*names, *state], device)
+    op = Op(_name_of(function), reference, example=())
+    return CapturedFunction(op, CapturedInputs(op.name, lambda key: call), in_a_test=True), device
+
+
+def judge_call(
+    settings: Settings,
+    function: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> CallVerdict:
+    """Judge `function(*args, **kwargs)` on guarded copies of its tensors."""
+    spec, device = _spec_of(function, reference, args, kwargs)
+    declarations = Declarations(settings, spec, function)
+    case = spec.inputs.case_of()
+    is_on_gpu = device.type != "cpu"
+    with (
+        torch.get_device_module(device).device(device) if is_on_gpu else contextlib.nullcontext(),
+        _random_state_kept(device),
+        torch.inference_mode(False),  # the guards read version counters
+        torch.no_grad(),
+        device_in_process(is_on_gpu) as (adapter, watched),
+    ):
+        if adapter.device.type != device.type:
+            raise HarnessError(f"the tensors are on {device}, which the harness does not support")
+        tolerance = declarations.tolerance(case)
+        subject = Subject(spec, spec.adapt(function), adapter, tolerance, watched, patient=True)
+
+        def outcome_of(tried: Case) -> Outcome:
+            is_small = spec.inputs.elements(tried) <= _MOST_KEPT_ELEMENTS
+            shared = problem_of(spec, tried, adapter, keep=is_small)
+            outcome = judge(dataclasses.replace(subject, shared=shared), tried)
+            return declarations.apply(tried, outcome)
+
+        unchecked_gradients, outcome = "", None
+        if spec.has_gradient(case):
+            outcome = outcome_of(case.replace(scenario=GRADIENT))
+            if outcome.obstacle is Obstacle.NO_BACKWARD:
+                unchecked_gradients, outcome = outcome.reason, None
+            elif outcome.obstacle is Obstacle.REFERENCE_REFUSES:  # it may only lack a gradient
+                outcome = None
+            else:
+                case = case.replace(scenario=GRADIENT)
+        outcome = outcome or outcome_of(case)
+
+        def gates(fault: Fault) -> bool:
+            alone = Outcome(Status.FAULT, (fault,))
+            record = Record.of(Measure.ACCURACY, "", case, Evidence.EMULATED, alone)
+            return record.gates(settings.fail_on)
+
+        findings = [
+            _finding(subject, case, fault, outcome_of) for fault in filter(gates, outcome.faults)
+        ]
+    return CallVerdict(spec.inputs.call_text(case), outcome, findings, unchecked_gradients)
+
+
+def _finding(
+    subject: Subject, case: Case, fault: Fault, outcome_of: Callable[[Case], Outcome]
+) -> Finding:
+    """Return the finding for a fault. Only the interpreter shrinks it and looks for its line.
+
+    On a GPU, a size that the kernel was not written for could cost the other tests their device.
+    """
+    inputs, on_gpu = subject.spec.inputs, subject.adapter.on_gpu
+    (cause,) = find_causes(inputs, {case: fault}, outcome_of, 0 if on_gpu else _SHRINK_S)
+    module = sys.modules.get(getattr(subject.function, "__module__", None) or "")
+    finding = cause.finding(getattr(module, "__name__", subject.spec.name), inputs, repro="")
+    if cause.case != case:
+        finding = replace(finding, given=inputs.call_text(case))
+    if on_gpu:
+        note = "not looked for on a GPU; the same test finds it in the interpreter"
+        return replace(finding, suggests=fault.hint, where_note=note)
+    where, where_note = locate(subject, cause.case, cause.fault, cause.cases)
+    return replace(finding, where=where, where_note=where_note)
