@@ -87,6 +87,8 @@ def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> 
         "op": row["op"],
         "kind": row["kind"],
         "launch": row["kernel"] or example.get("launch", ""),
+        "class": row["fault"]["class"],
+        "severity": example.get("severity"),
         "gates": any(member["status"] == "fault" for member in rows),
         "cases": len({member["case_id"] for member in rows}),
         "evidence": row["evidence"],

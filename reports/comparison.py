@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from .grid import OPS, parts_column
 from .groups import MAX_OPS, abbreviated_list
 from .tables import FAILING, MEASURES, Side, geomean
 
@@ -142,14 +143,20 @@ class Comparison:
         rows = rows[rows["baseline_status"] == "pass"]
         return rows.assign(reason=self._why_one_sided(rows)["reason"])
 
-    def one_sided(self) -> pd.DataFrame:
-        """Count the cases that only one side judged, by side and reason."""
+    def one_sided(self, for_page: bool = False) -> pd.DataFrame:
+        """Count the cases that only one side judged, by side and reason.
+
+        `for_page` adds the hidden columns that let a filter and a download see all of the ops.
+        """
         rows = self.changed(Change.BASELINE_ONLY, Change.TARGET_ONLY)
         explained = self._why_one_sided(rows)
         summary = explained.assign(op=rows["op"]).groupby(list(explained.columns))["op"]
-        counts = summary.agg(
-            cases="size", ops=lambda ops: abbreviated_list(sorted(set(ops)), MAX_OPS)
-        )
+        counts = summary.agg(cases="size", ops=lambda ops: sorted(set(ops)))
+        all_ops = counts["ops"]
+        counts["ops"] = all_ops.map(lambda ops: abbreviated_list(ops, MAX_OPS))
+        if for_page:
+            counts[OPS] = all_ops
+            counts[parts_column("ops")] = all_ops.map(lambda ops: {"": " ".join(ops)})
         return counts.reset_index().sort_values("cases", ascending=False)
 
 

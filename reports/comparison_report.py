@@ -13,6 +13,7 @@ from .grid import anchor
 from .groups import MAX_OPS
 from .page import MAX_ROWS, Section, write_page
 from .review import Review
+from .severity import rank_of
 from .tables import FAILING, Side
 from .text import NOT_MEASURED, write_csv
 from .verdict import Verdict, counted
@@ -72,6 +73,7 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
         notes = [*_unjudged_notes(comparison), *review.verdict.notes]
         return dataclasses.replace(review.verdict, doubts=doubts, notes=notes)
     gating = [cause for cause in causes_of(comparison) if cause["gates"]]
+    gating.sort(key=lambda cause: rank_of(cause["severity"], cause["class"]))
     worst = "{op}, {kind}: {came}".format(**gating[0])[:160] if gating else ""
     titles = [side.subjects[0].title for side in sides.values() if side.subjects]
     notes = [*_unjudged_notes(comparison), " against ".join(titles[::-1])]
@@ -191,7 +193,8 @@ def _cause_sections(comparison: Comparison) -> Iterator[Section]:
             kinds=("kind", lambda kinds: " ".join(dict.fromkeys(kinds))), cases=("cases", "sum")
         )
         yield Section(f"{len(ops):,} ops break on {target}", table=ops.reset_index())
-        table = table.rename(columns={"came": "actual", "due": "expected"}).drop(columns="gates")
+        table = table.rename(columns={"came": "actual", "due": "expected"})
+        table = table.drop(columns=["gates", "class"]).fillna({"severity": ""})
         yield Section(f"What breaks on {target}, by cause", table=table, anchor=_CAUSES_ANCHOR)
     elif causes:
         lines = [line for cause in causes for line in cause_lines(cause)]
@@ -211,7 +214,7 @@ def sections(comparison: Comparison) -> list[Section]:
             )
         )
     parts += [*_compile_sections(comparison), *_speed_sections(comparison)]
-    if not (one_sided := comparison.one_sided()).empty:
+    if not (one_sided := comparison.one_sided(for_page=True)).empty:
         parts.append(Section("Judged on one side only", table=one_sided))
     return parts
 

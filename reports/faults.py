@@ -8,16 +8,15 @@ from typing import Any
 
 from .grid import ID, anchor, link_column
 from .page import Section
-from .tables import FAILING, Side, Source
+from .severity import counts_line, ranked_findings
+from .tables import FAILING, Side
 from .text import folder_name
 from .verdict import repro_doubt
 
+_MAX_SHOWN_SCRIPT_BYTES = 8000
+
 # The anchor that explains each failing case, by its run, implementation and case id.
 FaultAnchors = Mapping[tuple[str, str, str], str]
-
-
-def _finding_anchor(source: Source, finding: Mapping[str, Any]) -> str:
-    return anchor(source.run, finding["repro"] or finding["kind"] + finding["case_id"])
 
 
 def _row_anchor(row: Mapping[str, Any]) -> str:
@@ -36,15 +35,15 @@ def fault_anchors(side: Side) -> FaultAnchors:
     the table of failing cases.
     """
     finding_anchors: dict[tuple[str, ...], str] = {}
-    for source in side.sources:
-        # Where findings overlap, the one with the most cases comes last, and so wins.
-        for finding in sorted(source.findings, key=lambda finding: finding["cases"]):
-            kinds = (finding["kind"], *finding["also"])
-            for kind, dtype_or_case in itertools.product(
-                kinds, (*finding["dtypes"], finding["case_id"])
-            ):
-                key = (source.run, finding["impl"], finding["op"], kind, dtype_or_case)
-                finding_anchors[key] = _finding_anchor(source, finding)
+    # Where findings overlap, the one with the most cases, and then the worst, is last and wins.
+    for finding in sorted(ranked_findings(side), key=lambda finding: -finding["cases"])[::-1]:
+        origin = (finding["source"].run, finding["stored_impl"], finding["op"])
+        kinds, places = (
+            (finding["kind"], *finding["also"]),
+            (*finding["dtypes"], finding["case_id"]),
+        )
+        for kind, dtype_or_case in itertools.product(kinds, places):
+            finding_anchors[(*origin, kind, dtype_or_case)] = finding["id"]
     links = {}
     for row in _failing_rows(side):
         keys = (
@@ -69,31 +68,29 @@ def row_links(side: Side) -> list[str]:
 
 def sections(side: Side, folder: Path) -> Iterator[Section]:
     """Yield the findings and the table of failing cases, and copy the repro scripts to `folder`."""
-    if findings := sorted(_findings(side, folder), key=lambda finding: -finding["cases"]):
-        yield Section(f"Faults on {side.title}", findings=findings, in_markdown=True)
+    if findings := [_with_script(finding, folder) for finding in ranked_findings(side)]:
+        has_failures = any(finding["severity"] != "info" for finding in findings)
+        title = f"{'Faults' if has_failures else 'Remarks'} on {side.title}"
+        lines = [f"{counts_line(findings)}; the worst come first."] if len(findings) > 1 else []
+        yield Section(title, lines, findings=findings, label="Findings", in_markdown=True)
     table = side.with_earlier_versions_named().table.assign(
         **{link_column("kind"): row_links(side)}
     )
     if not (failing := table[table["status"].isin(FAILING)]).empty:
         columns = ["impl", "measure", "case_id", "kind", "detail", link_column("kind")]
         shown = failing[columns].assign(**{ID: list(map(_row_anchor, _failing_rows(side)))})
-        yield Section(f"Each failing case on {side.title}", table=shown)
+        yield Section(f"Each failing case on {side.title}", table=shown, label="Failing cases")
 
 
-def _findings(side: Side, folder: Path) -> Iterator[dict[str, Any]]:
-    """Yield each finding for the page, and copy its script so that the report stands alone."""
-    for source in side.sources:
-        for finding in source.findings:
-            script = source.folder / "repros" / Path(finding["repro"]).name
-            copy, files = folder / "repros" / folder_name(f"{source.run}-{script.name}"), []
-            for suffix in (".py", ".data"):  # Earlier releases kept large inputs in a .data file.
-                if (file := script.with_suffix(suffix)).is_file() and not file.is_symlink():
-                    copy.parent.mkdir(exist_ok=True)
-                    files.append(shutil.copyfile(file, copy.with_suffix(suffix)))
-            yield {
-                **finding,
-                "impl": finding["impl"] + (" (earlier version)" if source.earlier_version else ""),
-                "files": files,
-                "doubt": repro_doubt(finding),
-                "id": _finding_anchor(source, finding),
-            }
+def _with_script(finding: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the finding with copies of its script's files, so that the report stands alone."""
+    source = finding["source"]
+    script = source.folder / "repros" / Path(finding["repro"]).name
+    copy, files = folder / "repros" / folder_name(f"{source.run}-{script.name}"), []
+    for suffix in (".py", ".data"):  # Earlier releases kept large inputs in a .data file.
+        if (file := script.with_suffix(suffix)).is_file() and not file.is_symlink():
+            copy.parent.mkdir(exist_ok=True)
+            files.append(shutil.copyfile(file, copy.with_suffix(suffix)))
+    is_short = len(files) == 1 and files[0].stat().st_size <= _MAX_SHOWN_SCRIPT_BYTES
+    text = files[0].read_text(encoding="utf-8", errors="replace") if is_short else ""
+    return {**finding, "files": files, "script": text, "doubt": repro_doubt(finding)}

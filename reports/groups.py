@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 MAX_OPS = 12  # With more ops, findings are shown by cause, and each op has its own page.
-_SILENT_CLASSES = ("memory", "value")  # Faults of these classes raise no error.
+SILENT_CLASSES = ("memory", "value")  # Faults of these classes raise no error.
 
 
 def by_cause(findings: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Group findings by cause: silent faults first, and then the causes with the most ops."""
     groups = collections.defaultdict(list)
     for finding in findings:
-        is_silent = finding["class"] in _SILENT_CLASSES
+        is_silent = finding["class"] in SILENT_CLASSES
         cause = finding.get("cause") or finding["meaning"]
         groups[is_silent, finding["impl"], cause].append(finding)
     silent, others = list[dict[str, Any]](), list[dict[str, Any]]()

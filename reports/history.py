@@ -1,7 +1,10 @@
 """A review's history: a plot over the nights, and a table of the runs where each change began."""
 
+import dataclasses
+import math
+import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import pandas as pd
@@ -17,6 +20,29 @@ from .style import COLOURS, STYLE
 from .text import write_csv
 
 _MAX_MARKED_STEPS = 8  # Only the latest changes get a line in the plot.
+_MAX_LINES = 12  # With more ops, only those that have changed most are drawn.
+_LEGEND_LINE_INCHES = 0.18
+
+
+class _Layout(NamedTuple):
+    width: float  # in inches, as is `height`, which leaves out the legend
+    height: float
+    dpi: int
+    dates: int  # the most intervals between the ticks of the x axis
+    legend_columns: int
+    label_chars: int
+    title_chars: int
+
+
+# By the suffix of the image's name. A phone shows the narrow one at about its drawn size.
+_LAYOUTS = {
+    "": _Layout(11, 3.9, 110, 8, 2, 75, 140),
+    "_narrow": _Layout(3.7, 3.4, 200, 2, 1, 44, 44),
+}
+
+
+def _wrapped(label: str, width: int) -> str:
+    return textwrap.fill(label, width, max_lines=3, placeholder="...")
 
 
 def history_section(review: Review, folder: Path, name: str) -> Section:
@@ -30,51 +56,80 @@ def history_section(review: Review, folder: Path, name: str) -> Section:
     points["night"] = points["run"].map({run: night for night, run in enumerate(runs)})
     points["line"] = points["case_id"].where(points["case_id"] != "", points["op"])
     y = "relative_time" if points["relative_time"].notna().any() else "failing"
-    with matplotlib.rc_context(STYLE):
-        figure = _figure(review, points, steps, y)
-        figure.savefig(path := folder / f"{name}_plot.png", dpi=110)
-    commit_or_run = points["commit"].where(points["commit"] != "", points["run"])
-    nights = " on " + points["started"] + ", " + commit_or_run
-    texts = points["line"] + nights + points[y].map(": {:.4g}".format)
-    plots = [plot_image(path, hover_points_in(figure.axes[0], points["night"], points[y], texts))]
-    title = f"History of {review.title}"
-    if steps.empty:
-        return Section(title, ["Nothing has changed."], plots=plots, anchor=review.history_anchor)
-    columns = [
-        "started",
-        "commit",
-        "commit_before",
-        "verdict",
-        "op",
-        "cases",
-        "time_factor",
-        "with",
-    ]
-    lines = ["Each change, in the run where it began."]
-    links = [write_csv(steps, folder / f"{name}_steps.csv")]
-    keys = zip(steps["verdict"], steps["op"], strict=True)
-    table = steps[columns].assign(
-        **{link_column("verdict"): [review.anchor_of_first(*key) for key in keys]}
+    spreads = points.groupby("line", sort=False)[y].agg(["min", "max", "last"])
+    spreads = spreads.assign(spread=spreads["max"] - spreads["min"])
+    shown = spreads.sort_values(["spread", "last"], ascending=False).index[:_MAX_LINES]
+    points = points[points["line"].isin(shown)]
+    night = points["commit"].where(points["commit"] != "", points["run"])
+    bisected = points["bisected_commit"]
+    origin = (" on " + points["started"] + ", ") + ("bisected to " + bisected).where(
+        bisected != "", night
     )
-    return Section(title, lines, table[::-1], plots, links=links, anchor=review.history_anchor)
+    texts = points["line"] + origin + points[y].map(": {:.4g}".format)
+    images = []
+    for suffix, layout in _LAYOUTS.items():
+        with matplotlib.rc_context(STYLE):
+            figure = _figure(review, points, steps, y, layout)
+            figure.savefig(path := folder / f"{name}_plot{suffix}.png", dpi=layout.dpi)
+        spots = hover_points_in(figure.axes[0], points["night"], points[y], texts)
+        images.append(plot_image(path, spots))
+    wide, narrow = images
+    lines = ["Nothing has changed." if steps.empty else "Each change, in the run where it began."]
+    if len(shown) < len(spreads):
+        lines.append(f"The plot has the {len(shown)} ops that have changed most.")
+    section = Section(
+        f"History of {review.title}",
+        lines,
+        plots=[wide._replace(narrow=narrow)],
+        anchor=review.history_anchor,
+        label="History",
+    )
+    if steps.empty:
+        return section
+    links = [write_csv(steps, folder / f"{name}_steps.csv")]
+    return dataclasses.replace(section, table=_steps_table(review, steps), links=links)
 
 
-def _figure(review: Review, points: pd.DataFrame, steps: pd.DataFrame, y: str) -> Figure:
+def _steps_table(review: Review, steps: pd.DataFrame) -> pd.DataFrame:
+    """Return the steps, the newest first. One that was bisected shows no night's own commit."""
+    nights = {"commit": "since", "commit_before": "last_good"}
+    leading = ["bisected_commit", "bisected_subject", "verdict", "op", "cases", "time_factor"]
+    table = steps[[*leading, "started", *nights, "with"]].rename(columns=nights)
+    table.loc[table["bisected_commit"] != "", list(nights.values())] = ""
+    table = table.loc[:, (table.notna() & (table != "")).any()]
+    links = [
+        review.anchor_of_first(*key) for key in zip(steps["verdict"], steps["op"], strict=True)
+    ]
+    return table.assign(**{link_column("verdict"): links})[::-1]
+
+
+def _step_labels(steps: pd.DataFrame) -> dict[str, str]:
+    """Return a label for each run with a step: its bisected commits, or else the night's own."""
+    labels = {}
+    for run, rows in steps.groupby("run", sort=False) if len(steps) else ():
+        commits = dict.fromkeys(filter(None, rows["bisected_commit"]))
+        night = rows["commit"].iloc[0]
+        labels[run] = ", ".join(commits) or (f"night of {night}" if night else "")
+    return labels
+
+
+def _figure(
+    review: Review, points: pd.DataFrame, steps: pd.DataFrame, y: str, layout: _Layout
+) -> Figure:
     """Draw column `y` over the nights, with a dotted line at each commit that changed something."""
     runs = points.drop_duplicates("run").set_index("night").sort_index()
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    labels = {line: _wrapped(line, layout.label_chars) for line in points["line"].unique()}
+    legend_lines = sum(label.count("\n") + 1 for label in labels.values()) + 1
+    height = layout.height + _LEGEND_LINE_INCHES * math.ceil(legend_lines / layout.legend_columns)
+    figure = Figure(figsize=(layout.width, height), layout="constrained")
     panel, marker = figure.subplots(), "." if len(runs) < 60 else ""
     for index, (line, rows) in enumerate(points.groupby("line", sort=False)):
         line_style: Any = {"color": COLOURS[index % len(COLOURS)], "marker": marker}
-        panel.plot(rows["night"], rows[y], label=line[:70], linewidth=1.2, **line_style)
+        panel.plot(rows["night"], rows[y], label=labels[line], linewidth=1.2, **line_style)
     if y == "relative_time":
         panel.plot(runs["machine"], label="the machine", color="#777777", linestyle="--")
     night_of_run = dict(zip(runs["run"], runs.index, strict=True))
-    commit_of_step = {
-        step["run"]: step["commit"]
-        for step in steps.to_dict("records")
-        if step["run"] in night_of_run
-    }
+    commit_of_step = {run: x for run, x in _step_labels(steps).items() if run in night_of_run}
     for run, commit in list(commit_of_step.items())[-_MAX_MARKED_STEPS:]:
         panel.axvline(night_of_run[run], color="#999999", linewidth=0.8, linestyle=":")
         text_style: Any = {
@@ -82,19 +137,21 @@ def _figure(review: Review, points: pd.DataFrame, steps: pd.DataFrame, y: str) -
             "va": "top",
             "ha": "right",
             "fontsize": 8,
-            "color": "#555555",
+            "color": "#333333",
+            "bbox": {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1},
         }
         panel.text(
             night_of_run[run], 0.99, commit, transform=panel.get_xaxis_transform(), **text_style
         )
     dates = dict(runs["started"].str[:10].items())
-    panel.xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True))
+    panel.xaxis.set_major_locator(ticker.MaxNLocator(layout.dates, integer=True))
     panel.xaxis.set_major_formatter(lambda night, _: dates.get(round(night), ""))
     mean_note = "" if points["case_id"].any() else " (geometric mean)"
     label = "failing cases" if y == "failing" else f"time relative to the first night{mean_note}"
+    label = textwrap.fill(label, 32 if layout.legend_columns == 1 else 60)
     panel.set(ylabel=label, xlabel="nightly run")
-    panel.set_title(review.title, loc="left")
+    figure.suptitle(textwrap.fill(review.title, layout.title_chars), x=0.01, ha="left", fontsize=10)
     panel.grid(alpha=0.25, axis="y")
     panel.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(loc="outside lower center", ncols=layout.legend_columns, frameon=False)
     return figure

@@ -12,6 +12,7 @@ HoverPoint = tuple[float, float, str]
 class PlotImage(NamedTuple):
     path: Path
     hover_points: list[HoverPoint]
+    narrow: "PlotImage | None" = None  # the same plot, drawn for a phone
 
 
 def plot_image(path: Path, points: Iterable[HoverPoint]) -> PlotImage:

@@ -8,18 +8,21 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from . import faults, library, vendor
+import pandas as pd
+
+from . import coverage, faults, library, matrix, severity, vendor
 from .history import history_section
 from .page import Section, write_page
 from .review import Review
 from .summaries import JUnitSuite, tests_of_review, tests_of_rows, write_junit, write_markdown
 from .tables import MEASURES, Side, case_table
-from .text import folder_name, write_csv
+from .text import folder_name, shown_columns, write_csv
 from .verdict import GOOD, Verdict
 
 # The files that a new report may not overwrite, and that would then be left from an earlier one.
 _STALE_FILES = (
     "*_plot.png",
+    "*_plot_narrow.png",
     "*_plot.csv",
     "*_steps.csv",
     "verdicts*.csv",
@@ -70,7 +73,22 @@ def _history_sections(reviews: Sequence[Review], folder: Path) -> Iterator[Secti
         if review.history:
             yield history_section(review, folder, f"history{suffix}")
         file = write_csv(review.table(), folder / f"verdicts{suffix}.csv")
-        yield Section(f"Every verdict on {review.title}", links=[file])
+        yield Section(f"Every verdict on {review.title}", links=[file], label="Every verdict")
+
+
+def _write_audit_csvs(side: Side, tallies: Sequence[matrix.Tally], folder: Path) -> dict[str, Path]:
+    """Write what one device's check has found and covered, and return each file by its stem."""
+    left_out = coverage.left_out_ops(side).assign(status="left_out")
+    tables = {
+        "findings": severity.findings_csv(severity.ranked_findings(side)),
+        "safe_ops": coverage.safe_ops(side, tallies),
+        "coverage": matrix.tallies_table(tallies),
+        "not_checked": pd.concat([coverage.unchecked_cases(side), left_out]),
+    }
+    return {
+        name: write_csv(table[shown_columns(table)], folder / f"{name}.csv")
+        for name, table in tables.items()
+    }
 
 
 def _vendor_content(sides: Sequence[Side], reviews: Sequence[Review], folder: Path) -> _PageContent:
@@ -81,18 +99,24 @@ def _vendor_content(sides: Sequence[Side], reviews: Sequence[Review], folder: Pa
     for review in reviews:
         content.problems += review.sections(anchors)
     content.measurements += _history_sections(reviews, folder)
-    csvs = {name: write_csv(case_table(sides, name), folder / f"{name}.csv") for name in MEASURES}
+    measures = {x: write_csv(case_table(sides, x), folder / f"{x}.csv") for x in MEASURES}
     for index, side in enumerate(sides):
         device_folder = folder / f"device_{index + 1}" if index else folder
         device_folder.mkdir(exist_ok=True)
         heading = Section(side.title, vendor.opening_lines(side), major=True, in_markdown=True)
         content.measurements.append(heading)
+        linked_side = vendor.with_links(side)
+        tallies = matrix.tallies_of(linked_side)
+        csvs = measures | _write_audit_csvs(linked_side, tallies, device_folder)
         if side.has_many_ops:
-            content.problems += library.overview(side, csvs)
-            content.anchor_pages |= library.write_op_pages(side, csvs, device_folder)
-        else:
-            content.problems += faults.sections(side, folder)
-            content.measurements += vendor.sections(side, csvs, device_folder)
+            content.problems += library.overview(side, tallies, csvs)
+            content.anchor_pages |= library.write_op_pages(side, tallies, csvs, device_folder)
+            continue
+        content.problems += faults.sections(side, folder)
+        if any(cell.op.startswith("aten::") for cell in tallies):
+            safe = coverage.safe_ops(linked_side, tallies)
+            content.problems.append(coverage.safe_section(side, safe, [csvs["safe_ops"]]))
+        content.measurements += vendor.sections(side, tallies, csvs, device_folder)
     return content
 
 

@@ -1,84 +1,116 @@
-"""The report of a device with many ops: an overview, and a page for each op."""
+"""The sections about an audit of many ops: an overview, and a page for each op."""
 
+import collections
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from . import faults, tables, vendor
-from .grid import anchor, link_column
-from .groups import abbreviated_list, by_cause, falls_back
+from . import coverage, faults, matrix, severity, vendor
+from .grid import OPS, anchor, link_column, parts_column
+from .groups import abbreviated_list, by_cause
+from .matrix import Tally
 from .page import Section, write_page
 from .tables import Side
 from .text import folder_name
 
-_MAX_REASONS = 8
+_SEVERITIES = (
+    "Critical: silently wrong on ordinary input. Major: wrong on an edge, or a crash. "
+    "Minor: a harmless breach of the contract. Info: does not fail the check."
+)
+_UNRATED = "An earlier release made the run. Silent faults on plain input come first."
+_MATRIX = (
+    "Ops with the worst findings come first. An amber cell passes, but was barely checked or fell "
+    "back on PyTorch; it leads to the reason."
+)
 
 
 def _op_anchor(side: Side, op: str) -> str:
     return anchor(side.title, "op", op)
 
 
-def _with_op_links(side: Side, section: Section) -> Section:
-    """Return `section` with each op in its table linked to that op's page."""
-    if (table := section.table) is None or "op" not in table:
+def _doubts_anchor(side: Side, op: str) -> str:
+    return anchor(side.title, "doubts", op)
+
+
+def _for_overview(side: Side, section: Section, checked: set[str]) -> Section:
+    """Return `section` with each op linked to its page, and no column for a sole implementation."""
+    if (table := section.table) is None or not {"op", OPS} & set(table):
         return section
-    links = {link_column("op"): [_op_anchor(side, op) for op in table["op"]]}
-    return dataclasses.replace(section, table=table.assign(**links))
+    if "op" in table and link_column("op") not in table:
+        links = [_op_anchor(side, op) if op in checked else "" for op in table["op"]]
+        table = table.assign(**{link_column("op"): links})
+    if len(side.subjects) == 1 and not side.table["earlier_version"].any():
+        table = table.drop(columns="impl", errors="ignore")
+    return dataclasses.replace(section, table=table)
 
 
-def _coverage_section(side: Side) -> Section:
-    """Say how many ops were judged, why cases were not, and which ops fall back on aten."""
-    rows = side.rows("accuracy")
-    unchecked = rows["reason"][rows["status"] == "not_checked"].value_counts()
-    lines = [
-        f"not checked: {count:,} x {reason}" for reason, count in unchecked[:_MAX_REASONS].items()
-    ]
-    distinct = rows[rows["impl"] != "aten"].drop_duplicates(["impl", "op", "dispatches"])
-    for impl, impl_rows in distinct.groupby("impl"):
-        pairs = zip(impl_rows["op"], impl_rows["dispatches"].str.split(), strict=True)
-        if fallback_ops := sorted({op for op, names in pairs if falls_back(op, names)}):
-            lines.append(
-                f"In some cases these ops of {impl} fall back on aten: "
-                f"{abbreviated_list(fallback_ops, 40)}."
-            )
-    return Section(f"Coverage on {side.title}", lines, tables.coverage(side), in_markdown=True)
+def _findings_section(side: Side, csv: Path) -> Iterator[Section]:
+    if findings := severity.ranked_findings(side):
+        table = severity.findings_table(findings)
+        if not table["size_of_error"].any():
+            table = table.drop(columns="size_of_error")
+        is_rated = any(finding["severity"] != severity.NOT_RATED for finding in findings)
+        lines = [f"{severity.counts_line(findings)}. {_SEVERITIES if is_rated else _UNRATED}"]
+        title = f"Findings on {side.title}, worst first"
+        yield Section(title, lines, table, links=[csv], label="Findings", in_markdown=True)
 
 
-def _cause_sections(side: Side) -> Iterator[Section]:
-    findings = (finding for source in side.sources for finding in source.findings)
+def _cause_section(side: Side) -> Iterator[Section]:
+    failures = [f for f in severity.ranked_findings(side) if f["severity"] != "info"]
     rows = [
-        (group["cause"], group["impl"], len(group["ops"]), op)
-        for group in by_cause(findings)
-        for op in group["ops"]
+        {
+            "cause": group["cause"],
+            "impl": group["impl"],
+            "ops": len(group["ops"]),
+            "such_as": abbreviated_list(group["ops"]),
+            parts_column("such_as"): {"": " ".join(group["ops"])},
+            OPS: group["ops"],
+        }
+        for group in by_cause(failures)
     ]
     if rows:
-        table = pd.DataFrame(rows, columns=["cause", "impl", "ops", "op"])
-        summary = (
-            table.groupby(["cause", "impl", "ops"], sort=False)["op"]
-            .agg(list)
-            .map(abbreviated_list)
-        )
         lines = ["Silent faults come first, and then the causes that affect the most ops."]
         title = f"Faults on {side.title}, by cause"
-        yield Section(title, lines, summary.rename("such_as").reset_index(), in_markdown=True)
-        yield Section("The ops that each cause affects", table=table.drop(columns="ops"))
+        yield Section(title, lines, pd.DataFrame(rows), label="Causes", in_markdown=True)
 
 
-def overview(side: Side, csvs: Mapping[str, Path]) -> list[Section]:
-    """Return the sections for the vendor's page. `csvs` has the CSV file of each measure."""
-    linked_side, sections = vendor.with_links(side), list[Section]()
-    if not side.rows("accuracy").empty:
-        matrix = tables.verdict_matrix(linked_side)
-        fails = matrix.filter(like=link_column("")).ne("").any(axis=1)
-        matrix = matrix.loc[fails.sort_values(ascending=False, kind="stable").index]
-        lines = ["Failing ops come first. Each op's name leads to its page."]
+def _unchecked_section(side: Side, csv: Path) -> Iterator[Section]:
+    if not coverage.unchecked_cases(side).empty:
+        table = coverage.unchecked_by_op(side)
+        links = [coverage.unchecked_anchor(side, op) for op in table["op"]]
+        yield Section(
+            f"Cases that were not checked on {side.title}",
+            ["Each op's name leads to the list of its cases."],
+            table.assign(**{link_column("op"): links}),
+            links=[csv],
+            label="Unchecked cases",
+            in_markdown=True,
+        )
+
+
+def overview(side: Side, tallies: Sequence[Tally], csvs: Mapping[str, Path]) -> list[Section]:
+    """Return the sections for the vendor's page. `csvs` has each CSV file, by its stem."""
+    linked_side = vendor.with_links(side)
+    sections = list(_findings_section(side, csvs["findings"]))
+    if tallies:
+        doubts = {
+            cell.op: _doubts_anchor(side, cell.op)
+            if cell.explanation
+            else _op_anchor(side, cell.op)
+            for cell in sorted(tallies, key=lambda cell: bool(cell.explanation))
+        }
+        safe = coverage.safe_ops(linked_side, tallies)
+        cells = matrix.verdict_matrix(side, tallies, doubts)
         sections += [
-            _coverage_section(linked_side),
-            Section("Accuracy", lines, matrix, links=[csvs["accuracy"]]),
+            coverage.safe_section(side, safe, [csvs["safe_ops"]]),
+            coverage.summary_section(linked_side, tallies, [csvs["coverage"]]),
+            *_unchecked_section(linked_side, csvs["not_checked"]),
+            *coverage.left_out_section(side, [csvs["not_checked"]]),
+            Section("Accuracy", [_MATRIX], cells, links=[csvs["accuracy"]]),
+            *_cause_section(side),
         ]
-        sections += _cause_sections(side)
     if not side.rows("latency").empty:
         sections += [
             *vendor.speed_sections(linked_side),
@@ -86,13 +118,19 @@ def overview(side: Side, csvs: Mapping[str, Path]) -> list[Section]:
         ]
     if not side.rows("compile").empty:
         sections.append(vendor.compiled_section(linked_side, csvs["compile"]))
-    return [_with_op_links(side, section) for section in sections]
+    with_page = set(side.table["op"][side.table["status"] != "not_provided"])
+    return [_for_overview(side, section, with_page) for section in sections]
 
 
-def write_op_pages(side: Side, csvs: Mapping[str, Path], folder: Path) -> dict[str, Path]:
+def write_op_pages(
+    side: Side, tallies: Sequence[Tally], csvs: Mapping[str, Path], folder: Path
+) -> dict[str, Path]:
     """Write a page for each op to `folder/ops`, and return the page of each anchor on them."""
     (folder / "ops").mkdir(exist_ok=True)
     pages, vendor_page = dict[str, Path](), [csvs["accuracy"].with_name("index.html")]
+    tallies_by_op = collections.defaultdict(list)
+    for cell in tallies:
+        tallies_by_op[cell.op].append(cell)
     for op, rows in side.table[side.table["status"] != "not_provided"].groupby("op"):
         sources = tuple(
             dataclasses.replace(source, findings=tuple(f for f in source.findings if f["op"] == op))
@@ -102,9 +140,11 @@ def write_op_pages(side: Side, csvs: Mapping[str, Path], folder: Path) -> dict[s
         linked_side, runs = vendor.with_links(op_side), set(rows["run"])
         origin = [str(source) for source in sources if source.run in runs]
         sections = [Section(side.title, origin, links=vendor_page, anchor=_op_anchor(side, op))]
-        if not op_side.rows("accuracy").empty:
-            sections.append(vendor.accuracy_section(linked_side, csvs["accuracy"]))
         sections += faults.sections(op_side, vendor_page[0].parent)
+        if cells := tallies_by_op[op]:
+            sections += vendor.accuracy_sections(linked_side, cells, csvs, _doubts_anchor(side, op))
+            at = coverage.unchecked_anchor(side, op)
+            sections += coverage.unchecked_section(linked_side, [csvs["not_checked"]], at)
         if not op_side.rows("latency").empty:
             sections.append(vendor.timed_section(linked_side, csvs["latency"]))
         # The hash keeps apart names that differ only in letter case, as some file systems do not.

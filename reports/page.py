@@ -33,6 +33,7 @@ class Section:
         findings: Findings, each shown as a box that can be opened.
         links: Files to link to.
         anchor: An HTML id by which links can reach the section.
+        label: A short title for the table of contents, if the heading is long.
         major: Whether the heading also heads the sections after it.
         in_markdown: Whether the Markdown summary has the section too.
         max_rows: The most rows of `table` to show on the page, if a CSV file has them all.
@@ -45,6 +46,7 @@ class Section:
     findings: Sequence[Mapping[str, Any]] = ()
     links: Sequence[Path] = ()
     anchor: str = ""
+    label: str = ""
     major: bool = False
     in_markdown: bool = False
     max_rows: int | None = None

@@ -9,12 +9,14 @@ import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from .hover import HoverPoint, PlotImage, plot_image
 from .style import COLOURS, LOG_RANGE, MARKERS, STYLE
 from .text import write_csv
 from .ticks import label_axes
 
+_MAX_COLUMNS = 4
 _BASELINE_COLOURS = {"aten": "#777777", "copy": "#222222"}
 
 
@@ -52,7 +54,8 @@ def draw(plot: Plot, folder: Path) -> PlotImage | None:
     subtitle = "; ".join(f"{evidence}: {device}" for evidence, device in origins)
     with matplotlib.rc_context(STYLE):
         figure = _figure(plot, points)
-        figure.suptitle(f"{plot.title}\n{subtitle}", x=0.01, ha="left", fontsize=11)
+        top = 1 - 0.08 / figure.get_figheight()
+        figure.suptitle(f"{plot.title}\n{subtitle}", x=0.01, y=top, ha="left", fontsize=11)
         figure.savefig(
             path := folder / f"{plot.name}.png", dpi=110, pil_kwargs={"compress_level": 3}
         )
@@ -79,17 +82,26 @@ def hover_points_in(
 
 
 def _figure(plot: Plot, points: pd.DataFrame) -> Figure:
-    """Draw a panel for each op, and a last one with the legend."""
+    """Draw a panel for each op, with the legend between them and the title."""
     ops, series, dtypes = (sorted(points[name].unique()) for name in ("op", "series", "dtype"))
     impls = [name for name in series if name not in _BASELINE_COLOURS]
     colours = {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(impls)} | _BASELINE_COLOURS
     markers = {dtype: MARKERS[i % len(MARKERS)] for i, dtype in enumerate(dtypes)}
-    columns = min(4, len(ops) + 1)
-    rows = math.ceil((len(ops) + 1) / columns)
-    width, height = max(3.1 * columns, 9), 2.7 * rows + 0.8
+    rows = math.ceil(len(ops) / _MAX_COLUMNS)
+    columns = math.ceil(len(ops) / rows)
+    labels = [*series, *dtypes]
+    width = max(3.1 * columns, 9)
+    legend_columns = max(1, int(width / (0.6 + 0.075 * max(map(len, labels)))))
+    header = 0.85 + 0.2 * math.ceil(len(labels) / legend_columns)  # in inches
+    height = 2.7 * rows + header
     figure = Figure(figsize=(width, height))
     # The margins are fixed, because computing them would double matplotlib's time.
-    margins = {"left": 0.9 / width, "right": 0.99, "top": 1 - 0.85 / height, "bottom": 0.5 / height}
+    margins = {
+        "left": 0.9 / width,
+        "right": 0.99,
+        "top": 1 - header / height,
+        "bottom": 0.5 / height,
+    }
     spacing = {**margins, "wspace": 0.1, "hspace": 0.42}
     panels = figure.subplots(rows, columns, squeeze=False, sharey=True, gridspec_kw=spacing).ravel()
     for panel, op in zip(panels, ops, strict=False):
@@ -115,14 +127,20 @@ def _figure(plot: Plot, points: pd.DataFrame) -> Figure:
         panels[0].set_ylim(bottom=0)
     figure.supylabel(plot.y_label, fontsize=9, x=0.005)
 
-    legend_panel = panels[len(ops)]
-    handles = [legend_panel.plot([], [], "s", color=colours[name])[0] for name in series]
+    handles = [Line2D([], [], ls="", marker="s", color=colours[name]) for name in series]
     handles += [
-        legend_panel.plot([], [], markers[dtype], color="#555555", mfc="none")[0]
+        Line2D([], [], ls="", marker=markers[dtype], color="#555555", mfc="none")
         for dtype in dtypes
     ]
-    ncols = 2 if len(handles) > 8 else 1
-    legend_panel.legend(handles, [*series, *dtypes], loc="center", frameon=False, ncols=ncols)
+    corner = (0.005, 1 - 0.5 / height)
+    figure.legend(
+        handles,
+        labels,
+        loc="upper left",
+        bbox_to_anchor=corner,
+        frameon=False,
+        ncols=legend_columns,
+    )
     for panel in panels[len(ops) :]:
         panel.axis("off")
     return figure

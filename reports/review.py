@@ -16,9 +16,11 @@ from .verdict import Verdict, counted
 _NUMBERS = ["before_us", "now_us", "before_error_over_bound", "now_error_over_bound"]
 _EXPLANATIONS = ["since", "last_good", "with", "reason"]
 _COLUMNS = [
+    *("bisected_commit", "bisected_subject"),
     *("verdict", "gates", "measure", "op", "dtype", "case_id"),
     *_NUMBERS,
     *_EXPLANATIONS,
+    "first_night",
 ]
 
 
@@ -32,9 +34,24 @@ def times_of(row: Mapping[str, Any]) -> str:
     return f"{row['before_us']:.4g} to {row['now_us']:.4g} us" if row["before_us"] else ""
 
 
+def bisected_to(row: Mapping[str, Any]) -> str:
+    """Return "bisected to 1a2b3c4 (its subject)", or "" if the row's change has no known commit."""
+    commit = _commit_of(row)
+    return f"bisected to {commit}" if commit else ""
+
+
+def _commit_of(row: Mapping[str, Any]) -> str:
+    commit, subject = row["bisected_commit"], row["bisected_subject"]
+    return f"{commit} ({subject})" if commit else ""
+
+
+def _some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
+
+
 def _table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_NUMBERS, float))
-    table.insert(8, "time_factor", table["now_us"] / table["before_us"])
+    table.insert(_COLUMNS.index("now_us") + 1, "time_factor", table["now_us"] / table["before_us"])
     return table
 
 
@@ -53,7 +70,7 @@ class Review:
         history: The points of the history plot: one for each run, and each case or op.
         steps: A row for each change, with the run where it began.
         doubts, notes: As in `Verdict`.
-        culprits: The results of bisection, each with a commit and the cases that it broke.
+        culprits: The results of bisection, tonight's or earlier, for the changes that are open.
     """
 
     title: str
@@ -114,10 +131,12 @@ class Review:
             summary = " and ".join(
                 f"{counted(count, 'case')} {word}" for word, count in kinds.items()
             )
-            since = list(dict.fromkeys(row["since"] for row in self.failing if row["since"]))
+            if commits := list(dict.fromkeys(filter(None, map(_commit_of, self.failing)))):
+                summary += f", bisected to {_some_of(commits)}"
+            others = (row for row in self.failing if not row["bisected_commit"])
+            since = list(dict.fromkeys(row["since"] for row in others if row["since"]))
             if since and self.history and self.earlier_runs:
-                summary += f", since {', '.join(since[:3])}"
-                summary += " and others" if len(since) > 3 else ""
+                summary += f"{'; the rest' if commits else ','} since {_some_of(since)}"
         elif excused := self.counts.get("newly failing"):
             summary = f"{excused:,} newly failing, all known failures or outside --fail-on"
         else:
@@ -126,10 +145,10 @@ class Review:
             )
         not_gating = collections.Counter(row["verdict"] for row in self.cases if not row["gates"])
         notable = ("error grown", "missing", "unsure")
-        if others := [
+        if remarks := [
             f"{not_gating[verdict]:,} {verdict}" for verdict in notable if not_gating[verdict]
         ]:
-            summary += f" ({', '.join(others)})"
+            summary += f" ({', '.join(remarks)})"
         return summary + ("" if self.earlier_runs else "; there is no history yet")
 
     @functools.cached_property
@@ -137,8 +156,6 @@ class Review:
         notes = list(self.notes)
         if self.version_changes:
             notes.append(f"Changed: {self.version_changes}")
-        if commits := list(dict.fromkeys(filter(None, map(_describe_commit, self.culprits)))):
-            notes.append(f"Bisected to {' and '.join(commits)}")
         worst = link = ""
         if self.failing:
             row = self.failing[0]
@@ -150,7 +167,10 @@ class Review:
     def changes(self, fault_anchors: FaultAnchors) -> pd.DataFrame:
         """Return the changed cases as a table with links, leaving out the empty columns."""
         table = _table(self.changed)
-        shown = table[["verdict", "time_factor", "case_id", *_NUMBERS, *_EXPLANATIONS]]
+        # A night's own commit beside a bisected change would be taken for its cause.
+        table.loc[table["bisected_commit"] != "", ["since", "last_good"]] = ""
+        leading = ["bisected_commit", "bisected_subject", "verdict", "time_factor", "case_id"]
+        shown = table[[*leading, *_NUMBERS, *_EXPLANATIONS]]
         links = [
             self.history_anchor
             if row["verdict"] == "slower"
@@ -165,24 +185,14 @@ class Review:
         """Yield the commits that bisection found, if any, and then the changed cases."""
         if self.culprits:
             lines = list(map(culprit_line, self.culprits))
-            rows = [
-                (_describe_commit(culprit), culprit["verdict"], case)
-                for culprit in self.culprits
-                for case in culprit["cases"]
-            ]
-            table = pd.DataFrame(rows, columns=["commit", "verdict", "case_id"])
-            table[link_column("verdict")] = (
-                table["case_id"]
-                .map({row["case_id"]: self._anchor(row) for row in self.changed})
-                .fillna("")
-            )
-            yield Section(f"Commits: {self.title}", lines, table, in_markdown=True)
+            yield Section(f"Commits: {self.title}", lines, label="Commits", in_markdown=True)
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in self.counts.items())
         lines = [*self.lines, f"Cases: {counts or 'none'}."]
         yield Section(
             f"Verdicts: {self.title}",
             lines,
             self.changes(fault_anchors),
+            label="Verdicts",
             in_markdown=True,
             max_rows=MAX_ROWS,
         )

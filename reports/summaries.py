@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pandas as pd
 
 from .page import Section
-from .review import Review, times_of
+from .review import Review, bisected_to, times_of
 from .tables import detailed_statuses
 from .text import cells, shown_columns, title_of
 from .verdict import Verdict
@@ -37,7 +37,8 @@ def write_markdown(path: Path, verdicts: Sequence[Verdict], sections: Sequence[S
         blocks += [f"## {_escape_markdown(section.title)}", *map(_escape_markdown, section.lines)]
         for finding in section.findings[:_SHOWN_ROWS]:
             call, actual = finding.get("call"), finding.get("came")
-            line = f"{finding['op']}, {finding['kind']}: {call} gave {actual}"
+            rating = ", ".join(filter(None, [finding["severity"], finding["size"]]))
+            line = f"{finding['op']}, {finding['kind']} ({rating}): {call} gave {actual}"
             blocks.append(f"- {_escape_markdown(line)}")
         if section.table is not None and len(section.table):
             rows = [list(map(title_of, shown_columns(section.table)))]
@@ -68,10 +69,16 @@ def tests_of_review(review: Review) -> list[JUnitCase]:
             outcome = "failure"
         else:
             outcome = "skipped" if row["verdict"] in ("unsure", "missing") else ""
-        since = f"since {row['since']}" if row["since"] else ""
-        message = "; ".join(
-            filter(None, [row["verdict"], times_of(row), since, row["with"], row["reason"]])
-        )
+        origin = f"since {row['since']}" if row["since"] and not row["bisected_commit"] else ""
+        parts = [
+            bisected_to(row),
+            row["verdict"],
+            times_of(row),
+            origin,
+            row["with"],
+            row["reason"],
+        ]
+        message = "; ".join(filter(None, parts))
         tests.append(JUnitCase(f"{row['measure']}.{row['op']}", row["case_id"], outcome, message))
     return tests
 

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .grid import GREEN, RED, colour_column, link_column
+from .grid import parts_column
 from .groups import MAX_OPS
 
 FAILING = ("fault", "known_failure")
+# The broad sorts of input on which kernels go wrong. The column `sorts` has each case's.
+STRIDED, LARGE, UNUSUAL = BROAD_SORTS = ("strided inputs", "sizes past a tile", "unusual values")
 
 # The columns of the CSV files, in groups.
 _CASE = [
@@ -76,7 +78,8 @@ class Source:
         nightly: Whether `harness nightly` made it.
         complete: Whether it ran to its end.
         notes: Remarks that the run recorded.
-        findings: Its findings, with the keys of the JSON output.
+        findings: Its findings, with the keys of the JSON output, and the `sorts` of their input.
+        left_out: The aten ops that each implementation registers and that have no case, by reason.
         profile: Its profile, or "" if the user chose the cases.
         flags: The `--impl` and `--spec` flags that would repeat it.
     """
@@ -96,6 +99,7 @@ class Source:
     findings: tuple[Mapping[str, Any], ...] = ()
     profile: str = ""
     flags: tuple[str, ...] = ()
+    left_out: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
 
     def __str__(self) -> str:
         facts = [f"{self.evidence}: {self.device}", self.versions, f"{self.started} UTC"]
@@ -197,54 +201,6 @@ def case_table(sides: Sequence[Side], measure: str) -> pd.DataFrame:
     return table.sort_values(["impl", "op", "case_id"], kind="stable")
 
 
-def _matrix_cell(passed: int, failed: int, status: str) -> tuple[str, str]:
-    """Return a cell's text and colour, given its cases. `status` is shown if none is judged."""
-    if failed:
-        return f"{failed} of {passed + failed} fail", RED
-    if passed:
-        return f"{passed} pass", GREEN
-    return status.replace("_", " "), ""
-
-
-def verdict_matrix(side: Side) -> pd.DataFrame:
-    """Return how many cases pass or fail, with a row for each op and a column for each dtype.
-
-    The side's table needs the column `link`, which `vendor.with_links` adds.
-    """
-    rows, key = side.rows("accuracy"), ["impl", "op", "dtype"]
-    statuses = detailed_statuses(rows)
-    tallies = {"passed": statuses == "pass", "failed": statuses.isin(FAILING), "status": statuses}
-    cases = rows[[*key, "link"]].assign(**tallies)
-    linked_first = cases.sort_values("link", ascending=False, kind="stable")
-    cells = linked_first.groupby(key).agg(
-        {"passed": "sum", "failed": "sum", "status": "first", "link": "first"}
-    )
-    contents = list(map(_matrix_cell, cells["passed"], cells["failed"], cells["status"]))
-    cells["text"] = [text for text, _ in contents]
-    cells["colour"] = [colour for _, colour in contents]
-    texts, links, colours = (
-        cells[name].unstack(fill_value="").rename(columns={"": "all dtypes"})
-        for name in ("text", "link", "colour")
-    )
-    floats_first = sorted(texts.columns, key=lambda dtype: ("float" not in dtype, dtype))
-    hidden = links.rename(columns=link_column).join(colours.rename(columns=colour_column))
-    return texts[floats_first].join(hidden).reset_index()
-
-
-def coverage(side: Side) -> pd.DataFrame:
-    """Count each implementation's ops that were judged, fail, are missing or were not checked."""
-    rows = side.table[side.table["measure"] == "accuracy"]
-    statuses = detailed_statuses(rows)
-    facts = {
-        "ops_judged": statuses.isin(["pass", *FAILING]),
-        "failing": statuses.isin(FAILING),
-        "not_provided": statuses == "not_provided",
-    }
-    ops = rows[["impl", "op"]].assign(**facts).groupby(["impl", "op"]).any()
-    ops["not_checked"] = ~ops["ops_judged"] & ~ops["not_provided"]
-    return ops.groupby("impl").sum().reset_index()
-
-
 def error_summary(side: Side) -> pd.DataFrame:
     """Return the worst error over the bound for each op and dtype, beside aten's."""
     rows = side.rows("accuracy").dropna(subset=["error_ratio"])
@@ -274,7 +230,9 @@ def speed_matrix(side: Side) -> pd.DataFrame:
     rows = side.rows("latency").dropna(subset=["speedup"])
     means = rows.groupby(["impl", "op", "dtype"])[["speedup", "share_of_copy"]].agg(geomean)
     shares = means["share_of_copy"].map(lambda share: f", {share:.0%}" if share > 0 else "")
-    return (means["speedup"].map("{:.2f}x".format) + shares).unstack(fill_value="").reset_index()
+    texts = (means["speedup"].map("{:.2f}x".format) + shares).unstack(fill_value="")
+    parts = pd.Series(means.to_dict("records"), means.index).unstack(fill_value="")
+    return texts.join(parts.rename(columns=parts_column)).reset_index()
 
 
 def _weighted_by_count(latency: pd.DataFrame) -> pd.DataFrame:

@@ -61,12 +61,8 @@ def cell_text(column: str, value: Any) -> str:
 
 def title_of(column: str) -> str:
     """Return the heading of a column: "time (us)" for `time_us`."""
-    return (
-        column.replace("tflops", "TFLOP/s")
-        .replace("_over_bound", "/bound")
-        .replace("_us", " (us)")
-        .replace("_", " ")
-    )
+    title = column.replace("tflops", "TFLOP/s").replace("_over_bound", "/bound")
+    return re.sub(r"_us$", " (us)", title).replace("_", " ")
 
 
 def shown_columns(table: pd.DataFrame) -> list[str]:

@@ -1,5 +1,6 @@
 """The verdict on one device's results, and the sections and plots that show them."""
 
+import collections
 import dataclasses
 import math
 import re
@@ -8,8 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from . import faults, tables
-from .grid import link_column
+from . import coverage, faults, matrix, severity, tables
+from .grid import anchor, link_column
 from .groups import abbreviated_list
 from .hover import PlotImage
 from .page import Section
@@ -40,16 +41,34 @@ def verdict(side: Side, subject: SideImplementation, rows: pd.DataFrame) -> Verd
         if imported_timings and not (doubts or passed or failed or known):
             doubts = ("Imported timings say nothing of accuracy",)
         return Verdict(subject.title, summary + aside, doubts=doubts)
-    (op, kind), count = next(iter(gating.value_counts(["op", "kind"]).items()))
-    first = gating[(gating["op"] == op) & (gating["kind"] == kind)].iloc[0]
     return Verdict(
         subject.title,
         f"{len(gating):,} of {passed + failed + known:,} judged cases fail{aside}",
         len(gating),
         subject.doubts,
-        f"{op}, {kind}, in {counted(count, 'case')}",
-        faults.fault_anchors(side)[first["run"], first["impl"], first["case_id"]],
+        *_worst(side, gating),
     )
+
+
+def _worst(side: Side, gating: pd.DataFrame) -> tuple[str, str]:
+    """Return a description of the worst failure among the `gating` rows, and its anchor."""
+    failures = collections.defaultdict(list)
+    for row in gating[["run", "impl", "op", "case_id", "record"]].to_dict("records"):
+        for fault in row["record"]["faults"]:
+            if not fault["known"]:
+                failures[row["run"], row["impl"], row["op"], fault["kind"]].append((row, fault))
+    for finding in severity.ranked_findings(side):
+        key = (finding["source"].run, finding["stored_impl"], finding["op"], finding["kind"])
+        if key in failures and finding["severity"] != "info":
+            text = f"{finding['op']}, {finding['kind']}, in {counted(finding['cases'], 'case')}"
+            facts = (finding["severity"].removeprefix(severity.NOT_RATED), finding["size"])
+            details = ", ".join(filter(None, facts))
+            return f"{text} ({details})" if details else text, finding["id"]
+    # No finding explains them, as when only a timing or a compile has failed.
+    same = min(failures.values(), key=lambda x: (severity.rank_of(None, x[0][1]["class"]), -len(x)))
+    row, fault = same[0]
+    link = faults.fault_anchors(side)[row["run"], row["impl"], row["case_id"]]
+    return f"{row['op']}, {fault['kind']}, in {counted(len(same), 'case')}", link
 
 
 def _plot_points(rows: pd.DataFrame, x: str, y: str, **baselines: pd.Series) -> pd.DataFrame:
@@ -107,8 +126,10 @@ def _speed_plots(side: Side) -> Iterator[Plot]:
     )
 
 
-def accuracy_section(side: Side, csv: Path) -> Section:
-    """Return the matrix of passes and failures, with notes on what was not judged and why."""
+def accuracy_sections(
+    side: Side, tallies: Sequence[matrix.Tally], csvs: Mapping[str, Path], doubts_anchor: str
+) -> Iterator[Section]:
+    """Yield the matrix of passes and failures, and then why its amber cells are not green."""
     rows = side.rows("accuracy")
     rows = rows.assign(status=tables.detailed_statuses(rows))
     unjudged = rows[~rows["status"].isin(["pass", "fault"])].groupby(["status", "reason"]).size()
@@ -122,7 +143,11 @@ def accuracy_section(side: Side, csv: Path) -> Section:
     for (impl, op), dispatches in rows.groupby(["impl", "op"])["dispatches"]:
         if names := sorted({name for text in dispatches for name in text.split()}):
             lines.append(f"{op} of {impl} computes with aten: {', '.join(names)}")
-    return Section("Accuracy", lines, tables.verdict_matrix(side), links=[csv], in_markdown=True)
+    doubts = matrix.doubts_table(tallies)
+    cells = matrix.verdict_matrix(side, tallies, dict.fromkeys(doubts["op"], doubts_anchor))
+    yield Section("Accuracy", lines, cells, links=[csvs["accuracy"]], in_markdown=True)
+    if not doubts.empty:
+        yield Section("Passes that prove little", [], doubts, anchor=doubts_anchor)
 
 
 def speed_sections(side: Side, plots: Sequence[PlotImage | None] = ()) -> Iterator[Section]:
@@ -175,11 +200,15 @@ def with_links(side: Side) -> Side:
     return dataclasses.replace(side, table=table).with_earlier_versions_named()
 
 
-def sections(side: Side, csvs: Mapping[str, Path], folder: Path) -> Iterator[Section]:
+def sections(
+    side: Side, tallies: Sequence[matrix.Tally], csvs: Mapping[str, Path], folder: Path
+) -> Iterator[Section]:
     """Yield all sections for one device, and write their plots to `folder`."""
     side = with_links(side)
     if not (accuracy := side.rows("accuracy")).empty:
-        yield accuracy_section(side, csvs["accuracy"])
+        yield from accuracy_sections(side, tallies, csvs, anchor(side.title, folder.name, "doubts"))
+        yield from coverage.unchecked_section(side, [csvs["not_checked"]])
+        yield from coverage.left_out_section(side, [csvs["not_checked"]])
     if not side.rows("latency").empty:
         yield from speed_sections(side, [draw(plot, folder) for plot in _speed_plots(side)])
         yield timed_section(side, csvs["latency"])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from reports.review import Review, times_of
+from reports.review import Review, bisected_to, times_of
 from reports.verdict import worst_status
 
 from ..model.errors import HarnessError
@@ -71,7 +71,9 @@ def show_review(review: dict[str, Any]) -> None:
     """Print the result of `review_json`: its headline, its first changes, and its counts."""
     say(f"\n{review['headline']}", "bold red" if review["status"] else "bold green")
     for row in review["changes"][:SHOWN_ROWS]:
-        details = "; ".join(filter(None, [times_of(row), row["with"], row["reason"]]))
+        details = "; ".join(
+            filter(None, [bisected_to(row), times_of(row), row["with"], row["reason"]])
+        )
         say(f"  {row['verdict']}: {row['case_id']}" + (f" ({details})" if details else ""))
     if (more := len(review["changes"]) - SHOWN_ROWS) > 0:
         say(f"  and {more} more, on the page")

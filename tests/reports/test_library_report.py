@@ -15,13 +15,14 @@ def test_the_first_page_is_a_matrix_that_leads_to_a_page_for_each_op(project):
     project.json("report")
     folder = project.folder / "results" / "report"
     page = BeautifulSoup((folder / "index.html").read_text(), "html.parser")
-    coverage, matrix, *_ = page.select("table")
+    tables = {part.h2.text.split()[0]: part.table for part in page.select("section")}
+    coverage, matrix = tables["Coverage"], tables["Accuracy"]
     counts = dict(zip(coverage.select("th"), coverage.select("td"), strict=True))
     counts = {title.text: cell.text for title, cell in counts.items()}
     assert counts["ops judged"] == "20"
     assert 0 < int(counts["failing"]) < 20
     assert len(matrix.select("tbody tr")) == len(list(folder.glob("cuda/ops/*.html"))) == 20
-    for link in matrix.select("a"):
+    for link in page.select("table a"):
         path, _, anchor = link["href"].partition("#")
         assert f'id="{anchor}"' in (folder / path).read_text()
 

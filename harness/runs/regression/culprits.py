@@ -1,12 +1,16 @@
 """`bisect.json` in a night's folder: the commits behind its changes."""
 
+import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
+from msgspec.structs import replace
+
+from reports.verdict import counted
 
 from ...store.folder import Run, writing_to
-from .verdicts import CaseVerdict
+from .verdicts import AssessedCase, CaseVerdict
 
 _FILE = "bisect.json"
 
@@ -21,6 +25,16 @@ class Culprit(msgspec.Struct, frozen=True, kw_only=True):
     cases: tuple[str, ...]
     or_skipped: tuple[str, ...] = ()  # commits that could not be judged, and may be the one
     reason: str = ""
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The commit as the leading columns of a report's tables."""
+        doubt = f"; or {counted(len(self.or_skipped), 'commit')} that could not be judged"
+        subject = self.subject + (doubt if self.or_skipped else "")
+        return {"bisected_commit": (self.commit or "")[:10], "bisected_subject": subject}
+
+
+NOT_BISECTED = {"bisected_commit": "", "bisected_subject": ""}
 
 
 def _read(run: Run) -> list[Culprit]:
@@ -39,3 +53,43 @@ def save(run: Run, culprits: Sequence[Culprit]) -> None:
     kept = [old for old in _read(run) if any((old.impl, c) not in renewed for c in old.cases)]
     with writing_to(run.folder):
         (run.folder / _FILE).write_bytes(msgspec.json.encode([*culprits, *kept]))
+
+
+class KnownCulprits:
+    """What bisection has found over a series of nights.
+
+    A regression is bisected on one night, and keeps that commit for as long as it stays open.
+    """
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, ...], Culprit] = {}
+
+    @staticmethod
+    def _key(case: AssessedCase) -> tuple[str, ...]:
+        since = case.assessment.since
+        return case.record.measure, case.record.case_id, since.run if since else ""
+
+    def add(self, culprits: Sequence[Culprit], cases: Iterable[AssessedCase]) -> None:
+        """Take in a night's culprits. An entry with no commit never replaces one that has one."""
+        by_case = {
+            (case_id, culprit.verdict == CaseVerdict.SLOWER): culprit
+            for culprit in reversed(culprits)  # the newest comes first in the file
+            for case_id in culprit.cases
+        }
+        for case in cases if culprits else ():
+            culprit = by_case.get((case.record.case_id, case.verdict == CaseVerdict.SLOWER))
+            earlier = self._found.get(self._key(case))
+            if culprit and case.gates and (culprit.commit or not (earlier and earlier.commit)):
+                self._found[self._key(case)] = culprit
+
+    def of(self, case: AssessedCase) -> Culprit | None:
+        return self._found.get(self._key(case)) if self._found else None
+
+    def of_all(self, cases: Iterable[AssessedCase]) -> list[Culprit]:
+        """Return the culprits of these cases, each with only those. Commits come first."""
+        groups = collections.defaultdict(set)
+        for case in cases:
+            if culprit := self.of(case):
+                groups[replace(culprit, cases=())].add(case.record.case_id)
+        culprits = (replace(culprit, cases=tuple(sorted(ids))) for culprit, ids in groups.items())
+        return sorted(culprits, key=lambda culprit: culprit.commit is None)

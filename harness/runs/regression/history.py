@@ -8,6 +8,7 @@ from typing import Any
 
 from ...model.faults import Status
 from ...model.record import Measure, Record
+from .culprits import NOT_BISECTED, KnownCulprits
 from .times import is_timed, time_us
 from .verdicts import TIME_CHANGED, AssessedCase, CaseVerdict, Night, version_changes
 
@@ -27,12 +28,18 @@ class History:
         self._case_times: dict[str, list[tuple[Row, float]]] = collections.defaultdict(list)
         # For each case whose time has changed, whether it gates tonight, and the change's size.
         self._changed: dict[str, tuple[bool, float]] = {}
+        self._case_culprits: dict[tuple[str, str], Row] = {}  # by the run id and the case id
 
     def add(
         self, night: Night, previous: Night | None, cases: Sequence[AssessedCase], drift: float
     ) -> None:
         """Add a night. `drift` is the machine's, as a logarithm."""
-        origin = {"run": night.run, "started": night.started, "commit": night.commit}
+        origin = {
+            **NOT_BISECTED,
+            "run": night.run,
+            "started": night.started,
+            "commit": night.commit,
+        }
         by_op = collections.defaultdict(list)
         for case in cases:
             by_op[case.record.op].append(case.record)
@@ -83,12 +90,31 @@ class History:
                 }
             )
 
+    def add_culprits(self, cases: Sequence[AssessedCase], known: KnownCulprits) -> None:
+        """Name the bisected commits in the steps and the points at which these cases changed."""
+        found = collections.defaultdict(list)
+        for case in cases:
+            culprit, since = known.of(case), case.assessment.since
+            if culprit and culprit.commit and since:
+                found[since.run, case.record.op, str(culprit.verdict)].append(culprit.columns)
+                self._case_culprits[since.run, case.record.case_id] = culprit.columns
+        for step in self.steps:
+            if columns := found.get((step["run"], step["op"], step["verdict"])):
+                step |= {n: ", ".join(dict.fromkeys(c[n] for c in columns)) for n in NOT_BISECTED}
+
     def points(self) -> list[Row]:
         """Return the points of the cases whose time changed most or, if none did, of each op."""
         worst = sorted(self._changed, key=self._changed.__getitem__)[::-1][:_PLOTTED_CASES]
         points = [
             {**row, "case_id": case_id, "relative_time": time}
+            | self._case_culprits.get((row["run"], case_id), {})
             for case_id in worst
             for row, time in self._case_times[case_id]
         ]
-        return points or self._op_rows
+        bisected = {
+            (step["run"], step["op"]): step for step in self.steps if step["bisected_commit"]
+        }
+        return points or [
+            row | {name: bisected.get((row["run"], row["op"]), row)[name] for name in NOT_BISECTED}
+            for row in self._op_rows
+        ]

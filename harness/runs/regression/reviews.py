@@ -16,7 +16,6 @@ from ...store.folder import Run, runs_in, unreadable_newest, writing_to
 from ..results.table import title_for
 from ..results.verdict import doubts_about
 from .attempts import unresolved_attempts
-from .culprits import culprits_of
 from .series import CaseKey, RunSeries
 from .verdicts import version_changes
 
@@ -104,7 +103,7 @@ def review_of(series: RunSeries, run: Run, impl: str, against: str = "") -> Revi
         steps=() if against else series.history.steps,
         doubts=series.doubts,
         notes=series.machine_notes(),
-        culprits=() if against else msgspec.to_builtins(culprits_of(run, impl)),
+        culprits=msgspec.to_builtins(series.culprits.of_all(series.latest)),
     )
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from reports.verdict import counted
 
-from ...model.faults import JUDGED, Kind, Status
+from ...model.faults import JUDGED, Kind, Severity, Status
 from ...model.header import Version
 from ...model.record import Measure, Record
 from ...model.settings import Settings
 from ...store.folder import Run
+from .culprits import NOT_BISECTED, KnownCulprits, culprits_of
 from .history import History
 from .machine import ImpliedLevel, Machine
 from .times import MIN_CHANGE, MIN_SUSPECT
@@ -68,6 +69,8 @@ class RunSeries:
         self.doubts: list[str] = []
         self.nights: list[Night] = []
         self.history = History()
+        self.culprits = KnownCulprits()
+        self._severities: dict[tuple[str, Kind], int] = {}  # the last run's, as ranks
 
     def add(
         self, run: Run, impl: str, records: Sequence[Record], accepted: Collection[CaseKey] = ()
@@ -106,6 +109,10 @@ class RunSeries:
             self.latest.append(AssessedCase(record, assessment, gates))
             self._last_judged[key] = (self.latest[-1], night)
         self.history.add(night, previous, self.latest, self._machine.drift)
+        if self._of_nights and (found := culprits_of(run, impl)):
+            self.culprits.add(found, self.latest)
+            self.history.add_culprits(self.latest, self.culprits)
+        self._severities = _severity_ranks(run, impl)
         self._add_missing(run, present, self._last_judged.keys() - judged.keys(), accepted)
         self._confirmations = confirmations
         self.nights.append(night)
@@ -204,7 +211,11 @@ class RunSeries:
         record, assessment, gates = case
         verdict, is_time = self._reported_verdict(case), record.measure == Measure.LATENCY
         upgrades = version_changes(assessment.last_good, assessment.since or self.nights[-1])
+        culprit = self.culprits.of(case)
+        bisected = culprit.columns if culprit else NOT_BISECTED
+        first_night = assessment.since.label if assessment.since else ""
         return {
+            **bisected,
             "verdict": str(verdict),
             "gates": gates,
             "measure": str(record.measure),
@@ -215,10 +226,11 @@ class RunSeries:
             "now_us": assessment.now if is_time else None,
             "before_error_over_bound": None if is_time else assessment.before,
             "now_error_over_bound": None if is_time else assessment.now,
-            "since": assessment.since.label if assessment.since else "",
+            "since": bisected["bisected_commit"] or first_night,
             "last_good": assessment.last_good.label if assessment.last_good else "",
             "with": "" if verdict == CaseVerdict.SAME else upgrades,
             "reason": assessment.reason,
+            "first_night": first_night,
         }
 
     def _reported_verdict(self, case: AssessedCase) -> CaseVerdict:
@@ -229,11 +241,23 @@ class RunSeries:
         )
 
     def _gravity(self, case: AssessedCase) -> tuple[object, ...]:
-        """Return a sort key: cases that gate, wrong ones first, then by verdict and by size."""
+        """Return a sort key: cases that gate, wrong ones first, then by verdict and gravity."""
         record, assessment, gates = case
         is_wrong = gates and record.status == Status.FAULT and case.verdict != CaseVerdict.MISSING
         rank = _RANKS[self._reported_verdict(case)]
-        return not gates, not is_wrong, rank, -assessment.size, record.case_id
+        known = (self._severities.get(fault, len(Severity)) for fault in _faults_of(record))
+        severity = min(known, default=0) if is_wrong else 0
+        return not gates, not is_wrong, rank, severity, -assessment.size, record.case_id
+
+
+def _severity_ranks(run: Run, impl: str) -> dict[tuple[str, Kind], int]:
+    """Return the rank of the worst finding of each op and kind."""
+    ranks: dict[tuple[str, Kind], int] = {}
+    for finding in run.header.findings:
+        if finding.impl == impl and finding.severity:
+            for key in ((finding.op, kind) for kind in (finding.kind, *finding.also)):
+                ranks[key] = min(finding.severity.rank, ranks.get(key, len(Severity)))
+    return ranks
 
 
 def _faults_of(record: Record) -> list[tuple[str, Kind]]:

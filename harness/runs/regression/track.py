@@ -72,7 +72,9 @@ class CaseTrack:
             fault_began: Since when other cases have shown its fault. A new case dates from then.
         """
         assert record.status in JUDGED
-        earlier_classes, self.fault_classes = self.fault_classes, record.fault_classes()
+        # A case that passes may still have a fault of severity `info`, which is no failure.
+        classes = set() if record.status == Status.PASS else record.fault_classes()
+        earlier_classes, self.fault_classes = self.fault_classes, classes
         if record.status != Status.PASS:
             began = fault_began if earlier_classes is None and fault_began else night
             since = self._open_since.setdefault(CaseVerdict.NEWLY_FAILING, began)

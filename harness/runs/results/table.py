@@ -1,30 +1,33 @@
 """Current results as the table that the reports draw. Records become plain values here."""
 
 import collections
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 import pandas as pd
 
-from reports.tables import Side, SideImplementation, Source
+from reports.groups import falls_back
+from reports.tables import LARGE, STRIDED, UNUSUAL, Side, SideImplementation, Source
 from reports.verdict import title_of
 
 from ...devices.vendors.facts import VENDORS
-from ...model.case import arguments_text, shape_text
-from ...model.faults import Status
+from ...model.case import ATEN, arguments_text, shape_text
+from ...model.faults import Fault, Status
+from ...model.groups import SPECIAL_VALUES, TILE
 from ...model.record import FIELDS, NUMERIC_FIELDS, Record
-from ...project.implementations import BASE
+from ...project.implementations import BASE, COMPILED_ATEN, EAGER_ATEN
 from ...store.folder import REFERENCE_RUNS, Run
 from .current import CurrentResults, StoredResult, had_no_device
 
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
-_BOOLEAN_COLUMNS = ("gates", "earlier_version")
+_BOOLEAN_COLUMNS = ("gates", "earlier_version", "fell_back")
 _ENUM_COLUMNS = ("measure", "evidence", "status", "obstacle")
 # The columns that `_derived_cells` fills. Every other column is a field of the record.
 _DERIVED_COLUMNS = (
-    *("flags", "dispatches", *_CASE_COLUMNS, "kind", "detail"),
+    *("flags", "dispatches", *_CASE_COLUMNS, "kind", "detail", "sorts"),
     *("run", "vendor", "device", "source_hash", "record", "source_record", *_BOOLEAN_COLUMNS),
 )
 
@@ -34,10 +37,45 @@ def records_in(rows: pd.DataFrame) -> list[Record]:
     return list(rows["source_record"])
 
 
+def _plain_fault(fault: Fault) -> dict[str, Any]:
+    return {**msgspec.to_builtins(fault), "class": fault.kind.fault_class.value}
+
+
+def _sorts_of(case: Mapping[str, Any]) -> frozenset[str]:
+    """Return the sorts of input that a stored case has, the broad ones and its special values."""
+    is_large = max(case.get("shape", ()), default=0) > TILE
+    return _sorts(is_large, bool(case.get("layouts")), case.get("values", ""))
+
+
+@functools.cache
+def _sorts(is_large: bool, is_strided: bool, values: str) -> frozenset[str]:
+    distribution = values.rpartition(":")[2]
+    special = [each.name for each in SPECIAL_VALUES if distribution in each.distributions]
+    broad = {LARGE: is_large, STRIDED: is_strided, UNUSUAL: special or distribution == "ends"}
+    return frozenset([*special, *(sort for sort, holds in broad.items() if holds)])
+
+
+def _fallbacks(records: Sequence[Record]) -> Iterator[bool]:
+    """Yield whether PyTorch did the work of each record's call, in place of the implementation.
+
+    A library with no kernel at all builds aten's ops from others, and that is its own work.
+    """
+    with_kernels = {record.impl for record in records if record.own_kernel}
+    for record in records:
+        if record.impl.removesuffix(BASE) in (EAGER_ATEN, COMPILED_ATEN) or record.is_gradient:
+            yield False
+        else:
+            needs_kernel = record.impl in with_kernels or not record.op.startswith(ATEN)
+            has_no_kernel = needs_kernel and record.own_kernel is False
+            yield has_no_kernel or bool(
+                record.dispatches and falls_back(record.op, record.dispatches)
+            )
+
+
 def _derived_cells(result: StoredResult) -> dict[str, Any]:
     header, record = result.run.header, result.record
     row = {
-        "record": {"faults": msgspec.to_builtins(record.faults)},  # all that the reports read of it
+        "record": {"faults": list(map(_plain_fault, record.faults))},  # all that the reports read
         "source_record": record,
         "kind": " ".join(fault.kind for fault in record.faults),
         "detail": " | ".join(filter(None, [*map(str, record.faults), record.reason])),
@@ -50,6 +88,7 @@ def _derived_cells(result: StoredResult) -> dict[str, Any]:
         "gates": result.gates,
         "earlier_version": result.earlier_version,
         "dtype": record.dtype,
+        "sorts": _sorts_of(record.case or {}),
     }
     if (case := record.case) and "shape" in case:
         row["dtype"] = case["dtype"]
@@ -84,6 +123,8 @@ def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) ->
         except (AttributeError, KeyError, TypeError, ValueError):
             warnings.append(f"a damaged case in {run.folder} was left out")
     records = [row["source_record"] for row in rows]
+    for row, fell_back in zip(rows, _fallbacks(records), strict=True):
+        row["fell_back"] = fell_back
     columns = {name: _column(name, list(map(attrgetter(name), records))) for name in FIELDS}
     columns |= {name: _column(name, [row.get(name) for row in rows]) for name in _DERIVED_COLUMNS}
     sources = tuple(_source(by_run[key]) for key in sorted(by_run))
@@ -145,5 +186,6 @@ def _source(results: Sequence[StoredResult]) -> Source:
         nightly=header.command == "nightly",
         complete=run.complete,
         notes=header.notes,
-        findings=msgspec.to_builtins(findings),
+        findings=tuple({**msgspec.to_builtins(f), "sorts": _sorts_of(f.case)} for f in findings),
+        left_out={impl: ops for impl, ops in (header.left_out or {}).items() if impl in impls},
     )
