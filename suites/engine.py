@@ -136,7 +136,7 @@ class Engine(contextlib.ExitStack):
     def require_pass(self, suite_case: SuiteCase, record: Record) -> None:
         """Fail, xfail or skip the test, unless the case passed."""
         case, policy = suite_case.case, self.job.plan.policy
-        if gating := [f for f in record.faults if policy.gates(case.op, case.dtype, f.kind)]:
+        if gating := [f for f in record.faults if policy.gates(case, f)]:
             lines = [f"{fault.kind}: {fault}" for fault in gating]
             if record.measure == Measure.ACCURACY:
                 lines += ["", "The smallest input that shows it:"]

@@ -83,7 +83,7 @@ def _run_missing(settings: Settings, choices: Sequence[Choice], any_profile: boo
     baseline, target = choices
     warnings = make(*baseline, lambda case_id, kind: False)
     table = side_named(Path(settings.store), *baseline, (), [], _todays_hash(*baseline)).table
-    in_baseline = {(r.case_id, fault.kind) for r in records_in(table) for fault in r.faults}
+    in_baseline = {(r.case_id, fault.kind) for r in records_in(table) for fault in r.failures}
     return warnings + make(*target, lambda case_id, kind: (case_id, kind) not in in_baseline)
 
 

@@ -11,8 +11,11 @@ from reports.groups import MAX_OPS, abbreviated_list, by_cause
 from reports.verdict import counted, repro_doubt
 
 from ..model.header import Finding, Place
+from ..runs.explaining.severity import is_silent, worst_first
 from ..store.folder import Run
 from .terminal import say, say_on_stderr
+
+_MAX_OTHERS = 5  # so many findings that do not gate get a line each
 
 
 def with_absolute_repro(finding: Finding, folder: Path) -> Finding:
@@ -22,7 +25,7 @@ def with_absolute_repro(finding: Finding, folder: Path) -> Finding:
 
 def findings_of(run: Run) -> list[Finding]:
     """Return the run's findings as the user is shown them."""
-    return [with_absolute_repro(finding, run.folder) for finding in run.header.findings]
+    return [with_absolute_repro(f, run.folder) for f in worst_first(run.header.findings)]
 
 
 def _short_path(file: str) -> str:
@@ -50,6 +53,7 @@ def detail_lines(finding: Finding) -> Iterator[str]:
         "call": finding.call,
         "actual": finding.actual,
         "expected": finding.expected,
+        "error": f"up to {finding.size}" if finding.size else "",
         "launch": finding.launch,
         "config": finding.config,
         "suggests": finding.suggests,
@@ -69,27 +73,49 @@ def detail_lines(finding: Finding) -> Iterator[str]:
 
 
 def announce(finding: Finding) -> None:
-    """Print an early finding. Its script is not offered yet, since it has not been tried."""
-    lines = [f"found {finding.kind} in {finding.op} of {finding.impl}"]
-    if finding.repro:  # without one it was not shrunk, and its details would say little
-        lines += detail_lines(replace(finding, repro=""))
-    say_on_stderr(lines)
+    """Print one line on an early finding. Its details follow once, when the check has ended."""
+    line = f"found {finding.kind} in {finding.op} of {finding.impl}"
+    if finding.repro:  # without one it was not shrunk
+        line += f": {finding.call}"
+    if finding.where:
+        line += f", at {_short_path(finding.where[0].file)}:{finding.where[0].line}"
+    say_on_stderr([line])
+
+
+def _title(finding: Finding) -> str:
+    severity = f"[{finding.severity}] " if finding.severity else ""
+    cases = f"{counted(finding.cases, 'case')} of {finding.impl}"
+    if finding.severity and finding.gates and is_silent(finding.kind):
+        cases += ", on ordinary input" if finding.ordinary_input else ", only on unusual input"
+    return f"{severity}{finding.op}: {finding.kind} ({finding.category}), {cases}"
 
 
 def show(findings: Sequence[Finding]) -> None:
-    """Print each finding or, if many ops have one, only the ops of each cause."""
-    if len({finding.op for finding in findings}) <= MAX_OPS:
-        for finding in findings:
-            fault = f"{finding.op}: {finding.kind} ({finding.category})"
-            cases = f"{counted(finding.cases, 'case')} of {finding.impl}"
-            say(f"\n{fault}, {cases}: {finding.meaning}", "bold red")
+    """Print the findings that gate, and count the others. `findings` come worst first."""
+    gating = [finding for finding in findings if finding.gates]
+    if len({finding.op for finding in gating}) <= MAX_OPS:
+        for finding in gating:
+            say(f"\n{_title(finding)}: {finding.meaning}", "bold red")
             say("\n".join(detail_lines(finding)))
-        return
+    else:
+        for severity in dict.fromkeys(finding.severity for finding in gating):
+            _show_by_cause([finding for finding in gating if finding.severity is severity])
+        say("\n`harness report` has each finding, on a page for its op.")
+    if others := [finding for finding in findings if not finding.gates]:
+        count = counted(len(others), "finding")
+        say(f"\nNot failing the check: {count}, which `--json` and `harness report` give in full.")
+        for finding in others if len(others) <= _MAX_OTHERS else ():
+            detail = f"its error is up to {finding.size}" if finding.size else finding.actual[:100]
+            say(f"  {_title(finding)}: {detail}")
+
+
+def _show_by_cause(findings: Sequence[Finding]) -> None:
+    """Print the ops of each cause. The findings have one severity."""
     for cause in by_cause(msgspec.to_builtins(findings)):
         ops, kinds = counted(len(cause["ops"]), "op"), ", ".join(cause["kinds"])
-        say(f"\n{cause['cause']}: {ops} of {cause['impl']} ({kinds})", "bold red")
+        title = f"[{findings[0].severity}] {cause['cause']}"
+        say(f"\n{title}: {ops} of {cause['impl']} ({kinds})", "bold red")
         say(f"  {abbreviated_list(cause['ops'])}")
-    say("\n`harness report` has each finding, on a page for its op.")
 
 
 def annotation(finding: Finding) -> str:
@@ -104,4 +130,5 @@ def annotation(finding: Finding) -> str:
         properties = {"file": _short_path(place.file), "line": str(place.line), **properties}
     listed = ",".join(name + "=" + escaped(value, "%\r\n:,") for name, value in properties.items())
     message = "\n".join(line.strip() for line in detail_lines(finding))
-    return f"::error {listed}::{escaped(message)}"
+    level = "error" if finding.gates else "notice"
+    return f"::{level} {listed}::{escaped(message)}"

@@ -36,7 +36,9 @@ FLAGS = {
     "profile": SettingFlag(str, "quick, default or long.", "default; for nightly, long"),
     "seed": SettingFlag(int, "The seed of the random cases.", "0"),
     "fail_on": SettingFlag(
-        list, "Classes that fail the run: value, memory, crash, contract.", "all"
+        list,
+        "Classes that fail the run: value, memory, crash, contract, precision.",
+        "all but precision",
     ),
     "devices": SettingFlag(str, "The GPUs to spread the run over: all, or as in 0,1."),
     "ray": SettingFlag(str, "Spread the run over this Ray cluster.", metavar="ADDRESS"),

@@ -42,6 +42,7 @@ COUNT_COLUMNS = (
     Status.UNSUPPORTED,
     Status.NOT_CHECKED,
 )
+_COUNTED_FLAGS = (*NOTHING_COMPARED, Flag.NO_WORSE, Flag.OTHER_ROUNDING)
 TIMING_FIELDS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
 ARITHMETIC_FIELDS = ("tflops", "share_of_roofline")
 _HIGHER_IS_BETTER = ("speedup", "share_of_copy", *ARITHMETIC_FIELDS)
@@ -111,7 +112,7 @@ class JobSummary:
     def flag_counts(self) -> collections.Counter[str]:
         """Count the flags, apart from those that the rows count."""
         flags = (flag for record in self.records for flag in record.flags)
-        return collections.Counter(f for f in flags if f not in (*NOTHING_COMPARED, Flag.NO_WORSE))
+        return collections.Counter(f for f in flags if f not in _COUNTED_FLAGS)
 
     def to_json(self) -> dict[str, Any]:
         run, header = self.run, self.run.header
@@ -184,7 +185,8 @@ def _figures(records: Sequence[Record]) -> Row:
         record.is_gradient and record.status in JUDGED and NOTHING_COMPARED.isdisjoint(record.flags)
         for record in records
     )
-    row[Flag.NO_WORSE] = sum(Flag.NO_WORSE in record.flags for record in passing)
+    for flag in (Flag.NO_WORSE, Flag.OTHER_ROUNDING):
+        row[flag] = sum(flag in record.flags for record in passing)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
     row["falls_back"] = falls_back(records[0].op, row["dispatches"])
     row["provided"] = not counts[Status.NOT_PROVIDED]

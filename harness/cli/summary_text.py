@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from reports.groups import abbreviated_list
 from reports.verdict import counted
 
-from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Status
+from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Severity, Status
 from ..model.record import CHANGING, Evidence, Measure, Record
 from ..project.implementations import EAGER_ATEN
 from ..runs.results.reach import no_kernel_lines
@@ -31,7 +31,7 @@ _MAX_REASONS = 8  # for each status
 _COLUMNS = {
     Measure.ACCURACY: {
         "worst_error_ratio": ("error/bound", "{:.3g}"),
-        "worst_aten_error_ratio": ("aten's", "{:.3g}"),
+        "worst_aten_error_ratio": ("reference's", "{:.3g}"),
     },
     Measure.LATENCY: {
         "speedup": ("speedup", "{:.2f}x"),
@@ -147,6 +147,11 @@ def _show_ops(measure: Measure, impl: str, rows: Sequence[Row]) -> None:
                 f"{row['op']}: in {row[Flag.NO_WORSE]} case(s) the reference is itself outside the "
                 "bound in its own dtype, and the implementation passes as it is no worse"
             )
+        if row[Flag.OTHER_ROUNDING]:
+            say(
+                f"{row['op']}: in {counted(row[Flag.OTHER_ROUNDING], 'case')} it rounds otherwise "
+                "than the reference, and passes as it is as precise as its inputs"
+            )
         if row["dispatches"] and impl != EAGER_ATEN:
             say(f"{row['op']} computes with aten: {', '.join(row['dispatches'])}")
 
@@ -187,7 +192,10 @@ def _show_remarks(summary: JobSummary) -> None:
 
 
 def _show_closing_line(summary: JobSummary) -> None:
-    faults = len(summary.findings) + len(summary.other_faults)
+    counted_findings = [f for f in summary.findings if f.gates or f.severity is not Severity.INFO]
+    if summary.exit_status == 1:
+        counted_findings = [finding for finding in counted_findings if finding.gates]
+    faults = len(counted_findings) + len(summary.other_faults)
     if summary.exit_status == 2:
         line = "Inconclusive."
     elif not faults:

@@ -40,6 +40,7 @@ class Trait(NamedTuple):
 
     text: str
     topic: Topic | None = None
+    is_ordinary: bool = False  # in spite of its topic
 
 
 ZERO_DIMS = Trait("a 0-d tensor", Topic.ZERO_DIMS)
@@ -53,6 +54,17 @@ def traits_of(inputs: "OpInputs", case: Case) -> list[Trait]:
         *_dtype_traits(inputs, case),
         *_scenario_traits(case),
     ]
+
+
+def is_ordinary(inputs: "OpInputs", case: Case) -> bool:
+    """Return whether a case has no special values, and no rare layout, dtype or scenario."""
+    if case.values == STORED:
+        return True
+    usual = (None, Topic.HALF, Topic.LARGE, Topic.NUMBER)
+    traits = traits_of(inputs, case)
+    return case.scenario in ("", GRADIENT) and all(
+        t.topic in usual or t.is_ordinary for t in traits
+    )
 
 
 def needs(inputs: "OpInputs", shrunk: Case) -> list[Trait]:
@@ -108,11 +120,12 @@ def _tensor_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
             adjective = "misaligned" if tensor.layout == "offset" else "strided"
             yield Trait(f"a {adjective} {tensor.name}", Topic.STRIDES)
     if len(case.layouts) > len(tensors):
-        yield Trait("a strided grad_output", Topic.STRIDES)
+        yield Trait("a strided grad_output", Topic.STRIDES, is_ordinary=True)  # autograd makes any
     distribution = case.values.rpartition(":")[2]
     for special in SPECIAL_VALUES:
         if distribution in special.distributions:
-            yield Trait(special.name, Topic.MAGNITUDES if special.is_finite else Topic.NOT_FINITE)
+            topic = Topic.MAGNITUDES if special.is_finite else Topic.NOT_FINITE
+            yield Trait(special.name, topic, special.is_ordinary)
     if distribution == "ends":
         yield Trait("integers at their ends", Topic.INTEGERS)
     if case.values == STORED:

@@ -106,6 +106,11 @@ class Problem:
     def reference(self, tensors: Sequence[torch.Tensor]) -> Results:
         return self.results(self.bind(self.spec.reference, tensors)(), tensors)
 
+    @property
+    def gradient_names(self) -> list[tuple[str, int]]:
+        """Return the name of each result that is a gradient, with the index of its input."""
+        return []
+
     def oracle(self, tolerance: Tolerance) -> Oracle:
         if tolerance not in self._oracles:
             self._oracles[tolerance] = self.spec.oracle(self, tolerance)

@@ -90,6 +90,10 @@ class Spec(abc.ABC):
         """Return the reference without the harness's wrappers, for `torch.compile` to trace."""
         return self.reference
 
+    def shown_dtypes(self, case: Case) -> Sequence[str] | None:
+        """Return the dtypes that the user showed or listed, or None if aten sets the contract."""
+        return None
+
     def float_stand_in(self, case: Case) -> Case | None:
         """Return a float case with the same right answer, if aten has no kernel for the dtype."""
         return None

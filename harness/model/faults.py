@@ -35,6 +35,7 @@ class FaultClass(TextEnum):
     MEMORY = "memory"
     CRASH = "crash"
     CONTRACT = "contract"
+    PRECISION = "precision"
 
 
 class Severity(TextEnum):
@@ -55,6 +56,7 @@ class Kind(TextEnum):
     """What is wrong with a call. docs/reference/findings.md describes each kind."""
 
     WRONG_VALUE = "wrong_value"
+    IMPRECISE = "imprecise"
     NON_FINITE = "non_finite"
     DISTRIBUTION = "distribution"
     ZERO_DRAW = "zero_draw"
@@ -93,10 +95,17 @@ class Kind(TextEnum):
 
 
 CLASSES = tuple(fault_class.value for fault_class in FaultClass)
+DEFAULT_FAIL_ON = tuple(name for name in CLASSES if name != FaultClass.PRECISION)
+
+# The lower precisions that a kernel may compute in, and that a user may declare.
+TF32 = "tf32"
+HALF_ACCUMULATOR = "half_accumulator"
+PRECISIONS = (TF32, HALF_ACCUMULATOR)
 
 # The class and the meaning of each kind.
 KINDS: dict[str, tuple[FaultClass, str]] = {
     Kind.WRONG_VALUE: (FaultClass.VALUE, "a result lies outside the bound"),
+    Kind.IMPRECISE: (FaultClass.PRECISION, "a result is a little less precise than it could be"),
     Kind.NON_FINITE: (
         FaultClass.VALUE,
         "NaN or an infinity is missing, or stands where it should not",
@@ -201,6 +210,7 @@ class Flag(TextEnum):
     # On a pass. The first two mean that no value was compared.
     BOTH_RAISE = "both_raise"
     EMPTY = "empty"
+    OTHER_ROUNDING = "other_rounding"  # outside the bound, but as good as the inputs allow
     NO_WORSE = "no_worse_than_reference"
     NOT_COMPILED = "not_compiled"  # with no GPU, the compiler's front end could not see a launch
     # On a time.
@@ -232,7 +242,10 @@ class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
     # The fields below are stored only where they apply.
     result: str | UnsetType = UNSET  # which result, where a call has several
     gradient_of: str | UnsetType = UNSET  # the input whose gradient that result is
+    relative_error: float | UnsetType = UNSET  # the largest error, as a share of the result's RMS
     exception: str | UnsetType = UNSET  # the name of the type of the exception that was raised
+    deliberate: bool | UnsetType = UNSET  # it comes from the implementation's `raise` or `assert`
+    excused: bool | UnsetType = UNSET  # it refuses input that the user never showed or declared
     pattern: str | UnsetType = UNSET  # the quoted error without its numbers and quoted names
     launch: str | UnsetType = UNSET  # the launch that exceeds a limit of the vendor
     precision: str | UnsetType = UNSET  # an undeclared precision that would explain the error
@@ -265,6 +278,9 @@ class Outcome:
 
     For example, `Outcome(Status.PASS, error_ratio=0.25)` is a pass whose worst error is a quarter
     of the bound.
+
+    Faults of severity `info` do not make the status `fault`. A case that is only `imprecise` is a
+    pass, and a clean refusal of input that the user never showed is `unsupported`.
     """
 
     status: Status
@@ -280,6 +296,10 @@ class Outcome:
     configs: tuple[ConfigUse, ...] = ()
 
     @property
+    def has_failed(self) -> bool:
+        return self.status is Status.FAULT
+
+    @property
     def compared_nothing(self) -> bool:
         return not NOTHING_COMPARED.isdisjoint(self.flags)
 
@@ -287,13 +307,10 @@ class Outcome:
         """Return the faults that show that a fault of `kind` is not yet fixed.
 
         A partial fix can turn one kind into another, so every fault counts, except a breach of
-        the contract that is of another kind.
+        the contract or a loss of precision that is of another kind.
         """
-        return [
-            fault
-            for fault in self.faults
-            if fault.kind == kind or KINDS[fault.kind][0] is not FaultClass.CONTRACT
-        ]
+        harmless = (FaultClass.CONTRACT, FaultClass.PRECISION)
+        return [f for f in self.faults if f.kind == kind or f.kind.fault_class not in harmless]
 
     def fault(self, kind: str) -> Fault | None:
         """Return the fault of this kind, if there is one."""
@@ -301,11 +318,13 @@ class Outcome:
 
 
 def outcome_of(faults: Iterable[Fault], **figures: Any) -> Outcome:
-    """Return an outcome with the first fault of each kind, or a pass if there is no fault."""
+    """Return an outcome with the first fault of each kind. An imprecise result still passes."""
     first_of_kind: dict[Kind, Fault] = {}
     for fault in faults:
         first_of_kind.setdefault(fault.kind, fault)
-    status = Status.FAULT if first_of_kind else Status.PASS
+    status = Status.FAULT if first_of_kind.keys() - {Kind.IMPRECISE} else Status.PASS
+    if status is Status.FAULT:
+        first_of_kind.pop(Kind.IMPRECISE, None)
     return Outcome(status, tuple(first_of_kind.values()), **figures)
 
 

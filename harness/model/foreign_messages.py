@@ -79,7 +79,7 @@ def is_missing_gpu(error: BaseException) -> bool:
     """Return whether torch, the loader or a compiled extension complains that there is no GPU."""
     if _mentions(error, _NO_GPU):
         return True
-    return _mentions(error, _EXTENSION_WANTS_GPU) and not _was_raised_in_python(error)
+    return _mentions(error, _EXTENSION_WANTS_GPU) and not was_raised_in_python(error)
 
 
 def may_need_gpu_to_import(error: BaseException) -> bool:
@@ -144,7 +144,7 @@ def is_followed_by_advice(first_line: str) -> bool:
     return "CUDA" in first_line
 
 
-def _was_raised_in_python(error: BaseException) -> bool:
+def was_raised_in_python(error: BaseException) -> bool:
     """Return whether `error` comes from a `raise` or an `assert`, and not from compiled code."""
     last = error.__traceback__
     while last and last.tb_next:

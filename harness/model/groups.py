@@ -19,6 +19,7 @@ class SpecialValues(NamedTuple):
     name: str
     distributions: tuple[str, ...]
     is_finite: bool = True
+    is_ordinary: bool = False  # a real model has such values all the time
 
 
 _MASKED = (
@@ -41,14 +42,14 @@ SPECIAL_VALUES = (
     SpecialValues("rows of zeros", ("zero_rows",)),
     SpecialValues("values near zero", ("tiny",)),
     SpecialValues("values at .5", ("halves",)),
-    SpecialValues("repeated indices", ("repeated",)),
-    SpecialValues("an ignored index", ("ignored", "all_ignored")),
+    SpecialValues("repeated indices", ("repeated",), is_ordinary=True),
+    SpecialValues("an ignored index", ("ignored", "all_ignored"), is_ordinary=True),
     SpecialValues("a negative index", ("from_the_end",)),
     SpecialValues("NaN in elements that the result does not depend on", ("unused_nan",), False),
     SpecialValues("huge values in elements that the result does not depend on", ("unused_huge",)),
     SpecialValues("an empty sequence or expert", ("empty",)),
     SpecialValues("one sequence or expert that takes everything", ("one_takes_all",)),
-    SpecialValues("lengths at the edge of a tile", ("on_tiles", "beside_tiles")),
+    SpecialValues("lengths at the edge of a tile", ("on_tiles", "beside_tiles"), is_ordinary=True),
     SpecialValues("the shortest or longest lengths", ("shortest", "full")),
     SpecialValues("padding rows after the last sequence", ("ends_early",)),
     SpecialValues("the strongest decay", ("strongest_gate", "strongest_decay")),
@@ -57,7 +58,7 @@ SPECIAL_VALUES = (
         "a last element that decides", ("only_last_true", "only_last_false", "equal_but_last")
     ),
     SpecialValues("equal tensors", ("equal",)),
-    SpecialValues("negative integers", ("small_signed", "all_negative")),
+    SpecialValues("negative integers", ("small_signed", "all_negative"), is_ordinary=True),
     SpecialValues("integers from all of the dtype's range", ("dtype_range", "dtype_ends")),
 )
 

@@ -45,7 +45,10 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
     kind: Kind
     category: FaultClass
     severity: Severity | None = None  # None in a run of format 1 or 2
-    size: str = ""  # how large the error is, as in "12% of the result's RMS"
+    gates: bool = True  # whether it fails the command
+    ordinary_input: bool = False  # whether it shows on input with nothing unusual about it
+    relative_error: float | None = None  # the largest error, as a share of the result's RMS
+    size: str = ""  # that error in words, as in "12% of the result's RMS"
     meaning: str = ""  # of the kind
     call: str = ""  # the smallest call, as Python
     case_id: str = ""

@@ -137,13 +137,18 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
             and _NO_RESULT.isdisjoint(fault.kind for fault in self.faults)
         )
 
+    @property
+    def failures(self) -> tuple[Fault, ...]:
+        """The faults, unless they are only remarks on a case that passes or is unsupported."""
+        return () if self.status in (Status.PASS, Status.UNSUPPORTED) else self.faults
+
     def to_case(self) -> Case:
         """Return the case. A record of an op that is not provided has none."""
         assert self.case is not None
         return Case.from_json(self.case)
 
     def fault_classes(self, include_known: bool = True) -> set[FaultClass]:
-        return {KINDS[f.kind][0] for f in self.faults if include_known or not f.known}
+        return {KINDS[f.kind][0] for f in self.failures if include_known or not f.known}
 
     def gates(self, fail_on: Collection[str]) -> bool:
         """Return whether it fails a run: it has a fault of a class in `fail_on`, and not known."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from .case import ATEN
-from .faults import CLASSES
+from .faults import DEFAULT_FAIL_ON
 
 DEFAULT_IMPL = "ops"  # the package of built-in kernels, which runs when there is no `--impl`
 
@@ -45,7 +45,7 @@ class Settings(msgspec.Struct, frozen=True):
     op: tuple[str, ...] = ()
     dtype: tuple[str, ...] = ()
     spec: tuple[str, ...] = ()
-    fail_on: tuple[str, ...] = CLASSES
+    fail_on: tuple[str, ...] = DEFAULT_FAIL_ON
     vendor: str = ""
     emulate: bool = False
     store: str = "results"

@@ -11,14 +11,14 @@ from torch.utils._pytree import tree_leaves
 
 from ...judging.cost import count_on_meta
 from ...judging.oracles.known_distribution import KnownDistributionOracle
-from ...judging.oracles.oracle import HALF_ACCUMULATOR, TF32, Oracle, Results, Tolerance
+from ...judging.oracles.oracle import Oracle, Results, Tolerance
 from ...judging.oracles.shadow import Part, ShadowOracle
 from ...judging.oracles.trace import record
 from ...judging.oracles.two_sample import TwoSampleOracle
 from ...judging.problem import CPU, META, Problem
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import Case
-from ...model.faults import NO_ROOM, Obstacle, not_checked
+from ...model.faults import HALF_ACCUMULATOR, NO_ROOM, TF32, Obstacle, not_checked
 from . import families, schemas
 from .families import Family
 from .inputs import AtenInputs
@@ -110,7 +110,12 @@ class AtenOp(Spec):
         tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, *precision))
         parts = [Part(problem.values, {})]
         return ShadowOracle(
-            reference, lambda: parts, tolerance, problem.device_results, problem.keep
+            reference,
+            lambda: parts,
+            tolerance,
+            problem.device_results,
+            problem.keep,
+            dict(problem.gradient_names),
         )
 
     def _precision(self, problem: Problem) -> tuple[str, ...]:

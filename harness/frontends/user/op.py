@@ -22,6 +22,7 @@ from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import NoProgressError, time_limit
 from ...judging.cost import count_on_meta
 from ...judging.gradient_problem import GradientProblem
+from ...judging.oracles.nan_reach import nan_reach
 from ...judging.oracles.oracle import Oracle, Tolerance
 from ...judging.oracles.shadow import ShadowOracle
 from ...judging.oracles.trace import record
@@ -287,7 +288,20 @@ class Op(Spec):
         )
         if self._scale and problem.case.scenario != GRADIENT:
             return ScaledOracle(self._scale, problem, *shadows)
-        return ShadowOracle(*shadows, problem.keep)
+        forward = problem.forward if isinstance(problem, GradientProblem) else problem
+        reach = functools.partial(
+            nan_reach, forward.reference, problem.reference, problem.values, len(forward.values)
+        )
+        return ShadowOracle(*shadows, problem.keep, dict(problem.gradient_names), reach)
+
+    def shown_dtypes(self, case: Case) -> Sequence[str]:
+        leaves = self._examples[case.example].leaves if self._examples else []
+        of_example = (
+            str(leaves[tensor.stored_at].dtype).removeprefix("torch.")
+            for tensor in self.inputs.signature(case).tensors
+            if leaves and tensor.stored_at is not None and not tensor.dtype
+        )
+        return [*of_example, *(self._dtypes or ())]
 
     def may_change_form(self, problem: Problem) -> bool:
         """Return whether other values change the results' shapes, or what `make=` returns."""

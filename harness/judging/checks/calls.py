@@ -1,9 +1,10 @@
 """Running an implementation's code, and what an exception from it means."""
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from ...model import foreign_messages
 from ...model.case import Case
 from ...model.errors import root_cause
 from ...model.faults import CaseEndedError, Kind, Obstacle, failed, not_checked
-from ..oracles.oracle import Tolerance
+from ..oracles.oracle import Oracle, Tolerance
 from ..problem import Problem, problem_of
 from ..spec import Spec
 
@@ -30,6 +31,7 @@ from ..spec import Spec
 _MOST_PROGRAMS = 2500
 _MOST_TILES = 25_000
 _PATIENCE = 4  # multiplies the budget, for a case without which a whole group would go unchecked
+_FAILED_STATIC_ASSERT = "CompileTimeAssertionFailure"  # the name of Triton's exception
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Subject:
     shared: Problem | None = None  # a problem whose reference results several subjects share
     patient: bool = False  # whether the interpreter gets a larger budget of programs
     default_config: int = 0  # stands in for `Case.config` where that is 0
+    precisions: set[str] = field(default_factory=set)  # that its kernels were seen to compute in
+
+    def oracle(self, problem: Problem) -> Oracle:
+        """Return the problem's oracle, which allows for what the calls so far have shown."""
+        return problem.oracle(replace(self.tolerance, observed=tuple(sorted(self.precisions))))
 
     def problem(self, case: Case) -> Problem:
         """Return the inputs and the expected results of `case`."""
@@ -62,7 +69,8 @@ class ImplementationError(CaseEndedError):
 
     def __init__(self, error: BaseException) -> None:
         exception = type(error).__name__
-        super().__init__(failed(Kind.RAISED, describe(error), "a result", exception=exception))
+        fields = {"exception": exception, "deliberate": _is_deliberate(error) or UNSET}
+        super().__init__(failed(Kind.RAISED, describe(error), "a result", **fields))
         self.error = error
 
 
@@ -72,6 +80,20 @@ class LaunchRefusedError(CaseEndedError):
     def __init__(self, message: str, limit: Limit = Limit.TILE, launch: str = "") -> None:
         super().__init__(failed(Kind.LAUNCH_LIMIT, message, launch=launch or UNSET))
         self.limit = limit
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Return whether the implementation's own `raise`, `assert` or `static_assert` gave it."""
+    root = root_cause(error)
+    if getattr(root, "is_static_assert", False) or type(root).__name__ == _FAILED_STATIC_ASSERT:
+        return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not (frames and foreign_messages.was_raised_in_python(error)):
+        return False
+    package = frames[-1].f_globals.get("__name__", "").partition(".")[0]
+    is_torch_check = package == "torch" and frames[-1].f_code.co_name == "_check_with"
+    is_foreign = package in ("torch", "triton", "numpy", "harness", *sys.stdlib_module_names)
+    return is_torch_check or not is_foreign
 
 
 def describe(error: BaseException) -> str:

@@ -61,7 +61,7 @@ def reconsider(
     if isinstance(error, NoBackwardError):
         return not_checked("the function has no backward pass")
     forward = judge(subject, problem.forward.case)
-    if forward.faults and (
+    if forward.has_failed and (
         error or {f.kind for f in forward.faults} >= {f.kind for f in outcome.faults}
     ):
         return forward
@@ -95,7 +95,7 @@ def with_second_backward(subject: Subject, problem: GradientProblem, outcome: Ou
     except ImplementationError:
         return outcome
     faults = tuple(fault.with_hint(_SECOND_BACKWARD_HINT) for fault in second.faults)
-    return dataclasses.replace(second, faults=faults) if faults else outcome
+    return dataclasses.replace(second, faults=faults) if second.has_failed else outcome
 
 
 def _torch_reports_no_backward(error: BaseException) -> bool:

@@ -12,6 +12,7 @@ from ...devices.triton_internals.hooks import watching_launches
 from ...devices.triton_internals.interpreting.forced_draws import ForcedDraws
 from ...devices.triton_internals.interpreting.poison import LoadPoison
 from ...devices.triton_internals.interpreting.races import RaceLog
+from ...devices.triton_internals.precisions import watching_precisions
 from ...inputs.bits import same_bits
 from ...inputs.call import TensorArg
 from ...inputs.layouts import place
@@ -95,6 +96,7 @@ class GuardedCaller:
                 self._streams.watching_switches(),
                 allocations,
                 watching_launches(self._note_launch),
+                watching_precisions(self._subject.precisions),
             ):
                 returned = call()
             self._left_work = self._streams.are_still_running((returned, tensors))

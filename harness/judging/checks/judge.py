@@ -7,6 +7,7 @@ import torch
 from ...devices.triton_internals.autotuning import watching_configs
 from ...devices.triton_internals.interpreting.compiler_log import CompilerLog
 from ...devices.triton_internals.interpreting.hints import Hints
+from ...devices.triton_internals.precisions import watching_precisions
 from ...devices.vendors.adapters import Gpu
 from ...model.case import FLOATS, GRADIENT, HUGE, OTHER_DEVICE, STREAMS, Case
 from ...model.errors import BrokenReferenceError
@@ -59,11 +60,11 @@ def _judge_with_hints(subject: Subject, case: Case) -> Outcome:
         outcome = _judge_once(subject, case)
     if compiler_log.missed_a_launch and outcome.status == Status.PASS and not outcome.flags:
         return dataclasses.replace(outcome, flags=(Flag.NOT_COMPILED,))
-    if not (outcome.faults and hints.false_hint):
+    if not (outcome.has_failed and hints.false_hint):
         return outcome
     with Hints(are_trusted=False):
         without_hints = _judge_once(subject, case)
-    return without_hints if without_hints.faults else failed(Kind.FALSE_HINT, hints.false_hint)
+    return without_hints if without_hints.has_failed else failed(Kind.FALSE_HINT, hints.false_hint)
 
 
 def _judge_once(subject: Subject, case: Case) -> Outcome:
@@ -95,17 +96,18 @@ def _judge_problem(subject: Subject, problem: Problem) -> Outcome:
     if case.scenario in (STREAMS, OTHER_DEVICE):
         assert isinstance(adapter, Gpu)
         scenario = streams.judge_streams if case.scenario == STREAMS else streams.judge_other_device
-        outcome = scenario(subject, adapter, problem)
+        with watching_precisions(subject.precisions):
+            outcome = scenario(subject, adapter, problem)
         if outcome.faults and not outcome.fault(Kind.STREAM):  # it is wrong in a plain call too
             plain = _judge_once(subject, case.replace(scenario=""))
-            return plain if plain.faults else outcome
+            return plain if plain.has_failed else outcome
         return outcome
     oracle = problem.oracle(subject.tolerance)
     if isinstance(oracle, RandomOracle):
         outcome = judge_sampling(subject, problem, oracle)
     else:
         outcome = judge_values(subject, problem)
-    if isinstance(problem, GradientProblem) and outcome.faults:
+    if isinstance(problem, GradientProblem) and outcome.has_failed:
         return gradients.reconsider(subject, problem, outcome, _judge_once)
     if isinstance(problem, GradientProblem) and not isinstance(oracle, RandomOracle):
         return gradients.with_second_backward(subject, problem, outcome)

@@ -40,7 +40,7 @@ def unguarded_faults(subject: Subject, problem: Problem, calls: Sequence[Results
     """Return the faults in the results of calls that were made with no guards."""
     if faults := [fault for results in calls if (fault := shape_fault(problem, results))]:
         return faults
-    tallies = problem.oracle(subject.tolerance).check(calls)
+    tallies = subject.oracle(problem).check(calls)
     return [fault for tally in tallies for fault in tally.faults.values()]
 
 
@@ -73,7 +73,7 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
             tallies.append(Tally(math.inf))
             break
         try:
-            oracle = round_problem.oracle(subject.tolerance)
+            oracle = subject.oracle(round_problem)
             (tally,) = oracle.check([report.results], [poison.fresh])
         except CaseEndedError:
             if not faults:
@@ -110,12 +110,14 @@ def outcome_from(
         return max((v for t in tallies if (v := getattr(t, name)) is not None), default=None)
 
     flags = [Flag.NO_WORSE] if any(tally.no_worse for tally in tallies) else []
+    if not faults and any(tally.other_rounding for tally in tallies):
+        flags.append(Flag.OTHER_ROUNDING)
     if not faults and not any(tally.compared for tally in tallies):
         if any(tally.unconstrained for tally in tallies):
             return skipped(Obstacle.NO_SINGLE_ANSWER, "the reference leaves every value open")
         flags.append(Flag.EMPTY)
     return outcome_of(
-        faults,
+        [*faults, *(tally.imprecision for tally in tallies if tally.imprecision)],
         error_ratio=worst("ratio"),
         max_abs_error=worst("abs_error"),
         aten_error_ratio=worst("reference_ratio"),
@@ -137,7 +139,7 @@ def _with_hints(
     if report.raced:
         fault = fault.with_hint(RACE_HINT, may_race=True)
     if (tally.reference_ratio or 0) > 1:
-        fault = fault.with_hint("aten is outside the bound here too")
+        fault = fault.with_hint("the reference is outside the bound here too")
     return fault
 
 

@@ -58,7 +58,7 @@ class Rerun:
         """Return the oracle, or None if one call's values are not right or wrong, as with draws."""
         if self.problem.contract.raises:
             return None
-        oracle = self.problem.oracle(self.subject.tolerance)
+        oracle = self.subject.oracle(self.problem)
         return oracle if isinstance(oracle, ValueOracle) else None
 
     @property

@@ -7,14 +7,10 @@ from typing import Any, Protocol
 
 from ...model.faults import Fault
 from .bound import Expected
+from .closeness import Leeway
 from .randomness import Sampler
 
 Results = Mapping[str, Any]  # the results of one call, under the names that `bound.flatten` gives
-
-# The lower precisions that a user may declare.
-TF32 = "tf32"
-HALF_ACCUMULATOR = "half_accumulator"
-PRECISIONS = (TF32, HALF_ACCUMULATOR)
 
 SAVED_TENSORS = "saved_tensors"  # in `overwrites`: the backward pass changes what was saved for it
 
@@ -27,11 +23,13 @@ class Tolerance:
     """
 
     scale: float = 1.0  # multiplies the bound
-    precision: tuple[str, ...] = ()  # some of PRECISIONS
+    precision: tuple[str, ...] = ()  # some of `faults.PRECISIONS`
     # True if the implementation is the reference, so that being no worse than it proves nothing.
     is_reference: bool = False
     overwrites: tuple[str, ...] = ()  # the arguments that it uses as scratch memory
     masked_lanes_are_zero: bool = False  # it relies on 0 from a masked load with no `other`
+    observed: tuple[str, ...] = ()  # the precisions that its kernels were seen to compute in
+    is_strict: bool = False  # a result outside the bound is wrong, whatever algorithm gave it
 
 
 @dataclass
@@ -45,6 +43,8 @@ class Tally:
     faults: dict[str, Fault] = field(default_factory=dict)  # the first fault of each kind
     reference_ratio: float | None = None  # `ratio` for the reference, run in the call's dtypes
     no_worse: bool = False  # the results pass only because the reference is as far off
+    other_rounding: bool = False  # the results pass only as those of another algorithm
+    imprecision: Fault | None = None  # of the least precise result, if any is `imprecise`
 
 
 class Oracle(Protocol):
@@ -67,6 +67,13 @@ class Piece:
     def refine(self, worst: float) -> bool:
         """Estimate the bound better if that may clear the `worst` error ratio; say if it did so."""
         return False
+
+    def leeways(self, name: str) -> Iterator[Leeway]:
+        """Yield ever better estimates of how far another algorithm may be from one result.
+
+        There are none if the result must be within its bound.
+        """
+        return iter(())
 
 
 class RandomOracle:

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...model.faults import Obstacle, not_checked
-from . import formulas, steps, sums, unspecified
+from ...model.faults import HALF_ACCUMULATOR, Obstacle, not_checked
+from . import formulas, steps, sums, ties, unspecified
 from .noise import Noise, finite
-from .oracle import HALF_ACCUMULATOR
 from .steps import StepKind, TraceAnalysis, is_float
 from .trace import Slot, Step, Trace
 
@@ -60,28 +59,50 @@ class Replayer:
         self.trace, self.analysis, self._precision = trace, TraceAnalysis(trace), precision
         # True while all values are small integers, which any order of operations gets exactly.
         self.exact_integers = self.analysis.is_integer_arithmetic
-        if HALF_ACCUMULATOR in precision:
+        in_half = (sums.adds_in_half(s, self.analysis) for s in self.analysis.sums)
+        if HALF_ACCUMULATOR in precision or any(in_half):
             self.exact_integers = False
+        # These pick what they picked when they were recorded, since later shapes may depend on it.
+        self.open_selections = ties.open_selections(self.analysis)
         # The exact replay fills these in for the shadows.
         self._errors: dict[Step, list[torch.Tensor | None]] = {}  # the RMS error of each result
         self._exact_operands: dict[tuple[Step, int], torch.Tensor] = {}  # by step and slot
         self._exact_clips: dict[Step, tuple[torch.Tensor, torch.Tensor]] = {}  # operand and result
         self._product_terms: torch.Tensor | None = None  # their size in the latest matrix product
 
-    def run(self, noise: Noise | None = None, draws: torch.Tensor | None = None) -> Replay:
-        """Replay the trace, exactly if there is no `noise`. A random step gives `draws`, if set."""
+    def run(
+        self,
+        noise: Noise | None = None,
+        draws: torch.Tensor | None = None,
+        input_error: float = 0.0,
+    ) -> Replay:
+        """Replay the trace, exactly if there is no `noise`.
+
+        A random step gives `draws`, if set. `input_error` is the relative RMS of the noise that
+        the floating-point inputs themselves get.
+        """
         trace, replay = self.trace, Replay()
         tensors = {
             slot: x.to(_wide_dtype(x.dtype), copy=True).contiguous()
             for slot, x in trace.initial.items()
         }
+        if noise and input_error:
+            inputs = (tensors[index] for index in range(trace.input_count))
+            for x in filter(torch.is_floating_point, inputs):
+                noise.add(x, finite(x).abs() * input_error)
         for step in trace.steps:
             args, kwargs = self._arguments(step, tensors, noise)
             if step.name in steps.SELECTIONS and step in self.analysis.selections.values():
                 replay.candidates[step] = args[0].clone()
-            if not noise:
-                unspecified.refuse_ambiguous(step, args, self.analysis)
-            results = self._run_step(step, args, kwargs, noise, draws)
+            if step.picked is not None and step in self.open_selections:
+                results = [
+                    args[0].gather(step.argument("dim", -1), step.picked),
+                    step.picked.clone(),
+                ]
+            else:
+                if not noise:
+                    unspecified.refuse_ambiguous(step, args, self.analysis)
+                results = self._run_step(step, args, kwargs, noise, draws)
             for slot, result in zip(step.outputs, results, strict=True):
                 if slot is not None and slot not in step.last_uses:
                     tensors[slot] = self._in_recorded_layout(step, slot, result)

@@ -6,6 +6,7 @@ shadows' errors. The bound so follows the reference's own conditioning, and need
 the user.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,30 +14,32 @@ from typing import Any
 
 import torch
 
-from ...model.faults import GRADIENT_OF, Fault
-from . import steps
-from .bound import MIN_BIAS_SAMPLE, Expected, bias_sample, bools_as_bytes, signed_errors, ulp
-from .noise import Noise, finite
-from .oracle import HALF_ACCUMULATOR, TF32, Piece, Results, Tolerance
+from ...model.faults import HALF_ACCUMULATOR, TF32, Fault
+from . import steps, unspecified
+from .bound import (
+    Expected,
+    as_tensor,
+    bools_as_bytes,
+)
+from .closeness import Leeway
+from .error_statistics import ErrorStatistics
+from .noise import Noise
+from .oracle import Piece, Results, Tolerance
 from .replay import Replayer
+from .rounded_inputs import RoundedInputs
+from .ties import OtherChoices
 from .trace import Reference, Step, Trace, record
 from .values import ValueOracle
 
-_RMS_MULTIPLE = 6.0  # the bound, in RMS errors
 # A few shadows may agree by chance, so more are run before an element is called wrong.
 _INITIAL_SHADOWS = 4
 _SHADOWS_BEFORE_FAULT = 32
 _SHADOWS_IF_MARGINAL = 128
 _MARGINAL_RATIO = 1.5  # an error ratio under this may still be cleared by more shadows
-# More shadows of a reference with no branches do not move a bound this far, and those of a long
-# Python loop take seconds each.
-_HOPELESS_RATIO = 100
-_LONG_TRACE = 500
-_TYPICAL_RANGE = 16  # elements up to this many times the median count as typical
-_MIN_BIAS_LIMIT = 0.25  # in ulps
+_HOPELESS_RATIO = 100  # more shadows of a reference with no threshold do not move a bound this far
 _PRECISION_DESCRIPTIONS = {
-    TF32: "tf32, in which `tl.dot` multiplies float32 by default",
-    HALF_ACCUMULATOR: "a half-precision accumulator",
+    TF32: "multiplies float32 in tf32, as `tl.dot` does by default",
+    HALF_ACCUMULATOR: "adds up in half precision",
 }
 
 
@@ -48,58 +51,6 @@ class Part:
     slices: Mapping[str, tuple[slice, ...]]  # the slice of each result that they give
 
 
-class _ErrorStatistics:
-    """Accumulates how far the shadows of one tensor are from its exact values."""
-
-    def __init__(self, exact: torch.Tensor, dtype: torch.dtype) -> None:
-        self.exact = exact if exact.is_floating_point() else exact.long()
-        self.dtype = dtype
-        self._wide = exact.double()
-        # Errors are squared relative to the value, or the squares would leave float64's range.
-        self._scale = finite(self._wide).abs_().clamp_(min=1e-140)
-        self._squares = torch.zeros_like(self._wide)
-        self._largest = torch.zeros_like(self._wide)
-        is_half = dtype.is_floating_point and dtype.itemsize == 2
-        tests_bias = is_half and exact.numel() >= MIN_BIAS_SAMPLE
-        self._bias_indices = bias_sample(exact, dtype) if tests_bias else None
-        self._biases: list[torch.Tensor] = []
-
-    def add(self, shadow: torch.Tensor) -> None:
-        """Count a shadow. Where it and the exact value differ in being finite, any value passes."""
-        errors = (shadow - self._wide).abs_()
-        if not errors.sum().isfinite():
-            same = (shadow == self._wide) | (shadow.isnan() & self._wide.isnan())
-            errors = errors.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0.0)
-        torch.maximum(self._largest, errors, out=self._largest)
-        self._squares.addcmul_(errors.div_(self._scale), errors)
-        if self._bias_indices is not None and len(self._bias_indices):
-            signed = signed_errors(shadow, self.exact, self.dtype, self._bias_indices)
-            self._biases.append(signed.mean(1))
-
-    def allowed(self, count: int, rounded: bool) -> torch.Tensor:
-        """Return each element's bound after `count` shadows.
-
-        If the values are `rounded`, their RMS error is taken to be at least half an ulp.
-        """
-        if not steps.is_float(self.dtype):
-            return self._largest
-        rms = (self._squares / count).sqrt_().mul_(self._scale)
-        if rounded:
-            dtype = self.dtype if self.dtype.itemsize < 8 else torch.float64
-            # A GPU may flush subnormal numbers to zero, except in float16.
-            flushed = 0.0 if dtype == torch.float16 else torch.finfo(dtype).tiny / _RMS_MULTIPLE
-            rms = rms.maximum(ulp(self._wide, dtype).mul_(0.5).clamp_(min=flushed))
-        rms = rms.where(rms.isfinite(), self._largest)
-        return rms.mul_(_RMS_MULTIPLE).maximum(self._largest * 1.25)
-
-    def bias_limit(self) -> float:
-        """Return the mean error in ulps that the shadows' own biases cannot explain."""
-        if not self._biases:
-            return math.inf
-        rms = float(torch.stack(self._biases).square().mean().sqrt())
-        return max(_MIN_BIAS_LIMIT, _RMS_MULTIPLE * rms)
-
-
 class ShadowPiece(Piece):
     """The expected values and bounds of one trace's results.
 
@@ -108,6 +59,8 @@ class ShadowPiece(Piece):
         tolerance: What the user has declared about the implementation.
         slices: The slice of each whole result that the trace gives. By default it gives all.
         draws: Values for the trace's random step. The replays take them in turn, the exact first.
+        reference: What was traced. It is run again if its ties may be broken in other ways.
+        gradients: For each result that is a gradient, the index of its input.
     """
 
     def __init__(
@@ -116,34 +69,84 @@ class ShadowPiece(Piece):
         tolerance: Tolerance,
         slices: Mapping[str, tuple[slice, ...]] | None = None,
         draws: Sequence[torch.Tensor | None] = (None,),
+        reference: Reference | None = None,
+        gradients: Mapping[str, int] | None = None,
     ) -> None:
+        self._reference = reference
         self._trace, self._slices, self._draws = trace, slices or {}, draws
         self._replayer, self._scale = Replayer(trace, tolerance.precision), tolerance.scale
         self.analysis = self._replayer.analysis
         exact = self._replayer.run(draws=draws[0])
         self._results = {
-            name: _ErrorStatistics(values, trace.tensors[trace.results[name]].dtype)
+            name: ErrorStatistics(values, trace.tensors[trace.results[name]].dtype)
             for name, values in exact.results.items()
         }
         self._candidates = {
-            step: _ErrorStatistics(values.double(), torch.float64)
+            step: ErrorStatistics(values.double(), torch.float64)
             for step, values in exact.candidates.items()
         }
-        self._is_long_and_smooth = len(trace.steps) > _LONG_TRACE and not any(
-            kind in (steps.StepKind.DISCRETE, steps.StepKind.JUMP) or step.name in steps.CLIPS
-            for step, kind in self.analysis.kinds.items()
+        # How far each result moves if ties are broken in other ways. None until that is needed.
+        self._moved_by_ties: dict[str, torch.Tensor] | None = None
+        self._has_untried_ties = False
+        self._rounded_inputs = RoundedInputs(
+            self._replayer, exact.results, tolerance, draws, gradients or {}
         )
         self._count = 0
         self._add_shadows(_INITIAL_SHADOWS)
 
     def refine(self, worst: float) -> bool:
-        enough = _SHADOWS_IF_MARGINAL if worst < _MARGINAL_RATIO else _SHADOWS_BEFORE_FAULT
-        if self._is_long_and_smooth and _HOPELESS_RATIO < worst < math.inf:
-            enough = 2 * _INITIAL_SHADOWS
-        if worst <= 1 or self._count >= enough:
+        if worst <= 1:
             return False
-        self._add_shadows(self._count)
-        return True
+        enough = _SHADOWS_IF_MARGINAL if worst < _MARGINAL_RATIO else _SHADOWS_BEFORE_FAULT
+        if self.analysis.is_smooth and _HOPELESS_RATIO < worst < math.inf:
+            enough = 2 * _INITIAL_SHADOWS
+        if self._count < enough:
+            self._add_shadows(self._count)
+            return True
+        if self._replayer.open_selections and self._moved_by_ties is None:
+            self._break_ties_in_other_ways()
+            return True
+        if self._has_untried_ties:
+            raise unspecified.tie_error(self._replayer.open_selections[0])
+        return False
+
+    def _break_ties_in_other_ways(self) -> None:
+        """Find the elements that depend on how a tie is broken, and leave those open."""
+        trace, open_selections = self._trace, self._replayer.open_selections
+        if self._reference is None:
+            raise unspecified.tie_error(open_selections[0])
+        margins = [
+            self._candidates[step].allowed(self._count, False) / 2
+            if step in open_selections
+            else None
+            for step in trace.steps
+            if step.picked is not None
+        ]
+        values = [trace.initial[slot] for slot in range(trace.input_count)]
+        choices, moved = OtherChoices(self._reference, values, margins), dict[str, torch.Tensor]()
+        for usual, other in choices.results():
+            for name in self._results:
+                before, after = (as_tensor(side[name]).double() for side in (usual, other))
+                if before.shape != after.shape:
+                    raise unspecified.tie_error(open_selections[0])
+                same = (before == after) | (before.isnan() & after.isnan())
+                change = (after - before).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+                moved[name] = change.maximum(moved.get(name, change))
+        self._moved_by_ties = moved
+        self._has_untried_ties = not choices.is_complete and any(x.any() for x in moved.values())
+        self._add_shadows(0)
+
+    def leeways(self, name: str) -> Iterator[Leeway]:
+        dtype = self._results[name].dtype
+        is_plain_float = steps.is_float(dtype) and not dtype.is_complex
+        if is_plain_float and self._is_rounded(name) and not self.expected[name].unordered:
+            yield from self._rounded_inputs.leeways(name)
+
+    def _is_rounded(self, name: str) -> bool:
+        """Return whether a result depends on any step that rounds."""
+        slot = self._trace.results[name]
+        is_constant = slot in self._trace.initial and slot >= self._trace.input_count
+        return (is_constant or self.analysis.is_inexact(slot)) and not self._replayer.exact_integers
 
     def _add_shadows(self, count: int) -> None:
         for seed in range(self._count + 1, self._count + count + 1):
@@ -157,8 +160,6 @@ class ShadowPiece(Piece):
 
     def _expected(self, name: str) -> Expected:
         slot, statistics, analysis = self._trace.results[name], self._results[name], self.analysis
-        is_constant = slot in self._trace.initial and slot >= self._trace.input_count
-        rounded = (is_constant or analysis.is_inexact(slot)) and not self._replayer.exact_integers
         fields: dict[str, Any] = {
             "piece": self._slices.get(name, ()),
             "columns": (statistics.exact.dim() - 1,),
@@ -170,25 +171,10 @@ class ShadowPiece(Piece):
         for step in self._candidates:
             if step.outputs[0] == slot and step.argument("sorted") is False:
                 fields |= {"unordered": True, "dim": step.argument("dim") % statistics.exact.dim()}
-        allowed = statistics.allowed(self._count, rounded)
-        if rounded and name.startswith(GRADIENT_OF):
-            allowed = allowed.maximum(self._regrouping_error(statistics.exact))
-        return Expected(statistics.exact, allowed * self._scale, **fields)
-
-    def _regrouping_error(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Return the error of a gradient whose terms are grouped otherwise than in the reference.
-
-        An element is often a product of two sums. If both cancel, the reference gets it far more
-        exactly than a parallel scan does, which multiplies the sums' parts. Its error is then one
-        rounding at the size of a typical element. A gradient of exactly 0 must stay 0.
-        """
-        eps = torch.finfo(torch.float64 if self.analysis.is_double else torch.float32).eps
-        sizes = finite(gradient).abs()
-        if not sizes.any():
-            return sizes
-        # A few large elements must not loosen the bound of all the others.
-        typical = sizes.clamp(max=_TYPICAL_RANGE * sizes[sizes > 0].median()).mean()
-        return (sizes > 0) * (_RMS_MULTIPLE * eps * typical)
+        allowed = statistics.allowed(self._count, self._is_rounded(name)) * self._scale
+        if (moved := (self._moved_by_ties or {}).get(name)) is not None and "table" not in fields:
+            allowed = (allowed + moved).masked_fill(moved > allowed, math.inf)
+        return Expected(statistics.exact, allowed, **fields)
 
     def _index_fields(self, selection: Step) -> dict[str, Any]:
         """Return the fields of `Expected` that accept any valid indices from this selection."""
@@ -213,6 +199,8 @@ class ShadowOracle(ValueOracle):
         parts: Yields the inputs, cut into parts whose shadows fit in memory.
         tolerance: What the user has declared about the implementation.
         run_reference, keep: As for `ValueOracle`.
+        gradients: For each result that is a gradient, the index of its input.
+        nan_reach: Returns, by result, the elements to which a NaN in the input may spread.
 
     Example:
         oracle = ShadowOracle(reference, lambda: [Part(values, {})], Tolerance(), lambda: None)
@@ -228,48 +216,37 @@ class ShadowOracle(ValueOracle):
         tolerance: Tolerance,
         run_reference: Callable[[], Results | None],
         keep: bool = False,
+        gradients: Mapping[str, int] | None = None,
+        nan_reach: Callable[[], Mapping[str, torch.Tensor]] = dict,
     ) -> None:
         super().__init__((lambda: None) if tolerance.is_reference else run_reference, keep)
         self._reference, self._parts, self._tolerance = reference, parts, tolerance
-        self._possible_precisions: set[str] = set()  # that would change this reference's results
-        self._has_half_inputs = False
+        self._gradients, self._nan_reach = gradients, functools.cache(nan_reach)
+
+    def may_be_nan(self, name: str) -> torch.Tensor | None:
+        return self._nan_reach().get(name)
 
     def pieces(self) -> Iterator[Piece]:
         for part in self._parts():
-            piece = ShadowPiece(record(self._reference, part.values), self._tolerance, part.slices)
-            analysis = piece.analysis
-            self._has_half_inputs = analysis.half_dtype is not None
-            has_product = any(step.name in steps.PRODUCTS for step in analysis.kinds)
-            if has_product and not (self._has_half_inputs or analysis.is_double):
-                self._possible_precisions.add(TF32)
-            if steps.StepKind.SUM in analysis.kinds.values():
-                self._possible_precisions.add(HALF_ACCUMULATOR)
-            yield piece
+            trace = record(self._reference, part.values)
+            yield ShadowPiece(
+                trace, self._tolerance, part.slices, (None,), self._reference, self._gradients
+            )
 
     def explain(self, fault: Fault, results: Results) -> Fault:
-        """Return the fault with an undeclared precision under which the results pass, if any."""
-        suspects = self._possible_precisions - set(self._tolerance.precision)
-        if not (self._has_half_inputs or any(map(_fits_half_precision, results.values()))):
-            suspects.discard(HALF_ACCUMULATOR)
-        for precision, description in _PRECISION_DESCRIPTIONS.items():
-            if precision not in suspects:
+        """Return the fault with a precision that the kernel computes in and that explains it."""
+        tolerance = self._tolerance
+        for precision in tolerance.observed:
+            if precision in tolerance.precision:
                 continue
-            declared = Tolerance(self._tolerance.scale, (*self._tolerance.precision, precision))
+            declared = Tolerance(tolerance.scale, (*tolerance.precision, precision), is_strict=True)
             lenient = ShadowOracle(self._reference, self._parts, declared, lambda: None)
             (tally,) = lenient.check([results])
             # An error far smaller than that precision would give has some other cause.
             if not tally.faults and (tally.ratio or 0) > 0.02:
                 hint = (
-                    f"the error is of the size of {description}; if that is meant, "
-                    f'declare the precision "{precision}"'
+                    f"the kernel {_PRECISION_DESCRIPTIONS[precision]}, and the error is of that "
+                    f'size; if that is meant, declare the precision "{precision}"'
                 )
                 return fault.with_hint(hint, precision=precision)
         return fault
-
-
-def _fits_half_precision(result: Any) -> bool:
-    """Return whether float16 or bfloat16 holds every value of a floating-point result exactly."""
-    if not (torch.is_tensor(result) and result.is_floating_point()):
-        return False
-    halves = (torch.float16, torch.bfloat16)
-    return any((result.to(half).double() == result.double()).all() for half in halves)

@@ -56,6 +56,7 @@ WELL_CONDITIONED = {*ADDITIONS, "mul", "div", "sqrt", "rsqrt", "reciprocal", "le
 _FIRST_OF_TIES = {"argmax", "argmin", "max", "min"}
 SELECTIONS = {*_FIRST_OF_TIES, "sort", "topk", "kthvalue", "median", "nanmedian"}
 SCATTERS = {"scatter", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put"}
+ATOMIC_SUMS = {*SCATTERS, "index_add", "scatter_add"}  # on a GPU they add with atomics
 _RESHAPES = {"_to_copy", "clone", "alias", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"}
 
 
@@ -154,6 +155,22 @@ class TraceAnalysis:
         if self.kinds[step] in (StepKind.MOVE, StepKind.DISCRETE, StepKind.RANDOM):
             return False
         return any(is_float(info.dtype) for info in self.trace.outputs(step))
+
+    @functools.cached_property
+    def sums(self) -> list[Step]:
+        return [step for step, kind in self.kinds.items() if kind is StepKind.SUM]
+
+    @property
+    def has_product(self) -> bool:
+        return any(step.name in PRODUCTS for step in self.sums)
+
+    @functools.cached_property
+    def is_smooth(self) -> bool:
+        """Whether no step has a threshold, at which a small error can make a large change."""
+        return not any(
+            kind in (StepKind.DISCRETE, StepKind.JUMP) or step.name in (*CLIPS, *SELECTIONS)
+            for step, kind in self.kinds.items()
+        )
 
     @functools.cached_property
     def is_integer_arithmetic(self) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...model.faults import HALF_ACCUMULATOR, TF32
 from .noise import finite, serial_error
-from .oracle import HALF_ACCUMULATOR, TF32
-from .steps import PRODUCTS, ROW_SUMS, TraceAnalysis
+from .steps import ATOMIC_SUMS, PRODUCTS, ROW_SUMS, TraceAnalysis
 from .trace import Step
 
 _SHORT_SUM = 32  # with no more terms, adding them serially stays within the other allowances
@@ -65,13 +65,21 @@ def sum_errors(
         if step.name in PRODUCTS and TF32 in precision and not analysis.is_double:
             of_magnitude += 2.0**-11 / root  # each operand is truncated to 10 bits,
             of_result += 2.0**-11  # which also biases the result
-        if HALF_ACCUMULATOR in precision and not analysis.is_double:
+        if (
+            HALF_ACCUMULATOR in precision or adds_in_half(step, analysis)
+        ) and not analysis.is_double:
             half = torch.finfo(analysis.half_dtype or torch.float16).eps / 2
             of_magnitude += half / 3
             of_result += half * root / 3 + min(half * terms / 24, 1 / 6)
         error = finite(magnitude).abs_().mul_(of_magnitude)
         errors.append(error.add_(finite(result).abs_(), alpha=of_result))
     return errors
+
+
+def adds_in_half(step: Step, analysis: TraceAnalysis) -> bool:
+    """Return whether aten itself adds this step's terms in half precision, and in any order."""
+    dtype = analysis.trace.first_output(step).dtype
+    return step.name in ATOMIC_SUMS and dtype.is_floating_point and dtype.itemsize == 2
 
 
 def _term_counts(step: Step, args: Any, kwargs: Any) -> list[float]:

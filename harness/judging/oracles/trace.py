@@ -16,6 +16,8 @@ from .decompositions import decomposition_of
 from .oracle import Results
 
 Reference = Callable[[list[torch.Tensor]], Results]
+# Given a `topk` or a `sort` and its operand, returns the indices to pick, or None for aten's own.
+Chooser = Callable[["Step", torch.Tensor], torch.Tensor | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,7 @@ class Step:
     kwargs: dict[str, Any]
     outputs: list[int | None]  # the slot of each result, or None for one that is not a tensor
     last_uses: list[int] = field(default_factory=list)  # slots that no later step needs
+    picked: torch.Tensor | None = None  # the indices that a `topk` or a `sort` gave
 
     @functools.cached_property
     def name(self) -> str:
@@ -120,9 +123,9 @@ class QuietMode(TorchDispatchMode):
 class _TraceRecorder(QuietMode):
     """Builds a trace. It identifies a tensor by its memory, since autograd makes new objects."""
 
-    def __init__(self) -> None:
+    def __init__(self, choose: Chooser | None) -> None:
         super().__init__()
-        self.trace = Trace()
+        self.trace, self._choose = Trace(), choose
         self.item_slots: dict[Any, int] = {}  # for each number that `item()` gave, its tensor
         self._slots: dict[Any, int] = {}
         self._storages: dict[StorageWeakRef, int] = {}
@@ -161,14 +164,22 @@ class _TraceRecorder(QuietMode):
         if func is torch.ops.aten._local_scalar_dense.default:
             self.item_slots[result] = step_args[0].index
         outputs = [self.add(x) if torch.is_tensor(x) else None for x in tree_leaves(result)]
+        step = Step(func, step_args, step_kwargs, outputs)
         if func._schema.is_mutable or any(slot is not None for slot in outputs):
-            self.trace.steps.append(Step(func, step_args, step_kwargs, outputs))
+            self.trace.steps.append(step)
+        if step.name in ("topk", "sort") and len(outputs) == 2 and args[0].dim():
+            if self._choose and (indices := self._choose(step, args[0])) is not None:
+                result[0].copy_(args[0].gather(step.argument("dim", -1), indices))
+                result[1].copy_(indices)
+            step.picked = result[1].clone()
         return result
 
 
-def record(reference: Reference, values: Sequence[torch.Tensor]) -> Trace:
+def record(
+    reference: Reference, values: Sequence[torch.Tensor], choose: Chooser | None = None
+) -> Trace:
     """Run `reference` once on contiguous copies of `values`, in their dtypes, and trace it."""
-    recorder = _TraceRecorder()
+    recorder = _TraceRecorder(choose)
     trace = recorder.trace
     inputs = [value.clone(memory_format=torch.contiguous_format) for value in values]
     for tensor, value in zip(inputs, values, strict=True):

@@ -18,19 +18,20 @@ def refuse_ambiguous(step: Step, args: Any, analysis: steps.TraceAnalysis) -> No
     """End the case as not checked if the step may break a tie either way, and later steps care."""
     picks_any = step in analysis.selections.values() and not steps.picks_first_of_ties(step)
     if picks_any and analysis.feeds_other_steps(step) and _has_tie(step, args[0]):
-        raise not_checked(
-            f"{step.name} may pick any of several equal values, and later steps depend on which",
-            Obstacle.NO_SINGLE_ANSWER,
-        )
+        raise tie_error(step)
+
+
+def tie_error(step: Step) -> Exception:
+    return not_checked(
+        f"{step.name} may pick any of several equal values, and later steps depend on which",
+        Obstacle.NO_SINGLE_ANSWER,
+    )
 
 
 def _has_tie(step: Step, candidates: torch.Tensor) -> bool:
     """Return whether equal values among the `candidates` could change what the step selects."""
     dim = step.argument("dim", -1)
-    ordered = candidates.sort(dim, descending=step.argument("largest", False)).values
-    if step.name == "topk":
-        ordered = ordered.narrow(dim, 0, min(step.argument("k") + 1, candidates.shape[dim]))
-    return bool((ordered.diff(dim=dim) == 0).any())
+    return bool((candidates.sort(dim).values.diff(dim=dim) == 0).any())
 
 
 def vary_overwritten(step: Step, args: Any, result: torch.Tensor, noise: Noise) -> None:

@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
+from msgspec import UNSET
 
 from ...inputs.bits import holds
 from ...model.faults import GRADIENT_OF, Fault, Kind
 from .bound import RESULT, Expected, as_tensor, bools_as_bytes, describe_bias, error_ratios
+from .closeness import Closeness, Grade, relative_error
 from .oracle import Piece, Results, Tally
 
 # Where the reference is outside the bound, a result may be this many times as far off, since the
@@ -54,6 +56,20 @@ class ValueOracle:
         """Return the fault, with a cause that would account for the results if one is known."""
         return fault
 
+    def may_be_nan(self, name: str) -> torch.Tensor | None:
+        """Return the elements of a result at which NaN is right too, or None if there are none."""
+        return None
+
+    def _allowing_nan(self, name: str, actual: torch.Tensor, expected: Expected) -> Expected:
+        """Return the bound, left open where a NaN of the input has spread as it may."""
+        is_extra = actual.isnan() & ~expected.values.isnan()
+        if not is_extra.any() or (reach := self.may_be_nan(name)) is None:
+            return expected
+        is_open = is_extra & reach[expected.piece].to(is_extra.device)
+        return dataclasses.replace(
+            expected, allowed=expected.allowed.masked_fill(is_open, math.inf)
+        )
+
     def _cached_pieces(self) -> Iterable[Piece]:
         if self._keep and self._kept is None:
             self._kept = list(self.pieces())
@@ -78,6 +94,9 @@ class ValueOracle:
                 for name, result_ratios in call_ratios.items():
                     expected = piece.expected[name]
                     actual = _slice(results, name, expected)
+                    if result_ratios.max().isinf():
+                        expected = self._allowing_nan(name, actual, expected)
+                        result_ratios = error_ratios(actual, expected)
                     wrong = _is_wrong(actual, expected, result_ratios)
                     if reference:
                         worst = float(ratios[-1][name].max())
@@ -87,13 +106,42 @@ class ValueOracle:
                         result_ratios = error_ratios(actual, expected)
                         wrong = _is_wrong(actual, expected, result_ratios)
                         tally.no_worse |= not wrong
-                    _add_to_tally(tally, actual, expected, result_ratios)
-                    if wrong and not tally.faults:
+                    _count_elements(tally, actual, expected)
+                    ratio = float(result_ratios.max())
+                    if wrong:
                         fault = _describe_fault(
                             name, actual, expected, result_ratios, poison, self.quotes_values
                         )
-                        tally.faults[fault.kind] = fault
+                        closeness = second_opinion(piece, name, fault, actual, expected)
+                        ratio = _add_fault(tally, fault, closeness) or ratio
+                    tally.ratio = max(tally.ratio or 0.0, ratio)
         return tallies
+
+
+def second_opinion(
+    piece: Piece, name: str, fault: Fault, actual: torch.Tensor, expected: Expected
+) -> Closeness | None:
+    """Return how close a result outside its bound is, or None if it must be within the bound."""
+    closeness = None
+    for leeway in piece.leeways(name) if fault.kind is Kind.WRONG_VALUE else ():
+        closeness = Closeness(actual, expected, leeway)
+        if closeness.is_settled:
+            break
+    return closeness
+
+
+def _add_fault(tally: Tally, fault: Fault, closeness: Closeness | None) -> float | None:
+    """Count a result outside its bound. If it passes, return its share of the limit of failing."""
+    if closeness is None or closeness.grade is Grade.WRONG:
+        if not tally.faults:
+            tally.faults[fault.kind] = fault
+        return None
+    worst = tally.imprecision
+    if closeness.grade is Grade.RIGHT:
+        tally.other_rounding = True
+    elif worst is None or (fault.relative_error or 0) > (worst.relative_error or 0):
+        tally.imprecision = fault.replace(kind=Kind.IMPRECISE)
+    return closeness.imprecise_ratio
 
 
 def _slice(results: Results, name: str, expected: Expected) -> torch.Tensor:
@@ -150,10 +198,7 @@ def _constrained(expected: Expected, dtype: torch.dtype) -> torch.Tensor:
     return expected.allowed < (values - float(low)).maximum(float(high) - values)
 
 
-def _add_to_tally(
-    tally: Tally, actual: torch.Tensor, expected: Expected, ratios: torch.Tensor
-) -> None:
-    tally.ratio = max(tally.ratio or 0.0, float(ratios.max()))
+def _count_elements(tally: Tally, actual: torch.Tensor, expected: Expected) -> None:
     constrained = _constrained(expected, actual.dtype)
     count = int(constrained.sum())
     tally.compared += count
@@ -172,11 +217,12 @@ def _describe_fault(
     quotes_values: bool = True,
 ) -> Fault:
     """Return the fault of a wrong result, with its worst element as the example."""
-    wrong = ratios > 1
+    wrong, error = ratios > 1, relative_error(actual, expected)
     if not wrong.any():
         hint = "a conversion may truncate where it should round"
-        return result_fault(
-            name, Kind.WRONG_VALUE, describe_bias(actual, expected), "no bias", hint
+        bias = describe_bias(actual, expected)
+        return result_fault(name, Kind.WRONG_VALUE, bias, "no bias", hint).replace(
+            relative_error=error or UNSET
         )
     kind = Kind.WRONG_VALUE
     unwritten = wrong & holds(actual, *poison)
@@ -213,7 +259,8 @@ def _describe_fault(
         wanted += f" +- {allowed:.2g}"
     if not quotes_values and math.isfinite(right):
         wanted = "the reference's value, which is private"
-    return result_fault(name, kind, text, wanted, _where_errors_begin(expected, wrong, start))
+    fault = result_fault(name, kind, text, wanted, _where_errors_begin(expected, wrong, start))
+    return fault.replace(relative_error=error) if error and kind is Kind.WRONG_VALUE else fault
 
 
 def _without_values(value: float, right: float, allowed: float) -> str:

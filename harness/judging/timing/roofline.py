@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ...devices.vendors.adapters import Gpu
-from ..oracles.oracle import TF32, Tolerance
+from ...model.faults import TF32
+from ..oracles.oracle import Tolerance
 from ..spec import Arithmetic
 from .bandwidth import bandwidth_of
 from .clocks import clock_for

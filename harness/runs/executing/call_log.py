@@ -32,7 +32,7 @@ class CallLog:
 
     def add(self, worker: object, case: Case, outcome: Outcome, huge: bool) -> None:
         log = self._by_worker[id(worker)]
-        if outcome.faults:
+        if outcome.has_failed:
             self._at_failure[case] = (log, len(log))
         if any(map(outcome.fault, _ENDS_THE_PROCESS)):
             self.forget(worker)

@@ -10,13 +10,14 @@ from ...devices.vendors.facts import Vendor
 from ...judging.oracles.oracle import Tolerance
 from ...model.case import HUGE, OTHER_DEVICE, STREAMS, Case
 from ...model.errors import HarnessError
-from ...model.faults import NO_ROOM, CaseEndedError, Kind, Obstacle, Outcome, Status, skipped
+from ...model.faults import NO_ROOM, CaseEndedError, Fault, Kind, Obstacle, Outcome, Status, skipped
 from ...project.implementations import Implementation
 from ...service.requests import Environment, Judge, Offers
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
 from ..planning.plan import Plan
+from ..planning.refusals import nearest_shown, refusal_in
 from ..planning.selection import of_chosen_dtypes
 from ..planning.supports import parse_supports, steered
 from .call_log import CallLog
@@ -27,6 +28,7 @@ _HANGS_UNTIL_SHORT_TIMEOUT = 2  # for each op
 _MAX_HANGS = 8  # after this many, the op's other cases are not checked
 _MIN_CASE_S = 30.0  # one case may take this long, or a quarter of its op's budget if that is more
 _OVERRUN_S = 3.0  # a case may overrun the budget by this, since stopping it costs a new process
+_NEVER_SHOWN = "it refuses input that was never shown or declared"
 
 
 def ask_verdict(
@@ -83,6 +85,8 @@ class Checker:
         self._started: set[Worker] = set()
         self._hangs: collections.Counter[str] = collections.Counter()
         self.patient_ops: set[str] = set()
+        self._asked_for: set[Case] = set()  # the cases that the user has chosen
+        self._of_shown: dict[Case, Outcome] = {}  # the verdicts that refusals are compared with
 
     def notes(self) -> Iterator[str]:
         """Yield a note for each declaration that makes the check of an op more lenient."""
@@ -100,6 +104,8 @@ class Checker:
     def inside_declarations(self, cases: Sequence[Case]) -> list[Case]:
         """Return the cases as the declarations steer them. The user's own cases stay as given."""
         plan = self._plan
+        if plan.settings.cases or plan.settings.shape:
+            self._asked_for.update(cases)
         if plan.settings.has_users_cases or plan.only_again:
             return list(cases)
         return of_chosen_dtypes(plan.settings, steered(cases, self._supports, plan.all_specs))
@@ -178,4 +184,21 @@ class Checker:
                 outcome = skipped(Obstacle.MEMORY, NO_ROOM)
         outcome = self.apply_policy(case, outcome)
         self.log.add(worker, case, outcome, huge)
+        if (refusal_fault := refusal_in(outcome)) and self._is_excused(worker, case, refusal_fault):
+            return Outcome(Status.UNSUPPORTED, (refusal_fault.replace(excused=True),), _NEVER_SHOWN)
         return outcome
+
+    def _is_excused(self, worker: Worker, case: Case, refusal: Fault) -> bool:
+        """Return whether a refusal comes only with input that the user never showed or declared."""
+        plan = self._plan
+        if case in self._asked_for:
+            return False
+        spec, support = plan.all_specs[case.op], self._supports[case.op]
+        shown = nearest_shown(spec, support, case, refusal, plan.settings.dtype)
+        if shown is None or shown == case:
+            return shown is None
+        if shown not in self._of_shown:
+            request = Judge(self.name, shown, self.tolerance(shown))
+            self._of_shown[shown] = ask_verdict(worker, request, plan.settings.timeout)
+        other = refusal_in(self._of_shown[shown])
+        return other is None or other.pattern != refusal.pattern

@@ -123,5 +123,5 @@ def record_of(
             writer.append(record)
             writer.finish(verdict.is_complete([record], 1))
         withdraw_report_if_failing(writer.run, record)
-        earlier_failures.remember(settings, name, [case] if record.faults else [])
+        earlier_failures.remember(settings, name, [case] if record.failures else [])
     return record

@@ -8,10 +8,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...inputs.traits import needs
-from ...model.case import ATEN, Case
+from ...model.case import ATEN, FLOATS, Case
 from ...model.errors import HarnessError
-from ...model.faults import Fault, Kind, Outcome, Status
+from ...model.faults import JUDGED, Fault, Kind, Outcome, Severity, Status
 from ...model.header import Finding
+from ...model.record import Measure
 from ...project.implementations import ROOT
 from ...service.requests import Script, WriteRepro
 from ...store.folder import writing_to
@@ -22,7 +23,7 @@ from ..executing.checker import Checker
 from ..executing.job import Job
 from ..planning import earlier_failures
 from ..planning.schedule import are_many
-from .findings import Cause, find_causes
+from .findings import Cause, as_one_cause, find_causes
 from .locating import locate
 from .merging import merge_findings
 from .repros import ask_for_script, try_scripts
@@ -50,6 +51,9 @@ class Explainer:
         self.early_causes: dict[FaultKey, Cause] = {}
         self._outcomes: dict[Case, Outcome] = {}
         self._written: dict[tuple[Case, Kind], tuple[Finding, Script]] = {}
+        self._judged_ids: set[str] = set()
+        self._dtypes: dict[str, set[str]] = collections.defaultdict(set)  # those judged, by op
+        self._in_other_dtypes: dict[Case, Outcome] = {}  # shrunk cases that fail in those too
         last_failures = job.plan.failed.get(checker.name)
         self._shrunk_before = last_failures.shrunk if last_failures else {}
 
@@ -68,13 +72,23 @@ class Explainer:
 
         if any(case in self._shrunk_before for case in failures):
             seconds = 0
-        return find_causes(plan.all_specs[op].inputs, failures, judge, seconds)
+        inputs = plan.all_specs[op].inputs
+        gating = {case: fault for case, fault in failures.items() if plan.policy.gates(case, fault)}
+        others = {case: fault for case, fault in failures.items() if case not in gating}
+        if kind is Kind.IMPRECISE:
+            return [
+                as_one_cause(
+                    inputs, failures, judge, min(seconds, _QUICK_S if gating else _BRIEF_S)
+                )
+            ]
+        causes = find_causes(inputs, gating, judge, seconds)
+        return causes + find_causes(inputs, others, judge, min(seconds, _EARLY_S))
 
     def explain_first(self, worker: Worker, case: Case, fault: Fault) -> Finding:
         """Return a finding for the first failure of its op and kind, while the check goes on."""
         key, calls = (case.op, fault.kind), self._job.plan.all_specs[case.op].inputs
         if self._brief:
-            unshrunk = Cause(case, fault, needs(calls, case), [case])
+            unshrunk = Cause(case, fault, needs(calls, case), {case: fault})
             return unshrunk.finding(self._checker.name, calls, repro="")
         seconds = 0 if fault.kind == Kind.HANG else _EARLY_S
         (cause,) = self._find_causes(worker, key, {case: fault}, seconds)
@@ -103,6 +117,12 @@ class Explainer:
         for case, fault in failures:
             if not plan.policy.known_as(case.op, case.dtype, fault.kind):
                 groups[case.op, fault.kind][case] = fault
+        if not (keep_earlier or plan.settings.has_users_cases):
+            for record in job.journal.records:
+                if (record.measure, record.impl) == (Measure.ACCURACY, name):
+                    self._judged_ids.add(record.case_id)
+                    if record.dtype in FLOATS and record.status in JUDGED:
+                        self._dtypes[record.op].add(record.dtype)
         by_key = {}
         explain_group = functools.partial(self._findings, groups)
         try:
@@ -120,10 +140,14 @@ class Explainer:
         distinct = merge_findings([finding for finding, _ in written], plan.all_specs)
         lender = self._checker if self._brief or plan.settings.failed else None
         findings = try_scripts(job, [(f, scripts[f.repro]) for f in distinct], lender)
+        for case, outcome in self._in_other_dtypes.items():
+            job.journal.record(Measure.ACCURACY, name, case, outcome)
         job.journal.add_findings(findings, replacing="" if keep_earlier else name)
         for unused in {f.repro for f, _ in self._written.values()} - {f.repro for f in findings}:
             (job.journal.run.folder / unused).unlink(missing_ok=True)
-        earlier_failures.remember(plan.settings, name, (Case.from_json(f.case) for f in findings))
+        failing = (f for f in findings if f.gates or f.severity is not Severity.INFO)
+        shrunk = [Case.from_json(finding.case) for finding in failing]
+        earlier_failures.remember(plan.settings, name, [*shrunk, *self._in_other_dtypes])
         return findings
 
     def _findings(
@@ -139,13 +163,32 @@ class Explainer:
             seconds = _QUICK_S if self._job.plan.settings.profile == "quick" else _FINAL_S
         causes = self._find_causes(worker, key, with_early, seconds)
         for cause in causes:
-            cause.cases = [case for case in cause.cases if case in failures]
-        causes = [cause for cause in causes if cause.cases]
+            cause.failures = {c: fault for c, fault in cause.failures.items() if c in failures}
+        causes = [cause for cause in causes if cause.failures]
         for cause in causes:
-            is_hang = cause.fault.kind == Kind.HANG  # every hang has had a new process already
-            if not (self._brief or is_hang or cause.case in self._shrunk_before):
+            # Every hang has had a new process already, and another would take as long again.
+            if cause.fault.kind is Kind.HANG or not self._gates(cause):
+                continue
+            self._retry_in_other_dtypes(worker, cause)
+            if not (self._brief or cause.case in self._shrunk_before):
                 cause.earlier_calls = self._earlier_calls(worker, cause)
         return [self._write_finding(worker, cause) for cause in causes]
+
+    def _gates(self, cause: Cause) -> bool:
+        return self._job.plan.policy.gates(cause.case, cause.fault)
+
+    def _retry_in_other_dtypes(self, worker: Worker, cause: Cause) -> None:
+        """Judge the shrunk case in the op's other dtypes, whose own cases may be too bland."""
+        inputs = self._job.plan.all_specs[cause.case.op].inputs
+        untried = self._dtypes[cause.case.op] - {case.dtype for case in cause.failures}
+        for dtype in sorted(untried) if cause.case.dtype in FLOATS else ():
+            case = inputs.with_dtype(cause.case, dtype)
+            if case.id in self._judged_ids or not inputs.is_valid(case):
+                continue
+            outcome = self._checker.judge_again(worker, case)
+            if outcome.has_failed:
+                self._in_other_dtypes[case] = outcome
+                cause.failures[case] = outcome.fault(cause.fault.kind) or outcome.faults[0]
 
     def _earlier_calls(self, worker: Worker, cause: Cause) -> Sequence[Case] | None:
         """Return the calls that a repro script, in its new process, needs to see the fault."""
@@ -172,7 +215,8 @@ class Explainer:
             stem = f"{case.op.replace(ATEN, 'aten.')}-{cause.fault.kind}"
             repro = job.journal.new_repro_name(stem)
             where, where_note = locate(job, checker, worker, cause)
-        finding = cause.finding(checker.name, job.plan.all_specs[case.op].inputs, repro)
+        inputs = job.plan.all_specs[case.op].inputs
+        finding = cause.finding(checker.name, inputs, repro, self._gates(cause))
         finding = replace(finding, where=where, where_note=where_note)
         if (
             early
@@ -218,15 +262,15 @@ def add_unshrunk_findings(job: Job) -> None:
     groups = collections.defaultdict(list)
     for record in job.journal.records:
         if record.case and record.impl in job.plan.subjects and record.impl not in finished:
-            for fault in record.faults:
+            for fault in record.failures:
                 if not fault.known:
                     groups[record.impl, record.op, fault.kind].append((record.to_case(), fault))
     by_impl = collections.defaultdict(list)
     for (impl, op, kind), failures in groups.items():
         calls = job.plan.all_specs[op].inputs
         smallest, fault = min(failures, key=lambda failure: calls.work(failure[0]))
-        cause = Cause(smallest, fault, needs=[], cases=[case for case, _ in failures])
-        unshrunk = cause.finding(impl, calls, repro="")
+        cause = Cause(smallest, fault, needs=[], failures=dict(failures))
+        unshrunk = cause.finding(impl, calls, "", job.plan.policy.gates(smallest, fault))
         finding = stored.get((impl, op, kind), unshrunk)
         by_impl[impl].append(replace(finding, cases=unshrunk.cases, dtypes=unshrunk.dtypes))
     for impl, findings in by_impl.items():

@@ -12,11 +12,12 @@ from msgspec import UNSET
 
 from ...inputs.op_inputs import OpInputs
 from ...inputs.shrinker import shrink
-from ...inputs.traits import Trait, explains, needs
+from ...inputs.traits import Trait, explains, is_ordinary, needs
 from ...model.case import Case
 from ...model.faults import Fault, Kind, Outcome
 from ...model.header import Finding
 from .labels import label_of
+from .severity import severity_of, size_in_words
 
 _SHRINK_S = 20.0  # for one case
 _PATTERN_CHARS = 50  # two errors have one cause if their patterns agree this far
@@ -31,8 +32,12 @@ class Cause:
     case: Case  # the shrunk case
     fault: Fault  # of the shrunk case
     needs: list[Trait]  # what the shrunk case could not do without, as in "a strided x"
-    cases: list[Case] = field(default_factory=list)
+    failures: dict[Case, Fault] = field(default_factory=dict)
     earlier_calls: Sequence[Case] | None = ()  # those that the fault needs; None if it is by chance
+
+    @property
+    def cases(self) -> list[Case]:
+        return list(self.failures)
 
     def _conditions(self) -> str:
         """Describe what it takes for the fault to show."""
@@ -44,14 +49,22 @@ class Cause:
             return f"it comes only after {which}, so some state is kept between calls"
         return f"needs {', '.join(need.text for need in self.needs)}" if self.needs else ""
 
-    def finding(self, impl: str, inputs: OpInputs, repro: str) -> Finding:
+    def finding(self, impl: str, inputs: OpInputs, repro: str, gates: bool = True) -> Finding:
         """Return the cause as a finding, with no line of source yet."""
         case, fault, kind = self.case, self.fault, Kind(self.fault.kind)
+        failures = {**self.failures, case: fault}
+        ordinary = [f for failing, f in failures.items() if is_ordinary(inputs, failing)]
+        error = max(f.relative_error or 0.0 for f in ordinary or failures.values()) or None
         return Finding(
             impl=impl,
             op=case.op,
             kind=kind,
             category=kind.fault_class,
+            severity=severity_of(kind, bool(ordinary), bool(fault.excused)),
+            gates=gates,
+            ordinary_input=bool(ordinary),
+            relative_error=error,
+            size=size_in_words(error),
             meaning=kind.meaning,
             call=inputs.call_text(case),
             case_id=case.id,
@@ -81,7 +94,8 @@ def same_cause(
 
 def _symptom(fault: Fault) -> tuple[object, ...]:
     """Return what two faults of one kind must share to have one cause, whatever their inputs."""
-    return (fault.pattern or "")[:_PATTERN_CHARS], fault.gradient_of, fault.precision
+    pattern = (fault.pattern or "")[:_PATTERN_CHARS]
+    return pattern, fault.gradient_of, fault.precision, fault.excused
 
 
 def find_causes(
@@ -115,13 +129,25 @@ def find_causes(
             if cause is None:
                 cause = Cause(shrunk, shrunk_fault, needs(inputs, shrunk))
                 causes.append(cause)
-        (cause or causes[-1]).cases.append(case)
+        (cause or causes[-1]).failures[case] = fault
     for cause in list(causes):
         others = (other for other in causes if other is not cause)
         if plainer := next((other for other in others if _subsumes(inputs, other, cause)), None):
-            plainer.cases += cause.cases
+            plainer.failures |= cause.failures
             causes.remove(cause)
     return causes
+
+
+def as_one_cause(
+    inputs: OpInputs,
+    failures: Mapping[Case, Fault],
+    judge: Callable[[Case], Outcome],
+    seconds: float,
+) -> Cause:
+    """Return all the imprecise cases of one op as one cause, shown by the plainest of them."""
+    case = min(failures, key=lambda c: (len(needs(inputs, c)), c.numel, c.id))
+    shrunk, fault = _shrink(inputs, case, failures[case], judge, seconds)
+    return Cause(shrunk, fault, needs(inputs, shrunk), dict(failures))
 
 
 def _subsumes(inputs: OpInputs, plainer: Cause, other: Cause) -> bool:

@@ -1,5 +1,7 @@
 """Asking a worker for a finding's lines. Even a fault from a GPU is traced in the interpreter."""
 
+import dataclasses
+
 from ...model.case import OTHER_DEVICE, STREAMS
 from ...model.errors import HarnessError
 from ...model.faults import Kind
@@ -26,7 +28,11 @@ def locate(
         return (), "not found: the call does not come to its end"
     if case.scenario in (STREAMS, OTHER_DEVICE) or job.plan.elements(case) > INTERPRETER_ELEMENTS:
         return (), "not found: only a GPU can run this case"
-    request = Locate(checker.name, case, checker.tolerance(case), fault, tuple(cause.cases[:8]))
+    tolerance = checker.tolerance(case)
+    if fault.kind is Kind.IMPRECISE:  # it is traced as the wrong value that the bound alone sees
+        tolerance = dataclasses.replace(tolerance, is_strict=True)
+        fault = fault.replace(kind=Kind.WRONG_VALUE)
+    request = Locate(checker.name, case, tolerance, fault, tuple(cause.cases[:8]))
 
     def ask(interpreter: Worker) -> tuple[tuple[Place, ...], str]:
         places, note = interpreter.ask(request, job.plan.settings.timeout)

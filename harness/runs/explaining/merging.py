@@ -1,6 +1,7 @@
-"""Merging findings of different kinds that have one cause.
+"""Merging the findings of one op that have one cause.
 
-One wrong line can give NaN in one case and a stray read in another. The user should see it once.
+One wrong line can give NaN in one case and a stray read in another, and a launch that passes no
+strides is wrong for each of its tensors. The user should see each cause once.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ...inputs.op_inputs import OpInputs
-from ...inputs.traits import explains
+from ...inputs.traits import Topic, explains, traits_of
 from ...judging.spec import Spec
 from ...model.case import Case
-from ...model.faults import Kind
+from ...model.faults import KINDS_WITH_ERROR, Kind, Severity
 from ...model.header import Finding
+from .severity import worst_first
 
-# The kinds that can merge. The earliest names the merged finding, since a fault of memory says
-# more about its cause than the wrong values that follow from it.
+# The kinds that can merge with each other. The earliest names the merged finding, since a fault of
+# memory says more about its cause than the wrong values that follow from it.
 _MERGEABLE = (
     Kind.STRAY_WRITE,
     Kind.UNWRITTEN,
@@ -26,38 +28,70 @@ _MERGEABLE = (
 )
 
 
-def _rank(finding: Finding) -> int:
-    return _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
+def _rank(finding: Finding) -> tuple[int, int]:
+    by_kind = _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
+    return (finding.severity or Severity.MAJOR).rank, by_kind
 
 
-def _have_one_cause(inputs: OpInputs, one: Finding, other: Finding) -> bool:
-    if not (one.where and other.where and one.kind in _MERGEABLE and other.kind in _MERGEABLE):
+def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
+    """Return what the finding needs in order to show, if that is only strides and sizes."""
+    traits = traits_of(inputs, Case.from_json(finding.case))
+    if any(trait.topic not in (Topic.STRIDES, Topic.HALF, None) for trait in traits):
+        return []
+    return [trait.text for trait in traits if trait.topic is Topic.STRIDES]
+
+
+def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
+    if new.kind is Kind.IMPRECISE:  # it is a mild form of what gives a wrong value elsewhere
+        is_rounding = bool(kept.precision) or kept.cause == Topic.MAGNITUDES
+        return kept.kind is Kind.IMPRECISE or (kept.kind is Kind.WRONG_VALUE and is_rounding)
+    if kept.kind in KINDS_WITH_ERROR:
+        is_same_line = kept.where[:1] == new.where[:1] and bool(kept.where)
+        return new.kind is kept.kind and (kept.pattern == new.pattern or is_same_line)
+    if kept.kind not in _MERGEABLE or new.kind not in _MERGEABLE:
+        return (kept.kind, kept.actual, kept.expected) == (new.kind, new.actual, new.expected)
+    if kept.precision != new.precision:  # a loss of precision must not hide a wrong result
         return False
-    if one.precision != other.precision:  # a loss of precision must not hide a wrong result
-        return False
-    here, there = one.where[0], other.where[0]
-    if (here.file, here.line) != (there.file, there.line) or not (here.certain and there.certain):
-        return False
-    if here.clue and here.clue == there.clue:
+    if kept.precision:
         return True
-    return explains(inputs, Case.from_json(one.case), Case.from_json(other.case))
+    if kept.severity is new.severity and all(_strided_tensors(inputs, f) for f in (kept, new)):
+        return True
+    if not (kept.where and new.where):
+        return False
+    here, there = kept.where[0], new.where[0]
+    if (here.file, here.line) != (there.file, there.line):
+        return False
+    if here.certain and there.certain and here.clue and here.clue == there.clue:
+        return True
+    one, other = Case.from_json(kept.case), Case.from_json(new.case)
+    return explains(inputs, one, other) or explains(inputs, other, one)
+
+
+def _merged(inputs: OpInputs, kept: Finding, new: Finding) -> Finding:
+    """Return `kept` with the cases of `new`, and with any other tensor whose strides matter."""
+    others = [text for text in _strided_tensors(inputs, new) if text not in kept.suggests]
+    suggests = kept.suggests
+    if others and _strided_tensors(inputs, kept):
+        suggests += f"; also with {' and '.join(others)}"
+    if new.severity is Severity.INFO and kept.severity is not Severity.INFO:
+        return kept  # its counts stand for failures alone
+    return replace(
+        kept,
+        suggests=suggests,
+        cases=kept.cases + new.cases,
+        dtypes=tuple(sorted({*kept.dtypes, *new.dtypes})),
+        also=tuple(sorted({*kept.also, new.kind} - {kept.kind})),
+    )
 
 
 def merge_findings(findings: Sequence[Finding], specs: Mapping[str, Spec]) -> list[Finding]:
-    """Return the findings in order. Those traced to one line, for the same reason, become one."""
+    """Return one finding for each cause, the worst first."""
     by_op: dict[str, list[Finding]] = {}
     for new in sorted(findings, key=_rank):
         kept, inputs = by_op.setdefault(new.op, []), specs[new.op].inputs
-        if old := next(
-            (finding for finding in kept if _have_one_cause(inputs, finding, new)), None
-        ):
-            kept[kept.index(old)] = replace(
-                old,
-                cases=old.cases + new.cases,
-                dtypes=tuple(sorted({*old.dtypes, *new.dtypes})),
-                also=tuple(sorted({*old.also, new.kind} - {old.kind})),
-            )
+        if old := next((f for f in kept if _have_one_cause(inputs, f, new)), None):
+            kept[kept.index(old)] = _merged(inputs, old, new)
         else:
             kept.append(new)
     by_script = {finding.repro: finding for kept in by_op.values() for finding in kept}
-    return [by_script[finding.repro] for finding in findings if finding.repro in by_script]
+    return worst_first(by_script[f.repro] for f in findings if f.repro in by_script)

@@ -37,7 +37,7 @@ def entries_of(
     for record in records:
         if record.status in JUDGED:
             judged |= {(record.op, record.dtype), (record.op, "")}
-        for fault in record.faults:
+        for fault in record.failures:
             reason = f"it gave {fault.actual[:120]}"
             reasons.setdefault((record.op, str(fault.kind), record.dtype), reason)
     for entry in earlier:

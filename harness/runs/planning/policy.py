@@ -12,7 +12,7 @@ from ...judging.oracles.oracle import Tolerance
 from ...judging.spec import Spec
 from ...model.case import Case
 from ...model.errors import HarnessError
-from ...model.faults import JUDGED, KINDS, Kind, Outcome, Status
+from ...model.faults import JUDGED, KINDS, Fault, FaultClass, Kind, Outcome, Status
 from ...model.record import Record
 from ...model.settings import Settings
 from ...project.config import dtype_named, one_of
@@ -79,6 +79,8 @@ class Policy:
 
     def apply(self, spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outcome:
         """Return the outcome with known failures, and any outside the declarations, marked."""
+        if outcome.fault(Kind.IMPRECISE) and FaultClass.PRECISION in self._fail_on:
+            outcome = dataclasses.replace(outcome, status=Status.FAULT)
         if outcome.status != Status.FAULT:
             return outcome
         if declaration := support.excludes(spec, case):
@@ -96,9 +98,10 @@ class Policy:
             return dataclasses.replace(outcome, status=Status.KNOWN_FAILURE, reason=reasons)
         return outcome
 
-    def gates(self, op: str, dtype: str, kind: str) -> bool:
-        """Return whether such a fault makes the command fail."""
-        return KINDS[kind][0] in self._fail_on and not self.known_as(op, dtype, kind)
+    def gates(self, case: Case, fault: Fault) -> bool:
+        """Return whether a fault in this case makes the command fail."""
+        is_known = self.known_as(case.op, case.dtype, fault.kind)
+        return fault.kind.fault_class in self._fail_on and not (is_known or fault.excused)
 
     def now_passing(self, records: Iterable[Record]) -> list[KnownFailure]:
         """Return the known failures whose cases were judged and no longer show them."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from ...judging.oracles.oracle import PRECISIONS
 from ...judging.spec import Spec
 from ...model.case import FLOATS, LAYOUTS, WINDOWS, Case
 from ...model.errors import HarnessError
+from ...model.faults import PRECISIONS
 from ...project.config import dtype_named, one_of
 
 _MAX_WORK = 2**27  # two sizes that are made equal can square a long case

@@ -93,7 +93,7 @@ class RunSeries:
         self.latest = []
         for key, record in judged.items():
             track, gates, fault_began = self._tracks[key], False, None
-            if record.faults:
+            if record.failures:
                 faults = (fault for fault in _faults_of(record) if fault in fault_starts)
                 fault_began = next((fault_starts[fault] for fault in faults), None)
                 in_base = () if self._of_nights else track.fault_classes or ()
@@ -261,7 +261,7 @@ def _severity_ranks(run: Run, impl: str) -> dict[tuple[str, Kind], int]:
 
 
 def _faults_of(record: Record) -> list[tuple[str, Kind]]:
-    return [(record.op, fault.kind) for fault in record.faults]
+    return [(record.op, fault.kind) for fault in record.failures]
 
 
 def _is_selected(record: Record, settings: Settings) -> bool:

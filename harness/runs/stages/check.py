@@ -127,7 +127,7 @@ class _Check:
         self._job.journal.record(Measure.ACCURACY, self._checker.name, case, outcome)
         self.recorded += 1
         for fault in outcome.faults:
-            if fault.known or not self._is_subject:
+            if not (self._is_subject and plan.policy.gates(case, fault)):
                 continue
             self._failure_counts[case.op, fault.kind] += 1
             count = self._failure_counts[case.op, fault.kind]
@@ -135,8 +135,7 @@ class _Check:
                 self._unexplained.append((case, fault))
             elif count == _MANY_FAILURES:
                 self._postpone_same_cause(case.op, fault.kind)
-            if plan.settings.exitfirst and plan.policy.gates(case.op, case.dtype, fault.kind):
-                self.stopped = True
+            self.stopped |= plan.settings.exitfirst
         if plan.settings.failed and outcome.status == Status.FAULT:
             self._drop_same_cause(case)
 
@@ -161,12 +160,11 @@ class _Check:
         failures = [
             (record.to_case(), fault)
             for record in self.records
-            if record.status == Status.FAULT
             for fault in record.faults
-            if record.case and self._should_explain(record.case_id, fault.kind)
+            if record.case and not fault.known and self._should_explain(record.case_id, fault.kind)
         ]
         if failures and self._is_subject:
-            keys = {(case.op, fault.kind) for case, fault in failures if not fault.known}
+            keys = {(case.op, fault.kind) for case, fault in failures}
             step = progress(f"shrink the failures of {name}", len(keys))
             self._explainer.explain_all(failures, step)
 

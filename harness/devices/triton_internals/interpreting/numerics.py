@@ -11,8 +11,10 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from ....model.faults import HALF_ACCUMULATOR, TF32
 from ...vendors.facts import Vendor
 from ..patching import patch
+from ..precisions import PrecisionLog
 from .forced_draws import ForcedDraws
 
 _FLOAT8S = {
@@ -37,6 +39,7 @@ def install(vendor: Vendor) -> None:
     _patch_extremes()
     _patch_integers()
     _force_extreme_draws()
+    _note_sums_in_half()
 
 
 def widen(handle: TensorHandle) -> TensorHandle:
@@ -235,10 +238,39 @@ def _multiply_in_tf32() -> None:
 
     def create_dot(self: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
         if a.dtype.scalar == tl.float32 and str(precision).endswith(".TF32"):
+            PrecisionLog.current.seen.add(TF32)
             a, b = cut(a), cut(b)
         return dot(self, a, b, total, precision, *rest)
 
     dot = patch(InterpreterBuilder, "create_dot", create_dot, "a", "b", "d", "input_precision")
+
+
+def _note_sums_in_half() -> None:
+    """Report additions in half precision, and values that are rounded to it and widened again."""
+
+    def is_half(handle: TensorHandle) -> bool:
+        return handle.dtype.scalar.name in ("fp16", "bf16")
+
+    def noting(name: str, operand: int) -> None:
+        def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_half(args[operand]):
+                PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
+            return plain(self, *args, **kwargs)
+
+        plain = patch(InterpreterBuilder, name, operation)
+
+    def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
+        result = cast(self, source, to)
+        if is_half(result):
+            result.attr["was_rounded"] = True
+        elif source.attr.get("was_rounded"):
+            PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
+        return result
+
+    noting("create_fadd", 0)
+    noting("create_dot", 2)
+    noting("create_atomic_rmw", 2)
+    cast = patch(InterpreterBuilder, "cast_impl", cast_impl, "src", "dst_type")
 
 
 def _multiply_in_parts() -> None:

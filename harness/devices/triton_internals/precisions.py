@@ -1,0 +1,61 @@
+"""Seeing whether kernels really compute in tf32, or add up in half precision.
+
+On a GPU this is read from the IR of each kernel that is launched. The interpreter reports it
+itself, in `interpreting/numerics.py`.
+"""
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from ...model.faults import HALF_ACCUMULATOR, TF32
+from .interpreting.scoped import Scoped
+
+_HALF = r"(?:\b|x)b?f16\b"
+_PATTERNS = {
+    TF32: re.compile(r"tt\.dot .*inputPrecision = tf32\b[^:]*: tensor<[\dx]+f32>"),
+    # An addition, a product's accumulator or an atomic addition in half precision, or a value that
+    # is rounded to half precision and widened again.
+    HALF_ACCUMULATOR: re.compile(
+        rf"arith\.addf .*{_HALF}|tt\.dot .*-> .*{_HALF}|tt\.atomic_rmw fadd.*{_HALF}"
+        r"|(%[\w#.]+) = arith\.truncf (?s:.*)arith\.extf \1 "
+    ),
+}
+
+
+class PrecisionLog(Scoped):
+    """Collects in `seen` the lower precisions of the kernels that run inside its block."""
+
+    current: ClassVar["PrecisionLog"]
+
+    def __init__(self, seen: set[str]) -> None:
+        self.seen = seen
+
+
+PrecisionLog.current = PrecisionLog(set())
+
+
+@functools.lru_cache(maxsize=256)
+def precisions_in(ir: str) -> list[str]:
+    """Return the lower precisions that a kernel's Triton IR computes in."""
+    return [precision for precision, pattern in _PATTERNS.items() if pattern.search(ir)]
+
+
+@contextlib.contextmanager
+def watching_precisions(seen: set[str]) -> Iterator[None]:
+    """Add to `seen` the lower precisions of the Triton kernels that the block launches."""
+    compiled: Any = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
+    describe_launch = getattr(compiled, "launch_metadata", None)  # every launch calls it
+
+    def watched(kernel: Any, *args: Any) -> Any:
+        seen.update(precisions_in(kernel.asm.get("ttir", "")))
+        return describe_launch(kernel, *args) if describe_launch else None
+
+    with PrecisionLog(seen), contextlib.ExitStack() as undo:
+        if describe_launch:
+            compiled.launch_metadata = watched
+            undo.callback(setattr, compiled, "launch_metadata", describe_launch)
+        yield

@@ -1,0 +1,188 @@
+"""A second opinion on a result that is outside its bound: could another algorithm have given it?
+
+The bound follows the reference's own steps. A chunked scan takes other steps, and rounds other
+intermediate values, so it can be far outside that bound and still be as good as its inputs allow.
+Backward error analysis gives a measure that needs no algorithm: a result is good if the reference
+would be as far off after one more rounding of its inputs. Rounding errors are also spread over the
+whole result, and do not follow it, whereas a bug hits a few elements hard or scales them all.
+"""
+
+import enum
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from .bound import Expected, describe_bias, error_ratios
+from .noise import finite
+
+# Errors in units of their expected size, as an RMS over the result and for its worst element.
+_MAX_RMS = 1.5
+_MAX_ELEMENT = 8.0
+# The next limits are in unit roundoffs, against the RMS of the result.
+_RIGHT_ERROR = 3.0
+_RIGHT_SLOPE = 0.5  # truncation gives 0.7
+_MAX_SLOPE = 3.0  # 2% of a bfloat16 is 5.1
+_MIN_SLOPE_LIMIT = 2.0**-10  # a float32 result is held far closer than this by the other limits
+_STANDARD_ERRORS = 5.0  # a slope counts if it is this far from zero
+# What a formula may lose where its terms cancel, in unit roundoffs of a typical element.
+_REGROUPING = 4.0  # of float32; this much is still right
+_CANCELLATION_IN_HALF = 1.0
+_CANCELLATION_IN_FLOAT = 64.0
+_CANCELLATION_IN_GRADIENT = 4.0  # times as much; a gradient is often a difference of long sums
+_TYPICAL_RANGE = 16  # elements up to this many times the median count as typical
+_FEW_ELEMENTS = 16  # so few sums may all cancel by chance, and their RMS then says nothing
+_FEW_ROWS = 8  # so few rows may all share one rounded factor
+_HOPELESS = 4.0  # no better estimate of the spread makes up for a ratio this large
+_FLOAT32_ROUNDOFF = 2.0**-24
+
+
+class Grade(enum.IntEnum):
+    """How good a result is, the best first."""
+
+    RIGHT = enum.auto()
+    IMPRECISE = enum.auto()
+    WRONG = enum.auto()
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """How far another algorithm may be from one expected result.
+
+    Attributes:
+        spread: The RMS change of each element if the inputs are rounded once more.
+        roundoff: The relative size of that rounding, such as 2^-8 for bfloat16 inputs.
+        has_sums: Whether the reference adds up many terms anywhere.
+        other_gradients: For a gradient, the size of a typical element of the call's other
+            gradients, since it may be computed as a difference of those. None for other results.
+    """
+
+    spread: torch.Tensor
+    roundoff: float
+    has_sums: bool
+    other_gradients: float | None = None
+
+
+def typical_size(values: torch.Tensor) -> float:
+    """Return the RMS of the non-zero values, where a few large ones count for little."""
+    sizes = finite(values.double()).abs()
+    sizes = sizes[sizes > 0]
+    return rms_of(sizes.clamp(max=_TYPICAL_RANGE * sizes.median())) if sizes.numel() else 0.0
+
+
+def relative_error(actual: torch.Tensor, expected: Expected) -> float | None:
+    """Return the largest error as a share of the expected values' RMS, if that has a meaning."""
+    if expected.table is not None or expected.unordered or not actual.is_floating_point():
+        return None
+    errors = finite(actual.double() - expected.values).abs() * expected.allowed.isfinite()
+    rms = rms_of(finite(expected.values.double()))
+    share = float(errors.max()) / rms if rms else math.inf
+    return float(f"{share:.3g}") if math.isfinite(share) else None
+
+
+def rms_of(values: torch.Tensor) -> float:
+    largest = float(values.abs().max())
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * float((values / largest).square().mean().sqrt())
+
+
+class Closeness:
+    """The errors of one result, measured against its leeway.
+
+    Example:
+        closeness = Closeness(actual, expected, leeway)
+        if closeness.grade is Grade.IMPRECISE: ...
+    """
+
+    def __init__(self, actual: torch.Tensor, expected: Expected, leeway: Leeway) -> None:
+        self._leeway, self._shape = leeway, actual.shape
+        differences = actual.double() - expected.values
+        is_judged = expected.allowed.isfinite() & expected.values.isfinite()
+        is_judged &= differences.isfinite()
+        # A NaN or an infinity in the wrong place is never a matter of precision.
+        self._has_wrong_non_finite = bool((error_ratios(actual, expected)[~is_judged] > 1).any())
+        self._errors, self._values = differences[is_judged], expected.values[is_judged]
+        spread = leeway.spread.nan_to_num(math.inf, math.inf).maximum(expected.allowed / 6)
+        self._spread = spread[is_judged]
+        self._typical = typical_size(self._values)
+        self._may_all_cancel = leeway.has_sums and len(self._values) < _FEW_ELEMENTS
+        self._is_biased = bool(describe_bias(actual, expected))
+
+    @functools.cached_property
+    def grade(self) -> Grade:
+        if self._has_wrong_non_finite or not self._errors.numel() or self.imprecise_ratio > 1:
+            return Grade.WRONG
+        if self.right_ratio <= 1:
+            return Grade.RIGHT
+        # Without a sum, the only rounding that can be biased is that of the result itself.
+        return Grade.WRONG if self._is_biased and not self._leeway.has_sums else Grade.IMPRECISE
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a better estimate of the leeway would be unlikely to change the grade."""
+        if self._has_wrong_non_finite or not self._errors.numel():
+            return True
+        return self.grade is not Grade.WRONG or self.imprecise_ratio > _HOPELESS
+
+    @functools.cached_property
+    def right_ratio(self) -> float:
+        """The error as a share of the most that a right result may have."""
+        if self._is_biased and not self._leeway.has_sums:
+            return math.inf
+        roundoff = self._leeway.roundoff
+        regrouping = _REGROUPING * min(roundoff, _FLOAT32_ROUNDOFF) * self._typical
+        scale = self._spread.maximum((self._values != 0) * regrouping)
+        most = _RIGHT_ERROR * roundoff * (_FEW_ELEMENTS if self._may_all_cancel else 1)
+        ratios = [self._noise_ratio(scale), self._size_ratio(most, 0.0)]
+        has_many_rows = math.prod(self._shape[:-1]) >= _FEW_ROWS
+        slope_limit = _RIGHT_SLOPE if has_many_rows and roundoff > _FLOAT32_ROUNDOFF else _MAX_SLOPE
+        return max(*ratios, self._slope_ratio(scale, slope_limit))
+
+    @functools.cached_property
+    def imprecise_ratio(self) -> float:
+        """The error as a share of the most that an imprecise result may have."""
+        roundoff, others = self._leeway.roundoff, self._leeway.other_gradients
+        is_half = roundoff > _FLOAT32_ROUNDOFF
+        roundings = _CANCELLATION_IN_HALF if is_half else _CANCELLATION_IN_FLOAT
+        if others is not None:
+            roundings *= _CANCELLATION_IN_GRADIENT
+        cancellation = roundings * roundoff * max(self._typical, others or 0.0)
+        scale = self._spread.clamp(min=cancellation)
+        ratio = max(self._noise_ratio(scale), self._slope_ratio(scale, _MAX_SLOPE))
+        if self._may_all_cancel:
+            return ratio
+        return max(ratio, self._size_ratio(math.sqrt(roundoff), others or 0.0))  # half the digits
+
+    def _noise_ratio(self, scale: torch.Tensor) -> float:
+        """Return how far the errors are from noise whose RMS at each element is `scale`."""
+        sizes = (self._errors / scale).nan_to_num(0.0, math.inf, math.inf).abs()
+        # The RMS of a few errors varies more than that of many.
+        max_rms = _MAX_RMS * (1 + 2 / math.sqrt(len(sizes.unique())))
+        return max(rms_of(sizes) / max_rms, float(sizes.max()) / _MAX_ELEMENT)
+
+    def _size_ratio(self, share: float, least_size: float) -> float:
+        """Return the errors as a multiple of this `share` of the result, in RMS and at most."""
+        rms, largest = rms_of(self._values), float(self._values.abs().max())
+        if not max(rms, least_size):
+            return math.inf
+        of_rms = rms_of(self._errors) / max(rms, least_size)
+        of_largest = float(self._errors.abs().max()) / max(largest, least_size)
+        return max(of_rms, of_largest / 2) / share
+
+    def _slope_ratio(self, scale: torch.Tensor, roundoffs: float) -> float:
+        """Return the part of the error that follows the result, as a share of its limit.
+
+        That part is the slope of a regression of the errors on the values. It counts only as far
+        as it stands out from the rest of the error.
+        """
+        errors, values = (finite(x / scale) for x in (self._errors, self._values))
+        if not (norm := float(values.norm())) or len(values) < 2:
+            return 0.0
+        slope = float(errors @ (values / norm)) / norm
+        standard_error = rms_of(errors - slope * values) / norm
+        limit = max(roundoffs * self._leeway.roundoff, _STANDARD_ERRORS * standard_error)
+        if len(values) < _FEW_ELEMENTS:  # the slope of a few errors is just their size
+            limit = max(limit, _MAX_ELEMENT / norm)
+        return abs(slope) / max(limit, _MIN_SLOPE_LIMIT * roundoffs / _MAX_SLOPE)

@@ -1,0 +1,67 @@
+"""How far the noisy replays of a reference are from its exact values, and the bound that gives."""
+
+import math
+
+import torch
+
+from . import steps
+from .bound import MIN_BIAS_SAMPLE, bias_sample, signed_errors, ulp
+from .noise import finite
+
+_RMS_MULTIPLE = 6.0  # the bound, in RMS errors
+_MIN_BIAS_LIMIT = 0.25  # in ulps
+
+
+class ErrorStatistics:
+    """Accumulates how far the shadows of one tensor are from its exact values."""
+
+    def __init__(self, exact: torch.Tensor, dtype: torch.dtype) -> None:
+        self.exact = exact if exact.is_floating_point() else exact.long()
+        self.dtype = dtype
+        self._wide = exact.double()
+        # Errors are squared relative to the value, or the squares would leave float64's range.
+        self._scale = finite(self._wide).abs_().clamp_(min=1e-140)
+        self._squares = torch.zeros_like(self._wide)
+        self._largest = torch.zeros_like(self._wide)
+        is_half = dtype.is_floating_point and dtype.itemsize == 2
+        tests_bias = is_half and exact.numel() >= MIN_BIAS_SAMPLE
+        self._bias_indices = bias_sample(exact, dtype) if tests_bias else None
+        self._biases: list[torch.Tensor] = []
+
+    def add(self, shadow: torch.Tensor) -> None:
+        """Count a shadow. Where it and the exact value differ in being finite, any value passes."""
+        errors = (shadow - self._wide).abs_()
+        if not errors.sum().isfinite():
+            same = (shadow == self._wide) | (shadow.isnan() & self._wide.isnan())
+            errors = errors.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0.0)
+        torch.maximum(self._largest, errors, out=self._largest)
+        self._squares.addcmul_(errors.div_(self._scale), errors)
+        if self._bias_indices is not None and len(self._bias_indices):
+            signed = signed_errors(shadow, self.exact, self.dtype, self._bias_indices)
+            self._biases.append(signed.mean(1))
+
+    def rms(self, count: int) -> torch.Tensor:
+        return (self._squares / count).sqrt_().mul_(self._scale)
+
+    def allowed(self, count: int, rounded: bool) -> torch.Tensor:
+        """Return each element's bound after `count` shadows.
+
+        If the values are `rounded`, their RMS error is taken to be at least half an ulp.
+        """
+        if not steps.is_float(self.dtype):
+            return self._largest
+        rms = self.rms(count)
+        if rounded:
+            dtype = self.dtype if self.dtype.itemsize < 8 else torch.float64
+            # A GPU may flush subnormal numbers to zero, except in float16.
+            flushed = 0.0 if dtype == torch.float16 else torch.finfo(dtype).tiny / _RMS_MULTIPLE
+            rms = rms.maximum(ulp(self._wide, dtype).mul_(0.5).clamp_(min=flushed))
+        rms = rms.where(rms.isfinite(), self._largest)
+        return rms.mul_(_RMS_MULTIPLE).maximum(self._largest * 1.25)
+
+    def bias_limit(self) -> float:
+        """Return the mean error in ulps that the shadows' own biases cannot explain."""
+        if not self._biases:
+            return math.inf
+        rms = float(torch.stack(self._biases).square().mean().sqrt())
+        return max(_MIN_BIAS_LIMIT, _RMS_MULTIPLE * rms)

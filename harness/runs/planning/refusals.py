@@ -1,0 +1,62 @@
+"""Whether a user's op had to take the input that it refused.
+
+The harness tries dtypes, layouts and sizes that the user never mentioned. An exception there harms
+nobody, so it fails the check only if the nearest input that the user did show or declare is refused
+in the same way.
+"""
+
+from collections.abc import Collection
+
+from ...judging.spec import Spec
+from ...model.case import FLOATS, GRADIENT, STORED, Case
+from ...model.faults import Fault, Kind, Outcome
+from .supports import Support
+
+_USUAL_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def refusal_in(outcome: Outcome) -> Fault | None:
+    """Return the outcome's only fault, if that is an exception or a refused launch."""
+    if outcome.has_failed and len(outcome.faults) == 1:
+        return outcome.fault(Kind.RAISED) or outcome.fault(Kind.LAUNCH_LIMIT)
+    return None
+
+
+def nearest_shown(
+    spec: Spec, support: Support, case: Case, refusal: Fault, chosen_dtypes: Collection[str]
+) -> Case | None:
+    """Return the case without what the user never showed or declared, or None if there is none.
+
+    An example stands for other sizes too, so those are kept unless the refusal is deliberate. A
+    kernel that only compiles for powers of two therefore fails, but one that asserts so does not.
+    """
+    inputs, listed = spec.inputs, spec.shown_dtypes(case)
+    if listed is None or case.values == STORED:
+        return case
+    dtypes = [*listed, *(support.dtypes or ()), *chosen_dtypes]
+    if not dtypes and not refusal.deliberate:
+        dtypes = list(_USUAL_DTYPES)
+    shown = case
+    if case.dtype not in dtypes and (case.dtype in FLOATS or inputs.dtypes[0] in FLOATS):
+        if (dtype := next((d for d in dtypes if d in inputs.dtypes), None)) is None:
+            return None
+        shown = inputs.with_dtype(case, dtype)
+    for index in range(len(inputs.call(case).tensors)):
+        if case.layout(index) not in (support.layouts or ()):
+            shown = shown.with_layout(index, "contiguous")
+    signature = inputs.signature(case)
+    varied = [choice.name for choice in signature.choices if choice.labels[0] is None]
+    shown = shown.with_args(**dict.fromkeys(varied)).replace(values=signature.plain_values)
+    sizes = signature.sizes_of(case)
+    for size in signature.sizes:
+        is_declared = size.allowed or size.name in support.sizes
+        # A backward pass must take whatever sizes its forward pass took.
+        is_refused_on_purpose = refusal.deliberate and case.scenario != GRADIENT
+        if not is_declared and (
+            is_refused_on_purpose or size.broadcasts_to or not sizes[size.name]
+        ):
+            sizes[size.name] = size.example
+    shown = inputs.with_sizes(shown, sizes)
+    if support.excludes(spec, shown):
+        return support.nearest_inside(spec, shown) or case
+    return shown if inputs.is_valid(shown) else case
