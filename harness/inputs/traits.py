@@ -7,7 +7,7 @@ user what the failure needs, and tell the harness which other failures have the 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..model.case import FLOATS, GRADIENT, OTHER_DEVICE, STORED, STREAMS, Case
+from ..model.case import CAPTURED, FLOATS, GRADIENT, OTHER_DEVICE, STORED, STREAMS, Case
 from ..model.faults import TextEnum
 from ..model.groups import SPECIAL_VALUES
 
@@ -58,7 +58,7 @@ def traits_of(inputs: "OpInputs", case: Case) -> list[Trait]:
 
 def is_ordinary(inputs: "OpInputs", case: Case) -> bool:
     """Return whether a case has no special values, and no rare layout, dtype or scenario."""
-    if case.values == STORED:
+    if case.values in (STORED, CAPTURED):
         return True
     usual = (None, Topic.HALF, Topic.LARGE, Topic.NUMBER)
     traits = traits_of(inputs, case)

@@ -24,7 +24,7 @@ from ..inputs.call import Call
 from ..inputs.layouts import place
 from ..judging.checks.calls import Subject
 from ..judging.checks.values import rounds
-from ..judging.oracles import bound
+from ..judging.oracles import bound, closeness
 from ..judging.oracles.oracle import RandomOracle
 from ..judging.oracles.values import ValueOracle
 from ..judging.problem import CPU, Problem
@@ -176,12 +176,14 @@ def _values_context(subject: Subject, problem: Problem) -> dict[str, Any] | None
         return None
     calls = []
     for variant, _ in rounds(subject, problem):
-        oracle = None if problem.contract.raises else variant.oracle(subject.tolerance)
+        oracle = None if problem.contract.raises else subject.oracle(variant)
         bounds = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
         if any(expected.piece for _, expected in bounds):
             return None
         fields = {name: _fields_on_cpu(expected) for name, expected in bounds}
-        calls.append((variant.tensors(CPU), fields))
+        leeways = oracle.leeways() if bounds and isinstance(oracle, ValueOracle) else {}
+        leeway_fields = {name: _fields_on_cpu(leeway) for name, leeway in leeways.items()}
+        calls.append((variant.tensors(CPU), fields, leeway_fields))
     buffer = io.BytesIO()
     torch.save(calls, buffer)
     shown = {}
@@ -191,7 +193,7 @@ def _values_context(subject: Subject, problem: Problem) -> dict[str, Any] | None
         }
     changes = problem.contract.effects.changes
     return {
-        "helpers": _copy_of(bound),
+        "helpers": "\n\n\n".join(map(_copy_of, [bound, closeness] if calls[0][2] else [bound])),
         "dtypes": {name: form.dtype for name, form in problem.forms.items() if form.dtype},
         "changes": {problem.changed_name(index): index for index in changes},
         "data": base64.encodebytes(zlib.compress(buffer.getvalue(), 1)).decode().strip(),
@@ -199,7 +201,7 @@ def _values_context(subject: Subject, problem: Problem) -> dict[str, Any] | None
     }
 
 
-def _fields_on_cpu(expected: bound.Expected) -> dict[str, Any]:
+def _fields_on_cpu(expected: bound.Expected | closeness.Leeway) -> dict[str, Any]:
     fields = vars(expected).items()
     return {name: x.cpu().clone() if torch.is_tensor(x) else x for name, x in fields}
 

@@ -5,6 +5,8 @@ intermediate values, so it can be far outside that bound and still be as good as
 Backward error analysis gives a measure that needs no algorithm: a result is good if the reference
 would be as far off after one more rounding of its inputs. Rounding errors are also spread over the
 whole result, and do not follow it, whereas a bug hits a few elements hard or scales them all.
+
+Repro scripts carry a copy of this module, so it needs only torch and `bound`.
 """
 
 import enum
@@ -15,7 +17,6 @@ from dataclasses import dataclass
 import torch
 
 from .bound import Expected, describe_bias, error_ratios
-from .noise import finite
 
 # Errors in units of their expected size, as an RMS over the result and for its worst element.
 _MAX_RMS = 1.5
@@ -64,9 +65,13 @@ class Leeway:
     other_gradients: float | None = None
 
 
+def _finite(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(0.0, 0.0, 0.0)
+
+
 def typical_size(values: torch.Tensor) -> float:
     """Return the RMS of the non-zero values, where a few large ones count for little."""
-    sizes = finite(values.double()).abs()
+    sizes = _finite(values.double()).abs()
     sizes = sizes[sizes > 0]
     return rms_of(sizes.clamp(max=_TYPICAL_RANGE * sizes.median())) if sizes.numel() else 0.0
 
@@ -75,8 +80,8 @@ def relative_error(actual: torch.Tensor, expected: Expected) -> float | None:
     """Return the largest error as a share of the expected values' RMS, if that has a meaning."""
     if expected.table is not None or expected.unordered or not actual.is_floating_point():
         return None
-    errors = finite(actual.double() - expected.values).abs() * expected.allowed.isfinite()
-    rms = rms_of(finite(expected.values.double()))
+    errors = _finite(actual.double() - expected.values).abs() * expected.allowed.isfinite()
+    rms = rms_of(_finite(expected.values.double()))
     share = float(errors.max()) / rms if rms else math.inf
     return float(f"{share:.3g}") if math.isfinite(share) else None
 
@@ -177,7 +182,7 @@ class Closeness:
         That part is the slope of a regression of the errors on the values. It counts only as far
         as it stands out from the rest of the error.
         """
-        errors, values = (finite(x / scale) for x in (self._errors, self._values))
+        errors, values = (_finite(x / scale) for x in (self._errors, self._values))
         if not (norm := float(values.norm())) or len(values) < 2:
             return 0.0
         slope = float(errors @ (values / norm)) / norm

@@ -10,7 +10,7 @@ from msgspec import UNSET
 from ...inputs.bits import holds
 from ...model.faults import GRADIENT_OF, Fault, Kind
 from .bound import RESULT, Expected, as_tensor, bools_as_bytes, describe_bias, error_ratios
-from .closeness import Closeness, Grade, relative_error
+from .closeness import Closeness, Grade, Leeway, relative_error
 from .oracle import Piece, Results, Tally
 
 # Where the reference is outside the bound, a result may be this many times as far off, since the
@@ -85,6 +85,12 @@ class ValueOracle:
                 if reference and self.follows_reference:
                     expected = _widen_to_reference(expected, _slice(reference, name, expected))
                 yield name, expected
+
+    def leeways(self) -> dict[str, Leeway]:
+        """Return the leeway of each result that has one, if the call is judged in one piece."""
+        piece = next(iter(self._cached_pieces()))
+        names = (name for name, expected in piece.expected.items() if expected.values.numel())
+        return {name: leeway for name in names if (leeway := next(piece.leeways(name), None))}
 
     def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
         reference, tallies = self._run_reference(), [Tally(0.0, 0.0) for _ in calls]

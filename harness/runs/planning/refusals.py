@@ -8,7 +8,7 @@ in the same way.
 from collections.abc import Collection
 
 from ...judging.spec import Spec
-from ...model.case import FLOATS, GRADIENT, STORED, Case
+from ...model.case import CAPTURED, FLOATS, GRADIENT, STORED, Case
 from ...model.faults import Fault, Kind, Outcome
 from .supports import Support
 
@@ -31,7 +31,7 @@ def nearest_shown(
     kernel that only compiles for powers of two therefore fails, but one that asserts so does not.
     """
     inputs, listed = spec.inputs, spec.shown_dtypes(case)
-    if listed is None or case.values == STORED:
+    if listed is None or case.values in (STORED, CAPTURED):
         return case
     dtypes = [*listed, *(support.dtypes or ()), *chosen_dtypes]
     if not dtypes and not refusal.deliberate:
