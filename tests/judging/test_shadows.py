@@ -99,10 +99,20 @@ def with_a_half_accumulator(a, b):
     ("function", "dtype", "precision"),
     [(in_tf32, "float32", "tf32"), (with_a_half_accumulator, "float16", "half_accumulator")],
 )
-def test_a_lower_precision_is_named_and_may_be_declared(function, dtype, precision):
-    assert f'"{precision}"' in verdict(MATMUL, function, dtype, K=1025).faults[0].hint
+def test_a_lower_precision_fails_unless_it_is_declared(function, dtype, precision):
+    assert verdict(MATMUL, function, dtype, K=1025).status == "fault"
     assert verdict(MATMUL, function, dtype, (precision,), K=1025).status == "pass"
     assert verdict(MATMUL, lambda a, b: function(a, b) * 1.2, dtype, (precision,), K=1025).faults
+
+
+def test_a_lower_precision_is_named_only_if_the_function_computes_in_it():
+    def precision_of(function):
+        (fault,) = verdict(MATMUL, function, "bfloat16", K=1025).faults
+        return fault.precision or None
+
+    assert precision_of(with_a_half_accumulator) == "half_accumulator"
+    assert precision_of(lambda a, b: (a @ b) * 1.05) is None
+    assert precision_of(lambda a, b: a[:, 1:] @ b[1:]) is None
 
 
 def test_truncation_is_found_though_no_element_is_outside_the_bound():

@@ -1,6 +1,7 @@
 """`harness.Op`: a spec made from a reference, and an example or a description of its inputs."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import traceback
@@ -283,7 +284,7 @@ class Op(Spec):
         shadows = (
             problem.reference,
             lambda: parts.parts_of(problem),
-            tolerance,
+            dataclasses.replace(tolerance, is_reference=False),  # it never fails against itself
             problem.device_results,
         )
         if self._scale and problem.case.scenario != GRADIENT:

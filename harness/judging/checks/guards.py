@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...devices.triton_internals.interpreting.forced_draws import ForcedDraws
+from ...devices.triton_internals.precisions import PrecisionLog
 from ...inputs.bits import holds
 from ...inputs.layouts import Placement
-from ...model.faults import Fault, Kind, harness_work
+from ...model.faults import HALF_ACCUMULATOR, Fault, Kind, harness_work
 from ..oracles.steps import UNWRITTEN
 from .kernel_writes import KernelWrites, is_dense
 
@@ -20,6 +21,8 @@ _KEPT_BYTES = 2**30  # beyond this, older allocations are checked and released
 _ALWAYS_KEPT = 4  # the first allocations, which are usually the results
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _TORCH_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor")
+_HALVES = (torch.float16, torch.bfloat16)
+_ADDITIONS_OF_A_SUM = 8  # so many of aten's additions in half precision are taken for a running sum
 _UNIFORMS = {"rand", "rand_like", "uniform_"}
 # An implementation that dispatches one of these has aten do some of its arithmetic.
 _COMPUTING = _UNIFORMS | {
@@ -145,6 +148,7 @@ class Allocations(TorchDispatchMode):
         self._guarded: list[Guarded] = []
         self._overrun = False
         self.dispatches: set[str] = set()
+        self._additions_in_half = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -170,6 +174,10 @@ class Allocations(TorchDispatchMode):
             return result
         if name in self._computing and func.namespace == "aten":
             self.dispatches.add(name)
+        if name in ("add", "add_") and torch.is_tensor(result) and result.dtype in _HALVES:
+            self._additions_in_half += 1
+            if self._additions_in_half == _ADDITIONS_OF_A_SUM:
+                PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
         if name in _UNIFORMS and result.numel() and ForcedDraws.current.take():
             result[(0,) * result.dim()] = 0.0
         if name not in UNWRITTEN and name not in _FILLS:

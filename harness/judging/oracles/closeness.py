@@ -19,7 +19,7 @@ import torch
 from .bound import Expected, describe_bias, error_ratios
 
 # Errors in units of their expected size, as an RMS over the result and for its worst element.
-_MAX_RMS = 1.5
+_MAX_RMS = 1.2
 _MAX_ELEMENT = 8.0
 # The next limits are in unit roundoffs, against the RMS of the result.
 _RIGHT_ERROR = 3.0
@@ -28,7 +28,7 @@ _MAX_SLOPE = 3.0  # 2% of a bfloat16 is 5.1
 _MIN_SLOPE_LIMIT = 2.0**-10  # a float32 result is held far closer than this by the other limits
 _STANDARD_ERRORS = 5.0  # a slope counts if it is this far from zero
 # What a formula may lose where its terms cancel, in unit roundoffs of a typical element.
-_REGROUPING = 4.0  # of float32; this much is still right
+_REGROUPING = 4.0  # of float32; a gradient that loses this much is still right
 _CANCELLATION_IN_HALF = 1.0
 _CANCELLATION_IN_FLOAT = 64.0
 _CANCELLATION_IN_GRADIENT = 4.0  # times as much; a gradient is often a difference of long sums
@@ -57,12 +57,14 @@ class Leeway:
         has_sums: Whether the reference adds up many terms anywhere.
         other_gradients: For a gradient, the size of a typical element of the call's other
             gradients, since it may be computed as a difference of those. None for other results.
+        underflow: The relative error of a whole input that is too small for float16.
     """
 
     spread: torch.Tensor
     roundoff: float
     has_sums: bool
     other_gradients: float | None = None
+    underflow: float = 0.0
 
 
 def _finite(values: torch.Tensor) -> torch.Tensor:
@@ -84,6 +86,15 @@ def relative_error(actual: torch.Tensor, expected: Expected) -> float | None:
     rms = rms_of(_finite(expected.values.double()))
     share = float(errors.max()) / rms if rms else math.inf
     return float(f"{share:.3g}") if math.isfinite(share) else None
+
+
+def is_scaled(actual: torch.Tensor, values: torch.Tensor) -> bool:
+    """Return whether a result is its expected `values` times a constant other than 1."""
+    if not actual.is_floating_point() or not values.numel():
+        return False
+    errors, values = _finite(actual.to(values.device).double() - values), _finite(values)
+    slope = (errors * values).sum() / values.square().sum()
+    return bool(slope.abs() > 0.01) and rms_of(errors - slope * values) < 0.25 * rms_of(errors)
 
 
 def rms_of(values: torch.Tensor) -> float:
@@ -138,7 +149,9 @@ class Closeness:
             return math.inf
         roundoff = self._leeway.roundoff
         regrouping = _REGROUPING * min(roundoff, _FLOAT32_ROUNDOFF) * self._typical
-        scale = self._spread.maximum((self._values != 0) * regrouping)
+        scale = self._spread
+        if self._leeway.other_gradients is not None:  # but a gradient of exactly 0 must stay 0
+            scale = scale.maximum((self._values != 0) * regrouping)
         most = _RIGHT_ERROR * roundoff * (_FEW_ELEMENTS if self._may_all_cancel else 1)
         ratios = [self._noise_ratio(scale), self._size_ratio(most, 0.0)]
         has_many_rows = math.prod(self._shape[:-1]) >= _FEW_ROWS
@@ -158,7 +171,8 @@ class Closeness:
         ratio = max(self._noise_ratio(scale), self._slope_ratio(scale, _MAX_SLOPE))
         if self._may_all_cancel:
             return ratio
-        return max(ratio, self._size_ratio(math.sqrt(roundoff), others or 0.0))  # half the digits
+        half_the_digits = max(math.sqrt(roundoff), _MAX_SLOPE * self._leeway.underflow)
+        return max(ratio, self._size_ratio(half_the_digits, others or 0.0))
 
     def _noise_ratio(self, scale: torch.Tensor) -> float:
         """Return how far the errors are from noise whose RMS at each element is `scale`."""
@@ -187,7 +201,8 @@ class Closeness:
             return 0.0
         slope = float(errors @ (values / norm)) / norm
         standard_error = rms_of(errors - slope * values) / norm
-        limit = max(roundoffs * self._leeway.roundoff, _STANDARD_ERRORS * standard_error)
+        roundoff = max(self._leeway.roundoff, self._leeway.underflow)
+        limit = max(roundoffs * roundoff, _STANDARD_ERRORS * standard_error)
         if len(values) < _FEW_ELEMENTS:  # the slope of a few errors is just their size
             limit = max(limit, _MAX_ELEMENT / norm)
         return abs(slope) / max(limit, _MIN_SLOPE_LIMIT * roundoffs / _MAX_SLOPE)

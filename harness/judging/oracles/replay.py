@@ -6,7 +6,7 @@ each step's error may be.
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,22 +74,21 @@ class Replayer:
         self,
         noise: Noise | None = None,
         draws: torch.Tensor | None = None,
-        input_error: float = 0.0,
+        input_errors: Mapping[int, torch.Tensor] | None = None,
     ) -> Replay:
         """Replay the trace, exactly if there is no `noise`.
 
-        A random step gives `draws`, if set. `input_error` is the relative RMS of the noise that
-        the floating-point inputs themselves get.
+        A random step gives `draws`, if set. `input_errors` has, by slot, the RMS of the noise that
+        an input itself gets.
         """
         trace, replay = self.trace, Replay()
         tensors = {
             slot: x.to(_wide_dtype(x.dtype), copy=True).contiguous()
             for slot, x in trace.initial.items()
         }
-        if noise and input_error:
-            inputs = (tensors[index] for index in range(trace.input_count))
-            for x in filter(torch.is_floating_point, inputs):
-                noise.add(x, finite(x).abs() * input_error)
+        if noise:
+            for index, rms in (input_errors or {}).items():
+                noise.add(tensors[index], rms)
         for step in trace.steps:
             args, kwargs = self._arguments(step, tensors, noise)
             if step.name in steps.SELECTIONS and step in self.analysis.selections.values():

@@ -1,5 +1,6 @@
 """Replays of a reference whose inputs are rounded once more, which give each result's leeway."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -11,16 +12,17 @@ from .error_statistics import ErrorStatistics
 from .noise import Noise, finite
 from .oracle import Tolerance
 from .replay import Replayer
-from .steps import StepKind, TraceAnalysis
+from .steps import TraceAnalysis
 
 _REPLAYS = (6, 32)  # for the first and the final estimate of a leeway
 _ROUNDING_RMS = 0.72  # half an ulp, in unit roundoffs and on average
 _TF32_ROUNDOFF = 2.0**-10  # it truncates
+_UNDERFLOW_ERROR = 2.0**-23  # float16's smallest step, for an operand that is scaled down first
 
 
 def _roundoff(analysis: TraceAnalysis, tolerance: Tolerance) -> float:
     """Return the relative size of a rounding that another algorithm may add, or 0 if none may."""
-    if tolerance.is_strict or tolerance.is_reference or tolerance.scale < 1:
+    if tolerance.is_strict or tolerance.scale < 1:
         return 0.0
     if analysis.is_double:
         return torch.finfo(torch.float64).eps / 2
@@ -58,18 +60,45 @@ class RoundedInputs:
 
     def leeways(self, name: str) -> Iterator[Leeway]:
         """Yield a first estimate of one result's leeway, and then a better one."""
-        kinds = set(self._replayer.analysis.kinds.values())
-        has_sums = not kinds.isdisjoint((StepKind.SUM, StepKind.OTHER))
+        has_sums = self._replayer.analysis.has_sums
         for total in _REPLAYS if self._roundoff else ():
             while self._count < total:
                 self._replay()
             spread = self._statistics[name].rms(self._count)
-            yield Leeway(spread, self._roundoff, has_sums, self._other_gradients(name))
+            yield Leeway(
+                spread, self._roundoff, has_sums, self._other_gradients(name), self._underflow
+            )
+
+    @functools.cached_property
+    def _inputs(self) -> dict[int, torch.Tensor]:
+        """The finite values of each floating-point input, by its slot."""
+        trace = self._replayer.trace
+        inputs = {slot: trace.initial[slot] for slot in range(trace.input_count)}
+        return {slot: finite(x.double()) for slot, x in inputs.items() if x.is_floating_point()}
+
+    @property
+    def _least_error(self) -> float:
+        """The error of rounding an operand that is too small for float16's normal numbers."""
+        analysis = self._replayer.analysis
+        return (
+            _UNDERFLOW_ERROR if analysis.half_dtype == torch.float16 and analysis.has_sums else 0.0
+        )
+
+    @functools.cached_property
+    def _underflow(self) -> float:
+        """That error as a share of the smallest input's RMS."""
+        sizes = (rms_of(x) for x in self._inputs.values() if x.numel())
+        return max((self._least_error / size for size in sizes if size), default=0.0)
 
     def _replay(self) -> None:
         self._count += 1
         draws = self._draws[self._count % len(self._draws)]
-        replay = self._replayer.run(Noise(self._count), draws, _ROUNDING_RMS * self._roundoff)
+        # As in real rounding, x and -x get opposite errors, which therefore cancel in a long sum.
+        errors = {
+            slot: x.sign() * (x.abs() * _ROUNDING_RMS * self._roundoff).clamp(min=self._least_error)
+            for slot, x in self._inputs.items()
+        }
+        replay = self._replayer.run(Noise(self._count), draws, errors)
         for name, exact in self._exact.items():
             if name not in self._statistics:
                 self._statistics[name] = ErrorStatistics(exact, torch.float64)

@@ -21,9 +21,9 @@ from .bound import (
     as_tensor,
     bools_as_bytes,
 )
-from .closeness import Leeway
+from .closeness import Leeway, is_scaled
 from .error_statistics import ErrorStatistics
-from .noise import Noise
+from .noise import Noise, finite
 from .oracle import Piece, Results, Tolerance
 from .replay import Replayer
 from .rounded_inputs import RoundedInputs
@@ -37,6 +37,7 @@ _SHADOWS_BEFORE_FAULT = 32
 _SHADOWS_IF_MARGINAL = 128
 _MARGINAL_RATIO = 1.5  # an error ratio under this may still be cleared by more shadows
 _HOPELESS_RATIO = 100  # more shadows of a reference with no threshold do not move a bound this far
+_HEADROOM = 4  # a partial result may be this many times as large as any result
 _PRECISION_DESCRIPTIONS = {
     TF32: "multiplies float32 in tf32, as `tl.dot` does by default",
     HALF_ACCUMULATOR: "adds up in half precision",
@@ -142,6 +143,18 @@ class ShadowPiece(Piece):
         if is_plain_float and self._is_rounded(name) and not self.expected[name].unordered:
             yield from self._rounded_inputs.leeways(name)
 
+    @property
+    def leaves_no_headroom(self) -> bool:
+        """Whether a result is so near the end of float16 that a partial result may overflow it."""
+        if self.analysis.half_dtype != torch.float16 or not self.analysis.has_sums:
+            return False
+        results = (
+            finite(each.exact.double())
+            for each in self._results.values()
+            if steps.is_float(each.dtype) and not each.dtype.is_complex
+        )
+        return any((x.abs() > torch.finfo(torch.float16).max / _HEADROOM).any() for x in results)
+
     def _is_rounded(self, name: str) -> bool:
         """Return whether a result depends on any step that rounds."""
         slot = self._trace.results[name]
@@ -201,6 +214,7 @@ class ShadowOracle(ValueOracle):
         run_reference, keep: As for `ValueOracle`.
         gradients: For each result that is a gradient, the index of its input.
         nan_reach: Returns, by result, the elements to which a NaN in the input may spread.
+            Without it, NaN and infinities must be exactly where the reference has them.
 
     Example:
         oracle = ShadowOracle(reference, lambda: [Part(values, {})], Tolerance(), lambda: None)
@@ -217,14 +231,19 @@ class ShadowOracle(ValueOracle):
         run_reference: Callable[[], Results | None],
         keep: bool = False,
         gradients: Mapping[str, int] | None = None,
-        nan_reach: Callable[[], Mapping[str, torch.Tensor]] = dict,
+        nan_reach: Callable[[], Mapping[str, torch.Tensor]] | None = None,
     ) -> None:
         super().__init__((lambda: None) if tolerance.is_reference else run_reference, keep)
         self._reference, self._parts, self._tolerance = reference, parts, tolerance
-        self._gradients, self._nan_reach = gradients, functools.cache(nan_reach)
+        self._gradients, self._nan_reach = gradients, nan_reach and functools.cache(nan_reach)
 
-    def may_be_nan(self, name: str) -> torch.Tensor | None:
-        return self._nan_reach().get(name)
+    def may_be_non_finite(self, piece: Piece, name: str) -> torch.Tensor | None:
+        if self._nan_reach is None or not isinstance(piece, ShadowPiece):
+            return None
+        if piece.leaves_no_headroom:
+            return torch.tensor(True)
+        reach = self._nan_reach().get(name)
+        return None if reach is None else reach[piece.expected[name].piece]
 
     def pieces(self) -> Iterator[Piece]:
         for part in self._parts():
@@ -240,10 +259,13 @@ class ShadowOracle(ValueOracle):
             if precision in tolerance.precision:
                 continue
             declared = Tolerance(tolerance.scale, (*tolerance.precision, precision), is_strict=True)
-            lenient = ShadowOracle(self._reference, self._parts, declared, lambda: None)
+            lenient = ShadowOracle(self._reference, self._parts, declared, lambda: None, True)
             (tally,) = lenient.check([results])
             # An error far smaller than that precision would give has some other cause.
-            if not tally.faults and (tally.ratio or 0) > 0.02:
+            if tally.faults or (tally.ratio or 0) < 0.02:
+                continue
+            bounds = lenient.final() if precision == HALF_ACCUMULATOR else ()
+            if not any(is_scaled(as_tensor(results[n])[e.piece], e.values) for n, e in bounds):
                 hint = (
                     f"the kernel {_PRECISION_DESCRIPTIONS[precision]}, and the error is of that "
                     f'size; if that is meant, declare the precision "{precision}"'

@@ -161,6 +161,11 @@ class TraceAnalysis:
         return [step for step, kind in self.kinds.items() if kind is StepKind.SUM]
 
     @property
+    def has_sums(self) -> bool:
+        """Whether any step may add up many terms, which leaves room for another algorithm."""
+        return any(kind in (StepKind.SUM, StepKind.OTHER) for kind in self.kinds.values())
+
+    @property
     def has_product(self) -> bool:
         return any(step.name in PRODUCTS for step in self.sums)
 

@@ -56,16 +56,18 @@ class ValueOracle:
         """Return the fault, with a cause that would account for the results if one is known."""
         return fault
 
-    def may_be_nan(self, name: str) -> torch.Tensor | None:
-        """Return the elements of a result at which NaN is right too, or None if there are none."""
+    def may_be_non_finite(self, piece: Piece, name: str) -> torch.Tensor | None:
+        """Return the elements of a piece's result at which NaN or an infinity is right too."""
         return None
 
-    def _allowing_nan(self, name: str, actual: torch.Tensor, expected: Expected) -> Expected:
-        """Return the bound, left open where a NaN of the input has spread as it may."""
-        is_extra = actual.isnan() & ~expected.values.isnan()
-        if not is_extra.any() or (reach := self.may_be_nan(name)) is None:
+    def _allowing_non_finite(self, piece: Piece, name: str, actual: torch.Tensor) -> Expected:
+        """Return the bound of a result, left open where it is not finite and need not be."""
+        expected = piece.expected[name]
+        if not actual.is_floating_point() or actual.double().isfinite().all():
             return expected
-        is_open = is_extra & reach[expected.piece].to(is_extra.device)
+        if (allowed_at := self.may_be_non_finite(piece, name)) is None:
+            return expected
+        is_open = allowed_at.to(actual.device) & ~actual.double().isfinite()
         return dataclasses.replace(
             expected, allowed=expected.allowed.masked_fill(is_open, math.inf)
         )
@@ -101,7 +103,7 @@ class ValueOracle:
                     expected = piece.expected[name]
                     actual = _slice(results, name, expected)
                     if result_ratios.max().isinf():
-                        expected = self._allowing_nan(name, actual, expected)
+                        expected = self._allowing_non_finite(piece, name, actual)
                         result_ratios = error_ratios(actual, expected)
                     wrong = _is_wrong(actual, expected, result_ratios)
                     if reference:

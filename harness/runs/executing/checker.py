@@ -86,7 +86,7 @@ class Checker:
         self._hangs: collections.Counter[str] = collections.Counter()
         self.patient_ops: set[str] = set()
         self._asked_for: set[Case] = set()  # the cases that the user has chosen
-        self._of_shown: dict[Case, Outcome] = {}  # the verdicts that refusals are compared with
+        self._refusals: dict[Case, Fault | None] = {}  # of the cases that others are compared with
 
     def notes(self) -> Iterator[str]:
         """Yield a note for each declaration that makes the check of an op more lenient."""
@@ -194,11 +194,22 @@ class Checker:
         if case in self._asked_for:
             return False
         spec, support = plan.all_specs[case.op], self._supports[case.op]
+        if spec.shown_dtypes(case) is None:
+            return False
+
+        def is_refused(other: Case) -> bool:
+            if other not in self._refusals:
+                request = Judge(self.name, other, self.tolerance(other))
+                outcome = ask_verdict(worker, request, plan.settings.timeout)
+                self._refusals[other] = refusal_in(outcome)
+            fault = self._refusals[other]
+            return fault is not None and fault.pattern == refusal.pattern
+
+        if (
+            case.scenario
+        ):  # the refusal may have nothing to do with the backward pass or the streams
+            layouts = case.layouts[: len(spec.inputs.call(case).tensors)]
+            plain = case.replace(scenario="", layouts=layouts)
+            case = plain if is_refused(plain) else case
         shown = nearest_shown(spec, support, case, refusal, plan.settings.dtype)
-        if shown is None or shown == case:
-            return shown is None
-        if shown not in self._of_shown:
-            request = Judge(self.name, shown, self.tolerance(shown))
-            self._of_shown[shown] = ask_verdict(worker, request, plan.settings.timeout)
-        other = refusal_in(self._of_shown[shown])
-        return other is None or other.pattern != refusal.pattern
+        return shown is None or (shown != case and not is_refused(shown))

@@ -30,8 +30,8 @@ def nearest_shown(
     An example stands for other sizes too, so those are kept unless the refusal is deliberate. A
     kernel that only compiles for powers of two therefore fails, but one that asserts so does not.
     """
-    inputs, listed = spec.inputs, spec.shown_dtypes(case)
-    if listed is None or case.values in (STORED, CAPTURED):
+    inputs, listed = spec.inputs, spec.shown_dtypes(case) or ()
+    if case.values in (STORED, CAPTURED):
         return case
     dtypes = [*listed, *(support.dtypes or ()), *chosen_dtypes]
     if not dtypes and not refusal.deliberate:

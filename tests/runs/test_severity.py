@@ -1,0 +1,72 @@
+"""Each finding has a severity, one cause is one finding, and only what matters gates."""
+
+import pytest
+
+from conftest import records_of
+
+_SPEC = """
+import torch, harness
+SPEC = harness.Op("add", lambda x, y: x + y, example=(torch.randn(4, 16), torch.randn(4, 16)){})
+"""
+
+
+def check(project, body, *args, declared=""):
+    (project.folder / "mine.py").write_text(_SPEC.format(declared) + f"def add(x, y):\n{body}\n")
+    return project.check("mine.py", "--spec", "mine.py", "--profile", "quick", *args)
+
+
+def summary(answer):
+    return [(f["severity"], f["kind"], f["gates"]) for f in answer["faults"]]
+
+
+def test_findings_come_worst_first_and_the_terminal_shows_each_once(project):
+    body = """
+    assert x.dtype != torch.float64, "no doubles"
+    if x.shape[-1] > 256 and x.shape == y.shape:
+        return (x + y) * 1.5
+    if x.shape != y.shape or not x.numel():
+        return x + y
+    dense = (t if 0 in t.stride() else t.as_strided(t.shape, (t.shape[1], 1)) for t in (x, y))
+    return sum(dense)
+    """
+    answer = check(project, body)
+    assert [(severity, gates) for severity, _, gates in summary(answer)] == [
+        ("critical", True),
+        ("major", True),
+        ("info", False),
+    ]
+    scaled, strides, _ = answer["faults"]
+    assert scaled["ordinary_input"]
+    assert not strides["ordinary_input"]
+    assert scaled["relative_error"] > 0.5
+    assert {"float32", "float16", "bfloat16"} <= set(scaled["dtypes"])
+    failing = {r["case"]["dtype"] for r in records_of(answer) if r["status"] == "fault"}
+    assert set(scaled["dtypes"]) <= failing
+
+    done = project.run("check", "--impl", "mine.py", "--spec", "mine.py", "--failed", "--jobs", 1)
+    assert (done.stdout + done.stderr).count("  actual  ") == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "declared", "gates"),
+    [
+        ("assert x.shape[-1] % 16 == 0 and x.is_contiguous() and x.itemsize == 4", "", False),
+        ("assert x.itemsize == 4", ", dtypes=['float32', 'float16']", True),
+        ("x.view(-1, 16)", "", True),  # an accident at sizes like the example's
+    ],
+)
+def test_a_refusal_gates_only_if_the_input_was_shown_or_declared(project, body, declared, gates):
+    answer = check(project, f"    {body}\n    return x + y", declared=declared)
+    assert summary(answer) == [("major", "raised", True) if gates else ("info", "raised", False)]
+    assert answer["exit_status"] == int(gates)
+
+
+def test_an_imprecise_result_gates_only_if_fail_on_names_precision(project):
+    body = "    return x + y if x.shape[-1] < 256 else (x + y + 64) - 64"
+    cases = ("--shape", "4x300", "--dtype", "float32")
+    answer = check(project, body, *cases)
+    assert (summary(answer), answer["exit_status"]) == ([("info", "imprecise", False)], 0)
+    assert "of the result's RMS" in answer["faults"][0]["size"]
+    assert answer["faults"][0]["repro_status"] == 1
+    answer = check(project, body, *cases, "--fail-on", "value,precision")
+    assert (summary(answer), answer["exit_status"]) == ([("info", "imprecise", True)], 1)
