@@ -112,7 +112,8 @@ def _text_of(findings: Sequence[Finding]) -> str:
     random.setstate(state)  # importing rich draws a number
     lines = []
     for finding in findings:
-        lines.append(f"{finding.op}: {finding.kind} ({finding.category}): {finding.meaning}")
+        fault = f"{finding.op}: {finding.kind} ({finding.category})"
+        lines.append(f"[{finding.severity}] {fault}: {finding.meaning}")
         lines += detail_lines(finding)
     return "\n".join(lines)
 

@@ -58,6 +58,7 @@ def replay(
     root: str = "",
     overwrites: Sequence[str] = (),
     masked_lanes_are_zero: bool = False,
+    captured: str = "",
 ) -> int:
     """Judge a case again. Return 1 if the fault is still there, 0 if not, and 2 if unknown.
 
@@ -71,6 +72,7 @@ def replay(
         bound_scale, precision, overwrites, masked_lanes_are_zero: The fields of the `Tolerance`.
         after: Cases to run first, for a fault that depends on earlier calls.
         tries, tries_s: How often, and for how long, to repeat a case that fails only by chance.
+        captured: The folder of a program's calls, if the case is one of them.
     """
     op = case["op"]
     try:
@@ -85,6 +87,7 @@ def replay(
         spec_files=spec_files,
         names={op: function},
         catalogue=(op,) if op.startswith(ATEN) else (),
+        captured=captured,
     )
     tolerance = Tolerance(
         bound_scale,

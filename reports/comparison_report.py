@@ -17,6 +17,7 @@ from .severity import rank_of
 from .tables import FAILING, Side
 from .text import NOT_MEASURED, write_csv
 from .verdict import Verdict, counted
+from .weighted import weighted_sections
 
 _SPEED_COLUMNS = [
     "latency_ratio",
@@ -203,7 +204,7 @@ def _cause_sections(comparison: Comparison) -> Iterator[Section]:
 
 def sections(comparison: Comparison) -> list[Section]:
     """Return the comparison's sections, with what breaks first."""
-    parts = list(_cause_sections(comparison))
+    parts = [*_cause_sections(comparison), *weighted_sections(comparison)]
     parts += [Section("The runs", origin_lines(comparison)), *_failure_sections(comparison)]
     if not comparison.errors.empty:
         parts.append(

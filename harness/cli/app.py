@@ -77,7 +77,28 @@ def _add_job(name: str, summary: str, excluded: tuple[str, ...] = ()) -> None:
 
 
 _add_job("run", "Check, time and report, in one go.", CHECK_ONLY)
-_add_job("check", "Check accuracy, memory safety and the reference's contract.")
+
+
+@app.command()
+@_with_flags(*_flags_except("require_history"))
+def check(
+    command: Annotated[
+        Repeated, Argument(help="A program, after `--`, whose own calls are to be judged.")
+    ] = None,
+    disk: Annotated[
+        float | None, Option(help="Gigabytes that a program's tensors may take.  [default: 2]")
+    ] = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Check accuracy, memory safety and the reference's contract."""
+    if command:
+        dispatch("program.check", as_json, command=command, disk=disk, **flags)
+    if disk is not None:
+        raise typer.Exit(report_error("--disk needs a program, after `--`", as_json))
+    dispatch("jobs.check", as_json, **flags)
+
+
 _add_job("bench", "Time each implementation beside the reference.", CHECK_ONLY)
 
 
@@ -278,11 +299,12 @@ def main() -> None:
     atexit.register(gc.freeze)  # or the exit spends half a second collecting torch
     sys.stdout = tolerant_stream(sys.stdout.fileno(), sys.stdout.encoding)
     sys.stderr = tolerant_stream(sys.stderr.fileno(), sys.stderr.encoding)
-    if sys.argv[1:2] != ["trace"]:  # a traced program may mean to leave processes running
+    ours = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    if sys.argv[1:2] != ["trace"] and ours == sys.argv:  # a program may mean to leave processes
         adopt_orphans()
         atexit.register(kill_descendants)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if "--json" in sys.argv:
+    if "--json" in ours:
         sys.exit(_run_with_usage_errors_as_json(sys.argv[1:]))
     sys.exit(app(prog_name="harness"))
 

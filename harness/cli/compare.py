@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
-from reports import comparison_report, text
+from reports import comparison_report, text, weighted
 from reports.causes import causes_of
 from reports.comparison import Change, Comparison
 from reports.comparison import compare as compare_sides
@@ -22,7 +22,7 @@ from ..model.faults import Kind
 from ..model.record import Evidence
 from ..model.settings import DEFAULT_IMPL, Settings
 from ..project.config import dtype_named, load_settings, names_in, op_named
-from ..project.implementations import resolve
+from ..project.implementations import EAGER_ATEN, name_of, resolve
 from ..runs.regression import reviews
 from ..runs.results import compared
 from ..runs.results.sides import (
@@ -33,7 +33,7 @@ from ..runs.results.sides import (
     side_named,
 )
 from ..runs.results.table import records_in
-from ..store.folder import Run, writing_to
+from ..store.folder import Run, calls_of, find_run, runs_in, writing_to
 from .reporting import review_json, show_review
 from .streams import print_json
 from .terminal import SHOWN_ROWS, progress_bars, say, show_table, warn
@@ -66,11 +66,39 @@ def _todays_hash(name: str, impl: str | None) -> str | None:
     return resolve([impl])[0].version().source_hash if impl and name in VENDORS else None
 
 
-def _run_missing(settings: Settings, choices: Sequence[Choice], any_profile: bool) -> list[str]:
+def _program_run(store: Path, baseline: Choice) -> Run | None:
+    """Return the run that the baseline stands for, if its cases are a program's calls.
+
+    A vendor or a GPU stands for its newest run, of the chosen implementation if there is one.
+    """
+    name, impl = baseline
+    runs = [
+        run
+        for run in runs_in(store, [])
+        if name in (run.vendor, run.header.device)
+        if not impl or not {impl, name_of(impl)}.isdisjoint(run.header.implementations)
+    ]
+    run = runs[-1] if runs else None if name in VENDORS else find_run(store, name)
+    return run if run and calls_of(store, run) else None
+
+
+def _impl_of_program(run: Run, settings: Settings, run_missing: bool) -> str:
+    """Return the implementation to compare. The name in a stored run is never imported."""
+    name = next(iter(run.header.implementations), EAGER_ATEN)
+    given = [text for text in (*settings.impl, *settings.spec) if name_of(text) == name]
+    if run_missing and not given and name != EAGER_ATEN:
+        raise HarnessError(f"the program ran with {name}: to replay its calls, give that as --impl")
+    return given[0] if given and run_missing else name
+
+
+def _run_missing(
+    settings: Settings, choices: Sequence[Choice], any_profile: bool, captured: Path | None
+) -> list[str]:
     """Make the runs that each vendor lacks, and return warnings for those that cannot be made."""
     from ..runs.stages.missing import make_missing  # it imports torch
 
-    plain = replace(settings, against="", ray="", devices="", cases="", shape=(), dim="")
+    plain = replace(settings, against="", ray="", devices="", shape=(), dim="")
+    plain = replace(plain, cases=str(captured.parent) if captured else "")
 
     def make(name: str, impl: str | None, should_explain: Callable[[str, Kind], bool]) -> list[str]:
         if name not in VENDORS or not impl:
@@ -82,7 +110,9 @@ def _run_missing(settings: Settings, choices: Sequence[Choice], any_profile: boo
     # Shrinking is slow, and only what breaks on the target is shown with a repro.
     baseline, target = choices
     warnings = make(*baseline, lambda case_id, kind: False)
-    table = side_named(Path(settings.store), *baseline, (), [], _todays_hash(*baseline)).table
+    table = side_named(
+        Path(settings.store), *baseline, (), [], _todays_hash(*baseline), (), captured
+    ).table
     in_baseline = {(r.case_id, fault.kind) for r in records_in(table) for fault in r.failures}
     return warnings + make(*target, lambda case_id, kind: (case_id, kind) not in in_baseline)
 
@@ -127,11 +157,17 @@ def compare(
 ) -> int:
     settings = load_settings(**flags)
     store, not_made = Path(settings.store), []
+    captured = None
+    if program_run := _program_run(store, sides[0]):
+        captured = calls_of(store, program_run)
+        if not all(impl for _, impl in sides):
+            default = sides[0][1] or _impl_of_program(program_run, settings, run_missing)
+            sides = [(name, impl or default) for name, impl in sides]
     if run_missing:
         if len(settings.impl) > 1 and not all(impl for _, impl in sides):
             raise HarnessError("the settings name several implementations: choose with --impl")
         sides = [(n, impl or (settings.impl[0] if n in VENDORS else None)) for n, impl in sides]
-        not_made = _run_missing(settings, sides, any_profile=not flags["profile"])
+        not_made = _run_missing(settings, sides, not flags["profile"], captured)
     elif needless := [name for name in ("profile", "spec", "jobs") if flags[name]]:
         raise HarnessError(f"--{needless[0]} is for the runs that --run-missing makes")
     if _are_plain_vendors(sides):
@@ -142,7 +178,13 @@ def compare(
     warnings: list[str] = []
     baseline, target = (
         side_named(
-            store, *side, ops, warnings, _todays_hash(*side) if run_missing else None, dtypes
+            store,
+            *side,
+            ops,
+            warnings,
+            _todays_hash(*side) if run_missing else None,
+            dtypes,
+            captured,
         )
         for side in sides
     )
@@ -180,6 +222,7 @@ def compare(
                 "mended": _table_json(result.changed(Change.FIXED)),
                 "errors": _table_json(result.errors),
                 "latency": _table_json(result.latency),
+                "weighted": _table_json(weighted.by_op(result)),
                 "one_sided": _table_json(result.one_sided()),
                 "report": str(page),
                 "exit_status": verdict.status,

@@ -25,7 +25,9 @@ def with_absolute_repro(finding: Finding, folder: Path) -> Finding:
 
 def findings_of(run: Run) -> list[Finding]:
     """Return the run's findings as the user is shown them."""
-    return [with_absolute_repro(f, run.folder) for f in worst_first(run.header.findings)]
+    found = run.header.findings  # a program's stay in the order of its calls
+    ordered = found if run.header.program else worst_first(found)
+    return [with_absolute_repro(finding, run.folder) for finding in ordered]
 
 
 def _short_path(file: str) -> str:

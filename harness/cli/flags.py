@@ -44,12 +44,17 @@ FLAGS = {
     "ray": SettingFlag(str, "Spread the run over this Ray cluster.", metavar="ADDRESS"),
     "jobs": SettingFlag(int, "Worker processes.", "one a core, at most 16"),
     "budget": SettingFlag(
-        float, "Seconds that one worker may spend on an op's cases.", "by profile"
+        float,
+        "Seconds that one worker may spend on an op's cases, or that judging a program may take.",
+        "by profile",
     ),
     "failed": SettingFlag(bool, "Try only what failed last time."),
     "exitfirst": SettingFlag(bool, "Stop at the first finding."),
     "annotate": SettingFlag(bool, "Print each finding's line as an annotation for GitHub."),
     "known_failures_file": SettingFlag(str, "A file that `harness known-failures` wrote."),
+    "share_tensors": SettingFlag(
+        bool, "Let findings quote a program's captured values, and --ray send its tensors."
+    ),
     "timeout": SettingFlag(float, "Seconds after which a call counts as a hang.", "30"),
 }
 

@@ -13,11 +13,12 @@ from reports.verdict import worst_status
 
 from ..devices.triton_internals.building import ascend
 from ..model.errors import HarnessError
-from ..model.settings import Settings
+from ..model.settings import DEFAULT_IMPL, Settings
 from ..project.config import load_settings, stored_settings
+from ..project.implementations import resolve
 from ..runs.stages.commands import STAGES, Interrupted, Stage, carry_out, stages_of
 from ..runs.stages.compile import compile_all
-from ..store.folder import Run, find_run, runs_in
+from ..store.folder import Run, captured_folder, find_run, runs_in
 from . import findings
 from .streams import print_json
 from .summary import JobSummary
@@ -34,12 +35,17 @@ def run_jobs(
             jobs = carry_out(command, settings, stages, bars, resumed, findings.announce)
             return [JobSummary(job, verdict) for job, verdict in jobs]
     except Interrupted as interrupted:
-        run = interrupted.run
-        so_far = findings.findings_of(run)
-        faults = msgspec.to_builtins(so_far)
-        interrupted.so_far = {"run": run.id, "folder": str(run.folder), "faults": faults}
-        findings.show(so_far)
+        note_findings_so_far(interrupted)
         raise
+
+
+def note_findings_so_far(interrupted: Interrupted) -> None:
+    """Print the findings of an interrupted run, and keep them for `--json`."""
+    run = interrupted.run
+    so_far = findings.findings_of(run)
+    faults = msgspec.to_builtins(so_far)
+    interrupted.so_far = {"run": run.id, "folder": str(run.folder), "faults": faults}
+    findings.show(so_far)
 
 
 def conclude(summaries: Sequence[JobSummary], as_json: bool, **more_json: Any) -> int:
@@ -76,6 +82,9 @@ def conclude(summaries: Sequence[JobSummary], as_json: bool, **more_json: Any) -
 
 def _start(command: str, as_json: bool, **flags: Any) -> int:
     settings = load_settings(**flags)
+    if flags["impl"] == [DEFAULT_IMPL] and captured_folder(Path(settings.store), settings.cases):
+        # For captured calls the default is aten, so the built-in kernels go by their path.
+        settings = msgspec.structs.replace(settings, impl=(resolve([DEFAULT_IMPL])[0].path,))
     return conclude(run_jobs(command, settings, stages_of(command, settings)), as_json)
 
 
@@ -87,10 +96,13 @@ bench = functools.partial(_start, "bench")
 def resume(as_json: bool, run: str | None, store: str | None, jobs: int | None) -> int:
     folder = Path(load_settings(store=store).store)
     unfinished = [r for r in runs_in(folder, []) if not r.complete and r.header.command in STAGES]
+    unfinished = [r for r in unfinished if not r.header.program]
     resumed = find_run(folder, run) if run else next(reversed(unfinished), None)
     if resumed is None:
         raise HarnessError(f"{folder} has no {f'run {run}' if run else 'unfinished run'}")
     command, stored = resumed.header.command, resumed.header.settings
+    if resumed.header.program:
+        raise HarnessError(f"{resumed.id} cannot be resumed: check its program again")
     if resumed.complete or command not in STAGES or not stored:
         why = "it is complete" if resumed.complete else f"only {', '.join(STAGES)} can be"
         raise HarnessError(f"{resumed.id} cannot be resumed: {why}")

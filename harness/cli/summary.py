@@ -148,6 +148,7 @@ class JobSummary:
             "flags": self.flag_counts(),
             **{key: reason_counts(self.records, status) for status, key in REASON_KEYS.items()},
             "now_passing": self.now_passing,
+            **({"program": msgspec.to_builtins(header.program)} if header.program else {}),
             "exit_status": self.exit_status,
         }
 
@@ -196,7 +197,9 @@ def _figures(records: Sequence[Record]) -> Row:
 def _rows(job: "Job") -> dict[Measure, list[Row]]:
     groups = collections.defaultdict(list)
     op_order = {op: index for index, op in enumerate(job.plan.specs)}
-    for record in sorted(job.journal.records, key=lambda r: (r.impl, op_order[r.op])):
+    for record in sorted(
+        job.journal.records, key=lambda r: (r.impl, op_order.get(r.op, len(op_order)))
+    ):
         if record.status != Status.NOT_PROVIDED or job.plan.settings.lists_if_absent(record.op):
             groups[record.measure, record.impl, record.op, record.architecture].append(record)
     rows: dict[Measure, list[Row]] = {measure: [] for measure in MEASURES}

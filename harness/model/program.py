@@ -35,6 +35,7 @@ class Program(msgspec.Struct, frozen=True, kw_only=True):
     least_margin: tuple[Margin, ...] = ()
     switch_off: tuple[str, ...] = ()  # the library's names for its faulty ops
     switch_off_code: str = ""  # the line of Python that leaves them out, if the library has one
+    doubts: tuple[str, ...] = ()  # why the run cannot be a pass, even if no call was wrong
     budget_s: float = 0.0
     disk_bytes: int = 0  # the budget
     tensors: str = ""  # the folder of the captured tensors

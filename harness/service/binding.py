@@ -4,9 +4,10 @@ The library's kernels are collected and never registered with the dispatcher, so
 on them except the call under test.
 """
 
+import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,26 @@ def intercept_registrations(device: str) -> Kernels:
 
     torch.library.Library.impl = impl
     return kernels
+
+
+@contextlib.contextmanager
+def intercepting(device: str) -> Iterator[Kernels]:
+    """Do as `intercept_registrations`, but only inside the block."""
+    register = torch.library.Library.impl
+    try:
+        yield intercept_registrations(device)
+    finally:
+        torch.library.Library.impl = register
+
+
+def kernels_offered(implementation: implementations.Implementation, module: Any) -> Kernels:
+    """Return the aten kernels that an implementation lists, and have it register its own."""
+    if implementation.is_default:
+        with module.enabled():  # entering registers its kernels
+            return {}
+    if not implementation.path:
+        return {}
+    return kernels_in_folders(implementation.path) | declared_kernels(module)
 
 
 def overload_name(given: Any) -> str:

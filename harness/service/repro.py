@@ -110,6 +110,7 @@ def script(
         tries_s=TRIES_S,
         root=request.root,
         cwd=request.cwd,
+        captured=request.captured,
         **(standalone or {}),
     )
     return Script(text.encode(errors="backslashreplace"), standalone is None)

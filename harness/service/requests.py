@@ -48,6 +48,14 @@ class Judge(Request, frozen=True):
     patient: bool = False  # whether the interpreter gets a larger budget of programs
 
 
+class JudgeRecorded(Request, frozen=True):
+    """Asks for the verdict on what a program's call gave. The answer is an `Outcome`."""
+
+    case: Case
+    tolerance: Tolerance
+    results: str  # the path of their file; empty if the call raised
+
+
 class Locate(Request, frozen=True):
     """Asks which lines cause a fault. The answer is the places, and why if there are none."""
 
@@ -130,6 +138,7 @@ class WriteRepro(Request, frozen=True):
     cwd: str
     after: tuple[Case, ...] = ()  # cases to judge first
     script_path: str = ""
+    captured: str = ""  # the folder of the captured calls, if the case is one
     needs_harness: bool = False  # a script without it has cost a worker
 
 

@@ -8,6 +8,7 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from ..devices.triton_internals import hooks
 from ..devices.triton_internals.autotuning import watching_configs
 from ..devices.triton_internals.interpreting.progress import InterpreterProgress
 from ..devices.vendors.adapters import adapter_for
+from ..frontends.captured.folder import most_elements_for, with_captured_calls
+from ..frontends.captured.function import CapturedSpec, without_values
 from ..frontends.loading import load_specs, specs_in
 from ..frontends.user.reference_calls import OBSERVER
 from ..isolation.import_hooks import on_each_import
@@ -73,6 +76,13 @@ class Server:
         is_base = any(impl.is_base for impl in setup.implementations)
         with unloading_users_modules() if is_base else contextlib.nullcontext():
             self._specs = load_specs(setup.spec_files)
+        if setup.captured:
+            self._specs = with_captured_calls(
+                self._specs,
+                Path(setup.captured),
+                most_elements_for(setup.vendor, setup.emulate),
+                setup.shares_tensors,
+            )
         for op, inferred in setup.inferred.items():
             self._specs[op].adopt(inferred)
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
@@ -93,12 +103,8 @@ class Server:
         try:
             with self._watched(Event.IMPORTING):
                 module = self._modules[name] = implementations.load(implementation)
-                if self._setup.catalogue and implementation.is_default:
-                    with module.enabled():  # entering registers its kernels
-                        pass
-                elif self._setup.catalogue and implementation.path:
-                    in_files = binding.kernels_in_folders(implementation.path)
-                    self._aten_kernels |= in_files | binding.declared_kernels(module)
+                if self._setup.catalogue:
+                    self._aten_kernels |= binding.kernels_offered(implementation, module)
         except HarnessError as error:
             raise HarnessError(f"{name}: {error}") from error
         except BaseException as error:
@@ -171,7 +177,19 @@ class Server:
         for name in [*names, op, *self._specs[op].aliases]:
             if callable(getattr(self._modules[impl], name, None)):
                 return name
+        if isinstance(self._specs[op], CapturedSpec):  # see `_as_in_the_program`
+            return mapped or op
         return None
+
+    def _as_in_the_program(self, op: str) -> Any:
+        """Return the function for a captured op that the implementation does not itself offer.
+
+        A library may have registered it in some way of its own, which the capture has seen. Any
+        other op of a program is computed by its spec's function, or by the device's aten.
+        """
+        spec, seen = self._specs[op], self._setup.names.get(op, "")
+        function = seen if ":" in seen else spec.function
+        return self._import_function(op, function) if function else spec.for_compiler()
 
     def _named_function(self, impl: str, op: str) -> Any:
         """Return the op's `function=`, if `impl` is the spec's file or the function's package."""
@@ -202,12 +220,15 @@ class Server:
             torch._dynamo.reset_code_caches()
             return torch.compile(self._specs[op].for_compiler(), dynamic=False)
         if (impl, op) not in self._functions:
-            if impl in self._reference_names:
-                return self._specs[op].reference
+            if impl in self._reference_names:  # a captured op's reference may be a stand-in
+                spec = self._specs[op]
+                is_captured = isinstance(spec, CapturedSpec) and op.startswith(ATEN)
+                return spec.for_compiler() if is_captured else spec.reference
             offered = (
                 self._aten_kernels.get(op)
                 or self._import_function(op, self._named_function(impl, op))
-                or getattr(self._modules[impl], self._function_name(impl, op) or op)
+                or getattr(self._modules[impl], self._function_name(impl, op) or op, None)
+                or self._as_in_the_program(op)
             )
             try:
                 self._functions[impl, op] = self._specs[op].adapt(offered)
@@ -249,6 +270,7 @@ class Server:
             *self._reference_names,
         )
         mapped = {} if is_built_in else self._setup.names
+        mapped = {} if self._setup.captured else mapped
         absent = [op for op, name in mapped.items() if self._function_name(impl, op) != name]
         module = self._modules[impl]
         functions = [name for name, member in vars(module).items() if callable(member)]
@@ -273,7 +295,11 @@ class Server:
     def _locate(self, request: requests.Locate) -> Located:
         subject = self._subject(request.impl, request.case.op, request.tolerance)
         with watching_configs(request.case.config or subject.default_config):
-            return locate(subject, request.case, request.fault, request.unshrunk)
+            places, note = locate(subject, request.case, request.fault, request.unshrunk)
+        spec = subject.spec
+        if isinstance(spec, CapturedSpec) and spec.hides_values(request.case):
+            places = tuple(without_values(place, request.fault) for place in places)
+        return places, note
 
     @answer.register
     def _time(self, request: requests.Time) -> dict[str, measure.Timing]:
@@ -333,6 +359,9 @@ class Server:
         impl, op = request.finding.impl, request.finding.op
         name = self._function_name(impl, op) or op
         subject = self._subject(impl, op, request.tolerance)
+        if isinstance(subject.spec, CapturedSpec):  # a script on its own would hold the tensors
+            function = self._setup.names.get(op, name)
+            return repro.script(subject, function, False, self._setup, request)
         if op.startswith(ATEN):
             module = self._modules[impl]
             kernel = self._aten_kernels.get(op) or getattr(module, name, subject.function)

@@ -26,6 +26,8 @@ from .migrations import upgrade_header, upgrade_records
 REFERENCE_RUNS = Path(__file__).resolve().parent / "reference_runs"
 RECORDS = "records.jsonl"
 PACKED_RECORDS = "records.jsonl.gz"
+CAPTURED_FOLDER = "captured"  # in the run of a program, it holds the calls and their tensors
+_MOST_REPLAYS = 8  # of a replay of a replay, and so on
 
 # What reading a `run.json` with arbitrary contents can raise.
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -185,6 +187,33 @@ def find_run(store: Path, name: str) -> Run | None:
             return Run.open(folder)
     known = [*runs_in(store, []), *runs_in(REFERENCE_RUNS, [])]
     return next((run for run in known if run.id == name), None)
+
+
+def captured_folder(store: Path, name: str) -> Path | None:
+    """Return the folder of captured calls that `--cases name` stands for, if it stands for one.
+
+    That may be the folder itself, the run that holds it, or a run that has replayed it.
+    """
+    for _ in range(_MOST_REPLAYS):
+        if name and Path(name, "calls").is_dir() and Path(name, "index.json").is_file():
+            return Path(name).resolve()
+        if not name or Path(name).is_file() or not (run := find_run(store, name)):
+            return None
+        if run.header.program:
+            if not (run.folder / CAPTURED_FOLDER).is_dir():
+                raise HarnessError(f"{run.folder} has lost its folder `{CAPTURED_FOLDER}`")
+            return (run.folder / CAPTURED_FOLDER).resolve()
+        # A run's id is its folder's name, so a replay is still found once both have been copied.
+        name = run.settings.cases
+        name = name if not name or Path(name).exists() else Path(name).name
+    return None
+
+
+def calls_of(store: Path, run: Run) -> Path | None:
+    """Return the folder of the program calls that a run captured or replayed, if it is there."""
+    with contextlib.suppress(HarnessError):
+        return captured_folder(store, str(run.folder))
+    return None
 
 
 @contextlib.contextmanager

@@ -159,6 +159,6 @@ harness.assert_matches(twice_the_sum, reference, torch.randn(3, 200))
     done = subprocess.run(
         [sys.executable, "mine.py"], env=environment, capture_output=True, text=True
     )
-    assert "AssertionError: twice_the_sum: wrong_value" in done.stderr
+    assert "AssertionError: [critical] twice_the_sum: wrong_value" in done.stderr
     assert "given    twice_the_sum(x: float32[3, 200] captured)" in done.stderr
     assert "config   kernel(BLOCK=" in done.stderr

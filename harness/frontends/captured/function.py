@@ -5,12 +5,16 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...judging.contract import Contract
 from ...judging.oracles.oracle import Oracle, Tolerance
 from ...judging.oracles.values import ValueOracle
 from ...judging.problem import Problem
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import Case
+from ...model.faults import Fault, Kind
+from ...model.header import Place
 from ..user.op import Op
 from .inputs import CapturedInputs
 
@@ -34,9 +38,19 @@ class CapturedSpec(Spec):
 
     def discreet(self, oracle: Oracle, case: Case) -> Oracle:
         """Return the oracle, made to keep private values out of its faults."""
-        if isinstance(oracle, ValueOracle) and self.is_private:
-            oracle.quotes_values = not self.inputs.uses_captured_values(case)
+        if isinstance(oracle, ValueOracle):
+            oracle.quotes_values = not self.hides_values(case)
         return oracle
+
+    def hides_values(self, case: Case) -> bool:
+        return self.is_private and self.inputs.uses_captured_values(case)
+
+
+def without_values(place: Place, fault: Fault) -> Place:
+    """Return the place without its reason if that quotes operands, as the one for a NaN does."""
+    if fault.kind != Kind.NON_FINITE or not place.certain:
+        return place
+    return replace(place, why="the NaN or the infinity is traced to this line", clue="")
 
 
 class _ProblemOnItsDevice(Problem):

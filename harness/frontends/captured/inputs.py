@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...inputs.call import Call, DeviceArg, TensorArg
+from ...inputs.call import Call, TensorArg
 from ...inputs.domains import PLAIN, resized
 from ...inputs.layouts import place
 from ...inputs.op_inputs import OpInputs
@@ -26,6 +26,8 @@ from ...model.errors import HarnessError
 from .call import CallWithRepeats, CapturedCall, SameTensor
 from .signature import CapturedSignature, signature_of
 
+_UNREAD = "zeros"  # the values of a tensor that the op does not read
+_UNSHOWN = ("device", "layout", "pin_memory")
 _CAPTURED_VALUES = Trait("the call's own values")
 
 
@@ -74,6 +76,15 @@ class CapturedInputs(OpInputs):
         shape = tensors[0].shape if tensors else ()
         return case.replace(shape=shape, dtype=dtype, layouts=[t.layout for t in tensors])
 
+    def fitted(self, case: Case, most_elements: int) -> Case:
+        """Return the case, shrunk if it has a tensor of more elements."""
+        signature = dataclasses.replace(self._lookup(case)[1], most_elements=most_elements)
+        return signature.write_sizes(case, signature.sizes_of(case))
+
+    def whole_call_text(self, case: Case) -> str:
+        """Return the call at the sizes that the program gave it, even if it is shrunk here."""
+        return CapturedInputs(self.name, self._call_of).call_text(case)
+
     def is_valid(self, case: Case) -> bool:
         return case.values in (CAPTURED, PLAIN) and self.signature(case).admits(case)
 
@@ -105,7 +116,7 @@ class CapturedInputs(OpInputs):
     def describe_values(self, case: Case, tensor: TensorParameter) -> str:
         index = self.signature(case).tensors.index(tensor)
         if self.captured(case).tensors[index].load is None:
-            return ""
+            return _UNREAD
         if case.values == CAPTURED or tensor.domain == Domain.EXAMPLE:
             return CAPTURED
         return super().describe_values(case, tensor)
@@ -118,7 +129,7 @@ class CapturedInputs(OpInputs):
         ):
             if arg.values == CAPTURED:
                 values = self._window(case, index).to(device)
-            elif arg.values:
+            elif arg.values != _UNREAD:
                 values = self.make_tensor(case, tensor, index, device)
             else:
                 values = torch.zeros(arg.shape, dtype=getattr(torch, arg.dtype), device=device)
@@ -203,7 +214,7 @@ class CapturedInputs(OpInputs):
                 parts += [_leaf_text(call.tensors, *item) for item in leaves.items()]
             elif list(leaves) != [name]:
                 parts.append(f"{name}={list(leaves.values())}")
-            elif leaves[name] is not None and not isinstance(leaves[name], DeviceArg):
+            elif leaves[name] is not None and name not in _UNSHOWN:
                 parts.append(_leaf_text(call.tensors, name, leaves[name]))
         return f"{self.name}({', '.join(parts)})"
 

@@ -1,1 +1,1 @@
-"""This folder goes on a traced program's PYTHONPATH, so it holds nothing else."""
+"""This folder goes on a traced program's PYTHONPATH, so it holds nothing but the tracer."""

@@ -1,12 +1,15 @@
 """The tracer, which Python loads into a traced program at its start.
 
-It appends a line of JSON to a log for each wanted aten call. It imports nothing of the harness, so
-the program may run on any Python that has torch. These environment variables control it:
+It shows each aten call to an observer. For `harness trace`, the observer appends a line of JSON to
+a log. For `harness check`, it is that of `harness_capture`, which also stores tensors. The tracer
+imports nothing of the harness, so the program may run on any Python that has torch. These
+environment variables control it:
 
     HARNESS_TRACE          the path of the log
     HARNESS_TRACE_OPS      patterns for the names of the wanted overloads
     HARNESS_TRACE_INSIDE   overloads whose kernels make wanted calls of their own
     HARNESS_TRACE_FORWARDS if set, the line of a backward op has its forward call too
+    HARNESS_CAPTURE        in place of those four, the settings of a capture as JSON
 """
 
 import fnmatch
@@ -53,7 +56,7 @@ def _is_listed(name: str, variable: str) -> bool:
 
 
 class _Log:
-    """Writes a line for each wanted call."""
+    """The observer that writes a line for each wanted call."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -62,7 +65,24 @@ class _Log:
         # Describing an integer tensor waits for the GPU, so it is done only where it is needed.
         self._keeps_forwards = "HARNESS_TRACE_FORWARDS" in os.environ
 
-    def record(self, name: str, op: Any, args: Any, kwargs: Any) -> None:
+    def call(self, mode: Any, name: str, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Record a call, and make it. With `mode` entered, the calls inside it are seen too."""
+        torch = self._torch
+        self._record(name, op, args, kwargs)
+        if _is_listed(name, "HARNESS_TRACE_OPS") or types:
+            return op(*args, **kwargs)
+        # Under `inference_mode`, an op such as `cross_entropy` arrives here whole.
+        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            if torch.is_inference_mode_enabled():
+                with mode:
+                    return op.decompose(*args, **kwargs)
+        elif _is_listed(name, "HARNESS_TRACE_INSIDE"):
+            key = torch._C._dispatch_key_for_device(args[0].device.type)
+            with mode:
+                return op._op_dk(torch._C._dispatch_key_parse(key), *args, **kwargs)
+        return op(*args, **kwargs)
+
+    def _record(self, name: str, op: Any, args: Any, kwargs: Any) -> None:
         torch, is_wanted = self._torch, _is_listed(name, "HARNESS_TRACE_OPS")
         if not (is_wanted or self._keeps_forwards):
             return
@@ -82,7 +102,10 @@ class _Log:
 
 def _start_tracing(torch: Any) -> None:
     """Record the calls of this thread, of each later one, and of their backward passes."""
-    log, keys = _Log(torch), torch._C.DispatchKey
+    if settings := os.environ.get("HARNESS_CAPTURE"):
+        observer = importlib.import_module("harness_capture.observer").Capture(json.loads(settings))
+    else:
+        observer = _Log(torch)
     base = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
 
     class Tracer(base):  # type: ignore[misc, valid-type]
@@ -94,19 +117,7 @@ def _start_tracing(torch: Any) -> None:
             name, kwargs = op.name().removesuffix(".default"), kwargs or {}
             if not name.startswith("aten::"):
                 return op(*args, **kwargs)
-            log.record(name, op, args, kwargs)
-            if _is_listed(name, "HARNESS_TRACE_OPS") or types:
-                return op(*args, **kwargs)
-            # Under `inference_mode`, an op such as `cross_entropy` arrives here whole.
-            if op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
-                if torch.is_inference_mode_enabled():
-                    with self:
-                        return op.decompose(*args, **kwargs)
-            elif _is_listed(name, "HARNESS_TRACE_INSIDE"):
-                key = torch._C._dispatch_key_for_device(args[0].device.type)
-                with self:
-                    return op._op_dk(torch._C._dispatch_key_parse(key), *args, **kwargs)
-            return op(*args, **kwargs)
+            return observer.call(self, name, op, types, args, kwargs)
 
     def enter_in_this_thread(*_: Any) -> None:
         sys.setprofile(None)
@@ -144,6 +155,6 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-if __name__ == "sitecustomize" and "HARNESS_TRACE" in os.environ:
+if __name__ == "sitecustomize" and {"HARNESS_TRACE", "HARNESS_CAPTURE"} & os.environ.keys():
     sys.meta_path.insert(0, _AfterTorch)  # type: ignore[arg-type]
     _run_hidden_sitecustomize()

@@ -82,10 +82,16 @@ class Executor(contextlib.ExitStack):
             inferred=plan.inferred,
             catalogue=tuple(op for op in plan.specs if op.startswith(ATEN)),
             names=dict(plan.settings.names),
+            captured=str(plan.captured or ""),
+            shares_tensors=plan.settings.share_tensors,
             **options,
         )
         start = functools.partial(self._site.workers, setup, size, timing)
         return Pool(start(), start)
+
+    def recorded_pool(self, size: int) -> Pool:
+        """Return workers that judge the results which a program's calls gave."""
+        return self.pool([], size, server="harness.service.recorded:RecordedJudge")
 
     @property
     def site_notes(self) -> Sequence[str]:
@@ -169,6 +175,9 @@ class Executor(contextlib.ExitStack):
 
     def header_fields(self) -> dict[str, Any]:
         """Return the vendor, the evidence, the device and the versions, for a run's header."""
+        if not self._environment and self._plan.is_capturing:  # its library may not import here
+            with self.recorded_pool(1) as pool:
+                self._environment = pool.ask(Environment())
         if not self._environment:
             self.checker(self._plan.implementations[0].name, 1)
             self.stop_checkers()

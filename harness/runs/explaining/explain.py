@@ -48,6 +48,7 @@ class Explainer:
         self._job, self._checker = job, checker
         # Among many ops, no finding may cost a new process.
         self._brief = are_many(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
+        self._brief |= bool(job.plan.captured)
         self.early_causes: dict[FaultKey, Cause] = {}
         self._outcomes: dict[Case, Outcome] = {}
         self._written: dict[tuple[Case, Kind], tuple[Finding, Script]] = {}
@@ -147,7 +148,8 @@ class Explainer:
             (job.journal.run.folder / unused).unlink(missing_ok=True)
         failing = (f for f in findings if f.gates or f.severity is not Severity.INFO)
         shrunk = [Case.from_json(finding.case) for finding in failing]
-        earlier_failures.remember(plan.settings, name, [*shrunk, *self._in_other_dtypes])
+        if not plan.captured:  # a later check would not have those calls
+            earlier_failures.remember(plan.settings, name, [*shrunk, *self._in_other_dtypes])
         return findings
 
     def _findings(
@@ -158,7 +160,7 @@ class Explainer:
         if early := self.early_causes.get(key):  # it is already shrunk
             with_early = {early.case: early.fault, **failures}
         if self._brief:
-            seconds = _BRIEF_S
+            seconds = _QUICK_S if self._job.plan.captured else _BRIEF_S
         else:
             seconds = _QUICK_S if self._job.plan.settings.profile == "quick" else _FINAL_S
         causes = self._find_causes(worker, key, with_early, seconds)
@@ -239,6 +241,7 @@ class Explainer:
             str(Path.cwd()),
             tuple(cause.earlier_calls or ()),
             str(path.resolve()),
+            str(plan.captured or ""),
         )
         try:
             script = ask_for_script(worker, request)

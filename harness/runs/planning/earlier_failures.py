@@ -17,7 +17,7 @@ from ...model.faults import JUDGED, Severity, Status
 from ...model.header import Finding
 from ...model.record import Measure
 from ...model.settings import Settings
-from ...store.folder import Run, runs_in, writing_to
+from ...store.folder import Run, calls_of, runs_in, writing_to
 
 _MAX_REMEMBERED = 200
 _CHECKING_COMMANDS = ("check", "run", "nightly", "pytest")
@@ -60,6 +60,7 @@ def _checks_of(settings: Settings, impl: str) -> list[Run]:
         if impl in run.header.implementations
         and settings.vendor in ("", run.vendor)
         and run.header.command in _CHECKING_COMMANDS
+        and not (run.header.program or calls_of(Path(settings.store), run))
     ]
     return [run for run in runs if run.vendor == runs[-1].vendor]
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,12 +13,14 @@ from ...frontends.loading import BUILT_IN_SPECS, Specs, load_specs
 from ...isolation.child import TimeLimits
 from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import time_limit
-from ...model.case import ATEN, HUGE, Case
+from ...model.case import ATEN, GRADIENT, HUGE, Case
 from ...model.errors import HarnessError
 from ...model.faults import TextEnum
 from ...model.record import Measure
 from ...model.settings import DEFAULT_IMPL, PROFILES, Settings
 from ...project import implementations
+from ...store.folder import captured_folder
+from ..workloads.replayed import replayed
 from ..workloads.workload import Workload
 from . import earlier_failures, selection
 from .policy import Policy
@@ -56,6 +58,7 @@ class Plan:
     Parameters:
         sides: Implementations to use in place of `--impl` and `--against`. If any are given, the
             only cases are those that the caller puts in `again`.
+        is_capturing: Whether `settings.cases` has the calls of a program that has just ended.
 
     Attributes:
         specs: The chosen ops. `all_specs` has the others too.
@@ -64,6 +67,8 @@ class Plan:
         failed: With `--failed`, the cases that each subject failed last time.
         again: Cases of earlier runs that are to be run again, by measure.
         inferred: What was inferred about each of the user's ops, which the workers adopt.
+        captured: The folder of a program's calls, if those are the cases.
+        calls: How many of the program's calls each of those cases stands for.
     """
 
     def __init__(
@@ -71,7 +76,9 @@ class Plan:
         settings: Settings,
         sides: Sequence[implementations.Implementation] = (),
         progress: Progress = quietly,
+        is_capturing: bool = False,
     ) -> None:
+        self.is_capturing = is_capturing
         self.settings, self.only_again = settings, bool(sides)
         self.again: dict[str, list[Case]] = {Measure.ACCURACY: [], Measure.LATENCY: []}
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
@@ -81,6 +88,11 @@ class Plan:
         with_functions = dict.fromkeys(s.file for s in self.all_specs.values() if s.function)
         if with_functions and settings.impl == (DEFAULT_IMPL,):
             self.settings = settings = msgspec.structs.replace(settings, impl=tuple(with_functions))
+        self.captured = captured_folder(Path(settings.store), settings.cases)
+        if self.captured and settings.impl == (DEFAULT_IMPL,):
+            self.settings = settings = msgspec.structs.replace(
+                settings, impl=(implementations.EAGER_ATEN,)
+            )
         self.implementations = list(sides) or implementations.resolve(
             settings.impl, settings.against
         )
@@ -90,14 +102,20 @@ class Plan:
             for name in self.subjects
             if settings.failed
         }
-        self.workload = selection.workload_of(settings) or Workload({})
+        self.calls: Mapping[Case, int] = {}
+        if self.captured:
+            self.all_specs, self.workload, self.calls = replayed(
+                settings, self.all_specs, self.captured
+            )
+            chosen = list(dict.fromkeys(case.op for case in self.calls))
+        else:
+            self.workload = selection.workload_of(settings) or Workload({})
         failing = [case.op for failed in self.failed.values() for case in failed.cases]
         if unknown := [op for op in failing if op not in self.all_specs]:
             raise HarnessError(f"{unknown[0]} failed last time, and needs its --spec")
-        self.specs = {
-            op: self.all_specs[op]
-            for op in failing or selection.chosen_ops(settings, self.workload)
-        }
+        if not self.captured:
+            chosen = failing or selection.chosen_ops(settings, self.workload)
+        self.specs = {op: self.all_specs[op] for op in chosen}
         self.all_specs |= self.specs
         self.policy = Policy(settings, self.all_specs)
         self.inferred = self._infer(progress)
@@ -105,6 +123,14 @@ class Plan:
         self._cases_by_source = functools.cache(self._select_cases)
         if settings.emulate and not settings.vendor:
             raise HarnessError("--emulate needs --vendor: ascend, metax, rocm or cuda")
+
+    def move_captured(self, folder: Path) -> None:
+        """Move the captured calls, as into the run's folder once that exists."""
+        assert self.captured
+        self.captured = self.captured.rename(folder)
+        moved, _, _ = replayed(self.settings, load_specs(self.spec_files), self.captured)
+        self.all_specs |= moved
+        self.specs = {op: moved[op] for op in self.specs}
 
     def _infer(self, progress: Progress) -> dict[str, object]:
         if not (ops := self.users_ops):
@@ -150,12 +176,18 @@ class Plan:
         return math.inf if on_gpu else profile.interpreted_s
 
     def elements(self, case: Case) -> int:
+        if self.captured and not case.arg("call"):  # a program's launch or crash is no stored call
+            return case.numel
         return self.all_specs[case.op].inputs.elements(case)
 
     def _select_cases(self, op: str) -> dict[str, list[Case]]:
         settings, spec = self.settings, self.specs[op]
         if self.only_again or settings.failed:
             return {}
+        if self.captured:
+            cases = [case for case in self.calls if case.op == op]
+            gradients = [c.replace(scenario=GRADIENT) for c in cases if spec.has_gradient(c)]
+            return {CaseSource.FIXED: cases, CaseSource.GRADIENTS: gradients}
         return {
             CaseSource.FIXED: selection.fixed_cases(settings, spec),
             CaseSource.GENERATED: selection.generated_cases(settings, spec),
@@ -219,6 +251,8 @@ class Plan:
 
     def latency_cases(self, on_gpu: bool, ops: Collection[str] = ()) -> list[Case]:
         """Return the cases to time. If `ops` is given, it limits the ops of the catalogue."""
+        if self.captured:
+            return [case for case, count in self.workload.counts.items() if count]
         timed = [op for op in self.specs if not (ops and op.startswith(ATEN)) or op in ops]
         self._prepare(timed)
         specs = () if self.only_again else [self.specs[op] for op in timed]

@@ -16,7 +16,7 @@ from ...model.record import Evidence
 from ...model.settings import DEFAULT_IMPL, Settings
 from ...project.config import one_of
 from ...project.implementations import name_of
-from ...store.folder import REFERENCE_RUNS, Run, find_run, runs_in
+from ...store.folder import REFERENCE_RUNS, Run, calls_of, find_run, runs_in
 from .current import CurrentResults, current_results, device_key, results_of_run
 from .table import side_of
 
@@ -146,6 +146,7 @@ def side_named(
     warnings: list[str],
     source_hash: str | None = None,
     dtypes: Sequence[str] = (),
+    captured: Path | None = None,
 ) -> Side:
     """Return the side of a comparison that the user has named.
 
@@ -154,6 +155,7 @@ def side_named(
         impl: The implementation. None means a run's only one, or else the default one.
         ops, dtypes: Keep only these, if any are given.
         source_hash: Leave out a vendor's or device's runs of any other version.
+        captured: Keep only a vendor's or device's runs of the program calls in this folder.
     """
     is_folder = name not in VENDORS and (Path(name) / "run.json").is_file()
     stored = [Run.open(Path(name))] if is_folder else runs_in(store, warnings)
@@ -162,10 +164,12 @@ def side_named(
     matching = [run for run in stored if name in (run.vendor, run.header.device)]
     if name in VENDORS or matching:
         impl = impl or DEFAULT_IMPL
+        if captured:
+            matching = [run for run in matching if calls_of(store, run) == captured]
         if source_hash:
             matching = [run for run in matching if has_source_hash(run, impl, source_hash)]
         _require_results(ops, [*stored, *runs_in(REFERENCE_RUNS, warnings)])
-        runs = with_reference_runs(matching, name, impl)
+        runs = matching if captured else with_reference_runs(matching, name, impl)
         if parts := _best_evidence(runs, impl, ops, dtypes, warnings):
             return side_of(name, parts, warnings)
         others = {other for run in matching if run.complete for other in run.header.ops} - {impl}
@@ -173,6 +177,7 @@ def side_named(
         if others:
             advice = f"it has {', '.join(sorted(others))}: choose with --impl, or {advice}"
         about = f" for {', '.join([*ops, *dtypes])}" if ops or dtypes else ""
+        about += " with the program's calls" if captured else ""
         raise HarnessError(f"{store} has no complete run of {impl} on {name}{about}; {advice}")
 
     run = find_run(store, name)

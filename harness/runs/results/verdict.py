@@ -48,6 +48,7 @@ def doubts_about(
         gaps: The records' gaps, if the caller has them already.
     """
     doubts = [f"Run {run.id} is damaged: {problem}" for problem in damage]
+    doubts += run.header.program.doubts if run.header.program else ()
     absent = [record for record in records if record.status == Status.NOT_PROVIDED]
     doubts += dict.fromkeys(record.reason for record in absent if record.reason)
     if errors := [record for record in records if record.status == Status.ERROR]:

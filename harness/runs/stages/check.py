@@ -124,7 +124,9 @@ class _Check:
 
     def _record(self, case: Case, outcome: Outcome) -> None:
         plan = self._job.plan
-        self._job.journal.record(Measure.ACCURACY, self._checker.name, case, outcome)
+        self._job.journal.record(
+            Measure.ACCURACY, self._checker.name, case, outcome, count=plan.calls.get(case)
+        )
         self.recorded += 1
         for fault in outcome.faults:
             if not (self._is_subject and plan.policy.gates(case, fault)):

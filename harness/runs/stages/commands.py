@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
+from ...model.errors import HarnessError
 from ...model.header import Finding
 from ...model.settings import Settings
-from ...store.folder import Run
+from ...store.folder import Run, captured_folder
 from ...workers.fleet.machine import Site
 from ..executing.job import Job, open_job
 from ..explaining.explain import add_unshrunk_findings
@@ -47,6 +49,12 @@ def _sites(settings: Settings) -> contextlib.AbstractContextManager[Sequence[Sit
     """Connect to the cluster, which has a site for each kind of device. None is this machine."""
     if not settings.ray:
         return contextlib.nullcontext([None])
+    folder = captured_folder(Path(settings.store), settings.cases)
+    if folder and not settings.share_tensors:
+        raise HarnessError(
+            f"the tensors in {folder} may be private, and --ray would send them to the cluster. "
+            "To allow that, add --share-tensors"
+        )
     from ...workers.fleet import cluster
 
     return cluster.connected(settings)

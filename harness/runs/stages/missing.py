@@ -12,7 +12,7 @@ from ...devices.vendors.facts import VENDORS
 from ...model.record import Evidence, Measure
 from ...model.settings import Settings
 from ...project import implementations
-from ...store.folder import runs_in
+from ...store.folder import Run, calls_of, captured_folder, runs_in
 from ..planning.plan import Progress
 from ..results.sides import has_source_hash, with_reference_runs
 from .check import FaultFilter, check
@@ -35,13 +35,20 @@ def _is_stored(settings: Settings, measure: Measure, evidence: Evidence, any_pro
         for run in runs_in(Path(settings.store), [])
         if run.vendor == settings.vendor and has_source_hash(run, impl.name, source_hash)
     ]
+    captured = captured_folder(Path(settings.store), settings.cases)
+
+    def has_the_cases(run: Run) -> bool:
+        if captured:
+            return calls_of(Path(settings.store), run) == captured
+        return not run.settings.has_users_cases
+
     spec_hashes = {implementations.source_hash(Path(f)) for f in settings.spec if Path(f).is_file()}
     return any(
         run.complete
         and run.header.evidence == evidence
         and run.header.ops.get(impl.name, {}).get(measure)
         and (any_profile or run.header.profile == settings.profile)
-        and not run.settings.has_users_cases
+        and has_the_cases(run)
         and _includes(run.settings.op, settings.op)
         and _includes(run.settings.dtype, settings.dtype)
         and all(run.settings.chooses(op) for op in settings.op)
@@ -86,6 +93,8 @@ def make_missing(
         return
     if not is_stored(Measure.ACCURACY, Evidence.EMULATED):
         yield from make("check", check_stage, emulate=True)
+    if settings.impl == (implementations.EAGER_ATEN,):  # it has no Triton kernel to compile
+        return
     if vendor.target[0] == "npu" and not ascend.is_set_up():
         yield "Nothing was compiled for ascend: run `harness compile --vendor ascend --setup`."
     elif vendor.name != "cpu" and not is_stored(Measure.COMPILE, Evidence.COMPILED):

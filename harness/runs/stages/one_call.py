@@ -26,9 +26,8 @@ from ...judging.locating.locate import locate
 from ...judging.problem import problem_of
 from ...model.case import GRADIENT, Case
 from ...model.errors import HarnessError
-from ...model.faults import Fault, Obstacle, Outcome, Status
+from ...model.faults import Fault, Obstacle, Outcome
 from ...model.header import Finding
-from ...model.record import Evidence, Measure, Record
 from ...model.settings import Settings
 from ..executing.in_process import Declarations, device_in_process
 from ..explaining.findings import find_causes
@@ -132,14 +131,8 @@ def judge_call(
                 case = case.replace(scenario=GRADIENT)
         outcome = outcome or outcome_of(case)
 
-        def gates(fault: Fault) -> bool:
-            alone = Outcome(Status.FAULT, (fault,))
-            record = Record.of(Measure.ACCURACY, "", case, Evidence.EMULATED, alone)
-            return record.gates(settings.fail_on)
-
-        findings = [
-            _finding(subject, case, fault, outcome_of) for fault in filter(gates, outcome.faults)
-        ]
+        gating = [f for f in outcome.faults if declarations.policy.gates(case, f)]
+        findings = [_finding(subject, case, f, outcome_of) for f in gating if outcome.has_failed]
     return CallVerdict(spec.inputs.call_text(case), outcome, findings, unchecked_gradients)
 
 

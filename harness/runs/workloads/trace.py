@@ -1,12 +1,14 @@
 """Running a program under the tracer, and making a cases file of its calls."""
 
 import collections
+import contextlib
 import csv
 import json
 import os
+import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +20,37 @@ from ...model.errors import HarnessError
 from ...project.cells import number_text
 from .files import COLUMNS, is_yaml
 
+INTERRUPTED = 130  # the status of a program that the user has ended
+_TOLD_BY_TERMINAL_S = 30
+_VARIABLES = ("HARNESS_TRACE", "HARNESS_CAPTURE")
+
 Calls = collections.Counter[tuple[str, ...]]  # how often each row of a cases file was called
+
+
+def run_traced(command: Sequence[str], variables: Mapping[str, str], stdout: IO[str] | None) -> int:
+    """Run a program with the tracer in each of its Pythons, and return its exit status.
+
+    An interrupt is the usual way to end a training loop. It ends only the program, which may first
+    save its work, and a second one kills it.
+    """
+    paths = [str(Path(tracer.__file__).parent), os.environ.get("PYTHONPATH", "")]
+    environment = {n: value for n, value in os.environ.items() if not n.startswith(_VARIABLES)}
+    environment |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
+    try:
+        program = subprocess.Popen(command, env=environment, stdout=stdout)
+    except OSError as error:
+        raise HarnessError(f"cannot run {command[0]}: {error.strerror}") from error
+    try:
+        return program.wait()
+    except KeyboardInterrupt:
+        with contextlib.suppress(KeyboardInterrupt):
+            with contextlib.suppress(subprocess.TimeoutExpired):  # a terminal has told it too
+                program.wait(_TOLD_BY_TERMINAL_S if os.isatty(0) else 0)
+            program.send_signal(signal.SIGINT)
+            program.wait()
+        program.kill()
+        program.wait()
+        return INTERRUPTED
 
 
 def trace(
@@ -28,21 +60,14 @@ def trace(
 
     `patterns` names overloads of the catalogue. With none, the built-in ops' calls are recorded.
     """
-    paths = [str(Path(tracer.__file__).parent), os.environ.get("PYTHONPATH", "")]
     with tempfile.NamedTemporaryFile(prefix="harness-trace-") as log:
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        variables = {
             "HARNESS_TRACE": log.name,
             "HARNESS_TRACE_OPS": " ".join(patterns or names.BY_OVERLOAD),
             "HARNESS_TRACE_INSIDE": "" if patterns else " ".join(names.CALLERS),
             **({"HARNESS_TRACE_FORWARDS": "1"} if patterns else {}),
         }
-        try:
-            status = subprocess.run(command, env=environment, stdout=stdout).returncode
-        except OSError as error:
-            raise HarnessError(f"cannot run {command[0]}: {error.strerror}") from error
-        except KeyboardInterrupt:  # the usual way to end a training loop, so its calls are kept
-            status = 130
+        status = run_traced(command, variables, stdout)
         lines = collections.Counter(log)
     calls, left_out, row_of = Calls(), 0, case_files.row_of
     if patterns:

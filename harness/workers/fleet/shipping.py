@@ -20,6 +20,7 @@ from ..setup import Setup
 _MOST_BYTES = 64 * 2**20
 _MOST_NAMED = 20
 _OUR_SUFFIXES = (".py", ".jinja", ".json")
+_CAPTURED_SUFFIXES = (".json", ".safetensors")
 
 
 class Parcel(NamedTuple):
@@ -70,6 +71,12 @@ def pack(setup: Setup) -> Parcel:
             for i, file in enumerate(setup.spec_files)
         ),
     )
+    if setup.captured:  # the plan has refused a cluster, unless the user shares the tensors
+        folder = Path(setup.captured)
+        captured = [file for file in folder.rglob("*") if file.suffix in _CAPTURED_SUFFIXES]
+        files.update({"captured" / file.relative_to(folder): file for file in captured})
+        users_files.add(folder)
+        setup = dataclasses.replace(setup, captured="captured")
     if (size := sum(file.stat().st_size for file in files.values())) > _MOST_BYTES:
         raise HarnessError(
             f"the implementation and what it imports take {size >> 20} MB, and at most "
@@ -94,7 +101,12 @@ def unpacked(setup: Setup, folder: Path) -> Setup:
         for implementation in setup.implementations
     )
     spec_files = tuple(map(placed, setup.spec_files))
-    return dataclasses.replace(setup, implementations=implementations, spec_files=spec_files)
+    return dataclasses.replace(
+        setup,
+        implementations=implementations,
+        spec_files=spec_files,
+        captured=placed(setup.captured),
+    )
 
 
 def described(files: Collection[Path]) -> str:

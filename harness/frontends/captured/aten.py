@@ -1,0 +1,95 @@
+"""An aten overload whose cases are real calls."""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ...inputs.call import tensors_in
+from ...judging.oracles.nan_reach import nan_reach
+from ...judging.oracles.oracle import Oracle, Results, Tolerance
+from ...judging.oracles.shadow import ShadowOracle
+from ...judging.problem import CPU, Problem
+from ...model.case import Case
+from ...model.faults import NO_ROOM, Obstacle, not_checked
+from ..aten import schemas
+from ..aten.families import Family
+from ..aten.op import AtenOp
+from ..aten.problem import AtenProblem
+from .function import CapturedSpec
+from .inputs import CapturedInputs
+from .references import reference_for
+
+_MOST_ELEMENTS_IN_A_PART = 2**26
+
+
+class _CapturedAtenProblem(AtenProblem):
+    spec: "CapturedAtenOp"
+
+    @functools.cached_property
+    def values(self) -> list[torch.Tensor]:
+        return self.spec.inputs.make_tensors(self.case, CPU)  # the device's aten may be the subject
+
+    @functools.cached_property
+    def unspecified(self) -> Collection[str]:
+        return () if self.spec.stand_in else super().unspecified
+
+
+class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
+    problem_type = _CapturedAtenProblem
+
+    def __init__(self, name: str, inputs: CapturedInputs) -> None:
+        AtenOp.__init__(self, name)
+        self.inputs, self.stand_in = inputs, reference_for(self.op)
+
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the overload. On the CPU, plain PyTorch may stand in for a fused one."""
+        if self.stand_in and all(x.is_cpu or x.is_meta for x in tensors_in((args, kwargs))):
+            return self.stand_in(*args, **kwargs)
+        return self.op(*args, **kwargs)
+
+    def adapt(self, implementation: Any) -> Any:
+        return AtenOp.adapt(self, implementation) if self.op._schema.returns else implementation
+
+    def is_random(self, case: Case) -> bool:
+        """Return whether a call draws numbers, so that one result says next to nothing of it."""
+        named = schemas.by_name(self.op, *self.inputs.call(case).described())
+        is_off = named.get("train") is False or named.get("training") is False
+        return self.family == Family.RANDOM and not is_off
+
+    def _reference(self, problem: Problem, tensors: list[torch.Tensor]) -> Results:
+        if not self.stand_in and self.op._schema.returns:
+            return AtenOp._reference(self, problem, tensors)
+        args, kwargs = problem.call.bind(tensors, None, CPU)
+        return problem.results(self.reference(*args, **kwargs), tensors)
+
+    def _precision(self, problem: Problem) -> tuple[str, ...]:
+        allowed = self.inputs.captured(problem.case).precision
+        return (*AtenOp._precision(self, problem), *allowed)
+
+    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+        if self.family == Family.RANDOM:
+            return self.discreet(AtenOp.oracle(self, problem, tolerance), problem.case)
+        parts = list(self.inputs.parts_of(problem))
+        if any(x.numel() > _MOST_ELEMENTS_IN_A_PART for x in parts[0].values):
+            raise not_checked(f"{NO_ROOM}: the reference's shadows are on the CPU", Obstacle.MEMORY)
+        precision = (*tolerance.precision, *self._precision(problem))
+        reference = functools.partial(self._reference, problem)
+        # A NaN in the input was made by an earlier call, and a fused kernel may spread it further.
+        reach = functools.partial(
+            nan_reach, reference, reference, problem.values, len(parts[0].values)
+        )
+        oracle = ShadowOracle(
+            reference,
+            lambda: parts,
+            dataclasses.replace(tolerance, precision=precision),
+            problem.device_results,
+            problem.keep,
+            nan_reach=reach if self.stand_in else None,
+        )
+        return self.discreet(oracle, problem.case)
+
+    def oracle_bytes(self, case: Case) -> int:
+        return 0 if self.inputs.captured(case).cuts else AtenOp.oracle_bytes(self, case)

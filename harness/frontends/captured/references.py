@@ -1,0 +1,198 @@
+"""References in plain PyTorch for the fused ops that real models call.
+
+The reference of an aten call is the same overload on the CPU. For these ops that will not do: the
+CPU has no such kernel, or it has one whose roundings the oracle cannot see. Each function takes the
+call's arguments by name. It gives None for a result that each back end defines in its own way.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...model.faults import Obstacle, not_checked
+from ..aten import schemas
+
+aten = torch.ops.aten
+Named = dict[str, Any]
+Reference = Callable[[Named], Any]
+
+_ITEM_OPS = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
+
+
+def _wide(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _attention_scores(named: Named) -> tuple[torch.Tensor, ...]:
+    """Return the masked scores, and the queries, keys and values with one head for each query's."""
+    if named.get("dropout_p"):
+        raise not_checked("its dropout mask is not among its results", Obstacle.NO_SINGLE_ANSWER)
+    query, key, value = (_wide(named[name]) for name in ("query", "key", "value"))
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    scores = query @ key.mT * _attention_scale(named)
+    if (mask := _attention_mask(named)) is not None:
+        scores = scores + mask
+    if named.get("is_causal"):
+        seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        scores = scores.masked_fill(~seen, -math.inf)
+    return scores, query, key, value
+
+
+def _attention_scale(named: Named) -> float:
+    return named["query"].shape[-1] ** -0.5 if named.get("scale") is None else named["scale"]
+
+
+def _attention_mask(named: Named) -> torch.Tensor | None:
+    return named.get("attn_mask", named.get("attn_bias"))
+
+
+def _attention(results: int, has_plain_logsumexp: bool, named: Named) -> tuple[Any, ...]:
+    scores, _, _, value = _attention_scores(named)
+    out = (aten._safe_softmax(scores, -1) @ value).to(named["query"].dtype)
+    # Back ends pad the logsumexp, and differ in what it is for a row that is masked throughout.
+    if not has_plain_logsumexp or _attention_mask(named) is not None:
+        return out, *[None] * (results - 1)
+    # It serves only to recompute probabilities, and is as exact as those: the CPU's kernel adds up
+    # a quick `exp` for half inputs.
+    largest = scores.amax(-1, keepdim=True)
+    terms = _wide((scores - largest).exp().to(out.dtype))
+    return out, largest.squeeze(-1) + terms.sum(-1).log(), *[None] * (results - 2)
+
+
+def _attention_backward(results: int, named: Named) -> tuple[Any, ...]:
+    """Return the gradients that follow from the `out` and the `logsumexp` that were given.
+
+    To work those out again would blame this call for an error of the forward call.
+    """
+    scores, query, key, value = _attention_scores(named)
+    grad = _wide(named.get("grad_out", named.get("grad_out_")))
+    logsumexp = named["logsumexp"].flatten(2)[..., : query.shape[2], None]
+    probabilities = (scores - logsumexp).exp().masked_fill(scores == -math.inf, 0)
+    row_sums = (grad * _wide(named["out"])).sum(-1, keepdim=True)
+    grad_scores = probabilities * (grad @ value.mT - row_sums)
+    scale, heads = _attention_scale(named), named["key"].shape[1]
+    of_query = grad_scores @ key * scale
+    of_key, of_value = grad_scores.mT @ query * scale, probabilities.mT @ grad
+    if heads < query.shape[1]:  # a kernel may round each query head's share before it adds them
+        shares = (x.to(named["key"].dtype) for x in (of_key, of_value))
+        of_key, of_value = (x.unflatten(1, (heads, -1)).sum(2) for x in shares)
+    gradients = (x.to(named["query"].dtype) for x in (of_query, of_key, of_value))
+    return *gradients, *[None] * (results - 3)
+
+
+def _vendors_batch_norm(results: int, named: Named) -> tuple[Any, ...]:
+    out, mean, invstd = aten.native_batch_norm(*named.values())
+    return out, *((mean, invstd) if named["training"] else (None, None)), *[None] * (results - 3)
+
+
+def _vendors_batch_norm_backward(named: Named) -> Any:
+    given = (named[name] for name in ("grad_output", "input", "weight"))
+    saved = (named["save_mean"], named["save_var"])  # the latter holds the inverse deviation
+    return aten.native_batch_norm_backward(
+        *given, None, None, *saved, True, named["epsilon"], [True] * 3
+    )
+
+
+def _rms_norm(named: Named) -> tuple[torch.Tensor, torch.Tensor]:
+    x, dims = _wide(named["input"]), list(range(-len(named["normalized_shape"]), 0))
+    eps = torch.finfo(x.dtype).eps if named["eps"] is None else named["eps"]
+    rstd = ((x * x).mean(dims, keepdim=True) + eps).rsqrt()
+    out = x * rstd if named["weight"] is None else x * rstd * named["weight"]
+    return out.to(named["input"].dtype), rstd
+
+
+def _rms_norm_backward(named: Named) -> tuple[Any, Any]:
+    weight, dims = named["weight"], list(range(-len(named["normalized_shape"]), 0))
+    grad, normalised = _wide(named["grad_out"]), _wide(named["input"]) * named["rstd"]
+    scaled = grad if weight is None else grad * weight
+    of_input = (scaled - normalised * (scaled * normalised).mean(dims, True)) * named["rstd"]
+    wants_input, wants_weight = named["output_mask"]
+    return (
+        of_input.to(named["input"].dtype) if wants_input else None,
+        (grad * normalised).sum_to_size(weight.shape).to(weight.dtype) if wants_weight else None,
+    )
+
+
+def _softmax(op: Any, named: Named) -> torch.Tensor:
+    """The CPU refuses `half_to_float`, which a GPU uses for `softmax(x, dtype=torch.float32)`."""
+    x = named["self"].float() if named["half_to_float"] else named["self"]
+    return op(x, named["dim"], False)
+
+
+def _softmax_backward(op: Any, named: Named) -> torch.Tensor:
+    grad = named["grad_output"]
+    return op(grad, named["output"], named["dim"], grad.dtype).to(named["input_dtype"])
+
+
+def _adam(is_decoupled: bool, named: Named) -> None:
+    if named.get("grad_scale") is not None or named.get("found_inf") is not None:
+        raise not_checked("the harness has no reference for a fused step with a gradient scaler")
+    lr, beta1, beta2, decay = (named[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
+    stored = [named[name][0] for name in ("self", "grads", "exp_avgs", "exp_avg_sqs")]
+    parameter, grad, mean, square = map(_wide, stored)
+    step, grad = named["state_steps"][0], -grad if named["maximize"] else grad
+    if is_decoupled:
+        parameter = parameter - lr * decay * parameter
+    elif decay:
+        grad = grad + decay * parameter
+    mean, square = beta1 * mean + (1 - beta1) * grad, beta2 * square + (1 - beta2) * grad * grad
+    divisor = square.maximum(named["max_exp_avg_sqs"][0]) if named["amsgrad"] else square
+    update = lr / (1 - beta1**step) * mean / ((divisor / (1 - beta2**step)).sqrt() + named["eps"])
+    stored[0].copy_(parameter - update)
+    stored[2].copy_(mean)
+    stored[3].copy_(square)
+    if named["amsgrad"]:
+        named["max_exp_avg_sqs"][0].copy_(divisor)
+
+
+def _foreach(op: Any, named: Named) -> list[torch.Tensor] | None:
+    """Call the plain op on the one item that each list of a captured call has."""
+    packet = op.overloadpacket.__name__.removeprefix("_foreach_")
+    items = {n: x[0] if isinstance(x, list | tuple) else x for n, x in named.items()}
+    stem, options = packet.removesuffix("_"), {}
+    for name in ("alpha", "dtype", "value"):
+        if name in items:
+            options[name] = items.pop(name)
+    if stem.startswith("addc") and "scalars" in items:
+        options["value"] = items.pop("scalars")
+    first = items["self"]
+    if stem in ("copy", "zero"):
+        results = torch.zeros_like(first) if stem == "zero" else items["src"].to(first.dtype)
+    else:
+        results = getattr(aten, _ITEM_OPS.get(stem, stem))(*items.values(), **options)
+    if not packet.endswith("_"):
+        return [results]
+    first.copy_(results)
+    return None
+
+
+def reference_for(op: Any) -> Callable[..., Any] | None:
+    """Return a function that stands in for an overload on the CPU, or None if it needs none."""
+    stem, results, partial = schemas.stem(op.name()), len(op._schema.returns), functools.partial
+    reference: Reference
+    if schemas.outs(op):
+        return None
+    if stem.startswith("_scaled_dot_product_") and "math" not in stem:
+        reference = partial(_attention, results, "flash" in stem)
+        reference = partial(_attention_backward, results) if "backward" in stem else reference
+    elif stem in ("cudnn_batch_norm", "miopen_batch_norm"):
+        reference = partial(_vendors_batch_norm, results)
+    elif stem in ("cudnn_batch_norm_backward", "miopen_batch_norm_backward"):
+        reference = _vendors_batch_norm_backward
+    elif stem in ("_fused_rms_norm", "_fused_rms_norm_backward"):
+        reference = _rms_norm_backward if "backward" in stem else _rms_norm
+    elif stem in ("_softmax", "_log_softmax"):
+        reference = partial(_softmax, op)
+    elif stem in ("_softmax_backward_data", "_log_softmax_backward_data"):
+        reference = partial(_softmax_backward, op)
+    elif stem in ("_fused_adam", "_fused_adamw") and not results:
+        reference = partial(_adam, stem.endswith("w"))
+    elif stem.startswith("_foreach_"):
+        reference = partial(_foreach, op)
+    else:
+        return None
+    return lambda *args, **kwargs: reference(schemas.by_name(op, args, kwargs))

@@ -1,0 +1,102 @@
+"""Reading tensors without running any kernel that a library may have replaced."""
+
+import ctypes
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+# The dtypes that can be captured, with their names in a safetensors file.
+DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
+    **{torch.uint8: "U8", torch.bool: "BOOL"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+}
+_NATIVE_COPY = torch._C.DispatchKeySet(torch._C.DispatchKey.CompositeExplicitAutograd)
+
+Range = tuple[float, float]  # the smallest and the largest value; both are NaN if any element is
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor's elements lie in memory just as its strides say."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return False
+    is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    is_lazy = tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.dtype in DTYPES and not (is_wrapper or is_lazy) and torch._C._has_storage(tensor)
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """Return the number of elements of storage from the tensor's first element to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def native_copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy between dense tensors with PyTorch's own code, even if a library provides `copy_`."""
+    if {target.device.type, source.device.type} <= {"cpu", "cuda"}:
+        torch.ops.aten.copy_.default.redispatch(_NATIVE_COPY, target, source)
+    else:
+        target.copy_(source)
+
+
+def bits_on_host(tensor: torch.Tensor, must_copy: bool = False) -> np.ndarray:
+    """Return the tensor's elements as unsigned integers, with its shape and strides.
+
+    Unless it `must_copy`, the array of a CPU tensor is a view, which lasts only as long as that.
+    """
+    if tensor.device.type not in ("cpu", "cuda"):  # an NPU may have a layout of its own
+        tensor, must_copy = tensor.cpu(), True
+    span, size = span_of(tensor), tensor.element_size()
+    flat = np.empty(span if must_copy or not tensor.is_cpu else 0, f"u{size}")
+    if span and tensor.is_cpu:  # `numpy()` would forbid the program to resize the tensor
+        memory = (ctypes.c_char * (span * size)).from_address(tensor.data_ptr())
+        flat = np.frombuffer(memory, flat.dtype)
+        flat = flat.copy() if must_copy else flat
+    elif span:
+        target = torch.from_numpy(flat.view(np.uint8)).view(tensor.dtype)
+        native_copy(target, tensor.as_strided((span,), (1,)))
+    strides = [stride * size for stride in tensor.stride()]
+    return np.lib.stride_tricks.as_strided(flat, tuple(tensor.shape), strides)
+
+
+def magnitudes(bits: np.ndarray) -> np.ndarray:
+    """Return the bits of floats without their signs. They rise with the magnitude, up to NaN."""
+    return bits & bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
+
+
+def nan_mask(bits: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    mantissa_bits = round(-math.log2(torch.finfo(dtype).eps))
+    infinity = np.iinfo(bits.dtype).max >> 1 >> mantissa_bits << mantissa_bits
+    return magnitudes(bits) > infinity
+
+
+def range_of(tensor: torch.Tensor) -> Range:
+    """Return the range of the tensor's values. It is found on the device, which is far quicker."""
+    if not tensor.numel() or tensor.dtype == torch.bool or "float8" in str(tensor.dtype):
+        return 0, 0
+    if (span := span_of(tensor)) <= tensor.numel():  # a dense tensor needs no copy in this form
+        tensor = tensor.as_strided((span,), (1,))
+    low, high = torch.aminmax(tensor)
+    return low.item(), high.item()
+
+
+class Ranges:
+    """The ranges of tensors, each kept until its storage is written. Weights are so read once."""
+
+    def __init__(self) -> None:
+        self._by_storage: weakref.WeakKeyDictionary[Any, dict[Any, Range]]
+        self._by_storage = weakref.WeakKeyDictionary()
+
+    def of(self, tensor: torch.Tensor) -> Range:
+        known = self._by_storage.setdefault(tensor.untyped_storage(), {})
+        key = (tensor.storage_offset(), tensor.numel(), span_of(tensor), tensor.dtype)
+        if key not in known:
+            known[key] = range_of(tensor)
+        return known[key]
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        self._by_storage.pop(tensor.untyped_storage(), None)

@@ -1,0 +1,79 @@
+"""What a capture needs to know about each of aten's overloads."""
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+# These allocate, describe or synchronise, and compute nothing that could be compared.
+_COMPUTES_NOTHING = re.compile(
+    r"(new_)?empty|resize|set$|_unsafe_view|unsafe_(split|chunk)|_reshape_alias|lift|detach|alias"
+    r"|_local_scalar_dense|is_|sym_|_has_|record_stream|_?pin_memory|_assert|_efficientzero"
+    r"|_fused_sdp_choice|_use_|from_file|save$|_print|_functional_"
+)
+# These take only the shape of their first argument, or overwrite it, so it may hold garbage.
+_IGNORES_SELF = re.compile(
+    r".*_like$|new_|(_foreach_)?(copy|zero)_$|(fill|normal|uniform|random|bernoulli|exponential)_$"
+)
+_WRITTEN_UNDECLARED = ("running_mean", "running_var")
+_POINTWISE_UNTAGGED = ("copy", "_to_copy", "clone", "fill", "zero", "masked_fill", "where")
+_LIST_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
+
+
+class Operator(NamedTuple):
+    """Facts about an overload.
+
+    Attributes:
+        stem: Its name without the overload and the underscore of an in-place form.
+        written, unread: The names of the arguments that it writes, and whose values it ignores.
+        takes_lists: Whether it does the same to each item of its lists, as an optimizer's ops do.
+    """
+
+    stem: str
+    parameters: tuple[str, ...]
+    computes: bool
+    allocates: bool
+    written: frozenset[str]
+    unread: frozenset[str]
+    is_pointwise: bool
+    takes_lists: bool
+    is_composite: bool
+
+
+@functools.cache
+def operator_of(op: Any) -> Operator:
+    packet, arguments = op.overloadpacket.__name__, op._schema.arguments
+    stem = packet if packet.endswith("__") else packet.removesuffix("_")
+    written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
+    unread = {a.name for a in arguments if a.is_out}
+    if _IGNORES_SELF.match(packet):
+        unread.add("self")
+    if "batch_norm" in stem and "backward" not in stem:
+        written.update(_WRITTEN_UNDECLARED)
+    takes_lists = stem.startswith(("_foreach_", "_fused_adam"))
+    gives_tensors = written or any("Tensor" in str(each.type) for each in op._schema.returns)
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    is_pointwise = torch.Tag.pointwise in op.tags or stem in _POINTWISE_UNTAGGED
+    return Operator(
+        stem,
+        tuple(a.name for a in arguments),
+        bool(gives_tensors) and not (is_view or _COMPUTES_NOTHING.match(stem)),
+        stem.startswith(("empty", "new_empty")),
+        frozenset(written),
+        frozenset(unread),
+        is_pointwise or stem.endswith("_like") or (takes_lists and stem not in _LIST_REDUCTIONS),
+        takes_lists,
+        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
+    )
+
+
+def precision_allowed(stem: str, is_on_gpu: bool) -> list[str]:
+    """Return the lower precisions that the program has let PyTorch use for such a call."""
+    if not is_on_gpu or not re.search(r"conv(?!ert)|mm$|mv$|dot$|attention", stem):
+        return []
+    backend = torch.backends.cudnn if "conv" in stem else torch.backends.cuda.matmul
+    try:
+        return ["tf32"] if backend.allow_tf32 else []
+    except RuntimeError:  # the program has set the newer `fp32_precision`, which then replaces it
+        return ["tf32"] if getattr(backend, "conv", backend).fp32_precision == "tf32" else []

@@ -1,0 +1,134 @@
+"""Choosing the calls to capture. Each gets a priority, by which it is later judged too.
+
+A call has unusual values if one of its tensors sets a record among the calls of its signature: a
+higher maximum, a lower minimum, a much smaller magnitude, or a first NaN or infinity. So the first
+call that passes any threshold is captured, whatever the threshold is.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+Range = tuple[float, float]
+
+_EXACT_RECORDS = 12  # after so many, a record must beat the last by a margin, which then grows
+_MARGIN_STEP, _WIDEST_MARGIN = 1.25, 4.0
+_SMALLER = 4.0  # a magnitude is much smaller from this factor on
+_MOST_SPARE_CALLS, _MOST_SPARE_ELEMENTS = 1500, 2**16
+
+
+class Priority(enum.IntEnum):
+    """Why a call is captured, the most pressing reason first."""
+
+    FIRST = 0  # of its op and dtypes, or the first of its signature to make a NaN or an infinity
+    NEW_SIGNATURE = 1
+    UNUSUAL_VALUES = 2
+    NEW_PLACE = 3  # the first of its signature in a module, or its 2nd, 4th, 8th and so on
+    SPARE = 4  # any small call, so that a small program is judged whole
+
+
+# Calls of each priority are captured until this share of the time or of the disk is spent.
+BUDGET_SHARES = (1.0, 0.9, 0.7, 0.35, 0.25)
+OVER_BUDGET = "the budget of time or disk was spent"
+
+
+@dataclass
+class _Extremes:
+    """The records of one tensor of a signature."""
+
+    highest: float = -math.inf
+    lowest: float = math.inf
+    smallest: float = math.inf  # the lowest magnitude that a whole tensor has had
+    has_had_nan: bool = False
+
+    def is_beaten(self, low: float, high: float, margin: float) -> bool:
+        if math.isnan(high):
+            return not self.has_had_nan
+        is_higher = high > 0 and high > self.highest * margin
+        is_lower = low < 0 and low < self.lowest * margin
+        return is_higher or is_lower or max(-low, high) * _SMALLER < self.smallest
+
+    def update(self, low: float, high: float) -> None:
+        if math.isnan(high):
+            self.has_had_nan = True
+        else:
+            self.highest, self.lowest = max(self.highest, high), min(self.lowest, low)
+            self.smallest = min(self.smallest, max(-low, high))
+
+
+@dataclass
+class Signature:
+    """What has been captured of the calls with one op, shapes, strides, dtypes and options."""
+
+    number: int
+    form: object  # its op and dtypes
+    calls: int = 0
+    is_captured: bool = False
+    records: int = 0
+    modules: set[str] = field(default_factory=set)
+    extremes: dict[str, _Extremes] = field(default_factory=dict)
+    has_made_non_finite: bool = False
+
+    def sets_a_record(self, side: str, ranges: Sequence[Range]) -> bool:
+        """Return whether the ranges of the "inputs", or of the "results", are unusual."""
+        excess = max(self.records - _EXACT_RECORDS, 0)
+        margin = min(_MARGIN_STEP ** min(excess, 10), _WIDEST_MARGIN)
+        return any(
+            self.extremes.setdefault(f"{side}{index}", _Extremes()).is_beaten(*each, margin)
+            for index, each in enumerate(ranges)
+        )
+
+    def note_values(self, side: str, ranges: Sequence[Range]) -> None:
+        for index, each in enumerate(ranges):
+            self.extremes.setdefault(f"{side}{index}", _Extremes()).update(*each)
+
+
+def are_finite(ranges: Sequence[Range]) -> bool:
+    return all(math.isfinite(low) and math.isfinite(high) for low, high in ranges)
+
+
+class Sampler:
+    """Gives each call its priority, or None if there is no reason to capture it."""
+
+    def __init__(self) -> None:
+        self._captured_forms: set[object] = set()
+        self._spare_calls = 0
+
+    def by_inputs(
+        self, signature: Signature, module: str, elements: int, inputs: Sequence[Range]
+    ) -> Priority | None:
+        if signature.form not in self._captured_forms:
+            return Priority.FIRST
+        if not signature.is_captured:
+            return Priority.NEW_SIGNATURE
+        if signature.sets_a_record("inputs", inputs):
+            return Priority.UNUSUAL_VALUES
+        if module not in signature.modules or signature.calls.bit_count() == 1:
+            return Priority.NEW_PLACE
+        is_small = elements <= _MOST_SPARE_ELEMENTS and self._spare_calls < _MOST_SPARE_CALLS
+        return Priority.SPARE if is_small else None
+
+    def by_results(
+        self, signature: Signature, inputs: Sequence[Range], results: Sequence[Range]
+    ) -> Priority | None:
+        if are_finite(inputs) and not (are_finite(results) or signature.has_made_non_finite):
+            return Priority.FIRST
+        return Priority.UNUSUAL_VALUES if signature.sets_a_record("results", results) else None
+
+    def note_captured(
+        self,
+        signature: Signature,
+        priority: Priority,
+        module: str,
+        inputs: Sequence[Range],
+        results: Sequence[Range],
+    ) -> None:
+        self._captured_forms.add(signature.form)
+        self._spare_calls += priority is Priority.SPARE
+        signature.is_captured = True
+        signature.records += priority is Priority.UNUSUAL_VALUES
+        signature.has_made_non_finite |= are_finite(inputs) and not are_finite(results)
+        signature.modules.add(module)
+        signature.note_values("inputs", inputs)
+        signature.note_values("results", results)

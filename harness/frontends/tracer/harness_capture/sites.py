@@ -1,0 +1,139 @@
+"""Where in the program a call is made: its module, its line, its step, and in which pass.
+
+All of this is read from Python's stack, since hooks on modules would change what some of them do.
+"""
+
+import functools
+import os
+import sys
+import sysconfig
+import weakref
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+_TRACER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OPTIMIZERS = os.path.join(_TORCH, "optim") + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_CALL_IMPL = torch.nn.Module._call_impl.__code__
+_MOST_NODES = 200_000
+_SEEN = "__harness_has_seen_this_call__"
+
+
+class Site(NamedTuple):
+    module: str = ""
+    file: str = ""
+    line: int = 0
+    phase: str = "forward"
+
+
+@functools.cache
+def _ownership(file: str, folder: str) -> int:
+    """Return how likely a file is the user's own, from 0 for never to 3 for inside `folder`."""
+    if file.startswith((_TRACER, _TORCH, "<frozen")):
+        return 0
+    if "-packages" + os.sep in file:
+        return 1
+    if file.startswith(_STANDARD_LIBRARY):
+        return 0
+    return 3 if os.path.abspath(file).startswith(folder + os.sep) else 2
+
+
+def _is_forward(code: CodeType) -> bool:
+    return code.co_name == "forward" and code.co_varnames[:1] == ("self",)
+
+
+class Sites:
+    """Finds the site of each call.
+
+    Attributes:
+        model_calls: The calls of the most often called outermost module that have begun.
+    """
+
+    def __init__(self) -> None:
+        self.model_calls = 0
+        self._folder = os.getcwd()
+        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._owners: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the id of a parameter
+        self._calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._by_node: dict[int, Site] = {}  # by the number of a node in autograd's graph
+
+    def here(self) -> Site:
+        """Return the site of the running call. A backward call has that of its forward call."""
+        node = torch._C._current_autograd_node()
+        if node is None:
+            site = self._from_stack()
+            if site.phase == "forward":
+                self._note_node(site)
+            return site
+        if hasattr(node, "variable"):  # it adds up a parameter's gradient
+            site = self._from_stack()._replace(module=self.owner_among([node.variable]))
+        else:
+            # A write to a view makes further nodes after the op's own.
+            numbers = range(node._sequence_nr(), node._sequence_nr() - 3, -1)
+            site = next(filter(None, map(self._by_node.get, numbers)), None) or self._from_stack()
+        return site._replace(phase="backward")
+
+    def _note_node(self, site: Site) -> None:
+        """Remember the site of autograd's newest node, which it makes before the call is seen."""
+        self._by_node.setdefault(torch.autograd._get_sequence_nr() - 1, site)
+        if len(self._by_node) > _MOST_NODES:
+            self._by_node = dict(list(self._by_node.items())[_MOST_NODES // 2 :])
+
+    def owner_among(self, tensors: Iterable[torch.Tensor]) -> str:
+        """Return the module of the first of these tensors that is a parameter, if one is."""
+        for tensor in tensors:
+            parameter, name = self._owners.get(id(tensor), (None, ""))
+            if parameter and parameter() is tensor:
+                return name
+        return ""
+
+    def _from_stack(self) -> Site:
+        frame: FrameType | None = sys._getframe(1)
+        in_modules, best, file, line, phase = [], 0, "", 0, "forward"
+        while frame:
+            code = frame.f_code
+            if code is _CALL_IMPL or _is_forward(code):
+                in_modules.append(frame)
+            if best < 3 and (ownership := _ownership(code.co_filename, self._folder)) > best:
+                best, file, line = ownership, code.co_filename, frame.f_lineno
+            if code.co_filename.startswith(_OPTIMIZERS) and not in_modules and best < 2:
+                phase = "optimizer"
+            frame = frame.f_back
+        return Site(self._module_name(in_modules), file, line, phase)
+
+    def _module_name(self, frames: list[FrameType]) -> str:
+        """Return the qualified name of the innermost module. The outermost has its class's name."""
+
+        def module_in(frame: FrameType) -> Any:
+            module = frame.f_locals.get("self")
+            return module if isinstance(module, torch.nn.Module) else None
+
+        # Reading the locals of `forward` keeps its tensors alive, so `_call_impl` is preferred.
+        calls = [frame for frame in frames if frame.f_code is _CALL_IMPL]
+        outermost = next(filter(lambda f: module_in(f) is not None, reversed(frames)), None)
+        if outermost is None:
+            return ""
+        root, innermost = module_in(outermost), module_in(calls[0] if calls else outermost)
+        if _SEEN not in outermost.f_locals and torch._C._current_autograd_node() is None:
+            outermost.f_locals[_SEEN] = True
+            self._calls[root] = self._calls.get(root, 0) + 1
+            self.model_calls = max(self.model_calls, self._calls[root])
+        if root not in self._names:
+            self._name_all_in(root, "")
+        if innermost not in self._names:  # it was added later, or it is no child of the root
+            if any(module is innermost for module in root.modules()):
+                self._name_all_in(root, "")
+            else:
+                self._name_all_in(innermost, type(innermost).__name__)
+        return self._names[innermost]
+
+    def _name_all_in(self, root: torch.nn.Module, prefix: str) -> None:
+        for name, module in root.named_modules(prefix=prefix):
+            self._names[module] = name or type(module).__name__
+            for parameter in module.parameters(recurse=False):
+                if not self.owner_among([parameter]):
+                    self._owners[id(parameter)] = weakref.ref(parameter), self._names[module]

@@ -1,0 +1,170 @@
+"""Storing one call that was chosen: its inputs, its description, and what it really gave."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import parts
+from .arguments import Arguments, NotCapturableError
+from .host import DTYPES, Range, bits_on_host, span_of
+from .operators import Operator, precision_allowed
+from .spool import Array, Spool
+
+_INPUT_FACTOR = 8  # an input may be so much larger than a result, as the oracle adds no noise to it
+_MOST_UNCUT_ELEMENTS = 2**24  # in a part of an aten call
+_MOST_HOST_BYTES = 2**32
+_ALIGNMENT = 16
+TOO_LARGE_TO_COPY = "it is too large to copy to the host"
+AFTER = "after:"  # followed by an input's index, this names what it holds after the call
+
+
+class OverBudgetError(Exception):
+    """The call needs more of the disk than is left for calls of its priority."""
+
+
+def fits_on_host(tensors: Sequence[torch.Tensor]) -> bool:
+    return sum(span_of(x) * x.element_size() for x in tensors) <= _MOST_HOST_BYTES
+
+
+def _axes(
+    operator: Operator, arguments: Arguments, results: Mapping[str, torch.Tensor], limit: int
+) -> list[tuple[parts.Axis, int, int]]:
+    """Return the axes to cut, each with its length and how much of it to keep."""
+    names: dict[parts.Key, str] = {**dict(enumerate(arguments.names)), **{n: n for n in results}}
+    tensors: dict[parts.Key, torch.Tensor] = dict([*enumerate(arguments.tensors), *results.items()])
+    shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+    if operator.stem.startswith("_scaled_dot_product"):
+        query, key = arguments.named["query"], arguments.named["key"]
+        shapes[parts.SCORES], names[parts.SCORES] = (*query.shape[:-1], key.shape[-2]), ""
+    if max(map(math.prod, shapes.values()), default=0) <= limit:
+        return []
+    limits = {
+        key: limit * (1 if key in results or names[key] in operator.written else _INPUT_FACTOR)
+        for key in shapes
+    }
+    axes = parts.axes_of(operator.stem, operator.is_pointwise, arguments.named, names, shapes)
+    axes = [axis for axis in axes if any(isinstance(key, int) for key in axis)]
+    kept = parts.kept_lengths(axes, shapes, limits)
+    lengths = [parts.length_of(axis, shapes) for axis in axes]
+    cuts = [cut for cut in zip(axes, lengths, kept, strict=True) if cut[2] < cut[1]]
+    for key, shape in shapes.items():
+        share = math.prod(kept / length for axis, length, kept in cuts if key in axis)
+        if math.prod(shape) * share > max(_MOST_UNCUT_ELEMENTS, limits[key]):
+            raise NotCapturableError("it is too large, and cannot be cut into parts")
+    return cuts
+
+
+def store(
+    spool: Spool,
+    op: str,
+    operator: Operator | None,
+    arguments: Arguments,
+    before: Mapping[int, np.ndarray],
+    ranges: Mapping[int, Range],
+    results: Mapping[str, torch.Tensor] | None,
+    part_elements: int,
+    bytes_left: float,
+) -> dict[str, Any]:
+    """Store a call, and return the fields of its event.
+
+    Parameters:
+        operator: The facts about its overload, or None for the function of a spec.
+        before: Copies of some inputs from before the call. Those that it writes are among them.
+        ranges: The ranges of the inputs' values, where they are known.
+        results: What it returned, or None if it raised.
+        part_elements: A call with a larger result is cut, if it can be.
+    """
+    tensors, names = arguments.tensors, arguments.names
+    returned = {n: x for n, x in (results or {}).items() if not (operator and _is_in(x, tensors))}
+    if not fits_on_host([*tensors, *returned.values()]):
+        raise NotCapturableError(TOO_LARGE_TO_COPY)
+    cuts = _axes(operator, arguments, returned, part_elements) if operator else []
+    read = [i for i, name in enumerate(names) if not (operator and name in operator.unread)]
+    written = [i for i, name in enumerate(names) if operator and name in operator.written]
+    now = {index: bits_on_host(tensors[index]) for index in {*read, *written}}
+    inputs = {index: before.get(index, now[index]) for index in read}
+    outputs: dict[parts.Key, np.ndarray] = {n: bits_on_host(x) for n, x in returned.items()}
+    for index in now if results is not None else ():
+        if index in written or (
+            index in before
+            and not any(_shares_storage(tensors[index], tensors[other]) for other in written)
+            and not np.array_equal(before[index], now[index])
+        ):
+            outputs[index] = now[index]
+    dtypes: dict[parts.Key, torch.dtype] = {key: x.dtype for key, x in enumerate(tensors)}
+    dtypes |= {name: x.dtype for name, x in returned.items()}
+
+    peaks = [
+        (key, parts.peak_of(bits))
+        for key, bits in (*outputs.items(), *inputs.items())
+        if dtypes[key].is_floating_point and bits.size and any(key in axis for axis, _, _ in cuts)
+    ]
+    chosen = [
+        (axis, parts.positions(length, kept, [at[axis[key]] for key, at in peaks if key in axis]))
+        for axis, length, kept in cuts
+    ]
+
+    def part_of(key: parts.Key, bits: np.ndarray, is_input: bool) -> Array:
+        if is_input:  # an expanded dim is stored once
+            bits = bits[(*(slice(None if stride else 1) for stride in bits.strides), ...)]
+        for axis, positions in chosen:
+            if key in axis and bits.shape[axis[key]] > 1:
+                bits = bits[(slice(None),) * axis[key] + (positions,)]
+        return Array(bits, DTYPES[dtypes[key]])
+
+    stored_inputs = {index: part_of(index, bits, True) for index, bits in inputs.items()}
+    stored_outputs = {
+        key if isinstance(key, str) else f"{AFTER}{key}": part_of(key, bits, False)
+        for key, bits in outputs.items()
+    }
+    if sum(x.nbytes for x, _ in (*stored_inputs.values(), *stored_outputs.values())) > bytes_left:
+        raise OverBudgetError
+    is_on_gpu = any(not tensor.is_cpu for tensor in tensors)
+    description = {
+        "op": op,
+        "arguments": arguments.tree,
+        "tensors": [
+            _described(tensor, ranges.get(index), operator is None)
+            | {"file": spool.store_input(stored_inputs[index]) if index in read else None}
+            for index, tensor in enumerate(tensors)
+        ],
+        "cuts": [
+            {
+                "kept": kept,
+                "inputs": [(key, dim) for key, dim in axis.items() if isinstance(key, int)],
+                "results": {key: dim for key, dim in axis.items() if key in returned},
+            }
+            for axis, _, kept in cuts
+        ],
+        "precision": precision_allowed(operator.stem, is_on_gpu) if operator else [],
+    }
+    return {
+        "key": spool.store_call(description),
+        "results": "" if results is None else spool.store_results(stored_outputs),
+        "is_part": bool(cuts),
+    }
+
+
+def _is_in(tensor: torch.Tensor, tensors: Sequence[torch.Tensor]) -> bool:
+    return any(tensor is other for other in tensors)
+
+
+def _shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
+
+
+def _described(tensor: torch.Tensor, values: Range | None, has_gradient: bool) -> dict[str, Any]:
+    """Describe a tensor. Of its values, this tells only a float's sign and an index's range."""
+    low, high = values or (-1, 1)
+    return {
+        "shape": list(tensor.shape),
+        "strides": tensor.stride(),
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "is_aligned": tensor.data_ptr() % _ALIGNMENT == 0,
+        "requires_grad": has_gradient and tensor.requires_grad and torch.is_grad_enabled(),
+        "low": 0 if low >= 0 else -1,
+        "high": 1 if tensor.is_floating_point() else high,
+    }

@@ -1,0 +1,166 @@
+"""The findings of a program: for each op and kind of fault, its first wrong call."""
+
+import collections
+import linecache
+import signal
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...model.case import ATEN, Case
+from ...model.faults import Fault, Kind, Outcome, Status
+from ...model.header import GUESS, Finding, Place
+from ...model.record import Measure
+from ...workers.worker import Worker
+from ..executing.checker import Checker
+from ..executing.job import Job
+from ..explaining.explain import explain
+from ..explaining.findings import Cause
+from ..explaining.severity import severity_of
+from ..planning.plan import Progress
+from ..workloads.capture import Capture, Moment, SeenCall
+from .program_calls import INTERPRETED_ELEMENTS, CallJudge, Verdict
+
+_MOST_SHRUNK = 12  # findings; each of them takes some seconds
+# These say what the program's own calls showed, whatever the shrunk case shows.
+_FIELDS_OF_THE_PROGRAM = ("cases", "dtypes", "severity", "ordinary_input", "relative_error", "size")
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+
+Timed = tuple[Moment, Finding]
+
+
+def _at(moment: Moment, finding: Finding) -> Timed:
+    """Return the finding with the place in the program at which it was seen."""
+    module, file, line, phase = moment.site
+    source = linecache.getline(file, line).strip()[:200]
+    called_from = Place(file, line, "", "the program's call", source) if file else None
+    fields = {"module": module, "called_from": called_from, "step": moment.step, "phase": phase}
+    return moment, replace(finding, **fields)
+
+
+def _shown_again(
+    judge: CallJudge, checker: Checker, worker: Worker, wrong: tuple[Verdict, Fault]
+) -> tuple[Case, Fault] | None:
+    """Return a case in which a worker sees the call go wrong too, with the fault that it sees."""
+    (call, case, _), fault = wrong
+    smaller = judge.inputs_of(call).fitted(case, INTERPRETED_ELEMENTS)
+    for tried in dict.fromkeys([smaller, case]):
+        faults = checker.judge_again(worker, tried).unfixed_faults(fault.kind)
+        if faults:
+            return tried, next((other for other in faults if other.kind == fault.kind), faults[0])
+    return None
+
+
+def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]:
+    groups: dict[tuple[str, Kind], list[tuple[Verdict, Fault]]] = collections.defaultdict(list)
+    for verdict in judge.verdicts():
+        for fault in verdict.outcome.faults:
+            if not fault.known:
+                groups[verdict.call.op, fault.kind].append((verdict, fault))
+    firsts = [group[0] for group in groups.values()]
+    again: dict[tuple[Verdict, Fault], tuple[Case, Fault] | None] = {}
+    shrunk: list[Finding] = []
+    policy = job.plan.policy
+    gating = [(verdict, fault) for verdict, fault in firsts if policy.gates(verdict.case, fault)]
+    if gating and (checker := judge.checker()):
+        progress("shrink the wrong calls", 0)
+        again = dict(
+            checker.pool.each(
+                lambda worker, wrong: _shown_again(judge, checker, worker, wrong),
+                gating[:_MOST_SHRUNK],
+            )
+        )
+        shrunk = explain(job, checker, filter(None, again.values()))
+    unused = list(shrunk)
+    for wrong, group in zip(firsts, groups.values(), strict=True):
+        (call, case, _), fault = wrong
+        inputs, failures = judge.inputs_of(call), {each.case: its for each, its in group}
+        finding = Cause(case, fault, [], failures).finding(judge.impl, inputs, "", wrong in gating)
+        if seen := again.get(wrong):
+            its = [f for f in shrunk if f.op == call.op and seen[1].kind in (f.kind, *f.also)]
+            if its and its[0] not in unused:
+                continue  # an earlier call, with another kind of fault, has the same cause
+            if its:
+                unused.remove(its[0])
+                also = tuple(sorted({*its[0].also, fault.kind} - {its[0].kind}))
+                of_program = {name: getattr(finding, name) for name in _FIELDS_OF_THE_PROGRAM}
+                finding = replace(its[0], also=also, **of_program)
+        if finding.gates and not finding.repro:
+            note = judge.no_replay or (
+                "the same call is right in a new process, so the fault may need the program's state"
+                if wrong in again
+                else f"only the first {_MOST_SHRUNK} findings are"
+            )
+            finding = replace(finding, where_note=f"not shrunk, and not located: {note}")
+        given = inputs.whole_call_text(judge.cases[call])
+        finding = replace(
+            finding,
+            given="" if given == finding.call else given,
+            suggests="; ".join(filter(None, [finding.suggests, _who_computed(judge, call)])),
+        )
+        yield _at(call.moment, finding)
+
+
+def _who_computed(judge: CallJudge, call: SeenCall) -> str:
+    """Say whose kernel ran, if that is not simply the implementation's kernel for the op."""
+    if not call.op.startswith(ATEN):
+        return ""
+    if others := [
+        k for k in call.suspects if k.op != call.op or k.library not in ("__main__", judge.impl)
+    ]:
+        names = ", ".join(f"{kernel.library}'s {kernel.name}" for kernel in others)
+        return f"the call ran {names}"
+    return "" if call.kernels or judge.impl == "aten" else "the device's own aten computed it"
+
+
+def _without_reference(
+    job: Job, impl: str, case: Case, call: str, fault: Fault, **fields: Any
+) -> Finding:
+    """Record a fault that no case can repeat, and return its finding."""
+    job.journal.record(Measure.ACCURACY, impl, case, Outcome(Status.FAULT, (fault,)))
+    return Finding(
+        impl=impl,
+        op=case.op,
+        kind=fault.kind,
+        category=fault.kind.fault_class,
+        severity=severity_of(fault.kind, on_ordinary_input=True, is_excused=False),
+        gates=job.plan.policy.gates(case, fault),
+        ordinary_input=True,
+        meaning=fault.kind.meaning,
+        call=call,
+        case_id=case.id,
+        case=case.to_json(),
+        actual=fault.actual,
+        dtypes=(case.dtype,),
+        cause=fault.kind.meaning,
+        repro="",
+        **fields,
+    )
+
+
+def _of_launch(job: Job, impl: str, facts: Mapping[str, Any]) -> Finding:
+    kernel, file, line = facts["kernel"], facts["file"], facts["line"]
+    why = GUESS + "the kernel, which has no reference to compare it with"
+    place = Place(file, line, kernel, why, linecache.getline(file, line).strip()[:200], False)
+    case = Case(kernel, tuple(facts["shape"]), facts["dtype"], values=facts["kind"])
+    fault = Fault(Kind(facts["kind"]), facts["actual"])
+    hint = "give its function a spec, to have the fault shrunk and its line named"
+    return _without_reference(job, impl, case, facts["call"], fault, where=(place,), suggests=hint)
+
+
+def explain_calls(job: Job, found: Capture, judge: CallJudge, progress: Progress) -> None:
+    """Store the run's findings. Those that fail it come first, in the order of the program."""
+    timed, impl = list(_of_calls(job, judge, progress)), judge.impl
+    # A launch that makes a NaN from wrong input is downstream, so only the first of a kind counts.
+    first_of_kind = {facts["kind"]: (at, facts) for at, facts in reversed(found.launch_faults)}
+    timed += [_at(at, _of_launch(job, impl, facts)) for at, facts in first_of_kind.values()]
+    crash = next((s for s in _CRASH_SIGNALS if found.status in (-s, 128 + s)), None)
+    for moment, signature in found.unfinished[:1] if crash else ():
+        dtype, shape = next(iter(signature.tensors.values()), ("float32", []))
+        case = Case(signature.op, tuple(shape), dtype, values="crash")
+        fault = Fault(Kind.CRASH, f"the program died of {crash and crash.name} during this call")
+        timed.append(_at(moment, _without_reference(job, impl, case, signature.call_text, fault)))
+    timed.sort(key=lambda pair: (not pair[1].gates, pair[0].time))
+    findings = [finding for _, finding in timed]
+    job.journal.add_findings(findings[:1] if job.plan.settings.exitfirst else findings, impl)

@@ -1,0 +1,169 @@
+"""What a check of a program says beside its findings, and which captured calls it keeps."""
+
+import collections
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from reports.groups import abbreviated_list
+from reports.verdict import counted
+
+from ...frontends.captured import folder as captured
+from ...frontends.tracer.harness_capture.sampling import OVER_BUDGET, Priority
+from ...model.faults import JUDGED, Flag, Status
+from ...model.program import Margin, Program
+from ..executing.job import Job
+from ..workloads.capture import Capture, CaptureSettings, SeenCall, SeenSignature
+from ..workloads.trace import INTERRUPTED
+from .program_calls import CallJudge
+
+_SHOWN_MARGINS = 5
+
+
+def keep_replayable(folder: Path, found: Capture, judge: CallJudge) -> None:
+    """Write the index of the calls that are worth replaying, and delete every other file."""
+    wrong = {verdict.call for verdict in judge.verdicts() if verdict.outcome.faults}
+    judged = {verdict.call for verdict in judge.verdicts() if verdict.outcome.status in JUDGED}
+    kept = [call for call in judged if call in wrong or call.priority <= Priority.UNUSUAL_VALUES]
+    device = max(
+        (d for s in found.signatures for d in s.devices), key=lambda d: d != "cpu", default=""
+    )
+    entries: dict[str, captured.Entry] = {}
+    timed: set[SeenSignature] = set()
+    for call, count in judge.counts(kept).items():
+        # A replay would time a copy between devices, or work on the host, as something else.
+        is_timed = call.signature not in timed and call.signature.devices == [device]
+        timed.add(call.signature)
+        earlier = entries.get(call.key, captured.Entry(call.op, call.key, 0))
+        a_step = (earlier.calls_a_step or 0) + is_timed * call.signature.calls / found.steps
+        entries[call.key] = captured.Entry(call.op, call.key, earlier.calls + count, a_step or None)
+    captured.write_index(folder, list(entries.values()))
+    needed = {file for key in entries for file in captured.files_of(folder, key)}
+    for file in {*folder.glob("calls/*"), *folder.glob("tensors/*")} - needed:
+        file.unlink()
+    shutil.rmtree(folder / "spool", ignore_errors=True)
+
+
+def _why_not_judged(judge: CallJudge, found: Capture) -> dict[SeenSignature, str]:
+    """Return a reason for each signature of which no call was judged."""
+    reasons = {s: s.skipped or "its calls raised" for s in found.signatures if s.calls}
+    for call in found.calls:
+        if call not in judge.cases:
+            reasons[call.signature] = "its dtype was not chosen, or this torch lacks the op"
+        elif judge.is_random(call):
+            reasons[call.signature] = "it is random, and only the op's first call is made again"
+        elif judge.is_past_failures(call):
+            reasons[call.signature] = "earlier calls had failed already"
+        else:
+            reasons[call.signature] = OVER_BUDGET
+    reasons |= {verdict.call.signature: verdict.outcome.reason for verdict in judge.verdicts()}
+    for call, _, outcome in judge.verdicts():
+        if outcome.status in JUDGED:
+            reasons.pop(call.signature, None)
+    return reasons
+
+
+def _least_margin(judge: CallJudge) -> tuple[Margin, ...]:
+    """Return the passing calls that came nearest to their bounds, one for each op."""
+    margins = [
+        Margin(
+            call.op,
+            ratio,
+            call.moment.site.module,
+            call.moment.step,
+            call.moment.site.phase,
+            case.id,
+        )
+        for call, case, outcome in judge.verdicts()
+        if outcome.status == Status.PASS and not (outcome.flags or outcome.faults)
+        if (ratio := outcome.error_ratio)
+    ]
+    by_op = {margin.op: margin for margin in sorted(margins, key=lambda m: m.error_ratio)}
+    return tuple(sorted(by_op.values(), key=lambda m: -m.error_ratio)[:_SHOWN_MARGINS])
+
+
+def _switch_off(job: Job, judge: CallJudge) -> tuple[tuple[str, ...], str]:
+    """Return the faulty kernels' names in their library, and the code that leaves them out."""
+    failing = {r.op for r in job.journal.records if r.gates(job.plan.settings.fail_on)}
+    wrong: list[SeenCall] = [v.call for v in judge.verdicts() if v.outcome.status == Status.FAULT]
+    kernels = [kernel for call in wrong if call.op in failing for kernel in call.suspects]
+    names = tuple(dict.fromkeys(k.name if k.takes_unused else k.op for k in kernels))
+    libraries = {kernel.library if kernel.takes_unused else "" for kernel in kernels}
+    if len(libraries) != 1 or "" in libraries:
+        return names, ""
+    return names, f"{libraries.pop()}.enable(unused={json.dumps(names)})"
+
+
+def notes_of(judge: CallJudge) -> Iterator[str]:
+    no_worse = [call.op for call, _, outcome in judge.verdicts() if Flag.NO_WORSE in outcome.flags]
+    if no_worse:
+        yield (
+            f"In {counted(len(no_worse), 'call')} of {abbreviated_list(sorted(set(no_worse)), 4)}, "
+            "the reference is itself outside the bound in the call's dtype. They pass, since they "
+            "are no worse."
+        )
+    if others := [v.call.op for v in judge.verdicts() if Flag.OTHER_ROUNDING in v.outcome.flags]:
+        yield (
+            f"{counted(len(others), 'call')} of {abbreviated_list(sorted(set(others)), 4)} round "
+            "otherwise than the reference. They pass, since they are as precise as their inputs."
+        )
+    for call, case, outcome in judge.verdicts():
+        if case.scenario and outcome.status not in JUDGED:
+            yield f"{call.op}: {outcome.reason}."
+
+
+def summary_of(
+    job: Job, command: Sequence[str], found: Capture, judge: CallJudge, settings: CaptureSettings
+) -> Program:
+    reasons = _why_not_judged(judge, found)
+    not_judged: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for signature, reason in reasons.items():
+        not_judged[reason][signature.op] += signature.calls
+    judged = {verdict.call for verdict in judge.verdicts() if verdict.outcome.status in JUDGED}
+    covered = {call.signature for call in judged}
+    switch_off, code = _switch_off(job, judge)
+    assert job.plan.captured
+    tensors = job.plan.captured / "tensors"
+    return Program(
+        command=tuple(command),
+        status=found.status,
+        steps=found.steps,
+        calls=sum(signature.calls for signature in found.signatures),
+        signatures=len(found.signatures),
+        judged_calls=len(judged),
+        judged_in_part=sum(call.is_part for call in judged),
+        judged_signatures=len(covered),
+        covered_calls=sum(signature.calls for signature in covered),
+        not_judged={reason: dict(counts) for reason, counts in not_judged.items()},
+        launches=found.counts["launches"],
+        guarded_launches=found.counts["guarded_launches"],
+        least_margin=_least_margin(judge),
+        switch_off=switch_off,
+        switch_off_code=code,
+        doubts=tuple(_doubts(found, judge, settings, reasons)),
+        budget_s=settings.budget_s,
+        disk_bytes=settings.disk_bytes,
+        tensors=str(tensors),
+        tensor_bytes=sum(file.stat().st_size for file in tensors.iterdir()),
+    )
+
+
+def _doubts(
+    found: Capture, judge: CallJudge, settings: CaptureSettings, reasons: dict[SeenSignature, str]
+) -> Iterator[str]:
+    """Yield the reasons why the run cannot be a pass, even if no call was wrong."""
+    if found.status and found.status != INTERRUPTED:
+        yield f"The program exited with status {found.status}; these are its calls until then"
+    judged_ops = {signature.op for signature in found.signatures if signature not in reasons}
+    short = (s.op for s, reason in reasons.items() if reason == OVER_BUDGET)
+    if missed := sorted(set(short) - judged_ops):
+        yield f"No call of {abbreviated_list(missed)} was judged. Raise --budget or --disk"
+    for op in settings.functions.keys() - judged_ops:
+        why = next((reason for s, reason in reasons.items() if s.op == op), "")
+        why = why or f"the program never called {settings.functions[op]['name']}"
+        yield f"No call of {op} was judged: {why}"
+    if settings.impl and not (settings.functions or any(call.kernels for call in found.calls)):
+        yield f"No kernel of {settings.impl.name} ran: it provides none of the program's aten ops"
+    for error in dict.fromkeys(found.errors):
+        yield f"The tracer failed on some calls: {error}"

@@ -1,0 +1,196 @@
+"""Running a program under the capturing tracer, and reading what its processes have left."""
+
+import array
+import collections
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from ...frontends.tracer.harness_capture.libraries import Kernel
+from ...frontends.tracer.harness_capture.sampling import Priority
+from ...frontends.tracer.harness_capture.sites import Site
+from ...frontends.tracer.harness_capture.spool import HEAD
+from ...model.errors import HarnessError
+from ...project.implementations import ROOT, Implementation
+from .trace import run_traced
+
+
+@dataclass(frozen=True)
+class CaptureSettings:
+    """What the tracer is told.
+
+    Attributes:
+        folder: Where it writes.
+        device: The type of the machine's device, such as "cuda" or "cpu".
+        ops: Patterns for the names of the ops to capture.
+        functions: For each spec's op, its function's dotted `name`, and perhaps its `file`.
+        impl: The implementation of `--impl`, whose kernels take the place of aten's.
+        budget_s, disk_bytes: What its own work may take, in each process and in all.
+        part_elements: A call with a larger result is stored in part.
+    """
+
+    folder: str
+    device: str
+    ops: Sequence[str]
+    functions: Mapping[str, Mapping[str, str]]
+    impl: Implementation | None
+    budget_s: float
+    disk_bytes: int
+    part_elements: int
+    root: str = str(ROOT)
+
+
+@dataclass(eq=False)
+class SeenSignature:
+    """The calls of one process with one op, shapes, strides, dtypes and options."""
+
+    op: str
+    tensors: dict[str, tuple[str, list[int]]]  # the dtype and the shape, by the argument's name
+    devices: list[str]
+    calls: int = 0
+    skipped: str = ""  # why one of its calls was not stored
+
+    @property
+    def call_text(self) -> str:
+        tensors = (f"{name}: {dtype}{shape}" for name, (dtype, shape) in self.tensors.items())
+        return f"{self.op}({', '.join(tensors)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Moment:
+    """When and where in the program something happened. Steps count from 1."""
+
+    time: int
+    site: Site
+    step: int
+
+
+@dataclass(frozen=True, eq=False)
+class SeenCall:
+    """A call that was stored.
+
+    Attributes:
+        results: The name of the file with its results. It is empty if the call raised.
+        kernels: The kernels of libraries that ran in it, in order.
+        raised: The exception with which it ended the program, if it did.
+    """
+
+    signature: SeenSignature
+    moment: Moment
+    priority: Priority
+    key: str
+    results: str
+    is_part: bool
+    kernels: Sequence[Kernel]
+    raised: str = ""
+
+    @property
+    def op(self) -> str:
+        return self.signature.op
+
+    @property
+    def suspects(self) -> list[Kernel]:
+        """Return the kernel that stands in for the op or, if aten's own called some, those."""
+        return [kernel for kernel in self.kernels if kernel.op == self.op] or list(self.kernels)
+
+
+@dataclass
+class Capture:
+    """All that is known of a program's calls.
+
+    Attributes:
+        launch_faults: The fields of each fault in a launch that has no reference.
+        unfinished: The calls that were still running when their processes ended.
+        errors: What went wrong in the tracer's own work.
+    """
+
+    status: int
+    steps: int = 1
+    signatures: list[SeenSignature] = field(default_factory=list)
+    calls: list[SeenCall] = field(default_factory=list)
+    launch_faults: list[tuple[Moment, dict[str, Any]]] = field(default_factory=list)
+    unfinished: list[tuple[Moment, SeenSignature]] = field(default_factory=list)
+    counts: collections.Counter[str] = field(default_factory=collections.Counter)
+    errors: list[str] = field(default_factory=list)
+
+
+def capture(command: Sequence[str], settings: CaptureSettings, stdout: IO[str] | None) -> Capture:
+    """Run a program to its end, or until the user interrupts it, and return what was captured."""
+    folder = Path(settings.folder)
+    for name in ("calls", "tensors", "spool"):
+        (folder / name).mkdir()
+    (folder / ".gitignore").write_text("*\n")
+    environment = {"HARNESS_CAPTURE": json.dumps(dataclasses.asdict(settings))}
+    if settings.device == "cpu":  # a kernel could not run at all otherwise
+        environment["TRITON_INTERPRET"] = "1"
+    found = Capture(run_traced(command, environment, stdout))
+    for log in sorted(folder.glob("spool/*.jsonl")):
+        _read_process(log, found)
+    found.calls.sort(key=lambda call: call.moment.time)
+    found.launch_faults.sort(key=lambda fault: fault[0].time)
+    return found
+
+
+def _events_in(log: Path) -> Iterator[dict[str, Any]]:
+    for line in log.read_bytes().splitlines():
+        with contextlib.suppress(ValueError):  # the program was killed while it wrote this line
+            yield json.loads(line)
+
+
+def _read_process(log: Path, found: Capture) -> None:
+    """Add the events and the counts of one process to `found`."""
+    counts = array.array("q", log.with_suffix(".counts").read_bytes())
+    head = dict(zip(HEAD, counts, strict=False))
+    found.counts.update({name: head[name] for name in ("launches", "guarded_launches")})
+    # A step is one of an optimizer or, in a program that has none, a call of the model.
+    counts_steps = head["steps"] > 0 or not head["model_calls"]
+    found.steps = max(found.steps, head["steps" if counts_steps else "model_calls"])
+    sites: dict[int, Site] = {}
+    signatures: dict[int, SeenSignature] = {}
+    raised: dict[str, SeenCall] = {}
+
+    def moment_of(event: Mapping[str, Any]) -> Moment:
+        step = event["steps"] + 1 if counts_steps else max(event["model_calls"], 1)
+        return Moment(event["time"], sites[event["site"]], step)
+
+    for event in _events_in(log):
+        kind = event["event"]
+        if kind == "site":
+            sites[event["number"]] = Site(*(event[name] for name in Site._fields))
+        elif kind == "signature":
+            calls = counts[len(HEAD) + event["number"]]
+            signature = SeenSignature(event["op"], event["tensors"], event["devices"], calls)
+            signatures[event["number"]] = signature
+        elif kind == "skipped":
+            signatures[event["signature"]].skipped = event["reason"]
+        elif kind == "call":
+            call = SeenCall(
+                signatures[event["signature"]],
+                moment_of(event),
+                Priority(event["priority"]),
+                event["key"],
+                event["results"],
+                event["is_part"],
+                [Kernel(**kernel) for kernel in event["kernels"]],
+                event["raised"],
+            )
+            if call.raised:
+                raised[call.raised] = call
+            else:
+                found.calls.append(call)
+        elif kind == "uncaught" and event["raised"] in raised:
+            found.calls.append(raised[event["raised"]])
+        elif kind == "launch":
+            found.launch_faults.append((moment_of(event), event))
+        elif kind == "error":
+            found.errors.append(event["message"])
+        elif kind == "fatal":
+            raise HarnessError(event["message"])
+    found.signatures += signatures.values()
+    if head["signature"]:
+        moment = moment_of({**head, "time": 2**63})
+        found.unfinished.append((moment, signatures[head["signature"] - 1]))

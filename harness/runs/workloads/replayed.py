@@ -1,0 +1,42 @@
+"""The cases of a job that replays a program's captured calls."""
+
+from pathlib import Path
+
+from reports.groups import abbreviated_list
+
+from ...frontends.captured import folder as captured
+from ...frontends.captured.function import CapturedSpec
+from ...frontends.loading import Specs
+from ...model.case import ATEN, Case
+from ...model.errors import HarnessError
+from ...model.settings import Settings
+from .workload import Workload
+
+
+def replayed(
+    settings: Settings, specs: Specs, folder: Path
+) -> tuple[Specs, Workload, dict[Case, int]]:
+    """Return the specs with the folder's calls, the workload to time, and each case's calls."""
+    most_elements = captured.most_elements_for(settings.vendor, settings.emulate)
+    specs = captured.with_captured_calls(specs, folder, most_elements, settings.share_tensors)
+    entries, unknown = dict[Case, captured.Entry](), dict[str, None]()
+    for entry in (entry for entry in captured.read_index(folder) if settings.chooses(entry.op)):
+        if not isinstance(spec := specs.get(entry.op), CapturedSpec):
+            unknown[entry.op] = None
+            continue
+        case = spec.inputs.case_of(entry.key)
+        if not settings.dtype or case.dtype in settings.dtype:
+            entries[case] = entry
+    if functions := [op for op in unknown if not op.startswith(ATEN)]:
+        raise HarnessError(f"the run has calls of {functions[0]}, which needs its --spec")
+    notes = []
+    if unknown:
+        notes.append(f"This version of torch has no {abbreviated_list(list(unknown))} to replay.")
+    if settings.emulate:
+        notes.append(
+            f"Under emulation each captured call is shrunk to {most_elements:,} elements. An op "
+            "that the implementation lacks runs in the CPU's aten, which says nothing of the "
+            "vendor's."
+        )
+    workload = Workload({case: entry.calls_a_step for case, entry in entries.items()}, tuple(notes))
+    return specs, workload, {case: entry.calls for case, entry in entries.items()}

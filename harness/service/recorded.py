@@ -1,0 +1,88 @@
+"""Judging the results that a call gave inside a program. No implementation is loaded for this."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..devices.vendors.adapters import adapter_for
+from ..frontends.captured.folder import read_tensors, with_captured_calls
+from ..frontends.loading import load_specs
+from ..frontends.tracer.harness_capture.storing import AFTER
+from ..judging.checks.result_contract import dtype_and_layout_faults, shape_fault
+from ..judging.checks.values import outcome_from
+from ..judging.oracles.oracle import RandomOracle
+from ..judging.problem import Problem, problem_of
+from ..model.case import ATEN
+from ..model.faults import CaseEndedError, Fault, Kind, Obstacle, Outcome, outcome_of, skipped
+from ..workers.setup import Setup
+from .requests import Environment, JudgeRecorded
+
+
+class RecordedJudge:
+    """A server that answers only `JudgeRecorded` and `Environment`.
+
+    Aten's calls are judged on the CPU, since the device's aten is what computed them.
+    """
+
+    def __init__(self, setup: Setup, _: object) -> None:
+        warnings.simplefilter("ignore")
+        np.seterr(all="ignore")
+        torch.set_num_threads(setup.threads)
+        self._setup, self._adapter = setup, adapter_for(setup.vendor)
+        self._adapter.present()
+        specs = load_specs(setup.spec_files)
+        self._specs = with_captured_calls(specs, Path(setup.captured), np.inf, setup.shares_tensors)
+
+    def answer(self, request: JudgeRecorded | Environment) -> Any:
+        if isinstance(request, Environment):
+            return self._adapter.environment()
+        case = request.case.replace(part=True, layouts=())
+        adapter = adapter_for("cpu") if case.op.startswith(ATEN) else self._adapter
+        try:
+            return _judge(problem_of(self._specs[case.op], case, adapter), request)
+        except CaseEndedError as ended:
+            return ended.outcome
+
+
+def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
+    contract = problem.contract
+    if contract.raises:
+        return skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")
+    if not request.results:  # the call raised, and all that counts is that the reference does not
+        return outcome_of([])
+    stored = read_tensors(Path(request.results))
+    results = {
+        name: x.to(problem.adapter.device)
+        for name, x in stored.items()
+        if not name.startswith(AFTER) and name not in contract.effects.returns
+        if name in problem.forms or not problem.case.op.startswith(ATEN)
+    }
+    faults = []
+    for index, (arg, before) in enumerate(zip(problem.call.tensors, problem.values, strict=True)):
+        after = stored.get(f"{AFTER}{index}", before).to(problem.adapter.device)
+        if index in contract.effects.changes:
+            results[problem.changed_name(index)] = after
+        elif not torch.equal(_bytes(after), _bytes(before)) and not _is_scratch(arg.name, request):
+            message = f"{arg.name} differs after the call"
+            faults.append(Fault(Kind.INPUT_CHANGED, message, "unchanged inputs"))
+    for name, index in contract.effects.aliases.items():  # as from a cast that changes nothing
+        results.setdefault(name, problem.values[index].to(problem.adapter.device))
+    if fault := shape_fault(problem, results):
+        return outcome_of([*faults, fault])
+    faults += dtype_and_layout_faults(problem, results)
+    oracle = problem.oracle(request.tolerance)
+    if isinstance(oracle, RandomOracle):
+        return skipped(Obstacle.NO_SINGLE_ANSWER, "its results are random")
+    (tally,) = oracle.check([results])
+    return outcome_from([*faults, *tally.faults.values()], [tally], ())
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
+
+
+def _is_scratch(name: str, request: JudgeRecorded) -> bool:
+    return name.partition("[")[0] in request.tolerance.overwrites

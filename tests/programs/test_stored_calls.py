@@ -1,0 +1,147 @@
+"""The sampler, the parts of large calls, and reading a capture's files."""
+
+import json
+
+import pytest
+import torch
+
+from harness.devices.vendors.adapters import adapter_for
+from harness.frontends.captured import folder as captured
+from harness.frontends.loading import load_specs
+from harness.frontends.tracer.harness_capture import storing
+from harness.frontends.tracer.harness_capture.arguments import Arguments, results_in
+from harness.frontends.tracer.harness_capture.host import bits_on_host
+from harness.frontends.tracer.harness_capture.operators import operator_of
+from harness.frontends.tracer.harness_capture.sampling import Priority, Sampler, Signature
+from harness.frontends.tracer.harness_capture.spool import Spool
+from harness.judging.checks.calls import Subject
+from harness.judging.checks.judge import judge
+from harness.judging.oracles.oracle import Tolerance
+from harness.model.errors import HarnessError
+from harness.service.recorded import RecordedJudge
+from harness.service.requests import JudgeRecorded
+from harness.workers.setup import Setup
+
+aten = torch.ops.aten
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("calls", "tensors", "spool"):
+        (tmp_path / name).mkdir()
+    return tmp_path
+
+
+def store(folder, op, args, spoil=lambda result: None):
+    """Make a call, store it with parts of 64 elements, and return the fields of its event."""
+    operator, name = operator_of(op), op.name().removesuffix(".default")
+    arguments = Arguments(args, {}, operator.parameters)
+    before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
+    results = results_in(op(*args))
+    spoil(next(iter(results.values()), arguments.tensors[0]))
+    ranges = {i: (x.min().item(), x.max().item()) for i, x in enumerate(arguments.tensors)}
+    event = storing.store(
+        Spool(str(folder)), name, operator, arguments, before, ranges, results, 64, 1e9
+    )
+    captured.write_index(folder, [captured.Entry(name, event["key"])])
+    return event
+
+
+def spec_and_case(folder, most_elements=float("inf")):
+    (entry,) = captured.read_index(folder)
+    spec = captured.with_captured_calls(load_specs(), folder, most_elements)[entry.op]
+    return spec, spec.inputs.case_of(entry.key)
+
+
+def recorded_verdict(folder, event):
+    request = JudgeRecorded(
+        spec_and_case(folder)[1], Tolerance(), str(folder / "spool" / event["results"])
+    )
+    return RecordedJudge(Setup((), "cpu", captured=str(folder)), None).answer(request)
+
+
+def attention_backward():
+    q, k, v = randn(2, 4, 9, 8), randn(2, 4, 10, 8), randn(2, 4, 10, 8) + 1
+    return randn(2, 4, 9, 8) * 2, q, k, v, *_ATTENTION(q, k, v), 0.0, False
+
+
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+_ONES = torch.ones(6)
+CALLS = {
+    aten.addmm.default: lambda: (randn(40), randn(30, 5), randn(40, 5).t()),
+    aten.bmm.default: lambda: (randn(5, 9, 3), randn(5, 3, 11)),
+    aten.mul_.Tensor: lambda: (randn(30, 40), randn(30, 1).expand(30, 40)),
+    aten.embedding.default: lambda: (randn(50, 40), torch.tensor([[49, 0, 7]] * 4)),
+    aten._log_softmax.default: lambda: (randn(6, 7, 20), 1, False),
+    aten.max.dim: lambda: (randn(20, 7, 30), 1),
+    aten.cat.default: lambda: ([randn(30, 4), torch.ones(1, 4).expand(30, 4)], -1),
+    aten.native_layer_norm.default: lambda: (randn(4, 9, 6), [6], randn(6), None, 1e-5),
+    aten.native_batch_norm.default: lambda: (
+        *(randn(2, 6, 4, 4), randn(6), None, _ONES * 0, _ONES * 1, True, 0.1, 1e-5),
+    ),
+    aten.convolution.default: lambda: (
+        *(randn(4, 2, 6, 6), randn(5, 2, 3, 3), randn(5), [1, 1], [0, 0], [1, 1], False, [0, 0], 1),
+    ),
+    aten.convolution_backward.default: lambda: (
+        *(randn(2, 3, 4, 4), randn(2, 8, 6, 6), randn(3, 8, 3, 3), [3], [1, 1], [0, 0], [1, 1]),
+        *(False, [0, 0], 1, [True] * 3),
+    ),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention_backward,
+    aten._foreach_addcdiv_.ScalarList: lambda: (
+        *([randn(300)], [randn(300) * 2], [randn(300).exp()], [-0.1]),
+    ),
+}
+
+
+@pytest.mark.parametrize("op", CALLS, ids=str)
+def test_a_part_of_a_call_is_right_exactly_if_the_call_is(folder, op):
+    event = store(folder, op, CALLS[op]())
+    outcome = recorded_verdict(folder, event)
+    assert event["is_part"] and outcome.status == "pass" and not outcome.compared_nothing
+    for most_elements in (float("inf"), 100):  # replayed at its own size, and shrunk
+        spec, case = spec_and_case(folder, most_elements)
+        assert judge(Subject(spec, spec.adapt(op), adapter_for("cpu")), case).status == "pass"
+
+    def spoil_the_last(result):
+        result[(-1,) * result.dim()] += 0.01
+
+    assert recorded_verdict(folder, store(folder, op, CALLS[op](), spoil_the_last)).faults
+
+
+def test_equal_tensors_are_stored_once(folder):
+    x = randn(8, 8)
+    store(folder, aten.add.Tensor, (x, x.clone()))
+    store(folder, aten.neg.default, (x,))
+    assert len(list(folder.glob("tensors/*"))) == 1
+
+
+def test_the_first_call_past_any_threshold_is_captured():
+    sampler, signature, captured_peaks = Sampler(), Signature(0, "form"), []
+    for signature.calls, peak in enumerate([3, 2, 3.1, 1, 3.05, 2.5, 3.2, 3, 2, 0.01, 2], 1):
+        ranges = [(-peak, peak)]
+        priority = sampler.by_inputs(signature, "layer", 2**20, ranges)
+        if priority is not None:
+            sampler.note_captured(signature, priority, "layer", ranges, [])
+            captured_peaks += [peak] * (priority <= Priority.UNUSUAL_VALUES)
+    assert captured_peaks == [3, 3.1, 3.2, 0.01]
+    assert sampler.by_results(signature, [(0, 1)], [(float("nan"),) * 2]) is Priority.FIRST
+
+
+def test_a_damaged_capture_is_refused_and_runs_nothing(folder):
+    event = store(folder, aten.neg.default, (randn(4),))
+    path = folder / "calls" / f"{event['key']}.json"
+    described = json.loads(path.read_text())
+    for arguments in ([[{"torch": "load"}], {}], [[{"tensor": 5}], {}]):
+        path.write_text(json.dumps(described | {"arguments": arguments}))
+        with pytest.raises(HarnessError, match="damaged"):
+            spec_and_case(folder)
+    described["tensors"][0]["file"] = "../elsewhere"
+    path.write_text(json.dumps(described))
+    with pytest.raises(HarnessError, match="names none of its tensors"):
+        spec_and_case(folder)
+    captured.write_index(folder, [captured.Entry("aten::from_file", event["key"])])
+    assert "aten::from_file" not in dict(captured.with_captured_calls(load_specs(), folder, 1))
