@@ -131,4 +131,4 @@ def grid_of(table: pd.DataFrame) -> Grid:
         "op": sorted({op for row in rows for op in row.ops}),
         "dtype": sorted({dtype for row in rows for dtype in row.dtypes}),
     }
-    return Grid(columns, rows, {name: values for name, values in choices.items() if values}, parts)
+    return Grid(columns, rows, {name: x for name, x in choices.items() if len(x) > 1}, parts)

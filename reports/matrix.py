@@ -42,7 +42,7 @@ class Tally:
         imprecise: Those with a fault of severity `info`.
         cut: The cases that a limit, such as the budget, kept from a verdict.
         sorts, cut_sorts: The sorts of input of the cases that its own kernel passed, and of those
-            that were cut.
+            that were cut although this machine could run them.
         doubts: Why the passes prove little.
     """
 
@@ -124,7 +124,7 @@ def tallies_of(side: Side) -> list[Tally]:
             cell.sorts |= set() if fell_back else sorts
         elif status in ("not_checked", "error") and obstacle not in _NOTHING_TO_JUDGE:
             cell.cut += 1
-            cell.cut_sorts |= sorts
+            cell.cut_sorts |= set() if obstacle == "no_gpu" else sorts
         else:
             cell.other_status = cell.other_status or status
     findings = collections.defaultdict(list)
@@ -147,8 +147,8 @@ def _doubts(
     offered = [sort for sort in BROAD_SORTS if sort in sorts_of_op]
     lacking = [sort for sort in offered if sort not in cell.sorts]
     if len(offered) - len(lacking) >= min(MIN_SORTS, len(offered)):
-        lacking = [sort for sort in lacking if sort in cell.cut_sorts]
-    if lacking:
+        lacking = []
+    if lacking := sorted({*lacking, *cell.cut_sorts} - cell.sorts):
         yield f"none with {' or '.join(lacking)}"
     is_float = "float" in cell.dtype
     untried = {

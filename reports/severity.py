@@ -16,6 +16,10 @@ Finding = Mapping[str, Any]
 SEVERITIES = ("critical", "major", "minor", "info")
 NOT_RATED = "not rated"  # runs of earlier releases have no severities
 _COLOURS = {"critical": RED, "major": RED, "minor": AMBER, "info": "", NOT_RATED: RED}
+_SIZE_BY_KIND = {
+    "non_finite": "NaN or inf",
+    **dict.fromkeys(("stray_read", "masked_load", "unwritten"), "arbitrary"),
+}
 _MAX_TEXT = 140
 _MAX_FILE_NAME = 28
 
@@ -47,7 +51,7 @@ def _why_no_line(finding: Finding) -> str:
         return "not looked for: the run ended before this finding was explained"
     if finding["impl"] in ("aten", "torch.compile"):
         return "not looked for: this implementation has no Python source"
-    return "not found, and the release that made this run did not store why"
+    return "not found, and the run did not store why"
 
 
 def ranked_findings(side: Side) -> list[Finding]:
@@ -86,13 +90,20 @@ def _outcome(finding: Finding) -> str:
     return f"{actual}; expected {finding['due']}"
 
 
+def _size_of(finding: Finding) -> str:
+    """Return the size of a finding's error or, where no number can say it, a word."""
+    if finding["size"] or finding["class"] == "crash":
+        return finding["size"] or "no result"
+    return _SIZE_BY_KIND.get(finding["kind"], "")
+
+
 def _line_of(finding: Finding) -> str:
     if not finding["where"]:
         return finding["where_note"]
     place = finding["where"][0]
     name = Path(place["file"]).name
     if len(name) > _MAX_FILE_NAME:  # a generated file is named by a hash
-        name = f"{name[: _MAX_FILE_NAME - 6]}...{name[-3:]}"
+        name = f"{name[: _MAX_FILE_NAME - 4]}*{Path(name).suffix}"
     return f"{name}:{place['line']}{'' if place['certain'] else ' (a guess)'}"
 
 
@@ -104,7 +115,7 @@ def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
             "impl": finding["impl"],
             "op": finding["op"],
             "kind": finding["kind"],
-            "size_of_error": finding["size"],
+            "size_of_error": _size_of(finding),
             "result": _outcome(finding),
             "cause": finding["cause"] or finding["meaning"],
             "dtypes": ", ".join(finding["dtypes"]),

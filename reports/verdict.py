@@ -1,7 +1,7 @@
 """A verdict, which the exit status, the page's banner, the Markdown and the JUnit XML all share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 # The exit statuses.
@@ -61,6 +61,13 @@ class Verdict:
             *self.notes,
         ]
         return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences)
+
+    @property
+    def banner(self) -> tuple[str, Sequence[str]]:
+        """The page's text before the worst failure, and the doubts, which may be many, after it."""
+        if not self.failing:
+            return self.opening, ()
+        return replace(self, doubts=()).opening, self.doubts
 
     def __str__(self) -> str:
         return self.opening + (f" Worst: {self.worst}" if self.worst else "")

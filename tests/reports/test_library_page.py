@@ -1,6 +1,7 @@
 """The report of a library's audit, in a real browser. Its store is made up."""
 
 import contextlib
+from xml.etree import ElementTree
 
 import browsing
 import pandas as pd
@@ -8,7 +9,17 @@ import pytest
 
 from harness.cli.reporting import write_report
 from harness.model.case import Case
-from harness.model.faults import Kind, Obstacle, Outcome, Severity, Status, failed, skipped
+from harness.model.faults import (
+    Fault,
+    Kind,
+    Obstacle,
+    Outcome,
+    Severity,
+    Status,
+    failed,
+    outcome_of,
+    skipped,
+)
 from harness.model.header import Finding, Place, Version
 from harness.model.record import Record
 from harness.store.folder import RunWriter, new_run
@@ -59,6 +70,17 @@ def store_audit(store, rated=True):
         add(
             cases_of("aten::sum"), [Outcome(Status.PASS, dispatches=("sum",), own_kernel=False)] * 4
         )
+        add(
+            cases_of("aten::elu"),
+            [outcome_of([Fault(Kind.IMPRECISE, "1.001")], own_kernel=True)] * 4,
+        )
+        find(cases_of("aten::elu")[0], Kind.IMPRECISE, "info", size="0.1% of the result's RMS")
+        refusal = Fault(Kind.RAISED, "AssertionError", excused=True)
+        add(
+            cases_of("aten::elu", "float64"),
+            [Outcome(Status.UNSUPPORTED, (refusal,), "never shown")],
+        )
+        find(cases_of("aten::elu", "float64")[0], Kind.RAISED, "info")
         mul = cases_of("aten::mul.Tensor")
         add(mul, [failed("wrong_value", "7", "2"), PASS, PASS, PASS])
         place = Place("/lib/mul.py", 42, "kernel", "it loads past the end")
@@ -95,7 +117,7 @@ def test_the_page_opens_on_the_worst_finding_and_leads_to_it(first_page):
     assert "Worst: aten::mul.Tensor, wrong_value" in first_page.inner_text(".verdict")
     worst, *others = shown_rows(section(first_page, "Findings"))
     assert worst[:4] == ["critical", "aten::mul.Tensor", "wrong_value", "40% of the result's RMS"]
-    assert (worst[-1], {row[0] for row in others}) == ("mul.py:42", {"major"})
+    assert (worst[-1], {row[0] for row in others}) == ("mul.py:42", {"major", "info"})
     assert first_page.evaluate("document.documentElement.scrollWidth") <= 375
     section(first_page, "Findings").locator("a", has_text="aten::topk").click()
     assert HOST_NOTE in first_page.inner_text(".finding:target")
@@ -116,6 +138,7 @@ def test_only_a_cell_that_can_be_relied_on_is_green(first_page):
     assert set(matrix.locator("td.good").evaluate_all(describe)) == {
         "aten::topk float64",
         "aten::abs float32",
+        "aten::elu float32",
     }
     assert set(matrix.locator("td.doubtful").evaluate_all(describe)) == {
         *("aten::topk bfloat16", "aten::topk float16", "aten::abs bfloat16"),
@@ -133,7 +156,26 @@ def test_only_a_cell_that_can_be_relied_on_is_green(first_page):
 
 def test_an_op_is_safe_only_where_its_own_kernel_was_well_checked(first_page):
     rows = shown_rows(section(first_page, "safe to use"))
-    assert [row[:3] for row in rows] == [["aten::abs", "float32", "bfloat16"]]
+    assert rows == [
+        ["aten::abs", "float32", "bfloat16", "5", ""],
+        ["aten::elu", "float32", "", "4", "4 imprecise"],
+    ]
+
+
+def test_findings_of_severity_info_look_like_no_failure(report, first_page):
+    assert [row[:2] for row in shown_rows(section(first_page, "Findings"))[-2:]] == [
+        ["info", "aten::elu"]
+    ] * 2
+    assert first_page.locator("tr[data-op*='aten::elu'] td.bad").count() == 0
+    assert first_page.locator("tr[data-op*='aten::elu']", has_text="4 pass, 4 imprecise").count()
+    assert "aten::elu" not in section(first_page, "by cause").inner_html()
+    section(first_page, "Findings").locator("a", has_text="aten::elu").first.click()
+    assert first_page.locator(".bad, .finding:not(.info)").count() == 0
+    assert not any("fail" in x or "Fault" in x for x in first_page.locator("h2").all_inner_texts())
+    cases = pd.read_csv(report / "cuda" / "accuracy.csv").query("op == 'aten::elu'")
+    assert set(cases["status"]) == {"pass", "unsupported"}
+    tests = ElementTree.parse(report / "junit.xml").iter("testcase")
+    assert not any("elu" in test.get("name") and test.findall("failure") for test in tests)
 
 
 def test_coverage_names_each_cut_case_and_each_op_that_was_left_out(report, first_page):
@@ -141,14 +183,14 @@ def test_coverage_names_each_cut_case_and_each_op_that_was_left_out(report, firs
     titles = coverage.locator("th").all_text_contents()
     counts = dict(zip(titles, *shown_rows(coverage), strict=True))
     names = ("safe", "barely checked", "only fall back", "cases not checked")
-    assert [counts[name] for name in (*names, "registered but left out")] == list("11131")
+    assert [counts[name] for name in (*names, "registered but left out")] == list("21141")
     assert shown_rows(section(first_page, "left out")) == [["aten::polar", *LEFT_OUT]]
     unchecked = section(first_page, "Cases that were not checked")
-    assert shown_rows(unchecked) == [["aten::mm", "3", "4", CUT.reason]]
+    assert shown_rows(unchecked)[0] == ["aten::mm", "3", "4", CUT.reason]
     unchecked.locator("a", has_text="aten::mm").click()
     named = {row[1]: row[-1] for row in shown_rows(section(first_page, "Each case that was not"))}
     assert named == {case.id: CUT.reason for case in cases_of("aten::mm")[1:]}
-    assert len(pd.read_csv(report / "cuda" / "not_checked.csv")) == 4
+    assert len(pd.read_csv(report / "cuda" / "not_checked.csv")) == 5
 
 
 def test_a_filter_finds_an_op_that_its_row_abbreviates(first_page):

@@ -147,7 +147,9 @@ class RunSeries:
                 reason = "the function is no longer there"
             else:
                 reason = (tonight.reason if tonight else "") or "this run has no verdict on it"
-            if key in accepted:
+            # A clean refusal of input that the user never showed ends an earlier failure.
+            is_excused = tonight is not None and any(fault.excused for fault in tonight.faults)
+            if key in accepted or (gated and is_excused and self._of_nights):
                 del self._last_judged[key], self._tracks[key]
             elif gated and self._of_nights:
                 state = "slower" if earlier.verdict == CaseVerdict.SLOWER else "failing"

@@ -16,7 +16,7 @@ from reports.verdict import title_of
 from ...devices.vendors.facts import VENDORS
 from ...model.case import ATEN, arguments_text, shape_text
 from ...model.faults import Fault, Status
-from ...model.groups import SPECIAL_VALUES, TILE
+from ...model.groups import LARGEST_TILE, SPECIAL_VALUES, TILE
 from ...model.record import FIELDS, NUMERIC_FIELDS, Record
 from ...project.implementations import BASE, COMPILED_ATEN, EAGER_ATEN
 from ...store.folder import REFERENCE_RUNS, Run
@@ -42,17 +42,20 @@ def _plain_fault(fault: Fault) -> dict[str, Any]:
 
 
 def _sorts_of(case: Mapping[str, Any]) -> frozenset[str]:
-    """Return the sorts of input that a stored case has, the broad ones and its special values."""
-    is_large = max(case.get("shape", ()), default=0) > TILE
-    return _sorts(is_large, bool(case.get("layouts")), case.get("values", ""))
+    """Return the sorts of input that a stored case has, the broad ones and the narrower."""
+    size = max(case.get("shape", ()), default=0)
+    return _sorts(
+        size > TILE, size > LARGEST_TILE, bool(case.get("layouts")), case.get("values", "")
+    )
 
 
 @functools.cache
-def _sorts(is_large: bool, is_strided: bool, values: str) -> frozenset[str]:
+def _sorts(is_large: bool, is_very_large: bool, is_strided: bool, values: str) -> frozenset[str]:
     distribution = values.rpartition(":")[2]
     special = [each.name for each in SPECIAL_VALUES if distribution in each.distributions]
-    broad = {LARGE: is_large, STRIDED: is_strided, UNUSUAL: special or distribution == "ends"}
-    return frozenset([*special, *(sort for sort, holds in broad.items() if holds)])
+    others = {LARGE: is_large, STRIDED: is_strided, UNUSUAL: special or distribution == "ends"}
+    others[f"sizes above {LARGEST_TILE:,}"] = is_very_large
+    return frozenset([*special, *(sort for sort, holds in others.items() if holds)])
 
 
 def _fallbacks(records: Sequence[Record]) -> Iterator[bool]:

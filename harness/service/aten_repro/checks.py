@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...frontends.aten import schemas
+from ...judging.checks.calls import Subject
 from ...judging.oracles.bound import Expected, as_tensor
-from ...judging.oracles.oracle import Tolerance
 from ...judging.oracles.values import ValueOracle
 from ...judging.problem import Problem
 from ...model.faults import FaultClass, Kind
@@ -23,6 +23,8 @@ _EQUAL = 'assert actual == expected, f"{actual}, expected {expected}"'
 # A sampler is called until it has given this many draws, within these numbers of calls.
 _DRAWS = 8192
 _MIN_CALLS, _MAX_CALLS = 12, 100
+# Outside the bound, `closeness` still takes an error of so many times its leeway for rounding.
+_MAX_SPREADS = 8
 # The defaults of `torch.testing.assert_close`, as rtol and atol.
 _DEFAULT_TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
@@ -52,7 +54,7 @@ class Check(NamedTuple):
 
 
 def checks_for(
-    kind: Kind, problem: Problem, tolerance: Tolerance, on_aten: Callable[[str], Any]
+    kind: Kind, problem: Problem, subject: Subject, on_aten: Callable[[str], Any]
 ) -> Iterator[Check]:
     """Yield the checks that may show a fault of this kind, the plainest first.
 
@@ -76,12 +78,12 @@ def checks_for(
     elif kind in (Kind.NOT_A_VIEW, Kind.OUTPUT_REUSED):
         yield from _memory_checks(kind, problem, results)
     elif kind.fault_class is FaultClass.CRASH:
-        values = _value_checks(problem, tolerance, results, on_aten)
+        values = _value_checks(problem, subject, results, on_aten)
         yield from itertools.islice(itertools.chain(values, shapes), 1)  # the call itself fails
     elif kind in (Kind.REPEATS, Kind.DISTRIBUTION, Kind.ZERO_DRAW):
         yield from _sampler_checks(kind, problem, tensors[0])
     else:
-        yield from _value_checks(problem, tolerance, results, on_aten)
+        yield from _value_checks(problem, subject, results, on_aten)
 
 
 def _result_expressions(problem: Problem) -> dict[str, str]:
@@ -112,10 +114,13 @@ def _assert_close(rtol: float | None = None, atol: float | None = None) -> tuple
 
 
 def _value_checks(
-    problem: Problem, tolerance: Tolerance, results: dict[str, str], on_aten: Callable[[str], Any]
+    problem: Problem, subject: Subject, results: dict[str, str], on_aten: Callable[[str], Any]
 ) -> Iterator[Check]:
-    oracle = problem.oracle(tolerance)
-    for name, expected in oracle.final() if isinstance(oracle, ValueOracle) else ():
+    if not isinstance(oracle := subject.oracle(problem), ValueOracle):
+        return
+    bounds = list(oracle.final())
+    leeways = oracle.leeways() if bounds else {}
+    for name, expected in bounds:
         if expected.piece or name not in results or _has_several_right_indices(expected):
             continue
         if problem.forms[name].dtype is None:
@@ -125,6 +130,8 @@ def _value_checks(
         if expected.table is not None:
             allowed = torch.zeros_like(values)
         allowed = allowed.double().expand(values.shape)
+        if name in leeways:
+            allowed = allowed.maximum(_MAX_SPREADS * leeways[name].spread.nan_to_num(0.0, 0.0))
         if expected.unordered:
             text += f".sort({expected.dim}).values"
             values, order = values.sort(expected.dim)

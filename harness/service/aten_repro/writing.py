@@ -133,7 +133,7 @@ class ScriptWriter:
                 return call(schemas.overload(self._case.op), "cpu")
 
             with contextlib.suppress(CaseEndedError):  # these values cannot be judged
-                for check in checks_for(kind, problem, self._subject.tolerance, on_aten):
+                for check in checks_for(kind, problem, self._subject, on_aten):
                     yield _Draft(define(check), check, fills_new_memory=kind == Kind.UNWRITTEN)
 
     def _input_lines(self, problem: Problem) -> Iterator[list[str]]:
