@@ -57,6 +57,7 @@ class Sites:
         self.model_calls = 0
         self._folder = os.getcwd()
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()  # not in the root's tree
         self._owners: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the id of a parameter
         self._calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._by_node: dict[int, Site] = {}  # by the number of a node in autograd's graph
@@ -117,22 +118,23 @@ class Sites:
         outermost = next(filter(lambda f: module_in(f) is not None, reversed(frames)), None)
         if outermost is None:
             return ""
-        root, innermost = module_in(outermost), module_in(calls[0] if calls else outermost)
+        root = module_in(outermost)
         if _SEEN not in outermost.f_locals and torch._C._current_autograd_node() is None:
             outermost.f_locals[_SEEN] = True
             self._calls[root] = self._calls.get(root, 0) + 1
             self.model_calls = max(self.model_calls, self._calls[root])
         if root not in self._names:
-            self._name_all_in(root, "")
-        if innermost not in self._names:  # it was added later, or it is no child of the root
-            if any(module is innermost for module in root.modules()):
-                self._name_all_in(root, "")
-            else:
-                self._name_all_in(innermost, type(innermost).__name__)
-        return self._names[innermost]
+            self._name_all_in(root)
+        for module in map(module_in, calls):
+            if module not in self._names and module not in self._strangers:
+                self._name_all_in(root)  # it may have been added since
+                self._strangers.add(module)
+            if module in self._names:  # any other is a helper of the module that calls it
+                return self._names[module]
+        return self._names[root]
 
-    def _name_all_in(self, root: torch.nn.Module, prefix: str) -> None:
-        for name, module in root.named_modules(prefix=prefix):
+    def _name_all_in(self, root: torch.nn.Module) -> None:
+        for name, module in root.named_modules():
             self._names[module] = name or type(module).__name__
             for parameter in module.parameters(recurse=False):
                 if not self.owner_among([parameter]):
