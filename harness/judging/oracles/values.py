@@ -246,7 +246,7 @@ def _describe_fault(
         tensor.reshape(-1)[worst].item()
         for tensor in (bools_as_bytes(actual), expected.values, expected.allowed)
     )
-    start = [part.start or 0 for part in expected.piece] + [0] * actual.dim()
+    start = [part.start or 0 for part in expected.piece] + [0] * wrong.dim()
     sizes = actual.shape
     index = [worst // math.prod(sizes[d + 1 :]) % n + start[d] for d, n in enumerate(sizes)]
     text = "memory that was never written" if kind == Kind.UNWRITTEN else _format_number(value)
