@@ -27,7 +27,7 @@ _COLOURS_BY_VALUE = {
     "status": {"pass": GREEN, "fault": RED},
     "verdict": {"faster": GREEN, "fixed": GREEN, "slower": RED, "newly failing": RED},
 }
-_LONG_TEXT = 24  # A cell with more characters than this may wrap.
+_LONG_TEXT = 24  # A cell with more characters than this gets more room.
 
 
 def link_column(column: str) -> str:

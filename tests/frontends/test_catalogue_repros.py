@@ -55,6 +55,7 @@ ATEN = {
     "cat": lambda tensors, dim=0: torch.cat(tensors[::-1], dim),
     "equal": lambda a, b: True,
     "uniform_": lambda x, *ends, generator=None: x.uniform_().square_(),
+    "_local_scalar_dense": lambda x: x.item() + 1,
     "cos": dies,
 }
 """
@@ -116,6 +117,7 @@ PLAIN = [
     (case("argmax", (70001,)), "wrong_value"),
     (case("cat", (2,), tensors=("T[2]", "T[2]")), "wrong_value"),
     (case("equal", (2,), other="T[2]"), "wrong_value"),
+    (case("_local_scalar_dense", (1,)), "wrong_value"),
     (case("uniform_", (300,)), "distribution"),
 ]
 CRASH = (case("cos", (2,)), "crash")

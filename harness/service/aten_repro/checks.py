@@ -14,6 +14,7 @@ import torch
 from ...frontends.aten import schemas
 from ...judging.checks.calls import Subject
 from ...judging.oracles.bound import Expected, as_tensor
+from ...judging.oracles.oracle import RandomOracle
 from ...judging.oracles.values import ValueOracle
 from ...judging.problem import Problem
 from ...model.faults import FaultClass, Kind
@@ -80,7 +81,7 @@ def checks_for(
     elif kind.fault_class is FaultClass.CRASH:
         values = _value_checks(problem, subject, results, on_aten)
         yield from itertools.islice(itertools.chain(values, shapes), 1)  # the call itself fails
-    elif kind in (Kind.REPEATS, Kind.DISTRIBUTION, Kind.ZERO_DRAW):
+    elif isinstance(subject.oracle(problem), RandomOracle):
         yield from _sampler_checks(kind, problem, tensors[0])
     else:
         yield from _value_checks(problem, subject, results, on_aten)
@@ -124,7 +125,8 @@ def _value_checks(
         if expected.piece or name not in results or _has_several_right_indices(expected):
             continue
         if problem.forms[name].dtype is None:
-            yield from _close_to_aten(results[name], expected.values, expected.allowed, on_aten)
+            number, allowed = expected.values.reshape(()), expected.allowed.reshape(())
+            yield from _close_to_aten(results[name], number, allowed, on_aten)
             continue
         text, values, allowed = f"{results[name]}.cpu()", expected.values, expected.allowed
         if expected.table is not None:
@@ -255,10 +257,13 @@ def _sampler_checks(kind: Kind, problem: Problem, result: str) -> Iterator[Check
             'assert not len(invalid), f"not positive and finite: {invalid[:4].tolist()}"',
         )
     yield check(
-        "# The Kolmogorov-Smirnov distance between the two samples, with room for rounding.",
-        "samples = [x.flatten().sort().values for x in (actual, expected)]",
-        "ranks = [torch.searchsorted(x, torch.cat(samples), right=True) for x in samples]",
-        "distance = (ranks[0] - ranks[1]).abs().max().item() / actual.numel()",
+        "# The Kolmogorov-Smirnov distance between the samples, with room for rounding.",
+        "ours, atens = (x.flatten().sort().values for x in (actual, expected))",
+        "ranks = torch.arange(1, actual.numel() + 1)",
+        "distance = max(",
+        "    (ranks - torch.searchsorted(b, a + 0.02 * a.abs(), right=True)).max().item()",
+        "    for a, b in ((ours, atens), (atens, ours))",
+        ") / actual.numel()",
         "limit = (15 / actual.numel()) ** 0.5 + 0.02",
         'assert distance <= limit, f"the distance is {distance:.3f}, over {limit:.3f}"',
     )
