@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import shutil
 import sys
 import tempfile
@@ -59,6 +60,7 @@ def replay(
     overwrites: Sequence[str] = (),
     masked_lanes_are_zero: bool = False,
     captured: str = "",
+    most_elements: int | None = None,
 ) -> int:
     """Judge a case again. Return 1 if the fault is still there, 0 if not, and 2 if unknown.
 
@@ -73,6 +75,7 @@ def replay(
         after: Cases to run first, for a fault that depends on earlier calls.
         tries, tries_s: How often, and for how long, to repeat a case that fails only by chance.
         captured: The folder of a program's calls, if the case is one of them.
+        most_elements: The size to which that call is shrunk, if any.
     """
     op = case["op"]
     try:
@@ -88,6 +91,7 @@ def replay(
         names={op: function},
         catalogue=(op,) if op.startswith(ATEN) else (),
         captured=captured,
+        most_elements=most_elements or math.inf,
     )
     tolerance = Tolerance(
         bound_scale,

@@ -111,6 +111,7 @@ def script(
         root=request.root,
         cwd=request.cwd,
         captured=request.captured,
+        most_elements=setup.most_elements if setup.most_elements < math.inf else None,
         **(standalone or {}),
     )
     return Script(text.encode(errors="backslashreplace"), standalone is None)

@@ -21,7 +21,7 @@ from ..devices.triton_internals import hooks
 from ..devices.triton_internals.autotuning import watching_configs
 from ..devices.triton_internals.interpreting.progress import InterpreterProgress
 from ..devices.vendors.adapters import adapter_for
-from ..frontends.captured.folder import most_elements_for, with_captured_calls
+from ..frontends.captured.folder import with_captured_calls
 from ..frontends.captured.function import CapturedSpec, without_values
 from ..frontends.loading import load_specs, specs_in
 from ..frontends.user.reference_calls import OBSERVER
@@ -80,7 +80,7 @@ class Server:
             self._specs = with_captured_calls(
                 self._specs,
                 Path(setup.captured),
-                most_elements_for(setup.vendor, setup.emulate),
+                setup.most_elements,
                 setup.shares_tensors,
             )
         for op, inferred in setup.inferred.items():

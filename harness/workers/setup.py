@@ -25,6 +25,7 @@ class Setup:
     catalogue: tuple[str, ...] = ()  # the chosen aten ops
     names: Mapping[str, str] = field(default_factory=dict)  # the function that provides each op
     captured: str = ""  # the folder of a program's calls, which are then the ops' cases
+    most_elements: float = math.inf  # such a call is shrunk to this size
     shares_tensors: bool = False  # whether a fault may quote their values
     brief_autotune: bool = False  # a check needs an autotuner's trials, but not precise times
     configurations: int = 0  # the most configs that an autotuner tries; 0 means all

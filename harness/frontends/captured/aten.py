@@ -14,7 +14,7 @@ from ...judging.oracles.shadow import ShadowOracle
 from ...judging.problem import CPU, Problem
 from ...model.case import Case
 from ...model.faults import NO_ROOM, Obstacle, not_checked
-from ..aten import schemas
+from ..aten import families, schemas
 from ..aten.families import Family
 from ..aten.op import AtenOp
 from ..aten.problem import AtenProblem
@@ -38,11 +38,18 @@ class _CapturedAtenProblem(AtenProblem):
 
 
 class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
+    """An overload, with its `stand_in` for the CPU if it needs one.
+
+    Attributes:
+        why_left_out: Why the catalogue does not judge the overload, if that is so.
+    """
+
     problem_type = _CapturedAtenProblem
 
     def __init__(self, name: str, inputs: CapturedInputs) -> None:
         AtenOp.__init__(self, name)
         self.inputs, self.stand_in = inputs, reference_for(self.op)
+        self.why_left_out = "" if self.stand_in else families.why_left_out(name)
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """Call the overload. On the CPU, plain PyTorch may stand in for a fused one."""

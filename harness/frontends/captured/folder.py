@@ -29,9 +29,7 @@ from .function import CapturedFunction, CapturedSpec
 from .inputs import CapturedInputs
 
 INDEX = "index.json"
-# With no GPU, a call is shrunk to so many elements: a few rows of a large vocabulary under
-# emulation, and otherwise what the interpreter's workers take.
-EMULATED_ELEMENTS, CPU_ELEMENTS = 2**17, 2**21
+EMULATED_ELEMENTS = 2**17  # with no GPU, a replayed call is shrunk to two rows of a vocabulary
 _DAMAGE = (OSError, ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError)
 _CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
 _OBJECTS = {"device": DeviceArg(), "generator": GeneratorArg()}
@@ -161,10 +159,3 @@ def with_captured_calls(
         spec.is_private = not shares_tensors
         specs[name] = spec
     return specs
-
-
-def most_elements_for(vendor: str, emulate: bool) -> float:
-    """Return the size to which a captured call is shrunk before it is replayed on such a device."""
-    if emulate:
-        return EMULATED_ELEMENTS
-    return CPU_ELEMENTS if vendor == "cpu" else float("inf")

@@ -81,10 +81,6 @@ class CapturedInputs(OpInputs):
         signature = dataclasses.replace(self._lookup(case)[1], most_elements=most_elements)
         return signature.write_sizes(case, signature.sizes_of(case))
 
-    def whole_call_text(self, case: Case) -> str:
-        """Return the call at the sizes that the program gave it, even if it is shrunk here."""
-        return CapturedInputs(self.name, self._call_of).call_text(case)
-
     def is_valid(self, case: Case) -> bool:
         return case.values in (CAPTURED, PLAIN) and self.signature(case).admits(case)
 
@@ -124,6 +120,7 @@ class CapturedInputs(OpInputs):
     def make_tensors(self, case: Case, device: torch.device) -> list[torch.Tensor]:
         signature, tensors = self.signature(case), []
         sizes = signature.sizes_of(case)
+        is_shrunk = any(sizes[size.name] < size.example for size in signature.sizes)
         for index, (tensor, arg) in enumerate(
             zip(signature.tensors, self.call(case).tensors, strict=True)
         ):
@@ -133,7 +130,7 @@ class CapturedInputs(OpInputs):
                 values = self.make_tensor(case, tensor, index, device)
             else:
                 values = torch.zeros(arg.shape, dtype=getattr(torch, arg.dtype), device=device)
-            if tensor.domain == Domain.INDICES and tensor.below:
+            if tensor.domain == Domain.INDICES and tensor.below and is_shrunk:
                 # They stay below each size that they were below, whichever they point into.
                 wide_enough = (s for s in signature.sizes if s.example >= tensor.below.factor)
                 if below := min((sizes[size.name] for size in wide_enough), default=0):

@@ -123,7 +123,10 @@ class Checker:
             return None
         if case.scenario in (STREAMS, OTHER_DEVICE):
             return skipped(Obstacle.NO_GPU, "needs a GPU: streams and devices")
-        if (elements := calls.elements(case)) > INTERPRETER_ELEMENTS:
+        # A program has already made its calls on this machine, whatever their size.
+        if (
+            elements := calls.elements(case)
+        ) > INTERPRETER_ELEMENTS and not self._plan.is_capturing:
             reason = "needs a GPU: over 2^21 elements"
             if not self._plan.settings.has_users_cases:
                 purpose = (

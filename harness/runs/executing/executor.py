@@ -83,6 +83,7 @@ class Executor(contextlib.ExitStack):
             catalogue=tuple(op for op in plan.specs if op.startswith(ATEN)),
             names=dict(plan.settings.names),
             captured=str(plan.captured or ""),
+            most_elements=plan.most_elements,
             shares_tensors=plan.settings.share_tensors,
             **options,
         )

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import msgspec
 
+from ...devices.vendors import adapters
 from ...frontends.aten import catalogue
+from ...frontends.captured.folder import EMULATED_ELEMENTS
 from ...frontends.loading import BUILT_IN_SPECS, Specs, load_specs
 from ...isolation.child import TimeLimits
 from ...isolation.scratch import scratch_home
@@ -49,6 +51,10 @@ def require_cases(cases: Sequence[Case]) -> None:
         raise HarnessError("no case is left by this choice of --impl, --op, --dtype and --cases")
 
 
+def _has_no_gpu(settings: Settings) -> bool:
+    return not settings.ray and (settings.vendor or adapters.detect()) == "cpu"
+
+
 class Plan:
     """The ops, the implementations and the cases of one job.
 
@@ -68,6 +74,7 @@ class Plan:
         again: Cases of earlier runs that are to be run again, by measure.
         inferred: What was inferred about each of the user's ops, which the workers adopt.
         captured: The folder of a program's calls, if those are the cases.
+        most_elements: The size to which those calls are shrunk.
         calls: How many of the program's calls each of those cases stands for.
     """
 
@@ -93,6 +100,10 @@ class Plan:
             self.settings = settings = msgspec.structs.replace(
                 settings, impl=(implementations.EAGER_ATEN,)
             )
+        self.most_elements = math.inf
+        is_replayed = self.captured and not is_capturing
+        if is_replayed and (settings.emulate or _has_no_gpu(settings)):
+            self.most_elements = EMULATED_ELEMENTS
         self.implementations = list(sides) or implementations.resolve(
             settings.impl, settings.against
         )
@@ -105,7 +116,7 @@ class Plan:
         self.calls: Mapping[Case, int] = {}
         if self.captured:
             self.all_specs, self.workload, self.calls = replayed(
-                settings, self.all_specs, self.captured
+                settings, self.all_specs, self.captured, self.most_elements
             )
             chosen = list(dict.fromkeys(case.op for case in self.calls))
         else:
@@ -128,7 +139,7 @@ class Plan:
         """Move the captured calls, as into the run's folder once that exists."""
         assert self.captured
         self.captured = self.captured.rename(folder)
-        moved, _, _ = replayed(self.settings, load_specs(self.spec_files), self.captured)
+        moved, _, _ = replayed(self.settings, load_specs(self.spec_files), self.captured, math.inf)
         self.all_specs |= moved
         self.specs = {op: moved[op] for op in self.specs}
 

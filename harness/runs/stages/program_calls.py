@@ -93,7 +93,11 @@ class CallJudge:
         return sorted([*recorded, *self.replayed], key=lambda verdict: verdict.call.moment.time)
 
     def judge_all(self, progress: Progress) -> None:
-        calls = sorted(self.cases, key=lambda call: call.priority)
+        for call in self.cases:
+            if reason := getattr(self._job.plan.specs[call.op], "why_left_out", ""):
+                self.recorded[call] = skipped(Obstacle.HARNESS, reason)
+        calls = [call for call in self.cases if call not in self.recorded]
+        calls.sort(key=lambda call: call.priority)
         fixed = [call for call in calls if not self.is_random(call)]
         self._judge_recorded(fixed, progress)
         firsts = set(

@@ -93,7 +93,7 @@ def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]
                 else f"only the first {_MOST_SHRUNK} findings are"
             )
             finding = replace(finding, where_note=f"not shrunk, and not located: {note}")
-        given = inputs.whole_call_text(judge.cases[call])
+        given = inputs.call_text(judge.cases[call])
         finding = replace(
             finding,
             given="" if given == finding.call else given,
@@ -118,7 +118,10 @@ def _without_reference(
     job: Job, impl: str, case: Case, call: str, fault: Fault, **fields: Any
 ) -> Finding:
     """Record a fault that no case can repeat, and return its finding."""
-    job.journal.record(Measure.ACCURACY, impl, case, Outcome(Status.FAULT, (fault,)))
+    outcome = Outcome(Status.FAULT, (fault,))
+    if known := job.plan.policy.known_as(case.op, case.dtype, fault.kind):
+        outcome = Outcome(Status.KNOWN_FAILURE, (fault.replace(known=True),), known.reason)
+    job.journal.record(Measure.ACCURACY, impl, case, outcome)
     return Finding(
         impl=impl,
         op=case.op,

@@ -1,5 +1,6 @@
 """The cases of a job that replays a program's captured calls."""
 
+import math
 from pathlib import Path
 
 from reports.groups import abbreviated_list
@@ -14,10 +15,9 @@ from .workload import Workload
 
 
 def replayed(
-    settings: Settings, specs: Specs, folder: Path
+    settings: Settings, specs: Specs, folder: Path, most_elements: float
 ) -> tuple[Specs, Workload, dict[Case, int]]:
     """Return the specs with the folder's calls, the workload to time, and each case's calls."""
-    most_elements = captured.most_elements_for(settings.vendor, settings.emulate)
     specs = captured.with_captured_calls(specs, folder, most_elements, settings.share_tensors)
     entries, unknown = dict[Case, captured.Entry](), dict[str, None]()
     for entry in (entry for entry in captured.read_index(folder) if settings.chooses(entry.op)):
@@ -32,10 +32,10 @@ def replayed(
     notes = []
     if unknown:
         notes.append(f"This version of torch has no {abbreviated_list(list(unknown))} to replay.")
-    if settings.emulate:
+    if most_elements < math.inf:
         notes.append(
-            f"Under emulation each captured call is shrunk to {most_elements:,} elements. An op "
-            "that the implementation lacks runs in the CPU's aten, which says nothing of the "
+            f"With no GPU, each captured call is shrunk to {most_elements:,} elements. An op "
+            "that the implementation lacks runs in the CPU's aten, which says nothing of a "
             "vendor's."
         )
     workload = Workload({case: entry.calls_a_step for case, entry in entries.items()}, tuple(notes))

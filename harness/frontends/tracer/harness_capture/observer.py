@@ -108,6 +108,7 @@ class Capture:
         """Make an aten call for the tracer, and capture it if it is chosen."""
         operator, libraries = operator_of(op), self._libraries
         self._functions.look_again()
+        self._load_impl()
         if types:  # the subclass's own calls on plain tensors are its business
             return op(*args, **kwargs)
         device = _device_of(args, kwargs)
@@ -122,7 +123,6 @@ class Capture:
                 elif op.is_view and args[0].requires_grad:  # its backward pass may compute
                     self._sites.here()
             return result
-        self._load_impl()
         kernels: list[Kernel] = []
         run = functools.partial(libraries.run, name, op, args, kwargs, device, kernels)
         return self._observe(name, operator, run, args, kwargs, device, kernels)
@@ -336,7 +336,8 @@ class Capture:
     def watches_launches(self) -> bool:
         if self._libraries.is_in_aten_call or getattr(self._thread, "in_function", False):
             return False
-        return self._spent_s < self._settings["budget_s"] and not self._is_recording_a_graph()
+        has_time = self._spent_s < self._settings["budget_s"]
+        return has_time and self._settings["ops"] == ["*"] and not self._is_recording_a_graph()
 
     def note_launch(self, tensors: list[torch.Tensor], is_guarded: bool) -> None:
         self._sites.here()  # for the backward pass of its `autograd.Function`
