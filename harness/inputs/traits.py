@@ -136,7 +136,8 @@ def _tensor_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
 
 def _dtype_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
     if case.dtype in ("float16", "bfloat16"):
-        yield Trait("half precision", Topic.HALF)
+        if "float32" in inputs.dtypes:  # otherwise no plainer dtype could have been tried
+            yield Trait("half precision", Topic.HALF)
     elif case.dtype == "float64":
         yield Trait("float64", Topic.FLOAT64)
     elif case.dtype not in FLOATS and inputs.dtypes[0] in FLOATS:

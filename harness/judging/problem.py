@@ -38,6 +38,7 @@ class Problem:
         self.spec, self.case, self.adapter, self.keep = spec, case, adapter, keep
         self._oracles: dict[Tolerance, Oracle] = {}
         self._device_results: list[Results | None] = []  # empty until they are known
+        self.runs_on_cpu = False  # whether `contract` has seen the reference work there
 
     def with_case(self, case: Case) -> "Problem":
         return problem_of(self.spec, case, self.adapter, self.keep)
@@ -151,6 +152,7 @@ class Problem:
         may_work = may_need_gpu and foreign_messages.may_work_on_gpu(contract.message)
         if contract.raises and (device == META or may_work):
             return self._contract_on(self.adapter.device)
+        self.runs_on_cpu = device == CPU
         return contract
 
     def may_raise(self, error: BaseException) -> bool:

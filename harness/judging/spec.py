@@ -40,6 +40,7 @@ class Spec(abc.ABC):
         problem_type: The subclass of `Problem` for its calls, if it needs one.
         own_arithmetic: The ops of aten that would do its work for it.
         times_gradients: Whether its backward pass is timed too.
+        has_example: Whether the user has shown a call that works.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Spec(abc.ABC):
     problem_type: "type[Problem] | None" = None
     own_arithmetic: frozenset[str] = frozenset()
     times_gradients = False
+    has_example = False
 
     @abc.abstractmethod
     def reference(self, *args: Any, **kwargs: Any) -> Any:

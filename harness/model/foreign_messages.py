@@ -94,6 +94,11 @@ def refuses_keyword(error: BaseException, name: str) -> bool:
     return isinstance(error, TypeError) and any(phrase in str(error) for phrase in phrases)
 
 
+def is_too_small_for_dot(error: BaseException) -> bool:
+    """Return whether Triton's compiler refuses a `tl.dot` for tiles below its minimum."""
+    return _mentions(error, ("Input shapes should have M >=", "must be >= 16"))
+
+
 def is_missing_build_tool(error: BaseException) -> bool:
     """Return whether torch cannot build an extension because this machine lacks a tool."""
     return _mentions(error, _NO_BUILD_TOOL)

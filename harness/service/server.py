@@ -30,6 +30,7 @@ from ..judging.checks.calls import Subject
 from ..judging.checks.judge import judge
 from ..judging.locating.locate import Located, locate
 from ..judging.oracles.oracle import Tolerance
+from ..judging.problem import Problem, problem_of
 from ..judging.timing import changing, measure, plans
 from ..judging.timing.rounds import RoundVote
 from ..model.case import ATEN
@@ -87,6 +88,7 @@ class Server:
             self._specs[op].adopt(inferred)
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._modules: dict[str, Any] = {}
+        self._swept: Problem | None = None  # its expected values serve for each autotune config
         self._reference_names = {impl.name for impl in setup.implementations if impl.is_aten}
         for implementation in setup.implementations:
             self._load(implementation)
@@ -286,7 +288,13 @@ class Server:
     @answer.register
     def _judge(self, request: requests.Judge) -> Outcome:
         subject = self._subject(request.impl, request.case.op, request.tolerance)
-        outcome = judge(dataclasses.replace(subject, patient=request.patient), request.case)
+        plain = request.case.replace(config=0)
+        if not request.case.config:
+            self._swept = None
+        elif not self._swept or self._swept.case != plain:
+            self._swept = problem_of(subject.spec, plain, self._adapter, keep=True)
+        subject = dataclasses.replace(subject, patient=request.patient, shared=self._swept)
+        outcome = judge(subject, request.case)
         if subject.spec.inputs.work(request.case) >= 2**22 and not outcome.fault(Kind.CRASH):
             self._adapter.release_memory()
         return outcome

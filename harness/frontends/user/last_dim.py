@@ -55,6 +55,8 @@ class LastDimInputs(RowInputs):
             yield self.case((5, 37), -1, dtype).replace(values=values)
             if values in ("ties", "whole"):
                 yield self.case((2, 4097), -1, dtype).replace(values=values)
+        if "constant" in self._more_values:  # the errors of a narrow accumulator then add up
+            yield from (self.case((2, 4097), -1, d).replace(values="constant") for d in self.dtypes)
 
     def extra_gradient_cases(self) -> Iterator[Case]:
         yield from super().extra_gradient_cases()

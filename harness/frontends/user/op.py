@@ -99,7 +99,7 @@ class Op(Spec):
         caller = traceback.extract_stack(limit=2)[0]
         self.name, self._origin = name, Origin(name, caller.filename, caller.lineno)
         self._example, self._sizes, self._scale = example, sizes or {}, scale
-        self._make = make
+        self._make, self.has_example = make, example is not None
         self._signatures: Sequence[Signature] = ()
         self._is_random: dict[Any, bool] = {}  # by the signature's number and the arguments
         self._limits = TimeLimits(call_s=Settings().timeout)

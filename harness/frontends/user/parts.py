@@ -17,6 +17,7 @@ from ...model.faults import NO_ROOM, Obstacle, not_checked
 # The element count of the largest tensor that the reference may make for one part.
 MAX_ELEMENTS_ON_A_GPU = 2**25
 _MAX_ELEMENTS_ON_THE_CPU = 2**22
+_MAX_WORK_FASTER_ON_CPU = 2**19  # the steps of a smaller call take less time than their launches
 BYTES_PER_ELEMENT = 128
 
 
@@ -111,6 +112,10 @@ def _cuts(problem: Problem) -> Iterator[_Cut]:
 def parts_of(problem: Problem) -> Iterator[Part]:
     """Yield the parts of a call, which for most calls is one part that is all of it."""
     adapter = problem.adapter
+    forward = problem.forward if isinstance(problem, GradientProblem) else problem
+    if forward.runs_on_cpu and problem.spec.inputs.work(problem.case) <= _MAX_WORK_FASTER_ON_CPU:
+        yield Part([tensor.cpu() for tensor in problem.values], {})
+        return
     is_on_cpu = adapter.reference_device.type == "cpu"
     limit = _MAX_ELEMENTS_ON_THE_CPU if is_on_cpu else MAX_ELEMENTS_ON_A_GPU
     peak = problem.elements

@@ -156,6 +156,8 @@ def _every_edge(bases: Bases, size: Size) -> Tagged:
     long = bases.varied(size, LONG).replace(dtype=bases.half_dtypes[-1])
     yield long.replace(values="positive"), True
     yield long.replace(values="whole"), False
+    # Equal terms round alike, so the errors of a narrow accumulator add up.
+    yield long.replace(values="constant", dtype=bases.half_dtypes[0]), True
 
 
 def _arguments(bases: Bases) -> Tagged:

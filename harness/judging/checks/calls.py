@@ -59,7 +59,7 @@ class Subject:
 
     def problem(self, case: Case) -> Problem:
         """Return the inputs and the expected results of `case`."""
-        if self.shared and self.shared.case == case:
+        if self.shared and self.shared.case.replace(config=case.config) == case:
             return self.shared
         return problem_of(self.spec, case, self.adapter)
 
@@ -83,9 +83,11 @@ class LaunchRefusedError(CaseEndedError):
 
 
 def _is_deliberate(error: BaseException) -> bool:
-    """Return whether the implementation's own `raise`, `assert` or `static_assert` gave it."""
+    """Return whether a check of the input gave the error: a `raise`, or a kind of `assert`."""
     root = root_cause(error)
     if getattr(root, "is_static_assert", False) or type(root).__name__ == _FAILED_STATIC_ASSERT:
+        return True
+    if foreign_messages.is_too_small_for_dot(root):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not (frames and foreign_messages.was_raised_in_python(error)):

@@ -100,7 +100,7 @@ class ShadowPiece(Piece):
             return False
         enough = _SHADOWS_IF_MARGINAL if worst < _MARGINAL_RATIO else _SHADOWS_BEFORE_FAULT
         if self.analysis.is_smooth and _HOPELESS_RATIO < worst < math.inf:
-            enough = 2 * _INITIAL_SHADOWS
+            enough = _INITIAL_SHADOWS
         if self._count < enough:
             self._add_shadows(self._count)
             return True

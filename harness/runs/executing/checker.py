@@ -199,20 +199,11 @@ class Checker:
         spec, support = plan.all_specs[case.op], self._supports[case.op]
         if spec.shown_dtypes(case) is None:
             return False
-
-        def is_refused(other: Case) -> bool:
-            if other not in self._refusals:
-                request = Judge(self.name, other, self.tolerance(other))
-                outcome = ask_verdict(worker, request, plan.settings.timeout)
-                self._refusals[other] = refusal_in(outcome)
-            fault = self._refusals[other]
-            return fault is not None and fault.pattern == refusal.pattern
-
-        if (
-            case.scenario
-        ):  # the refusal may have nothing to do with the backward pass or the streams
-            layouts = case.layouts[: len(spec.inputs.call(case).tensors)]
-            plain = case.replace(scenario="", layouts=layouts)
-            case = plain if is_refused(plain) else case
         shown = nearest_shown(spec, support, case, refusal, plan.settings.dtype)
-        return shown is None or (shown != case and not is_refused(shown))
+        if shown is None or shown == case:
+            return shown is None
+        if shown not in self._refusals:
+            request = Judge(self.name, shown, self.tolerance(shown))
+            self._refusals[shown] = refusal_in(ask_verdict(worker, request, plan.settings.timeout))
+        other = self._refusals[shown]
+        return other is None or other.pattern != refusal.pattern

@@ -8,8 +8,9 @@ in the same way.
 from collections.abc import Collection
 
 from ...judging.spec import Spec
-from ...model.case import CAPTURED, FLOATS, GRADIENT, STORED, Case
+from ...model.case import CAPTURED, FLOATS, STORED, Case
 from ...model.faults import Fault, Kind, Outcome
+from ...model.groups import TILE
 from .supports import Support
 
 _USUAL_DTYPES = ("float32", "float16", "bfloat16")
@@ -29,6 +30,7 @@ def nearest_shown(
 
     An example stands for other sizes too, so those are kept unless the refusal is deliberate. A
     kernel that only compiles for powers of two therefore fails, but one that asserts so does not.
+    With no example, a size of one tile takes the place of the example's.
     """
     inputs, listed = spec.inputs, spec.shown_dtypes(case) or ()
     if case.values in (STORED, CAPTURED):
@@ -49,14 +51,13 @@ def nearest_shown(
     shown = shown.with_args(**dict.fromkeys(varied)).replace(values=signature.plain_values)
     sizes = signature.sizes_of(case)
     for size in signature.sizes:
-        is_declared = size.allowed or size.name in support.sizes
-        # A backward pass must take whatever sizes its forward pass took.
-        is_refused_on_purpose = refusal.deliberate and case.scenario != GRADIENT
-        if not is_declared and (
-            is_refused_on_purpose or size.broadcasts_to or not sizes[size.name]
-        ):
+        if size.allowed or size.name in support.sizes:
+            continue
+        if refusal.deliberate and not (spec.has_example or signature.is_batch(size.name)):
+            sizes[size.name] = TILE
+        elif refusal.deliberate or size.broadcasts_to or not sizes[size.name]:
             sizes[size.name] = size.example
-    shown = inputs.with_sizes(shown, sizes)
+    shown = inputs.bearable(inputs.with_sizes(shown, sizes))
     if support.excludes(spec, shown):
         return support.nearest_inside(spec, shown) or case
     return shown if inputs.is_valid(shown) else case
