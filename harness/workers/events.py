@@ -1,10 +1,11 @@
-"""The messages that a worker sends to the harness. Each travels as `(event, payload)`."""
+"""The messages that a worker sends to the harness."""
 
 import enum
+from pathlib import Path
 
 
 class Event(enum.Enum):
-    """What has happened in a worker. Only the first five have a payload."""
+    """What has happened in a worker. The first five are sent as `(event, payload)`."""
 
     STARTED = enum.auto()  # with the pid of the process that serves requests
     ANSWERED = enum.auto()  # with the answer
@@ -24,3 +25,31 @@ class Event(enum.Enum):
     COMPILE_BEGAN = enum.auto()
     COMPILE_ENDED = enum.auto()
     COMPILER_SEEN = enum.auto()  # a compiler that does not announce itself is at work just now
+
+
+# The harness must hear of these at once, to measure how long a compile takes.
+URGENT = (Event.COMPILE_BEGAN, Event.COMPILE_ENDED, Event.COMPILER_SEEN)
+
+
+class EventFile:
+    """The events that have no payload, as one byte each in a file of the worker's home folder.
+
+    A worker has several for each call. On the connection each would wake the harness, which then
+    takes the worker's core. The harness reads this file a few times a second instead.
+    """
+
+    def __init__(self, home: str) -> None:
+        self._file = Path(home, ".events").open("a+b", buffering=0)  # noqa: SIM115 - see `close`
+
+    def append(self, event: Event) -> None:
+        self._file.write(bytes([event.value]))
+
+    def unread(self) -> list[Event]:
+        return list(map(Event, self._file.read()))
+
+    def clear(self) -> None:
+        self._file.truncate(0)
+        self._file.seek(0)
+
+    def close(self) -> None:
+        self._file.close()

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from ..model.errors import BrokenReferenceError, HarnessError
 from ..model.faults import Obstacle, Outcome, Status
 from ..model.foreign_messages import is_out_of_gpu_memory
-from .events import Event
+from .events import URGENT, Event, EventFile
 from .setup import Setup
 
 
@@ -23,17 +23,23 @@ def describe_with_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {message} ({last.filename}, line {last.lineno})"
 
 
-def serve(connection: Connection, setup: Setup) -> None:
+def serve(connection: Connection, setup: Setup, events: EventFile) -> None:
     """Answer requests until this process is killed. The first request starts the server."""
     faulthandler.enable()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # when memory runs out, Linux kills this process first
     connection.send((Event.STARTED, os.getpid()))
     server, server_class = None, pkgutil.resolve_name(setup.server)
+
+    def report(event: Event) -> None:
+        events.append(event)
+        if event in URGENT:
+            connection.send((None, None))  # only to wake the harness
+
     while True:
         (request,) = connection.recv()
         try:
-            server = server or server_class(setup, lambda event: connection.send((event, None)))
+            server = server or server_class(setup, report)
             connection.send((Event.ANSWERED, server.answer(request)))
         except HarnessError as error:
             connection.send((Event.REFUSED, str(error)))

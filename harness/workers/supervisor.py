@@ -13,12 +13,12 @@ from pathlib import Path
 
 from ..isolation import scratch
 from ..isolation.processes import adopt_orphans, die_with_parent, kill_descendants
-from .events import Event
+from .events import Event, EventFile
 from .setup import Setup
 
 
 def supervise(
-    connection: Connection, lifeline: int, serve: Callable[[Connection, Setup], None]
+    connection: Connection, lifeline: int, serve: Callable[[Connection, Setup, EventFile], None]
 ) -> None:
     """Fork a process that runs `serve` whenever the harness asks, and report when it dies.
 
@@ -32,11 +32,12 @@ def supervise(
     die_with_parent(lifeline, clean_up=lambda: shutil.rmtree(home, ignore_errors=True))
     os.chdir(folder)
     scratch.use_environment(scratch.make_home(Path(home)))
+    events = EventFile(home)
     with contextlib.suppress(EOFError, OSError):
         while connection.recv() == "fork":
             if (pid := os.fork()) == 0:
                 try:
-                    serve(connection, setup)
+                    serve(connection, setup, events)
                 finally:
                     os._exit(1)
             while (ended := os.wait())[0] != pid:  # an orphan of the server's

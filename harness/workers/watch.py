@@ -5,6 +5,7 @@ import enum
 import math
 import signal
 import time
+from collections.abc import Sequence
 
 import psutil
 
@@ -76,17 +77,17 @@ class Watch:
         self._open_compiles = 0
         self._compiled_s = self._cpu_s = 0.0
 
-    def check(self, event: Event | None) -> None:
-        """Take in an event, or None after a wait with none. Raise WorkerLostError past a limit."""
+    def check(self, events: Sequence[Event]) -> None:
+        """Take in the events since the last check, if any. Raise WorkerLostError past a limit."""
         now = time.monotonic()
-        was_compiling = self._was_compiling(event)
+        was_compiling = self._was_compiling(events)
         if was_compiling:
             self._compiled_s += now - self._checked
             self._began += now - self._checked  # so no other limit counts this time
         self._checked = now
-        if event:
+        for event in events:
             self._note(event, now)
-        if event or was_compiling or self._is_at_work():
+        if events or was_compiling or self._is_at_work():
             self._progressed = now
             # Only a request that is at work is cut short, so that the budget hides no hang.
             if now - self._began > self._budget_s:
@@ -102,11 +103,11 @@ class Watch:
         if now - self._progressed > self._timeout_s or now - self._began > longest_s:
             raise self._hang(now)
 
-    def _was_compiling(self, event: Event | None) -> bool:
+    def _was_compiling(self, events: Sequence[Event]) -> bool:
         """Return whether the time since the last check was spent on compiling."""
-        if self._open_compiles or event is Event.COMPILER_SEEN:
+        if self._open_compiles or Event.COMPILER_SEEN in events:
             return True
-        if event is None:
+        if not events:
             with contextlib.suppress(psutil.Error):
                 return includes_a_compiler(self._server.children(recursive=True))
         return False
@@ -141,8 +142,10 @@ class Watch:
             return WorkerLostError(Outcome(Status.ERROR, reason=message, obstacle=Obstacle.HANGS))
         return WorkerLostError(skipped(Obstacle.HARNESS, f"in the reference, {message}"))
 
-    def death(self, status: int) -> WorkerLostError:
+    def death(self, status: int, last_events: Sequence[Event]) -> WorkerLostError:
         """Return what it means that the server has ended with this exit status."""
+        for event in last_events:
+            self._note(event, time.monotonic())
         if status == -signal.SIGKILL:
             fault = Fault(Kind.OUT_OF_MEMORY, "the process was killed, as when memory runs out")
         elif status >= 0:

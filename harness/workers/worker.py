@@ -14,7 +14,7 @@ import psutil
 
 from ..isolation.processes import kill, kill_descendants
 from ..model.errors import HarnessError
-from .events import Event
+from .events import Event, EventFile
 from .fork_server import fork_server, start_supervisor
 from .setup import Setup
 from .watch import HARNESS_WORK_S, Watch, WorkerLostError
@@ -59,6 +59,7 @@ class Worker:
         self._process = psutil.Process(pid)
         self._connection = Connection(ours.detach())
         self._home = tempfile.TemporaryDirectory(prefix="harness-home-", ignore_cleanup_errors=True)
+        self._events = EventFile(self._home.name)
         self._connection.send((setup, os.getcwd(), self._home.name))
         self._server: psutil.Process | None = None
         self._compiling_s = setup.compiling_s
@@ -77,6 +78,7 @@ class Worker:
                 self._server = psutil.Process(self._connection.recv()[1])
             self._output.seek(0)
             self._output.truncate()
+            self._events.clear()
             self._connection.send((request,))
             return self._await(
                 Watch(self._server, timeout_s, budget_s, self._compiling_s, imports_too)
@@ -85,7 +87,7 @@ class Worker:
             raise HarnessError(f"a worker process was lost. {self._last_output()}") from error
 
     def _await(self, watch: Watch) -> Any:
-        """Return the answer to the request in hand, passing every other event to `watch`."""
+        """Return the answer to the request in hand, and pass the other events to `watch`."""
         while True:
             event, payload = self._connection.recv() if self._connection.poll(0.25) else _SILENCE
             if event is Event.ANSWERED:
@@ -94,11 +96,11 @@ class Worker:
                 raise HarnessError(payload)
             if event is Event.DIED:
                 self._note_death()
-                raise watch.death(payload)
+                raise watch.death(payload, self._events.unread())
             try:
                 if event is Event.FAILED:
                     raise WorkerLostError(payload, is_certain=False)
-                watch.check(event)
+                watch.check(self._events.unread())
             except WorkerLostError:
                 self.restart()
                 raise
@@ -139,6 +141,7 @@ class Worker:
         self.kill()
         self._connection.close()
         self._output.close()
+        self._events.close()
         os.close(self._lifeline)
         self._home.cleanup()
 

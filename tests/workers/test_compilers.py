@@ -87,11 +87,11 @@ def test_compile_time_counts_against_no_limit_but_its_own(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(watch, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     request = watch.Watch(psutil.Process(), timeout_s=1, budget_s=5, compiling_s=2000)
-    request.check(Event.CALLING)
+    request.check([Event.CALLING])
     with pytest.raises(watch.WorkerLostError) as lost:
         while True:
             now[0] += 0.5
-            request.check(Event.COMPILER_SEEN)
+            request.check([Event.COMPILER_SEEN])
     assert (now[0], lost.value.outcome.obstacle) == (2000.5, Obstacle.BUDGET)
 
 
