@@ -52,6 +52,7 @@ def replay(
     path: str = "",
     spec_files: tuple[str, ...] = (),
     after: Sequence[dict[str, Any]] = (),
+    threads: int = 1,
     timeout_s: float = 30.0,
     tries: int = 1,
     tries_s: float = 0.0,
@@ -72,6 +73,7 @@ def replay(
         kind: The kind of fault that was found.
         vendor, emulate, spec_files: As `--vendor`, `--emulate` and `--spec`.
         bound_scale, precision, overwrites, masked_lanes_are_zero: The fields of the `Tolerance`.
+        threads: For torch's ops on the CPU, whose order of summation depends on it.
         after: Cases to run first, for a fault that depends on earlier calls.
         tries, tries_s: How often, and for how long, to repeat a case that fails only by chance.
         captured: The folder of a program's calls, if the case is one of them.
@@ -89,6 +91,7 @@ def replay(
         emulate,
         spec_files=spec_files,
         names={op: function},
+        threads=threads,
         catalogue=(op,) if op.startswith(ATEN) else (),
         captured=captured,
         most_elements=most_elements or math.inf,

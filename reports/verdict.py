@@ -84,8 +84,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+_DID_NOT_SHOW = "did not show the fault, which is a race or else a bug of the harness"
+
+
 def repro_doubt(finding: Mapping[str, Any]) -> str:
     """Return a warning if a finding's repro script did not show the fault, or else ""."""
-    doubt_by_status = {None: "was not tried", 0: "did not show the fault", 2: "could not run"}
+    doubt_by_status = {None: "was not tried", 0: _DID_NOT_SHOW, 2: "could not run"}
     doubt = doubt_by_status.get(finding.get("repro_status"))
     return f"(this script {doubt})" if doubt else ""

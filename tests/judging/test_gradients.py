@@ -86,3 +86,14 @@ def test_an_op_with_no_gradient_is_not_checked():
     op = Op("place", lambda x: x.argmax(-1))
     assert gradient_cases(Settings(), op) == []
     assert statuses(USERS_OPS[1], lambda x: x.detach().sum(-1)) == {"not_checked"}
+
+
+def test_a_softmax_may_subtract_its_maximum_under_autograd():
+    def softmax(x, dim):
+        exps = (x - x.amax(dim, keepdim=True)).exp()
+        return exps / exps.sum(dim, keepdim=True)
+
+    spec = load_specs()["safe_softmax"]
+    for seed in range(4):
+        case = spec.case((65757,), 0).replace(values="masked", scenario="gradient", seed=seed)
+        assert judge(Subject(spec, softmax, adapter_for("cpu")), case).status == "pass"

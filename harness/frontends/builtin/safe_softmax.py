@@ -41,9 +41,13 @@ class SafeSoftmax(BuiltInOp):
         return Bound(exact_values, finite(exact_values) * relative + acc.tiny)
 
     def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
-        return self.slack_of_difference(
-            case, backward, backward.grad_output * finite(backward.output), backward.gradients[0]
-        )
+        terms, x = backward.grad_output * finite(backward.output), backward.inputs[0]
+        slack = self.slack_of_difference(case, backward, terms, backward.gradients[0])
+        # If the row's maximum is subtracted under autograd, that element also gets the sum of all
+        # the row's gradients, which is 0 only in exact arithmetic.
+        dims = tuple(self.row_dims(case))
+        of_the_sum = FIXED_ROUNDINGS * accumulator(x.dtype).eps * row_sums(terms.abs(), dims)
+        return slack + (x == x.amax(dims, keepdim=True)) * of_the_sum
 
     def extra_cases(self) -> Iterator[Case]:
         yield from super().extra_cases()
