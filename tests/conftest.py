@@ -64,6 +64,7 @@ _SLOW = (
     "test_a_time_that_is_unsure_clears_no_commit",
     "test_pytest_gives_the_same_verdict_across_its_processes",
     "test_a_right_program_passes",
+    "test_the_commands_of_a_page_print_what_it_shows[port-a-model",
     "test_a_librarys_own_tests_become_cases",
     "test_a_large_call_is_judged_at_its_ends",
     "test_biased_samplers_are_found",

@@ -1,4 +1,4 @@
-"""What a run knows of the program whose calls it judged. See docs/reference/programs.md."""
+"""What a run knows of the program whose calls it judged. See docs/reference/real-calls.md."""
 
 import msgspec
 
