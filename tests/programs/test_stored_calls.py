@@ -112,6 +112,20 @@ def test_a_part_of_a_call_is_right_exactly_if_the_call_is(folder, op):
     assert recorded_verdict(folder, store(folder, op, CALLS[op](), spoil_the_last)).faults
 
 
+def test_a_part_holds_a_dead_channel(folder):
+    mean, variance = torch.zeros(64), torch.ones(64)
+    x, variance[37] = randn(2, 64, 2, 2), 1e-20
+    x[:, 37] *= 1e-6
+
+    def spoil(result):
+        result[:, 37] *= 2
+
+    call = (x, None, None, mean, variance, False, 0.1, 1e-5)
+    assert recorded_verdict(
+        folder, store(folder, aten.native_batch_norm.default, call, spoil)
+    ).faults
+
+
 def test_equal_tensors_are_stored_once(folder):
     x = randn(8, 8)
     store(folder, aten.add.Tensor, (x, x.clone()))

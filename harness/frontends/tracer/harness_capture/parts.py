@@ -2,8 +2,9 @@
 
 Most ops fall apart along some axes into calls that are independent: the rows and the columns of a
 matrix product, the batch of a convolution, every dim of a pointwise op. A part keeps some positions
-along such axes: both ends, where tiles are ragged; those of the largest values; and others that are
-spread evenly between. The program computed the whole call, so the part shows what it really did.
+along such axes: both ends, where tiles are ragged; those of the largest values; a dead channel; and
+others that are spread evenly between. The program computed the whole call, so the part shows what
+it really did.
 """
 
 import math
@@ -134,6 +135,16 @@ def peak_of(bits: np.ndarray) -> tuple[int, ...]:
     in_memory = bits.transpose(order)
     index = np.unravel_index(magnitudes(in_memory).argmax(), in_memory.shape)
     return tuple(int(index[position]) for position in np.argsort(order))
+
+
+def trough_of(vectors: Sequence[np.ndarray]) -> list[int]:
+    """Return the position at which one of these vectors of floats falls furthest below its median.
+
+    That is a dead channel, if there is one, such as a batch norm's with no variance.
+    """
+    scales = [magnitudes(bits) / np.iinfo(bits.dtype).max for bits in vectors]  # logarithmic
+    deepest = max(scales, key=lambda scale: np.median(scale) - scale.min(), default=None)
+    return [] if deepest is None else [int(deepest.argmin())]
 
 
 def positions(length: int, kept: int, peaks: Sequence[int]) -> np.ndarray:

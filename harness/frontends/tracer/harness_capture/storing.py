@@ -102,10 +102,12 @@ def store(
         for key, bits in (*outputs.items(), *inputs.items())
         if dtypes[key].is_floating_point and bits.size and any(key in axis for axis, _, _ in cuts)
     ]
-    chosen = [
-        (axis, parts.positions(length, kept, [at[axis[key]] for key, at in peaks if key in axis]))
-        for axis, length, kept in cuts
-    ]
+    vectors = {key: inputs[key] for key, at in peaks if key in read and len(at) == 1}
+    chosen = []
+    for axis, length, kept in cuts:
+        unusual = [at[axis[key]] for key, at in peaks if key in axis]
+        unusual[2:2] = parts.trough_of([bits for key, bits in vectors.items() if key in axis])
+        chosen.append((axis, parts.positions(length, kept, list(dict.fromkeys(unusual)))))
 
     def part_of(key: parts.Key, bits: np.ndarray, is_input: bool) -> Array:
         if is_input:  # an expanded dim is stored once
