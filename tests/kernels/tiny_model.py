@@ -41,6 +41,7 @@ def train(dtype="float32", steps=3):
     torch.manual_seed(0)
     model = Model().to(DEVICE, getattr(torch, dtype))
     model.layers[1].mlp[0].bias.data[13] = 87.65
+    model.cache = torch.zeros(0)  # the only call of its op has no value to compare
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     for _ in range(int(steps)):
         tokens = torch.randint(70, (2, 5)).to(DEVICE)

@@ -122,6 +122,9 @@ def _should_have_compared(records: Sequence[Record], settings: Settings) -> list
     # An op that takes no integers is right to refuse them.
     refused_dtypes = {record.dtype for record in supported if Flag.BOTH_RAISE in record.flags}
     expected = [r for r in supported if "float" in r.dtype or r.dtype not in refused_dtypes]
+    # A program may call an operator only on empty tensors, as in making a cache.
+    if records[0].op.startswith(ATEN) and records[0].to_case().arg("call"):
+        expected = [record for record in expected if Flag.EMPTY not in record.flags]
     # A sweep may leave out what is too large for the device, and says so.
     if all(r.measure != Measure.ACCURACY and r.status == Status.NOT_CHECKED for r in expected):
         return []
