@@ -34,6 +34,7 @@ class ExponentialDistribution(KnownDistribution):
         return f"{value:.5g}"
 
     def sample(self, results: Mapping[str, Any]) -> Draws:
+        """Return the draws in one call's result, with any fault that shows without statistics."""
         draws = next(iter(results.values())).detach().reshape(-1)
         if self.rate == math.inf or not len(draws):
             nonzero = any((piece != 0).any() for piece in draws.split(4 * PIECE))
@@ -41,10 +42,10 @@ class ExponentialDistribution(KnownDistribution):
             return Draws(draws[:0], 0, 0, impossible=complaint if nonzero else None)
         info = torch.finfo(draws.dtype)
         underflow = -math.expm1(-self.rate * info.tiny * info.eps)
-        # The likeliest value of the dtype lies near the mean, or else it is 0.
-        bits = min(FULL_BITS, -math.log2(max(info.eps / math.e, underflow)))
+        # A draw's entropy follows from its likeliest value, which is near the mean or else 0.
+        entropy_bits = min(FULL_BITS, -math.log2(max(info.eps / math.e, underflow)))
         impossible = self._judge_range(draws, underflow) or judge_precision(draws)
-        return Draws(draws, bits, bits * len(draws), impossible=impossible)
+        return Draws(draws, entropy_bits, entropy_bits * len(draws), impossible=impossible)
 
     def _judge_range(self, draws: torch.Tensor, underflow: float) -> Complaint | None:
         """Check that draws are positive and finite, but for as many zeros as underflow explains."""

@@ -115,7 +115,7 @@ class Bundle:
                     return node
                 value = _innermost(scope[node.id])
                 if "constexpr" in str(scope.get("__annotations__", {}).get(node.id)):
-                    value = tl.constexpr(value)  # which older Tritons take it for
+                    value = tl.constexpr(value)  # as older versions of Triton treat it
                 return ast.Name(bundle.name_of(value, node.id), node.ctx)
 
             def visit_Attribute(self, node: ast.Attribute) -> ast.AST:

@@ -56,7 +56,7 @@ def _is_a_gate(probe: Probe, tensor: TensorParameter) -> bool:
 
 
 def find_special_values(probe: Probe) -> None:
-    """Find the tensors that take -inf as a mask, the pairs that take it together, and NaN."""
+    """Find the tensors that can be tested with -inf as a mask, alone or in pairs, or with NaN."""
     floats = [
         t for t in probe.signature.tensors if t.domain == Domain.ANY and "float8" not in t.dtype
     ]
@@ -67,9 +67,9 @@ def find_special_values(probe: Probe) -> None:
         probe.change_tensor(tensor.name, takes_nan=_spreads_nan_only_by_use(probe, tensor))
     masks = [t for t in probe.signature.tensors if t.takes_neg_inf]
     for one, other in itertools.combinations(masks, 2):
-        values = f"{one.name}+{other.name}:masked_together"
-        if one.dims == other.dims and probe.gives_numbers(values=values):
-            probe.add_values(values)
+        distribution = f"{one.name}+{other.name}:masked_together"
+        if one.dims == other.dims and probe.gives_numbers(values=distribution):
+            probe.add_values(distribution)
 
 
 def _is_masked_by_neg_inf(probe: Probe, tensor: TensorParameter) -> bool:
