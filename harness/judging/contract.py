@@ -69,7 +69,7 @@ def observe(
     """Call the reference through `run`, and return its contract and its result, if it has one."""
     versions = [tensor._version for tensor in tensors]
     # Not every write moves the version: batch norm's running statistics do not.
-    before = [t.clone() if t.is_cpu and t.dim() == 1 else None for t in tensors]
+    before = [t.clone() if _may_be_statistics(t) else None for t in tensors]
     try:
         result = run(tensors)
     except (torch.OutOfMemoryError, MemoryError, CaseEndedError):
@@ -98,6 +98,10 @@ def observe(
         else:
             others[name] = leaf
     return Contract(forms, Effects(changes, returns, aliases), others), result
+
+
+def _may_be_statistics(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 1 and (tensor.is_cpu or (not tensor.is_meta and len(tensor) <= 2**16))
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
