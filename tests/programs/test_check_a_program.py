@@ -135,6 +135,9 @@ def ratio(x, n=8):
     ratio_kernel[(1,)](x, out, n, 8)
     return out
 
+library = torch.library.Library("aten", "IMPL")
+for op in ("aminmax", "aminmax.out"):  # the tracer must not rely on a library's kernels
+    library.impl(op, lambda *args, **kwargs: ctypes.string_at(0), "{DEVICE.upper()}")
 x = torch.arange(8.0, device="{DEVICE}")
 print(ratio(x + 1).tolist(), ratio(x * torch.nan).isnan().all().item(), flush=True)
 for _ in range(5):
@@ -143,7 +146,6 @@ ratio(ratio(x))
 buffer = torch.zeros(32, device="{DEVICE}")
 fill_kernel[(1,)](buffer[:10], 16)
 print(buffer.sum().item(), flush=True)
-library = torch.library.Library("aten", "IMPL")
 library.impl("tanh", lambda x: ctypes.string_at(0), "{DEVICE.upper()}")
 x.tanh()
 """
@@ -155,8 +157,8 @@ def test_launches_with_no_reference_are_watched_and_a_crash_loses_nothing(projec
     found = [(f["op"], f["kind"], f["called_from"]["line"]) for f in answer["faults"]]
     assert found == [
         ("ratio_kernel", "non_finite", 16),
-        ("fill_kernel", "stray_write", 25),
-        ("aten::tanh", "crash", 29),
+        ("fill_kernel", "stray_write", 28),
+        ("aten::tanh", "crash", 31),
     ]
     assert "at [0] (1 of 8)" in answer["faults"][0]["came"]
     assert "out_ptr + 10" in answer["faults"][1]["came"]

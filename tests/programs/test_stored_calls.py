@@ -36,12 +36,12 @@ def folder(tmp_path):
     return tmp_path
 
 
-def store(folder, op, args, spoil=lambda result: None):
+def store(folder, op, args, spoil=lambda result: None, kernel=None):
     """Make a call, store it with parts of 64 elements, and return the fields of its event."""
     operator, name = operator_of(op), op.name().removesuffix(".default")
     arguments = Arguments(args, {}, operator.parameters)
     before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
-    results = results_in(op(*args))
+    results = results_in((kernel or op)(*args))
     spoil(next(iter(results.values()), arguments.tensors[0]))
     ranges = {i: (x.min().item(), x.max().item()) for i, x in enumerate(arguments.tensors)}
     event = storing.store(
@@ -124,6 +124,21 @@ def test_a_part_holds_a_dead_channel(folder):
     assert recorded_verdict(
         folder, store(folder, aten.native_batch_norm.default, call, spoil)
     ).faults
+
+
+def test_a_gpus_norm_backward_has_float32_statistics_beside_half_weights(folder):
+    op, (grad, x), weight = aten.native_layer_norm_backward.default, randn(2, 3, 6), randn(6)
+    grad, x, weight = grad.bfloat16(), x.bfloat16(), weight.bfloat16()
+    _, *saved = aten.native_layer_norm(x.float(), [6], None, None, 1e-5)
+
+    def on_a_gpu(*args):
+        wide = (each.float() if torch.is_tensor(each) else each for each in args)
+        return tuple(each.bfloat16() for each in op(*wide))
+
+    call = (grad, x, [6], *saved, weight, weight * 2, [True] * 3)
+    for factor, status in ((1, "pass"), (1.05, "fault")):
+        event = store(folder, op, call, lambda result, by=factor: result.mul_(by), on_a_gpu)
+        assert recorded_verdict(folder, event).status == status
 
 
 def test_equal_tensors_are_stored_once(folder):

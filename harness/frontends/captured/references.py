@@ -97,6 +97,17 @@ def _vendors_batch_norm_backward(named: Named) -> Any:
     )
 
 
+def _norm_backward(op: Any, named: Named) -> tuple[Any, ...]:
+    """A GPU saves float32 statistics beside half weights, a mix that the CPU refuses."""
+    x, saved = named["input"], named.get("mean", named.get("save_mean"))
+    dtype = next(t.dtype for t in (named["weight"], named.get("bias"), x) if t is not None)
+    if saved is None or saved.dtype == dtype:
+        return op(*named.values())
+    results = op(*(_wide(each) if torch.is_tensor(each) else each for each in named.values()))
+    pairs = zip(results, (x.dtype, dtype, dtype), strict=True)
+    return tuple(None if result is None else result.to(to) for result, to in pairs)
+
+
 def _rms_norm(named: Named) -> tuple[torch.Tensor, torch.Tensor]:
     x, dims = _wide(named["input"]), list(range(-len(named["normalized_shape"]), 0))
     eps = torch.finfo(x.dtype).eps if named["eps"] is None else named["eps"]
@@ -183,6 +194,8 @@ def reference_for(op: Any) -> Callable[..., Any] | None:
         reference = partial(_vendors_batch_norm, results)
     elif stem in ("cudnn_batch_norm_backward", "miopen_batch_norm_backward"):
         reference = _vendors_batch_norm_backward
+    elif stem in ("native_layer_norm_backward", "native_batch_norm_backward"):
+        reference = partial(_norm_backward, op)
     elif stem in ("_fused_rms_norm", "_fused_rms_norm_backward"):
         reference = _rms_norm_backward if "backward" in stem else _rms_norm
     elif stem in ("_softmax", "_log_softmax"):

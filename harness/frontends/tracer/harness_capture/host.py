@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 import weakref
 from typing import Any
 
@@ -16,6 +17,7 @@ DTYPES = {
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
 }
 _NATIVE_COPY = torch._C.DispatchKeySet(torch._C.DispatchKey.CompositeExplicitAutograd)
+_thread = threading.local()
 
 Range = tuple[float, float]  # the smallest and the largest value; both are NaN if any element is
 
@@ -74,14 +76,40 @@ def nan_mask(bits: np.ndarray, dtype: torch.dtype) -> np.ndarray:
     return magnitudes(bits) > infinity
 
 
+class _ReplacedError(RuntimeError):
+    """A library's kernel was about to run for the tracer."""
+
+
+def keep_library_out() -> None:
+    """Raise if a range is being found. A library's kernel may be wrong, or hold a lock just now."""
+    if getattr(_thread, "finds_range", False):
+        raise _ReplacedError
+
+
+def _range_on_host(tensor: torch.Tensor) -> Range:
+    bits = bits_on_host(tensor)
+    if tensor.dtype == torch.bfloat16:
+        values = (bits.astype(np.uint32) << 16).view(np.float32)
+    else:
+        values = bits.view(str(tensor.dtype).removeprefix("torch."))
+    return values.min().item(), values.max().item()
+
+
 def range_of(tensor: torch.Tensor) -> Range:
     """Return the range of the tensor's values. It is found on the device, which is far quicker."""
     if not tensor.numel() or tensor.dtype == torch.bool or "float8" in str(tensor.dtype):
         return 0, 0
     if (span := span_of(tensor)) <= tensor.numel():  # a dense tensor needs no copy in this form
         tensor = tensor.as_strided((span,), (1,))
-    low, high = torch.aminmax(tensor)
-    return low.item(), high.item()
+    _thread.finds_range = True
+    try:  # libraries seldom replace the overload with `out`
+        low, high = torch.aminmax(tensor.detach(), out=(tensor.new_empty(()), tensor.new_empty(())))
+        return low.item(), high.item()
+    except RuntimeError:
+        _thread.finds_range = False
+        return _range_on_host(tensor)
+    finally:
+        _thread.finds_range = False
 
 
 class Ranges:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .host import keep_library_out
+
 _DEVICE_KEYS = ("CPU", "CUDA", "PrivateUse1", "NPU", "CompositeExplicit")
 
 
@@ -83,6 +85,7 @@ class Libraries:
 
         @functools.wraps(function)
         def noted(*args: Any, **kwargs: Any) -> Any:
+            keep_library_out()
             if (kernels := getattr(self._running, "kernels", None)) is not None:
                 kernels.append(kernel())
             return function(*args, **kwargs)

@@ -81,12 +81,15 @@ class Capture:
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
         began = time.perf_counter()
+        outer, self._thread.in_own_work = getattr(self._thread, "in_own_work", False), True
         with self._lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             try:
                 yield
             except Exception as error:
                 with contextlib.suppress(OSError):
                     self._log_once("error", message=f"{type(error).__name__}: {error}"[:200])
+            finally:
+                self._thread.in_own_work = outer
             self._spent_s += time.perf_counter() - began
 
     def _bytes_left(self, priority: Priority) -> float:
@@ -159,6 +162,8 @@ class Capture:
                 module = site.module or self._sites.owner_among(arguments.tensors)
                 call = self._before(name, operator, arguments, site._replace(module=module), device)
                 pending.append(call)
+                if takes_lists and call.priority is not None:  # so the next item is not first too
+                    self._sampler.note_chosen(call.signature, module, [*call.ranges.values()])
             for call in pending[:1]:
                 self._spool.counts[0] = call.signature.number + 1
                 self._spool.counts[1] = self._place(call.site)["site"]
@@ -334,7 +339,8 @@ class Capture:
                 emulation.interpret_from_now_on()
 
     def watches_launches(self) -> bool:
-        if self._libraries.is_in_aten_call or getattr(self._thread, "in_function", False):
+        is_inside = any(getattr(self._thread, f, False) for f in ("in_function", "in_own_work"))
+        if is_inside or self._libraries.is_in_aten_call:
             return False
         has_time = self._spent_s < self._settings["budget_s"]
         return has_time and self._settings["ops"] == ["*"] and not self._is_recording_a_graph()

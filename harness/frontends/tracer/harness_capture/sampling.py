@@ -116,6 +116,12 @@ class Sampler:
             return Priority.FIRST
         return Priority.UNUSUAL_VALUES if signature.sets_a_record("results", results) else None
 
+    def note_chosen(self, signature: Signature, module: str, inputs: Sequence[Range]) -> None:
+        self._captured_forms.add(signature.form)
+        signature.is_captured = True
+        signature.modules.add(module)
+        signature.note_values("inputs", inputs)
+
     def note_captured(
         self,
         signature: Signature,
@@ -124,11 +130,8 @@ class Sampler:
         inputs: Sequence[Range],
         results: Sequence[Range],
     ) -> None:
-        self._captured_forms.add(signature.form)
+        self.note_chosen(signature, module, inputs)
         self._spare_calls += priority is Priority.SPARE
-        signature.is_captured = True
         signature.records += priority is Priority.UNUSUAL_VALUES
         signature.has_made_non_finite |= are_finite(inputs) and not are_finite(results)
-        signature.modules.add(module)
-        signature.note_values("inputs", inputs)
         signature.note_values("results", results)
