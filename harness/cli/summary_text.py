@@ -96,10 +96,11 @@ def _show_totals(impl: str, rows: Sequence[Row]) -> None:
     totals = {
         "ops judged": len(judged),
         "failing": sum(bool(row[Status.FAULT] or row[Status.KNOWN_FAILURE]) for row in judged),
-        "not checked": len(provided) - len(judged),
+        "not judged": len(provided) - len(judged),
         "not provided": len(rows) - len(provided),
         "cases pass": sum(row[Status.PASS] for row in provided),
         "fault": sum(row[Status.FAULT] for row in provided),
+        "not checked": sum(row[Status.NOT_CHECKED] for row in provided),
     }
     say()
     show_table([f"{impl}: accuracy", *totals], [["all ops", *totals.values()]])
