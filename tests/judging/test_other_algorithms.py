@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+import harness
 from conftest import KERNELS
 from harness import Op
 from harness.devices.triton_internals.precisions import precisions_in
@@ -124,3 +125,54 @@ def test_a_tie_in_a_router_leaves_only_its_token_open():
 )  # fmt: skip
 def test_the_ir_shows_a_lower_precision(ir, precisions):
     assert precisions_in(ir) == precisions
+
+
+def _adam(p, gradient, m):
+    m = 0.9 * m + 0.1 * gradient.float()
+    return p - 1e-3 * m / (gradient.float().abs() + 1), m
+
+
+def _loss(logits, targets):
+    return torch.nn.functional.cross_entropy(logits.float(), targets)
+
+
+def _with_nan_at(tensor, index):
+    tensor[index] = torch.nan
+    return tensor
+
+
+class _LastRowLost(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.cat([gradient[:-1], 0 * gradient[-1:]])
+
+
+def _real_faults():
+    """Yield a faulty function, its reference and a call, whose error is small for its inputs."""
+    torch.manual_seed(0)
+    x, weights = torch.randn(129, 64).bfloat16(), 0.02 * torch.randn(64, 256).bfloat16()
+    p, m = torch.randn(2, 129, 64)
+    yield lambda p, gradient, m: (p.clone(), _adam(p, gradient, m)[1]), _adam, (p, x, m)
+    yield lambda x, t: _loss(x, t) * 129 / 130, _loss, (x, torch.arange(129) % 64)
+    with_outlier = torch.cat([1e5 * x[:1].float().sign() / 2, x[1:].float()]).half()
+    yield lambda a, b: _with_nan_at(a @ b, -1), torch.mm, (with_outlier, 4 * weights.half())
+    leaves = (x.clone().requires_grad_(), weights.clone().requires_grad_())
+    yield lambda a, b: _LastRowLost.apply(a) @ b, torch.mm, leaves
+    with_nan = _with_nan_at(x.float(), (0, 0))
+    yield lambda x: (2 * x + 0 * x.sum(), x.mean()), lambda x: (2 * x, x.mean()), (with_nan,)
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_half_precision_outliers_and_other_results_excuse_no_real_fault(number):
+    function, reference, args = list(_real_faults())[number]
+    with pytest.raises(AssertionError, match=r"wrong_value|non_finite|unwritten"):
+        harness.assert_matches(function, reference, *args)
+
+
+def test_a_backward_pass_may_start_from_the_rounded_result():
+    outcome = verdict(kernels.TANH, torch.tanh, "bfloat16", "wide", "gradient")
+    assert outcome.status == "pass"

@@ -32,6 +32,9 @@ _REGROUPING = 4.0  # of float32; a gradient that loses this much is still right
 _CANCELLATION_IN_HALF = 1.0
 _CANCELLATION_IN_FLOAT = 64.0
 _CANCELLATION_IN_GRADIENT = 4.0  # times as much; a gradient is often a difference of long sums
+# Other gradients excuse a large error only if most elements have one. Otherwise they count as at
+# most this many times as large as the gradient itself.
+_OTHER_GRADIENTS = 4.0
 _TYPICAL_RANGE = 16  # elements up to this many times the median count as typical
 _FEW_ELEMENTS = 16  # so few sums may all cancel by chance, and their RMS then says nothing
 _FEW_ROWS = 8  # so few rows may all share one rounded factor
@@ -53,7 +56,8 @@ class Leeway:
 
     Attributes:
         spread: The RMS change of each element if the inputs are rounded once more.
-        roundoff: The relative size of that rounding, such as 2^-8 for bfloat16 inputs.
+        roundoff: The relative size of that rounding in the narrowest input, as 2^-8 for bfloat16.
+        result_roundoff: The same for the result's own dtype.
         has_sums: Whether the reference adds up many terms anywhere.
         other_gradients: For a gradient, the size of a typical element of the call's other
             gradients, since it may be computed as a difference of those. None for other results.
@@ -62,6 +66,7 @@ class Leeway:
 
     spread: torch.Tensor
     roundoff: float
+    result_roundoff: float
     has_sums: bool
     other_gradients: float | None = None
     underflow: float = 0.0
@@ -122,6 +127,9 @@ class Closeness:
         self._errors, self._values = differences[is_judged], expected.values[is_judged]
         spread = leeway.spread.nan_to_num(math.inf, math.inf).maximum(expected.allowed / 6)
         self._spread = spread[is_judged]
+        # An element with a wide bound, as one that depends on a tie, must not decide an RMS.
+        is_sharp = expected.allowed[is_judged] < _finite(expected.values).abs().max()
+        self._sharp_errors = self._errors * (is_sharp | (self._errors.abs() > 6 * self._spread))
         self._typical = typical_size(self._values)
         self._may_all_cancel = leeway.has_sums and len(self._values) < _FEW_ELEMENTS
         self._is_biased = bool(describe_bias(actual, expected))
@@ -153,7 +161,7 @@ class Closeness:
         if self._leeway.other_gradients is not None:  # but a gradient of exactly 0 must stay 0
             scale = scale.maximum((self._values != 0) * regrouping)
         most = _RIGHT_ERROR * roundoff * (_FEW_ELEMENTS if self._may_all_cancel else 1)
-        ratios = [self._noise_ratio(scale), self._size_ratio(most, 0.0)]
+        ratios = [self._noise_ratio(scale), self._size_ratio(most)]
         has_many_rows = math.prod(self._shape[:-1]) >= _FEW_ROWS
         slope_limit = _RIGHT_SLOPE if has_many_rows and roundoff > _FLOAT32_ROUNDOFF else _MAX_SLOPE
         return max(*ratios, self._slope_ratio(scale, slope_limit))
@@ -161,18 +169,28 @@ class Closeness:
     @functools.cached_property
     def imprecise_ratio(self) -> float:
         """The error as a share of the most that an imprecise result may have."""
-        roundoff, others = self._leeway.roundoff, self._leeway.other_gradients
-        is_half = roundoff > _FLOAT32_ROUNDOFF
-        roundings = _CANCELLATION_IN_HALF if is_half else _CANCELLATION_IN_FLOAT
-        if others is not None:
-            roundings *= _CANCELLATION_IN_GRADIENT
-        cancellation = roundings * roundoff * max(self._typical, others or 0.0)
-        scale = self._spread.clamp(min=cancellation)
+        leeway = self._leeway
+        scale = self._spread.clamp(min=self._cancellation())
         ratio = max(self._noise_ratio(scale), self._slope_ratio(scale, _MAX_SLOPE))
-        if self._may_all_cancel:
+        # A right gradient may be far smaller than its terms, as that of a saturated sigmoid is.
+        if self._may_all_cancel or leeway.other_gradients is not None:
             return ratio
-        half_the_digits = max(math.sqrt(roundoff), _MAX_SLOPE * self._leeway.underflow)
-        return max(ratio, self._size_ratio(half_the_digits, others or 0.0))
+        half_the_digits = max(math.sqrt(leeway.roundoff), _MAX_SLOPE * leeway.underflow)
+        return max(ratio, self._size_ratio(half_the_digits))
+
+    def _cancellation(self) -> float:
+        """Return the RMS error that a formula may give any element, because its terms cancel."""
+        others = self._leeway.other_gradients
+        roundoff = self._leeway.result_roundoff if others is None else self._leeway.roundoff
+        is_half = roundoff > _FLOAT32_ROUNDOFF
+        share = roundoff * (_CANCELLATION_IN_HALF if is_half else _CANCELLATION_IN_FLOAT)
+        if others is None:
+            return share * self._typical
+        share *= _CANCELLATION_IN_GRADIENT
+        sizes = self._errors.abs()
+        common_error = float(sizes.kthvalue(math.ceil(0.75 * len(sizes))).values)
+        most = _OTHER_GRADIENTS * max(share * self._typical, common_error)
+        return max(share * self._typical, min(share * others, most))
 
     def _noise_ratio(self, scale: torch.Tensor) -> float:
         """Return how far the errors are from noise whose RMS at each element is `scale`."""
@@ -181,14 +199,12 @@ class Closeness:
         max_rms = _MAX_RMS * (1 + 2 / math.sqrt(len(sizes.unique())))
         return max(rms_of(sizes) / max_rms, float(sizes.max()) / _MAX_ELEMENT)
 
-    def _size_ratio(self, share: float, least_size: float) -> float:
+    def _size_ratio(self, share: float) -> float:
         """Return the errors as a multiple of this `share` of the result, in RMS and at most."""
-        rms, largest = rms_of(self._values), float(self._values.abs().max())
-        if not max(rms, least_size):
+        if not (largest := float(self._values.abs().max())):
             return math.inf
-        of_rms = rms_of(self._errors) / max(rms, least_size)
-        of_largest = float(self._errors.abs().max()) / max(largest, least_size)
-        return max(of_rms, of_largest / 2) / share
+        of_rms = rms_of(self._sharp_errors) / rms_of(self._values)
+        return max(of_rms, float(self._sharp_errors.abs().max()) / largest / 2) / share
 
     def _slope_ratio(self, scale: torch.Tensor, roundoffs: float) -> float:
         """Return the part of the error that follows the result, as a share of its limit.

@@ -57,7 +57,9 @@ def _with_nan_in_all_that_feeds_a_nan(
     with torch.enable_grad():
         results = forward([leaves.get(index, x).clone() for index, x in enumerate(inputs)])
     roots = [x for x in results.values() if torch.is_tensor(x) and x.requires_grad]
-    roots = [x for x in roots if x.isnan().any()]
+    # A result over all rows, such as a mean, would connect them all.
+    rows = {leaf.shape[:1] for leaf in leaves.values()}
+    roots = [x for x in roots if x.shape[:1] in rows and x.isnan().any()]
     spread = list(inputs)
     if roots:
         marks = [torch.zeros_like(x).masked_fill(x.isnan(), torch.nan) for x in roots]

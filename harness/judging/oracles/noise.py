@@ -6,6 +6,7 @@ GPU: ties stay ties, and the errors of a constant input add up and do not cancel
 
 import math
 import random
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -69,6 +70,19 @@ class Noise:
             errors = self._hash(values, bits)
         errors.mul_(ulps * info.eps * _UNIT_RMS)
         values.addcmul_(errors if where is None else errors.mul_(where), power)
+
+
+class Rounding(NamedTuple):
+    """A rounding by its RMS error: a share of each value, but no less than `least`."""
+
+    share: float
+    least: float = 0.0
+
+    def add_to(self, values: torch.Tensor, noise: Noise | None) -> None:
+        """Add its errors in place. Those of x and -x are opposite, and so cancel in a long sum."""
+        if noise:
+            x = finite(values)
+            noise.add(values, x.sign() * (x.abs() * self.share).clamp(min=self.least))
 
 
 def finite(x: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...model.faults import HALF_ACCUMULATOR, Obstacle, not_checked
 from . import formulas, steps, sums, ties, unspecified
-from .noise import Noise, finite
+from .noise import Noise, Rounding, finite
 from .steps import StepKind, TraceAnalysis, is_float
 from .trace import Slot, Step, Trace
 
@@ -74,21 +74,21 @@ class Replayer:
         self,
         noise: Noise | None = None,
         draws: torch.Tensor | None = None,
-        input_errors: Mapping[int, torch.Tensor] | None = None,
+        roundings: Mapping[int, Rounding] | None = None,
     ) -> Replay:
         """Replay the trace, exactly if there is no `noise`.
 
-        A random step gives `draws`, if set. `input_errors` has, by slot, the RMS of the noise that
-        an input itself gets.
+        A random step gives `draws`, if set. `roundings` has, by slot, a further rounding that an
+        input or a step's result gets.
         """
         trace, replay = self.trace, Replay()
         tensors = {
             slot: x.to(_wide_dtype(x.dtype), copy=True).contiguous()
             for slot, x in trace.initial.items()
         }
-        if noise:
-            for index, rms in (input_errors or {}).items():
-                noise.add(tensors[index], rms)
+        roundings = roundings or {}
+        for index in roundings.keys() & tensors.keys():
+            roundings[index].add_to(tensors[index], noise)
         for step in trace.steps:
             args, kwargs = self._arguments(step, tensors, noise)
             if step.name in steps.SELECTIONS and step in self.analysis.selections.values():
@@ -105,6 +105,8 @@ class Replayer:
             for slot, result in zip(step.outputs, results, strict=True):
                 if slot is not None and slot not in step.last_uses:
                     tensors[slot] = self._in_recorded_layout(step, slot, result)
+                    if slot in roundings:
+                        roundings[slot].add_to(tensors[slot], noise)
             for slot in step.last_uses:
                 tensors.pop(slot, None)
         replay.results = {name: tensors[slot] for name, slot in trace.results.items()}

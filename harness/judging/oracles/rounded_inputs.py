@@ -9,10 +9,10 @@ from ...model.faults import TF32
 from .bound import bools_as_bytes
 from .closeness import Leeway, rms_of, typical_size
 from .error_statistics import ErrorStatistics
-from .noise import Noise, finite
+from .noise import Noise, Rounding, finite
 from .oracle import Tolerance
 from .replay import Replayer
-from .steps import TraceAnalysis
+from .steps import StepKind, TraceAnalysis
 
 _REPLAYS = (6, 32)  # for the first and the final estimate of a leeway
 _ROUNDING_RMS = 0.72  # half an ulp, in unit roundoffs and on average
@@ -20,17 +20,19 @@ _TF32_ROUNDOFF = 2.0**-10  # it truncates
 _UNDERFLOW_ERROR = 2.0**-23  # float16's smallest step, for an operand that is scaled down first
 
 
-def _roundoff(analysis: TraceAnalysis, tolerance: Tolerance) -> float:
-    """Return the relative size of a rounding that another algorithm may add, or 0 if none may."""
-    if tolerance.is_strict or tolerance.scale < 1:
-        return 0.0
+def _least_roundoff(analysis: TraceAnalysis, tolerance: Tolerance) -> float:
+    """Return the relative rounding that any value may get, whatever its own dtype."""
     if analysis.is_double:
-        return torch.finfo(torch.float64).eps / 2
-    roundoff = torch.finfo(analysis.half_dtype or torch.float32).eps / 2
+        return _roundoff_of(torch.float64)
     # torch multiplies float32 matrices in float32, so tf32 in their place must be declared.
     replaces_float32 = analysis.has_product and not analysis.half_dtype
     uses_tf32 = TF32 in tolerance.precision or (TF32 in tolerance.observed and not replaces_float32)
-    return max(roundoff, _TF32_ROUNDOFF) if uses_tf32 else roundoff
+    return _TF32_ROUNDOFF if uses_tf32 else _roundoff_of(torch.float32)
+
+
+def _roundoff_of(dtype: torch.dtype) -> float:
+    """Return a dtype's unit roundoff. A kernel widens float8 to half precision to compute."""
+    return torch.finfo(torch.bfloat16 if dtype.itemsize == 1 else dtype).eps / 2
 
 
 class RoundedInputs:
@@ -54,51 +56,76 @@ class RoundedInputs:
     ) -> None:
         self._replayer, self._exact = replayer, exact
         self._draws, self._gradients = draws, gradients
-        self._roundoff = _roundoff(replayer.analysis, tolerance)
+        self._is_allowed = not tolerance.is_strict and tolerance.scale >= 1
+        self._least_roundoff = _least_roundoff(replayer.analysis, tolerance)
         self._statistics: dict[str, ErrorStatistics] = {}
         self._count = 0
 
     def leeways(self, name: str) -> Iterator[Leeway]:
         """Yield a first estimate of one result's leeway, and then a better one."""
-        has_sums = self._replayer.analysis.has_sums
-        for total in _REPLAYS if self._roundoff else ():
+        trace, analysis = self._replayer.trace, self._replayer.analysis
+        roundoff = self._roundoff(analysis.half_dtype or torch.float64)
+        for total in _REPLAYS if self._is_allowed else ():
             while self._count < total:
                 self._replay()
-            spread = self._statistics[name].rms(self._count)
             yield Leeway(
-                spread, self._roundoff, has_sums, self._other_gradients(name), self._underflow
+                self._statistics[name].rms(self._count),
+                roundoff,
+                self._roundoff(trace.tensors[trace.results[name]].dtype),
+                analysis.has_sums,
+                self._other_gradients(name),
+                self._underflow,
             )
 
-    @functools.cached_property
-    def _inputs(self) -> dict[int, torch.Tensor]:
-        """The finite values of each floating-point input, by its slot."""
-        trace = self._replayer.trace
-        inputs = {slot: trace.initial[slot] for slot in range(trace.input_count)}
-        return {slot: finite(x.double()) for slot, x in inputs.items() if x.is_floating_point()}
+    def _roundoff(self, dtype: torch.dtype) -> float:
+        return max(_roundoff_of(dtype), self._least_roundoff)
 
     @property
     def _least_error(self) -> float:
         """The error of rounding an operand that is too small for float16's normal numbers."""
         analysis = self._replayer.analysis
-        return (
-            _UNDERFLOW_ERROR if analysis.half_dtype == torch.float16 and analysis.has_sums else 0.0
-        )
+        may_underflow = analysis.half_dtype == torch.float16 and analysis.has_sums
+        return _UNDERFLOW_ERROR if may_underflow else 0.0
+
+    @functools.cached_property
+    def _inputs(self) -> dict[int, torch.Tensor]:
+        """The floating-point inputs, by slot."""
+        trace = self._replayer.trace
+        inputs = {slot: trace.initial[slot] for slot in range(trace.input_count)}
+        return {slot: x for slot, x in inputs.items() if x.is_floating_point() and x.numel()}
 
     @functools.cached_property
     def _underflow(self) -> float:
         """That error as a share of the smallest input's RMS."""
-        sizes = (rms_of(x) for x in self._inputs.values() if x.numel())
+        sizes = (rms_of(finite(x.double())) for x in self._inputs.values())
         return max((self._least_error / size for size in sizes if size), default=0.0)
 
-    def _replay(self) -> None:
-        self._count += 1
-        draws = self._draws[self._count % len(self._draws)]
-        # As in real rounding, x and -x get opposite errors, which therefore cancel in a long sum.
-        errors = {
-            slot: x.sign() * (x.abs() * _ROUNDING_RMS * self._roundoff).clamp(min=self._least_error)
+    @functools.cached_property
+    def _roundings(self) -> dict[int, Rounding]:
+        """The rounding of each input to its own dtype, by slot.
+
+        A backward pass may start from a forward result as it was returned. So the value that the
+        reference casts to such a result is rounded too.
+        """
+        trace, kinds = self._replayer.trace, self._replayer.analysis.kinds
+        roundings = {
+            slot: Rounding(_ROUNDING_RMS * self._roundoff(x.dtype), self._least_error)
             for slot, x in self._inputs.items()
         }
-        replay = self._replayer.run(Noise(self._count), draws, errors)
+        forward = (slot for name, slot in trace.results.items() if name not in self._gradients)
+        storages = {trace.tensors[slot].storage for slot in forward if self._gradients}
+        for step in (step for step, kind in kinds.items() if kind is StepKind.CAST):
+            result, source = trace.first_output(step), step.operands[-1]
+            is_from_float = trace.tensors[source].dtype.is_floating_point
+            if result.storage in storages and result.dtype.is_floating_point and is_from_float:
+                roundings.setdefault(source, Rounding(_ROUNDING_RMS * self._roundoff(result.dtype)))
+        return roundings
+
+    def _replay(self) -> None:
+        """Replay the trace once more with rounded inputs, and count its errors."""
+        self._count += 1
+        draws = self._draws[self._count % len(self._draws)]
+        replay = self._replayer.run(Noise(self._count), draws, self._roundings)
         for name, exact in self._exact.items():
             if name not in self._statistics:
                 self._statistics[name] = ErrorStatistics(exact, torch.float64)
@@ -107,14 +134,14 @@ class RoundedInputs:
     def _other_gradients(self, name: str) -> float | None:
         """Return the size of the terms that a gradient may be a difference of.
 
-        The gradient of a gate, for example, is a running sum of `q * dq - k * dk`. Gradients with
-        fewer elements do not count, since they are sums of more terms, and larger for that reason.
+        The gradient of a gate, for example, is a running sum of `q * dq - k * dk`. Only gradients
+        with the same rows count, since a weight's is a sum over all rows, and larger for that.
         """
         if name not in self._gradients:
             return None
-        sizes = [0.0]
+        sizes, shape = [0.0], self._exact[name].shape
         for other, index in self._gradients.items():
             gradient, x = self._exact[other], self._replayer.trace.initial[index]
-            if other != name and gradient.numel() >= self._exact[name].numel():
+            if other != name and gradient.numel() and gradient.shape[:-1] in (shape, shape[:-1]):
                 sizes += [typical_size(gradient), rms_of(finite(gradient * x.double()))]
         return max(sizes)

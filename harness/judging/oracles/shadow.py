@@ -37,6 +37,8 @@ _SHADOWS_BEFORE_FAULT = 32
 _SHADOWS_IF_MARGINAL = 128
 _MARGINAL_RATIO = 1.5  # an error ratio under this may still be cleared by more shadows
 _HOPELESS_RATIO = 100  # more shadows of a reference with no threshold do not move a bound this far
+_MANY_ELEMENTS = 16
+_TIE_MARGIN = 4  # a choice that was not tried may move a result this many times as far
 _HEADROOM = 4  # a partial result may be this many times as large as any result
 _PRECISION_DESCRIPTIONS = {
     TF32: "multiplies float32 in tf32, as `tl.dot` does by default",
@@ -145,15 +147,15 @@ class ShadowPiece(Piece):
 
     @property
     def leaves_no_headroom(self) -> bool:
-        """Whether a result is so near the end of float16 that a partial result may overflow it."""
-        if self.analysis.half_dtype != torch.float16 or not self.analysis.has_sums:
-            return False
-        results = (
-            finite(each.exact.double())
-            for each in self._results.values()
-            if steps.is_float(each.dtype) and not each.dtype.is_complex
+        """Whether a whole result is so near the end of float16 that a partial one may overflow."""
+        largest = torch.finfo(torch.float16).max
+        return self.analysis.has_sums and any(
+            result.dtype == torch.float16
+            and result.exact.numel() >= _MANY_ELEMENTS
+            and finite(result.exact).abs().max() > largest / _HEADROOM
+            and finite(result.exact).abs().median() > largest / _HEADROOM**3
+            for result in self._results.values()
         )
-        return any((x.abs() > torch.finfo(torch.float16).max / _HEADROOM).any() for x in results)
 
     def _is_rounded(self, name: str) -> bool:
         """Return whether a result depends on any step that rounds."""
@@ -186,7 +188,8 @@ class ShadowPiece(Piece):
                 fields |= {"unordered": True, "dim": step.argument("dim") % statistics.exact.dim()}
         allowed = statistics.allowed(self._count, self._is_rounded(name)) * self._scale
         if (moved := (self._moved_by_ties or {}).get(name)) is not None and "table" not in fields:
-            allowed = (allowed + moved).masked_fill(moved > allowed, math.inf)
+            widest = _TIE_MARGIN * float(finite(moved).max()) if moved.numel() else 0.0
+            allowed = (allowed + moved) + (moved > allowed) * widest
         return Expected(statistics.exact, allowed, **fields)
 
     def _index_fields(self, selection: Step) -> dict[str, Any]:

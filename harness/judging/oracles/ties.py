@@ -5,6 +5,7 @@ differ only by rounding. The reference is run again with each such choice, and o
 that then change are left open. So one tied token does not stop the others from being judged.
 """
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from . import steps
 from .oracle import Results
 from .trace import Reference, Step, record
 
-_MAX_ROTATIONS = 64
+_SMALL_TIE = 64  # each value of a tie this small gets each of its places
+_MAX_ROTATIONS = 320
 _RANDOM_CHOICES = 8  # in which tied rows choose independently, for results that add up rows
 
 
@@ -27,7 +29,7 @@ class OtherChoices:
             that it chooses from. It is None for a selection whose ties do not matter.
 
     Attributes:
-        is_complete: After `results`, whether each tied value has had each place of its tie.
+        is_complete: After `results`, whether each tied value has been picked.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class OtherChoices:
     ) -> None:
         self._reference, self._values, self._margins = reference, values, margins
         self._largest_tie = 1
+        self._fewest_picked = sys.maxsize  # the fewest values that are picked from a larger tie
         self.is_complete = True
 
     def results(self) -> Iterator[tuple[Results, Results]]:
@@ -45,10 +48,14 @@ class OtherChoices:
         first = self._run(rotation=0)
         if self._largest_tie == 1:
             return
-        self.is_complete = self._largest_tie <= _MAX_ROTATIONS
+        rotations = [
+            *range(1, min(self._largest_tie, _SMALL_TIE)),
+            *range(_SMALL_TIE, self._largest_tie, self._fewest_picked),
+        ]
+        self.is_complete = len(rotations) <= _MAX_ROTATIONS
         usual = self._run(rotation=None)
         yield usual, first
-        for rotation in range(1, min(self._largest_tie, _MAX_ROTATIONS)):
+        for rotation in rotations if self.is_complete else rotations[:_SMALL_TIE]:
             yield usual, self._run(rotation)
         for seed in range(1, _RANDOM_CHOICES + 1):
             yield usual, self._run(0, seed)
@@ -100,6 +107,10 @@ class OtherChoices:
         taken = slice(step.argument("k")) if step.name == "topk" else slice(None)
         if sizes[..., taken].numel():
             self._largest_tie = max(self._largest_tie, int(sizes[..., taken].max()))
+        in_large_ties = starts[..., taken][sizes[..., taken] > _SMALL_TIE]
+        if in_large_ties.numel():
+            picked_count = picked[..., taken].shape[-1] - int(in_large_ties.max())
+            self._fewest_picked = min(self._fewest_picked, picked_count)
         return picked[..., taken].movedim(-1, dim).contiguous()
 
 

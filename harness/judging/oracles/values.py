@@ -19,6 +19,7 @@ _REFERENCE_MARGIN = 1.5
 # The bound of a whole result is widened by at most this factor. Past it, only the elements that the
 # reference itself gets wrong are widened.
 _MAX_WIDENING = 100.0
+_FAR_WORSE = 10.0  # a later result is reported in place of the first if it is this much further off
 
 
 class ValueOracle:
@@ -141,8 +142,10 @@ def second_opinion(
 def _add_fault(tally: Tally, fault: Fault, closeness: Closeness | None) -> float | None:
     """Count a result outside its bound. If it passes, return its share of the limit of failing."""
     if closeness is None or closeness.grade is Grade.WRONG:
-        if not tally.faults:
-            tally.faults[fault.kind] = fault
+        first = next(iter(tally.faults.values()), None)
+        # A small error in one result must not hide a large one in the next.
+        if first is None or _size_of(fault) > _FAR_WORSE * _size_of(first):
+            tally.faults = {fault.kind: fault}
         return None
     worst = tally.imprecision
     if closeness.grade is Grade.RIGHT:
@@ -150,6 +153,11 @@ def _add_fault(tally: Tally, fault: Fault, closeness: Closeness | None) -> float
     elif worst is None or (fault.relative_error or 0) > (worst.relative_error or 0):
         tally.imprecision = fault.replace(kind=Kind.IMPRECISE)
     return closeness.imprecise_ratio
+
+
+def _size_of(fault: Fault) -> float:
+    """Return a fault's error as a share of the result's RMS, up to 1, which a NaN counts as."""
+    return min(fault.relative_error or 1.0, 1.0)
 
 
 def _slice(results: Results, name: str, expected: Expected) -> torch.Tensor:

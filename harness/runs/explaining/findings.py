@@ -95,7 +95,7 @@ def same_cause(
 def _symptom(fault: Fault) -> tuple[object, ...]:
     """Return what two faults of one kind must share to have one cause, whatever their inputs."""
     pattern = (fault.pattern or "")[:_PATTERN_CHARS]
-    return pattern, fault.gradient_of, fault.precision, fault.excused
+    return pattern, fault.result, fault.precision, fault.excused
 
 
 def find_causes(

@@ -26,11 +26,12 @@ _MERGEABLE = (
     Kind.WRONG_VALUE,
     Kind.NON_FINITE,
 )
+_OF_READS = (Kind.STRAY_READ, Kind.WRONG_VALUE, Kind.NON_FINITE)  # what ignored strides may give
 
 
-def _rank(finding: Finding) -> tuple[int, int]:
+def _rank(finding: Finding) -> tuple[bool, int, int]:
     by_kind = _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
-    return (finding.severity or Severity.MAJOR).rank, by_kind
+    return not finding.gates, (finding.severity or Severity.MAJOR).rank, by_kind
 
 
 def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
@@ -42,6 +43,7 @@ def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
 
 
 def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
+    """Return whether `new` tells of the same bug as `kept`, which gates if `new` does."""
     if new.kind is Kind.IMPRECISE:  # it is a mild form of what gives a wrong value elsewhere
         is_rounding = bool(kept.precision) or kept.cause == Topic.MAGNITUDES
         return kept.kind is Kind.IMPRECISE or (kept.kind is Kind.WRONG_VALUE and is_rounding)
@@ -54,7 +56,12 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
         return False
     if kept.precision:
         return True
-    if kept.severity is new.severity and all(_strided_tensors(inputs, f) for f in (kept, new)):
+    is_alike = kept.kind is new.kind or {kept.kind, new.kind} <= set(_OF_READS)
+    if (
+        is_alike
+        and kept.severity is new.severity
+        and all(_strided_tensors(inputs, f) for f in (kept, new))
+    ):
         return True
     if not (kept.where and new.where):
         return False

@@ -48,7 +48,9 @@ def nearest_shown(
             shown = shown.with_layout(index, "contiguous")
     signature = inputs.signature(case)
     varied = [choice.name for choice in signature.choices if choice.labels[0] is None]
-    shown = shown.with_args(**dict.fromkeys(varied)).replace(values=signature.plain_values)
+    if refusal.deliberate:  # an argument that the function has must not crash it
+        shown = shown.with_args(**dict.fromkeys(varied))
+    shown = shown.replace(values=signature.plain_values)
     sizes = signature.sizes_of(case)
     for size in signature.sizes:
         if size.allowed or size.name in support.sizes:
