@@ -64,6 +64,7 @@ class Locate(Request, frozen=True):
     tolerance: Tolerance
     fault: Fault
     unshrunk: tuple[Case, ...] = ()  # larger cases that fail for the same cause
+    is_hurried: bool = False  # whether edits get less time, as in a check of many ops
 
 
 class Time(Request, frozen=True):

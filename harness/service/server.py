@@ -303,7 +303,9 @@ class Server:
     def _locate(self, request: requests.Locate) -> Located:
         subject = self._subject(request.impl, request.case.op, request.tolerance)
         with watching_configs(request.case.config or subject.default_config):
-            places, note = locate(subject, request.case, request.fault, request.unshrunk)
+            places, note = locate(
+                subject, request.case, request.fault, request.unshrunk, request.is_hurried
+            )
         spec = subject.spec
         if isinstance(spec, CapturedSpec) and spec.hides_values(request.case):
             places = tuple(without_values(place, request.fault) for place in places)

@@ -69,7 +69,7 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
             ("x.numel() // n,", "len(x) // 2,"),
             {},
             "unwritten",
-            [(STORE, "comes nearest: program 1"), (LAUNCH, "the grid (2,)")],
+            [(LAUNCH, "the grid (2,)"), (STORE, "comes nearest: program 1")],
         ),
         (
             ("tl.exp(shifted)", "tl.exp(-shifted * shifted * shifted * shifted * shifted * x)"),
@@ -110,7 +110,7 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
             ("at < n", "at <= n"),
             {"shape": (1, 37)},
             "stray_write",
-            [("inside = ", "perhaps this: with `at < n` for `at <= n`, the case passes")],
+            [("inside = ", "with `at < n` for `at <= n`, this case and")],
         ),
         (
             ("x.contiguous()", "x"),
@@ -184,7 +184,7 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
             ("tl.log(total)", "tl.sqrt(total)"),
             {},
             "wrong_value",
-            [(STORE, "only a guess: this is the last store")],
+            [("y = ", "with `tl.log(total)` for `tl.sqrt(total)`")],
         ),
     ],
 )

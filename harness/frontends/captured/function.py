@@ -14,7 +14,7 @@ from ...judging.problem import Problem
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import Case
 from ...model.faults import Fault, Kind
-from ...model.header import Place
+from ...model.header import GUESS, Place
 from ..user.op import Op
 from .inputs import CapturedInputs
 
@@ -48,9 +48,10 @@ class CapturedSpec(Spec):
 
 def without_values(place: Place, fault: Fault) -> Place:
     """Return the place without its reason if that quotes operands, as the one for a NaN does."""
-    if fault.kind != Kind.NON_FINITE or not place.certain:
+    if fault.kind != Kind.NON_FINITE:
         return place
-    return replace(place, why="the NaN or the infinity is traced to this line", clue="")
+    why = "the NaN or the infinity is traced to this line"
+    return replace(place, why=why if place.certain else GUESS + why, clue="")
 
 
 class _ProblemOnItsDevice(Problem):

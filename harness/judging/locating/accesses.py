@@ -94,10 +94,10 @@ class Access:
         """Return the lines of the mask and of its comparisons that are `truth` in some `lanes`."""
         if not isinstance(self.mask, Value):
             return []
-        return list(dict.fromkeys(_comparison_lines(self.mask, lanes, truth)))
+        return list(dict.fromkeys(comparison_lines(self.mask, lanes, truth)))
 
 
-def _comparison_lines(mask: Value, lanes: np.ndarray, truth: bool) -> Iterator[Line]:
+def comparison_lines(mask: Value, lanes: np.ndarray, truth: bool) -> Iterator[Line]:
     """Yield the lines that compute `mask`, skipping any side that is not `truth` in `lanes`."""
     if not (producer := mask.producer):
         return
@@ -106,12 +106,12 @@ def _comparison_lines(mask: Value, lanes: np.ndarray, truth: bool) -> Iterator[L
     elif producer.name in ("and", "or"):
         for side in producer.inputs:
             if side.data.shape != lanes.shape or (side.data.astype(bool)[lanes] == truth).any():
-                yield from _comparison_lines(side, lanes, truth)
+                yield from comparison_lines(side, lanes, truth)
         yield producer.line
     else:
         for operand in producer.inputs:
             if isinstance(operand, Value):
-                yield from _comparison_lines(operand, lanes, truth)
+                yield from comparison_lines(operand, lanes, truth)
 
 
 def accesses_on(tape: Tape) -> dict[Operation, Access]:

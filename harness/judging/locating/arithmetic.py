@@ -65,13 +65,14 @@ def _dropping_nan(evidence: TapeEvidence) -> Clues:
             and takes_nan
             and not np.isnan(result.numbers[lanes]).any()
         ):
-            yield Clue(operation.line, f"the {_noun_for(operation)} drops a NaN", drops_nan=True)
+            yield Clue(operation.line, f"the {_noun_for(operation)} drops a NaN", is_fact=True)
             return
 
 
-def non_finite(evidence: TapeEvidence) -> Clues:
-    """Yield the steps that first drop a NaN, make a NaN, or make an infinity."""
-    yield from _dropping_nan(evidence)
+def non_finite(evidence: TapeEvidence, lacks_nan: bool) -> Clues:
+    """Yield the steps that first make a NaN or an infinity, or that drop a NaN that is expected."""
+    if lacks_nan:
+        yield from _dropping_nan(evidence)
     yield from _first_to_make(evidence, np.isnan, "NaN")
     yield from _first_to_make(evidence, np.isinf, "an infinity")
 
@@ -93,7 +94,11 @@ def _narrowed_by_host(evidence: TapeEvidence, dtype: torch.dtype) -> Clues:
         name, x = load.argument
         narrow = torch.is_tensor(x) and x.is_floating_point() and x.itemsize < dtype.itemsize
         if narrow and dtype == torch.float64:
-            yield Clue(launch_line(load.operation.launch), f"{name} is {x.dtype} by this launch")
+            yield Clue(
+                launch_line(load.operation.launch),
+                f"{name} is {x.dtype} by this launch",
+                is_fact=True,
+            )
 
 
 def _final_steps(evidence: TapeEvidence) -> set[Operation | None]:
@@ -133,7 +138,8 @@ def lost_precision(evidence: TapeEvidence, dtype: torch.dtype, error: float) -> 
         elif can_cancel and any(map(_is_rounded, operation.inputs)):
             with np.errstate(all="ignore"):
                 shares_left = np.abs(result.numbers / operand.numbers)[lanes]
-            if (cancelled := shares_left[shares_left < cancelling_share]).size:
+            cancelled = shares_left[shares_left < cancelling_share]
+            if cancelled.size and cancelled.min() * error < _FEW_ROUNDINGS * step_unit:
                 lost = "is of a rounded value near 1" if "log" in name else "cancels leading digits"
                 clue = Clue(operation.line, f"this {noun} {lost}")
                 errors[clue] = max(errors[clue], step_unit / max(cancelled.min(), _CANCELS**2))
@@ -142,4 +148,4 @@ def lost_precision(evidence: TapeEvidence, dtype: torch.dtype, error: float) -> 
             errors[clue] = _UNIT_ROUNDOFF["fp16"]
     for clue in sorted(errors, key=lambda clue: -errors[clue]):
         if errors[clue] > unit / 2:
-            yield clue
+            yield clue._replace(is_of_rounding=True)

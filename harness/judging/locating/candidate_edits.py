@@ -1,137 +1,418 @@
-"""Small edits that would undo the usual mistakes in a kernel, such as `<=` in node_index of `<`."""
+"""The small edits that are tried on a statement, each with a cost that says how much it invents.
+
+The edits are not a list of known mistakes. They are the neighbours of a statement in the language:
+another operator, function, constant or variable of the same type, and one term or one statement
+more or less. An edit that puts an unused variable to use costs less.
+"""
 
 import ast
-import copy
-import enum
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from ...devices.triton_internals.interpreting.tape import Line, compiled, source_of
+from ...devices.triton_internals.interpreting.statements import (
+    Statement,
+    ValueType,
+    names_in,
+    type_at,
+    type_of,
+)
+from ...devices.triton_internals.interpreting.tape import Line
+from .operands import FUNCTIONS, Operands, likeness
+from .variables import Variables
 
-_COMPARISONS = {
-    ast.Lt: ast.LtE,
-    ast.LtE: ast.Lt,
-    ast.Gt: ast.GtE,
-    ast.GtE: ast.Gt,
-    ast.Eq: ast.NotEq,
-    ast.NotEq: ast.Eq,
+Change = tuple[float, str]  # a cost, and the new text of an expression
+_NUMBERS = ("float", "int")
+_OPERATORS = {"float": "+ - * /", "int": "+ - * // %", "pointer": "+ -", "bool": "& |"}
+_SYMBOLS: dict[Any, str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
 }
-_IDENTITIES = ("0", "-float('inf')", "float('inf')", "1")
+_SYMBOLS |= {ast.Mod: "%", ast.BitAnd: "&", ast.BitOr: "|"}
+_COMPARISONS = {
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+}
+_FAMILIES = [
+    {
+        "exp",
+        "exp2",
+        "log",
+        "log2",
+        "sqrt",
+        "rsqrt",
+        "sigmoid",
+        "sin",
+        "cos",
+        "abs",
+        "floor",
+        "ceil",
+    },
+    {"sum", "max", "min"},
+    {"maximum", "minimum"},
+    {"argmax", "argmin"},
+    {"cumsum", "cumprod"},
+    {"program_id", "num_programs"},
+    {"store", "atomic_add", "atomic_max", "atomic_min"},
+]
+_WRAPPERS = ("-{}", "{0} * {0}", "1 - {}", "1 + {}", "1 / {}", "{} * 2", "{} * 0.5")
+_MOST_PAIRED_MASKS = 8
+_IDENTITIES = ("0.0", "1.0", "-float('inf')", "float('inf')")
 
 
-class EditRank(enum.IntEnum):
-    """The order in which edits are tried. The less one invents, the more its success means."""
+class Edit(NamedTuple):
+    """Other text for one statement."""
 
-    REMOVES = 0  # drops a term, a clamp or a cast
-    FLIPS = 1  # flips a comparison, or uses an argument that was unused
-    REPLACES = 2  # changes a fill value, or rounds a constant
-    SWAPS = 3  # uses another size or stride, or a neighbouring integer
-
-
-@dataclass(frozen=True)
-class Edit:
-    """The replacement of one expression in a kernel or a helper."""
-
-    function: Callable[..., Any]
-    node_index: int  # of the old expression, in the order of `ast.walk`
-    new: ast.expr
-    rank: EditRank
+    cost: float
+    statement: Statement
+    text: str
     line: Line
-    old_text: str
+    old: str  # the text that is replaced, or "" if a statement is added after it
+    new: str  # what takes its place, or "" if the statement is removed
+    updated: str = ""  # the variable that an added statement updates
 
     def __str__(self) -> str:
-        return f"with `{ast.unparse(self.new)[:60]}` for `{self.old_text[:60]}`, the case passes"
-
-    def applied(self) -> Callable[..., Any]:
-        """Return the edited function, ready for the interpreter."""
-        tree = source_of(self.function)
-        old, new = list(ast.walk(tree))[self.node_index], copy.deepcopy(self.new)
-        for node in ast.walk(new):
-            ast.copy_location(node, old)
-
-        class Swap(ast.NodeTransformer):
-            def visit(self, node: ast.AST) -> Any:
-                return new if node is old else self.generic_visit(node)
-
-        return compiled(self.function, Swap().visit(tree))
+        if not self.new:
+            return "without this statement"
+        new = ast.unparse(ast.parse(self.new))[:80]
+        if self.old:
+            return f"with `{new}` for `{self.old[:80]}`"
+        return f"with `{new}` after {'this block' if self.statement.body else 'it'}"
 
 
-def _parsed(text: str) -> ast.expr:
-    return ast.parse(text, mode="eval").body
+def _callee(node: ast.AST) -> str:
+    function = getattr(node, "func", None)
+    return getattr(function, "attr", "") or getattr(function, "id", "")
 
 
-def _is_number(node: ast.AST) -> bool:
+def _operand(node: ast.AST) -> str:
+    return f"({ast.unparse(node)})"
+
+
+def _is_literal(node: ast.AST) -> bool:
     """Return whether an expression is a literal number, such as `-1` or `float("inf")`."""
-    names = {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
-    return names <= {"float"} and isinstance(node, ast.Constant | ast.UnaryOp | ast.Call)
+    is_call_or_constant = isinstance(node, ast.Constant | ast.UnaryOp | ast.Call)
+    return is_call_or_constant and set(names_in(node)) <= {"float"}
 
 
-def _changes(
-    node: ast.AST, integers: list[str], unused: set[str]
-) -> Iterator[tuple[EditRank, ast.expr, ast.expr]]:
-    """Yield each edit of one node, as its rank, the old expression and the new one."""
-    match node:
-        case (
-            ast.BinOp(op=ast.Mult(), left=ast.BinOp(op=ast.FloorDiv(), left=kept))
-            | ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult(), left=kept, right=ast.Constant())
-        ):
-            yield EditRank.REMOVES, node, kept
-        case ast.Call(
-            func=ast.Attribute(attr="minimum") | ast.Name(id="min"), args=[kept, ast.Constant()]
-        ):
-            yield EditRank.REMOVES, node, kept
-        case ast.Call(
-            func=ast.Attribute(attr="to", value=uncast),
-            args=[ast.Attribute(attr="float16" | "bfloat16" | "float32" as dtype)],
-        ):
-            yield EditRank.SWAPS if dtype == "float32" else EditRank.REMOVES, node, uncast
-        case ast.Call(
-            func=ast.Name(id="range") | ast.Attribute(attr="range"),
-            args=[ast.Constant(value=start) as first, _, *_],
-        ) if start:
-            yield EditRank.REMOVES, first, _parsed("0")
-        case ast.Compare(ops=[op]) if type(op) in _COMPARISONS:
-            yield (
-                EditRank.FLIPS,
-                node,
-                ast.Compare(node.left, [_COMPARISONS[type(op)]()], node.comparators),
+class Editor:
+    """Makes the edits of one statement.
+
+    Parameters:
+        statement: A statement that ran.
+        scope: Its function's variables, as it first saw them.
+        variables: How its function uses them.
+    """
+
+    def __init__(self, statement: Statement, scope: dict[str, Any], variables: Variables) -> None:
+        self._statement, self._scope, self._variables = statement, scope, variables
+        self._operands = Operands(scope, variables)
+        self._types = self._operands.types
+        self._node = ast.parse(statement.text).body[0]
+        pairs = zip(ast.walk(self._node), ast.walk(statement.node), strict=False)
+        self._lines = {node: getattr(original, "lineno", 0) for node, original in pairs}
+        self._parents = {x: node for node in self._lines for x in ast.iter_child_nodes(node)}
+        self._type = functools.cache(self._find_type)
+        # The expression whose value the statement assigns, stores, returns or tests.
+        self._value = getattr(self._node, "value", None) or getattr(self._node, "test", None)
+        if isinstance(self._node, ast.Expr):
+            arguments = getattr(self._value, "args", [])
+            self._value = arguments[1] if len(arguments) > 1 else None
+
+    @property
+    def assigned_text(self) -> str:
+        """Return the expression whose value the statement gives to a variable, or ""."""
+        return (
+            ast.unparse(self._value) if self._value and isinstance(self._node, ast.Assign) else ""
+        )
+
+    def _find_type(self, node: ast.AST) -> ValueType:
+        if isinstance(node, ast.Name):
+            return self._types.get(node.id) or type_of(
+                self._statement.function.__globals__.get(node.id)
             )
-        case ast.Call(
-            func=ast.Attribute(attr="load" | "where" | "full" as callee),
-            args=args,
-            keywords=keywords,
-        ):
-            fills = [
-                *args[1 if callee != "load" else 2 :],
-                *(keyword.value for keyword in keywords if keyword.arg == "other"),
-            ]
-            for fill in filter(_is_number, fills):
-                yield from (
-                    (EditRank.REPLACES, fill, _parsed(x))
-                    for x in _IDENTITIES
-                    if x != ast.unparse(fill)
+        if isinstance(node, ast.Constant):
+            return type_of(node.value)
+        if not isinstance(node, ast.expr):
+            return ValueType("other")
+        return type_at(self._statement, ast.unparse(node), self._scope)
+
+    def _edit(self, cost: float, node: Any, new: str) -> Edit:
+        """Return the edit that puts `new` in the place of one expression."""
+        text = self._statement.text.encode()
+        before, after = text[: node.col_offset].decode(), text[node.end_col_offset :].decode()
+        old = text[node.col_offset : node.end_col_offset].decode()
+        lost = set(re.findall(r"\w+", old)) - set(re.findall(r"\w+", new))
+        cost += 1.5 * any(
+            name in self._types and self._variables.has_one_use(name) for name in lost
+        )
+        line = self._statement.line._replace(line=self._lines[node] or self._statement.line.line)
+        return Edit(cost, self._statement, f"{before}({new}){after}", line, old, new)
+
+    def _whole(self, cost: float, text: str, old: str, new: str) -> Edit:
+        return Edit(cost, self._statement, text, self._statement.line, old, new)
+
+    def _expressions(self) -> Iterator[tuple[Any, ValueType]]:
+        for node in self._lines:
+            is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+            is_callee = getattr(self._parents.get(node), "func", None) is node
+            if isinstance(node, ast.expr) and is_read and not is_callee and node.end_lineno == 1:
+                yield node, self._type(node)
+
+    # Probes change a value without trying to make it right, and show what depends on it.
+
+    def probe(self) -> Edit | None:
+        """Return an edit that changes the value of the statement, if it has one."""
+        if isinstance(self._node, ast.For):
+            return self._edit(0, self._node.iter, "()")
+        if not self._value:
+            return None
+        changes = {"float": "{} * 1.25 + 0.125", "int": "{} + 1", "pointer": "{} + 1"}
+        is_test = isinstance(self._node, ast.If)
+        change = (changes | {"bool": "{} == 0"}).get(
+            "bool" if is_test else self._type(self._value).kind
+        )
+        return self._edit(0, self._value, change.format(_operand(self._value))) if change else None
+
+    def scalings(self) -> Iterator[Edit]:
+        """Yield the edits that make one float in the statement a little larger."""
+        for node, (kind, _) in self._expressions():
+            parent = self._parents[node]
+            is_term = isinstance(getattr(parent, "op", None), ast.Add | ast.Sub)
+            if kind == "float" and (node is self._value or is_term or _is_literal(node)):
+                yield self._edit(0, node, f"{_operand(node)} * 1.03125")
+
+    def edits(self) -> Iterator[Edit]:
+        """Yield every candidate edit, in no particular order."""
+        if isinstance(self._node, ast.Assert | ast.Pass):
+            return
+        for node, value_type in self._expressions():
+            changes = itertools.chain(
+                self._other_operators(node, value_type),
+                self._other_calls(node),
+                self._other_leaves(node, value_type),
+                self._further_terms(node, value_type),
+            )
+            yield from (self._edit(cost, node, new) for cost, new in changes)
+        yield from self._other_statements()
+
+    def variants_of(self, edit: Edit) -> Iterator[Edit]:
+        """Yield an edit that brings in several variables, with each of them replaced by another."""
+        brought = sorted(
+            {*re.findall(r"\w+", edit.new)} & {*self._types} - {*re.findall(r"\w+", edit.old)}
+        )
+        for name, other in itertools.product(brought if len(brought) > 1 else (), self._types):
+            if other not in brought and self._types[other] == self._types[name]:
+                new = re.sub(rf"\b{name}\b", other, edit.new)
+                cost = edit.cost + 1.25 - likeness(name, other) / 2
+                yield edit._replace(cost=cost, text=edit.text.replace(edit.new, new), new=new)
+
+    def is_a_flag(self) -> bool:
+        """Return whether the statement is an `if` that tests only constants of the launch."""
+        values = (self._scope.get(name) for name in self._statement.reads)
+        return isinstance(self._node, ast.If) and not any(hasattr(x, "handle") for x in values)
+
+    def _other_operators(self, node: ast.AST, value_type: ValueType) -> Iterator[Change]:
+        """Yield the expression with another operator, or with an operand less."""
+        match node:
+            case ast.BinOp(left=left, op=op, right=right):
+                own, sides = _SYMBOLS.get(type(op)), (_operand(left), _operand(right))
+                for symbol in _OPERATORS.get(value_type.kind, "").split():
+                    is_inverse = {symbol, own} in ({"+", "-"}, {"*", "/"}, {"//", "%"}, {"&", "|"})
+                    if symbol != own:
+                        yield 1.5 if is_inverse else 2.5, f" {symbol} ".join(sides)
+                if own in ("-", "/", "//", "%"):
+                    yield 2, f" {own} ".join(sides[::-1])
+                if own == "//":
+                    yield 1.5, f"tl.cdiv({', '.join(sides)})"
+                yield 1.25 if _is_literal(right) else 2, sides[0]
+                yield 2.5, sides[1]
+                if own == "*" and isinstance(getattr(left, "op", None), ast.FloorDiv):
+                    yield 1.5, _operand(vars(left)["left"])  # no longer rounded down
+            case ast.BoolOp(op=op, values=values):
+                yield (
+                    2,
+                    (" or " if isinstance(op, ast.And) else " and ").join(map(_operand, values)),
                 )
-        case ast.Constant(value=float(value)) if value != round(value):
-            yield EditRank.REPLACES, node, _parsed(repr(float(round(value))))
-        case ast.Constant(value=int(value)) if value > 2:
-            yield from ((EditRank.SWAPS, node, _parsed(repr(value + step))) for step in (-1, 1))
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-        for factor in (node.left, node.right):
-            if isinstance(factor, ast.Name) and factor.id in integers:
-                for name in (name for name in integers if name != factor.id):
-                    yield (
-                        EditRank.FLIPS if name in unused else EditRank.SWAPS,
-                        factor,
-                        _parsed(name),
-                    )
+                yield from ((2, _operand(value)) for value in values)
+            case ast.UnaryOp(operand=operand):
+                yield 1.5, _operand(operand)
+            case ast.IfExp(test=test, body=body, orelse=orelse):
+                yield 2, ast.unparse(ast.IfExp(test, orelse, body))
+            case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _COMPARISONS:
+                own = _COMPARISONS[type(op)]
+                for symbol in sorted({*_COMPARISONS.values()} - {own}):
+                    is_near = symbol[0] == own[0] or {symbol, own} == {"==", "!="}
+                    yield 1 if is_near else 2.5, f"{_operand(left)} {symbol} {_operand(right)}"
+            case ast.Subscript(value=value, slice=ast.Tuple(elts=[first, second])):
+                yield 2, f"{_operand(value)}[{ast.unparse(second)}, {ast.unparse(first)}]"
 
+    def _other_calls(self, node: ast.AST) -> Iterator[Change]:
+        """Yield the call with a related function, with other arguments, or without the function."""
+        if not isinstance(node, ast.Call):
+            return
+        name, function = _callee(node), ast.unparse(node.func)
+        args = [*map(ast.unparse, node.args), *map(ast.unparse, node.keywords)]
+        if name in ("to", "cast") and not function.startswith("tl."):
+            is_narrow = re.search(r"float(16|8)", args[0])
+            yield 1 if is_narrow else 3, function.rpartition(".")[0]
+            return
+        for family in (family for family in _FAMILIES if name in family):
+            prefix = "" if function in ("min", "max") else "tl."
+            for other in sorted(family - {name}):
+                yield (
+                    (1.5 if len(family) < 4 else 3.5 - 2.5 * likeness(name, other)),
+                    f"{prefix}{other}({', '.join(args)})",
+                )
+        for index, argument in enumerate(node.args):
+            if self._type(argument) == self._type(node) != ValueType("other"):
+                is_clamp = len(node.args) == 2 and _is_literal(node.args[1 - index])
+                yield 1.5 if is_clamp else 2.5, args[index]
+            if index and self._type(argument).kind == self._type(node.args[index - 1]).kind:
+                swapped = [*args[: index - 1], args[index], args[index - 1], *args[index + 1 :]]
+                yield 2.5, f"{function}({', '.join(swapped)})"
+        if name == "cdiv":
+            yield 2, " // ".join(map(_operand, node.args))
+        if name in ("load", "store", "atomic_add") and node.args:
+            yield from self._masked(node, function, args)
 
-def edits_of(function: Callable[..., Any], integers: list[str]) -> Iterator[Edit]:
-    """Yield the candidate edits of a function. `integers` names its sizes and strides."""
-    nodes = list(ast.walk(source_of(function)))
-    node_indices = {id(node): node_index for node_index, node in enumerate(nodes)}
-    unused = set(integers) - {node.id for node in nodes if isinstance(node, ast.Name)}
-    for rank, old, new in (change for node in nodes for change in _changes(node, integers, unused)):
-        line = Line(function.__code__.co_filename, old.lineno, function.__name__)
-        yield Edit(function, node_indices[id(old)], new, rank, line, ast.unparse(old))
+    def _masked(self, node: ast.Call, function: str, args: list[str]) -> Iterator[Change]:
+        """Yield the access with the mask, the `other` or the bounds check that it lacks."""
+        is_load, keywords = _callee(node) == "load", {keyword.arg for keyword in node.keywords}
+        optional = len(node.args) - (1 if is_load else 2)
+        call, shape = f"{function}({', '.join(args)}, {{}})", self._type(node.args[0]).shape
+        fills = [f"other={fill}" for fill in _IDENTITIES] if is_load else []
+        if optional or "mask" in keywords:
+            if optional < 2 and "other" not in keywords:
+                yield from ((1.5, call.format(fill)) for fill in fills)
+        elif "boundary_check" not in keywords:
+            masks = [*self._operands.of_kind("bool", shape), *self._bounds(node.args[0])]
+            cheapest = sorted(masks)[:_MOST_PAIRED_MASKS] if len(shape) > 1 else []
+            for (a, one), (b, other) in itertools.combinations(cheapest, 2):
+                masks.append((a + b + 0.25, f"{one} & {other}"))
+            for cost, mask in masks:
+                for index, fill in enumerate(fills or [""]):
+                    yield 1.25 + cost + (index > 0) / 2, call.format(f"mask={mask}, {fill}")
+            yield from ((2, call.format(f"boundary_check={dims}")) for dims in ("(0,)", "(0, 1)"))
+
+    def _bounds(self, node: ast.AST) -> Iterator[Change]:
+        """Yield the conditions that would keep the indices in an expression below some size."""
+        known = self._variables.comparisons
+        sizes = [name for name, value_type in self._types.items() if value_type == ("int", ())]
+        indices = {ast.unparse(x): 0.0 for x in ast.walk(node) if self._is_an_index(x)}
+        if node is self._node and isinstance(node, ast.Assign):  # a mask need not name its indices
+            tiles = (name for name, (kind, shape) in self._types.items() if kind == "int" and shape)
+            indices = dict.fromkeys(tiles, 0.25) | indices
+        for index, extra in indices.items():
+            for size in sizes:
+                cost = 1.0 if size in self._variables.limits else 1.75
+                yield extra + cost * (f"{index} < {size}" not in known), f"({index} < {size})"
+
+    def _is_an_index(self, node: ast.AST) -> bool:
+        """Return whether a node is a tile of integers by name, as `rows` or `rows[:, None]` is."""
+        if isinstance(self._parents.get(node), ast.Subscript):
+            return False
+        name = getattr(node.value if isinstance(node, ast.Subscript) else node, "id", "")
+        kind, shape = self._types.get(name, ("", ()))
+        return kind == "int" and bool(shape)
+
+    def _other_leaves(self, node: Any, value_type: ValueType) -> Iterator[Change]:
+        """Yield the variables and constants that could stand in place of this one."""
+        kind, shape = value_type
+        if isinstance(node, ast.Name) and kind != "other":
+            for name, other in self._types.items():
+                if name != node.id and other.kind == kind:
+                    cost = 3.25 - 1.5 * likeness(name, node.id) + 2.0 * (other.shape != shape)
+                    yield cost - 2 * self._variables.disuse(name), name
+        elif _is_literal(node) and kind in _NUMBERS and not _is_literal(self._parents[node]):
+            value = eval(ast.unparse(node))  # it names nothing but `float`
+            parent = self._parents[node]
+            is_fill = getattr(parent, "arg", "") == "other" or _callee(parent) in (
+                "load",
+                "where",
+                "full",
+            )
+            if kind == "int":
+                yield from ((2, repr(x)) for x in (value - 1, value + 1))
+                yield from ((3, repr(x)) for x in {0, -value, value * 2, value // 2} - {value})
+            elif abs(value) < 2**31:
+                rounded = {
+                    float(round(value)),
+                    -value,
+                    float(f"{value:.0e}"),
+                    float(f"{value:.1e}"),
+                }
+                yield from ((2, repr(x)) for x in sorted(rounded - {value}))
+            if kind == "float" or is_fill:
+                yield from ((2 if is_fill else 2.5, x) for x in _IDENTITIES if eval(x) != value)
+            yield from ((3.5 + cost, name) for cost, name in self._operands.of_kind(kind, ()))
+        elif isinstance(node, ast.Constant) and kind == "bool":
+            yield 2, repr(not node.value)
+
+    def _further_terms(self, node: ast.AST, value_type: ValueType) -> Iterator[Change]:
+        """Yield the expression inside a function, or with another variable as a term or factor."""
+        kind, shape = value_type
+        text, inner = (
+            _operand(node),
+            0.25 * (node is not self._value) + 0.5 * ("load(" in ast.unparse(node)),
+        )
+        inner += kind == "bool" and isinstance(node, ast.Name)  # better where the mask is made
+        if kind == "float":
+            yield from ((3.5 + inner, wrapper.format(text)) for wrapper in _WRAPPERS)
+            yield from ((3.5 + inner, f"tl.{function}({text})") for function in FUNCTIONS)
+            if len(shape) == 2:
+                yield 3.5, f"tl.trans({text})"
+            for cost, mask in self._operands.of_kind("bool", shape):
+                yield from (
+                    (4 + inner + cost, f"tl.where({mask}, {text}, {x})") for x in _IDENTITIES[::2]
+                )
+        elif kind in ("int", "pointer") and not _is_literal(node):
+            yield from ((3 + inner, f"{text} {sign} 1") for sign in "+-")
+        elif (
+            kind == "bool"
+            and shape
+            and not isinstance(getattr(self._parents[node], "op", None), ast.BitAnd)
+        ):
+            bounds = (x for x in self._bounds(self._node) if x[1][1:-1] not in self._statement.text)
+            yield from ((1.5 + inner + cost, f"{text} & {bound}") for cost, bound in bounds)
+            known = (x for x in self._variables.comparisons if x not in self._statement.text)
+            yield from ((3 + inner, f"{text} & ({comparison})") for comparison in known)
+        if not _is_literal(node):
+            for cost, symbol, other in self._operands.operations(value_type):
+                yield cost + inner, f"{text} {symbol} {other}"
+            if kind != "other":
+                compounds = self._variables.compounds_of(ast.unparse(node))
+                yield from ((3, x) for x in compounds if x not in self._statement.text)
+        is_address = self._type(self._parents[node]).kind != "pointer" and kind == "pointer"
+        if is_address or (node is self._value and kind in _NUMBERS):
+            terms = dict.fromkeys(self._variables.terms_near(self._statement))
+            yield from ((3, f"{text} + {x}") for x in terms if x not in self._statement.text)
+
+    def _other_statements(self) -> Iterator[Edit]:
+        """Yield the statement's removal, and its other ways of assigning."""
+        node, text = self._node, self._statement.text
+        if self.is_a_flag():
+            return
+        if isinstance(node, ast.If):
+            yield self._edit(1.5, node.test, "False")
+            yield self._edit(2.5, node.test, "True")
+        elif not self._statement.body:
+            yield self._whole(2.5, "pass", text, "")
+        target = getattr(node, "target", None) or getattr(node, "targets", [None])[0]
+        if (
+            isinstance(node, ast.Assign | ast.AugAssign)
+            and getattr(target, "id", "") in self._types
+        ):
+            own = _SYMBOLS.get(type(getattr(node, "op", None)), "")
+            for symbol in {"", "+", "-", "*", "/"} - {own}:
+                new = f"{ast.unparse(target)} {symbol}= {ast.unparse(node.value)}"
+                yield self._whole(1.5 if {symbol, own} <= {"", "+", "-"} else 2, new, text, new)

@@ -1,6 +1,7 @@
 """Working back from elements in memory to the lanes of each operation that they depend on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -53,15 +54,28 @@ def operand_lanes(operation: Operation, lanes: np.ndarray) -> Iterator[tuple[Val
         yield operand, _fitted(mask, operand.data.shape)
 
 
+def producers_behind(values: Iterable[Any]) -> set[Operation]:
+    """Return the operations that these values were computed from, in any lane."""
+    producers, pending = set[Operation](), list(values)
+    while pending:
+        if (producer := getattr(pending.pop(), "producer", None)) and producer not in producers:
+            producers.add(producer)
+            pending += producer.inputs
+    return producers
+
+
 def lanes_behind(
-    tape: Tape, accesses: Mapping[Operation, Access], addresses: np.ndarray | None
+    tape: Tape,
+    accesses: Mapping[Operation, Access],
+    addresses: np.ndarray | None,
+    values: Mapping[Value, np.ndarray] = {},
 ) -> Lanes:
     """Return the lanes that the elements at `addresses` depend on, the latest operation first.
 
-    With None for `addresses`, every stored element counts.
+    With None for `addresses`, every stored element counts. So do the given lanes of `values`.
     """
     behind: Lanes = {}
-    needed: dict[Value, np.ndarray] = {}  # lanes of values whose producer is still to come
+    needed = dict(values)  # lanes of values whose producer is still to come
     pending = np.zeros(0, np.int64) if addresses is None else addresses  # likewise for stores
     stores = [access.addresses[access.active] for access in accesses.values() if not access.is_load]
     spans = {(stored.min(), stored.max()) for stored in stores if stored.size}

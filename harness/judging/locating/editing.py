@@ -1,71 +1,220 @@
-"""Trying small edits of a kernel. An edit that makes the failing case pass points at a line."""
+"""Searching for a small edit of a kernel that makes the failing case pass, and others like it."""
 
+import ast
 import contextlib
+import functools
+import itertools
+import re
 import time
 from collections.abc import Iterator, Sequence
 
-from ...devices.triton_internals.interpreting.overrides import Overrides
-from ...devices.triton_internals.interpreting.tape import Line, Tape
-from ..checks.guards import HUGE, NAN
+from ...devices.triton_internals.interpreting.statements import Source, names_in, walk
+from ...devices.triton_internals.interpreting.stepping import Replacement
+from ...devices.triton_internals.interpreting.tape import Tape
+from ...model.case import Case
+from ...model.faults import CaseEndedError
+from ..checks.guards import NAN, Poison
 from ..problem import Problem
-from .candidate_edits import Edit, EditRank, edits_of
-from .evidence import Clue, Clues
-from .rerun import Rerun, trying
+from .candidate_edits import Edit
+from .edit_queue import Candidate, EditQueue
+from .evidence import Clue
+from .rerun import Rerun
+from .suspects import Suspect, replacement_for, suspects_in
+from .trials import MILD, Trials
+from .verifying import Verifier
 
-_MOST_FIXES = 2
+RIVAL_MARGIN = 1.5  # after a fix, edits that cost up to this much more are still tried
+_MOST_COST = 8.0
+_MOST_BRIEF_COST = 2.0
+_MOST_FIXES = 3
+_MOST_PROBED = 25  # statements, in the larger case
+_MOST_SCALINGS = 6  # of one statement
+# Shares of the time that is left when each step begins.
+_FOR_RECORDING = 0.4
+_FOR_PROBES = 0.2
+_FOR_BRANCHES = 0.1
+_FOR_EDITS = 0.75
 
 
-def _candidates(tape: Tape) -> Iterator[Edit]:
-    """Yield the candidate edits of every kernel and helper that ran."""
-    for function in tape.functions:
-        launches = (launch for launch in tape.launches if launch.kernel == function.__name__)
-        arguments = next((launch.arguments for launch in launches), {})
-        integers = [
-            name
-            for name in function.__code__.co_varnames
-            if not name.isupper() and type(arguments.get(name)) is int
-        ]
-        yield from edits_of(function, integers)
+class Search:
+    """Tries edits on the statements that a failing call has run.
 
+    Parameters:
+        tape: The record of the failing call.
+        rerun: What came of that call.
+        unshrunk: Larger cases that fail for the same cause.
+        deadline: The `time.thread_time()` at which to stop.
 
-def _is_a_fix(edit: Edit, rerun: Rerun, others: Sequence[Problem], deadline: float) -> bool:
-    """Return whether the edited kernel passes the case on two sets of values, and the `others`.
-
-    The others are needed because a case can be so small that a wrong edit passes it.
+    Attributes:
+        suspects: The statements and launches that were considered, with what was found.
+        has_tried_rivals: Whether the edits that cost about as much as the best fix were all tried.
     """
-    calls = [(rerun.problem, NAN), (rerun.problem.reseeded, HUGE), *((x, NAN) for x in others)]
-    with (
-        contextlib.suppress(Exception),
-        trying(Overrides({edit.function: edit.applied()}), deadline),
-    ):
-        return all(
-            time.monotonic() < deadline and Rerun(rerun.subject, *call).passed for call in calls
-        )
-    return False
 
+    def __init__(self, tape: Tape, rerun: Rerun, unshrunk: Sequence[Case], deadline: float) -> None:
+        self._rerun, self._deadline = rerun, deadline
+        self._sources = {function: Source(function) for function in tape.functions}
+        self._verifier = Verifier(rerun, self._sources, unshrunk, deadline)
+        self.suspects: list[Suspect] = []
+        self.has_tried_rivals = False
 
-def by_editing(
-    tape: Tape, rerun: Rerun, others: Sequence[Problem], suspects: Sequence[Line], deadline: float
-) -> Clues:
-    """Yield up to two edits that fix the case, on different lines.
+    def run(self, clues: Sequence[Clue], is_brief: bool) -> None:
+        """Fill in `suspects`. `clues` are those that the rules have read from the tape.
 
-    The simplest edits are tried first, and among those the ones on the `suspects`' lines.
-    """
-    lines_run = {operation.line.position for operation in tape.operations}
-    suspicion: dict[tuple[str, int], int] = {}
-    for index, line in enumerate(suspects):
-        suspicion.setdefault(line.position, index)
-    edits = [
-        edit
-        for edit in _candidates(tape)
-        if edit.line.position in lines_run or edit.rank is EditRank.REMOVES
-    ]
-    edits.sort(key=lambda edit: (edit.rank, suspicion.get(edit.line.position, len(suspects))))
-    fixes: list[Edit] = []
-    for edit in edits:
-        has_enough = len(fixes) == _MOST_FIXES or (fixes and edit.rank > fixes[0].rank)
-        if has_enough or time.monotonic() > deadline:
+        A brief search tries only the cheapest edits of those lines, and keeps only the fixes.
+        """
+        shrunk = self._record(self._rerun.problem, self._rerun.poison)
+        if not (shrunk and shrunk.fails):
             return
-        if all(edit.line != fix.line for fix in fixes) and _is_a_fix(edit, rerun, others, deadline):
-            fixes.append(edit)
-            yield Clue(edit.line, f"perhaps this: {edit}", is_edit=True)
+        suspects = suspects_in(shrunk, list(self._sources.values()), clues)
+        if is_brief:
+            self._try_edits(shrunk, [x for x in suspects if x.clue], _MOST_BRIEF_COST)
+            self.suspects = [x for x in suspects if x.fix]
+            return
+        statements = [x for x in suspects if not x.launch]
+        for suspect in self._until(_FOR_PROBES, sorted(statements, key=lambda x: x.prior)):
+            if not suspect.editor.is_a_flag() and (probe := suspect.editor.probe()):
+                suspect.effect = shrunk.effect_of(replacement_for(probe))
+        self._try_other_branches(shrunk, suspects)
+        self._try_edits(shrunk, suspects, _MOST_COST)
+        if not any(suspect.fix for suspect in suspects):
+            self._probe_larger_case(sorted(statements, key=lambda x: x.doubt)[:_MOST_PROBED])
+        if any(suspect.bad_branch for suspect in suspects):
+            for suspect in suspects:
+                suspect.is_compensating = suspect.is_fix_movable and not suspect.bad_branch
+        self.suspects = suspects
+
+    def _until(self, share: float, suspects: Sequence[Suspect]) -> Iterator[Suspect]:
+        """Yield the suspects until this share of the time that is left has passed."""
+        end = self._end_of(share)
+        return itertools.takewhile(lambda _: time.thread_time() < end, suspects)
+
+    def _end_of(self, share: float) -> float:
+        return (now := time.thread_time()) + share * (self._deadline - now)
+
+    def _record(self, problem: Problem, poison: Poison) -> Trials | None:
+        """Record a case, with mild garbage if the fault shows with that too."""
+        subject, sources = self._rerun.subject, list(self._sources.values())
+        for garbage in (MILD, poison):
+            with contextlib.suppress(CaseEndedError):
+                trials = Trials(subject, problem, garbage, sources, self._end_of(_FOR_RECORDING))
+                if not trials.is_usable:
+                    break
+                if trials.fails or garbage is poison:
+                    return trials
+        return None
+
+    @functools.cached_property
+    def _larger_case(self) -> Trials | None:
+        problem = next(self._verifier.others(), None)
+        return self._record(problem, NAN) if problem else None
+
+    def _both_pass(self, shrunk: Trials, replacement: Replacement) -> bool:
+        if not shrunk.passes_with(replacement):
+            return False
+        return not (larger := self._larger_case) or larger.passes_with(replacement)
+
+    def _try_edits(self, shrunk: Trials, suspects: Sequence[Suspect], limit: float) -> None:
+        """Try the edits up to a cost, the cheapest first, and note each suspect's first fix.
+
+        Real calls are slow. So after the first fix, the rivals are collected and verified last.
+        """
+        end, queue = self._end_of(_FOR_EDITS), EditQueue(suspects)
+        rivals: list[Candidate] | None = None
+        while time.thread_time() < end and (candidate := queue.pop(limit)):
+            if candidate.suspect.fix or not self._passes_replays(candidate, shrunk, queue):
+                continue
+            if rivals is not None:
+                rivals.append(candidate)
+            elif self._accept(candidate, shrunk, suspects):
+                margin = RIVAL_MARGIN * (1 + candidate.suspect.leaves_unused)
+                rivals, limit = [], min(limit, candidate.cost + margin)
+        has_tried_all = time.thread_time() < end
+        for rival in sorted(rivals or (), key=lambda x: x.fix_cost):
+            if not rival.suspect.fix and sum(bool(x.fix) for x in suspects) < _MOST_FIXES:
+                self._accept(rival, shrunk, suspects)
+        for fixed in [x for x in suspects if x.fix and not x.launch]:
+            self._try_in_the_launch(fixed, shrunk, suspects)
+        self.has_tried_rivals = has_tried_all and time.thread_time() < self._deadline
+
+    def _try_in_the_launch(
+        self, fixed: Suspect, shrunk: Trials, suspects: Sequence[Suspect]
+    ) -> None:
+        """See whether the host could make up for a fix, with another value for what it changes."""
+        changed = set(re.findall(r"\w+", fixed.fix.old if fixed.fix else ""))
+        for launch in (x for x in suspects if x.launch and x.variables is fixed.variables):
+            for edit in sorted(launch.edits(), key=lambda edit: edit.cost):
+                if changed.isdisjoint(edit.old.split(", ")) or time.thread_time() > self._deadline:
+                    continue
+                if self._both_pass(shrunk, replacement_for(edit)):
+                    fixed.is_fix_movable = True
+                    if not launch.fix:
+                        self._accept(Candidate(edit.cost, launch, edit), shrunk, suspects)
+                    return
+
+    def _passes_replays(self, candidate: Candidate, shrunk: Trials, queue: EditQueue) -> bool:
+        """Return whether the shrunk case and the larger one pass with an edit, when replayed."""
+        try:
+            replacement = replacement_for(candidate.edit)
+        except (SyntaxError, ValueError):
+            return False
+        if not shrunk.passes_with(replacement):
+            return False
+        if (larger := self._larger_case) and not larger.passes_with(replacement):
+            candidate.suspect.note_partial_fix(candidate.edit, 1)
+            queue.add_variants(candidate)
+            return False
+        return True
+
+    def _accept(self, candidate: Candidate, shrunk: Trials, suspects: Sequence[Suspect]) -> bool:
+        """Verify an edit, and return whether it is now its suspect's fix."""
+        suspect, edit = candidate.suspect, candidate.edit
+        passed, is_fix = self._verifier.verify(replacement_for(edit))
+        if not is_fix:
+            suspect.note_partial_fix(edit, passed)
+            return False
+        suspect.fix, suspect.fix_cost, suspect.other_cases = edit, candidate.fix_cost, passed - 1
+        used = names_in(ast.parse(edit.new))
+        suspect.leaves_unused = any(
+            other.variables is suspect.variables and other.has_lost_a_float
+            for other in suspects
+            if other.unused not in used
+        )
+        suspect.is_fix_movable = self._is_movable(suspect, edit, shrunk)
+        return True
+
+    def _is_movable(self, suspect: Suspect, edit: Edit, shrunk: Trials) -> bool:
+        """Return whether the same change could as well be made on another line."""
+        if suspect.launch or suspect.editor.is_a_flag() or not edit.old:
+            return True
+        if edit.old not in edit.new:  # it changes the statement, and does not just add to it
+            return False
+        if edit.old == suspect.editor.assigned_text:
+            return True
+        earlier = suspect.variables.assignments.get(edit.old, [])
+        for definition in [x for x in earlier if x.line.line < suspect.statement.line.line][-1:]:
+            moved = Replacement(definition, definition.compile(f"{edit.old} = {edit.new}"), True)
+            return self._both_pass(shrunk, moved)
+        return False
+
+    def _try_other_branches(self, shrunk: Trials, suspects: Sequence[Suspect]) -> None:
+        """Mark the statements of a branch that a flag selects, if the case passes without it."""
+        flags = [x for x in suspects if not x.launch and x.editor.is_a_flag()]
+        for flag in self._until(_FOR_BRANCHES, flags):
+            probe = flag.editor.probe()
+            if probe and self._both_pass(shrunk, replacement_for(probe)):
+                inside = set(walk([*flag.statement.body, *flag.statement.orelse]))
+                for suspect in suspects:
+                    is_its_launch = suspect.launch and suspect.variables is flag.variables
+                    if is_its_launch or suspect.statement in inside:
+                        suspect.bad_branch = flag.statement
+
+    def _probe_larger_case(self, suspects: Sequence[Suspect]) -> None:
+        """Compare what each statement does to the results with the pattern of their errors."""
+        if not (larger := self._larger_case) or not larger.fails:
+            return
+        for suspect in self._until(1, suspects):
+            if probe := suspect.editor.probe():
+                suspect.wider_effect = larger.effect_of(replacement_for(probe))
+            for scaling in itertools.islice(suspect.editor.scalings(), _MOST_SCALINGS):
+                if effect := larger.effect_of(replacement_for(scaling)):
+                    suspect.alignment = max(suspect.alignment, effect.alignment)

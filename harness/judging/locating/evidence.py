@@ -22,8 +22,9 @@ class Clue(NamedTuple):
     line: Line
     why: str
     is_guess: bool = False  # nothing on the tape points at this line in particular
-    is_edit: bool = False  # an edit of this line makes the case pass
-    drops_nan: bool = False
+    is_fact: bool = False  # this line is the cause, and not just a place where the fault shows
+    is_of_rounding: bool = False  # the line loses precision
+    is_of_access: bool = False  # the line loads or stores the wrong elements
 
 
 Clues = Iterator[Clue]

@@ -7,12 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ...devices.triton_internals.interpreting.tape import Value
+from ...inputs.bits import same_bits
 from ...model.case import GRADIENT
 from ..problem import CPU
-from .accesses import MOST_ELEMENTS, Access, addresses_of
+from .accesses import MOST_ELEMENTS, Access, addresses_of, comparison_lines
+from .dependencies import lanes_behind
 from .evidence import Clue, Clues, TapeEvidence
 from .memory import mask_and_offset
 from .rerun import Rerun
+
+_MOST_SELECTS = 8
 
 
 def _why_missed(evidence: TapeEvidence, loads: Sequence[Access], missed: np.ndarray) -> Clues:
@@ -26,21 +31,66 @@ def _why_missed(evidence: TapeEvidence, loads: Sequence[Access], missed: np.ndar
     else:
         for line in evidence.loops_around(loads[0].line):
             yield Clue(line, f"this loop may be why no load reaches {elements}")
-    yield Clue(loads[0].line, f"this load leaves out {elements}")
+    yield Clue(loads[0].line, f"this load leaves out {elements}", is_of_access=True)
 
 
-def never_loaded(evidence: TapeEvidence) -> Clues:
+def _conditions(mask: Value) -> list[Value]:
+    """Return the masks whose `&` this one is."""
+    if mask.producer and mask.producer.name == "and":
+        return [part for side in mask.producer.inputs for part in _conditions(side)]
+    return [mask]
+
+
+def _why_dropped(evidence: TapeEvidence, missed: np.ndarray) -> Clues:
+    """Yield the comparison by which a `tl.where` discards what was loaded from `missed`."""
+    selects = [x for x in reversed(evidence.lanes) if x.name == "select"]
+    for select in selects[:_MOST_SELECTS]:
+        mask, if_true, if_false = select.inputs[:3]
+        parts = [(part, False, if_true) for part in _conditions(mask)]
+        for part, truth, value in [*parts, (mask, True, if_false)]:
+            if part.data.shape != value.data.shape:
+                continue
+            if not (dropped := evidence.lanes[select] & (part.data.astype(bool) == truth)).any():
+                continue
+            behind = lanes_behind(evidence.tape, evidence.accesses, missed[:0], {value: dropped})
+            for load in (x for x in evidence.loads if x.operation in behind):
+                lanes = behind[load.operation] & load.active & np.isin(load.addresses, missed)
+                for line in comparison_lines(part, dropped, truth) if lanes.any() else ():
+                    element = load.element(load.addresses[lanes][0])
+                    yield Clue(line, f"this condition discards {element}, which the reference uses")
+                    return
+
+
+def _is_ignored_by_the_reference(rerun: Rerun, missed: np.ndarray) -> bool:
+    """Return whether these are elements of an input that make no difference to the reference."""
+    problem = rerun.problem
+    for index, tensor in enumerate(rerun.caller.tensors):
+        if (is_missed := torch.as_tensor(np.isin(addresses_of(tensor), missed))).any():
+            with contextlib.suppress(Exception):
+                plain, changed = (problem.tensors(CPU, "contiguous") for _ in range(2))
+                changed[index][is_missed] += 100
+                before, after = (problem.reference(x)[rerun.wrong.result] for x in (plain, changed))
+                return same_bits(before, after)
+    return False
+
+
+def never_loaded(evidence: TapeEvidence, rerun: Rerun) -> Clues:
     """Yield the lines behind elements of an argument that a load skips in every program."""
     by_line = collections.defaultdict(list)
     for load in evidence.loads:
         name, tensor = load.argument
         if torch.is_tensor(tensor) and tensor.numel() <= MOST_ELEMENTS:
             by_line[load.operation.launch, name, load.line].append(load)
-    for loads in by_line.values():
+    for (launch, name, _), loads in by_line.items():
         tensor = loads[0].argument[1]
         reached = np.concatenate([load.addresses[load.active] for load in loads])
         missed = np.setdiff1d(addresses_of(tensor), reached)
-        if 0 < 2 * missed.size <= tensor.numel() + 1:  # a load that skips more means to do so
+        # A load that skips much means to do so, above all if another line loads from that argument.
+        is_shared = sum(key[:2] == (launch, name) for key in by_line) > 1
+        if is_shared and (loads[0].addresses.size == 1 or 3 * missed.size > tensor.numel()):
+            continue
+        is_suspect = 0 < 2 * missed.size <= tensor.numel() + 1
+        if is_suspect and not _is_ignored_by_the_reference(rerun, missed):
             yield from _why_missed(evidence, loads, missed)
 
 
@@ -90,8 +140,9 @@ def against_the_reference(evidence: TapeEvidence, rerun: Rerun) -> Clues:
         for load, lanes in reaching:
             if (needless := lanes & ~np.isin(load.addresses, addresses[is_needed])).any():
                 remark = "on which the wrong element does not seem to depend in the reference"
-                yield Clue(load.line, f"{load.describe(needless)}, {remark}")
+                yield Clue(load.line, f"{load.describe(needless)}, {remark}", is_of_access=True)
                 yield from mask_and_offset(load, needless)
                 break
         if missed.size:
+            yield from _why_dropped(evidence, missed)
             yield from _why_missed(evidence, [load for load, _ in reaching], missed)

@@ -1,5 +1,7 @@
 """Finding the likeliest lines of a fault: its case is run on a tape, and then with small edits."""
 
+import contextlib
+import copy
 import itertools
 import linecache
 import re
@@ -8,23 +10,27 @@ from collections.abc import Iterable, Sequence
 
 from ...devices.triton_internals.interpreting.hints import Hints
 from ...devices.triton_internals.interpreting.tape import Tape
+from ...inputs.bits import holds, same_bits
 from ...model.case import Case
 from ...model.faults import Fault, FaultClass, Kind
 from ...model.header import GUESS, Place
 from ..checks.calls import Subject
 from ..checks.guards import HUGE, NAN
+from ..gradient_problem import GradientProblem
 from ..problem import problem_of
 from . import arithmetic, draws, inputs, memory
-from .editing import by_editing
+from .editing import Search
 from .evidence import Clue, Clues, TapeEvidence, launch_line
+from .ranking import ranked
 from .refusals import refusal_clues
 from .rerun import Rerun
 
 Located = tuple[tuple[Place, ...], str]  # the places, and the reason if there are none
-_SECONDS = 4.0  # for locating one fault
+_SEARCH_S, _HURRIED_SEARCH_S = 7.0, 2.0  # of CPU time, for trying edits
+_TAPE_S = 4.0  # of CPU time, for running the case on a tape and reading that
 _MOST_CLUES = 12
 _MOST_PLACES = 3
-_MOST_OTHER_ELEMENTS = 2**14  # of a second case, on which an edit is also tried
+_SLIGHT = 1e-3  # a smaller error is put down to precision if a step could explain it
 _ROUNDING = 0.25  # a larger error, as a share of the result, is not put down to precision
 
 
@@ -34,27 +40,30 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
     kinds = {kind, *(fault.kind for fault in rerun.faults)}
     if rerun.problem.case.layouts:
         yield from memory.ignored_strides(evidence)
+    if rerun.is_second_backward:
+        yield from memory.overwritten_operands(evidence)
     if rerun.raced:
         yield from memory.races(evidence)
     if Kind.STRAY_WRITE in kinds:
         yield from memory.stray_writes(evidence)
     if Kind.INPUT_CHANGED in kinds:
-        changes = rerun.problem.contract.effects.changes
-        read_only = [x for index, x in enumerate(rerun.caller.tensors) if index not in changes]
+        read_only = [rerun.caller.tensors[index] for index in rerun.read_only]
         yield from memory.stores_into(evidence, read_only)
     if kind == Kind.UNWRITTEN:
         yield from memory.unwritten(evidence)
     if kind == Kind.MASKED_LOAD:
         yield from memory.masked_loads(evidence)
     yield from memory.stray_reads(evidence)
-    if kind == Kind.NON_FINITE:
-        yield from arithmetic.non_finite(evidence)
+    unwritten_reads = list(memory.unwritten_reads(evidence, rerun.poison.fresh))
+    yield from unwritten_reads
+    if kind == Kind.NON_FINITE and not unwritten_reads:
+        yield from arithmetic.non_finite(evidence, rerun.wrong.lacks_nan)
     if kind in (Kind.REPEATS, Kind.SEEDING):
         yield from draws.random_bits(evidence)
     if kind in (Kind.DISTRIBUTION, Kind.ZERO_DRAW):
         yield from draws.transform(evidence)
     if rerun.wrong.result:
-        yield from inputs.never_loaded(evidence)
+        yield from inputs.never_loaded(evidence, rerun)
     if kind == Kind.WRONG_VALUE and rerun.wrong.error < _ROUNDING:
         yield from arithmetic.lost_precision(evidence, rerun.wrong.dtype, rerun.wrong.error)
     if kind == Kind.WRONG_VALUE:
@@ -64,71 +73,107 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
     yield from evidence.last_store()
 
 
-def _places(clues: Iterable[Clue]) -> tuple[Place, ...]:
-    """Return the first few lines among the clues. Guesses are left out if there is anything else.
-
-    A line keeps its first clue. If that is an edit, the tape's first clue is shown before it.
-    """
-    by_position: dict[tuple[str, int], list[Clue]] = {}
+def _places(clues: Iterable[Clue]) -> Located:
+    """Return the first few lines among the clues. Only the first can be stated as fact."""
+    by_position: dict[tuple[str, int], Clue] = {}
     for clue in clues:
-        kept = by_position.setdefault(clue.line.position, [])
-        if not kept or (kept[0].is_edit and not clue.is_guess):
-            kept.insert(0, clue)
-    groups = list(by_position.values())
-    places = []
-    for kept in ([kept for kept in groups if not kept[0].is_guess] or groups)[:_MOST_PLACES]:
-        line, why = kept[-1].line, "; ".join(clue.why for clue in kept)
-        source = linecache.getline(*line.position).strip()[:200]
-        certain, clue_pattern = not kept[0].is_guess, re.sub(r"[\d,]+", "", why)
-        places.append(Place(*line, why if certain else GUESS + why, source, certain, clue_pattern))
-    return tuple(places)
+        by_position.setdefault(clue.line.position, clue)
+    places: list[Place] = []
+    for clue in itertools.islice(by_position.values(), _MOST_PLACES):
+        source = linecache.getline(*clue.line.position).strip()[:200]
+        certain, pattern = clue.is_fact and not places, re.sub(r"[\d,]+", "", clue.why)
+        why = clue.why if certain else GUESS + clue.why
+        places.append(Place(*clue.line, why, source, certain, pattern))
+    return tuple(places), "" if places else "not found: no line of the implementation's is involved"
 
 
-def locate(subject: Subject, case: Case, fault: Fault, unshrunk: Sequence[Case]) -> Located:
+def _ignored_argument(tape: Tape, rerun: Rerun) -> str:
+    """Return the name of a tensor that should change, but that nothing is given or writes."""
+    problem, tensors = rerun.problem, rerun.caller.tensors
+    given = {
+        x.untyped_storage().data_ptr()
+        for launch in tape.launches
+        for argument in launch.arguments.values()
+        if hasattr(x := getattr(argument, "base", argument), "untyped_storage")
+    }
+    for index in problem.contract.effects.changes if rerun.report else ():
+        argument, tensor = problem.call.tensors[index], tensors[index]
+        if tensor.numel() and tensor.untyped_storage().data_ptr() not in given:
+            is_unchanged = (
+                same_bits(tensor, problem.values[index])
+                if argument.values
+                else bool(holds(tensor, NAN.around).all())
+            )
+            if is_unchanged and rerun.wrong.result in ("", problem.changed_name(index)):
+                return argument.name
+    return ""
+
+
+def _failing_run(subject: Subject, case: Case, deadline: float) -> tuple[Rerun, Tape]:
+    """Return the first of the calls that judge a case to fail, or else the last, with its tape."""
+    problem = problem_of(subject.spec, case, subject.adapter, keep=True)
+    rerun = Rerun(subject, problem, NAN, tape := Tape(deadline))
+    if rerun.passed and rerun.oracle:
+        rerun = Rerun(subject, problem.reseeded, HUGE, tape := Tape(deadline))
+    if rerun.passed and isinstance(problem, GradientProblem):
+        repeated = copy.copy(problem)
+        repeated.repeats_backward = True
+        if (second := Rerun(subject, repeated, NAN, second_tape := Tape(deadline))).wrong.result:
+            return second, second_tape
+    return rerun, tape
+
+
+def locate(
+    subject: Subject, case: Case, fault: Fault, unshrunk: Sequence[Case], is_hurried: bool = False
+) -> Located:
     """Return up to three lines that may cause `fault`, the likeliest first.
 
     Parameters:
         subject: The faulty function, which must run in the interpreter.
         case: A small case that shows the fault.
         fault: The fault to explain.
-        unshrunk: Larger cases that fail for the same cause. An edit must fix one of them too.
+        unshrunk: Larger cases that fail for the same cause. An edit must fix those too.
+        is_hurried: Whether edits get less time.
     """
-    began = time.monotonic()
-    deadline = began + _SECONDS
-    problem = problem_of(subject.spec, case, subject.adapter, keep=True)
+    deadline = time.thread_time() + _TAPE_S
     with Hints() as hints:
-        rerun = Rerun(subject, problem, NAN, tape := Tape(deadline))
-        if rerun.passed and rerun.oracle:
-            rerun = Rerun(subject, problem.reseeded, HUGE, tape := Tape(deadline))
-    rerun_s = time.monotonic() - began  # the last try of an edit may take as long
+        rerun, tape = _failing_run(subject, case, deadline)
     if tape.is_cut_short:
-        return (), f"not found: the case takes the interpreter over {_SECONDS:g} s"
-    if fault.kind == Kind.FALSE_HINT and hints.false_hint_line:
-        return _places([Clue(hints.false_hint_line, "the values here break this hint")]), ""
+        return (), f"not found: the case takes the interpreter over {_TAPE_S:g} s"
+    if fault.kind == Kind.FALSE_HINT and (line := hints.false_hint_line):
+        return _places([Clue(line, "the values here break this hint", is_fact=True)])
     kinds = {new_fault.kind for new_fault in rerun.faults}
     if rerun.ended and kinds and Kind.STRAY_WRITE not in kinds:
-        return _places(refusal_clues(tape, rerun, deadline)), ""
-    if not tape.launches:
-        return (), ""
-    if fault.kind.fault_class is FaultClass.CONTRACT or fault.kind == Kind.OUTPUT_REUSED:
-        line = launch_line(tape.launches[-1])
-        return _places([Clue(line, "the host code round this launch", is_guess=True)]), ""
+        return _places(refusal_clues(tape, rerun, deadline))
+    if kinds and (name := _ignored_argument(tape, rerun)):
+        return (), f"host code ignores `{name}`: no kernel is given it, and nothing else writes it"
     if not kinds and rerun.ended:
         return (), f"not found: {rerun.ended.outcome.reason}"
+    if not tape.launches:
+        return (), "host code, or an op that it calls: no Triton kernel runs in this case"
+    if fault.kind.fault_class is FaultClass.CONTRACT or fault.kind == Kind.OUTPUT_REUSED:
+        return _places([Clue(launch_line(tape.launches[-1]), "the host code round this launch")])
     if not kinds and rerun.oracle:
         return (), "not found: one call in the interpreter is right"
     clues = []
     for clue in itertools.islice(_from_the_tape(tape, rerun, fault.kind), _MOST_CLUES):
         clues.append(clue)
-        if time.monotonic() > deadline:
+        if time.thread_time() > deadline:
             break
     # Any edit that spoils every value would pass a case whose answer is NaN.
-    if kinds and not rerun.raced and not any(clue.drops_nan for clue in clues):
-        others = [
-            problem_of(subject.spec, other, subject.adapter, keep=True)
-            for other in unshrunk
-            if other != case and subject.spec.inputs.elements(other) <= _MOST_OTHER_ELEMENTS
-        ]
-        suspects = [clue.line for clue in clues]
-        clues = [*by_editing(tape, rerun, others[:1], suspects, deadline - rerun_s), *clues]
-    return _places(clues), ""
+    if (
+        not kinds
+        or rerun.wrong.lacks_nan
+        or rerun.is_second_backward
+        or any(x.is_fact for x in clues[:1])
+    ):
+        return _places([x for x in clues if not x.is_guess] or clues)
+    search_s = _HURRIED_SEARCH_S if is_hurried else _SEARCH_S
+    search = Search(tape, rerun, unshrunk, time.thread_time() + search_s)
+    # Another formula may well round less, which does not make this one wrong.
+    is_rounding = any(clue.is_of_rounding for clue in clues[:1]) and rerun.wrong.error < _SLIGHT
+    is_brief = bool(is_rounding or fault.precision or subject.tolerance.is_strict)
+    with contextlib.suppress(Exception):  # if the call cannot be replayed, the rules' clues stand
+        search.run(clues, is_brief)
+    lines = ranked(search, clues)
+    return _places([*lines[:1], *clues[:2], *lines[1:]] if rerun.raced else lines)  # both accesses

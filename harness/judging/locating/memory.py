@@ -1,4 +1,4 @@
-"""Finding the lines mask_and_offset a fault in how a kernel touches memory."""
+"""Finding the lines behind a fault in how a kernel touches memory."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ def _integer_arguments(launch: TapedLaunch) -> list[int]:
 
 
 def ignored_strides(evidence: TapeEvidence) -> Clues:
-    """Yield access launch that gets a non-contiguous tensor without its strides."""
+    """Yield each launch that gets a non-contiguous tensor without its strides."""
     for launch in evidence.tape.launches:
         numbers = _integer_arguments(launch)
         for name, x in launch.arguments.items():
@@ -40,7 +40,7 @@ def ignored_strides(evidence: TapeEvidence) -> Clues:
                     f"{name} has the strides {x.stride()}, which the launch does not pass on; "
                     "`.contiguous()` may be missing"
                 )
-                yield Clue(launch_line(launch), why, is_guess=not are_missing)
+                yield Clue(launch_line(launch), why, not are_missing, is_fact=are_missing)
 
 
 def mask_and_offset(access: Access, lanes: np.ndarray) -> Clues:
@@ -57,7 +57,11 @@ def mask_and_offset(access: Access, lanes: np.ndarray) -> Clues:
 def _stray_access(access: Access, lanes: np.ndarray) -> Clues:
     """Yield an access whose `lanes` lie outside its tensor, then its mask and its offset."""
     count = access.argument[1].numel()
-    yield Clue(access.line, f"{access.describe(lanes)}, which is none of its {count:,} elements")
+    yield Clue(
+        access.line,
+        f"{access.describe(lanes)}, which is none of its {count:,} elements",
+        is_of_access=True,
+    )
     yield from mask_and_offset(access, lanes)
 
 
@@ -90,7 +94,7 @@ def stores_into(evidence: TapeEvidence, inputs: Sequence[torch.Tensor]) -> Clues
     )
     for store in evidence.stores:
         if (lanes := store.active & np.isin(store.addresses, input_addresses)).any():
-            yield Clue(store.line, f"{store.describe(lanes)}, which is an input")
+            yield Clue(store.line, f"{store.describe(lanes)}, which is an input", is_of_access=True)
 
 
 def races(evidence: TapeEvidence) -> Clues:
@@ -108,16 +112,53 @@ def races(evidence: TapeEvidence) -> Clues:
                 written[launch, address] = access
 
 
+def overwritten_operands(evidence: TapeEvidence) -> Clues:
+    """Yield the first store over what its launch has loaded, if a later one loads that again."""
+    for store in evidence.stores:
+        launch, readers = store.operation.launch, set()
+        for load in (x for x in evidence.loads if x.operation.launch.kernel == launch.kernel):
+            if np.isin(store.addresses[store.active], load.addresses[load.active]).any():
+                readers.add(load.operation.launch)
+        if launch in readers and len(readers) > 1:
+            why = f"{store.describe(store.active)}, which a second backward pass reads"
+            yield Clue(store.line, why, is_fact=True)
+            return
+
+
 def _distances(store: Access, address: int) -> np.ndarray:
     """Return each lane's distance in bytes from `address`, or infinity if it is masked."""
     return np.where(store.active, np.abs(store.addresses - address), np.inf)
 
 
+def unwritten_reads(evidence: TapeEvidence, fresh_byte: int) -> Clues:
+    """Yield what should have written the first element that is used before anything has."""
+    for load in (x for x in evidence.loads if x.value and x.value.data.itemsize > 1):
+        assert load.value
+        fresh = np.frombuffer(bytes([fresh_byte]) * load.value.data.itemsize, load.value.data.dtype)
+        if (lanes := evidence.used(load) & load.active & (load.value.data == fresh[0])).any():
+            start = load.argument[1].data_ptr() if load.argument[1] is not None else None
+            stores = [
+                x
+                for x in evidence.stores
+                if x.argument[1] is not None and x.argument[1].data_ptr() == start
+            ]
+            if stores:
+                yield from _stopping_short(evidence, stores, load.addresses[lanes])
+            yield Clue(
+                load.line, f"{load.describe(lanes)}, which nothing has written", is_of_access=True
+            )
+            return
+
+
 def unwritten(evidence: TapeEvidence) -> Clues:
-    """Yield the mask, the store, the loop or the grid that stops short of an unwritten element."""
-    stores = evidence.stores
+    """Yield the lines behind an element of the result that is never written."""
+    return _stopping_short(evidence, evidence.stores, evidence.wrong)
+
+
+def _stopping_short(evidence: TapeEvidence, stores: Sequence[Access], wanted: np.ndarray) -> Clues:
+    """Yield the mask, the store, the loop or the grid that stops short of a `wanted` address."""
     reached = np.concatenate([np.zeros(0, np.int64), *(s.addresses[s.active] for s in stores)])
-    if not (missed := np.setdiff1d(evidence.wrong, reached)).size:
+    if not (missed := np.setdiff1d(wanted, reached)).size:
         return
     store = min(stores, key=lambda other: np.abs(other.addresses - missed[0]).min(), default=None)
     # A right mask, too, is false where another program should have written.
@@ -126,13 +167,16 @@ def unwritten(evidence: TapeEvidence) -> Clues:
         access = store.describe(lanes, verb="would write")
         for line in store.mask_lines(lanes, False):
             yield Clue(line, f"this mask is false where {access}")
-        yield Clue(store.line, f"{access}, but for its mask")
+        yield Clue(store.line, f"{access}, but for its mask", is_of_access=True)
     elif store:
         store = min(stores, key=lambda other: _distances(other, missed[0]).min())
         distances = _distances(store, missed[0])
         access = store.describe(distances == distances.min())
-        yield Clue(store.line, f"this store comes nearest: {access}")
+        yield Clue(store.line, f"this store comes nearest: {access}", is_of_access=True)
         for line in evidence.loops_around(store.line):
             yield Clue(line, "this loop may stop short")
     launch = store.operation.launch if store else evidence.tape.launches[-1]
-    yield Clue(launch_line(launch), f"the grid {launch.grid}, or a tile's size, may stop short")
+    if not all(launch.grid):
+        yield Clue(launch_line(launch), f"the grid {launch.grid} has no program", is_fact=True)
+    else:
+        yield Clue(launch_line(launch), f"the grid {launch.grid}, or a tile's size, may stop short")

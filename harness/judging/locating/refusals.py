@@ -29,10 +29,16 @@ def _raised(error: BaseException, function: Callable[..., Any]) -> Clues:
     frames = [pair for pair in traceback.walk_tb(error.__traceback__) if is_users(pair[0])]
     for frame, line in frames[-1:]:
         code = frame.f_code
-        yield Clue(Line(code.co_filename, line, ""), f"it is raised here, in {code.co_name}")
+        yield Clue(
+            Line(code.co_filename, line, ""), f"it is raised here, in {code.co_name}", is_fact=True
+        )
     entry = getattr(inspect.unwrap(function), "__code__", None)
     if not frames and entry and isinstance(error, TypeError) and entry.co_name in str(error):
-        yield Clue(Line(entry.co_filename, entry.co_firstlineno, ""), "the call does not fit this")
+        yield Clue(
+            Line(entry.co_filename, entry.co_firstlineno, ""),
+            "the call does not fit this",
+            is_fact=True,
+        )
 
 
 def _largest_fitting(rerun: Rerun, launch: TapedLaunch, limit: Limit, deadline: float) -> str:
@@ -44,7 +50,7 @@ def _largest_fitting(rerun: Rerun, launch: TapedLaunch, limit: Limit, deadline: 
         for name, value in launch.arguments.items()
         if type(value) is int and (name == "num_warps" if limit is Limit.WARPS else name.isupper())
     }
-    while max(sizes.values(), default=0) > 1 and time.monotonic() <= deadline:
+    while max(sizes.values(), default=0) > 1 and time.thread_time() <= deadline:
         sizes[max(sizes, key=sizes.__getitem__)] //= 2
         constants = {(launch.kernel, name): size for name, size in sizes.items()}
         with trying(Overrides(constants=constants), deadline):
@@ -62,7 +68,7 @@ def _uncompiled(error: CompilationError) -> Clues:
         statements = [n for n in ast.walk(source_of(error.function)) if isinstance(n, ast.stmt)]
         code = error.function.__code__
         line = Line(code.co_filename, statements[error.statement].lineno, code.co_name)
-        yield Clue(line, "the compiler refuses this")
+        yield Clue(line, "the compiler refuses this", is_fact=True)
 
 
 def refusal_clues(tape: Tape, rerun: Rerun, deadline: float) -> Clues:
@@ -78,6 +84,6 @@ def refusal_clues(tape: Tape, rerun: Rerun, deadline: float) -> Clues:
         if limit:
             fits = _largest_fitting(rerun, launch, limit, deadline)
         why = f"this launch, with the grid {launch.grid}, is refused{fits}"
-        yield Clue(launch_line(launch), why)
+        yield Clue(launch_line(launch), why, is_fact=True)
         if limit and tape.operations and (last := tape.operations[-1]).launch is launch:
             yield Clue(last.line, "it had got as far as this")

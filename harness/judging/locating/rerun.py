@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,11 +18,16 @@ from ...model.faults import CaseEndedError
 from ..checks.calls import Subject
 from ..checks.guarded_caller import CallReport, GuardedCaller
 from ..checks.guards import Poison
-from ..oracles.bound import error_ratios
+from ..oracles.bound import Expected, error_ratios
+from ..oracles.closeness import typical_size
 from ..oracles.noise import finite
 from ..oracles.values import ValueOracle
 from ..problem import Problem
 from .accesses import addresses_of
+
+_FAR_BELOW = 20  # an error is far below another that is this many times as large
+# The most that another algorithm is taken to be off, as a share of a typical element.
+_FINE_NOISE, _COARSE_NOISE = 1e-3, 5e-2  # in float32, and with any lower precision
 
 
 class WrongElements(NamedTuple):
@@ -32,6 +38,7 @@ class WrongElements(NamedTuple):
     addresses: np.ndarray
     error: float  # the worst one, as a share of the largest expected value
     dtype: torch.dtype
+    lacks_nan: bool = False  # the worst one should be NaN
 
 
 class Rerun:
@@ -41,8 +48,10 @@ class Rerun:
         self, subject: Subject, problem: Problem, poison: Poison, tape: Tape | None = None
     ) -> None:
         self.subject, self.problem, self.caller = subject, problem, GuardedCaller(subject, problem)
+        self.poison = poison
         self.report: CallReport | None = None
         self.ended: CaseEndedError | None = None
+        began = time.thread_time()
         try:
             with tape.recording() if tape else contextlib.nullcontext():
                 self.report = self.caller.call(poison, problem.values)
@@ -52,6 +61,7 @@ class Rerun:
                 self.faults += tally.faults.values()
         except CaseEndedError as ended:
             self.ended, self.faults = ended, list(ended.outcome.faults)
+        self.seconds = time.thread_time() - began
 
     @functools.cached_property
     def oracle(self) -> ValueOracle | None:
@@ -66,16 +76,59 @@ class Rerun:
         return not (self.ended or self.faults)
 
     @property
+    def read_only(self) -> list[int]:
+        """Return the indices of the input tensors that the call may not change."""
+        changes, tensors = self.problem.contract.effects.changes, self.caller.tensors
+        kept = (index for index, x in enumerate(tensors) if not self.caller.is_in_scratch(x))
+        return [index for index in kept if index not in changes]
+
+    @property
+    def is_second_backward(self) -> bool:
+        return getattr(self.problem, "repeats_backward", False)
+
+    @property
     def raced(self) -> bool:
         return bool(self.report and self.report.raced)
+
+    @functools.cached_property
+    def bounds(self) -> list[tuple[str, Expected]]:
+        """Return each tensor result's bound, widened to leave out errors far below the fault's.
+
+        A kernel with an algorithm of its own is a little outside the bound even where it is right.
+        """
+        results = (self.report and self.report.results) or {}
+        bounds = [
+            (name, expected)
+            for name, expected in (self.oracle.final() if results and self.oracle else ())
+            if torch.is_tensor(results[name]) and expected.values.numel()
+        ]
+        if self.subject.tolerance.is_strict:
+            return bounds
+        sizes, largest = {}, 0.0 if self.faults else math.inf
+        for name, expected in bounds:
+            actual = results[name].detach()[expected.piece]
+            if actual.is_floating_point() and expected.table is None and not expected.unordered:
+                sizes[name] = typical_size(expected.values)
+                errors = (actual.double() - expected.values).abs().nan_to_num(math.inf, math.inf)
+                worst = float(errors.masked_fill(error_ratios(actual, expected) <= 1, 0).max())
+                largest = max(largest, worst / (sizes[name] or 1.0))
+        is_coarse = self.subject.precisions or self.problem.case.dtype not in ("float32", "float64")
+        share = min(largest / _FAR_BELOW, _COARSE_NOISE if is_coarse else _FINE_NOISE)
+        return [
+            (
+                name,
+                dataclasses.replace(x, allowed=x.allowed.clamp(min=share * sizes[name]))
+                if name in sizes
+                else x,
+            )
+            for name, x in bounds
+        ]
 
     @functools.cached_property
     def wrong(self) -> WrongElements:
         """Return the elements that lie outside the bound."""
         results = (self.report and self.report.results) or {}
-        for name, expected in self.oracle.final() if results and self.oracle else ():
-            if not torch.is_tensor(results[name]):
-                continue
+        for name, expected in self.bounds:
             actual = results[name].detach()[expected.piece]
             ratios = error_ratios(actual, expected).reshape(-1)
             if count := int(ratios.gt(1).sum()):
@@ -85,7 +138,8 @@ class Rerun:
                 addresses = addresses_of(actual).reshape(-1)[worst]
                 error = finite(actual.double() - expected.values).abs().reshape(-1)[worst].max()
                 share = float(error / finite(expected.values).abs().max())
-                return WrongElements(name, indices, addresses, share, actual.dtype)
+                lacks_nan = bool(expected.values.reshape(-1)[worst[0]].isnan())
+                return WrongElements(name, indices, addresses, share, actual.dtype, lacks_nan)
         none = np.zeros(0, np.int64)
         return WrongElements("", none, none, 0.0, getattr(torch, self.problem.case.dtype))
 
@@ -97,7 +151,7 @@ def trying(overrides: Overrides, deadline: float) -> Iterator[None]:
 
     def on_step() -> None:
         progress.on_step()
-        if time.monotonic() > deadline:
+        if time.thread_time() > deadline:
             raise TooLongError
 
     with overrides, dataclasses.replace(progress, on_step=on_step):

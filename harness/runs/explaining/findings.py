@@ -80,6 +80,7 @@ class Cause:
             suggests="; ".join(filter(None, [fault.hint, self._conditions()])),
             dtypes=tuple(sorted({failing.dtype for failing in self.cases})),
             cases=len(self.cases),
+            where_note="not looked for, since the case was not shrunk",
             repro=repro,
             cause=label_of(fault, self.needs),
         )

@@ -11,6 +11,7 @@ from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
 from ..executing.checker import INTERPRETER_ELEMENTS, Checker
 from ..executing.job import Job
+from ..planning.schedule import are_many
 from .findings import Cause
 
 
@@ -20,7 +21,7 @@ def locate(
     """Return the source lines that a cause is traced to or, if there are none, the reason."""
     case, fault = cause.case, cause.fault
     if not checker.implementation.path:
-        return (), ""
+        return (), "not looked for: the implementation has no source file"
     if checker.on_gpu and job.plan.settings.ray:  # its workers hold the cluster's devices
         return (), "not looked for with --ray; `--emulate --cases RUN` finds it"
     crashes_the_interpreter = fault.kind == Kind.CRASH and not checker.on_gpu
@@ -32,7 +33,8 @@ def locate(
     if fault.kind is Kind.IMPRECISE:  # it is traced as the wrong value that the bound alone sees
         tolerance = dataclasses.replace(tolerance, is_strict=True)
         fault = fault.replace(kind=Kind.WRONG_VALUE)
-    request = Locate(checker.name, case, tolerance, fault, tuple(cause.cases[:8]))
+    is_hurried = are_many(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
+    request = Locate(checker.name, case, tolerance, fault, tuple(cause.cases[:8]), is_hurried)
 
     def ask(interpreter: Worker) -> tuple[tuple[Place, ...], str]:
         places, note = interpreter.ask(request, job.plan.settings.timeout)

@@ -163,7 +163,9 @@ def explain_calls(job: Job, found: Capture, judge: CallJudge, progress: Progress
         dtype, shape = next(iter(signature.tensors.values()), ("float32", []))
         case = Case(signature.op, tuple(shape), dtype, values="crash")
         fault = Fault(Kind.CRASH, f"the program died of {crash and crash.name} during this call")
-        timed.append(_at(moment, _without_reference(job, impl, case, signature.call_text, fault)))
+        note = "not looked for, since the call did not come to its end"
+        finding = _without_reference(job, impl, case, signature.call_text, fault, where_note=note)
+        timed.append(_at(moment, finding))
     timed.sort(key=lambda pair: (not pair[1].gates, pair[0].time))
     findings = [finding for _, finding in timed]
     job.journal.add_findings(findings[:1] if job.plan.settings.exitfirst else findings, impl)

@@ -30,6 +30,7 @@ from .compiler_log import CompilerLog
 from .errors import CompilationError, NeedsGpuError, StrayWriteError
 from .overrides import Overrides
 from .progress import InterpreterProgress
+from .replaying import Recording, span_of
 from .running_launch import RunningLaunch
 from .tape import Tape
 
@@ -100,9 +101,12 @@ class Launcher:
         if Tape.current:
             Tape.current.note_launch(kernel.__name__, grid, arguments)
         storages = [tensor.untyped_storage() for tensor in _tensors_in(arguments.values())]
-        spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+        recording = Recording.current
         with (
-            RunningLaunch(arguments.get("num_warps") or 4, spans, math.prod(grid)),
+            RunningLaunch(
+                arguments.get("num_warps") or 4, [*map(span_of, storages)], math.prod(grid)
+            ),
+            recording.launching(grid, storages) if recording else contextlib.nullcontext(),
             contextlib.suppress(_StopLaunchError),
             self._explaining_errors(kernel, grid, arguments),
         ):

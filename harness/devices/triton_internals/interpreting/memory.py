@@ -60,6 +60,17 @@ def _refuse_stray_store(ptrs: TensorHandle, mask: Any) -> None:
         raise StrayWriteError(f"a store of {stray.sum()} element(s) lands outside every tensor")
 
 
+def _lanes_to_store(ptrs: TensorHandle, mask: Any) -> np.ndarray:
+    """Return the active lanes. Stray ones are refused, or left out if the launch counts them."""
+    launch, lanes = RunningLaunch.current, _lanes(mask, ptrs)
+    if launch.stray_stores is None:
+        _refuse_stray_store(ptrs, lanes)
+    elif (stray := _outside(ptrs.data, lanes)) is not None:
+        launch.stray_stores += int(stray.sum())
+        return lanes & ~stray
+    return lanes
+
+
 def install(vendor: Vendor) -> None:
     """Patch loads, stores and atomics, and hold tiles and dtypes to the limits of `vendor`."""
 
@@ -89,8 +100,7 @@ def install(vendor: Vendor) -> None:
     def masked_store(
         self: Any, ptrs: Any, value: Any, mask: Any, *rest: Any, **kwargs: Any
     ) -> None:
-        _refuse_stray_store(ptrs, mask.data)
-        if (lanes := _lanes(mask, ptrs)).any():
+        if (lanes := _lanes_to_store(ptrs, mask)).any():
             RunningLaunch.current.note_tile(ptrs.data.flat[0])
         RunningLaunch.current.races.note_store(ptrs.data, lanes)
         store(self, ptrs, value, TensorHandle(lanes, tl.int1), *rest, **kwargs)
@@ -132,7 +142,8 @@ def install(vendor: Vendor) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             RunningLaunch.current.races.stop()
             if name.endswith("_rmw"):
-                _refuse_stray_store(args[2], args[4].data)
+                mask = TensorHandle(_lanes_to_store(args[2], args[4]), tl.int1)
+                args = (*args[:4], mask, *args[5:])
             elif name.endswith("_cas"):
                 _refuse_stray_store(args[1], True)
             return atomic(*args, **kwargs)

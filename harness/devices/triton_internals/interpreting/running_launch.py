@@ -27,6 +27,8 @@ class RunningLaunch(Scoped):
         self.warps, self.storages = warps, storages
         self.races = Races(storages if programs > 1 else ())
         self.gave_libdevice_halves = False  # few of libdevice's functions compile for those
+        # If this is not None, stores outside every tensor are counted here, and not refused.
+        self.stray_stores: int | None = None
         self._tile_addresses: set[int] = set()
 
     def note_tile(self, address: int) -> None:

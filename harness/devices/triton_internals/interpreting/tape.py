@@ -66,6 +66,7 @@ class Operation:
     launch: TapedLaunch
     program: tuple[int, ...]
     inputs: list[Any]  # a `Value` for each tensor, and others as they are
+    repeat: Callable[[], Any]  # does it again, on the same operands
     outputs: list["Value"] = field(default_factory=list)
 
 
@@ -107,24 +108,11 @@ def source_of(function: Callable[..., Any]) -> ast.FunctionDef:
     return definition
 
 
-def compiled(function: Callable[..., Any], definition: ast.FunctionDef) -> Callable[..., Any]:
-    """Return an edited `definition` of `function` as a function that the interpreter can run.
-
-    The interpreter must have run `function` itself before, which fills in its globals.
-    """
-    from triton.runtime.interpreter import ASTTransformer
-
-    module, namespace = ast.Module([ASTTransformer().visit(definition)], []), dict[str, Any]()
-    code = compile(ast.fix_missing_locations(module), function.__code__.co_filename, "exec")
-    exec(code, function.__globals__, namespace)
-    return namespace[definition.name]
-
-
 class Tape(Scoped):
     """Records what the interpreter does inside `recording()`.
 
     Parameters:
-        deadline: The `time.monotonic()` after which an operation raises TooLongError.
+        deadline: The `time.thread_time()` after which an operation raises TooLongError.
     """
 
     current: ClassVar["Tape | None"] = None
@@ -162,13 +150,13 @@ class Tape(Scoped):
 
         if self._is_inside_an_operation or not self.launches:
             return call()
-        if time.monotonic() > self._deadline or len(self.operations) > _MOST_OPERATIONS:
+        if time.thread_time() > self._deadline or len(self.operations) > _MOST_OPERATIONS:
             self.is_cut_short = True
             raise TooLongError
         line = next(users_lines(sys._getframe()))
         program = tuple(interpreter_builder.grid_idx or ())
         operands = [self._value(operand) for operand in inputs]
-        operation = Operation(name, line, self.launches[-1], program, operands)
+        operation = Operation(name, line, self.launches[-1], program, operands, call)
         self.operations.append(operation)
         self._is_inside_an_operation = True
         try:

@@ -1,0 +1,212 @@
+"""Running kernels a statement at a time, so that a run with one edit can skip most of its work.
+
+The first run notes what each statement read and what it gave. In a later run, a statement that
+reads the same values gives the same ones, and so only those that an edit reaches are run again.
+"""
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .overrides import Overrides
+from .statements import VALUE, Code, Source, Statement
+from .tape import Operation, Tape, TooLongError
+
+Scope = dict[str, Any]
+Span = tuple[int, int]  # the first and the end address of a storage
+
+
+class Replacement(NamedTuple):
+    """Other code for one statement, or more code to run after it and its block."""
+
+    statement: Statement
+    code: Code
+    is_addition: bool = False
+
+
+class Step(NamedTuple):
+    """What one statement did in the first run, for certain values of the variables it reads."""
+
+    values: Scope
+    digests: dict[str, Any]
+    loaded: frozenset[Span]
+    stores: list[Operation]
+    callees: frozenset[Callable[..., Any]]
+
+
+Steps = dict[tuple[Any, ...], Step]  # those of one program, by statement and the digests it reads
+
+
+class RepeatedRunError(BaseException):
+    """An edit has given the values that an earlier one gave, from the first to the last."""
+
+
+def _is_tensor(value: Any) -> bool:
+    return type(getattr(value, "handle", None)).__name__ == "TensorHandle"
+
+
+def _is_plain(value: Any) -> bool:
+    """Return whether a value's digest depends only on what it holds."""
+    return _is_tensor(value) or type(value) in (int, float, bool, str)
+
+
+def _digest(value: Any) -> Any:
+    """Return a small key that is the same for equal values. Other objects stand for themselves."""
+    if _is_tensor(value):
+        return hash((value.dtype.name, value.handle.data.shape, value.handle.data.tobytes()))
+    if type(value) is tuple:
+        return tuple(map(_digest, value))
+    return repr(value) if _is_plain(value) else id(value)
+
+
+class Stepper:
+    """Runs the functions of `sources` in place of the interpreter's own versions.
+
+    Attributes:
+        replacement: The edit to run with, if any.
+        steps: The first run's steps in the program that is running.
+        storages: The storages of the launch that is running.
+        stale: The storages whose contents may not be those that the first run loaded.
+        steps_left: A run raises TooLongError after this many statements.
+        trail: The digests of the values that the edit has given so far in this run.
+        known_trails: Those of whole earlier runs, with other edits of the same statement.
+        statements_run: The first run adds each statement to this set.
+        scopes: For each statement that ran in the first run, the variables as it first saw them.
+        scopes_after: Likewise, as it first left them.
+        operations: For each such statement, its operations on the tape, with those of its helpers.
+    """
+
+    def __init__(self, sources: Sequence[Source], replacement: Replacement | None = None) -> None:
+        self.replacement = replacement
+        self.steps: Steps = {}
+        self.storages: Sequence[Span] = ()
+        self.stale: Collection[Span] = ()
+        self.steps_left = math.inf
+        self.steps_taken = 0
+        self.trail: tuple[Any, ...] = ()
+        self.known_trails: Collection[tuple[Any, ...]] = ()
+        self.statements_run: set[Statement] = set()
+        self.scopes: dict[Statement, Scope] = {}
+        self.scopes_after: dict[Statement, Scope] = {}
+        self.operations: dict[Statement, list[Operation]] = {}
+        self.on_program: Callable[[Source, Scope], None] = lambda source, arguments: None
+        self._calls: list[Callable[..., Any]] = []  # each call of a function in the first run
+        self._depth = 0
+        functions = {x.function: x.calling(functools.partial(self.call, x)) for x in sources}
+        self.overrides = Overrides(functions)
+
+    def call(self, source: Source, arguments: Scope) -> Any:
+        """Run one program of a kernel, or one call of a helper."""
+        if Tape.current:
+            self._calls.append(source.function)
+            if not self._depth:
+                self.on_program(source, arguments)
+        self._depth += 1
+        try:
+            scope = source.function.__globals__ | arguments
+            returned = self._run_block(source.body, scope, dict.fromkeys(arguments))
+        finally:
+            self._depth -= 1
+        return returned[0] if returned else None
+
+    def _run_block(self, block: Sequence[Statement], scope: Scope, digests: Scope) -> Any:
+        """Run statements. If one returns, return its value in a tuple."""
+        for statement in block:
+            value, kind = self._run(statement, scope, digests), type(statement.node)
+            returned = None
+            if kind is ast.Return:
+                returned = value
+            elif kind is ast.If:
+                branch = statement.body if value else statement.orelse
+                returned = self._run_block(branch, scope, digests)
+            elif kind is ast.For:
+                name = vars(statement.node)["target"].id
+                for scope[name] in value:
+                    digests[name] = None
+                    self._run_block(statement.body, scope, digests)
+            elif kind is ast.While:
+                while value:
+                    self._run_block(statement.body, scope, digests)
+                    value = self._run(statement, scope, digests)
+            if returned:
+                return returned
+            if Tape.current and statement not in self.scopes_after:
+                self.scopes_after[statement] = {x: scope[x] for x in digests if x in scope}
+            if (
+                (edited := self.replacement)
+                and edited.statement is statement
+                and edited.is_addition
+            ):
+                self._run_edit(edited.code, scope, digests)
+        return None
+
+    def _run(self, statement: Statement, scope: Scope, digests: Scope) -> Any:
+        """Run one statement or reuse its step. `digests` has None for those not yet worked out."""
+        self.steps_taken += 1
+        if self.steps_taken > self.steps_left:
+            raise TooLongError
+        edited, code = self.replacement, statement.code
+        if edited and edited.statement is statement and not edited.is_addition:
+            return self._run_edit(edited.code, scope, digests)
+        for name in code.reads if self.steps or Tape.current else ():
+            if digests.get(name, 0) is None:
+                digests[name] = _digest(scope[name])
+        key = (id(code), *map(digests.get, code.reads))
+        if Tape.current:
+            self._note(statement, key, scope, digests, Tape.current.operations)
+        elif (
+            (step := self.steps.get(key))
+            and step.loaded.isdisjoint(self.stale)
+            and not (edited and edited.statement.function in step.callees)
+        ):
+            scope.update(step.values)
+            digests.update(step.digests)
+            for store in step.stores:
+                store.repeat()
+        else:
+            exec(code.compiled, scope)
+            digests.update(dict.fromkeys(code.writes))
+        return scope.pop(VALUE, None)
+
+    def _run_edit(self, code: Code, scope: Scope, digests: Scope) -> Any:
+        """Run the edit's code. Raise RepeatedRunError if the run can only end as another did."""
+        exec(code.compiled, scope)
+        values = {name: scope[name] for name in code.writes if name in scope}
+        new_digests = {name: _digest(value) for name, value in values.items()}
+        digests.update(new_digests)
+        is_comparable = values and all(map(_is_plain, values.values()))
+        self.trail += (tuple(new_digests.items()) if is_comparable else object(),)
+        if self.trail in self.known_trails:
+            raise RepeatedRunError
+        return scope.pop(VALUE, None)
+
+    def _note(
+        self, statement: Statement, key: Any, scope: Scope, digests: Scope, taped: list[Operation]
+    ) -> None:
+        """Run a statement in the first run, and keep its step if that can be reused."""
+        self.statements_run.add(statement)
+        if statement not in self.scopes:
+            self.scopes[statement] = {name: scope[name] for name in digests if name in scope}
+        first_operation, first_call = len(taped), len(self._calls)
+        exec(statement.code.compiled, scope)
+        operations = taped[first_operation:]
+        self.operations.setdefault(statement, []).extend(operations)
+        values = {name: scope[name] for name in statement.code.writes if name in scope}
+        new_digests = {name: _digest(value) for name, value in values.items()}
+        digests.update(new_digests)
+        is_atomic = any("atomic" in x.name for x in operations)
+        if not (is_atomic or isinstance(statement.node, ast.For)):
+            stores = [x for x in operations if x.name == "masked_store"]
+            loads = [x.inputs[0].data for x in operations if x.name == "masked_load"]
+            loaded = frozenset(span for addresses in loads for span in self._reached(addresses))
+            self.steps[key] = Step(
+                values, new_digests, loaded, stores, frozenset(self._calls[first_call:])
+            )
+
+    def _reached(self, addresses: np.ndarray) -> list[Span]:
+        low, high = int(addresses.min()), int(addresses.max())
+        return [(first, end) for first, end in self.storages if first <= high and low < end]

@@ -1,0 +1,65 @@
+"""Choosing the other cases on which an edit is tried, since a tiny case lets wrong edits pass."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from ...model.case import Case
+from ...model.errors import HarnessError
+from ...model.faults import CaseEndedError
+from ..problem import Problem
+from .reference_values import reference_ops
+
+_MOST_ELEMENTS = 2**15
+_MOST_REFERENCE_OPS = 800  # the oracle replays each of them many times
+_PAST_A_TILE = 130
+_OTHER_VALUES = ("normal", "wide", "negative")
+
+
+def _resized(problem: Problem) -> list[Case]:
+    """Return the case a little larger and with unequal sizes, then smaller, then much larger."""
+    inputs, case = problem.spec.inputs, problem.case
+    signature = inputs.signature(case)
+    sizes, names = signature.sizes_of(case), inputs.size_names(case)
+    tiled = [name for name in names if not signature.is_batch(name)]
+    grown = {name: max(sizes[name], 2) for name in names}
+    grown |= {name: max(sizes[name] + 1, 3 + index) for index, name in enumerate(tiled)}
+    wanted = [grown, {name: max(size // 2, 1) for name, size in sizes.items()}]
+    wanted += [grown | {name: sizes[name] + _PAST_A_TILE} for name in reversed(tiled)]
+    wanted.append(
+        {name: size + (_PAST_A_TILE // 2 if name in tiled else 1) for name, size in grown.items()}
+    )
+    wanted += [
+        grown | {name: grown[name] + _PAST_A_TILE // 2} for name in names if name not in tiled
+    ]
+    return [inputs.with_sizes(case, changed) for changed in wanted]
+
+
+def other_problems(problem: Problem, unshrunk: Sequence[Case]) -> Iterator[Problem]:
+    """Yield calls like the failing one, with other sizes, arguments or values.
+
+    The first is only a little larger. Calls that would take the oracle long are left out.
+    """
+    inputs, case = problem.spec.inputs, problem.case
+    grown, smaller, *larger = _resized(problem)
+    switched = [
+        grown.with_args(**{choice.name: label})
+        for choice in inputs.signature(case).choices
+        if not choice.selects_dims
+        for label in choice.labels[:2]
+        if label != case.arg(choice.name)
+    ]
+    distributions = [*inputs.plain_distributions(case)[:1], *inputs.special_distributions(case)]
+    revalued = [grown.replace(values=x) for x in distributions if x.endswith(_OTHER_VALUES)]
+    smallest = sorted(unshrunk, key=inputs.elements)[:2]
+    cases = [grown, smaller, *smallest, *switched[:3], *revalued[:3], *larger]
+    most_ops = max(_MOST_REFERENCE_OPS, 2 * reference_ops(problem, 5000))
+    for other in dict.fromkeys(cases):
+        if other == case or not inputs.is_valid(other):
+            continue
+        if inputs.elements(other) <= max(_MOST_ELEMENTS, 4 * problem.elements):
+            with contextlib.suppress(
+                CaseEndedError, HarnessError
+            ):  # the op may rule these sizes out
+                candidate = problem.with_case(other)
+                if reference_ops(candidate, most_ops) <= most_ops and not candidate.contract.raises:
+                    yield candidate

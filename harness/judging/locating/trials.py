@@ -1,0 +1,135 @@
+"""Trying an edit on a recorded case, and comparing the results with the expected ones."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...devices.triton_internals.interpreting.replaying import Recording, Replayed, span_of
+from ...devices.triton_internals.interpreting.statements import Source
+from ...devices.triton_internals.interpreting.stepping import Replacement
+from ...devices.triton_internals.interpreting.tape import TooLongError
+from ...inputs.bits import same_bits
+from ..checks.calls import Subject
+from ..checks.guards import Poison
+from ..oracles.bound import error_ratios
+from ..oracles.noise import finite
+from ..problem import Problem
+from .rerun import Rerun
+
+# Garbage of an ordinary size. NaN would hide what an edit changes.
+MILD = Poison(0x3F, 0x3F, 0x3F)
+
+
+class Effect(NamedTuple):
+    """How the change that an edit makes to the results compares with their error."""
+
+    reach: float  # the share of the wrong elements that change
+    aim: float  # the share of the changed elements that were wrong
+    alignment: float  # the absolute cosine between the change and the error
+    spreads: bool  # whether a result changes that was wholly right
+
+
+class Trials:
+    """One case, recorded so that edits can be tried on it. `is_usable` says whether they can."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        problem: Problem,
+        poison: Poison,
+        sources: Sequence[Source],
+        deadline: float,
+    ) -> None:
+        self.recording = Recording(sources, deadline)
+
+        @contextlib.contextmanager
+        def watched() -> Iterator[None]:
+            with subject.watched(), self.recording.recording():
+                yield
+
+        self.rerun = rerun = Rerun(dataclasses.replace(subject, watched=watched), problem, poison)
+        results = rerun.report.results if rerun.report else None
+        self.is_usable = False
+        self._verdicts = weakref.WeakKeyDictionary[Replayed, bool]()
+        if results is None:
+            return
+        self._results = {name: x.detach() for name, x in results.items() if torch.is_tensor(x)}
+        self._expected = rerun.bounds
+        self._inputs = [
+            (x, values)
+            for index, (x, values) in enumerate(
+                zip(rerun.caller.tensors, problem.values, strict=False)
+            )
+            if index in rerun.read_only and x.numel()
+        ]
+        wanted = [*self._results.values(), *(x for x, _ in self._inputs)]
+        self.is_usable = self.recording.finish(wanted)
+        self._wrong = [
+            error_ratios(self._results[name][expected.piece], expected) > 1
+            for name, expected in self._expected
+        ]
+        self.fails = not self._passes(Replayed({}, self.recording.stray_stores))
+
+    def _replay(self, replacement: Replacement) -> Replayed | None:
+        with contextlib.suppress(Exception, TooLongError):
+            return self.recording.replay(replacement)
+        return None
+
+    def _after(self, replayed: Replayed, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor as a replay has left it, or the tensor itself if that is the same."""
+        if (contents := replayed.changed.get(span_of(tensor.untyped_storage()))) is None:
+            return tensor
+        storage = torch.frombuffer(bytearray(contents), dtype=tensor.dtype)
+        return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _passes(self, replayed: Replayed) -> bool:
+        if replayed.stray_stores:
+            return False
+        results = {name: self._after(replayed, x) for name, x in self._results.items()}
+        for (name, expected), wrong in zip(self._expected, self._wrong, strict=True):
+            if results[name] is self._results[name]:
+                if wrong.any():
+                    return False
+            elif error_ratios(results[name][expected.piece], expected).max() > 1:
+                return False
+        if not all(same_bits(self._after(replayed, x), values) for x, values in self._inputs):
+            return False
+        report, oracle = self.rerun.report, self.rerun.oracle
+        return not (
+            report and oracle and oracle.check([{**(report.results or {}), **results}])[0].faults
+        )
+
+    def passes_with(self, replacement: Replacement) -> bool:
+        if (replayed := self._replay(replacement)) and replayed not in self._verdicts:
+            self._verdicts[replayed] = self._passes(replayed)
+        return bool(replayed and self._verdicts[replayed])
+
+    def effect_of(self, replacement: Replacement) -> Effect | None:
+        """Return what an edit does to the results, or None if the kernel cannot run with it."""
+        if (replayed := self._replay(replacement)) is None:
+            return None
+        if self.recording.stray_stores:
+            return Effect(replayed.stray_stores != self.recording.stray_stores, 1.0, 0.0, False)
+        if not any(wrong.any() for wrong in self._wrong):
+            return None
+        changes, errors, moved, spreads = [], [], [], False
+        for (name, expected), wrong in zip(self._expected, self._wrong, strict=True):
+            before = self._results[name][expected.piece].double()
+            after = self._after(replayed, self._results[name])[expected.piece].double()
+            scale = float(finite(expected.values.double()).abs().max()) or 1.0
+            changes.append(finite(after - before).flatten() / scale)
+            errors.append(finite(expected.values - before).flatten() / scale)
+            is_same = (after == before) | (after.isnan() & before.isnan())
+            moved.append(~(is_same | ((after - before).abs() < expected.allowed / 4)).flatten())
+            spreads |= bool(moved[-1].any() and not wrong.any())
+        change, error, is_moved = map(torch.cat, (changes, errors, moved))
+        is_wrong = torch.cat([wrong.flatten() for wrong in self._wrong])
+        both = int((is_moved & is_wrong).sum())
+        alignment = float((change @ error).abs() / (change.norm() * error.norm()).clamp(1e-300))
+        return Effect(
+            both / int(is_wrong.sum()), both / max(int(is_moved.sum()), 1), alignment, spreads
+        )

@@ -1,0 +1,138 @@
+"""How a kernel uses its variables, and which expressions it has.
+
+A dropped statement or a mistyped name often leaves a variable that is never used, or never updated.
+A dropped term can often be found elsewhere in the kernel, since kernels repeat themselves.
+"""
+
+import ast
+import collections
+import functools
+from collections.abc import Collection, Iterator
+
+from ...devices.triton_internals.interpreting.statements import Source, Statement, names_in, walk
+
+
+def terms_of(node: ast.expr) -> list[ast.expr]:
+    """Return the terms of a sum. Any other expression is its own only term."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return [*terms_of(node.left), *terms_of(node.right)]
+    return [node]
+
+
+def _count_uses(statements: list[Statement]) -> collections.Counter[str]:
+    """Count the statements that read each variable. To update a variable is not to use it."""
+    return collections.Counter(name for x in statements for name in x.reads - x.assigns)
+
+
+class Variables:
+    """The variables of one function, of whose statements only some `ran`."""
+
+    def __init__(self, source: Source, ran: Collection[Statement]) -> None:
+        self.statements = list(walk(source.body))
+        self.ran = [statement for statement in self.statements if statement in ran]
+        self._uses, self._uses_that_ran = _count_uses(self.statements), _count_uses(self.ran)
+        self.assignments = collections.defaultdict(list)
+        for statement in self.ran:
+            for name in statement.assigns:
+                self.assignments[name].append(statement)
+        # Each statement whose value nothing reads, even in code that did not run.
+        self.unused_results = {
+            statement: name
+            for statement in self.ran
+            for name in (statement.assigns if len(statement.assigns) == 1 else ())
+            if not name.startswith("_") and not statement.body and self._is_lost(statement, name)
+        }
+
+    def _is_lost(self, statement: Statement, name: str) -> bool:
+        """Return whether the value that a statement computes for a variable is never read."""
+        if not self._uses[name]:
+            return statement is self.assignments[name][-1]
+        if not statement.reads - {"tl", "float"}:  # a default, which a branch may replace
+            return False
+        loop = statement.loop
+        while loop and loop.loop:
+            loop = loop.loop
+        if loop and any(name in x.reads for x in walk([loop]) if x is not statement):
+            return False
+        blocks = (statement.parent.body, statement.parent.orelse) if statement.parent else ()
+        siblings = next((block for block in blocks if statement in block), [])
+        for other in self.statements[self.statements.index(statement) + 1 :]:
+            if name in other.reads:
+                return False
+            if name in other.assigns and (other in siblings or not other.parent):
+                return True
+        return True
+
+    def disuse(self, name: str) -> float:
+        """Return 1 for a variable that nothing uses, and less if there is some doubt of that."""
+        if not self._uses[name]:
+            return 1.0
+        if name in self.unused_results.values():
+            return 0.75
+        return 0.5 if not self._uses_that_ran[name] and self.assignments.get(name) else 0.0
+
+    def has_one_use(self, name: str) -> bool:
+        return self._uses_that_ran[name] == 1
+
+    def is_stuck(self, name: str, loop: Statement | None) -> bool:
+        """Return whether a variable looks made for a loop to update, which does not update it.
+
+        It does if it starts at zero, if it is an address that the loop uses as it is, or if it is
+        set just before the loop and used only there.
+        """
+        if not loop:
+            return False
+        inside, assignments = list(walk(loop.body)), self.assignments.get(name, [])
+        earlier = [x for x in assignments if x.line.line < loop.line.line]
+        if not earlier or any(x in inside for x in assignments):
+            return False
+        start = ast.unparse(getattr(earlier[-1].node, "value", earlier[-1].node))
+        is_address = any(f"{x}({name}," in y.text for y in inside for x in ("load", "store"))
+        readers = (x for x in self.ran if name in x.reads)
+        is_set_up = (
+            "load" not in start
+            and self.ran[self.ran.index(loop) - 1] is earlier[-1]
+            and all(x in inside for x in readers)
+        )
+        return (
+            is_address
+            or is_set_up
+            or start in ("0", "0.0")
+            or start.startswith(("tl.zeros", "tl.full"))
+        )
+
+    @functools.cached_property
+    def _compounds(self) -> dict[str, dict[str, None]]:
+        by_operand: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        for node in (node for statement in self.statements for node in ast.walk(statement.node)):
+            if isinstance(node, ast.BinOp):
+                for operand in (node.left, node.right):
+                    by_operand[ast.unparse(operand)][ast.unparse(node)] = None
+        return by_operand
+
+    @functools.cached_property
+    def comparisons(self) -> dict[str, ast.Compare]:
+        """Return the function's comparisons, by their text."""
+        nodes = (node for statement in self.ran for node in ast.walk(statement.node))
+        return {ast.unparse(node): node for node in nodes if isinstance(node, ast.Compare)}
+
+    @functools.cached_property
+    def limits(self) -> set[str]:
+        """Return the variables that something is compared with, or that end a loop."""
+        compared = (name for x in self.comparisons.values() for name in names_in(x.comparators[0]))
+        return {
+            *compared,
+            *(name for x in self.ran if isinstance(x.node, ast.For) for name in x.reads),
+        }
+
+    def compounds_of(self, operand: str) -> list[str]:
+        """Return the function's binary operations that have this text as an operand."""
+        return list(self._compounds.get(operand, ()))
+
+    def terms_near(self, own: Statement) -> Iterator[str]:
+        """Yield the terms of sums in other statements that have many variables in common."""
+        for other in self.statements:
+            if other is not own and 2 * len(other.reads & own.reads) >= max(len(own.reads), 3):
+                sums = (x for x in ast.walk(other.node) if isinstance(x, ast.BinOp))
+                for terms in (terms for x in sums if len(terms := terms_of(x)) > 1):
+                    yield from (ast.unparse(x) for x in terms if names_in(x))

@@ -1,0 +1,86 @@
+"""Judging an edited kernel in real, guarded calls: on the failing case, and on others like it."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...devices.triton_internals.interpreting.statements import Source
+from ...devices.triton_internals.interpreting.stepping import Replacement, Stepper
+from ...devices.triton_internals.interpreting.tape import TooLongError
+from ...model.case import Case
+from ...model.faults import FaultClass
+from ..checks.guards import HUGE, NAN, Poison
+from ..problem import Problem
+from .other_cases import other_problems
+from .rerun import Rerun, trying
+
+_MOST_OTHER_CASES = 12
+_OTHER_CASE_S = 0.7  # a slower case is left out, unless the failing one is slow too
+
+
+class Verdict(NamedTuple):
+    """What real calls make of an edit."""
+
+    cases_passed: int  # with the failing case itself
+    is_fix: bool  # whether some other case passes, and none speaks against the edit
+
+
+class Verifier:
+    """Judges edits of the `sources` of a failing call, until the `deadline`."""
+
+    def __init__(
+        self, rerun: Rerun, sources: Mapping[Any, Source], unshrunk: Sequence[Case], deadline: float
+    ) -> None:
+        self._rerun, self._sources, self._deadline = rerun, sources, deadline
+        self._further = other_problems(rerun.problem, unshrunk)
+        self._others: list[Problem] = []
+        self._passes_unedited: dict[Problem, bool] = {}
+        self._unjudged: set[Problem] = set()
+
+    def others(self) -> Iterator[Problem]:
+        """Yield the other cases. Each is made when it is first needed."""
+        yield from list(self._others)
+        for problem in itertools.islice(self._further, _MOST_OTHER_CASES - len(self._others)):
+            self._others.append(problem)
+            yield problem
+
+    def verify(self, edit: Replacement) -> Verdict:
+        """Return the verdict on an edit. The failing case must pass on two sets of values."""
+        problem, passed = self._rerun.problem, 1
+        if not (self._passes(problem, NAN, edit) and self._passes(problem.reseeded, HUGE, edit)):
+            return Verdict(0, False)
+        for other in self.others():
+            if passes := self._passes(other, NAN, edit):
+                passed += 1
+            elif passes is not None and self._must_pass(other):
+                self._others.sort(key=lambda x: x is not other)  # it may stop the next edit too
+                return Verdict(passed, False)
+        return Verdict(passed, passed > 1)
+
+    def _must_pass(self, other: Problem) -> bool:
+        """Return False for a case that fails anyway, on arguments or values of another kind.
+
+        Such a case may show another fault.
+        """
+        case = self._rerun.problem.case
+        if (other.case.args, other.case.values) == (case.args, case.values):
+            return True
+        if other not in self._passes_unedited:
+            self._passes_unedited[other] = bool(self._passes(other, NAN, None))
+        return self._passes_unedited[other]
+
+    def _passes(self, problem: Problem, poison: Poison, edit: Replacement | None) -> bool | None:
+        """Return whether a call passes, or None if it cannot be judged in the time that is left."""
+        if time.thread_time() > self._deadline or problem in self._unjudged:
+            return None
+        function = edit.statement.function if edit else next(iter(self._sources))
+        stepper = Stepper([self._sources[function]], edit)
+        end = min(time.thread_time() + max(_OTHER_CASE_S, 5 * self._rerun.seconds), self._deadline)
+        with contextlib.suppress(Exception, TooLongError), trying(stepper.overrides, end):
+            rerun = Rerun(self._rerun.subject, problem, poison)
+            if not (rerun.ended and (time.thread_time() > end or not rerun.faults)):
+                return all(x.kind.fault_class is FaultClass.CONTRACT for x in rerun.faults)
+        self._unjudged.add(problem)
+        return None
