@@ -61,7 +61,7 @@ class Leeway:
         has_sums: Whether the reference adds up many terms anywhere.
         other_gradients: For a gradient, the size of a typical element of the call's other
             gradients, since it may be computed as a difference of those. None for other results.
-        underflow: The relative error of a whole input that is too small for float16.
+        underflow: The relative error of a whole input or result that is too small for float16.
     """
 
     spread: torch.Tensor

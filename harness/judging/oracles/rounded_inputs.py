@@ -69,12 +69,12 @@ class RoundedInputs:
             while self._count < total:
                 self._replay()
             yield Leeway(
-                self._statistics[name].rms(self._count),
+                self._statistics[name].rms(self._count).clamp(min=self._underflow_error),
                 roundoff,
                 self._roundoff(trace.tensors[trace.results[name]].dtype),
                 analysis.has_sums,
                 self._other_gradients(name),
-                self._underflow,
+                self._underflow(name),
             )
 
     def _roundoff(self, dtype: torch.dtype) -> float:
@@ -95,10 +95,19 @@ class RoundedInputs:
         return {slot: x for slot, x in inputs.items() if x.is_floating_point() and x.numel()}
 
     @functools.cached_property
-    def _underflow(self) -> float:
-        """That error as a share of the smallest input's RMS."""
-        sizes = (rms_of(finite(x.double())) for x in self._inputs.values())
-        return max((self._least_error / size for size in sizes if size), default=0.0)
+    def _input_sizes(self) -> list[float]:
+        return [rms_of(finite(x.double())) for x in self._inputs.values()]
+
+    @property
+    def _underflow_error(self) -> float:
+        """The error of a value that underflows, as a decayed key does, times the largest input."""
+        return self._least_error * max([1.0, *self._input_sizes])
+
+    def _underflow(self, name: str) -> float:
+        """Return the error from underflow as a share of the smallest input, or of the result."""
+        result_size = rms_of(finite(self._exact[name].double()))
+        of_inputs = (self._least_error / size for size in self._input_sizes if size)
+        return max([self._underflow_error / result_size if result_size else 0.0, *of_inputs])
 
     @functools.cached_property
     def _roundings(self) -> dict[int, Rounding]:

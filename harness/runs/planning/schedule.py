@@ -101,10 +101,11 @@ class Schedule:
             self._later.appendleft(case)
 
     def bring_forward(self, op: str, is_wanted: Callable[[Case], bool]) -> None:
-        """Make the first such case of the op the next to be taken."""
+        """Make the smallest such case of the op the next to be taken."""
         with self._lock:
             queue = self._queues[op if self._by_op else ""]
-            if case := next((c for c in queue if c.op == op and is_wanted(c)), None):
+            wanted = (case for case in queue if case.op == op and is_wanted(case))
+            if case := min(wanted, key=lambda case: case.numel, default=None):
                 queue.remove(case)
                 queue.appendleft(case)
 

@@ -92,6 +92,9 @@ def _missed_groups(records: Sequence[Record]) -> Iterator[tuple[Group, list[Reco
     for group, members in by_group.items():
         if any(record.compared_values or _is_accepted(record) for record in members):
             continue
+        smallest = min(members, key=lambda record: (record.to_case().numel, record.is_gradient))
+        if smallest.obstacle is Obstacle.TOO_MANY_PROGRAMS:  # more time would not help the others
+            continue
         if comparable := [record for record in members if _could_be_compared(record, group)]:
             yield group, comparable
 

@@ -116,11 +116,15 @@ class _Check:
         if outcome.status in JUDGED and not outcome.compared_nothing:
             self._compared_groups |= missed
         elif missed and outcome.obstacle not in (Obstacle.NO_BACKWARD, Obstacle.BUDGET):
-            self._schedule.bring_forward(case.op, lambda c: not missed.isdisjoint(self._groups[c]))
+            for group in missed:
+                self._schedule.bring_forward(case.op, functools.partial(self._is_in, group))
         if outcome.obstacle is Obstacle.TOO_MANY_PROGRAMS and case not in self._too_long:
             self._too_long[case] = outcome
         else:
             self._record(case, outcome)
+
+    def _is_in(self, group: object, case: Case) -> bool:
+        return group in self._groups[case]
 
     def _record(self, case: Case, outcome: Outcome) -> None:
         plan = self._job.plan
