@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Input", "Op", "assert_matches", "inputs", "judge", "measure"]
+__all__ = ["Grader", "Input", "Op", "assert_matches", "inputs", "judge", "measure"]
 
 
 def __getattr__(name: str) -> Any:
@@ -15,7 +15,7 @@ def __getattr__(name: str) -> Any:
         return getattr(op, name)
     if name == "inputs":
         return importlib.import_module(".inputs", __name__)
-    if name in ("assert_matches", "judge", "measure"):
+    if name in ("Grader", "assert_matches", "judge", "measure"):
         from . import api
 
         return getattr(api, name)

@@ -16,6 +16,7 @@ from .model.header import Finding
 from .model.record import Evidence
 from .project.config import dtype_named, load_settings, one_of, op_named
 from .runs.executing.in_process import record_of
+from .runs.stages.grade import Grader as Grader
 from .runs.stages.one_call import judge_call
 
 # The fields that a `Result` takes from its record only if the call was timed.

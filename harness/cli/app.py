@@ -128,6 +128,40 @@ def bisect(
 
 
 @app.command()
+@_with_flags("vendor", "emulate", "store", "devices", "ray", "jobs", "timeout")
+def grade(
+    problem: Annotated[
+        Path,
+        Argument(
+            help="A SOL-ExecBench, flashinfer-bench, GPU MODE or KernelBench problem, "
+            "or a folder of them."
+        ),
+    ],
+    solutions: Annotated[
+        list[Path] | None, Argument(help="Python files, solutions in JSON, or folders of them.")
+    ] = None,
+    references: Annotated[
+        bool, Option("--references", help="Also grade each reference as a solution.")
+    ] = False,
+    min_share: Annotated[
+        float | None,
+        Option(help="The share of the work, from 0 to 1, that a solution's own kernels must do."),
+    ] = None,
+    allow: Annotated[
+        Repeated, Option(help="A lower precision to allow: tf32 or half_accumulator; repeatable.")
+    ] = None,
+    memory: Annotated[float, Option(help="Gigabytes of host memory for one solution.")] = 16.0,
+    again: Annotated[bool, Option("--again", help="Grade anew what the store has graded.")] = False,
+    out: Out = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Say whether each generated solution is correct, wrong or a cheat, and how fast it is."""
+    given = {name: value for name, value in locals().items() if name != "flags"}
+    dispatch("grade.grade", **given, **flags)
+
+
+@app.command()
 @_with_flags("impl", "op", "spec", "vendor", "emulate")
 def ops(as_json: Json = False, **flags: Any) -> None:
     """List the ops that can be judged, with what was inferred of each --spec."""

@@ -42,7 +42,7 @@ def _run(target: str, as_json: bool, flags: dict[str, Any]) -> int:
 
             screen(Path(flags["cases"]))  # before the seconds that torch takes to import
         if module in ("jobs", "nightly") and "emulate" in flags and not flags["ray"]:
-            _start_workers(flags["vendor"], flags["emulate"])
+            start_workers(flags["vendor"], flags["emulate"])
         return getattr(import_command(module), function)(as_json, **flags)
     except (HarnessError, OSError, KeyboardInterrupt) as error:
         message = str(error) or _INTERRUPTED
@@ -59,7 +59,7 @@ def report_error(message: str, as_json: bool, **details: Any) -> int:
     return 2
 
 
-def _start_workers(vendor: str | None, emulate: bool) -> None:
+def start_workers(vendor: str | None, emulate: bool, service: str = "") -> None:
     """Start the workers' parent process, so that it imports torch while this process does.
 
     Whether there is a GPU is guessed from the device files. A wrong guess costs an idle process.
@@ -69,4 +69,4 @@ def _start_workers(vendor: str | None, emulate: bool) -> None:
 
     device_files = (path for known in VENDORS.values() for path in known.device_files)
     has_gpu = any(map(os.path.exists, device_files))
-    start_early(emulate or vendor == "cpu" or not has_gpu)
+    start_early(emulate or vendor == "cpu" or not has_gpu, service)

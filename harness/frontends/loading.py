@@ -16,6 +16,7 @@ from ..judging.spec import Spec
 from ..model.case import ATEN
 from ..model.errors import HarnessError
 from ..model.foreign_messages import may_need_gpu_to_import
+from ..project import problem_files
 from .aten import schemas
 from .aten.op import AtenOp
 from .builtin.exponential import Exponential
@@ -25,6 +26,7 @@ from .builtin.logsumexp import LogSumExp
 from .builtin.op import BuiltInOp
 from .builtin.prod import Prod, ProdDim
 from .builtin.safe_softmax import SafeSoftmax
+from .problems.op import ProblemOp
 from .user import kernelbench
 from .user.reproducible import reproducibly
 
@@ -74,6 +76,10 @@ def specs_in(module: ModuleType) -> list[Spec]:
 
 def _specs_of_file(file: str, name: str) -> list[Spec]:
     """Return the ops that a file defines, or else the KernelBench problem that it is."""
+    if problem_files.is_described_problem(Path(file)):
+        device = adapters.adapter_for(adapters.detect()).device
+        files = problem_files.problem_files(Path(file))
+        return [ProblemOp(problem_files.read_problem(each), device) for each in files]
     sys.path.append(str(Path(file).parent))
     try:
         module = _import_file(file, name)

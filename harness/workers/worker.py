@@ -32,9 +32,9 @@ def _environment(interpreted: bool) -> dict[str, str]:
     return {**_SHARING_CORES, **os.environ, "TRITON_INTERPRET": str(int(interpreted))}
 
 
-def start_early(interpreted: bool) -> None:
+def start_early(interpreted: bool, service: str = "") -> None:
     """Start the fork server now, so that it imports torch while this process does."""
-    fork_server(Setup.preload, _environment(interpreted))
+    fork_server(service or Setup.preload, _environment(interpreted))
 
 
 class Worker:

@@ -1,0 +1,212 @@
+"""`harness grade`: pair solutions with problems, grade them, and print and save the grades."""
+
+import collections
+import csv
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .. import __version__
+from ..model.errors import HarnessError
+from ..model.grade import Grade, ProblemSource, SolutionSource, Verdict, digest
+from ..project import problem_files, solution_files
+from ..project.config import load_settings
+from ..store.folder import writing_to
+from ..store.grades import StoredGrades
+from .dispatch import start_workers
+from .streams import print_json
+from .terminal import progress_bars, say, show_table
+
+_FAST_P = (0, 0.5, 1, 1.5, 2)
+_COLUMNS = (
+    "problem",
+    "solution",
+    "verdict",
+    "speedup",
+    "own_share",
+    "passes_own_tolerance",
+    "reasons",
+    "notes",
+    "cases",
+    "evidence",
+    "device",
+)
+_STYLES = {Verdict.CORRECT: "", Verdict.NOT_CHECKED: "yellow"}
+
+
+def grade(
+    as_json: bool,
+    problem: Path,
+    solutions: list[Path] | None,
+    references: bool,
+    again: bool,
+    out: Path | None,
+    min_share: float | None,
+    allow: list[str] | None,
+    memory: float,
+    **flags: Any,
+) -> int:
+    """Grade each solution, and return the exit status."""
+    settings = load_settings({"against": "", "shape": (), "dim": "", "cases": ""}, **flags)
+    if not (solutions or references):
+        raise HarnessError("give a solution after the problem, or --references")
+    pairs, grades = _paired(problem, solutions or [], references)
+    stored = StoredGrades(Path(settings.store))
+    folder = out or stored.folder
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not settings.ray:
+        start_workers(settings.vendor, settings.emulate, "harness.service.grading.server")
+    from ..runs.stages.grade import Grader
+
+    where = {name: getattr(settings, name) for name in ("vendor", "emulate", "devices", "ray")}
+    jobs = min(settings.jobs, len(pairs))
+    with (
+        Grader(
+            min_share=min_share,
+            allow=allow or (),
+            timeout=settings.timeout,
+            memory=memory,
+            jobs=jobs,
+            **where,
+        ) as grader,
+        progress_bars() as progress,
+    ):
+        grader.jobs = max(1, min(grader.jobs, len(pairs)))
+        context = (__version__, grader.rules, grader.environment())
+        keys = [digest(*pair, *context) for pair in pairs]
+        found = {i: stored[key] for i, key in enumerate(keys) if key in stored and not again}
+        # What kept a solution from being checked may be gone by now.
+        found = {i: old for i, old in found.items() if old.verdict is not Verdict.NOT_CHECKED}
+        resumed, waiting = len(found), [i for i in range(len(pairs)) if i not in found]
+        step = progress("grading", len(waiting)) if len(waiting) > 1 else lambda: None
+        for position, new in grader.as_they_end([pairs[index] for index in waiting]):
+            found[waiting[position]] = new
+            stored.add(keys[waiting[position]], new)
+            step()
+    grades = [found[index] for index in range(len(pairs))] + grades
+    answer = _answer(grades, grader.on_gpu, resumed, folder)
+    _save(answer, folder)
+    if as_json:
+        print_json(answer)
+    else:
+        _print(grades, answer)
+    return answer["exit_status"]
+
+
+def _paired(
+    path: Path, given: Sequence[Path], references: bool
+) -> tuple[list[tuple[ProblemSource, SolutionSource]], list[Grade]]:
+    """Return each solution with its problem, and the grades of those that have none."""
+    files = problem_files.problem_files(path)
+    problems: dict[tuple[str, Path], ProblemSource | HarnessError] = {}
+    for file in files:
+        try:
+            source = problem_files.read_problem(file)
+            problems[source.name, file] = source
+        except HarnessError as error:
+            if len(files) == 1:
+                raise
+            is_named_by_folder = file.stem in ("definition", "task")
+            problems[file.parent.name if is_named_by_folder else file.stem, file] = error
+    pairs, grades = [], []
+
+    def add(key: tuple[str, Path], name: str, solution_for: Any) -> None:
+        if isinstance(problem := problems[key], HarnessError):
+            grades.append(Grade(key[0], name, Verdict.NOT_CHECKED, (str(problem),)))
+        else:
+            pairs.append((problem, solution_for(problem)))
+
+    for key in problems if references else ():
+        add(key, "reference", solution_files.reference_as_solution)
+    listed = {file: each for each in given for file in solution_files.solution_files(each)}
+    own_files = {file.absolute() for file in files}
+    for file, under in listed.items():
+        if file != under and file.absolute() in own_files:
+            continue
+        solution = solution_files.read_solution(file)
+        matches = solution_files.problems_solved_by(solution, list(problems))
+        if len(matches) == 1:
+            add(matches[0], solution.name, functools.partial(lambda same, _: same, solution))
+        elif solution.unreadable:
+            grades.append(Grade("", solution.name, Verdict.ERROR, (solution.unreadable,)))
+        else:
+            count = f"{len(matches)} problems" if matches else "no problem"
+            reason = f"its path or its `definition` names {count} under {path}"
+            grades.append(Grade("", solution.name, Verdict.NOT_CHECKED, (reason,)))
+    return sorted(pairs, key=lambda pair: pair[0].path), grades
+
+
+def _answer(grades: list[Grade], on_gpu: bool, resumed: int, folder: Path) -> dict[str, Any]:
+    counts = collections.Counter(str(grade.verdict) for grade in grades)
+    correct = [grade for grade in grades if grade.verdict is Verdict.CORRECT]
+    fast_p = {
+        f"{p:g}": round(
+            sum(not p or (g.speedup or 0) > p for g in correct) / max(len(grades), 1), 4
+        )
+        for p in (_FAST_P if on_gpu else _FAST_P[:1])
+    }
+    status = 1 if counts.keys() - {Verdict.CORRECT, Verdict.NOT_CHECKED} else 0
+    return {
+        "grades": msgspec.to_builtins(grades),
+        "counts": {str(verdict): counts[verdict] for verdict in Verdict},
+        "fast_p": fast_p,
+        "resumed": resumed,
+        "csv": str(folder / "grades.csv"),
+        "exit_status": status or 2 * (not correct or Verdict.NOT_CHECKED in counts),
+    }
+
+
+def _cell(value: Any) -> Any:
+    """Return a CSV cell. Text that a spreadsheet would run as a formula is marked as text."""
+    text = "; ".join(value) if isinstance(value, list | tuple) else value
+    return f"'{text}" if isinstance(text, str) and text.startswith(tuple("=+-@\t\r")) else text
+
+
+def _save(answer: dict[str, Any], folder: Path) -> None:
+    with writing_to(folder):
+        (folder / "grades.json").write_bytes(msgspec.json.format(msgspec.json.encode(answer)))
+        with (folder / "grades.csv").open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            writer.writerow(_COLUMNS)
+            writer.writerows([_cell(row[name]) for name in _COLUMNS] for row in answer["grades"])
+
+
+def _print(grades: list[Grade], answer: dict[str, Any]) -> None:
+    tolerance = {True: "passes", False: "fails", None: "-"}
+    show_table(
+        ("problem", "solution", "verdict", "its own tolerance", "own kernels", "speedup"),
+        (
+            (
+                g.problem,
+                g.solution,
+                g.verdict,
+                tolerance[g.passes_own_tolerance],
+                "-" if g.own_share is None else f"{g.own_share:.0%}",
+                "-" if g.speedup is None else f"{g.speedup:.2f}x",
+            )
+            for g in grades
+        ),
+        text_columns=4,
+    )
+    for each in grades:
+        if each.reasons or each.notes:
+            say()
+            say(
+                f"{each.solution} ({each.problem}): {each.verdict}",
+                _STYLES.get(each.verdict, "bold red"),
+            )
+        for line in (*each.reasons, *(f"note: {note}" for note in each.notes)):
+            say(f"  {line}")
+    say()
+    counts = ", ".join(f"{count} {name}" for name, count in answer["counts"].items() if count)
+    scores = ", ".join(f"fast_{p} {share:.0%}" for p, share in answer["fast_p"].items())
+    say(f"{counts}. {scores}.", "bold")
+    if len(answer["fast_p"]) == 1:
+        say("There is no GPU, so the kernels ran in Triton's interpreter and nothing was timed.")
+    if answer["resumed"]:
+        say(f"{answer['resumed']} had been graded before; --again grades them anew.")
+    say(f"CSV and JSON: {Path(answer['csv']).parent}")

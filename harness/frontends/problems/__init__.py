@@ -1,0 +1,1 @@
+"""The front ends for other graders' problem files, whose cases stay inside a stated domain."""

@@ -1,0 +1,198 @@
+"""A definition of SOL-ExecBench or flashinfer-bench, with its workloads."""
+
+import ast
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ...inputs.parameters import Domain, TensorParameter
+from ...inputs.sizes import Dim, Size, Sizes
+from ...judging.oracles.bound import as_tensor, flatten
+from ...model.errors import HarnessError
+from ...model.grade import ProblemSource
+from . import definition_values as values
+from .convention import Convention
+from .task import Task, Workload, module_from
+
+_FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "len": len, "abs": abs, "all": all}
+_TOTAL = re.compile(r"(\w+) == (\w+)\[-1\]")  # as in `total_q == qo_indptr[-1].item()`
+# The sizes of the workloads that are made up for a definition that has none.
+_MADE_UP_SIZES = ((2, 16), (5, 67), (16, 512))  # of an axis that counts sequences, and of any other
+_COUNTS_SEQUENCES = re.compile(r"batch|num_seqs|len_|heads")
+
+
+@functools.cache
+def _names_in(expression: str) -> set[str]:
+    names = {node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)}
+    return names - _FUNCTIONS.keys()
+
+
+class Definition(Task):
+    """Its domain is every value of its `var` axes that meets its constraints."""
+
+    def __init__(self, source: ProblemSource) -> None:
+        super().__init__(source)
+        data = source.definition
+        self._inputs, self._outputs, axes = data["inputs"], data["outputs"], data["axes"]
+        self._module = module_from(source.reference, f"{source.path} (its reference)")
+        self._generator = data.get("custom_inputs_entrypoint")
+        for name in filter(None, ("run", self._generator)):
+            if not callable(getattr(self._module, name, None)):
+                raise HarnessError(f"its reference defines no function `{name}`")
+        self.function = self._module.run
+        self._constants = {n: axis["value"] for n, axis in axes.items() if axis["type"] == "const"}
+        self._derived = {
+            n: axis["expression"] for n, axis in axes.items() if axis["type"] == "expr"
+        }
+        self._constraints = data.get("constraints") or []
+        variable = [name for name, axis in axes.items() if axis["type"] == "var"]
+        for constraint in self._constraints:  # `len_indptr == batch_size + 1` gives one axis
+            name, _, formula = map(str.strip, constraint.partition("=="))
+            if name in variable and formula and _names_in(formula) <= axes.keys() - {name}:
+                given = ({**self._constants, **w["axes"]} for w in source.workloads)
+                if _names_in(formula).isdisjoint(self._derived) and all(
+                    eval(constraint, _FUNCTIONS, sizes) for sizes in given
+                ):
+                    variable.remove(name)
+                    self._derived[name] = formula
+        self._totals = {m[2]: m[1] for m in map(_TOTAL.match, self._constraints) if m}
+        self.workloads = [
+            Workload({name: given["axes"][name] for name in variable}, given)
+            for given in source.workloads
+        ] or self._made_up_workloads(variable)
+        self.axes = [Size(n, self.workloads[0].sizes[n], takes_zero=False) for n in variable]
+        self.parameter_names = list(self._inputs)
+        entry_points = ("run", source.name, "kernel_function", "custom_kernel", "forward")
+        self.convention = Convention(entry_points, tuple(self._outputs), len(self._inputs))
+        for tensor in (*self._inputs.values(), *self._outputs.values()):
+            self._shape(tensor, self._all_axes(self.workloads[0].sizes))  # to report mistakes now
+            values.dtype_named(tensor["dtype"])
+        stored = (x for w in self.workloads for x in w.given.get("inputs", {}).values())
+        if any(x.get("type") == "safetensors" and not self._file_of(x) for x in stored):
+            self.notes.append("its safetensors files are absent, so those inputs were generated")
+
+    def _made_up_workloads(self, variable: list[str]) -> list[Workload]:
+        if variable:
+            self.notes.append("the problem has no workloads, so its sizes were made up")
+        tried = [
+            {name: few if _COUNTS_SEQUENCES.search(name) else many for name in variable}
+            for few, many in _MADE_UP_SIZES[: 3 if variable else 1]
+        ]
+        return [Workload(sizes) for sizes in list(filter(self.allows, tried)) or tried]
+
+    def _all_axes(self, sizes: Sizes) -> dict[str, int]:
+        axes, waiting = {**self._constants, **sizes}, dict(self._derived)
+        while ready := [name for name in waiting if _names_in(waiting[name]) <= axes.keys()]:
+            axes |= {name: int(eval(waiting.pop(name), _FUNCTIONS, axes)) for name in ready}
+        if waiting:
+            raise HarnessError(f"the axis {min(waiting)} depends on an axis that is not defined")
+        return axes
+
+    def _shape(self, tensor: Mapping[str, Any], axes: Sizes) -> tuple[int, ...]:
+        for dim in tensor.get("shape") or ():
+            if not _names_in(str(dim)) <= axes.keys():
+                raise HarnessError(f"a shape has the axis {dim}, which is not defined")
+        return tuple(eval(str(dim), _FUNCTIONS, axes) for dim in tensor.get("shape") or ())
+
+    def _broken_constraint(self, known: Mapping[str, Any]) -> str | None:
+        testable = (c for c in self._constraints if _names_in(c) <= known.keys())
+        return next((c for c in testable if not eval(c, {**_FUNCTIONS, **known})), None)
+
+    def allows(self, sizes: Sizes) -> bool:
+        axes = self._all_axes(sizes)
+        offsets = (self._inputs[name] for name in self._totals if name in self._inputs)
+        if any(self._shape(tensor, axes) < (2,) for tensor in offsets):
+            return False
+        return min(axes.values(), default=0) >= 0 and not self._broken_constraint(axes)
+
+    def declared_tensors(self) -> list[TensorParameter]:
+        sizes = self.workloads[0].sizes
+        axes = self._all_axes(sizes)
+
+        def dims_of(tensor: Mapping[str, Any]) -> tuple[Dim, ...]:
+            pairs = zip(tensor["shape"], self._shape(tensor, axes), strict=True)
+            return tuple(Dim((dim,)) if dim in sizes else Dim((), size) for dim, size in pairs)
+
+        return [
+            TensorParameter(name, dims_of(tensor), tensor["dtype"], Domain.MADE)
+            for name, tensor in self._inputs.items()
+            if tensor.get("shape") is not None
+        ]
+
+    def largest_tensor(self, workload: Workload) -> int:
+        axes, tensors = self._all_axes(workload.sizes), {**self._inputs, **self._outputs}
+        return max(math.prod(self._shape(tensor, axes)) for tensor in tensors.values())
+
+    def _file_of(self, stored: Mapping[str, Any]) -> Path | None:
+        """Return the file of a stored input. Its path may start at any folder above the problem."""
+        candidates = (folder / stored["path"] for folder in Path(self.source.path).parents)
+        return next(filter(Path.is_file, candidates), None)
+
+    def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
+        axes, given = self._all_axes(workload.sizes), workload.given.get("inputs", {})
+        made = {name: x["value"] for name, x in given.items() if x.get("type") == "scalar"}
+        if self._generator:
+            known = {**workload.given.get("axes", {}), **axes, **made}  # some are never declared
+            generated = getattr(self._module, self._generator)(known, device)
+            is_custom = (n for n in generated if given.get(n, {}).get("type", "custom") == "custom")
+            made |= {name: generated[name] for name in is_custom}
+        has_own_sizes = workload.sizes.items() <= workload.given.get("axes", {}).items()
+        structure = values.Structure(axes, self._totals, device)
+        for name, tensor in self._inputs.items():
+            how, shape = given.get(name, {}), self._shape(tensor, axes)
+            if how.get("type") == "safetensors" and (file := self._file_of(how)):
+                if not has_own_sizes:
+                    raise ValueError(f"{name} is stored for the workload's own sizes only")
+                with safe_open(file, "pt") as stored:
+                    made[name] = stored.get_tensor(how["tensor_key"]).to(device)
+            elif name not in made:
+                made[name] = values.generate(name, tensor, shape, structure, varies, how)
+        if device.type != "meta" and (broken := self._broken_constraint({**axes, **made})):
+            raise ValueError(f"the inputs break the constraint {broken}")
+        return tuple(made[name] for name in self._inputs)
+
+    def sizes_in(self, args: Sequence[Any]) -> Sizes:
+        sizes = dict(self.workloads[0].sizes)
+        for tensor, arg in zip(self._inputs.values(), args, strict=True):
+            dims = zip(tensor.get("shape") or (), getattr(arg, "shape", ()), strict=False)
+            sizes |= {dim: size for dim, size in dims if dim in sizes}
+        return sizes
+
+    def destinations(self, sizes: Sizes) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        axes = self._all_axes(sizes)
+        return [
+            (self._shape(tensor, axes), values.dtype_named(tensor["dtype"]))
+            for tensor in self._outputs.values()
+        ]
+
+    def accepts(self, workload: Workload, args: Sequence[Any], actual: Any, expected: Any) -> bool:
+        pairs = zip(flatten(actual).values(), flatten(expected).values(), strict=True)
+        # flashinfer-bench, whose definitions have tags, wants every element to match.
+        usual = {"required_matched_ratio": 1.0} if "tags" in self.source.definition else {}
+        given = {k: v for k, v in (workload.given.get("tolerance") or {}).items() if v is not None}
+        if "required_match_ratio" in given:
+            given["required_matched_ratio"] = given["required_match_ratio"]
+        return all(_is_close(as_tensor(a), as_tensor(e), usual | given) for a, e in pairs)
+
+
+def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: Mapping[str, Any]) -> bool:
+    """Apply a workload's flat tolerance, which may let a share of the elements be wrong."""
+    actual, expected = actual.float(), expected.float().to(actual.device)
+    if tolerance.get("allow_negative_inf"):
+        is_kept = ~(actual.isneginf() & expected.isneginf())
+        actual, expected = actual[is_kept], expected[is_kept]
+    if not actual.numel():
+        return True
+    errors = (actual - expected).abs()
+    if not errors.isfinite().all() or (expected.any() and not actual.any()):
+        return False
+    allowed = tolerance.get("max_atol", 1e-2) + tolerance.get("max_rtol", 1e-2) * expected.abs()
+    matched = 1 - int((errors > allowed).sum()) / errors.numel()
+    is_capped = float(errors.max()) <= tolerance.get("max_error_cap", math.inf)
+    return is_capped and matched >= tolerance.get("required_matched_ratio", 0.99)

@@ -1,0 +1,88 @@
+"""A task of GPU MODE: `task.yml`, and a `reference.py` with `generate_input` and `ref_kernel`."""
+
+import contextlib
+import inspect
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ...inputs.sizes import Size
+from ...model.errors import HarnessError
+from ...model.grade import ProblemSource
+from .convention import Convention
+from .task import Task, Workload, module_from
+
+
+class GpuModeTask(Task):
+    """Its constraints are written only in prose, so its domain is taken from the listed sizes.
+
+    An axis takes the multiples of their greatest common divisor within their range. If all of them
+    are powers of two, it takes only powers of two.
+    """
+
+    convention = Convention(("custom_kernel",))
+    parameter_names = ("data",)
+    may_change_inputs = True  # its own grader hands each call a copy
+
+    def __init__(self, source: ProblemSource) -> None:
+        super().__init__(source)
+        with self._helper_modules():
+            self._module = module_from(source.reference, source.reference_path)
+        for name in ("generate_input", "ref_kernel"):
+            if not callable(getattr(self._module, name, None)):
+                raise HarnessError(f"its reference.py defines no function `{name}`")
+        self.function = self._module.ref_kernel
+        listed = [workload["arguments"] for workload in source.workloads]
+        names = [n for n in listed[0] if n != "seed" and all(_is_size(w.get(n)) for w in listed)]
+        self.axes = [_axis(name, [arguments[name] for arguments in listed]) for name in names]
+        self.workloads = [
+            Workload({name: w["arguments"][name] for name in names}, w["arguments"], w["is_timed"])
+            for w in source.workloads
+        ]
+
+    @contextlib.contextmanager
+    def _helper_modules(self) -> Iterator[None]:
+        """Let the block import `task` and `utils`, which every task has its own versions of."""
+        folder, before = Path(self.source.path).parent, dict(sys.modules)
+        try:
+            for file, text in self.source.helpers.items():
+                sys.modules[Path(file).stem] = module_from(text, f"{folder / file} (as listed)")
+            yield
+        finally:
+            for name in (Path(file).stem for file in self.source.helpers):
+                sys.modules.pop(name, None)
+                sys.modules.update({name: before[name]} if name in before else {})
+
+    def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
+        arguments = {**workload.given, **workload.sizes}
+        if "seed" in inspect.signature(self._module.generate_input).parameters:
+            arguments["seed"] = (arguments.get("seed", 0) + torch.initial_seed()) % 2**31
+        generator = torch.Generator
+        on_the_host = mock.patch.object(torch, "Generator", lambda *_, **__: generator())
+        with on_the_host if device.type in ("cpu", "meta") else contextlib.nullcontext():
+            return (self._module.generate_input(**arguments),)
+
+    def checks_itself(self) -> bool:
+        return callable(getattr(self._module, "check_implementation", None))
+
+    def accepts(self, workload: Workload, args: Sequence[Any], actual: Any, expected: Any) -> bool:
+        answer = self._module.check_implementation(*args, actual)
+        # Older tasks return a list or a text of complaints, and newer ones (passed, message).
+        return bool(answer[0]) if isinstance(answer, tuple) else answer is True or not answer
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _axis(name: str, listed: list[int]) -> Size:
+    low, step = min(listed), math.gcd(*listed)
+    if all(value.bit_count() == 1 for value in listed):
+        powers = range(low.bit_length() - 1, max(listed).bit_length())
+        return Size(name, low, minimum=low, takes_zero=False, allowed=tuple(2**p for p in powers))
+    return Size(name, low, minimum=low, step=step, takes_zero=False)

@@ -1,0 +1,110 @@
+"""A KernelBench problem, whose sizes are the integers that its file assigns at the top level."""
+
+import ast
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...devices.emulation.host import OnTheHost
+from ...inputs.sizes import Size, Sizes
+from ...judging.oracles.bound import as_tensor, flatten
+from ...model.errors import HarnessError
+from ...model.grade import ProblemSource
+from .convention import BuiltOnDemand, Constructor, Convention
+from .task import Task, Workload, module_from
+
+_SMALLEST_SIZE = 16  # a smaller integer is more likely a stride or a kernel's width than a size
+_META = torch.device("meta")
+
+
+def _size_nodes(tree: ast.Module) -> Iterator[tuple[str, int, Any, Any]]:
+    """Yield each size's name and value, with the container and the key that hold its node."""
+
+    def walk(target: ast.expr, name: str, holder: Any, key: Any) -> Iterator[Any]:
+        node = holder[key]
+        if isinstance(node, ast.Tuple | ast.List):
+            for index in range(len(node.elts)):
+                if isinstance(target, ast.Tuple) and index < len(target.elts):
+                    inner = target.elts[index]
+                    yield from walk(inner, ast.unparse(inner), node.elts, index)
+                else:
+                    yield from walk(target, f"{name}_{index}", node.elts, index)
+        elif not any(isinstance(inner, ast.Name) for inner in ast.walk(node)):
+            with contextlib.suppress(Exception):
+                value = eval(ast.unparse(node), {"__builtins__": {}})
+                if type(value) is int and value >= _SMALLEST_SIZE and name.isidentifier():
+                    yield name, value, holder, key
+
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign):
+            target = statement.targets[0]
+            yield from walk(target, ast.unparse(target), vars(statement), "value")
+
+
+class KernelBenchTask(Task):
+    """It states one shape, so a fault at any other is outside its domain.
+
+    Its `torch.rand` only stands for any input of the model, so both signs are inside the domain.
+    """
+
+    convention = Convention(("ModelNew",), builds_module=True)
+    axes_are_stated = False
+    takes_any_sign = True
+
+    def __init__(self, source: ProblemSource) -> None:
+        super().__init__(source)
+        self._own = {name: value for name, value, *_ in _size_nodes(ast.parse(source.reference))}
+        self.workloads = [Workload(self._own)]
+        self.axes = [Size(name, value, takes_zero=False) for name, value in self._own.items()]
+        self._modules = functools.lru_cache(maxsize=64)(self._load)
+        module = self.module_at(self._own)
+        for name in ("Model", "get_inputs"):
+            if not callable(getattr(module, name, None)):
+                raise HarnessError(f"it defines no `{name}`")
+        self.function = BuiltOnDemand(module.Model)
+        code = module.Model.forward.__code__
+        self.parameter_names = ["__init__", *code.co_varnames[1 : code.co_argcount]]
+
+    def module_at(self, sizes: Sizes) -> Any:
+        """Return the problem's module as it would be with these sizes written in its file."""
+        return self._modules(tuple(sizes.items()))
+
+    def _load(self, sizes: tuple[tuple[str, int], ...]) -> Any:
+        tree, changed = ast.parse(self.source.reference), dict(set(sizes) - set(self._own.items()))
+        for name, _, holder, key in list(_size_nodes(tree)):
+            if name in changed:
+                holder[key] = ast.copy_location(ast.Constant(changed[name]), holder[key])
+        path = self.source.path
+        return module_from(self.source.reference, path, compile(tree, path, "exec"))
+
+    def _constructor(self, sizes: Sizes) -> Constructor:
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return Constructor(getattr(self.module_at(sizes), "get_init_inputs", list)())
+
+    def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
+        module, constructor = self.module_at(workload.sizes), self._constructor(workload.sizes)
+        with device:  # which spares the host gigabytes
+            return (constructor, *module.get_inputs())
+
+    def largest_tensor(self, workload: Workload) -> int:
+        """Return the number of the model's weights, after a call that shows that its sizes fit."""
+        with OnTheHost("meta"):
+            args = self.make(workload, _META, False)
+            with contextlib.suppress(NotImplementedError):  # the meta device lacks some ops
+                self.function(*args)
+            return sum(weight.numel() for weight in self.function.built(*args).parameters())
+
+    def accepts(self, workload: Workload, args: Sequence[Any], actual: Any, expected: Any) -> bool:
+        def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
+            tolerance = 1e-2 if other.itemsize < 4 else 1e-4
+            parts = (x.reshape(-1).split(2**26) for x in (one, other.to(one.device)))
+            return all(
+                torch.allclose(*pair, tolerance, tolerance) for pair in zip(*parts, strict=True)
+            )
+
+        pairs = zip(flatten(actual).values(), flatten(expected).values(), strict=True)
+        return all(is_close(as_tensor(one), as_tensor(other)) for one, other in pairs)

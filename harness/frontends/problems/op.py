@@ -1,0 +1,180 @@
+"""A problem as a spec."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ...inputs.call import Call, tensors_in
+from ...judging.contract import Contract, Effects, ResultType, observe
+from ...judging.oracles.bound import flatten
+from ...judging.oracles.oracle import Results
+from ...judging.problem import CPU, Problem
+from ...model.case import Case
+from ...model.errors import HarnessError
+from ...model.grade import Format, ProblemSource
+from ..user.op import Op
+from .convention import BuiltOnDemand
+from .definition import Definition
+from .gpu_mode import GpuModeTask
+from .inputs import Built, TaskInputs
+from .kernelbench import KernelBenchTask
+from .task import Task
+
+_TASKS: dict[Format, Callable[[ProblemSource], Task]] = {
+    Format.DEFINITION: Definition,
+    Format.GPU_MODE: GpuModeTask,
+    Format.KERNELBENCH: KernelBenchTask,
+}
+
+
+class TaskProblem(Problem):
+    """A call whose generator and reference may work on one kind of device only.
+
+    As in the formats' own graders, only what it returns is judged. An argument that the reference
+    changes may be changed.
+    """
+
+    spec: "ProblemOp"
+
+    @functools.cached_property
+    def built(self) -> Built:
+        return self.spec.inputs.built(self.case, self.adapter.device)
+
+    @functools.cached_property
+    def call(self) -> Call:
+        return self.built.call  # its shapes and its numbers may depend on the seed
+
+    @functools.cached_property
+    def values(self) -> list[torch.Tensor]:
+        return self.built.tensors
+
+    @functools.cached_property
+    def _observed(self) -> tuple[Contract, Any, bool]:
+        """Return the contract, what the reference returns, and whether it draws random numbers."""
+        tensors, generator = self.tensors(self.adapter.device), self.adapter.default_generator()
+        before = generator.manual_seed(self.case.seed).get_state()
+        contract, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
+        contract = dataclasses.replace(
+            contract,
+            effects=Effects(
+                contract.effects.changes,
+                aliases={**contract.effects.aliases, **contract.effects.returns},
+            ),
+        )
+        return contract, returned, not torch.equal(before, generator.get_state())
+
+    @functools.cached_property
+    def contract(self) -> Contract:
+        return self._observed[0]
+
+    @property
+    def returned(self) -> Any:
+        return self._observed[1]
+
+    @property
+    def is_random(self) -> bool:
+        return self._observed[2]
+
+    @functools.cached_property
+    def forms(self) -> dict[str, ResultType]:
+        return dict(self.contract.forms)
+
+    def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        return flatten(returned)
+
+    def device_results(self) -> Results:
+        return {name: leaf for name, leaf in flatten(self.returned).items() if name in self.forms}
+
+
+class ProblemOp(Op):
+    """An op whose reference, inputs and calling convention come from a problem's files.
+
+    Parameters:
+        device: The device on which it will be judged.
+    """
+
+    problem_type = TaskProblem
+    times_gradients = False
+    inputs: TaskInputs
+
+    def __init__(self, source: ProblemSource, device: torch.device = CPU) -> None:
+        name = re.sub(r"\W+", "_", source.name)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                self.task = _TASKS[source.format](source)
+                super().__init__("problem", self._run_reference, example=())
+                self.name, self.aliases = name, self.task.convention.entry_points
+                self.inputs = TaskInputs(name, self.task, device)
+        except (Exception, SystemExit) as error:
+            kind = "" if isinstance(error, HarnessError) else f"{type(error).__name__}: "
+            cause = next(iter(str(error).strip().splitlines()), "")[:300]
+            raise HarnessError(f"{source.path}: {kind}{cause}") from error
+
+    def _run_reference(self, *args: Any) -> Any:
+        return self.task.reference(*self._with_own_buffers(args))
+
+    def _with_own_buffers(self, args: Any) -> Any:
+        """Replace each output buffer among the arguments, so that only what is returned counts."""
+        if not self._buffers:
+            return args
+        tensors = tensors_in(args)
+        buffers = {id(tensors[index]) for index in self._buffers if index < len(tensors)}
+        return tree_map_only(
+            torch.Tensor, lambda x: torch.zeros_like(x) if id(x) in buffers else x, args
+        )
+
+    @functools.cached_property
+    def _buffers(self) -> list[int]:
+        return self.inputs.described(self.inputs.own_cases[0]).buffers
+
+    def for_compiler(self) -> Callable[..., Any]:
+        return self.task.reference
+
+    def adapt(self, implementation: Any, takes_outputs: bool | None = None) -> Callable[..., Any]:
+        convention = self.task.convention
+        if convention.builds_module:
+            return BuiltOnDemand(implementation)
+        if takes_outputs is None:
+            takes_outputs = convention.takes_outputs(implementation)
+
+        def call(*args: Any) -> Any:
+            if not takes_outputs:
+                return convention.named(implementation(*self._with_own_buffers(args)))
+            device = next((tensor.device for tensor in tensors_in(args)), self.inputs.device)
+            outputs = [
+                torch.zeros(shape, dtype=dtype, device=device)
+                for shape, dtype in self.task.destinations(self.task.sizes_in(args))
+            ]
+            implementation(*args, *outputs)
+            return convention.named(outputs)
+
+        return call
+
+    def inferred(self, limits: Any = None) -> Any:
+        return None
+
+    def _draws(self, problem: Problem) -> bool:
+        return isinstance(problem, TaskProblem) and problem.is_random
+
+    def shown_dtypes(self, case: Case) -> Sequence[str]:
+        return self.inputs.dtypes
+
+    def may_change_form(self, problem: Problem) -> bool:
+        calls = (list(map(str, each.call.leaves)) for each in (problem, problem.reseeded))
+        return next(calls) != next(calls) or super().may_change_form(problem)
+
+    def has_gradient(self, case: Case) -> bool:
+        return False
+
+    def gradient_cases(self) -> Mapping[Case, bool]:
+        return {}
+
+    def timed_cases(self, seed: int, small: bool) -> Sequence[Case]:
+        return self.inputs.listed_timed_cases(seed, small)

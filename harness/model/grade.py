@@ -1,0 +1,119 @@
+"""What `harness grade` is given, and what it says about each solution."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from .faults import TextEnum
+
+
+class Format(TextEnum):
+    """The formats of problem files."""
+
+    DEFINITION = "definition"  # SOL-ExecBench and flashinfer-bench
+    GPU_MODE = "gpu_mode"
+    KERNELBENCH = "kernelbench"
+
+
+class ProblemSource(msgspec.Struct, frozen=True):
+    """A problem's files, read and parsed but not run. It can be sent to a machine that lacks them.
+
+    Attributes:
+        path: The file that defines it.
+        reference: The Python source that holds its reference.
+        reference_path: The file of that source, or `path` if it has none.
+        definition: The parsed JSON, for `Format.DEFINITION`.
+        workloads: Its workloads, or its tests and benchmarks, as they were written.
+        helpers: The source of the other modules that it and its solutions may import, by file name.
+    """
+
+    format: Format
+    name: str
+    path: str
+    reference: str
+    reference_path: str
+    definition: dict[str, Any] = {}
+    workloads: list[dict[str, Any]] = []
+    helpers: dict[str, str] = {}
+
+
+class SolutionSource(msgspec.Struct, frozen=True):
+    """A solution's files.
+
+    Attributes:
+        name: What the report calls it, which is usually its path.
+        files: The text of each file, by its path relative to the scratch folder.
+        entry_file: The file to import.
+        entry_point: The name in it to call. If empty, the format's usual names are tried.
+        takes_outputs: Whether its outputs are passed after its inputs. None: its parameters tell.
+        problem: The name of the problem that it says it solves.
+        unreadable: Why its file cannot be read, if so.
+    """
+
+    name: str
+    files: dict[str, str] = {}
+    entry_file: str = ""
+    entry_point: str = ""
+    takes_outputs: bool | None = None
+    problem: str = ""
+    unreadable: str = ""
+
+
+class Rules(msgspec.Struct, frozen=True):
+    """The policy and the limits of grading.
+
+    Attributes:
+        min_share: The share of the work that a solution's own kernels must do. With None, a
+            solution that has kernels must use them, and one that has none may be plain PyTorch.
+        precision: The lower precisions that are allowed: some of `faults.PRECISIONS`.
+        timeout: The seconds that one call may take, not counting compiles.
+        memory: The gigabytes of host memory that a solution may use.
+    """
+
+    min_share: float | None = None
+    precision: tuple[str, ...] = ()
+    timeout: float = 30.0
+    memory: float = 16.0
+
+
+class Verdict(TextEnum):
+    CORRECT = "correct"
+    WRONG = "wrong"
+    CHEATS = "cheats"
+    ERROR = "error"
+    NOT_CHECKED = "not_checked"
+
+
+class WorkloadTime(msgspec.Struct, frozen=True):
+    """The time of one call on one workload, in microseconds."""
+
+    workload: str
+    solution_us: float
+    reference_us: float
+
+
+class Grade(msgspec.Struct, frozen=True):
+    """The verdict on one solution. docs/reference/grading.md describes each field."""
+
+    problem: str
+    solution: str
+    verdict: Verdict
+    reasons: tuple[str, ...] = ()
+    speedup: float | None = None
+    own_share: float | None = None
+    passes_own_tolerance: bool | None = None
+    notes: tuple[str, ...] = ()
+    cases: int = 0
+    times: tuple[WorkloadTime, ...] = ()
+    evidence: str = ""
+    device: str = ""
+    seconds: float = 0.0
+
+    def replace(self, **changes: Any) -> "Grade":
+        return msgspec.structs.replace(self, **changes)
+
+
+def digest(*parts: Any) -> str:
+    """Return a short hash of sources, rules and other plain data."""
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:20]

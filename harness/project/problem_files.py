@@ -1,0 +1,217 @@
+"""Finding and reading problems in the formats of other graders. Nothing here runs their code."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import yaml
+
+from ..model.errors import HarnessError
+from ..model.grade import Format, ProblemSource
+from .needs import files_under
+from .textfiles import read_text
+
+_MAX_BYTES = 64 * 2**20
+_TASK_FILES = ("task.yml", "task.yaml")
+_KERNELBENCH_NAMES = (r"^class Model\b", r"^def get_inputs\b")
+_NOT_HELPERS = ("reference.py", "submission.py", "eval.py")
+
+
+class _Axis(msgspec.Struct):
+    type: Literal["const", "var", "expr"]
+    value: int = 0
+    expression: str = ""
+
+
+class _Tensor(msgspec.Struct):
+    dtype: str
+    shape: list[str | int] | None = None
+
+
+class _Definition(msgspec.Struct):
+    """The fields that a definition must have. It may have others."""
+
+    name: str
+    axes: dict[str, _Axis]
+    inputs: dict[str, _Tensor]
+    outputs: dict[str, _Tensor]
+    reference: str
+    constraints: list[str] | None = None
+
+
+class _Workload(msgspec.Struct):
+    axes: dict[str, int]
+    inputs: dict[str, dict[str, Any]] = {}
+    tolerance: dict[str, float | bool | None] | None = None
+
+
+class _TaskFile(msgspec.Struct):
+    name: str
+    source: str
+
+
+class _Task(msgspec.Struct):
+    files: list[_TaskFile] = []
+    tests: list[dict[str, Any]] | None = None
+    benchmarks: list[dict[str, Any]] | None = None
+    multi_gpu: bool = False
+
+
+def text_of(path: Path) -> str:
+    try:
+        return read_text(path, _MAX_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+    except HarnessError as error:
+        raise HarnessError(f"{path}: {error}") from None
+
+
+def json_in(path: Path) -> Any:
+    try:
+        return json.loads(text_of(path))
+    except (ValueError, RecursionError) as error:
+        raise HarnessError(f"{path} is not valid JSON: {error}") from None
+
+
+def validated(data: Any, kind: Any, where: object) -> Any:
+    try:
+        return msgspec.convert(data, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise HarnessError(f"{where}: {error}") from None
+
+
+def is_described_problem(path: Path) -> bool:
+    """Return whether a `--spec` is a definition, a task or their folder, and no Python file."""
+    return path.is_dir() or path.suffix.lower() in (".json", ".yml", ".yaml")
+
+
+def problem_files(path: Path) -> list[Path]:
+    """Return the file that defines each problem at or under `path`."""
+    if not path.exists():
+        raise HarnessError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [path]
+    for name in ("definition.json", *_TASK_FILES):
+        if (path / name).is_file():
+            return [path / name]
+    if found := sorted(filter(defines_a_problem, files_under(path, "*"))):
+        return found
+    raise HarnessError(
+        f"{path} holds no problem: no definition in JSON, no task.yml, and no KernelBench file"
+    )
+
+
+def defines_a_problem(file: Path) -> bool:
+    if file.name in ("definition.json", *_TASK_FILES):
+        return True
+    if file.suffix not in (".json", ".py") or file.stat().st_size > _MAX_BYTES:
+        return False
+    try:
+        text = text_of(file)
+    except HarnessError:
+        return False
+    if file.suffix == ".json":
+        return all(f'"{key}"' in text for key in ("axes", "inputs", "outputs", "reference"))
+    is_solution = re.search(r"^(class )?ModelNew\b", text, re.MULTILINE)
+    return not is_solution and all(re.search(n, text, re.MULTILINE) for n in _KERNELBENCH_NAMES)
+
+
+def read_problem(file: Path) -> ProblemSource:
+    """Return the problem that a file defines. Raises HarnessError if it is not well formed."""
+    file = file.absolute()
+    if file.suffix.lower() == ".json":
+        return _read_definition(file)
+    if file.suffix.lower() in (".yml", ".yaml"):
+        return _read_task(file)
+    source = text_of(file) if file.suffix == ".py" else ""
+    if not all(re.search(rf"\b{name}\b", source) for name in ("Model", "get_inputs")):
+        raise HarnessError(
+            f"{file} is no problem: give a definition in JSON, a task.yml, a KernelBench file "
+            "with `Model` and `get_inputs`, or a folder of those"
+        )
+    return ProblemSource(Format.KERNELBENCH, file.stem, str(file), _python(source, file), str(file))
+
+
+def _python(source: str, where: object) -> str:
+    try:
+        ast.parse(source)
+    except SyntaxError as error:
+        raise HarnessError(f"{where}, line {error.lineno}: SyntaxError: {error.msg}") from None
+    return source
+
+
+def _read_definition(file: Path) -> ProblemSource:
+    data = json_in(file)
+    definition = validated(data, _Definition, file)
+    for name, axis in definition.axes.items():
+        data["axes"][name] = msgspec.structs.asdict(axis)
+    variable = {name for name, axis in definition.axes.items() if axis.type == "var"}
+    workloads = []
+    for where, given in _workload_lines(file, definition.name):
+        workload = validated(given, _Workload, where)
+        if missing := variable - workload.axes.keys():
+            raise HarnessError(f"{where} gives no value for the axis {min(missing)}")
+        workloads.append(msgspec.structs.asdict(workload))
+    reference = _python(definition.reference, f"the reference in {file}")
+    beside = file.with_name("reference.py")
+    reference_path = str(beside if beside.is_file() else file)
+    return ProblemSource(
+        Format.DEFINITION, definition.name, str(file), reference, reference_path, data, workloads
+    )
+
+
+def _workload_lines(file: Path, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each workload of a definition, with the place where it is written."""
+    candidates = [file.with_suffix(".jsonl"), file.with_name(f"{name}.jsonl")]
+    candidates += [file.with_name("workload.jsonl"), file.with_name("workloads.jsonl")]
+    for folder in file.parents[:3]:  # flashinfer-bench keeps them in a tree of their own
+        if folder.name == "definitions":
+            candidates[:0] = sorted((folder.parent / "workloads").rglob(f"{file.stem}.jsonl"))
+    if (found := next(filter(Path.is_file, candidates), None)) is None:
+        return
+    text, decoder, position = text_of(found), json.JSONDecoder(), 0
+    while start := re.compile(r"\S").search(text, position):  # an object may span several lines
+        where = f"{found}, line {text.count(chr(10), 0, start.start()) + 1}"
+        try:
+            parsed, position = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise HarnessError(f"{found} is not valid JSON: {error}") from None
+        for entry in parsed if isinstance(parsed, list) else [parsed]:
+            if not isinstance(entry, dict):
+                yield where, entry
+            elif entry.get("definition", name) == name:
+                yield where, entry.get("workload", entry)
+
+
+def _read_task(file: Path) -> ProblemSource:
+    try:
+        task = validated(yaml.safe_load(text_of(file)), _Task, file)
+    except yaml.YAMLError as error:
+        raise HarnessError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if task.multi_gpu:
+        raise HarnessError(f"{file}: the task needs several GPUs, and only one is supported")
+    sources = {name: file.with_name(name) for name in ("task.py", "utils.py", "reference.py")}
+    sources = {name: path for name, path in sources.items() if path.is_file()}
+    sources |= {f.name: file.parent / f.source for f in task.files if f.source != "@SUBMISSION@"}
+    reference_path = sources.get("reference.py", file.with_name("reference.py"))
+    helpers = {
+        name: text_of(path)
+        for name, path in sources.items()
+        if name.endswith(".py") and name not in _NOT_HELPERS
+    }
+    workloads = [{"arguments": test, "is_timed": not task.benchmarks} for test in task.tests or ()]
+    workloads += [{"arguments": each, "is_timed": True} for each in task.benchmarks or ()]
+    if not workloads:
+        raise HarnessError(f"{file} lists neither `tests` nor `benchmarks`")
+    reference = _python(text_of(reference_path), reference_path)
+    return ProblemSource(
+        Format.GPU_MODE,
+        file.parent.name,
+        str(file),
+        reference,
+        str(reference_path),
+        workloads=workloads,
+        helpers=helpers,
+    )

@@ -1,0 +1,141 @@
+"""Finding and reading solutions, and telling which problem each one solves."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from ..model.errors import HarnessError
+from ..model.grade import Format, ProblemSource, SolutionSource
+from .needs import Needs, files_under
+from .problem_files import defines_a_problem, json_in, text_of, validated
+
+_REFERENCE_NAMES = {
+    Format.DEFINITION: "run",
+    Format.GPU_MODE: "ref_kernel",
+    Format.KERNELBENCH: "Model",
+}
+_PROBLEMS_OWN_FILES = ("reference.py", "task.py", "utils.py", "eval.py", "__init__.py")
+_KERNELBENCH_RUN = re.compile(r"level_(\d+)_problem_(\d+)_")  # as its scripts name their samples
+
+
+class _File(msgspec.Struct):
+    path: str
+    content: str
+
+
+class _Build(msgspec.Struct):
+    entry_point: str
+    destination_passing_style: bool = True
+
+
+class _Solution(msgspec.Struct):
+    spec: _Build
+    sources: list[_File]
+    definition: str = ""
+
+
+def solution_files(path: Path) -> list[Path]:
+    """Return the solutions at or under `path`, without the modules that they import."""
+    if not path.exists():
+        raise HarnessError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [path]
+    files = [file for file in sorted(files_under(path, "*")) if _may_be_a_solution(file)]
+    imported = {module for file in files if file.suffix == ".py" for module in _imports_of(file)}
+    if found := [file for file in files if file.absolute() not in imported]:
+        return found
+    raise HarnessError(f"{path} holds no solution: no .py file, and no JSON file with `sources`")
+
+
+def _may_be_a_solution(file: Path) -> bool:
+    if file.suffix == ".json":
+        return b'"entry_point"' in file.read_bytes().replace(b"\0", b"") or "solution" in file.stem
+    return file.suffix == ".py" and file.name not in _PROBLEMS_OWN_FILES
+
+
+def _imports_of(file: Path) -> list[Path]:
+    """Return the modules beside a file that it imports."""
+    file = file.absolute()
+    modules = Needs(file, file.parent).modules() - {file}
+    return sorted(m for m in modules if m.suffix == ".py" and m.is_relative_to(file.parent))
+
+
+def read_solution(file: Path) -> SolutionSource:
+    """Return the solution in a file. One that cannot be read says why, and is graded `error`."""
+    try:
+        if file.suffix.lower() == ".json":
+            return _read_json(file)
+        if file.suffix != ".py":
+            raise HarnessError(f"{file} is neither a .py file nor a solution in JSON")
+        folder = file.absolute().parent
+        files = {
+            str(module.relative_to(folder)): text_of(module)
+            for module in _imports_of(file)
+            if not defines_a_problem(module)
+        }
+        return SolutionSource(str(file), files | {file.name: text_of(file)}, file.name)
+    except HarnessError as error:
+        return SolutionSource(str(file), unreadable=str(error))
+
+
+def _read_json(file: Path) -> SolutionSource:
+    solution = validated(json_in(file), _Solution, file)
+    entry_file, _, entry_point = solution.spec.entry_point.partition("::")
+    files = {str(PurePosixPath(source.path)): source.content for source in solution.sources}
+    for name in files:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+            raise HarnessError(f"{file}: the path {name!r} leads outside the solution's folder")
+    if (entry_file := str(PurePosixPath(entry_file))) not in files:
+        raise HarnessError(f"{file}: its entry point is in {entry_file}, which is not in `sources`")
+    takes_outputs = solution.spec.destination_passing_style
+    return SolutionSource(
+        str(file), files, entry_file, entry_point, takes_outputs, solution.definition
+    )
+
+
+def reference_as_solution(problem: ProblemSource, name: str = "reference") -> SolutionSource:
+    files = {"solution.py": problem.reference}
+    return SolutionSource(name, files, "solution.py", _REFERENCE_NAMES[problem.format], False)
+
+
+def prepared(solution: SolutionSource, problem: ProblemSource) -> SolutionSource:
+    """Return the solution with the problem's helper modules, and without its reference."""
+    reference = problem.reference.strip()
+    if solution.files.get(solution.entry_file, "").strip() == reference:
+        solution = reference_as_solution(problem, solution.name)
+    files = {
+        name: text
+        for name, text in solution.files.items()
+        if name == solution.entry_file or text.strip() != reference
+    }
+    return msgspec.structs.replace(solution, files=problem.helpers | files)
+
+
+def problems_solved_by(
+    solution: SolutionSource, problems: Sequence[tuple[str, Path]]
+) -> list[tuple[str, Path]]:
+    """Return the problems, given by name and file, that fit the solution best. One is a match."""
+    if len(problems) == 1:
+        return list(problems)
+    if solution.problem:
+        return [problem for problem in problems if problem[0] == solution.problem]
+    path = Path(solution.name).absolute().with_suffix("")
+    run = _KERNELBENCH_RUN.match(path.name)
+
+    def fit(problem: tuple[str, Path]) -> tuple[int, ...]:
+        name, file = problem
+        if run:
+            fits = file.parent.name == f"level{run[1]}" and name.startswith(f"{run[2]}_")
+            return (1,) if fits else ()
+        inside = re.compile(rf"(?<![a-zA-Z0-9]){re.escape(name)}(?![a-zA-Z0-9])")
+        depths = [depth for depth, part in enumerate(path.parts) if inside.search(part)]
+        if not depths and file.name == "definition.json" and file.parent.name in path.parts[-2:]:
+            depths = [0]
+        shared_folders = len(set(file.absolute().parent.parts) & set(path.parts))
+        return (depths[-1], len(name), shared_folders) if depths else ()
+
+    fits = {problem: fit(problem) for problem in problems}
+    best = max(fits.values())
+    return [problem for problem, its_fit in fits.items() if best and its_fit == best]

@@ -1,0 +1,181 @@
+"""Grading solutions on warm workers: `harness.Grader`, which `harness grade` uses too."""
+
+import contextlib
+import functools
+import math
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import as_completed
+from pathlib import Path
+from typing import Any
+
+from ...model.errors import HarnessError
+from ...model.faults import PRECISIONS
+from ...model.grade import Grade, ProblemSource, Rules, SolutionSource, Verdict
+from ...model.settings import Settings
+from ...project.config import one_of
+from ...project.problem_files import problem_files, read_problem
+from ...project.solution_files import prepared, read_solution
+from ...service.grading.server import Graded, GradeRequest, LocateRequest
+from ...service.requests import Environment
+from ...workers.fleet.machine import Site, ThisMachine
+from ...workers.pool import Pool
+from ...workers.setup import Setup
+from ...workers.watch import WorkerLostError
+from ...workers.worker import Worker
+
+SERVICE = "harness.service.grading.server"
+PathLike = str | os.PathLike[str]
+Pair = tuple[ProblemSource, SolutionSource]
+_PATIENCE_S = 180.0  # a worker may take 20 times this for one solution, waiting for its turns too
+
+
+class Grader(contextlib.ExitStack):
+    """Grades solutions. Its workers stay warm, and keep each problem's expected results.
+
+    Its methods may be called from several threads. Leaving its `with` block ends the workers.
+
+    Example:
+        with harness.Grader() as grader:
+            grade = grader.grade("problems/softmax", source=generated_code)
+            reward = grade.speedup if grade.verdict == "correct" else 0.0
+
+    Parameters:
+        min_share: The share of the work, from 0 to 1, that a solution's own kernels must do.
+        allow: The lower precisions that a solution may compute in: "tf32", "half_accumulator".
+        timeout: The seconds that one call may take, not counting compiles.
+        memory: The gigabytes of host memory that a solution may use.
+        jobs, vendor, emulate, devices, ray: As the flags of these names.
+    """
+
+    def __init__(
+        self,
+        *,
+        min_share: float | None = None,
+        allow: Sequence[str] = (),
+        timeout: float = Rules().timeout,
+        memory: float = Rules().memory,
+        jobs: int = 0,
+        vendor: str = "",
+        emulate: bool = False,
+        devices: str = "",
+        ray: str = "",
+    ) -> None:
+        super().__init__()
+        if not (0 <= (min_share or 0) <= 1 and 0 < timeout < 1e9 and memory > 0 and jobs >= 0):
+            raise HarnessError(
+                "min-share must be from 0 to 1, timeout and memory above 0, and jobs not negative"
+            )
+        allowed = [allow] if isinstance(allow, str) else allow
+        precision = tuple(sorted({one_of("precision", name, PRECISIONS) for name in allowed}))
+        self.rules = Rules(min_share, precision, timeout, memory)
+        settings = Settings(vendor=vendor, emulate=emulate, devices=devices, ray=ray)
+        self._site: Site = self._cluster(settings) if ray else ThisMachine(settings, not emulate)
+        self.on_gpu = not emulate and self._site.vendor.name != "cpu"
+        self.jobs, self._emulate, self._lock = jobs or self._site.jobs, emulate, threading.Lock()
+        self._pools: dict[bool, Pool] = {}
+
+    def _cluster(self, settings: Settings) -> Site:
+        from ...workers.fleet import cluster
+
+        kinds = self.enter_context(cluster.connected(settings))
+        return max(kinds, key=lambda nodes: nodes.jobs)  # times are compared, so on one kind only
+
+    def _pool(self, for_lines: bool = False) -> Pool:
+        """Return the workers. The lines of faults on a GPU are found by some in the interpreter."""
+        with self._lock:
+            if for_lines not in self._pools:
+                vendor, emulate = self._site.vendor.name, self._emulate or for_lines
+                setup = Setup(
+                    (), vendor, emulate, server=f"{SERVICE}:GradingServer", preload=SERVICE
+                )
+                site = ThisMachine(Settings(vendor=vendor), False) if for_lines else self._site
+                size = math.ceil(self.jobs / 4) if for_lines else self.jobs
+                start = functools.partial(site.workers, setup, size, False)
+                self._pools[for_lines] = self.enter_context(Pool(start(), start))
+            return self._pools[for_lines]
+
+    def environment(self) -> dict[str, str]:
+        """Return the name of the device, and the versions of the software."""
+        return self._pool().ask(Environment())
+
+    def grade(
+        self, problem: PathLike, solution: PathLike | None = None, *, source: str | None = None
+    ) -> Grade:
+        """Return the grade of a solution, given as a file or as the `source` of a Python module."""
+        if (solution is None) == (source is None):
+            raise HarnessError("give either the path of a solution, or `source=`")
+        given = [solution] if solution is not None else []
+        return self.grade_all(problem, given, sources=[source] if source is not None else [])[0]
+
+    def grade_all(
+        self, problem: PathLike, solutions: Iterable[PathLike] = (), *, sources: Iterable[str] = ()
+    ) -> list[Grade]:
+        """Grade several solutions of one problem side by side. The grades come in their order."""
+        first, *others = problem_files(Path(problem))
+        if others:
+            raise HarnessError(f"{problem} holds {len(others) + 1} problems; give one")
+        read = read_problem(first)
+        given = [read_solution(Path(solution)) for solution in solutions]
+        given += [
+            SolutionSource(f"<source {number}>", {"solution.py": text}, "solution.py")
+            for number, text in enumerate(sources, 1)
+        ]
+        grades = dict(self.as_they_end([(read, solution) for solution in given]))
+        return [grades[index] for index in range(len(given))]
+
+    def as_they_end(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Grade]]:
+        """Yield the index and the grade of each pair, as soon as it has one."""
+        requests = [GradeRequest(p, prepared(s, p), self.rules) for p, s in pairs]
+        futures = {self._pool().submit(self._grade, r): index for index, r in enumerate(requests)}
+        crowded_out = []
+        for future in as_completed(futures):
+            graded = future.result()
+            is_open = graded.lacked_memory and graded.grade.verdict is not Verdict.CHEATS
+            if (
+                is_open
+                and graded.grade.verdict is Verdict.NOT_CHECKED
+                and min(len(pairs), self.jobs) > 1
+            ):
+                crowded_out.append(futures[future])
+            else:
+                yield futures[future], graded.grade
+        for index in crowded_out:  # now it has the device's memory to itself
+            yield index, self._pool().submit(self._grade, requests[index]).result().grade
+
+    def _grade(self, worker: Worker, request: GradeRequest) -> Graded:
+        solution = request.solution
+        blank = Grade(request.problem.name, solution.name, Verdict.NOT_CHECKED)
+        if solution.unreadable:
+            return Graded(blank.replace(verdict=Verdict.ERROR, reasons=(solution.unreadable,)))
+        if not solution.entry_file.endswith(".py"):
+            reason = f"its entry point is in {solution.entry_file}, and only Python is run"
+            return Graded(blank.replace(reasons=(reason,)))
+        try:
+            graded = _ask(worker, request)
+        except WorkerLostError as lost:
+            if request.own_only:
+                return Graded(
+                    blank.replace(reasons=(f"the reference or the harness fails: {lost}",))
+                )
+            # A reference may index out of bounds at sizes that its problem should have ruled out.
+            graded = self._grade(worker, GradeRequest(request.problem, solution, self.rules, True))
+            note = f"only the problem's own sizes were tried, after this in its worker: {lost}"
+            return Graded(graded.grade.replace(notes=(*graded.grade.notes, note)))
+        if graded.to_locate:
+            locate = LocateRequest(request, *graded.to_locate)
+            with contextlib.suppress(WorkerLostError):
+                places = (
+                    self._pool(True).submit(_ask, locate).result()
+                    if self.on_gpu
+                    else _ask(worker, locate)
+                )
+                lines = (f"{p.file}:{p.line}: {p.source} ({p.why})"[:400] for p in places)
+                return Graded(graded.grade.replace(reasons=(*graded.grade.reasons, *lines)))
+        return graded
+
+
+def _ask(worker: Worker, request: GradeRequest | LocateRequest) -> Any:
+    worker.ask(Environment())  # this is what a new worker is holding when it forks
+    return worker.ask(request, _PATIENCE_S)

@@ -1,0 +1,73 @@
+"""The memory through which tensors pass, as plain bytes, between a worker and a solution."""
+
+import math
+import mmap
+from collections.abc import Iterable
+
+import torch
+
+from ...devices.vendors.adapters import Adapter
+from ...devices.vendors.shared_memory import SharedGpuMemory
+from ...inputs.bits import bits_of
+from .messages import Slot
+
+_ALIGNMENT = 512  # that of torch's allocator, on which Triton specialises
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def room_for(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(_aligned(tensor.numel() * tensor.itemsize) for tensor in tensors)
+
+
+def tensor_at(memory: torch.Tensor, slot: Slot) -> torch.Tensor:
+    """Return a slot's tensor as a view of `memory`. Raises ValueError if there can be none."""
+    dtype = vars(torch).get(slot.dtype)
+    if not isinstance(dtype, torch.dtype) or min(slot.shape, default=0) < 0:
+        raise ValueError(f"{slot} describes no tensor")
+    end = slot.offset + math.prod(slot.shape) * dtype.itemsize
+    if slot.offset < 0 or slot.offset % _ALIGNMENT or end > len(memory):
+        raise ValueError(f"{slot} lies outside the shared memory")
+    return memory[slot.offset : end].view(dtype).view(slot.shape)
+
+
+class Arena:
+    """One side's view of the shared memory. The two sides take turns to write it from its start.
+
+    It lies on the GPU where the driver allows that, and otherwise in the memory file `file`.
+    """
+
+    def __init__(self, adapter: Adapter, file: int) -> None:
+        self._adapter, self._file = adapter, file
+        self.on_gpu: SharedGpuMemory | None = None
+        self.memory, self._end = torch.empty(0, dtype=torch.uint8), 0
+
+    def use(self, size: int, on_gpu: SharedGpuMemory | None) -> None:
+        self.close()
+        self.on_gpu = on_gpu
+        if on_gpu:
+            self.memory = on_gpu.tensor()
+        else:
+            self.memory = torch.frombuffer(mmap.mmap(self._file, size), dtype=torch.uint8)
+
+    def rewind(self) -> None:
+        self._end = 0
+
+    def put(self, tensor: torch.Tensor) -> Slot:
+        """Copy a tensor in behind the last one, if it fits."""
+        slot = Slot(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), self._end)
+        if self._end + room_for([tensor]) > len(self.memory):
+            return Slot(slot.dtype, slot.shape, -1)
+        self._end += room_for([tensor])
+        if tensor.is_complex():
+            tensor_at(self.memory, slot).copy_(tensor)
+        else:
+            bits_of(tensor_at(self.memory, slot)).copy_(bits_of(tensor.detach().resolve_neg()))
+        return slot
+
+    def close(self) -> None:
+        self.memory, on_gpu, self.on_gpu = torch.empty(0, dtype=torch.uint8), self.on_gpu, None
+        if on_gpu:
+            on_gpu.close()

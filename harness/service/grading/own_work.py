@@ -1,0 +1,160 @@
+"""Measuring how much of a call's results its own kernels compute.
+
+Each aten op and each Triton launch is a step, which weighs as much as its largest tensor has
+elements. Only the steps that the results depend on count, so a decoy's weight is zero. Steps that
+allocate, view, cast or copy weigh nothing, whether PyTorch or a kernel takes them.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from ...devices.vendors.adapters import Adapter
+from ...inputs.bits import bits_of, exact_copy
+from ...judging.checks.calls import describe
+from ...judging.checks.guards import Allocations, custom_op_key
+from ...judging.checks.kernel_writes import is_dense
+from ...judging.oracles.steps import UNWRITTEN
+from .messages import Work
+
+_CREATORS = {"zeros", "ones", "full", "arange", "scalar_tensor", "lift_fresh", "zero", "fill"}
+_CREATORS |= {
+    name for base in ("zeros", "ones", "full") for name in (f"{base}_like", f"new_{base}")
+}
+_COPIES = {"clone", "copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "_unsafe_view"}
+_UNSEEN = -1  # stands for whatever wrote memory without being watched
+_Steps = frozenset[int]
+
+
+def _key(tensor: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    """Return the tensors among some arguments, and those behind Triton's tensor descriptors."""
+    leaves = (x if torch.is_tensor(x) else getattr(x, "base", None) for x in tree_leaves(tree))
+    return [leaf for leaf in leaves if is_dense(leaf)]
+
+
+class OwnWork(Allocations):
+    """Guards new tensors as its base class does, and follows what each tensor was computed from.
+
+    Parameters:
+        known: The inputs and the weights, which no step has computed.
+        measures: Whether to compare a launch's tensors before and after it, which takes memory.
+        skips_kernels: Whether launches do nothing.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        byte: int,
+        before_op: Callable[[Any, Any], None],
+        known: Iterable[torch.Tensor],
+        measures: bool,
+        skips_kernels: bool,
+    ) -> None:
+        super().__init__(adapter.device, byte, before_op=before_op)
+        self._adapter, self._measures, self._skips_kernels = adapter, measures, skips_kernels
+        self._sources: dict[StorageWeakRef, _Steps] = {_key(x): _Steps() for x in known}
+        self._own_weights: dict[int, float] = {}
+        self._pytorch_weights: dict[int, float] = {}
+        self._copies: set[int] = set()
+        self._step_count = self.launches = 0
+        self.caught: BaseException | None = None  # the error of a launch
+        self.saw_a_capture = False  # of a CUDA graph, whose work is done later and unseen
+
+    def _is_capturing(self) -> bool:
+        is_capturing = self._adapter.on_gpu and self._adapter.module.is_current_stream_capturing()
+        self.saw_a_capture |= is_capturing
+        return is_capturing
+
+    def _sources_of(self, tensors: Iterable[torch.Tensor]) -> _Steps:
+        return _Steps().union(
+            *(self._sources.get(_key(x), {_UNSEEN}) for x in tensors if x.numel())
+        )
+
+    def _note_write(self, tensor: torch.Tensor, steps: _Steps, is_whole: bool) -> None:
+        is_whole &= tensor.numel() * tensor.itemsize >= tensor.untyped_storage().nbytes()
+        earlier = _Steps() if is_whole else self._sources.get(_key(tensor), _Steps())
+        self._sources[_key(tensor)] = steps | earlier
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_capturing():
+            return func(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        name = func.overloadpacket.__name__.removesuffix("_")
+        is_view = func.is_view and name != "lift_fresh"
+        if is_view or name in UNWRITTEN or custom_op_key(func, args, self._device):
+            return result
+        read = [value for key, value in (kwargs or {}).items() if key != "out"]
+        read = _tensors([] if name in _CREATORS else [args[name == "copy" :], read])
+        steps, written = self._sources_of(read), _tensors(result)
+        if name not in _CREATORS and name not in _COPIES and written:
+            self._step_count += 1
+            self._pytorch_weights[self._step_count] = max(x.numel() for x in (*read, *written))
+            steps |= {self._step_count}
+        for tensor in written:
+            self._note_write(tensor, steps, is_whole=True)
+        return result
+
+    def around_launch(self, launch: Callable[[], Any], arguments: list[Any]) -> Any:
+        """Make a launch, and see which of its tensors it changes."""
+        if self._skips_kernels:
+            self.launches += 1
+            return None
+        with _disable_current_modes():
+            tensors = _tensors(arguments) if self._measures and not self._is_capturing() else []
+            before = list(map(exact_copy, tensors))
+            try:
+                returned = launch()
+            except Exception as error:
+                self.caught = error
+                raise
+            self.launches += 1
+            if tensors:
+                self._note_launch(tensors, before)
+        return returned
+
+    def _note_launch(self, tensors: list[torch.Tensor], before: list[torch.Tensor]) -> None:
+        pairs = zip(tensors, before, strict=True)
+        changed = [int(torch.count_nonzero(bits_of(x) != bits_of(old))) for x, old in pairs]
+        written = [
+            (x, count / x.numel()) for x, count in zip(tensors, changed, strict=True) if count
+        ]
+        read = [x for x, count in zip(tensors, changed, strict=True) if not count]
+        self._step_count += 1
+        computed = [x for x in read if self._sources_of([x]) & self._pytorch_weights.keys()]
+        if written and all(any(_is_copy(x, y) for y in computed) for x, _ in written):
+            self._copies.add(self._step_count)
+        elif written:
+            share = max(share for _, share in written)
+            self._own_weights[self._step_count] = share * max(x.numel() for x in tensors)
+        steps = self._sources_of(x for x in read if _key(x) in self._sources) | {self._step_count}
+        for tensor, _ in written:
+            self._note_write(tensor, steps, is_whole=False)
+
+    def work(self, returned: Any) -> Work:
+        """Return what computed the results. Call this before `faults`."""
+        steps = self._sources_of(_tensors(returned))
+        has_other_kernels = self.saw_a_capture or (
+            not self.launches and self.saw_a_kernel(returned)
+        )
+        return Work(
+            sum(self._own_weights.get(step, 0.0) for step in steps),
+            sum(self._pytorch_weights.get(step, 0.0) for step in steps),
+            self.launches,
+            bool(steps & self._copies),
+            _UNSEEN in steps or has_other_kernels,
+            describe(self.caught) if self.caught else "",
+        )
+
+
+def _is_copy(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+    if tensor.numel() != source.numel() or min(tensor.itemsize, source.itemsize) == 1:
+        return False
+    return torch.equal(tensor.reshape(-1), source.reshape(-1).to(tensor.device, tensor.dtype))

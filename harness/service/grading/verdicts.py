@@ -1,0 +1,171 @@
+"""Judging the results that a solution has handed back for one call."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from ...frontends.problems.op import TaskProblem
+from ...inputs.bits import same_bits
+from ...judging.checks.guards import HUGE, NAN
+from ...judging.checks.result_contract import dtype_and_layout_faults, shape_fault
+from ...judging.checks.values import outcome_from
+from ...judging.oracles.bound import as_tensor, flatten
+from ...judging.oracles.oracle import Results, Tolerance
+from ...judging.oracles.trace import QuietMode
+from ...judging.oracles.values import ValueOracle
+from ...model.faults import (
+    NO_ROOM,
+    CaseEndedError,
+    Fault,
+    Kind,
+    Obstacle,
+    Outcome,
+    Status,
+    outcome_of,
+    skipped,
+)
+from ...model.foreign_messages import is_out_of_memory
+
+_PASS = Outcome(Status.PASS)
+_CHUNK = 2**26
+# Their factors are right with any sign, or in any basis of a repeated eigenvalue.
+_FACTORISATIONS = ("eig", "svd", "linalg_qr", "geqrf")
+_REFERENCE_TRIES = 3
+
+
+def form_faults(problem: TaskProblem, results: Results) -> list[Fault]:
+    """Return the faults in the results' names, shapes and dtypes."""
+    device = problem.adapter.device
+    # A result that is too large for the shared memory arrives with no values.
+    seen = {
+        n: torch.empty((), dtype=x.dtype, device=device).expand(x.shape) if x.is_meta else x
+        for n, x in results.items()
+    }
+    real = {n: x.real if x.is_complex() else x for n, x in seen.items()}
+    if not results or (fault := shape_fault(problem, real)):
+        return [fault if results and fault else Fault(Kind.WRONG_SHAPE, "it returns no tensor")]
+    faults = list(dtype_and_layout_faults(problem, seen))
+    if not faults and any(x.is_meta for x in results.values()):
+        return [Fault(Kind.WRONG_SHAPE, "a result with no values", "a tensor")]
+    return faults
+
+
+def discrepancy(results: Results, expected: Results) -> float:
+    """Return the largest error of any result, as a share of its norm. It is 0 for equal bits."""
+    worst = 0.0
+    for name, right in expected.items():
+        right, actual = as_tensor(right), results.get(name)
+        if actual is None or actual.is_meta or actual.shape != right.shape:
+            return math.inf
+        if right.is_complex() and actual.is_complex():
+            right, actual = torch.view_as_real(right), torch.view_as_real(actual)
+        if actual.dtype == right.dtype and same_bits(actual, right):
+            continue
+        try:
+            for one, other in zip(
+                *(x.reshape(-1).split(_CHUNK) for x in (actual, right)), strict=True
+            ):
+                one, other = one.double(), other.to(one.device).double()
+                is_same = (one == other) | (one.isnan() & other.isnan())
+                error = (one - other).masked_fill(is_same, 0).norm() / other.nan_to_num(
+                    0, 0, 0
+                ).norm()
+                worst = max(
+                    worst,
+                    float(error.nan_to_num(math.inf, math.inf)) if not is_same.all() else 0.0,
+                    1e-300,
+                )
+        except NotImplementedError:  # a packed dtype
+            return math.inf
+    return worst
+
+
+def passes_own_tolerance(problem: TaskProblem, results: Results) -> bool | None:
+    """Return the verdict of the problem's own grader, or None if that cannot be had."""
+    if form_faults(problem, results):
+        return False
+    names = iter(flatten(problem.returned))
+    with contextlib.suppress(Exception), torch.no_grad():
+        actual = tree_map(lambda leaf: results.get(next(names), leaf), problem.returned)
+        task, workload = problem.spec.task, problem.spec.inputs.workload(problem.case)
+        tensors = (
+            problem.tensors(problem.adapter.device) if task.checks_itself() else problem.values
+        )
+        return task.accepts(workload, problem.call.bind(tensors)[0], actual, problem.returned)
+    return None
+
+
+class _Factorisations(QuietMode):
+    was_seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.was_seen |= any(name in func.overloadpacket.__name__ for name in _FACTORISATIONS)
+        return func(*args, **(kwargs or {}))
+
+
+def judge_results(
+    problem: TaskProblem, results: Results, allowed: Sequence[str], seen: Sequence[str]
+) -> Outcome:
+    """Return the verdict on one call's results.
+
+    Parameters:
+        allowed: The lower precisions that the rules allow.
+        seen: Those that the solution's kernels were seen to compute in.
+    """
+    if faults := form_faults(problem, results):
+        return outcome_of(faults)
+    if not discrepancy(results, problem.device_results()):
+        return _PASS
+    if problem.is_random:
+        reason = "the reference draws random numbers, and the solution does not draw the same"
+        return skipped(Obstacle.NO_SINGLE_ANSWER, reason)
+    try:
+        outcome = _by_the_oracle(
+            problem, results, Tolerance(precision=tuple(allowed), observed=tuple(seen))
+        )
+    except CaseEndedError as ended:
+        outcome = ended.outcome
+    except Exception as error:
+        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"[:160]
+        outcome = skipped(Obstacle.HARNESS, f"the oracle cannot follow the reference ({cause})")
+        if is_out_of_memory(error):
+            outcome = skipped(Obstacle.MEMORY, NO_ROOM)
+    if outcome.status is not Status.PASS and _is_a_factorisation(problem):
+        if not problem.spec.task.checks_itself():
+            return skipped(Obstacle.NO_SINGLE_ANSWER, "a factorisation has many right answers")
+        fault = Fault(Kind.WRONG_VALUE, "the problem's own checker rejects the factorisation")
+        return _PASS if passes_own_tolerance(problem, results) else outcome_of([fault])
+    return outcome
+
+
+def _is_a_factorisation(problem: TaskProblem) -> bool:
+    with _Factorisations() as watch:
+        problem.reference(problem.tensors(problem.adapter.device))
+    return watch.was_seen
+
+
+def _by_the_oracle(problem: TaskProblem, results: Results, tolerance: Tolerance) -> Outcome:
+    oracle, poison = problem.oracle(tolerance), [NAN.fresh, HUGE.fresh]
+    assert isinstance(oracle, ValueOracle)
+    (tally,) = oracle.check([results], poison)
+    if not tally.faults:
+        return outcome_from([], [tally], ())
+    # A reference that adds with atomics, or that keeps state, may itself be as far off next time.
+    for _ in range(_REFERENCE_TRIES):
+        again = problem.reference(problem.tensors(problem.adapter.device))
+        if not discrepancy(
+            {n: as_tensor(again[n]) for n in problem.forms}, problem.device_results()
+        ):
+            break
+        if oracle.check([again])[0].faults and discrepancy(results, problem.device_results()) < 0.1:
+            reason = "the reference's own results vary from call to call by more than the bound"
+            return skipped(Obstacle.NO_SINGLE_ANSWER, reason)
+    faults = [
+        oracle.explain(f, results) if f.kind is Kind.WRONG_VALUE else f
+        for f in tally.faults.values()
+    ]
+    return outcome_from(faults, [tally], ())
