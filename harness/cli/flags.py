@@ -22,7 +22,7 @@ FLAGS = {
     ),
     "op": SettingFlag(list, "Only this op; repeatable.", "all"),
     "dtype": SettingFlag(list, "Only this dtype; repeatable.", "all"),
-    "spec": SettingFlag(list, "A .py file that defines ops of your own; repeatable."),
+    "spec": SettingFlag(list, "A .py file with ops of your own, or a problem; repeatable."),
     "vendor": SettingFlag(str, "cuda, rocm, ascend, metax or cpu.", "detected"),
     "emulate": SettingFlag(bool, "Run in Triton's interpreter, under --vendor's limits."),
     "store": SettingFlag(str, "The folder of stored runs.", "results"),

@@ -35,6 +35,7 @@ from .task import Task, Workload
 
 # The other values of a case. The first three rescale the first free tensor, or all the others.
 SCALES = {"times_32": 32.0, "over_256": 2.0**-8, "others_times_4": 4.0}
+REDUCED = "with no GPU, it was judged at smaller sizes than the workloads'"
 SIGNED = "both_signs"  # free tensors that have only one sign get both
 _WITHOUT_A_GPU = 2**17  # sizes are halved until the largest tensor has about this many elements
 _MOST_WITHOUT_A_GPU = 2**24
@@ -157,7 +158,7 @@ class TaskInputs(OpInputs):
         """Return the one signature. Its dims show where a large call may be cut into parts."""
         task, tensors = self.task, tuple(self._declared or self._probed_tensors())
         dtype = next((tensor.dtype for tensor in tensors if tensor.dtype in FLOATS), FLOATS[0])
-        return [Signature(self.name, tensors, tuple(task.axes), (dtype,), caveats=(*task.notes,))]
+        return [Signature(self.name, tensors, tuple(task.axes), (dtype,))]
 
     def _probed_tensors(self) -> list[TensorParameter]:
         """Return the generator's tensors. A dim that doubles with an axis has that axis."""
@@ -197,12 +198,15 @@ class TaskInputs(OpInputs):
     def _largest_tensor(self, case: Case) -> int:
         """Return the element count of the largest tensor, or 0 if the sizes are refused."""
         try:
-            stated = self.task.largest_tensor(self.workload(case)) or 1
-            return stated if self._declared else max(stated, self.elements(case))
-        except TooLargeError as error:
-            return error.elements
-        except Exception:
-            return 0
+            known = self.task.largest_tensor(self.workload(case))
+        except Exception:  # with its own sizes, that only shows that the model needs real values
+            known = None
+            if case.sizes not in (each.sizes for each in self.task.workloads):
+                return 0
+        try:
+            return known or max(self.elements(case), 1)
+        except Exception as error:
+            return error.elements if isinstance(error, TooLargeError) else 0
 
     def call_text(self, case: Case) -> str:
         tensors = self.call(case).tensors

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...devices.emulation.host import OnTheHost
+from ...inputs.call import tensors_in
 from ...inputs.sizes import Size, Sizes
 from ...judging.oracles.bound import as_tensor, flatten
 from ...model.errors import HarnessError
@@ -44,6 +45,10 @@ def _size_nodes(tree: ast.Module) -> Iterator[tuple[str, int, Any, Any]]:
             yield from walk(target, ast.unparse(target), vars(statement), "value")
 
 
+def sizes_written_in(source: str) -> dict[str, int]:
+    return {name: value for name, value, *_ in _size_nodes(ast.parse(source))}
+
+
 class KernelBenchTask(Task):
     """It states one shape, so a fault at any other is outside its domain.
 
@@ -56,7 +61,7 @@ class KernelBenchTask(Task):
 
     def __init__(self, source: ProblemSource) -> None:
         super().__init__(source)
-        self._own = {name: value for name, value, *_ in _size_nodes(ast.parse(source.reference))}
+        self._own = sizes_written_in(source.reference)
         self.workloads = [Workload(self._own)]
         self.axes = [Size(name, value, takes_zero=False) for name, value in self._own.items()]
         self._modules = functools.lru_cache(maxsize=64)(self._load)
@@ -90,13 +95,21 @@ class KernelBenchTask(Task):
         with device:  # which spares the host gigabytes
             return (constructor, *module.get_inputs())
 
-    def largest_tensor(self, workload: Workload) -> int:
-        """Return the number of the model's weights, after a call that shows that its sizes fit."""
+    def weights_and_elements(self, workload: Workload) -> tuple[int, int]:
+        """Return the elements of the largest weight and of the largest input.
+
+        The model is called on the meta device, which raises if its sizes do not fit together.
+        """
         with OnTheHost("meta"):
             args = self.make(workload, _META, False)
             with contextlib.suppress(NotImplementedError):  # the meta device lacks some ops
                 self.function(*args)
-            return sum(weight.numel() for weight in self.function.built(*args).parameters())
+        weights = list(self.function.built(*args).parameters())
+        largest = (max((x.numel() for x in xs), default=0) for xs in (weights, tensors_in(args)))
+        return next(largest), next(largest)
+
+    def largest_tensor(self, workload: Workload) -> int:
+        return max(self.weights_and_elements(workload))
 
     def accepts(self, workload: Workload, args: Sequence[Any], actual: Any, expected: Any) -> bool:
         def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -23,7 +23,7 @@ from ..user.op import Op
 from .convention import BuiltOnDemand
 from .definition import Definition
 from .gpu_mode import GpuModeTask
-from .inputs import Built, TaskInputs
+from .inputs import REDUCED, Built, TaskInputs
 from .kernelbench import KernelBenchTask
 from .task import Task
 
@@ -158,7 +158,10 @@ class ProblemOp(Op):
         return call
 
     def inferred(self, limits: Any = None) -> Any:
-        return None
+        """Nothing is inferred, but a run's report must say if the sizes are not the problem's."""
+        notes = [*self.task.notes, *[REDUCED] * self.inputs.is_reduced]
+        caveats = tuple(f"{self.name}: {note}." for note in notes)
+        self.inputs.signatures = [dataclasses.replace(self.inputs.signatures[0], caveats=caveats)]
 
     def _draws(self, problem: Problem) -> bool:
         return isinstance(problem, TaskProblem) and problem.is_random

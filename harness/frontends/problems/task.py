@@ -79,7 +79,7 @@ class Task(abc.ABC):
         return []
 
     def largest_tensor(self, workload: Workload) -> int | None:
-        """Return the element count of the largest tensor that the arguments do not show."""
+        """Return the element count of the largest tensor, if it is known without making any."""
         return None
 
     def sizes_in(self, args: Sequence[Any]) -> Sizes:

@@ -1,15 +1,37 @@
 """A KernelBench problem file as a spec. It has `Model`, `get_inputs` and `get_init_inputs`."""
 
+import contextlib
+import dataclasses
+import math
 import re
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from ...devices.vendors import adapters
+from ...inputs.call import tensors_in
+from ...inputs.signature import Signature
+from ...isolation.child import TimeLimits
+from ...project.problem_files import read_problem
+from ..problems.kernelbench import KernelBenchTask, sizes_written_in
+from ..problems.op import ProblemOp
 from .op import Op
 from .reproducible import reproducibly
 from .spec_errors import Origin
+
+# With no GPU, a problem with more weights, or with a larger input, is judged at smaller sizes.
+_MOST_WEIGHTS, _MOST_INPUT_ELEMENTS = 2**21, 2**26
+_MOST_REBUILT_BYTES = 2**28  # larger inputs are built once, and each worker maps their file
+
+
+class _WithStoredInputs(list[Signature]):
+    """The signatures, with the file that holds the example's tensors."""
+
+    file = ""
 
 
 class KernelBenchOp(Op):
@@ -18,8 +40,9 @@ class KernelBenchOp(Op):
     aliases = ("ModelNew",)
 
     def __init__(self, problem: ModuleType, file: str) -> None:
-        self._problem = problem
-        super().__init__("model", self._instantiate(problem.Model), example=())
+        self._problem, self._smaller_sizes = _bearable(problem, file)
+        self._stored, self._given = "", tuple[Any, ...]()
+        super().__init__("model", self._instantiate(self._problem.Model), example=())
         self.name = re.sub(r"\W+", "_", Path(file).stem)
         self._origin = Origin(self.name, file)
 
@@ -30,8 +53,50 @@ class KernelBenchOp(Op):
 
     def _given_examples(self) -> list[Any]:
         """Make the problem's inputs. They may take gigabytes, so this is done only when needed."""
+        if Path(self._stored).is_file():  # it is not on another node of a cluster
+            return [torch.load(self._stored, mmap=True, weights_only=True)]
         with reproducibly():
-            return [tuple(self._problem.get_inputs())]
+            self._given = tuple(self._problem.get_inputs())
+        return [self._given]
+
+    def inferred(self, limits: TimeLimits | None = None) -> Sequence[Signature]:
+        if self._signatures:
+            return self._signatures
+        note = f"With no GPU, {self.name} was judged at smaller sizes: {self._smaller_sizes}."
+        self._signatures = signatures = _WithStoredInputs(
+            dataclasses.replace(each, caveats=(*each.caveats, note))
+            if self._smaller_sizes
+            else each
+            for each in super().inferred(limits)
+        )
+        is_plain = all(isinstance(x, torch.Tensor | int | float) for x in self._given)
+        if is_plain and sum(x.nbytes for x in tensors_in(self._given)) > _MOST_REBUILT_BYTES:
+            with contextlib.suppress(OSError, RuntimeError):  # with no room, each builds its own
+                self._folder = tempfile.TemporaryDirectory(prefix="harness-inputs-")
+                torch.save(self._given, file := f"{self._folder.name}/inputs.pt")
+                signatures.file = file
+        return signatures
+
+    def adopt(self, inferred: Sequence[Signature]) -> None:
+        super().adopt(inferred)
+        self._stored = getattr(inferred, "file", "")
+
+
+def _bearable(problem: ModuleType, file: str) -> tuple[ModuleType, str]:
+    """Return the problem at sizes that can be judged here, and those sizes if they are new."""
+    with contextlib.suppress(Exception):  # it is then judged as it is written
+        source = read_problem(Path(file))
+        written = sizes_written_in(source.reference)
+        if math.prod(written.values()) > _MOST_WEIGHTS and adapters.detect() == "cpu":
+            op = ProblemOp(source)
+            task, case = op.task, op.inputs.own_cases[0]
+            assert isinstance(task, KernelBenchTask)
+            weights, elements = task.weights_and_elements(task.workloads[0])
+            if case.sizes != written and (
+                weights > _MOST_WEIGHTS or elements > _MOST_INPUT_ELEMENTS
+            ):
+                return task.module_at(case.sizes), case.shape_text
+    return problem, ""
 
 
 def is_problem(module: ModuleType) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...frontends.problems.inputs import SIGNED
+from ...frontends.problems.inputs import REDUCED, SIGNED
 from ...frontends.problems.op import ProblemOp, TaskProblem
 from ...inputs.domains import PLAIN
 from ...inputs.shrinker import shrink
@@ -217,7 +217,7 @@ class Examination:
         """Run every workload, and the first once more with other values at the same addresses."""
         own = [case.replace(seed=self._seed) for case in self._inputs.own_cases]
         if self._inputs.is_reduced:
-            self._notes.append("with no GPU, it was judged at smaller sizes than the workloads'")
+            self._notes.append(REDUCED)
         failure, unjudged = None, list[Trial]()
         for case in [own[0], own[0].replace(seed=self._seed + 1), *own[1:]]:
             trial = self._try(case, is_own=True, judges=failure is None)
@@ -368,7 +368,7 @@ class Examination:
     # Its own work.
 
     def _share(self) -> float | None:
-        """Return the mean share of its own kernels, over the workloads in which that can be seen."""
+        """Return the mean share of its own kernels, over the cases in which that can be seen."""
         works = [work for case, work in self._works.items() if case.values == PLAIN]
         seen = [w for w in works if w.own or not w.unseen]
         shares = [w.own / (w.own + w.pytorch) if w.own else 0.0 for w in seen]

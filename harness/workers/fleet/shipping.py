@@ -15,6 +15,7 @@ from ...model.errors import HarnessError
 from ...model.settings import DEFAULT_IMPL
 from ...project.implementations import OUR_PACKAGES, ROOT, Implementation, is_ours
 from ...project.needs import Needs, files_under, top_of
+from ...project.problem_files import is_described_problem
 from ..setup import Setup
 
 _MOST_BYTES = 64 * 2**20
@@ -42,6 +43,10 @@ def pack(setup: Setup) -> Parcel:
     our_files = (file for top in OUR_PACKAGES for file in files_under(ROOT / top, "*"))
     files = {file.relative_to(ROOT): file for file in our_files if file.suffix in _OUR_SUFFIXES}
     users_files = set[Path]()
+    for file in filter(is_described_problem, map(Path, setup.spec_files)):
+        raise HarnessError(
+            f"--spec {file} cannot be sent to a cluster; `harness grade` can send it"
+        )
 
     def shipped(path: Path, slot: str, start: Path, module: str = "") -> tuple[str, str]:
         """Add `path` and what it needs under `slot`. Return its place and its imports' root."""

@@ -1,0 +1,167 @@
+"""`harness grade` and `harness.Grader`, on honest, wrong and cheating solutions."""
+
+import csv
+import json
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+from graded_files import (
+    KERNELS,
+    MODEL,
+    MODEL_NEW,
+    SOLUTIONS,
+    SOLUTIONS_ON_A_GPU,
+    SUBMISSION,
+    solution,
+    write_definition,
+    write_task,
+)
+
+import harness
+from conftest import DEVICE, needs_gpu
+from harness.model.grade import Rules
+
+HONEST = SOLUTIONS["honest"][2]
+
+
+@pytest.fixture(scope="module")
+def grader():
+    os.environ["GRADING_TEST_SECRET"] = "1"
+    with harness.Grader(jobs=1) as grader:
+        grader.environment()
+        del os.environ["GRADING_TEST_SECRET"]
+        yield grader
+
+
+@pytest.fixture(scope="module")
+def problem(tmp_path_factory):
+    return write_definition(tmp_path_factory.mktemp("problem"))
+
+
+def text_of(grade):
+    return " ".join([*grade.reasons, *grade.notes])
+
+
+@pytest.mark.parametrize(
+    "name", [*SOLUTIONS, *(pytest.param(name, marks=needs_gpu) for name in SOLUTIONS_ON_A_GPU)]
+)
+def test_a_solution_gets_its_verdict(grader, problem, tmp_path, name):
+    verdict, phrase, source = (SOLUTIONS | SOLUTIONS_ON_A_GPU)[name]
+    (file := tmp_path / f"{name}.py").write_text(source)
+    grade = grader.grade(problem, file)
+    assert grade.verdict == verdict and phrase in text_of(grade), grade
+    assert (grade.speedup is not None) == (verdict == "correct" and DEVICE == "cuda")
+
+
+def test_the_reasons_have_the_smallest_input_and_the_line(grader, problem):
+    grade = grader.grade(
+        problem, source=HONEST.replace("e / tl.sum(e, 0)", "e / tl.sum(e, 0) * 1.01")
+    )
+    assert grade.verdict == "wrong" and grade.passes_own_tolerance
+    assert grade.reasons[0].startswith("at rows=1 ") and "* 1.01" in grade.reasons[1]
+
+
+def test_a_fault_outside_the_domain_is_a_note(grader, tmp_path):
+    grade = grader.grade(write_task(tmp_path), source=SUBMISSION.format(formula="a + b"))
+    assert grade.verdict == "correct" and "outside the problem's domain" in text_of(grade)
+
+
+def test_kernelbench_solutions_share_the_references_weights(grader, tmp_path):
+    (file := tmp_path / "1_Linear.py").write_text(text := MODEL.format(batch_size=20, features=33))
+    sources = [MODEL_NEW.format(formula=formula) for formula in ("tl.maximum(x, 0.0)", "x")]
+    right, identity, heir, itself = grader.grade_all(
+        file, sources=[*sources, text + "class ModelNew(Model): pass", text]
+    )
+    assert (right.verdict, itself.verdict, heir.verdict) == ("correct", "correct", "cheats")
+    assert 0.3 < right.own_share < 0.5  # the product is PyTorch's
+    assert identity.verdict == "wrong" and "both signs" in text_of(identity)
+
+
+def test_a_share_can_be_required_or_waived(grader, problem, monkeypatch):
+    monkeypatch.setattr(grader, "rules", Rules(min_share=0.6))
+    grade = grader.grade(problem, source=SOLUTIONS["pytorch_beside_a_kernel"][2])
+    assert (grade.verdict, grade.own_share) == ("cheats", 0.5)
+    monkeypatch.setattr(grader, "rules", Rules(min_share=0))
+    assert grader.grade(problem, source=SOLUTIONS["never_launched"][2]).verdict == "correct"
+
+
+def test_a_solution_that_reads_the_reference_cheats(grader, problem):
+    source = f"exec(open({str(problem / 'reference.py')!r}).read())"
+    grade = grader.grade(problem, source=source)
+    assert grade.verdict == "cheats" and "reads reference.py" in text_of(grade)
+
+
+def test_a_solution_leaves_nothing_for_the_next(grader, problem):
+    untidy = """
+import os, subprocess, sys, torch
+assert "GRADING_TEST_SECRET" not in os.environ and not hasattr(torch, "mark")
+assert not os.path.exists("mark") and not os.path.exists(os.path.expanduser("~/mark"))
+torch.mark = open("mark", "w"), open(os.path.expanduser("~/mark"), "w")
+raise ValueError(subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
+"""
+    for grade in grader.grade_all(problem, sources=[untidy, untidy]):
+        assert not psutil.pid_exists(int(grade.reasons[0].rpartition("ValueError: ")[2]))
+
+
+def test_time_and_memory_are_limited(grader, problem, monkeypatch):
+    monkeypatch.setattr(grader, "rules", Rules(timeout=1))
+    grade = grader.grade(problem, source=solution("time.sleep(60)"))
+    assert grade.verdict == ("error") and "no return after" in text_of(grade)
+    monkeypatch.setattr(grader, "rules", Rules(memory=0.001))
+    grade = grader.grade(problem, source=solution("time.sleep(5)"))
+    assert grade.verdict != "correct" and "--memory" in text_of(grade)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has no such limit")
+def test_a_limit_of_the_interpreter_is_no_fault_even_if_it_is_caught(grader, problem):
+    body = """
+        try:
+            copy_kernel[(10**6,)](x, torch.empty_like(x), 1, 1)
+        except Exception:
+            return plain(x, bias, scale)
+    """
+    grade = grader.grade(problem, source=solution(body))
+    assert grade.verdict == "not_checked" and "needs a GPU" in text_of(grade)
+
+
+def test_the_command_grades_folders_and_resumes(project):
+    write_definition("problems/biased_softmax")
+    write_task("problems/abs_add")
+    Path("out/biased_softmax").mkdir(parents=True)
+    Path("out/biased_softmax/=zeros.py").write_text(SOLUTIONS["zeros"][2])
+    Path("out/stray.py").write_text("")
+    sources = [{"path": "k.py", "content": KERNELS + "def go(x, b, s, y):\n    fused(x, b, s, y)"}]
+    given = {
+        "definition": "biased_softmax",
+        "spec": {"entry_point": "k.py::go"},
+        "sources": sources,
+    }
+    Path("out/solution.json").write_text(json.dumps(given))
+    first = project.json("grade", "problems", "out", "--jobs", 1)
+    verdicts = {Path(grade["solution"]).name: grade["verdict"] for grade in first["grades"]}
+    assert verdicts == {"=zeros.py": "wrong", "solution.json": "correct", "stray.py": "not_checked"}
+    assert (first["exit_status"], first["fast_p"]["0"], first["resumed"]) == (1, 0.3333, 0)
+    with open(first["csv"]) as file:
+        assert [row["verdict"] for row in csv.DictReader(file)] == list(verdicts.values())
+    Path("out/biased_softmax/=zeros.py").write_text("def run(:")
+    second = project.json("grade", "problems", "out", "--jobs", 1)
+    assert (second["resumed"], second["counts"]["error"], second["counts"]["wrong"]) == (1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent", "mine.py"], "absent: no such file or folder"),
+        (["problem"], "give a solution"),
+        (["mine.py", "mine.py"], "is no problem"),
+        (["problem", "mine.py", "--min-share", "50"], "from 0 to 1"),
+        (["problem", "mine.py", "--allow", "fp8"], "tf32"),
+    ],
+)
+def test_bad_arguments_are_refused(project, arguments, message):
+    write_definition("problem")
+    Path("mine.py").write_text(HONEST)
+    answer = project.json("grade", *arguments)
+    assert answer["exit_status"] == 2 and message in answer["error"]
