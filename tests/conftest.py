@@ -61,6 +61,10 @@ _LONGEST = (
 # The ids of the tests that only `make test-slow` runs begin with one of these.
 _SLOW = (
     "test_a_cluster_that_loses_a_node",
+    "test_a_definition_is_a_spec",
+    "test_kernelbench_solutions_share_the_references_weights",
+    "test_the_command_grades_folders_and_resumes",
+    "test_time_and_memory_are_limited",
     "test_a_time_that_is_unsure_clears_no_commit",
     "test_pytest_gives_the_same_verdict_across_its_processes",
     "test_a_right_program_passes",
