@@ -23,6 +23,7 @@ class Clue(NamedTuple):
     why: str
     is_guess: bool = False  # nothing on the tape points at this line in particular
     is_fact: bool = False  # this line is the cause, and not just a place where the fault shows
+    is_strong: bool = False  # what the line does is seen to differ from the reference
     is_of_rounding: bool = False  # the line loses precision
     is_of_access: bool = False  # the line loads or stores the wrong elements
 

@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ...devices.triton_internals.interpreting.tape import Value
 from ...inputs.bits import same_bits
@@ -57,7 +59,8 @@ def _why_dropped(evidence: TapeEvidence, missed: np.ndarray) -> Clues:
                 lanes = behind[load.operation] & load.active & np.isin(load.addresses, missed)
                 for line in comparison_lines(part, dropped, truth) if lanes.any() else ():
                     element = load.element(load.addresses[lanes][0])
-                    yield Clue(line, f"this condition discards {element}, which the reference uses")
+                    why = f"this condition discards {element}, which the reference uses"
+                    yield Clue(line, why, is_strong=True)
                     return
 
 
@@ -79,7 +82,9 @@ def never_loaded(evidence: TapeEvidence, rerun: Rerun) -> Clues:
     by_line = collections.defaultdict(list)
     for load in evidence.loads:
         name, tensor = load.argument
-        if torch.is_tensor(tensor) and tensor.numel() <= MOST_ELEMENTS:
+        if not torch.is_tensor(tensor) or tensor.numel() > MOST_ELEMENTS:
+            continue
+        if load.addresses.size > 1 or tensor.is_floating_point():  # not a look-up in a table
             by_line[load.operation.launch, name, load.line].append(load)
     for (launch, name, _), loads in by_line.items():
         tensor = loads[0].argument[1]
@@ -94,13 +99,24 @@ def never_loaded(evidence: TapeEvidence, rerun: Rerun) -> Clues:
             yield from _why_missed(evidence, loads, missed)
 
 
+class _WithoutDetach(TorchFunctionMode):
+    """Keeps the graph of a reference that detaches its result, to say that it has no gradient."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is torch.Tensor.detach else func(*args, **(kwargs or {}))
+
+
 def _reference_dependencies(rerun: Rerun) -> list[tuple[torch.Tensor, np.ndarray]]:
     """Return each float input, with a mask of the elements that the wrong element depends on.
 
     The mask is where the reference's gradient is not zero.
     """
     problem, wrong = rerun.problem, rerun.wrong
-    with contextlib.suppress(Exception), torch.enable_grad():  # it may have no gradient
+    with (
+        contextlib.suppress(Exception),
+        torch.enable_grad(),
+        _WithoutDetach(),
+    ):  # it may have no gradient
         values = problem.tensors(CPU, "contiguous")
         leaves = {
             index: x.requires_grad_() for index, x in enumerate(values) if x.is_floating_point()
@@ -116,8 +132,16 @@ def _reference_dependencies(rerun: Rerun) -> list[tuple[torch.Tensor, np.ndarray
     return []
 
 
-def against_the_reference(evidence: TapeEvidence, rerun: Rerun) -> Clues:
-    """Yield the loads that use other inputs for the wrong element than the reference does.
+class _Mismatch(NamedTuple):
+    """How the wrong element's use of one input differs from the reference's."""
+
+    needed: np.ndarray  # the addresses that it depends on in the reference
+    missed: np.ndarray  # those of them that do not reach it in the kernel
+    reaching: list[tuple[Access, np.ndarray]]  # the loads that reach it, with their lanes
+
+
+def mismatches(evidence: TapeEvidence, rerun: Rerun) -> Iterator[_Mismatch]:
+    """Yield each input of which the wrong element may use other parts than in the reference.
 
     If only one element has a gradient, as in a maximum, the others are rightly loaded too.
     """
@@ -131,18 +155,27 @@ def against_the_reference(evidence: TapeEvidence, rerun: Rerun) -> Clues:
             if (lanes := evidence.used(load) & load.active).any()
             and (lanes := lanes & np.isin(load.addresses, addresses)).any()
         ]
-        if not reaching:
-            continue
-        used = np.concatenate([load.addresses[lanes] for load, lanes in reaching])
-        missed = np.setdiff1d(addresses[is_needed], used)
-        if not missed.size and is_needed.sum() <= 1:
-            continue
+        if reaching:
+            used = np.concatenate([load.addresses[lanes] for load, lanes in reaching])
+            missed = np.setdiff1d(addresses[is_needed], used)
+            if missed.size or is_needed.sum() > 1:
+                yield _Mismatch(addresses[is_needed], missed, reaching)
+
+
+def discarded(evidence: TapeEvidence, inputs: Sequence[_Mismatch]) -> Clues:
+    """Yield the conditions that discard loaded elements which the reference uses."""
+    for missed in (mismatch.missed for mismatch in inputs if mismatch.missed.size):
+        yield from _why_dropped(evidence, missed)
+
+
+def against_the_reference(evidence: TapeEvidence, inputs: Sequence[_Mismatch]) -> Clues:
+    """Yield the loads that use other elements for the wrong one than the reference does."""
+    for needed, missed, reaching in inputs:
         for load, lanes in reaching:
-            if (needless := lanes & ~np.isin(load.addresses, addresses[is_needed])).any():
+            if (needless := lanes & ~np.isin(load.addresses, needed)).any():
                 remark = "on which the wrong element does not seem to depend in the reference"
                 yield Clue(load.line, f"{load.describe(needless)}, {remark}", is_of_access=True)
                 yield from mask_and_offset(load, needless)
                 break
         if missed.size:
-            yield from _why_dropped(evidence, missed)
             yield from _why_missed(evidence, [load for load, _ in reaching], missed)

@@ -62,12 +62,13 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
         yield from draws.random_bits(evidence)
     if kind in (Kind.DISTRIBUTION, Kind.ZERO_DRAW):
         yield from draws.transform(evidence)
+    mismatches = list(inputs.mismatches(evidence, rerun)) if kind == Kind.WRONG_VALUE else []
+    yield from inputs.discarded(evidence, mismatches)
     if rerun.wrong.result:
         yield from inputs.never_loaded(evidence, rerun)
     if kind == Kind.WRONG_VALUE and rerun.wrong.error < _ROUNDING:
         yield from arithmetic.lost_precision(evidence, rerun.wrong.dtype, rerun.wrong.error)
-    if kind == Kind.WRONG_VALUE:
-        yield from inputs.against_the_reference(evidence, rerun)
+    yield from inputs.against_the_reference(evidence, mismatches)
     if Kind.UNWRITTEN in kinds - {kind}:
         yield from memory.unwritten(evidence)
     yield from evidence.last_store()

@@ -103,6 +103,7 @@ class Suspect:
         wider, partial = self.wider_effect, self.partial_fix
         weighted = [
             (8.0, bool(self.bad_branch)),
+            (4.0, bool(self.clue and self.clue.is_strong)),
             (4.0, bool(self.unused)),
             (3.5, bool(self.follows_unused)),
             (3.0, self.alignment > _ALIGNED),
