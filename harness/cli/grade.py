@@ -53,7 +53,10 @@ def grade(
     settings = load_settings({"against": "", "shape": (), "dim": "", "cases": ""}, **flags)
     if not (solutions or references):
         raise HarnessError("give a solution after the problem, or --references")
-    pairs, grades = _paired(problem, solutions or [], references)
+    others = [path for path in solutions or () if path.absolute() != problem.absolute()]
+    pairs, grades = _paired(problem, others, references or others != solutions)
+    if not (pairs or grades):
+        raise HarnessError("those files are all problems; give a solution, or --references")
     stored = StoredGrades(Path(settings.store))
     folder = out or stored.folder
     with writing_to(folder):

@@ -17,6 +17,7 @@ _REFERENCE_NAMES = {
     Format.KERNELBENCH: "Model",
 }
 _PROBLEMS_OWN_FILES = ("reference.py", "task.py", "utils.py", "eval.py", "__init__.py")
+_ENTRY_POINT = re.compile(rb"^(def run|def custom_kernel|class ModelNew)\b", re.MULTILINE)
 _KERNELBENCH_RUN = re.compile(r"level_(\d+)_problem_(\d+)_")  # as its scripts name their samples
 
 
@@ -37,14 +38,15 @@ class _Solution(msgspec.Struct):
 
 
 def solution_files(path: Path) -> list[Path]:
-    """Return the solutions at or under `path`, without the modules that they import."""
+    """Return the solutions at or under `path`, without the helper modules that they import."""
     if not path.exists():
         raise HarnessError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
     files = [file for file in sorted(files_under(path, "*")) if _may_be_a_solution(file)]
     imported = {module for file in files if file.suffix == ".py" for module in _imports_of(file)}
-    if found := [file for file in files if file.absolute() not in imported]:
+    helpers = {file for file in imported if not _ENTRY_POINT.search(file.read_bytes())}
+    if found := [file for file in files if file.absolute() not in helpers]:
         return found
     raise HarnessError(f"{path} holds no solution: no .py file, and no JSON file with `sources`")
 

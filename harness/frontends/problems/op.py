@@ -20,7 +20,7 @@ from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.grade import Format, ProblemSource
 from ..user.op import Op
-from .convention import BuiltOnDemand
+from .convention import BuiltOnDemand, ready_call
 from .definition import Definition
 from .gpu_mode import GpuModeTask
 from .inputs import REDUCED, Built, TaskInputs
@@ -59,6 +59,8 @@ class TaskProblem(Problem):
     def _observed(self) -> tuple[Contract, Any, bool]:
         """Return the contract, what the reference returns, and whether it draws random numbers."""
         tensors, generator = self.tensors(self.adapter.device), self.adapter.default_generator()
+        with contextlib.suppress(Exception):  # a module draws its weights first, or raises below
+            ready_call(self.spec.task.function, self.call.bind(tensors)[0])
         before = generator.manual_seed(self.case.seed).get_state()
         contract, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
         contract = dataclasses.replace(

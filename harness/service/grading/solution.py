@@ -378,7 +378,9 @@ class Solution:
         spec = ProblemOp(order.problem)
         function = spec.adapt(self._entry, self._takes_outputs)
         subject = Subject(spec, function, self._adapter, watched=self._watched)
-        places, _ = locate(subject, order.case, order.fault, ())
+        # An edit counts as a fix only if other cases pass with it too.
+        others = [order.case.replace(seed=order.case.seed + 2), *spec.inputs.own_cases[:2]]
+        places, _ = locate(subject, order.case, order.fault, others, is_hurried=True)
         return Reply(
             places=[replace(p, file=os.path.relpath(p.file, self._folder)) for p in places]
         )
