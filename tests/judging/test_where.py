@@ -107,10 +107,10 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
             [("x = tl.load", "leaves out x_ptr[20] and 4 more")],
         ),
         (
-            ("tl.exp(shifted)", "tl.where(3 * at < n + row, tl.exp(shifted), 0.0)"),
+            ("    shifted = ", "    x = tl.where(3 * at < n + row, x, -9.0)\n    shifted = "),
             {},
             "wrong_value",
-            [("terms = ", "this condition discards x_ptr[")],
+            [("x = tl.where", "this condition discards x_ptr[")],
         ),
         (
             ("at < n", "at <= n"),
