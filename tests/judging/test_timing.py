@@ -86,6 +86,7 @@ def test_the_interval_holds_the_median_19_times_in_20():
         assert sum(low <= 0 <= high for _, low, high in intervals) >= 1900
     assert is_tight([100.0, 100.5] * 4, 0.01)
     assert not is_tight([100.0, 105.0] * 4, 0.01)
+    assert median_interval(range(1101)) == (550, 517, 583)  # 2^1101 is past the range of a float
 
 
 def test_a_right_kernel_gets_its_figures_and_throttled_rounds_are_dropped():

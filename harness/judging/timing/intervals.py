@@ -13,7 +13,7 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float, float]:
     ordered, count = sorted(samples), len(samples)
     # Leave out samples at each end, while the chance that the median lies beyond is at most 2.5%.
     outside, chance = 0, 2.0**-count
-    while (chance := chance + math.comb(count, outside + 1) * 2.0**-count) <= 0.025:
+    while (chance := chance + math.comb(count, outside + 1) / 2**count) <= 0.025:
         outside += 1
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
 

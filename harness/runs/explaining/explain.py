@@ -35,6 +35,7 @@ _EARLY_S = 4.0  # for its first failure, while the check goes on
 _FINAL_S = 45.0  # after the check
 _QUICK_S = 10.0  # after a check with the quick profile
 _BRIEF_S = 1.5  # after a check of many ops
+_NOT_LOOKED_FOR = "not looked for on a GPU, since the finding does not fail the check"
 
 
 class Explainer:
@@ -76,14 +77,17 @@ class Explainer:
         inputs = plan.all_specs[op].inputs
         gating = {case: fault for case, fault in failures.items() if plan.policy.gates(case, fault)}
         others = {case: fault for case, fault in failures.items() if case not in gating}
+        if not gating and self._is_left_unexplained(next(iter(others.values()))):
+            seconds = 0
         if kind is Kind.IMPRECISE:
-            return [
-                as_one_cause(
-                    inputs, failures, judge, min(seconds, _QUICK_S if gating else _BRIEF_S)
-                )
-            ]
+            seconds = min(seconds, _QUICK_S if gating else _BRIEF_S)
+            return [as_one_cause(inputs, failures, judge, seconds)]
         causes = find_causes(inputs, gating, judge, seconds)
         return causes + find_causes(inputs, others, judge, min(seconds, _EARLY_S))
+
+    def _is_left_unexplained(self, fault: Fault) -> bool:
+        """Return whether a fault that does not gate is too minor for more compiles on a GPU."""
+        return self._checker.on_gpu and (fault.kind is Kind.IMPRECISE or bool(fault.excused))
 
     def explain_first(self, worker: Worker, case: Case, fault: Fault) -> Finding:
         """Return a finding for the first failure of its op and kind, while the check goes on."""
@@ -140,7 +144,10 @@ class Explainer:
         scripts = {finding.repro: script for finding, script in written}
         distinct = merge_findings([finding for finding, _ in written], plan.all_specs)
         lender = self._checker if self._brief or plan.settings.failed else None
-        findings = try_scripts(job, [(f, scripts[f.repro]) for f in distinct], lender)
+        minor = [f for f in distinct if not f.gates and f.severity is Severity.INFO]
+        untried = minor if self._checker.on_gpu else []
+        to_try = [(f, scripts[f.repro]) for f in distinct if f not in untried]
+        findings = [*try_scripts(job, to_try, lender), *untried]
         for case, outcome in self._in_other_dtypes.items():
             job.journal.record(Measure.ACCURACY, name, case, outcome)
         job.journal.add_findings(findings, replacing="" if keep_earlier else name)
@@ -216,7 +223,10 @@ class Explainer:
         else:
             stem = f"{case.op.replace(ATEN, 'aten.')}-{cause.fault.kind}"
             repro = job.journal.new_repro_name(stem)
-            where, where_note = locate(job, checker, worker, cause)
+            if not self._gates(cause) and self._is_left_unexplained(cause.fault):
+                where, where_note = (), _NOT_LOOKED_FOR
+            else:
+                where, where_note = locate(job, checker, worker, cause)
         inputs = job.plan.all_specs[case.op].inputs
         finding = cause.finding(checker.name, inputs, repro, self._gates(cause))
         finding = replace(finding, where=where, where_note=where_note)
