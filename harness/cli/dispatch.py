@@ -41,7 +41,7 @@ def _run(target: str, as_json: bool, flags: dict[str, Any]) -> int:
             from ..runs.workloads.files import screen
 
             screen(Path(flags["cases"]))  # before the seconds that torch takes to import
-        if module in ("jobs", "nightly") and "emulate" in flags and not flags["ray"]:
+        if module in ("jobs", "nightly", "program") and "emulate" in flags and not flags["ray"]:
             start_workers(flags["vendor"], flags["emulate"])
         return getattr(import_command(module), function)(as_json, **flags)
     except (HarnessError, OSError, KeyboardInterrupt) as error:

@@ -68,8 +68,9 @@ def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
         elif not torch.equal(_bytes(after), _bytes(before)) and not _is_scratch(arg.name, request):
             message = f"{arg.name} differs after the call"
             faults.append(Fault(Kind.INPUT_CHANGED, message, "unchanged inputs"))
-    for name, index in contract.effects.aliases.items():  # as from a cast that changes nothing
-        results.setdefault(name, problem.values[index].to(problem.adapter.device))
+    own_memory = contract.forms.keys() - {*contract.effects.aliases, *contract.effects.returns}
+    if own_memory.intersection(request.shared):
+        faults.append(Fault(Kind.OUTPUT_REUSED, "a result in an input's memory", "its own memory"))
     if fault := shape_fault(problem, results):
         return outcome_of([*faults, fault])
     faults += dtype_and_layout_faults(problem, results)

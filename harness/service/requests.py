@@ -54,6 +54,7 @@ class JudgeRecorded(Request, frozen=True):
     case: Case
     tolerance: Tolerance
     results: str  # the path of their file; empty if the call raised
+    shared: tuple[str, ...] = ()  # the results that lie in an input's memory
 
 
 class Locate(Request, frozen=True):

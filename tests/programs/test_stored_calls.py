@@ -1,6 +1,8 @@
 """The sampler, the parts of large calls, and reading a capture's files."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from harness.frontends.captured import folder as captured
 from harness.frontends.loading import load_specs
 from harness.frontends.tracer.harness_capture import storing
 from harness.frontends.tracer.harness_capture.arguments import Arguments, results_in
-from harness.frontends.tracer.harness_capture.host import bits_on_host
+from harness.frontends.tracer.harness_capture.host import bits_on_host, range_of
+from harness.frontends.tracer.harness_capture.libraries import _kernel_of
 from harness.frontends.tracer.harness_capture.operators import operator_of
 from harness.frontends.tracer.harness_capture.sampling import Priority, Sampler, Signature
 from harness.frontends.tracer.harness_capture.spool import Spool
@@ -43,7 +46,7 @@ def store(folder, op, args, spoil=lambda result: None, kernel=None):
     before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
     results = results_in((kernel or op)(*args))
     spoil(next(iter(results.values()), arguments.tensors[0]))
-    ranges = {i: (x.min().item(), x.max().item()) for i, x in enumerate(arguments.tensors)}
+    ranges = {i: range_of(x) for i, x in enumerate(arguments.tensors)}
     event = storing.store(
         Spool(str(folder)), name, operator, arguments, before, ranges, results, 64, 1e9
     )
@@ -59,7 +62,10 @@ def spec_and_case(folder, most_elements=float("inf")):
 
 def recorded_verdict(folder, event):
     request = JudgeRecorded(
-        spec_and_case(folder)[1], Tolerance(), str(folder / "spool" / event["results"])
+        spec_and_case(folder)[1],
+        Tolerance(),
+        str(folder / "spool" / event["results"]),
+        tuple(event["shared"]),
     )
     return RecordedJudge(Setup((), "cpu", captured=str(folder)), None).answer(request)
 
@@ -139,6 +145,22 @@ def test_a_gpus_norm_backward_has_float32_statistics_beside_half_weights(folder)
     for factor, status in ((1, "pass"), (1.05, "fault")):
         event = store(folder, op, call, lambda result, by=factor: result.mul_(by), on_a_gpu)
         assert recorded_verdict(folder, event).status == status
+
+
+def test_a_result_that_is_an_input_is_a_fault_unless_atens_is_too(folder):
+    call = ([torch.ones(0), randn(30, 4)], 0)
+    event = store(folder, aten.cat.default, call, kernel=lambda tensors, dim: tensors[1])
+    assert [fault.kind for fault in recorded_verdict(folder, event).faults] == ["output_reused"]
+    event = store(folder, aten.type_as.default, (randn(4, 4), randn(1)))
+    assert event["shared"] and recorded_verdict(folder, event).status == "pass"
+
+
+def test_a_kernel_in_a_librarys_folder_is_that_librarys(tmp_path, monkeypatch):
+    for name, folder in (("gems", "gems"), ("hopper", "gems/backend/hopper")):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__name__=name))
+        sys.modules[name].__path__ = [str(tmp_path / folder)]
+    function = SimpleNamespace(__module__="hopper.ops", __name__="mul", __qualname__="mul")
+    assert _kernel_of("aten::mul.Tensor", function).library == "gems"
 
 
 def test_equal_tensors_are_stored_once(folder):

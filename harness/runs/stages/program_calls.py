@@ -64,6 +64,7 @@ class CallJudge:
         self._supports = parse_supports(plan.settings.supports, plan.all_specs)
         by_key = {case.arg("call"): case for case in plan.calls}
         self.cases = {call: by_key[call.key] for call in found.calls if call.key in by_key}
+        self._has_library = any(call.kernels for call in found.calls)
         self._loading = threading.Lock()
         self.recorded: dict[SeenCall, Outcome] = {}
         self.replayed: list[Verdict] = []
@@ -87,6 +88,16 @@ class CallJudge:
         spec = self._job.plan.specs[call.op]
         return isinstance(spec, CapturedAtenOp) and spec.is_random(self.cases[call])
 
+    def is_drawn_elsewhere(self, call: SeenCall) -> bool:
+        """Return whether a worker would make a random call with another kernel than it had.
+
+        Weights are drawn on the CPU, for example, and often before a library is enabled.
+        """
+        if call.kernels or not self.is_random(call):
+            return False
+        is_on_host = self._job.executor.on_gpu and call.signature.devices == ["cpu"]
+        return is_on_host or self._has_library
+
     def verdicts(self) -> list[Verdict]:
         """Return every verdict so far, in the order of the program."""
         recorded = [Verdict(call, self.cases[call], o) for call, o in self.recorded.items()]
@@ -101,12 +112,16 @@ class CallJudge:
         fixed = [call for call in calls if not self.is_random(call)]
         self._judge_recorded(fixed, progress)
         firsts = set(
-            {(c.op, self.cases[c].dtype, bool(c.kernels)): c for c in calls[::-1]}.values()
+            {
+                (c.op, self.cases[c].dtype, bool(c.kernels), *c.signature.devices): c
+                for c in calls[::-1]
+            }.values()
         )
         again = [
             call
             for call in calls
             if not self.recorded.get(call, Outcome(Status.PASS)).has_failed
+            if not self.is_drawn_elsewhere(call)
             if (
                 call in firsts and (call.kernels or self.is_random(call))
                 if call.op.startswith(ATEN)
@@ -187,7 +202,7 @@ class CallJudge:
     def _ask(self, worker: Worker, call: SeenCall, tolerance: Tolerance) -> Outcome:
         assert self._job.plan.captured
         results = call.results and str(self._job.plan.captured / "spool" / call.results)
-        request = JudgeRecorded(self.cases[call], tolerance, results)
+        request = JudgeRecorded(self.cases[call], tolerance, results, tuple(call.shared))
         try:
             return worker.ask(request, self._job.plan.settings.timeout, budget_s=self._budget_s)
         except WorkerLostError as lost:  # none of the user's kernels ran there

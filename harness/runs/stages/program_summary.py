@@ -51,6 +51,8 @@ def _why_not_judged(judge: CallJudge, found: Capture) -> dict[SeenSignature, str
     for call in found.calls:
         if call not in judge.cases:
             reasons[call.signature] = "its dtype was not chosen, or this torch lacks the op"
+        elif judge.is_drawn_elsewhere(call):
+            reasons[call.signature] = "it is random, and not drawn by the device or library checked"
         elif judge.is_random(call):
             reasons[call.signature] = "it is random, and only the op's first call is made again"
         elif judge.is_past_failures(call):

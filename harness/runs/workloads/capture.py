@@ -87,6 +87,7 @@ class SeenCall:
     is_part: bool
     kernels: Sequence[Kernel]
     raised: str = ""
+    shared: Sequence[str] = ()  # the results that lie in an input's memory
 
     @property
     def op(self) -> str:
@@ -177,6 +178,7 @@ def _read_process(log: Path, found: Capture) -> None:
                 event["is_part"],
                 [Kernel(**kernel) for kernel in event["kernels"]],
                 event["raised"],
+                event["shared"],
             )
             if call.raised:
                 raised[call.raised] = call

@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -28,18 +29,25 @@ class Kernel(NamedTuple):
     takes_unused: bool  # whether the library has an `enable(unused=...)`
 
 
+def _path_of(module: Any) -> str:
+    return next(iter(getattr(module, "__path__", ())), "") or getattr(module, "__file__", "") or ""
+
+
 def _kernel_of(op: str, function: Any) -> Kernel:
     while isinstance(function, functools.partial):
         function = function.func
     module = getattr(function, "__module__", None) or ""
-    top = sys.modules.get(module.partition(".")[0])
-    path = next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None) or ""
+    own = sys.modules.get(module.partition(".")[0])
+    # FlagGems imports the folder of a GPU's own kernels as a top-level package, such as `hopper`.
+    around = (sys.modules.get(folder.name) for folder in Path(_path_of(own)).parents)
+    top = next((m for m in around if m and Path(_path_of(m)) in Path(_path_of(own)).parents), own)
+    path = _path_of(top)
     qualified = getattr(function, "__qualname__", "<unnamed>")
     enable = getattr(top, "enable", None)
     return Kernel(
         op,
         getattr(function, "__name__", op),
-        "" if "<" in qualified else f"{module}:{qualified}",
+        "" if "<" in qualified or top is not own else f"{module}:{qualified}",
         getattr(top, "__name__", module),
         path and os.path.abspath(path),
         inspect.isfunction(enable) and "unused" in inspect.signature(enable).parameters,

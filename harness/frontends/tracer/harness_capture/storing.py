@@ -78,7 +78,10 @@ def store(
         part_elements: A call with a larger result is cut, if it can be.
     """
     tensors, names = arguments.tensors, arguments.names
-    returned = {n: x for n, x in (results or {}).items() if not (operator and _is_in(x, tensors))}
+    in_place = [
+        x for x, n in zip(tensors, names, strict=True) if operator and n in operator.written
+    ]
+    returned = {n: x for n, x in (results or {}).items() if not _is_in(x, in_place)}
     if not fits_on_host([*tensors, *returned.values()]):
         raise NotCapturableError(TOO_LARGE_TO_COPY)
     cuts = _axes(operator, arguments, returned, part_elements) if operator else []
@@ -147,6 +150,11 @@ def store(
         "key": spool.store_call(description),
         "results": "" if results is None else spool.store_results(stored_outputs),
         "is_part": bool(cuts),
+        "shared": [
+            name
+            for name, result in returned.items()
+            if operator and result.numel() and any(_shares_storage(result, x) for x in tensors)
+        ],
     }
 
 
