@@ -3,6 +3,7 @@
 import collections
 import csv
 import functools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -171,8 +172,10 @@ def _cell(value: Any) -> Any:
 
 def _save(answer: dict[str, Any], folder: Path) -> None:
     with writing_to(folder):
-        (folder / "grades.json").write_bytes(msgspec.json.format(msgspec.json.encode(answer)))
-        with (folder / "grades.csv").open("w", newline="", encoding="utf-8") as file:
+        (folder / "grades.json").write_text(json.dumps(answer, indent=1))
+        with (folder / "grades.csv").open(
+            "w", newline="", encoding="utf-8", errors="replace"
+        ) as file:
             writer = csv.writer(file)
             writer.writerow(_COLUMNS)
             writer.writerows([_cell(row[name]) for name in _COLUMNS] for row in answer["grades"])

@@ -116,4 +116,4 @@ class Grade(msgspec.Struct, frozen=True):
 
 def digest(*parts: Any) -> str:
     """Return a short hash of sources, rules and other plain data."""
-    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:20]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,9 +44,20 @@ class _Definition(msgspec.Struct):
     constraints: list[str] | None = None
 
 
+class _Input(msgspec.Struct):
+    type: Literal["random", "custom", "scalar", "safetensors"]
+    value: int | float | bool | msgspec.UnsetType = msgspec.UNSET
+    path: str = ""
+    tensor_key: str = ""
+
+    def __post_init__(self) -> None:
+        if self.type == "scalar" and self.value is msgspec.UNSET:
+            raise ValueError("a scalar needs a `value`")
+
+
 class _Workload(msgspec.Struct):
     axes: dict[str, int]
-    inputs: dict[str, dict[str, Any]] = {}
+    inputs: dict[str, _Input] = {}
     tolerance: dict[str, float | bool | None] | None = None
 
 
@@ -153,7 +165,7 @@ def _read_definition(file: Path) -> ProblemSource:
         workload = validated(given, _Workload, where)
         if missing := variable - workload.axes.keys():
             raise HarnessError(f"{where} gives no value for the axis {min(missing)}")
-        workloads.append(msgspec.structs.asdict(workload))
+        workloads.append(msgspec.to_builtins(workload))
     reference = _python(definition.reference, f"the reference in {file}")
     beside = file.with_name("reference.py")
     reference_path = str(beside if beside.is_file() else file)
@@ -164,14 +176,16 @@ def _read_definition(file: Path) -> ProblemSource:
 
 def _workload_lines(file: Path, name: str) -> Iterator[tuple[str, Any]]:
     """Yield each workload of a definition, with the place where it is written."""
-    candidates = [file.with_suffix(".jsonl"), file.with_name(f"{name}.jsonl")]
+    candidates = [file.with_suffix(".jsonl"), file.parent / f"{Path(name).name}.jsonl"]
     candidates += [file.with_name("workload.jsonl"), file.with_name("workloads.jsonl")]
     for folder in file.parents[:3]:  # flashinfer-bench keeps them in a tree of their own
         if folder.name == "definitions":
             candidates[:0] = sorted((folder.parent / "workloads").rglob(f"{file.stem}.jsonl"))
-    if (found := next(filter(Path.is_file, candidates), None)) is None:
+    if (found := next(filter(os.path.isfile, candidates), None)) is None:
         return
     text, decoder, position = text_of(found), json.JSONDecoder(), 0
+    if not text.strip():
+        raise HarnessError(f"{found} is empty")
     while start := re.compile(r"\S").search(text, position):  # an object may span several lines
         where = f"{found}, line {text.count(chr(10), 0, start.start()) + 1}"
         try:

@@ -46,6 +46,14 @@ def solution_files(path: Path) -> list[Path]:
     files = [file for file in sorted(files_under(path, "*")) if _may_be_a_solution(file)]
     imported = {module for file in files if file.suffix == ".py" for module in _imports_of(file)}
     helpers = {file for file in imported if not _ENTRY_POINT.search(file.read_bytes())}
+    for file in (
+        file for file in files if file.suffix == ".json"
+    ):  # which may have a copy beside it
+        for name, text in read_solution(file).files.items():
+            if (copy := file.absolute().parent / name).is_file() and text_of(
+                copy
+            ).strip() == text.strip():
+                helpers.add(copy)
     if found := [file for file in files if file.absolute() not in helpers]:
         return found
     raise HarnessError(f"{path} holds no solution: no .py file, and no JSON file with `sources`")
@@ -121,13 +129,14 @@ def problems_solved_by(
     """Return the problems, given by name and file, that fit the solution best. One is a match."""
     if len(problems) == 1:
         return list(problems)
-    if solution.problem:
-        return [problem for problem in problems if problem[0] == solution.problem]
     path = Path(solution.name).absolute().with_suffix("")
     run = _KERNELBENCH_RUN.match(path.name)
 
     def fit(problem: tuple[str, Path]) -> tuple[int, ...]:
         name, file = problem
+        shared_folders = len(set(file.absolute().parent.parts) & set(path.parts))
+        if solution.problem:
+            return (1, shared_folders) if name == solution.problem else ()
         if run:
             fits = file.parent.name == f"level{run[1]}" and name.startswith(f"{run[2]}_")
             return (1,) if fits else ()
@@ -135,7 +144,6 @@ def problems_solved_by(
         depths = [depth for depth, part in enumerate(path.parts) if inside.search(part)]
         if not depths and file.name == "definition.json" and file.parent.name in path.parts[-2:]:
             depths = [0]
-        shared_folders = len(set(file.absolute().parent.parts) & set(path.parts))
         return (depths[-1], len(name), shared_folders) if depths else ()
 
     fits = {problem: fit(problem) for problem in problems}

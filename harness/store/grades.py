@@ -1,6 +1,7 @@
 """The grades in a store. Each is kept under a hash of all that decided it, so grading resumes."""
 
 import contextlib
+import json
 from pathlib import Path
 
 import msgspec
@@ -25,10 +26,10 @@ class StoredGrades(dict[str, Grade]):
             self.folder.mkdir(parents=True, exist_ok=True)
             self._file.touch()
         for text in self._file.read_bytes().splitlines():
-            with contextlib.suppress(msgspec.DecodeError):
-                line = msgspec.json.decode(text, type=_Line)
+            with contextlib.suppress(ValueError, msgspec.ValidationError):
+                line = msgspec.convert(json.loads(text), _Line)
                 self[line.key] = line.grade
 
     def add(self, key: str, grade: Grade) -> None:
         with writing_to(self._file), self._file.open("ab") as file:
-            file.write(b"\n" + msgspec.json.encode(_Line(key, grade)))
+            file.write(b"\n" + json.dumps(msgspec.to_builtins(_Line(key, grade))).encode())

@@ -60,6 +60,8 @@ def test_problems_are_read_however_they_were_saved(tmp_path, saved_as):
     ("file", "text", "message"),
     [
         ("definition.json", "{", "is not valid JSON"),
+        ("workload.jsonl", " ", "is empty"),
+        ("workload.jsonl", '{"axes": {}, "inputs": {"x": {"type": "scalar"}}}', "needs a `value`"),
         ("definition.json", '{"name": "x"}', "missing required field `axes`"),
         (
             "workload.jsonl",
