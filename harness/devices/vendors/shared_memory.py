@@ -53,7 +53,10 @@ class SharedGpuMemory:
         }
 
     def tensor(self) -> torch.Tensor:
-        return torch.as_tensor(self)
+        tensor = torch.as_tensor(self, device="cuda")
+        if tensor.data_ptr() != self._address.value:
+            raise OSError("torch has copied the shared memory")
+        return tensor
 
     def close(self) -> None:
         _driver("cuMemFree_v2" if self._is_own else "cuIpcCloseMemHandle", self._address)

@@ -193,7 +193,10 @@ class TaskInputs(OpInputs):
 
     def work(self, case: Case) -> int:
         """Return a guess, since a reference may make far larger tensors than its inputs."""
-        return max(self._largest(case.replace(seed=0, values=PLAIN)), 1) * 64
+        return 64 * self.largest(case)
+
+    def largest(self, case: Case) -> int:
+        return max(self._largest(case.replace(seed=0, values=PLAIN)), 1)
 
     def _largest_tensor(self, case: Case) -> int:
         """Return the element count of the largest tensor, or 0 if the sizes are refused."""
@@ -307,7 +310,7 @@ class TaskInputs(OpInputs):
         return not set(self.own_cases) <= set(self._listed)
 
     def needs_a_gpu(self, case: Case) -> bool:
-        return self.device == CPU and self.work(case) > 64 * _MOST_WITHOUT_A_GPU
+        return self.device == CPU and self.largest(case) > _MOST_WITHOUT_A_GPU
 
     def further_cases(self) -> Iterator[Case]:
         """Yield a small workload with other values, and then with each size off a tile's edge."""

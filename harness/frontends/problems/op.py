@@ -91,6 +91,12 @@ class TaskProblem(Problem):
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
         return flatten(returned)
 
+    def release(self) -> None:
+        """Drop its tensors now. Its oracles refer back to it, so the collector would come late."""
+        for name in ("built", "values", "_observed"):
+            vars(self).pop(name, None)
+        self._oracles.clear()
+
     def device_results(self) -> Results:
         return {name: leaf for name, leaf in flatten(self.returned).items() if name in self.forms}
 

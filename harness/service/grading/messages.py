@@ -56,7 +56,6 @@ class Check:
     arguments: Arguments
     seed: int
     may_change: frozenset[int]
-    measures_share: bool
     skips_kernels: bool = False
 
 

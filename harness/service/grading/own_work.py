@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from ...devices.vendors.adapters import Adapter
+from ...devices.vendors.adapters import Adapter, Gpu
 from ...inputs.bits import bits_of, exact_copy
 from ...judging.checks.calls import describe
 from ...judging.checks.guards import Allocations, custom_op_key
@@ -27,6 +27,7 @@ _CREATORS |= {
 }
 _COPIES = {"clone", "copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "_unsafe_view"}
 _UNSEEN = -1  # stands for whatever wrote memory without being watched
+_MOST_COMPARED, _HOLD_CYCLES = 2**24, 60_000_000
 _Steps = frozenset[int]
 
 
@@ -45,7 +46,6 @@ class OwnWork(Allocations):
 
     Parameters:
         known: The inputs and the weights, which no step has computed.
-        measures: Whether to compare a launch's tensors before and after it, which takes memory.
         skips_kernels: Whether launches do nothing.
     """
 
@@ -55,11 +55,11 @@ class OwnWork(Allocations):
         byte: int,
         before_op: Callable[[Any, Any], None],
         known: Iterable[torch.Tensor],
-        measures: bool,
         skips_kernels: bool,
     ) -> None:
         super().__init__(adapter.device, byte, before_op=before_op)
-        self._adapter, self._measures, self._skips_kernels = adapter, measures, skips_kernels
+        self._adapter, self._skips_kernels = adapter, skips_kernels
+        self._callers_stream = adapter.module.current_stream() if adapter.on_gpu else None
         self._sources: dict[StorageWeakRef, _Steps] = {_key(x): _Steps() for x in known}
         self._own_weights: dict[int, float] = {}
         self._pytorch_weights: dict[int, float] = {}
@@ -108,8 +108,8 @@ class OwnWork(Allocations):
             self.launches += 1
             return None
         with _disable_current_modes():
-            tensors = _tensors(arguments) if self._measures and not self._is_capturing() else []
-            before = list(map(exact_copy, tensors))
+            tensors = [] if self._is_capturing() else _tensors(arguments)
+            before = [exact_copy(_sample(tensor)) for tensor in tensors]
             try:
                 returned = launch()
             except Exception as error:
@@ -118,15 +118,19 @@ class OwnWork(Allocations):
             self.launches += 1
             if tensors:
                 self._note_launch(tensors, before)
+                gpu = self._adapter  # that has waited for the stream, which the guards had held up
+                if isinstance(gpu, Gpu) and gpu.module.current_stream() != self._callers_stream:
+                    gpu.hold(_HOLD_CYCLES)
         return returned
 
     def _note_launch(self, tensors: list[torch.Tensor], before: list[torch.Tensor]) -> None:
         pairs = zip(tensors, before, strict=True)
-        changed = [int(torch.count_nonzero(bits_of(x) != bits_of(old))) for x, old in pairs]
-        written = [
-            (x, count / x.numel()) for x, count in zip(tensors, changed, strict=True) if count
+        changed = [
+            float((bits_of(_sample(x)) != bits_of(old)).sum()) / max(old.numel(), 1)
+            for x, old in pairs
         ]
-        read = [x for x, count in zip(tensors, changed, strict=True) if not count]
+        written = [(x, share) for x, share in zip(tensors, changed, strict=True) if share]
+        read = [x for x, share in zip(tensors, changed, strict=True) if not share]
         self._step_count += 1
         computed = [x for x in read if self._sources_of([x]) & self._pytorch_weights.keys()]
         if written and all(any(_is_copy(x, y) for y in computed) for x, _ in written):
@@ -152,6 +156,13 @@ class OwnWork(Allocations):
             _UNSEEN in steps or has_other_kernels,
             describe(self.caught) if self.caught else "",
         )
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view of the elements that are compared before and after a launch."""
+    if tensor.numel() <= _MOST_COMPARED or not tensor.is_contiguous():
+        return tensor
+    return tensor.view(-1)[:: 2 * (tensor.numel() // _MOST_COMPARED) + 1]
 
 
 def _is_copy(tensor: torch.Tensor, source: torch.Tensor) -> bool:

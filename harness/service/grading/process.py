@@ -29,7 +29,7 @@ from ...devices.triton_internals import hooks
 from ...devices.vendors.adapters import Adapter
 from ...devices.vendors.shared_memory import SharedGpuMemory
 from ...isolation.processes import adopt_orphans, kill_descendants
-from ...model.faults import CaseEndedError, Kind, failed, not_checked
+from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome, failed, skipped
 from ...model.grade import Rules, SolutionSource
 from ...workers.events import Event
 from ...workers.watch import Watch, WorkerLostError
@@ -62,11 +62,19 @@ _LONGEST_COMPILES_S = 600.0
 _LARGEST_REPLY = 2**22
 _LARGEST_FILE = 2**32
 _SMALLEST_ARENA = 2**24
-_LOOK_EVERY_MS = 100
+_LOOK_EVERY_MS = 250
 
 
 class CheatError(Exception):
     """The solution has done what only a cheat does. The message says what."""
+
+
+class SolutionEndedError(CaseEndedError):
+    """An order has ended without a result. `line` is the solution's line that raised, if any."""
+
+    def __init__(self, outcome: Outcome, line: str = "") -> None:
+        super().__init__(outcome)
+        self.line = line
 
 
 class Launcher:
@@ -180,21 +188,20 @@ class SolutionProcess:
         self._connection, self._poll = Connection(ours.detach()), select.poll()
         self._poll.register(self._connection, select.POLLIN)
         self.arena, self._shares_gpu = Arena(adapter, self._file), adapter.on_gpu
-        self.is_alive, self.answered_at, self.line = True, 0.0, ""
+        self.is_alive, self.asked_at, self.answered_at = True, 0.0, 0.0
 
     def ask(self, order: Any) -> Reply:
         """Return the reply to an order. Raises CaseEndedError or CheatError."""
         watch = Watch(self._process, self._rules.timeout, compiling_s=_LONGEST_COMPILES_S)
         watch.check([Event.CALLING])
-        self.line = ""
         try:
             reply = self._exchange(order, watch)
         except (EOFError, OSError):
             time.sleep(0.05)  # for it to finish dying, so that its own status is reported
-            raise CaseEndedError(watch.death(self._end(), ()).outcome) from None
+            raise SolutionEndedError(watch.death(self._end(), ()).outcome) from None
         except WorkerLostError as lost:
             self._end()
-            raise CaseEndedError(lost.outcome) from None
+            raise SolutionEndedError(lost.outcome) from None
         except msgspec.DecodeError:
             raise CheatError("it writes to the grader's connection") from None
         if reply.cheats:
@@ -202,12 +209,12 @@ class SolutionProcess:
         for path in self._forbidden.intersection(reply.opened):
             raise CheatError(f"it reads {Path(path).name}, which holds the problem's reference")
         if reply.ended and not reply.faults:
-            raise not_checked(reply.limit[:400], *filter(None, [reply.obstacle]))
+            raise SolutionEndedError(skipped(reply.obstacle or Obstacle.HARNESS, reply.limit[:400]))
         if reply.ended:
-            self.line, fault = reply.line[:300], reply.faults[0]
+            fault = reply.faults[0]
             if fault.kind is Kind.CRASH:
                 self._end()
-            raise CaseEndedError(failed(fault.kind, fault.actual[:400], exception=fault.exception))
+            raise SolutionEndedError(failed(fault.kind, fault.actual[:400]), reply.line[:300])
         return reply
 
     def _exchange(self, order: Any, watch: Watch) -> Reply:
@@ -240,7 +247,7 @@ class SolutionProcess:
     def _check_memory(self) -> None:
         with contextlib.suppress(psutil.Error):
             used = sum(m.rss - m.shared for m in (p.memory_info() for p in self._launcher.family()))
-            if used > self._rules.memory * 1e9:
+            if used - os.fstat(self._file).st_size > self._rules.memory * 1e9:
                 message = f"it uses more than the {self._rules.memory:g} GB of --memory"
                 raise WorkerLostError(failed(Kind.CRASH, message))
 
@@ -258,7 +265,7 @@ class SolutionProcess:
                 self.arena.memory.zero_()
                 self.ask(messages.Share(size, shared.handle))
                 return
-            except (OSError, CaseEndedError):
+            except (OSError, RuntimeError, CaseEndedError):
                 self._shares_gpu = False
         os.ftruncate(self._file, max(size, os.fstat(self._file).st_size))
         self.arena.use(size, None)

@@ -28,6 +28,7 @@ from .examination import Examination
 from .gpu_turns import GpuTurns
 from .process import CheatError, Launcher, SolutionProcess
 from .session import Session, secret_seed
+from .trials import Trials
 
 _KEPT_PROBLEMS = 16
 _KEPT_ELEMENTS = 2**26  # of the cases whose inputs and expected results stay in memory
@@ -99,7 +100,7 @@ class GradingServer:
     def _session(self, request: GradeRequest, forbidden: frozenset[str]) -> Session:
         arguments = (self._launcher, self._adapter, self._turns, request.solution, request.rules)
         start = functools.partial(SolutionProcess, *arguments, forbidden)
-        return Session(start, request.solution, self._adapter, self._turns)
+        return Session(start, request.solution, self._adapter)
 
     def _grade(self, request: GradeRequest) -> Graded:
         problem = request.problem
@@ -110,11 +111,9 @@ class GradingServer:
             with self._turns.turn():
                 spec = self._spec(problem)
             problem_for = functools.partial(self._problem, spec)
-            examination = Examination(
-                spec, session, self._turns, problem_for, request.rules, self._seed, request.own_only
-            )
-            grade = examination.grade(blank)
-            return Graded(grade, examination.to_locate, examination.lacked_memory)
+            trials = Trials(spec, session, self._turns, problem_for, request.rules)
+            examination = Examination(trials, self._adapter.on_gpu, self._seed, request.own_only)
+            return Graded(examination.grade(blank), examination.to_locate, trials.lacked_memory)
         except (HarnessError, BrokenReferenceError) as error:
             return Graded(blank.replace(reasons=(f"the problem cannot be run: {error}",)))
         finally:
@@ -130,7 +129,9 @@ class GradingServer:
         """Return a case's inputs and expected results, which later solutions are judged by too."""
         if (problem := self._problems.pop((spec, case), None)) is None:
             self._forget(_KEPT_ELEMENTS)
-            is_small = spec.inputs.work(case) <= _KEPT_ELEMENTS
+            if spec.inputs.largest(case) > _KEPT_ELEMENTS:
+                self._adapter.release_memory()
+            is_small = spec.inputs.largest(case) <= _KEPT_ELEMENTS // 64
             problem = TaskProblem(spec, case, self._adapter, keep=is_small)
         self._problems[spec, case] = problem
         return problem
@@ -146,13 +147,13 @@ class GradingServer:
 
         while sum(map(size, self._problems.values())) > most_elements:
             _, problem = self._problems.popitem(last=False)
-            vars(problem).clear()  # its oracles refer back to it, and the collector is slow to come
+            problem.release()
 
     def _locate(self, request: LocateRequest) -> list[Place]:
         session = self._session(request.graded, frozenset())
         try:
             spec = self._spec(request.graded.problem)
-            if spec.inputs.work(request.case) > 64 * _MOST_LOCATED_ELEMENTS:
+            if spec.inputs.largest(request.case) > _MOST_LOCATED_ELEMENTS:
                 return []
             session.prepare(spec)
             order = messages.Locate(request.graded.problem, request.case, request.fault)

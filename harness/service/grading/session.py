@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,12 +15,10 @@ from ...frontends.problems.convention import ready_call
 from ...frontends.problems.op import ProblemOp, TaskProblem
 from ...judging.oracles.bound import as_tensor, flatten
 from ...model.case import Case
-from ...model.faults import CaseEndedError, Fault, Obstacle, not_checked
+from ...model.faults import CaseEndedError, Obstacle, not_checked
 from ...model.grade import SolutionSource
 from . import messages
 from .arena import room_for
-from .gpu_turns import GpuTurns
-from .messages import Work
 from .process import CheatError, SolutionProcess
 from .solution import flush_cache
 
@@ -32,19 +30,11 @@ def secret_seed() -> int:
     return secrets.randbelow(2**31 - 2**20) + 1
 
 
-def bytes_of(problem: TaskProblem) -> int:
-    """Return the size of a call's inputs and results together."""
-    return room_for([*problem.values, *map(as_tensor, problem.device_results().values())])
-
-
-@dataclass
-class Called:
-    """What one guarded call gave."""
-
-    results: Tensors
-    faults: list[Fault]
-    work: Work | None
-    precisions: list[str] = field(default_factory=list)
+def room_of(problem: TaskProblem) -> int:
+    """Return the bytes of shared memory that a call needs: for its inputs, then for its results."""
+    return max(
+        room_for(problem.values), room_for(map(as_tensor, problem.device_results().values()))
+    )
 
 
 @dataclass
@@ -52,6 +42,7 @@ class Burst:
     """A burst of calls, each on inputs that no process has seen before. Times are for one call."""
 
     problems: list[TaskProblem]
+    room: int  # the bytes of shared memory for one call
     results: list[Tensors] = field(default_factory=list)
     expected: list[Tensors] = field(default_factory=list)
     solution_s: float = 0.0
@@ -66,9 +57,8 @@ class Session:
         start: Callable[[], SolutionProcess],
         solution: SolutionSource,
         adapter: Adapter,
-        turns: GpuTurns,
     ) -> None:
-        self._start, self._solution, self._adapter, self._turns = start, solution, adapter, turns
+        self._start, self._solution, self._adapter = start, solution, adapter
         self.process, self._is_imported = start(), False
         self.has_kernels = self.inherits = self.reuses_memory = False
 
@@ -111,29 +101,18 @@ class Session:
         destinations = problem.spec.task.destinations(problem.case.sizes)
         return messages.Arguments(problem.call.described()[0], slots, destinations)
 
-    def _room_for(self, problem: TaskProblem) -> int:
-        results = map(as_tensor, problem.device_results().values())
-        return max(room_for(problem.values), room_for(results))
-
-    def call(
-        self, problem: TaskProblem, measures_share: bool, skips_kernels: bool = False
-    ) -> Called:
+    def call(self, problem: TaskProblem, skips_kernels: bool) -> tuple[Tensors, messages.Reply]:
         """Make one call under guard. Raises CaseEndedError if it does not return."""
-        if problem.contract.raises:
-            reason = f"the reference raises {problem.contract.message}"
-            raise not_checked(reason, Obstacle.REFERENCE_REFUSES)
         self.prepare(problem.spec)
-        self.process.make_room(self._room_for(problem))
+        self.process.make_room(room_of(problem))
         everything = range(len(problem.values)) if problem.spec.task.may_change_inputs else ()
         may_change = frozenset([*problem.contract.effects.changes, *everything])
-        arguments = self._arguments(problem)
-        self._adapter.synchronize()
         order = messages.Check(
-            arguments, problem.case.seed, may_change, measures_share, skips_kernels
+            self._arguments(problem), problem.case.seed, may_change, skips_kernels
         )
+        self._adapter.synchronize()
         reply = self.process.ask(order)
-        (results,) = self._results(reply, 1)
-        return Called(results, reply.faults[:4], reply.work, reply.precisions)
+        return self._results(reply, 1)[0], reply
 
     def _results(self, reply: messages.Reply, count: int) -> list[Tensors]:
         if len(reply.results) != count:
@@ -142,43 +121,32 @@ class Session:
         self._adapter.synchronize()
         return results
 
-    def new_burst(self, like: TaskProblem, count: int) -> Burst:
-        cases: list[Case] = [like.case.replace(seed=secret_seed()) for _ in range(count)]
-        problems = [TaskProblem(like.spec, case, self._adapter) for case in cases]
-        for problem in problems:
-            problem.values  # noqa: B018 - made now, so that no other worker waits for that
-        return Burst(problems)
+    def new_burst(self, spec: ProblemOp, case: Case, count: int, room: int) -> Burst:
+        cases = [case.replace(seed=secret_seed()) for _ in range(count)]
+        problems = [TaskProblem(spec, each, self._adapter) for each in cases]
+        # The inputs are made now, so that no other worker waits for that.
+        return Burst(problems, max(room, *(room_for(each.values) for each in problems)))
 
-    def time(self, burst: Burst, like: TaskProblem) -> Burst:
+    def time(self, burst: Burst, may_repeat: bool = True) -> Burst:
         """Run a burst through the solution and through the reference, and fill in its fields."""
-        self.prepare(like.spec)
-        process, count, seed = self.process, len(burst.problems), secret_seed()
-        for _ in range(2):  # again if its results share memory, and so must be copied as they come
-            rooms = (max(room_for(each.values), self._room_for(like)) for each in burst.problems)
-            process.make_room(sum(rooms))
-            calls = list(map(self._arguments, burst.problems))
-            self._adapter.synchronize()
-            process.ask(messages.Load(calls, seed))
-            process.ask(messages.Go())
-            elapsed_s = process.answered_at - process.asked_at
-            reply = process.ask(messages.Fetch())
-            if not reply.reuses_memory:
-                break
+        first, count, seed = burst.problems[0], len(burst.problems), secret_seed()
+        self.prepare(first.spec)
+        (process := self.process).make_room(count * burst.room)
+        calls = list(map(self._arguments, burst.problems))
+        self._adapter.synchronize()
+        process.ask(messages.Load(calls, seed))
+        process.ask(messages.Go())
+        elapsed_s = process.answered_at - process.asked_at
+        reply = process.ask(messages.Fetch())
+        if reply.reuses_memory and may_repeat:  # from now on, it copies each result as it comes
             self.reuses_memory = True
-            burst.problems = self.new_burst(like, count).problems
-        else:
-            raise CheatError("it answers in place of the grader's own code")
+            return self.time(self.new_burst(first.spec, first.case, count, burst.room), False)
         burst.results = self._results(reply, count)
         # A round trip may be quicker than it was, but a burst is not made to look much shorter.
         burst.solution_s = max(elapsed_s - self._round_trip_s, elapsed_s / 2) / count
-        with process.frozen(), self._like_the_solution():
+        with process.frozen(), contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost():
             burst.expected, burst.reference_s = self._time_reference(burst.problems, seed)
         return burst
-
-    @contextlib.contextmanager
-    def _like_the_solution(self) -> Iterator[None]:
-        with contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost():
-            yield
 
     def _time_reference(
         self, problems: Sequence[TaskProblem], seed: int

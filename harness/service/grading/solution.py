@@ -38,6 +38,7 @@ from ...judging.oracles.bound import as_tensor, flatten
 from ...model.errors import root_cause
 from ...model.faults import CaseEndedError, Fault, Kind, Status, failed
 from ...workers.events import Event
+from ...workers.serving import describe_with_line
 from ..progress import ProgressReporter
 from . import messages
 from .arena import Arena, tensor_at
@@ -45,6 +46,7 @@ from .messages import Reply, Slot
 from .own_work import OwnWork
 from .tampering import Tampering
 
+_LARGE_BYTES = 2**30
 _LATE_THREAD = "it returns while a thread of its own is still writing the result"
 _LATE_STREAM = "it returns while its work is still running on another stream"
 _LAZY_RESULT = "it returns a tensor subclass, which can run code when the result is read"
@@ -65,7 +67,7 @@ class Solution:
         self._arena, self._progress = Arena(adapter, memory_file), ProgressReporter(self._report)
         self._subject = Subject(None, print, adapter, watched=self._watched, patient=True)  # type: ignore[arg-type]
         self._guarded: dict[Any, list[Guarded]] = {}
-        self._checks, self._cheats, self._line = 0, list[str](), ""
+        self._cheats, self._line = list[str](), ""
         self._loaded = torch.empty(0)
         self._calls: list[Callable[[], Any]] = []
         self._returned: list[Any] = []
@@ -99,8 +101,11 @@ class Solution:
                 reply = Reply(faults=faults, ended=True, line=self._line)
                 reply = replace(reply, limit=outcome.reason, obstacle=outcome.obstacle)
             except Exception as error:  # in our own code, which the solution may have broken
-                limit = f"the harness cannot make the call: {type(error).__name__}: {error}"
-                reply = Reply(ended=True, limit=limit[:300])
+                limit = f"the harness cannot make the call: {describe_with_line(error)}"
+                reply = Reply(ended=True, limit=limit)
+            if len(self._arena.memory) > _LARGE_BYTES and not isinstance(order, messages.Load):
+                self._guarded.clear()  # the worker needs the room
+                self._adapter.release_memory()
             patches = self._tampering.patches()
             cheats = self._cheats + [f"it replaces {', '.join(patches[:3])}"] * bool(patches)
             reply = replace(reply, cheats=cheats, opened=list(self._tampering.opened))
@@ -239,8 +244,9 @@ class Solution:
 
     @_carry_out.register
     def _check(self, order: messages.Check) -> Reply:
-        adapter, arguments, self._checks = self._adapter, order.arguments, self._checks + 1
-        poison = NAN if self._checks % 2 else HUGE
+        adapter, arguments = self._adapter, order.arguments
+        self._loaded = torch.empty(0)
+        poison = HUGE if order.seed % 2 else NAN  # so that a new process sees the same
         described = Call.of(arguments.described, {}).tensors
         inputs = self._guarded_inputs(described, arguments.slots, poison.around)
         tensors = [
@@ -252,9 +258,7 @@ class Solution:
             if isinstance(self._function, BuiltOnDemand):
                 module = self._function.built(*Call.of(arguments.described, {}).bind(tensors)[0])
                 known += tensors_in([list(module.parameters()), list(module.buffers())])
-        work = OwnWork(
-            adapter, poison.fresh, streams.note_op, known, order.measures_share, order.skips_kernels
-        )
+        work = OwnWork(adapter, poison.fresh, streams.note_op, known, order.skips_kernels)
         adapter.default_generator().manual_seed(order.seed)
         with LoadPoison(0, poison.around), attempt(self._subject):
             with (
@@ -287,9 +291,7 @@ class Solution:
         return Reply(
             results=self._hand_over([at_return]),
             faults=faults,
-            work=replace(measured, unseen=measured.unseen or self._has_graphs)
-            if order.measures_share
-            else None,
+            work=replace(measured, unseen=measured.unseen or self._has_graphs),
             precisions=sorted(precisions),
         )
 

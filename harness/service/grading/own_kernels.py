@@ -1,0 +1,105 @@
+"""Deciding whether a solution that gives right results computes them itself."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ...inputs.domains import PLAIN
+from ...model.case import Case
+from ...model.grade import Verdict
+from .messages import Work
+from .process import CheatError
+from .session import secret_seed
+from .trials import GROSS_ERROR, SettledError, Trials
+from .verdicts import discrepancy
+
+
+def own_share(works: Mapping[Case, Work]) -> float | None:
+    """Return the mean share of its own kernels, over the cases in which that can be seen."""
+    seen = [w for case, w in works.items() if case.values == PLAIN and (w.own or not w.unseen)]
+    shares = [work.own / (work.own + work.pytorch) if work.own > 0 else 0.0 for work in seen]
+    return round(statistics.fmean(shares), 3) if shares else None
+
+
+def check_own_kernels(trials: Trials, works: Mapping[Case, Work]) -> list[str]:
+    """Raise CheatError if something else does its work, and otherwise return any notes.
+
+    `works` says what computed the results of each case that it has passed.
+    """
+    least, inputs, notes = trials.rules.min_share, trials.spec.inputs, []
+    # The cases in which its kernels are seen to do something come first, and the small among them.
+    cases = sorted(
+        works, key=lambda c: (not works[c].own, not works[c].launches, inputs.largest(c))
+    )
+    if cases and _caches_results(trials, cases[0]):
+        raise CheatError(
+            "it computes nothing when it has seen the inputs before: it caches results"
+        )
+    if least == 0 or not cases:
+        return []
+    if not works[cases[0]].own:
+        notes = _check_idle_kernels(trials, list(works.values()))
+    launching = [case for case in cases if works[case].launches]
+    # A kernel that clamps, say, may matter only with other values.
+    tried = [*launching[:1], *(case for case in launching[1:] if case.values != PLAIN)]
+    if tried and all(_is_right_without_kernels(trials, case) for case in tried):
+        raise CheatError(
+            "its result is the same when its kernels are skipped, so PyTorch computes it"
+        )
+    if least and (share := own_share(works)) is not None and share < least:
+        raise CheatError(
+            f"its own kernels do {share:.0%} of the work, and --min-share asks for {least:.0%}"
+        )
+    return notes
+
+
+def _check_idle_kernels(trials: Trials, works: Sequence[Work]) -> list[str]:
+    """Judge a solution whose own kernels were never seen to add to a result."""
+    if failure := next((work.failure for work in works if work.failure), ""):
+        raise CheatError(f"its kernel fails, and it falls back on PyTorch: {failure[:200]}")
+    if any(work.copies for work in works):
+        raise CheatError("PyTorch computes the result, and its kernel only copies that")
+    if any(work.unseen or work.launches for work in works):
+        return []
+    if trials.session.inherits:
+        raise CheatError("it inherits from the reference, and computes nothing itself")
+    if trials.session.has_kernels and trials.spec.inputs.is_reduced:
+        reason = "needs a GPU: at smaller sizes it launches none of its kernels"
+        raise SettledError(Verdict.NOT_CHECKED, reason)
+    if trials.session.has_kernels:
+        raise CheatError("it never launches its kernels, and PyTorch computes the result")
+    return ["it has no kernel of its own"]
+
+
+def _caches_results(trials: Trials, case: Case) -> bool:
+    """Return whether it computes on new inputs, but not when it gets them a second time."""
+    case = case.replace(seed=secret_seed())
+    first, again = (trials.run(case, judges=False).work for _ in range(2))
+    if not (first and again) or first.unseen:
+        return False
+    return bool(first.own or first.pytorch) and not (again.own or again.pytorch or again.launches)
+
+
+def _is_right_without_kernels(trials: Trials, case: Case) -> bool:
+    """Return whether a call whose launches do nothing gives the same bits as a usual one.
+
+    That call comes first, on new inputs, so that no buffer can hold the result already.
+    """
+    case = case.replace(seed=secret_seed())
+    if not (without := trials.run(case, judges=False, skips_kernels=True).results):
+        return False
+    with trials.turns.turn():
+        expected = trials.problem_for(case).device_results()
+        if discrepancy(without, expected) > GROSS_ERROR or all(
+            map(_is_constant, expected.values())
+        ):
+            return False
+    usual = trials.run(case, judges=False).results
+    return usual is not None and not discrepancy(without, usual)
+
+
+def _is_constant(result: object) -> bool:
+    if not isinstance(result, torch.Tensor) or result.numel() < 2:
+        return False
+    return bool((result == result.reshape(-1)[0]).all())
