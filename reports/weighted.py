@@ -47,8 +47,8 @@ def weighted_sections(comparison: Comparison) -> Iterator[Section]:
     if calls := table["calls"].sum():
         breaking = table["calls_that_break"].sum()
         lines.append(
-            f"The cases that break on {target} stand for {breaking:,.0f} of the program's "
-            f"{calls:,.0f} calls."
+            f"The cases stand for {calls:,.0f} of the program's calls. Those that break on "
+            f"{target} stand for {breaking:,.0f}."
         )
     if baseline_ms := table["baseline_ms"].sum():
         lines.append(
