@@ -1,4 +1,4 @@
-"""How often a finding names the line of a planted fault, for docs/reference/validation.md.
+"""How often a finding names the line of a planted fault, for docs/reference/lines.md.
 
     python benchmarks/mutant_lines.py [EVERY [FIRST]]
 
