@@ -68,6 +68,12 @@ def test_a_fault_outside_the_domain_is_a_note(grader, tmp_path):
     assert grade.verdict == "correct" and "outside the problem's domain" in text_of(grade)
 
 
+def test_pytorch_that_fills_a_tasks_buffer_is_no_kernel(grader, tmp_path):
+    source = SUBMISSION.format(formula="a").replace("    kernel[", "    out[...] = a.abs() + b  # ")
+    grade = grader.grade(write_task(tmp_path), source=source)
+    assert grade.verdict != "correct" and grade.own_share == 0
+
+
 def test_kernelbench_solutions_share_the_references_weights(grader, tmp_path):
     (file := tmp_path / "1_Linear.py").write_text(text := MODEL.format(batch_size=20, features=33))
     sources = [MODEL_NEW.format(formula=formula) for formula in ("tl.maximum(x, 0.0)", "x")]

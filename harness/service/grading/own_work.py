@@ -5,7 +5,7 @@ elements. Only the steps that the results depend on count, so a decoy's weight i
 allocate, view, cast or copy weigh nothing, whether PyTorch or a kernel takes them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from ...devices.vendors.adapters import Adapter, Gpu
 from ...inputs.bits import bits_of, exact_copy
 from ...judging.checks.calls import describe
-from ...judging.checks.guards import Allocations, custom_op_key
+from ...judging.checks.guards import Allocations, Guarded, custom_op_key
 from ...judging.checks.kernel_writes import is_dense
 from ...judging.oracles.steps import UNWRITTEN
 from .messages import Work
@@ -25,6 +25,7 @@ _CREATORS = {"zeros", "ones", "full", "arange", "scalar_tensor", "lift_fresh", "
 _CREATORS |= {
     name for base in ("zeros", "ones", "full") for name in (f"{base}_like", f"new_{base}")
 }
+_CREATORS |= {"bernoulli", "uniform", "normal", "exponential"}
 _COPIES = {"clone", "copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "_unsafe_view"}
 _UNSEEN = -1  # stands for whatever wrote memory without being watched
 _MOST_COMPARED, _HOLD_CYCLES = 2**24, 60_000_000
@@ -91,7 +92,8 @@ class OwnWork(Allocations):
         is_view = func.is_view and name != "lift_fresh"
         if is_view or name in UNWRITTEN or custom_op_key(func, args, self._device):
             return result
-        read = [value for key, value in (kwargs or {}).items() if key != "out"]
+        outs = {parameter.name for parameter in func._schema.arguments if parameter.is_out}
+        read = [value for key, value in (kwargs or {}).items() if key not in outs]
         read = _tensors([] if name in _CREATORS else [args[name == "copy" :], read])
         steps, written = self._sources_of(read), _tensors(result)
         if name not in _CREATORS and name not in _COPIES and written:
@@ -142,11 +144,11 @@ class OwnWork(Allocations):
         for tensor, _ in written:
             self._note_write(tensor, steps, is_whole=False)
 
-    def work(self, returned: Any) -> Work:
+    def work(self, returned: Any, inputs: Sequence[Guarded]) -> Work:
         """Return what computed the results. Call this before `faults`."""
         steps = self._sources_of(_tensors(returned))
         has_other_kernels = self.saw_a_capture or (
-            not self.launches and self.saw_a_kernel(returned)
+            not self.launches and self.saw_a_kernel(returned, inputs)
         )
         return Work(
             sum(self._own_weights.get(step, 0.0) for step in steps),

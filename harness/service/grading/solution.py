@@ -278,7 +278,7 @@ class Solution:
             self._cheats.append(_LATE_THREAD)
         if work.caught:
             self._end_if_beyond_this_machine(work.caught)
-        measured, faults = work.work(results), list(work.faults())
+        measured, faults = work.work(results, inputs), list(work.faults())
         self._has_graphs |= work.saw_a_capture
         for index, (guarded, arg) in enumerate(zip(inputs, described, strict=True)):
             if not guarded.bands_are_intact():
