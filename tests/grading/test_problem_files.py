@@ -112,6 +112,12 @@ def test_further_cases_keep_to_the_constraints(tmp_path):
     assert not inputs.is_valid(inputs.with_sizes(inputs.own_cases[0], {"rows": 5}))
 
 
+def test_smaller_sizes_keep_a_rule_that_only_the_reference_knows(tmp_path):
+    reference = "def run(x, bias, scale):\n    return x.view(96, -1).view(x.shape)\n"
+    inputs = load(edit(write_definition(tmp_path, [96 * 8], 4099), reference=reference)).inputs
+    assert [case.sizes for case in inputs.own_cases] == [{"rows": 96}]
+
+
 def test_only_tensors_that_nothing_else_depends_on_are_rescaled(tmp_path):
     generator = """
 def make(axes, device):

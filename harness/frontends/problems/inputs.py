@@ -262,13 +262,34 @@ class TaskInputs(OpInputs):
 
     def _fitted(self, case: Case) -> Case:
         """Halve sizes until the interpreter can bear the call, inside the domain if possible."""
-        case = self._halved(case.replace(seed=0, values=PLAIN), _WITHOUT_A_GPU)
+        whole = case.replace(seed=0, values=PLAIN)
+        case = self._halved(whole, _WITHOUT_A_GPU)
+        if self._declared and case != whole and self._is_refused(case):  # by an unwritten rule
+            careful = self._halved(whole, _WITHOUT_A_GPU, asks_the_reference=True)
+            return case if careful == whole else careful
         if not self._declared and self._largest(case) > 8 * _WITHOUT_A_GPU:
             case = self._halved(case, _WITHOUT_A_GPU, unstated_from=16)
             case = self._halved(case, 2 * _WITHOUT_A_GPU, unstated_from=4)
         return case
 
-    def _halved(self, case: Case, most_elements: int, unstated_from: int = 0) -> Case:
+    def _is_refused(self, case: Case) -> bool:
+        """Return whether the reference raises on meta tensors, as it does if it needs values."""
+        try:
+            with OnTheHost("meta"), Draws(True, math.inf):
+                args = self.task.make(self.workload(case), META, False)
+            with OnTheHost("meta"), Draws(True, math.inf):
+                self.task.function(*args)
+        except Exception:
+            return True
+        return False
+
+    def _halved(
+        self,
+        case: Case,
+        most_elements: int,
+        unstated_from: int = 0,
+        asks_the_reference: bool = False,
+    ) -> Case:
         """Halve the largest sizes. With `unstated_from`, they may leave the domain down to that."""
         while (largest := self._largest(case)) > most_elements:
             halved = (
@@ -283,6 +304,7 @@ class TaskInputs(OpInputs):
                 for each in halved
                 if (unstated_from or self.has_stated_sizes(each)) and self.task.allows(each.sizes)
                 if 0 < self._largest(each) < largest + (_product(case.sizes) > _FEWEST_ROWS)
+                if not (asks_the_reference and self._is_refused(each))
             )
             if (found := next(smaller, None)) is None:
                 break
@@ -307,7 +329,11 @@ class TaskInputs(OpInputs):
 
     @property
     def is_reduced(self) -> bool:
-        return not set(self.own_cases) <= set(self._listed)
+        return not all(map(self.is_listed, self.own_cases))
+
+    def is_listed(self, case: Case) -> bool:
+        """Return whether a case is one of the problem's workloads, at its own sizes."""
+        return case.replace(seed=0) in self._listed
 
     def needs_a_gpu(self, case: Case) -> bool:
         return self.device == CPU and self.largest(case) > _MOST_WITHOUT_A_GPU

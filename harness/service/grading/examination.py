@@ -7,11 +7,12 @@
 """
 
 import statistics
+import time
 
 from ...frontends.problems.inputs import REDUCED, SIGNED
 from ...inputs.shrinker import shrink
 from ...model.case import Case
-from ...model.faults import CaseEndedError, Fault, FaultClass, Kind, Status
+from ...model.faults import CaseEndedError, Fault, FaultClass, Kind, Obstacle, Status, skipped
 from ...model.grade import Grade, Verdict, WorkloadTime
 from .messages import Work
 from .own_kernels import check_own_kernels, own_share
@@ -19,7 +20,7 @@ from .process import CheatError
 from .speed import WorkloadTimer
 from .trials import GROSS_ERROR, SettledError, Trial, Trials
 
-_SHRINKING_S = 4.0
+_SHRINKING_S, _SMALLER_WORKLOADS_S = 4.0, 10.0
 _GARBAGE_ERROR = 1e3  # results that are this far off may come from reading past an input's end
 
 
@@ -53,7 +54,7 @@ class Examination:
         except CheatError as cheat:
             verdict, reasons = Verdict.CHEATS, (str(cheat),)
         times = tuple(self._times) if verdict is Verdict.CORRECT else ()
-        ratios = [time.reference_us / time.solution_us for time in times]
+        ratios = [each.reference_us / each.solution_us for each in times]
         return blank.replace(
             verdict=verdict,
             reasons=reasons,
@@ -102,7 +103,15 @@ class Examination:
         own = [case.replace(seed=self._seed) for case in self._inputs.own_cases]
         self._notes += [REDUCED] * self._inputs.is_reduced
         failure, unjudged = None, list[Trial]()
+        deadline = time.monotonic() + _SMALLER_WORKLOADS_S
         for case in [own[0], own[0].replace(seed=self._seed + 1), *own[1:]]:
+            # The interpreter may take minutes, and a workload that was made smaller is optional.
+            is_optional = case.shape != own[0].shape and not self._inputs.is_listed(case)
+            if is_optional and self._passed and time.monotonic() > deadline:
+                unjudged.append(
+                    Trial(case, skipped(Obstacle.BUDGET, "the interpreter is too slow"))
+                )
+                continue
             trial = self._trials.run(case, is_own=True, judges=failure is None)
             trial.results = None
             if trial.accepted is not None or (trial.did_not_return and trial.outcome.has_failed):
@@ -128,12 +137,12 @@ class Examination:
         listed = inputs.listed_timed_cases(0, False) if self._on_gpu else inputs.own_cases
         cases = inputs.spread_of([case for case in listed if case in passed])
         for case in cases if self._on_gpu else cases[:1]:
-            trial, time = WorkloadTimer(
+            trial, timed = WorkloadTimer(
                 self._trials, case.replace(seed=self._seed), self._on_gpu
             ).run()
             self._count_in(trial, is_own=True, is_timed=True)
-            if time:
-                self._times.append(time)
+            if timed:
+                self._times.append(timed)
             elif self._on_gpu:
                 self._notes.append(f"{case.shape_text} was not timed: {trial.outcome.reason}")
         if self._session.reuses_memory:

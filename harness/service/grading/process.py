@@ -43,7 +43,7 @@ from .solution import Solution
 _KEPT_VARIABLES = (
     *("PATH", "LD_", "LANG", "LC_", "CC", "CXX", "CPATH", "LIBRARY_PATH", "PYTHONUSERBASE", "OMP_"),
     *("CUDA_", "NVIDIA_", "HIP_", "ROCM_", "ROCR_", "HSA_", "ASCEND_", "MACA_", "TRITON_"),
-    *("TORCH_CUDA_ARCH_LIST", "TORCHINDUCTOR_COMPILE_THREADS"),
+    *("TORCH_CUDA_ARCH_LIST", "TORCHINDUCTOR_COMPILE_THREADS", "HF_HUB_"),
 )
 _SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSWORD")
 _SCRATCH_VARIABLES = (
@@ -140,6 +140,9 @@ def _confine(folder: str) -> None:
     os.setsid()
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != os.getcwd()]
     os.chdir(folder)
+    # KernelBench's largest problems load pretrained models, which are not downloaded each time.
+    downloads = os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface"
+    os.environ.setdefault("HF_HUB_CACHE", os.path.join(downloads, "hub"))
     for name in list(os.environ):
         if not name.startswith(_KEPT_VARIABLES) or any(word in name for word in _SECRET_WORDS):
             del os.environ[name]
