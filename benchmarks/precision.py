@@ -27,7 +27,7 @@ from harness.runs.planning import selection
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "kernels"))
 from other_algorithms import CORRECT, FAULTY  # type: ignore[import-not-found]
 
-_MAX_WORK = 2**22
+_MAX_WORK = 2**17
 
 
 def measure(spec: Spec, function: Callable[..., Any], dtype: str, settings: Settings) -> str:
