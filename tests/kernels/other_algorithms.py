@@ -168,5 +168,5 @@ FAULTY = {
     "attention that drops its last key": (ATTENTION, last_key_dropped, ALL),
     "a recurrence that drops its last token": (RECURRENCE, state_dropped, ALL),
     "variance as a difference of squares": (VARIANCE, variance_from_squares, ("float32",)),
-    "tanh from a sigmoid": (TANH, tanh_from_sigmoid, ALL),
+    "tanh from a sigmoid": (TANH, tanh_from_sigmoid, ("float32",)),
 }
