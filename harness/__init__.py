@@ -8,6 +8,7 @@ __all__ = ["Grader", "Input", "Op", "assert_matches", "inputs", "judge", "measur
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name on first use, so that `import harness` stays fast."""
     # On demand, since they import torch, which `--help`, `report` and `compare` do without.
     if name in ("Input", "Op"):
         from .frontends.user import op

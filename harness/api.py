@@ -160,6 +160,7 @@ def _result(
     store: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Result:
+    """Judge the function on one case, time it if `timed`, and return the public `Result`."""
     spec = op if isinstance(op, Spec) else load_specs()[one_of("op", op_named(op), load_specs())]
     case = spec.inputs.requested_case(shape, dtype_named(dtype), keywords)
     case = case.replace(seed=seed, scenario=GRADIENT if gradient else "")

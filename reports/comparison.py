@@ -107,6 +107,7 @@ class Comparison:
         baseline, target = (_Scope.of(side) for side in (self.baseline, self.target))
 
         def why(change: str, op: str, dtype: str, case_id: str) -> str:
+            """Return why only one side of the comparison has this case."""
             on_baseline = Change(change) is Change.BASELINE_ONLY
             judging, other = (baseline, target) if on_baseline else (target, baseline)
             label, judging_label = other.side.label, judging.side.label

@@ -134,6 +134,7 @@ def _failure_sections(comparison: Comparison) -> Iterator[Section]:
 
 
 def _compile_sections(comparison: Comparison) -> Iterator[Section]:
+    """Yield a section on how many launches compile for each architecture, if any were tried."""
     lines = []
     for side in comparison.sides.values():
         for architecture, rows in side.rows("compile").groupby("architecture"):
@@ -163,6 +164,7 @@ def _resource_sections(target: Side) -> Iterator[Section]:
 
 
 def _speed_sections(comparison: Comparison) -> Iterator[Section]:
+    """Yield the sections that compare speed by op and by case, or say that it was not timed."""
     table, lines = comparison.latency, []
     for role, side in comparison.sides.items():
         if not comparison.is_timed(role):

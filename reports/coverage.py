@@ -119,6 +119,7 @@ def _totals(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
 
 
 def summary_section(side: Side, tallies: Sequence[Tally], links: Sequence[Path]) -> Section:
+    """Return a side's coverage section: its totals, and the ops that fall back on PyTorch."""
     fallbacks = collections.defaultdict(list)
     for (impl, op), cells in _by_op(tallies):
         if any(cell.fell_back for cell in cells):

@@ -96,6 +96,7 @@ def _exact(value: Any) -> str:
 
 
 def _cell(row: Mapping[str, Any], column: str) -> Cell:
+    """Return a table cell with its text, exact value, CSS class, link and hint."""
     value = row[column]
     text = cell_text(column, value)
     exact = _exact(value) if isinstance(value, float) else text

@@ -58,6 +58,7 @@ def _findings_section(side: Side, csv: Path) -> Iterator[Section]:
 
 
 def _cause_section(side: Side) -> Iterator[Section]:
+    """Yield a section that groups a side's faults by cause, if it has any."""
     failures = [f for f in severity.ranked_findings(side) if f["severity"] != "info"]
     rows = [
         {
@@ -77,6 +78,7 @@ def _cause_section(side: Side) -> Iterator[Section]:
 
 
 def _unchecked_section(side: Side, csv: Path) -> Iterator[Section]:
+    """Yield a section on each op's unchecked cases, if there are any."""
     if not coverage.unchecked_cases(side).empty:
         table = coverage.unchecked_by_op(side)
         links = [coverage.unchecked_anchor(side, op) for op in table["op"]]

@@ -77,6 +77,7 @@ class Tally:
 
     @property
     def text(self) -> str:
+        """Return the tally as a cell's text, such as "2 of 40 fail"."""
         if self.failed:
             return f"{self.failed} of {self.passed + self.failed} fail"
         if not self.passed:

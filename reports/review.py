@@ -153,6 +153,7 @@ class Review:
 
     @functools.cached_property
     def verdict(self) -> Verdict:
+        """Return the review's verdict, with its worst failing case and its notes."""
         notes = list(self.notes)
         if self.version_changes:
             notes.append(f"Changed: {self.version_changes}")

@@ -29,6 +29,7 @@ def _escape_markdown(text: str) -> str:
 
 
 def write_markdown(path: Path, verdicts: Sequence[Verdict], sections: Sequence[Section]) -> Path:
+    """Write the verdicts and sections as a Markdown summary, and return its path."""
     blocks = [
         "# Triton kernels",
         *(f"**{_escape_markdown(str(verdict))}**" for verdict in verdicts),

@@ -80,6 +80,7 @@ def _plot_points(rows: pd.DataFrame, x: str, y: str, **baselines: pd.Series) -> 
 
 
 def _error_plot(side: Side) -> Plot:
+    """Return the plot of each floating-point case's error over its bound, against its size."""
     rows = side.rows("accuracy").dropna(subset=["error_ratio"])
     sizes = [math.prod(map(int, re.findall(r"(?:^|[x=])(\d+)", shape))) for shape in rows["shape"]]
     rows = rows.assign(elements=sizes, error_over_bound=rows["error_ratio"])
@@ -93,6 +94,7 @@ def _error_plot(side: Side) -> Plot:
 
 
 def _speed_plots(side: Side) -> Iterator[Plot]:
+    """Yield the plots of latency, bandwidth and speedup against bytes moved."""
     rows = side.rows("latency").query("status == 'pass'")
     x, x_label = "bytes_moved", "bytes moved"
     points = _plot_points(rows, x, "time_us", aten=rows["aten_time_us"])

@@ -41,6 +41,7 @@ def by_op(comparison: Comparison) -> pd.DataFrame:
 
 
 def weighted_sections(comparison: Comparison) -> Iterator[Section]:
+    """Yield a section that weights breakages and times by the program's call counts."""
     if (table := by_op(comparison)).empty:
         return
     baseline, target, lines = comparison.baseline.label, comparison.target.label, []

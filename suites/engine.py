@@ -100,6 +100,7 @@ class Engine(contextlib.ExitStack):
             pytest.exit(f"harness: {error}", 2)
 
     def _outcome(self, suite_case: SuiteCase) -> Outcome:
+        """Return a case's outcome, submitting its implementation's other cases ahead of time."""
         checker = self.job.executor.checker(suite_case.impl)
         if suite_case.case.op not in checker.provided:
             pytest.skip(f"{Status.NOT_PROVIDED}: {suite_case.impl} has no {suite_case.case.op}")

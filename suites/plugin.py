@@ -65,6 +65,7 @@ def _suite_cases(items: list[pytest.Item]) -> Iterator[tuple[str, Any, pytest.It
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Deselect cases as the benchmark flags ask, and give timed cases the device's clock."""
     # A case that will be skipped is dropped instead, so that no worker is set to judge it.
     unwanted = []
     for name, suite_case, item in _suite_cases(items):
@@ -112,6 +113,7 @@ def pytest_testnodedown(node: Any) -> None:
 
 
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
+    """Finish the run and gather its summaries; exit with 2 if it passed but is inconclusive."""
     config = session.config
     summaries = config.stash.get(_SUMMARIES, [])
     if _ENGINE in config.stash and (shared := config.stash[_ENGINE]).started:

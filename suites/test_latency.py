@@ -12,6 +12,7 @@ _FACTS = ("evidence", "method", "host_us", "speedup", "gbps", "share_of_copy", "
 
 @pytest.mark.parametrize("series", ["kernel", "aten"])
 def test_latency(engine: Engine, benchmark: Any, timed_case: SuiteCase, series: str) -> None:
+    """Time a case, and report the kernel's or aten's samples to pytest-benchmark."""
     record = engine.time(timed_case)
     if series == "kernel":
         engine.require_pass(timed_case, record)

@@ -19,6 +19,7 @@ class SessionVerdict:
         self.doubts = doubts_about(max(self._runs, key=lambda run: run.complete), self._records)
 
     def lines(self) -> list[str]:
+        """Return the lines of the session's summary for pytest's terminal report."""
         header = self._runs[0].header
         methods = {run.header.timing_method for run in self._runs} - {None}
         fixed = set.intersection(*(set(summary["now_passing"]) for summary in self._summaries))

@@ -50,6 +50,7 @@ def _with_flags(*settings: str) -> Callable[[Callable[..., None]], Callable[...,
     """Return a decorator that gives a command these settings' flags, in place of its `**flags`."""
 
     def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+        """Replace the command's last parameter with the shared flags, in its signature."""
         signature = inspect.signature(command)
         *declared, _ = signature.parameters.values()
         shared = [
@@ -329,6 +330,7 @@ def doctor(
 
 
 def main() -> None:
+    """Set up the process's streams, signals and cleanup, then run the command line and exit."""
     gc.set_threshold(200_000)  # most of a short command is imports, which make no garbage
     atexit.register(gc.freeze)  # or the exit spends half a second collecting torch
     sys.stdout = tolerant_stream(sys.stdout.fileno(), sys.stdout.encoding)

@@ -57,6 +57,7 @@ def bisect_after_night(runs: Sequence[Run], as_json: bool) -> list[Culprit]:
 
 
 def bisect(as_json: bool, impl: str | None, vendor: str | None, **flags: Any) -> int:
+    """Find the commits behind the last nightly run's regressions, and return the exit status."""
     settings = load_settings(**flags)
     store = Path(settings.store)
     nights = [

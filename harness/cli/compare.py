@@ -155,6 +155,7 @@ def _are_plain_vendors(choices: Sequence[Choice]) -> bool:
 def compare(
     as_json: bool, sides: Sequence[Choice], run_missing: bool, out: Path | None, **flags: Any
 ) -> int:
+    """Compare a target with a baseline, write the report, and return the exit status."""
     settings = load_settings(**flags)
     store, not_made = Path(settings.store), []
     captured = None
@@ -251,6 +252,7 @@ def _side_json(side: Side) -> dict[str, Any]:
 
 
 def _show_sections(result: Comparison) -> None:
+    """Print each section of the comparison report, with the first rows of its table."""
     for section in comparison_report.sections(result):
         say(f"\n{section.title}", "bold")
         for line in section.lines:

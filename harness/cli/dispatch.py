@@ -35,6 +35,7 @@ def dispatch(target: str, /, as_json: bool, **flags: Any) -> NoReturn:
 
 
 def _run(target: str, as_json: bool, flags: dict[str, Any]) -> int:
+    """Call the command named `module.function`, report its errors, and return the exit status."""
     module, function = target.split(".")
     try:
         if os.path.isfile(flags.get("cases") or "") and module != "nightly":

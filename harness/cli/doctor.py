@@ -111,6 +111,7 @@ def _diagnose(vendor: str) -> Iterator[Diagnosis]:
 
 
 def doctor(as_json: bool, vendor: str | None, out: Path | None, store: str | None) -> int:
+    """Check the environment, save and print the diagnoses, and return the exit status."""
     diagnoses = []
     try:
         settings = load_settings(vendor=vendor, store=store)

@@ -94,6 +94,7 @@ bench = functools.partial(_start, "bench")
 
 
 def resume(as_json: bool, run: str | None, store: str | None, jobs: int | None) -> int:
+    """Continue the named run, or the latest unfinished one, and return the exit status."""
     folder = Path(load_settings(store=store).store)
     unfinished = [r for r in runs_in(folder, []) if not r.complete and r.header.command in STAGES]
     unfinished = [r for r in unfinished if not r.header.program]
@@ -114,6 +115,7 @@ def resume(as_json: bool, run: str | None, store: str | None, jobs: int | None) 
 
 
 def compile_(as_json: bool, arch: list[str] | None, setup: bool, **flags: Any) -> int:
+    """Compile the kernels without running them, or install Ascend's compiler if `setup`."""
     if not setup:
         settings = msgspec.structs.replace(load_settings(**flags), ray="", devices="", against="")
         stage = functools.partial(compile_all, arch or ())

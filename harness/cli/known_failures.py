@@ -13,6 +13,7 @@ from .terminal import say, warn
 
 
 def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
+    """Write a run's faults to a known-failures file, and return the exit status."""
     folder = Path(load_settings(store=store).store)
     checks = [
         stored

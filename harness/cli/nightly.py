@@ -15,6 +15,7 @@ from .dispatch import import_command
 
 
 def nightly(as_json: bool, bisect: bool, **flags: Any) -> int:
+    """Run the nightly job, bisect its regressions if asked, and return the exit status."""
     settings_error = None
     try:
         settings = load_settings({"profile": "long", "against": ""}, **flags)

@@ -31,6 +31,7 @@ _MOST_DETAILED = 12
 
 
 def check(as_json: bool, command: list[str], disk: float | None, **flags: Any) -> int:
+    """Run a program, judge the calls captured from it, and return the exit status."""
     if given := [name for name in _NOT_FOR_A_PROGRAM if flags[name]]:
         raise HarnessError(
             f"{option_name(given[0])} does not go with a program. Check the program first, and "
@@ -67,6 +68,7 @@ def _share(part: int, whole: int) -> str:
 
 
 def _coverage_lines(program: Program) -> Iterator[str]:
+    """Yield the lines that say which of the program's calls were judged, and why not the rest."""
     in_part = f", {program.judged_in_part:,} of them in part" if program.judged_in_part else ""
     yield (
         f"judged: {program.judged_calls:,} of {counted(program.calls, 'call')} "
@@ -93,6 +95,7 @@ def _coverage_lines(program: Program) -> Iterator[str]:
 
 
 def _show(summary: JobSummary, program: Program) -> None:
+    """Print the findings, coverage and verdict of a program's check."""
     header = summary.run.header
     found = [finding for finding in summary.findings if finding.gates]
     say(f"{header.vendor}, {header.evidence}: {header.device}", "bold")

@@ -55,6 +55,7 @@ def write_report(store: Path, out: Path | None, new_runs: Sequence[Run] = ()) ->
 
 
 def review_json(review: Review) -> dict[str, Any]:
+    """Return the review of one implementation as a dict for `--json`."""
     return {
         "impl": review.impl,
         "earlier_runs": review.earlier_runs,
@@ -103,6 +104,7 @@ def report(as_json: bool, store: str | None, out: Path | None, gate: bool) -> in
 
 
 def import_(as_json: bool, file: Path, vendor: str | None, impl: str, store: str | None) -> int:
+    """Import a FlagGems results file into the store as a run, and return the exit status."""
     writer = flaggems.import_file(file, Path(load_settings(store=store).store), vendor, impl)
     run = writer.run
     flagged = [{"case_id": r.case_id, "flags": list(r.flags)} for r in writer.records if r.flags]
@@ -132,6 +134,7 @@ def import_(as_json: bool, file: Path, vendor: str | None, impl: str, store: str
 def accept(
     as_json: bool, reason: str, impl: str | None, case: list[str] | None, **flags: Any
 ) -> int:
+    """Mark the chosen changes of the last nightly run as accepted, and return the exit status."""
     settings = load_settings(**flags)
     runs, accepted = reviews.nightly_runs(Path(settings.store), []), []
     for run, name in reviews.last_nights([run for run in runs if run.complete]):

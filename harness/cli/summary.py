@@ -115,6 +115,7 @@ class JobSummary:
         return collections.Counter(f for f in flags if f not in _COUNTED_FLAGS)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the summary as the dict that `--json` prints."""
         run, header = self.run, self.run.header
         findings = msgspec.to_builtins(self.findings)
         return {
@@ -195,6 +196,7 @@ def _figures(records: Sequence[Record]) -> Row:
 
 
 def _rows(job: "Job") -> dict[Measure, list[Row]]:
+    """Return each measure's summary rows, one per implementation, op and architecture."""
     groups = collections.defaultdict(list)
     op_order = {op: index for index, op in enumerate(job.plan.specs)}
     for record in sorted(
@@ -211,6 +213,7 @@ def _rows(job: "Job") -> dict[Measure, list[Row]]:
 
 
 def _other_faults(job: "Job") -> list[OtherFault]:
+    """Return the faults found outside accuracy checks that are neither known nor explained."""
     explained = job.journal.run.header.explained
     return [
         OtherFault(
@@ -246,6 +249,7 @@ def _workload(counted_records: Sequence[Record]) -> list[Row]:
 
 
 def _unchecked_gradients(records: Sequence[Record]) -> list[UncheckedGradients]:
+    """Return the ops that have no backward pass, so that none of their gradients was checked."""
     checked = set()
     reasons: dict[tuple[str, str], str] = {}
     for record in (record for record in records if record.is_gradient):

@@ -51,6 +51,7 @@ _COLUMNS = {
 
 
 def show_summary(summary: JobSummary) -> None:
+    """Print a run's findings, result tables, timings and closing verdict."""
     header = summary.run.header
     say(f"{header.vendor}, {header.evidence}: {header.device}", "bold")
     findings.show(summary.findings)
@@ -179,6 +180,7 @@ def _show_reasons(summary: JobSummary) -> None:
 
 
 def _show_remarks(summary: JobSummary) -> None:
+    """Print the workload's summary, the run's warnings, and why it is inconclusive if it is."""
     for row in summary.workload:
         say(row["summary"], "bold")
     for line in (
@@ -193,6 +195,7 @@ def _show_remarks(summary: JobSummary) -> None:
 
 
 def _show_closing_line(summary: JobSummary) -> None:
+    """Print the verdict: the number of faults, or that the run is inconclusive."""
     counted_findings = [f for f in summary.findings if f.gates or f.severity is not Severity.INFO]
     if summary.exit_status == 1:
         counted_findings = [finding for finding in counted_findings if finding.gates]

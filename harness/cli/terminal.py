@@ -98,6 +98,7 @@ def progress_bars() -> Iterator[Callable[[str, int], Callable[[], None]]]:
     ):
 
         def begin(title: str, steps: int) -> Callable[[], None]:
+            """Add a progress bar for a stage, and return a function that advances it one step."""
             stage, task = _Stage(title, steps), bars.add_task(title, total=steps)
             if not console.is_terminal:
                 say_on_stderr([title + (f": {steps} to do" if steps > 1 else "")])

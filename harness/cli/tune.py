@@ -10,6 +10,7 @@ from .terminal import progress_bars, say, show_table
 
 
 def tune(as_json: bool, **flags: Any) -> int:
+    """Tune the default implementation's kernels, print the gains, and return the exit status."""
     settings = load_settings(
         {"against": "", "ray": "", "devices": ""}, **flags, impl=[DEFAULT_IMPL]
     )

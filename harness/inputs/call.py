@@ -151,6 +151,8 @@ pytree.register_pytree_node(
 
 
 def _with_dataclasses_opened(tree: Any) -> Any:
+    """Return the pytree with tensor-holding dataclasses as nodes and `torch.Size` as tuples."""
+
     def opened(leaf: Any) -> Any:
         if isinstance(leaf, torch.Size):
             return tuple(leaf)

@@ -134,6 +134,7 @@ def resized(values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 
 def _floats(request: TensorRequest, distribution: str) -> torch.Tensor:
+    """Draw floating-point values from the distribution, fitted to the tensor's domain."""
     tensor = request.tensor
     dtype = torch.float32 if request.dtype.itemsize == 1 else request.dtype  # float8 has few ops
     if tensor.domain == Domain.UNIT or (tensor.domain == Domain.GATE and distribution == PLAIN):

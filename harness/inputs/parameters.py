@@ -106,6 +106,7 @@ class TensorParameter:
         return math.prod(self.shape(sizes)) - (self.domain == Domain.OFFSETS)
 
     def __str__(self) -> str:
+        """Return the tensor's name, dtype, dims and constraints as one line."""
         words = [f"{self.dtype or 'T'}[{', '.join(map(str, self.dims))}]"]
         if self.domain not in (Domain.ANY, Domain.MASK):
             words.append(self.domain)

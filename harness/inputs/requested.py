@@ -24,6 +24,7 @@ def case_of_shape(
 
 
 def _case_of(signature: Signature, shape: Sizes | Sequence[int], dtype: str) -> Case:
+    """Return the case for a requested shape and dtype, or raise if the op refuses the sizes."""
     given = shape if isinstance(shape, Mapping) else _sizes_giving(signature, shape)
     for name, value in given.items():
         size = signature.size_named[one_of(f"size of {signature.op}", name, signature.size_named)]

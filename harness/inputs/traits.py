@@ -86,6 +86,7 @@ def explains(inputs: "OpInputs", shrunk: Case, other: Case) -> bool:
 
 
 def _argument_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
+    """Yield the case's traits that come from its arguments, absent tensors and broadcasts."""
     signature = inputs.signature(case)
     for choice in signature.choices:
         label = case.arg(choice.name)
@@ -101,6 +102,7 @@ def _argument_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
 
 
 def _dim_traits(dim: int | tuple[int, ...], rank: int) -> Iterator[Trait]:
+    """Yield what is unusual about a `dim` argument, such as being negative or a list."""
     if isinstance(dim, tuple):
         yield Trait("a list of dims")
     elif not -max(rank, 1) <= dim < max(rank, 1):
@@ -114,6 +116,7 @@ def _dim_traits(dim: int | tuple[int, ...], rank: int) -> Iterator[Trait]:
 
 
 def _tensor_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
+    """Yield the case's traits that come from its tensors' layouts, values and emptiness."""
     tensors = inputs.call(case).tensors
     for tensor in tensors:
         if tensor.layout != "contiguous":

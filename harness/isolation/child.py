@@ -82,6 +82,7 @@ def isolated(
             return work(numbered)
 
     def check_limits() -> None:
+        """Raise HarnessError if the current call, or all calls together, took too long."""
         if time.monotonic() - latest.progressed > limits.call_s:
             raise HarnessError(
                 f"the reference hangs: no return after {limits.call_s:g} s. If it needs longer, "

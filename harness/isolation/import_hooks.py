@@ -30,6 +30,7 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
     is_searching = False
 
     def find_spec(wanted: str, *_: object) -> Any:
+        """Return the awaited module's spec, changed to run the callback after its import."""
         nonlocal is_searching
         if wanted != name or is_searching:
             return None

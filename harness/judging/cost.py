@@ -50,6 +50,7 @@ class _Counter(QuietMode):
         self.count, self._causal = Count(), causal
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an op, and update the flop counts and the size of the largest tensor."""
         from torch.utils.flop_counter import flop_registry
 
         kwargs, count = kwargs or {}, self.count

@@ -115,6 +115,7 @@ class GradientProblem(Problem):
 
     @functools.cached_property
     def contract(self) -> Contract:
+        """Return the contract of both passes together, derived from the forward pass's."""
         if self.forward.contract.raises:
             return self.forward.contract
         if not self.differentiated_inputs:
@@ -143,6 +144,7 @@ class GradientProblem(Problem):
         inputs = tensors[: len(self.forward.call.tensors)]
 
         def both_passes() -> Any:
+            """Run the forward and backward passes, and return the results and gradients by name."""
             leaves, results = self.forward_pass(function, inputs, self.differentiated_inputs)
             roots = [
                 (results[name], tensors[index])

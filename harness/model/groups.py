@@ -78,6 +78,7 @@ def groups_of(cases: Sequence[Case]) -> list[list[Group]]:
 
 
 def _groups(case: Case) -> list[Group]:
+    """Return the coverage groups that a case belongs to, such as its dtype or strided inputs."""
     if case.scenario:
         return [Group("gradients")] if case.scenario == GRADIENT else []
     dims = case.names or (*["an outer dim"] * (len(case.shape) - 1), "the last dim")

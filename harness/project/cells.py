@@ -62,6 +62,7 @@ def integers(what: str, text: str) -> tuple[int, ...]:
 
 
 def shape_of(text: str) -> tuple[int, ...]:
+    """Parse a cell as a shape, refusing one that is empty, negative or too large."""
     if not text:
         raise HarnessError("the shape is empty; a 0-d tensor is written `scalar`")
     shape = () if text.lower() == "scalar" else integers("shape", text)
@@ -100,6 +101,7 @@ def named_sizes(text: str) -> dict[str, int]:
 
 
 def number(what: str, text: str) -> float:
+    """Parse a cell as a finite number of 0 or more, with a decimal point or comma."""
     if re.fullmatch(r"[1-9]\d{0,2}[,.]\d{3}", text):
         plain = re.sub(r"\D", "", text)
         raise HarnessError(f"the {what} {text!r} is ambiguous: write {plain}, or a fourth decimal")

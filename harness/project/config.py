@@ -104,6 +104,7 @@ def load_settings(defaults: Mapping[str, Any] | None = None, /, **flags: Any) ->
 
 
 def _validate(settings: Settings) -> None:
+    """Raise HarnessError if a setting is invalid or two settings conflict."""
     one_of("profile", settings.profile, PROFILES)
     for name in settings.fail_on:
         one_of("class of fault", name, CLASSES)

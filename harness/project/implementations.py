@@ -177,6 +177,7 @@ def _as_base(base: Implementation, change: Implementation) -> Implementation:
 
 
 def _resolve(given: str, flag: str = "--impl") -> Implementation:
+    """Return the implementation that a built-in name, file, folder or module name refers to."""
     if given == DEFAULT_IMPL:
         return Implementation(given, str(_DEFAULT_PATH))
     is_local = os.path.isdir(given) or os.path.isfile(f"{given}.py")

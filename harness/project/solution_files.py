@@ -91,6 +91,7 @@ def read_solution(file: Path) -> SolutionSource:
 
 
 def _read_json(file: Path) -> SolutionSource:
+    """Read a solution from JSON, checking its source paths and its entry point."""
     solution = validated(json_in(file), _Solution, file)
     entry_file, _, entry_point = solution.spec.entry_point.partition("::")
     files = {str(PurePosixPath(source.path)): source.content for source in solution.sources}
@@ -133,6 +134,7 @@ def problems_solved_by(
     run = _KERNELBENCH_RUN.match(path.name)
 
     def fit(problem: tuple[str, Path]) -> tuple[int, ...]:
+        """Return a sort key for how well the problem matches the solution, or () if not at all."""
         name, file = problem
         shared_folders = len(set(file.absolute().parent.parts) & set(path.parts))
         if solution.problem:

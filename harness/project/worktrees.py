@@ -11,6 +11,7 @@ from ..model.errors import HarnessError
 
 
 def _git(folder: Path, *args: str | Path) -> str:
+    """Run git in the folder with hooks disabled, and return its output or raise HarnessError."""
     # Within a hook, git's own variables would point each command at the user's checkout.
     local = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
     environment = {name: value for name, value in os.environ.items() if name not in local}

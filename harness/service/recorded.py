@@ -48,6 +48,7 @@ class RecordedJudge:
 
 
 def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
+    """Judge a captured call's stored results and input changes against the reference."""
     contract = problem.contract
     if contract.raises:
         return skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")

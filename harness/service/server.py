@@ -259,6 +259,7 @@ class Server:
 
     @answer.register
     def _offers(self, request: requests.Offers) -> requests.Offer:
+        """Return the ops that an implementation provides, and the support that it declares."""
         impl = request.impl
         provided = [
             op for op in (*self._specs, *self._setup.catalogue) if self._function_name(impl, op)
@@ -287,6 +288,7 @@ class Server:
 
     @answer.register
     def _judge(self, request: requests.Judge) -> Outcome:
+        """Judge one case, sharing the reference's work between its autotuning configs."""
         subject = self._subject(request.impl, request.case.op, request.tolerance)
         plain = request.case.replace(config=0)
         if not request.case.config:
@@ -366,6 +368,7 @@ class Server:
 
     @answer.register
     def _write_repro(self, request: requests.WriteRepro) -> requests.Script:
+        """Return a repro script for a finding, written as suits its kind of op."""
         impl, op = request.finding.impl, request.finding.op
         name = self._function_name(impl, op) or op
         subject = self._subject(impl, op, request.tolerance)

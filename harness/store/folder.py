@@ -45,6 +45,7 @@ class Run:
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
+        """Open the run stored in a folder, or raise HarnessError if it is damaged or too new."""
         try:
             stored = json.loads((folder / "run.json").read_bytes())
             if (version := int(stored["format"])) > FORMAT:

@@ -59,6 +59,7 @@ class Pool:
         """Call `work(worker, *args)` once a worker is free; on another, if that one's node dies."""
 
         def with_worker() -> R:
+            """Do the work on an idle worker, retrying on another if that worker's node is lost."""
             while worker := self._idle.get():
                 try:
                     return work(worker, *args)

@@ -30,6 +30,7 @@ def watching_configs(forced: int) -> Iterator[dict[ConfigUse, str]]:
     has_winner = False
 
     def watched_run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the autotuner, with a separate cache if a config is forced, and record its choice."""
         own_cache, self.best_config = self.cache, None
         if forced:
             self.cache = _CACHES.setdefault(self, {}).setdefault(forced, {})

@@ -109,6 +109,7 @@ def _why_none(name: str) -> str:
 
 
 def _build_index() -> None:
+    """Write the catalogue's index: each overload's example calls, or why it is left out."""
     for batch in _in_parallel(_harvest, range(len(harvest.op_infos()))):
         for name, examples in batch.items():
             _examples[name] += examples

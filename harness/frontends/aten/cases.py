@@ -53,6 +53,7 @@ class _ConfirmedInputs(AtenInputs):
         return next(filter(self._reference.gives_numbers, candidates), example)
 
     def _signature_of(self, example: Case, groups: list[SizeGroup]) -> AtenSignature:
+        """Return the example's signature, with the dtypes, choices and sizes to sweep."""
         dtypes = [example.dtype]
         if CASE_DTYPE in str(example.args) or self.family == Family.CREATION:
             dtypes += FLOATS + INTEGERS if families.takes_integers(self.name) else FLOATS

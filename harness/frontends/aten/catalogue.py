@@ -71,6 +71,7 @@ class Cases(NamedTuple):
 
     @classmethod
     def from_json(cls, data: list[Any]) -> "Cases":
+        """Rebuild an overload's cases from their stored JSON form."""
         fixed, forms, timed, timed_small, bug = data
         resizable = []
         for stored, groups in forms:

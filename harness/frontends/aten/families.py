@@ -100,6 +100,7 @@ _SPECIAL_VALUES = {
 
 @functools.cache
 def family_of(name: str) -> Family:
+    """Return the family of an aten overload, going by its tags, arguments and name."""
     op, stem = schemas.overload(name), schemas.stem(name)
     tags = {*op.tags, *schemas.functional(op).tags}
     kinds = [schemas.kind_of(argument) for argument in schemas.parameters(op).values()]

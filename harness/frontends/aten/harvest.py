@@ -60,6 +60,7 @@ class _Recorder(QuietMode):
         return func(*args, **(kwargs or {}))
 
     def _record(self, op: Any, named: dict[str, Any]) -> None:
+        """Keep the call as an example of its op, linking a backward op to its forward call."""
         name, node = schemas.name_of(op), torch._C._current_autograd_node()
         examples, case = self.examples[name], None
         requiring_grad = [
@@ -121,6 +122,8 @@ def _extra_infos() -> list[Any]:
     """Return stand-ins for OpInfos of common ops that no real one dispatches on the CPU."""
 
     def entry(op: Any, *samples: Any) -> Any:
+        """Return a stand-in for an `OpInfo` that yields the given samples."""
+
         def sample_inputs(*_: Any, **__: Any) -> Iterator[Any]:
             for first, *rest in samples:
                 first = torch.rand(first, requires_grad=True) if isinstance(first, tuple) else first

@@ -192,6 +192,7 @@ def _signature_of(case: Case, case_id: str) -> Signature:
 
 @functools.lru_cache(maxsize=2048)
 def _call_of(case: Case, case_id: str) -> Call:
+    """Return the case's call as the dispatcher passes it, with the case's tensor layouts."""
     indices = itertools.count()
 
     def laid_out(tensor: TensorArg) -> TensorArg:

@@ -14,6 +14,7 @@ _NOT_LISTED = "the chosen cases do not call it"
 
 
 def _reason(op: str, settings: Settings) -> str:
+    """Return why the run has no case for this aten overload."""
     if settings.op and not settings.chooses(op):
         return NOT_CHOSEN
     if schemas.overload(op) is None:

@@ -36,6 +36,7 @@ class AtenProblem(Problem):
 
     @functools.cached_property
     def contract(self) -> Contract:
+        """Return the reference's contract, adjusted for the op's schema and for the device."""
         contract = self._contract_on(CPU)
         if self.adapter.on_gpu and not contract.raises and self.case.dtype != "float32":
             on_the_gpu = self._observe(self.adapter.device, "contiguous")[0]

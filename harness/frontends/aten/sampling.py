@@ -111,6 +111,7 @@ def _bernoulli(p: Any, x: torch.Tensor) -> _CdfSteps:
 def _dropout(
     x: torch.Tensor, p: float, y: torch.Tensor, mask: torch.Tensor | None = None
 ) -> _CdfSteps:
+    """Return dropout's kept mask as Bernoulli CDF steps, and a complaint if a value is wrong."""
     kept = y != 0 if mask is None else mask.bool()
     scaled = x.double() * kept / (1 - p)
     wrong = ~((y.double() - scaled).abs() <= 3 * ulp(scaled, y.dtype))

@@ -178,6 +178,7 @@ class AtenSignature(Signature):
 
 
 def _traits_of(case: Case) -> tuple[Trait, ...]:
+    """Return the traits that apply: mixed dtypes, a number for a tensor, or a 0-d tensor."""
     tensors, known = operands(case), schemas.parameters(stated_op(case))
     has_number = any(
         leaf not in tensors and value != "None" and schemas.kind_of(known[name]) == "Tensor"

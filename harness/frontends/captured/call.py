@@ -149,6 +149,7 @@ def call_in_memory(
     call, index_by_id = CapturedCall.of(args, kwargs, parameters), dict[int, int]()
 
     def captured(name: str, leaf: Any) -> Any:
+        """Return one argument in its captured form, refusing a tensor that cannot be judged."""
         if isinstance(leaf, torch.Generator):
             return GeneratorArg()
         if not isinstance(leaf, torch.Tensor):

@@ -89,6 +89,7 @@ def files_of(folder: Path, key: str) -> list[Path]:
 
 
 def _tensor(folder: Path, facts: Mapping[str, Any]) -> CapturedTensor:
+    """Return the captured tensor that `facts` describes; its values are read on demand."""
     shape, strides = (tuple(map(int, facts[name])) for name in ("shape", "strides"))
     if facts["dtype"] not in (*FLOATS, *INTEGERS, *FLOAT8S) or min((*shape, *strides, 0)) < 0:
         raise ValueError("a tensor has no such dtype, shape or strides")
@@ -105,6 +106,7 @@ def _tensor(folder: Path, facts: Mapping[str, Any]) -> CapturedTensor:
 
 
 def _decoded(value: Any, tensors: list[CapturedTensor]) -> Any:
+    """Return the argument that a stored JSON value encodes."""
     if isinstance(value, list):
         return [_decoded(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -122,6 +124,7 @@ def _decoded(value: Any, tensors: list[CapturedTensor]) -> Any:
 
 
 def _read_call(folder: Path, parameters: Sequence[str], key: str) -> CapturedCall:
+    """Read one captured call from the folder, or raise HarnessError if it is damaged."""
     try:
         described = _description(folder, key)
         tensors = [_tensor(folder, facts) for facts in described["tensors"]]

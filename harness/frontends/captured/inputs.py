@@ -203,6 +203,7 @@ class CapturedInputs(OpInputs):
             yield Part(values, {name: tuple(part) for name, part in of_results.items()})
 
     def call_text(self, case: Case) -> str:
+        """Return the call as text for a report, leaving out the arguments that are None."""
         call, captured = self.call(case), self.captured(case)
         named = dict(zip(captured.names, call.leaves, strict=True))
         parts = []

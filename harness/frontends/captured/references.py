@@ -51,6 +51,7 @@ def _attention_mask(named: Named) -> torch.Tensor | None:
 
 
 def _attention(results: int, has_plain_logsumexp: bool, named: Named) -> tuple[Any, ...]:
+    """Return attention's output, its logsumexp if that can be judged, and None for the rest."""
     scores, _, _, value = _attention_scores(named)
     out = (aten._safe_softmax(scores, -1) @ value).to(named["query"].dtype)
     # Back ends pad the logsumexp, and differ in what it is for a row that is masked throughout.
@@ -140,6 +141,7 @@ def _softmax_backward(op: Any, named: Named) -> torch.Tensor:
 
 
 def _adam(is_decoupled: bool, named: Named) -> None:
+    """Apply one Adam step in place to the first parameter, or an AdamW step if `is_decoupled`."""
     if named.get("grad_scale") is not None or named.get("found_inf") is not None:
         raise not_checked("the harness has no reference for a fused step with a gradient scaler")
     lr, beta1, beta2, decay = (named[name] for name in ("lr", "beta1", "beta2", "weight_decay"))

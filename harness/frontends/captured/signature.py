@@ -100,6 +100,7 @@ def _domain_of(op: str, tensor: CapturedTensor) -> Domain:
 
 
 def signature_of(op: str, call: CapturedCall, most_elements: float) -> CapturedSignature:
+    """Return a signature for a captured call, in which equal sizes vary together."""
     dtypes = [tensor.dtype for tensor in call.tensors]
     main_dtype = next((d for d in dtypes if d in FLOATS), dtypes[0] if dtypes else "float32")
     fixed, sizes = {0, 1, *_fixed_sizes(op, call)}, dict[int, Size]()

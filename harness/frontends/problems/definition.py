@@ -112,6 +112,7 @@ class Definition(Task):
         return min(axes.values(), default=0) >= 0 and not self._broken_constraint(axes)
 
     def declared_tensors(self) -> list[TensorParameter]:
+        """Return the definition's tensor inputs, with a named dim for each size that varies."""
         sizes = self.workloads[0].sizes
         axes = self._all_axes(sizes)
 
@@ -135,6 +136,7 @@ class Definition(Task):
         return next(filter(Path.is_file, candidates), None)
 
     def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
+        """Return a workload's arguments: given scalars, and stored or generated tensors."""
         axes, given = self._all_axes(workload.sizes), workload.given.get("inputs", {})
         made = {name: x["value"] for name, x in given.items() if x.get("type") == "scalar"}
         if self._generator:

@@ -36,6 +36,7 @@ class Structure:
         self._weights: dict[int, torch.Tensor] = {}
 
     def integers(self, name: str, shape: tuple[int, ...]) -> torch.Tensor | None:
+        """Return offsets, lengths or indices that suit the input's name, or None if unknown."""
         if name in self._totals:
             return self._offsets(shape[0] - 1, self.axes[self._totals[name]])
         for pattern, axes in _INDEXED_AXES.items():

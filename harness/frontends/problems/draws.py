@@ -47,6 +47,7 @@ class Draws(QuietMode):
         self._unwritten: set[StorageWeakRef] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an op, and track which tensors hold random draws and which draws have been used."""
         kwargs = dict(kwargs or {})
         self._steps += self._on_meta
         if self._steps > _MOST_STEPS_ON_META:

@@ -212,6 +212,7 @@ class TaskInputs(OpInputs):
             return error.elements if isinstance(error, TooLargeError) else 0
 
     def call_text(self, case: Case) -> str:
+        """Return the case as text: its sizes, first four tensors and any change of values."""
         tensors = self.call(case).tensors
         shown = [f"{a.name}: {a.dtype}{list(a.shape)}" for a in tensors[:4]] + ["..."] * (
             len(tensors) > 4

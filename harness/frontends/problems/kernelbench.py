@@ -25,6 +25,7 @@ def _size_nodes(tree: ast.Module) -> Iterator[tuple[str, int, Any, Any]]:
     """Yield each size's name and value, with the container and the key that hold its node."""
 
     def walk(target: ast.expr, name: str, holder: Any, key: Any) -> Iterator[Any]:
+        """Yield the name, value and AST position of each constant size in an assignment."""
         node = holder[key]
         if isinstance(node, ast.Tuple | ast.List):
             for index in range(len(node.elts)):

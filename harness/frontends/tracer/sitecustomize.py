@@ -83,6 +83,7 @@ class _Log:
         return op(*args, **kwargs)
 
     def _record(self, name: str, op: Any, args: Any, kwargs: Any) -> None:
+        """Log the call if its op is wanted, linking a backward op to its forward call."""
         torch, is_wanted = self._torch, _is_listed(name, "HARNESS_TRACE_OPS")
         if not (is_wanted or self._keeps_forwards):
             return
@@ -132,6 +133,7 @@ class _AfterTorch:
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        """Return torch's module spec, changed to start tracing once torch is imported."""
         if name != "torch":
             return None
         others = (finder for finder in sys.meta_path if finder is not cls)

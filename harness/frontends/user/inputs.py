@@ -91,6 +91,7 @@ class UserInputs(OpInputs):
         return {name: value for name, value in case.args if name in names}
 
     def make_tensors(self, case: Case, device: torch.device) -> list[torch.Tensor]:
+        """Return the case's tensors, poisoning their unused elements if the case asks for it."""
         tensors = super().make_tensors(case, device)
         if case.values not in unused.DISTRIBUTIONS:
             return tensors
@@ -145,6 +146,7 @@ class UserInputs(OpInputs):
     def make_tensor(
         self, case: Case, tensor: TensorParameter, index: int, device: torch.device
     ) -> torch.Tensor:
+        """Return one tensor's values, from the user's seeded `make=` function if it has one."""
         if tensor.domain != Domain.MADE:
             return super().make_tensor(case, tensor, index, device)
         shape, dtype = tensor.shape(case.sizes), getattr(torch, tensor.dtype or case.dtype)

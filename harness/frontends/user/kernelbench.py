@@ -60,6 +60,7 @@ class KernelBenchOp(Op):
         return [self._given]
 
     def inferred(self, limits: TimeLimits | None = None) -> Sequence[Signature]:
+        """Return the inferred signatures, saving large inputs to a file for the workers."""
         if self._signatures:
             return self._signatures
         note = f"With no GPU, {self.name} was judged at smaller sizes: {self._smaller_sizes}."

@@ -96,6 +96,7 @@ class MadeInputs(UserInputs):
         return self._call(case)
 
     def _describe(self, case: Case) -> Call:
+        """Return the case's call, with the shapes and scalars that `make=` gives for it."""
         signature = self.signature(case)
         elements = max(math.prod(tensor.shape(case.sizes)) for tensor in signature.tensors)
         example, plain = None, case.replace(layouts=(), scenario="", args={})

@@ -24,6 +24,7 @@ def as_function(module: torch.nn.Module, names: Sequence[str]) -> Callable[..., 
     buffer_names = [name for name, _ in module.named_buffers() if name in names]
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        """Call the module with its state as the last arguments, and pass on reassigned state."""
         input_count = len(args) - len(names)
         given = dict(zip(names, args[input_count:], strict=True))
         state, reshaped = dict(given), {}

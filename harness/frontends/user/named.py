@@ -65,6 +65,7 @@ def _parse_shape(text: Any) -> tuple[Dim, ...]:
 
 
 def _tensor_parameter(name: str, given: Input) -> TensorParameter:
+    """Return the tensor parameter for a user's `Input`, checking its dtype and domain."""
     domain = Domain(one_of("domain", given.domain, _DOMAINS)) if given.domain else Domain.ANY
     holds_integers = domain == Domain.INDICES or given.below is not None
     dtype = "int64" if holds_integers else ""

@@ -117,6 +117,7 @@ class Op(Spec):
             ]
 
     def _set_reference(self, reference: Any) -> None:
+        """Validate and store the reference, turning a module with state into a function."""
         if not callable(reference) or isinstance(reference, type):
             raise HarnessError(f"the reference must be a function or a module, not {reference!r}")
         self._state = modules.state_of(reference) if isinstance(reference, torch.nn.Module) else {}
@@ -140,6 +141,7 @@ class Op(Spec):
         self.function = function
 
     def _set_tensors(self, inputs: Any) -> None:
+        """Validate and store `inputs`, which excludes `example=` and `make=`."""
         ways = [way for way in (inputs, self._example, self._make) if way is not None]
         if len(ways) > 1 or not isinstance(inputs, Mapping | None):
             raise HarnessError("give either `inputs`, a dict of shapes, or `example=`, or `make=`")
@@ -194,6 +196,7 @@ class Op(Spec):
         return Example(given, self._parameter_names, self._state, choices_of(self._arguments))
 
     def _definition(self, reference: Callable[..., Any]) -> Definition:
+        """Return the op's definition, as signature inference and input generation need it."""
         makers = {n: x.make for n, x in self._tensors.items() if isinstance(x, Input) and x.make}
         example = None if self._tensors or self._make else lambda number: self._examples[number]
         return Definition(
@@ -227,6 +230,7 @@ class Op(Spec):
             return self.reference(*args, **kwargs)
 
     def _infer(self, examples: list[Example], reference: Callable[..., Any]) -> list[Signature]:
+        """Return the op's signatures, guessed from its inputs and refined on the reference."""
         definition = self._definition(reference)
         with (
             self._origin.explaining_errors("the harness has a bug: inferring its inputs raises"),

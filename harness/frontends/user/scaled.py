@@ -22,6 +22,7 @@ class ScaledOracle(ShadowOracle):
         self._size_of_terms, self._problem = scale, problem
 
     def pieces(self) -> Iterator[Piece]:
+        """Yield the expected values, with bounds widened by the user's scale of the terms."""
         values = self._problem.values
         wide = [x.double() if x.is_floating_point() else x for x in values]
         args, kwargs = self._problem.call.bind(wide)

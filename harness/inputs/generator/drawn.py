@@ -59,6 +59,7 @@ def _draw_case(
     max_elements: int,
     dtypes: Sequence[str],
 ) -> Case:
+    """Draw a case's sizes, arguments, dtype, layouts, values and seed with Hypothesis."""
     case = signature.case(sizes=_draw_sizes(data, inputs, signature, max_elements))
     for choice in signature.choices:
         case = case.with_args(**{choice.name: data.draw(st.sampled_from(choice.labels))})

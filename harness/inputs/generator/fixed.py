@@ -136,6 +136,7 @@ def _sizes(bases: Bases) -> Tagged:
 
 
 def _every_edge(bases: Bases, size: Size) -> Tagged:
+    """Yield a case for each edge value of one size, and whether the quick profile runs it."""
     is_batch = size in bases.signature.batch_sizes
     for value in size.allowed or (_BATCH_EDGES if is_batch else _TILE_EDGES):
         yield bases.varied(size, value), value in _QUICK_EDGES or bool(size.allowed)

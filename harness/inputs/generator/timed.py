@@ -65,6 +65,7 @@ def _grown(inputs: OpInputs, target: int, small: bool) -> Case:
     case = signature.case(sizes=start)
 
     def doubled(names: list[str]) -> Case | None:
+        """Return the case with these sizes doubled, or None if it cannot grow within the limits."""
         sizes = signature.sizes_of(case)
         wanted = {name: min(2 * sizes[name], _ceiling(signature, name) or 2**40) for name in names}
         larger = signature.with_sizes(case, wanted)

@@ -164,6 +164,7 @@ class Allocations(TorchDispatchMode):
         return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run and record an op, moving any tensor that it merely allocates to guarded memory."""
         if key := custom_op_key(func, args, self._device):
             with self:  # what an op of `torch.library` allocates is guarded too
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))

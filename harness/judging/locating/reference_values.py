@@ -31,6 +31,7 @@ class _Intermediates(QuietMode):
         self.ops, self._most = 0, most
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an op, decomposed if possible, and keep the magnitudes of its float results."""
         if decomposition := decomposition_of(func):
             with self:
                 if (result := decomposition(*args, **(kwargs or {}))) is not NotImplemented:

@@ -87,6 +87,7 @@ class Trials:
         return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _passes(self, replayed: Replayed) -> bool:
+        """Return whether a replay gives right results, with no stray store or changed input."""
         if replayed.stray_stores:
             return False
         results = {name: self._after(replayed, x) for name, x in self._results.items()}

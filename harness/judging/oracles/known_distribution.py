@@ -34,6 +34,7 @@ class KnownDistributionOracle(RandomOracle):
         return [self._check(results, poison) for results in calls]
 
     def _check(self, results: Results, poison: Sequence[int]) -> Tally:
+        """Return the tally of one call's draws, tested for distribution and unwritten memory."""
         first = next(iter(results.values()))
         unwritten = _unwritten_fault(first, poison)
         faults = []

@@ -241,6 +241,7 @@ class Replayer:
         return self._call_in_recorded_dtypes(step, args, kwargs)
 
     def _call_in_recorded_dtypes(self, step: Step, args: Any, kwargs: Any) -> list[Any]:
+        """Run a step in the dtypes that it was recorded in, and return its results widened."""
         dtypes = (self.trace.tensors[slot].dtype for slot in step.operands)
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(next(dtypes)), (args, kwargs))
         args = [

@@ -174,6 +174,7 @@ class ShadowPiece(Piece):
         self.expected = {name: self._expected(name) for name in self._results}
 
     def _expected(self, name: str) -> Expected:
+        """Return one result's exact values and the error that is allowed in each."""
         slot, statistics, analysis = self._trace.results[name], self._results[name], self.analysis
         fields: dict[str, Any] = {
             "piece": self._slices.get(name, ()),

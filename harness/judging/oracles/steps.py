@@ -85,6 +85,7 @@ def cast_rounds(step: Step, trace: Trace) -> bool:
 
 
 def _kind_of(step: Step, trace: Trace) -> StepKind:
+    """Classify a step of the reference by how it rounds and propagates error."""
     name = step.name
     if step.is_random:
         return StepKind.RANDOM

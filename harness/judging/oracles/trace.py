@@ -152,6 +152,7 @@ class _TraceRecorder(QuietMode):
         return slot
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an op, decomposed if possible, and record it as a step of the trace."""
         kwargs = kwargs or {}
         if decomposition := decomposition_of(func):
             with self, contextlib.suppress(ZeroDivisionError):  # from a mean over no elements

@@ -122,6 +122,7 @@ class TwoSampleOracle(RandomOracle):
         return tally
 
     def _check_written_and_finite(self, results: Results, poison: Sequence[int]) -> Tally:
+        """Return a tally of results that are unwritten, or non-finite unlike the reference's."""
         tally, drawn = Tally(), self._draw_reference(2)
         for name in self._trace.results:
             actual = as_tensor(results[name])

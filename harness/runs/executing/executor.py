@@ -203,6 +203,7 @@ def _none_provided_message(name: str, ops: list[str]) -> str:
 def _no_function_message(
     impls: Sequence[Implementation], op: str, aliases: Sequence[str], functions: Sequence[str]
 ) -> str:
+    """Return the error message for an op that no implementation provides, with a remedy."""
     names = " or ".join(impl.name for impl in impls)
     if op.startswith(ATEN):
         return _none_provided_message(names, [op])

@@ -62,6 +62,7 @@ def open_job(
     executor = Executor(plan, site, compiles=command == "compile")
 
     def preview() -> Run:
+        """Return a new run whose header describes this job."""
         files = [Path(name) for name in (settings.cases, *settings.spec)]
         return new_run(
             Path(settings.store),

@@ -62,6 +62,7 @@ class Explainer:
     def _find_causes(
         self, worker: Worker, key: FaultKey, failures: dict[Case, Fault], seconds: float
     ) -> list[Cause]:
+        """Group one op's failures of one kind by cause, shrinking them within a time limit."""
         (op, kind), plan = key, self._job.plan
 
         def judge(case: Case) -> Outcome:
@@ -240,6 +241,7 @@ class Explainer:
         return self._written[key]
 
     def _write_script(self, worker: Worker, cause: Cause, finding: Finding) -> Script:
+        """Have a worker generate the finding's repro script, save it, and return it."""
         plan, path = self._job.plan, self._job.journal.run.folder / finding.repro
         request = WriteRepro(
             finding,

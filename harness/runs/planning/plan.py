@@ -192,6 +192,7 @@ class Plan:
         return self.all_specs[case.op].inputs.elements(case)
 
     def _select_cases(self, op: str) -> dict[str, list[Case]]:
+        """Return the cases to check for an op, grouped by their source."""
         settings, spec = self.settings, self.specs[op]
         if self.only_again or settings.failed:
             return {}

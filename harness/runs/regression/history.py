@@ -53,6 +53,7 @@ class History:
             self._add_steps(night, previous, cases, origin)
 
     def _add_op(self, row: Row, records: Sequence[Record], drift: float) -> None:
+        """Add an op's row for one night: pass counts, and time relative to the first timing."""
         passing = sum(record.status == Status.PASS for record in records)
         row |= {"passing": passing, "failing": len(records) - passing}
         log_ratios = []
@@ -69,6 +70,7 @@ class History:
     def _add_steps(
         self, night: Night, previous: Night, cases: Sequence[AssessedCase], origin: Row
     ) -> None:
+        """Record the changes that began on this night, one row per verdict and op."""
         begun = collections.defaultdict(list)
         for record, assessment, _ in cases:
             verdict = assessment.verdict

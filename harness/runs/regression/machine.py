@@ -76,6 +76,7 @@ class Machine:
         role_costs = _ROLE_COSTS if edited else {**_ROLE_COSTS, KERNEL: _UNEDITED_KERNEL_COST}
 
         def cost(level: float) -> float:
+            """Return how implausible it is that the machine's speed is now at this level."""
             move = abs(level - self.level)
             if move < SAME_LEVEL:
                 of_machine = 0.0

@@ -142,6 +142,7 @@ def accept(run: Run, impl: str, cases: Iterable[CaseKey], reason: str) -> None:
 
 
 def _accepted(run: Run, impl: str, warnings: list[str]) -> set[CaseKey]:
+    """Return the cases whose changes were accepted for this implementation in the run."""
     path = run.folder / _ACCEPTED
     if not os.access(path, os.R_OK):
         return set()

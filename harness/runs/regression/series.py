@@ -31,6 +31,7 @@ def case_key(record: Record) -> CaseKey:
 
 
 def _night_of(run: Run, impl: str, records: Iterable[Record], previous: Night | None) -> Night:
+    """Return the `Night` of one implementation in a run: its commit and package versions."""
     version = run.header.implementations.get(impl, Version())
     commit = (version.commit or "")[:10]
     night = Night(
@@ -210,6 +211,7 @@ class RunSeries:
         return [self._row(case) for case in sorted(self.latest, key=self._gravity)]
 
     def _row(self, case: AssessedCase) -> dict[str, Any]:
+        """Return a case's report row: its verdict, figures before and now, and when it changed."""
         record, assessment, gates = case
         verdict, is_time = self._reported_verdict(case), record.measure == Measure.LATENCY
         upgrades = version_changes(assessment.last_good, assessment.since or self.nights[-1])

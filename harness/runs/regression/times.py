@@ -78,6 +78,7 @@ def nightly_scatter(quiet_changes: Iterable[float]) -> float:
 
 
 def _judge_once(change: TimeChange, cases: int, scatter: float) -> tuple[CaseVerdict, str]:
+    """Return the verdict on one measured change in time, and a reason if it is unsure."""
     if not change.is_at_least(MIN_CHANGE):
         return CaseVerdict.SAME, ""
     if abs(change.kernel) < _critical_z(cases) * change.standard_error:

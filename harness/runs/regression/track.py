@@ -122,6 +122,7 @@ class CaseTrack:
         self._last_good = night
 
     def _assess_error(self, record: Record, night: Night) -> Assessment:
+        """Assess whether a passing case's error has grown markedly since its baseline."""
         if record.error_ratio is None:
             return _UNCHANGED
         baseline = self._error_baseline = self._error_baseline or record
@@ -164,6 +165,7 @@ class CaseTrack:
         confirmation: Record | None,
         base_confirmation: Record | None,
     ) -> Assessment:
+        """Assess a case's time against its baseline and any second timing; update the baseline."""
         if record.evidence != Evidence.MEASURED:
             return Assessment(CaseVerdict.SAME, "right both times; only GPU times are compared")
         if not is_timed(record):

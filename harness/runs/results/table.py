@@ -76,6 +76,7 @@ def _fallbacks(records: Sequence[Record]) -> Iterator[bool]:
 
 
 def _derived_cells(result: StoredResult) -> dict[str, Any]:
+    """Return the table cells that are computed from a record and its run's header."""
     header, record = result.run.header, result.record
     row = {
         "record": {"faults": list(map(_plain_fault, record.faults))},  # all that the reports read

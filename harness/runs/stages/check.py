@@ -127,6 +127,7 @@ class _Check:
         return group in self._groups[case]
 
     def _record(self, case: Case, outcome: Outcome) -> None:
+        """Record a case's outcome, and queue the first fault of each kind to be explained."""
         plan = self._job.plan
         self._job.journal.record(
             Measure.ACCURACY, self._checker.name, case, outcome, count=plan.calls.get(case)

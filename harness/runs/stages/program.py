@@ -111,6 +111,7 @@ def _private_folder(store: Path) -> Iterator[Path]:
 
 
 def _refuse_nothing_captured(found: Capture, settings: Settings) -> None:
+    """Raise a HarnessError that says why no call of the program was captured."""
     ended = f"the program exited with status {found.status}"
     if reasons := [signature.skipped for signature in found.signatures if signature.skipped]:
         raise HarnessError(f"{ended}, and none of its calls could be stored: {reasons[0]}")

@@ -104,6 +104,7 @@ class CallJudge:
         return sorted([*recorded, *self.replayed], key=lambda verdict: verdict.call.moment.time)
 
     def judge_all(self, progress: Progress) -> None:
+        """Judge the captured calls' stored results, then rerun some calls under guard."""
         for call in self.cases:
             if reason := getattr(self._job.plan.specs[call.op], "why_left_out", ""):
                 self.recorded[call] = skipped(Obstacle.HARNESS, reason)
@@ -134,6 +135,7 @@ class CallJudge:
     # The recorded results.
 
     def _judge_recorded(self, calls: Sequence[SeenCall], progress: Progress) -> None:
+        """Judge stored results within the budget, then more calls from before the first fault."""
         executor = self._job.executor
         size = max(min(executor.jobs, len(calls) // 20), 1)
         with executor.recorded_pool(size) as pool:
@@ -157,6 +159,8 @@ class CallJudge:
         deadline_of: Callable[[SeenCall], float],
         step: Callable[[], None],
     ) -> None:
+        """Judge the calls in the pool, skipping any past its deadline or after enough failures."""
+
         def judge(worker: Worker, call: SeenCall) -> None:
             if time.monotonic() < deadline_of(call) and not self.is_past_failures(call):
                 self.recorded[call] = outcome = self._outcome_of(worker, call)
@@ -173,6 +177,7 @@ class CallJudge:
         return sum(other.op == call.op for other in earlier) >= _ENOUGH_FAILURES
 
     def _outcome_of(self, worker: Worker, call: SeenCall) -> Outcome:
+        """Judge one call's stored results, and return the outcome with the policy applied."""
         plan, case = self._job.plan, self.cases[call]
         support = self._supports[call.op]
         tolerance = plan.policy.tolerance(support, case)
@@ -211,6 +216,7 @@ class CallJudge:
     # The calls that are made again.
 
     def _replay(self, checker: Checker, calls: Sequence[SeenCall], progress: Progress) -> None:
+        """Rerun the calls, and their gradients, under guard until the replay budget is spent."""
         todo = []
         for call in calls:
             case, spec = self.cases[call], self._job.plan.specs[call.op]

@@ -53,6 +53,7 @@ def _shown_again(
 
 
 def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]:
+    """Yield a finding per op and kind of fault in the calls, shrunk where it reproduces."""
     groups: dict[tuple[str, Kind], list[tuple[Verdict, Fault]]] = collections.defaultdict(list)
     for verdict in judge.verdicts():
         for fault in verdict.outcome.faults:

@@ -98,6 +98,7 @@ def _switch_off(job: Job, judge: CallJudge) -> tuple[tuple[str, ...], str]:
 
 
 def notes_of(judge: CallJudge) -> Iterator[str]:
+    """Yield notes on calls that pass only by an allowance, and on gradients not judged."""
     no_worse = [call.op for call, _, outcome in judge.verdicts() if Flag.NO_WORSE in outcome.flags]
     if no_worse:
         yield (
@@ -118,6 +119,7 @@ def notes_of(judge: CallJudge) -> Iterator[str]:
 def summary_of(
     job: Job, command: Sequence[str], found: Capture, judge: CallJudge, settings: CaptureSettings
 ) -> Program:
+    """Return the summary of a program's check: what was captured, judged and left out."""
     reasons = _why_not_judged(judge, found)
     not_judged: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for signature, reason in reasons.items():

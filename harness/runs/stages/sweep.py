@@ -91,6 +91,7 @@ class Sweep(contextlib.ExitStack):
         return records
 
     def _record(self, name: str, case: Case, timing: Timing) -> Record:
+        """Record a case's timing and outcome in the journal, and return the record."""
         journal, outcome = (
             self._job.journal,
             self._checkers[name].apply_policy(case, timing.outcome),

@@ -100,6 +100,7 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _csv_rows(text: str) -> Iterator[Row]:
+    """Yield the rows of a CSV workload, raising RowError at a malformed line."""
     lines = list(io.StringIO(text, newline=None))
     first, delimiter, names = _header(lines)
     if twice := [name for name in COLUMNS if names.count(name) > 1]:
@@ -161,6 +162,7 @@ class _Loader(yaml.CSafeLoader):
     """Keeps line numbers, and reads `64x64`, `0x4` and `1:1` as the text that they are."""
 
     def construct_lines(self, node: Any) -> Any:
+        """Construct a YAML list or mapping that remembers its line numbers."""
         if isinstance(node, yaml.SequenceNode):
             items = _List(self.construct_sequence(node, deep=True))
             items.lines = [item.start_mark.line + 1 for item in node.value]
@@ -220,6 +222,7 @@ def _screen_yaml(text: str) -> None:
 
 
 def _yaml_rows(text: str, is_op: Callable[[str], bool]) -> Iterator[Row]:
+    """Yield the rows of a YAML workload: a list of cases, or a mapping of ops to shapes."""
     _screen_yaml(text)
     with _yaml_errors():
         loader = _Loader(text)

@@ -65,6 +65,7 @@ def from_shapes(
 def _cases_of_shape(
     shape: str, dim: str, candidates: Sequence[OpInputs], dtypes: Sequence[str]
 ) -> list[Case]:
+    """Return the cases of this shape for each op that takes it, or raise if all refuse it."""
     cases: list[Case] = []
     refusals = []
     for inputs in candidates:

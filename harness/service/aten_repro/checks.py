@@ -117,6 +117,7 @@ def _assert_close(rtol: float | None = None, atol: float | None = None) -> tuple
 def _value_checks(
     problem: Problem, subject: Subject, results: dict[str, str], on_aten: Callable[[str], Any]
 ) -> Iterator[Check]:
+    """Yield the checks of result values that a repro script could make, with tolerances."""
     if not isinstance(oracle := subject.oracle(problem), ValueOracle):
         return
     bounds = list(oracle.final())

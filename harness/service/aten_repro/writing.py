@@ -97,6 +97,7 @@ class ScriptWriter:
         return Script(self._replay_text(), True, lost_device=self._lost_device)
 
     def _may_be_plain(self) -> bool:
+        """Return whether the fault might be reproduced by a script that needs no harness."""
         finding, case = self._finding, self._case
         return not (
             self._request.needs_harness
@@ -190,6 +191,7 @@ class ScriptWriter:
         return _Trial(error, variables.get("actual"), variables.get("expected"))
 
     def _shows_fault(self, trial: _Trial) -> bool:
+        """Return whether a trial run of the script failed in the way that the finding did."""
         error, actual, expected = trial
         kind = self._finding.kind
         if not isinstance(error, Exception) or expected is None:
@@ -225,6 +227,7 @@ class ScriptWriter:
         return draft, trial
 
     def _plain_text(self, draft: _Draft, trial: _Trial | None = None) -> bytes:
+        """Return the source of a repro script that runs without the harness."""
         finding, op = self._finding, schemas.overload(self._case.op)
         is_compilers = finding.exception == "CompilationError" or finding.kind in (
             Kind.LAUNCH_LIMIT,
@@ -243,6 +246,7 @@ class ScriptWriter:
         )
 
     def _replay_text(self) -> bytes:
+        """Return the source of a repro script that replays the case through the harness."""
         finding, request, tolerance = self._finding, self._request, self._subject.tolerance
         case = self._case
         if finding.config:
@@ -271,6 +275,7 @@ class ScriptWriter:
         return self._render(facts, replay_arguments=arguments)
 
     def _render(self, observed: dict[str, str], **variables: Any) -> bytes:
+        """Render the script template with the finding's facts, and return it as bytes."""
         finding, environment = self._finding, self._environment
         facts = {**observed, "launch": finding.launch, "suggests": finding.suggests}
         if finding.where and (place := finding.where[0]).certain:

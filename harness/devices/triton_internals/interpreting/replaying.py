@@ -140,6 +140,7 @@ class Recording(Scoped):
         return memory
 
     def _record_aten_op(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run an aten op and, if it follows a recorded launch, record it for replay."""
         operands = _tensors_in((args, kwargs))
         if not (self._events and operands):  # no edit can reach it
             return func(*args, **kwargs)
@@ -242,6 +243,7 @@ class Recording(Scoped):
         return replayed
 
     def _replay(self, replacement: Replacement) -> Replayed:
+        """Rerun the events that the replacement affects, restore memory, and return the changes."""
         changed: Memory = {}
         touched: set[Span] = set()
         self.stepper.replacement, self.stepper.steps_taken, stray_stores = replacement, 0, 0

@@ -93,6 +93,7 @@ class ValueType(NamedTuple):
 
 
 def type_of(value: Any) -> ValueType:
+    """Return the kind and shape of a value in an interpreted Triton kernel."""
     if type(value).__name__ == "constexpr":
         value = value.value
     if type(value) in (float, int, bool):

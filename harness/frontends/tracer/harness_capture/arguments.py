@@ -42,6 +42,7 @@ class Arguments:
         ]
 
     def _encoded(self, name: str, value: Any) -> Any:
+        """Return an argument in JSON form, and add what identifies it to the call's key."""
         if isinstance(value, torch.Tensor):
             return self._encoded_tensor(name, value)
         if type(value) in (list, tuple, torch.Size):
@@ -66,6 +67,7 @@ class Arguments:
         return None
 
     def _encoded_tensor(self, name: str, tensor: torch.Tensor) -> Any:
+        """Register a tensor and return its JSON reference, or None if it is not stored."""
         if tensor.dtype == torch.uint64 and "philox" in name:  # the state of attention's dropout
             return None
         if not is_plain(tensor):

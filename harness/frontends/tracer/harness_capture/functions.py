@@ -39,6 +39,7 @@ class Functions:
             self._wrap_those_that_exist(is_stale)
 
     def _wrap_those_that_exist(self, in_every_module: bool = True) -> None:
+        """Wrap each pending function that has been defined by now."""
         for op, function in list(self._pending.items()):
             parts = function["name"].split(".")
             starts = [

@@ -99,6 +99,8 @@ class Launches:
         after_imports(_MODULES, self._hook)
 
     def _hook(self) -> None:
+        """Patch the launch and autotuning methods of the Triton classes imported so far."""
+
         def member(module: str, name: str) -> Any:
             return getattr(sys.modules.get(f"triton.runtime.{module}"), name, None)
 
@@ -133,6 +135,7 @@ class Launches:
             return bench(*args, **kwargs)
 
     def _run(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Launch a kernel and, if it is watched, report stray writes and new NaNs."""
         is_watched = not (kwargs.get("warmup") or getattr(self._state, "is_unwatched", False))
         if not (is_watched and self._listener.watches_launches()):
             with self._unwatched():
@@ -197,6 +200,7 @@ class Launches:
         return {storage: _GuardedStorage(storage) for storage in storages}
 
     def _report(self, kernel: Any, given: Mapping[str, Any], kind: str, actual: str) -> None:
+        """Report a fault in a launch, if there is one, once per kernel and kind of fault."""
         if not actual or (kernel.fn, kind) in self._reported:
             return
         self._reported.add((kernel.fn, kind))

@@ -34,6 +34,7 @@ def _path_of(module: Any) -> str:
 
 
 def _kernel_of(op: str, function: Any) -> Kernel:
+    """Describe the function registered for an op, and the library that it comes from."""
     while isinstance(function, functools.partial):
         function = function.func
     module = getattr(function, "__module__", None) or ""
@@ -89,6 +90,7 @@ class Libraries:
         torch.library.Library.impl = impl_noted
 
     def _noting(self, op: str, function: Any, described: Any) -> Callable[..., Any]:
+        """Wrap a library's function so that each call records which kernel ran."""
         kernel = functools.cache(lambda: _kernel_of(op, described))
 
         @functools.wraps(function)

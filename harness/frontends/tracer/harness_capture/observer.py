@@ -80,6 +80,7 @@ class Capture:
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
+        """Run the tracer's own code untraced and timed, logging its errors instead of raising."""
         began = time.perf_counter()
         outer, self._thread.in_own_work = getattr(self._thread, "in_own_work", False), True
         with self._lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
@@ -221,6 +222,7 @@ class Capture:
     def _before(
         self, name: str, operator: Operator | None, arguments: Arguments, site: Site, device: str
     ) -> _Pending:
+        """Decide whether a call may be captured, and copy the inputs that must be kept first."""
         signature, tensors = self._signature(name, arguments, device), arguments.tensors
         pending = _Pending(arguments, signature, site, None, {}, {}, is_storable=False)
         if self._is_recording_a_graph():
@@ -266,6 +268,7 @@ class Capture:
         results: Mapping[str, torch.Tensor],
         kernels: list[Kernel],
     ) -> None:
+        """Store a finished call if its inputs or results are worth it and the budget allows."""
         written = _written_by(operator, call.arguments)
         for tensor in written:
             self._ranges.forget(tensor)
@@ -291,6 +294,7 @@ class Capture:
         kernels: list[Kernel],
         raised: str = "",
     ) -> None:
+        """Write the call's tensors to the spool and log the call, or log why it was skipped."""
         number, part_elements = call.signature.number, self._settings["part_elements"]
         if not call.is_storable:
             return

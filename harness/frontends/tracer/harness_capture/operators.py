@@ -43,6 +43,7 @@ class Operator(NamedTuple):
 
 @functools.cache
 def operator_of(op: Any) -> Operator:
+    """Return what the tracer needs to know of an aten op, such as the arguments it writes."""
     packet, arguments = op.overloadpacket.__name__, op._schema.arguments
     stem = packet if packet.endswith("__") else packet.removesuffix("_")
     written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}

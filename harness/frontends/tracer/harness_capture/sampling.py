@@ -98,6 +98,7 @@ class Sampler:
     def by_inputs(
         self, signature: Signature, module: str, elements: int, inputs: Sequence[Range]
     ) -> Priority | None:
+        """Return the priority of capturing a call, going by its inputs, or None to skip it."""
         if signature.form not in self._captured_forms:
             return Priority.FIRST
         if not signature.is_captured:
@@ -130,6 +131,7 @@ class Sampler:
         inputs: Sequence[Range],
         results: Sequence[Range],
     ) -> None:
+        """Update the counts and value ranges that decide which later calls are captured."""
         self.note_chosen(signature, module, inputs)
         self._spare_calls += priority is Priority.SPARE
         signature.records += priority is Priority.UNUSUAL_VALUES

@@ -93,6 +93,7 @@ class Sites:
         return ""
 
     def _from_stack(self) -> Site:
+        """Return the module, source line and phase of the current call, from the Python stack."""
         frame: FrameType | None = sys._getframe(1)
         in_modules, best, file, line, phase = [], 0, "", 0, "forward"
         while frame:

@@ -124,6 +124,7 @@ def _tensor(
     examples: Sizes,
     in_other_dtype: Built | None,
 ) -> TensorParameter:
+    """Infer one tensor's dims, dtype and domain from what `make=` builds at several sizes."""
     (example, uses), tensor = built, built[0].leaves[index]
     others = {name: other for name, (_, other) in changed.items()}
     dims = tuple(

@@ -50,6 +50,7 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
         dims |= {(scalar, None): dims[index, None] for scalar in partition.longest_at}
 
     def parameter_for(index: int, leaf: Any) -> Parameter:
+        """Return the parameter that describes one argument of the example."""
         name = example.names[index]
         if isinstance(leaf, Choice):
             return leaf

@@ -91,6 +91,7 @@ class IntegerProbe:
         return None
 
     def _set_lengths(self, capacity: Dim) -> bool:
+        """Treat the tensor as lengths up to `capacity` if its values fit, and say if they do."""
         stored = self._stored
         if stored is None or stored.min() < 0 or stored.max() > self._in_the_example(capacity):
             return False

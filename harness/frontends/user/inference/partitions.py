@@ -42,6 +42,7 @@ def guess_partitions(example: Example, uses: Mapping[int, Use]) -> dict[int, Par
 
 
 def _guess(example: Example, values: torch.Tensor) -> Partition | None:
+    """Return how the values split a dim, as offsets, ends or counts, or None if they don't."""
     # Lengths belong to a tensor that has a row for each of them. Packed rows have no such dim.
     packed = [example.leaves[index].shape for index in example.input_indices]
     sizes = {n for shape in packed for n in shape[:2] if len(values) not in shape[:1] and n > 1}

@@ -151,6 +151,7 @@ class SizeProbe:
         return self._results[key]
 
     def _leaves_with(self, sizes: AxisSizes) -> list[Any]:
+        """Return the example's flattened arguments, rebuilt at the given sizes."""
         leaves = [sizes.get((index, None), leaf) for index, leaf in enumerate(self._leaves)]
         for index in self._example.tensor_indices:
             tensor = self._leaves[index]

@@ -239,6 +239,7 @@ def _name_groups(example: Example, groups: list[_AxisGroup]) -> None:
 
 
 def _dims_and_sizes(groups: list[_AxisGroup]) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
+    """Return each axis's symbolic dim, and the named sizes that those dims use."""
     sizes = [
         Size(g.name, g.value, step=g.step) for g in _free_groups(groups) + _free_factors(groups)
     ]

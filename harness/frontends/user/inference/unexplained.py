@@ -60,6 +60,7 @@ def _free_other_sizes(probe: Probe, sizes: Sequence[Size], kept: list[TensorPara
 
 
 def _caveat(probe: Probe, kept: list[TensorParameter], fixed: set[str]) -> str:
+    """Return a note that these tensors keep the example's values, and how to vary them."""
     op, names = probe.signature.op, " and ".join(tensor.name for tensor in kept)
     sizes = [size for size in probe.signature.sizes if size.name in fixed]
     frozen = (

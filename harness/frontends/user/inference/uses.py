@@ -56,6 +56,7 @@ class _Tracker(QuietMode):
             self.uses[index] |= use
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an op, note how it uses the tracked inputs, and mark its results as derived."""
         kwargs = kwargs or {}
         named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
         self._note_op(func.overloadpacket.__name__.rstrip("_"), args, named)
@@ -68,6 +69,7 @@ class _Tracker(QuietMode):
         return result
 
     def _note_op(self, name: str, args: Sequence[Any], named: dict[str, Any]) -> None:
+        """Note which operands an op uses as indices, amounts, bits, comparands or host values."""
         if name == "_local_scalar_dense":
             self.note(args, Use.HOST)
         elif name in (*_ORDER_OPS, "eq", "ne"):
