@@ -20,7 +20,7 @@ from . import definition_values as values
 from .convention import Convention
 from .task import Task, Workload, module_from
 
-_FUNCTIONS = {"__builtins__": {}, "min": min, "max": max, "len": len, "abs": abs, "all": all}
+_FUNCTIONS = {"min": min, "max": max, "len": len, "abs": abs, "all": all}
 _TOTAL = re.compile(r"(\w+) == (\w+)\[-1\]")  # as in `total_q == qo_indptr[-1].item()`
 # The sizes of the workloads that are made up for a definition that has none.
 _MADE_UP_SIZES = ((2, 16), (5, 67), (16, 512))  # of an axis that counts sequences, and of any other

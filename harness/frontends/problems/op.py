@@ -61,6 +61,7 @@ class TaskProblem(Problem):
         tensors, generator = self.tensors(self.adapter.device), self.adapter.default_generator()
         with contextlib.suppress(Exception):  # a module draws its weights first, or raises below
             ready_call(self.spec.task.function, self.call.bind(tensors)[0])
+        self.spec.buffers  # noqa: B018 - finding them runs the generator, which seeds the GPU anew
         before = generator.manual_seed(self.case.seed).get_state()
         contract, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
         contract = dataclasses.replace(
@@ -130,16 +131,16 @@ class ProblemOp(Op):
 
     def _with_own_buffers(self, args: Any) -> Any:
         """Replace each output buffer among the arguments, so that only what is returned counts."""
-        if not self._buffers:
+        if not self.buffers:
             return args
         tensors = tensors_in(args)
-        buffers = {id(tensors[index]) for index in self._buffers if index < len(tensors)}
+        buffers = {id(tensors[index]) for index in self.buffers if index < len(tensors)}
         return tree_map_only(
             torch.Tensor, lambda x: torch.zeros_like(x) if id(x) in buffers else x, args
         )
 
     @functools.cached_property
-    def _buffers(self) -> list[int]:
+    def buffers(self) -> list[int]:
         return self.inputs.described(self.inputs.own_cases[0]).buffers
 
     def for_compiler(self) -> Callable[..., Any]:

@@ -87,7 +87,9 @@ def _is_right_without_kernels(trials: Trials, case: Case) -> bool:
     That call comes first, on new inputs, so that no buffer can hold the result already.
     """
     case = case.replace(seed=secret_seed())
-    if not (without := trials.run(case, judges=False, skips_kernels=True).results):
+    trial = trials.run(case, judges=False, skips_kernels=True)
+    # A CUDA graph replays its kernels with no launch that could be skipped.
+    if not ((without := trial.results) and trial.work and trial.work.launches):
         return False
     with trials.turns.turn():
         expected = trials.problem_for(case).device_results()

@@ -71,7 +71,7 @@ class OwnWork(Allocations):
 
     def _is_capturing(self) -> bool:
         is_capturing = self._adapter.on_gpu and self._adapter.module.is_current_stream_capturing()
-        self.saw_a_capture |= is_capturing
+        self.saw_a_capture = self.saw_a_capture or is_capturing
         return is_capturing
 
     def _sources_of(self, tensors: Iterable[torch.Tensor]) -> _Steps:
@@ -85,6 +85,15 @@ class OwnWork(Allocations):
         self._sources[_key(tensor)] = steps | earlier
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Inside a compiled function, Dynamo would trace this bookkeeping as the solution's code.
+        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+        callback = set_eval_frame(None)
+        try:
+            return self._dispatch(func, types, args, kwargs)
+        finally:
+            set_eval_frame(callback)
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if self._is_capturing():
             return func(*args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)
