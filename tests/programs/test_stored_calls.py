@@ -156,7 +156,8 @@ def test_a_result_that_is_an_input_is_a_fault_unless_atens_is_too(folder):
 
 
 def test_a_kernel_in_a_librarys_folder_is_that_librarys(tmp_path, monkeypatch):
-    for name, folder in (("gems", "gems"), ("hopper", "gems/backend/hopper")):
+    for folder in ("gems", "gems/_nvidia", "gems/_nvidia/hopper"):
+        name = folder.rpartition("/")[2]
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(__name__=name))
         sys.modules[name].__path__ = [str(tmp_path / folder)]
     function = SimpleNamespace(__module__="hopper.ops", __name__="mul", __qualname__="mul")

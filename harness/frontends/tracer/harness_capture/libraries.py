@@ -40,7 +40,7 @@ def _kernel_of(op: str, function: Any) -> Kernel:
     module = getattr(function, "__module__", None) or ""
     own = sys.modules.get(module.partition(".")[0])
     # FlagGems imports the folder of a GPU's own kernels as a top-level package, such as `hopper`.
-    around = (sys.modules.get(folder.name) for folder in Path(_path_of(own)).parents)
+    around = (sys.modules.get(folder.name) for folder in Path(_path_of(own)).parents[::-1])
     top = next((m for m in around if m and Path(_path_of(m)) in Path(_path_of(own)).parents), own)
     path = _path_of(top)
     qualified = getattr(function, "__qualname__", "<unnamed>")
