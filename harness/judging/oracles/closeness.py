@@ -187,9 +187,12 @@ class Closeness:
         if others is None:
             return share * self._typical
         share *= _CANCELLATION_IN_GRADIENT
+        if not self._typical:  # it should be 0, so no part of it can have been lost
+            return share * others
         sizes = self._errors.abs()
         common_error = float(sizes.kthvalue(math.ceil(0.75 * len(sizes))).values)
         most = _OTHER_GRADIENTS * max(share * self._typical, common_error)
+        most = max(most, _CANCELLATION_IN_FLOAT * _FLOAT32_ROUNDOFF * others)
         return max(share * self._typical, min(share * others, most))
 
     def _noise_ratio(self, scale: torch.Tensor) -> float:
