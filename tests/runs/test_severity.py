@@ -3,6 +3,10 @@
 import pytest
 
 from conftest import records_of
+from harness.frontends.loading import load_specs
+from harness.model.faults import Fault, Kind
+from harness.runs.explaining.findings import Cause
+from harness.runs.explaining.merging import merge_findings
 
 _SPEC = """
 import torch, harness
@@ -70,3 +74,16 @@ def test_an_imprecise_result_gates_only_if_fail_on_names_precision(project):
     assert answer["faults"][0]["repro_status"] == 1
     answer = check(project, body, *cases, "--fail-on", "value,precision")
     assert (summary(answer), answer["exit_status"]) == ([("info", "imprecise", True)], 1)
+
+
+@pytest.mark.parametrize(("error", "count"), [(0.14, 1), (16.0, 2)])
+def test_a_lower_precision_explains_a_similar_error_in_a_longer_sum_but_no_larger_one(error, count):
+    specs = load_specs()
+
+    def finding(length, **fields):
+        case, fault = specs["prod"].case((length,)), Fault(Kind.WRONG_VALUE, "", **fields)
+        return Cause(case, fault, [], {case: fault}).finding("", specs["prod"].inputs, str(length))
+
+    longer = finding(65537, relative_error=error)
+    shorter = finding(200, relative_error=0.065, precision="half_accumulator")
+    assert len(merge_findings([longer, shorter], specs)) == count

@@ -27,11 +27,17 @@ _MERGEABLE = (
     Kind.NON_FINITE,
 )
 _OF_READS = (Kind.STRAY_READ, Kind.WRONG_VALUE, Kind.NON_FINITE)  # what ignored strides may give
+_LONGER_SUM = 4  # a lower precision may give this many times the error in a larger case
 
 
-def _rank(finding: Finding) -> tuple[bool, int, int]:
+def _rank(finding: Finding) -> tuple[bool, int, int, bool]:
     by_kind = _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
-    return not finding.gates, (finding.severity or Severity.MAJOR).rank, by_kind
+    return (
+        not finding.gates,
+        (finding.severity or Severity.MAJOR).rank,
+        by_kind,
+        not finding.precision,
+    )
 
 
 def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
@@ -52,8 +58,11 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
         return new.kind is kept.kind and (kept.pattern == new.pattern or is_same_line)
     if kept.kind not in _MERGEABLE or new.kind not in _MERGEABLE:
         return (kept.kind, kept.actual, kept.expected) == (new.kind, new.actual, new.expected)
-    if kept.precision != new.precision:  # a loss of precision must not hide a wrong result
-        return False
+    if kept.precision != new.precision:  # a loss of precision must not hide a far larger error
+        if new.precision or not (kept.relative_error and new.relative_error):
+            return False
+        is_alike = new.relative_error <= _LONGER_SUM * kept.relative_error
+        return is_alike and explains(inputs, Case.from_json(kept.case), Case.from_json(new.case))
     if kept.precision:
         return True
     is_alike = kept.kind is new.kind or {kept.kind, new.kind} <= set(_OF_READS)
