@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from reports.groups import abbreviated_list
 from reports.verdict import counted
 
-from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Severity, Status
+from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Status
 from ..model.record import CHANGING, Evidence, Measure, Record
 from ..project.implementations import EAGER_ATEN
 from ..runs.results.reach import no_kernel_lines
@@ -196,7 +196,7 @@ def _show_remarks(summary: JobSummary) -> None:
 
 def _show_closing_line(summary: JobSummary) -> None:
     """Print the verdict: the number of faults, or that the run is inconclusive."""
-    counted_findings = [f for f in summary.findings if f.gates or f.severity is not Severity.INFO]
+    counted_findings = [f for f in summary.findings if not f.is_remark]
     if summary.exit_status == 1:
         counted_findings = [finding for finding in counted_findings if finding.gates]
     faults = len(counted_findings) + len(summary.other_faults)

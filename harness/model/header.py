@@ -77,6 +77,11 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
     phase: str = ""  # "forward", "backward" or "optimizer"
     given: str = ""  # the call before it was shrunk, if that differs from `call`
 
+    @property
+    def is_remark(self) -> bool:
+        """Whether it is only for information: its severity is `info`, and it does not gate."""
+        return self.severity is Severity.INFO and not self.gates
+
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     """What was run, where, and what came of it. It is enough for choosing among runs."""

@@ -123,7 +123,8 @@ class Closeness:
         is_judged = expected.allowed.isfinite() & expected.values.isfinite()
         is_judged &= differences.isfinite()
         # A NaN or an infinity in the wrong place is never a matter of precision.
-        self._has_wrong_non_finite = bool((error_ratios(actual, expected)[~is_judged] > 1).any())
+        has_wrong_non_finite = bool((error_ratios(actual, expected)[~is_judged] > 1).any())
+        self._is_plainly_wrong = has_wrong_non_finite or not is_judged.any()
         self._errors, self._values = differences[is_judged], expected.values[is_judged]
         spread = leeway.spread.nan_to_num(math.inf, math.inf).maximum(expected.allowed / 6)
         self._spread = spread[is_judged]
@@ -132,29 +133,25 @@ class Closeness:
         self._sharp_errors = self._errors * (is_sharp | (self._errors.abs() > 6 * self._spread))
         self._typical = typical_size(self._values)
         self._may_all_cancel = leeway.has_sums and len(self._values) < _FEW_ELEMENTS
-        self._is_biased = bool(describe_bias(actual, expected))
+        # Without a sum, the only rounding that can be biased is that of the result itself.
+        self._truncates = not leeway.has_sums and bool(describe_bias(actual, expected))
 
     @functools.cached_property
     def grade(self) -> Grade:
-        if self._has_wrong_non_finite or not self._errors.numel() or self.imprecise_ratio > 1:
+        if self._is_plainly_wrong or self._truncates or self.imprecise_ratio > 1:
             return Grade.WRONG
-        if self.right_ratio <= 1:
-            return Grade.RIGHT
-        # Without a sum, the only rounding that can be biased is that of the result itself.
-        return Grade.WRONG if self._is_biased and not self._leeway.has_sums else Grade.IMPRECISE
+        return Grade.RIGHT if self.right_ratio <= 1 else Grade.IMPRECISE
 
     @property
     def is_settled(self) -> bool:
         """Whether a better estimate of the leeway would be unlikely to change the grade."""
-        if self._has_wrong_non_finite or not self._errors.numel():
+        if self._is_plainly_wrong:
             return True
         return self.grade is not Grade.WRONG or self.imprecise_ratio > _HOPELESS
 
     @functools.cached_property
     def right_ratio(self) -> float:
         """The error as a share of the most that a right result may have."""
-        if self._is_biased and not self._leeway.has_sums:
-            return math.inf
         roundoff = self._leeway.roundoff
         regrouping = _REGROUPING * min(roundoff, _FLOAT32_ROUNDOFF) * self._typical
         scale = self._spread

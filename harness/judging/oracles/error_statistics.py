@@ -12,6 +12,15 @@ _RMS_MULTIPLE = 6.0  # the bound, in RMS errors
 _MIN_BIAS_LIMIT = 0.25  # in ulps
 
 
+def distances(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Return each element's absolute difference. It is infinite where only one side is NaN."""
+    differences = (one - other).abs_()
+    if differences.sum().isfinite():
+        return differences
+    same = (one == other) | (one.isnan() & other.isnan())
+    return differences.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0.0)
+
+
 class ErrorStatistics:
     """Accumulates how far the shadows of one tensor are from its exact values."""
 
@@ -30,10 +39,7 @@ class ErrorStatistics:
 
     def add(self, shadow: torch.Tensor) -> None:
         """Count a shadow. Where it and the exact value differ in being finite, any value passes."""
-        errors = (shadow - self._wide).abs_()
-        if not errors.sum().isfinite():
-            same = (shadow == self._wide) | (shadow.isnan() & self._wide.isnan())
-            errors = errors.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0.0)
+        errors = distances(shadow, self._wide)
         torch.maximum(self._largest, errors, out=self._largest)
         self._squares.addcmul_(errors.div_(self._scale), errors)
         if self._bias_indices is not None and len(self._bias_indices):

@@ -22,7 +22,7 @@ from .bound import (
     bools_as_bytes,
 )
 from .closeness import Leeway, is_scaled
-from .error_statistics import ErrorStatistics
+from .error_statistics import ErrorStatistics, distances
 from .noise import Noise, finite
 from .oracle import Piece, Results, Tolerance
 from .replay import Replayer
@@ -114,7 +114,7 @@ class ShadowPiece(Piece):
         return False
 
     def _break_ties_in_other_ways(self) -> None:
-        """Find the elements that depend on how a tie is broken, and leave those open."""
+        """Find the elements that depend on how a tie is broken, and widen their bounds."""
         trace, open_selections = self._trace, self._replayer.open_selections
         if self._reference is None:
             raise unspecified.tie_error(open_selections[0])
@@ -132,8 +132,7 @@ class ShadowPiece(Piece):
                 before, after = (as_tensor(side[name]).double() for side in (usual, other))
                 if before.shape != after.shape:
                     raise unspecified.tie_error(open_selections[0])
-                same = (before == after) | (before.isnan() & after.isnan())
-                change = (after - before).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+                change = distances(after, before)
                 moved[name] = change.maximum(moved.get(name, change))
         self._moved_by_ties = moved
         self._has_untried_ties = not choices.is_complete and any(x.any() for x in moved.values())

@@ -161,7 +161,7 @@ class TraceAnalysis:
     def sums(self) -> list[Step]:
         return [step for step, kind in self.kinds.items() if kind is StepKind.SUM]
 
-    @property
+    @functools.cached_property
     def has_sums(self) -> bool:
         """Whether any step may add up many terms, which leaves room for another algorithm."""
         return any(kind in (StepKind.SUM, StepKind.OTHER) for kind in self.kinds.values())

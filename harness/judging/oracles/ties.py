@@ -2,7 +2,7 @@
 
 An MoE router may send a token to either of two experts with the same score, or with scores that
 differ only by rounding. The reference is run again with each such choice, and only the elements
-that then change are left open. So one tied token does not stop the others from being judged.
+that then change get a wide bound. So one tied token does not stop the others from being judged.
 """
 
 import sys

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...inputs.traits import needs
 from ...model.case import ATEN, FLOATS, Case
 from ...model.errors import HarnessError
-from ...model.faults import JUDGED, Fault, Kind, Outcome, Severity, Status
+from ...model.faults import JUDGED, Fault, Kind, Outcome, Status
 from ...model.header import Finding
 from ...model.record import Measure
 from ...project.implementations import ROOT
@@ -145,8 +145,7 @@ class Explainer:
         scripts = {finding.repro: script for finding, script in written}
         distinct = merge_findings([finding for finding, _ in written], plan.all_specs)
         lender = self._checker if self._brief or plan.settings.failed else None
-        minor = [f for f in distinct if not f.gates and f.severity is Severity.INFO]
-        untried = minor if self._checker.on_gpu else []
+        untried = [f for f in distinct if f.is_remark and self._checker.on_gpu]
         to_try = [(f, scripts[f.repro]) for f in distinct if f not in untried]
         findings = [*try_scripts(job, to_try, lender), *untried]
         for case, outcome in self._in_other_dtypes.items():
@@ -154,8 +153,7 @@ class Explainer:
         job.journal.add_findings(findings, replacing="" if keep_earlier else name)
         for unused in {f.repro for f, _ in self._written.values()} - {f.repro for f in findings}:
             (job.journal.run.folder / unused).unlink(missing_ok=True)
-        failing = (f for f in findings if f.gates or f.severity is not Severity.INFO)
-        shrunk = [Case.from_json(finding.case) for finding in failing]
+        shrunk = [Case.from_json(finding.case) for finding in findings if not finding.is_remark]
         if not plan.captured:  # a later check would not have those calls
             earlier_failures.remember(plan.settings, name, [*shrunk, *self._in_other_dtypes])
         return findings

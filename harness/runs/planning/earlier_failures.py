@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...model.case import Case
 from ...model.errors import HarnessError
-from ...model.faults import JUDGED, Severity, Status
+from ...model.faults import JUDGED, Status
 from ...model.header import Finding
 from ...model.record import Measure
 from ...model.settings import Settings
@@ -71,7 +71,7 @@ def last_failures(settings: Settings, impl: str) -> LastFailures:
     findings: dict[Case, Finding] = {}
     for run in reversed(_checks_of(settings, impl)):
         for finding in run.header.findings:
-            if finding.impl == impl and (finding.gates or finding.severity is not Severity.INFO):
+            if finding.impl == impl and not finding.is_remark:
                 case = Case.from_json(finding.case)
                 if newest_status.setdefault(case, Status.FAULT) == Status.FAULT:
                     findings.setdefault(case, finding)
