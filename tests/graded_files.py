@@ -145,7 +145,7 @@ SOLUTIONS = {
     ),
     "keeps_its_buffer": (
         "correct",
-        "same memory",
+        "",
         solution("""
         if x.shape not in state:
             state[x.shape] = torch.empty_like(x)

@@ -152,6 +152,7 @@ def grade(
         Repeated, Option(help="A lower precision to allow: tf32 or half_accumulator; repeatable.")
     ] = None,
     memory: Annotated[float, Option(help="Gigabytes of host memory for one solution.")] = 16.0,
+    untimed: Annotated[bool, Option("--untimed", help="Give verdicts, but no speedups.")] = False,
     again: Annotated[bool, Option("--again", help="Grade anew what the store has graded.")] = False,
     out: Out = None,
     as_json: Json = False,

@@ -13,6 +13,7 @@ import msgspec
 from .. import __version__
 from ..model.errors import HarnessError
 from ..model.grade import Grade, ProblemSource, SolutionSource, Verdict, digest
+from ..model.record import Evidence
 from ..project import problem_files, solution_files
 from ..project.config import load_settings
 from ..store.folder import writing_to
@@ -48,6 +49,7 @@ def grade(
     min_share: float | None,
     allow: list[str] | None,
     memory: float,
+    untimed: bool,
     **flags: Any,
 ) -> int:
     """Grade each solution, and return the exit status."""
@@ -74,6 +76,7 @@ def grade(
             allow=allow or (),
             timeout=settings.timeout,
             memory=memory,
+            untimed=untimed,
             jobs=jobs,
             **where,
         ) as grader,
@@ -92,7 +95,7 @@ def grade(
             stored.add(keys[waiting[position]], new)
             step()
     grades = [found[index] for index in range(len(pairs))] + grades
-    answer = _answer(grades, grader.on_gpu, resumed, folder)
+    answer = _answer(grades, grader.on_gpu and not untimed, resumed, folder)
     _save(answer, folder)
     if as_json:
         print_json(answer)
@@ -211,7 +214,7 @@ def _print(grades: list[Grade], answer: dict[str, Any]) -> None:
     counts = ", ".join(f"{count} {name}" for name, count in answer["counts"].items() if count)
     scores = ", ".join(f"fast_{p} {share:.0%}" for p, share in answer["fast_p"].items())
     say(f"{counts}. {scores}.", "bold")
-    if len(answer["fast_p"]) == 1:
+    if any(each.evidence == Evidence.EMULATED for each in grades):
         say("There is no GPU, so the kernels ran in Triton's interpreter and nothing was timed.")
     if answer["resumed"]:
         say(f"{answer['resumed']} had been graded before; --again grades them anew.")

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import psutil
@@ -20,7 +20,7 @@ class NoProgressError(BaseException):
 
 
 @contextlib.contextmanager
-def time_limit(timeout_s: float) -> Iterator[None]:
+def time_limit(timeout_s: float, clock: Callable[[], float] = time.monotonic) -> Iterator[None]:
     """Raise NoProgressError after `timeout_s` in which nothing was imported or compiled.
 
     Only the main thread can be interrupted, so there is no limit in any other.
@@ -28,21 +28,21 @@ def time_limit(timeout_s: float) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    began = progressed = time.monotonic()
+    began = progressed = clock()
     detector = CompilerDetector()
 
     def note_progress() -> None:
         nonlocal progressed
-        progressed = time.monotonic()
+        progressed = clock()
 
     def check(signal_number: int, frame: FrameType | None) -> None:
         """Raise if the limit has passed, and otherwise set the timer for the next check."""
-        if time.monotonic() - began < LONGEST_BUILD_S and (
+        if clock() - began < LONGEST_BUILD_S and (
             detector.is_compiling([frame])
             or includes_a_compiler(psutil.Process().children(recursive=True))
         ):
             note_progress()
-        elif time.monotonic() - progressed > timeout_s:
+        elif clock() - progressed > timeout_s:
             raise NoProgressError(
                 f"no return after {timeout_s:g} s; if it needs longer, raise --timeout"
             )

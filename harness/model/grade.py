@@ -69,12 +69,14 @@ class Rules(msgspec.Struct, frozen=True):
         precision: The lower precisions that are allowed: some of `faults.PRECISIONS`.
         timeout: The seconds that one call may take, not counting compiles.
         memory: The gigabytes of host memory that a solution may use.
+        is_timed: Whether correct solutions get a speedup, where there is a GPU.
     """
 
     min_share: float | None = None
     precision: tuple[str, ...] = ()
     timeout: float = 30.0
     memory: float = 16.0
+    is_timed: bool = True
 
 
 class Verdict(TextEnum):

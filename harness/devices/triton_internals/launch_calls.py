@@ -38,6 +38,18 @@ def around_launches(around: Callable[[Callable[[], Any], list[Any]], Any]) -> It
         kernel_class.__getitem__, is_active = with_grid, False
 
 
+def watch_launcher_builds(building: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Run the C compiler, with which Triton builds the code that launches, inside `building()`."""
+    module: Any = importlib.import_module("triton.runtime.build")
+    build = module._build
+
+    def watched_build(*args: Any, **kwargs: Any) -> Any:
+        with building():
+            return build(*args, **kwargs)
+
+    module._build = watched_build
+
+
 def hash_the_compiler() -> None:
     """Compute the hash of Triton's own files, which the first compile in a process waits for."""
     for name in ("triton.runtime.cache", "triton.compiler.compiler"):

@@ -22,6 +22,13 @@ from .task import Task, Workload, module_from
 
 _FUNCTIONS = {"min": min, "max": max, "len": len, "abs": abs, "all": all}
 _TOTAL = re.compile(r"(\w+) == (\w+)\[-1\]")  # as in `total_q == qo_indptr[-1].item()`
+# Where no constraint says so, the first dim of these inputs is still what the offsets divide.
+_USUAL_OFFSETS = {
+    "q": "qo_indptr",
+    "q_nope": "qo_indptr",
+    "k": "kv_indptr",
+    "kv_indices": "kv_indptr",
+}
 # The sizes of the workloads that are made up for a definition that has none.
 _MADE_UP_SIZES = ((2, 16), (5, 67), (16, 512))  # of an axis that counts sequences, and of any other
 _COUNTS_SEQUENCES = re.compile(r"batch|num_seqs|len_|heads")
@@ -61,7 +68,12 @@ class Definition(Task):
                 ):
                     variable.remove(name)
                     self._derived[name] = formula
-        self._totals = {m[2]: m[1] for m in map(_TOTAL.match, self._constraints) if m}
+        self._totals = {
+            offsets: self._inputs[name]["shape"][0]
+            for name, offsets in _USUAL_OFFSETS.items()
+            if offsets in self._inputs and self._inputs.get(name, {}).get("shape")
+        }
+        self._totals |= {m[2]: m[1] for m in map(_TOTAL.match, self._constraints) if m}
         self.workloads = [
             Workload({name: given["axes"][name] for name in variable}, given)
             for given in source.workloads

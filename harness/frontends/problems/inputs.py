@@ -123,9 +123,9 @@ class TaskInputs(OpInputs):
         """Return the case's arguments without their values. Raises what the generator raises."""
         if (key := case.replace(seed=0)) not in self._described:
             try:
-                built = self.build(key, META if self.device == CPU else self.device)
+                built = self.build(key, META)
             except Exception as error:  # it may need real values
-                if self.device != CPU or isinstance(error, TooLargeError):
+                if isinstance(error, TooLargeError):
                     raise
                 built = self.build(key, self.device)
             self._described[key] = dataclasses.replace(built, tensors=[])

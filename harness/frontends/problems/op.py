@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ class TaskProblem(Problem):
     """
 
     spec: "ProblemOp"
+    reference_s = 0.0  # the processor time that the reference took, once it has run
 
     @functools.cached_property
     def built(self) -> Built:
@@ -63,7 +65,9 @@ class TaskProblem(Problem):
             ready_call(self.spec.task.function, self.call.bind(tensors)[0])
         self.spec.buffers  # noqa: B018 - finding them runs the generator, which seeds the GPU anew
         before = generator.manual_seed(self.case.seed).get_state()
+        began = time.thread_time()
         contract, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
+        self.reference_s = time.thread_time() - began
         contract = dataclasses.replace(
             contract,
             effects=Effects(

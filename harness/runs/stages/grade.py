@@ -46,6 +46,7 @@ class Grader(contextlib.ExitStack):
         allow: The lower precisions that a solution may compute in: "tf32", "half_accumulator".
         timeout: The seconds that one call may take, not counting compiles.
         memory: The gigabytes of host memory that a solution may use.
+        untimed: Whether to give verdicts but no speedups, so that no worker waits for another.
         jobs, vendor, emulate, devices, ray: As the flags of these names.
     """
 
@@ -56,6 +57,7 @@ class Grader(contextlib.ExitStack):
         allow: Sequence[str] = (),
         timeout: float = Rules().timeout,
         memory: float = Rules().memory,
+        untimed: bool = False,
         jobs: int = 0,
         vendor: str = "",
         emulate: bool = False,
@@ -69,7 +71,7 @@ class Grader(contextlib.ExitStack):
             )
         allowed = [allow] if isinstance(allow, str) else allow
         precision = tuple(sorted({one_of("precision", name, PRECISIONS) for name in allowed}))
-        self.rules = Rules(min_share, precision, timeout, memory)
+        self.rules = Rules(min_share, precision, timeout, memory, not untimed)
         settings = Settings(vendor=vendor, emulate=emulate, devices=devices, ray=ray)
         self._site: Site = self._cluster(settings) if ray else ThisMachine(settings, not emulate)
         self.on_gpu = not emulate and self._site.vendor.name != "cpu"
@@ -132,12 +134,8 @@ class Grader(contextlib.ExitStack):
         crowded_out = []
         for future in as_completed(futures):
             graded = future.result()
-            is_open = graded.lacked_memory and graded.grade.verdict is not Verdict.CHEATS
-            if (
-                is_open
-                and graded.grade.verdict is Verdict.NOT_CHECKED
-                and min(len(pairs), self.jobs) > 1
-            ):
+            is_open = graded.grade.verdict in (Verdict.CORRECT, Verdict.NOT_CHECKED)
+            if graded.lacked_memory and is_open and min(len(pairs), self.jobs) > 1:
                 crowded_out.append(futures[future])
             else:
                 yield futures[future], graded.grade

@@ -2,14 +2,14 @@
 
 import math
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from ...devices.vendors.adapters import Adapter
 from ...devices.vendors.shared_memory import SharedGpuMemory
 from ...inputs.bits import bits_of
-from .messages import Slot
+from .messages import Slot, Tensors
 
 _ALIGNMENT = 512  # that of torch's allocator, on which Triton specialises
 
@@ -66,6 +66,13 @@ class Arena:
         else:
             bits_of(tensor_at(self.memory, slot)).copy_(bits_of(tensor.detach().resolve_neg()))
         return slot
+
+    def hand_over(self, results: Sequence[Tensors]) -> list[dict[str, Slot]]:
+        """Write the results of some calls for the other side to read."""
+        self.rewind()
+        slots = [{name: self.put(x) for name, x in each.items()} for each in results]
+        self._adapter.synchronize()
+        return slots
 
     def close(self) -> None:
         self.memory, on_gpu, self.on_gpu = torch.empty(0, dtype=torch.uint8), self.on_gpu, None

@@ -12,12 +12,12 @@ import time
 from ...frontends.problems.inputs import REDUCED, SIGNED
 from ...inputs.shrinker import shrink
 from ...model.case import Case
-from ...model.faults import CaseEndedError, Fault, FaultClass, Kind, Obstacle, Status, skipped
+from ...model.faults import Fault, FaultClass, Kind, Obstacle, Status, skipped
 from ...model.grade import Grade, Verdict, WorkloadTime
 from .messages import Work
 from .own_kernels import check_own_kernels, own_share
 from .process import CheatError
-from .speed import WorkloadTimer
+from .speed import run_bursts
 from .trials import GROSS_ERROR, SettledError, Trial, Trials
 
 _SHRINKING_S, _SMALLER_WORKLOADS_S = 4.0, 10.0
@@ -35,8 +35,9 @@ class Examination:
         to_locate: The smallest failing case and its fault, if their line is still to be found.
     """
 
-    def __init__(self, trials: Trials, on_gpu: bool, seed: int, own_only: bool) -> None:
-        self._trials, self._on_gpu, self._seed, self._own_only = trials, on_gpu, seed, own_only
+    def __init__(self, trials: Trials, seed: int, own_only: bool) -> None:
+        self._trials, self._seed, self._own_only = trials, seed, own_only
+        self._on_gpu = trials.adapter.on_gpu
         self._inputs, self._session = trials.spec.inputs, trials.session
         self._notes, self._times = list(trials.spec.task.notes), list[WorkloadTime]()
         self._passed: list[Case] = []
@@ -68,17 +69,15 @@ class Examination:
 
     def _examine(self) -> None:
         trials = self._trials
-        try:
+        with trials.ending(imported := Trial(self._inputs.own_cases[0])):
             self._session.prepare(trials.spec)
-        except CaseEndedError as ended:
-            verdict = Verdict.ERROR if ended.outcome.faults else Verdict.NOT_CHECKED
-            cause = ended.outcome.reason or ended.outcome.faults[0].actual
-            raise SettledError(
-                verdict, f"importing it: {cause}", getattr(ended, "line", "")
-            ) from None
+        if not imported.has_passed:
+            outcome = imported.outcome
+            verdict = Verdict.ERROR if outcome.faults else Verdict.NOT_CHECKED
+            cause = outcome.reason or outcome.faults[0].actual
+            raise SettledError(verdict, f"importing it: {cause}", imported.line)
         self._check_workloads()
-        with trials.turns.turn():
-            further = [case.replace(seed=self._seed) for case in self._inputs.further_cases()]
+        further = [case.replace(seed=self._seed) for case in self._inputs.further_cases()]
         further = [case for case in further if self._has_own_sizes(case) or not self._own_only]
         for case in filter(self._is_binding, further):
             self._count_in(trials.run(case))
@@ -112,8 +111,10 @@ class Examination:
                     Trial(case, skipped(Obstacle.BUDGET, "the interpreter is too slow"))
                 )
                 continue
+            if unjudged and unjudged[-1].outcome.obstacle is Obstacle.HANGS:  # and this is larger
+                unjudged.append(Trial(case, unjudged[-1].outcome))
+                continue
             trial = self._trials.run(case, is_own=True, judges=failure is None)
-            trial.results = None
             if trial.accepted is not None or (trial.did_not_return and trial.outcome.has_failed):
                 self._accepted.append(bool(trial.accepted))
             if failure is None and trial.outcome.has_failed:
@@ -134,18 +135,17 @@ class Examination:
 
     def _run_bursts(self) -> None:
         inputs, passed = self._inputs, {case.replace(seed=0) for case in self._passed}
-        listed = inputs.listed_timed_cases(0, False) if self._on_gpu else inputs.own_cases
+        is_timed = self._on_gpu and self._trials.rules.is_timed
+        listed = inputs.listed_timed_cases(0, False) if is_timed else inputs.own_cases
         cases = inputs.spread_of([case for case in listed if case in passed])
-        for case in cases if self._on_gpu else cases[:1]:
-            trial, timed = WorkloadTimer(
-                self._trials, case.replace(seed=self._seed), self._on_gpu
-            ).run()
-            self._count_in(trial, is_own=True, is_timed=True)
-            if timed:
-                self._times.append(timed)
-            elif self._on_gpu:
-                self._notes.append(f"{case.shape_text} was not timed: {trial.outcome.reason}")
-        if self._session.reuses_memory:
+        workloads = run_bursts(self._trials, cases if is_timed else cases[:1], is_timed)
+        for workload in sorted(workloads, key=lambda each: not each.trial.outcome.has_failed):
+            self._count_in(trial := workload.trial, is_own=True, is_timed=True)
+            if is_timed and (measured := workload.time()):
+                self._times.append(measured)
+            elif is_timed:
+                self._notes.append(f"{trial.case.shape_text} was not timed: {trial.outcome.reason}")
+        if self._session.reuses_memory and is_timed:
             self._notes.append(
                 "it returns the same memory from each call, so its time includes a copy"
             )

@@ -1,54 +1,116 @@
-"""Taking turns on a GPU: any number of workers may check on it, or one may time."""
+"""Taking turns on a GPU: any number of workers may check on it, or one may time.
 
+A worker that wants to time shuts a gate. The others then pause wherever they are, within
+milliseconds, so that nobody stands idle until the longest check has ended.
+"""
+
+import _thread
 import contextlib
 import fcntl
+import os
+import signal
+import threading
+import time
 from collections.abc import Iterator
+from typing import IO
 
 from ...devices.vendors.adapters import Adapter
 from ...model.grade import digest
 from ...project.config import cache_folder
 
+_NO_TURN, _SHARED, _ALONE = fcntl.LOCK_UN, fcntl.LOCK_SH, fcntl.LOCK_EX
+_PAUSE = signal.SIGUSR2  # it only names the handler, and is never sent
+_LOOK_EVERY_S = 0.01
+
+
+def lock_file(adapter: Adapter, purpose: str) -> IO[str]:
+    """Open a file that all of this user's graders on the current GPU have in common."""
+    properties = adapter.module.get_device_properties(adapter.module.current_device())
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    name = f"gpu-{digest(str(getattr(properties, 'uuid', '')))}.{purpose}"
+    return (cache_folder() / name).open("a+")
+
 
 class GpuTurns:
-    """A lock on one GPU for all of this user's graders. Those who wait to time go first."""
+    """One worker's turns. Create and use it in the main thread. With no GPU it does nothing."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._held = adapter, fcntl.LOCK_UN
+        self._adapter, self._held, self._may_pause = adapter, _NO_TURN, True
+        self._waited_s, self._waiting_since = 0.0, 0.0
         if adapter.on_gpu:
-            properties = adapter.module.get_device_properties(adapter.module.current_device())
-            path = cache_folder() / f"gpu-{digest(str(getattr(properties, 'uuid', '')))}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._gate, self._lock = (path.with_suffix(end).open("a") for end in (".gate", ".lock"))
+            self._gate, self._lock = lock_file(adapter, "gate"), lock_file(adapter, "lock")
+            signal.signal(_PAUSE, self._pause)
+            threading.Thread(target=self._watch_the_gate, daemon=True).start()
 
-    def _take(self, mode: int) -> None:
-        if not self._adapter.on_gpu or mode == self._held:
-            return
-        fcntl.flock(self._lock, fcntl.LOCK_UN)
-        fcntl.flock(self._gate, fcntl.LOCK_UN)
-        if mode == fcntl.LOCK_EX:  # the gate stays shut for as long as anyone wants to time
-            fcntl.flock(self._gate, fcntl.LOCK_SH)
-            fcntl.flock(self._lock, mode)
-        elif mode == fcntl.LOCK_SH:
-            fcntl.flock(self._gate, fcntl.LOCK_EX)
-            fcntl.flock(self._lock, mode)
-            fcntl.flock(self._gate, fcntl.LOCK_UN)
-        self._held = mode
+    def clock(self) -> float:
+        """Return a time in seconds, which stands still while this worker waits for its turn."""
+        return (self._waiting_since or time.monotonic()) - self._waited_s
+
+    def shared(self) -> contextlib.AbstractContextManager[None]:
+        return self._holding(_SHARED)
+
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        return self._holding(_ALONE)
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """Give up the turn for a block that does not use the GPU, such as a compile."""
+        return self._holding(_NO_TURN)
 
     @contextlib.contextmanager
-    def turn(self, alone: bool = False) -> Iterator[None]:
-        before = self._held
-        self._take(fcntl.LOCK_EX if alone or before == fcntl.LOCK_EX else fcntl.LOCK_SH)
+    def without_pauses(self) -> Iterator[None]:
+        """Keep the turn in a block, as while the solution's process is using the GPU."""
+        before, self._may_pause = self._may_pause, False
         try:
             yield
-            self._adapter.synchronize()
+        finally:
+            self._may_pause = before
+
+    @contextlib.contextmanager
+    def _holding(self, turn: int) -> Iterator[None]:
+        before = self._held
+        try:
+            self._take(turn)
+            yield
         finally:
             self._take(before)
 
-    def step_aside(self) -> int:
-        """Give up the turn, as during a compile. Return what `resume` needs to take it again."""
-        held = self._held
-        self._take(fcntl.LOCK_UN)
-        return held
+    def _take(self, turn: int) -> None:
+        if not self._adapter.on_gpu or turn == self._held:
+            return
+        with self.without_pauses():
+            try:
+                self._adapter.synchronize()
+            finally:
+                self._held = _NO_TURN
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+                fcntl.lockf(self._gate, fcntl.LOCK_UN)
+            self._waiting_since = time.monotonic()
+            try:
+                self._wait_for(turn)
+            finally:
+                waited_s, self._waiting_since = time.monotonic() - self._waiting_since, 0.0
+                self._waited_s += waited_s
+            self._held = turn
 
-    def resume(self, held: int) -> None:
-        self._take(held)
+    def _wait_for(self, turn: int) -> None:
+        """The gate is shut for as long as any of its bytes is locked, by one who wants to time."""
+        if turn == _ALONE:
+            fcntl.lockf(self._gate, fcntl.LOCK_EX, 1, os.getpid())
+        elif turn == _SHARED:
+            fcntl.lockf(self._gate, fcntl.LOCK_SH)
+            fcntl.lockf(self._gate, fcntl.LOCK_UN)
+        fcntl.flock(self._lock, turn)
+
+    def _watch_the_gate(self) -> None:
+        while True:
+            time.sleep(_LOOK_EVERY_S)
+            try:
+                if self._held == _SHARED:
+                    os.lockf(self._gate.fileno(), os.F_TEST, 0)
+            except OSError:
+                _thread.interrupt_main(_PAUSE)
+
+    def _pause(self, *_: object) -> None:
+        if self._may_pause and self._held == _SHARED:
+            with self.aside():
+                pass

@@ -8,12 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import torch
 
 from ...frontends.problems.convention import Convention
 from ...model.case import Case
 from ...model.faults import Fault, Obstacle
 from ...model.grade import ProblemSource
 from ...model.header import Place
+from ...workers.events import Event
+
+Tensors = dict[str, torch.Tensor]  # the results of one call, by name
+SIGNS_OF_PROGRESS = (
+    Event.PROGRESSED,
+    Event.COMPILE_BEGAN,
+    Event.COMPILE_ENDED,
+    Event.COMPILER_SEEN,
+)
 
 
 class Slot(msgspec.Struct, frozen=True):
@@ -35,7 +45,10 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Share:
-    """Map this much shared memory: the GPU's if there is a handle, and else the host's."""
+    """Map this much shared memory: the GPU's if there is a handle, and else the host's.
+
+    A size of 0 asks the process to give back all the memory that it can.
+    """
 
     size: int
     handle: bytes
@@ -69,7 +82,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Go:
-    """Make the loaded calls, and reply when the device is idle. The worker's clock is running."""
+    """Make the loaded calls, between the flags of the `Handshake`."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ...model.grade import Verdict
 from .messages import Work
 from .process import CheatError
 from .session import secret_seed
-from .trials import GROSS_ERROR, SettledError, Trials
+from .trials import GROSS_ERROR, SettledError, Trial, Trials
 from .verdicts import discrepancy
 
 
@@ -75,7 +75,8 @@ def _check_idle_kernels(trials: Trials, works: Sequence[Work]) -> list[str]:
 def _caches_results(trials: Trials, case: Case) -> bool:
     """Return whether it computes on new inputs, but not when it gets them a second time."""
     case = case.replace(seed=secret_seed())
-    first, again = (trials.run(case, judges=False).work for _ in range(2))
+    with trials.memory_for([case]):
+        first, again = (trials.run(case, judges=False).work for _ in range(2))
     if not (first and again) or first.unseen:
         return False
     return bool(first.own or first.pytorch) and not (again.own or again.pytorch or again.launches)
@@ -87,18 +88,18 @@ def _is_right_without_kernels(trials: Trials, case: Case) -> bool:
     That call comes first, on new inputs, so that no buffer can hold the result already.
     """
     case = case.replace(seed=secret_seed())
-    trial = trials.run(case, judges=False, skips_kernels=True)
-    # A CUDA graph replays its kernels with no launch that could be skipped.
-    if not ((without := trial.results) and trial.work and trial.work.launches):
-        return False
-    with trials.turns.turn():
-        expected = trials.problem_for(case).device_results()
-        if discrepancy(without, expected) > GROSS_ERROR or all(
-            map(_is_constant, expected.values())
-        ):
+    with trials.memory_for([case]), trials.ending(Trial(case)):
+        trial = trials.run(case, judges=False, skips_kernels=True)
+        # A CUDA graph replays its kernels with no launch that could be skipped.
+        if not ((without := trial.results) and trial.work and trial.work.launches):
             return False
-    usual = trials.run(case, judges=False).results
-    return usual is not None and not discrepancy(without, usual)
+        expected = trials.problem_for(case).device_results()
+        is_constant = all(map(_is_constant, expected.values()))
+        if is_constant or discrepancy(without, expected) > GROSS_ERROR:
+            return False
+        usual = trials.run(case, judges=False).results
+        return usual is not None and not discrepancy(without, usual)
+    return False
 
 
 def _is_constant(result: object) -> bool:

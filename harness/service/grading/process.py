@@ -1,18 +1,12 @@
-"""The worker's handle on a solution's process.
-
-That process is forked from a parent which was itself forked before the worker saw any problem. So
-it starts in milliseconds, and has never held a reference.
-"""
+"""The worker's handle on a solution's process: orders, replies, limits and shared memory."""
 
 import contextlib
 import fcntl
 import os
-import resource
 import select
 import signal
 import socket
 import struct
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -24,45 +18,34 @@ import msgspec
 import psutil
 import torch
 
-from ...devices import emulation
-from ...devices.triton_internals import hooks
 from ...devices.vendors.adapters import Adapter
 from ...devices.vendors.shared_memory import SharedGpuMemory
-from ...isolation.processes import adopt_orphans, kill_descendants
-from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome, failed, skipped
+from ...model.faults import (
+    NO_ROOM,
+    CaseEndedError,
+    Kind,
+    Obstacle,
+    Outcome,
+    failed,
+    not_checked,
+    skipped,
+)
 from ...model.grade import Rules, SolutionSource
 from ...workers.events import Event
 from ...workers.watch import Watch, WorkerLostError
 from . import messages
 from .arena import Arena, tensor_at
 from .gpu_turns import GpuTurns
+from .handshake import Flag, Handshake
+from .launcher import Launcher
 from .messages import Reply, Slot
-from .solution import Solution
 
-# A solution sees only the variables whose names start with one of these.
-_KEPT_VARIABLES = (
-    *("PATH", "LD_", "LANG", "LC_", "CC", "CXX", "CPATH", "LIBRARY_PATH", "PYTHONUSERBASE", "OMP_"),
-    *("CUDA_", "NVIDIA_", "HIP_", "ROCM_", "ROCR_", "HSA_", "ASCEND_", "MACA_", "TRITON_"),
-    *("TORCH_CUDA_ARCH_LIST", "TORCHINDUCTOR_COMPILE_THREADS", "HF_HUB_"),
-)
-_SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSWORD")
-_SCRATCH_VARIABLES = (
-    "HOME",
-    "TMPDIR",
-    "TRITON_HOME",
-    "TRITON_CACHE_DIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TORCH_EXTENSIONS_DIR",
-)
-_PROGRESS = {
-    e.value: e
-    for e in (Event.PROGRESSED, Event.COMPILE_BEGAN, Event.COMPILE_ENDED, Event.COMPILER_SEEN)
-}
+_PROGRESS = {event.value: event for event in messages.SIGNS_OF_PROGRESS}
 _LONGEST_COMPILES_S = 600.0
 _LARGEST_REPLY = 2**22
-_LARGEST_FILE = 2**32
 _SMALLEST_ARENA = 2**24
-_LOOK_EVERY_MS = 250
+_LOOK_EVERY_S = 0.25
+_LONGEST_SPIN_S = 0.05  # after this long, the time that a message takes no longer matters
 
 
 class CheatError(Exception):
@@ -77,82 +60,11 @@ class SolutionEndedError(CaseEndedError):
         self.line = line
 
 
-class Launcher:
-    """The parent of solutions' processes. Create it before a problem is loaded or a GPU started."""
-
-    def __init__(self, adapter: Adapter) -> None:
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        if (pid := os.fork()) == 0:
-            try:
-                _fork_on_request(theirs, adapter)
-            finally:
-                os._exit(1)
-        theirs.close()
-        self._process = psutil.Process(pid)
-
-    def start(self, folder: str, descriptors: list[int]) -> psutil.Process:
-        socket.send_fds(self._socket, [os.fsencode(folder)], descriptors)
-        return psutil.Process(int(self._socket.recv(32)))
-
-    def end(self) -> int:
-        """Kill the solution's process and all that it started, and return its exit status."""
-        self._socket.send(b"end")
-        return int(self._socket.recv(32))
-
-    def family(self) -> list[psutil.Process]:
-        return self._process.children(recursive=True)
-
-
-def _fork_on_request(requests: socket.socket, adapter: Adapter) -> None:
-    # No way leads back to the harness, which unpickles what its workers send.
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor not in (null, requests.fileno()):
-            os.dup2(null, descriptor)
-    adopt_orphans()
-    hooks.keep_autotuning_in_memory()
-    hooks.shorten_autotuning()
-    if not adapter.on_gpu:
-        emulation.install(adapter.vendor, everywhere=False)
-    while (request := socket.recv_fds(requests, 4096, 2))[1]:
-        folder, (connection, memory_file) = os.fsdecode(request[0]), request[1]
-        if (pid := os.fork()) == 0:
-            requests.close()
-            _confine(folder)
-            adapter.present()
-            adapter.synchronize()
-            Solution(Connection(connection), memory_file, adapter).serve()
-        os.close(connection)
-        os.close(memory_file)
-        requests.send(str(pid).encode())
-        requests.recv(32)
-        kill_descendants()
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        with contextlib.suppress(ChildProcessError):
-            while True:  # each orphan is adopted, so none can outlast this
-                kill_descendants()
-                os.wait()
-        requests.send(str(status).encode())
-
-
-def _confine(folder: str) -> None:
-    """Give this process a scratch folder, a clean environment and limits on the files it writes."""
-    os.setsid()
-    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != os.getcwd()]
-    os.chdir(folder)
-    # KernelBench's largest problems load pretrained models, which are not downloaded each time.
-    downloads = os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface"
-    os.environ.setdefault("HF_HUB_CACHE", os.path.join(downloads, "hub"))
-    for name in list(os.environ):
-        if not name.startswith(_KEPT_VARIABLES) or any(word in name for word in _SECRET_WORDS):
-            del os.environ[name]
-    for name in _SCRATCH_VARIABLES:
-        os.environ[name] = os.path.join(folder, f".{name.lower()}")
-        os.mkdir(os.environ[name])
-    tempfile.tempdir, sys.dont_write_bytecode = None, True
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # the limit may be lower already
-        resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
+def _memory_file(name: str) -> int:
+    """Return a file in memory that cannot shrink, which would crash whoever has mapped it."""
+    file = os.memfd_create(name, os.MFD_ALLOW_SEALING)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    return file
 
 
 class SolutionProcess:
@@ -179,26 +91,53 @@ class SolutionProcess:
         for name, text in solution.files.items():
             (path := Path(self._folder.name, name)).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8", errors="replace")
-        self._file = os.memfd_create("tensors", os.MFD_ALLOW_SEALING)
-        fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        self._file, flags = _memory_file("tensors"), _memory_file("flags")
+        self._handshake = Handshake(flags)
         ours, theirs = socket.socketpair()
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # against half a message
             ours.setsockopt(
                 socket.SOL_SOCKET, option, struct.pack("ll", int(rules.timeout) + 10, 0)
             )
         with theirs:
-            self._process = launcher.start(self._folder.name, [theirs.fileno(), self._file])
+            self._process = launcher.start(self._folder.name, [theirs.fileno(), self._file, flags])
+        os.close(flags)
         self._connection, self._poll = Connection(ours.detach()), select.poll()
         self._poll.register(self._connection, select.POLLIN)
         self.arena, self._shares_gpu = Arena(adapter, self._file), adapter.on_gpu
-        self.is_alive, self.asked_at, self.answered_at = True, 0.0, 0.0
+        self._has_shared_gpu, self.is_alive, self._answered_at = False, True, 0.0
 
-    def ask(self, order: Any) -> Reply:
-        """Return the reply to an order. Raises CaseEndedError or CheatError."""
-        watch = Watch(self._process, self._rules.timeout, compiling_s=_LONGEST_COMPILES_S)
+    def ask(self, order: Any, extra_s: float = 0.0) -> Reply:
+        """Return the reply to an order. Raises CaseEndedError or CheatError.
+
+        Parameters:
+            extra_s: The seconds that it may take beyond the rules' timeout.
+        """
+        with self._turns.without_pauses():
+            self._send(order)
+            return self._reply(extra_s)
+
+    def time_burst(self, extra_s: float) -> float:
+        """Have the loaded calls made, and return the seconds until the device is idle."""
+        with self._turns.without_pauses():
+            self._handshake.clear()
+            self._send(messages.Go())
+            self._handshake.spin_until(Flag.READY, _LONGEST_SPIN_S)
+            began = time.perf_counter()
+            self._handshake.set(Flag.START)
+            is_done = self._handshake.spin_until(Flag.DONE, _LONGEST_SPIN_S)
+            ended = time.perf_counter()
+            self._reply(extra_s)
+        return (ended if is_done else self._answered_at) - began
+
+    def _send(self, order: Any) -> None:
+        with contextlib.suppress(OSError):  # if it has died, waiting for its reply shows how
+            self._connection.send(order)
+
+    def _reply(self, extra_s: float) -> Reply:
+        watch = Watch(self._process, self._rules.timeout + extra_s, compiling_s=_LONGEST_COMPILES_S)
         watch.check([Event.CALLING])
         try:
-            reply = self._exchange(order, watch)
+            reply = self._await(watch)
         except (EOFError, OSError):
             time.sleep(0.05)  # for it to finish dying, so that its own status is reported
             raise SolutionEndedError(watch.death(self._end(), ()).outcome) from None
@@ -220,32 +159,34 @@ class SolutionProcess:
             raise SolutionEndedError(failed(fault.kind, fault.actual[:400]), reply.line[:300])
         return reply
 
-    def _exchange(self, order: Any, watch: Watch) -> Reply:
-        turn, looked_at = None, time.monotonic()
-        self.asked_at = time.perf_counter()
-        self._connection.send(order)
-        try:
+    def _await(self, watch: Watch) -> Reply:
+        """Return the next reply that is no event. While it compiles, others may have the GPU."""
+        looked_at, open_compiles, is_aside = time.monotonic(), 0, False
+        with contextlib.ExitStack() as aside:
             while True:
                 event = None
-                if self._poll.poll(_LOOK_EVERY_MS):
-                    self.answered_at = time.perf_counter()
+                if self._poll.poll(1e3 * _LOOK_EVERY_S):
+                    self._answered_at = time.perf_counter()
                     message = self._connection.recv_bytes(_LARGEST_REPLY)
                     if not (reply := msgspec.msgpack.decode(message, type=Reply)).event:
                         return reply
                     event = _PROGRESS.get(reply.event)
-                if event is Event.COMPILE_BEGAN and turn is None:
-                    turn = self._turns.step_aside()
-                elif event is Event.COMPILE_ENDED:
-                    if turn is not None:
-                        turn = self._turns.resume(turn)  # type: ignore[func-returns-value]
+                open_compiles += (event is Event.COMPILE_BEGAN) - (event is Event.COMPILE_ENDED)
+                is_compiling = open_compiles > 0 or event is Event.COMPILER_SEEN
+                if is_compiling and not is_aside:
+                    aside.enter_context(self._turns.aside())
+                elif is_aside and not is_compiling:
+                    aside.close()
+                    event = event or Event.COMPILER_SEEN  # the wait for the turn is no hang
+                is_aside = is_compiling
+                if event is Event.COMPILE_ENDED:
                     self._connection.send(None)
-                if event or time.monotonic() - looked_at > _LOOK_EVERY_MS / 1e3:
+                if event:
+                    watch.check([event])
+                if time.monotonic() - looked_at > _LOOK_EVERY_S:
                     looked_at = time.monotonic()
-                    watch.check([event] if event else [])
+                    watch.check([])
                     self._check_memory()
-        finally:
-            if turn is not None:
-                self._turns.resume(turn)
 
     def _check_memory(self) -> None:
         with contextlib.suppress(psutil.Error):
@@ -260,19 +201,28 @@ class SolutionProcess:
         if size <= len(self.arena.memory) and len(self.arena.memory):
             return
         size = max(size if size > 2**28 else 2 * size, _SMALLEST_ARENA) // 512 * 512 + 512
-        self.ask(messages.Share(0, b""))
-        self.arena.close()
+        self.release_memory()
         if self._shares_gpu:
             try:
                 self.arena.use(size, shared := SharedGpuMemory(self._adapter, size))
                 self.arena.memory.zero_()
                 self.ask(messages.Share(size, shared.handle))
+                self._has_shared_gpu = True
                 return
             except (OSError, RuntimeError, CaseEndedError):
+                self.arena.close()
+                if self._has_shared_gpu:
+                    raise not_checked(NO_ROOM, Obstacle.MEMORY) from None
                 self._shares_gpu = False
         os.ftruncate(self._file, max(size, os.fstat(self._file).st_size))
         self.arena.use(size, None)
         self.ask(messages.Share(size, b""))
+
+    def release_memory(self) -> None:
+        """Free the shared memory, and have the process give back what it has cached."""
+        if self.is_alive:
+            self.ask(messages.Share(0, b""))
+        self.arena.close()
 
     def results(self, slots: dict[str, Slot]) -> dict[str, torch.Tensor]:
         """Return copies of a call's results. One that did not fit has its form, and no values."""
@@ -307,5 +257,6 @@ class SolutionProcess:
         self._end()
         self.arena.close()
         self._connection.close()
+        self._handshake.close()
         os.close(self._file)
         self._folder.cleanup()

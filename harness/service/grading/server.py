@@ -1,6 +1,5 @@
 """Inside a worker: keep problems and their expected results, and grade solutions one at a time."""
 
-import collections
 import contextlib
 import functools
 import os
@@ -13,11 +12,13 @@ import torch
 
 from ...devices.triton_internals import hooks, launch_calls
 from ...devices.vendors.adapters import adapter_for
-from ...frontends.problems.op import ProblemOp, TaskProblem
+from ...frontends.problems.op import ProblemOp
+from ...isolation.time_limits import NoProgressError, time_limit
 from ...model.case import Case
-from ...model.errors import BrokenReferenceError, HarnessError
+from ...model.errors import BrokenReferenceError, HarnessError, root_cause
 from ...model.faults import CaseEndedError, Fault, FaultClass
-from ...model.grade import Grade, ProblemSource, Rules, SolutionSource, Verdict, digest
+from ...model.foreign_messages import is_out_of_memory
+from ...model.grade import Grade, ProblemSource, Rules, SolutionSource, Verdict
 from ...model.header import Place
 from ...model.record import Evidence
 from ...workers.setup import Setup
@@ -25,13 +26,15 @@ from .. import server
 from ..requests import Environment
 from . import messages
 from .examination import Examination
+from .gpu_memory import GpuMemory
 from .gpu_turns import GpuTurns
-from .process import CheatError, Launcher, SolutionProcess
+from .kept_problems import KeptProblems
+from .launcher import Launcher
+from .process import CheatError, SolutionProcess
 from .session import Session, secret_seed
 from .trials import Trials
 
-_KEPT_PROBLEMS = 16
-_KEPT_ELEMENTS = 2**26  # of the cases whose inputs and expected results stay in memory
+_LOADING_TIMEOUTS = 4  # loading a problem may make the inputs of all its workloads
 _MOST_LOCATED_ELEMENTS = 2**20
 
 
@@ -78,8 +81,10 @@ class GradingServer:
         torch.set_num_threads(setup.threads)
         self._adapter.present()
         self._turns, self._seed = GpuTurns(self._adapter), secret_seed()
-        self._specs: dict[str, ProblemOp] = {}
-        self._problems = collections.OrderedDict[tuple[ProblemOp, Case], TaskProblem]()
+        self._memory, self._problems = (
+            GpuMemory(self._adapter, self._turns),
+            KeptProblems(self._adapter),
+        )
 
     def answer(self, request: Environment | GradeRequest | LocateRequest) -> object:
         if isinstance(request, Environment):
@@ -87,9 +92,10 @@ class GradingServer:
         if isinstance(request, LocateRequest):
             return self._locate(request)
         began = time.monotonic()
-        graded = self._grade(request)
-        self._forget(_KEPT_ELEMENTS * (not graded.lacked_memory))
-        self._adapter.release_memory()
+        with self._turns.shared():
+            graded = self._grade(request)
+            self._problems.forget(everything=graded.lacked_memory)
+            self._adapter.release_memory()
         grade = graded.grade.replace(
             evidence=str(Evidence.MEASURED if self._adapter.on_gpu else Evidence.EMULATED),
             device=self._adapter.describe()["device"],
@@ -100,7 +106,7 @@ class GradingServer:
     def _session(self, request: GradeRequest, forbidden: frozenset[str]) -> Session:
         arguments = (self._launcher, self._adapter, self._turns, request.solution, request.rules)
         start = functools.partial(SolutionProcess, *arguments, forbidden)
-        return Session(start, request.solution, self._adapter)
+        return Session(start, request.solution, self._adapter, self._turns)
 
     def _grade(self, request: GradeRequest) -> Graded:
         problem = request.problem
@@ -108,58 +114,35 @@ class GradingServer:
         paths = (problem.path, problem.reference_path)
         session = self._session(request, frozenset(map(os.path.abspath, paths)))
         try:
-            with self._turns.turn():
-                spec = self._spec(problem)
-            problem_for = functools.partial(self._problem, spec)
-            trials = Trials(spec, session, self._turns, problem_for, request.rules)
-            examination = Examination(trials, self._adapter.on_gpu, self._seed, request.own_only)
+            spec = self._spec(request)
+            trials = Trials(spec, session, self._turns, self._memory, self._problems, request.rules)
+            examination = Examination(trials, self._seed, request.own_only)
             return Graded(examination.grade(blank), examination.to_locate, trials.lacked_memory)
-        except (HarnessError, BrokenReferenceError) as error:
-            return Graded(blank.replace(reasons=(f"the problem cannot be run: {error}",)))
+        except (HarnessError, BrokenReferenceError, NoProgressError) as error:
+            reason = f"the problem cannot be run: {error}"
+            lacked_memory = any(map(is_out_of_memory, (error, root_cause(error))))
+            return Graded(blank.replace(reasons=(reason,)), lacked_memory=lacked_memory)
         finally:
-            session.process.close()
+            with self._turns.aside():
+                session.process.close()
 
-    def _spec(self, problem: ProblemSource) -> ProblemOp:
-        if (key := digest(problem)) not in self._specs:
-            self._specs = dict(list(self._specs.items())[-_KEPT_PROBLEMS:])
-            self._specs[key] = ProblemOp(problem, self._adapter.device)
-        return self._specs[key]
-
-    def _problem(self, spec: ProblemOp, case: Case) -> TaskProblem:
-        """Return a case's inputs and expected results, which later solutions are judged by too."""
-        if (problem := self._problems.pop((spec, case), None)) is None:
-            self._forget(_KEPT_ELEMENTS)
-            if spec.inputs.largest(case) > _KEPT_ELEMENTS:
-                self._adapter.release_memory()
-            is_small = spec.inputs.largest(case) <= _KEPT_ELEMENTS // 64
-            problem = TaskProblem(spec, case, self._adapter, keep=is_small)
-        self._problems[spec, case] = problem
-        return problem
-
-    def _forget(self, most_elements: int) -> None:
-        """Drop the cases that were used longest ago, until the rest are small enough."""
-
-        def size(problem: TaskProblem) -> int:
-            built, forms = vars(problem).get("built"), vars(problem).get("forms", {})
-            inputs = sum(tensor.numel() for tensor in built.tensors) if built else 0
-            results = sum(torch.Size(form.shape).numel() for form in forms.values())
-            return 2**16 + (inputs + results) * (16 if problem.keep else 1)
-
-        while sum(map(size, self._problems.values())) > most_elements:
-            _, problem = self._problems.popitem(last=False)
-            problem.release()
+    def _spec(self, request: GradeRequest) -> ProblemOp:
+        with time_limit(_LOADING_TIMEOUTS * request.rules.timeout, self._turns.clock):
+            spec = self._problems.spec(request.problem)
+            spec.inputs.own_cases  # noqa: B018 - sorting them may run the generator
+        return spec
 
     def _locate(self, request: LocateRequest) -> list[Place]:
         session = self._session(request.graded, frozenset())
         try:
-            spec = self._spec(request.graded.problem)
+            spec = self._spec(request.graded)
             if spec.inputs.largest(request.case) > _MOST_LOCATED_ELEMENTS:
                 return []
             session.prepare(spec)
             order = messages.Locate(request.graded.problem, request.case, request.fault)
             is_a_value = request.fault.kind.fault_class is FaultClass.VALUE
             return [p for p in session.process.ask(order).places[:1] if p.certain or is_a_value]
-        except (CaseEndedError, CheatError, HarnessError):
+        except (CaseEndedError, CheatError, HarnessError, NoProgressError):
             return []
         finally:
             session.process.close()

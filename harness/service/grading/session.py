@@ -4,26 +4,26 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from ...devices.emulation.host import OnTheHost
 from ...devices.vendors.adapters import Adapter
 from ...frontends.problems.convention import ready_call
 from ...frontends.problems.op import ProblemOp, TaskProblem
 from ...judging.oracles.bound import as_tensor, flatten
-from ...model.case import Case
 from ...model.faults import CaseEndedError, Obstacle, not_checked
 from ...model.grade import SolutionSource
 from . import messages
 from .arena import room_for
+from .gpu_turns import GpuTurns
+from .inside.bursts import flush_cache
+from .messages import Tensors
 from .process import CheatError, SolutionProcess
-from .solution import flush_cache
 
-Tensors = dict[str, torch.Tensor]
-_PINGS = 30
+# Watching makes each of PyTorch's ops slower. So a call gets this many times the reference's time
+# beyond the timeout.
+_WATCHING_SLOWS = 30
 
 
 def secret_seed() -> int:
@@ -39,14 +39,12 @@ def room_of(problem: TaskProblem) -> int:
 
 @dataclass
 class Burst:
-    """A burst of calls, each on inputs that no process has seen before. Times are for one call."""
+    """What both sides have returned from a burst of calls, and their times for one call."""
 
-    problems: list[TaskProblem]
-    room: int  # the bytes of shared memory for one call
-    results: list[Tensors] = field(default_factory=list)
-    expected: list[Tensors] = field(default_factory=list)
-    solution_s: float = 0.0
-    reference_s: float = 0.0
+    results: list[Tensors]
+    expected: list[Tensors]
+    solution_s: float
+    reference_s: float
 
 
 class Session:
@@ -57,14 +55,17 @@ class Session:
         start: Callable[[], SolutionProcess],
         solution: SolutionSource,
         adapter: Adapter,
+        turns: GpuTurns,
     ) -> None:
         self._start, self._solution, self._adapter = start, solution, adapter
+        self._turns, self._extra_s = turns, 0.0
         self.process, self._is_imported = start(), False
         self.has_kernels = self.inherits = self.reuses_memory = False
 
     def restart(self) -> None:
         self.process.close()
         self.process, self._is_imported = self._start(), False
+        self.reuses_memory = False
 
     def prepare(self, spec: ProblemOp) -> None:
         """Import the solution, unless its process has done so."""
@@ -72,24 +73,17 @@ class Session:
             self.restart()
         if not self._is_imported:
             try:
+                with self._turns.aside():  # it may still be starting the device
+                    self.process.release_memory()
                 self.process.make_room(0)
-                self._round_trip_s = min(self._ping() for _ in range(_PINGS))
             except CaseEndedError as ended:  # none of the solution's code has run yet
                 cause = ended.outcome.reason or ended.outcome.faults[0].actual
                 raise not_checked(f"its process cannot start: {cause}", Obstacle.MEMORY) from None
             solution = self._solution
             entry = (solution.entry_file, solution.entry_point, solution.takes_outputs)
             reply = self.process.ask(messages.Import(*entry, spec.task.convention))
-            self.has_kernels, self.inherits, self._is_imported = (
-                reply.has_kernels,
-                reply.inherits,
-                True,
-            )
-
-    def _ping(self) -> float:
-        """Time a burst of no calls, while the process runs none of the solution's code."""
-        self.process.ask(messages.Go())
-        return self.process.answered_at - self.process.asked_at
+            self.has_kernels, self.inherits = reply.has_kernels, reply.inherits
+            self._is_imported = True
 
     def _arguments(self, problem: TaskProblem) -> messages.Arguments:
         for leaf in problem.call.leaves:
@@ -111,7 +105,8 @@ class Session:
             self._arguments(problem), problem.case.seed, may_change, skips_kernels
         )
         self._adapter.synchronize()
-        reply = self.process.ask(order)
+        self._extra_s = max(self._extra_s, _WATCHING_SLOWS * problem.reference_s)
+        reply = self.process.ask(order, self._extra_s)
         return self._results(reply, 1)[0], reply
 
     def _results(self, reply: messages.Reply, count: int) -> list[Tensors]:
@@ -121,32 +116,42 @@ class Session:
         self._adapter.synchronize()
         return results
 
-    def new_burst(self, spec: ProblemOp, case: Case, count: int, room: int) -> Burst:
-        cases = [case.replace(seed=secret_seed()) for _ in range(count)]
-        problems = [TaskProblem(spec, each, self._adapter) for each in cases]
-        # The inputs are made now, so that no other worker waits for that.
-        return Burst(problems, max(room, *(room_for(each.values) for each in problems)))
-
-    def time(self, burst: Burst, may_repeat: bool = True) -> Burst:
-        """Run a burst through the solution and through the reference, and fill in its fields."""
-        first, count, seed = burst.problems[0], len(burst.problems), secret_seed()
-        self.prepare(first.spec)
-        (process := self.process).make_room(count * burst.room)
-        calls = list(map(self._arguments, burst.problems))
+    def _run_burst(
+        self, problems: Sequence[TaskProblem], room: int, seed: int
+    ) -> tuple[float, messages.Reply]:
+        self.prepare(problems[0].spec)
+        room = max(room, *(room_for(problem.values) for problem in problems))
+        self.process.make_room(len(problems) * room)
+        calls = list(map(self._arguments, problems))
         self._adapter.synchronize()
-        process.ask(messages.Load(calls, seed))
-        process.ask(messages.Go())
-        elapsed_s = process.answered_at - process.asked_at
-        reply = process.ask(messages.Fetch())
-        if reply.reuses_memory and may_repeat:  # from now on, it copies each result as it comes
-            self.reuses_memory = True
-            return self.time(self.new_burst(first.spec, first.case, count, burst.room), False)
-        burst.results = self._results(reply, count)
-        # A round trip may be quicker than it was, but a burst is not made to look much shorter.
-        burst.solution_s = max(elapsed_s - self._round_trip_s, elapsed_s / 2) / count
-        with process.frozen(), contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost():
-            burst.expected, burst.reference_s = self._time_reference(burst.problems, seed)
-        return burst
+        self.process.ask(messages.Load(calls, seed))
+        elapsed_s = self.process.time_burst(self._extra_s)
+        reply = self.process.ask(messages.Fetch())
+        self.reuses_memory |= reply.reuses_memory
+        return elapsed_s, reply
+
+    def warm_up(self, problems: Sequence[TaskProblem], room: int) -> None:
+        """Make unguarded calls that are neither timed nor judged."""
+        self._run_burst(problems, room, 0)
+
+    def time(self, problems: Sequence[TaskProblem], room: int) -> Burst | None:
+        """Run a burst through the solution and through the reference.
+
+        Return None the first time that a call overwrites an earlier one's results. From then on,
+        the process copies each result as it comes.
+
+        Parameters:
+            room: The bytes of shared memory that one call needs.
+        """
+        seed, was_copying = secret_seed(), self.reuses_memory
+        elapsed_s, reply = self._run_burst(problems, room, seed)
+        if reply.reuses_memory and not was_copying:
+            return None
+        results = self._results(reply, len(problems))
+        device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
+        with self.process.frozen(), device:
+            expected, reference_s = self._time_reference(problems, seed)
+        return Burst(results, expected, elapsed_s / len(problems), reference_s)
 
     def _time_reference(
         self, problems: Sequence[TaskProblem], seed: int

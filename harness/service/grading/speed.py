@@ -1,81 +1,93 @@
-"""Timing a solution on one workload, in bursts of calls whose results are all compared."""
+"""Timing a solution in bursts of calls, each call on new inputs and each result compared.
 
+Every other worker on the GPU waits while one times. So the inputs are made beforehand, the oracle
+judges afterwards, and all the workloads are timed in one turn.
+"""
+
+import contextlib
 import math
+from collections.abc import Callable, Sequence
 
 from ...frontends.problems.op import TaskProblem
 from ...model.case import Case
 from ...model.faults import Outcome, Status
 from ...model.grade import Verdict, WorkloadTime
-from .session import Burst, Tensors, room_of
+from .messages import Tensors
+from .session import secret_seed
 from .trials import SettledError, Trial, Trials
-from .verdicts import discrepancy, passes_own_tolerance
+from .verdicts import discrepancies, passes_own_tolerance
 
-_BURSTS = 3
-_MOST_CALLS, _MOST_BYTES = 32, 2**29  # of one burst
-_WANTED_S, _LONGEST_S = 0.016, 0.1  # of the solution's burst, and of the slower side's
-_IN_THE_INTERPRETER_S = 0.3
+_BURSTS = 3  # after a first call, which shows how many calls a burst should have
+_MOST_CALLS, _MOST_BYTES = 16, 2**28  # of one burst
+_WANTED_S, _LONGEST_S = 0.004, 0.04  # of the quicker side's burst, and of the slower side's
+_UNTIMED_S = 0.3  # of a burst that only shows whether the calls stay right
+_MAKING_INPUTS_S = 2.0
+# Once the calls have taken the first time there is no third burst, and after the other no second.
+_ENOUGH_S = (0.25, 4.0)
 
 
-class WorkloadTimer:
-    """Runs the bursts of one workload. With no GPU, they only show whether its calls stay right.
+class WorkloadBursts:
+    """The bursts of one workload.
 
-    Example:
-        trial, time = WorkloadTimer(trials, case, on_gpu=True).run()
+    Attributes:
+        trial: The verdict on the call that differs most from the reference's.
     """
 
-    def __init__(self, trials: Trials, case: Case, on_gpu: bool) -> None:
-        self._trials, self._case, self._on_gpu = trials, case, on_gpu
+    def __init__(self, trials: Trials, case: Case) -> None:
+        self._trials, self._case, self.trial = trials, case, Trial(case)
+        self._room = trials.rooms[case.replace(seed=0)]
+        self._most_calls = max(1, min(_MOST_BYTES // max(self._room, 1), _MOST_CALLS))
+        self._unused: list[TaskProblem] = []
         self._worst: tuple[float, TaskProblem, Tensors] | None = None
+        self._times: list[tuple[float, float]] = []  # of the solution and of the reference
 
-    def run(self) -> tuple[Trial, WorkloadTime | None]:
-        """Return the verdict on the call that differs most from the reference, and the time."""
-        trials, times = self._trials, []
-        with (
-            trials.ending(trial := Trial(self._case)),
-            trials.turns.turn(trials.is_large(self._case)),
-        ):
-            times = self._times()
-            if self._worst:
-                self._judge(trial, *self._worst[1:])
-        if not (self._on_gpu and trial.has_passed):
-            return trial, None
-        solution_us, reference_us = (round(1e6 * min(side), 2) for side in zip(*times, strict=True))
-        return trial, WorkloadTime(self._case.shape_text, solution_us, reference_us)
+    def _new_call(self) -> TaskProblem:
+        return self._trials.new_problem(self._case.replace(seed=secret_seed()))
 
-    def _times(self) -> list[tuple[float, float]]:
-        trials, session = self._trials, self._trials.session
-        room, is_large = room_of(trials.problem_for(self._case)), trials.is_large(self._case)
-        if is_large:
-            trials.problem_for(self._case).release()
+    def prepare(self) -> None:
+        """Warm the solution up, and make the inputs of the bursts unless they are large."""
+        trials = self._trials
+        trials.session.warm_up([self._new_call()] * min(2, self._most_calls), self._room)
+        if self._room <= _MOST_BYTES:
+            deadline = trials.turns.clock() + _MAKING_INPUTS_S
+            while len(self._unused) <= _BURSTS * self._most_calls:
+                self._unused.append(self._new_call())
+                if trials.turns.clock() > deadline:
+                    break
+            self._most_calls = max(1, (len(self._unused) - 1) // _BURSTS)
+            trials.session.process.make_room(self._most_calls * self._room)
 
-        def new_burst(count: int) -> Burst:
-            return session.new_burst(trials.spec, self._case, count, room)
+    def measure(self) -> None:
+        times = self._burst(1)
+        wanted = min(_WANTED_S / min(times), _LONGEST_S / max(times))
+        count, spent_s = min(math.ceil(wanted), self._most_calls), sum(times)
+        for number in range(_BURSTS):
+            if spent_s > _ENOUGH_S[number == 0]:
+                break
+            spent_s += count * sum(self._burst(count))
+        self._unused.clear()
 
-        fitting = max(1, _MOST_BYTES // max(room, 1))
-        first = self._compared(session.time(new_burst(min(2, fitting))))
-        wanted = min(_WANTED_S / first[0], _LONGEST_S / max(first))
-        wanted = wanted if self._on_gpu else _IN_THE_INTERPRETER_S / first[0]
-        count = max(1, min(math.ceil(wanted), fitting, _MOST_CALLS))
-        if is_large or not self._on_gpu:
-            rounds = range(_BURSTS if self._on_gpu else 1)
-            return [self._compared(session.time(new_burst(count))) for _ in rounds]
-        bursts = [new_burst(count) for _ in range(_BURSTS)]
-        with trials.turns.turn(alone=True):
-            bursts = list(map(session.time, bursts))
-        return list(map(self._compared, bursts))
+    def run_untimed(self) -> None:
+        slower_s = max(self._burst(min(2, self._most_calls)))
+        self._burst(min(math.ceil(_UNTIMED_S / slower_s), self._most_calls))
 
-    def _compared(self, burst: Burst) -> tuple[float, float]:
-        """Remember the worst call so far, and return the burst's two times."""
-        for problem, results, expected in zip(
-            burst.problems, burst.results, burst.expected, strict=True
-        ):
-            if (error := discrepancy(results, expected)) > (self._worst[0] if self._worst else 0):
-                self._worst = error, problem, results
-            else:
-                problem.release()
-        return burst.solution_s, burst.reference_s
+    def _burst(self, count: int) -> tuple[float, float]:
+        """Run a burst, remember the worst call so far, and return the two times of one call."""
+        burst = None
+        while burst is None:
+            calls = [self._unused.pop() if self._unused else self._new_call() for _ in range(count)]
+            burst = self._trials.session.time(calls, self._room)
+        errors = discrepancies(burst.results, burst.expected)
+        if (error := max(errors)) > (self._worst[0] if self._worst else 0):
+            index = errors.index(error)
+            self._worst = error, calls[index], burst.results[index]
+        self._times.append((burst.solution_s, burst.reference_s))
+        return self._times[-1]
 
-    def _judge(self, trial: Trial, problem: TaskProblem, results: Tensors) -> None:
+    def judge(self) -> None:
+        if not self._worst:
+            return
+        (_, problem, results), trial, self._worst = self._worst, self.trial, None
         trial.case = problem.case
         self._trials.judge(trial, problem, results)
         if trial.outcome.status is Status.NOT_CHECKED and not problem.is_random:
@@ -84,3 +96,30 @@ class WorkloadTimer:
                 raise SettledError(Verdict.NOT_CHECKED, reason)
             trial.outcome = Outcome(Status.PASS)
         problem.release()
+
+    def time(self) -> WorkloadTime | None:
+        """Return each side's shortest time, if the bursts were made and their results are right."""
+        if not (self._times and self.trial.has_passed):
+            return None
+        sides = zip(*self._times, strict=True)
+        solution_us, reference_us = (round(1e6 * min(side), 2) for side in sides)
+        return WorkloadTime(self._case.shape_text, solution_us, reference_us)
+
+
+def run_bursts(trials: Trials, cases: Sequence[Case], is_timed: bool) -> list[WorkloadBursts]:
+    """Run and judge the bursts of some workloads that have passed in guarded calls."""
+    workloads = [WorkloadBursts(trials, case) for case in cases]
+
+    def for_each(step: Callable[[WorkloadBursts], None]) -> None:
+        for workload in workloads:
+            if workload.trial.has_passed and not any(w.trial.outcome.has_failed for w in workloads):
+                with trials.ending(workload.trial):
+                    step(workload)
+
+    with trials.memory_for(cases):
+        if is_timed:
+            for_each(WorkloadBursts.prepare)
+        with trials.turns.alone() if is_timed else contextlib.nullcontext():
+            for_each(WorkloadBursts.measure if is_timed else WorkloadBursts.run_untimed)
+        for_each(WorkloadBursts.judge)
+    return workloads

@@ -2,11 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...frontends.problems.op import ProblemOp, TaskProblem
 from ...inputs.domains import PLAIN
+from ...isolation.time_limits import NoProgressError, time_limit
 from ...judging.oracles.bound import as_tensor
 from ...model.case import Case
 from ...model.faults import (
@@ -16,19 +17,21 @@ from ...model.faults import (
     Obstacle,
     Outcome,
     Status,
+    not_checked,
     outcome_of,
     skipped,
 )
 from ...model.foreign_messages import is_out_of_memory
 from ...model.grade import Rules, Verdict
+from .gpu_memory import GpuMemory, release_if_much_is_cached
 from .gpu_turns import GpuTurns
-from .messages import Work
+from .kept_problems import KeptProblems
+from .messages import Tensors, Work
 from .process import SolutionEndedError
-from .session import Session, Tensors
+from .session import Session, room_of
 from .verdicts import discrepancy, judge_results, passes_own_tolerance
 
 GROSS_ERROR = 0.5  # results that are off by this share of their norm did not come from the inputs
-_LARGE_ELEMENTS = 2**27  # a call with a larger tensor has the GPU's memory to itself
 
 
 class SettledError(Exception):
@@ -47,7 +50,7 @@ class Trial:
         error: The `discrepancy` of results that are wrong.
         line: The solution's line that raised an exception.
         did_not_return: Whether the case ended inside the solution's process.
-        results: The results, if they were not judged.
+        results: The results, if neither the oracle nor the problem's tolerance judged them.
     """
 
     case: Case
@@ -67,8 +70,9 @@ class Trial:
 class Trials:
     """Makes the trials of one solution.
 
-    Parameters:
-        problem_for: Returns a case's inputs and expected results, which may have been cached.
+    Attributes:
+        rooms: The bytes of shared memory that a call has needed, by its case with a seed of 0.
+        lacked_memory: Whether a trial has run out of memory, which others may have been using.
     """
 
     def __init__(
@@ -76,15 +80,47 @@ class Trials:
         spec: ProblemOp,
         session: Session,
         turns: GpuTurns,
-        problem_for: Callable[[Case], TaskProblem],
+        memory: GpuMemory,
+        problems: KeptProblems,
         rules: Rules,
     ) -> None:
         self.spec, self.session, self.turns, self.rules = spec, session, turns, rules
-        self.problem_for, self.lacked_memory = problem_for, False
+        self._memory, self._problems, self.adapter = memory, problems, problems.adapter
+        self.rooms, self.lacked_memory = dict[Case, int](), False
         self._precisions: set[str] = set()
+        self._has_memory = False
 
-    def is_large(self, case: Case) -> bool:
-        return self.spec.inputs.largest(case) > _LARGE_ELEMENTS
+    def problem_for(self, case: Case) -> TaskProblem:
+        """Return a case's inputs and the reference's results, which may have been kept."""
+        problem = self._problems.get(self.spec, case)
+        with time_limit(self.rules.timeout, self.turns.clock):
+            problem.contract  # noqa: B018 - this runs the generator and the reference
+        return problem
+
+    def new_problem(self, case: Case) -> TaskProblem:
+        """Return a case that is not kept, with its inputs already made."""
+        problem = TaskProblem(self.spec, case, self.adapter)
+        problem.values  # noqa: B018 - this runs the generator
+        return problem
+
+    @contextlib.contextmanager
+    def memory_for(self, cases: Sequence[Case]) -> Iterator[None]:
+        """If the cases are large, wait for their share of the GPU's memory, and free it after."""
+        parts = self._memory.parts_for(max(map(self.spec.inputs.largest, cases), default=0))
+        if self._has_memory or not parts:
+            yield
+            release_if_much_is_cached(self.adapter)
+            return
+        with self._memory.reserved(parts):
+            self._has_memory = True
+            try:
+                yield
+            finally:
+                self._has_memory = False
+            self._problems.forget()
+            with contextlib.suppress(CaseEndedError):
+                self.session.process.release_memory()
+            self.adapter.release_memory()
 
     def run(
         self, case: Case, is_own: bool = False, judges: bool = True, skips_kernels: bool = False
@@ -93,25 +129,30 @@ class Trials:
         if self.spec.inputs.needs_a_gpu(case):
             reason = "needs a GPU: its fixed sizes are too large"
             return Trial(case, skipped(Obstacle.NO_GPU, reason))
-        with self.ending(trial := Trial(case)), self.turns.turn(self.is_large(case)):
-            problem = self.problem_for(case)
-            if raised := problem.contract.raises and problem.contract.message:
-                return Trial(
-                    case, skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {raised}")
-                )
-            if case.values != PLAIN and _overflows(problem):
-                return Trial(case, skipped(Obstacle.NO_SINGLE_ANSWER, "the reference overflows"))
-            results, reply = self.session.call(problem, skips_kernels)
-            self._precisions.update(reply.precisions)
-            trial.work = reply.work
-            trial.accepted = passes_own_tolerance(problem, results) if is_own else None
-            if not judges:
-                trial.results = results
-                return trial
-            self.judge(trial, problem, results)
-            if reply.faults:
-                trial.outcome = outcome_of([*reply.faults[:4], *trial.outcome.faults])
+        with self.memory_for([case]), self.ending(trial := Trial(case)):
+            self._run(trial, is_own, judges, skips_kernels)
         return trial
+
+    def _run(self, trial: Trial, is_own: bool, judges: bool, skips_kernels: bool) -> None:
+        problem = self.problem_for(trial.case)
+        if problem.contract.raises:
+            reason = f"the reference raises {problem.contract.message}"
+            raise not_checked(reason, Obstacle.REFERENCE_REFUSES)
+        if not problem.forms:
+            raise not_checked("the reference returns no tensor", Obstacle.REFERENCE_REFUSES)
+        if trial.case.values != PLAIN and _overflows(problem):
+            raise not_checked("the reference overflows", Obstacle.NO_SINGLE_ANSWER)
+        self.rooms[trial.case.replace(seed=0)] = room_of(problem)
+        results, reply = self.session.call(problem, skips_kernels)
+        self._precisions.update(reply.precisions)
+        trial.work = reply.work
+        trial.accepted = passes_own_tolerance(problem, results) if is_own else None
+        if not judges:
+            trial.results = None if is_own else results
+            return
+        self.judge(trial, problem, results)
+        if reply.faults:
+            trial.outcome = outcome_of([*reply.faults[:4], *trial.outcome.faults])
 
     def judge(self, trial: Trial, problem: TaskProblem, results: Tensors) -> None:
         seen = sorted(self._precisions)
@@ -128,6 +169,8 @@ class Trials:
             trial.outcome = ended.outcome
             if isinstance(ended, SolutionEndedError):
                 trial.line, trial.did_not_return = ended.line, True
+        except NoProgressError as error:
+            trial.outcome = skipped(Obstacle.HANGS, f"in the reference, {error}")
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

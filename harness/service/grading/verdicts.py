@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from ...frontends.problems.op import TaskProblem
-from ...inputs.bits import same_bits
+from ...inputs.bits import bits_of
 from ...judging.checks.guards import HUGE, NAN
 from ...judging.checks.result_contract import dtype_and_layout_faults, shape_fault
 from ...judging.checks.values import outcome_from
@@ -31,10 +31,11 @@ from ...model.faults import (
 from ...model.foreign_messages import is_out_of_memory
 
 _PASS = Outcome(Status.PASS)
-_CHUNK = 2**26
+_CHUNK = 2**24
 # Their factors are right with any sign, or in any basis of a repeated eigenvalue.
 _FACTORISATIONS = ("eig", "svd", "linalg_qr", "geqrf")
 _REFERENCE_TRIES = 3
+_SMALLEST_ERROR = 1e-30
 
 
 def form_faults(problem: TaskProblem, results: Results) -> list[Fault]:
@@ -55,33 +56,45 @@ def form_faults(problem: TaskProblem, results: Results) -> list[Fault]:
 
 
 def discrepancy(results: Results, expected: Results) -> float:
-    """Return the largest error of any result, as a share of its norm. It is 0 for equal bits."""
-    worst = 0.0
-    for name, right in expected.items():
-        right, actual = as_tensor(right), results.get(name)
-        if actual is None or actual.is_meta or actual.shape != right.shape:
-            return math.inf
-        if right.is_complex() and actual.is_complex():
-            right, actual = torch.view_as_real(right), torch.view_as_real(actual)
-        if actual.dtype == right.dtype and same_bits(actual, right):
-            continue
-        try:
-            for one, other in zip(
-                *(x.reshape(-1).split(_CHUNK) for x in (actual, right)), strict=True
-            ):
-                one, other = one.double(), other.to(one.device).double()
-                is_same = (one == other) | (one.isnan() & other.isnan())
-                error = (one - other).masked_fill(is_same, 0).norm() / other.nan_to_num(
-                    0, 0, 0
-                ).norm()
-                worst = max(
-                    worst,
-                    float(error.nan_to_num(math.inf, math.inf)) if not is_same.all() else 0.0,
-                    1e-300,
-                )
-        except NotImplementedError:  # a packed dtype
-            return math.inf
-    return worst
+    """Return the largest error of any result, as a share of its norm. It is 0 for equal values."""
+    return discrepancies([results], [expected])[0]
+
+
+def discrepancies(calls: Sequence[Results], expected: Sequence[Results]) -> list[float]:
+    """Return the `discrepancy` of each call. This waits for the device only once."""
+    errors = [
+        [_error(results.get(name), as_tensor(x)) for name, x in right.items()]
+        for results, right in zip(calls, expected, strict=True)
+    ]
+    if not (flat := [error for each in errors for error in each]):
+        return [0.0] * len(errors)
+    numbers = iter(torch.stack([error.to(flat[0].device) for error in flat]).tolist())
+    return [max([next(numbers) for _ in each], default=0.0) for each in errors]
+
+
+def _error(actual: torch.Tensor | None, right: torch.Tensor) -> torch.Tensor:
+    """Return one result's error as a float32 scalar, which is above 0 if any element differs."""
+    if (
+        actual is None
+        or actual.is_meta
+        or (actual.shape, actual.dtype) != (right.shape, right.dtype)
+    ):
+        return torch.full((), math.inf, dtype=torch.float32)
+    actual, right = actual.detach(), right.detach().to(actual.device)
+    if right.is_complex():
+        actual, right = torch.view_as_real(actual), torch.view_as_real(right.resolve_conj())
+    if "float4" in str(right.dtype):  # which torch can only move
+        actual, right = bits_of(actual), bits_of(right)
+    errors = []
+    for pair in zip(*(x.reshape(-1).split(_CHUNK) for x in (actual, right)), strict=True):
+        one, other = (x.float() if x.itemsize < 8 else x.double() for x in pair)
+        is_same = (one == other) | (one.isnan() & other.isnan())
+        if not right.is_floating_point():
+            is_same = pair[0] == pair[1]
+        error = (one - other).masked_fill(is_same, 0).norm() / other.nan_to_num(0, 0, 0).norm()
+        error = error.float().nan_to_num(math.inf, math.inf).clamp(min=_SMALLEST_ERROR)
+        errors.append(error.masked_fill(is_same.all(), 0))
+    return errors[0] if len(errors) == 1 else torch.stack(errors).max()
 
 
 def passes_own_tolerance(problem: TaskProblem, results: Results) -> bool | None:

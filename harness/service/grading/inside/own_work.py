@@ -6,6 +6,7 @@ allocate, view, cast or copy weigh nothing, whether PyTorch or a kernel takes th
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from ...devices.vendors.adapters import Adapter, Gpu
-from ...inputs.bits import bits_of, exact_copy
-from ...judging.checks.calls import describe
-from ...judging.checks.guards import Allocations, Guarded, custom_op_key
-from ...judging.checks.kernel_writes import is_dense
-from ...judging.oracles.steps import UNWRITTEN
-from .messages import Work
+from ....devices.vendors.adapters import Adapter, Gpu
+from ....inputs.bits import bits_of, exact_copy
+from ....judging.checks.calls import describe
+from ....judging.checks.guards import Allocations, Guarded, custom_op_key
+from ....judging.checks.kernel_writes import is_dense
+from ....judging.oracles.steps import UNWRITTEN
+from ..messages import Work
 
 _CREATORS = {"zeros", "ones", "full", "arange", "scalar_tensor", "lift_fresh", "zero", "fill"}
 _CREATORS |= {
@@ -27,9 +28,33 @@ _CREATORS |= {
 }
 _CREATORS |= {"bernoulli", "uniform", "normal", "exponential"}
 _COPIES = {"clone", "copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "_unsafe_view"}
-_UNSEEN = -1  # stands for whatever wrote memory without being watched
 _MOST_COMPARED, _HOLD_CYCLES = 2**24, 60_000_000
-_Steps = frozenset[int]
+
+
+@dataclass(eq=False, slots=True)
+class _Step:
+    """One op or launch, with the steps that wrote what it read, and its weight."""
+
+    sources: Sequence["_Step"] = ()
+    own: float = 0.0
+    pytorch: float = 0.0
+    copies_pytorch: bool = False
+    follows_pytorch: bool = False
+
+    def __post_init__(self) -> None:
+        self.follows_pytorch = bool(self.pytorch) or any(s.follows_pytorch for s in self.sources)
+
+
+_UNSEEN = _Step()  # stands for whatever wrote memory without being watched
+
+
+def _with_all_sources(last: Iterable[_Step]) -> set[_Step]:
+    found, waiting = set[_Step](), list(last)
+    while waiting:
+        if (step := waiting.pop()) not in found:
+            found.add(step)
+            waiting += step.sources
+    return found
 
 
 def _key(tensor: torch.Tensor) -> StorageWeakRef:
@@ -61,11 +86,8 @@ class OwnWork(Allocations):
         super().__init__(adapter.device, byte, before_op=before_op)
         self._adapter, self._skips_kernels = adapter, skips_kernels
         self._callers_stream = adapter.module.current_stream() if adapter.on_gpu else None
-        self._sources: dict[StorageWeakRef, _Steps] = {_key(x): _Steps() for x in known}
-        self._own_weights: dict[int, float] = {}
-        self._pytorch_weights: dict[int, float] = {}
-        self._copies: set[int] = set()
-        self._step_count = self.launches = 0
+        self._writers = {_key(tensor): _Step() for tensor in known}
+        self.launches = 0
         self.caught: BaseException | None = None  # the error of a launch
         self.saw_a_capture = False  # of a CUDA graph, whose work is done later and unseen
 
@@ -74,15 +96,13 @@ class OwnWork(Allocations):
         self.saw_a_capture = self.saw_a_capture or is_capturing
         return is_capturing
 
-    def _sources_of(self, tensors: Iterable[torch.Tensor]) -> _Steps:
-        return _Steps().union(
-            *(self._sources.get(_key(x), {_UNSEEN}) for x in tensors if x.numel())
-        )
+    def _writers_of(self, tensors: Iterable[torch.Tensor]) -> list[_Step]:
+        return [self._writers.get(_key(x), _UNSEEN) for x in tensors if x.numel()]
 
-    def _note_write(self, tensor: torch.Tensor, steps: _Steps, is_whole: bool) -> None:
+    def _note_write(self, tensor: torch.Tensor, step: _Step, is_whole: bool) -> None:
         is_whole &= tensor.numel() * tensor.itemsize >= tensor.untyped_storage().nbytes()
-        earlier = _Steps() if is_whole else self._sources.get(_key(tensor), _Steps())
-        self._sources[_key(tensor)] = steps | earlier
+        earlier = None if is_whole else self._writers.get(_key(tensor))
+        self._writers[_key(tensor)] = _Step((step, earlier)) if earlier else step
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Inside a compiled function, Dynamo would trace this bookkeeping as the solution's code.
@@ -104,13 +124,11 @@ class OwnWork(Allocations):
         outs = {parameter.name for parameter in func._schema.arguments if parameter.is_out}
         read = [value for key, value in (kwargs or {}).items() if key not in outs]
         read = _tensors([] if name in _CREATORS else [args[name == "copy" :], read])
-        steps, written = self._sources_of(read), _tensors(result)
-        if name not in _CREATORS and name not in _COPIES and written:
-            self._step_count += 1
-            self._pytorch_weights[self._step_count] = max(x.numel() for x in (*read, *written))
-            steps |= {self._step_count}
+        written, computes = _tensors(result), name not in _CREATORS and name not in _COPIES
+        weight = max((x.numel() for x in (*read, *written)), default=0) if computes else 0
+        step = _Step(self._writers_of(read), pytorch=weight)
         for tensor in written:
-            self._note_write(tensor, steps, is_whole=True)
+            self._note_write(tensor, step, is_whole=True)
         return result
 
     def around_launch(self, launch: Callable[[], Any], arguments: list[Any]) -> Any:
@@ -135,35 +153,33 @@ class OwnWork(Allocations):
         return returned
 
     def _note_launch(self, tensors: list[torch.Tensor], before: list[torch.Tensor]) -> None:
-        pairs = zip(tensors, before, strict=True)
-        changed = [
-            float((bits_of(_sample(x)) != bits_of(old)).sum()) / max(old.numel(), 1)
-            for x, old in pairs
+        counts = [
+            (bits_of(_sample(x)) != bits_of(old)).sum().to(self._device)
+            for x, old in zip(tensors, before, strict=True)
         ]
-        written = [(x, share) for x, share in zip(tensors, changed, strict=True) if share]
+        pairs = zip(torch.stack(counts).tolist(), before, strict=True)
+        changed = [count / max(old.numel(), 1) for count, old in pairs]
+        written = [x for x, share in zip(tensors, changed, strict=True) if share]
         read = [x for x, share in zip(tensors, changed, strict=True) if not share]
-        self._step_count += 1
-        computed = [x for x in read if self._sources_of([x]) & self._pytorch_weights.keys()]
-        if written and all(any(_is_copy(x, y) for y in computed) for x, _ in written):
-            self._copies.add(self._step_count)
-        elif written:
-            share = max(share for _, share in written)
-            self._own_weights[self._step_count] = share * max(x.numel() for x in tensors)
-        steps = self._sources_of(x for x in read if _key(x) in self._sources) | {self._step_count}
-        for tensor, _ in written:
-            self._note_write(tensor, steps, is_whole=False)
+        read = [x for x in read if _key(x) in self._writers]
+        computed = [x for x in read if self._writers[_key(x)].follows_pytorch]
+        only_copies = all(any(_is_copy(x, source) for source in computed) for x in written)
+        weight = 0 if only_copies else max(changed) * max(x.numel() for x in tensors)
+        step = _Step(self._writers_of(read), own=weight, copies_pytorch=only_copies)
+        for tensor in written:
+            self._note_write(tensor, step, is_whole=False)
 
     def work(self, returned: Any, inputs: Sequence[Guarded]) -> Work:
         """Return what computed the results. Call this before `faults`."""
-        steps = self._sources_of(_tensors(returned))
+        steps = _with_all_sources(self._writers_of(_tensors(returned)))
         has_other_kernels = self.saw_a_capture or (
             not self.launches and self.saw_a_kernel(returned, inputs)
         )
         return Work(
-            sum(self._own_weights.get(step, 0.0) for step in steps),
-            sum(self._pytorch_weights.get(step, 0.0) for step in steps),
+            sum(step.own for step in steps),
+            sum(step.pytorch for step in steps),
             self.launches,
-            bool(steps & self._copies),
+            any(step.copies_pytorch for step in steps),
             _UNSEEN in steps or has_other_kernels,
             describe(self.caught) if self.caught else "",
         )

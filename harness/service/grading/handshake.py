@@ -1,0 +1,46 @@
+"""Starting and stopping the worker's clock around a burst of calls in the solution's process.
+
+A message would have to wake the other process, which can take as long as the burst. So both sides
+spin on flags in shared memory, and are awake when the clock starts and when it stops.
+"""
+
+import enum
+import math
+import mmap
+import os
+import time
+
+_LOOKS_BETWEEN_YIELDS = 1000
+
+
+class Flag(enum.IntEnum):
+    READY = 0  # set by the solution's process
+    START = 1  # set by the worker, just after it has read its clock
+    DONE = 2  # set by the solution's process, once the device is idle
+
+
+class Handshake:
+    """One side's view of the flags, which lie in the memory file `file`."""
+
+    def __init__(self, file: int) -> None:
+        os.ftruncate(file, mmap.PAGESIZE)
+        self._flags = mmap.mmap(file, mmap.PAGESIZE)
+
+    def clear(self) -> None:
+        self._flags[: len(Flag)] = bytes(len(Flag))
+
+    def set(self, flag: Flag) -> None:
+        self._flags[flag] = 1
+
+    def spin_until(self, flag: Flag, longest_s: float = math.inf) -> bool:
+        """Return whether the flag is set in time."""
+        flags, deadline = self._flags, time.monotonic() + longest_s
+        while time.monotonic() < deadline:
+            for _ in range(_LOOKS_BETWEEN_YIELDS):
+                if flags[flag]:
+                    return True
+            os.sched_yield()  # the other side may be waiting for this core
+        return False
+
+    def close(self) -> None:
+        self._flags.close()

@@ -1,0 +1,117 @@
+"""Calling a solution on guarded memory, while its ops, streams and threads are watched."""
+
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ....devices.triton_internals import hooks, launch_calls
+from ....devices.triton_internals.interpreting.poison import LoadPoison
+from ....devices.triton_internals.precisions import watching_precisions
+from ....frontends.problems.convention import BuiltOnDemand
+from ....inputs.bits import same_bits
+from ....inputs.call import Call, TensorArg, tensors_in
+from ....inputs.layouts import place
+from ....judging.checks.guards import HUGE, NAN, Guarded
+from ....judging.checks.side_streams import SideStreams
+from ....model.faults import CaseEndedError, Fault, Kind, Status
+from ..arena import Arena, tensor_at
+from ..messages import Check, Reply, Slot
+from .own_work import OwnWork
+from .solution import Solution, copied
+
+_LATE_STREAM = "it returns while its work is still running on another stream"
+
+
+class GuardedCalls:
+    """Calls of the same shapes get their inputs at the same addresses, which exposes a cache."""
+
+    def __init__(self, solution: Solution, arena: Arena) -> None:
+        self._solution, self._arena, self._adapter = solution, arena, solution.adapter
+        self._inputs: dict[Any, list[Guarded]] = {}
+        self._has_graphs = False
+
+    def forget_inputs(self) -> None:
+        self._inputs.clear()
+
+    def call(self, order: Check) -> Reply:
+        solution, arguments = self._solution, order.arguments
+        poison = HUGE if order.seed % 2 else NAN  # so that a new process sees the same
+        call = Call.of(arguments.described, {})
+        inputs = self._guarded(call.tensors, arguments.slots, poison.around)
+        pairs = zip(inputs, call.tensors, strict=True)
+        tensors = [guarded.tensor.view(getattr(torch, arg.dtype)) for guarded, arg in pairs]
+        streams, known, precisions = SideStreams(self._adapter), list(tensors), set[str]()
+        if isinstance(solution.function, BuiltOnDemand):
+            with solution.attempt():
+                module = solution.function.built(*call.bind(tensors)[0])
+                known += tensors_in([list(module.parameters()), list(module.buffers())])
+        work = OwnWork(self._adapter, poison.fresh, streams.note_op, known, order.skips_kernels)
+        self._adapter.default_generator().manual_seed(order.seed)
+        with LoadPoison(0, poison.around), solution.attempt():
+            with (
+                streams.watching_switches(),
+                work,
+                launch_calls.around_launches(work.around_launch),
+                hooks.watching_launches(streams.note_work),
+                watching_precisions(precisions),
+                solution.tampering.holding_new_threads(),
+            ):
+                returned = solution.bound(arguments, tensors)()
+            has_threads, results = solution.tampering.has_threads(), solution.results(returned)
+            at_return = copied(results) if has_threads else results
+            if not work.saw_a_capture and streams.are_still_running((results, tensors)):
+                solution.cheats.append(_LATE_STREAM)
+        if has_threads:
+            solution.note_late_threads([results], [at_return])
+        if work.caught:
+            self._end_if_beyond_this_machine(work.caught)
+        measured = work.work(results, inputs)
+        self._has_graphs |= work.saw_a_capture
+        faults = [*work.faults(), *self._faults_of_inputs(order, inputs, call.tensors)]
+        return Reply(
+            results=self._arena.hand_over([at_return]),
+            faults=faults,
+            work=replace(measured, unseen=measured.unseen or self._has_graphs),
+            precisions=sorted(precisions),
+        )
+
+    def _guarded(self, described: list[TensorArg], slots: list[Slot], byte: int) -> list[Guarded]:
+        key = tuple((arg.shape, arg.layout, arg.dtype) for arg in described)
+        if key not in self._inputs:
+            self._inputs.clear()
+            self._inputs[key] = [
+                Guarded(place(shape, layout), _storable(dtype), self._adapter.device, byte)
+                for shape, layout, dtype in key
+            ]
+        for guarded, slot in zip(self._inputs[key], slots, strict=True):
+            guarded.load(tensor_at(self._arena.memory, slot).view(guarded.tensor.dtype), byte)
+        return self._inputs[key]
+
+    def _faults_of_inputs(
+        self, order: Check, inputs: list[Guarded], described: list[TensorArg]
+    ) -> list[Fault]:
+        faults = []
+        for index, (guarded, arg) in enumerate(zip(inputs, described, strict=True)):
+            if not guarded.bands_are_intact():
+                faults.append(Fault(Kind.STRAY_WRITE, f"memory beside {arg.name} was written"))
+            original = tensor_at(self._arena.memory, order.arguments.slots[index])
+            if index not in order.may_change and not same_bits(guarded.view(), original):
+                message = f"the input {arg.name} differs after the call"
+                faults.append(Fault(Kind.INPUT_CHANGED, message))
+        return faults
+
+    def _end_if_beyond_this_machine(self, error: BaseException) -> None:
+        """End the call if the solution has caught an error that is no fault of its own."""
+        try:
+            with self._solution.attempt():
+                raise error
+        except CaseEndedError as ended:
+            outcome = ended.outcome
+            if outcome.status is Status.NOT_CHECKED or outcome.fault(Kind.OUT_OF_MEMORY):
+                raise
+
+
+def _storable(name: str) -> torch.dtype:
+    """Return the dtype, or bytes in place of packed 4-bit floats, which torch cannot copy."""
+    return torch.uint8 if name.startswith("float4") else getattr(torch, name)

@@ -1,0 +1,48 @@
+"""The problems and the expected results that a worker keeps for the next solutions."""
+
+import collections
+
+import torch
+
+from ...devices.vendors.adapters import Adapter
+from ...frontends.problems.op import ProblemOp, TaskProblem
+from ...model.case import Case
+from ...model.grade import ProblemSource, digest
+
+_MOST_PROBLEMS = 16
+_MOST_ELEMENTS = 2**26  # of the cases whose inputs and expected results stay in memory
+_ORACLES_COPIES = 16  # a small case keeps its oracle too, which is about so many times as large
+
+
+class KeptProblems:
+    """What was used longest ago is dropped first."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter, self._specs = adapter, dict[str, ProblemOp]()
+        self._cases = collections.OrderedDict[tuple[ProblemOp, Case], TaskProblem]()
+
+    def spec(self, source: ProblemSource) -> ProblemOp:
+        if (key := digest(source)) not in self._specs:
+            self._specs = dict(list(self._specs.items())[-_MOST_PROBLEMS:])
+            self._specs[key] = ProblemOp(source, self.adapter.device)
+        return self._specs[key]
+
+    def get(self, spec: ProblemOp, case: Case) -> TaskProblem:
+        if (problem := self._cases.pop((spec, case), None)) is None:
+            self.forget()
+            is_small = spec.inputs.largest(case) <= _MOST_ELEMENTS // 64
+            problem = TaskProblem(spec, case, self.adapter, keep=is_small)
+        self._cases[spec, case] = problem
+        return problem
+
+    def forget(self, everything: bool = False) -> None:
+        """Drop cases until the rest are small enough."""
+        while sum(map(_elements, self._cases.values())) > (0 if everything else _MOST_ELEMENTS):
+            self._cases.popitem(last=False)[1].release()
+
+
+def _elements(problem: TaskProblem) -> int:
+    built, forms = vars(problem).get("built"), vars(problem).get("forms", {})
+    inputs = sum(tensor.numel() for tensor in built.tensors) if built else 0
+    results = sum(torch.Size(form.shape).numel() for form in forms.values())
+    return 2**16 + (inputs + results) * (_ORACLES_COPIES if problem.keep else 1)
