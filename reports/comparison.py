@@ -52,6 +52,7 @@ class Comparison:
             with `baseline_status="pass"` and `target_status="fault"` has `change="breaks"`.
         errors: Each side's worst error over the bound in the shared cases, by op and dtype.
         latency: A row for each timed case, with both times and their ratio, the worst first.
+            Its column `what_changed` is left for the caller to fill.
         warnings: Differences between the sides that a reader should know of.
         doubts: Reasons why the comparison proves too little, besides each side's own doubts.
     """
@@ -225,6 +226,7 @@ def _cases(baseline: Side, target: Side) -> pd.DataFrame:
 def _timings(side: Side) -> pd.DataFrame:
     rows = side.rows("latency")
     columns = ["evidence", "time_us", "speedup", "share_of_copy", "bytes_moved", "flags"]
+    columns += ["limit", "extra_bytes", "graph_time_us"]
     return rows[rows["evidence"].isin(_TIMED)][[*_KEY, *columns]].drop_duplicates("case_id")
 
 
@@ -249,9 +251,9 @@ def _latency(baseline: Side, target: Side) -> pd.DataFrame:
     table.insert(
         3, "latency_ratio", (table["target_time_us"] / table["baseline_time_us"]).where(credible)
     )
-    texts = [column for column in table.columns if column.endswith(("evidence", "flags"))]
+    texts = [column for column in table.columns if column.endswith(("evidence", "flags", "limit"))]
     table[texts] = table[texts].fillna("")
-    return _worst_first(table)
+    return _worst_first(table).assign(what_changed="")
 
 
 def _source_hashes(side: Side) -> set[str]:

@@ -11,6 +11,7 @@ from .comparison import Change, Comparison
 from .comparison_plots import comparison_plots
 from .grid import anchor
 from .groups import MAX_OPS
+from .kernels import filled
 from .page import MAX_ROWS, Section, write_page
 from .review import Review
 from .severity import rank_of
@@ -181,10 +182,10 @@ def _speed_sections(comparison: Comparison) -> Iterator[Section]:
         "speedups and shares are relative to aten and to a copy on the same device."
     )
     yield Section("Speed", lines, comparison.latency_by_op()[["op", "cases", *_SPEED_COLUMNS]])
-    cases = table[["case_id", "baseline_time_us", "target_time_us", *_SPEED_COLUMNS]]
-    yield Section(
-        "Speed of each case, worst first", table=cases.dropna(axis=1, how="all"), max_rows=MAX_ROWS
-    )
+    cases = table[
+        ["case_id", "what_changed", "baseline_time_us", "target_time_us", *_SPEED_COLUMNS]
+    ]
+    yield Section("Speed of each case, worst first", table=filled(cases), max_rows=MAX_ROWS)
 
 
 def _cause_sections(comparison: Comparison) -> Iterator[Section]:

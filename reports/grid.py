@@ -25,7 +25,8 @@ RED = "bad"
 # These columns hold a record's status or a review's verdict, whose value decides the colour.
 _COLOURS_BY_VALUE = {
     "status": {"pass": GREEN, "fault": RED},
-    "verdict": {"faster": GREEN, "fixed": GREEN, "slower": RED, "newly failing": RED},
+    "verdict": {"faster": GREEN, "fixed": GREEN}
+    | dict.fromkeys(("slower", "more memory", "newly failing"), RED),
 }
 _LONG_TEXT = 24  # A cell with more characters than this gets more room.
 

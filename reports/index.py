@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from . import coverage, faults, library, matrix, severity, vendor
+from . import coverage, faults, kernels, library, matrix, severity, vendor
 from .history import history_section
 from .page import Section, write_page
 from .review import Review
@@ -100,6 +100,9 @@ def _vendor_content(sides: Sequence[Side], reviews: Sequence[Review], folder: Pa
         content.problems += review.sections(anchors)
     content.measurements += _history_sections(reviews, folder)
     measures = {x: write_csv(case_table(sides, x), folder / f"{x}.csv") for x in MEASURES}
+    timed = pd.concat(side.rows("latency") for side in sides)
+    launched = kernels.kernel_table(timed, ["device", "impl", "op", "case_id", "run"])
+    measures["kernels"] = write_csv(launched, folder / "kernels.csv")
     for index, side in enumerate(sides):
         device_folder = folder / f"device_{index + 1}" if index else folder
         device_folder.mkdir(exist_ok=True)

@@ -148,7 +148,7 @@ def write_op_pages(
             at = coverage.unchecked_anchor(side, op)
             sections += coverage.unchecked_section(linked_side, [csvs["not_checked"]], at)
         if not op_side.rows("latency").empty:
-            sections.append(vendor.timed_section(linked_side, csvs["latency"]))
+            sections += vendor.timed_sections(linked_side, csvs)
         # The hash keeps apart names that differ only in letter case, as some file systems do not.
         name = f"{folder_name(op.replace('::', '.'))[:100]}-{anchor(op)[-6:]}.html"
         page = write_page(folder / "ops" / name, op, [], [], sections)

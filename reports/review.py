@@ -10,23 +10,26 @@ import pandas as pd
 
 from .faults import FaultAnchors
 from .grid import ID, anchor, link_column
+from .kernels import bytes_text, filled
 from .page import MAX_ROWS, Section
 from .verdict import Verdict, counted
 
 _NUMBERS = ["before_us", "now_us", "before_error_over_bound", "now_error_over_bound"]
+_BYTES = ["before_extra_bytes", "now_extra_bytes"]
 _EXPLANATIONS = ["since", "last_good", "with", "reason"]
 _COLUMNS = [
     *("bisected_commit", "bisected_subject"),
     *("verdict", "gates", "measure", "op", "dtype", "case_id"),
     *_NUMBERS,
     *_EXPLANATIONS,
-    "first_night",
+    *("first_night", "what_changed", *_BYTES),
 ]
+_FAILURE_WORDS = {"slower": "slower", "more memory": "heavier on memory", "missing": "missing"}
 
 
 def _failure_word(verdict: str) -> str:
     """Return the word by which a summary counts a case that gates with this verdict."""
-    return verdict if verdict in ("slower", "missing") else "wrong"
+    return _FAILURE_WORDS.get(verdict, "wrong")
 
 
 def times_of(row: Mapping[str, Any]) -> str:
@@ -50,7 +53,7 @@ def _some_of(names: Sequence[str]) -> str:
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_NUMBERS, float))
+    table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_NUMBERS + _BYTES, float))
     table.insert(_COLUMNS.index("now_us") + 1, "time_factor", table["now_us"] / table["before_us"])
     return table
 
@@ -170,8 +173,8 @@ class Review:
         table = _table(self.changed)
         # A night's own commit beside a bisected change would be taken for its cause.
         table.loc[table["bisected_commit"] != "", ["since", "last_good"]] = ""
-        leading = ["bisected_commit", "bisected_subject", "verdict", "time_factor", "case_id"]
-        shown = table[[*leading, *_NUMBERS, *_EXPLANATIONS]]
+        leading = ["bisected_commit", "bisected_subject", "verdict", "time_factor", "what_changed"]
+        shown = table[[*leading, "case_id", *_NUMBERS, *_BYTES, *_EXPLANATIONS]]
         links = [
             self.history_anchor
             if row["verdict"] == "slower"
@@ -179,8 +182,7 @@ class Review:
             for row in self.changed
         ]
         hidden = {ID: list(map(self._anchor, self.changed)), link_column("verdict"): links}
-        is_filled = (shown.notna() & (shown != "")).any()
-        return shown.loc[:, is_filled].assign(**hidden)
+        return filled(shown).assign(**hidden)
 
     def sections(self, fault_anchors: FaultAnchors) -> Iterator[Section]:
         """Yield the commits that bisection found, if any, and then the changed cases."""
@@ -201,7 +203,11 @@ class Review:
 
 def _describe_change(row: Mapping[str, Any]) -> str:
     if row["verdict"] == "slower" and row["before_us"]:
-        return f"{row['now_us'] / row['before_us'] - 1:.0%} slower"
+        slowdown = f"{row['now_us'] / row['before_us'] - 1:.0%} slower"
+        return ": ".join(filter(None, [slowdown, row["what_changed"]]))
+    if row["verdict"] == "more memory":
+        before, now = (bytes_text(row[name]) for name in _BYTES)
+        return f"extra memory {before} to {now}"
     return row["reason"][:120]
 
 
@@ -221,4 +227,5 @@ def culprit_line(culprit: Mapping[str, Any]) -> str:
         if skipped
         else ""
     )
-    return f"{_describe_commit(culprit)} made {cases} {word}{doubt}."
+    change = f" What changed: {culprit['what_changed']}." if culprit["what_changed"] else ""
+    return f"{_describe_commit(culprit)} made {cases} {word}{doubt}.{change}"

@@ -74,6 +74,7 @@ def tests_of_review(review: Review) -> list[JUnitCase]:
         parts = [
             bisected_to(row),
             row["verdict"],
+            row["what_changed"],
             times_of(row),
             origin,
             row["with"],

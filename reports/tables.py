@@ -43,12 +43,18 @@ _RENAMED = {
 }
 # The columns of the benchmark in which every call has a new shape.
 CHANGING_SHAPE_COLUMNS = ["changing_host_us", "aten_changing_host_us", "first_call_us", "builds"]
+# The columns that explain a time, as a page shows them.
+EXPLAINING_COLUMNS = [
+    *("limit", "launches", "extra_bytes", "aten_extra_bytes"),
+    *("graph_time_us", "aten_graph_time_us"),
+]
 _MEASURED = {
     "accuracy": ["error_ratio", "aten_error_ratio", "max_abs_error", "dispatches"],
     "latency": [
         *("time_us", "time_low_us", "time_high_us", "host_us", "aten_time_us", "aten_host_us"),
         *("speedup", "bytes_moved", "gbps", "copy_gbps", "share_of_copy", "dropped", "flags"),
         *("method", "count", "flops", "tflops", "share_of_roofline", *CHANGING_SHAPE_COLUMNS),
+        *(*EXPLAINING_COLUMNS, "limit_evidence", "graph_note", "profile_note"),
     ],
     "compile": [
         "kernel",

@@ -8,6 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from .kernels import bytes_text
+
 NOT_MEASURED = "not measured"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -50,9 +52,11 @@ def cell_text(column: str, value: Any) -> str:
         return str(value)
     if math.isnan(value):
         is_timing = any(word in column for word in ("_us", "speedup", "share", "ratio"))
-        is_timing &= not column.startswith(("before", "now"))
+        is_timing &= not column.startswith(("before", "now")) and "graph" not in column
         return NOT_MEASURED if is_timing else "-"
-    if "share_of" in column:
+    if column.endswith("extra_bytes"):
+        return bytes_text(value)
+    if "share_of" in column or column == "occupancy":
         return f"{value:.0%}"
     if any(word in column for word in ("speedup", "ratio", "factor")):
         return f"{value:,.2f}x"
@@ -62,6 +66,7 @@ def cell_text(column: str, value: Any) -> str:
 def title_of(column: str) -> str:
     """Return the heading of a column: "time (us)" for `time_us`."""
     title = column.replace("tflops", "TFLOP/s").replace("_over_bound", "/bound")
+    title = title.replace("extra_bytes", "extra memory")
     return re.sub(r"_us$", " (us)", title).replace("_", " ")
 
 

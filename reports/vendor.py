@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from . import coverage, faults, matrix, severity, tables
+from . import coverage, faults, kernels, matrix, severity, tables
 from .grid import anchor, link_column
 from .groups import abbreviated_list
 from .hover import PlotImage
-from .page import Section
+from .page import MAX_ROWS, Section
 from .plots import Plot, draw
 from .tables import FAILING, Side, SideImplementation
 from .text import workload_line
@@ -175,14 +175,26 @@ def speed_sections(side: Side, plots: Sequence[PlotImage | None] = ()) -> Iterat
         )
 
 
-def timed_section(side: Side, csv: Path) -> Section:
-    """Return the table of every timed case."""
+def timed_sections(side: Side, csvs: Mapping[str, Path]) -> Iterator[Section]:
+    """Yield the table of every timed case, and then what explains their times."""
     rows = side.rows("latency")
     columns = ["impl", "case_id", "status", "time_us", "aten_time_us", "speedup", "share_of_copy"]
     columns += [name for name in ("tflops", "share_of_roofline") if rows[name].notna().any()]
     columns += ["host_us", "flags"] if rows["count"].isna().all() else ["host_us", "count", "flags"]
     table = rows[columns].assign(**{link_column("status"): rows["link"]})
-    return Section("Each timed case", table=table, links=[csv])
+    yield Section("Each timed case", table=table, links=[csvs["latency"]])
+    keys = ["impl", "case_id"]
+    rows = rows.assign(note=rows["profile_note"] + rows["graph_note"])
+    facts = ["limit", "limit_evidence", *tables.EXPLAINING_COLUMNS[1:], "note"]
+    if not (explained := kernels.filled(rows[facts])).empty:
+        lines = ["A limit is named only where a figure shows it. Graph times are for small cases."]
+        table = pd.concat([rows[keys], explained], axis=1)
+        yield Section("What limits each case", lines, table, max_rows=MAX_ROWS)
+    if not (launched := kernels.kernel_table(rows, keys)).empty:
+        table = kernels.filled(launched[keys + kernels.SHOWN])
+        yield Section(
+            "The kernels of each case", [], table, links=[csvs["kernels"]], max_rows=MAX_ROWS
+        )
 
 
 def compiled_section(side: Side, csv: Path) -> Section:
@@ -213,7 +225,7 @@ def sections(
         yield from coverage.left_out_section(side, [csvs["not_checked"]])
     if not side.rows("latency").empty:
         yield from speed_sections(side, [draw(plot, folder) for plot in _speed_plots(side)])
-        yield timed_section(side, csvs["latency"])
+        yield from timed_sections(side, csvs)
     if not accuracy.empty and (plot := draw(_error_plot(side), folder)):
         lines = ["The worst error of any element as a share of the bound, beside aten's own."]
         yield Section("Errors", lines, tables.error_summary(side), [plot])

@@ -134,6 +134,10 @@ class Engine(contextlib.ExitStack):
             pytest.skip(f"{Status.NOT_PROVIDED}: {suite_case.impl} has no {suite_case.case.op}")
         return self._timings[suite_case.case][suite_case.impl]
 
+    @property
+    def timed_ids(self) -> set[str]:
+        return {case.id for case in self._timings}
+
     def require_pass(self, suite_case: SuiteCase, record: Record) -> None:
         """Fail, xfail or skip the test, unless the case passed."""
         case, policy = suite_case.case, self.job.plan.policy

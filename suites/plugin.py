@@ -1,6 +1,6 @@
 """The pytest plug-in: flags, a test for each case, and the stored run."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -20,6 +20,8 @@ _VERDICT = pytest.StashKey[SessionVerdict]()
 _GROUPS = ("fixed", "generated", "gradient", "timed")
 # These flags are for whole runs, or would clash with those of pytest and pytest-timeout.
 _NOT_HERE = ("failed", "exitfirst", "annotate", "against", "require_history", "ray", "timeout")
+# With any of these options, the user has asked for pytest-benchmark's own tables.
+_TABLE_OPTIONS = ("verbose", "columns", "compare", "histogram", "cprofile")
 _ACTIONS = {list: {"action": "append"}, bool: {"action": "store_true"}}
 
 
@@ -105,6 +107,19 @@ def pytest_benchmark_update_machine_info(
         machine_info["harness"] = {name: getattr(header, name) for name in facts}
 
 
+@pytest.hookimpl(optionalhook=True, wrapper=True)
+def pytest_benchmark_group_stats(
+    config: pytest.Config, group_by: str
+) -> Generator[None, list[Any], list[Any]]:
+    """Leave out the table that pytest-benchmark prints for each case. Ours sums them up."""
+    groups = yield
+    is_asked = any(config.getoption(f"benchmark_{name}") for name in _TABLE_OPTIONS)
+    if is_asked or (group_by, config.getoption("benchmark_sort")) != ("group", "min"):
+        return groups
+    ours = config.stash[_ENGINE].timed_ids if _ENGINE in config.stash else ()
+    return [(name, benchmarks) for name, benchmarks in groups if name not in ours]
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
     """Collect a worker's summary in xdist's controller, which has no engine of its own."""
@@ -128,6 +143,7 @@ def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
             session.exitstatus = 2
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if _VERDICT in config.stash:
         terminalreporter.section("harness")

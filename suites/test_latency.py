@@ -7,7 +7,17 @@ import pytest
 from .device_clock import DEVICE_CLOCK
 from .engine import Engine, SuiteCase
 
-_FACTS = ("evidence", "method", "host_us", "speedup", "gbps", "share_of_copy", "flags")
+_FACTS = (
+    *("evidence", "method", "host_us", "speedup", "gbps", "share_of_copy", "flags"),
+    *(
+        "limit",
+        "launches",
+        "extra_bytes",
+        "aten_extra_bytes",
+        "graph_time_us",
+        "aten_graph_time_us",
+    ),
+)
 
 
 @pytest.mark.parametrize("series", ["kernel", "aten"])

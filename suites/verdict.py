@@ -8,6 +8,8 @@ from harness.runs.results.reach import Reach, combined_reach, no_kernel_lines, o
 from harness.runs.results.verdict import doubts_about
 from harness.store.folder import Run
 
+from .speed_table import speed_lines
+
 
 class SessionVerdict:
     def __init__(self, summaries: Sequence[dict[str, Any]]) -> None:
@@ -32,4 +34,5 @@ class SessionVerdict:
             *(f"Inconclusive: {doubt}." for doubt in self.doubts),
             *(f"run: {run.folder}" for run in self._runs),
             str(combined_reach([Reach(**summary["reach"]) for summary in self._summaries])),
+            *speed_lines(self._records),
         ]

@@ -22,9 +22,9 @@ def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong=""
     """Store a night of two cases: the first is as the arguments say, and the second never changes.
 
     `us` and `again` are its two timings, and `wrong` the text of its fault. `shrunk` adds a third
-    case, which fails.
+    case, which fails. `more` holds further fields of its first timing.
     """
-    shrunk, changing = header.pop("shrunk", False), header.pop("changing", {})
+    shrunk, more = header.pop("shrunk", False), header.pop("more", {})
     figures = {name: header.pop(name) for name in ("aten", "spread", "method") if name in header}
     started = datetime.datetime(2026, 1, 1) + datetime.timedelta(day)
     version = Version(commit=f"commit{day}", source_hash=header.pop("source", f"hash{day}"))
@@ -39,7 +39,7 @@ def store_night(store, day, us=50.0, again=None, error=0.1, impl="ops", wrong=""
         right = Outcome("pass", error_ratio=error, max_abs_error=error)
         if us:
             add("accuracy", 1, failed("wrong_value", wrong) if wrong else right)
-            add("latency", 1, right, **timing(us, **figures), **changing)
+            add("latency", 1, right, **timing(us, **figures), **more)
             add("confirmation", 1, right, **timing(again or us, **figures))
         if shrunk:
             add("accuracy", 3, failed("wrong_value", wrong))

@@ -19,11 +19,13 @@ from reports.tables import Side
 from ..devices.vendors.facts import VENDORS
 from ..model.errors import HarnessError
 from ..model.faults import Kind
-from ..model.record import Evidence
+from ..model.record import Evidence, Measure
 from ..model.settings import DEFAULT_IMPL, Settings
 from ..project.config import dtype_named, load_settings, names_in, op_named
 from ..project.implementations import EAGER_ATEN, name_of, resolve
 from ..runs.regression import reviews
+from ..runs.regression.differences import what_changed
+from ..runs.regression.times import is_timed
 from ..runs.results import compared
 from ..runs.results.sides import (
     configured_impl,
@@ -60,6 +62,18 @@ def _review(baseline: Side, target: Side) -> Review | None:
 
     series = reviews.pair_series(pair_side(baseline, baseline_runs[-1]), pair_side(target, run))
     return reviews.review_of(series, run, target.table["impl"].iloc[0], baseline.label)
+
+
+def _note_differences(result: Comparison) -> None:
+    """Say for each case that both sides timed what differs between its kernels."""
+    baseline, target = (
+        {r.case_id: r for r in records_in(side.rows(Measure.LATENCY)) if is_timed(r)}
+        for side in (result.baseline, result.target)
+    )
+    result.latency["what_changed"] = [
+        what_changed(baseline.get(case_id), target[case_id]) if case_id in target else ""
+        for case_id in result.latency["case_id"]
+    ]
 
 
 def _todays_hash(name: str, impl: str | None) -> str | None:
@@ -198,6 +212,7 @@ def compare(
             "to pair them, give --baseline-impl and --target-impl"
         )
     result, review = compare_sides(baseline, target), _review(baseline, target)
+    _note_differences(result)
     result.doubts.extend([*_version_doubts(result, sides), *compared.missed_on_target(result)])
     result.warnings.extend([*not_made, *_store_warnings(result, store, sides)])
     out = (

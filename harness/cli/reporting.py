@@ -72,9 +72,8 @@ def show_review(review: dict[str, Any]) -> None:
     """Print the result of `review_json`: its headline, its first changes, and its counts."""
     say(f"\n{review['headline']}", "bold red" if review["status"] else "bold green")
     for row in review["changes"][:SHOWN_ROWS]:
-        details = "; ".join(
-            filter(None, [bisected_to(row), times_of(row), row["with"], row["reason"]])
-        )
+        facts = [bisected_to(row), row["what_changed"], times_of(row), row["with"], row["reason"]]
+        details = "; ".join(filter(None, facts))
         say(f"  {row['verdict']}: {row['case_id']}" + (f" ({details})" if details else ""))
     if (more := len(review["changes"]) - SHOWN_ROWS) > 0:
         say(f"  and {more} more, on the page")
@@ -153,8 +152,8 @@ def accept(
         accepted += [{"run": run.id, "impl": name, **row} for row in rows]
     if not accepted:
         raise HarnessError(
-            "no such case is slower, unsure, missing or of a grown error in the last nightly run "
-            f"in {settings.store}. To let a fault through, list it as a known failure"
+            "no such case is slower, unsure, missing, or of a grown error or memory in the last "
+            f"nightly run in {settings.store}. To let a fault through, list it as a known failure"
         )
     if as_json:
         print_json({"accepted": accepted, "exit_status": 0})

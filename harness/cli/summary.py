@@ -45,6 +45,10 @@ COUNT_COLUMNS = (
 _COUNTED_FLAGS = (*NOTHING_COMPARED, Flag.NO_WORSE, Flag.OTHER_ROUNDING)
 TIMING_FIELDS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
 ARITHMETIC_FIELDS = ("tflops", "share_of_roofline")
+_EXPLAINING_FIELDS = (
+    *("limit", "limit_evidence", "launches", "kernels", "extra_bytes", "aten_extra_bytes"),
+    *("graph_time_us", "aten_graph_time_us", "graph_note", "profile_note"),
+)
 _HIGHER_IS_BETTER = ("speedup", "share_of_copy", *ARITHMETIC_FIELDS)
 _LOWER_IS_BETTER = (
     "error_ratio",
@@ -118,6 +122,7 @@ class JobSummary:
         """Return the summary as the dict that `--json` prints."""
         run, header = self.run, self.run.header
         findings = msgspec.to_builtins(self.findings)
+        timing_fields = (*TIMING_FIELDS, *ARITHMETIC_FIELDS, *_EXPLAINING_FIELDS)
         return {
             "run": run.id,
             "folder": str(run.folder),
@@ -129,7 +134,7 @@ class JobSummary:
             "notes": header.notes,
             **{str(measure): rows for measure, rows in self.rows.items()},
             "timings": [
-                {name: getattr(record, name) for name in (*TIMING_FIELDS, *ARITHMETIC_FIELDS)}
+                {name: msgspec.to_builtins(getattr(record, name)) for name in timing_fields}
                 for record in self.timings
             ],
             "faults": findings,

@@ -8,15 +8,13 @@ from reports.groups import abbreviated_list
 from reports.verdict import counted
 
 from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Status
-from ..model.record import CHANGING, Evidence, Measure, Record
+from ..model.record import CHANGING, Evidence, Measure
 from ..project.implementations import EAGER_ATEN
 from ..runs.results.reach import no_kernel_lines
 from . import findings
 from .summary import (
-    ARITHMETIC_FIELDS,
     COUNT_COLUMNS,
     REASON_KEYS,
-    TIMING_FIELDS,
     JobSummary,
     OtherFault,
     Row,
@@ -65,7 +63,9 @@ def show_summary(summary: JobSummary) -> None:
                 _show_ops(measure, impl, impl_rows)
     say()
     if summary.timings:
-        _show_timings(summary.timings)
+        from .timings import show_timings  # it imports pandas
+
+        show_timings(summary.timings)
     if header.timing_method:
         caveat = "; it says nothing of a GPU" if header.evidence == Evidence.EMULATED else ""
         say(f"timing: {header.timing_method}{caveat}")
@@ -156,15 +156,6 @@ def _show_ops(measure: Measure, impl: str, rows: Sequence[Row]) -> None:
             )
         if row["dispatches"] and impl != EAGER_ATEN:
             say(f"{row['op']} computes with aten: {', '.join(row['dispatches'])}")
-
-
-def _show_timings(records: Sequence[Record]) -> None:
-    from reports.text import cell_text, title_of  # it imports pandas
-
-    arithmetic = [f for f in ARITHMETIC_FIELDS if any(getattr(r, f) for r in records)]
-    fields = [*TIMING_FIELDS, *arithmetic]
-    cells = [[cell_text(f, getattr(record, f) or math.nan) for f in fields] for record in records]
-    show_table(list(map(title_of, fields)), cells, text_columns=2)
 
 
 def _show_reasons(summary: JobSummary) -> None:

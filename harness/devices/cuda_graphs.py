@@ -89,6 +89,7 @@ def _recover(module: Any, graph: Any, pool: Any) -> None:
     _FAILED_GRAPHS.append(graph)
     with contextlib.suppress(RuntimeError):  # newer versions of torch have already done this
         torch._C._cuda_endAllocateToPool(module.current_device(), pool)
+        torch._C._cuda_releasePool(module.current_device(), pool)
     # Only a capture that ends well takes the generator out of its capturing mode.
     empty = module.CUDAGraph()
     empty.capture_begin(capture_error_mode="thread_local")

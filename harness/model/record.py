@@ -22,6 +22,7 @@ from .faults import (
     Status,
     TextEnum,
 )
+from .kernels import LaunchedKernel, SpeedLimit
 
 
 class Measure(TextEnum):
@@ -111,6 +112,17 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     changing_host_us: float | None = None
     aten_changing_host_us: float | None = None
     builds: int | None = None
+    # What explains a time on a GPU.
+    kernels: tuple[LaunchedKernel, ...] = ()
+    launches: int | None = None
+    extra_bytes: int | None = None
+    aten_extra_bytes: int | None = None
+    limit: SpeedLimit | None = None
+    limit_evidence: str = ""
+    graph_time_us: float | None = None
+    aten_graph_time_us: float | None = None
+    graph_note: str = ""  # why a small case has no time in a graph
+    profile_note: str = ""  # why it has none of these fields
 
     kernel: str = ""
     architecture: str = ""

@@ -75,6 +75,13 @@ class Time(Request, frozen=True):
     tolerances: dict[str, Tolerance]
 
 
+class Profile(Request, frozen=True):
+    """Asks what explains the `Time` just taken. The answer holds fields of a latency record."""
+
+    impl: str
+    case: Case
+
+
 class TimeChanging(Request, frozen=True):
     """Asks for the host's cost on changing shapes. The answer holds fields of a latency record."""
 

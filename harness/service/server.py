@@ -31,7 +31,7 @@ from ..judging.checks.judge import judge
 from ..judging.locating.locate import Located, locate
 from ..judging.oracles.oracle import Tolerance
 from ..judging.problem import Problem, problem_of
-from ..judging.timing import changing, measure, plans
+from ..judging.timing import changing, measure, plans, profiling
 from ..judging.timing.rounds import RoundVote
 from ..model.case import ATEN
 from ..model.errors import HarnessError
@@ -89,6 +89,7 @@ class Server:
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._modules: dict[str, Any] = {}
         self._swept: Problem | None = None  # its expected values serve for each autotune config
+        self._timed: dict[str, profiling.TimedCalls] = {}  # of the last `Time`, until `Profile`
         self._reference_names = {impl.name for impl in setup.implementations if impl.is_aten}
         for implementation in setup.implementations:
             self._load(implementation)
@@ -323,15 +324,25 @@ class Server:
         """Time a case. With `vote`, this process takes turns with others, round by round."""
         op, tolerances = request.case.op, request.tolerances.items()
         subjects = {impl: self._subject(impl, op, tolerance) for impl, tolerance in tolerances}
+        self._timed = {}
         if vote is None:
-            return measure.time_case(subjects, request.case)
+            return measure.time_case(subjects, request.case, kept=self._timed)
 
         def vote_and_resume(wants_round: bool) -> bool:
             if goes_on := vote(wants_round):  # the latest event may be another process's
                 self._progress.report(Event.CALLING)
             return goes_on
 
-        return measure.time_case(subjects, request.case, vote_and_resume)
+        return measure.time_case(subjects, request.case, vote_and_resume, self._timed)
+
+    @answer.register
+    def _profile(self, request: requests.Profile) -> dict[str, Any]:
+        if request.impl not in self._timed:
+            return {}
+        subject = self._timed[request.impl].subject
+        figures = profiling.profile(self._timed.pop(request.impl))
+        measure.release_if_crowded(subject, request.case)
+        return figures
 
     @answer.register
     def _time_changing(self, request: requests.TimeChanging) -> dict[str, Any]:

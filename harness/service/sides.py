@@ -10,13 +10,13 @@ import signal
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from typing import Any
 
-from ..judging.timing.measure import Timing
 from ..model.errors import HarnessError
 from ..workers.events import Event
 from ..workers.serving import describe_with_line
 from ..workers.setup import Setup
-from .requests import Time
+from .requests import Profile, Time
 from .server import Server
 
 
@@ -25,7 +25,7 @@ class _SideProcess:
 
     def __init__(self, setup: Setup, send: Callable[[Event], None]) -> None:
         self.name = setup.implementations[0].name
-        self.timings: dict[str, Timing] = {}
+        self.answer: dict[str, Any] = {}
         self.wants_round: bool | None = None  # None unless it waits between two rounds
         self._connection, theirs = Pipe()
         if (pid := os.fork()) == 0:
@@ -37,7 +37,7 @@ class _SideProcess:
         theirs.close()
         self._pid = pid
 
-    def resume(self, message: Time | bool) -> None:
+    def resume(self, message: Time | Profile | bool) -> None:
         """Send a request or the result of a vote, and wait until the process pauses or ends."""
         try:
             self._connection.send(message)
@@ -50,11 +50,11 @@ class _SideProcess:
         if isinstance(answer, Exception):
             raise answer
         self.wants_round = answer if isinstance(answer, bool) else None
-        self.timings = answer if isinstance(answer, dict) else {}
+        self.answer = answer if isinstance(answer, dict) else {}
 
 
 def _serve(connection: Connection, setup: Setup, send: Callable[[Event], None]) -> None:
-    """Answer `Time` requests in a side's process, pausing before each round for the vote."""
+    """Answer requests in a side's process. A timing pauses before each round for the vote."""
 
     def vote(wants_round: bool) -> bool:
         connection.send(wants_round)
@@ -65,7 +65,8 @@ def _serve(connection: Connection, setup: Setup, send: Callable[[Event], None]) 
         request = connection.recv()
         try:
             server = server or Server(setup, send)
-            connection.send(server.time(request, vote))
+            is_timing = isinstance(request, Time)
+            connection.send(server.time(request, vote) if is_timing else server.answer(request))
         except HarnessError as error:
             connection.send(HarnessError(str(error)))
         except Exception as error:
@@ -73,7 +74,7 @@ def _serve(connection: Connection, setup: Setup, send: Callable[[Event], None]) 
 
 
 class Sides:
-    """A server that answers only `Time`. It imports no user's code and starts no device."""
+    """A server for `Time` and `Profile` only. It imports no user's code and starts no device."""
 
     def __init__(self, setup: Setup, send: Callable[[Event], None]) -> None:
         self._sides = [
@@ -81,7 +82,14 @@ class Sides:
             for implementation in setup.implementations
         ]
 
-    def answer(self, request: Time) -> dict[str, Timing]:
+    def answer(self, request: Time | Profile) -> dict[str, Any]:
+        if isinstance(request, Time):
+            return self._time(request)
+        (side,) = (side for side in self._sides if side.name == request.impl)
+        side.resume(request)
+        return side.answer
+
+    def _time(self, request: Time) -> dict[str, Any]:
         """Let each side judge the case, then run rounds for as long as any side wants one."""
         sides = [side for side in self._sides if side.name in request.tolerances]
         for side in sides:
@@ -93,4 +101,4 @@ class Sides:
                 side.resume(another_round)
             # The order rotates, so that no side always runs after the same one.
             waiting = [side for side in (*waiting[1:], waiting[0]) if side.wants_round is not None]
-        return {name: timing for side in sides for name, timing in side.timings.items()}
+        return {name: timing for side in sides for name, timing in side.answer.items()}

@@ -33,6 +33,8 @@ def test_the_benchmark_json_holds_our_samples(project):
     (folder,) = (path.parent for path in project.folder.rglob("run.json"))
     medians = {row["param"]: row["stats"]["median"] * 1e6 for row in saved["benchmarks"]}
     records = records_of({"folder": folder})
+    assert "Name (time in" not in done.stdout
+    assert re.search(rf"^prod +ops +{len(records)} ", done.stdout, re.MULTILINE)
     assert len(medians) == 2 * len(records) > 0
     for record in records:
         assert medians[f"ops:{record['case_id']}-kernel"] == pytest.approx(record["time_us"], 1e-3)

@@ -54,7 +54,7 @@ USUAL = {"changing_host_us": 15.0, "aten_changing_host_us": 8.0, "first_call_us"
 def test_nightly_reports_a_slower_new_shape_until_it_is_fixed(tmp_path, changes, reason):
     gating = []
     for day, figures in enumerate([USUAL, USUAL | changes, {}, USUAL]):
-        run = store_night(tmp_path, day, changing=figures)
+        run = store_night(tmp_path, day, more=figures)
         rows = reviews.nightly_series(reviews.nightly_runs(tmp_path, []), run, "ops", []).rows()
         gating.append([(row["since"], reason in row["reason"]) for row in rows if row["gates"]])
     still_open = [("commit1", True)] if reason else []

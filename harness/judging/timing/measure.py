@@ -33,7 +33,9 @@ from ..oracles.oracle import RandomOracle
 from ..problem import Problem, problem_of
 from .bandwidth import bandwidth_of
 from .clocks import INTERPRETER, clock_for
+from .graphs import is_small, release_graph_memory
 from .intervals import median_interval
+from .profiling import TimedCalls
 from .roofline import arithmetic_figures
 from .rounds import RoundVote, TimedFunction, sample_together
 
@@ -85,7 +87,10 @@ def warm(subject: Subject, case: Case) -> None:
 
 
 def time_case(
-    subjects: Mapping[str, Subject], case: Case, vote: RoundVote | None = None
+    subjects: Mapping[str, Subject],
+    case: Case,
+    vote: RoundVote | None = None,
+    kept: dict[str, TimedCalls] | None = None,
 ) -> dict[str, Timing]:
     """Judge each subject on a case, time the correct ones together, and judge them again.
 
@@ -93,24 +98,34 @@ def time_case(
         subjects: The functions to time, by name. They share one op and one device.
         case: The inputs.
         vote: Agrees on each round with other processes that time the same case.
+        kept: If given, it gets the calls behind each trusted time on a GPU, for `profile`.
 
     Example:
         time_case({"mine": subject}, case)["mine"].figures["time_us"]
     """
     first = next(iter(subjects.values()))
     spec, adapter = first.spec, first.adapter
-    kept_bytes = spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT
-    keep = kept_bytes < adapter.free_bytes()
+    keep = spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT < adapter.free_bytes()
     # The problem gets no name here, so that its tensors can be released below.
-    timings = _judge_and_time(subjects, problem_of(spec, case, adapter, keep), vote)
-    crashed = any(timing.outcome.fault(Kind.CRASH) for timing in timings.values())
-    if not crashed and kept_bytes * _SHARERS > adapter.free_bytes():
-        adapter.release_memory()
+    timings = _judge_and_time(subjects, problem_of(spec, case, adapter, keep), vote, kept)
+    if not any(timing.outcome.fault(Kind.CRASH) for timing in timings.values()):
+        release_if_crowded(first, case)
     return timings
 
 
+def release_if_crowded(subject: Subject, case: Case) -> None:
+    """Give cached memory back after a case so large that other processes may lack room."""
+    kept_bytes = subject.spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT
+    if kept_bytes * _SHARERS > subject.adapter.free_bytes():
+        release_graph_memory()
+        subject.adapter.release_memory()
+
+
 def _judge_and_time(
-    subjects: Mapping[str, Subject], problem: Problem, vote: RoundVote | None
+    subjects: Mapping[str, Subject],
+    problem: Problem,
+    vote: RoundVote | None,
+    kept: dict[str, TimedCalls] | None,
 ) -> dict[str, Timing]:
     """Return a verdict for every subject, with figures for those that pass."""
     subjects = {name: dataclasses.replace(s, shared=problem) for name, s in subjects.items()}
@@ -124,7 +139,7 @@ def _judge_and_time(
     if not correct or not all(arg.numel for arg in problem.call.tensors):
         return timings
     try:
-        return {**timings, **_time_together(correct, problem, timings, vote)}
+        return {**timings, **_time_together(correct, problem, timings, vote, kept)}
     except CaseEndedError as ended:
         if len(correct) > 1:
             raise  # the worker's caller times them one by one, to find whose fault it is
@@ -136,6 +151,7 @@ def _time_together(
     problem: Problem,
     before: Mapping[str, Timing],
     vote: RoundVote | None,
+    kept: dict[str, TimedCalls] | None,
 ) -> dict[str, Timing]:
     """Time subjects that have passed, beside the reference and a plain copy.
 
@@ -196,6 +212,16 @@ def _time_together(
             if arithmetic and isinstance(adapter, Gpu):
                 figures |= arithmetic_figures(adapter, arithmetic, subject.tolerance, figures)
         timings[name] = Timing(outcome, {**figures, "flags": tuple(flags)})
+        if kept is not None and "gbps" in figures and isinstance(adapter, Gpu):
+            faults_of = functools.partial(_faults_after, subject, problem, sets)
+            kept[name] = TimedCalls(
+                dataclasses.replace(subject, shared=None),
+                adapter,
+                timed[name],
+                reference,
+                timings[name].figures,
+                faults_of if is_small(figures) else None,
+            )
     return timings
 
 
@@ -218,6 +244,12 @@ def figures_of(prefix: str, timed: TimedFunction) -> dict[str, Any]:
     if prefix:
         return {f"{prefix}_{name}": figures[name] for name in (*names[:4], "samples_us")}
     return figures
+
+
+def _faults_after(
+    subject: Subject, problem: Problem, sets: Sequence[Any], timed: TimedFunction
+) -> list[Fault]:
+    return _judge_after(subject, problem, sets, timed)[0]
 
 
 def _judge_after(

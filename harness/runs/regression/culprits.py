@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from reports.verdict import counted
 
 from ...store.folder import Run, writing_to
-from .verdicts import AssessedCase, CaseVerdict
+from .verdicts import COSTLIER, AssessedCase, CaseVerdict
 
 _FILE = "bisect.json"
 
 
 class Culprit(msgspec.Struct, frozen=True, kw_only=True):
-    """The commit that made some cases wrong or slower."""
+    """The commit that made some cases wrong, slower or more costly in memory."""
 
     impl: str
     commit: str | None  # None if no commit was found; `reason` then says why
@@ -25,6 +25,7 @@ class Culprit(msgspec.Struct, frozen=True, kw_only=True):
     cases: tuple[str, ...]
     or_skipped: tuple[str, ...] = ()  # commits that could not be judged, and may be the one
     reason: str = ""
+    what_changed: str = ""  # in the case that changed most
 
     @property
     def columns(self) -> dict[str, str]:
@@ -72,12 +73,12 @@ class KnownCulprits:
     def add(self, culprits: Sequence[Culprit], cases: Iterable[AssessedCase]) -> None:
         """Take in a night's culprits. An entry with no commit never replaces one that has one."""
         by_case = {
-            (case_id, culprit.verdict == CaseVerdict.SLOWER): culprit
+            (case_id, culprit.verdict in COSTLIER): culprit
             for culprit in reversed(culprits)  # the newest comes first in the file
             for case_id in culprit.cases
         }
         for case in cases if culprits else ():
-            culprit = by_case.get((case.record.case_id, case.verdict == CaseVerdict.SLOWER))
+            culprit = by_case.get((case.record.case_id, case.verdict in COSTLIER))
             earlier = self._found.get(self._key(case))
             if culprit and case.gates and (culprit.commit or not (earlier and earlier.commit)):
                 self._found[self._key(case)] = culprit

@@ -15,14 +15,24 @@ from ...model.record import Measure, Record
 from ...model.settings import Settings
 from ...store.folder import Run
 from .culprits import NOT_BISECTED, KnownCulprits, culprits_of
+from .differences import what_changed
 from .history import History
 from .machine import ImpliedLevel, Machine
 from .times import MIN_CHANGE, MIN_SUSPECT
 from .track import CaseTrack
-from .verdicts import TIME_CHANGED, AssessedCase, Assessment, CaseVerdict, Night, version_changes
+from .verdicts import (
+    COSTLIER,
+    TIME_CHANGED,
+    AssessedCase,
+    Assessment,
+    CaseVerdict,
+    Night,
+    version_changes,
+)
 
 CaseKey = tuple[Measure, str]  # with the case's id
 _TRACKED = (Measure.ACCURACY, Measure.LATENCY)
+_STATES = {CaseVerdict.SLOWER: "slower", CaseVerdict.MORE_MEMORY: "using more memory"}
 _RANKS = {verdict: rank for rank, verdict in enumerate(CaseVerdict)}
 
 
@@ -106,7 +116,7 @@ class RunSeries:
             assessment = track.step(
                 record, night, confirmation, base_confirmation, key in accepted, fault_began
             )
-            gates = gates or assessment.verdict == CaseVerdict.SLOWER
+            gates = gates or assessment.verdict in COSTLIER
             self.latest.append(AssessedCase(record, assessment, gates))
             self._last_judged[key] = (self.latest[-1], night)
         self.history.add(night, previous, self.latest, self._machine.drift)
@@ -153,7 +163,7 @@ class RunSeries:
             if key in accepted or (gated and is_excused and self._of_nights):
                 del self._last_judged[key], self._tracks[key]
             elif gated and self._of_nights:
-                state = "slower" if earlier.verdict == CaseVerdict.SLOWER else "failing"
+                state = _STATES.get(earlier.verdict, "failing")
                 reason = f"it was {state} in {night.label}, and {reason}"
                 still_open = Assessment(
                     CaseVerdict.MISSING, reason, since=earlier.since, last_good=earlier.last_good
@@ -197,11 +207,12 @@ class RunSeries:
         ]
 
     def suspects(self) -> list[Record]:
-        """Return the records whose time seems to have changed, and was measured only once."""
+        """Return the records whose time or memory seems to have changed, and was measured once."""
         changed = (
             record
             for record, assessment, _ in self.latest
             if assessment.verdict in TIME_CHANGED
+            or assessment.extra_bytes
             or (record.measure == Measure.LATENCY and assessment.size >= MIN_SUSPECT)
         )
         return [record for record in changed if record.case_id not in self._confirmations]
@@ -218,6 +229,7 @@ class RunSeries:
         culprit = self.culprits.of(case)
         bisected = culprit.columns if culprit else NOT_BISECTED
         first_night = assessment.since.label if assessment.since else ""
+        before_bytes, now_bytes = assessment.extra_bytes or (None, None)
         return {
             **bisected,
             "verdict": str(verdict),
@@ -235,6 +247,9 @@ class RunSeries:
             "with": "" if verdict == CaseVerdict.SAME else upgrades,
             "reason": assessment.reason,
             "first_night": first_night,
+            "what_changed": what_changed(assessment.earlier, record),
+            "before_extra_bytes": before_bytes,
+            "now_extra_bytes": now_bytes,
         }
 
     def _reported_verdict(self, case: AssessedCase) -> CaseVerdict:

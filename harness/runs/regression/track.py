@@ -4,6 +4,7 @@ The baseline moves only to a gain that is trusted, or to a result that the user 
 regression is reported on every night until it is fixed, and a slow drift adds up until it shows.
 """
 
+import dataclasses
 import math
 
 from ...model.faults import JUDGED, FaultClass, Status
@@ -11,6 +12,7 @@ from ...model.record import Evidence, Measure, Record
 from . import changing
 from .baseline import LASTING_NIGHTS, Baseline
 from .machine import ImpliedLevel, Machine
+from .memory import MemoryTrack
 from .times import (
     MIN_CHANGE,
     MIN_REMAINDER,
@@ -20,9 +22,9 @@ from .times import (
     nightly_scatter,
     time_us,
 )
-from .verdicts import TIME_CHANGED, Assessment, CaseVerdict, Night
+from .verdicts import COSTLIER, TIME_CHANGED, Assessment, CaseVerdict, Night
 
-ACCEPTABLE = (CaseVerdict.SLOWER, CaseVerdict.ERROR_GROWN, CaseVerdict.UNSURE)
+ACCEPTABLE = (*COSTLIER, CaseVerdict.ERROR_GROWN, CaseVerdict.UNSURE)
 _UNCHANGED = Assessment(CaseVerdict.SAME)
 
 
@@ -48,6 +50,8 @@ class CaseTrack:
         self._changing_baseline: Record | None = None
         self._changing_slowdown: Assessment | None = None
         self._changing_last_good: Night | None = None
+        self._memory = MemoryTrack()
+        self._last_unchanged: Record | None = None  # its timing, when nothing was amiss or new
 
     def implied_levels(self, record: Record) -> dict[str, ImpliedLevel]:
         """Return what the record's times imply about the machine, if there is a baseline."""
@@ -92,21 +96,39 @@ class CaseTrack:
         if record.measure == Measure.ACCURACY:
             result = self._assess_error(record, night)
         else:
+            earlier = self._last_unchanged
             result = self._assess_time(record, night, confirmation, base_confirmation)
             self._update_changing_shapes(record, night)
-            if self._changing_slowdown and result.verdict != CaseVerdict.SLOWER:
+            result = self._with_memory(result, record, confirmation, night)
+            if result.verdict not in (CaseVerdict.SAME, CaseVerdict.NEW):
+                result = dataclasses.replace(result, earlier=earlier)
+            elif is_timed(record):
+                self._last_unchanged = record
+            if self._changing_slowdown and result.verdict not in COSTLIER:
                 result = self._changing_slowdown
         if accepted and result.verdict in ACCEPTABLE:
             self._restart(record, night)
             self._changing_baseline = record if changing.has_figures(record) else None
             self._changing_slowdown = None
+            self._memory.restart(record, night)
             reason = f"{result.verdict}, and accepted"
             return Assessment(CaseVerdict.SAME, reason, result.before, result.now)
         if earlier_classes is None:
             return Assessment(CaseVerdict.NEW, now=result.now)
-        if earlier_classes and result.verdict != CaseVerdict.SLOWER:
+        if earlier_classes and result.verdict not in COSTLIER:
             return Assessment(CaseVerdict.FIXED)
         return result
+
+    def _with_memory(
+        self, of_time: Assessment, record: Record, confirmation: Record | None, night: Night
+    ) -> Assessment:
+        """Add any growth of the extra memory to the assessment of a time."""
+        self._memory.step(record, confirmation, night)
+        if not (growth := self._memory.growth):
+            return of_time
+        if of_time.verdict == CaseVerdict.SLOWER:
+            return dataclasses.replace(of_time, extra_bytes=growth.extra_bytes)
+        return dataclasses.replace(growth, before=of_time.before, now=of_time.now)
 
     def _restart(self, record: Record, night: Night) -> None:
         """Make the record the baseline of both time and error."""
@@ -115,6 +137,7 @@ class CaseTrack:
         if baseline:
             baseline.restart(record)
             self._time_baselines[record.method] = baseline
+            self._last_unchanged = record
         self._error_baseline = None if record.error_ratio is None else record
         self._open_since = {}
         self._last_change = 0.0

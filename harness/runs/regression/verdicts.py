@@ -16,6 +16,7 @@ class CaseVerdict(TextEnum):
 
     NEWLY_FAILING = "newly failing"
     SLOWER = "slower"
+    MORE_MEMORY = "more memory"
     ERROR_GROWN = "error grown"
     MISSING = "missing"
     UNSURE = "unsure"
@@ -26,6 +27,7 @@ class CaseVerdict(TextEnum):
 
 
 TIME_CHANGED = (CaseVerdict.SLOWER, CaseVerdict.FASTER)
+COSTLIER = (CaseVerdict.SLOWER, CaseVerdict.MORE_MEMORY)  # these gate, though the result is right
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Assessment:
     now: float | None = None
     since: Night | None = None  # when the change began
     last_good: Night | None = None
+    extra_bytes: tuple[int, int] | None = None  # before and now, if the extra memory has grown
+    earlier: Record | None = None  # the last timing before the change, to show what differs
 
     @property
     def size(self) -> float:

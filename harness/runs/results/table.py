@@ -24,10 +24,10 @@ from .current import CurrentResults, StoredResult, had_no_device
 
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
 _BOOLEAN_COLUMNS = ("gates", "earlier_version", "fell_back")
-_ENUM_COLUMNS = ("measure", "evidence", "status", "obstacle")
+_ENUM_COLUMNS = ("measure", "evidence", "status", "obstacle", "limit")
 # The columns that `_derived_cells` fills. Every other column is a field of the record.
 _DERIVED_COLUMNS = (
-    *("flags", "dispatches", *_CASE_COLUMNS, "kind", "detail", "sorts"),
+    *("flags", "dispatches", *_CASE_COLUMNS, "kind", "detail", "sorts", "kernels"),
     *("run", "vendor", "device", "source_hash", "record", "source_record", *_BOOLEAN_COLUMNS),
 )
 
@@ -85,6 +85,7 @@ def _derived_cells(result: StoredResult) -> dict[str, Any]:
         "detail": " | ".join(filter(None, [*map(str, record.faults), record.reason])),
         "flags": " ".join(record.flags),
         "dispatches": " ".join(record.dispatches),
+        "kernels": msgspec.to_builtins(record.kernels),
         "source_hash": header.implementations[record.impl].source_hash,
         "run": header.id,
         "vendor": header.vendor,

@@ -22,9 +22,10 @@ from ..executing.job import open_job
 from ..planning.plan import Plan, Progress, quietly
 from ..regression import reviews
 from ..regression.culprits import Culprit
+from ..regression.differences import what_changed
 from ..regression.search import CommitSearch, FirstBad
 from ..regression.series import CaseKey, case_key
-from ..regression.verdicts import AssessedCase, CaseVerdict, version_changes
+from ..regression.verdicts import COSTLIER, AssessedCase, CaseVerdict, version_changes
 from . import nightly
 from .check import check
 from .sweep import bench
@@ -81,17 +82,21 @@ class Bisection:
     def _commit(self, run: Run) -> str:
         return run.header.implementations[self._impl].commit or ""
 
-    def _is_slowdown(self, key: CaseKey) -> bool:
-        return self.regressions[key].verdict == CaseVerdict.SLOWER
+    def _sought(self, key: CaseKey) -> CaseVerdict:
+        """Return the kind of regression to search for in a case."""
+        verdict = self.regressions[key].verdict
+        return verdict if verdict in COSTLIER else CaseVerdict.NEWLY_FAILING
 
     def _entries(self, keys: Set[CaseKey], **fields: object) -> Iterator[Culprit]:
-        """Yield one entry with these fields for the faults in `keys`, and one for the slowdowns."""
-        slowdowns = set(filter(self._is_slowdown, keys))
-        groups = {CaseVerdict.NEWLY_FAILING: keys - slowdowns, CaseVerdict.SLOWER: slowdowns}
-        for verdict, group in groups.items():
-            if cases := tuple(sorted({case_id for _, case_id in group})):
+        """Yield an entry with these fields for each kind of regression in `keys`."""
+        for verdict in (CaseVerdict.NEWLY_FAILING, *COSTLIER):
+            if group := [self.regressions[k] for k in sorted(keys) if self._sought(k) == verdict]:
+                cases = tuple(sorted({case.record.case_id for case in group}))
+                record, assessment, _ = max(group, key=lambda case: case.assessment.size)
                 blank = Culprit(impl=self._impl, commit=None, verdict=verdict, cases=cases)
-                yield replace(blank, **fields)
+                yield replace(
+                    blank, what_changed=what_changed(assessment.earlier, record), **fields
+                )
 
     def without_commits(self, reason: str) -> list[Culprit]:
         """Return entries that give `reason` in place of a commit, for all the regressions."""
@@ -244,8 +249,13 @@ class Bisection:
             key = case_key(case.record)
             if case.verdict == CaseVerdict.MISSING or key not in keys:
                 continue
-            if not self._is_slowdown(key):  # the search for a fault ignores times
-                worse[key] = case.gates and case.verdict != CaseVerdict.SLOWER
-            elif case.verdict == CaseVerdict.SLOWER or not case.gates:  # a wrong result has no time
-                worse[key] = None if case.verdict == CaseVerdict.UNSURE else case.gates
+            is_wrong = case.gates and case.verdict not in COSTLIER
+            if (sought := self._sought(key)) == CaseVerdict.NEWLY_FAILING:
+                worse[key] = is_wrong
+            elif is_wrong:  # a wrong result has neither a time nor a figure for its memory
+                continue
+            elif sought == CaseVerdict.MORE_MEMORY:
+                worse[key] = case.assessment.extra_bytes is not None
+            else:
+                worse[key] = None if case.verdict == CaseVerdict.UNSURE else case.verdict == sought
         return worse

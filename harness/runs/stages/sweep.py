@@ -9,7 +9,7 @@ from ...judging.timing.measure import Timing
 from ...model.case import ATEN, Case
 from ...model.faults import Kind, Status
 from ...model.record import Measure, Record
-from ...service.requests import Time, Warm
+from ...service.requests import Profile, Time, Warm
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
@@ -34,6 +34,7 @@ class Sweep(contextlib.ExitStack):
         super().__init__()
         self._job, self._measure = job, measure
         self._checkers: dict[str, Checker] = {}
+        self._profile_failures: dict[tuple[str, str], str] = {}  # by implementation and op
         self.ops: dict[str, list[str]] = {}
         self.changing: dict[tuple[str, Case], dict[str, Any]] = {}
         job.executor.push(self)
@@ -126,6 +127,8 @@ class Sweep(contextlib.ExitStack):
             return {name: time_alone(name) for name in names}
         if crashed := any(timing.outcome.fault(Kind.CRASH) for timing in timings.values()):
             worker.restart()
+        else:
+            timings = {name: self._profiled(worker, name, case, t) for name, t in timings.items()}
         if len(names) == 1:
             return timings
         if crashed:  # one may have cost the others their device
@@ -134,6 +137,19 @@ class Sweep(contextlib.ExitStack):
             name: time_alone(name) if lacked_memory(timing.outcome) else timing
             for name, timing in timings.items()
         }
+
+    def _profiled(self, worker: Worker, name: str, case: Case, timing: Timing) -> Timing:
+        """Add what explains a trusted time. The time stands even if that costs the worker."""
+        if "gbps" not in timing.figures:
+            return timing
+        if (name, case.op) not in self._profile_failures:
+            try:
+                figures = worker.ask(Profile(name, case), self._job.plan.settings.timeout)
+                return Timing(timing.outcome, timing.figures | figures)
+            except WorkerLostError as lost:
+                self._profile_failures[name, case.op] = f"profiling {case.id} failed: {lost}"
+        note = self._profile_failures[name, case.op]
+        return Timing(timing.outcome, timing.figures | {"profile_note": note})
 
 
 def _explain_failures(job: Job) -> None:

@@ -1,0 +1,103 @@
+"""Timing a small call inside a CUDA graph, where it costs the host nothing, as in a server."""
+
+import contextlib
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ...devices.cuda_graphs import CapturedCall, capture
+from ...devices.vendors.adapters import Gpu
+from ...model.faults import Fault
+from ..checks.calls import ImplementationError, Subject, attempt
+from .clocks import clock_for
+from .rounds import TimedFunction, sample_together
+
+_SMALL_US = 50.0
+_CALLS = range(8, 129)  # in one graph
+_CAPTURE_US = 50_000  # the most host time that capturing them should take
+_MOST_ROUNDS = 9
+
+
+def is_small(figures: Mapping[str, Any]) -> bool:
+    """Return whether the host's part in a call is large enough for a graph to matter."""
+    return bool(figures["time_us"] <= max(_SMALL_US, figures["host_us"]))
+
+
+@functools.cache
+def _pool_holder(gpu: Gpu) -> CapturedCall:
+    """Return a graph whose memory all others reuse, since allocating takes longer than timing."""
+    return capture(gpu, lambda: torch.zeros(1, device=gpu.device))
+
+
+def release_graph_memory() -> None:
+    _pool_holder.cache_clear()
+
+
+def _replayed(subject: Subject, gpu: Gpu, timed: TimedFunction, calls: int) -> TimedFunction:
+    """Return a function that replays `calls` calls. Only the last uses the first set of inputs."""
+
+    def batch() -> list[Any]:
+        turns = range(calls - 1 if gpu.module.is_current_stream_capturing() else 0)
+        others = [timed.call(1 + turn % (timed.input_sets - 1)) for turn in turns]
+        return [*others, timed.call(0)]  # all are kept, so that no two share an output
+
+    pool = _pool_holder(gpu).graph.pool()
+    try:
+        with attempt(subject):
+            captured = capture(gpu, batch, pool=pool)
+    except ImplementationError:
+        release_graph_memory()  # torch may refuse the pool of a failed capture
+        raise
+
+    def replay(_: int) -> Any:
+        captured.replay()
+        return captured.results[-1]
+
+    return TimedFunction(replay, 1)
+
+
+def graph_figures(
+    subject: Subject,
+    gpu: Gpu,
+    functions: tuple[TimedFunction, TimedFunction],
+    figures: Mapping[str, Any],
+    faults_of: Callable[[TimedFunction], list[Fault]],
+) -> dict[str, object]:
+    """Return the times of one call in a graph as fields of a latency record, or why there are none.
+
+    Parameters:
+        functions: The subject's function and the reference, which have been timed.
+        figures: The fields that their timing gave.
+        faults_of: Judges a function on the first set of inputs. Work that a capture missed would
+            make a replay fast and wrong.
+    """
+    timed, reference = functions
+    if timed.synchronises:
+        return {"graph_note": "the call waits for the device, so it cannot be captured"}
+    host_us = max(figures["host_us"], figures.get("aten_host_us", 0))
+    for_cold_cache = math.ceil(4 * gpu.cache_bytes() / max(figures["bytes_moved"], 1))
+    calls = max(_CALLS.start, min(for_cold_cache, _CALLS[-1], int(_CAPTURE_US / host_us)))
+    try:
+        replays = {"graph_time_us": _replayed(subject, gpu, timed, calls)}
+    except ImplementationError as refused:
+        return {"graph_note": f"it cannot be captured: {refused.outcome.faults[0].actual}"[:200]}
+    if reference.samples and not reference.synchronises:
+        with contextlib.suppress(ImplementationError):
+            replays["aten_graph_time_us"] = _replayed(subject, gpu, reference, calls)
+    rounds = itertools.count()
+    with attempt(subject):
+        sample_together(
+            replays.values(),
+            clock_for(gpu),
+            gpu,
+            lambda wanted: wanted and next(rounds) < _MOST_ROUNDS,
+        )
+    if faults_of(replays["graph_time_us"]):
+        return {"graph_note": "a replay gives a wrong result"}
+    samples = {field: replay.per_call_us("device_s") for field, replay in replays.items()}
+    return {field: statistics.median(us) / calls for field, us in samples.items() if us}

@@ -1,0 +1,49 @@
+"""What limits a call's speed. No limit is named unless a figure shows it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...model.faults import Flag
+from ...model.kernels import SpeedLimit
+
+_NEAR_BANDWIDTH = 0.75  # a kernel that arithmetic holds back can reach 70%
+_NEAR_PEAK = 0.6  # of aten's best matrix product, which only large square matrices reach
+_HOST_FACTOR = 1.25  # host times are noisy, so the host must be this much slower than the GPU
+_SHORTEST_KERNEL_US = 2.5  # a kernel that does nothing takes about half as long
+_LEAST_THREADS_PER_CORE = 128  # one warp for each of an SM's four schedulers
+
+
+def limit_of(
+    figures: Mapping[str, Any], copy_gbps: float, cores: int | None
+) -> tuple[SpeedLimit, str] | None:
+    """Return the limit and the figures that show it, or None if they show none.
+
+    Parameters:
+        figures: The fields of a latency record whose time is trusted.
+        copy_gbps: The bandwidth of a large copy. A small one is itself limited by its launch.
+        cores: The GPU's number of SMs, if it is known.
+    """
+    time_us, host_us, flags = figures["time_us"], figures["host_us"], figures["flags"]
+    kernels, launches = figures.get("kernels", ()), figures.get("launches")
+    busy_us = sum(kernel.time_us or 0 for kernel in kernels)
+    if Flag.SYNCHRONISES in flags:  # its host time includes the wait, and so says nothing
+        if launches == sum(kernel.launches for kernel in kernels) and busy_us < time_us / 2:
+            idle = f"the GPU is idle for {1 - busy_us / time_us:.0%} of the time"
+            return SpeedLimit.LAUNCH_OVERHEAD, f"the call waits for the device, and {idle}"
+    elif host_us > _HOST_FACTOR * time_us:
+        times = f"the host takes {host_us:,.0f} us for a call, and the GPU {time_us:,.1f}"
+        return SpeedLimit.LAUNCH_OVERHEAD, times
+    of_bandwidth = figures["gbps"] / copy_gbps if copy_gbps else 0.0
+    # The roofline's share is that of the bandwidth, unless the products need longer than the bytes.
+    if (of_peak := figures.get("share_of_roofline") or 0) >= max(_NEAR_PEAK, 1.01 * of_bandwidth):
+        return SpeedLimit.ARITHMETIC, f"{of_peak:.0%} of the rate of aten's best matrix product"
+    if of_bandwidth >= _NEAR_BANDWIDTH and Flag.WARM_CACHE not in flags:
+        return SpeedLimit.MEMORY, f"{of_bandwidth:.0%} of the bandwidth of a large copy"
+    if launches and time_us < _SHORTEST_KERNEL_US * launches:
+        return SpeedLimit.LAUNCH_OVERHEAD, f"a launch takes only {time_us / launches:.1f} us"
+    if cores and kernels and (longest := kernels[0]).programs and (longest.share or 0) >= 0.5:
+        threads = longest.programs * (longest.threads or _LEAST_THREADS_PER_CORE)
+        if longest.programs <= cores / 2 or threads <= _LEAST_THREADS_PER_CORE * cores / 2:
+            grid = f"{longest.programs:,} program(s) of {longest.threads} threads"
+            return SpeedLimit.TOO_FEW_PROGRAMS, f"{longest.name} has {grid} for {cores} SMs"
+    return None

@@ -1,0 +1,52 @@
+"""Finding out why a case takes the time that it does, once its samples have all been taken."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...devices.cuda_graphs import has_graphs
+from ...devices.vendors.adapters import Gpu
+from ...devices.vendors.occupancy import core_count
+from ...model.faults import Fault
+from ..checks.calls import Subject, attempt
+from .bandwidth import bandwidth_of
+from .graphs import graph_figures
+from .kernels import kernel_figures
+from .limits import limit_of
+from .memory import extra_bytes
+from .rounds import TimedFunction
+
+
+@dataclass(frozen=True)
+class TimedCalls:
+    """What is kept of a trusted timing on a GPU, so that the very same calls can be profiled.
+
+    Attributes:
+        figures: The fields of its latency record so far.
+        faults_of: Judges a function on the timed inputs. Only a small case keeps what that needs.
+    """
+
+    subject: Subject
+    gpu: Gpu
+    function: TimedFunction
+    reference: TimedFunction
+    figures: Mapping[str, Any]
+    faults_of: Callable[[TimedFunction], list[Fault]] | None
+
+
+def profile(calls: TimedCalls) -> dict[str, Any]:
+    """Return the fields of a latency record that explain its time."""
+    subject, gpu, function, reference = calls.subject, calls.gpu, calls.function, calls.reference
+    found: dict[str, Any] = {}
+    with attempt(subject):
+        found["extra_bytes"] = extra_bytes(gpu, lambda: function.call(0))
+        if reference.samples:
+            with contextlib.suppress(RuntimeError):  # it may now lack the memory
+                found["aten_extra_bytes"] = extra_bytes(gpu, lambda: reference.call(0))
+    found |= kernel_figures(subject, gpu, function, calls.figures["time_us"])
+    if limit := limit_of({**calls.figures, **found}, bandwidth_of(gpu).copy_gbps, core_count(gpu)):
+        found["limit"], found["limit_evidence"] = limit
+    if calls.faults_of and has_graphs(gpu):
+        found |= graph_figures(subject, gpu, (function, reference), calls.figures, calls.faults_of)
+    return found
