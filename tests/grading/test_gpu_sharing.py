@@ -1,0 +1,75 @@
+"""Workers that share one GPU: its turns and its memory. The GPU is a stand-in."""
+
+import multiprocessing
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from harness.service.grading.gpu_memory import GpuMemory
+from harness.service.grading.gpu_turns import GpuTurns
+
+PROPERTIES = SimpleNamespace(uuid="stand-in", total_memory=2**34)
+GPU = SimpleNamespace(
+    on_gpu=True,
+    synchronize=lambda: None,
+    module=SimpleNamespace(current_device=int, get_device_properties=lambda _: PROPERTIES),
+)
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Return a function that runs `work(turns)` in a new worker."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    workers = []
+
+    def start(work):
+        workers.append(FORK.Process(target=lambda: work(GpuTurns(GPU)), daemon=True))
+        workers[-1].start()
+        return workers[-1]
+
+    yield start
+    for worker in workers:
+        worker.kill()
+        worker.join()
+
+
+def test_a_worker_that_times_pauses_the_others_in_mid_check(start):
+    steps, during = FORK.RawValue("q"), FORK.RawValue("q", -1)
+
+    def check(turns):
+        with turns.shared():
+            while True:
+                steps.value += 1
+
+    def time_something(turns):
+        while not steps.value:
+            time.sleep(0.001)
+        with turns.shared(), turns.alone():
+            before = steps.value
+            time.sleep(0.05)
+            during.value = steps.value - before
+        while steps.value == before:
+            time.sleep(0.001)
+
+    start(check)
+    (timer := start(time_something)).join(20)
+    assert (timer.exitcode, during.value) == (0, 0)
+
+
+def test_large_calls_wait_for_each_others_memory(start):
+    inside, most = FORK.Value("i"), FORK.Value("i")
+
+    def call(turns):
+        memory = GpuMemory(GPU, turns)
+        assert not memory.parts_for(2**20)
+        with turns.shared(), memory.reserved(memory.parts_for(2**27)):
+            inside.value += 1
+            time.sleep(0.03)
+            most.value = max(most.value, inside.value)
+            inside.value -= 1
+
+    workers = [start(call) for _ in range(3)]
+    assert [worker.join(20) or worker.exitcode for worker in workers] == [0, 0, 0]
+    assert most.value == 1
