@@ -1,10 +1,6 @@
 """`harness grade`: pair solutions with problems, grade them, and print and save the grades."""
 
 import collections
-import csv
-import functools
-import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +8,17 @@ import msgspec
 
 from .. import __version__
 from ..model.errors import HarnessError
-from ..model.grade import Grade, ProblemSource, SolutionSource, Verdict, digest
+from ..model.grade import Grade, Verdict, digest
 from ..model.record import Evidence
-from ..project import problem_files, solution_files
 from ..project.config import load_settings
+from ..project.pairing import paired
 from ..store.folder import writing_to
-from ..store.grades import StoredGrades
+from ..store.grades import StoredGrades, save_tables
 from .dispatch import start_workers
 from .streams import print_json
 from .terminal import progress_bars, say, show_table
 
 _FAST_P = (0, 0.5, 1, 1.5, 2)
-_COLUMNS = (
-    "problem",
-    "solution",
-    "verdict",
-    "speedup",
-    "own_share",
-    "passes_own_tolerance",
-    "reasons",
-    "notes",
-    "cases",
-    "evidence",
-    "device",
-)
 _STYLES = {Verdict.CORRECT: "", Verdict.NOT_CHECKED: "yellow"}
 
 
@@ -57,7 +40,7 @@ def grade(
     if not (solutions or references):
         raise HarnessError("give a solution after the problem, or --references")
     others = [path for path in solutions or () if path.absolute() != problem.absolute()]
-    pairs, grades = _paired(problem, others, references or others != solutions)
+    pairs, grades = paired(problem, others, references or others != solutions)
     if not (pairs or grades):
         raise HarnessError("those files are all problems; give a solution, or --references")
     stored = StoredGrades(Path(settings.store))
@@ -69,7 +52,6 @@ def grade(
     from ..runs.stages.grade import Grader
 
     where = {name: getattr(settings, name) for name in ("vendor", "emulate", "devices", "ray")}
-    jobs = min(settings.jobs, len(pairs))
     with (
         Grader(
             min_share=min_share,
@@ -77,7 +59,7 @@ def grade(
             timeout=settings.timeout,
             memory=memory,
             untimed=untimed,
-            jobs=jobs,
+            jobs=settings.jobs,
             **where,
         ) as grader,
         progress_bars() as progress,
@@ -96,55 +78,12 @@ def grade(
             step()
     grades = [found[index] for index in range(len(pairs))] + grades
     answer = _answer(grades, grader.on_gpu and not untimed, resumed, folder)
-    _save(answer, folder)
+    save_tables(answer, folder)
     if as_json:
         print_json(answer)
     else:
         _print(grades, answer)
     return answer["exit_status"]
-
-
-def _paired(
-    path: Path, given: Sequence[Path], references: bool
-) -> tuple[list[tuple[ProblemSource, SolutionSource]], list[Grade]]:
-    """Return each solution with its problem, and the grades of those that have none."""
-    files = problem_files.problem_files(path)
-    problems: dict[tuple[str, Path], ProblemSource | HarnessError] = {}
-    for file in files:
-        try:
-            source = problem_files.read_problem(file)
-            problems[source.name, file] = source
-        except HarnessError as error:
-            if len(files) == 1:
-                raise
-            is_named_by_folder = file.stem in ("definition", "task")
-            problems[file.parent.name if is_named_by_folder else file.stem, file] = error
-    pairs, grades = [], []
-
-    def add(key: tuple[str, Path], name: str, solution_for: Any) -> None:
-        if isinstance(problem := problems[key], HarnessError):
-            grades.append(Grade(key[0], name, Verdict.NOT_CHECKED, (str(problem),)))
-        else:
-            pairs.append((problem, solution_for(problem)))
-
-    for key in problems if references else ():
-        add(key, "reference", solution_files.reference_as_solution)
-    listed = {file: each for each in given for file in solution_files.solution_files(each)}
-    own_files = {file.absolute() for file in files}
-    for file, under in listed.items():
-        if file != under and file.absolute() in own_files:
-            continue
-        solution = solution_files.read_solution(file)
-        matches = solution_files.problems_solved_by(solution, list(problems))
-        if len(matches) == 1:
-            add(matches[0], solution.name, functools.partial(lambda same, _: same, solution))
-        elif solution.unreadable:
-            grades.append(Grade("", solution.name, Verdict.ERROR, (solution.unreadable,)))
-        else:
-            count = f"{len(matches)} problems" if matches else "no problem"
-            reason = f"its path or its `definition` names {count} under {path}"
-            grades.append(Grade("", solution.name, Verdict.NOT_CHECKED, (reason,)))
-    return sorted(pairs, key=lambda pair: pair[0].path), grades
 
 
 def _answer(grades: list[Grade], on_gpu: bool, resumed: int, folder: Path) -> dict[str, Any]:
@@ -165,23 +104,6 @@ def _answer(grades: list[Grade], on_gpu: bool, resumed: int, folder: Path) -> di
         "csv": str(folder / "grades.csv"),
         "exit_status": status or 2 * (not correct or Verdict.NOT_CHECKED in counts),
     }
-
-
-def _cell(value: Any) -> Any:
-    """Return a CSV cell. Text that a spreadsheet would run as a formula is marked as text."""
-    text = "; ".join(value) if isinstance(value, list | tuple) else value
-    return f"'{text}" if isinstance(text, str) and text.startswith(tuple("=+-@\t\r")) else text
-
-
-def _save(answer: dict[str, Any], folder: Path) -> None:
-    with writing_to(folder):
-        (folder / "grades.json").write_text(json.dumps(answer, indent=1))
-        with (folder / "grades.csv").open(
-            "w", newline="", encoding="utf-8", errors="replace"
-        ) as file:
-            writer = csv.writer(file)
-            writer.writerow(_COLUMNS)
-            writer.writerows([_cell(row[name]) for name in _COLUMNS] for row in answer["grades"])
 
 
 def _print(grades: list[Grade], answer: dict[str, Any]) -> None:

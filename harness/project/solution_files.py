@@ -1,7 +1,7 @@
-"""Finding and reading solutions, and telling which problem each one solves."""
+"""Finding and reading solutions."""
 
+import contextlib
 import re
-from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -18,7 +18,6 @@ _REFERENCE_NAMES = {
 }
 _PROBLEMS_OWN_FILES = ("reference.py", "task.py", "utils.py", "eval.py", "__init__.py")
 _ENTRY_POINT = re.compile(rb"^(def run|def custom_kernel|class ModelNew)\b", re.MULTILINE)
-_KERNELBENCH_RUN = re.compile(r"level_(\d+)_problem_(\d+)_")  # as its scripts name their samples
 
 
 class _File(msgspec.Struct):
@@ -46,17 +45,21 @@ def solution_files(path: Path) -> list[Path]:
     files = [file for file in sorted(files_under(path, "*")) if _may_be_a_solution(file)]
     imported = {module for file in files if file.suffix == ".py" for module in _imports_of(file)}
     helpers = {file for file in imported if not _ENTRY_POINT.search(file.read_bytes())}
-    for file in (
-        file for file in files if file.suffix == ".json"
-    ):  # which may have a copy beside it
-        for name, text in read_solution(file).files.items():
-            if (copy := file.absolute().parent / name).is_file() and text_of(
-                copy
-            ).strip() == text.strip():
-                helpers.add(copy)
+    for file in (file for file in files if file.suffix == ".json"):
+        helpers.update(_copies_of_sources(file))
     if found := [file for file in files if file.absolute() not in helpers]:
         return found
     raise HarnessError(f"{path} holds no solution: no .py file, and no JSON file with `sources`")
+
+
+def _copies_of_sources(file: Path) -> list[Path]:
+    """Return the files beside a solution in JSON that only repeat its sources."""
+    copies = []
+    for name, text in read_solution(file).files.items():
+        with contextlib.suppress(HarnessError):
+            if text_of(copy := file.absolute().parent / name).strip() == text.strip():
+                copies.append(copy)
+    return copies
 
 
 def _may_be_a_solution(file: Path) -> bool:
@@ -122,32 +125,3 @@ def prepared(solution: SolutionSource, problem: ProblemSource) -> SolutionSource
         if name == solution.entry_file or text.strip() != reference
     }
     return msgspec.structs.replace(solution, files=problem.helpers | files)
-
-
-def problems_solved_by(
-    solution: SolutionSource, problems: Sequence[tuple[str, Path]]
-) -> list[tuple[str, Path]]:
-    """Return the problems, given by name and file, that fit the solution best. One is a match."""
-    if len(problems) == 1:
-        return list(problems)
-    path = Path(solution.name).absolute().with_suffix("")
-    run = _KERNELBENCH_RUN.match(path.name)
-
-    def fit(problem: tuple[str, Path]) -> tuple[int, ...]:
-        """Return a sort key for how well the problem matches the solution, or () if not at all."""
-        name, file = problem
-        shared_folders = len(set(file.absolute().parent.parts) & set(path.parts))
-        if solution.problem:
-            return (1, shared_folders) if name == solution.problem else ()
-        if run:
-            fits = file.parent.name == f"level{run[1]}" and name.startswith(f"{run[2]}_")
-            return (1,) if fits else ()
-        inside = re.compile(rf"(?<![a-zA-Z0-9]){re.escape(name)}(?![a-zA-Z0-9])")
-        depths = [depth for depth, part in enumerate(path.parts) if inside.search(part)]
-        if not depths and file.name == "definition.json" and file.parent.name in path.parts[-2:]:
-            depths = [0]
-        return (depths[-1], len(name), shared_folders) if depths else ()
-
-    fits = {problem: fit(problem) for problem in problems}
-    best = max(fits.values())
-    return [problem for problem, its_fit in fits.items() if best and its_fit == best]

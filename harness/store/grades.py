@@ -1,13 +1,29 @@
 """The grades in a store. Each is kept under a hash of all that decided it, so grading resumes."""
 
 import contextlib
+import csv
 import json
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from ..model.grade import Grade
 from .folder import writing_to
+
+_COLUMNS = (
+    "problem",
+    "solution",
+    "verdict",
+    "speedup",
+    "own_share",
+    "passes_own_tolerance",
+    "reasons",
+    "notes",
+    "cases",
+    "evidence",
+    "device",
+)
 
 
 class _Line(msgspec.Struct):
@@ -33,3 +49,21 @@ class StoredGrades(dict[str, Grade]):
     def add(self, key: str, grade: Grade) -> None:
         with writing_to(self._file), self._file.open("ab") as file:
             file.write(b"\n" + json.dumps(msgspec.to_builtins(_Line(key, grade))).encode())
+
+
+def _cell(value: Any) -> Any:
+    """Return a CSV cell. Text that a spreadsheet would run as a formula is marked as text."""
+    text = "; ".join(value) if isinstance(value, list | tuple) else value
+    return f"'{text}" if isinstance(text, str) and text.startswith(tuple("=+-@\t\r")) else text
+
+
+def save_tables(answer: dict[str, Any], folder: Path) -> None:
+    """Write what `harness grade --json` prints, and its grades as CSV."""
+    with writing_to(folder):
+        (folder / "grades.json").write_text(json.dumps(answer, indent=1))
+        with (folder / "grades.csv").open(
+            "w", newline="", encoding="utf-8", errors="replace"
+        ) as file:
+            writer = csv.writer(file)
+            writer.writerow(_COLUMNS)
+            writer.writerows([_cell(row[name]) for name in _COLUMNS] for row in answer["grades"])

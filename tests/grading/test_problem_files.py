@@ -8,16 +8,16 @@ import torch
 from graded_files import MODEL, SOLUTIONS, write_definition, write_task
 
 from harness.frontends.loading import load_specs
-from harness.frontends.problems.inputs import SIGNED
+from harness.frontends.problems.building import SIGNED
 from harness.frontends.problems.op import ProblemOp
 from harness.frontends.user import kernelbench
 from harness.judging.problem import CPU
 from harness.model.errors import HarnessError
 from harness.model.grade import SolutionSource
+from harness.project.pairing import problems_solved_by
 from harness.project.problem_files import problem_files, read_problem
 from harness.project.solution_files import (
     prepared,
-    problems_solved_by,
     read_solution,
     solution_files,
 )

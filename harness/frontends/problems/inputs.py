@@ -9,54 +9,31 @@ import dataclasses
 import functools
 import itertools
 import math
-import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils._pytree import keystr
 
-from ...devices.emulation.host import OnTheHost
-from ...inputs.call import Call, TensorArg, named_leaves
+from ...inputs.call import Call
 from ...inputs.domains import PLAIN
 from ...inputs.op_inputs import OpInputs
 from ...inputs.parameters import Domain, TensorParameter
 from ...inputs.signature import Signature
 from ...inputs.sizes import Dim, Sizes
 from ...judging.problem import CPU, META
-from ...model.case import FLOATS, ORDER, Case
+from ...model.case import FLOATS, Case
 from ...model.errors import HarnessError
 from ...model.faults import NO_ROOM, Obstacle, not_checked
 from ...model.foreign_messages import is_out_of_memory
-from .draws import Draws, TooLargeError
+from .building import OTHER_VALUES, SIGNED, Built, build
+from .draws import TooLargeError
+from .smaller_sizes import fitted
 from .task import Task, Workload
 
-# The other values of a case. The first three rescale the first free tensor, or all the others.
-SCALES = {"times_32": 32.0, "over_256": 2.0**-8, "others_times_4": 4.0}
 REDUCED = "with no GPU, it was judged at smaller sizes than the workloads'"
-SIGNED = "both_signs"  # free tensors that have only one sign get both
-_WITHOUT_A_GPU = 2**17  # sizes are halved until the largest tensor has about this many elements
 _MOST_WITHOUT_A_GPU = 2**24
-_FEWEST_ROWS = 8  # where fixed sizes make a call large, the others multiply to no less
 _MOST_VARIED_AXES = 4
 _MOST_TIMED = 3
-
-
-@dataclass(frozen=True)
-class Built:
-    """The arguments that a generator has made.
-
-    Attributes:
-        free: The indices of the tensors that may be rescaled. See `Draws`.
-        buffers: The indices of the tensors that are only there to be written.
-    """
-
-    call: Call
-    tensors: list[torch.Tensor]
-    free: list[int]
-    buffers: list[int]
 
 
 class TaskInputs(OpInputs):
@@ -74,9 +51,9 @@ class TaskInputs(OpInputs):
     def __init__(self, name: str, task: Task, device: torch.device) -> None:
         super().__init__(name, ())
         self.task, self.device = task, device
-        self._declared = task.declared_tensors()
+        self.declared = task.declared_tensors()
         self._described: dict[Case, Built] = {}
-        self._largest = functools.cache(self._largest_tensor)
+        self.largest_or_zero = functools.cache(self._largest_tensor)
         self.dtypes = self.signatures[0].dtypes
 
     # From a case to its tensors.
@@ -87,37 +64,8 @@ class TaskInputs(OpInputs):
         )
 
     def build(self, case: Case, device: torch.device) -> Built:
-        """Run the problem's generator, and give the tensors the case's values."""
-        on_the_host = OnTheHost(device.type) if device in (CPU, META) else contextlib.nullcontext()
-        draws = Draws(device == META, _MOST_WITHOUT_A_GPU if self.device == CPU else math.inf)
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), on_the_host, draws:
-            torch.manual_seed(case.seed)
-            random.seed(case.seed)
-            np.random.seed(case.seed % 2**32)
-            with META if device == META else contextlib.nullcontext():
-                args = self.task.make(self.workload(case), device, case.values != PLAIN)
-        paths, structure = named_leaves((args, {}))
-        made = {path: leaf for path, leaf in paths if isinstance(leaf, torch.Tensor)}
-        free, buffers = draws.free_among([*made.values()]), draws.unwritten_among([*made.values()])
-        tensors = [tensor.detach().to(device) for tensor in made.values()]
-        for index in buffers:
-            tensors[index].zero_()
-        for index in free[1:] if case.values == "others_times_4" else free[:1]:
-            if case.values in SCALES:
-                tensors[index].mul_(SCALES[case.values])
-        for tensor in (tensors[index] for index in free if case.values == SIGNED):
-            if device != META and tensor.numel() and tensor.min() >= 0:
-                tensor.sub_(tensor.max() / 2).mul_(2)
-        leaves = [self._described_leaf(p, leaf, case) if p in made else leaf for p, leaf in paths]
-        return Built(Call(leaves, structure), tensors, free, buffers)
-
-    def _described_leaf(self, path: Any, tensor: torch.Tensor, case: Case) -> TensorArg:
-        position, names = path[1].idx, self.task.parameter_names
-        name = (names[position] if position < len(names) else f"input{position}") + keystr(path[2:])
-        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
-        layout = "contiguous" if tensor.is_contiguous() else ORDER + ":".join(map(str, order))
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return TensorArg(name, tuple(tensor.shape), dtype, layout, case.values, False)
+        most_elements = _MOST_WITHOUT_A_GPU if self.device == CPU else math.inf
+        return build(self.task, self.workload(case), case, device, most_elements)
 
     def described(self, case: Case) -> Built:
         """Return the case's arguments without their values. Raises what the generator raises."""
@@ -156,7 +104,7 @@ class TaskInputs(OpInputs):
     @functools.cached_property
     def signatures(self) -> Sequence[Signature]:
         """Return the one signature. Its dims show where a large call may be cut into parts."""
-        task, tensors = self.task, tuple(self._declared or self._probed_tensors())
+        task, tensors = self.task, tuple(self.declared or self._probed_tensors())
         dtype = next((tensor.dtype for tensor in tensors if tensor.dtype in FLOATS), FLOATS[0])
         return [Signature(self.name, tensors, tuple(task.axes), (dtype,))]
 
@@ -168,7 +116,7 @@ class TaskInputs(OpInputs):
         try:
             args = self.call(case).tensors
         except TooLargeError:
-            args = self.call(case := self._fitted(case)).tensors
+            args = self.call(case := fitted(self, case)).tensors
         except Exception as error:
             raise HarnessError(f"its generator raises {type(error).__name__}: {error}") from error
         dims = [[Dim((), size) for size in arg.shape] for arg in args]
@@ -186,7 +134,7 @@ class TaskInputs(OpInputs):
         return case.replace(shape=list({**case.sizes, **sizes}.values()))
 
     def miniature(self, case: Case) -> Case:
-        small = self._fitted(case)
+        small = fitted(self, case)
         return self.with_sizes(
             small, {n: 2 for n, s in small.sizes.items() if s < 2 <= case.sizes[n]}
         )
@@ -196,7 +144,7 @@ class TaskInputs(OpInputs):
         return 64 * self.largest(case)
 
     def largest(self, case: Case) -> int:
-        return max(self._largest(case.replace(seed=0, values=PLAIN)), 1)
+        return max(self.largest_or_zero(case.replace(seed=0, values=PLAIN)), 1)
 
     def _largest_tensor(self, case: Case) -> int:
         """Return the element count of the largest tensor, or 0 if the sizes are refused."""
@@ -214,18 +162,15 @@ class TaskInputs(OpInputs):
     def call_text(self, case: Case) -> str:
         """Return the case as text: its sizes, first four tensors and any change of values."""
         tensors = self.call(case).tensors
-        shown = [f"{a.name}: {a.dtype}{list(a.shape)}" for a in tensors[:4]] + ["..."] * (
-            len(tensors) > 4
-        )
+        shown = [f"{arg.name}: {arg.dtype}{list(arg.shape)}" for arg in tensors[:4]]
+        if len(tensors) > 4:
+            shown.append("...")
         sizes = ", ".join(f"{name}={size}" for name, size in case.sizes.items())
-        changed = [tensors[index].name for index in self.described(case).free]
-        values = {
-            "times_32": f" with {changed[:1] and changed[0]} multiplied by 32",
-            "over_256": f" with {changed[:1] and changed[0]} divided by 256",
-            "others_times_4": " with the other random inputs rescaled",
-            SIGNED: " with values of both signs",
-        }
-        return f"{sizes} ({', '.join(shown)}){values.get(case.values, '')}".strip()
+        free = [tensors[index].name for index in self.described(case).free]
+        values = (
+            OTHER_VALUES[case.values].format(*free) if case.values in OTHER_VALUES and free else ""
+        )
+        return f"{sizes} ({', '.join(shown)}) {values}".strip()
 
     # The domain.
 
@@ -261,57 +206,6 @@ class TaskInputs(OpInputs):
 
     # The cases.
 
-    def _fitted(self, case: Case) -> Case:
-        """Halve sizes until the interpreter can bear the call, inside the domain if possible."""
-        whole = case.replace(seed=0, values=PLAIN)
-        case = self._halved(whole, _WITHOUT_A_GPU)
-        if self._declared and case != whole and self._is_refused(case):  # by an unwritten rule
-            careful = self._halved(whole, _WITHOUT_A_GPU, asks_the_reference=True)
-            return case if careful == whole else careful
-        if not self._declared and self._largest(case) > 8 * _WITHOUT_A_GPU:
-            case = self._halved(case, _WITHOUT_A_GPU, unstated_from=16)
-            case = self._halved(case, 2 * _WITHOUT_A_GPU, unstated_from=4)
-        return case
-
-    def _is_refused(self, case: Case) -> bool:
-        """Return whether the reference raises on meta tensors, as it does if it needs values."""
-        try:
-            with OnTheHost("meta"), Draws(True, math.inf):
-                args = self.task.make(self.workload(case), META, False)
-            with OnTheHost("meta"), Draws(True, math.inf):
-                self.task.function(*args)
-        except Exception:
-            return True
-        return False
-
-    def _halved(
-        self,
-        case: Case,
-        most_elements: int,
-        unstated_from: int = 0,
-        asks_the_reference: bool = False,
-    ) -> Case:
-        """Halve the largest sizes. With `unstated_from`, they may leave the domain down to that."""
-        while (largest := self._largest(case)) > most_elements:
-            halved = (
-                self.with_sizes(
-                    case, {n: -(-value // 2) for n in case.names if case.sizes[n] == value}
-                )
-                for value in sorted(set(case.shape), reverse=True)
-                if value >= 2 * max(unstated_from, 1)
-            )
-            smaller = (
-                each
-                for each in halved
-                if (unstated_from or self.has_stated_sizes(each)) and self.task.allows(each.sizes)
-                if 0 < self._largest(each) < largest + (_product(case.sizes) > _FEWEST_ROWS)
-                if not (asks_the_reference and self._is_refused(each))
-            )
-            if (found := next(smaller, None)) is None:
-                break
-            case = found
-        return case
-
     @functools.cached_property
     def _listed(self) -> list[Case]:
         return [self._case(n, workload.sizes) for n, workload in enumerate(self.task.workloads)]
@@ -319,8 +213,10 @@ class TaskInputs(OpInputs):
     @functools.cached_property
     def own_cases(self) -> list[Case]:
         """Return the problem's workloads, the smallest first. With no GPU they may be smaller."""
-        cases = self._listed if self.device != CPU else map(self._fitted, self._listed)
-        distinct = {repr((case.shape, self._scalars(case))): case for case in reversed(list(cases))}
+        cases = (
+            self._listed if self.device != CPU else [fitted(self, case) for case in self._listed]
+        )
+        distinct = {repr((case.shape, self._scalars(case))): case for case in reversed(cases)}
         return sorted(distinct.values(), key=lambda case: (self.work(case), _product(case.sizes)))
 
     def _scalars(self, case: Case) -> Any:
@@ -345,7 +241,7 @@ class TaskInputs(OpInputs):
         base = next((case for case in self.own_cases if min(case.shape, default=2) > 1), smallest)
         base = base if self.work(base) <= 64 * self.work(smallest) else smallest
         if self.is_valid(base) and not self.needs_a_gpu(base):
-            values = [*SCALES, SIGNED] if self.described(base).free else []
+            values = OTHER_VALUES if self.described(base).free else ()
             yield from (base.replace(values=name) for name in values)
         for axis in self.task.axes[: _MOST_VARIED_AXES if self.task.axes_are_stated else 1]:
             size = base.sizes[axis.name]

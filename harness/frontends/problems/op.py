@@ -21,10 +21,11 @@ from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.grade import Format, ProblemSource
 from ..user.op import Op
+from .building import Built
 from .convention import BuiltOnDemand, ready_call
 from .definition import Definition
 from .gpu_mode import GpuModeTask
-from .inputs import REDUCED, Built, TaskInputs
+from .inputs import REDUCED, TaskInputs
 from .kernelbench import KernelBenchTask
 from .task import Task
 

@@ -10,11 +10,13 @@ from concurrent.futures import as_completed
 from pathlib import Path
 from typing import Any
 
+from ...devices.vendors.adapters import adapter_for
 from ...model.errors import HarnessError
 from ...model.faults import PRECISIONS
-from ...model.grade import Grade, ProblemSource, Rules, SolutionSource, Verdict
+from ...model.grade import Grade, Rules, SolutionSource, Verdict
 from ...model.settings import Settings
 from ...project.config import one_of
+from ...project.pairing import Pair
 from ...project.problem_files import problem_files, read_problem
 from ...project.solution_files import prepared, read_solution
 from ...service.grading.server import Graded, GradeRequest, LocateRequest
@@ -27,7 +29,7 @@ from ...workers.worker import Worker
 
 SERVICE = "harness.service.grading.server"
 PathLike = str | os.PathLike[str]
-Pair = tuple[ProblemSource, SolutionSource]
+_GPU_BYTES_PER_JOB = 5 * 10**9  # two processes start the GPU, and then need room for tensors
 _PATIENCE_S = 180.0  # a worker may take 20 times this for one solution, waiting for its turns too
 
 
@@ -76,6 +78,8 @@ class Grader(contextlib.ExitStack):
         self._site: Site = self._cluster(settings) if ray else ThisMachine(settings, not emulate)
         self.on_gpu = not emulate and self._site.vendor.name != "cpu"
         self.jobs, self._emulate, self._lock = jobs or self._site.jobs, emulate, threading.Lock()
+        if self.on_gpu and not (jobs or ray):
+            self.jobs = min(self.jobs, _jobs_that_fit(self._site.vendor.name, devices))
         self._pools: dict[bool, Pool] = {}
 
     def _cluster(self, settings: Settings) -> Site:
@@ -115,6 +119,8 @@ class Grader(contextlib.ExitStack):
         self, problem: PathLike, solutions: Iterable[PathLike] = (), *, sources: Iterable[str] = ()
     ) -> list[Grade]:
         """Grade several solutions of one problem side by side. The grades come in their order."""
+        if isinstance(solutions, str | os.PathLike) or isinstance(sources, str):
+            raise HarnessError("give lists of solutions and of sources, or call `grade` for one")
         first, *others = problem_files(Path(problem))
         if others:
             raise HarnessError(f"{problem} holds {len(others) + 1} problems; give one")
@@ -172,6 +178,13 @@ class Grader(contextlib.ExitStack):
                 lines = (f"{p.file}:{p.line}: {p.source} ({p.why})"[:400] for p in places)
                 return Graded(graded.grade.replace(reasons=(*graded.grade.reasons, *lines)))
         return graded
+
+
+def _jobs_that_fit(vendor: str, devices: str) -> int:
+    """Return how many workers the chosen GPUs of this machine have the memory for."""
+    module = adapter_for(vendor).module
+    count = module.device_count() if devices == "all" else len(set(devices.split(",")))
+    return count * max(1, module.get_device_properties(0).total_memory // _GPU_BYTES_PER_JOB)
 
 
 def _ask(worker: Worker, request: GradeRequest | LocateRequest) -> Any:

@@ -9,7 +9,8 @@
 import statistics
 import time
 
-from ...frontends.problems.inputs import REDUCED, SIGNED
+from ...frontends.problems.building import SIGNED
+from ...frontends.problems.inputs import REDUCED
 from ...inputs.shrinker import shrink
 from ...model.case import Case
 from ...model.faults import Fault, FaultClass, Kind, Obstacle, Status, skipped

@@ -1,0 +1,92 @@
+"""Running a problem's generator for one case, and giving its tensors the case's values."""
+
+import contextlib
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import keystr
+
+from ...devices.emulation.host import OnTheHost
+from ...inputs.call import Call, TensorArg, named_leaves
+from ...inputs.domains import PLAIN
+from ...judging.problem import CPU, META
+from ...model.case import ORDER, Case
+from .draws import Draws
+from .task import Task, Workload
+
+SIGNED = "both_signs"  # free tensors that have only one sign get both
+# The other values that a case may have, and how each is described. {} is the first free tensor.
+OTHER_VALUES = {
+    "times_32": "with {} multiplied by 32",
+    "over_256": "with {} divided by 256",
+    "others_times_4": "with the other random inputs rescaled",
+    SIGNED: "with values of both signs",
+}
+# Which of the free tensors are rescaled, and by what.
+_SCALES = {
+    "times_32": (slice(1), 32.0),
+    "over_256": (slice(1), 2.0**-8),
+    "others_times_4": (slice(1, None), 4.0),
+}
+
+
+@dataclass(frozen=True)
+class Built:
+    """The arguments that a generator has made.
+
+    Attributes:
+        free: The indices of the tensors that may be rescaled. See `Draws`.
+        buffers: The indices of the tensors that are only there to be written.
+    """
+
+    call: Call
+    tensors: list[torch.Tensor]
+    free: list[int]
+    buffers: list[int]
+
+
+def build(
+    task: Task, workload: Workload, case: Case, device: torch.device, most_elements: float
+) -> Built:
+    """Return a case's arguments. Raises TooLargeError for a tensor of over `most_elements`."""
+    on_the_host = OnTheHost(device.type) if device in (CPU, META) else contextlib.nullcontext()
+    draws = Draws(device == META, most_elements)
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), on_the_host, draws:
+        torch.manual_seed(case.seed)
+        random.seed(case.seed)
+        np.random.seed(case.seed % 2**32)
+        with META if device == META else contextlib.nullcontext():
+            args = task.make(workload, device, case.values != PLAIN)
+    paths, structure = named_leaves((args, {}))
+    made = {path: leaf for path, leaf in paths if isinstance(leaf, torch.Tensor)}
+    free, buffers = draws.free_among([*made.values()]), draws.unwritten_among([*made.values()])
+    tensors = [tensor.detach().to(device) for tensor in made.values()]
+    for index in buffers:
+        tensors[index].zero_()
+    if device != META:
+        _change_values([tensors[index] for index in free], case.values)
+    leaves = [_described(task, p, leaf, case.values) if p in made else leaf for p, leaf in paths]
+    return Built(Call(leaves, structure), tensors, free, buffers)
+
+
+def _change_values(free: list[torch.Tensor], values: str) -> None:
+    if values in _SCALES:
+        chosen, factor = _SCALES[values]
+        for tensor in free[chosen]:
+            tensor.mul_(factor)
+    elif values == SIGNED:
+        for tensor in free:
+            if tensor.numel() and tensor.min() >= 0:
+                tensor.sub_(tensor.max() / 2).mul_(2)
+
+
+def _described(task: Task, path: Any, tensor: torch.Tensor, values: str) -> TensorArg:
+    position, names = path[1].idx, task.parameter_names
+    name = (names[position] if position < len(names) else f"input{position}") + keystr(path[2:])
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    layout = "contiguous" if tensor.is_contiguous() else ORDER + ":".join(map(str, order))
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return TensorArg(name, tuple(tensor.shape), dtype, layout, values, False)

@@ -1,0 +1,70 @@
+"""Making a workload small enough for Triton's interpreter."""
+
+import math
+from typing import TYPE_CHECKING
+
+from ...devices.emulation.host import OnTheHost
+from ...inputs.domains import PLAIN
+from ...judging.problem import META
+from ...model.case import Case
+from .draws import Draws
+
+if TYPE_CHECKING:
+    from .inputs import TaskInputs
+
+_ELEMENTS = 2**17  # sizes are halved until the largest tensor has about this many elements
+_FEWEST_ROWS = 8  # where fixed sizes make a call large, the others multiply to no less
+
+
+def fitted(inputs: "TaskInputs", case: Case) -> Case:
+    """Halve sizes until the interpreter can bear the call, inside the domain if possible."""
+    whole = case.replace(seed=0, values=PLAIN)
+    case = _halved(inputs, whole, _ELEMENTS)
+    if inputs.declared and case != whole and _is_refused(inputs, case):  # by an unwritten rule
+        careful = _halved(inputs, whole, _ELEMENTS, asks_the_reference=True)
+        return case if careful == whole else careful
+    if not inputs.declared and inputs.largest_or_zero(case) > 8 * _ELEMENTS:
+        case = _halved(inputs, case, _ELEMENTS, unstated_from=16)
+        case = _halved(inputs, case, 2 * _ELEMENTS, unstated_from=4)
+    return case
+
+
+def _is_refused(inputs: "TaskInputs", case: Case) -> bool:
+    """Return whether the reference raises on meta tensors, as it does if it needs values."""
+    try:
+        with OnTheHost("meta"), Draws(True, math.inf):
+            args = inputs.task.make(inputs.workload(case), META, False)
+        with OnTheHost("meta"), Draws(True, math.inf):
+            inputs.task.function(*args)
+    except Exception:
+        return True
+    return False
+
+
+def _halved(
+    inputs: "TaskInputs",
+    case: Case,
+    most_elements: int,
+    unstated_from: int = 0,
+    asks_the_reference: bool = False,
+) -> Case:
+    """Halve the largest sizes. With `unstated_from`, they may leave the domain down to that."""
+    while (largest := inputs.largest_or_zero(case)) > most_elements:
+        halved = (
+            inputs.with_sizes(
+                case, {n: -(-value // 2) for n in case.names if case.sizes[n] == value}
+            )
+            for value in sorted(set(case.shape), reverse=True)
+            if value >= 2 * max(unstated_from, 1)
+        )
+        smaller = (
+            each
+            for each in halved
+            if (unstated_from or inputs.has_stated_sizes(each)) and inputs.task.allows(each.sizes)
+            if 0 < inputs.largest_or_zero(each) < largest + (math.prod(case.shape) > _FEWEST_ROWS)
+            if not (asks_the_reference and _is_refused(inputs, each))
+        )
+        if (found := next(smaller, None)) is None:
+            break
+        case = found
+    return case
