@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import yaml
@@ -22,10 +22,23 @@ _KERNELBENCH_NAMES = (r"^class Model\b", r"^def get_inputs\b")
 _NOT_HELPERS = ("reference.py", "submission.py", "eval.py")
 
 
+def _require_expression(text: str) -> None:
+    try:
+        ast.parse(text, mode="eval")
+    except SyntaxError:
+        raise ValueError(f"{text!r} is not a Python expression") from None
+
+
 class _Axis(msgspec.Struct):
     type: Literal["const", "var", "expr"]
-    value: int = 0
+    value: int = -1
     expression: str = ""
+
+    def __post_init__(self) -> None:
+        if self.type == "const" and self.value < 0:
+            raise ValueError("a const axis needs a `value`, of 0 or more")
+        if self.type == "expr":
+            _require_expression(self.expression)
 
 
 class _Tensor(msgspec.Struct):
@@ -43,6 +56,10 @@ class _Definition(msgspec.Struct):
     reference: str
     constraints: list[str] | None = None
 
+    def __post_init__(self) -> None:
+        for constraint in self.constraints or ():
+            _require_expression(constraint)
+
 
 class _Input(msgspec.Struct):
     type: Literal["random", "custom", "scalar", "safetensors"]
@@ -56,7 +73,7 @@ class _Input(msgspec.Struct):
 
 
 class _Workload(msgspec.Struct):
-    axes: dict[str, int]
+    axes: dict[str, Annotated[int, msgspec.Meta(ge=0)]]
     inputs: dict[str, _Input] = {}
     tolerance: dict[str, float | bool | None] | None = None
 
@@ -186,6 +203,7 @@ def _workload_lines(file: Path, name: str) -> Iterator[tuple[str, Any]]:
     text, decoder, position = text_of(found), json.JSONDecoder(), 0
     if not text.strip():
         raise HarnessError(f"{found} is empty")
+    has_any = False
     while start := re.compile(r"\S").search(text, position):  # an object may span several lines
         where = f"{found}, line {text.count(chr(10), 0, start.start()) + 1}"
         try:
@@ -196,7 +214,10 @@ def _workload_lines(file: Path, name: str) -> Iterator[tuple[str, Any]]:
             if not isinstance(entry, dict):
                 yield where, entry
             elif entry.get("definition", name) == name:
+                has_any = True
                 yield where, entry.get("workload", entry)
+    if not has_any:
+        raise HarnessError(f"{found} has no workload for the definition {name}")
 
 
 def _read_task(file: Path) -> ProblemSource:

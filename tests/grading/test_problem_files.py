@@ -61,6 +61,8 @@ def test_problems_are_read_however_they_were_saved(tmp_path, saved_as):
     [
         ("definition.json", "{", "is not valid JSON"),
         ("workload.jsonl", " ", "is empty"),
+        ("workload.jsonl", '{"axes": {"rows": -1}}', ">= 0"),
+        ("workload.jsonl", '{"definition": "other"}', "no workload for the definition"),
         ("workload.jsonl", '{"axes": {}, "inputs": {"x": {"type": "scalar"}}}', "needs a `value`"),
         ("definition.json", '{"name": "x"}', "missing required field `axes`"),
         (
@@ -75,6 +77,30 @@ def test_a_broken_problem_is_refused_with_its_cause(tmp_path, file, text, messag
     (write_definition(tmp_path) / file).write_text(text)
     with pytest.raises(HarnessError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"axes": {"width": {"type": "const"}}}, "needs a `value`"),
+        ({"constraints": ["rows must be even"]}, "'rows must be even' is not a Python expression"),
+    ],
+)
+def test_a_mistake_in_a_definition_is_named(tmp_path, changes, message):
+    with pytest.raises(HarnessError, match=message):
+        load(edit(write_definition(tmp_path), **changes))
+
+
+def test_a_scalar_that_was_made_up_is_noted(tmp_path):
+    assert not load(write_definition(tmp_path)).task.notes
+    (tmp_path / "workload.jsonl").write_text('{"axes": {"rows": 3}}')
+    assert load(tmp_path).task.notes == ["a workload gives no value for scale, so one was made up"]
+
+
+def test_arguments_keep_the_references_order_if_the_keys_were_sorted(tmp_path):
+    file = write_definition(tmp_path) / "definition.json"
+    file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
+    assert load(tmp_path).task.parameter_names == ["x", "bias", "scale"]
 
 
 def test_offsets_and_indices_meet_the_constraints_of_a_definition_without_workloads(tmp_path):

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -53,6 +54,9 @@ class Definition(Task):
             if not callable(getattr(self._module, name, None)):
                 raise HarnessError(f"its reference defines no function `{name}`")
         self.function = self._module.run
+        parameters = list(inspect.signature(self.function).parameters)
+        if sorted(parameters) == sorted(self._inputs):  # a tool may have sorted the JSON's keys
+            self._inputs = {name: self._inputs[name] for name in parameters}
         self._constants = {n: axis["value"] for n, axis in axes.items() if axis["type"] == "const"}
         self._derived = {
             n: axis["expression"] for n, axis in axes.items() if axis["type"] == "expr"
@@ -85,6 +89,13 @@ class Definition(Task):
         for tensor in (*self._inputs.values(), *self._outputs.values()):
             self._shape(tensor, self._all_axes(self.workloads[0].sizes))  # to report mistakes now
             values.dtype_named(tensor["dtype"])
+        self._note_generated_inputs()
+
+    def _note_generated_inputs(self) -> None:
+        scalars = {name for name, tensor in self._inputs.items() if tensor.get("shape") is None}
+        missing = {name for w in self.source.workloads for name in scalars - w["inputs"].keys()}
+        if missing and not self._generator:
+            self.notes.append(f"a workload gives no value for {min(missing)}, so one was made up")
         stored = (x for w in self.workloads for x in w.given.get("inputs", {}).values())
         if any(x.get("type") == "safetensors" and not self._file_of(x) for x in stored):
             self.notes.append("its safetensors files are absent, so those inputs were generated")

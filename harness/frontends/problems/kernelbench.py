@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -71,8 +72,10 @@ class KernelBenchTask(Task):
             if not callable(getattr(module, name, None)):
                 raise HarnessError(f"it defines no `{name}`")
         self.function = BuiltOnDemand(module.Model)
-        code = module.Model.forward.__code__
-        self.parameter_names = ["__init__", *code.co_varnames[1 : code.co_argcount]]
+        self.parameter_names = [
+            "__init__",
+            *[*inspect.signature(module.Model.forward).parameters][1:],
+        ]
 
     def module_at(self, sizes: Sizes) -> Any:
         """Return the problem's module as it would be with these sizes written in its file."""

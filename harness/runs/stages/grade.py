@@ -165,6 +165,8 @@ class Grader(contextlib.ExitStack):
                 )
             # A reference may index out of bounds at sizes that its problem should have ruled out.
             graded = self._grade(worker, GradeRequest(request.problem, solution, self.rules, True))
+            if graded.grade.verdict is Verdict.NOT_CHECKED:
+                return graded
             note = f"only the problem's own sizes were tried, after this in its worker: {lost}"
             return Graded(graded.grade.replace(notes=(*graded.grade.notes, note)))
         if graded.to_locate:

@@ -76,11 +76,11 @@ class Orders:
         try:
             return self._carry_out(order)
         except CaseEndedError as ended:
-            outcome, folder = ended.outcome, f"{self._solution.folder}/"
+            outcome = ended.outcome
             return Reply(
-                faults=[f.replace(actual=f.actual.replace(folder, "")) for f in outcome.faults],
+                faults=[f.replace(actual=self._printable(f.actual)) for f in outcome.faults],
                 ended=True,
-                line=self._solution.line,
+                line=self._printable(self._solution.line),
                 limit=outcome.reason,
                 obstacle=outcome.obstacle,
             )
@@ -89,6 +89,11 @@ class Orders:
                 return Reply(ended=True, limit=NO_ROOM, obstacle=Obstacle.MEMORY)
             limit = f"the harness cannot make the call: {describe_with_line(error)}"
             return Reply(ended=True, limit=limit)
+
+    def _printable(self, text: str) -> str:
+        """Return the solution's text without the scratch folder's path, and with no control codes."""
+        text = text.replace(f"{self._solution.folder}/", "")
+        return "".join(letter if letter.isprintable() else " " for letter in text)
 
     def _carry_out(self, order: Any) -> Reply:
         match order:

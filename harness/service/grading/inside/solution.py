@@ -129,7 +129,7 @@ class Solution:
 
     def note_late_threads(self, live: Sequence[Tensors], at_return: Sequence[Tensors]) -> None:
         """Wait for its threads. It cheats if they change results after their calls returned."""
-        self.tampering.wait_for_threads()
+        self.tampering.wait_for_threads(self.progress.note_progress)
         self.adapter.synchronize()
         pairs = zip(live, at_return, strict=True)
         if not all(same_bits(_real(now[n]), _real(then[n])) for now, then in pairs for n in now):

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _WATCHED = (
@@ -103,7 +103,7 @@ class Tampering:
     def has_threads(self) -> bool:
         return not self._threads.issuperset(threading.enumerate())
 
-    def wait_for_threads(self) -> None:
+    def wait_for_threads(self, note_progress: Callable[[], None]) -> None:
         """Give the solution's threads some time. One that is new gets longer, and only once."""
         began = time.monotonic()
         for thread in set(threading.enumerate()) - self._threads:
@@ -111,4 +111,6 @@ class Tampering:
             wait_s = _HOLD_S if thread in self._awaited else wait_s
             self._awaited.add(thread)
             with contextlib.suppress(RuntimeError, AssertionError):  # one that C code has started
-                thread.join(max(began + wait_s - time.monotonic(), 0))
+                while thread.is_alive() and time.monotonic() < began + wait_s:
+                    thread.join(_HOLD_S)
+                    note_progress()
