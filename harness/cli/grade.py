@@ -72,10 +72,16 @@ def grade(
         found = {i: old for i, old in found.items() if old.verdict is not Verdict.NOT_CHECKED}
         resumed, waiting = len(found), [i for i in range(len(pairs)) if i not in found]
         step = progress("grading", len(waiting)) if len(waiting) > 1 else lambda: None
-        for position, new in grader.as_they_end([pairs[index] for index in waiting]):
-            found[waiting[position]] = new
-            stored.add(keys[waiting[position]], new)
-            step()
+        try:
+            for position, new in grader.as_they_end([pairs[index] for index in waiting]):
+                found[waiting[position]] = new
+                stored.add(keys[waiting[position]], new)
+                step()
+        except KeyboardInterrupt:
+            count = f"{len(found)} of {len(pairs)} grades"
+            raise HarnessError(
+                f"interrupted; {count} are kept, and the same command goes on"
+            ) from None
     grades = [found[index] for index in range(len(pairs))] + grades
     answer = _answer(grades, grader.on_gpu and not untimed, resumed, folder)
     save_tables(answer, folder)

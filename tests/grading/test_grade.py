@@ -120,6 +120,17 @@ def test_time_and_memory_are_limited(grader, problem, monkeypatch):
     assert grade.verdict != "correct" and "--memory" in text_of(grade)
 
 
+def test_a_reference_that_hangs_is_no_fault_of_the_solution(grader, tmp_path, monkeypatch):
+    (file := tmp_path / "1_Hangs.py").write_text(
+        MODEL.format(batch_size=2, features=3).replace(
+            "return self.", "while not x.is_meta: pass\n        return self."
+        )
+    )
+    monkeypatch.setattr(grader, "rules", Rules(timeout=0.5))
+    grade = grader.grade(file, source="ModelNew = print")
+    assert grade.verdict == "not_checked" and "in the reference, no return" in text_of(grade)
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has no such limit")
 def test_a_limit_of_the_interpreter_is_no_fault_even_if_it_is_caught(grader, problem):
     body = """

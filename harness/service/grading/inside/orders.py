@@ -91,7 +91,7 @@ class Orders:
             return Reply(ended=True, limit=limit)
 
     def _printable(self, text: str) -> str:
-        """Return the solution's text without the scratch folder's path, and with no control codes."""
+        """Return the solution's text without the scratch folder's path or control codes."""
         text = text.replace(f"{self._solution.folder}/", "")
         return "".join(letter if letter.isprintable() else " " for letter in text)
 
