@@ -26,7 +26,7 @@ from ...judging.gradient_problem import GradientProblem
 from ...judging.oracles.nan_reach import nan_reach
 from ...judging.oracles.oracle import Oracle, Tolerance
 from ...judging.oracles.shadow import ShadowOracle
-from ...judging.oracles.trace import record
+from ...judging.oracles.trace import draws_numbers
 from ...judging.oracles.two_sample import TwoSampleOracle
 from ...judging.problem import META, Problem
 from ...judging.spec import Arithmetic, Spec
@@ -266,7 +266,7 @@ class Op(Spec):
             if self.inputs.work(case) <= 2**16 or trial.contract.raises:
                 trial = problem.with_case(case)
             with torch.random.fork_rng(devices=[]):
-                draws = bool(record(trial.reference, trial.values).random_steps)
+                draws = draws_numbers(trial.reference, trial.values)
             if not trial.case.numel:  # an empty call tells nothing about the others
                 return draws
             self._is_random[key] = draws

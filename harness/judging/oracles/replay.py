@@ -44,7 +44,8 @@ def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _wide_results(result: Any) -> list[Any]:
     """Return an op's results as a flat list, with floating-point tensors in double precision."""
-    return [x.to(_wide_dtype(x.dtype)) if torch.is_tensor(x) else x for x in tree_leaves(result)]
+    leaves = [result] if torch.is_tensor(result) else tree_leaves(result)
+    return [x.to(_wide_dtype(x.dtype)) if torch.is_tensor(x) else x for x in leaves]
 
 
 class Replayer:
