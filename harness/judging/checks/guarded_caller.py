@@ -172,6 +172,10 @@ class GuardedCaller:
         outermost = re.split(r"[ .\[]", arg.name)[0]
         return not {arg.name, outermost}.isdisjoint(self._subject.tolerance.overwrites)
 
+    def holds(self, result: torch.Tensor) -> bool:
+        """Return whether a result lies in the memory of an input."""
+        return result.numel() > 0 and any(guarded.contains(result) for guarded in self._inputs)
+
     def is_in_scratch(self, result: torch.Tensor) -> bool:
         """Return whether a result lies in an argument that the function may overwrite."""
         pairs = zip(self._args, self._inputs, strict=True)

@@ -83,12 +83,15 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
             hinted = _with_hints(fault, report, tally, oracle, bool(tallies))
             faults.append(_blame_poison(hinted, subject, round_problem, caller, report))
         tallies.append(tally)
-        if tally.faults or len(schedule) == 1 or report.effort > _SECOND_CALL_EFFORT:
-            break
-        unshared = _unshared_results(problem, report)
-        earlier = {
-            n: (x.detach(), exact_copy(x)) for n, x in unshared if not caller.is_in_scratch(x)
+        unshared = {
+            n: x for n, x in _unshared_results(problem, report) if not caller.is_in_scratch(x)
         }
+        if tally.faults:
+            break
+        if len(schedule) == 1 or report.effort > _SECOND_CALL_EFFORT:
+            faults += [caller.reuse_fault(n, x) for n, x in unshared.items() if caller.holds(x)]
+            break
+        earlier = {n: (x.detach(), exact_copy(x)) for n, x in unshared.items()}
     return outcome_from(faults, tallies, work)
 
 
