@@ -116,6 +116,8 @@ class ValueOracle:
                         wrong = _is_wrong(actual, expected, result_ratios)
                         tally.no_worse |= not wrong
                     _count_elements(tally, actual, expected)
+                    if not self.quotes_values:  # the error of a result of 0 is the value itself
+                        tally.abs_error = None
                     ratio = float(result_ratios.max())
                     if wrong:
                         fault = _describe_fault(
