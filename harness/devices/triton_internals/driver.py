@@ -1,6 +1,7 @@
 """A stand-in for Triton's active driver, and for the modules that a vendor's fork adds."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
@@ -42,6 +43,26 @@ class Driver:
         return lambda *args, **kwargs: [1.0] * 3
 
 
+def _libdevice(name: str) -> ModuleType:
+    """Return a vendor's libdevice, whose functions call Triton's general ones.
+
+    They bear the vendor's name, under which its compiler is asked for them. That compiler would
+    refuse the general ones, which have no body.
+    """
+    general, module = importlib.import_module("triton.language.extra.libdevice"), ModuleType(name)
+
+    def forwarding(member: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return getattr(general, member)(*args, **kwargs)
+
+        call.__module__, call.__name__ = name, member
+        return call
+
+    for member, _ in inspect.getmembers(general, inspect.isfunction):
+        setattr(module, member, forwarding(member))
+    return module
+
+
 def install(vendor: Vendor, target: tuple[str, int | str, int]) -> None:
     """Make the stand-in Triton's active driver, and add modules such as `extra.ascend`."""
     triton.runtime.driver.set_active(Driver(target, vendor))
@@ -54,6 +75,5 @@ def install(vendor: Vendor, target: tuple[str, int | str, int]) -> None:
         if not hasattr(extra, name):
             package: Any = sys.modules.setdefault(path, ModuleType(path))
             package.__path__ = []
-            package.libdevice = importlib.import_module(".libdevice", extra.__name__)
-            sys.modules[f"{path}.libdevice"] = package.libdevice
+            package.libdevice = sys.modules[f"{path}.libdevice"] = _libdevice(f"{path}.libdevice")
             setattr(extra, name, package)
