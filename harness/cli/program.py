@@ -85,8 +85,9 @@ def _coverage_lines(program: Program) -> Iterator[str]:
         yield f"not judged: {calls} of {abbreviated_list(list(by_op), 4)}: {reason}"
     if program.launches:
         yield (
-            f"Triton launches with no reference: {program.launches:,} were watched for NaN, and "
-            f"{program.guarded_launches:,} of them for stray writes"
+            f"Triton launches with no reference: of {program.launches:,}, "
+            f"{program.watched_launches:,} were watched for NaN and {program.guarded_launches:,} "
+            "for stray writes"
         )
     yield (
         f"captured tensors: {program.tensor_bytes / 1e6:,.1f} MB in {program.tensors}; they hold "

@@ -139,6 +139,11 @@ def works_only_on_cpu(refusal: str) -> bool:
     return bool(_WORKS_ONLY_ON_CPU.search(refusal))
 
 
+def is_device_assert(message: str) -> bool:
+    """Return whether a kernel has ended the GPU's work on purpose, as for an index out of range."""
+    return "device-side assert" in message
+
+
 def mentions_ascend(message: str) -> bool:
     """Return whether a failed import names Ascend's software."""
     return "npu" in message.lower() or "ascend" in message.lower()

@@ -31,6 +31,7 @@ class Program(msgspec.Struct, frozen=True, kw_only=True):
     covered_calls: int = 0  # whose signature has a call that was judged
     not_judged: dict[str, dict[str, int]] = {}  # the other calls, by their reason and their op
     launches: int = 0  # of Triton kernels that have no reference
+    watched_launches: int = 0  # those of them whose input was finite, and that were watched for NaN
     guarded_launches: int = 0  # those of them that ran between guard bands
     least_margin: tuple[Margin, ...] = ()
     switch_off: tuple[str, ...] = ()  # the library's names for its faulty ops

@@ -11,14 +11,26 @@ from ..devices.vendors.adapters import adapter_for
 from ..frontends.captured.folder import read_tensors, with_captured_calls
 from ..frontends.loading import load_specs
 from ..frontends.tracer.harness_capture.storing import AFTER
+from ..inputs.bits import same_bits
 from ..judging.checks.result_contract import dtype_and_layout_faults, shape_fault
 from ..judging.checks.values import outcome_from
-from ..judging.oracles.oracle import RandomOracle
+from ..judging.oracles.oracle import RandomOracle, Tolerance
+from ..judging.oracles.values import ValueOracle
 from ..judging.problem import Problem, problem_of
-from ..model.case import ATEN
+from ..model.case import ATEN, Case
 from ..model.faults import CaseEndedError, Fault, Kind, Obstacle, Outcome, outcome_of, skipped
 from ..workers.setup import Setup
-from .requests import Environment, JudgeRecorded
+from .requests import Environment, Request
+
+
+class JudgeRecorded(Request, frozen=True):
+    """Asks for the verdict on what a program's call gave. The answer is an `Outcome`."""
+
+    case: Case
+    tolerance: Tolerance
+    results: str  # the path of their file; empty if the call raised
+    shared: tuple[str, ...] = ()  # the results that lie in an input's memory
+    settles: bool = False  # whether to work out the bound in full, even if the call passes without
 
 
 class RecordedJudge:
@@ -31,18 +43,20 @@ class RecordedJudge:
         warnings.simplefilter("ignore")
         np.seterr(all="ignore")
         torch.set_num_threads(setup.threads)
-        self._setup, self._adapter = setup, adapter_for(setup.vendor)
-        self._adapter.present()
+        self._adapter = adapter_for(setup.vendor)
+        if setup.spec_files:  # aten's calls need no device, which takes seconds to start
+            self._adapter.present()
         specs = load_specs(setup.spec_files)
         self._specs = with_captured_calls(specs, Path(setup.captured), np.inf, setup.shares_tensors)
 
     def answer(self, request: JudgeRecorded | Environment) -> Any:
         if isinstance(request, Environment):
+            self._adapter.present()
             return self._adapter.environment()
         case = request.case.replace(part=True, layouts=())
         adapter = adapter_for("cpu") if case.op.startswith(ATEN) else self._adapter
         try:
-            return _judge(problem_of(self._specs[case.op], case, adapter), request)
+            return _judge(problem_of(self._specs[case.op], case, adapter, request.settles), request)
         except CaseEndedError as ended:
             return ended.outcome
 
@@ -66,7 +80,7 @@ def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
         after = stored.get(f"{AFTER}{index}", before).to(problem.adapter.device)
         if index in contract.effects.changes:
             results[problem.changed_name(index)] = after
-        elif not torch.equal(_bytes(after), _bytes(before)) and not _is_scratch(arg.name, request):
+        elif not (same_bits(after, before.to(after.device)) or _is_scratch(arg.name, request)):
             message = f"{arg.name} differs after the call"
             faults.append(Fault(Kind.INPUT_CHANGED, message, "unchanged inputs"))
     own_memory = contract.forms.keys() - {*contract.effects.aliases, *contract.effects.returns}
@@ -78,12 +92,10 @@ def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
     oracle = problem.oracle(request.tolerance)
     if isinstance(oracle, RandomOracle):
         return skipped(Obstacle.NO_SINGLE_ANSWER, "its results are random")
+    if request.settles and isinstance(oracle, ValueOracle):
+        list(oracle.final())
     (tally,) = oracle.check([results])
     return outcome_from([*faults, *tally.faults.values()], [tally], ())
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
 
 
 def _is_scratch(name: str, request: JudgeRecorded) -> bool:

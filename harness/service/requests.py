@@ -48,15 +48,6 @@ class Judge(Request, frozen=True):
     patient: bool = False  # whether the interpreter gets a larger budget of programs
 
 
-class JudgeRecorded(Request, frozen=True):
-    """Asks for the verdict on what a program's call gave. The answer is an `Outcome`."""
-
-    case: Case
-    tolerance: Tolerance
-    results: str  # the path of their file; empty if the call raised
-    shared: tuple[str, ...] = ()  # the results that lie in an input's memory
-
-
 class Locate(Request, frozen=True):
     """Asks which lines cause a fault. The answer is the places, and why if there are none."""
 

@@ -21,8 +21,7 @@ from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
 from harness.judging.oracles.oracle import Tolerance
 from harness.model.errors import HarnessError
-from harness.service.recorded import RecordedJudge
-from harness.service.requests import JudgeRecorded
+from harness.service.recorded import JudgeRecorded, RecordedJudge
 from harness.workers.setup import Setup
 
 aten = torch.ops.aten

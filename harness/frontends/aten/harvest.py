@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...judging.oracles.trace import QuietMode
 from ...model.case import Case
-from ..tracer.sitecustomize import describe
+from ..tracer.harness_capture.call_log import describe
 from . import schemas
 from .families import why_left_out
 from .observed import case_of
@@ -72,7 +72,7 @@ class _Recorder(QuietMode):
             if forward := node and self._forwards.get(node._sequence_nr()):
                 case = forward.replace(op=name).with_args(**{BACKWARD_OF: forward.op})
         elif requiring_grad or len(examples) < _MAX_EXAMPLES:
-            case = case_of(op, {key: describe(torch, value) for key, value in named.items()})
+            case = case_of(op, {key: describe(value) for key, value in named.items()})
             if case and requiring_grad and not node and not op._schema.is_mutable:
                 forward = case.with_args(**{DIFFERENTIATE: requiring_grad})
                 self._forwards.setdefault(torch.autograd._get_sequence_nr() - 1, forward)

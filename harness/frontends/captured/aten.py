@@ -62,12 +62,14 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
 
     def is_random(self, case: Case) -> bool:
         """Return whether a call draws numbers, so that one result says next to nothing of it."""
+        if self.family != Family.RANDOM:
+            return False
         named = schemas.by_name(self.op, *self.inputs.call(case).described())
-        is_off = named.get("train") is False or named.get("training") is False
-        return self.family == Family.RANDOM and not is_off
+        return named.get("train") is not False and named.get("training") is not False
 
     def _reference(self, problem: Problem, tensors: list[torch.Tensor]) -> Results:
-        if not self.stand_in and self.op._schema.returns:
+        returns = len(self.op._schema.returns)
+        if not self.stand_in and returns and returns >= len(schemas.written(self.op)):
             return AtenOp._reference(self, problem, tensors)
         args, kwargs = problem.call.bind(tensors, None, CPU)
         return problem.results(self.reference(*args, **kwargs), tensors)

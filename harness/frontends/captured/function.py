@@ -5,18 +5,21 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from ...judging.contract import Contract
 from ...judging.oracles.oracle import Oracle, Tolerance
 from ...judging.oracles.values import ValueOracle
-from ...judging.problem import Problem
+from ...judging.problem import CPU, Problem
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import Case
 from ...model.faults import Fault, Kind
 from ...model.header import GUESS, Place
 from ..user.op import Op
 from .inputs import CapturedInputs
+
+_MOST_WORK_TRIED_ON_CPU = 2**19
 
 
 class CapturedSpec(Spec):
@@ -59,7 +62,12 @@ class _ProblemOnItsDevice(Problem):
 
     @functools.cached_property
     def contract(self) -> Contract:
-        return self._contract_on(self.adapter.device)
+        contract = self._contract_on(self.adapter.device)
+        # The shadows of a small call take longer to launch on a GPU than to compute on the CPU.
+        is_small = self.spec.inputs.work(self.case) <= _MOST_WORK_TRIED_ON_CPU
+        if self.adapter.on_gpu and is_small and not torch._C._is_any_autocast_enabled():
+            self.runs_on_cpu = not contract.raises and self._observe(CPU)[0] == contract
+        return contract
 
 
 class CapturedFunction(CapturedSpec):
@@ -74,12 +82,8 @@ class CapturedFunction(CapturedSpec):
     def __init__(self, op: Op, inputs: CapturedInputs, in_a_test: bool = False) -> None:
         self._op = copy.copy(op)
         self._op.inputs = self.inputs = inputs  # type: ignore[misc]
-        self.name, self.aliases, self.function, self.file = (
-            op.name,
-            op.aliases,
-            op.function,
-            op.file,
-        )
+        self.name, self.aliases = op.name, op.aliases
+        self.function, self.file = op.function, op.file
         self.is_private = not in_a_test
         self.problem_type = _ProblemOnItsDevice if in_a_test else None
 

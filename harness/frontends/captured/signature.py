@@ -19,6 +19,7 @@ _SIZE_ARGUMENTS = {
     *schemas.SIZE_NAMES,
     *("input_sizes", "bias_sizes", "num_weights", "groups", "max_q", "max_k"),
 }
+_POSITIONS = ("start", "end", "index")  # along `dim`, as in the gradient of a slice
 _WORK_PER_ELEMENT = 32  # a limit on elements allows this many times as many terms
 _FEWEST_OUTERMOST, _FEWEST_INNER = 2, 16  # what fitting a call leaves of its outer sizes
 
@@ -83,6 +84,11 @@ def _fixed_sizes(op: str, call: CapturedCall) -> set[int]:
         # Offsets, lengths and block tables may refer to any size, and the kernel trusts them.
         has_integers = any("int" in tensor.dtype and tensor.shape for tensor in call.tensors)
         return every_size if has_integers else {x for x in call.leaves if type(x) is int}
+    named = dict(zip(call.names, call.leaves, strict=True))
+    if type(dim := named.get("dim")) is int and int in map(type, map(named.get, _POSITIONS)):
+        sizes = tuple(size for name, size in named.items() if name.startswith("input_sizes["))
+        shapes = (sizes, *(tensor.shape for tensor in call.tensors))
+        return {named.get("end") or 0, *(s[dim] for s in shapes if -len(s) <= dim < len(s))}
     is_spatial = families.family_of(op) == Family.POOLING or "conv" in op
     if is_spatial and "backward" in op:  # the sizes of its images follow from one another
         return {size for tensor in call.tensors for size in tensor.shape[2:]}

@@ -10,7 +10,7 @@ import msgspec
 
 from ...devices.vendors import adapters
 from ...frontends.aten import catalogue
-from ...frontends.captured.folder import EMULATED_ELEMENTS
+from ...frontends.captured.folder import EMULATED_ELEMENTS, with_captured_calls
 from ...frontends.loading import BUILT_IN_SPECS, Specs, load_specs
 from ...isolation.child import TimeLimits
 from ...isolation.scratch import scratch_home
@@ -139,7 +139,8 @@ class Plan:
         """Move the captured calls, as into the run's folder once that exists."""
         assert self.captured
         self.captured = self.captured.rename(folder)
-        moved, _, _ = replayed(self.settings, load_specs(self.spec_files), self.captured, math.inf)
+        specs, shares = load_specs(self.spec_files), self.settings.share_tensors
+        moved = with_captured_calls(specs, self.captured, math.inf, shares)
         self.all_specs |= moved
         self.specs = {op: moved[op] for op in self.specs}
 

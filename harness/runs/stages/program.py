@@ -31,7 +31,8 @@ from ..workloads.capture import Capture, CaptureSettings, capture
 from .commands import Interrupted
 from .program_calls import CallJudge
 from .program_findings import explain_calls
-from .program_summary import keep_replayable, notes_of, summary_of
+from .program_records import keep_calls
+from .program_summary import notes_of, summary_of
 
 # By profile: the seconds for capturing and again for judging, and the elements of a stored part.
 _BUDGETS = {"quick": (20.0, 2**16), "default": (60.0, 2**18), "long": (600.0, 2**21)}
@@ -181,8 +182,7 @@ def check_program(
                 explain_calls(job, found, judge, progress)
                 raise Interrupted(job.journal.run) from None
             finally:
-                judge.record_outcomes()
-                keep_replayable(run.folder / CAPTURED_FOLDER, found, judge)
+                keep_calls(job, judge.impl, found, judge.verdicts())
                 program = summary_of(job, command, found, judge, capturing)
                 job.journal.writer.update(program=program)
                 job.journal.add_notes(notes_of(judge))

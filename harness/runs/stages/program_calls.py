@@ -7,10 +7,12 @@ which one result says next to nothing.
 """
 
 import functools
+import itertools
 import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ...frontends.captured.aten import CapturedAtenOp
@@ -20,8 +22,7 @@ from ...judging.oracles.oracle import Tolerance
 from ...model.case import ATEN, GRADIENT, Case
 from ...model.errors import HarnessError
 from ...model.faults import JUDGED, Kind, Obstacle, Outcome, Status, failed, skipped
-from ...model.record import Measure
-from ...service.requests import JudgeRecorded
+from ...service.recorded import JudgeRecorded
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
@@ -35,7 +36,10 @@ from ..workloads.capture import Capture, SeenCall
 _BUDGET_SHARES = (math.inf, 1.0, 0.8, 0.4, 0.25)
 _EARLIER_SHARE = 0.5  # more of the budget, for calls that came before the first wrong one
 _REPLAY_SHARE = 0.5  # and for the guarded calls
+_MARGIN_SHARE = 0.1  # and for the calls that seem nearest to their bounds
+_MARGIN_OPS, _MARGIN_CALLS = 8, 3  # so many ops, and so many calls of each
 _ENOUGH_FAILURES = 3  # of one op; its later calls are then left alone
+_MOST_REPLAYED = Priority.UNUSUAL_VALUES  # of the calls of a spec's function
 _RANDOM_ELEMENTS = 2**14  # a random call is made again at this size, and many times over
 INTERPRETED_ELEMENTS = 2**14  # with no GPU, so is any other call
 
@@ -48,13 +52,21 @@ class Verdict(NamedTuple):
     outcome: Outcome
 
 
+def margin_of(outcome: Outcome) -> float:
+    """Return the worst error as a share of the bound, or 0 unless the call is plainly within it."""
+    is_plain = outcome.status == Status.PASS and not (outcome.flags or outcome.faults)
+    return (outcome.error_ratio or 0.0) if is_plain else 0.0
+
+
 class CallJudge:
     """Judges the calls of one capture.
 
     Attributes:
         no_replay: Why no worker can compute as the program did, if that is so.
+        random: The calls that draw random numbers.
         recorded: The outcome of each call's recorded results.
         replayed: The verdicts on the calls that were made again.
+        settled: The calls whose bounds were worked out in full, so that their margins count.
     """
 
     def __init__(self, job: Job, found: Capture, budget_s: float, no_replay: str) -> None:
@@ -64,10 +76,16 @@ class CallJudge:
         self._supports = parse_supports(plan.settings.supports, plan.all_specs)
         by_key = {case.arg("call"): case for case in plan.calls}
         self.cases = {call: by_key[call.key] for call in found.calls if call.key in by_key}
+        self.random = {
+            call
+            for call, case in self.cases.items()
+            if isinstance(spec := plan.specs[call.op], CapturedAtenOp) and spec.is_random(case)
+        }
         self._has_library = any(call.kernels for call in found.calls)
         self._loading = threading.Lock()
         self.recorded: dict[SeenCall, Outcome] = {}
         self.replayed: list[Verdict] = []
+        self.settled: set[SeenCall] = set()
         self._failed: list[SeenCall] = []
 
     def inputs_of(self, call: SeenCall) -> CapturedInputs:
@@ -84,16 +102,12 @@ class CallJudge:
                 self.no_replay = str(error)
                 return None
 
-    def is_random(self, call: SeenCall) -> bool:
-        spec = self._job.plan.specs[call.op]
-        return isinstance(spec, CapturedAtenOp) and spec.is_random(self.cases[call])
-
     def is_drawn_elsewhere(self, call: SeenCall) -> bool:
         """Return whether a worker would make a random call with another kernel than it had.
 
         Weights are drawn on the CPU, for example, and often before a library is enabled.
         """
-        if call.kernels or not self.is_random(call):
+        if call.kernels or call not in self.random:
             return False
         is_on_host = self._job.executor.on_gpu and call.signature.devices == ["cpu"]
         return is_on_host or self._has_library
@@ -110,24 +124,19 @@ class CallJudge:
                 self.recorded[call] = skipped(Obstacle.HARNESS, reason)
         calls = [call for call in self.cases if call not in self.recorded]
         calls.sort(key=lambda call: call.priority)
-        fixed = [call for call in calls if not self.is_random(call)]
-        self._judge_recorded(fixed, progress)
-        firsts = set(
-            {
-                (c.op, self.cases[c].dtype, bool(c.kernels), *c.signature.devices): c
-                for c in calls[::-1]
-            }.values()
-        )
+        has_results = [c for c in calls if (c.results or c.raised) and c not in self.random]
+        self._judge_recorded(has_results, progress)
+        firsts: dict[object, SeenCall] = {}
+        for call in calls:
+            form = (call.op, self.cases[call].dtype, bool(call.kernels), *call.signature.devices)
+            firsts.setdefault(form, call)
+        of_aten = {call for call in firsts.values() if call.kernels or call in self.random}
         again = [
             call
             for call in calls
-            if not self.recorded.get(call, Outcome(Status.PASS)).has_failed
-            if not self.is_drawn_elsewhere(call)
-            if (
-                call in firsts and (call.kernels or self.is_random(call))
-                if call.op.startswith(ATEN)
-                else call.priority <= Priority.UNUSUAL_VALUES
-            )
+            if not (call in self.recorded and self.recorded[call].has_failed)
+            and not self.is_drawn_elsewhere(call)
+            and (call in of_aten if call.op.startswith(ATEN) else call.priority <= _MOST_REPLAYED)
         ]
         if again and (checker := self.checker()):
             self._replay(checker, again, progress)
@@ -151,6 +160,31 @@ class CallJudge:
                 deadline = time.monotonic() + _EARLIER_SHARE * self._budget_s
                 earlier.sort(key=lambda call: call.op != first.op)
                 self._each(pool, earlier, lambda call: deadline, lambda: None)
+            else:
+                self._settle_margins(pool)
+
+    def _settle_margins(self, pool: Pool) -> None:
+        """Judge the calls that seem nearest to their bounds again, with all their shadows.
+
+        An oracle stops adding shadows as soon as a call passes. Until then the bound of some
+        element is too small by chance, so most large calls seem to pass only just.
+        """
+        by_op: dict[str, list[SeenCall]] = {}
+        for call, outcome in sorted(self.recorded.items(), key=lambda item: -margin_of(item[1])):
+            if margin_of(outcome):
+                by_op.setdefault(call.op, []).append(call)
+        nearest = [calls[:_MARGIN_CALLS] for calls in by_op.values()][:_MARGIN_OPS]
+        deadline = time.monotonic() + _MARGIN_SHARE * self._budget_s
+
+        def settle(worker: Worker, call: SeenCall) -> None:
+            if time.monotonic() < deadline:
+                outcome = self._outcome_of(worker, call, settles=True)
+                if outcome.status in JUDGED:
+                    self.recorded[call] = outcome
+                    self.settled.add(call)
+
+        in_turns = (call for turn in itertools.zip_longest(*nearest) for call in turn if call)
+        list(pool.each(settle, in_turns))
 
     def _each(
         self,
@@ -176,42 +210,27 @@ class CallJudge:
             return True
         return sum(other.op == call.op for other in earlier) >= _ENOUGH_FAILURES
 
-    def _outcome_of(self, worker: Worker, call: SeenCall) -> Outcome:
+    def _outcome_of(self, worker: Worker, call: SeenCall, settles: bool = False) -> Outcome:
         """Judge one call's stored results, and return the outcome with the policy applied."""
-        plan, case = self._job.plan, self.cases[call]
-        support = self._supports[call.op]
-        tolerance = plan.policy.tolerance(support, case)
-        outcome = self._ask(worker, call, tolerance)
-        if outcome.has_failed and (call.kernels or not call.op.startswith(ATEN)):
-            # The implementation's own declarations are known only once it has been imported.
-            if (declared := self._declared(case)) not in (None, tolerance):
-                outcome = self._ask(worker, call, declared or tolerance)
-            if checker := self.checker():
-                return checker.apply_policy(case, self._with_exception(call, outcome))
-        outcome = self._with_exception(call, outcome)
+        plan, case, support = self._job.plan, self.cases[call], self._supports[call.op]
+        results = call.results and str(Path(plan.captured or "", "spool", call.results))
+
+        def judged(tolerance: Tolerance) -> Outcome:
+            request = JudgeRecorded(case, tolerance, results, tuple(call.shared), settles)
+            try:
+                outcome = worker.ask(request, plan.settings.timeout, budget_s=self._budget_s)
+            except WorkerLostError as lost:  # none of the user's kernels ran there
+                return skipped(Obstacle.HARNESS, f"the harness failed on it: {lost}")
+            return _with_exception(call, outcome)
+
+        outcome = judged(tolerance := plan.policy.tolerance(support, case))
+        is_users = call.kernels or not call.op.startswith(ATEN)
+        # The implementation's own declarations are known only once it has been imported.
+        if outcome.has_failed and is_users and (checker := self.checker()):
+            if (declared := checker.tolerance(case)) != tolerance:
+                outcome = judged(declared)
+            return checker.apply_policy(case, outcome)
         return plan.policy.apply(plan.specs[call.op], support, case, outcome)
-
-    def _declared(self, case: Case) -> Tolerance | None:
-        checker = self.checker()
-        return checker.tolerance(case) if checker else None
-
-    def _with_exception(self, call: SeenCall, outcome: Outcome) -> Outcome:
-        """Return a fault for a call that ended the program, if the reference takes its input."""
-        if not (call.raised and outcome.status == Status.PASS):
-            return outcome
-        exception = call.raised.partition(":")[0]
-        if len(call.signature.devices) > 1 or exception == "OutOfMemoryError":
-            return skipped(Obstacle.HARNESS, f"it raised {exception}, which need be no fault")
-        return failed(Kind.RAISED, call.raised, "a result", exception=exception)
-
-    def _ask(self, worker: Worker, call: SeenCall, tolerance: Tolerance) -> Outcome:
-        assert self._job.plan.captured
-        results = call.results and str(self._job.plan.captured / "spool" / call.results)
-        request = JudgeRecorded(self.cases[call], tolerance, results, tuple(call.shared))
-        try:
-            return worker.ask(request, self._job.plan.settings.timeout, budget_s=self._budget_s)
-        except WorkerLostError as lost:  # none of the user's kernels ran there
-            return skipped(Obstacle.HARNESS, f"the harness failed on it: {lost}")
 
     # The calls that are made again.
 
@@ -220,7 +239,7 @@ class CallJudge:
         todo = []
         for call in calls:
             case, spec = self.cases[call], self._job.plan.specs[call.op]
-            if self.is_random(call):
+            if call in self.random:
                 case = self.inputs_of(call).fitted(case, _RANDOM_ELEMENTS)
             elif not checker.on_gpu:
                 case = self.inputs_of(call).fitted(case, INTERPRETED_ELEMENTS)
@@ -228,7 +247,7 @@ class CallJudge:
             if spec.has_gradient(case):
                 todo.append((call, case.replace(scenario=GRADIENT)))
         # Only these judge a gradient or a random call at all, so they come first.
-        todo.sort(key=lambda pair: not (pair[1].scenario or self.is_random(pair[0])))
+        todo.sort(key=lambda pair: not (pair[1].scenario or pair[0] in self.random))
         deadline = functools.cache(lambda: time.monotonic() + _REPLAY_SHARE * self._budget_s)
 
         def replay(worker: Worker, pair: tuple[SeenCall, Case]) -> None:
@@ -242,44 +261,12 @@ class CallJudge:
         for _ in checker.pool.each(replay, todo):
             step()
 
-    # The run's records.
 
-    def record_outcomes(self) -> None:
-        """Store a record for each case that can be replayed.
-
-        A call that the harness cannot judge is counted in the summary, and is no gap in the
-        verdict: unlike a spec's cases, it is not the user's to change.
-        """
-        worst: dict[Case, Verdict] = {}
-        for verdict in self.verdicts():
-            call, case, outcome = verdict
-            is_wanted = outcome.faults or call.priority <= Priority.UNUSUAL_VALUES
-            is_told = outcome.status in (*JUDGED, Status.UNSUPPORTED) or not call.op.startswith(
-                ATEN
-            )
-            if is_wanted and is_told and _rank(verdict) < _rank(worst.get(case)):
-                worst[case] = verdict
-        counts = self.counts(verdict.call for verdict in worst.values())
-        for case, (call, _, outcome) in worst.items():
-            count = counts[call] if case == self.cases[call] else None
-            self._job.journal.record(Measure.ACCURACY, self.impl, case, outcome, count=count)
-
-    def counts(self, calls: Iterable[SeenCall]) -> dict[SeenCall, int]:
-        """Return how many of the program's calls each of these stands for.
-
-        The first of a signature stands for all of that signature's calls but the others here.
-        """
-        counts, firsts = {}, dict[object, SeenCall]()
-        for call in sorted(set(calls), key=lambda call: call.moment.time):
-            first = firsts.setdefault(call.signature, call)
-            counts[call] = call.signature.calls if first is call else 1
-            counts[first] -= first is not call
-        return counts
-
-
-def _rank(verdict: Verdict | None) -> tuple[bool, ...]:
-    """Return a key by which a failure comes first, then a remark, a pass, and no verdict."""
-    if verdict is None:
-        return (True,) * 4
-    outcome = verdict.outcome
-    return False, not outcome.has_failed, not outcome.faults, outcome.status not in JUDGED
+def _with_exception(call: SeenCall, outcome: Outcome) -> Outcome:
+    """Return a fault for an exception that was not caught, if the reference takes the call."""
+    if not (call.raised and outcome.status == Status.PASS):
+        return outcome
+    exception = call.raised.partition(":")[0]
+    if len(call.signature.devices) > 1 or exception == "OutOfMemoryError":
+        return skipped(Obstacle.HARNESS, f"it raised {exception}, which need be no fault")
+    return failed(Kind.RAISED, call.raised, "a result", exception=exception)

@@ -3,13 +3,14 @@
 import collections
 import linecache
 import signal
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ...model import foreign_messages
 from ...model.case import ATEN, Case
-from ...model.faults import Fault, Kind, Outcome, Status
+from ...model.faults import JUDGED, Fault, Kind, Outcome, Status
 from ...model.header import GUESS, Finding, Place
 from ...model.record import Measure
 from ...workers.worker import Worker
@@ -19,7 +20,7 @@ from ..explaining.explain import explain
 from ..explaining.findings import Cause
 from ..explaining.severity import severity_of
 from ..planning.plan import Progress
-from ..workloads.capture import Capture, Moment, SeenCall
+from ..workloads.capture import Capture, LaunchFault, Moment, SeenCall, SeenSignature
 from .program_calls import INTERPRETED_ELEMENTS, CallJudge, Verdict
 
 _MOST_SHRUNK = 12  # findings; each of them takes some seconds
@@ -28,6 +29,27 @@ _FIELDS_OF_THE_PROGRAM = ("cases", "dtypes", "severity", "ordinary_input", "rela
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 Timed = tuple[Moment, Finding]
+
+
+class Crash(NamedTuple):
+    """The call in which the program died or lost its device."""
+
+    moment: Moment
+    signature: SeenSignature
+    actual: str
+
+
+def crashed_call(found: Capture) -> Crash | None:
+    """Return the call that is to blame for a crash. A kernel may well refuse a bad index."""
+    if not found.unfinished or foreign_messages.is_device_assert(found.device_error):
+        return None
+    if found.device_error:
+        return Crash(
+            *found.unfinished[0], f"the device was lost in this call: {found.device_error}"
+        )
+    for died_of in (each for each in _CRASH_SIGNALS if found.status in (-each, 128 + each)):
+        return Crash(*found.unfinished[0], f"the program died of {died_of.name} during this call")
+    return None
 
 
 def _at(moment: Moment, finding: Finding) -> Timed:
@@ -41,15 +63,19 @@ def _at(moment: Moment, finding: Finding) -> Timed:
 
 def _shown_again(
     judge: CallJudge, checker: Checker, worker: Worker, wrong: tuple[Verdict, Fault]
-) -> tuple[Case, Fault] | None:
-    """Return a case in which a worker sees the call go wrong too, with the fault that it sees."""
+) -> tuple[Case, Fault] | str:
+    """Return a case in which a worker sees the call go wrong too, and its fault, or why not."""
     (call, case, _), fault = wrong
     smaller = judge.inputs_of(call).fitted(case, INTERPRETED_ELEMENTS)
     for tried in dict.fromkeys([smaller, case]):
-        faults = checker.judge_again(worker, tried).unfixed_faults(fault.kind)
-        if faults:
-            return tried, next((other for other in faults if other.kind == fault.kind), faults[0])
-    return None
+        outcome = checker.judge_again(worker, tried)
+        if faults := outcome.unfixed_faults(fault.kind):
+            return tried, outcome.fault(fault.kind) or faults[0]
+    if outcome.status not in JUDGED:
+        return f"the call could not be made again: {outcome.reason}"
+    if judge.inputs_of(call).captured(case).cuts:
+        return "only a part of the call was stored, and a new process is right on that"
+    return "the same call is right in a new process, so the fault may need the program's state"
 
 
 def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]:
@@ -60,7 +86,7 @@ def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]
             if not fault.known:
                 groups[verdict.call.op, fault.kind].append((verdict, fault))
     firsts = [group[0] for group in groups.values()]
-    again: dict[tuple[Verdict, Fault], tuple[Case, Fault] | None] = {}
+    again: dict[tuple[Verdict, Fault], tuple[Case, Fault] | str] = {}
     shrunk: list[Finding] = []
     policy = job.plan.policy
     gating = [(verdict, fault) for verdict, fault in firsts if policy.gates(verdict.case, fault)]
@@ -72,13 +98,14 @@ def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]
                 gating[:_MOST_SHRUNK],
             )
         )
-        shrunk = explain(job, checker, filter(None, again.values()))
+        shrunk = explain(job, checker, (x for x in again.values() if isinstance(x, tuple)))
     unused = list(shrunk)
     for wrong, group in zip(firsts, groups.values(), strict=True):
         (call, case, _), fault = wrong
         inputs, failures = judge.inputs_of(call), {each.case: its for each, its in group}
         finding = Cause(case, fault, [], failures).finding(judge.impl, inputs, "", wrong in gating)
-        if seen := again.get(wrong):
+        seen = again.get(wrong, f"only the first {_MOST_SHRUNK} findings are")
+        if isinstance(seen, tuple):
             its = [f for f in shrunk if f.op == call.op and seen[1].kind in (f.kind, *f.also)]
             if its and its[0] not in unused:
                 continue  # an earlier call, with another kind of fault, has the same cause
@@ -88,11 +115,7 @@ def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]
                 of_program = {name: getattr(finding, name) for name in _FIELDS_OF_THE_PROGRAM}
                 finding = replace(its[0], also=also, **of_program)
         if finding.gates and not finding.repro:
-            note = judge.no_replay or (
-                "the same call is right in a new process, so the fault may need the program's state"
-                if wrong in again
-                else f"only the first {_MOST_SHRUNK} findings are"
-            )
+            note = judge.no_replay or (seen if isinstance(seen, str) else "it fails only at times")
             finding = replace(finding, where_note=f"not shrunk, and not located: {note}")
         given = inputs.call_text(judge.cases[call])
         finding = replace(
@@ -116,9 +139,11 @@ def _who_computed(judge: CallJudge, call: SeenCall) -> str:
 
 
 def _without_reference(
-    job: Job, impl: str, case: Case, call: str, fault: Fault, **fields: Any
+    job: Job, impl: str, signature: SeenSignature, call: str, fault: Fault, **fields: Any
 ) -> Finding:
     """Record a fault that no case can repeat, and return its finding."""
+    dtype, shape = next(iter(signature.tensors.values()), ("float32", []))
+    case = Case(signature.op, tuple(shape), dtype, values=str(fault.kind))
     outcome = Outcome(Status.FAULT, (fault,))
     if known := job.plan.policy.known_as(case.op, case.dtype, fault.kind):
         outcome = Outcome(Status.KNOWN_FAILURE, (fault.replace(known=True),), known.reason)
@@ -143,30 +168,27 @@ def _without_reference(
     )
 
 
-def _of_launch(job: Job, impl: str, facts: Mapping[str, Any]) -> Finding:
-    kernel, file, line = facts["kernel"], facts["file"], facts["line"]
+def _of_launch(job: Job, impl: str, launch: LaunchFault) -> Timed:
+    signature, source = launch.signature, linecache.getline(launch.file, launch.line).strip()[:200]
     why = GUESS + "the kernel, which has no reference to compare it with"
-    place = Place(file, line, kernel, why, linecache.getline(file, line).strip()[:200], False)
-    case = Case(kernel, tuple(facts["shape"]), facts["dtype"], values=facts["kind"])
-    fault = Fault(Kind(facts["kind"]), facts["actual"])
+    place = Place(launch.file, launch.line, signature.op, why, source, False)
+    call, fault = signature.call_text(launch.numbers), Fault(Kind(launch.kind), launch.actual)
     hint = "give its function a spec, to have the fault shrunk and its line named"
-    return _without_reference(job, impl, case, facts["call"], fault, where=(place,), suggests=hint)
+    finding = _without_reference(job, impl, signature, call, fault, where=(place,), suggests=hint)
+    return _at(launch.moment, finding)
 
 
 def explain_calls(job: Job, found: Capture, judge: CallJudge, progress: Progress) -> None:
     """Store the run's findings. Those that fail it come first, in the order of the program."""
     timed, impl = list(_of_calls(job, judge, progress)), judge.impl
     # A launch that makes a NaN from wrong input is downstream, so only the first of a kind counts.
-    first_of_kind = {facts["kind"]: (at, facts) for at, facts in reversed(found.launch_faults)}
-    timed += [_at(at, _of_launch(job, impl, facts)) for at, facts in first_of_kind.values()]
-    crash = next((s for s in _CRASH_SIGNALS if found.status in (-s, 128 + s)), None)
-    for moment, signature in found.unfinished[:1] if crash else ():
-        dtype, shape = next(iter(signature.tensors.values()), ("float32", []))
-        case = Case(signature.op, tuple(shape), dtype, values="crash")
-        fault = Fault(Kind.CRASH, f"the program died of {crash and crash.name} during this call")
+    first_of_kind = {launch.kind: launch for launch in reversed(found.launch_faults)}
+    timed += [_of_launch(job, impl, launch) for launch in first_of_kind.values()]
+    if crash := crashed_call(found):
+        call, fault = crash.signature.call_text({}), Fault(Kind.CRASH, crash.actual)
         note = "not looked for, since the call did not come to its end"
-        finding = _without_reference(job, impl, case, signature.call_text, fault, where_note=note)
-        timed.append(_at(moment, finding))
+        finding = _without_reference(job, impl, crash.signature, call, fault, where_note=note)
+        timed.append(_at(crash.moment, finding))
     timed.sort(key=lambda pair: (not pair[1].gates, pair[0].time))
     findings = [finding for _, finding in timed]
     job.journal.add_findings(findings[:1] if job.plan.settings.exitfirst else findings, impl)

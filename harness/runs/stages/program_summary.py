@@ -1,48 +1,26 @@
-"""What a check of a program says beside its findings, and which captured calls it keeps."""
+"""What a check of a program says beside its findings."""
 
 import collections
 import json
-import shutil
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from reports.groups import abbreviated_list
 from reports.verdict import counted
 
-from ...frontends.captured import folder as captured
-from ...frontends.tracer.harness_capture.sampling import OVER_BUDGET, Priority
+from ...frontends.tracer.harness_capture.sampling import OVER_BUDGET
 from ...model.faults import JUDGED, Flag, Status
 from ...model.program import Margin, Program
 from ..executing.job import Job
 from ..workloads.capture import Capture, CaptureSettings, SeenCall, SeenSignature
 from ..workloads.trace import INTERRUPTED
-from .program_calls import CallJudge
+from .program_calls import CallJudge, margin_of
+from .program_findings import crashed_call
 
 _SHOWN_MARGINS = 5
-
-
-def keep_replayable(folder: Path, found: Capture, judge: CallJudge) -> None:
-    """Write the index of the calls that are worth replaying, and delete every other file."""
-    wrong = {verdict.call for verdict in judge.verdicts() if verdict.outcome.faults}
-    judged = {verdict.call for verdict in judge.verdicts() if verdict.outcome.status in JUDGED}
-    kept = [call for call in judged if call in wrong or call.priority <= Priority.UNUSUAL_VALUES]
-    device = max(
-        (d for s in found.signatures for d in s.devices), key=lambda d: d != "cpu", default=""
-    )
-    entries: dict[str, captured.Entry] = {}
-    timed: set[SeenSignature] = set()
-    for call, count in judge.counts(kept).items():
-        # A replay would time a copy between devices, or work on the host, as something else.
-        is_timed = call.signature not in timed and call.signature.devices == [device]
-        timed.add(call.signature)
-        earlier = entries.get(call.key, captured.Entry(call.op, call.key, 0))
-        a_step = (earlier.calls_a_step or 0) + is_timed * call.signature.calls / found.steps
-        entries[call.key] = captured.Entry(call.op, call.key, earlier.calls + count, a_step or None)
-    captured.write_index(folder, list(entries.values()))
-    needed = {file for key in entries for file in captured.files_of(folder, key)}
-    for file in {*folder.glob("calls/*"), *folder.glob("tensors/*")} - needed:
-        file.unlink()
-    shutil.rmtree(folder / "spool", ignore_errors=True)
+_ALLOWANCES = {
+    Flag.NO_WORSE: "no worse than the reference in the same dtype",
+    Flag.OTHER_ROUNDING: "as precise as the inputs",
+}
 
 
 def _why_not_judged(judge: CallJudge, found: Capture) -> dict[SeenSignature, str]:
@@ -53,7 +31,7 @@ def _why_not_judged(judge: CallJudge, found: Capture) -> dict[SeenSignature, str
             reasons[call.signature] = "its dtype was not chosen, or this torch lacks the op"
         elif judge.is_drawn_elsewhere(call):
             reasons[call.signature] = "it is random, and not drawn by the device or library checked"
-        elif judge.is_random(call):
+        elif call in judge.random:
             reasons[call.signature] = "it is random, and only the op's first call is made again"
         elif judge.is_past_failures(call):
             reasons[call.signature] = "earlier calls had failed already"
@@ -69,27 +47,22 @@ def _why_not_judged(judge: CallJudge, found: Capture) -> dict[SeenSignature, str
 def _least_margin(judge: CallJudge) -> tuple[Margin, ...]:
     """Return the passing calls that came nearest to their bounds, one for each op."""
     margins = [
-        Margin(
-            call.op,
-            ratio,
-            call.moment.site.module,
-            call.moment.step,
-            call.moment.site.phase,
-            case.id,
-        )
-        for call, case, outcome in judge.verdicts()
-        if outcome.status == Status.PASS and not (outcome.flags or outcome.faults)
-        if (ratio := outcome.error_ratio)
+        Margin(call.op, ratio, site.module, call.moment.step, site.phase, judge.cases[call].id)
+        for call in judge.settled
+        if (ratio := margin_of(judge.recorded[call]))
+        for site in [call.moment.site]
     ]
     by_op = {margin.op: margin for margin in sorted(margins, key=lambda m: m.error_ratio)}
     return tuple(sorted(by_op.values(), key=lambda m: -m.error_ratio)[:_SHOWN_MARGINS])
 
 
-def _switch_off(job: Job, judge: CallJudge) -> tuple[tuple[str, ...], str]:
+def _switch_off(job: Job, found: Capture, judge: CallJudge) -> tuple[tuple[str, ...], str]:
     """Return the faulty kernels' names in their library, and the code that leaves them out."""
     failing = {r.op for r in job.journal.records if r.gates(job.plan.settings.fail_on)}
     wrong: list[SeenCall] = [v.call for v in judge.verdicts() if v.outcome.status == Status.FAULT]
     kernels = [kernel for call in wrong if call.op in failing for kernel in call.suspects]
+    if (crash := crashed_call(found)) and crash.signature.kernel:
+        kernels.append(crash.signature.kernel)
     names = tuple(dict.fromkeys(k.name if k.takes_unused else k.op for k in kernels))
     libraries = {kernel.library if kernel.takes_unused else "" for kernel in kernels}
     if len(libraries) != 1 or "" in libraries:
@@ -99,18 +72,10 @@ def _switch_off(job: Job, judge: CallJudge) -> tuple[tuple[str, ...], str]:
 
 def notes_of(judge: CallJudge) -> Iterator[str]:
     """Yield notes on calls that pass only by an allowance, and on gradients not judged."""
-    no_worse = [call.op for call, _, outcome in judge.verdicts() if Flag.NO_WORSE in outcome.flags]
-    if no_worse:
-        yield (
-            f"In {counted(len(no_worse), 'call')} of {abbreviated_list(sorted(set(no_worse)), 4)}, "
-            "the reference is itself outside the bound in the call's dtype. They pass, since they "
-            "are no worse."
-        )
-    if others := [v.call.op for v in judge.verdicts() if Flag.OTHER_ROUNDING in v.outcome.flags]:
-        yield (
-            f"{counted(len(others), 'call')} of {abbreviated_list(sorted(set(others)), 4)} round "
-            "otherwise than the reference. They pass, since they are as precise as their inputs."
-        )
+    for flag, why in _ALLOWANCES.items():
+        if ops := [call.op for call, _, outcome in judge.verdicts() if flag in outcome.flags]:
+            calls = f"{counted(len(ops), 'call')} of {abbreviated_list(sorted(set(ops)), 4)}"
+            yield f"Outside the bound, but {why}: {calls}."
     for call, case, outcome in judge.verdicts():
         if case.scenario and outcome.status not in JUDGED:
             yield f"{call.op}: {outcome.reason}."
@@ -126,7 +91,7 @@ def summary_of(
         not_judged[reason][signature.op] += signature.calls
     judged = {verdict.call for verdict in judge.verdicts() if verdict.outcome.status in JUDGED}
     covered = {call.signature for call in judged}
-    switch_off, code = _switch_off(job, judge)
+    switch_off, code = _switch_off(job, found, judge)
     assert job.plan.captured
     tensors = job.plan.captured / "tensors"
     return Program(
@@ -141,6 +106,7 @@ def summary_of(
         covered_calls=sum(signature.calls for signature in covered),
         not_judged={reason: dict(counts) for reason, counts in not_judged.items()},
         launches=found.counts["launches"],
+        watched_launches=found.counts["watched_launches"],
         guarded_launches=found.counts["guarded_launches"],
         least_margin=_least_margin(judge),
         switch_off=switch_off,
@@ -159,6 +125,9 @@ def _doubts(
     """Yield the reasons why the run cannot be a pass, even if no call was wrong."""
     if found.status and found.status != INTERRUPTED:
         yield f"The program exited with status {found.status}; these are its calls until then"
+    if found.device_error and not crashed_call(found):
+        calls = (f", in {s.op} at {at.site.file}:{at.site.line}" for at, s in found.unfinished)
+        yield f"The device was lost{next(calls, '')}: {found.device_error}"
     judged_ops = {signature.op for signature in found.signatures if signature not in reasons}
     short = (s.op for s, reason in reasons.items() if reason == OVER_BUDGET)
     if missed := sorted(set(short) - judged_ops):

@@ -13,7 +13,7 @@ from typing import IO, Any
 from ...frontends.tracer.harness_capture.libraries import Kernel
 from ...frontends.tracer.harness_capture.sampling import Priority
 from ...frontends.tracer.harness_capture.sites import Site
-from ...frontends.tracer.harness_capture.spool import HEAD
+from ...frontends.tracer.harness_capture.spool import HEAD, LAUNCH_COUNTS
 from ...model.errors import HarnessError
 from ...project.implementations import ROOT, Implementation
 from .trace import run_traced
@@ -51,13 +51,14 @@ class SeenSignature:
     op: str
     tensors: dict[str, tuple[str, list[int]]]  # the dtype and the shape, by the argument's name
     devices: list[str]
+    kernel: Kernel | None  # of the library that stood in for the op
     calls: int = 0
     skipped: str = ""  # why one of its calls was not stored
 
-    @property
-    def call_text(self) -> str:
-        tensors = (f"{name}: {dtype}{shape}" for name, (dtype, shape) in self.tensors.items())
-        return f"{self.op}({', '.join(tensors)})"
+    def call_text(self, numbers: Mapping[str, float]) -> str:
+        parts = [f"{name}: {dtype}{shape}" for name, (dtype, shape) in self.tensors.items()]
+        parts += [f"{name}={number}" for name, number in numbers.items()]
+        return f"{self.op}({', '.join(parts)})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +75,10 @@ class SeenCall:
     """A call that was stored.
 
     Attributes:
-        results: The name of the file with its results. It is empty if the call raised.
+        results: The name of the file with its results. It is empty if the call raised, or if it
+            is that of a function under autocast.
         kernels: The kernels of libraries that ran in it, in order.
-        raised: The exception with which it ended the program, if it did.
+        raised: The exception with which it ended the program or failed a test, if it did.
     """
 
     signature: SeenSignature
@@ -99,13 +101,26 @@ class SeenCall:
         return [kernel for kernel in self.kernels if kernel.op == self.op] or list(self.kernels)
 
 
+@dataclass(frozen=True)
+class LaunchFault:
+    """A fault in a launch that has no reference. `file` and `line` are those of the kernel."""
+
+    signature: SeenSignature
+    moment: Moment
+    numbers: Mapping[str, float]  # its other arguments
+    kind: str
+    actual: str
+    file: str
+    line: int
+
+
 @dataclass
 class Capture:
     """All that is known of a program's calls.
 
     Attributes:
-        launch_faults: The fields of each fault in a launch that has no reference.
-        unfinished: The calls that were still running when their processes ended.
+        unfinished: The calls that were running when their processes ended, or lost the device.
+        device_error: The error with which the device was lost, if it was.
         errors: What went wrong in the tracer's own work.
     """
 
@@ -113,8 +128,9 @@ class Capture:
     steps: int = 1
     signatures: list[SeenSignature] = field(default_factory=list)
     calls: list[SeenCall] = field(default_factory=list)
-    launch_faults: list[tuple[Moment, dict[str, Any]]] = field(default_factory=list)
+    launch_faults: list[LaunchFault] = field(default_factory=list)
     unfinished: list[tuple[Moment, SeenSignature]] = field(default_factory=list)
+    device_error: str = ""
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     errors: list[str] = field(default_factory=list)
 
@@ -132,7 +148,7 @@ def capture(command: Sequence[str], settings: CaptureSettings, stdout: IO[str] |
     for log in sorted(folder.glob("spool/*.jsonl")):
         _read_process(log, found)
     found.calls.sort(key=lambda call: call.moment.time)
-    found.launch_faults.sort(key=lambda fault: fault[0].time)
+    found.launch_faults.sort(key=lambda fault: fault.moment.time)
     return found
 
 
@@ -146,7 +162,7 @@ def _read_process(log: Path, found: Capture) -> None:
     """Add the events and the counts of one process to `found`."""
     counts = array.array("q", log.with_suffix(".counts").read_bytes())
     head = dict(zip(HEAD, counts, strict=False))
-    found.counts.update({name: head[name] for name in ("launches", "guarded_launches")})
+    found.counts.update({name: head[name] for name in LAUNCH_COUNTS})
     # A step is one of an optimizer or, in a program that has none, a call of the model.
     counts_steps = head["steps"] > 0 or not head["model_calls"]
     found.steps = max(found.steps, head["steps" if counts_steps else "model_calls"])
@@ -164,7 +180,10 @@ def _read_process(log: Path, found: Capture) -> None:
             sites[event["number"]] = Site(*(event[name] for name in Site._fields))
         elif kind == "signature":
             calls = counts[len(HEAD) + event["number"]]
-            signature = SeenSignature(event["op"], event["tensors"], event["devices"], calls)
+            kernel = event["kernel"] and Kernel(*event["kernel"])
+            signature = SeenSignature(
+                event["op"], event["tensors"], event["devices"], kernel, calls
+            )
             signatures[event["number"]] = signature
         elif kind == "skipped":
             signatures[event["signature"]].skipped = event["reason"]
@@ -176,7 +195,7 @@ def _read_process(log: Path, found: Capture) -> None:
                 event["key"],
                 event["results"],
                 event["is_part"],
-                [Kernel(**kernel) for kernel in event["kernels"]],
+                [Kernel(*kernel) for kernel in event["kernels"]],
                 event["raised"],
                 event["shared"],
             )
@@ -185,14 +204,18 @@ def _read_process(log: Path, found: Capture) -> None:
             else:
                 found.calls.append(call)
         elif kind == "uncaught" and event["raised"] in raised:
-            found.calls.append(raised[event["raised"]])
+            found.calls.append(raised.pop(event["raised"]))
         elif kind == "launch":
-            found.launch_faults.append((moment_of(event), event))
+            facts = (event[name] for name in ("numbers", "kind", "actual", "file", "line"))
+            fault = LaunchFault(signatures[event["signature"]], moment_of(event), *facts)
+            found.launch_faults.append(fault)
+        elif kind == "device_lost":
+            found.device_error = event["message"]
         elif kind == "error":
             found.errors.append(event["message"])
         elif kind == "fatal":
             raise HarnessError(event["message"])
-    found.signatures += signatures.values()
+    found.signatures += (each for each in signatures.values() if each.calls)  # a launch has none
     if head["signature"]:
         moment = moment_of({**head, "time": 2**63})
         found.unfinished.append((moment, signatures[head["signature"] - 1]))

@@ -34,7 +34,7 @@ def run_traced(command: Sequence[str], variables: Mapping[str, str], stdout: IO[
     save its work, and a second one kills it.
     """
     paths = [str(Path(tracer.__file__).parent), os.environ.get("PYTHONPATH", "")]
-    environment = {n: value for n, value in os.environ.items() if not n.startswith(_VARIABLES)}
+    environment = {n: value for n, value in os.environ.items() if n not in _VARIABLES}
     environment |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
     try:
         program = subprocess.Popen(command, env=environment, stdout=stdout)
@@ -61,13 +61,13 @@ def trace(
     `patterns` names overloads of the catalogue. With none, the built-in ops' calls are recorded.
     """
     with tempfile.NamedTemporaryFile(prefix="harness-trace-") as log:
-        variables = {
-            "HARNESS_TRACE": log.name,
-            "HARNESS_TRACE_OPS": " ".join(patterns or names.BY_OVERLOAD),
-            "HARNESS_TRACE_INSIDE": "" if patterns else " ".join(names.CALLERS),
-            **({"HARNESS_TRACE_FORWARDS": "1"} if patterns else {}),
+        settings = {
+            "path": log.name,
+            "ops": list(patterns or names.BY_OVERLOAD),
+            "callers": [] if patterns else list(names.CALLERS),
+            "keeps_forwards": bool(patterns),
         }
-        status = run_traced(command, variables, stdout)
+        status = run_traced(command, {"HARNESS_TRACE": json.dumps(settings)}, stdout)
         lines = collections.Counter(log)
     calls, left_out, row_of = Calls(), 0, case_files.row_of
     if patterns:

@@ -1,4 +1,4 @@
-"""The part of the tracer that captures a sample of a program's calls, with their tensors.
+"""The tracer, which logs a program's calls or captures a sample of them with their tensors.
 
 It judges nothing. The program's process may have a faulty library in place of aten, and it may
 crash, so clean processes judge the stored inputs and results once it has ended. For the same reason

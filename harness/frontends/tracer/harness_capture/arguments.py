@@ -9,6 +9,7 @@ import torch
 from .host import is_plain
 
 _NAMED_CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
+_NOT_PLAIN = "a tensor is complex, sparse, quantised, of a rare dtype or of a subclass"
 
 
 class NotCapturableError(Exception):
@@ -71,7 +72,7 @@ class Arguments:
         if tensor.dtype == torch.uint64 and "philox" in name:  # the state of attention's dropout
             return None
         if not is_plain(tensor):
-            self.obstacle = "a tensor is complex, sparse, quantised or of a subclass"
+            self.obstacle = _NOT_PLAIN
             return None
         for index, earlier in enumerate(self.tensors if self._notes_repeats else ()):
             if earlier is tensor:
@@ -86,6 +87,8 @@ class Arguments:
 def results_in(returned: Any, name: str = "result") -> dict[str, torch.Tensor]:
     """Return the tensors and numbers that a call returned, under the names that oracles use."""
     if isinstance(returned, torch.Tensor):
+        if not is_plain(returned) and returned.dtype != torch.uint64:  # as attention's seed is
+            raise NotCapturableError(_NOT_PLAIN)
         return {name: returned} if is_plain(returned) else {}
     if isinstance(returned, int | float):
         dtype = torch.float64 if isinstance(returned, float) else torch.int64

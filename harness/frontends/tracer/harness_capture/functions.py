@@ -31,6 +31,7 @@ class Functions:
         self._module_count = 0
         if modules:
             after_imports(modules, self._wrap_those_that_exist)
+            self._wrap_those_that_exist()
 
     def look_again(self) -> None:
         """Look for the functions that no import has announced, as those of the main script."""

@@ -1,7 +1,6 @@
 """Reading tensors without running any kernel that a library may have replaced."""
 
 import ctypes
-import math
 import threading
 import weakref
 from typing import Any
@@ -70,10 +69,16 @@ def magnitudes(bits: np.ndarray) -> np.ndarray:
     return bits & bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
 
 
-def nan_mask(bits: np.ndarray, dtype: torch.dtype) -> np.ndarray:
-    mantissa_bits = round(-math.log2(torch.finfo(dtype).eps))
-    infinity = np.iinfo(bits.dtype).max >> 1 >> mantissa_bits << mantissa_bits
-    return magnitudes(bits) > infinity
+def values_of(bits: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    """Return the numbers that the bits of a tensor stand for."""
+    if dtype == torch.bfloat16:
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    if dtype == torch.float8_e5m2:
+        return (bits.astype(np.uint16) << 8).view(np.float16)
+    if dtype == torch.float8_e4m3fn:  # float16 has one more bit of exponent, and a bias 8 larger
+        halves = (bits.astype(np.uint16) & 0x80) << 8 | magnitudes(bits).astype(np.uint16) << 7
+        return np.where(magnitudes(bits) == 0x7F, np.nan, halves.view(np.float16) * 256)
+    return bits.view(str(dtype).removeprefix("torch."))
 
 
 class _ReplacedError(RuntimeError):
@@ -87,17 +92,13 @@ def keep_library_out() -> None:
 
 
 def _range_on_host(tensor: torch.Tensor) -> Range:
-    bits = bits_on_host(tensor)
-    if tensor.dtype == torch.bfloat16:
-        values = (bits.astype(np.uint32) << 16).view(np.float32)
-    else:
-        values = bits.view(str(tensor.dtype).removeprefix("torch."))
+    values = values_of(bits_on_host(tensor), tensor.dtype)
     return values.min().item(), values.max().item()
 
 
 def range_of(tensor: torch.Tensor) -> Range:
     """Return the range of the tensor's values. It is found on the device, which is far quicker."""
-    if not tensor.numel() or tensor.dtype == torch.bool or "float8" in str(tensor.dtype):
+    if not tensor.numel() or tensor.dtype == torch.bool:
         return 0, 0
     if (span := span_of(tensor)) <= tensor.numel():  # a dense tensor needs no copy in this form
         tensor = tensor.as_strided((span,), (1,))
@@ -105,7 +106,7 @@ def range_of(tensor: torch.Tensor) -> Range:
     try:  # libraries seldom replace the overload with `out`
         low, high = torch.aminmax(tensor.detach(), out=(tensor.new_empty(()), tensor.new_empty(())))
         return low.item(), high.item()
-    except RuntimeError:
+    except RuntimeError:  # a library has replaced that too, or there is no kernel for float8
         _thread.finds_range = False
         return _range_on_host(tensor)
     finally:

@@ -1,4 +1,4 @@
-"""Acting on the program's imports: to hook Triton, and to wrap the functions of a spec."""
+"""Acting on the program's imports: to start tracing, to hook Triton, and to wrap functions."""
 
 import sys
 from collections.abc import Callable, Collection
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def after_imports(names: Collection[str], callback: Callable[[], None]) -> None:
-    """Call `callback` now, and again whenever the import of one of these modules has ended."""
+    """Call `callback` whenever the import of one of these modules has ended."""
 
     class Finder:
         @classmethod
@@ -21,7 +21,6 @@ def after_imports(names: Collection[str], callback: Callable[[], None]) -> None:
             return spec
 
     sys.meta_path.insert(0, Finder)  # type: ignore[arg-type]
-    callback()
 
 
 class _LoaderThen:

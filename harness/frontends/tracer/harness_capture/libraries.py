@@ -1,5 +1,6 @@
 """Seeing which library computes an aten call: one that the program enables, or that of `--impl`."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -7,7 +8,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +63,10 @@ def import_from_harness(root: str, module: str) -> Any:
     return importlib.import_module(f"harness.{module}")
 
 
+class _Thread(threading.local):
+    kernels: list[Kernel] | None = None
+
+
 class Libraries:
     """Watches what is registered for aten, and runs the kernels of `--impl`.
 
@@ -75,7 +80,8 @@ class Libraries:
         self._impl, self._device, self._root = impl, device, root
         self._routed: dict[str, Callable[..., Any]] = {}
         self._registered: dict[str, weakref.ref[Any]] = {}  # the `Library` of each op
-        self._running = threading.local()
+        self._kernels: dict[str, Callable[[], Kernel]] = {}
+        self._thread = _Thread()
         register = torch.library.Library.impl
 
         def impl_noted(library: Any, op: Any, fn: Any, dispatch_key: str = "", **more: Any) -> Any:
@@ -91,21 +97,22 @@ class Libraries:
 
     def _noting(self, op: str, function: Any, described: Any) -> Callable[..., Any]:
         """Wrap a library's function so that each call records which kernel ran."""
-        kernel = functools.cache(lambda: _kernel_of(op, described))
+        self._kernels[op] = kernel = functools.cache(lambda: _kernel_of(op, described))
 
         @functools.wraps(function)
         def noted(*args: Any, **kwargs: Any) -> Any:
             keep_library_out()
-            if (kernels := getattr(self._running, "kernels", None)) is not None:
+            if (kernels := self._thread.kernels) is not None:
                 kernels.append(kernel())
             return function(*args, **kwargs)
 
         return noted
 
-    def provide(self, op: str) -> bool:
-        """Return whether a library stands in for this overload just now."""
+    def kernel(self, op: str) -> Kernel | None:
+        """Return the kernel that stands in for this overload just now, if one does."""
         library = self._registered[op]() if op in self._registered else None
-        return op in self._routed or (library is not None and library.m is not None)
+        is_provided = op in self._routed or (library is not None and library.m is not None)
+        return self._kernels[op]() if is_provided else None
 
     def load_impl(self) -> None:
         """Load `--impl`, unless that is done, or the program is itself just importing it."""
@@ -119,17 +126,15 @@ class Libraries:
         for op, (adapted, offered) in loader.kernels_of(impl, self._device).items():
             self._routed[op] = self._noting(op, adapted, offered)
 
-    def run(
-        self, name: str, op: Any, args: Any, kwargs: Any, device: str, kernels: list[Kernel]
-    ) -> Any:
-        """Make an aten call on this type of device, and add the kernels that run to `kernels`."""
-        outer, self._running.kernels = getattr(self._running, "kernels", None), kernels
-        try:
-            function = self._routed.get(name, op) if device == self._device else op
-            return function(*args, **kwargs)
-        finally:
-            self._running.kernels = outer
+    def function_for(self, name: str, op: Any, device: str) -> Callable[..., Any]:
+        """Return what computes an overload on this type of device."""
+        return self._routed.get(name, op) if device == self._device else op
 
-    @property
-    def is_in_aten_call(self) -> bool:
-        return getattr(self._running, "kernels", None) is not None
+    @contextlib.contextmanager
+    def noting_kernels(self) -> Iterator[list[Kernel]]:
+        """Yield a list, which gets the libraries' kernels that run inside the block."""
+        outer, self._thread.kernels = self._thread.kernels, []
+        try:
+            yield self._thread.kernels
+        finally:
+            self._thread.kernels = outer

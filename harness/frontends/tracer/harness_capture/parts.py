@@ -133,7 +133,10 @@ def peak_of(bits: np.ndarray) -> tuple[int, ...]:
     """Return the index of the element of floats with the largest magnitude, or of a NaN."""
     order = np.argsort(bits.strides)[::-1]  # going through memory in order is many times quicker
     in_memory = bits.transpose(order)
-    index = np.unravel_index(magnitudes(in_memory).argmax(), in_memory.shape)
+    # As unsigned integers the most negative float is the largest, and as signed the most positive.
+    ends = (x.argmax() for x in (in_memory, in_memory.view(f"i{bits.itemsize}")))
+    indices = (np.unravel_index(flat, in_memory.shape) for flat in ends)
+    index = max(indices, key=lambda index: int(magnitudes(in_memory[index])))
     return tuple(int(index[position]) for position in np.argsort(order))
 
 

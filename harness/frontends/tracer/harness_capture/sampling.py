@@ -28,8 +28,9 @@ class Priority(enum.IntEnum):
     SPARE = 4  # any small call, so that a small program is judged whole
 
 
-# Calls of each priority are captured until this share of the time or of the disk is spent.
-BUDGET_SHARES = (1.0, 0.9, 0.7, 0.35, 0.25)
+# Calls of each priority are captured until this share of the time or of the disk is spent. To judge
+# a call takes several times as long as to store it, so more of the last two would never be judged.
+BUDGET_SHARES = (1.0, 0.9, 0.7, 0.12, 0.08)
 OVER_BUDGET = "the budget of time or disk was spent"
 
 
@@ -95,11 +96,14 @@ class Sampler:
         self._captured_forms: set[object] = set()
         self._spare_calls = 0
 
+    def is_first(self, signature: Signature) -> bool:
+        return signature.form not in self._captured_forms
+
     def by_inputs(
         self, signature: Signature, module: str, elements: int, inputs: Sequence[Range]
     ) -> Priority | None:
         """Return the priority of capturing a call, going by its inputs, or None to skip it."""
-        if signature.form not in self._captured_forms:
+        if self.is_first(signature):
             return Priority.FIRST
         if not signature.is_captured:
             return Priority.NEW_SIGNATURE

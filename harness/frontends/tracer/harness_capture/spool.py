@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+LAUNCH_COUNTS = ("launches", "watched_launches", "guarded_launches")
 # The first integers of a process's counts. The first two describe the call that is running.
-HEAD = ("signature", "site", "launches", "guarded_launches", "steps", "model_calls")
+HEAD = ("signature", "site", "steps", "model_calls", *LAUNCH_COUNTS)
 MOST_SIGNATURES = 2**18
 
 
@@ -63,8 +64,8 @@ class Spool:
     def bytes_written(self) -> int:
         return self._bytes[0]
 
-    def add(self, counter: str) -> None:
-        self.counts[HEAD.index(counter)] += 1
+    def add(self, counter: str, count: int = 1) -> None:
+        self.counts[HEAD.index(counter)] += count
 
     def log(self, event: str, **fields: Any) -> None:
         line = json.dumps({"event": event, "time": time.monotonic_ns(), **fields})

@@ -11,6 +11,7 @@ from . import parts
 from .arguments import Arguments, NotCapturableError
 from .host import DTYPES, Range, bits_on_host, span_of
 from .operators import Operator, precision_allowed
+from .sampling import OVER_BUDGET
 from .spool import Array, Spool
 
 _INPUT_FACTOR = 8  # an input may be so much larger than a result, as the oracle adds no noise to it
@@ -19,10 +20,6 @@ _MOST_HOST_BYTES = 2**32
 _ALIGNMENT = 16
 TOO_LARGE_TO_COPY = "it is too large to copy to the host"
 AFTER = "after:"  # followed by an input's index, this names what it holds after the call
-
-
-class OverBudgetError(Exception):
-    """The call needs more of the disk than is left for calls of its priority."""
 
 
 def fits_on_host(tensors: Sequence[torch.Tensor]) -> bool:
@@ -74,7 +71,7 @@ def store(
         operator: The facts about its overload, or None for the function of a spec.
         before: Copies of some inputs from before the call. Those that it writes are among them.
         ranges: The ranges of the inputs' values, where they are known.
-        results: What it returned, or None if it raised.
+        results: What it returned, or None if that is not to be judged, as when it raised.
         part_elements: A call with a larger result is cut, if it can be.
     """
     tensors, names = arguments.tensors, arguments.names
@@ -126,7 +123,7 @@ def store(
         for key, bits in outputs.items()
     }
     if sum(x.nbytes for x, _ in (*stored_inputs.values(), *stored_outputs.values())) > bytes_left:
-        raise OverBudgetError
+        raise NotCapturableError(OVER_BUDGET)
     is_on_gpu = any(not tensor.is_cpu for tensor in tensors)
     description = {
         "op": op,

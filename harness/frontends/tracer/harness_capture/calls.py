@@ -1,0 +1,257 @@
+"""Making a call of aten or of a spec's function, and storing it if the sampler chooses it."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import storing
+from .arguments import Arguments, NotCapturableError, items_of, results_in
+from .call_log import matcher
+from .failures import Failures
+from .host import Range, bits_on_host
+from .libraries import Kernel, Libraries
+from .operators import Operator
+from .recorder import Recorder, text_of
+from .sampling import OVER_BUDGET, Priority, Sampler, Signature
+from .sites import Site
+from .spool import HEAD, MOST_SIGNATURES
+
+# An input this small is copied before a call, in case the call's results make it worth storing.
+_MOST_COPIED_ELEMENTS = 2**20
+_LESSER_PART = 4  # a call of a signature that is stored already keeps a part this much smaller
+_MOST_KEYS = MOST_SIGNATURES // 2  # the rest are for launches, and for ops that come later
+
+
+@dataclass
+class _Call:
+    """A call that is about to be made, with what must be known of it from before.
+
+    Attributes:
+        operator: The facts about its overload, or None for the function of a spec.
+        priority: That which its inputs give it. Its results may give it a higher one.
+        ranges, before: The ranges of its inputs and copies of some of them, by their index.
+        is_storable: Whether each input that it may write has been copied.
+    """
+
+    name: str
+    operator: Operator | None
+    arguments: Arguments
+    signature: Signature
+    site: Site
+    priority: Priority | None = None
+    ranges: dict[int, Range] = field(default_factory=dict)
+    before: dict[int, np.ndarray] = field(default_factory=dict)
+    is_storable: bool = False
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        """The tensors that it may write. A spec's function may write any."""
+        pairs = zip(self.arguments.names, self.arguments.tensors, strict=True)
+        return [x for name, x in pairs if not self.operator or name in self.operator.written]
+
+
+class _Thread(threading.local):
+    depth = 0  # the calls that have begun and not ended
+
+
+class Calls:
+    """Makes and samples the calls of one process."""
+
+    def __init__(self, recorder: Recorder, libraries: Libraries) -> None:
+        self._recorder, self._libraries, self._thread = recorder, libraries, _Thread()
+        self._is_chosen, self._failures = matcher(recorder.settings["ops"]), Failures(recorder)
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        self._sampler = Sampler()
+        self._signatures: dict[Any, Signature] = {}
+
+    def is_running_one(self) -> bool:
+        return self._thread.depth > 0
+
+    def make(
+        self,
+        name: str,
+        operator: Operator | None,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        device: str,
+    ) -> Any:
+        """Return `function(*args, **kwargs)`, and store the call if it is chosen."""
+        recorder, calls = self._recorder, list[_Call]()
+        if recorder.is_paused:
+            return function(*args, **kwargs)
+        with recorder.own_work():
+            self._failures.note_failed_test()
+            calls = self._begin(name, operator, args, kwargs, device)
+        self._thread.depth += 1
+        try:
+            with self._libraries.noting_kernels() as kernels:
+                returned = function(*args, **kwargs)
+        except BaseException as error:
+            with recorder.own_work():
+                self._end(calls)
+                if calls and calls[0].is_storable and isinstance(error, Exception):
+                    self._failures.follow(error)
+                    self._store(calls[0], Priority.FIRST, None, kernels, text_of(error))
+            raise
+        finally:
+            self._thread.depth -= 1
+        with recorder.own_work():
+            self._end(calls)
+            is_split = operator and operator.takes_lists and returned
+            for index, call in enumerate(calls):
+                self._after(call, [returned[index]] if is_split else returned, kernels)
+        return returned
+
+    def _begin(
+        self, name: str, operator: Operator | None, args: Any, kwargs: Any, device: str
+    ) -> list[_Call]:
+        """Return the call or, if it takes lists of tensors, a call for each of their items."""
+        recorder, calls = self._recorder, list[_Call]()
+        site = recorder.sites.here()
+        if not self._is_chosen(name):
+            return []
+        if recorder.has_time():  # so that this call is not blamed for an earlier one's crash
+            recorder.wait_for_device()
+        takes_lists = operator and operator.takes_lists
+        for item in items_of(args, kwargs) if takes_lists else [(args, kwargs)]:
+            arguments = Arguments(*item, operator.parameters if operator else (), not operator)
+            # An optimizer's call belongs to the module of its parameter.
+            module = site.module or recorder.sites.owner_among(arguments.tensors)
+            signature = self._signature(name, arguments, device)
+            calls.append(
+                call := _Call(name, operator, arguments, signature, site._replace(module=module))
+            )
+            self._prepare(call)
+            if takes_lists and call.priority is not None:  # so that the next item is not first too
+                self._sampler.note_chosen(signature, module, [*call.ranges.values()])
+        if calls:
+            recorder.begin_call(calls[0].signature.number, calls[0].site)
+        return calls
+
+    def _end(self, calls: list[_Call]) -> None:
+        if calls:
+            if self._recorder.has_time():
+                self._recorder.wait_for_device()
+            self._recorder.end_call()
+
+    def _signature(self, name: str, arguments: Arguments, device: str) -> Signature:
+        """Return the call's signature, and count the call."""
+        kernel = self._libraries.kernel(name)
+        key: Any = (name, kernel, *arguments.key)
+        if key not in self._signatures and len(self._signatures) > _MOST_KEYS:
+            key = name  # sizes never stop changing, so the op's further calls count as alike
+        if key not in self._signatures:
+            tensors = arguments.tensors
+            devices = {tensor.device.type for tensor in tensors if tensor.dim()} | {device}
+            named = dict(zip(arguments.names, tensors, strict=True))
+            number = self._recorder.log_signature(name, named, devices=[*devices], kernel=kernel)
+            form = (name, kernel, device, *{tensor.dtype: None for tensor in tensors})
+            self._signatures[key] = Signature(number, form)
+        signature = self._signatures[key]
+        signature.calls += 1
+        self._recorder.spool.counts[len(HEAD) + signature.number] += 1
+        return signature
+
+    def _skip(self, call: _Call, reason: str) -> None:
+        self._recorder.log_once("skipped", signature=call.signature.number, reason=reason)
+
+    def _prepare(self, call: _Call) -> None:
+        """Decide whether a call may be captured, and copy the inputs that must be kept first."""
+        recorder, arguments, signature = self._recorder, call.arguments, call.signature
+        if recorder.is_recording_a_graph():
+            return self._skip(call, "it was recorded into a graph, where no value can be read")
+        if arguments.obstacle:
+            return self._skip(call, arguments.obstacle)
+        tensors, unread = arguments.tensors, call.operator.unread if call.operator else ()
+        read = [index for index, name in enumerate(arguments.names) if name not in unread]
+        if self._sampler.is_first(signature) or recorder.bytes_left(Priority.NEW_SIGNATURE):
+            call.ranges = {index: recorder.ranges.of(tensors[index]) for index in read}
+        elements = max((tensor.numel() for tensor in tensors), default=0)
+        ranges = list(call.ranges.values())
+        priority = self._sampler.by_inputs(signature, call.site.module, elements, ranges)
+        if priority is not None and not storing.fits_on_host(tensors):
+            self._skip(call, storing.TOO_LARGE_TO_COPY)
+        elif priority is not None and recorder.bytes_left(priority):
+            call.priority = priority
+        elif not signature.is_captured:
+            self._skip(call, OVER_BUDGET)
+        is_chosen = call.priority is not None
+        if not (is_chosen or recorder.bytes_left(Priority.UNUSUAL_VALUES)):
+            return None
+        written = {tensor.untyped_storage() for tensor in call.written}
+        call.is_storable = True
+        for index in read:
+            is_small = tensors[index].numel() <= _MOST_COPIED_ELEMENTS
+            may_change = tensors[index].untyped_storage() in written
+            # The other inputs of a chosen call are copied to see that they stay as they are.
+            if (may_change or is_small) if is_chosen else (may_change and is_small):
+                call.before[index] = bits_on_host(tensors[index], must_copy=True)
+            elif may_change:
+                call.is_storable = False
+        return None
+
+    def _after(self, call: _Call, returned: Any, kernels: list[Kernel]) -> None:
+        """Store a finished call if its inputs or results are worth it and the budget allows."""
+        recorder, written = self._recorder, call.written
+        for tensor in written:
+            recorder.ranges.forget(tensor)
+            recorder.unwritten.discard(tensor.untyped_storage())
+        if not call.is_storable:
+            return None
+        try:
+            results = results_in(returned)
+        except NotCapturableError as error:
+            return self._skip(call, str(error))
+        outputs = list(results.values()) or (written if call.operator else [])
+        before, after = list(call.ranges.values()), list(map(recorder.ranges.of, outputs))
+        priorities = (call.priority, self._sampler.by_results(call.signature, before, after))
+        priority = min((each for each in priorities if each is not None), default=None)
+        if priority is not None and recorder.bytes_left(priority):
+            # A call that could not be stored counts too, or each of its kind would be tried.
+            self._sampler.note_captured(call.signature, priority, call.site.module, before, after)
+            # Autocast decides what a function gives, and its reference knows nothing of that.
+            is_cast = not call.operator and torch._C._is_any_autocast_enabled()
+            self._store(call, priority, None if is_cast else results, kernels)
+        return None
+
+    def _store(
+        self,
+        call: _Call,
+        priority: Priority,
+        results: Mapping[str, torch.Tensor] | None,
+        kernels: list[Kernel],
+        raised: str = "",
+    ) -> None:
+        """Write the call's tensors to the spool and log the call, or log why it was skipped."""
+        recorder = self._recorder
+        lesser = _LESSER_PART if priority > Priority.NEW_SIGNATURE else 1
+        try:
+            fields = storing.store(
+                recorder.spool,
+                call.name,
+                call.operator,
+                call.arguments,
+                call.before,
+                call.ranges,
+                results,
+                recorder.settings["part_elements"] // lesser,
+                recorder.bytes_left(priority),
+            )
+        except NotCapturableError as error:
+            return self._skip(call, str(error))
+        fields |= recorder.place(call.site) | {
+            "kernels": [*dict.fromkeys(kernels)],
+            "raised": raised,
+        }
+        return recorder.spool.log(
+            "call", signature=call.signature.number, priority=priority, **fields
+        )

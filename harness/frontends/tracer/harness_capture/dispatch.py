@@ -1,0 +1,45 @@
+"""Seeing every aten call of a process: in each thread, and in the backward passes."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Is given the mode, the overload's name, the overload, the tensor subclasses, and the arguments. It
+# makes the call. If it enters the mode, it sees the calls inside that one too.
+Observer = Callable[[TorchDispatchMode, str, Any, Any, Any, Any], Any]
+
+_KEYS = torch._C._TorchDispatchModeKey
+_TRACING_MODES = (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL)  # these compute no values
+
+
+def show_calls_to(observer: Observer) -> None:
+    """Have the observer make the aten calls of this thread, and of each later one."""
+
+    class Tracer(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True  # otherwise `torch.compile` would run the program's code uncompiled
+
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if op.namespace != "aten" or any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+                return op(*args, **(kwargs or {}))
+            return observer(self, op.name().removesuffix(".default"), op, types, args, kwargs or {})
+
+    run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def run_traced(thread: threading.Thread) -> None:
+        torch._C._push_on_torch_dispatch_stack(Tracer())
+        try:
+            run_thread(thread)
+        finally:
+            # Torch would release the mode after `join` has returned. If Python is exiting by then,
+            # that aborts the program.
+            torch._C._pop_torch_dispatch_stack(None)
+
+    threading.Thread._bootstrap_inner = run_traced  # type: ignore[attr-defined]
+    Tracer().__enter__()

@@ -1,0 +1,72 @@
+"""What the run of a program keeps of its calls: a record of each, and the files to replay it."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ...frontends.captured import folder as captured
+from ...frontends.tracer.harness_capture.sampling import Priority
+from ...model.case import ATEN, Case
+from ...model.faults import JUDGED, Status
+from ...model.record import Measure
+from ..executing.job import Job
+from ..workloads.capture import Capture, SeenCall, SeenSignature
+from .program_calls import Verdict
+
+
+def keep_calls(job: Job, impl: str, found: Capture, verdicts: Sequence[Verdict]) -> None:
+    """Record and index the calls that are wrong or are worth replaying, and delete the others.
+
+    An aten call that the harness cannot judge gets no record. It is counted in the summary, and is
+    no gap in the verdict: unlike a spec's cases, it is not the user's to change.
+    """
+    wanted = [v for v in verdicts if v.outcome.faults or v.call.priority <= Priority.UNUSUAL_VALUES]
+    judged = dict.fromkeys(v.call for v in wanted if v.outcome.status in JUDGED)
+    entries: dict[str, captured.Entry] = {}
+    for entry in _entries(list(judged), found):
+        if same := entries.get(entry.key):  # as when two processes make the same call
+            a_step = (same.calls_a_step or 0) + (entry.calls_a_step or 0)
+            entry = captured.Entry(entry.op, entry.key, same.calls + entry.calls, a_step or None)
+        entries[entry.key] = entry
+    worst: dict[Case, Verdict] = {}
+    for verdict in sorted(wanted, key=_rank):
+        is_aten = verdict.call.op.startswith(ATEN)
+        if verdict.outcome.status in (*JUDGED, Status.UNSUPPORTED) or not is_aten:
+            worst.setdefault(verdict.case, verdict)
+    for case, (call, _, outcome) in sorted(
+        worst.items(), key=lambda item: item[1].call.moment.time
+    ):
+        is_as_made = case in job.plan.calls and call.key in entries
+        count = entries[call.key].calls if is_as_made else None
+        job.journal.record(Measure.ACCURACY, impl, case, outcome, count=count)
+    assert job.plan.captured
+    _keep_only(job.plan.captured, list(entries.values()))
+
+
+def _entries(calls: Sequence[SeenCall], found: Capture) -> Iterator[captured.Entry]:
+    """Yield an entry for each call. A signature's first stands for those that are not kept too."""
+    by_signature: dict[SeenSignature, list[SeenCall]] = {}
+    for call in calls:
+        by_signature.setdefault(call.signature, []).append(call)
+    devices = {device for signature in found.signatures for device in signature.devices}
+    gpus = list(devices - {"cpu"})
+    for signature, (first, *others) in by_signature.items():
+        # A replay would time a copy between devices, or work on the host, as something else.
+        is_timed = signature.devices == (gpus[:1] or ["cpu"])
+        a_step = signature.calls / found.steps if is_timed else None
+        yield captured.Entry(first.op, first.key, signature.calls - len(others), a_step)
+        yield from (captured.Entry(call.op, call.key) for call in others)
+
+
+def _rank(verdict: Verdict) -> tuple[bool, ...]:
+    """Return a key by which a failure comes first, then a remark, a pass, and no verdict."""
+    outcome = verdict.outcome
+    return not outcome.has_failed, not outcome.faults, outcome.status not in JUDGED
+
+
+def _keep_only(folder: Path, entries: list[captured.Entry]) -> None:
+    captured.write_index(folder, entries)
+    needed = {file for entry in entries for file in captured.files_of(folder, entry.key)}
+    for file in {*folder.glob("calls/*"), *folder.glob("tensors/*")} - needed:
+        file.unlink()
+    shutil.rmtree(folder / "spool", ignore_errors=True)
