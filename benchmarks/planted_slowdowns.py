@@ -11,6 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness.model.case import GRADIENT
+
 KERNELS = Path(__file__).with_name("slowdown_kernels.py")
 # For each op, what the first fact must say.
 CAUSES = {
@@ -44,7 +46,8 @@ def main(folder: Path, flags: list[str]) -> int:
     command += ["--spec", str(KERNELS), "--impl", str(planted), "--against", str(KERNELS)]
     command += ["--shape", "4096x4096", "--dtype", "bfloat16", "--op", ",".join(CAUSES | CONTROLS)]
     answer = json.loads(subprocess.run([*command, *flags], stdout=subprocess.PIPE).stdout)
-    rows = {row["op"]: row for row in answer["reviews"][0]["changes"]}
+    changes = answer["reviews"][0]["changes"]
+    rows = {row["op"]: row for row in changes if GRADIENT not in row["case_id"].split("/")}
     named = 0
     print("| Planted | Verdict | Time | Named | What changed |\n" + "|---" * 5 + "|")
     for op in CAUSES | CONTROLS:
