@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: report test test-slow lint ascend-compiler browser catalogue reference-runs stacks
+.PHONY: report test test-slow lint ascend-compiler browser catalogue reference-runs stacks tiles
 
 report: .venv/installed
 	$(BIN)/harness run
@@ -51,6 +51,10 @@ browser:
 
 reference-runs: ascend-compiler
 	$(BIN)/python -m harness.runs.results.reference
+
+# Tunes the table that ships with `ops`, on this GPU. If it is stopped, run it again to go on.
+tiles: .venv/installed
+	TRITON_OP_HARNESS_PLANS=$(CURDIR)/ops/tiles.json $(BIN)/harness tune
 
 # The verdict tests on the oldest and the newest stack. Each takes several GB.
 stack-oldest := torch==2.7.1 numpy==1.26.4 triton==3.4.0

@@ -298,10 +298,16 @@ def compile_(
 
 
 @app.command()
-@_with_flags("op", "dtype", "vendor", "cases", "shape", "dim", "jobs")
-def tune(as_json: Json = False, **flags: Any) -> None:
+@_with_flags("op", "dtype", "vendor", "cases", "shape", "dim", "jobs", "store")
+def tune(
+    seconds: Annotated[
+        float | None, Option(min=0, help="Stop after about this long. The next run goes on.")
+    ] = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
     """Try launch plans for the built-in kernels on this GPU, and save the fastest."""
-    dispatch("tune.tune", as_json, **flags)
+    dispatch("tune.tune", as_json, seconds=seconds, **flags)
 
 
 @app.command("import")

@@ -1,28 +1,38 @@
 """`harness tune`: find faster launch plans for the built-in kernels on this GPU, and save them."""
 
+import math
 from typing import Any
+
+from reports.groups import abbreviated_list
+from reports.verdict import counted
 
 from ..model.settings import DEFAULT_IMPL
 from ..project.config import load_settings
 from ..runs.stages import tune as tuning
 from .streams import print_json
-from .terminal import progress_bars, say, show_table
+from .terminal import progress_bars, say, show_table, warn
 
 
-def tune(as_json: bool, **flags: Any) -> int:
+def tune(as_json: bool, seconds: float | None, **flags: Any) -> int:
     """Tune the default implementation's kernels, print the gains, and return the exit status."""
     settings = load_settings(
         {"against": "", "ray": "", "devices": ""}, **flags, impl=[DEFAULT_IMPL]
     )
     with progress_bars() as bars:
-        tuned = tuning.tune(settings, bars)
-    table, times, rows = tuned.table, tuned.times_us, tuned.picked
+        tuned = tuning.tune(settings, bars, math.inf if seconds is None else seconds)
+    if tuned.untimed:
+        warn([f"no plan could be timed on {abbreviated_list(tuned.untimed, 5)}"])
     if as_json:
-        counts = {"tried": len(times), "rejected": times.count(None)}
-        print_json({"table": str(table), **counts, "plans": rows, "exit_status": 0})
+        counts = {"tried": tuned.tried, "rejected": tuned.rejected, "remaining": tuned.remaining}
+        print_json({"table": str(tuned.table), **counts, "plans": tuned.picked, "exit_status": 0})
         return 0
-    if gains := [(row["problem"], f"{row['gain']:.2f}x") for row in rows if row["gain"] > 1]:
+    so_far = f"{tuned.tried} plans tried, {tuned.rejected} rejected"
+    if tuned.remaining:
+        say(f"{so_far}; still to tune: {counted(tuned.remaining, 'kind')} of problem.")
+        say("The table is unchanged. Run the same command again to go on.", "bold")
+        return 0
+    if gains := [(r["problem"], f"{r['gain']:.2f}x") for r in tuned.picked if r["gain"] > 1]:
         show_table(["problem", "gain"], gains)
-    say(f"{len(times)} plans tried, {times.count(None)} rejected; {len(gains)} problems gain.")
-    say(f"{DEFAULT_IMPL} now loads {table}; delete it to go back", "bold")
+    say(f"{so_far}; {len(gains)} problems gain.")
+    say(f"{DEFAULT_IMPL} now loads {tuned.table}", "bold")
     return 0

@@ -87,19 +87,27 @@ class Warm(Request, frozen=True):
     case: Case
 
 
-class CompilePlans(Request, frozen=True):
-    """Asks to compile every tile of a built-in op for a case.
+class FindKind(Request, frozen=True):
+    """Asks for a case's shape class and the path of the table that has its tile.
 
-    The answer is the case's shape class, which is empty if the op has no tiles to choose from.
+    They are empty and None if the op has no tiles to choose from.
     """
 
     case: Case
+
+
+class CompilePlans(Request, frozen=True):
+    """Asks to compile a case's tiles around `start`, or else around that of the table."""
+
+    case: Case
+    start: tuple[Any, ...] | None = None
 
 
 class TryPlans(Request, frozen=True):
     """Asks to time the tiles for cases of one shape class. The answer has `TileTimes` for each."""
 
     cases: list[Case]
+    start: tuple[Any, ...] | None = None
 
 
 class SavePlans(Request, frozen=True):

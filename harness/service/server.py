@@ -357,18 +357,24 @@ class Server:
         measure.warm(self._subject(request.impl, request.case.op), request.case)
 
     @answer.register
-    def _compile_plans(self, request: requests.CompilePlans) -> plans.Fields:
+    def _find_kind(self, request: requests.FindKind) -> tuple[plans.Fields, Path | None]:
         subject = self._subject(DEFAULT_IMPL, request.case.op)
         tuning = self._modules[DEFAULT_IMPL].tuning
-        kind: plans.Fields = plans.Candidates(subject, tuning, request.case).first.kind
+        trial = plans.Candidates(subject, tuning, request.case, only_first=True).first
         subject.adapter.release_memory()
-        return kind
+        return trial.kind, trial.table
+
+    @answer.register
+    def _compile_plans(self, request: requests.CompilePlans) -> None:
+        subject = self._subject(DEFAULT_IMPL, request.case.op)
+        plans.Candidates(subject, self._modules[DEFAULT_IMPL].tuning, request.case, request.start)
+        subject.adapter.release_memory()
 
     @answer.register
     def _try_plans(self, request: requests.TryPlans) -> list[plans.TileTimes]:
         subjects = {case: self._subject(DEFAULT_IMPL, case.op) for case in request.cases}
         tuning = self._modules[DEFAULT_IMPL].tuning
-        cases = [plans.Candidates(subject, tuning, case) for case, subject in subjects.items()]
+        cases = [plans.Candidates(s, tuning, case, request.start) for case, s in subjects.items()]
         return plans.try_plans(cases, tuning)
 
     @answer.register

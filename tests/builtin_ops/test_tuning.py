@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import torch
 
 from harness.frontends.loading import load_specs
 from harness.judging.problem import META, Problem
-from harness.judging.timing.plans import Candidates, try_plans
+from harness.judging.timing.plans import Candidates, TileTimes, try_plans
 from harness.runs.stages import tune
 from harness.runs.workloads import workload
 
@@ -92,19 +93,55 @@ def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right
     assert [time is None for time in tried.judged.values()] == [n in wrong for n in range(judged)]
 
 
-def test_a_case_whose_kind_was_not_learnt_is_tried_alone(internals):
+def test_a_search_goes_on_after_each_stop_and_writes_a_whole_table(
+    internals, monkeypatch, project, as_if_on_a_gpu
+):
+    """The workers are a stand-in, whose time for a tile is least at 16 warps."""
+    tiles, tuning, table = internals.tile_sizes, internals.tuning, project.folder / "tiles.json"
+    monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(table))
+    target, timed = internals.targets.Target("gpu", 8), []
+
+    def trial_of(case, start=None):
+        rows, length = case.shape
+        problem = internals.plans.RowProblem(
+            "normalise", rows, rows, length, 4, 4, False, True, False
+        )
+        tuning.plan_for(problem, target, trial := tuning.TileTrial(0, start))
+        return trial
+
+    def ask(request, timeout_s=0):
+        if isinstance(request, tune.FindKind):
+            return trial_of(request.case).kind, trial_of(request.case).table
+        if isinstance(request, tune.SavePlans):
+            return tuning.save(request.path, request.timed, request.prunes)
+        if isinstance(request, tune.TryPlans):
+            timed.append((request.cases[0].shape, request.start))
+            plans = trial_of(request.cases[0], request.start).plans
+            times = {tile: 10 + abs(math.log2(tiles.Tile(*tile).warps) - 4) for tile in plans}
+            return [TileTimes(plans, times, times)]
+
+    def each(work, items):
+        return [(item, work(pool, item)) for item in items]
+
+    pool = SimpleNamespace(ask=ask, each=each)
+    monkeypatch.setattr(tune.Executor, "pool", lambda *_: contextlib.nullcontext(pool))
+    chosen = ("--vendor", "cpu", "--op", "log_softmax", "--dtype", "fp32", "--jobs", 1)
+    command = ("tune", *chosen, "--shape", "64x1024", "--shape", "64x64", "--seconds", 0)
+    while (answer := project.json(*command))["remaining"]:
+        assert not table.exists()
+    assert len(timed) == len(set(timed)) > 4
+    assert [row["tile"]["warps"] for row in answer["plans"]] == [16, 16]
+    assert tiles.read(table).keys() >= tiles.BUILT_IN.keys()
+    assert not list(project.folder.rglob("tuning-*"))
+    tuning._table.cache_clear()
+
+
+def test_a_function_with_no_tiles_has_none_to_try(internals):
     from judging.test_timing import SPEC, MockGpu, Subject
 
-    answers = [("a", ("k",)), ("b", ()), ("c", ("k",)), ("d", ())]
-    pool = contextlib.nullcontext(SimpleNamespace(each=lambda *_: answers))
-    executor = SimpleNamespace(jobs=2, pool=lambda *_: pool)
-    kinds = tune._by_kind(executor, [*"abcd"], 1, lambda *_: lambda: None)
-    assert kinds == [["a", "c"], ["b"], ["d"]]
     untiled = Subject(SPEC, torch.log_softmax, MockGpu())
-    assert (
-        try_plans([Candidates(untiled, internals.tuning, SPEC.case((4, 8)))], internals.tuning)
-        == []
-    )
+    case = Candidates(untiled, internals.tuning, SPEC.case((4, 8)))
+    assert try_plans([case], internals.tuning) == []
 
 
 def test_the_finalists_may_gain_on_every_case_or_make_an_entry_needless(internals, monkeypatch):

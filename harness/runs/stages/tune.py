@@ -1,35 +1,54 @@
-"""Finding faster launch plans for the built-in kernels on this GPU, and saving them."""
+"""Finding faster launch plans for the built-in kernels on this GPU, and saving them.
+
+Each kind of problem gets a search of its own, which moves from its tile to a faster neighbour until
+none is faster. A few kinds at a time are compiled in parallel and then timed alone. The table is
+written only at the end, since it decides the kind of each case.
+"""
 
 import collections
 import contextlib
+import math
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from ...judging.timing import plans
+from ...judging.timing.plans import Fields, TileTimes, faster_tile
 from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.settings import DEFAULT_IMPL, Settings
-from ...service.requests import CompilePlans, SavePlans, TryPlans
+from ...service.requests import CompilePlans, Environment, FindKind, SavePlans, TryPlans
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
 from ..executing.executor import Executor
 from ..planning.plan import Plan, Progress, require_cases
+from .tune_log import CaseKind, Step, TuningLog
 
 CASES = Path(__file__).with_name("tune_cases.csv")  # some for each entry of the table
+_MOST_STEPS = 4  # for one kind; noise alone could keep a search going
 
 
 @dataclass(frozen=True)
 class Tuned:
-    table: Path  # the file that the best plans were saved in
-    times_us: list[float | None]  # of every plan that was tried; None if it was rejected
+    """The state of a tuning. Unless no kind is `remaining`, the table is as it was."""
+
+    table: Path
+    tried: int  # plans, counted once for each case
+    rejected: int
+    remaining: int  # kinds of problem
     picked: list[dict[str, Any]]  # a row for each kind of problem
+    untimed: list[str]  # the ids of the cases on which no plan could be timed
 
 
-def tune(settings: Settings, progress: Progress) -> Tuned:
-    """Time candidate plans on the user's cases or the standard ones, and save the fastest."""
+def tune(settings: Settings, progress: Progress, seconds: float = math.inf) -> Tuned:
+    """Time candidate plans on the user's cases or the standard ones, and save the fastest.
+
+    It goes on from where an earlier call stopped. After `seconds` it begins no further part.
+    """
+    deadline = time.monotonic() + seconds
     plan = Plan(settings if settings.has_users_cases else replace(settings, cases=str(CASES)))
     with Executor(plan) as executor:
         if not executor.on_gpu:
@@ -42,55 +61,109 @@ def tune(settings: Settings, progress: Progress) -> Tuned:
         ]
         require_cases(cases)
         timeout_s = 4 * settings.timeout  # for a case
-        kinds = _by_kind(executor, cases, timeout_s, progress)
-        results = _try_plans(executor, kinds, timeout_s, progress)
-        if not (tried := [result for result in results if any(result.judged.values())]):
-            raise HarnessError("no plan could be timed; `harness doctor` may say why")
-        table = tried[0].table
-        is_complete = not (settings.has_users_cases or settings.dtype or settings.op)
         with executor.pool([DEFAULT_IMPL], 1) as pool:
-            rows = pool.ask(SavePlans(table, [(t.kind, t.judged) for t in tried], is_complete))
-    launched = {(t.kind, tile): plan for t in tried for tile, plan in t.plans.items()}
+            machine, (_, table) = pool.ask(Environment()), pool.ask(FindKind(cases[0]), timeout_s)
+        if table is None:
+            raise HarnessError(f"{DEFAULT_IMPL} has no table of tiles for this device")
+        conditions = [machine, plan.implementations[0].code_hash(), [case.id for case in cases]]
+        log = TuningLog(Path(settings.store), [*conditions, table.is_file() and table.read_bytes()])
+        search = Search(executor, log, timeout_s, progress)
+        groups = search.by_kind(cases)
+        while part := search.next_part(groups):
+            search.try_part(part)
+            if time.monotonic() > deadline:
+                break
+        steps = [step for kind_steps in log.steps.values() for step in kind_steps]
+        counts = sum(step.tried for step in steps), sum(step.rejected for step in steps)
+        if remaining := sum(map(search.is_open, groups)):
+            return Tuned(table, *counts, remaining, [], [])
+        last = {step.kind: step for step in steps if any(t for c in step.judged for _, t in c)}
+        rows = []
+        if last:
+            timed = [(kind, dict(case)) for kind, step in last.items() for case in step.judged]
+            is_complete = not (settings.has_users_cases or settings.dtype or settings.op)
+            with executor.pool([DEFAULT_IMPL], 1) as pool:
+                rows = pool.ask(SavePlans(table, timed, is_complete))
+    log.path.unlink(missing_ok=True)
+    if not last:
+        raise HarnessError("no plan could be timed; `harness doctor` may say why")
     for row in rows:
-        row["plan"] = launched.get((tuple(row["kind"].values()), tuple(row["tile"].values())), {})
-    return Tuned(table, [time for t in tried for time in (t.brief | t.judged).values()], rows)
+        plans = dict(last[tuple(row["kind"].values())].plans)
+        row["plan"] = plans.get(tuple(row["tile"].values()), {})
+    return Tuned(table, *counts, 0, rows, [c.id for c in cases if log.kinds[c.id] not in last])
 
 
-def _by_kind(
-    executor: Executor, cases: list[Case], timeout_s: float, progress: Progress
-) -> list[list[Case]]:
-    """Compile each case's plans, and group the cases by the entry of the table that they use.
+@dataclass(frozen=True)
+class Search:
+    """Carries out the parts of a tuning, and adds each result to the log as it comes."""
 
-    A case whose entry could not be learnt forms a group by itself.
-    """
+    executor: Executor
+    log: TuningLog
+    timeout_s: float  # for one case
+    progress: Progress
 
-    def ask(worker: Worker, case: Case) -> plans.Fields:
-        with contextlib.suppress(WorkerLostError):
-            return worker.ask(CompilePlans(case), timeout_s)
-        return ()
+    def by_kind(self, cases: Sequence[Case]) -> dict[Fields, list[Case]]:
+        """Group the cases by the entry of the table that they use."""
 
-    kinds, step = collections.defaultdict(list), progress("compile", len(cases))
-    with executor.pool([DEFAULT_IMPL], executor.jobs) as pool:
-        for case, kind in pool.each(ask, cases):
-            kinds[kind].append(case)
-            step()
-    alone = [[case] for case in kinds.pop((), [])]
-    return [sorted(group, key=cases.index) for group in kinds.values()] + alone
+        def ask(worker: Worker, case: Case) -> Fields:
+            with contextlib.suppress(WorkerLostError):
+                return worker.ask(FindKind(case), self.timeout_s)[0]
+            return ()
+
+        if unknown := [case for case in cases if case.id not in self.log.kinds]:
+            done = self.progress("sort the cases by kind", len(unknown))
+            with self.executor.pool([DEFAULT_IMPL], self.executor.jobs) as pool:
+                for case, kind in pool.each(ask, unknown):
+                    self.log.add(CaseKind(case.id, kind))
+                    done()
+        groups = collections.defaultdict(list)
+        for case in cases:
+            if kind := self.log.kinds[case.id]:
+                groups[kind].append(case)
+        return groups
+
+    def is_open(self, kind: Fields) -> bool:
+        steps = self.log.steps.get(kind, [])
+        return not steps or (steps[-1].next_start is not None and len(steps) < _MOST_STEPS)
+
+    def next_part(self, groups: Mapping[Fields, list[Case]]) -> dict[Fields, list[Case]]:
+        """Return open kinds with enough cases for each worker to compile one."""
+        part: dict[Fields, list[Case]] = {}
+        for kind in filter(self.is_open, groups):
+            if sum(map(len, part.values())) < self.executor.jobs:
+                part[kind] = groups[kind]
+        return part
+
+    def try_part(self, part: Mapping[Fields, list[Case]]) -> None:
+        """Take one step in the search of each kind."""
+        starts = {kind: steps[-1].next_start for kind, steps in self.log.steps.items()}
+
+        def compile_case(worker: Worker, case: Case) -> None:
+            with contextlib.suppress(WorkerLostError):
+                start = starts.get(self.log.kinds[case.id])
+                worker.ask(CompilePlans(case, start), self.timeout_s)
+
+        def time_kind(worker: Worker, kind: Fields) -> list[TileTimes]:
+            with contextlib.suppress(WorkerLostError):
+                request = TryPlans(part[kind], starts.get(kind))
+                return worker.ask(request, len(part[kind]) * self.timeout_s)
+            return []
+
+        cases = [case for group in part.values() for case in group]
+        left = sum(map(self.is_open, set(self.log.kinds.values()) - {()}))
+        done = self.progress(f"compile and time; {left} kinds are left", len(cases) + len(part))
+        with self.executor.pool([DEFAULT_IMPL], self.executor.jobs) as pool:
+            for _ in pool.each(compile_case, cases):
+                done()
+        with self.executor.pool([DEFAULT_IMPL], 1, True) as pool:
+            for kind, results in pool.each(time_kind, part):
+                self.log.add(_step_of(kind, results, starts.get(kind)))
+                done()
 
 
-def _try_plans(
-    executor: Executor, kinds: list[list[Case]], timeout_s: float, progress: Progress
-) -> list[plans.TileTimes]:
-    """Time and check the candidate plans for each group of cases."""
-
-    def ask(worker: Worker, group: list[Case]) -> list[plans.TileTimes]:
-        with contextlib.suppress(WorkerLostError):
-            return worker.ask(TryPlans(group), len(group) * timeout_s)
-        return []
-
-    tried, step = [], progress("time and check", len(kinds))
-    with executor.pool([DEFAULT_IMPL], 1, True) as pool:
-        for _, answers in pool.each(ask, kinds):
-            tried += answers
-            step()
-    return tried
+def _step_of(kind: Fields, results: Sequence[TileTimes], start: Fields | None) -> Step:
+    times = [time for result in results for time in (result.brief | result.judged).values()]
+    plans = {tile: r.plans[tile] for r in results for tile in r.judged if tile in r.plans}
+    judged = [list(result.judged.items()) for result in results]
+    next_start = faster_tile(results, start) if results else None
+    return Step(kind, judged, list(plans.items()), len(times), times.count(None), next_start)
