@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from reports.groups import abbreviated_list
 from reports.verdict import counted
 
+from ..model.case import ATEN, Case
 from ..model.errors import HarnessError
 from ..model.program import Program
 from ..project.config import load_settings
@@ -101,7 +102,8 @@ def _show(summary: JobSummary, program: Program) -> None:
     found = [finding for finding in summary.findings if finding.gates]
     say(f"{header.vendor}, {header.evidence}: {header.device}", "bold")
     for finding in found[:_MOST_DETAILED]:  # one at a time, which keeps the program's order
-        findings.show([finding])
+        is_launch = not (finding.op.startswith(ATEN) or Case.from_json(finding.case).arg("call"))
+        findings.show([replace(finding, impl="the program") if is_launch else finding])
     if later := [f"{finding.op} ({finding.kind})" for finding in found[_MOST_DETAILED:]]:
         say(f"\nlater findings, which `harness report` shows: {', '.join(later)}", "bold red")
     findings.show([finding for finding in summary.findings if not finding.gates])

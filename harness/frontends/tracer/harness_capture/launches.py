@@ -31,10 +31,15 @@ _GUARDED_LAUNCHES = 3  # of each signature; after them, each power of two
 _MODULES = ("triton", "triton.runtime.interpreter")
 
 Tensors = Mapping[str, torch.Tensor]
+# The bits of a launch's unwritten tensors that are not finite, by name. None if an input is not.
+Garbage = dict[str, np.ndarray] | None
 
 
 class _Thread(threading.local):
-    is_unwatched = False
+    is_launching = False
+    is_tuning = False
+    # An autotuner's trials write the results of the launch that follows, so it is judged by this.
+    before_trials: tuple[Any, Garbage] = None, None
 
 
 class Launches:
@@ -85,43 +90,46 @@ class Launches:
         return with_grid(kernel, grid)
 
     @contextlib.contextmanager
-    def _unwatched(self) -> Iterator[None]:
-        outer, self._thread.is_unwatched = self._thread.is_unwatched, True
+    def _marked(self, state: str) -> Iterator[None]:
+        outer = getattr(self._thread, state)
+        setattr(self._thread, state, True)
         try:
             with torch._C._DisableTorchDispatch():  # the interpreter's own calls are not wanted
                 yield
         finally:
-            self._thread.is_unwatched = outer
+            setattr(self._thread, state, outer)
 
     def _trial(self, bench: Any, *args: Any, **kwargs: Any) -> Any:
-        """Leave an autotuner's trial alone: its time decides, and its results are thrown away."""
-        with self._unwatched():
+        with self._marked("is_tuning"):
             return bench(*args, **kwargs)
 
     def _run(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Launch a kernel, and watch it unless it has a reference or cannot be watched."""
-        recorder = self._recorder
-        is_ignored = kwargs.get("warmup") or self._thread.is_unwatched or recorder.is_paused
+        """Launch a kernel, and watch it unless it has a reference or is an autotuner's trial."""
+        recorder, thread = self._recorder, self._thread
+        is_ignored = kwargs.get("warmup") or thread.is_launching or recorder.is_paused
         is_ignored = is_ignored or self._has_reference() or recorder.settings["ops"] != ["*"]
-        with self._unwatched():
-            if is_ignored:
+        with self._marked("is_launching"):
+            if not is_ignored and not thread.is_tuning:
+                recorder.spool.add("launches")
+            if is_ignored or not recorder.has_time() or recorder.is_recording_a_graph():
                 return run(kernel, *args, **kwargs)
-            recorder.spool.add("launches")
-            if recorder.has_time() and not recorder.is_recording_a_graph():
+            if not thread.is_tuning:
                 return self._run_watched(run, kernel, args, kwargs)
+            if thread.before_trials[0] is not kernel:  # the first trial is not timed
+                with recorder.own_work():
+                    thread.before_trials = kernel, self._garbage(*_named(kernel, args, kwargs))
             return run(kernel, *args, **kwargs)
 
     def _run_watched(self, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
         """Launch a kernel, and report a write outside its tensors or a new NaN."""
         recorder, names = self._recorder, kernel.arg_names[: len(args)]
-        given = dict(zip(names, args, strict=False)) | kwargs
-        tensors = {n: x for name, value in given.items() for n, x in _tensors_in(name, value)}
+        given, tensors = _named(kernel, args, kwargs)
+        (tuned, before_trials), self._thread.before_trials = self._thread.before_trials, (None, None)
         garbage, guards, moved, has_begun = None, {}, {}, False
         with recorder.own_work():
             recorder.wait_for_device()
-            if all(map(is_plain, tensors.values())):
-                garbage = self._garbage_if_finite(given, tensors)
-                guards = self._guards(kernel, given, tensors)
+            garbage = before_trials if tuned is kernel else self._garbage(given, tensors)
+            guards = self._guards(kernel, given, tensors)
             moved = {
                 n: guards[x.untyped_storage()].moved(n, x) for n, x in tensors.items() if guards
             }
@@ -156,11 +164,9 @@ class Launches:
                 recorder.unwritten.discard(tensor.untyped_storage())
         return result
 
-    def _garbage_if_finite(
-        self, given: Mapping[str, Any], tensors: Tensors
-    ) -> dict[str, np.ndarray] | None:
-        """Return None if an input is not finite, and else the new tensors that are not, by name."""
-        if any(isinstance(value, float) and math.isnan(value) for value in given.values()):
+    def _garbage(self, given: Mapping[str, Any], tensors: Tensors) -> Garbage:
+        has_nan = any(isinstance(value, float) and math.isnan(value) for value in given.values())
+        if has_nan or not all(map(is_plain, tensors.values())):
             return None
         garbage = {}
         for name, tensor in tensors.items():
@@ -180,7 +186,7 @@ class Launches:
             return {}
         # Memory that is also reached in another way must stay where it is: through a descriptor
         # or a tuple, or by another GPU, whose shared memory cannot be resized.
-        if any(given.get(name) is not tensor for name, tensor in tensors.items()):
+        if not all(given.get(name) is x and is_plain(x) for name, x in tensors.items()):
             return {}
         if any(hasattr(x, "data_ptr") for name, x in given.items() if name not in tensors):
             return {}
@@ -222,6 +228,12 @@ def _method(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[
         return hook(original, *args, **kwargs)
 
     return method
+
+
+def _named(kernel: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], Tensors]:
+    """Return a launch's arguments by name, and the tensors in them."""
+    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    return given, {n: x for name, value in given.items() for n, x in _tensors_in(name, value)}
 
 
 def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
