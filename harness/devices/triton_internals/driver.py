@@ -43,13 +43,20 @@ class Driver:
         return lambda *args, **kwargs: [1.0] * 3
 
 
+class _VendorModule(ModuleType):
+    """`emulation.gaps` knows by this class that a missing function is a limit of ours."""
+
+
 def _libdevice(name: str) -> ModuleType:
     """Return a vendor's libdevice, whose functions call Triton's general ones.
 
     They bear the vendor's name, under which its compiler is asked for them. That compiler would
     refuse the general ones, which have no body.
     """
-    general, module = importlib.import_module("triton.language.extra.libdevice"), ModuleType(name)
+    general, module = (
+        importlib.import_module("triton.language.extra.libdevice"),
+        _VendorModule(name),
+    )
 
     def forwarding(member: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -126,6 +126,8 @@ def _compile(
     step = progress(f"build for {architecture}", len(first_cases))
     for launch, built in checker.pool.each(build, first_cases):
         outcome = failed(Kind.COMPILE_ERROR, built.error) if built.error else Outcome(Status.PASS)
+        if built.unasked:
+            outcome = skipped(Obstacle.HARNESS, built.unasked)
         for case in first_cases[launch].values():
             record_launch(case, outcome, launch, most_programs[launch], **built.figures)
         step()

@@ -56,6 +56,8 @@ def build(launch: dict[str, Any]) -> dict[str, Any]:
     """Compile a launch, and return the fields of a `Built`."""
     try:
         linalg = _to_linalg(launch)
+    except ModuleNotFoundError as error:  # as `extra.cann`, which only later versions have
+        return {"unasked": f"this version of Huawei's compiler has no {error.name}"}
     except Exception as error:
         while error.__cause__ is not None:
             error = error.__cause__  # type: ignore[assignment]
