@@ -139,7 +139,8 @@ def _tensor_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
 
 def _dtype_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
     if case.dtype in ("float16", "bfloat16"):
-        if "float32" in inputs.dtypes:  # otherwise no plainer dtype could have been tried
+        # With no plainer dtype to try, as in a real call, nothing shows that this one is needed.
+        if "float32" in inputs.dtypes and len(inputs.signature(case).dtypes) > 1:
             yield Trait("half precision", Topic.HALF)
     elif case.dtype == "float64":
         yield Trait("float64", Topic.FLOAT64)

@@ -73,6 +73,10 @@ class Spec(abc.ABC):
         """Return whether other values may give results of other shapes, as with `nonzero`."""
         return problem.reseeded.forms != problem.forms or bool(problem.reseeded.contract.raises)
 
+    def hides_values(self, case: Case) -> bool:
+        """Return whether the case's values are private, so that no finding may quote them."""
+        return False
+
     def arithmetic(self, problem: "Problem") -> Arithmetic | None:
         """Return the work of a call, or None if only memory limits its speed."""
         return None

@@ -22,7 +22,7 @@ from ..devices.triton_internals.autotuning import watching_configs
 from ..devices.triton_internals.interpreting.progress import InterpreterProgress
 from ..devices.vendors.adapters import adapter_for
 from ..frontends.captured.folder import with_captured_calls
-from ..frontends.captured.function import CapturedSpec, without_values
+from ..frontends.captured.function import CapturedSpec
 from ..frontends.loading import load_specs, specs_in
 from ..frontends.user.reference_calls import OBSERVER
 from ..isolation.import_hooks import on_each_import
@@ -306,13 +306,9 @@ class Server:
     def _locate(self, request: requests.Locate) -> Located:
         subject = self._subject(request.impl, request.case.op, request.tolerance)
         with watching_configs(request.case.config or subject.default_config):
-            places, note = locate(
+            return locate(
                 subject, request.case, request.fault, request.unshrunk, request.is_hurried
             )
-        spec = subject.spec
-        if isinstance(spec, CapturedSpec) and spec.hides_values(request.case):
-            places = tuple(without_values(place, request.fault) for place in places)
-        return places, note
 
     @answer.register
     def _time(self, request: requests.Time) -> dict[str, measure.Timing]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from ...judging.contract import Contract
 from ...judging.oracles.oracle import Oracle, Tolerance
@@ -14,8 +13,6 @@ from ...judging.oracles.values import ValueOracle
 from ...judging.problem import CPU, Problem
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import Case
-from ...model.faults import Fault, Kind
-from ...model.header import GUESS, Place
 from ..user.op import Op
 from .inputs import CapturedInputs
 
@@ -47,14 +44,6 @@ class CapturedSpec(Spec):
 
     def hides_values(self, case: Case) -> bool:
         return self.is_private and self.inputs.uses_captured_values(case)
-
-
-def without_values(place: Place, fault: Fault) -> Place:
-    """Return the place without its reason if that quotes operands, as the one for a NaN does."""
-    if fault.kind != Kind.NON_FINITE:
-        return place
-    why = "the NaN or the infinity is traced to this line"
-    return replace(place, why=why if place.certain else GUESS + why, clue="")
 
 
 class _ProblemOnItsDevice(Problem):

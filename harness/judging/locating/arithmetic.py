@@ -36,7 +36,9 @@ def _computing_steps(evidence: TapeEvidence) -> Iterator[tuple[Operation, np.nda
             yield operation, lanes
 
 
-def _first_to_make(evidence: TapeEvidence, test: Callable[..., np.ndarray], what: str) -> Clues:
+def _first_to_make(
+    evidence: TapeEvidence, test: Callable[..., np.ndarray], what: str, is_private: bool
+) -> Clues:
     """Yield the first step whose result passes `test` although none of its operands does."""
     for operation, lanes in _computing_steps(evidence):
         if (made := lanes & test(operation.outputs[0].numbers)).any():
@@ -49,9 +51,8 @@ def _first_to_make(evidence: TapeEvidence, test: Callable[..., np.ndarray], what
                 shown = " and ".join(
                     f"{values[np.abs(values).argmax()]:.6g}" for values in operands
                 )
-                yield Clue(
-                    operation.line, f"the {_noun_for(operation)} of {shown} first makes {what}"
-                )
+                step = _noun_for(operation) if is_private else f"{_noun_for(operation)} of {shown}"
+                yield Clue(operation.line, f"the {step} first makes {what}")
                 return
 
 
@@ -69,12 +70,12 @@ def _dropping_nan(evidence: TapeEvidence) -> Clues:
             return
 
 
-def non_finite(evidence: TapeEvidence, lacks_nan: bool) -> Clues:
+def non_finite(evidence: TapeEvidence, lacks_nan: bool, is_private: bool) -> Clues:
     """Yield the steps that first make a NaN or an infinity, or that drop a NaN that is expected."""
     if lacks_nan:
         yield from _dropping_nan(evidence)
-    yield from _first_to_make(evidence, np.isnan, "NaN")
-    yield from _first_to_make(evidence, np.isinf, "an infinity")
+    yield from _first_to_make(evidence, np.isnan, "NaN", is_private)
+    yield from _first_to_make(evidence, np.isinf, "an infinity", is_private)
 
 
 def _is_rounded(value: Value) -> bool:

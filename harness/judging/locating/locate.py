@@ -57,7 +57,8 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
     unwritten_reads = list(memory.unwritten_reads(evidence, rerun.poison.fresh))
     yield from unwritten_reads
     if kind == Kind.NON_FINITE and not unwritten_reads:
-        yield from arithmetic.non_finite(evidence, rerun.wrong.lacks_nan)
+        is_private = rerun.subject.spec.hides_values(rerun.problem.case)
+        yield from arithmetic.non_finite(evidence, rerun.wrong.lacks_nan, is_private)
     if kind in (Kind.REPEATS, Kind.SEEDING):
         yield from draws.random_bits(evidence)
     if kind in (Kind.DISTRIBUTION, Kind.ZERO_DRAW):

@@ -124,7 +124,10 @@ class Launches:
         """Launch a kernel, and report a write outside its tensors or a new NaN."""
         recorder, names = self._recorder, kernel.arg_names[: len(args)]
         given, tensors = _named(kernel, args, kwargs)
-        (tuned, before_trials), self._thread.before_trials = self._thread.before_trials, (None, None)
+        (tuned, before_trials), self._thread.before_trials = (
+            self._thread.before_trials,
+            (None, None),
+        )
         garbage, guards, moved, has_begun = None, {}, {}, False
         with recorder.own_work():
             recorder.wait_for_device()
