@@ -73,6 +73,8 @@ def test_the_memory_guards_watch_the_call():
         harness.assert_matches(scale, reference, randn(100), overrun=1)
     with pytest.raises(AssertionError, match="input_changed"):
         harness.assert_matches(lambda x: x.mul_(3).clone(), reference, randn(9))
+    with pytest.raises(AssertionError, match="output_reused"):
+        harness.assert_matches(lambda x: x, torch.clone, randn(9))
 
 
 def test_gradients_are_judged_for_the_inputs_that_require_them():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import DEVICE, KERNELS
+from conftest import DEVICE, KERNELS, needs_gpu
 from harness.runs.workloads.trace import run_traced
 
 PYTHON = ("--", sys.executable)
@@ -68,7 +68,7 @@ def test_a_right_program_passes_with_its_own_results(project):
     assert Path("stdout.txt").read_text() == alone
     assert program["steps"] == 2 and program["covered_calls"] > 0.9 * program["calls"]
     ratios = [margin["error_ratio"] for margin in program["least_margin"]]
-    assert ratios == sorted(ratios, reverse=True) and 0 < ratios[0] <= 1
+    assert ratios == sorted(ratios, reverse=True) and 0 < ratios[0] < 0.8
     judged = {row["op"] for row in answer["accuracy"] if row["pass"]}
     assert {"aten::gelu_backward", "aten::_foreach_lerp_.Scalar"} <= judged
     assert sum("attention" in op for op in judged) == 2
@@ -99,6 +99,7 @@ def test_the_first_wrong_call_is_named_and_the_capture_is_replayed(project):
     run = Path(answer["folder"])
     assert len(Path(gelu["repro"]).read_text()) < 4000 and "private" in gelu["due"]
     assert all("+-" not in r["faults"][0]["due"] for r in _records(run) if r.get("faults"))
+    assert not any("max_abs_error" in record for record in _records(run))
     refused = project.run("check", "--cases", run, "--ray", "local")
     assert refused.returncode == 2 and "--share-tensors" in refused.stderr
 
@@ -120,6 +121,7 @@ def _records(run):
 LAUNCHES = f"""
 import ctypes, torch, triton, triton.language as tl
 
+@triton.autotune([triton.Config({{"BLOCK": 8}}), triton.Config({{"BLOCK": 16}})], key=["n"])
 @triton.jit
 def ratio_kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
     offs = tl.arange(0, BLOCK)
@@ -132,7 +134,7 @@ def fill_kernel(out_ptr, BLOCK: tl.constexpr):
 
 def ratio(x, n=8):
     out = torch.empty_like(x)
-    ratio_kernel[(1,)](x, out, n, 8)
+    ratio_kernel[(1,)](x, out, n)
     return out
 
 library = torch.library.Library("aten", "IMPL")
@@ -142,10 +144,14 @@ x = torch.arange(8.0, device="{DEVICE}")
 print(ratio(x + 1).tolist(), ratio(x * torch.nan).isnan().all().item(), flush=True)
 for _ in range(5):
     ratio(x + 1, n=4)
-ratio(ratio(x))
+ratio(ratio(x, n=7), n=7)
 buffer = torch.zeros(32, device="{DEVICE}")
 fill_kernel[(1,)](buffer[:10], 16)
 print(buffer.sum().item(), flush=True)
+fill_kernel[(1,)](torch.empty(3, device="{DEVICE}"), 16)  # the program outlives this too
+x.to(torch.complex64)  # neither of these has a result to judge
+with torch._subclasses.FakeTensorMode():
+    torch.ones(3)
 library.impl("tanh", lambda x: ctypes.string_at(0), "{DEVICE.upper()}")
 x.tanh()
 """
@@ -156,15 +162,26 @@ def test_launches_with_no_reference_are_watched_and_a_crash_loses_nothing(projec
     answer = check(project, *PYTHON, "main.py")
     found = [(f["op"], f["kind"], f["called_from"]["line"]) for f in answer["faults"]]
     assert found == [
-        ("ratio_kernel", "non_finite", 16),
-        ("fill_kernel", "stray_write", 28),
-        ("aten::tanh", "crash", 31),
+        ("ratio_kernel", "non_finite", 17),
+        ("fill_kernel", "stray_write", 29),
+        ("aten::tanh", "crash", 36),
     ]
     assert "at [0] (1 of 8)" in answer["faults"][0]["came"]
     assert "out_ptr + 10" in answer["faults"][1]["came"]
     assert Path("stdout.txt").read_text() == f"{[1.0] * 8} True\n16.0\n"
     assert (answer["exit_status"], answer["program_status"]) == (1, -11)
+    assert answer["program"]["switch_off"] == ["aten::tanh"]
     assert project.run("report").returncode == 0
+
+
+@needs_gpu
+def test_the_call_that_loses_the_gpu_is_named(project):
+    start = LAUNCHES[: LAUNCHES.index("def ratio(")].replace(
+        "out_ptr + tl.arange", "out_ptr + 2**40 + tl.arange"
+    )
+    Path("main.py").write_text(f"{start}x = torch.ones(8).cuda()\nfill_kernel[(1,)](x, 8)\nx.exp()")
+    (fault,) = check(project, *PYTHON, "main.py")["faults"]
+    assert (fault["op"], fault["kind"]) == ("fill_kernel", "crash")
 
 
 PACKAGE = """
@@ -181,7 +198,9 @@ class Scale(torch.autograd.Function):
         return grad * abs(ctx.factor), None
 
 def scale(x, factor=2.0):
-    return Scale.apply(x, factor)
+    assert x.dim() < 3, f"it has {x.dim()} dims"
+    y = Scale.apply(x, factor)
+    return y.bfloat16() if torch.is_autocast_enabled(x.device.type) else y
 """
 
 
@@ -190,10 +209,14 @@ def test_a_librarys_own_tests_become_cases_of_its_spec(project):
     Path("package/inner.py").write_text(PACKAGE)
     Path("package/__init__.py").write_text("from .inner import scale")
     Path("test_it.py").write_text(
-        "import torch\nfrom package.inner import scale\n"
+        "import pytest, torch\nfrom package.inner import scale\n"
         "def test_it():\n"
         f"    scale(torch.randn(3, 5, device='{DEVICE}'))\n"
         f"    scale(torch.randn(7, device='{DEVICE}', requires_grad=True), factor=-1.5)\n"
+        f"    with torch.autocast('{DEVICE}'): scale(torch.randn(4, device='{DEVICE}'))\n"
+        f"    with pytest.raises(AssertionError): scale(torch.ones(1, 1, 1, 1))\n"
+        f"def test_fails(): scale(torch.ones(2, 2, 2, device='{DEVICE}'))\n"
+        "def test_last(): pass\n"
     )
     Path("spec.py").write_text(
         "import harness\n"
@@ -201,10 +224,11 @@ def test_a_librarys_own_tests_become_cases_of_its_spec(project):
     )
     tests = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "test_it.py")
     answer = check(project, "--spec=spec.py", "--op=scale", *PYTHON, *tests)
-    (fault,) = answer["faults"]
+    fault, raised = answer["faults"]
+    assert (raised["came"], raised["cases"]) == ("AssertionError: it has 3 dims", 1)
     assert "the gradient of x" in fault["came"] and "factor=-1.5" in fault["call"]
     assert fault["called_from"]["line"] == 5 and fault["repro_status"] == 1
-    assert (answer["program"]["judged_calls"], answer["program_status"]) == (2, 0)
+    assert (answer["program"]["judged_calls"], answer["program_status"]) == (4, 1)
     assert "needs its --spec" in project.run("check", "--cases", answer["run"]).stderr
 
 

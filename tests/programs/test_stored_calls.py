@@ -7,14 +7,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from harness.devices.emulation.gaps import is_gap_in_the_fake_device
+from harness.devices.triton_internals import driver
+from harness.devices.triton_internals.building.source import Bundle
 from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.captured import folder as captured
 from harness.frontends.loading import load_specs
 from harness.frontends.tracer.harness_capture import storing
 from harness.frontends.tracer.harness_capture.arguments import Arguments, results_in
-from harness.frontends.tracer.harness_capture.host import bits_on_host, range_of
+from harness.frontends.tracer.harness_capture.host import bits_on_host, range_of, values_of
 from harness.frontends.tracer.harness_capture.libraries import _kernel_of
 from harness.frontends.tracer.harness_capture.operators import operator_of
+from harness.frontends.tracer.harness_capture.parts import peak_of
 from harness.frontends.tracer.harness_capture.sampling import Priority, Sampler, Signature
 from harness.frontends.tracer.harness_capture.spool import Spool
 from harness.judging.checks.calls import Subject
@@ -59,12 +63,13 @@ def spec_and_case(folder, most_elements=float("inf")):
     return spec, spec.inputs.case_of(entry.key)
 
 
-def recorded_verdict(folder, event):
+def recorded_verdict(folder, event, settles=False):
     request = JudgeRecorded(
         spec_and_case(folder)[1],
         Tolerance(),
         str(folder / "spool" / event["results"]),
         tuple(event["shared"]),
+        settles,
     )
     return RecordedJudge(Setup((), "cpu", captured=str(folder)), None).answer(request)
 
@@ -150,8 +155,43 @@ def test_a_result_that_is_an_input_is_a_fault_unless_atens_is_too(folder):
     call = ([torch.ones(0), randn(30, 4)], 0)
     event = store(folder, aten.cat.default, call, kernel=lambda tensors, dim: tensors[1])
     assert [fault.kind for fault in recorded_verdict(folder, event).faults] == ["output_reused"]
+    spec, case = spec_and_case(folder)
+    subject = Subject(spec, lambda tensors, dim: tensors[1], adapter_for("cpu"))
+    assert judge(subject, case).fault("output_reused")  # so that it can be shrunk
     event = store(folder, aten.type_as.default, (randn(4, 4), randn(1)))
     assert event["shared"] and recorded_verdict(folder, event).status == "pass"
+
+
+def test_a_margin_is_not_that_of_the_first_few_shadows(folder, monkeypatch):
+    monkeypatch.setattr(storing, "_axes", lambda *_: [])
+    event = store(folder, aten.silu_backward.default, (randn(150, 151), randn(151, 150).t()))
+    first, settled = (recorded_verdict(folder, event, x).error_ratio for x in (False, True))
+    assert 0 < settled < 0.3 and 1.5 * settled < first
+
+
+def test_the_gradient_of_a_slice_is_shrunk_only_across_the_slice(folder):
+    store(folder, aten.slice_backward.default, (randn(6, 4), [6, 8], 1, 4, 2**63 - 1, 1))
+    spec, case = spec_and_case(folder)
+    assert spec.inputs.size_names(case) == ["grad_output.shape[0]"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_values_are_read_without_torchs_kernels(dtype):
+    x = torch.arange(256, dtype=torch.uint8).view(dtype)
+    values = torch.from_numpy(values_of(bits_on_host(x), dtype)).float()
+    torch.testing.assert_close(values, x.float(), rtol=0, atol=0, equal_nan=True)
+    for sign in (1, -1):
+        x = (torch.tensor([[1.0, -3.0], [4.0, 2.0]]) * sign).to(dtype).t()
+        assert peak_of(bits_on_host(x)) == (0, 1)
+
+
+def test_a_vendors_compiler_is_asked_for_its_own_libdevice():
+    libdevice, bundle = driver._libdevice("triton.language.extra.ascend.libdevice"), Bundle()
+    bundle.name_of(libdevice.pow, "_pow")
+    assert "from triton.language.extra.ascend.libdevice import pow as _pow" in bundle.text
+    with pytest.raises(AttributeError) as raised:
+        libdevice.only_the_vendor_has_this()
+    assert is_gap_in_the_fake_device(raised.value)
 
 
 def test_a_kernel_in_a_librarys_folder_is_that_librarys(tmp_path, monkeypatch):
