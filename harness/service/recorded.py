@@ -1,5 +1,6 @@
 """Judging the results that a call gave inside a program. No implementation is loaded for this."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from ..devices.vendors.adapters import adapter_for
 from ..frontends.captured.folder import read_tensors, with_captured_calls
+from ..frontends.captured.function import CapturedSpec
 from ..frontends.loading import load_specs
 from ..frontends.tracer.harness_capture.storing import AFTER
 from ..inputs.bits import same_bits
@@ -55,10 +57,16 @@ class RecordedJudge:
             return self._adapter.environment()
         case = request.case.replace(part=True, layouts=())
         adapter = adapter_for("cpu") if case.op.startswith(ATEN) else self._adapter
+        spec = self._specs[case.op]
+        assert isinstance(spec, CapturedSpec)
         try:
-            return _judge(problem_of(self._specs[case.op], case, adapter, request.settles), request)
+            outcome = _judge(problem_of(spec, case, adapter, request.settles), request)
         except CaseEndedError as ended:
             return ended.outcome
+        if not (outcome.faults and request.results and spec.inputs.captured(request.case).cuts):
+            return outcome
+        hint = "shapes and positions are those of the part that was stored"
+        return dataclasses.replace(outcome, faults=tuple(f.with_hint(hint) for f in outcome.faults))
 
 
 def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:

@@ -101,6 +101,10 @@ CALLS = {
         *(False, [0, 0], 1, [True] * 3),
     ),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention_backward,
+    aten.slice_backward.default: lambda: (randn(5, 4, 30), [5, 8, 30], 1, 4, 2**63 - 1, 1),
+    aten.select_backward.default: lambda: (randn(9, 30), [9, 3, 30], 1, 2),
+    aten.upsample_bilinear2d.default: lambda: (randn(6, 7, 3, 3), [4, 4], False),
+    aten.upsample_nearest2d_backward.default: lambda: (randn(6, 7, 6, 6), [6, 6], [6, 7, 3, 3]),
     aten._foreach_addcdiv_.ScalarList: lambda: (
         *([randn(300)], [randn(300) * 2], [randn(300).exp()], [-0.1]),
     ),
@@ -120,6 +124,17 @@ def test_a_part_of_a_call_is_right_exactly_if_the_call_is(folder, op):
         result[(-1,) * result.dim()] += 0.01
 
     assert recorded_verdict(folder, store(folder, op, CALLS[op](), spoil_the_last)).faults
+
+
+def test_a_norms_gradient_that_is_too_large_is_judged_without_its_sums(folder, monkeypatch):
+    monkeypatch.setattr(storing, "_MOST_UNCUT_ELEMENTS", 200)
+    op, (grad, x), weight = aten.native_layer_norm_backward.default, randn(2, 50, 6), randn(6)
+    call = (grad, x, [6], *aten.native_layer_norm(x, [6], None, None, 0)[1:], weight, weight)
+    for factor, status in ((1, "pass"), (1.05, "fault")):
+        event = store(folder, op, (*call, [True] * 3), lambda result, by=factor: result.mul_(by))
+        assert event["is_part"] and recorded_verdict(folder, event).status == status
+    spec, case = spec_and_case(folder)
+    assert judge(Subject(spec, op, adapter_for("cpu")), case).status == "pass"
 
 
 def test_a_part_holds_a_dead_channel(folder):

@@ -1,5 +1,6 @@
 """An aten overload whose cases are real calls."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Collection
@@ -34,7 +35,8 @@ class _CapturedAtenProblem(AtenProblem):
 
     @functools.cached_property
     def unspecified(self) -> Collection[str]:
-        return () if self.spec.stand_in else super().unspecified
+        unjudged = self.spec.inputs.captured(self.case).unjudged
+        return {*unjudged, *(() if self.spec.stand_in else super().unspecified)}
 
 
 class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
@@ -68,6 +70,10 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
         return named.get("train") is not False and named.get("training") is not False
 
     def _reference(self, problem: Problem, tensors: list[torch.Tensor]) -> Results:
+        if (captured := self.inputs.captured(problem.case)).cuts:  # the tensors may be a part
+            leaves = captured.with_result_sizes(problem.call.leaves, [x.shape for x in tensors])
+            problem = copy.copy(problem)
+            problem.call = self.inputs.arrange(problem.case, leaves)
         returns = len(self.op._schema.returns)
         if not self.stand_in and returns and returns >= len(schemas.written(self.op)):
             return AtenOp._reference(self, problem, tensors)

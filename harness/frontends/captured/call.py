@@ -68,6 +68,7 @@ class CapturedCall:
 
     Attributes:
         precision: The lower precisions that the program had allowed PyTorch to use.
+        unjudged: The names of the results that depend on more than the stored part.
     """
 
     leaves: Sequence[Any]
@@ -75,6 +76,7 @@ class CapturedCall:
     structure: pytree.TreeSpec
     cuts: Sequence[Cut] = ()
     precision: tuple[str, ...] = ()
+    unjudged: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -112,7 +114,23 @@ class CapturedCall:
             return dataclasses.replace(tensor, shape=tuple(shape), layout="contiguous")
 
         leaves = [cut_down(x) if isinstance(x, CapturedTensor) else x for x in self.leaves]
-        return dataclasses.replace(self, leaves=leaves, cuts=())
+        shapes = [leaf.shape for leaf in leaves if isinstance(leaf, CapturedTensor)]
+        return dataclasses.replace(self, leaves=self.with_result_sizes(leaves, shapes), cuts=())
+
+    def with_result_sizes(
+        self, leaves: Sequence[Any], shapes: Sequence[Sequence[int]]
+    ) -> list[Any]:
+        """Return the leaves for a part whose tensors have these shapes.
+
+        Some ops, such as the gradient of a slice, are told the sizes of their result.
+        """
+        sizes = {
+            f"{argument}[{cut.result_dims.get('result')}]": shapes[index][dim]
+            for cut in self.cuts
+            for index, dim in cut.input_dims.items()
+            for argument in ("input_size", "input_sizes")
+        }
+        return [sizes.get(name, leaf) for name, leaf in zip(self.names, leaves, strict=True)]
 
 
 class CallWithRepeats(Call):

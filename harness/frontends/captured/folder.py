@@ -133,9 +133,10 @@ def _read_call(folder: Path, parameters: Sequence[str], key: str) -> CapturedCal
         call = CapturedCall.of(_decoded(args, tensors), kwargs, parameters)
         cuts = [Cut(int(c["kept"]), dict(c["inputs"]), c["results"]) for c in described["cuts"]]
         precision = tuple(name for name in described["precision"] if name in PRECISIONS)
+        unjudged = tuple(map(str, described.get("unjudged", ())))
     except _DAMAGE as error:
         raise HarnessError(f"the call {key} in {folder} is missing or damaged: {error}") from error
-    return CapturedCall(call.leaves, call.names, call.structure, cuts, precision)
+    return CapturedCall(call.leaves, call.names, call.structure, cuts, precision, unjudged)
 
 
 def with_captured_calls(

@@ -31,6 +31,7 @@ _LETTERS = {
     **{op: {**_PRODUCT, "self": "bmn", "mat1": "m_"} for op in ("addmm", "baddbmm")},
     "embedding": {"weight": "e", "indices": "b*", "result": "e b*"},
     "embedding_dense_backward": {"grad_output": "e", "result": "e"},
+    "embedding_backward": {"grad": "e", "result": "e"},
     "nll_loss_backward": {"grad_output": "b", "self": "b_", "target": "b", "result": "b_"},
     "convolution": {"input": "b*", "weight": "c*", "bias": "c", "result": "bc*"},
     "convolution_backward": dict.fromkeys(("input", "weight", "result[0]", "result[1]"), "_c*"),
@@ -40,8 +41,11 @@ _ALONG_DIM = {
     *("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "cumsum", "cat"),
     *("_log_softmax_backward_data", "sum", "mean", "amax", "amin", "max", "min", "argmax", "sort"),
     *("argmin", "topk", "var", "var_mean", "std", "logsumexp", "linalg_vector_norm", "any", "all"),
-    "prod",
+    *("prod", "slice_backward", "select_backward"),
 }
+_NORMS = ("native_layer_norm", "_fused_rms_norm")
+# These results add up all the rows. Without them, the rest of the call can be cut.
+SUMS_OVER_ROWS = {f"{norm}_backward": {"result[1]", "result[2]"} for norm in _NORMS}
 
 
 def _lettered(letters: Mapping[str, str], names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
@@ -90,9 +94,9 @@ def axes_of(
             key: shape for key, shape in shapes.items() if shape[:1] == first[1:2] or shape[1:]
         }
         axes = [{key: min(len(shape) - 1, 1) for key, shape in sized.items()}]
-    elif "pool2d" in stem and rank == 4:
+    elif ("pool2d" in stem and rank == 4) or stem.removeprefix("_").startswith("upsample_"):
         axes = _lettered({"*": "bc*"}, names, shapes)
-    elif stem in ("native_layer_norm", "_fused_rms_norm"):
+    elif stem in _NORMS or (stem in SUMS_OVER_ROWS and not shapes.keys() & SUMS_OVER_ROWS[stem]):
         rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
         axes = list(_beside(range(-len(named["normalized_shape"]), 0), rows))
     elif (

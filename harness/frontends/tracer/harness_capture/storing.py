@@ -81,6 +81,10 @@ def store(
     returned = {n: x for n, x in (results or {}).items() if not _is_in(x, in_place)}
     if not fits_on_host([*tensors, *returned.values()]):
         raise NotCapturableError(TOO_LARGE_TO_COPY)
+    unjudged = set[str]()
+    if operator and max((x.numel() for x in tensors), default=0) > _MOST_UNCUT_ELEMENTS:
+        unjudged = returned.keys() & parts.SUMS_OVER_ROWS.get(operator.stem, ())
+        returned = {name: x for name, x in returned.items() if name not in unjudged}
     cuts = _axes(operator, arguments, returned, part_elements) if operator else []
     read = [i for i, name in enumerate(names) if not (operator and name in operator.unread)]
     written = [i for i, name in enumerate(names) if operator and name in operator.written]
@@ -141,6 +145,7 @@ def store(
             }
             for axis, _, kept in cuts
         ],
+        "unjudged": sorted(unjudged),
         "precision": precision_allowed(operator.stem, is_on_gpu) if operator else [],
     }
     return {
