@@ -20,6 +20,7 @@ from harness.frontends.tracer.harness_capture.libraries import _kernel_of
 from harness.frontends.tracer.harness_capture.operators import operator_of
 from harness.frontends.tracer.harness_capture.parts import peak_of
 from harness.frontends.tracer.harness_capture.sampling import Priority, Sampler, Signature
+from harness.frontends.tracer.harness_capture.sites import Site
 from harness.frontends.tracer.harness_capture.spool import Spool
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
@@ -46,13 +47,12 @@ def store(folder, op, args, spoil=lambda result: None, kernel=None):
     """Make a call, store it with parts of 64 elements, and return the fields of its event."""
     operator, name = operator_of(op), op.name().removesuffix(".default")
     arguments = Arguments(args, {}, operator.parameters)
-    before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
+    call = storing.Call(name, operator, arguments, Signature(0, name), Site())
+    call.before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
     results = results_in((kernel or op)(*args))
     spoil(next(iter(results.values()), arguments.tensors[0]))
-    ranges = {i: range_of(x) for i, x in enumerate(arguments.tensors)}
-    event = storing.store(
-        Spool(str(folder)), name, operator, arguments, before, ranges, results, 64, 1e9
-    )
+    call.ranges = {i: range_of(x) for i, x in enumerate(arguments.tensors)}
+    event = storing.store(Spool(str(folder)), call, results, 64, 1e9)
     captured.write_index(folder, [captured.Entry(name, event["key"])])
     return event
 

@@ -3,56 +3,26 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from . import storing
 from .arguments import Arguments, NotCapturableError, items_of, results_in
 from .call_log import matcher
 from .failures import Failures
-from .host import Range, bits_on_host
+from .host import bits_on_host
 from .libraries import Kernel, Libraries
 from .operators import Operator
 from .recorder import Recorder, text_of
 from .sampling import OVER_BUDGET, Priority, Sampler, Signature
-from .sites import Site
 from .spool import HEAD, MOST_SIGNATURES
+from .storing import Call
 
 # An input this small is copied before a call, in case the call's results make it worth storing.
 _MOST_COPIED_ELEMENTS = 2**20
 _LESSER_PART = 4  # a call of a signature that is stored already keeps a part this much smaller
 _MOST_KEYS = MOST_SIGNATURES // 2  # the rest are for launches, and for ops that come later
-
-
-@dataclass
-class _Call:
-    """A call that is about to be made, with what must be known of it from before.
-
-    Attributes:
-        operator: The facts about its overload, or None for the function of a spec.
-        priority: That which its inputs give it. Its results may give it a higher one.
-        ranges, before: The ranges of its inputs and copies of some of them, by their index.
-        is_storable: Whether each input that it may write has been copied.
-    """
-
-    name: str
-    operator: Operator | None
-    arguments: Arguments
-    signature: Signature
-    site: Site
-    priority: Priority | None = None
-    ranges: dict[int, Range] = field(default_factory=dict)
-    before: dict[int, np.ndarray] = field(default_factory=dict)
-    is_storable: bool = False
-
-    @property
-    def written(self) -> list[torch.Tensor]:
-        """The tensors that it may write. A spec's function may write any."""
-        pairs = zip(self.arguments.names, self.arguments.tensors, strict=True)
-        return [x for name, x in pairs if not self.operator or name in self.operator.written]
 
 
 class _Thread(threading.local):
@@ -85,7 +55,7 @@ class Calls:
         device: str,
     ) -> Any:
         """Return `function(*args, **kwargs)`, and store the call if it is chosen."""
-        recorder, calls = self._recorder, list[_Call]()
+        recorder, calls = self._recorder, list[Call]()
         if recorder.is_paused:
             return function(*args, **kwargs)
         with recorder.own_work():
@@ -113,9 +83,9 @@ class Calls:
 
     def _begin(
         self, name: str, operator: Operator | None, args: Any, kwargs: Any, device: str
-    ) -> list[_Call]:
+    ) -> list[Call]:
         """Return the call or, if it takes lists of tensors, a call for each of their items."""
-        recorder, calls = self._recorder, list[_Call]()
+        recorder, calls = self._recorder, list[Call]()
         site = recorder.sites.here()
         if not self._is_chosen(name):
             return []
@@ -128,7 +98,7 @@ class Calls:
             module = site.module or recorder.sites.owner_among(arguments.tensors)
             signature = self._signature(name, arguments, device)
             calls.append(
-                call := _Call(name, operator, arguments, signature, site._replace(module=module))
+                call := Call(name, operator, arguments, signature, site._replace(module=module))
             )
             self._prepare(call)
             if takes_lists and call.priority is not None:  # so that the next item is not first too
@@ -137,7 +107,7 @@ class Calls:
             recorder.begin_call(calls[0].signature.number, calls[0].site)
         return calls
 
-    def _end(self, calls: list[_Call]) -> None:
+    def _end(self, calls: list[Call]) -> None:
         if calls:
             if self._recorder.has_time():
                 self._recorder.wait_for_device()
@@ -161,18 +131,17 @@ class Calls:
         self._recorder.spool.counts[len(HEAD) + signature.number] += 1
         return signature
 
-    def _skip(self, call: _Call, reason: str) -> None:
+    def _skip(self, call: Call, reason: str) -> None:
         self._recorder.log_once("skipped", signature=call.signature.number, reason=reason)
 
-    def _prepare(self, call: _Call) -> None:
+    def _prepare(self, call: Call) -> None:
         """Decide whether a call may be captured, and copy the inputs that must be kept first."""
         recorder, arguments, signature = self._recorder, call.arguments, call.signature
         if recorder.is_recording_a_graph():
             return self._skip(call, "it was recorded into a graph, where no value can be read")
         if arguments.obstacle:
             return self._skip(call, arguments.obstacle)
-        tensors, unread = arguments.tensors, call.operator.unread if call.operator else ()
-        read = [index for index, name in enumerate(arguments.names) if name not in unread]
+        tensors, read = arguments.tensors, call.read
         if self._sampler.is_first(signature) or recorder.bytes_left(Priority.NEW_SIGNATURE):
             call.ranges = {index: recorder.ranges.of(tensors[index]) for index in read}
         elements = max((tensor.numel() for tensor in tensors), default=0)
@@ -187,7 +156,7 @@ class Calls:
         is_chosen = call.priority is not None
         if not (is_chosen or recorder.bytes_left(Priority.UNUSUAL_VALUES)):
             return None
-        written = {tensor.untyped_storage() for tensor in call.written}
+        written = {tensor.untyped_storage() for tensor in call.changeable}
         call.is_storable = True
         for index in read:
             is_small = tensors[index].numel() <= _MOST_COPIED_ELEMENTS
@@ -199,9 +168,9 @@ class Calls:
                 call.is_storable = False
         return None
 
-    def _after(self, call: _Call, returned: Any, kernels: list[Kernel]) -> None:
+    def _after(self, call: Call, returned: Any, kernels: list[Kernel]) -> None:
         """Store a finished call if its inputs or results are worth it and the budget allows."""
-        recorder, written = self._recorder, call.written
+        recorder, written = self._recorder, call.changeable
         for tensor in written:
             recorder.ranges.forget(tensor)
             recorder.unwritten.discard(tensor.untyped_storage())
@@ -225,7 +194,7 @@ class Calls:
 
     def _store(
         self,
-        call: _Call,
+        call: Call,
         priority: Priority,
         results: Mapping[str, torch.Tensor] | None,
         kernels: list[Kernel],
@@ -234,17 +203,10 @@ class Calls:
         """Write the call's tensors to the spool and log the call, or log why it was skipped."""
         recorder = self._recorder
         lesser = _LESSER_PART if priority > Priority.NEW_SIGNATURE else 1
+        part_elements = recorder.settings["part_elements"] // lesser
         try:
             fields = storing.store(
-                recorder.spool,
-                call.name,
-                call.operator,
-                call.arguments,
-                call.before,
-                call.ranges,
-                results,
-                recorder.settings["part_elements"] // lesser,
-                recorder.bytes_left(priority),
+                recorder.spool, call, results, part_elements, recorder.bytes_left(priority)
             )
         except NotCapturableError as error:
             return self._skip(call, str(error))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from . import parts
 from .arguments import Arguments, NotCapturableError
 from .host import DTYPES, Range, bits_on_host, span_of
 from .operators import Operator, precision_allowed
-from .sampling import OVER_BUDGET
+from .sampling import OVER_BUDGET, Priority, Signature
+from .sites import Site
 from .spool import Array, Spool
 
 _INPUT_FACTOR = 8  # an input may be so much larger than a result, as the oracle adds no noise to it
@@ -20,6 +22,45 @@ _MOST_HOST_BYTES = 2**32
 _ALIGNMENT = 16
 TOO_LARGE_TO_COPY = "it is too large to copy to the host"
 AFTER = "after:"  # followed by an input's index, this names what it holds after the call
+
+
+@dataclass
+class Call:
+    """A call that is about to be made, with what must be known of it from before.
+
+    Attributes:
+        operator: The facts about its overload, or None for the function of a spec.
+        priority: That which its inputs give it. Its results may give it a higher one.
+        ranges, before: The ranges of its inputs and copies of some of them, by their index.
+        is_storable: Whether each input that it may write has been copied.
+    """
+
+    name: str
+    operator: Operator | None
+    arguments: Arguments
+    signature: Signature
+    site: Site
+    priority: Priority | None = None
+    ranges: dict[int, Range] = field(default_factory=dict)
+    before: dict[int, np.ndarray] = field(default_factory=dict)
+    is_storable: bool = False
+
+    @property
+    def read(self) -> list[int]:
+        unread = self.operator.unread if self.operator else ()
+        return [index for index, name in enumerate(self.arguments.names) if name not in unread]
+
+    @property
+    def written(self) -> list[int]:
+        """The indices of the tensors that its overload writes."""
+        written = self.operator.written if self.operator else ()
+        return [index for index, name in enumerate(self.arguments.names) if name in written]
+
+    @property
+    def changeable(self) -> list[torch.Tensor]:
+        """The tensors that it may write. A spec's function may write any."""
+        tensors = self.arguments.tensors
+        return [tensors[index] for index in self.written] if self.operator else tensors
 
 
 def fits_on_host(tensors: Sequence[torch.Tensor]) -> bool:
@@ -56,11 +97,7 @@ def _axes(
 
 def store(
     spool: Spool,
-    op: str,
-    operator: Operator | None,
-    arguments: Arguments,
-    before: Mapping[int, np.ndarray],
-    ranges: Mapping[int, Range],
+    call: Call,
     results: Mapping[str, torch.Tensor] | None,
     part_elements: int,
     bytes_left: float,
@@ -68,17 +105,13 @@ def store(
     """Store a call, and return the fields of its event.
 
     Parameters:
-        operator: The facts about its overload, or None for the function of a spec.
-        before: Copies of some inputs from before the call. Those that it writes are among them.
-        ranges: The ranges of the inputs' values, where they are known.
         results: What it returned, or None if that is not to be judged, as when it raised.
         part_elements: A call with a larger result is cut, if it can be.
     """
-    tensors, names = arguments.tensors, arguments.names
-    in_place = [
-        x for x, n in zip(tensors, names, strict=True) if operator and n in operator.written
-    ]
-    returned = {n: x for n, x in (results or {}).items() if not _is_in(x, in_place)}
+    operator, arguments, before = call.operator, call.arguments, call.before
+    tensors, read, written = arguments.tensors, call.read, call.written
+    in_place = {id(tensors[index]) for index in written}
+    returned = {name: x for name, x in (results or {}).items() if id(x) not in in_place}
     if not fits_on_host([*tensors, *returned.values()]):
         raise NotCapturableError(TOO_LARGE_TO_COPY)
     unjudged = set[str]()
@@ -86,8 +119,6 @@ def store(
         unjudged = returned.keys() & parts.SUMS_OVER_ROWS.get(operator.stem, ())
         returned = {name: x for name, x in returned.items() if name not in unjudged}
     cuts = _axes(operator, arguments, returned, part_elements) if operator else []
-    read = [i for i, name in enumerate(names) if not (operator and name in operator.unread)]
-    written = [i for i, name in enumerate(names) if operator and name in operator.written]
     now = {index: bits_on_host(tensors[index]) for index in {*read, *written}}
     inputs = {index: before.get(index, now[index]) for index in read}
     outputs: dict[parts.Key, np.ndarray] = {n: bits_on_host(x) for n, x in returned.items()}
@@ -130,10 +161,10 @@ def store(
         raise NotCapturableError(OVER_BUDGET)
     is_on_gpu = any(not tensor.is_cpu for tensor in tensors)
     description = {
-        "op": op,
+        "op": call.name,
         "arguments": arguments.tree,
         "tensors": [
-            _described(tensor, ranges.get(index), operator is None)
+            _described(tensor, call.ranges.get(index), operator is None)
             | {"file": spool.store_input(stored_inputs[index]) if index in read else None}
             for index, tensor in enumerate(tensors)
         ],
@@ -158,10 +189,6 @@ def store(
             if operator and result.numel() and any(_shares_storage(result, x) for x in tensors)
         ],
     }
-
-
-def _is_in(tensor: torch.Tensor, tensors: Sequence[torch.Tensor]) -> bool:
-    return any(tensor is other for other in tensors)
 
 
 def _shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
