@@ -110,7 +110,8 @@ class Launches:
         is_ignored = is_ignored or self._has_reference() or recorder.settings["ops"] != ["*"]
         with self._marked("is_launching"):
             if not is_ignored and not thread.is_tuning:
-                recorder.spool.add("launches")
+                with recorder.own_work():
+                    recorder.spool.add("launches")
             if is_ignored or not recorder.has_time() or recorder.is_recording_a_graph():
                 return run(kernel, *args, **kwargs)
             if not thread.is_tuning:
