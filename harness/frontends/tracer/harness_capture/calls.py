@@ -67,7 +67,7 @@ class Calls:
                 returned = function(*args, **kwargs)
         except BaseException as error:
             with recorder.own_work():
-                self._end(calls)
+                self._end(calls, device)
                 if calls and calls[0].is_storable and isinstance(error, Exception):
                     self._failures.follow(error)
                     self._store(calls[0], Priority.FIRST, None, kernels, text_of(error))
@@ -75,7 +75,7 @@ class Calls:
         finally:
             self._thread.depth -= 1
         with recorder.own_work():
-            self._end(calls)
+            self._end(calls, device)
             is_split = operator and operator.takes_lists and returned
             for index, call in enumerate(calls):
                 self._after(call, [returned[index]] if is_split else returned, kernels)
@@ -89,8 +89,7 @@ class Calls:
         site = recorder.sites.here()
         if not self._is_chosen(name):
             return []
-        if recorder.has_time():  # so that this call is not blamed for an earlier one's crash
-            recorder.wait_for_device()
+        self._wait_for(device)  # so that this call is not blamed for an earlier one's crash
         takes_lists = operator and operator.takes_lists
         for item in items_of(args, kwargs) if takes_lists else [(args, kwargs)]:
             arguments = Arguments(*item, operator.parameters if operator else (), not operator)
@@ -107,11 +106,14 @@ class Calls:
             recorder.begin_call(calls[0].signature.number, calls[0].site)
         return calls
 
-    def _end(self, calls: list[Call]) -> None:
+    def _end(self, calls: list[Call], device: str) -> None:
         if calls:
-            if self._recorder.has_time():
-                self._recorder.wait_for_device()
+            self._wait_for(device)
             self._recorder.end_call()
+
+    def _wait_for(self, device: str) -> None:
+        if device != "cpu" and self._recorder.has_time():
+            self._recorder.wait_for_device()
 
     def _signature(self, name: str, arguments: Arguments, device: str) -> Signature:
         """Return the call's signature, and count the call."""
