@@ -74,7 +74,8 @@ def _coverage_lines(program: Program) -> Iterator[str]:
     yield (
         f"judged: {program.judged_calls:,} of {counted(program.calls, 'call')} "
         f"({_share(program.judged_calls, program.calls)}){in_part}, within a budget of "
-        f"{program.budget_s:g} s and {program.disk_bytes / 1e9:.3g} GB"
+        f"{program.budget_s:g} s and {program.disk_bytes / 1e9:.3g} GB; "
+        f"capturing took {program.capture_s:.0f} s"
     )
     yield (
         f"signatures: {program.judged_signatures:,} of {program.signatures:,} have a judged call; "

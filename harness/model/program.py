@@ -38,6 +38,7 @@ class Program(msgspec.Struct, frozen=True, kw_only=True):
     switch_off_code: str = ""  # the line of Python that leaves them out, if the library has one
     doubts: tuple[str, ...] = ()  # why the run cannot be a pass, even if no call was wrong
     budget_s: float = 0.0
+    capture_s: float = 0.0  # what capturing added to the process in which it took longest
     disk_bytes: int = 0  # the budget
     tensors: str = ""  # the folder of the captured tensors
     tensor_bytes: int = 0

@@ -72,6 +72,8 @@ class RecordedJudge:
 def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
     """Judge a captured call's stored results and input changes against the reference."""
     contract = problem.contract
+    if contract.no_kernel:
+        return skipped(Obstacle.REFERENCE_REFUSES, "the CPU has no kernel to compare it with")
     if contract.raises:
         return skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")
     if not request.results:  # the call raised, and all that counts is that the reference does not

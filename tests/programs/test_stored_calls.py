@@ -1,5 +1,6 @@
 """The sampler, the parts of large calls, and reading a capture's files."""
 
+import functools
 import json
 import sys
 from types import SimpleNamespace
@@ -43,10 +44,10 @@ def folder(tmp_path):
     return tmp_path
 
 
-def store(folder, op, args, spoil=lambda result: None, kernel=None):
+def store(folder, op, args, spoil=lambda result: None, kernel=None, **kwargs):
     """Make a call, store it with parts of 64 elements, and return the fields of its event."""
     operator, name = operator_of(op), op.name().removesuffix(".default")
-    arguments = Arguments(args, {}, operator.parameters)
+    arguments = Arguments(args, kwargs, operator.parameters)
     call = storing.Call(name, operator, arguments, Signature(0, name), Site())
     call.before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
     results = results_in((kernel or op)(*args))
@@ -163,6 +164,17 @@ def test_a_gpus_norm_backward_has_float32_statistics_beside_half_weights(folder)
     call = (grad, x, [6], *saved, weight, weight * 2, [True] * 3)
     for factor, status in ((1, "pass"), (1.05, "fault")):
         event = store(folder, op, call, lambda result, by=factor: result.mul_(by), on_a_gpu)
+        assert recorded_verdict(folder, event).status == status
+
+
+def test_a_gpus_fused_adam_rounds_its_betas(folder):
+    op, grad = aten._fused_adam_.default, randn(40)
+    options = {"lr": 1e-3, "weight_decay": 0.0, "eps": 1e-8, "amsgrad": False, "maximize": False}
+    in_float32 = {"beta1": torch.tensor(0.9).item(), "beta2": torch.tensor(0.999).item()}
+    for betas, status in ((in_float32, "pass"), ({"beta1": 0.9, "beta2": 0.99899}, "fault")):
+        call = ([randn(41)[1:]], [grad], [grad * 0], [grad * 0], [], [torch.tensor(1.0)])
+        kernel = functools.partial(op, **options, **betas)
+        event = store(folder, op, call, kernel=kernel, beta1=0.9, beta2=0.999, **options)
         assert recorded_verdict(folder, event).status == status
 
 

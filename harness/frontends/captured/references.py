@@ -144,9 +144,12 @@ def _adam(is_decoupled: bool, named: Named) -> None:
     """Apply one Adam step in place to the first parameter, or an AdamW step if `is_decoupled`."""
     if named.get("grad_scale") is not None or named.get("found_inf") is not None:
         raise not_checked("the harness has no reference for a fused step with a gradient scaler")
-    lr, beta1, beta2, decay = (named[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
+    lr, decay = named["lr"], named["weight_decay"]
     stored = [named[name][0] for name in ("self", "grads", "exp_avgs", "exp_avg_sqs")]
     parameter, grad, mean, square = map(_wide, stored)
+    # A GPU's kernel rounds each beta before it takes it from 1, which loses three digits of 0.999.
+    betas = torch.tensor([named["beta1"], named["beta2"]], dtype=torch.float64)
+    beta1, beta2 = betas.to(parameter.dtype)
     step, grad = named["state_steps"][0], -grad if named["maximize"] else grad
     if is_decoupled:
         parameter = parameter - lr * decay * parameter

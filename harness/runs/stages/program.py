@@ -85,6 +85,7 @@ def _as_computed(
 ) -> tuple[Settings, str]:
     """Return settings under which workers compute as the program did, and why if they cannot."""
     kernels = [kernel for call in found.calls for kernel in call.kernels]
+    kernels += [signature.kernel for _, signature in found.unfinished if signature.kernel]
     if impl:  # by its path, which tells the built-in kernels from no choice at all
         return replace(settings, impl=(impl.module or impl.path,)), ""
     if not kernels:
@@ -119,10 +120,8 @@ def _refuse_nothing_captured(found: Capture, settings: Settings) -> None:
     if found.errors:
         raise HarnessError(f"{ended}, and the tracer failed: {found.errors[0]}")
     wanted = f"no call of {', '.join(settings.op)}" if settings.op else "no call of PyTorch"
-    raise HarnessError(
-        f"{ended}, and {wanted} was seen. The tracer needs a Python that reads PYTHONPATH, so one "
-        "that is started without -I, -E or -S"
-    )
+    advice = ". The tracer needs a Python that reads PYTHONPATH: one started without -I, -E or -S"
+    raise HarnessError(f"{ended}, and {wanted} was seen{'' if found.status else advice}")
 
 
 def check_program(

@@ -25,7 +25,7 @@ _ALLOWANCES = {
 
 def _why_not_judged(judge: CallJudge, found: Capture) -> dict[SeenSignature, str]:
     """Return a reason for each signature of which no call was judged."""
-    reasons = {s: s.skipped or "its calls raised" for s in found.signatures if s.calls}
+    reasons = {s: s.skipped or "its calls did not return" for s in found.signatures if s.calls}
     for call in found.calls:
         if call not in judge.cases:
             reasons[call.signature] = "its dtype was not chosen, or this torch lacks the op"
@@ -113,6 +113,7 @@ def summary_of(
         switch_off_code=code,
         doubts=tuple(_doubts(found, judge, settings, reasons)),
         budget_s=settings.budget_s,
+        capture_s=found.spent_s,
         disk_bytes=settings.disk_bytes,
         tensors=str(tensors),
         tensor_bytes=sum(file.stat().st_size for file in tensors.iterdir()),

@@ -75,8 +75,8 @@ class SeenCall:
     """A call that was stored.
 
     Attributes:
-        results: The name of the file with its results. It is empty if the call raised, or if it
-            is that of a function under autocast.
+        results: The name of the file with its results. It is empty if the call raised, is
+            random, or is that of a function under autocast.
         kernels: The kernels of libraries that ran in it, in order.
         raised: The exception with which it ended the program or failed a test, if it did.
     """
@@ -119,6 +119,7 @@ class Capture:
     """All that is known of a program's calls.
 
     Attributes:
+        spent_s: The most that the tracer's own work took in one process.
         unfinished: The calls that were running when their processes ended, or lost the device.
         device_error: The error with which the device was lost, if it was.
         errors: What went wrong in the tracer's own work.
@@ -126,6 +127,7 @@ class Capture:
 
     status: int
     steps: int = 1
+    spent_s: float = 0.0
     signatures: list[SeenSignature] = field(default_factory=list)
     calls: list[SeenCall] = field(default_factory=list)
     launch_faults: list[LaunchFault] = field(default_factory=list)
@@ -163,6 +165,7 @@ def _read_process(log: Path, found: Capture) -> None:
     counts = array.array("q", log.with_suffix(".counts").read_bytes())
     head = dict(zip(HEAD, counts, strict=False))
     found.counts.update({name: head[name] for name in LAUNCH_COUNTS})
+    found.spent_s = max(found.spent_s, head["spent_ms"] / 1000)
     # A step is one of an optimizer or, in a program that has none, a call of the model.
     counts_steps = head["steps"] > 0 or not head["model_calls"]
     found.steps = max(found.steps, head["steps" if counts_steps else "model_calls"])

@@ -125,7 +125,7 @@ class Calls:
             tensors = arguments.tensors
             devices = {tensor.device.type for tensor in tensors if tensor.dim()} | {device}
             named = dict(zip(arguments.names, tensors, strict=True))
-            number = self._recorder.log_signature(name, named, devices=[*devices], kernel=kernel)
+            number = self._recorder.log_signature(name, named, [*devices], kernel)
             form = (name, kernel, device, *{tensor.dtype: None for tensor in tensors})
             self._signatures[key] = Signature(number, form)
         signature = self._signatures[key]
@@ -143,6 +143,10 @@ class Calls:
             return self._skip(call, "it was recorded into a graph, where no value can be read")
         if arguments.obstacle:
             return self._skip(call, arguments.obstacle)
+        if call.operator and call.operator.is_random and signature.is_captured:
+            return (
+                None  # one result says next to nothing, so only the op's first call is made again
+            )
         tensors, read = arguments.tensors, call.read
         if self._sampler.is_first(signature) or recorder.bytes_left(Priority.NEW_SIGNATURE):
             call.ranges = {index: recorder.ranges.of(tensors[index]) for index in read}
@@ -191,7 +195,8 @@ class Calls:
             self._sampler.note_captured(call.signature, priority, call.site.module, before, after)
             # Autocast decides what a function gives, and its reference knows nothing of that.
             is_cast = not call.operator and torch._C._is_any_autocast_enabled()
-            self._store(call, priority, None if is_cast else results, kernels)
+            is_unjudged = is_cast or (call.operator and call.operator.is_random)
+            self._store(call, priority, None if is_unjudged else results, kernels)
         return None
 
     def _store(

@@ -25,6 +25,7 @@ from .imports import after_imports
 from .libraries import import_from_harness
 from .recorder import Recorder
 from .sampling import are_finite
+from .spool import MOST_SIGNATURES
 
 _MOST_GUARDED_BYTES = 2**28
 _GUARDED_LAUNCHES = 3  # of each signature; after them, each power of two
@@ -137,12 +138,7 @@ class Launches:
             moved = {
                 n: guards[x.untyped_storage()].moved(n, x) for n, x in tensors.items() if guards
             }
-            if kernel.fn not in self._signatures:
-                number = recorder.log_signature(
-                    kernel.fn.__name__, tensors, devices=[], kernel=None
-                )
-                self._signatures[kernel.fn] = number
-            recorder.begin_call(self._signatures[kernel.fn], recorder.sites.here())
+            recorder.begin_call(self._signature(kernel, tensors), recorder.sites.here())
             has_begun = True
         args = (*(moved.get(n, x) for n, x in zip(names, args, strict=False)), *args[len(names) :])
         try:
@@ -168,6 +164,16 @@ class Launches:
                 recorder.unwritten.discard(tensor.untyped_storage())
         return result
 
+    def _signature(self, kernel: Any, tensors: Tensors) -> int:
+        """Return the number of the launch's signature, or of its kernel if sizes keep changing."""
+        key = _key_of(kernel, tensors)
+        if key not in self._signatures and len(self._signatures) > MOST_SIGNATURES // 4:
+            key, tensors = kernel.fn, {}
+        if key not in self._signatures:
+            name = kernel.fn.__name__
+            self._signatures[key] = self._recorder.log_signature(name, tensors, [], None)
+        return self._signatures[key]
+
     def _garbage(self, given: Mapping[str, Any], tensors: Tensors) -> Garbage:
         has_nan = any(isinstance(value, float) and math.isnan(value) for value in given.values())
         if has_nan or not all(map(is_plain, tensors.values())):
@@ -184,7 +190,7 @@ class Launches:
         self, kernel: Any, given: Mapping[str, Any], tensors: Tensors
     ) -> dict[Any, GuardedStorage]:
         """Return a guarded copy of each storage, or none if this launch is not to be guarded."""
-        key = (kernel.fn, *((name, x.shape, x.stride(), x.dtype) for name, x in tensors.items()))
+        key = _key_of(kernel, tensors)
         self._counts[key] += 1
         if self._counts[key] > _GUARDED_LAUNCHES and self._counts[key].bit_count() > 1:
             return {}
@@ -216,7 +222,7 @@ class Launches:
         recorder = self._recorder
         recorder.spool.log(
             "launch",
-            signature=recorder.log_signature(kernel.fn.__name__, tensors, devices=[], kernel=None),
+            signature=self._signature(kernel, tensors),
             numbers=numbers,
             kind=kind,
             actual=actual,
@@ -232,6 +238,10 @@ def _method(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[
         return hook(original, *args, **kwargs)
 
     return method
+
+
+def _key_of(kernel: Any, tensors: Tensors) -> Any:
+    return kernel.fn, *((name, x.shape, x.stride(), x.dtype) for name, x in tensors.items())
 
 
 def _named(kernel: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], Tensors]:

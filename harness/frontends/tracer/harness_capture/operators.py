@@ -27,6 +27,7 @@ class Operator(NamedTuple):
     Attributes:
         stem: Its name without the overload and the underscore of an in-place form.
         written, unread: The names of the arguments that it writes, and whose values it ignores.
+        is_random: Whether it draws numbers, whatever its arguments are.
         takes_lists: Whether it does the same to each item of its lists, as an optimizer's ops do.
     """
 
@@ -37,8 +38,13 @@ class Operator(NamedTuple):
     written: frozenset[str]
     unread: frozenset[str]
     is_pointwise: bool
+    is_random: bool
     takes_lists: bool
     is_composite: bool
+
+
+def _may_stop_draws(argument: Any) -> bool:
+    return argument.name.startswith(("train", "dropout"))
 
 
 @functools.cache
@@ -64,6 +70,7 @@ def operator_of(op: Any) -> Operator:
         frozenset(written),
         frozenset(unread),
         is_pointwise or stem.endswith("_like") or (takes_lists and stem not in _LIST_REDUCTIONS),
+        torch.Tag.nondeterministic_seeded in op.tags and not any(map(_may_stop_draws, arguments)),
         takes_lists,
         torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
     )

@@ -63,12 +63,16 @@ class Recorder:
             self._logged.add(key)
             self.spool.log(event, **fields)
 
-    def log_signature(self, op: str, tensors: Mapping[str, torch.Tensor], **fields: Any) -> int:
+    def log_signature(
+        self, op: str, tensors: Mapping[str, torch.Tensor], devices: list[str], kernel: Any
+    ) -> int:
         """Describe a new signature, and return its number."""
         shapes = {n: [str(x.dtype).removeprefix("torch."), x.shape] for n, x in tensors.items()}
-        self.spool.log("signature", number=self._signature_count, op=op, tensors=shapes, **fields)
-        self._signature_count += 1
-        return self._signature_count - 1
+        number, self._signature_count = self._signature_count, self._signature_count + 1
+        self.spool.log(
+            "signature", number=number, op=op, tensors=shapes, devices=devices, kernel=kernel
+        )
+        return number
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Count the steps of the optimizer that has made most, since a model may have several."""
@@ -83,6 +87,7 @@ class Recorder:
             file = os.path.abspath(site.file) if os.path.exists(site.file) else site.file
             fields = site._replace(file=file)._asdict()
             self.spool.log("site", number=self._site_numbers[site], **fields)
+        self.spool.counts[HEAD.index("spent_ms")] = round(1000 * self._spent_s)
         self.spool.counts[_MODEL_CALLS] = model_calls = self.sites.model_calls
         steps = self.spool.counts[_STEPS]
         return {"site": self._site_numbers[site], "steps": steps, "model_calls": model_calls}

@@ -21,7 +21,7 @@ import numpy as np
 
 LAUNCH_COUNTS = ("launches", "watched_launches", "guarded_launches")
 # The first integers of a process's counts. The first two describe the call that is running.
-HEAD = ("signature", "site", "steps", "model_calls", *LAUNCH_COUNTS)
+HEAD = ("signature", "site", "steps", "model_calls", "spent_ms", *LAUNCH_COUNTS)
 MOST_SIGNATURES = 2**18
 
 
