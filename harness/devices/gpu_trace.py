@@ -4,6 +4,7 @@ The profiler sees a kernel whoever made it: Triton, aten, cuBLAS or an extension
 """
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -69,6 +70,10 @@ def traced_launches(gpu: Gpu, run: Callable[[], None]) -> list[LaunchedKernel] |
     if gpu.device.type != "cuda" or activity not in torch.profiler.supported_activities():
         run()
         return None
+    # NVIDIA's tracer would stay attached, and add to the host time of every later launch. Before
+    # CUDA 12.6, attaching it again can crash a process that has used graphs.
+    if tuple(map(int, re.findall(r"\d+", torch.version.cuda or ""))) >= (12, 6):
+        os.environ.setdefault("TEARDOWN_CUPTI", "1")
     with torch.profiler.profile(activities=[activity]) as profile:
         run()
     # Only the exported trace has the grids and the registers in every version of torch.

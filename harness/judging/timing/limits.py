@@ -23,16 +23,33 @@ def limit_of(
         copy_gbps: The bandwidth of a large copy. A small one is itself limited by its launch.
         cores: The GPU's number of SMs, if it is known.
     """
+    on_gpu = _limit_on_gpu(figures, copy_gbps, cores)
+    if not (of_host := _host_evidence(figures)):
+        return on_gpu
+    if on_gpu and on_gpu[0] != SpeedLimit.LAUNCH_OVERHEAD:
+        of_host += f"; on the GPU the limit is {on_gpu[0]} ({on_gpu[1]})"
+    return SpeedLimit.LAUNCH_OVERHEAD, of_host
+
+
+def _host_evidence(figures: Mapping[str, Any]) -> str:
+    """Return the figures which show that the GPU waits for the host, if there are any."""
     time_us, host_us, flags = figures["time_us"], figures["host_us"], figures["flags"]
     kernels, launches = figures.get("kernels", ()), figures.get("launches")
     busy_us = sum(kernel.time_us or 0 for kernel in kernels)
     if Flag.SYNCHRONISES in flags:  # its host time includes the wait, and so says nothing
         if launches == sum(kernel.launches for kernel in kernels) and busy_us < time_us / 2:
             idle = f"the GPU is idle for {1 - busy_us / time_us:.0%} of the time"
-            return SpeedLimit.LAUNCH_OVERHEAD, f"the call waits for the device, and {idle}"
+            return f"the call waits for the device, and {idle}"
     elif host_us > _HOST_FACTOR * time_us:
-        times = f"the host takes {host_us:,.0f} us for a call, and the GPU {time_us:,.1f}"
-        return SpeedLimit.LAUNCH_OVERHEAD, times
+        return f"the host takes {host_us:,.0f} us for a call, and the GPU {time_us:,.1f}"
+    return ""
+
+
+def _limit_on_gpu(
+    figures: Mapping[str, Any], copy_gbps: float, cores: int | None
+) -> tuple[SpeedLimit, str] | None:
+    time_us, flags = figures["time_us"], figures["flags"]
+    kernels, launches = figures.get("kernels", ()), figures.get("launches")
     of_bandwidth = figures["gbps"] / copy_gbps if copy_gbps else 0.0
     # The roofline's share is that of the bandwidth, unless the products need longer than the bytes.
     if (of_peak := figures.get("share_of_roofline") or 0) >= max(_NEAR_PEAK, 1.01 * of_bandwidth):

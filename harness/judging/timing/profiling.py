@@ -44,9 +44,10 @@ def profile(calls: TimedCalls) -> dict[str, Any]:
         if reference.samples:
             with contextlib.suppress(RuntimeError):  # it may now lack the memory
                 found["aten_extra_bytes"] = extra_bytes(gpu, lambda: reference.call(0))
+    if calls.faults_of and has_graphs(gpu):
+        found |= graph_figures(subject, gpu, (function, reference), calls.figures, calls.faults_of)
+    # This comes last, since the profiler detaches itself during whatever follows it.
     found |= kernel_figures(subject, gpu, function, calls.figures["time_us"])
     if limit := limit_of({**calls.figures, **found}, bandwidth_of(gpu).copy_gbps, core_count(gpu)):
         found["limit"], found["limit_evidence"] = limit
-    if calls.faults_of and has_graphs(gpu):
-        found |= graph_figures(subject, gpu, (function, reference), calls.figures, calls.faults_of)
     return found

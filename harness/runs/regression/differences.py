@@ -168,5 +168,6 @@ def _call_facts(before: Record, now: Record) -> Iterator[str]:
         expected_us = before.host_us * max(1, now.aten_host_us / before.aten_host_us)
         if now.host_us > max(_HOST_FACTOR * expected_us, expected_us + _HOST_MARGIN_US):
             yield from _moved("host time", before.host_us, now.host_us, "{:,.0f}".format, " us")
-    if now.limit and before.limit and now.limit != before.limit:
+    # Launch overhead comes and goes with the noise of host times.
+    if len({now.limit, before.limit} - {None, SpeedLimit.LAUNCH_OVERHEAD}) == 2:
         yield f"limited by {now.limit}, was {before.limit}"
