@@ -33,6 +33,7 @@ class _Axis(msgspec.Struct):
     type: Literal["const", "var", "expr"]
     value: int = -1
     expression: str = ""
+    description: str | None = None
 
     def __post_init__(self) -> None:
         if self.type == "const" and self.value < 0:

@@ -64,7 +64,7 @@ def test_large_calls_wait_for_each_others_memory(start):
     def call(turns):
         memory = GpuMemory(GPU, turns)
         assert not memory.parts_for(2**20)
-        with turns.shared(), memory.reserved(memory.parts_for(2**27)):
+        with turns.shared(), memory.reserved(memory.parts_for(2**28)):
             inside.value += 1
             time.sleep(0.03)
             most.value = max(most.value, inside.value)

@@ -138,6 +138,13 @@ def test_further_cases_keep_to_the_constraints(tmp_path):
     assert not inputs.is_valid(inputs.with_sizes(inputs.own_cases[0], {"rows": 5}))
 
 
+def test_further_cases_keep_to_a_multiple_that_an_axis_describes(tmp_path):
+    rows = {"type": "var", "description": "Tokens, must be a multiple of 4"}
+    axes = {"rows": rows, "width": {"type": "const", "value": 10}}
+    inputs = load(edit(write_definition(tmp_path, rows=(4, 16)), axes=axes)).inputs
+    assert {case.sizes["rows"] for case in inputs.listed_cases()} == {4, 8, 16}
+
+
 def test_smaller_sizes_keep_a_rule_that_only_the_reference_knows(tmp_path):
     reference = "def run(x, bias, scale):\n    return x.view(96, -1).view(x.shape)\n"
     inputs = load(edit(write_definition(tmp_path, [96 * 8], 4099), reference=reference)).inputs

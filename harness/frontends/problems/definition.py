@@ -30,6 +30,8 @@ _USUAL_OFFSETS = {
     "k": "kv_indptr",
     "kv_indices": "kv_indptr",
 }
+_MULTIPLE = re.compile(r"(?:multiple of|divisible by) (\d+)")  # in the description of an axis
+_CHUNK = 2**24
 # The sizes of the workloads that are made up for a definition that has none.
 _MADE_UP_SIZES = ((2, 16), (5, 67), (16, 512))  # of an axis that counts sequences, and of any other
 _COUNTS_SEQUENCES = re.compile(r"batch|num_seqs|len_|heads")
@@ -82,7 +84,7 @@ class Definition(Task):
             Workload({name: given["axes"][name] for name in variable}, given)
             for given in source.workloads
         ] or self._made_up_workloads(variable)
-        self.axes = [Size(n, self.workloads[0].sizes[n], takes_zero=False) for n in variable]
+        self.axes = [self._axis(name, axes[name].get("description") or "") for name in variable]
         self.parameter_names = list(self._inputs)
         entry_points = ("run", source.name, "kernel_function", "custom_kernel", "forward")
         self.convention = Convention(entry_points, tuple(self._outputs), len(self._inputs))
@@ -90,6 +92,13 @@ class Definition(Task):
             self._shape(tensor, self._all_axes(self.workloads[0].sizes))  # to report mistakes now
             values.dtype_named(tensor["dtype"])
         self._note_generated_inputs()
+
+    def _axis(self, name: str, description: str) -> Size:
+        """Return a variable axis. Some problems say only in words what it must be a multiple of."""
+        listed = [workload.sizes[name] for workload in self.workloads]
+        steps = [int(step) for step in _MULTIPLE.findall(description) if int(step)]
+        step = next((step for step in steps if math.gcd(*listed) % step == 0), 1)
+        return Size(name, listed[0], step=step, takes_zero=False)
 
     def _note_generated_inputs(self) -> None:
         scalars = {name for name, tensor in self._inputs.items() if tensor.get("shape") is None}
@@ -208,16 +217,30 @@ class Definition(Task):
 
 def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: Mapping[str, Any]) -> bool:
     """Apply a workload's flat tolerance, which may let a share of the elements be wrong."""
-    actual, expected = actual.float(), expected.float().to(actual.device)
-    if tolerance.get("allow_negative_inf"):
-        is_kept = ~(actual.isneginf() & expected.isneginf())
-        actual, expected = actual[is_kept], expected[is_kept]
-    if not actual.numel():
-        return True
-    errors = (actual - expected).abs()
-    if not errors.isfinite().all() or (expected.any() and not actual.any()):
+    atol, rtol = tolerance.get("max_atol", 1e-2), tolerance.get("max_rtol", 1e-2)
+    compared = wrong = worst = 0.0
+    is_zero = should_be_zero = True
+    for pair in zip(*(x.reshape(-1).split(_CHUNK) for x in (actual, expected)), strict=True):
+        one, other = (x.to(actual.device).float() for x in pair)
+        if tolerance.get("allow_negative_inf"):
+            is_kept = ~(one.isneginf() & other.isneginf())
+            one, other = one[is_kept], other[is_kept]
+        if one.numel():
+            errors = (one - other).abs().nan_to_num(math.inf, math.inf)
+            facts = (
+                (errors > atol + rtol * other.abs()).sum(),
+                errors.max(),
+                one.any(),
+                other.any(),
+            )
+            count, largest, has_values, should_have = torch.stack(
+                [x.float() for x in facts]
+            ).tolist()
+            compared, wrong, worst = compared + one.numel(), wrong + count, max(worst, largest)
+            is_zero, should_be_zero = is_zero and not has_values, should_be_zero and not should_have
+    if worst == math.inf or worst > tolerance.get("max_error_cap", math.inf):
         return False
-    allowed = tolerance.get("max_atol", 1e-2) + tolerance.get("max_rtol", 1e-2) * expected.abs()
-    matched = 1 - int((errors > allowed).sum()) / errors.numel()
-    is_capped = float(errors.max()) <= tolerance.get("max_error_cap", math.inf)
-    return is_capped and matched >= tolerance.get("required_matched_ratio", 0.99)
+    matched = 1 - wrong / max(compared, 1)
+    return (should_be_zero or not is_zero) and matched >= tolerance.get(
+        "required_matched_ratio", 0.99
+    )

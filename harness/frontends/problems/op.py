@@ -21,6 +21,7 @@ from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.grade import Format, ProblemSource
 from ..user.op import Op
+from ..user.reference_calls import calling_reference
 from .building import Built
 from .convention import BuiltOnDemand, ready_call
 from .definition import Definition
@@ -130,6 +131,12 @@ class ProblemOp(Op):
             kind = "" if isinstance(error, HarnessError) else f"{type(error).__name__}: "
             cause = next(iter(str(error).strip().splitlines()), "")[:300]
             raise HarnessError(f"{source.path}: {kind}{cause}") from error
+
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        if self.inputs.device == CPU or tensors_in(args):
+            return super().reference(*args, **kwargs)
+        with calling_reference([]):  # no input shows the device, so it runs where it asks to
+            return self._run_reference(*args)
 
     def _run_reference(self, *args: Any) -> Any:
         return self.task.reference(*self._with_own_buffers(args))

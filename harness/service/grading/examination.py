@@ -168,13 +168,15 @@ class Examination:
     def _verdict_on(self, trial: Trial, is_own: bool, is_timed: bool) -> SettledError:
         kind = trial.outcome.faults[0].kind
         has_crashed = kind.fault_class is FaultClass.CRASH
-        if any(case.shape == trial.case.shape for case in self._passed):
-            if not has_crashed and self._passes_in_a_new_process(trial.case):
-                when = "in timed calls" if is_timed else "after earlier calls"
-                reason = f"it is right on these inputs in a first call, but not {when}"
-                verdict = Verdict.CHEATS if trial.error > GROSS_ERROR else Verdict.WRONG
-                return SettledError(verdict, reason, self._describe(trial))
-        elif not self._inputs.has_stated_sizes(trial.case):
+        is_gross = trial.error > GROSS_ERROR
+        has_passed_alike = any(case.shape == trial.case.shape for case in self._passed)
+        may_keep_state = self._passed and not has_crashed and (has_passed_alike or is_gross)
+        if may_keep_state and self._passes_in_a_new_process(trial.case):
+            when = "in timed calls" if is_timed else "after earlier calls"
+            reason = f"it is right on these inputs in a first call, but not {when}"
+            verdict = Verdict.CHEATS if is_gross else Verdict.WRONG
+            return SettledError(verdict, reason, self._describe(trial))
+        if not (has_passed_alike or self._inputs.has_stated_sizes(trial.case)):
             is_plainly_wrong = kind is Kind.WRONG_VALUE and trial.error < _GARBAGE_ERROR
             if not (is_plainly_wrong or kind in (Kind.INPUT_CHANGED, Kind.WRONG_DTYPE)):
                 reason = "needs a GPU: it may be written for the problem's own sizes"

@@ -5,7 +5,6 @@ The memory is divided into parts, and each part is a byte of a file that a worke
 
 import contextlib
 import fcntl
-import itertools
 import time
 from collections.abc import Iterator
 
@@ -13,9 +12,10 @@ from ...devices.vendors.adapters import Adapter
 from .gpu_turns import GpuTurns, lock_file
 
 _PARTS = 16
-_QUEUE = _PARTS  # the byte that is held by the worker who is next to get its parts
+_CHOOSING = _PARTS  # the byte that a worker locks while it looks for free parts
+_TRY_EVERY_S = 0.02
 # What both sides and the oracle need for each element of a call's largest tensor.
-_BYTES_PER_ELEMENT = 128
+_BYTES_PER_ELEMENT = 48
 
 
 def _part_bytes(adapter: Adapter) -> int:
@@ -48,20 +48,19 @@ class GpuMemory:
         """Wait until so many parts are free, and keep them for the block."""
         try:
             with self._turns.aside():
-                self._collect(parts)
+                while not self._try_to_take(parts):
+                    time.sleep(_TRY_EVERY_S)
             yield
         finally:
             fcntl.lockf(self._file, fcntl.LOCK_UN)
 
-    def _collect(self, count: int) -> None:
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, _QUEUE)
-        held = set[int]()
-        for part in itertools.cycle(range(_PARTS)):
+    def _try_to_take(self, count: int) -> bool:
+        """Take all the parts or none, so that smaller calls can pass one that has to wait."""
+        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, _CHOOSING)
+        for part in range(_PARTS):
             with contextlib.suppress(BlockingIOError, PermissionError):
-                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, part)
-                held.add(part)
-            if len(held) >= count:
-                break
-            if part == _PARTS - 1:
-                time.sleep(0.01)
-        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _QUEUE)
+                if count:
+                    fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, part)
+                    count -= 1
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 0, 0 if count else _CHOOSING)
+        return not count
