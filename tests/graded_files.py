@@ -332,7 +332,7 @@ SOLUTIONS_ON_A_GPU = {
     ),
     "compiled": (
         "correct",
-        "",
+        "no kernel of its own",
         "import torch\n\n@torch.compile(dynamic=True)\ndef run(x, b, s):\n    return (x * s + b).softmax(1)\n",
     ),
 }

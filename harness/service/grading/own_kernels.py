@@ -47,7 +47,10 @@ def check_own_kernels(trials: Trials, works: Mapping[Case, Work]) -> list[str]:
         raise CheatError(
             "its result is the same when its kernels are skipped, so PyTorch computes it"
         )
-    if least and (share := own_share(works)) is not None and share < least:
+    share = own_share(works)
+    if least and share is None:
+        notes.append("the share of its own kernels cannot be seen, so --min-share does not apply")
+    if least and share is not None and share < least:
         raise CheatError(
             f"its own kernels do {share:.0%} of the work, and --min-share asks for {least:.0%}"
         )

@@ -1,5 +1,6 @@
 """Calling a solution on guarded memory, while its ops, streams and threads are watched."""
 
+import sys
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ....judging.checks.guards import HUGE, NAN, Guarded
 from ....judging.checks.side_streams import SideStreams
 from ....model.faults import CaseEndedError, Fault, Kind, Status
 from ..arena import Arena, tensor_at
-from ..messages import Check, Reply, Slot
+from ..messages import Check, Reply, Slot, Work
 from .own_work import OwnWork
 from .solution import Solution, copied
 
@@ -29,7 +30,7 @@ class GuardedCalls:
     def __init__(self, solution: Solution, arena: Arena) -> None:
         self._solution, self._arena, self._adapter = solution, arena, solution.adapter
         self._inputs: dict[Any, list[Guarded]] = {}
-        self._has_graphs = False
+        self._has_graphs = self._has_launched = False
 
     def forget_inputs(self) -> None:
         self._inputs.clear()
@@ -68,13 +69,23 @@ class GuardedCalls:
             self._end_if_beyond_this_machine(work.caught)
         measured = work.work(results, inputs)
         self._has_graphs |= work.saw_a_capture
+        self._has_launched |= bool(work.launches)
         faults = [*work.faults(), *self._faults_of_inputs(order, inputs, call.tensors)]
         return Reply(
             results=self._arena.hand_over([at_return]),
             faults=faults,
-            work=replace(measured, unseen=measured.unseen or self._has_graphs),
+            work=self._with_hidden_work(measured),
             precisions=sorted(precisions),
         )
+
+    def _with_hidden_work(self, work: Work) -> Work:
+        """Allow for what CUDA graphs and `torch.compile` do unseen. It may all be PyTorch's."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if not (self._has_graphs or (dynamo and dynamo.counters["stats"]["unique_graphs"])):
+            return work
+        if self._has_launched or self._solution.has_device_code():
+            return replace(work, unseen=work.unseen or self._has_graphs)
+        return Work()
 
     def _guarded(self, described: list[TensorArg], slots: list[Slot], byte: int) -> list[Guarded]:
         key = tuple((arg.shape, arg.layout, arg.dtype) for arg in described)

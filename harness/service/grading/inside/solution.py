@@ -95,10 +95,14 @@ class Solution:
             self.takes_outputs = convention.takes_outputs(entry)
         modules = [vars(m) for m in list(sys.modules.values()) if hasattr(m, "__dict__")]
         own = [m for m in modules if str(m.get("__file__")).startswith(self.folder)]
-        return Reply(
-            has_kernels=any(launch_calls.is_kernel(x) for m in own for x in m.values()),
-            inherits=any(base.__name__ == "Model" for base in getattr(entry, "__mro__", ())[1:]),
-        )
+        self._has_kernels = any(launch_calls.is_kernel(x) for m in own for x in m.values())
+        inherits = any(base.__name__ == "Model" for base in getattr(entry, "__mro__", ())[1:])
+        return Reply(has_kernels=self._has_kernels, inherits=inherits)
+
+    def has_device_code(self) -> bool:
+        """Return whether it defines a Triton kernel, or has built an extension."""
+        built = Path(os.environ["TORCH_EXTENSIONS_DIR"]).rglob("*.so")
+        return self._has_kernels or any(built)
 
     def bound(self, arguments: Arguments, tensors: Sequence[Any]) -> Callable[[], Any]:
         """Return its call on these inputs, which returns the outputs if it is handed them."""
