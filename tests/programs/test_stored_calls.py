@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from harness.devices.emulation.gaps import is_gap_in_the_fake_device
 from harness.devices.triton_internals import driver
@@ -216,6 +217,7 @@ def test_a_vendors_compiler_is_asked_for_its_own_libdevice():
     libdevice, bundle = driver._libdevice("triton.language.extra.ascend.libdevice"), Bundle()
     bundle.name_of(libdevice.pow, "_pow")
     assert "from triton.language.extra.ascend.libdevice import pow as _pow" in bundle.text
+    assert triton.language.core.is_builtin(libdevice.pow)  # else its callers cannot be hashed
     with pytest.raises(AttributeError) as raised:
         libdevice.only_the_vendor_has_this()
     assert is_gap_in_the_fake_device(raised.value)

@@ -1,6 +1,7 @@
 """Telling a gap in the fake device from a fault of the code that ran on it."""
 
 import traceback
+from types import ModuleType
 
 import torch
 
@@ -20,6 +21,7 @@ _STAND_INS = (
     *("harness.devices.emulation.fake_device", "harness.devices.triton_internals.driver"),
     "harness.devices.triton_internals.stand_in",
 )
+_TRITON_EXTRAS = "triton.language.extra."
 
 
 def is_gap_in_the_fake_device(error: BaseException) -> bool:
@@ -32,6 +34,8 @@ def is_gap_in_the_fake_device(error: BaseException) -> bool:
         owner, name = error.obj, error.name or ""
         if type(owner).__module__ in _STAND_INS or (owner is torch._C and "cuda" in name.lower()):
             return True
+        if isinstance(owner, ModuleType) and owner.__name__.startswith(_TRITON_EXTRAS):
+            return owner.__spec__ is None  # a stand-in for a module of the vendor's fork has none
     modules = [
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
     ]

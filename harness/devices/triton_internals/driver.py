@@ -43,10 +43,6 @@ class Driver:
         return lambda *args, **kwargs: [1.0] * 3
 
 
-class _VendorModule(ModuleType):
-    """`emulation.gaps` knows by this class that a missing function is a limit of ours."""
-
-
 def _libdevice(name: str) -> ModuleType:
     """Return a vendor's libdevice, whose functions call Triton's general ones.
 
@@ -55,7 +51,7 @@ def _libdevice(name: str) -> ModuleType:
     """
     general, module = (
         importlib.import_module("triton.language.extra.libdevice"),
-        _VendorModule(name),
+        ModuleType(name),
     )
 
     def forwarding(member: str) -> Callable[..., Any]:
@@ -63,6 +59,7 @@ def _libdevice(name: str) -> ModuleType:
             return getattr(general, member)(*args, **kwargs)
 
         call.__module__, call.__name__ = name, member
+        vars(call)["__triton_builtin__"] = True  # or Triton would refuse to hash its callers
         return call
 
     for member, _ in inspect.getmembers(general, inspect.isfunction):
