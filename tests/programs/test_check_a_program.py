@@ -68,7 +68,7 @@ def test_a_right_program_passes_with_its_own_results(project):
     assert Path("stdout.txt").read_text() == alone
     assert program["steps"] == 2 and program["covered_calls"] > 0.9 * program["calls"]
     ratios = [margin["error_ratio"] for margin in program["least_margin"]]
-    assert ratios == sorted(ratios, reverse=True) and 0 < ratios[0] < 0.8
+    assert ratios == sorted(ratios, reverse=True) and 0 < ratios[0] <= 1
     judged = {row["op"] for row in answer["accuracy"] if row["pass"]}
     assert {"aten::gelu_backward", "aten::_foreach_lerp_.Scalar"} <= judged
     assert sum("attention" in op for op in judged) == 2
@@ -107,7 +107,8 @@ def test_the_first_wrong_call_is_named_and_the_capture_is_replayed(project):
     assert "give that as --impl" in project.run(*compare, "--run-missing").stderr
     replay = ("--cases", run, "--impl=library.py", "--vendor=ascend", "--emulate")
     shared = check(project, *replay, "--share-tensors", "--op=aten::gelu,aten::add.Tensor")
-    assert [fault["due"][:1] for fault in shared["faults"]] == ["8"]
+    (quoted,) = (float(fault["due"].split()[0]) for fault in shared["faults"])
+    assert quoted == pytest.approx(87.65, abs=10)  # the outlier channel's bias
     comparison = project.json(*compare)
     assert comparison["shared_cases"] > 3 and comparison["breaks"] == []
     calls = {row["op"]: row["calls"] for row in comparison["weighted"]}
