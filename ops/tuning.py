@@ -35,14 +35,12 @@ class TileTrial:
 
     Attributes:
         index: Which of the `candidates` to use. The tile in the current table is 0.
-        start: The tile whose neighbours are candidates, if it is not the table's.
         kind: The kind of the call's problem.
         plans: The plan of each candidate, by its tile.
         table: The path of the device's tuning table.
     """
 
     index: int
-    start: Fields | None = None
     kind: Fields = ()
     plans: dict[Fields, dict[str, Any]] = dataclasses.field(default_factory=dict)
     table: Path | None = None
@@ -75,26 +73,21 @@ def plan_for(problem: RowProblem, target: Target, active_trial: TileTrial | None
         kind, plan = choose(problem, target, table)
     if active_trial is None or kind is None:
         return plan
-    plans = candidates(problem, target, kind, table, active_trial.start)
+    plans = candidates(problem, target, kind, table)
     active_trial.kind, active_trial.table = tuple(kind), path
     active_trial.plans = {tuple(tile): dataclasses.asdict(plan) for tile, plan in plans.items()}
     return [*plans.values()][min(active_trial.index, len(plans) - 1)]
 
 
 def candidates(
-    problem: RowProblem,
-    target: Target,
-    kind: ProblemKind,
-    table: Table,
-    start: Fields | None = None,
+    problem: RowProblem, target: Target, kind: ProblemKind, table: Table
 ) -> dict[Tile, LaunchPlan]:
-    """Return the plans to try: the current tile, its fallbacks, and `start` with its neighbours."""
-    known = [table[key] for key in kind.fallbacks() if key in table]
-    known.append(Tile(*start) if start else known[0])
+    """Return the plans to try: for the current tile, its fallbacks and its neighbours."""
+    table_tiles = [table[key] for key in kind.fallbacks() if key in table]
     plans: dict[Tile, LaunchPlan] = {}
-    for tile in (*known, *_neighbours(known[-1])):
+    for tile in (*table_tiles, *_neighbours(table_tiles[0])):
         plan = choose(problem, target, {**table, kind: tile})[1]
-        if allows(plan, problem, target) and (tile in known or plan not in plans.values()):
+        if allows(plan, problem, target) and (tile in table_tiles or plan not in plans.values()):
             plans[tile] = plan
     return plans
 
@@ -208,8 +201,6 @@ def _path(target: Target) -> Path:
 
 @functools.lru_cache(maxsize=64)
 def _path_in(folder: str | None, cache: str | None, device_name: str) -> Path:
-    if folder and folder.endswith(".json"):
-        return Path(folder)
     default_folder = Path(cache or Path.home() / ".cache", "triton-op-harness", "plans")
     return Path(folder or default_folder, re.sub(r"\W+", "-", device_name) + ".json")
 

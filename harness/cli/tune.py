@@ -34,5 +34,5 @@ def tune(as_json: bool, seconds: float | None, **flags: Any) -> int:
     if gains := [(r["problem"], f"{r['gain']:.2f}x") for r in tuned.picked if r["gain"] > 1]:
         show_table(["problem", "gain"], gains)
     say(f"{so_far}; {len(gains)} problems gain.")
-    say(f"{DEFAULT_IMPL} now loads {tuned.table}", "bold")
+    say(f"{DEFAULT_IMPL} now loads {tuned.table}; delete it to go back", "bold")
     return 0

@@ -97,17 +97,15 @@ class FindKind(Request, frozen=True):
 
 
 class CompilePlans(Request, frozen=True):
-    """Asks to compile a case's tiles around `start`, or else around that of the table."""
+    """Asks to compile every tile of a built-in op for a case. There is no answer."""
 
     case: Case
-    start: tuple[Any, ...] | None = None
 
 
 class TryPlans(Request, frozen=True):
     """Asks to time the tiles for cases of one shape class. The answer has `TileTimes` for each."""
 
     cases: list[Case]
-    start: tuple[Any, ...] | None = None
 
 
 class SavePlans(Request, frozen=True):

@@ -363,14 +363,14 @@ class Server:
     @answer.register
     def _compile_plans(self, request: requests.CompilePlans) -> None:
         subject = self._subject(DEFAULT_IMPL, request.case.op)
-        plans.Candidates(subject, self._modules[DEFAULT_IMPL].tuning, request.case, request.start)
+        plans.Candidates(subject, self._modules[DEFAULT_IMPL].tuning, request.case)
         subject.adapter.release_memory()
 
     @answer.register
     def _try_plans(self, request: requests.TryPlans) -> list[plans.TileTimes]:
         subjects = {case: self._subject(DEFAULT_IMPL, case.op) for case in request.cases}
         tuning = self._modules[DEFAULT_IMPL].tuning
-        cases = [plans.Candidates(s, tuning, case, request.start) for case, s in subjects.items()]
+        cases = [plans.Candidates(subject, tuning, case) for case, subject in subjects.items()]
         return plans.try_plans(cases, tuning)
 
     @answer.register

@@ -93,20 +93,20 @@ def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right
     assert [time is None for time in tried.judged.values()] == [n in wrong for n in range(judged)]
 
 
-def test_a_search_goes_on_after_each_stop_and_writes_a_whole_table(
+def test_tuning_goes_on_after_a_stop_and_writes_a_whole_table(
     internals, monkeypatch, project, as_if_on_a_gpu
 ):
     """The workers are a stand-in, whose time for a tile is least at 16 warps."""
-    tiles, tuning, table = internals.tile_sizes, internals.tuning, project.folder / "tiles.json"
-    monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(table))
+    tiles, tuning, table = internals.tile_sizes, internals.tuning, project.folder / "gpu-8.json"
+    monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(project.folder))
     target, timed = internals.targets.Target("gpu", 8), []
 
-    def trial_of(case, start=None):
+    def trial_of(case):
         rows, length = case.shape
         problem = internals.plans.RowProblem(
             "normalise", rows, rows, length, 4, 4, False, True, False
         )
-        tuning.plan_for(problem, target, trial := tuning.TileTrial(0, start))
+        tuning.plan_for(problem, target, trial := tuning.TileTrial(0))
         return trial
 
     def ask(request, timeout_s=0):
@@ -115,8 +115,8 @@ def test_a_search_goes_on_after_each_stop_and_writes_a_whole_table(
         if isinstance(request, tune.SavePlans):
             return tuning.save(request.path, request.timed, request.prunes)
         if isinstance(request, tune.TryPlans):
-            timed.append((request.cases[0].shape, request.start))
-            plans = trial_of(request.cases[0], request.start).plans
+            timed.append(request.cases[0].shape)
+            plans = trial_of(request.cases[0]).plans
             times = {tile: 10 + abs(math.log2(tiles.Tile(*tile).warps) - 4) for tile in plans}
             return [TileTimes(plans, times, times)]
 
@@ -129,8 +129,12 @@ def test_a_search_goes_on_after_each_stop_and_writes_a_whole_table(
     command = ("tune", *chosen, "--shape", "64x1024", "--shape", "64x64", "--seconds", 0)
     while (answer := project.json(*command))["remaining"]:
         assert not table.exists()
-    assert len(timed) == len(set(timed)) > 4
-    assert [row["tile"]["warps"] for row in answer["plans"]] == [16, 16]
+        assert len(timed) == answer["remaining"] == 1
+    assert timed == [(64, 1024), (64, 64)]
+    for row in answer["plans"]:
+        kind = tiles.ProblemKind(**row["kind"])
+        before = tiles.BUILT_IN[tiles.entry_for(kind, tiles.BUILT_IN)]
+        assert tiles.read(table)[kind].warps == 2 * before.warps == row["tile"]["warps"]
     assert tiles.read(table).keys() >= tiles.BUILT_IN.keys()
     assert not list(project.folder.rglob("tuning-*"))
     tuning._table.cache_clear()

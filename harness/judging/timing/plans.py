@@ -21,7 +21,6 @@ Fields = tuple[Any, ...]  # the fields of a shape class, or of a tile
 Times = dict[Fields, float | None]  # microseconds by tile; None if it is wrong or refused
 
 _BRIEF_ROUNDS = 3
-_MIN_GAIN = 1.02  # for which a search goes on from another tile
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,7 @@ class TileTimes:
 class Candidates:
     """Holds a subject for each tile that may serve a case. Each has been compiled by one call.
 
-    Parameters:
-        start: The tile whose neighbours to try, in place of those of the table's tile.
-        only_first: Make only the first call, which fills in `first`.
+    With `only_first`, only the call that fills in `first` is made.
     """
 
     def __init__(
@@ -46,11 +43,10 @@ class Candidates:
         subject: Subject,
         tuning: Any,
         case: Case,
-        start: Fields | None = None,
-        only_first: bool = False,
+        only_first: bool = False
     ) -> None:
         self._subject, self._tuning, self.case = subject, tuning, case
-        self.first = tuning.TileTrial(0, start)
+        self.first = tuning.TileTrial(0)
         self.subjects: dict[Fields, Subject] = {}
         if too_large(subject, case) or (problem := subject.problem(case)).contract.raises:
             return
@@ -64,7 +60,7 @@ class Candidates:
 
         runs(self._subject_with(self.first))
         for index, tile in enumerate(() if only_first else self.first.plans):
-            if runs(candidate := self._subject_with(tuning.TileTrial(index, start))):
+            if runs(candidate := self._subject_with(tuning.TileTrial(index))):
                 self.subjects[tile] = candidate
 
     def _subject_with(self, trial: Any) -> Subject:
@@ -116,8 +112,6 @@ def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[TileTimes]:
         return []
     brief = [case.brief_times() for case in cases]
     finalists = tuning.finalists(table, kind, brief)
-    if (start := cases[0].first.start) and start not in finalists:
-        finalists.append(start)
     judged = [case.judged_times(finalists) for case in cases]
     if not any(all(times[tile] for times in judged) for tile in finalists):
         judged = [case.judged_times([*case.subjects]) for case in cases]
@@ -125,15 +119,3 @@ def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[TileTimes]:
         TileTimes(case.first.plans, *times)
         for case, *times in zip(cases, brief, judged, strict=True)
     ]
-
-
-def faster_tile(cases: Sequence[TileTimes], start: Fields | None) -> Fields | None:
-    """Return the tile to search around next: the fastest, if it beats the one searched around."""
-
-    def mean_us(tile: Fields | None) -> float:
-        times = [case.judged.get(tile or ()) or 0 for case in cases]
-        return statistics.geometric_mean(times) if all(times) else float("inf")
-
-    best = min(cases[0].judged, key=mean_us, default=None)
-    centre = start or next(iter(cases[0].plans))
-    return best if _MIN_GAIN * mean_us(best) < mean_us(centre) else None

@@ -1,8 +1,7 @@
 """Finding faster launch plans for the built-in kernels on this GPU, and saving them.
 
-Each kind of problem gets a search of its own, which moves from its tile to a faster neighbour until
-none is faster. A few kinds at a time are compiled in parallel and then timed alone. The table is
-written only at the end, since it decides the kind of each case.
+A few kinds of problem at a time are compiled in parallel and then timed alone, so that the work can
+stop after any such part. The table is written only at the end, since it decides each case's kind.
 """
 
 import collections
@@ -16,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...judging.timing.plans import Fields, TileTimes, faster_tile
+from ...judging.timing.plans import Fields, TileTimes
 from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.settings import DEFAULT_IMPL, Settings
@@ -25,10 +24,9 @@ from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
 from ..executing.executor import Executor
 from ..planning.plan import Plan, Progress, require_cases
-from .tune_log import CaseKind, Step, TuningLog
+from .tune_log import CaseKind, KindTimes, TuningLog
 
 CASES = Path(__file__).with_name("tune_cases.csv")  # some for each entry of the table
-_MOST_STEPS = 4  # for one kind; noise alone could keep a search going
 
 
 @dataclass(frozen=True)
@@ -73,24 +71,24 @@ def tune(settings: Settings, progress: Progress, seconds: float = math.inf) -> T
             search.try_part(part)
             if time.monotonic() > deadline:
                 break
-        steps = [step for kind_steps in log.steps.values() for step in kind_steps]
-        counts = sum(step.tried for step in steps), sum(step.rejected for step in steps)
-        if remaining := sum(map(search.is_open, groups)):
+        results = log.times.values()
+        counts = sum(result.tried for result in results), sum(r.rejected for r in results)
+        if remaining := len(groups) - len(results):
             return Tuned(table, *counts, remaining, [], [])
-        last = {step.kind: step for step in steps if any(t for c in step.judged for _, t in c)}
+        valid = {r.kind: r for r in results if any(us for case in r.judged for _, us in case)}
         rows = []
-        if last:
-            timed = [(kind, dict(case)) for kind, step in last.items() for case in step.judged]
+        if valid:
+            timed = [(kind, dict(case)) for kind, result in valid.items() for case in result.judged]
             is_complete = not (settings.has_users_cases or settings.dtype or settings.op)
             with executor.pool([DEFAULT_IMPL], 1) as pool:
                 rows = pool.ask(SavePlans(table, timed, is_complete))
     log.path.unlink(missing_ok=True)
-    if not last:
+    if not valid:
         raise HarnessError("no plan could be timed; `harness doctor` may say why")
     for row in rows:
-        plans = dict(last[tuple(row["kind"].values())].plans)
+        plans = dict(valid[tuple(row["kind"].values())].plans)
         row["plan"] = plans.get(tuple(row["tile"].values()), {})
-    return Tuned(table, *counts, 0, rows, [c.id for c in cases if log.kinds[c.id] not in last])
+    return Tuned(table, *counts, 0, rows, [c.id for c in cases if log.kinds[c.id] not in valid])
 
 
 @dataclass(frozen=True)
@@ -122,48 +120,40 @@ class Search:
                 groups[kind].append(case)
         return groups
 
-    def is_open(self, kind: Fields) -> bool:
-        steps = self.log.steps.get(kind, [])
-        return not steps or (steps[-1].next_start is not None and len(steps) < _MOST_STEPS)
-
     def next_part(self, groups: Mapping[Fields, list[Case]]) -> dict[Fields, list[Case]]:
-        """Return open kinds with enough cases for each worker to compile one."""
+        """Return untimed kinds with enough cases for each worker to compile one."""
         part: dict[Fields, list[Case]] = {}
-        for kind in filter(self.is_open, groups):
-            if sum(map(len, part.values())) < self.executor.jobs:
+        for kind in groups:
+            if kind not in self.log.times and sum(map(len, part.values())) < self.executor.jobs:
                 part[kind] = groups[kind]
         return part
 
     def try_part(self, part: Mapping[Fields, list[Case]]) -> None:
-        """Take one step in the search of each kind."""
-        starts = {kind: steps[-1].next_start for kind, steps in self.log.steps.items()}
+        """Compile, time and check the tiles of these kinds."""
 
         def compile_case(worker: Worker, case: Case) -> None:
             with contextlib.suppress(WorkerLostError):
-                start = starts.get(self.log.kinds[case.id])
-                worker.ask(CompilePlans(case, start), self.timeout_s)
+                worker.ask(CompilePlans(case), self.timeout_s)
 
         def time_kind(worker: Worker, kind: Fields) -> list[TileTimes]:
             with contextlib.suppress(WorkerLostError):
-                request = TryPlans(part[kind], starts.get(kind))
-                return worker.ask(request, len(part[kind]) * self.timeout_s)
+                return worker.ask(TryPlans(part[kind]), len(part[kind]) * self.timeout_s)
             return []
 
         cases = [case for group in part.values() for case in group]
-        left = sum(map(self.is_open, set(self.log.kinds.values()) - {()}))
-        done = self.progress(f"compile and time; {left} kinds are left", len(cases) + len(part))
+        left = len(set(self.log.kinds.values()) - {(), *self.log.times})
+        done = self.progress(f"compile and time; kinds left: {left}", len(cases) + len(part))
         with self.executor.pool([DEFAULT_IMPL], self.executor.jobs) as pool:
             for _ in pool.each(compile_case, cases):
                 done()
         with self.executor.pool([DEFAULT_IMPL], 1, True) as pool:
             for kind, results in pool.each(time_kind, part):
-                self.log.add(_step_of(kind, results, starts.get(kind)))
+                self.log.add(_summed_up(kind, results))
                 done()
 
 
-def _step_of(kind: Fields, results: Sequence[TileTimes], start: Fields | None) -> Step:
+def _summed_up(kind: Fields, results: Sequence[TileTimes]) -> KindTimes:
     times = [time for result in results for time in (result.brief | result.judged).values()]
     plans = {tile: r.plans[tile] for r in results for tile in r.judged if tile in r.plans}
     judged = [list(result.judged.items()) for result in results]
-    next_start = faster_tile(results, start) if results else None
-    return Step(kind, judged, list(plans.items()), len(times), times.count(None), next_start)
+    return KindTimes(kind, judged, list(plans.items()), len(times), times.count(None))

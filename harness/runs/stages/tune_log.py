@@ -19,14 +19,13 @@ class CaseKind(msgspec.Struct, frozen=True, tag=True):
     kind: Fields
 
 
-class Step(msgspec.Struct, frozen=True, tag=True):
-    """One step of the search for a kind's tile: the tiles around one tile have been timed.
+class KindTimes(msgspec.Struct, frozen=True, tag=True):
+    """The times of the tiles that were tried for one entry of the table.
 
     Attributes:
         judged: For each case, the finalists with their times. A wrong tile has None.
         plans: The launch plan of each finalist.
         tried, rejected: How many plans were timed on all the cases, and how many of them failed.
-        next_start: The tile to search around next, or None if no tile gained.
     """
 
     kind: Fields
@@ -34,7 +33,6 @@ class Step(msgspec.Struct, frozen=True, tag=True):
     plans: list[tuple[Fields, dict[str, Any]]]
     tried: int
     rejected: int
-    next_start: Fields | None
 
 
 class TuningLog:
@@ -44,18 +42,18 @@ class TuningLog:
         digest = hashlib.sha256(repr(list(conditions)).encode()).hexdigest()[:12]
         self.path = store / f"tuning-{digest}.jsonl"
         self.kinds: dict[str, Fields] = {}  # by case id
-        self.steps: dict[Fields, list[Step]] = {}  # by kind
+        self.times: dict[Fields, KindTimes] = {}  # by kind
         for line in self.path.read_bytes().splitlines() if self.path.is_file() else ():
             with contextlib.suppress(ValueError):  # a killed command may leave half a line
-                self._take(msgspec.json.decode(line, type=CaseKind | Step))
+                self._take(msgspec.json.decode(line, type=CaseKind | KindTimes))
 
-    def _take(self, entry: CaseKind | Step) -> None:
+    def _take(self, entry: CaseKind | KindTimes) -> None:
         if isinstance(entry, CaseKind):
             self.kinds[entry.case_id] = entry.kind
         else:
-            self.steps.setdefault(entry.kind, []).append(entry)
+            self.times[entry.kind] = entry
 
-    def add(self, entry: CaseKind | Step) -> None:
+    def add(self, entry: CaseKind | KindTimes) -> None:
         self._take(entry)
         with writing_to(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
