@@ -74,7 +74,10 @@ def traced_launches(gpu: Gpu, run: Callable[[], None]) -> list[LaunchedKernel] |
     # CUDA 12.6, attaching it again can crash a process that has used graphs.
     if tuple(map(int, re.findall(r"\d+", torch.version.cuda or ""))) >= (12, 6):
         os.environ.setdefault("TEARDOWN_CUPTI", "1")
-    with torch.profiler.profile(activities=[activity]) as profile:
+    # `torch.profiler` wraps this class, but first imports Inductor, which takes seconds.
+    with torch.autograd.profiler.profile(
+        use_device="cuda", use_kineto=True, use_cpu=False
+    ) as profile:
         run()
     # Only the exported trace has the grids and the registers in every version of torch.
     with tempfile.TemporaryDirectory() as folder:

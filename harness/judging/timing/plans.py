@@ -38,13 +38,7 @@ class Candidates:
     With `only_first`, only the call that fills in `first` is made.
     """
 
-    def __init__(
-        self,
-        subject: Subject,
-        tuning: Any,
-        case: Case,
-        only_first: bool = False
-    ) -> None:
+    def __init__(self, subject: Subject, tuning: Any, case: Case, only_first: bool = False) -> None:
         self._subject, self._tuning, self.case = subject, tuning, case
         self.first = tuning.TileTrial(0)
         self.subjects: dict[Fields, Subject] = {}
