@@ -51,7 +51,7 @@ def cell_text(column: str, value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
     if math.isnan(value):
-        is_timing = any(word in column for word in ("_us", "speedup", "share", "ratio"))
+        is_timing = any(word in column for word in ("_us", "speedup", "share_of", "ratio"))
         is_timing &= not column.startswith(("before", "now")) and "graph" not in column
         return NOT_MEASURED if is_timing else "-"
     if column.endswith("extra_bytes"):

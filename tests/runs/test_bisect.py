@@ -2,13 +2,16 @@
 
 import itertools
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from harness.judging.timing.measure import Timing
 from harness.runs.regression import track
 from harness.runs.regression.search import CommitSearch
 from harness.runs.regression.verdicts import CaseVerdict
 from harness.runs.stages.bisect import Bisection
+from harness.runs.stages.sweep import Sweep
 
 KERNELS = """import time
 from kernels.knobs import PAUSE, WRONG
@@ -107,6 +110,25 @@ def test_a_slowdown_is_not_blamed_for_a_later_fault(project, commit, as_if_on_a_
     monkeypatch.setattr(track, "judge_change", lambda *_: (CaseVerdict.SLOWER, ""))
     culprits = project.json(*BISECT, "--op=log_softmax")["culprits"]
     assert [culprit["commit"] for culprit in culprits] == [fault]
+
+
+def test_more_memory_has_its_own_commit(project, commit, as_if_on_a_gpu, monkeypatch):
+    def profiled(sweep, worker, name, case, timing):
+        (path,) = (impl.path for impl in sweep._job.plan.implementations if impl.name == name)
+        extra_bytes = 10**8 * ("SCRATCH" in Path(path).read_text())
+        return Timing(timing.outcome, timing.figures | {"extra_bytes": extra_bytes})
+
+    monkeypatch.setattr(Sweep, "_profiled", profiled)
+    monkeypatch.setattr(track, "judge_change", lambda *_: (CaseVerdict.SAME, ""))
+    commit("first")
+    project.json(*NIGHT)
+    commit("harmless")
+    heavier = commit("heavier", wrong="0  # SCRATCH")
+    commit("unrelated", wrong="0  # SCRATCH")
+    assert project.json(*NIGHT)["exit_status"] == 1
+    (culprit,) = project.json(*BISECT, "--op=prod")["culprits"]
+    assert (culprit["commit"], culprit["verdict"]) == (heavier, "more memory")
+    assert culprit["what_changed"] == "extra memory 0 B to 100 MB"
 
 
 def test_a_skipped_commit_is_named_and_a_shallow_clone_refused(project, commit, monkeypatch):

@@ -138,8 +138,6 @@ def _resource_facts(old: LaunchedKernel, new: LaunchedKernel, limit: str | None)
         if gained := [use for use in code.uses if use not in was.uses]:
             yield f"now uses {' and '.join(gained)}"
     yield from _moved("spills", was.spill_bytes, code.spill_bytes, unit=" bytes")
-    yield from _moved("loads of", was.load_bytes, code.load_bytes, unit=" bytes")
-    yield from _moved("stores of", was.store_bytes, code.store_bytes, unit=" bytes")
     constants = [
         text
         for name, value in code.constants.items()
@@ -148,6 +146,8 @@ def _resource_facts(old: LaunchedKernel, new: LaunchedKernel, limit: str | None)
     if constants:
         chooser = "autotune config: " if code.autotune_config != was.autotune_config else ""
         yield chooser + abbreviated_list(constants, _MOST_CONSTANTS)
+    yield from _moved("loads of", was.load_bytes, code.load_bytes, unit=" bytes")
+    yield from _moved("stores of", was.store_bytes, code.store_bytes, unit=" bytes")
     yield from grid
     if not code.constants:  # or else `num_warps` has said it
         yield from _moved("threads", old.threads, new.threads)
