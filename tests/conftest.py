@@ -66,6 +66,7 @@ _SLOW = (
     "test_the_command_grades_folders_and_resumes",
     "test_time_and_memory_are_limited",
     "test_a_time_that_is_unsure_clears_no_commit",
+    "test_more_memory_has_its_own_commit",
     "test_pytest_gives_the_same_verdict_across_its_processes",
     "test_a_right_program_passes",
     "test_the_commands_of_a_page_print_what_it_shows[port-a-model",

@@ -105,6 +105,7 @@ def test_a_limit_is_named_only_where_a_figure_shows_it(figures, limit):
 
 def test_a_device_with_no_profiler_and_no_graphs_gets_no_such_figures(monkeypatch):
     monkeypatch.setattr(occupancy, "_properties", lambda gpu: None)
+    monkeypatch.setattr("harness.judging.timing.rounds._BUDGET_S", 0.02)
     figures = profiled(torch.log_softmax, MockGpu())
     assert (figures["kernels"], figures["launches"], figures["extra_bytes"]) == ((), None, None)
     assert "graph_time_us" not in figures

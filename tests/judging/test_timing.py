@@ -18,7 +18,7 @@ from harness.devices.vendors.facts import VENDORS
 from harness.frontends.loading import load_specs
 from harness.judging.checks.calls import Subject
 from harness.judging.checks.judge import judge
-from harness.judging.timing import clocks, measure
+from harness.judging.timing import clocks, measure, rounds
 from harness.judging.timing.bandwidth import Bandwidth
 from harness.judging.timing.intervals import is_tight, median_interval
 from harness.judging.timing.measure import time_case, warm
@@ -27,6 +27,12 @@ sys.path.insert(0, str(KERNELS))
 import plain_torch
 
 SPEC = load_specs()["log_softmax"]
+
+
+@pytest.fixture(autouse=True)
+def _few_rounds(monkeypatch):
+    """The host's clock is too noisy for a tight interval, so each timing would use all its time."""
+    monkeypatch.setattr(rounds, "_BUDGET_S", 0.02)
 
 
 class Event:

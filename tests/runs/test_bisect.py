@@ -115,7 +115,7 @@ def test_a_slowdown_is_not_blamed_for_a_later_fault(project, commit, as_if_on_a_
 def test_more_memory_has_its_own_commit(project, commit, as_if_on_a_gpu, monkeypatch):
     def profiled(sweep, worker, name, case, timing):
         (path,) = (impl.path for impl in sweep._job.plan.implementations if impl.name == name)
-        extra_bytes = 10**8 * ("SCRATCH" in Path(path).read_text())
+        extra_bytes = 10**8 * ("SCRATCH" in Path(path, "knobs.py").read_text())
         return Timing(timing.outcome, timing.figures | {"extra_bytes": extra_bytes})
 
     monkeypatch.setattr(Sweep, "_profiled", profiled)
