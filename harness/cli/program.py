@@ -50,6 +50,8 @@ def check(as_json: bool, command: list[str], disk: float | None, **flags: Any) -
         note_findings_so_far(interrupted)
         interrupted.args = ("interrupted; the findings so far are kept",)
         raise
+    except KeyboardInterrupt:  # the usual message advises `harness resume`, which takes no program
+        raise KeyboardInterrupt("interrupted before any call was judged") from None
     summary = JobSummary(job, verdict)
     program = summary.run.header.program
     assert program

@@ -19,6 +19,7 @@ from ..judging.checks.values import outcome_from
 from ..judging.oracles.oracle import RandomOracle, Tolerance
 from ..judging.oracles.values import ValueOracle
 from ..judging.problem import Problem, problem_of
+from ..model import foreign_messages
 from ..model.case import ATEN, Case
 from ..model.faults import CaseEndedError, Fault, Kind, Obstacle, Outcome, outcome_of, skipped
 from ..workers.setup import Setup
@@ -71,8 +72,8 @@ class RecordedJudge:
 
 def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
     """Judge a captured call's stored results and input changes against the reference."""
-    contract = problem.contract
-    if contract.no_kernel:
+    contract, is_aten = problem.contract, problem.case.op.startswith(ATEN)
+    if contract.raises and foreign_messages.may_work_on_gpu(contract.message) and is_aten:
         return skipped(Obstacle.REFERENCE_REFUSES, "the CPU has no kernel to compare it with")
     if contract.raises:
         return skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")
@@ -83,7 +84,7 @@ def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
         name: x.to(problem.adapter.device)
         for name, x in stored.items()
         if not name.startswith(AFTER) and name not in contract.effects.returns
-        if name in problem.forms or not problem.case.op.startswith(ATEN)
+        if name in problem.forms or not is_aten
     }
     faults = []
     for index, (arg, before) in enumerate(zip(problem.call.tensors, problem.values, strict=True)):
