@@ -78,6 +78,8 @@ def lay_out(values: torch.Tensor, layout: str) -> torch.Tensor:
     if layout == "contiguous":
         return values.clone(memory_format=torch.contiguous_format)
     where = place(values.shape, layout)
+    if "float4" in str(values.dtype):  # for which torch has no kernels that fill or copy
+        return lay_out(values.view(torch.uint8), layout).view(values.dtype)
     tensor = blank(values.shape, layout, values.dtype, values.device)
     where.unique(tensor).copy_(where.unique(values))
     return tensor

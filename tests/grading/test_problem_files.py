@@ -11,6 +11,7 @@ from harness.frontends.loading import load_specs
 from harness.frontends.problems.building import SIGNED
 from harness.frontends.problems.op import ProblemOp
 from harness.frontends.user import kernelbench
+from harness.inputs.layouts import lay_out
 from harness.judging.problem import CPU
 from harness.model.errors import HarnessError
 from harness.model.grade import SolutionSource
@@ -166,6 +167,14 @@ def make(axes, device):
         for values in ("normal", "times_32")
     )
     assert torch.equal(scaled[0], plain[0]) and torch.equal(scaled[1], 32 * plain[1])
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no such dtype")
+def test_packed_4_bit_floats_are_laid_out_as_bytes():
+    packed = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    copy = lay_out(packed.view(torch.float4_e2m1fn_x2), "transposed")
+    assert copy.dtype == torch.float4_e2m1fn_x2 and copy.stride() == (1, 2)
+    assert torch.equal(copy.view(torch.uint8), packed)
 
 
 def test_a_task_has_its_output_buffer_and_keeps_its_sign(tmp_path):

@@ -42,6 +42,7 @@ from .messages import Reply, Slot
 
 _PROGRESS = {event.value: event for event in messages.SIGNS_OF_PROGRESS}
 _LONGEST_COMPILES_S = 600.0
+_STARTING_S = 120.0  # many processes that start one GPU together wait for each other
 _LARGEST_REPLY = 2**22
 _SMALLEST_ARENA = 2**24
 _LOOK_EVERY_S = 0.25
@@ -221,7 +222,7 @@ class SolutionProcess:
     def release_memory(self) -> None:
         """Free the shared memory, and have the process give back what it has cached."""
         if self.is_alive:
-            self.ask(messages.Share(0, b""))
+            self.ask(messages.Share(0, b""), _STARTING_S)
         self.arena.close()
 
     def results(self, slots: dict[str, Slot]) -> dict[str, torch.Tensor]:
