@@ -14,11 +14,12 @@ from typing import Any
 from .devices.vendors.facts import VENDORS
 from .isolation import scratch
 from .judging.oracles.oracle import Tolerance
-from .model.case import ATEN, Case
+from .model.case import ATEN, LARGE_SIZES, NEW_PROCESS, Case
 from .model.errors import HarnessError
 from .model.faults import IMPORT_ERRORS, Kind, Outcome, Status
 from .project.implementations import Implementation, resolve
 from .runs.executing.checker import ask_verdict
+from .runs.executing.processes import compare_processes
 from .runs.explaining.repros import LENT_POOLS
 from .service.requests import Judge, Offers
 from .workers.pool import Pool
@@ -60,6 +61,7 @@ def replay(
     root: str = "",
     overwrites: Sequence[str] = (),
     masked_lanes_are_zero: bool = False,
+    sizes: tuple[tuple[str, tuple[int, ...]], ...] = (),
     captured: str = "",
     most_elements: int | None = None,
 ) -> int:
@@ -72,7 +74,7 @@ def replay(
         case: The case, as `Case.to_json` gives it.
         kind: The kind of fault that was found.
         vendor, emulate, spec_files: As `--vendor`, `--emulate` and `--spec`.
-        bound_scale, precision, overwrites, masked_lanes_are_zero: The fields of the `Tolerance`.
+        bound_scale, precision, overwrites, masked_lanes_are_zero, sizes: As in `Tolerance`.
         threads: For torch's ops on the CPU, whose order of summation depends on it.
         after: Cases to run first, for a fault that depends on earlier calls.
         tries, tries_s: How often, and for how long, to repeat a case that fails only by chance.
@@ -101,16 +103,22 @@ def replay(
         tuple(precision),
         overwrites=tuple(overwrites),
         masked_lanes_are_zero=masked_lanes_are_zero,
+        sizes=sizes,
     )
     try:
-        lent = LENT_POOLS.get(name)
+        # A check's workers may use a GPU, which hollow tensors cannot be on.
+        lent = LENT_POOLS.get(name) if case.get("invariant") != LARGE_SIZES else None
         with contextlib.nullcontext(lent) if lent else Pool([Worker(setup)]) as pool:
             if op not in pool.ask(Offers(name), max(timeout_s, 30.0)).provided:
                 raise HarnessError(f"{name} has no {function}")
 
+            def ask(worker: Worker, one: Case) -> Outcome:
+                return ask_verdict(worker, Judge(name, one, tolerance, patient=True), timeout_s)
+
             def judge(stored_case: dict[str, Any]) -> Outcome:
-                request = Judge(name, Case.from_json(stored_case), tolerance, patient=True)
-                return pool.submit(ask_verdict, request, timeout_s).result()
+                if (one := Case.from_json(stored_case)).invariant == NEW_PROCESS:
+                    return pool.submit(compare_processes, [one], ask, True).result()[one]
+                return pool.submit(ask, one).result()
 
             for earlier in after:
                 judge(earlier)

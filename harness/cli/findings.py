@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from reports.groups import MAX_OPS, abbreviated_list, by_cause
 from reports.verdict import counted, repro_doubt
 
-from ..model.header import Finding, Place
+from ..model.faults import Place
+from ..model.header import Finding
 from ..runs.explaining.severity import is_silent, worst_first
 from ..store.folder import Run
 from .terminal import say, say_on_stderr
@@ -65,7 +66,8 @@ def detail_lines(finding: Finding) -> Iterator[str]:
     for index, place in enumerate(finding.where):
         kernel = f", in {place.kernel}" if place.kernel else ""
         location = f"{_short_path(place.file)}:{place.line}{kernel}"
-        yield labelled("or" if index else "where", f"{location}: {place.why}")
+        further = "and" if place.certain else "or"
+        yield labelled(further if index else "where", f"{location}: {place.why}")
         yield labelled("", f"  {place.source}")
     if finding.where_note:
         yield labelled("where", finding.where_note)

@@ -50,6 +50,7 @@ FLAGS = {
     ),
     "failed": SettingFlag(bool, "Try only what failed last time."),
     "exitfirst": SettingFlag(bool, "Stop at the first finding."),
+    "no_invariants": SettingFlag(bool, "Leave out determinism, large offsets and the like."),
     "annotate": SettingFlag(bool, "Print each finding's line as an annotation for GitHub."),
     "known_failures_file": SettingFlag(str, "A file that `harness known-failures` wrote."),
     "share_tensors": SettingFlag(

@@ -22,6 +22,7 @@ from ..model.faults import (
     Status,
 )
 from ..model.record import CHANGING, NUMERIC_FIELDS, Measure, Record
+from ..runs.results.invariants import facts_of
 from ..runs.results.reach import ops_without_a_kernel, reach_of
 from ..runs.results.verdict import RunVerdict
 from .findings import findings_of
@@ -42,7 +43,7 @@ COUNT_COLUMNS = (
     Status.UNSUPPORTED,
     Status.NOT_CHECKED,
 )
-_COUNTED_FLAGS = (*NOTHING_COMPARED, Flag.NO_WORSE, Flag.OTHER_ROUNDING)
+_COUNTED_FLAGS = (*NOTHING_COMPARED, Flag.NO_WORSE, Flag.OTHER_ROUNDING, Flag.PROMISED)
 TIMING_FIELDS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
 ARITHMETIC_FIELDS = ("tflops", "share_of_roofline")
 _EXPLAINING_FIELDS = (
@@ -92,6 +93,7 @@ class JobSummary:
     """What the command reports of one finished job. docs/reference/cli.md describes its JSON.
 
     Attributes:
+        records: Those of its cases. One that tests an invariant is among them only if it fails.
         rows: For each measure, a row of counts and figures for each implementation and op.
         timings: The timed records, if the user gave `--shape`.
         doubts: Why the run is inconclusive.
@@ -99,19 +101,22 @@ class JobSummary:
 
     def __init__(self, job: "Job", verdict: RunVerdict) -> None:
         journal, plan = job.journal, job.plan
-        self.run, self.records = journal.run, journal.records
+        self.run, self.invariants = journal.run, list(facts_of(journal.records))
+        self.records = [
+            record for record in journal.records if record.failures or not record.invariant
+        ]
         self.exit_status, self.gaps = verdict.exit_status, verdict.gaps
         self.doubts = [] if journal.stopped else verdict.doubts
         self.findings = findings_of(self.run)
         self.other_faults = _other_faults(job)
-        self.rows = _rows(job)
+        self.rows = _rows(job, self.records)
         latencies = [record for record in self.records if record.measure == Measure.LATENCY]
         self.timings = [r for r in latencies if r.time_us] if plan.settings.shape else []
         self.workload = _workload([record for record in latencies if record.count is not None])
         self.reach = reach_of(self.records, plan.elements, journal.unreached)
         self.without_a_kernel = ops_without_a_kernel(self.records)
         self.unchecked_gradients = _unchecked_gradients(self.records)
-        self.now_passing = list(map(str, plan.policy.now_passing(self.records)))
+        self.now_passing = list(map(str, plan.policy.now_passing(journal.records)))
 
     def flag_counts(self) -> collections.Counter[str]:
         """Count the flags, apart from those that the rows count."""
@@ -139,6 +144,7 @@ class JobSummary:
             ],
             "faults": findings,
             "causes": by_cause(findings),
+            "invariants": msgspec.to_builtins(self.invariants),
             "coverage": msgspec.to_builtins(self.reach),
             "inconclusive": self.doubts,
             "gaps": list(map(dataclasses.asdict, self.gaps)),
@@ -200,13 +206,11 @@ def _figures(records: Sequence[Record]) -> Row:
     return row
 
 
-def _rows(job: "Job") -> dict[Measure, list[Row]]:
+def _rows(job: "Job", all_records: Sequence[Record]) -> dict[Measure, list[Row]]:
     """Return each measure's summary rows, one per implementation, op and architecture."""
     groups = collections.defaultdict(list)
     op_order = {op: index for index, op in enumerate(job.plan.specs)}
-    for record in sorted(
-        job.journal.records, key=lambda r: (r.impl, op_order.get(r.op, len(op_order)))
-    ):
+    for record in sorted(all_records, key=lambda r: (r.impl, op_order.get(r.op, len(op_order)))):
         if record.status != Status.NOT_PROVIDED or job.plan.settings.lists_if_absent(record.op):
             groups[record.measure, record.impl, record.op, record.architecture].append(record)
     rows: dict[Measure, list[Row]] = {measure: [] for measure in MEASURES}

@@ -12,6 +12,7 @@ from ..model.record import CHANGING, Evidence, Measure
 from ..project.implementations import EAGER_ATEN
 from ..runs.results.reach import no_kernel_lines
 from . import findings
+from .invariants import show_invariants
 from .summary import (
     COUNT_COLUMNS,
     REASON_KEYS,
@@ -61,6 +62,8 @@ def show_summary(summary: JobSummary) -> None:
                 _show_totals(impl, impl_rows)
             else:
                 _show_ops(measure, impl, impl_rows)
+        if measure == Measure.ACCURACY:
+            show_invariants(summary.invariants)
     say()
     if summary.timings:
         from .timings import show_timings  # it imports pandas

@@ -11,6 +11,9 @@ from .distributions import INTEGER_DISTRIBUTIONS
 from .parameters import Distinct, Domain
 from .request import TensorRequest
 
+# As the values of a whole case, this gives every tensor of indices its largest ones.
+HIGHEST_FIRST = "descending"
+
 
 def lengths_in(values: torch.Tensor, domain: Domain) -> torch.Tensor:
     """Return the length of each part that a tensor of this domain describes."""
@@ -63,7 +66,7 @@ def in_range(
     below = max(below, 1) if tensor.domain == Domain.INDICES else below
     low = min(tensor.low, below - 1)
     count = max(below - low, 1)
-    if tensor.distinct != Distinct.NO:
+    if tensor.distinct != Distinct.NO or distribution == HIGHEST_FIRST:
         values = _distinct(request, distribution, count)
     elif distribution in ("repeated", "ties"):
         values = (elements.bits() % 2 * (count // 2) + count // 3) % count

@@ -14,7 +14,7 @@ from . import domains, requested
 from .call import Call, TensorArg
 from .distributions import DISTRIBUTIONS
 from .domains import PLAIN
-from .integers import lengths_in
+from .integers import HIGHEST_FIRST, lengths_in
 from .layouts import place
 from .parameters import (
     ABSENT,
@@ -138,6 +138,11 @@ class OpInputs:
 
         return self.arrange(case, list(map(leaf_for, signature.parameters)))
 
+    def call_with_sizes(self, case: Case, sizes: Sizes) -> Call:
+        """Return a call to bind a part of the case's own tensors to, such as some of its rows."""
+        signature = self.signature(case)
+        return self.call(signature.write_sizes(case, {**signature.sizes_of(case), **sizes}))
+
     def scalar(self, case: Case, parameter: Choice | Scalar) -> Any:
         """Return the value that a case gives to a parameter that is not a tensor."""
         if isinstance(parameter, Choice):
@@ -237,6 +242,8 @@ class OpInputs:
         target, _, distribution = case.values.rpartition(":")
         if tensor.name in target.split("+"):
             return distribution
+        if case.values == HIGHEST_FIRST and tensor.domain == Domain.INDICES:
+            return HIGHEST_FIRST
         if distribution in domains.FOR_PREDICATES:
             is_free = tensor.domain in (Domain.ANY, Domain.NUMBERS, Domain.MASK)
             return distribution if is_free else PLAIN

@@ -20,6 +20,7 @@ import torch
 
 from . import partitions
 from .distributions import GATE_EDGES, LOG_DECAY_EDGES, make_values
+from .integers import HIGHEST_FIRST
 from .parameters import Domain
 
 Shape = int | Sequence[int]
@@ -67,7 +68,8 @@ def _begin(function: str, edges: Sequence[str]) -> tuple[StructureCall, str, int
         use := StructureCall(f"{function}{earlier + 1}" if earlier else function, edges)
     )
     target, _, edge = build.values.rpartition(":")
-    return use, edge if target == use.name else "", int(torch.randint(2**30, (), device="cpu"))
+    is_meant = target == use.name or (build.values == HIGHEST_FIRST and edge in edges)
+    return use, edge if is_meant else "", int(torch.randint(2**30, (), device="cpu"))
 
 
 def _shape(shape: Shape) -> tuple[int, ...]:

@@ -7,7 +7,19 @@ user what the failure needs, and tell the harness which other failures have the 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..model.case import CAPTURED, FLOATS, GRADIENT, OTHER_DEVICE, STORED, STREAMS, Case
+from ..model.case import (
+    CAPTURED,
+    CUDA_GRAPH,
+    FLOATS,
+    GRADIENT,
+    ISOLATION,
+    LARGE_SIZES,
+    OTHER_DEVICE,
+    STORED,
+    STREAMS,
+    TRAINING,
+    Case,
+)
 from ..model.faults import TextEnum
 from ..model.groups import SPECIAL_VALUES
 
@@ -44,6 +56,12 @@ class Trait(NamedTuple):
 
 
 ZERO_DIMS = Trait("a 0-d tensor", Topic.ZERO_DIMS)
+_INVARIANT_TRAITS = {
+    ISOLATION: Trait("NaN in another row", Topic.NOT_FINITE),
+    CUDA_GRAPH: Trait("a CUDA graph"),
+    TRAINING: Trait("several passes"),
+    LARGE_SIZES: Trait("very large sizes"),
+}
 
 
 def traits_of(inputs: "OpInputs", case: Case) -> list[Trait]:
@@ -58,6 +76,8 @@ def traits_of(inputs: "OpInputs", case: Case) -> list[Trait]:
 
 def is_ordinary(inputs: "OpInputs", case: Case) -> bool:
     """Return whether a case has no special values, and no rare layout, dtype or scenario."""
+    if case.invariant in (ISOLATION, CUDA_GRAPH, LARGE_SIZES):
+        return False
     if case.values in (STORED, CAPTURED):
         return True
     usual = (None, Topic.HALF, Topic.LARGE, Topic.NUMBER)
@@ -158,3 +178,5 @@ def _scenario_traits(case: Case) -> Iterator[Trait]:
     texts = {STREAMS: "side streams", OTHER_DEVICE: "another GPU", GRADIENT: "a backward pass"}
     if case.scenario in texts:
         yield Trait(texts[case.scenario])
+    if case.invariant in _INVARIANT_TRAITS:
+        yield _INVARIANT_TRAITS[case.invariant]

@@ -5,7 +5,7 @@ The gradients that the backward pass is given are inputs of that call, with layo
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +27,6 @@ class NoBackwardError(Exception):
 
 class GradientProblem(Problem):
     """A case whose call is a forward pass and then a backward pass."""
-
-    # Whether an implementation's gradients are those of a second pass over the same graph.
-    repeats_backward = False
 
     @functools.cached_property
     def forward(self) -> Problem:
@@ -132,7 +129,8 @@ class GradientProblem(Problem):
         self, function: Function, inputs: Sequence[torch.Tensor], requiring_grad: Sequence[int]
     ) -> tuple[list[torch.Tensor], dict[str, Any]]:
         """Call the function with some inputs requiring grad. Return those and the results."""
-        tensors, changes = list(inputs), self.forward.contract.effects.changes
+        tensors = list(inputs[: len(self.forward.call.tensors)])
+        changes = self.forward.contract.effects.changes
         leaves = [inputs[index].detach().requires_grad_() for index in requiring_grad]
         with torch.enable_grad():
             for index, leaf in zip(requiring_grad, leaves, strict=True):
@@ -140,29 +138,35 @@ class GradientProblem(Problem):
             returned = self.forward.bind(function, tensors)()
         return leaves, self.forward.results(returned, tensors)
 
+    def roots(
+        self, results: Mapping[str, Any], tensors: Sequence[Any]
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Return the results that require grad, and the `grad_output` of each among `tensors`."""
+        pairs = [
+            (results[name], tensors[index])
+            for name, index in self.grad_outputs
+            if torch.is_tensor(results.get(name)) and results[name].requires_grad
+        ]
+        if not pairs:
+            raise NoBackwardError
+        return [result for result, _ in pairs], [given for _, given in pairs]
+
+    def named(self, results: Mapping[str, Any], gradients: Sequence[Any]) -> dict[str, Any]:
+        """Return the forward pass's results and the gradients together, by name."""
+        plain = {n: x.detach() if torch.is_tensor(x) else x for n, x in results.items()}
+        return plain | dict(zip((name for name, _ in self.gradient_names), gradients, strict=True))
+
+    def both_passes(self, function: Function, tensors: Sequence[Any]) -> dict[str, Any]:
+        """Run the forward and backward passes, and return the results and gradients by name."""
+        leaves, results = self.forward_pass(function, tensors, self.differentiated_inputs)
+        ends, given = self.roots(results, tensors)
+        return self.named(results, torch.autograd.grad(ends, leaves, given, materialize_grads=True))
+
     def bind(self, function: Function, tensors: Sequence[Any], generator: Any = None) -> Function:
-        inputs = tensors[: len(self.forward.call.tensors)]
+        return functools.partial(self.both_passes, function, tensors)
 
-        def both_passes() -> Any:
-            """Run the forward and backward passes, and return the results and gradients by name."""
-            leaves, results = self.forward_pass(function, inputs, self.differentiated_inputs)
-            roots = [
-                (results[name], tensors[index])
-                for name, index in self.grad_outputs
-                if torch.is_tensor(results.get(name)) and results[name].requires_grad
-            ]
-            if not roots:
-                raise NoBackwardError
-            ends, given = zip(*roots, strict=True)
-            if self.repeats_backward and function != self.spec.reference:
-                copies = [grad_output.clone() for grad_output in given]
-                torch.autograd.grad(ends, leaves, copies, retain_graph=True, allow_unused=True)
-            gradients = torch.autograd.grad(ends, leaves, given, materialize_grads=True)
-            names = (name for name, _ in self.gradient_names)
-            plain = {n: x.detach() if torch.is_tensor(x) else x for n, x in results.items()}
-            return plain | dict(zip(names, gradients, strict=True))
-
-        return both_passes
+    def reference(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        return self.both_passes(self.spec.reference, tensors)
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
         return returned

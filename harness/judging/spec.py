@@ -41,6 +41,7 @@ class Spec(abc.ABC):
         own_arithmetic: The ops of aten that would do its work for it.
         times_gradients: Whether its backward pass is timed too.
         has_example: Whether the user has shown a call that works.
+        invariants: What every implementation of it promises, such as `deterministic`.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Spec(abc.ABC):
     own_arithmetic: frozenset[str] = frozenset()
     times_gradients = False
     has_example = False
+    invariants: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def reference(self, *args: Any, **kwargs: Any) -> Any:

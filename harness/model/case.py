@@ -26,6 +26,21 @@ OTHER_DEVICE = "other_device"  # on a GPU that is not the current one
 GRADIENT = "gradient"  # forward and backward
 EXTREMES = "extremes"  # with the random bits forced to their end values
 
+# The invariants that a case may test in place of its values. docs/reference/invariants.md has each.
+DETERMINISTIC = "deterministic"  # the same bits on repeated calls, and with another config
+NEW_PROCESS = "new_process"  # the same bits in another process
+BATCH_INVARIANT = "batch_invariant"
+ISOLATION = "isolation"  # NaN stays in its row
+CUDA_GRAPH = "cuda_graph"
+TRAINING = "training"
+LARGE_SIZES = "large_sizes"  # offsets and grids stay within their limits
+# The invariants that are faults only if the user promises them, each with its name as a promise.
+PROMISES = {
+    DETERMINISTIC: DETERMINISTIC,
+    NEW_PROCESS: DETERMINISTIC,
+    BATCH_INVARIANT: BATCH_INVARIANT,
+}
+
 HUGE = 2**28  # from this many elements on, a case needs a GPU to itself
 
 
@@ -45,6 +60,7 @@ class Case:
         example: The index of its signature, for an op with several examples.
         config: The number, from 1, of the config that each autotuner is made to use. 0 leaves the
             choice to the autotuner.
+        invariant: What is tested, if that is not the values of one call.
     """
 
     op: str
@@ -58,6 +74,7 @@ class Case:
     names: tuple[str, ...] = ()
     example: int = 0
     config: int = 0
+    invariant: str = ""
 
     @property
     def numel(self) -> int:
@@ -85,7 +102,7 @@ class Case:
         example = f"example{self.example + 1}" if self.example else ""
         parts = [self.op, self.dtype, self.shape_text, example, *args, layouts, self.values]
         config = f"config{self.config}" if self.config else ""
-        return "/".join(part for part in (*parts, seed, self.scenario, config) if part)
+        return "/".join(filter(None, (*parts, seed, self.scenario, config, self.invariant)))
 
     def arg(self, name: str, default: Any = None) -> Any:
         return dict(self.args).get(name, default)

@@ -64,6 +64,9 @@ class Kind(TextEnum):
     SEEDING = "seeding"
     STREAM = "stream"
     FALSE_HINT = "false_hint"
+    NONDETERMINISTIC = "nondeterministic"
+    BATCH_VARIANT = "batch_variant"
+    OFFSET_OVERFLOW = "offset_overflow"
     UNWRITTEN = "unwritten"
     STRAY_WRITE = "stray_write"
     STRAY_READ = "stray_read"
@@ -125,6 +128,9 @@ KINDS: dict[str, tuple[FaultClass, str]] = {
         FaultClass.VALUE,
         "a hint to the compiler is false, and the result depends on it",
     ),
+    Kind.NONDETERMINISTIC: (FaultClass.VALUE, "the same input gives other bits"),
+    Kind.BATCH_VARIANT: (FaultClass.VALUE, "a row's bits depend on the batch that it is in"),
+    Kind.OFFSET_OVERFLOW: (FaultClass.MEMORY, "an offset overflows 32 bits in a large tensor"),
     Kind.UNWRITTEN: (FaultClass.MEMORY, "part of the output is never written"),
     Kind.STRAY_WRITE: (FaultClass.MEMORY, "memory outside the output is written"),
     Kind.STRAY_READ: (FaultClass.MEMORY, "memory outside the input reaches the result"),
@@ -186,6 +192,7 @@ JUDGED = (Status.PASS, Status.FAULT, Status.KNOWN_FAILURE)  # the case got a ver
 # The openings of the reasons that go with `Obstacle.MEMORY` and `Obstacle.NO_BACKWARD`.
 NO_ROOM = "too little memory to judge it"
 NO_BACKWARD = "gradients were not checked"
+NO_BATCH = "the reference has no size that may change and whose rows are independent"
 
 
 class Obstacle(TextEnum):
@@ -213,6 +220,10 @@ class Flag(TextEnum):
     OTHER_ROUNDING = "other_rounding"  # outside the bound, but as good as the inputs allow
     NO_WORSE = "no_worse_than_reference"
     NOT_COMPILED = "not_compiled"  # with no GPU, the compiler's front end could not see a launch
+    # On a case that tests an invariant.
+    PROMISED = "promised"
+    DOES_NOT_HOLD = "does_not_hold"  # and that is no fault, since nobody promised it
+    BELOW_THE_LIMIT = "below_the_limit"  # no offset of a huge case was seen to pass 2^31
     # On a time.
     BEATS_MEMORY = "beats_memory"
     HIDDEN_WORK = "hidden_work"
@@ -226,6 +237,18 @@ class Flag(TextEnum):
 
 
 NOTHING_COMPARED = frozenset({Flag.BOTH_RAISE, Flag.EMPTY})
+
+
+class Place(msgspec.Struct, frozen=True):
+    """A line of an implementation's source that a fault is traced to."""
+
+    file: str
+    line: int
+    kernel: str  # empty for host code
+    why: str  # what points to this line
+    source: str = ""  # the line's text
+    certain: bool = True  # the line is stated as fact, and is not a guess
+    clue: str = ""  # `why` without its numbers; two faults with one clue have one cause
 
 
 class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
@@ -251,6 +274,8 @@ class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
     precision: str | UnsetType = UNSET  # an undeclared precision that would explain the error
     may_race: bool | UnsetType = UNSET  # a program reads what another writes in the same launch
     config: str | UnsetType = UNSET  # the autotune config of each autotuned kernel that ran
+    where: tuple[Place, ...] | UnsetType = UNSET  # its lines, if the check itself has seen them
+    excess: float | UnsetType = UNSET  # an offset or a grid, as a multiple of its limit
 
     def replace(self, **changes: Any) -> "Fault":
         return msgspec.structs.replace(self, **changes)
@@ -285,7 +310,7 @@ class Outcome:
 
     status: Status
     faults: tuple[Fault, ...] = ()  # at most one of each kind
-    reason: str = ""  # why it was not judged, or why its failure is known
+    reason: str = ""  # why it was not judged, why its failure is known, or what an invariant showed
     error_ratio: float | None = None  # the worst error as a share of the bound
     max_abs_error: float | None = None
     aten_error_ratio: float | None = None  # the reference's own `error_ratio`, in the same dtype
@@ -294,6 +319,7 @@ class Outcome:
     obstacle: Obstacle | None = None  # of a case that was not checked
     own_kernel: bool | None = None  # whether anything but PyTorch's ops computed in the call
     configs: tuple[ConfigUse, ...] = ()
+    digest: str = ""  # of the results' bits, where they are compared between configs or processes
 
     @property
     def has_failed(self) -> bool:

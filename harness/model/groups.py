@@ -72,9 +72,10 @@ def groups_of(cases: Sequence[Case]) -> list[list[Group]]:
     """Return the groups of each of one op's cases.
 
     A trivial case is in none: one with a size of 0, or with one element where others have more.
+    Nor is a case that tests an invariant.
     """
     least = 2 if any(case.numel > 1 for case in cases) else 1
-    return [_groups(case) if case.numel >= least else [] for case in cases]
+    return [_groups(case) if case.numel >= least and not case.invariant else [] for case in cases]
 
 
 def _groups(case: Case) -> list[Group]:

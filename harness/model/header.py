@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from .faults import JSON_KEYS, FaultClass, Kind, Severity
+from .faults import JSON_KEYS, FaultClass, Kind, Place, Severity
 from .program import Program
 from .settings import Settings
 
@@ -19,18 +19,6 @@ class Version(msgspec.Struct, frozen=True):
     commit: str | None = None
     dirty: bool | None = None
     source_hash: str | None = ""
-
-
-class Place(msgspec.Struct, frozen=True):
-    """A line of an implementation's source that a fault is traced to."""
-
-    file: str
-    line: int
-    kernel: str  # empty for host code
-    why: str  # what points to this line
-    source: str = ""  # the line's text
-    certain: bool = True  # the line is stated as fact, and is not a guess
-    clue: str = ""  # `why` without its numbers; two faults with one clue have one cause
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):

@@ -80,6 +80,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     flags: tuple[Flag, ...] = ()
     dispatches: tuple[str, ...] = ()
     configs: tuple[ConfigUse, ...] = ()
+    digest: str = ""
     error_ratio: float | None = None
     max_abs_error: float | None = None
     aten_error_ratio: float | None = None
@@ -141,10 +142,15 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
         return (self.case or {}).get("scenario") == GRADIENT
 
     @property
+    def invariant(self) -> str:
+        return (self.case or {}).get("invariant", "")
+
+    @property
     def compared_values(self) -> bool:
         """Whether any value of the call's result was compared with the reference's."""
         return (
             self.status in JUDGED
+            and not self.invariant
             and NOTHING_COMPARED.isdisjoint(self.flags)
             and _NO_RESULT.isdisjoint(fault.kind for fault in self.faults)
         )

@@ -66,6 +66,7 @@ class Settings(msgspec.Struct, frozen=True):
     failed: bool = False
     exitfirst: bool = False
     annotate: bool = False
+    no_invariants: bool = False
     names: dict[str, Any] = {}
     supports: dict[str, Any] = {}
     bound_scale: dict[str, Any] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ..model.case import ATEN, FLOAT8S, FLOATS, INTEGERS
+from ..model.case import ATEN, FLOAT8S, FLOATS, INTEGERS, PROMISES
 from ..model.errors import HarnessError
 from ..model.faults import CLASSES
 from ..model.settings import DEFAULT_IMPL, PROFILES, Settings
@@ -162,3 +162,8 @@ def cache_folder() -> Path:
     """Return the harness's folder in the user's cache."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triton-op-harness")
     return folder.resolve()  # in a scratch home it is a link
+
+
+def promises_named(names: Iterable[Any]) -> tuple[str, ...]:
+    """Return the invariants that a user promises, or raise HarnessError for an unknown one."""
+    return tuple(one_of("invariant", name, sorted({*PROMISES.values()})) for name in names)

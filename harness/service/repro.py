@@ -6,6 +6,7 @@ the inputs, the expected values and a copy of the code that compares them. Any o
 """
 
 import base64
+import dataclasses
 import inspect
 import io
 import math
@@ -28,7 +29,7 @@ from ..judging.oracles import bound, closeness
 from ..judging.oracles.oracle import RandomOracle
 from ..judging.oracles.values import ValueOracle
 from ..judging.problem import CPU, Problem
-from ..model.case import Case
+from ..model.case import LARGE_SIZES, Case
 from ..model.faults import IMPORT_ERRORS, Kind
 from ..project import implementations
 from ..workers.setup import Setup
@@ -73,11 +74,14 @@ def script(
         request: The finding, and the paths as the user's machine sees them.
     """
     case, kind = Case.from_json(request.finding.case), request.finding.kind
-    if request.finding.config:
+    if case.invariant == LARGE_SIZES and not setup.interpreted:
+        setup = dataclasses.replace(setup, emulate=True)
+    if request.finding.config and not case.invariant:
         case = case.replace(config=case.config or subject.default_config)
     needs_harness = (
         kind in _NEED_GUARDS
         or case.scenario
+        or case.invariant
         or case.config
         or subject.tolerance.overwrites
         or request.after

@@ -48,6 +48,19 @@ class Judge(Request, frozen=True):
     patient: bool = False  # whether the interpreter gets a larger budget of programs
 
 
+class FindIndependentSizes(Request, frozen=True):
+    """Asks along which sizes the reference treats rows alone. The answer is `IndependentSizes`."""
+
+    case: Case
+
+
+class TakeFootprint(Request, frozen=True):
+    """Asks which tensors and grids a call has. The answer is a `Footprint`, or None."""
+
+    impl: str
+    case: Case
+
+
 class Locate(Request, frozen=True):
     """Asks which lines cause a fault. The answer is the places, and why if there are none."""
 

@@ -28,6 +28,9 @@ from ..frontends.user.reference_calls import OBSERVER
 from ..isolation.import_hooks import on_each_import
 from ..judging.checks.calls import Subject
 from ..judging.checks.judge import judge
+from ..judging.invariants.judge import judge_invariant
+from ..judging.invariants.large_sizes import Footprint, footprint_of
+from ..judging.invariants.rows import IndependentSizes, independent_sizes
 from ..judging.locating.locate import Located, locate
 from ..judging.oracles.oracle import Tolerance
 from ..judging.problem import Problem, problem_of
@@ -291,16 +294,28 @@ class Server:
     def _judge(self, request: requests.Judge) -> Outcome:
         """Judge one case, sharing the reference's work between its autotuning configs."""
         subject = self._subject(request.impl, request.case.op, request.tolerance)
+        subject = dataclasses.replace(subject, patient=request.patient)
+        if request.case.invariant:
+            return judge_invariant(subject, request.case)
         plain = request.case.replace(config=0)
         if not request.case.config:
             self._swept = None
         elif not self._swept or self._swept.case != plain:
             self._swept = problem_of(subject.spec, plain, self._adapter, keep=True)
-        subject = dataclasses.replace(subject, patient=request.patient, shared=self._swept)
+        subject = dataclasses.replace(subject, shared=self._swept, wants_digest=bool(self._swept))
         outcome = judge(subject, request.case)
         if subject.spec.inputs.work(request.case) >= 2**22 and not outcome.fault(Kind.CRASH):
             self._adapter.release_memory()
         return outcome
+
+    @answer.register
+    def _independent_sizes(self, request: requests.FindIndependentSizes) -> IndependentSizes:
+        return independent_sizes(self._specs[request.case.op], request.case)
+
+    @answer.register
+    def _footprint(self, request: requests.TakeFootprint) -> Footprint | None:
+        with watching_configs(1):
+            return footprint_of(self._subject(request.impl, request.case.op), request.case)
 
     @answer.register
     def _locate(self, request: requests.Locate) -> Located:
@@ -388,7 +403,7 @@ class Server:
         if isinstance(subject.spec, CapturedSpec):  # a script on its own would hold the tensors
             function = self._setup.names.get(op, name)
             return repro.script(subject, function, False, self._setup, request)
-        if op.startswith(ATEN):
+        if op.startswith(ATEN) and not request.finding.case.get("invariant"):
             module = self._modules[impl]
             kernel = self._aten_kernels.get(op) or getattr(module, name, subject.function)
             return ScriptWriter(subject, kernel, module, name, self._setup, request).script()

@@ -44,7 +44,10 @@ class Worker:
         outcome = Worker(setup).ask(Judge("my_kernels", case), timeout_s=30)
     """
 
+    is_local = True  # it runs on this machine
+
     def __init__(self, setup: Setup) -> None:
+        self.setup = setup
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         environment = _environment(setup.interpreted) | dict(setup.environment)

@@ -14,12 +14,13 @@ _CACHES: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDiction
 
 
 @contextlib.contextmanager
-def watching_configs(forced: int) -> Iterator[dict[ConfigUse, str]]:
+def watching_configs(forced: int, for_later_keys: int = 0) -> Iterator[dict[ConfigUse, str]]:
     """Yield the configs that run inside the block, each with its text.
 
     If `forced` is not 0, each autotuner uses its config of that number, counting round its list.
     A config that is pruned, or that does not fit the device, gives way to the next one, as it
-    would in real tuning.
+    would in real tuning. `for_later_keys` takes the place of `forced` once an autotuner has chosen
+    for one key, since in real tuning each key has its own winner.
     """
     used: dict[ConfigUse, str] = {}
     if (module := sys.modules.get("triton.runtime.autotuner")) is None:
@@ -28,12 +29,13 @@ def watching_configs(forced: int) -> Iterator[dict[ConfigUse, str]]:
     autotuner = module.Autotuner
     run, prune, bench = autotuner.run, autotuner.prune_configs, autotuner._bench
     has_winner = False
+    caches: Any = weakref.WeakKeyDictionary() if for_later_keys else _CACHES
 
     def watched_run(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the autotuner, with a separate cache if a config is forced, and record its choice."""
         own_cache, self.best_config = self.cache, None
         if forced:
-            self.cache = _CACHES.setdefault(self, {}).setdefault(forced, {})
+            self.cache = caches.setdefault(self, {}).setdefault(forced, {})
         try:
             return run(self, *args, **kwargs)
         finally:
@@ -47,7 +49,8 @@ def watching_configs(forced: int) -> Iterator[dict[ConfigUse, str]]:
         nonlocal has_winner
         has_winner, total = False, len(self.configs)
         configs = prune(self, *args, **kwargs)
-        return sorted(configs, key=lambda config: (_index_of(self, config) + 1 - forced) % total)
+        number = for_later_keys if for_later_keys and self.cache else forced
+        return sorted(configs, key=lambda config: (_index_of(self, config) + 1 - number) % total)
 
     def until_one_works(self: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal has_winner

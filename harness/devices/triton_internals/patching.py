@@ -1,7 +1,8 @@
 """Replacing a part of Triton, after checking that it is the part that the harness knows."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import triton
@@ -42,3 +43,27 @@ def patch(owner: Any, name: str, replacement: Any, *parameters: str) -> Callable
         replacement.__wrapped__ = original  # type: ignore[attr-defined]  # for a second patch
     setattr(owner, name, replacement)
     return original
+
+
+def _calling(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    """Return a plain function, which becomes a method if it is put on a class."""
+    return lambda *args, **kwargs: wrapper(original, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, wrappers: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Inside the block, turn `owner.<name>(...)` into `wrappers[name](original, ...)`.
+
+    `owner` is a class or an instance. A name that this version of Triton lacks is left out.
+    """
+    own = {name: vars(owner).get(name) for name in wrappers if hasattr(owner, name)}
+    for name in own:
+        setattr(owner, name, _calling(wrappers[name], getattr(owner, name)))
+    try:
+        yield
+    finally:
+        for name, original in own.items():
+            if original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

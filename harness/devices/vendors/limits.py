@@ -17,11 +17,14 @@ class Limit(enum.Enum):
 
 
 class LimitError(Exception):
-    """The vendor's GPU or compiler would refuse this launch."""
+    """The vendor's GPU or compiler would refuse this launch.
 
-    def __init__(self, message: str, limit: Limit, launch: str = "") -> None:
+    For a grid, `excess` is its size as a multiple of the limit.
+    """
+
+    def __init__(self, message: str, limit: Limit, launch: str = "", excess: float = 0.0) -> None:
         super().__init__(message)
-        self.limit, self.launch = limit, launch
+        self.limit, self.launch, self.excess = limit, launch, excess
 
 
 def check_launch(vendor: Vendor, grid: Sequence[int], warps: int) -> None:
@@ -30,13 +33,16 @@ def check_launch(vendor: Vendor, grid: Sequence[int], warps: int) -> None:
     for axis, (size, most) in enumerate(zip(grid, limits.grid_axes or (), strict=False)):
         if size > most:
             raise LimitError(
-                f"grid axis {axis} is {size:,}; {vendor.poses_as}'s limit is {most:,}", Limit.GRID
+                f"grid axis {axis} is {size:,}; {vendor.poses_as}'s limit is {most:,}",
+                Limit.GRID,
+                excess=size / most,
             )
     if limits.grid_product and math.prod(grid) > limits.grid_product:
         raise LimitError(
             f"the grid has {math.prod(grid):,} programs; "
             f"{vendor.poses_as}'s limit is {limits.grid_product:,}",
             Limit.GRID,
+            excess=math.prod(grid) / limits.grid_product,
         )
     if limits.warps and warps > limits.warps:
         raise LimitError(

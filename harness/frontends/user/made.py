@@ -13,11 +13,12 @@ import torch
 from ...inputs import structures
 from ...inputs.call import Call, TensorArg
 from ...inputs.domains import PLAIN
+from ...inputs.hollow import HollowTensors
 from ...inputs.op_inputs import OpInputs
-from ...inputs.parameters import Choice, Domain, TensorParameter
+from ...inputs.parameters import Choice, Domain, Scalar, TensorParameter
 from ...inputs.signature import Signature
 from ...inputs.sizes import Dim, Sizes
-from ...model.case import Case
+from ...model.case import LARGE_SIZES, Case
 from .example import Example
 from .inputs import Definition, MakerError, UserInputs
 from .reproducible import reproducibly
@@ -41,20 +42,27 @@ def build(
     dtype: str,
     values: str = PLAIN,
     seed: int = 0,
-    on_meta: bool = False,
+    mode: contextlib.AbstractContextManager[Any] | None = None,
 ) -> tuple[Example, list[structures.StructureCall]]:
-    """Call `make=`, and return its arguments and the structures that it used. Raises MakerError."""
+    """Call `make=`, and return its arguments and the structures that it used. Raises MakerError.
+
+    It is called inside `mode`, such as the meta device.
+    """
     assert definition.make and definition.as_example
     takes_dtype = "dtype" in inspect.signature(definition.make).parameters
     keywords = {**sizes, "dtype": getattr(torch, dtype)} if takes_dtype else dict(sizes)
-    device = torch.device("meta") if on_meta else contextlib.nullcontext()
-    with reproducibly(), structures.building(values) as uses, device:
+    with reproducibly(), structures.building(values) as uses, mode or contextlib.nullcontext():
         torch.default_generator.manual_seed(seed)
         try:
             given = definition.make(**keywords)
         except Exception as error:
             raise MakerError(f"`make=` raises {error!r}") from error
     return definition.as_example(given), uses
+
+
+def _as_made(case: Case) -> Case:
+    """Return the case with only those fields that `make=` depends on."""
+    return case.replace(layouts=(), scenario="", args={}, config=0)
 
 
 class MadeInputs(UserInputs):
@@ -71,17 +79,15 @@ class MadeInputs(UserInputs):
         self._example = functools.lru_cache(maxsize=4)(self._build)
         self._call = functools.lru_cache(maxsize=4096)(self._describe)
 
-    def _build(self, case: Case, on_meta: bool = False) -> Example:
-        example, _ = build(
-            self._definition, case.sizes, case.dtype, case.values, case.seed, on_meta
-        )
+    def _build(self, case: Case, mode: Any = None) -> Example:
+        example, _ = build(self._definition, case.sizes, case.dtype, case.values, case.seed, mode)
         names = [parameter.name for parameter in self.signature(case).parameters]
         if example.names != names[: len(example.names)]:
             raise MakerError("`make=` returns other arguments for these sizes")
         return example
 
     def stored_leaves(self, case: Case) -> Sequence[Any]:
-        return self._example(case.replace(layouts=(), scenario="", args={})).leaves
+        return self._example(_as_made(case)).leaves
 
     def is_valid(self, case: Case) -> bool:
         if not super().is_valid(case):
@@ -99,10 +105,12 @@ class MadeInputs(UserInputs):
         """Return the case's call, with the shapes and scalars that `make=` gives for it."""
         signature = self.signature(case)
         elements = max(math.prod(tensor.shape(case.sizes)) for tensor in signature.tensors)
-        example, plain = None, case.replace(layouts=(), scenario="", args={})
-        if elements > _MAX_CPU_ELEMENTS:
+        example, plain = None, _as_made(case)
+        if case.invariant == LARGE_SIZES:
+            example = self._build(plain, HollowTensors())
+        elif elements > _MAX_CPU_ELEMENTS:
             try:
-                example = self._build(plain, on_meta=True)
+                example = self._build(plain, torch.device("meta"))
             except MakerError:  # it may need real values
                 if elements > 64 * _MAX_CPU_ELEMENTS:
                     raise
@@ -123,6 +131,15 @@ class MadeInputs(UserInputs):
                 leaf = self.argument(case, parameter)
             leaves.append(leaf)
         return Call(leaves, example.structure, self.changed_defaults(case))
+
+    def call_with_sizes(self, case: Case, sizes: Sizes) -> Call:
+        """Keep each number that repeats no size, such as the longest length, as the case has it."""
+        call, all_sizes = self.call(case), {**case.sizes, **sizes}
+        leaves = [
+            p.value.evaluate(all_sizes) if isinstance(p, Scalar) and isinstance(p.value, Dim) else x
+            for p, x in zip(self.signature(case).parameters, call.leaves, strict=False)
+        ]
+        return dataclasses.replace(call, leaves=leaves)
 
     def make_tensor(
         self, case: Case, tensor: TensorParameter, index: int, device: torch.device

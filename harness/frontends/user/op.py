@@ -33,7 +33,7 @@ from ...judging.spec import Arithmetic, Spec
 from ...model.case import FLOATS, GRADIENT, Case
 from ...model.errors import HarnessError
 from ...model.settings import Settings
-from ...project.config import dtype_named, one_of
+from ...project.config import dtype_named, one_of, promises_named
 from ..rows.signature import TENSOR_SHAPES
 from . import modules, parts
 from .example import Example, examples_in, parameters_of
@@ -76,6 +76,7 @@ class Op(Spec):
         values: The input distributions to try, in place of the usual ones.
         scale: `scale(result, *inputs, **arguments)` gives the size S of each element's terms;
             8 * eps * S is added to its bound.
+        invariants: What it promises beyond its values: `deterministic` or `batch_invariant`.
     """
 
     grad_output_values = "normal"
@@ -95,6 +96,7 @@ class Op(Spec):
         dtypes: Sequence[Any] = FLOATS,
         values: Sequence[str] | None = None,
         scale: Callable[..., torch.Tensor] | None = None,
+        invariants: Sequence[str] = (),
     ) -> None:
         caller = traceback.extract_stack(limit=2)[0]
         self.name, self._origin = name, Origin(name, caller.filename, caller.lineno)
@@ -112,6 +114,7 @@ class Op(Spec):
             self._set_tensors(inputs)
             listed = [one_of("float dtype", dtype_named(d), FLOATS) for d in _as_list(dtypes)]
             self._dtypes = None if dtypes is FLOATS else listed
+            self.invariants = promises_named(_as_list(invariants))
             self._distributions = [
                 one_of("input distribution", name, DISTRIBUTIONS) for name in _as_list(values or ())
             ]

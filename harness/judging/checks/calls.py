@@ -51,6 +51,7 @@ class Subject:
     shared: Problem | None = None  # a problem whose reference results several subjects share
     patient: bool = False  # whether the interpreter gets a larger budget of programs
     default_config: int = 0  # stands in for `Case.config` where that is 0
+    wants_digest: bool = False  # whether the outcome should have a digest of the results' bits
     precisions: set[str] = field(default_factory=set)  # that its kernels were seen to compute in
 
     def oracle(self, problem: Problem) -> Oracle:
@@ -77,9 +78,11 @@ class ImplementationError(CaseEndedError):
 class LaunchRefusedError(CaseEndedError):
     """A launch of the implementation exceeds a `limit` of the vendor's."""
 
-    def __init__(self, message: str, limit: Limit = Limit.TILE, launch: str = "") -> None:
+    def __init__(
+        self, message: str, limit: Limit = Limit.TILE, launch: str = "", excess: float = 0.0
+    ) -> None:
         super().__init__(failed(Kind.LAUNCH_LIMIT, message, launch=launch or UNSET))
-        self.limit = limit
+        self.limit, self.excess = limit, excess
 
 
 def _is_deliberate(error: BaseException) -> bool:
@@ -144,7 +147,7 @@ def _classify(adapter: Adapter, error: BaseException) -> CaseEndedError:
     if isinstance(root, StrayWriteError):
         return CaseEndedError(failed(Kind.STRAY_WRITE, str(root)))
     if isinstance(root, LimitError):
-        return LaunchRefusedError(str(root), root.limit, root.launch)
+        return LaunchRefusedError(str(root), root.limit, root.launch, root.excess)
     if type(root).__name__ == "OutOfResources":
         return LaunchRefusedError(str(root))
     if foreign_messages.is_refused_launch(root):

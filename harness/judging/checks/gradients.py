@@ -1,8 +1,6 @@
-"""The rules for backward passes: one that nobody wrote is no fault, and a second must be right."""
+"""The rules for backward passes: one that nobody wrote is no fault."""
 
 import contextlib
-import copy
-import dataclasses
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,18 +11,10 @@ import torch
 from ...devices.triton_internals.hooks import watching_launches
 from ...model import foreign_messages
 from ...model.case import Case
-from ...model.faults import NO_BACKWARD, CaseEndedError, Kind, Obstacle, Outcome, Status, skipped
+from ...model.faults import NO_BACKWARD, CaseEndedError, Kind, Obstacle, Outcome, skipped
 from ..gradient_problem import GradientProblem, NoBackwardError
-from ..oracles.oracle import SAVED_TENSORS
 from .calls import ImplementationError, Subject, attempt, describe
 from .guards import NAN, Allocations
-from .values import judge_values
-
-_MAX_REPEATED_ELEMENTS = 2**10  # a changed saved tensor shows at any size
-_SECOND_BACKWARD_HINT = (
-    "only a second backward pass, after `retain_graph=True`, is wrong, so the first may change a "
-    f'saved tensor; if that is meant, declare that it overwrites "{SAVED_TENSORS}"'
-)
 
 
 @dataclass
@@ -74,28 +64,6 @@ def reconsider(
         if outcome.fault(Kind.NON_FINITE) and not all(x.isfinite().all() for x in problem.values):
             return not_checked("the function leaves its backward pass over -inf to autograd")
     return outcome
-
-
-def with_second_backward(subject: Subject, problem: GradientProblem, outcome: Outcome) -> Outcome:
-    """Return the `outcome` of a right backward pass, with the faults of a second one, if any.
-
-    To refuse a second pass with an exception is no fault, since nothing is then silently wrong.
-    """
-    is_plain = problem.elements <= _MAX_REPEATED_ELEMENTS and not problem.case.layouts
-    if (
-        not is_plain
-        or outcome.status != Status.PASS
-        or SAVED_TENSORS in subject.tolerance.overwrites
-    ):
-        return outcome
-    repeated = copy.copy(problem)
-    repeated.repeats_backward = True
-    try:
-        second = judge_values(subject, repeated)
-    except ImplementationError:
-        return outcome
-    faults = tuple(fault.with_hint(_SECOND_BACKWARD_HINT) for fault in second.faults)
-    return dataclasses.replace(second, faults=faults) if second.has_failed else outcome
 
 
 def _torch_reports_no_backward(error: BaseException) -> bool:

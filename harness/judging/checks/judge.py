@@ -1,6 +1,7 @@
 """The verdict on one case."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import torch
 
@@ -14,6 +15,7 @@ from ...model.errors import BrokenReferenceError
 from ...model.faults import (
     NO_ROOM,
     CaseEndedError,
+    ConfigUse,
     Flag,
     Kind,
     Obstacle,
@@ -47,6 +49,11 @@ def judge(subject: Subject, case: Case) -> Outcome:
     """
     with watching_configs(case.config or subject.default_config) as configs:
         outcome = _judge_with_hints(subject, case)
+    return with_configs(outcome, configs)
+
+
+def with_configs(outcome: Outcome, configs: Mapping[ConfigUse, str]) -> Outcome:
+    """Return the outcome with the autotune configs that ran, as `watching_configs` gives them."""
     if not configs:
         return outcome
     text = "; ".join(f"{use.kernel}({fields})" for use, fields in configs.items())
@@ -109,8 +116,6 @@ def _judge_problem(subject: Subject, problem: Problem) -> Outcome:
         outcome = judge_values(subject, problem)
     if isinstance(problem, GradientProblem) and outcome.has_failed:
         return gradients.reconsider(subject, problem, outcome, _judge_once)
-    if isinstance(problem, GradientProblem) and not isinstance(oracle, RandomOracle):
-        return gradients.with_second_backward(subject, problem, outcome)
     return outcome
 
 

@@ -1,11 +1,12 @@
 """Judging a call whose results have one right value, by calling it on two sets of values."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import torch
 
-from ...inputs.bits import exact_copy, same_bits
+from ...inputs.bits import digest_of, exact_copy, same_bits
 from ...model.case import GRADIENT, HUGE
 from ...model.faults import (
     RACE_HINT,
@@ -61,7 +62,7 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
     """Call the function once or twice under guard, and compare its results with the reference's."""
     caller, faults, tallies, work = GuardedCaller(subject, problem), [], list[Tally](), list[Work]()
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-    schedule = rounds(subject, problem)
+    schedule, digest = rounds(subject, problem), ""
     for round_problem, poison in schedule:
         report = caller.call_blaming_masks(poison, round_problem.values)
         work.append(report.work)
@@ -72,6 +73,8 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
         if report.results is None:
             tallies.append(Tally(math.inf))
             break
+        if subject.wants_digest and not digest:
+            digest = digest_of(report.results[name] for name in problem.forms)
         try:
             oracle = subject.oracle(round_problem)
             (tally,) = oracle.check([report.results], [poison.fresh])
@@ -92,7 +95,7 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
             faults += [caller.reuse_fault(n, x) for n, x in unshared.items() if caller.holds(x)]
             break
         earlier = {n: (x.detach(), exact_copy(x)) for n, x in unshared.items()}
-    return outcome_from(faults, tallies, work)
+    return dataclasses.replace(outcome_from(faults, tallies, work), digest=digest)
 
 
 def _unshared_results(problem: Problem, report: CallReport) -> list[tuple[str, torch.Tensor]]:

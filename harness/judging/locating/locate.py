@@ -1,7 +1,6 @@
 """Finding the likeliest lines of a fault: its case is run on a tape, and then with small edits."""
 
 import contextlib
-import copy
 import itertools
 import linecache
 import re
@@ -11,13 +10,12 @@ from collections.abc import Iterable, Sequence
 from ...devices.triton_internals.interpreting.hints import Hints
 from ...devices.triton_internals.interpreting.tape import Tape
 from ...inputs.bits import holds, same_bits
-from ...model.case import Case
-from ...model.faults import Fault, FaultClass, Kind
-from ...model.header import GUESS, Place
+from ...model.case import PROMISES, Case
+from ...model.faults import Fault, FaultClass, Kind, Place
+from ...model.header import GUESS
 from ..checks.calls import Subject
 from ..checks.guards import HUGE, NAN
-from ..gradient_problem import GradientProblem
-from ..problem import problem_of
+from ..invariants.judge import judge_invariant, problems_of
 from . import arithmetic, draws, inputs, memory
 from .editing import Search
 from .evidence import Clue, Clues, TapeEvidence, launch_line
@@ -113,15 +111,12 @@ def _ignored_argument(tape: Tape, rerun: Rerun) -> str:
 
 def _failing_run(subject: Subject, case: Case, deadline: float) -> tuple[Rerun, Tape]:
     """Return the first of the calls that judge a case to fail, or else the last, with its tape."""
-    problem = problem_of(subject.spec, case, subject.adapter, keep=True)
-    rerun = Rerun(subject, problem, NAN, tape := Tape(deadline))
-    if rerun.passed and rerun.oracle:
+    for problem in problems_of(subject, case):
+        rerun = Rerun(subject, problem, NAN, tape := Tape(deadline))
+        if not rerun.passed:
+            break
+    if rerun.passed and rerun.oracle and not case.invariant:
         rerun = Rerun(subject, problem.reseeded, HUGE, tape := Tape(deadline))
-    if rerun.passed and isinstance(problem, GradientProblem):
-        repeated = copy.copy(problem)
-        repeated.repeats_backward = True
-        if (second := Rerun(subject, repeated, NAN, second_tape := Tape(deadline))).wrong.result:
-            return second, second_tape
     return rerun, tape
 
 
@@ -137,6 +132,9 @@ def locate(
         unshrunk: Larger cases that fail for the same cause. An edit must fix those too.
         is_hurried: Whether edits get less time.
     """
+    if case.invariant in PROMISES:  # no result is wrong, so there is none to follow back
+        seen = judge_invariant(subject, case).fault(fault.kind)
+        return (seen.where, "") if seen and seen.where else ((), "not found in the interpreter")
     deadline = time.thread_time() + _TAPE_S
     with Hints() as hints:
         rerun, tape = _failing_run(subject, case, deadline)

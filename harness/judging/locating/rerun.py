@@ -84,7 +84,7 @@ class Rerun:
 
     @property
     def is_second_backward(self) -> bool:
-        return getattr(self.problem, "repeats_backward", False)
+        return getattr(self.problem, "is_second_backward", False)
 
     @property
     def raced(self) -> bool:

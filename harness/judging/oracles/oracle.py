@@ -29,6 +29,7 @@ class Tolerance:
     overwrites: tuple[str, ...] = ()  # the arguments that it uses as scratch memory
     masked_lanes_are_zero: bool = False  # it relies on 0 from a masked load with no `other`
     observed: tuple[str, ...] = ()  # the precisions that its kernels were seen to compute in
+    sizes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each size's only values, if declared
     is_strict: bool = False  # a result outside the bound is wrong, whatever algorithm gave it
 
 

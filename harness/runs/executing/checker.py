@@ -4,24 +4,38 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ...devices.vendors.facts import Vendor
 from ...judging.oracles.oracle import Tolerance
-from ...model.case import HUGE, OTHER_DEVICE, STREAMS, Case
+from ...model.case import CUDA_GRAPH, HUGE, LARGE_SIZES, NEW_PROCESS, OTHER_DEVICE, STREAMS, Case
 from ...model.errors import HarnessError
-from ...model.faults import NO_ROOM, CaseEndedError, Fault, Kind, Obstacle, Outcome, Status, skipped
+from ...model.faults import (
+    NO_ROOM,
+    CaseEndedError,
+    Fault,
+    Kind,
+    Obstacle,
+    Outcome,
+    Status,
+    not_checked,
+    skipped,
+)
 from ...project.implementations import Implementation
-from ...service.requests import Environment, Judge, Offers
+from ...service.requests import Environment, Judge, Offers, Request
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
+from ..planning.large_sizes import is_unusual
 from ..planning.plan import Plan
+from ..planning.policy import is_promised
 from ..planning.refusals import nearest_shown, refusal_in
 from ..planning.selection import of_chosen_dtypes
 from ..planning.supports import parse_supports, steered
 from .call_log import CallLog
 from .memory_lock import MemoryLock
+from .processes import compare_processes
 
 INTERPRETER_ELEMENTS = 2**21  # a larger case needs a GPU
 _HANGS_UNTIL_SHORT_TIMEOUT = 2  # for each op
@@ -60,17 +74,28 @@ def lacked_memory(outcome: Outcome) -> bool:
 class Checker:
     """Judges cases of one implementation in its pool of workers, within each op's budget.
 
+    Parameters:
+        interpreter: Returns workers that run it in the interpreter, if those of `pool` use a GPU.
+
     Attributes:
         provided: The ops that the implementation has.
         absent_names: The ops whose entry in `[tool.harness.names]` names no function of it.
         functions: The names of all its functions, for suggesting one.
         aten_kernels: The aten ops that it registers, whether or not they are chosen.
+        supports: What it declares about each op.
         patient_ops: The ops whose launches may have more programs than the interpreter's limit.
     """
 
     def __init__(
-        self, plan: Plan, implementation: Implementation, pool: Pool, vendor: Vendor, on_gpu: bool
+        self,
+        plan: Plan,
+        implementation: Implementation,
+        pool: Pool,
+        vendor: Vendor,
+        on_gpu: bool,
+        interpreter: Callable[[], Pool],
     ) -> None:
+        self._interpreter = interpreter
         self.implementation, self.name, self.pool = implementation, implementation.name, pool
         self._plan, self._vendor, self.on_gpu = plan, vendor, on_gpu
         offer = pool.ask(Offers(self.name), plan.settings.timeout)
@@ -79,7 +104,7 @@ class Checker:
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         # `[tool.harness.supports]` describes the user's code, and not the built-in kernels.
         configured = {} if implementation.is_default else plan.settings.supports
-        self._supports = parse_supports({**declared, **configured}, plan.all_specs)
+        self.supports = parse_supports({**declared, **configured}, plan.all_specs)
         self._memory, self.log = MemoryLock(), CallLog()
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._started: set[Worker] = set()
@@ -91,15 +116,15 @@ class Checker:
     def notes(self) -> Iterator[str]:
         """Yield a note for each declaration that makes the check of an op more lenient."""
         for op in (op for op in self._plan.specs if op in self.provided):
-            if precision := " and ".join(self._supports[op].precision):
+            if precision := " and ".join(self.supports[op].precision):
                 yield f"The bound of {op} allows for {precision}, which {self.name} declares."
-            if names := " and ".join(self._supports[op].overwrites):
+            if names := " and ".join(self.supports[op].overwrites):
                 yield f"{op} may overwrite {names}, as {self.name} declares."
-            if self._supports[op].masked_lanes_are_zero:
+            if self.supports[op].masked_lanes_are_zero:
                 yield f"In {op}, a masked load with no `other` gives 0, as {self.name} declares."
 
     def tolerance(self, case: Case) -> Tolerance:
-        return self._plan.policy.tolerance(self._supports[case.op], case)
+        return self._plan.policy.tolerance(self.supports[case.op], case)
 
     def inside_declarations(self, cases: Sequence[Case]) -> list[Case]:
         """Return the cases as the declarations steer them. The user's own cases stay as given."""
@@ -108,7 +133,7 @@ class Checker:
             self._asked_for.update(cases)
         if plan.settings.has_users_cases or plan.only_again:
             return list(cases)
-        return of_chosen_dtypes(plan.settings, steered(cases, self._supports, plan.all_specs))
+        return of_chosen_dtypes(plan.settings, steered(cases, self.supports, plan.all_specs))
 
     def cannot_run(self, case: Case) -> Outcome | None:
         """Return the outcome of a case that this device cannot run, or None if it can run it."""
@@ -119,9 +144,9 @@ class Checker:
             dtypes |= {tensor.dtype for tensor in tensors}
         if missing := dtypes.intersection(self._vendor.missing_dtypes):
             return Outcome(Status.UNSUPPORTED, reason=f"{self._vendor.name} has no {min(missing)}")
-        if self.on_gpu:
+        if self.on_gpu or case.invariant == LARGE_SIZES:
             return None
-        if case.scenario in (STREAMS, OTHER_DEVICE):
+        if case.scenario in (STREAMS, OTHER_DEVICE) or case.invariant == CUDA_GRAPH:
             return skipped(Obstacle.NO_GPU, "needs a GPU: streams and devices")
         # A program has already made its calls on this machine, whatever their size.
         if (
@@ -139,7 +164,7 @@ class Checker:
     def apply_policy(self, case: Case, outcome: Outcome) -> Outcome:
         """Return the outcome after the user's declared inputs and known failures are applied."""
         spec = self._plan.all_specs[case.op]
-        return self._plan.policy.apply(spec, self._supports[case.op], case, outcome)
+        return self._plan.policy.apply(spec, self.supports[case.op], case, outcome)
 
     def judge(self, worker: Worker, case: Case) -> Outcome:
         """Return the verdict on a case, within what is left of its op's budget."""
@@ -171,13 +196,18 @@ class Checker:
         """
         if refusal := self.cannot_run(case):
             return refusal
+        if case.invariant == LARGE_SIZES:
+            return self._judge_large(worker, case)
+        if case.invariant == NEW_PROCESS:
+            return self.compare_processes(worker, [case])[case]
         timeout_s = self._plan.settings.timeout
         huge = self._plan.elements(case) >= HUGE
         if impatient or self._hangs[case.op] >= _HANGS_UNTIL_SHORT_TIMEOUT:
             timeout_s = min(timeout_s, max(timeout_s / 6, 2.0))
         share_s = max(self._plan.budget_s(case.op, self.on_gpu) / 4, _MIN_CASE_S)
         budget_s = min(share_s, max(left_s, _OVERRUN_S))
-        request = Judge(self.name, case, self.tolerance(case), case.op in self.patient_ops)
+        is_patient = case.op in self.patient_ops or self.is_promised(case)
+        request = Judge(self.name, case, self.tolerance(case), is_patient)
         with self._memory.shared(huge):
             outcome = ask_verdict(worker, request, timeout_s, budget_s)
         if self.on_gpu and lacked_memory(outcome):
@@ -186,9 +216,56 @@ class Checker:
             if outcome.status == Status.ERROR and lacked_memory(outcome):
                 outcome = skipped(Obstacle.MEMORY, NO_ROOM)
         outcome = self.apply_policy(case, outcome)
-        self.log.add(worker, case, outcome, huge)
+        self.log.add(worker, case, outcome, huge or bool(case.invariant))
+        if case.invariant:
+            return outcome
         if (refusal_fault := refusal_in(outcome)) and self._is_excused(worker, case, refusal_fault):
             return Outcome(Status.UNSUPPORTED, (refusal_fault.replace(excused=True),), _NEVER_SHOWN)
+        return outcome
+
+    def is_promised(self, case: Case) -> bool:
+        return is_promised(self._plan.all_specs[case.op], self.supports[case.op], case.invariant)
+
+    def compare_processes(self, worker: Worker, cases: Sequence[Case]) -> dict[Case, Outcome]:
+        """Return the verdict on cases that must give the same bits in a new process."""
+
+        def ask(other: Worker, case: Case) -> Outcome:
+            request = Judge(self.name, case, self.tolerance(case))
+            return ask_verdict(other, request, self._plan.settings.timeout)
+
+        varies_hashes = self.implementation.is_users and any(map(self.is_promised, cases))
+        outcomes = compare_processes(worker, cases, ask, varies_hashes)
+        self.log.forget(worker)
+        return {case: self.apply_policy(case, outcome) for case, outcome in outcomes.items()}
+
+    def ask_interpreter(self, worker: Worker, request: Request) -> Any:
+        """Return the answer of `worker` or, if that uses a GPU, of one that interprets.
+
+        Raises CaseEndedError if there is none, which is never the implementation's fault.
+        """
+
+        def ask(interpreter: Worker) -> Any:
+            return interpreter.ask(request, self._plan.settings.timeout, budget_s=_MIN_CASE_S)
+
+        if self.on_gpu and self._plan.settings.ray:  # its workers hold the cluster's devices
+            raise not_checked("it needs the interpreter, which --ray does not start beside a GPU")
+        try:
+            return self._interpreter().submit(ask).result() if self.on_gpu else ask(worker)
+        except (WorkerLostError, HarnessError) as error:
+            raise not_checked(f"in the interpreter, {error}") from error
+
+    def _judge_large(self, worker: Worker, case: Case) -> Outcome:
+        """Return the verdict on a case of hollow tensors, which only the interpreter can run."""
+        try:
+            outcome = self.ask_interpreter(worker, Judge(self.name, case, self.tolerance(case)))
+        except CaseEndedError as ended:
+            return ended.outcome
+        outcome, spec = self.apply_policy(case, outcome), self._plan.all_specs[case.op]
+        is_users_refusal = refusal_in(outcome) and spec.shown_dtypes(case) is not None
+        if is_users_refusal and is_unusual(spec, case):
+            return Outcome(
+                Status.UNSUPPORTED, (outcome.faults[0].replace(excused=True),), _NEVER_SHOWN
+            )
         return outcome
 
     def _is_excused(self, worker: Worker, case: Case, refusal: Fault) -> bool:
@@ -196,7 +273,7 @@ class Checker:
         plan = self._plan
         if case in self._asked_for:
             return False
-        spec, support = plan.all_specs[case.op], self._supports[case.op]
+        spec, support = plan.all_specs[case.op], self.supports[case.op]
         if spec.shown_dtypes(case) is None:
             return False
         shown = nearest_shown(spec, support, case, refusal, plan.settings.dtype)

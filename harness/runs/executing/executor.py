@@ -111,7 +111,9 @@ class Executor(contextlib.ExitStack):
         pool = self.pool([name], jobs or self.jobs, **(defaults | options))
         self._checker_pools.enter_context(pool)
         implementation = next(impl for impl in plan.implementations if impl.name == name)
-        checker = Checker(plan, implementation, pool, self.vendor, self.on_gpu)
+        checker = Checker(
+            plan, implementation, pool, self.vendor, self.on_gpu, lambda: self.interpreter(name)
+        )
         self._report_absent_names(implementation, checker.absent_names)
         self._loaded[name] = checker
         if set(checker.provided).isdisjoint(plan.specs):

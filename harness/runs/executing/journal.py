@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ...model.case import Case
+from ...model.case import LARGE_SIZES, Case
 from ...model.errors import HarnessError
 from ...model.faults import Outcome, Status
 from ...model.header import Finding, Header
@@ -84,7 +84,8 @@ class Journal:
         self, measure: Measure, impl: str, case: Case, outcome: Outcome, **figures: Any
     ) -> Record:
         """Store an outcome, and return its record. `figures` are further fields of the record."""
-        record = Record.of(measure, impl, case, self.run.header.evidence, outcome, **figures)
+        evidence = Evidence.EMULATED if case.invariant == LARGE_SIZES else self.run.header.evidence
+        record = Record.of(measure, impl, case, evidence, outcome, **figures)
         self.writer.append(record)
         self._withdrawn = self._withdrawn or withdraw_report_if_failing(self.run, record)
         return record

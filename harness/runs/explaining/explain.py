@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...inputs.traits import needs
-from ...model.case import ATEN, FLOATS, Case
+from ...model.case import ATEN, FLOATS, LARGE_SIZES, NEW_PROCESS, Case
 from ...model.errors import HarnessError
 from ...model.faults import JUDGED, Fault, Kind, Outcome, Status
 from ...model.header import Finding
@@ -23,9 +23,10 @@ from ..executing.checker import Checker
 from ..executing.job import Job
 from ..planning import earlier_failures
 from ..planning.schedule import are_many
-from .findings import Cause, as_one_cause, find_causes
+from .findings import Cause, as_one_cause, find_causes, same_fault_in
 from .locating import locate
 from .merging import merge_findings
+from .onset import cause_at_onset
 from .repros import ask_for_script, try_scripts
 
 FaultKey = tuple[str, Kind]  # an op, and a kind of fault
@@ -76,6 +77,15 @@ class Explainer:
         if any(case in self._shrunk_before for case in failures):
             seconds = 0
         inputs = plan.all_specs[op].inputs
+        if hollow := {c: fault for c, fault in failures.items() if c.invariant == LARGE_SIZES}:
+            gating = {c: fault for c, fault in hollow.items() if plan.policy.gates(c, fault)}
+            onset = cause_at_onset(
+                inputs, gating or hollow, judge, seconds and max(seconds, _QUICK_S)
+            )
+            real = {case: fault for case, fault in failures.items() if case not in hollow}
+            return [onset, *(self._find_causes(worker, key, real, seconds) if real else ())]
+        if all(case.invariant == NEW_PROCESS for case in failures):  # each try takes a process
+            seconds = 0
         gating = {case: fault for case, fault in failures.items() if plan.policy.gates(case, fault)}
         others = {case: fault for case, fault in failures.items() if case not in gating}
         if not gating and self._is_left_unexplained(next(iter(others.values()))):
@@ -175,7 +185,7 @@ class Explainer:
         causes = [cause for cause in causes if cause.failures]
         for cause in causes:
             # Every hang has had a new process already, and another would take as long again.
-            if cause.fault.kind is Kind.HANG or not self._gates(cause):
+            if cause.fault.kind is Kind.HANG or cause.case.invariant or not self._gates(cause):
                 continue
             self._retry_in_other_dtypes(worker, cause)
             if not (self._brief or cause.case in self._shrunk_before):
@@ -194,9 +204,9 @@ class Explainer:
             if case.id in self._judged_ids or not inputs.is_valid(case):
                 continue
             outcome = self._checker.judge_again(worker, case)
-            if outcome.has_failed:
+            if outcome.has_failed and (fault := same_fault_in(outcome, cause.fault)):
                 self._in_other_dtypes[case] = outcome
-                cause.failures[case] = outcome.fault(cause.fault.kind) or outcome.faults[0]
+                cause.failures[case] = fault
 
     def _earlier_calls(self, worker: Worker, cause: Cause) -> Sequence[Case] | None:
         """Return the calls that a repro script, in its new process, needs to see the fault."""

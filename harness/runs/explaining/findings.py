@@ -21,6 +21,7 @@ from .severity import severity_of, size_in_words
 
 _SHRINK_S = 20.0  # for one case
 _PATTERN_CHARS = 50  # two errors have one cause if their patterns agree this far
+_OF_VALUES = (Kind.WRONG_VALUE, Kind.NON_FINITE)
 _MAX_CAUSES = 8  # for one op and kind of fault
 _MAX_CAUSES_PAST_DEADLINE = 3
 
@@ -90,7 +91,19 @@ def same_cause(
     inputs: OpInputs, shrunk: Case, shrunk_fault: Fault, case: Case, fault: Fault
 ) -> bool:
     """Return whether `case` fails in the same way as `shrunk`, and has all that `shrunk` needs."""
+    if fault.kind in (Kind.NONDETERMINISTIC, Kind.BATCH_VARIANT):  # other bits have no symptom
+        return True
     return _symptom(shrunk_fault) == _symptom(fault) and explains(inputs, shrunk, case)
+
+
+def same_fault_in(outcome: Outcome, fault: Fault) -> Fault | None:
+    """Return the fault of the same call in another dtype, if it can have the same cause.
+
+    A wrong value may well be an infinity in a narrower dtype, but an exception is another matter.
+    """
+    kinds = _OF_VALUES if fault.kind in _OF_VALUES else (fault.kind,)
+    alike = (other for kind in (fault.kind, *kinds) if (other := outcome.fault(kind)))
+    return next((other for other in alike if _symptom(other)[:2] == _symptom(fault)[:2]), None)
 
 
 def _symptom(fault: Fault) -> tuple[object, ...]:

@@ -6,7 +6,10 @@ from ...inputs.traits import Topic, Trait
 from ...model.faults import KINDS, Fault, Kind
 
 # The kind of such a fault says more about its cause than its input does.
-_TELLING_KINDS = (Kind.MASKED_LOAD, Kind.STRAY_WRITE, Kind.WRONG_DTYPE, Kind.WRONG_SHAPE, Kind.HANG)
+_TELLING_KINDS = (
+    *(Kind.MASKED_LOAD, Kind.STRAY_WRITE, Kind.WRONG_DTYPE, Kind.WRONG_SHAPE, Kind.HANG),
+    *(Kind.OFFSET_OVERFLOW, Kind.NONDETERMINISTIC, Kind.BATCH_VARIANT),
+)
 
 
 def label_of(fault: Fault, needs: Sequence[Trait]) -> str:

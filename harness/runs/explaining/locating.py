@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from ...model.case import OTHER_DEVICE, STREAMS
+from ...model.case import CUDA_GRAPH, NEW_PROCESS, OTHER_DEVICE, STREAMS
 from ...model.errors import HarnessError
-from ...model.faults import Kind
-from ...model.header import Place
+from ...model.faults import Kind, Place
 from ...service.requests import Locate
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
@@ -20,6 +19,10 @@ def locate(
 ) -> tuple[tuple[Place, ...], str]:
     """Return the source lines that a cause is traced to or, if there are none, the reason."""
     case, fault = cause.case, cause.fault
+    if fault.where:
+        return fault.where, ""
+    if case.invariant == NEW_PROCESS:
+        return (), "not looked for: it depends on the process, as on a seed, a hash or a clock"
     if not checker.implementation.path:
         return (), "not looked for: the implementation has no source file"
     if checker.on_gpu and job.plan.settings.ray:  # its workers hold the cluster's devices
@@ -27,7 +30,8 @@ def locate(
     crashes_the_interpreter = fault.kind == Kind.CRASH and not checker.on_gpu
     if fault.kind in (Kind.HANG, Kind.OUT_OF_MEMORY) or crashes_the_interpreter:
         return (), "not found: the call does not come to its end"
-    if case.scenario in (STREAMS, OTHER_DEVICE) or job.plan.elements(case) > INTERPRETER_ELEMENTS:
+    needs_gpu = case.scenario in (STREAMS, OTHER_DEVICE) or case.invariant == CUDA_GRAPH
+    if needs_gpu or job.plan.elements(case) > INTERPRETER_ELEMENTS:
         return (), "not found: only a GPU can run this case"
     tolerance = checker.tolerance(case)
     if fault.kind is Kind.IMPRECISE:  # it is traced as the wrong value that the bound alone sees

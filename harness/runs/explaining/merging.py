@@ -30,10 +30,11 @@ _OF_READS = (Kind.STRAY_READ, Kind.WRONG_VALUE, Kind.NON_FINITE)  # what ignored
 _LONGER_SUM = 4  # a lower precision may give this many times the error in a larger case
 
 
-def _rank(finding: Finding) -> tuple[bool, int, int, bool]:
+def _rank(finding: Finding) -> tuple[object, ...]:
     by_kind = _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
     return (
         not finding.gates,
+        finding.kind is not Kind.OFFSET_OVERFLOW,
         (finding.severity or Severity.MAJOR).rank,
         by_kind,
         not finding.precision,
@@ -50,6 +51,8 @@ def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
 
 def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
     """Return whether `new` tells of the same bug as `kept`, which gates if `new` does."""
+    if kept.kind is Kind.OFFSET_OVERFLOW:  # on a GPU, a real huge case fails for it too
+        return inputs.span(Case.from_json(new.case)) > 2**31 and new.kind is not Kind.LAUNCH_LIMIT
     if new.kind is Kind.IMPRECISE:  # it is a mild form of what gives a wrong value elsewhere
         is_rounding = bool(kept.precision) or kept.cause == Topic.MAGNITUDES
         return kept.kind is Kind.IMPRECISE or (kept.kind is Kind.WRONG_VALUE and is_rounding)

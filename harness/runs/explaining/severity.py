@@ -6,8 +6,15 @@ from ...model.faults import FaultClass, Kind, Severity
 from ...model.header import Finding
 
 _SILENT_CLASSES = (FaultClass.VALUE, FaultClass.MEMORY)
-# These need more than an input: what the compiler makes of an undefined value, or other streams.
-_NEED_BAD_LUCK = (Kind.MASKED_LOAD, Kind.FALSE_HINT, Kind.STREAM)
+# These need more than an input: what the compiler makes of an undefined value, other streams, or
+# another call to differ from.
+_NEED_BAD_LUCK = (
+    Kind.MASKED_LOAD,
+    Kind.FALSE_HINT,
+    Kind.STREAM,
+    Kind.NONDETERMINISTIC,
+    Kind.BATCH_VARIANT,
+)
 
 
 def is_silent(kind: Kind) -> bool:

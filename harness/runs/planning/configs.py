@@ -31,15 +31,30 @@ def config_cases(
             yield from (case.replace(config=number) for number in range(1, total + 1))
 
 
+def most_tiled_first(cases: Iterable[Case], work: Callable[[Case], int]) -> list[Case]:
+    """Return the cases with those first in which the most sizes span a tile and a part of one."""
+
+    def key(case: Case) -> tuple[object, ...]:
+        ragged = sum(size > TILE and size % 16 != 0 for size in case.shape)
+        large = sum(size > TILE for size in case.shape)
+        return (-ragged, -large, case.values != "normal", work(case), case.id)
+
+    return sorted(cases, key=key)
+
+
+def configs_with_other_bits(records: Iterable[Record]) -> list[Case]:
+    """Return a case for each distinct result that differs from that of the first config."""
+    by_digest: dict[Case, dict[str, Case]] = collections.defaultdict(dict)
+    swept = [(record.to_case(), record.digest) for record in records if record.digest]
+    for case, digest in sorted(swept, key=lambda pair: (pair[0].config, pair[0].id)):
+        if case.config:
+            by_digest[case.replace(config=0)].setdefault(digest, case)
+    return [case for cases in by_digest.values() for case in list(cases.values())[1:]]
+
+
 def _chosen(by_case: dict[Case, Record], work: Callable[[Case], int], is_quick: bool) -> list[Case]:
     """Return cases that span several tiles, and that between them launch every autotuned kernel."""
-
-    def by_tiles(case: Case) -> tuple[object, ...]:
-        is_ragged = sum(size > TILE and size % 16 != 0 for size in case.shape)
-        is_large = sum(size > TILE for size in case.shape)
-        return (-is_ragged, -is_large, case.values != "normal", work(case), case.id)
-
-    ranked, chosen, kernels = sorted(by_case, key=by_tiles), [], set[str]()
+    ranked, chosen, kernels = most_tiled_first(by_case, work), [], set[str]()
     for case in ranked:
         if not (its_kernels := {use.kernel for use in by_case[case].configs}) <= kernels:
             kernels |= its_kernels

@@ -15,7 +15,7 @@ from ...frontends.loading import BUILT_IN_SPECS, Specs, load_specs
 from ...isolation.child import TimeLimits
 from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import time_limit
-from ...model.case import ATEN, GRADIENT, HUGE, Case
+from ...model.case import ATEN, GRADIENT, HUGE, LARGE_SIZES, Case
 from ...model.errors import HarnessError
 from ...model.faults import TextEnum
 from ...model.record import Measure
@@ -177,6 +177,11 @@ class Plan:
         return () if self.settings.has_users_cases or self.only_again else tuple(self.users_ops)
 
     @property
+    def checks_invariants(self) -> bool:
+        """Return whether a check makes cases of its own for each op's invariants."""
+        return not (self.settings.no_invariants or self.settings.has_users_cases or self.only_again)
+
+    @property
     def ops_with_cases(self) -> list[str]:
         return [op for op in self.specs if self._cases_by_source(op).get(CaseSource.FIXED)]
 
@@ -188,6 +193,8 @@ class Plan:
         return math.inf if on_gpu else profile.interpreted_s
 
     def elements(self, case: Case) -> int:
+        if case.invariant == LARGE_SIZES:  # its tensors are hollow
+            return 0
         if self.captured and not case.arg("call"):  # a program's launch or crash is no stored call
             return case.numel
         return self.all_specs[case.op].inputs.elements(case)

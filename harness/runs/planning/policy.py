@@ -10,9 +10,9 @@ from typing import Any
 
 from ...judging.oracles.oracle import Tolerance
 from ...judging.spec import Spec
-from ...model.case import Case
+from ...model.case import PROMISES, Case
 from ...model.errors import HarnessError
-from ...model.faults import JUDGED, KINDS, Fault, FaultClass, Kind, Outcome, Status
+from ...model.faults import JUDGED, KINDS, Fault, FaultClass, Flag, Kind, Outcome, Status
 from ...model.record import Record
 from ...model.settings import Settings
 from ...project.config import dtype_named, one_of
@@ -65,6 +65,9 @@ class Policy:
             support.precision,
             overwrites=support.overwrites,
             masked_lanes_are_zero=support.masked_lanes_are_zero,
+            sizes=tuple(
+                (name, tuple(values)) for name, values in support.sizes.items() if case.invariant
+            ),
         )
 
     def notes(self) -> list[str]:
@@ -79,6 +82,8 @@ class Policy:
 
     def apply(self, spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outcome:
         """Return the outcome with known failures, and any outside the declarations, marked."""
+        if case.invariant in PROMISES:
+            outcome = _as_promised(outcome, is_promised(spec, support, case.invariant))
         if outcome.fault(Kind.IMPRECISE) and FaultClass.PRECISION in self._fail_on:
             outcome = dataclasses.replace(outcome, status=Status.FAULT)
         if outcome.status != Status.FAULT:
@@ -116,6 +121,25 @@ class Policy:
             if covered and not any(f.kind == entry.kind for r in covered for f in r.faults):
                 fixed.append(entry)
         return fixed
+
+
+def is_promised(spec: Spec, support: Support, invariant: str) -> bool:
+    return PROMISES.get(invariant) in (*spec.invariants, *support.invariants)
+
+
+def _as_promised(outcome: Outcome, is_promised: bool) -> Outcome:
+    """Mark a promised invariant as such, and turn the fault of any other into a plain fact."""
+    if is_promised:
+        return dataclasses.replace(outcome, flags=(*outcome.flags, Flag.PROMISED))
+    if fault := outcome.fault(Kind.NONDETERMINISTIC) or outcome.fault(Kind.BATCH_VARIANT):
+        cause = (
+            fault.launch
+            or fault.config
+            or next((p.source for p in fault.where or () if p.certain), "")
+        )
+        reason = f"{fault.actual} ({cause})" if cause else fault.actual
+        return Outcome(Status.PASS, reason=reason, flags=(Flag.DOES_NOT_HOLD,))
+    return outcome
 
 
 def _known_failure(entry: Mapping[str, Any], ops: Collection[str]) -> KnownFailure:

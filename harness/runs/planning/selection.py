@@ -168,5 +168,6 @@ def _users_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
         raise HarnessError(f"--cases {settings.cases}: an imported run has no inputs to replay")
     records = _replayed(run.folder, run.header.records)
     records = [record for record in records if record.measure == measure] or records
+    records = [r for r in records if measure == Measure.ACCURACY or not r.invariant]
     cases = (record.to_case() for record in records if record.op == spec.name)
     return of_chosen_dtypes(settings, filter(spec.inputs.is_valid, cases))

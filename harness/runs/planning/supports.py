@@ -13,7 +13,7 @@ from ...judging.spec import Spec
 from ...model.case import FLOATS, LAYOUTS, WINDOWS, Case
 from ...model.errors import HarnessError
 from ...model.faults import PRECISIONS
-from ...project.config import dtype_named, one_of
+from ...project.config import dtype_named, one_of, promises_named
 
 _MAX_WORK = 2**27  # two sizes that are made equal can square a long case
 _CASES_OUTSIDE = 2  # for each op and each declaration
@@ -38,6 +38,11 @@ class Support:
     precision: tuple[str, ...] = ()
     overwrites: tuple[str, ...] = ()
     masked_lanes_are_zero: bool = False
+    invariants: tuple[str, ...] = ()
+
+    @property
+    def limits_inputs(self) -> bool:
+        return dataclasses.replace(self, invariants=()) != Support()
 
     def excludes(self, spec: Spec, case: Case) -> str:
         """Return the name of a declaration that the case falls outside, or an empty string."""
@@ -96,7 +101,7 @@ def steered(
     for case in cases:
         support, spec = supports[case.op], specs[case.op]
         inside: Case | None = case
-        if support != Support() and (declaration := support.excludes(spec, case)):
+        if support.limits_inputs and (declaration := support.excludes(spec, case)):
             outside[case.op, declaration].append(case)
             inside = support.nearest_inside(spec, case)
         if inside:
@@ -142,6 +147,8 @@ def _support(table: Mapping[str, Any]) -> Support:
             fields[name] = tuple(map(dtype_named, items))
         elif name == "precision":
             fields[name] = tuple(one_of("precision", item, PRECISIONS) for item in items)
+        elif name == "invariants":
+            fields[name] = promises_named(items)
         elif name in ("non_empty", "masked_lanes_are_zero"):
             if type(value) is not bool:
                 raise HarnessError(f"in supports, {key} is true or false, not {value!r}")

@@ -36,7 +36,9 @@ def reach_of(
     records: Sequence[Record], elements_of: Callable[[Case], int], unreached: int = 0
 ) -> Reach:
     """Return the reach of a run, which stopped before `unreached` of its cases."""
-    records = [r for r in records if r.measure in (Measure.ACCURACY, Measure.LATENCY)]
+    records = [
+        r for r in records if r.measure in (Measure.ACCURACY, Measure.LATENCY) and not r.invariant
+    ]
     compared = [record.to_case() for record in records if record.compared_values]
     largest = max(compared, key=elements_of, default=None)
     return Reach(

@@ -11,6 +11,7 @@ from ...model.faults import JUDGED, Status
 from ...model.record import Record
 from ...store.folder import Run
 from .coverage import Gap, gaps_in
+from .invariants import unchecked_promises
 
 _MAX_GAP_LINES = 7
 
@@ -59,6 +60,7 @@ def doubts_about(
         doubts.append("No case was judged")
     elif not run.complete:
         doubts.append(f"Run {run.id} did not finish")
+    doubts += unchecked_promises(records)
     return doubts + gap_lines(gaps_in(records, run.settings) if gaps is None else gaps)
 
 

@@ -17,6 +17,7 @@ from ..explaining.explain import Explainer, FaultKey
 from ..planning.configs import config_cases, config_notes
 from ..planning.plan import Progress, require_cases
 from ..planning.schedule import Schedule, groups_by_case
+from .invariants import InvariantCheck
 
 FaultFilter = Callable[[str, Kind], bool]  # of a case's id and a kind: should it get a finding?
 _MANY_FAILURES = 5  # of one op and kind; after them, cases with the same cause run last
@@ -86,6 +87,20 @@ class _Check:
             self._too_long.clear()
             self.judge_all(progress(f"run each autotune config of {self._checker.name}", len(todo)))
         return todo
+
+    def judge_invariants(self, progress: Progress) -> list[Case]:
+        """Judge the invariants of each op that has passed a case, and return their cases."""
+        records, candidates = self.records, collections.defaultdict(list)
+        for record in sorted(records, key=lambda record: record.case_id):
+            if record.status == Status.PASS and record.compared_values:
+                candidates[record.op].append(record.to_case())
+        invariants = InvariantCheck(self._job, self._checker, candidates, lambda *_: True, records)
+        progress(f"check the invariants of {self._checker.name}", 0)
+        judged = []
+        for case, outcome in invariants.judged(candidates):
+            self._record(case, outcome)
+            judged.append(case)
+        return judged
 
     def _judge_scheduled(self, step: Callable[[], None]) -> None:
         """Judge cases until the schedule is empty, and explain first failures on the way."""
@@ -202,6 +217,8 @@ def check(
         current.judge_all(progress(f"check {name}", len(todo)))
         if not current.stopped:
             todo += current.judge_each_config(progress)
+        if plan.checks_invariants and not current.stopped:
+            todo += current.judge_invariants(progress)
         job.executor.notes += config_notes(current.records)
         findings = [finding for finding in journal.run.header.findings if finding.impl == name]
         if todo or all(finding.repro_status is None for finding in findings):

@@ -60,6 +60,8 @@ def _actor_class() -> Any:
 class RemoteWorker(Worker):
     """A worker inside a Ray actor that holds `share` of one `resource` of `node`."""
 
+    is_local = False
+
     def __init__(self, setup: Setup, archive: Any, node: str, resource: str, share: float) -> None:
         resources: dict[str, Any] = {"num_cpus": 0, "resources": {resource: share}}
         if resource in ("CPU", "GPU"):

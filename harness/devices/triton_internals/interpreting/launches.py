@@ -29,6 +29,7 @@ from .budget import ProgramBudget
 from .compiler_log import CompilerLog
 from .errors import CompilationError, NeedsGpuError, StrayWriteError
 from .overrides import Overrides
+from .program_choice import EndProgram, ProgramChoice
 from .progress import InterpreterProgress
 from .replaying import Recording, span_of
 from .running_launch import RunningLaunch
@@ -58,6 +59,20 @@ def _rewritten(kernel: Any) -> Any:
         raise InterpreterError(repr(error)) from error
 
 
+def _run_chosen(
+    choice: ProgramChoice, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]
+) -> None:
+    """Run the chosen programs of a launch, each as a launch of its own that poses as a part."""
+    one_program = interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, (1,))
+    tensors = {name: x for name, value in arguments.items() for x in _tensors_in([value])}
+    grid = (*grid, 1, 1)[:3]
+    for index in choice.programs(grid, tensors):
+        ProgramBudget.current.spend_programs(1)
+        RunningLaunch.current.chosen = grid, index
+        with contextlib.suppress(EndProgram):
+            one_program(**arguments)
+
+
 class Launcher:
     """Runs every launch of this process, as the GPU of `vendor` would."""
 
@@ -77,6 +92,8 @@ class Launcher:
             if races.program > ProgramBudget.current.programs_per_launch:
                 raise _StopLaunchError
             next_program(builder, *index)
+            if RunningLaunch.current.chosen:
+                builder.grid_dim, builder.grid_idx = RunningLaunch.current.chosen
 
         def inline_asm(*_: Any) -> None:
             limits.check_assembly(vendor)
@@ -101,10 +118,12 @@ class Launcher:
         if Tape.current:
             Tape.current.note_launch(kernel.__name__, grid, arguments)
         storages = [tensor.untyped_storage() for tensor in _tensors_in(arguments.values())]
-        recording = Recording.current
+        recording, choice = Recording.current, ProgramChoice.current
+        # The search for races copies what a launch writes, which may be huge under a choice.
+        racing_programs = 1 if choice else math.prod(grid)
         with (
             RunningLaunch(
-                arguments.get("num_warps") or 4, [*map(span_of, storages)], math.prod(grid)
+                arguments.get("num_warps") or 4, [*map(span_of, storages)], racing_programs
             ),
             recording.launching(grid, storages) if recording else contextlib.nullcontext(),
             contextlib.suppress(_StopLaunchError),
@@ -113,8 +132,11 @@ class Launcher:
             self._check_launch(kernel, grid, arguments)
             for hook in kernel.pre_run_hooks:
                 hook(*args, **kwargs)
-            executor = interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, grid)
-            executor(**arguments | scalars.annotated(kernel.fn, arguments))
+            typed = arguments | scalars.annotated(kernel.fn, arguments)
+            if choice:
+                _run_chosen(choice, kernel, grid, typed)
+            else:
+                interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, grid)(**typed)
         return CompiledKernel(kernel, arguments)
 
     def _check_launch(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
@@ -124,11 +146,12 @@ class Launcher:
             limits.check_dtype(self._vendor, str(tensor.dtype).removeprefix("torch."))
         if self._options and (unknown := set(arguments) - self._options - set(kernel.arg_names)):
             raise KeyError(f"{kernel.__name__} is launched with the unknown keyword {min(unknown)}")
-        if self._compiles_first and not Overrides.current.functions:
+        if self._compiles_first and not (Overrides.current.functions or ProgramChoice.current):
             self._require_compiles(kernel, arguments)
         if arguments.get("launch_cooperative_grid"):
             raise NeedsGpuError("programs that wait for each other cannot run one at a time")
-        ProgramBudget.current.spend_programs(math.prod(grid))
+        if not ProgramChoice.current:
+            ProgramBudget.current.spend_programs(math.prod(grid))
 
     def _ask_front_end(self, launch: Launch) -> Built:
         with InterpreterProgress.current.compiling():
@@ -169,7 +192,7 @@ class Launcher:
                 ]
                 shown.append(f"num_warps={RunningLaunch.current.warps}")
                 launch = f"{kernel.__name__}[{grid}]({', '.join(shown)})"
-                raise limits.LimitError(str(root), root.limit, launch) from None
+                raise limits.LimitError(str(root), root.limit, launch, root.excess) from None
             if is_edited or isinstance(root, StrayWriteError | NeedsGpuError | MemoryError):
                 raise
             self._require_compiles(kernel, arguments)

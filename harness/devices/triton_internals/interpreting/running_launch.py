@@ -29,6 +29,8 @@ class RunningLaunch(Scoped):
         self.gave_libdevice_halves = False  # few of libdevice's functions compile for those
         # If this is not None, stores outside every tensor are counted here, and not refused.
         self.stray_stores: int | None = None
+        # The real grid and the program's index in it, while a `ProgramChoice` is in force.
+        self.chosen: tuple[tuple[int, ...], tuple[int, ...]] | None = None
         self._tile_addresses: set[int] = set()
 
     def note_tile(self, address: int) -> None:

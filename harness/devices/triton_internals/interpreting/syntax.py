@@ -8,6 +8,7 @@ import ast
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,7 @@ from triton.runtime import interpreter
 
 from ..patching import patch
 from . import hints
+from .program_choice import ProgramChoice
 from .scalars import scalar
 
 
@@ -85,6 +87,11 @@ def _loop(iterator: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
         semantic.to_tensor(operand) for operand in (0, *bounds, 1 if step is None else step)[-3:]
     ]
     dtype = functools.reduce(semantic.integer_promote_impl, (operand.dtype for operand in operands))
+    if (choice := ProgramChoice.current) and (
+        values := choice.loop(operands, dtype, sys._getframe(1))
+    ):
+        yield from values
+        return
     start, end, stride = (int(operand.handle.data.item()) for operand in operands)
     if isinstance(step, tl.tensor) and stride < 0 and start >= end:
         return  # the compiler counts down only by a step that it knows to be negative

@@ -1,0 +1,58 @@
+"""The table of which invariants hold for which ops."""
+
+import collections
+from collections.abc import Sequence
+
+from reports.groups import abbreviated_list
+
+from ..model.case import BATCH_INVARIANT, CUDA_GRAPH, DETERMINISTIC, LARGE_SIZES
+from ..runs.results.invariants import INVARIANTS, Fact
+from .terminal import say, show_table
+
+_MAX_ROWS = 40  # with more ops, they are counted
+_MAX_DETAILS = 8
+_CELLS = {True: "yes", False: "no", None: "?"}
+_MAY_NOT_HOLD = (DETERMINISTIC, BATCH_INVARIANT, CUDA_GRAPH)  # the others always have a finding
+
+
+def _title(invariant: str) -> str:
+    return invariant.replace("_", " ").replace("cuda", "CUDA")
+
+
+def _show_rows(impl: str, facts: Sequence[Fact], columns: Sequence[str]) -> None:
+    cells = {(fact.op, fact.invariant): _CELLS[fact.holds] for fact in facts}
+    ops = list(dict.fromkeys(fact.op for fact in facts))
+    if len(ops) <= _MAX_ROWS:
+        rows = [[op, *(cells.get((op, column), "-") for column in columns)] for op in ops]
+    else:
+        counts = collections.Counter((column, cell) for (_, column), cell in cells.items())
+        rows = [
+            [f"ops with {cell}", *(str(counts[c, cell]) for c in columns)]
+            for cell in _CELLS.values()
+        ]
+    show_table([f"{impl}: invariants", *map(_title, columns)], rows)
+
+
+def show_invariants(facts: Sequence[Fact]) -> None:
+    """Print a table for each implementation, and why an entry is not "yes"."""
+    for impl in dict.fromkeys(fact.impl for fact in facts):
+        its_facts = [fact for fact in facts if fact.impl == impl]
+        columns = [name for name in INVARIANTS if any(f.invariant == name for f in its_facts)]
+        say()
+        _show_rows(impl, its_facts, columns)
+        ops_by_detail = collections.defaultdict(list)
+        for fact in its_facts:
+            if fact.holds is None or not (
+                fact.holds or fact.promised or fact.invariant not in _MAY_NOT_HOLD
+            ):
+                ops_by_detail[_title(fact.invariant), _CELLS[fact.holds], fact.detail].append(
+                    fact.op
+                )
+        for (title, cell, detail), ops in (
+            ops_by_detail.items() if len(ops_by_detail) <= _MAX_DETAILS else ()
+        ):
+            say(f"{abbreviated_list(ops)}, {title} ({cell}): {detail}")
+        if len(ops_by_detail) > _MAX_DETAILS:
+            say("`--json` says what each entry rests on.")
+        if len({fact.evidence for fact in its_facts}) > 1:
+            say(f"The column of {_title(LARGE_SIZES)} comes from the interpreter.")

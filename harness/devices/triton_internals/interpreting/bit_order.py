@@ -1,0 +1,89 @@
+"""Making the interpreter's bits depend on what a GPU's depend on, for checks that compare bits.
+
+A GPU runs programs in any order, and the interpreter always in one. A GPU sums a matrix product in
+steps of 16 whatever its tile, whereas NumPy's order follows the shape of the tile.
+"""
+
+import collections
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from ..patching import wrapped
+from .errors import NeedsGpuError
+from .program_choice import Index, ProgramChoice
+from .tape import Line, users_lines
+
+_DOT_STEP = 16
+_MOST_POLLS = 300  # of one address by one program; more of them are a wait for another program
+_ORDERED_ATOMICS = ("FADD", "ADD", "XCHG")  # a maximum or a bitwise op has one result in any order
+
+
+def _dot_in_steps(plain: Callable[..., Any], a: Any, b: Any, total: Any, *rest: Any) -> Any:
+    """Add the product to `total` in steps, each of which is exact and then rounded once."""
+    if total.dtype.scalar != tl.float32:
+        return plain(a, b, total, *rest)
+    for start in range(0, a.data.shape[-1], _DOT_STEP):
+        step = slice(start, start + _DOT_STEP)
+        operands = (
+            TensorHandle(a.data[..., step], a.dtype),
+            TensorHandle(b.data[..., step, :], b.dtype),
+        )
+        exact = plain(*operands, TensorHandle(total.data.astype(np.float64), tl.float64), *rest)
+        total = TensorHandle(exact.data.astype(np.float32), tl.float32)
+    return total
+
+
+@contextlib.contextmanager
+def as_a_gpu_orders(is_reversed: bool = False) -> Iterator[dict[Line, bool]]:
+    """Sum products as a GPU does, and optionally run each launch's programs from last to first.
+
+    Yield the lines of the atomics whose order can matter, each with whether it adds floats.
+    """
+    atomics: dict[Line, bool] = {}
+    polls = collections.Counter[int]()
+
+    def backwards(grid: Index, tensors: Mapping[str, Any]) -> Iterator[Index]:
+        for index in itertools.product(*(range(size)[::-1] for size in grid)):
+            polls.clear()
+            yield index
+
+    def note_poll(ptrs: TensorHandle) -> None:
+        polls[address := int(ptrs.data.flat[0])] += 1
+        if is_reversed and polls[address] > _MOST_POLLS:
+            raise NeedsGpuError("its programs wait for each other, so their order cannot change")
+
+    def read_modify_write(plain: Callable[..., Any], op: Any, ptrs: Any, *rest: Any) -> Any:
+        if op.name in _ORDERED_ATOMICS:
+            atomics.setdefault(next(users_lines(sys._getframe())), op.name == "FADD")
+        note_poll(ptrs)
+        return plain(op, ptrs, *rest)
+
+    def compare_and_swap(plain: Callable[..., Any], ptrs: Any, *rest: Any) -> Any:
+        atomics.setdefault(next(users_lines(sys._getframe())), False)
+        note_poll(ptrs)
+        return plain(ptrs, *rest)
+
+    def load(plain: Callable[..., Any], ptrs: Any, *rest: Any, **kwargs: Any) -> Any:
+        if kwargs.get("is_volatile", rest[-1:] == (True,)):
+            note_poll(ptrs)
+        return plain(ptrs, *rest, **kwargs)
+
+    wrappers: dict[str, Callable[..., Any]] = {
+        "create_dot": _dot_in_steps,
+        "create_atomic_rmw": read_modify_write,
+        "create_atomic_cas": compare_and_swap,
+        "create_masked_load": load,
+    }
+    with (
+        wrapped(interpreter.interpreter_builder, wrappers),
+        ProgramChoice(backwards) if is_reversed else contextlib.nullcontext(),
+    ):
+        yield atomics

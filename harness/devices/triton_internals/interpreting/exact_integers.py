@@ -1,0 +1,122 @@
+"""Following what 32-bit integers would hold if they did not overflow.
+
+A value whose arithmetic has wrapped round carries its exact value as well, and so does everything
+that is computed from it, down to the addresses and the mask of a load or a store. To wrap is no
+fault by itself: hashes do so on purpose, and masked lanes may hold anything.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from ..patching import wrapped
+from .tape import Line, users_lines
+
+_EXACT = "exact"  # the key in a handle's `attr`
+_MAY_WRAP = ("add", "sub", "mul", "shl")
+_COMPARISONS = [f"icmp{sign}{order}" for sign in "SU" for order in ("LT", "LE", "GT", "GE")]
+_PASS_ON = (
+    *("sdiv", "udiv", "srem", "urem", "ashr", "lshr", "and", "or", "xor"),
+    *("minsi", "minui", "maxsi", "maxui", "select", "icmpEQ", "icmpNE", *_COMPARISONS),
+    *("splat", "broadcast", "expand_dims", "reshape", "trans", "addptr"),
+)
+
+
+class Exact(NamedTuple):
+    """What a value would be in 64-bit arithmetic, and the lines in which it wrapped.
+
+    `wraps` gives each line its largest result as a multiple of the limit, as in `{line: 2.25}`.
+    """
+
+    data: np.ndarray
+    wraps: Mapping[Line, float]
+
+
+def exact_of(handle: Any) -> Exact | None:
+    """Return the exact value, or None if nothing that led to the value has wrapped."""
+    return handle.attr.get(_EXACT) if isinstance(handle, TensorHandle) else None
+
+
+def exact_data(handle: Any) -> np.ndarray:
+    return exact.data if (exact := exact_of(handle)) else handle.data
+
+
+def with_exact(
+    handle: TensorHandle, data: np.ndarray, *operands: Any, line: Line | None = None
+) -> TensorHandle:
+    """Return `handle`, which carries `data` if that differs from its own.
+
+    If no operand has wrapped, the difference is put down to `line`, or else to the running line.
+    """
+    known = [exact for operand in operands if (exact := exact_of(operand))]
+    wraps = {line: excess for exact in known for line, excess in exact.wraps.items()}
+    if not known:
+        limit = 2**32 if handle.data.dtype.kind == "u" else 2**31
+        if (peak := int(np.abs(data).max())) < limit:
+            return handle
+        wraps = {line or next(users_lines(sys._getframe())): peak / limit}
+    if (data != handle.data).any():
+        handle.attr[_EXACT] = Exact(data, wraps)
+    return handle
+
+
+def _widened(operand: Any) -> Any:
+    """Return an operand with its exact value, as int64 if it is an integer."""
+    if not isinstance(operand, TensorHandle):
+        return operand
+    if operand.dtype.scalar.is_ptr() or operand.data.dtype == bool:
+        return TensorHandle(exact_data(operand), operand.dtype)
+    return TensorHandle(exact_data(operand).astype(np.int64), tl.int64)
+
+
+def _operation(may_wrap: bool, plain: Callable[..., Any], *operands: Any) -> TensorHandle:
+    """Do one operation, and repeat it in 64 bits if that could give another result."""
+    result = plain(*operands)
+    if result.dtype.scalar.is_floating():
+        return result
+    if (may_wrap and result.data.itemsize == 4) or any(map(exact_of, operands)):
+        return with_exact(result, plain(*map(_widened, operands)).data, *operands)
+    return result
+
+
+def _cast(plain: Callable[..., Any], source: TensorHandle, *rest: Any) -> TensorHandle:
+    """Cast an integer. One to 32 bits may wrap, and one to fewer bits is meant to."""
+    result = plain(source, *rest)
+    is_narrowed = result.data.itemsize < source.data.itemsize
+    if result.data.itemsize >= 4 and (is_narrowed or exact_of(source)):
+        return with_exact(result, exact_data(source).astype(np.int64), source)
+    return result
+
+
+def _block_addresses(plain: Callable[..., Any], block: Any, *rest: Any) -> Any:
+    """Move the addresses of a block pointer or a descriptor as far as its base is off."""
+    addresses, mask = plain(block, *rest)
+    if base := exact_of(block.base):
+        with_exact(addresses, addresses.data + (base.data - block.base.data), block.base)
+    return addresses, mask
+
+
+@contextlib.contextmanager
+def following_exact_values() -> Iterator[None]:
+    """Make the interpreter's integers carry their exact values inside the block."""
+    wrappers: dict[str, Callable[..., Any]] = {
+        f"create_{name}": functools.partial(_operation, name in _MAY_WRAP)
+        for name in (*_MAY_WRAP, *_PASS_ON)
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            wrapped(interpreter.interpreter_builder, {**wrappers, "create_int_cast": _cast})
+        )
+        for name in ("BlockPointerHandle", "TensorDescHandle"):
+            if block_class := getattr(interpreter, name, None):
+                stack.enter_context(
+                    wrapped(block_class, {"materialize_pointers": _block_addresses})
+                )
+        yield

@@ -1,0 +1,165 @@
+"""Finding offsets that overflow, by running a few programs of launches over huge tensors.
+
+An access overflows if its exact address lies in a tensor and its real address does not agree. The
+access is then made at the exact address, so that the program goes on and shows its other lines too.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from ..patching import wrapped
+from .budget import ProgramBudget
+from .errors import NeedsGpuError
+from .exact_integers import exact_data, exact_of, following_exact_values
+from .program_choice import EndProgram, Index, ProgramChoice
+from .replaying import span_of
+from .running_launch import RunningLaunch
+from .short_loops import short_loop
+from .tape import Line
+
+_LIMIT = 2**31
+_LARGE_BYTES = 2**28  # an offset may count packed elements, of which a byte holds up to eight
+_MOST_WHOLE_PROGRAMS = 256  # of a launch that may compute indices for the later ones
+_MOST_ACCESSES = 200  # of one program; more of them are a `while` loop, or a wait
+_MOST_TILE_ELEMENTS = 2**16  # no GPU has the registers or the shared memory for more
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """An access whose offset has wrapped.
+
+    Attributes:
+        tensor: The name of the kernel's parameter.
+        offset, wrapped_offset: The exact and the real offset in it, in elements.
+        excess: The largest result of the line that wrapped, as a multiple of the limit.
+    """
+
+    tensor: str
+    offset: int
+    wrapped_offset: int
+    is_store: bool
+    excess: float
+
+
+def _likeliest_programs(grid: Index) -> Iterator[Index]:
+    """Yield the programs that are likeliest to reach the ends of the tensors."""
+    yield from itertools.product(*(dict.fromkeys((size - 1, 0)) for size in grid))
+    for share in (0.9, 0.6):  # the last ones may be padding, and return at once
+        yield tuple(int(size * share) for size in grid)
+
+
+class HugeLaunches:
+    """Runs a few programs of each launch inside `watching()`, and records what overflows.
+
+    Attributes:
+        overflows: The first access that each line made overflow, by that line.
+        has_passed_limit: Whether any access was 2^31 elements or more into a tensor.
+    """
+
+    def __init__(self) -> None:
+        self.overflows: dict[Line, Overflow] = {}
+        self.has_passed_limit = False
+        self._tensors: Mapping[str, Any] = {}
+        self._spans: dict[str, tuple[int, int]] = {}
+        self._unreached: set[tuple[int, int]] = set()  # the storages with no access past the limit
+        self._is_sampling, self._accesses = False, 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Make every launch inside the block run only its chosen programs."""
+        accesses: dict[str, Callable[..., Any]] = {
+            "create_masked_load": lambda plain, ptrs, mask, *rest, **kwargs: plain(
+                *self._checked(ptrs, mask, is_store=False), *rest, **kwargs
+            ),
+            "create_masked_store": self._store,
+            "create_atomic_rmw": lambda plain, op, *rest: self._store(
+                lambda *checked: plain(op, *checked), *rest
+            ),
+            "create_atomic_cas": lambda plain, ptrs, *rest: plain(
+                self._checked(ptrs, np.ones((), bool), is_store=True)[0], *rest
+            ),
+        }
+        with (
+            following_exact_values(),
+            wrapped(interpreter.interpreter_builder, accesses),
+            ProgramChoice(self._programs, self._loop),
+        ):
+            yield
+
+    def _programs(self, grid: Index, tensors: Mapping[str, Any]) -> Iterator[Index]:
+        """Yield a few programs if a tensor is large, and all if the launch may compute indices."""
+        if ProgramBudget.current.programs_per_launch < math.inf or not math.prod(grid):
+            return  # an autotuner's trial shows nothing that its real launch does not
+        RunningLaunch.current.stray_stores = 0  # with programs left out, indices may be garbage
+        self._tensors = tensors
+        self._spans = {name: span_of(x.untyped_storage()) for name, x in tensors.items()}
+        self._unreached = {
+            (first, end)
+            for name, (first, end) in self._spans.items()
+            if end - first > _LIMIT * tensors[name].itemsize
+        }
+        self._is_sampling = any(end - first >= _LARGE_BYTES for first, end in self._spans.values())
+        if self._is_sampling:
+            for index in dict.fromkeys(_likeliest_programs(grid)):
+                self._accesses = 0
+                yield index
+                if not self._unreached:
+                    return
+        elif math.prod(grid) <= _MOST_WHOLE_PROGRAMS and any(
+            not x.dtype.is_floating_point for x in tensors.values()
+        ):
+            for index in itertools.product(*map(range, grid)):
+                self._accesses = 0
+                yield index
+
+    def _loop(self, bounds: list[Any], dtype: Any, frame: FrameType) -> Iterator[Any] | None:
+        return short_loop(bounds, dtype, frame) if self._is_sampling else None
+
+    def _store(
+        self, plain: Callable[..., Any], ptrs: Any, value: Any, mask: Any, *rest: Any
+    ) -> Any:
+        ptrs, mask = self._checked(ptrs, mask, is_store=True)
+        return plain(ptrs, value, mask, *rest)
+
+    def _checked(self, ptrs: Any, mask: Any, is_store: bool) -> tuple[TensorHandle, TensorHandle]:
+        """Record what an access shows, and return its exact addresses and its exact mask."""
+        self._accesses += 1
+        if self._accesses > _MOST_ACCESSES:
+            raise EndProgram
+        if ptrs.data.size > _MOST_TILE_ELEMENTS:
+            raise NeedsGpuError(f"a tile has {ptrs.data.size:,} elements at these sizes")
+        addresses = exact_data(ptrs)
+        lanes = np.asarray(exact_data(mask) if isinstance(mask, TensorHandle) else mask, bool)
+        lanes = np.broadcast_to(lanes, addresses.shape)
+        if self._is_sampling and lanes.any():
+            highest = int(addresses[lanes].max())
+            for name, (first, end) in self._spans.items():
+                if first <= highest < end:
+                    self._note_access(name, ptrs, lanes, is_store)
+                    break
+        return TensorHandle(addresses, ptrs.dtype), TensorHandle(lanes, interpreter.tl.int1)
+
+    def _note_access(self, name: str, ptrs: Any, lanes: np.ndarray, is_store: bool) -> None:
+        """Record an access to a tensor: how far it reaches, and whether it overflows."""
+        (first, end), tensor = self._spans[name], self._tensors[name]
+        meant, real = (x[lanes].astype(np.int64) for x in (exact_data(ptrs), ptrs.data))
+        if meant.max() - first >= _LIMIT * tensor.itemsize:
+            self.has_passed_limit = True
+            self._unreached.discard((first, end))
+        # A hash that wraps on purpose, and is then reduced to an index, stays inside the tensor.
+        has_wrapped = (real < first) | (real >= end) | ((meant - real) % 2**32 == 0)
+        overflows = (meant != real) & (meant >= first) & has_wrapped
+        if (exact := exact_of(ptrs)) and overflows.any():
+            lane, start = np.flatnonzero(overflows)[0], tensor.data_ptr()
+            offset, wrong = (int(x[lane] - start) // tensor.itemsize for x in (meant, real))
+            for line, excess in exact.wraps.items():
+                self.overflows.setdefault(line, Overflow(name, offset, wrong, is_store, excess))

@@ -1,0 +1,1 @@
+"""What serving and training rely on beyond the values of one call, such as determinism."""

@@ -1,0 +1,252 @@
+"""Batch invariance: a row's bits depend on no other row, nor on its place or the padding."""
+
+import bisect
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from ...devices.triton_internals.interpreting.program_choice import ProgramChoice
+from ...inputs.parameters import Domain
+from ...model.faults import (
+    NO_BATCH,
+    CaseEndedError,
+    Fault,
+    Kind,
+    Obstacle,
+    Outcome,
+    Status,
+    outcome_of,
+    skipped,
+)
+from ...model.header import GUESS
+from ..checks.calls import ImplementationError, LaunchRefusedError, Subject
+from ..problem import Problem
+from .places import place_of
+from .plain_calls import PlainCall, Tensors, difference, plain_call
+from .rows import Rows, batch_of, rows_of
+
+if TYPE_CHECKING:
+    from ...devices.triton_internals.launch_log import LoggedLaunch
+
+# Once its calls have taken this many programs, the interpreter tries a larger batch only for a
+# promise, and only if a launch changes there.
+_MOST_EFFORT, _MOST_PATIENT_EFFORT = 60, 250
+_SHUFFLED_ROWS = 5  # at least so many rows are reordered, if the batch has them
+_OTHER_ROWS_FACTOR = 8
+_MOST_CHANGES = 4
+
+
+def _changes(before: "LoggedLaunch", after: "LoggedLaunch", field: str) -> Iterator[str]:
+    old, new = getattr(before, field), getattr(after, field)
+    return (f"{name} {old.get(name)} to {x}" for name, x in new.items() if old.get(name) != x)
+
+
+def launch_change(before: PlainCall, after: PlainCall) -> tuple[str, "LoggedLaunch | None"]:
+    """Describe the first launch that has another kernel or other constants, and return it too."""
+    names = [[launch.kernel for launch in call.launches] for call in (before, after)]
+    if set(names[0]) != set(names[1]):
+        new = [launch for launch in after.launches if launch.kernel not in names[0]]
+        old_names, new_names = (" and ".join(dict.fromkeys(each)) or "none" for each in names)
+        return f"the kernels go from {old_names} to {new_names}", (new or before.launches)[0]
+    for old, launch in zip(before.launches, after.launches, strict=False):
+        if old.kernel == launch.kernel and old.constants != launch.constants:
+            return _described(old, launch), launch
+    return "", None
+
+
+def _described(before: "LoggedLaunch", after: "LoggedLaunch") -> str:
+    changes = [*_changes(before, after, "constants"), *_changes(before, after, "integers")]
+    changes = changes[:_MOST_CHANGES]
+    if before.grid != after.grid:
+        changes.append(f"the grid {before.grid} to {after.grid}")
+    return f"{after.kernel}: {', '.join(changes)}" if changes else ""
+
+
+def _settings(call: PlainCall) -> set[tuple[int, str, object, str]]:
+    """Return each constant, integer and grid size of each launch, with the launch's number."""
+    return {
+        (number, launch.kernel, name, repr(value))
+        for number, launch in enumerate(call.launches)
+        for name, value in {
+            **launch.constants,
+            **launch.integers,
+            **dict(enumerate(launch.grid)),
+        }.items()
+    }
+
+
+class _Calls:
+    """Calls the function on parts of one case's tensors, which are cut along one size."""
+
+    def __init__(self, subject: Subject, problem: Problem, rows: Rows) -> None:
+        self._subject, self._case, self.rows = subject, problem.case, rows
+        self.values = [tensor.to(subject.adapter.device) for tensor in problem.values]
+        self.effort = 0.0
+        self.of_first = functools.cache(lambda count: self.of(range(count)))
+        self.count = rows.sizes(self._case)[rows.size]
+
+    def of(self, chosen: Sequence[int], values: Sequence[torch.Tensor] = ()) -> PlainCall:
+        """Call the function on the chosen rows of `values`, which are the case's by default."""
+        subject, rows, values = self._subject, self.rows, values or self.values
+        indices = rows.indices(self._case, values, chosen)
+        tensors = rows.of_inputs(self._case, values, indices)
+        sizes = {name: len(index) for name, index in indices.items()}
+        call = subject.spec.inputs.call_with_sizes(self._case, sizes)
+        args, kwargs = call.bind(tensors, None, subject.adapter.device)
+        made = plain_call(
+            subject,
+            lambda: rows.problem.results(subject.function(*args, **kwargs), tensors),
+            rows.results,
+        )
+        self.effort += made.effort
+        return made
+
+    def launches_change(self, tried: Sequence[int], count: int) -> bool:
+        """Return whether `count` rows change a setting that all the tried batches have in common."""
+        calls = [self.of_first(each) for each in tried]
+        try:
+            with ProgramChoice(lambda grid, tensors: ()):
+                dry = self.of(range(count))
+        except CaseEndedError:  # its host code needs what the kernels compute
+            return True
+        common = set.intersection(*map(_settings, calls))
+        return len(dry.launches) != len(calls[-1].launches) or not common <= _settings(dry)
+
+    def part(self, count: int, chosen: Sequence[int], call: PlainCall | None = None) -> Tensors:
+        """Return the chosen rows of the results of a call on the first `count` rows."""
+        whole, indices = (
+            self.rows.indices(self._case, self.values, r) for r in (range(count), chosen)
+        )
+        sizes = {name: len(index) for name, index in whole.items()}
+        return self.rows.of_results((call or self.of_first(count)).results, sizes, indices)
+
+    def change_between(self, fewer: int, more: int) -> str:
+        return difference(self.of_first(fewer).results, self.part(more, range(fewer)))
+
+    def counts(self) -> Sequence[int]:
+        """Return the numbers of rows that the op takes, up to the case's own."""
+        size = self._subject.spec.inputs.signature(self._case).size_named[self.rows.size]
+        declared = dict(self._subject.tolerance.sizes).get(size.name)
+        counts = [*size.values_below(self.count), self.count]
+        return [count for count in counts if count and (not declared or count in declared)]
+
+    def with_other_rows_scaled(self) -> list[torch.Tensor]:
+        """Return the tensors with larger values in all rows but the first."""
+        scaled, rows = [], self.rows
+        first = rows.indices(self._case, self.values, [0])
+        parameters = self._subject.spec.inputs.signature(self._case).tensors_of(self._case)
+        for parameter, tensor in zip(parameters, self.values, strict=True):
+            is_free = parameter.domain == Domain.ANY and tensor.is_floating_point()
+            if is_free and tensor.itemsize > 1 and (found := rows.input_dim(parameter)):
+                dim, size = found
+                kept = len(first[size]) * tensor.shape[dim] // rows.sizes(self._case)[size]
+                tensor = tensor.clone()
+                tensor.narrow(dim, kept, tensor.shape[dim] - kept).mul_(_OTHER_ROWS_FACTOR)
+            scaled.append(tensor)
+        return scaled
+
+
+def _ladder(counts: Sequence[int], is_dense: bool) -> list[int]:
+    """Return the counts that lie just past powers of two, where launches tend to change."""
+    wanted = [1, 2, *(2**power + 1 for power in range(1, 20, 1 if is_dense else 2))]
+    places = {min(bisect.bisect_left(counts, count), len(counts) - 1) for count in wanted}
+    return [counts[place] for place in sorted(places)]
+
+
+def _variant(subject: Subject, actual: str, before: PlainCall, after: PlainCall) -> Outcome:
+    """Return the outcome of a row whose bits differ between two calls."""
+    change, launch = launch_change(before, after)
+    if not change and before.launches and after.aten_ops and not subject.adapter.on_gpu:
+        ops = ", ".join(sorted(after.aten_ops))
+        return skipped(Obstacle.NO_GPU, f"needs a GPU: the bits change, but the CPU computed {ops}")
+    why = "this launch changes with the batch" if launch else f"{GUESS}the call's first launch"
+    callers = next((each.callers for each in (launch, *after.launches) if each), ())
+    where = tuple(replace(place_of(line, why, True), certain=bool(launch)) for line in callers[:1])
+    pairs = zip(before.launches, after.launches, strict=False)
+    change = change or next(filter(None, (_described(*pair) for pair in pairs)), "")
+    if not change and after.aten_ops:
+        change = f"aten chooses its own kernels for {', '.join(sorted(after.aten_ops))}"
+    fault = Fault(
+        Kind.BATCH_VARIANT, actual, "the same bits", launch=change or UNSET, where=where or UNSET
+    )
+    return outcome_of([fault])
+
+
+def _within_one_size(subject: Subject, calls: _Calls, count: int) -> Outcome | None:
+    """Return the fault of a batch whose rows depend on each other's values or on their order."""
+    plain = calls.of_first(count)
+    louder = calls.of(range(count), calls.with_other_rows_scaled())
+    if changed := difference(calls.part(count, [0]), calls.part(count, [0], louder)):
+        return _variant(subject, f"with larger values in the other rows, {changed}", plain, louder)
+    order = [*range(1, count), 0]
+    if changed := difference((moved := calls.of(order)).results, calls.part(count, order)):
+        return _variant(subject, f"with the rows in another order, {changed}", plain, moved)
+    return None
+
+
+def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Outcome:
+    """Compare ever larger calls, and find the very size at which the bits change."""
+    name, fewer, unseen_change = calls.rows.size, counts[0], ""
+    is_shuffled = calls.rows.is_padding
+    most_effort = _MOST_PATIENT_EFFORT if subject.patient else _MOST_EFFORT
+    calls.of_first(fewer)
+    tried, largest_alike = [fewer], 0
+    for more in _ladder(counts, subject.patient or subject.adapter.on_gpu)[1:]:
+        if calls.effort > most_effort and is_shuffled:
+            if not subject.patient:
+                break
+            if not calls.launches_change(tried, more):
+                largest_alike = more
+                continue
+        try:
+            calls.of_first(more)
+        except CaseEndedError as ended:
+            is_refused = isinstance(ended, ImplementationError | LaunchRefusedError)
+            if fewer == counts[0] or (ended.outcome.has_failed and not is_refused):
+                raise
+            break  # the other cases judge a refusal
+        has_changed = bool(calls.change_between(fewer, more))
+        if not is_shuffled and (has_changed or more >= min(_SHUFFLED_ROWS, counts[-1])):
+            is_shuffled = True
+            if outcome := _within_one_size(subject, calls, more):
+                return outcome
+        if has_changed:
+            between = [count for count in counts if fewer <= count <= more]
+            index = bisect.bisect_left(
+                between, True, key=lambda n: bool(calls.change_between(fewer, n))
+            )
+            below, first = between[index - 1], between[index]
+            changed = calls.change_between(fewer, first)
+            actual = f"the bits change from {name}={below:,} to {name}={first:,}: {changed}"
+            return _variant(subject, actual, calls.of_first(below), calls.of_first(first))
+        if change := launch_change(calls.of_first(fewer), calls.of_first(more))[0]:
+            unseen_change = unseen_change or f"by {name}={more:,} ({change})"
+        tried.append(fewer := more)
+    if unseen_change and not subject.adapter.on_gpu:
+        reason = f"needs a GPU: the interpreter's bits stay, but a launch changes {unseen_change}"
+        return skipped(Obstacle.NO_GPU, reason)
+    reason = f"the same bits for {name} from {counts[0]} to {fewer:,}"
+    alike = f", and the same launches up to {largest_alike:,}" if largest_alike > fewer else ""
+    return Outcome(Status.PASS, reason=reason + alike)
+
+
+def judge_batches(subject: Subject, problem: Problem) -> Outcome:
+    """Compare the case's rows with those of smaller batches, and of less padding."""
+    outcomes, all_rows = [], rows_of(subject.spec, problem.case)
+    for rows in (rows for rows in all_rows if rows.is_padding or rows is batch_of(all_rows)):
+        calls = _Calls(subject, problem, rows)
+        counts = calls.counts()
+        if rows.is_padding and counts:  # the lengths must fit the least padding
+            counts = counts[min(bisect.bisect_left(counts, calls.count // 64), len(counts) - 1) :]
+            calls.values = rows.with_short_lengths(problem.case, calls.values, counts[0])
+        if len(counts) > 1:
+            outcomes.append(outcome := _across_sizes(subject, calls, counts))
+            if outcome.status is not Status.PASS:
+                return outcome
+    if not outcomes:
+        return skipped(Obstacle.HARNESS, NO_BATCH)
+    return Outcome(Status.PASS, reason="; ".join(outcome.reason for outcome in outcomes))

@@ -1,0 +1,65 @@
+"""Determinism: the same input gives the same bits, in every call, config and process."""
+
+from msgspec import UNSET
+
+from ...devices.triton_internals.autotuning import watching_configs
+from ...inputs.bits import digest_of
+from ...model.faults import Fault, Kind, Outcome, Status, outcome_of
+from ..checks.calls import Subject
+from ..problem import Problem
+from .places import place_of
+from .plain_calls import PlainCall, difference, plain_call
+
+_CALLS_ON_A_GPU = 20
+_MOST_PLACES = 3
+_EXPECTED = "the same bits"
+
+
+def _call(subject: Subject, problem: Problem, is_reversed: bool = False) -> PlainCall:
+    tensors, generator = problem.tensors(subject.adapter.device), subject.adapter.new_generator()
+    generator.manual_seed(0)
+    call = problem.bind(subject.function, tensors, generator)
+    names = list(problem.forms)
+    return plain_call(subject, lambda: problem.results(call(), tensors), names, is_reversed)
+
+
+def judge_repeated(subject: Subject, problem: Problem) -> Outcome:
+    """Repeat the call. In the interpreter, the programs of a call with atomics change order."""
+    first, on_gpu = _call(subject, problem), subject.adapter.on_gpu
+    calls = _CALLS_ON_A_GPU if on_gpu else 2
+    for number in range(2, calls + 1):
+        later = _call(subject, problem, is_reversed=bool(first.atomics))
+        if changed := difference(first.results, later.results):
+            when = "with the programs in another order" if first.atomics else f"in call {number}"
+            lines = sorted(first.atomics, key=lambda line: not first.atomics[line])[:_MOST_PLACES]
+            why = "programs reach this atomic in any order"
+            where = tuple(place_of(line, why) for line in lines) or UNSET
+            fault = Fault(Kind.NONDETERMINISTIC, f"{when}, {changed}", _EXPECTED, where=where)
+            return outcome_of([fault])
+    return Outcome(Status.PASS, reason=f"the same bits in {calls} calls")
+
+
+def judge_config(subject: Subject, problem: Problem, config: int) -> Outcome:
+    """Compare a call under each autotuner's first config with one under its config `config`."""
+    with watching_configs(1) as first_configs:
+        first = _call(subject, problem)
+    with watching_configs(config) as other_configs:
+        other = _call(subject, problem)
+    if not (changed := difference(first.results, other.results)):
+        return Outcome(Status.PASS, reason="the same bits with another autotune config")
+    texts = {use.kernel: text for use, text in first_configs.items()}
+    pairs = [
+        f"{use.kernel}({texts.get(use.kernel)}) and ({text})" for use, text in other_configs.items()
+    ]
+    tuned = {use.kernel for use in other_configs}
+    launch = next((each for each in other.launches if each.kernel in tuned and each.callers), None)
+    why = "the autotuner of this launch may choose another config in each process"
+    where = (place_of(launch.callers[0], why, is_host_code=True),) if launch else UNSET
+    actual = f"with another autotune config, {changed}"
+    fault = Fault(Kind.NONDETERMINISTIC, actual, _EXPECTED, config="; ".join(pairs), where=where)
+    return outcome_of([fault])
+
+
+def digest_in_this_process(subject: Subject, problem: Problem) -> Outcome:
+    """Return a pass with the digest of one call, for the caller to compare between processes."""
+    return Outcome(Status.PASS, digest=digest_of(_call(subject, problem).results.values()))

@@ -1,0 +1,120 @@
+"""CUDA graphs: a captured call must be right when it is replayed on other values."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...devices import cuda_graphs
+from ...devices.triton_internals.interpreting.tape import Line, is_users
+from ...devices.vendors.adapters import Gpu
+from ...inputs.bits import exact_copy
+from ...inputs.call import TensorArg
+from ...model.faults import Fault, Flag, Kind, Obstacle, Outcome, Status, outcome_of, skipped
+from ..checks.calls import Subject, attempt, describe
+from ..checks.values import unguarded_faults
+from ..oracles.oracle import RandomOracle
+from ..problem import Problem
+from .places import place_of
+from .plain_calls import Tensors, difference
+
+_SEEDS = 2
+_EDGES = ("full", "shortest", "one_takes_all", "beside_tiles", "descending")
+_MOST_EDGES = 3
+_HINT = (
+    "a plain call on these values is right, so the graph keeps something that the host worked out "
+    "from the first values"
+)
+
+
+def _fixed_parts(problem: Problem) -> list[Any]:
+    """Return what a graph cannot change: the tensors' shapes, and the other arguments."""
+    return [x.shape if isinstance(x, TensorArg) else repr(x) for x in problem.call.leaves]
+
+
+def _other_problems(problem: Problem) -> Iterator[Problem]:
+    """Yield the same call on other values, with other lengths and indices where it has those."""
+    case, inputs = problem.case, problem.spec.inputs
+    edges = [name for name in inputs.special_distributions(case) if name.endswith(_EDGES)]
+    cases = [case.replace(seed=case.seed + step) for step in range(1, _SEEDS + 1)]
+    cases += [case.replace(values=edge) for edge in edges[:_MOST_EDGES]]
+    others = [problem.with_case(other) for other in cases if inputs.is_valid(other)]
+    alike = [
+        other
+        for other in others
+        if _fixed_parts(other) == _fixed_parts(problem) and other.forms == problem.forms
+    ]
+    yield from alike
+    if not alike:  # a number such as the longest length follows the integers, so those stay
+        mixed = problem.with_case(case)
+        mixed.values = [
+            new if old.is_floating_point() and new.shape == old.shape else old
+            for old, new in zip(problem.values, problem.reseeded.values, strict=True)
+        ]
+        yield mixed
+
+
+@contextlib.contextmanager
+def _refusing_to_synchronise(gpu: Gpu) -> Iterator[None]:
+    """Make torch raise where it would wait for the GPU, which spares a capture that must fail."""
+    gpu.module.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        gpu.module.set_sync_debug_mode("default")
+
+
+def _not_capturable(error: BaseException) -> Outcome:
+    frames = [
+        (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)
+    ]
+    where = ""
+    if frames:
+        frame, number = frames[-1]
+        place = place_of(Line(frame.f_code.co_filename, number, ""), "")
+        where = f" at {place.file}:{place.line}, `{place.source}`"
+    reason = f"it cannot be captured{where} ({describe(error)[:120]})"
+    return Outcome(Status.PASS, reason=reason, flags=(Flag.DOES_NOT_HOLD,))
+
+
+def judge_graph(subject: Subject, problem: Problem) -> Outcome:
+    """Capture the call, overwrite its inputs, replay it, and judge the results."""
+    gpu = subject.adapter
+    if not (isinstance(gpu, Gpu) and cuda_graphs.has_graphs(gpu)):
+        return skipped(Obstacle.NO_GPU, "needs a GPU that has CUDA graphs")
+    tensors = problem.tensors(gpu.device)
+    call = problem.bind(subject.function, tensors)
+    with attempt(subject):
+        call()
+        try:
+            with _refusing_to_synchronise(gpu):
+                call()
+            captured = cuda_graphs.capture(gpu, call)
+        except Exception as error:
+            return _not_capturable(error)
+
+    def replayed(other: Problem) -> Tensors:
+        for tensor, values in zip(tensors, other.values, strict=True):
+            tensor.copy_(values)
+        with attempt(subject):
+            captured.replay()
+        results = problem.results(captured.results, tensors)
+        return {name: exact_copy(x) if torch.is_tensor(x) else x for name, x in results.items()}
+
+    if isinstance(subject.oracle(problem), RandomOracle):
+        first, second = replayed(problem), replayed(problem)
+        if not difference({n: x for n, x in first.items() if torch.is_tensor(x)}, second):
+            return outcome_of([Fault(Kind.REPEATS, "each replay gives the same draws", "new ones")])
+        return Outcome(Status.PASS, reason="each replay gives new draws")
+    replays = 0
+    for other in _other_problems(problem):
+        if faults := unguarded_faults(subject, other, [replayed(other)]):
+            fresh = other.tensors(gpu.device)
+            with attempt(subject):
+                eager = other.results(other.bind(subject.function, fresh)(), fresh)
+            if not unguarded_faults(subject, other, [eager]):
+                return outcome_of(fault.with_hint(_HINT) for fault in faults)
+        replays += 1
+    return Outcome(Status.PASS, reason=f"right in {replays} replays on other values")

@@ -1,0 +1,71 @@
+"""Isolation: NaN in one row never reaches a row that the reference keeps clean."""
+
+import math
+from collections.abc import Iterator
+
+from ...inputs.parameters import Domain
+from ...model.faults import NO_BATCH, Fault, Kind, Obstacle, Outcome, Status, outcome_of, skipped
+from ..checks.calls import Subject
+from ..oracles.bound import RESULT
+from ..problem import Problem
+from .plain_calls import Tensors, plain_call
+from .rows import Indices, Rows, rows_of
+
+
+def _with_nan(problem: Problem, rows: Rows, indices: Indices) -> Problem:
+    """Return the problem with NaN in these rows of every float tensor that has the rows."""
+    case, values = problem.case, []
+    parameters = problem.spec.inputs.signature(case).tensors_of(case)
+    for parameter, tensor in zip(parameters, problem.values, strict=True):
+        found = rows.input_dim(parameter)
+        if found and tensor.is_floating_point() and parameter.domain != Domain.STATE:
+            (dim, size), dtype = found, tensor.dtype
+            slices = tensor.double().unflatten(dim, (rows.sizes(case)[size], -1))
+            slices = slices.index_fill(dim, indices[size].to(tensor.device), math.nan)
+            tensor = slices.flatten(dim, dim + 1).to(dtype)
+        values.append(tensor)
+    spoilt = problem.with_case(case)
+    spoilt.values = values
+    return spoilt
+
+
+def spoilt_problems(problem: Problem) -> Iterator[tuple[Problem, Rows, range]]:
+    """Yield the problem with NaN in every other row, with the size and the rows that are clean."""
+    for rows in rows_of(problem.spec, problem.case):
+        count = rows.sizes(problem.case)[rows.size]
+        for first in (0, 1) if count > 1 and not rows.is_padding else ():
+            indices = rows.indices(problem.case, problem.values, range(1 - first, count, 2))
+            yield _with_nan(problem, rows, indices), rows, range(first, count, 2)
+
+
+def _leak(problem: Problem, rows: Rows, clean: range, results: Tensors) -> Fault | None:
+    """Return the fault of a clean row that is not finite, where the reference's is."""
+    sizes, indices = rows.sizes(problem.case), rows.indices(problem.case, problem.values, clean)
+    actual = {n: x.double() for n, x in rows.of_results(results, sizes, indices).items()}
+    if all(tensor.isfinite().all() for tensor in actual.values()):
+        return None
+    expected = rows.of_results(dict(problem.device_results() or {}), sizes, indices)
+    for name in expected:
+        if count := int((~actual[name].isfinite() & expected[name].double().isfinite()).sum()):
+            label = "the result" if name == RESULT else name
+            text = f"NaN in other rows along {rows.size} reaches {count:,} element(s) of {label}"
+            hint = "a product with a mask or a weight of 0 keeps NaN, whereas `tl.where` drops it"
+            return Fault(Kind.NON_FINITE, text, "finite values, as from the reference", hint)
+    return None
+
+
+def judge_isolation(subject: Subject, problem: Problem) -> Outcome:
+    """Fill every other row with NaN, along each independent size, and look at the rows between."""
+    sizes = []
+    for spoilt, rows, clean in spoilt_problems(problem):
+        tensors = spoilt.tensors(subject.adapter.device)
+        call = spoilt.bind(subject.function, tensors)
+        made = plain_call(subject, lambda: rows.problem.results(call(), tensors), rows.results)  # noqa: B023
+        if fault := _leak(spoilt, rows, clean, made.results):
+            return outcome_of([fault])
+        sizes.append(rows.size)
+    if not sizes:
+        return skipped(Obstacle.HARNESS, NO_BATCH)
+    return Outcome(
+        Status.PASS, reason=f"NaN stays in its row along {', '.join(dict.fromkeys(sizes))}"
+    )

@@ -1,0 +1,81 @@
+"""The verdict on a case that tests an invariant."""
+
+from collections.abc import Iterator
+
+from ...devices.triton_internals.autotuning import watching_configs
+from ...model.case import (
+    BATCH_INVARIANT,
+    CUDA_GRAPH,
+    DETERMINISTIC,
+    ISOLATION,
+    LARGE_SIZES,
+    NEW_PROCESS,
+    TRAINING,
+    Case,
+)
+from ...model.errors import BrokenReferenceError
+from ...model.faults import CaseEndedError, Obstacle, Outcome, Status, skipped
+from ..checks.calls import ImplementationError, LaunchRefusedError, Subject
+from ..checks.judge import judge, with_configs
+from ..gradient_problem import GradientProblem
+from ..problem import Problem, problem_of
+from . import batches, determinism, graphs, isolation, large_sizes, training
+
+
+def judge_invariant(subject: Subject, case: Case) -> Outcome:
+    """Return the verdict on the case's invariant. One that does not hold is always a fault here."""
+    try:
+        return _judge(subject, case)
+    except (ImplementationError, LaunchRefusedError) as refused:  # the other cases judge that
+        return skipped(Obstacle.HARNESS, f"it refuses the call: {refused.outcome.faults[0].actual}")
+    except CaseEndedError as ended:
+        return ended.outcome
+    except BrokenReferenceError as error:
+        return Outcome(Status.ERROR, reason=str(error))
+
+
+def _judge(subject: Subject, case: Case) -> Outcome:
+    if case.invariant == LARGE_SIZES:
+        with watching_configs(1):
+            return large_sizes.judge_large_sizes(subject, case)
+    plain = case.replace(invariant="", config=0)
+    problem = problem_of(subject.spec, plain, subject.adapter)
+    if case.invariant == BATCH_INVARIANT:
+        # The interpreter's own choice of a config says nothing about a GPU's.
+        first = subject.default_config or int(not subject.adapter.on_gpu)
+        with watching_configs(first, for_later_keys=case.config):
+            return batches.judge_batches(subject, problem)
+    if problem.contract.raises:
+        return skipped(
+            Obstacle.REFERENCE_REFUSES, f"the reference raises {problem.contract.message}"
+        )
+    if case.invariant == DETERMINISTIC and case.config:
+        return determinism.judge_config(subject, problem, case.config)
+    with watching_configs(subject.default_config) as configs:
+        if case.invariant == TRAINING:
+            assert isinstance(problem, GradientProblem)
+            outcome = training.judge_training(subject, problem)
+        else:
+            outcome = _JUDGES[case.invariant](subject, problem)
+    if outcome.has_failed and case.invariant == TRAINING and judge(subject, plain).has_failed:
+        return skipped(Obstacle.HARNESS, "its plain backward pass is wrong too")
+    return with_configs(outcome, configs) if outcome.has_failed else outcome
+
+
+_JUDGES = {
+    DETERMINISTIC: determinism.judge_repeated,
+    NEW_PROCESS: determinism.digest_in_this_process,
+    ISOLATION: isolation.judge_isolation,
+    CUDA_GRAPH: graphs.judge_graph,
+}
+
+
+def problems_of(subject: Subject, case: Case) -> Iterator[Problem]:
+    """Yield the calls of a case whose faults the oracle can see, for tracing them to a line."""
+    problem = problem_of(subject.spec, case.replace(invariant=""), subject.adapter, keep=True)
+    if case.invariant == ISOLATION:
+        yield from (spoilt for spoilt, _, _ in isolation.spoilt_problems(problem))
+    elif case.invariant == TRAINING and isinstance(problem, GradientProblem):
+        yield from training.training_problems(subject, problem)
+    else:
+        yield problem

@@ -1,0 +1,199 @@
+"""Calling an implementation on tensors of many GB, in the interpreter and with no such memory.
+
+The tensors are hollow, so the host code runs as it would on a GPU, and chooses its real grids and
+strides. Only a few programs of each launch then run, which shows whether their offsets overflow.
+"""
+
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from msgspec import UNSET
+from torch.utils._pytree import tree_leaves
+
+from ...devices.triton_internals.interpreting.poison import LoadPoison
+from ...devices.triton_internals.interpreting.program_choice import ProgramChoice
+from ...devices.triton_internals.interpreting.tape import users_lines
+from ...devices.vendors.limits import Limit
+from ...inputs.call import tensors_in
+from ...inputs.hollow import HollowTensors, hollow
+from ...inputs.layouts import place
+from ...inputs.parameters import Domain
+from ...model.case import GRADIENT, Case
+from ...model.faults import (
+    CaseEndedError,
+    Fault,
+    Flag,
+    Kind,
+    Obstacle,
+    Outcome,
+    Status,
+    harness_work,
+    not_checked,
+    outcome_of,
+    skipped,
+)
+from ..checks.calls import LaunchRefusedError, Subject, attempt
+from ..checks.guards import custom_op_key
+from ..gradient_problem import GradientProblem
+from ..problem import CPU
+from .places import place_of
+
+_MOST_HOST_OPS = 4000  # more of them are a loop over a size
+_MOST_REPEATS = 3  # of one line's tensors; a loop frees its earlier ones
+_MOST_PLACES = 24
+
+
+@dataclass
+class Footprint:
+    """The tensors that a call is given or makes, and its grids, each under a key for its origin.
+
+    A tensor is its shape, the size of an element, and whether it may hold indices.
+    """
+
+    tensors: dict[str, tuple[tuple[int, ...], int, bool]] = field(default_factory=dict)
+    grids: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def add(self, key: str, tensor: torch.Tensor, holds_indices: bool) -> None:
+        self.tensors[key] = tuple(tensor.shape), tensor.itemsize, holds_indices
+
+
+class _HostCode(HollowTensors):
+    """Runs the user's host code on hollow tensors, and adds those that it makes to a footprint."""
+
+    def __init__(self, footprint: Footprint) -> None:
+        super().__init__()
+        self._footprint, self._made = footprint, collections.Counter[str]()
+        self._ops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if key := custom_op_key(func, args, CPU):
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
+        self._ops += 1
+        if self._ops > _MOST_HOST_OPS:
+            raise not_checked("its host code loops over these sizes")
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if not (func.is_view or func._schema.is_mutable):
+            origin = f"{func} {list(users_lines(sys._getframe()))}"
+            for tensor in filter(torch.is_tensor, tree_leaves(result)):
+                self._made[origin] += 1
+                if self._made[origin] <= _MOST_REPEATS:
+                    self._footprint.add(f"{origin} {self._made[origin]}", tensor, False)
+        return result
+
+
+def _hollow(shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    return hollow(shape, place(shape, "contiguous").strides, dtype)
+
+
+def _inputs(subject: Subject, case: Case, footprint: Footprint) -> list[torch.Tensor]:
+    """Return the call's tensors. Those that may decide an address have valid values."""
+    inputs, tensors = subject.spec.inputs, []
+    parameters = inputs.signature(case).tensors_of(case)
+    for index, arg in enumerate(inputs.call(case).tensors):
+        dtype = getattr(torch, arg.dtype)
+        holds_indices = dtype in (torch.int32, torch.int64) and (
+            parameters[index].domain not in (Domain.ANY, Domain.NUMBERS, Domain.STATE)
+        )
+        if holds_indices:
+            with HollowTensors():
+                tensors.append(inputs.make_tensor(case, parameters[index], index, CPU).contiguous())
+        else:
+            tensors.append(_hollow(arg.shape, dtype))
+        footprint.add(arg.name, tensors[-1], holds_indices)
+    return tensors
+
+
+def _passes(subject: Subject, case: Case, footprint: Footprint) -> Callable[[], None]:
+    """Return a function that makes the forward pass and, for a gradient case, the backward pass."""
+    with harness_work("make inputs of these sizes"):
+        tensors = _inputs(subject, case, footprint)
+    differentiated: Sequence[int] = ()
+    changed: Sequence[int] = ()
+    if case.scenario == GRADIENT:
+        inputs = subject.spec.inputs
+        small = inputs.miniature(case).replace(
+            invariant="", values=inputs.plain_distributions(case)[0]
+        )
+        problem = GradientProblem(subject.spec, small, subject.adapter)
+        differentiated = problem.differentiated_inputs
+        changed = problem.forward.contract.effects.changes
+
+    def run() -> None:
+        leaves = [tensors[index].requires_grad_() for index in differentiated]
+        for index in changed:  # a leaf may not be changed in place
+            tensors[index] = tensors[index].clone()
+        generator = subject.adapter.new_generator()
+        args, kwargs = subject.spec.inputs.call(case).bind(tensors, generator, CPU)
+        if roots := [x for x in tensors_in(subject.function(*args, **kwargs)) if x.requires_grad]:
+            given = [torch.zeros_like(root) for root in roots]
+            torch.autograd.grad(roots, leaves, given, allow_unused=True)
+
+    return run
+
+
+def footprint_of(subject: Subject, case: Case) -> Footprint | None:
+    """Run only the host code of a call. Return None if it refuses the call before any launch."""
+    from ...devices.triton_internals.launch_log import logging_launches
+
+    footprint = Footprint()
+    # With no program run, a later step may well fail on the zeros that it is given.
+    no_programs = ProgramChoice(lambda grid, tensors: ())
+    with logging_launches() as launches, no_programs, contextlib.suppress(CaseEndedError):
+        run = _passes(subject, case, footprint)
+        with attempt(subject), _HostCode(footprint):
+            run()
+    footprint.grids = {f"{launch.kernel} {launch.callers}": launch.grid for launch in launches}
+    return footprint if launches else None
+
+
+def _overflow_fault(overflows: Any) -> Fault:
+    """Return one fault for all the lines that overflow, in the order in which they ran."""
+    first = next(iter(overflows.values()))
+    access = "store to" if first.is_store else "load from"
+    actual = f"a {access} {first.tensor} uses the offset {first.wrapped_offset:,}"
+    where = tuple(
+        place_of(line, f"32-bit arithmetic overflows here, in an offset into {overflow.tensor}")
+        for line, overflow in list(overflows.items())[:_MOST_PLACES]
+    )
+    hint = "convert the index with `.to(tl.int64)` before it is multiplied"
+    excess = max(overflow.excess for overflow in overflows.values())
+    return Fault(
+        Kind.OFFSET_OVERFLOW, actual, f"{first.offset:,}", hint, where=where, excess=excess
+    )
+
+
+def judge_large_sizes(subject: Subject, case: Case) -> Outcome:
+    """Return the verdict on a huge case: an offset that overflows, or a grid past its limit."""
+    from ...devices.triton_internals.interpreting.huge_launches import HugeLaunches
+    from ...devices.triton_internals.launch_log import logging_launches
+
+    huge, ended = HugeLaunches(), None
+    with logging_launches() as launches, huge.watching(), LoadPoison():
+        try:
+            run = _passes(subject, case, Footprint())
+            with attempt(subject), _HostCode(Footprint()):
+                run()
+        except CaseEndedError as error:
+            ended = error
+    if isinstance(ended, LaunchRefusedError) and ended.limit is Limit.GRID:
+        callers = launches[-1].callers[:1] if launches else ()
+        where = tuple(place_of(line, "this launch's grid is too large", True) for line in callers)
+        return outcome_of(
+            [ended.outcome.faults[0].replace(where=where or UNSET, excess=ended.excess)]
+        )
+    # At sizes whose tiles no GPU could run, an overflow in an earlier launch is no fault either.
+    if huge.overflows and not (ended and ended.outcome.obstacle is Obstacle.NOT_EMULATED):
+        return outcome_of([_overflow_fault(huge.overflows)])
+    if ended:
+        why = ended.outcome.reason or ended.outcome.faults[0].actual
+        return skipped(Obstacle.NOT_EMULATED, f"it does not run at {case.shape_text}: {why}")
+    if not huge.has_passed_limit:
+        reason = f"its grids fit at {case.shape_text}, and no offset that was tried passes 2^31"
+        return Outcome(Status.PASS, reason=reason, flags=(Flag.BELOW_THE_LIMIT,))
+    return Outcome(Status.PASS, reason=f"offsets past 2^31 are right at {case.shape_text}")

@@ -1,0 +1,11 @@
+"""Lines of the user's source, as the places of a fault."""
+
+import linecache
+
+from ...devices.triton_internals.interpreting.tape import Line
+from ...model.faults import Place
+
+
+def place_of(line: Line, why: str, is_host_code: bool = False) -> Place:
+    source = linecache.getline(line.file, line.line).strip()[:200]
+    return Place(line.file, line.line, "" if is_host_code else line.function, why, source)

@@ -1,0 +1,80 @@
+"""Calls whose results are compared with one another, and not with the reference's."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...devices.triton_internals.interpreting.tape import Line
+from ...inputs.bits import exact_copy, other_bits
+from ..checks.calls import Subject, attempt
+from ..checks.guards import NAN, Allocations
+from ..checks.kernel_writes import is_dense
+from ..oracles.bound import RESULT
+
+if TYPE_CHECKING:
+    from ...devices.triton_internals.launch_log import LoggedLaunch
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class PlainCall:
+    """What one call gave, and how.
+
+    Attributes:
+        atomics: In the interpreter, the lines of its atomics, each with whether it adds floats.
+        aten_ops: The ops of aten that did arithmetic for it.
+        effort: The interpreter's work, counted in programs.
+    """
+
+    results: Tensors
+    launches: Sequence["LoggedLaunch"]
+    atomics: Mapping[Line, bool]
+    aten_ops: Collection[str]
+    effort: float
+
+
+def plain_call(
+    subject: Subject,
+    call: Callable[[], Mapping[str, Any]],
+    names: Collection[str],
+    is_reversed: bool = False,
+) -> PlainCall:
+    """Make a call with seeded random numbers, and return a copy of its named results.
+
+    New tensors always hold the same bytes, so that elements which nobody writes do not differ.
+    `is_reversed` makes the interpreter run each launch's programs from last to first.
+    """
+    # Triton's mode is fixed when it is imported, which the harness's own process must not do.
+    from ...devices.triton_internals.launch_log import logging_launches
+
+    adapter = subject.adapter
+    adapter.default_generator().manual_seed(0)
+    order: Any = contextlib.nullcontext({})
+    if not adapter.on_gpu:
+        from ...devices.triton_internals.interpreting.bit_order import as_a_gpu_orders
+
+        order = as_a_gpu_orders(is_reversed)
+    allocations = Allocations(adapter.device, NAN.fresh, subject.spec.own_arithmetic)
+    with order as atomics, logging_launches() as launches, attempt(subject) as budget, allocations:
+        results = call()
+    tensors = {name: x for name, x in results.items() if name in names and is_dense(x)}
+    dense = {name: exact_copy(x) for name, x in tensors.items() if not x.is_complex()}
+    return PlainCall(dense, launches, atomics, allocations.dispatches, budget.effort)
+
+
+def difference(first: Tensors, second: Tensors) -> str:
+    """Describe how the first result that differs does so, or return "" if all bits agree."""
+    for name, a in first.items():
+        label, b = "the result" if name == RESULT else name, second.get(name)
+        if b is None or (a.shape, a.dtype) != (b.shape, b.dtype):
+            return f"{label} has another shape or dtype"
+        if count := int((differs := other_bits(a, b)).sum()):
+            one, other = (x[differs][0].item() for x in (a, b))
+            return (
+                f"{count:,} of {a.numel():,} elements of {label} differ, as {one!r} and {other!r}"
+            )
+    return ""

@@ -1,0 +1,230 @@
+"""Finding the sizes along which a reference treats rows independently, and taking some rows.
+
+A size is independent if the reference, given only some of its rows in another order, gives the same
+rows of its results. For packed sequences, a row is one sequence with all of its tokens. A capacity
+that limits a tensor of lengths is padding, if cutting it down to those lengths changes nothing.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+
+from ...devices.vendors.adapters import adapter_for
+from ...inputs.integers import lengths_in
+from ...inputs.parameters import PARTS, Domain, TensorParameter
+from ...inputs.sizes import Dim
+from ...model.case import Case
+from ..problem import CPU, Problem
+from ..spec import Spec
+from .plain_calls import Tensors
+
+_ROWS = 5  # of the case on which the reference is tried
+_TOKENS_PER_ROW = 4
+_MOST_SIZES = 3
+_MOST_WORK = 2**24
+
+Indices = Mapping[str, torch.Tensor]  # for each size that changes, the positions that are kept
+
+
+@dataclass(frozen=True)
+class Rows:
+    """How the tensors of an op's calls are cut along one size.
+
+    Attributes:
+        size: The name of the size.
+        tokens: If it counts packed sequences, the name of the size that counts their tokens.
+        is_padding: Whether it is a capacity, of which a part is kept that holds all the lengths.
+        cuts_products: Whether a dim such as `B*H` is cut too. One of a cache's pages is not.
+        results: For each result that has the rows, their dim and the name of its size. A result
+            that padding does not change has the name "".
+        problem: The small call on which this was found. It knows the names of the results.
+    """
+
+    problem: Problem
+    size: str
+    tokens: str = ""
+    is_padding: bool = False
+    cuts_products: bool = True
+    results: Mapping[str, tuple[int, str]] = field(default_factory=dict)
+
+    def _parameters(self, case: Case) -> list[TensorParameter]:
+        return self.problem.spec.inputs.signature(case).tensors_of(case)
+
+    def sizes(self, case: Case) -> dict[str, int]:
+        return self.problem.spec.inputs.signature(case).sizes_of(case)
+
+    def indices(self, case: Case, values: Sequence[torch.Tensor], rows: Sequence[int]) -> Indices:
+        """Return the positions that these rows have along each size."""
+        indices = {self.size: torch.tensor(list(rows), dtype=torch.long)}
+        for tensor, parts in zip(self._parameters(case), values, strict=True):
+            if self.tokens and _splits(tensor, self.size) == self.tokens:
+                ends = lengths_in(parts, tensor.domain).cumsum(0).tolist()
+                starts = [0, *ends]
+                tokens = [torch.arange(starts[row], ends[row]) for row in rows]
+                return {**indices, self.tokens: torch.cat(tokens)}
+        return indices
+
+    def input_dim(self, tensor: TensorParameter) -> tuple[int, str] | None:
+        """Return the dim along which a tensor has the rows, with the name of its size."""
+        for index, dim in enumerate(tensor.dims):
+            for name in {self.size, self.tokens}.intersection(dim.names):
+                if self.cuts_products or dim == Dim((name,)):
+                    return index, name
+        return None
+
+    def of_inputs(
+        self, case: Case, values: Sequence[torch.Tensor], indices: Indices
+    ) -> list[torch.Tensor]:
+        """Return copies of the call's tensors, with only the chosen rows."""
+        chosen, sizes = [], self.sizes(case)
+        for parameter, tensor in zip(self._parameters(case), values, strict=True):
+            if _splits(parameter, self.size) and parameter.domain != Domain.COUNTS:
+                ends = lengths_in(tensor, parameter.domain)[indices[self.size]].cumsum(0)
+                start = ends.new_zeros(int(parameter.domain == Domain.OFFSETS))
+                tensor = torch.cat([start, ends]).to(tensor.dtype)
+            elif found := self.input_dim(parameter):
+                tensor = _taken(tensor, found[0], sizes[found[1]], indices[found[1]])
+            chosen.append(tensor.clone(memory_format=torch.contiguous_format))
+        return chosen
+
+    def of_results(self, results: Tensors, sizes: Mapping[str, int], indices: Indices) -> Tensors:
+        """Return the chosen rows of the results of a call that has these sizes."""
+        return {
+            name: _taken(results[name], dim, sizes[size], indices[size]) if size else results[name]
+            for name, (dim, size) in self.results.items()
+            if name in results
+        }
+
+    def with_short_lengths(
+        self, case: Case, values: Sequence[torch.Tensor], kept: int
+    ) -> list[torch.Tensor]:
+        """Return the tensors with lengths that fit in the first `kept` positions of the padding."""
+        sizes = {**self.sizes(case), self.size: kept}
+        return [
+            tensor.clamp(max=parameter.total.evaluate(sizes))
+            if parameter.domain == Domain.LENGTHS and parameter.total
+            else tensor
+            for parameter, tensor in zip(self._parameters(case), values, strict=True)
+        ]
+
+
+class IndependentSizes(NamedTuple):
+    """The names of an op's sizes of each sort, or "" where it has none."""
+
+    batch: str = ""
+    tokens: str = ""  # of the batch's packed sequences
+    padding: str = ""
+
+
+def _splits(tensor: TensorParameter, size: str) -> str:
+    """Return the size that a tensor splits into `size` parts, or "" if it is no such tensor."""
+    if tensor.domain in PARTS and tensor.total and [dim.names for dim in tensor.dims] == [(size,)]:
+        return tensor.total.names[0] if len(tensor.total.names) == 1 else ""
+    return ""
+
+
+def _taken(tensor: torch.Tensor, dim: int, count: int, index: torch.Tensor) -> torch.Tensor:
+    """Return some of the `count` equal slices that a tensor has along `dim`."""
+    slices = tensor.unflatten(dim, (count, tensor.shape[dim] // count))
+    return slices[(slice(None),) * dim + (index.to(tensor.device),)].flatten(dim, dim + 1)
+
+
+def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.shape != b.shape or not a.is_floating_point():
+        return a.shape == b.shape and torch.equal(a, b)
+    roundings = 64 if a.itemsize >= 4 else 2
+    largest = float(a.double().nan_to_num(0, 0, 0).abs().max())
+    limit = roundings * torch.finfo(a.dtype).eps * largest
+    return torch.allclose(a.double(), b.double(), 0, limit, equal_nan=True)
+
+
+def _agreeing_results(rows: Rows, chosen: Sequence[int]) -> dict[str, tuple[int, str]]:
+    """Return the dim and the size of each result whose rows follow those of the inputs."""
+    problem = rows.problem
+    case, sizes, values = problem.case, rows.sizes(problem.case), problem.values
+    if rows.is_padding:
+        values = rows.with_short_lengths(case, values, len(chosen))
+    indices = rows.indices(case, values, chosen)
+    whole = problem.reference([tensor.clone() for tensor in values])
+    tensors = rows.of_inputs(case, values, indices)
+    call = problem.spec.inputs.call_with_sizes(case, {n: len(x) for n, x in indices.items()})
+    args, kwargs = call.bind(tensors, None, CPU)
+    part, agreeing = problem.results(problem.spec.reference(*args, **kwargs), tensors), {}
+    for name in (name for name in problem.forms if torch.is_tensor(whole[name])):
+        a, b = whole[name], part[name]
+        changed = [dim for dim in range(min(a.dim(), b.dim())) if a.shape[dim] != b.shape[dim]]
+        if rows.is_padding and not changed and _are_close(a, b):
+            agreeing[name] = (-1, "")
+        for dim, size in itertools.product(changed[:1], indices):
+            fits = a.numel() and a.shape[dim] % sizes[size] == 0
+            if fits and _are_close(_taken(a, dim, sizes[size], indices[size]), b):
+                agreeing[name] = (dim, size)
+    return agreeing
+
+
+def _tried(spec: Spec, case: Case, size: str, is_padding: bool) -> Rows | None:
+    """Return how calls are cut along a size, or None if the reference does not allow that."""
+    inputs, signature = spec.inputs, spec.inputs.signature(case)
+    tokens = next(filter(None, (_splits(tensor, size) for tensor in signature.tensors)), "")
+    wanted = {size: _ROWS, tokens: _ROWS * _TOKENS_PER_ROW} if tokens else {size: _ROWS}
+    for base in (inputs.miniature(case), case):
+        small = inputs.with_sizes(base, wanted)
+        count = signature.sizes_of(small)[size]
+        if count < 2 or not inputs.is_valid(small) or inputs.work(small) > _MOST_WORK:
+            continue
+        problem = (spec.problem_type or Problem)(spec, small, adapter_for("cpu"))
+        if problem.contract.raises:
+            continue
+        # One half lacks the row with the largest value, and neither is in its first order.
+        halves = [range(count)[-1::-2], range(count)[-2::-2]]
+        tries = [range(count // 2)] if is_padding else halves
+        for cuts_products in (True, False):
+            rows = Rows(problem, size, tokens, is_padding, cuts_products)
+            # The reference may well refuse rows that are not independent, in any way that it likes.
+            with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
+                first, *others = (_agreeing_results(rows, chosen) for chosen in tries)
+                if agreeing := {n: x for n, x in first.items() if all(n in o for o in others)}:
+                    return replace(rows, results=agreeing)
+        return None
+    return None
+
+
+def rows_of(spec: Spec, case: Case) -> list[Rows]:
+    """Return the independent sizes of a case's call, the outermost first, and then its padding."""
+    dtype = "float32" if case.dtype.endswith("float16") else case.dtype
+    plain = case.replace(scenario="", invariant="", config=0, layouts=(), seed=0)
+    precise = spec.inputs.with_dtype(plain, dtype) if dtype in spec.inputs.dtypes else plain
+    return _rows_of(spec, precise)
+
+
+@functools.lru_cache(maxsize=64)
+def _rows_of(spec: Spec, case: Case) -> list[Rows]:
+    signature = spec.inputs.signature(case)
+    tensors = signature.tensors_of(case)
+    # Sequences come first, since a reference may also treat the heads of each independently.
+    by_sequences = sorted(tensors, key=lambda tensor: tensor.domain not in PARTS)
+    names = dict.fromkeys(n for tensor in by_sequences for dim in tensor.dims for n in dim.names)
+    independent = (_tried(spec, case, name, is_padding=False) for name in names)
+    capacities = [
+        n for t in tensors if t.domain == Domain.LENGTHS and t.total for n in t.total.names
+    ]
+    paddings = (_tried(spec, case, name, is_padding=True) for name in capacities)
+    return [
+        *itertools.islice(filter(None, independent), _MOST_SIZES),
+        *itertools.islice(filter(None, paddings), 1),
+    ]
+
+
+def batch_of(all_rows: Sequence[Rows]) -> Rows | None:
+    return next((rows for rows in all_rows if not rows.is_padding), None)
+
+
+def independent_sizes(spec: Spec, case: Case) -> IndependentSizes:
+    all_rows = rows_of(spec, case)
+    batch, padding = batch_of(all_rows), next((r.size for r in all_rows if r.is_padding), "")
+    return IndependentSizes(batch.size if batch else "", batch.tokens if batch else "", padding)

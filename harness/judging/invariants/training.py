@@ -1,0 +1,125 @@
+"""Training: the ways in which autograd is used besides one backward pass to all inputs.
+
+Each way is a problem whose gradients must equal those of the plain pass, so one oracle serves all.
+"""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...model.faults import Obstacle, Outcome, Status, skipped
+from ..checks.calls import ImplementationError, Subject
+from ..checks.values import judge_values
+from ..gradient_problem import GradientProblem
+from ..oracles.oracle import SAVED_TENSORS, RandomOracle
+from ..problem import Function
+
+_MOST_FROZEN = 4  # with more inputs, each is tried only as the one that requires grad
+
+
+def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor.detach().clone() for tensor in tensors]
+
+
+def _second_backward(problem: GradientProblem, function: Function, tensors: Sequence[Any]) -> Any:
+    leaves, results = problem.forward_pass(function, tensors, problem.differentiated_inputs)
+    ends, given = problem.roots(results, tensors)
+    torch.autograd.grad(ends, leaves, _copies(given), retain_graph=True, allow_unused=True)
+    return problem.named(results, torch.autograd.grad(ends, leaves, given, materialize_grads=True))
+
+
+def _accumulated(problem: GradientProblem, function: Function, tensors: Sequence[Any]) -> Any:
+    """Run another microbatch between the two passes, and then add zeros to the gradients."""
+    wanted, other, originals = problem.differentiated_inputs, problem.reseeded, _copies(tensors)
+    leaves, results = problem.forward_pass(function, tensors, wanted)
+    other.bind(function, other.tensors(tensors[0].device))()
+    torch.autograd.backward(*problem.roots(results, tensors), inputs=leaves)
+    later_leaves, later_results = problem.forward_pass(function, originals, wanted)
+    for leaf, later_leaf in zip(leaves, later_leaves, strict=True):
+        later_leaf.grad = leaf.grad
+    ends, given = problem.roots(later_results, originals)
+    torch.autograd.backward(ends, [torch.zeros_like(x) for x in given], inputs=later_leaves)
+    gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in later_leaves]
+    return problem.named(results, gradients)
+
+
+def _partly_frozen(
+    is_alone: bool, problem: GradientProblem, function: Function, tensors: Sequence[Any]
+) -> Any:
+    """Take each gradient from a pass in which only it, or all but the one before it, is wanted."""
+    wanted, gradients = problem.differentiated_inputs, []
+    for position, index in enumerate(wanted):
+        subset = [index] if is_alone else [each for each in wanted if each != wanted[position - 1]]
+        copies = _copies(tensors) if index != wanted[-1] else tensors
+        leaves, results = problem.forward_pass(function, copies, subset)
+        ends, given = problem.roots(results, copies)
+        computed = torch.autograd.grad(ends, leaves, given, materialize_grads=True)
+        gradients.append(computed[subset.index(index)].clone())
+    return problem.named(results, gradients)
+
+
+_HINTS: dict[Callable[..., Any], str] = {
+    _second_backward: (
+        "only a second backward pass, after `retain_graph=True`, is wrong, so the first may change "
+        f'a saved tensor; if that is meant, declare that it overwrites "{SAVED_TENSORS}"'
+    ),
+    _accumulated: (
+        "only gradient accumulation is wrong, so calls may share a buffer or other state"
+    ),
+}
+_FROZEN_HINT = "it is wrong only if some of the inputs do not require grad"
+
+
+class TrainingProblem(GradientProblem):
+    """A gradient problem whose implementation, but not its reference, is run in another `way`."""
+
+    way: Callable[..., Any]
+
+    @property
+    def is_second_backward(self) -> bool:
+        return self.way is _second_backward
+
+    def bind(self, function: Function, tensors: Sequence[Any], generator: Any = None) -> Function:
+        _ = self.reseeded.values  # the reference runs for these, which is no part of the call
+        return functools.partial(self.way, self, function, tensors)
+
+
+def training_problems(subject: Subject, problem: GradientProblem) -> Iterator[TrainingProblem]:
+    """Yield the problem for each way of training that applies. They share one oracle."""
+    count = len(problem.differentiated_inputs)
+    ways: dict[Callable[..., Any], bool] = {
+        _second_backward: SAVED_TENSORS not in subject.tolerance.overwrites,
+        _accumulated: True,
+        functools.partial(_partly_frozen, True): count > 1,
+        functools.partial(_partly_frozen, False): 2 < count <= _MOST_FROZEN,
+    }
+    first = TrainingProblem(problem.spec, problem.case, problem.adapter, keep=True)
+    if not isinstance(subject.oracle(first), RandomOracle):
+        for way in (way for way, applies in ways.items() if applies):
+            (each := copy.copy(first)).way = way
+            yield each
+
+
+def judge_training(subject: Subject, problem: GradientProblem) -> Outcome:
+    """Judge a second backward pass, gradient accumulation, and inputs that need no gradient."""
+    tried = 0
+    for training in training_problems(subject, problem):
+        try:
+            outcome = judge_values(subject, training)
+        except ImplementationError as raised:
+            outcome = raised.outcome
+            if outcome.faults[0].deliberate:  # it says that it does not support this
+                continue
+        if outcome.has_failed:
+            hint = _HINTS.get(training.way, _FROZEN_HINT)
+            return dataclasses.replace(
+                outcome, faults=tuple(fault.with_hint(hint) for fault in outcome.faults)
+            )
+        tried += outcome.status is Status.PASS
+    if not tried:
+        return skipped(Obstacle.NO_SINGLE_ANSWER, "its gradients have no single right value")
+    return Outcome(Status.PASS, reason=f"right in {tried} other ways of running its backward pass")

@@ -1,0 +1,66 @@
+"""The smallest sizes at which an offset overflows, or a grid passes its limit.
+
+Each try costs a run of the host code and of several programs, so the shrinker's blind search would
+take minutes. The fault says how far it is past its limit, which nearly gives the answer at once.
+"""
+
+import bisect
+import time
+from collections.abc import Callable, Mapping
+
+from ...inputs.op_inputs import OpInputs
+from ...inputs.traits import needs
+from ...model.case import Case
+from ...model.faults import Fault, Outcome
+from .findings import Cause
+
+_AT_THE_LIMIT = 1.001
+
+
+def _onset(
+    inputs: OpInputs, case: Case, fault: Fault, judge: Callable[[Case], Outcome], seconds: float
+) -> tuple[Case, Fault]:
+    """Lower the largest sizes first, each to the least value at which the case still fails."""
+    deadline = time.monotonic() + seconds
+
+    def adopt(name: str, value: int) -> bool:
+        nonlocal case, fault
+        smaller = inputs.with_sizes(case, {name: value})
+        if time.monotonic() > deadline or smaller == case or not inputs.is_valid(smaller):
+            return False
+        if (new := judge(smaller).fault(fault.kind)) is None:
+            return False
+        case, fault = smaller, new
+        return True
+
+    sizes = inputs.signature(case).sizes_of(case)
+    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        values = inputs.smaller_sizes(case, name)
+        if values and (fault.excess or 0) <= _AT_THE_LIMIT:
+            adopt(name, values[0])  # it is smaller only if the fault does not depend on it
+            continue
+        passing, failing, step = -1, len(values), 1  # the first two are indices into `values`
+        while failing - passing > 1:
+            if passing < 0:
+                estimate = inputs.signature(case).sizes_of(case)[name] / (fault.excess or 1)
+                index = max(min(bisect.bisect_left(values, estimate), failing - step), 0)
+            else:
+                index = min(passing + step, (passing + failing) // 2)
+            passing, failing = (passing, index) if adopt(name, values[index]) else (index, failing)
+            step *= 3
+    return case, fault
+
+
+def cause_at_onset(
+    inputs: OpInputs,
+    failures: Mapping[Case, Fault],
+    judge: Callable[[Case], Outcome],
+    seconds: float,
+) -> Cause:
+    """Return the huge failing cases of one op and kind as one cause, with all of their lines."""
+    first = min(failures, key=lambda case: (inputs.elements(case), case.id))
+    case, fault = _onset(inputs, first, failures[first], judge, seconds)
+    places = [place for each in (fault, *failures.values()) for place in each.where or ()]
+    by_line = {(place.file, place.line): place for place in reversed(places)}
+    where = tuple(dict.fromkeys(by_line[place.file, place.line] for place in places))
+    return Cause(case, fault.replace(where=where), needs(inputs, case), dict(failures))

@@ -1,0 +1,178 @@
+"""The cases that test an op's invariants. Each is made from a plain case that the op passes."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...judging.invariants.rows import IndependentSizes
+from ...judging.spec import Spec
+from ...model.case import (
+    ATEN,
+    BATCH_INVARIANT,
+    CUDA_GRAPH,
+    DETERMINISTIC,
+    GRADIENT,
+    ISOLATION,
+    NEW_PROCESS,
+    TRAINING,
+    Case,
+)
+from .configs import most_tiled_first
+from .policy import is_promised
+from .supports import Support
+
+_LONG = 1024  # past this, a kernel may split a size among programs
+_MOST_TRIES = 4  # of plain cases, before it is taken that none of a sort passes
+_MOST_CONFIGS = 3
+_FEW_ROWS = 5
+# The largest batch, which the interpreter climbs to only as far as its effort allows.
+_BATCH_ROWS = {True: 4097, False: 257}  # by whether there is a GPU or a promise
+_MOST_ELEMENTS = {True: 2**25, False: 2**21}  # by whether there is a GPU
+_MOST_WORK = {True: 2**26, False: 2**22}  # of a plain case
+
+
+@dataclass
+class InvariantCases:
+    """Chooses the cases for one op of one implementation.
+
+    Attributes:
+        candidates: The op's cases, in the order of its check.
+        passes: Says whether the implementation gets a case right.
+        independent_sizes: Asks a worker about a case's reference.
+        other_configs: Cases whose bits differ from those of the first autotune config.
+    """
+
+    spec: Spec
+    support: Support
+    on_gpu: bool
+    candidates: Sequence[Case]
+    passes: Callable[[Case], bool]
+    independent_sizes: Callable[[Case], IndependentSizes]
+    other_configs: Sequence[Case] = ()
+
+    def _is_thorough(self, invariant: str) -> bool:
+        is_cheap = self.on_gpu and not self.spec.name.startswith(ATEN)
+        return is_cheap or is_promised(self.spec, self.support, invariant)
+
+    @functools.cached_property
+    def forms(self) -> list[list[Case]]:
+        """Return the plain cases by their form of call, the commonest forms first."""
+        inputs, by_form = self.spec.inputs, collections.defaultdict(list)
+        is_aten = self.spec.name.startswith(ATEN)  # its arguments hold its tensors' shapes
+        for case in self.candidates:
+            if (
+                not (case.layouts or case.config or case.invariant or case.seed)
+                and case.scenario in ("", GRADIENT)
+                and case.values == inputs.plain_distributions(case)[0]
+                and 0 < inputs.work(case) <= _MOST_WORK[self.on_gpu]
+            ):
+                by_form[() if is_aten else (case.example, case.args, len(case.shape))].append(case)
+        has_promise = self.spec.invariants and not is_aten
+        return sorted(by_form.values(), key=len, reverse=True)[: 8 if has_promise else 3]
+
+    def first_passing(self, ranked: Iterable[Case]) -> list[Case]:
+        """Return the first of the cases that passes, as a list that may be empty."""
+        tries = list(ranked)[:_MOST_TRIES]
+        return next(([case] for case in tries if self.passes(case)), [])
+
+    def _finest(self, cases: Iterable[Case], scenario: str = "") -> list[Case]:
+        """Return the cases of the dtype in which another order of a sum shows best."""
+        cases = [case for case in cases if case.scenario == scenario]
+        dtypes = dict.fromkeys(["float32", *self.spec.inputs.dtypes, *(c.dtype for c in cases)])
+        by_dtype = ([case for case in cases if case.dtype == dtype] for dtype in dtypes)
+        return next((each for each in by_dtype if self.first_passing(self._ranked(each))), [])
+
+    def _ranked(self, cases: Iterable[Case]) -> list[Case]:
+        cases = list(cases)
+        ordinary = [case for case in cases if max(case.shape, default=0) <= _LONG]
+        return most_tiled_first(ordinary or cases, self.spec.inputs.work)
+
+    def tiled(self, form: Sequence[Case], scenario: str = "") -> list[Case]:
+        return self.first_passing(self._ranked(self._finest(form, scenario)))
+
+    def _long(self, form: Sequence[Case], scenario: str = "") -> Iterator[Case]:
+        """Yield, for each size, a case in which it is long. On a GPU that is the longest."""
+        cases = self._finest(form, scenario)
+        for index in range(max((len(case.shape) for case in cases), default=0)):
+            long = [case for case in cases if max(case.shape[index:][:1], default=0) > _LONG]
+            sign = -1 if self.on_gpu else 1
+            long.sort(key=lambda case: (sign * max(case.shape[index], 4 * _LONG), case.numel))
+            yield from self.first_passing(long)
+
+    def in_half_precision(self, cases: Sequence[Case]) -> list[Case]:
+        """Return the cases in each half-precision dtype that the op gets right."""
+        form = self.forms[0]
+        dtypes = {case.dtype for case in form if case.dtype.endswith("float16")}
+        working = [d for d in sorted(dtypes) if self.tiled([c for c in form if c.dtype == d])]
+        return [self.spec.inputs.with_dtype(case, dtype) for case in cases for dtype in working]
+
+    def _determinism(self) -> Iterator[Case]:
+        main = self.forms[0]
+        backward = self.tiled(main, GRADIENT)
+        cases = [
+            *(case for form in self.forms for case in self.tiled(form)),
+            *self._long(main),
+            *backward,
+        ]
+        if self._is_thorough(DETERMINISTIC):
+            cases += self._long(main, GRADIENT)
+        cases += self.other_configs[:_MOST_CONFIGS]
+        yield from (case.replace(invariant=DETERMINISTIC) for case in cases)
+        yield from (case.replace(invariant=NEW_PROCESS) for case in backward or self.tiled(main))
+
+    def _grown(self, case: Case, size: str, tokens: str, rows: int) -> Case:
+        """Return the case with as many of these rows as the op takes and the device can bear."""
+        inputs = self.spec.inputs
+        sizes = inputs.signature(case).sizes_of(case)
+        while size and rows > 1:
+            wanted = {size: max(rows, sizes[size]) if rows == _FEW_ROWS else rows}
+            if declared := self.support.sizes.get(size):
+                wanted[size] = max((n for n in declared if n <= wanted[size]), default=sizes[size])
+            if tokens:
+                wanted[tokens] = sizes[tokens] * wanted[size] // sizes[size]
+            grown = inputs.with_sizes(case, wanted)
+            if (
+                inputs.bearable(grown) == grown
+                and inputs.is_valid(grown)
+                and inputs.elements(grown) <= _MOST_ELEMENTS[self.on_gpu]
+                and not self.support.excludes(self.spec, grown)
+            ):
+                return grown
+            rows = rows // 2 + (rows > 2)
+        return case
+
+    def _batches(self) -> Iterator[Case]:
+        is_thorough, main = self._is_thorough(BATCH_INVARIANT), self.forms[0]
+        rows = _BATCH_ROWS[is_thorough]
+        of_main = [*self.tiled(main), *self._long(main)]
+        bases = [*of_main, *(self.in_half_precision(of_main) if is_thorough else ())]
+        bases += [case for form in self.forms[1:] for case in self.tiled(form)]
+        configs = [case.config for case in self.other_configs if not case.scenario][:1]
+        for base in dict.fromkeys(bases):
+            found = self.independent_sizes(base)
+            sizes = self.spec.inputs.signature(base).sizes_of(base)
+            if sizes.get(found.batch, 0) > _LONG and base != bases[0]:
+                continue  # the batch is its long size
+            cases = [self._grown(base, found.batch, found.tokens, rows)]
+            if base == bases[0]:
+                cases += [cases[0].replace(config=config) for config in configs]
+                cases += [self._grown(base, found.padding, "", rows)] if found.padding else []
+            yield from (case.replace(invariant=BATCH_INVARIANT) for case in cases)
+
+    def _others(self) -> Iterator[Case]:
+        for form in self.forms:
+            for base in self.tiled(form):
+                found = self.independent_sizes(base)
+                few_rows = self._grown(base, found.batch, found.tokens, _FEW_ROWS)
+                yield few_rows.replace(invariant=ISOLATION)
+                if self.on_gpu:
+                    yield few_rows.replace(invariant=CUDA_GRAPH)
+            gradients = self._finest(form, GRADIENT)
+            gradients.sort(key=lambda case: (case.shape.count(1), self.spec.inputs.work(case)))
+            yield from (case.replace(invariant=TRAINING) for case in self.first_passing(gradients))
+
+    def cases(self) -> list[Case]:
+        if not self.forms:
+            return []
+        return list(dict.fromkeys([*self._determinism(), *self._batches(), *self._others()]))

@@ -1,0 +1,185 @@
+"""Choosing sizes at which an offset may pass 2^31, or a grid its limit, on a GPU that could exist.
+
+An index times a stride passes 2^31 once a tensor does from that dim inwards. So for each dim of
+a tensor, that dim and those inside it grow together, while the grids and the memory still fit.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...devices.vendors.facts import Limits
+from ...inputs.hollow import MOST_REAL_INTEGERS
+from ...inputs.integers import HIGHEST_FIRST
+from ...inputs.sizes import Sizes
+from ...judging.invariants.large_sizes import Footprint
+from ...judging.spec import Spec
+from ...model.case import LARGE_SIZES, Case
+from .growth import Extent, Growth, Probe, elements
+from .supports import Support
+
+_LARGEST_GPU_BYTES = 288e9
+_ENOUGH = 1.1 * 2**31
+_TARGET = 2.25 * 2**31  # past unsigned offsets too, and past 2^31 in a tensor of half the size
+_PROBE_FACTOR, _LEAST_PROBE = 16, 4096  # far enough to add tiles
+# About the longest context and the largest vocabulary. A size grows past it only if it must.
+_USUAL_SIZE = 1_000_000
+_USUAL_ROWS = 2**24
+_FEW_INDICES = 2**14  # the interpreter can then run whole the launches that sort or count them
+_MOST_DIRECTIONS = 6
+
+
+class _Direction(NamedTuple):
+    """The last dims of a tensor, which are to pass 2^31 together."""
+
+    dims: Sequence[Extent]
+    is_whole: bool  # they are all of its dims that can grow
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for dim in self.dims for name in dim.names))
+
+
+def is_unusual(spec: Spec, case: Case) -> bool:
+    """Return whether a tensor has a size that hardly any model has."""
+    shapes = [tensor.shape for tensor in spec.inputs.call(case).tensors if len(tensor.shape) > 1]
+    return any(shape[-1] > _USUAL_SIZE or max(shape) > _USUAL_ROWS for shape in shapes)
+
+
+class LargeCases:
+    """Chooses the huge cases for one form of call.
+
+    Parameters:
+        base: A plain case that the implementation passes. The huge ones have its arguments.
+        footprint: Asks a worker to run the host code of a case.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        support: Support,
+        limits: Limits,
+        base: Case,
+        footprint: Callable[[Case], Footprint | None],
+    ) -> None:
+        self._spec, self._support, self._limits, self._footprint = spec, support, limits, footprint
+        self._signature = signature = spec.inputs.signature(base)
+        has_integers = any("int" in tensor.dtype for tensor in signature.tensors if base.names)
+        values = HIGHEST_FIRST if has_integers else base.values
+        self._base = base.replace(invariant=LARGE_SIZES, values=values)
+        shown = {size.name: size.example for size in signature.sizes if base.names}
+        self._base = self._case(shown) or self._base
+
+    def _sizes(self, wanted: Sizes) -> dict[str, int]:
+        """Return the base's sizes with those wanted, and with any that must follow them."""
+        sizes = {**self._signature.sizes_of(self._base), **wanted}
+        for names in self._support.equal_sizes:
+            present = [name for name in names if name in sizes]
+            sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
+        return self._signature.sizes_of(self._signature.with_sizes(self._base, sizes))
+
+    def _case(self, wanted: Sizes) -> Case | None:
+        """Return the case of these sizes, or None if the op or the declarations rule it out."""
+        inputs = self._spec.inputs
+        case = self._signature.with_sizes(self._base, self._sizes(wanted))
+        is_taken = inputs.is_valid(case) and not self._support.excludes(self._spec, case)
+        return case if is_taken else None
+
+    def _raised(self, sizes: Sizes, name: str, value: int) -> dict[str, int] | None:
+        """Return the sizes with one raised to about `value`, or None if it can grow no further."""
+        size = self._signature.size_named[name]
+        if listed := self._support.sizes.get(name) or size.allowed:
+            value = min((n for n in listed if n >= value), default=max(listed))
+        raised = self._sizes({**sizes, name: value})
+        return raised if raised[name] > sizes[name] else None
+
+    @functools.cached_property
+    def _growth(self) -> Growth | None:
+        """Return how the call grows, or None if it launches no Triton kernel."""
+        if (footprint := self._footprint(self._base)) is None:
+            return None
+        sizes, probes = self._sizes({}), {}
+        for name, value in sizes.items():
+            for wanted in (max(value * _PROBE_FACTOR, _LEAST_PROBE), 2 * value):
+                raised = self._raised(sizes, name, wanted)
+                if raised and (case := self._case(raised)) and (probed := self._footprint(case)):
+                    probes[name] = Probe(raised, probed)
+                    break
+        return Growth(Probe(sizes, footprint), probes)
+
+    def _directions(self, growth: Growth) -> list[_Direction]:
+        """Return a direction for each set of sizes, by its largest tensor and the largest first."""
+        base, by_names = self._sizes({}), dict[frozenset[str], _Direction]()
+        directions = [
+            _Direction(tensor.dims[index:], not any(dim.names for dim in tensor.dims[:index]))
+            for tensor in growth.tensors
+            for index in range(len(tensor.dims))
+            if tensor.dims[index].names and not tensor.holds_indices
+        ]
+        for direction in sorted(
+            directions, key=lambda d: (not d.is_whole, -elements(d.dims, base))
+        ):
+            by_names.setdefault(frozenset(direction.names), direction)
+        return list(by_names.values())
+
+    def _grown(
+        self,
+        growth: Growth,
+        direction: _Direction,
+        stages: Sequence[Sequence[str]],
+        is_usual: bool,
+    ) -> Case | None:
+        """Double the sizes of each stage in turns, until the direction's dims are large enough."""
+        base = sizes = self._sizes({})
+        most_indices = max(
+            _FEW_INDICES if is_usual else MOST_REAL_INTEGERS, growth.most_indices(base)
+        )
+        for stage in stages:
+            growing = list(stage)
+            while growing and elements(direction.dims, sizes) < _TARGET:
+                name = min(growing, key=lambda name: sizes[name] / base[name])
+                raised = self._raised(sizes, name, 2 * sizes[name])
+                if (
+                    raised
+                    and not (is_usual and raised[name] > _USUAL_SIZE)
+                    and growth.total_bytes(raised) <= _LARGEST_GPU_BYTES
+                    and growth.most_indices(raised) <= most_indices
+                    and growth.grids_fit(raised, self._limits)
+                ):
+                    sizes = raised
+                else:
+                    growing.remove(name)
+        return self._case(sizes) if elements(direction.dims, sizes) >= _ENOUGH else None
+
+    def past_offsets(self, most: int = _MOST_DIRECTIONS) -> Iterator[list[Case]]:
+        """Yield, for each direction, a case and then one to try if the function refuses that."""
+        if (growth := self._growth) is None:
+            return
+        for direction in self._directions(growth):
+            last = [name for name in direction.dims[-1].names if len(direction.dims) > 1]
+            outer = [name for name in direction.names if name not in last]
+            tries = [self._grown(growth, direction, [outer, last], is_usual=True)]
+            if direction.is_whole:  # the last dim may be a head size, or bound a tile
+                stages = [[name] for name in outer]
+                tries.append(self._grown(growth, direction, stages, is_usual=False))
+            if cases := list(dict.fromkeys(filter(None, tries))):
+                yield cases
+                if (most := most - 1) == 0:
+                    return
+
+    def past_grids(self) -> Iterator[Case]:
+        """Yield, for each size, a case in which that size alone takes a grid past its limit."""
+        if (growth := self._growth) is None:
+            return
+        for name in self._sizes({}):
+            sizes: Sizes | None = self._sizes({})
+            while sizes and growth.grids_fit(sizes, self._limits):
+                sizes = self._raised(sizes, name, 2 * sizes[name])
+                if sizes and (
+                    growth.total_bytes(sizes) > _LARGEST_GPU_BYTES
+                    or growth.most_indices(sizes) > MOST_REAL_INTEGERS
+                    or sizes[name] > (2 * _USUAL_ROWS if len(sizes) > 1 else 2**40)
+                ):
+                    sizes = None
+            if sizes and (case := self._case(sizes)):
+                yield case

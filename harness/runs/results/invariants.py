@@ -1,0 +1,73 @@
+"""What a run's records say about each op's invariants."""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from ...model.case import (
+    BATCH_INVARIANT,
+    CUDA_GRAPH,
+    DETERMINISTIC,
+    ISOLATION,
+    LARGE_SIZES,
+    PROMISES,
+    TRAINING,
+)
+from ...model.faults import Flag, Obstacle, Status
+from ...model.record import Evidence, Record
+
+INVARIANTS = (DETERMINISTIC, BATCH_INVARIANT, ISOLATION, CUDA_GRAPH, TRAINING, LARGE_SIZES)
+
+
+class Fact(msgspec.Struct, frozen=True):
+    """Whether one invariant holds for one op. `holds` is None if that could not be checked."""
+
+    impl: str
+    op: str
+    invariant: str
+    holds: bool | None
+    promised: bool
+    detail: str
+    evidence: Evidence
+
+
+def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
+    """Return whether an invariant holds by its records, and what shows that."""
+    for record in records:
+        if record.failures or Flag.DOES_NOT_HOLD in record.flags:
+            return False, str(record.failures[0]) if record.failures else record.reason
+    if undecided := [record for record in records if record.obstacle is Obstacle.NO_GPU]:
+        return None, undecided[0].reason
+    passes = [r for r in records if r.status is Status.PASS and Flag.BELOW_THE_LIMIT not in r.flags]
+    if not passes:
+        return None, records[0].reason
+    one_of_each = {
+        (record.invariant, record.to_case().config > 0): record for record in passes[::-1]
+    }
+    return True, "; ".join(record.reason for record in reversed(one_of_each.values()))
+
+
+def facts_of(records: Iterable[Record]) -> Iterator[Fact]:
+    """Yield a fact for each implementation, op and invariant that has a record."""
+    groups = collections.defaultdict(list)
+    for record in sorted((r for r in records if r.invariant), key=lambda r: r.case_id):
+        groups[record.impl, record.op, PROMISES.get(record.invariant, record.invariant)].append(
+            record
+        )
+    for key in sorted(groups, key=lambda key: (key[:2], INVARIANTS.index(key[2]))):
+        holds, detail = _verdict(members := groups[key])
+        is_promised = any(Flag.PROMISED in record.flags for record in members)
+        yield Fact(*key, holds, is_promised, detail, members[0].evidence)
+
+
+def unchecked_promises(records: Sequence[Record]) -> Iterator[str]:
+    """Yield a sentence for each promise that was not checked, though this device could have."""
+    promised = [record for record in records if Flag.PROMISED in record.flags]
+    for_a_gpu = {
+        (r.impl, r.op, PROMISES[r.invariant]) for r in promised if r.obstacle is Obstacle.NO_GPU
+    }
+    for fact in facts_of(promised):
+        if fact.holds is None and (fact.impl, fact.op, fact.invariant) not in for_a_gpu:
+            promise = f"{fact.op} of {fact.impl} promises {fact.invariant}"
+            yield f"{promise}, which was not checked: {fact.detail}"

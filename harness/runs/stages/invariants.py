@@ -1,0 +1,115 @@
+"""Judging each op's invariants, after its other cases have shown which calls it gets right."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from ...judging.invariants.large_sizes import Footprint
+from ...judging.invariants.rows import IndependentSizes
+from ...model.case import ATEN, GRADIENT, NEW_PROCESS, Case
+from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome
+from ...model.record import Record
+from ...service.requests import FindIndependentSizes, TakeFootprint
+from ...workers.watch import WorkerLostError
+from ...workers.worker import Worker
+from ..executing.checker import Checker
+from ..executing.job import Job
+from ..planning.configs import configs_with_other_bits
+from ..planning.invariants import InvariantCases
+from ..planning.large_sizes import LargeCases
+
+Judged = tuple[Case, Outcome]
+Passes = Callable[[Worker, Case], bool]
+
+
+class InvariantCheck:
+    """Judges the invariants of one implementation's ops.
+
+    Parameters:
+        candidates: For each op, the cases that those of its invariants may be made from.
+        passes: Says whether the implementation gets one of those right.
+        records: Those of its check so far.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        checker: Checker,
+        candidates: Mapping[str, Sequence[Case]],
+        passes: Passes,
+        records: Sequence[Record] = (),
+    ) -> None:
+        self._job, self._checker, self._candidates, self._passes = job, checker, candidates, passes
+        self._other_configs = configs_with_other_bits(records)
+        self._past_a_limit = {
+            r.op for r in records if any(fault.kind is Kind.LAUNCH_LIMIT for fault in r.failures)
+        }
+        self._done = {record.case_id for record in records if record.invariant}
+
+    def _chooser(self, worker: Worker, op: str) -> InvariantCases:
+        @functools.cache
+        def independent_sizes(case: Case) -> IndependentSizes:
+            try:
+                return worker.ask(FindIndependentSizes(case), self._job.plan.settings.timeout)
+            except WorkerLostError:
+                return IndependentSizes()
+
+        return InvariantCases(
+            self._job.plan.specs[op],
+            self._checker.supports[op],
+            self._checker.on_gpu,
+            self._candidates[op],
+            functools.partial(self._passes, worker),
+            independent_sizes,
+            [case for case in self._other_configs if case.op == op],
+        )
+
+    def _large_sizes(self, worker: Worker, op: str) -> list[Judged]:
+        """Judge huge cases of each form of call. A refused one gives way to another."""
+        checker, chooser, judged = self._checker, self._chooser(worker, op), dict[Case, Outcome]()
+
+        def footprint(case: Case) -> Footprint | None:
+            try:
+                return checker.ask_interpreter(worker, TakeFootprint(checker.name, case))
+            except CaseEndedError as ended:
+                judged.setdefault(case, ended.outcome)
+                return None
+
+        for number, form in enumerate(chooser.forms):
+            for base in chooser.tiled(form, GRADIENT) or chooser.tiled(form):
+                base = next(iter(chooser.in_half_precision([base])), base)
+                limits = self._job.executor.vendor.limits
+                large = LargeCases(chooser.spec, chooser.support, limits, base, footprint)
+                is_main = number == 0 and not op.startswith(ATEN)
+                tries = [*(large.past_offsets() if is_main else large.past_offsets(most=2))]
+                if op not in self._past_a_limit:
+                    tries += ([case] for case in large.past_grids())
+                for alternatives in tries:
+                    for case in (case for case in alternatives if case.id not in self._done):
+                        judged[case] = judged.get(case) or checker.judge_again(worker, case)
+                        if judged[case].obstacle is not Obstacle.NOT_EMULATED:
+                            break
+        return list(judged.items())
+
+    def _judge(self, worker: Worker, case: Case) -> list[Judged]:
+        return [(case, self._checker.judge_again(worker, case))]
+
+    def _in_new_processes(self, worker: Worker, cases: Sequence[Case]) -> list[Judged]:
+        return list(self._checker.compare_processes(worker, cases).items())
+
+    def judged(self, ops: Iterable[str]) -> Iterator[Judged]:
+        """Yield each case of these ops with its verdict, as the workers get to it."""
+        pool, ops = self._checker.pool, list(ops)
+        chosen = dict(pool.each(lambda worker, op: self._chooser(worker, op).cases(), ops))
+        cases = [case for op in ops for case in chosen[op] if case.id not in self._done]
+        tasks: list[Callable[[Worker], list[Judged]]] = [
+            *(functools.partial(self._large_sizes, op=op) for op in ops),
+            *(functools.partial(self._judge, case=c) for c in cases if c.invariant != NEW_PROCESS),
+        ]
+        # One new process serves many ops, since the implementation must be imported there again.
+        anew = [case for case in cases if case.invariant == NEW_PROCESS]
+        shares = min(pool.size, len(anew) // 16 + 1) if anew else 0
+        tasks += (
+            functools.partial(self._in_new_processes, cases=anew[i::shares]) for i in range(shares)
+        )
+        for _, judged in pool.each(lambda worker, task: task(worker), tasks):
+            yield from judged
