@@ -192,7 +192,6 @@ JUDGED = (Status.PASS, Status.FAULT, Status.KNOWN_FAILURE)  # the case got a ver
 # The openings of the reasons that go with `Obstacle.MEMORY` and `Obstacle.NO_BACKWARD`.
 NO_ROOM = "too little memory to judge it"
 NO_BACKWARD = "gradients were not checked"
-NO_BATCH = "the reference has no size that may change and whose rows are independent"
 
 
 class Obstacle(TextEnum):
@@ -207,6 +206,7 @@ class Obstacle(TextEnum):
     REFERENCE_REFUSES = "reference_refuses"
     NO_SINGLE_ANSWER = "no_single_answer"  # the reference leaves the result open
     NO_BACKWARD = "no_backward"
+    NO_BATCH = "no_batch"  # the reference has no independent rows
     HARNESS = "harness"  # any other limit of the harness
     NOT_RUN = "not_run"  # in a comparison, only the other side has the case
 

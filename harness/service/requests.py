@@ -55,7 +55,7 @@ class FindIndependentSizes(Request, frozen=True):
 
 
 class TakeFootprint(Request, frozen=True):
-    """Asks which tensors and grids a call has. The answer is a `Footprint`, or None."""
+    """Asks which tensors and grids a call has. The answer is a `Footprint`."""
 
     impl: str
     case: Case

@@ -313,7 +313,7 @@ class Server:
         return independent_sizes(self._specs[request.case.op], request.case)
 
     @answer.register
-    def _footprint(self, request: requests.TakeFootprint) -> Footprint | None:
+    def _footprint(self, request: requests.TakeFootprint) -> Footprint:
         with watching_configs(1):
             return footprint_of(self._subject(request.impl, request.case.op), request.case)
 

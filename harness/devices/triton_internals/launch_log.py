@@ -2,14 +2,17 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from triton.runtime.jit import JITFunction
 
 from .building.describing import arguments_of, grid_of
 from .interpreting.tape import Line, users_lines
+from .launch_calls import is_kernel
 from .patching import wrapped
 
 
@@ -30,6 +33,13 @@ class LoggedLaunch:
     integers: Mapping[str, int]
 
 
+def _launching_frame() -> FrameType | None:
+    """Return the frame outside the autotuners, of which a library may have its own."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    inside = [f for f in frames if f.f_code.co_name == "run" and is_kernel(f.f_locals.get("self"))]
+    return inside[-1].f_back if inside else frames[0]
+
+
 @contextlib.contextmanager
 def logging_launches() -> Iterator[list[LoggedLaunch]]:
     """Yield a list that gets each launch inside the block, just before the launch is made."""
@@ -44,7 +54,7 @@ def logging_launches() -> Iterator[list[LoggedLaunch]]:
             launches.append(
                 LoggedLaunch(
                     kernel.fn.__name__,
-                    tuple(users_lines(sys._getframe())),
+                    tuple(users_lines(_launching_frame())),
                     grid_of(kwargs["grid"], arguments),
                     {**constants, "num_warps": arguments.get("num_warps") or 4},
                     {p.name: x for p, x in named.items() if type(x) is int and not p.is_constexpr},

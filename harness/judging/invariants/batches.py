@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from ...devices.triton_internals.interpreting.program_choice import ProgramChoice
 from ...inputs.parameters import Domain
 from ...model.faults import (
-    NO_BATCH,
     CaseEndedError,
     Fault,
     Kind,
@@ -27,7 +26,7 @@ from ..checks.calls import ImplementationError, LaunchRefusedError, Subject
 from ..problem import Problem
 from .places import place_of
 from .plain_calls import PlainCall, Tensors, difference, plain_call
-from .rows import Rows, batch_of, rows_of
+from .rows import NO_BATCH, Rows, batch_of, rows_of
 
 if TYPE_CHECKING:
     from ...devices.triton_internals.launch_log import LoggedLaunch
@@ -71,11 +70,11 @@ def _settings(call: PlainCall) -> set[tuple[int, str, object, str]]:
     return {
         (number, launch.kernel, name, repr(value))
         for number, launch in enumerate(call.launches)
-        for name, value in {
-            **launch.constants,
-            **launch.integers,
-            **dict(enumerate(launch.grid)),
-        }.items()
+        for name, value in (
+            *launch.constants.items(),
+            *launch.integers.items(),
+            *enumerate(launch.grid),
+        )
     }
 
 
@@ -106,7 +105,7 @@ class _Calls:
         return made
 
     def launches_change(self, tried: Sequence[int], count: int) -> bool:
-        """Return whether `count` rows change a setting that all the tried batches have in common."""
+        """Return whether `count` rows change a setting that the tried batches all share."""
         calls = [self.of_first(each) for each in tried]
         try:
             with ProgramChoice(lambda grid, tensors: ()):
@@ -190,7 +189,7 @@ def _within_one_size(subject: Subject, calls: _Calls, count: int) -> Outcome | N
 
 def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Outcome:
     """Compare ever larger calls, and find the very size at which the bits change."""
-    name, fewer, unseen_change = calls.rows.size, counts[0], ""
+    name, fewer, is_launched_alike = calls.rows.size, counts[0], True
     is_shuffled = calls.rows.is_padding
     most_effort = _MOST_PATIENT_EFFORT if subject.patient else _MOST_EFFORT
     calls.of_first(fewer)
@@ -223,11 +222,10 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
             changed = calls.change_between(fewer, first)
             actual = f"the bits change from {name}={below:,} to {name}={first:,}: {changed}"
             return _variant(subject, actual, calls.of_first(below), calls.of_first(first))
-        if change := launch_change(calls.of_first(fewer), calls.of_first(more))[0]:
-            unseen_change = unseen_change or f"by {name}={more:,} ({change})"
+        is_launched_alike &= not launch_change(calls.of_first(fewer), calls.of_first(more))[0]
         tried.append(fewer := more)
-    if unseen_change and not subject.adapter.on_gpu:
-        reason = f"needs a GPU: the interpreter's bits stay, but a launch changes {unseen_change}"
+    if not (is_launched_alike or subject.adapter.on_gpu):
+        reason = "needs a GPU: a launch changes with the batch, though the interpreter's bits stay"
         return skipped(Obstacle.NO_GPU, reason)
     reason = f"the same bits for {name} from {counts[0]} to {fewer:,}"
     alike = f", and the same launches up to {largest_alike:,}" if largest_alike > fewer else ""
@@ -248,5 +246,5 @@ def judge_batches(subject: Subject, problem: Problem) -> Outcome:
             if outcome.status is not Status.PASS:
                 return outcome
     if not outcomes:
-        return skipped(Obstacle.HARNESS, NO_BATCH)
+        return NO_BATCH
     return Outcome(Status.PASS, reason="; ".join(outcome.reason for outcome in outcomes))

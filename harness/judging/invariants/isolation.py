@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 
 from ...inputs.parameters import Domain
-from ...model.faults import NO_BATCH, Fault, Kind, Obstacle, Outcome, Status, outcome_of, skipped
+from ...model.faults import Fault, Kind, Outcome, Status, outcome_of
 from ..checks.calls import Subject
 from ..oracles.bound import RESULT
 from ..problem import Problem
 from .plain_calls import Tensors, plain_call
-from .rows import Indices, Rows, rows_of
+from .rows import NO_BATCH, Indices, Rows, rows_of
 
 
 def _with_nan(problem: Problem, rows: Rows, indices: Indices) -> Problem:
@@ -65,7 +65,7 @@ def judge_isolation(subject: Subject, problem: Problem) -> Outcome:
             return outcome_of([fault])
         sizes.append(rows.size)
     if not sizes:
-        return skipped(Obstacle.HARNESS, NO_BATCH)
+        return NO_BATCH
     return Outcome(
         Status.PASS, reason=f"NaN stays in its row along {', '.join(dict.fromkeys(sizes))}"
     )

@@ -5,7 +5,6 @@ strides. Only a few programs of each launch then run, which shows whether their 
 """
 
 import collections
-import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from ...devices.triton_internals.interpreting.program_choice import ProgramChoic
 from ...devices.triton_internals.interpreting.tape import users_lines
 from ...devices.vendors.limits import Limit
 from ...inputs.call import tensors_in
-from ...inputs.hollow import HollowTensors, hollow
+from ...inputs.hollow import HollowTensors, hollow, is_large
 from ...inputs.layouts import place
 from ...inputs.parameters import Domain
 from ...model.case import GRADIENT, Case
@@ -40,6 +39,7 @@ from ...model.faults import (
 from ..checks.calls import LaunchRefusedError, Subject, attempt
 from ..checks.guards import custom_op_key
 from ..gradient_problem import GradientProblem
+from ..oracles.steps import UNWRITTEN
 from ..problem import CPU
 from .places import place_of
 
@@ -57,6 +57,7 @@ class Footprint:
 
     tensors: dict[str, tuple[tuple[int, ...], int, bool]] = field(default_factory=dict)
     grids: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    failure: str = ""  # why the call ended before its first launch, if it did
 
     def add(self, key: str, tensor: torch.Tensor, holds_indices: bool) -> None:
         self.tensors[key] = tuple(tensor.shape), tensor.itemsize, holds_indices
@@ -78,6 +79,8 @@ class _HostCode(HollowTensors):
         if self._ops > _MOST_HOST_OPS:
             raise not_checked("its host code loops over these sizes")
         result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func.overloadpacket.__name__ in UNWRITTEN and not is_large(result):
+            result.zero_()  # the program that writes it may not run, and it may hold a size
         if not (func.is_view or func._schema.is_mutable):
             origin = f"{func} {list(users_lines(sys._getframe()))}"
             for tensor in filter(torch.is_tensor, tree_leaves(result)):
@@ -116,10 +119,7 @@ def _passes(subject: Subject, case: Case, footprint: Footprint) -> Callable[[], 
     differentiated: Sequence[int] = ()
     changed: Sequence[int] = ()
     if case.scenario == GRADIENT:
-        inputs = subject.spec.inputs
-        small = inputs.miniature(case).replace(
-            invariant="", values=inputs.plain_distributions(case)[0]
-        )
+        small = subject.spec.inputs.miniature(case).replace(invariant="")
         problem = GradientProblem(subject.spec, small, subject.adapter)
         differentiated = problem.differentiated_inputs
         changed = problem.forward.contract.effects.changes
@@ -137,19 +137,24 @@ def _passes(subject: Subject, case: Case, footprint: Footprint) -> Callable[[], 
     return run
 
 
-def footprint_of(subject: Subject, case: Case) -> Footprint | None:
-    """Run only the host code of a call. Return None if it refuses the call before any launch."""
+def footprint_of(subject: Subject, case: Case) -> Footprint:
+    """Run only the host code of a call, and return as much of its footprint as that gets to."""
     from ...devices.triton_internals.launch_log import logging_launches
 
     footprint = Footprint()
-    # With no program run, a later step may well fail on the zeros that it is given.
-    no_programs = ProgramChoice(lambda grid, tensors: ())
-    with logging_launches() as launches, no_programs, contextlib.suppress(CaseEndedError):
-        run = _passes(subject, case, footprint)
-        with attempt(subject), _HostCode(footprint):
-            run()
+    with logging_launches() as launches, ProgramChoice(lambda grid, tensors: ()):
+        try:
+            run = _passes(subject, case, footprint)
+            with attempt(subject), _HostCode(footprint):
+                run()
+        except CaseEndedError as ended:  # a later step may fail on the zeros that it is given
+            footprint.failure = "" if launches else _why(ended)
     footprint.grids = {f"{launch.kernel} {launch.callers}": launch.grid for launch in launches}
-    return footprint if launches else None
+    return footprint
+
+
+def _why(ended: CaseEndedError) -> str:
+    return ended.outcome.reason or ended.outcome.faults[0].actual
 
 
 def _overflow_fault(overflows: Any) -> Fault:
@@ -191,8 +196,9 @@ def judge_large_sizes(subject: Subject, case: Case) -> Outcome:
     if huge.overflows and not (ended and ended.outcome.obstacle is Obstacle.NOT_EMULATED):
         return outcome_of([_overflow_fault(huge.overflows)])
     if ended:
-        why = ended.outcome.reason or ended.outcome.faults[0].actual
-        return skipped(Obstacle.NOT_EMULATED, f"it does not run at {case.shape_text}: {why}")
+        return skipped(
+            Obstacle.NOT_EMULATED, f"it does not run at {case.shape_text}: {_why(ended)}"
+        )
     if not huge.has_passed_limit:
         reason = f"its grids fit at {case.shape_text}, and no offset that was tried passes 2^31"
         return Outcome(Status.PASS, reason=reason, flags=(Flag.BELOW_THE_LIMIT,))

@@ -19,6 +19,7 @@ from ...inputs.integers import lengths_in
 from ...inputs.parameters import PARTS, Domain, TensorParameter
 from ...inputs.sizes import Dim
 from ...model.case import Case
+from ...model.faults import Obstacle, skipped
 from ..problem import CPU, Problem
 from ..spec import Spec
 from .plain_calls import Tensors
@@ -27,6 +28,9 @@ _ROWS = 5  # of the case on which the reference is tried
 _TOKENS_PER_ROW = 4
 _MOST_SIZES = 3
 _MOST_WORK = 2**24
+NO_BATCH = skipped(
+    Obstacle.NO_BATCH, "the reference has no size that may change and whose rows are independent"
+)
 
 Indices = Mapping[str, torch.Tensor]  # for each size that changes, the positions that are kept
 

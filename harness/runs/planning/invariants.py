@@ -64,7 +64,7 @@ class InvariantCases:
             if (
                 not (case.layouts or case.config or case.invariant or case.seed)
                 and case.scenario in ("", GRADIENT)
-                and case.values == inputs.plain_distributions(case)[0]
+                and case.values == inputs.signatures[0].plain_values
                 and 0 < inputs.work(case) <= _MOST_WORK[self.on_gpu]
             ):
                 by_form[() if is_aten else (case.example, case.args, len(case.shape))].append(case)

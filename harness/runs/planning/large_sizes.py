@@ -5,6 +5,7 @@ a tensor, that dim and those inside it grow together, while the grids and the me
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _PROBE_FACTOR, _LEAST_PROBE = 16, 4096  # far enough to add tiles
 # About the longest context and the largest vocabulary. A size grows past it only if it must.
 _USUAL_SIZE = 1_000_000
 _USUAL_ROWS = 2**24
+_LONG, _WIDE = 2**16, 2**14  # outer and last dims grow this far first, which keeps sizes likely
 _FEW_INDICES = 2**14  # the interpreter can then run whole the launches that sort or count them
 _MOST_DIRECTIONS = 6
 
@@ -33,7 +35,7 @@ class _Direction(NamedTuple):
     """The last dims of a tensor, which are to pass 2^31 together."""
 
     dims: Sequence[Extent]
-    is_whole: bool  # they are all of its dims that can grow
+    outside: Sequence[Extent]  # its other dims
 
     @property
     def names(self) -> list[str]:
@@ -60,28 +62,28 @@ class LargeCases:
         support: Support,
         limits: Limits,
         base: Case,
-        footprint: Callable[[Case], Footprint | None],
+        footprint: Callable[[Case], Footprint],
     ) -> None:
         self._spec, self._support, self._limits, self._footprint = spec, support, limits, footprint
         self._signature = signature = spec.inputs.signature(base)
         has_integers = any("int" in tensor.dtype for tensor in signature.tensors if base.names)
         values = HIGHEST_FIRST if has_integers else base.values
-        self._base = base.replace(invariant=LARGE_SIZES, values=values)
+        self.base = base.replace(invariant=LARGE_SIZES, values=values)
         shown = {size.name: size.example for size in signature.sizes if base.names}
-        self._base = self._case(shown) or self._base
+        self.base = self._case(shown) or self.base
 
     def _sizes(self, wanted: Sizes) -> dict[str, int]:
         """Return the base's sizes with those wanted, and with any that must follow them."""
-        sizes = {**self._signature.sizes_of(self._base), **wanted}
+        sizes = {**self._signature.sizes_of(self.base), **wanted}
         for names in self._support.equal_sizes:
             present = [name for name in names if name in sizes]
             sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
-        return self._signature.sizes_of(self._signature.with_sizes(self._base, sizes))
+        return self._signature.sizes_of(self._signature.with_sizes(self.base, sizes))
 
     def _case(self, wanted: Sizes) -> Case | None:
         """Return the case of these sizes, or None if the op or the declarations rule it out."""
         inputs = self._spec.inputs
-        case = self._signature.with_sizes(self._base, self._sizes(wanted))
+        case = self._signature.with_sizes(self.base, self._sizes(wanted))
         is_taken = inputs.is_valid(case) and not self._support.excludes(self._spec, case)
         return case if is_taken else None
 
@@ -94,15 +96,23 @@ class LargeCases:
         return raised if raised[name] > sizes[name] else None
 
     @functools.cached_property
+    def base_footprint(self) -> Footprint:
+        return self._footprint(self.base)
+
+    @functools.cached_property
     def _growth(self) -> Growth | None:
         """Return how the call grows, or None if it launches no Triton kernel."""
-        if (footprint := self._footprint(self._base)) is None:
+        if not (footprint := self.base_footprint).grids:
             return None
         sizes, probes = self._sizes({}), {}
         for name, value in sizes.items():
             for wanted in (max(value * _PROBE_FACTOR, _LEAST_PROBE), 2 * value):
                 raised = self._raised(sizes, name, wanted)
-                if raised and (case := self._case(raised)) and (probed := self._footprint(case)):
+                if (
+                    raised
+                    and (case := self._case(raised))
+                    and (probed := self._footprint(case)).grids
+                ):
                     probes[name] = Probe(raised, probed)
                     break
         return Growth(Probe(sizes, footprint), probes)
@@ -111,13 +121,13 @@ class LargeCases:
         """Return a direction for each set of sizes, by its largest tensor and the largest first."""
         base, by_names = self._sizes({}), dict[frozenset[str], _Direction]()
         directions = [
-            _Direction(tensor.dims[index:], not any(dim.names for dim in tensor.dims[:index]))
+            _Direction(tensor.dims[index:], tensor.dims[:index])
             for tensor in growth.tensors
             for index in range(len(tensor.dims))
-            if tensor.dims[index].names and not tensor.holds_indices
+            if any(dim.names for dim in tensor.dims[index:]) and not tensor.holds_indices
         ]
         for direction in sorted(
-            directions, key=lambda d: (not d.is_whole, -elements(d.dims, base))
+            directions, key=lambda d: (bool(d.outside), -elements(d.dims, base))
         ):
             by_names.setdefault(frozenset(direction.names), direction)
         return list(by_names.values())
@@ -126,22 +136,24 @@ class LargeCases:
         self,
         growth: Growth,
         direction: _Direction,
-        stages: Sequence[Sequence[str]],
-        is_usual: bool,
+        stages: Sequence[tuple[Sequence[str], float]],
+        most_indices: int,
     ) -> Case | None:
-        """Double the sizes of each stage in turns, until the direction's dims are large enough."""
-        base = sizes = self._sizes({})
-        most_indices = max(
-            _FEW_INDICES if is_usual else MOST_REAL_INTEGERS, growth.most_indices(base)
-        )
-        for stage in stages:
+        """Double the sizes of each stage in turns and up to its limit, until the dims are large."""
+        outside = {name for dim in direction.outside for name in dim.names} - {*direction.names}
+        least = {name: min(self._support.sizes.get(name) or [1]) for name in outside}
+        base = sizes = self._sizes(least)
+        most_indices = max(most_indices, growth.most_indices(base))
+        for stage, limit in stages:
             growing = list(stage)
             while growing and elements(direction.dims, sizes) < _TARGET:
                 name = min(growing, key=lambda name: sizes[name] / base[name])
-                raised = self._raised(sizes, name, 2 * sizes[name])
+                # The last step stops near the target, so that the strides still fit in 32 bits.
+                eighths = min(math.ceil(8 * _TARGET / elements(direction.dims, sizes)), 16)
+                raised = self._raised(sizes, name, -(-sizes[name] * eighths // 8))
                 if (
                     raised
-                    and not (is_usual and raised[name] > _USUAL_SIZE)
+                    and raised[name] <= limit
                     and growth.total_bytes(raised) <= _LARGEST_GPU_BYTES
                     and growth.most_indices(raised) <= most_indices
                     and growth.grids_fit(raised, self._limits)
@@ -158,10 +170,11 @@ class LargeCases:
         for direction in self._directions(growth):
             last = [name for name in direction.dims[-1].names if len(direction.dims) > 1]
             outer = [name for name in direction.names if name not in last]
-            tries = [self._grown(growth, direction, [outer, last], is_usual=True)]
-            if direction.is_whole:  # the last dim may be a head size, or bound a tile
-                stages = [[name] for name in outer]
-                tries.append(self._grown(growth, direction, stages, is_usual=False))
+            usual = [(outer, _LONG), (last, _WIDE), (outer, _USUAL_SIZE), (last, _USUAL_SIZE)]
+            tries = [self._grown(growth, direction, usual, _FEW_INDICES)]
+            if not direction.outside:  # the last dim may be a head size, or bound a tile
+                stages = [([name], math.inf) for name in outer]
+                tries.append(self._grown(growth, direction, stages, MOST_REAL_INTEGERS))
             if cases := list(dict.fromkeys(filter(None, tries))):
                 yield cases
                 if (most := most - 1) == 0:

@@ -49,9 +49,13 @@ def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
 
 
 def facts_of(records: Iterable[Record]) -> Iterator[Fact]:
-    """Yield a fact for each implementation, op and invariant that has a record."""
+    """Yield a fact for each implementation, op and invariant that applies to the op."""
     groups = collections.defaultdict(list)
-    for record in sorted((r for r in records if r.invariant), key=lambda r: r.case_id):
+    tested = (r for r in records if r.invariant)
+    applying = (
+        r for r in tested if r.obstacle is not Obstacle.NO_BATCH or Flag.PROMISED in r.flags
+    )
+    for record in sorted(applying, key=lambda record: record.case_id):
         groups[record.impl, record.op, PROMISES.get(record.invariant, record.invariant)].append(
             record
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ...judging.invariants.large_sizes import Footprint
 from ...judging.invariants.rows import IndependentSizes
 from ...model.case import ATEN, GRADIENT, NEW_PROCESS, Case
-from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome
+from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome, skipped
 from ...model.record import Record
 from ...service.requests import FindIndependentSizes, TakeFootprint
 from ...workers.watch import WorkerLostError
@@ -67,18 +67,20 @@ class InvariantCheck:
         """Judge huge cases of each form of call. A refused one gives way to another."""
         checker, chooser, judged = self._checker, self._chooser(worker, op), dict[Case, Outcome]()
 
-        def footprint(case: Case) -> Footprint | None:
+        def footprint(case: Case) -> Footprint:
             try:
                 return checker.ask_interpreter(worker, TakeFootprint(checker.name, case))
             except CaseEndedError as ended:
-                judged.setdefault(case, ended.outcome)
-                return None
+                return Footprint(failure=ended.outcome.reason)
 
         for number, form in enumerate(chooser.forms):
             for base in chooser.tiled(form, GRADIENT) or chooser.tiled(form):
                 base = next(iter(chooser.in_half_precision([base])), base)
                 limits = self._job.executor.vendor.limits
                 large = LargeCases(chooser.spec, chooser.support, limits, base, footprint)
+                if failure := large.base_footprint.failure:
+                    reason = f"it does not run on hollow tensors: {failure}"
+                    judged[large.base] = skipped(Obstacle.NOT_EMULATED, reason)
                 is_main = number == 0 and not op.startswith(ATEN)
                 tries = [*(large.past_offsets() if is_main else large.past_offsets(most=2))]
                 if op not in self._past_a_limit:
