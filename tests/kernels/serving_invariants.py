@@ -137,7 +137,7 @@ for function in (page_offset, page_offset_ok):
 # Determinism and batch invariance.
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n"])  # or a multiple of 16 would be summed in another order
 def _row_sums(x, y, n, parts, BLOCK: tl.constexpr):
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     total = tl.zeros([BLOCK], tl.float32)

@@ -37,11 +37,17 @@ _MOST_EFFORT, _MOST_PATIENT_EFFORT = 60, 250
 _SHUFFLED_ROWS = 5  # at least so many rows are reordered, if the batch has them
 _OTHER_ROWS_FACTOR = 8
 _MOST_CHANGES = 4
+_REPEATS = 5
 
 
 def _changes(before: "LoggedLaunch", after: "LoggedLaunch", field: str) -> Iterator[str]:
     old, new = getattr(before, field), getattr(after, field)
-    return (f"{name} {old.get(name)} to {x}" for name, x in new.items() if old.get(name) != x)
+    for name in (name for name in new if old.get(name) != new[name]):
+        is_respecialised = field == "integers" and (old.get(name, 1) % 16 == 0) != (
+            new[name] % 16 == 0
+        )
+        note = " (Triton compiles anew for a multiple of 16)" if is_respecialised else ""
+        yield f"{name} {old.get(name)} to {new[name]}{note}"
 
 
 def launch_change(before: PlainCall, after: PlainCall) -> tuple[str, "LoggedLaunch | None"]:
@@ -103,6 +109,12 @@ class _Calls:
         )
         self.effort += made.effort
         return made
+
+    def change_on_repeating(self, count: int) -> str:
+        """Describe how the bits of one batch differ between calls on a GPU, if they do."""
+        repeats = (self.of(range(count)) for _ in range(_REPEATS * self._subject.adapter.on_gpu))
+        changes = (difference(self.of_first(count).results, call.results) for call in repeats)
+        return next(filter(None, changes), "")
 
     def launches_change(self, tried: Sequence[int], count: int) -> bool:
         """Return whether `count` rows change a setting that the tried batches all share."""
@@ -194,7 +206,7 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
     most_effort = _MOST_PATIENT_EFFORT if subject.patient else _MOST_EFFORT
     calls.of_first(fewer)
     tried, largest_alike = [fewer], 0
-    for more in _ladder(counts, subject.patient or subject.adapter.on_gpu)[1:]:
+    for more in _ladder(counts, is_dense=subject.patient)[1:]:
         if calls.effort > most_effort and is_shuffled:
             if not subject.patient:
                 break
@@ -209,6 +221,9 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
                 raise
             break  # the other cases judge a refusal
         has_changed = bool(calls.change_between(fewer, more))
+        if has_changed and (changed := calls.change_on_repeating(more)):
+            actual = f"even the same batch gives other bits in another call: {changed}"
+            return _variant(subject, actual, calls.of_first(more), calls.of_first(more))
         if not is_shuffled and (has_changed or more >= min(_SHUFFLED_ROWS, counts[-1])):
             is_shuffled = True
             if outcome := _within_one_size(subject, calls, more):

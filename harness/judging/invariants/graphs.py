@@ -1,6 +1,5 @@
 """CUDA graphs: a captured call must be right when it is replayed on other values."""
 
-import contextlib
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -56,16 +55,6 @@ def _other_problems(problem: Problem) -> Iterator[Problem]:
         yield mixed
 
 
-@contextlib.contextmanager
-def _refusing_to_synchronise(gpu: Gpu) -> Iterator[None]:
-    """Make torch raise where it would wait for the GPU, which spares a capture that must fail."""
-    gpu.module.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        gpu.module.set_sync_debug_mode("default")
-
-
 def _not_capturable(error: BaseException) -> Outcome:
     frames = [
         (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)
@@ -89,8 +78,6 @@ def judge_graph(subject: Subject, problem: Problem) -> Outcome:
     with attempt(subject):
         call()
         try:
-            with _refusing_to_synchronise(gpu):
-                call()
             captured = cuda_graphs.capture(gpu, call)
         except Exception as error:
             return _not_capturable(error)

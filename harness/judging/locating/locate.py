@@ -134,7 +134,11 @@ def locate(
     """
     if case.invariant in PROMISES:  # no result is wrong, so there is none to follow back
         seen = judge_invariant(subject, case).fault(fault.kind)
-        return (seen.where, "") if seen and seen.where else ((), "not found in the interpreter")
+        return (
+            (seen.where, "")
+            if seen and seen.where
+            else ((), "not found: the interpreter shows no Triton kernel that causes it")
+        )
     deadline = time.thread_time() + _TAPE_S
     with Hints() as hints:
         rerun, tape = _failing_run(subject, case, deadline)

@@ -15,6 +15,7 @@ from ...model.faults import (
     NO_ROOM,
     CaseEndedError,
     Fault,
+    Flag,
     Kind,
     Obstacle,
     Outcome,
@@ -51,7 +52,7 @@ def ask_verdict(
     """Return a worker's verdict on a case.
 
     If the worker is lost and the case may not be to blame, the case is tried once more. After a
-    crash or a lack of memory the worker is restarted, since its device may be unusable.
+    crash, a lack of memory or a failed capture, it is restarted, as its device may be unusable.
     """
     for last_try in (False, True):
         try:
@@ -61,7 +62,8 @@ def ask_verdict(
                 return lost.outcome
         else:
             break
-    if outcome.fault(Kind.CRASH) or outcome.fault(Kind.OUT_OF_MEMORY):
+    has_failed_to_capture = Flag.DOES_NOT_HOLD in outcome.flags
+    if outcome.fault(Kind.CRASH) or outcome.fault(Kind.OUT_OF_MEMORY) or has_failed_to_capture:
         worker.restart()
     return outcome
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from ...inputs.op_inputs import OpInputs
-from ...inputs.traits import needs
+from ...inputs.traits import Topic, needs
 from ...model.case import Case
 from ...model.faults import Fault, Outcome
 from .findings import Cause
@@ -63,4 +63,6 @@ def cause_at_onset(
     places = [place for each in (fault, *failures.values()) for place in each.where or ()]
     by_line = {(place.file, place.line): place for place in reversed(places)}
     where = tuple(dict.fromkeys(by_line[place.file, place.line] for place in places))
-    return Cause(case, fault.replace(where=where), needs(inputs, case), dict(failures))
+    # The cases are in half precision only so that a GPU could hold them.
+    needed = [need for need in needs(inputs, case) if need.topic is not Topic.HALF]
+    return Cause(case, fault.replace(where=where), needed, dict(failures))

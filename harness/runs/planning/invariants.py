@@ -146,7 +146,9 @@ class InvariantCases:
         is_thorough, main = self._is_thorough(BATCH_INVARIANT), self.forms[0]
         rows = _BATCH_ROWS[is_thorough]
         of_main = [*self.tiled(main), *self._long(main)]
-        bases = [*of_main, *(self.in_half_precision(of_main) if is_thorough else ())]
+        is_a_promise = is_promised(self.spec, self.support, BATCH_INVARIANT)
+        in_halves = of_main if is_a_promise else of_main[:1] if is_thorough else []
+        bases = [*of_main, *self.in_half_precision(in_halves)]
         bases += [case for form in self.forms[1:] for case in self.tiled(form)]
         configs = [case.config for case in self.other_configs if not case.scenario][:1]
         for base in dict.fromkeys(bases):

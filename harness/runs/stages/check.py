@@ -10,7 +10,7 @@ from ...inputs.traits import explains
 from ...model.case import Case
 from ...model.faults import JUDGED, Fault, Kind, Obstacle, Outcome, Status
 from ...model.record import Measure, Record
-from ...workers.worker import NodeLostError, Worker
+from ...workers.worker import NodeLostError, Worker, start_early
 from ..executing.checker import Checker
 from ..executing.job import Job
 from ..explaining.explain import Explainer, FaultKey
@@ -198,6 +198,8 @@ def check(
     plan, journal = job.plan, job.journal
     if job.executor.on_gpu:
         job.executor.one_config_ops = plan.ops_with_config_sweep
+        if plan.checks_invariants and not plan.settings.ray:
+            start_early(interpreted=True)  # large sizes are tried in the interpreter
     for number, implementation in enumerate(plan.implementations, 1):
         name = implementation.name
         checker = job.executor.checker(name)
