@@ -23,7 +23,9 @@ from harness.runs.explaining.findings import same_cause
 from harness.runs.planning.plan import Plan, quietly
 from harness.runs.planning.schedule import each_group_first
 from harness.runs.results.reach import reach_of
+from harness.runs.stages.invariants import InvariantCheck
 from harness.runs.stages.sweep import Sweep
+from harness.workers.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ class SuiteCase:
 
     def __str__(self) -> str:
         return f"{self.impl}:{self.case.id}"
+
+
+class SuiteOp(SuiteCase):
+    """The parameter of a test of an op's invariants. Its case gives only the op's name."""
+
+    def __str__(self) -> str:
+        return f"{self.impl}:{self.case.op}"
 
 
 class Engine(contextlib.ExitStack):
@@ -56,11 +65,15 @@ class Engine(contextlib.ExitStack):
         self._timings: dict[Case, dict[str, Record]] = {}
 
     def suite_cases(self, group: str) -> list[SuiteCase]:
-        """Return the tests' parameters for a group: fixed, generated, gradient or timed."""
+        """Return the tests' parameters for a group, such as fixed, gradient or timed."""
         plan, suite_cases = self.job.plan, []
         for name in (impl.name for impl in plan.implementations):
             provided = self.job.executor.checker(name).provided
             ops = [op for op in plan.specs if op in provided or plan.settings.lists_if_absent(op)]
+            if group == "invariant":
+                with_invariants = [op for op in ops if op in provided and plan.checks_invariants]
+                suite_cases += [SuiteOp(name, Case(op, ())) for op in with_invariants]
+                continue
             if group == "timed":
                 cases = [c for c in plan.latency_cases(self.job.executor.on_gpu) if c.op in ops]
             else:
@@ -115,6 +128,34 @@ class Engine(contextlib.ExitStack):
                     future = checker.pool.submit(checker.judge, case)
                     self._pending[SuiteCase(suite_case.impl, case)] = future
         return self._pending.pop(suite_case).result()
+
+    def require_invariants(self, suite_op: SuiteCase) -> None:
+        """Judge and record an op's invariants, and fail the test if one of them is a fault."""
+        job, impl, op = self.job, suite_op.impl, suite_op.case.op
+        checker = job.executor.checker(impl)
+        cases = checker.inside_declarations(job.plan.accuracy_cases(impl, [op]))
+        outcomes: dict[Case, Outcome] = {}
+
+        def passes(worker: Worker, case: Case) -> bool:
+            outcome = outcomes[case] = outcomes.get(case) or checker.judge_again(worker, case)
+            return outcome.status is Status.PASS and not outcome.compared_nothing
+
+        try:
+            judged = list(InvariantCheck(job, checker, {op: cases}, passes).judged([op]))
+        except HarnessError as error:
+            pytest.exit(f"harness: {error}", 2)
+        if not judged:
+            pytest.skip(f"{Status.NOT_CHECKED}: {impl} passes no plain case of {op}")
+        self.started = True
+        # If the other tests are deselected, the plain cases are the only values that are compared.
+        stored = {record.case_id for record in job.journal.records if record.impl == impl}
+        if not any(case.id in stored for case in cases):
+            for case, outcome in outcomes.items():
+                job.journal.record(Measure.ACCURACY, impl, case, outcome)
+        records = {case: job.journal.record(Measure.ACCURACY, impl, case, x) for case, x in judged}
+        for case, record in records.items():
+            if record.failures or record.status is Status.ERROR:
+                self.require_pass(SuiteCase(impl, case), record)
 
     def time(self, suite_case: SuiteCase) -> Record:
         """Return the record of a case's timing, which is made once for all implementations."""

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _ENGINE = pytest.StashKey["Engine"]()
 _SUMMARIES = pytest.StashKey[list[dict[str, Any]]]()
 _VERDICT = pytest.StashKey[SessionVerdict]()
-_GROUPS = ("fixed", "generated", "gradient", "timed")
+_GROUPS = ("fixed", "generated", "gradient", "invariant", "timed")
+_NOT_JUDGED_AHEAD = ("invariant_case", "timed_case")
 # These flags are for whole runs, or would clash with those of pytest and pytest-timeout.
 _NOT_HERE = ("failed", "exitfirst", "annotate", "against", "require_history", "ray", "timeout")
 # With any of these options, the user has asked for pytest-benchmark's own tables.
@@ -91,7 +92,7 @@ def engine(request: pytest.FixtureRequest) -> "Engine":
     chosen = list(_suite_cases(request.session.items))
     if not hasattr(request.config, "workerinput"):  # under xdist, each process sees every test
         shared.expect(
-            judged=[suite_case for name, suite_case, _ in chosen if name != "timed_case"],
+            judged=[suite_case for name, suite_case, _ in chosen if name not in _NOT_JUDGED_AHEAD],
             timed=[suite_case for name, suite_case, _ in chosen if name == "timed_case"],
         )
     return shared

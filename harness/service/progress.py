@@ -24,7 +24,7 @@ class ProgressReporter:
     def __init__(self, send: Callable[[Event], None]) -> None:
         self._send, self._pid = send, os.getpid()
         self._lock = threading.RLock()
-        self._last_progress = 0.0
+        self._last_progress = self._call_began = 0.0
         self.is_in_implementation = False
         threading.Thread(target=self._look_for_compilers, daemon=True).start()
 
@@ -52,7 +52,7 @@ class ProgressReporter:
     def running_implementation(self, event: Event) -> Iterator[None]:
         """Report that the block imports or calls the implementation, as `event` says."""
         self.report(event)
-        self.is_in_implementation = True
+        self.is_in_implementation, self._call_began = True, time.monotonic()
         try:
             yield
         finally:
@@ -63,7 +63,10 @@ class ProgressReporter:
         detector = CompilerDetector()
         while True:
             time.sleep(_LOOK_EVERY_S)
-            if self.is_in_implementation and detector.is_compiling(_calling_frames()):
+            is_slow = (
+                self.is_in_implementation and time.monotonic() - self._call_began > _LOOK_EVERY_S
+            )
+            if is_slow and detector.is_compiling(_calling_frames()):
                 with self._lock:
                     if self.is_in_implementation:  # or this could cut into the request's answer
                         self._send(Event.COMPILER_SEEN)

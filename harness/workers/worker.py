@@ -21,6 +21,8 @@ from .watch import HARNESS_WORK_S, Watch, WorkerLostError
 
 # Workers share the cores, so none starts a compile pool or spins while it waits for a core.
 _SHARING_CORES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+# Each case makes and frees tensors of a few MB. glibc would give their pages back every time.
+_KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
 _SILENCE: tuple[Any, Any] = None, None  # no event, and no payload
 
 
@@ -29,7 +31,12 @@ class NodeLostError(Exception):
 
 
 def _environment(interpreted: bool) -> dict[str, str]:
-    return {**_SHARING_CORES, **os.environ, "TRITON_INTERPRET": str(int(interpreted))}
+    return {
+        **_SHARING_CORES,
+        **_KEEPING_MEMORY,
+        **os.environ,
+        "TRITON_INTERPRET": str(int(interpreted)),
+    }
 
 
 def start_early(interpreted: bool, service: str = "") -> None:
