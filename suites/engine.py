@@ -66,7 +66,7 @@ class Engine(contextlib.ExitStack):
 
     def suite_cases(self, group: str) -> list[SuiteCase]:
         """Return the tests' parameters for a group, such as fixed, gradient or timed."""
-        plan, suite_cases = self.job.plan, []
+        plan, suite_cases = self.job.plan, list[SuiteCase]()
         for name in (impl.name for impl in plan.implementations):
             provided = self.job.executor.checker(name).provided
             ops = [op for op in plan.specs if op in provided or plan.settings.lists_if_absent(op)]

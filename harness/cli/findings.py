@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from reports.groups import MAX_OPS, abbreviated_list, by_cause
 from reports.verdict import counted, repro_doubt
 
-from ..model.faults import Place
+from ..model.faults import Kind, Place
 from ..model.header import Finding
 from ..runs.explaining.severity import is_silent, worst_first
 from ..store.folder import Run
@@ -111,6 +111,8 @@ def show(findings: Sequence[Finding]) -> None:
         for finding in others if len(others) <= _MAX_OTHERS else ():
             detail = f"its error is up to {finding.size}" if finding.size else finding.actual[:100]
             say(f"  {_title(finding)}: {detail}")
+            if finding.kind is Kind.OFFSET_OVERFLOW:  # it is silent, so its line should be seen
+                say("\n".join(f"  {line}" for line in detail_lines(finding)))
 
 
 def _show_by_cause(findings: Sequence[Finding]) -> None:

@@ -41,6 +41,7 @@ class Spec(abc.ABC):
         own_arithmetic: The ops of aten that would do its work for it.
         times_gradients: Whether its backward pass is timed too.
         has_example: Whether the user has shown a call that works.
+        lists_sizes: Whether the user has listed the values of any size.
         invariants: What every implementation of it promises, such as `deterministic`.
     """
 
@@ -57,6 +58,7 @@ class Spec(abc.ABC):
     own_arithmetic: frozenset[str] = frozenset()
     times_gradients = False
     has_example = False
+    lists_sizes = False
     invariants: tuple[str, ...] = ()
 
     @abc.abstractmethod

@@ -295,6 +295,7 @@ class ConfigUse(NamedTuple):
     kernel: str
     number: int
     total: int
+    pruned: tuple[int, ...] = ()  # the numbers of those that the kernel rules out for this call
 
 
 @dataclass(frozen=True)

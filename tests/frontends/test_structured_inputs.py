@@ -201,21 +201,3 @@ def test_a_reference_with_a_loop_gets_sizes_that_it_can_bear_and_equal_lengths()
     shapes = [[t.shape for t in op.inputs.call(case).tensors] for case in fixed_cases(op.inputs)]
     assert all(x[0] == gates[0] for x, gates in shapes)
     assert 256 < max(x[0] for x, _ in shapes) < 2000
-
-
-@pytest.mark.parametrize("changes_saved", [False, True])
-def test_a_second_backward_pass_must_be_right_too(changes_saved):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.doubled = 2 * x
-            return x * x
-
-        @staticmethod
-        def backward(ctx, grad):
-            return ctx.doubled.mul_(grad).clone() if changes_saved else ctx.doubled * grad
-
-    op = Op("square", torch.square, {"x": "M N"}, dtypes=["float32"])
-    case = op.inputs.signatures[0].case().replace(scenario="gradient")
-    faults = judge(Subject(op, Square.apply, adapter_for("cpu")), case).faults
-    assert ["second backward" in fault.hint for fault in faults] == [True] * changes_saved

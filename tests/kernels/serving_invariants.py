@@ -56,12 +56,17 @@ def guarded_by_the_host_ok(x):
     return _doubled(x, is_wide=x.numel() >= 2**31)
 
 
+def toy_offset(x):
+    return row_offset(x)
+
+
 def declared_small_ok(x):
     return _doubled(x, is_wide=False)
 
 
 for function in (row_offset, row_offset_ok, guarded_by_the_host_ok):
     _op(function, lambda x: 2 * x, {"x": "M N"})
+_op(toy_offset, lambda x: 2 * x, example=(torch.ones(4, 8),))
 _op(rows_on_axis_1, lambda x: 2 * x, {"x": "M N"}, sizes={"N": [1024]})
 _op(declared_small_ok, lambda x: 2 * x, {"x": "M N"}, sizes={"M": [3, 4096], "N": [5, 4096]})
 
@@ -202,6 +207,13 @@ for function, promised in {
     _op(function, lambda x: x.sum(1), {"x": "M N"}, invariants=promised)
 
 
+def has_no_batch(x):
+    return x.flip(0).cumsum(0)
+
+
+_op(has_no_batch, has_no_batch, {"x": "N"}, invariants=["batch_invariant"])
+
+
 def _packed_sums(x, offsets):
     return torch.stack([x[start:end].sum() for start, end in itertools.pairwise(offsets.tolist())])
 
@@ -316,6 +328,8 @@ def _product(fault):
             x, w = ctx.saved_tensors
             if fault == "frees_what_it_saved":
                 x = vars(ctx).pop("x")
+            if fault == "changes_what_it_saved":
+                return grad * w, ctx.x.mul_(grad).sum(0)
             if fault == "saves_in_a_global":
                 x = state["x"]
             dw = (grad * x).sum(0)
@@ -334,6 +348,7 @@ def _product(fault):
 
 for name in (
     "frees_what_it_saved",
+    "changes_what_it_saved",
     "saves_in_a_global",
     "returns_its_workspace",
     "mixes_up_what_is_needed",

@@ -42,7 +42,8 @@ def watching_configs(forced: int, for_later_keys: int = 0) -> Iterator[dict[Conf
             self.cache = own_cache
             if len(self.configs) > 1 and self.best_config is not None:
                 number = _index_of(self, self.best_config) + 1
-                use = ConfigUse(self.base_fn.__name__, number, len(self.configs))
+                pruned = _pruned(self, args, kwargs)
+                use = ConfigUse(self.base_fn.__name__, number, len(self.configs), pruned)
                 used[use] = _text_of(self.best_config)
 
     def forced_first(self: Any, *args: Any, **kwargs: Any) -> list[Any]:
@@ -65,6 +66,15 @@ def watching_configs(forced: int, for_later_keys: int = 0) -> Iterator[dict[Conf
         yield used
     finally:
         autotuner.run, autotuner.prune_configs, autotuner._bench = run, prune, bench
+
+
+def _pruned(autotuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    """Return the numbers of the configs that the kernel's own rule drops for these arguments."""
+    if not autotuner.early_config_prune:
+        return ()
+    named = dict(zip(autotuner.arg_names, args, strict=False))
+    kept = list(autotuner.early_config_prune(list(autotuner.configs), named, **kwargs))
+    return tuple(n for n, config in enumerate(autotuner.configs, 1) if config not in kept)
 
 
 def _index_of(autotuner: Any, config: Any) -> int:

@@ -102,6 +102,7 @@ class Op(Spec):
         self.name, self._origin = name, Origin(name, caller.filename, caller.lineno)
         self._example, self._sizes, self._scale = example, sizes or {}, scale
         self._make, self.has_example = make, example is not None
+        self.lists_sizes = bool(sizes)
         self._signatures: Sequence[Signature] = ()
         self._is_random: dict[Any, bool] = {}  # by the signature's number and the arguments
         self._limits = TimeLimits(call_s=Settings().timeout)

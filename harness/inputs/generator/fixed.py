@@ -79,7 +79,7 @@ def _other_signatures(main: Bases, others: list[Bases]) -> Tagged:
         names = {name for name, _ in bases.plain.args}
         yield bases.odd, number < 3 or not names <= seen
         yield bases.tiled, False
-        yield bases.odd.replace(layouts=["transposed"] * len(bases.signature.tensors)), False
+        yield _strided_and_broadcast(bases, bases.odd)[-1], False
         seen |= names
 
 
@@ -266,15 +266,21 @@ def _pairs(bases: Bases) -> Tagged:
     yield bases.tiled.replace(layouts=["transposed"] * count), False
 
 
-def _brief_pairs(bases: Bases) -> Tagged:
-    """Yield one case for each value of an argument, which is also large, strided and broadcast."""
-    tiled, tensors = bases.tiled, bases.signature.tensors
-    varied = [tiled.replace(layouts=["transposed"] * len(tensors))]
+def _strided_and_broadcast(bases: Bases, case: Case) -> list[Case]:
+    """Return the case with strided tensors and, if the op takes that, with one broadcast too."""
+    tensors = bases.signature.tensors
+    varied = [case.replace(layouts=["transposed"] * len(tensors))]
     if bases.inputs.may_broadcast and len(tensors) > 1:
-        signature = bases.inputs.signature(tiled)
-        shape = signature.tensors[1].shape(signature.sizes_of(tiled))
+        signature = bases.inputs.signature(case)
+        shape = signature.tensors[1].shape(signature.sizes_of(case))
         broadcast = signature.with_other_tensor(varied[0], tensors[1].name, shape=(*shape[:-1], 1))
         varied += [broadcast] if broadcast and bases.inputs.is_valid(broadcast) else []
+    return varied
+
+
+def _brief_pairs(bases: Bases) -> Tagged:
+    """Yield one case for each value of an argument, which is also large, strided and broadcast."""
+    varied = _strided_and_broadcast(bases, bases.tiled)
     yield from ((case, False) for case in (*varied, *bases.with_each_choice(varied[-1])))
     # A comparison with a number needs elements that are equal to it.
     if bases.inputs.may_broadcast and "ties" not in bases.plain.values:

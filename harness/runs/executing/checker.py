@@ -28,7 +28,7 @@ from ...service.requests import Environment, Judge, Offers, Request
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
-from ..planning.large_sizes import is_unusual
+from ..planning.large_sizes import excused
 from ..planning.plan import Plan
 from ..planning.policy import is_promised
 from ..planning.refusals import nearest_shown, refusal_in
@@ -262,13 +262,8 @@ class Checker:
             outcome = self.ask_interpreter(worker, Judge(self.name, case, self.tolerance(case)))
         except CaseEndedError as ended:
             return ended.outcome
-        outcome, spec = self.apply_policy(case, outcome), self._plan.all_specs[case.op]
-        is_users_refusal = refusal_in(outcome) and spec.shown_dtypes(case) is not None
-        if is_users_refusal and is_unusual(spec, case):
-            return Outcome(
-                Status.UNSUPPORTED, (outcome.faults[0].replace(excused=True),), _NEVER_SHOWN
-            )
-        return outcome
+        spec, support = self._plan.all_specs[case.op], self.supports[case.op]
+        return excused(spec, support, case, self.apply_policy(case, outcome))
 
     def _is_excused(self, worker: Worker, case: Case, refusal: Fault) -> bool:
         """Return whether a refusal comes only with input that the user never showed or declared."""

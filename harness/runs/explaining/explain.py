@@ -98,7 +98,8 @@ class Explainer:
 
     def _is_left_unexplained(self, fault: Fault) -> bool:
         """Return whether a fault that does not gate is too minor for more compiles on a GPU."""
-        return self._checker.on_gpu and (fault.kind is Kind.IMPRECISE or bool(fault.excused))
+        is_minor = fault.kind is Kind.IMPRECISE or bool(fault.excused)
+        return self._checker.on_gpu and is_minor and not fault.where
 
     def explain_first(self, worker: Worker, case: Case, fault: Fault) -> Finding:
         """Return a finding for the first failure of its op and kind, while the check goes on."""

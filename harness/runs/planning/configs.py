@@ -8,7 +8,7 @@ import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ...model.case import GRADIENT, Case
-from ...model.faults import ConfigUse, Status
+from ...model.faults import Status
 from ...model.groups import TILE
 from ...model.record import Record
 
@@ -26,9 +26,28 @@ def config_cases(
             if not case.config and case.scenario in ("", GRADIENT) and work(case) <= _MAX_WORK:
                 passed[record.op][case] = record
     for by_case in passed.values():
+        untried = set().union(*map(_runnable, by_case.values()))
         for case in _chosen(by_case, work, is_quick):
             total = max(use.total for use in by_case[case].configs)
             yield from (case.replace(config=number) for number in range(1, total + 1))
+            untried -= _runnable(by_case[case])
+        # A kernel may prune its large tiles for small sizes, so those need other cases.
+        ranked = most_tiled_first(by_case, work)
+        while untried:
+            case = max(ranked, key=lambda case: len(untried & _runnable(by_case[case])))
+            numbers = {number for _, number in untried & _runnable(by_case[case])}
+            yield from (case.replace(config=number) for number in sorted(numbers))
+            untried -= _runnable(by_case[case])
+
+
+def _runnable(record: Record) -> set[tuple[str, int]]:
+    """Return each kernel that a call launched, with each config number that it did not prune."""
+    return {
+        (use.kernel, number)
+        for use in record.configs
+        for number in range(1, use.total + 1)
+        if number not in use.pruned
+    }
 
 
 def most_tiled_first(cases: Iterable[Case], work: Callable[[Case], int]) -> list[Case]:
@@ -67,10 +86,13 @@ def _chosen(by_case: dict[Case, Record], work: Callable[[Case], int], is_quick: 
 
 def config_notes(records: Iterable[Record]) -> Iterator[str]:
     """Yield, for each op with an autotuned kernel, a sentence on how many configs were run."""
-    uses: dict[tuple[str, str], set[ConfigUse]] = collections.defaultdict(set)
-    for record in records:
-        if record.compared_values:
-            uses[record.op, record.impl].update(record.configs)
-    for (op, impl), its_uses in uses.items():
-        if total := sum({use.kernel: use.total for use in its_uses}.values()):
-            yield f"{op} of {impl} was judged with {len(its_uses)} of {total} autotune configs."
+    by_op = collections.defaultdict(list)
+    for record in (record for record in records if record.compared_values and record.configs):
+        by_op[record.op, record.impl].append(record)
+    for (op, impl), its_records in by_op.items():
+        uses = [use for record in its_records for use in record.configs]
+        total = sum({use.kernel: use.total for use in uses}.values())
+        ran = {(use.kernel, use.number) for use in uses}
+        note = f"{op} of {impl} was judged with {len(ran)} of {total} autotune configs."
+        pruned = total - len(ran.union(*map(_runnable, its_records)))
+        yield f"{note} Its kernels prune {pruned} at every size that was tried." if pruned else note

@@ -16,6 +16,7 @@ from ...inputs.sizes import Sizes
 from ...judging.invariants.large_sizes import Footprint
 from ...judging.spec import Spec
 from ...model.case import LARGE_SIZES, Case
+from ...model.faults import Kind, Outcome, Status
 from .growth import Extent, Growth, Probe, elements
 from .supports import Support
 
@@ -29,6 +30,8 @@ _USUAL_ROWS = 2**24
 _LONG, _WIDE = 2**16, 2**14  # outer and last dims grow this far first, which keeps sizes likely
 _FEW_INDICES = 2**14  # the interpreter can then run whole the launches that sort or count them
 _MOST_DIRECTIONS = 6
+_TOY_ELEMENTS, _TOY_WIDTH = 2**14, 128
+_TOY_HINT = "this fails the check once the example has real sizes, or `sizes=` lists some"
 
 
 class _Direction(NamedTuple):
@@ -42,10 +45,31 @@ class _Direction(NamedTuple):
         return list(dict.fromkeys(name for dim in self.dims for name in dim.names))
 
 
-def is_unusual(spec: Spec, case: Case) -> bool:
-    """Return whether a tensor has a size that hardly any model has."""
+def _has_only_a_toy(spec: Spec, support: Support, case: Case) -> bool:
+    """Return whether all that the user says of the op's sizes is a very small example."""
+    signature = spec.inputs.signature(case)
+    example = {size.name: size.example for size in signature.sizes}
+    shapes = [tensor.shape(example) for tensor in signature.tensors]
+    is_small = all(
+        math.prod(shape) < _TOY_ELEMENTS and (len(shape) < 2 or shape[-1] <= _TOY_WIDTH)
+        for shape in shapes
+    )
+    return spec.has_example and is_small and not (spec.lists_sizes or support.sizes)
+
+
+def excused(spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outcome:
+    """Return a huge case's outcome, as a remark if the user's op never had to take such sizes."""
+    if not outcome.has_failed or spec.shown_dtypes(case) is None:
+        return outcome
+    fault = outcome.faults[0]
     shapes = [tensor.shape for tensor in spec.inputs.call(case).tensors if len(tensor.shape) > 1]
-    return any(shape[-1] > _USUAL_SIZE or max(shape) > _USUAL_ROWS for shape in shapes)
+    is_unusual = any(shape[-1] > _USUAL_SIZE or max(shape) > _USUAL_ROWS for shape in shapes)
+    if _has_only_a_toy(spec, support, case):
+        fault = fault.with_hint(_TOY_HINT)
+    elif not (fault.kind is Kind.LAUNCH_LIMIT and is_unusual):
+        return outcome
+    reason = "it fails at sizes far beyond any that were shown or declared"
+    return Outcome(Status.UNSUPPORTED, (fault.replace(excused=True),), reason)
 
 
 class LargeCases:

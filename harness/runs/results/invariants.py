@@ -14,7 +14,7 @@ from ...model.case import (
     PROMISES,
     TRAINING,
 )
-from ...model.faults import Flag, Obstacle, Status
+from ...model.faults import Flag, Kind, Obstacle, Status
 from ...model.record import Evidence, Record
 
 INVARIANTS = (DETERMINISTIC, BATCH_INVARIANT, ISOLATION, CUDA_GRAPH, TRAINING, LARGE_SIZES)
@@ -35,8 +35,11 @@ class Fact(msgspec.Struct, frozen=True):
 def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
     """Return whether an invariant holds by its records, and what shows that."""
     for record in records:
-        if record.failures or Flag.DOES_NOT_HOLD in record.flags:
-            return False, str(record.failures[0]) if record.failures else record.reason
+        overflows = [fault for fault in record.faults if fault.kind is Kind.OFFSET_OVERFLOW]
+        if faults := record.failures or overflows:
+            return False, str(faults[0])
+        if Flag.DOES_NOT_HOLD in record.flags:
+            return False, record.reason
     if undecided := [record for record in records if record.obstacle is Obstacle.NO_GPU]:
         return None, undecided[0].reason
     passes = [r for r in records if r.status is Status.PASS and Flag.BELOW_THE_LIMIT not in r.flags]

@@ -1,0 +1,125 @@
+"""Each invariant has a kernel that breaks only it, and a correct twin."""
+
+import pytest
+import torch
+
+from conftest import DEVICE, KERNELS, needs_gpu, records_of
+from harness.inputs.hollow import HollowTensors
+from harness.model.settings import Settings
+from harness.runs.executing.job import open_job
+from harness.runs.planning.plan import Plan
+from harness.runs.stages.invariants import InvariantCheck
+
+SPEC = KERNELS / "serving_invariants.py"
+# For each faulty kernel: the invariant that it breaks, the kind, and a part of the first line.
+FAULTY = {
+    "row_offset": ("large_sizes", "offset_overflow", "# overflows"),
+    "running_offset": ("large_sizes", "offset_overflow", "# grows past 2^31"),
+    "page_offset": ("large_sizes", "offset_overflow", "# a page's start overflows"),
+    "rows_on_axis_1": ("large_sizes", "launch_limit", "# launches"),
+    "atomic_sum": ("deterministic", "nondeterministic", ""),
+    "order_by_process": ("new_process", "nondeterministic", ""),
+    "block_by_batch": ("batch_invariant", "batch_variant", "# sums"),
+    "block_by_padding": ("batch_invariant", "batch_variant", "# sums"),
+    "tiles_by_position": ("batch_invariant", "batch_variant", ""),
+    "masks_by_product": ("isolation", "non_finite", ""),
+    "frees_what_it_saved": ("training", "raised", ""),
+    "changes_what_it_saved": ("training", "wrong_value", ""),
+    "saves_in_a_global": ("training", "wrong_value", ""),
+    "returns_its_workspace": ("training", "wrong_value", ""),
+    "mixes_up_what_is_needed": ("training", "wrong_value", ""),
+    "keeps_a_length": ("cuda_graph", "wrong_value", ""),
+}
+CORRECT = {
+    "row_offset_ok": "large_sizes",
+    "running_offset_ok": "large_sizes",
+    "page_offset_ok": "large_sizes",
+    "guarded_by_the_host_ok": "large_sizes",
+    "sum_ok": "new_process",
+    "packed_ok": "batch_invariant",
+    "padded_ok": "batch_invariant",
+    "product_ok": "training",
+    "synchronises_ok": "cuda_graph",
+}
+
+
+@pytest.fixture(scope="module")
+def judged(tmp_path_factory):
+    """Return a function that judges an op's invariants, taking its other cases to be right."""
+    store = str(tmp_path_factory.mktemp("store"))
+    plan = Plan(Settings(spec=(str(SPEC),), store=store, profile="quick", jobs=1))
+    with open_job(plan, "check") as job:
+        checker = job.executor.checker(SPEC.stem)
+
+        def judge(op):
+            cases = plan.accuracy_cases(SPEC.stem, [op])
+            has_backward = "training" in {**FAULTY, **CORRECT}.get(op, ())
+            check = InvariantCheck(
+                job, checker, {op: cases}, lambda _, case: has_backward or not case.scenario
+            )
+            return list(check.judged([op]))
+
+        yield judge
+
+
+def test_each_faulty_kernel_breaks_its_own_invariant_and_no_correct_one_does(judged):
+    for op, (invariant, kind, line) in FAULTY.items():
+        if invariant != "cuda_graph" or DEVICE == "cuda":
+            faults = [(case.invariant, f) for case, outcome in judged(op) for f in outcome.faults]
+            gating = [(name, fault) for name, fault in faults if not fault.excused]
+            assert (invariant, kind) in {(name, fault.kind) for name, fault in gating}, op
+            assert {fault.kind for _, fault in gating} == {kind}, op
+            assert not line or line in gating[0][1].where[0].source, op
+    for op, invariant in CORRECT.items():
+        if invariant != "cuda_graph" or DEVICE == "cuda":
+            outcomes = judged(op)
+            assert not [case.id for case, outcome in outcomes if outcome.has_failed]
+            assert "pass" in {x.status for case, x in outcomes if case.invariant == invariant}, op
+    assert not [case for case, _ in judged("declared_small_ok") if case.invariant == "large_sizes"]
+
+
+def check(project, *ops):
+    flags = ("--spec", SPEC, "--profile", "quick", "--jobs", 1, "--op", ",".join(ops))
+    return project.json("check", *flags)
+
+
+def test_findings_give_the_sizes_at_which_they_begin_and_facts_do_not_gate(project):
+    answer = check(project, "row_offset", "toy_offset", "order_by_config", "unpromised_ok")
+    found = {fault["op"]: fault for fault in answer["faults"]}
+    assert {op: (f["kind"], f["gates"], f["repro_status"]) for op, f in found.items()} == {
+        "row_offset": ("offset_overflow", True, 1),
+        "toy_offset": ("offset_overflow", False, 1),
+        "order_by_config": ("nondeterministic", True, 1),
+    }
+    rows, width = found["row_offset"]["case"]["shape"]
+    assert (rows - 2) * width < 2**31 <= (rows - 1) * width
+    assert "BLOCK=16" in found["order_by_config"]["config"]
+    facts = {(fact["op"], fact["invariant"]): fact for fact in answer["invariants"]}
+    variant = facts["unpromised_ok", "batch_invariant"]
+    assert (variant["holds"], variant["promised"]) == (False, False)
+    assert "from M=11 to M=12" in variant["detail"] and "BLOCK 256 to 512" in variant["detail"]
+    huge = [r for r in records_of(answer) if r["case_id"].endswith("large_sizes")]
+    assert {record["evidence"] for record in huge} == {"emulated"}
+    assert answer["coverage"]["largest_elements"] < 2**31
+
+
+def test_a_promise_that_cannot_be_checked_is_no_pass(project):
+    answer = check(project, "has_no_batch")
+    assert answer["exit_status"] == 2
+    assert "promises batch_invariant, which was not checked" in answer["inconclusive"][0]
+
+
+@needs_gpu
+def test_a_call_that_cannot_be_captured_is_a_fact_with_its_line(project):
+    answer = check(project, "synchronises_ok")
+    (fact,) = (fact for fact in answer["invariants"] if fact["invariant"] == "cuda_graph")
+    assert (answer["exit_status"], fact["holds"]) == (0, False)
+    assert "# waits for the GPU" in fact["detail"]
+
+
+def test_hollow_tensors_have_real_shapes_and_small_ones_have_real_values():
+    with HollowTensors():
+        huge = (torch.randn(2**20, 2**13, dtype=torch.half).t() * 2).contiguous()
+        indices = torch.arange(5).flip(0)
+    assert (huge.shape, huge.stride(), huge[-1, -1]) == ((2**13, 2**20), (2**20, 1), 0)
+    assert indices.tolist() == [4, 3, 2, 1, 0]
