@@ -41,7 +41,7 @@ def split(count: int, total: int, edge: str, seed: int, minimum: int = 0) -> lis
         if total >= count:
             cuts = rng.sample(range(1, total), count - 1)
         else:
-            cuts = rng.choices(range(total + 1), k=count - 1)
+            cuts = rng.choices(range(max(total, 1)), k=count - 1)  # the last part is never empty
         lengths = [end - start for start, end in itertools.pairwise([0, *sorted(cuts), total])]
     return lengths
 

@@ -81,8 +81,10 @@ class LaunchRefusedError(CaseEndedError):
     def __init__(
         self, message: str, limit: Limit = Limit.TILE, launch: str = "", excess: float = 0.0
     ) -> None:
-        super().__init__(failed(Kind.LAUNCH_LIMIT, message, launch=launch or UNSET))
-        self.limit, self.excess = limit, excess
+        super().__init__(
+            failed(Kind.LAUNCH_LIMIT, message, launch=launch or UNSET, excess=excess or UNSET)
+        )
+        self.limit = limit
 
 
 def _is_deliberate(error: BaseException) -> bool:
@@ -151,7 +153,7 @@ def _classify(adapter: Adapter, error: BaseException) -> CaseEndedError:
     if type(root).__name__ == "OutOfResources":
         return LaunchRefusedError(str(root))
     if foreign_messages.is_refused_launch(root):
-        return LaunchRefusedError(text)
+        return LaunchRefusedError(text, Limit.GRID, excess=1.0)  # by how much is not known
     if isinstance(root, TooManyProgramsError):
         return not_checked(f"needs a GPU: {root}", Obstacle.TOO_MANY_PROGRAMS)
     if isinstance(root, NeedsGpuError):

@@ -189,9 +189,7 @@ def judge_large_sizes(subject: Subject, case: Case) -> Outcome:
     if isinstance(ended, LaunchRefusedError) and ended.limit is Limit.GRID:
         callers = launches[-1].callers[:1] if launches else ()
         where = tuple(place_of(line, "this launch's grid is too large", True) for line in callers)
-        return outcome_of(
-            [ended.outcome.faults[0].replace(where=where or UNSET, excess=ended.excess)]
-        )
+        return outcome_of([ended.outcome.faults[0].replace(where=where or UNSET)])
     # At sizes whose tiles no GPU could run, an overflow in an earlier launch is no fault either.
     if huge.overflows and not (ended and ended.outcome.obstacle is Obstacle.NOT_EMULATED):
         return outcome_of([_overflow_fault(huge.overflows)])

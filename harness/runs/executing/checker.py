@@ -31,7 +31,7 @@ from ...workers.worker import Worker
 from ..planning.large_sizes import excused
 from ..planning.plan import Plan
 from ..planning.policy import is_promised
-from ..planning.refusals import nearest_shown, refusal_in
+from ..planning.refusals import is_grid_over_heads, nearest_shown, refusal_in
 from ..planning.selection import of_chosen_dtypes
 from ..planning.supports import parse_supports, steered
 from .call_log import CallLog
@@ -263,7 +263,7 @@ class Checker:
         except CaseEndedError as ended:
             return ended.outcome
         spec, support = self._plan.all_specs[case.op], self.supports[case.op]
-        return excused(spec, support, case, self.apply_policy(case, outcome))
+        return excused(spec, support, self._vendor.limits, case, self.apply_policy(case, outcome))
 
     def _is_excused(self, worker: Worker, case: Case, refusal: Fault) -> bool:
         """Return whether a refusal comes only with input that the user never showed or declared."""
@@ -273,6 +273,8 @@ class Checker:
         spec, support = plan.all_specs[case.op], self.supports[case.op]
         if spec.shown_dtypes(case) is None:
             return False
+        if is_grid_over_heads(spec, case, refusal, self._vendor.limits):
+            refusal = refusal.replace(deliberate=True)  # so only the sizes that were shown count
         shown = nearest_shown(spec, support, case, refusal, plan.settings.dtype)
         if shown is None or shown == case:
             return shown is None

@@ -18,6 +18,7 @@ from ...judging.spec import Spec
 from ...model.case import LARGE_SIZES, Case
 from ...model.faults import Kind, Outcome, Status
 from .growth import Extent, Growth, Probe, elements
+from .refusals import is_grid_over_heads
 from .supports import Support
 
 _LARGEST_GPU_BYTES = 288e9
@@ -57,7 +58,15 @@ def _has_only_a_toy(spec: Spec, support: Support, case: Case) -> bool:
     return spec.has_example and is_small and not (spec.lists_sizes or support.sizes)
 
 
-def excused(spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outcome:
+def _are_all_listed(spec: Spec, support: Support, case: Case) -> bool:
+    """Return whether the user has listed each of the case's sizes that exceeds the example's."""
+    signature = spec.inputs.signature(case)
+    sizes = signature.sizes_of(case)
+    grown = [size for size in signature.sizes if sizes[size.name] > size.example]
+    return all(size.allowed or size.name in support.sizes for size in grown)
+
+
+def excused(spec: Spec, support: Support, limits: Limits, case: Case, outcome: Outcome) -> Outcome:
     """Return a huge case's outcome, as a remark if the user's op never had to take such sizes."""
     if not outcome.has_failed or spec.shown_dtypes(case) is None:
         return outcome
@@ -66,6 +75,9 @@ def excused(spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outco
     is_unusual = any(shape[-1] > _USUAL_SIZE or max(shape) > _USUAL_ROWS for shape in shapes)
     if _has_only_a_toy(spec, support, case):
         fault = fault.with_hint(_TOY_HINT)
+    elif is_grid_over_heads(spec, case, fault, limits):
+        if _are_all_listed(spec, support, case):
+            return outcome
     elif not (fault.kind is Kind.LAUNCH_LIMIT and is_unusual):
         return outcome
     reason = "it fails at sizes far beyond any that were shown or declared"

@@ -7,6 +7,7 @@ in the same way.
 
 from collections.abc import Collection
 
+from ...devices.vendors.facts import Limits
 from ...judging.spec import Spec
 from ...model.case import CAPTURED, FLOATS, STORED, Case
 from ...model.faults import Fault, Kind, Outcome
@@ -21,6 +22,17 @@ def refusal_in(outcome: Outcome) -> Fault | None:
     if outcome.has_failed and len(outcome.faults) == 1:
         return outcome.fault(Kind.RAISED) or outcome.fault(Kind.LAUNCH_LIMIT)
     return None
+
+
+def is_grid_over_heads(spec: Spec, case: Case, refusal: Fault, limits: Limits) -> bool:
+    """Return whether an axis of a grid is too long, in a call with batches and heads.
+
+    Any model may have 65,536 rows, but few have so many batches times heads. Where the limit is on
+    the whole grid, ordinary sizes reach it.
+    """
+    has_heads = any(len(tensor.shape) > 3 for tensor in spec.inputs.call(case).tensors)
+    is_grid = refusal.kind is Kind.LAUNCH_LIMIT and bool(refusal.excess)
+    return is_grid and has_heads and not limits.grid_product
 
 
 def nearest_shown(
