@@ -75,7 +75,7 @@ def test_each_faulty_kernel_breaks_its_own_invariant_and_no_correct_one_does(jud
             outcomes = judged(op)
             assert not [case.id for case, outcome in outcomes if outcome.has_failed]
             assert "pass" in {x.status for case, x in outcomes if case.invariant == invariant}, op
-    assert not [case for case, _ in judged("declared_small_ok") if case.invariant == "large_sizes"]
+    assert not any(outcome.faults for _, outcome in judged("declared_small_ok"))
 
 
 def check(project, *ops):

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...inputs.parameters import Choice
 from ...inputs.sizes import Sizes
-from ...model.case import HUGE, Case
+from ...model.case import HUGE, LARGE_SIZES, Case
 from ...model.errors import HarnessError
 from ...project import cells
 from ..rows.inputs import RowInputs
@@ -42,7 +42,8 @@ class LastDimInputs(RowInputs):
         return object_labelled(case.arg(choice.name), self._arguments[choice.name])
 
     def is_valid(self, case: Case) -> bool:
-        return super().is_valid(case) and case.dtype in self.dtypes and case.numel < HUGE
+        fits = case.numel < HUGE or case.invariant == LARGE_SIZES
+        return super().is_valid(case) and case.dtype in self.dtypes and fits
 
     def extra_cases(self) -> Iterator[Case]:
         yield from super().extra_cases()

@@ -129,7 +129,12 @@ class LargeCases:
         if listed := self._support.sizes.get(name) or size.allowed:
             value = min((n for n in listed if n >= value), default=max(listed))
         raised = self._sizes({**sizes, name: value})
-        return raised if raised[name] > sizes[name] else None
+        row_length = self._spec.inputs.row_length(self._signature.with_sizes(self.base, raised))
+        return (
+            raised
+            if raised[name] > sizes[name] and row_length <= self._support.max_length
+            else None
+        )
 
     @functools.cached_property
     def base_footprint(self) -> Footprint:
@@ -203,12 +208,18 @@ class LargeCases:
         """Yield, for each direction, a case and then one to try if the function refuses that."""
         if (growth := self._growth) is None:
             return
-        for direction in self._directions(growth):
+        directions = self._directions(growth)
+        for direction in directions:
             last = [name for name in direction.dims[-1].names if len(direction.dims) > 1]
             outer = [name for name in direction.names if name not in last]
             usual = [(outer, _LONG), (last, _WIDE), (outer, _USUAL_SIZE), (last, _USUAL_SIZE)]
-            tries = [self._grown(growth, direction, usual, _FEW_INDICES)]
-            if not direction.outside:  # the last dim may be a head size, or bound a tile
+            tries = [
+                self._grown(growth, direction, usual, _FEW_INDICES)
+                or self._grown(growth, direction, usual, MOST_REAL_INTEGERS)
+            ]
+            # The last dim may be a head size, or bound a tile. A bias is left to its matrix.
+            is_a_part = any({*direction.names} < {*other.names} for other in directions)
+            if not (direction.outside or is_a_part):
                 stages = [([name], math.inf) for name in outer]
                 tries.append(self._grown(growth, direction, stages, MOST_REAL_INTEGERS))
             if cases := list(dict.fromkeys(filter(None, tries))):

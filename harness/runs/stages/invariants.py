@@ -83,6 +83,9 @@ class InvariantCheck:
                     judged[large.base] = skipped(Obstacle.NOT_EMULATED, reason)
                 is_main = number == 0 and not op.startswith(ATEN)
                 tries = [*(large.past_offsets() if is_main else large.past_offsets(most=2))]
+                if not (tries or number) and large.base_footprint.grids:
+                    reason = "no sizes that it takes, and that a GPU holds, give 2^31 elements"
+                    judged[large.base] = skipped(Obstacle.HARNESS, reason)
                 if op not in self._past_a_limit:
                     tries += ([case] for case in large.past_grids())
                 for alternatives in tries:
