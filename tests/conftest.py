@@ -124,7 +124,9 @@ class Project:
         return answer
 
     def check(self, impl, *args, vendor="cpu"):
-        return self.json("check", "--impl", impl, "--vendor", vendor, "--jobs", 1, *args)
+        """Check values only. The invariants have tests of their own."""
+        flags = ("--vendor", vendor, "--jobs", 1, "--no-invariants")
+        return self.json("check", "--impl", impl, *flags, *args)
 
     def script(self, path, tries=None):
         """Run a repro script. With `tries`, it says "fixed" after so many calls, and not 100."""

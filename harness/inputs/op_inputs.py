@@ -138,10 +138,9 @@ class OpInputs:
 
         return self.arrange(case, list(map(leaf_for, signature.parameters)))
 
-    def call_with_sizes(self, case: Case, sizes: Sizes) -> Call:
-        """Return a call to bind a part of the case's own tensors to, such as some of its rows."""
-        signature = self.signature(case)
-        return self.call(signature.write_sizes(case, {**signature.sizes_of(case), **sizes}))
+    def call_on_a_part(self, whole: Case, part: Case) -> Call:
+        """Return a call with the sizes of `part`, to bind some rows of the tensors of `whole` to."""
+        return self.call(part)
 
     def scalar(self, case: Case, parameter: Choice | Scalar) -> Any:
         """Return the value that a case gives to a parameter that is not a tensor."""

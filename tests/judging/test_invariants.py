@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from conftest import DEVICE, KERNELS, needs_gpu, records_of
+from conftest import KERNELS, needs_gpu, records_of
 from harness.inputs.hollow import HollowTensors
 from harness.model.settings import Settings
 from harness.runs.executing.job import open_job
@@ -62,19 +62,28 @@ def judged(tmp_path_factory):
         yield judge
 
 
-def test_each_faulty_kernel_breaks_its_own_invariant_and_no_correct_one_does(judged):
-    for op, (invariant, kind, line) in FAULTY.items():
-        if invariant != "cuda_graph" or DEVICE == "cuda":
-            faults = [(case.invariant, f) for case, outcome in judged(op) for f in outcome.faults]
-            gating = [(name, fault) for name, fault in faults if not fault.excused]
-            assert (invariant, kind) in {(name, fault.kind) for name, fault in gating}, op
-            assert {fault.kind for _, fault in gating} == {kind}, op
-            assert not line or line in gating[0][1].where[0].source, op
-    for op, invariant in CORRECT.items():
-        if invariant != "cuda_graph" or DEVICE == "cuda":
-            outcomes = judged(op)
-            assert not [case.id for case, outcome in outcomes if outcome.has_failed]
-            assert "pass" in {x.status for case, x in outcomes if case.invariant == invariant}, op
+def needs_its_device(op, invariant):
+    return pytest.param(op, marks=[needs_gpu] if invariant == "cuda_graph" else [])
+
+
+@pytest.mark.parametrize("op", [needs_its_device(op, what[0]) for op, what in FAULTY.items()])
+def test_a_faulty_kernel_breaks_its_own_invariant(judged, op):
+    invariant, kind, line = FAULTY[op]
+    faults = [(case.invariant, fault) for case, outcome in judged(op) for fault in outcome.faults]
+    gating = [(name, fault) for name, fault in faults if not fault.excused]
+    assert invariant in {name for name, _ in gating}
+    assert {fault.kind for _, fault in gating} == {kind}
+    assert not line or line in gating[0][1].where[0].source
+
+
+@pytest.mark.parametrize("op", [needs_its_device(*item) for item in CORRECT.items()])
+def test_its_correct_twin_passes(judged, op):
+    outcomes = judged(op)
+    assert not [case.id for case, outcome in outcomes if outcome.has_failed]
+    assert "pass" in {x.status for case, x in outcomes if case.invariant == CORRECT[op]}
+
+
+def test_sizes_that_are_declared_out_of_range_are_no_fault(judged):
     assert not any(outcome.faults for _, outcome in judged("declared_small_ok"))
 
 

@@ -132,12 +132,14 @@ class MadeInputs(UserInputs):
             leaves.append(leaf)
         return Call(leaves, example.structure, self.changed_defaults(case))
 
-    def call_with_sizes(self, case: Case, sizes: Sizes) -> Call:
-        """Keep each number that repeats no size, such as the longest length, as the case has it."""
-        call, all_sizes = self.call(case), {**case.sizes, **sizes}
+    def call_on_a_part(self, whole: Case, part: Case) -> Call:
+        """Keep each number that repeats no size, such as the longest length, as `whole` has it."""
+        call = self.call(whole)
         leaves = [
-            p.value.evaluate(all_sizes) if isinstance(p, Scalar) and isinstance(p.value, Dim) else x
-            for p, x in zip(self.signature(case).parameters, call.leaves, strict=False)
+            p.value.evaluate(part.sizes)
+            if isinstance(p, Scalar) and isinstance(p.value, Dim)
+            else x
+            for p, x in zip(self.signature(whole).parameters, call.leaves, strict=False)
         ]
         return dataclasses.replace(call, leaves=leaves)
 

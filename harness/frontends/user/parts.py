@@ -109,11 +109,25 @@ def _cuts(problem: Problem) -> Iterator[_Cut]:
             yield _Cut(count, input_dims, result_dims)
 
 
+def _is_faster_on_cpu(problem: Problem) -> bool:
+    """Return whether the call is small. The inputs of attention are, while its scores are not."""
+    inputs, case = problem.spec.inputs, problem.case
+    if (work := inputs.work(case)) > _MAX_WORK_FASTER_ON_CPU:
+        return False
+    longest = max(inputs.signature(case).sizes_of(case).values(), default=1)
+    if not problem.adapter.on_gpu or work * longest <= _MAX_WORK_FASTER_ON_CPU:
+        return True
+    if inputs.signature(case).loop_steps:  # it has many steps, which are small
+        return True
+    count = count_on_meta(lambda: problem.reference(problem.tensors(META)))
+    return not count or count.peak <= _MAX_WORK_FASTER_ON_CPU
+
+
 def parts_of(problem: Problem) -> Iterator[Part]:
     """Yield the parts of a call, which for most calls is one part that is all of it."""
     adapter = problem.adapter
     forward = problem.forward if isinstance(problem, GradientProblem) else problem
-    if forward.runs_on_cpu and problem.spec.inputs.work(problem.case) <= _MAX_WORK_FASTER_ON_CPU:
+    if forward.runs_on_cpu and _is_faster_on_cpu(problem):
         yield Part([tensor.cpu() for tensor in problem.values], {})
         return
     is_on_cpu = adapter.reference_device.type == "cpu"

@@ -22,6 +22,7 @@ class _Scale(NamedTuple):
 
 _THOROUGH = _Scale(odd=(37, 21, 19, 23), past_a_tile=(131, 67, 75, 69), odd_batches=(2, 2, 1))
 _BRIEF = _Scale(odd=(37, 5, 7, 11), past_a_tile=(131, 67, 69, 73), odd_batches=(3, 2))
+_MAX_ELEMENTS, _FEW = 2**21, 5  # the interpreter takes no more elements
 _ROOMY_PARTS = 5
 _ROOMY_TOTAL = 203
 _FEW_BATCHES = (2, 2, 1)  # the last number holds for all further batches
@@ -91,7 +92,17 @@ class Bases:
             {size.name: value for size, value in wanted.items()},
             *(dict(grown[:count]) for count in range(len(grown), -1, -1)),
         ]
-        return self._first_valid(examples | sizes for sizes in tries)
+        return self._affordable(self._first_valid(examples | sizes for sizes in tries))
+
+    def _affordable(self, case: Case) -> Case:
+        """Return the case with its outer sizes cut, if a tensor has so many that it is large."""
+        for size in reversed(self.signature.tiled_sizes if self.inputs.is_thorough else ()):
+            if not self.inputs.is_valid(case) or self.inputs.elements(case) <= _MAX_ELEMENTS:
+                break
+            value = min(self.signature.sizes_of(case)[size.name], _FEW)
+            if self.inputs.is_valid(smaller := self.signature.with_sizes(case, {size.name: value})):
+                case = smaller
+        return case
 
     def varied(self, size: Size, value: int) -> Case:
         """Return a case in which one size has this value, and the others are small."""

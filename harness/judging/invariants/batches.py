@@ -99,9 +99,7 @@ class _Calls:
         subject, rows, values = self._subject, self.rows, values or self.values
         indices = rows.indices(self._case, values, chosen)
         tensors = rows.of_inputs(self._case, values, indices)
-        sizes = {name: len(index) for name, index in indices.items()}
-        call = subject.spec.inputs.call_with_sizes(self._case, sizes)
-        args, kwargs = call.bind(tensors, None, subject.adapter.device)
+        args, kwargs = rows.call(self._case, indices).bind(tensors, None, subject.adapter.device)
         made = plain_call(
             subject,
             lambda: rows.problem.results(subject.function(*args, **kwargs), tensors),
@@ -140,7 +138,7 @@ class _Calls:
 
     def counts(self) -> Sequence[int]:
         """Return the numbers of rows that the op takes, up to the case's own."""
-        size = self._subject.spec.inputs.signature(self._case).size_named[self.rows.size]
+        size = self.rows.signature.size_named[self.rows.size]
         declared = dict(self._subject.tolerance.sizes).get(size.name)
         counts = [*size.values_below(self.count), self.count]
         return [count for count in counts if count and (not declared or count in declared)]
@@ -149,8 +147,7 @@ class _Calls:
         """Return the tensors with larger values in all rows but the first."""
         scaled, rows = [], self.rows
         first = rows.indices(self._case, self.values, [0])
-        parameters = self._subject.spec.inputs.signature(self._case).tensors_of(self._case)
-        for parameter, tensor in zip(parameters, self.values, strict=True):
+        for parameter, tensor in zip(rows.parameters(self._case), self.values, strict=True):
             is_free = parameter.domain == Domain.ANY and tensor.is_floating_point()
             if is_free and tensor.itemsize > 1 and (found := rows.input_dim(parameter)):
                 dim, size = found
@@ -201,10 +198,15 @@ def _within_one_size(subject: Subject, calls: _Calls, count: int) -> Outcome | N
 
 def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Outcome:
     """Compare ever larger calls, and find the very size at which the bits change."""
+    try:
+        calls.of_first(counts[0])
+    except ImplementationError:  # some kernels refuse a single row
+        if len(counts) < 3 or counts[0] > 1:
+            raise
+        counts = counts[1:]
     name, fewer, is_launched_alike = calls.rows.size, counts[0], True
     is_shuffled = calls.rows.is_padding
     most_effort = _MOST_PATIENT_EFFORT if subject.patient else _MOST_EFFORT
-    calls.of_first(fewer)
     tried, largest_alike = [fewer], 0
     for more in _ladder(counts, is_dense=subject.patient)[1:]:
         if calls.effort > most_effort and is_shuffled:

@@ -15,8 +15,7 @@ from .rows import NO_BATCH, Indices, Rows, rows_of
 def _with_nan(problem: Problem, rows: Rows, indices: Indices) -> Problem:
     """Return the problem with NaN in these rows of every float tensor that has the rows."""
     case, values = problem.case, []
-    parameters = problem.spec.inputs.signature(case).tensors_of(case)
-    for parameter, tensor in zip(parameters, problem.values, strict=True):
+    for parameter, tensor in zip(rows.parameters(case), problem.values, strict=True):
         found = rows.input_dim(parameter)
         if found and tensor.is_floating_point() and parameter.domain != Domain.STATE:
             (dim, size), dtype = found, tensor.dtype

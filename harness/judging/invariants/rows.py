@@ -15,8 +15,10 @@ from typing import NamedTuple
 import torch
 
 from ...devices.vendors.adapters import adapter_for
+from ...inputs.call import Call
 from ...inputs.integers import lengths_in
 from ...inputs.parameters import PARTS, Domain, TensorParameter
+from ...inputs.signature import Signature
 from ...inputs.sizes import Dim
 from ...model.case import Case
 from ...model.faults import Obstacle, skipped
@@ -40,6 +42,7 @@ class Rows:
     """How the tensors of an op's calls are cut along one size.
 
     Attributes:
+        signature: That of the real call. An aten call's own depends on which sizes are equal.
         size: The name of the size.
         tokens: If it counts packed sequences, the name of the size that counts their tokens.
         is_padding: Whether it is a capacity, of which a part is kept that holds all the lengths.
@@ -50,22 +53,30 @@ class Rows:
     """
 
     problem: Problem
+    signature: Signature
     size: str
     tokens: str = ""
     is_padding: bool = False
     cuts_products: bool = True
     results: Mapping[str, tuple[int, str]] = field(default_factory=dict)
 
-    def _parameters(self, case: Case) -> list[TensorParameter]:
-        return self.problem.spec.inputs.signature(case).tensors_of(case)
+    def parameters(self, case: Case) -> list[TensorParameter]:
+        return self.signature.tensors_of(case)
 
     def sizes(self, case: Case) -> dict[str, int]:
-        return self.problem.spec.inputs.signature(case).sizes_of(case)
+        return self.signature.sizes_of(case)
+
+    def call(self, case: Case, indices: Indices) -> Call:
+        """Return the call that the chosen rows of the case's tensors are bound to."""
+        sizes = {**self.sizes(case), **{name: len(index) for name, index in indices.items()}}
+        return self.problem.spec.inputs.call_on_a_part(
+            case, self.signature.write_sizes(case, sizes)
+        )
 
     def indices(self, case: Case, values: Sequence[torch.Tensor], rows: Sequence[int]) -> Indices:
         """Return the positions that these rows have along each size."""
         indices = {self.size: torch.tensor(list(rows), dtype=torch.long)}
-        for tensor, parts in zip(self._parameters(case), values, strict=True):
+        for tensor, parts in zip(self.parameters(case), values, strict=True):
             if self.tokens and _splits(tensor, self.size) == self.tokens:
                 ends = lengths_in(parts, tensor.domain).cumsum(0).tolist()
                 starts = [0, *ends]
@@ -86,7 +97,7 @@ class Rows:
     ) -> list[torch.Tensor]:
         """Return copies of the call's tensors, with only the chosen rows."""
         chosen, sizes = [], self.sizes(case)
-        for parameter, tensor in zip(self._parameters(case), values, strict=True):
+        for parameter, tensor in zip(self.parameters(case), values, strict=True):
             if _splits(parameter, self.size) and parameter.domain != Domain.COUNTS:
                 ends = lengths_in(tensor, parameter.domain)[indices[self.size]].cumsum(0)
                 start = ends.new_zeros(int(parameter.domain == Domain.OFFSETS))
@@ -113,7 +124,7 @@ class Rows:
             tensor.clamp(max=parameter.total.evaluate(sizes))
             if parameter.domain == Domain.LENGTHS and parameter.total
             else tensor
-            for parameter, tensor in zip(self._parameters(case), values, strict=True)
+            for parameter, tensor in zip(self.parameters(case), values, strict=True)
         ]
 
 
@@ -156,8 +167,7 @@ def _agreeing_results(rows: Rows, chosen: Sequence[int]) -> dict[str, tuple[int,
     indices = rows.indices(case, values, chosen)
     whole = problem.reference([tensor.clone() for tensor in values])
     tensors = rows.of_inputs(case, values, indices)
-    call = problem.spec.inputs.call_with_sizes(case, {n: len(x) for n, x in indices.items()})
-    args, kwargs = call.bind(tensors, None, CPU)
+    args, kwargs = rows.call(case, indices).bind(tensors, None, CPU)
     part, agreeing = problem.results(problem.spec.reference(*args, **kwargs), tensors), {}
     for name in (name for name in problem.forms if torch.is_tensor(whole[name])):
         a, b = whole[name], part[name]
@@ -174,10 +184,12 @@ def _agreeing_results(rows: Rows, chosen: Sequence[int]) -> dict[str, tuple[int,
 def _tried(spec: Spec, case: Case, size: str, is_padding: bool) -> Rows | None:
     """Return how calls are cut along a size, or None if the reference does not allow that."""
     inputs, signature = spec.inputs, spec.inputs.signature(case)
+    if any(tensor.below and size in tensor.below.names for tensor in signature.tensors):
+        return None  # indices would point past the rows that are kept
     tokens = next(filter(None, (_splits(tensor, size) for tensor in signature.tensors)), "")
     wanted = {size: _ROWS, tokens: _ROWS * _TOKENS_PER_ROW} if tokens else {size: _ROWS}
     for base in (inputs.miniature(case), case):
-        small = inputs.with_sizes(base, wanted)
+        small = signature.with_sizes(base, wanted)
         count = signature.sizes_of(small)[size]
         if count < 2 or not inputs.is_valid(small) or inputs.work(small) > _MOST_WORK:
             continue
@@ -188,7 +200,7 @@ def _tried(spec: Spec, case: Case, size: str, is_padding: bool) -> Rows | None:
         halves = [range(count)[-1::-2], range(count)[-2::-2]]
         tries = [range(count // 2)] if is_padding else halves
         for cuts_products in (True, False):
-            rows = Rows(problem, size, tokens, is_padding, cuts_products)
+            rows = Rows(problem, signature, size, tokens, is_padding, cuts_products)
             # The reference may well refuse rows that are not independent, in any way that it likes.
             with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
                 first, *others = (_agreeing_results(rows, chosen) for chosen in tries)

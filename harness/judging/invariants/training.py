@@ -54,7 +54,7 @@ def _partly_frozen(
     wanted, gradients = problem.differentiated_inputs, []
     for position, index in enumerate(wanted):
         subset = [index] if is_alone else [each for each in wanted if each != wanted[position - 1]]
-        copies = _copies(tensors) if index != wanted[-1] else tensors
+        copies = _copies(tensors)  # an op may change an input in place
         leaves, results = problem.forward_pass(function, copies, subset)
         ends, given = problem.roots(results, copies)
         computed = torch.autograd.grad(ends, leaves, given, materialize_grads=True)

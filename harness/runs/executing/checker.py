@@ -9,7 +9,16 @@ from typing import Any
 
 from ...devices.vendors.facts import Vendor
 from ...judging.oracles.oracle import Tolerance
-from ...model.case import CUDA_GRAPH, HUGE, LARGE_SIZES, NEW_PROCESS, OTHER_DEVICE, STREAMS, Case
+from ...model.case import (
+    CUDA_GRAPH,
+    DETERMINISTIC,
+    HUGE,
+    LARGE_SIZES,
+    NEW_PROCESS,
+    OTHER_DEVICE,
+    STREAMS,
+    Case,
+)
 from ...model.errors import HarnessError
 from ...model.faults import (
     NO_ROOM,
@@ -43,6 +52,7 @@ _HANGS_UNTIL_SHORT_TIMEOUT = 2  # for each op
 _MAX_HANGS = 8  # after this many, the op's other cases are not checked
 _MIN_CASE_S = 30.0  # one case may take this long, or a quarter of its op's budget if that is more
 _OVERRUN_S = 3.0  # a case may overrun the budget by this, since stopping it costs a new process
+_PROMISES_OF_OPS = {"*": {"invariants": [DETERMINISTIC]}}  # see docs/reference/ops.md
 _NEVER_SHOWN = "it refuses input that was never shown or declared"
 
 
@@ -105,7 +115,7 @@ class Checker:
         if not isinstance(declared, Mapping):
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         # `[tool.harness.supports]` describes the user's code, and not the built-in kernels.
-        configured = {} if implementation.is_default else plan.settings.supports
+        configured = _PROMISES_OF_OPS if implementation.is_default else plan.settings.supports
         self.supports = parse_supports({**declared, **configured}, plan.all_specs)
         self._memory, self.log = MemoryLock(), CallLog()
         self._spent_s: dict[str, float] = collections.defaultdict(float)
