@@ -139,7 +139,7 @@ class OpInputs:
         return self.arrange(case, list(map(leaf_for, signature.parameters)))
 
     def call_on_a_part(self, whole: Case, part: Case) -> Call:
-        """Return a call with the sizes of `part`, to bind some rows of the tensors of `whole` to."""
+        """Return a call with the sizes of `part`, for some rows of the tensors of `whole`."""
         return self.call(part)
 
     def scalar(self, case: Case, parameter: Choice | Scalar) -> Any:

@@ -209,7 +209,11 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
     most_effort = _MOST_PATIENT_EFFORT if subject.patient else _MOST_EFFORT
     tried, largest_alike = [fewer], 0
     for more in _ladder(counts, is_dense=subject.patient)[1:]:
-        if calls.effort > most_effort and is_shuffled:
+        if (
+            calls.effort > most_effort
+            and (is_shuffled or calls.effort > 10 * most_effort)
+            and fewer > counts[0]
+        ):
             if not subject.patient:
                 break
             if not calls.launches_change(tried, more):

@@ -97,17 +97,21 @@ def _hollow(shape: Any, dtype: torch.dtype) -> torch.Tensor:
 def _inputs(subject: Subject, case: Case, footprint: Footprint) -> list[torch.Tensor]:
     """Return the call's tensors. Those that may decide an address have valid values."""
     inputs, tensors = subject.spec.inputs, []
-    parameters = inputs.signature(case).tensors_of(case)
+    parameters = {
+        parameter.name: parameter for parameter in inputs.signature(case).tensors_of(case)
+    }
     for index, arg in enumerate(inputs.call(case).tensors):
-        dtype = getattr(torch, arg.dtype)
-        holds_indices = dtype in (torch.int32, torch.int64) and (
-            parameters[index].domain not in (Domain.ANY, Domain.NUMBERS, Domain.STATE)
-        )
-        if holds_indices:
-            with HollowTensors():
-                tensors.append(inputs.make_tensor(case, parameters[index], index, CPU).contiguous())
-        else:
+        dtype, parameter = getattr(torch, arg.dtype), parameters.get(arg.name)
+        is_data = parameter and parameter.domain in (Domain.ANY, Domain.NUMBERS, Domain.STATE)
+        holds_indices = dtype in (torch.int32, torch.int64) and bool(arg.values) and not is_data
+        if not holds_indices:
             tensors.append(_hollow(arg.shape, dtype))
+        else:
+            with HollowTensors():
+                if parameter:
+                    tensors.append(inputs.make_tensor(case, parameter, index, CPU).contiguous())
+                else:  # an aten op's backward takes the indices that its forward op gives
+                    tensors.append(inputs.make_tensors(case, CPU)[index].contiguous())
         footprint.add(arg.name, tensors[-1], holds_indices)
     return tensors
 

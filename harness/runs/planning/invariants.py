@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -60,11 +61,14 @@ class InvariantCases:
         """Return the plain cases by their form of call, the commonest forms first."""
         inputs, by_form = self.spec.inputs, collections.defaultdict(list)
         is_aten = self.spec.name.startswith(ATEN)  # its arguments hold its tensors' shapes
+        # An aten op that takes only positive values, say, has those in most of its cases.
+        commonest = statistics.mode([case.values for case in self.candidates] or [""])
+        plain_values = commonest if is_aten else inputs.signatures[0].plain_values
         for case in self.candidates:
             if (
                 not (case.layouts or case.config or case.invariant or case.seed)
                 and case.scenario in ("", GRADIENT)
-                and case.values == inputs.signatures[0].plain_values
+                and case.values == plain_values
                 and 0 < inputs.work(case) <= _MOST_WORK[self.on_gpu]
             ):
                 by_form[() if is_aten else (case.example, case.args, len(case.shape))].append(case)
@@ -175,6 +179,7 @@ class InvariantCases:
             yield from (case.replace(invariant=TRAINING) for case in self.first_passing(gradients))
 
     def cases(self) -> list[Case]:
+        """Return the cases, with those first that are faults even without a promise."""
         if not self.forms:
             return []
-        return list(dict.fromkeys([*self._determinism(), *self._batches(), *self._others()]))
+        return list(dict.fromkeys([*self._others(), *self._determinism(), *self._batches()]))

@@ -1,6 +1,9 @@
 """Judging each op's invariants, after its other cases have shown which calls it gets right."""
 
+import collections
 import functools
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ...judging.invariants.large_sizes import Footprint
@@ -43,6 +46,7 @@ class InvariantCheck:
         self._past_a_limit = {
             r.op for r in records if any(fault.kind is Kind.LAUNCH_LIMIT for fault in r.failures)
         }
+        self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._done = {record.case_id for record in records if record.invariant}
 
     def _chooser(self, worker: Worker, op: str) -> InvariantCases:
@@ -96,7 +100,15 @@ class InvariantCheck:
         return list(judged.items())
 
     def _judge(self, worker: Worker, case: Case) -> list[Judged]:
-        return [(case, self._checker.judge_again(worker, case))]
+        """Judge a case. An op's invariants have a budget as large as that of its other cases."""
+        checker, began = self._checker, time.monotonic()
+        budget_s = self._job.plan.budget_s(case.op, checker.on_gpu)
+        left_s = math.inf if checker.is_promised(case) else budget_s - self._spent_s[case.op]
+        if left_s < 0:
+            return [(case, skipped(Obstacle.BUDGET, f"the budget of {budget_s:g} s was spent"))]
+        outcome = checker.judge_again(worker, case, left_s=left_s)
+        self._spent_s[case.op] += time.monotonic() - began
+        return [(case, outcome)]
 
     def _in_new_processes(self, worker: Worker, cases: Sequence[Case]) -> list[Judged]:
         return list(self._checker.compare_processes(worker, cases).items())

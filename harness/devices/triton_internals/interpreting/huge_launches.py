@@ -105,7 +105,7 @@ class HugeLaunches:
         self._unreached = {
             (first, end)
             for name, (first, end) in self._spans.items()
-            if end - first > _LIMIT * tensors[name].itemsize
+            if end - first > _LIMIT * tensors[name].dtype.itemsize
         }
         self._is_sampling = any(end - first >= _LARGE_BYTES for first, end in self._spans.values())
         if self._is_sampling:
@@ -152,7 +152,7 @@ class HugeLaunches:
         """Record an access to a tensor: how far it reaches, and whether it overflows."""
         (first, end), tensor = self._spans[name], self._tensors[name]
         meant, real = (x[lanes].astype(np.int64) for x in (exact_data(ptrs), ptrs.data))
-        if meant.max() - first >= _LIMIT * tensor.itemsize:
+        if meant.max() - first >= _LIMIT * tensor.dtype.itemsize:
             self.has_passed_limit = True
             self._unreached.discard((first, end))
         # A hash that wraps on purpose, and is then reduced to an index, stays inside the tensor.
@@ -160,6 +160,6 @@ class HugeLaunches:
         overflows = (meant != real) & (meant >= first) & has_wrapped
         if (exact := exact_of(ptrs)) and overflows.any():
             lane, start = np.flatnonzero(overflows)[0], tensor.data_ptr()
-            offset, wrong = (int(x[lane] - start) // tensor.itemsize for x in (meant, real))
+            offset, wrong = (int(x[lane] - start) // tensor.dtype.itemsize for x in (meant, real))
             for line, excess in exact.wraps.items():
                 self.overflows.setdefault(line, Overflow(name, offset, wrong, is_store, excess))
