@@ -10,7 +10,8 @@ import re
 from .errors import HarnessError
 
 # Triton refuses a tile with too many elements, or the driver refuses a grid or a block.
-_REFUSED_LAUNCH = ("exceeds triton maximum tensor numel", "[CUDA]: invalid argument")
+_REFUSED_TILE = ("exceeds triton maximum tensor numel",)
+_REFUSED_GRID = ("[CUDA]: invalid argument",)
 # These begin torch's messages for a `torch.autograd.Function`, for an op of `torch.library`, and
 # for an op of aten, if nobody has written its backward pass.
 _NO_BACKWARD = (
@@ -64,9 +65,14 @@ def _mentions(error: BaseException, phrases: tuple[str, ...]) -> bool:
     return any(phrase in message for phrase in phrases)
 
 
-def is_refused_launch(error: BaseException) -> bool:
-    """Return whether Triton or the driver refuses a launch because it is too large."""
-    return _mentions(error, _REFUSED_LAUNCH)
+def is_refused_tile(error: BaseException) -> bool:
+    """Return whether Triton refuses a tile because it is too large."""
+    return _mentions(error, _REFUSED_TILE)
+
+
+def is_refused_grid(error: BaseException) -> bool:
+    """Return whether the driver refuses a launch, as it does if the grid is too large."""
+    return _mentions(error, _REFUSED_GRID)
 
 
 def is_missing_backward(error: BaseException) -> bool:

@@ -152,7 +152,9 @@ def _classify(adapter: Adapter, error: BaseException) -> CaseEndedError:
         return LaunchRefusedError(str(root), root.limit, root.launch, root.excess)
     if type(root).__name__ == "OutOfResources":
         return LaunchRefusedError(str(root))
-    if foreign_messages.is_refused_launch(root):
+    if foreign_messages.is_refused_tile(root):
+        return LaunchRefusedError(text)
+    if foreign_messages.is_refused_grid(root):
         return LaunchRefusedError(text, Limit.GRID, excess=1.0)  # by how much is not known
     if isinstance(root, TooManyProgramsError):
         return not_checked(f"needs a GPU: {root}", Obstacle.TOO_MANY_PROGRAMS)
