@@ -50,7 +50,7 @@ def safe_ops(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
 
 
 def safe_section(side: Side, safe: pd.DataFrame, links: Sequence[Path]) -> Section:
-    evidence = " and ".join(sorted(set(side.rows("accuracy")["evidence"])))
+    evidence = " and ".join(sorted(set(side.counted_cases()["evidence"])))
     lines = [
         f"{counted(len(safe), 'op')} failed no case ({evidence}), and had at least {MIN_CASES} "
         "varied cases in some dtype. Rely on an op only in the dtypes in which it was well checked."
@@ -63,7 +63,7 @@ def safe_section(side: Side, safe: pd.DataFrame, links: Sequence[Path]) -> Secti
 
 def unchecked_cases(side: Side) -> pd.DataFrame:
     """Return each accuracy case that got no verdict, with the reason."""
-    rows = side.rows("accuracy")
+    rows = side.counted_cases()
     rows = rows[rows["status"].isin(_UNCHECKED)]
     reasons = rows["reason"].where(rows["reason"] != "", rows["detail"]).replace("", _NO_REASON)
     table = rows[["impl", "op", "dtype", "case_id", "status"]].assign(reason=reasons)
@@ -72,7 +72,7 @@ def unchecked_cases(side: Side) -> pd.DataFrame:
 
 def left_out_ops(side: Side) -> pd.DataFrame:
     """Return each op that an implementation registers and that has no result, with the reason."""
-    rows = side.rows("accuracy")
+    rows = side.counted_cases()
     checked = set(zip(rows["impl"], rows["op"], strict=True))
     reasons = {
         (impl, op): reason
@@ -139,7 +139,7 @@ def unchecked_anchor(side: Side, op: str) -> str:
 def unchecked_by_op(side: Side) -> pd.DataFrame:
     """Count the unchecked cases by op and reason, the op that lost the largest share first."""
     keys = ["impl", "op"]
-    totals = side.rows("accuracy").groupby(keys).size().rename("of_cases").reset_index()
+    totals = side.counted_cases().groupby(keys).size().rename("of_cases").reset_index()
     groups = unchecked_cases(side).groupby([*keys, "reason"])["dtype"]
     table = groups.agg(not_checked="size", dtypes=lambda x: sorted(set(x), key=dtype_order))
     table = table.reset_index().merge(totals, on=keys)

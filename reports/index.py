@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from . import coverage, faults, kernels, library, matrix, severity, vendor
+from . import coverage, faults, invariants, kernels, library, matrix, severity, vendor
 from .history import history_section
 from .page import Section, write_page
 from .review import Review
@@ -84,6 +84,7 @@ def _write_audit_csvs(side: Side, tallies: Sequence[matrix.Tally], folder: Path)
         "safe_ops": coverage.safe_ops(side, tallies),
         "coverage": matrix.tallies_table(tallies),
         "not_checked": pd.concat([coverage.unchecked_cases(side), left_out]),
+        "invariants": invariants.facts_table(side),
     }
     return {
         name: write_csv(table[shown_columns(table)], folder / f"{name}.csv")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from . import coverage, faults, matrix, severity, vendor
+from . import coverage, faults, invariants, matrix, severity, vendor
 from .grid import OPS, anchor, link_column, parts_column
 from .groups import abbreviated_list, by_cause
 from .matrix import Tally
@@ -111,6 +111,7 @@ def overview(side: Side, tallies: Sequence[Tally], csvs: Mapping[str, Path]) -> 
             *_unchecked_section(linked_side, csvs["not_checked"]),
             *coverage.left_out_section(side, [csvs["not_checked"]]),
             Section("Accuracy", [_MATRIX], cells, links=[csvs["accuracy"]]),
+            *invariants.invariants_section(side, [csvs["invariants"]]),
             *_cause_section(side),
         ]
     if not side.rows("latency").empty:

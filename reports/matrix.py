@@ -106,7 +106,7 @@ class Tally:
 
 def tallies_of(side: Side) -> list[Tally]:
     """Return a tally for each implementation, op and dtype. The table needs the column `link`."""
-    rows = side.rows("accuracy")
+    rows = side.counted_cases()
     rows = rows.assign(status=detailed_statuses(rows))
     names = ["impl", "op", "dtype", "status", "obstacle", "kind", "fell_back", "sorts", "link"]
     cells: dict[tuple[str, str, str], Tally] = {}

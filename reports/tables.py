@@ -141,6 +141,7 @@ class Side:
         sources: The runs that the rows come from, oldest first.
         subjects: The implementations that the rows are of.
         missing_dtypes: The dtypes that the device does not have.
+        invariants: Whether each invariant holds for each op, with the keys of the JSON output.
     """
 
     label: str
@@ -148,6 +149,7 @@ class Side:
     sources: tuple[Source, ...]
     subjects: tuple[SideImplementation, ...] = ()
     missing_dtypes: tuple[str, ...] = ()
+    invariants: tuple[Mapping[str, Any], ...] = ()
 
     @property
     def title(self) -> str:
@@ -178,6 +180,14 @@ class Side:
         return self.table[
             (self.table["measure"] == measure) & (self.table["status"] != "not_provided")
         ]
+
+    def counted_cases(self) -> pd.DataFrame:
+        """Return the accuracy rows that count towards how well an op was checked.
+
+        The test of an invariant counts only if it fails, since its pass compares no values.
+        """
+        rows = self.rows("accuracy")
+        return rows[(rows["invariant"] == "") | rows["status"].isin((*FAILING, "error"))]
 
     @property
     def notes(self) -> list[str]:

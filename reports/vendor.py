@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from . import coverage, faults, kernels, matrix, severity, tables
+from . import coverage, faults, invariants, kernels, matrix, severity, tables
 from .grid import anchor, link_column
 from .groups import abbreviated_list
 from .hover import PlotImage
@@ -132,7 +132,7 @@ def accuracy_sections(
     side: Side, tallies: Sequence[matrix.Tally], csvs: Mapping[str, Path], doubts_anchor: str
 ) -> Iterator[Section]:
     """Yield the matrix of passes and failures, and then why its amber cells are not green."""
-    rows = side.rows("accuracy")
+    rows = side.counted_cases()
     rows = rows.assign(status=tables.detailed_statuses(rows))
     unjudged = rows[~rows["status"].isin(["pass", "fault"])].groupby(["status", "reason"]).size()
     lines = [
@@ -150,6 +150,7 @@ def accuracy_sections(
     yield Section("Accuracy", lines, cells, links=[csvs["accuracy"]], in_markdown=True)
     if not doubts.empty:
         yield Section("Passes that prove little", [], doubts, anchor=doubts_anchor)
+    yield from invariants.invariants_section(side, [csvs["invariants"]])
 
 
 def speed_sections(side: Side, plots: Sequence[PlotImage | None] = ()) -> Iterator[Section]:

@@ -8,6 +8,8 @@ from typing import Any
 GOOD = 0
 FAILING = 1
 IN_DOUBT = 2
+# Whether an invariant holds, as a table shows it.
+HOLDS = {True: "yes", False: "no", None: "?"}
 
 
 def exit_status(failing: int, doubts: Sequence[str]) -> int:
@@ -71,6 +73,10 @@ class Verdict:
 
     def __str__(self) -> str:
         return self.opening + (f" Worst: {self.worst}" if self.worst else "")
+
+
+def title_of_invariant(invariant: str) -> str:
+    return invariant.replace("_", " ").replace("cuda", "CUDA")
 
 
 def title_of(impl: str, device: str, evidence: str, profile: str, started: str) -> str:

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from reports.groups import abbreviated_list
+from reports.verdict import HOLDS, title_of_invariant
 
 from ..model.case import BATCH_INVARIANT, CUDA_GRAPH, DETERMINISTIC, LARGE_SIZES
 from ..runs.results.invariants import INVARIANTS, Fact
@@ -11,16 +12,11 @@ from .terminal import say, show_table
 
 _MAX_ROWS = 40  # with more ops, they are counted
 _MAX_DETAILS = 8
-_CELLS = {True: "yes", False: "no", None: "?"}
 _MAY_NOT_HOLD = (DETERMINISTIC, BATCH_INVARIANT, CUDA_GRAPH)  # the others always have a finding
 
 
-def _title(invariant: str) -> str:
-    return invariant.replace("_", " ").replace("cuda", "CUDA")
-
-
 def _show_rows(impl: str, facts: Sequence[Fact], columns: Sequence[str]) -> None:
-    cells = {(fact.op, fact.invariant): _CELLS[fact.holds] for fact in facts}
+    cells = {(fact.op, fact.invariant): HOLDS[fact.holds] for fact in facts}
     ops = list(dict.fromkeys(fact.op for fact in facts))
     if len(ops) <= _MAX_ROWS:
         rows = [[op, *(cells.get((op, column), "-") for column in columns)] for op in ops]
@@ -28,9 +24,24 @@ def _show_rows(impl: str, facts: Sequence[Fact], columns: Sequence[str]) -> None
         counts = collections.Counter((column, cell) for (_, column), cell in cells.items())
         rows = [
             [f"ops with {cell}", *(str(counts[c, cell]) for c in columns)]
-            for cell in _CELLS.values()
+            for cell in HOLDS.values()
         ]
-    show_table([f"{impl}: invariants", *map(_title, columns)], rows)
+    show_table([f"{impl}: invariants", *map(title_of_invariant, columns)], rows)
+
+
+def _show_details(facts: Sequence[Fact]) -> None:
+    """Say why an entry is not "yes", unless a finding says so."""
+    ops_by_detail = collections.defaultdict(list)
+    for fact in facts:
+        has_finding = fact.promised or fact.invariant not in _MAY_NOT_HOLD
+        if fact.holds is None or not (fact.holds or has_finding):
+            entry = f"{title_of_invariant(fact.invariant)} ({HOLDS[fact.holds]})"
+            ops_by_detail[f"{entry}: {fact.detail}"].append(fact.op)
+    if len(ops_by_detail) > _MAX_DETAILS:
+        say("`--json` says what each entry rests on.")
+        return
+    for detail, ops in ops_by_detail.items():
+        say(f"{abbreviated_list(ops)}, {detail}")
 
 
 def show_invariants(facts: Sequence[Fact]) -> None:
@@ -40,19 +51,6 @@ def show_invariants(facts: Sequence[Fact]) -> None:
         columns = [name for name in INVARIANTS if any(f.invariant == name for f in its_facts)]
         say()
         _show_rows(impl, its_facts, columns)
-        ops_by_detail = collections.defaultdict(list)
-        for fact in its_facts:
-            if fact.holds is None or not (
-                fact.holds or fact.promised or fact.invariant not in _MAY_NOT_HOLD
-            ):
-                ops_by_detail[_title(fact.invariant), _CELLS[fact.holds], fact.detail].append(
-                    fact.op
-                )
-        for (title, cell, detail), ops in (
-            ops_by_detail.items() if len(ops_by_detail) <= _MAX_DETAILS else ()
-        ):
-            say(f"{abbreviated_list(ops)}, {title} ({cell}): {detail}")
-        if len(ops_by_detail) > _MAX_DETAILS:
-            say("`--json` says what each entry rests on.")
+        _show_details(its_facts)
         if len({fact.evidence for fact in its_facts}) > 1:
-            say(f"The column of {_title(LARGE_SIZES)} comes from the interpreter.")
+            say(f"The column of {title_of_invariant(LARGE_SIZES)} comes from the interpreter.")

@@ -1,5 +1,6 @@
 """Each invariant has a kernel that breaks only it, and a correct twin."""
 
+import pandas as pd
 import pytest
 import torch
 
@@ -110,6 +111,14 @@ def test_findings_give_the_sizes_at_which_they_begin_and_facts_do_not_gate(proje
     huge = [r for r in records_of(answer) if r["case_id"].endswith("large_sizes")]
     assert {record["evidence"] for record in huge} == {"emulated"}
     assert answer["coverage"]["largest_elements"] < 2**31
+
+    project.json("report")
+    (file,) = project.folder.glob("results/report/*/invariants.csv")
+    holds = pd.read_csv(file).set_index(["op", "invariant"])["holds"]
+    assert holds["unpromised_ok", "batch_invariant"] == "no"
+    passed = pd.read_csv(file.with_name("coverage.csv")).groupby("op")["passed"].sum()
+    plain = [r for r in records_of(answer) if not r["case"].get("invariant")]
+    assert passed["unpromised_ok"] <= sum(r["op"] == "unpromised_ok" for r in plain)
 
 
 def test_a_promise_that_cannot_be_checked_is_no_pass(project):

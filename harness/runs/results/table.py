@@ -21,13 +21,14 @@ from ...model.record import FIELDS, NUMERIC_FIELDS, Record
 from ...project.implementations import BASE, COMPILED_ATEN, EAGER_ATEN
 from ...store.folder import REFERENCE_RUNS, Run
 from .current import CurrentResults, StoredResult, had_no_device
+from .invariants import facts_of
 
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
 _BOOLEAN_COLUMNS = ("gates", "earlier_version", "fell_back")
 _ENUM_COLUMNS = ("measure", "evidence", "status", "obstacle", "limit")
 # The columns that `_derived_cells` fills. Every other column is a field of the record.
 _DERIVED_COLUMNS = (
-    *("flags", "dispatches", *_CASE_COLUMNS, "kind", "detail", "sorts", "kernels"),
+    *("flags", "dispatches", *_CASE_COLUMNS, "kind", "detail", "sorts", "kernels", "invariant"),
     *("run", "vendor", "device", "source_hash", "record", "source_record", *_BOOLEAN_COLUMNS),
 )
 
@@ -93,6 +94,7 @@ def _derived_cells(result: StoredResult) -> dict[str, Any]:
         "gates": result.gates,
         "earlier_version": result.earlier_version,
         "dtype": record.dtype,
+        "invariant": record.invariant,
         "sorts": _sorts_of(record.case or {}),
     }
     if (case := record.case) and "shape" in case:
@@ -136,7 +138,10 @@ def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) ->
     vendors = (VENDORS.get(part.newest.vendor) for part in parts)
     missing_dtypes = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
     subjects = tuple(map(_side_implementation, parts))
-    return Side(label, pd.DataFrame(columns), sources, subjects, tuple(sorted(missing_dtypes)))
+    current = (row["source_record"] for row in rows if not row["earlier_version"])
+    facts = tuple(msgspec.to_builtins(list(facts_of(current))))
+    table = pd.DataFrame(columns)
+    return Side(label, table, sources, subjects, tuple(sorted(missing_dtypes)), facts)
 
 
 def title_for(impl: str, runs: Sequence[Run]) -> str:
