@@ -9,7 +9,9 @@ import pytest
 
 from conftest import KERNELS, kinds_of, records_of
 from harness.frontends.loading import load_specs
+from harness.model.faults import Fault, Kind, outcome_of
 from harness.runs.executing.call_log import calls_needed
+from harness.runs.explaining.findings import same_fault_in
 
 
 def faulty_copy(project, module, function, op):
@@ -97,3 +99,12 @@ def test_two_causes_are_two_findings(project):
     assert any("float64" in hint for hint in hints)
     assert any("a dim other than the last" in hint and "float64" not in hint for hint in hints)
     assert kinds_of(answer) <= {"wrong_value", "non_finite"}
+
+
+def test_a_fault_of_another_sort_in_another_dtype_is_not_the_same_cause():
+    wrong, infinite, raised = (
+        Fault(kind, "actual", "expected")
+        for kind in (Kind.WRONG_VALUE, Kind.NON_FINITE, Kind.RAISED)
+    )
+    assert same_fault_in(outcome_of([raised, infinite]), wrong) == infinite
+    assert same_fault_in(outcome_of([raised]), wrong) is None

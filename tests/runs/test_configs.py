@@ -1,0 +1,29 @@
+"""Which cases are run with which autotune configs."""
+
+from harness.model.case import Case
+from harness.model.faults import ConfigUse, Status
+from harness.model.record import Evidence, Measure, Record
+from harness.runs.planning.configs import config_cases, config_notes
+
+
+def passed(shape, pruned, config=0):
+    case = Case("mm", shape, "float16", config=config)
+    return Record(
+        measure=Measure.ACCURACY,
+        evidence=Evidence.EMULATED,
+        impl="mine",
+        op="mm",
+        case_id=case.id,
+        case=case.to_json(),
+        status=Status.PASS,
+        configs=(ConfigUse("kernel", config or 1, 3, pruned),),
+    )
+
+
+def test_a_config_that_is_pruned_for_the_usual_case_is_run_on_another():
+    records = [passed((70, 70), pruned=(2, 3)), passed((8, 256), pruned=(3,))]
+    cases = list(config_cases(records, lambda case: case.numel, is_quick=True))
+    assert [case.config for case in cases if case.shape == (8, 256)] == [2]
+
+    (note,) = config_notes([*records, passed((8, 256), pruned=(3,), config=2)])
+    assert "2 of 3 autotune configs. Its kernels prune 1 at every size" in note
