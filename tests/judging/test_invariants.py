@@ -1,14 +1,25 @@
 """Each invariant has a kernel that breaks only it, and a correct twin."""
 
+import itertools
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
 import torch
 
+import harness
 from conftest import KERNELS, needs_gpu, records_of
+from harness.devices.vendors.adapters import adapter_for
 from harness.inputs.hollow import HollowTensors
+from harness.judging.checks.calls import Subject
+from harness.judging.invariants import graphs
+from harness.judging.invariants.judge import judge_invariant
+from harness.judging.invariants.rows import IndependentSizes
 from harness.model.settings import Settings
 from harness.runs.executing.job import open_job
+from harness.runs.planning.invariants import InvariantCases
 from harness.runs.planning.plan import Plan
+from harness.runs.planning.supports import Support
 from harness.runs.stages.invariants import InvariantCheck
 
 SPEC = KERNELS / "serving_invariants.py"
@@ -141,3 +152,55 @@ def test_hollow_tensors_have_real_shapes_and_small_ones_have_real_values():
         indices = torch.arange(5).flip(0)
     assert (huge.shape, huge.stride(), huge[-1, -1]) == ((2**13, 2**20), (2**20, 1), 0)
     assert indices.tolist() == [4, 3, 2, 1, 0]
+
+
+def test_a_stale_count_of_chunks_is_found_though_the_reference_bears_only_short_inputs(
+    monkeypatch,
+):
+    """The stand-in for a graph calls the function again, with what it cached on the host."""
+    cached = {}
+
+    def reference(x, offsets):
+        rows = list(x)
+        for start, end in itertools.pairwise(offsets.tolist()):
+            for row in range(start + 1, end):
+                rows[row] = rows[row - 1] + x[row]
+        return torch.stack(rows)
+
+    def chunked(x, offsets):
+        chunks = cached.get("chunks", (offsets.diff() + 255) // 256)
+        y = x.clone()
+        for start, end, count in zip(offsets[:-1], offsets[1:], chunks.clamp(min=1), strict=True):
+            rows = slice(start, min(end, start + 256 * count))
+            y[rows] = x[rows].cumsum(0)
+        cached["latest"] = chunks
+        return y
+
+    def capture(_, call):
+        results, chunks = call(), cached["latest"]
+
+        def replay():
+            cached["chunks"] = chunks
+            results.copy_(call())
+            cached.clear()
+
+        return SimpleNamespace(results=results, replay=replay)
+
+    def make(T, dtype):
+        return torch.randn(T, 2, dtype=dtype), harness.inputs.offsets(3, total=T)
+
+    monkeypatch.setattr(graphs, "Gpu", object)
+    monkeypatch.setattr(graphs.cuda_graphs, "has_graphs", lambda _: True)
+    monkeypatch.setattr(graphs.cuda_graphs, "capture", capture)
+    spec = harness.Op("scan", reference, make=make, dtypes=["float32"])
+    short = spec.inputs.with_sizes(spec.inputs.signatures[0].case(), {"T": 67})
+    chooser = InvariantCases(
+        spec, Support(), True, [short], lambda _: True, lambda _: IndependentSizes()
+    )
+    subject = Subject(spec, chunked, adapter_for("cpu"))
+    statuses = {
+        case.sizes["T"]: judge_invariant(subject, case).status
+        for case in chooser.cases()
+        if case.invariant == "cuda_graph"
+    }
+    assert statuses == {67: "pass", 515: "fault"}

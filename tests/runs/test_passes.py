@@ -100,7 +100,7 @@ def falls_back(x):
     except NameError: return x * 3
 @triton.jit
 def kernel(x, out, n, BLOCK: tl.constexpr):
-    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + offsets, tl.load(x + offsets, offsets < n) * 3, offsets < n)
 def launches(x):
     out = torch.empty(x.shape, device=x.device)

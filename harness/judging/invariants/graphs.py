@@ -55,6 +55,10 @@ def _other_problems(problem: Problem) -> Iterator[Problem]:
         yield mixed
 
 
+def _only_tensors(results: Tensors) -> Tensors:
+    return {name: x for name, x in results.items() if torch.is_tensor(x)}
+
+
 def _not_capturable(error: BaseException) -> Outcome:
     frames = [
         (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)
@@ -92,16 +96,18 @@ def judge_graph(subject: Subject, problem: Problem) -> Outcome:
 
     if isinstance(subject.oracle(problem), RandomOracle):
         first, second = replayed(problem), replayed(problem)
-        if not difference({n: x for n, x in first.items() if torch.is_tensor(x)}, second):
+        if not difference(_only_tensors(first), second):
             return outcome_of([Fault(Kind.REPEATS, "each replay gives the same draws", "new ones")])
         return Outcome(Status.PASS, reason="each replay gives new draws")
     replays = 0
     for other in _other_problems(problem):
-        if faults := unguarded_faults(subject, other, [replayed(other)]):
-            fresh = other.tensors(gpu.device)
-            with attempt(subject):
-                eager = other.results(other.bind(subject.function, fresh)(), fresh)
-            if not unguarded_faults(subject, other, [eager]):
+        replay, fresh = replayed(other), other.tensors(gpu.device)
+        with attempt(subject):
+            eager = other.results(other.bind(subject.function, fresh)(), fresh)
+        # A replay with the bits of a plain call is as right as that, and needs no oracle.
+        if difference(_only_tensors(replay), eager):
+            faults = unguarded_faults(subject, other, [replay])
+            if faults and not unguarded_faults(subject, other, [eager]):
                 return outcome_of(fault.with_hint(_HINT) for fault in faults)
         replays += 1
     return Outcome(Status.PASS, reason=f"right in {replays} replays on other values")

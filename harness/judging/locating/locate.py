@@ -32,6 +32,10 @@ _SLIGHT = 1e-3  # a smaller error is put down to precision if a step could expla
 _ROUNDING = 0.25  # a larger error, as a share of the result, is not put down to precision
 
 
+def _stores_into_inputs(evidence: TapeEvidence, rerun: Rerun) -> Clues:
+    return memory.stores_into(evidence, [rerun.caller.tensors[i] for i in rerun.read_only])
+
+
 def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
     """Yield the clues of each rule that suits the fault's `kind`, the surest rules first."""
     evidence = TapeEvidence(tape, rerun.wrong.addresses)
@@ -45,8 +49,7 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
     if Kind.STRAY_WRITE in kinds:
         yield from memory.stray_writes(evidence)
     if Kind.INPUT_CHANGED in kinds:
-        read_only = [rerun.caller.tensors[index] for index in rerun.read_only]
-        yield from memory.stores_into(evidence, read_only)
+        yield from _stores_into_inputs(evidence, rerun)
     if kind == Kind.UNWRITTEN:
         yield from memory.unwritten(evidence)
     if kind == Kind.MASKED_LOAD:
@@ -155,6 +158,10 @@ def locate(
         return (), f"not found: {rerun.ended.outcome.reason}"
     if not tape.launches:
         return (), "host code, or an op that it calls: no Triton kernel runs in this case"
+    if fault.kind == Kind.INPUT_CHANGED and fault.kind in kinds and rerun.read_only:
+        stores = _stores_into_inputs(TapeEvidence(tape, rerun.wrong.addresses), rerun)
+        if next(stores, None) is None:
+            return (), "host code, or an op that it calls: no Triton kernel writes to the input"
     if fault.kind.fault_class is FaultClass.CONTRACT or fault.kind == Kind.OUTPUT_REUSED:
         return _places([Clue(launch_line(tape.launches[-1]), "the host code round this launch")])
     if not kinds and rerun.oracle:

@@ -13,6 +13,7 @@ from ...model.case import (
     BATCH_INVARIANT,
     CUDA_GRAPH,
     DETERMINISTIC,
+    FLOATS,
     GRADIENT,
     ISOLATION,
     NEW_PROCESS,
@@ -27,6 +28,7 @@ _LONG = 1024  # past this, a kernel may split a size among programs
 _MOST_TRIES = 4  # of plain cases, before it is taken that none of a sort passes
 _MOST_CONFIGS = 3
 _FEW_ROWS = 5
+_LONG_LOOP = 515  # steps, which span several chunks of a recurrence
 # The largest batch, which the interpreter climbs to only as far as its effort allows.
 _BATCH_ROWS = {True: 4097, False: 257}  # by whether there is a GPU or a promise
 _MOST_ELEMENTS = {True: 2**25, False: 2**21}  # by whether there is a GPU
@@ -125,6 +127,14 @@ class InvariantCases:
         yield from (case.replace(invariant=DETERMINISTIC) for case in cases)
         yield from (case.replace(invariant=NEW_PROCESS) for case in backward or self.tiled(main))
 
+    def _is_usable(self, case: Case) -> bool:
+        inputs = self.spec.inputs
+        return (
+            inputs.is_valid(case)
+            and inputs.elements(case) <= _MOST_ELEMENTS[self.on_gpu]
+            and not self.support.excludes(self.spec, case)
+        )
+
     def _grown(self, case: Case, size: str, tokens: str, rows: int) -> Case:
         """Return the case with as many of these rows as the op takes and the device can bear."""
         inputs = self.spec.inputs
@@ -136,12 +146,7 @@ class InvariantCases:
             if tokens:
                 wanted[tokens] = sizes[tokens] * wanted[size] // sizes[size]
             grown = inputs.with_sizes(case, wanted)
-            if (
-                inputs.bearable(grown) == grown
-                and inputs.is_valid(grown)
-                and inputs.elements(grown) <= _MOST_ELEMENTS[self.on_gpu]
-                and not self.support.excludes(self.spec, grown)
-            ):
+            if inputs.bearable(grown) == grown and self._is_usable(grown):
                 return grown
             rows = rows // 2 + (rows > 2)
         return case
@@ -166,6 +171,23 @@ class InvariantCases:
                 cases += [self._grown(base, found.padding, "", rows)] if found.padding else []
             yield from (case.replace(invariant=BATCH_INVARIANT) for case in cases)
 
+    def _with_long_sequences(self) -> Iterator[Case]:
+        """Yield cases in which other lengths need another number of tiles, chunks or splits."""
+        inputs, main = self.spec.inputs, self.forms[0]
+        for base in self.tiled(main):
+            signature, found = inputs.signature(base), self.independent_sizes(base)
+            if all(t.dtype in ("", *FLOATS) for t in signature.tensors):
+                return
+            for long in self._long(main):
+                yield self._grown(long, found.batch, found.tokens, _FEW_ROWS)
+            # No plain case has these long, but a graph seldom needs the reference.
+            few_rows = self._grown(base, found.batch, found.tokens, _FEW_ROWS)
+            looped = {name for term in signature.loop_steps for name in term.names}
+            for name in sorted(looped - {found.batch}):
+                grown = inputs.with_sizes(few_rows, {name: _LONG_LOOP})
+                if self._is_usable(grown):
+                    yield grown
+
     def _others(self) -> Iterator[Case]:
         for form in self.forms:
             for base in self.tiled(form):
@@ -177,6 +199,8 @@ class InvariantCases:
             gradients = self._finest(form, GRADIENT)
             gradients.sort(key=lambda case: (case.shape.count(1), self.spec.inputs.work(case)))
             yield from (case.replace(invariant=TRAINING) for case in self.first_passing(gradients))
+        if self.on_gpu:
+            yield from (case.replace(invariant=CUDA_GRAPH) for case in self._with_long_sequences())
 
     def cases(self) -> list[Case]:
         """Return the cases, with those first that are faults even without a promise."""
