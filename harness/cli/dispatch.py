@@ -15,7 +15,7 @@ import typer
 from ..model.errors import HarnessError, root_cause
 from .streams import only_json_on_stdout, print_json
 
-_INTERRUPTED = "interrupted; what was recorded is kept; `harness resume` goes on"
+_INTERRUPTED = "interrupted; what was recorded is kept; {} goes on"
 
 
 def import_command(module: str) -> Any:
@@ -46,7 +46,8 @@ def _run(target: str, as_json: bool, flags: dict[str, Any]) -> int:
             start_workers(flags["vendor"], flags["emulate"])
         return getattr(import_command(module), function)(as_json, **flags)
     except (HarnessError, OSError, KeyboardInterrupt) as error:
-        message = str(error) or _INTERRUPTED
+        how = "the same command" if module == "tune" else "`harness resume`"
+        message = str(error) or _INTERRUPTED.format(how)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.strerror}: {str(error.filename)[:200]}"
         return report_error(message, as_json, **getattr(error, "so_far", {}))
