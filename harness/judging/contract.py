@@ -1,4 +1,8 @@
-"""The contract of a call, as the reference shows it: its results and effects, or an exception."""
+"""The contract of a call, as the reference shows it: its results and effects, or an exception.
+
+The reference is the PyTorch code that defines the op. A result is known by its path in what the
+call returns, such as `result` or `result[1]`, and its "form" is its shape and dtype.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,15 +47,16 @@ class Effects:
 class Contract:
     """What an implementation must do on one call, apart from the values that it gives.
 
-    For example, `x.add_(1)` has the form `result: float32[4]`, changes tensor 0 and returns it.
+    For example, `x.add_(1)` gives one result with the form of `x`, changes tensor 0 and returns it.
 
     Attributes:
-        forms: The form of each result that is a tensor or a number, by its name.
+        forms: The shape and dtype of each result that is a tensor or a number, by its name.
         others: The other results, such as None.
         raises: The class of the exception, if the reference refuses the call.
         message: The first line of that exception.
         no_kernel: Whether it refuses only for lack of a kernel, so that a right result is no fault.
-        may_raise: Whether it refuses only the layout, so that to refuse is right too.
+        may_raise: Whether it refuses the inputs' layout but takes contiguous copies. An
+            implementation may then either raise or compute the result.
     """
 
     forms: Mapping[str, ResultType] = field(default_factory=dict)
@@ -66,7 +71,10 @@ class Contract:
 def observe(
     run: Callable[[Sequence[torch.Tensor]], Any], tensors: Sequence[Any]
 ) -> tuple[Any, Any]:
-    """Call the reference through `run`, and return its contract and its result, if it has one."""
+    """Call the reference through `run`, and return its contract and its result.
+
+    If the reference raises, the contract records the exception and the result is None.
+    """
     versions = [tensor._version for tensor in tensors]
     # Not every write moves the version: batch norm's running statistics do not.
     before = [t.clone() if _may_be_statistics(t) else None for t in tensors]
@@ -101,6 +109,7 @@ def observe(
 
 
 def _may_be_statistics(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor could be running statistics, and is cheap to copy and compare."""
     return tensor.dim() == 1 and (tensor.is_cpu or (not tensor.is_meta and len(tensor) <= 2**16))
 
 

@@ -14,6 +14,8 @@ from .oracles.trace import QuietMode
 
 @dataclass
 class Count:
+    """The work that one run of a reference does."""
+
     peak: int = 0  # the element count of the largest tensor
     product_flops: int = 0
     other_flops: int = 0  # one for each element of each step that computes
@@ -32,6 +34,7 @@ class _Causal(TorchFunctionMode):
         self.shares: dict[tuple[int, int], float] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch function, and note the share that is kept if it is causal attention."""
         kwargs = kwargs or {}
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) > 1:
             queries, keys = args[0].shape[-2], args[1].shape[-2]
@@ -68,7 +71,10 @@ class _Counter(QuietMode):
 
 
 def count_on_meta(run: Callable[[], Any]) -> Count | None:
-    """Count the work of `run`, which calls a reference on meta tensors. None if it needs values."""
+    """Count the work of `run`, which calls a reference on meta tensors.
+
+    Return None if `run` raises, as it does when the reference needs its tensors' values.
+    """
     try:
         with _Causal() as causal, _Counter(causal) as counter:
             run()

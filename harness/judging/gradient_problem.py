@@ -1,6 +1,10 @@
 """A forward and a backward pass as one call, whose results are those of both.
 
 The gradients that the backward pass is given are inputs of that call, with layouts of their own.
+
+A `Problem` is one test case with its input tensors and its contract, which is what the reference
+(the PyTorch code that defines the op) returns, changes or raises. A result's "form" is its shape
+and dtype.
 """
 
 import contextlib
@@ -18,7 +22,8 @@ from .contract import Contract, Effects, ResultType
 from .oracles.bound import RESULT
 from .problem import CPU, META, Function, Problem
 
-_CPU_WORK = 2**22  # the graph of a larger call is taken from meta tensors
+# A call that computes more terms than this has its autograd graph taken from meta tensors.
+_CPU_WORK = 2**22
 
 
 class NoBackwardError(Exception):
@@ -30,6 +35,7 @@ class GradientProblem(Problem):
 
     @functools.cached_property
     def forward(self) -> Problem:
+        """Return the problem of the forward pass alone."""
         layouts = self.case.layouts[: len(self.spec.inputs.call(self.case).tensors)]
         return self.replace(scenario="", layouts=layouts)
 
@@ -55,7 +61,11 @@ class GradientProblem(Problem):
     def _graph_of(
         self, requiring_grad: list[int], device: Any
     ) -> tuple[list[int], list[str]] | None:
-        """Return what `_graph` does if these inputs require grad, or None if that gives none."""
+        """Return the inputs that get a gradient, and the names of the differentiable results.
+
+        The reference runs on `device`, and only the inputs at the indices `requiring_grad` require
+        grad. Return None if it raises, or if none of them gets a gradient.
+        """
         inputs = self.forward.tensors(device, "contiguous")
         with contextlib.suppress(RuntimeError), torch.random.fork_rng(devices=[]):
             leaves, results = self.forward_pass(self.spec.reference, inputs, requiring_grad)
@@ -91,7 +101,7 @@ class GradientProblem(Problem):
 
     @functools.cached_property
     def call(self) -> Call:
-        """Return the forward call's leaves, and then a `grad_output` for each result."""
+        """Return a call with the forward pass's arguments, and then each `grad_output`."""
         given = []
         for name, index in self.grad_outputs:
             form, label = self.forward.forms[name], f"grad_output of {name}"
@@ -102,9 +112,11 @@ class GradientProblem(Problem):
 
     @functools.cached_property
     def values(self) -> list[torch.Tensor]:
+        """Return the forward pass's input values, and then those of each `grad_output`."""
         values, device = list(self.forward.values), self.adapter.reference_device
         for number, arg in enumerate(self.call.tensors[len(values) :]):
-            # With an input's seed they would follow it, and a normalising op would cancel them.
+            # A `grad_output` with an input's seed would be correlated with that input, and a
+            # normalising op would cancel it.
             dtype, seed = getattr(torch, arg.dtype), self.case.seed + 500 + number
             made = make_values(arg.values, arg.shape, (), dtype, seed, device)
             values.append(place(arg.shape, arg.layout).fitted(made))
@@ -163,16 +175,19 @@ class GradientProblem(Problem):
         return self.named(results, torch.autograd.grad(ends, leaves, given, materialize_grads=True))
 
     def bind(self, function: Function, tensors: Sequence[Any], generator: Any = None) -> Function:
+        """Return a function with no arguments that runs both passes on these tensors."""
         return functools.partial(self.both_passes, function, tensors)
 
     def reference(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
         return self.both_passes(self.spec.reference, tensors)
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """Return `returned` as it is, since `both_passes` has already named the results."""
         return returned
 
     @functools.cached_property
     def forms(self) -> dict[str, ResultType]:
+        """Return the shape and dtype of each forward result and each gradient, by name."""
         args = self.forward.call.tensors
         gradients = {
             n: ResultType(args[index].shape, getattr(torch, args[index].dtype))

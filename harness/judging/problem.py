@@ -1,4 +1,10 @@
-"""One call, with all that can be known of it before an implementation runs."""
+"""One call, with all that can be known of it before an implementation runs.
+
+A `Case` only describes a call: its shapes, dtype, layouts, input distribution and seed. A `Problem`
+makes the tensors, and runs the reference (the PyTorch code that defines the op) to get the
+contract: the shape and dtype of each result and the arguments that change, or else the exception.
+Its oracle is the object that says whether the values of a result are right.
+"""
 
 import contextlib
 import dataclasses
@@ -20,8 +26,8 @@ from .spec import Spec
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 # For a larger call, the contract is taken from meta tensors, which have no values.
-_MAX_CPU_ELEMENTS = 2**22
-_MAX_CPU_WORK = 2**28
+_MAX_CPU_ELEMENTS = 2**22  # in the largest input
+_MAX_CPU_WORK = 2**28  # roughly the number of terms that the reference computes
 _DENSE_LAYOUTS = ("contiguous", "transposed", "permuted")
 
 Function = Callable[..., Any]
@@ -31,6 +37,9 @@ class Problem:
     """One case of an op on one device: its tensors, its contract and its oracle, made on demand.
 
     Parameters:
+        spec: The op, with its reference and the inputs that it takes.
+        case: The description of the call.
+        adapter: The interface to the device on which implementations run.
         keep: Whether to keep what the oracle computes, so that several implementations share it.
     """
 
@@ -44,6 +53,7 @@ class Problem:
         return problem_of(self.spec, case, self.adapter, self.keep)
 
     def replace(self, **changes: Any) -> "Problem":
+        """Return the problem of a case that differs in these fields or arguments."""
         return self.with_case(self.case.replace(**changes))
 
     @functools.cached_property
@@ -53,14 +63,17 @@ class Problem:
 
     @functools.cached_property
     def call(self) -> Call:
+        """Return the call's arguments, with a description in place of each tensor."""
         return self.spec.inputs.call(self.case)
 
     @functools.cached_property
     def elements(self) -> int:
+        """Return the element count of the largest input."""
         return self.spec.inputs.elements(self.case)
 
     @functools.cached_property
     def values(self) -> list[torch.Tensor]:
+        """Return the values of the input tensors. They are cached, so a call must get copies."""
         return self.spec.inputs.make_tensors(self.case, self.adapter.reference_device)
 
     def tensors(self, device: torch.device, layout: str = "") -> list[torch.Tensor]:
@@ -95,7 +108,7 @@ class Problem:
 
     @functools.cached_property
     def forms(self) -> dict[str, ResultType]:
-        """Return the form of each of the `results` that is judged."""
+        """Return the shape and dtype of each of the `results` that is judged, by name."""
         effects, args = self.contract.effects, self.call.tensors
         forms = {n: form for n, form in self.contract.forms.items() if n not in effects.returns}
         for index in effects.changes:
@@ -105,6 +118,7 @@ class Problem:
         return {name: form for name, form in forms.items() if name not in self.unspecified}
 
     def reference(self, tensors: Sequence[torch.Tensor]) -> Results:
+        """Run the reference on these tensors, and return its results by name."""
         return self.results(self.bind(self.spec.reference, tensors)(), tensors)
 
     @property
@@ -113,6 +127,7 @@ class Problem:
         return []
 
     def oracle(self, tolerance: Tolerance) -> Oracle:
+        """Return the oracle that judges this call's results, given what the user has declared."""
         if tolerance not in self._oracles:
             self._oracles[tolerance] = self.spec.oracle(self, tolerance)
         return self._oracles[tolerance]
@@ -129,7 +144,7 @@ class Problem:
             )
             layout = "contiguous" if self.contract.may_raise or risky else ""
             tensors = self.tensors(self.adapter.device, layout)
-            with contextlib.suppress(Exception):  # this back end may have no kernel, or no room
+            with contextlib.suppress(Exception):  # this back end may have no kernel, or no memory
                 computed = self.reference(tensors)
                 if all(
                     as_tensor(computed[n]).shape == form.shape for n, form in self.forms.items()
@@ -160,7 +175,12 @@ class Problem:
         return self.contract.may_raise
 
     def _contract_on(self, device: torch.device) -> Contract:
-        """Return the contract on one device, trying other layouts to see what is essential."""
+        """Return the contract that the reference shows on one device.
+
+        Other layouts are tried too. If the reference raises only because the inputs are not
+        contiguous, an implementation may either raise or compute. A result must be a view only if
+        it is still one when the inputs are strided.
+        """
         contract, results = self._observe(device)
         layouts = [arg.layout for arg in self.call.tensors]
         if contract.raises and set(layouts) - {"contiguous"}:
@@ -186,6 +206,7 @@ class Problem:
         return contract
 
     def _observe(self, device: torch.device, layout: str = "") -> tuple[Contract, Any]:
+        """Run the reference, and return its contract and its result, or None if it raises."""
         with torch.random.fork_rng(devices=[]):
             return observe(
                 lambda t: self.bind(self.spec.reference, t)(), self.tensors(device, layout)
@@ -204,6 +225,7 @@ def _bytes(arg: TensorArg) -> int:
 
 
 def problem_of(spec: Spec, case: Case, adapter: Adapter, keep: bool = False) -> Problem:
+    """Return the problem of a case, as the subclass of `Problem` that the case or op needs."""
     from .gradient_problem import GradientProblem
 
     kind = GradientProblem if case.scenario == GRADIENT else spec.problem_type or Problem

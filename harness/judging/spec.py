@@ -1,4 +1,10 @@
-"""What the harness needs to know about an op: its reference, its inputs and its oracle."""
+"""What the harness needs to know about an op: its reference, its inputs and its oracle.
+
+The reference is the PyTorch code that defines the op, and an oracle says whether a result is right.
+A `Case` describes one call (shapes, dtype, layouts and seed), and a `Problem` is a case with its
+tensors made. The fixed cases are those that are not drawn at random, and the quick profile is the
+shortest selection of cases that a run can ask for.
+"""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +33,10 @@ class Arithmetic:
 
 
 class Spec(abc.ABC):
-    """An op that can be judged. A front end sets `name` and `inputs`, and adds three methods.
+    """An op that can be judged.
+
+    Each way of describing ops has a subclass, which sets `name` and `inputs` and defines the three
+    abstract methods.
 
     Attributes:
         aliases: Other names under which an implementation may offer the op.
@@ -38,7 +47,8 @@ class Spec(abc.ABC):
         strict_refusals: Whether input that the reference refuses must be refused in the same way.
         grad_output_values: The input distribution of `grad_output` in a backward pass.
         problem_type: The subclass of `Problem` for its calls, if it needs one.
-        own_arithmetic: The ops of aten that would do its work for it.
+        own_arithmetic: The names of aten ops that compute this op, so that an implementation which
+            calls one is leaving its work to PyTorch.
         times_gradients: Whether its backward pass is timed too.
         has_example: Whether the user has shown a call that works.
         lists_sizes: Whether the user has listed the values of any size.
@@ -74,7 +84,10 @@ class Spec(abc.ABC):
         """Return roughly how much memory the oracle needs for this case."""
 
     def may_change_form(self, problem: "Problem") -> bool:
-        """Return whether other values may give results of other shapes, as with `nonzero`."""
+        """Return whether other input values may change the results' shapes or dtypes.
+
+        `nonzero` is an example. It also counts if the reference raises on other values.
+        """
         return problem.reseeded.forms != problem.forms or bool(problem.reseeded.contract.raises)
 
     def hides_values(self, case: Case) -> bool:
@@ -86,7 +99,7 @@ class Spec(abc.ABC):
         return None
 
     def adapt(self, implementation: Any) -> Callable[..., Any]:
-        """Return a function that calls what an implementation offers, such as a module."""
+        """Return the function to call for what an implementation offers, such as a module."""
         return implementation
 
     def inferred(self, limits: TimeLimits | None = None) -> Any:
@@ -101,11 +114,14 @@ class Spec(abc.ABC):
         return self.reference
 
     def shown_dtypes(self, case: Case) -> Sequence[str] | None:
-        """Return the dtypes that the user showed or listed, or None if aten sets the contract."""
+        """Return the dtypes in the user's examples or list, or None if aten decides them."""
         return None
 
     def float_stand_in(self, case: Case) -> Case | None:
-        """Return a float case with the same right answer, if aten has no kernel for the dtype."""
+        """Return a float case with the same right answer as an integer one, or None if none.
+
+        It is used when aten has no kernel for the integer dtype.
+        """
         return None
 
     def has_gradient(self, case: Case) -> bool:

@@ -1,4 +1,9 @@
-"""Running an implementation's code, and what an exception from it means."""
+"""Running an implementation's code, and what an exception from it means.
+
+A `Case` describes one call, and a `Problem` is a case with its tensors made. An oracle says whether
+a result is right. With no GPU, kernels run in Triton's interpreter on a fake device, which is the
+CPU posing as a GPU.
+"""
 
 import contextlib
 import sys
@@ -29,8 +34,9 @@ from ..spec import Spec
 
 # The interpreter's budget for one call. A larger one would hold up the run.
 _MOST_PROGRAMS = 2500
-_MOST_TILES = 25_000
-_PATIENCE = 4  # multiplies the budget, for a case without which a whole group would go unchecked
+_MOST_TILES = 25_000  # loads and stores
+# This multiplies the budget of a `patient` subject, whose cases must not be left unchecked.
+_PATIENCE = 4
 _FAILED_STATIC_ASSERT = "CompileTimeAssertionFailure"  # the name of Triton's exception
 
 
@@ -50,12 +56,13 @@ class Subject:
     watched: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     shared: Problem | None = None  # a problem whose reference results several subjects share
     patient: bool = False  # whether the interpreter gets a larger budget of programs
-    default_config: int = 0  # stands in for `Case.config` where that is 0
-    wants_digest: bool = False  # whether the outcome should have a digest of the results' bits
-    precisions: set[str] = field(default_factory=set)  # that its kernels were seen to compute in
+    default_config: int = 0  # the autotune config to force, from 1, if the case names none
+    wants_digest: bool = False  # whether the outcome should have a hash of the results' bits
+    # The lower precisions, such as tf32, in which its kernels were seen to compute.
+    precisions: set[str] = field(default_factory=set)
 
     def oracle(self, problem: Problem) -> Oracle:
-        """Return the problem's oracle, which allows for what the calls so far have shown."""
+        """Return the problem's oracle, which is told the `precisions` that were seen so far."""
         return problem.oracle(replace(self.tolerance, observed=tuple(sorted(self.precisions))))
 
     def problem(self, case: Case) -> Problem:

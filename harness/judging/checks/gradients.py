@@ -1,4 +1,8 @@
-"""The rules for backward passes: one that nobody wrote is no fault."""
+"""The rules for backward passes. It is not a fault if a function has none.
+
+The `Subject` is the function under test with its device, and a `GradientProblem` is one test case
+that runs a forward and then a backward pass.
+"""
 
 import contextlib
 import traceback
@@ -34,8 +38,8 @@ def reconsider(
 ) -> Outcome:
     """Return the verdict on a gradient case that has faults.
 
-    It becomes the forward pass's verdict if that is wrong too, and "not checked" if the function
-    has no backward pass of its own.
+    If the forward pass alone fails too, that failure is returned. If the faults come only from the
+    lack of a backward pass, the case is "not checked". Otherwise `outcome` stands.
 
     Parameters:
         subject: The function under test.
@@ -74,6 +78,7 @@ def _torch_reports_no_backward(error: BaseException) -> bool:
 
 
 def _defines_backward(function: Any) -> bool:
+    """Return whether a subclass of `torch.autograd.Function` overrides `backward` or `vjp`."""
     base = torch.autograd.Function
     return function.backward is not base.backward or function.vjp is not base.vjp
 
@@ -95,7 +100,8 @@ def _inspect_graph(subject: Subject, problem: GradientProblem) -> _GraphFacts:
                     subject.function, tensors, problem.differentiated_inputs
                 )
             nodes = [x.grad_fn for x in results.values() if torch.is_tensor(x) and x.grad_fn]
-            # Of any other kind of kernel it is not known whether it ran under `no_grad`.
+            # Only for Triton's launches is it known whether they ran under `no_grad`. Any other
+            # kernel that ran is taken to be unseen by autograd.
             graph.has_unseen_kernel = (
                 any(grad_modes) if grad_modes else allocations.saw_a_kernel(results)
             )

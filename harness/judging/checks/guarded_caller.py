@@ -1,4 +1,11 @@
-"""Calling an implementation on guarded inputs, which keep their addresses from call to call."""
+"""Calling an implementation on guarded inputs, which keep their addresses from call to call.
+
+A guarded tensor lies between bands of known bytes, so that a stray write shows. Poison is a byte
+pattern, such as NaN, that fills those bands, new allocations and masked lanes, so that it shows in
+a result if a kernel uses them. The `Subject` is the function under test with its device. The
+`Problem` is one test case with its input values and its contract: the results' shapes and dtypes,
+and the arguments that the reference changes.
+"""
 
 import functools
 import re
@@ -26,6 +33,7 @@ from .guards import NAN, Allocations, Guarded, Poison
 from .result_contract import dtype_and_layout_faults, effect_faults, shape_fault
 from .side_streams import UNJOINED_STREAM, SideStreams
 
+# In an `EXTREMES` case, this many random draws are forced to an end of their range.
 _FORCED_DRAWS = 8
 
 
@@ -45,7 +53,7 @@ class CallReport:
     faults: list[Fault]
     work: Work
     raced: bool  # whether a program read what another one of its launch wrote
-    effort: float  # the interpreter's work, counted in programs
+    effort: float  # the interpreter's work: 1 for each program, and a little for each load or store
 
 
 class GuardedCaller:
@@ -128,13 +136,18 @@ class GuardedCaller:
         return CallReport(results, faults, work, self._race_log.saw_a_race, self._budget.effort)
 
     def call_blaming_masks(self, poison: Poison, values: Sequence[torch.Tensor]) -> CallReport:
-        """Do as `call`, but report a masked load if its poison leaves no results to compare.
+        """Do as `call`, but report a masked load if poison in masked lanes breaks the call.
 
-        That happens when a masked lane decides a size or an address.
+        A masked lane that decides a size or an address makes the call raise, or return results that
+        cannot be compared. If that stops when such lanes hold 0, CaseEndedError is raised with a
+        `MASKED_LOAD` fault.
         """
 
         def try_with(masked: int) -> tuple[CallReport | CaseEndedError, Sequence[Fault]]:
-            """Return how the call ends, and the faults that leave no results to compare."""
+            """Call with this byte in masked lanes, and return the report or the error.
+
+            Also return the call's faults if it left no results to compare, and else none.
+            """
             try:
                 report = self.call(replace(poison, masked=masked), values)
             except CaseEndedError as ended:

@@ -1,4 +1,8 @@
-"""Guarding memory: bands of known bytes around every tensor, and poison in new allocations."""
+"""Guarding memory: bands of known bytes around every tensor, and poison in new allocations.
+
+Poison is a byte pattern, such as NaN, that shows in a result if a kernel reads memory that it
+should not, or leaves its output unwritten.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,12 +21,12 @@ from ..oracles.steps import UNWRITTEN
 from .kernel_writes import KernelWrites, is_dense
 
 _BAND_BYTES = 2**14  # a multiple of every allocator's alignment
-_KEPT_BYTES = 2**30  # beyond this, older allocations are checked and released
-_ALWAYS_KEPT = 4  # the first allocations, which are usually the results
+_KEPT_BYTES = 2**30  # beyond this many bytes, older allocations are checked and released
+_ALWAYS_KEPT = 4  # this many of the first allocations, which are usually the results, are kept
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _TORCH_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor")
 _HALVES = (torch.float16, torch.bfloat16)
-_ADDITIONS_OF_A_SUM = 8  # so many of aten's additions in half precision are taken for a running sum
+_ADDITIONS_OF_A_SUM = 8  # this many aten additions in half precision count as a running sum
 _UNIFORMS = {"rand", "rand_like", "uniform_"}
 # An implementation that dispatches one of these has aten do some of its arithmetic.
 _COMPUTING = _UNIFORMS | {
@@ -146,8 +150,8 @@ class Allocations(TorchDispatchMode):
         self._computing = _COMPUTING | computing_ops
         self._device, self._byte, self._before_op = device, byte, before_op
         self._guarded: list[Guarded] = []
-        self._overrun = False
-        self.dispatches: set[str] = set()
+        self._overrun = False  # whether a band of a tensor that is already released was written
+        self.dispatches: set[str] = set()  # the names of the aten ops that did arithmetic
         self._additions_in_half = 0
 
     @classmethod
@@ -207,7 +211,8 @@ class Allocations(TorchDispatchMode):
     def saw_a_kernel(self, returned: Any, inputs: Sequence[Guarded] = ()) -> bool:
         """Return whether anything but aten's ops wrote a tensor, or allocated a result.
 
-        Call this before `faults`. Memory of another library, as from DLPack, cannot be resized.
+        Call this before `faults`, which forgets the tensors. A result that another library
+        allocated, as through DLPack, is recognised by a storage that cannot be resized.
         """
         return self.kernel_writes.were_seen() or any(
             result.numel() > 0

@@ -1,4 +1,10 @@
-"""The verdict on one case."""
+"""The verdict on one case.
+
+The `Subject` is the function under test with its op and device. A `Case` describes one call, and
+its `scenario` says how the call is made if it is not a plain forward call. A `Problem` is a case
+with its tensors and its contract, which is what the PyTorch reference returns, changes or raises.
+An oracle says whether the values of a result are right.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -62,7 +68,11 @@ def with_configs(outcome: Outcome, configs: Mapping[ConfigUse, str]) -> Outcome:
 
 
 def _judge_with_hints(subject: Subject, case: Case) -> Outcome:
-    """Return the verdict. A fault that goes away when hints are ignored is a false hint."""
+    """Return the verdict on a case, blaming a false compiler hint if one causes the failure.
+
+    The hints are `tl.multiple_of` and the like, which the interpreter trusts as the compiler does.
+    If the case fails and a hint was false, the case is run again with hints ignored.
+    """
     with Hints() as hints, CompilerLog() as compiler_log:
         outcome = _judge_once(subject, case)
     if compiler_log.missed_a_launch and outcome.status == Status.PASS and not outcome.flags:
@@ -96,7 +106,11 @@ def _judge_once(subject: Subject, case: Case) -> Outcome:
 
 
 def _judge_problem(subject: Subject, problem: Problem) -> Outcome:
-    """Pass the problem to the judge for its kind: a refusal, streams, draws or values."""
+    """Return the verdict from the check that suits the problem.
+
+    There are checks for a call that the reference refuses, for other streams or devices, for random
+    results, and for results with one right value.
+    """
     case, adapter = problem.case, subject.adapter
     if problem.contract.raises:
         return _judge_refusal(subject, problem)
@@ -135,7 +149,11 @@ def too_large(subject: Subject, case: Case) -> str:
 
 
 def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
-    """Judge a call that the reference refuses. A strict op must raise the same exception."""
+    """Return the verdict on a call for which the reference raises.
+
+    If the op has `strict_refusals`, the function must raise the same class of exception, unless the
+    reference merely lacks a kernel for the dtype. For any other op the case is skipped.
+    """
     contract, case = problem.contract, problem.case
     assert contract.raises
     refused = skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")

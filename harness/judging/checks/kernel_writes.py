@@ -43,7 +43,7 @@ class KernelWrites:
         self._has_changed: dict[int, Callable[[], bool]] = {}  # by the storage
 
     def watch(self, tensor: torch.Tensor, has_changed: Callable[[], bool]) -> None:
-        """Start to watch a tensor. `has_changed` says whether its elements differ from now."""
+        """Start to watch a tensor. `has_changed` says whether it has been written since."""
         self._has_changed[_storage_id(tensor)] = has_changed
 
     def forget(self, tensor: torch.Tensor) -> None:

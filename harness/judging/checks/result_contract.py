@@ -1,4 +1,8 @@
-"""Checking results against the reference's contract: their shapes, dtypes and memory."""
+"""Checking results against the reference's contract: their shapes, dtypes and memory.
+
+The contract is what the PyTorch reference was seen to return and to change. A `Problem` is one test
+case with its contract, and `problem.forms` has the shape and dtype of each result by name.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,4 +1,9 @@
-"""Judges a random call. Its oracle draws as often as it likes, and guards watch every draw."""
+"""Judges a random call. Its oracle draws as often as it likes, and guards watch every draw.
+
+The oracle holds the statistical tests, and a draw is one call of the function under test (the
+`Subject`) on one test case (the `Problem`). The guards fill the memory around and in new tensors
+with known bytes, called poison. A `Tally` is the oracle's finding on one call.
+"""
 
 from collections.abc import Sequence
 
@@ -27,7 +32,10 @@ class _GuardedSampler:
         self._work: list[Work] = []
 
     def draw(self, values: Sequence[torch.Tensor] | None = None) -> Results:
-        """Return the results of one more call, or end the case if they are plainly wrong."""
+        """Return the results of one more call, or end the case if they are plainly wrong.
+
+        The inputs are `values`, or the case's own if that is None.
+        """
         problem, inputs = self._problem, values
         is_read = [bool(arg.values) for arg in problem.call.tensors]
         if inputs is None:

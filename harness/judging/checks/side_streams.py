@@ -5,8 +5,10 @@ so each other stream that the call puts work on is held up for a while first. If
 that stream, as it must, the caller's own stream ends after it.
 
 The launches of an extension or of CuPy cannot be hooked. So a stream is also held as soon as the
-call switches to it or makes it wait. That alone proves no work, and counts only if a result is then
-seen to change late.
+call switches to it or makes it wait. That alone does not prove that the stream has work, so it is a
+fault only if a result then changes after the call has returned.
+
+To hold a stream is to queue a delay on it, so that the work behind the delay starts late.
 """
 
 import contextlib
@@ -27,7 +29,7 @@ UNJOINED_STREAM = Fault(
     "the call returns while its work is still running on another stream",
     "the current stream waits for that one, as with `current_stream().wait_stream(side)`",
 )
-_HOLD_CYCLES = 60_000_000  # some 30 ms
+_HOLD_CYCLES = 60_000_000  # clock cycles of the GPU, or about 30 ms
 
 
 class SideStreams:
@@ -53,6 +55,7 @@ class SideStreams:
         self._hold_current(self._with_work)
 
     def _hold_current(self, held: list[Any]) -> None:
+        """Hold the current stream and add it to `held`, unless it is there or is the caller's."""
         if self._gpu is None:
             return
         stream = self._gpu.module.current_stream()

@@ -1,4 +1,8 @@
-"""The scenarios that need a GPU: side streams, and a device that is not the current one."""
+"""The checks that need a GPU: side streams, and a device that is not the current one.
+
+The `Subject` is the function under test, and a `Problem` is one test case with its input tensors.
+To hold a stream is to queue a delay on it, so that the work behind the delay starts late.
+"""
 
 import torch
 
@@ -9,11 +13,13 @@ from ..problem import Problem
 from .calls import Subject, attempt
 from .values import unguarded_faults
 
-_HOLD_CYCLES = 60_000_000  # some 30 ms: the host queues every call before the first one starts
+# GPU clock cycles, about 30 ms, so that the host queues every call before the first one starts.
+_HOLD_CYCLES = 60_000_000
 _CALLS_PER_STREAM = 6
 
 
 def _call(subject: Subject, problem: Problem, tensors: list[torch.Tensor]) -> Results:
+    """Call the function on `tensors`, and return its results by name."""
     return problem.results(problem.bind(subject.function, tensors)(), tensors)
 
 

@@ -1,4 +1,11 @@
-"""Judging a call whose results have one right value, by calling it on two sets of values."""
+"""Judging a call whose results have one right value, by calling it on two sets of values.
+
+The `Subject` is the function under test with its device. A `Case` describes one call, and a
+`Problem` is a case with its input tensors and the PyTorch reference's answer. An oracle compares
+results with that answer, and gives a `Tally` of the errors in each call. The guards fill memory
+that a kernel must not use with poison, a byte pattern such as NaN that shows in a result. A call's
+"effort" is the work of Triton's interpreter, counted in programs.
+"""
 
 import dataclasses
 import math
@@ -28,12 +35,14 @@ from .guarded_caller import CallReport, GuardedCaller, Work
 from .guards import Poison
 from .result_contract import shape_fault
 
-# To save time, the interpreter calls a case only once if it has more elements or takes more effort.
+# To save time, the interpreter skips the second call if the largest input has more elements than
+# the first limit, or if the first call took more effort than the second limit.
 _SECOND_CALL_ELEMENTS = 2**15
 _SECOND_CALL_EFFORT = 48
-# A result must follow the poison this many times in a row before the poison is blamed.
+# The results must change with the poison, and change back without it, this many times in a row
+# before the poison is blamed.
 _CONFIRMATIONS = 4
-_MOST_CONFIRMED_EFFORT = 4  # a call that takes the interpreter more effort is not repeated
+_MOST_CONFIRMED_EFFORT = 4  # a call that takes more effort than this skips those confirmations
 _VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)
 
 
@@ -50,6 +59,9 @@ def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
 
     A second call has the same addresses, but other values and other poison. It exposes a cached
     result, and an autotuner whose trials wrote what the winning config leaves unwritten.
+
+    There is no second call if the case is large, if it is a backward pass in the interpreter, or if
+    other values may change the results' shapes or dtypes.
     """
     limit = HUGE // 4 if subject.adapter.on_gpu else _SECOND_CALL_ELEMENTS
     once = problem.elements > limit
@@ -110,7 +122,10 @@ def _unshared_results(problem: Problem, report: CallReport) -> list[tuple[str, t
 def outcome_from(
     faults: Sequence[Fault], tallies: Sequence[Tally], work: Sequence[Work]
 ) -> Outcome:
-    """Combine the faults, errors and work of all the calls of one case into its outcome."""
+    """Combine what all the calls of one case showed into its outcome.
+
+    `work` says, for each call, whether aten's ops or the function's own kernels did the computing.
+    """
 
     def worst(name: str) -> float | None:
         return max((v for t in tallies if (v := getattr(t, name)) is not None), default=None)
@@ -136,10 +151,11 @@ def outcome_from(
 def _with_hints(
     fault: Fault, report: CallReport, tally: Tally, oracle: object, later: bool
 ) -> Fault:
-    """Return the fault with what else is known. `later` says that an earlier call was right."""
+    """Return the fault with hints at its cause. `later` says that an earlier call was right."""
     if fault.kind == Kind.WRONG_VALUE and isinstance(oracle, ValueOracle) and report.results:
         fault = oracle.explain(fault, report.results)
-    # A rounding error that passes the bound on other values is no sign of kept state.
+    # A small excess over the bound may be rounding on these values. Only a large one suggests that
+    # the function keeps state between calls.
     if later and (tally.ratio or 0) > 100:
         fault = fault.with_hint("the call before it, with other values, was right")
     if report.raced:
@@ -152,7 +168,11 @@ def _with_hints(
 def _blame_poison(
     fault: Fault, subject: Subject, problem: Problem, caller: GuardedCaller, report: CallReport
 ) -> Fault:
-    """Return the fault as a stray read or a masked load, if the results change with that poison."""
+    """Return the fault as a stray read or a masked load, if poison causes the wrong values.
+
+    The call is repeated with poison only around the inputs, and then only in masked lanes. If the
+    results do not reliably change with either, the fault is returned as it is.
+    """
     if fault.kind not in _VALUE_KINDS or problem.elements >= HUGE // 4:
         return fault
 

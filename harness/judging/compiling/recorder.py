@@ -54,7 +54,11 @@ class _OnMetaDevice(TorchDispatchMode):
 
 
 def record(subject: Subject, case: Case) -> tuple[list[Recorded], Outcome | None]:
-    """Return the launches of a case, and its outcome if the call did not get to its end."""
+    """Return the Triton launches that the function under test makes in one case.
+
+    The second value is a "skipped" outcome with the reason if the call raised, and else None. A
+    case that the reference refuses has no launches, and a missing backward pass is not an error.
+    """
     problem = subject.problem(case)
     if problem.contract.raises:
         return [], None

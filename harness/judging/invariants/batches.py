@@ -1,4 +1,10 @@
-"""Batch invariance: a row's bits depend on no other row, nor on its place or the padding."""
+"""Batch invariance: a row's bits depend on no other row, nor on its place or the padding.
+
+The `Subject` is the function under test, and a `Problem` is one test case with its input tensors.
+`Rows` says how those tensors are cut along one named size: either a batch size, or padding, which
+is a capacity beyond the sequences' real lengths. A subject is `patient` if the interpreter may
+spend longer on it, as it does when the user has promised batch invariance.
+"""
 
 import bisect
 import functools
@@ -31,16 +37,17 @@ from .rows import NO_BATCH, Rows, batch_of, rows_of
 if TYPE_CHECKING:
     from ...devices.triton_internals.launch_log import LoggedLaunch
 
-# Once its calls have taken this many programs, the interpreter tries a larger batch only for a
-# promise, and only if a launch changes there.
+# The effort is the interpreter's work, counted in programs. Once the calls have taken this much, a
+# larger batch is tried only for a patient subject, and only if a launch changes at that size.
 _MOST_EFFORT, _MOST_PATIENT_EFFORT = 60, 250
 _SHUFFLED_ROWS = 5  # at least so many rows are reordered, if the batch has them
-_OTHER_ROWS_FACTOR = 8
-_MOST_CHANGES = 4
-_REPEATS = 5
+_OTHER_ROWS_FACTOR = 8  # multiplies the other rows, to see whether the first depends on them
+_MOST_CHANGES = 4  # the changed arguments of a launch that a message lists
+_REPEATS = 5  # further calls on one batch, to tell nondeterminism from batch variance
 
 
 def _changes(before: "LoggedLaunch", after: "LoggedLaunch", field: str) -> Iterator[str]:
+    """Describe each of a launch's "constants" or "integers" that differs between two calls."""
     old, new = getattr(before, field), getattr(after, field)
     for name in (name for name in new if old.get(name) != new[name]):
         is_respecialised = field == "integers" and (old.get(name, 1) % 16 == 0) != (
@@ -51,7 +58,10 @@ def _changes(before: "LoggedLaunch", after: "LoggedLaunch", field: str) -> Itera
 
 
 def launch_change(before: PlainCall, after: PlainCall) -> tuple[str, "LoggedLaunch | None"]:
-    """Describe the first launch that has another kernel or other constants, and return it too."""
+    """Describe the first launch that has another kernel or other constants, and return it too.
+
+    Return ("", None) if the two calls launch the same kernels with the same constants.
+    """
     names = [[launch.kernel for launch in call.launches] for call in (before, after)]
     if set(names[0]) != set(names[1]):
         new = [launch for launch in after.launches if launch.kernel not in names[0]]
@@ -64,6 +74,7 @@ def launch_change(before: PlainCall, after: PlainCall) -> tuple[str, "LoggedLaun
 
 
 def _described(before: "LoggedLaunch", after: "LoggedLaunch") -> str:
+    """Describe how two launches differ in their arguments and grid, or return "" if not."""
     changes = [*_changes(before, after, "constants"), *_changes(before, after, "integers")]
     changes = changes[:_MOST_CHANGES]
     if before.grid != after.grid:
@@ -91,6 +102,7 @@ class _Calls:
         self._subject, self._case, self.rows = subject, problem.case, rows
         self.values = [tensor.to(subject.adapter.device) for tensor in problem.values]
         self.effort = 0.0
+        # The call on the first `count` rows, which is made only once.
         self.of_first = functools.cache(lambda count: self.of(range(count)))
         self.count = rows.sizes(self._case)[rows.size]
 
@@ -109,13 +121,17 @@ class _Calls:
         return made
 
     def change_on_repeating(self, count: int) -> str:
-        """Describe how the bits of one batch differ between calls on a GPU, if they do."""
+        """Describe how repeated GPU calls on `count` rows differ, or return "" if they agree."""
         repeats = (self.of(range(count)) for _ in range(_REPEATS * self._subject.adapter.on_gpu))
         changes = (difference(self.of_first(count).results, call.results) for call in repeats)
         return next(filter(None, changes), "")
 
     def launches_change(self, tried: Sequence[int], count: int) -> bool:
-        """Return whether `count` rows change a setting that the tried batches all share."""
+        """Return whether `count` rows are launched otherwise than all the `tried` counts were.
+
+        That is so if the number of launches changes, or a constant, integer or grid size on which
+        the tried batches agree. Only the host code runs for `count` rows.
+        """
         calls = [self.of_first(each) for each in tried]
         try:
             with ProgramChoice(lambda grid, tensors: ()):
@@ -134,6 +150,7 @@ class _Calls:
         return self.rows.of_results((call or self.of_first(count)).results, sizes, indices)
 
     def change_between(self, fewer: int, more: int) -> str:
+        """Describe how the first `fewer` rows change in a batch of `more`, or return ""."""
         return difference(self.of_first(fewer).results, self.part(more, range(fewer)))
 
     def counts(self) -> Sequence[int]:
@@ -159,14 +176,21 @@ class _Calls:
 
 
 def _ladder(counts: Sequence[int], is_dense: bool) -> list[int]:
-    """Return the counts that lie just past powers of two, where launches tend to change."""
+    """Return the counts that lie just past powers of two, where launches tend to change.
+
+    Every power is used if `is_dense`, and else every other one.
+    """
     wanted = [1, 2, *(2**power + 1 for power in range(1, 20, 1 if is_dense else 2))]
     places = {min(bisect.bisect_left(counts, count), len(counts) - 1) for count in wanted}
     return [counts[place] for place in sorted(places)]
 
 
 def _variant(subject: Subject, actual: str, before: PlainCall, after: PlainCall) -> Outcome:
-    """Return the outcome of a row whose bits differ between two calls."""
+    """Return the outcome of a row whose bits differ between two calls, as `actual` describes.
+
+    It is a fault that names the launch which changed. It is a skip if the change may come from
+    aten's CPU kernels, which say nothing about a GPU's.
+    """
     change, launch = launch_change(before, after)
     if not change and before.launches and after.aten_ops and not subject.adapter.on_gpu:
         ops = ", ".join(sorted(after.aten_ops))
@@ -185,7 +209,10 @@ def _variant(subject: Subject, actual: str, before: PlainCall, after: PlainCall)
 
 
 def _within_one_size(subject: Subject, calls: _Calls, count: int) -> Outcome | None:
-    """Return the fault of a batch whose rows depend on each other's values or on their order."""
+    """Check that the rows of one batch depend neither on the other rows nor on their order.
+
+    Return the outcome if they do depend on either, and None if they do not.
+    """
     plain = calls.of_first(count)
     louder = calls.of(range(count), calls.with_other_rows_scaled())
     if changed := difference(calls.part(count, [0]), calls.part(count, [0], louder)):
@@ -197,7 +224,11 @@ def _within_one_size(subject: Subject, calls: _Calls, count: int) -> Outcome | N
 
 
 def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Outcome:
-    """Compare ever larger calls, and find the very size at which the bits change."""
+    """Check that rows keep their bits as the batch grows through `counts`.
+
+    If the bits change, bisection finds the exact size at which they do. One of the batches is also
+    tried with its rows reordered and scaled.
+    """
     try:
         calls.of_first(counts[0])
     except ImplementationError:  # some kernels refuse a single row

@@ -1,4 +1,8 @@
-"""Determinism: the same input gives the same bits, in every call, config and process."""
+"""Determinism: the same input gives the same bits, in every call, config and process.
+
+The `Subject` is the function under test with its device, and a `Problem` is one test case with its
+input tensors. A config is one of a Triton autotuner's, numbered from 1.
+"""
 
 from msgspec import UNSET
 
@@ -11,11 +15,15 @@ from .places import place_of
 from .plain_calls import PlainCall, difference, plain_call
 
 _CALLS_ON_A_GPU = 20
-_MOST_PLACES = 3
+_MOST_PLACES = 3  # the source lines that a fault lists
 _EXPECTED = "the same bits"
 
 
 def _call(subject: Subject, problem: Problem, is_reversed: bool = False) -> PlainCall:
+    """Call the function on new copies of the inputs, with seeded random numbers.
+
+    `is_reversed` makes the interpreter run each launch's programs from last to first.
+    """
     tensors, generator = problem.tensors(subject.adapter.device), subject.adapter.new_generator()
     generator.manual_seed(0)
     call = problem.bind(subject.function, tensors, generator)
@@ -24,7 +32,10 @@ def _call(subject: Subject, problem: Problem, is_reversed: bool = False) -> Plai
 
 
 def judge_repeated(subject: Subject, problem: Problem) -> Outcome:
-    """Repeat the call. In the interpreter, the programs of a call with atomics change order."""
+    """Repeat the call, and return a fault if any bit of its results changes.
+
+    In the interpreter, a call that uses atomics is repeated with its programs in reverse order.
+    """
     first, on_gpu = _call(subject, problem), subject.adapter.on_gpu
     calls = _CALLS_ON_A_GPU if on_gpu else 2
     for number in range(2, calls + 1):
@@ -61,5 +72,5 @@ def judge_config(subject: Subject, problem: Problem, config: int) -> Outcome:
 
 
 def digest_in_this_process(subject: Subject, problem: Problem) -> Outcome:
-    """Return a pass with the digest of one call, for the caller to compare between processes."""
+    """Return a pass with a hash of one call's results, to be compared between processes."""
     return Outcome(Status.PASS, digest=digest_of(_call(subject, problem).results.values()))

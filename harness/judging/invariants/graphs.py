@@ -1,4 +1,9 @@
-"""CUDA graphs: a captured call must be right when it is replayed on other values."""
+"""CUDA graphs: a captured call must be right when it is replayed on other values.
+
+The `Subject` is the function under test, and a `Problem` is one test case with its input tensors.
+Its `forms` are the shapes and dtypes of its results, and its oracle says whether their values are
+right.
+"""
 
 import traceback
 from collections.abc import Iterator
@@ -19,7 +24,8 @@ from ..problem import Problem
 from .places import place_of
 from .plain_calls import Tensors, difference
 
-_SEEDS = 2
+_SEEDS = 2  # the number of other seeds whose values are replayed
+# The endings of the names of input distributions that give extreme lengths or indices.
 _EDGES = ("full", "shortest", "one_takes_all", "beside_tiles", "descending")
 _MOST_EDGES = 3
 _HINT = (
@@ -46,7 +52,9 @@ def _other_problems(problem: Problem) -> Iterator[Problem]:
         if _fixed_parts(other) == _fixed_parts(problem) and other.forms == problem.forms
     ]
     yield from alike
-    if not alike:  # a number such as the longest length follows the integers, so those stay
+    # An argument such as the longest length may depend on the integer tensors. Then only the
+    # floating-point tensors get other values.
+    if not alike:
         mixed = problem.with_case(case)
         mixed.values = [
             new if old.is_floating_point() and new.shape == old.shape else old
@@ -60,6 +68,10 @@ def _only_tensors(results: Tensors) -> Tensors:
 
 
 def _not_capturable(error: BaseException) -> Outcome:
+    """Return the outcome of a call whose capture raised `error`, with the user's line.
+
+    It is a pass that is flagged `DOES_NOT_HOLD`, since a function need not be capturable.
+    """
     frames = [
         (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)
     ]
@@ -87,6 +99,7 @@ def judge_graph(subject: Subject, problem: Problem) -> Outcome:
             return _not_capturable(error)
 
     def replayed(other: Problem) -> Tensors:
+        """Replay the graph on the input values of `other`, and return copies of the results."""
         for tensor, values in zip(tensors, other.values, strict=True):
             tensor.copy_(values)
         with attempt(subject):

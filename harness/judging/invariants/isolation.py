@@ -1,4 +1,9 @@
-"""Isolation: NaN in one row never reaches a row that the reference keeps clean."""
+"""Isolation: NaN in one row never reaches a row that the reference keeps clean.
+
+The `Subject` is the function under test, and a `Problem` is one test case with its input tensors.
+`Rows` says how those tensors are cut along a named size, such as the batch, whose rows the PyTorch
+reference computes independently.
+"""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +34,10 @@ def _with_nan(problem: Problem, rows: Rows, indices: Indices) -> Problem:
 
 
 def spoilt_problems(problem: Problem) -> Iterator[tuple[Problem, Rows, range]]:
-    """Yield the problem with NaN in every other row, with the size and the rows that are clean."""
+    """Yield copies of the problem with NaN in the odd rows, and then in the even rows.
+
+    Each comes with the `Rows` along which it was filled, and the indices of the rows without NaN.
+    """
     for rows in rows_of(problem.spec, problem.case):
         count = rows.sizes(problem.case)[rows.size]
         for first in (0, 1) if count > 1 and not rows.is_padding else ():
@@ -38,7 +46,7 @@ def spoilt_problems(problem: Problem) -> Iterator[tuple[Problem, Rows, range]]:
 
 
 def _leak(problem: Problem, rows: Rows, clean: range, results: Tensors) -> Fault | None:
-    """Return the fault of a clean row that is not finite, where the reference's is."""
+    """Return a fault if a `clean` row is not finite where the reference's is, and else None."""
     sizes, indices = rows.sizes(problem.case), rows.indices(problem.case, problem.values, clean)
     actual = {n: x.double() for n, x in rows.of_results(results, sizes, indices).items()}
     if all(tensor.isfinite().all() for tensor in actual.values()):

@@ -1,4 +1,9 @@
-"""The verdict on a case that tests an invariant."""
+"""The verdict on a case that tests an invariant.
+
+An invariant is a property beyond the values of one call, such as determinism. The `Subject` is the
+function under test with its device. A `Case` describes a call, and a `Problem` is a case with its
+input tensors and the reference's answer.
+"""
 
 from collections.abc import Iterator
 
@@ -23,7 +28,10 @@ from . import batches, determinism, graphs, isolation, large_sizes, training
 
 
 def judge_invariant(subject: Subject, case: Case) -> Outcome:
-    """Return the verdict on the case's invariant. One that does not hold is always a fault here."""
+    """Return the verdict on the case's invariant.
+
+    An invariant that does not hold is a fault here, whether or not the user has promised it.
+    """
     try:
         return _judge(subject, case)
     except (ImplementationError, LaunchRefusedError) as refused:  # the other cases judge that
@@ -35,6 +43,7 @@ def judge_invariant(subject: Subject, case: Case) -> Outcome:
 
 
 def _judge(subject: Subject, case: Case) -> Outcome:
+    """Run the check for the case's invariant, with the autotune configs that it needs."""
     if case.invariant == LARGE_SIZES:
         with watching_configs(1):
             return large_sizes.judge_large_sizes(subject, case)
@@ -71,7 +80,10 @@ _JUDGES = {
 
 
 def problems_of(subject: Subject, case: Case) -> Iterator[Problem]:
-    """Yield the calls of a case whose faults the oracle can see, for tracing them to a line."""
+    """Yield the calls to rerun when a failed invariant is traced to a source line.
+
+    They are calls in which the fault shows as a result that differs from the reference's.
+    """
     problem = problem_of(subject.spec, case.replace(invariant=""), subject.adapter, keep=True)
     if case.invariant == ISOLATION:
         yield from (spoilt for spoilt, _, _ in isolation.spoilt_problems(problem))

@@ -2,6 +2,9 @@
 
 The tensors are hollow, so the host code runs as it would on a GPU, and chooses its real grids and
 strides. Only a few programs of each launch then run, which shows whether their offsets overflow.
+
+A hollow tensor has an address and a full size, but its pages are only reserved and read as zeros.
+The `Subject` is the function under test with its op, and a `Case` describes one call of it.
 """
 
 import collections
@@ -43,16 +46,16 @@ from ..oracles.steps import UNWRITTEN
 from ..problem import CPU
 from .places import place_of
 
-_MOST_HOST_OPS = 4000  # more of them are a loop over a size
-_MOST_REPEATS = 3  # of one line's tensors; a loop frees its earlier ones
-_MOST_PLACES = 24
+_MOST_HOST_OPS = 4000  # host code with more aten calls than this is taken to loop over a size
+_MOST_REPEATS = 3  # the tensors recorded for one source line; a loop frees its earlier ones
+_MOST_PLACES = 24  # the source lines that a fault lists
 
 
 @dataclass
 class Footprint:
     """The tensors that a call is given or makes, and its grids, each under a key for its origin.
 
-    A tensor is its shape, the size of an element, and whether it may hold indices.
+    Each tensor is recorded as its shape, its bytes per element, and whether it may hold indices.
     """
 
     tensors: dict[str, tuple[tuple[int, ...], int, bool]] = field(default_factory=dict)
@@ -72,6 +75,7 @@ class _HostCode(HollowTensors):
         self._ops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an op on hollow tensors, and record each new tensor under the line that made it."""
         if key := custom_op_key(func, args, CPU):
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
@@ -95,7 +99,10 @@ def _hollow(shape: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _inputs(subject: Subject, case: Case, footprint: Footprint) -> list[torch.Tensor]:
-    """Return the call's tensors. Those that may decide an address have valid values."""
+    """Return the call's tensors, and add them to `footprint`.
+
+    Integer tensors that may decide an address have valid values. All others are hollow.
+    """
     inputs, tensors = subject.spec.inputs, []
     parameters = {
         parameter.name: parameter for parameter in inputs.signature(case).tensors_of(case)
@@ -142,7 +149,10 @@ def _passes(subject: Subject, case: Case, footprint: Footprint) -> Callable[[], 
 
 
 def footprint_of(subject: Subject, case: Case) -> Footprint:
-    """Run only the host code of a call, and return as much of its footprint as that gets to."""
+    """Run only the host code of a call, and return the tensors and grids that it uses.
+
+    If the host code raises, the footprint has those that came before the exception.
+    """
     from ...devices.triton_internals.launch_log import logging_launches
 
     footprint = Footprint()

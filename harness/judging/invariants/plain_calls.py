@@ -1,4 +1,8 @@
-"""Calls whose results are compared with one another, and not with the reference's."""
+"""Calls whose results are compared with one another, and not with the reference's.
+
+Such a call is "plain" because its inputs have no guards around them. The `Subject` is the function
+under test with its device.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence

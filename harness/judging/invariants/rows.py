@@ -3,6 +3,11 @@
 A size is independent if the reference, given only some of its rows in another order, gives the same
 rows of its results. For packed sequences, a row is one sequence with all of its tokens. A capacity
 that limits a tensor of lengths is padding, if cutting it down to those lengths changes nothing.
+
+A "size" is a named dimension of the op, such as `B`, which several tensors may share. The
+`Signature` lists an op's sizes and tensor parameters, and a parameter's `domain` says what it
+holds, such as offsets or lengths. A `Case` gives each size a value, and a `Problem` is a case with
+its tensors made. The reference is the PyTorch code that defines the op.
 """
 
 import contextlib
@@ -26,10 +31,10 @@ from ..problem import CPU, Problem
 from ..spec import Spec
 from .plain_calls import Tensors
 
-_ROWS = 5  # of the case on which the reference is tried
+_ROWS = 5  # the rows of the small case on which the reference is tried
 _TOKENS_PER_ROW = 4
-_MOST_SIZES = 3
-_MOST_WORK = 2**24
+_MOST_SIZES = 3  # the independent sizes that are used
+_MOST_WORK = 2**24  # roughly the number of terms that the reference may compute in that small case
 NO_BATCH = skipped(
     Obstacle.NO_BATCH, "the reference has no size that may change and whose rows are independent"
 )
@@ -42,11 +47,13 @@ class Rows:
     """How the tensors of an op's calls are cut along one size.
 
     Attributes:
-        signature: That of the real call. An aten call's own depends on which sizes are equal.
+        signature: The signature of the real call. The small call may have another, since that of
+            an aten call depends on which of its sizes are equal.
         size: The name of the size.
         tokens: If it counts packed sequences, the name of the size that counts their tokens.
-        is_padding: Whether it is a capacity, of which a part is kept that holds all the lengths.
-        cuts_products: Whether a dim such as `B*H` is cut too. One of a cache's pages is not.
+        is_padding: Whether it is a capacity, which is cut to a start that holds all the lengths.
+        cuts_products: Whether a dim that is a product, such as `B*H`, is cut too. It must not be
+            if it counts the pages of a cache.
         results: For each result that has the rows, their dim and the name of its size. A result
             that padding does not change has the name "".
         problem: The small call on which this was found. It knows the names of the results.
@@ -67,14 +74,14 @@ class Rows:
         return self.signature.sizes_of(case)
 
     def call(self, case: Case, indices: Indices) -> Call:
-        """Return the call that the chosen rows of the case's tensors are bound to."""
+        """Return the description of the case's call, with its sizes cut down to `indices`."""
         sizes = {**self.sizes(case), **{name: len(index) for name, index in indices.items()}}
         return self.problem.spec.inputs.call_on_a_part(
             case, self.signature.write_sizes(case, sizes)
         )
 
     def indices(self, case: Case, values: Sequence[torch.Tensor], rows: Sequence[int]) -> Indices:
-        """Return the positions that these rows have along each size."""
+        """Return the positions of these rows, and of their tokens if they are packed, by size."""
         indices = {self.size: torch.tensor(list(rows), dtype=torch.long)}
         for tensor, parts in zip(self.parameters(case), values, strict=True):
             if self.tokens and _splits(tensor, self.size) == self.tokens:
@@ -85,7 +92,7 @@ class Rows:
         return indices
 
     def input_dim(self, tensor: TensorParameter) -> tuple[int, str] | None:
-        """Return the dim along which a tensor has the rows, with the name of its size."""
+        """Return the dim along which a tensor is cut and its size's name, or None if it is not."""
         for index, dim in enumerate(tensor.dims):
             for name in {self.size, self.tokens}.intersection(dim.names):
                 if self.cuts_products or dim == Dim((name,)):
@@ -137,7 +144,10 @@ class IndependentSizes(NamedTuple):
 
 
 def _splits(tensor: TensorParameter, size: str) -> str:
-    """Return the size that a tensor splits into `size` parts, or "" if it is no such tensor."""
+    """Return the name of the total that a tensor of offsets or counts splits into `size` parts.
+
+    For `cu_seqlens` and the batch size, that is the number of tokens. Return "" for other tensors.
+    """
     if tensor.domain in PARTS and tensor.total and [dim.names for dim in tensor.dims] == [(size,)]:
         return tensor.total.names[0] if len(tensor.total.names) == 1 else ""
     return ""
@@ -150,6 +160,7 @@ def _taken(tensor: torch.Tensor, dim: int, count: int, index: torch.Tensor) -> t
 
 
 def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Return whether two tensors agree within a few roundings of `a`'s largest value."""
     if a.shape != b.shape or not a.is_floating_point():
         return a.shape == b.shape and torch.equal(a, b)
     roundings = 64 if a.itemsize >= 4 else 2
@@ -159,7 +170,10 @@ def _are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _agreeing_results(rows: Rows, chosen: Sequence[int]) -> dict[str, tuple[int, str]]:
-    """Return the dim and the size of each result whose rows follow those of the inputs."""
+    """Run the reference on all rows and on the `chosen` ones, and return the results that agree.
+
+    Each result's name maps to the dim that has its rows and the name of that dim's size.
+    """
     problem = rows.problem
     case, sizes, values = problem.case, rows.sizes(problem.case), problem.values
     if rows.is_padding:
@@ -182,7 +196,10 @@ def _agreeing_results(rows: Rows, chosen: Sequence[int]) -> dict[str, tuple[int,
 
 
 def _tried(spec: Spec, case: Case, size: str, is_padding: bool) -> Rows | None:
-    """Return how calls are cut along a size, or None if the reference does not allow that."""
+    """Return how calls are cut along a size, or None if the reference does not allow that.
+
+    The reference is tried on a small version of the case, whole and in parts.
+    """
     inputs, signature = spec.inputs, spec.inputs.signature(case)
     if any(tensor.below and size in tensor.below.names for tensor in signature.tensors):
         return None  # indices would point past the rows that are kept
@@ -220,6 +237,7 @@ def rows_of(spec: Spec, case: Case) -> list[Rows]:
 
 @functools.lru_cache(maxsize=64)
 def _rows_of(spec: Spec, case: Case) -> list[Rows]:
+    """Do the work of `rows_of`, for a case without the fields that do not affect the answer."""
     signature = spec.inputs.signature(case)
     tensors = signature.tensors_of(case)
     # Sequences come first, since a reference may also treat the heads of each independently.
@@ -237,6 +255,7 @@ def _rows_of(spec: Spec, case: Case) -> list[Rows]:
 
 
 def batch_of(all_rows: Sequence[Rows]) -> Rows | None:
+    """Return the outermost independent size, which is taken as the batch, or None if none."""
     return next((rows for rows in all_rows if not rows.is_padding), None)
 
 

@@ -1,6 +1,9 @@
 """Training: the ways in which autograd is used besides one backward pass to all inputs.
 
 Each way is a problem whose gradients must equal those of the plain pass, so one oracle serves all.
+
+A problem is one test case with its input tensors, and its oracle compares results with the PyTorch
+reference's. The `Subject` is the function under test.
 """
 
 import copy
@@ -18,7 +21,8 @@ from ..gradient_problem import GradientProblem
 from ..oracles.oracle import SAVED_TENSORS, RandomOracle
 from ..problem import Function
 
-_MOST_FROZEN = 4  # with more inputs, each is tried only as the one that requires grad
+# With more differentiable inputs than this, the passes that freeze just one input are left out.
+_MOST_FROZEN = 4
 
 
 def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -26,6 +30,7 @@ def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _second_backward(problem: GradientProblem, function: Function, tensors: Sequence[Any]) -> Any:
+    """Run the backward pass twice on one graph. Return the results and the second gradients."""
     leaves, results = problem.forward_pass(function, tensors, problem.differentiated_inputs)
     ends, given = problem.roots(results, tensors)
     torch.autograd.grad(ends, leaves, _copies(given), retain_graph=True, allow_unused=True)
@@ -33,7 +38,11 @@ def _second_backward(problem: GradientProblem, function: Function, tensors: Sequ
 
 
 def _accumulated(problem: GradientProblem, function: Function, tensors: Sequence[Any]) -> Any:
-    """Run another microbatch between the two passes, and then add zeros to the gradients."""
+    """Return the results and gradients of a pass that is run as in gradient accumulation.
+
+    Another microbatch runs between the forward and the backward pass. A later pass then accumulates
+    zeros into the gradients, which must leave them as they are.
+    """
     wanted, other, originals = problem.differentiated_inputs, problem.reseeded, _copies(tensors)
     leaves, results = problem.forward_pass(function, tensors, wanted)
     other.bind(function, other.tensors(tensors[0].device))()
@@ -50,7 +59,11 @@ def _accumulated(problem: GradientProblem, function: Function, tensors: Sequence
 def _partly_frozen(
     is_alone: bool, problem: GradientProblem, function: Function, tensors: Sequence[Any]
 ) -> Any:
-    """Take each gradient from a pass in which only it, or all but the one before it, is wanted."""
+    """Return the results, and each gradient from a pass in which some inputs are frozen.
+
+    If `is_alone`, only that gradient's input requires grad. Otherwise all inputs do, except the one
+    before it.
+    """
     wanted, gradients = problem.differentiated_inputs, []
     for position, index in enumerate(wanted):
         subset = [index] if is_alone else [each for each in wanted if each != wanted[position - 1]]
@@ -77,7 +90,7 @@ _FROZEN_HINT = "it is wrong only if some of the inputs do not require grad"
 class TrainingProblem(GradientProblem):
     """A gradient problem whose implementation, but not its reference, is run in another `way`."""
 
-    way: Callable[..., Any]
+    way: Callable[..., Any]  # one of the functions above, which runs the passes
 
     @property
     def is_second_backward(self) -> bool:
@@ -105,7 +118,7 @@ def training_problems(subject: Subject, problem: GradientProblem) -> Iterator[Tr
 
 
 def judge_training(subject: Subject, problem: GradientProblem) -> Outcome:
-    """Judge a second backward pass, gradient accumulation, and inputs that need no gradient."""
+    """Judge a second backward pass, gradient accumulation, and passes with frozen inputs."""
     tried = 0
     for training in training_problems(subject, problem):
         try:

@@ -28,7 +28,7 @@ class Expected:
     allowed: torch.Tensor  # the largest error of each element; infinite where any value is right
     piece: tuple[slice, ...] = ()  # the slice of the result; empty for all of it
     columns: tuple[int, ...] = ()  # the dims whose indices a message calls columns
-    graded: bool = True  # False if an error within `allowed` is just another valid rounding
+    graded: bool = True  # if False, an error within `allowed` counts as no error at all
     bias_limit: float = math.inf  # the mean error in ulps from which rounding counts as biased
     # If the result holds indices along `dim` of `table`, as argmax's does, then any index is right
     # whose value in `table` is within `margin` of the expected index's value.
@@ -136,7 +136,10 @@ def _valid_indices(indices: torch.Tensor, expected: Expected) -> torch.Tensor:
 
 
 def bias_sample(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Return flat indices of values that round to distinct numbers of `dtype`, not from a tie."""
+    """Return the flat indices of the values on which to test for a rounding bias.
+
+    They round to distinct normal numbers of `dtype`, and none is near halfway between two.
+    """
     stride = values.numel() // _BIAS_SAMPLE | 1
     indices = torch.arange(0, values.numel(), stride, device=values.device)
     sample = values.reshape(-1)[indices]
@@ -152,7 +155,7 @@ def signed_errors(
 ) -> torch.Tensor:
     """Return how many ulps `actual` is from the correctly rounded `values`, at the flat `indices`.
 
-    Row 0 counts an error away from zero as positive, and row 1 an error upwards.
+    In row 0 an error away from zero is positive, and in row 1 an error upwards is positive.
     """
     sample = values.reshape(-1)[indices]
     errors = actual.reshape(-1)[indices].double() - sample.to(dtype).double()

@@ -6,6 +6,9 @@ Backward error analysis gives a measure that needs no algorithm: a result is goo
 would be as far off after one more rounding of its inputs. Rounding errors are also spread over the
 whole result, and do not follow it, whereas a bug hits a few elements hard or scales them all.
 
+The bound is the error allowed in each element. A unit roundoff is half a dtype's `eps`. The "slope"
+is the part of the error that is proportional to the result, as a wrong scale factor gives.
+
 Repro scripts carry a copy of this module, so it needs only torch and `bound`.
 """
 
@@ -18,10 +21,10 @@ import torch
 
 from .bound import Expected, describe_bias, error_ratios
 
-# Errors in units of their expected size, as an RMS over the result and for its worst element.
+# The limits on errors in units of their expected size: for their RMS, and for the worst element.
 _MAX_RMS = 1.2
 _MAX_ELEMENT = 8.0
-# The next limits are in unit roundoffs, against the RMS of the result.
+# The next three limits are in unit roundoffs, relative to the RMS of the result.
 _RIGHT_ERROR = 3.0
 _RIGHT_SLOPE = 0.5  # truncation gives 0.7
 _MAX_SLOPE = 3.0  # 2% of a bfloat16 is 5.1
@@ -38,7 +41,7 @@ _OTHER_GRADIENTS = 4.0
 _TYPICAL_RANGE = 16  # elements up to this many times the median count as typical
 _FEW_ELEMENTS = 16  # so few sums may all cancel by chance, and their RMS then says nothing
 _FEW_ROWS = 8  # so few rows may all share one rounded factor
-_HOPELESS = 4.0  # no better estimate of the spread makes up for a ratio this large
+_HOPELESS = 4.0  # past this `imprecise_ratio`, a better estimate of the spread cannot help
 _FLOAT32_ROUNDOFF = 2.0**-24
 
 
@@ -57,7 +60,7 @@ class Leeway:
     Attributes:
         spread: The RMS change of each element if the inputs are rounded once more.
         roundoff: The relative size of that rounding in the narrowest input, as 2^-8 for bfloat16.
-        result_roundoff: The same for the result's own dtype.
+        result_roundoff: The unit roundoff of the result's own dtype.
         has_sums: Whether the reference adds up many terms anywhere.
         other_gradients: For a gradient, the size of a typical element of the call's other
             gradients, since it may be computed as a difference of those. None for other results.
@@ -84,7 +87,10 @@ def typical_size(values: torch.Tensor) -> float:
 
 
 def relative_error(actual: torch.Tensor, expected: Expected) -> float | None:
-    """Return the largest error as a share of the expected values' RMS, if that has a meaning."""
+    """Return the largest error as a share of the expected values' RMS.
+
+    Return None for integers, indices and unordered results, and if the share is not finite.
+    """
     if expected.table is not None or expected.unordered or not actual.is_floating_point():
         return None
     errors = _finite(actual.double() - expected.values).abs() * expected.allowed.isfinite()
@@ -138,6 +144,7 @@ class Closeness:
 
     @functools.cached_property
     def grade(self) -> Grade:
+        """RIGHT within rounding, IMPRECISE if only digits are lost, and otherwise WRONG."""
         if self._is_plainly_wrong or self._truncates or self.imprecise_ratio > 1:
             return Grade.WRONG
         return Grade.RIGHT if self.right_ratio <= 1 else Grade.IMPRECISE
@@ -193,24 +200,27 @@ class Closeness:
         return max(share * self._typical, min(share * others, most))
 
     def _noise_ratio(self, scale: torch.Tensor) -> float:
-        """Return how far the errors are from noise whose RMS at each element is `scale`."""
+        """Compare the errors with noise whose RMS is `scale`. Above 1, they are too large."""
         sizes = (self._errors / scale).nan_to_num(0.0, math.inf, math.inf).abs()
         # The RMS of a few errors varies more than that of many.
         max_rms = _MAX_RMS * (1 + 2 / math.sqrt(len(sizes.unique())))
         return max(rms_of(sizes) / max_rms, float(sizes.max()) / _MAX_ELEMENT)
 
     def _size_ratio(self, share: float) -> float:
-        """Return the errors as a multiple of this `share` of the result, in RMS and at most."""
+        """Return the errors' size relative to the result's, divided by the allowed `share`.
+
+        The larger of two measures counts: RMS against RMS, and half of largest against largest.
+        """
         if not (largest := float(self._values.abs().max())):
             return math.inf
         of_rms = rms_of(self._sharp_errors) / rms_of(self._values)
         return max(of_rms, float(self._sharp_errors.abs().max()) / largest / 2) / share
 
     def _slope_ratio(self, scale: torch.Tensor, roundoffs: float) -> float:
-        """Return the part of the error that follows the result, as a share of its limit.
+        """Return the error that is proportional to the result, as a share of its limit.
 
-        That part is the slope of a regression of the errors on the values. It counts only as far
-        as it stands out from the rest of the error.
+        That is the slope of a regression of the errors on the values. Its limit is `roundoffs` unit
+        roundoffs, or more if the rest of the error could give such a slope by chance.
         """
         errors, values = (_finite(x / scale) for x in (self._errors, self._values))
         if not (norm := float(values.norm())) or len(values) < 2:

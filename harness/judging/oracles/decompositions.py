@@ -2,6 +2,9 @@
 
 A kernel for a fused op rounds several times, and those errors may cancel or add up. Only a trace of
 the single steps shows by how much.
+
+The reference is the PyTorch code that defines an op. Its trace is the list of aten ops that it
+calls, which is later replayed in float64 to estimate rounding errors.
 """
 
 import functools
@@ -48,6 +51,7 @@ def _std_and_mean(x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Ten
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+    """Compute `native_dropout` with its random mask as a step of its own."""
     if train is False or not 0 < p < 1:
         factor = 1.0 if train is False or p == 0 else 0.0
         return x * factor, torch.full_like(x, p < 1, dtype=torch.bool)
@@ -56,7 +60,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
 
 
 def _nan_to_num(x: torch.Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
-    """Spell out the default limits, which depend on a dtype that a float64 replay has lost."""
+    """Call `nan_to_num` with the limits of `x`'s dtype, or a replay would use float64's."""
     if not x.is_floating_point() or None not in (posinf, neginf):
         return NotImplemented
     info = torch.finfo(x.dtype)

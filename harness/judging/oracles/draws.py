@@ -21,7 +21,7 @@ RESOLUTION = 2.0**-20
 FULL_BITS = 22  # the random bits that a draw in float32 or float64 has at least
 PIECE = 2**24  # draws that are processed at once
 _WANTED_DRAWS = 2**16  # a small case is called repeatedly to approach this many
-_MAX_REPLAYED = 2**15  # seeding does not depend on the size, and larger calls are expensive
+_MAX_REPLAYED = 2**15  # a call with more draws is not repeated to test seeding, which is expensive
 _SINGLE_CALL = 2**28  # a call with this many draws is not repeated
 _MAX_CORRELATED = 2**18  # draws of a call that are tested at every lag
 _TAILS = [2.0**-k for k in range(7, 25)]
@@ -48,6 +48,7 @@ class KnownDistribution:
     mean = 0.5
 
     def sample(self, results: Mapping[str, Any]) -> Draws:
+        """Return the draws in one call's results, which are given by name."""
         raise NotImplementedError
 
     def cdf(self, values: torch.Tensor) -> torch.Tensor:
@@ -64,7 +65,10 @@ class KnownDistribution:
 def judge_sampler(
     sampler: Sampler, distribution: KnownDistribution, seed: int, max_calls: int
 ) -> list[Complaint]:
-    """Judge the draws of up to `max_calls` calls from `seed`, and then the sampler's seeding."""
+    """Judge the draws of up to `max_calls` calls from `seed`, and then the sampler's seeding.
+
+    Each complaint is the kind of fault, what happened, and what was expected.
+    """
     calls = SeededCalls(sampler, seed)
     first = distribution.sample(calls.results[0])
     size = len(first.values)
@@ -120,7 +124,11 @@ def judge_precision(draws: torch.Tensor) -> Complaint | None:
 def _histograms(
     calls: Sequence[torch.Tensor], ends: torch.Tensor, edges: torch.Tensor
 ) -> dict[str, torch.Tensor]:
-    """Count the draws between the `edges`: all of `calls` first, and then groups of the `ends`."""
+    """Return histograms of the draws over `edges`, each under a phrase for its group of draws.
+
+    The first, under "", counts all draws. The others count parts of `ends`, which has a row for
+    each call: all of its draws, or only the first and last ones of a very large call.
+    """
     wide, size = torch.promote_types(edges.dtype, torch.float32), len(edges) + 1
 
     def bins_of(draws: torch.Tensor) -> torch.Tensor:
@@ -157,7 +165,7 @@ def _judge_histogram(
     margins = torch.full_like(expected, slack)
     margins[len(edges) :] += slack - RESOLUTION  # rounding may move both edges
     alphas = torch.full_like(trials, ALPHA / len(table), dtype=torch.float64)
-    alphas[0] = ALPHA  # the groups share what the whole sample has to itself
+    alphas[0] = ALPHA  # the whole sample gets all of ALPHA, and the groups share another
     wrong = unlikely(counts, trials, expected - margins, expected + margins, alphas)
     if not wrong.any():
         return None

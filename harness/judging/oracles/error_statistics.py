@@ -1,4 +1,8 @@
-"""How far the noisy replays of a reference are from its exact values, and the bound that gives."""
+"""How far the noisy replays of a reference are from its exact values, and the bound that gives.
+
+The reference is the PyTorch code that defines an op. A "shadow" is one replay of it in float64 with
+noise that imitates rounding, and the bound is the error that is allowed in each element.
+"""
 
 import math
 
@@ -38,7 +42,10 @@ class ErrorStatistics:
         self._biases: list[torch.Tensor] = []
 
     def add(self, shadow: torch.Tensor) -> None:
-        """Count a shadow. Where it and the exact value differ in being finite, any value passes."""
+        """Add one shadow's errors to the statistics.
+
+        Where only one of the shadow and the exact value is finite, the bound becomes infinite.
+        """
         errors = distances(shadow, self._wide)
         torch.maximum(self._largest, errors, out=self._largest)
         self._squares.addcmul_(errors.div_(self._scale), errors)
@@ -47,6 +54,7 @@ class ErrorStatistics:
             self._biases.append(signed.mean(1))
 
     def rms(self, count: int) -> torch.Tensor:
+        """Return each element's RMS error, given that `count` shadows have been added."""
         return (self._squares / count).sqrt_().mul_(self._scale)
 
     def allowed(self, count: int, rounded: bool) -> torch.Tensor:
@@ -66,7 +74,7 @@ class ErrorStatistics:
         return rms.mul_(_RMS_MULTIPLE).maximum(self._largest * 1.25)
 
     def bias_limit(self) -> float:
-        """Return the mean error in ulps that the shadows' own biases cannot explain."""
+        """Return the mean error in ulps above which a result is biased, or inf if not tested."""
         if not self._biases:
             return math.inf
         rms = float(torch.stack(self._biases).square().mean().sqrt())

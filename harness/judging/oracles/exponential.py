@@ -48,7 +48,10 @@ class ExponentialDistribution(KnownDistribution):
         return Draws(draws, entropy_bits, entropy_bits * len(draws), impossible=impossible)
 
     def _judge_range(self, draws: torch.Tensor, underflow: float) -> Complaint | None:
-        """Check that draws are positive and finite, but for as many zeros as underflow explains."""
+        """Complain of draws that are negative, not finite or huge, or too often 0.
+
+        `underflow` is the probability that a correct draw rounds to 0.
+        """
         pieces, size = draws.split(4 * PIECE), len(draws)
         if bad := sum(int((~piece.isfinite() | piece.signbit()).sum()) for piece in pieces):
             return "zero_draw", f"{bad} of {size} draws are negative, -0.0 or not finite", "none"

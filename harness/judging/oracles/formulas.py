@@ -1,4 +1,8 @@
-"""The errors of aten ops whose usual formula rounds several times, so that errors may add up."""
+"""The errors of aten ops whose usual formula rounds several times, so that errors may add up.
+
+A `Step` is one aten call of the PyTorch reference, and `dtype` is the one in which a kernel is
+taken to compute. A unit roundoff is half of a dtype's `eps`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +65,10 @@ def coordinate_error(args: Any, results: Sequence[Any], dtype: torch.dtype) -> f
 
 
 def generic_error(result: torch.Tensor, input_elements: int, roundoff: float) -> torch.Tensor:
-    """Return the RMS error of an op with no rule, as if each element summed its share of input."""
+    """Return the RMS error of an op that has no formula of its own here.
+
+    Each element of the result is treated as a sum of an equal share of the `input_elements`.
+    """
     size = finite(result.abs())
     terms = input_elements / max(result.numel(), 1)
     return (size + size.mean()) * roundoff * (8 + math.sqrt(terms))

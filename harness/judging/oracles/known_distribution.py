@@ -1,4 +1,8 @@
-"""The oracle of a random op whose exact distribution is known."""
+"""The oracle of a random op whose exact distribution is known.
+
+An oracle says whether results are right, and its `Tally` is the finding on one call. `poison` lists
+the bytes that filled a result's memory before the call, by which unwritten elements show.
+"""
 
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -38,8 +42,9 @@ class KnownDistributionOracle(RandomOracle):
         first = next(iter(results.values()))
         unwritten = _unwritten_fault(first, poison)
         faults = []
-        # A call with poison is one of `examine`, which judges the values itself. Here they only
-        # show whether the poison's bits are valid draws, as -1 may be among integers.
+        # Only the calls that `examine` makes come with poison, and it tests their draws itself.
+        # They are tested here only to see whether the poison is a valid draw, as -1 may be among
+        # integers.
         if unwritten or not poison:
             sample = self._distribution.sample(results)
             faults = [
@@ -50,6 +55,10 @@ class KnownDistributionOracle(RandomOracle):
         return Tally(compared=first.numel(), faults={f.kind: f for f in reversed(faults)})
 
     def examine(self, sampler: randomness.Sampler) -> Iterator[Fault]:
+        """Yield the faults in the sampler's draws and seeding.
+
+        If the random bits are forced to their extremes, only an impossible value is a fault.
+        """
         if not self._forced_extremes:
             arguments = (self._distribution, self._seed, self._max_calls)
             yield from (result_fault(RESULT, *x) for x in draws.judge_sampler(sampler, *arguments))
@@ -57,6 +66,10 @@ class KnownDistributionOracle(RandomOracle):
             yield result_fault(RESULT, *impossible)
 
     def script(self) -> tuple[list[ModuleType], str] | None:
+        """Return the modules and the expression with which a repro script tests the draws.
+
+        Return None for any distribution but the exponential.
+        """
         if not isinstance(self._distribution, exponential.ExponentialDistribution):
             return None
         call = f"judge_sampler(sampler, {self._distribution}, {self._seed}, {self._max_calls})"
@@ -64,7 +77,10 @@ class KnownDistributionOracle(RandomOracle):
 
 
 def _unwritten_fault(result: torch.Tensor, poison: Sequence[int]) -> Fault | None:
-    """Return a fault if elements of `result` hold the poison. A single byte may do so by chance."""
+    """Return a fault if elements of `result` still hold the poison, and else None.
+
+    One-byte dtypes are not tested, since a valid element may equal the poison by chance.
+    """
     if result.itemsize == 1 or not poison or not (missed := holds(result, *poison)).any():
         return None
     pieces = missed.reshape(-1).split(draws.PIECE)

@@ -18,7 +18,10 @@ _HOPS = 2  # from a query to the keys that it reads, and from those to the other
 def nan_reach(
     forward: Reference, whole: Reference, values: Sequence[torch.Tensor], input_count: int
 ) -> dict[str, torch.Tensor]:
-    """Return, by result, the elements that share inputs with those that the NaN really reaches.
+    """Return, by result, a mask of the elements to which another algorithm may spread a NaN.
+
+    They are the elements that share inputs with those that are NaN in the reference. The dict is
+    empty if no input has a NaN, or if the reference cannot be differentiated to find them.
 
     Parameters:
         forward: The reference's forward pass, which takes the first `input_count` of `values`.
@@ -45,6 +48,7 @@ def nan_reach(
 
 
 def _has_rows_of(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+    """Return whether `tensor` is `source`, or has its two or more leading dims."""
     rows = source.shape[:-1]
     return tensor is source or (len(rows) > 1 and rows in (tensor.shape[:-1], tensor.shape))
 
@@ -52,7 +56,10 @@ def _has_rows_of(tensor: torch.Tensor, source: torch.Tensor) -> bool:
 def _with_nan_in_all_that_feeds_a_nan(
     forward: Reference, inputs: Sequence[torch.Tensor], linked: Sequence[int]
 ) -> list[torch.Tensor]:
-    """Return the inputs, with NaN in each element of the `linked` ones that a NaN result uses."""
+    """Return the inputs, with NaN in each element on which a NaN result depends.
+
+    Only the inputs at the indices `linked` change. A backward pass of NaN finds the elements.
+    """
     leaves = {index: inputs[index].detach().requires_grad_() for index in linked}
     with torch.enable_grad():
         results = forward([leaves.get(index, x).clone() for index, x in enumerate(inputs)])

@@ -54,7 +54,11 @@ class Noise:
         ulps: float,
         where: torch.Tensor | None = None,
     ) -> None:
-        """Add errors with a root mean square of so many `ulps` of `dtype`, in place."""
+        """Add errors with a root mean square of so many `ulps` of `dtype`, in place.
+
+        `values` is in double precision. If `where` is given, only those elements of a real tensor
+        change.
+        """
         if values.is_complex():
             self.add(values, finite(values.abs()) * ulps * torch.finfo(dtype).eps)
             return
@@ -73,13 +77,16 @@ class Noise:
 
 
 class Rounding(NamedTuple):
-    """A rounding by its RMS error: a share of each value, but no less than `least`."""
+    """A rounding, given by its RMS error: `share` times each value, but at least `least`."""
 
     share: float
     least: float = 0.0
 
     def add_to(self, values: torch.Tensor, noise: Noise | None) -> None:
-        """Add its errors in place. Those of x and -x are opposite, and so cancel in a long sum."""
+        """Add this rounding's errors to `values` in place, unless `noise` is None.
+
+        The errors of x and -x are opposite, so they cancel in a long sum.
+        """
         if noise:
             x = finite(values)
             noise.add(values, x.sign() * (x.abs() * self.share).clamp(min=self.least))

@@ -1,4 +1,9 @@
-"""The interface of an oracle, which says whether the results of a call are right."""
+"""The interface of an oracle, which says whether the results of a call are right.
+
+The reference is the PyTorch code that defines the op, and the bound is the error that is allowed in
+each element. A result outside its bound may still pass within its `Leeway`, which is how far
+another correct algorithm may be off. A repro script is a standalone file that reproduces a fault.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,13 +28,14 @@ class Tolerance:
     """
 
     scale: float = 1.0  # multiplies the bound
-    precision: tuple[str, ...] = ()  # some of `faults.PRECISIONS`
+    precision: tuple[str, ...] = ()  # the lower precisions that it may compute in, such as "tf32"
     # True if the implementation is the reference, so that being no worse than it proves nothing.
     is_reference: bool = False
     overwrites: tuple[str, ...] = ()  # the arguments that it uses as scratch memory
     masked_lanes_are_zero: bool = False  # it relies on 0 from a masked load with no `other`
     observed: tuple[str, ...] = ()  # the precisions that its kernels were seen to compute in
-    sizes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each size's only values, if declared
+    # For each named size that it restricts, the only values that it supports.
+    sizes: tuple[tuple[str, tuple[int, ...]], ...] = ()
     is_strict: bool = False  # a result outside the bound is wrong, whatever algorithm gave it
 
 
@@ -45,7 +51,8 @@ class Tally:
     reference_ratio: float | None = None  # `ratio` for the reference, run in the call's dtypes
     no_worse: bool = False  # the results pass only because the reference is as far off
     other_rounding: bool = False  # the results pass only as those of another algorithm
-    imprecision: Fault | None = None  # of the least precise result, if any is `imprecise`
+    # The fault of the least precise result that loses digits but is not wrong, if there is one.
+    imprecision: Fault | None = None
 
 
 class Oracle(Protocol):
@@ -66,7 +73,11 @@ class Piece:
     expected: Mapping[str, Expected]
 
     def refine(self, worst: float) -> bool:
-        """Estimate the bound better if that may clear the `worst` error ratio; say if it did so."""
+        """Improve the estimate of the bound, if that may let a failing result pass.
+
+        `worst` is the largest error as a multiple of its bound. Return whether the bound was
+        estimated again, in which case the results must be compared again.
+        """
         return False
 
     def leeways(self, name: str) -> Iterator[Leeway]:

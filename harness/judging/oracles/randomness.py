@@ -1,7 +1,7 @@
-"""The checks of seeding and independence that both sampler oracles share.
+"""The checks of seeding and independence that all tests of random ops share.
 
 A statistical test here raises a false alarm with a probability under ALPHA, so that a correct
-sampler passes whole runs, night after night. Repro scripts carry a copy of this module, so it needs
+sampler passes every one of many runs. Repro scripts carry a copy of this module, so it needs
 only torch.
 """
 

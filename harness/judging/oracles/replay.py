@@ -1,7 +1,9 @@
 """Replays a trace in float64: once exactly, and then with each step's rounding error as noise.
 
 A noisy replay is called a shadow. The exact replay comes first, since it also works out how large
-each step's error may be.
+each step's error may be. A trace is the list of aten calls, or steps, that the PyTorch reference
+made, and a slot is the number of a tensor in it. A selection is a step that returns indices, such
+as `topk`. Wherever `noise` is None, the replay is the exact one.
 """
 
 import math
@@ -63,13 +65,15 @@ class Replayer:
         in_half = (sums.adds_in_half(s, self.analysis) for s in self.analysis.sums)
         if HALF_ACCUMULATOR in precision or any(in_half):
             self.exact_integers = False
-        # These pick what they picked when they were recorded, since later shapes may depend on it.
+        # These selections may break a tie either way. They keep the indices that they gave when
+        # they were recorded, since later shapes may depend on those.
         self.open_selections = ties.open_selections(self.analysis)
         # The exact replay fills these in for the shadows.
         self._errors: dict[Step, list[torch.Tensor | None]] = {}  # the RMS error of each result
         self._exact_operands: dict[tuple[Step, int], torch.Tensor] = {}  # by step and slot
         self._exact_clips: dict[Step, tuple[torch.Tensor, torch.Tensor]] = {}  # operand and result
-        self._product_terms: torch.Tensor | None = None  # their size in the latest matrix product
+        # The typical size of the terms of each element in the latest matrix product.
+        self._product_terms: torch.Tensor | None = None
 
     def run(
         self,
@@ -221,7 +225,7 @@ class Replayer:
         return results
 
     def _call_op(self, step: Step, args: Any, kwargs: Any, noise: Noise | None) -> list[Any]:
-        """Call the step's op in float64 if it can be, and else in its recorded dtypes."""
+        """Call the step's op in float64, or in its recorded dtypes if that is not possible."""
         if step.op is torch.ops.aten.view.dtype or step.name == "nextafter":  # they work on bits
             return self._call_in_recorded_dtypes(step, args, kwargs)
         scaled = "upsample_nearest" in step.name and any(type(x) is float for x in args)
@@ -285,7 +289,10 @@ class Replayer:
         return result.new_empty_strided(info.shape, info.strides).copy_(result)
 
     def _addition_error(self, args: Any, dtype: torch.dtype) -> torch.Tensor:
-        """Return one rounding of the larger term, since a kernel may add in another order."""
+        """Return the RMS error of an addition, as one rounding of its larger term.
+
+        The result's own size is not enough, since a kernel may add in another order.
+        """
         device = args[0 if torch.is_tensor(args[0]) else 1].device
         a, b = (torch.as_tensor(x, device=device).abs().double() for x in args[:2])
         return finite(a.maximum(b)).mul_(torch.finfo(self._accumulator(dtype)).eps / 2)
@@ -293,7 +300,11 @@ class Replayer:
     def _study_exact_step(
         self, step: Step, args: Any, kwargs: Any, results: list[Any], magnitudes: list[Any]
     ) -> None:
-        """Store what the shadows need to know from a step's exact results."""
+        """Store the RMS error of each of a step's results, for the shadows to add as noise.
+
+        For a sum, `magnitudes` has the sums of its terms' absolute values. This also clears
+        `exact_integers` once a value is too large for float32 to hold exactly.
+        """
         kind = self.analysis.kinds[step]
         floats = [x for x in (*results, *magnitudes) if torch.is_tensor(x) and is_float(x.dtype)]
         if self.exact_integers and kind is not StepKind.MOVE:
@@ -404,5 +415,6 @@ def _add_error(
 
 
 def _cannot_replay(step: Step, error: Exception) -> Exception:
+    """Return the exception that ends a case as "not checked", because a step raised `error`."""
     cause = str(error).splitlines()[0][:120] if str(error) else type(error).__name__
     return not_checked(f"the reference's {step.name} cannot be run in float64: {cause}")

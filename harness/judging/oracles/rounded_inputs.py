@@ -1,4 +1,9 @@
-"""Replays of a reference whose inputs are rounded once more, which give each result's leeway."""
+"""Replays of a reference whose inputs are rounded once more, which give each result's leeway.
+
+The reference is the PyTorch code that defines the op. Its trace is the list of aten calls that it
+made, in which a slot is the number of a tensor. A result's leeway is how far another correct
+algorithm may be from it. A unit roundoff is half of a dtype's `eps`.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +21,7 @@ from .steps import StepKind, TraceAnalysis
 
 _REPLAYS = (6, 32)  # for the first and the final estimate of a leeway
 _ROUNDING_RMS = 0.72  # half an ulp, in unit roundoffs and on average
-_TF32_ROUNDOFF = 2.0**-10  # it truncates
+_TF32_ROUNDOFF = 2.0**-10  # a whole ulp, since tf32 truncates
 _UNDERFLOW_ERROR = 2.0**-23  # float16's smallest step, for an operand that is scaled down first
 
 
@@ -62,7 +67,10 @@ class RoundedInputs:
         self._count = 0
 
     def leeways(self, name: str) -> Iterator[Leeway]:
-        """Yield a first estimate of one result's leeway, and then a better one."""
+        """Yield a first estimate of one result's leeway, and then a better one.
+
+        Yield none if the user has asked for a strict or a tightened bound.
+        """
         trace, analysis = self._replayer.trace, self._replayer.analysis
         roundoff = self._roundoff(analysis.half_dtype or torch.float64)
         for total in _REPLAYS if self._is_allowed else ():
@@ -96,11 +104,12 @@ class RoundedInputs:
 
     @functools.cached_property
     def _input_sizes(self) -> list[float]:
+        """The RMS of each floating-point input."""
         return [rms_of(finite(x.double())) for x in self._inputs.values()]
 
     @property
     def _underflow_error(self) -> float:
-        """The error of a value that underflows, as a decayed key does, times the largest input."""
+        """The error of an operand that underflows, multiplied by the size of the largest input."""
         return self._least_error * max([1.0, *self._input_sizes])
 
     def _underflow(self, name: str) -> float:
@@ -143,8 +152,10 @@ class RoundedInputs:
     def _other_gradients(self, name: str) -> float | None:
         """Return the size of the terms that a gradient may be a difference of.
 
+        Return None if the result `name` is not a gradient.
+
         The gradient of a gate, for example, is a running sum of `q * dq - k * dk`. Only gradients
-        with the same rows count, since a weight's is a sum over all rows, and larger for that.
+        with the same rows count, since a weight's gradient sums over all rows and is far larger.
         """
         if name not in self._gradients:
             return None

@@ -4,6 +4,11 @@ A shadow is a replay of the reference in float64 in which each step adds the rou
 correct kernel may make there. An element may be off by six times the root mean square (RMS) of its
 shadows' errors. The bound so follows the reference's own conditioning, and needs no tolerance from
 the user.
+
+The reference is the PyTorch code that defines the op. Its trace is the list of aten calls, or
+steps, that it made, and a slot is the number of a tensor there. A selection is a step that returns
+indices, such as `topk`, and its candidates are the values that it chooses from. A piece is what is
+expected of one slice of the results, and an error ratio is an error divided by its bound.
 """
 
 import functools
@@ -36,8 +41,9 @@ _INITIAL_SHADOWS = 4
 _SHADOWS_BEFORE_FAULT = 32
 _SHADOWS_IF_MARGINAL = 128
 _MARGINAL_RATIO = 1.5  # an error ratio under this may still be cleared by more shadows
-_HOPELESS_RATIO = 100  # more shadows of a reference with no threshold do not move a bound this far
-_MANY_ELEMENTS = 16
+# More shadows cannot clear an error ratio this large, unless the reference has a threshold.
+_HOPELESS_RATIO = 100
+_MANY_ELEMENTS = 16  # a result with fewer elements is not tested for headroom
 _TIE_MARGIN = 4  # a choice that was not tried may move a result this many times as far
 _HEADROOM = 4  # a partial result may be this many times as large as any result
 _PRECISION_DESCRIPTIONS = {
@@ -98,6 +104,12 @@ class ShadowPiece(Piece):
         self._add_shadows(_INITIAL_SHADOWS)
 
     def refine(self, worst: float) -> bool:
+        """Widen or re-estimate the bound if the `worst` error ratio is above 1.
+
+        The number of shadows is doubled up to a limit, and then ties are broken in other ways.
+        Return whether either was done. If there were too many ties to try, end the case as not
+        checked.
+        """
         if worst <= 1:
             return False
         enough = _SHADOWS_IF_MARGINAL if worst < _MARGINAL_RATIO else _SHADOWS_BEFORE_FAULT
@@ -139,6 +151,11 @@ class ShadowPiece(Piece):
         self._add_shadows(0)
 
     def leeways(self, name: str) -> Iterator[Leeway]:
+        """Yield ever better estimates of how far another algorithm may be from one result.
+
+        There are none unless it is a real floating-point result that is rounded and has a fixed
+        order.
+        """
         dtype = self._results[name].dtype
         is_plain_float = steps.is_float(dtype) and not dtype.is_complex
         if is_plain_float and self._is_rounded(name) and not self.expected[name].unordered:
@@ -163,6 +180,7 @@ class ShadowPiece(Piece):
         return (is_constant or self.analysis.is_inexact(slot)) and not self._replayer.exact_integers
 
     def _add_shadows(self, count: int) -> None:
+        """Run `count` more shadows, and compute `expected` again from all of them."""
         for seed in range(self._count + 1, self._count + count + 1):
             shadow = self._replayer.run(Noise(seed), self._draws[seed % len(self._draws)])
             for name, statistics in self._results.items():
@@ -241,6 +259,10 @@ class ShadowOracle(ValueOracle):
         self._gradients, self._nan_reach = gradients, nan_reach and functools.cache(nan_reach)
 
     def may_be_non_finite(self, piece: Piece, name: str) -> torch.Tensor | None:
+        """Return a mask of where the result `name` may be NaN or infinite, or None if nowhere.
+
+        These places are in addition to those where the reference's result is not finite.
+        """
         if self._nan_reach is None or not isinstance(piece, ShadowPiece):
             return None
         if piece.leaves_no_headroom:
@@ -256,7 +278,10 @@ class ShadowOracle(ValueOracle):
             )
 
     def explain(self, fault: Fault, results: Results) -> Fault:
-        """Return the fault with a precision that the kernel computes in and that explains it."""
+        """Return the fault, with a hint if an undeclared lower precision accounts for the error.
+
+        Each precision that the kernel was seen to use, such as tf32, is tried in the bound.
+        """
         tolerance = self._tolerance
         for precision in tolerance.observed:
             if precision in tolerance.precision:

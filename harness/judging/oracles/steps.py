@@ -1,4 +1,8 @@
-"""Classifies the steps of a trace by how they round. An op is named without its in-place `_`."""
+"""Classifies the steps of a trace by how they round. An op is named without its in-place `_`.
+
+A trace is the list of aten calls, or steps, that the PyTorch reference made, and a slot is the
+number of a tensor in it. A replay runs the trace again in float64, with noise to imitate rounding.
+"""
 
 import enum
 import functools
@@ -113,11 +117,13 @@ def only_moves(op: Any) -> bool:
 
 
 def _scales_by_power_of_two(step: Step) -> bool:
+    """Return whether the step multiplies or divides by a power of two, which is exact."""
     factor = step.args[1] if step.name in ("mul", "div") else None
     return isinstance(factor, int | float) and abs(math.frexp(factor)[0]) == 0.5
 
 
 def picks_first_of_ties(selection: Step) -> bool:
+    """Return whether an op such as argmax or a stable sort must pick the first of equal values."""
     return selection.name in _FIRST_OF_TIES or bool(selection.argument("stable"))
 
 
@@ -151,6 +157,7 @@ class TraceAnalysis:
         return self.trace.tensors[slot].storage in self._inexact_storages
 
     def _rounds(self, step: Step) -> bool:
+        """Return whether the step itself can add a rounding error."""
         if self.kinds[step] is StepKind.CAST:
             return cast_rounds(step, self.trace)
         if self.kinds[step] in (StepKind.MOVE, StepKind.DISCRETE, StepKind.RANDOM):

@@ -1,4 +1,9 @@
-"""How far a correct sum may be off, in a reduction, a matrix product, a pooling or a scatter."""
+"""How far a correct sum may be off, in a reduction, a matrix product, a pooling or a scatter.
+
+A `Step` is one aten call of the PyTorch reference, and `args` are its arguments in float64. The
+`accumulator` is the dtype in which a kernel adds, and `precision` lists the lower precisions that
+the user has allowed, such as tf32.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +18,7 @@ from .noise import finite, serial_error
 from .steps import ATOMIC_SUMS, PRODUCTS, ROW_SUMS, TraceAnalysis
 from .trace import Step
 
-_SHORT_SUM = 32  # with no more terms, adding them serially stays within the other allowances
+_SHORT_SUM = 32  # up to this many terms, the error of adding one by one needs no extra allowance
 _TENSOR_CORE_TERMS = 32  # a tensor core truncates, and loses about an ulp in this many terms
 _MAX_SERIAL_ELEMENTS = 2**18  # in the rows that are added up serially to measure the error
 

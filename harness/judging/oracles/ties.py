@@ -3,6 +3,9 @@
 An MoE router may send a token to either of two experts with the same score, or with scores that
 differ only by rounding. The reference is run again with each such choice, and only the elements
 that then change get a wide bound. So one tied token does not stop the others from being judged.
+
+A "selection" is such a `topk` or `sort` among the reference's aten calls, and a "tie" is a group of
+values that it may order either way. A tie is rotated by shifting its members' places cyclically.
 """
 
 import sys
@@ -15,9 +18,10 @@ from . import steps
 from .oracle import Results
 from .trace import Reference, Step, record
 
-_SMALL_TIE = 64  # each value of a tie this small gets each of its places
+_SMALL_TIE = 64  # in a tie of up to this many values, every rotation is tried
 _MAX_ROTATIONS = 320
-_RANDOM_CHOICES = 8  # in which tied rows choose independently, for results that add up rows
+# Further runs in which each tie is rotated at random, for results that add up several rows.
+_RANDOM_CHOICES = 8
 
 
 class OtherChoices:
@@ -68,6 +72,7 @@ class OtherChoices:
         margins, results = iter(self._margins), dict[str, Any]()
 
         def choose(step: Step, candidates: torch.Tensor) -> torch.Tensor | None:
+            """Return the indices that the next selection must pick, or None to leave it to aten."""
             margin = next(margins, None)
             if rotation is None or margin is None or not candidates.numel():
                 return None
@@ -85,7 +90,12 @@ class OtherChoices:
     def _picks(
         self, step: Step, candidates: torch.Tensor, margin: torch.Tensor, rotation: int, seed: int
     ) -> torch.Tensor:
-        """Return the indices that a selection gives if its tied values change places."""
+        """Return the indices that a selection gives if its tied values change places.
+
+        Neighbours in sorted order are tied if they are closer than their `margin`s together. Each
+        tie is rotated by `rotation` places, or at random if `seed` is not 0. The size of the
+        largest tie is recorded.
+        """
         dim = step.argument("dim", -1)
         descending = bool(step.argument("largest") or step.argument("descending"))
         wide = candidates.double() if candidates.is_floating_point() else candidates.long()

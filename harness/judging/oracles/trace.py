@@ -1,4 +1,8 @@
-"""Records a reference as a list of aten ops, each simple enough for its rounding to be known."""
+"""Records a reference as a list of aten ops, each simple enough for its rounding to be known.
+
+The reference is the PyTorch code that defines an op. The list is its trace, each call in it is a
+step, and the number that the trace gives to a tensor is its slot.
+"""
 
 import contextlib
 import functools
@@ -128,6 +132,8 @@ class QuietMode(TorchDispatchMode):
 
 
 class _SeededOps(QuietMode):
+    """A mode that notes whether any op that can draw random numbers is called."""
+
     were_called = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -136,7 +142,11 @@ class _SeededOps(QuietMode):
 
 
 def draws_numbers(reference: Reference, values: Sequence[torch.Tensor]) -> bool:
-    """Return whether the reference's trace has a random step. Most need no trace to show it."""
+    """Return whether the reference draws random numbers on these inputs.
+
+    It is traced only if it calls an op that can draw, since such an op may not, as dropout with
+    p=0.
+    """
     with sdpa_kernel(SDPBackend.MATH), _SeededOps() as seeded:
         reference([value.clone(memory_format=torch.contiguous_format) for value in values])
     return seeded.were_called and bool(record(reference, values).random_steps)
@@ -153,6 +163,7 @@ class _TraceRecorder(QuietMode):
         self._storages: dict[StorageWeakRef, int] = {}
 
     def _key(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        """Return what identifies a tensor: its storage, and how it views that storage."""
         layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
         return StorageWeakRef(tensor.untyped_storage()), layout, tensor.dtype, tensor.is_conj()
 

@@ -3,6 +3,11 @@
 If each element of the result takes one of two values, as in dropout, the random mask is read back
 from the result. The values and gradients are then judged as for any op, given that mask. Any other
 result is judged by its distribution alone.
+
+An oracle says whether results are right, and its `Tally` is the finding on one call. The reference
+is the PyTorch code that defines the op, and its trace is the list of its aten calls. Shadows are
+replays of that trace with noise, whose spread bounds the rounding error. `poison` lists the bytes
+that filled a result's memory before the call, by which unwritten elements show.
 """
 
 import functools
@@ -75,6 +80,7 @@ class TwoSampleOracle(RandomOracle):
         self._forward = [name for name in self._trace.results if name not in self._gradients]
 
     def _draw_reference(self, count: int) -> list[Results]:
+        """Return the results of `count` runs of the reference, each with new random numbers."""
         return [self._replayer.run().results for _ in range(count)]
 
     def _given_masks(self, tolerance: Tolerance, *masks: torch.Tensor) -> ShadowPiece:
@@ -113,6 +119,7 @@ class TwoSampleOracle(RandomOracle):
     def _check_given_mask(
         self, masked: _MaskedResult, results: Results, poison: Sequence[int]
     ) -> Tally:
+        """Read the random mask from one call's results, and judge their values given that mask."""
         mask = masked.read_mask(results)
         piece = self._given_masks(self._tolerance, mask, mask ^ masked.ambiguous)
         (tally,) = ValueOracle(lambda: None, keep=True, pieces=[piece]).check([results], poison)
@@ -122,7 +129,7 @@ class TwoSampleOracle(RandomOracle):
         return tally
 
     def _check_written_and_finite(self, results: Results, poison: Sequence[int]) -> Tally:
-        """Return a tally of results that are unwritten, or non-finite unlike the reference's."""
+        """Check only that results are written, and are finite if the reference's are."""
         tally, drawn = Tally(), self._draw_reference(2)
         for name in self._trace.results:
             actual = as_tensor(results[name])
@@ -138,6 +145,10 @@ class TwoSampleOracle(RandomOracle):
         return tally
 
     def examine(self, sampler: Sampler) -> Iterator[Fault]:
+        """Call the sampler repeatedly, and yield the faults in its distribution and seeding.
+
+        For a backward pass, only the gradients are examined, and only if no mask can be read.
+        """
         calls = SeededCalls(sampler, 1234)
         if self._gradients:
             if not self._masked:
@@ -168,7 +179,12 @@ class TwoSampleOracle(RandomOracle):
     def _events(
         self, calls: Sequence[Results], drawn: Sequence[Results]
     ) -> Iterator[tuple[str, str, torch.Tensor, torch.Tensor]]:
-        """Yield a result's name, an event, and where it came in `calls` and in the reference's."""
+        """Yield yes-or-no events whose frequency can be compared between two sets of calls.
+
+        Each is a result's name, a description, and two bool tensors with a row for each call. They
+        say where the event happened in the implementation's `calls`, and in the reference's
+        (`drawn`).
+        """
         if masked := self._masked:
             kept = masked.high.abs() >= masked.low.abs()
             actual, expected = (
@@ -206,6 +222,7 @@ class TwoSampleOracle(RandomOracle):
             raise not_checked(reason, Obstacle.NO_BACKWARD)
 
         def loss(index: int, change: torch.Tensor) -> float:
+            """Return the sum of each result times its `grad_output`, with one input changed."""
             values = list(self._values)
             values[index] = values[index] + change
             results = calls.redraw_first(values)

@@ -1,8 +1,9 @@
 """Tests of whether a random event is as frequent, and as independent, in two sets of calls.
 
 `actual` holds the implementation's calls and `expected` the reference's. Each is a bool tensor with
-a row for each call, which says in which elements the event came. Where the reference's elements
-move together, as in dropout by channel, the tests allow for as much.
+a row for each call, which says in which elements the event happened. Where the reference's elements
+move together, as in dropout by channel, the tests allow for as much. A test returns a `Complaint`
+(the kind of fault, what happened and what was expected), or None if it finds no difference.
 """
 
 import math

@@ -1,6 +1,10 @@
 """Results that PyTorch leaves unspecified, and that therefore are never faults.
 
 The noisy replays put extreme values into such elements, so the bound there allows any value.
+
+A replay runs the PyTorch reference's aten calls, each a `Step`, again in float64. One replay is
+exact and the others add noise. Their spread gives the bound, which is the error allowed in each
+element. To "vary" an element is to give it such an extreme value.
 """
 
 import math
@@ -15,13 +19,14 @@ from .trace import Step
 
 
 def refuse_ambiguous(step: Step, args: Any, analysis: steps.TraceAnalysis) -> None:
-    """End the case as not checked if the step may break a tie either way, and later steps care."""
+    """End the case as not checked if later steps depend on how this step breaks a tie."""
     picks_any = step in analysis.selections.values() and not steps.picks_first_of_ties(step)
     if picks_any and analysis.feeds_other_steps(step) and _has_tie(step, args[0]):
         raise tie_error(step)
 
 
 def tie_error(step: Step) -> Exception:
+    """Return the exception that ends a case as not checked because of a tie in this step."""
     return not_checked(
         f"{step.name} may pick any of several equal values, and later steps depend on which",
         Obstacle.NO_SINGLE_ANSWER,

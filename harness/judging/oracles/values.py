@@ -1,4 +1,11 @@
-"""Judges results that have one right value, and describes the first fault in them."""
+"""Judges results that have one right value, and describes the first fault in them.
+
+The reference is the PyTorch code that defines the op. The bound is the error allowed in each
+element, and an error ratio is an error divided by its bound. A `Piece` has the expected values and
+bounds of one slice of the results. A result outside its bound may still pass within its leeway,
+which is how far another correct algorithm may be off. `poison` lists the bytes that filled a
+result's memory before the call, by which unwritten elements show.
+"""
 
 import dataclasses
 import math
@@ -58,11 +65,11 @@ class ValueOracle:
         return fault
 
     def may_be_non_finite(self, piece: Piece, name: str) -> torch.Tensor | None:
-        """Return the elements of a piece's result at which NaN or an infinity is right too."""
+        """Return a mask of where NaN or an infinity is right too, or None if there is none."""
         return None
 
     def _allowing_non_finite(self, piece: Piece, name: str, actual: torch.Tensor) -> Expected:
-        """Return the bound of a result, left open where it is not finite and need not be."""
+        """Return what is expected of a result, with no bound where it is excusably not finite."""
         expected = piece.expected[name]
         if not actual.is_floating_point() or actual.double().isfinite().all():
             return expected
@@ -96,6 +103,11 @@ class ValueOracle:
         return {name: leeway for name in names if (leeway := next(piece.leeways(name), None))}
 
     def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
+        """Return a tally of the errors and faults in each call's results.
+
+        A result outside its bound is not yet a fault. It passes if `follows_reference` is set and
+        the reference is as far off, or if the `second_opinion` accepts it.
+        """
         reference, tallies = self._run_reference(), [Tally(0.0, 0.0) for _ in calls]
         for piece in self._cached_pieces():
             ratios = _refined_ratios([*calls, reference] if reference else calls, piece)
@@ -132,7 +144,10 @@ class ValueOracle:
 def second_opinion(
     piece: Piece, name: str, fault: Fault, actual: torch.Tensor, expected: Expected
 ) -> Closeness | None:
-    """Return how close a result outside its bound is, or None if it must be within the bound."""
+    """Measure a result that is outside its bound against what another algorithm could give.
+
+    Return None if the fault is not one of wrong values, or if the result has no leeway.
+    """
     closeness = None
     for leeway in piece.leeways(name) if fault.kind is Kind.WRONG_VALUE else ():
         closeness = Closeness(actual, expected, leeway)
@@ -142,7 +157,10 @@ def second_opinion(
 
 
 def _add_fault(tally: Tally, fault: Fault, closeness: Closeness | None) -> float | None:
-    """Count a result outside its bound. If it passes, return its share of the limit of failing."""
+    """Record a result that is outside its bound in the tally, as `closeness` grades it.
+
+    Return None if it is wrong. If it passes, return its error as a share of the most that passes.
+    """
     if closeness is None or closeness.grade is Grade.WRONG:
         first = next(iter(tally.faults.values()), None)
         # A small error in one result must not hide a large one in the next.
@@ -158,7 +176,7 @@ def _add_fault(tally: Tally, fault: Fault, closeness: Closeness | None) -> float
 
 
 def _size_of(fault: Fault) -> float:
-    """Return a fault's error as a share of the result's RMS, up to 1, which a NaN counts as."""
+    """Return a fault's error as a share of the result's RMS, at most 1. With none known, 1."""
     return min(fault.relative_error or 1.0, 1.0)
 
 
@@ -217,6 +235,7 @@ def _constrained(expected: Expected, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _count_elements(tally: Tally, actual: torch.Tensor, expected: Expected) -> None:
+    """Add a result's element counts and its largest absolute error to the tally."""
     constrained = _constrained(expected, actual.dtype)
     count = int(constrained.sum())
     tally.compared += count
@@ -304,7 +323,10 @@ def _format_number(value: float) -> str:
 
 
 def _where_errors_begin(expected: Expected, wrong: torch.Tensor, start: list[int]) -> str:
-    """Name the row or column from which nearly all are wrong, if all before it are right."""
+    """Name the row or column from which nearly all are wrong, if all before it are right.
+
+    Return "" if there is none. `start` is the offset of this slice in the whole result, by dim.
+    """
     for dim in reversed(range(wrong.dim())):
         wrong_along = wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1)
         first = int(wrong_along.byte().argmax())
