@@ -21,7 +21,7 @@ _FAILED_GRAPHS: list[Any] = []
 
 @dataclass(frozen=True)
 class CapturedCall:
-    """A graph, and what the call returned while it was captured. Each replay writes into that."""
+    """A graph, and what the call returned while it was captured. Replays overwrite `results`."""
 
     graph: Any
     results: Any
@@ -67,6 +67,10 @@ def capture(gpu: Gpu, call: Callable[[], Any], warm_ups: int = 1, pool: Any = No
 
 
 def _capture_on(stream: Any, module: Any, call: Callable[[], Any], pool: Any) -> CapturedCall:
+    """Capture `call` on `stream`, always end the capture, and then raise the first error, if any.
+
+    `module` is `torch.cuda` or its counterpart, and `pool` is the graph's memory pool.
+    """
     graph, errors = module.CUDAGraph(), []
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:

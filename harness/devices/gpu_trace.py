@@ -18,6 +18,7 @@ from .vendors.adapters import Gpu
 
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCH = re.compile(r"(cu|cuda|hip)\w*Launch\w*Kernel")
+# Finds the template argument that says what a generic aten kernel computes, such as `MaxOps`.
 _FUNCTOR = re.compile(r"\b(?!gpu_kernel|[AB]?(?:Un|Bin)aryFunctor)\w*(?:Functor|_kernel|Ops?\b)\w*")
 
 
@@ -65,7 +66,10 @@ def launches_in(events: Sequence[dict[str, Any]]) -> list[LaunchedKernel] | None
 
 
 def traced_launches(gpu: Gpu, run: Callable[[], None]) -> list[LaunchedKernel] | None:
-    """Call `run`, which must wait for its work. Return its launches, if they can be traced."""
+    """Call `run` and return its launches, or None if they cannot be traced.
+
+    `run` must synchronize with the GPU before it returns.
+    """
     activity = torch.profiler.ProfilerActivity.CUDA
     if gpu.device.type != "cuda" or activity not in torch.profiler.supported_activities():
         run()

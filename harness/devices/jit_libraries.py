@@ -21,10 +21,11 @@ _BUILD_FUNCTIONS = {
 
 
 def prepare(skips_autotuning: bool) -> None:
-    """Count these libraries' builds, and let several workers build one extension.
+    """Count these libraries' builds, and let several worker processes build one extension.
 
-    With `skips_autotuning`, Helion uses its default config unless the user has chosen an effort or
-    configs. Its search takes minutes for each shape, and a check has over a hundred shapes.
+    With `skips_autotuning`, Helion uses its default config unless the user has given configs or set
+    HELION_AUTOTUNE_EFFORT. Its search takes minutes for each shape, and a check has over a hundred
+    shapes.
     """
     for module_name, function_name in _BUILD_FUNCTIONS.items():
         after_import(module_name, functools.partial(_count_builds, function_name))
@@ -34,7 +35,7 @@ def prepare(skips_autotuning: bool) -> None:
 
 
 def _count_builds(function_name: str, module: ModuleType) -> None:
-    """Make each call of the module's build function count, if this version has that function."""
+    """Make the module's build function, if this version has it, add 1 to `BUILDS.count`."""
     if (build := getattr(module, function_name, None)) is None:
         return
 

@@ -1,4 +1,7 @@
-"""Calling a reference in a child process, on inputs that it may crash or hang on."""
+"""Calling a reference in a child process, on inputs that it may crash or hang on.
+
+A reference is the PyTorch code that defines an op's correct result.
+"""
 
 import contextlib
 import ctypes
@@ -30,12 +33,15 @@ Function = Callable[..., Any]
 class TimeLimits(NamedTuple):
     """The seconds that the work in a child may take."""
 
-    call_s: float = math.inf  # for one call of the reference; each import restarts it
+    call_s: float = math.inf  # for one call of the reference; each import resets the clock
     total_s: float = math.inf
 
 
 class _LatestCall(ctypes.Structure):
-    """Memory that the child updates at each call of the reference, and at each import."""
+    """Memory that the child updates at each call of the reference, and at each import.
+
+    `number` counts the calls from 1, and `progressed` is the `time.monotonic()` of the update.
+    """
 
     _fields_ = (("number", ctypes.c_long), ("progressed", ctypes.c_double))
 
@@ -105,7 +111,10 @@ def isolated(
 
 
 def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
-    """Return `work()` from a forked child, calling `check_limits` while it runs."""
+    """Return `work()` from a forked child, calling `check_limits` while it runs.
+
+    Raise _CrashError if the child crashes, and HarnessError if it exits or is killed.
+    """
     answers, to_parent = Pipe(duplex=False)
     lifeline, parents_end = os.pipe()
     with warnings.catch_warnings():
@@ -148,7 +157,7 @@ def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
 
 
 def _detach(lifeline: int) -> None:
-    """Silence this child, and make it end when its parent does."""
+    """Silence this child, and make it end when the pipe `lifeline` closes with its parent."""
     os.setpgid(0, 0)
     adopt_orphans()
     die_with_parent(lifeline)

@@ -1,4 +1,4 @@
-"""Telling that a compiler is at work, whichever library it belongs to, so that it is no hang.
+"""Detecting a compiler of any library at work, so that a slow build is not taken for a hang.
 
 A compiler runs either as a child process (nvcc, g++) or inside this process (NVRTC, Helion). The
 first kind is known by its program's name. The second is known by the stack: libraries keep such
@@ -74,6 +74,10 @@ class CompilerDetector:
 
 
 def _is_compiling(frame: FrameType, is_busy: bool) -> bool:
+    """Return whether the thread with this innermost frame is compiling, or waits for a build.
+
+    `is_busy` says whether this process has used the CPU since it was last looked at.
+    """
     if frame.f_code.co_name == "synchronize":
         return False  # an autotuner that waits for the GPU may be waiting for a hung kernel
     if frame.f_globals.get("__name__") == "torch.utils.file_baton":

@@ -10,7 +10,10 @@ from typing import Any
 
 @contextlib.contextmanager
 def on_each_import(callback: Callable[[], None]) -> Iterator[None]:
-    """Call `callback` before each import. A large library is slow, but each module is progress."""
+    """Call `callback` before each import inside the block.
+
+    Time limits use this to count each module as progress, since a large library is slow to import.
+    """
     finder: Any = SimpleNamespace(find_spec=lambda *_: callback())
     sys.meta_path.insert(0, finder)
     try:

@@ -14,7 +14,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """Make this process the parent of each descendant whose own parent dies, as a daemon's does."""
+    """Become the parent of each descendant whose parent dies, so that it can still be killed."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -42,7 +42,7 @@ def kill_descendants(process: psutil.Process | None = None) -> None:
 
 
 def die_with_parent(lifeline: int, clean_up: Callable[[], None] = lambda: None) -> None:
-    """End this process, its group and its descendants when the other end of a pipe closes.
+    """End this process, its group and its descendants when the parent closes the pipe `lifeline`.
 
     That happens however the parent ends, even by SIGKILL. This process must lead its own group.
     """

@@ -70,7 +70,10 @@ def _lasting_folder() -> tempfile.TemporaryDirectory[str]:
 
 @contextlib.contextmanager
 def scratch_home() -> Iterator[None]:
-    """Give this process a scratch home for a while. Variables that are set meanwhile stay."""
+    """Give this process a scratch home folder inside the block.
+
+    Afterwards the environment is restored, except for variables that the block itself has set.
+    """
     before = dict(os.environ)
     use_environment(during := make_home(Path(tempfile.mkdtemp(dir=_lasting_folder().name))))
     try:

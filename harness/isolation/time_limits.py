@@ -16,7 +16,7 @@ _CHECK_EVERY_S = 0.25
 
 
 class NoProgressError(BaseException):
-    """The time limit has passed. This is no `Exception`, which the user's code might swallow."""
+    """The time limit has passed. It is not an `Exception`, so the user's code won't catch it."""
 
 
 @contextlib.contextmanager

@@ -1,4 +1,12 @@
-"""The store: a folder of run folders. A run is written by one process, and only appended to."""
+"""The store: a folder of run folders. A run is written by one process, and only appended to.
+
+A run holds the results of one command. Its `run.json` is the header, and its `records.jsonl` has a
+record for each case (one input for one op) that was checked, timed or compiled. A record's `impl`
+names the code under test, and its `measure` says which of those three was done.
+
+A run may also hold captured calls, which were recorded from a user's program. A later run replays
+them when `--cases` names that run.
+"""
 
 import contextlib
 import datetime
@@ -23,11 +31,12 @@ from ..model.record import Measure, Record
 from ..model.settings import Settings
 from .migrations import upgrade_header, upgrade_records
 
+# The runs that ship with the package.
 REFERENCE_RUNS = Path(__file__).resolve().parent / "reference_runs"
 RECORDS = "records.jsonl"
 PACKED_RECORDS = "records.jsonl.gz"
 CAPTURED_FOLDER = "captured"  # in the run of a program, it holds the calls and their tensors
-_MOST_REPLAYS = 8  # of a replay of a replay, and so on
+_MOST_REPLAYS = 8  # the longest chain of runs, each replaying the next, that is followed
 
 # What reading a `run.json` with arbitrary contents can raise.
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -78,7 +87,7 @@ class Run:
 
     @property
     def has_users_cases(self) -> bool:
-        """Whether its cases were given to it, and not chosen by a profile."""
+        """Whether the user gave its cases, and no profile (`quick`, `default`, `long`) did."""
         return self.settings.has_users_cases or self.header.command in ("api", "bisect")
 
     @property
@@ -93,6 +102,7 @@ class Run:
 
     @property
     def _path(self) -> Path:
+        """The file of its records, which is the compressed one if that exists."""
         packed = self.folder / PACKED_RECORDS
         return packed if packed.is_file() else self.folder / RECORDS
 
@@ -107,8 +117,8 @@ class Run:
 
         Parameters:
             warnings: The damage is added to this list too.
-            cache: The lines of the run that was read last, which are replaced by this run's.
-                Most nights repeat most lines, and those need not be parsed again.
+            cache: The last run's parsed records by line, which are replaced by this run's.
+                Nightly runs have most lines in common, and those need not be parsed again.
         """
         path = self._path
         try:
@@ -182,7 +192,7 @@ def unreadable_newest(store: Path) -> list[str]:
 
 
 def find_run(store: Path, name: str) -> Run | None:
-    """Return the run with this folder or id, from the store or the shipped reference runs."""
+    """Return the run with this folder or id, from the store or those shipped, or else None."""
     for folder in (Path(name), store / name):
         if (folder / "run.json").is_file():
             return Run.open(folder)
@@ -191,9 +201,9 @@ def find_run(store: Path, name: str) -> Run | None:
 
 
 def captured_folder(store: Path, name: str) -> Path | None:
-    """Return the folder of captured calls that `--cases name` stands for, if it stands for one.
+    """Return the folder of captured calls that `--cases name` refers to, or None if there is none.
 
-    That may be the folder itself, the run that holds it, or a run that has replayed it.
+    `name` may be the folder itself, the run that holds it, or a run that has replayed it.
     """
     for _ in range(_MOST_REPLAYS):
         if name and Path(name, "calls").is_dir() and Path(name, "index.json").is_file():
@@ -290,10 +300,14 @@ class RunWriter:
             os.replace(draft, self.run.folder / "run.json")
 
     def finish(self, complete: bool = True) -> None:
-        """List the run's ops in its header, so that choosing among runs needs no records."""
+        """Write into the header whether the run is complete, its number of records, and its ops.
+
+        With the ops listed there, a command can choose among runs without reading their records.
+        """
         ops: dict[str, dict[str, list[str]]] = {}
         held = ((r.impl, r.measure, r.op) for r in self.records if r.status != Status.NOT_PROVIDED)
         for impl, measure, op in dict.fromkeys(held):
+            # A confirmation only repeats a timing.
             if measure != Measure.CONFIRMATION:
                 ops.setdefault(impl, {}).setdefault(measure, []).append(op)
         self.update(complete=complete, ops=ops, records=len(self.records))

@@ -1,4 +1,8 @@
-"""The grades in a store. Each is kept under a hash of all that decided it, so grading resumes."""
+"""The results of `harness grade`, kept in the store (the folder of stored results).
+
+A grade is the verdict on one solution (submitted code) to one benchmark problem. Each is kept under
+a hash of all that decided it, so that interrupted grading can resume.
+"""
 
 import contextlib
 import csv
@@ -47,6 +51,7 @@ class StoredGrades(dict[str, Grade]):
                 self[line.key] = line.grade
 
     def add(self, key: str, grade: Grade) -> None:
+        """Append a grade to the file. The dict holds only what the file had when it was opened."""
         with writing_to(self._file), self._file.open("ab") as file:
             file.write(b"\n" + json.dumps(msgspec.to_builtins(_Line(key, grade))).encode())
 

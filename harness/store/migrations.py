@@ -1,11 +1,16 @@
-"""Reading the runs of earlier formats. This is the only code that knows them.
+"""Reading stored runs of earlier formats. This is the only code that knows those formats.
+
+A run has a record for each case (one input for one op). A fault is one way in which a case failed,
+and a finding is the report of one bug, with the places in the source that may cause it.
 
 Format 2 added fields to format 1 and changed none. Format 3 gives a case that was not checked an
-`obstacle`, where the earlier ones have only a `reason` in words. It also gives each place of a
-finding `certain`, where the earlier ones mark a guess only by the opening of its `why`.
+`obstacle`, a code for the reason, where the earlier ones have only a `reason` in words. It also
+gives each place of a finding the flag `certain`, where the earlier ones mark a guess only by the
+opening words of its `why`.
 
-A fault or a finding that quotes an error and has no `pattern` dates from when its text alone held
-the exception and the launch, so these are read from the text.
+A fault or a finding that quotes an error now has the fields `exception`, `launch` and `pattern`
+(the message without its numbers and names). In older runs, these are read from the message, which
+is a fault's `actual` and a finding's `came`.
 """
 
 import re
@@ -58,6 +63,8 @@ def _split_error(kind: str, text: str) -> tuple[str, dict[str, str]]:
 
 
 def _with_error_fields(record: Record) -> Record:
+    """Return the record with `pattern`, `exception` and `launch` added to faults that lack them."""
+
     def upgraded(fault: Fault) -> Fault:
         if fault.kind not in KINDS_WITH_ERROR or isinstance(fault.pattern, str):
             return fault
@@ -68,6 +75,7 @@ def _with_error_fields(record: Record) -> Record:
 
 
 def _with_obstacle(record: Record) -> Record:
+    """Return the record, with an `obstacle` read from its `reason` if it was not checked."""
     if record.status != Status.NOT_CHECKED or record.obstacle:
         return record
     for pattern, obstacle in _REASONS_BEFORE_3.items():

@@ -1,4 +1,8 @@
-"""The messages that a worker sends to the harness."""
+"""The messages that a worker sends to the harness.
+
+A worker is a child process that runs the user's code. Its supervisor is the process that forks it
+and reports its death. An `Outcome` says how a case (one input for one op) ended.
+"""
 
 import enum
 from pathlib import Path
@@ -15,10 +19,10 @@ class Event(enum.Enum):
 
     # These say whose code runs from now on.
     IMPORTING = enum.auto()
-    CALLING = enum.auto()
-    CALLING_SMALL_REFERENCE = enum.auto()
-    CALLING_LARGE_REFERENCE = enum.auto()
-    RETURNED = enum.auto()
+    CALLING = enum.auto()  # the implementation under test is called
+    CALLING_SMALL_REFERENCE = enum.auto()  # the reference, on input that should be quick
+    CALLING_LARGE_REFERENCE = enum.auto()  # the reference, on input that may be slow
+    RETURNED = enum.auto()  # the harness's own code runs again
 
     # These show that a slow call has not hung.
     PROGRESSED = enum.auto()
@@ -34,8 +38,9 @@ URGENT = (Event.COMPILE_BEGAN, Event.COMPILE_ENDED, Event.COMPILER_SEEN)
 class EventFile:
     """The events that have no payload, as one byte each in a file of the worker's home folder.
 
-    A worker has several for each call. On the connection each would wake the harness, which then
-    takes the worker's core. The harness reads this file a few times a second instead.
+    A worker has several events for each call. If they were sent over the connection, each would
+    wake the harness, which would then take the worker's CPU core. The harness reads this file a few
+    times a second instead.
     """
 
     def __init__(self, home: str) -> None:

@@ -1,6 +1,8 @@
 """The fork server: it imports the service once, and forks a supervisor for each worker.
 
-With torch, that import takes seconds, and a run starts dozens of workers.
+A worker runs the user's code, and the service is the module that answers a worker's requests. A
+supervisor is the parent process of a worker, which restarts it after a crash. With torch, importing
+the service takes seconds, and a run starts dozens of workers.
 """
 
 import atexit
@@ -73,7 +75,8 @@ def start_supervisor(
 ) -> int:
     """Start a supervisor, and return its pid.
 
-    `descriptors` are its connection to the harness, its lifeline, and the file for its output.
+    `descriptors` are its connection to the harness, a pipe that closes when the harness ends (the
+    lifeline), and the file for its output.
     """
     with _lock:
         return fork_server(service, environment).fork(descriptors)

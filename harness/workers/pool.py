@@ -1,4 +1,4 @@
-"""Several workers with the same setup, each driven by a thread."""
+"""Several workers (processes that run the user's code) with one setup, each driven by a thread."""
 
 import contextlib
 import queue
@@ -16,7 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-_REPLACEMENTS = 3
+_REPLACEMENTS = 3  # how many times a pool may start new workers after losing all that it had
 
 
 class Pool:
@@ -56,7 +56,10 @@ class Pool:
                 self._idle.put(None)
 
     def submit(self, work: Callable[..., R], *args: Any) -> Future[R]:
-        """Call `work(worker, *args)` once a worker is free; on another, if that one's node dies."""
+        """Call `work(worker, *args)` once a worker is free, and return the future of its result.
+
+        If that worker's cluster node dies, the work is tried again on another worker.
+        """
 
         def with_worker() -> R:
             """Do the work on an idle worker, retrying on another if that worker's node is lost."""
@@ -81,7 +84,10 @@ class Pool:
             yield futures[future], future.result()
 
     def ask(self, request: Any, timeout_s: float = HARNESS_WORK_S) -> Any:
-        """Return the answer to a request that the command cannot do without."""
+        """Return the answer to a request that the command cannot do without.
+
+        If the worker crashes or hangs, raise HarnessError, which ends the command.
+        """
         try:
             return self.submit(lambda worker: worker.ask(request, timeout_s, True)).result()
         except WorkerLostError as lost:

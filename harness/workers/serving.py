@@ -1,4 +1,8 @@
-"""The loop inside a worker: it passes each request to the server, and sends back the answer."""
+"""The loop inside a worker: it passes each request to the server, and sends back the answer.
+
+A worker is the process that runs the user's code. The server is the object in it that answers
+requests, of the class that `Setup.server` names.
+"""
 
 import contextlib
 import faulthandler
@@ -24,7 +28,11 @@ def describe_with_line(error: BaseException) -> str:
 
 
 def serve(connection: Connection, setup: Setup, events: EventFile) -> None:
-    """Answer requests until this process is killed. The first request starts the server."""
+    """Answer requests until this process is killed. The first request starts the server.
+
+    A HarnessError is sent back as REFUSED, which ends the command. Any other error is sent as
+    FAILED, with an `Outcome` that says why this one request has no result.
+    """
     faulthandler.enable()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # when memory runs out, Linux kills this process first
@@ -32,6 +40,7 @@ def serve(connection: Connection, setup: Setup, events: EventFile) -> None:
     server, server_class = None, pkgutil.resolve_name(setup.server)
 
     def report(event: Event) -> None:
+        """Tell the harness of an event, such as the start of a call or of a compile."""
         events.append(event)
         if event in URGENT:
             connection.send((None, None))  # only to wake the harness

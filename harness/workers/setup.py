@@ -1,4 +1,4 @@
-"""What a worker is told when it starts."""
+"""What a worker, the process that runs the user's code, is told when it starts."""
 
 import math
 from collections.abc import Mapping
@@ -16,20 +16,26 @@ class Setup:
         Worker(Setup(tuple(resolve(["my_kernels.py"])), "cuda", spec_files=("my_ops.py",)))
     """
 
-    implementations: tuple[Implementation, ...]
+    implementations: tuple[Implementation, ...]  # the code under test
     vendor: str
     emulate: bool = False  # whether the interpreter stands in for the vendor's GPU
-    record_for: str = ""  # an architecture, for which launches are then recorded and never run
-    spec_files: tuple[str, ...] = ()
-    inferred: Mapping[str, Any] = field(default_factory=dict)  # what was inferred about each op
-    catalogue: tuple[str, ...] = ()  # the chosen aten ops
+    # An architecture such as "sm_90". If set, launches are recorded for it and never run.
+    record_for: str = ""
+    spec_files: tuple[str, ...] = ()  # the files that describe the user's ops and their references
+    # For each op, what the harness has inferred about the inputs that it accepts.
+    inferred: Mapping[str, Any] = field(default_factory=dict)
+    catalogue: tuple[str, ...] = ()  # the aten ops that the user has chosen to check
     names: Mapping[str, str] = field(default_factory=dict)  # the function that provides each op
-    captured: str = ""  # the folder of a program's calls, which are then the ops' cases
-    most_elements: float = math.inf  # such a call is shrunk to this size
-    shares_tensors: bool = False  # whether a fault may quote their values
-    brief_autotune: bool = False  # a check needs an autotuner's trials, but not precise times
+    # The folder of calls that were recorded from a user's program, to be used as inputs.
+    captured: str = ""
+    # A captured call is shrunk to this many elements.
+    most_elements: float = math.inf
+    shares_tensors: bool = False  # whether a failure's report may quote captured tensors' values
+    # Whether autotuners time each config only briefly. A check needs no precise times.
+    brief_autotune: bool = False
     configurations: int = 0  # the most configs that an autotuner tries; 0 means all
-    one_config_ops: tuple[str, ...] = ()  # their autotuners use the first config by default
+    # The ops whose autotuners use their first config, unless another is asked for.
+    one_config_ops: tuple[str, ...] = ()
     compiling_s: float = math.inf  # a request is given up after it has compiled for this long
     threads: int = 1  # for torch's ops on the CPU
     environment: tuple[tuple[str, str], ...] = ()  # variables that choose the worker's GPU
@@ -38,4 +44,5 @@ class Setup:
 
     @property
     def interpreted(self) -> bool:
+        """Whether the worker runs kernels in Triton's interpreter."""
         return not self.record_for and (self.emulate or self.vendor == "cpu")

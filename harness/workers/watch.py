@@ -1,4 +1,9 @@
-"""Following one request by the events that its worker sends, to tell slow work from a hang."""
+"""Following one request by the events that its worker sends, to tell slow work from a hang.
+
+A worker is the process that runs the user's code. A request usually asks it to check a case (one
+input for one op) by calling the implementation under test and the reference. An `Outcome` says how
+the case ended, and its `Obstacle` says what kept the case from being checked.
+"""
 
 import contextlib
 import enum
@@ -14,8 +19,10 @@ from ..model.faults import NO_ROOM, Fault, Kind, Obstacle, Outcome, Status, fail
 from .events import Event
 
 HARNESS_WORK_S = 600.0  # the time limit for the harness's own code
-_PATIENCE = 20  # a request that keeps making progress may take this many time limits
-_BUSY_CPU_S = 0.025  # a process that computes for less between two checks is idle
+# A request that keeps making progress may take this many times its `timeout_s`.
+_PATIENCE = 20
+# A process that uses fewer CPU seconds between two checks is idle.
+_BUSY_CPU_S = 0.025
 
 
 class Phase(enum.Enum):
@@ -36,7 +43,7 @@ _PHASE_AFTER = {
 
 
 class WorkerLostError(Exception):
-    """The request ended the worker. The next one starts another.
+    """The request ended the worker's process. The next request starts a new process.
 
     Parameters:
         outcome: What the loss means for the case.
@@ -143,7 +150,11 @@ class Watch:
         return WorkerLostError(skipped(Obstacle.HARNESS, f"in the reference, {message}"))
 
     def death(self, status: int, last_events: Sequence[Event]) -> WorkerLostError:
-        """Return what it means that the server has ended with this exit status."""
+        """Return the error to raise now that the worker's process has ended with this exit status.
+
+        Who is blamed depends on whose code was running, which `last_events` brings up to date. A
+        negative status is the number of the signal that killed the process.
+        """
         for event in last_events:
             self._note(event, time.monotonic())
         if status == -signal.SIGKILL:

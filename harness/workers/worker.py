@@ -31,6 +31,7 @@ class NodeLostError(Exception):
 
 
 def _environment(interpreted: bool) -> dict[str, str]:
+    """Return a worker's environment variables, with Triton's interpreter on or off."""
     return {
         **_SHARING_CORES,
         **_KEEPING_MEMORY,
@@ -40,12 +41,18 @@ def _environment(interpreted: bool) -> dict[str, str]:
 
 
 def start_early(interpreted: bool, service: str = "") -> None:
-    """Start the fork server now, so that it imports torch while this process does."""
+    """Start the process that forks workers now, so that it imports torch while this one does.
+
+    `service` is the module that it imports, by default the one that answers workers' requests.
+    """
     fork_server(service or Setup.preload, _environment(interpreted))
 
 
 class Worker:
     """A process that runs the user's code, and that is replaced when it crashes or hangs.
+
+    It is really two processes. The server answers requests. Its parent, the supervisor, forks a new
+    server when asked, and reports the server's death.
 
     Example:
         outcome = Worker(setup).ask(Judge("my_kernels", case), timeout_s=30)
@@ -56,7 +63,7 @@ class Worker:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         ours, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
+        lifeline, self._lifeline = os.pipe()  # the supervisor ends when this pipe closes
         environment = _environment(setup.interpreted) | dict(setup.environment)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the worker
         try:
@@ -81,7 +88,12 @@ class Worker:
         imports_too: bool = False,
         budget_s: float = math.inf,
     ) -> Any:
-        """Return the answer, or raise WorkerLostError. `Watch` describes the limits."""
+        """Return the answer to a request. Raise WorkerLostError on a crash or past a time limit.
+
+        The user's code may run for `timeout_s` between two signs of progress, and the whole request
+        may take `budget_s` without its compiles. With `imports_too`, importing the code under test
+        is held to `timeout_s` as well.
+        """
         try:
             if self._server is None:
                 self._connection.send("fork")
@@ -123,6 +135,7 @@ class Worker:
         return ""
 
     def _note_death(self) -> None:
+        """Forget the dead server, and tell the supervisor, which waits for this before it forks."""
         self._server = None
         self._connection.send("noted")
 

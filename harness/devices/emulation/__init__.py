@@ -1,4 +1,7 @@
-"""Running code that was written for a GPU on a machine that has none."""
+"""Running code that was written for a GPU on a machine that has none.
+
+Triton's interpreter runs the kernels, and a fake device makes `torch.cuda` appear to work.
+"""
 
 import contextlib
 

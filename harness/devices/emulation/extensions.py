@@ -1,7 +1,7 @@
 """A stand-in for a CUDA extension that `torch.utils.cpp_extension` would build.
 
 With nvcc but no GPU, the real extension would build, fail to launch without a word, and leave its
-output unwritten, which looks like a fault. The stand-in makes each call "not checked" instead, and
+output unwritten, which looks like a bug. The stand-in makes each call "not checked" instead, and
 lets the rest of the user's file be imported and checked.
 """
 

@@ -21,8 +21,9 @@ from ..vendors.facts import VENDORS, Vendor
 from . import extensions, host
 from .generators import GpuGenerator
 
+# Callers in these packages get torch's real functions, and all others get the stand-ins.
 _TRUSTED_PACKAGES = ("torch.", "triton.", "harness.")
-_MEMORY_BYTES = 2**36
+_MEMORY_BYTES = 2**36  # the memory that the fake GPU claims to have
 
 
 class _FakeGuard(contextlib.nullcontext):
@@ -68,11 +69,11 @@ class _FakeStream(_FakeGuard):
 
 
 class _FakeProperties(SimpleNamespace):
-    """The device's properties. `gaps` knows a missing attribute by this class's module."""
+    """The device's properties. `gaps.py` does not blame the user for an attribute it lacks."""
 
 
 class _FakeModule(ModuleType):
-    """A module such as `torch.npu`. `gaps` knows a missing attribute by this class's module."""
+    """A module such as `torch.npu`. `gaps.py` does not blame the user for an attribute it lacks."""
 
 
 class _ByDevice(list[Any]):
@@ -188,6 +189,7 @@ def _fake_device_type(name: str) -> None:
 
 
 def is_installed() -> bool:
+    """Return whether the fake device is in place in this process."""
     return Adapter.generators[1] is GpuGenerator
 
 

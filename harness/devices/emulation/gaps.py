@@ -1,4 +1,7 @@
-"""Telling a gap in the fake device from a fault of the code that ran on it."""
+"""Telling an error that the fake device caused from a bug in the code that ran on it.
+
+The fake device stands in for a GPU on a machine that has none. A gap is something that it lacks.
+"""
 
 import traceback
 from types import ModuleType
@@ -35,7 +38,7 @@ def is_gap_in_the_fake_device(error: BaseException) -> bool:
         if type(owner).__module__ in _STAND_INS or (owner is torch._C and "cuda" in name.lower()):
             return True
         if isinstance(owner, ModuleType) and owner.__name__.startswith(_TRITON_EXTRAS):
-            return owner.__spec__ is None  # a stand-in for a module of the vendor's fork has none
+            return owner.__spec__ is None  # only the harness's stand-in modules have no spec
     modules = [
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
     ]

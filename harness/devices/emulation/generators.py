@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 _CpuGenerator: Any = torch.Generator
-_MOST_STATES = 64
+_MOST_STATES = 64  # how many of the latest (seed, offset) pairs keep their CPU state
 
 
 class GpuGenerator(_CpuGenerator):
@@ -62,6 +62,7 @@ class GpuGenerator(_CpuGenerator):
         return self._restore(*struct.unpack("<QQ", bytes(state.tolist())))
 
     def _restore(self, seed: int, offset: int) -> "GpuGenerator":
+        """Move to this seed and offset, and restore their CPU state if it is still remembered."""
         if offset % 4:
             raise RuntimeError("offset must be a multiple of 4")
         for generator, state in zip(

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+# The dispatch keys under which a library registers GPU kernels.
 _GPU_KEYS = ("CUDA", "PrivateUse1", "NPU")
 
 
 def _is_gpu(device: Any) -> bool:
+    """Return whether a `device` argument names a GPU or an NPU. A bare index does."""
     is_named = isinstance(device, str | torch.device) and str(device).startswith(("cuda", "npu"))
     return is_named or type(device) is int
 
@@ -54,13 +56,19 @@ def _on_the_host(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def extend_into_torch() -> None:
-    """Enter the mode in backward passes and in `torch.library` ops, for which torch leaves it."""
+    """Make `OnTheHost` apply in backward passes and in `torch.library` ops too.
+
+    torch turns function modes off while it runs those.
+    """
     backward = torch.autograd.function.BackwardCFunction
     backward.apply = _on_the_host(backward.apply)
     register, with_gpu_kernel = torch.library.Library.impl, set()
 
     def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
-        """Register a GPU kernel for the CPU, unless it would replace aten's, the reference."""
+        """Register a GPU kernel as the op's CPU kernel, in place of any CPU kernel that it has.
+
+        aten's own ops are left alone, because the harness compares results with them.
+        """
         key, name = dispatch_key or library.dispatch_key, (library.ns, str(op_name))
         if library.ns in ("aten", "prims") or fn is torch.library.fallthrough_kernel:
             return register(library, op_name, fn, dispatch_key, **options)

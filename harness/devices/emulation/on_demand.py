@@ -1,7 +1,8 @@
 """Emulating a GPU in a process that is the user's own, such as that of a test.
 
-The interpreter's patches stay, since with no GPU a kernel cannot run without them. The fake device
-is there only inside a `with` block, so that `torch.cuda.is_available()` stays false in other tests.
+The patches to Triton's interpreter are permanent, since with no GPU a kernel cannot run without
+them. The fake device, which makes torch appear to have a GPU, is there only inside a `with` block,
+so that `torch.cuda.is_available()` stays false in other tests.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ _OWNERS = (
     *(torch.cuda, torch.Tensor, torch._C, torch.version, torch.library.Library),
     *(torch.autograd.function.BackwardCFunction, Adapter),
 )
-_ABSENT = object()
+_ABSENT = object()  # stands for the value of an attribute that does not exist
 
 Attributes = Mapping[tuple[Any, str], Any]  # values, by their owner and their name
 
@@ -70,7 +71,10 @@ def _fake_attributes() -> Attributes:
 
 @contextlib.contextmanager
 def fake_device_inside() -> Iterator[None]:
-    """Make torch appear to have a GPU inside the block. Enter `OnTheHost` around users' code."""
+    """Make torch appear to have a GPU inside the block.
+
+    The caller must also enter `OnTheHost`, which sends `device="cuda"` to the CPU.
+    """
     fakes = _fake_attributes()
     real = {(owner, name): vars(owner).get(name, _ABSENT) for owner, name in fakes}
     _set_all(fakes)

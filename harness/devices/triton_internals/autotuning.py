@@ -1,4 +1,8 @@
-"""Seeing which config each autotuner runs, and making it run a chosen one, on any device."""
+"""Seeing which config each autotuner runs, and making it run a chosen one, on any device.
+
+A config's number is its position in the autotuner's list, from 1. A key is the values of the
+arguments that an autotuner tunes separately for, and its winner is the config chosen for it.
+"""
 
 import contextlib
 import math
@@ -15,12 +19,14 @@ _CACHES: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDiction
 
 @contextlib.contextmanager
 def watching_configs(forced: int, for_later_keys: int = 0) -> Iterator[dict[ConfigUse, str]]:
-    """Yield the configs that run inside the block, each with its text.
+    """Yield a dict that collects the configs that run inside the block, each with its text.
 
-    If `forced` is not 0, each autotuner uses its config of that number, counting round its list.
-    A config that is pruned, or that does not fit the device, gives way to the next one, as it
-    would in real tuning. `for_later_keys` takes the place of `forced` once an autotuner has chosen
-    for one key, since in real tuning each key has its own winner.
+    If `forced` is not 0, each autotuner uses its config of that number. A number past the end of
+    the list wraps round to its start. A config that is pruned, or that does not fit the device,
+    gives way to the next one, as it would in real tuning.
+
+    If `for_later_keys` is not 0 either, `forced` applies only to an autotuner's first key, and
+    `for_later_keys` to the others, since in real tuning each key has its own winner.
     """
     used: dict[ConfigUse, str] = {}
     if (module := sys.modules.get("triton.runtime.autotuner")) is None:
@@ -47,6 +53,7 @@ def watching_configs(forced: int, for_later_keys: int = 0) -> Iterator[dict[Conf
                 used[use] = _text_of(self.best_config)
 
     def forced_first(self: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        """Prune as usual, and rotate the configs so that the forced one is tried first."""
         nonlocal has_winner
         has_winner, total = False, len(self.configs)
         configs = prune(self, *args, **kwargs)
@@ -54,6 +61,7 @@ def watching_configs(forced: int, for_later_keys: int = 0) -> Iterator[dict[Conf
         return sorted(configs, key=lambda config: (_index_of(self, config) + 1 - number) % total)
 
     def until_one_works(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Time configs until one runs, and give the rest an infinite time so that it wins."""
         nonlocal has_winner
         times = [math.inf] * 3 if has_winner else bench(self, *args, **kwargs)
         has_winner |= math.isfinite(times[0] if isinstance(times, Sequence) else times)
@@ -78,7 +86,7 @@ def _pruned(autotuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
 
 
 def _index_of(autotuner: Any, config: Any) -> int:
-    """Return a config's index. One that pruning has made anew counts as the last."""
+    """Return a config's index. A config that pruning created is given the last index."""
     indices = (index for index, listed in enumerate(autotuner.configs) if listed == config)
     return next(indices, len(autotuner.configs) - 1)
 

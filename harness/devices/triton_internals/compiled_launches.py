@@ -27,7 +27,10 @@ _USES = {
 
 @functools.lru_cache(maxsize=64)
 def read_ptx(ptx: str) -> CompiledCode:
-    """Return the facts that a kernel's PTX shows."""
+    """Return a kernel's instruction count, its usual access widths and the features it uses.
+
+    A width is the bytes that one thread loads or stores at once in most of its global accesses.
+    """
     instructions = _INSTRUCTION.findall(ptx)
     bytes_by_width = {"ld": collections.Counter[int](), "st": collections.Counter[int]()}
     for name, operands in instructions:
@@ -95,7 +98,11 @@ def watching_compiled_launches() -> Iterator[list[LaunchedKernel]]:
         return describe_launch(kernel, grid, *args) if describe_launch else None
 
     def listen(_: Any) -> None:
-        """Do nothing. Code with a launcher of its own, as `ops` has, uses Triton's for a hook."""
+        """Do nothing, but count as a launch hook.
+
+        Code that has a launcher of its own, as the `ops` package has, goes through Triton's while a
+        hook is set, and only then can its launches be seen.
+        """
 
     with watching_configs(0) as configs, contextlib.ExitStack() as undo:
         if describe_launch:

@@ -20,7 +20,9 @@ class Driver:
 
     def __init__(self, target: tuple[str, int | str, int], vendor: Vendor) -> None:
         self._target, self._device_type = GPUTarget(*target), vendor.device_type
-        self.prefers_few_programs = vendor.name == "cpu"  # `ops` then plans for the interpreter
+        # The built-in kernels in `ops` read this, and then launch fewer programs, which the
+        # interpreter runs faster.
+        self.prefers_few_programs = vendor.name == "cpu"
         properties = {"max_num_regs": 65536, "warpSize": target[2], **vendor.properties}
         self.utils = SimpleNamespace(get_device_properties=lambda device=0: properties)
 
@@ -44,10 +46,10 @@ class Driver:
 
 
 def _libdevice(name: str) -> ModuleType:
-    """Return a vendor's libdevice, whose functions call Triton's general ones.
+    """Return a vendor's libdevice module, whose functions call Triton's general ones.
 
-    They bear the vendor's name, under which its compiler is asked for them. That compiler would
-    refuse the general ones, which have no body.
+    The functions claim to belong to `name`, so that source sent to the vendor's compiler imports
+    them from there. That compiler would refuse the general ones, which have no body.
     """
     general, module = (
         importlib.import_module("triton.language.extra.libdevice"),

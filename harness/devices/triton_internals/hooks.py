@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-# The kernels that this process has built or read from a compile cache. `jit_libraries` adds those
+# How many kernels this process has built or read from a compile cache. `jit_libraries` adds those
 # that are not Triton's.
 BUILDS = SimpleNamespace(count=0)
 
@@ -65,11 +65,14 @@ def limit_autotuning(most: int) -> None:
     prune, bench, worked = tuner.prune_configs, tuner._bench, collections.Counter[object]()
 
     def counted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Time a config, and count it as working if its time is finite."""
         times = bench(self, *args, **kwargs)
         worked[self] += math.isfinite(times[0] if isinstance(times, Sequence) else times)
         return times
 
     def pruned(self: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        """Return the configs in the order of their hashes, ending once `most` have worked."""
+
         class StopsEarly(list[Any]):
             """A list of configs whose iteration ends when enough of them have worked."""
 

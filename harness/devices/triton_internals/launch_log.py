@@ -34,7 +34,7 @@ class LoggedLaunch:
 
 
 def _launching_frame() -> FrameType | None:
-    """Return the frame outside the autotuners, of which a library may have its own."""
+    """Return the frame that made the running launch, outside any autotuner or other wrapper."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     inside = [f for f in frames if f.f_code.co_name == "run" and is_kernel(f.f_locals.get("self"))]
     return inside[-1].f_back if inside else frames[0]
@@ -46,6 +46,7 @@ def logging_launches() -> Iterator[list[LoggedLaunch]]:
     launches: list[LoggedLaunch] = []
 
     def run(plain: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Log a launch unless it is a warm-up, and then make it with `plain`, the original."""
         if not kwargs["warmup"]:
             given = {name: x for name, x in kwargs.items() if name not in ("grid", "warmup")}
             arguments = arguments_of(kernel, args, given)

@@ -46,7 +46,10 @@ def patch(owner: Any, name: str, replacement: Any, *parameters: str) -> Callable
 
 
 def _calling(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
-    """Return a plain function, which becomes a method if it is put on a class."""
+    """Return `wrapper` with `original` as its first argument.
+
+    Unlike a `functools.partial`, the result becomes a method if it is put on a class.
+    """
     return lambda *args, **kwargs: wrapper(original, *args, **kwargs)
 
 

@@ -34,7 +34,7 @@ def install(vendor: Vendor, architecture: str) -> None:
         return CompiledKernel(self, arguments)
 
     def try_config(self: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:
-        """Record every config, since any of them may win on the GPU."""
+        """Record a launch with this config, since any may win on the GPU. Return dummy times."""
         self.fn.run(*args, **kwargs, **config.all_kwargs())
         return [1.0] * 3
 

@@ -18,7 +18,7 @@ from ...model.errors import HarnessError
 from ...model.faults import harness_work
 from .facts import VENDORS, Vendor, vendor_named
 
-_BALLAST_CYCLES = 400_000  # one pass over the ballast takes about this many cycles
+_BALLAST_CYCLES = 400_000  # one pass over the tensor of `_ballast` takes about this many GPU cycles
 
 
 @functools.cache
@@ -31,7 +31,7 @@ class Adapter:
     """The device on which kernels run. This base class is the CPU, with Triton's interpreter."""
 
     on_gpu = False
-    # The default generator, and the class of new ones. The fake device replaces both.
+    # The default generator, and the class of new ones. Emulating a GPU replaces both.
     generators: tuple[Any, Any] = (torch.default_generator, torch.Generator)
 
     def __init__(self, vendor: Vendor) -> None:
@@ -232,7 +232,8 @@ class Cuda(Gpu):
 
 
 def _is_metax() -> bool:
-    triton = importlib.util.find_spec("triton")  # found, not imported: that would fix its mode
+    """Return whether the installed torch or Triton is MetaX's build."""
+    triton = importlib.util.find_spec("triton")  # an import would settle TRITON_INTERPRET
     folder = Path(triton.origin).parent if triton and triton.origin else None
     has_backend = folder is not None and (folder / "backends" / "metax").is_dir()
     return "+metax" in torch.__version__ or has_backend

@@ -12,8 +12,8 @@ _INT32_MAX = 2**31 - 1
 class Limits:
     """The limits of a launch. None means that the vendor sets or publishes no such limit."""
 
-    grid_axes: tuple[int, int, int] | None = None
-    grid_product: int | None = None
+    grid_axes: tuple[int, int, int] | None = None  # the largest size of each axis of the grid
+    grid_product: int | None = None  # the most programs in a grid
     warps: int | None = None
     buffer_bytes: int | None = None  # on-chip memory for all the tiles of a program
     thread_bytes: int | None = None  # private memory of a thread
@@ -26,7 +26,8 @@ class Vendor:
 
     name: str
     device_type: str  # as in `torch.device`
-    target: tuple[str, int | str, int]  # the Triton target that emulation stands in for
+    # The Triton target that emulation stands in for: backend, architecture and warp size.
+    target: tuple[str, int | str, int]
     properties: Mapping[str, int] = field(default_factory=dict)  # as Triton's driver gives them
     limits: Limits = Limits()
     missing_dtypes: tuple[str, ...] = ()
@@ -34,10 +35,10 @@ class Vendor:
     device_files: tuple[str, ...] = ()  # signs that the machine has the GPU or its driver
     cache_bytes: int = 0  # the size of L2, in case the GPU does not report it
     architectures: tuple[str, ...] = ()  # what `harness compile` builds for
-    ray_resource: str = "GPU"
+    ray_resource: str = "GPU"  # what a Ray cluster calls such a device
     has_tf32: bool = False  # if so, `tl.dot` multiplies float32 in tf32 by default
     tested_on_hardware: bool = False  # whether the harness has been run on this vendor's hardware
-    # Libraries tell the vendor by the following, so the fake device imitates them.
+    # Libraries tell the vendor by the following, so the emulated GPU imitates them.
     device_name: str = ""
     tool: str = ""  # such as nvidia-smi
     torch_versions: Mapping[str, str] = field(default_factory=dict)  # in `torch.version`

@@ -19,7 +19,8 @@ class Limit(enum.Enum):
 class LimitError(Exception):
     """The vendor's GPU or compiler would refuse this launch.
 
-    For a grid, `excess` is its size as a multiple of the limit.
+    `launch` describes the launch in words. If the grid is too large, `excess` is its size as a
+    multiple of the limit.
     """
 
     def __init__(self, message: str, limit: Limit, launch: str = "", excess: float = 0.0) -> None:
@@ -77,6 +78,7 @@ def check_dtype(vendor: Vendor, dtype: str) -> None:
 
 
 def check_assembly(vendor: Vendor) -> None:
+    """Raise LimitError if `vendor` cannot compile a kernel that holds inline assembly."""
     if not vendor.limits.ptx and vendor.name != "rocm":
         raise LimitError(
             f"the kernel holds inline assembly, and {vendor.poses_as} has no PTX", Limit.FEATURE

@@ -23,7 +23,9 @@ def core_count(gpu: Gpu) -> int | None:
 
 
 def occupancy_of(gpu: Gpu, threads: int, registers: int, shared_bytes: int) -> float | None:
-    """Return a kernel's theoretical occupancy. Only NVIDIA's rules are known here.
+    """Return the share of an SM's warps that a kernel can fill, or None on a GPU not NVIDIA's.
+
+    `threads` and `shared_bytes` are those of one program, and `registers` those of one thread.
 
     On an H100, programs of 256 threads with 128 registers each fit two to an SM, which is 0.25.
     """

@@ -10,7 +10,7 @@ import torch
 
 from .adapters import Adapter, Cuda
 
-_LAZY_PEER_ACCESS = 1
+_LAZY_PEER_ACCESS = 1  # the driver's flag CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
 
 class _Handle(ctypes.Structure):
@@ -18,12 +18,13 @@ class _Handle(ctypes.Structure):
 
 
 def _driver(function: str, *args: Any) -> None:
+    """Call a function of the CUDA driver, and raise OSError if it fails."""
     if status := getattr(ctypes.CDLL("libcuda.so.1"), function)(*args):
         raise OSError(f"{function} gives error {status}")
 
 
 class SharedGpuMemory:
-    """An allocation of its own, or with a `handle`, that of another process.
+    """`size` bytes of new GPU memory or, given another process's `handle`, that one's memory.
 
     Raises OSError if the device or its driver cannot share memory, or has too little.
     """
@@ -53,6 +54,7 @@ class SharedGpuMemory:
         }
 
     def tensor(self) -> torch.Tensor:
+        """Return the memory as a uint8 tensor, without copying it."""
         tensor = torch.as_tensor(self, device="cuda")
         if tensor.data_ptr() != self._address.value:
             raise OSError("torch has copied the shared memory")

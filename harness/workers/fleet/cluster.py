@@ -1,4 +1,7 @@
-"""Workers on the nodes of a Ray cluster. Each Ray actor holds a share of a GPU and one worker."""
+"""Workers on the nodes of a Ray cluster. Each Ray actor holds a share of a GPU and one worker.
+
+A worker is a process that runs the user's code, and its `Setup` says which code to load.
+"""
 
 import collections
 import contextlib
@@ -25,7 +28,7 @@ try:
 except ImportError as error:
     raise HarnessError("--ray needs Ray: install this package's `ray` extra") from error
 
-_CHECKERS_PER_GPU = 4
+_CHECKERS_PER_GPU = 4  # workers that share one GPU, unless they are timing kernels
 _PLACEMENT_S = 600  # the longest that an actor may wait for its resources
 
 
@@ -40,6 +43,7 @@ def _actor_class() -> Any:
         """A Ray actor that unpacks the harness, and then passes calls to `fleet.node`."""
 
         def load(self, archive: bytes) -> None:
+            """Unpack the zip that holds the harness and the user's code, and put it on the path."""
             import io
             import tempfile
             import zipfile
@@ -50,6 +54,7 @@ def _actor_class() -> Any:
             self.worker: Any = None
 
         def call(self, function: str, message: bytes) -> bytes:
+            """Call a function of `fleet.node`. Its arguments and its result are pickled."""
             from harness.workers.fleet import node
 
             return pickle.dumps(node.answer(self, function, pickle.loads(message)))
@@ -95,6 +100,7 @@ class RemoteWorker(Worker):
         imports_too: bool = False,
         budget_s: float = math.inf,
     ) -> Any:
+        """Return the worker's answer to a request. The time limits are those of `Worker.ask`."""
         return self.call("ask", self._setup, request, timeout_s, imports_too, budget_s)
 
     def restart(self) -> None:
@@ -124,10 +130,11 @@ class Nodes:
         self._started: list[RemoteWorker] = []
         self._sent: set[Path] = set()
         self._workers_per_device = 1 if resource == "CPU" else _CHECKERS_PER_GPU
-        self.jobs = self._workers_per_device * sum(devices.values())
+        self.jobs = self._workers_per_device * sum(devices.values())  # how many workers fit at once
 
     @property
     def notes(self) -> list[str]:
+        """Return the lines that a run should record about the files sent to the cluster."""
         return [shipping.described(self._sent)]
 
     def workers(self, setup: Setup, size: int, timing: bool) -> Sequence[Worker]:
@@ -191,7 +198,7 @@ def _require_reachable(address: str) -> None:
 
 
 def _nodes_by_device(settings: Settings) -> list[Nodes]:
-    """Ask each node which device it has, and group the nodes that suit `settings` by that."""
+    """Ask each node which device it has, and group the nodes that suit `settings` by device."""
     resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     vendors = [vendor_named(settings.vendor)] if settings.vendor else VENDORS.values()
     gpu_resources = {vendor.ray_resource for vendor in vendors} - {"CPU"}

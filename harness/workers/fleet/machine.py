@@ -1,4 +1,7 @@
-"""Workers on this machine, shared among the GPUs that `--devices` names."""
+"""Workers on this machine, shared among the GPUs that `--devices` names.
+
+A worker is a process that runs the user's code, and a run is the stored work of one command.
+"""
 
 import dataclasses
 import os
@@ -14,15 +17,15 @@ from ...model.settings import Settings
 from ..setup import Setup
 from ..worker import Worker
 
-_MOST_JOBS = 16
-_WORKER_BYTES = 2 * 2**30
+_MOST_JOBS = 16  # the most workers by default, unless there are more GPUs than that
+_WORKER_BYTES = 2 * 2**30  # the host memory that is allowed for each worker
 
 
 class Site(Protocol):
     """Devices of one kind, on which one run is made: this machine's, or a cluster's."""
 
     vendor: Vendor
-    jobs: int
+    jobs: int  # how many workers can run at once by default
 
     @property
     def notes(self) -> Sequence[str]:
@@ -59,6 +62,7 @@ class ThisMachine:
         self.jobs = max(min(cores(), _MOST_JOBS, affordable), len(self._gpu_environments))
 
     def workers(self, setup: Setup, size: int, timing: bool) -> list[Worker]:
+        """Start `size` workers, spread over the GPUs; for `timing`, start one on each GPU."""
         size = len(self._gpu_environments) if timing else size
         setup = dataclasses.replace(setup, threads=max(1, cores() // size))
         environments = (
@@ -83,7 +87,10 @@ def _chosen_indices(given: str, names: Sequence[str]) -> list[int]:
 
 
 def _environment_for(vendor: Vendor, index: int) -> tuple[tuple[str, str], ...]:
-    """Return the variable that leaves a process only the GPU that this one knows as `index`."""
+    """Return the environment variable that shows a child process only this process's GPU `index`.
+
+    The result is one `(name, value)` pair in a tuple, as in `(("CUDA_VISIBLE_DEVICES", "2"),)`.
+    """
     for name in vendor.visible_devices:
         if name in os.environ:
             return ((name, os.environ[name].split(",")[index].strip()),)

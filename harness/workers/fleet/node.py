@@ -10,6 +10,7 @@ from ..watch import WorkerLostError
 from ..worker import Worker
 from .shipping import unpacked
 
+# On a node, these exceptions mean that a file or a module was not sent with the user's code.
 _NOT_THERE = ("FileNotFoundError", "ModuleNotFoundError")
 
 
@@ -24,7 +25,11 @@ def _describe(actor: Any, has_gpu: bool) -> tuple[str, str]:
 
 
 def _ask(actor: Any, setup: Setup, *request_and_limits: Any) -> Any:
-    """Pass a request to the actor's worker, which the first request starts."""
+    """Return the answer of the actor's worker, the process that runs the user's code.
+
+    The first request starts the worker. Raise HarnessError if the answer shows that the user's code
+    failed only because this node lacks a file or a module.
+    """
     actor.worker = actor.worker or Worker(unpacked(setup, Path(actor.folder.name).resolve()))
     answer = actor.worker.ask(*request_and_limits)
     for fault in answer.faults if isinstance(answer, Outcome) else ():

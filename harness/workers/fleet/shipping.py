@@ -1,4 +1,9 @@
-"""Packing the harness, the implementations and the specs for a machine that has none of them."""
+"""Packing the harness, the implementations and the specs for a machine that has none of them.
+
+An implementation is the code under test. A spec is a file that describes ops and their references.
+A worker's `Setup` holds the paths of both, and perhaps that of a folder of captured calls, which
+were recorded from a user's program with their tensors.
+"""
 
 import dataclasses
 import functools
@@ -18,8 +23,8 @@ from ...project.needs import Needs, files_under, top_of
 from ...project.problem_files import is_described_problem
 from ..setup import Setup
 
-_MOST_BYTES = 64 * 2**20
-_MOST_NAMED = 20
+_MOST_BYTES = 64 * 2**20  # the most that is sent, before compression
+_MOST_NAMED = 20  # the most Python modules that `described` lists by name
 _OUR_SUFFIXES = (".py", ".jinja", ".json")
 _CAPTURED_SUFFIXES = (".json", ".safetensors")
 
@@ -49,7 +54,11 @@ def pack(setup: Setup) -> Parcel:
         )
 
     def shipped(path: Path, slot: str, start: Path, module: str = "") -> tuple[str, str]:
-        """Add `path` and what it needs under `slot`. Return its place and its imports' root."""
+        """Add `path` and the files that it needs to the archive, under the folder `slot`.
+
+        `start` is the folder that its imports start from, and `module` is the name that it is
+        imported by, if any. Return where `path` and `start` are inside the archive.
+        """
         needed = {file for file in _needed(path, start, module) if not is_ours(file)}
         beside = top_of(path).parent
         if module and all(file.is_relative_to(beside) for file in needed):
@@ -76,7 +85,7 @@ def pack(setup: Setup) -> Parcel:
             for i, file in enumerate(setup.spec_files)
         ),
     )
-    if setup.captured:  # the plan has refused a cluster, unless the user shares the tensors
+    if setup.captured:  # a run gets this far only if the user has agreed to share the tensors
         folder = Path(setup.captured)
         captured = [file for file in folder.rglob("*") if file.suffix in _CAPTURED_SUFFIXES]
         files.update({"captured" / file.relative_to(folder): file for file in captured})

@@ -1,4 +1,4 @@
-"""The front end's earlier answers, kept in the cache folder.
+"""A disk cache of whether Triton's front end (its type and shape checks) accepts each launch.
 
 There is a file for each version of a kernel's source, with a line for each launch. Workers append
 to it side by side, and each reads what the others have added before it asks the compiler.
@@ -27,7 +27,10 @@ class Answers:
         self._read_bytes: dict[str, int] = {}
 
     def get(self, launch: Launch, ask: Callable[[Launch], Built]) -> Built:
-        """Return the stored answer, or else that of `ask`, which is stored if it is a verdict."""
+        """Return the stored answer for a launch, or else `ask(launch)`.
+
+        The new answer is written to disk, unless the launch did not get as far as the compiler.
+        """
         source, key = _digest(self._compiler + launch.source), _digest(repr(launch))
         known, path = self._known.setdefault(source, {}), self._folder / f"{source}.jsonl"
         with contextlib.suppress(OSError), path.open("rb") as file:

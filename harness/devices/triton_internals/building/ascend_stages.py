@@ -53,7 +53,11 @@ def _buffer_bytes(report: Path) -> int | None:
 
 
 def build(launch: dict[str, Any]) -> dict[str, Any]:
-    """Compile a launch, and return the fields of a `Built`."""
+    """Compile a launch, and return the answer as the fields of a `launch.Built`.
+
+    `error` is the compiler's refusal, `unasked` says why the compiler could not be asked, and
+    `figures` has the bytes of the unified buffer (the NPU's on-chip memory) that the kernel needs.
+    """
     try:
         linalg = _to_linalg(launch)
     except ModuleNotFoundError as error:  # as `extra.cann`, which only later versions have

@@ -32,11 +32,11 @@ def describe(
         kernel: The launched kernel.
         values: Its arguments by name, from `arguments_of`.
         architecture: The one to build for, such as "sm_90".
-        divisibility: Whether to specialise on multiples of 16. The front end's verdict does not
+        divisibility: Whether to specialise on multiples of 16. Whether a kernel compiles does not
             depend on that, so leaving it out lets more launches share one answer.
     """
     functions = [value for value in values.values() if isinstance(value, JITFunction)]
-    name, bundle = source_of(kernel, *functions)
+    name, bundle = source_of(kernel, *functions)  # one module with all that the kernel uses
     signature, constants, divisible = [], [], []
     for parameter in kernel.params:
         value = values[parameter.name]

@@ -3,6 +3,11 @@
 A process that interprets kernels can no longer compile them. So this file is also run as a script,
 by this Python or by that of Huawei's venv, and then answers one launch a line. For that reason it
 imports nothing from the harness.
+
+A launch arrives as a dict of the fields of `launch.Launch`. Its source is a bundle: one module that
+holds the kernel and its helpers, the `@triton.jit` functions that it calls. The answer is a dict of
+the fields of `launch.Built`. It is empty if the launch compiles, has `error` if the compiler
+refuses it, and has `unasked` if something else failed first.
 """
 
 import ast
@@ -92,9 +97,10 @@ def cause_of(error: BaseException) -> str:
 
 
 def _statement_of(error: BaseException, bundle: str) -> tuple[str, int] | None:
-    """Return the innermost refused statement in the user's code, as its function and its index.
+    """Return the function and the index of the innermost refused statement, or None if unknown.
 
-    An index is used because the bundle's line numbers differ from those of the user's file.
+    The index counts statements in the order of `ast.walk`. It is used because the bundle's line
+    numbers differ from those of the user's file.
     """
     inner = error.__cause__ and _statement_of(error.__cause__, bundle)
     source, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", 0)
@@ -129,7 +135,7 @@ def _speed_up_front_end() -> None:
 
 
 class _AcceptedHelpers:
-    """A helper that compiled for some argument types is only declared when they come again.
+    """Patches Triton to skip the body of a helper that has compiled for the same argument types.
 
     Helpers are most of the front end's work, and a kernel's launches have most of them in common.
     """
@@ -157,7 +163,10 @@ class _AcceptedHelpers:
         CodeGenerator.visit_FunctionDef = define_or_declare
 
     def refusal(self, launch: dict[str, Any]) -> dict[str, Any]:
-        """Return the fields of a `Built`. A refusal is confirmed with all helpers recompiled."""
+        """Return the answer for a launch, which is empty if it compiles.
+
+        If it fails while helpers are being skipped, it is tried again with every helper compiled.
+        """
         self._new.clear()
         if not (refusal := _refusal(launch)):
             self._accepted |= self._new
@@ -168,7 +177,10 @@ class _AcceptedHelpers:
 
 
 def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
-    """Return the fields of a `Built`. Any failure but the compiler's own is no refusal."""
+    """Run the front end on a launch, and return the answer, which is empty if it compiles.
+
+    Only the compiler's own errors count as `error`. Any other exception is given as `unasked`.
+    """
     try:
         target = GPUTarget(*launch["target"])
         backend, options = _backend_of(target, launch["warps"])

@@ -28,7 +28,7 @@ class Recorded:
     """A launch that an implementation made, and that was not run."""
 
     launch: Launch
-    programs: int
+    programs: int  # the size of its grid
     limit: str = ""  # describes the vendor's limit that it exceeds, if there is one
 
 
@@ -37,7 +37,8 @@ class Built:
     """A compiler's answer about one launch. With no `error` and no `unasked`, it compiles."""
 
     error: str = ""
-    figures: dict[str, Any] = field(default_factory=dict)  # fields of a compile record
+    # What the kernel uses, such as "registers" and "shared_bytes".
+    figures: dict[str, Any] = field(default_factory=dict)
     statement: tuple[str, int] | None = None  # the refused function, and its statement's index
     is_static_assert: bool = False  # the error is a failed `tl.static_assert`
     is_missing_name: bool = False  # the error is a name that one of Triton's modules lacks

@@ -54,14 +54,18 @@ class Compiler:
 
 
 class FrontEnd:
-    """The front end of the vendor's compiler if it is installed, and otherwise NVIDIA's."""
+    """The front end of the vendor's compiler if it is installed, and otherwise NVIDIA's.
+
+    A front end is the first stage of Triton's compiler, which checks types and shapes.
+    """
 
     def __init__(self, vendor: Vendor) -> None:
         uses_ascend_venv = vendor.target[0] == "npu" and ascend.is_set_up()
         self._is_vendors_compiler = uses_ascend_venv or vendor.target[0] in ("cuda", "hip")
         self._target = vendor.target if self._is_vendors_compiler else VENDORS["cuda"].target
         self._compiler = Compiler("front_end.py", uses_ascend_venv)
-        # MetaX's compiler is a fork of NVIDIA's, and Huawei's is not.
+        # Whether a refusal here means that the vendor's compiler would refuse too. NVIDIA's front
+        # end can stand in for MetaX's, which is a fork of it, but not for Huawei's.
         self.speaks_for_vendor = uses_ascend_venv or vendor.target[0] != "npu"
         settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
         settings = [item for item in settings if item[0] not in _IRRELEVANT_VARIABLES]
@@ -79,5 +83,6 @@ class FrontEnd:
         return built
 
     def _ask(self, launch: Launch) -> Built:
+        """Ask the compiler's process. Its death counts as no answer, and not as a refusal."""
         built = self._compiler.build(launch, target=self._target)
         return Built(unasked=built.error) if built.compiler_died else built

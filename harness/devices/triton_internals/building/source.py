@@ -28,7 +28,7 @@ def _is_python_function(value: Any) -> bool:
 
 
 def _decorator_of(function: Any) -> str:
-    """Return the line that makes the function what it was: a kernel, a builtin or a constexpr."""
+    """Return the decorator line that the function needs in the bundle, or "" if it needs none."""
     if _is_python_function(function):
         return "@tl.core.builtin\n" if tl.core.is_builtin(function) else ""
     return "@triton.jit\n" if isinstance(function, JITFunction) else "@triton.constexpr_function\n"
@@ -45,7 +45,7 @@ class Bundle:
     """The source of a module, to which each global that a kernel uses is added on demand."""
 
     def __init__(self) -> None:
-        self._names: dict[int, str] = {}
+        self._names: dict[int, str] = {}  # the name in the bundle of each global, by its id
         self._parts: list[str] = []
         self._kept: list[Any] = []  # so that no id is used again
 

@@ -1,4 +1,4 @@
-"""Building a launch for NVIDIA or AMD with Triton's own compiler, inside a worker."""
+"""Building a launch for NVIDIA or AMD with Triton's own compiler, in the calling process."""
 
 import re
 import subprocess
@@ -15,7 +15,10 @@ _MOST_SHARED_BYTES = {"sm_80": 166912, "sm_90": 232448, "sm_100": 232448, "gfx94
 
 
 def build(launch: Launch) -> Built:
-    """Compile a launch to a binary, and return its use of registers, spills and shared memory."""
+    """Compile a launch to a binary, and return its use of registers, spills and shared memory.
+
+    The result has an `error` if the launch does not compile, or needs too much shared memory.
+    """
     options = {"num_warps": launch.warps}
     if launch.stages:
         options["num_stages"] = launch.stages

@@ -1,4 +1,4 @@
-"""Patches that make Triton's interpreter behave as a GPU does. `probes` tests each of them."""
+"""Patches that make Triton's interpreter behave as a GPU does. `probes.py` tests each of them."""
 
 from ...vendors.facts import Vendor
 

@@ -1,4 +1,4 @@
-"""Making the interpreter's bits depend on what a GPU's depend on, for checks that compare bits.
+"""Imitating a GPU's order of work in the interpreter, for checks that compare results bitwise.
 
 A GPU runs programs in any order, and the interpreter always in one. A GPU sums a matrix product in
 steps of 16 whatever its tile, whereas NumPy's order follows the shape of the tile.
@@ -21,8 +21,9 @@ from .errors import NeedsGpuError
 from .program_choice import Index, ProgramChoice
 from .tape import Line, users_lines
 
-_DOT_STEP = 16
-_MOST_POLLS = 300  # of one address by one program; more of them are a wait for another program
+_DOT_STEP = 16  # elements of the reduced dimension that `tl.dot` adds in one step
+# A program that polls one address more often than this is waiting for another program.
+_MOST_POLLS = 300
 _ORDERED_ATOMICS = ("FADD", "ADD", "XCHG")  # a maximum or a bitwise op has one result in any order
 
 
@@ -43,9 +44,10 @@ def _dot_in_steps(plain: Callable[..., Any], a: Any, b: Any, total: Any, *rest: 
 
 @contextlib.contextmanager
 def as_a_gpu_orders(is_reversed: bool = False) -> Iterator[dict[Line, bool]]:
-    """Sum products as a GPU does, and optionally run each launch's programs from last to first.
+    """Sum `tl.dot` as a GPU does, and optionally run each launch's programs from last to first.
 
-    Yield the lines of the atomics whose order can matter, each with whether it adds floats.
+    Yield a dict that collects the source lines of the atomics whose order can matter, each with
+    whether it adds floats.
     """
     atomics: dict[Line, bool] = {}
     polls = collections.Counter[int]()
@@ -56,6 +58,7 @@ def as_a_gpu_orders(is_reversed: bool = False) -> Iterator[dict[Line, bool]]:
             yield index
 
     def note_poll(ptrs: TensorHandle) -> None:
+        """Count an atomic or a volatile load. In reverse order, give up on a program that waits."""
         polls[address := int(ptrs.data.flat[0])] += 1
         if is_reversed and polls[address] > _MOST_POLLS:
             raise NeedsGpuError("its programs wait for each other, so their order cannot change")

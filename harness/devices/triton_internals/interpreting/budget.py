@@ -6,15 +6,17 @@ from typing import ClassVar
 from .errors import TooManyProgramsError
 from .scoped import Scoped
 
-_TILES_PER_PROGRAM = 16  # so many loads and stores take about as long as starting a program
+_TILES_PER_PROGRAM = 16  # this many loads and stores take about as long as starting a program
 
 
 class ProgramBudget(Scoped):
     """The work that a call may still do. TooManyProgramsError ends a call that does more.
 
+    A budget applies inside its `with` block, where it is `ProgramBudget.current`.
+
     Parameters:
         programs: The most programs that all its launches may have together.
-        tiles: The most tiles that they may load or store. A launch pays once for each address.
+        tiles: The most tiles that they may load or store. In a launch, each address counts once.
         programs_per_launch: A launch stops quietly after this many programs.
     """
 

@@ -1,4 +1,8 @@
-"""A note of whether the compiler's front end has seen every launch, which a pass must state."""
+"""A note of whether every interpreted launch was also checked by Triton's compiler.
+
+The interpreter accepts code that the compiler's front end (its type and shape checks) refuses, so a
+passing result must say if a launch missed that check.
+"""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""The exceptions with which the interpreter and the fake device end a call."""
+"""The exceptions that end a call in Triton's interpreter, or on the harness's emulated GPU."""
 
 from collections.abc import Callable
 from typing import Any

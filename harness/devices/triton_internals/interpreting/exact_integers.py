@@ -1,8 +1,11 @@
 """Following what 32-bit integers would hold if they did not overflow.
 
 A value whose arithmetic has wrapped round carries its exact value as well, and so does everything
-that is computed from it, down to the addresses and the mask of a load or a store. To wrap is no
-fault by itself: hashes do so on purpose, and masked lanes may hold anything.
+that is computed from it, down to the addresses and the mask of a load or a store. Wrapping is not a
+bug by itself: hashes do so on purpose, and masked lanes may hold anything.
+
+A handle is the interpreter's `TensorHandle`, a NumPy array with a Triton dtype. In each wrapper,
+`plain` is the interpreter's original function.
 """
 
 import contextlib
@@ -22,6 +25,7 @@ from .tape import Line, users_lines
 _EXACT = "exact"  # the key in a handle's `attr`
 _MAY_WRAP = ("add", "sub", "mul", "shl")
 _COMPARISONS = [f"icmp{sign}{order}" for sign in "SU" for order in ("LT", "LE", "GT", "GE")]
+# These operations do not overflow, but pass an operand's exact value on to their result.
 _PASS_ON = (
     *("sdiv", "udiv", "srem", "urem", "ashr", "lshr", "and", "or", "xor"),
     *("minsi", "minui", "maxsi", "maxui", "select", "icmpEQ", "icmpNE", *_COMPARISONS),
@@ -30,9 +34,10 @@ _PASS_ON = (
 
 
 class Exact(NamedTuple):
-    """What a value would be in 64-bit arithmetic, and the lines in which it wrapped.
+    """What a value would be in 64-bit arithmetic, and the source lines in which it wrapped.
 
-    `wraps` gives each line its largest result as a multiple of the limit, as in `{line: 2.25}`.
+    `wraps` gives each line its largest result as a multiple of the limit (2^31, or 2^32 if
+    unsigned), as in `{line: 2.25}`.
     """
 
     data: np.ndarray
@@ -45,15 +50,17 @@ def exact_of(handle: Any) -> Exact | None:
 
 
 def exact_data(handle: Any) -> np.ndarray:
+    """Return a handle's values as they would be if nothing had wrapped."""
     return exact.data if (exact := exact_of(handle)) else handle.data
 
 
 def with_exact(
     handle: TensorHandle, data: np.ndarray, *operands: Any, line: Line | None = None
 ) -> TensorHandle:
-    """Return `handle`, which carries `data` if that differs from its own.
+    """Attach `data` to `handle` as its exact value if the two differ, and return `handle`.
 
-    If no operand has wrapped, the difference is put down to `line`, or else to the running line.
+    `operands` are what it was computed from. If none of them has wrapped, the overflow is blamed on
+    `line`, or else on the user's line that is running.
     """
     known = [exact for operand in operands if (exact := exact_of(operand))]
     wraps = {line: excess for exact in known for line, excess in exact.wraps.items()}
@@ -87,7 +94,10 @@ def _operation(may_wrap: bool, plain: Callable[..., Any], *operands: Any) -> Ten
 
 
 def _cast(plain: Callable[..., Any], source: TensorHandle, *rest: Any) -> TensorHandle:
-    """Cast an integer. One to 32 bits may wrap, and one to fewer bits is meant to."""
+    """Cast an integer, and keep its exact value if the result has 32 bits or more.
+
+    A cast to fewer bits is taken to drop the high bits on purpose.
+    """
     result = plain(source, *rest)
     is_narrowed = result.data.itemsize < source.data.itemsize
     if result.data.itemsize >= 4 and (is_narrowed or exact_of(source)):
@@ -96,7 +106,10 @@ def _cast(plain: Callable[..., Any], source: TensorHandle, *rest: Any) -> Tensor
 
 
 def _block_addresses(plain: Callable[..., Any], block: Any, *rest: Any) -> Any:
-    """Move the addresses of a block pointer or a descriptor as far as its base is off."""
+    """Return a block pointer's or a descriptor's addresses and mask.
+
+    If its base address has wrapped, the addresses carry exact values, shifted by the base's error.
+    """
     addresses, mask = plain(block, *rest)
     if base := exact_of(block.base):
         with_exact(addresses, addresses.data + (base.data - block.base.data), block.base)

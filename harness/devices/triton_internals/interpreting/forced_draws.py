@@ -8,7 +8,7 @@ from .scoped import Scoped
 
 @dataclass
 class ForcedDraws(Scoped):
-    """The number of draws that are still to be forced.
+    """How many more calls of the random generator are to give extreme bits, such as all zeros.
 
     Only the first few are forced, because a correct sampler may draw again until it gets no zero.
     """

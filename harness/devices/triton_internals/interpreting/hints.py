@@ -2,8 +2,8 @@
 
 The compiler trusts these hints, and turns neighbouring lanes into one aligned vector access. Many
 correct kernels give a false one for lanes whose results they never store, as a matmul does that
-wraps its row offsets. So a false hint is not a fault by itself. The values are instead made what
-the hint says that they are, and the case fails if that reaches the result.
+wraps its row offsets. So a false hint is not a bug by itself. The values are instead made what
+the hint says that they are, and the check fails if that changes the result.
 """
 
 import math

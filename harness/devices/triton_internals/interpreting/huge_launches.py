@@ -1,7 +1,9 @@
 """Finding offsets that overflow, by running a few programs of launches over huge tensors.
 
-An access overflows if its exact address lies in a tensor and its real address does not agree. The
-access is then made at the exact address, so that the program goes on and shows its other lines too.
+The exact address of an access is the one that 64-bit arithmetic would give, and its real address is
+the one that the kernel computed. An access overflows if its exact address lies in a tensor and its
+real address differs. The access is then made at the exact address, so that the program goes on and
+shows its other lines too. In each wrapper, `plain` is the interpreter's original function.
 """
 
 import contextlib
@@ -26,10 +28,15 @@ from .running_launch import RunningLaunch
 from .short_loops import short_loop
 from .tape import Line
 
-_LIMIT = 2**31
-_LARGE_BYTES = 2**28  # an offset may count packed elements, of which a byte holds up to eight
-_MOST_WHOLE_PROGRAMS = 256  # of a launch that may compute indices for the later ones
-_MOST_ACCESSES = 200  # of one program; more of them are a `while` loop, or a wait
+_LIMIT = 2**31  # the first offset that an int32 cannot hold
+# An offset into a tensor of this size may overflow, if it counts packed elements, of which a byte
+# holds up to eight.
+_LARGE_BYTES = 2**28
+# A launch over small tensors may compute indices for later launches. It is run in full if it has at
+# most this many programs.
+_MOST_WHOLE_PROGRAMS = 256
+# A program is ended after this many loads and stores, since it is in a `while` loop or a wait.
+_MOST_ACCESSES = 200
 _MOST_TILE_ELEMENTS = 2**16  # no GPU has the registers or the shared memory for more
 
 
@@ -40,7 +47,7 @@ class Overflow:
     Attributes:
         tensor: The name of the kernel's parameter.
         offset, wrapped_offset: The exact and the real offset in it, in elements.
-        excess: The largest result of the line that wrapped, as a multiple of the limit.
+        excess: The largest result of the line that wrapped, as a multiple of the 32-bit limit.
     """
 
     tensor: str
@@ -69,6 +76,7 @@ class HugeLaunches:
         self.overflows: dict[Line, Overflow] = {}
         self.has_passed_limit = False
         self._tensors: Mapping[str, Any] = {}
+        # Each storage's first and end address, by parameter.
         self._spans: dict[str, tuple[int, int]] = {}
         self._unreached: set[tuple[int, int]] = set()  # the storages with no access past the limit
         self._is_sampling, self._accesses = False, 0
@@ -96,7 +104,12 @@ class HugeLaunches:
             yield
 
     def _programs(self, grid: Index, tensors: Mapping[str, Any]) -> Iterator[Index]:
-        """Yield a few programs if a tensor is large, and all if the launch may compute indices."""
+        """Yield the indices of the programs to run, given a launch's grid and tensors.
+
+        If a tensor is large, these are a few programs that are likely to reach its end. A small
+        launch with an integer tensor runs in full, since it may compute indices. Other launches run
+        nothing.
+        """
         if ProgramBudget.current.programs_per_launch < math.inf or not math.prod(grid):
             return  # an autotuner's trial shows nothing that its real launch does not
         RunningLaunch.current.stray_stores = 0  # with programs left out, indices may be garbage
@@ -122,6 +135,7 @@ class HugeLaunches:
                 yield index
 
     def _loop(self, bounds: list[Any], dtype: Any, frame: FrameType) -> Iterator[Any] | None:
+        """Return a loop's first and last steps if a tensor is large, or None to run them all."""
         return short_loop(bounds, dtype, frame) if self._is_sampling else None
 
     def _store(

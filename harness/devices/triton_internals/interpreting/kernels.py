@@ -19,6 +19,7 @@ def install(launch: Callable[..., Any]) -> None:
     original_class = interpreter.InterpretedFunction
 
     def init_as_jit_function(kernel: Any, options: dict[str, Any]) -> None:
+        """Give an interpreted kernel the attributes of a `JITFunction`, and keep its hooks."""
         hooks = getattr(kernel, "pre_run_hooks", [])
         vars(kernel).pop("run", None)  # up to Triton 3.5, each kernel has its own
         JITFunction.__init__(kernel, kernel.fn, **options)
@@ -39,6 +40,11 @@ def install(launch: Callable[..., Any]) -> None:
             return hashlib.sha256(f"interpreted {self.src}".encode()).hexdigest()
 
         def rewrite(self) -> Any:
+            """Return the Python function to run: an edited version if one is being tried.
+
+            If kernels' operations are being recorded on a `Tape`, note there that this function
+            ran.
+            """
             if Tape.current:
                 Tape.current.note_function(self.fn)
             return Overrides.current.functions.get(self.fn) or original_class.rewrite(self)

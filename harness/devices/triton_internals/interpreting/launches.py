@@ -1,7 +1,12 @@
 """Running a launch in the interpreter, within a vendor's limits.
 
 The interpreter accepts code that the compiler refuses, and fails on some that it accepts. So the
-compiler's front end decides whether a launch is valid.
+compiler's front end (its type and shape checks) decides whether a launch is valid.
+
+Callers steer a launch through the `current` instance of these classes, set by a `with` block.
+`ProgramBudget` limits how many programs run, and `ProgramChoice` picks which. `Overrides` holds
+trial edits of the kernel. `Tape` records each operation, and `Recording` keeps the memory that is
+needed to run the launch again.
 """
 
 import contextlib
@@ -62,7 +67,10 @@ def _rewritten(kernel: Any) -> Any:
 def _run_chosen(
     choice: ProgramChoice, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]
 ) -> None:
-    """Run the chosen programs of a launch, each as a launch of its own that poses as a part."""
+    """Run only the programs that `choice` picks from a launch.
+
+    Each runs as a launch of one program, but sees the full grid and its own index in that grid.
+    """
     one_program = interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, (1,))
     tensors = {name: x for name, value in arguments.items() for x in _tensors_in([value])}
     grid = (*grid, 1, 1)[:3]
@@ -79,6 +87,7 @@ class Launcher:
     def __init__(self, vendor: Vendor) -> None:
         self._vendor, self._front_end = vendor, FrontEnd(vendor)
         self._compiles_first = self._front_end.speaks_for_vendor
+        # The front end's answer for each launch.
         self._answer = functools.cache(self._ask_front_end)
         # The keywords that a launch takes. This stays empty for a fork, which has unknown ones.
         self._options: set[str] = set()
@@ -86,6 +95,7 @@ class Launcher:
             self._options = set(vars(make_backend(GPUTarget(*vendor.target)).parse_options({})))
 
         def set_grid_idx(builder: Any, *index: int) -> None:
+            """Start the next program: report progress, count it, and give it its index."""
             InterpreterProgress.current.on_step()
             races = RunningLaunch.current.races
             races.program += 1
@@ -107,7 +117,10 @@ class Launcher:
         patch(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
 
     def run(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        """Interpret one launch, in place of `JITFunction.run`. A warm-up runs nothing."""
+        """Interpret one launch, in place of `JITFunction.run`. A warm-up runs nothing.
+
+        Return a stand-in for the compiled kernel, which host code may inspect or launch again.
+        """
         arguments = arguments_of(kernel, args, kwargs)
         for (kernel_name, parameter), value in Overrides.current.constants.items():
             if kernel_name == kernel.__name__:
@@ -119,7 +132,8 @@ class Launcher:
             Tape.current.note_launch(kernel.__name__, grid, arguments)
         storages = [tensor.untyped_storage() for tensor in _tensors_in(arguments.values())]
         recording, choice = Recording.current, ProgramChoice.current
-        # The search for races copies what a launch writes, which may be huge under a choice.
+        # The search for races copies what a launch writes. A `ProgramChoice` may run on huge
+        # tensors, so the search is then turned off by claiming one program.
         racing_programs = 1 if choice else math.prod(grid)
         with (
             RunningLaunch(
@@ -176,7 +190,13 @@ class Launcher:
     def _explaining_errors(
         self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]
     ) -> Iterator[None]:
-        """Turn a failure into a passed limit, a compile error, or a gap in the interpreter."""
+        """Replace an error of the interpreter inside the block by one that gives its real cause.
+
+        That is LimitError if the launch exceeds a vendor's limit, and CompilationError if the
+        compiler refuses the kernel. Otherwise the interpreter lacks something, which is
+        NeedsGpuError. A store outside every tensor, a lack of memory, and errors of edited kernels
+        pass unchanged.
+        """
         is_edited = bool(Overrides.current.functions)
         try:
             yield

@@ -1,4 +1,8 @@
-"""Loads and stores in the interpreter: poison in masked lanes, and no access outside a tensor."""
+"""Loads and stores in the interpreter: poison in masked lanes, and no access outside a tensor.
+
+Poison is a recognisable value, such as NaN, that is loaded where a GPU would load garbage. A lane
+is one element of a tile, and it is stray if its address is outside every tensor of the launch.
+"""
 
 import inspect
 import itertools
@@ -61,7 +65,11 @@ def _refuse_stray_store(ptrs: TensorHandle, mask: Any) -> None:
 
 
 def _lanes_to_store(ptrs: TensorHandle, mask: Any) -> np.ndarray:
-    """Return the active lanes. Stray ones are refused, or left out if the launch counts them."""
+    """Return the lanes that a store may write, as an array of bools.
+
+    A stray lane raises StrayWriteError, unless the launch counts stray stores. Then it is counted
+    and left out.
+    """
     launch, lanes = RunningLaunch.current, _lanes(mask, ptrs)
     if launch.stray_stores is None:
         _refuse_stray_store(ptrs, lanes)
@@ -137,7 +145,10 @@ def install(vendor: Vendor) -> None:
         return before
 
     def guard_atomic(name: str) -> None:
-        """Make the atomic `name` refuse stray addresses, and end the search for races."""
+        """Make the atomic `name` refuse stray addresses, and stop looking for races.
+
+        An atomic may order the launch's programs, so that they can safely read each other's writes.
+        """
 
         def call(*args: Any, **kwargs: Any) -> Any:
             RunningLaunch.current.races.stop()

@@ -24,6 +24,7 @@ _FLOAT8S = {
     "fp8e5b16": torch.float8_e5m2fnuz,
 }
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
+# All zeros, all ones, and the largest and least int32.
 _EXTREME_WORDS = (0, -1, 2**31 - 1, -(2**31))
 
 
@@ -117,7 +118,7 @@ def _patch_bfloat16() -> None:
 
 
 def _towards_zero(exact: TensorHandle, nearest: TensorHandle) -> TensorHandle:
-    """Step a 16-bit float back by one, where rounding took it further from zero."""
+    """Return `exact` rounded towards zero, given the 16-bit float that is `nearest` to it."""
     is_past = abs(widen(nearest).data) > abs(widen(exact).data)
     bits = nearest.data.view(np.uint16) - is_past.astype(np.uint16)
     return TensorHandle(bits.view(nearest.data.dtype), nearest.dtype)
@@ -204,6 +205,8 @@ def _patch_integers() -> None:
     """Fix integer ops. NumPy adds bools with `or`, and sign-extends the factors of `umulhi`."""
 
     def modulo_two(name: str) -> None:
+        """Make the addition or subtraction `name` wrap round on bools, where it is `xor`."""
+
         def operation(self: Any, a: TensorHandle, b: TensorHandle) -> TensorHandle:
             return self.create_xor(a, b) if a.data.dtype == bool else plain(self, a, b)
 
@@ -233,6 +236,7 @@ def _multiply_in_tf32() -> None:
     """Make `tl.dot` cut float32 operands to tf32 where its precision says so, as by default."""
 
     def cut(x: TensorHandle) -> TensorHandle:
+        """Truncate float32 to tf32, which keeps 10 bits of the mantissa."""
         bits = np.ascontiguousarray(x.data).view(np.uint32) & np.uint32(0xFFFFE000)
         return TensorHandle(bits.view(np.float32), x.dtype)
 
@@ -252,6 +256,8 @@ def _note_sums_in_half() -> None:
         return handle.dtype.scalar.name in ("fp16", "bf16")
 
     def noting(name: str, operand: int) -> None:
+        """Make the operation `name` report when its argument at index `operand` is half."""
+
         def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
             if is_half(args[operand]):
                 PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
@@ -274,7 +280,11 @@ def _note_sums_in_half() -> None:
 
 
 def _multiply_in_parts() -> None:
-    """Add `bf16x3`: each operand is split into two bfloat16, and low times low is left out."""
+    """Give `tl.dot` the input precision `bf16x3`, which the interpreter lacks.
+
+    Each float32 operand is split into a high and a low bfloat16, and the product of the two low
+    parts is left out.
+    """
 
     def parts(x: TensorHandle) -> list[TensorHandle]:
         whole = torch.tensor(x.data)
@@ -302,7 +312,10 @@ def block_of(data: np.ndarray, dtype: Any) -> Any:
 
 
 def _force_extreme_draws() -> None:
-    """Make `tl.philox`, and so `tl.rand`, give the extreme 32-bit words in a forced draw."""
+    """Make `tl.philox`, and so `tl.rand`, give extreme 32-bit words when `ForcedDraws` says so.
+
+    This tests whether a sampler survives rare random values, such as an exact 0.
+    """
 
     def philox_impl(*args: Any, **kwargs: Any) -> Any:
         words = original(*args, **kwargs)

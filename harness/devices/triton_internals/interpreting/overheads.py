@@ -41,7 +41,11 @@ def _cache_signatures() -> None:
 
 
 def _cache_derived_types() -> None:
-    """Cache the types that are derived from a block type, by the `_key` that it was given."""
+    """Cache the types that Triton derives from a block type.
+
+    They are found by the block type's `_key`, its dtype's name and sizes, which `_cache_types`
+    sets.
+    """
     derived: dict[Any, Any] = {}
 
     def with_element_ty(self: Any, scalar_ty: Any) -> Any:
@@ -63,7 +67,10 @@ def _cache_derived_types() -> None:
 
 
 def _kind_of(operand: Any) -> Any:
-    """Return all that Triton's promotion rules read of an operand, or None if that is unknown."""
+    """Return a cache key for an operand of a binary operation, or None if it cannot have one.
+
+    The key holds all that Triton's type promotion reads of the operand.
+    """
     if type(operand) is tl.tensor:
         return getattr(operand.type, "_key", None) or getattr(operand.type, "name", None)
     return (type(operand), operand) if type(operand) in (int, float, bool) else None

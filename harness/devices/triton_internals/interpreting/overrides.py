@@ -1,4 +1,4 @@
-"""Changes to a user's kernels that are tried while a fault is traced to its line."""
+"""Edits to a user's kernels, which the harness tries in order to find the line with a bug."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -14,7 +14,7 @@ class LoadPoison(Scoped):
 
     masked_byte: int = 0  # fills a masked lane of a load that has no `other`
     outside_byte: int = 0  # fills a lane that points outside every tensor of the launch
-    filled_a_masked_lane: bool = False
+    filled_a_masked_lane: bool = False  # set once a load has used `masked_byte`
 
 
 LoadPoison.current = LoadPoison()

@@ -1,4 +1,8 @@
-"""One small launch for each patch, which shows whether the patch works on the installed Triton."""
+"""One small launch for each patch, which shows whether the patch works on the installed Triton.
+
+The patches make Triton's interpreter behave as a GPU does, and each such launch is called a probe.
+A stray access is one outside every tensor. `LoadPoison` sets the bytes that undefined lanes load.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -74,7 +78,10 @@ def _kernel(ptr, number, flag, PROBE: tl.constexpr):
 
 
 def _run(probe: str, *values: float, programs: int = 1, under: Scoped | None = None) -> list[float]:
-    """Return the four `values` after the probe's branch of the kernel has run on them."""
+    """Return the four `values` after the probe's branch of the kernel has run on them.
+
+    `under` holds settings for the interpreter, which apply during the launch.
+    """
     x = torch.tensor(values or (1.0, 2.0, 3.0, 4.0))
     with under or contextlib.nullcontext():
         _kernel[(programs,)](x, 0.5, True, probe)
@@ -82,6 +89,7 @@ def _run(probe: str, *values: float, programs: int = 1, under: Scoped | None = N
 
 
 def _raises(kind: type[Exception], probe: str, **options: Any) -> bool:
+    """Return whether running the probe fails with an error whose root cause is of type `kind`."""
     try:
         _run(probe, **options)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Running other programs of a launch than all of them in order, or shortening their loops."""
+"""Running only some programs of a launch, or in another order, or with shortened loops."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass

@@ -2,7 +2,7 @@
 
 The interpreter runs programs one at a time, so each would see all that the earlier ones wrote. A
 GPU promises no such thing. A program is therefore given what the memory held before the launch, as
-it may be on a GPU, and a race fails a case only if it reaches the result.
+it may be on a GPU, and a race fails a check only if it changes the result.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ class _WrittenStorage:
     """A storage that the launch writes, with a copy of what it held before."""
 
     def __init__(self, first: int, end: int) -> None:
-        self.first, self.end = first, end
+        self.first, self.end = first, end  # its first address, and the one past its last
         self.before = np.frombuffer(ctypes.string_at(first, end - first), np.uint8)
         self.stores: list[tuple[np.ndarray, int]] = []  # addresses, and the program
         self._writers: np.ndarray | None = None
@@ -52,7 +52,7 @@ class Races:
 
     def __init__(self, storages: Sequence[tuple[int, int]] = ()) -> None:
         self._storages, self._written = storages, dict[int, _WrittenStorage]()
-        self.program = 0
+        self.program = 0  # the number of the running program
 
     def stop(self) -> None:
         """Stop tracking, because an atomic or a volatile load may order the launch's programs."""

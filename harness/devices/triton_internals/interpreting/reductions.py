@@ -80,6 +80,8 @@ def install() -> None:
         return extreme_by_numpy(self, input, dropping, idx_reduce_op)
 
     def support_bfloat16(name: str) -> None:
+        """Make the scan `name` use `scan_by_doubling` for bfloat16, which NumPy lacks."""
+
         def scan(self: Any, input: Any) -> Any:
             numpy_has_dtype = input.dtype != tl.bfloat16
             return (

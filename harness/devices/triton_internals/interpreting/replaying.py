@@ -1,8 +1,14 @@
 """Recording one call, so that it can be replayed with an edit in about a millisecond.
 
-A recording lists the call's launches and the aten ops between them, with the bytes that each found
-and left in memory. A replay runs only those that an edit reaches, in the very same memory. It takes
-the host's Python code to decide as it did before, so its results are a screen, and no verdict.
+An edit is a trial change to one statement of a kernel, made to find the line with a bug. A
+recording lists the call's events, which are its launches and the aten ops between them, with the
+bytes that each found and left in memory. A replay runs only the events that an edit affects, in the
+very same memory. It assumes that the host's Python code would decide as it did before, so it only
+picks out promising edits and proves nothing.
+
+A span is a storage's first and end address. A stray store is one outside every tensor. The
+`Stepper` runs a kernel one statement at a time, and reuses the recorded steps whose inputs have not
+changed. The `Tape` lists every operation of the recorded call.
 """
 
 import contextlib
@@ -23,8 +29,8 @@ from .statements import Source, Statement
 from .stepping import RepeatedRunError, Replacement, Scope, Span, Stepper, Steps
 from .tape import Tape, TooLongError
 
-_MOST_BYTES = 2**27  # of copies of memory
-_MANY_IDLE_PROGRAMS = 32
+_MOST_BYTES = 2**27  # the most that the recording's copies of memory may take
+_MANY_IDLE_PROGRAMS = 32  # with more idle programs than this, a launch's replays skip them
 
 Memory = dict[Span, bytes]
 
@@ -43,6 +49,8 @@ def _write(memory: Memory) -> None:
 
 
 class _Program(NamedTuple):
+    """One recorded program: its index in the grid, its kernel, and what each statement did."""
+
     ids: tuple[int, ...]
     source: Source
     arguments: Scope
@@ -61,7 +69,7 @@ class _Event:
     grid: tuple[int, ...] = ()
     warps: int = 4
     programs: list[_Program] = field(default_factory=list)
-    statements: set[Statement] = field(default_factory=set)
+    statements: set[Statement] = field(default_factory=set)  # those that it ran
     stray_stores: int = 0
 
 
@@ -115,9 +123,11 @@ class Recording(Scoped):
         self.stepper.on_program = self._note_program
         self._events: list[_Event] = []
         self._storages: dict[Span, torch.UntypedStorage] = {}  # kept, so that none is freed
-        self._latest: Memory = {}
+        self._latest: Memory = {}  # each storage's contents when they were last copied
         self._bytes = self.stray_stores = 0
-        self._poison = LoadPoison()
+        self._poison = LoadPoison()  # the bytes that undefined lanes load, as in the recorded call
+        # Earlier replays, by the edited statement and whether the edit is an addition, and then by
+        # the values that the edit gave (its trail).
         self._replays: dict[tuple[Statement, bool], dict[Any, Replayed]] = {}
         self._is_confined = True  # whether every kernel keeps to the memory of its arguments
 
@@ -182,6 +192,7 @@ class Recording(Scoped):
             event.writes = {x for x in event.after if event.after[x] is not event.before[x]}
 
     def _note_program(self, source: Source, arguments: Scope) -> None:
+        """Add the program that is starting to the latest launch, with an empty record of steps."""
         from triton.runtime.interpreter import interpreter_builder
 
         self.stepper.steps = {}
@@ -189,7 +200,11 @@ class Recording(Scoped):
         next(x for x in reversed(self._events) if x.grid).programs.append(program)
 
     def finish(self, wanted: Sequence[torch.Tensor]) -> bool:
-        """Drop the ops that lead to no `wanted` tensor. Return whether replays can run."""
+        """End the recording, and drop the aten ops that lead to no `wanted` tensor.
+
+        Return whether replays can run. They cannot if a kernel may have reached memory other than
+        its arguments, or if a storage has been resized.
+        """
         self._copies([x.untyped_storage() for x in wanted])
         needed, kept = {span_of(x.untyped_storage()) for x in wanted}, []
         for event in reversed(self._events):
@@ -201,13 +216,16 @@ class Recording(Scoped):
             return False
         self._leave_out_idle_programs()
         self.stray_stores = sum(event.stray_stores for event in self._events)
+        # An edit may make a loop endless, so a replay may run only a few times as many statements.
         self.stepper.steps_left = 4 * self.stepper.steps_taken + 500
         return True
 
     def _leave_out_idle_programs(self) -> None:
-        """Run once and for all the programs that store only zeros, if a launch has many of them.
+        """Keep replays from running idle programs, which store only zeros, if a launch has many.
 
-        A persistent kernel starts a program for each SM, and a small case has work for only a few.
+        All but two of them are run once now, and their writes become part of the memory that the
+        launch starts from. A persistent kernel starts a program for each SM, and a small input has
+        work for only a few.
         """
         busy = set()
         for operation in self.tape.operations:
@@ -227,9 +245,9 @@ class Recording(Scoped):
                 _write({span: self._latest[span] for span in event.before})
 
     def replay(self, replacement: Replacement) -> Replayed:
-        """Replay the call with an edit. Memory is left as the call left it.
+        """Replay the call with an edit, and return what changed. Memory is restored afterwards.
 
-        Many edits of a statement give the same values in a small case, and share one replay.
+        On a small input many edits of a statement give the same values, and share one replay.
         """
         known = self._replays.setdefault((replacement.statement, replacement.is_addition), {})
         self.stepper.trail, self.stepper.known_trails = (), known
@@ -264,7 +282,10 @@ class Recording(Scoped):
         return Replayed(changed, stray_stores)
 
     def _run(self, event: _Event, changed: Mapping[Span, bytes]) -> int:
-        """Run an event again, and return the number of its stray stores."""
+        """Run an event again, and return the number of its stray stores.
+
+        `changed` holds the storages that differ from the recording, whose loads cannot be reused.
+        """
         from triton.runtime.interpreter import interpreter_builder
 
         if event.aten_op:

@@ -26,15 +26,19 @@ class RunningLaunch(Scoped):
     ) -> None:
         self.warps, self.storages = warps, storages
         self.races = Races(storages if programs > 1 else ())
-        self.gave_libdevice_halves = False  # few of libdevice's functions compile for those
+        # Whether a libdevice function was given float16 or bfloat16, for which few of them compile.
+        self.gave_libdevice_halves = False
         # If this is not None, stores outside every tensor are counted here, and not refused.
         self.stray_stores: int | None = None
-        # The real grid and the program's index in it, while a `ProgramChoice` is in force.
+        # The real grid and the program's index in it, while only chosen programs are being run.
         self.chosen: tuple[tuple[int, ...], tuple[int, ...]] | None = None
         self._tile_addresses: set[int] = set()
 
     def note_tile(self, address: int) -> None:
-        """Count a load or a store. A loop that keeps reaching new memory is slow, but not hung."""
+        """Count a load or a store that starts at a new address as work done, and as progress.
+
+        A loop that keeps reaching new memory is slow, but not hung.
+        """
         if address not in self._tile_addresses:
             self._tile_addresses.add(address)
             ProgramBudget.current.spend_tile()

@@ -9,6 +9,7 @@ from triton.runtime import interpreter, jit
 
 from ..patching import patch
 
+# The types that a scalar parameter's annotation may name, in Triton's short spelling.
 _ANNOTATED = {
     "fp16",
     "fp32",

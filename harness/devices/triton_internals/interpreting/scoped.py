@@ -1,8 +1,9 @@
-"""The way in which the judge and the interpreter exchange settings and observations.
+"""The way in which the harness's checks and the interpreter exchange settings and observations.
 
-The user's code stands between the two, so nothing can be passed as an argument. Each job (poison,
-budget, races and so on) therefore has a small class, whose instance is in force inside a `with`
-block. None of these classes imports Triton, because importing Triton fixes whether it interprets.
+The user's code stands between the two, so nothing can be passed as an argument. Each job (filling
+undefined lanes, limiting work, finding races and so on) therefore has a small class, whose instance
+is in force inside a `with` block. None of these classes imports Triton, because importing Triton
+fixes whether it interprets.
 """
 
 from typing import Any, ClassVar, TypeVar

@@ -2,6 +2,8 @@
 
 A pointer or an integer that the loop moves by the same amount in each step is moved on over the
 steps that are left out, so that the last step sees what it would see in the whole loop.
+
+A variable's exact value is what it would hold if 32-bit integers did not overflow.
 """
 
 import linecache
@@ -41,7 +43,10 @@ def _assignment(frame: FrameType, name: str) -> Line | None:
 
 
 def _move_on(frame: FrameType, history: list[dict[str, Any]], steps: int) -> None:
-    """Move each variable that has changed evenly in `history` on by so many steps."""
+    """Advance each variable that changes by a constant amount, as if `steps` more steps had run.
+
+    `history` holds the frame's variables before the loop and after each of its first two steps.
+    """
     for name in set(history[0]).intersection(*history):
         handles = [variables[name].handle for variables in history]
         first, second, third = (exact_data(handle).astype(np.int64) for handle in handles)
@@ -58,7 +63,11 @@ def _move_on(frame: FrameType, history: list[dict[str, Any]], steps: int) -> Non
 
 
 def short_loop(bounds: list[Any], dtype: Any, frame: FrameType) -> Iterator[Any]:
-    """Yield the values of a loop's variable. `bounds` are its start, its end and its step."""
+    """Yield the first two values of a loop's variable, and then its last value.
+
+    `bounds` are the loop's start, end and step. Before the last value, the other variables of
+    `frame`, the kernel's frame, are advanced over the steps that are left out.
+    """
     handles = [bound.handle for bound in bounds]
     values = range(*(int(exact_data(handle).item()) for handle in handles))
 

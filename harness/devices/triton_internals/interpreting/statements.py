@@ -1,4 +1,7 @@
-"""A kernel's source as a tree of statements, each of which can be run, or replaced, by itself."""
+"""A kernel's source as a tree of statements, each of which can be run, or replaced, by itself.
+
+A helper is a `@triton.jit` function that a kernel calls.
+"""
 
 import ast
 import copy
@@ -63,7 +66,11 @@ class Statement:
         return self.compile(self.text)
 
     def compile(self, text: str) -> Code:
-        """Return `text` as the interpreter would run it in this statement's place."""
+        """Return `text` as the interpreter would run it in this statement's place.
+
+        If it ends in an `if`, a loop or a `return`, the code only assigns `VALUE`: the condition's
+        truth, the loop's iterable, or the returned value in a tuple.
+        """
         from triton.runtime.interpreter import ASTTransformer
 
         tree = ast.parse(text)
@@ -107,7 +114,10 @@ def type_of(value: Any) -> ValueType:
 
 
 def type_at(statement: Statement, expression: str, variables: dict[str, Any]) -> ValueType:
-    """Return the type of an expression in a statement's place. It can reach no memory."""
+    """Evaluate an expression with a statement's `variables`, and return the type of its value.
+
+    Its loads and stores touch no real memory. The kind is "other" if the expression raises.
+    """
     scope, launch = statement.function.__globals__ | variables, RunningLaunch(storages=[(0, 0)])
     launch.stray_stores = 0
     try:

@@ -1,7 +1,12 @@
 """Running kernels a statement at a time, so that a run with one edit can skip most of its work.
 
-The first run notes what each statement read and what it gave. In a later run, a statement that
-reads the same values gives the same ones, and so only those that an edit reaches are run again.
+An edit is a trial change to one statement, made to find the line with a bug. The first run has no
+edit, and notes what each statement read and what it gave, as a `Step`. In a later run, a statement
+that reads the same values gives the same ones, and so only those that an edit affects are run
+again. Values are compared by their digests, which are small keys such as hashes.
+
+The first run is the one in which `Tape.current` is set. The tape is a list of every operation that
+the interpreter does. A helper is a `@triton.jit` function that a kernel calls.
 """
 
 import ast
@@ -16,12 +21,12 @@ from .overrides import Overrides
 from .statements import VALUE, Code, Source, Statement
 from .tape import Operation, Tape, TooLongError
 
-Scope = dict[str, Any]
+Scope = dict[str, Any]  # variables, by name
 Span = tuple[int, int]  # the first and the end address of a storage
 
 
 class Replacement(NamedTuple):
-    """Other code for one statement, or more code to run after it and its block."""
+    """An edit: code to run in place of a statement or, if `is_addition`, after it and its block."""
 
     statement: Statement
     code: Code
@@ -31,18 +36,18 @@ class Replacement(NamedTuple):
 class Step(NamedTuple):
     """What one statement did in the first run, for certain values of the variables it reads."""
 
-    values: Scope
-    digests: dict[str, Any]
-    loaded: frozenset[Span]
-    stores: list[Operation]
-    callees: frozenset[Callable[..., Any]]
+    values: Scope  # the variables that it assigned
+    digests: dict[str, Any]  # the digests of those variables
+    loaded: frozenset[Span]  # the storages that it loaded from
+    stores: list[Operation]  # its stores, which are repeated when the step is reused
+    callees: frozenset[Callable[..., Any]]  # the helpers that it called
 
 
 Steps = dict[tuple[Any, ...], Step]  # those of one program, by statement and the digests it reads
 
 
 class RepeatedRunError(BaseException):
-    """An edit has given the values that an earlier one gave, from the first to the last."""
+    """Ends a run whose edit has given exactly the values that an earlier edit's whole run gave."""
 
 
 def _is_tensor(value: Any) -> bool:
@@ -73,7 +78,7 @@ class Stepper:
         stale: The storages whose contents may not be those that the first run loaded.
         steps_left: A run raises TooLongError after this many statements.
         trail: The digests of the values that the edit has given so far in this run.
-        known_trails: Those of whole earlier runs, with other edits of the same statement.
+        known_trails: The trails of whole earlier runs, with other edits of the same statement.
         statements_run: The first run adds each statement to this set.
         scopes: For each statement that ran in the first run, the variables as it first saw them.
         scopes_after: Likewise, as it first left them.
@@ -114,7 +119,7 @@ class Stepper:
         return returned[0] if returned else None
 
     def _run_block(self, block: Sequence[Statement], scope: Scope, digests: Scope) -> Any:
-        """Run statements. If one returns, return its value in a tuple."""
+        """Run statements. Return None, or the value in a tuple if one of them is a `return`."""
         for statement in block:
             value, kind = self._run(statement, scope, digests), type(statement.node)
             returned = None
@@ -145,7 +150,12 @@ class Stepper:
         return None
 
     def _run(self, statement: Statement, scope: Scope, digests: Scope) -> Any:
-        """Run one statement or reuse its step. `digests` has None for those not yet worked out."""
+        """Run one statement, or reuse its step from the first run if its inputs are the same.
+
+        Return an `if`'s or a `while`'s condition, a `for`'s iterable, a `return`'s value in a
+        tuple, and otherwise None. `digests` has None for each variable whose digest is not yet
+        computed.
+        """
         self.steps_taken += 1
         if self.steps_taken > self.steps_left:
             raise TooLongError
@@ -173,7 +183,10 @@ class Stepper:
         return scope.pop(VALUE, None)
 
     def _run_edit(self, code: Code, scope: Scope, digests: Scope) -> Any:
-        """Run the edit's code. Raise RepeatedRunError if the run can only end as another did."""
+        """Run the edit's code, add the values that it gives to `trail`, and return as `_run` does.
+
+        Raise RepeatedRunError if an earlier run had the same trail, since this one would end alike.
+        """
         exec(code.compiled, scope)
         values = {name: scope[name] for name in code.writes if name in scope}
         new_digests = {name: _digest(value) for name, value in values.items()}
@@ -208,5 +221,6 @@ class Stepper:
             )
 
     def _reached(self, addresses: np.ndarray) -> list[Span]:
+        """Return the storages that overlap the range from the lowest address to the highest."""
         low, high = int(addresses.min()), int(addresses.max())
         return [(first, end) for first, end in self.storages if first <= high and low < end]

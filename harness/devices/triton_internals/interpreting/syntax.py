@@ -38,6 +38,7 @@ def _logical(conjunction: bool, first: Callable[[], Any], *rest: Callable[[], An
 
 
 def _visit_bool_op(self: ast.NodeTransformer, node: ast.BoolOp) -> ast.AST:
+    """Rewrite `a and b` or `a or b` as a call of `_logical`, with each operand in a lambda."""
     no_parameters = ast.arguments(
         posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[]
     )
@@ -76,7 +77,10 @@ def _visit_call(self: ast.NodeTransformer, node: ast.Call) -> ast.AST:
 
 
 def _loop(iterator: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    """Give a loop's variable the type of its bounds. Only `tl.static_range` gives constants."""
+    """Yield the values of `iterator(*args)` in a kernel's `for`, with the type of its bounds.
+
+    Only `tl.static_range` gives constants. A `ProgramChoice` in force may leave out steps.
+    """
     if iterator not in (range, tl.range):
         yield from iterator(*args, **kwargs)
         return
@@ -115,6 +119,7 @@ def _assigned(value: Any) -> Any:
 
 
 def _visit_assign(self: ast.NodeTransformer, node: ast.Assign | ast.AnnAssign) -> ast.AST:
+    """Pass an annotated or a tuple assignment's value through `_assigned`, unless constexpr."""
     self.generic_visit(node)
     if isinstance(node, ast.AnnAssign):
         is_converted = "constexpr" not in ast.unparse(node.annotation)

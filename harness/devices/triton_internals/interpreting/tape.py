@@ -1,4 +1,4 @@
-"""A record of all that kernels do in the interpreter, each operation with its line of source.
+"""The tape: a record of all that kernels do in the interpreter, each operation with its line.
 
 `judging.locating` follows a wrong element back through this record to the line that caused it.
 """
@@ -131,6 +131,7 @@ class Tape(Scoped):
         self.launches.append(TapedLaunch(kernel, callers, grid, arguments))
 
     def note_function(self, function: Callable[..., Any]) -> None:
+        """Record that a kernel or a `@triton.jit` helper has run, if it is the user's own."""
         if not f"{function.__module__}.".startswith(_NOT_USERS):
             self.functions[function] = None
 
@@ -186,6 +187,8 @@ class Tape(Scoped):
             return self.record(name, lambda: method(*args, **kwargs), args)
 
         def record_applications(ops_class: Any, name: str) -> None:
+            """Make each `apply` of the interpreter's reduction or scan class one operation."""
+
             def apply(ops: Any, inputs: Any) -> Any:
                 tensors = inputs if isinstance(inputs, tuple) else (inputs,)
                 combine = getattr(getattr(ops.combine_fn, "fn", None), "__name__", "")

@@ -18,10 +18,11 @@ def install(vendor: Vendor) -> None:
     """Make every autotuner try one config, which `vendor` accepts if any does."""
 
     def winner_first(self: Any, kwargs: Any) -> list[Any]:
-        """Sort the configs by a hash of the arguments, so that cases try different ones."""
+        """Sort the configs by a hash of the arguments, so that each shape tries its own config."""
         problem = [getattr(arg, "shape", arg) for arg in self.nargs.values()]
 
         def score(config: Any) -> tuple[bool, int]:
+            """Return a sort key that puts configs with too many warps for the vendor last."""
             refused = config.num_warps > (vendor.limits.warps or math.inf)
             return refused, zlib.crc32(f"{problem} {config}".encode())
 
