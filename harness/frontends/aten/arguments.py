@@ -2,6 +2,9 @@
 
 A case states the arguments of a forward, functional call. Those of a backward op are captured from
 autograd after that call, and an `out` tensor takes the shape and dtype of its result.
+
+An `Operand` is a case's description of one tensor: its dtype, its shape and any range of indices.
+The "functional" overload is the one that returns its result, and writes no argument.
 """
 
 import contextlib
@@ -24,6 +27,7 @@ _MAX_CPU_ELEMENTS = 2**20  # the shapes of a larger call are derived on the meta
 _GRAD_OUTPUT_POSITION = 9  # gives it a seed that no input has
 
 Named = dict[str, Any]  # arguments by their names in the schema
+# Makes one tensor from its name, operand, input distribution, dtype, seed and position.
 MakeValues = Callable[[str, Operand, str, torch.dtype, int, int], torch.Tensor]
 
 
@@ -54,7 +58,10 @@ def tensors_in(op: Any, named: Named) -> list[torch.Tensor]:
 
 
 def is_derived(case: Case) -> bool:
-    """Return whether describing the case's call takes more than reading the case."""
+    """Return whether aten must be run to learn or check the case's arguments.
+
+    That is so for a backward op, an op with `out`, and a fused norm.
+    """
     has_out = schemas.outs(schemas.overload(case.op))
     return bool(case.arg(BACKWARD_OF) or has_out or _trusts_sizes(case))
 
@@ -139,7 +146,7 @@ def _stated_arguments(case: Case, tensor: Callable[[str, Operand, int], Any]) ->
 
 
 def _decoded(name: str, kind: str, value: Any, case_dtype: str) -> Any:
-    """Return an argument that is not a tensor, as the op takes it."""
+    """Return a non-tensor argument as the op takes it. `kind` is its type in the schema."""
     try:
         if kind == "Generator":
             return GeneratorArg()
@@ -153,7 +160,7 @@ def _decoded(name: str, kind: str, value: Any, case_dtype: str) -> Any:
 
 
 def _trusts_sizes(case: Case) -> bool:
-    """Return whether it is a fused norm. Those read and write past a parameter that is short."""
+    """Return whether the op is a fused norm, which overruns a parameter that is too short."""
     return "_norm" in case.op and families.family_of(case.op) == families.Family.NORM
 
 

@@ -1,4 +1,8 @@
-"""The process that builds the catalogue: its index, or the cases of the ops on standard input."""
+"""The process that builds the catalogue: its index, or the cases of the ops on standard input.
+
+The catalogue is the set of aten overloads that can be checked without a spec. Its index holds a few
+differing example calls ("forms") of each, from which the cases are generated.
+"""
 
 import collections
 import json
@@ -23,9 +27,9 @@ from .cases import cases_from
 from .forms import forms_of
 from .reference import Reference
 
-_BATCH = 12
+_BATCH = 12  # the items that a process is handed at a time
 _MAX_PROCESSES = 16
-_SPARE_BYTES = 2**27
+_SPARE_BYTES = 2**27  # the memory that a child may take beyond what it starts with
 _examples: dict[str, list[Case]] = collections.defaultdict(list)  # forked processes inherit them
 
 
@@ -46,7 +50,8 @@ def _in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 def _guarded(work: Callable[[str, Reference], Any], names: Sequence[str]) -> dict[str, Any]:
     """Return the result of `work` for each op, from a child process, since aten may crash.
 
-    An op that keeps ending the process has no result. A bug of the harness's is given as text.
+    An op that keeps ending the process has no result. If `work` raises, which is a bug in the
+    harness, the op's result is the exception's text.
     """
 
     def in_the_child(guard: Callable[..., Any]) -> dict[str, Any]:
@@ -67,16 +72,18 @@ def _guarded(work: Callable[[str, Reference], Any], names: Sequence[str]) -> dic
 
 
 def _harvest(indices: Sequence[int]) -> dict[str, list[Case]]:
+    """Return the example calls, by overload, from the OpInfos at these indices."""
     infos = harvest.op_infos()
     return harvest.examples_in([infos[index] for index in indices])
 
 
 def _forms(names: Sequence[str]) -> dict[str, list[Case]]:
+    """Return the examples chosen for each of these overloads."""
     return _guarded(lambda name, reference: forms_of(name, _examples, reference.works), names)
 
 
 def _limit_memory() -> None:
-    """Limit this process's memory, so that aten refuses a very large result index once."""
+    """Limit this process's memory, so that aten fails at once to allocate a very large result."""
     limit = psutil.Process().memory_info().vms + _SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
@@ -131,6 +138,7 @@ def _build_index() -> None:
 
 
 def main() -> None:
+    """Generate the cases of the ops named on standard input or, if there are none, the index."""
     warnings.simplefilter("ignore")
     if names := sys.stdin.read().split():
         import torch._dynamo  # noqa: F401 - the meta device needs it, and each child would import it

@@ -1,4 +1,7 @@
-"""Calls of aten's overloads as rows of a cases file, and back."""
+"""Calls of aten's overloads as rows of a cases file, and back.
+
+A cases file is the CSV or YAML table that `harness trace` writes and `--cases` reads.
+"""
 
 import ast
 import contextlib
@@ -22,7 +25,11 @@ if TYPE_CHECKING:
 
 
 def _traced_case(traced: Mapping[str, Any]) -> Case | None:
-    """Return the case of a call. Indices range up to the next size, so all steps give one case."""
+    """Return the case for a traced call, or None if no case can describe it.
+
+    The largest index seen is rounded up to fit the nearest size of another tensor. Calls that
+    differ only in their indices, as in successive training steps, then give the same case.
+    """
     tensors = tensors_among(traced["named"])
     for name, facts in tensors:
         if "max" in facts and facts["shape"] and not STRUCTURED.search(name):
@@ -75,7 +82,10 @@ def _arguments(text: str) -> dict[str, Any]:
 def case_of_row(
     inputs: "AtenInputs", shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]
 ) -> Case:
-    """Return a row's case. With no `arguments`, it is the catalogue's plainest of this shape."""
+    """Return the case that a row describes, or raise HarnessError.
+
+    A row with no `arguments` gets the catalogue's plainest call of this shape.
+    """
     if why := families.why_left_out(inputs.name):
         raise HarnessError(f"the catalogue leaves {inputs.name} out: {why}")
     if not row.get("arguments"):

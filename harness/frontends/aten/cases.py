@@ -1,4 +1,9 @@
-"""Running the generator on an overload's examples, and keeping the cases that aten takes."""
+"""Running the generator on an overload's examples, and keeping the cases that aten takes.
+
+The generator is the harness's maker of cases. Each example call becomes a signature (also called a
+form): the calls that differ from it in their sizes, dtype and a few arguments. To "sweep" a size is
+to try a series of values for it. A "sampler" is an op that draws random numbers.
+"""
 
 import dataclasses
 import itertools
@@ -20,11 +25,11 @@ from .sampling import has_known_distribution
 from .signature import AtenSignature, SizeGroup
 from .sizes import infer_sizes
 
-_MAX_ELEMENTS = 2**18
-_MAX_WORK = 2**24
-_MAX_EXPENSIVE_SIZE = 2**16
+_MAX_ELEMENTS = 2**18  # in an input tensor
+_MAX_WORK = 2**24  # the product of a case's distinct sizes, a rough count of its terms
+_MAX_EXPENSIVE_SIZE = 2**16  # of one dim, for an op whose reference is slow
 _MAX_SWEPT_SIZES = 5
-_DRAWN_DTYPES = ("float32", "float16", "int64")
+_DRAWN_DTYPES = ("float32", "float16", "int64")  # for the cases whose sizes are drawn at random
 # These give a sampler enough draws to show a small bias.
 _SAMPLER_ELEMENTS = 2**22
 _SAMPLER_ROWS = 4099
@@ -47,6 +52,7 @@ class _ConfirmedInputs(AtenInputs):
         self.may_broadcast = is_pointwise and not forms[0][0].arg(BACKWARD_OF)
 
     def _with_plain_values(self, example: Case) -> Case:
+        """Return the example with the first input distribution that seldom gives NaN."""
         # If all values differ, any of them is a right mode, and so nothing would be compared.
         names = ("ties",) if schemas.stem(self.name) == "mode" else values.PLAIN_CANDIDATES
         candidates = (example.replace(values=name) for name in names)
@@ -69,6 +75,7 @@ class _ConfirmedInputs(AtenInputs):
         return signature
 
     def _is_predicate(self, example: Case) -> bool:
+        """Return whether the op computes bools, as a comparison does."""
         if self.is_sampler or example.arg(BACKWARD_OF):
             return False
         results = self._reference.results(example) or ()
@@ -90,6 +97,7 @@ class _ConfirmedInputs(AtenInputs):
         return self._answers[case.id]
 
     def _is_affordable(self, case: Case) -> bool:
+        """Return whether the case is small enough to be judged quickly on the CPU."""
         # The reference of such an op is drawn from hundreds of times, or has many dims.
         is_expensive = self.family == Family.POOLING or (
             self.is_sampler and not self.has_distribution
@@ -99,7 +107,9 @@ class _ConfirmedInputs(AtenInputs):
         return self.elements(case) <= _MAX_ELEMENTS and self.work(case) <= _MAX_WORK
 
     def _is_taken(self, case: Case) -> bool:
-        # Deriving a backward op's tensors runs aten too, so it must first be asked under the guard.
+        """Return whether aten accepts the case and gives a defined result of moderate size."""
+        # `is_valid` runs aten to make a backward op's tensors, and that may crash. The reference
+        # survives a crash, so it is asked first.
         results = None if families.is_undefined(case) else self._reference.results(case)
         if results is None or any(result.numel() > 4 * _MAX_ELEMENTS for result in results):
             return False

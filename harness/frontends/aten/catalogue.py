@@ -1,4 +1,9 @@
-"""The catalogue on disk. It is built on first use, for this version of torch and of its rules."""
+"""The catalogue on disk. It is built on first use, for this version of torch and of its rules.
+
+The catalogue is the set of aten overloads that can be checked without a spec. Its index holds a few
+differing example calls ("forms") of each. An overload's cases are generated from those when they
+are first needed, and have a file of their own.
+"""
 
 import fcntl
 import fnmatch
@@ -48,8 +53,8 @@ class Cases(NamedTuple):
     """The catalogue's entry for one overload.
 
     Attributes:
-        fixed: Its fixed cases, each with whether the quick profile has it.
-        resizable: The cases from which others are drawn.
+        fixed: The cases that are not random, each with whether `--profile quick` runs it.
+        resizable: The cases whose sizes are enlarged at random to make further cases.
         timed, timed_small: The cases to time on a GPU, and in the interpreter.
         bug: The harness's own exception, if one kept it from generating cases.
     """
@@ -89,6 +94,7 @@ class Cases(NamedTuple):
 
 @functools.cache
 def _digest(names: Sequence[str]) -> str:
+    """Return a hash of these source files, so that a change to them rebuilds the catalogue."""
     sources = ((Path(__file__).parent / f"{name}.py").read_bytes() for name in names)
     return hashlib.sha256(b"".join(sources)).hexdigest()[:10]
 
@@ -158,6 +164,7 @@ def prepare(names: Iterable[str]) -> None:
 
 @functools.cache
 def cases_of(name: str) -> Cases:
+    """Return an overload's cases, generating them if need be. One that is left out has none."""
     if name not in index().forms:
         return Cases({}, [], [], [])
     prepare([name])

@@ -1,4 +1,9 @@
-"""The catalogue's rules: by family, and a short table of exceptions with their reasons."""
+"""The catalogue's rules: by family, and a short table of exceptions with their reasons.
+
+The catalogue is the set of aten overloads that can be checked without a spec. An overload's "stem"
+is its base name, such as `add` for `aten::add_.Tensor`. Names such as "ends" (an integer dtype's
+extreme values) and "masked" (with -inf mixed in) are those of input distributions.
+"""
 
 import functools
 import re
@@ -31,6 +36,7 @@ class Family(TextEnum):
 
 _MEAN = 1  # the value of a loss's `reduction` argument that takes the mean
 
+# Patterns for the stems of each family. The first that matches decides.
 _BY_NAME = {
     Family.PRODUCT: r"(^|_|add|b)(mm|mv)$|dot|conv(\d|olution|_)|^(bi)?linear$|^addr$|outer|inner"
     r"|matmul|attention|einsum",
@@ -44,6 +50,7 @@ _BY_NAME = {
     r"|^(var|std)|norm$|logsumexp|loss|cross_entropy|kl_div",
 }
 
+# Patterns for the stems that the catalogue leaves out, each with the reason.
 _LEFT_OUT = {
     r"empty|^resize|^set$": "its values are unspecified",
     r"^as_strided|_reshape_alias|_reshape_copy": "it depends on the memory beside the tensor",
@@ -133,7 +140,7 @@ def special_distributions(case: Case) -> tuple[str, ...]:
 
 
 def why_left_out(name: str) -> str:
-    """Return why the catalogue leaves an overload out, or nothing if it only needs an example."""
+    """Return why a rule leaves an overload out of the catalogue, or "" if none does."""
     if (op := schemas.overload(name)) is None:
         return "Python cannot call it"
     for pattern, reason in _LEFT_OUT.items():
@@ -168,7 +175,11 @@ def _scales_agree(case: Case) -> bool:
 
 
 def _picks_at_a_tie(case: Case) -> bool:
-    """Return whether a nearest interpolation floors a rounded quotient that is nearly whole."""
+    """Return whether rounding may decide which pixel a nearest interpolation picks.
+
+    It floors `index / scale`. Where that should be a whole number but the scale is not exact in
+    binary, a correct kernel may land on either side.
+    """
     if "nearest" not in case.op:
         return False
     scales = [x for name, _, x in leaves_of(case) if name.startswith("scale") and type(x) is float]

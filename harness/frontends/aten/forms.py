@@ -2,6 +2,9 @@
 
 An overload that OpInfo seldom calls borrows examples from its siblings: `add_.Scalar` from
 `add.Tensor`, for example.
+
+Siblings are overloads with the same base name. A "feature" is a fact that tells examples apart,
+such as a tensor's rank or a flag's value. `works` says whether aten accepts a case.
 """
 
 import itertools
@@ -78,7 +81,10 @@ def _borrowed(name: str, example: Case) -> Iterator[Case]:
 
 
 def _converted(value: Any, kind: str, tensor: str) -> Any:
-    """Return a sibling's argument as one of this kind. A number becomes `tensor` if it must."""
+    """Convert a sibling's argument to the schema type `kind`, such as `Tensor` or `bool`.
+
+    `tensor` is the text, such as `T[4,5]`, that replaces a number where a tensor is needed.
+    """
     if kind == "Tensor" and isinstance(value, int | float):
         return tensor
     if kind != "Tensor" and parse_operand(value):

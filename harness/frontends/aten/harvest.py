@@ -30,7 +30,7 @@ _DTYPES = (torch.float32, torch.int64, torch.bool)
 
 
 def features(case: Case) -> set[Any]:
-    """Return the facts that tell one form of a call from another, such as a tensor's rank."""
+    """Return the facts that tell calls of an overload apart, such as each tensor's rank."""
     facts: set[Any] = {("forward", case.arg(BACKWARD_OF))}
     for name, _, value in leaves_of(case):
         if tensor := parse_operand(value):
@@ -43,7 +43,7 @@ def features(case: Case) -> set[Any]:
 
 
 class _Recorder(QuietMode):
-    """Keeps one example of each form in which each overload is dispatched."""
+    """Keeps one example of each overload for each set of `features` that it is called with."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -150,6 +150,7 @@ def _extra_infos() -> list[Any]:
 
 
 def op_infos() -> list[Any]:
+    """Return the OpInfos to take samples from, including stand-ins for ops that have none."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     return [

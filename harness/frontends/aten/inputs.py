@@ -1,4 +1,9 @@
-"""The inputs of an aten overload."""
+"""The inputs of an aten overload.
+
+A `Case` describes one call, and a `Signature` the calls that differ from it only in their sizes.
+The catalogue is the cache on disk of each overload's cases. An "operand" is a case's description of
+one tensor. "Drawn" cases are those whose sizes are chosen at random.
+"""
 
 import contextlib
 import dataclasses
@@ -56,6 +61,7 @@ class AtenInputs(OpInputs):
         return _signature_of(case.replace(seed=0, layouts=()), case.id)
 
     def listed_cases(self) -> Mapping[Case, bool]:
+        """Return the cases that are not random, each with whether `--profile quick` runs it."""
         self._known_valid = catalogue.cases_of(self.name).fixed
         return self._known_valid
 
@@ -73,6 +79,7 @@ class AtenInputs(OpInputs):
             return arguments.tensor_values(case)
 
     def is_valid(self, case: Case) -> bool:
+        """Return whether the case's tensors can be made, and the call has one right result."""
         if case in self._known_valid:
             return True
         if families.is_undefined(case):
@@ -100,7 +107,7 @@ class AtenInputs(OpInputs):
         return ()  # aten has not been asked about them at other sizes
 
     def with_dtype(self, case: Case, dtype: str) -> Case:
-        """Return the case in another dtype. Beside integers, its numbers become whole."""
+        """Return the case in another dtype. For an integer dtype, its scalars become integers."""
         if dtype in FLOATS or case.dtype not in FLOATS:
             is_for_integers = case.values == "ends" and dtype in FLOATS
             return case.replace(dtype=dtype, values="normal" if is_for_integers else case.values)
@@ -127,6 +134,7 @@ class AtenInputs(OpInputs):
         return max([case.numel, *(operand.numel for operand in operands(case).values())])
 
     def work(self, case: Case) -> int:
+        """Return a rough count of the terms that the op computes, such as M * K * N for `mm`."""
         sizes = {*case.shape, *(n for operand in operands(case).values() for n in operand.shape)}
         return max(self.elements(case), math.prod(sizes))
 
@@ -151,6 +159,7 @@ class AtenInputs(OpInputs):
         return {"signatures": [str(self._op._schema)], "family": self.family}
 
     def case_of_shape(self, shape: Sizes | Sequence[int] | None, dtype: str) -> Case:
+        """Return the plainest case whose first tensor has this shape, or raise HarnessError."""
         refusal = HarnessError(f"no call of {self.name} in the catalogue takes the shape {shape}")
         if isinstance(shape, Mapping) or not self.signatures:
             raise refusal
@@ -174,7 +183,7 @@ class AtenInputs(OpInputs):
 
 @contextlib.contextmanager
 def _refusal_ends_the_case() -> Iterator[None]:
-    """End the case if the forward op, or the functional one, refuses to make its tensors."""
+    """End the case as not checked if aten refuses a call that is needed to make its tensors."""
     try:
         yield
     except arguments.RefusedError as error:

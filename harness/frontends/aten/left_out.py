@@ -37,7 +37,10 @@ def by_reason(ops: Sequence[str], settings: Settings) -> dict[str, list[str]]:
 
 
 def notes(impl: str, groups: Mapping[str, Sequence[str]]) -> list[str]:
-    """Return a note on the ops of `by_reason` that the user's choice includes, if there are any."""
+    """Return a note on the ops that the user asked for but that have no case, if there are any.
+
+    `groups` is the result of `by_reason`.
+    """
     unasked = (NOT_CHOSEN, _NOT_LISTED)
     ops = sorted(
         op for reason, members in groups.items() if reason not in unasked for op in members

@@ -1,4 +1,8 @@
-"""From an aten call that was seen, in OpInfo's samples or in a traced program, to a case."""
+"""From an aten call that was seen, in OpInfo's samples or in a traced program, to a case.
+
+A case holds each tensor as the text of an `Operand`, such as `T[4,37]`, where `T` is the case's
+dtype. An argument's "kind" is its type in the op's schema.
+"""
 
 import math
 import re
@@ -73,6 +77,7 @@ def _label(name: str, kind: str, value: Any, case_dtype: str) -> Any:
 
 
 def _operand(name: str, facts: Mapping[str, Any], case_dtype: str) -> Operand:
+    """Return the `Operand` for a tensor that the tracer has described with these `facts`."""
     dtype, shape = facts["dtype"].removeprefix("torch."), tuple(facts["shape"])
     if dtype == case_dtype and (dtype in FLOATS or not _INDEX_NAMES.search(name)):
         return Operand(CASE_DTYPE, shape)

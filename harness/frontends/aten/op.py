@@ -1,4 +1,9 @@
-"""An aten overload as an op. Its reference is the same overload on the CPU."""
+"""An aten overload as an op. Its reference is the same overload on the CPU.
+
+A `Problem` is one case with its tensors. An oracle judges a call's results, usually against bounds
+set by "shadows": float64 runs of the reference with noise that imitates rounding. Siblings are
+overloads with the same base name, and the functional one writes no argument.
+"""
 
 import dataclasses
 import functools
@@ -26,11 +31,13 @@ from .problem import AtenProblem
 from .sampling import distribution_of
 
 _SHADOW_BYTES_PER_ELEMENT = 128
-_MAX_ELEMENTS = 2**26
+_MAX_ELEMENTS = 2**26  # in an input or a result; a larger case is not checked
 _THOROUGH = range(2**10, 2**14)  # elements of a random case that is called many times
 
 
 class AtenOp(Spec):
+    """An overload with all that is needed to check it: its inputs, reference and oracle."""
+
     strict_refusals = False
     problem_type = AtenProblem
 
@@ -92,6 +99,7 @@ class AtenOp(Spec):
         return problem.results(None if len(results) == 1 else [None] * len(results), after)
 
     def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+        """Return a statistical test if the call draws random numbers, and else bounds on error."""
         reference = functools.partial(self._reference, problem)
         sizes = (torch.Size(form.shape).numel() for form in problem.forms.values())
         if max(problem.elements, *sizes, 0) > _MAX_ELEMENTS:
@@ -129,6 +137,7 @@ class AtenOp(Spec):
         return _SHADOW_BYTES_PER_ELEMENT * self.inputs.elements(case)
 
     def arithmetic(self, problem: Problem) -> Arithmetic | None:
+        """Return the flops of a matmul-like op, or None for other ops or if they are unknown."""
         if self.family != Family.PRODUCT:
             return None
         count = count_on_meta(lambda: problem.reference(problem.tensors(META)))

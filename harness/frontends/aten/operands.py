@@ -3,6 +3,8 @@
 The text of a tensor is an operand. `T[4,37]` has the case's dtype, `int64[5]<37` holds indices
 below 37, and `int64[2]=0,3` holds those stored values. A case therefore describes its whole call,
 and means the same under any version of torch.
+
+A "leaf" is an argument, such as `dim`, or one item of a list argument, such as `size[1]`.
 """
 
 import functools
@@ -86,7 +88,10 @@ def operands(case: Case) -> dict[str, Operand]:
 
 
 def edited(case: Case, change: Callable[[str, str, Any], Any]) -> Case:
-    """Return the case with `change(name, leaf, value)` for each leaf. Operands come parsed."""
+    """Return the case with each leaf replaced by `change(argument name, leaf name, value)`.
+
+    A tensor's value is passed as an `Operand`, and not as text.
+    """
     args = dict(case.args)
     lists: dict[str, list[Any]] = {}
     for name, leaf, value in leaves_of(case):
@@ -106,7 +111,10 @@ def with_operands(case: Case, changes: Mapping[str, Any]) -> Case:
 
 
 def with_shape(case: Case) -> Case:
-    """Return the case with the shape of its first tensor or, with none, the shape that it makes."""
+    """Return the case with `shape` set to that of its first tensor.
+
+    A call with no tensor, such as `zeros`, gets the shape that its size arguments give.
+    """
     tensors = operands(case)
     shape = next(iter(tensors.values())).shape if tensors else tuple(sizes_by_place(case).values())
     return case if shape == case.shape else case.replace(shape=shape)

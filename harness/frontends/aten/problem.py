@@ -1,4 +1,8 @@
-"""The contract of an aten call, allowing for what differs between the CPU's aten and a GPU's."""
+"""The contract of an aten call, allowing for what differs between the CPU's aten and a GPU's.
+
+A contract is what an implementation must do apart from giving the right values: the shape and dtype
+("form") of each result, the arguments that it changes, or the exception that it raises.
+"""
 
 import dataclasses
 import functools
@@ -17,21 +21,27 @@ if TYPE_CHECKING:
     from .op import AtenOp
 
 _MAX_STRIDED_OUT_ELEMENTS = 2**20
-_SPARE_BYTES = 4096
+_SPARE_BYTES = 4096  # added to a storage, so that a write past its end does no harm
 
 
 class AtenProblem(Problem):
+    """One case of an aten overload, with its tensors and its contract."""
+
     spec: "AtenOp"
 
     @functools.cached_property
     def unspecified(self) -> Collection[str]:
+        """Return the names of the results that may hold anything, and so are not judged."""
         op = self.spec.op
         indices = families.unspecified(self.spec.name, schemas.by_name(op, *self.call.described()))
         outs = (name for index, name in enumerate(schemas.outs(op)) if index in indices)
         return {*(f"{RESULT}[{i}]" for i in indices), *(f"{name} after the call" for name in outs)}
 
     def tensors(self, device: torch.device, layout: str = "") -> list[torch.Tensor]:
-        """Return inputs for aten, all contiguous if it has `out`: some write past a strided one."""
+        """Return copies of the inputs, all contiguous if the op has an `out` argument.
+
+        Some of aten's kernels write past the end of a strided `out`.
+        """
         return super().tensors(device, "contiguous" if schemas.outs(self.spec.op) else layout)
 
     @functools.cached_property
@@ -62,15 +72,19 @@ class AtenProblem(Problem):
         return dataclasses.replace(contract, forms=forms, effects=effects, may_raise=may_raise)
 
     def may_raise(self, error: BaseException) -> bool:
+        """Return whether an implementation may refuse the call with this exception."""
         if self.contract.may_raise or not self.adapter.on_gpu:
             return self.contract.may_raise
         if self.unspecified and foreign_messages.is_unresizable_out(error):
-            return True  # a GPU saves more in an `out`
+            return True  # a GPU may need a larger `out` for such a result than the CPU does
         on_the_gpu = self._observe(self.adapter.device, "contiguous")[0]
         return foreign_messages.works_only_on_cpu(on_the_gpu.message)
 
     def _refuses_layouts(self) -> bool:
-        """Return whether aten refuses the layouts of a call with `out`, given room to overrun."""
+        """Return whether aten raises on the strided tensors of a call with `out`.
+
+        Each storage is enlarged first, in case aten writes past its end.
+        """
         is_strided_out = self.case.layouts and schemas.outs(self.spec.op)
         if not is_strided_out or self.elements > _MAX_STRIDED_OUT_ELEMENTS:
             return False

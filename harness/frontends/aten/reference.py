@@ -33,7 +33,11 @@ class Reference:
         self._guard = guard
 
     def results(self, case: Case, device: torch.device = _CPU) -> list[torch.Tensor] | None:
-        """Return the tensors among the results, or None if there are none that can be judged."""
+        """Return the tensors that aten gives for the case.
+
+        Return None if it refuses the call or crashes, or if a result cannot be judged, as a sparse
+        or a complex tensor cannot.
+        """
         try:
             returned = self._guard(lambda: _call(case, device))
         except RuntimeError:
@@ -45,6 +49,7 @@ class Reference:
         return tensors if all(map(_can_be_judged, tensors)) else None
 
     def works(self, case: Case) -> bool:
+        """Return whether the case is small enough to try, and aten gives a usable result."""
         sizes = [case.numel, *(operand.numel for operand in operands(case).values())]
         return max(sizes) <= _MAX_ELEMENTS and self.results(case) is not None
 
@@ -69,7 +74,7 @@ def _call(case: Case, device: torch.device) -> Any:
         tensors = arguments.tensors_in(op, named)
         before = [(x.shape, x.untyped_storage().nbytes()) for x in tensors]
         result = arguments.call(op, named, device)
-        # A tensor that lies between guard bands would have no room to grow.
+        # A check puts each tensor between regions of guard memory, where it could not grow.
         return (
             result if before == [(x.shape, x.untyped_storage().nbytes()) for x in tensors] else None
         )

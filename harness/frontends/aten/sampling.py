@@ -3,6 +3,9 @@
 Each draw is mapped through its own cumulative distribution function (CDF), to a random point of any
 step that the CDF has there. Correct draws then are independent and uniform, even if each element
 has its own parameters or depends on the elements before it.
+
+Each function that returns `_CdfSteps` takes a distribution's parameters and then the op's results.
+A `Complaint` is a fault as three texts: its kind, what happened, and what was expected.
 """
 
 import functools
@@ -32,12 +35,12 @@ _KNOWN = re.compile("uniform|rand|normal|exponential|bernoulli|(native_)?dropout
 
 
 class _CdfSteps(NamedTuple):
-    """The step of the CDF at each draw. `slack` and `impossible` are as in `Draws`."""
+    """The step of the CDF at each draw."""
 
     below: torch.Tensor  # the probability of a smaller draw
     at_most: torch.Tensor  # the probability of a draw that is no larger
-    slack: float = RESOLUTION
-    impossible: Complaint | None = None
+    slack: float = RESOLUTION  # how far rounding may move a cumulative probability
+    impossible: Complaint | None = None  # a draw that no correct sampler gives
 
 
 class _MappedToUniform(KnownDistribution):
@@ -49,6 +52,7 @@ class _MappedToUniform(KnownDistribution):
         self._generator = torch.Generator().manual_seed(0x5EED_CDF0)
 
     def sample(self, results: Mapping[str, Any]) -> Draws:
+        """Return a call's results as values that are uniform on [0, 1] if the op is correct."""
         steps = self._steps(*(x.detach().cpu() for x in results.values()))
         values, heights = steps.below.reshape(-1), (steps.at_most - steps.below).reshape(-1)
         total_bits = -float((heights + steps.slack).clamp(max=1).log2().sum())
@@ -131,7 +135,10 @@ def _integers(low: int, high: int, result: torch.Tensor) -> _CdfSteps:
 
 
 def _permutation(result: torch.Tensor) -> _CdfSteps:
-    """Use each element's rank among those before it, which is uniform and independent."""
+    """Return the steps for `randperm`, from each element's rank among those before it.
+
+    In a random permutation, those ranks are uniform and independent.
+    """
     x = result.double()
     indices, ordered = torch.arange(len(x), dtype=torch.float64), x.sort().values
     impossible = _complaint(ordered != indices, ordered, "each of 0 to n - 1 once")

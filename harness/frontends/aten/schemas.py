@@ -74,6 +74,7 @@ def stem(name: str) -> str:
 
 
 def changes_first(op: Any) -> bool:
+    """Return whether the overload works in place on its first argument."""
     first = op._schema.arguments[:1]
     return any(a.alias_info and a.alias_info.is_write and not a.is_out for a in first)
 
@@ -87,6 +88,7 @@ def _by_stem() -> dict[str, list[str]]:
 
 
 def siblings(name: str) -> list[str]:
+    """Return the names of all overloads with the same `stem`, including this one."""
     return _by_stem().get(stem(name), [])
 
 
@@ -114,6 +116,7 @@ def functional(op: Any) -> Any:
 
 
 def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return a call's arguments as one dict, under their names in the schema."""
     return dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | dict(kwargs)
 
 
@@ -134,6 +137,7 @@ def as_dispatched(op: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict
 
 
 def _default(argument: Any) -> Any:
+    """Return an argument's default. The schema gives a memory format as an integer."""
     formats = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
     is_format = kind_of(argument) == "MemoryFormat" and argument.default_value is not None
     return formats[argument.default_value] if is_format else argument.default_value

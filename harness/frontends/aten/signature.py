@@ -1,4 +1,9 @@
-"""The signature of an aten call. Its cases describe each tensor in full, as in `self=T[4,37]`."""
+"""The signature of an aten call. Its cases describe each tensor in full, as in `self=T[4,37]`.
+
+A signature is a set of calls, given as parameters with named sizes. A "place" is where a size
+occurs in a call: a tensor and one of its dims, or with None as the dim, an integer argument or the
+end of an index tensor's range. An "operand" is a case's description of one tensor.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -39,6 +44,7 @@ class SizeGroup:
 
     @property
     def example(self) -> int:
+        """Return the group's size in the example, which is that of its smallest place."""
         return min(self.places.values())
 
     @property
@@ -121,6 +127,7 @@ class AtenSignature(Signature):
 
     @property
     def first_dims(self) -> Sequence[Dim]:
+        """Return the dims of the first tensor or, with no tensor, the size arguments."""
         if self.tensors:
             return self.tensors[0].dims
         scalars = (p.value for p in self.parameters if isinstance(p, Scalar))
@@ -135,7 +142,11 @@ class AtenSignature(Signature):
 
     @functools.cached_property
     def tiled_sizes(self) -> list[Size]:
-        """Return the first tensor's last two sizes, and two others. The rest are mostly windows."""
+        """Return the sizes that a kernel is likely to cut into tiles.
+
+        They are the first tensor's last two, and two that it lacks. Any further size is usually
+        that of a window, as in a convolution.
+        """
         others = [size for size in self.sizes if size not in self.sizes_of_first_tensor]
         return [*self.sizes_of_first_tensor[:2], *others[:2]]
 
@@ -163,10 +174,16 @@ class AtenSignature(Signature):
         return with_places(case, {place: n for places in changed for place, n in places.items()})
 
     def extents(self, case: Case) -> dict[str, int]:
+        """Return the case's largest size, under the phrase with which a report quotes it."""
         shapes = [case.shape, *(operand.shape for operand in operands(case).values())]
         return {"a size of at least {:,}": max((n for shape in shapes for n in shape), default=0)}
 
     def with_other_tensor(self, case: Case, name: str, **changes: Any) -> Case | None:
+        """Return the case with one tensor given another `shape` or `dtype`, or made a `number`.
+
+        Return None if the tensor has stored values, or holds indices or a mask and is to change in
+        more than its shape.
+        """
         operand = operands(case)[name]
         if operand.listed is not None or ("shape" not in changes and not operand.is_data):
             return None
@@ -178,7 +195,7 @@ class AtenSignature(Signature):
 
 
 def _traits_of(case: Case) -> tuple[Trait, ...]:
-    """Return the traits that apply: mixed dtypes, a number for a tensor, or a 0-d tensor."""
+    """Return the ways in which the case is unusual, in the words that a failure's report uses."""
     tensors, known = operands(case), schemas.parameters(stated_op(case))
     has_number = any(
         leaf not in tensors and value != "None" and schemas.kind_of(known[name]) == "Tensor"

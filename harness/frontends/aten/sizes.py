@@ -1,4 +1,9 @@
-"""Asking aten which sizes of an example may grow, and what its indices range over."""
+"""Asking aten which sizes of an example may grow, and what its indices range over.
+
+A "place" is where a size occurs in a call: a tensor and one of its dims, or with None as the dim,
+an integer argument or the end of an index tensor's range. A `SizeGroup` is the places that must
+change together, such as the two K dims of `mm`. `works` says whether aten accepts a case.
+"""
 
 import itertools
 import re
@@ -10,7 +15,7 @@ from .signature import SizeGroup
 
 # The names of integer tensors whose values follow a rule of their own, so that they are kept.
 STRUCTURED = re.compile(r"offset|length|sorter|split")
-_MAX_PROBES = 250
+_MAX_PROBES = 250  # the trial calls of aten for one example
 _RANGE_OF_COUNTS = 5  # for integers that the reference sets no limit to
 
 
@@ -47,6 +52,7 @@ def _size_groups(case: Case, works: Callable[[Case], bool]) -> list[SizeGroup]:
         return next(probes) < _MAX_PROBES and works(with_places(case, sizes))
 
     def try_group(places: Sequence[Place], sizes: Mapping[Place, int], step: int = 1) -> None:
+        """Make the places a group, if none is in one yet and aten accepts these sizes."""
         if places and set(places) <= set(left) and takes(sizes):
             groups.append(SizeGroup({place: left.pop(place) for place in places}, step))
 
@@ -87,6 +93,7 @@ def _with_range_of(
     sizes = {place: n for place, n in _sizes_without_ranges(distinct).items() if place[0] != name}
 
     def reaches(end: int) -> bool:
+        """Return whether aten accepts the index `end - 1`."""
         last = indices._replace(below=None, listed=(end - 1,) * indices.numel)
         return works(with_operands(distinct, {name: last}))
 

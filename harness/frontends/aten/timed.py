@@ -1,4 +1,7 @@
-"""The cases at which an overload is timed. A nightly's history is kept by their ids."""
+"""The cases at which an overload is timed.
+
+Nightly runs match timings by case id, so a change to these cases starts a new history.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,8 @@
-"""The domain of each tensor in an aten call, and its values from the shared distributions."""
+"""The domain of each tensor in an aten call, and its values from the shared distributions.
+
+A domain is the values that a tensor may hold, such as indices below a size. An `Operand` is a
+case's description of one tensor, and a `Place` is a tensor's name with one of its dims.
+"""
 
 import functools
 import re
@@ -17,7 +21,7 @@ from .operands import Operand, Place
 PLAIN_CANDIDATES = ("normal", "positive", "unit", "above_one")
 _SORTED_ARGUMENTS = ("sorted_sequence", "boundaries", "bins")
 _DISTRIBUTION_BY_NAME = {"running_var": "positive", "std": "positive", "random_samples": "unit"}
-_POOL_SIZE = 1009
+_POOL_SIZE = 1009  # the number of values that `make_roughly` repeats
 _CPU = torch.device("cpu")
 
 

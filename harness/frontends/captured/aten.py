@@ -1,4 +1,10 @@
-"""An aten overload whose cases are real calls."""
+"""An aten overload whose cases are real calls.
+
+They were captured from a running program. A `Problem` is one such call with its tensors. An oracle
+judges its results, against bounds set by "shadows": float64 runs of the reference with noise that
+imitates rounding. A large call is "cut" along independent axes, such as its batch, and only parts
+of it are judged.
+"""
 
 import copy
 import dataclasses
@@ -31,19 +37,22 @@ class _CapturedAtenProblem(AtenProblem):
 
     @functools.cached_property
     def values(self) -> list[torch.Tensor]:
-        return self.spec.inputs.make_tensors(self.case, CPU)  # the device's aten may be the subject
+        # They are made on the CPU, since the device's own aten may be what is under test.
+        return self.spec.inputs.make_tensors(self.case, CPU)
 
     @functools.cached_property
     def unspecified(self) -> Collection[str]:
+        """Return the names of the results that are not judged."""
         unjudged = self.spec.inputs.captured(self.case).unjudged
         return {*unjudged, *(() if self.spec.stand_in else super().unspecified)}
 
 
 class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
-    """An overload, with its `stand_in` for the CPU if it needs one.
+    """An overload whose cases are captured calls.
 
     Attributes:
         why_left_out: Why the catalogue does not judge the overload, if that is so.
+        stand_in: A reference in plain PyTorch, or None if the CPU's own kernel will do.
     """
 
     problem_type = _CapturedAtenProblem
@@ -63,13 +72,14 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
         return AtenOp.adapt(self, implementation) if self.op._schema.returns else implementation
 
     def is_random(self, case: Case) -> bool:
-        """Return whether a call draws numbers, so that one result says next to nothing of it."""
+        """Return whether the call draws random numbers, so that one result cannot be judged."""
         if self.family != Family.RANDOM:
             return False
         named = schemas.by_name(self.op, *self.inputs.call(case).described())
         return named.get("train") is not False and named.get("training") is not False
 
     def _reference(self, problem: Problem, tensors: list[torch.Tensor]) -> Results:
+        """Return the reference's results by name, for the whole call's tensors or a part's."""
         if (captured := self.inputs.captured(problem.case)).cuts:  # the tensors may be a part
             leaves = captured.with_result_sizes(problem.call.leaves, [x.shape for x in tensors])
             problem = copy.copy(problem)

@@ -67,8 +67,10 @@ class CapturedCall:
     named `parts[0]`, `parts[1]` and `eps` if the first parameter is `parts`.
 
     Attributes:
-        precision: The lower precisions that the program had allowed PyTorch to use.
+        precision: The lower precisions, such as TF32, that the program had allowed PyTorch to use.
         unjudged: The names of the results that depend on more than the stored part.
+        leaves, names, structure: The arguments as a flattened pytree, and each leaf's name.
+        cuts: The axes along which only a part of a large call was stored.
     """
 
     leaves: Sequence[Any]
@@ -144,7 +146,11 @@ class CallWithRepeats(Call):
 
 
 def layout_named(shape: Sequence[int], strides: Sequence[int], is_aligned: bool = True) -> str:
-    """Return the layout of a tensor with these strides, in the form that suits other sizes too."""
+    """Return the name of the layout that these strides make, such as "contiguous".
+
+    A dense tensor is named by the order of its dims, which still applies if its sizes shrink. Any
+    other is named by its strides.
+    """
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
     spread = [dim for dim in order if shape[dim] > 1]
     step = 1

@@ -29,7 +29,8 @@ from .function import CapturedFunction, CapturedSpec
 from .inputs import CapturedInputs
 
 INDEX = "index.json"
-EMULATED_ELEMENTS = 2**17  # with no GPU, a replayed call is shrunk to two rows of a vocabulary
+# With no GPU, a replayed call is shrunk to this many elements: about two rows of an LLM's logits.
+EMULATED_ELEMENTS = 2**17
 _DAMAGE = (OSError, ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError)
 _CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
 _OBJECTS = {"device": DeviceArg(), "generator": GeneratorArg()}
@@ -40,7 +41,9 @@ class Entry(msgspec.Struct, frozen=True):
 
     Attributes:
         calls: How many of the program's calls it stands for.
-        calls_a_step: The calls of its signature in one step, if it is the one that is timed.
+        calls_a_step: How often one step of the program makes a call with this op, shapes and
+            options. Only one entry of such a group is timed, and the others have None.
+        key: The hash that names the call's file.
     """
 
     op: str
@@ -61,6 +64,7 @@ def write_index(folder: Path, entries: list[Entry]) -> None:
 
 
 def _file(folder: Path, kind: str, name: str, suffix: str) -> Path:
+    """Return the path of a file in the subfolder `kind`. Its name must be a hash."""
     if not re.fullmatch(r"[0-9a-f]+", name):
         raise HarnessError(f"{folder} is damaged: {name[:40]!r} names none of its {kind}")
     return folder / kind / f"{name}{suffix}"
@@ -142,9 +146,13 @@ def _read_call(folder: Path, parameters: Sequence[str], key: str) -> CapturedCal
 def with_captured_calls(
     specs: Specs, folder: Path, most_elements: float, shares_tensors: bool = False
 ) -> Specs:
-    """Return the specs, in which each op of the folder's index has those calls as its cases.
+    """Return the specs (the ops by name), with the folder's calls as the cases of their ops.
 
-    An op that needs a spec which is not among `specs` is left out.
+    The calls of a user's function are left out if its spec is not among `specs`.
+
+    Parameters:
+        most_elements: A call with a larger tensor is shrunk to this size.
+        shares_tensors: Whether reports may quote the captured values.
     """
 
     def inputs_of(op: str, parameters: Sequence[str]) -> CapturedInputs:

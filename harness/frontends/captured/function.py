@@ -1,4 +1,9 @@
-"""A user's op whose cases are real calls of its function."""
+"""A user's op whose cases are real calls of its function.
+
+A `Problem` is one call with its tensors, and an oracle judges its results. Its contract is what the
+reference does apart from values: the results' shapes and dtypes, the arguments changed, or the
+exception raised. "Shadows" are float64 runs of the reference that set the bounds on error.
+"""
 
 import copy
 import functools
@@ -16,7 +21,7 @@ from ...model.case import Case
 from ..user.op import Op
 from .inputs import CapturedInputs
 
-_MOST_WORK_TRIED_ON_CPU = 2**19
+_MOST_WORK_TRIED_ON_CPU = 2**19  # in terms that the reference computes, roughly
 
 
 class CapturedSpec(Spec):
@@ -31,7 +36,12 @@ class CapturedSpec(Spec):
     is_private = True
 
     def may_change_form(self, problem: Problem) -> bool:
-        return True  # a real call has no second set of values, so it is made only once
+        """Return True, as if other values could change the results' shapes.
+
+        The harness then does not repeat the call on a second set of values, which a real call
+        lacks.
+        """
+        return True
 
     def gradient_cases(self) -> Mapping[Case, bool]:
         return {}
@@ -51,6 +61,7 @@ class _ProblemOnItsDevice(Problem):
 
     @functools.cached_property
     def contract(self) -> Contract:
+        """Return the contract on the device, and note whether the CPU can run the reference too."""
         contract = self._contract_on(self.adapter.device)
         # The shadows of a small call take longer to launch on a GPU than to compute on the CPU.
         is_small = self.spec.inputs.work(self.case) <= _MOST_WORK_TRIED_ON_CPU

@@ -3,6 +3,9 @@
 The case `aten::mm/float32/32x768/call=5f1c09ab77e2/captured` is the call with that key, on its own
 values. The shrinker may give it smaller sizes, which cut a window out of those values, and
 generated values, after which nothing private is left in it.
+
+A call's signature describes the calls that differ from it only in having smaller sizes. A tensor's
+"own" values are the captured ones, and its domain is the values that may replace them.
 """
 
 import dataclasses
@@ -52,7 +55,7 @@ class CapturedInputs(OpInputs):
         self._peaks: dict[CapturedCall, dict[str, int]] = {}
 
     def _lookup(self, case: Case) -> tuple[CapturedCall, CapturedSignature, Signature]:
-        """Return a case's call, with its signature for generated values and for its own."""
+        """Return a case's call, and its signatures for generated and for captured values."""
         if (key := (case.arg("call", ""), case.arg("part"))) not in self._known:
             call, most_elements = self._call_of(key[0]), self._most_elements
             if case.arg("part"):
@@ -77,7 +80,7 @@ class CapturedInputs(OpInputs):
         return case.replace(shape=shape, dtype=dtype, layouts=[t.layout for t in tensors])
 
     def fitted(self, case: Case, most_elements: int) -> Case:
-        """Return the case, shrunk if it has a tensor of more elements."""
+        """Return the case, shrunk if one of its tensors has more than `most_elements` elements."""
         signature = dataclasses.replace(self._lookup(case)[1], most_elements=most_elements)
         return signature.write_sizes(case, signature.sizes_of(case))
 
@@ -88,6 +91,7 @@ class CapturedInputs(OpInputs):
         raise HarnessError(f"the cases of {self.name} are captured calls, and take no other shape")
 
     def arrange(self, case: Case, leaves: list[Any]) -> Call:
+        """Return the call that has these flattened arguments."""
         return CallWithRepeats(leaves, self.captured(case).structure)
 
     def with_fitting_strides(self, case: Case) -> Case:
@@ -110,6 +114,7 @@ class CapturedInputs(OpInputs):
         return any(tensor.values == CAPTURED for tensor in self.call(case).tensors)
 
     def describe_values(self, case: Case, tensor: TensorParameter) -> str:
+        """Return the word that a report shows for a tensor's values, such as "captured"."""
         index = self.signature(case).tensors.index(tensor)
         if self.captured(case).tensors[index].load is None:
             return _UNREAD
@@ -118,6 +123,7 @@ class CapturedInputs(OpInputs):
         return super().describe_values(case, tensor)
 
     def make_tensors(self, case: Case, device: torch.device) -> list[torch.Tensor]:
+        """Return the values of each tensor: captured, generated, or zeros if it is not read."""
         signature, tensors = self.signature(case), []
         sizes = signature.sizes_of(case)
         is_shrunk = any(sizes[size.name] < size.example for size in signature.sizes)
@@ -131,18 +137,22 @@ class CapturedInputs(OpInputs):
             else:
                 values = torch.zeros(arg.shape, dtype=getattr(torch, arg.dtype), device=device)
             if tensor.domain == Domain.INDICES and tensor.below and is_shrunk:
-                # They stay below each size that they were below, whichever they point into.
+                # It is not known which dim the indices point into, so they are wrapped to fit
+                # every size that was large enough for them before shrinking.
                 wide_enough = (s for s in signature.sizes if s.example >= tensor.below.factor)
                 if below := min((sizes[size.name] for size in wide_enough), default=0):
                     values = values.where(values < 0, values % below)
-            # Its own values already agree wherever elements share memory.
+            # Captured values already agree wherever elements share memory.
             strides = strides_in(arg.layout)
             is_settled = arg.values == CAPTURED and strides and overlaps(arg.shape, strides)
             tensors.append(values if is_settled else place(arg.shape, arg.layout).fitted(values))
         return tensors
 
     def _window(self, case: Case, index: int) -> torch.Tensor:
-        """Return a tensor's own values at the case's sizes. Its largest element stays in them."""
+        """Return a slice of a tensor's captured values, at the case's sizes.
+
+        The slice is placed so that it includes the call's most extreme value.
+        """
         signature, load = self.signature(case), self.captured(case).tensors[index].load
         assert load
         values, tensor = load(), signature.tensors[index]
@@ -177,7 +187,11 @@ class CapturedInputs(OpInputs):
         return self._peaks[call]
 
     def parts_of(self, problem: Problem) -> Iterator[Part]:
-        """Yield the call whole or, if it was stored in part, a part from each of its two ends."""
+        """Yield the call whole or, if it was stored in part, a part from each of its two ends.
+
+        `problem` holds the call's tensors. A `Part` is slices of them that can be judged alone,
+        with the matching slice of each result.
+        """
         args = problem.call.tensors
         lengths = [
             (cut, length)

@@ -1,8 +1,10 @@
 """References in plain PyTorch for the fused ops that real models call.
 
 The reference of an aten call is the same overload on the CPU. For these ops that will not do: the
-CPU has no such kernel, or it has one whose roundings the oracle cannot see. Each function takes the
-call's arguments by name. It gives None for a result that each back end defines in its own way.
+CPU has no such kernel, or its kernel hides the steps from which bounds on error are derived.
+
+Each function takes the call's arguments by name, and some take the number of `results` to return.
+It gives None for a result that each back end defines in its own way.
 """
 
 import functools
@@ -19,6 +21,7 @@ aten = torch.ops.aten
 Named = dict[str, Any]
 Reference = Callable[[Named], Any]
 
+# The op that a `_foreach_` op applies to each item, where their names differ.
 _ITEM_OPS = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
 
 
@@ -27,7 +30,10 @@ def _wide(x: torch.Tensor) -> torch.Tensor:
 
 
 def _attention_scores(named: Named) -> tuple[torch.Tensor, ...]:
-    """Return the masked scores, and the queries, keys and values with one head for each query's."""
+    """Return the masked scores, and the query, key and value, all in at least float32.
+
+    In grouped-query attention, the key's and the value's heads are repeated to match the query's.
+    """
     if named.get("dropout_p"):
         raise not_checked("its dropout mask is not among its results", Obstacle.NO_SINGLE_ANSWER)
     query, key, value = (_wide(named[name]) for name in ("query", "key", "value"))
@@ -86,6 +92,7 @@ def _attention_backward(results: int, named: Named) -> tuple[Any, ...]:
 
 
 def _vendors_batch_norm(results: int, named: Named) -> tuple[Any, ...]:
+    """Compute the batch norm of cuDNN or MIOpen with `native_batch_norm`."""
     out, mean, invstd = aten.native_batch_norm(*named.values())
     return out, *((mean, invstd) if named["training"] else (None, None)), *[None] * (results - 3)
 
@@ -99,7 +106,10 @@ def _vendors_batch_norm_backward(named: Named) -> Any:
 
 
 def _norm_backward(op: Any, named: Named) -> tuple[Any, ...]:
-    """A GPU saves float32 statistics beside half weights, a mix that the CPU refuses."""
+    """Call a norm's backward op, in float32 if its statistics and weights differ in dtype.
+
+    A GPU saves float32 statistics beside half weights, a mix that the CPU refuses.
+    """
     x, saved = named["input"], named.get("mean", named.get("save_mean"))
     dtype = next(t.dtype for t in (named["weight"], named.get("bias"), x) if t is not None)
     if saved is None or saved.dtype == dtype:
@@ -130,7 +140,10 @@ def _rms_norm_backward(named: Named) -> tuple[Any, Any]:
 
 
 def _softmax(op: Any, named: Named) -> torch.Tensor:
-    """The CPU refuses `half_to_float`, which a GPU uses for `softmax(x, dtype=torch.float32)`."""
+    """Call a softmax op, casting the input to float32 first in place of `half_to_float`.
+
+    The CPU refuses that flag, which a GPU uses for `softmax(x, dtype=torch.float32)`.
+    """
     x = named["self"].float() if named["half_to_float"] else named["self"]
     return op(x, named["dim"], False)
 
@@ -166,7 +179,10 @@ def _adam(is_decoupled: bool, named: Named) -> None:
 
 
 def _foreach(op: Any, named: Named) -> list[torch.Tensor] | None:
-    """Call the plain op on the one item that each list of a captured call has."""
+    """Compute a `_foreach_` op with the plain op. Return None if it works in place.
+
+    The tracer splits such calls, so each list has only one item.
+    """
     packet = op.overloadpacket.__name__.removeprefix("_foreach_")
     items = {n: x[0] if isinstance(x, list | tuple) else x for n, x in named.items()}
     stem, options = packet.removesuffix("_"), {}

@@ -20,13 +20,18 @@ _SIZE_ARGUMENTS = {
     *("input_sizes", "bias_sizes", "num_weights", "groups", "max_q", "max_k"),
 }
 _POSITIONS = ("start", "end", "index")  # along `dim`, as in the gradient of a slice
-_WORK_PER_ELEMENT = 32  # a limit on elements allows this many times as many terms
-_FEWEST_OUTERMOST, _FEWEST_INNER = 2, 16  # what fitting a call leaves of its outer sizes
+# A call may compute this many terms for each element that `most_elements` allows.
+_WORK_PER_ELEMENT = 32
+# Halving stops at these: for a size that is only ever a first dim, and for any other.
+_FEWEST_OUTERMOST, _FEWEST_INNER = 2, 16
 
 
 @dataclass(frozen=True)
 class CapturedSignature(Signature):
-    """A case of it has the shape of the first tensor, and lists its `sizes` only once shrunk.
+    """The signature of one captured call.
+
+    A case's `shape` is that of the first tensor. A case has a `sizes` argument only once it has
+    been shrunk.
 
     Attributes:
         most_elements: A case whose tensors would be larger than this stands for a shrunk call.
@@ -49,10 +54,11 @@ class CapturedSignature(Signature):
         return fits and case.dtype in self.dtypes
 
     def extents(self, case: Case) -> dict[str, int]:
+        """Return each of the case's sizes, under the phrase with which a report quotes it."""
         return {f"{name} of at least {{:,}}": size for name, size in self.sizes_of(case).items()}
 
     def _fitted(self, sizes: dict[str, int]) -> dict[str, int]:
-        """Halve sizes until the call is small enough. Rows stay long while other sizes can give.
+        """Halve sizes until the call is within `most_elements`, leaving row lengths till last.
 
         A vendor's limits on a tile show at the length of a row, and seldom at the number of rows.
         """
@@ -98,7 +104,10 @@ def _fixed_sizes(op: str, call: CapturedCall) -> set[int]:
 
 
 def _domain_of(op: str, tensor: CapturedTensor) -> Domain:
-    """Return the domain in which generated values may replace the tensor's own."""
+    """Return the rule that generated values must follow to replace the captured ones.
+
+    `Domain.EXAMPLE` means that no rule is known, so the captured values are kept.
+    """
     if "float" in tensor.dtype:
         return Domain.POSITIVE if tensor.low >= 0 else Domain.ANY
     is_index = op.startswith(ATEN) and families.family_of(op) == Family.INDEX

@@ -1,1 +1,4 @@
-"""The front ends for other graders' problem files, whose cases stay inside a stated domain."""
+"""Reading the benchmark problems of KernelBench, GPU MODE, SOL-ExecBench and flashinfer-bench.
+
+A problem's cases stay inside its domain: the inputs that it says a solution must handle.
+"""

@@ -1,4 +1,9 @@
-"""Running a problem's generator for one case, and giving its tensors the case's values."""
+"""Running a problem's generator for one case, and giving its tensors the case's values.
+
+A problem (a `Task`) is a benchmark exercise, such as one of KernelBench. Its generator is its own
+code for making inputs, and a workload is one call that it lists. A tensor is "free" if it holds
+random numbers that no other input was computed from, so that it can safely be rescaled.
+"""
 
 import contextlib
 import random
@@ -73,6 +78,7 @@ def build(
 
 
 def _change_values(free: list[torch.Tensor], values: str) -> None:
+    """Rescale or recentre the free tensors in place, if `values` is one of `OTHER_VALUES`."""
     if values in _SCALES:
         chosen, factor = _SCALES[values]
         for tensor in free[chosen]:
@@ -84,6 +90,7 @@ def _change_values(free: list[torch.Tensor], values: str) -> None:
 
 
 def _described(task: Task, path: Any, tensor: torch.Tensor, values: str) -> TensorArg:
+    """Return the name, shape, dtype and layout of the tensor at this pytree path of a call."""
     position, names = path[1].idx, task.parameter_names
     name = (names[position] if position < len(names) else f"input{position}") + keystr(path[2:])
     order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))

@@ -1,4 +1,8 @@
-"""How a format calls its solutions. This holds no reference, so a solution's process may use it."""
+"""How a format calls its solutions. This holds no reference, so a solution's process may use it.
+
+A format is a benchmark's way of writing problems, such as KernelBench's, and a solution is the code
+that is submitted for one.
+"""
 
 import functools
 import inspect
@@ -12,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...inputs.call import tensors_in
 
 _WEIGHTS_SEED = 42
-_KEPT_MODULES = 3
+_KEPT_MODULES = 3  # the earlier modules that stay cached beside the newest
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Convention:
     builds_module: bool = False
 
     def takes_outputs(self, function: Callable[..., Any]) -> bool:
-        """Return whether a function needs more arguments than the inputs."""
+        """Return whether a function expects output tensors to be passed after its inputs."""
         try:
             inspect.signature(function).bind(*[None] * self.input_count)
         except TypeError:

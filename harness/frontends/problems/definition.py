@@ -1,4 +1,9 @@
-"""A definition of SOL-ExecBench or flashinfer-bench, with its workloads."""
+"""A definition of SOL-ExecBench or flashinfer-bench, with its workloads.
+
+A definition is a benchmark problem as JSON: a reference, and tensors whose shapes are made of named
+sizes ("axes"). An axis is constant (`const`), variable (`var`) or a formula (`expr`). A workload is
+one listed call, with a value for each variable axis.
+"""
 
 import ast
 import functools
@@ -31,7 +36,7 @@ _USUAL_OFFSETS = {
     "kv_indices": "kv_indptr",
 }
 _MULTIPLE = re.compile(r"(?:multiple of|divisible by) (\d+)")  # in the description of an axis
-_CHUNK = 2**24
+_CHUNK = 2**24  # the elements that are compared at a time
 # The sizes of the workloads that are made up for a definition that has none.
 _MADE_UP_SIZES = ((2, 16), (5, 67), (16, 512))  # of an axis that counts sequences, and of any other
 _COUNTS_SEQUENCES = re.compile(r"batch|num_seqs|len_|heads")
@@ -44,7 +49,7 @@ def _names_in(expression: str) -> set[str]:
 
 
 class Definition(Task):
-    """Its domain is every value of its `var` axes that meets its constraints."""
+    """A loaded definition. Its `var` axes may take any values that meet its constraints."""
 
     def __init__(self, source: ProblemSource) -> None:
         super().__init__(source)
@@ -74,6 +79,7 @@ class Definition(Task):
                 ):
                     variable.remove(name)
                     self._derived[name] = formula
+        # For each input of offsets, the axis whose value is its last element.
         self._totals = {
             offsets: self._inputs[name]["shape"][0]
             for name, offsets in _USUAL_OFFSETS.items()
@@ -101,6 +107,7 @@ class Definition(Task):
         return Size(name, listed[0], step=step, takes_zero=False)
 
     def _note_generated_inputs(self) -> None:
+        """Add a note for the user if a missing scalar or file has to be made up."""
         scalars = {name for name, tensor in self._inputs.items() if tensor.get("shape") is None}
         missing = {name for w in self.source.workloads for name in scalars - w["inputs"].keys()}
         if missing and not self._generator:
@@ -110,6 +117,7 @@ class Definition(Task):
             self.notes.append("its safetensors files are absent, so those inputs were generated")
 
     def _made_up_workloads(self, variable: list[str]) -> list[Workload]:
+        """Return workloads for a definition that lists none, given its variable axes."""
         if variable:
             self.notes.append("the problem has no workloads, so its sizes were made up")
         tried = [
@@ -119,6 +127,7 @@ class Definition(Task):
         return [Workload(sizes) for sizes in list(filter(self.allows, tried)) or tried]
 
     def _all_axes(self, sizes: Sizes) -> dict[str, int]:
+        """Return the value of every axis, given those of the variable ones."""
         axes, waiting = {**self._constants, **sizes}, dict(self._derived)
         while ready := [name for name in waiting if _names_in(waiting[name]) <= axes.keys()]:
             axes |= {name: int(eval(waiting.pop(name), _FUNCTIONS, axes)) for name in ready}
@@ -133,10 +142,12 @@ class Definition(Task):
         return tuple(eval(str(dim), _FUNCTIONS, axes) for dim in tensor.get("shape") or ())
 
     def _broken_constraint(self, known: Mapping[str, Any]) -> str | None:
+        """Return the first constraint that the known values break, or None."""
         testable = (c for c in self._constraints if _names_in(c) <= known.keys())
         return next((c for c in testable if not eval(c, {**_FUNCTIONS, **known})), None)
 
     def allows(self, sizes: Sizes) -> bool:
+        """Return whether the sizes meet the constraints, and give at least one sequence."""
         axes = self._all_axes(sizes)
         offsets = (self._inputs[name] for name in self._totals if name in self._inputs)
         if any(self._shape(tensor, axes) < (2,) for tensor in offsets):
@@ -168,7 +179,10 @@ class Definition(Task):
         return next(filter(Path.is_file, candidates), None)
 
     def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
-        """Return a workload's arguments: given scalars, and stored or generated tensors."""
+        """Return a workload's arguments: given scalars, and stored or generated tensors.
+
+        If `varies`, a norm's weight and bias are random, and not the usual ones and zeros.
+        """
         axes, given = self._all_axes(workload.sizes), workload.given.get("inputs", {})
         made = {name: x["value"] for name, x in given.items() if x.get("type") == "scalar"}
         if self._generator:
@@ -192,6 +206,7 @@ class Definition(Task):
         return tuple(made[name] for name in self._inputs)
 
     def sizes_in(self, args: Sequence[Any]) -> Sizes:
+        """Return the value of each variable axis, as the arguments' shapes show it."""
         sizes = dict(self.workloads[0].sizes)
         for tensor, arg in zip(self._inputs.values(), args, strict=True):
             dims = zip(tensor.get("shape") or (), getattr(arg, "shape", ()), strict=False)
@@ -199,6 +214,7 @@ class Definition(Task):
         return sizes
 
     def destinations(self, sizes: Sizes) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Return the shape and dtype of each output."""
         axes = self._all_axes(sizes)
         return [
             (self._shape(tensor, axes), values.dtype_named(tensor["dtype"]))
@@ -206,6 +222,7 @@ class Definition(Task):
         ]
 
     def accepts(self, workload: Workload, args: Sequence[Any], actual: Any, expected: Any) -> bool:
+        """Return whether the benchmark's own tolerance would accept these results."""
         pairs = zip(flatten(actual).values(), flatten(expected).values(), strict=True)
         # flashinfer-bench, whose definitions have tags, wants every element to match.
         usual = {"required_matched_ratio": 1.0} if "tags" in self.source.definition else {}
@@ -216,7 +233,7 @@ class Definition(Task):
 
 
 def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: Mapping[str, Any]) -> bool:
-    """Apply a workload's flat tolerance, which may let a share of the elements be wrong."""
+    """Apply a workload's atol and rtol, which a share of the elements may be allowed to miss."""
     atol, rtol = tolerance.get("max_atol", 1e-2), tolerance.get("max_rtol", 1e-2)
     compared = wrong = worst = 0.0
     is_zero = should_be_zero = True

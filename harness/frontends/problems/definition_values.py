@@ -1,4 +1,8 @@
-"""The values of a definition's inputs, which in these formats depend on each input's name."""
+"""The values of a definition's inputs, which in these formats depend on each input's name.
+
+A definition is a problem of SOL-ExecBench or flashinfer-bench. Its "axes" are its named sizes, and
+a workload is one call that it lists.
+"""
 
 import math
 import re
@@ -11,6 +15,7 @@ from ...inputs.sizes import Sizes
 from ...model.errors import HarnessError
 
 _MASKS = ("x_mask", "text_mask", "aspect_ratio_mask", "drop_mask", "attention_mask")
+# The range of the uniform values of a state-space model's decays, by the input's name.
 _DECAYS = {"A": (-1, -0.001), "A_log": (-5, -1), "g": (-5, 0), "A_cumsum": (-0.1, 0)}
 # The axes that an input of indices may point into, by a pattern for its name.
 _INDEXED_AXES = {
@@ -29,7 +34,11 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 class Structure:
-    """Makes offsets and indices that agree with each other, where the workload stores none."""
+    """Makes offsets and indices that agree with each other, where the workload stores none.
+
+    Parameters:
+        totals: For each input of offsets, the axis whose value is its last element.
+    """
 
     def __init__(self, axes: Sizes, totals: Mapping[str, str], device: torch.device) -> None:
         self.axes, self.device, self._totals = axes, device, totals
@@ -50,7 +59,10 @@ class Structure:
         return torch.randint(1, 200, shape, device="cpu") if name == "top_k" else None
 
     def _offsets(self, count: int, total: int) -> torch.Tensor:
-        """Split a total. All totals are split alike, so a longer one gives longer parts."""
+        """Return `count + 1` offsets that split `total` into parts of random lengths.
+
+        Every total is split in the same proportions, so a larger total gives longer parts.
+        """
         weights = self._weights.setdefault(count, torch.rand(count, device="cpu").double() + 0.1)
         least = int(total >= count)
         parts = (weights / weights.sum() * (total - least * count)).long() + least
@@ -66,7 +78,13 @@ def generate(
     varies: bool,
     how: Mapping[str, Any],
 ) -> Any:
-    """Return the value of an input that is random, or whose workload gives no usable value."""
+    """Return the value of an input that is random, or whose workload gives no usable value.
+
+    Parameters:
+        tensor: The definition's entry for the input, with its dtype, shape and description.
+        varies: Whether a norm's weight and bias are random, and not ones and zeros.
+        how: The workload's entry for the input, such as `{"type": "random"}`.
+    """
     dtype, device = dtype_named(tensor["dtype"]), structure.device
     if tensor.get("shape") is None:
         if not dtype.is_floating_point:

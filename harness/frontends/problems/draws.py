@@ -1,4 +1,8 @@
-"""Watching a problem's generator, to learn which of its tensors may be given other values."""
+"""Watching a problem's generator, to learn which of its tensors may be given other values.
+
+A problem is a benchmark exercise, and its generator is its own code for making inputs. Its domain
+is the inputs that a solution must handle. A "draw" is the result of an op such as `randn`.
+"""
 
 import math
 from typing import Any
@@ -11,7 +15,7 @@ from ...judging.oracles.steps import UNWRITTEN
 from ...judging.oracles.trace import QuietMode
 
 _DRAWS = {"randn", "rand", "randn_like", "rand_like", "normal", "uniform"}
-_KEEP_A_DRAW = {"mul", "div", "_to_copy", "clone", "_unsafe_view"}
+_KEEP_A_DRAW = {"mul", "div", "_to_copy", "clone", "_unsafe_view"}  # ops that only scale or copy
 _MOST_STEPS_ON_META = 300
 _SCALABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -81,6 +85,7 @@ class Draws(QuietMode):
         return result
 
     def free_among(self, tensors: list[torch.Tensor]) -> list[int]:
+        """Return the indices of the tensors that are free, and so may be rescaled."""
         draws = [self._draw_of.get(_key(tensor)) for tensor in tensors]
         return [
             index
@@ -90,5 +95,5 @@ class Draws(QuietMode):
         ]
 
     def unwritten_among(self, tensors: list[torch.Tensor]) -> list[int]:
-        """Return the tensors that were only allocated, which are buffers for the results."""
+        """Return the indices of the tensors that were only allocated, as buffers for results."""
         return [index for index, tensor in enumerate(tensors) if _key(tensor) in self._unwritten]

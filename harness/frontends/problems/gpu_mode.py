@@ -1,4 +1,8 @@
-"""A task of GPU MODE: `task.yml`, and a `reference.py` with `generate_input` and `ref_kernel`."""
+"""A task of GPU MODE: `task.yml`, and a `reference.py` with `generate_input` and `ref_kernel`.
+
+A workload is one call that the task lists, and an "axis" is an argument of `generate_input` that is
+a size. The task's domain is the sizes that a solution must handle.
+"""
 
 import contextlib
 import inspect
@@ -19,10 +23,11 @@ from .task import Task, Workload, module_from
 
 
 class GpuModeTask(Task):
-    """Its constraints are written only in prose, so its domain is taken from the listed sizes.
+    """A loaded task. Its constraints are only prose, so its domain is inferred from its workloads.
 
-    An axis takes the multiples of their greatest common divisor within their range. If all of them
-    are powers of two, it takes only powers of two.
+    An axis takes multiples of the greatest common divisor of its listed values, from the smallest
+    of those upwards. If all of them are powers of two, it takes only the powers of two in their
+    range.
     """
 
     convention = Convention(("custom_kernel",))
@@ -59,6 +64,7 @@ class GpuModeTask(Task):
                 sys.modules.update({name: before[name]} if name in before else {})
 
     def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
+        """Return the one argument of a call, from `generate_input`. `varies` has no effect."""
         arguments = {**workload.given, **workload.sizes}
         if "seed" in inspect.signature(self._module.generate_input).parameters:
             arguments["seed"] = (arguments.get("seed", 0) + torch.initial_seed()) % 2**31
@@ -71,6 +77,7 @@ class GpuModeTask(Task):
         return callable(getattr(self._module, "check_implementation", None))
 
     def accepts(self, workload: Workload, args: Sequence[Any], actual: Any, expected: Any) -> bool:
+        """Return whether the task's own `check_implementation` accepts the result."""
         answer = self._module.check_implementation(*args, actual)
         # Older tasks return a list or a text of complaints, and newer ones (passed, message).
         return bool(answer[0]) if isinstance(answer, tuple) else answer is True or not answer
@@ -81,6 +88,7 @@ def _is_size(value: Any) -> bool:
 
 
 def _axis(name: str, listed: list[int]) -> Size:
+    """Return the values that a size may take, given those that the workloads list."""
     low, step = min(listed), math.gcd(*listed)
     if all(value.bit_count() == 1 for value in listed):
         powers = range(low.bit_length() - 1, max(listed).bit_length())

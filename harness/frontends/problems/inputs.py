@@ -2,6 +2,10 @@
 
 A case names the workload that gives its scalars, and may have other sizes than that workload. The
 problem's own generator always makes its tensors.
+
+A problem (a `Task`) is a benchmark exercise, and its generator is its own code for making inputs. A
+workload is one call that it lists, an "axis" is one of its named sizes, and its domain is the
+inputs that a solution must handle. A "free" tensor is a random input that may be rescaled.
 """
 
 import contextlib
@@ -31,7 +35,7 @@ from .smaller_sizes import fitted
 from .task import Task, Workload
 
 REDUCED = "with no GPU, it was judged at smaller sizes than the workloads'"
-_MOST_WITHOUT_A_GPU = 2**24
+_MOST_WITHOUT_A_GPU = 2**24  # elements in one tensor
 _MOST_VARIED_AXES = 4
 _MOST_TIMED = 3
 
@@ -59,11 +63,13 @@ class TaskInputs(OpInputs):
     # From a case to its tensors.
 
     def workload(self, case: Case) -> Workload:
+        """Return the workload that the case names, with the case's sizes."""
         return dataclasses.replace(
             self.task.workloads[case.arg("workload", 1) - 1], sizes=case.sizes
         )
 
     def build(self, case: Case, device: torch.device) -> Built:
+        """Run the generator, and return the case's arguments. Raises what the generator raises."""
         most_elements = _MOST_WITHOUT_A_GPU if self.device == CPU else math.inf
         return build(self.task, self.workload(case), case, device, most_elements)
 
@@ -98,18 +104,25 @@ class TaskInputs(OpInputs):
     # The signature.
 
     def _case(self, number: int, sizes: Sizes, dtype: str = "") -> Case:
+        """Return the case for the workload at the index `number`, with these sizes."""
         case = Case(self.name, tuple(sizes.values()), dtype or self.dtypes[0], names=tuple(sizes))
         return case.with_args(workload=number + 1 if number else None)
 
     @functools.cached_property
     def signatures(self) -> Sequence[Signature]:
-        """Return the one signature. Its dims show where a large call may be cut into parts."""
+        """Return the problem's one signature: its tensors, with shapes in terms of its axes.
+
+        The named dims show where a large call may be cut into parts.
+        """
         task, tensors = self.task, tuple(self.declared or self._probed_tensors())
         dtype = next((tensor.dtype for tensor in tensors if tensor.dtype in FLOATS), FLOATS[0])
         return [Signature(self.name, tensors, tuple(task.axes), (dtype,))]
 
     def _probed_tensors(self) -> list[TensorParameter]:
-        """Return the generator's tensors. A dim that doubles with an axis has that axis."""
+        """Return the generator's tensors, for a problem that does not declare their shapes.
+
+        Each axis is doubled in turn, and a dim that doubles with it is taken to depend on it.
+        """
         workloads = self.task.workloads
         first = min(range(len(workloads)), key=lambda number: _product(workloads[number].sizes))
         case = self._case(first, workloads[first].sizes, FLOATS[0])
@@ -134,16 +147,18 @@ class TaskInputs(OpInputs):
         return case.replace(shape=list({**case.sizes, **sizes}.values()))
 
     def miniature(self, case: Case) -> Case:
+        """Return the case with small sizes, each of which stays at least 2 if it was."""
         small = fitted(self, case)
         return self.with_sizes(
             small, {n: 2 for n, s in small.sizes.items() if s < 2 <= case.sizes[n]}
         )
 
     def work(self, case: Case) -> int:
-        """Return a guess, since a reference may make far larger tensors than its inputs."""
+        """Guess the number of terms that the reference computes, from the largest tensor."""
         return 64 * self.largest(case)
 
     def largest(self, case: Case) -> int:
+        """Return the element count of the case's largest tensor, or 1 if its sizes are refused."""
         return max(self.largest_or_zero(case.replace(seed=0, values=PLAIN)), 1)
 
     def _largest_tensor(self, case: Case) -> int:
@@ -187,8 +202,8 @@ class TaskInputs(OpInputs):
     def has_stated_sizes(self, case: Case) -> bool:
         """Return whether the sizes are a workload's, or else are inside the problem's domain.
 
-        Axes that are equal in every workload, or of which one is never the larger, must stay so:
-        problems leave such rules unwritten.
+        If one axis is at most another in every workload, it must be so here too, since problems
+        leave such rules unwritten.
         """
         sizes, listed = case.sizes, [workload.sizes for workload in self.task.workloads]
         if sizes in listed:
@@ -220,12 +235,14 @@ class TaskInputs(OpInputs):
         return sorted(distinct.values(), key=lambda case: (self.work(case), _product(case.sizes)))
 
     def _scalars(self, case: Case) -> Any:
+        """Return what the case's workload gives besides its sizes, to tell duplicates apart."""
         given = self.workload(case).given
         others = {n: v for n, v in given.get("axes", given).items() if n not in case.names}
         return given.get("inputs"), others
 
     @property
     def is_reduced(self) -> bool:
+        """Return whether a workload was made smaller, for lack of a GPU."""
         return not all(map(self.is_listed, self.own_cases))
 
     def is_listed(self, case: Case) -> bool:
@@ -236,7 +253,10 @@ class TaskInputs(OpInputs):
         return self.device == CPU and self.largest(case) > _MOST_WITHOUT_A_GPU
 
     def further_cases(self) -> Iterator[Case]:
-        """Yield a small workload with other values, and then with each size off a tile's edge."""
+        """Yield variants of a small workload: with other values, and with one axis changed.
+
+        The first choice for an axis is a slightly larger, odd size, which leaves a partial tile.
+        """
         smallest = self.own_cases[0]
         base = next((case for case in self.own_cases if min(case.shape, default=2) > 1), smallest)
         base = base if self.work(base) <= 64 * self.work(smallest) else smallest
@@ -257,6 +277,7 @@ class TaskInputs(OpInputs):
             yield from itertools.islice(filter(self.is_valid, tried), 1)
 
     def listed_cases(self) -> Mapping[Case, bool]:
+        """Return the cases to check, each with whether `--profile quick` runs it."""
         further = filter(self.is_in_domain, self.further_cases())
         cases = dict.fromkeys(further, True) | {c: c in self.own_cases[:2] for c in self.own_cases}
         return {case: is_quick for case, is_quick in cases.items() if not self.needs_a_gpu(case)}
@@ -266,7 +287,7 @@ class TaskInputs(OpInputs):
         return (timed or self.own_cases)[: 1 if small else None]
 
     def spread_of(self, cases: Sequence[Case]) -> list[Case]:
-        """Return the smallest, the middle and the largest of some of the own cases."""
+        """Return the first, the middle and the last of these cases, which are sorted by size."""
         return list(
             cases if len(cases) <= _MOST_TIMED else (cases[0], cases[len(cases) // 2], cases[-1])
         )

@@ -1,4 +1,8 @@
-"""A KernelBench problem, whose sizes are the integers that its file assigns at the top level."""
+"""A KernelBench problem, whose sizes are the integers that its file assigns at the top level.
+
+A `Workload` is one call of the problem, given by those sizes. The problem's domain is the inputs
+that a solution must handle.
+"""
 
 import ast
 import contextlib
@@ -52,9 +56,9 @@ def sizes_written_in(source: str) -> dict[str, int]:
 
 
 class KernelBenchTask(Task):
-    """It states one shape, so a fault at any other is outside its domain.
+    """A loaded problem. It states one shape, so any other is outside its domain.
 
-    Its `torch.rand` only stands for any input of the model, so both signs are inside the domain.
+    Its `torch.rand` is a placeholder for any input, so negative values are inside the domain.
     """
 
     convention = Convention(("ModelNew",), builds_module=True)
@@ -82,6 +86,7 @@ class KernelBenchTask(Task):
         return self._modules(tuple(sizes.items()))
 
     def _load(self, sizes: tuple[tuple[str, int], ...]) -> Any:
+        """Run the problem's source with these sizes in place of its own, and return the module."""
         tree, changed = ast.parse(self.source.reference), dict(set(sizes) - set(self._own.items()))
         for name, _, holder, key in list(_size_nodes(tree)):
             if name in changed:
@@ -90,13 +95,15 @@ class KernelBenchTask(Task):
         return module_from(self.source.reference, path, compile(tree, path, "exec"))
 
     def _constructor(self, sizes: Sizes) -> Constructor:
+        """Return the arguments with which `Model` is built at these sizes."""
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return Constructor(getattr(self.module_at(sizes), "get_init_inputs", list)())
 
     def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
+        """Return the model's constructor arguments, and then its inputs. `varies` has no effect."""
         module, constructor = self.module_at(workload.sizes), self._constructor(workload.sizes)
-        with device:  # which spares the host gigabytes
+        with device:  # so that gigabytes are not made on the host first
             return (constructor, *module.get_inputs())
 
     def weights_and_elements(self, workload: Workload) -> tuple[int, int]:
@@ -116,6 +123,8 @@ class KernelBenchTask(Task):
         return max(self.weights_and_elements(workload))
 
     def accepts(self, workload: Workload, args: Sequence[Any], actual: Any, expected: Any) -> bool:
+        """Return whether the results are within KernelBench's own tolerance."""
+
         def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
             tolerance = 1e-2 if other.itemsize < 4 else 1e-4
             parts = (x.reshape(-1).split(2**26) for x in (one, other.to(one.device)))

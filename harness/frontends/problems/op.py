@@ -1,4 +1,9 @@
-"""A problem as a spec."""
+"""A benchmark problem, such as one of KernelBench, as an op that the harness can check.
+
+In this file, a `Task` is the benchmark problem, and a `Problem` is one call of it with its tensors.
+A call's contract is what the reference does apart from values: the shape and dtype ("form") of each
+result, and the arguments that it changes. An oracle judges the values.
+"""
 
 import contextlib
 import dataclasses
@@ -38,10 +43,10 @@ _TASKS: dict[Format, Callable[[ProblemSource], Task]] = {
 
 
 class TaskProblem(Problem):
-    """A call whose generator and reference may work on one kind of device only.
+    """One call of a task, whose input generator and reference may work on one device type only.
 
-    As in the formats' own graders, only what it returns is judged. An argument that the reference
-    changes may be changed.
+    As in the benchmarks' own graders, only what the call returns is judged. A solution may change
+    any argument that the reference changes.
     """
 
     spec: "ProblemOp"
@@ -99,12 +104,13 @@ class TaskProblem(Problem):
         return flatten(returned)
 
     def release(self) -> None:
-        """Drop its tensors now. Its oracles refer back to it, so the collector would come late."""
+        """Free its tensors now. Its oracles refer back to it, so refcounting would not."""
         for name in ("built", "values", "_observed"):
             vars(self).pop(name, None)
         self._oracles.clear()
 
     def device_results(self) -> Results:
+        """Return the reference's results on the device, by name."""
         return {name: leaf for name, leaf in flatten(self.returned).items() if name in self.forms}
 
 
@@ -153,12 +159,18 @@ class ProblemOp(Op):
 
     @functools.cached_property
     def buffers(self) -> list[int]:
+        """Return the indices of the tensor arguments that exist only to be written."""
         return self.inputs.described(self.inputs.own_cases[0]).buffers
 
     def for_compiler(self) -> Callable[..., Any]:
         return self.task.reference
 
     def adapt(self, implementation: Any, takes_outputs: bool | None = None) -> Callable[..., Any]:
+        """Return a function that calls a solution with the reference's arguments.
+
+        `takes_outputs` says whether the solution writes to tensors that are passed after its
+        inputs. With None, that is read from its parameters.
+        """
         convention = self.task.convention
         if convention.builds_module:
             return BuiltOnDemand(implementation)
@@ -179,18 +191,23 @@ class ProblemOp(Op):
         return call
 
     def inferred(self, limits: Any = None) -> Any:
-        """Nothing is inferred, but a run's report must say if the sizes are not the problem's."""
+        """Record the caveats that reports must show, such as that sizes were reduced.
+
+        Other ops infer their inputs here. A task states its own, so this returns None.
+        """
         notes = [*self.task.notes, *[REDUCED] * self.inputs.is_reduced]
         caveats = tuple(f"{self.name}: {note}." for note in notes)
         self.inputs.signatures = [dataclasses.replace(self.inputs.signatures[0], caveats=caveats)]
 
     def _draws(self, problem: Problem) -> bool:
+        """Return whether the reference draws random numbers in this call."""
         return isinstance(problem, TaskProblem) and problem.is_random
 
     def shown_dtypes(self, case: Case) -> Sequence[str]:
         return self.inputs.dtypes
 
     def may_change_form(self, problem: Problem) -> bool:
+        """Return whether another seed may give other shapes or scalars, in arguments or results."""
         calls = (list(map(str, each.call.leaves)) for each in (problem, problem.reseeded))
         return next(calls) != next(calls) or super().may_change_form(problem)
 

@@ -1,4 +1,8 @@
-"""Making a workload small enough for Triton's interpreter."""
+"""Making a workload small enough for Triton's interpreter.
+
+A workload is one call that a benchmark problem lists. The problem's domain is the sizes that it
+says a solution must handle. `inputs.declared` is empty if it does not state its tensors' shapes.
+"""
 
 import math
 from typing import TYPE_CHECKING
@@ -13,11 +17,13 @@ if TYPE_CHECKING:
     from .inputs import TaskInputs
 
 _ELEMENTS = 2**17  # sizes are halved until the largest tensor has about this many elements
-_FEWEST_ROWS = 8  # where fixed sizes make a call large, the others multiply to no less
+# A halving that leaves the largest tensor as it is goes ahead only while the variable sizes
+# multiply to more than this.
+_FEWEST_ROWS = 8
 
 
 def fitted(inputs: "TaskInputs", case: Case) -> Case:
-    """Halve sizes until the interpreter can bear the call, inside the domain if possible."""
+    """Halve sizes until the call is small enough to interpret, inside the domain if possible."""
     whole = case.replace(seed=0, values=PLAIN)
     case = _halved(inputs, whole, _ELEMENTS)
     if inputs.declared and case != whole and _is_refused(inputs, case):  # by an unwritten rule
@@ -48,7 +54,12 @@ def _halved(
     unstated_from: int = 0,
     asks_the_reference: bool = False,
 ) -> Case:
-    """Halve the largest sizes. With `unstated_from`, they may leave the domain down to that."""
+    """Halve sizes, the largest first, until no tensor exceeds `most_elements` or none can be.
+
+    Parameters:
+        unstated_from: If not 0, sizes may leave the domain, but are not halved to less than this.
+        asks_the_reference: Whether to avoid sizes at which the reference raises.
+    """
     while (largest := inputs.largest_or_zero(case)) > most_elements:
         halved = (
             inputs.with_sizes(

@@ -1,4 +1,9 @@
-"""What each format of problem provides. `inputs.py` and `op.py` make a spec from that."""
+"""What each format of problem provides. `inputs.py` and `op.py` make a spec from that.
+
+A problem is a benchmark exercise, such as one of KernelBench: a reference, a generator of inputs,
+and a grader for solutions. An "axis" is one of its named sizes, and its domain is the inputs that a
+solution must handle. A spec is an op as the rest of the harness sees it.
+"""
 
 import abc
 import linecache
@@ -60,7 +65,8 @@ class Task(abc.ABC):
     def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
         """Return the arguments of a call, drawn from torch's default generators.
 
-        If `varies`, inputs that the problem calls random but its grader keeps constant are drawn.
+        Some inputs, such as a norm's weight, are called random by the problem but are constant in
+        its own grader. If `varies` is true, those are made random too.
         """
 
     def reference(self, *args: Any) -> Any:

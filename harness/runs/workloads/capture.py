@@ -1,4 +1,9 @@
-"""Running a program under the capturing tracer, and reading what its processes have left."""
+"""Running a program under the capturing tracer, and reading what its processes have left.
+
+The tracer runs inside the program, and stores a sample of its calls. A "spec" is the user's
+description of an op, a `Site` is a module and source line, and a `Kernel` is a library's function
+that overrides one of aten's.
+"""
 
 import array
 import collections
@@ -29,8 +34,9 @@ class CaptureSettings:
         ops: Patterns for the names of the ops to capture.
         functions: For each spec's op, its function's dotted `name`, and perhaps its `file`.
         impl: The implementation of `--impl`, whose kernels take the place of aten's.
-        budget_s, disk_bytes: What its own work may take, in each process and in all.
-        part_elements: A call with a larger result is stored in part.
+        budget_s: The seconds that its own work may take in each process.
+        disk_bytes: The bytes that all processes together may write.
+        part_elements: A call whose result has more elements than this is stored only in part.
     """
 
     folder: str
@@ -65,7 +71,7 @@ class SeenSignature:
 class Moment:
     """When and where in the program something happened. Steps count from 1."""
 
-    time: int
+    time: int  # of the monotonic clock, in nanoseconds
     site: Site
     step: int
 
@@ -79,6 +85,9 @@ class SeenCall:
             random, or is that of a function under autocast.
         kernels: The kernels of libraries that ran in it, in order.
         raised: The exception with which it ended the program or failed a test, if it did.
+        priority: Why the tracer chose it.
+        key: The hash that names the file of its arguments.
+        is_part: Whether it was so large that only slices of its tensors were stored.
     """
 
     signature: SeenSignature
@@ -97,13 +106,13 @@ class SeenCall:
 
     @property
     def suspects(self) -> list[Kernel]:
-        """Return the kernel that stands in for the op or, if aten's own called some, those."""
+        """Return the kernels to blame for a wrong result: the op's own, or else all that ran."""
         return [kernel for kernel in self.kernels if kernel.op == self.op] or list(self.kernels)
 
 
 @dataclass(frozen=True)
 class LaunchFault:
-    """A fault in a launch that has no reference. `file` and `line` are those of the kernel."""
+    """A stray write or a new NaN in a Triton launch. `file` and `line` are the kernel's."""
 
     signature: SeenSignature
     moment: Moment
@@ -123,6 +132,9 @@ class Capture:
         unfinished: The calls that were running when their processes ended, or lost the device.
         device_error: The error with which the device was lost, if it was.
         errors: What went wrong in the tracer's own work.
+        status: The program's exit status.
+        counts: The numbers of Triton launches: all, those checked for NaN, and those checked for
+            stray writes.
     """
 
     status: int

@@ -1,4 +1,7 @@
-"""Reading the rows of a cases file, in CSV or YAML, as text under known column names."""
+"""Reading the rows of a cases file, in CSV or YAML, as text under known column names.
+
+A cases file is the user's table of calls to check or time, each with an op, a shape and so on.
+"""
 
 import contextlib
 import csv
@@ -23,7 +26,8 @@ _UNCLOSED = "a bracket opens here and does not close"
 _TOO_MANY = f"the file is past the limit of {MAX_ROWS:,} cases"
 _MAX_NODES, _MAX_DEPTH = 25 * MAX_ROWS, 40  # of YAML
 _MAX_PARTS = 64  # of one cell that has delimiters and no quotes
-_END = "\x01"  # a last row, which an open quote swallows
+# A row added after the last. If it is not read as a row of its own, a quote was left open.
+_END = "\x01"
 COLUMNS = ("op", "shape", "dtype", "dim", "strides", "count", *ARGUMENT_COLUMNS, "arguments")
 _ALIASES = {
     **{"operator": "op", "op_name": "op", "shapes": "shape", "dtypes": "dtype", "dims": "dim"},
@@ -44,6 +48,7 @@ class RowError(HarnessError):
 
 
 def _column(name: Any) -> str:
+    """Return the standard name for a column's heading, such as `dim` for "Axis"."""
     plain = re.sub(r"[\s-]+", "_", str(name).strip().lower())
     return _ALIASES.get(plain, plain)
 
@@ -81,7 +86,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def screen(path: Path) -> None:
-    """Raise HarnessError for anything that is wrong with the file whichever ops are chosen."""
+    """Raise HarnessError if the file is malformed, as far as that shows without knowing the ops."""
     with naming(path):
         if is_yaml(path):
             _screen_yaml(read_text(path, MAX_BYTES))
@@ -181,7 +186,7 @@ class _Loader(yaml.CSafeLoader):
         mapping.line = node.start_mark.line + 1
         return mapping
 
-    matters: Callable[[str], bool]
+    matters: Callable[[str], bool]  # says which keys must not come twice
 
 
 for _tag in ("seq", "map"):

@@ -17,7 +17,12 @@ from .workload import Workload
 def replayed(
     settings: Settings, specs: Specs, folder: Path, most_elements: float
 ) -> tuple[Specs, Workload, dict[Case, int]]:
-    """Return the specs with the folder's calls, the workload to time, and each case's calls."""
+    """Load the calls that were captured into `folder` as cases.
+
+    Return the specs (the ops by name) with those cases, a `Workload` with the calls per step of
+    each case that is timed, and how many of the program's calls each case stands for. A call is
+    shrunk until no tensor has more than `most_elements` elements.
+    """
     specs = captured.with_captured_calls(specs, folder, most_elements, settings.share_tensors)
     entries, unknown = dict[Case, captured.Entry](), dict[str, None]()
     for entry in (entry for entry in captured.read_index(folder) if settings.chooses(entry.op)):

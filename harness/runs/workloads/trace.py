@@ -21,6 +21,8 @@ from ...project.cells import number_text
 from .files import COLUMNS, is_yaml
 
 INTERRUPTED = 130  # the status of a program that the user has ended
+# At a terminal, Ctrl-C reaches the program too. It gets this many seconds to end before it is sent
+# another SIGINT.
 _TOLD_BY_TERMINAL_S = 30
 _VARIABLES = ("HARNESS_TRACE", "HARNESS_CAPTURE")
 
@@ -56,9 +58,11 @@ def run_traced(command: Sequence[str], variables: Mapping[str, str], stdout: IO[
 def trace(
     command: Sequence[str], patterns: Sequence[str], stdout: IO[str] | None
 ) -> tuple[Calls, int, int]:
-    """Run a program, and return its calls, the number that no row describes, and its exit status.
+    """Run a program, and count its calls as rows of a cases file (the table that `--cases` reads).
 
-    `patterns` names overloads of the catalogue. With none, the built-in ops' calls are recorded.
+    Return the count of each row, the number of calls that no row can describe, and the exit status.
+    `patterns` names aten overloads. With none, the calls of the harness's built-in ops are
+    recorded.
     """
     with tempfile.NamedTemporaryFile(prefix="harness-trace-") as log:
         settings = {

@@ -1,4 +1,8 @@
-"""The user's own cases, from the rows of a cases file or from `--shape`."""
+"""The user's own cases, from the rows of a cases file or from `--shape`.
+
+A cases file is a CSV or YAML table of calls. A `Spec` describes one op that can be checked. An op
+with `RowInputs` works along one dim of a tensor of any shape, as `log_softmax` does.
+"""
 
 import collections
 import difflib
@@ -118,7 +122,10 @@ def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> W
 
 
 def _general_cases(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> list[Case]:
-    """Return the cases for the shapes that FlagGems lists under a class of benchmark."""
+    """Return cases from a FlagGems shapes file that names none of the ops.
+
+    Such a file also lists shapes under the names of benchmark classes, which stand for sorts of op.
+    """
     keys = {
         op: "Benchmark" if spec.inputs.overwrites_input else "UnaryReductionBenchmark"
         for op, spec in specs.items()
@@ -135,7 +142,7 @@ def _general_cases(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str])
 
 
 def _not_misspelt(name: str, specs: Mapping[str, Spec]) -> str:
-    """Return the name of an unknown op, unless it is empty or nearly that of a known one."""
+    """Return the name of an unknown op. Raise if it is empty, or nearly that of a known one."""
     if not name:
         raise HarnessError("the op is empty")
     if close := difflib.get_close_matches(name.lower(), specs, 1, 0.92):

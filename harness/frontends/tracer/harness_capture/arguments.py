@@ -19,12 +19,15 @@ class NotCapturableError(Exception):
 class Arguments:
     """The arguments of one call.
 
+    `parameters` names the positional arguments. With `notes_repeats`, a tensor that is passed a
+    second time is encoded as `{"same": index}`.
+
     Attributes:
         tree: `[args, kwargs]` as JSON. A tensor is `{"tensor": index}`.
         tensors: The tensors, in order.
         names: For each tensor, the name of the argument that holds it.
-        key: What the calls of one signature share. It leaves out the values of floats, since a
-            learning rate, for one, changes at every step.
+        key: What similar calls share: shapes, strides, dtypes and options. It leaves out the
+            values of floats, since a learning rate, for one, changes at every step.
     """
 
     def __init__(
@@ -85,7 +88,7 @@ class Arguments:
 
 
 def results_in(returned: Any, name: str = "result") -> dict[str, torch.Tensor]:
-    """Return the tensors and numbers that a call returned, under the names that oracles use."""
+    """Return the tensors and numbers that a call returned, under names such as `result[0]`."""
     if isinstance(returned, torch.Tensor):
         if not is_plain(returned) and returned.dtype != torch.uint64:  # as attention's seed is
             raise NotCapturableError(_NOT_PLAIN)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-_MAX_STORED_VALUES = 24
+_MAX_STORED_VALUES = 24  # an integer tensor with no more elements is logged with its values
 _MAX_FORWARD_CALLS = 50_000
 
 
@@ -49,7 +49,7 @@ class CallLog:
         path: The file to append to.
         ops: Patterns for the names of the wanted overloads.
         callers: The overloads whose kernels make wanted calls of their own.
-        keeps_forwards: Whether the line of a backward op has its forward call too. To describe an
+        keeps_forwards: Whether the line of a backward op has its forward call too. Describing an
             integer tensor waits for the GPU, so this is done only where it is needed.
     """
 
@@ -62,7 +62,11 @@ class CallLog:
         self._forwards: dict[int, Any] = {}  # by the number of their node in autograd's graph
 
     def call(self, mode: Any, name: str, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Record a call, and make it."""
+        """Record a call, and make it.
+
+        `mode` is the tracer's dispatch mode, which is entered again to see the calls inside this
+        one. `types` has the tensor subclasses among the arguments.
+        """
         if self._is_wanted(name) or self._keeps_forwards:
             self._record(name, op, args, kwargs)
         if self._is_wanted(name) or types:

@@ -1,4 +1,10 @@
-"""Making a call of aten or of a spec's function, and storing it if the sampler chooses it."""
+"""Making a call of aten or of a spec's function, and storing it if the sampler chooses it.
+
+A spec's function is one that the user has given a reference for. The sampler decides which calls
+are worth storing. Calls have the same "signature" if they agree in op, shapes, strides, dtypes and
+options. A "site" is the module and source line of a call, a "range" is a tensor's smallest and
+largest value, and the "spool" is the files that the tracer writes.
+"""
 
 import os
 import threading
@@ -22,7 +28,9 @@ from .storing import Call
 # An input this small is copied before a call, in case the call's results make it worth storing.
 _MOST_COPIED_ELEMENTS = 2**20
 _LESSER_PART = 4  # a call of a signature that is stored already keeps a part this much smaller
-_MOST_KEYS = MOST_SIGNATURES // 2  # the rest are for launches, and for ops that come later
+# The most signatures to tell apart. The other counters are left for Triton launches, and for ops
+# that are first called later.
+_MOST_KEYS = MOST_SIGNATURES // 2
 
 
 class _Thread(threading.local):
@@ -43,6 +51,7 @@ class Calls:
         self._signatures: dict[Any, Signature] = {}
 
     def is_running_one(self) -> bool:
+        """Return whether this thread is inside a call that `make` is making."""
         return self._thread.depth > 0
 
     def make(
@@ -54,7 +63,10 @@ class Calls:
         kwargs: Any,
         device: str,
     ) -> Any:
-        """Return `function(*args, **kwargs)`, and store the call if it is chosen."""
+        """Return `function(*args, **kwargs)`, and store the call if it is chosen.
+
+        `operator` has the facts about an aten overload, and is None for a spec's function.
+        """
         recorder, calls = self._recorder, list[Call]()
         if recorder.is_paused:
             return function(*args, **kwargs)
@@ -84,7 +96,10 @@ class Calls:
     def _begin(
         self, name: str, operator: Operator | None, args: Any, kwargs: Any, device: str
     ) -> list[Call]:
-        """Return the call or, if it takes lists of tensors, a call for each of their items."""
+        """Prepare to store a call, and return its `Call`, or nothing if its op is not wanted.
+
+        An op on lists of tensors, such as `_foreach_add`, gets a `Call` for each item.
+        """
         recorder, calls = self._recorder, list[Call]()
         site = recorder.sites.here()
         if not self._is_chosen(name):
@@ -107,6 +122,7 @@ class Calls:
         return calls
 
     def _end(self, calls: list[Call], device: str) -> None:
+        """Wait for the device, and then record that the call is no longer running."""
         if calls:
             self._wait_for(device)
             self._recorder.end_call()
@@ -134,6 +150,7 @@ class Calls:
         return signature
 
     def _skip(self, call: Call, reason: str) -> None:
+        """Log why the call is not stored."""
         self._recorder.log_once("skipped", signature=call.signature.number, reason=reason)
 
     def _prepare(self, call: Call) -> None:
@@ -144,9 +161,7 @@ class Calls:
         if arguments.obstacle:
             return self._skip(call, arguments.obstacle)
         if call.operator and call.operator.is_random and signature.is_captured:
-            return (
-                None  # one result says next to nothing, so only the op's first call is made again
-            )
+            return None  # one random result cannot be judged, so one call is stored for replay
         tensors, read = arguments.tensors, call.read
         if self._sampler.is_first(signature) or recorder.bytes_left(Priority.NEW_SIGNATURE):
             call.ranges = {index: recorder.ranges.of(tensors[index]) for index in read}

@@ -1,4 +1,8 @@
-"""The observer of `harness check`, which sorts out the calls that compute something."""
+"""The observer of `harness check`, which sorts out the calls that compute something.
+
+An observer is handed each aten call of the program, and makes it. This one passes the calls that
+compute values on to `Calls`, which stores a sample of them.
+"""
 
 import functools
 import os
@@ -30,7 +34,10 @@ class Capture:
         self._functions = Functions(settings["functions"], self._call_function)
 
     def call(self, mode: Any, name: str, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Make an aten call, and capture it if it is chosen."""
+        """Make an aten call, and capture it if it is chosen.
+
+        `mode` is the tracer's dispatch mode, and `types` has the arguments' tensor subclasses.
+        """
         if types:  # a subclass such as DTensor then makes calls on plain tensors, which are seen
             return NotImplemented if all(map(_wraps_real_tensors, types)) else op(*args, **kwargs)
         self._functions.look_again()
@@ -56,6 +63,7 @@ class Capture:
         return self._calls.make(name, None, function, args, kwargs, _device_of(args, kwargs))
 
     def _load_impl(self) -> None:
+        """Load the kernels of `--impl` if that is still to do, and end the program if it fails."""
         try:
             self._libraries.load_impl()
         except Exception as error:  # to go on would judge other kernels than those asked for
@@ -65,6 +73,7 @@ class Capture:
 
 
 def _wraps_real_tensors(subclass: type) -> bool:
+    """Return whether a tensor subclass holds inner tensors with values, as DTensor does."""
     is_fake = subclass.__module__.startswith("torch._subclasses.")
     return hasattr(subclass, "__tensor_flatten__") and not is_fake
 

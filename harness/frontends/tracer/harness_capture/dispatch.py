@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-# Is given the mode, the overload's name, the overload, the tensor subclasses, and the arguments. It
-# makes the call. If it enters the mode, it sees the calls inside that one too.
+# An observer takes the mode, the overload's name, the overload, the tensor subclasses, args and
+# kwargs, and makes the call. If it enters the mode, it sees the calls inside that one too.
 Observer = Callable[[TorchDispatchMode, str, Any, Any, Any, Any], Any]
 
 _KEYS = torch._C._TorchDispatchModeKey

@@ -17,6 +17,7 @@ class Failures:
         atexit.register(self._note_at_exit)
 
     def follow(self, error: BaseException) -> None:
+        """Remember an exception that a call has raised, to see later who catches it."""
         # An exception keeps tensors alive, and a program that ran out of memory may try again.
         self._latest = None if type(error).__name__ == "OutOfMemoryError" else error
 

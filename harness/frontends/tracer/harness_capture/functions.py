@@ -1,4 +1,7 @@
-"""Wrapping the function of each spec, wherever the program's modules hold it."""
+"""Wrapping the function of each spec, wherever the program's modules hold it.
+
+A spec is the user's description of an op, which names the function under test.
+"""
 
 import functools
 import inspect
@@ -12,7 +15,7 @@ import torch
 
 from .imports import after_imports
 
-# Is given the op's name, its function, and the arguments. It makes the call.
+# A callback that takes the op's name, its function, args and kwargs, and makes the call.
 Observe = Callable[[str, Callable[..., Any], Any, Any], Any]
 
 
@@ -34,7 +37,7 @@ class Functions:
             self._wrap_those_that_exist()
 
     def look_again(self) -> None:
-        """Look for the functions that no import has announced, as those of the main script."""
+        """Wrap any function that has appeared without an import, such as one of the main script."""
         if self._pending:
             is_stale, self._module_count = self._module_count != len(sys.modules), len(sys.modules)
             self._wrap_those_that_exist(is_stale)

@@ -10,7 +10,7 @@ _BAND_BYTE = 0xA5  # as a float it is tiny, so that an atomic add shows too
 
 
 class GuardedStorage:
-    """A copy of a storage between two bands."""
+    """A copy of a storage between two "bands" of known bytes, which no kernel should write."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         size, device = storage.nbytes(), storage.device
@@ -22,14 +22,17 @@ class GuardedStorage:
         self._tensors: dict[str, torch.Tensor] = {}
 
     def moved(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Return the tensor as it lies in the copy."""
+        """Return a tensor with the same shape and strides that views the copy."""
         self._tensors[name] = tensor
         offset = _BAND_BYTES // tensor.element_size() + tensor.storage_offset()
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return empty.set_(self._memory.untyped_storage(), offset, tensor.shape, tensor.stride())
 
     def copy_back(self) -> str:
-        """Copy what was written to the real storage, and describe any write outside the tensors."""
+        """Copy what was written to the real storage, and describe any write outside the tensors.
+
+        Return "" if there was no such write.
+        """
         changed = bits_on_host(self._memory) != self._before
         inside = changed[_BAND_BYTES:-_BAND_BYTES]
         if inside.any():  # only this stretch, since another stream may be writing the rest

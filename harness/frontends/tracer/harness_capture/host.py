@@ -1,4 +1,8 @@
-"""Reading tensors without running any kernel that a library may have replaced."""
+"""Reading tensors without running any kernel that a library may have replaced.
+
+A library here is one that overrides aten's kernels, such as FlagGems. A tensor's "range" is its
+smallest and its largest value.
+"""
 
 import ctypes
 import threading
@@ -47,7 +51,7 @@ def native_copy(target: torch.Tensor, source: torch.Tensor) -> None:
 def bits_on_host(tensor: torch.Tensor, must_copy: bool = False) -> np.ndarray:
     """Return the tensor's elements as unsigned integers, with its shape and strides.
 
-    Unless it `must_copy`, the array of a CPU tensor is a view, which lasts only as long as that.
+    Without `must_copy`, the array for a CPU tensor is a view, valid only while the tensor lives.
     """
     if tensor.device.type not in ("cpu", "cuda"):  # an NPU may have a layout of its own
         tensor, must_copy = tensor.cpu(), True
@@ -86,7 +90,10 @@ class _ReplacedError(RuntimeError):
 
 
 def keep_library_out() -> None:
-    """Raise if a range is being found. A library's kernel may be wrong, or hold a lock just now."""
+    """Raise if this thread is inside `range_of`, which then falls back to numpy.
+
+    This is called before each kernel of a library, which may be wrong, or hold a lock just now.
+    """
     if getattr(_thread, "finds_range", False):
         raise _ReplacedError
 
@@ -114,7 +121,10 @@ def range_of(tensor: torch.Tensor) -> Range:
 
 
 class Ranges:
-    """The ranges of tensors, each kept until its storage is written. Weights are so read once."""
+    """A cache of tensors' ranges, each kept until its storage is written.
+
+    A model's weights are therefore not read again at every call.
+    """
 
     def __init__(self) -> None:
         self._by_storage: weakref.WeakKeyDictionary[Any, dict[Any, Range]]

@@ -3,6 +3,10 @@
 Every launch is checked for a NaN that it makes from finite input. The first few launches of each
 signature also run on copies of their tensors that lie between guard bands, and what they wrote is
 then copied back. Each launch still runs exactly once.
+
+Launches have the same "signature" if they agree in kernel, shapes, strides and dtypes. A guard band
+is a stretch of known bytes, which shows a write outside the tensor. "Garbage" is the NaN or
+infinity that a tensor from `torch.empty` may hold before anything has written it.
 """
 
 import collections
@@ -32,14 +36,16 @@ _GUARDED_LAUNCHES = 3  # of each signature; after them, each power of two
 _MODULES = ("triton", "triton.runtime.interpreter")
 
 Tensors = Mapping[str, torch.Tensor]
-# The bits of a launch's unwritten tensors that are not finite, by name. None if an input is not.
+# A copy of the bits of each of a launch's tensors that holds garbage, by name. It is None if the
+# launch cannot be checked for a new NaN, as when a real input is not finite.
 Garbage = dict[str, np.ndarray] | None
 
 
 class _Thread(threading.local):
     is_launching = False
     is_tuning = False
-    # An autotuner's trials write the results of the launch that follows, so it is judged by this.
+    # A kernel, and its garbage from before its autotuning. The trials overwrite the outputs, so the
+    # launch that follows them is compared with this.
     before_trials: tuple[Any, Garbage] = None, None
 
 
@@ -79,7 +85,7 @@ class Launches:
                 setattr(owner, name, hooked)
 
     def _with_grid(self, with_grid: Any, kernel: Any, grid: Any) -> Any:
-        """With no GPU, first patch the interpreter, which otherwise has faults of its own."""
+        """Stand in for `kernel[grid]`. With no GPU, first patch bugs in Triton's interpreter."""
         settings = self._recorder.settings
         is_interpreted = settings["device"] == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         if is_interpreted and not self._is_interpreter_ready:
@@ -92,6 +98,7 @@ class Launches:
 
     @contextlib.contextmanager
     def _marked(self, state: str) -> Iterator[None]:
+        """Set the thread's flag named `state` inside the block, and hide its aten calls."""
         outer = getattr(self._thread, state)
         setattr(self._thread, state, True)
         try:
@@ -101,6 +108,7 @@ class Launches:
             setattr(self._thread, state, outer)
 
     def _trial(self, bench: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the autotuner's timing of one config, marked so that its launches are not watched."""
         with self._marked("is_tuning"):
             return bench(*args, **kwargs)
 
@@ -175,6 +183,7 @@ class Launches:
         return self._signatures[key]
 
     def _garbage(self, given: Mapping[str, Any], tensors: Tensors) -> Garbage:
+        """Return the garbage before a launch, or None if an input is unreadable or not finite."""
         has_nan = any(isinstance(value, float) and math.isnan(value) for value in given.values())
         if has_nan or not all(map(is_plain, tensors.values())):
             return None
@@ -210,7 +219,7 @@ class Launches:
     def _report(
         self, kernel: Any, given: Mapping[str, Any], tensors: Tensors, kind: str, actual: str
     ) -> None:
-        """Report a fault in a launch, if there is one, once per kernel and kind of fault."""
+        """Log a fault, once for each kernel and `kind`. If `actual` is "", there is no fault."""
         if not actual or (kernel.fn, kind) in self._reported:
             return
         self._reported.add((kernel.fn, kind))
@@ -233,6 +242,8 @@ class Launches:
 
 
 def _method(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method that calls `hook` with the original method and then its own arguments."""
+
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)

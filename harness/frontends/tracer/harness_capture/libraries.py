@@ -1,4 +1,8 @@
-"""Seeing which library computes an aten call: one that the program enables, or that of `--impl`."""
+"""Seeing which library computes an aten call: one that the program enables, or that of `--impl`.
+
+A library here is Python code that overrides aten's kernels, such as FlagGems. `--impl` is the
+implementation that the user has asked the harness to check.
+"""
 
 import contextlib
 import functools

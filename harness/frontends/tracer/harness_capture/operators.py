@@ -29,6 +29,9 @@ class Operator(NamedTuple):
         written, unread: The names of the arguments that it writes, and whose values it ignores.
         is_random: Whether it draws numbers, whatever its arguments are.
         takes_lists: Whether it does the same to each item of its lists, as an optimizer's ops do.
+        computes: Whether it computes values that can be judged, unlike a view or `empty`.
+        allocates: Whether it returns memory that is not initialised.
+        is_composite: Whether PyTorch defines it in terms of other aten ops.
     """
 
     stem: str
@@ -44,6 +47,7 @@ class Operator(NamedTuple):
 
 
 def _may_stop_draws(argument: Any) -> bool:
+    """Return whether an argument can switch an op's randomness off, as `train=False` does."""
     return argument.name.startswith(("train", "dropout"))
 
 

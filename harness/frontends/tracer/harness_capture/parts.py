@@ -20,12 +20,14 @@ Key = int | str
 Shapes = Mapping[Key, tuple[int, ...]]
 Axis = dict[Key, int]  # the dim that is this axis, in each tensor that has it
 
-SCORES = "scores"  # attention's largest tensor, which the kernel never makes but the oracle does
-# So few positions, which hold both ends and a peak, are cut further only for a far larger tensor.
+SCORES = "scores"  # attention's largest tensor, which only the reference ever makes
+# An axis with at most `_FEW` positions left keeps just its ends and a peak. It is halved again only
+# if the tensor is still over `_EXCESS_FOR_FEW` times its limit.
 _FEW, _EXCESS_FOR_FEW = 4, 8
 _PRODUCT = {"result": "bmn", "out": "bmn", "mat2": "b_n", "batch1": "bm_", "batch2": "b_n"}
 # For each op, a letter for each dim of each tensor that is an axis. The letters are aligned with
 # the last dims, or with the first if they end in `*`. The name `*` stands for every other tensor.
+# A dim marked `_` cannot be cut.
 _LETTERS = {
     **{op: {**_PRODUCT, "self": "bm_"} for op in ("mm", "bmm")},
     **{op: {**_PRODUCT, "self": "bmn", "mat1": "m_"} for op in ("addmm", "baddbmm")},
@@ -49,6 +51,7 @@ SUMS_OVER_ROWS = {f"{norm}_backward": {"result[1]", "result[2]"} for norm in _NO
 
 
 def _lettered(letters: Mapping[str, str], names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
+    """Return one axis for each letter of a table such as those in `_LETTERS`."""
     axes: dict[str, Axis] = {}
     for key, shape in shapes.items():
         for pattern in letters.get(names[key], letters.get("*", "")).split():
@@ -108,6 +111,7 @@ def axes_of(
 
 
 def _without_broadcast(axis: Axis, shapes: Shapes) -> Axis:
+    """Return the axis without the tensors that are broadcast along it."""
     length = max(shapes[key][dim] for key, dim in axis.items())
     return {key: dim for key, dim in axis.items() if shapes[key][dim] == length}
 
@@ -155,7 +159,10 @@ def trough_of(vectors: Sequence[np.ndarray]) -> list[int]:
 
 
 def positions(length: int, kept: int, peaks: Sequence[int]) -> np.ndarray:
-    """Return `kept` distinct positions along an axis, in order."""
+    """Return `kept` distinct positions along an axis, in order.
+
+    They include both ends and some of the `peaks`, which are the positions of unusual values.
+    """
     ends = [position for step in range(kept // 4) for position in (length - 1 - step, step)]
     spread = np.linspace(0, length - 1, kept - len(ends)).astype(int).tolist()
     chosen = dict.fromkeys([length - 1, *peaks[: kept // 2], 0, *ends, *spread, *range(kept)])

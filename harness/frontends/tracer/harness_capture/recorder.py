@@ -1,4 +1,9 @@
-"""What a process of the program records about itself, and the budget that this is held to."""
+"""What a process of the program records about itself, and the budget that this is held to.
+
+A "signature" stands for the calls with one op, shapes, strides, dtypes and options, and a "site"
+for a module and source line. The spool is the tracer's files: a log of events, and counters that
+survive a crash. The budget limits the tracer's own time and its use of the disk.
+"""
 
 import contextlib
 import functools
@@ -29,7 +34,8 @@ def text_of(error: BaseException) -> str:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.in_own_work = False
-        self.running = [(0, 0)]  # the calls that have begun, as the counts describe them
+        # A stack of the running calls, each as its signature's number plus 1 and its site's number.
+        self.running = [(0, 0)]
 
 
 class Recorder:
@@ -116,10 +122,11 @@ class Recorder:
         return self._thread.in_own_work or self._has_lost_device
 
     def has_time(self, share: float = 1.0) -> bool:
+        """Return whether the tracer has so far used less than this share of its time budget."""
         return self._spent_s < share * self.settings["budget_s"]
 
     def bytes_left(self, priority: Priority) -> float:
-        """Return the disk that is left for a call of this priority, which is 0 if time is up."""
+        """Return the bytes that a call of this priority may still write, or 0 if time is up."""
         share = BUDGET_SHARES[priority]
         # There are few first calls, and each stands for an op, so only the disk limits them.
         if priority is not Priority.FIRST and not self.has_time(share):
@@ -149,6 +156,7 @@ class Recorder:
             raise
 
     def begin_call(self, signature: int, site: Site) -> None:
+        """Record which call is running, so that a crash can be traced to it."""
         self._thread.running.append((signature + 1, self.place(site)["site"]))
         self.spool.counts[_RUNNING], self.spool.counts[_SITE] = self._thread.running[-1]
 

@@ -3,6 +3,8 @@
 A call has unusual values if one of its tensors sets a record among the calls of its signature: a
 higher maximum, a lower minimum, a much smaller magnitude, or a first NaN or infinity. So the first
 call that passes any threshold is captured, whatever the threshold is.
+
+Calls have the same signature if they agree in op, shapes, strides, dtypes and options.
 """
 
 import enum
@@ -10,11 +12,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-Range = tuple[float, float]
+Range = tuple[float, float]  # a tensor's smallest and largest value
 
 _EXACT_RECORDS = 12  # after so many, a record must beat the last by a margin, which then grows
 _MARGIN_STEP, _WIDEST_MARGIN = 1.25, 4.0
 _SMALLER = 4.0  # a magnitude is much smaller from this factor on
+# The most calls of the priority `SPARE`, and the most elements in a tensor of one.
 _MOST_SPARE_CALLS, _MOST_SPARE_ELEMENTS = 1500, 2**16
 
 
@@ -44,6 +47,7 @@ class _Extremes:
     has_had_nan: bool = False
 
     def is_beaten(self, low: float, high: float, margin: float) -> bool:
+        """Return whether a tensor with this range sets a record. `margin` is a factor, from 1."""
         if math.isnan(high):
             return not self.has_had_nan
         is_higher = high > 0 and high > self.highest * margin
@@ -66,8 +70,8 @@ class Signature:
     form: object  # its op and dtypes
     calls: int = 0
     is_captured: bool = False
-    records: int = 0
-    modules: set[str] = field(default_factory=set)
+    records: int = 0  # the calls that were captured for their unusual values
+    modules: set[str] = field(default_factory=set)  # the modules in which a call was captured
     extremes: dict[str, _Extremes] = field(default_factory=dict)
     has_made_non_finite: bool = False
 
@@ -81,6 +85,7 @@ class Signature:
         )
 
     def note_values(self, side: str, ranges: Sequence[Range]) -> None:
+        """Update the records with the ranges of a call's "inputs", or of its "results"."""
         for index, each in enumerate(ranges):
             self.extremes.setdefault(f"{side}{index}", _Extremes()).update(*each)
 
@@ -97,6 +102,7 @@ class Sampler:
         self._spare_calls = 0
 
     def is_first(self, signature: Signature) -> bool:
+        """Return whether no call with this op and these dtypes has been captured yet."""
         return signature.form not in self._captured_forms
 
     def by_inputs(
@@ -117,11 +123,13 @@ class Sampler:
     def by_results(
         self, signature: Signature, inputs: Sequence[Range], results: Sequence[Range]
     ) -> Priority | None:
+        """Return the priority of capturing a call, going by its results, or None to skip it."""
         if are_finite(inputs) and not (are_finite(results) or signature.has_made_non_finite):
             return Priority.FIRST
         return Priority.UNUSUAL_VALUES if signature.sets_a_record("results", results) else None
 
     def note_chosen(self, signature: Signature, module: str, inputs: Sequence[Range]) -> None:
+        """Note that a call will be captured, so that others like it no longer count as new."""
         self._captured_forms.add(signature.form)
         signature.is_captured = True
         signature.modules.add(module)

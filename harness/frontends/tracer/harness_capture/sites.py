@@ -19,15 +19,17 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OPTIMIZERS = os.path.join(_TORCH, "optim") + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _CALL_IMPL = torch.nn.Module._call_impl.__code__
-_MOST_NODES = 200_000
-_SEEN = "__harness_has_seen_this_call__"
+_MOST_NODES = 200_000  # the autograd nodes whose sites are remembered
+_SEEN = "__harness_has_seen_this_call__"  # put in a frame's locals, to count its call once
 
 
 class Site(NamedTuple):
+    """Where a call is made: the `nn.Module`'s name, the user's source line, and the pass."""
+
     module: str = ""
     file: str = ""
     line: int = 0
-    phase: str = "forward"
+    phase: str = "forward"  # or "backward" or "optimizer"
 
 
 @functools.cache
@@ -50,7 +52,8 @@ class Sites:
     """Finds the site of each call.
 
     Attributes:
-        model_calls: The calls of the most often called outermost module that have begun.
+        model_calls: How many times the model has been called. If there are several outermost
+            modules, it is the highest of their counts.
     """
 
     def __init__(self) -> None:

@@ -6,6 +6,8 @@ spool/PID-N.safetensors      what a call returned and wrote
 spool/PID.jsonl              the events of one process, one on each line
 spool/PID.counts             64-bit integers: the `HEAD`, then the calls of each signature
 spool/bytes                  the bytes that all processes have written
+
+A signature stands for the calls with one op, shapes, strides, dtypes and options.
 """
 
 import hashlib
@@ -40,6 +42,7 @@ def _shared_integers(path: Path, count: int) -> memoryview:
 
 
 def _header_of(arrays: Mapping[str, Array]) -> bytes:
+    """Return the header of a safetensors file that holds these arrays, in this order."""
     entries, offset = {}, 0
     for name, (bits, dtype) in arrays.items():
         ends = [offset, offset := offset + bits.nbytes]
@@ -65,6 +68,7 @@ class Spool:
         return self._bytes[0]
 
     def add(self, counter: str, count: int = 1) -> None:
+        """Add to one of the counters that `HEAD` names."""
         self.counts[HEAD.index(counter)] += count
 
     def log(self, event: str, **fields: Any) -> None:

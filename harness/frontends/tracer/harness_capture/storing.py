@@ -1,4 +1,9 @@
-"""Storing one call that was chosen: its inputs, its description, and what it really gave."""
+"""Storing one call that was chosen: its inputs, its description, and what it really gave.
+
+A large call is "cut": only some positions along independent axes, such as its batch, are stored,
+and they make up its "part". The spool is the files that the tracer writes. A spec's function is one
+that the user has given a reference for.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +21,8 @@ from .sampling import OVER_BUDGET, Priority, Signature
 from .sites import Site
 from .spool import Array, Spool
 
-_INPUT_FACTOR = 8  # an input may be so much larger than a result, as the oracle adds no noise to it
+# A part's inputs may be this many times larger than its results, since they cost less to judge.
+_INPUT_FACTOR = 8
 _MOST_UNCUT_ELEMENTS = 2**24  # in a part of an aten call
 _MOST_HOST_BYTES = 2**32
 _ALIGNMENT = 16
@@ -30,8 +36,12 @@ class Call:
 
     Attributes:
         operator: The facts about its overload, or None for the function of a spec.
-        priority: That which its inputs give it. Its results may give it a higher one.
-        ranges, before: The ranges of its inputs and copies of some of them, by their index.
+        signature: What is known of the calls with the same op, shapes, strides and options.
+        site: The module and the source line that make it.
+        priority: Why its inputs make it worth storing, or None if they do not. Its results may
+            give a more pressing reason.
+        ranges: The smallest and the largest value of each input, by its index.
+        before: Copies of some inputs from before the call, by their index.
         is_storable: Whether each input that it may write has been copied.
     """
 
@@ -47,6 +57,7 @@ class Call:
 
     @property
     def read(self) -> list[int]:
+        """The indices of the tensors whose values it reads."""
         unread = self.operator.unread if self.operator else ()
         return [index for index, name in enumerate(self.arguments.names) if name not in unread]
 
@@ -102,11 +113,12 @@ def store(
     part_elements: int,
     bytes_left: float,
 ) -> dict[str, Any]:
-    """Store a call, and return the fields of its event.
+    """Store a call, and return the fields of its line in the log. Raises NotCapturableError.
 
     Parameters:
         results: What it returned, or None if that is not to be judged, as when it raised.
-        part_elements: A call with a larger result is cut, if it can be.
+        part_elements: A call whose result has more elements than this is cut, if it can be.
+        bytes_left: The most bytes that its tensors may take on disk.
     """
     operator, arguments, before = call.operator, call.arguments, call.before
     tensors, read, written = arguments.tensors, call.read, call.written
