@@ -124,7 +124,7 @@ def bisect(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Find the commit behind each of last night's faults and slowdowns."""
+    """Find the commit behind each of last night's faults, slowdowns and growths in memory."""
     dispatch("bisect.bisect", as_json, impl=impl, vendor=vendor, **flags)
 
 
@@ -193,7 +193,7 @@ def accept(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Make last night's slower times, grown errors and missing cases the baseline."""
+    """Make last night's slower times, grown errors and memory, and missing cases the baseline."""
     dispatch(
         "reporting.accept", as_json, reason=reason, impl=impl, vendor=vendor, case=case, **flags
     )
