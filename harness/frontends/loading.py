@@ -1,4 +1,8 @@
-"""Finding the spec of an op by its name: built in, in the user's files, or in the catalogue."""
+"""Finding the spec of an op by its name: built in, in the user's files, or an aten operator.
+
+A spec holds an op's PyTorch reference, the inputs that it takes, and how to judge its results. A
+"problem" here is a task from a benchmark suite, such as KernelBench.
+"""
 
 import contextlib
 import functools
@@ -75,7 +79,11 @@ def specs_in(module: ModuleType) -> list[Spec]:
 
 
 def _specs_of_file(file: str, name: str) -> list[Spec]:
-    """Return the ops that a file defines, or else the KernelBench problem that it is."""
+    """Return the specs of a `--spec` file: its benchmark problems, or else its `harness.Op`s.
+
+    A Python file is imported as the module `name`. If that needs a GPU and there is none, it is
+    imported again with a fake GPU.
+    """
     if problem_files.is_described_problem(Path(file)):
         device = adapters.adapter_for(adapters.detect()).device
         files = problem_files.problem_files(Path(file))

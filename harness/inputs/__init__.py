@@ -1,8 +1,8 @@
 """The input model, which every op shares.
 
 A `Signature` says which calls an op takes, and a `Case` is one of those calls. The generator makes
-the cases of any signature, and the shrinker makes any case simpler. A front end only has to turn
-its own description of an op into signatures, so an improvement here reaches every op.
+the cases of any signature, and the shrinker makes any case simpler. A front end (the code for one
+way of describing ops) only has to make signatures, so an improvement here reaches every op.
 
 Users reach the functions of `structures.py` here, as in `harness.inputs.offsets(B, total=T)`.
 """

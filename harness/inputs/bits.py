@@ -1,4 +1,4 @@
-"""Comparing tensors bit by bit, so that NaN equals itself and poisoned memory is recognised."""
+"""Comparing tensors bit by bit, so that NaN equals itself and known fill bytes are recognised."""
 
 import hashlib
 from collections.abc import Iterable

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-_CHUNK = 2**25
+_CHUNK = 2**25  # the elements that are generated at a time, which limits the temporary memory
 _INF, _NAN = math.inf, math.nan
 
 
@@ -39,7 +39,10 @@ class Elements:
 
     @property
     def every_other_row(self) -> torch.Tensor:
-        """Select the even rows. The odd ones show a special value that leaks out of its row."""
+        """Select the even rows.
+
+        Special values go only there, so that one which leaks out of its row shows in an odd row.
+        """
         return self.row % 2 == 0
 
     def bits(self, stream: int = 0) -> torch.Tensor:
@@ -116,7 +119,7 @@ def _two_factors(elements: Elements, factor: float) -> torch.Tensor:
 
 
 def _log_shares(elements: Elements) -> torch.Tensor:
-    """Return rows whose logsumexp is near 0, where a rounded partial result is many ulps off."""
+    """Return rows whose logsumexp is near 0, so that rounding a partial result costs many ulps."""
     return elements.normal() * 0.5 - (round(math.log(elements.row_length) * 64) / 64 + 0.125)
 
 
@@ -128,19 +131,19 @@ def _odd(elements: Elements) -> torch.Tensor:
 
 
 def _halves(elements: Elements) -> torch.Tensor:
-    """Return multiples of 0.5, with a maximum that makes the scale of an int8 quantiser 1."""
+    """Return multiples of 0.5, with a row maximum of 127 so that an int8 quantiser's scale is 1."""
     return (elements.bits() % 41 - 20).masked_fill(elements.planted(), 254) * 0.5
 
 
 def _dtype_ends(elements: Elements) -> torch.Tensor:
-    """Return the largest and the smallest integers of the dtype, and those with all or no bits."""
+    """Return the dtype's largest and smallest integers, their neighbours, and -1, 0 and 1."""
     info = torch.iinfo(elements.dtype)
     ends = torch.tensor([info.max, info.min, info.max - 1, info.min + 1, -1, 0, 1])
     return ends.to(elements.index.device)[elements.bits() % len(ends)]
 
 
 def first_tiles(elements: Elements) -> int:
-    """Return the largest power of two that is less than the length of a row."""
+    """Return the length of a row's first whole tiles: the largest power of two below its length."""
     return 2 ** (elements.row_length - 1).bit_length() // 2
 
 
@@ -221,6 +224,7 @@ INTEGER_DISTRIBUTIONS = (
     *("integers", "odd", "small", "powers_of_two", "past_half"),
     *("dtype_range", "dtype_ends", "small_signed", "all_negative"),
 )
+# The extreme values of a recurrence's gates, and of their logarithms.
 GATE_EDGES = ("weakest_gate", "strongest_gate")
 LOG_DECAY_EDGES = ("weakest_decay", "strongest_decay")
 

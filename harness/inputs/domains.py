@@ -1,4 +1,8 @@
-"""Making the values of a tensor parameter, so that they lie in its domain."""
+"""Making the values of a tensor parameter, so that they lie in its domain.
+
+A domain is the set of values that a tensor may hold, such as positive numbers, indices or offsets.
+An input distribution is a named rule for filling a tensor, and `PLAIN` is the default one.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,10 +22,12 @@ from .parameters import PARTS, Distinct, Domain, TensorParameter
 from .request import SEED_STEP, TensorRequest
 
 PLAIN = "normal"
-# Large values in two tensors at once would leave nothing of their product to judge.
+# These distributions are given to one tensor at a time. With large values in two tensors at once,
+# their product would be too inexact to judge.
 _FOR_ONE_TENSOR = ("peak", "spike", "wide", "thousands", "negative", "offset", "zero_rows", "tiny")
 ONLY_FOR_ALL_TENSORS = ("positive", "ties", "halves", "whole", "constant")
 FOR_ALL_TENSORS = (*ONLY_FOR_ALL_TENSORS, "tiny", "zero_rows")
+# The distributions to try besides the plain one: by domain, and for indices by which must differ.
 _BY_DOMAIN = {
     Domain.POSITIVE: ("wide", "tiny", "constant"),
     Domain.PROBABILITIES: ("peak", "constant"),
@@ -38,12 +44,14 @@ _BY_DISTINCTNESS = {
     Distinct.ALL: ("ascending", "descending"),
     Distinct.PERMUTATION: ("ascending", "descending"),
 }
-# The distributions that give a structured tensor an edge case, and so need room for its parts.
+# The edge cases of offsets, lengths and indices, such as an empty sequence. They need a case with
+# several sequences that are each several tiles long.
 STRUCTURE_EDGES = {
     *(*partitions.SPLIT_EDGES, *partitions.LENGTH_EDGES, "ends_early", "skewed", "balanced"),
     *("ascending", "descending", "unused_nan", "unused_huge"),
 }
-# For an op that returns bools. Each goes to all tensors at once.
+# The distributions for a predicate, which is an op that returns bools, such as `all` or `equal`.
+# Each is given to all tensors at once.
 DECIDED_BY_LAST = ("only_last_true", "only_last_false", "equal_but_last")
 FOR_PREDICATES = (*DECIDED_BY_LAST, "equal")
 _SPECIALS = (0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 0.5, -0.0, 2.5, -30.0, 30.0, -1e-4, 1e4)
@@ -158,7 +166,10 @@ def _floats(request: TensorRequest, distribution: str) -> torch.Tensor:
 
 
 def _every_pair(request: TensorRequest, choices: torch.Tensor) -> torch.Tensor:
-    """Return the choices in an order in which each meets each of the next tensor's."""
+    """Fill a tensor with `choices`, in an order that depends on its position in the call.
+
+    Two large enough tensors then hold every pair of choices at some index.
+    """
     index = request.elements().index
     shift = index // len(choices) * request.position + request.seed % 1000
     return choices.to(request.device)[(index + shift) % len(choices)].view(request.shape)
@@ -182,7 +193,7 @@ def _operands(request: TensorRequest, distribution: str) -> torch.Tensor:
 
 
 def _mask(elements: Elements, distribution: str) -> torch.Tensor:
-    """Return a bool mask. Either value may be the one that hides, so a plain row has both."""
+    """Return a bool mask. An op may hide by True or by False, so a plain row has both."""
     row, col = elements.row, elements.col
     if distribution == "masked_start":
         return col >= first_tiles(elements)

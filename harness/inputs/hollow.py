@@ -1,7 +1,8 @@
 """Hollow tensors: they have an address and a size of many GB, but take no memory until touched.
 
-The system reserves their pages and reads them as zeros. An op of torch on one computes nothing and
-gives another of the right shape. Small tensors are real, so indices and lengths are still right.
+The system reserves their pages and reads them as zeros. Under `HollowTensors`, a torch op on a
+hollow tensor computes nothing, and returns a hollow tensor of the right shape. Small tensors are
+real, so indices and lengths are still right.
 """
 
 import math
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .layouts import Placement
 
+# The largest element counts of an integer and of a float tensor that still get real values.
 MOST_REAL_INTEGERS = 2**22
 _MOST_REAL_FLOATS = 2**18
 _MAP_NORESERVE = 0x4000  # Python names it from 3.13 on
@@ -31,6 +33,7 @@ def hollow(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> 
 
 
 def is_large(tensor: Any) -> bool:
+    """Return whether this is a tensor with so many elements that it should be hollow."""
     if not isinstance(tensor, torch.Tensor):
         return False
     return tensor.numel() > (

@@ -1,4 +1,8 @@
-"""Making the values of integer tensors: indices, lengths, parts of a total, and plain numbers."""
+"""Making the values of integer tensors: indices, lengths, parts of a total, and plain numbers.
+
+A tensor's `Domain` says which of these it holds. A "part" is one of the pieces into which offsets
+or counts split a total, such as one sequence of a packed batch.
+"""
 
 import itertools
 import math
@@ -11,7 +15,7 @@ from .distributions import INTEGER_DISTRIBUTIONS
 from .parameters import Distinct, Domain
 from .request import TensorRequest
 
-# As the values of a whole case, this gives every tensor of indices its largest ones.
+# If a case's input distribution is this, every index tensor counts down from its largest index.
 HIGHEST_FIRST = "descending"
 
 
@@ -23,7 +27,7 @@ def lengths_in(values: torch.Tensor, domain: Domain) -> torch.Tensor:
 
 
 def from_lengths(request: TensorRequest, distribution: str) -> torch.Tensor:
-    """Return offsets, counts or lengths."""
+    """Return offsets, counts or lengths, all made from a list of the parts' lengths."""
     tensor, shortest = request.tensor, request.shortest
     assert tensor.total
     count, total = tensor.part_count(request.sizes), tensor.total.evaluate(request.sizes)
@@ -44,7 +48,11 @@ def from_lengths(request: TensorRequest, distribution: str) -> torch.Tensor:
 
 
 def numbers(request: TensorRequest, distribution: str) -> torch.Tensor:
-    """Return integers for arithmetic. Plain ones keep to the example's range, if it has one."""
+    """Return integers that the op only computes with, and does not use as indices or lengths.
+
+    If the tensor has a range (that of the user's example), they stay inside it, unless the
+    distribution is one of those made for integers.
+    """
     if distribution not in INTEGER_DISTRIBUTIONS and request.tensor.below:
         values = in_range(request, distribution)
     else:
@@ -59,7 +67,11 @@ def numbers(request: TensorRequest, distribution: str) -> torch.Tensor:
 def in_range(
     request: TensorRequest, distribution: str, ignored: Sequence[int] = ()
 ) -> torch.Tensor:
-    """Return integers or indices from `low` up to `below`, or special indices in place of some."""
+    """Return integers or indices from the tensor's `low` up to, but not including, its `below`.
+
+    Two distributions put other values in place of some: "from_the_end" uses negative indices, and
+    "ignored" uses those in `ignored`, such as an `ignore_index` of -100.
+    """
     tensor, elements = request.tensor, request.elements()
     assert tensor.below
     below, index = tensor.below.evaluate(request.sizes), elements.index
@@ -87,7 +99,10 @@ def in_range(
 
 
 def _spread(request: TensorRequest, count: int) -> torch.Tensor:
-    """Return indices of which none repeats until it must. Each index tensor has its own order."""
+    """Return indices below `count` that repeat only once all are used.
+
+    Each index tensor of a call gets another order.
+    """
     # Stepping by a number that is coprime to the count visits every index once.
     start = int(count * (0.618 + 0.29 * request.earlier_indices) % max(count, 1)) | 1
     stride = next(n for n in itertools.count(start) if math.gcd(n, count) == 1)

@@ -1,4 +1,11 @@
-"""The inputs of one op: its signatures, and the calls and tensors that its cases stand for."""
+"""The inputs of one op: its signatures, and the calls and tensors that its cases stand for.
+
+A `Signature` describes a family of calls: its parameters, its named sizes, and each tensor's domain
+(the values that it may hold). A `Case` picks one call: sizes, dtype, layouts, input distribution
+and seed. "Plain" means the default choice, such as normal values. The "leaves" of a call are its
+arguments, flattened as a pytree. "Stored" values are those of a real call, such as the user's
+example. The quick profile is the subset of cases that the shortest check runs.
+"""
 
 import dataclasses
 import functools
@@ -31,29 +38,32 @@ from .request import SEED_STEP, TensorRequest
 from .signature import Signature
 from .sizes import Dim, Sizes
 
-# The oracle replays each op of a reference many times, so more would take minutes for one case.
+# The most torch ops that a reference's Python loops may run in one case. Each is replayed many
+# times to derive the error bound, so more would take minutes.
 _MAX_LOOP_STEPS = 2500
 
 
 class OpInputs:
     """What the generator, the shrinker and the judge know about the inputs of an op.
 
-    A front end passes its signatures, and implements `arrange`. The other methods work for any
-    signature. A front end overrides one only where its ops have a rule that no signature states,
-    such as tensors that must be built together.
+    Each way of describing ops (a front end) has a subclass, which passes its signatures and
+    implements `arrange`. The other methods work for any signature. A subclass overrides one only
+    where its ops have a rule that no signature states, such as tensors that must be built together.
+    An op's "table" is the list of hand-picked cases that `listed_cases` returns.
 
     Attributes:
-        signatures: One for each form of call that the op takes.
+        signatures: One for each way to call the op, such as each example or each rank.
         is_thorough: Whether the generator crosses sizes with arguments, dtypes and values. That
-            takes about four times as many cases, which is too many for the thousands of ops of the
-            catalogue, and needless for an op with a table of extra cases.
+            takes about four times as many cases, which is too many for the thousands of aten's
+            operators, and needless for an op with a table of extra cases.
         is_generated_in_advance: Whether `listed_cases` already holds the generator's fixed cases.
-        lists_every_dtype: Whether its table has cases in each dtype, so `--dtype` need move none.
+        lists_every_dtype: Whether its table has cases in each dtype, so that `--dtype` need not
+            convert cases from another dtype.
         lists_pairs: Whether its table already crosses large sizes with layouts and arguments.
         takes_several_dims: Whether the dim of `--dim` may be a list.
         may_broadcast: Whether to try tensors that broadcast or have other dtypes.
         can_be_huge: Whether tensors of over 2^31 elements can be made in a few seconds.
-        share_drawn: The op's share of the profile's number of randomly drawn cases.
+        share_drawn: The fraction of a run's usual number of random cases that this op gets.
     """
 
     is_thorough = True
@@ -72,7 +82,7 @@ class OpInputs:
     # What a front end provides.
 
     def arrange(self, case: Case, leaves: list[Any]) -> Call:
-        """Return the call whose leaves are these, with one for each parameter of the signature."""
+        """Build a `Call` from `leaves`, which has one value for each parameter of the signature."""
         raise NotImplementedError
 
     @functools.cached_property
@@ -99,6 +109,7 @@ class OpInputs:
         return {}
 
     def listed_gradient_cases(self) -> Mapping[Case, bool]:
+        """Return the same as `listed_cases`, for the cases whose backward pass is judged too."""
         return {}
 
     def listed_timed_cases(self, seed: int, small: bool) -> Sequence[Case] | None:
@@ -139,7 +150,7 @@ class OpInputs:
         return self.arrange(case, list(map(leaf_for, signature.parameters)))
 
     def call_on_a_part(self, whole: Case, part: Case) -> Call:
-        """Return a call with the sizes of `part`, for some rows of the tensors of `whole`."""
+        """Return the call to make on a slice of the tensors of `whole`, whose sizes `part` has."""
         return self.call(part)
 
     def scalar(self, case: Case, parameter: Choice | Scalar) -> Any:
@@ -191,7 +202,11 @@ class OpInputs:
         return domains.generate(request, distribution, self.ignored_indices(case, tensor))
 
     def _uses_stored_values(self, case: Case, tensor: TensorParameter) -> bool:
-        """Return whether a tensor has its stored values. Indices do only at the example's sizes."""
+        """Return whether a tensor gets its stored values in this case, and not generated ones.
+
+        Stored indices, offsets and lengths are valid only at the sizes of the example, so they are
+        generated anew if a size that they depend on has changed.
+        """
         if tensor.domain in (Domain.EXAMPLE, Domain.STATE):
             return True
         if case.values != STORED or not (tensor.total or (tensor.below and tensor.below.names)):
@@ -267,7 +282,10 @@ class OpInputs:
         return self.with_fitting_strides(self.signature(case).with_sizes(case, sizes))
 
     def bearable(self, case: Case) -> Case:
-        """Return the case, with smaller sizes if a loop in the reference would take too long."""
+        """Return the case, with smaller sizes if a loop in the reference would take too long.
+
+        Each step cuts the size that saves most, to one more than the next lower power of two.
+        """
         signature = self.signature(case)
 
         def steps_at(sizes: Sizes) -> int:
@@ -297,7 +315,7 @@ class OpInputs:
         return case
 
     def size_names(self, case: Case) -> list[str]:
-        """Return the names of the case's sizes: first its batches, and last those of its rows."""
+        """Return the names of the case's sizes in the order to shrink them: batch sizes first."""
         signature = self.signature(case)
         return sorted(signature.size_named, key=lambda name: not signature.is_batch(name))
 
@@ -309,7 +327,7 @@ class OpInputs:
         return signature.size_named[name].values_below(signature.sizes_of(case)[name])
 
     def miniature(self, case: Case) -> Case:
-        """Return the case with sizes that are small, but at least 2 wherever they were."""
+        """Return the case with every size made small. A size of 2 or more stays at least 2."""
         signature = self.signature(case)
         sizes = signature.sizes_of(case)
         small = {s.name: min(sizes[s.name], max(s.small, 2 * s.step)) for s in signature.sizes}

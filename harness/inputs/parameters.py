@@ -37,7 +37,7 @@ class Domain(TextEnum):
     MADE = "made"  # the user's `make=` function gives them
 
 
-# The domains that split a total into parts.
+# The domains that split a total into parts, as `cu_seqlens` splits tokens into sequences.
 PARTS = (Domain.OFFSETS, Domain.ENDS, Domain.COUNTS)
 
 
@@ -65,7 +65,7 @@ class TensorParameter:
         takes_zero: Whether its numbers may be 0, which those of a divisor may not.
         takes_negative_indices: Whether indices from `-below` on count from the end.
         ignored: Indices outside the range that have a meaning, or the arguments that give them.
-        scale: The magnitude of its plain values.
+        scale: The factor by which the values of its default distribution are multiplied.
         takes_neg_inf: Whether -inf in it masks an element, as in attention scores.
         takes_nan: Whether NaN is tried in it, although it is not the first float tensor.
         is_mutated: Whether the op changes it in place.
@@ -102,7 +102,7 @@ class TensorParameter:
         return tuple(dim.evaluate(sizes) for dim in self.dims)
 
     def part_count(self, sizes: Sizes) -> int:
-        """Return the number of parts, or of lengths, that it describes."""
+        """Return how many sequences (or experts) these offsets, counts or lengths describe."""
         return math.prod(self.shape(sizes)) - (self.domain == Domain.OFFSETS)
 
     def __str__(self) -> str:
@@ -131,8 +131,8 @@ class Choice:
     """An argument that takes each of several values, such as `causal=True or False`.
 
     Attributes:
-        labels: The values as a case holds them (see `label_of`). The plainest comes first.
-        is_option: Whether a failure depends only on its being given, and not on its value.
+        labels: The values as a case holds them (see `label_of`). The simplest comes first.
+        is_option: Whether failures are grouped by whether it is given, whatever its value.
         selects_dims: Whether it names the dims that the op works along.
         usual: The value that the label None stands for, if the harness chose to vary the argument.
         is_default: Whether `usual` is the reference's default, so that it is not passed at all.

@@ -2,6 +2,10 @@
 
 Offsets (`cu_seqlens`), counts and lengths are all made from these lists. They come from Python's
 own generator, so a case has the same values on every device.
+
+The `edge` argument names an edge case from the lists below. "on_tiles" gives lengths that are usual
+tile sizes, and "beside_tiles" lengths that are one off those. Any other name gives random lengths,
+which is the plain distribution.
 """
 
 import itertools

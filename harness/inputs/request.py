@@ -22,7 +22,7 @@ class TensorRequest:
         row_dims: The dims that form one of its rows.
         position: Its index among the tensors of the call.
         earlier_indices: The number of index tensors before it, from which it should differ.
-        shortest: For lengths or parts, those that each of them must at least reach.
+        shortest: For lengths, offsets or counts: the minimum length of each sequence, if any.
     """
 
     tensor: TensorParameter
@@ -40,8 +40,10 @@ class TensorRequest:
         return self.tensor.shape(self.sizes)
 
     def elements(self) -> Elements:
+        """Return the flat indices of all its elements, with the means to draw values for them."""
         index = torch.arange(math.prod(self.shape), device=self.device)
         return Elements(index, max(math.prod(self.shape[-1:]), 1), self.seed, self.dtype)
 
     def draw(self, distribution: str, dtype: torch.dtype) -> torch.Tensor:
+        """Return a tensor of this shape, filled from the named input distribution."""
         return make_values(distribution, self.shape, self.row_dims, dtype, self.seed, self.device)

@@ -1,4 +1,7 @@
-"""The case that a user asks for by its shape, as in `--shape 64x32` or `--shape M=64,N=32`."""
+"""The case that a user asks for by its shape, as in `--shape 64x32` or `--shape M=64,N=32`.
+
+A signature describes a family of an op's calls by named sizes, and a case is one such call.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -4,7 +4,7 @@ One case is simpler than another if it comes first in this order, where an earli
 all the later ones:
 
 1. It has fewer dims, or it has smaller sizes.
-2. It is a plain call, with seed 0.
+2. It has seed 0 and no scenario (a special way to call, such as with a backward pass).
 3. Its layouts are plainer: contiguous, then stepped, then any other.
 4. Its arguments, then its dtypes, then its values are nearer to those of the op's plainest case.
 
@@ -84,6 +84,7 @@ def _next_index(sizes: Sequence[int]) -> int:
 
 
 def _with_one_trait_less(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    """Yield candidates that are each simpler than the case in one way other than a size."""
     for simplify in (_scenario, _layouts, _arguments, _dtypes, _values):
         yield from simplify(inputs, case)
     yield from map(inputs.with_fitting_strides, inputs.signature(case).without_each_dim(case))
@@ -134,7 +135,7 @@ def _dtypes(inputs: OpInputs, case: Case) -> Iterator[Case]:
 
 
 def _values(inputs: OpInputs, case: Case) -> Iterator[Case]:
-    """Yield the case with each of the op's plainest distributions that comes before its own."""
+    """Yield the case with each input distribution that is simpler than its current one."""
     for distribution in inputs.plain_distributions(case):
         if distribution == case.values:
             return

@@ -1,4 +1,9 @@
-"""A signature: all the calls of one form that an op takes."""
+"""A signature: a family of an op's calls that have the same parameters, at any valid sizes.
+
+A `Case` is one call of the family. The "plainest" case has the default for everything: the first
+dtype, the first value of each argument, contiguous tensors and the default input distribution. A
+tensor's domain is the set of values that it may hold, such as indices or offsets.
+"""
 
 import dataclasses
 import functools
@@ -38,11 +43,12 @@ class Signature:
         dtypes: The dtypes that a case may have. The plainest comes first.
         plain_values: The input distribution of its plainest case.
         number: Its index among the op's signatures.
-        traits: What sets it apart from the op's plainest signature.
+        traits: What sets it apart from the op's first signature, in the words of a bug report.
         notes: What the user should know about how it was inferred.
         caveats: What every report should say, since it limits what a pass means.
-        extra_values: Further values for `case.values`, which concern several tensors at once.
-        is_predicate: Whether a result holds bools, which random values would nearly always fix.
+        extra_values: Further input distributions, which concern several tensors at once.
+        is_predicate: Whether a result holds bools. Random inputs would nearly always give the same
+            answer, so such an op gets input distributions of its own.
         loop_steps: If the reference has Python loops, terms that add up to their number of ops.
     """
 
@@ -99,7 +105,7 @@ class Signature:
         return [size for size in sizes if not (self.is_batch(size.name) or size.broadcasts_to)]
 
     def depth_of(self, size: Size) -> int:
-        """Return how far out one of the tiled sizes lies, where the innermost has 0."""
+        """Return the index of a size in `tiled_sizes`, where the innermost has 0."""
         return self.tiled_sizes.index(size)
 
     def blank_case(self) -> Case:
@@ -146,7 +152,10 @@ class Signature:
         return sizes
 
     def _requirements(self, sizes: Sizes) -> Iterator[tuple[Dim, int]]:
-        """Yield each dim that must have room for a tensor's values, with the room needed."""
+        """Yield each dim that limits an integer tensor's values, with the minimum that it needs.
+
+        For example, 8 distinct indices need a dim of at least 8 to point into.
+        """
         for tensor in self.tensors:
             if tensor.total:
                 count = tensor.part_count(sizes)
@@ -199,7 +208,10 @@ class Signature:
         return all(case.arg(c.name) is not None or None in c.labels for c in self.choices)
 
     def extents(self, case: Case) -> dict[str, int]:
-        """Return the sizes on which a failure may depend, each under the phrase that reports it."""
+        """Return the sizes on which a failure may depend, keyed by the phrase that reports each.
+
+        An example is `{"K of at least {:,}": 131}`. A size that is at its minimum is given as 0.
+        """
         return {
             f"{size.name} of at least {{:,}}": value if value > size.nearest(1) else 0
             for size, value in zip(self.sizes, case.shape, strict=True)
@@ -208,12 +220,13 @@ class Signature:
     def with_other_tensor(self, case: Case, name: str, **changes: Any) -> Case | None:
         """Return the case with one tensor given another `shape` or `dtype`, or made a `number`.
 
-        Only a case that describes its own tensors can hold such a change. Others give None.
+        This returns None, since a case of named sizes cannot express such a change. A subclass
+        whose cases list each tensor's shape and dtype overrides it.
         """
         return None
 
     def without_each_dim(self, case: Case) -> Iterator[Case]:
-        """Yield the case with one dim less, for each dim that it can do without."""
+        """Yield the case with each dim removed in turn. Here the rank is fixed, so yield none."""
         return iter(())
 
     def replace_size(self: S, name: str, **changes: Any) -> S:
@@ -246,7 +259,7 @@ class Signature:
         return signature
 
     def merge_sizes(self: S, dropped: str, kept: str) -> S:
-        """Return the signature with one size in place of another, which must equal it."""
+        """Return the signature with the size `dropped` replaced by `kept` wherever it is used."""
 
         def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(kept if name == dropped else name for name in names)

@@ -41,7 +41,7 @@ class Size:
         allowed: If not empty, its only values.
         broadcasts_to: If not empty, it is either 1 or equal to the size of this name.
         at_least: The names of sizes that it may not be smaller than.
-        is_swept: Whether the fixed cases take it through the edges of tiles.
+        is_swept: Whether the fixed cases try it at values around the usual tile sizes.
         minimum_drawn: Its smallest value in a randomly drawn case.
     """
 
@@ -65,7 +65,7 @@ class Size:
         return value >= self.minimum and value % self.step == 0
 
     def nearest(self, value: int) -> int:
-        """Return the nearest allowed value or, with no such list, the next valid one upwards."""
+        """Return the closest value in `allowed` or, if that is empty, round up to a valid value."""
         if self.allowed:
             return min(self.allowed, key=lambda allowed: (abs(allowed - value), -allowed))
         if self.takes(value):

@@ -1,7 +1,7 @@
 """Structured tensors for an op's `make=` function. Users reach them as `harness.inputs.NAME`.
 
 Each function returns valid random values. While the harness builds a case, it asks one of them at a
-time for an edge case, such as an empty sequence. A finding then names it, as in `offsets:empty`.
+time for an edge case, such as an empty sequence. A bug report names it as `offsets:empty`.
 
 Example:
     def inputs(B, T, H, D, dtype):
@@ -33,7 +33,7 @@ class StructureCall:
     Attributes:
         name: The function's name, with a number from its second call on.
         edges: The edge cases that it can give.
-        lengths: For offsets, counts and lengths: their domain, their values and their total.
+        lengths: For offsets, counts and lengths: which of those it is, its values and its total.
     """
 
     name: str
@@ -43,6 +43,8 @@ class StructureCall:
 
 @dataclass
 class _Build:
+    """The state of one call of `make=`: the edge case that is asked for, and the calls so far."""
+
     values: str  # the case's `values`, such as "offsets:empty"
     uses: list[StructureCall] = field(default_factory=list)
 
@@ -77,6 +79,7 @@ def _shape(shape: Shape) -> tuple[int, ...]:
 
 
 def _parts(function: str, count: int, total: int, empty: bool) -> tuple[StructureCall, list[int]]:
+    """Record a call of `function`. Return its record, and `count` lengths that sum to `total`."""
     edges = [edge for edge in partitions.SPLIT_EDGES if empty or edge != "empty"]
     use, edge, seed = _begin(function, edges)
     return use, partitions.split(count, total, edge, seed, minimum=int(not empty))
@@ -125,6 +128,7 @@ def lengths(
 
 
 def _distinct(function: str, count: int, capacity: int, padding: bool = False) -> torch.Tensor:
+    """Record a call of `function`, and return `count` distinct indices below `capacity`."""
     if count > capacity:
         raise ValueError(f"{count} distinct values do not fit a capacity of {capacity}")
     _, edge, _ = _begin(function, ["ascending", "descending", *(["ignored"] if padding else [])])
@@ -224,6 +228,7 @@ def log_decays(shape: Shape, *, dtype: torch.dtype = torch.float32) -> torch.Ten
 
 
 def _drawn(distribution: str, shape: Shape, dtype: torch.dtype, seed: int) -> torch.Tensor:
+    """Return a tensor on the default device, filled from the named input distribution."""
     sizes, device = _shape(shape), torch.empty(0).device
     if device.type == "meta" or not math.prod(sizes):
         return torch.empty(sizes, dtype=dtype)

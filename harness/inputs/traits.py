@@ -2,6 +2,10 @@
 
 Shrinking removes every trait that a failure does not depend on. The traits that are left tell the
 user what the failure needs, and tell the harness which other failures have the same cause.
+
+A "finding" is the report of one bug. A case's "scenario" is a special way to make the call, such as
+on side streams. Its "invariant" is a property that is tested in place of the values, such as that
+NaN stays in its row.
 """
 
 from collections.abc import Iterator
@@ -26,9 +30,9 @@ from ..model.groups import SPECIAL_VALUES
 if TYPE_CHECKING:
     from .op_inputs import OpInputs
 
-# Any kernel needs a few elements to be wrong in. A failure that needs more has a threshold.
+# Any failure needs a few elements, so a size is reported as a cause only if it is above this.
 _FEW_ELEMENTS = 4
-_PAST_A_TILE = 100
+_PAST_A_TILE = 100  # a size of at least this is taken to span more than one tile
 
 
 class Topic(TextEnum):
@@ -52,7 +56,7 @@ class Trait(NamedTuple):
 
     text: str
     topic: Topic | None = None
-    is_ordinary: bool = False  # in spite of its topic
+    is_ordinary: bool = False  # it is common in real calls, although its topic counts as rare
 
 
 ZERO_DIMS = Trait("a 0-d tensor", Topic.ZERO_DIMS)
@@ -143,7 +147,7 @@ def _tensor_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
             adjective = "misaligned" if tensor.layout == "offset" else "strided"
             yield Trait(f"a {adjective} {tensor.name}", Topic.STRIDES)
     if len(case.layouts) > len(tensors):
-        yield Trait("a strided grad_output", Topic.STRIDES, is_ordinary=True)  # autograd makes any
+        yield Trait("a strided grad_output", Topic.STRIDES, is_ordinary=True)  # a common layout
     distribution = case.values.rpartition(":")[2]
     for special in SPECIAL_VALUES:
         if distribution in special.distributions:

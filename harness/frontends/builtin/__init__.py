@@ -1,1 +1,1 @@
-"""The built-in ops, which `ops` implements. Each has an analytic oracle and a table of cases."""
+"""The built-in ops, which `ops` implements. Each has an error formula and hand-picked cases."""

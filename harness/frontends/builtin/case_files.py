@@ -1,4 +1,8 @@
-"""Calls of the built-in ops as rows of a cases file, and back."""
+"""Calls of the built-in ops as rows of a cases file, and back.
+
+A cases file is a table that the user passes, with one call in each row: its op, shape, dtype and
+arguments. The tracer is the part of the harness that logs the aten calls of a running program.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

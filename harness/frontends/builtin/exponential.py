@@ -38,15 +38,17 @@ class Exponential(BuiltInOp):
         return super().argument(case, choice)
 
     def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+        """Return the judge of one call, which tests the draws statistically."""
         distribution = ExponentialDistribution(float(problem.case.arg("lambd", 1.0)))
         return KnownDistributionOracle(distribution, problem.case, max_calls=2)
 
     def extra_cases(self) -> Iterator[Case]:
+        """Yield the op's hand-picked cases. `EXTREMES` forces the random bits to their extremes."""
         for dtype in FLOATS:
             yield self.case((2**17,), 0, dtype)
             yield self.case((5003,), 0, dtype).replace(lambd=0.3, generator=True)
             yield self.case((2**24 + 3,), 0, dtype).replace(lambd=1.5)
-            if dtype != "float16":  # where a right draw may round to zero
+            if dtype != "float16":  # in float16, a correct draw may round to zero
                 yield self.case((4096,), 0, dtype).replace(scenario=EXTREMES)
         # Rounded to the dtype, this rate is 0.4% off.
         yield self.case((2**24 + 3,), 0, "bfloat16").replace(lambd=2 + 2**-7)
@@ -58,17 +60,18 @@ class Exponential(BuiltInOp):
         yield self.case((32768,)).replace(generator=True)
         for lambd in (0.01, 0.5, 2, 100.0):
             yield self.case((16384,)).replace(lambd=lambd)
-        for lambd in (1e-8, 1e8):  # a floor or a ceiling that ignores the rate; an end that does
+        for lambd in (1e-8, 1e8):  # these show a clamp on the draws that ignores the rate
             yield self.case((1027,)).replace(lambd=lambd)
         for extreme in (0.0, -1.0, "nan", "inf"):
             yield self.case((64,)).replace(lambd=extreme)
         yield from table.layout_cases(self)
         yield from table.degenerate_cases(self)
-        # A zero drawn 3 times in 10^8 shows some 30 times in the first of these.
+        # A kernel that wrongly draws 0 three times in 10^8 does so about 30 times in this case.
         yield self.case((2**30 + 5,))
         yield from (self.case((rows + 8, 4096), 0, "bfloat16") for rows in (2**19, 2**20))
         yield from (self.case((2**16,)).replace(scenario=how) for how in (STREAMS, OTHER_DEVICE))
         yield self.case((70001, 2))  # more rows than a grid may have
 
     def standard_cases(self) -> Iterator[Case]:
+        """Yield the cases that every benchmark of this op times."""
         return timed_table.standard_flat_cases(self)

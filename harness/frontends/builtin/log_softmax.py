@@ -19,11 +19,12 @@ class LogSoftmax(BuiltInOp):
     distributions = DISTRIBUTIONS
 
     def reference(self, x: torch.Tensor, dim: int, half_to_float: bool = False) -> torch.Tensor:
-        if half_to_float and x.is_cpu:  # CUDA's meaning, which the CPU refuses
+        if half_to_float and x.is_cpu:  # the CPU refuses this flag, so imitate CUDA
             return torch._log_softmax(x.float(), dim, False)
         return torch._log_softmax(x, dim, half_to_float)
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
+        """Return the exact result for some whole rows, and the error allowed in each element."""
         x, dims, acc = inputs[0].double(), self.row_dims(case), accumulator(inputs[0].dtype)
         if case.dtype == "float64":
             exact_values = in_extended_precision(lambda x: extended_log_softmax(x, dims), x)
@@ -38,6 +39,7 @@ class LogSoftmax(BuiltInOp):
         return super().is_valid(case) and (case.dtype == "float16" or not case.arg("half_to_float"))
 
     def extra_cases(self) -> Iterator[Case]:
+        """Yield the hand-picked cases of any op over rows, and some with `half_to_float`."""
         yield from super().extra_cases()
         yield from (case.replace(half_to_float=True) for case in table.path_cases(self, "float16"))
         for shape, dim in (((5, 37), 1), ((0, 4), 1), ((), 0)):

@@ -49,7 +49,7 @@ class LogSoftmaxBackward(BuiltInOp):
     def reference(
         self, grad: torch.Tensor, output: torch.Tensor, dim: int, input_dtype: torch.dtype
     ) -> torch.Tensor:
-        if grad.is_cpu:  # CUDA's meaning of a narrower input_dtype, which the CPU refuses
+        if grad.is_cpu:  # the CPU refuses a narrower input_dtype, so imitate CUDA
             return torch._log_softmax_backward_data(grad, output, dim, grad.dtype).to(input_dtype)
         return torch._log_softmax_backward_data(grad, output, dim, input_dtype)
 
@@ -74,12 +74,13 @@ class LogSoftmaxBackward(BuiltInOp):
         output, dims = torch.empty_like(logits), self.row_dims(case)
         for piece in whole_rows(case.shape, dims):
             x = logits[piece].to(torch.float32 if device.type == "npu" else torch.float64)
-            # On a coarse grid, the log-sum does not depend on whose exp and log made it.
+            # Rounding up to a multiple of 2^-12 hides the differences between devices' exp and log.
             log_sum = (x.logsumexp(dims, keepdim=True) if dims else x).mul(2.0**12).ceil()
             output[piece] = x - log_sum * 2.0**-12
         return [grad, place(case.shape, case.layout(1)).fitted(output)]
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
+        """Return the exact result for some whole rows, and the error allowed in each element."""
         g, y = (tensor.double() for tensor in inputs)
         dims, acc = self.row_dims(case), accumulator(inputs[0].dtype)
         if case.dtype == "float64":
@@ -99,6 +100,7 @@ class LogSoftmaxBackward(BuiltInOp):
         return super().is_valid(case) and (case.dtype == "float32" or not case.arg("input_dtype"))
 
     def extra_cases(self) -> Iterator[Case]:
+        """Yield the hand-picked cases of any op over rows, and some with `input_dtype`."""
         yield from super().extra_cases()
         for case in (*table.path_cases(self), self.case((5, 37), 1), self.case((0, 4), 1)):
             yield case.replace(input_dtype="float16")

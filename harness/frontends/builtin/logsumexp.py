@@ -27,6 +27,7 @@ class LogSumExp(BuiltInOp):
         return torch.logsumexp(x, dim, keepdim)
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
+        """Return the exact result for some whole rows, and the error allowed in each element."""
         x, dims, acc = inputs[0].double(), self.row_dims(case), accumulator(inputs[0].dtype)
         exps = sum_of_exps(x, dims, acc)
         if case.dtype == "float64":
@@ -44,7 +45,10 @@ class LogSumExp(BuiltInOp):
         return Bound(exact_values, fixed_error + exps.relative_error + acc.tiny)
 
     def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
-        """Return the slack of aten's `grad * exp(x - output)`, which rounds both of its steps."""
+        """Return the error allowed in the gradient, beyond one ulp.
+
+        It covers aten's `grad * exp(x - output)`, which rounds both of its steps.
+        """
         x, dims = backward.inputs[0], self.row_dims(case)
         output = backward.output.reshape([1 if d in dims else n for d, n in enumerate(case.shape)])
         exponents = finite(output).abs() + finite(x - output).abs() if x.itemsize == 2 else 0
@@ -63,6 +67,7 @@ class LogSumExp(BuiltInOp):
             )
 
     def extra_cases(self) -> Iterator[Case]:
+        """Yield the hand-picked cases of any op over rows, and some with lists of dims."""
         yield from super().extra_cases()
         for case in table.path_cases(self):
             yield from (case.replace(keepdim=True), case.replace(dim=(case.arg("dim"),)))
@@ -72,7 +77,7 @@ class LogSumExp(BuiltInOp):
             yield from (cube.replace(dim=dim, keepdim=keepdim) for keepdim in (None, True))
         for dim in ((0, 2, 3), (3, 0, 1), (1, 3), (1, 2)):
             yield self.case((2, 3, 4, 5)).replace(dim=dim)
-        # With mixed signs, dims are in another order before they are wrapped than after.
+        # A mix of negative and positive dims shows a kernel that sorts them before wrapping them.
         for dims in (*combinations(range(4), 2), *combinations(range(4), 3)):
             mixed = tuple(d - 4 * (place == 1) for place, d in enumerate(dims))
             yield self.case((2, 3, 4, 5)).replace(dim=mixed)

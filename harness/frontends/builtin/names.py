@@ -1,4 +1,7 @@
-"""The names by which aten and cases files know the built-in ops. This module needs no torch."""
+"""The names by which aten and cases files know the built-in ops. This module needs no torch.
+
+A cases file is a table of calls that the user passes, with one call in each row.
+"""
 
 # For each overload of aten, the built-in op that does its work.
 BY_OVERLOAD = {

@@ -1,4 +1,9 @@
-"""What the built-in ops share: how their arguments are passed, and the parts of their bounds."""
+"""What the built-in ops share: how their arguments are passed, and the parts of their bounds.
+
+A bound is the error that each element of a result may have, and "slack" is the part of it beyond
+one ulp. An oracle judges results against it. A `Case` describes one call, and a `Problem` is a case
+with its tensors made. A row is the set of elements that the op reduces over.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -75,6 +80,7 @@ class BuiltInOp(RowInputs, Spec):
     # Its inputs.
 
     def choices(self, rank: int) -> Sequence[Choice]:
+        """Return the op's non-tensor arguments, each with the values to try at this rank."""
         if "dim" not in self.positional:
             return self.options
         span = max(rank, 1)
@@ -85,6 +91,7 @@ class BuiltInOp(RowInputs, Spec):
         return (Choice("dim", tuple(dims), selects_dims=True), *self.options)
 
     def argument(self, case: Case, choice: Choice) -> Any:
+        """Return the value to pass for an argument, which the case holds in a JSON form."""
         label = case.arg(choice.name)
         if label and choice.name.endswith("dtype"):
             return getattr(torch, label)
@@ -93,6 +100,7 @@ class BuiltInOp(RowInputs, Spec):
         return list(label) if isinstance(label, tuple) else label
 
     def arrange(self, case: Case, leaves: list[Any]) -> Call:
+        """Build the call from its flat arguments, passing those in `positional` by position."""
         args, kwargs = super().arrange(case, leaves).described()
         return Call.of([*args, *(kwargs.pop(n) for n in self.positional if n in kwargs)], kwargs)
 
@@ -107,6 +115,7 @@ class BuiltInOp(RowInputs, Spec):
         return case.replace(values=self.distributions_in(case)[0])
 
     def case_of_row(self, shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]) -> Case:
+        """Return the case for one line of a cases file. `row` has the text of each column."""
         case = self.case_of_shape(shape, dtype)
         case = case.with_args(**case_files.arguments_in(self, len(case.shape), row))
         return case.replace(values=self.distributions_in(case)[0])
@@ -127,6 +136,7 @@ class BuiltInOp(RowInputs, Spec):
         return RowOracle(self, problem, tolerance)
 
     def may_change_form(self, problem: Problem) -> bool:
+        """Return False, since the shapes of these ops' results never depend on input values."""
         return False
 
     def oracle_bytes(self, case: Case) -> int:
@@ -135,6 +145,7 @@ class BuiltInOp(RowInputs, Spec):
         return _ORACLE_BYTES_PER_ELEMENT * elements
 
     def float_stand_in(self, case: Case) -> Case | None:
+        """Return a float32 case with the same right answer as an integer case, or else None."""
         if self.overwrites_input or case.dtype in FLOATS:
             return None
         return case.replace(dtype="float32")
@@ -172,6 +183,9 @@ class BuiltInOp(RowInputs, Spec):
     def slack_of_difference(
         self, case: Case, backward: Backward, terms: torch.Tensor, gradient: torch.Tensor
     ) -> torch.Tensor:
-        """Return the slack of a gradient that is `terms` minus a function of the rounded output."""
+        """Return the slack of a gradient that is `terms` minus a function of the rounded output.
+
+        The gradients of softmax and log_softmax are both such differences.
+        """
         scale = terms + (terms + finite(gradient).abs()) * (1 + finite(backward.output).abs())
         return gradient_error(backward.inputs[0], self.row_dims(case), roundings=2) * scale

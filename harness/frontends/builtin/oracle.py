@@ -1,4 +1,9 @@
-"""The oracles of the built-in ops, which apply each op's analytic bound."""
+"""The oracles of the built-in ops, which apply each op's analytic bound.
+
+An oracle judges the results of a `Problem`: one call, with its input tensors (`values`) and each
+result's shape and dtype (`forms`). The bound is the error that an element may have: one ulp, plus
+the op's "slack". A `Piece` holds the right values and the bounds for one slice of the results.
+"""
 
 import dataclasses
 import math
@@ -17,12 +22,13 @@ from ...judging.problem import Problem
 if TYPE_CHECKING:
     from .op import BuiltInOp
 
-# The largest mean error, in ulps. Truncation gives 0.5, and a rounded factor shared by a row less.
+# The largest mean error that is allowed, in ulps. Truncating in place of rounding gives 0.5, and
+# fails. Rounding one factor that a whole row shares is correct, and gives less than this.
 _MAX_BIAS = 0.4
 
 
 class RowOracle(ValueOracle):
-    """Judges a result by the op's `expect`, some whole rows backward a time."""
+    """Judges a result by the op's `expect`, some whole rows at a time."""
 
     def __init__(self, spec: "BuiltInOp", problem: Problem, tolerance: Tolerance) -> None:
         super().__init__(problem.device_results, problem.keep)

@@ -16,9 +16,9 @@ from .rounding import accumulator, finite, gradient_error, in_extended_precision
 
 # The values of `dtype=`. None is repeated, so that it is drawn more often.
 _CASTS = (None, None, None, "float32", "float64", "float16", "bfloat16", "int64", "int32")
-_EXTREME = ("swing", "overflow", "underflow")
-_DRIFTING = "drifting"
-# Roundings that fall either way add up to at most this many eps times the root of their number.
+_EXTREME = ("swing", "overflow", "underflow")  # input distributions with huge or tiny factors
+_DRIFTING = "drifting"  # factors so near 1 that their products round down more often than up
+# The errors of n unbiased roundings are taken to add up to at most this times eps * sqrt(n).
 _DRIFT_LIMIT = 4
 
 
@@ -41,6 +41,7 @@ class ProdDim(BuiltInOp):
         return case.arg("dtype", case.dtype if case.dtype in FLOATS else "int64")
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
+        """Return the exact product of some whole rows, and the error allowed in each."""
         dtype, dims, x = getattr(torch, self.result_dtype(case)), self.row_dims(case), inputs[0]
         if len(dims) != 1:
             x, dims = x.reshape(-1), (0,)
@@ -65,14 +66,19 @@ class ProdDim(BuiltInOp):
         )
 
     def follows_reference(self, case: Case) -> bool:
+        """Return whether a result outside the bound passes if aten's on the device is no better."""
         return case.values == _DRIFTING
 
     def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
-        """Return the slack of aten's `grad * output / x`, which rounds both of its steps."""
+        """Return the error allowed in the gradient, beyond one ulp.
+
+        It covers aten's `grad * output / x`, which rounds both of its steps.
+        """
         error = gradient_error(backward.inputs[0], self.row_dims(case), roundings=1)
         return error * finite(backward.gradients[0]).abs()
 
     def distributions_in(self, case: Case) -> Sequence[str]:
+        """Return the input distributions that suit the case's dtypes, the simplest first."""
         to_float = self.result_dtype(case) in FLOATS
         if case.dtype in FLOATS:
             other = {"bool": ("truthy",), "uint8": ()}.get(self.result_dtype(case), ("signed",))
@@ -92,6 +98,7 @@ class ProdDim(BuiltInOp):
         return case.values.replace("zero_factors", "zero_factor") in self.distributions_in(case)
 
     def extra_cases(self) -> Iterator[Case]:
+        """Yield the hand-picked cases of any op over rows, and some with casts and huge factors."""
         yield from super().extra_cases()
         yield self.case((3, 8)).replace(layouts=["expanded"])
         for dtype in FLOATS:
@@ -118,6 +125,7 @@ class Prod(ProdDim):
     options = ProdDim.options[1:]
 
     def standard_cases(self) -> Iterator[Case]:
+        """Yield the cases that every benchmark of this op times."""
         return timed_table.standard_flat_cases(self)
 
 

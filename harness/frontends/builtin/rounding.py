@@ -1,4 +1,4 @@
-"""The parts from which the built-in ops' bounds are made."""
+"""The terms from which the built-in ops' bounds (the error allowed in each element) are made."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -27,6 +27,7 @@ class SafeSoftmax(BuiltInOp):
         return torch.ops.aten._safe_softmax.default(x, dim, dtype)
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
+        """Return the exact result for some whole rows, and the error allowed in each element."""
         dtype = getattr(torch, case.arg("dtype", case.dtype))
         x, dims, acc = inputs[0].to(dtype).double(), self.row_dims(case), accumulator(dtype)
         if dtype == torch.float64:
@@ -41,6 +42,7 @@ class SafeSoftmax(BuiltInOp):
         return Bound(exact_values, finite(exact_values) * relative + acc.tiny)
 
     def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
+        """Return the error allowed in the gradient, beyond one ulp."""
         terms, x = backward.grad_output * finite(backward.output), backward.inputs[0]
         slack = self.slack_of_difference(case, backward, terms, backward.gradients[0])
         # If the row's maximum is subtracted under autograd, that element also gets the sum of all
@@ -50,6 +52,7 @@ class SafeSoftmax(BuiltInOp):
         return slack + (x == x.amax(dims, keepdim=True)) * of_the_sum
 
     def extra_cases(self) -> Iterator[Case]:
+        """Yield the hand-picked cases of any op over rows, and some with each cast of `dtype=`."""
         yield from super().extra_cases()
         for source in self.dtypes:
             for dtype in FLOATS:

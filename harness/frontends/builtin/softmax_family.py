@@ -23,11 +23,13 @@ class SumOfExps:
 
 
 def sum_of_exps(x: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> SumOfExps:
+    """Return each row's maximum, and the relative error of summing its exps in the dtype `acc`."""
     row_max = finite(x.amax(tuple(dims), keepdim=True)) if x.numel() else row_sums(x, dims)
     terms = (x - row_max).exp()
     return SumOfExps(row_max, finite(sum_error(terms, dims, acc) / row_sums(terms, dims)))
 
 
 def extended_log_softmax(x: Any, dims: tuple[int, ...]) -> Any:
+    """Return the log_softmax of a NumPy array, which may be in extended precision."""
     shifted = x - x.max(dims, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(dims, keepdims=True))

@@ -1,4 +1,9 @@
-"""The inputs of an op over rows: a signature for each rank, and a table of extra cases."""
+"""The inputs of an op over rows: a signature for each rank, and a table of extra cases.
+
+A row is the set of elements that the op reduces over. A signature describes a family of calls, and
+a case is one call. The "table" is a list of hand-picked cases, and the "plainest" choice is the
+default one, which a failing case shrinks towards.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +28,8 @@ class RowInputs(OpInputs):
     """The inputs of an op over rows. A subclass sets these attributes.
 
     Attributes:
-        tensors: The name of each tensor argument, with its shape: `full`, `last` or `rows`.
+        tensors: The name of each tensor argument, with how much of the case's shape it has: `full`
+            (all of it), `last` (its last dim) or `rows` (all but its last dim).
         distributions: The input distributions for floats. The first is the plainest, and the second
             is one in which a single dropped element shows.
         along_last_dim: Whether a row is always the last dim.
@@ -89,6 +95,7 @@ class RowInputs(OpInputs):
         return case.numel
 
     def size_names(self, case: Case) -> list[str]:
+        """Return the names of the dims in the order to shrink them, with those of a row last."""
         names, row_dims = list(self.signature(case).size_named), self.row_dims(case)
         return sorted(names, key=lambda name: names.index(name) in row_dims)
 
@@ -97,6 +104,7 @@ class RowInputs(OpInputs):
         return self.distributions if case.dtype in FLOATS else ("integers",)
 
     def plain_distributions(self, case: Case) -> Sequence[str]:
+        """Return the input distributions that a failing case may shrink to."""
         suited = self.distributions_in(case)
         return suited[:2] if case.values in suited else ()
 
@@ -127,16 +135,18 @@ class RowInputs(OpInputs):
         return table.gradient_cases(self)
 
     def standard_cases(self) -> Iterator[Case]:
-        """Yield the shapes that every sweep times."""
+        """Yield the cases that every benchmark of this op times."""
         return timed_table.standard_row_cases(self)
 
     def listed_cases(self) -> Mapping[Case, bool]:
+        """Return the table's cases, each with whether the shortest (quick) check runs it."""
         return {case: table.is_quick(self, case) for case in self.extra_cases()}
 
     def listed_gradient_cases(self) -> Mapping[Case, bool]:
         return {case: table.is_quick(self, case) for case in self.extra_gradient_cases()}
 
     def listed_timed_cases(self, seed: int, small: bool) -> Sequence[Case]:
+        """Return the cases to time. If `small`, they are cut down for Triton's interpreter."""
         cases = [*self.standard_cases(), *timed_table.seeded_cases(self, seed)]
         return list(map(timed_table.for_the_interpreter, cases)) if small else cases
 

@@ -1,4 +1,8 @@
-"""The signature of an op over rows at one rank. Its cases hold a plain shape, such as `3x5x7`."""
+"""The signature of an op over rows at one rank. Its cases hold a plain shape, such as `3x5x7`.
+
+A signature describes a family of an op's calls, and a case is one of them. A row is the set of
+elements that the op reduces over. A `Choice` is an argument with several values to try.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -78,12 +82,14 @@ class RowSignature(Signature):
         return has_rows and not case.names and self.has_every_choice(case)
 
     def extents(self, case: Case) -> dict[str, int]:
+        """Return the row length and the row count, each keyed by the phrase that reports it."""
         length = math.prod(case.shape[dim] for dim in self.row_dims(case, len(case.shape)))
         has_rows = self.along_last_dim or self._dim_choice
         phrase = "a row of at least {:,} elements" if has_rows else "at least {:,} elements"
         return {phrase: length, "at least {:,} rows": case.numel // max(length, 1)}
 
     def without_each_dim(self, case: Case) -> Iterator[Case]:
+        """Yield the case with each dim removed in turn, other than the dim that the op reduces."""
         rank, choice = len(case.shape), self._dim_choice
         for dropped in range(rank) if rank > 1 else ():
             smaller = case.replace(shape=case.shape[:dropped] + case.shape[dropped + 1 :])

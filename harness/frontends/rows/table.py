@@ -3,6 +3,8 @@
 They cover what a signature does not say: the dims, lengths and row counts at which a kernel takes
 another path. Each group says which faults it is for. Stored runs name these cases, so a case may be
 added, but none may be changed.
+
+The "quick profile" is the subset of cases that the shortest check runs.
 """
 
 from collections.abc import Iterator
@@ -18,7 +20,7 @@ _MAX_QUICK_ELEMENTS = 2**13
 # The larger shapes that the quick profile has too.
 _QUICK_SHAPES = {(4, 4097), (4, 32769), (3, 66000), (4200, 3), (70000, 3), (16384,), (2**17,)}
 
-# A library may have a kernel or a shortcut for each of these, with mistakes of its own.
+# The "paths", as (shape, dim). A library may have a separate kernel or shortcut for each of them.
 _PATHS = (
     ((6, 1), 1),  # nothing to reduce
     ((4, 256), -1),  # whole tiles, which need no mask
@@ -60,12 +62,13 @@ def _values(op: "RowInputs") -> Iterator[Case]:
 
 def _lengths(op: "RowInputs") -> Iterator[Case]:
     """Yield row lengths that show dropped ends, oversized tiles and narrow partial results."""
+    # The op's second distribution is one in which a single dropped element changes the result.
     revealing = op.distributions[min(1, len(op.distributions) - 1)]
     for length in (1, 2, 3, 16, 33, 64, 127, 256, 513, 1024, 2047, 4096, 4097, 8193, 16384, 32769):
         yield op.case((4, length)).replace(values=revealing)
     for power in range(5, 13):  # tiles are also made of two powers of two, as 768 is
         yield op.case((4, 3 * 2**power + 1)).replace(values=revealing)
-    for length in (7, 45, 185, 1001):  # one row is known to be aligned, and so compiles otherwise
+    for length in (7, 45, 185, 1001):  # a single row is known to be aligned, so its code differs
         yield from (op.case((length,), 0, dtype) for dtype in STANDARD_DTYPES if dtype in op.dtypes)
     yield op.case((2, 131072)).replace(values=revealing)
     yield op.case((1, 2**20 + 1)).replace(values=revealing)

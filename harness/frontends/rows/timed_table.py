@@ -1,4 +1,4 @@
-"""The cases at which an op over rows is timed. A nightly's history is kept by their ids."""
+"""The cases at which an op over rows is timed. Nightly runs keep their history by case id."""
 
 import math
 import random
@@ -26,6 +26,7 @@ def standard_row_cases(op: "RowInputs") -> Iterator[Case]:
 
 
 def standard_flat_cases(op: "RowInputs") -> Iterator[Case]:
+    """Yield the 1-d cases that are timed for an op that takes no dim."""
     for dtype in STANDARD_DTYPES:
         yield from (op.case((size,), 0, dtype) for size in _STANDARD_FLAT_SIZES)
 

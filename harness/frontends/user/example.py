@@ -1,4 +1,4 @@
-"""A user's example call, as a flat list of named leaves."""
+"""A user's example call, as a flat list of named leaves (the values in its pytree of arguments)."""
 
 import inspect
 import itertools
@@ -15,7 +15,7 @@ from ...model.errors import HarnessError
 
 
 def examples_in(given: Any) -> list[Any]:
-    """Return the examples in `example=`. A list of tuples or dicts is several, and all else one."""
+    """Return `example=` as a list of examples. Only a list of tuples or dicts holds several."""
     if isinstance(given, list) and given and all(type(each) in (tuple, dict) for each in given):
         return given
     return [given]
@@ -42,7 +42,7 @@ class Example:
 
     Attributes:
         leaves: Its tensors, moved to the CPU, and its other values. An argument that is listed in
-            the op's `arguments=` is a `Choice` here.
+            the op's `arguments=` is a `Choice` here, which holds the values to try.
         names: The name of each leaf.
         structure: The pytree structure of `(args, kwargs)`.
         positional: The names of its positional arguments.
@@ -57,7 +57,7 @@ class Example:
         state: Mapping[str, torch.Tensor],
         choices: Sequence[Choice],
     ) -> None:
-        """Flatten an example. `state` is that of a module, which is passed after its arguments."""
+        """Flatten an example. `state` has a module's parameters and buffers, which go last."""
         args, kwargs = ((), given) if isinstance(given, dict) else (given, {})
         if not isinstance(args, tuple | list) or _is_one_argument(args, parameter_names):
             args = [args]
@@ -80,6 +80,7 @@ class Example:
                 raise HarnessError(f"{self.names[index]} is complex or sparse; neither is judged")
 
     def _name_of(self, path: pytree.KeyPath) -> str:
+        """Return the name of the leaf at this path in `(args, kwargs)`, such as `parts[0]`."""
         _, argument, *inner = path
         is_keyword = isinstance(argument, pytree.MappingKey)
         name = argument.key if is_keyword else self.positional[argument.idx]

@@ -1,4 +1,9 @@
-"""The inputs of a user's op that is described by an example or by named sizes."""
+"""The inputs of a user's op that is described by an example or by named sizes.
+
+A signature describes a family of the op's calls, and a case is one of them. A tensor's domain is
+the set of values that it may hold. A `Choice` is an argument with several values to try, and a case
+holds each as a "label": a version of the value that JSON can store.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +37,7 @@ class Definition:
         distributions: The `values=` of the op, if it has any.
         example: Returns the example of a signature by its number. None with named sizes.
         make: The `make=` of the op, if it has one.
-        as_example: Flattens what `make` returns.
+        as_example: Flattens what `make` returns into an `Example`.
     """
 
     name: str
@@ -72,6 +77,7 @@ class UserInputs(OpInputs):
         return self._by_number[case.example]
 
     def arrange(self, case: Case, leaves: list[Any]) -> Call:
+        """Build the call from its flat arguments, nested as in the example if there is one."""
         if self._definition.example:
             example = self._definition.example(case.example)
             return Call(
@@ -91,7 +97,11 @@ class UserInputs(OpInputs):
         return {name: value for name, value in case.args if name in names}
 
     def make_tensors(self, case: Case, device: torch.device) -> list[torch.Tensor]:
-        """Return the case's tensors, poisoning their unused elements if the case asks for it."""
+        """Return the case's tensors.
+
+        With one of `unused.DISTRIBUTIONS`, elements that the reference ignores are set to NaN or to
+        huge values, so that a kernel which uses them gives a wrong result.
+        """
         tensors = super().make_tensors(case, device)
         if case.values not in unused.DISTRIBUTIONS:
             return tensors
@@ -126,6 +136,7 @@ class UserInputs(OpInputs):
         return {**self._definition.defaults, **given}
 
     def ignored_indices(self, case: Case, tensor: TensorParameter) -> Sequence[int]:
+        """Return the out-of-range indices that the op skips, such as its `ignore_index`."""
         scalars = self.scalars(case) if tensor.ignored else {}
         indices = (scalars.get(each) if isinstance(each, str) else each for each in tensor.ignored)
         return [index for index in indices if type(index) is int]
@@ -136,7 +147,7 @@ class UserInputs(OpInputs):
         return super().distributions_for(case, tensor)
 
     def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
-        """Return the tensor's distribution. The first of the user's own list is its plain one."""
+        """Return the tensor's distribution. The first of the user's `values=` is the default."""
         distribution, listed = super().distribution_of(case, tensor), self._definition.distributions
         if distribution == PLAIN and listed and tensor.domain == Domain.ANY:
             is_asked_for = PLAIN in listed and case.values.endswith(PLAIN)
@@ -175,6 +186,7 @@ class UserInputs(OpInputs):
         return values
 
     def reference_cost(self, case: Case) -> tuple[int, int]:
+        """Return the element count of the reference's largest tensor, and its flops if known."""
         call = self.call(case)
         tensors = [
             torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")

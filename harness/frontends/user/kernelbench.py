@@ -1,4 +1,8 @@
-"""A KernelBench problem file as a spec. It has `Model`, `get_inputs` and `get_init_inputs`."""
+"""A KernelBench problem file as an op that the harness can check.
+
+Such a file defines `Model` (the reference), `get_inputs` and `get_init_inputs`. Its signatures,
+which say what sizes and values the op takes, are inferred once and then sent to worker processes.
+"""
 
 import contextlib
 import dataclasses
@@ -53,7 +57,7 @@ class KernelBenchOp(Op):
 
     def _given_examples(self) -> list[Any]:
         """Make the problem's inputs. They may take gigabytes, so this is done only when needed."""
-        if Path(self._stored).is_file():  # it is not on another node of a cluster
+        if Path(self._stored).is_file():  # the file is missing on the other nodes of a cluster
             return [torch.load(self._stored, mmap=True, weights_only=True)]
         with reproducibly():
             self._given = tuple(self._problem.get_inputs())
@@ -72,19 +76,23 @@ class KernelBenchOp(Op):
         )
         is_plain = all(isinstance(x, torch.Tensor | int | float) for x in self._given)
         if is_plain and sum(x.nbytes for x in tensors_in(self._given)) > _MOST_REBUILT_BYTES:
-            with contextlib.suppress(OSError, RuntimeError):  # with no room, each builds its own
+            with contextlib.suppress(OSError, RuntimeError):  # each worker then builds its own
                 self._folder = tempfile.TemporaryDirectory(prefix="harness-inputs-")
                 torch.save(self._given, file := f"{self._folder.name}/inputs.pt")
                 signatures.file = file
         return signatures
 
     def adopt(self, inferred: Sequence[Signature]) -> None:
+        """In a worker, take the signatures that `inferred` returned, and their file of inputs."""
         super().adopt(inferred)
         self._stored = getattr(inferred, "file", "")
 
 
 def _bearable(problem: ModuleType, file: str) -> tuple[ModuleType, str]:
-    """Return the problem at sizes that can be judged here, and those sizes if they are new."""
+    """Return the problem's module, at smaller sizes if it is too large to run without a GPU.
+
+    The second result has the new sizes as text, and is empty if they are unchanged.
+    """
     with contextlib.suppress(Exception):  # it is then judged as it is written
         source = read_problem(Path(file))
         written = sizes_written_in(source.reference)

@@ -1,4 +1,8 @@
-"""The inputs of a user's op whose tensors are described as `full`, `last` or `rows`."""
+"""The inputs of a user's op whose tensors are described as `full`, `last` or `rows`.
+
+All its tensors follow one shape: `full` has all of that shape, `last` only its last dim (like a
+weight), and `rows` all but its last dim. The "values" here are names of input distributions.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,8 +50,11 @@ class LastDimInputs(RowInputs):
         return super().is_valid(case) and case.dtype in self.dtypes and fits
 
     def extra_cases(self) -> Iterator[Case]:
+        """Yield the hand-picked cases of any op over rows, and more arguments and distributions."""
         yield from super().extra_cases()
-        if "spike" in self.distributions:  # in a long row, a dropped peak hides in the sum's error
+        # "spike" has one element that grows with the row's length. The fixed one of "peak" would be
+        # lost in the rounding error of so long a sum, so a kernel could drop it unnoticed.
+        if "spike" in self.distributions:
             yield from (self.case((1, n)).replace(values="spike") for n in (131072, 2**20 + 1))
         for labels in itertools.product(*(choice.labels for choice in self.choices(2))):
             named = dict(zip(self._arguments, labels, strict=True))
@@ -64,6 +71,7 @@ class LastDimInputs(RowInputs):
         yield from (self.case(shape) for shape in ((1, 6145), (3, 70001), (1025, 3)))
 
     def case_of_row(self, shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]) -> Case:
+        """Return the case for one line of a cases file. `row` has the text of each column."""
         case = self.case_of_shape(shape, dtype)
         if len(cells.dims_of(row.get("dim", ""), len(case.shape))) > 1:
             raise HarnessError(f"{self.name} takes one dim, not {row['dim']}")

@@ -1,4 +1,9 @@
-"""The inputs of an op whose arguments are all built together by its `make=` function."""
+"""The inputs of an op whose arguments are all built together by its `make=` function.
+
+A case describes one call, and its signature lists the call's parameters and named sizes. "Leaves"
+are the flattened arguments. A tensor's domain is `ANY` if `make=` gave it normal values, and only
+then may the harness give it another input distribution than `PLAIN`, the default.
+"""
 
 import contextlib
 import dataclasses
@@ -44,9 +49,10 @@ def build(
     seed: int = 0,
     mode: contextlib.AbstractContextManager[Any] | None = None,
 ) -> tuple[Example, list[structures.StructureCall]]:
-    """Call `make=`, and return its arguments and the structures that it used. Raises MakerError.
+    """Call `make=`, and return the arguments that it built and its calls of `harness.inputs`.
 
-    It is called inside `mode`, such as the meta device.
+    `values` may ask one of those calls for an edge case, as "offsets:empty" does. `make=` runs
+    inside `mode`, such as the meta device. Raises MakerError if it fails.
     """
     assert definition.make and definition.as_example
     takes_dtype = "dtype" in inspect.signature(definition.make).parameters
@@ -80,6 +86,7 @@ class MadeInputs(UserInputs):
         self._call = functools.lru_cache(maxsize=4096)(self._describe)
 
     def _build(self, case: Case, mode: Any = None) -> Example:
+        """Return what `make=` builds for the case. Raise MakerError if its arguments differ."""
         example, _ = build(self._definition, case.sizes, case.dtype, case.values, case.seed, mode)
         names = [parameter.name for parameter in self.signature(case).parameters]
         if example.names != names[: len(example.names)]:
@@ -133,7 +140,11 @@ class MadeInputs(UserInputs):
         return Call(leaves, example.structure, self.changed_defaults(case))
 
     def call_on_a_part(self, whole: Case, part: Case) -> Call:
-        """Keep each number that repeats no size, such as the longest length, as `whole` has it."""
+        """Return the call to make on a slice of the tensors of `whole`, whose sizes `part` has.
+
+        An argument that repeats a size follows `part`. Any other, such as the longest sequence's
+        length, keeps the value that it has in `whole`.
+        """
         call = self.call(whole)
         leaves = [
             p.value.evaluate(part.sizes)
@@ -146,6 +157,7 @@ class MadeInputs(UserInputs):
     def make_tensor(
         self, case: Case, tensor: TensorParameter, index: int, device: torch.device
     ) -> torch.Tensor:
+        """Return the tensor that `make=` built, or one of its shape from another distribution."""
         assert tensor.stored_at is not None
         made = self.stored_leaves(case)[tensor.stored_at]
         if tensor.domain != Domain.STATE and self.distribution_of(case, tensor) == PLAIN:

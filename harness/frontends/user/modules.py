@@ -62,7 +62,8 @@ def _saving_copies_of(buffers: list[torch.Tensor]) -> contextlib.AbstractContext
 def adapted(implementation: Any, state: Mapping[str, torch.Tensor], op: str) -> Callable[..., Any]:
     """Return the implementation as a function that takes the reference's state after its inputs.
 
-    A module's own parameters and buffers are matched by name or, if the shapes agree, in order.
+    `state` has the reference's parameters and buffers. If the implementation is a module, its own
+    are matched with those by name or, if the shapes agree, in order.
     """
     if not isinstance(implementation, torch.nn.Module):
         _require_state_parameters(implementation, list(state), op)

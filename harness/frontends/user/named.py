@@ -1,4 +1,7 @@
-"""A signature from named sizes, such as `{"a": "M K", "b": "K N"}`."""
+"""A signature from named sizes, such as `{"a": "M K", "b": "K N"}`.
+
+A signature lists an op's parameters and sizes, and each tensor's domain: the values it may hold.
+"""
 
 import dataclasses
 import math
@@ -16,7 +19,7 @@ from ...project.config import dtype_named, one_of
 from .inputs import choices_of
 
 _DOMAINS = (Domain.POSITIVE, Domain.UNIT, Domain.PROBABILITIES, Domain.INDICES, Domain.SORTED)
-_USUAL_SIZE = 16
+_USUAL_SIZE = 16  # the first value at which each named size is tried
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Input:
         dtype: Its dtype. By default it goes through the op's float dtypes; indices are int64.
         domain: `positive`, `unit` (from 0 to 1), `probabilities` (rows that sum to 1), `indices`
             or `sorted`.
-        below: Where its integers end: a size, such as `"V"`, or a number. They start at 0.
+        below: The exclusive limit of its integers: a size, such as `"V"`, or a number. They start
+            at 0.
         make: Makes its values. It is called with those of `shape`, `dtype` and the named sizes
             that it has parameters for, and with torch's generator seeded.
         optional: Whether None is passed for it too.
@@ -118,7 +122,10 @@ def named_signature(op: str, inputs: Mapping[str, Any], arguments: Mapping[str, 
 
 
 def with_allowed_sizes(signature: Signature, allowed: Mapping[str, Any]) -> Signature:
-    """Return the signature limited to the op's `sizes=`, which may name other signatures' too."""
+    """Return the signature with each size limited to the values that `sizes=` lists for it.
+
+    A name that this signature lacks is skipped, since it may belong to another example of the op.
+    """
     for name, given in allowed.items():
         values = given if isinstance(given, Sequence | set) else [given]
         if not values or not all(type(value) is int and value >= 0 for value in values):

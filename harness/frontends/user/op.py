@@ -1,4 +1,11 @@
-"""`harness.Op`: a spec made from a reference, and an example or a description of its inputs."""
+"""`harness.Op`: a spec made from a reference, and an example or a description of its inputs.
+
+A spec is all that the harness knows about an op. Its signatures say which sizes, dtypes and values
+the op takes, and are inferred by calling the reference. A `Case` describes one call, and a
+`Problem` is a case with its tensors made. An oracle judges the results of a problem, usually with
+"shadows": float64 runs of the reference with noise that imitates rounding, whose spread sets the
+allowed error.
+"""
 
 import contextlib
 import dataclasses
@@ -50,7 +57,8 @@ from .reproducible import reproducibly
 from .scaled import ScaledOracle
 from .spec_errors import Origin
 
-_THOROUGH = range(2**10, 2**14)  # elements of a random case that is called many times
+# The input element counts at which an op that draws random numbers is sampled with many calls.
+_THOROUGH = range(2**10, 2**14)
 
 
 class Op(Spec):
@@ -173,6 +181,7 @@ class Op(Spec):
         return self._reference
 
     def adapt(self, implementation: Any) -> Callable[..., Any]:
+        """Return an implementation (a function, module or autograd.Function) as a function."""
         given_class = implementation if isinstance(implementation, type) else object
         if issubclass(given_class, torch.nn.Module):
             implementation = self._instantiate(implementation)
@@ -190,6 +199,7 @@ class Op(Spec):
 
     @functools.cached_property
     def _examples(self) -> list[Example]:
+        """Return the flattened examples. There are none if the op has `inputs` or `make=`."""
         return (
             []
             if self._tensors or self._make
@@ -216,6 +226,10 @@ class Op(Spec):
         )
 
     def inferred(self, limits: TimeLimits | None = None) -> Sequence[Signature]:
+        """Return the op's signatures, which the first call infers in a child process.
+
+        There are none for tensors described as `full`, `last` or `rows`, which need no inference.
+        """
         self._limits = limits or self._limits
         if self._signatures or self._is_over_rows:
             return self._signatures
@@ -227,14 +241,20 @@ class Op(Spec):
         return self._signatures
 
     def adopt(self, inferred: Sequence[Signature]) -> None:
+        """Take the signatures that another process has inferred, to avoid inferring them again."""
         self._signatures = inferred
 
     def _checked_reference(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the reference, with size checks added to any backward op of aten that it uses."""
         with CheckedBackwards():
             return self.reference(*args, **kwargs)
 
     def _infer(self, examples: list[Example], reference: Callable[..., Any]) -> list[Signature]:
-        """Return the op's signatures, guessed from its inputs and refined on the reference."""
+        """Infer the op's signatures: which sizes, dtypes and tensor values its reference takes.
+
+        A first guess comes from the examples, from `make=` or from the named sizes. It is then
+        corrected by calling `reference` with other sizes and values.
+        """
         definition = self._definition(reference)
         with (
             self._origin.explaining_errors("the harness has a bug: inferring its inputs raises"),
@@ -277,6 +297,11 @@ class Op(Spec):
         return self._is_random[key]
 
     def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+        """Return the oracle that judges the results of one call.
+
+        If the reference draws random numbers, it compares the distributions of the two results.
+        Otherwise it bounds each element's error by shadows, widened by `scale=` if the op has that.
+        """
         if self._draws(problem):
             case, backward = problem.case, isinstance(problem, GradientProblem)
             plain = not case.layouts and case.values == "normal" and not case.scenario
@@ -304,6 +329,7 @@ class Op(Spec):
         return ShadowOracle(*shadows, problem.keep, dict(problem.gradient_names), reach)
 
     def shown_dtypes(self, case: Case) -> Sequence[str]:
+        """Return the dtypes that the user has named, in the example's tensors or in `dtypes=`."""
         leaves = self._examples[case.example].leaves if self._examples else []
         of_example = (
             str(leaves[tensor.stored_at].dtype).removeprefix("torch.")
@@ -313,7 +339,10 @@ class Op(Spec):
         return [*of_example, *(self._dtypes or ())]
 
     def may_change_form(self, problem: Problem) -> bool:
-        """Return whether other values change the results' shapes, or what `make=` returns."""
+        """Return whether another seed changes the shapes of the results, or of `make=`'s output.
+
+        A change in a number that `make=` returns counts too.
+        """
         calls = [
             list(map(str, each.call.leaves)) for each in (problem, problem.reseeded) if self._make
         ]
@@ -323,6 +352,7 @@ class Op(Spec):
         return parts.BYTES_PER_ELEMENT * min(self.inputs.work(case), parts.MAX_ELEMENTS_ON_A_GPU)
 
     def arithmetic(self, problem: Problem) -> Arithmetic | None:
+        """Return the reference's flops, or None if they cannot be counted on meta tensors."""
         count = count_on_meta(lambda: problem.reference(problem.tensors(META)))
         dtype = problem.call.tensors[0].dtype
         return Arithmetic(count.flops, count.product_flops, dtype) if count else None
@@ -330,6 +360,7 @@ class Op(Spec):
     # Its gradients.
 
     def has_gradient(self, case: Case) -> bool:
+        """Return whether the reference has a gradient, on a small copy of the case if it can."""
         problems = [
             GradientProblem(self, tried.replace(scenario=GRADIENT), adapter_for("cpu"))
             for tried in (self.inputs.miniature(case).replace(layouts=()), case)

@@ -1,4 +1,10 @@
-"""Cutting a large call into parts whose shadows fit in memory: by batch, by head, or by row."""
+"""Cutting a large call into parts whose shadows fit in memory: by batch, by head, or by row.
+
+Shadows are the float64 runs of the reference from which the allowed error is derived. A `Problem`
+is one call with its tensors: `values` has its inputs, `forms` the shape and dtype of each result,
+and `contract.raises` says whether the reference refuses it. A call's "work" is about the product of
+its sizes.
+"""
 
 import itertools
 import math
@@ -17,8 +23,9 @@ from ...model.faults import NO_ROOM, Obstacle, not_checked
 # The element count of the largest tensor that the reference may make for one part.
 MAX_ELEMENTS_ON_A_GPU = 2**25
 _MAX_ELEMENTS_ON_THE_CPU = 2**22
-_MAX_WORK_FASTER_ON_CPU = 2**19  # the steps of a smaller call take less time than their launches
-BYTES_PER_ELEMENT = 128
+# Up to this much work, the CPU computes the reference faster than a GPU can launch its kernels.
+_MAX_WORK_FASTER_ON_CPU = 2**19
+BYTES_PER_ELEMENT = 128  # the memory that the shadows need per element of the largest tensor
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,11 @@ def _slices(shape: Sequence[int], cuts: list[tuple[int, int, range]]) -> tuple[s
 
 
 def _result_dims(small: Problem, count: int, input_dims: dict[int, int]) -> dict[str, int] | None:
-    """Return the dim along which each result is cut if the inputs are, or None if one is not."""
+    """Return the dim along which each result is cut when the inputs are cut along `input_dims`.
+
+    The reference is run on the whole inputs, and on the second half of a size whose value is
+    `count`. Return None unless the second run gives the matching half of every result.
+    """
     half, result_dims = range(count // 2, count), {}
     whole_inputs = [x.cpu() for x in small.values]  # on a GPU, a bad index would end the process
     cut_inputs = [
@@ -110,7 +121,10 @@ def _cuts(problem: Problem) -> Iterator[_Cut]:
 
 
 def _is_faster_on_cpu(problem: Problem) -> bool:
-    """Return whether the call is small. The inputs of attention are, while its scores are not."""
+    """Return whether the call is so small that the reference is best run on the CPU.
+
+    Intermediate tensors count too: attention has small inputs, but a large matrix of scores.
+    """
     inputs, case = problem.spec.inputs, problem.case
     if (work := inputs.work(case)) > _MAX_WORK_FASTER_ON_CPU:
         return False

@@ -15,14 +15,17 @@ from ...model.errors import BrokenReferenceError
 from ...model.faults import NO_ROOM, Obstacle, not_checked
 from ...model.foreign_messages import is_out_of_host_memory
 
-# A reference may rightly be slow on a larger input, or need memory for the square of its size.
+# Element counts of the largest input. Above the first, a correct reference may be slow. Above the
+# second, it may run out of memory, since it may need the square of that count.
 _QUICK_ELEMENTS, _LIGHT_ELEMENTS = 2**12, 2**16
 
 
 @dataclass
 class Observer:
-    # A worker sets this, to tell the harness whose code it runs. Its argument is true for a call
-    # that should be quick.
+    """Holds the hook that is entered around each call of a reference."""
+
+    # A worker process sets this, so that a hang is blamed on the reference and not on the kernel.
+    # Its argument is true for a call that should be quick.
     watching: Callable[[bool], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
@@ -51,7 +54,10 @@ def calling_reference(tensors: list[torch.Tensor]) -> Iterator[None]:
 
 
 def _is_a_bug(error: Exception) -> bool:
-    """Return whether a name is missing, other than a variable that an empty loop left unset."""
+    """Return whether the error is a missing name, import or attribute, and so no refusal of input.
+
+    An unbound local does not count, since a loop over an empty input may leave a variable unset.
+    """
     if isinstance(error, AttributeError):
         return type(error.obj) in (ModuleType, torch.Tensor)
     return isinstance(error, NameError | ImportError) and not isinstance(error, UnboundLocalError)

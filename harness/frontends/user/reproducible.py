@@ -1,4 +1,4 @@
-"""Running a spec's own code so that it makes the same tensors in every process."""
+"""Running the code that defines a user's op, so that it makes the same tensors in each process."""
 
 import contextlib
 from collections.abc import Iterator

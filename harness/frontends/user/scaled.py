@@ -1,4 +1,9 @@
-"""The bound of an op that says, with `scale=`, how large the terms of each element are."""
+"""The bound of an op that says, with `scale=`, how large the terms of each element are.
+
+A bound is the error that an element of a result may have. `ShadowOracle` derives the usual one from
+float64 runs of the reference with added noise, and yields it in pieces: slices of the result that
+fit in memory. A `Problem` is one call with its tensors.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Reporting what is wrong with a user's spec, together with the line to change."""
+"""Reporting what is wrong with a user's spec (a `harness.Op`), with the line to change."""
 
 import contextlib
 import traceback

@@ -1,4 +1,4 @@
-"""Poisoning the elements that a reference's result does not depend on.
+"""Poisoning (filling with NaN or huge values) the elements that a reference's result ignores.
 
 A real cache holds stale values in its unused pages and past each sequence's end. A kernel that
 multiplies those by 0 gives NaN, and one that forgets a mask gives a wrong value.
@@ -53,6 +53,7 @@ def _results(run: Run, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _gives(run: Run, tensors: Sequence[torch.Tensor], expected: list[torch.Tensor]) -> bool:
+    """Return whether the reference takes these tensors, and gives exactly the expected results."""
     try:
         results = _results(run, tensors)
     except (RuntimeError, IndexError, ValueError):

@@ -1,4 +1,9 @@
-"""The base cases of a signature, from which the generator departs in one way at a time."""
+"""The base cases of a signature, from which the generator departs in one way at a time.
+
+A signature describes a family of an op's calls by named sizes. Its "tiled" sizes are those that a
+kernel is likely to cut into tiles, and the others are batch sizes. A "thorough" op
+(`OpInputs.is_thorough`) gets about four times as many cases as a "brief" one.
+"""
 
 import functools
 import itertools
@@ -22,9 +27,10 @@ class _Scale(NamedTuple):
 
 _THOROUGH = _Scale(odd=(37, 21, 19, 23), past_a_tile=(131, 67, 75, 69), odd_batches=(2, 2, 1))
 _BRIEF = _Scale(odd=(37, 5, 7, 11), past_a_tile=(131, 67, 69, 73), odd_batches=(3, 2))
-_MAX_ELEMENTS, _FEW = 2**21, 5  # the interpreter takes no more elements
-_ROOMY_PARTS = 5
-_ROOMY_TOTAL = 203
+# A larger input is too much for Triton's interpreter, so its outer sizes are cut to `_FEW`.
+_MAX_ELEMENTS, _FEW = 2**21, 5
+_ROOMY_PARTS = 5  # the number of sequences or experts in the case `roomy`
+_ROOMY_TOTAL = 203  # the number of tokens that they share
 _FEW_BATCHES = (2, 2, 1)  # the last number holds for all further batches
 
 
@@ -55,11 +61,12 @@ class Bases:
 
     @functools.cached_property
     def odd_with_one_batch(self) -> Case:
+        """Return `odd` with every batch size 1, which is cheaper. A brief op gets `odd` itself."""
         return self.with_tiled_sizes(self.scale.odd, [1]) if self.inputs.is_thorough else self.odd
 
     @functools.cached_property
     def roomy(self) -> Case:
-        """Return `odd` with five sequences or experts, and room for several tiles in them."""
+        """Return `odd` with five sequences or experts, and enough tokens to fill several tiles."""
         sizes, odd = dict[str, int](), self.signature.sizes_of(self.odd)
         for tensor in self.signature.tensors:
             if tensor.total:
@@ -73,6 +80,7 @@ class Bases:
 
     @functools.cached_property
     def example(self) -> Case:
+        """Return the case at the sizes with which the reference is known to work."""
         return self.signature.case(sizes={s.name: s.example for s in self.signature.sizes})
 
     def with_tiled_sizes(
@@ -95,7 +103,7 @@ class Bases:
         return self._affordable(self._first_valid(examples | sizes for sizes in tries))
 
     def _affordable(self, case: Case) -> Case:
-        """Return the case with its outer sizes cut, if a tensor has so many that it is large."""
+        """Return the case with outer sizes cut until no input has over `_MAX_ELEMENTS` elements."""
         for size in reversed(self.signature.tiled_sizes if self.inputs.is_thorough else ()):
             if not self.inputs.is_valid(case) or self.inputs.elements(case) <= _MAX_ELEMENTS:
                 break
@@ -126,7 +134,7 @@ class Bases:
         return case
 
     def with_equal_sizes(self, case: Case) -> Case:
-        """Return the case with those sizes equal that the example has equal, as in a square."""
+        """Return the case with any tiled sizes that are equal in the example made equal again."""
         sizes, tiled = self.signature.sizes_of(case), self.signature.tiled_sizes
         by_example = {size.example: sizes[size.name] for size in reversed(tiled)}
         return self.signature.with_sizes(case, {s.name: by_example[s.example] for s in tiled})

@@ -1,4 +1,8 @@
-"""Randomly drawn cases. Hypothesis draws whole cases and never elements, so a long row is cheap."""
+"""Randomly drawn cases. Hypothesis draws whole cases and never elements, so a long row is cheap.
+
+A case describes one call: its sizes, dtype, layouts, input distribution and seed. It belongs to a
+signature, which names the op's parameters and sizes.
+"""
 
 import itertools
 import math
@@ -21,7 +25,7 @@ _LAYOUTS = st.sampled_from(("contiguous", "contiguous", *LAYOUTS))
 def drawn_cases(
     inputs: OpInputs, count: int, max_elements: int, dtypes: Sequence[str], seed: int
 ) -> list[Case]:
-    """Return up to `count` distinct valid cases. A seed gives the same in one Hypothesis version.
+    """Return up to `count` distinct valid cases. They depend on the seed and Hypothesis's version.
 
     Parameters:
         max_elements: The limit on the product of a case's sizes, as far as the op allows.

@@ -1,4 +1,11 @@
-"""The fixed cases, which every check of an op runs. Each group says which faults it is for."""
+"""The fixed cases, which every check of an op runs. Each group says which faults it is for.
+
+Each group is a function that takes the `Bases` of one signature (one family of the op's calls).
+Those are starting cases: `plain` is small, `odd` fills no tile, `tiled` spans several tiles, and
+`aligned` needs no mask. The group varies them, and yields each case with whether the quick profile
+(the shortest check) runs it. A "thorough" op gets about four times as many cases as a "brief" one,
+such as an operator of aten.
+"""
 
 import functools
 import itertools
@@ -17,6 +24,7 @@ Tagged = Iterator[tuple[Case, bool]]
 
 LONG = 4097  # one past the largest usual tile
 VERY_LONG = 70001  # past a grid's limit of 65,535
+# The values at which a size is tried: the smallest ones, and those around the usual tile sizes.
 _TILE_EDGES = (
     0,
     1,
@@ -30,7 +38,9 @@ _BATCH_EDGES = (0, 1, 2, 7, 9, 16, 17, 33)
 _QUICK_EDGES = (0, 1, 17, 65)
 _BRIEF_LONG = 4099
 _BRIEF_EDGES = (_BRIEF_LONG, 1, 0, 64, 1025, VERY_LONG)
-_MAX_COMBINATIONS = 32
+_MAX_COMBINATIONS = 32  # of the values of an op's arguments
+# The largest `OpInputs.work` (about the product of the sizes) at which the user's example is run as
+# it is: in any profile, and in the quick one.
 _MAX_EXAMPLE_WORK = 2**36
 _MAX_QUICK_EXAMPLE_WORK = 2**18
 
@@ -39,7 +49,7 @@ _MAX_QUICK_EXAMPLE_WORK = 2**18
 def fixed_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     """Return the op's fixed cases, each with whether the quick profile has it.
 
-    The cases of its table come first, and then the generated ones. Some may not be valid.
+    The op's hand-picked cases come first, and then the generated ones. Some may not be valid.
     """
     if inputs.is_generated_in_advance:
         return inputs.listed_cases()
@@ -73,7 +83,10 @@ def generate(inputs: OpInputs) -> Tagged:
 
 
 def _other_signatures(main: Bases, others: list[Bases]) -> Tagged:
-    """Yield a few cases of each further form of call. One with a new argument is quick."""
+    """Yield a few cases of each signature after the first.
+
+    The quick profile runs one case of the first three, and of each that has a new argument.
+    """
     seen = {name for name, _ in main.plain.args}
     for number, bases in enumerate(others):
         names = {name for name, _ in bases.plain.args}
@@ -153,11 +166,12 @@ def _every_edge(bases: Bases, size: Size) -> Tagged:
     for value in (129, LONG * 3 // 2):
         for case in bases.with_each_choice(bases.varied(size, value)):
             yield case, value > LONG
-    # A narrow accumulator shows in a long sum, and a dropped term in an exact one.
+    # A long sum of positive terms shows a low-precision accumulator. A sum of whole numbers is
+    # exact, so it shows a dropped term.
     long = bases.varied(size, LONG).replace(dtype=bases.half_dtypes[-1])
     yield long.replace(values="positive"), True
     yield long.replace(values="whole"), False
-    # Equal terms round alike, so the errors of a narrow accumulator add up.
+    # Equal terms all round in the same direction, so the errors of a narrow accumulator add up.
     yield long.replace(values="constant", dtype=bases.half_dtypes[0]), True
 
 
@@ -242,7 +256,7 @@ def _values(bases: Bases) -> Tagged:
 
 
 def _structure_edge(bases: Bases, values: str) -> Tagged:
-    """Yield an edge case of a structure, such as an empty sequence, with few and with many rows."""
+    """Yield an edge case of offsets or indices, such as an empty sequence, at two sizes."""
     case = bases.roomy.replace(values=values)
     yield case, True
     yield bases.odd.replace(values=values, dtype=bases.half_dtypes[0]), False
@@ -288,7 +302,7 @@ def _brief_pairs(bases: Bases) -> Tagged:
 
 
 def _predicates(bases: Bases) -> Tagged:
-    """Yield equal tensors, and long ones in which the last element decides the result."""
+    """For an op that returns bools, yield equal tensors, and ones whose last element decides."""
     if not bases.signature.is_predicate:
         return
     has_pair = len(bases.signature.tensors) > 1

@@ -1,4 +1,8 @@
-"""The fixed cases whose backward pass is judged too."""
+"""The fixed cases whose backward pass is judged too.
+
+Each case comes with whether the quick profile (the shortest check) runs it. `Bases` holds the
+starting cases of one signature, such as `odd` and `tiled`, which are varied in one way at a time.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -8,7 +12,7 @@ from ..op_inputs import OpInputs
 from .bases import Bases
 from .fixed import LONG, Tagged, merged
 
-# A backward pass has a rule of its own for each of these distributions.
+# The endings of the names of the input distributions that a backward pass must treat specially.
 _TELLING_VALUES = (
     "ignored",
     "repeated",
@@ -19,6 +23,7 @@ _TELLING_VALUES = (
     "_gate",
 )
 
+# The same for offsets and lengths: empty sequences, one long one, and lengths beside a tile's.
 _TELLING_EDGES = ("empty", "one_takes_all", "beside_tiles")
 
 
@@ -26,7 +31,7 @@ _TELLING_EDGES = ("empty", "one_takes_all", "beside_tiles")
 def gradient_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     """Return the forward cases to differentiate, each with whether the quick profile has it.
 
-    Whether the reference has a gradient in them is for the op's spec to say.
+    The caller must still drop the cases in which the reference has no gradient.
     """
     tagged = list(inputs.listed_gradient_cases().items())
     for signature in inputs.signatures if inputs.is_thorough else inputs.signatures[:1]:

@@ -1,6 +1,6 @@
 """The large cases at which an op is timed.
 
-A nightly's history of times is kept by case id, so a change to these rules restarts it.
+Nightly runs keep their history of times by case id, so a change to these rules restarts it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ STANDARD_DTYPES = ("bfloat16", "float32")
 # The element counts of the largest input.
 _TARGETS_ON_A_GPU = (2**20, 2**24, 2**26)
 _TARGETS_IN_THE_INTERPRETER = (2**10, 2**12)
+# Limits for the reference: the elements of the largest tensor that it makes, and its flops.
 _MAX_PEAK_ELEMENTS = 2**28
 _MAX_FLOPS = 2**39
 _MAX_BATCHES = 32
@@ -26,7 +27,11 @@ def timed_cases(inputs: OpInputs, seed: int, small: bool) -> Sequence[Case]:
 
 
 def _generated(inputs: OpInputs, small: bool) -> Iterator[Case]:
-    """Yield powers of two, and then the middle one with odd sizes and with few rows (decoding)."""
+    """Yield a case for each target element count, and two variants of the middle one.
+
+    The first cases have sizes that are powers of two. One variant has odd sizes, and the other has
+    only 16 rows, as in decoding.
+    """
     signature = inputs.signatures[0]
     targets = _TARGETS_IN_THE_INTERPRETER if small else _TARGETS_ON_A_GPU
     cases = [_grown(inputs, target, small) for target in targets]
@@ -41,7 +46,10 @@ def _generated(inputs: OpInputs, small: bool) -> Iterator[Case]:
 
 
 def _ceiling(signature: Signature, name: str) -> int | None:
-    """Return the limit of a size that real calls keep small: groups, a batch, or a head's width."""
+    """Return the limit of a size that real calls keep small, or None if it may grow freely.
+
+    Such sizes are broadcast dims, group counts, batches and the width of an attention head.
+    """
     size, tensors = signature.size_named[name], signature.tensors
     if size.broadcasts_to:
         return size.nearest(1)

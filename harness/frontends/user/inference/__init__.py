@@ -1,5 +1,5 @@
 """Inferring a signature by calling the reference on the CPU with other sizes and values.
 
 `guess.py` makes a first signature from an example. `refine.py` then finds the limits of its sizes,
-the domains of its tensors, and its dtypes. Named sizes need only that second step.
+the values that its tensors may hold, and its dtypes. Named sizes need only that second step.
 """

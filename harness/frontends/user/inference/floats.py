@@ -1,4 +1,9 @@
-"""Finding the values that the reference takes in each float tensor."""
+"""Finding the values that the reference takes in each float tensor.
+
+A `Probe` holds the signature (the description of the op's inputs) that is being inferred, and calls
+the reference on trial inputs. A tensor's domain is the set of values that it may hold: `UNIT` is
+from 0 to 1, and so is `GATE`, for factors that a recurrence multiplies by at each step.
+"""
 
 import functools
 import itertools
@@ -8,12 +13,12 @@ import torch
 from ....inputs.parameters import Domain, TensorParameter
 from .probe import Probe
 
-_LONG_RECURRENCE = 96
+_LONG_RECURRENCE = 96  # the length at which factors above 1 would make a recurrence blow up
 _BLOW_UP = 1e12  # far more than any sum or low power of the inputs grows when they are doubled
 
 
 def refine_floats(probe: Probe) -> None:
-    """Give each float tensor of an example the widest domain in which the results stay sane."""
+    """Give each float tensor of an example the widest domain in which the results have no NaN."""
     before = probe.signature
     guessed = [
         tensor.name
@@ -38,7 +43,10 @@ def _scaled(factor: float, values: torch.Tensor) -> torch.Tensor:
 
 
 def _is_a_gate(probe: Probe, tensor: TensorParameter) -> bool:
-    """Return whether the example keeps it from 0 to 1, and larger values blow a long call up."""
+    """Return whether the example has the tensor in [0, 1], and larger values make results blow up.
+
+    The test fills it with 2.5 and then with 0.5, with each size made long in turn.
+    """
     stored = probe.stored_values(tensor)
     if stored is None or stored.itemsize == 1 or not ((stored >= 0) & (stored <= 1)).all():
         return False

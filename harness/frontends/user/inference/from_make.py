@@ -1,4 +1,8 @@
-"""A first signature from a `make=` function, by calling it with one size changed at a time."""
+"""A first signature from a `make=` function, by calling it with one size changed at a time.
+
+A signature lists an op's parameters, its named sizes, and each tensor's domain (the values that it
+may hold). `make=` is the user's function that builds all the arguments from the sizes.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,10 +22,12 @@ from ..made import build, size_parameters
 from ..named import with_allowed_sizes
 from .guess import differentiable_indices, layout_of
 
-_USUAL_SIZES = (16, 4, 128, 256)
+_USUAL_SIZES = (16, 4, 128, 256)  # tried in turn for the sizes that have no default
+# The changes to try in a size. The first that works shows what the size must be a multiple of.
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MIN_SAMPLE = 32  # fewer values cannot be told from normal ones
 
+# The flattened arguments that `make=` returned, and its calls of the functions of `harness.inputs`.
 Built = tuple[Example, list[StructureCall]]
 
 
@@ -112,6 +118,7 @@ def _accepted(definition: Definition, sizes: Sizes, dtype: str, run: bool = True
 
 
 def _scalar(example: Example, index: int) -> Parameter:
+    """Return the parameter for a non-tensor argument, whose value is whatever `make=` returns."""
     return Scalar(
         example.names[index], ExampleObject(index), example.names[index] in example.positional
     )
@@ -124,7 +131,11 @@ def _tensor(
     examples: Sizes,
     in_other_dtype: Built | None,
 ) -> TensorParameter:
-    """Infer one tensor's dims, dtype and domain from what `make=` builds at several sizes."""
+    """Infer one tensor's dims, dtype and domain from what `make=` builds at several sizes.
+
+    `index` is its place among the arguments, and `built` was made at the sizes `examples`.
+    `changed` has, for each size, another value of it and what was built with that value.
+    """
     (example, uses), tensor = built, built[0].leaves[index]
     others = {name: other for name, (_, other) in changed.items()}
     dims = tuple(
@@ -155,7 +166,11 @@ def _tensor(
 
 
 def _follows_dtype(index: int, example: Example, in_other_dtype: Built | None) -> bool:
-    """Return whether a tensor follows `dtype`. If none does, those like the first float do."""
+    """Return whether a tensor's dtype changes with the `dtype` that is passed to `make=`.
+
+    If no tensor's does, or this one is a module's state, return whether it has the dtype of the
+    first float tensor.
+    """
     dtypes = [example.leaves[i].dtype for i in example.tensor_indices]
     other = in_other_dtype[0].leaves if in_other_dtype else example.leaves
     followers = [
@@ -170,7 +185,11 @@ def _follows_dtype(index: int, example: Example, in_other_dtype: Built | None) -
 
 
 def _fitted(value: int, after_change: Mapping[str, int], examples: Sizes) -> Dim:
-    """Return a dim that has this value, and that depends on the sizes whose change moved it."""
+    """Return a formula for a dim, such as `2*H*D+1`, that equals `value` at the sizes `examples`.
+
+    `after_change` has the dim's value after each named size alone was changed. The formula uses the
+    sizes that made a difference. If their product is above `value`, it is just that product.
+    """
     names = tuple(name for name, other in after_change.items() if other != value)
     product = math.prod(examples[name] for name in names)
     if not names or not product:

@@ -1,4 +1,9 @@
-"""A first signature from an example call."""
+"""A first signature from an example call.
+
+A signature lists an op's parameters, its named sizes, and each tensor's domain (the values that it
+may hold). A `SizeProbe` calls the reference on resized copies of the example. A "partition" is a
+tensor of offsets or counts that splits a size into parts, as `cu_seqlens` does.
+"""
 
 import math
 from collections.abc import Mapping
@@ -28,7 +33,7 @@ from .sizes import infer_sizes
 from .uses import Use
 
 _PLAIN_TYPES = (bool, int, float, str, type(None), torch.dtype, torch.memory_format)
-_SAMPLE_ELEMENTS = 2**16
+_SAMPLE_ELEMENTS = 2**16  # about this many of a tensor's values are read to guess its domain
 _MIN_SAMPLE = 12  # fewer values may all be negative by chance
 _MIN_SORTED_LENGTH = 6  # a shorter row may be sorted by chance
 
@@ -85,7 +90,7 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
 
 
 def differentiable_indices(example: Example) -> list[int]:
-    """Return the tensors that require grad. If no input does, every input is differentiated."""
+    """Return the indices of the tensors that require grad, and of all inputs if no input does."""
     marked = [index for index in example.tensor_indices if example.leaves[index].requires_grad]
     return marked if set(marked) & set(example.input_indices) else marked + example.input_indices
 
@@ -93,7 +98,11 @@ def differentiable_indices(example: Example) -> list[int]:
 def _sizes_and_partitions(
     example: Example, probe: SizeProbe
 ) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
-    """Infer the sizes, and leave in `probe.partitions` only the guesses that they confirm."""
+    """Return the formula of each dim of the example, and the named sizes that those use.
+
+    A guessed partition is kept in `probe.partitions` only if its total turns out to follow a named
+    size. After one is dropped, the sizes are inferred again.
+    """
     partitions = guess_partitions(example, probe.uses)
     while True:
         if not probe.restart(partitions):
@@ -107,7 +116,10 @@ def _sizes_and_partitions(
 
 
 def _counting_sequences(signature: Signature) -> Signature:
-    """Return the signature with a size that is only the length of offsets made one less: B+1."""
+    """Rewrite the length of an offsets tensor from `B` to `B+1`, so that B counts sequences.
+
+    This is done only for a size that no other sort of tensor uses.
+    """
     for size in signature.sizes:
         users = [t for t in signature.tensors if any(size.name in dim.names for dim in t.dims)]
         if users and all(

@@ -1,4 +1,10 @@
-"""Finding what an integer tensor holds: indices, lengths, parts of a total, or plain numbers."""
+"""Finding what an integer tensor holds: indices, lengths, parts of a total, or plain numbers.
+
+The answer is the tensor's domain, which is recorded in the signature (the description of the op's
+inputs) that a `Probe` holds. The probe also calls the reference on trial inputs. `Use` flags say
+what the reference does with the integers. They "steer" it if they decide what it reads or writes,
+as indices and lengths do. "Stored" values are those of the user's example.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,12 +19,12 @@ from ....model.errors import HarnessError
 from .probe import Changes, Probe, are_equal
 from .uses import STEERING, Use
 
-_FAR_INDEX = 2**20  # past the end of any tensor of a probe
-_FAR_LENGTH = 2**13  # past any capacity of a probe, and yet quick for a reference to loop over
+_FAR_INDEX = 2**20  # past the end of any tensor in a trial call
+_FAR_LENGTH = 2**13  # longer than any dim of a trial call, yet quick for a reference to loop over
 _USUAL_IGNORED_INDICES = (-100, -1)
 _IGNORED_INDEX_NAMES = ("ignore", "padding_idx")
 _MIN_PERMUTATION = 4  # fewer values may be a permutation by chance
-_MAX_TOP_K = 16
+_MAX_TOP_K = 16  # rows of distinct indices up to this long are taken for a top-k choice
 
 
 class IntegerProbe:
@@ -53,7 +59,11 @@ class IntegerProbe:
         return self._refine_unchecked(tensor) if steers else True
 
     def _refine_unchecked(self, tensor: TensorParameter) -> bool:
-        """Set the domain of a tensor whose range the reference does not check."""
+        """Set the domain of a tensor whose range the reference does not check.
+
+        Its range is taken to end where larger values stop changing the results. Return False if no
+        domain explains the tensor.
+        """
         far = min(self._info.max, _FAR_LENGTH)
 
         def matters(value: int, sizes: Sizes | None = None) -> bool:
@@ -63,8 +73,8 @@ class IntegerProbe:
         if matters(start) and not matters(far // 2):
             end = self._end_of_range(matters, start, far)
             if end.names and self._use & (Use.HOST | Use.ORDER) and Use.EQUALS not in self._use:
-                # A window that has partly left its tensor still changes the result, but a call
-                # with such a length is only tolerated.
+                # With a sliding window, a length a little past the tensor's end still changes the
+                # result. No kernel need take such a length, so lengths stop at the size itself.
                 return self._set_lengths(replace(end, offset=min(end.offset, 0)))
             if end.names or Use.EQUALS in self._use:
                 return self._set_indices(end, 0)
@@ -75,7 +85,10 @@ class IntegerProbe:
         return is_single or not self._use & (Use.HOST | Use.ORDER) or Use.AMOUNT in self._use
 
     def _size_that_is_masked(self, tensor: TensorParameter) -> Dim | None:
-        """Return the size whose last element counts only if the tensor's values reach that size."""
+        """Return the size that the tensor's values mask as lengths do, or None if there is none.
+
+        That is a size n whose last slice affects the results if the values are n, but not at n - 1.
+        """
         probe = self._probe
         for name, size in probe.case().sizes.items():
             changes = probe.end_changes(name)
@@ -104,6 +117,10 @@ class IntegerProbe:
         return True
 
     def _set_indices(self, end: Dim, low: int) -> bool:
+        """Treat the tensor as indices from `low` up to `end`.
+
+        Return False if the example has values past that end which the reference refuses here.
+        """
         stored, is_sorted = self._stored, self._probe.tensor(self._name).domain == Domain.SORTED
         self._change(domain=Domain.SORTED if is_sorted else Domain.INDICES, low=low, below=end)
         if stored is not None and stored.numel() and not is_sorted:
@@ -165,7 +182,10 @@ class IntegerProbe:
         self._change(takes_negative_indices=wraps, ignored=(*by_argument, *usual))
 
     def _end_of_range(self, is_inside: Callable[..., bool], first: int, far: int) -> Dim:
-        """Return the first value that is no longer inside, in terms of the sizes that move it."""
+        """Return the first value for which `is_inside` is false, as a formula of the named sizes.
+
+        It is found by a search from `first` to `far`, which is repeated with each size changed.
+        """
 
         def end_at(sizes: Sizes) -> int:
             low, high = first, far
@@ -202,13 +222,16 @@ class IntegerProbe:
         return dim.evaluate(self._probe.example_sizes)
 
     def _filled(self, value: int) -> Changes:
+        """Return the change, for `Probe.results`, that fills the tensor with one value."""
         return {self._name: lambda values: values.fill_(value)}
 
     def _takes(self, value: int, sizes: Sizes | None = None) -> bool:
+        """Return whether the reference works with the tensor filled with this value."""
         fits = self._info.min <= value <= self._info.max
         return fits and self._probe.works(sizes, self._filled(value))
 
     def _are_alike(self, one: int, other: int, sizes: Sizes | None = None) -> bool:
+        """Return whether filling the tensor with either value gives the same results."""
         if not all(self._info.min <= value <= self._info.max for value in (one, other)):
             return False
         return are_equal(*(self._probe.results(sizes, self._filled(n)) for n in (one, other)))
@@ -218,7 +241,7 @@ class IntegerProbe:
 
 
 def allow_empty_parts(probe: Probe) -> None:
-    """Let offsets and counts have empty parts, if the reference gives numbers for them."""
+    """Let offsets and counts have empty parts, if the example has one or they cause no NaN."""
     for tensor in probe.signature.tensors:
         if tensor.domain in PARTS and (stored := probe.stored_values(tensor)) is not None:
             probe.change_tensor(tensor.name, low=0)
@@ -229,7 +252,7 @@ def allow_empty_parts(probe: Probe) -> None:
 
 
 def relate_lengths(probe: Probe) -> None:
-    """Keep lengths at least as long as others that they never fall below in the example.
+    """Record that one tensor's lengths are never below another's, if the example has them so.
 
     For example, a sequence has at least as many keys as it has queries.
     """
@@ -253,7 +276,11 @@ def relate_lengths(probe: Probe) -> None:
 
 
 def tie_derived_values(probe: Probe) -> None:
-    """Make a permutation as long as its range, and an argument like `max_seqlen` a capacity."""
+    """Tie together values that must agree in every case.
+
+    A permutation's length becomes the same size as the range of its indices. An argument such as
+    `max_seqlen` becomes the size that limits the lengths.
+    """
     for tensor in probe.signature.tensors:
         if tensor.distinct == Distinct.PERMUTATION and tensor.below:
             (length,), end = tensor.dims, tensor.below

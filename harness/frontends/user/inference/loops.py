@@ -1,4 +1,7 @@
-"""Counting the ops that a reference with a Python loop dispatches, as a function of its sizes."""
+"""Counting the ops that a reference with a Python loop dispatches, as a function of its sizes.
+
+A `Probe` holds the op's named sizes, and calls its reference at other values of them.
+"""
 
 import itertools
 from typing import Any
@@ -7,7 +10,7 @@ from ....inputs.sizes import Dim, Sizes
 from ....judging.oracles.trace import QuietMode
 from .probe import Probe
 
-_GROWTH = 8
+_GROWTH = 8  # each size is raised by this many of its steps, to see how many ops that adds
 
 
 class _StepCounter(QuietMode):
@@ -30,11 +33,13 @@ def loop_steps(probe: Probe) -> tuple[Dim, ...]:
     }
 
     def steps_at(names: tuple[str, ...]) -> int | None:
+        """Return the number of ops with these sizes grown, or None if the reference raises."""
         sizes: Sizes = {name: grown[name] for name in names}
         counter = _StepCounter()
         return counter.steps if isinstance(probe.results(sizes, mode=counter), list) else None
 
     def growth(*names: str) -> int:
+        """Return the product of the amounts by which these sizes are grown."""
         return max(grown[names[0]] - small[names[0]], 1) * (growth(*names[1:]) if names[1:] else 1)
 
     base = steps_at(()) or 0

@@ -1,6 +1,8 @@
 """Guessing which of an example's tensors are offsets or counts that split one of its sizes.
 
-A guess stands only if that size can then grow together with the tensor's total, and not without it.
+For example, `cu_seqlens` splits the tokens into sequences. The caller keeps a guess only if the
+reference lets that size grow together with the tensor's total, and not without it. A `Use` says
+what the reference does with an integer tensor, and `STEERING` covers uses such as indexing.
 """
 
 from collections.abc import Mapping
@@ -43,7 +45,8 @@ def guess_partitions(example: Example, uses: Mapping[int, Use]) -> dict[int, Par
 
 def _guess(example: Example, values: torch.Tensor) -> Partition | None:
     """Return how the values split a dim, as offsets, ends or counts, or None if they don't."""
-    # Lengths belong to a tensor that has a row for each of them. Packed rows have no such dim.
+    # A tensor with one row for each value is a padded batch, and the values are then its lengths.
+    # So only the dims of the other tensors can be the total that is split.
     packed = [example.leaves[index].shape for index in example.input_indices]
     sizes = {n for shape in packed for n in shape[:2] if len(values) not in shape[:1] and n > 1}
     sizes |= {shape[-1] for shape in packed if shape and len(values) not in shape}
@@ -69,7 +72,8 @@ def _guess(example: Example, values: torch.Tensor) -> Partition | None:
 def placeholder(example_values: torch.Tensor, use: Use) -> int:
     """Return a value to fill an integer tensor with while its range is unknown.
 
-    That is 0, which any index may be, but 1 for what may be a length: with 0 nothing would be read.
+    That is 0, which is always a valid index. A tensor that may hold lengths gets 1, since with
+    lengths of 0 the reference would read nothing.
     """
     may_be_length = use & (Use.HOST | Use.ORDER) and example_values.numel()
     return int(bool(may_be_length and example_values.max() >= 1))

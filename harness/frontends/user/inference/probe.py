@@ -1,4 +1,8 @@
-"""Asking the reference about the calls of a signature that is still being refined."""
+"""Asking the reference about the calls of a signature that is still being refined.
+
+A signature lists an op's parameters, its named sizes, and each tensor's domain (the values that it
+may hold). "Plain" values are those of the default input distribution.
+"""
 
 import contextlib
 import dataclasses
@@ -27,7 +31,8 @@ from .uses import Use
 Changes = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
 Results = list[torch.Tensor] | Exception
 
-_MAX_EXAMPLE_WORK = 2**24  # the reference is not called again on a larger example
+# The reference is not called again at the example's sizes if their product is above this.
+_MAX_EXAMPLE_WORK = 2**24
 
 
 def are_equal(one: Results, other: Results) -> bool:
@@ -141,6 +146,7 @@ class Probe:
         return [*results, *changed]
 
     def works(self, sizes: Sizes | None = None, changes: Changes | None = None) -> bool:
+        """Return whether the reference takes the call without raising."""
         return isinstance(self.results(sizes, changes), list)
 
     def gives_numbers(
@@ -165,10 +171,12 @@ class Probe:
         }
 
     def add_values(self, *values: str) -> None:
+        """Add these input distributions to those that the signature's cases will try."""
         extra_values = (*self.signature.extra_values, *values)
         self.signature = dataclasses.replace(self.signature, extra_values=extra_values)
 
     def set_choice(self, choice: Choice) -> None:
+        """Add an argument with several values to the signature, replacing any of that name."""
         self.signature = self.signature.with_parameter(choice)
 
     def tensor(self, name: str) -> TensorParameter:

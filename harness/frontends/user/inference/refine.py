@@ -1,4 +1,8 @@
-"""Refining a signature by asking the reference about its sizes, its effects and its dtypes."""
+"""Refining a signature by asking the reference about its sizes, its effects and its dtypes.
+
+A signature lists an op's parameters, its named sizes, and each tensor's domain (the values that it
+may hold). A `Probe` holds the signature as it changes, and calls the reference on trial inputs.
+"""
 
 import dataclasses
 import itertools
@@ -24,10 +28,11 @@ from .probe import Probe
 from .scalars import vary_scalars
 from .unexplained import keep_example_values
 
+# The small values that the sizes get in turn, and those to try for a size that refuses its own.
 _SMALL_SIZES = (3, 5, 7, 6, 4)
 _SMALL_BATCHES = (2, 3)
 _LESS_SMALL_SIZES = (8, 9, 12, 16, 17, 32, 33, 64)
-_LARGE_SIZE = 67
+_LARGE_SIZE = 67  # a size is raised to at least this, to see which others must grow with it
 
 
 def refine(definition: Definition, guess: Guess) -> tuple[Signature, dict[str, str]]:
@@ -52,7 +57,7 @@ def refine(definition: Definition, guess: Guess) -> tuple[Signature, dict[str, s
     relate_lengths(probe)
     if definition.example:
         refine_floats(probe)
-    if unexplained or not probe.works():  # its integers follow a rule that no domain has
+    if unexplained or not probe.works():  # no domain describes its integers
         keep_example_values(probe, unexplained)
     _admit_the_example(probe)
     _study_results(probe)
@@ -140,7 +145,10 @@ def _find_size_limits(probe: Probe) -> None:
 
 
 def _study_results(probe: Probe) -> None:
-    """Note what the reference changes and returns, and refuse one that leaves nothing to judge."""
+    """Record which inputs the reference changes in place, and whether it returns bools.
+
+    Raise HarnessError if a result is complex, or if there is no result and no changed input.
+    """
     inputs, case = probe.inputs, probe.case()
     call = inputs.call(case)
 
@@ -148,6 +156,7 @@ def _study_results(probe: Probe) -> None:
         args, kwargs = call.bind(tensors)
         return probe.definition.reference(*args, **kwargs)
 
+    # `contract.forms` has each result's shape and dtype, and `effects.changes` the changed inputs.
     contract, _ = observe(run, [x.clone() for x in inputs.make_tensors(case, torch.device("cpu"))])
     if any(form.dtype and form.dtype.is_complex for form in contract.forms.values()):
         raise HarnessError("its reference gives a complex result; return `view_as_real` of it")
@@ -164,6 +173,7 @@ def _study_results(probe: Probe) -> None:
 
 
 def _refused_dtypes(probe: Probe) -> dict[str, str]:
+    """Return the reference's error message for each dtype that it refuses."""
     refused = {}
     for dtype in probe.signature.dtypes:
         probe.dtype = dtype

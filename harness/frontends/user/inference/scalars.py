@@ -1,4 +1,8 @@
-"""Choosing other values for an example's flags and numbers, and for the reference's defaults."""
+"""Choosing other values for an example's flags and numbers, and for the reference's defaults.
+
+A `Probe` holds the description of the op's inputs, and calls its reference. A `Scalar` is a fixed
+argument, and a `Choice` one with several values ("labels"), where None means the usual one.
+"""
 
 import dataclasses
 from typing import Any
@@ -36,7 +40,7 @@ def vary_scalars(probe: Probe) -> None:
 
 
 def _nearby_values(value: Any) -> list[Any]:
-    """Return values to try in its place. A power of two, such as a block's size, stays one."""
+    """Return values to try in place of `value`. A power of two, such as a block size, stays one."""
     if type(value) is bool:
         return [not value]
     if type(value) is int:
@@ -49,7 +53,7 @@ def _nearby_values(value: Any) -> list[Any]:
 
 
 def _matters(probe: Probe, name: str, value: Any) -> bool:
-    """Return whether the reference takes the value, gives numbers, and gives other results."""
+    """Return whether this value of an argument changes the results, with no error and no NaN."""
     for sizes in (None, probe.example_sizes if probe.is_example_small else None):
         results = probe.results(sizes, arguments={name: value})
         gives_numbers = isinstance(results, list) and not any(x.isnan().any() for x in results)

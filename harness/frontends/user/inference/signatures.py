@@ -1,4 +1,8 @@
-"""From what a user has written about an op to its signatures."""
+"""From what a user has written about an op to its signatures.
+
+A signature describes the calls that an op takes. A `Guess` is a first one, not yet fully tested on
+the reference. There is one for each example.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence

@@ -2,6 +2,9 @@
 
 A reference often tolerates sizes that no kernel takes, by ignoring the rest of a tensor that is
 too long. Such a call counts as refused here.
+
+A "leaf" is one of the example's flattened arguments. A "partition" is a tensor of offsets or counts
+that splits a size into parts, as `cu_seqlens` does.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -54,9 +57,10 @@ class SizeProbe:
         self.partitions: Mapping[int, Partition] = {}
 
     def restart(self, partitions: Mapping[int, Partition]) -> bool:
-        """Forget all answers, and take these tensors for offsets or counts from now on.
+        """Forget all answers, and treat these tensors as offsets or counts from now on.
 
-        Return whether the reference takes them so. With none, raise HarnessError if it does not.
+        Return whether the reference takes the example with those tensors rebuilt as equal parts. If
+        it does not, and `partitions` is empty, raise HarnessError.
         """
         self.partitions = partitions
         self._results: dict[frozenset[tuple[Axis, int]], list[torch.Tensor] | Exception] = {}
@@ -74,14 +78,15 @@ class SizeProbe:
         raise HarnessError("on its example, its reference raises") from results
 
     def takes(self, *changes: tuple[Sequence[Axis], int]) -> bool:
-        """Return whether the reference works when each change gives its axes its size."""
+        """Return whether the reference works after these changes, each a pair (axes, new size)."""
         return isinstance(self._results_with(_merged(changes)), list)
 
     def takes_in_full(self, axes: Sequence[Axis], size: int) -> bool:
         """Return whether the reference takes these axes at this size, and ignores no input.
 
-        It only tolerates the size if it ignores the end of a tensor whose end it reads in the
-        example. Where it never reads that end, as in a cache, tensors of one shape stay equal.
+        The answer is False if the reference reads a tensor's last slice in the example, but not at
+        the new size. If it does not read that slice even in the example, as with a cache, then all
+        such tensors of the same shape must be resized together.
         """
         sizes, dims = dict.fromkeys(axes, size), [axis for axis in axes if axis[1] is not None]
         if not dims or not self.takes((axes, size)):
@@ -135,7 +140,10 @@ class SizeProbe:
         return self._is_read[key]
 
     def _with_end(self, sizes: AxisSizes, axis: Axis, value: int) -> list[Any]:
-        """Return the leaves with one last slice changed. NaN would pass a mask that multiplies."""
+        """Return the leaves at these sizes, with the last slice along `axis` changed by `value`.
+
+        NaN is not used for this, since it would get through a mask that multiplies by 0.
+        """
         leaves, (index, dim) = self._leaves_with(sizes), axis
         end = leaves[index].select(dim, -1)
         if end.is_floating_point():
@@ -178,7 +186,7 @@ class SizeProbe:
             return self._reference(*args, **kwargs)
 
     def _run(self, leaves: list[Any]) -> list[torch.Tensor] | Exception:
-        """Return the results and the changed arguments, or the reference's exception."""
+        """Return a summary of each result and changed argument, or the reference's exception."""
         tensors = [leaves[index] for index in self._example.tensor_indices]
         versions = [tensor._version for tensor in tensors]
         try:

@@ -1,4 +1,9 @@
-"""Finding which of an example's sizes must be equal, multiples or 1, and which are fixed."""
+"""Finding which of an example's sizes must be equal, multiples or 1, and which are fixed.
+
+An `Axis` is one dim of one tensor of the example, or an integer argument, or the total of a tensor
+of offsets. A `SizeProbe` calls the reference with some axes resized, and says whether it takes
+that. Axes that must be equal form a group, and each group that may vary becomes a named size.
+"""
 
 import collections
 import itertools
@@ -10,7 +15,8 @@ from ....inputs.sizes import Dim, Size
 from ..example import Example
 from .size_probe import Axis, SizeProbe
 
-_MAX_PROBES = 600  # for the axes that have one size in the example
+_MAX_PROBES = 600  # the subsets to try in one search among axes that are equal in the example
+# Matches the names of integer arguments that probably repeat a size, such as `num_experts`.
 _SIZE_NAME = re.compile(r"^(num|n)_|_dim$|head_size$")
 _SPARE_NAMES = "PQRUVWXYZCF"
 
@@ -53,7 +59,7 @@ def infer_sizes(example: Example, probe: SizeProbe) -> tuple[dict[Axis, Dim], tu
     for group in groups:
         group.step = 0 if group in tolerated else _step_of(probe, group)
     _find_multiples(probe, groups)
-    for group in groups:  # a size may only be at most another, as that of gather's index is
+    for group in groups:  # a size may be limited by another, as that of gather's index is
         larger = ((other.axes, 2 * max(other.value, group.value)) for other in groups if other.step)
         if not (group.step or group.base or group in tolerated):
             group.step = int(any(probe.takes((group.axes, group.value + 1), c) for c in larger))
@@ -99,7 +105,8 @@ def _groups_of_equal_axes(
             if tied := next((s for s in with_integer if probe.takes((s, size))), None):
                 subsets.append(tied)
                 left = [axis for axis in left if axis not in tied]
-    left = [axis for axis in left if axis[1] is not None]  # a total that follows no size is none
+    # A total of offsets that is tied to no dim was a wrong guess, and is dropped.
+    left = [axis for axis in left if axis[1] is not None]
     return [_AxisGroup(subset, value) for subset in (*subsets, left) if subset]
 
 
@@ -170,8 +177,8 @@ def _broadcast_batches(
 ) -> list[_AxisGroup]:
     """Return a group for the first dims of size 1 that may equal the batch, as in a rotary table.
 
-    Batches that may differ while such a tensor is shared must agree once it is not. They are then
-    merged in `groups`.
+    The list is empty if there are none. Two tensors' batch sizes may be independent while such a
+    dim is 1, and yet have to be equal once it grows. Their groups are then merged in `groups`.
     """
     shared: list[Axis] = [
         (index, dim)
@@ -213,11 +220,13 @@ def _first_axis(group: _AxisGroup, groups: list[_AxisGroup]) -> tuple[int, int]:
 
 
 def _free_groups(groups: list[_AxisGroup]) -> list[_AxisGroup]:
+    """Return the groups whose size may vary on its own, in the order in which the call has them."""
     free = (group for group in groups if group.step and not group.broadcasts_to)
     return sorted(free, key=lambda group: _first_axis(group, groups))
 
 
 def _free_factors(groups: list[_AxisGroup]) -> list[_AxisGroup]:
+    """Return the factors that may vary, such as the number of query heads for each key head."""
     return [group.factor for group in groups if group.factor and group.factor.step]
 
 

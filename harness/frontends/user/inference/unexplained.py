@@ -1,4 +1,8 @@
-"""Keeping a tensor valid when no domain explains it, by giving it the example's own values."""
+"""Keeping a tensor valid when no domain explains it, by giving it the example's own values.
+
+A domain is a rule for a tensor's values that the harness can generate from, such as indices or
+offsets. A `Probe` holds the op's signature (its parameters and sizes), and calls its reference.
+"""
 
 import dataclasses
 import itertools
@@ -38,7 +42,10 @@ def keep_example_values(probe: Probe, names: Sequence[str] = ()) -> None:
 
 
 def _free_other_sizes(probe: Probe, sizes: Sequence[Size], kept: list[TensorParameter]) -> None:
-    """Let each size vary again that the kept tensors do not depend on, and say which do not."""
+    """Let the sizes that the `kept` tensors do not depend on vary again.
+
+    The signature gets a warning for the user that names the sizes which stay fixed.
+    """
     fixed = {name for tensor in kept for dim in tensor.dims for name in dim.names}
     integers = (probe.stored_values(tensor) for tensor in kept if "int" in tensor.dtype)
     largest = max((int(x.max()) for x in integers if x is not None and x.numel()), default=None)

@@ -30,6 +30,7 @@ class Use(enum.Flag):
     BITS = enum.auto()  # they are shifted or masked
 
 
+# The uses in which the values decide what is read or written, and are not just computed with.
 STEERING = Use.HOST | Use.ORDER | Use.EQUALS | Use.READ | Use.WRITE | Use.AMOUNT
 
 _ORDER_OPS = ("lt", "le", "gt", "ge", "searchsorted", "bucketize")
@@ -47,6 +48,7 @@ class _Tracker(QuietMode):
         self._kept = list(leaves)  # so that no id is used twice
 
     def sources_of(self, tree: Any) -> set[int]:
+        """Return the indices of the example's arguments from which these tensors were computed."""
         return set().union(*(self._sources.get(id(x), ()) for x in pytree.tree_leaves(tree)))
 
     def note(self, tensors: Any, use: Use) -> None:
@@ -87,8 +89,10 @@ class _Tracker(QuietMode):
                 self.note(indices, Use.WRITE if name in _WRITE_OPS and not adds else Use.READ)
 
     def _note_comparison(self, name: str, operands: Sequence[Any]) -> None:
+        """Note a comparison as a test for padding, a test for equality, or one with positions."""
         if any(type(operand) is int and operand in (0, -1) for operand in operands):
             self.note(operands, Use.SIGN)
+        # A tensor that comes from no argument, such as an `arange`, is taken to hold positions.
         has_positions = any(torch.is_tensor(x) and not self.sources_of(x) for x in operands)
         if name in ("eq", "ne") and (has_positions or type(operands[1]) is int):
             self.note(operands, Use.EQUALS)
