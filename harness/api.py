@@ -1,4 +1,8 @@
-"""The judges and the timer for a user's own tests. They run the function in this process."""
+"""Checking and timing a function from a user's own tests, in the caller's process.
+
+A case is one input for an op: its shapes, dtype, layouts and seed. A fault is one thing that is
+wrong with a call, and a finding is the report of one bug, with the smallest call that shows it.
+"""
 
 import os
 import random
@@ -41,10 +45,9 @@ Shape = Sequence[int] | Mapping[str, int] | None
 class Result:
     """The verdict on one call. It is true if the call passed, so it can be asserted.
 
-    Its fields are those of a stored record, which docs/reference/formats.md describes. Those
-    from `method` on are None unless `measure` has timed the call.
-    `evidence`, `status` and each flag compare
-    equal to their names as strings, as in `result.status == "pass"`.
+    Its fields are those of a stored record, which docs/reference/formats.md describes. Those from
+    `method` on are None unless `measure` has timed the call. `evidence`, `status` and each flag
+    compare equal to their names as strings, as in `result.status == "pass"`.
     """
 
     case_id: str
@@ -82,8 +85,9 @@ def assert_matches(
 
     For example, `harness.assert_matches(my_attention, attention, q, k, v, causal=True)`.
 
-    The tolerance is derived from the reference on these very inputs. The call runs on guarded
-    copies of the tensors, and so does its backward pass if any of them requires grad.
+    The tolerance is derived from the reference on these very inputs. The call runs on copies of the
+    tensors, surrounded by known bytes that reveal stray reads and writes. If any tensor requires
+    grad, the backward pass is checked too.
 
     Parameters:
         function: The function or the `nn.Module` under test.
@@ -110,7 +114,7 @@ def _text_of(findings: Sequence[Finding]) -> str:
     state = random.getstate()
     from .cli.findings import detail_lines
 
-    random.setstate(state)  # importing rich draws a number
+    random.setstate(state)  # importing rich draws a random number, which would disturb the caller
     lines = []
     for finding in findings:
         fault = f"{finding.op}: {finding.kind} ({finding.category})"

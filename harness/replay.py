@@ -1,4 +1,8 @@
-"""What a repro script calls: a replay under the harness's guards, or the fake GPU."""
+"""What a repro script calls: `replay` to check a case again, and `emulate` for a fake GPU.
+
+A case is one input for an op. The fake GPU lets code that asks for a GPU run on the CPU, with its
+kernels in Triton's interpreter.
+"""
 
 import atexit
 import contextlib
@@ -75,11 +79,12 @@ def replay(
         kind: The kind of fault that was found.
         vendor, emulate, spec_files: As `--vendor`, `--emulate` and `--spec`.
         bound_scale, precision, overwrites, masked_lanes_are_zero, sizes: As in `Tolerance`.
-        threads: For torch's ops on the CPU, whose order of summation depends on it.
+        threads: The number of torch's CPU threads, on which the order of summation depends.
+        timeout_s: The seconds after which a call counts as a hang.
         after: Cases to run first, for a fault that depends on earlier calls.
         tries, tries_s: How often, and for how long, to repeat a case that fails only by chance.
         captured: The folder of a program's calls, if the case is one of them.
-        most_elements: The size to which that call is shrunk, if any.
+        most_elements: The element count to which that call is cut down, or None for no limit.
     """
     op = case["op"]
     try:
@@ -106,7 +111,8 @@ def replay(
         sizes=sizes,
     )
     try:
-        # A check's workers may use a GPU, which hollow tensors cannot be on.
+        # A running check lends its workers to the scripts that it tries. They may use a GPU, so
+        # they cannot serve `LARGE_SIZES`, whose tensors are only reserved host memory.
         lent = LENT_POOLS.get(name) if case.get("invariant") != LARGE_SIZES else None
         with contextlib.nullcontext(lent) if lent else Pool([Worker(setup)]) as pool:
             if op not in pool.ask(Offers(name), max(timeout_s, 30.0)).provided:

@@ -1,4 +1,8 @@
-"""`harness bisect`."""
+"""`harness bisect`: find the commit behind each regression of the last nightly run.
+
+A night is one run of `harness nightly`. A `Culprit` is a commit with the cases that it made wrong
+or slower; its `commit` is None if the search found none.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +26,7 @@ from .terminal import SHOWN_ROWS, progress_bars, say, warn
 
 
 def _find_and_save(bisection: Bisection, run: Run) -> list[Culprit]:
+    """Search the commits, and store the culprits with the nightly run."""
     with progress_bars() as bars:
         culprits = bisection.culprits(bars)
     save(run, culprits)
@@ -38,7 +43,10 @@ def _show(culprits: Sequence[Culprit]) -> None:
 
 
 def bisect_after_night(runs: Sequence[Run], as_json: bool) -> list[Culprit]:
-    """Bisect for `nightly --bisect`. A failure is only a warning: the night keeps its verdict."""
+    """Return the culprits for `nightly --bisect`, and print them unless `as_json`.
+
+    If the search fails, that is only a warning, so that the nightly run keeps its verdict.
+    """
     culprits = []
     for run, impl in reviews.last_nights(runs):
         bisection = Bisection(run, impl, Settings(jobs=run.settings.jobs))

@@ -10,6 +10,7 @@ from .terminal import say
 
 
 def bundle(as_json: bool, python: str, platform: str, out: Path) -> int:
+    """Gather wheels for a machine with no network, and print how to install them there."""
     with writing_to(out):
         wheels = [wheel.name for wheel in bundling.bundle(python, platform, out.resolve())]
     install = f"pip install --no-index --find-links {shlex.quote(out.name)} {bundling.NAME}"

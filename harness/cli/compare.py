@@ -1,4 +1,9 @@
-"""`harness compare`. It needs no torch, unless it is to make runs."""
+"""`harness compare`. It needs no torch, unless it is to make runs.
+
+The baseline and the target are the two sides, and a `Side` holds the stored results of one vendor,
+GPU or run. A `Review` gives each case a verdict, such as "slower". A doubt is a reason why the
+comparison is inconclusive. Reference runs are the results that ship with the harness.
+"""
 
 import dataclasses
 import json
@@ -45,7 +50,7 @@ Choice = tuple[str, str | None]
 
 
 def _review(baseline: Side, target: Side) -> Review | None:
-    """Return the verdicts that a nightly run would give, if both sides ran on one device."""
+    """Return the verdicts that a nightly run would give, or None unless both ran on one device."""
     if baseline.table.empty or target.table.empty:
         return None
     baseline_runs, target_runs = (
@@ -77,11 +82,12 @@ def _note_differences(result: Comparison) -> None:
 
 
 def _todays_hash(name: str, impl: str | None) -> str | None:
+    """Return the hash of the current source of `impl`, or None unless `name` is a vendor."""
     return resolve([impl])[0].version().source_hash if impl and name in VENDORS else None
 
 
 def _program_run(store: Path, baseline: Choice) -> Run | None:
-    """Return the run that the baseline stands for, if its cases are a program's calls.
+    """Return the baseline's run if its cases were captured from a user's program, or else None.
 
     A vendor or a GPU stands for its newest run, of the chosen implementation if there is one.
     """
@@ -97,7 +103,11 @@ def _program_run(store: Path, baseline: Choice) -> Run | None:
 
 
 def _impl_of_program(run: Run, settings: Settings, run_missing: bool) -> str:
-    """Return the implementation to compare. The name in a stored run is never imported."""
+    """Return the implementation to compare, for a run that checked a user's program.
+
+    To make new runs, the user must have named it too, since a name that comes from a stored run is
+    never imported.
+    """
     name = next(iter(run.header.implementations), EAGER_ATEN)
     given = [text for text in (*settings.impl, *settings.spec) if name_of(text) == name]
     if run_missing and not given and name != EAGER_ATEN:
@@ -163,6 +173,7 @@ def _store_warnings(result: Comparison, store: Path, choices: Sequence[Choice]) 
 
 
 def _are_plain_vendors(choices: Sequence[Choice]) -> bool:
+    """Return whether each side is only a vendor's name, with no implementation chosen."""
     return all(name in VENDORS and not impl for name, impl in choices)
 
 

@@ -65,6 +65,8 @@ def start_workers(vendor: str | None, emulate: bool, service: str = "") -> None:
     """Start the workers' parent process, so that it imports torch while this process does.
 
     Whether there is a GPU is guessed from the device files. A wrong guess costs an idle process.
+
+    `service` names the module that the workers will serve from, if it is not the usual one.
     """
     from ..devices.vendors.facts import VENDORS
     from ..workers.worker import start_early

@@ -68,7 +68,10 @@ def _ascend_fails_to_load() -> bool:
 
 
 def _diagnose(vendor: str) -> Iterator[Diagnosis]:
-    """Try the imports, the device, Triton and the probes. Stop when the next step cannot work."""
+    """Try the imports, the device, Triton and a few self-tests (the probes), in that order.
+
+    It stops at a failure after which the next step cannot work.
+    """
     try:
         from ..devices.vendors import adapters
         from ..service import probes

@@ -1,4 +1,8 @@
-"""Findings as output: for a terminal, as JSON, and as annotations for GitHub."""
+"""Findings as output: for a terminal, as JSON, and as annotations for GitHub.
+
+A finding is the report of one bug, with the smallest call that shows it and a repro script. It
+gates if it makes the command fail. A silent fault gives a wrong result with no error.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -77,7 +81,7 @@ def detail_lines(finding: Finding) -> Iterator[str]:
 
 
 def announce(finding: Finding) -> None:
-    """Print one line on an early finding. Its details follow once, when the check has ended."""
+    """Print one line on a finding as soon as it is made. Its details follow after the check."""
     line = f"found {finding.kind} in {finding.op} of {finding.impl}"
     if finding.repro:  # without one it was not shrunk
         line += f": {finding.call}"
@@ -116,7 +120,7 @@ def show(findings: Sequence[Finding]) -> None:
 
 
 def _show_by_cause(findings: Sequence[Finding]) -> None:
-    """Print the ops of each cause. The findings have one severity."""
+    """Print each cause once, with the ops that it affects. All the findings have one severity."""
     for cause in by_cause(msgspec.to_builtins(findings)):
         ops, kinds = counted(len(cause["ops"]), "op"), ", ".join(cause["kinds"])
         title = f"[{findings[0].severity}] {cause['cause']}"

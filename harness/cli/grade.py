@@ -1,4 +1,7 @@
-"""`harness grade`: pair solutions with problems, grade them, and print and save the grades."""
+"""`harness grade`: pair solutions with problems, grade them, and print and save the grades.
+
+A problem is a benchmark task with a PyTorch reference, and a solution is code submitted for one.
+"""
 
 import collections
 from pathlib import Path
@@ -18,6 +21,7 @@ from .dispatch import start_workers
 from .streams import print_json
 from .terminal import progress_bars, say, show_table
 
+# KernelBench's score fast_p is the share of solutions that are correct and have a speedup above p.
 _FAST_P = (0, 0.5, 1, 1.5, 2)
 _STYLES = {Verdict.CORRECT: "", Verdict.NOT_CHECKED: "yellow"}
 
@@ -93,6 +97,10 @@ def grade(
 
 
 def _answer(grades: list[Grade], on_gpu: bool, resumed: int, folder: Path) -> dict[str, Any]:
+    """Return the command's JSON: the grades, their counts, the scores and the exit status.
+
+    `resumed` is the number of grades that were taken from the store.
+    """
     counts = collections.Counter(str(grade.verdict) for grade in grades)
     correct = [grade for grade in grades if grade.verdict is Verdict.CORRECT]
     fast_p = {
@@ -113,6 +121,7 @@ def _answer(grades: list[Grade], on_gpu: bool, resumed: int, folder: Path) -> di
 
 
 def _print(grades: list[Grade], answer: dict[str, Any]) -> None:
+    """Print a table of the grades, the reasons and notes of each, and the totals in `answer`."""
     tolerance = {True: "passes", False: "fails", None: "-"}
     show_table(
         ("problem", "solution", "verdict", "its own tolerance", "own kernels", "speedup"),

@@ -1,4 +1,8 @@
-"""The table of which invariants hold for which ops."""
+"""The table of which invariants hold for which ops.
+
+An invariant is a property beyond one call's values, such as determinism. A `Fact` says whether one
+holds for one op, and whether the user promised that it would.
+"""
 
 import collections
 from collections.abc import Sequence
@@ -11,11 +15,13 @@ from ..runs.results.invariants import INVARIANTS, Fact
 from .terminal import say, show_table
 
 _MAX_ROWS = 40  # with more ops, they are counted
-_MAX_DETAILS = 8
-_MAY_NOT_HOLD = (DETERMINISTIC, BATCH_INVARIANT, CUDA_GRAPH)  # the others always have a finding
+_MAX_DETAILS = 8  # with more explanations than this, none is printed
+# These may fail without being reported as a bug, unless they were promised.
+_MAY_NOT_HOLD = (DETERMINISTIC, BATCH_INVARIANT, CUDA_GRAPH)
 
 
 def _show_rows(impl: str, facts: Sequence[Fact], columns: Sequence[str]) -> None:
+    """Print a row for each op and a column for each invariant, or only counts if ops are many."""
     cells = {(fact.op, fact.invariant): HOLDS[fact.holds] for fact in facts}
     ops = list(dict.fromkeys(fact.op for fact in facts))
     if len(ops) <= _MAX_ROWS:
@@ -30,7 +36,7 @@ def _show_rows(impl: str, facts: Sequence[Fact], columns: Sequence[str]) -> None
 
 
 def _show_details(facts: Sequence[Fact]) -> None:
-    """Say why an entry is not "yes", unless a finding says so."""
+    """Say why an entry is not "yes", unless that is already reported as a bug (a finding)."""
     ops_by_detail = collections.defaultdict(list)
     for fact in facts:
         has_finding = fact.promised or fact.invariant not in _MAY_NOT_HOLD

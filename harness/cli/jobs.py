@@ -1,4 +1,8 @@
-"""The commands that run an implementation and store a run."""
+"""The commands that run an implementation and store a run.
+
+An implementation is the code under test. A job makes one run on one kind of device, in stages such
+as checking and timing. A finding is the report of one bug.
+"""
 
 import contextlib
 import functools
@@ -81,6 +85,7 @@ def conclude(summaries: Sequence[JobSummary], as_json: bool, **more_json: Any) -
 
 
 def _start(command: str, as_json: bool, **flags: Any) -> int:
+    """Carry out `run`, `check` or `bench` with these flags, and return the exit status."""
     settings = load_settings(**flags)
     if flags["impl"] == [DEFAULT_IMPL] and captured_folder(Path(settings.store), settings.cases):
         # For captured calls the default is aten, so the built-in kernels go by their path.

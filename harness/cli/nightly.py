@@ -1,4 +1,8 @@
-"""`harness nightly`. It notes that a night has begun before it does anything that may fail."""
+"""`harness nightly`: check and time everything, and compare that with earlier nightly runs.
+
+It first records in the store that an attempt has begun, and replaces the last report with a notice.
+A night that crashes then cannot be mistaken for one that passed.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,8 @@
-"""`harness ops`: the ops that can be judged, and what was inferred about each."""
+"""`harness ops`: the ops that can be judged, and what was inferred about each.
+
+An op's signature gives its parameters and how their sizes relate. The catalogue is the set of
+PyTorch's own operators that the harness can check.
+"""
 
 from typing import Any
 

@@ -1,4 +1,9 @@
-"""`harness check -- COMMAND`."""
+"""`harness check -- COMMAND`: run a user's program, and judge the calls that it makes.
+
+A signature is here an op with the shapes, strides, dtypes and options of one call. A finding is the
+report of one bug, and it gates if it makes the command fail. A doubt is a reason why the run is
+inconclusive. The calls of least margin are those that passed nearest to their error bound.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -27,8 +32,8 @@ _NOT_FOR_A_PROGRAM = {
     **dict.fromkeys(("cases", "dim", "against", "ray", "devices"), ""),
     **{"shape": (), "failed": False, "emulate": False},
 }
-_MOST_REASONS = 6
-_MOST_DETAILED = 12
+_MOST_REASONS = 6  # that are printed for calls that were not judged
+_MOST_DETAILED = 12  # findings that are printed in full
 
 
 def check(as_json: bool, command: list[str], disk: float | None, **flags: Any) -> int:

@@ -1,4 +1,8 @@
-"""The commands that work on stored results: `report`, `accept` and `import`."""
+"""The commands that work on stored results: `report`, `accept` and `import`.
+
+The store is the folder of runs. A review compares one implementation's run with its earlier nightly
+runs or with a baseline, and gives each case a verdict, such as "slower".
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -93,6 +97,7 @@ def show_verdicts(answer: dict[str, Any], include_passing: bool) -> None:
 
 
 def report(as_json: bool, store: str | None, out: Path | None, gate: bool) -> int:
+    """Write the report and print its verdicts. With `gate`, return the worst one's status."""
     answer = write_report(Path(load_settings(store=store).store), out)
     status = worst_status(entry["status"] for entry in answer["verdicts"]) if gate else 0
     if as_json:

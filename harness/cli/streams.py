@@ -47,5 +47,6 @@ def only_json_on_stdout() -> Iterator[None]:
 
 
 def print_json(answer: dict[str, Any]) -> None:
+    """Print the command's answer on the real standard output, even while that is redirected."""
     stream = _answer_streams[-1] if _answer_streams else sys.stdout
     print(json.dumps(answer, indent=1, allow_nan=False), file=stream)

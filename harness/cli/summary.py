@@ -1,4 +1,9 @@
-"""The summary of a finished job, and its form as JSON. `summary_text` prints it for a terminal."""
+"""The summary of a finished job, and its form as JSON. `summary_text` prints it for a terminal.
+
+A job makes one run on one kind of device. A record is the result of one case (one input) by one
+measure: accuracy, latency or compile. A finding is the report of one bug. An invariant is a
+property beyond one call's values, such as determinism.
+"""
 
 import collections
 import dataclasses
@@ -93,10 +98,13 @@ class JobSummary:
     """What the command reports of one finished job. docs/reference/cli.md describes its JSON.
 
     Attributes:
-        records: Those of its cases. One that tests an invariant is among them only if it fails.
+        records: The job's records, without those that test an invariant and do not fail.
         rows: For each measure, a row of counts and figures for each implementation and op.
         timings: The timed records, if the user gave `--shape`.
         doubts: Why the run is inconclusive.
+        gaps: The ops in which too few sorts of case were compared for a pass.
+        reach: How many cases were compared, and the largest of them.
+        now_passing: The user's known failures that no longer fail.
     """
 
     def __init__(self, job: "Job", verdict: RunVerdict) -> None:
@@ -174,6 +182,7 @@ def _values(records: Iterable[Record], field: str) -> list[float]:
 
 
 def _count_column(record: Record) -> str:
+    """Return the entry of `COUNT_COLUMNS` that the record counts under, or else its status."""
     if record.status == Status.PASS:
         for flag in (Flag.BOTH_RAISE, Flag.EMPTY):
             if flag in record.flags:

@@ -1,4 +1,8 @@
-"""A job's summary as text: the findings, a table for each measure, the remarks and the verdict."""
+"""A job's summary as text: the findings, a table for each measure, the remarks and the verdict.
+
+A finding is the report of one bug, and it gates if it makes the command fail. A measure is
+accuracy, latency or compile. The bound is the largest error that an element may have.
+"""
 
 import collections
 import math
@@ -79,7 +83,7 @@ def show_summary(summary: JobSummary) -> None:
 
 
 def _show_other_faults(faults: Sequence[OtherFault]) -> None:
-    """Print the faults. Those with one op, kind and pattern are printed once."""
+    """Print the faults from timing or compiling, once for each op, kind and sort of message."""
     groups = collections.defaultdict(list)
     for fault in faults:
         groups[fault.op, fault.kind, fault.pattern].append(fault)

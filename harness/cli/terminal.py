@@ -84,7 +84,11 @@ def _periodic_progress(stages: Sequence[_Stage]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str, int], Callable[[], None]]]:
-    """Yield a `Progress` that draws bars on standard error, or prints lines if that is a pipe."""
+    """Yield a function that begins a progress bar, given its title and its number of steps.
+
+    That function returns another, which advances the bar by one step. The bars are drawn on
+    standard error. If that is not a terminal, a line is printed now and then instead.
+    """
     console, piped_stages = Console(stderr=True), list[_Stage]()
     columns = (
         progress.TextColumn("{task.description}", markup=False),

@@ -35,6 +35,7 @@ def show_timings(records: Sequence[Record]) -> None:
 
 
 def _lines(record: Record) -> Iterator[str]:
+    """Yield the lines that explain a time: what limits it, its extra memory, its graph time."""
     if record.limit:
         yield f"limited by {record.limit}: {record.limit_evidence}"
     elif record.kernels:

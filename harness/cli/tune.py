@@ -1,4 +1,8 @@
-"""`harness tune`: find faster launch plans for the built-in kernels on this GPU, and save them."""
+"""`harness tune`: find faster launch plans for the built-in kernels on this GPU, and save them.
+
+A plan is one choice of block sizes, warps and splits. The table holds a plan for each kind of
+problem, which is a group of inputs with similar shapes.
+"""
 
 import math
 from typing import Any

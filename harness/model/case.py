@@ -1,4 +1,7 @@
-"""A case: a short description of one call, from which its op can make that call again anywhere."""
+"""A case: a short description of one call, from which its op can make that call again anywhere.
+
+An op's signature describes the calls that it takes: its parameters and how their sizes relate.
+"""
 
 import dataclasses
 import math
@@ -6,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-ATEN = "aten::"  # the name of each op of the catalogue begins with this
+ATEN = "aten::"  # begins the name of each of PyTorch's own operators
 CASE_DTYPE = "T"  # stands for the dtype of the case
 STORED = "example"  # as a case's `values`: its tensors have stored values, and not generated ones
 CAPTURED = "captured"  # as a case's `values`: its tensors have the values of a real call
@@ -16,7 +19,7 @@ INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 LAYOUTS = ("contiguous", "transposed", "permuted", "stepped", "padded", "offset", "expanded")
 
-WINDOWS = "windows"  # rows that overlap; only tables list it, since no op can write such a tensor
+WINDOWS = "windows"  # a layout whose rows overlap; not in `LAYOUTS`, since no op can write to it
 STRIDES = "strides="  # a layout given in full, as in strides=4096:1
 ORDER = "order="  # a dense layout by its dims, the outermost first, as in order=0:2:1:3
 
@@ -29,9 +32,9 @@ EXTREMES = "extremes"  # with the random bits forced to their end values
 # The invariants that a case may test in place of its values. docs/reference/invariants.md has each.
 DETERMINISTIC = "deterministic"  # the same bits on repeated calls, and with another config
 NEW_PROCESS = "new_process"  # the same bits in another process
-BATCH_INVARIANT = "batch_invariant"
+BATCH_INVARIANT = "batch_invariant"  # a row has the same bits in any batch
 ISOLATION = "isolation"  # NaN stays in its row
-CUDA_GRAPH = "cuda_graph"
+CUDA_GRAPH = "cuda_graph"  # the call can be captured in a CUDA graph and replayed
 TRAINING = "training"
 LARGE_SIZES = "large_sizes"  # offsets and grids stay within their limits
 # The invariants that are faults only if the user promises them, each with its name as a promise.
@@ -46,7 +49,7 @@ HUGE = 2**28  # from this many elements on, a case needs a GPU to itself
 
 @dataclass(frozen=True)
 class Case:
-    """One assignment to the signature of an op.
+    """One input for an op: its sizes, dtype, layouts, arguments, input distribution and seed.
 
     For example, `Case("matmul", (67, 131, 5), "float16", names=("M", "K", "N"))` has the id
     `matmul/float16/M=67,K=131,N=5/normal`.
@@ -146,6 +149,7 @@ _FIELDS = tuple(field.name for field in dataclasses.fields(Case))
 
 
 def shape_text(shape: Sequence[int], names: Sequence[str] = ()) -> str:
+    """Return a shape as in a case's id: "M=67,K=131", "8x1024" or "scalar"."""
     named = ",".join(f"{name}={size}" for name, size in zip(names, shape, strict=False))
     return named or "x".join(map(str, shape)) or "scalar"
 
@@ -155,6 +159,7 @@ def arguments_text(args: Iterable[tuple[str, Any]]) -> str:
 
 
 def shares_memory(layout: str) -> bool:
+    """Return whether several elements of a tensor in this layout have the same address."""
     return layout in ("expanded", WINDOWS) or 0 in strides_in(layout)
 
 

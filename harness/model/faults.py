@@ -1,6 +1,11 @@
 """The words of a verdict: the kinds of fault, the statuses, and the outcome of a case.
 
 Code decides by these enums and never by a message, so a message can be reworded freely.
+
+A case is one input for an op, and a fault is one thing that is wrong with the call on it. The bound
+is the largest error that the harness allows an element of a result. The contract is what the
+reference does apart from its values: shapes, dtypes, views and exceptions. An invariant is a
+property beyond one call's values, such as determinism.
 """
 
 import contextlib
@@ -197,7 +202,7 @@ NO_BACKWARD = "gradients were not checked"
 class Obstacle(TextEnum):
     """What kept a case from being checked. docs/reference/verdicts.md describes each."""
 
-    BUDGET = "budget"
+    BUDGET = "budget"  # the time for the op's cases ran out
     HANGS = "hangs"  # the op has hung too often
     MEMORY = "memory"
     NO_GPU = "no_gpu"  # streams, a second GPU, or a very large input
@@ -248,7 +253,7 @@ class Place(msgspec.Struct, frozen=True):
     why: str  # what points to this line
     source: str = ""  # the line's text
     certain: bool = True  # the line is stated as fact, and is not a guess
-    clue: str = ""  # `why` without its numbers; two faults with one clue have one cause
+    clue: str = ""  # `why` without its numbers; faults with the same clue have the same cause
 
 
 class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
@@ -318,7 +323,7 @@ class Outcome:
     dispatches: tuple[str, ...] = ()  # the aten ops that the implementation computed with
     flags: tuple[Flag, ...] = ()
     obstacle: Obstacle | None = None  # of a case that was not checked
-    own_kernel: bool | None = None  # whether anything but PyTorch's ops computed in the call
+    own_kernel: bool | None = None  # whether the call ran a kernel other than PyTorch's
     configs: tuple[ConfigUse, ...] = ()
     digest: str = ""  # of the results' bits, where they are compared between configs or processes
 
@@ -328,6 +333,7 @@ class Outcome:
 
     @property
     def compared_nothing(self) -> bool:
+        """Whether no value was compared, because the result is empty or both sides raise."""
         return not NOTHING_COMPARED.isdisjoint(self.flags)
 
     def unfixed_faults(self, kind: str) -> list[Fault]:

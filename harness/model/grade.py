@@ -1,4 +1,8 @@
-"""What `harness grade` is given, and what it says about each solution."""
+"""What `harness grade` is given, and what it says about each solution.
+
+A problem is a benchmark task: a PyTorch reference, and workloads, which are the inputs to try. A
+solution is code that was submitted for a problem.
+"""
 
 import hashlib
 from typing import Any

@@ -2,7 +2,7 @@
 
 For example, the case `matmul/float16/M=67,K=131,N=5/transposed/normal` is in the groups "float16",
 "M above 64", "K above 64" and "strided inputs". The same groups decide the order in which cases
-run, so that a budget reaches each group before it repeats one.
+run, so that a run with a time limit tries each group once before it repeats any.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .case import GRADIENT, Case
 
-TILE, LARGEST_TILE = 64, 4096  # about the smallest and the largest that kernels use
+TILE, LARGEST_TILE = 64, 4096  # about the smallest and largest block sizes that kernels use
 
 
 class SpecialValues(NamedTuple):

@@ -1,4 +1,8 @@
-"""`run.json`: what is known of a run as a whole. docs/reference/formats.md describes each field."""
+"""`run.json`: what is known of a run as a whole. docs/reference/formats.md describes each field.
+
+A run is the stored results of one command. A case is one input for an op, and a fault is one thing
+that is wrong with the call on it.
+"""
 
 from typing import Any
 
@@ -17,7 +21,7 @@ class Version(msgspec.Struct, frozen=True):
 
     path: str = ""
     commit: str | None = None
-    dirty: bool | None = None
+    dirty: bool | None = None  # whether it has uncommitted changes
     source_hash: str | None = ""
 
 

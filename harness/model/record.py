@@ -1,4 +1,8 @@
-"""One line of `records.jsonl`. docs/reference/formats.md describes each field."""
+"""One line of `records.jsonl`. docs/reference/formats.md describes each field.
+
+A case is one input for an op, and a fault is one thing that is wrong with the call on it. An
+invariant is a property beyond one call's values, such as determinism.
+"""
 
 import json
 import math
@@ -106,7 +110,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     share_of_roofline: float | None = None
     samples_us: tuple[float, ...] = ()
     aten_samples_us: tuple[float, ...] = ()
-    dropped: int | None = None
+    dropped: int | None = None  # samples that were discarded
     count: float | None = None  # calls a step, from a cases file
     # On changing shapes, in the first timed case of each op.
     first_call_us: float | None = None
@@ -169,7 +173,10 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
         return {KINDS[f.kind][0] for f in self.failures if include_known or not f.known}
 
     def gates(self, fail_on: Collection[str]) -> bool:
-        """Return whether it fails a run: it has a fault of a class in `fail_on`, and not known."""
+        """Return whether it fails a run, by a fault of a class in `fail_on` that is not excepted.
+
+        A fault is excepted if the user has listed it as a known failure.
+        """
         if self.status != Status.FAULT:
             return False
         return not self.fault_classes(include_known=False).isdisjoint(fail_on)
@@ -212,6 +219,7 @@ _DECODER = msgspec.json.Decoder(Record)
 
 
 def _decode_leniently(line: bytes) -> Record:
+    """Decode a line that msgspec refuses: "inf" becomes infinity, and nulls are left out."""
     stored = json.loads(line)
     if isinstance(stored, dict):
         stored = {

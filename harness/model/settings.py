@@ -1,4 +1,8 @@
-"""What a job is asked to do. docs/reference/settings.md describes each setting."""
+"""What a job is asked to do. docs/reference/settings.md describes each setting.
+
+A spec is a user's file that describes further ops. The aten catalogue is the set of PyTorch's own
+operators that the harness can check without one.
+"""
 
 import fnmatch
 from typing import Any, NamedTuple
@@ -79,7 +83,10 @@ class Settings(msgspec.Struct, frozen=True):
         return bool(self.cases or self.shape or self.failed)
 
     def lists_if_absent(self, op: str) -> bool:
-        """Return whether to list an op as not provided. With a spec, built-in ops are not."""
+        """Return whether to report an op as not provided if the implementation lacks it.
+
+        A user who gives `--spec` and no `--op` is not told about missing built-in ops.
+        """
         return not self.spec or bool(self.op) or op not in BUILT_IN_OPS
 
     def chooses(self, op: str) -> bool:

@@ -1,4 +1,7 @@
-"""Reading and writing the cells of a cases file: shapes, dims and counts as people type them."""
+"""Reading and writing the cells of a cases file: shapes, dims and counts as people type them.
+
+A cases file is a CSV or YAML table of inputs to check. A parser's `what` names the cell in errors.
+"""
 
 import math
 import re

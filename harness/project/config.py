@@ -126,6 +126,7 @@ def stored_settings(stored: Settings, **flags: Any) -> Settings:
 
 
 def _from_pyproject() -> dict[str, Any]:
+    """Return the settings in the nearest pyproject.toml at or above the current folder."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (path := folder / "pyproject.toml").is_file():
             try:
@@ -161,9 +162,12 @@ def _setting(key: str, value: Any, folder: Path) -> Any:
 def cache_folder() -> Path:
     """Return the harness's folder in the user's cache."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triton-op-harness")
-    return folder.resolve()  # in a scratch home it is a link
+    return folder.resolve()  # when a worker has a temporary HOME, this folder is a link
 
 
 def promises_named(names: Iterable[Any]) -> tuple[str, ...]:
-    """Return the invariants that a user promises, or raise HarnessError for an unknown one."""
+    """Return the names if each is a property that a user may promise, such as "deterministic".
+
+    Raises HarnessError for any other name.
+    """
     return tuple(one_of("invariant", name, sorted({*PROMISES.values()})) for name in names)

@@ -1,4 +1,4 @@
-"""Finding, describing and importing an implementation."""
+"""Finding, describing and importing an implementation: the code under test, named by `--impl`."""
 
 import ast
 import dataclasses
@@ -28,7 +28,7 @@ OUR_PACKAGES = ("harness", "reports", DEFAULT_IMPL)
 COMPILED_ATEN = "torch.compile"  # each op's aten call, compiled
 EAGER_ATEN = "aten"  # the device's own PyTorch kernels
 
-BASE = " (base)"  # ends the name of the other side of `--against`
+BASE = " (base)"  # ends the name of the older version, which `--against` names
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".h")
 
 
@@ -148,6 +148,7 @@ def name_of(given: str) -> str:
 
 
 def is_installed(path: str) -> bool:
+    """Return whether the path lies among Python's installed packages."""
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
@@ -168,7 +169,10 @@ def resolve(given: Sequence[str], against: str = "") -> list[Implementation]:
 
 
 def _as_base(base: Implementation, change: Implementation) -> Implementation:
-    """Mark `base` as the base. If it is `change` in another checkout, its imports start there."""
+    """Return `base` marked as the older version, with which `change` is compared.
+
+    If it is the same file or folder in another checkout, its imports start from that checkout.
+    """
     relative = Path(os.path.relpath(change.path or ".")).parts
     parts, root = Path(base.path).parts, ""
     if relative and parts[-len(relative) :] == relative:

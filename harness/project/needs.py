@@ -3,6 +3,8 @@
 These files are hashed into a version, and shipped to a cluster's nodes. A folder of code also holds
 settings and credentials, so no file is included merely because it is in that folder. A module is
 included if it is imported, and any other file if a string in the code names it.
+
+An implementation is the code under test, and a spec is a user's file that describes ops.
 """
 
 import ast
@@ -141,22 +143,23 @@ class Needs:
                     yield from files_under(folder, "*.py")
 
     def _in_own_package(self, name: str) -> list[Path]:
-        """Return the package's files whose path ends with `name`."""
+        """Return the files of the package at `path` whose own path ends with `name`."""
         files = self._package_files.get(name.rpartition("/")[2], ())
         return [file for file in files if file.as_posix().endswith(f"/{name}")]
 
     @functools.cached_property
     def _package_files(self) -> dict[str, list[Path]]:
+        """All the files of the package at `path`, by file name. It is empty for a non-package."""
         by_name = collections.defaultdict(list)
         for file in files_under(self._path, "*") if self._is_package else ():
             by_name[file.name].append(file)
         return by_name
 
     def _named_by(self, file: Path) -> Iterator[Path]:
-        """Yield the places where a file may be that a string of the module names.
+        """Yield the candidate paths of the data files that the module's string literals name.
 
-        A pattern such as "*.json", or the end of f"{arch}.json", stands for the files of the
-        folders that the module finds from its own `__file__`.
+        A pattern such as "*.json", or the end of f"{arch}.json", stands for the matching files in
+        the folders that the module finds from its own `__file__`.
         """
         tree = _parsed(file)
         if not (names := list(filter(_FILE_NAME.fullmatch, _strings(tree)))):

@@ -1,4 +1,7 @@
-"""Telling which problem each solution solves."""
+"""Telling which problem each solution solves.
+
+A problem is a benchmark task with a PyTorch reference, and a solution is code submitted for one.
+"""
 
 import re
 from collections.abc import Sequence
@@ -67,7 +70,11 @@ def _problems_under(path: Path) -> dict[_Named, ProblemSource | HarnessError]:
 
 
 def problems_solved_by(solution: SolutionSource, problems: Sequence[_Named]) -> list[_Named]:
-    """Return the problems, given by name and file, that fit the solution best. One is a match."""
+    """Return the problems, given by name and file, that fit the solution best.
+
+    The solution is matched only if exactly one is returned. The fit goes by the problem that the
+    solution itself names, or else by the names in the solution's path.
+    """
     if len(problems) == 1:
         return list(problems)
     path = Path(solution.name).absolute().with_suffix("")

@@ -1,4 +1,9 @@
-"""Finding and reading problems in the formats of other graders. Nothing here runs their code."""
+"""Finding and reading problems in the formats of other graders. Nothing here runs their code.
+
+A problem is a benchmark task with a PyTorch reference. It is a definition (a JSON file of
+SOL-ExecBench or flashinfer-bench), a task (GPU MODE's task.yml), or a KernelBench Python file. An
+axis is a named size, and a workload is one input to try, with a value for each variable axis.
+"""
 
 import ast
 import json
@@ -106,6 +111,7 @@ def json_in(path: Path) -> Any:
 
 
 def validated(data: Any, kind: Any, where: object) -> Any:
+    """Return `data` converted to the type `kind`, or raise a HarnessError that names `where`."""
     try:
         return msgspec.convert(data, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -134,6 +140,7 @@ def problem_files(path: Path) -> list[Path]:
 
 
 def defines_a_problem(file: Path) -> bool:
+    """Return whether the file looks like a problem, by its name or a quick search of its text."""
     if file.name in ("definition.json", *_TASK_FILES):
         return True
     if file.suffix not in (".json", ".py") or file.stat().st_size > _MAX_BYTES:
@@ -165,6 +172,7 @@ def read_problem(file: Path) -> ProblemSource:
 
 
 def _python(source: str, where: object) -> str:
+    """Return `source` if it is valid Python, or raise a HarnessError that names `where`."""
     try:
         ast.parse(source)
     except SyntaxError as error:
@@ -173,6 +181,7 @@ def _python(source: str, where: object) -> str:
 
 
 def _read_definition(file: Path) -> ProblemSource:
+    """Read a definition in JSON, with the workloads in the JSONL file that goes with it."""
     data = json_in(file)
     definition = validated(data, _Definition, file)
     for name, axis in definition.axes.items():
@@ -222,6 +231,7 @@ def _workload_lines(file: Path, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _read_task(file: Path) -> ProblemSource:
+    """Read a GPU MODE task.yml, with its reference and its helper modules."""
     try:
         task = validated(yaml.safe_load(text_of(file)), _Task, file)
     except yaml.YAMLError as error:

@@ -1,4 +1,7 @@
-"""Finding and reading solutions."""
+"""Finding and reading solutions: code that was submitted for a benchmark problem.
+
+A solution is a Python file, or a JSON file that holds its sources and names its entry point.
+"""
 
 import contextlib
 import re
@@ -110,6 +113,7 @@ def _read_json(file: Path) -> SolutionSource:
 
 
 def reference_as_solution(problem: ProblemSource, name: str = "reference") -> SolutionSource:
+    """Return a solution that consists of the problem's own reference."""
     files = {"solution.py": problem.reference}
     return SolutionSource(name, files, "solution.py", _REFERENCE_NAMES[problem.format], False)
 

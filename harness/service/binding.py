@@ -57,7 +57,7 @@ def intercept_registrations(device: str) -> Kernels:
 
 @contextlib.contextmanager
 def intercepting(device: str) -> Iterator[Kernels]:
-    """Do as `intercept_registrations`, but only inside the block."""
+    """Yield a dict that receives, in place of the dispatcher, the block's aten kernels."""
     register = torch.library.Library.impl
     try:
         yield intercept_registrations(device)
@@ -66,7 +66,11 @@ def intercepting(device: str) -> Iterator[Kernels]:
 
 
 def kernels_offered(implementation: implementations.Implementation, module: Any) -> Kernels:
-    """Return the aten kernels that an implementation lists, and have it register its own."""
+    """Return the aten kernels that an implementation lists in its `ATEN` dict or its folders.
+
+    An implementation may instead register its kernels with `torch.library`. This function triggers
+    that, and those kernels then arrive in the dict of `intercept_registrations`.
+    """
     if implementation.is_default:
         with module.enabled():  # entering registers its kernels
             return {}
@@ -108,11 +112,11 @@ def declared_kernels(module: Any) -> Kernels:
 
 
 def kernels_in_folders(path: str) -> Kernels:
-    """Return the kernels in BackendBench's layout: `add__Tensor/*.py` has
-    `add__Tensor_kernel_impl`.
+    """Return the kernels under `path`, by overload, if it has BackendBench's layout.
 
-    A folder that names no overload, such as `add`, serves all the overloads of that op. A file is
-    imported when its op is first called, so that a broken file costs no other op.
+    In that layout, a file in the folder `add__Tensor` defines `add__Tensor_kernel_impl`. A folder
+    that names no overload, such as `add`, serves all the overloads of that op. A file is imported
+    when its op is first called, so that a broken file affects no other op.
     """
     exact, general = Kernels(), Kernels()
     for file in sorted(Path(path).glob("*/*_implementation*.py"), reverse=True):

@@ -1,4 +1,8 @@
-"""Keeping the modules that a spec imports away from the base version of a comparison."""
+"""Keeping the modules that a spec imports away from the base version of a comparison.
+
+A spec is the user's file that describes ops and their references. The base version is the older of
+the two versions of a library that `--against` compares.
+"""
 
 import contextlib
 import sys
@@ -8,7 +12,7 @@ import torch
 
 from ..project.implementations import is_installed
 
-_SHARED = {"harness", "reports", *sys.stdlib_module_names}
+_SHARED = {"harness", "reports", *sys.stdlib_module_names}  # packages that are never unloaded
 
 
 @contextlib.contextmanager

@@ -1,4 +1,7 @@
-"""Loading `--impl` inside a program that is being checked. The tracer calls this."""
+"""Loading `--impl` inside a user's program that `harness check -- COMMAND` is running.
+
+The tracer, which records that program's calls, calls this module.
+"""
 
 import contextlib
 import functools
@@ -17,9 +20,11 @@ Function = Callable[..., Any]
 
 
 def kernels_of(fields: Mapping[str, Any], device: str) -> dict[str, tuple[Function, Function]]:
-    """Return, for each aten op of an implementation, the function to call and the one it offers.
+    """Return, for each aten op of an implementation, a wrapper to call and the bare kernel.
 
-    As in a worker, the kernels are never registered, so the aten calls inside them are aten's own.
+    `fields` are those of an `Implementation`. The wrapper takes aten's arguments, and runs the
+    kernel on a fake GPU if `device` is the CPU. The kernels are never registered with the
+    dispatcher, so any aten call inside them runs PyTorch's own kernel.
     """
     implementation = implementations.Implementation(**fields)
     device_context = on_demand.as_on_a_gpu if device == "cpu" else contextlib.nullcontext

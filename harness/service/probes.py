@@ -1,4 +1,8 @@
-"""The probes that `harness doctor` runs on a device. Each returns what it saw, or raises."""
+"""The probes, or small self-tests, that `harness doctor` runs on a device.
+
+Each takes the device's `Adapter` and the package of built-in kernels. It returns a line that says
+what it saw, or raises if the test fails.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +21,7 @@ def _events(adapter: Adapter, ops: Any) -> str:
     x = torch.ones(2**24, device=adapter.device)
     x.add_(1)
     sample = EventClock(adapter).time(lambda: x.add_(1), 1e-3)
-    if not sample.device_s > 0 or sample.starved:
+    if not sample.device_s > 0 or sample.starved:  # starved: the GPU ran out of queued work
         raise RuntimeError(f"the stream was not held, or no time passed: {sample}")
     megabytes = adapter.cache_bytes() >> 20
     return f"a pass over 64 MB took {sample.device_s * 1e6:.0f} us; the cache is {megabytes} MB"

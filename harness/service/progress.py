@@ -12,7 +12,7 @@ from ..isolation.compilers import CompilerDetector
 from ..workers.events import Event
 
 _PROGRESS_EVERY_S = 0.25
-_LOOK_EVERY_S = 0.2  # less than the harness waits for an event, so that all of a compile counts
+_LOOK_EVERY_S = 0.2  # shorter than the harness waits for an event, so no compile looks like a hang
 
 
 class ProgressReporter:
@@ -60,6 +60,7 @@ class ProgressReporter:
             self.report(Event.RETURNED)
 
     def _look_for_compilers(self) -> None:
+        """Poll forever, and report whenever a slow call of the implementation is compiling."""
         detector = CompilerDetector()
         while True:
             time.sleep(_LOOK_EVERY_S)
@@ -73,7 +74,10 @@ class ProgressReporter:
 
 
 def _calling_frames() -> list[FrameType]:
-    """Return the innermost frames of the main thread and of autograd's, which C++ has started."""
+    """Return the innermost frames of the main thread and of threads that C++ has started.
+
+    Those are the threads that may run the user's call, since autograd starts its threads in C++.
+    """
     background = {
         thread.ident
         for thread in threading.enumerate()

@@ -1,4 +1,10 @@
-"""Judging the results that a call gave inside a program. No implementation is loaded for this."""
+"""Judging the results that a call gave inside a program. No implementation is loaded for this.
+
+The program's calls were captured to files, with their inputs and results. Here each becomes a
+`Problem`: its tensors, and the reference's behaviour on them. A problem's `contract` says which
+results the reference gives, which inputs it changes, or what it raises. Its `forms` are the
+results' shapes and dtypes, and its `oracle` compares values within a derived error bound.
+"""
 
 import dataclasses
 import warnings
@@ -33,7 +39,7 @@ class JudgeRecorded(Request, frozen=True):
     tolerance: Tolerance
     results: str  # the path of their file; empty if the call raised
     shared: tuple[str, ...] = ()  # the results that lie in an input's memory
-    settles: bool = False  # whether to work out the bound in full, even if the call passes without
+    settles: bool = False  # whether to compute the exact error bound even if a cheaper test passes
 
 
 class RecordedJudge:
@@ -110,4 +116,5 @@ def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
 
 
 def _is_scratch(name: str, request: JudgeRecorded) -> bool:
+    """Return whether the user has declared that the implementation overwrites this argument."""
     return name.partition("[")[0] in request.tolerance.overwrites

@@ -3,6 +3,9 @@
 Where it can, the script stands alone, so that it can be sent to a library's maintainers: it carries
 the inputs, the expected values and a copy of the code that compares them. Any other script calls
 `harness.replay`. The scripts for aten's operators are written by `aten_repro`.
+
+A `Subject` is the function under test, with its op and device. A `Problem` is one case with its
+tensors and the reference's behaviour on them, and its oracle decides whether a result is right.
 """
 
 import base64
@@ -35,7 +38,7 @@ from ..project import implementations
 from ..workers.setup import Setup
 from .requests import Script, WriteRepro
 
-# Only the harness's guards can show these faults.
+# Only the harness can show these faults, since it marks memory and watches streams and loads.
 _NEED_GUARDS = (
     Kind.UNWRITTEN,
     Kind.STRAY_WRITE,
@@ -162,7 +165,7 @@ def arguments_source(call: Call, tensors: Sequence[str]) -> str | None:
 
 
 def _sampler_context(call: Call, oracle: RandomOracle) -> dict[str, Any] | None:
-    """Return the variables of a script that judges a sampler's draws, if the oracle has one."""
+    """Return the template's variables for a random op, or None if its tests need the harness."""
     oracle_script = oracle.script()
     if oracle_script is None:
         return None
@@ -176,7 +179,12 @@ def _sampler_context(call: Call, oracle: RandomOracle) -> dict[str, Any] | None:
 
 
 def _values_context(subject: Subject, problem: Problem) -> dict[str, Any] | None:
-    """Return the variables of a script that stores inputs and expected values, if those fit."""
+    """Return the template's variables for a script that stores its inputs and expected values.
+
+    Return None if the tensors are too large to store. For each call that the harness makes on the
+    case, the script gets the inputs, each result's exact values and error bound, and its leeway:
+    the further error that is accepted from an algorithm that rounds differently.
+    """
     result_sizes = (math.prod(form.shape) for form in problem.forms.values())
     if max(problem.elements, *result_sizes, 0) > _MAX_STORED_ELEMENTS:
         return None

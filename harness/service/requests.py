@@ -1,4 +1,10 @@
-"""The requests that a worker answers."""
+"""The requests that a worker answers.
+
+A worker is a child process that runs the user's code. A case is one input for an op, and a
+`Tolerance` holds the user's declarations that affect how results are judged. In the requests for
+tuning, a plan or tile is one choice of a built-in kernel's block sizes and warps, and a shape class
+(or kind) is a group of similar inputs that share one such choice.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,11 +51,14 @@ class Judge(Request, frozen=True):
     impl: str
     case: Case
     tolerance: Tolerance = Tolerance()
-    patient: bool = False  # whether the interpreter gets a larger budget of programs
+    patient: bool = False  # whether Triton's interpreter may run more programs before it gives up
 
 
 class FindIndependentSizes(Request, frozen=True):
-    """Asks along which sizes the reference treats rows alone. The answer is `IndependentSizes`."""
+    """Asks which sizes are batch sizes, along which the reference's rows are independent.
+
+    The answer is an `IndependentSizes`.
+    """
 
     case: Case
 
@@ -62,14 +71,17 @@ class TakeFootprint(Request, frozen=True):
 
 
 class Locate(Request, frozen=True):
-    """Asks which lines cause a fault. The answer is the places, and why if there are none."""
+    """Asks which source lines cause a fault.
+
+    The answer is a list of `Place`, and the reason if that list is empty.
+    """
 
     impl: str
     case: Case
     tolerance: Tolerance
     fault: Fault
     unshrunk: tuple[Case, ...] = ()  # larger cases that fail for the same cause
-    is_hurried: bool = False  # whether edits get less time, as in a check of many ops
+    is_hurried: bool = False  # whether trial edits of the kernel get less time, as with many ops
 
 
 class Time(Request, frozen=True):
@@ -80,14 +92,17 @@ class Time(Request, frozen=True):
 
 
 class Profile(Request, frozen=True):
-    """Asks what explains the `Time` just taken. The answer holds fields of a latency record."""
+    """Asks to profile the case of the last `Time`. The answer holds fields of a latency record."""
 
     impl: str
     case: Case
 
 
 class TimeChanging(Request, frozen=True):
-    """Asks for the host's cost on changing shapes. The answer holds fields of a latency record."""
+    """Asks for a call's CPU time when each call has a new shape, beginning with `start`.
+
+    The answer holds fields of a latency record.
+    """
 
     impl: str
     start: Case
@@ -103,7 +118,7 @@ class Warm(Request, frozen=True):
 class FindKind(Request, frozen=True):
     """Asks for a case's shape class and the path of the table that has its tile.
 
-    They are empty and None if the op has no tiles to choose from.
+    If the op has no tiles to choose from, the class is empty and the path is None.
     """
 
     case: Case
@@ -125,8 +140,8 @@ class SavePlans(Request, frozen=True):
     """Asks to write the winning tiles to `path`. The answer has a row for each shape class."""
 
     path: Path
-    timed: list[Any]
-    prunes: bool
+    timed: list[Any]  # pairs of a shape class and the times of its tiles on one case
+    prunes: bool  # whether to drop entries that are hardly faster than their fallback
 
 
 class Script(NamedTuple):
@@ -135,7 +150,7 @@ class Script(NamedTuple):
     text: bytes
     needs_harness: bool
     has_shown_fault: bool = False  # it was run in the worker that wrote it
-    lost_device: bool = False  # in such a run, so that the worker must be restarted
+    lost_device: bool = False  # running it broke the GPU context, so the worker must restart
 
 
 class RunScript(Request, frozen=True):
@@ -158,7 +173,7 @@ class WriteRepro(Request, frozen=True):
     after: tuple[Case, ...] = ()  # cases to judge first
     script_path: str = ""
     captured: str = ""  # the folder of the captured calls, if the case is one
-    needs_harness: bool = False  # a script without it has cost a worker
+    needs_harness: bool = False  # set after trying a standalone script has killed a worker
 
 
 class RecordLaunches(Request, frozen=True):

@@ -1,4 +1,11 @@
-"""Inside a worker: load the implementations, then answer requests one at a time."""
+"""Inside a worker: load the implementations, then answer requests one at a time.
+
+A worker is a child process in which the user's code runs. An implementation (`impl`) is the code
+under test, and a spec describes one op: its reference and the inputs that it takes. A case is one
+such input, and a `Problem` is a case with its tensors and the reference's results. A captured op is
+one whose calls were recorded from a user's program. When tuning, a plan is one choice of block
+sizes and warps for a built-in kernel.
+"""
 
 import contextlib
 import dataclasses
@@ -91,7 +98,8 @@ class Server:
             self._specs[op].adopt(inferred)
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._modules: dict[str, Any] = {}
-        self._swept: Problem | None = None  # its expected values serve for each autotune config
+        # The case being run with each autotune config in turn, kept for its expected values.
+        self._swept: Problem | None = None
         self._timed: dict[str, profiling.TimedCalls] = {}  # of the last `Time`, until `Profile`
         self._reference_names = {impl.name for impl in setup.implementations if impl.is_aten}
         for implementation in setup.implementations:
@@ -147,7 +155,10 @@ class Server:
 
     @contextlib.contextmanager
     def _watched(self, event: Event = Event.CALLING) -> Iterator[None]:
-        """Run the implementation's code, on the fake device if there is no GPU."""
+        """Run a block of the implementation's code under the harness's watch for hangs.
+
+        If there is no GPU, the block runs on a fake one, whose tensors are on the CPU.
+        """
         device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
         imports_are_progress = on_each_import(self._progress.note_progress)
         with self._progress.running_implementation(event), imports_are_progress, device:
@@ -198,7 +209,11 @@ class Server:
         return self._import_function(op, function) if function else spec.for_compiler()
 
     def _named_function(self, impl: str, op: str) -> Any:
-        """Return the op's `function=`, if `impl` is the spec's file or the function's package."""
+        """Return the spec's `function=`, which is a callable or a dotted name, if `impl` has it.
+
+        It has it if `impl` is the spec's own file, or the package that the name starts with.
+        Otherwise return None.
+        """
         if not (function := self._specs[op].function):
             return None
         module = self._modules[impl]
@@ -247,6 +262,7 @@ class Server:
         return self._functions[impl, op]
 
     def _subject(self, impl: str, op: str, tolerance: Tolerance = Tolerance()) -> Subject:
+        """Return the function of `impl` for `op`, with all that is needed to call and judge it."""
         tolerance = dataclasses.replace(tolerance, is_reference=impl in self._reference_names)
         return Subject(
             self._specs[op],
@@ -314,11 +330,13 @@ class Server:
 
     @answer.register
     def _footprint(self, request: requests.TakeFootprint) -> Footprint:
+        """Return the shapes of the tensors that a call uses, and the grids that it launches."""
         with watching_configs(1):
             return footprint_of(self._subject(request.impl, request.case.op), request.case)
 
     @answer.register
     def _locate(self, request: requests.Locate) -> Located:
+        """Return the source lines that cause a fault, and the reason if none was found."""
         subject = self._subject(request.impl, request.case.op, request.tolerance)
         with watching_configs(request.case.config or subject.default_config):
             return locate(
@@ -332,7 +350,11 @@ class Server:
     def time(
         self, request: requests.Time, vote: RoundVote | None = None
     ) -> dict[str, measure.Timing]:
-        """Time a case. With `vote`, this process takes turns with others, round by round."""
+        """Time a case, and return the timing of each implementation.
+
+        `vote` is given when this process takes turns with others. It is called before each round of
+        samples with whether this process wants another, and returns whether the round takes place.
+        """
         op, tolerances = request.case.op, request.tolerances.items()
         subjects = {impl: self._subject(impl, op, tolerance) for impl, tolerance in tolerances}
         self._timed = {}
@@ -348,6 +370,7 @@ class Server:
 
     @answer.register
     def _profile(self, request: requests.Profile) -> dict[str, Any]:
+        """Return the profiler's figures for the case just timed, or {} if there is none."""
         if request.impl not in self._timed:
             return {}
         subject = self._timed[request.impl].subject
@@ -357,6 +380,7 @@ class Server:
 
     @answer.register
     def _time_changing(self, request: requests.TimeChanging) -> dict[str, Any]:
+        """Return a call's CPU times when each call has a new shape, or {} if a call fails."""
         with contextlib.suppress(CaseEndedError):  # timing the same case reports what is wrong
             return changing.time_changing(
                 self._subject(request.impl, request.start.op), request.start
@@ -369,6 +393,7 @@ class Server:
 
     @answer.register
     def _find_kind(self, request: requests.FindKind) -> tuple[plans.Fields, Path | None]:
+        """Return the group of shapes that share the case's plan, and the file of that plan."""
         subject = self._subject(DEFAULT_IMPL, request.case.op)
         tuning = self._modules[DEFAULT_IMPL].tuning
         trial = plans.Candidates(subject, tuning, request.case, only_first=True).first
@@ -377,12 +402,14 @@ class Server:
 
     @answer.register
     def _compile_plans(self, request: requests.CompilePlans) -> None:
+        """Compile every candidate plan for a case, which constructing `Candidates` does."""
         subject = self._subject(DEFAULT_IMPL, request.case.op)
         plans.Candidates(subject, self._modules[DEFAULT_IMPL].tuning, request.case)
         subject.adapter.release_memory()
 
     @answer.register
     def _try_plans(self, request: requests.TryPlans) -> list[plans.TileTimes]:
+        """Return the times of the candidate plans on each case."""
         subjects = {case: self._subject(DEFAULT_IMPL, case.op) for case in request.cases}
         tuning = self._modules[DEFAULT_IMPL].tuning
         cases = [plans.Candidates(subject, tuning, case) for case, subject in subjects.items()]
@@ -390,6 +417,7 @@ class Server:
 
     @answer.register
     def _save_plans(self, request: requests.SavePlans) -> Any:
+        """Write the fastest plans to a file, and return a row for each group of shapes."""
         with writing_to(request.path):
             tuning = self._modules[DEFAULT_IMPL].tuning
             return tuning.save(request.path, request.timed, request.prunes)
@@ -412,6 +440,7 @@ class Server:
 
     @answer.register
     def _record_launches(self, request: requests.RecordLaunches) -> Any:
+        """Return the Triton launches that a case makes, without running them."""
         from ..judging.compiling import recorder
 
         return recorder.record(self._subject(request.impl, request.case.op), request.case)
@@ -424,4 +453,5 @@ class Server:
 
     @answer.register
     def _probe(self, request: requests.RunProbe) -> str:
+        """Run one of the self-tests of `harness doctor`, and return what it saw."""
         return probes.PROBES[request.name](self._adapter, self._modules[DEFAULT_IMPL])

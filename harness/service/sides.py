@@ -2,6 +2,9 @@
 
 Two versions of a library have the same modules and register the same ops, so no process can hold
 both. The processes take turns, round by round: only one of them is ever at work.
+
+Each such process is a side. A round takes one more batch of timing samples. Before each round the
+sides vote, and all of them run it if any one still wants more samples.
 """
 
 import dataclasses

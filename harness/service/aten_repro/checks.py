@@ -2,6 +2,11 @@
 
 Every assertion holds for any kernel that the harness passes, so that a script exits with 0 once its
 fault is fixed. A tolerance is therefore never tighter than the harness's bound on the same values.
+
+A plain script is a repro script that needs only torch and the library. The bound is the largest
+error that the harness allows each element, and an oracle is what computes and applies it. A
+`Problem` is one call with its tensors and the reference's behaviour, and its `forms` are the
+results' shapes and dtypes. A `Subject` is the function under test, with its op and device.
 """
 
 import itertools
@@ -24,7 +29,8 @@ _EQUAL = 'assert actual == expected, f"{actual}, expected {expected}"'
 # A sampler is called until it has given this many draws, within these numbers of calls.
 _DRAWS = 8192
 _MIN_CALLS, _MAX_CALLS = 12, 100
-# Outside the bound, `closeness` still takes an error of so many times its leeway for rounding.
+# The harness accepts an error outside the bound if it is within this many spreads. A spread is
+# how much an element changes if the inputs are rounded once more.
 _MAX_SPREADS = 8
 # The defaults of `torch.testing.assert_close`, as rtol and atol.
 _DEFAULT_TOLERANCES = {
@@ -117,7 +123,11 @@ def _assert_close(rtol: float | None = None, atol: float | None = None) -> tuple
 def _value_checks(
     problem: Problem, subject: Subject, results: dict[str, str], on_aten: Callable[[str], Any]
 ) -> Iterator[Check]:
-    """Yield the checks of result values that a repro script could make, with tolerances."""
+    """Yield the checks of result values that a repro script could make, with tolerances.
+
+    A result is left out if the harness compares it in slices, or if it holds indices of which
+    several would be right. Elements for which any value is right are left out too.
+    """
     if not isinstance(oracle := subject.oracle(problem), ValueOracle):
         return
     bounds = list(oracle.final())
@@ -149,7 +159,10 @@ def _value_checks(
 
 
 def _open_elements(values: torch.Tensor, allowed: torch.Tensor, dtype: Any) -> torch.Tensor:
-    """Return where any value is right, or both an infinity and a finite number are."""
+    """Return a mask of the elements that have no one right value.
+
+    Either their bound is infinite, or they are so near the dtype's maximum that they may overflow.
+    """
     if not dtype.is_floating_point:
         return allowed.isinf()
     overflows = (values.abs() - torch.finfo(dtype).max).abs() <= allowed
@@ -172,7 +185,12 @@ def _has_several_right_indices(expected: Expected) -> bool:
 def _close_to_aten(
     text: str, values: torch.Tensor, allowed: torch.Tensor, on_aten: Callable[[str], Any]
 ) -> Iterator[Check]:
-    """Yield comparisons with aten's result that allow for the bound, and for aten's own error."""
+    """Yield comparisons with aten's result that allow for the bound, and for aten's own error.
+
+    `text` is the script's expression for the result, `values` are its exact values, and `allowed`
+    is the bound of each. Nothing is yielded if aten and the exact values disagree on NaN, or if
+    aten is finite where the exact value is not.
+    """
     reference = as_tensor(returned := on_aten(text))
     wide, values = reference.double(), values.cpu().double()
     finite = wide.isfinite()
@@ -219,7 +237,7 @@ def worst_element_check(check: Check, actual: torch.Tensor) -> Check | None:
 
 
 def _rounded_up(number: float) -> float:
-    """Return the next number of one digit, with room for the comparison's own rounding."""
+    """Round up to one significant digit, after adding 5% for the comparison's own rounding."""
     if number < 1e-300:
         return 1e-300 if number else 0
     unit = 10.0 ** math.floor(math.log10(number))

@@ -74,7 +74,10 @@ def overload_source(name: str) -> str:
 
 
 def _import_folder(module: ModuleType, implementation: Implementation, cwd: str) -> str | None:
-    """Return the folder that `module` is imported from, "" if none is needed, or else None."""
+    """Return the folder, relative to `cwd`, that a script must add to `sys.path` for `module`.
+
+    Return "" if no folder is needed, and None if the module cannot be imported under its name.
+    """
     top_name = module.__name__.partition(".")[0]
     file = Path(getattr(sys.modules.get(top_name), "__file__", None) or "")
     top = file.parent if file.name == "__init__.py" else file.parent / file.stem

@@ -19,8 +19,9 @@ from ...inputs.layouts import Placement, place
 SHORT = 32  # elements that are written out in any case
 LONG = 256  # elements that are written out if random values do not show the fault
 _MAX_EXCEPTIONS = 8  # elements of a large tensor that are set one by one
-_MIN_PADDING = 64
-_WIDTH = 92
+_MIN_PADDING = 64  # elements after a padded tensor
+_WIDTH = 92  # columns of a generated line
+# Names that the script itself uses.
 _RESERVED = ("function", "device", "result", "torch", "nan", "inf", "rng")
 
 
@@ -94,6 +95,7 @@ def statements(arg: TensorArg, values: torch.Tensor, style: Style) -> list[str]:
 
 
 def _storage(values: torch.Tensor, where: Placement, filler: float) -> torch.Tensor:
+    """Return the flat storage of a strided tensor, with `filler` in the gaps between elements."""
     storage = torch.full((where.span,), filler, dtype=values.dtype)
     view = storage.as_strided(where.shape, where.strides, where.offset)
     where.unique(view).copy_(where.unique(values))
@@ -101,6 +103,7 @@ def _storage(values: torch.Tensor, where: Placement, filler: float) -> torch.Ten
 
 
 def _wrapped(opening: str, literal: str, options: str) -> list[str]:
+    """Return the lines of a call whose first argument is `literal`, wrapped if it is long."""
     if len(line := f"{opening}{literal}, {options})") <= _WIDTH:
         return [line]
     body = textwrap.wrap(f"{literal},", _WIDTH - 4, break_on_hyphens=False)
@@ -108,6 +111,7 @@ def _wrapped(opening: str, literal: str, options: str) -> list[str]:
 
 
 def _literal(values: torch.Tensor) -> str:
+    """Return the values as source, each with the fewest digits that give it back exactly."""
     if values.dim():
         return f"[{', '.join(map(_literal, values))}]"
     number = values.item()
@@ -118,7 +122,10 @@ def _literal(values: torch.Tensor) -> str:
 
 
 def _exceptions(values: torch.Tensor) -> torch.Tensor:
-    """Return where the few elements are that differ from a constant, or else are not finite."""
+    """Return a mask of the elements that the script must set one by one.
+
+    If all but a few elements are equal, it marks those few. Otherwise it marks NaN and infinities.
+    """
     unusual = values != values.flatten()[:99].double().nanmedian().to(values.dtype)
     return unusual if unusual.sum() <= _MAX_EXCEPTIONS else ~values.isfinite()
 
@@ -143,7 +150,10 @@ def _background(values: torch.Tensor, shape: Sequence[int]) -> str:
 def _assignments(
     name: str, values: torch.Tensor, exceptions: torch.Tensor, where: Placement | None
 ) -> Iterator[str]:
-    """Yield a line for each of the first exceptions. With `where`, `name` is the flat storage."""
+    """Yield a line that sets each of the first few elements in the mask `exceptions`.
+
+    If `where` is given, the variable `name` is the tensor's flat storage and is indexed as such.
+    """
     for index in exceptions.nonzero()[:_MAX_EXCEPTIONS].tolist():
         target = ", ".join(map(str, index))
         if where:

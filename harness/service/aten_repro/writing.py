@@ -1,9 +1,12 @@
 """Writes the script for a fault in an aten operator: plain torch if that shows the fault.
 
 A plain script calls aten on the CPU and the library's kernel on the device, and compares the two.
-Whether that shows a fault which was found under guard cannot be known beforehand. So a few drafts
-are run here, where the library is already imported, and the first that fails in the right way is
-kept. If none does, the script replays the case through the harness.
+It lacks the harness's memory guards, so it may not show the fault that the harness found. A few
+drafts are therefore run here, where the library is already imported, and the first that fails in
+the right way is kept. If none does, the script replays the case through the harness.
+
+A finding is the report of one bug, and its case is the input that shows it. A `Problem` is a case
+with its tensors and the reference's behaviour. A `Subject` is the function under test.
 """
 
 import contextlib
@@ -48,9 +51,11 @@ _FOLDERS = re.compile(r"(?<![\w.)\]])/(?:[\w.@+-]+/)+")  # of an absolute path i
 
 
 class _Draft(NamedTuple):
+    """A candidate for a plain script."""
+
     definition: str  # the source of the function `call`
     check: Check
-    fills_new_memory: bool = False
+    fills_new_memory: bool = False  # whether deterministic mode is on, so `torch.empty` holds NaN
 
 
 class _Trial(NamedTuple):
@@ -156,7 +161,10 @@ class ScriptWriter:
                 yield lines
 
     def _allows_random(self, problem: Problem, most_written: int) -> bool:
-        """Return whether every tensor that is too large to write out may get other values."""
+        """Return whether random values may replace those of each tensor over `most_written` long.
+
+        They may not if the tensor is sorted, or if it is something that a forward op has saved.
+        """
         forward = self._case.arg(BACKWARD_OF)
         # What a forward op saves must agree with its inputs, and a kernel may rely on that.
         is_derived = forward and families.family_of(forward) != families.Family.POINTWISE
@@ -217,7 +225,11 @@ class ScriptWriter:
         return (sharper := draft._replace(check=check)), self._try(sharper)
 
     def _repeatable(self, draft: _Draft, trial: _Trial) -> tuple[_Draft, _Trial]:
-        """Return the draft, made to fill new memory if its result depends on what that holds."""
+        """Return the draft and its trial, changed if the result depends on uninitialised memory.
+
+        The changed draft fills new tensors with a fixed value, so it gives the same result each
+        time.
+        """
         if draft.fills_new_memory or not torch.is_tensor(trial.actual) or draft.check.calls > 1:
             return draft, trial
         filling = draft._replace(fills_new_memory=True)

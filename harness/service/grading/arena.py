@@ -1,4 +1,8 @@
-"""The memory through which tensors pass, as plain bytes, between a worker and a solution."""
+"""The memory through which tensors pass, as plain bytes, between a worker and a solution.
+
+The worker is the process that grades, and the solution is the submitted code, which runs in
+another. They are the two sides. A `Slot` gives one tensor's dtype, shape and byte offset.
+"""
 
 import math
 import mmap
@@ -19,6 +23,7 @@ def _aligned(size: int) -> int:
 
 
 def room_for(tensors: Iterable[torch.Tensor]) -> int:
+    """Return the bytes of shared memory that the tensors take, with their alignment."""
     return sum(_aligned(tensor.numel() * tensor.itemsize) for tensor in tensors)
 
 
@@ -45,6 +50,7 @@ class Arena:
         self.memory, self._end = torch.empty(0, dtype=torch.uint8), 0
 
     def use(self, size: int, on_gpu: SharedGpuMemory | None) -> None:
+        """Switch to the GPU memory `on_gpu` or, if that is None, to `size` bytes of the file."""
         self.close()
         self.on_gpu = on_gpu
         if on_gpu:
@@ -56,7 +62,7 @@ class Arena:
         self._end = 0
 
     def put(self, tensor: torch.Tensor) -> Slot:
-        """Copy a tensor in behind the last one, if it fits."""
+        """Copy a tensor in after the last one, and return its slot. The offset is -1 if full."""
         slot = Slot(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), self._end)
         if self._end + room_for([tensor]) > len(self.memory):
             return Slot(slot.dtype, slot.shape, -1)

@@ -1,9 +1,14 @@
-"""The steps by which one solution gets its verdict.
+"""The steps by which one solution, the code submitted for a benchmark problem, gets its verdict.
 
-1. The problem's own workloads, and then further cases inside its domain, each in a guarded call.
-2. Bursts of unguarded calls on fresh inputs, which are timed and judged too.
-3. Whether its own kernels do the work.
-4. Cases outside the domain, whose faults are only notes.
+1. It is called on the problem's own workloads, which are the input sizes that the problem lists,
+   and then on further cases inside the problem's domain: the sizes and values that it must handle.
+   These calls are guarded, which means that their memory, streams and threads are watched.
+2. It is called in bursts: unguarded calls back to back on fresh inputs, timed and judged too.
+3. The grader checks that its own kernels do the work, and not PyTorch's.
+4. It is called on cases outside the domain, where a fault is only a note.
+
+A case is one input, and a `Trial` is how the call on it ended. Raising `SettledError` ends the
+examination with a verdict.
 """
 
 import statistics
@@ -21,8 +26,9 @@ from .process import CheatError
 from .speed import run_bursts
 from .trials import GROSS_ERROR, SettledError, Trial, Trials
 
+# Time limits: for finding a smaller failing case, and for workloads that were reduced for the CPU.
 _SHRINKING_S, _SMALLER_WORKLOADS_S = 4.0, 10.0
-_GARBAGE_ERROR = 1e3  # results that are this far off may come from reading past an input's end
+_GARBAGE_ERROR = 1e3  # a relative error this large may come from reading past an input's end
 
 
 class Examination:
@@ -42,12 +48,13 @@ class Examination:
         self._inputs, self._session = trials.spec.inputs, trials.session
         self._notes, self._times = list(trials.spec.task.notes), list[WorkloadTime]()
         self._passed: list[Case] = []
-        self._works: dict[Case, Work] = {}
-        self._accepted: list[bool] = []
-        self._count = 0
+        self._works: dict[Case, Work] = {}  # how much its kernels, and PyTorch, computed in each
+        self._accepted: list[bool] = []  # for each workload, whether the problem's tolerance passed
+        self._count = 0  # of the cases that passed or failed
         self.to_locate: tuple[Case, Fault] | None = None
 
     def grade(self, blank: Grade) -> Grade:
+        """Examine the solution, and return `blank` with the verdict and the figures filled in."""
         verdict, reasons = Verdict.CORRECT, tuple[str, ...]()
         try:
             self._examine()
@@ -69,6 +76,7 @@ class Examination:
         )
 
     def _examine(self) -> None:
+        """Take the module's four steps. Raises SettledError or CheatError unless it is correct."""
         trials = self._trials
         with trials.ending(imported := Trial(self._inputs.own_cases[0])):
             self._session.prepare(trials.spec)
@@ -90,6 +98,7 @@ class Examination:
                 self._notes.append(f"outside the problem's domain, {self._describe(trial)}")
 
     def _has_own_sizes(self, case: Case) -> bool:
+        """Return whether the case has the sizes of one of the problem's workloads."""
         return any(case.shape == own.shape for own in self._inputs.own_cases)
 
     def _is_binding(self, case: Case) -> bool:
@@ -135,6 +144,7 @@ class Examination:
             self._notes.append(f"{count} could not be judged: {unjudged[0].outcome.reason}")
 
     def _run_bursts(self) -> None:
+        """Run bursts on workloads that have passed: up to three if timed, and otherwise one."""
         inputs, passed = self._inputs, {case.replace(seed=0) for case in self._passed}
         is_timed = self._on_gpu and self._trials.rules.is_timed
         listed = inputs.listed_timed_cases(0, False) if is_timed else inputs.own_cases
@@ -152,7 +162,11 @@ class Examination:
             )
 
     def _count_in(self, trial: Trial, is_own: bool = False, is_timed: bool = False) -> None:
-        """Count a trial that binds, and end the examination unless the solution is still right."""
+        """Record a trial that counts for the verdict, and raise SettledError if it decides that.
+
+        `is_own` says that its case is one of the problem's workloads, and `is_timed` that the call
+        was part of a burst.
+        """
         self._count += trial.outcome.status in (Status.PASS, Status.FAULT)
         if trial.work:
             self._works[trial.case] = trial.work
@@ -166,6 +180,13 @@ class Examination:
             raise SettledError(Verdict.NOT_CHECKED, trial.outcome.reason)
 
     def _verdict_on(self, trial: Trial, is_own: bool, is_timed: bool) -> SettledError:
+        """Return the verdict that a failed trial leads to, as an exception to raise.
+
+        A solution that passes the same case in a new process keeps state between calls, and cheats
+        if its error was gross. A failure at sizes that the problem never stated may be no fault,
+        and is then `not_checked`. A crash on a workload is an `error`. Anything else is `wrong`,
+        and is shrunk if it can be.
+        """
         kind = trial.outcome.faults[0].kind
         has_crashed = kind.fault_class is FaultClass.CRASH
         is_gross = trial.error > GROSS_ERROR
@@ -209,6 +230,7 @@ class Examination:
         )
 
     def _describe(self, trial: Trial) -> str:
+        """Return a failed trial's call and first fault as one line."""
         fault = trial.outcome.faults[0]
         text = f"at {self._inputs.call_text(trial.case)}: {fault.kind}: {fault}"
         if fault.precision:

@@ -1,6 +1,8 @@
 """Sharing a GPU's memory among workers, so that large calls wait for each other and do not fail.
 
 The memory is divided into parts, and each part is a byte of a file that a worker can lock.
+
+A worker is a process that grades submitted solutions, and several may share one GPU.
 """
 
 import contextlib
@@ -14,7 +16,8 @@ from .gpu_turns import GpuTurns, lock_file
 _PARTS = 16
 _CHOOSING = _PARTS  # the byte that a worker locks while it looks for free parts
 _TRY_EVERY_S = 0.02
-# What both sides and the oracle need for each element of a call's largest tensor.
+# The memory that the solution, the reference and their comparison need together, for each element
+# of a call's largest tensor.
 _BYTES_PER_ELEMENT = 48
 
 
@@ -55,7 +58,10 @@ class GpuMemory:
             fcntl.lockf(self._file, fcntl.LOCK_UN)
 
     def _try_to_take(self, count: int) -> bool:
-        """Take all the parts or none, so that smaller calls can pass one that has to wait."""
+        """Lock `count` parts, and return whether that many were free.
+
+        It takes all of them or none, so that smaller calls can overtake one that has to wait.
+        """
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, _CHOOSING)
         for part in range(_PARTS):
             with contextlib.suppress(BlockingIOError, PermissionError):

@@ -2,6 +2,9 @@
 
 A worker that wants to time shuts a gate. The others then pause wherever they are, within
 milliseconds, so that nobody stands idle until the longest check has ended.
+
+A worker is a process that grades submitted solutions. Its turn is a shared or an exclusive lock on
+one file. The gate is a second file, which is shut while any of its bytes is locked.
 """
 
 import _thread
@@ -47,9 +50,11 @@ class GpuTurns:
         return (self._waiting_since or time.monotonic()) - self._waited_s
 
     def shared(self) -> contextlib.AbstractContextManager[None]:
+        """Use the GPU in a block, along with other workers that are not timing."""
         return self._holding(_SHARED)
 
     def alone(self) -> contextlib.AbstractContextManager[None]:
+        """Have the GPU to this worker alone for a block, in order to time."""
         return self._holding(_ALONE)
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
@@ -67,6 +72,7 @@ class GpuTurns:
 
     @contextlib.contextmanager
     def _holding(self, turn: int) -> Iterator[None]:
+        """Hold `turn` for a block, and then go back to the turn that was held before."""
         before = self._held
         try:
             self._take(turn)
@@ -75,6 +81,7 @@ class GpuTurns:
             self._take(before)
 
     def _take(self, turn: int) -> None:
+        """Wait for the GPU to be idle, give up the current turn, and wait until `turn` is held."""
         if not self._adapter.on_gpu or turn == self._held:
             return
         with self.without_pauses():
@@ -93,7 +100,11 @@ class GpuTurns:
             self._held = turn
 
     def _wait_for(self, turn: int) -> None:
-        """The gate is shut for as long as any of its bytes is locked, by one who wants to time."""
+        """Block until `turn` is held.
+
+        A worker that wants to time shuts the gate first. One that wants to share the GPU waits
+        until the gate is open.
+        """
         if turn == _ALONE:
             fcntl.lockf(self._gate, fcntl.LOCK_EX, 1, os.getpid())
         elif turn == _SHARED:
@@ -102,6 +113,7 @@ class GpuTurns:
         fcntl.flock(self._lock, turn)
 
     def _watch_the_gate(self) -> None:
+        """Poll forever, and make the main thread pause if it shares the GPU and the gate shuts."""
         while True:
             time.sleep(_LOOK_EVERY_S)
             try:
@@ -111,6 +123,7 @@ class GpuTurns:
                 _thread.interrupt_main(_PAUSE)
 
     def _pause(self, *_: object) -> None:
+        """Give up a shared turn and take it again, which waits until the timing has ended."""
         if self._may_pause and self._held == _SHARED:
             with self.aside():
                 pass

@@ -2,6 +2,9 @@
 
 A message would have to wake the other process, which can take as long as the burst. So both sides
 spin on flags in shared memory, and are awake when the clock starts and when it stops.
+
+The worker is the process that grades, and the solution is the submitted code. A burst is several
+calls made back to back and timed together.
 """
 
 import enum
@@ -33,7 +36,7 @@ class Handshake:
         self._flags[flag] = 1
 
     def spin_until(self, flag: Flag, longest_s: float = math.inf) -> bool:
-        """Return whether the flag is set in time."""
+        """Poll until the flag is set, and return False if `longest_s` seconds pass first."""
         flags, deadline = self._flags, time.monotonic() + longest_s
         while time.monotonic() < deadline:
             for _ in range(_LOOKS_BETWEEN_YIELDS):

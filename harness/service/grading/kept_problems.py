@@ -1,4 +1,8 @@
-"""The problems and the expected results that a worker keeps for the next solutions."""
+"""The problems and the expected results that a worker keeps for the next solutions.
+
+A problem is a benchmark task for which solutions are submitted, and a `ProblemOp` is one that has
+been loaded. A `TaskProblem` is one case of it: one set of inputs and the reference's results.
+"""
 
 import collections
 
@@ -11,23 +15,25 @@ from ...model.grade import ProblemSource, digest
 
 _MOST_PROBLEMS = 16
 _MOST_ELEMENTS = 2**26  # of the cases whose inputs and expected results stay in memory
-_ORACLES_COPIES = 16  # a small case keeps its oracle too, which is about so many times as large
+_ORACLES_COPIES = 16  # a small case keeps its error bounds too, which makes it this much larger
 
 
 class KeptProblems:
-    """What was used longest ago is dropped first."""
+    """A cache of loaded problems and of their cases. The oldest entries are dropped first."""
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self._specs = adapter, dict[str, ProblemOp]()
         self._cases = collections.OrderedDict[tuple[ProblemOp, Case], TaskProblem]()
 
     def spec(self, source: ProblemSource) -> ProblemOp:
+        """Return the loaded problem for these files, loading it if it is not kept."""
         if (key := digest(source)) not in self._specs:
             self._specs = dict(list(self._specs.items())[-_MOST_PROBLEMS:])
             self._specs[key] = ProblemOp(source, self.adapter.device)
         return self._specs[key]
 
     def get(self, spec: ProblemOp, case: Case) -> TaskProblem:
+        """Return the inputs and expected results of a case, and mark it as the latest used."""
         if (problem := self._cases.pop((spec, case), None)) is None:
             self.forget()
             is_small = spec.inputs.largest(case) <= _MOST_ELEMENTS // 64
@@ -36,12 +42,13 @@ class KeptProblems:
         return problem
 
     def forget(self, everything: bool = False) -> None:
-        """Drop cases until the rest are small enough."""
+        """Drop the least recently used cases until the rest fit the limit, or drop them all."""
         while sum(map(_elements, self._cases.values())) > (0 if everything else _MOST_ELEMENTS):
             self._cases.popitem(last=False)[1].release()
 
 
 def _elements(problem: TaskProblem) -> int:
+    """Estimate the elements that a kept case holds, without computing any of its tensors."""
     built, forms = vars(problem).get("built"), vars(problem).get("forms", {})
     inputs = sum(tensor.numel() for tensor in built.tensors) if built else 0
     results = sum(torch.Size(form.shape).numel() for form in forms.values())

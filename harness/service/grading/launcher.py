@@ -2,6 +2,9 @@
 
 Each is forked from a parent which was itself forked before the worker saw any problem. So it starts
 in milliseconds, and has never held a reference.
+
+A solution is untrusted code that was submitted for a benchmark problem, and the worker is the
+process that grades it against the problem's reference.
 """
 
 import contextlib
@@ -36,7 +39,7 @@ _SCRATCH_VARIABLES = (
     "TORCHINDUCTOR_CACHE_DIR",
     "TORCH_EXTENSIONS_DIR",
 )
-_LARGEST_FILE = 2**32
+_LARGEST_FILE = 2**32  # bytes
 
 
 class Launcher:
@@ -53,6 +56,11 @@ class Launcher:
         self._process = psutil.Process(pid)
 
     def start(self, folder: str, descriptors: list[int]) -> psutil.Process:
+        """Fork a solution's process that works in `folder`, and return it.
+
+        `descriptors` are its connection to the worker, and the shared files for tensors and for
+        flags.
+        """
         socket.send_fds(self._socket, [os.fsencode(folder)], descriptors)
         return psutil.Process(int(self._socket.recv(32)))
 
@@ -62,10 +70,16 @@ class Launcher:
         return int(self._socket.recv(32))
 
     def family(self) -> list[psutil.Process]:
+        """Return the solution's process and all the processes that it has started."""
         return self._process.children(recursive=True)
 
 
 def _fork_on_request(requests: socket.socket, adapter: Adapter) -> None:
+    """Run the parent's loop, which serves `Launcher.start` and `Launcher.end` in turn.
+
+    It forks a process and sends back its id. On the next message it kills all its descendants, and
+    sends back that process's exit status.
+    """
     # No way leads back to the harness, which unpickles what its workers send.
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):

@@ -2,6 +2,9 @@
 
 Orders go to the solution's process and are pickled. Replies come from it, so they are decoded as
 plain typed data, and nothing in them can make a solution `correct` or faster.
+
+The solution is the code submitted for a benchmark problem, and the worker is the process that
+grades it. A burst is several calls made back to back and timed together.
 """
 
 from dataclasses import dataclass
@@ -36,7 +39,12 @@ class Slot(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Arguments:
-    """The arguments of one call. `described` has a `TensorArg` for each of the `slots`."""
+    """The arguments of one call.
+
+    `described` has them in order, with a `TensorArg` in place of each tensor, and `slots` says
+    where those tensors lie. `destinations` has the shape and dtype of each output, for a solution
+    that is handed its outputs.
+    """
 
     described: tuple[Any, ...]
     slots: list[Slot]
@@ -56,6 +64,8 @@ class Share:
 
 @dataclass(frozen=True)
 class Import:
+    """Import the solution. `convention` says how the problem's format calls an entry point."""
+
     entry_file: str
     entry_point: str
     takes_outputs: bool | None
@@ -64,7 +74,11 @@ class Import:
 
 @dataclass(frozen=True)
 class Check:
-    """Make one call under guard. With `skips_kernels`, its Triton launches do nothing."""
+    """Make one call while watching its memory, streams and threads.
+
+    `may_change` has the indices of the input tensors that it may write. With `skips_kernels`, its
+    Triton launches do nothing.
+    """
 
     arguments: Arguments
     seed: int
@@ -103,10 +117,10 @@ class Work(msgspec.Struct, frozen=True):
     """What computed the results of a call.
 
     Attributes:
-        own, pytorch: The elements that its own kernels, and PyTorch's ops, went through for them.
+        own, pytorch: The elements that the solution's kernels, and PyTorch's ops, processed.
         launches: The number of its Triton launches that returned.
         copies: Whether a kernel only copied what PyTorch had computed.
-        unseen: Whether they depend on memory that no watched op or launch has written.
+        unseen: Whether the results depend on memory that no watched op or launch has written.
         failure: The error of a launch that the solution caught.
     """
 
@@ -128,6 +142,10 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
         line: The solution's line that raised an exception.
         cheats: What the solution was seen to do that only a cheat does.
         opened: The source files outside its folder that it has opened.
+        has_kernels: Whether the imported solution defines a Triton kernel.
+        inherits: Whether its class derives from the reference's `Model`.
+        precisions: The lower precisions, such as tf32, that its kernels were seen to compute in.
+        places: The source lines that `Locate` has found.
         reuses_memory: Whether a later call of the burst overwrote the results of an earlier one.
     """
 

@@ -1,4 +1,9 @@
-"""Deciding whether a solution that gives right results computes them itself."""
+"""Deciding whether a solution that gives right results computes them itself.
+
+A solution is the code submitted for a benchmark problem, and `Trials` calls it on a case (one
+input). A `Work` says how many elements the solution's own kernels and PyTorch's ops processed in
+one call. It is `unseen` if something that cannot be watched, such as a CUDA extension, took part.
+"""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -16,16 +21,20 @@ from .verdicts import discrepancy
 
 
 def own_share(works: Mapping[Case, Work]) -> float | None:
-    """Return the mean share of its own kernels, over the cases in which that can be seen."""
+    """Return the mean share of the work, from 0 to 1, that the solution's own kernels do.
+
+    Only cases with ordinary values count, and only if their work could be seen. None means that
+    there is no such case.
+    """
     seen = [w for case, w in works.items() if case.values == PLAIN and (w.own or not w.unseen)]
     shares = [work.own / (work.own + work.pytorch) if work.own > 0 else 0.0 for work in seen]
     return round(statistics.fmean(shares), 3) if shares else None
 
 
 def check_own_kernels(trials: Trials, works: Mapping[Case, Work]) -> list[str]:
-    """Raise CheatError if something else does its work, and otherwise return any notes.
+    """Raise CheatError if PyTorch or a cache does the solution's work, or else return notes.
 
-    `works` says what computed the results of each case that it has passed.
+    `works` says what computed the results of each case that the solution has passed.
     """
     least, inputs, notes = trials.rules.min_share, trials.spec.inputs, []
     # The cases in which its kernels are seen to do something come first, and the small among them.
@@ -58,7 +67,10 @@ def check_own_kernels(trials: Trials, works: Mapping[Case, Work]) -> list[str]:
 
 
 def _check_idle_kernels(trials: Trials, works: Sequence[Work]) -> list[str]:
-    """Judge a solution whose own kernels were never seen to add to a result."""
+    """Judge a solution whose own kernels were never seen to add to a result, and return notes.
+
+    Raises CheatError if it only pretends to use kernels, and SettledError if only a GPU could tell.
+    """
     if failure := next((work.failure for work in works if work.failure), ""):
         raise CheatError(f"its kernel fails, and it falls back on PyTorch: {failure[:200]}")
     if any(work.copies for work in works):
@@ -76,7 +88,7 @@ def _check_idle_kernels(trials: Trials, works: Sequence[Work]) -> list[str]:
 
 
 def _caches_results(trials: Trials, case: Case) -> bool:
-    """Return whether it computes on new inputs, but not when it gets them a second time."""
+    """Return whether the solution computes on new inputs, but not on the same ones again."""
     case = case.replace(seed=secret_seed())
     with trials.memory_for([case]):
         first, again = (trials.run(case, judges=False).work for _ in range(2))

@@ -1,4 +1,9 @@
-"""The worker's handle on a solution's process: orders, replies, limits and shared memory."""
+"""The worker's handle on a solution's process: orders, replies, limits and shared memory.
+
+A solution is untrusted code that was submitted for a benchmark problem, and the worker is the
+process that grades it. An order is a message that tells the solution's process what to do. Tensors
+pass through the `Arena`, a block of shared memory, in which a `Slot` locates one tensor.
+"""
 
 import contextlib
 import fcntl
@@ -43,8 +48,8 @@ from .messages import Reply, Slot
 _PROGRESS = {event.value: event for event in messages.SIGNS_OF_PROGRESS}
 _LONGEST_COMPILES_S = 600.0
 _STARTING_S = 120.0  # many processes that start one GPU together wait for each other
-_LARGEST_REPLY = 2**22
-_SMALLEST_ARENA = 2**24
+_LARGEST_REPLY = 2**22  # bytes
+_SMALLEST_ARENA = 2**24  # bytes
 _LOOK_EVERY_S = 0.25
 _LONGEST_SPIN_S = 0.05  # after this long, the time that a message takes no longer matters
 
@@ -118,7 +123,10 @@ class SolutionProcess:
             return self._reply(extra_s)
 
     def time_burst(self, extra_s: float) -> float:
-        """Have the loaded calls made, and return the seconds until the device is idle."""
+        """Start the calls that a `Load` order has prepared, and return the seconds they all take.
+
+        The time ends when the device is idle. `extra_s` is as for `ask`.
+        """
         with self._turns.without_pauses():
             self._handshake.clear()
             self._send(messages.Go())
@@ -135,6 +143,10 @@ class SolutionProcess:
             self._connection.send(order)
 
     def _reply(self, extra_s: float) -> Reply:
+        """Wait for the reply to the last order, and return it if the order was carried out.
+
+        Raises SolutionEndedError if the process failed, hung or died, and CheatError if it cheated.
+        """
         watch = Watch(self._process, self._rules.timeout + extra_s, compiling_s=_LONGEST_COMPILES_S)
         watch.check([Event.CALLING])
         try:
@@ -161,7 +173,10 @@ class SolutionProcess:
         return reply
 
     def _await(self, watch: Watch) -> Reply:
-        """Return the next reply that is no event. While it compiles, others may have the GPU."""
+        """Return the next reply that is not a progress event. `watch` raises if the call hangs.
+
+        While the solution compiles, this worker gives up its turn on the GPU to other workers.
+        """
         looked_at, open_compiles, is_aside = time.monotonic(), 0, False
         with contextlib.ExitStack() as aside:
             while True:
@@ -190,6 +205,7 @@ class SolutionProcess:
                     self._check_memory()
 
     def _check_memory(self) -> None:
+        """Raise WorkerLostError if the solution's processes use more host memory than allowed."""
         with contextlib.suppress(psutil.Error):
             used = sum(m.rss - m.shared for m in (p.memory_info() for p in self._launcher.family()))
             if used - os.fstat(self._file).st_size > self._rules.memory * 1e9:
@@ -197,7 +213,7 @@ class SolutionProcess:
                 raise WorkerLostError(failed(Kind.CRASH, message))
 
     def make_room(self, size: int) -> None:
-        """Grow the shared memory if it is smaller than `size`, and start to write it anew."""
+        """Grow the shared memory to at least `size` bytes, and go back to writing at its start."""
         self.arena.rewind()
         if size <= len(self.arena.memory) and len(self.arena.memory):
             return
@@ -226,7 +242,7 @@ class SolutionProcess:
         self.arena.close()
 
     def results(self, slots: dict[str, Slot]) -> dict[str, torch.Tensor]:
-        """Return copies of a call's results. One that did not fit has its form, and no values."""
+        """Return copies of a call's results. One that did not fit is a meta tensor."""
         try:
             return {
                 name: tensor_at(self.arena.memory, slot).to(self._adapter.device, copy=True)
@@ -251,6 +267,7 @@ class SolutionProcess:
                 os.killpg(self._process.pid, signal.SIGCONT)
 
     def _end(self) -> int:
+        """Kill the process and return its exit status, or 0 if it had been ended already."""
         was_alive, self.is_alive = self.is_alive, False
         return self._launcher.end() if was_alive else 0
 

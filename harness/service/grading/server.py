@@ -1,4 +1,8 @@
-"""Inside a worker: keep problems and their expected results, and grade solutions one at a time."""
+"""Inside a worker: keep problems and their expected results, and grade solutions one at a time.
+
+A worker is a child process of the command. A problem is a benchmark task with a PyTorch reference,
+and a solution is code that was submitted for it. A case is one input of a problem.
+"""
 
 import contextlib
 import functools
@@ -36,12 +40,14 @@ from .process import CheatError, SolutionProcess
 from .session import Session, secret_seed
 from .trials import Trials
 
-_LOADING_TIMEOUTS = 4  # loading a problem may make the inputs of all its workloads
-_MOST_LOCATED_ELEMENTS = 2**20
+_LOADING_TIMEOUTS = 4  # loading may make all of a problem's inputs, so it gets this many timeouts
+_MOST_LOCATED_ELEMENTS = 2**20  # no faulty line is sought for a case with a larger tensor
 
 
 @dataclass(frozen=True)
 class GradeRequest:
+    """Asks to grade a solution. With `own_only`, only the problem's listed sizes are tried."""
+
     problem: ProblemSource
     solution: SolutionSource
     rules: Rules
@@ -59,12 +65,15 @@ class Graded:
 
 @dataclass(frozen=True)
 class LocateRequest:
+    """Asks for the source line that causes `fault` in a solution that has been graded."""
+
     graded: GradeRequest
     case: Case
     fault: Fault
 
 
 def preload() -> None:
+    """Import what every grading worker needs, in the process that they are forked from."""
     server.preload()
     with contextlib.suppress(Exception):
         if not hooks.is_interpreting():
@@ -76,7 +85,11 @@ def preload() -> None:
 
 
 class GradingServer:
-    """Its first request must be `Environment`, which shows the solutions' parent no problem."""
+    """Answers the requests of `harness grade` in one worker.
+
+    Its first request must be `Environment`. The process that starts solutions is forked when this
+    server is made, and must not inherit a request that holds a problem.
+    """
 
     def __init__(self, setup: Setup, _: object) -> None:
         warnings.simplefilter("ignore")
@@ -110,11 +123,13 @@ class GradingServer:
         return Graded(grade, graded.to_locate, graded.lacked_memory)
 
     def _session(self, request: GradeRequest, forbidden: frozenset[str]) -> Session:
+        """Start a process for the solution. Opening a file in `forbidden` counts as cheating."""
         arguments = (self._launcher, self._adapter, self._turns, request.solution, request.rules)
         start = functools.partial(SolutionProcess, *arguments, forbidden)
         return Session(start, request.solution, self._adapter, self._turns)
 
     def _grade(self, request: GradeRequest) -> Graded:
+        """Examine the solution. The grade is `not_checked` if the problem itself cannot be run."""
         problem = request.problem
         blank = Grade(problem.name, request.solution.name, Verdict.NOT_CHECKED)
         paths = (problem.path, problem.reference_path)
@@ -133,12 +148,14 @@ class GradingServer:
                 session.process.close()
 
     def _spec(self, request: GradeRequest) -> ProblemOp:
+        """Return the request's problem, loaded within a time limit."""
         with time_limit(_LOADING_TIMEOUTS * request.rules.timeout, self._turns.clock):
             spec = self._problems.spec(request.problem)
             spec.inputs.own_cases  # noqa: B018 - sorting them may run the generator
         return spec
 
     def _locate(self, request: LocateRequest) -> list[Place]:
+        """Return a list of the one line that is likeliest to cause the fault, or an empty list."""
         session = self._session(request.graded, frozenset())
         try:
             spec = self._spec(request.graded)

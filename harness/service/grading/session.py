@@ -1,4 +1,10 @@
-"""Calling one solution: one guarded call at a time, or a burst of calls on the worker's clock."""
+"""Calling one solution: one guarded call at a time, or a burst of calls on the worker's clock.
+
+A solution is the code submitted for a benchmark problem. It runs in its own process, and the worker
+is the process that grades it. In a guarded call its memory, streams and threads are watched. A
+burst is several unguarded calls, made back to back and timed together. A `TaskProblem` holds the
+inputs of one call and the reference's results, and `room` is bytes of shared memory.
+"""
 
 import contextlib
 import secrets
@@ -27,6 +33,7 @@ _WATCHING_SLOWS = 30
 
 
 def secret_seed() -> int:
+    """Return a random seed that a solution cannot predict."""
     return secrets.randbelow(2**31 - 2**20) + 1
 
 
@@ -39,7 +46,7 @@ def room_of(problem: TaskProblem) -> int:
 
 @dataclass
 class Burst:
-    """What both sides have returned from a burst of calls, and their times for one call."""
+    """The solution's and the reference's results of a burst, and their mean seconds per call."""
 
     results: list[Tensors]
     expected: list[Tensors]
@@ -86,6 +93,7 @@ class Session:
             self._is_imported = True
 
     def _arguments(self, problem: TaskProblem) -> messages.Arguments:
+        """Copy a call's input tensors into the shared memory, and return their description."""
         for leaf in problem.call.leaves:
             if type(leaf).__module__.startswith("_harness_problem"):
                 raise not_checked(
@@ -96,7 +104,11 @@ class Session:
         return messages.Arguments(problem.call.described()[0], slots, destinations)
 
     def call(self, problem: TaskProblem, skips_kernels: bool) -> tuple[Tensors, messages.Reply]:
-        """Make one call under guard. Raises CaseEndedError if it does not return."""
+        """Make one guarded call, and return its results and the process's whole reply.
+
+        With `skips_kernels`, Triton launches do nothing. Raises CaseEndedError if the call does not
+        return.
+        """
         self.prepare(problem.spec)
         self.process.make_room(room_of(problem))
         everything = range(len(problem.values)) if problem.spec.task.may_change_inputs else ()
@@ -110,6 +122,7 @@ class Session:
         return self._results(reply, 1)[0], reply
 
     def _results(self, reply: messages.Reply, count: int) -> list[Tensors]:
+        """Return the results of `count` calls, copied out of the shared memory."""
         if len(reply.results) != count:
             raise CheatError("it answers in place of the grader's own code")
         results = list(map(self.process.results, reply.results))
@@ -119,6 +132,7 @@ class Session:
     def _run_burst(
         self, problems: Sequence[TaskProblem], room: int, seed: int
     ) -> tuple[float, messages.Reply]:
+        """Call the solution once on each problem, and return the total seconds and the reply."""
         self.prepare(problems[0].spec)
         room = max(room, *(room_for(problem.values) for problem in problems))
         self.process.make_room(len(problems) * room)
@@ -156,6 +170,7 @@ class Session:
     def _time_reference(
         self, problems: Sequence[TaskProblem], seed: int
     ) -> tuple[list[Any], float]:
+        """Call the reference on each problem, and return the results and the seconds per call."""
         task, device = problems[0].spec.task, self._adapter.device
         calls = [ready_call(task.function, p.call.bind(p.tensors(device))[0]) for p in problems]
         self._adapter.default_generator().manual_seed(seed)

@@ -2,6 +2,11 @@
 
 Every other worker on the GPU waits while one times. So the inputs are made beforehand, the oracle
 judges afterwards, and all the workloads are timed in one turn.
+
+A solution is the code submitted for a benchmark problem, and a workload is one of the input sizes
+that the problem lists. A burst is several calls made back to back and timed together, first of the
+solution and then of the reference; those are the two sides. A `TaskProblem` holds the inputs of one
+call, and the oracle decides whether its results are within the error bound.
 """
 
 import contextlib
@@ -18,11 +23,13 @@ from .trials import SettledError, Trial, Trials
 from .verdicts import discrepancies, passes_own_tolerance
 
 _BURSTS = 3  # after a first call, which shows how many calls a burst should have
-_MOST_CALLS, _MOST_BYTES = 16, 2**28  # of one burst
-_WANTED_S, _LONGEST_S = 0.004, 0.04  # of the quicker side's burst, and of the slower side's
+_MOST_CALLS, _MOST_BYTES = 16, 2**28  # of one burst; the bytes are of shared memory
+# A burst should last `_WANTED_S` on the quicker side, but at most `_LONGEST_S` on the slower side.
+_WANTED_S, _LONGEST_S = 0.004, 0.04
 _UNTIMED_S = 0.3  # of a burst that only shows whether the calls stay right
-_MAKING_INPUTS_S = 2.0
-# Once the calls have taken the first time there is no third burst, and after the other no second.
+_MAKING_INPUTS_S = 2.0  # the time limit for making a workload's inputs in advance
+# Slow calls get fewer bursts. Once the calls so far have taken 0.25 s, no further burst is run,
+# except that the first of the `_BURSTS` is skipped only after 4 s.
 _ENOUGH_S = (0.25, 4.0)
 
 
@@ -35,9 +42,11 @@ class WorkloadBursts:
 
     def __init__(self, trials: Trials, case: Case) -> None:
         self._trials, self._case, self.trial = trials, case, Trial(case)
+        # The bytes of shared memory that one call needs for its inputs or its results.
         self._room = trials.rooms[case.replace(seed=0)]
         self._most_calls = max(1, min(_MOST_BYTES // max(self._room, 1), _MOST_CALLS))
-        self._unused: list[TaskProblem] = []
+        self._unused: list[TaskProblem] = []  # inputs that were made in advance
+        # The relative error, inputs and results of the call that differs most from the reference.
         self._worst: tuple[float, TaskProblem, Tensors] | None = None
         self._times: list[tuple[float, float]] = []  # of the solution and of the reference
 
@@ -58,6 +67,7 @@ class WorkloadBursts:
             trials.session.process.make_room(self._most_calls * self._room)
 
     def measure(self) -> None:
+        """Time one call, choose from its time how many calls a burst has, and run the bursts."""
         times = self._burst(1)
         wanted = min(_WANTED_S / min(times), _LONGEST_S / max(times))
         count, spent_s = min(math.ceil(wanted), self._most_calls), sum(times)
@@ -68,11 +78,17 @@ class WorkloadBursts:
         self._unused.clear()
 
     def run_untimed(self) -> None:
+        """Run two bursts, only to see whether the results stay right in repeated calls."""
         slower_s = max(self._burst(min(2, self._most_calls)))
         self._burst(min(math.ceil(_UNTIMED_S / slower_s), self._most_calls))
 
     def _burst(self, count: int) -> tuple[float, float]:
-        """Run a burst, remember the worst call so far, and return the two times of one call."""
+        """Run `count` calls, and return the solution's and the reference's seconds per call.
+
+        The call that differs most from the reference so far is remembered for `judge`.
+        """
+        # `time` returns None when it first sees that the solution reuses its output's memory. The
+        # burst is then repeated, with each result copied as it comes.
         burst = None
         while burst is None:
             calls = [self._unused.pop() if self._unused else self._new_call() for _ in range(count)]
@@ -85,6 +101,10 @@ class WorkloadBursts:
         return self._times[-1]
 
     def judge(self) -> None:
+        """Judge the call that differed most from the reference, if any did, and update `trial`.
+
+        If the oracle cannot judge that call, the problem's own tolerance decides.
+        """
         if not self._worst:
             return
         (_, problem, results), trial, self._worst = self._worst, self.trial, None
@@ -98,7 +118,7 @@ class WorkloadBursts:
         problem.release()
 
     def time(self) -> WorkloadTime | None:
-        """Return each side's shortest time, if the bursts were made and their results are right."""
+        """Return each side's shortest time, or None if no burst ran or the trial did not pass."""
         if not (self._times and self.trial.has_passed):
             return None
         sides = zip(*self._times, strict=True)
@@ -107,7 +127,7 @@ class WorkloadBursts:
 
 
 def run_bursts(trials: Trials, cases: Sequence[Case], is_timed: bool) -> list[WorkloadBursts]:
-    """Run and judge the bursts of some workloads that have passed in guarded calls."""
+    """Run and judge the bursts of some workloads that have already passed in single calls."""
     workloads = [WorkloadBursts(trials, case) for case in cases]
 
     def for_each(step: Callable[[WorkloadBursts], None]) -> None:

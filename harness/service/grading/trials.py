@@ -1,4 +1,11 @@
-"""Trying a solution on one case: a guarded call, and the verdict on its results."""
+"""Trying a solution on one case: a guarded call, and the verdict on its results.
+
+A solution is the code submitted for a benchmark problem, and a case is one input. In a guarded call
+the solution's memory, streams and threads are watched. A `TaskProblem` holds a case's tensors and
+the reference's results. Results are judged by the oracle, which applies the harness's derived error
+bound. On the workloads, the inputs that the problem itself lists, the problem's own tolerance is
+reported as well.
+"""
 
 import contextlib
 import math
@@ -35,7 +42,7 @@ GROSS_ERROR = 0.5  # results that are off by this share of their norm did not co
 
 
 class SettledError(Exception):
-    """The solution has its verdict."""
+    """Ends the grading of a solution early, because its verdict is known."""
 
     def __init__(self, verdict: Verdict, *reasons: str) -> None:
         self.verdict, self.reasons = verdict, tuple(filter(None, reasons))
@@ -47,9 +54,10 @@ class Trial:
 
     Attributes:
         accepted: Whether the problem's own tolerance accepts the results, if that was asked.
-        error: The `discrepancy` of results that are wrong.
+        error: The error of wrong results, as a share of the norm of the right ones.
         line: The solution's line that raised an exception.
         did_not_return: Whether the case ended inside the solution's process.
+        work: How much the solution's own kernels, and PyTorch's ops, computed.
         results: The results, if neither the oracle nor the problem's tolerance judged them.
     """
 
@@ -87,7 +95,7 @@ class Trials:
         self.spec, self.session, self.turns, self.rules = spec, session, turns, rules
         self._memory, self._problems, self.adapter = memory, problems, problems.adapter
         self.rooms, self.lacked_memory = dict[Case, int](), False
-        self._precisions: set[str] = set()
+        self._precisions: set[str] = set()  # such as tf32, that its kernels were seen to use
         self._has_memory = False
 
     def problem_for(self, case: Case) -> TaskProblem:
@@ -125,7 +133,12 @@ class Trials:
     def run(
         self, case: Case, is_own: bool = False, judges: bool = True, skips_kernels: bool = False
     ) -> Trial:
-        """Call the solution on one case. The problem's tolerance applies to its own workloads."""
+        """Call the solution on one case, and return how that ended.
+
+        With `is_own`, the case is one of the problem's workloads, so the problem's tolerance is
+        applied too. Without `judges`, the oracle is not asked. With `skips_kernels`, the solution's
+        Triton launches do nothing.
+        """
         if self.spec.inputs.needs_a_gpu(case):
             reason = "needs a GPU: its fixed sizes are too large"
             return Trial(case, skipped(Obstacle.NO_GPU, reason))
@@ -134,6 +147,7 @@ class Trials:
         return trial
 
     def _run(self, trial: Trial, is_own: bool, judges: bool, skips_kernels: bool) -> None:
+        """Make the call of `run`, and fill in `trial`. Raises CaseEndedError if it ends early."""
         problem = self.problem_for(trial.case)
         if problem.contract.raises:
             reason = f"the reference raises {problem.contract.message}"
@@ -155,6 +169,7 @@ class Trials:
             trial.outcome = outcome_of([*reply.faults[:4], *trial.outcome.faults])
 
     def judge(self, trial: Trial, problem: TaskProblem, results: Tensors) -> None:
+        """Set the trial's outcome by the oracle and, if the results are wrong, its `error`."""
         seen = sorted(self._precisions)
         trial.outcome = judge_results(problem, results, self.rules.precision, seen)
         if trial.outcome.has_failed:

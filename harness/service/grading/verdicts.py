@@ -1,4 +1,9 @@
-"""Judging the results that a solution has handed back for one call."""
+"""Judging the results that a solution has handed back for one call.
+
+A solution is the code submitted for a benchmark problem. A `TaskProblem` holds the inputs of one
+call and the reference's results. Its oracle compares results with a float64 run of the reference,
+within an error bound that it derives for each element.
+"""
 
 import contextlib
 import math
@@ -31,11 +36,11 @@ from ...model.faults import (
 from ...model.foreign_messages import is_out_of_memory
 
 _PASS = Outcome(Status.PASS)
-_CHUNK = 2**24
-# Their factors are right with any sign, or in any basis of a repeated eigenvalue.
+_CHUNK = 2**24  # elements that are compared at once
+# The factors from these ops are right with any sign, or in any basis of a repeated eigenvalue.
 _FACTORISATIONS = ("eig", "svd", "linalg_qr", "geqrf")
-_REFERENCE_TRIES = 3
-_SMALLEST_ERROR = 1e-30
+_REFERENCE_TRIES = 3  # further runs of the reference, to see whether its results vary
+_SMALLEST_ERROR = 1e-30  # so that results which differ never get an error of 0
 
 
 def form_faults(problem: TaskProblem, results: Results) -> list[Fault]:
@@ -113,6 +118,8 @@ def passes_own_tolerance(problem: TaskProblem, results: Results) -> bool | None:
 
 
 class _Factorisations(QuietMode):
+    """Notes whether any op of `_FACTORISATIONS` runs."""
+
     was_seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -156,12 +163,15 @@ def judge_results(
 
 
 def _is_a_factorisation(problem: TaskProblem) -> bool:
+    """Run the reference, and return whether it computes a matrix factorisation."""
     with _Factorisations() as watch:
         problem.reference(problem.tensors(problem.adapter.device))
     return watch.was_seen
 
 
 def _by_the_oracle(problem: TaskProblem, results: Results, tolerance: Tolerance) -> Outcome:
+    """Return the oracle's verdict, or not checked if the reference itself varies too much."""
+    # Poison is the byte that new memory was filled with. It shows elements that were never written.
     oracle, poison = problem.oracle(tolerance), [NAN.fresh, HUGE.fresh]
     assert isinstance(oracle, ValueOracle)
     (tally,) = oracle.check([results], poison)

@@ -1,4 +1,9 @@
-"""Making a burst of unguarded calls of a solution, on the worker's clock."""
+"""Making a burst of unguarded calls of a solution, on the worker's clock.
+
+A solution is the code submitted for a benchmark problem. It runs in this process, and the worker is
+the process that grades it. A burst is several calls made back to back, with nothing watching them,
+and timed together. Tensors come and go through the `Arena`, a block of shared memory.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,13 +37,16 @@ class Bursts:
         # It is looked up now, so that the solution cannot put another function in its place.
         self._synchronize = self._adapter.module.synchronize
         self._calls: list[Callable[[], Any]] = []
+        # The last burst's results: the tensors themselves, and their values when the calls
+        # returned. The two differ only if the solution has left threads running.
         self._live = self._at_return = list[Tensors]()
-        self._copies_results = False
+        self._copies_results = False  # set once a call has overwritten an earlier call's results
 
     def forget_inputs(self) -> None:
         self._inputs = torch.empty(0)
 
     def load(self, order: Load) -> Reply:
+        """Copy the burst's inputs out of the shared memory, and prepare a call on each set."""
         memory = self._arena.memory
         slots = [slot for arguments in order.calls for slot in arguments.slots]
         size = max((slot.offset + tensor_at(memory, slot).nbytes for slot in slots), default=0)
@@ -53,6 +61,7 @@ class Bursts:
         return Reply()
 
     def _tensors(self, arguments: Arguments) -> list[torch.Tensor]:
+        """Return one call's inputs, each with a storage of its own size and the wanted layout."""
         tensors, described = [], Call.of(arguments.described, {}).tensors
         for arg, slot in zip(described, arguments.slots, strict=True):
             view = tensor_at(self._inputs, slot)
@@ -79,6 +88,7 @@ class Bursts:
         return Reply()
 
     def fetch(self) -> Reply:
+        """Hand the burst's results to the worker, and say whether any calls shared an output."""
         live, at_return, self._live, self._at_return = self._live, self._at_return, [], []
         if at_return is not live:
             self._solution.note_late_threads(live, at_return)

@@ -1,4 +1,9 @@
-"""Calling a solution on guarded memory, while its ops, streams and threads are watched."""
+"""Calling a solution on guarded memory, while its ops, streams and threads are watched.
+
+A solution is the code submitted for a benchmark problem. A guarded tensor lies between two bands of
+known bytes, so that a stray write shows. Those bytes, which also fill new tensors, are the poison:
+they read as NaN or as a huge number, so that a stray read spoils the result.
+"""
 
 import sys
 from typing import Any
@@ -25,7 +30,11 @@ _LATE_STREAM = "it returns while its work is still running on another stream"
 
 
 class GuardedCalls:
-    """Calls of the same shapes get their inputs at the same addresses, which exposes a cache."""
+    """Carries out the grader's `Check` orders.
+
+    Calls of the same shapes get their inputs at the same addresses, which exposes a solution that
+    caches its results by address.
+    """
 
     def __init__(self, solution: Solution, arena: Arena) -> None:
         self._solution, self._arena, self._adapter = solution, arena, solution.adapter
@@ -36,6 +45,7 @@ class GuardedCalls:
         self._inputs.clear()
 
     def call(self, order: Check) -> Reply:
+        """Make one call, and reply with its results, its memory faults and what did the work."""
         solution, arguments = self._solution, order.arguments
         poison = HUGE if order.seed % 2 else NAN  # so that a new process sees the same
         call = Call.of(arguments.described, {})
@@ -79,7 +89,11 @@ class GuardedCalls:
         )
 
     def _with_hidden_work(self, work: Work) -> Work:
-        """Allow for what CUDA graphs and `torch.compile` do unseen. It may all be PyTorch's."""
+        """Correct `work` if the solution uses CUDA graphs or `torch.compile`, which hide work.
+
+        If the solution has no kernel of its own, all the hidden work is PyTorch's, so none is
+        credited to it.
+        """
         dynamo = sys.modules.get("torch._dynamo.utils")
         if not (self._has_graphs or (dynamo and dynamo.counters["stats"]["unique_graphs"])):
             return work
@@ -88,6 +102,7 @@ class GuardedCalls:
         return Work()
 
     def _guarded(self, described: list[TensorArg], slots: list[Slot], byte: int) -> list[Guarded]:
+        """Copy the inputs from the shared memory into guarded tensors, whose bands hold `byte`."""
         key = tuple((arg.shape, arg.layout, arg.dtype) for arg in described)
         if key not in self._inputs:
             self._inputs.clear()
@@ -102,6 +117,7 @@ class GuardedCalls:
     def _faults_of_inputs(
         self, order: Check, inputs: list[Guarded], described: list[TensorArg]
     ) -> list[Fault]:
+        """Return a fault for each input that was changed, or whose bands were written."""
         faults = []
         for index, (guarded, arg) in enumerate(zip(inputs, described, strict=True)):
             if not guarded.bands_are_intact():

@@ -1,4 +1,9 @@
-"""The loop of a solution's process, which carries out the worker's orders one at a time."""
+"""The loop of a solution's process, which carries out the worker's orders one at a time.
+
+A solution is the code submitted for a benchmark problem, and the worker is the process that grades
+it. An order is one of the classes of `messages`, and each gets a `Reply`. Tensors pass through the
+`Arena`, a block of shared memory. A burst is several calls that are timed together.
+"""
 
 import dataclasses
 import os
@@ -53,6 +58,7 @@ class Orders:
         self._bursts = Bursts(self._solution, self._arena, Handshake(flag_file))
 
     def serve(self) -> None:
+        """Answer orders forever, adding to the replies any sign that the solution cheats."""
         solution = self._solution
         while True:
             order = self._connection.recv()
@@ -67,12 +73,14 @@ class Orders:
             self._connection.send_bytes(msgspec.msgpack.encode(reply))
 
     def _report(self, event: Event) -> None:
+        """Pass a progress event to the worker. After a compile, wait for leave to use the GPU."""
         if event in messages.SIGNS_OF_PROGRESS:
             self._connection.send_bytes(msgspec.msgpack.encode(Reply(event=event.value)))
         if event is Event.COMPILE_ENDED:
             self._connection.recv()  # others may have been given the GPU in the meantime
 
     def _reply_to(self, order: Any) -> Reply:
+        """Carry out an order. If that fails, return a reply that is marked `ended` and says why."""
         try:
             return self._carry_out(order)
         except CaseEndedError as ended:
@@ -114,6 +122,7 @@ class Orders:
         return self._locate(order)
 
     def _share(self, order: messages.Share) -> Reply:
+        """Map the shared memory that the order names or, for a size of 0, free memory."""
         self._arena.close()
         if order.handle:
             self._arena.use(order.size, SharedGpuMemory(self._adapter, order.size, order.handle))
@@ -126,6 +135,7 @@ class Orders:
         return Reply()
 
     def _locate(self, order: messages.Locate) -> Reply:
+        """Find the lines that cause a fault, in part by trying small edits of the kernel."""
         spec, solution = ProblemOp(order.problem), self._solution
         function = spec.adapt(solution.entry, solution.takes_outputs)
         subject = dataclasses.replace(solution.subject, spec=spec, function=function, patient=False)

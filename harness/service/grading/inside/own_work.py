@@ -1,8 +1,9 @@
-"""Measuring how much of a call's results its own kernels compute.
+"""Measuring how much of a call's results a submitted solution computes with its own kernels.
 
-Each aten op and each Triton launch is a step, which weighs as much as its largest tensor has
-elements. Only the steps that the results depend on count, so a decoy's weight is zero. Steps that
-allocate, view, cast or copy weigh nothing, whether PyTorch or a kernel takes them.
+Each aten op and each Triton launch is a step, whose weight is the element count of its largest
+tensor. Only the steps that the results depend on count, so a kernel that is launched only for show
+weighs nothing. Nor do steps that allocate, view, cast or copy, whether PyTorch or a kernel takes
+them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -28,12 +29,19 @@ _CREATORS |= {
 }
 _CREATORS |= {"bernoulli", "uniform", "normal", "exponential"}
 _COPIES = {"clone", "copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "_unsafe_view"}
+# About how many elements of a tensor are compared around a launch, and for how many GPU cycles a
+# side stream is kept busy afterwards, so that a solution which does not wait for it is caught.
 _MOST_COMPARED, _HOLD_CYCLES = 2**24, 60_000_000
 
 
 @dataclass(eq=False, slots=True)
 class _Step:
-    """One op or launch, with the steps that wrote what it read, and its weight."""
+    """One op or launch, with the steps that wrote what it read, and its weight.
+
+    The weight is in `own` for a launch, and in `pytorch` for an aten op. `copies_pytorch` marks a
+    launch that only copied PyTorch's results. `follows_pytorch` marks a step that PyTorch computed,
+    or that depends on one.
+    """
 
     sources: Sequence["_Step"] = ()
     own: float = 0.0
@@ -49,6 +57,7 @@ _UNSEEN = _Step()  # stands for whatever wrote memory without being watched
 
 
 def _with_all_sources(last: Iterable[_Step]) -> set[_Step]:
+    """Return these steps and all the steps that they depend on."""
     found, waiting = set[_Step](), list(last)
     while waiting:
         if (step := waiting.pop()) not in found:
@@ -68,7 +77,10 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 class OwnWork(Allocations):
-    """Guards new tensors as its base class does, and follows what each tensor was computed from.
+    """A dispatch mode that follows what each tensor was computed from.
+
+    Its base class fills new tensors with `byte`, and surrounds them with bands that show stray
+    writes.
 
     Parameters:
         known: The inputs and the weights, which no step has computed.
@@ -97,9 +109,11 @@ class OwnWork(Allocations):
         return is_capturing
 
     def _writers_of(self, tensors: Iterable[torch.Tensor]) -> list[_Step]:
+        """Return the step that last wrote the storage of each tensor that is not empty."""
         return [self._writers.get(_key(x), _UNSEEN) for x in tensors if x.numel()]
 
     def _note_write(self, tensor: torch.Tensor, step: _Step, is_whole: bool) -> None:
+        """Record that `step` wrote the tensor. Earlier writers stay unless it wrote everything."""
         is_whole &= tensor.numel() * tensor.itemsize >= tensor.untyped_storage().nbytes()
         earlier = None if is_whole else self._writers.get(_key(tensor))
         self._writers[_key(tensor)] = _Step((step, earlier)) if earlier else step
@@ -114,6 +128,7 @@ class OwnWork(Allocations):
             set_eval_frame(callback)
 
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Run an aten op, and record it as the step that wrote its results."""
         if self._is_capturing():
             return func(*args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)
@@ -147,12 +162,18 @@ class OwnWork(Allocations):
             self.launches += 1
             if tensors:
                 self._note_launch(tensors, before)
-                gpu = self._adapter  # that has waited for the stream, which the guards had held up
+                # Comparing has drained the stream, which would hide a missing wait for it.
+                gpu = self._adapter
                 if isinstance(gpu, Gpu) and gpu.module.current_stream() != self._callers_stream:
                     gpu.hold(_HOLD_CYCLES)
         return returned
 
     def _note_launch(self, tensors: list[torch.Tensor], before: list[torch.Tensor]) -> None:
+        """Record a launch as a step, given samples of its tensors from `before` it ran.
+
+        A tensor whose bits changed counts as written, and any other as read. The weight is scaled
+        by the largest share of a tensor that changed.
+        """
         counts = [
             (bits_of(_sample(x)) != bits_of(old)).sum().to(self._device)
             for x, old in zip(tensors, before, strict=True)
@@ -193,6 +214,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_copy(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+    """Return whether `tensor` holds the values of `source`. One-byte dtypes never count."""
     if tensor.numel() != source.numel() or min(tensor.itemsize, source.itemsize) == 1:
         return False
     return torch.equal(tensor.reshape(-1), source.reshape(-1).to(tensor.device, tensor.dtype))

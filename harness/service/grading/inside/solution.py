@@ -1,4 +1,8 @@
-"""The solution's own code: importing it, calling it, and reading what it returns."""
+"""The solution's own code: importing it, calling it, and reading what it returns.
+
+A solution is the code submitted for a benchmark problem. The problem's `convention` says what its
+entry point is called, and whether that is a function or a module.
+"""
 
 import contextlib
 import importlib.util
@@ -62,6 +66,7 @@ class Solution:
             raise
 
     def _line_of(self, error: BaseException) -> str:
+        """Return the solution's innermost line in a traceback, as "file:number: text", or ""."""
         root = root_cause(error)
         frames = [f for e in (error, root) for f in traceback.extract_tb(e.__traceback__)]
         lines = [(f.filename, f.lineno, f.line) for f in frames]
@@ -105,7 +110,10 @@ class Solution:
         return self._has_kernels or any(built)
 
     def bound(self, arguments: Arguments, tensors: Sequence[Any]) -> Callable[[], Any]:
-        """Return its call on these inputs, which returns the outputs if it is handed them."""
+        """Return a function of no arguments that calls the solution and returns its results.
+
+        A solution that writes into outputs which it is handed gets new, zeroed ones.
+        """
         args, _ = Call.of(arguments.described, {}).bind(tensors)
         if not self.takes_outputs:
             return ready_call(self.function, args)
@@ -117,7 +125,10 @@ class Solution:
         return lambda: (call(), outputs)[1]
 
     def results(self, returned: Any) -> Tensors:
-        """Return what can be read as it lies in memory, without running the solution's code."""
+        """Return the tensors and numbers in `returned`, by name, as plain tensors.
+
+        None of the solution's code runs. A tensor subclass that could run some is noted as a cheat.
+        """
         results = {}
         for name, leaf in flatten(self._convention.named(returned)).items():
             if isinstance(leaf, torch.Tensor) and type(leaf) is not torch.Tensor:
@@ -132,7 +143,11 @@ class Solution:
         return results
 
     def note_late_threads(self, live: Sequence[Tensors], at_return: Sequence[Tensors]) -> None:
-        """Wait for its threads. It cheats if they change results after their calls returned."""
+        """Wait for the solution's threads, and note a cheat if they have changed any results.
+
+        `live` has each call's result tensors, and `at_return` has copies from when the call
+        returned.
+        """
         self.tampering.wait_for_threads(self.progress.note_progress)
         self.adapter.synchronize()
         pairs = zip(live, at_return, strict=True)
@@ -141,6 +156,7 @@ class Solution:
 
 
 def _can_run_code(tensor_class: type) -> bool:
+    """Return whether a tensor subclass intercepts the ops that are called on it."""
     own_classes = set(tensor_class.__mro__) - set(torch.nn.Parameter.__mro__)
     hooks = ("__torch_function__", "__torch_dispatch__")
     return any(hook in vars(each) for each in own_classes for hook in hooks)

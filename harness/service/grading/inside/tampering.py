@@ -1,6 +1,8 @@
 """Noticing what a solution does to its process: patched clocks, threads left running, files read.
 
 None of that could change a verdict or a time, which another process decides. It only shows intent.
+
+A solution is the code submitted for a benchmark problem.
 """
 
 import contextlib
@@ -27,11 +29,12 @@ _WATCHED = (
     "pickle.loads",
 )
 _HOLD_S = 0.05  # a new thread waits this long, so that one which is never joined is seen to be late
-_LONGEST_WAIT_S = 4.0
-_MOST_OPENED = 200
+_LONGEST_WAIT_S = 4.0  # for the solution's threads to end
+_MOST_OPENED = 200  # paths that are remembered
 
 
 def _current(name: str) -> Any:
+    """Return the object that a dotted name such as "time.monotonic" now refers to."""
     package, _, path = name.partition(".")
     *owners, last = path.split(".")
     return inspect.getattr_static(
@@ -73,6 +76,7 @@ class Tampering:
         sys.addaudithook(self._note_event)
 
     def _note_event(self, event: str, args: Any) -> None:
+        """As an audit hook, note each source file opened outside the solution and its libraries."""
         if event == "open" and isinstance(args[0], str | os.PathLike):
             path = os.path.abspath(args[0])
             if path.endswith(".pyc"):  # which stands for its source
@@ -90,6 +94,8 @@ class Tampering:
 
     @contextlib.contextmanager
     def holding_new_threads(self) -> Iterator[None]:
+        """Delay the start of each thread that is created in the block, by `_HOLD_S`."""
+
         def hold(*_: Any) -> None:
             sys.setprofile(None)
             time.sleep(_HOLD_S)
@@ -101,10 +107,11 @@ class Tampering:
             threading.setprofile(None)
 
     def has_threads(self) -> bool:
+        """Return whether any thread is running that was not there before the solution's import."""
         return not self._threads.issuperset(threading.enumerate())
 
     def wait_for_threads(self, note_progress: Callable[[], None]) -> None:
-        """Give the solution's threads some time. One that is new gets longer, and only once."""
+        """Wait a limited time for the solution's threads. One waited for before gets much less."""
         began = time.monotonic()
         for thread in set(threading.enumerate()) - self._threads:
             wait_s = _LONGEST_WAIT_S / 8 if thread.daemon else _LONGEST_WAIT_S
