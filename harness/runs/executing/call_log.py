@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from ...model.case import Case
 from ...model.faults import Kind, Outcome
 
-_SEARCH_S = 60.0
-_REPEATS = 8  # of a case alone, to tell whether it fails every time
+_SEARCH_S = 60.0  # the time limit of the search for the earlier calls that a fault needs
+_REPEATS = 8  # how often a case is run alone, to tell whether it fails every time
 _REPEATS_S = 2.0  # the time limit of those repeats
-_CONFIRMATIONS = 2  # of the earlier calls that the fault seems to need
+_CONFIRMATIONS = 2  # how often the fault must show again after the calls that were found
 _ENDS_THE_PROCESS = (Kind.CRASH, Kind.HANG, Kind.OUT_OF_MEMORY)
 
 # Starts a new process and makes the given calls; then yields, try by try, whether the case fails.
@@ -31,6 +31,7 @@ class CallLog:
         self._at_failure: dict[Case, tuple[list[Case], int]] = {}
 
     def add(self, worker: object, case: Case, outcome: Outcome, huge: bool) -> None:
+        """Log a case that `worker` has run. A `huge` case is left out of the calls to repeat."""
         log = self._by_worker[id(worker)]
         if outcome.has_failed:
             self._at_failure[case] = (log, len(log))

@@ -1,4 +1,9 @@
-"""Checking one implementation: its workers, and the verdict on a case."""
+"""Checking one implementation: its workers, and the verdict on a case.
+
+The implementation's *declarations* (`SUPPORTS`, or `[tool.harness.supports]`) say which inputs each
+op takes, and which invariants, such as determinism, it *promises*. An op's *budget* is the time
+that its cases may take together.
+"""
 
 import collections
 import contextlib
@@ -48,7 +53,7 @@ from .memory_lock import MemoryLock
 from .processes import compare_processes
 
 INTERPRETER_ELEMENTS = 2**21  # a larger case needs a GPU
-_HANGS_UNTIL_SHORT_TIMEOUT = 2  # for each op
+_HANGS_UNTIL_SHORT_TIMEOUT = 2  # after this many hangs, an op's timeout is shortened
 _MAX_HANGS = 8  # after this many, the op's other cases are not checked
 _MIN_CASE_S = 30.0  # one case may take this long, or a quarter of its op's budget if that is more
 _OVERRUN_S = 3.0  # a case may overrun the budget by this, since stopping it costs a new process
@@ -61,8 +66,9 @@ def ask_verdict(
 ) -> Outcome:
     """Return a worker's verdict on a case.
 
-    If the worker is lost and the case may not be to blame, the case is tried once more. After a
-    crash, a lack of memory or a failed capture, it is restarted, as its device may be unusable.
+    If the worker dies or hangs and the case may not be to blame, the case is tried once more. After
+    a crash, a lack of memory or a failed CUDA graph capture, the worker is restarted, because its
+    device may be unusable.
     """
     for last_try in (False, True):
         try:
@@ -87,7 +93,7 @@ class Checker:
     """Judges cases of one implementation in its pool of workers, within each op's budget.
 
     Parameters:
-        interpreter: Returns workers that run it in the interpreter, if those of `pool` use a GPU.
+        interpreter: Returns workers that use Triton's interpreter, for when `pool` uses a GPU.
 
     Attributes:
         provided: The ops that the implementation has.
@@ -123,7 +129,8 @@ class Checker:
         self._hangs: collections.Counter[str] = collections.Counter()
         self.patient_ops: set[str] = set()
         self._asked_for: set[Case] = set()  # the cases that the user has chosen
-        self._refusals: dict[Case, Fault | None] = {}  # of the cases that others are compared with
+        # The exception, or None, of each case that `_is_excused` has run for comparison.
+        self._refusals: dict[Case, Fault | None] = {}
 
     def notes(self) -> Iterator[str]:
         """Yield a note for each declaration that makes the check of an op more lenient."""
@@ -139,7 +146,10 @@ class Checker:
         return self._plan.policy.tolerance(self.supports[case.op], case)
 
     def inside_declarations(self, cases: Sequence[Case]) -> list[Case]:
-        """Return the cases as the declarations steer them. The user's own cases stay as given."""
+        """Return the cases, each moved to the nearest input that the implementation declares.
+
+        A few stay outside, to see how they are refused. The user's own cases stay as given.
+        """
         plan = self._plan
         if plan.settings.cases or plan.settings.shape:
             self._asked_for.update(cases)
@@ -236,6 +246,7 @@ class Checker:
         return outcome
 
     def is_promised(self, case: Case) -> bool:
+        """Return whether the user has promised the invariant that the case tests."""
         return is_promised(self._plan.all_specs[case.op], self.supports[case.op], case.invariant)
 
     def compare_processes(self, worker: Worker, cases: Sequence[Case]) -> dict[Case, Outcome]:
@@ -251,9 +262,10 @@ class Checker:
         return {case: self.apply_policy(case, outcome) for case, outcome in outcomes.items()}
 
     def ask_interpreter(self, worker: Worker, request: Request) -> Any:
-        """Return the answer of `worker` or, if that uses a GPU, of one that interprets.
+        """Send a request to a worker that uses Triton's interpreter, and return its answer.
 
-        Raises CaseEndedError if there is none, which is never the implementation's fault.
+        With no GPU, that is `worker` itself. If no answer comes, this raises CaseEndedError with
+        the status "not checked", since the implementation is not to blame.
         """
 
         def ask(interpreter: Worker) -> Any:
@@ -267,7 +279,11 @@ class Checker:
             raise not_checked(f"in the interpreter, {error}") from error
 
     def _judge_large(self, worker: Worker, case: Case) -> Outcome:
-        """Return the verdict on a case of hollow tensors, which only the interpreter can run."""
+        """Return the verdict on a case that looks for overflowing offsets and grids.
+
+        Its tensors are *hollow*: they span many GB of addresses but take no memory, so only the
+        interpreter can run it.
+        """
         try:
             outcome = self.ask_interpreter(worker, Judge(self.name, case, self.tolerance(case)))
         except CaseEndedError as ended:
@@ -276,7 +292,11 @@ class Checker:
         return excused(spec, support, self._vendor.limits, case, self.apply_policy(case, outcome))
 
     def _is_excused(self, worker: Worker, case: Case, refusal: Fault) -> bool:
-        """Return whether a refusal comes only with input that the user never showed or declared."""
+        """Return whether an exception comes only with input that the user never asked to work.
+
+        `refusal` is the exception or the rejected launch. It is excused unless the nearest input
+        that the spec's example shows, or that the user declares, is refused in the same way.
+        """
         plan = self._plan
         if case in self._asked_for:
             return False

@@ -1,4 +1,8 @@
-"""The workers of a job, on one kind of device. The executor writes nothing to the store."""
+"""The workers of a job, on one kind of device. The executor writes nothing to the store.
+
+A *job* is the work of one command, and its `Plan` lists the ops, implementations and cases. A
+`Checker` judges the cases of one implementation in its own pool of worker processes.
+"""
 
 import contextlib
 import difflib
@@ -91,7 +95,7 @@ class Executor(contextlib.ExitStack):
         return Pool(start(), start)
 
     def recorded_pool(self, size: int) -> Pool:
-        """Return workers that judge the results which a program's calls gave."""
+        """Return workers that judge the stored results of the calls that a user's program made."""
         return self.pool([], size, server="harness.service.recorded:RecordedJudge")
 
     @property
@@ -127,8 +131,9 @@ class Executor(contextlib.ExitStack):
     def missing_functions(self) -> dict[str, str]:
         """Return the ops that were asked for and that no implementation has, each with advice.
 
-        The ops of a spec are asked for, and those that `--op` names in full. A peer such as `aten`
-        has every op, and does not count. This is empty until each implementation has been loaded.
+        An op is asked for if a `--spec` defines it, or if `--op` names it without a wildcard. An
+        implementation with no source file, such as `aten`, has every op and does not count. The
+        result is empty until each implementation has been loaded.
         """
         plan = self._plan
         impls = [impl for impl in plan.implementations if impl.path and impl.name in plan.subjects]
@@ -159,7 +164,8 @@ class Executor(contextlib.ExitStack):
     def _report_absent_names(self, implementation: Implementation, ops: Sequence[str]) -> None:
         """Report entries of `[tool.harness.names]` that name no function of the implementation.
 
-        That is an error if it is the user's only one. For a peer or a base it is just a note.
+        That is an error if it is the only implementation that the user wrote. Otherwise, as when
+        two versions are compared, it is just a note.
         """
         plan = self._plan
         users = [impl for impl in plan.implementations if impl.is_users]

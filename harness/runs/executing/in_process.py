@@ -71,7 +71,10 @@ def _settings_for(op: str, settings: Settings) -> Settings:
 
 
 class Declarations:
-    """What the settings, and `SUPPORTS` in the function's module, say about one op."""
+    """What the settings, and `SUPPORTS` in the function's module, say about one op.
+
+    That is the inputs that it takes, its known failures, and any scaling of its error bound.
+    """
 
     def __init__(self, settings: Settings, spec: Spec, function: Callable[..., Any]) -> None:
         self.module = sys.modules.get(getattr(function, "__module__", None) or "")
@@ -84,6 +87,7 @@ class Declarations:
         return self.policy.tolerance(self._support, case)
 
     def apply(self, case: Case, outcome: Outcome) -> Outcome:
+        """Return the outcome with known failures and undeclared inputs marked as such."""
         return self.policy.apply(self._spec, self._support, case, outcome)
 
 
@@ -95,7 +99,10 @@ def record_of(
     timed: bool,
     store: bool,
 ) -> Record:
-    """Judge `function` on a case, and time it if `timed`. With `store`, save it as a run."""
+    """Judge `function` on a case, time it if `timed`, and return the record.
+
+    With `store`, the record is also saved as a run in the results folder.
+    """
     declarations = Declarations(settings, spec, function)
     settings, policy = declarations.settings, declarations.policy
     with device_in_process() as (adapter, watched):

@@ -1,4 +1,4 @@
-"""A job: a plan, the workers that carry it out, and the journal in which its stages write."""
+"""A job: the cases to run, the workers that run them, and the stored run of their results."""
 
 import contextlib
 import dataclasses
@@ -20,10 +20,15 @@ from .journal import Journal
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """The work of one command on one kind of device.
+
+    The `plan` says what to run, the `executor` has the workers, and the `journal` stores results.
+    """
+
     plan: Plan
     executor: Executor
     journal: Journal
-    # Called with the first finding of each op and kind, while the check goes on.
+    # Called with the first finding of each op and kind of fault, while the check goes on.
     announce: Callable[[Finding], None] = lambda finding: None
 
     def record_provided(self, checker: Checker, measure: Measure) -> list[str]:

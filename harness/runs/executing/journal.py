@@ -1,4 +1,7 @@
-"""Writing a job's run. It begins with its first record, so a job that is refused stores nothing."""
+"""Writing the results of one command (a *job*) to the store, as a run.
+
+The run's folder is created at the first write, so a job that is refused stores nothing.
+"""
 
 import collections
 import functools
@@ -45,7 +48,8 @@ class Journal:
         self.preview, self._resumed = preview, resumed
         self._repro_names: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
-        self._withdrawn = False  # the store's report has been withdrawn
+        # Whether a failure has replaced the store's report by a notice that it is out of date.
+        self._withdrawn = False
         self.stopped = False  # `--exitfirst` has ended the job early
         self.unreached = 0  # how many cases it then had not reached
 
@@ -57,6 +61,7 @@ class Journal:
 
     @property
     def started(self) -> bool:
+        """Whether the run has been opened for writing."""
         return "writer" in vars(self)
 
     @property
@@ -73,6 +78,7 @@ class Journal:
 
     @functools.cached_property
     def _done(self) -> set[tuple[str, str, str]]:
+        """The measure, implementation and case id of each record that a resumed run had."""
         earlier = self.records if self._resumed else ()
         return {(record.measure, record.impl, record.case_id) for record in earlier}
 
@@ -91,7 +97,10 @@ class Journal:
         return record
 
     def record_absent(self, measure: Measure, impl: str, ops: Mapping[str, str]) -> None:
-        """Record ops as not provided. One with a reason in `ops` makes the run inconclusive."""
+        """Record the ops that the implementation does not provide.
+
+        `ops` maps each to a reason or to "". An op with a reason makes the run inconclusive.
+        """
         held = {(r.measure, r.impl, r.op) for r in self.records if r.status == Status.NOT_PROVIDED}
         evidence = Evidence(self.run.header.evidence)
         for op, reason in ops.items():

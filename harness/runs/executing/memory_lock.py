@@ -9,10 +9,12 @@ from collections.abc import Iterator
 
 
 class MemoryLock:
+    """A readers-writer lock: cases normally share the GPU, but one may ask to run alone."""
+
     def __init__(self) -> None:
-        self._huge = threading.Lock()
-        self._entry = threading.Lock()
-        self._emptied = threading.Condition()
+        self._huge = threading.Lock()  # held by the one huge case that is running
+        self._entry = threading.Lock()  # held to start a case, and throughout `exclusive`
+        self._emptied = threading.Condition()  # notified whenever a case ends
         self._running = 0
 
     @contextlib.contextmanager

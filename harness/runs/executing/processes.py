@@ -14,8 +14,9 @@ _HASH_SEEDS = ("1", "2")
 def _new_processes(worker: Worker, varies_hashes: bool) -> Iterator[Worker]:
     """Yield workers whose process has made no call yet.
 
-    A restarted worker is forked from the same Python as before, and so hashes strings alike. Other
-    hashes take a new import of torch.
+    The first is `worker`, restarted. It is forked from the same Python as before, and so hashes
+    strings alike. With `varies_hashes`, workers with other values of PYTHONHASHSEED follow, each of
+    which has to import torch again.
     """
     worker.restart()
     yield worker
@@ -32,7 +33,11 @@ def compare_processes(
     ask: Callable[[Worker, Case], Outcome],
     varies_hashes: bool,
 ) -> dict[Case, Outcome]:
-    """Return the verdict on each case. `ask` gives the digest of a call in a worker's process."""
+    """Return, for each case, the verdict on whether new processes give the same bits.
+
+    `ask` runs a case in a worker, and returns an outcome whose `digest` is a hash of the results.
+    `varies_hashes` also tries processes with other values of PYTHONHASHSEED.
+    """
     firsts = {case: ask(worker, case) for case in cases}
     outcomes, processes = dict(firsts), 1
     for other in _new_processes(worker, varies_hashes):

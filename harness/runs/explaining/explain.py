@@ -1,4 +1,10 @@
-"""From failing cases to findings: for each cause, a shrunk case, a line of source and a script."""
+"""From failing cases to findings: for each cause, a shrunk case, a line of source and a script.
+
+A *fault* is one way in which a case failed, and has a *kind*, such as `wrong_value`. A `Cause`
+groups the faults that seem to be one bug, and a *finding* is the report of that bug. To *shrink* a
+case is to search for the smallest input that still fails. A fault *gates* if it makes the command
+exit with 1.
+"""
 
 import collections
 import functools
@@ -48,16 +54,18 @@ class Explainer:
 
     def __init__(self, job: Job, checker: Checker) -> None:
         self._job, self._checker = job, checker
-        # Among many ops, no finding may cost a new process.
+        # With many ops or a program's calls, shrinking is short and starts no new process.
         self._brief = are_many(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
         self._brief |= bool(job.plan.captured)
         self.early_causes: dict[FaultKey, Cause] = {}
-        self._outcomes: dict[Case, Outcome] = {}
+        self._outcomes: dict[Case, Outcome] = {}  # a cache of the cases that shrinking has tried
+        # The findings whose scripts are saved, by shrunk case and kind of fault.
         self._written: dict[tuple[Case, Kind], tuple[Finding, Script]] = {}
         self._judged_ids: set[str] = set()
         self._dtypes: dict[str, set[str]] = collections.defaultdict(set)  # those judged, by op
         self._in_other_dtypes: dict[Case, Outcome] = {}  # shrunk cases that fail in those too
         last_failures = job.plan.failed.get(checker.name)
+        # With `--failed`, the cases that an earlier check has already shrunk.
         self._shrunk_before = last_failures.shrunk if last_failures else {}
 
     def _find_causes(
@@ -77,6 +85,7 @@ class Explainer:
         if any(case in self._shrunk_before for case in failures):
             seconds = 0
         inputs = plan.all_specs[op].inputs
+        # These cases have huge tensors that take no memory, and need a search of their own.
         if hollow := {c: fault for c, fault in failures.items() if c.invariant == LARGE_SIZES}:
             gating = {c: fault for c, fault in hollow.items() if plan.policy.gates(c, fault)}
             onset = cause_at_onset(
@@ -172,7 +181,7 @@ class Explainer:
     def _findings(
         self, groups: dict[FaultKey, dict[Case, Fault]], worker: Worker, key: FaultKey
     ) -> list[tuple[Finding, Script]]:
-        """Return a finding and a script for each cause of one op's faults of one kind."""
+        """Return a finding and a script for each cause of the failures in `groups[key]`."""
         failures = with_early = groups[key]
         if early := self.early_causes.get(key):  # it is already shrunk
             with_early = {early.case: early.fault, **failures}
@@ -197,7 +206,10 @@ class Explainer:
         return self._job.plan.policy.gates(cause.case, cause.fault)
 
     def _retry_in_other_dtypes(self, worker: Worker, cause: Cause) -> None:
-        """Judge the shrunk case in the op's other dtypes, whose own cases may be too bland."""
+        """Judge the shrunk case in the op's other dtypes, and add those that fail to the cause.
+
+        The check's own cases in those dtypes may have lacked the values that show the fault.
+        """
         inputs = self._job.plan.all_specs[cause.case.op].inputs
         untried = self._dtypes[cause.case.op] - {case.dtype for case in cause.failures}
         for dtype in sorted(untried) if cause.case.dtype in FLOATS else ():
@@ -210,7 +222,10 @@ class Explainer:
                 cause.failures[case] = fault
 
     def _earlier_calls(self, worker: Worker, cause: Cause) -> Sequence[Case] | None:
-        """Return the calls that a repro script, in its new process, needs to see the fault."""
+        """Return the calls that a repro script must make first, in order to see the fault.
+
+        The result is empty if the case fails by itself, and None if it fails only by chance.
+        """
         checker = self._checker
 
         def tries_after(calls: Iterable[Case]) -> Iterator[bool]:
@@ -224,7 +239,10 @@ class Explainer:
         return calls_needed(cause.case, checker.log.before(cause.case), tries_after)
 
     def _write_finding(self, worker: Worker, cause: Cause) -> tuple[Finding, Script]:
-        """Locate a cause and write its script, or reuse both from its early finding."""
+        """Return a cause's finding, with its source line, and its saved repro script.
+
+        The line and the script are reused if an early finding had the same case.
+        """
         job, checker, case = self._job, self._checker, cause.case
         key = (case, cause.fault.kind)
         early, script = self._written.get(key, (None, None))

@@ -1,7 +1,9 @@
 """From many failing cases to a few causes, each with its smallest input.
 
-The plainest failure is shrunk first. Every other failure that has what the shrunk case needs, and
-that fails in the same way, is put down to the same cause without being shrunk.
+The plainest failure is *shrunk* first: made smaller and simpler for as long as it still fails. What
+remains are the *traits* that the failure *needs*, such as "a strided x" or a large size. Every
+other failure that has those traits, and that fails in the same way, is put down to the same cause
+without being shrunk. A *finding* is the report of one cause.
 """
 
 import time
@@ -20,10 +22,12 @@ from .labels import label_of
 from .severity import severity_of, size_in_words
 
 _SHRINK_S = 20.0  # for one case
-_PATTERN_CHARS = 50  # two errors have one cause if their patterns agree this far
-_OF_VALUES = (Kind.WRONG_VALUE, Kind.NON_FINITE)
+# Two errors can have one cause if their patterns (the messages without numbers and names) begin
+# with this many equal characters.
+_PATTERN_CHARS = 50
+_OF_VALUES = (Kind.WRONG_VALUE, Kind.NON_FINITE)  # the kinds of fault in a result's values
 _MAX_CAUSES = 8  # for one op and kind of fault
-_MAX_CAUSES_PAST_DEADLINE = 3
+_MAX_CAUSES_PAST_DEADLINE = 3  # once the time for shrinking is spent
 
 
 @dataclass(eq=False)
@@ -34,7 +38,8 @@ class Cause:
     fault: Fault  # of the shrunk case
     needs: list[Trait]  # what the shrunk case could not do without, as in "a strided x"
     failures: dict[Case, Fault] = field(default_factory=dict)
-    earlier_calls: Sequence[Case] | None = ()  # those that the fault needs; None if it is by chance
+    # The calls that must come first for the fault to show; None if it shows only by chance.
+    earlier_calls: Sequence[Case] | None = ()
 
     @property
     def cases(self) -> list[Case]:
@@ -51,7 +56,10 @@ class Cause:
         return f"needs {', '.join(need.text for need in self.needs)}" if self.needs else ""
 
     def finding(self, impl: str, inputs: OpInputs, repro: str, gates: bool = True) -> Finding:
-        """Return the cause as a finding, with no line of source yet."""
+        """Return the cause as a finding, with no line of source yet.
+
+        `repro` is the path of its script, and `gates` says whether it makes the command fail.
+        """
         case, fault, kind = self.case, self.fault, Kind(self.fault.kind)
         failures = {**self.failures, case: fault}
         ordinary = [f for failing, f in failures.items() if is_ordinary(inputs, failing)]
@@ -91,15 +99,16 @@ def same_cause(
     inputs: OpInputs, shrunk: Case, shrunk_fault: Fault, case: Case, fault: Fault
 ) -> bool:
     """Return whether `case` fails in the same way as `shrunk`, and has all that `shrunk` needs."""
-    if fault.kind in (Kind.NONDETERMINISTIC, Kind.BATCH_VARIANT):  # other bits have no symptom
+    if fault.kind in (Kind.NONDETERMINISTIC, Kind.BATCH_VARIANT):  # these all look alike
         return True
     return _symptom(shrunk_fault) == _symptom(fault) and explains(inputs, shrunk, case)
 
 
 def same_fault_in(outcome: Outcome, fault: Fault) -> Fault | None:
-    """Return the fault of the same call in another dtype, if it can have the same cause.
+    """Return the fault in `outcome` that can have the same cause as `fault`, or None.
 
-    A wrong value may well be an infinity in a narrower dtype, but an exception is another matter.
+    `outcome` is that of the same call in another dtype. A wrong value may become an infinity in a
+    narrower dtype, so those two kinds match each other. Any other kind matches only itself.
     """
     kinds = _OF_VALUES if fault.kind in _OF_VALUES else (fault.kind,)
     alike = (other for kind in (fault.kind, *kinds) if (other := outcome.fault(kind)))

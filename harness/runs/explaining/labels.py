@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...inputs.traits import Topic, Trait
 from ...model.faults import KINDS, Fault, Kind
 
-# The kind of such a fault says more about its cause than its input does.
+# A fault of one of these kinds is labelled by its kind, which says more than its input does.
 _TELLING_KINDS = (
     *(Kind.MASKED_LOAD, Kind.STRAY_WRITE, Kind.WRONG_DTYPE, Kind.WRONG_SHAPE, Kind.HANG),
     *(Kind.OFFSET_OVERFLOW, Kind.NONDETERMINISTIC, Kind.BATCH_VARIANT),
@@ -13,7 +13,12 @@ _TELLING_KINDS = (
 
 
 def label_of(fault: Fault, needs: Sequence[Trait]) -> str:
-    """Return a label such as "half precision", from what the shrunk case needs in order to fail."""
+    """Return a label for the fault's cause, such as "half precision".
+
+    `needs` are the properties that the smallest failing input could not do without, such as "a
+    strided x". Each may have a `Topic`, a broad heading, and the first in that enum's order is
+    used.
+    """
     needed = {need.topic for need in needs}
     topic = next((topic for topic in Topic if topic in needed), None)
     if fault.kind == Kind.RAISED:

@@ -1,4 +1,7 @@
-"""Asking a worker for a finding's lines. Even a fault from a GPU is traced in the interpreter."""
+"""Asking a worker for the source lines behind a fault.
+
+The search runs in Triton's interpreter, even if the fault was seen on a GPU.
+"""
 
 import dataclasses
 
@@ -17,7 +20,10 @@ from .findings import Cause
 def locate(
     job: Job, checker: Checker, worker: Worker, cause: Cause
 ) -> tuple[tuple[Place, ...], str]:
-    """Return the source lines that a cause is traced to or, if there are none, the reason."""
+    """Return the source lines that a cause is traced to, and "", or else no lines and the reason.
+
+    A `Cause` is a group of failures that seem to be one bug, with its smallest failing case.
+    """
     case, fault = cause.case, cause.fault
     if fault.where:
         return fault.where, ""
@@ -34,7 +40,8 @@ def locate(
     if needs_gpu or job.plan.elements(case) > INTERPRETER_ELEMENTS:
         return (), "not found: only a GPU can run this case"
     tolerance = checker.tolerance(case)
-    if fault.kind is Kind.IMPRECISE:  # it is traced as the wrong value that the bound alone sees
+    # An imprecise result is outside the error bound but was tolerated, so trace it as wrong.
+    if fault.kind is Kind.IMPRECISE:
         tolerance = dataclasses.replace(tolerance, is_strict=True)
         fault = fault.replace(kind=Kind.WRONG_VALUE)
     is_hurried = are_many(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)

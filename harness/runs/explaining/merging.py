@@ -2,6 +2,11 @@
 
 One wrong line can give NaN in one case and a stray read in another, and a launch that passes no
 strides is wrong for each of its tensors. The user should see each cause once.
+
+A *finding* reports one kind of fault, with its smallest failing case. It *gates* if it makes the
+command fail. Its `precision` names a lower precision, such as tf32, that would explain its error.
+One case `explains` another if the other has all its *traits*, such as "a strided x", and sizes at
+least as large.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,6 +36,7 @@ _LONGER_SUM = 4  # a lower precision may give this many times the error in a lar
 
 
 def _rank(finding: Finding) -> tuple[object, ...]:
+    """Return a sort key that puts first the finding into which others should be merged."""
     by_kind = _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
     return (
         not finding.gates,
@@ -42,7 +48,11 @@ def _rank(finding: Finding) -> tuple[object, ...]:
 
 
 def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
-    """Return what the finding needs in order to show, if that is only strides and sizes."""
+    """Return the traits of the finding's case that are about strides, as in "a strided x".
+
+    The list is empty if the case also has a telling trait of another sort, such as NaN in its
+    input. Half precision does not count as one.
+    """
     traits = traits_of(inputs, Case.from_json(finding.case))
     if any(trait.topic not in (Topic.STRIDES, Topic.HALF, None) for trait in traits):
         return []
@@ -50,10 +60,10 @@ def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
 
 
 def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
-    """Return whether `new` tells of the same bug as `kept`, which gates if `new` does."""
+    """Return whether `new` reports the same bug as `kept`, which comes before it by `_rank`."""
     if kept.kind is Kind.OFFSET_OVERFLOW:  # on a GPU, a real huge case fails for it too
         return inputs.span(Case.from_json(new.case)) > 2**31 and new.kind is not Kind.LAUNCH_LIMIT
-    if new.kind is Kind.IMPRECISE:  # it is a mild form of what gives a wrong value elsewhere
+    if new.kind is Kind.IMPRECISE:  # rounding may give a wrong value in another case
         is_rounding = bool(kept.precision) or kept.cause == Topic.MAGNITUDES
         return kept.kind is Kind.IMPRECISE or (kept.kind is Kind.WRONG_VALUE and is_rounding)
     if kept.kind in KINDS_WITH_ERROR:
@@ -93,7 +103,7 @@ def _merged(inputs: OpInputs, kept: Finding, new: Finding) -> Finding:
     if others and _strided_tensors(inputs, kept):
         suggests += f"; also with {' and '.join(others)}"
     if new.severity is Severity.INFO and kept.severity is not Severity.INFO:
-        return kept  # its counts stand for failures alone
+        return kept  # the counts of a failure leave out the cases that only got a remark
     return replace(
         kept,
         suggests=suggests,

@@ -1,7 +1,8 @@
-"""The smallest sizes at which an offset overflows, or a grid passes its limit.
+"""Finding the smallest sizes at which an offset overflows, or a grid passes its limit.
 
-Each try costs a run of the host code and of several programs, so the shrinker's blind search would
-take minutes. The fault says how far it is past its limit, which nearly gives the answer at once.
+Each try runs the host code and several of the kernel's programs, so the usual search for a smaller
+failing case would take minutes. But the fault's `excess` gives the offset or the grid as a multiple
+of its limit, and dividing a size by that nearly gives the answer at once.
 """
 
 import bisect
@@ -14,13 +15,16 @@ from ...model.case import Case
 from ...model.faults import Fault, Outcome
 from .findings import Cause
 
-_AT_THE_LIMIT = 1.001
+_AT_THE_LIMIT = 1.001  # an `excess` up to this leaves no room to lower a size that matters
 
 
 def _onset(
     inputs: OpInputs, case: Case, fault: Fault, judge: Callable[[Case], Outcome], seconds: float
 ) -> tuple[Case, Fault]:
-    """Lower the largest sizes first, each to the least value at which the case still fails."""
+    """Return the smallest failing case that is found within `seconds`, and its fault.
+
+    The largest sizes are lowered first, each to the least value at which the case still fails.
+    """
     deadline = time.monotonic() + seconds
 
     def adopt(name: str, value: int) -> bool:
@@ -57,7 +61,10 @@ def cause_at_onset(
     judge: Callable[[Case], Outcome],
     seconds: float,
 ) -> Cause:
-    """Return the huge failing cases of one op and kind as one cause, with all of their lines."""
+    """Return one op's huge cases that fail in the same way as one `Cause`, that is, one bug.
+
+    Its case has the smallest failing sizes, and its fault lists the source lines of all of them.
+    """
     first = min(failures, key=lambda case: (inputs.elements(case), case.id))
     case, fault = _onset(inputs, first, failures[first], judge, seconds)
     places = [place for each in (fault, *failures.values()) for place in each.where or ()]

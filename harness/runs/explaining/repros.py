@@ -1,4 +1,7 @@
-"""Running each repro script once, so that the user is told if it does not show the fault."""
+"""Running each repro script once, so that the user is told if it does not show the fault.
+
+A repro script reproduces one *finding*, the report of a bug. It exits with 1 if the fault shows.
+"""
 
 import contextlib
 import io
@@ -21,7 +24,11 @@ LENT_POOLS: dict[str, Pool] = {}
 
 
 def ask_for_script(worker: Worker, request: WriteRepro) -> Script:
-    """Return a finding's script. The worker may run drafts of it, and so may crash or hang."""
+    """Have a worker write a finding's script, and return it.
+
+    The worker may run drafts of the script. If it crashes or hangs in doing so, it is asked again
+    for a script that calls the kernel through the harness.
+    """
     try:
         script: Script = worker.ask(request, request.timeout_s)
     except WorkerLostError:
@@ -36,9 +43,10 @@ def try_scripts(
 ) -> list[Finding]:
     """Return the findings, each with the exit status of its script.
 
-    No script gets a new Python, which would spend seconds importing torch. With a `lender`, the
-    scripts that use the harness borrow its workers, and need not import the implementation either.
-    Nor is a script then run again that has shown its fault in such a worker.
+    No script gets a new Python, which would spend seconds importing torch. `lender` is a checker
+    whose workers have the implementation loaded. If it is given, the scripts that use the harness
+    borrow those workers, and a script that has shown its fault while being written is not run
+    again.
     """
     if job.plan.settings.ray or not written:  # this machine may not have the device
         return [finding for finding, _ in written]
@@ -64,6 +72,7 @@ def try_scripts(
 
 
 def _run_in_worker(worker: Worker, path: str) -> int:
+    """Run a script in the worker, and return its exit status, or 2 if the worker is lost."""
     try:
         return worker.ask(RunScript(path))
     except WorkerLostError:
@@ -73,7 +82,10 @@ def _run_in_worker(worker: Worker, path: str) -> int:
 
 
 def _run_here(paths: Sequence[str], jobs: int) -> dict[str, int]:
-    """Return each script's exit status. It is safe to run here, as it calls kernels in a worker."""
+    """Run the scripts in this process, and return each one's exit status by its path.
+
+    That is safe, because these scripts call kernels only in a worker.
+    """
 
     def status_of(path: str) -> int:
         try:

@@ -1,4 +1,4 @@
-"""How much a finding matters, and the order in which findings are shown."""
+"""How much a finding (the report of one bug) matters, and the order in which findings are shown."""
 
 from collections.abc import Iterable
 
@@ -23,7 +23,11 @@ def is_silent(kind: Kind) -> bool:
 
 
 def severity_of(kind: Kind, on_ordinary_input: bool, is_excused: bool) -> Severity:
-    """Return the severity of a fault. One `is_excused` if the op never had to take its input."""
+    """Return the severity of a fault.
+
+    An ordinary input has no special values, and no rare layout or dtype. `is_excused` means that
+    the user never showed or declared such input, so the op did not have to take it.
+    """
     if is_excused or kind.fault_class is FaultClass.PRECISION:
         return Severity.INFO
     if is_silent(kind):

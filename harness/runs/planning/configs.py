@@ -2,6 +2,9 @@
 
 In the other cases each autotuner builds one config, which keeps compiling short. Here a few cases
 that passed are run again with each config in turn, so that the workers build those in parallel.
+
+Configs are numbered from 1, and a case whose `config` is 0 names none. The parameter `work`
+estimates how many terms the reference computes for a case.
 """
 
 import collections
@@ -12,7 +15,7 @@ from ...model.faults import Status
 from ...model.groups import TILE
 from ...model.record import Record
 
-_MAX_WORK = 2**24
+_MAX_WORK = 2**24  # a case with more work than this is not run again
 
 
 def config_cases(
@@ -51,7 +54,11 @@ def _runnable(record: Record) -> set[tuple[str, int]]:
 
 
 def most_tiled_first(cases: Iterable[Case], work: Callable[[Case], int]) -> list[Case]:
-    """Return the cases with those first in which the most sizes span a tile and a part of one."""
+    """Return the cases, sorted so that those that exercise a kernel's tiling most come first.
+
+    Those have the most sizes that are above `TILE` and no multiple of 16, and so end in a partial
+    tile. Ties go to more large sizes, then to normal values, and then to less work.
+    """
 
     def key(case: Case) -> tuple[object, ...]:
         ragged = sum(size > TILE and size % 16 != 0 for size in case.shape)

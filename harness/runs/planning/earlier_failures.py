@@ -1,7 +1,8 @@
 """The failures of earlier checks, which later checks try first.
 
-`found/` in the store keeps each implementation's shrunk failures, so that a fault that comes back
-shows at once. `--failed` takes its cases from the stored runs instead.
+`found/` in the store keeps each implementation's *shrunk* failures, the smallest cases that still
+showed each bug, so that a bug that comes back shows at once. `--failed` takes its cases from the
+stored runs instead.
 """
 
 import contextlib
@@ -48,8 +49,10 @@ def remember(settings: Settings, impl: str, cases: Iterable[Case]) -> None:
 
 
 class LastFailures(NamedTuple):
+    """The cases that `--failed` runs again."""
+
     cases: list[Case]  # the shrunk ones first
-    shrunk: dict[Case, Finding]
+    shrunk: dict[Case, Finding]  # the shrunk ones, each with the report of its bug
 
 
 def _checks_of(settings: Settings, impl: str) -> list[Run]:

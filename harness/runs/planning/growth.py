@@ -1,7 +1,10 @@
 """How the tensors and the grids of a call grow with its sizes, from a few runs of its host code.
 
-The signature knows only the inputs. A call's largest tensor may be one that it makes for itself,
+An op's spec describes only its inputs. A call's largest tensor may be one that it makes for itself,
 such as the `[T*K, 2*I]` activations of a mixture of experts.
+
+A *size* is a named dimension of the op, such as `T`. A call's *footprint* is the shapes of the
+tensors that it is given or makes, and its launch grids.
 """
 
 import math
@@ -15,7 +18,7 @@ from ...judging.invariants.large_sizes import Footprint
 
 
 class Probe(NamedTuple):
-    """A call's sizes, and its footprint at those."""
+    """One trial run of the host code: the sizes that it was given, and the footprint seen."""
 
     sizes: Sizes
     footprint: Footprint
@@ -38,6 +41,8 @@ def elements(extents: Sequence[Extent], sizes: Sizes) -> int:
 
 @dataclass(frozen=True)
 class GrowingTensor:
+    """A tensor of the call, with each dim as a function of the sizes."""
+
     dims: Sequence[Extent]
     itemsize: int
     holds_indices: bool
@@ -67,6 +72,10 @@ class Growth:
         return other != name and self._probes[name].sizes[other] != self._base.sizes[other]
 
     def _fit(self, shape: Sequence[int], probed: Mapping[str, Sequence[int]]) -> list[Extent]:
+        """Return a formula for each dim of a shape or a grid, from the sizes that make it grow.
+
+        `shape` is its value in the base call, and `probed` its value when each size is raised.
+        """
         extents = []
         for index, value in enumerate(shape):
             grown = {
@@ -85,9 +94,11 @@ class Growth:
         return sum(elements(tensor.dims, sizes) * tensor.itemsize for tensor in self.tensors)
 
     def most_indices(self, sizes: Sizes) -> int:
+        """Return the element count of the largest tensor that may hold indices."""
         return max((elements(t.dims, sizes) for t in self.tensors if t.holds_indices), default=0)
 
     def grids_fit(self, sizes: Sizes, limits: Limits) -> bool:
+        """Return whether every grid stays within the device's limits at these sizes."""
         return all(
             elements(grid, sizes) <= (limits.grid_product or math.inf)
             and all(

@@ -1,4 +1,11 @@
-"""The cases that test an op's invariants. Each is made from a plain case that the op passes."""
+"""The cases that test an op's invariants. Each is made from a plain case that the op passes.
+
+An *invariant* is a property beyond the values of one call, such as determinism. Some are faults
+only if the user *promises* them. A *plain* case has contiguous tensors and ordinary values. A
+*form* is a list of the plain cases that call the op in the same way: with the same example,
+non-tensor arguments and number of sizes. A case's `scenario` is "" for a forward call, or
+`GRADIENT` to check the backward pass too.
+"""
 
 import collections
 import functools
@@ -25,14 +32,15 @@ from .policy import is_promised
 from .supports import Support
 
 _LONG = 1024  # past this, a kernel may split a size among programs
-_MOST_TRIES = 4  # of plain cases, before it is taken that none of a sort passes
-_MOST_CONFIGS = 3
-_FEW_ROWS = 5
+_MOST_TRIES = 4  # how many cases `first_passing` tries before it gives up
+_MOST_CONFIGS = 3  # how many other autotune configs are tested for determinism
+_FEW_ROWS = 5  # the batch size of a case that needs only a few rows
 _LONG_LOOP = 515  # steps, which span several chunks of a recurrence
-# The largest batch, which the interpreter climbs to only as far as its effort allows.
-_BATCH_ROWS = {True: 4097, False: 257}  # by whether there is a GPU or a promise
+# The rows of the largest batch. The interpreter may stop at a smaller one, to save time.
+_BATCH_ROWS = {True: 4097, False: 257}  # by the result of `_is_thorough`
 _MOST_ELEMENTS = {True: 2**25, False: 2**21}  # by whether there is a GPU
-_MOST_WORK = {True: 2**26, False: 2**22}  # of a plain case
+# The terms that the reference may compute for a plain case, by whether there is a GPU.
+_MOST_WORK = {True: 2**26, False: 2**22}
 
 
 @dataclass
@@ -42,7 +50,8 @@ class InvariantCases:
     Attributes:
         candidates: The op's cases, in the order of its check.
         passes: Says whether the implementation gets a case right.
-        independent_sizes: Asks a worker about a case's reference.
+        independent_sizes: Returns the names of a case's batch size, of its count of packed tokens
+            and of its padded length, each "" if there is none.
         other_configs: Cases whose bits differ from those of the first autotune config.
     """
 
@@ -55,12 +64,13 @@ class InvariantCases:
     other_configs: Sequence[Case] = ()
 
     def _is_thorough(self, invariant: str) -> bool:
+        """Return whether to test the invariant at length, as it is promised or cheap to test."""
         is_cheap = self.on_gpu and not self.spec.name.startswith(ATEN)
         return is_cheap or is_promised(self.spec, self.support, invariant)
 
     @functools.cached_property
     def forms(self) -> list[list[Case]]:
-        """Return the plain cases by their form of call, the commonest forms first."""
+        """The plain cases, grouped into forms. Only the commonest are kept, the largest first."""
         inputs, by_form = self.spec.inputs, collections.defaultdict(list)
         is_aten = self.spec.name.startswith(ATEN)  # its arguments hold its tensors' shapes
         # An aten op that takes only positive values, say, has those in most of its cases.
@@ -83,18 +93,23 @@ class InvariantCases:
         return next(([case] for case in tries if self.passes(case)), [])
 
     def _finest(self, cases: Iterable[Case], scenario: str = "") -> list[Case]:
-        """Return the cases of the dtype in which another order of a sum shows best."""
+        """Return the cases of this scenario in the first dtype that has a passing one.
+
+        float32 is tried first, since a change in the order of a sum shows best in it.
+        """
         cases = [case for case in cases if case.scenario == scenario]
         dtypes = dict.fromkeys(["float32", *self.spec.inputs.dtypes, *(c.dtype for c in cases)])
         by_dtype = ([case for case in cases if case.dtype == dtype] for dtype in dtypes)
         return next((each for each in by_dtype if self.first_passing(self._ranked(each))), [])
 
     def _ranked(self, cases: Iterable[Case]) -> list[Case]:
+        """Return the cases with the most partial tiles first, and no long ones unless all are."""
         cases = list(cases)
         ordinary = [case for case in cases if max(case.shape, default=0) <= _LONG]
         return most_tiled_first(ordinary or cases, self.spec.inputs.work)
 
     def tiled(self, form: Sequence[Case], scenario: str = "") -> list[Case]:
+        """Return the passing case that best spans several tiles, as a list that may be empty."""
         return self.first_passing(self._ranked(self._finest(form, scenario)))
 
     def _long(self, form: Sequence[Case], scenario: str = "") -> Iterator[Case]:
@@ -114,6 +129,7 @@ class InvariantCases:
         return [self.spec.inputs.with_dtype(case, dtype) for case in cases for dtype in working]
 
     def _determinism(self) -> Iterator[Case]:
+        """Yield the cases that must give the same bits when repeated, or in a new process."""
         main = self.forms[0]
         backward = self.tiled(main, GRADIENT)
         cases = [
@@ -128,6 +144,7 @@ class InvariantCases:
         yield from (case.replace(invariant=NEW_PROCESS) for case in backward or self.tiled(main))
 
     def _is_usable(self, case: Case) -> bool:
+        """Return whether a case is valid, small enough, and an input that the op declares."""
         inputs = self.spec.inputs
         return (
             inputs.is_valid(case)
@@ -136,7 +153,11 @@ class InvariantCases:
         )
 
     def _grown(self, case: Case, size: str, tokens: str, rows: int) -> Case:
-        """Return the case with as many of these rows as the op takes and the device can bear."""
+        """Return the case with the size named `size` set to `rows`, or to as many as are usable.
+
+        `tokens` names a size that grows in proportion, or is "". The case is returned unchanged if
+        `size` is "", or if no number of rows above 1 is usable.
+        """
         inputs = self.spec.inputs
         sizes = inputs.signature(case).sizes_of(case)
         while size and rows > 1:
@@ -152,6 +173,7 @@ class InvariantCases:
         return case
 
     def _batches(self) -> Iterator[Case]:
+        """Yield the cases that test whether a row's bits depend on the batch or its padding."""
         is_thorough, main = self._is_thorough(BATCH_INVARIANT), self.forms[0]
         rows = _BATCH_ROWS[is_thorough]
         of_main = [*self.tiled(main), *self._long(main)]
@@ -172,7 +194,11 @@ class InvariantCases:
             yield from (case.replace(invariant=BATCH_INVARIANT) for case in cases)
 
     def _with_long_sequences(self) -> Iterator[Case]:
-        """Yield cases in which other lengths need another number of tiles, chunks or splits."""
+        """Yield cases with long sequences, on which to capture and replay a CUDA graph.
+
+        A replay with other lengths then needs another number of tiles, chunks or splits. There are
+        none unless the op takes a tensor that is not of floats, and so may hold lengths.
+        """
         inputs, main = self.spec.inputs, self.forms[0]
         for base in self.tiled(main):
             signature, found = inputs.signature(base), self.independent_sizes(base)
@@ -180,7 +206,8 @@ class InvariantCases:
                 return
             for long in self._long(main):
                 yield self._grown(long, found.batch, found.tokens, _FEW_ROWS)
-            # No plain case has these long, but a graph seldom needs the reference.
+            # Sizes that the reference loops over are short in every plain case, as it is slow.
+            # They can be long here, because the test of a graph seldom runs the reference.
             few_rows = self._grown(base, found.batch, found.tokens, _FEW_ROWS)
             looped = {name for term in signature.loop_steps for name in term.names}
             for name in sorted(looped - {found.batch}):
@@ -189,6 +216,7 @@ class InvariantCases:
                     yield grown
 
     def _others(self) -> Iterator[Case]:
+        """Yield the cases for the isolation of rows, for CUDA graphs and for training."""
         for form in self.forms:
             for base in self.tiled(form):
                 found = self.independent_sizes(base)
@@ -203,7 +231,7 @@ class InvariantCases:
             yield from (case.replace(invariant=CUDA_GRAPH) for case in self._with_long_sequences())
 
     def cases(self) -> list[Case]:
-        """Return the cases, with those first that are faults even without a promise."""
+        """Return all the cases. Those of invariants that need no promise come first."""
         if not self.forms:
             return []
         return list(dict.fromkeys([*self._others(), *self._determinism(), *self._batches()]))

@@ -1,4 +1,4 @@
-"""The file of known failures, which lets a library that still has old faults gate on new ones."""
+"""The file of known failures, with which a library that has old faults fails only on new ones."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,7 +28,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 def entries_of(
     records: Iterable[Record], earlier: Iterable[dict[str, Any]] = ()
 ) -> list[dict[str, Any]]:
-    """Return an entry for each op, kind and dtype that fails in `records`.
+    """Return an entry for each op, kind of fault and dtype that fails in `records`.
 
     An `earlier` entry stays, with its reason, if it still fails or if no record judges it.
     """

@@ -2,6 +2,11 @@
 
 An index times a stride passes 2^31 once a tensor does from that dim inwards. So for each dim of
 a tensor, that dim and those inside it grow together, while the grids and the memory still fit.
+
+A *size* is a named dimension of the op, such as `T`, and `support` is what the implementation
+declares that it takes. A call's *footprint* is the shapes of its tensors and its launch grids.
+`Growth` predicts the footprint at any sizes from *probes*, which are runs of the host code with one
+size raised. The huge tensors take no memory, so only the interpreter runs these cases.
 """
 
 import functools
@@ -22,21 +27,27 @@ from .refusals import is_grid_over_heads
 from .supports import Support
 
 _LARGEST_GPU_BYTES = 288e9
-_ENOUGH = 1.1 * 2**31
-_TARGET = 2.25 * 2**31  # past unsigned offsets too, and past 2^31 in a tensor of half the size
-_PROBE_FACTOR, _LEAST_PROBE = 16, 4096  # far enough to add tiles
+_ENOUGH = 1.1 * 2**31  # elements; a case that cannot grow this far is dropped
+# The elements to aim for: past unsigned offsets too, and past 2^31 in a tensor of half the size.
+_TARGET = 2.25 * 2**31
+# A probe multiplies a size by the first, and to at least the second, so as to add tiles.
+_PROBE_FACTOR, _LEAST_PROBE = 16, 4096
 # About the longest context and the largest vocabulary. A size grows past it only if it must.
 _USUAL_SIZE = 1_000_000
-_USUAL_ROWS = 2**24
+_USUAL_ROWS = 2**24  # a dim longer than this is beyond any real model's
 _LONG, _WIDE = 2**16, 2**14  # outer and last dims grow this far first, which keeps sizes likely
-_FEW_INDICES = 2**14  # the interpreter can then run whole the launches that sort or count them
+# With index tensors this small, the interpreter can run every program of the launches that sort or
+# count them.
+_FEW_INDICES = 2**14
 _MOST_DIRECTIONS = 6
+# An example is a toy if every tensor has fewer elements than the first, and no matrix is wider than
+# the second.
 _TOY_ELEMENTS, _TOY_WIDTH = 2**14, 128
 _TOY_HINT = "this fails the check once the example has real sizes, or `sizes=` lists some"
 
 
 class _Direction(NamedTuple):
-    """The last dims of a tensor, which are to pass 2^31 together."""
+    """One way to grow a call: the last dims of a tensor, whose product is to pass 2^31."""
 
     dims: Sequence[Extent]
     outside: Sequence[Extent]  # its other dims
@@ -67,7 +78,11 @@ def _are_all_listed(spec: Spec, support: Support, case: Case) -> bool:
 
 
 def excused(spec: Spec, support: Support, limits: Limits, case: Case, outcome: Outcome) -> Outcome:
-    """Return a huge case's outcome, as a remark if the user's op never had to take such sizes."""
+    """Return a huge case's outcome, changed to "unsupported" if its failure is excusable.
+
+    A failure is excusable if the op's only example is a toy, or if a launch passes a limit only at
+    sizes that real models do not have.
+    """
     if not outcome.has_failed or spec.shown_dtypes(case) is None:
         return outcome
     fault = outcome.faults[0]
@@ -85,7 +100,7 @@ def excused(spec: Spec, support: Support, limits: Limits, case: Case, outcome: O
 
 
 class LargeCases:
-    """Chooses the huge cases for one form of call.
+    """Chooses the huge cases for one way of calling an op, that of `base`.
 
     Parameters:
         base: A plain case that the implementation passes. The huge ones have its arguments.
@@ -159,7 +174,10 @@ class LargeCases:
         return Growth(Probe(sizes, footprint), probes)
 
     def _directions(self, growth: Growth) -> list[_Direction]:
-        """Return a direction for each set of sizes, by its largest tensor and the largest first."""
+        """Return one direction for each set of sizes that can grow together.
+
+        Whole tensors come before parts of tensors, and larger ones before smaller.
+        """
         base, by_names = self._sizes({}), dict[frozenset[str], _Direction]()
         directions = [
             _Direction(tensor.dims[index:], tensor.dims[:index])
@@ -180,7 +198,11 @@ class LargeCases:
         stages: Sequence[tuple[Sequence[str], float]],
         most_indices: int,
     ) -> Case | None:
-        """Double the sizes of each stage in turns and up to its limit, until the dims are large."""
+        """Return a case in which the direction's dims pass 2^31 elements, or None if none fits.
+
+        Each of `stages` has the names of some sizes, which are doubled in turns, and their upper
+        limit. `most_indices` limits the elements of any tensor of indices.
+        """
         outside = {name for dim in direction.outside for name in dim.names} - {*direction.names}
         least = {name: min(self._support.sizes.get(name) or [1]) for name in outside}
         base = sizes = self._sizes(least)
@@ -205,7 +227,10 @@ class LargeCases:
         return self._case(sizes) if elements(direction.dims, sizes) >= _ENOUGH else None
 
     def past_offsets(self, most: int = _MOST_DIRECTIONS) -> Iterator[list[Case]]:
-        """Yield, for each direction, a case and then one to try if the function refuses that."""
+        """Yield cases whose offsets may pass 2^31, as a list for each of up to `most` directions.
+
+        A second case in a list is an alternative, to be tried if the function refuses the first.
+        """
         if (growth := self._growth) is None:
             return
         directions = self._directions(growth)
@@ -217,7 +242,8 @@ class LargeCases:
                 self._grown(growth, direction, usual, _FEW_INDICES)
                 or self._grown(growth, direction, usual, MOST_REAL_INTEGERS)
             ]
-            # The last dim may be a head size, or bound a tile. A bias is left to its matrix.
+            # The function may refuse a large last dim, such as a head size, so the alternative
+            # grows only the outer dims. A bias needs none, since it grows with its matrix.
             is_a_part = any({*direction.names} < {*other.names} for other in directions)
             if not (direction.outside or is_a_part):
                 stages = [([name], math.inf) for name in outer]

@@ -1,4 +1,9 @@
-"""The plan of a job: which cases to run, for which implementations. It starts no worker."""
+"""The plan of a job: which cases to run, for which implementations. It starts no worker.
+
+A *job* is the work of one command. A *spec* describes one op: its reference and its inputs. The
+*catalogue* is the aten operators that need no spec from the user. *Captured* calls are those that
+were stored while a user's program ran.
+"""
 
 import functools
 import itertools
@@ -43,6 +48,7 @@ class CaseSource(TextEnum):
 
 
 def quietly(title: str, steps: int) -> Callable[[], None]:
+    """Show no progress. This is the `Progress` for callers that want none."""
     return lambda: None
 
 
@@ -71,10 +77,11 @@ class Plan:
         subjects: The names of the implementations whose faults are explained. That leaves out a
             base version, which is only there to be compared with.
         failed: With `--failed`, the cases that each subject failed last time.
-        again: Cases of earlier runs that are to be run again, by measure.
-        inferred: What was inferred about each of the user's ops, which the workers adopt.
+        again: Cases of earlier runs that are to be run again, for accuracy and for latency.
+        only_again: Whether those are the only cases, as in a step of a bisection.
+        inferred: The result of `_infer`. It is sent to the workers, so that they do not repeat it.
         captured: The folder of a program's calls, if those are the cases.
-        most_elements: The size to which those calls are shrunk.
+        most_elements: A call with a tensor of more elements than this is cut down.
         calls: How many of the program's calls each of those cases stands for.
     """
 
@@ -145,6 +152,11 @@ class Plan:
         self.specs = {op: moved[op] for op in self.specs}
 
     def _infer(self, progress: Progress) -> dict[str, object]:
+        """Work out which inputs each of the user's ops takes, and return that by the op's name.
+
+        Each spec calls its reference on variations of its example, to learn such things as which
+        sizes must agree.
+        """
         if not (ops := self.users_ops):
             return {}
         step, inferred = progress("infer the inputs", len(ops)), {}
@@ -183,6 +195,7 @@ class Plan:
 
     @property
     def ops_with_cases(self) -> list[str]:
+        """Return the chosen ops that have a fixed case, or one that the user has chosen."""
         return [op for op in self.specs if self._cases_by_source(op).get(CaseSource.FIXED)]
 
     def budget_s(self, op: str, on_gpu: bool) -> float:
@@ -193,7 +206,8 @@ class Plan:
         return math.inf if on_gpu else profile.interpreted_s
 
     def elements(self, case: Case) -> int:
-        if case.invariant == LARGE_SIZES:  # its tensors are hollow
+        """Return the element count of the case's largest input, as a measure of its memory."""
+        if case.invariant == LARGE_SIZES:  # its tensors have addresses, but take no memory
             return 0
         if self.captured and not case.arg("call"):  # a program's launch or crash is no stored call
             return case.numel
@@ -230,10 +244,11 @@ class Plan:
         return {source: [c for c in sources if sources[c] == source] for source in CaseSource}
 
     def accuracy_cases(self, impl: str, ops: Collection[str]) -> list[Case]:
-        """Return the cases in the order in which to run them.
+        """Return the accuracy cases in the order in which to run them.
 
-        The ops take turns. Each starts with what failed before, then has a case of each group that
-        a pass needs, and then the cases that are likeliest to show a fault.
+        The ops take turns. Each starts with the cases that failed before. Then comes one case of
+        each group that a pass must cover, such as each dtype and strided inputs, and then the
+        cases that are likeliest to show a fault.
         """
         failed_before = set(self._earlier(impl))
         failed, quick, others = ({op: list[Case]() for op in ops} for _ in range(3))
@@ -254,7 +269,10 @@ class Plan:
         return self.spread([c for turn in itertools.zip_longest(*ordered) for c in turn if c])
 
     def _earlier(self, impl: str) -> list[Case]:
-        """Return the cases that failed in earlier checks. A base version gets its subject's."""
+        """Return the cases that the implementation failed in earlier checks.
+
+        The base version of `--against` gets those of the version that it is compared with.
+        """
         name = impl if impl in self.subjects else self.subjects[0]
         if self.settings.failed:
             return self.failed[name].cases

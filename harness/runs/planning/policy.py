@@ -1,4 +1,9 @@
-"""How the user's declarations, known failures and scaled bounds change a verdict."""
+"""How the user's declarations, known failures and scaled bounds change a verdict.
+
+The *declarations* (`Support`) say which inputs an implementation takes for an op. The *bound* is
+the largest error that an element may have. Determinism and batch invariance are required only if
+the spec or the declarations *promise* them.
+"""
 
 import collections
 import dataclasses
@@ -46,7 +51,7 @@ class Policy:
         file = settings.known_failures_file
         listed = (*settings.known_failures, *(known_failures.read(Path(file)) if file else ()))
         self.known = [_known_failure(entry, ops) for entry in listed]
-        self.scales: dict[tuple[str, str], float] = {}
+        self.scales: dict[tuple[str, str], float] = {}  # the factor on the bound, by op and dtype
         for op, by_dtype in settings.bound_scale.items():
             if not isinstance(by_dtype, Mapping):
                 raise HarnessError(f"bound-scale.{op} must name a dtype, as in {op}.float16 = 2")
@@ -60,6 +65,7 @@ class Policy:
                 raise HarnessError(f"names.{op} must be a function's name, not {name!r}")
 
     def tolerance(self, support: Support, case: Case) -> Tolerance:
+        """Return what the settings and the declarations allow in judging this case."""
         return Tolerance(
             self.scales.get((case.op, case.dtype), 1.0),
             support.precision,
@@ -81,7 +87,11 @@ class Policy:
         return next((k for k in self.known if k.kind == kind and k.covers(op, dtype)), None)
 
     def apply(self, spec: Spec, support: Support, case: Case, outcome: Outcome) -> Outcome:
-        """Return the outcome with known failures, and any outside the declarations, marked."""
+        """Return the outcome as the user's settings change it.
+
+        A failure on input outside the declarations becomes "unsupported", and a listed fault is
+        marked as known. Breaking an invariant that was not promised is no failure.
+        """
         if case.invariant in PROMISES:
             outcome = _as_promised(outcome, is_promised(spec, support, case.invariant))
         if outcome.fault(Kind.IMPRECISE) and FaultClass.PRECISION in self._fail_on:
@@ -128,7 +138,11 @@ def is_promised(spec: Spec, support: Support, invariant: str) -> bool:
 
 
 def _as_promised(outcome: Outcome, is_promised: bool) -> Outcome:
-    """Mark a promised invariant as such, and turn the fault of any other into a plain fact."""
+    """Return the outcome of a test of determinism or batch invariance.
+
+    If the invariant is promised, the outcome is only flagged as such. Otherwise its fault becomes a
+    pass with the flag `DOES_NOT_HOLD`.
+    """
     if is_promised:
         return dataclasses.replace(outcome, flags=(*outcome.flags, Flag.PROMISED))
     if fault := outcome.fault(Kind.NONDETERMINISTIC) or outcome.fault(Kind.BATCH_VARIANT):

@@ -3,6 +3,10 @@
 The harness tries dtypes, layouts and sizes that the user never mentioned. An exception there harms
 nobody, so it fails the check only if the nearest input that the user did show or declare is refused
 in the same way.
+
+An input is *shown* if the example in the op's spec has it, and *declared* if the implementation's
+`support` lists it. A refusal is *deliberate* if it comes from the implementation's own `raise` or
+`assert`.
 """
 
 from collections.abc import Collection
@@ -38,11 +42,14 @@ def is_grid_over_heads(spec: Spec, case: Case, refusal: Fault, limits: Limits) -
 def nearest_shown(
     spec: Spec, support: Support, case: Case, refusal: Fault, chosen_dtypes: Collection[str]
 ) -> Case | None:
-    """Return the case without what the user never showed or declared, or None if there is none.
+    """Return the nearest case that has only what the user showed or declared.
 
     An example stands for other sizes too, so those are kept unless the refusal is deliberate. A
     kernel that only compiles for powers of two therefore fails, but one that asserts so does not.
     With no example, a size of one tile takes the place of the example's.
+
+    The result is None if the op takes none of the dtypes that were shown or declared, and `case`
+    itself if no nearer case is valid.
     """
     inputs, listed = spec.inputs, spec.shown_dtypes(case) or ()
     if case.values in (STORED, CAPTURED):

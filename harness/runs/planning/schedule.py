@@ -1,4 +1,7 @@
-"""The order in which cases run, and which case a worker takes next."""
+"""The order in which cases run, and which case a worker takes next.
+
+A *group* is a class of an op's cases that a pass must cover, such as "float16" or "strided inputs".
+"""
 
 import collections
 import threading
@@ -13,9 +16,10 @@ _OPS_PER_WORKER = 4  # with more ops than this for each worker, an op stays with
 
 
 def unlike_first(inputs: OpInputs, cases: Sequence[Case]) -> list[Case]:
-    """Return the cases with those first that add a new trait or size, as they most often fail.
+    """Return the cases, sorted so that those least like the ones before them come first.
 
-    The catalogue's cases are in such an order already.
+    Those fail most often. Cases are compared by dtype, values, rough sizes, and traits such as "a
+    strided x". The cases of aten's operators are in such an order already.
     """
     if not cases or cases[0].op.startswith(ATEN):
         return list(cases)
@@ -101,7 +105,7 @@ class Schedule:
             self._later.appendleft(case)
 
     def bring_forward(self, op: str, is_wanted: Callable[[Case], bool]) -> None:
-        """Make the smallest such case of the op the next to be taken."""
+        """Move the op's smallest queued case for which `is_wanted` holds to the front."""
         with self._lock:
             queue = self._queues[op if self._by_op else ""]
             wanted = (case for case in queue if case.op == op and is_wanted(case))

@@ -1,4 +1,10 @@
-"""Choosing the ops of a run, and each op's cases, from the settings."""
+"""Choosing the ops of a run, and each op's cases, from the settings.
+
+An op's *fixed* cases are the same in every run, and its *generated* cases are drawn from the seed.
+The *profile* (`quick`, `default` or `long`) sets how many there are. A *workload* is the cases that
+the user gives with `--shape` or in a file. The *catalogue* lists the aten operators that can be
+checked without a spec.
+"""
 
 import fnmatch
 import functools

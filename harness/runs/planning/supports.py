@@ -1,4 +1,7 @@
-"""The inputs that an implementation declares that it takes, and the cases that follow from that."""
+"""The inputs that an implementation declares that it takes, and the cases that follow from that.
+
+The *declarations* come from `SUPPORTS` in its module, or from `[tool.harness.supports]`.
+"""
 
 import collections
 import dataclasses
@@ -15,8 +18,10 @@ from ...model.errors import HarnessError
 from ...model.faults import PRECISIONS
 from ...project.config import dtype_named, one_of, promises_named
 
-_MAX_WORK = 2**27  # two sizes that are made equal can square a long case
-_CASES_OUTSIDE = 2  # for each op and each declaration
+# The terms that the reference may compute for a moved case, which can be far more than before when
+# two sizes are made equal.
+_MAX_WORK = 2**27
+_CASES_OUTSIDE = 2  # the cases that are kept outside each declaration of each op
 
 
 @dataclass(frozen=True)
@@ -27,21 +32,23 @@ class Support:
     """
 
     dtypes: tuple[str, ...] | None = None
-    dims: tuple[int, ...] | None = None
+    dims: tuple[int, ...] | None = None  # the values of the op's `dim` argument
     ranks: tuple[int, ...] | None = None
     layouts: tuple[str, ...] | None = None
-    min_length: int = 0
+    min_length: int = 0  # of a row, the elements that the op reduces over
     max_length: float = math.inf
+    # The values that each named size may have.
     sizes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
-    equal_sizes: tuple[tuple[str, ...], ...] = ()
+    equal_sizes: tuple[tuple[str, ...], ...] = ()  # the names of sizes that must be equal
     non_empty: bool = False
-    precision: tuple[str, ...] = ()
-    overwrites: tuple[str, ...] = ()
-    masked_lanes_are_zero: bool = False
-    invariants: tuple[str, ...] = ()
+    precision: tuple[str, ...] = ()  # lower precisions that it computes in, such as "tf32"
+    overwrites: tuple[str, ...] = ()  # the arguments that it may overwrite
+    masked_lanes_are_zero: bool = False  # it relies on a masked load with no `other` giving 0
+    invariants: tuple[str, ...] = ()  # the properties that it promises, such as determinism
 
     @property
     def limits_inputs(self) -> bool:
+        """Whether anything besides invariants is declared."""
         return dataclasses.replace(self, invariants=()) != Support()
 
     def excludes(self, spec: Spec, case: Case) -> str:
@@ -92,9 +99,12 @@ class Support:
 def steered(
     cases: Sequence[Case], supports: Mapping[str, Support], specs: Mapping[str, Spec]
 ) -> Iterator[Case]:
-    """Yield the cases, each moved to the nearest declared input, and last a few outside those.
+    """Yield the cases, each moved to the nearest input that the implementation declares.
 
     Otherwise a kernel for float16 alone, or for two head sizes, would refuse most of its cases.
+
+    Then come a case for each declared size, and a few undeclared inputs, to see how they are
+    refused.
     """
     outside: dict[tuple[str, str], list[Case]] = collections.defaultdict(list)
     first_inside: dict[str, Case] = {}
@@ -114,7 +124,10 @@ def steered(
 
 
 def _at_each_declared_size(case: Case, support: Support, spec: Spec) -> Iterator[Case]:
-    """Yield the case with each listed value of each size, since none may be near a tile's edge."""
+    """Yield the case with each declared value of each size, or up to 16 values of a long list.
+
+    The other cases have sizes near the edges of tiles, and so may miss these values.
+    """
     for name, values in support.sizes.items():
         for value in values[:: math.ceil(len(values) / 16) or 1] if name in case.sizes else ():
             sized = spec.inputs.with_sizes(case, {name: value})

@@ -1,7 +1,8 @@
-"""`nights/` in the store: the last nightly run that each host started.
+"""`nights/` in the store: the last nightly run (a *night*) that each host started.
 
 A night that dies before its first record leaves no run. Without this note, the report would go on
-showing the night before as if all were well.
+showing the night before as if all were well. A *series* is the nights of one implementation on one
+device.
 """
 
 import contextlib
@@ -17,6 +18,8 @@ from ...store.folder import Run
 
 
 class NightlyAttempt(msgspec.Struct, frozen=True):
+    """The note that a night has started, and later of how it ended."""
+
     started: str
     impls: tuple[str, ...]
     vendor: str = ""
@@ -31,14 +34,15 @@ class NightlyAttempt(msgspec.Struct, frozen=True):
     def continues(self, run: Run, impl: str, nights: Sequence[Run]) -> bool:
         """Return whether this attempt was a night of the same series as `impl` in `run`.
 
-        If none of `nights` has its implementations, they may be mistyped, and match any.
+        If none of `nights` has any of the attempt's implementations, their names may have been
+        mistyped, so the attempt then matches every implementation.
         """
         known = any(name in night.header.implementations for night in nights for name in self.impls)
         same_device = not self.devices or run.header.device in self.devices
         return same_device and self.vendor in ("", run.vendor) and (impl in self.impls or not known)
 
     def is_unresolved(self, nights: Sequence[Run]) -> bool:
-        """Return whether it did not end, and no later run among `nights` stands for it."""
+        """Return whether the attempt never ended, and no later night of its series replaces it."""
         later = (night for night in nights if night.header.started > self.started)
         return not self.ended and not any(
             self.continues(night, impl, nights)
@@ -60,7 +64,7 @@ def unresolved_attempts(store: Path, nights: Sequence[Run]) -> list[NightlyAttem
 
 
 class AttemptWriter:
-    """Writes tonight's attempt. It creates no store, since a new one has no verdict to outdate."""
+    """Writes tonight's attempt, if the store exists. A new store has no report to go stale."""
 
     def __init__(self, store: Path, impls: Sequence[str], vendor: str) -> None:
         name = hashlib.sha256(repr((socket.gethostname(), impls, vendor)).encode()).hexdigest()

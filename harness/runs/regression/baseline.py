@@ -2,6 +2,10 @@
 
 Every time here is the logarithm of microseconds, scaled to the first night's machine, so that a
 slower machine does not look like a slower kernel.
+
+A *night* is one nightly run, and a *quiet* night is one on which the case's time did not change.
+The *controls* are aten's operator and a memory copy, which are timed beside the kernel. The
+machine's *level* is the logarithm of how much slower it is than on the first night.
 """
 
 import collections
@@ -22,12 +26,13 @@ class _Control:
 
     usual: float
     last: float
-    nights_moved: int = 0
+    nights_moved: int = 0  # the nights in a row that it has been at one new time
 
     def update(self, time: float, shared: float, upgraded: bool) -> bool:
         """Take in tonight's time, and return whether it has just become the usual one.
 
-        `shared` is the part of its change that the kernel made too.
+        `shared` is the part of its change that the kernel made too. `upgraded` says that torch,
+        Triton or the driver has changed, after which an unshared change counts at once.
         """
         if abs(time - self.usual) < SAME_LEVEL:
             self.nights_moved = 0
@@ -59,13 +64,15 @@ class Baseline:
     def __init__(self, record: Record, machine: Machine, slowdown: float = 0.0) -> None:
         """Start from `record`, which is taken to be too slow by the log factor `slowdown`."""
         self._last = math.log(time_us(record)) - machine.level
+        # Each sample is a time and its standard error.
         self._samples = [(self._last - slowdown, standard_error(record))]
         times = {role: time - machine.level for role, time in _control_times(record).items()}
         self._controls = {role: _Control(time, time) for role, time in times.items()}
-        self.quiet_changes = collections.deque([0.0], maxlen=20)  # those that were no regression
+        # The recent changes from the baseline that were judged neither slower nor faster.
+        self.quiet_changes = collections.deque([0.0], maxlen=20)
 
     def implied_levels(self, record: Record) -> dict[str, ImpliedLevel]:
-        """Return what each of the record's times implies about the machine's level."""
+        """Return the machine's level as the kernel's time and each control's time implies it."""
         time = math.log(time_us(record))
         baseline = statistics.median(sample for sample, _ in self._samples)
         levels = {KERNEL: ImpliedLevel(time - self._last, time - baseline)}

@@ -1,4 +1,4 @@
-"""Whether an op has become more expensive on changing shapes.
+"""Whether an op has become more expensive when each call has a shape that it has not seen.
 
 Host times are noisy, so only a large change counts: it must exceed both a factor and a margin.
 """

@@ -1,4 +1,4 @@
-"""`bisect.json` in a night's folder: the commits behind its changes."""
+"""`bisect.json` in the folder of a nightly run (a *night*): the commits behind its regressions."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ class Culprit(msgspec.Struct, frozen=True, kw_only=True):
 
     impl: str
     commit: str | None  # None if no commit was found; `reason` then says why
-    subject: str = ""
+    subject: str = ""  # the first line of the commit's message
     verdict: CaseVerdict
     cases: tuple[str, ...]
     or_skipped: tuple[str, ...] = ()  # commits that could not be judged, and may be the one
@@ -67,6 +67,7 @@ class KnownCulprits:
 
     @staticmethod
     def _key(case: AssessedCase) -> tuple[str, ...]:
+        """Return what identifies a regression: its measure, its case, and the run it began in."""
         since = case.assessment.since
         return case.record.measure, case.record.case_id, since.run if since else ""
 
@@ -84,10 +85,14 @@ class KnownCulprits:
                 self._found[self._key(case)] = culprit
 
     def of(self, case: AssessedCase) -> Culprit | None:
+        """Return the culprit of the case's regression, or None if it has not been bisected."""
         return self._found.get(self._key(case)) if self._found else None
 
     def of_all(self, cases: Iterable[AssessedCase]) -> list[Culprit]:
-        """Return the culprits of these cases, each with only those. Commits come first."""
+        """Return the culprits of these cases, each listing only its cases among them.
+
+        Those with a commit come first.
+        """
         groups = collections.defaultdict(set)
         for case in cases:
             if culprit := self.of(case):

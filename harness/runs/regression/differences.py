@@ -20,12 +20,15 @@ from .memory import is_markedly_more
 _MOST_FACTS = 8
 _MOST_CONSTANTS = 4
 _NOTABLE_FACTOR = 1.2  # for registers and instructions, which change a little with any edit
+# Host time is mentioned only if it has grown by both this factor and this margin.
 _HOST_FACTOR, _HOST_MARGIN_US = 2.0, 10.0
 
 Pair = tuple[LaunchedKernel | None, LaunchedKernel | None]  # before and now
 
 
 class _Facts(NamedTuple):
+    """Some differences in words, with the microseconds that were added along with them."""
+
     added_us: float  # the time that came with them
     texts: list[str]
 
@@ -104,7 +107,7 @@ def _launch_fact(before: Record, now: Record, recounted: Sequence[Pair]) -> str:
     if before.launches and now.launches and before.launches != now.launches:
         count = f"{now.launches:,} {'launch' if now.launches == 1 else 'launches'}"
         return f"{count}, was {before.launches:,}" + (f" ({listed})" if listed else "")
-    # Without a count, only Triton's kernels were seen, and the other side's list may hold more.
+    # Without a count, only Triton's kernels were seen, and the other record may list more.
     is_comparable = (before.launches is None) == (now.launches is None)
     return f"other kernels ({listed})" if listed and is_comparable else ""
 
@@ -126,6 +129,10 @@ def _moved(
 
 
 def _resource_facts(old: LaunchedKernel, new: LaunchedKernel, limit: str | None) -> Iterator[str]:
+    """Yield how one kernel's code, grid and resources have changed, the costliest first.
+
+    `limit` is what limits the speed of the newer call, if that is known.
+    """
     was, code = (old.triton, new.triton) if old.triton and new.triton else (CompiledCode(),) * 2
     if old.name != new.name:
         yield f"runs {new.name}, was {old.name}"

@@ -1,4 +1,8 @@
-"""What a series keeps of each night, for the history on the report's page."""
+"""The history on the report's page, for one implementation on one device.
+
+A *night* is one nightly run. A *step* is a change, such as "slower", on the night that it began. A
+case *gates* if it makes the run fail. A *culprit* is the commit that bisection blames.
+"""
 
 import collections
 import math
@@ -33,7 +37,7 @@ class History:
     def add(
         self, night: Night, previous: Night | None, cases: Sequence[AssessedCase], drift: float
     ) -> None:
-        """Add a night. `drift` is the machine's, as a logarithm."""
+        """Add a night. `drift` is the log of how much slower the machine is than at first."""
         origin = {
             **NOT_BISECTED,
             "run": night.run,

@@ -3,6 +3,9 @@
 Kernels, aten and a memory copy are timed in the same rounds. Each of them may change by itself, so
 the machine's level is the one that leaves the fewest changes unexplained. A level is the logarithm
 of a time over the first night's: at 0.1, everything takes about 10% longer.
+
+A *night* is one nightly run, and a time's *role* says which of those three it belongs to. A
+kernel's *baseline* is the time that it is expected to take.
 """
 
 import collections
@@ -28,10 +31,10 @@ _RETURN_COST = 0.5  # the share of its role's cost for a time that returns to an
 class ImpliedLevel(NamedTuple):
     """The machine's level as one time implies it, under two assumptions about that time."""
 
-    expected: (
-        float  # a kernel takes what it took last night; aten or the copy, what it usually does
-    )
-    alternative: float  # a kernel is at its baseline; aten or the copy, at last night's time
+    # If a kernel takes what it took last night, or aten or the copy what it usually does.
+    expected: float
+    # If a kernel is at its baseline, or aten or the copy at last night's time.
+    alternative: float
 
 
 Levels = Mapping[str, Sequence[ImpliedLevel]]  # by role
@@ -69,7 +72,7 @@ class Machine:
         return self.level - statistics.median(self._first_levels)
 
     def observe(self, implied: Levels, edited: bool) -> None:
-        """Estimate tonight's level. `edited` says that the source or a version has changed."""
+        """Estimate tonight's level. `edited` says that the source or a library has changed."""
         if not implied.get(ATEN):  # kernels alone cannot tell their change from the machine's
             self.aten_level = self.level
             return
@@ -103,9 +106,10 @@ class Machine:
 
 
 def _refine(implied: Levels, rough: float) -> float:
-    """Return the level near `rough`, measured from the baselines and not from last night.
+    """Return a better estimate of the level, from the times that imply one near `rough`.
 
-    That way neither noise nor a kernel's slow drift adds up over the nights.
+    The times are compared with their baselines and not with last night, so that neither noise nor a
+    kernel's slow drift adds up over the nights.
     """
     estimates = []
     for role in (ATEN, COPY, KERNEL):

@@ -1,4 +1,8 @@
-"""Whether a case needs more extra GPU memory than at its baseline."""
+"""Whether a case needs more extra GPU memory than at its baseline.
+
+*Extra* memory is what a call needs beyond its inputs and results. The *baseline* is the earlier
+record that each nightly run (a *night*) is compared with.
+"""
 
 from ...model.record import Record
 from .baseline import LASTING_NIGHTS
@@ -17,7 +21,10 @@ def is_markedly_more(more: int, less: int, record: Record) -> bool:
 
 
 class MemoryTrack:
-    """One case's extra memory from night to night. Its baseline moves as that of a time does."""
+    """Follows one case's extra memory from night to night.
+
+    The baseline moves down after a saving that comes with a change of the source, or that lasts.
+    """
 
     def __init__(self) -> None:
         self.growth: Assessment | None = None  # while the case needs more than at its baseline
@@ -26,11 +33,16 @@ class MemoryTrack:
         self._smaller_nights = 0  # in a row
 
     def restart(self, record: Record, night: Night) -> None:
+        """Make this record the baseline, and forget any growth."""
         self._baseline = None if record.extra_bytes is None else record
         self.growth, self._last_good, self._smaller_nights = None, night, 0
 
     def step(self, record: Record, confirmation: Record | None, night: Night) -> None:
-        """Open or close a growth. It stays open on a night without the figure."""
+        """Compare tonight's extra memory with the baseline, and set or clear `growth`.
+
+        `confirmation` is a second measurement, if there was one. A record with no figure for its
+        memory changes nothing.
+        """
         if (now := record.extra_bytes) is None:
             return
         if (baseline := self._baseline) is None:

@@ -1,4 +1,9 @@
-"""Choosing the runs to judge against each other, and handing the verdicts to the reports."""
+"""Choosing the runs to judge against each other, and handing the verdicts to the reports.
+
+A *night* is one nightly run. A *series* is the runs of one implementation on one device, each
+judged against those before it. A *review* is a series' latest verdicts, as the reports take them.
+Its *doubts* are the reasons why it is inconclusive.
+"""
 
 import dataclasses
 import datetime
@@ -123,7 +128,11 @@ def reviews_in(store: Path, warnings: list[str], new_runs: Sequence[Run] = ()) -
 
 
 def unreviewed_failures(store: Path) -> list[str]:
-    """Describe the nights that died, and an unreadable newest run, where no review does."""
+    """Return a message for each problem of the store that no review would mention.
+
+    Those are the nights that died and belong to no series and, in a store with no nights, a newest
+    run that cannot be read.
+    """
     runs = nightly_runs(store, [])
     failures = [
         str(attempt)
@@ -134,7 +143,10 @@ def unreviewed_failures(store: Path) -> list[str]:
 
 
 def accept(run: Run, impl: str, cases: Iterable[CaseKey], reason: str) -> None:
-    """Mark cases as accepted. The mark is in the run's folder, so it is copied with the run."""
+    """Mark the cases' changes as accepted, so that this run becomes their baseline.
+
+    The mark is in the run's folder, so it is copied with the run.
+    """
     now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
     line = json.dumps({"impl": impl, "at": now, "reason": reason, "cases": list(cases)})
     with writing_to(path := run.folder / _ACCEPTED), path.open("a", encoding="utf-8") as file:

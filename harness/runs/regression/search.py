@@ -52,12 +52,17 @@ class CommitSearch(Generic[Key]):
                     yield from self.culprits(first.commit, bad, worse_again)
 
     def _commits(self, bits: int) -> list[str]:
+        """Return the commits in a bit set, parents first."""
         return [commit for index, commit in enumerate(self._order) if bits >> index & 1]
 
     def _narrow(
         self, good: str, bad: str, candidates: int, skipped: int, cases: Set[Key]
     ) -> Iterator[tuple[FirstBad, Set[Key]]]:
-        """Try the commit that halves `candidates`, and go on with each group of agreeing cases."""
+        """Yield the first bad commit of each group of cases, by bisecting `candidates`.
+
+        This tries the commit that best halves them, and recurses for each group of cases that agree
+        about it. `skipped` is the set of commits at which these cases could not be judged.
+        """
         untried = [commit for commit in self._commits(candidates & ~skipped) if commit != bad]
         if not untried:
             yield FirstBad(bad, tuple(self._commits(candidates & skipped))), cases

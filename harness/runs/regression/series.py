@@ -1,4 +1,10 @@
-"""One implementation on one device, followed through its runs."""
+"""One implementation on one device, followed through its runs.
+
+Each run is called a *night*, even the base and the change of `--against`. A case *gates* if it
+makes the command exit with 1, and a regression is *open* until it is fixed or accepted. A
+*confirmation* is a second timing of a case that seemed to have changed. A *culprit* is the commit
+that bisection blames.
+"""
 
 import collections
 import dataclasses
@@ -91,7 +97,7 @@ class RunSeries:
         previous = self.nights[-1] if self.nights else None
         night = _night_of(run, impl, records, previous)
         confirmations = {r.case_id: r for r in records if r.measure == Measure.CONFIRMATION}
-        # Only the two sides of one run were timed again in the same rounds.
+        # Only a base and a change in one run were timed again together, and can be compared.
         base_confirmations = self._confirmations if previous and previous.run == run.id else {}
         present = {case_key(record): record for record in records}
         judged = {
@@ -129,6 +135,7 @@ class RunSeries:
         self.nights.append(night)
 
     def _observe_machine(self, judged: Mapping[CaseKey, Record], night: Night) -> None:
+        """Update the estimate of the machine's own speed from all of tonight's timings."""
         implied: dict[str, list[ImpliedLevel]] = collections.defaultdict(list)
         for key, record in judged.items():
             if record.measure == Measure.LATENCY:
@@ -188,7 +195,10 @@ class RunSeries:
             self.doubts = [f"{cases} that the night before had judged got no verdict"]
 
     def _fault_starts(self) -> dict[tuple[str, Kind], Night]:
-        """Return, for each op and kind of fault in the last run, the latest night that it began."""
+        """Return the night since which each op has had each kind of fault in the last run.
+
+        If its cases began to fail on different nights, the latest of them counts.
+        """
         failing = [
             (assessment.since, record)
             for record, assessment, _ in self.latest
@@ -260,7 +270,11 @@ class RunSeries:
         )
 
     def _gravity(self, case: AssessedCase) -> tuple[object, ...]:
-        """Return a sort key: cases that gate, wrong ones first, then by verdict and gravity."""
+        """Return a sort key that puts the worst case first.
+
+        Cases that gate lead, and wrong results lead among those. Ties go by verdict, by the
+        severity of the fault, and by the size of the change.
+        """
         record, assessment, gates = case
         is_wrong = gates and record.status == Status.FAULT and case.verdict != CaseVerdict.MISSING
         rank = _RANKS[self._reported_verdict(case)]

@@ -14,7 +14,7 @@ from .verdicts import TIME_CHANGED, CaseVerdict
 MIN_CHANGE = math.log(1.03)  # a smaller change is never reported
 MIN_REMAINDER = math.log(1.025)  # a slowdown stays open while this much of it is left
 MIN_SUSPECT = math.log(1.02)  # a change of this size is measured again, and the mean decides
-_MIN_CHANGE_US = 0.5
+_MIN_CHANGE_US = 0.5  # nor is a change of fewer microseconds than this
 _MIN_BEYOND_ATEN = math.log(1.025)  # a kernel must move this much more than aten did
 _FALSE_ALARM_RATE = 0.01  # for a whole run, before the second measurement
 
@@ -72,13 +72,20 @@ def _critical_z(cases: int) -> float:
 
 
 def nightly_scatter(quiet_changes: Iterable[float]) -> float:
-    """Return the usual move between nights. The largest is dropped, since it may be a real step."""
+    """Return how far a case's log time usually moves between nightly runs, or 0 if too few tell.
+
+    `quiet_changes` are its changes from the baseline in the runs that found it neither slower nor
+    faster. The largest move is dropped, since it may be a real change.
+    """
     moves = sorted(abs(b - a) for a, b in itertools.pairwise(quiet_changes))[:-1]
     return statistics.fmean(moves) if len(moves) > 3 else 0.0
 
 
 def _judge_once(change: TimeChange, cases: int, scatter: float) -> tuple[CaseVerdict, str]:
-    """Return the verdict on one measured change in time, and a reason if it is unsure."""
+    """Return the verdict on one measured change in time, and a reason if it is unsure.
+
+    `cases` and `scatter` are as in `judge_change`.
+    """
     if not change.is_at_least(MIN_CHANGE):
         return CaseVerdict.SAME, ""
     if abs(change.kernel) < _critical_z(cases) * change.standard_error:

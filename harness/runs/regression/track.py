@@ -2,6 +2,10 @@
 
 The baseline moves only to a gain that is trusted, or to a result that the user has accepted. So a
 regression is reported on every night until it is fixed, and a slow drift adds up until it shows.
+
+A *night* is one run, and the *baseline* is the earlier time or error that it is compared with. A
+change is *open* from the night on which it begins until it ends. A *confirmation* is a second
+timing on the same night. *Changing shapes* is the timing of calls that each have a new shape.
 """
 
 import dataclasses
@@ -34,7 +38,7 @@ def _describe_failure(record: Record) -> str:
 
 
 class CaseTrack:
-    """The history of one case by one measure. Call `step` with its record of each night."""
+    """The history of one case's accuracy or latency. Call `step` with its record of each night."""
 
     def __init__(self, machine: Machine) -> None:
         self.fault_classes: set[FaultClass] | None = None  # when it was last judged, if ever
@@ -44,17 +48,21 @@ class CaseTrack:
         self._open_since: dict[CaseVerdict, Night] = {}  # for each verdict that still holds
         self._error_baseline: Record | None = None
         self._time_baselines: dict[str, Baseline] = {}  # for each timing method
-        self._last_change = 0.0  # over the baseline, when it was last timed
+        self._last_change = 0.0  # the log of its time over the baseline, when it was last timed
         self._is_drift = False  # the open slowdown built up over several nights
         self._faster_nights = 0  # in a row
         self._changing_baseline: Record | None = None
         self._changing_slowdown: Assessment | None = None
         self._changing_last_good: Night | None = None
         self._memory = MemoryTrack()
-        self._last_unchanged: Record | None = None  # its timing, when nothing was amiss or new
+        # Its last timing whose verdict was "same" or "new".
+        self._last_unchanged: Record | None = None
 
     def implied_levels(self, record: Record) -> dict[str, ImpliedLevel]:
-        """Return what the record's times imply about the machine, if there is a baseline."""
+        """Return how slow the machine is, as the kernel's, aten's and a copy's time each imply.
+
+        The result is empty if the record has no trusted time, or no baseline yet.
+        """
         baseline = self._time_baselines.get(record.method)
         return baseline.implied_levels(record) if baseline and is_timed(record) else {}
 
@@ -73,7 +81,8 @@ class CaseTrack:
             confirmation: The second timing of the case, if there was one.
             base_confirmation: With `--against`, the base's timing in those same rounds.
             accepted: The user has made this night the baseline, with `harness accept`.
-            fault_began: Since when other cases have shown its fault. A new case dates from then.
+            fault_began: The night since which other cases have shown the same fault. If this case
+                is new, its failure is dated from that night.
         """
         assert record.status in JUDGED
         # A case that passes may still have a fault of severity `info`, which is no failure.
@@ -161,7 +170,7 @@ class CaseTrack:
         return _UNCHANGED
 
     def _update_changing_shapes(self, record: Record, night: Night) -> None:
-        """Open or close a slowdown on changing shapes. It stays open on a night without figures."""
+        """Open or close a slowdown on changing shapes. A record without such times does neither."""
         if not changing.has_figures(record):
             return
         self._changing_baseline = self._changing_baseline or record
@@ -233,7 +242,10 @@ class CaseTrack:
     def _apply_time_verdict(
         self, verdict: CaseVerdict, reason: str, change: TimeChange, record: Record, night: Night
     ) -> Assessment:
-        """Open or close a change of time as the verdict says, and move the baseline to a gain."""
+        """Open or close a change of time as the verdict says, and return the night's assessment.
+
+        A faster time becomes the baseline if the source has changed, or once it has lasted.
+        """
         times_us = (change.now_us / math.exp(change.kernel), change.now_us)
         is_small_step = change.kernel - self._last_change < MIN_CHANGE
         self._last_change = change.kernel

@@ -1,4 +1,8 @@
-"""The words of a regression check: how a case has changed, and since which night."""
+"""The words of a regression check: how a case has changed, and since which night.
+
+A *night* is one nightly run, or one version in a run of `--against`. A case's *baseline* is the
+earlier result that it is compared with.
+"""
 
 import math
 from dataclasses import dataclass
@@ -27,7 +31,7 @@ class CaseVerdict(TextEnum):
 
 
 TIME_CHANGED = (CaseVerdict.SLOWER, CaseVerdict.FASTER)
-COSTLIER = (CaseVerdict.SLOWER, CaseVerdict.MORE_MEMORY)  # these gate, though the result is right
+COSTLIER = (CaseVerdict.SLOWER, CaseVerdict.MORE_MEMORY)  # these fail even a right result
 
 
 @dataclass(frozen=True)

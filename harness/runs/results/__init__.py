@@ -1,1 +1,1 @@
-"""Stored runs: their records, their folders, and the tables that reports are made from."""
+"""What stored runs amount to: verdicts, coverage, and the tables that reports are made from."""

@@ -1,4 +1,8 @@
-"""What keeps a comparison from being a pass, beyond what each side lacks by itself."""
+"""What keeps a comparison from being a pass, beyond what each side lacks by itself.
+
+A *side* is the results of one vendor, device or run; the *target* side is compared with the
+*baseline* side. A *doubt* is a sentence that says why the comparison is inconclusive.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -37,9 +41,10 @@ def _current_hash(side: Side, given: str | None) -> str | None:
 
 
 def outdated_code_doubts(side: Side, given: str | None) -> Iterator[str]:
-    """Yield a doubt if the verdicts of a vendor or a GPU are not of today's code.
+    """Yield a doubt if a side's verdicts are not of the implementation's current source.
 
-    Timings of an earlier version beside current verdicts get only a warning, elsewhere.
+    `given` is the `--impl` that the user typed for this side, if any. Old timings count only if the
+    side has no accuracy results.
     """
     table = side.table
     rows = table[(table["evidence"] != Evidence.IMPORTED) & (table["source_hash"] != "")]
@@ -75,6 +80,7 @@ def different_code_doubts(baseline: Side, target: Side) -> Iterator[str]:
 def missed_on_target(comparison: Comparison) -> list[str]:
     """Return a doubt for each op with groups of cases that only the baseline ran.
 
+    A group is a class of cases that a pass must cover, such as "float16" or "strided inputs".
     Cases in a dtype that the target's device lacks are not needed.
     """
     target, left = comparison.target, comparison.unjudged_on_target

@@ -3,6 +3,9 @@
 The command, pytest, the reports and `compare` all ask here. A group that was missed makes the
 verdict inconclusive, unless its cases could never be compared on this device, or the user has
 accepted their failure.
+
+A *group* is a class of cases, such as "float16", "strided inputs" or "K above 64". An *obstacle* is
+what kept a case from being compared, such as the op's time budget.
 """
 
 import collections
@@ -47,7 +50,7 @@ class Gap:
 
 
 def gaps_in(records: Sequence[Record], settings: Settings) -> list[Gap]:
-    """Return what the ops lack for a pass. An op with a fault that gates has its verdict."""
+    """Return what each op lacks for a pass. An op that already fails the run is left out."""
     by_op = collections.defaultdict(list)
     for record in records:
         if (
@@ -106,8 +109,9 @@ def _is_accepted(record: Record) -> bool:
 
 
 def _could_be_compared(record: Record, group: Group) -> bool:
-    # Special values, such as ties and NaN, may leave a result open by their nature. So may a case
-    # of the catalogue, which is the same in every run and which the user cannot change.
+    """Return whether the user could remove the obstacle that kept this case uncompared."""
+    # Special values, such as ties and NaN, may by their nature have no single right result. So may
+    # a case of an aten operator, which is the same in every run and which the user cannot change.
     may_be_open = group.of_values or record.op.startswith(ATEN)
     if may_be_open and record.obstacle == Obstacle.NO_SINGLE_ANSWER:
         return False
@@ -115,7 +119,7 @@ def _could_be_compared(record: Record, group: Group) -> bool:
 
 
 def _should_have_compared(records: Sequence[Record], settings: Settings) -> list[Record]:
-    """Return the cases that should have compared a value, of an op in which none did."""
+    """Given an op's records, none of which compared a value, return those that should have."""
     supported = [record for record in records if record.status != Status.UNSUPPORTED]
     if not supported:
         # The user's choice of cases, or a library's of dtypes, may rule a whole op out.
@@ -128,7 +132,7 @@ def _should_have_compared(records: Sequence[Record], settings: Settings) -> list
     # A program may call an operator only on empty tensors, as in making a cache.
     if records[0].op.startswith(ATEN) and records[0].to_case().arg("call"):
         expected = [record for record in expected if Flag.EMPTY not in record.flags]
-    # A sweep may leave out what is too large for the device, and says so.
+    # A benchmark may leave out what is too large for the device, and says so.
     if all(r.measure != Measure.ACCURACY and r.status == Status.NOT_CHECKED for r in expected):
         return []
     return expected

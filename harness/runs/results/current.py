@@ -2,6 +2,9 @@
 
 For the newest version of the code, that is the newest result of each case. A result of an earlier
 version stays, marked as such, until a later run has covered its op and dtype.
+
+A result *gates* if it makes the command fail. A record's *measure* is what it is about, such as
+accuracy or latency. A *profile* is a standard set of cases, as opposed to the user's own.
 """
 
 from collections.abc import Sequence
@@ -32,7 +35,7 @@ class CurrentResults:
     impl: str
     newest: Run
     results: Sequence[StoredResult]
-    damage: Sequence[str] = ()  # of the newest run
+    damage: Sequence[str] = ()  # why parts of the newest run could not be read
 
     @property
     def doubts(self) -> list[str]:
@@ -109,7 +112,8 @@ def current_results(runs: Sequence[Run], impl: str, warnings: list[str]) -> Curr
 def _outranks(older: StoredResult, newer: StoredResult) -> bool:
     """Return whether the older result of a case is kept in place of the newer.
 
-    Within a version, a verdict outranks the lack of one, and a pass of a run that did not finish.
+    That needs both to be current, or both outdated, and the older to have a verdict. It is then
+    kept if the newer has no verdict, or if the newer is no fault and only the older's run finished.
     """
     if older.record.status in _NO_VERDICT or older.earlier_version != newer.earlier_version:
         return False
@@ -119,6 +123,7 @@ def _outranks(older: StoredResult, newer: StoredResult) -> bool:
 
 
 def _is_same_version(one: Run, other: Run, impl: str) -> bool:
+    """Return whether two runs had the same source of `impl`, specs and function names."""
     hashes = {run.header.implementations[impl].source_hash for run in (one, other)}
     specs = set(one.settings.spec) & set(other.settings.spec)
     same_specs = all(one.header.files.get(n) == other.header.files.get(n) for n in specs)
@@ -126,7 +131,11 @@ def _is_same_version(one: Run, other: Run, impl: str) -> bool:
 
 
 def _covers(later: Run, run: Run, impl: str, measure: str, op: str, dtype: str | None) -> bool:
-    """Return whether `later` ran a profile for this op and dtype, or found that the op is gone."""
+    """Return whether `later` replaces what `run` found for this measure, op and dtype.
+
+    It does if it ran a profile for them, or found that the op is gone. A `dtype` of None means
+    every dtype.
+    """
     settings, ops = later.settings, later.header.ops.get(impl, {}).get(measure, ())
     if not ops or later.has_users_cases or (settings.dtype and dtype not in settings.dtype):
         return False
@@ -137,6 +146,7 @@ def _covers(later: Run, run: Run, impl: str, measure: str, op: str, dtype: str |
 
 
 def _measured_ops(run: Run, impl: str) -> set[tuple[str, str]]:
+    """Return each pair of a measure and an op for which the run has records of `impl`."""
     return {(measure, op) for measure, ops in run.header.ops.get(impl, {}).items() for op in ops}
 
 

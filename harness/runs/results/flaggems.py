@@ -41,7 +41,7 @@ _VENDORS = {"nvidia": "cuda", "hopper": "cuda", "ampere": "cuda", "amd": "rocm",
 _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 # How many tensors of the input's size an op reads or writes, if more than one.
 _TENSORS_MOVED = {"log_softmax": 2, "safe_softmax": 2, "log_softmax_backward": 3}
-_MAX_SPEEDUP = 100  # both sides are memory-bound passes over the same tensor
+_MAX_SPEEDUP = 100  # more is not credible, since aten and the kernel pass over the same tensor
 _MAX_GBPS = 10_000  # beyond any GPU's memory
 
 
@@ -88,7 +88,11 @@ class _Importer:
             add(Status.NOT_CHECKED, reason=str(status))
 
     def add_speedup(self, op: str, case_id: str, speedup: float, **figures: Any) -> None:
-        """Add a timing. A speedup that is incredible, or of a failing kernel, is only mentioned."""
+        """Add a timing, with its speedup over aten.
+
+        If the speedup is not credible or the kernel fails its tests, the record is "not checked",
+        and only its reason mentions the speedup.
+        """
         add = functools.partial(self.add, Measure.LATENCY, op, case_id)
         gbps = figures.get("bytes_moved", 0) / figures.get("time_us", 1) / 1e3
         flags = []
@@ -217,6 +221,7 @@ _READERS = {"published": _read_published, "summary": _read_summary, "raw": _read
 
 
 def _log_entries(text: str, file: Path) -> Iterator[Any]:
+    """Yield the JSON record in each line of a FlagGems log that has one."""
     for number, line in enumerate(text.splitlines(), 1):
         if line.lstrip().startswith("[INFO] {"):
             try:

@@ -1,4 +1,8 @@
-"""What a run's records say about each op's invariants."""
+"""What a run's records say about each op's invariants.
+
+An *invariant* is a property beyond the values of one call, such as determinism. It is *promised* if
+the op's spec or the implementation declares that it holds.
+"""
 
 import collections
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,7 +37,7 @@ class Fact(msgspec.Struct, frozen=True):
 
 
 def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
-    """Return whether an invariant holds by its records, and what shows that."""
+    """Return whether an invariant holds (None if it was not checked), and the grounds."""
     for record in records:
         overflows = [fault for fault in record.faults if fault.kind is Kind.OFFSET_OVERFLOW]
         if faults := record.failures or overflows:

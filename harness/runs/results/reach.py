@@ -17,7 +17,7 @@ _LEFT = (Status.NOT_CHECKED, Status.UNSUPPORTED, Status.ERROR)
 
 
 class Reach(msgspec.Struct, frozen=True):
-    """`coverage` in the command's JSON."""
+    """How many cases a run compared, and the largest. This is `coverage` in the command's JSON."""
 
     compared: int  # cases in which a value was compared
     left: int  # cases that got no verdict, or that the run stopped before
@@ -50,6 +50,7 @@ def reach_of(
 
 
 def combined_reach(parts: Sequence[Reach]) -> Reach:
+    """Return the reach of several runs together: their total counts, and the largest case."""
     return msgspec.structs.replace(
         max(parts, key=lambda part: part.largest_elements),
         compared=sum(part.compared for part in parts),

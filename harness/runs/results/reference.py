@@ -1,6 +1,8 @@
 """Records the reference runs again: `make reference-runs`.
 
-The measured runs are recorded only on a machine with an NVIDIA GPU, and elsewhere stay as they are.
+*Reference runs* are the results of the built-in kernels that ship with the harness, so that a user
+can compare vendors without having their devices. The measured runs are recorded only on a machine
+with an NVIDIA GPU, and elsewhere stay as they are.
 """
 
 import gzip

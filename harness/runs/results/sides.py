@@ -1,4 +1,9 @@
-"""Choosing the stored results that represent a vendor, a device or a run: a side of a report."""
+"""Choosing the stored results that represent a vendor, a device or a run: a side of a report.
+
+A *side* is one table of results, such as either half of a comparison. A run's *evidence* says how
+its results were obtained: measured on the device, which is the strongest, imported from another
+tool, or else emulated or only compiled. *Reference runs* are those that ship with the harness.
+"""
 
 import collections
 import dataclasses
@@ -87,7 +92,10 @@ def has_source_hash(run: Run, impl: str, source_hash: str | None) -> bool:
 
 
 def with_reference_runs(stored: Sequence[Run], vendor: str, impl: str) -> list[Run]:
-    """Add the vendor's shipped runs to `stored`, unless those did more than compile `impl`."""
+    """Return `stored`, preceded by the vendor's reference runs.
+
+    Those are left out if a stored run did more than compile `impl`.
+    """
     if any(run.header.evidence != Evidence.COMPILED for run in _runs_with(stored, impl)):
         return list(stored)
     return [*(run for run in runs_in(REFERENCE_RUNS, []) if run.vendor == vendor), *stored]
@@ -108,7 +116,10 @@ def _select(current: CurrentResults, ops: Sequence[str], dtypes: Sequence[str]) 
 def _best_evidence(
     runs: Sequence[Run], impl: str, ops: Sequence[str], dtypes: Sequence[str], warnings: list[str]
 ) -> list[CurrentResults]:
-    """Return one device's results, and weaker evidence for each measure and op that it lacks."""
+    """Return the results of the device with the strongest evidence, and then of weaker ones.
+
+    A weaker device only adds what the stronger lack, such as an op's accuracy or its latency.
+    """
     parts: list[CurrentResults] = []
     covered: set[tuple[str, str]] = set()
     for group in _group_by_device(_runs_with(runs, impl)):

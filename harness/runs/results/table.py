@@ -1,4 +1,8 @@
-"""Current results as the table that the reports draw. Records become plain values here."""
+"""Current results as the table that the reports draw. Records become plain values here.
+
+A *side* is the table of one vendor, device or run, such as either half of a comparison. Its
+*sources* are the runs that its rows come from, and its *subjects* are its implementations.
+"""
 
 import collections
 import functools
@@ -43,7 +47,7 @@ def _plain_fault(fault: Fault) -> dict[str, Any]:
 
 
 def _sorts_of(case: Mapping[str, Any]) -> frozenset[str]:
-    """Return the sorts of input that a stored case has, the broad ones and the narrower."""
+    """Return the labels of a stored case's input, such as large, strided or "NaN in the input"."""
     size = max(case.get("shape", ()), default=0)
     return _sorts(
         size > TILE, size > LARGEST_TILE, bool(case.get("layouts")), case.get("values", "")
@@ -52,6 +56,7 @@ def _sorts_of(case: Mapping[str, Any]) -> frozenset[str]:
 
 @functools.cache
 def _sorts(is_large: bool, is_very_large: bool, is_strided: bool, values: str) -> frozenset[str]:
+    """Return the labels for `_sorts_of`. `values` names the case's input distribution."""
     distribution = values.rpartition(":")[2]
     special = [each.name for each in SPECIAL_VALUES if distribution in each.distributions]
     others = {LARGE: is_large, STRIDED: is_strided, UNUSUAL: special or distribution == "ends"}
@@ -108,6 +113,7 @@ def _derived_cells(result: StoredResult) -> dict[str, Any]:
 
 
 def _column(name: str, values: Sequence[Any]) -> pd.Series:
+    """Return a column with the dtype that its name calls for. In text, None becomes ""."""
     if name in NUMERIC_FIELDS:
         return pd.Series(values, dtype=float)
     if name in _BOOLEAN_COLUMNS:
@@ -169,7 +175,7 @@ def _side_implementation(current: CurrentResults) -> SideImplementation:
 
 
 def _source(results: Sequence[StoredResult]) -> Source:
-    """Describe the run that all of `results` come from, with the findings that they show."""
+    """Describe the run that all of `results` come from, with its reports of the bugs in them."""
     run = results[0].run
     header, records = run.header, [result.record for result in results]
     impls = {record.impl for record in records}

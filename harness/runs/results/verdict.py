@@ -17,12 +17,15 @@ _MAX_GAP_LINES = 7
 
 
 class RunVerdict(NamedTuple):
+    """How a run ended."""
+
     exit_status: int
-    doubts: list[str]
-    gaps: list[Gap]
+    doubts: list[str]  # the reasons why it cannot be a pass, even if no case fails
+    gaps: list[Gap]  # the ops that had no value compared, at all or in some group of their cases
 
 
 def judge_run(run: Run, records: Sequence[Record], fail_on: Collection[str]) -> RunVerdict:
+    """Return a run's verdict. `fail_on` lists the classes of fault that make it fail."""
     gaps = gaps_in(records, run.settings)
     doubts = doubts_about(run, records, gaps=gaps)
     failing = sum(record.gates(fail_on) for record in records)
@@ -45,8 +48,8 @@ def doubts_about(
 
     Parameters:
         run: The newest run that the records come from.
-        damage: The run's damage, as `Run.read` describes it.
-        gaps: The records' gaps, if the caller has them already.
+        damage: Why parts of the run's files could not be read.
+        gaps: The result of `gaps_in` for the records, if the caller has it already.
     """
     doubts = [f"Run {run.id} is damaged: {problem}" for problem in damage]
     doubts += run.header.program.doubts if run.header.program else ()

@@ -9,6 +9,7 @@ from ...store.folder import Run, locked
 
 
 def withdraw_report(store: Path, reason: str) -> None:
+    """Replace the store's report, if it has one, by a notice that gives `reason`."""
     if (folder := store / "report").is_dir():
         from reports.notice import write_notice  # it imports pandas
 
@@ -17,7 +18,7 @@ def withdraw_report(store: Path, reason: str) -> None:
 
 
 def withdraw_report_if_failing(run: Run, record: Record) -> bool:
-    """Withdraw the report if a record that `run` has just stored fails. Return whether it does."""
+    """Withdraw the report if `record` is a fault or an error, and return whether it is one."""
     if record.status not in (Status.FAULT, Status.ERROR):
         return False
     failure = f"{record.status} in {record.op} of {record.impl}"

@@ -1,4 +1,9 @@
-"""From a night's regressions to their commits. Each step is a run of `--against`, on few cases."""
+"""From a night's regressions to their commits. Each step is a run of `--against`, on few cases.
+
+A *night* is one nightly run. Each step checks out a commit and a base, the two *sides*, and runs
+both on the cases that regressed. A `Culprit` is an entry of the result: some cases, with the commit
+to blame or the reason why none was found.
+"""
 
 import collections
 import contextlib
@@ -71,6 +76,7 @@ class Bisection:
         self._unsure: set[tuple[str, CaseKey]] = set()  # with the commit
 
     def _span(self, regression: AssessedCase) -> Span:
+        """Return the ids of the last run without the regression, or "", and the first with it."""
         since, last_good = regression.assessment.since, regression.assessment.last_good
         assert since
         if last_good:
@@ -83,7 +89,7 @@ class Bisection:
         return run.header.implementations[self._impl].commit or ""
 
     def _sought(self, key: CaseKey) -> CaseVerdict:
-        """Return the kind of regression to search for in a case."""
+        """Return what to search for in a case: "slower", "more memory" or "newly failing"."""
         verdict = self.regressions[key].verdict
         return verdict if verdict in COSTLIER else CaseVerdict.NEWLY_FAILING
 
@@ -157,6 +163,7 @@ class Bisection:
             yield from CommitSearch(parents, is_worse).culprits(good, bad, reproduced)
 
     def _why_not_reproduced(self, good_run: Run, bad_run: Run) -> str:
+        """Explain why the two nights' commits do not show the regression when run together."""
         good, bad = self._commit(good_run)[:10], self._commit(bad_run)[:10]
         if error := self._errors.get(self._commit(bad_run)):
             return f"{good} and {bad} cannot be judged side by side: {error}"
@@ -191,7 +198,10 @@ class Bisection:
         keys: Collection[CaseKey],
         progress: Progress,
     ) -> Mapping[CaseKey, bool]:
-        """Return whether each case is worse at `commit` than at `base`, if it can be judged."""
+        """Return whether each case is worse at `commit` than at `base`.
+
+        A case is left out if it cannot be judged there, or if its time stays unsure in every try.
+        """
         commit_checkout, base_checkout = trees.checkouts(commit, base)
         sides = [
             self._implementation_in(trees, commit_checkout, commit[:10]),

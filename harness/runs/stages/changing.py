@@ -1,4 +1,7 @@
-"""Timing each op on changing shapes, in a process that has made no call."""
+"""Timing each op on changing shapes, that is, with a new shape in each call.
+
+Each op is timed in a process that has made no call, so that loading its kernels counts too.
+"""
 
 import contextlib
 import functools

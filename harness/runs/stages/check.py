@@ -1,4 +1,10 @@
-"""The check: each implementation's cases are judged, and its failures explained as they come."""
+"""The check: each implementation's cases are judged, and its failures explained as they come.
+
+A failure is *explained* by a *finding*: the report of one bug, with a *shrunk* (smallest failing)
+case. A fault's *kind* is, for example, `wrong_value`. A *group* is a class of an op's cases, such
+as "float16" or "strided inputs", and a pass needs a compared case in each. One case `explains`
+another if the other has all of its unusual properties, and so probably fails for the same reason.
+"""
 
 import collections
 import functools
@@ -19,7 +25,8 @@ from ..planning.plan import Progress, require_cases
 from ..planning.schedule import Schedule, groups_by_case
 from .invariants import InvariantCheck
 
-FaultFilter = Callable[[str, Kind], bool]  # of a case's id and a kind: should it get a finding?
+# Called with a case's id and a kind of fault, it says whether that fault gets a finding.
+FaultFilter = Callable[[str, Kind], bool]
 _MANY_FAILURES = 5  # of one op and kind; after them, cases with the same cause run last
 _MANY_OPS = 50  # choosing the cases of more ops takes long enough to be shown as a stage
 
@@ -32,6 +39,7 @@ class _Check:
     ) -> None:
         self._job, self._checker, self._should_explain = job, checker, should_explain
         self._schedule = Schedule(cases, checker.pool.size)
+        # False for the base version of `--against`, whose failures get no findings.
         self._is_subject = checker.name in job.plan.subjects
         self._explainer = Explainer(job, checker)
         self._failure_counts: collections.Counter[FaultKey] = collections.Counter()
@@ -44,6 +52,7 @@ class _Check:
         self.stopped = False  # by `--exitfirst`
 
     def _judge_next(self, worker: Worker) -> tuple[Case, Outcome] | None:
+        """Judge the worker's next case. Return it with its outcome, or None if none is to run."""
         if self.stopped or (case := self._schedule.take(worker)) is None:
             return None
         try:
@@ -55,7 +64,7 @@ class _Check:
     def judge_all(self, step: Callable[[], None]) -> None:
         """Judge and record the cases, and call `step` after each."""
         self._judge_scheduled(step)
-        # If a group has no other case, its smallest is tried again with room for more programs.
+        # If a group has no other case, its smallest is tried again with a higher limit of programs.
         retried_ops: set[str] = set()
         for case in sorted(self._too_long, key=self._job.plan.elements):
             is_needed = not self._groups[case] <= self._compared_groups
@@ -89,7 +98,10 @@ class _Check:
         return todo
 
     def judge_invariants(self, progress: Progress) -> list[Case]:
-        """Judge the invariants of each op that has passed a case, and return their cases."""
+        """Judge properties such as determinism for each op that has passed a case.
+
+        Returns the cases that were made for that.
+        """
         records, candidates = self.records, collections.defaultdict(list)
         for record in sorted(records, key=lambda record: record.case_id):
             if record.status == Status.PASS and record.compared_values:
@@ -162,7 +174,7 @@ class _Check:
             self._drop_same_cause(case)
 
     def _drop_same_cause(self, failing: Case) -> None:
-        """With `--failed`, drop the cases that a case that still fails explains."""
+        """With `--failed`, drop the queued cases that probably fail as `failing` still does."""
         plan = self._job.plan
         calls, shrunk = plan.specs[failing.op].inputs, plan.failed[self._checker.name].shrunk
         self._schedule.put_off(
@@ -170,7 +182,7 @@ class _Check:
         )
 
     def _postpone_same_cause(self, op: str, kind: Kind) -> None:
-        """After many failures, move the cases that the first one explains to the end."""
+        """After many such failures, move the cases that resemble the first to the queue's end."""
         cause = self._explainer.early_causes.get((op, kind))
         if cause and self._failure_counts[op, kind] >= _MANY_FAILURES:
             calls = self._job.plan.specs[op].inputs

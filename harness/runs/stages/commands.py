@@ -1,4 +1,9 @@
-"""The stages of each command that stores a run, and carrying them out on each kind of device."""
+"""The stages of each command that stores a run, and carrying them out on each kind of device.
+
+A *stage* is one step of a command, such as the check or the timing. It works on a *job*, which
+holds the command's cases, its workers and its stored run. A *site* is where the workers run: this
+machine, or the nodes of a Ray cluster that have one model of device.
+"""
 
 import contextlib
 import dataclasses
@@ -37,6 +42,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def stages_of(command: str, settings: Settings) -> list[Stage]:
+    """Return the command's stages, with those that `nightly` and `--against` add to them."""
     if command != "nightly" and not settings.against:
         return list(STAGES[command])
     from . import nightly  # it imports pandas, which a plain check does without
@@ -46,7 +52,7 @@ def stages_of(command: str, settings: Settings) -> list[Stage]:
 
 
 def _sites(settings: Settings) -> contextlib.AbstractContextManager[Sequence[Site | None]]:
-    """Connect to the cluster, which has a site for each kind of device. None is this machine."""
+    """Return a context that gives the cluster's sites, or `[None]` for this machine alone."""
     if not settings.ray:
         return contextlib.nullcontext([None])
     folder = captured_folder(Path(settings.store), settings.cases)
@@ -68,7 +74,11 @@ def carry_out(
     resumed: Run | None,
     announce: Callable[[Finding], None] = lambda finding: None,
 ) -> Iterator[tuple[Job, RunVerdict]]:
-    """Run the stages on each kind of device, and yield each finished job with its verdict."""
+    """Run the stages on each kind of device, and yield each finished job with its verdict.
+
+    `resumed` is an unfinished run to continue. `announce` is called with each early report of a
+    bug, while the check goes on.
+    """
     with _sites(settings) as sites:
         if resumed:  # of a cluster's kinds of device, only the run's own
             kind = (resumed.vendor, resumed.header.device)

@@ -21,6 +21,7 @@ from ..executing.job import Job
 from ..planning.plan import Progress
 
 Builder = Callable[[Worker, Launch], Built]
+# Stands for the architecture of a vendor whose compiler is not available.
 _LIMITS_ONLY = "limits only"
 
 
@@ -134,10 +135,11 @@ def _compile(
 
 
 def _launch_to_build(job: Job, launch: Launch, representatives: dict[Launch, Launch]) -> Launch:
-    """Return the launch to build for this one and others that differ from it only in divisibility.
+    """Return the launch to compile in place of `launch`.
 
-    Ascend's compiler takes no divisibility hints. Elsewhere, only the quick profile lets the first
-    such launch represent the others.
+    Launches that differ only in Triton's divisibility hints can share one build. On Ascend they
+    always do, since its compiler takes no such hints. Elsewhere they do only in the quick profile,
+    where `representatives` keeps the first launch of each such set.
     """
     without_hints = dataclasses.replace(launch, divisible=())
     if job.executor.vendor.target[0] == "npu":

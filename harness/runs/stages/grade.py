@@ -1,4 +1,9 @@
-"""Grading solutions on warm workers: `harness.Grader`, which `harness grade` uses too."""
+"""Grading solutions on warm workers: `harness.Grader`, which `harness grade` uses too.
+
+A *problem* is a task in a file or a folder: a PyTorch reference and the inputs to call it with. A
+*solution* is code, often generated, that is to compute the same with its own kernels. Its *grade*
+is a verdict and, if it is correct, its speedup.
+"""
 
 import contextlib
 import functools
@@ -29,8 +34,10 @@ from ...workers.worker import Worker
 
 SERVICE = "harness.service.grading.server"
 PathLike = str | os.PathLike[str]
-_GPU_BYTES_PER_JOB = 5 * 10**9  # two processes start the GPU, and then need room for tensors
-_PATIENCE_S = 180.0  # a worker may take 20 times this for one solution, waiting for its turns too
+# The GPU memory for one worker: the contexts of its two processes, and their tensors.
+_GPU_BYTES_PER_JOB = 5 * 10**9
+# The timeout of a request; with its waits for other workers, a solution may take 20 times this.
+_PATIENCE_S = 180.0
 
 
 class Grader(contextlib.ExitStack):
@@ -83,13 +90,18 @@ class Grader(contextlib.ExitStack):
         self._pools: dict[bool, Pool] = {}
 
     def _cluster(self, settings: Settings) -> Site:
+        """Connect to the Ray cluster, and return its nodes of the device with the most workers."""
         from ...workers.fleet import cluster
 
         kinds = self.enter_context(cluster.connected(settings))
-        return max(kinds, key=lambda nodes: nodes.jobs)  # times are compared, so on one kind only
+        return max(kinds, key=lambda nodes: nodes.jobs)  # one device, so that times compare
 
     def _pool(self, for_lines: bool = False) -> Pool:
-        """Return the workers. The lines of faults on a GPU are found by some in the interpreter."""
+        """Return the workers that grade, starting them on first use.
+
+        With `for_lines`, return a smaller pool that uses Triton's interpreter, to find the source
+        line of a fault that was seen on a GPU.
+        """
         with self._lock:
             if for_lines not in self._pools:
                 vendor, emulate = self._site.vendor.name, self._emulate or for_lines
@@ -134,7 +146,10 @@ class Grader(contextlib.ExitStack):
         return [grades[index] for index in range(len(given))]
 
     def as_they_end(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Grade]]:
-        """Yield the index and the grade of each pair, as soon as it has one."""
+        """Grade pairs of a problem and a solution. Yield each pair's index and grade as it ends.
+
+        A solution that may have run out of memory because of the others is graded again, alone.
+        """
         requests = [GradeRequest(p, prepared(s, p), self.rules) for p, s in pairs]
         futures = {self._pool().submit(self._grade, r): index for index, r in enumerate(requests)}
         crowded_out = []
@@ -149,6 +164,11 @@ class Grader(contextlib.ExitStack):
             yield index, self._pool().submit(self._grade, requests[index]).result().grade
 
     def _grade(self, worker: Worker, request: GradeRequest) -> Graded:
+        """Grade one solution in a worker, and add the source lines of its fault to the reasons.
+
+        If the worker is lost, the solution is graded again with `own_only`, which leaves out the
+        sizes that the problem does not list.
+        """
         solution = request.solution
         blank = Grade(request.problem.name, solution.name, Verdict.NOT_CHECKED)
         if solution.unreadable:
@@ -190,5 +210,10 @@ def _jobs_that_fit(vendor: str, devices: str) -> int:
 
 
 def _ask(worker: Worker, request: GradeRequest | LocateRequest) -> Any:
-    worker.ask(Environment())  # this is what a new worker is holding when it forks
+    """Return the worker's answer to a request.
+
+    `Environment` is always sent first. A new worker forks the parent of the solutions' processes
+    during its first request, and that copy of its memory must not hold a problem.
+    """
+    worker.ask(Environment())
     return worker.ask(request, _PATIENCE_S)

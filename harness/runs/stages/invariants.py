@@ -1,4 +1,8 @@
-"""Judging each op's invariants, after its other cases have shown which calls it gets right."""
+"""Judging each op's invariants, after its other cases have shown which calls it gets right.
+
+An *invariant* is a property beyond the values of one call, such as determinism, or that offsets do
+not overflow at large sizes. It is *promised* if the user has declared that it holds.
+"""
 
 import collections
 import functools
@@ -28,9 +32,9 @@ class InvariantCheck:
     """Judges the invariants of one implementation's ops.
 
     Parameters:
-        candidates: For each op, the cases that those of its invariants may be made from.
+        candidates: For each op, the ordinary cases from which to make the cases of its invariants.
         passes: Says whether the implementation gets one of those right.
-        records: Those of its check so far.
+        records: The records of the implementation's check so far.
     """
 
     def __init__(
@@ -50,6 +54,8 @@ class InvariantCheck:
         self._done = {record.case_id for record in records if record.invariant}
 
     def _chooser(self, worker: Worker, op: str) -> InvariantCases:
+        """Return the object that chooses the op's invariant cases, with `worker` to help it."""
+
         @functools.cache
         def independent_sizes(case: Case) -> IndependentSizes:
             try:
@@ -68,7 +74,12 @@ class InvariantCheck:
         )
 
     def _large_sizes(self, worker: Worker, op: str) -> list[Judged]:
-        """Judge huge cases of each form of call. A refused one gives way to another."""
+        """Judge cases whose offsets may pass 2^31, or whose grids may pass the device's limit.
+
+        They are made for each *form*, which is one way of calling the op. Their tensors are
+        *hollow*: they have addresses, but take no memory. If a case cannot be run, its alternative
+        is tried. A *footprint* is the tensors' shapes and the grids that a call is seen to have.
+        """
         checker, chooser, judged = self._checker, self._chooser(worker, op), dict[Case, Outcome]()
 
         def footprint(case: Case) -> Footprint:
@@ -100,7 +111,11 @@ class InvariantCheck:
         return list(judged.items())
 
     def _judge(self, worker: Worker, case: Case) -> list[Judged]:
-        """Judge a case. An op's invariants have a budget as large as that of its other cases."""
+        """Judge a case, and return it with its outcome, as a list of one.
+
+        An op's invariants share a time budget as large as that of its other cases. A promised
+        invariant is judged even when that is spent.
+        """
         checker, began = self._checker, time.monotonic()
         budget_s = self._job.plan.budget_s(case.op, checker.on_gpu)
         left_s = math.inf if checker.is_promised(case) else budget_s - self._spent_s[case.op]

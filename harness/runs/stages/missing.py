@@ -1,4 +1,8 @@
-"""The runs that one side of a comparison lacks, with the best evidence that this machine gives."""
+"""Making the runs that a comparison lacks for one vendor: `--run-missing`.
+
+They get the best *evidence* that this machine can give: measured if it has the vendor's device, and
+otherwise emulated in Triton's interpreter and compiled.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +31,11 @@ def _includes(stored: Sequence[str], wanted: Sequence[str]) -> bool:
 
 
 def _is_stored(settings: Settings, measure: Measure, evidence: Evidence, any_profile: bool) -> bool:
-    """Return whether a complete run of today's source has every chosen op and dtype."""
+    """Return whether a complete run of the current source has every chosen op and dtype.
+
+    The run must have records of this `measure`, such as accuracy, obtained by this `evidence`. Runs
+    that ship with the harness count too.
+    """
     (impl,) = implementations.resolve(settings.impl)
     source_hash = impl.version().source_hash
     runs = [
@@ -66,7 +74,7 @@ def make_missing(
     Parameters:
         settings: They name one vendor and one implementation.
         any_profile: A stored run counts whatever its profile.
-        should_explain: Says which faults get a finding.
+        should_explain: Says which faults are shrunk and reported in detail.
     """
     vendor = VENDORS[settings.vendor]
     is_stored = functools.partial(_is_stored, settings, any_profile=any_profile)

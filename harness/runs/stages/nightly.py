@@ -1,4 +1,8 @@
-"""What `nightly` and `--against` add to a run: a history, and a second timing of each suspect."""
+"""What `nightly` and `--against` add to a run: a history, and a second timing of each suspect.
+
+A *suspect* is a case whose time or memory seems to have changed. A case *gates* if it makes the run
+fail.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,9 @@
-"""Judging one real call in this process, for `harness.assert_matches`. It starts no worker."""
+"""Judging one real call in this process, for `harness.assert_matches`. It starts no worker.
+
+The call becomes the only *case* (input) of a *spec* (an op and its reference) that is made for it.
+A `Subject` is the function under test, with that spec and its device. A *finding* is the report of
+a fault, with the smallest input that still shows it.
+"""
 
 import contextlib
 import dataclasses
@@ -33,7 +38,9 @@ from ..executing.in_process import Declarations, device_in_process
 from ..explaining.findings import find_causes
 
 _SHRINK_S = 3.0
-_MOST_KEPT_ELEMENTS = 2**10  # such a call's backward pass is judged twice, by the same bounds
+# A call up to this size keeps the reference's results, because its backward pass is judged twice
+# against them.
+_MOST_KEPT_ELEMENTS = 2**10
 
 
 class CallVerdict(NamedTuple):
@@ -47,6 +54,7 @@ class CallVerdict(NamedTuple):
 
 @contextlib.contextmanager
 def _random_state_kept(device: torch.device) -> Iterator[None]:
+    """Restore the random generators of Python, NumPy and torch when the block ends."""
     states = random.getstate(), np.random.get_state()
     gpus = [] if device.type == "cpu" else [device]
     try:
@@ -97,7 +105,11 @@ def judge_call(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> CallVerdict:
-    """Judge `function(*args, **kwargs)` on guarded copies of its tensors."""
+    """Judge `function(*args, **kwargs)` on guarded copies of its tensors.
+
+    A guarded copy is surrounded by memory that reveals stray reads and writes. If an input requires
+    grad, the backward pass is judged too.
+    """
     spec, device = _spec_of(function, reference, args, kwargs)
     declarations = Declarations(settings, spec, function)
     case = spec.inputs.case_of()
@@ -116,6 +128,7 @@ def judge_call(
 
         def outcome_of(tried: Case) -> Outcome:
             is_small = spec.inputs.elements(tried) <= _MOST_KEPT_ELEMENTS
+            # A `Problem` is the case with its tensors and the reference's answer.
             shared = problem_of(spec, tried, adapter, keep=is_small)
             outcome = judge(dataclasses.replace(subject, shared=shared), tried)
             return declarations.apply(tried, outcome)
@@ -139,9 +152,10 @@ def judge_call(
 def _finding(
     subject: Subject, case: Case, fault: Fault, outcome_of: Callable[[Case], Outcome]
 ) -> Finding:
-    """Return the finding for a fault. Only the interpreter shrinks it and looks for its line.
+    """Return the finding for a fault.
 
-    On a GPU, a size that the kernel was not written for could cost the other tests their device.
+    Smaller inputs and the source line are looked for only in Triton's interpreter. On a GPU, a size
+    that the kernel was not written for could leave the device unusable for the other tests.
     """
     inputs, on_gpu = subject.spec.inputs, subject.adapter.on_gpu
     (cause,) = find_causes(inputs, {case: fault}, outcome_of, 0 if on_gpu else _SHRINK_S)

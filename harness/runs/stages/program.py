@@ -1,4 +1,8 @@
-"""`harness check -- COMMAND`: capture a program's calls, judge them, and explain the wrong ones."""
+"""`harness check -- COMMAND`: capture a program's calls, judge them, and explain the wrong ones.
+
+A *tracer*, which is loaded into the program's process, stores a sample of its calls with their
+results. A *spec* describes an op of the user's, and may name the function whose calls to capture.
+"""
 
 import contextlib
 import fnmatch
@@ -34,7 +38,8 @@ from .program_findings import explain_calls
 from .program_records import keep_calls
 from .program_summary import notes_of, summary_of
 
-# By profile: the seconds for capturing and again for judging, and the elements of a stored part.
+# By profile: the seconds for capturing, and as many for judging; and the elements that are stored
+# of a call that is too large to store whole.
 _BUDGETS = {"quick": (20.0, 2**16), "default": (60.0, 2**18), "long": (600.0, 2**21)}
 
 
@@ -83,7 +88,10 @@ def _impl_to_load(settings: Settings, is_given: bool) -> Implementation | None:
 def _as_computed(
     settings: Settings, found: Capture, impl: Implementation | None
 ) -> tuple[Settings, str]:
-    """Return settings under which workers compute as the program did, and why if they cannot."""
+    """Return settings under which a worker uses the same kernels as the program did.
+
+    The second result says why no worker can do that, or is "" if one can.
+    """
     kernels = [kernel for call in found.calls for kernel in call.kernels]
     kernels += [signature.kernel for _, signature in found.unfinished if signature.kernel]
     if impl:  # by its path, which tells the built-in kernels from no choice at all

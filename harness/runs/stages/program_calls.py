@@ -4,6 +4,10 @@ Each call's recorded results are judged, since they are what the program really 
 are also made again by a worker, under the memory guards: those of a spec's function, with their
 gradients; the first of each op that a library provides; and those that draw random numbers, of
 which one result says next to nothing.
+
+A call's *bound* is the largest error that each element may have, and its *margin* is its worst
+error as a share of that. Its *signature* is its op, shapes, strides, dtypes and options. A
+*library* is code that replaces aten's kernels with its own.
 """
 
 import functools
@@ -34,14 +38,15 @@ from ..workloads.capture import Capture, SeenCall
 
 # Calls of each priority are judged until this share of the budget is spent.
 _BUDGET_SHARES = (math.inf, 1.0, 0.8, 0.4, 0.25)
-_EARLIER_SHARE = 0.5  # more of the budget, for calls that came before the first wrong one
-_REPLAY_SHARE = 0.5  # and for the guarded calls
-_MARGIN_SHARE = 0.1  # and for the calls that seem nearest to their bounds
-_MARGIN_OPS, _MARGIN_CALLS = 8, 3  # so many ops, and so many calls of each
+_EARLIER_SHARE = 0.5  # a further share, for calls that came before the first wrong one
+_REPLAY_SHARE = 0.5  # a further share, for the calls that are made again
+_MARGIN_SHARE = 0.1  # a further share, for the calls that seem nearest to their bounds
+_MARGIN_OPS, _MARGIN_CALLS = 8, 3  # how many ops get that share, and how many calls of each
 _ENOUGH_FAILURES = 3  # of one op; its later calls are then left alone
-_MOST_REPLAYED = Priority.UNUSUAL_VALUES  # of the calls of a spec's function
+# Calls of a spec's function are made again if they are at least this pressing.
+_MOST_REPLAYED = Priority.UNUSUAL_VALUES
 _RANDOM_ELEMENTS = 2**14  # a random call is made again at this size, and many times over
-INTERPRETED_ELEMENTS = 2**14  # with no GPU, so is any other call
+INTERPRETED_ELEMENTS = 2**14  # with no GPU, any other call is made again at this size
 
 
 class Verdict(NamedTuple):
@@ -94,7 +99,7 @@ class CallJudge:
         return inputs
 
     def checker(self) -> Checker | None:
-        """Return workers with the implementation, or None if it cannot be loaded."""
+        """Return workers with the implementation loaded, or None; `no_replay` then says why."""
         with self._loading:
             try:
                 return None if self.no_replay else self._job.executor.checker(self.impl)
@@ -103,7 +108,7 @@ class CallJudge:
                 return None
 
     def is_drawn_elsewhere(self, call: SeenCall) -> bool:
-        """Return whether a worker would make a random call with another kernel than it had.
+        """Return whether a worker would repeat a random call with a kernel other than its own.
 
         Weights are drawn on the CPU, for example, and often before a library is enabled.
         """
@@ -164,10 +169,12 @@ class CallJudge:
                 self._settle_margins(pool)
 
     def _settle_margins(self, pool: Pool) -> None:
-        """Judge the calls that seem nearest to their bounds again, with all their shadows.
+        """Judge the calls that seem nearest to their bounds again, to get their true margins.
 
-        An oracle stops adding shadows as soon as a call passes. Until then the bound of some
-        element is too small by chance, so most large calls seem to pass only just.
+        A bound comes from the spread of several *shadows*, which are float64 runs of the reference
+        with noise that imitates rounding. Normally no more are run once a call passes, which leaves
+        some element's bound too small by chance, so most large calls seem to pass only just. Here
+        all the shadows are run.
         """
         by_op: dict[str, list[SeenCall]] = {}
         for call, outcome in sorted(self.recorded.items(), key=lambda item: -margin_of(item[1])):
@@ -211,7 +218,10 @@ class CallJudge:
         return sum(other.op == call.op for other in earlier) >= _ENOUGH_FAILURES
 
     def _outcome_of(self, worker: Worker, call: SeenCall, settles: bool = False) -> Outcome:
-        """Judge one call's stored results, and return the outcome with the policy applied."""
+        """Judge one call's stored results, allowing for known failures and declared inputs.
+
+        With `settles`, the bound is worked out in full, as `_settle_margins` describes.
+        """
         plan, case, support = self._job.plan, self.cases[call], self._supports[call.op]
         results = call.results and str(Path(plan.captured or "", "spool", call.results))
 
@@ -263,7 +273,10 @@ class CallJudge:
 
 
 def _with_exception(call: SeenCall, outcome: Outcome) -> Outcome:
-    """Return a fault for an exception that was not caught, if the reference takes the call."""
+    """Return `outcome`, or a fault if the call raised although the reference accepts its input.
+
+    A lack of memory, or an exception with tensors on several devices, is "not checked" instead.
+    """
     if not (call.raised and outcome.status == Status.PASS):
         return outcome
     exception = call.raised.partition(":")[0]

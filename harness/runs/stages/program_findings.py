@@ -1,4 +1,10 @@
-"""The findings of a program: for each op and kind of fault, its first wrong call."""
+"""The findings of a program: for each op and kind of fault, its first wrong call.
+
+A *finding* is the report of one bug. A worker makes the wrong call again and *shrinks* it, that is,
+looks for the smallest input that still fails. A finding *gates* if it makes the command fail. A
+call's *signature* is its op, shapes, strides, dtypes and options, and its *moment* is when and
+where the program made it.
+"""
 
 import collections
 import linecache
@@ -23,7 +29,7 @@ from ..planning.plan import Progress
 from ..workloads.capture import Capture, LaunchFault, Moment, SeenCall, SeenSignature
 from .program_calls import INTERPRETED_ELEMENTS, CallJudge, Verdict
 
-_MOST_SHRUNK = 12  # findings; each of them takes some seconds
+_MOST_SHRUNK = 12  # how many findings are shrunk, since each takes some seconds
 # These say what the program's own calls showed, whatever the shrunk case shows.
 _FIELDS_OF_THE_PROGRAM = ("cases", "dtypes", "severity", "ordinary_input", "relative_error", "size")
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -40,7 +46,10 @@ class Crash(NamedTuple):
 
 
 def crashed_call(found: Capture) -> Crash | None:
-    """Return the call that is to blame for a crash. A kernel may well refuse a bad index."""
+    """Return the call that is to blame for the program's crash, or None if there is none.
+
+    A device-side assert is not blamed on the call, since a kernel may rightly refuse a bad index.
+    """
     if not found.unfinished or foreign_messages.is_device_assert(found.device_error):
         return None
     if found.device_error:
@@ -64,7 +73,10 @@ def _at(moment: Moment, finding: Finding) -> Timed:
 def _shown_again(
     judge: CallJudge, checker: Checker, worker: Worker, wrong: tuple[Verdict, Fault]
 ) -> tuple[Case, Fault] | str:
-    """Return a case in which a worker sees the call go wrong too, and its fault, or why not."""
+    """Make a wrong call again in a worker, first at a small size and then as it was stored.
+
+    Returns the first case that fails, with its fault, or else a sentence on why none does.
+    """
     (call, case, _), fault = wrong
     smaller = judge.inputs_of(call).fitted(case, INTERPRETED_ELEMENTS)
     for tried in dict.fromkeys([smaller, case]):
@@ -141,7 +153,11 @@ def _who_computed(judge: CallJudge, call: SeenCall) -> str:
 def _without_reference(
     job: Job, impl: str, signature: SeenSignature, call: str, fault: Fault, **fields: Any
 ) -> Finding:
-    """Record a fault that no case can repeat, and return its finding."""
+    """Record a fault that has no stored call to repeat, and return its finding.
+
+    That is a crash, or a fault in a bare Triton launch. `call` is the call as text, and `fields`
+    are further fields of the finding.
+    """
     dtype, shape = next(iter(signature.tensors.values()), ("float32", []))
     case = Case(signature.op, tuple(shape), dtype, values=str(fault.kind))
     outcome = Outcome(Status.FAULT, (fault,))
@@ -169,6 +185,7 @@ def _without_reference(
 
 
 def _of_launch(job: Job, impl: str, launch: LaunchFault) -> Timed:
+    """Return the finding for a fault in a Triton launch that has no reference, and its moment."""
     signature, source = launch.signature, linecache.getline(launch.file, launch.line).strip()[:200]
     why = GUESS + "the kernel, which has no reference to compare it with"
     place = Place(launch.file, launch.line, signature.op, why, source, False)
@@ -181,7 +198,7 @@ def _of_launch(job: Job, impl: str, launch: LaunchFault) -> Timed:
 def explain_calls(job: Job, found: Capture, judge: CallJudge, progress: Progress) -> None:
     """Store the run's findings. Those that fail it come first, in the order of the program."""
     timed, impl = list(_of_calls(job, judge, progress)), judge.impl
-    # A launch that makes a NaN from wrong input is downstream, so only the first of a kind counts.
+    # Later launches may fail only because an earlier one did, so each kind of fault counts once.
     first_of_kind = {launch.kind: launch for launch in reversed(found.launch_faults)}
     timed += [_of_launch(job, impl, launch) for launch in first_of_kind.values()]
     if crash := crashed_call(found):

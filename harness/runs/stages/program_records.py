@@ -1,4 +1,8 @@
-"""What the run of a program keeps of its calls: a record of each, and the files to replay it."""
+"""What the run of a program keeps of its calls: a record of each, and the files to replay it.
+
+A call's *signature* is its op, shapes, strides, dtypes and options. The *index* lists the calls
+that are kept, with an `Entry` for each.
+"""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -17,8 +21,8 @@ from .program_calls import Verdict
 def keep_calls(job: Job, impl: str, found: Capture, verdicts: Sequence[Verdict]) -> None:
     """Record and index the calls that are wrong or are worth replaying, and delete the others.
 
-    An aten call that the harness cannot judge gets no record. It is counted in the summary, and is
-    no gap in the verdict: unlike a spec's cases, it is not the user's to change.
+    An aten call that the harness cannot judge gets no record. It is counted in the summary, but
+    does not make the verdict inconclusive, because the user could do nothing about it.
     """
     wanted = [v for v in verdicts if v.outcome.faults or v.call.priority <= Priority.UNUSUAL_VALUES]
     judged = dict.fromkeys(v.call for v in wanted if v.outcome.status in JUDGED)
@@ -44,7 +48,10 @@ def keep_calls(job: Job, impl: str, found: Capture, verdicts: Sequence[Verdict])
 
 
 def _entries(calls: Sequence[SeenCall], found: Capture) -> Iterator[captured.Entry]:
-    """Yield an entry for each call. A signature's first stands for those that are not kept too."""
+    """Yield an index entry for each call.
+
+    The first call of each signature also counts for that signature's calls that are not kept.
+    """
     by_signature: dict[SeenSignature, list[SeenCall]] = {}
     for call in calls:
         by_signature.setdefault(call.signature, []).append(call)
@@ -59,12 +66,13 @@ def _entries(calls: Sequence[SeenCall], found: Capture) -> Iterator[captured.Ent
 
 
 def _rank(verdict: Verdict) -> tuple[bool, ...]:
-    """Return a key by which a failure comes first, then a remark, a pass, and no verdict."""
+    """Return a sort key: failures, then faults that do not fail, passes, and unjudged calls."""
     outcome = verdict.outcome
     return not outcome.has_failed, not outcome.faults, outcome.status not in JUDGED
 
 
 def _keep_only(folder: Path, entries: list[captured.Entry]) -> None:
+    """Write the index of `entries`, and delete the stored files that they do not need."""
     captured.write_index(folder, entries)
     needed = {file for entry in entries for file in captured.files_of(folder, entry.key)}
     for file in {*folder.glob("calls/*"), *folder.glob("tensors/*")} - needed:

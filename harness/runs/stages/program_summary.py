@@ -1,4 +1,8 @@
-"""What a check of a program says beside its findings."""
+"""What the check of a program reports besides its bugs: what was judged, and what was not.
+
+A call's *signature* is its op, shapes, strides, dtypes and options. Its *bound* is the largest
+error that each element may have, and its *margin* is its worst error as a share of that.
+"""
 
 import collections
 import json
@@ -17,6 +21,7 @@ from .program_calls import CallJudge, margin_of
 from .program_findings import crashed_call
 
 _SHOWN_MARGINS = 5
+# The grounds on which a result outside its bound may still pass.
 _ALLOWANCES = {
     Flag.NO_WORSE: "no worse than the reference in the same dtype",
     Flag.OTHER_ROUNDING: "as precise as the inputs",
@@ -57,7 +62,10 @@ def _least_margin(judge: CallJudge) -> tuple[Margin, ...]:
 
 
 def _switch_off(job: Job, found: Capture, judge: CallJudge) -> tuple[tuple[str, ...], str]:
-    """Return the faulty kernels' names in their library, and the code that leaves them out."""
+    """Return the names of the faulty kernels, and a line of code that disables them.
+
+    The line is "" unless they all belong to one library whose `enable` takes `unused=`.
+    """
     failing = {r.op for r in job.journal.records if r.gates(job.plan.settings.fail_on)}
     wrong: list[SeenCall] = [v.call for v in judge.verdicts() if v.outcome.status == Status.FAULT]
     kernels = [kernel for call in wrong if call.op in failing for kernel in call.suspects]

@@ -1,4 +1,8 @@
-"""A latency sweep: compile in parallel, then time case after case, with one worker on each GPU."""
+"""A latency sweep: compile in parallel, then time case after case, with one worker on each GPU.
+
+Implementations are timed *in the same rounds*: they take turns, so that a change in the GPU's speed
+affects them alike. A timing's *figures* are its numbers, which become fields of its record.
+"""
 
 import contextlib
 import functools
@@ -19,7 +23,7 @@ from ..explaining.explain import explain
 from ..planning.plan import Progress, require_cases
 from .changing import time_changing
 
-_FEW_CASES = 2  # the timing worker compiles this many sooner than other workers would start
+_FEW_CASES = 2  # with no more cases than this, starting workers to compile them would save no time
 
 
 class Sweep(contextlib.ExitStack):
@@ -46,6 +50,7 @@ class Sweep(contextlib.ExitStack):
 
     @functools.cached_property
     def _timers(self) -> Pool:
+        """The workers that do the timing, one on each GPU."""
         # With several implementations, each gets a process of its own inside the worker.
         options = {"server": "harness.service.sides:Sides"} if len(self.ops) > 1 else {}
         return self.enter_context(self._job.executor.pool(list(self.ops), 1, True, **options))
@@ -105,6 +110,7 @@ class Sweep(contextlib.ExitStack):
         return journal.record(self._measure, name, case, outcome, **figures)
 
     def _time(self, worker: Worker, case: Case) -> dict[str, Timing]:
+        """Return the case's timing for each implementation that has its op."""
         if not (names := self._providers(case)):
             return {}
         if refusal := self._checkers[names[0]].cannot_run(case):
@@ -112,7 +118,10 @@ class Sweep(contextlib.ExitStack):
         return self._time_together(worker, case, names)
 
     def _time_together(self, worker: Worker, case: Case, names: Sequence[str]) -> dict[str, Timing]:
-        """Time implementations in the same rounds, and alone if one may have spoilt the others."""
+        """Return the timing of each named implementation, taken in the same rounds.
+
+        After a crash or a hang, each is timed again alone. So is one that ran out of memory.
+        """
 
         def time_alone(name: str) -> Timing:
             return self._time_together(worker, case, [name])[name]
@@ -139,7 +148,11 @@ class Sweep(contextlib.ExitStack):
         }
 
     def _profiled(self, worker: Worker, name: str, case: Case, timing: Timing) -> Timing:
-        """Add what explains a trusted time. The time stands even if that costs the worker."""
+        """Return the timing with the profiler's figures added, if it has a trusted time.
+
+        If profiling crashes or hangs, the time is kept with a note, and this implementation's op is
+        not profiled again.
+        """
         if "gbps" not in timing.figures:
             return timing
         if (name, case.op) not in self._profile_failures:
@@ -153,7 +166,7 @@ class Sweep(contextlib.ExitStack):
 
 
 def _explain_failures(job: Job) -> None:
-    """Make findings for the faults that prevented a timing, unless the run has them already."""
+    """Shrink and report the faults that prevented a timing, unless the run has done so already."""
     explained = job.journal.run.header.explained
     for name in job.plan.subjects:
         failures = [

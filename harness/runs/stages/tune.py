@@ -1,7 +1,12 @@
-"""Finding faster launch plans for the built-in kernels on this GPU, and saving them.
+"""Finding faster tile sizes for the built-in kernels on this GPU, and saving them.
 
-A few kinds of problem at a time are compiled in parallel and then timed alone, so that the work can
-stop after any such part. The table is written only at the end, since it decides each case's kind.
+The kernels look up their *tile* (block sizes, warps and splits) in a *table*, a JSON file with an
+entry for each class of shapes. A case's *kind* is the class that it falls in. Kinds and tiles are
+both held as `Fields`, the tuple of their fields' values. A *launch plan* is a tile as it is fitted
+to one case. It is unrelated to the class `Plan`, which lists the cases to run.
+
+The work is done in *parts* of a few kinds, each compiled in parallel and then timed alone, so that
+it can stop after any part. The table is written only at the end, since it decides each case's kind.
 """
 
 import collections
@@ -31,18 +36,18 @@ CASES = Path(__file__).with_name("tune_cases.csv")  # some for each entry of the
 
 @dataclass(frozen=True)
 class Tuned:
-    """The state of a tuning. Unless no kind is `remaining`, the table is as it was."""
+    """The result of `tune`. The table has been rewritten only if `remaining` is 0."""
 
     table: Path
-    tried: int  # plans, counted once for each case
-    rejected: int
-    remaining: int  # kinds of problem
-    picked: list[dict[str, Any]]  # a row for each kind of problem
-    untimed: list[str]  # the ids of the cases on which no plan could be timed
+    tried: int  # launch plans, counted once for each case
+    rejected: int  # those of them that gave a wrong result or could not be run
+    remaining: int  # the kinds that are still to be timed
+    picked: list[dict[str, Any]]  # a row for each kind, with the tile that was chosen
+    untimed: list[str]  # the ids of the cases on which no tile could be timed
 
 
 def tune(settings: Settings, progress: Progress, seconds: float = math.inf) -> Tuned:
-    """Time candidate plans on the user's cases or the standard ones, and save the fastest.
+    """Time candidate tiles on the user's cases or the standard ones, and save the fastest.
 
     It goes on from where an earlier call stopped. After `seconds` it begins no further part.
     """
@@ -101,7 +106,7 @@ class Search:
     progress: Progress
 
     def by_kind(self, cases: Sequence[Case]) -> dict[Fields, list[Case]]:
-        """Group the cases by the entry of the table that they use."""
+        """Group the cases by kind, leaving out those for which no kind could be found."""
 
         def ask(worker: Worker, case: Case) -> Fields:
             with contextlib.suppress(WorkerLostError):
@@ -121,7 +126,10 @@ class Search:
         return groups
 
     def next_part(self, groups: Mapping[Fields, list[Case]]) -> dict[Fields, list[Case]]:
-        """Return untimed kinds with enough cases for each worker to compile one."""
+        """Return the next kinds to time, each with its cases, or nothing if all have been timed.
+
+        Kinds are added until there are enough cases for each worker to compile one.
+        """
         part: dict[Fields, list[Case]] = {}
         for kind in groups:
             if kind not in self.log.times and sum(map(len, part.values())) < self.executor.jobs:
@@ -153,6 +161,11 @@ class Search:
 
 
 def _summed_up(kind: Fields, results: Sequence[TileTimes]) -> KindTimes:
+    """Return the log entry for one kind, from the times of the tiles on each of its cases.
+
+    Every tile has a rough time, in `brief`. The finalists, whose results were checked too, are in
+    `judged`.
+    """
     times = [time for result in results for time in (result.brief | result.judged).values()]
     plans = {tile: r.plans[tile] for r in results for tile in r.judged if tile in r.plans}
     judged = [list(result.judged.items()) for result in results]

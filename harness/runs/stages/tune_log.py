@@ -1,4 +1,9 @@
-"""What an unfinished `harness tune` has measured, kept in a file so that the next one goes on."""
+"""What an unfinished `harness tune` has measured, kept in a file so that the next one goes on.
+
+Tuning chooses a *tile* (block sizes, warps and splits) for each entry of the kernels' table. Each
+entry serves one class of shapes, which is called a *kind*. Kinds and tiles are both held as
+`Fields`, the tuple of their fields' values.
+"""
 
 import contextlib
 import hashlib
@@ -13,7 +18,7 @@ from ...store.folder import writing_to
 
 
 class CaseKind(msgspec.Struct, frozen=True, tag=True):
-    """The entry of the table that a case uses. It is empty if the case could not be run."""
+    """The kind of one case. `kind` is empty if the case has no tiles, or could not be run."""
 
     case_id: str
     kind: Fields
@@ -23,8 +28,9 @@ class KindTimes(msgspec.Struct, frozen=True, tag=True):
     """The times of the tiles that were tried for one entry of the table.
 
     Attributes:
-        judged: For each case, the finalists with their times. A wrong tile has None.
-        plans: The launch plan of each finalist.
+        judged: For each case, the finalists (the tiles that were checked and timed in full) with
+            their times in microseconds. A wrong tile has None.
+        plans: The launch plan of each finalist, which is the tile as it is fitted to a case.
         tried, rejected: How many plans were timed on all the cases, and how many of them failed.
     """
 
@@ -36,7 +42,11 @@ class KindTimes(msgspec.Struct, frozen=True, tag=True):
 
 
 class TuningLog:
-    """The entries so far. `conditions` are all that they depend on, and name the file."""
+    """The results of a tuning so far, which are read from its file and appended to it.
+
+    `conditions` are everything that the results depend on, such as the GPU and the code. Their hash
+    names the file, so a tuning under other conditions starts afresh.
+    """
 
     def __init__(self, store: Path, conditions: Iterable[object]) -> None:
         digest = hashlib.sha256(repr(list(conditions)).encode()).hexdigest()[:12]
