@@ -60,7 +60,7 @@ def test_another_stream_is_held_up_so_that_luck_plays_no_part(joins):
         def __init__(self):
             pass
 
-        def hold(self, cycles):
+        def hold(self):
             current[-1].is_busy = True
 
     streams = SideStreams(MockGpu())

@@ -19,6 +19,7 @@ from ...model.faults import harness_work
 from .facts import VENDORS, Vendor, vendor_named
 
 _BALLAST_CYCLES = 400_000  # one pass over the tensor of `_ballast` takes about this many GPU cycles
+_LONG_HOLD_CYCLES = 60_000_000  # about 30 ms, in which the host can queue several calls
 
 
 @functools.cache
@@ -133,7 +134,7 @@ class Gpu(Adapter):
             gc.collect()
         self.module.empty_cache()
 
-    def hold(self, cycles: int) -> None:
+    def hold(self, cycles: int = _LONG_HOLD_CYCLES) -> None:
         """Keep the current stream busy for about `cycles`, so that work queues up behind it."""
         with harness_work("hold a stream"):
             if hasattr(self.module, "_sleep"):

@@ -28,9 +28,12 @@ from .operands import sizes_by_place
 from .signature import SizeGroup
 
 # The source files that decide the index, and those that decide an overload's cases.
-_INDEX_SOURCES = ("schemas", "operands", "observed", "families", "harvest", "forms", "reference")
+_INDEX_SOURCES = (
+    *("schemas", "operands", "observed", "families", "harvest", "forms", "reference", "build"),
+    "../tracer/harness_capture/call_log",
+)
 _CASE_SOURCES = (
-    *("sizes", "signature", "cases", "timed", "values", "arguments", "inputs"),
+    *("sizes", "signature", "cases", "timed", "values", "arguments", "inputs", "sampling"),
     *("../../inputs/generator/fixed", "../../inputs/generator/bases", "../../inputs/signature"),
 )
 

@@ -25,7 +25,7 @@ from ...inputs.call import TensorArg
 from ...inputs.layouts import place
 from ...model.case import EXTREMES, GRADIENT
 from ...model.faults import CaseEndedError, Fault, Kind, Outcome, Status
-from ..oracles.bound import RESULT
+from ..oracles.bound import label_of
 from ..oracles.oracle import Results
 from ..problem import Problem
 from .calls import Subject, attempt
@@ -196,7 +196,7 @@ class GuardedCaller:
 
     def reuse_fault(self, name: str, result: torch.Tensor) -> Fault:
         """Return the fault for a result of an earlier call that has changed in a later one."""
-        label = "the result" if name == RESULT else name
+        label = label_of(name)
         message = f"the first call's {label.removeprefix('the ')} changed in the second"
         for arg, guarded in zip(self._args, self._inputs, strict=True):
             if guarded.contains(result):

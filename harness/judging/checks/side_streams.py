@@ -29,7 +29,6 @@ UNJOINED_STREAM = Fault(
     "the call returns while its work is still running on another stream",
     "the current stream waits for that one, as with `current_stream().wait_stream(side)`",
 )
-_HOLD_CYCLES = 60_000_000  # clock cycles of the GPU, or about 30 ms
 
 
 class SideStreams:
@@ -63,7 +62,7 @@ class SideStreams:
             return
         if not self._gpu.module.is_current_stream_capturing():
             held.append(stream)
-            self._gpu.hold(_HOLD_CYCLES)
+            self._gpu.hold()
 
     @contextlib.contextmanager
     def watching_switches(self) -> Iterator[None]:

@@ -13,8 +13,6 @@ from ..problem import Problem
 from .calls import Subject, attempt
 from .values import unguarded_faults
 
-# GPU clock cycles, about 30 ms, so that the host queues every call before the first one starts.
-_HOLD_CYCLES = 60_000_000
 _CALLS_PER_STREAM = 6
 
 
@@ -53,7 +51,7 @@ def judge_streams(subject: Subject, gpu: Gpu, problem: Problem) -> Outcome:
         with attempt(subject):
             with harness_work("use side streams"):
                 with gpu.module.stream(streams[0]):
-                    gpu.hold(_HOLD_CYCLES)
+                    gpu.hold()
                 streams[1].wait_stream(streams[0])
             for turn in range(_CALLS_PER_STREAM):
                 for side, stream in enumerate(streams):
@@ -61,7 +59,7 @@ def judge_streams(subject: Subject, gpu: Gpu, problem: Problem) -> Outcome:
                         pairs = zip(blanks[side][turn], inputs[side], strict=True)
                         with harness_work("use side streams"):
                             tensors = [blank.copy_(values) for blank, values in pairs]
-                        results[side].append(_copied(_call(subject, problem, tensors)))
+                        results[side].append(_copied(_call(subject, problems[side], tensors)))
         for side, stream_problem in enumerate(problems):
             faults += unguarded_faults(subject, stream_problem, results[side])
     hint = "it is right on the default stream, so it ignores the current one or shares its scratch"
@@ -78,7 +76,7 @@ def judge_other_device(subject: Subject, gpu: Gpu, problem: Problem) -> Outcome:
     tensors = [tensor.new_zeros(tensor.shape) for tensor in inputs]
     with attempt(subject):
         with harness_work("use a second GPU"), gpu.module.device(other):
-            gpu.hold(_HOLD_CYCLES)
+            gpu.hold()
             for tensor, values in zip(tensors, inputs, strict=True):
                 tensor.copy_(values)
         result = _call(subject, problem, tensors)

@@ -9,9 +9,18 @@ import math
 from collections.abc import Iterator
 
 from ...inputs.parameters import Domain
-from ...model.faults import Fault, Kind, Outcome, Status, outcome_of
+from ...model.faults import (
+    CaseEndedError,
+    Fault,
+    Kind,
+    Obstacle,
+    Outcome,
+    Status,
+    outcome_of,
+    skipped,
+)
 from ..checks.calls import Subject
-from ..oracles.bound import RESULT
+from ..oracles.bound import label_of
 from ..problem import Problem
 from .plain_calls import Tensors, plain_call
 from .rows import NO_BATCH, Indices, Rows, rows_of
@@ -51,10 +60,13 @@ def _leak(problem: Problem, rows: Rows, clean: range, results: Tensors) -> Fault
     actual = {n: x.double() for n, x in rows.of_results(results, sizes, indices).items()}
     if all(tensor.isfinite().all() for tensor in actual.values()):
         return None
-    expected = rows.of_results(dict(problem.device_results() or {}), sizes, indices)
+    if (reference_results := problem.device_results()) is None:
+        reason = "a row without NaN is not finite, and the reference cannot run here to compare"
+        raise CaseEndedError(skipped(Obstacle.REFERENCE_REFUSES, reason))
+    expected = rows.of_results(dict(reference_results), sizes, indices)
     for name in expected:
         if count := int((~actual[name].isfinite() & expected[name].double().isfinite()).sum()):
-            label = "the result" if name == RESULT else name
+            label = label_of(name)
             text = f"NaN in other rows along {rows.size} reaches {count:,} element(s) of {label}"
             hint = "a product with a mask or a weight of 0 keeps NaN, whereas `tl.where` drops it"
             return Fault(Kind.NON_FINITE, text, "finite values, as from the reference", hint)
@@ -62,7 +74,7 @@ def _leak(problem: Problem, rows: Rows, clean: range, results: Tensors) -> Fault
 
 
 def judge_isolation(subject: Subject, problem: Problem) -> Outcome:
-    """Fill every other row with NaN, along each independent size, and look at the rows between."""
+    """Fill alternate rows with NaN, along each independent size, and look at the rows between."""
     sizes = []
     for spoilt, rows, clean in spoilt_problems(problem):
         tensors = spoilt.tensors(subject.adapter.device)

@@ -16,7 +16,7 @@ from ...inputs.bits import exact_copy, other_bits
 from ..checks.calls import Subject, attempt
 from ..checks.guards import NAN, Allocations
 from ..checks.kernel_writes import is_dense
-from ..oracles.bound import RESULT
+from ..oracles.bound import label_of
 
 if TYPE_CHECKING:
     from ...devices.triton_internals.launch_log import LoggedLaunch
@@ -73,7 +73,7 @@ def plain_call(
 def difference(first: Tensors, second: Tensors) -> str:
     """Describe how the first result that differs does so, or return "" if all bits agree."""
     for name, a in first.items():
-        label, b = "the result" if name == RESULT else name, second.get(name)
+        label, b = label_of(name), second.get(name)
         if b is None or (a.shape, a.dtype) != (b.shape, b.dtype):
             return f"{label} has another shape or dtype"
         if count := int((differs := other_bits(a, b)).sum()):

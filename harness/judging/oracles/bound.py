@@ -16,6 +16,11 @@ MIN_BIAS_SAMPLE = 64  # fewer elements cannot show a bias
 _BIAS_SAMPLE = 4096  # about this many elements of a large result are tested for a bias
 
 
+def label_of(name: str) -> str:
+    """Return what a message calls the result of this name."""
+    return "the result" if name == RESULT else name
+
+
 @dataclasses.dataclass(frozen=True)
 class Expected:
     """What one result, or a slice of it, must hold.

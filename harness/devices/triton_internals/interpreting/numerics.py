@@ -16,13 +16,8 @@ from ...vendors.facts import Vendor
 from ..patching import patch
 from ..precisions import PrecisionLog
 from .forced_draws import ForcedDraws
+from .tape import FLOAT8S
 
-_FLOAT8S = {
-    "fp8e4nv": torch.float8_e4m3fn,
-    "fp8e5": torch.float8_e5m2,
-    "fp8e4b8": torch.float8_e4m3fnuz,
-    "fp8e5b16": torch.float8_e5m2fnuz,
-}
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 # All zeros, all ones, and the largest and least int32.
 _EXTREME_WORDS = (0, -1, 2**31 - 1, -(2**31))
@@ -45,7 +40,7 @@ def install(vendor: Vendor) -> None:
 
 def widen(handle: TensorHandle) -> TensorHandle:
     """Convert bfloat16 and float8, which NumPy lacks, to float32. Other dtypes stay as they are."""
-    if float8 := _FLOAT8S.get(handle.dtype.scalar.name):
+    if float8 := FLOAT8S.get(handle.dtype.scalar.name):
         return TensorHandle(torch.tensor(handle.data).view(float8).float().numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
@@ -129,8 +124,8 @@ def _patch_float8() -> None:
 
     def fp_to_fp(self: Any, source: TensorHandle, to: Any, rounding: Any) -> TensorHandle:
         """Convert between float dtypes, with a GPU's rounding and saturation."""
-        float8 = _FLOAT8S.get(to.scalar.name)
-        if source.dtype.scalar.name in _FLOAT8S and not float8:
+        float8 = FLOAT8S.get(to.scalar.name)
+        if source.dtype.scalar.name in FLOAT8S and not float8:
             return self.cast_impl(source, to)
         if "RTZ" in str(rounding) and to.scalar in (tl.float16, tl.bfloat16):
             return _towards_zero(source, self.cast_impl(source, to))

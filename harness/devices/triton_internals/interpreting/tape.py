@@ -16,8 +16,17 @@ from types import FrameType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 
 from .scoped import Scoped
+
+# The interpreter holds these as bytes. The keys are Triton's names.
+FLOAT8S = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
 
 _NOT_USERS = ("triton.", "harness.", "torch.", "contextlib", "functools")
 _MOST_OPERATIONS = 300_000
@@ -81,6 +90,8 @@ class Value:
     @functools.cached_property
     def numbers(self) -> np.ndarray:
         """Return the values as float64."""
+        if float8 := FLOAT8S.get(self.dtype):
+            return torch.tensor(self.data).view(float8).double().numpy()
         if self.dtype == "bf16":
             return (self.data.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
         return self.data.astype(np.float64)

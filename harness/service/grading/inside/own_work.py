@@ -29,9 +29,7 @@ _CREATORS |= {
 }
 _CREATORS |= {"bernoulli", "uniform", "normal", "exponential"}
 _COPIES = {"clone", "copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "_unsafe_view"}
-# About how many elements of a tensor are compared around a launch, and for how many GPU cycles a
-# side stream is kept busy afterwards, so that a solution which does not wait for it is caught.
-_MOST_COMPARED, _HOLD_CYCLES = 2**24, 60_000_000
+_MOST_COMPARED = 2**24  # about how many elements of a tensor are compared around a launch
 
 
 @dataclass(eq=False, slots=True)
@@ -165,7 +163,7 @@ class OwnWork(Allocations):
                 # Comparing has drained the stream, which would hide a missing wait for it.
                 gpu = self._adapter
                 if isinstance(gpu, Gpu) and gpu.module.current_stream() != self._callers_stream:
-                    gpu.hold(_HOLD_CYCLES)
+                    gpu.hold()
         return returned
 
     def _note_launch(self, tensors: list[torch.Tensor], before: list[torch.Tensor]) -> None:
