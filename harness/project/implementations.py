@@ -7,7 +7,6 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from ..model.errors import HarnessError
 from ..model.header import Version
 from ..model.settings import DEFAULT_IMPL
 from .needs import Needs
+from .worktrees import git
 
 ROOT = Path(__file__).resolve().parents[2]
 _DEFAULT_PATH = ROOT / DEFAULT_IMPL
@@ -127,10 +127,9 @@ def _without_prose(source: bytes) -> bytes:
 def _git(folder: Path, *args: str) -> str:
     """Return the output of a git command, or "" if it fails."""
     try:
-        done = subprocess.run(["git", "-C", folder, *args], capture_output=True, text=True)
-    except OSError:
+        return git(folder, *args)
+    except HarnessError:
         return ""
-    return done.stdout.strip() if done.returncode == 0 else ""
 
 
 def name_of(given: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..model.errors import HarnessError
 
 
-def _git(folder: Path, *args: str | Path) -> str:
+def git(folder: Path, *args: str | Path) -> str:
     """Run git in the folder with hooks disabled, and return its output or raise HarnessError."""
     # Within a hook, git's own variables would point each command at the user's checkout.
     local = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
@@ -32,18 +32,18 @@ class Worktrees(contextlib.ExitStack):
         super().__init__()
         folder = next(path for path in (inside, *inside.parents) if path.is_dir())
         try:
-            self.top = Path(_git(folder, "rev-parse", "--show-toplevel"))
+            self.top = Path(git(folder, "rev-parse", "--show-toplevel"))
         except HarnessError as error:
             raise HarnessError(f"{inside} has no git history ({error})") from error
-        self._is_shallow = _git(folder, "rev-parse", "--is-shallow-repository") == "true"
+        self._is_shallow = git(folder, "rev-parse", "--is-shallow-repository") == "true"
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory())).resolve()
 
     def between(self, good: str, bad: str) -> dict[str, list[str]]:
         """Return the parents of each commit that `bad` has and `good` lacks, oldest first."""
         try:
             options = ("--parents", "--topo-order", "--reverse", "--end-of-options")
-            listed = _git(self.top, "rev-list", *options, f"{good}..{bad}", "--")
-            _git(self.top, "merge-base", good, bad)
+            listed = git(self.top, "rev-list", *options, f"{good}..{bad}", "--")
+            git(self.top, "merge-base", good, bad)
         except HarnessError as error:
             why = (
                 "the clone is shallow: run `git fetch --unshallow`, or set fetch-depth to 0"
@@ -56,13 +56,13 @@ class Worktrees(contextlib.ExitStack):
 
     def subject(self, commit: str) -> str:
         """Return the first line of the commit's message."""
-        return _git(self.top, "log", "-1", "--no-show-signature", "--format=%s", commit)
+        return git(self.top, "log", "-1", "--no-show-signature", "--format=%s", commit)
 
     def checkouts(self, *commits: str) -> list[Path]:
         """Return a checkout of each commit, and remove the checkouts of all other commits."""
         if not (clone := self._folder / "clone").is_dir():
-            _git(self._folder, "init", "--quiet", "--bare", clone)
-            objects = self.top / _git(self.top, "rev-parse", "--git-path", "objects")
+            git(self._folder, "init", "--quiet", "--bare", clone)
+            objects = self.top / git(self.top, "rev-parse", "--git-path", "objects")
             (clone / "objects/info/alternates").write_bytes(bytes(objects.resolve()))
         for other in set(self._folder.iterdir()) - {clone, *map(self._folder.joinpath, commits)}:
             shutil.rmtree(other)
@@ -70,5 +70,5 @@ class Worktrees(contextlib.ExitStack):
         folders = [self._folder / commit / self.top.name for commit in commits]
         for commit, folder in zip(commits, folders, strict=True):
             if not folder.is_dir():
-                _git(clone, "worktree", "add", "--quiet", "--force", "--detach", folder, commit)
+                git(clone, "worktree", "add", "--quiet", "--force", "--detach", folder, commit)
         return folders

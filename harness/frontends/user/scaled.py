@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._prims_common import is_expandable_to
 
-from ...judging.oracles.bound import RESULT
+from ...judging.oracles.bound import flatten
 from ...judging.oracles.noise import finite
 from ...judging.oracles.oracle import Piece
 from ...judging.oracles.shadow import ShadowOracle
@@ -33,10 +34,19 @@ class ScaledOracle(ShadowOracle):
         args, kwargs = self._problem.call.bind(wide)
         result = self._problem.spec.reference(*args, **kwargs)
         size = finite(torch.as_tensor(self._size_of_terms(result, *args, **kwargs))).abs()
-        slack = (FIXED_ROUNDINGS * accumulator(values[0].dtype).eps * size).expand(result.shape)
+        slack = FIXED_ROUNDINGS * accumulator(values[0].dtype).eps * size
+        slacks = {
+            name: slack.expand(x.shape)
+            for name, x in flatten(result).items()
+            if torch.is_tensor(x) and x.is_floating_point()
+            if is_expandable_to(slack.shape, x.shape)
+        }
         for piece in super().pieces():
             while piece.refine(2.0):
                 pass
-            expected = piece.expected[RESULT]
-            allowed = expected.allowed + slack[expected.piece]
-            yield Piece({RESULT: dataclasses.replace(expected, allowed=allowed)})
+            widened = {
+                name: dataclasses.replace(x, allowed=x.allowed + slacks[name][x.piece])
+                for name, x in piece.expected.items()
+                if name in slacks
+            }
+            yield Piece({**piece.expected, **widened})
