@@ -1,6 +1,12 @@
 """The faults that are new on a comparison's target, grouped by cause.
 
 One bug usually breaks many cases, so a reader wants one entry and one repro for each bug.
+
+A comparison has two sides, the baseline and the target, each with the results of one device or run.
+A case "breaks" if it passes on the baseline and fails on the target. A fault's `kind` is a name
+such as "wrong_value". A finding is a run's report of one bug, with a small input and a repro
+script. `came` and `due` are the actual and the expected result. A cause "gates" if it fails the
+command.
 """
 
 import collections
@@ -22,7 +28,7 @@ _ERROR_KEY_CHARS = 60
 
 
 def _error_key(fault: Mapping[str, Any]) -> str:
-    """Return what faults or findings of one op and kind share if they have one cause."""
+    """Return the start of a fault's or finding's error pattern, which tells its cause apart."""
     return str(fault.get("pattern", ""))[:_ERROR_KEY_CHARS]
 
 
@@ -73,7 +79,7 @@ def causes_of(comparison: Comparison) -> list[dict[str, Any]]:
 
 
 def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> dict[str, Any]:
-    """Describe one group of faults, by a shrunk finding if the run has one and else by a case."""
+    """Describe one group of faults, with a matching finding as its example, or else one case."""
     row = min(rows, key=lambda row: row["measure"])
     source = sources[row["run"]]
     if finding := _closest_finding(row, source):
@@ -100,7 +106,10 @@ def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> 
 
 
 def _closest_finding(row: Mapping[str, Any], source: Source) -> Mapping[str, Any] | None:
-    """Return the finding with a repro script that has this fault's cause and the nearest case."""
+    """Return the finding with a repro script that has this fault's cause and the nearest case.
+
+    Return None if the run has no such finding.
+    """
     matching = [
         finding
         for finding in source.findings

@@ -1,4 +1,11 @@
-"""Lines up the results of two sides, a baseline and a target, case by case."""
+"""Lines up the results of two sides, a baseline and a target, case by case.
+
+A `Side` holds the results of one device or one run, with a row for each record. A row's `measure`
+is "accuracy", "latency" or "compile", and its `evidence` says how it was obtained, such as
+"measured" or "emulated". A case was "judged" if it passed or failed, and was not skipped. A profile
+(quick, default or long) says how many cases a run tries. A share of copy is a kernel's bandwidth
+over that of a plain copy.
+"""
 
 import enum
 import functools
@@ -102,7 +109,7 @@ class Comparison:
         return _worst_first(means.droplevel([1, 2]).reset_index())
 
     def _why_absent(self, rows: pd.DataFrame) -> pd.Series:
-        """Return the likeliest reason why the other side has no record of each case."""
+        """Return the likeliest reason why one side has no record of each of these cases."""
         if rows.empty:
             return pd.Series(dtype=object)
         baseline, target = (_Scope.of(side) for side in (self.baseline, self.target))
@@ -212,6 +219,7 @@ def _change(baseline: str, target: str) -> Change:
 
 
 def _cases(baseline: Side, target: Side) -> pd.DataFrame:
+    """Return the table that is described as `Comparison.cases`."""
     cases = _side_by_side(_verdicts(baseline), _verdicts(target), _KEY)
     for side in ("baseline", "target"):
         texts = [f"{side}_{name}" for name in ("evidence", "kind", "detail")]
@@ -224,6 +232,7 @@ def _cases(baseline: Side, target: Side) -> pd.DataFrame:
 
 
 def _timings(side: Side) -> pd.DataFrame:
+    """Return a row for each case that the side timed on a real device."""
     rows = side.rows("latency")
     columns = ["evidence", "time_us", "speedup", "share_of_copy", "bytes_moved", "flags"]
     columns += ["limit", "extra_bytes", "graph_time_us"]
@@ -245,6 +254,7 @@ def _worst_first(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _latency(baseline: Side, target: Side) -> pd.DataFrame:
+    """Return the table that is described as `Comparison.latency`."""
     table = _side_by_side(_timings(baseline), _timings(target), _KEY)
     # A time with no speedup is of a wrong result or is not credible, so it gets no ratio either.
     credible = table["baseline_speedup"].notna() & table["target_speedup"].notna()

@@ -1,4 +1,8 @@
-"""The plots of a comparison: errors, shares of copy bandwidth, latency ratios and speedups."""
+"""The plots of a comparison: errors, shares of copy bandwidth, latency ratios and speedups.
+
+A comparison has two sides, "baseline" and "target", each with the results of one device or run.
+Errors are shown as a share of the bound, which is the largest error that is allowed.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,7 +53,7 @@ def _plot_tables(comparison: Comparison) -> Iterator[tuple[str, str, pd.DataFram
 
 
 def _caption(comparison: Comparison, rows: pd.DataFrame) -> str:
-    """Name the sides that have points in `rows`, each with its evidence."""
+    """Name the sides that have points in `rows`, and how each was run, such as "measured"."""
     names = []
     for role in ("target", "baseline"):
         side_rows = rows[rows["side"] == role] if "side" in rows else rows

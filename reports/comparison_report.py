@@ -1,4 +1,11 @@
-"""The verdict and the sections of a comparison, which the terminal and the page both show."""
+"""The verdict and the sections of a comparison, which the terminal and the page both show.
+
+A comparison has two sides, the baseline and the target, each with the results of one device or run.
+A side's `sources` are its runs, and its `subjects` are its implementations. A case "breaks" if it
+passes on the baseline and fails on the target, and a cause is a group of such faults with one bug
+behind them. A fault "gates" if it makes the command exit with 1. A doubt is a reason why the
+results prove too little.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -55,8 +62,8 @@ def origin_lines(comparison: Comparison) -> list[str]:
 def verdict(comparison: Comparison, review: Review | None) -> Verdict:
     """Return the verdict on a comparison.
 
-    If both sides are of one device, `review` has the nightly's verdicts on them, and those decide.
-    Otherwise the comparison fails if any cause gates.
+    If both sides are of one device, `review` has a verdict for each case, such as "slower", as in a
+    nightly run, and those decide. Otherwise it is None, and the comparison fails if a cause gates.
     """
     sides = comparison.sides
     doubts = [

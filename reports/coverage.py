@@ -1,4 +1,9 @@
-"""What a check has covered: the ops that are safe to use, and all that was left unchecked."""
+"""What a check has covered: the ops that are safe to use, and all that was left unchecked.
+
+A `Side` holds the results of one device or one run. A `Tally`, or cell, counts the cases of one
+implementation, op and dtype. A case "falls back" if the implementation let PyTorch do the work. A
+cell is well checked (`is_reliable`) if its own kernel passed enough varied cases and none failed.
+"""
 
 import collections
 import itertools
@@ -19,6 +24,7 @@ _NO_REASON = "no reason was stored"
 
 
 def _by_op(tallies: Sequence[Tally]) -> Iterator[tuple[tuple[str, str], list[Tally]]]:
+    """Yield each (implementation, op) with its cells, floats first. `tallies` must be sorted."""
     for key, cells in itertools.groupby(tallies, lambda cell: (cell.impl, cell.op)):
         yield key, sorted(cells, key=lambda cell: dtype_order(cell.dtype))
 
@@ -28,7 +34,7 @@ def _is_safe(cells: Sequence[Tally]) -> bool:
 
 
 def safe_ops(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
-    """Return the ops that fail by no measure, and that were well checked in some dtype."""
+    """Return the ops with no failure in accuracy, timing or compiling, and a well checked dtype."""
     table, rows = side.table, []
     excluded = table["status"].isin(("fault", "known_failure", "error")) | table["earlier_version"]
     unsafe = set(zip(table["impl"][excluded], table["op"][excluded], strict=True))
@@ -50,6 +56,7 @@ def safe_ops(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
 
 
 def safe_section(side: Side, safe: pd.DataFrame, links: Sequence[Path]) -> Section:
+    """Return the section that shows `safe`, the table from `safe_ops`."""
     evidence = " and ".join(sorted(set(side.counted_cases()["evidence"])))
     lines = [
         f"{counted(len(safe), 'op')} failed no case ({evidence}), and had at least {MIN_CASES} "
@@ -133,6 +140,7 @@ def summary_section(side: Side, tallies: Sequence[Tally], links: Sequence[Path])
 
 
 def unchecked_anchor(side: Side, op: str) -> str:
+    """Return the HTML id of the list of an op's unchecked cases."""
     return anchor(side.title, "unchecked", op)
 
 

@@ -1,4 +1,8 @@
-"""The sections that show a side's faults, and the links that lead to them."""
+"""The sections that show a side's faults, and the links that lead to them.
+
+A `Side` holds the results of one device or one run. A finding is the report of one bug, which may
+stand for many failing cases. An anchor is the HTML id that a link points to.
+"""
 
 import itertools
 import shutil
@@ -83,7 +87,11 @@ def sections(side: Side, folder: Path) -> Iterator[Section]:
 
 
 def _with_script(finding: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Return the finding with copies of its script's files, so that the report stands alone."""
+    """Copy a finding's repro script into the report's `folder`, so that the report stands alone.
+
+    Return the finding with three more keys: `files` (the copies), `script` (the text, if it is
+    short) and `doubt` (a warning if the script was not seen to reproduce the fault).
+    """
     source = finding["source"]
     script = source.folder / "repros" / Path(finding["repro"]).name
     copy, files = folder / "repros" / folder_name(f"{source.run}-{script.name}"), []

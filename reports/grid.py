@@ -3,6 +3,8 @@
 Columns whose names begin with `_` are not shown. They give a row's anchor (`ID`) and all the ops
 and dtypes that it is about (`OPS`, `DTYPES`). For each cell of another column, they give its link,
 its colour, its tooltip and its fields in a download (`link_column` and the functions after it).
+
+An anchor is the HTML id that a link points to.
 """
 
 import hashlib
@@ -22,7 +24,7 @@ DTYPES = "_dtypes"
 GREEN = "good"
 AMBER = "doubtful"
 RED = "bad"
-# These columns hold a record's status or a review's verdict, whose value decides the colour.
+# In these columns the value decides the colour. A verdict compares a case with earlier runs.
 _COLOURS_BY_VALUE = {
     "status": {"pass": GREEN, "fault": RED},
     "verdict": {"faster": GREEN, "fixed": GREEN}
@@ -84,6 +86,7 @@ class Grid(NamedTuple):
 
 
 def _colour(row: Mapping[str, Any], column: str) -> str:
+    """Return the CSS class that colours a cell, or "" for none."""
     if column not in _COLOURS_BY_VALUE:
         return row.get(colour_column(column), "")
     colour = _COLOURS_BY_VALUE[column].get(row[column], "")

@@ -1,4 +1,8 @@
-"""Summaries over many ops, which the terminal and the page share."""
+"""Summaries over many ops, which the terminal and the page share.
+
+A finding is the report of one bug in one op. Its `cause`, or else its `meaning`, says in words what
+is wrong, and may be the same for many ops.
+"""
 
 import collections
 from collections.abc import Iterable, Mapping
@@ -38,6 +42,10 @@ def abbreviated_list(names: list[str], most: int = 8) -> str:
 
 
 def falls_back(op: str, dispatches: Iterable[str]) -> bool:
-    """Return whether an implementation of an aten overload calls that same aten op."""
+    """Return whether an implementation of an aten overload calls that same aten op.
+
+    `op` is a name such as "aten::add.Tensor". `dispatches` are the names of the aten ops that the
+    implementation was seen to call, such as "add".
+    """
     stem = op.removeprefix("aten::").partition(".")[0].removesuffix("_")
     return op.startswith("aten::") and not {stem, f"{stem}_"}.isdisjoint(dispatches)

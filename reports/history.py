@@ -1,4 +1,9 @@
-"""A review's history: a plot over the nights, and a table of the runs where each change began."""
+"""A review's history: a plot over the nights, and a table of the runs where each change began.
+
+A `Review` compares one run with earlier ones. A night is one nightly run. A step is a change, such
+as a slowdown, with the run in which it began. A step is "bisected" if a search of the commits
+between two nights has found the one that caused it.
+"""
 
 import dataclasses
 import math
@@ -91,7 +96,10 @@ def history_section(review: Review, folder: Path, name: str) -> Section:
 
 
 def _steps_table(review: Review, steps: pd.DataFrame) -> pd.DataFrame:
-    """Return the steps, the newest first. One that was bisected shows no night's own commit."""
+    """Return the steps, the newest first.
+
+    A bisected step shows only the commit that caused it, and not those of the nights around it.
+    """
     nights = {"commit": "since", "commit_before": "last_good"}
     leading = ["bisected_commit", "bisected_subject", "verdict", "op", "cases", "time_factor"]
     table = steps[[*leading, "started", *nights, "with"]].rename(columns=nights)
@@ -104,7 +112,7 @@ def _steps_table(review: Review, steps: pd.DataFrame) -> pd.DataFrame:
 
 
 def _step_labels(steps: pd.DataFrame) -> dict[str, str]:
-    """Return a label for each run with a step: its bisected commits, or else the night's own."""
+    """Return a label for each run with a step: the bisected commits, or else the run's commit."""
     labels = {}
     for run, rows in steps.groupby("run", sort=False) if len(steps) else ():
         commits = dict.fromkeys(filter(None, rows["bisected_commit"]))

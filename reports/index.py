@@ -1,6 +1,10 @@
 """Writes the report of a store: one page for all vendors, one for each, and summaries for CI.
 
 A page starts with the verdicts, goes on to what is wrong, and ends with the measurements.
+
+A store is a folder of runs. A `Side` holds one device's current results from it, and its `subjects`
+are the implementations. A `Review` compares one run with earlier ones, case by case. A `Tally`
+counts the cases of one implementation, op and dtype. An anchor is an HTML id to link to.
 """
 
 import dataclasses
@@ -19,7 +23,7 @@ from .tables import MEASURES, Side, case_table
 from .text import folder_name, shown_columns, write_csv
 from .verdict import GOOD, Verdict
 
-# The files that a new report may not overwrite, and that would then be left from an earlier one.
+# An earlier report's files that are deleted first, since the new report might not overwrite them.
 _STALE_FILES = (
     "*_plot.png",
     "*_plot_narrow.png",
@@ -33,7 +37,10 @@ _STALE_FILES = (
 
 @dataclasses.dataclass
 class _PageContent:
-    """The sections of a page in two parts, and the page of each anchor that is on an op's page."""
+    """A page's sections: those on what is wrong (`problems`), and then the `measurements`.
+
+    `anchor_pages` gives the file of each anchor that is not on this page but on an op's own.
+    """
 
     problems: list[Section] = dataclasses.field(default_factory=list)
     measurements: list[Section] = dataclasses.field(default_factory=list)
@@ -60,6 +67,7 @@ def _unreviewed_suites(side: Side, reviews: Sequence[Review]) -> Iterator[JUnitS
 
 
 def _prepare_folder(folder: Path) -> None:
+    """Create the folder, and delete the stale files of an earlier report from it."""
     folder.mkdir(parents=True, exist_ok=True)
     for pattern in _STALE_FILES:
         for file in folder.rglob(pattern):

@@ -1,4 +1,8 @@
-"""Which invariants hold for which ops, as a table."""
+"""Which invariants hold for which ops, as a table.
+
+An invariant is a property beyond one call's values, such as determinism. It is `promised` if the
+user has declared that it holds. A `Side` holds the results of one device or one run.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

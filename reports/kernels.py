@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+# The columns that come from the compiled Triton kernel.
 _CODE = ("autotune_config", "spill_bytes", "load_bytes", "store_bytes", "instructions")
 _NUMBERS = [
     *("launches", "time_us", "share_of_time", "threads", "registers", "spill_bytes"),
@@ -32,7 +33,7 @@ def grid_text(grid: Sequence[int]) -> str:
 
 
 def kernel_row(kernel: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the cells of one entry of a record's `kernels`."""
+    """Return the table's cells for one kernel, given as an entry of a stored timing's `kernels`."""
     code = kernel.get("triton", {})
     return {
         **{name: kernel.get(name) for name in _NUMBERS},

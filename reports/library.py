@@ -1,4 +1,9 @@
-"""The sections about an audit of many ops: an overview, and a page for each op."""
+"""The sections about an audit of many ops: an overview, and a page for each op.
+
+A `Side` holds the results of one device, and its `subjects` are the implementations. A `Tally`, or
+cell, counts the cases of one implementation, op and dtype. A finding is the report of one bug, and
+a fault is silent if it raises no error. An anchor is an HTML id to link to.
+"""
 
 import collections
 import dataclasses
@@ -31,11 +36,15 @@ def _op_anchor(side: Side, op: str) -> str:
 
 
 def _doubts_anchor(side: Side, op: str) -> str:
+    """Return the anchor of the section that says why an op's passes prove little."""
     return anchor(side.title, "doubts", op)
 
 
 def _for_overview(side: Side, section: Section, checked: set[str]) -> Section:
-    """Return `section` with each op linked to its page, and no column for a sole implementation."""
+    """Return `section` with each of the `checked` ops linked to its own page.
+
+    The column `impl` is dropped if it would be the same in every row.
+    """
     if (table := section.table) is None or not {"op", OPS} & set(table):
         return section
     if "op" in table and link_column("op") not in table:
@@ -47,6 +56,7 @@ def _for_overview(side: Side, section: Section, checked: set[str]) -> Section:
 
 
 def _findings_section(side: Side, csv: Path) -> Iterator[Section]:
+    """Yield the table of findings, the worst first, if there are any."""
     if findings := severity.ranked_findings(side):
         table = severity.findings_table(findings)
         if not table["size_of_error"].any():

@@ -3,6 +3,9 @@
 A cell is green only if it can be relied on. One whose cases pass is still amber if PyTorch did the
 work in some of them, or if it was barely checked: it has few cases, or lacks sorts of input that
 the op was given in other dtypes.
+
+The broad sorts of input are strided inputs, sizes past a tile, and unusual values. A `Side` holds
+the results of one device or one run, and a finding is the report of one bug.
 """
 
 import collections
@@ -18,9 +21,9 @@ from .severity import ranked_findings
 from .tables import BROAD_SORTS, FAILING, Side, detailed_statuses
 from .verdict import counted
 
-MIN_CASES = 3
-MIN_SORTS = 2  # of `BROAD_SORTS`
-# With these obstacles, no machine and no budget would have given a verdict.
+MIN_CASES = 3  # a cell whose own kernel passed fewer cases is barely checked
+MIN_SORTS = 2  # so is one with fewer of the `BROAD_SORTS`, if the op was given that many
+# A case's obstacle is why it got no verdict. With these, no machine or time budget would give one.
 _NOTHING_TO_JUDGE = ("reference_refuses", "no_single_answer", "no_backward")
 
 
@@ -37,12 +40,14 @@ class Tally:
     """The cases of one implementation, op and dtype.
 
     Attributes:
-        passed: The cases that compared values and passed, including the next two.
+        passed: The cases that compared values and passed. They include `fell_back` and `imprecise`.
         fell_back: Those in which PyTorch did the work.
         imprecise: Those with a fault of severity `info`.
         cut: The cases that a limit, such as the budget, kept from a verdict.
         sorts, cut_sorts: The sorts of input of the cases that its own kernel passed, and of those
             that were cut although this machine could run them.
+        other_status: The status of the first case that is in none of the counts.
+        links: The HTML ids of the findings or rows that explain the failures.
         doubts: Why the passes prove little.
     """
 
@@ -97,7 +102,7 @@ class Tally:
 
     @property
     def explanation(self) -> str:
-        """Why a cell whose cases pass is not green."""
+        """Why a cell whose cases pass is not green, or "" for any other cell."""
         if self.failed or not self.passed:
             return ""
         fallback = f"PyTorch did the work in {self.fell_back} of {counted(self.passed, 'case')}"
@@ -140,7 +145,11 @@ def tallies_of(side: Side) -> list[Tally]:
 def _doubts(
     cell: Tally, sorts_of_op: set[str], findings: Sequence[Mapping[str, Any]]
 ) -> Iterator[str]:
-    """Yield each reason why the cell's passes prove little."""
+    """Yield each reason why the cell's passes prove little.
+
+    `sorts_of_op` are the sorts of input that the op was given in any dtype, and `findings` are the
+    op's.
+    """
     if (own := cell.passed - cell.fell_back) < MIN_CASES:
         yield f"only {counted(own, 'case')}"
     if cell.cut >= own:
@@ -164,6 +173,7 @@ def _doubts(
 
 
 def dtype_order(dtype: str) -> tuple[bool, str]:
+    """Return a sort key that puts the floating-point dtypes first."""
     return "float" not in dtype, dtype
 
 

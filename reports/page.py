@@ -30,7 +30,7 @@ class Section:
         lines: Paragraphs of plain text.
         table: A table; `grid` describes its hidden columns.
         plots: Images. None stands for a plot with no points, and is skipped.
-        findings: Findings, each shown as a box that can be opened.
+        findings: Reports of bugs, each shown as a box that can be opened.
         links: Files to link to.
         anchor: An HTML id by which links can reach the section.
         label: A short title for the table of contents, if the heading is long.
@@ -78,7 +78,7 @@ def write_page(
 ) -> Path:
     """Write a page with the verdicts, then `lines`, then the sections, and return `path`.
 
-    `anchor_pages` gives the page of each linked anchor that is on another page.
+    `anchor_pages` gives the file of each linked anchor (HTML id) that is on another page.
     """
 
     @functools.cache

@@ -17,7 +17,7 @@ from .text import write_csv
 from .ticks import label_axes
 
 _MAX_COLUMNS = 4
-_BASELINE_COLOURS = {"aten": "#777777", "copy": "#222222"}
+_BASELINE_COLOURS = {"aten": "#777777", "copy": "#222222"}  # the series that are no implementation
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,10 @@
-"""A review: the verdicts of one run against earlier runs, as a headline and as sections."""
+"""A review: the verdicts of one run against earlier runs, as a headline and as sections.
+
+Each case gets a verdict, such as "same", "slower" or "newly failing". It "gates" if it makes the
+command exit with 1. A night is one nightly run. A culprit is the result of bisecting the commits
+between two nights for a change, and its `subject` is the first line of the commit's message. An
+anchor is an HTML id to link to.
+"""
 
 import collections
 import functools
@@ -44,6 +50,7 @@ def bisected_to(row: Mapping[str, Any]) -> str:
 
 
 def _commit_of(row: Mapping[str, Any]) -> str:
+    """Return the bisected commit as "1a2b3c4 (its subject)", or "" if there is none."""
     commit, subject = row["bisected_commit"], row["bisected_subject"]
     return f"{commit} ({subject})" if commit else ""
 
@@ -53,6 +60,7 @@ def _some_of(names: Sequence[str]) -> str:
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """Return rows of verdicts as a table, adding `time_factor`: the time now over that before."""
     table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_NUMBERS + _BYTES, float))
     table.insert(_COLUMNS.index("now_us") + 1, "time_factor", table["now_us"] / table["before_us"])
     return table
@@ -72,8 +80,9 @@ class Review:
             For example: `{"verdict": "slower", "gates": True, "before_us": 50, "now_us": 60, ...}`.
         history: The points of the history plot: one for each run, and each case or op.
         steps: A row for each change, with the run where it began.
-        doubts, notes: As in `Verdict`.
-        culprits: The results of bisection, tonight's or earlier, for the changes that are open.
+        doubts: Reasons why the run proves too little.
+        notes: Further sentences, which do not change the exit status.
+        culprits: The results of bisection, in this run or earlier, for the changes not yet fixed.
     """
 
     title: str
@@ -202,6 +211,7 @@ class Review:
 
 
 def _describe_change(row: Mapping[str, Any]) -> str:
+    """Return what changed in a failing row, such as "20% slower"."""
     if row["verdict"] == "slower" and row["before_us"]:
         slowdown = f"{row['now_us'] / row['before_us'] - 1:.0%} slower"
         return ": ".join(filter(None, [slowdown, row["what_changed"]]))

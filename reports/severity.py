@@ -1,4 +1,10 @@
-"""A side's findings, the worst first, and the table that lists them."""
+"""A side's findings, the worst first, and the table that lists them.
+
+A `Side` holds the results of one device or one run, and each `Source` is one of its runs. A finding
+is the report of one bug. Its `came` and `due` are the actual and the expected result, `where` lists
+the likely source lines, and `sorts` says what is unusual about its input. A fault is silent if it
+raises no error.
+"""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -25,13 +31,17 @@ _MAX_FILE_NAME = 28
 
 
 def rank_of(severity: str | None, fault_class: str) -> tuple[int, bool]:
-    """Return a sort key: by severity, then silent faults first. With no severity, by the class."""
+    """Return a sort key that puts the worst severity first and, within one, the silent faults.
+
+    If there is no severity, one is assumed from the fault's class, such as "value" or "crash".
+    """
     if severity not in SEVERITIES:
         severity = {"contract": "minor", "precision": "info"}.get(fault_class, "major")
     return SEVERITIES.index(severity), fault_class not in SILENT_CLASSES
 
 
 def _with_page_fields(source: Source, finding: Finding) -> Finding:
+    """Return a finding with what a page needs: its HTML id, its run, and texts for empty fields."""
     return {
         **finding,
         "id": anchor(source.run, finding["repro"] or finding["kind"] + finding["case_id"]),
@@ -83,6 +93,7 @@ def counts_line(findings: Sequence[Finding]) -> str:
 
 
 def _outcome(finding: Finding) -> str:
+    """Return the actual result, shortened, and the expected one if that adds anything."""
     actual = finding["came"]
     actual = actual if len(actual) <= _MAX_TEXT else f"{actual[:_MAX_TEXT]}..."
     if finding["class"] == "crash" or not finding["due"]:
@@ -98,6 +109,7 @@ def _size_of(finding: Finding) -> str:
 
 
 def _line_of(finding: Finding) -> str:
+    """Return the likeliest line as "kernel.py:12", or else the reason why there is none."""
     if not finding["where"]:
         return finding["where_note"]
     place = finding["where"][0]

@@ -1,4 +1,8 @@
-"""The summaries that a CI system shows: Markdown and JUnit XML."""
+"""The summaries that a CI system shows: Markdown and JUnit XML.
+
+A `Review` compares each case of one run with earlier runs. A row "gates" if it makes the command
+exit with 1. A verdict's doubts are the reasons why its results prove too little.
+"""
 
 import re
 from collections.abc import Sequence
@@ -86,7 +90,7 @@ def tests_of_review(review: Review) -> list[JUnitCase]:
 
 
 def tests_of_rows(rows: pd.DataFrame) -> list[JUnitCase]:
-    """Return a JUnit test for each row of a side's table."""
+    """Return a JUnit test for each row of a table of results (`Side.table`)."""
     rows = rows.assign(status=detailed_statuses(rows))
     names = ["impl", "measure", "op", "case_id", "status", "detail", "gates", "earlier_version"]
     tests = []

@@ -1,4 +1,10 @@
-"""The input of every report, which is a `Side`, and the tables that are derived from it."""
+"""The input of every report, which is a `Side`, and the tables that are derived from it.
+
+A record is the stored result of one case. Its `measure` is "accuracy", "latency" or "compile". Its
+status is `not_provided` if the implementation lacks the op. The bound is the largest error that an
+element may have, and a share of copy is a kernel's bandwidth over that of a plain copy. The
+workload is the user's list of cases, each with the `count` of its calls in one step of a model.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -84,9 +90,9 @@ class Source:
         nightly: Whether `harness nightly` made it.
         complete: Whether it ran to its end.
         notes: Remarks that the run recorded.
-        findings: Its findings, with the keys of the JSON output, and the `sorts` of their input.
+        findings: Its bug reports, with the keys of the JSON output, and the `sorts` of their input.
         left_out: The aten ops that each implementation registers and that have no case, by reason.
-        profile: Its profile, or "" if the user chose the cases.
+        profile: How many cases it tried ("quick", "default" or "long"), or "" if a user chose them.
         flags: The `--impl` and `--spec` flags that would repeat it.
     """
 
@@ -121,7 +127,7 @@ class Source:
 
 @dataclass(frozen=True)
 class SideImplementation:
-    """One implementation on a side, with the title and the doubts for its verdict."""
+    """One implementation on a side, with its verdict's title and any reasons to doubt a pass."""
 
     impl: str
     title: str
@@ -164,7 +170,7 @@ class Side:
         return self.table["op"][self.table["status"] != "not_provided"].nunique() > MAX_OPS
 
     def missing_dtype_for(self, case_id: str) -> str:
-        """Return the dtype that keeps the device from running the case, if there is one."""
+        """Return a dtype that the case needs and the device lacks, or "" if there is none."""
         return next(
             (name for name in self.missing_dtypes if re.search(rf"\b{name}\b", case_id)), ""
         )
@@ -184,7 +190,8 @@ class Side:
     def counted_cases(self) -> pd.DataFrame:
         """Return the accuracy rows that count towards how well an op was checked.
 
-        The test of an invariant counts only if it fails, since its pass compares no values.
+        The test of an invariant, such as determinism, counts only if it fails, since its pass
+        compares no values with the reference's.
         """
         rows = self.rows("accuracy")
         return rows[(rows["invariant"] == "") | rows["status"].isin((*FAILING, "error"))]

@@ -34,7 +34,10 @@ def folder_name(label: str) -> str:
 
 
 def workload_line(row: Mapping[str, Any]) -> str:
-    """Return a sentence on the time of one step, from a row of `tables.workload`."""
+    """Return a sentence on the time of one step, from a row of `tables.workload`.
+
+    A step is one pass of the user's model, which makes each timed call a known number of times.
+    """
     if not row["calls"]:
         return f"No call of the workload was timed with {row['impl']}."
     line = "These ops take {aten_ms:.4g} ms a step with aten and {ms:.4g} ms with {impl}"
@@ -71,6 +74,7 @@ def title_of(column: str) -> str:
 
 
 def shown_columns(table: pd.DataFrame) -> list[str]:
+    """Return the table's columns without the hidden ones, whose names begin with `_`."""
     return [column for column in table.columns if not column.startswith("_")]
 
 

@@ -1,4 +1,11 @@
-"""The verdict on one device's results, and the sections and plots that show them."""
+"""The verdict on one device's results, and the sections and plots that show them.
+
+A `Side` holds those results, in a table with a row for each stored case. A row "gates" if it makes
+the command exit with 1. Its `evidence` says how it was obtained: "measured", "emulated" in Triton's
+interpreter, only "compiled", or "imported" from another tool. A finding is the report of one bug. A
+`Tally` counts the cases of one implementation, op and dtype. The bound is the largest error that an
+element may have. `csvs` has each CSV file by its stem, and an anchor is an HTML id to link to.
+"""
 
 import collections
 import dataclasses
@@ -21,7 +28,7 @@ from .verdict import Verdict, counted
 
 
 def verdict(side: Side, subject: SideImplementation, rows: pd.DataFrame) -> Verdict:
-    """Return the verdict on `rows`, which are results of `subject` on `side`."""
+    """Return the verdict on `rows`, which are results of the implementation `subject` on `side`."""
     rows = rows[~rows["earlier_version"]]
     # The harness checks the results that it times, but an imported time proves nothing about them.
     unjudged = (rows["evidence"] == "imported") & (rows["measure"] == "latency")
@@ -210,7 +217,11 @@ def compiled_section(side: Side, csv: Path) -> Section:
 
 
 def with_links(side: Side) -> Side:
-    """Return `side` as the sections here need it: with links to faults, and old results named."""
+    """Return `side` as the sections here need it: with links to faults, and old results named.
+
+    The table gets a column `link`, with the anchor that explains each failing row. Results of older
+    code get "(earlier version)" after the implementation's name.
+    """
     table = side.table.assign(link=faults.row_links(side))
     return dataclasses.replace(side, table=table).with_earlier_versions_named()
 

@@ -13,7 +13,7 @@ HOLDS = {True: "yes", False: "no", None: "?"}
 
 
 def exit_status(failing: int, doubts: Sequence[str]) -> int:
-    """Return the exit status, given how many cases gate and the reasons to doubt the others."""
+    """Return the exit status, given how many cases fail and any reasons to doubt the others."""
     if failing:
         return FAILING
     return IN_DOUBT if doubts else GOOD
@@ -66,7 +66,10 @@ class Verdict:
 
     @property
     def banner(self) -> tuple[str, Sequence[str]]:
-        """The page's text before the worst failure, and the doubts, which may be many, after it."""
+        """The page's banner: the text before the worst failure, and the doubts after it.
+
+        If nothing fails, the doubts are part of that text.
+        """
         if not self.failing:
             return self.opening, ()
         return replace(self, doubts=()).opening, self.doubts
@@ -80,7 +83,11 @@ def title_of_invariant(invariant: str) -> str:
 
 
 def title_of(impl: str, device: str, evidence: str, profile: str, started: str) -> str:
-    """Return a title such as "ops on cuda (measured, quick profile, 2026-01-05 02:00 UTC)"."""
+    """Return a title such as "ops on cuda (measured, quick profile, 2026-01-05 02:00 UTC)".
+
+    `evidence` says how the results were obtained. `profile` names the set of cases, and is "" if
+    the user chose them.
+    """
     facts = (evidence, f"{profile} profile" if profile else "chosen cases", f"{started} UTC")
     return f"{impl} on {device} ({', '.join(facts)})"
 
@@ -94,7 +101,10 @@ _DID_NOT_SHOW = "did not show the fault, which is a race or else a bug of the ha
 
 
 def repro_doubt(finding: Mapping[str, Any]) -> str:
-    """Return a warning if a finding's repro script did not show the fault, or else ""."""
+    """Return a warning if a finding's repro script did not show the fault, or else "".
+
+    A finding is the report of one bug. Its `repro_status` is the exit status that its script gave.
+    """
     doubt_by_status = {None: "was not tried", 0: _DID_NOT_SHOW, 2: "could not run"}
     doubt = doubt_by_status.get(finding.get("repro_status"))
     return f"(this script {doubt})" if doubt else ""

@@ -1,4 +1,9 @@
-"""A comparison weighted by how often a program makes each call."""
+"""A comparison weighted by how often a program makes each call.
+
+The comparison has two sides, the results of a baseline and of a target. A case's `count` is how
+often the program makes that call in one step. A case "breaks" if it passes on the baseline and
+fails on the target.
+"""
 
 from collections.abc import Iterator
 
@@ -11,7 +16,7 @@ _COLUMNS = ["op", "calls", "calls_that_break", "baseline_ms", "target_ms", "adde
 
 
 def _counts(comparison: Comparison, measure: str) -> pd.Series:
-    """Return the count of each case that has one, on either side."""
+    """Return the count of each case that has one, on either side, in "accuracy" or "latency"."""
     rows = pd.concat([side.rows(measure) for side in comparison.sides.values()])
     return rows.dropna(subset=["count"]).groupby("case_id")["count"].max().astype(float)
 

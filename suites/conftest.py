@@ -1,4 +1,4 @@
-"""Loads the plug-in for `pytest --pyargs suites`, where no other conftest has."""
+"""Loads the plug-in for `pytest --pyargs suites`, where no other conftest.py loads it."""
 
 import pytest
 

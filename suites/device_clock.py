@@ -10,6 +10,8 @@ from typing import Any
 
 
 class DeviceClock:
+    """A timer that stands still except in `replay`. Calling it gives its time in seconds."""
+
     __name__ = "device_time"
 
     def __init__(self) -> None:

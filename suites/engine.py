@@ -1,4 +1,10 @@
-"""The harness's engine as tests use it: a verdict or a timing for one case at a time."""
+"""The harness's engine as tests use it: a verdict or a timing for one case at a time.
+
+A case is one input for one op, and to judge it is to compare an implementation with the reference
+on it. The `job` is one run of the harness. Its `plan` lists the cases, its `executor` has a checker
+(a pool of worker processes) for each implementation, and its `journal` stores a record for each
+result. A `Sweep` times cases. A finding is the report of one bug, with its smallest input.
+"""
 
 import collections
 import contextlib
@@ -52,12 +58,12 @@ class Engine(contextlib.ExitStack):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.job = self.enter_context(open_job(Plan(settings), "pytest"))
-        self.started = False  # a test has stored a record
+        self.started = False  # whether any test has stored a record
         self._unsubmitted: list[SuiteCase] = []
         self._unjudged: set[SuiteCase] = set()
         self._timed: list[Case] = []
         self._pending: dict[SuiteCase, Future[Outcome]] = {}
-        # By implementation, op and kind: each finding, with the fault that it was made from.
+        # By implementation, op and kind of fault: each finding, with its first fault.
         self._findings: dict[tuple[str, str, str], list[tuple[Finding, Fault]]] = (
             collections.defaultdict(list)
         )
@@ -84,7 +90,11 @@ class Engine(contextlib.ExitStack):
         return suite_cases
 
     def _accuracy_cases(self, name: str, ops: Sequence[str], group: str) -> list[Case]:
-        """Return a group's cases, with the supported variants that no earlier group has."""
+        """Return the cases of one group, such as "fixed", for the implementation `name`.
+
+        Where the user has declared a case unsupported, a supported variant of it is added too,
+        unless a group already has that variant.
+        """
         checker = self.job.executor.checker(name)
         planned = self.job.plan.accuracy_groups(name, ops)
         group_of = {
@@ -130,7 +140,12 @@ class Engine(contextlib.ExitStack):
         return self._pending.pop(suite_case).result()
 
     def require_invariants(self, suite_op: SuiteCase) -> None:
-        """Judge and record an op's invariants, and fail the test if one of them is a fault."""
+        """Judge and record an op's invariants, and fail the test if one of them is a fault.
+
+        An invariant is a property beyond one call's values, such as determinism. It is tested on
+        ordinary ("plain") cases that the implementation passes. With none of those, the test is
+        skipped.
+        """
         job, impl, op = self.job, suite_op.impl, suite_op.case.op
         checker = job.executor.checker(impl)
         cases = checker.inside_declarations(job.plan.accuracy_cases(impl, [op]))
@@ -177,10 +192,16 @@ class Engine(contextlib.ExitStack):
 
     @property
     def timed_ids(self) -> set[str]:
+        """Return the ids of the cases that have been timed so far."""
         return {case.id for case in self._timings}
 
     def require_pass(self, suite_case: SuiteCase, record: Record) -> None:
-        """Fail, xfail or skip the test, unless the case passed."""
+        """Fail, xfail or skip the test, unless the case passed.
+
+        It fails on a fault that gates (one that makes `harness check` exit with 1), or on an error
+        of the harness. Any other fault is an expected failure, and a case with no verdict is
+        skipped.
+        """
         case, policy = suite_case.case, self.job.plan.policy
         if gating := [f for f in record.faults if policy.gates(case, f)]:
             lines = [f"{fault.kind}: {fault}" for fault in gating]
@@ -210,7 +231,11 @@ class Engine(contextlib.ExitStack):
         return list(detail_lines(with_absolute_repro(finding, self.job.journal.run.folder)))
 
     def process_summary(self) -> dict[str, Any]:
-        """Return what the closing lines need, in a form that xdist can send between processes."""
+        """Return what the closing lines need, in a form that xdist can send between processes.
+
+        That is the run's folder, its reach (how many cases were compared and left, and the
+        largest), and the known failures that now pass.
+        """
         plan, journal = self.job.plan, self.job.journal
         reach = reach_of(journal.records, plan.elements, len(self._unjudged))
         return {

@@ -1,4 +1,8 @@
-"""The pytest plug-in: flags, a test for each case, and the stored run."""
+"""The pytest plug-in: flags, a test for each case, and the stored run.
+
+A case is one input for one op. The `Engine` checks ("judges") and times the cases in worker
+processes, and stores the results as one run of the harness.
+"""
 
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -17,7 +21,9 @@ if TYPE_CHECKING:
 _ENGINE = pytest.StashKey["Engine"]()
 _SUMMARIES = pytest.StashKey[list[dict[str, Any]]]()
 _VERDICT = pytest.StashKey[SessionVerdict]()
+# A test with an argument such as `fixed_case` is run once for each case of that group.
 _GROUPS = ("fixed", "generated", "gradient", "invariant", "timed")
+# Workers judge the other groups' cases before their tests start, but not these.
 _NOT_JUDGED_AHEAD = ("invariant_case", "timed_case")
 # These flags are for whole runs, or would clash with those of pytest and pytest-timeout.
 _NOT_HERE = ("failed", "exitfirst", "annotate", "against", "require_history", "ray", "timeout")
@@ -49,6 +55,7 @@ def _engine(config: pytest.Config) -> "Engine":
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Parametrize a test that takes an argument such as `fixed_case` with that group's cases."""
     for group in _GROUPS:
         if f"{group}_case" in metafunc.fixturenames:
             try:
@@ -88,6 +95,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.fixture(scope="session")
 def engine(request: pytest.FixtureRequest) -> "Engine":
+    """Return the session's engine, after telling it which cases the selected tests will need."""
     shared = _engine(request.config)
     chosen = list(_suite_cases(request.session.items))
     if not hasattr(request.config, "workerinput"):  # under xdist, each process sees every test
@@ -102,6 +110,7 @@ def engine(request: pytest.FixtureRequest) -> "Engine":
 def pytest_benchmark_update_machine_info(
     config: pytest.Config, machine_info: dict[str, Any]
 ) -> None:
+    """Add the run's id, device and versions to what pytest-benchmark saves about the machine."""
     if _ENGINE in config.stash and config.stash[_ENGINE].started:
         header = config.stash[_ENGINE].job.journal.run.header
         facts = ("id", "vendor", "device", "driver", "torch", "triton", "evidence", "timing_method")

@@ -10,6 +10,7 @@ from reports.kernels import bytes_text
 
 
 def _mean(values: Sequence[float | None], template: str) -> str:
+    """Return the geometric mean in `template`, ignoring None and 0, or "" if no value is left."""
     known = [value for value in values if value]
     return template.format(statistics.geometric_mean(known)) if known else ""
 

@@ -7,6 +7,7 @@ import pytest
 from .device_clock import DEVICE_CLOCK
 from .engine import Engine, SuiteCase
 
+# The fields of a timing that go into pytest-benchmark's `extra_info`. Aten's gets the first two.
 _FACTS = (
     *("evidence", "method", "host_us", "speedup", "gbps", "share_of_copy", "flags"),
     *(

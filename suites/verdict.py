@@ -12,6 +12,8 @@ from .speed_table import speed_lines
 
 
 class SessionVerdict:
+    """A session's closing lines, and its `doubts`: the reasons why it is inconclusive, if it is."""
+
     def __init__(self, summaries: Sequence[dict[str, Any]]) -> None:
         """Take the result of `Engine.process_summary` from each process."""
         self._summaries = summaries

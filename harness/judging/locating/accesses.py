@@ -1,4 +1,8 @@
-"""The loads and stores on a tape, with the argument and the elements that each one reaches."""
+"""The loads and stores on a tape, with the argument and the elements that each one reaches.
+
+A tape is the record of every operation that the kernels ran in Triton's interpreter. A lane is one
+position in a tile, and an argument named `lanes` is a boolean array that selects some of them.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -30,7 +34,11 @@ def _span_bytes(tensor: Any) -> int:
 
 
 class Access:
-    """One load, store or atomic of one program. `addresses` and `active` have a value a lane."""
+    """One load, store or atomic of one program.
+
+    For each lane, `addresses` has the address and `active` says whether the mask is true. `value`
+    is the tile that was loaded or stored. `has_other` is False only for a load without `other=`.
+    """
 
     def __init__(self, operation: Operation) -> None:
         self.operation, self.line = operation, operation.line
@@ -50,7 +58,10 @@ class Access:
 
     @functools.cached_property
     def argument(self) -> tuple[str, Any]:
-        """Return the name and the tensor of the kernel's argument that the pointers come from."""
+        """Return the name and the tensor of the kernel's argument that the pointers come from.
+
+        The tensor is None if the pointers start in none of the arguments.
+        """
         root = self.pointers
         while root.producer:
             pointers = [x for x in root.producer.inputs if "pointer" in getattr(x, "dtype", "")]
@@ -98,7 +109,10 @@ class Access:
 
 
 def comparison_lines(mask: Value, lanes: np.ndarray, truth: bool) -> Iterator[Line]:
-    """Yield the lines that compute `mask`, skipping any side that is not `truth` in `lanes`."""
+    """Yield the source lines of the comparisons, `&` and `|` that compute `mask`.
+
+    An operand of `&` or `|` is followed only if it equals `truth` in some of the `lanes`.
+    """
     if not (producer := mask.producer):
         return
     if "cmp" in producer.name:

@@ -1,4 +1,12 @@
-"""The statements that are tried as additions to a kernel, in case one is missing."""
+"""The statements that are tried as additions to a kernel, in case one is missing.
+
+Each has a cost: the lower it is, the more plausible the statement, and the sooner it is tried.
+
+A variable is "fresh" if the statement just before the addition assigns it, or reads it in an update
+such as `x += y`. A variable is "stuck" if it looks like an accumulator or a moving pointer of the
+enclosing loop, but the loop never updates it. A value's `kind` is "float", "int", "bool", "pointer"
+or "other".
+"""
 
 import ast
 import itertools
@@ -17,7 +25,11 @@ Addition = tuple[float, str, str]  # a cost, the variable that is updated, and t
 def _updates(
     name: str, operands: Operands, fresh: set[str], is_stuck: bool, is_fresh: bool
 ) -> Iterator[Addition]:
-    """Yield the updates of a variable that use one of the `fresh` ones, or any if it is stuck."""
+    """Yield statements that update the variable `name`, such as `name += x` or `name = x`.
+
+    Their right side uses one of the `fresh` variables. Most need not if `name` is stuck, and the
+    simple ones need not if the statement before has assigned `name` itself (`is_fresh`).
+    """
     value_type, unused = operands.types[name], operands.unused_floats
     for cost, symbol, operand in operands.operations(value_type):
         if is_stuck or is_fresh or not fresh.isdisjoint(re.findall(r"\w+", operand)):
@@ -69,9 +81,10 @@ def _stores(operands: Operands, variables: Variables, fresh: set[str]) -> Iterat
 
 
 def _copies(statement: Statement, operands: Operands, variables: Variables) -> Iterator[Addition]:
-    """Yield an update such as `k_ptr += step` for each other variable of the same kind.
+    """Yield copies of an update such as `k_ptr += step`, made for each other variable of its kind.
 
-    Such updates mostly stand in the order in which their variables were defined.
+    Updates mostly stand in the order in which their variables were defined, so the copy for the
+    next variable costs least.
     """
     if (
         len(updated := statement.assigns & statement.reads & {*operands.types}) != 1
@@ -95,7 +108,10 @@ def _copies(statement: Statement, operands: Operands, variables: Variables) -> I
 def additions_after(
     statement: Statement, scope: dict[str, Any], variables: Variables
 ) -> Iterator[Edit]:
-    """Yield the statements that might follow one. `scope` has the variables as it left them."""
+    """Yield an edit for each statement that might be missing after `statement`.
+
+    `scope` has the values of the function's variables just after `statement` ran.
+    """
     operands, loop = Operands(scope, variables), statement.loop
     fresh = {name for x in walk([statement]) if x in variables.ran for name in x.assigns}
     is_update = bool(statement.assigns & statement.reads)

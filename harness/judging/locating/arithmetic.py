@@ -1,4 +1,10 @@
-"""Finding the lines behind a NaN, an infinity, or lost precision."""
+"""Finding the lines behind a NaN, an infinity, or lost precision.
+
+The rules here read a tape, the record of every operation that ran in Triton's interpreter. They
+look at the steps (operations) from which the worst wrong element of the result was computed, and at
+the lanes (positions in a tile) that went into it. They yield clues: source lines, each with the
+reason to suspect it.
+"""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -14,12 +20,12 @@ _UNIT_ROUNDOFF = {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2
 _NOUNS = {"fadd": "sum", "fsub": "difference", "fmul": "product", "fdiv": "quotient"}
 _NOUNS |= {"fp_trunc": "cast", "fp_to_fp": "cast", "clampf": "clamp"}
 _NOUNS_BY_PART = {"cmp": "comparison", "max": "maximum", "min": "minimum"}
-_EXACT = tuple(_NOUNS_BY_PART.values())
+_EXACT = tuple(_NOUNS_BY_PART.values())  # these operations never round
 # A step cancels if its result is less than this share of its first operand.
 _CANCELS = 2.0**-6
-# The share is this larger one if the error to be explained is only a few roundings.
+# This larger share is used instead if the error to be explained is only a few roundings.
 _CANCELS_A_LITTLE = 2.0**-2
-_FEW_ROUNDINGS = 2**8
+_FEW_ROUNDINGS = 2**8  # how many unit roundoffs still count as "a few"
 
 
 def _noun_for(operation: Operation) -> str:
@@ -39,7 +45,10 @@ def _computing_steps(evidence: TapeEvidence) -> Iterator[tuple[Operation, np.nda
 def _first_to_make(
     evidence: TapeEvidence, test: Callable[..., np.ndarray], what: str, is_private: bool
 ) -> Clues:
-    """Yield the first step whose result passes `test` although none of its operands does."""
+    """Yield the first step whose result passes `test` although none of its operands does.
+
+    `what` names such a result in the message. With `is_private`, the message quotes no values.
+    """
     for operation, lanes in _computing_steps(evidence):
         if (made := lanes & test(operation.outputs[0].numbers)).any():
             first = np.zeros_like(made)
@@ -71,7 +80,11 @@ def _dropping_nan(evidence: TapeEvidence) -> Clues:
 
 
 def non_finite(evidence: TapeEvidence, lacks_nan: bool, is_private: bool) -> Clues:
-    """Yield the steps that first make a NaN or an infinity, or that drop a NaN that is expected."""
+    """Yield the steps that first make a NaN or an infinity, or that drop a NaN that is expected.
+
+    `lacks_nan` says that the wrong element should have been NaN. `is_private` says that the user's
+    values must not be quoted.
+    """
     if lacks_nan:
         yield from _dropping_nan(evidence)
     yield from _first_to_make(evidence, np.isnan, "NaN", is_private)

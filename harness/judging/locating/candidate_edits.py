@@ -1,8 +1,11 @@
-"""The small edits that are tried on a statement, each with a cost that says how much it invents.
+"""The small edits that are tried on a kernel's statement, to see if one fixes a failing case.
 
 The edits are not a list of known mistakes. They are the neighbours of a statement in the language:
 another operator, function, constant or variable of the same type, and one term or one statement
 more or less. An edit that puts an unused variable to use costs less.
+
+An edit's cost has no unit. The more new code the edit invents, the higher its cost, and the later
+it is tried. A value's `kind` is "float", "int", "bool", "pointer" or "other".
 """
 
 import ast
@@ -42,6 +45,7 @@ _COMPARISONS = {
     ast.Eq: "==",
     ast.NotEq: "!=",
 }
+# A function may be replaced by any other in its set.
 _FAMILIES = [
     {
         "exp",
@@ -65,12 +69,13 @@ _FAMILIES = [
     {"store", "atomic_add", "atomic_max", "atomic_min"},
 ]
 _WRAPPERS = ("-{}", "{0} * {0}", "1 - {}", "1 + {}", "1 / {}", "{} * 2", "{} * 0.5")
-_MOST_PAIRED_MASKS = 8
+_MOST_PAIRED_MASKS = 8  # only this many of the cheapest masks are also tried as `a & b`
+# Of a sum, product, maximum and minimum.
 _IDENTITIES = ("0.0", "1.0", "-float('inf')", "float('inf')")
 
 
 class Edit(NamedTuple):
-    """Other text for one statement."""
+    """A change to one statement. `text` is the whole new statement, or the one that is added."""
 
     cost: float
     statement: Statement
@@ -90,11 +95,13 @@ class Edit(NamedTuple):
 
 
 def _callee(node: ast.AST) -> str:
+    """Return the name of the function that `node` calls ("load" for `tl.load(p)`), or ""."""
     function = getattr(node, "func", None)
     return getattr(function, "attr", "") or getattr(function, "id", "")
 
 
 def _operand(node: ast.AST) -> str:
+    """Return an expression's text in parentheses, so that any operator can be applied to it."""
     return f"({ast.unparse(node)})"
 
 
@@ -109,8 +116,8 @@ class Editor:
 
     Parameters:
         statement: A statement that ran.
-        scope: Its function's variables, as it first saw them.
-        variables: How its function uses them.
+        scope: The values of its function's variables, just before it first ran.
+        variables: How its function uses those variables.
     """
 
     def __init__(self, statement: Statement, scope: dict[str, Any], variables: Variables) -> None:
@@ -147,7 +154,10 @@ class Editor:
         return type_at(self._statement, ast.unparse(node), self._scope)
 
     def _edit(self, cost: float, node: Any, new: str) -> Edit:
-        """Return the edit that puts `new` in the place of one expression."""
+        """Return the edit that puts `new` in the place of one expression.
+
+        The edit costs more if it removes the only use of a variable.
+        """
         text = self._statement.text.encode()
         before, after = text[: node.col_offset].decode(), text[node.end_col_offset :].decode()
         old = text[node.col_offset : node.end_col_offset].decode()
@@ -159,19 +169,24 @@ class Editor:
         return Edit(cost, self._statement, f"{before}({new}){after}", line, old, new)
 
     def _whole(self, cost: float, text: str, old: str, new: str) -> Edit:
+        """Return the edit that replaces the whole statement by `text`."""
         return Edit(cost, self._statement, text, self._statement.line, old, new)
 
     def _expressions(self) -> Iterator[tuple[Any, ValueType]]:
+        """Yield each expression that the statement's first line evaluates, with its type."""
         for node in self._lines:
             is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
             is_callee = getattr(self._parents.get(node), "func", None) is node
             if isinstance(node, ast.expr) and is_read and not is_callee and node.end_lineno == 1:
                 yield node, self._type(node)
 
-    # Probes change a value without trying to make it right, and show what depends on it.
+    # The next two methods change a value only to show which results depend on it.
 
     def probe(self) -> Edit | None:
-        """Return an edit that changes the value of the statement, if it has one."""
+        """Return an edit that disturbs the statement's value, or None if it has no such value.
+
+        A number or pointer is changed a little, a condition is inverted, and a loop is skipped.
+        """
         if isinstance(self._node, ast.For):
             return self._edit(0, self._node.iter, "()")
         if not self._value:
@@ -206,7 +221,10 @@ class Editor:
         yield from self._other_statements()
 
     def variants_of(self, edit: Edit) -> Iterator[Edit]:
-        """Yield an edit that brings in several variables, with each of them replaced by another."""
+        """Yield copies of `edit` with one of its new variables swapped for another of that type.
+
+        An edit that brings fewer than two variables into the statement has no variants.
+        """
         brought = sorted(
             {*re.findall(r"\w+", edit.new)} & {*self._types} - {*re.findall(r"\w+", edit.old)}
         )
@@ -305,7 +323,7 @@ class Editor:
             yield from ((2, call.format(f"boundary_check={dims}")) for dims in ("(0,)", "(0, 1)"))
 
     def _bounds(self, node: ast.AST) -> Iterator[Change]:
-        """Yield the conditions that would keep the indices in an expression below some size."""
+        """Yield masks such as `(offs < n)`, for each index tile in `node` and each integer."""
         known = self._variables.comparisons
         sizes = [name for name, value_type in self._types.items() if value_type == ("int", ())]
         indices = {ast.unparse(x): 0.0 for x in ast.walk(node) if self._is_an_index(x)}
@@ -318,7 +336,7 @@ class Editor:
                 yield extra + cost * (f"{index} < {size}" not in known), f"({index} < {size})"
 
     def _is_an_index(self, node: ast.AST) -> bool:
-        """Return whether a node is a tile of integers by name, as `rows` or `rows[:, None]` is."""
+        """Return whether a node names a tile of integers, as `rows` or `rows[:, None]` does."""
         if isinstance(self._parents.get(node), ast.Subscript):
             return False
         name = getattr(node.value if isinstance(node, ast.Subscript) else node, "id", "")
@@ -398,7 +416,7 @@ class Editor:
             yield from ((3, f"{text} + {x}") for x in terms if x not in self._statement.text)
 
     def _other_statements(self) -> Iterator[Edit]:
-        """Yield the statement's removal, and its other ways of assigning."""
+        """Yield the edits that remove the statement, force an `if`, or swap `=`, `+=` and so on."""
         node, text = self._node, self._statement.text
         if self.is_a_flag():
             return

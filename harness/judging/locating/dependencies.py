@@ -1,4 +1,8 @@
-"""Working back from elements in memory to the lanes of each operation that they depend on."""
+"""Working back from elements in memory to the lanes of each operation that they depend on.
+
+The tape is the record of every operation that ran in Triton's interpreter, and a lane is one
+position in a tile. An operation is "behind" a value if that value was computed from its result.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -72,11 +76,13 @@ def lanes_behind(
 ) -> Lanes:
     """Return the lanes that the elements at `addresses` depend on, the latest operation first.
 
-    With None for `addresses`, every stored element counts. So do the given lanes of `values`.
+    If `addresses` is None, start from every stored element. `values` gives further starting points:
+    tiles, each with a mask of the lanes to follow back.
     """
     behind: Lanes = {}
-    needed = dict(values)  # lanes of values whose producer is still to come
-    pending = np.zeros(0, np.int64) if addresses is None else addresses  # likewise for stores
+    needed = dict(values)  # lanes of values whose producer the backward walk has yet to reach
+    # The addresses whose store it has yet to reach.
+    pending = np.zeros(0, np.int64) if addresses is None else addresses
     stores = [access.addresses[access.active] for access in accesses.values() if not access.is_load]
     spans = {(stored.min(), stored.max()) for stored in stores if stored.size}
     lows, highs = np.array([*spans, (0, 0)]).T

@@ -1,4 +1,8 @@
-"""Finding the lines behind a sampler's faults. No single draw is wrong, so these are guesses."""
+"""Finding the lines behind the faults of an op that draws random numbers.
+
+No single draw is wrong, so these clues (source lines, each with a reason) are only guesses. They
+are read from the tape, the record of every operation that ran in Triton's interpreter.
+"""
 
 import collections
 

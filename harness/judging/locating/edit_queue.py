@@ -1,4 +1,10 @@
-"""The order in which edits are tried: by their own cost plus the prior of what they change."""
+"""The order in which edits of a failing kernel are tried, the cheapest first.
+
+A suspect is a statement or a launch that may hold the bug. An edit's place in the order is the sum
+of two penalties: its own cost, which grows with how much code it invents, and its suspect's
+`prior`, which is lower the more evidence points at that suspect. A fix is an edit with which the
+failing case and others like it pass.
+"""
 
 import heapq
 import itertools
@@ -8,9 +14,11 @@ from typing import Any, NamedTuple
 from .candidate_edits import Edit
 from .suspects import Suspect
 
-Work = Edit | Callable[[], Iterator[Edit]]  # an edit, or what makes some
+# An edit, or a function that yields edits when it is due.
+Work = Edit | Callable[[], Iterator[Edit]]
+# The costs at which a suspect's edits, and the statements to add after it, are generated.
 _CHEAPEST_EDIT, _CHEAPEST_ADDITION = 1.0, 1.5
-_UNREAD_PRIOR = 3.0  # of a variable that no suspect reads
+_UNREAD_PRIOR = 3.0  # for an added statement that updates a variable which no suspect reads
 
 
 class Candidate(NamedTuple):
@@ -22,12 +30,12 @@ class Candidate(NamedTuple):
 
     @property
     def fix_cost(self) -> float:
-        """Return the cost by which it is ranked if it is a fix. The prior then counts for half."""
+        """Return the edit's own cost plus half of the prior, by which fixes are ranked."""
         return (self.cost + self.edit.cost) / 2
 
 
 class EditQueue:
-    """The edits of all suspects. Each one's are made only when the cheapest could be next."""
+    """A priority queue of all suspects' edits. It makes them only when they could be next."""
 
     def __init__(self, suspects: Sequence[Suspect]) -> None:
         self._heap: list[tuple[float, int, Suspect, Work]] = []
@@ -53,7 +61,7 @@ class EditQueue:
         return self._priors.get(key, _UNREAD_PRIOR) if edit.updated else 0.0
 
     def pop(self, limit: float) -> Candidate | None:
-        """Return the cheapest edit that is left, unless it costs more than `limit`."""
+        """Remove and return the cheapest untried edit, or None if none costs at most `limit`."""
         while self._heap and self._heap[0][0] <= limit:
             cost, _, suspect, work = heapq.heappop(self._heap)
             if not isinstance(work, Edit):

@@ -1,4 +1,14 @@
-"""Searching for a small edit of a kernel that makes the failing case pass, and others like it."""
+"""Searching for a small edit of a kernel that makes the failing case pass, and others like it.
+
+A suspect is a statement or a launch that may hold the bug. A clue is a source line that one of the
+rules in this package has picked out, with the reason. An edit's cost is higher the less plausible
+it is. A fix is an edit with which the failing case and others like it pass, and its rivals are
+other edits of about the same cost that pass too.
+
+The shrunk case is the smallest failing one. `Trials` records a case once, so that it can be
+replayed with an edit in about a millisecond. A replay is only a first test: a fix must also pass
+real calls. A probe is an edit that just disturbs a value, to show which results depend on it.
+"""
 
 import ast
 import contextlib
@@ -24,12 +34,12 @@ from .trials import MILD, Trials
 from .verifying import Verifier
 
 RIVAL_MARGIN = 1.5  # after a fix, edits that cost up to this much more are still tried
-_MOST_COST = 8.0
-_MOST_BRIEF_COST = 2.0
+_MOST_COST = 8.0  # an edit that costs more is never tried
+_MOST_BRIEF_COST = 2.0  # the same limit for a brief search
 _MOST_FIXES = 3
-_MOST_PROBED = 25  # statements, in the larger case
-_MOST_SCALINGS = 6  # of one statement
-# Shares of the time that is left when each step begins.
+_MOST_PROBED = 25  # the most statements that are probed in the larger case
+_MOST_SCALINGS = 6  # the most floats of one statement that are scaled, one at a time
+# Each step of the search may take this share of the time that is left when it begins.
 _FOR_RECORDING = 0.4
 _FOR_PROBES = 0.2
 _FOR_BRANCHES = 0.1
@@ -40,8 +50,8 @@ class Search:
     """Tries edits on the statements that a failing call has run.
 
     Parameters:
-        tape: The record of the failing call.
-        rerun: What came of that call.
+        tape: The record of every operation that the failing call ran in the interpreter.
+        rerun: That call, with its results and its faults.
         unshrunk: Larger cases that fail for the same cause.
         deadline: The `time.thread_time()` at which to stop.
 
@@ -60,7 +70,8 @@ class Search:
     def run(self, clues: Sequence[Clue], is_brief: bool) -> None:
         """Fill in `suspects`. `clues` are those that the rules have read from the tape.
 
-        A brief search tries only the cheapest edits of those lines, and keeps only the fixes.
+        A brief search tries only the cheapest edits of the clues' lines, and keeps only the
+        suspects that it can fix.
         """
         shrunk = self._record(self._rerun.problem, self._rerun.poison)
         if not (shrunk and shrunk.fails):
@@ -89,10 +100,15 @@ class Search:
         return itertools.takewhile(lambda _: time.thread_time() < end, suspects)
 
     def _end_of(self, share: float) -> float:
+        """Return the `time.thread_time()` at which this share of the time left will have passed."""
         return (now := time.thread_time()) + share * (self._deadline - now)
 
     def _record(self, problem: Problem, poison: Poison) -> Trials | None:
-        """Record a case, with mild garbage if the fault shows with that too."""
+        """Record a case (`problem`) for replays, or return None if it cannot be replayed.
+
+        `poison` is the bytes that fill the memory which a kernel must not use. `MILD` is preferred
+        if the case fails with it too, because NaN would hide what an edit changes.
+        """
         subject, sources = self._rerun.subject, list(self._sources.values())
         for garbage in (MILD, poison):
             with contextlib.suppress(CaseEndedError):
@@ -105,10 +121,12 @@ class Search:
 
     @functools.cached_property
     def _larger_case(self) -> Trials | None:
+        """Return the recording of a case a little larger than the shrunk one, if there is one."""
         problem = next(self._verifier.others(), None)
         return self._record(problem, NAN) if problem else None
 
     def _both_pass(self, shrunk: Trials, replacement: Replacement) -> bool:
+        """Return whether replays of the shrunk case and of any larger one pass with an edit."""
         if not shrunk.passes_with(replacement):
             return False
         return not (larger := self._larger_case) or larger.passes_with(replacement)
@@ -139,7 +157,11 @@ class Search:
     def _try_in_the_launch(
         self, fixed: Suspect, shrunk: Trials, suspects: Sequence[Suspect]
     ) -> None:
-        """See whether the host could make up for a fix, with another value for what it changes."""
+        """See whether other launch arguments would do instead of a fix inside the kernel.
+
+        Only arguments that the fix replaces are changed. If that works, the bug may as well be in
+        the host code, so the fix is marked as movable and the launch's edit is verified too.
+        """
         changed = set(re.findall(r"\w+", fixed.fix.old if fixed.fix else ""))
         for launch in (x for x in suspects if x.launch and x.variables is fixed.variables):
             for edit in sorted(launch.edits(), key=lambda edit: edit.cost):
@@ -152,7 +174,11 @@ class Search:
                     return
 
     def _passes_replays(self, candidate: Candidate, shrunk: Trials, queue: EditQueue) -> bool:
-        """Return whether the shrunk case and the larger one pass with an edit, when replayed."""
+        """Return whether the shrunk case and the larger one pass with an edit, when replayed.
+
+        An edit that passes only the shrunk case is noted as a partial fix, and its variants are
+        queued.
+        """
         try:
             replacement = replacement_for(candidate.edit)
         except (SyntaxError, ValueError):
@@ -197,7 +223,10 @@ class Search:
         return False
 
     def _try_other_branches(self, shrunk: Trials, suspects: Sequence[Suspect]) -> None:
-        """Mark the statements of a branch that a flag selects, if the case passes without it."""
+        """Invert each `if` on a launch's constants. If the case then passes, mark its statements.
+
+        The launch of that kernel is marked too, since it may have passed the wrong constant.
+        """
         flags = [x for x in suspects if not x.launch and x.editor.is_a_flag()]
         for flag in self._until(_FOR_BRANCHES, flags):
             probe = flag.editor.probe()

@@ -1,4 +1,8 @@
-"""A tape, prepared for the rules that point at lines. Each rule yields clues, likeliest first."""
+"""A tape, prepared for the rules that point at lines. Each rule yields clues, likeliest first.
+
+A tape is the record of every operation that the kernels ran in Triton's interpreter. A lane is one
+position in a tile. A rule is a function of this package that looks for one sort of bug on a tape.
+"""
 
 import ast
 import functools
@@ -45,6 +49,12 @@ class TapeEvidence:
     Parameters:
         tape: The record of the failing call.
         wrong: The addresses of the result's wrong elements, the worst first.
+
+    Attributes:
+        lanes: For each operation that the worst element was computed from, a mask of the lanes
+            that went into it. The latest operation comes first.
+        is_of_one_element: False if no kernel stored that element. `lanes` then covers all that
+            the kernels stored.
     """
 
     def __init__(self, tape: Tape, wrong: np.ndarray) -> None:

@@ -1,4 +1,10 @@
-"""Finding the lines behind inputs that a wrong element leaves out, or wrongly uses."""
+"""Finding the lines behind inputs that a wrong element leaves out, or wrongly uses.
+
+The wrong element is the worst one in the result of a `Rerun` (the failing call, made again).
+`TapeEvidence` holds the loads and other operations of that call, and which of their lanes
+(positions in a tile) went into the wrong element. The functions here yield clues: source lines,
+each with the reason to suspect it.
+"""
 
 import collections
 import contextlib
@@ -19,7 +25,7 @@ from .evidence import Clue, Clues, TapeEvidence
 from .memory import mask_and_offset
 from .rerun import Rerun
 
-_MOST_SELECTS = 8
+_MOST_SELECTS = 8  # how many of the `tl.where` operations behind the wrong element are examined
 
 
 def _why_missed(evidence: TapeEvidence, loads: Sequence[Access], missed: np.ndarray) -> Clues:
@@ -37,7 +43,7 @@ def _why_missed(evidence: TapeEvidence, loads: Sequence[Access], missed: np.ndar
 
 
 def _conditions(mask: Value) -> list[Value]:
-    """Return the masks whose `&` this one is."""
+    """Split a mask `a & b & c` into `[a, b, c]`. Any other mask is its own only part."""
     if mask.producer and mask.producer.name == "and":
         return [part for side in mask.producer.inputs for part in _conditions(side)]
     return [mask]
@@ -65,7 +71,7 @@ def _why_dropped(evidence: TapeEvidence, missed: np.ndarray) -> Clues:
 
 
 def _is_ignored_by_the_reference(rerun: Rerun, missed: np.ndarray) -> bool:
-    """Return whether these are elements of an input that make no difference to the reference."""
+    """Return whether the reference gives the same result if the inputs at `missed` are changed."""
     problem = rerun.problem
     for index, tensor in enumerate(rerun.caller.tensors):
         if (is_missed := torch.as_tensor(np.isin(addresses_of(tensor), missed))).any():
@@ -100,7 +106,7 @@ def never_loaded(evidence: TapeEvidence, rerun: Rerun) -> Clues:
 
 
 class _WithoutDetach(TorchFunctionMode):
-    """Keeps the graph of a reference that detaches its result, to say that it has no gradient."""
+    """Makes `detach` do nothing, so that a reference which calls it can still be differentiated."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func is torch.Tensor.detach else func(*args, **(kwargs or {}))
@@ -109,7 +115,8 @@ class _WithoutDetach(TorchFunctionMode):
 def _reference_dependencies(rerun: Rerun) -> list[tuple[torch.Tensor, np.ndarray]]:
     """Return each float input, with a mask of the elements that the wrong element depends on.
 
-    The mask is where the reference's gradient is not zero.
+    The mask is where the reference's gradient is not zero. The list is empty if the reference
+    cannot be differentiated.
     """
     problem, wrong = rerun.problem, rerun.wrong
     with (
@@ -141,9 +148,11 @@ class _Mismatch(NamedTuple):
 
 
 def mismatches(evidence: TapeEvidence, rerun: Rerun) -> Iterator[_Mismatch]:
-    """Yield each input of which the wrong element may use other parts than in the reference.
+    """Yield each input from which the kernel may take other elements than the reference does.
 
-    If only one element has a gradient, as in a maximum, the others are rightly loaded too.
+    Only the elements that go into the wrong element count. An input is left out if the reference
+    needs at most one of its elements and the kernel uses that one: a maximum has a gradient for one
+    element, but rightly loads them all.
     """
     if not evidence.is_of_one_element or rerun.problem.case.scenario == GRADIENT:
         return
@@ -169,7 +178,7 @@ def discarded(evidence: TapeEvidence, inputs: Sequence[_Mismatch]) -> Clues:
 
 
 def against_the_reference(evidence: TapeEvidence, inputs: Sequence[_Mismatch]) -> Clues:
-    """Yield the loads that use other elements for the wrong one than the reference does."""
+    """Yield the loads that feed the wrong element from other inputs than the reference uses."""
     for needed, missed, reaching in inputs:
         for load, lanes in reaching:
             if (needless := lanes & ~np.isin(load.addresses, needed)).any():

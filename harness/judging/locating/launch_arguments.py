@@ -9,11 +9,16 @@ from ...devices.triton_internals.interpreting.tape import Line
 from .candidate_edits import Edit
 from .operands import likeness
 
+# Values to try for a float.
 _OF_A_FLOAT = ("1.0", "0.0", "-{}", "1 / {}", "{0} * {0}", "tl.sqrt({})", "1 - {}")
 
 
 def argument_edits(first: Statement, arguments: dict[str, Any], launch: Line) -> Iterator[Edit]:
-    """Yield edits that give arguments other values, ahead of a kernel's `first` statement."""
+    """Yield edits that give arguments other values, ahead of a kernel's `first` statement.
+
+    Each edit puts an assignment such as `a, b = b, a` or `n = n + 1` at the top of the kernel, and
+    is blamed on the `launch` line. Its cost is lower the more plausible the mistake is.
+    """
 
     def edit(cost: float, names: str, values: str) -> Edit:
         return Edit(cost, first, f"{names} = {values}\n{first.text}", launch, names, values)

@@ -1,4 +1,13 @@
-"""Finding the likeliest lines of a fault: its case is run on a tape, and then with small edits."""
+"""Finding the source lines that most likely cause a fault.
+
+First the failing case is run again in Triton's interpreter (a `Rerun`), while a `Tape` records
+every operation. Rules read that tape and yield clues: lines, each with the reason to suspect it.
+Then small edits of the kernels are tried, to see whether one makes the case pass.
+
+A `Subject` is the function under test, with its op and device. A `Problem` is one case with its
+tensors, and with what the reference does on them (its `contract`). An oracle says whether a
+result's values are right.
+"""
 
 import contextlib
 import itertools
@@ -28,11 +37,12 @@ _SEARCH_S, _HURRIED_SEARCH_S = 7.0, 2.0  # of CPU time, for trying edits
 _TAPE_S = 4.0  # of CPU time, for running the case on a tape and reading that
 _MOST_CLUES = 12
 _MOST_PLACES = 3
-_SLIGHT = 1e-3  # a smaller error is put down to precision if a step could explain it
+_SLIGHT = 1e-3  # below this share of the result, an error may well come from a step that rounds
 _ROUNDING = 0.25  # a larger error, as a share of the result, is not put down to precision
 
 
 def _stores_into_inputs(evidence: TapeEvidence, rerun: Rerun) -> Clues:
+    """Yield each store into an input that the call may not change."""
     return memory.stores_into(evidence, [rerun.caller.tensors[i] for i in rerun.read_only])
 
 
@@ -77,7 +87,10 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
 
 
 def _places(clues: Iterable[Clue]) -> Located:
-    """Return the first few lines among the clues. Only the first can be stated as fact."""
+    """Return the clues' first few distinct lines, or the reason why there are none.
+
+    Every line is marked as a guess, except the first if its clue is certain (`is_fact`).
+    """
     by_position: dict[tuple[str, int], Clue] = {}
     for clue in clues:
         by_position.setdefault(clue.line.position, clue)
@@ -91,7 +104,10 @@ def _places(clues: Iterable[Clue]) -> Located:
 
 
 def _ignored_argument(tape: Tape, rerun: Rerun) -> str:
-    """Return the name of a tensor that should change, but that nothing is given or writes."""
+    """Return the name of an argument that the op should write but ignores, or "" if there is none.
+
+    An argument is ignored if no kernel is given it, and it is unchanged after the call.
+    """
     problem, tensors = rerun.problem, rerun.caller.tensors
     given = {
         x.untyped_storage().data_ptr()
@@ -113,7 +129,11 @@ def _ignored_argument(tape: Tape, rerun: Rerun) -> str:
 
 
 def _failing_run(subject: Subject, case: Case, deadline: float) -> tuple[Rerun, Tape]:
-    """Return the first of the calls that judge a case to fail, or else the last, with its tape."""
+    """Run the case again, and return the first call that fails, or else the last, with its tape.
+
+    A case that tests an invariant can consist of several calls. If an ordinary case passes, it is
+    tried once more on other values, with a huge number instead of NaN in the memory around them.
+    """
     for problem in problems_of(subject, case):
         rerun = Rerun(subject, problem, NAN, tape := Tape(deadline))
         if not rerun.passed:
@@ -128,6 +148,8 @@ def locate(
 ) -> Located:
     """Return up to three lines that may cause `fault`, the likeliest first.
 
+    The second result is "" if there are lines, and otherwise the reason why none was found.
+
     Parameters:
         subject: The faulty function, which must run in the interpreter.
         case: A small case that shows the fault.
@@ -135,7 +157,8 @@ def locate(
         unshrunk: Larger cases that fail for the same cause. An edit must fix those too.
         is_hurried: Whether edits get less time.
     """
-    if case.invariant in PROMISES:  # no result is wrong, so there is none to follow back
+    # When a promise such as determinism is broken, there is no wrong element to follow back.
+    if case.invariant in PROMISES:
         seen = judge_invariant(subject, case).fault(fault.kind)
         return (
             (seen.where, "")
@@ -187,4 +210,5 @@ def locate(
     with contextlib.suppress(Exception):  # if the call cannot be replayed, the rules' clues stand
         search.run(clues, is_brief)
     lines = ranked(search, clues)
-    return _places([*lines[:1], *clues[:2], *lines[1:]] if rerun.raced else lines)  # both accesses
+    # After a race, keep the first two clues, which are normally the two accesses that race.
+    return _places([*lines[:1], *clues[:2], *lines[1:]] if rerun.raced else lines)

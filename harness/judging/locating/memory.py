@@ -1,4 +1,9 @@
-"""Finding the lines behind a fault in how a kernel touches memory."""
+"""Finding the lines behind a fault in how a kernel touches memory.
+
+`TapeEvidence` holds the launches, loads and stores that the failing call made in Triton's
+interpreter, and which of their lanes (positions in a tile) went into the worst wrong element of the
+result. The functions here yield clues: source lines, each with the reason to suspect it.
+"""
 
 from collections.abc import Sequence
 
@@ -113,7 +118,10 @@ def races(evidence: TapeEvidence) -> Clues:
 
 
 def overwritten_operands(evidence: TapeEvidence) -> Clues:
-    """Yield the first store over what its launch has loaded, if a later one loads that again."""
+    """Yield the first store that overwrites what both its launch and another of that kernel load.
+
+    A backward kernel that does this spoils the saved tensors for a second backward pass.
+    """
     for store in evidence.stores:
         launch, readers = store.operation.launch, set()
         for load in (x for x in evidence.loads if x.operation.launch.kernel == launch.kernel):
@@ -131,7 +139,11 @@ def _distances(store: Access, address: int) -> np.ndarray:
 
 
 def unwritten_reads(evidence: TapeEvidence, fresh_byte: int) -> Clues:
-    """Yield what should have written the first element that is used before anything has."""
+    """Yield the first load of unwritten memory that reaches the wrong element.
+
+    The lines that should have written that memory come before it. The harness fills new memory with
+    `fresh_byte`, so a value made only of that byte has never been written.
+    """
     for load in (x for x in evidence.loads if x.value and x.value.data.itemsize > 1):
         assert load.value
         fresh = np.frombuffer(bytes([fresh_byte]) * load.value.data.itemsize, load.value.data.dtype)
@@ -161,7 +173,8 @@ def _stopping_short(evidence: TapeEvidence, stores: Sequence[Access], wanted: np
     if not (missed := np.setdiff1d(wanted, reached)).size:
         return
     store = min(stores, key=lambda other: np.abs(other.addresses - missed[0]).min(), default=None)
-    # A right mask, too, is false where another program should have written.
+    # Blame a mask only if every missed address is in some store's tile. A correct mask is false
+    # too where a program that never ran should have written.
     if store and np.isin(missed, np.concatenate([s.addresses.ravel() for s in stores])).all():
         lanes = store.addresses == missed[0]
         access = store.describe(lanes, verb="would write")

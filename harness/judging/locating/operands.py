@@ -1,4 +1,9 @@
-"""The variables that an edit may bring into a statement, each with what that costs."""
+"""The variables that an edit may bring into a statement, each with what that costs.
+
+A cost is a penalty with no unit: cheaper edits are tried first. A value's `kind` is "float", "int",
+"bool", "pointer" or "other". A variable's `disuse` runs from 0, if the kernel uses it, to 1, if
+nothing does.
+"""
 
 import difflib
 import functools
@@ -46,7 +51,8 @@ class Operands:
             if other.kind == kind and (other.shape or kind != "bool"):
                 is_tile = kind == "float" or (kind == "int" and other.shape)
                 discount = self._disuse[name] * (2.5 if is_tile else 1.25)
-                # What an unused tile was dropped from may have lost its shape too.
+                # An unused tile is offered for a scalar too, which may be a scalar only because
+                # that tile was left out of it.
                 forms = _fitted(name, other.shape, shape) or (
                     [name] if discount and not shape else []
                 )

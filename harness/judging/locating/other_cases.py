@@ -1,4 +1,8 @@
-"""Choosing the other cases on which an edit is tried, since a tiny case lets wrong edits pass."""
+"""Choosing the other cases on which an edit is tried, since a tiny case lets wrong edits pass.
+
+An edit is a small change to a kernel that may fix the failing case. A `Problem` is one case with
+its tensors, and with what the reference does on them (its `contract`).
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,14 +13,17 @@ from ...model.faults import CaseEndedError
 from ..problem import Problem
 from .reference_values import reference_ops
 
-_MOST_ELEMENTS = 2**15
-_MOST_REFERENCE_OPS = 800  # the oracle replays each of them many times
-_PAST_A_TILE = 130
-_OTHER_VALUES = ("normal", "wide", "negative")
+_MOST_ELEMENTS = 2**15  # in a case's inputs, unless the failing case is itself large
+_MOST_REFERENCE_OPS = 800  # computing the error bound repeats each aten op many times
+_PAST_A_TILE = 130  # added to a size, so that it spans more than one tile of 128
+_OTHER_VALUES = ("normal", "wide", "negative")  # how the input distributions' names end
 
 
 def _resized(problem: Problem) -> list[Case]:
-    """Return the case a little larger and with unequal sizes, then smaller, then much larger."""
+    """Return the case in other sizes: slightly larger and unequal, then smaller, then much larger.
+
+    The "tiled" sizes are those that a kernel is likely to cut into tiles, unlike a batch size.
+    """
     inputs, case = problem.spec.inputs, problem.case
     signature = inputs.signature(case)
     sizes, names = signature.sizes_of(case), inputs.size_names(case)
@@ -37,7 +44,8 @@ def _resized(problem: Problem) -> list[Case]:
 def other_problems(problem: Problem, unshrunk: Sequence[Case]) -> Iterator[Problem]:
     """Yield calls like the failing one, with other sizes, arguments or values.
 
-    The first is only a little larger. Calls that would take the oracle long are left out.
+    The first is only a little larger. `unshrunk` are larger cases that fail for the same cause.
+    Calls whose results would take long to check are left out.
     """
     inputs, case = problem.spec.inputs, problem.case
     grown, smaller, *larger = _resized(problem)

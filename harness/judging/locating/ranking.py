@@ -1,4 +1,10 @@
-"""Putting the lines in order, and deciding whether the first is a fact."""
+"""Putting the lines that may cause a fault in order, and deciding whether the first is certain.
+
+The lines come from two places. Rules that read the record of the failing call give clues (a line
+and a reason). The `Search` gives suspects (statements and launches), some with a fix: an edit that
+makes the failing case and others pass. Lines are sorted by `doubt`, a score that is lower the
+likelier the line is the cause. A clue that is a "fact" is reported as the cause, not as a guess.
+"""
 
 from collections.abc import Sequence
 
@@ -8,8 +14,8 @@ from .suspects import Suspect
 
 # The doubt of a rule's clue about a line that is not among the suspects, such as a launch.
 _DOUBT_OF_OTHER_CLUE = -5.0
-_DOUBT_IF_NO_EDIT_WORKS = -7.0  # likewise, if all edits of the kernels have been tried
-_MOST_COST_OF_A_FACT = 4.5  # an edit that invents more may only make up for a fault elsewhere
+_DOUBT_IF_NO_EDIT_WORKS = -7.0  # its doubt if the search had time to try all of its edits
+_MOST_COST_OF_A_FACT = 4.5  # a costlier (larger) edit may only make up for a fault elsewhere
 
 
 def _of_a_fix(search: Search, suspect: Suspect) -> Clue:
@@ -29,7 +35,7 @@ def _of_a_fix(search: Search, suspect: Suspect) -> Clue:
 def ranked(search: Search, clues: Sequence[Clue]) -> list[Clue]:
     """Return the clues of the search and those of the rules, the likeliest first.
 
-    After a fact, only other fixes are kept.
+    If the first clue is a fact, only the lines that have a fix are kept.
     """
     scored = [
         (suspect.doubt, clue)

@@ -2,6 +2,9 @@
 
 On random inputs, two computations give the same float only if they compute the same thing. So a
 value that the reference has too is right, and so is all that it was computed from.
+
+A `Problem` is one case with its tensors. `TapeEvidence` holds the operations that the kernels ran
+on it in Triton's interpreter, and which of them the worst wrong element was computed from.
 """
 
 import contextlib
@@ -23,7 +26,7 @@ _MOST_VALUES = 40_000  # among more, nearly any float has a match
 
 
 class _Intermediates(QuietMode):
-    """Keeps the result of each of a reference's aten ops. It ends a call of more than `most`."""
+    """Keeps the results of a reference's aten ops. Raises TooLongError after `most` ops."""
 
     def __init__(self, most: float) -> None:
         super().__init__()
@@ -47,6 +50,7 @@ class _Intermediates(QuietMode):
 
 
 def _run_reference(problem: Problem, most_ops: float) -> _Intermediates:
+    """Run the reference on the CPU, and return what it computed until it ended or raised."""
     tensors, mode = problem.tensors(CPU, "contiguous"), _Intermediates(most_ops)
     with contextlib.suppress(Exception, TooLongError), torch.random.fork_rng(devices=[]), mode:
         problem.reference(tensors)
@@ -62,9 +66,9 @@ class Agreement:
     """Which of the steps behind the wrong element compute a value that the reference has too.
 
     Attributes:
-        cleared: The operations that such a value is computed from.
+        cleared: The operations that such a value is computed from, which must be right.
         parting: The first operations whose results the reference lacks.
-        before_parting: Those that these are computed from, unless they are cleared.
+        before_parting: The operations that `parting` is computed from, except the cleared ones.
     """
 
     def __init__(self, evidence: TapeEvidence, problem: Problem) -> None:
@@ -107,5 +111,6 @@ class Agreement:
         )
 
     def _are_known(self, values: np.ndarray) -> bool:
+        """Return whether the reference computes each of these magnitudes too, to within `_NEAR`."""
         low = np.searchsorted(self._known, values * (1 - _NEAR))
         return bool((np.searchsorted(self._known, values * (1 + _NEAR)) > low).all())

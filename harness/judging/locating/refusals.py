@@ -1,4 +1,9 @@
-"""Finding the lines behind a call that an exception, a limit or the compiler has ended."""
+"""Finding the lines behind a call that an exception, a limit or the compiler has ended.
+
+A `Rerun` is that call, made again in Triton's interpreter, and the `Tape` is the record of its
+launches and operations. The functions here yield clues: source lines, each with a reason. A limit
+is one of the device's, such as its most warps.
+"""
 
 import ast
 import inspect
@@ -42,7 +47,11 @@ def _raised(error: BaseException, function: Callable[..., Any]) -> Clues:
 
 
 def _largest_fitting(rerun: Rerun, launch: TapedLaunch, limit: Limit, deadline: float) -> str:
-    """Halve the warps or the largest tile size until the launch fits, and say what fits, or ""."""
+    """Halve the warps or the largest tile size until the launch is within the device's `limit`.
+
+    Return the end of a message, such as "; it fits with BLOCK=64", or "" if nothing fits by
+    `deadline`. A tile size is any integer argument with an upper-case name.
+    """
     if limit is Limit.GRID:
         return ""
     sizes = {

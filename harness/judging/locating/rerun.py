@@ -1,4 +1,10 @@
-"""Running a failing case once more, as it is or with a change to try."""
+"""Running a failing case once more, as it is or with a change to try.
+
+A `Subject` is the function under test, and a `Problem` is one case with its tensors and with what
+the reference does on them (its `contract`). The call is guarded: memory that the kernels must not
+use is filled with known bytes, the `Poison`. The oracle judges the results, by a bound on each
+element's error. A `Tape` records every operation that runs in Triton's interpreter.
+"""
 
 import contextlib
 import dataclasses
@@ -26,7 +32,8 @@ from ..problem import Problem
 from .accesses import addresses_of
 
 _FAR_BELOW = 20  # an error is far below another that is this many times as large
-# The most that another algorithm is taken to be off, as a share of a typical element.
+# The largest error, as a share of a typical element, that is put down to a kernel's using another
+# algorithm than the reference.
 _FINE_NOISE, _COARSE_NOISE = 1e-3, 5e-2  # in float32, and with any lower precision
 
 
@@ -36,13 +43,17 @@ class WrongElements(NamedTuple):
     result: str  # its name, or "" if no element is wrong
     indices: np.ndarray  # into the flattened result
     addresses: np.ndarray
-    error: float  # the worst one, as a share of the largest expected value
+    error: float  # the largest error, as a share of the largest expected value
     dtype: torch.dtype
-    lacks_nan: bool = False  # the worst one should be NaN
+    lacks_nan: bool = False  # whether the worst element should have been NaN
 
 
 class Rerun:
-    """Makes one guarded call, on a `tape` if one is given, and holds what came of it."""
+    """Makes one guarded call, recording it on `tape` if one is given, and holds the outcome.
+
+    `report` has the results, or is None if the call did not return. `ended` is the exception that
+    ended the case early, if one did. `seconds` is the CPU time of the call and of judging it.
+    """
 
     def __init__(
         self, subject: Subject, problem: Problem, poison: Poison, tape: Tape | None = None
@@ -84,10 +95,12 @@ class Rerun:
 
     @property
     def is_second_backward(self) -> bool:
+        """Return whether the case runs the backward pass a second time on one graph."""
         return getattr(self.problem, "is_second_backward", False)
 
     @property
     def raced(self) -> bool:
+        """Return whether a program read what another program of the same launch wrote."""
         return bool(self.report and self.report.raced)
 
     @functools.cached_property
@@ -126,7 +139,7 @@ class Rerun:
 
     @functools.cached_property
     def wrong(self) -> WrongElements:
-        """Return the elements that lie outside the bound."""
+        """Return the elements that lie outside `bounds`. Its arrays are empty if there are none."""
         results = (self.report and self.report.results) or {}
         for name, expected in self.bounds:
             actual = results[name].detach()[expected.piece]

@@ -1,6 +1,12 @@
 """Weighing all that is known for and against each statement of a failing call.
 
-The weights were chosen on the tuning half of benchmarks/library_lines.py.
+A clue is a source line that one of this package's rules has picked out, with the reason. A fix is
+an edit that makes the failing case pass, and other cases too. The shrunk case is the smallest
+failing one. `Trials` is a recording of a case, which can be replayed with an edit.
+
+A statement has two scores, and for both, lower means more suspect: `prior` orders the search for a
+fix, and `doubt` orders the lines in the end. Their weights were chosen on the tuning half
+of benchmarks/library_lines.py.
 """
 
 import ast
@@ -21,47 +27,49 @@ from .reference_values import Agreement
 from .trials import Effect, Trials
 from .variables import Variables
 
-_ALIGNED = 0.9995  # a change with this cosine to the error is a multiple of it
-_DOUBT_OF_A_FIX = -30.0  # below any that other evidence can give
-_DOUBT_OF_A_COMPENSATION = -9.0  # just above that of the bad branch's statements
+_ALIGNED = 0.9995  # above this cosine with the error, a change in the results is a multiple of it
+_DOUBT_OF_A_FIX = -30.0  # lower than any doubt that other evidence can give
+# For a fix that only makes up for a `bad_branch`: it ranks just after that branch.
+_DOUBT_OF_A_COMPENSATION = -9.0
 
 
 @dataclass(eq=False)
 class Suspect:
-    """A statement that ran, with the evidence on it."""
+    """A statement that ran, with the evidence on it. In the comments, "it" is the statement."""
 
     statement: Statement
     editor: Editor
     variables: Variables
-    scope_after: dict[str, Any]
-    is_in_small_helper: bool
+    scope_after: dict[str, Any]  # the variables just after it ran; for a launch, the arguments
+    is_in_small_helper: bool  # its function is no kernel, and has fewer than four statements
     launch: Line | None = None  # if given, the suspect is this launch of the statement's kernel
     is_behind: bool = False  # the worst wrong element was computed from it
     is_empty_loop: bool = False  # it is a loop whose body never ran
     has_returned: bool = False  # it is an `if` that has made a program return
-    feeds_bad_access: float = 0.0  # 1 if only a wrong access uses its value, and less if others do
-    clue: Clue | None = None  # the first that a rule has for it
-    clue_rank: int = 0
+    feeds_bad_access: float = 0.0  # 1 if only wrong loads or stores use it, 0.4 if others do too
+    clue: Clue | None = None  # the first clue that points at it
+    clue_rank: int = 0  # that clue's position among all clues, from 0
     unused: str = ""  # the variable that it assigns, if nothing uses that
-    follows_unused: str = ""  # such a variable of the statement before it
+    follows_unused: str = ""  # an unused float that the statement before it assigns
     is_cleared: bool = False  # a value that the reference has too is computed from it
     is_parting: bool = False  # its operands agree with the reference, and its result does not
-    feeds_parting: bool = False  # such a statement uses its value, and no agreeing one does
-    effect: Effect | None = None  # of changing its value, in the shrunk case
-    wider_effect: Effect | None = None  # likewise in a larger case
-    alignment: float = 0.0  # the best one that scaling a part of it reaches there
+    feeds_parting: bool = False  # a parting statement uses its value, and no agreeing one does
+    effect: Effect | None = None  # what disturbing its value does to the shrunk case's results
+    wider_effect: Effect | None = None  # the same, in a larger case
+    alignment: float = 0.0  # in that case, the best `Effect.alignment` from scaling a term
     bad_branch: Statement | None = None  # an `if` around it, whose other branch passes
     partial_fix: Edit | None = None  # it makes the shrunk case pass, but not all the others
-    cases_fixed: int = 0  # by that edit
+    cases_fixed: int = 0  # how many cases pass with `partial_fix`
     fix: Edit | None = None
-    other_cases: int = 0  # how many pass with that fix too
-    fix_cost: float = 0.0  # with the prior
+    other_cases: int = 0  # how many other cases pass with `fix`
+    fix_cost: float = 0.0  # the cost of `fix`, plus half of the prior
     is_fix_movable: bool = False  # the same change would do on another line
-    is_compensating: bool = False  # and it seems to make up for a bad branch elsewhere
+    is_compensating: bool = False  # the fix is movable, and a bad branch is elsewhere
     leaves_unused: bool = False  # with that fix, a float in its function is still never read
 
     @property
     def has_lost_a_float(self) -> bool:
+        """Return whether the statement assigns a float that nothing reads."""
         return type_of(self.scope_after.get(self.unused)).kind == "float"
 
     @property
@@ -95,7 +103,7 @@ class Suspect:
 
     @property
     def doubt(self) -> float:
-        """Return a number that is the lower, the likelier the statement is the cause."""
+        """Return the final score: the lower it is, the likelier the statement is the cause."""
         if self.fix and self.is_compensating:
             return _DOUBT_OF_A_COMPENSATION
         if self.fix:
@@ -117,15 +125,18 @@ class Suspect:
         return self.prior - sum(weight * evidence for weight, evidence in weighted)
 
     def note_partial_fix(self, edit: Edit, cases_fixed: int) -> None:
+        """Keep `edit` as the partial fix, if it makes more cases pass than the one so far."""
         if cases_fixed > self.cases_fixed:
             self.partial_fix, self.cases_fixed = edit, cases_fixed
 
     def edits(self) -> Iterator[Edit]:
+        """Return the edits to try: of the statement or, for a launch, of its arguments."""
         if self.launch:
             return argument_edits(self.statement, self.scope_after, self.launch)
         return self.editor.edits()
 
     def additions(self) -> Iterator[Edit]:
+        """Yield the edits that add a statement after this one."""
         if not self.launch:
             yield from additions_after(self.statement, self.scope_after, self.variables)
 
@@ -133,7 +144,7 @@ class Suspect:
         return not self.launch and _contains(self.statement, clue)
 
     def reason(self) -> Clue | None:
-        """Return the strongest evidence other than a fix, if there is any."""
+        """Return the strongest evidence other than a fix as a clue, or None if there is none."""
         line = self.statement.line
         if self.bad_branch:
             header = self.bad_branch.text.partition(":\n")[0]
@@ -160,10 +171,12 @@ class Suspect:
 
 
 def replacement_for(edit: Edit) -> Replacement:
+    """Compile an edit into the form in which the interpreter can run it."""
     return Replacement(edit.statement, edit.statement.compile(edit.text), not edit.old)
 
 
 def _contains(statement: Statement, clue: Clue) -> bool:
+    """Return whether a clue's line is in the statement or, for an `if` or a loop, in its header."""
     node = statement.node
     header = getattr(node, "test", None) or getattr(node, "iter", None) or node
     is_inside = node.lineno <= clue.line.line <= (header.end_lineno or 0)
@@ -173,7 +186,10 @@ def _contains(statement: Statement, clue: Clue) -> bool:
 def _behind_addresses(
     trials: Trials, evidence: TapeEvidence, clues: Sequence[Clue]
 ) -> tuple[set[Operation], set[Operation]]:
-    """Return what the addresses and masks of wrong accesses come from, and then those of others."""
+    """Return the operations that compute addresses and masks, as two sets.
+
+    The first is for the loads and stores that a clue calls wrong, and the second for all others.
+    """
     named = {
         operation
         for statement, operations in trials.recording.stepper.operations.items()

@@ -1,4 +1,9 @@
-"""Trying an edit on a recorded case, and comparing the results with the expected ones."""
+"""Trying an edit on a recorded case, and comparing the results with the expected ones.
+
+An edit (a `Replacement`) is other code for one statement of a kernel. A replay runs again only
+those launches of the recorded call that the edit affects, which is far faster than a real call. A
+stray store is one outside its tensor.
+"""
 
 import contextlib
 import dataclasses
@@ -20,7 +25,8 @@ from ..oracles.noise import finite
 from ..problem import Problem
 from .rerun import Rerun
 
-# Garbage of an ordinary size. NaN would hide what an edit changes.
+# Bytes to fill the memory that a kernel must not use. They make floats of an ordinary size, since
+# NaN would hide what an edit changes.
 MILD = Poison(0x3F, 0x3F, 0x3F)
 
 
@@ -34,7 +40,13 @@ class Effect(NamedTuple):
 
 
 class Trials:
-    """One case, recorded so that edits can be tried on it. `is_usable` says whether they can."""
+    """One case, recorded so that edits can be tried on it.
+
+    It calls `subject` (the function under test) on `problem` (the case, with its tensors), with the
+    bytes of `poison` in the memory that must not be used. `sources` are the Triton functions that
+    may be edited. `is_usable` says whether the call can be replayed. If it can, `fails` says
+    whether it fails with no edit.
+    """
 
     def __init__(
         self,
@@ -75,6 +87,7 @@ class Trials:
         self.fails = not self._passes(Replayed({}, self.recording.stray_stores))
 
     def _replay(self, replacement: Replacement) -> Replayed | None:
+        """Replay the call with an edit. Return None if it then raises or takes too long."""
         with contextlib.suppress(Exception, TooLongError):
             return self.recording.replay(replacement)
         return None
@@ -110,7 +123,11 @@ class Trials:
         return bool(replayed and self._verdicts[replayed])
 
     def effect_of(self, replacement: Replacement) -> Effect | None:
-        """Return what an edit does to the results, or None if the kernel cannot run with it."""
+        """Return what an edit does to the results.
+
+        Return None if the kernel cannot run with it, or if the case has no wrong element to compare
+        with. If the case has stray stores, `reach` only says whether the edit changes those.
+        """
         if (replayed := self._replay(replacement)) is None:
             return None
         if self.recording.stray_stores:

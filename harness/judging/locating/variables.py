@@ -25,7 +25,7 @@ def _count_uses(statements: list[Statement]) -> collections.Counter[str]:
 
 
 class Variables:
-    """The variables of one function, of whose statements only some `ran`."""
+    """How one function uses its variables. `ran` holds the statements that the failing call ran."""
 
     def __init__(self, source: Source, ran: Collection[Statement]) -> None:
         self.statements = list(walk(source.body))
@@ -64,7 +64,11 @@ class Variables:
         return True
 
     def disuse(self, name: str) -> float:
-        """Return 1 for a variable that nothing uses, and less if there is some doubt of that."""
+        """Return how surely a variable is unused, from 0 to 1.
+
+        It is 1 if no statement uses the variable, 0.75 if one of its values is never read, and 0.5
+        if only statements that did not run use it.
+        """
         if not self._uses[name]:
             return 1.0
         if name in self.unused_results.values():
@@ -75,10 +79,10 @@ class Variables:
         return self._uses_that_ran[name] == 1
 
     def is_stuck(self, name: str, loop: Statement | None) -> bool:
-        """Return whether a variable looks made for a loop to update, which does not update it.
+        """Return whether `loop` never updates a variable that looks meant to be updated there.
 
-        It does if it starts at zero, if it is an address that the loop uses as it is, or if it is
-        set just before the loop and used only there.
+        A variable looks so if it starts at zero or as `tl.full`, if the loop loads or stores
+        through it with no offset, or if it is set just before the loop and used only there.
         """
         if not loop:
             return False
@@ -103,6 +107,7 @@ class Variables:
 
     @functools.cached_property
     def _compounds(self) -> dict[str, dict[str, None]]:
+        """Return the text of each binary operation, in an ordered set for each operand's text."""
         by_operand: dict[str, dict[str, None]] = collections.defaultdict(dict)
         for node in (node for statement in self.statements for node in ast.walk(statement.node)):
             if isinstance(node, ast.BinOp):
@@ -130,7 +135,7 @@ class Variables:
         return list(self._compounds.get(operand, ()))
 
     def terms_near(self, own: Statement) -> Iterator[str]:
-        """Yield the terms of sums in other statements that have many variables in common."""
+        """Yield the terms of the sums in other statements that share many variables with `own`."""
         for other in self.statements:
             if other is not own and 2 * len(other.reads & own.reads) >= max(len(own.reads), 3):
                 sums = (x for x in ast.walk(other.node) if isinstance(x, ast.BinOp))

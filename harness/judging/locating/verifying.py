@@ -1,4 +1,8 @@
-"""Judging an edited kernel in real, guarded calls: on the failing case, and on others like it."""
+"""Judging an edited kernel in real, guarded calls: on the failing case, and on others like it.
+
+A `Problem` is one case with its tensors, and a `Rerun` is one call on it. In a guarded call, the
+memory that a kernel must not use is filled with a `Poison`: `NAN`, or the finite `HUGE`.
+"""
 
 import contextlib
 import itertools
@@ -17,18 +21,22 @@ from .other_cases import other_problems
 from .rerun import Rerun, trying
 
 _MOST_OTHER_CASES = 12
-_OTHER_CASE_S = 0.7  # a slower case is left out, unless the failing one is slow too
+# Seconds of CPU time; a slower case is left out, unless the failing one is slow too.
+_OTHER_CASE_S = 0.7
 
 
 class Verdict(NamedTuple):
     """What real calls make of an edit."""
 
-    cases_passed: int  # with the failing case itself
+    cases_passed: int  # counting the failing case itself
     is_fix: bool  # whether some other case passes, and none speaks against the edit
 
 
 class Verifier:
-    """Judges edits of the `sources` of a failing call, until the `deadline`."""
+    """Judges edits of `sources`, the Triton functions that the failing call `rerun` ran.
+
+    `unshrunk` are larger cases that fail for the same cause. `deadline` is a `time.thread_time()`.
+    """
 
     def __init__(
         self, rerun: Rerun, sources: Mapping[Any, Source], unshrunk: Sequence[Case], deadline: float
@@ -60,9 +68,10 @@ class Verifier:
         return Verdict(passed, passed > 1)
 
     def _must_pass(self, other: Problem) -> bool:
-        """Return False for a case that fails anyway, on arguments or values of another kind.
+        """Return whether an edit is to be rejected if the case `other` fails with it.
 
-        Such a case may show another fault.
+        It is not if `other` has other arguments or another input distribution than the failing
+        case, and fails without the edit too. Such a case may show a second bug.
         """
         case = self._rerun.problem.case
         if (other.case.args, other.case.values) == (case.args, case.values):
@@ -72,7 +81,11 @@ class Verifier:
         return self._passes_unedited[other]
 
     def _passes(self, problem: Problem, poison: Poison, edit: Replacement | None) -> bool | None:
-        """Return whether a call passes, or None if it cannot be judged in the time that is left."""
+        """Return whether a call passes, or None if it cannot be judged in the time that is left.
+
+        With None for `edit`, the kernels run unchanged. Faults of the class "contract", such as a
+        result of the wrong dtype, are ignored.
+        """
         if time.thread_time() > self._deadline or problem in self._unjudged:
             return None
         function = edit.statement.function if edit else next(iter(self._sources))

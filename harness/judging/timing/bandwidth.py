@@ -21,7 +21,7 @@ class Bandwidth:
 
     @property
     def ceiling_gbps(self) -> float:
-        """Return a speed that no correct kernel passes: a quarter above aten's best."""
+        """Return a speed that no correct kernel exceeds: a quarter above aten's best."""
         return 1.25 * max(self.copy_gbps, self.read_gbps, self.fill_gbps)
 
 

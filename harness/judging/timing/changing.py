@@ -1,4 +1,8 @@
-"""Timing the host's cost of a call when each one has a new shape, as a real model's batches do."""
+"""Timing the host's cost of a call when each one has a new shape, as a real model's batches do.
+
+A `Subject` is the function under test, with its op and device. A "problem" is one case with its
+tensors, and `contract.raises` says that the reference raises an exception on it.
+"""
 
 import contextlib
 import statistics
@@ -11,7 +15,7 @@ from ...inputs.op_inputs import OpInputs
 from ...model.case import Case
 from ..checks.calls import ImplementationError, Subject, attempt
 
-_SIZES_PER_AXIS = 24
+_SIZES_PER_AXIS = 24  # the most sizes that are tried for the first axis, and for the last
 _LONGEST_S = 600.0  # an autotuner such as Helion's may search for minutes on every new shape
 
 
@@ -44,7 +48,12 @@ def _host_us(subject: Subject, calls: Sequence[Callable[[], Any]]) -> list[float
 
 
 def time_changing(subject: Subject, start: Case) -> dict[str, Any]:
-    """Return the changing-shape fields of a latency record. The process must be a new one."""
+    """Time calls on changing shapes, and return the results as fields of a latency record.
+
+    Return no fields if fewer than four calls could be timed. `builds` counts the kernels that were
+    compiled or read from a compile cache meanwhile. The process must be a new one, so that it has
+    seen none of the shapes.
+    """
     problems = map(subject.problem, changing_cases(subject.spec.inputs, start))
     accepted, device = (
         [problem for problem in problems if not problem.contract.raises],

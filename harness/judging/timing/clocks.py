@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ...devices.vendors.adapters import Adapter, Gpu
 
+# How each clock is named in a record's `method`.
 EVENTS = "device events behind a held stream, cold cache"
 WALL = "synchronised wall time, cold cache (events failed)"
 INTERPRETER = "wall time in Triton's interpreter"
@@ -17,8 +18,8 @@ class BatchTime:
     """The times of one whole batch of calls, in seconds."""
 
     device_s: float
-    host_s: float
-    starved: bool = False  # the stream ran dry before the host had queued the batch
+    host_s: float  # how long the host took to queue the calls
+    starved: bool = False  # the device began the batch before the host had queued all of it
     hidden_s: float = 0.0  # how long the device went on working after the batch's last event
 
 
@@ -30,6 +31,7 @@ class WallClock:
         self.method = WALL if adapter.on_gpu else INTERPRETER
 
     def time(self, batch: Callable[[], object], host_s: float) -> BatchTime:
+        """Time `batch`. `host_s` is unused, and is there to match `EventClock.time`."""
         self._adapter.synchronize()
         began = time.perf_counter()
         batch()
@@ -41,8 +43,8 @@ class WallClock:
 class EventClock:
     """Times a batch between two device events.
 
-    On a stream that runs dry, events would time the host. So the stream is held busy until the host
-    has queued the whole batch.
+    If the device had to wait for each launch, the events would time the host. So `gpu.hold` keeps
+    the stream busy with dummy work until the host has queued the whole batch.
     """
 
     method = EVENTS

@@ -1,4 +1,8 @@
-"""Timing a small call inside a CUDA graph, where it costs the host nothing, as in a server."""
+"""Timing a small call inside a CUDA graph, where it costs the host nothing, as in a server.
+
+A `Subject` is the function under test, and `attempt` turns its exceptions into the harness's own.
+`figures` are the fields of a latency record (the stored timing of one case), such as `time_us`.
+"""
 
 import contextlib
 import functools
@@ -17,8 +21,8 @@ from ..checks.calls import ImplementationError, Subject, attempt
 from .clocks import clock_for
 from .rounds import TimedFunction, sample_together
 
-_SMALL_US = 50.0
-_CALLS = range(8, 129)  # in one graph
+_SMALL_US = 50.0  # a call that takes the GPU no longer than this is small, whatever the host takes
+_CALLS = range(8, 129)  # how many calls one graph may hold
 _CAPTURE_US = 50_000  # the most host time that capturing them should take
 _MOST_ROUNDS = 9
 
@@ -39,7 +43,11 @@ def release_graph_memory() -> None:
 
 
 def _replayed(subject: Subject, gpu: Gpu, timed: TimedFunction, calls: int) -> TimedFunction:
-    """Return a function that replays `calls` calls. Only the last uses the first set of inputs."""
+    """Capture `calls` calls of `timed` in one graph, and return a function that replays it.
+
+    Only the last call uses the first set of inputs. The function returns that call's result, so
+    that it can be checked.
+    """
 
     def batch() -> list[Any]:
         turns = range(calls - 1 if gpu.module.is_current_stream_capturing() else 0)

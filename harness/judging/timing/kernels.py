@@ -1,4 +1,8 @@
-"""The kernels that one call launches: the profiler's view of them, joined with Triton's."""
+"""The kernels that one call launches: the profiler's view of them, joined with Triton's.
+
+The result is stored in a latency record, the timing of one case. A `Subject` is the function under
+test, and `attempt` turns its exceptions into the harness's own.
+"""
 
 import collections
 import statistics
@@ -23,6 +27,7 @@ def kernel_figures(
 ) -> dict[str, object]:
     """Return the fields `kernels` and `launches` of a latency record.
 
+    `timed` is called again under the profiler, and `time_us` is its measured time for one call.
     With no profiler, only Triton's kernels are seen. They then have no times, and since there may
     be others, the launches are not counted.
     """
@@ -75,6 +80,7 @@ def per_call(launches: Sequence[LaunchedKernel], calls: int) -> list[LaunchedKer
 
 
 def _with_occupancy(gpu: Gpu, kernel: LaunchedKernel) -> LaunchedKernel:
+    """Add the kernel's occupancy, if its threads, registers and shared memory are known."""
     if not (kernel.threads and kernel.registers) or kernel.shared_bytes is None:
         return kernel
     occupancy = occupancy_of(gpu, kernel.threads, kernel.registers, kernel.shared_bytes)

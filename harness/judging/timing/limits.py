@@ -1,4 +1,7 @@
-"""What limits a call's speed. No limit is named unless a figure shows it."""
+"""What limits a call's speed. No limit is named unless a measurement shows it.
+
+`figures` are the measurements of one case, such as `time_us` (on the GPU), `host_us` and `gbps`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +9,8 @@ from typing import Any
 from ...model.faults import Flag
 from ...model.kernels import SpeedLimit
 
-_NEAR_BANDWIDTH = 0.75  # a kernel that arithmetic holds back can reach 70%
-_NEAR_PEAK = 0.6  # of aten's best matrix product, which only large square matrices reach
+_NEAR_BANDWIDTH = 0.75  # share of a copy's bandwidth; even a compute-bound kernel can reach 70%
+_NEAR_PEAK = 0.6  # share of aten's best matmul rate, which only large square matrices reach
 _HOST_FACTOR = 1.25  # host times are noisy, so the host must be this much slower than the GPU
 _SHORTEST_KERNEL_US = 2.5  # a kernel that does nothing takes about half as long
 _LEAST_THREADS_PER_CORE = 128  # one warp for each of an SM's four schedulers
@@ -32,7 +35,7 @@ def limit_of(
 
 
 def _host_evidence(figures: Mapping[str, Any]) -> str:
-    """Return the figures which show that the GPU waits for the host, if there are any."""
+    """Return a sentence with the figures which show that the GPU waits for the host, or ""."""
     time_us, host_us, flags = figures["time_us"], figures["host_us"], figures["flags"]
     kernels, launches = figures.get("kernels", ()), figures.get("launches")
     busy_us = sum(kernel.time_us or 0 for kernel in kernels)
@@ -48,10 +51,12 @@ def _host_evidence(figures: Mapping[str, Any]) -> str:
 def _limit_on_gpu(
     figures: Mapping[str, Any], copy_gbps: float, cores: int | None
 ) -> tuple[SpeedLimit, str] | None:
+    """Return the limit and its evidence as `limit_of` does, but ignoring the host's time."""
     time_us, flags = figures["time_us"], figures["flags"]
     kernels, launches = figures.get("kernels", ()), figures.get("launches")
     of_bandwidth = figures["gbps"] / copy_gbps if copy_gbps else 0.0
-    # The roofline's share is that of the bandwidth, unless the products need longer than the bytes.
+    # `share_of_roofline` exceeds the share of the bandwidth only if the matrix products need longer
+    # than moving the bytes does.
     if (of_peak := figures.get("share_of_roofline") or 0) >= max(_NEAR_PEAK, 1.01 * of_bandwidth):
         return SpeedLimit.ARITHMETIC, f"{of_peak:.0%} of the rate of aten's best matrix product"
     if of_bandwidth >= _NEAR_BANDWIDTH and Flag.WARM_CACHE not in flags:

@@ -1,4 +1,10 @@
-"""Timing one case: each implementation beside the reference and a copy, judged before and after."""
+"""Timing one case: each implementation beside the reference and a copy, judged before and after.
+
+A `Subject` is an implementation's function, with its op and device. A `Problem` is one case with
+its tensors, and with what the reference does on them (its `contract`). To judge a subject is to
+check its results against the reference's. `attempt` turns a subject's exceptions into a
+`CaseEndedError`. "Figures" are the measurements that go into the case's stored latency record.
+"""
 
 import contextlib
 import dataclasses
@@ -40,9 +46,11 @@ from .roofline import arithmetic_figures
 from .rounds import RoundVote, TimedFunction, sample_together
 
 _CACHE_MULTIPLE = 4  # the sets of inputs together are this many times the size of the L2 cache
-_MOST_SETS = 256
-_KEPT_BYTES_PER_ELEMENT = 160  # for two reference results with their bounds, and room to spare
-_SHARERS = 8  # this many processes, one for each implementation, must find room on the GPU
+_MOST_SETS = 256  # the most copies of the inputs to rotate over
+# The GPU memory, for each input element, that it takes to keep two reference results with their
+# error bounds, and some to spare.
+_KEPT_BYTES_PER_ELEMENT = 160
+_SHARERS = 8  # this many processes, one for each implementation, must fit in the GPU's memory
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ def input_sets(problem: Problem) -> tuple[list[list[torch.Tensor]], bool]:
 
 
 def _shares_memory(problem: Problem) -> bool:
+    """Return whether several elements of some input have one address, as after `expand`."""
     return any(shares_memory(arg.layout) for arg in problem.call.tensors)
 
 
@@ -76,7 +85,7 @@ def timed_function_of(problem: Problem, function: Any, sets: Sequence[Any]) -> T
 
 
 def warm(subject: Subject, case: Case) -> None:
-    """Call once, so that the compile cache holds the kernels when their turn comes."""
+    """Call the function once, so that its kernels are in the compile cache when it is timed."""
     if not too_large(subject, case) and not (problem := subject.problem(case)).contract.raises:
         call = problem.bind(subject.function, problem.tensors(subject.adapter.device))
         del problem
@@ -114,7 +123,7 @@ def time_case(
 
 
 def release_if_crowded(subject: Subject, case: Case) -> None:
-    """Give cached memory back after a case so large that other processes may lack room."""
+    """Free cached GPU memory after a case so large that other processes may run out of it."""
     kept_bytes = subject.spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT
     if kept_bytes * _SHARERS > subject.adapter.free_bytes():
         release_graph_memory()
@@ -226,7 +235,7 @@ def _time_together(
 
 
 def _can_run(reference: TimedFunction) -> bool:
-    """Return whether the reference has the memory and a kernel to run here. It need not."""
+    """Return whether the reference runs here. It may lack memory, or a kernel for the device."""
     with contextlib.suppress(RuntimeError):
         reference.call(0)
         return True
@@ -234,7 +243,11 @@ def _can_run(reference: TimedFunction) -> bool:
 
 
 def figures_of(prefix: str, timed: TimedFunction) -> dict[str, Any]:
-    """Return a function's times as fields of a latency record, each with any `prefix` and "_"."""
+    """Return a function's times as fields of a latency record, or none if it has no samples.
+
+    With a `prefix` such as "aten", the fields are named like `aten_time_us`, and the interval of
+    the host's time is left out.
+    """
     if not timed.samples:
         return {}
     samples = timed.per_call_us("device_s")
@@ -249,6 +262,7 @@ def figures_of(prefix: str, timed: TimedFunction) -> dict[str, Any]:
 def _faults_after(
     subject: Subject, problem: Problem, sets: Sequence[Any], timed: TimedFunction
 ) -> list[Fault]:
+    """Return only the faults that `_judge_after` finds."""
     return _judge_after(subject, problem, sets, timed)[0]
 
 
@@ -257,15 +271,18 @@ def _judge_after(
 ) -> tuple[list[Fault], bool]:
     """Return the faults of the last timed result, and whether the function caches its result.
 
-    To find the latter, the function is called once more with new values at the same addresses.
+    To detect caching, the function is called once more with new values at the same addresses. That
+    is skipped if the op is random, if the inputs cannot be overwritten, or if new values may change
+    the results' shapes (`may_change_form`).
     """
     last, tensors = timed.results[-1], sets[0]
     timed.results.clear()
 
     def faults_on(variant: Problem) -> list[Fault]:
+        """Copy the values of `variant` into the first set of inputs, then call and judge."""
         for tensor, values, arg in zip(tensors, variant.values, variant.call.tensors, strict=True):
             if not shares_memory(arg.layout):
-                tensor.data.copy_(values)  # `data`, so that no version counter tells of it
+                tensor.data.copy_(values)  # `.data` leaves the version counter as it is
         with attempt(subject):
             returned = timed.call(0)
         return unguarded_faults(subject, variant, [variant.results(returned, tensors)])
@@ -300,7 +317,11 @@ def _flags(
     cached: bool,
     cold: bool,
 ) -> list[Flag]:
-    """Return the flags that qualify or discredit a timing, such as work after the last event."""
+    """Return the flags that qualify or discredit a timing, such as work after the last event.
+
+    `cached` says that the function returned an old result for new values. `cold` says that the sets
+    of inputs were enough to keep the L2 cache cold.
+    """
     # Waiting for an idle device takes time too, which the reference's samples show.
     idle_s = statistics.median([sample.hidden_s for sample in reference.samples] or [0.0])
     hidden_s = statistics.median(sample.hidden_s for sample in timed.samples) - idle_s

@@ -1,4 +1,12 @@
-"""Trying the built-in ops' tiles. All are timed briefly, and the finalists judged and timed."""
+"""Tuning the built-in ops: all candidate tiles are timed briefly, and the best few in full.
+
+A tile is one entry of the device's tuning table: a choice of tile sizes, warps and so on. A plan is
+the launch configuration that a tile gives for one case. `tuning` is the module `ops.tuning`, whose
+`TileTrial(i)` makes calls use candidate `i`, and collects every candidate's plan.
+
+A `Subject` is the function under test, and a `Problem` is one case with its tensors. To judge a
+tile is to check its results against the reference's.
+"""
 
 import contextlib
 import dataclasses
@@ -17,7 +25,7 @@ from .clocks import clock_for
 from .measure import input_sets, time_case, timed_function_of
 from .rounds import sample_together
 
-Fields = tuple[Any, ...]  # the fields of a shape class, or of a tile
+Fields = tuple[Any, ...]  # a tile, as the tuple of its settings
 Times = dict[Fields, float | None]  # microseconds by tile; None if it is wrong or refused
 
 _BRIEF_ROUNDS = 3
@@ -28,14 +36,16 @@ class TileTimes:
     """The times of all the tiles for one case. The tile that is in use now comes first."""
 
     plans: dict[Fields, dict[str, Any]]
-    brief: Times
-    judged: Times
+    brief: Times  # rough times, of results that were not checked
+    judged: Times  # full timings of the finalists, whose results were checked
 
 
 class Candidates:
     """Holds a subject for each tile that may serve a case. Each has been compiled by one call.
 
-    With `only_first`, only the call that fills in `first` is made.
+    `first` is the trial of the tile that is in use now. One call fills it in with the candidates'
+    plans, the tuning table's path, and the `kind` of call, which is the key into that table. With
+    `only_first`, no other call is made.
     """
 
     def __init__(self, subject: Subject, tuning: Any, case: Case, only_first: bool = False) -> None:
@@ -100,7 +110,11 @@ class Candidates:
 
 
 def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[TileTimes]:
-    """Time the tiles on cases of one shape class. If no finalist passes all, try every tile."""
+    """Return the tiles' times on each of `cases`, which share one entry of the tuning table.
+
+    The finalists are the tiles that do best in the brief timing. If none of them is correct in
+    every case, all tiles are timed in full. The list is empty if these calls have no tiles to tune.
+    """
     kind, table = cases[0].first.kind, cases[0].first.table
     if not kind:  # it has no tiles
         return []

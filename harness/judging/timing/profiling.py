@@ -1,4 +1,7 @@
-"""Finding out why a case takes the time that it does, once its samples have all been taken."""
+"""Finding out why a case takes the time that it does, once its samples have all been taken.
+
+The findings become fields of the case's latency record, which is its stored timing.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -23,8 +26,10 @@ class TimedCalls:
     """What is kept of a trusted timing on a GPU, so that the very same calls can be profiled.
 
     Attributes:
+        subject: The function under test, with its op and device.
         figures: The fields of its latency record so far.
-        faults_of: Judges a function on the timed inputs. Only a small case keeps what that needs.
+        faults_of: Checks a function's results on the timed inputs. It is None unless the call is
+            short enough to be timed in a CUDA graph too.
     """
 
     subject: Subject

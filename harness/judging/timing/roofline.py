@@ -16,7 +16,7 @@ from .bandwidth import bandwidth_of
 from .clocks import clock_for
 from .rounds import TimedFunction, sample_together
 
-_MATRIX_SIZES = (4096, 8192)
+_MATRIX_SIZES = (4096, 8192)  # the sides of the square matrices that are multiplied
 
 
 def arithmetic_figures(
@@ -25,6 +25,8 @@ def arithmetic_figures(
     """Return a timing's TFLOP/s and its share of the roofline.
 
     The share is the least time that the bytes or the matrix products need, over the measured time.
+    It is left out if aten cannot multiply matrices of that dtype here. `figures` has the measured
+    `time_us` and `bytes_moved`, and `tolerance` says whether the user allows TF32.
     """
     least_us = figures["bytes_moved"] / bandwidth_of(gpu).copy_gbps / 1e3
     tflops = arithmetic.flops / figures["time_us"] / 1e6

@@ -1,6 +1,10 @@
 """Sampling several functions in the same rounds, until the interval of each is tight.
 
 A GPU's speed drifts, so functions that are to be compared take turns and share that drift.
+
+In a round, each function gives one sample, which is the time of a batch of calls. The interval is
+the 95% confidence interval of the samples' median. A sample is "starved" if the GPU began the batch
+before the host had queued all of it, so that it may include waiting for the host.
 """
 
 import collections
@@ -14,9 +18,10 @@ from .clocks import BatchTime, Clock
 from .intervals import is_tight
 
 _TOLERANCE = 0.01  # an interval is tight if it lies within this share of its median
-_BATCH_S = 1e-3
-_MOST_BATCH_CALLS = 100  # more could fill the launch queue, and block behind the held stream
-_BUDGET_S = 0.4  # for each function, after the least number of rounds
+_BATCH_S = 1e-3  # how many seconds a batch should take on the device
+_MOST_BATCH_CALLS = 100  # more could fill the launch queue while the clock stalls the stream
+# Seconds of sampling for each function; the least rounds are run even if they take longer.
+_BUDGET_S = 0.4
 _LEAST_GPU_ROUNDS = 7
 _LEAST_INTERPRETER_ROUNDS = 3
 
@@ -36,12 +41,12 @@ class TimedFunction:
     """
 
     call: Callable[[int], Any]  # runs the function on the set of inputs with this index
-    input_sets: int
+    input_sets: int  # how many copies of the inputs the calls rotate over
     batch_size: int = 1  # the calls in one sample
     calls_made: int = 0
     host_s: float = 0.0  # the time that the host is expected to need to queue a batch
     samples: list[BatchTime] = field(default_factory=list)
-    dropped: int = 0  # samples that were thrown away
+    dropped: int = 0  # samples thrown away because they were starved or the GPU was throttled
     synchronises: bool = False  # whether a call waits for the device
 
     def __post_init__(self) -> None:
