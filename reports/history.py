@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from .grid import link_column
 from .hover import plot_image
+from .kernels import filled
 from .page import Section
 from .plots import hover_points_in
 from .review import Review
@@ -104,7 +105,7 @@ def _steps_table(review: Review, steps: pd.DataFrame) -> pd.DataFrame:
     leading = ["bisected_commit", "bisected_subject", "verdict", "op", "cases", "time_factor"]
     table = steps[[*leading, "started", *nights, "with"]].rename(columns=nights)
     table.loc[table["bisected_commit"] != "", list(nights.values())] = ""
-    table = table.loc[:, (table.notna() & (table != "")).any()]
+    table = filled(table)
     links = [
         review.anchor_of_first(*key) for key in zip(steps["verdict"], steps["op"], strict=True)
     ]

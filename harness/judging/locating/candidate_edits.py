@@ -431,6 +431,6 @@ class Editor:
             and getattr(target, "id", "") in self._types
         ):
             own = _SYMBOLS.get(type(getattr(node, "op", None)), "")
-            for symbol in {"", "+", "-", "*", "/"} - {own}:
+            for symbol in sorted({"", "+", "-", "*", "/"} - {own}):
                 new = f"{ast.unparse(target)} {symbol}= {ast.unparse(node.value)}"
                 yield self._whole(1.5 if {symbol, own} <= {"", "+", "-"} else 2, new, text, new)

@@ -66,6 +66,7 @@ def _limit_on_gpu(
     if cores and kernels and (longest := kernels[0]).programs and (longest.share or 0) >= 0.5:
         threads = longest.programs * (longest.threads or _LEAST_THREADS_PER_CORE)
         if longest.programs <= cores / 2 or threads <= _LEAST_THREADS_PER_CORE * cores / 2:
-            grid = f"{longest.programs:,} program(s) of {longest.threads} threads"
+            grid = f"{longest.programs:,} program(s)"
+            grid += f" of {longest.threads} threads" if longest.threads else ""
             return SpeedLimit.TOO_FEW_PROGRAMS, f"{longest.name} has {grid} for {cores} SMs"
     return None
