@@ -94,7 +94,7 @@ def siblings(name: str) -> list[str]:
 
 @functools.cache
 def functional(op: Any) -> Any:
-    """Return the sibling that returns what this overload writes in place or to `out`, or itself."""
+    """Return the overload that computes the same without mutation, or `op` if there is none."""
     if not (outs(op) or changes_first(op)):
         return op
 

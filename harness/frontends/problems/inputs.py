@@ -227,7 +227,10 @@ class TaskInputs(OpInputs):
 
     @functools.cached_property
     def own_cases(self) -> list[Case]:
-        """Return the problem's workloads, the smallest first. With no GPU they may be smaller."""
+        """Return the problem's workloads, in the order of how much the reference computes.
+
+        With no GPU, their sizes are halved until the interpreter can run them.
+        """
         cases = (
             self._listed if self.device != CPU else [fitted(self, case) for case in self._listed]
         )

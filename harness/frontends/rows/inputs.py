@@ -132,6 +132,7 @@ class RowInputs(OpInputs):
         return table.row_cases(self)
 
     def extra_gradient_cases(self) -> Iterator[Case]:
+        """Yield the table's cases for the backward pass, which add to the generated ones."""
         return table.gradient_cases(self)
 
     def standard_cases(self) -> Iterator[Case]:

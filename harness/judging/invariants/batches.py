@@ -185,11 +185,14 @@ def _ladder(counts: Sequence[int], is_dense: bool) -> list[int]:
     return [counts[place] for place in sorted(places)]
 
 
-def _variant(subject: Subject, actual: str, before: PlainCall, after: PlainCall) -> Outcome:
-    """Return the outcome of a row whose bits differ between two calls, as `actual` describes.
+def _batch_variant_outcome(
+    subject: Subject, actual: str, before: PlainCall, after: PlainCall
+) -> Outcome:
+    """Return the outcome of a row whose bits differ between two calls with other batches.
 
-    It is a fault that names the launch which changed. It is a skip if the change may come from
-    aten's CPU kernels, which say nothing about a GPU's.
+    `before` and `after` hold each call's results and launches. `actual` says how the bits differ.
+    The outcome is a fault that names the launch which changed. It is a skip if the change may come
+    from aten's CPU kernels, which say nothing about a GPU's.
     """
     change, launch = launch_change(before, after)
     if not change and before.launches and after.aten_ops and not subject.adapter.on_gpu:
@@ -216,10 +219,14 @@ def _within_one_size(subject: Subject, calls: _Calls, count: int) -> Outcome | N
     plain = calls.of_first(count)
     louder = calls.of(range(count), calls.with_other_rows_scaled())
     if changed := difference(calls.part(count, [0]), calls.part(count, [0], louder)):
-        return _variant(subject, f"with larger values in the other rows, {changed}", plain, louder)
+        return _batch_variant_outcome(
+            subject, f"with larger values in the other rows, {changed}", plain, louder
+        )
     order = [*range(1, count), 0]
     if changed := difference((moved := calls.of(order)).results, calls.part(count, order)):
-        return _variant(subject, f"with the rows in another order, {changed}", plain, moved)
+        return _batch_variant_outcome(
+            subject, f"with the rows in another order, {changed}", plain, moved
+        )
     return None
 
 
@@ -260,7 +267,9 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
         has_changed = bool(calls.change_between(fewer, more))
         if has_changed and (changed := calls.change_on_repeating(more)):
             actual = f"even the same batch gives other bits in another call: {changed}"
-            return _variant(subject, actual, calls.of_first(more), calls.of_first(more))
+            return _batch_variant_outcome(
+                subject, actual, calls.of_first(more), calls.of_first(more)
+            )
         if not is_shuffled and (has_changed or more >= min(_SHUFFLED_ROWS, counts[-1])):
             is_shuffled = True
             if outcome := _within_one_size(subject, calls, more):
@@ -273,7 +282,9 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
             below, first = between[index - 1], between[index]
             changed = calls.change_between(fewer, first)
             actual = f"the bits change from {name}={below:,} to {name}={first:,}: {changed}"
-            return _variant(subject, actual, calls.of_first(below), calls.of_first(first))
+            return _batch_variant_outcome(
+                subject, actual, calls.of_first(below), calls.of_first(first)
+            )
         is_launched_alike &= not launch_change(calls.of_first(fewer), calls.of_first(more))[0]
         tried.append(fewer := more)
     if not (is_launched_alike or subject.adapter.on_gpu):

@@ -2,8 +2,8 @@
 
 A shadow is a replay of the reference in float64 in which each step adds the rounding error that a
 correct kernel may make there. An element may be off by six times the root mean square (RMS) of its
-shadows' errors. The bound so follows the reference's own conditioning, and needs no tolerance from
-the user.
+shadows' errors. The bound is thus wide where the reference is ill-conditioned, and the user need
+give no tolerance.
 
 The reference is the PyTorch code that defines the op. Its trace is the list of aten calls, or
 steps, that it made, and a slot is the number of a tensor there. A selection is a step that returns
@@ -163,7 +163,10 @@ class ShadowPiece(Piece):
 
     @property
     def leaves_no_headroom(self) -> bool:
-        """Whether a whole result is so near the end of float16 that a partial one may overflow."""
+        """Whether a float16 result is so large that a correct kernel's partial sum may overflow.
+
+        Its median must be large too, since a single large element says little about the sums.
+        """
         largest = torch.finfo(torch.float16).max
         return self.analysis.has_sums and any(
             result.dtype == torch.float16

@@ -229,6 +229,7 @@ class Explainer:
         checker = self._checker
 
         def tries_after(calls: Iterable[Case]) -> Iterator[bool]:
+            """Make `calls` in a new process. Then repeat the case, and yield whether it fails."""
             worker.restart()
             checker.log.forget(worker)
             for call in calls:
