@@ -60,11 +60,15 @@ def toy_offset(x):
     return row_offset(x)
 
 
+def wrong_and_overflowing(x):
+    return row_offset(x).neg_()
+
+
 def declared_small_ok(x):
     return _doubled(x, is_wide=False)
 
 
-for function in (row_offset, row_offset_ok, guarded_by_the_host_ok):
+for function in (row_offset, row_offset_ok, wrong_and_overflowing, guarded_by_the_host_ok):
     _op(function, lambda x: 2 * x, {"x": "M N"})
 _op(toy_offset, lambda x: 2 * x, example=(torch.ones(4, 8),))
 _op(rows_on_axis_1, lambda x: 2 * x, {"x": "M N"}, sizes={"N": [1024]})

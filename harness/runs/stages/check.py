@@ -98,7 +98,7 @@ class _Check:
         return todo
 
     def judge_invariants(self, progress: Progress) -> list[Case]:
-        """Judge properties such as determinism for each op that has passed a case.
+        """Judge properties such as determinism for each op that has returned results.
 
         Returns the cases that were made for that.
         """

@@ -5,6 +5,7 @@ not overflow at large sizes. It is *promised* if the user has declared that it h
 """
 
 import collections
+import dataclasses
 import functools
 import math
 import time
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ...judging.invariants.large_sizes import Footprint
 from ...judging.invariants.rows import IndependentSizes
 from ...model.case import ATEN, GRADIENT, NEW_PROCESS, Case
-from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome, skipped
+from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome, Status, skipped
 from ...model.record import Record
 from ...service.requests import FindIndependentSizes, TakeFootprint
 from ...workers.watch import WorkerLostError
@@ -50,6 +51,11 @@ class InvariantCheck:
         self._past_a_limit = {
             r.op for r in records if any(fault.kind is Kind.LAUNCH_LIMIT for fault in r.failures)
         }
+        # An overflow shows in the addresses alone, so a wrong result need not hide it.
+        self._failed: dict[str, list[Case]] = collections.defaultdict(list)
+        for record in sorted(records, key=lambda record: record.case_id):
+            if record.compared_values and record.status is not Status.PASS:
+                self._failed[record.op].append(record.to_case())
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._done = {record.case_id for record in records if record.invariant}
 
@@ -67,7 +73,7 @@ class InvariantCheck:
             self._job.plan.specs[op],
             self._checker.supports[op],
             self._checker.on_gpu,
-            self._candidates[op],
+            self._candidates.get(op, ()),
             functools.partial(self._passes, worker),
             independent_sizes,
             [case for case in self._other_configs if case.op == op],
@@ -80,7 +86,13 @@ class InvariantCheck:
         *hollow*: they have addresses, but take no memory. If a case cannot be run, its alternative
         is tried. A *footprint* is the tensors' shapes and the grids that a call is seen to have.
         """
-        checker, chooser, judged = self._checker, self._chooser(worker, op), dict[Case, Outcome]()
+        checker, judged, failed = self._checker, dict[Case, Outcome](), self._failed.get(op, [])
+        of_passes = self._chooser(worker, op)
+        chooser = dataclasses.replace(
+            of_passes,
+            candidates=[*of_passes.candidates, *failed],
+            passes=lambda case: case in failed or of_passes.passes(case),
+        )
 
         def footprint(case: Case) -> Footprint:
             try:
@@ -130,7 +142,7 @@ class InvariantCheck:
 
     def judged(self, ops: Iterable[str]) -> Iterator[Judged]:
         """Yield each case of these ops with its verdict, as the workers get to it."""
-        pool, ops = self._checker.pool, list(ops)
+        pool, ops = self._checker.pool, list(dict.fromkeys([*ops, *self._failed]))
         chosen = dict(pool.each(lambda worker, op: self._chooser(worker, op).cases(), ops))
         cases = [case for op in ops for case in chosen[op] if case.id not in self._done]
         tasks: list[Callable[[Worker], list[Judged]]] = [
