@@ -17,6 +17,7 @@ Run = Callable[[Sequence[torch.Tensor]], Any]
 _HUGE = 3e4  # fits every float dtype but float8
 _FILLS = {"unused_nan": (torch.nan,), "unused_huge": (_HUGE, -_HUGE)}
 DISTRIBUTIONS = tuple(_FILLS)
+_MOST_ROWS_TRIED = 8  # of a block table
 
 
 def poisoned(run: Run, tensors: Sequence[torch.Tensor], distribution: str) -> list[torch.Tensor]:
@@ -27,6 +28,7 @@ def poisoned(run: Run, tensors: Sequence[torch.Tensor], distribution: str) -> li
     """
     tensors = [tensor.contiguous() for tensor in tensors]
     try:
+        tensors = _with_page_0_unused(run, tensors)
         masks, expected = _without_gradient(run, tensors), _results(run, tensors)
     except (RuntimeError, IndexError, ValueError):  # the call is refused, or has no gradient
         return tensors
@@ -35,6 +37,28 @@ def poisoned(run: Run, tensors: Sequence[torch.Tensor], distribution: str) -> li
         trials = ([*tensors[:index], fill, *tensors[index + 1 :]] for fill in fills)
         if all(_gives(run, trial, expected) for trial in trials):
             tensors[index] = fills[0]
+    return tensors
+
+
+def _with_page_0_unused(run: Run, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Swap page 0 of a block table into an entry that the reference ignores, if there is one.
+
+    A masked load of a table gives 0, so a kernel that lacks a later mask reads that page. A block
+    table is taken to be any matrix of distinct integers whose least is 0.
+    """
+    for index, table in enumerate(tensors):
+        if table.dtype not in (torch.int32, torch.int64) or table.dim() != 2 or not table.numel():
+            continue
+        if table.min() != 0 or len(table.unique()) < table.numel() or table.shape[1] < 2:
+            continue
+        before, after, expected = tensors[:index], tensors[index + 1 :], _results(run, tensors)
+        for row in range(min(len(table), _MOST_ROWS_TRIED)):
+            changed = table.clone()
+            changed[row, -1] = table[row, 0]
+            if _gives(run, [*before, changed, *after], expected):
+                swapped = table.masked_fill(table == 0, table[row, -1])
+                swapped[row, -1] = 0
+                return [*before, swapped, *after]
     return tensors
 
 
