@@ -18,7 +18,7 @@ import torch
 
 from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.loading import load_specs
-from harness.judging.problem import Problem
+from harness.judging.prepared_case import PreparedCase
 from harness.judging.timing.measure import timed_function_of
 from harness.model.case import Case
 from harness.project import implementations
@@ -37,9 +37,9 @@ def run_cases(cases: Iterable[Case]) -> None:
     """Call each case twice, with the profiler on for the second call."""
     ops = implementations.load(implementations.resolve(["ops"])[0])
     for case in cases:
-        problem = Problem(SPECS[case.op], case, adapter_for("cuda"))
-        sets = [problem.tensors(problem.adapter.device) for _ in range(2)]
-        series = timed_function_of(problem, getattr(ops, case.op), sets)
+        prepared = PreparedCase(SPECS[case.op], case, adapter_for("cuda"))
+        sets = [prepared.tensors(prepared.adapter.device) for _ in range(2)]
+        series = timed_function_of(prepared, getattr(ops, case.op), sets)
         series.batch()
         with torch.cuda.profiler.profile():  # type: ignore[no-untyped-call]
             series.batch()

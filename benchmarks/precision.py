@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 from harness.devices.vendors.adapters import adapter_for, detect
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.judging.oracles import values
 from harness.judging.spec import Spec
@@ -42,11 +42,14 @@ def measure(spec: Spec, function: Callable[..., Any], dtype: str, settings: Sett
     listed = selection.fixed_cases(settings, spec) + selection.gradient_cases(settings, spec)
     small = (case for case in listed if case.numel and spec.inputs.work(case) <= _MAX_WORK)
     cases = {case.replace(dtype=dtype) for case in small if not case.layouts}
-    subject, counts = Subject(spec, function, adapter_for(detect())), collections.Counter[str]()
+    under_test, counts = (
+        FunctionUnderTest(spec, function, adapter_for(detect())),
+        collections.Counter[str](),
+    )
     with mock.patch.object(values, "second_opinion", noted):
         for case in sorted(cases, key=lambda case: case.id):
             if case.scenario in ("", "gradient"):
-                outcome = judge(subject, case)
+                outcome = judge(under_test, case)
                 counts["imprecise" if outcome.fault(Kind.IMPRECISE) else outcome.status] += 1
     return f"{counts['pass']} | {counts['imprecise']} | {counts['fault']} | {max(ratios):.2g}"
 

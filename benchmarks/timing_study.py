@@ -17,7 +17,7 @@ import torch
 from harness.devices.vendors.adapters import Cuda
 from harness.devices.vendors.facts import VENDORS
 from harness.frontends.loading import BUILT_IN_SPECS
-from harness.judging.problem import Problem
+from harness.judging.prepared_case import PreparedCase
 from harness.judging.timing.clocks import clock_for
 from harness.judging.timing.intervals import is_tight
 from harness.judging.timing.measure import figures_of, input_sets, timed_function_of
@@ -51,11 +51,11 @@ class Slowed(TimedFunction):
 
 def ours_and_aten(ops: Any, case: Case) -> dict[str, TimedFunction]:
     """Return the built-in op (under "") and aten's, compiled and ready to be timed on a case."""
-    problem = Problem(SPECS[case.op], case, GPU)
-    sets, _ = input_sets(problem)
-    functions = {"": getattr(ops, case.op), "aten": problem.spec.reference}
+    prepared = PreparedCase(SPECS[case.op], case, GPU)
+    sets, _ = input_sets(prepared)
+    functions = {"": getattr(ops, case.op), "aten": prepared.spec.reference}
     timed = {
-        name: timed_function_of(problem, function, sets) for name, function in functions.items()
+        name: timed_function_of(prepared, function, sets) for name, function in functions.items()
     }
     for function in timed.values():
         function.call(0)  # compiles and loads

@@ -59,7 +59,7 @@ class Contract:
             implementation may then either raise or compute the result.
     """
 
-    forms: Mapping[str, ResultType] = field(default_factory=dict)
+    result_types: Mapping[str, ResultType] = field(default_factory=dict)
     effects: Effects = Effects()
     others: Mapping[str, Any] = field(default_factory=dict)
     raises: type[BaseException] | None = None
@@ -92,20 +92,20 @@ def observe(
         for index, (tensor, version, old) in enumerate(zip(tensors, versions, before, strict=True))
         if tensor._version != version or not (old is None or same_bits(tensor, old))
     )
-    forms, others, returns, aliases = {}, {}, {}, {}
+    result_types, others, returns, aliases = {}, {}, {}, {}
     for name, leaf in flatten(result).items():
         if isinstance(leaf, torch.Tensor):
-            forms[name] = ResultType(tuple(leaf.shape), leaf.dtype)
+            result_types[name] = ResultType(tuple(leaf.shape), leaf.dtype)
             for index, tensor in enumerate(tensors):
                 if leaf is tensor and index in changes:
                     returns[name] = index
                 elif leaf.numel() and shares_storage(leaf, tensor):
                     aliases[name] = index
         elif isinstance(leaf, int | float):
-            forms[name] = ResultType((), None)
+            result_types[name] = ResultType((), None)
         else:
             others[name] = leaf
-    return Contract(forms, Effects(changes, returns, aliases), others), result
+    return Contract(result_types, Effects(changes, returns, aliases), others), result
 
 
 def _may_be_statistics(tensor: torch.Tensor) -> bool:

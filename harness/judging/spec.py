@@ -1,9 +1,9 @@
 """What the harness needs to know about an op: its reference, its inputs and its oracle.
 
 The reference is the PyTorch code that defines the op, and an oracle says whether a result is right.
-A `Case` describes one call (shapes, dtype, layouts and seed), and a `Problem` is a case with its
-tensors made. The fixed cases are those that are not drawn at random, and the quick profile is the
-shortest selection of cases that a run can ask for.
+A `Case` describes one call (shapes, dtype, layouts and seed), and a `PreparedCase` is a case with
+its tensors made. The fixed cases are those that are not drawn at random, and the quick profile is
+the shortest selection of cases that a run can ask for.
 """
 
 import abc
@@ -20,7 +20,7 @@ from ..model.case import Case
 from .oracles.oracle import Oracle, Tolerance
 
 if TYPE_CHECKING:
-    from .problem import Problem
+    from .prepared_case import PreparedCase
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Spec(abc.ABC):
         raises_version: Whether it must raise the version counter of an argument that it changes.
         strict_refusals: Whether input that the reference refuses must be refused in the same way.
         grad_output_values: The input distribution of `grad_output` in a backward pass.
-        problem_type: The subclass of `Problem` for its calls, if it needs one.
+        prepared_case_type: The subclass of `PreparedCase` for its calls, if it needs one.
         own_arithmetic: The names of aten ops that compute this op, so that an implementation which
             calls one is leaving its work to PyTorch.
         times_gradients: Whether its backward pass is timed too.
@@ -64,7 +64,7 @@ class Spec(abc.ABC):
     raises_version = False
     strict_refusals = True
     grad_output_values = "positive"
-    problem_type: "type[Problem] | None" = None
+    prepared_case_type: "type[PreparedCase] | None" = None
     own_arithmetic: frozenset[str] = frozenset()
     times_gradients = False
     has_example = False
@@ -76,25 +76,27 @@ class Spec(abc.ABC):
         """Compute the op with PyTorch. It takes the same arguments as an implementation."""
 
     @abc.abstractmethod
-    def oracle(self, problem: "Problem", tolerance: Tolerance) -> Oracle:
+    def oracle(self, prepared: "PreparedCase", tolerance: Tolerance) -> Oracle:
         """Return the oracle that judges the results of one call."""
 
     @abc.abstractmethod
     def oracle_bytes(self, case: Case) -> int:
         """Return roughly how much memory the oracle needs for this case."""
 
-    def may_change_form(self, problem: "Problem") -> bool:
+    def may_change_result_types(self, prepared: "PreparedCase") -> bool:
         """Return whether other input values may change the results' shapes or dtypes.
 
         `nonzero` is an example. It also counts if the reference raises on other values.
         """
-        return problem.reseeded.forms != problem.forms or bool(problem.reseeded.contract.raises)
+        return prepared.reseeded.result_types != prepared.result_types or bool(
+            prepared.reseeded.contract.raises
+        )
 
     def hides_values(self, case: Case) -> bool:
         """Return whether the case's values are private, so that no finding may quote them."""
         return False
 
-    def arithmetic(self, problem: "Problem") -> Arithmetic | None:
+    def arithmetic(self, prepared: "PreparedCase") -> Arithmetic | None:
         """Return the work of a call, or None if only memory limits its speed."""
         return None
 

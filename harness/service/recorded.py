@@ -1,9 +1,10 @@
 """Judging the results that a call gave inside a program. No implementation is loaded for this.
 
 The program's calls were captured to files, with their inputs and results. Here each becomes a
-`Problem`: its tensors, and the reference's behaviour on them. A problem's `contract` says which
-results the reference gives, which inputs it changes, or what it raises. Its `forms` are the
-results' shapes and dtypes, and its `oracle` compares values within a derived error bound.
+`PreparedCase`: its tensors, and the reference's behaviour on them. A prepared case's `contract`
+says which results the reference gives, which inputs it changes, or what it raises. Its
+`result_types` are the results' shapes and dtypes, and its `oracle` compares values within a derived
+error bound.
 """
 
 import dataclasses
@@ -24,7 +25,7 @@ from ..judging.checks.result_contract import dtype_and_layout_faults, shape_faul
 from ..judging.checks.values import outcome_from
 from ..judging.oracles.oracle import RandomOracle, Tolerance
 from ..judging.oracles.values import ValueOracle
-from ..judging.problem import Problem, problem_of
+from ..judging.prepared_case import PreparedCase, prepare_case
 from ..model import foreign_messages
 from ..model.case import ATEN, Case
 from ..model.faults import CaseEndedError, Fault, Kind, Obstacle, Outcome, outcome_of, skipped
@@ -67,7 +68,7 @@ class RecordedJudge:
         spec = self._specs[case.op]
         assert isinstance(spec, CapturedSpec)
         try:
-            outcome = _judge(problem_of(spec, case, adapter, request.settles), request)
+            outcome = _judge(prepare_case(spec, case, adapter, request.settles), request)
         except CaseEndedError as ended:
             return ended.outcome
         if not (outcome.faults and request.results and spec.inputs.captured(request.case).cuts):
@@ -76,9 +77,9 @@ class RecordedJudge:
         return dataclasses.replace(outcome, faults=tuple(f.with_hint(hint) for f in outcome.faults))
 
 
-def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
+def _judge(prepared: PreparedCase, request: JudgeRecorded) -> Outcome:
     """Judge a captured call's stored results and input changes against the reference."""
-    contract, is_aten = problem.contract, problem.case.op.startswith(ATEN)
+    contract, is_aten = prepared.contract, prepared.case.op.startswith(ATEN)
     if contract.raises and foreign_messages.may_work_on_gpu(contract.message) and is_aten:
         return skipped(Obstacle.REFERENCE_REFUSES, "the CPU has no kernel to compare it with")
     if contract.raises:
@@ -87,26 +88,29 @@ def _judge(problem: Problem, request: JudgeRecorded) -> Outcome:
         return outcome_of([])
     stored = read_tensors(Path(request.results))
     results = {
-        name: x.to(problem.adapter.device)
+        name: x.to(prepared.adapter.device)
         for name, x in stored.items()
         if not name.startswith(AFTER) and name not in contract.effects.returns
-        if name in problem.forms or not is_aten
+        if name in prepared.result_types or not is_aten
     }
     faults = []
-    for index, (arg, before) in enumerate(zip(problem.call.tensors, problem.values, strict=True)):
-        after = stored.get(f"{AFTER}{index}", before).to(problem.adapter.device)
+    for index, (arg, before) in enumerate(zip(prepared.call.tensors, prepared.values, strict=True)):
+        after = stored.get(f"{AFTER}{index}", before).to(prepared.adapter.device)
         if index in contract.effects.changes:
-            results[problem.changed_name(index)] = after
+            results[prepared.changed_name(index)] = after
         elif not (same_bits(after, before.to(after.device)) or _is_scratch(arg.name, request)):
             message = f"{arg.name} differs after the call"
             faults.append(Fault(Kind.INPUT_CHANGED, message, "unchanged inputs"))
-    own_memory = contract.forms.keys() - {*contract.effects.aliases, *contract.effects.returns}
+    own_memory = contract.result_types.keys() - {
+        *contract.effects.aliases,
+        *contract.effects.returns,
+    }
     if own_memory.intersection(request.shared):
         faults.append(Fault(Kind.OUTPUT_REUSED, "a result in an input's memory", "its own memory"))
-    if fault := shape_fault(problem, results):
+    if fault := shape_fault(prepared, results):
         return outcome_of([*faults, fault])
-    faults += dtype_and_layout_faults(problem, results)
-    oracle = problem.oracle(request.tolerance)
+    faults += dtype_and_layout_faults(prepared, results)
+    oracle = prepared.oracle(request.tolerance)
     if isinstance(oracle, RandomOracle):
         return skipped(Obstacle.NO_SINGLE_ANSWER, "its results are random")
     if request.settles and isinstance(oracle, ValueOracle):

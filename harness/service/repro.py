@@ -4,8 +4,9 @@ Where it can, the script stands alone, so that it can be sent to a library's mai
 the inputs, the expected values and a copy of the code that compares them. Any other script calls
 `harness.replay`. The scripts for aten's operators are written by `aten_repro`.
 
-A `Subject` is the function under test, with its op and device. A `Problem` is one case with its
-tensors and the reference's behaviour on them, and its oracle decides whether a result is right.
+A `FunctionUnderTest` is the function under test, with its op and device. A `PreparedCase` is one
+case with its tensors and the reference's behaviour on them, and its oracle decides whether a result
+is right.
 """
 
 import base64
@@ -26,12 +27,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..inputs.call import Call
 from ..inputs.layouts import place
-from ..judging.checks.calls import Subject
+from ..judging.checks.calls import FunctionUnderTest
 from ..judging.checks.values import rounds
 from ..judging.oracles import bound, closeness
 from ..judging.oracles.oracle import RandomOracle
 from ..judging.oracles.values import ValueOracle
-from ..judging.problem import CPU, Problem
+from ..judging.prepared_case import CPU, PreparedCase
 from ..model.case import LARGE_SIZES, Case
 from ..model.faults import IMPORT_ERRORS, Kind
 from ..project import implementations
@@ -65,7 +66,11 @@ class _Source(str):
 
 
 def script(
-    subject: Subject, function: str, as_offered: bool, setup: Setup, request: WriteRepro
+    under_test: FunctionUnderTest,
+    function: str,
+    as_offered: bool,
+    setup: Setup,
+    request: WriteRepro,
 ) -> Script:
     """Return the repro script for the request's finding.
 
@@ -80,22 +85,24 @@ def script(
     if case.invariant == LARGE_SIZES and not setup.interpreted:
         setup = dataclasses.replace(setup, emulate=True)
     if request.finding.config and not case.invariant:
-        case = case.replace(config=case.config or subject.default_config)
+        case = case.replace(config=case.config or under_test.default_config)
     needs_harness = (
         kind in _NEED_GUARDS
         or case.scenario
         or case.invariant
         or case.config
-        or subject.tolerance.overwrites
+        or under_test.tolerance.overwrites
         or request.after
         or request.finding.may_race
         or not as_offered
         or (kind == Kind.LAUNCH_LIMIT and setup.interpreted)
     )
-    standalone = None if needs_harness else _standalone_context(subject, subject.problem(case))
+    standalone = (
+        None if needs_harness else _standalone_context(under_test, under_test.prepared(case))
+    )
     compile_s = _COMPILE_S
     if kind == Kind.HANG:
-        compile_s = _COMPILE_BEFORE_HANG_S if subject.adapter.on_gpu else 0
+        compile_s = _COMPILE_BEFORE_HANG_S if under_test.adapter.on_gpu else 0
     template = Path(__file__).with_name("repro.py.jinja").read_text()
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["repr"] = repr
@@ -110,7 +117,7 @@ def script(
         implementation=request.implementation,
         spec_files=request.spec_files,
         function=function,
-        tolerance=subject.tolerance,
+        tolerance=under_test.tolerance,
         timeout_s=request.timeout_s,
         call_limit_s=math.ceil(request.timeout_s + compile_s),
         tries=TRIES,
@@ -124,23 +131,25 @@ def script(
     return Script(text.encode(errors="backslashreplace"), standalone is None)
 
 
-def _standalone_context(subject: Subject, problem: Problem) -> dict[str, Any] | None:
+def _standalone_context(
+    under_test: FunctionUnderTest, prepared: PreparedCase
+) -> dict[str, Any] | None:
     """Return the template's variables for a script without the harness, or None if it needs it."""
-    inputs = [f"inputs[{index}]" for index in range(len(problem.call.tensors))]
-    arguments = arguments_source(problem.call, inputs)
+    inputs = [f"inputs[{index}]" for index in range(len(prepared.call.tensors))]
+    arguments = arguments_source(prepared.call, inputs)
     if arguments is None:
         return None
-    oracle = None if problem.contract.raises else problem.oracle(subject.tolerance)
+    oracle = None if prepared.contract.raises else prepared.oracle(under_test.tolerance)
     if isinstance(oracle, RandomOracle):
-        context = _sampler_context(problem.call, oracle)
+        context = _sampler_context(prepared.call, oracle)
     else:
-        context = _values_context(subject, problem)
+        context = _values_context(under_test, prepared)
     if context is None:
         return None
     return context | {
         "arguments": arguments,
-        "contract": problem.contract,
-        "device": subject.adapter.device.type,
+        "contract": prepared.contract,
+        "device": under_test.adapter.device.type,
         "loader": inspect.getsource(implementations.import_path),
     }
 
@@ -178,19 +187,19 @@ def _sampler_context(call: Call, oracle: RandomOracle) -> dict[str, Any] | None:
     }
 
 
-def _values_context(subject: Subject, problem: Problem) -> dict[str, Any] | None:
+def _values_context(under_test: FunctionUnderTest, prepared: PreparedCase) -> dict[str, Any] | None:
     """Return the template's variables for a script that stores its inputs and expected values.
 
     Return None if the tensors are too large to store. For each call that the harness makes on the
     case, the script gets the inputs, each result's exact values and error bound, and its leeway:
     the further error that is accepted from an algorithm that rounds differently.
     """
-    result_sizes = (math.prod(form.shape) for form in problem.forms.values())
-    if max(problem.elements, *result_sizes, 0) > _MAX_STORED_ELEMENTS:
+    result_sizes = (math.prod(result_type.shape) for result_type in prepared.result_types.values())
+    if max(prepared.elements, *result_sizes, 0) > _MAX_STORED_ELEMENTS:
         return None
     calls = []
-    for variant, _ in rounds(subject, problem):
-        oracle = None if problem.contract.raises else subject.oracle(variant)
+    for variant, _ in rounds(under_test, prepared):
+        oracle = None if prepared.contract.raises else under_test.oracle(variant)
         bounds = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
         if any(expected.piece for _, expected in bounds):
             return None
@@ -201,15 +210,19 @@ def _values_context(subject: Subject, problem: Problem) -> dict[str, Any] | None
     buffer = io.BytesIO()
     torch.save(calls, buffer)
     shown = {}
-    if 0 < problem.elements <= _MAX_SHOWN_ELEMENTS:
+    if 0 < prepared.elements <= _MAX_SHOWN_ELEMENTS:
         shown = {
-            arg.name: x.tolist() for arg, x in zip(problem.call.tensors, calls[0][0], strict=True)
+            arg.name: x.tolist() for arg, x in zip(prepared.call.tensors, calls[0][0], strict=True)
         }
-    changes = problem.contract.effects.changes
+    changes = prepared.contract.effects.changes
     return {
         "helpers": "\n\n\n".join(map(_copy_of, [bound, closeness] if calls[0][2] else [bound])),
-        "dtypes": {name: form.dtype for name, form in problem.forms.items() if form.dtype},
-        "changes": {problem.changed_name(index): index for index in changes},
+        "dtypes": {
+            name: result_type.dtype
+            for name, result_type in prepared.result_types.items()
+            if result_type.dtype
+        },
+        "changes": {prepared.changed_name(index): index for index in changes},
         "data": base64.encodebytes(zlib.compress(buffer.getvalue(), 1)).decode().strip(),
         "shown": shown,
     }

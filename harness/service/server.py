@@ -2,9 +2,9 @@
 
 A worker is a child process in which the user's code runs. An implementation (`impl`) is the code
 under test, and a spec describes one op: its reference and the inputs that it takes. A case is one
-such input, and a `Problem` is a case with its tensors and the reference's results. A captured op is
-one whose calls were recorded from a user's program. When tuning, a plan is one choice of block
-sizes and warps for a built-in kernel.
+such input, and a `PreparedCase` is a case with its tensors and the reference's results. A captured
+op is one whose calls were recorded from a user's program. When tuning, a plan is one choice of
+block sizes and warps for a built-in kernel.
 """
 
 import contextlib
@@ -33,14 +33,14 @@ from ..frontends.captured.function import CapturedSpec
 from ..frontends.loading import load_specs, specs_in
 from ..frontends.user.reference_calls import OBSERVER
 from ..isolation.import_hooks import on_each_import
-from ..judging.checks.calls import Subject
+from ..judging.checks.calls import FunctionUnderTest
 from ..judging.checks.judge import judge
 from ..judging.invariants.judge import judge_invariant
 from ..judging.invariants.large_sizes import Footprint, footprint_of
 from ..judging.invariants.rows import IndependentSizes, independent_sizes
 from ..judging.locating.locate import Located, locate
 from ..judging.oracles.oracle import Tolerance
-from ..judging.problem import Problem, problem_of
+from ..judging.prepared_case import PreparedCase, prepare_case
 from ..judging.timing import changing, measure, plans, profiling
 from ..judging.timing.rounds import RoundVote
 from ..model.case import ATEN
@@ -99,7 +99,7 @@ class Server:
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._modules: dict[str, Any] = {}
         # The case being run with each autotune config in turn, kept for its expected values.
-        self._swept: Problem | None = None
+        self._swept: PreparedCase | None = None
         self._timed: dict[str, profiling.TimedCalls] = {}  # of the last `Time`, until `Profile`
         self._reference_names = {impl.name for impl in setup.implementations if impl.is_aten}
         for implementation in setup.implementations:
@@ -261,10 +261,12 @@ class Server:
                 ) from error
         return self._functions[impl, op]
 
-    def _subject(self, impl: str, op: str, tolerance: Tolerance = Tolerance()) -> Subject:
+    def _under_test(
+        self, impl: str, op: str, tolerance: Tolerance = Tolerance()
+    ) -> FunctionUnderTest:
         """Return the function of `impl` for `op`, with all that is needed to call and judge it."""
         tolerance = dataclasses.replace(tolerance, is_reference=impl in self._reference_names)
-        return Subject(
+        return FunctionUnderTest(
             self._specs[op],
             self._function(impl, op),
             self._adapter,
@@ -309,18 +311,20 @@ class Server:
     @answer.register
     def _judge(self, request: requests.Judge) -> Outcome:
         """Judge one case, sharing the reference's work between its autotuning configs."""
-        subject = self._subject(request.impl, request.case.op, request.tolerance)
-        subject = dataclasses.replace(subject, patient=request.patient)
+        under_test = self._under_test(request.impl, request.case.op, request.tolerance)
+        under_test = dataclasses.replace(under_test, patient=request.patient)
         if request.case.invariant:
-            return judge_invariant(subject, request.case)
+            return judge_invariant(under_test, request.case)
         plain = request.case.replace(config=0)
         if not request.case.config:
             self._swept = None
         elif not self._swept or self._swept.case != plain:
-            self._swept = problem_of(subject.spec, plain, self._adapter, keep=True)
-        subject = dataclasses.replace(subject, shared=self._swept, wants_digest=bool(self._swept))
-        outcome = judge(subject, request.case)
-        if subject.spec.inputs.work(request.case) >= 2**22 and not outcome.fault(Kind.CRASH):
+            self._swept = prepare_case(under_test.spec, plain, self._adapter, keep=True)
+        under_test = dataclasses.replace(
+            under_test, shared=self._swept, wants_digest=bool(self._swept)
+        )
+        outcome = judge(under_test, request.case)
+        if under_test.spec.inputs.work(request.case) >= 2**22 and not outcome.fault(Kind.CRASH):
             self._adapter.release_memory()
         return outcome
 
@@ -332,15 +336,15 @@ class Server:
     def _footprint(self, request: requests.TakeFootprint) -> Footprint:
         """Return the shapes of the tensors that a call uses, and the grids that it launches."""
         with watching_configs(1):
-            return footprint_of(self._subject(request.impl, request.case.op), request.case)
+            return footprint_of(self._under_test(request.impl, request.case.op), request.case)
 
     @answer.register
     def _locate(self, request: requests.Locate) -> Located:
         """Return the source lines that cause a fault, and the reason if none was found."""
-        subject = self._subject(request.impl, request.case.op, request.tolerance)
-        with watching_configs(request.case.config or subject.default_config):
+        under_test = self._under_test(request.impl, request.case.op, request.tolerance)
+        with watching_configs(request.case.config or under_test.default_config):
             return locate(
-                subject, request.case, request.fault, request.unshrunk, request.is_hurried
+                under_test, request.case, request.fault, request.unshrunk, request.is_hurried
             )
 
     @answer.register
@@ -356,26 +360,28 @@ class Server:
         samples with whether this process wants another, and returns whether the round takes place.
         """
         op, tolerances = request.case.op, request.tolerances.items()
-        subjects = {impl: self._subject(impl, op, tolerance) for impl, tolerance in tolerances}
+        functions_under_test = {
+            impl: self._under_test(impl, op, tolerance) for impl, tolerance in tolerances
+        }
         self._timed = {}
         if vote is None:
-            return measure.time_case(subjects, request.case, kept=self._timed)
+            return measure.time_case(functions_under_test, request.case, kept=self._timed)
 
         def vote_and_resume(wants_round: bool) -> bool:
             if goes_on := vote(wants_round):  # the latest event may be another process's
                 self._progress.report(Event.CALLING)
             return goes_on
 
-        return measure.time_case(subjects, request.case, vote_and_resume, self._timed)
+        return measure.time_case(functions_under_test, request.case, vote_and_resume, self._timed)
 
     @answer.register
     def _profile(self, request: requests.Profile) -> dict[str, Any]:
         """Return the profiler's figures for the case just timed, or {} if there is none."""
         if request.impl not in self._timed:
             return {}
-        subject = self._timed[request.impl].subject
+        under_test = self._timed[request.impl].under_test
         figures = profiling.profile(self._timed.pop(request.impl))
-        measure.release_if_crowded(subject, request.case)
+        measure.release_if_crowded(under_test, request.case)
         return figures
 
     @answer.register
@@ -383,36 +389,41 @@ class Server:
         """Return a call's CPU times when each call has a new shape, or {} if a call fails."""
         with contextlib.suppress(CaseEndedError):  # timing the same case reports what is wrong
             return changing.time_changing(
-                self._subject(request.impl, request.start.op), request.start
+                self._under_test(request.impl, request.start.op), request.start
             )
         return {}
 
     @answer.register
     def _warm(self, request: requests.Warm) -> None:
-        measure.warm(self._subject(request.impl, request.case.op), request.case)
+        measure.warm(self._under_test(request.impl, request.case.op), request.case)
 
     @answer.register
     def _find_kind(self, request: requests.FindKind) -> tuple[plans.Fields, Path | None]:
         """Return the group of shapes that share the case's plan, and the file of that plan."""
-        subject = self._subject(DEFAULT_IMPL, request.case.op)
+        under_test = self._under_test(DEFAULT_IMPL, request.case.op)
         tuning = self._modules[DEFAULT_IMPL].tuning
-        trial = plans.Candidates(subject, tuning, request.case, only_first=True).first
-        subject.adapter.release_memory()
+        trial = plans.Candidates(under_test, tuning, request.case, only_first=True).first
+        under_test.adapter.release_memory()
         return trial.kind, trial.table
 
     @answer.register
     def _compile_plans(self, request: requests.CompilePlans) -> None:
         """Compile every candidate plan for a case, which constructing `Candidates` does."""
-        subject = self._subject(DEFAULT_IMPL, request.case.op)
-        plans.Candidates(subject, self._modules[DEFAULT_IMPL].tuning, request.case)
-        subject.adapter.release_memory()
+        under_test = self._under_test(DEFAULT_IMPL, request.case.op)
+        plans.Candidates(under_test, self._modules[DEFAULT_IMPL].tuning, request.case)
+        under_test.adapter.release_memory()
 
     @answer.register
     def _try_plans(self, request: requests.TryPlans) -> list[plans.TileTimes]:
         """Return the times of the candidate plans on each case."""
-        subjects = {case: self._subject(DEFAULT_IMPL, case.op) for case in request.cases}
+        functions_under_test = {
+            case: self._under_test(DEFAULT_IMPL, case.op) for case in request.cases
+        }
         tuning = self._modules[DEFAULT_IMPL].tuning
-        cases = [plans.Candidates(subject, tuning, case) for case, subject in subjects.items()]
+        cases = [
+            plans.Candidates(under_test, tuning, case)
+            for case, under_test in functions_under_test.items()
+        ]
         return plans.try_plans(cases, tuning)
 
     @answer.register
@@ -427,23 +438,23 @@ class Server:
         """Return a repro script for a finding, written as suits its kind of op."""
         impl, op = request.finding.impl, request.finding.op
         name = self._function_name(impl, op) or op
-        subject = self._subject(impl, op, request.tolerance)
-        if isinstance(subject.spec, CapturedSpec):  # a script on its own would hold the tensors
+        under_test = self._under_test(impl, op, request.tolerance)
+        if isinstance(under_test.spec, CapturedSpec):  # a script on its own would hold the tensors
             function = self._setup.names.get(op, name)
-            return repro.script(subject, function, False, self._setup, request)
+            return repro.script(under_test, function, False, self._setup, request)
         if op.startswith(ATEN) and not request.finding.case.get("invariant"):
             module = self._modules[impl]
-            kernel = self._aten_kernels.get(op) or getattr(module, name, subject.function)
-            return ScriptWriter(subject, kernel, module, name, self._setup, request).script()
-        as_offered = subject.function is getattr(self._modules[impl], name, None)
-        return repro.script(subject, name, as_offered, self._setup, request)
+            kernel = self._aten_kernels.get(op) or getattr(module, name, under_test.function)
+            return ScriptWriter(under_test, kernel, module, name, self._setup, request).script()
+        as_offered = under_test.function is getattr(self._modules[impl], name, None)
+        return repro.script(under_test, name, as_offered, self._setup, request)
 
     @answer.register
     def _record_launches(self, request: requests.RecordLaunches) -> Any:
         """Return the Triton launches that a case makes, without running them."""
         from ..judging.compiling import recorder
 
-        return recorder.record(self._subject(request.impl, request.case.op), request.case)
+        return recorder.record(self._under_test(request.impl, request.case.op), request.case)
 
     @answer.register
     def _compile_launch(self, request: requests.CompileLaunch) -> Any:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from harness.frontends.loading import load_specs
-from harness.judging.problem import META, Problem
+from harness.judging.prepared_case import META, PreparedCase
 from harness.judging.timing.plans import Candidates, TileTimes, try_plans
 from harness.runs.stages import tune
 from harness.runs.workloads import workload
@@ -35,7 +35,7 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
         "ops.registered.needs_dispatcher", lambda x: False
     )  # to launch on a meta tensor
     for case in workload.from_file(tune.CASES, specs, ()).counts:
-        problem = Problem(specs[case.op], case, SimpleNamespace(device=META))
+        problem = PreparedCase(specs[case.op], case, SimpleNamespace(device=META))
         with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
             problem.bind(getattr(ops, case.op), problem.tensors(META))()
         assert len(trial.plans) > 2, case.id
@@ -47,7 +47,7 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
 
 def test_a_saved_table_is_used_and_a_bad_one_is_not(internals, monkeypatch, tmp_path):
     tuning, target = internals.tuning, internals.targets.Target("gpu", 8)
-    problem = internals.plans.RowProblem("normalise", 64, 64, 1000, 4, 4, False, True, False)
+    problem = internals.plans.PreparedRowCase("normalise", 64, 64, 1000, 4, 4, False, True, False)
     monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(tmp_path))
     built_in = tuning.plan_for(problem, target, trial := tuning.TileTrial(0))
 
@@ -78,7 +78,7 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(internals, monkeypatch, tmp_
 def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right(
     internals, wrong, judged
 ):
-    from judging.test_timing import SPEC, MockGpu, Subject
+    from judging.test_timing import SPEC, FunctionUnderTest, MockGpu
 
     def function(x, dim):
         trial = internals.tuning.trial
@@ -87,7 +87,9 @@ def test_a_wrong_plan_gets_no_time_and_others_are_judged_if_no_finalist_is_right
             raise RuntimeError("out of shared memory")
         return torch.log_softmax(x, dim) + (trial.index in wrong)
 
-    case = Candidates(Subject(SPEC, function, MockGpu()), internals.tuning, SPEC.case((64, 512)))
+    case = Candidates(
+        FunctionUnderTest(SPEC, function, MockGpu()), internals.tuning, SPEC.case((64, 512))
+    )
     (tried,) = try_plans([case], SimpleNamespace(finalists=lambda *_: [(0,), (1,)]))
     assert [time is None for time in tried.brief.values()] == [False, False, False, True]
     assert [time is None for time in tried.judged.values()] == [n in wrong for n in range(judged)]
@@ -103,7 +105,7 @@ def test_tuning_goes_on_after_a_stop_and_writes_a_whole_table(
 
     def trial_of(case):
         rows, length = case.shape
-        problem = internals.plans.RowProblem(
+        problem = internals.plans.PreparedRowCase(
             "normalise", rows, rows, length, 4, 4, False, True, False
         )
         tuning.plan_for(problem, target, trial := tuning.TileTrial(0))
@@ -141,9 +143,9 @@ def test_tuning_goes_on_after_a_stop_and_writes_a_whole_table(
 
 
 def test_a_function_with_no_tiles_has_none_to_try(internals):
-    from judging.test_timing import SPEC, MockGpu, Subject
+    from judging.test_timing import SPEC, FunctionUnderTest, MockGpu
 
-    untiled = Subject(SPEC, torch.log_softmax, MockGpu())
+    untiled = FunctionUnderTest(SPEC, torch.log_softmax, MockGpu())
     case = Candidates(untiled, internals.tuning, SPEC.case((4, 8)))
     assert try_plans([case], internals.tuning) == []
 

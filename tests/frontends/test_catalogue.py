@@ -13,7 +13,7 @@ from conftest import KERNELS, records_of
 from harness.devices.triton_internals import hooks
 from harness.frontends.aten import catalogue, families
 from harness.frontends.aten.op import AtenOp
-from harness.frontends.aten.problem import AtenProblem
+from harness.frontends.aten.prepared_case import PreparedAtenCase
 from harness.frontends.loading import load_specs
 from harness.inputs.generator.fixed import fixed_cases
 from harness.inputs.traits import traits_of
@@ -258,11 +258,11 @@ def test_what_atens_own_kernels_allow_themselves_is_no_fault(project):
 )
 def test_a_call_that_only_the_cpu_takes_may_be_refused_on_a_card(monkeypatch, said, excused):
     spec, gpu = AtenOp("aten::abs"), SimpleNamespace(on_gpu=True, device="a GPU")
-    problem = AtenProblem(spec, next(iter(fixed_cases(spec.inputs))), gpu)
-    problem.contract = Contract()
+    prepared = PreparedAtenCase(spec, next(iter(fixed_cases(spec.inputs))), gpu)
+    prepared.contract = Contract()
     refusal = Contract(raises=RuntimeError, message=said)
-    monkeypatch.setattr(problem, "_observe", lambda *_: (refusal, None))
-    assert problem.may_raise(RuntimeError(said)) == excused
+    monkeypatch.setattr(prepared, "_observe", lambda *_: (refusal, None))
+    assert prepared.may_raise(RuntimeError(said)) == excused
 
 
 def test_an_audit_that_is_interrupted_keeps_its_findings_and_resumes_as_briefly(

@@ -7,7 +7,7 @@ from conftest import EXAMPLE, ON_THE_EXAMPLE
 from harness import Op
 from harness.devices.vendors.adapters import adapter_for
 from harness.inputs.generator.fixed import fixed_cases
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 
 
@@ -41,7 +41,8 @@ def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, value
 
     op = Op("layer_norm", lambda x: torch.layer_norm(x, x.shape[-1:]))
     outcome = judge(
-        Subject(op, layer_norm, adapter_for("cpu")), op.inputs.case(shape).replace(values=values)
+        FunctionUnderTest(op, layer_norm, adapter_for("cpu")),
+        op.inputs.case(shape).replace(values=values),
     )
     assert values in op.inputs.distributions
     assert (outcome.status == "pass") == right
@@ -49,7 +50,9 @@ def test_the_bound_of_a_users_op_follows_its_conditioning(variance, shape, value
 
 def test_a_serial_sum_is_right_in_a_users_op():
     op = Op("cumsum", lambda x: x.cumsum(-1))
-    serial = Subject(op, lambda x: torch.from_numpy(x.numpy().cumsum(-1)), adapter_for("cpu"))
+    serial = FunctionUnderTest(
+        op, lambda x: torch.from_numpy(x.numpy().cumsum(-1)), adapter_for("cpu")
+    )
     assert judge(serial, op.inputs.case((2, 70001)).replace(values="offset")).status == "pass"
 
 
@@ -57,8 +60,10 @@ def test_an_op_that_sums_nothing_gets_no_slack_for_a_sum():
     op = Op("silu", torch.nn.functional.silu)
     case = op.inputs.case((3, 66000)).replace(values="offset")
     for factor, status in ((1, "pass"), (1.00005, "fault")):
-        subject = Subject(op, lambda x, f=factor: x * x.sigmoid() * f, adapter_for("cpu"))
-        assert judge(subject, case).status == status
+        under_test = FunctionUnderTest(
+            op, lambda x, f=factor: x * x.sigmoid() * f, adapter_for("cpu")
+        )
+        assert judge(under_test, case).status == status
 
 
 def test_one_element_dropped_from_a_very_long_row_of_a_users_op_shows():
@@ -66,6 +71,6 @@ def test_one_element_dropped_from_a_very_long_row_of_a_users_op_shows():
         return x * (x[..., :most].square().sum(-1, True) / x.shape[-1] + 1e-6).rsqrt()
 
     op = Op("rms_norm", normalised)
-    subject = Subject(op, lambda x: normalised(x, 2**20), adapter_for("cpu"))
+    under_test = FunctionUnderTest(op, lambda x: normalised(x, 2**20), adapter_for("cpu"))
     cases = [case for case in fixed_cases(op.inputs) if case.shape == (1, 2**20 + 1)]
-    assert "fault" in {judge(subject, case).status for case in cases}
+    assert "fault" in {judge(under_test, case).status for case in cases}

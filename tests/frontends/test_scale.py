@@ -5,7 +5,7 @@ import torch
 
 from harness import Op
 from harness.devices.vendors.adapters import adapter_for
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 
 
@@ -28,4 +28,4 @@ def test_it_takes_several_results_and_still_judges_a_changed_argument(
     example = torch.randn(4, 8), torch.zeros(())
     spec = Op("f", reference, example=example, scale=lambda _, x, total: torch.full_like(x, 1e5))
     case = spec.inputs.signatures[0].case("float32")
-    assert judge(Subject(spec, function, adapter_for("cpu")), case).status == status
+    assert judge(FunctionUnderTest(spec, function, adapter_for("cpu")), case).status == status

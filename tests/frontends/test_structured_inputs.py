@@ -13,7 +13,7 @@ from harness import inputs as structures
 from harness.devices.vendors.adapters import adapter_for
 from harness.inputs.generator.fixed import fixed_cases
 from harness.inputs.structures import building
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.model.errors import HarnessError
 
@@ -26,9 +26,9 @@ def cases_of(op):
 
 
 def first_failure(op, function):
-    subject = Subject(op, function, adapter_for("cpu"))
+    under_test = FunctionUnderTest(op, function, adapter_for("cpu"))
     cases = sorted(cases_of(op), key=op.inputs.work)
-    return next((case for case in cases if judge(subject, case).faults), None)
+    return next((case for case in cases if judge(under_test, case).faults), None)
 
 
 def described(op):

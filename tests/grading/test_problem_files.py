@@ -12,7 +12,7 @@ from harness.frontends.problems.building import SIGNED
 from harness.frontends.problems.op import ProblemOp
 from harness.frontends.user import kernelbench
 from harness.inputs.layouts import lay_out
-from harness.judging.problem import CPU
+from harness.judging.prepared_case import CPU
 from harness.model.errors import HarnessError
 from harness.model.grade import SolutionSource
 from harness.project.pairing import problems_solved_by

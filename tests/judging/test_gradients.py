@@ -6,16 +6,16 @@ import torch
 from harness import Op
 from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.loading import load_specs
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.model.settings import Settings
 from harness.runs.planning.selection import gradient_cases
 
 
 def statuses(spec, function, dtypes=None):
-    subject = Subject(spec, function, adapter_for("cpu"))
+    under_test = FunctionUnderTest(spec, function, adapter_for("cpu"))
     cases = [c for c in gradient_cases(Settings(), spec) if not dtypes or c.dtype in dtypes]
-    return {judge(subject, case).status for case in cases}
+    return {judge(under_test, case).status for case in cases}
 
 
 def in_float32(function):
@@ -96,4 +96,4 @@ def test_a_softmax_may_subtract_its_maximum_under_autograd():
     spec = load_specs()["safe_softmax"]
     for seed in range(4):
         case = spec.case((65757,), 0).replace(values="masked", scenario="gradient", seed=seed)
-        assert judge(Subject(spec, softmax, adapter_for("cpu")), case).status == "pass"
+        assert judge(FunctionUnderTest(spec, softmax, adapter_for("cpu")), case).status == "pass"

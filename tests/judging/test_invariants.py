@@ -11,7 +11,7 @@ import harness
 from conftest import KERNELS, needs_gpu, records_of
 from harness.devices.vendors.adapters import adapter_for
 from harness.inputs.hollow import HollowTensors
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.invariants import graphs
 from harness.judging.invariants.judge import judge_invariant
 from harness.judging.invariants.rows import IndependentSizes
@@ -203,9 +203,9 @@ def test_a_stale_count_of_chunks_is_found_though_the_reference_bears_only_short_
     chooser = InvariantCases(
         spec, Support(), True, [short], lambda _: True, lambda _: IndependentSizes()
     )
-    subject = Subject(spec, chunked, adapter_for("cpu"))
+    under_test = FunctionUnderTest(spec, chunked, adapter_for("cpu"))
     statuses = {
-        case.sizes["T"]: judge_invariant(subject, case).status
+        case.sizes["T"]: judge_invariant(under_test, case).status
         for case in chooser.cases()
         if case.invariant == "cuda_graph"
     }

@@ -9,7 +9,7 @@ import torch
 from conftest import KERNELS, needs_gpu, outcomes, records_of
 from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.loading import load_specs
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.model import foreign_messages
 from harness.model.faults import Kind, Obstacle, Status
@@ -45,7 +45,7 @@ def log_softmax_into(out, x, dim):
 )
 def test_a_kernel_is_seen_by_what_it_writes(function, own_kernel):
     spec = load_specs()["log_softmax"]
-    outcome = judge(Subject(spec, function, adapter_for("cpu")), spec.case((4, 33)))
+    outcome = judge(FunctionUnderTest(spec, function, adapter_for("cpu")), spec.case((4, 33)))
     assert (outcome.status, outcome.own_kernel) == (Status.PASS, own_kernel)
 
 
@@ -58,7 +58,7 @@ def test_a_kernel_that_autograd_does_not_see_has_no_gradient_to_be_wrong(has_ker
 
     spec = load_specs()["log_softmax"]
     case = spec.case((4, 33)).replace(scenario="gradient")
-    outcome = judge(Subject(spec, function, adapter_for("cpu")), case)
+    outcome = judge(FunctionUnderTest(spec, function, adapter_for("cpu")), case)
     assert outcome.obstacle is Obstacle.NO_BACKWARD if has_kernel else outcome.faults
 
 

@@ -10,7 +10,7 @@ from conftest import KERNELS
 from harness import Op
 from harness.devices.triton_internals.precisions import precisions_in
 from harness.devices.vendors.adapters import adapter_for
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 
 sys.path.insert(0, str(KERNELS))
@@ -30,8 +30,8 @@ _SHOWS_THE_FAULT = {
 
 def verdict(spec, function, dtype="float32", values="normal", scenario="", **sizes):
     case = spec.inputs.signatures[0].case(dtype, _SIZES | sizes)
-    subject = Subject(spec, function, adapter_for("cpu"))
-    return judge(subject, case.replace(values=values, scenario=scenario))
+    under_test = FunctionUnderTest(spec, function, adapter_for("cpu"))
+    return judge(under_test, case.replace(values=values, scenario=scenario))
 
 
 @pytest.mark.parametrize("name", CORRECT)
@@ -82,7 +82,9 @@ def test_a_reference_with_atomics_may_add_in_any_order():
     case = op.inputs.signatures[0].case(
         "bfloat16", {s.name: s.example for s in op.inputs.signatures[0].sizes}
     )
-    assert judge(Subject(op, _added_in_any_order, adapter_for("cpu")), case).status == "pass"
+    assert (
+        judge(FunctionUnderTest(op, _added_in_any_order, adapter_for("cpu")), case).status == "pass"
+    )
 
 
 def _moe(x, logits, weights, last_of_ties=False):

@@ -12,7 +12,7 @@ from harness.devices.gpu_trace import launches_in, short_name
 from harness.devices.triton_internals.compiled_launches import read_ptx
 from harness.devices.vendors import occupancy
 from harness.devices.vendors.adapters import adapter_for
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.timing.kernels import joined, per_call
 from harness.judging.timing.limits import limit_of
 from harness.judging.timing.measure import Timing, time_case
@@ -24,7 +24,9 @@ from harness.workers.watch import WorkerLostError
 
 
 def profiled(function, gpu, shape=(64, 512)):
-    timing = time_case({"it": Subject(SPEC, function, gpu)}, SPEC.case(shape), kept=(kept := {}))
+    timing = time_case(
+        {"it": FunctionUnderTest(SPEC, function, gpu)}, SPEC.case(shape), kept=(kept := {})
+    )
     return timing["it"].figures | profile(kept["it"])
 
 

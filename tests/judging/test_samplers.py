@@ -6,7 +6,7 @@ import torch
 from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.aten.op import AtenOp
 from harness.frontends.aten.sampling import distribution_of
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.judging.oracles.draws import judge_samples
 from harness.model.settings import Settings
@@ -76,5 +76,7 @@ def test_an_ignored_generator_is_found(op):
     def ignores_the_generator(*args, generator=None, **kwargs):
         return spec.op(*args, **kwargs)
 
-    assert not judge(Subject(spec, spec.op, adapter_for("cpu")), case).faults
-    assert judge(Subject(spec, ignores_the_generator, adapter_for("cpu")), case).fault("seeding")
+    assert not judge(FunctionUnderTest(spec, spec.op, adapter_for("cpu")), case).faults
+    assert judge(FunctionUnderTest(spec, ignores_the_generator, adapter_for("cpu")), case).fault(
+        "seeding"
+    )

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from conftest import KERNELS
 from harness import Op
 from harness.devices.vendors.adapters import adapter_for
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.judging.oracles.bound import flatten
 from harness.judging.oracles.oracle import Tolerance
@@ -27,15 +27,20 @@ MATMUL = SPECS["square_matmul"]
 def verdict(spec, function, dtype="float32", precision=(), values="normal", **sizes):
     """Return the outcome of `function` on one case of `spec` with these sizes."""
     case = spec.inputs.signatures[0].case(dtype, sizes).replace(values=values)
-    return judge(Subject(spec, function, adapter_for("cpu"), Tolerance(1.0, precision)), case)
+    return judge(
+        FunctionUnderTest(spec, function, adapter_for("cpu"), Tolerance(1.0, precision)), case
+    )
 
 
 def quick_outcomes(spec, function):
     """Return the outcomes of `function` on the small cases of the quick profile."""
-    settings, subject = Settings(profile="quick"), Subject(spec, function, adapter_for("cpu"))
+    settings, under_test = (
+        Settings(profile="quick"),
+        FunctionUnderTest(spec, function, adapter_for("cpu")),
+    )
     cases = selection.fixed_cases(settings, spec) + selection.gradient_cases(settings, spec)
     small = (c for c in cases if c.scenario != "streams" and spec.inputs.work(c) < 2**14)
-    return (judge(subject, case) for case in small)
+    return (judge(under_test, case) for case in small)
 
 
 @pytest.mark.parametrize("op", SPECS)
@@ -200,7 +205,7 @@ def test_a_reference_outside_its_own_bound_sets_the_bound_and_says_so():
         .case("bfloat16", {"M": 64, "N": 64, "K": 4})
         .replace(scenario="gradient")
     )
-    outcome = judge(Subject(op, op.reference, adapter_for("cpu")), case)
+    outcome = judge(FunctionUnderTest(op, op.reference, adapter_for("cpu")), case)
     assert (outcome.status, outcome.flags) == ("pass", ("no_worse_than_reference",))
 
 

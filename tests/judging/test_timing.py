@@ -16,7 +16,7 @@ from conftest import KERNELS, needs_gpu
 from harness.devices.vendors.adapters import Gpu, adapter_for
 from harness.devices.vendors.facts import VENDORS
 from harness.frontends.loading import load_specs
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.judging.timing import clocks, measure, rounds
 from harness.judging.timing.bandwidth import Bandwidth
@@ -82,7 +82,7 @@ class MockGpu(Gpu):
 
 
 def timed(function, gpu, shape=(64, 512)):
-    return time_case({"it": Subject(SPEC, function, gpu)}, SPEC.case(shape))["it"]
+    return time_case({"it": FunctionUnderTest(SPEC, function, gpu)}, SPEC.case(shape))["it"]
 
 
 def test_the_interval_holds_the_median_19_times_in_20():
@@ -97,7 +97,7 @@ def test_the_interval_holds_the_median_19_times_in_20():
 
 def test_a_right_kernel_gets_its_figures_and_throttled_rounds_are_dropped():
     gpu = MockGpu(throttles=[True, True])
-    warm(Subject(SPEC, plain_torch.log_softmax, gpu), SPEC.case((64, 512)))
+    warm(FunctionUnderTest(SPEC, plain_torch.log_softmax, gpu), SPEC.case((64, 512)))
     figures = timed(plain_torch.log_softmax, gpu).figures
     assert figures["method"] == clocks.EVENTS
     assert figures["bytes_moved"] == 2 * 64 * 512 * 4
@@ -108,15 +108,15 @@ def test_a_right_kernel_gets_its_figures_and_throttled_rounds_are_dropped():
 
 def test_a_case_that_crowds_the_gpu_leaves_no_tensor_behind(monkeypatch):
     def noted(*arguments):
-        problems.append(weakref.ref(problem := problem_of(*arguments)))
-        return problem
+        prepared_cases.append(weakref.ref(prepared := prepare_case(*arguments)))
+        return prepared
 
-    problems, problem_of = [], measure.problem_of
-    monkeypatch.setattr(measure, "problem_of", noted)
+    prepared_cases, prepare_case = [], measure.prepare_case
+    monkeypatch.setattr(measure, "prepare_case", noted)
     gc.disable()
     try:
         assert timed(plain_torch.log_softmax, MockGpu()).figures
-        assert [problem() for problem in problems] == [None]
+        assert [prepared() for prepared in prepared_cases] == [None]
     finally:
         gc.enable()
 
@@ -209,8 +209,8 @@ def test_a_call_that_waits_for_the_device_is_timed_and_labelled():
 @pytest.mark.parametrize("op", ["log_softmax", "exponential_"])
 def test_a_right_kernel_passes_the_stream_scenario(op):
     spec = load_specs()[op]
-    subject = Subject(spec, getattr(plain_torch, op), MockGpu())
-    assert judge(subject, spec.case((64, 512)).replace(scenario="streams")).status == "pass"
+    under_test = FunctionUnderTest(spec, getattr(plain_torch, op), MockGpu())
+    assert judge(under_test, spec.case((64, 512)).replace(scenario="streams")).status == "pass"
 
 
 @needs_gpu
@@ -245,5 +245,5 @@ def test_a_failure_to_hold_a_stream_is_not_the_kernels(monkeypatch):
     monkeypatch.setattr(MockGpu, "module", SimpleNamespace(Stream=object, stream=None))
     case = SPEC.case((4, 8)).replace(scenario="streams")
     monkeypatch.setattr(MockGpu, "synchronize", lambda self: None)
-    outcome = judge(Subject(SPEC, plain_torch.log_softmax, MockGpu()), case)
+    outcome = judge(FunctionUnderTest(SPEC, plain_torch.log_softmax, MockGpu()), case)
     assert (outcome.status, outcome.reason[:18]) == ("not_checked", "the harness cannot")

@@ -8,7 +8,7 @@ import pytest
 from conftest import KERNELS, golden, kinds_of, needs_gpu, outcomes
 from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.loading import load_specs
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.model.faults import NO_ROOM
 from harness.model.settings import Settings
@@ -26,8 +26,12 @@ def fixed_cases(op):
 @pytest.mark.parametrize("name", faulty_torch.FAULTY)
 def test_fault_in_pytorch_code_is_found(name):
     (op, kind), (case_id, kinds) = faulty_torch.FAULTY[name], golden("verdicts")[name]
-    subject = Subject(load_specs()[op], getattr(faulty_torch, name), adapter_for("cpu"))
-    tries = (judge(subject, fixed_cases(op)[case_id]) for _ in range(11))  # one errs now and then
+    under_test = FunctionUnderTest(
+        load_specs()[op], getattr(faulty_torch, name), adapter_for("cpu")
+    )
+    tries = (
+        judge(under_test, fixed_cases(op)[case_id]) for _ in range(11)
+    )  # one errs now and then
     assert sorted(f.kind for f in next(each for each in tries if each.faults).faults) == kinds
     assert kind in kinds
 

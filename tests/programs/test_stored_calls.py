@@ -24,7 +24,7 @@ from harness.frontends.tracer.harness_capture.parts import peak_of
 from harness.frontends.tracer.harness_capture.sampling import Priority, Sampler, Signature
 from harness.frontends.tracer.harness_capture.sites import Site
 from harness.frontends.tracer.harness_capture.spool import Spool
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.judging.oracles.oracle import Tolerance
 from harness.model.errors import HarnessError
@@ -120,7 +120,10 @@ def test_a_part_of_a_call_is_right_exactly_if_the_call_is(folder, op):
     assert event["is_part"] and outcome.status == "pass" and not outcome.compared_nothing
     for most_elements in (float("inf"), 100):  # replayed at its own size, and shrunk
         spec, case = spec_and_case(folder, most_elements)
-        assert judge(Subject(spec, spec.adapt(op), adapter_for("cpu")), case).status == "pass"
+        assert (
+            judge(FunctionUnderTest(spec, spec.adapt(op), adapter_for("cpu")), case).status
+            == "pass"
+        )
 
     def spoil_the_last(result):
         result[(-1,) * result.dim()] += 0.01
@@ -136,7 +139,7 @@ def test_a_norms_gradient_that_is_too_large_is_judged_without_its_sums(folder, m
         event = store(folder, op, (*call, [True] * 3), lambda result, by=factor: result.mul_(by))
         assert event["is_part"] and recorded_verdict(folder, event).status == status
     spec, case = spec_and_case(folder)
-    assert judge(Subject(spec, op, adapter_for("cpu")), case).status == "pass"
+    assert judge(FunctionUnderTest(spec, op, adapter_for("cpu")), case).status == "pass"
 
 
 def test_a_part_holds_a_dead_channel(folder):
@@ -184,8 +187,8 @@ def test_a_result_that_is_an_input_is_a_fault_unless_atens_is_too(folder):
     event = store(folder, aten.cat.default, call, kernel=lambda tensors, dim: tensors[1])
     assert [fault.kind for fault in recorded_verdict(folder, event).faults] == ["output_reused"]
     spec, case = spec_and_case(folder)
-    subject = Subject(spec, lambda tensors, dim: tensors[1], adapter_for("cpu"))
-    assert judge(subject, case).fault("output_reused")  # so that it can be shrunk
+    under_test = FunctionUnderTest(spec, lambda tensors, dim: tensors[1], adapter_for("cpu"))
+    assert judge(under_test, case).fault("output_reused")  # so that it can be shrunk
     event = store(folder, aten.type_as.default, (randn(4, 4), randn(1)))
     assert event["shared"] and recorded_verdict(folder, event).status == "pass"
 

@@ -12,7 +12,7 @@ import pytest
 
 from conftest import HARNESS, KERNELS, records_of
 from harness.frontends.loading import load_specs
-from harness.judging.checks.calls import Subject
+from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.model.faults import Fault, Obstacle, Outcome
 from harness.model.settings import Settings
@@ -108,7 +108,7 @@ class CrowdedGpu:
         if crowded and self.lost.kind == "no_room":
             gpu = SimpleNamespace(release_memory=lambda: None, free_bytes=lambda: 0)
             spec = load_specs()["prod"]
-            return judge(Subject(spec, None, gpu), spec.case((2**31,)))
+            return judge(FunctionUnderTest(spec, None, gpu), spec.case((2**31,)))
         if crowded:
             if self.lost.kind == "error":
                 outcome = Outcome("error", reason=self.lost.actual, obstacle=Obstacle.MEMORY)

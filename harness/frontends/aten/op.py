@@ -1,8 +1,8 @@
 """An aten overload as an op. Its reference is the same overload on the CPU.
 
-A `Problem` is one case with its tensors. An oracle judges a call's results, usually against bounds
-set by "shadows": float64 runs of the reference with noise that imitates rounding. Siblings are
-overloads with the same base name, and the functional one writes no argument.
+A `PreparedCase` is one case with its tensors. An oracle judges a call's results, usually against
+bounds set by "shadows": float64 runs of the reference with noise that imitates rounding. Siblings
+are overloads with the same base name, and the functional one writes no argument.
 """
 
 import dataclasses
@@ -20,14 +20,14 @@ from ...judging.oracles.oracle import Oracle, Results, Tolerance
 from ...judging.oracles.shadow import Part, ShadowOracle
 from ...judging.oracles.trace import record
 from ...judging.oracles.two_sample import TwoSampleOracle
-from ...judging.problem import CPU, META, Problem
+from ...judging.prepared_case import CPU, META, PreparedCase
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import Case
 from ...model.faults import HALF_ACCUMULATOR, NO_ROOM, TF32, Obstacle, not_checked
 from . import families, schemas
 from .families import Family
 from .inputs import AtenInputs
-from .problem import AtenProblem
+from .prepared_case import PreparedAtenCase
 from .sampling import distribution_of
 
 _SHADOW_BYTES_PER_ELEMENT = 128
@@ -39,7 +39,7 @@ class AtenOp(Spec):
     """An overload with all that is needed to check it: its inputs, reference and oracle."""
 
     strict_refusals = False
-    problem_type = AtenProblem
+    prepared_case_type = PreparedAtenCase
 
     def __init__(self, name: str) -> None:
         self.name, self.op, self.inputs = name, schemas.overload(name), AtenInputs(name)
@@ -73,12 +73,12 @@ class AtenOp(Spec):
         writes = all(each.alias_info and each.alias_info.is_write for each in returned)
         return (schemas.outs(self.op) or schemas.written(self.op)[:1]) if writes else []
 
-    def _reference(self, problem: Problem, tensors: list[torch.Tensor]) -> Results:
+    def _reference(self, prepared: PreparedCase, tensors: list[torch.Tensor]) -> Results:
         """Return the results of the functional sibling on the CPU, whose roundings are known."""
-        args, kwargs = problem.call.bind(tensors, None, CPU)
+        args, kwargs = prepared.call.bind(tensors, None, CPU)
         functional, named = schemas.functional(self.op), schemas.by_name(self.op, args, kwargs)
         if functional is self.op or self.family in (Family.RANDOM, Family.CREATION):
-            return problem.results(self.op(*args, **kwargs), tensors)
+            return prepared.results(self.op(*args, **kwargs), tensors)
         names = dict(zip(schemas.parameters(self.op), schemas.parameters(functional), strict=False))
         args, kwargs = schemas.as_dispatched(
             functional, {names[n]: x for n, x in named.items() if n in names}
@@ -91,57 +91,59 @@ class AtenOp(Spec):
             raise not_checked(
                 f"its functional form raises {error}", Obstacle.REFERENCE_REFUSES
             ) from error
-        pairs = zip(problem.call.tensors, tensors, strict=True)
+        pairs = zip(prepared.call.tensors, tensors, strict=True)
         after = [
             x if results.get(arg.name) is None else results[arg.name].to(x.dtype)
             for arg, x in pairs
         ]
-        return problem.results(None if len(results) == 1 else [None] * len(results), after)
+        return prepared.results(None if len(results) == 1 else [None] * len(results), after)
 
-    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+    def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
         """Return a statistical test if the call draws random numbers, and else bounds on error."""
-        reference = functools.partial(self._reference, problem)
-        sizes = (torch.Size(form.shape).numel() for form in problem.forms.values())
-        if max(problem.elements, *sizes, 0) > _MAX_ELEMENTS:
+        reference = functools.partial(self._reference, prepared)
+        sizes = (
+            torch.Size(result_type.shape).numel() for result_type in prepared.result_types.values()
+        )
+        if max(prepared.elements, *sizes, 0) > _MAX_ELEMENTS:
             raise not_checked(f"{NO_ROOM}: the reference's shadows are on the CPU", Obstacle.MEMORY)
         if torch.Tag.nondeterministic_seeded in self.op.tags:
-            arguments = schemas.by_name(self.op, *problem.call.bind(problem.values))
+            arguments = schemas.by_name(self.op, *prepared.call.bind(prepared.values))
             if distribution := distribution_of(self.name, arguments):
-                return KnownDistributionOracle(distribution, problem.case, max_calls=12)
+                return KnownDistributionOracle(distribution, prepared.case, max_calls=12)
             with torch.random.fork_rng(devices=[]):
-                if record(reference, problem.values).random_steps:
-                    thorough = problem.elements in _THOROUGH and not problem.case.layouts
+                if record(reference, prepared.values).random_steps:
+                    thorough = prepared.elements in _THOROUGH and not prepared.case.layouts
                     return TwoSampleOracle(
-                        reference, problem.values, tolerance, thorough, check_seeding=True
+                        reference, prepared.values, tolerance, thorough, check_seeding=True
                     )
-        precision = self._precision(problem)
+        precision = self._precision(prepared)
         tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, *precision))
-        parts = [Part(problem.values, {})]
+        parts = [Part(prepared.values, {})]
         return ShadowOracle(
             reference,
             lambda: parts,
             tolerance,
-            problem.device_results,
-            problem.keep,
-            dict(problem.gradient_names),
+            prepared.device_results,
+            prepared.keep,
+            dict(prepared.gradient_names),
         )
 
-    def _precision(self, problem: Problem) -> tuple[str, ...]:
+    def _precision(self, prepared: PreparedCase) -> tuple[str, ...]:
         """Return the reduced precisions that PyTorch's own kernels use for this op."""
-        if re.search("conv(?!ert)", self.name) and problem.adapter.convolves_in_tf32():
+        if re.search("conv(?!ert)", self.name) and prepared.adapter.convolves_in_tf32():
             return (TF32,)
         scatters = re.search(r"::_?(scatter|index_(add|put|reduce)|put)", self.name)
-        return (HALF_ACCUMULATOR,) if scatters and problem.case.dtype.endswith("float16") else ()
+        return (HALF_ACCUMULATOR,) if scatters and prepared.case.dtype.endswith("float16") else ()
 
     def oracle_bytes(self, case: Case) -> int:
         return _SHADOW_BYTES_PER_ELEMENT * self.inputs.elements(case)
 
-    def arithmetic(self, problem: Problem) -> Arithmetic | None:
+    def arithmetic(self, prepared: PreparedCase) -> Arithmetic | None:
         """Return the flops of a matmul-like op, or None for other ops or if they are unknown."""
         if self.family != Family.PRODUCT:
             return None
-        count = count_on_meta(lambda: problem.reference(problem.tensors(META)))
-        return Arithmetic(count.flops, count.product_flops, problem.case.dtype) if count else None
+        count = count_on_meta(lambda: prepared.reference(prepared.tensors(META)))
+        return Arithmetic(count.flops, count.product_flops, prepared.case.dtype) if count else None
 
     def has_gradient(self, case: Case) -> bool:
         return False

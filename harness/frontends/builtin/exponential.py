@@ -10,7 +10,7 @@ from ...inputs.parameters import Choice
 from ...judging.oracles.exponential import ExponentialDistribution
 from ...judging.oracles.known_distribution import KnownDistributionOracle
 from ...judging.oracles.oracle import Oracle, Tolerance
-from ...judging.problem import Problem
+from ...judging.prepared_case import PreparedCase
 from ...model.case import EXTREMES, FLOATS, OTHER_DEVICE, STREAMS, Case
 from ..rows import table, timed_table
 from .op import BuiltInOp
@@ -37,10 +37,10 @@ class Exponential(BuiltInOp):
             return GeneratorArg() if case.arg("generator") else None
         return super().argument(case, choice)
 
-    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+    def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
         """Return the judge of one call, which tests the draws statistically."""
-        distribution = ExponentialDistribution(float(problem.case.arg("lambd", 1.0)))
-        return KnownDistributionOracle(distribution, problem.case, max_calls=2)
+        distribution = ExponentialDistribution(float(prepared.case.arg("lambd", 1.0)))
+        return KnownDistributionOracle(distribution, prepared.case, max_calls=2)
 
     def extra_cases(self) -> Iterator[Case]:
         """Yield the op's hand-picked cases. `EXTREMES` forces the random bits to their extremes."""

@@ -1,8 +1,8 @@
 """What the built-in ops share: how their arguments are passed, and the parts of their bounds.
 
 A bound is the error that each element of a result may have, and "slack" is the part of it beyond
-one ulp. An oracle judges results against it. A `Case` describes one call, and a `Problem` is a case
-with its tensors made. A row is the set of elements that the op reduces over.
+one ulp. An oracle judges results against it. A `Case` describes one call, and a `PreparedCase` is a
+case with its tensors made. A row is the set of elements that the op reduces over.
 """
 
 import itertools
@@ -16,9 +16,9 @@ from ...inputs.call import Call
 from ...inputs.parameters import Choice
 from ...inputs.pieces import PIECE
 from ...inputs.sizes import Sizes
-from ...judging.gradient_problem import GradientProblem
+from ...judging.gradient_case import PreparedGradientCase
 from ...judging.oracles.oracle import Oracle, Tolerance
-from ...judging.problem import Problem
+from ...judging.prepared_case import PreparedCase
 from ...judging.spec import Spec
 from ...model.case import FLOATS, GRADIENT, Case
 from ...project.config import dtype_named, one_of
@@ -130,12 +130,12 @@ class BuiltInOp(RowInputs, Spec):
         """Return the bound for some whole rows of the case. The reduced dims are kept."""
         raise NotImplementedError
 
-    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
-        if isinstance(problem, GradientProblem):
-            return RowGradientOracle(self, problem, tolerance)
-        return RowOracle(self, problem, tolerance)
+    def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
+        if isinstance(prepared, PreparedGradientCase):
+            return RowGradientOracle(self, prepared, tolerance)
+        return RowOracle(self, prepared, tolerance)
 
-    def may_change_form(self, problem: Problem) -> bool:
+    def may_change_result_types(self, prepared: PreparedCase) -> bool:
         """Return False, since the shapes of these ops' results never depend on input values."""
         return False
 

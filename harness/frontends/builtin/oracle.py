@@ -1,8 +1,9 @@
 """The oracles of the built-in ops, which apply each op's analytic bound.
 
-An oracle judges the results of a `Problem`: one call, with its input tensors (`values`) and each
-result's shape and dtype (`forms`). The bound is the error that an element may have: one ulp, plus
-the op's "slack". A `Piece` holds the right values and the bounds for one slice of the results.
+An oracle judges the results of a `PreparedCase`: one call, with its input tensors (`values`) and
+each result's shape and dtype (`result_types`). The bound is the error that an element may have: one
+ulp, plus the op's "slack". A `Piece` holds the right values and the bounds for one slice of the
+results.
 """
 
 import dataclasses
@@ -13,11 +14,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...inputs.pieces import whole_rows
-from ...judging.gradient_problem import GradientProblem
+from ...judging.gradient_case import PreparedGradientCase
 from ...judging.oracles.bound import RESULT, Expected, allowance
 from ...judging.oracles.oracle import Piece, Tolerance
 from ...judging.oracles.values import ValueOracle
-from ...judging.problem import Problem
+from ...judging.prepared_case import PreparedCase
 
 if TYPE_CHECKING:
     from .op import BuiltInOp
@@ -30,28 +31,32 @@ _MAX_BIAS = 0.4
 class RowOracle(ValueOracle):
     """Judges a result by the op's `expect`, some whole rows at a time."""
 
-    def __init__(self, spec: "BuiltInOp", problem: Problem, tolerance: Tolerance) -> None:
-        super().__init__(problem.device_results, problem.keep)
-        self._spec, self._problem, self._scale = spec, problem, tolerance.scale
-        self.follows_reference = spec.follows_reference(problem.case)
+    def __init__(self, spec: "BuiltInOp", prepared: PreparedCase, tolerance: Tolerance) -> None:
+        super().__init__(prepared.device_results, prepared.keep)
+        self._spec, self._prepared, self._scale = spec, prepared, tolerance.scale
+        self.follows_reference = spec.follows_reference(prepared.case)
 
     def pieces(self) -> Iterator[Piece]:
-        spec, case, form = self._spec, self._problem.case, self._problem.forms[RESULT]
+        spec, case, result_type = (
+            self._spec,
+            self._prepared.case,
+            self._prepared.result_types[RESULT],
+        )
         dims = spec.row_dims(case)
-        dropped = dims if len(form.shape) < len(case.shape) else ()
-        assert form.dtype
-        if not math.prod(form.shape):
-            nothing = torch.zeros(form.shape, dtype=torch.float64)
+        dropped = dims if len(result_type.shape) < len(case.shape) else ()
+        assert result_type.dtype
+        if not math.prod(result_type.shape):
+            nothing = torch.zeros(result_type.shape, dtype=torch.float64)
             yield Piece({RESULT: Expected(nothing, nothing)})
             return
         for piece in whole_rows(case.shape, dims):
-            bound = spec.expect(case, *(tensor[piece] for tensor in self._problem.values))
-            allowed = allowance(bound.values, bound.slack, form.dtype) * self._scale
+            bound = spec.expect(case, *(tensor[piece] for tensor in self._prepared.values))
+            allowed = allowance(bound.values, bound.slack, result_type.dtype) * self._scale
             if bound.exact is not None and self._scale <= 1:
                 allowed = torch.where(bound.exact, bound.slack, allowed)
             part = tuple(each for dim, each in enumerate(piece) if dim not in dropped)
-            shape = [len(range(n)[s]) for n, s in zip(form.shape, part, strict=False)]
-            shape += form.shape[len(part) :]
+            shape = [len(range(n)[s]) for n, s in zip(result_type.shape, part, strict=False)]
+            shape += result_type.shape[len(part) :]
             values, allowed = (
                 t.expand_as(bound.values).reshape(shape) for t in (bound.values, allowed)
             )
@@ -62,16 +67,18 @@ class RowOracle(ValueOracle):
 class RowGradientOracle(ValueOracle):
     """Judges gradients against those that autograd computes from the reference in float64."""
 
-    def __init__(self, spec: "BuiltInOp", problem: GradientProblem, tolerance: Tolerance) -> None:
-        super().__init__(lambda: None, problem.keep)
-        self._spec, self._problem, self._scale = spec, problem, tolerance.scale
+    def __init__(
+        self, spec: "BuiltInOp", prepared: PreparedGradientCase, tolerance: Tolerance
+    ) -> None:
+        super().__init__(lambda: None, prepared.keep)
+        self._spec, self._prepared, self._scale = spec, prepared, tolerance.scale
 
     def pieces(self) -> Iterator[Piece]:
-        spec, case = self._spec, self._problem.forward.case
-        *inputs, grad_output = self._problem.values
+        spec, case = self._spec, self._prepared.forward.case
+        *inputs, grad_output = self._prepared.values
         backward = spec.backward(case, [tensor.double() for tensor in inputs], grad_output)
         backward, expected = dataclasses.replace(backward, inputs=inputs), {}
-        for name, index in self._problem.gradient_names:
+        for name, index in self._prepared.gradient_names:
             values, dtype = backward.gradients[index], inputs[index].dtype
             slack = spec.gradient_slack(case, backward, index) if values.numel() else values
             allowed = allowance(values, slack + torch.finfo(dtype).tiny, dtype) * self._scale

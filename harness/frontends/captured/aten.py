@@ -1,9 +1,9 @@
 """An aten overload whose cases are real calls.
 
-They were captured from a running program. A `Problem` is one such call with its tensors. An oracle
-judges its results, against bounds set by "shadows": float64 runs of the reference with noise that
-imitates rounding. A large call is "cut" along independent axes, such as its batch, and only parts
-of it are judged.
+They were captured from a running program. A `PreparedCase` is one such call with its tensors. An
+oracle judges its results, against bounds set by "shadows": float64 runs of the reference with noise
+that imitates rounding. A large call is "cut" along independent axes, such as its batch, and only
+parts of it are judged.
 """
 
 import copy
@@ -18,13 +18,13 @@ from ...inputs.call import tensors_in
 from ...judging.oracles.nan_reach import nan_reach
 from ...judging.oracles.oracle import Oracle, Results, Tolerance
 from ...judging.oracles.shadow import ShadowOracle
-from ...judging.problem import CPU, Problem
+from ...judging.prepared_case import CPU, PreparedCase
 from ...model.case import Case
 from ...model.faults import NO_ROOM, Obstacle, not_checked
 from ..aten import families, schemas
 from ..aten.families import Family
 from ..aten.op import AtenOp
-from ..aten.problem import AtenProblem
+from ..aten.prepared_case import PreparedAtenCase
 from .function import CapturedSpec
 from .inputs import CapturedInputs
 from .references import reference_for
@@ -32,7 +32,7 @@ from .references import reference_for
 _MOST_ELEMENTS_IN_A_PART = 2**26
 
 
-class _CapturedAtenProblem(AtenProblem):
+class _PreparedCapturedCase(PreparedAtenCase):
     spec: "CapturedAtenOp"
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
         stand_in: A reference in plain PyTorch, or None if the CPU's own kernel will do.
     """
 
-    problem_type = _CapturedAtenProblem
+    prepared_case_type = _PreparedCapturedCase
 
     def __init__(self, name: str, inputs: CapturedInputs) -> None:
         AtenOp.__init__(self, name)
@@ -78,43 +78,43 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
         named = schemas.by_name(self.op, *self.inputs.call(case).described())
         return named.get("train") is not False and named.get("training") is not False
 
-    def _reference(self, problem: Problem, tensors: list[torch.Tensor]) -> Results:
+    def _reference(self, prepared: PreparedCase, tensors: list[torch.Tensor]) -> Results:
         """Return the reference's results by name, for the whole call's tensors or a part's."""
-        if (captured := self.inputs.captured(problem.case)).cuts:  # the tensors may be a part
-            leaves = captured.with_result_sizes(problem.call.leaves, [x.shape for x in tensors])
-            problem = copy.copy(problem)
-            problem.call = self.inputs.arrange(problem.case, leaves)
+        if (captured := self.inputs.captured(prepared.case)).cuts:  # the tensors may be a part
+            leaves = captured.with_result_sizes(prepared.call.leaves, [x.shape for x in tensors])
+            prepared = copy.copy(prepared)
+            prepared.call = self.inputs.arrange(prepared.case, leaves)
         returns = len(self.op._schema.returns)
         if not self.stand_in and returns and returns >= len(schemas.written(self.op)):
-            return AtenOp._reference(self, problem, tensors)
-        args, kwargs = problem.call.bind(tensors, None, CPU)
-        return problem.results(self.reference(*args, **kwargs), tensors)
+            return AtenOp._reference(self, prepared, tensors)
+        args, kwargs = prepared.call.bind(tensors, None, CPU)
+        return prepared.results(self.reference(*args, **kwargs), tensors)
 
-    def _precision(self, problem: Problem) -> tuple[str, ...]:
-        allowed = self.inputs.captured(problem.case).precision
-        return (*AtenOp._precision(self, problem), *allowed)
+    def _precision(self, prepared: PreparedCase) -> tuple[str, ...]:
+        allowed = self.inputs.captured(prepared.case).precision
+        return (*AtenOp._precision(self, prepared), *allowed)
 
-    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+    def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
         if self.family == Family.RANDOM:
-            return self.discreet(AtenOp.oracle(self, problem, tolerance), problem.case)
-        parts = list(self.inputs.parts_of(problem))
+            return self.discreet(AtenOp.oracle(self, prepared, tolerance), prepared.case)
+        parts = list(self.inputs.parts_of(prepared))
         if any(x.numel() > _MOST_ELEMENTS_IN_A_PART for x in parts[0].values):
             raise not_checked(f"{NO_ROOM}: the reference's shadows are on the CPU", Obstacle.MEMORY)
-        precision = (*tolerance.precision, *self._precision(problem))
-        reference = functools.partial(self._reference, problem)
+        precision = (*tolerance.precision, *self._precision(prepared))
+        reference = functools.partial(self._reference, prepared)
         # A NaN in the input was made by an earlier call, and a fused kernel may spread it further.
         reach = functools.partial(
-            nan_reach, reference, reference, problem.values, len(parts[0].values)
+            nan_reach, reference, reference, prepared.values, len(parts[0].values)
         )
         oracle = ShadowOracle(
             reference,
             lambda: parts,
             dataclasses.replace(tolerance, precision=precision),
-            problem.device_results,
-            problem.keep,
+            prepared.device_results,
+            prepared.keep,
             nan_reach=reach if self.stand_in else None,
         )
-        return self.discreet(oracle, problem.case)
+        return self.discreet(oracle, prepared.case)
 
     def oracle_bytes(self, case: Case) -> int:
         return 0 if self.inputs.captured(case).cuts else AtenOp.oracle_bytes(self, case)

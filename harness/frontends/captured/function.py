@@ -1,8 +1,8 @@
 """A user's op whose cases are real calls of its function.
 
-A `Problem` is one call with its tensors, and an oracle judges its results. Its contract is what the
-reference does apart from values: the results' shapes and dtypes, the arguments changed, or the
-exception raised. "Shadows" are float64 runs of the reference that set the bounds on error.
+A `PreparedCase` is one call with its tensors, and an oracle judges its results. Its contract is
+what the reference does apart from values: the results' shapes and dtypes, the arguments changed, or
+the exception raised. "Shadows" are float64 runs of the reference that set the bounds on error.
 """
 
 import copy
@@ -15,7 +15,7 @@ import torch
 from ...judging.contract import Contract
 from ...judging.oracles.oracle import Oracle, Tolerance
 from ...judging.oracles.values import ValueOracle
-from ...judging.problem import CPU, Problem
+from ...judging.prepared_case import CPU, PreparedCase
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import Case
 from ..user.op import Op
@@ -35,7 +35,7 @@ class CapturedSpec(Spec):
     strict_refusals = False
     is_private = True
 
-    def may_change_form(self, problem: Problem) -> bool:
+    def may_change_result_types(self, prepared: PreparedCase) -> bool:
         """Return True, as if other values could change the results' shapes.
 
         The harness then does not repeat the call on a second set of values, which a real call
@@ -56,7 +56,7 @@ class CapturedSpec(Spec):
         return self.is_private and self.inputs.uses_captured_values(case)
 
 
-class _ProblemOnItsDevice(Problem):
+class _PreparedOnItsDevice(PreparedCase):
     """A call whose reference may hold tensors of its own on the device, as a test's often does."""
 
     @functools.cached_property
@@ -85,7 +85,7 @@ class CapturedFunction(CapturedSpec):
         self.name, self.aliases = op.name, op.aliases
         self.function, self.file = op.function, op.file
         self.is_private = not in_a_test
-        self.problem_type = _ProblemOnItsDevice if in_a_test else None
+        self.prepared_case_type = _PreparedOnItsDevice if in_a_test else None
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         return self._op.reference(*args, **kwargs)
@@ -96,14 +96,14 @@ class CapturedFunction(CapturedSpec):
     def adapt(self, implementation: Any) -> Callable[..., Any]:
         return self._op.adapt(implementation)
 
-    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
-        return self.discreet(self._op.oracle(problem, tolerance), problem.case)
+    def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
+        return self.discreet(self._op.oracle(prepared, tolerance), prepared.case)
 
     def oracle_bytes(self, case: Case) -> int:
         return self._op.oracle_bytes(case)
 
-    def arithmetic(self, problem: Problem) -> Arithmetic | None:
-        return self._op.arithmetic(problem)
+    def arithmetic(self, prepared: PreparedCase) -> Arithmetic | None:
+        return self._op.arithmetic(prepared)
 
     def has_gradient(self, case: Case) -> bool:
         return any(tensor.requires_grad for tensor in self.inputs.captured(case).tensors)

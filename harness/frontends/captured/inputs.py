@@ -23,7 +23,7 @@ from ...inputs.parameters import Domain, Scalar, TensorParameter
 from ...inputs.signature import Signature
 from ...inputs.traits import Trait
 from ...judging.oracles.shadow import Part
-from ...judging.problem import Problem
+from ...judging.prepared_case import PreparedCase
 from ...model.case import CAPTURED, FLOATS, INTEGERS, Case, overlaps, strides_in
 from ...model.errors import HarnessError
 from .call import CallWithRepeats, CapturedCall, SameTensor
@@ -186,26 +186,29 @@ class CapturedInputs(OpInputs):
             }
         return self._peaks[call]
 
-    def parts_of(self, problem: Problem) -> Iterator[Part]:
+    def parts_of(self, prepared: PreparedCase) -> Iterator[Part]:
         """Yield the call whole or, if it was stored in part, a part from each of its two ends.
 
-        `problem` holds the call's tensors. A `Part` is slices of them that can be judged alone,
+        `prepared` holds the call's tensors. A `Part` is slices of them that can be judged alone,
         with the matching slice of each result.
         """
-        args = problem.call.tensors
+        args = prepared.call.tensors
         lengths = [
             (cut, length)
-            for cut in self.captured(problem.case).cuts
+            for cut in self.captured(prepared.case).cuts
             for index, dim in list(cut.input_dims.items())[:1]
             if (length := args[index].shape[dim]) > cut.kept
         ]
         if not lengths:
-            yield Part(problem.values, {})
+            yield Part(prepared.values, {})
             return
-        changed = {problem.changed_name(i): i for i in problem.contract.effects.changes}
+        changed = {prepared.changed_name(i): i for i in prepared.contract.effects.changes}
         for is_last in (False, True):
             of_inputs = [[slice(None)] * len(arg.shape) for arg in args]
-            of_results = {n: [slice(None)] * len(form.shape) for n, form in problem.forms.items()}
+            of_results = {
+                n: [slice(None)] * len(result_type.shape)
+                for n, result_type in prepared.result_types.items()
+            }
             for cut, length in lengths:
                 part = slice(length - cut.kept, length) if is_last else slice(0, cut.kept)
                 for index, dim in cut.input_dims.items():
@@ -213,7 +216,7 @@ class CapturedInputs(OpInputs):
                 for name in of_results.keys() & cut.result_dims.keys():
                     of_results[name][cut.result_dims[name]] = part
             of_results |= {name: of_inputs[index] for name, index in changed.items()}
-            values = [x[tuple(part)] for x, part in zip(problem.values, of_inputs, strict=True)]
+            values = [x[tuple(part)] for x, part in zip(prepared.values, of_inputs, strict=True)]
             yield Part(values, {name: tuple(part) for name, part in of_results.items()})
 
     def call_text(self, case: Case) -> str:

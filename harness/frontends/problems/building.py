@@ -17,7 +17,7 @@ from torch.utils._pytree import keystr
 from ...devices.emulation.host import OnTheHost
 from ...inputs.call import Call, TensorArg, named_leaves
 from ...inputs.domains import PLAIN
-from ...judging.problem import CPU, META
+from ...judging.prepared_case import CPU, META
 from ...model.case import ORDER, Case
 from .draws import Draws
 from .task import Task, Workload

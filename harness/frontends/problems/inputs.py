@@ -24,7 +24,7 @@ from ...inputs.op_inputs import OpInputs
 from ...inputs.parameters import Domain, TensorParameter
 from ...inputs.signature import Signature
 from ...inputs.sizes import Dim, Sizes
-from ...judging.problem import CPU, META
+from ...judging.prepared_case import CPU, META
 from ...model.case import FLOATS, Case
 from ...model.errors import HarnessError
 from ...model.faults import NO_ROOM, Obstacle, not_checked

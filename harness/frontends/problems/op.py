@@ -1,8 +1,8 @@
 """A benchmark problem, such as one of KernelBench, as an op that the harness can check.
 
-In this file, a `Task` is the benchmark problem, and a `Problem` is one call of it with its tensors.
-A call's contract is what the reference does apart from values: the shape and dtype ("form") of each
-result, and the arguments that it changes. An oracle judges the values.
+In this file, a `Task` is the benchmark problem, and a `PreparedCase` is one call of it with its
+tensors. A call's contract is what the reference does apart from values: the shape and dtype
+("form") of each result, and the arguments that it changes. An oracle judges the values.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from ...inputs.call import Call, tensors_in
 from ...judging.contract import Contract, Effects, ResultType, observe
 from ...judging.oracles.bound import flatten
 from ...judging.oracles.oracle import Results
-from ...judging.problem import CPU, Problem
+from ...judging.prepared_case import CPU, PreparedCase
 from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.grade import Format, ProblemSource
@@ -42,7 +42,7 @@ _TASKS: dict[Format, Callable[[ProblemSource], Task]] = {
 }
 
 
-class TaskProblem(Problem):
+class PreparedTaskCase(PreparedCase):
     """One call of a task, whose input generator and reference may work on one device type only.
 
     As in the benchmarks' own graders, only what the call returns is judged. A solution may change
@@ -97,8 +97,8 @@ class TaskProblem(Problem):
         return self._observed[2]
 
     @functools.cached_property
-    def forms(self) -> dict[str, ResultType]:
-        return dict(self.contract.forms)
+    def result_types(self) -> dict[str, ResultType]:
+        return dict(self.contract.result_types)
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
         return flatten(returned)
@@ -111,7 +111,9 @@ class TaskProblem(Problem):
 
     def device_results(self) -> Results:
         """Return the reference's results on the device, by name."""
-        return {name: leaf for name, leaf in flatten(self.returned).items() if name in self.forms}
+        return {
+            name: leaf for name, leaf in flatten(self.returned).items() if name in self.result_types
+        }
 
 
 class ProblemOp(Op):
@@ -121,7 +123,7 @@ class ProblemOp(Op):
         device: The device on which it will be judged.
     """
 
-    problem_type = TaskProblem
+    prepared_case_type = PreparedTaskCase
     times_gradients = False
     inputs: TaskInputs
 
@@ -199,17 +201,17 @@ class ProblemOp(Op):
         caveats = tuple(f"{self.name}: {note}." for note in notes)
         self.inputs.signatures = [dataclasses.replace(self.inputs.signatures[0], caveats=caveats)]
 
-    def _draws(self, problem: Problem) -> bool:
+    def _draws(self, prepared: PreparedCase) -> bool:
         """Return whether the reference draws random numbers in this call."""
-        return isinstance(problem, TaskProblem) and problem.is_random
+        return isinstance(prepared, PreparedTaskCase) and prepared.is_random
 
     def shown_dtypes(self, case: Case) -> Sequence[str]:
         return self.inputs.dtypes
 
-    def may_change_form(self, problem: Problem) -> bool:
+    def may_change_result_types(self, prepared: PreparedCase) -> bool:
         """Return whether another seed may give other shapes or scalars, in arguments or results."""
-        calls = (list(map(str, each.call.leaves)) for each in (problem, problem.reseeded))
-        return next(calls) != next(calls) or super().may_change_form(problem)
+        calls = (list(map(str, each.call.leaves)) for each in (prepared, prepared.reseeded))
+        return next(calls) != next(calls) or super().may_change_result_types(prepared)
 
     def has_gradient(self, case: Case) -> bool:
         return False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ...devices.emulation.host import OnTheHost
 from ...inputs.domains import PLAIN
-from ...judging.problem import META
+from ...judging.prepared_case import META
 from ...model.case import Case
 from .draws import Draws
 

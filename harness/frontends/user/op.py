@@ -2,9 +2,9 @@
 
 A spec is all that the harness knows about an op. Its signatures say which sizes, dtypes and values
 the op takes, and are inferred by calling the reference. A `Case` describes one call, and a
-`Problem` is a case with its tensors made. An oracle judges the results of a problem, usually with
-"shadows": float64 runs of the reference with noise that imitates rounding, whose spread sets the
-allowed error.
+`PreparedCase` is a case with its tensors made. An oracle judges the results of a prepared case,
+usually with "shadows": float64 runs of the reference with noise that imitates rounding, whose
+spread sets the allowed error.
 """
 
 import contextlib
@@ -29,13 +29,13 @@ from ...isolation.child import TimeLimits, isolated
 from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import NoProgressError, time_limit
 from ...judging.cost import count_on_meta
-from ...judging.gradient_problem import GradientProblem
+from ...judging.gradient_case import PreparedGradientCase
 from ...judging.oracles.nan_reach import nan_reach
 from ...judging.oracles.oracle import Oracle, Tolerance
 from ...judging.oracles.shadow import ShadowOracle
 from ...judging.oracles.trace import draws_numbers
 from ...judging.oracles.two_sample import TwoSampleOracle
-from ...judging.problem import META, Problem
+from ...judging.prepared_case import META, PreparedCase
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import FLOATS, GRADIENT, Case
 from ...model.errors import HarnessError
@@ -282,13 +282,13 @@ class Op(Spec):
 
     # Its oracle.
 
-    def _draws(self, problem: Problem) -> bool:
+    def _draws(self, prepared: PreparedCase) -> bool:
         """Return whether the reference draws random numbers, given the arguments of this case."""
-        case = problem.case.replace(scenario="", layouts=())
+        case = prepared.case.replace(scenario="", layouts=())
         if (key := (case.example, case.args)) not in self._is_random:
-            trial = problem.with_case(self.inputs.miniature(case))
+            trial = prepared.with_case(self.inputs.miniature(case))
             if self.inputs.work(case) <= 2**16 or trial.contract.raises:
-                trial = problem.with_case(case)
+                trial = prepared.with_case(case)
             with torch.random.fork_rng(devices=[]):
                 draws = draws_numbers(trial.reference, trial.values)
             if not trial.case.numel:  # an empty call tells nothing about the others
@@ -296,37 +296,37 @@ class Op(Spec):
             self._is_random[key] = draws
         return self._is_random[key]
 
-    def oracle(self, problem: Problem, tolerance: Tolerance) -> Oracle:
+    def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
         """Return the oracle that judges the results of one call.
 
         If the reference draws random numbers, it compares the distributions of the two results.
         Otherwise it bounds each element's error by shadows, widened by `scale=` if the op has that.
         """
-        if self._draws(problem):
-            case, backward = problem.case, isinstance(problem, GradientProblem)
+        if self._draws(prepared):
+            case, backward = prepared.case, isinstance(prepared, PreparedGradientCase)
             plain = not case.layouts and case.values == "normal" and not case.scenario
-            thorough = plain and problem.elements in _THOROUGH
+            thorough = plain and prepared.elements in _THOROUGH
             passes = (
-                (problem.gradient_names, problem.grad_outputs)
-                if isinstance(problem, GradientProblem)
+                (prepared.gradient_names, prepared.grad_outputs)
+                if isinstance(prepared, PreparedGradientCase)
                 else ()
             )
             return TwoSampleOracle(
-                problem.reference, problem.values, tolerance, thorough and not backward, *passes
+                prepared.reference, prepared.values, tolerance, thorough and not backward, *passes
             )
         shadows = (
-            problem.reference,
-            lambda: parts.parts_of(problem),
+            prepared.reference,
+            lambda: parts.parts_of(prepared),
             dataclasses.replace(tolerance, is_reference=False),  # it never fails against itself
-            problem.device_results,
+            prepared.device_results,
         )
-        if self._scale and problem.case.scenario != GRADIENT:
-            return ScaledOracle(self._scale, problem, *shadows)
-        forward = problem.forward if isinstance(problem, GradientProblem) else problem
+        if self._scale and prepared.case.scenario != GRADIENT:
+            return ScaledOracle(self._scale, prepared, *shadows)
+        forward = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
         reach = functools.partial(
-            nan_reach, forward.reference, problem.reference, problem.values, len(forward.values)
+            nan_reach, forward.reference, prepared.reference, prepared.values, len(forward.values)
         )
-        return ShadowOracle(*shadows, problem.keep, dict(problem.gradient_names), reach)
+        return ShadowOracle(*shadows, prepared.keep, dict(prepared.gradient_names), reach)
 
     def shown_dtypes(self, case: Case) -> Sequence[str]:
         """Return the dtypes that the user has named, in the example's tensors or in `dtypes=`."""
@@ -338,36 +338,38 @@ class Op(Spec):
         )
         return [*of_example, *(self._dtypes or ())]
 
-    def may_change_form(self, problem: Problem) -> bool:
+    def may_change_result_types(self, prepared: PreparedCase) -> bool:
         """Return whether another seed changes the shapes of the results, or of `make=`'s output.
 
         A change in a number that `make=` returns counts too.
         """
         calls = [
-            list(map(str, each.call.leaves)) for each in (problem, problem.reseeded) if self._make
+            list(map(str, each.call.leaves)) for each in (prepared, prepared.reseeded) if self._make
         ]
-        return calls[:1] != calls[1:] or super().may_change_form(problem)
+        return calls[:1] != calls[1:] or super().may_change_result_types(prepared)
 
     def oracle_bytes(self, case: Case) -> int:
         return parts.BYTES_PER_ELEMENT * min(self.inputs.work(case), parts.MAX_ELEMENTS_ON_A_GPU)
 
-    def arithmetic(self, problem: Problem) -> Arithmetic | None:
+    def arithmetic(self, prepared: PreparedCase) -> Arithmetic | None:
         """Return the reference's flops, or None if they cannot be counted on meta tensors."""
-        count = count_on_meta(lambda: problem.reference(problem.tensors(META)))
-        dtype = problem.call.tensors[0].dtype
+        count = count_on_meta(lambda: prepared.reference(prepared.tensors(META)))
+        dtype = prepared.call.tensors[0].dtype
         return Arithmetic(count.flops, count.product_flops, dtype) if count else None
 
     # Its gradients.
 
     def has_gradient(self, case: Case) -> bool:
         """Return whether the reference has a gradient, on a small copy of the case if it can."""
-        problems = [
-            GradientProblem(self, tried.replace(scenario=GRADIENT), adapter_for("cpu"))
+        prepared_cases = [
+            PreparedGradientCase(self, tried.replace(scenario=GRADIENT), adapter_for("cpu"))
             for tried in (self.inputs.miniature(case).replace(layouts=()), case)
         ]
 
         def first_accepted(_: object) -> int | None:
-            accepted = (i for i, tried in enumerate(problems) if not tried.forward.contract.raises)
+            accepted = (
+                i for i, tried in enumerate(prepared_cases) if not tried.forward.contract.raises
+            )
             return next(accepted, None)
 
         # Autograd cannot run after a fork, so only the forward pass is tried in a child first.
@@ -376,7 +378,7 @@ class Op(Spec):
                 return False
             try:
                 with time_limit(self._limits.call_s), contextlib.redirect_stdout(io.StringIO()):
-                    return bool(problems[index].differentiated_inputs)
+                    return bool(prepared_cases[index].differentiated_inputs)
             except (NoProgressError, SystemExit) as error:
                 raise HarnessError(f"its reference's backward pass ends: {error!r}") from error
 

@@ -1,9 +1,9 @@
 """Cutting a large call into parts whose shadows fit in memory: by batch, by head, or by row.
 
-Shadows are the float64 runs of the reference from which the allowed error is derived. A `Problem`
-is one call with its tensors: `values` has its inputs, `forms` the shape and dtype of each result,
-and `contract.raises` says whether the reference refuses it. A call's "work" is about the product of
-its sizes.
+Shadows are the float64 runs of the reference from which the allowed error is derived. A
+`PreparedCase` is one call with its tensors: `values` has its inputs, `result_types` the shape and
+dtype of each result, and `contract.raises` says whether the reference refuses it. A call's "work"
+is about the product of its sizes.
 """
 
 import itertools
@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from ...inputs.domains import PLAIN
 from ...inputs.parameters import TensorParameter
 from ...judging.cost import count_on_meta
-from ...judging.gradient_problem import GradientProblem
+from ...judging.gradient_case import PreparedGradientCase
 from ...judging.oracles.bound import as_tensor
 from ...judging.oracles.shadow import Part
-from ...judging.problem import META, Problem
+from ...judging.prepared_case import META, PreparedCase
 from ...model.faults import NO_ROOM, Obstacle, not_checked
 
 # The element count of the largest tensor that the reference may make for one part.
@@ -52,7 +52,9 @@ def _slices(shape: Sequence[int], cuts: list[tuple[int, int, range]]) -> tuple[s
     return tuple(slices)
 
 
-def _result_dims(small: Problem, count: int, input_dims: dict[int, int]) -> dict[str, int] | None:
+def _result_dims(
+    small: PreparedCase, count: int, input_dims: dict[int, int]
+) -> dict[str, int] | None:
     """Return the dim along which each result is cut when the inputs are cut along `input_dims`.
 
     The reference is run on the whole inputs, and on the second half of a size whose value is
@@ -70,7 +72,7 @@ def _result_dims(small: Problem, count: int, input_dims: dict[int, int]) -> dict
         )
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return None
-    for name in small.forms:
+    for name in small.result_types:
         expected, actual = as_tensor(whole[name]).double(), as_tensor(cut[name]).double()
         pairs = enumerate(zip(expected.shape, actual.shape, strict=False))
         dims = [dim for dim, (before, after) in pairs if before != after]
@@ -99,20 +101,22 @@ def _input_dims(tensors: Sequence[TensorParameter], size: str) -> dict[int, int]
     return dims if is_outermost and not is_indexed and len(dims) == len(uses) else {}
 
 
-def _cuts(problem: Problem) -> Iterator[_Cut]:
+def _cuts(prepared: PreparedCase) -> Iterator[_Cut]:
     """Yield each size along which the call can be cut, as tried on a small copy of it."""
-    inputs, case = problem.spec.inputs, problem.case
+    inputs, case = prepared.spec.inputs, prepared.case
     signature, dtype = (
         inputs.signature(case),
         "float32" if "float32" in inputs.dtypes else case.dtype,
     )
-    small = problem.with_case(inputs.miniature(case).replace(dtype=dtype, layouts=(), values=PLAIN))
+    small = prepared.with_case(
+        inputs.miniature(case).replace(dtype=dtype, layouts=(), values=PLAIN)
+    )
     for size, count in signature.sizes_of(case).items():
         input_dims = _input_dims(signature.tensors_of(case), size)
         small_count = signature.sizes_of(small.case)[size]
         if not input_dims or small_count < 2 or small.contract.raises:
             continue
-        if isinstance(small, GradientProblem):
+        if isinstance(small, PreparedGradientCase):
             if (forward_dims := _result_dims(small.forward, small_count, input_dims)) is None:
                 continue
             input_dims |= {index: forward_dims[name] for name, index in small.grad_outputs}
@@ -120,38 +124,38 @@ def _cuts(problem: Problem) -> Iterator[_Cut]:
             yield _Cut(count, input_dims, result_dims)
 
 
-def _is_faster_on_cpu(problem: Problem) -> bool:
+def _is_faster_on_cpu(prepared: PreparedCase) -> bool:
     """Return whether the call is so small that the reference is best run on the CPU.
 
     Intermediate tensors count too: attention has small inputs, but a large matrix of scores.
     """
-    inputs, case = problem.spec.inputs, problem.case
+    inputs, case = prepared.spec.inputs, prepared.case
     if (work := inputs.work(case)) > _MAX_WORK_FASTER_ON_CPU:
         return False
     longest = max(inputs.signature(case).sizes_of(case).values(), default=1)
-    if not problem.adapter.on_gpu or work * longest <= _MAX_WORK_FASTER_ON_CPU:
+    if not prepared.adapter.on_gpu or work * longest <= _MAX_WORK_FASTER_ON_CPU:
         return True
     if inputs.signature(case).loop_steps:  # it has many steps, which are small
         return True
-    count = count_on_meta(lambda: problem.reference(problem.tensors(META)))
+    count = count_on_meta(lambda: prepared.reference(prepared.tensors(META)))
     return not count or count.peak <= _MAX_WORK_FASTER_ON_CPU
 
 
-def parts_of(problem: Problem) -> Iterator[Part]:
+def parts_of(prepared: PreparedCase) -> Iterator[Part]:
     """Yield the parts of a call, which for most calls is one part that is all of it."""
-    adapter = problem.adapter
-    forward = problem.forward if isinstance(problem, GradientProblem) else problem
-    if forward.runs_on_cpu and _is_faster_on_cpu(problem):
-        yield Part([tensor.cpu() for tensor in problem.values], {})
+    adapter = prepared.adapter
+    forward = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
+    if forward.runs_on_cpu and _is_faster_on_cpu(prepared):
+        yield Part([tensor.cpu() for tensor in prepared.values], {})
         return
     is_on_cpu = adapter.reference_device.type == "cpu"
     limit = _MAX_ELEMENTS_ON_THE_CPU if is_on_cpu else MAX_ELEMENTS_ON_A_GPU
-    peak = problem.elements
-    if problem.spec.inputs.work(problem.case) > limit:
-        count = count_on_meta(lambda: problem.reference(problem.tensors(META)))
+    peak = prepared.elements
+    if prepared.spec.inputs.work(prepared.case) > limit:
+        count = count_on_meta(lambda: prepared.reference(prepared.tensors(META)))
         peak = count.peak if count else peak
     cuts, ranges_of_cuts = [], []
-    for cut in _cuts(problem) if peak > limit else ():
+    for cut in _cuts(prepared) if peak > limit else ():
         step = max(1, cut.count * limit // peak)
         cuts.append(cut)
         ranges_of_cuts.append(
@@ -166,14 +170,14 @@ def parts_of(problem: Problem) -> Iterator[Part]:
     for ranges in itertools.product(*ranges_of_cuts):
         chosen = list(zip(cuts, ranges, strict=True))
         values = []
-        for index, tensor in enumerate(problem.values):
+        for index, tensor in enumerate(prepared.values):
             own_cuts = [
                 (c.input_dims[index], c.count, r) for c, r in chosen if index in c.input_dims
             ]
             values.append(tensor[_slices(tensor.shape, own_cuts)])
         result_slices = {
-            name: _slices(form.shape, [(c.result_dims[name], c.count, r) for c, r in chosen])
-            for name, form in problem.forms.items()
+            name: _slices(result_type.shape, [(c.result_dims[name], c.count, r) for c, r in chosen])
+            for name, result_type in prepared.result_types.items()
             if chosen
         }
         yield Part(values, result_slices)

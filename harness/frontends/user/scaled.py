@@ -2,7 +2,7 @@
 
 A bound is the error that an element of a result may have. `ShadowOracle` derives the usual one from
 float64 runs of the reference with added noise, and yields it in pieces: slices of the result that
-fit in memory. A `Problem` is one call with its tensors.
+fit in memory. A `PreparedCase` is one call with its tensors.
 """
 
 import dataclasses
@@ -16,23 +16,23 @@ from ...judging.oracles.bound import flatten
 from ...judging.oracles.noise import finite
 from ...judging.oracles.oracle import Piece
 from ...judging.oracles.shadow import ShadowOracle
-from ...judging.problem import Problem
+from ...judging.prepared_case import PreparedCase
 from ..builtin.rounding import FIXED_ROUNDINGS, accumulator
 
 
 class ScaledOracle(ShadowOracle):
     """The usual bound, widened by 8 * eps * the size that `scale=` gives to each element."""
 
-    def __init__(self, scale: Callable[..., Any], problem: Problem, *shadows: Any) -> None:
+    def __init__(self, scale: Callable[..., Any], prepared: PreparedCase, *shadows: Any) -> None:
         super().__init__(*shadows)
-        self._size_of_terms, self._problem = scale, problem
+        self._size_of_terms, self._prepared = scale, prepared
 
     def pieces(self) -> Iterator[Piece]:
         """Yield the expected values, with bounds widened by the user's scale of the terms."""
-        values = self._problem.values
+        values = self._prepared.values
         wide = [x.double() if x.is_floating_point() else x for x in values]
-        args, kwargs = self._problem.call.bind(wide)
-        result = self._problem.spec.reference(*args, **kwargs)
+        args, kwargs = self._prepared.call.bind(wide)
+        result = self._prepared.spec.reference(*args, **kwargs)
         size = finite(torch.as_tensor(self._size_of_terms(result, *args, **kwargs))).abs()
         slack = FIXED_ROUNDINGS * accumulator(values[0].dtype).eps * size
         slacks = {

@@ -1,8 +1,8 @@
 """Running an implementation's code, and what an exception from it means.
 
-A `Case` describes one call, and a `Problem` is a case with its tensors made. An oracle says whether
-a result is right. With no GPU, kernels run in Triton's interpreter on a fake device, which is the
-CPU posing as a GPU.
+A `Case` describes one call, and a `PreparedCase` is a case with its tensors made. An oracle says
+whether a result is right. With no GPU, kernels run in Triton's interpreter on a fake device, which
+is the CPU posing as a GPU.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from ...model.case import Case
 from ...model.errors import root_cause
 from ...model.faults import CaseEndedError, Kind, Obstacle, failed, not_checked
 from ..oracles.oracle import Oracle, Tolerance
-from ..problem import Problem, problem_of
+from ..prepared_case import PreparedCase, prepare_case
 from ..spec import Spec
 
 # The interpreter's budget for one call. A larger one would hold up the run.
@@ -41,11 +41,11 @@ _FAILED_STATIC_ASSERT = "CompileTimeAssertionFailure"  # the name of Triton's ex
 
 
 @dataclass(frozen=True)
-class Subject:
+class FunctionUnderTest:
     """The function under test, with its op and the device on which it runs.
 
     Example:
-        judge(Subject(spec, my_softmax, adapter_for("cuda")), case)
+        judge(FunctionUnderTest(spec, my_softmax, adapter_for("cuda")), case)
     """
 
     spec: Spec
@@ -54,22 +54,24 @@ class Subject:
     tolerance: Tolerance = Tolerance()
     # This is entered around the user's code, which is the only time that a hang is the user's.
     watched: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    shared: Problem | None = None  # a problem whose reference results several subjects share
+    shared: PreparedCase | None = (
+        None  # a prepared case whose reference results several subjects share
+    )
     patient: bool = False  # whether the interpreter gets a larger budget of programs
     default_config: int = 0  # the autotune config to force, from 1, if the case names none
     wants_digest: bool = False  # whether the outcome should have a hash of the results' bits
     # The lower precisions, such as tf32, in which its kernels were seen to compute.
     precisions: set[str] = field(default_factory=set)
 
-    def oracle(self, problem: Problem) -> Oracle:
-        """Return the problem's oracle, which is told the `precisions` that were seen so far."""
-        return problem.oracle(replace(self.tolerance, observed=tuple(sorted(self.precisions))))
+    def oracle(self, prepared: PreparedCase) -> Oracle:
+        """Return the case's oracle, which is told the `precisions` that were seen so far."""
+        return prepared.oracle(replace(self.tolerance, observed=tuple(sorted(self.precisions))))
 
-    def problem(self, case: Case) -> Problem:
+    def prepared(self, case: Case) -> PreparedCase:
         """Return the inputs and the expected results of `case`."""
         if self.shared and self.shared.case.replace(config=case.config) == case:
             return self.shared
-        return problem_of(self.spec, case, self.adapter)
+        return prepare_case(self.spec, case, self.adapter)
 
 
 class ImplementationError(CaseEndedError):
@@ -122,24 +124,24 @@ def describe(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def attempt(subject: Subject) -> Iterator[ProgramBudget]:
+def attempt(under_test: FunctionUnderTest) -> Iterator[ProgramBudget]:
     """Run the user's code in the block, and wait for the device. Yield the interpreter's budget.
 
     Any exception becomes a CaseEndedError, whose outcome says what it means for the case.
     """
-    factor = _PATIENCE if subject.patient else 1
+    factor = _PATIENCE if under_test.patient else 1
     try:
         with (
             ProgramBudget(factor * _MOST_PROGRAMS, factor * _MOST_TILES) as budget,
-            subject.watched(),
+            under_test.watched(),
         ):
             yield budget
-            subject.adapter.synchronize()
+            under_test.adapter.synchronize()
     except SystemExit as error:
         outcome = failed(Kind.CRASH, f"the call exits, with status {error.code}")
         raise CaseEndedError(outcome) from None
     except BaseException as error:
-        raise _classify(subject.adapter, error) from None
+        raise _classify(under_test.adapter, error) from None
 
 
 def _classify(adapter: Adapter, error: BaseException) -> CaseEndedError:

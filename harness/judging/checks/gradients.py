@@ -1,7 +1,7 @@
 """The rules for backward passes. It is not a fault if a function has none.
 
-The `Subject` is the function under test with its device, and a `GradientProblem` is one test case
-that runs a forward and then a backward pass.
+The `FunctionUnderTest` is the function under test with its device, and a `PreparedGradientCase` is
+one test case that runs a forward and then a backward pass.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from ...devices.triton_internals.hooks import watching_launches
 from ...model import foreign_messages
 from ...model.case import Case
 from ...model.faults import NO_BACKWARD, CaseEndedError, Kind, Obstacle, Outcome, skipped
-from ..gradient_problem import GradientProblem, NoBackwardError
-from .calls import ImplementationError, Subject, attempt, describe
+from ..gradient_case import NoBackwardError, PreparedGradientCase
+from .calls import FunctionUnderTest, ImplementationError, attempt, describe
 from .guards import NAN, Allocations
 
 
@@ -30,10 +30,10 @@ class _GraphFacts:
 
 
 def reconsider(
-    subject: Subject,
-    problem: GradientProblem,
+    under_test: FunctionUnderTest,
+    prepared: PreparedGradientCase,
     outcome: Outcome,
-    judge: Callable[[Subject, Case], Outcome],
+    judge: Callable[[FunctionUnderTest, Case], Outcome],
     error: BaseException | None = None,
 ) -> Outcome:
     """Return the verdict on a gradient case that has faults.
@@ -42,8 +42,8 @@ def reconsider(
     lack of a backward pass, the case is "not checked". Otherwise `outcome` stands.
 
     Parameters:
-        subject: The function under test.
-        problem: The forward and backward pass that failed.
+        under_test: The function under test.
+        prepared: The forward and backward pass that failed.
         outcome: The faults that were found.
         judge: Judges the forward pass alone.
         error: The exception behind `outcome`, if there is one.
@@ -54,18 +54,18 @@ def reconsider(
 
     if isinstance(error, NoBackwardError):
         return not_checked("the function has no backward pass")
-    forward = judge(subject, problem.forward.case)
+    forward = judge(under_test, prepared.forward.case)
     if forward.has_failed and (
         error or {f.kind for f in forward.faults} >= {f.kind for f in outcome.faults}
     ):
         return forward
-    graph = _inspect_graph(subject, problem)
+    graph = _inspect_graph(under_test, prepared)
     if error and (_torch_reports_no_backward(error) or not graph.has_own_backward):
         return not_checked(f"the function has no backward pass ({describe(error)[:80]})")
     if not graph.has_own_backward:
         if graph.has_unseen_kernel:
             return not_checked("a kernel is launched where autograd does not see it")
-        if outcome.fault(Kind.NON_FINITE) and not all(x.isfinite().all() for x in problem.values):
+        if outcome.fault(Kind.NON_FINITE) and not all(x.isfinite().all() for x in prepared.values):
             return not_checked("the function leaves its backward pass over -inf to autograd")
     return outcome
 
@@ -83,21 +83,21 @@ def _defines_backward(function: Any) -> bool:
     return function.backward is not base.backward or function.vjp is not base.vjp
 
 
-def _inspect_graph(subject: Subject, problem: GradientProblem) -> _GraphFacts:
+def _inspect_graph(under_test: FunctionUnderTest, prepared: PreparedGradientCase) -> _GraphFacts:
     """Run the forward pass once more, and return what its graph shows."""
     graph, nodes = _GraphFacts(), list[Any]()
     grad_modes: list[bool] = []  # whether grad was enabled, at each Triton launch
-    allocations = Allocations(subject.adapter.device, NAN.fresh)
+    allocations = Allocations(under_test.adapter.device, NAN.fresh)
 
     def note_launch() -> None:
         grad_modes.append(torch.is_grad_enabled())
 
     with contextlib.suppress(CaseEndedError):
-        tensors = problem.forward.tensors(subject.adapter.device)
+        tensors = prepared.forward.tensors(under_test.adapter.device)
         try:
-            with attempt(subject), allocations, watching_launches(note_launch):
-                _, results = problem.forward_pass(
-                    subject.function, tensors, problem.differentiated_inputs
+            with attempt(under_test), allocations, watching_launches(note_launch):
+                _, results = prepared.forward_pass(
+                    under_test.function, tensors, prepared.differentiated_inputs
                 )
             nodes = [x.grad_fn for x in results.values() if torch.is_tensor(x) and x.grad_fn]
             # Only for Triton's launches is it known whether they ran under `no_grad`. Any other

@@ -2,9 +2,9 @@
 
 A guarded tensor lies between bands of known bytes, so that a stray write shows. Poison is a byte
 pattern, such as NaN, that fills those bands, new allocations and masked lanes, so that it shows in
-a result if a kernel uses them. The `Subject` is the function under test with its device. The
-`Problem` is one test case with its input values and its contract: the results' shapes and dtypes,
-and the arguments that the reference changes.
+a result if a kernel uses them. The `FunctionUnderTest` is the function under test with its device.
+The `PreparedCase` is one test case with its input values and its contract: the results' shapes and
+dtypes, and the arguments that the reference changes.
 """
 
 import functools
@@ -27,8 +27,8 @@ from ...model.case import EXTREMES, GRADIENT
 from ...model.faults import CaseEndedError, Fault, Kind, Outcome, Status
 from ..oracles.bound import label_of
 from ..oracles.oracle import Results
-from ..problem import Problem
-from .calls import Subject, attempt
+from ..prepared_case import PreparedCase
+from .calls import FunctionUnderTest, attempt
 from .guards import NAN, Allocations, Guarded, Poison
 from .result_contract import dtype_and_layout_faults, effect_faults, shape_fault
 from .side_streams import UNJOINED_STREAM, SideStreams
@@ -60,12 +60,12 @@ class GuardedCaller:
     """Calls the subject's function on one set of guarded inputs, as often as it is asked to.
 
     Example:
-        report = GuardedCaller(subject, problem).call(NAN, problem.values)
+        report = GuardedCaller(under_test, prepared).call(NAN, prepared.values)
     """
 
-    def __init__(self, subject: Subject, problem: Problem) -> None:
-        self._subject, self._problem, self._args = subject, problem, problem.call.tensors
-        device = subject.adapter.device
+    def __init__(self, under_test: FunctionUnderTest, prepared: PreparedCase) -> None:
+        self._under_test, self._prepared, self._args = under_test, prepared, prepared.call.tensors
+        device = under_test.adapter.device
         self._inputs = [
             Guarded(place(arg.shape, arg.layout), getattr(torch, arg.dtype), device, NAN.around)
             for arg in self._args
@@ -82,29 +82,29 @@ class GuardedCaller:
 
         Raise CaseEndedError if it does not return.
         """
-        adapter, problem = self._subject.adapter, self._problem
+        adapter, prepared = self._under_test.adapter, self._prepared
         self._streams, self._triton_launches = SideStreams(adapter), 0
         allocations = Allocations(
-            adapter.device, poison.fresh, problem.spec.own_arithmetic, self._streams.note_op
+            adapter.device, poison.fresh, prepared.spec.own_arithmetic, self._streams.note_op
         )
         for index, (guarded, tensor) in enumerate(zip(self._inputs, values, strict=False)):
             if self._args[index].values:
                 guarded.load(tensor, poison.around)
-            if index in problem.contract.effects.changes:
+            if index in prepared.contract.effects.changes:
                 has_changed = functools.partial(_differs, guarded, tensor)
                 allocations.kernel_writes.watch(guarded.tensor, has_changed)
         tensors = self.tensors
         self._versions = [tensor._version for tensor in tensors]
-        masked = 0 if self._subject.tolerance.masked_lanes_are_zero else poison.masked
+        masked = 0 if self._under_test.tolerance.masked_lanes_are_zero else poison.masked
         self._load_poison, self._race_log = LoadPoison(masked, poison.around), RaceLog()
-        draws = ForcedDraws(_FORCED_DRAWS if problem.case.scenario == EXTREMES else 0)
-        call = problem.bind(self._subject.function, tensors, generator)
-        with self._load_poison, self._race_log, draws, attempt(self._subject) as self._budget:
+        draws = ForcedDraws(_FORCED_DRAWS if prepared.case.scenario == EXTREMES else 0)
+        call = prepared.bind(self._under_test.function, tensors, generator)
+        with self._load_poison, self._race_log, draws, attempt(self._under_test) as self._budget:
             with (
                 self._streams.watching_switches(),
                 allocations,
                 watching_launches(self._note_launch),
-                watching_precisions(self._subject.precisions),
+                watching_precisions(self._under_test.precisions),
             ):
                 returned = call()
             self._left_work = self._streams.are_still_running((returned, tensors))
@@ -118,20 +118,20 @@ class GuardedCaller:
         self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None
     ) -> CallReport:
         """Call the function on `values`, and check everything but the values of its results."""
-        problem, tensors = self._problem, self.tensors
+        prepared, tensors = self._prepared, self.tensors
         returned, allocations = self.run(poison, values, generator)
         own_kernel = self._triton_launches > 0 or allocations.saw_a_kernel(returned, self._inputs)
         faults = [*allocations.faults(), *self._input_faults(values)]
         if self._left_work:
             faults.append(UNJOINED_STREAM)
-        results: Results | None = problem.results(returned, tensors)
-        if results is not None and (fault := shape_fault(problem, results)):
+        results: Results | None = prepared.results(returned, tensors)
+        if results is not None and (fault := shape_fault(prepared, results)):
             faults, results = [*faults, fault], None
         elif results is not None:
-            faults += dtype_and_layout_faults(problem, results)
-        faults += effect_faults(problem, returned, tensors, self._versions)
+            faults += dtype_and_layout_faults(prepared, results)
+        faults += effect_faults(prepared, returned, tensors, self._versions)
         # In a backward pass, autograd's own arithmetic cannot be told from the implementation's.
-        dispatches = set() if problem.case.scenario == GRADIENT else allocations.dispatches
+        dispatches = set() if prepared.case.scenario == GRADIENT else allocations.dispatches
         work = Work(dispatches, own_kernel)
         return CallReport(results, faults, work, self._race_log.saw_a_race, self._budget.effort)
 
@@ -171,7 +171,7 @@ class GuardedCaller:
                 yield Fault(
                     Kind.STRAY_WRITE, f"memory outside the elements of {arg.name} was written"
                 )
-            if index not in self._problem.contract.effects.changes and not self._is_scratch(arg):
+            if index not in self._prepared.contract.effects.changes and not self._is_scratch(arg):
                 original, tensor = guarded.view(), guarded.tensor
                 reshaped = (tensor.shape, tensor.stride()) != (original.shape, original.stride())
                 if reshaped or not same_bits(original, values[index]):
@@ -183,7 +183,7 @@ class GuardedCaller:
         """Return whether the user has declared that the function overwrites this argument."""
         # "grad_output" covers "grad_output of result[1]", and "caches" covers "caches[0]".
         outermost = re.split(r"[ .\[]", arg.name)[0]
-        return not {arg.name, outermost}.isdisjoint(self._subject.tolerance.overwrites)
+        return not {arg.name, outermost}.isdisjoint(self._under_test.tolerance.overwrites)
 
     def holds(self, result: torch.Tensor) -> bool:
         """Return whether a result lies in the memory of an input."""

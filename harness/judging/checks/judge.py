@@ -1,9 +1,9 @@
 """The verdict on one case.
 
-The `Subject` is the function under test with its op and device. A `Case` describes one call, and
-its `scenario` says how the call is made if it is not a plain forward call. A `Problem` is a case
-with its tensors and its contract, which is what the PyTorch reference returns, changes or raises.
-An oracle says whether the values of a result are right.
+The `FunctionUnderTest` is the function under test with its op and device. A `Case` describes one
+call, and its `scenario` says how the call is made if it is not a plain forward call. A
+`PreparedCase` is a case with its tensors and its contract, which is what the PyTorch reference
+returns, changes or raises. An oracle says whether the values of a result are right.
 """
 
 import dataclasses
@@ -32,12 +32,12 @@ from ...model.faults import (
 )
 from ...model.foreign_messages import refuses_keyword
 from ..contract import ResultType
-from ..gradient_problem import GradientProblem
+from ..gradient_case import PreparedGradientCase
 from ..oracles.bound import RESULT
 from ..oracles.oracle import RandomOracle
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from . import gradients, streams
-from .calls import ImplementationError, Subject, describe
+from .calls import FunctionUnderTest, ImplementationError, describe
 from .guarded_caller import GuardedCaller
 from .guards import NAN
 from .sampling import judge_sampling
@@ -46,15 +46,15 @@ from .values import judge_values, unguarded_faults
 _BOTH_RAISE = Outcome(Status.PASS, flags=(Flag.BOTH_RAISE,))
 
 
-def judge(subject: Subject, case: Case) -> Outcome:
+def judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """Call the subject's function on one case under guard, and return the verdict.
 
     Example:
-        outcome = judge(Subject(spec, my_softmax, adapter_for("cuda")), case)
+        outcome = judge(FunctionUnderTest(spec, my_softmax, adapter_for("cuda")), case)
         outcome.status, outcome.faults
     """
-    with watching_configs(case.config or subject.default_config) as configs:
-        outcome = _judge_with_hints(subject, case)
+    with watching_configs(case.config or under_test.default_config) as configs:
+        outcome = _judge_with_hints(under_test, case)
     return with_configs(outcome, configs)
 
 
@@ -67,102 +67,104 @@ def with_configs(outcome: Outcome, configs: Mapping[ConfigUse, str]) -> Outcome:
     return dataclasses.replace(outcome, faults=faults, configs=tuple(configs))
 
 
-def _judge_with_hints(subject: Subject, case: Case) -> Outcome:
+def _judge_with_hints(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """Return the verdict on a case, blaming a false compiler hint if one causes the failure.
 
     The hints are `tl.multiple_of` and the like, which the interpreter trusts as the compiler does.
     If the case fails and a hint was false, the case is run again with hints ignored.
     """
     with Hints() as hints, CompilerLog() as compiler_log:
-        outcome = _judge_once(subject, case)
+        outcome = _judge_once(under_test, case)
     if compiler_log.missed_a_launch and outcome.status == Status.PASS and not outcome.flags:
         return dataclasses.replace(outcome, flags=(Flag.NOT_COMPILED,))
     if not (outcome.has_failed and hints.false_hint):
         return outcome
     with Hints(are_trusted=False):
-        without_hints = _judge_once(subject, case)
+        without_hints = _judge_once(under_test, case)
     return without_hints if without_hints.has_failed else failed(Kind.FALSE_HINT, hints.false_hint)
 
 
-def _judge_once(subject: Subject, case: Case) -> Outcome:
+def _judge_once(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """Return the verdict on a case, including one that an exception ends."""
-    problem = subject.problem(case)
+    prepared = under_test.prepared(case)
     try:
-        if reason := too_large(subject, case):
+        if reason := too_large(under_test, case):
             return skipped(Obstacle.MEMORY, reason)
-        return _judge_problem(subject, problem)
+        return _judge_prepared(under_test, prepared)
     except ImplementationError as raised:
-        for name in subject.spec.inputs.changed_defaults(case):
+        for name in under_test.spec.inputs.changed_defaults(case):
             if refuses_keyword(raised.error, name):
                 reason = f"the function lacks `{name}`, an optional argument of its reference"
                 return Outcome(Status.UNSUPPORTED, reason=reason)
-        if isinstance(problem, GradientProblem):
-            return gradients.reconsider(subject, problem, raised.outcome, _judge_once, raised.error)
-        return _BOTH_RAISE if problem.may_raise(raised.error) else raised.outcome
+        if isinstance(prepared, PreparedGradientCase):
+            return gradients.reconsider(
+                under_test, prepared, raised.outcome, _judge_once, raised.error
+            )
+        return _BOTH_RAISE if prepared.may_raise(raised.error) else raised.outcome
     except CaseEndedError as ended:
         return ended.outcome
     except BrokenReferenceError as error:
         return Outcome(Status.ERROR, reason=str(error))
 
 
-def _judge_problem(subject: Subject, problem: Problem) -> Outcome:
-    """Return the verdict from the check that suits the problem.
+def _judge_prepared(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
+    """Return the verdict from the check that suits the prepared case.
 
     There are checks for a call that the reference refuses, for other streams or devices, for random
     results, and for results with one right value.
     """
-    case, adapter = problem.case, subject.adapter
-    if problem.contract.raises:
-        return _judge_refusal(subject, problem)
+    case, adapter = prepared.case, under_test.adapter
+    if prepared.contract.raises:
+        return _judge_refusal(under_test, prepared)
     if case.scenario in (STREAMS, OTHER_DEVICE):
         assert isinstance(adapter, Gpu)
         scenario = streams.judge_streams if case.scenario == STREAMS else streams.judge_other_device
-        with watching_precisions(subject.precisions):
-            outcome = scenario(subject, adapter, problem)
+        with watching_precisions(under_test.precisions):
+            outcome = scenario(under_test, adapter, prepared)
         if outcome.faults and not outcome.fault(Kind.STREAM):  # it is wrong in a plain call too
-            plain = _judge_once(subject, case.replace(scenario=""))
+            plain = _judge_once(under_test, case.replace(scenario=""))
             return plain if plain.has_failed else outcome
         return outcome
-    oracle = problem.oracle(subject.tolerance)
+    oracle = prepared.oracle(under_test.tolerance)
     if isinstance(oracle, RandomOracle):
-        outcome = judge_sampling(subject, problem, oracle)
+        outcome = judge_sampling(under_test, prepared, oracle)
     else:
-        outcome = judge_values(subject, problem)
-    if isinstance(problem, GradientProblem) and outcome.has_failed:
-        return gradients.reconsider(subject, problem, outcome, _judge_once)
+        outcome = judge_values(under_test, prepared)
+    if isinstance(prepared, PreparedGradientCase) and outcome.has_failed:
+        return gradients.reconsider(under_test, prepared, outcome, _judge_once)
     return outcome
 
 
-def too_large(subject: Subject, case: Case) -> str:
+def too_large(under_test: FunctionUnderTest, case: Case) -> str:
     """Return why the case does not fit in the device's free memory, or "" if it fits."""
-    calls = subject.spec.inputs
+    calls = under_test.spec.inputs
     if (span := calls.span(case)) < HUGE // 16:
         return ""
-    subject.adapter.release_memory()
+    under_test.adapter.release_memory()
     sizes = [arg.numel * getattr(torch, arg.dtype).itemsize for arg in calls.call(case).tensors]
     # This allows for each input twice, a result, and a copy that the implementation may make.
     needed = (2 * sum(sizes) + 2 * max(sizes, default=0)) * span // max(calls.elements(case), 1)
-    needed = needed * (2 if case.scenario == GRADIENT else 1) + subject.spec.oracle_bytes(case)
-    free = subject.adapter.free_bytes()
+    needed = needed * (2 if case.scenario == GRADIENT else 1) + under_test.spec.oracle_bytes(case)
+    free = under_test.adapter.free_bytes()
     reason = f"{NO_ROOM}: needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
     return reason if needed > free else ""
 
 
-def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
+def _judge_refusal(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Return the verdict on a call for which the reference raises.
 
     If the op has `strict_refusals`, the function must raise the same class of exception, unless the
     reference merely lacks a kernel for the dtype. For any other op the case is skipped.
     """
-    contract, case = problem.contract, problem.case
+    contract, case = prepared.contract, prepared.case
     assert contract.raises
     refused = skipped(Obstacle.REFERENCE_REFUSES, f"the reference raises {contract.message}")
-    if not subject.spec.strict_refusals or case.scenario == GRADIENT:
+    if not under_test.spec.strict_refusals or case.scenario == GRADIENT:
         return refused
     # Without a seed, what a sampler raises would depend on the cases before it.
-    subject.adapter.default_generator().manual_seed(case.seed)
+    under_test.adapter.default_generator().manual_seed(case.seed)
     try:
-        result, _ = GuardedCaller(subject, problem).run(NAN, problem.values)
+        result, _ = GuardedCaller(under_test, prepared).run(NAN, prepared.values)
     except ImplementationError as raised:
         if isinstance(raised.error, contract.raises):
             return Outcome(Status.PASS, reason=refused.reason, flags=(Flag.BOTH_RAISE,))
@@ -171,12 +173,14 @@ def _judge_refusal(subject: Subject, problem: Problem) -> Outcome:
     if contract.no_kernel and case.dtype in FLOATS:
         return refused
     # torch has no kernel for these integers, but a result that is right for floats is fine too.
-    stand_in = subject.spec.float_stand_in(case) if contract.no_kernel else None
+    stand_in = under_test.spec.float_stand_in(case) if contract.no_kernel else None
     if stand_in and torch.is_tensor(result) and result.is_floating_point():
-        floats = Problem(subject.spec, stand_in, subject.adapter)
-        floats.values = [tensor.float() for tensor in problem.values]
+        floats = PreparedCase(under_test.spec, stand_in, under_test.adapter)
+        floats.values = [tensor.float() for tensor in prepared.values]
         if not floats.contract.raises:
-            floats.forms = {RESULT: ResultType(floats.forms[RESULT].shape, result.dtype)}
-            if not unguarded_faults(subject, floats, [{RESULT: result}]):
+            floats.result_types = {
+                RESULT: ResultType(floats.result_types[RESULT].shape, result.dtype)
+            }
+            if not unguarded_faults(under_test, floats, [{RESULT: result}]):
                 return Outcome(Status.PASS)
     return failed(Kind.NO_EXCEPTION, "a result", contract.raises.__name__)

@@ -1,7 +1,8 @@
 """Checking results against the reference's contract: their shapes, dtypes and memory.
 
-The contract is what the PyTorch reference was seen to return and to change. A `Problem` is one test
-case with its contract, and `problem.forms` has the shape and dtype of each result by name.
+The contract is what the PyTorch reference was seen to return and to change. A `PreparedCase` is one
+test case with its contract, and `prepared.result_types` has the shape and dtype of each result by
+name.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,19 +15,19 @@ from ..contract import shares_storage
 from ..oracles.bound import RESULT, flatten
 from ..oracles.oracle import Results
 from ..oracles.values import result_fault
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 
 
-def shape_fault(problem: Problem, results: Results) -> Fault | None:
+def shape_fault(prepared: PreparedCase, results: Results) -> Fault | None:
     """Return the fault that keeps `results` from being compared with the reference's, if any."""
-    device, contract = problem.adapter.device, problem.contract
-    if contract.forms and not contract.effects.returns:
-        wanted = [*problem.forms, *contract.others]
-        if set(results) - set(wanted) or set(problem.forms) - set(results):
+    device, contract = prepared.adapter.device, prepared.contract
+    if contract.result_types and not contract.effects.returns:
+        wanted = [*prepared.result_types, *contract.others]
+        if set(results) - set(wanted) or set(prepared.result_types) - set(results):
             return Fault(Kind.WRONG_SHAPE, _list_names(results), _list_names(dict.fromkeys(wanted)))
-    for name, form in problem.forms.items():
+    for name, result_type in prepared.result_types.items():
         result = results.get(name)
-        if form.dtype is None and isinstance(result, int | float):
+        if result_type.dtype is None and isinstance(result, int | float):
             continue
         if not isinstance(result, torch.Tensor):
             return result_fault(name, Kind.WRONG_SHAPE, f"a {type(result).__name__}", "a tensor")
@@ -34,9 +35,9 @@ def shape_fault(problem: Problem, results: Results) -> Fault | None:
             kind = "quantised" if result.is_quantized else "sparse"
             kind = "nested" if result.is_nested else kind
             return result_fault(name, Kind.WRONG_SHAPE, f"a {kind} tensor", "a dense one")
-        if tuple(result.shape) != form.shape:
+        if tuple(result.shape) != result_type.shape:
             return result_fault(
-                name, Kind.WRONG_SHAPE, f"shape {tuple(result.shape)}", f"shape {form.shape}"
+                name, Kind.WRONG_SHAPE, f"shape {tuple(result.shape)}", f"shape {result_type.shape}"
             )
         if result.device.type != device.type or result.is_complex():
             where = f"{result.dtype} on {result.device}"
@@ -48,37 +49,41 @@ def _list_names(results: Results) -> str:
     return "one result" if list(results) == [RESULT] else ", ".join(results) or "no result"
 
 
-def dtype_and_layout_faults(problem: Problem, results: Results) -> Iterator[Fault]:
+def dtype_and_layout_faults(prepared: PreparedCase, results: Results) -> Iterator[Fault]:
     """Yield a fault for each result that has the wrong dtype, or is wrongly not contiguous."""
-    for name, form in problem.forms.items():
+    for name, result_type in prepared.result_types.items():
         result = results[name]
-        if form.dtype and result.dtype != form.dtype:
-            yield result_fault(name, Kind.WRONG_DTYPE, str(result.dtype), str(form.dtype))
-        promised = problem.spec.contiguous_results and name in problem.contract.forms
-        if promised and name not in problem.contract.effects.returns and not result.is_contiguous():
+        if result_type.dtype and result.dtype != result_type.dtype:
+            yield result_fault(name, Kind.WRONG_DTYPE, str(result.dtype), str(result_type.dtype))
+        promised = prepared.spec.contiguous_results and name in prepared.contract.result_types
+        if (
+            promised
+            and name not in prepared.contract.effects.returns
+            and not result.is_contiguous()
+        ):
             yield result_fault(
                 name, Kind.WRONG_LAYOUT, f"strides {result.stride()}", "a contiguous result"
             )
 
 
 def effect_faults(
-    problem: Problem, returned: Any, tensors: Sequence[torch.Tensor], versions: Sequence[int]
+    prepared: PreparedCase, returned: Any, tensors: Sequence[torch.Tensor], versions: Sequence[int]
 ) -> Iterator[Fault]:
     """Yield the faults of an op that should work in place or return a view.
 
     Parameters:
-        problem: The call, with the reference's effects.
+        prepared: The call, with the reference's effects.
         returned: What the implementation returned.
         tensors: The tensors that it was given.
         versions: Their version counters before the call.
     """
-    effects, args, leaves = problem.contract.effects, problem.call.tensors, flatten(returned)
+    effects, args, leaves = prepared.contract.effects, prepared.call.tensors, flatten(returned)
     for name, index in effects.returns.items():
         if leaves.get(name) is not tensors[index]:
             yield result_fault(
                 name, Kind.IN_PLACE, "another object than the argument", "the argument itself"
             )
-    for index in effects.changes if problem.spec.raises_version else ():
+    for index in effects.changes if prepared.spec.raises_version else ():
         if tensors[index].numel() and tensors[index]._version == versions[index]:
             message = "the tensor's version counter did not move, so autograd cannot see the write"
             yield Fault(

@@ -1,8 +1,8 @@
 """Judges a random call. Its oracle draws as often as it likes, and guards watch every draw.
 
 The oracle holds the statistical tests, and a draw is one call of the function under test (the
-`Subject`) on one test case (the `Problem`). The guards fill the memory around and in new tensors
-with known bytes, called poison. A `Tally` is the oracle's finding on one call.
+`FunctionUnderTest`) on one test case (the `PreparedCase`). The guards fill the memory around and in
+new tensors with known bytes, called poison. A `Tally` is the oracle's finding on one call.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ import torch
 
 from ...model.faults import CaseEndedError, Fault, Outcome
 from ..oracles.oracle import RandomOracle, Results, Tally
-from ..problem import Problem
-from .calls import Subject
+from ..prepared_case import PreparedCase
+from .calls import FunctionUnderTest
 from .guarded_caller import GuardedCaller, Work
 from .guards import NAN
 from .values import outcome_from
@@ -23,10 +23,14 @@ _CHECKED_CALLS = 8  # the oracle checks this many calls one by one; later ones o
 class _GuardedSampler:
     """A `Sampler` that calls the implementation under guard, and collects the faults it sees."""
 
-    def __init__(self, subject: Subject, problem: Problem, oracle: RandomOracle) -> None:
-        self._subject, self._problem, self._oracle = subject, problem, oracle
-        self.default_generator = subject.adapter.default_generator()
-        self.generator = subject.adapter.new_generator() if problem.call.takes_generator else None
+    def __init__(
+        self, under_test: FunctionUnderTest, prepared: PreparedCase, oracle: RandomOracle
+    ) -> None:
+        self._under_test, self._prepared, self._oracle = under_test, prepared, oracle
+        self.default_generator = under_test.adapter.default_generator()
+        self.generator = (
+            under_test.adapter.new_generator() if prepared.call.takes_generator else None
+        )
         self.faults: list[Fault] = []
         self._tallies: list[Tally] = []
         self._work: list[Work] = []
@@ -36,11 +40,11 @@ class _GuardedSampler:
 
         The inputs are `values`, or the case's own if that is None.
         """
-        problem, inputs = self._problem, values
-        is_read = [bool(arg.values) for arg in problem.call.tensors]
+        prepared, inputs = self._prepared, values
+        is_read = [bool(arg.values) for arg in prepared.call.tensors]
         if inputs is None:
-            inputs = problem.values if any(is_read) else []
-        called = GuardedCaller(self._subject, problem).call(NAN, inputs, self.generator)
+            inputs = prepared.values if any(is_read) else []
+        called = GuardedCaller(self._under_test, prepared).call(NAN, inputs, self.generator)
         self._work.append(called.work)
         self.faults += called.faults
         if called.results is None:
@@ -59,9 +63,11 @@ class _GuardedSampler:
         return outcome_from(self.faults, self._tallies, self._work)
 
 
-def judge_sampling(subject: Subject, problem: Problem, oracle: RandomOracle) -> Outcome:
+def judge_sampling(
+    under_test: FunctionUnderTest, prepared: PreparedCase, oracle: RandomOracle
+) -> Outcome:
     """Return the verdict on a case whose results are random."""
-    sampler = _GuardedSampler(subject, problem, oracle)
+    sampler = _GuardedSampler(under_test, prepared, oracle)
     faults = list(oracle.examine(sampler))
     sampler.faults += faults
     return sampler.outcome()

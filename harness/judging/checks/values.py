@@ -1,10 +1,10 @@
 """Judging a call whose results have one right value, by calling it on two sets of values.
 
-The `Subject` is the function under test with its device. A `Case` describes one call, and a
-`Problem` is a case with its input tensors and the PyTorch reference's answer. An oracle compares
-results with that answer, and gives a `Tally` of the errors in each call. The guards fill memory
-that a kernel must not use with poison, a byte pattern such as NaN that shows in a result. A call's
-"effort" is the work of Triton's interpreter, counted in programs.
+The `FunctionUnderTest` is the function under test with its device. A `Case` describes one call, and
+a `PreparedCase` is a case with its input tensors and the PyTorch reference's answer. An oracle
+compares results with that answer, and gives a `Tally` of the errors in each call. The guards fill
+memory that a kernel must not use with poison, a byte pattern such as NaN that shows in a result. A
+call's "effort" is the work of Triton's interpreter, counted in programs.
 """
 
 import dataclasses
@@ -28,9 +28,9 @@ from ...model.faults import (
 )
 from ..oracles.oracle import Results, Tally
 from ..oracles.values import ValueOracle
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from . import guards
-from .calls import Subject
+from .calls import FunctionUnderTest
 from .guarded_caller import CallReport, GuardedCaller, Work
 from .guards import Poison
 from .result_contract import shape_fault
@@ -46,16 +46,20 @@ _MOST_CONFIRMED_EFFORT = 4  # a call that takes more effort than this skips thos
 _VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)
 
 
-def unguarded_faults(subject: Subject, problem: Problem, calls: Sequence[Results]) -> list[Fault]:
+def unguarded_faults(
+    under_test: FunctionUnderTest, prepared: PreparedCase, calls: Sequence[Results]
+) -> list[Fault]:
     """Return the faults in the results of calls that were made with no guards."""
-    if faults := [fault for results in calls if (fault := shape_fault(problem, results))]:
+    if faults := [fault for results in calls if (fault := shape_fault(prepared, results))]:
         return faults
-    tallies = subject.oracle(problem).check(calls)
+    tallies = under_test.oracle(prepared).check(calls)
     return [fault for tally in tallies for fault in tally.faults.values()]
 
 
-def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
-    """Return the problem and the poison of each call that judges a case.
+def rounds(
+    under_test: FunctionUnderTest, prepared: PreparedCase
+) -> list[tuple[PreparedCase, Poison]]:
+    """Return the prepared case and the poison of each call that judges a case.
 
     A second call has the same addresses, but other values and other poison. It exposes a cached
     result, and an autotuner whose trials wrote what the winning config leaves unwritten.
@@ -63,20 +67,25 @@ def rounds(subject: Subject, problem: Problem) -> list[tuple[Problem, Poison]]:
     There is no second call if the case is large, if it is a backward pass in the interpreter, or if
     other values may change the results' shapes or dtypes.
     """
-    limit = HUGE // 4 if subject.adapter.on_gpu else _SECOND_CALL_ELEMENTS
-    once = problem.elements > limit
-    once |= problem.case.scenario == GRADIENT and not subject.adapter.on_gpu
-    once = once or problem.spec.may_change_form(problem)
-    return [(problem, guards.NAN)] + ([] if once else [(problem.reseeded, guards.HUGE)])
+    limit = HUGE // 4 if under_test.adapter.on_gpu else _SECOND_CALL_ELEMENTS
+    once = prepared.elements > limit
+    once |= prepared.case.scenario == GRADIENT and not under_test.adapter.on_gpu
+    once = once or prepared.spec.may_change_result_types(prepared)
+    return [(prepared, guards.NAN)] + ([] if once else [(prepared.reseeded, guards.HUGE)])
 
 
-def judge_values(subject: Subject, problem: Problem) -> Outcome:
+def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Call the function once or twice under guard, and compare its results with the reference's."""
-    caller, faults, tallies, work = GuardedCaller(subject, problem), [], list[Tally](), list[Work]()
+    caller, faults, tallies, work = (
+        GuardedCaller(under_test, prepared),
+        [],
+        list[Tally](),
+        list[Work](),
+    )
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-    schedule, digest = rounds(subject, problem), ""
-    for round_problem, poison in schedule:
-        report = caller.call_blaming_masks(poison, round_problem.values)
+    schedule, digest = rounds(under_test, prepared), ""
+    for round_case, poison in schedule:
+        report = caller.call_blaming_masks(poison, round_case.values)
         work.append(report.work)
         faults += report.faults
         faults += [
@@ -85,10 +94,10 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
         if report.results is None:
             tallies.append(Tally(math.inf))
             break
-        if subject.wants_digest and not digest:
-            digest = digest_of(report.results[name] for name in problem.forms)
+        if under_test.wants_digest and not digest:
+            digest = digest_of(report.results[name] for name in prepared.result_types)
         try:
-            oracle = subject.oracle(round_problem)
+            oracle = under_test.oracle(round_case)
             (tally,) = oracle.check([report.results], [poison.fresh])
         except CaseEndedError:
             if not faults:
@@ -96,10 +105,10 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
             break  # the values cannot be judged, but what the guards have shown stands
         for fault in tally.faults.values():
             hinted = _with_hints(fault, report, tally, oracle, bool(tallies))
-            faults.append(_blame_poison(hinted, subject, round_problem, caller, report))
+            faults.append(_blame_poison(hinted, under_test, round_case, caller, report))
         tallies.append(tally)
         unshared = {
-            n: x for n, x in _unshared_results(problem, report) if not caller.is_in_scratch(x)
+            n: x for n, x in _unshared_results(prepared, report) if not caller.is_in_scratch(x)
         }
         if tally.faults:
             break
@@ -110,11 +119,11 @@ def judge_values(subject: Subject, problem: Problem) -> Outcome:
     return dataclasses.replace(outcome_from(faults, tallies, work), digest=digest)
 
 
-def _unshared_results(problem: Problem, report: CallReport) -> list[tuple[str, torch.Tensor]]:
+def _unshared_results(prepared: PreparedCase, report: CallReport) -> list[tuple[str, torch.Tensor]]:
     """Return the results that must have memory of their own, each with its name."""
-    effects = problem.contract.effects
-    shared = {*effects.aliases, *map(problem.changed_name, effects.changes)}
-    if problem.case.scenario == GRADIENT or report.results is None:
+    effects = prepared.contract.effects
+    shared = {*effects.aliases, *map(prepared.changed_name, effects.changes)}
+    if prepared.case.scenario == GRADIENT or report.results is None:
         return []
     return [(n, x) for n, x in report.results.items() if torch.is_tensor(x) and n not in shared]
 
@@ -166,18 +175,22 @@ def _with_hints(
 
 
 def _blame_poison(
-    fault: Fault, subject: Subject, problem: Problem, caller: GuardedCaller, report: CallReport
+    fault: Fault,
+    under_test: FunctionUnderTest,
+    prepared: PreparedCase,
+    caller: GuardedCaller,
+    report: CallReport,
 ) -> Fault:
     """Return the fault as a stray read or a masked load, if poison causes the wrong values.
 
     The call is repeated with poison only around the inputs, and then only in masked lanes. If the
     results do not reliably change with either, the fault is returned as it is.
     """
-    if fault.kind not in _VALUE_KINDS or problem.elements >= HUGE // 4:
+    if fault.kind not in _VALUE_KINDS or prepared.elements >= HUGE // 4:
         return fault
 
     def results_with(poison: Poison) -> list[torch.Tensor]:
-        results = caller.call(poison, problem.values).results or {}
+        results = caller.call(poison, prepared.values).results or {}
         return [exact_copy(x) for x in results.values() if torch.is_tensor(x)]
 
     def changes_results(poison: Poison) -> bool:
@@ -189,7 +202,7 @@ def _blame_poison(
     no_poison, poison_bytes = Poison(0, 0, 0), (guards.NAN.around, guards.HUGE.around)
     unpoisoned = results_with(no_poison)
     suspects = [(Kind.STRAY_READ, Poison(byte, 0, 0)) for byte in poison_bytes]
-    if not subject.adapter.on_gpu:
+    if not under_test.adapter.on_gpu:
         suspects += [(Kind.MASKED_LOAD, Poison(0, byte, 0)) for byte in poison_bytes]
     for kind, poison in suspects:
         if changes_results(poison):

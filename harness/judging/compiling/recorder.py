@@ -15,10 +15,10 @@ from ...devices.triton_internals.building.launch import Recorded
 from ...devices.vendors.facts import Vendor
 from ...model.case import Case
 from ...model.faults import CaseEndedError, Obstacle, Outcome, skipped
-from ..checks.calls import Subject, attempt
+from ..checks.calls import FunctionUnderTest, attempt
 from ..checks.guards import custom_op_key
-from ..gradient_problem import NoBackwardError
-from ..problem import META
+from ..gradient_case import NoBackwardError
+from ..prepared_case import META
 
 
 def target_for(vendor: Vendor, architecture: str) -> tuple[str, int | str, int]:
@@ -53,20 +53,20 @@ class _OnMetaDevice(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def record(subject: Subject, case: Case) -> tuple[list[Recorded], Outcome | None]:
+def record(under_test: FunctionUnderTest, case: Case) -> tuple[list[Recorded], Outcome | None]:
     """Return the Triton launches that the function under test makes in one case.
 
     The second value is a "skipped" outcome with the reason if the call raised, and else None. A
     case that the reference refuses has no launches, and a missing backward pass is not an error.
     """
-    problem = subject.problem(case)
-    if problem.contract.raises:
+    prepared = under_test.prepared(case)
+    if prepared.contract.raises:
         return [], None
-    generator = _MetaGenerator() if problem.call.takes_generator else None
-    call = problem.bind(subject.function, problem.tensors(META), generator)
+    generator = _MetaGenerator() if prepared.call.takes_generator else None
+    call = prepared.bind(under_test.function, prepared.tensors(META), generator)
     recording.RECORDED.clear()
     try:
-        with attempt(subject), _OnMetaDevice():
+        with attempt(under_test), _OnMetaDevice():
             call()
     except CaseEndedError as ended:
         if isinstance(getattr(ended, "error", None), NoBackwardError):

@@ -1,9 +1,9 @@
 """Batch invariance: a row's bits depend on no other row, nor on its place or the padding.
 
-The `Subject` is the function under test, and a `Problem` is one test case with its input tensors.
-`Rows` says how those tensors are cut along one named size: either a batch size, or padding, which
-is a capacity beyond the sequences' real lengths. A subject is `patient` if the interpreter may
-spend longer on it, as it does when the user has promised batch invariance.
+The `FunctionUnderTest` is the function under test, and a `PreparedCase` is one test case with its
+input tensors. `Rows` says how those tensors are cut along one named size: either a batch size, or
+padding, which is a capacity beyond the sequences' real lengths. A subject is `patient` if the
+interpreter may spend longer on it, as it does when the user has promised batch invariance.
 """
 
 import bisect
@@ -28,8 +28,8 @@ from ...model.faults import (
     skipped,
 )
 from ...model.header import GUESS
-from ..checks.calls import ImplementationError, LaunchRefusedError, Subject
-from ..problem import Problem
+from ..checks.calls import FunctionUnderTest, ImplementationError, LaunchRefusedError
+from ..prepared_case import PreparedCase
 from .places import place_of
 from .plain_calls import PlainCall, Tensors, difference, plain_call
 from .rows import NO_BATCH, Rows, batch_of, rows_of
@@ -98,9 +98,9 @@ def _settings(call: PlainCall) -> set[tuple[int, str, object, str]]:
 class _Calls:
     """Calls the function on parts of one case's tensors, which are cut along one size."""
 
-    def __init__(self, subject: Subject, problem: Problem, rows: Rows) -> None:
-        self._subject, self._case, self.rows = subject, problem.case, rows
-        self.values = [tensor.to(subject.adapter.device) for tensor in problem.values]
+    def __init__(self, under_test: FunctionUnderTest, prepared: PreparedCase, rows: Rows) -> None:
+        self._under_test, self._case, self.rows = under_test, prepared.case, rows
+        self.values = [tensor.to(under_test.adapter.device) for tensor in prepared.values]
         self.effort = 0.0
         # The call on the first `count` rows, which is made only once.
         self.of_first = functools.cache(lambda count: self.of(range(count)))
@@ -108,13 +108,13 @@ class _Calls:
 
     def of(self, chosen: Sequence[int], values: Sequence[torch.Tensor] = ()) -> PlainCall:
         """Call the function on the chosen rows of `values`, which are the case's by default."""
-        subject, rows, values = self._subject, self.rows, values or self.values
+        under_test, rows, values = self._under_test, self.rows, values or self.values
         indices = rows.indices(self._case, values, chosen)
         tensors = rows.of_inputs(self._case, values, indices)
-        args, kwargs = rows.call(self._case, indices).bind(tensors, None, subject.adapter.device)
+        args, kwargs = rows.call(self._case, indices).bind(tensors, None, under_test.adapter.device)
         made = plain_call(
-            subject,
-            lambda: rows.problem.results(subject.function(*args, **kwargs), tensors),
+            under_test,
+            lambda: rows.prepared.results(under_test.function(*args, **kwargs), tensors),
             rows.results,
         )
         self.effort += made.effort
@@ -122,7 +122,7 @@ class _Calls:
 
     def change_on_repeating(self, count: int) -> str:
         """Describe how repeated GPU calls on `count` rows differ, or return "" if they agree."""
-        repeats = (self.of(range(count)) for _ in range(_REPEATS * self._subject.adapter.on_gpu))
+        repeats = (self.of(range(count)) for _ in range(_REPEATS * self._under_test.adapter.on_gpu))
         changes = (difference(self.of_first(count).results, call.results) for call in repeats)
         return next(filter(None, changes), "")
 
@@ -156,7 +156,7 @@ class _Calls:
     def counts(self) -> Sequence[int]:
         """Return the numbers of rows that the op takes, up to the case's own."""
         size = self.rows.signature.size_named[self.rows.size]
-        declared = dict(self._subject.tolerance.sizes).get(size.name)
+        declared = dict(self._under_test.tolerance.sizes).get(size.name)
         counts = [*size.values_below(self.count), self.count]
         return [count for count in counts if count and (not declared or count in declared)]
 
@@ -186,7 +186,7 @@ def _ladder(counts: Sequence[int], is_dense: bool) -> list[int]:
 
 
 def _batch_variant_outcome(
-    subject: Subject, actual: str, before: PlainCall, after: PlainCall
+    under_test: FunctionUnderTest, actual: str, before: PlainCall, after: PlainCall
 ) -> Outcome:
     """Return the outcome of a row whose bits differ between two calls with other batches.
 
@@ -195,7 +195,7 @@ def _batch_variant_outcome(
     from aten's CPU kernels, which say nothing about a GPU's.
     """
     change, launch = launch_change(before, after)
-    if not change and before.launches and after.aten_ops and not subject.adapter.on_gpu:
+    if not change and before.launches and after.aten_ops and not under_test.adapter.on_gpu:
         ops = ", ".join(sorted(after.aten_ops))
         return skipped(Obstacle.NO_GPU, f"needs a GPU: the bits change, but the CPU computed {ops}")
     why = "this launch changes with the batch" if launch else f"{GUESS}the call's first launch"
@@ -211,7 +211,7 @@ def _batch_variant_outcome(
     return outcome_of([fault])
 
 
-def _within_one_size(subject: Subject, calls: _Calls, count: int) -> Outcome | None:
+def _within_one_size(under_test: FunctionUnderTest, calls: _Calls, count: int) -> Outcome | None:
     """Check that the rows of one batch depend neither on the other rows nor on their order.
 
     Return the outcome if they do depend on either, and None if they do not.
@@ -220,17 +220,17 @@ def _within_one_size(subject: Subject, calls: _Calls, count: int) -> Outcome | N
     louder = calls.of(range(count), calls.with_other_rows_scaled())
     if changed := difference(calls.part(count, [0]), calls.part(count, [0], louder)):
         return _batch_variant_outcome(
-            subject, f"with larger values in the other rows, {changed}", plain, louder
+            under_test, f"with larger values in the other rows, {changed}", plain, louder
         )
     order = [*range(1, count), 0]
     if changed := difference((moved := calls.of(order)).results, calls.part(count, order)):
         return _batch_variant_outcome(
-            subject, f"with the rows in another order, {changed}", plain, moved
+            under_test, f"with the rows in another order, {changed}", plain, moved
         )
     return None
 
 
-def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Outcome:
+def _across_sizes(under_test: FunctionUnderTest, calls: _Calls, counts: Sequence[int]) -> Outcome:
     """Check that rows keep their bits as the batch grows through `counts`.
 
     If the bits change, bisection finds the exact size at which they do. One of the batches is also
@@ -244,15 +244,15 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
         counts = counts[1:]
     name, fewer, is_launched_alike = calls.rows.size, counts[0], True
     is_shuffled = calls.rows.is_padding
-    most_effort = _MOST_PATIENT_EFFORT if subject.patient else _MOST_EFFORT
+    most_effort = _MOST_PATIENT_EFFORT if under_test.patient else _MOST_EFFORT
     tried, largest_alike = [fewer], 0
-    for more in _ladder(counts, is_dense=subject.patient)[1:]:
+    for more in _ladder(counts, is_dense=under_test.patient)[1:]:
         if (
             calls.effort > most_effort
             and (is_shuffled or calls.effort > 10 * most_effort)
             and fewer > counts[0]
         ):
-            if not subject.patient:
+            if not under_test.patient:
                 break
             if not calls.launches_change(tried, more):
                 largest_alike = more
@@ -268,11 +268,11 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
         if has_changed and (changed := calls.change_on_repeating(more)):
             actual = f"even the same batch gives other bits in another call: {changed}"
             return _batch_variant_outcome(
-                subject, actual, calls.of_first(more), calls.of_first(more)
+                under_test, actual, calls.of_first(more), calls.of_first(more)
             )
         if not is_shuffled and (has_changed or more >= min(_SHUFFLED_ROWS, counts[-1])):
             is_shuffled = True
-            if outcome := _within_one_size(subject, calls, more):
+            if outcome := _within_one_size(under_test, calls, more):
                 return outcome
         if has_changed:
             between = [count for count in counts if fewer <= count <= more]
@@ -283,11 +283,11 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
             changed = calls.change_between(fewer, first)
             actual = f"the bits change from {name}={below:,} to {name}={first:,}: {changed}"
             return _batch_variant_outcome(
-                subject, actual, calls.of_first(below), calls.of_first(first)
+                under_test, actual, calls.of_first(below), calls.of_first(first)
             )
         is_launched_alike &= not launch_change(calls.of_first(fewer), calls.of_first(more))[0]
         tried.append(fewer := more)
-    if not (is_launched_alike or subject.adapter.on_gpu):
+    if not (is_launched_alike or under_test.adapter.on_gpu):
         reason = "needs a GPU: a launch changes with the batch, though the interpreter's bits stay"
         return skipped(Obstacle.NO_GPU, reason)
     reason = f"the same bits for {name} from {counts[0]} to {fewer:,}"
@@ -295,17 +295,17 @@ def _across_sizes(subject: Subject, calls: _Calls, counts: Sequence[int]) -> Out
     return Outcome(Status.PASS, reason=reason + alike)
 
 
-def judge_batches(subject: Subject, problem: Problem) -> Outcome:
+def judge_batches(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Compare the case's rows with those of smaller batches, and of less padding."""
-    outcomes, all_rows = [], rows_of(subject.spec, problem.case)
+    outcomes, all_rows = [], rows_of(under_test.spec, prepared.case)
     for rows in (rows for rows in all_rows if rows.is_padding or rows is batch_of(all_rows)):
-        calls = _Calls(subject, problem, rows)
+        calls = _Calls(under_test, prepared, rows)
         counts = calls.counts()
         if rows.is_padding and counts:  # the lengths must fit the least padding
             counts = counts[min(bisect.bisect_left(counts, calls.count // 64), len(counts) - 1) :]
-            calls.values = rows.with_short_lengths(problem.case, calls.values, counts[0])
+            calls.values = rows.with_short_lengths(prepared.case, calls.values, counts[0])
         if len(counts) > 1:
-            outcomes.append(outcome := _across_sizes(subject, calls, counts))
+            outcomes.append(outcome := _across_sizes(under_test, calls, counts))
             if outcome.status is not Status.PASS:
                 return outcome
     if not outcomes:

@@ -1,7 +1,7 @@
 """Determinism: the same input gives the same bits, in every call, config and process.
 
-The `Subject` is the function under test with its device, and a `Problem` is one test case with its
-input tensors. A config is one of a Triton autotuner's, numbered from 1.
+The `FunctionUnderTest` is the function under test with its device, and a `PreparedCase` is one test
+case with its input tensors. A config is one of a Triton autotuner's, numbered from 1.
 """
 
 from msgspec import UNSET
@@ -9,8 +9,8 @@ from msgspec import UNSET
 from ...devices.triton_internals.autotuning import watching_configs
 from ...inputs.bits import digest_of
 from ...model.faults import Fault, Kind, Outcome, Status, outcome_of
-from ..checks.calls import Subject
-from ..problem import Problem
+from ..checks.calls import FunctionUnderTest
+from ..prepared_case import PreparedCase
 from .places import place_of
 from .plain_calls import PlainCall, difference, plain_call
 
@@ -19,27 +19,32 @@ _MOST_PLACES = 3  # the source lines that a fault lists
 _EXPECTED = "the same bits"
 
 
-def _call(subject: Subject, problem: Problem, is_reversed: bool = False) -> PlainCall:
+def _call(
+    under_test: FunctionUnderTest, prepared: PreparedCase, is_reversed: bool = False
+) -> PlainCall:
     """Call the function on new copies of the inputs, with seeded random numbers.
 
     `is_reversed` makes the interpreter run each launch's programs from last to first.
     """
-    tensors, generator = problem.tensors(subject.adapter.device), subject.adapter.new_generator()
+    tensors, generator = (
+        prepared.tensors(under_test.adapter.device),
+        under_test.adapter.new_generator(),
+    )
     generator.manual_seed(0)
-    call = problem.bind(subject.function, tensors, generator)
-    names = list(problem.forms)
-    return plain_call(subject, lambda: problem.results(call(), tensors), names, is_reversed)
+    call = prepared.bind(under_test.function, tensors, generator)
+    names = list(prepared.result_types)
+    return plain_call(under_test, lambda: prepared.results(call(), tensors), names, is_reversed)
 
 
-def judge_repeated(subject: Subject, problem: Problem) -> Outcome:
+def judge_repeated(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Repeat the call, and return a fault if any bit of its results changes.
 
     In the interpreter, a call that uses atomics is repeated with its programs in reverse order.
     """
-    first, on_gpu = _call(subject, problem), subject.adapter.on_gpu
+    first, on_gpu = _call(under_test, prepared), under_test.adapter.on_gpu
     calls = _CALLS_ON_A_GPU if on_gpu else 2
     for number in range(2, calls + 1):
-        later = _call(subject, problem, is_reversed=bool(first.atomics))
+        later = _call(under_test, prepared, is_reversed=bool(first.atomics))
         if changed := difference(first.results, later.results):
             when = "with the programs in another order" if first.atomics else f"in call {number}"
             lines = sorted(first.atomics, key=lambda line: not first.atomics[line])[:_MOST_PLACES]
@@ -50,12 +55,12 @@ def judge_repeated(subject: Subject, problem: Problem) -> Outcome:
     return Outcome(Status.PASS, reason=f"the same bits in {calls} calls")
 
 
-def judge_config(subject: Subject, problem: Problem, config: int) -> Outcome:
+def judge_config(under_test: FunctionUnderTest, prepared: PreparedCase, config: int) -> Outcome:
     """Compare a call under each autotuner's first config with one under its config `config`."""
     with watching_configs(1) as first_configs:
-        first = _call(subject, problem)
+        first = _call(under_test, prepared)
     with watching_configs(config) as other_configs:
-        other = _call(subject, problem)
+        other = _call(under_test, prepared)
     if not (changed := difference(first.results, other.results)):
         return Outcome(Status.PASS, reason="the same bits with another autotune config")
     texts = {use.kernel: text for use, text in first_configs.items()}
@@ -71,6 +76,6 @@ def judge_config(subject: Subject, problem: Problem, config: int) -> Outcome:
     return outcome_of([fault])
 
 
-def digest_in_this_process(subject: Subject, problem: Problem) -> Outcome:
+def digest_in_this_process(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Return a pass with a hash of one call's results, to be compared between processes."""
-    return Outcome(Status.PASS, digest=digest_of(_call(subject, problem).results.values()))
+    return Outcome(Status.PASS, digest=digest_of(_call(under_test, prepared).results.values()))

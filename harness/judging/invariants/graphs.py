@@ -1,8 +1,8 @@
 """CUDA graphs: a captured call must be right when it is replayed on other values.
 
-The `Subject` is the function under test, and a `Problem` is one test case with its input tensors.
-Its `forms` are the shapes and dtypes of its results, and its oracle says whether their values are
-right.
+The `FunctionUnderTest` is the function under test, and a `PreparedCase` is one test case with its
+input tensors. Its `result_types` are the shapes and dtypes of its results, and its oracle says
+whether their values are right.
 """
 
 import traceback
@@ -17,10 +17,10 @@ from ...devices.vendors.adapters import Gpu
 from ...inputs.bits import exact_copy
 from ...inputs.call import TensorArg
 from ...model.faults import Fault, Flag, Kind, Obstacle, Outcome, Status, outcome_of, skipped
-from ..checks.calls import Subject, attempt, describe
+from ..checks.calls import FunctionUnderTest, attempt, describe
 from ..checks.values import unguarded_faults
 from ..oracles.oracle import RandomOracle
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from .places import place_of
 from .plain_calls import Tensors, difference
 
@@ -34,31 +34,32 @@ _HINT = (
 )
 
 
-def _fixed_parts(problem: Problem) -> list[Any]:
+def _fixed_parts(prepared: PreparedCase) -> list[Any]:
     """Return what a graph cannot change: the tensors' shapes, and the other arguments."""
-    return [x.shape if isinstance(x, TensorArg) else repr(x) for x in problem.call.leaves]
+    return [x.shape if isinstance(x, TensorArg) else repr(x) for x in prepared.call.leaves]
 
 
-def _other_problems(problem: Problem) -> Iterator[Problem]:
+def _other_prepared(prepared: PreparedCase) -> Iterator[PreparedCase]:
     """Yield the same call on other values, with other lengths and indices where it has those."""
-    case, inputs = problem.case, problem.spec.inputs
+    case, inputs = prepared.case, prepared.spec.inputs
     edges = [name for name in inputs.special_distributions(case) if name.endswith(_EDGES)]
     cases = [case.replace(seed=case.seed + step) for step in range(1, _SEEDS + 1)]
     cases += [case.replace(values=edge) for edge in edges[:_MOST_EDGES]]
-    others = [problem.with_case(other) for other in cases if inputs.is_valid(other)]
+    others = [prepared.with_case(other) for other in cases if inputs.is_valid(other)]
     alike = [
         other
         for other in others
-        if _fixed_parts(other) == _fixed_parts(problem) and other.forms == problem.forms
+        if _fixed_parts(other) == _fixed_parts(prepared)
+        and other.result_types == prepared.result_types
     ]
     yield from alike
     # An argument such as the longest length may depend on the integer tensors. Then only the
     # floating-point tensors get other values.
     if not alike:
-        mixed = problem.with_case(case)
+        mixed = prepared.with_case(case)
         mixed.values = [
             new if old.is_floating_point() and new.shape == old.shape else old
-            for old, new in zip(problem.values, problem.reseeded.values, strict=True)
+            for old, new in zip(prepared.values, prepared.reseeded.values, strict=True)
         ]
         yield mixed
 
@@ -84,43 +85,43 @@ def _not_capturable(error: BaseException) -> Outcome:
     return Outcome(Status.PASS, reason=reason, flags=(Flag.DOES_NOT_HOLD,))
 
 
-def judge_graph(subject: Subject, problem: Problem) -> Outcome:
+def judge_graph(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Capture the call, overwrite its inputs, replay it, and judge the results."""
-    gpu = subject.adapter
+    gpu = under_test.adapter
     if not (isinstance(gpu, Gpu) and cuda_graphs.has_graphs(gpu)):
         return skipped(Obstacle.NO_GPU, "needs a GPU that has CUDA graphs")
-    tensors = problem.tensors(gpu.device)
-    call = problem.bind(subject.function, tensors)
-    with attempt(subject):
+    tensors = prepared.tensors(gpu.device)
+    call = prepared.bind(under_test.function, tensors)
+    with attempt(under_test):
         call()
         try:
             captured = cuda_graphs.capture(gpu, call)
         except Exception as error:
             return _not_capturable(error)
 
-    def replayed(other: Problem) -> Tensors:
+    def replayed(other: PreparedCase) -> Tensors:
         """Replay the graph on the input values of `other`, and return copies of the results."""
         for tensor, values in zip(tensors, other.values, strict=True):
             tensor.copy_(values)
-        with attempt(subject):
+        with attempt(under_test):
             captured.replay()
-        results = problem.results(captured.results, tensors)
+        results = prepared.results(captured.results, tensors)
         return {name: exact_copy(x) if torch.is_tensor(x) else x for name, x in results.items()}
 
-    if isinstance(subject.oracle(problem), RandomOracle):
-        first, second = replayed(problem), replayed(problem)
+    if isinstance(under_test.oracle(prepared), RandomOracle):
+        first, second = replayed(prepared), replayed(prepared)
         if not difference(_only_tensors(first), second):
             return outcome_of([Fault(Kind.REPEATS, "each replay gives the same draws", "new ones")])
         return Outcome(Status.PASS, reason="each replay gives new draws")
     replays = 0
-    for other in _other_problems(problem):
+    for other in _other_prepared(prepared):
         replay, fresh = replayed(other), other.tensors(gpu.device)
-        with attempt(subject):
-            eager = other.results(other.bind(subject.function, fresh)(), fresh)
+        with attempt(under_test):
+            eager = other.results(other.bind(under_test.function, fresh)(), fresh)
         # A replay with the bits of a plain call is as right as that, and needs no oracle.
         if difference(_only_tensors(replay), eager):
-            faults = unguarded_faults(subject, other, [replay])
-            if faults and not unguarded_faults(subject, other, [eager]):
+            faults = unguarded_faults(under_test, other, [replay])
+            if faults and not unguarded_faults(under_test, other, [eager]):
                 return outcome_of(fault.with_hint(_HINT) for fault in faults)
         replays += 1
     return Outcome(Status.PASS, reason=f"right in {replays} replays on other values")

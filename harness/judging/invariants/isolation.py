@@ -1,8 +1,8 @@
 """Isolation: NaN in one row never reaches a row that the reference keeps clean.
 
-The `Subject` is the function under test, and a `Problem` is one test case with its input tensors.
-`Rows` says how those tensors are cut along a named size, such as the batch, whose rows the PyTorch
-reference computes independently.
+The `FunctionUnderTest` is the function under test, and a `PreparedCase` is one test case with its
+input tensors. `Rows` says how those tensors are cut along a named size, such as the batch, whose
+rows the PyTorch reference computes independently.
 """
 
 import math
@@ -19,17 +19,17 @@ from ...model.faults import (
     outcome_of,
     skipped,
 )
-from ..checks.calls import Subject
+from ..checks.calls import FunctionUnderTest
 from ..oracles.bound import label_of
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from .plain_calls import Tensors, plain_call
 from .rows import NO_BATCH, Indices, Rows, rows_of
 
 
-def _with_nan(problem: Problem, rows: Rows, indices: Indices) -> Problem:
-    """Return the problem with NaN in these rows of every float tensor that has the rows."""
-    case, values = problem.case, []
-    for parameter, tensor in zip(rows.parameters(case), problem.values, strict=True):
+def _with_nan(prepared: PreparedCase, rows: Rows, indices: Indices) -> PreparedCase:
+    """Return the prepared case with NaN in these rows of every float tensor that has the rows."""
+    case, values = prepared.case, []
+    for parameter, tensor in zip(rows.parameters(case), prepared.values, strict=True):
         found = rows.input_dim(parameter)
         if found and tensor.is_floating_point() and parameter.domain != Domain.STATE:
             (dim, size), dtype = found, tensor.dtype
@@ -37,30 +37,30 @@ def _with_nan(problem: Problem, rows: Rows, indices: Indices) -> Problem:
             slices = slices.index_fill(dim, indices[size].to(tensor.device), math.nan)
             tensor = slices.flatten(dim, dim + 1).to(dtype)
         values.append(tensor)
-    spoilt = problem.with_case(case)
+    spoilt = prepared.with_case(case)
     spoilt.values = values
     return spoilt
 
 
-def spoilt_problems(problem: Problem) -> Iterator[tuple[Problem, Rows, range]]:
-    """Yield copies of the problem with NaN in the odd rows, and then in the even rows.
+def spoilt_cases(prepared: PreparedCase) -> Iterator[tuple[PreparedCase, Rows, range]]:
+    """Yield copies of the prepared case with NaN in the odd rows, and then in the even rows.
 
     Each comes with the `Rows` along which it was filled, and the indices of the rows without NaN.
     """
-    for rows in rows_of(problem.spec, problem.case):
-        count = rows.sizes(problem.case)[rows.size]
+    for rows in rows_of(prepared.spec, prepared.case):
+        count = rows.sizes(prepared.case)[rows.size]
         for first in (0, 1) if count > 1 and not rows.is_padding else ():
-            indices = rows.indices(problem.case, problem.values, range(1 - first, count, 2))
-            yield _with_nan(problem, rows, indices), rows, range(first, count, 2)
+            indices = rows.indices(prepared.case, prepared.values, range(1 - first, count, 2))
+            yield _with_nan(prepared, rows, indices), rows, range(first, count, 2)
 
 
-def _leak(problem: Problem, rows: Rows, clean: range, results: Tensors) -> Fault | None:
+def _leak(prepared: PreparedCase, rows: Rows, clean: range, results: Tensors) -> Fault | None:
     """Return a fault if a `clean` row is not finite where the reference's is, and else None."""
-    sizes, indices = rows.sizes(problem.case), rows.indices(problem.case, problem.values, clean)
+    sizes, indices = rows.sizes(prepared.case), rows.indices(prepared.case, prepared.values, clean)
     actual = {n: x.double() for n, x in rows.of_results(results, sizes, indices).items()}
     if all(tensor.isfinite().all() for tensor in actual.values()):
         return None
-    if (reference_results := problem.device_results()) is None:
+    if (reference_results := prepared.device_results()) is None:
         reason = "a row without NaN is not finite, and the reference cannot run here to compare"
         raise CaseEndedError(skipped(Obstacle.REFERENCE_REFUSES, reason))
     expected = rows.of_results(dict(reference_results), sizes, indices)
@@ -73,13 +73,13 @@ def _leak(problem: Problem, rows: Rows, clean: range, results: Tensors) -> Fault
     return None
 
 
-def judge_isolation(subject: Subject, problem: Problem) -> Outcome:
+def judge_isolation(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Fill alternate rows with NaN, along each independent size, and look at the rows between."""
     sizes = []
-    for spoilt, rows, clean in spoilt_problems(problem):
-        tensors = spoilt.tensors(subject.adapter.device)
-        call = spoilt.bind(subject.function, tensors)
-        made = plain_call(subject, lambda: rows.problem.results(call(), tensors), rows.results)  # noqa: B023
+    for spoilt, rows, clean in spoilt_cases(prepared):
+        tensors = spoilt.tensors(under_test.adapter.device)
+        call = spoilt.bind(under_test.function, tensors)
+        made = plain_call(under_test, lambda: rows.prepared.results(call(), tensors), rows.results)  # noqa: B023
         if fault := _leak(spoilt, rows, clean, made.results):
             return outcome_of([fault])
         sizes.append(rows.size)

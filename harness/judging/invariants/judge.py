@@ -1,8 +1,8 @@
 """The verdict on a case that tests an invariant.
 
-An invariant is a property beyond the values of one call, such as determinism. The `Subject` is the
-function under test with its device. A `Case` describes a call, and a `Problem` is a case with its
-input tensors and the reference's answer.
+An invariant is a property beyond the values of one call, such as determinism. The
+`FunctionUnderTest` is the function under test with its device. A `Case` describes a call, and a
+`PreparedCase` is a case with its input tensors and the reference's answer.
 """
 
 from collections.abc import Iterator
@@ -20,20 +20,20 @@ from ...model.case import (
 )
 from ...model.errors import BrokenReferenceError
 from ...model.faults import CaseEndedError, Obstacle, Outcome, Status, skipped
-from ..checks.calls import ImplementationError, LaunchRefusedError, Subject
+from ..checks.calls import FunctionUnderTest, ImplementationError, LaunchRefusedError
 from ..checks.judge import judge, with_configs
-from ..gradient_problem import GradientProblem
-from ..problem import Problem, problem_of
+from ..gradient_case import PreparedGradientCase
+from ..prepared_case import PreparedCase, prepare_case
 from . import batches, determinism, graphs, isolation, large_sizes, training
 
 
-def judge_invariant(subject: Subject, case: Case) -> Outcome:
+def judge_invariant(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """Return the verdict on the case's invariant.
 
     An invariant that does not hold is a fault here, whether or not the user has promised it.
     """
     try:
-        return _judge(subject, case)
+        return _judge(under_test, case)
     except (ImplementationError, LaunchRefusedError) as refused:  # the other cases judge that
         return skipped(Obstacle.HARNESS, f"it refuses the call: {refused.outcome.faults[0].actual}")
     except CaseEndedError as ended:
@@ -42,31 +42,31 @@ def judge_invariant(subject: Subject, case: Case) -> Outcome:
         return Outcome(Status.ERROR, reason=str(error))
 
 
-def _judge(subject: Subject, case: Case) -> Outcome:
+def _judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """Run the check for the case's invariant, with the autotune configs that it needs."""
     if case.invariant == LARGE_SIZES:
         with watching_configs(1):
-            return large_sizes.judge_large_sizes(subject, case)
+            return large_sizes.judge_large_sizes(under_test, case)
     plain = case.replace(invariant="", config=0)
-    problem = problem_of(subject.spec, plain, subject.adapter)
+    prepared = prepare_case(under_test.spec, plain, under_test.adapter)
     if case.invariant == BATCH_INVARIANT:
         # The interpreter's own choice of a config says nothing about a GPU's.
-        first = subject.default_config or int(not subject.adapter.on_gpu)
+        first = under_test.default_config or int(not under_test.adapter.on_gpu)
         with watching_configs(first, for_later_keys=case.config):
-            return batches.judge_batches(subject, problem)
-    if problem.contract.raises:
+            return batches.judge_batches(under_test, prepared)
+    if prepared.contract.raises:
         return skipped(
-            Obstacle.REFERENCE_REFUSES, f"the reference raises {problem.contract.message}"
+            Obstacle.REFERENCE_REFUSES, f"the reference raises {prepared.contract.message}"
         )
     if case.invariant == DETERMINISTIC and case.config:
-        return determinism.judge_config(subject, problem, case.config)
-    with watching_configs(subject.default_config) as configs:
+        return determinism.judge_config(under_test, prepared, case.config)
+    with watching_configs(under_test.default_config) as configs:
         if case.invariant == TRAINING:
-            assert isinstance(problem, GradientProblem)
-            outcome = training.judge_training(subject, problem)
+            assert isinstance(prepared, PreparedGradientCase)
+            outcome = training.judge_training(under_test, prepared)
         else:
-            outcome = _JUDGES[case.invariant](subject, problem)
-    if outcome.has_failed and case.invariant == TRAINING and judge(subject, plain).has_failed:
+            outcome = _JUDGES[case.invariant](under_test, prepared)
+    if outcome.has_failed and case.invariant == TRAINING and judge(under_test, plain).has_failed:
         return skipped(Obstacle.HARNESS, "its plain backward pass is wrong too")
     return with_configs(outcome, configs) if outcome.has_failed else outcome
 
@@ -79,15 +79,17 @@ _JUDGES = {
 }
 
 
-def problems_of(subject: Subject, case: Case) -> Iterator[Problem]:
+def problems_of(under_test: FunctionUnderTest, case: Case) -> Iterator[PreparedCase]:
     """Yield the calls to rerun when a failed invariant is traced to a source line.
 
     They are calls in which the fault shows as a result that differs from the reference's.
     """
-    problem = problem_of(subject.spec, case.replace(invariant=""), subject.adapter, keep=True)
+    prepared = prepare_case(
+        under_test.spec, case.replace(invariant=""), under_test.adapter, keep=True
+    )
     if case.invariant == ISOLATION:
-        yield from (spoilt for spoilt, _, _ in isolation.spoilt_problems(problem))
-    elif case.invariant == TRAINING and isinstance(problem, GradientProblem):
-        yield from training.training_problems(subject, problem)
+        yield from (spoilt for spoilt, _, _ in isolation.spoilt_cases(prepared))
+    elif case.invariant == TRAINING and isinstance(prepared, PreparedGradientCase):
+        yield from training.training_cases(under_test, prepared)
     else:
-        yield problem
+        yield prepared

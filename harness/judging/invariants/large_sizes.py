@@ -4,7 +4,8 @@ The tensors are hollow, so the host code runs as it would on a GPU, and chooses 
 strides. Only a few programs of each launch then run, which shows whether their offsets overflow.
 
 A hollow tensor has an address and a full size, but its pages are only reserved and read as zeros.
-The `Subject` is the function under test with its op, and a `Case` describes one call of it.
+The `FunctionUnderTest` is the function under test with its op, and a `Case` describes one call of
+it.
 """
 
 import collections
@@ -39,11 +40,11 @@ from ...model.faults import (
     outcome_of,
     skipped,
 )
-from ..checks.calls import LaunchRefusedError, Subject, attempt
+from ..checks.calls import FunctionUnderTest, LaunchRefusedError, attempt
 from ..checks.guards import custom_op_key
-from ..gradient_problem import GradientProblem
+from ..gradient_case import PreparedGradientCase
 from ..oracles.steps import UNWRITTEN
-from ..problem import CPU
+from ..prepared_case import CPU
 from .places import place_of
 
 _MOST_HOST_OPS = 4000  # host code with more aten calls than this is taken to loop over a size
@@ -98,12 +99,12 @@ def _hollow(shape: Any, dtype: torch.dtype) -> torch.Tensor:
     return hollow(shape, place(shape, "contiguous").strides, dtype)
 
 
-def _inputs(subject: Subject, case: Case, footprint: Footprint) -> list[torch.Tensor]:
+def _inputs(under_test: FunctionUnderTest, case: Case, footprint: Footprint) -> list[torch.Tensor]:
     """Return the call's tensors, and add them to `footprint`.
 
     Integer tensors that may decide an address have valid values. All others are hollow.
     """
-    inputs, tensors = subject.spec.inputs, []
+    inputs, tensors = under_test.spec.inputs, []
     parameters = {
         parameter.name: parameter for parameter in inputs.signature(case).tensors_of(case)
     }
@@ -123,32 +124,34 @@ def _inputs(subject: Subject, case: Case, footprint: Footprint) -> list[torch.Te
     return tensors
 
 
-def _passes(subject: Subject, case: Case, footprint: Footprint) -> Callable[[], None]:
+def _passes(under_test: FunctionUnderTest, case: Case, footprint: Footprint) -> Callable[[], None]:
     """Return a function that makes the forward pass and, for a gradient case, the backward pass."""
     with harness_work("make inputs of these sizes"):
-        tensors = _inputs(subject, case, footprint)
+        tensors = _inputs(under_test, case, footprint)
     differentiated: Sequence[int] = ()
     changed: Sequence[int] = ()
     if case.scenario == GRADIENT:
-        small = subject.spec.inputs.miniature(case).replace(invariant="")
-        problem = GradientProblem(subject.spec, small, subject.adapter)
-        differentiated = problem.differentiated_inputs
-        changed = problem.forward.contract.effects.changes
+        small = under_test.spec.inputs.miniature(case).replace(invariant="")
+        prepared = PreparedGradientCase(under_test.spec, small, under_test.adapter)
+        differentiated = prepared.differentiated_inputs
+        changed = prepared.forward.contract.effects.changes
 
     def run() -> None:
         leaves = [tensors[index].requires_grad_() for index in differentiated]
         for index in changed:  # a leaf may not be changed in place
             tensors[index] = tensors[index].clone()
-        generator = subject.adapter.new_generator()
-        args, kwargs = subject.spec.inputs.call(case).bind(tensors, generator, CPU)
-        if roots := [x for x in tensors_in(subject.function(*args, **kwargs)) if x.requires_grad]:
+        generator = under_test.adapter.new_generator()
+        args, kwargs = under_test.spec.inputs.call(case).bind(tensors, generator, CPU)
+        if roots := [
+            x for x in tensors_in(under_test.function(*args, **kwargs)) if x.requires_grad
+        ]:
             given = [torch.zeros_like(root) for root in roots]
             torch.autograd.grad(roots, leaves, given, allow_unused=True)
 
     return run
 
 
-def footprint_of(subject: Subject, case: Case) -> Footprint:
+def footprint_of(under_test: FunctionUnderTest, case: Case) -> Footprint:
     """Run only the host code of a call, and return the tensors and grids that it uses.
 
     If the host code raises, the footprint has those that came before the exception.
@@ -158,8 +161,8 @@ def footprint_of(subject: Subject, case: Case) -> Footprint:
     footprint = Footprint()
     with logging_launches() as launches, ProgramChoice(lambda grid, tensors: ()):
         try:
-            run = _passes(subject, case, footprint)
-            with attempt(subject), _HostCode(footprint):
+            run = _passes(under_test, case, footprint)
+            with attempt(under_test), _HostCode(footprint):
                 run()
         except CaseEndedError as ended:  # a later step may fail on the zeros that it is given
             footprint.failure = "" if launches else _why(ended)
@@ -187,7 +190,7 @@ def _overflow_fault(overflows: Any) -> Fault:
     )
 
 
-def judge_large_sizes(subject: Subject, case: Case) -> Outcome:
+def judge_large_sizes(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """Return the verdict on a huge case: an offset that overflows, or a grid past its limit."""
     from ...devices.triton_internals.interpreting.huge_launches import HugeLaunches
     from ...devices.triton_internals.launch_log import logging_launches
@@ -195,8 +198,8 @@ def judge_large_sizes(subject: Subject, case: Case) -> Outcome:
     huge, ended = HugeLaunches(), None
     with logging_launches() as launches, huge.watching(), LoadPoison():
         try:
-            run = _passes(subject, case, Footprint())
-            with attempt(subject), _HostCode(Footprint()):
+            run = _passes(under_test, case, Footprint())
+            with attempt(under_test), _HostCode(Footprint()):
                 run()
         except CaseEndedError as error:
             ended = error

@@ -1,7 +1,7 @@
 """Calls whose results are compared with one another, and not with the reference's.
 
-Such a call is "plain" because its inputs have no guards around them. The `Subject` is the function
-under test with its device.
+Such a call is "plain" because its inputs have no guards around them. The `FunctionUnderTest` is the
+function under test with its device.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import torch
 
 from ...devices.triton_internals.interpreting.tape import Line
 from ...inputs.bits import exact_copy, other_bits
-from ..checks.calls import Subject, attempt
+from ..checks.calls import FunctionUnderTest, attempt
 from ..checks.guards import NAN, Allocations
 from ..checks.kernel_writes import is_dense
 from ..oracles.bound import label_of
@@ -42,7 +42,7 @@ class PlainCall:
 
 
 def plain_call(
-    subject: Subject,
+    under_test: FunctionUnderTest,
     call: Callable[[], Mapping[str, Any]],
     names: Collection[str],
     is_reversed: bool = False,
@@ -55,15 +55,20 @@ def plain_call(
     # Triton's mode is fixed when it is imported, which the harness's own process must not do.
     from ...devices.triton_internals.launch_log import logging_launches
 
-    adapter = subject.adapter
+    adapter = under_test.adapter
     adapter.default_generator().manual_seed(0)
     order: Any = contextlib.nullcontext({})
     if not adapter.on_gpu:
         from ...devices.triton_internals.interpreting.bit_order import as_a_gpu_orders
 
         order = as_a_gpu_orders(is_reversed)
-    allocations = Allocations(adapter.device, NAN.fresh, subject.spec.own_arithmetic)
-    with order as atomics, logging_launches() as launches, attempt(subject) as budget, allocations:
+    allocations = Allocations(adapter.device, NAN.fresh, under_test.spec.own_arithmetic)
+    with (
+        order as atomics,
+        logging_launches() as launches,
+        attempt(under_test) as budget,
+        allocations,
+    ):
         results = call()
     tensors = {name: x for name, x in results.items() if name in names and is_dense(x)}
     dense = {name: exact_copy(x) for name, x in tensors.items() if not x.is_complex()}

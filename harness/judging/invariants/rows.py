@@ -6,8 +6,8 @@ that limits a tensor of lengths is padding, if cutting it down to those lengths 
 
 A "size" is a named dimension of the op, such as `B`, which several tensors may share. The
 `Signature` lists an op's sizes and tensor parameters, and a parameter's `domain` says what it
-holds, such as offsets or lengths. A `Case` gives each size a value, and a `Problem` is a case with
-its tensors made. The reference is the PyTorch code that defines the op.
+holds, such as offsets or lengths. A `Case` gives each size a value, and a `PreparedCase` is a case
+with its tensors made. The reference is the PyTorch code that defines the op.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from ...inputs.signature import Signature
 from ...inputs.sizes import Dim
 from ...model.case import Case
 from ...model.faults import Obstacle, skipped
-from ..problem import CPU, Problem
+from ..prepared_case import CPU, PreparedCase
 from ..spec import Spec
 from .plain_calls import Tensors
 
@@ -56,10 +56,10 @@ class Rows:
             if it counts the pages of a cache.
         results: For each result that has the rows, their dim and the name of its size. A result
             that padding does not change has the name "".
-        problem: The small call on which this was found. It knows the names of the results.
+        prepared: The small call on which this was found. It knows the names of the results.
     """
 
-    problem: Problem
+    prepared: PreparedCase
     signature: Signature
     size: str
     tokens: str = ""
@@ -76,7 +76,7 @@ class Rows:
     def call(self, case: Case, indices: Indices) -> Call:
         """Return the description of the case's call, with its sizes cut down to `indices`."""
         sizes = {**self.sizes(case), **{name: len(index) for name, index in indices.items()}}
-        return self.problem.spec.inputs.call_on_a_part(
+        return self.prepared.spec.inputs.call_on_a_part(
             case, self.signature.write_sizes(case, sizes)
         )
 
@@ -174,16 +174,16 @@ def _agreeing_results(rows: Rows, chosen: Sequence[int]) -> dict[str, tuple[int,
 
     Each result's name maps to the dim that has its rows and the name of that dim's size.
     """
-    problem = rows.problem
-    case, sizes, values = problem.case, rows.sizes(problem.case), problem.values
+    prepared = rows.prepared
+    case, sizes, values = prepared.case, rows.sizes(prepared.case), prepared.values
     if rows.is_padding:
         values = rows.with_short_lengths(case, values, len(chosen))
     indices = rows.indices(case, values, chosen)
-    whole = problem.reference([tensor.clone() for tensor in values])
+    whole = prepared.reference([tensor.clone() for tensor in values])
     tensors = rows.of_inputs(case, values, indices)
     args, kwargs = rows.call(case, indices).bind(tensors, None, CPU)
-    part, agreeing = problem.results(problem.spec.reference(*args, **kwargs), tensors), {}
-    for name in (name for name in problem.forms if torch.is_tensor(whole[name])):
+    part, agreeing = prepared.results(prepared.spec.reference(*args, **kwargs), tensors), {}
+    for name in (name for name in prepared.result_types if torch.is_tensor(whole[name])):
         a, b = whole[name], part[name]
         changed = [dim for dim in range(min(a.dim(), b.dim())) if a.shape[dim] != b.shape[dim]]
         if rows.is_padding and not changed and _are_close(a, b):
@@ -210,14 +210,14 @@ def _tried(spec: Spec, case: Case, size: str, is_padding: bool) -> Rows | None:
         count = signature.sizes_of(small)[size]
         if count < 2 or not inputs.is_valid(small) or inputs.work(small) > _MOST_WORK:
             continue
-        problem = (spec.problem_type or Problem)(spec, small, adapter_for("cpu"))
-        if problem.contract.raises:
+        prepared = (spec.prepared_case_type or PreparedCase)(spec, small, adapter_for("cpu"))
+        if prepared.contract.raises:
             continue
         # One half lacks the row with the largest value, and neither is in its first order.
         halves = [range(count)[-1::-2], range(count)[-2::-2]]
         tries = [range(count // 2)] if is_padding else halves
         for cuts_products in (True, False):
-            rows = Rows(problem, signature, size, tokens, is_padding, cuts_products)
+            rows = Rows(prepared, signature, size, tokens, is_padding, cuts_products)
             # The reference may well refuse rows that are not independent, in any way that it likes.
             with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
                 first, *others = (_agreeing_results(rows, chosen) for chosen in tries)

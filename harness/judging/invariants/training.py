@@ -1,9 +1,10 @@
 """Training: the ways in which autograd is used besides one backward pass to all inputs.
 
-Each way is a problem whose gradients must equal those of the plain pass, so one oracle serves all.
+Each way is a prepared case whose gradients must equal those of the plain pass, so one oracle serves
+all.
 
-A problem is one test case with its input tensors, and its oracle compares results with the PyTorch
-reference's. The `Subject` is the function under test.
+A prepared case is one test case with its input tensors, and its oracle compares results with the
+PyTorch reference's. The `FunctionUnderTest` is the function under test.
 """
 
 import copy
@@ -15,11 +16,11 @@ from typing import Any
 import torch
 
 from ...model.faults import Obstacle, Outcome, Status, skipped
-from ..checks.calls import ImplementationError, Subject
+from ..checks.calls import FunctionUnderTest, ImplementationError
 from ..checks.values import judge_values
-from ..gradient_problem import GradientProblem
+from ..gradient_case import PreparedGradientCase
 from ..oracles.oracle import SAVED_TENSORS, RandomOracle
-from ..problem import Function
+from ..prepared_case import Function
 
 # With more differentiable inputs than this, the passes that freeze just one input are left out.
 _MOST_FROZEN = 4
@@ -29,50 +30,52 @@ def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor.detach().clone() for tensor in tensors]
 
 
-def _second_backward(problem: GradientProblem, function: Function, tensors: Sequence[Any]) -> Any:
+def _second_backward(
+    prepared: PreparedGradientCase, function: Function, tensors: Sequence[Any]
+) -> Any:
     """Run the backward pass twice on one graph. Return the results and the second gradients."""
-    leaves, results = problem.forward_pass(function, tensors, problem.differentiated_inputs)
-    ends, given = problem.roots(results, tensors)
+    leaves, results = prepared.forward_pass(function, tensors, prepared.differentiated_inputs)
+    ends, given = prepared.roots(results, tensors)
     torch.autograd.grad(ends, leaves, _copies(given), retain_graph=True, allow_unused=True)
-    return problem.named(results, torch.autograd.grad(ends, leaves, given, materialize_grads=True))
+    return prepared.named(results, torch.autograd.grad(ends, leaves, given, materialize_grads=True))
 
 
-def _accumulated(problem: GradientProblem, function: Function, tensors: Sequence[Any]) -> Any:
+def _accumulated(prepared: PreparedGradientCase, function: Function, tensors: Sequence[Any]) -> Any:
     """Return the results and gradients of a pass that is run as in gradient accumulation.
 
     Another microbatch runs between the forward and the backward pass. A later pass then accumulates
     zeros into the gradients, which must leave them as they are.
     """
-    wanted, other, originals = problem.differentiated_inputs, problem.reseeded, _copies(tensors)
-    leaves, results = problem.forward_pass(function, tensors, wanted)
+    wanted, other, originals = prepared.differentiated_inputs, prepared.reseeded, _copies(tensors)
+    leaves, results = prepared.forward_pass(function, tensors, wanted)
     other.bind(function, other.tensors(tensors[0].device))()
-    torch.autograd.backward(*problem.roots(results, tensors), inputs=leaves)
-    later_leaves, later_results = problem.forward_pass(function, originals, wanted)
+    torch.autograd.backward(*prepared.roots(results, tensors), inputs=leaves)
+    later_leaves, later_results = prepared.forward_pass(function, originals, wanted)
     for leaf, later_leaf in zip(leaves, later_leaves, strict=True):
         later_leaf.grad = leaf.grad
-    ends, given = problem.roots(later_results, originals)
+    ends, given = prepared.roots(later_results, originals)
     torch.autograd.backward(ends, [torch.zeros_like(x) for x in given], inputs=later_leaves)
     gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in later_leaves]
-    return problem.named(results, gradients)
+    return prepared.named(results, gradients)
 
 
 def _partly_frozen(
-    is_alone: bool, problem: GradientProblem, function: Function, tensors: Sequence[Any]
+    is_alone: bool, prepared: PreparedGradientCase, function: Function, tensors: Sequence[Any]
 ) -> Any:
     """Return the results, and each gradient from a pass in which some inputs are frozen.
 
     If `is_alone`, only that gradient's input requires grad. Otherwise all inputs do, except the one
     before it.
     """
-    wanted, gradients = problem.differentiated_inputs, []
+    wanted, gradients = prepared.differentiated_inputs, []
     for position, index in enumerate(wanted):
         subset = [index] if is_alone else [each for each in wanted if each != wanted[position - 1]]
         copies = _copies(tensors)  # an op may change an input in place
-        leaves, results = problem.forward_pass(function, copies, subset)
-        ends, given = problem.roots(results, copies)
+        leaves, results = prepared.forward_pass(function, copies, subset)
+        ends, given = prepared.roots(results, copies)
         computed = torch.autograd.grad(ends, leaves, given, materialize_grads=True)
         gradients.append(computed[subset.index(index)].clone())
-    return problem.named(results, gradients)
+    return prepared.named(results, gradients)
 
 
 _HINTS: dict[Callable[..., Any], str] = {
@@ -87,8 +90,8 @@ _HINTS: dict[Callable[..., Any], str] = {
 _FROZEN_HINT = "it is wrong only if some of the inputs do not require grad"
 
 
-class TrainingProblem(GradientProblem):
-    """A gradient problem whose implementation, but not its reference, is run in another `way`."""
+class PreparedTrainingCase(PreparedGradientCase):
+    """A gradient case whose implementation, but not its reference, is run in another `way`."""
 
     way: Callable[..., Any]  # one of the functions above, which runs the passes
 
@@ -101,28 +104,30 @@ class TrainingProblem(GradientProblem):
         return functools.partial(self.way, self, function, tensors)
 
 
-def training_problems(subject: Subject, problem: GradientProblem) -> Iterator[TrainingProblem]:
-    """Yield the problem for each way of training that applies. They share one oracle."""
-    count = len(problem.differentiated_inputs)
+def training_cases(
+    under_test: FunctionUnderTest, prepared: PreparedGradientCase
+) -> Iterator[PreparedTrainingCase]:
+    """Yield the prepared case for each way of training that applies. They share one oracle."""
+    count = len(prepared.differentiated_inputs)
     ways: dict[Callable[..., Any], bool] = {
-        _second_backward: SAVED_TENSORS not in subject.tolerance.overwrites,
+        _second_backward: SAVED_TENSORS not in under_test.tolerance.overwrites,
         _accumulated: True,
         functools.partial(_partly_frozen, True): count > 1,
         functools.partial(_partly_frozen, False): 2 < count <= _MOST_FROZEN,
     }
-    first = TrainingProblem(problem.spec, problem.case, problem.adapter, keep=True)
-    if not isinstance(subject.oracle(first), RandomOracle):
+    first = PreparedTrainingCase(prepared.spec, prepared.case, prepared.adapter, keep=True)
+    if not isinstance(under_test.oracle(first), RandomOracle):
         for way in (way for way, applies in ways.items() if applies):
             (each := copy.copy(first)).way = way
             yield each
 
 
-def judge_training(subject: Subject, problem: GradientProblem) -> Outcome:
+def judge_training(under_test: FunctionUnderTest, prepared: PreparedGradientCase) -> Outcome:
     """Judge a second backward pass, gradient accumulation, and passes with frozen inputs."""
     tried = 0
-    for training in training_problems(subject, problem):
+    for training in training_cases(under_test, prepared):
         try:
-            outcome = judge_values(subject, training)
+            outcome = judge_values(under_test, training)
         except ImplementationError as raised:
             outcome = raised.outcome
             if outcome.faults[0].deliberate:  # it says that it does not support this

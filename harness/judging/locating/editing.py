@@ -24,7 +24,7 @@ from ...devices.triton_internals.interpreting.tape import Tape
 from ...model.case import Case
 from ...model.faults import CaseEndedError
 from ..checks.guards import NAN, Poison
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from .candidate_edits import Edit
 from .edit_queue import Candidate, EditQueue
 from .evidence import Clue
@@ -73,7 +73,7 @@ class Search:
         A brief search tries only the cheapest edits of the clues' lines, and keeps only the
         suspects that it can fix.
         """
-        shrunk = self._record(self._rerun.problem, self._rerun.poison)
+        shrunk = self._record(self._rerun.prepared, self._rerun.poison)
         if not (shrunk and shrunk.fails):
             return
         suspects = suspects_in(shrunk, list(self._sources.values()), clues)
@@ -103,16 +103,18 @@ class Search:
         """Return the `time.thread_time()` at which this share of the time left will have passed."""
         return (now := time.thread_time()) + share * (self._deadline - now)
 
-    def _record(self, problem: Problem, poison: Poison) -> Trials | None:
-        """Record a case (`problem`) for replays, or return None if it cannot be replayed.
+    def _record(self, prepared: PreparedCase, poison: Poison) -> Trials | None:
+        """Record a case (`prepared`) for replays, or return None if it cannot be replayed.
 
         `poison` is the bytes that fill the memory which a kernel must not use. `MILD` is preferred
         if the case fails with it too, because NaN would hide what an edit changes.
         """
-        subject, sources = self._rerun.subject, list(self._sources.values())
+        under_test, sources = self._rerun.under_test, list(self._sources.values())
         for garbage in (MILD, poison):
             with contextlib.suppress(CaseEndedError):
-                trials = Trials(subject, problem, garbage, sources, self._end_of(_FOR_RECORDING))
+                trials = Trials(
+                    under_test, prepared, garbage, sources, self._end_of(_FOR_RECORDING)
+                )
                 if not trials.is_usable:
                     break
                 if trials.fails or garbage is poison:
@@ -122,8 +124,8 @@ class Search:
     @functools.cached_property
     def _larger_case(self) -> Trials | None:
         """Return the recording of a case a little larger than the shrunk one, if there is one."""
-        problem = next(self._verifier.others(), None)
-        return self._record(problem, NAN) if problem else None
+        prepared = next(self._verifier.others(), None)
+        return self._record(prepared, NAN) if prepared else None
 
     def _both_pass(self, shrunk: Trials, replacement: Replacement) -> bool:
         """Return whether replays of the shrunk case and of any larger one pass with an edit."""

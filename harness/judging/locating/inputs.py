@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ...devices.triton_internals.interpreting.tape import Value
 from ...inputs.bits import same_bits
 from ...model.case import GRADIENT
-from ..problem import CPU
+from ..prepared_case import CPU
 from .accesses import MOST_ELEMENTS, Access, addresses_of, comparison_lines
 from .dependencies import lanes_behind
 from .evidence import Clue, Clues, TapeEvidence
@@ -72,13 +72,15 @@ def _why_dropped(evidence: TapeEvidence, missed: np.ndarray) -> Clues:
 
 def _is_ignored_by_the_reference(rerun: Rerun, missed: np.ndarray) -> bool:
     """Return whether the reference gives the same result if the inputs at `missed` are changed."""
-    problem = rerun.problem
+    prepared = rerun.prepared
     for index, tensor in enumerate(rerun.caller.tensors):
         if (is_missed := torch.as_tensor(np.isin(addresses_of(tensor), missed))).any():
             with contextlib.suppress(Exception):
-                plain, changed = (problem.tensors(CPU, "contiguous") for _ in range(2))
+                plain, changed = (prepared.tensors(CPU, "contiguous") for _ in range(2))
                 changed[index][is_missed] += 100
-                before, after = (problem.reference(x)[rerun.wrong.result] for x in (plain, changed))
+                before, after = (
+                    prepared.reference(x)[rerun.wrong.result] for x in (plain, changed)
+                )
                 return same_bits(before, after)
     return False
 
@@ -118,17 +120,17 @@ def _reference_dependencies(rerun: Rerun) -> list[tuple[torch.Tensor, np.ndarray
     The mask is where the reference's gradient is not zero. The list is empty if the reference
     cannot be differentiated.
     """
-    problem, wrong = rerun.problem, rerun.wrong
+    prepared, wrong = rerun.prepared, rerun.wrong
     with (
         contextlib.suppress(Exception),
         torch.enable_grad(),
         _WithoutDetach(),
     ):  # it may have no gradient
-        values = problem.tensors(CPU, "contiguous")
+        values = prepared.tensors(CPU, "contiguous")
         leaves = {
             index: x.requires_grad_() for index, x in enumerate(values) if x.is_floating_point()
         }
-        result = problem.reference([x.clone() for x in values])[wrong.result]
+        result = prepared.reference([x.clone() for x in values])[wrong.result]
         element = result.reshape(-1)[wrong.indices[0]]
         gradients = torch.autograd.grad(element, list(leaves.values()), allow_unused=True)
         return [
@@ -154,7 +156,7 @@ def mismatches(evidence: TapeEvidence, rerun: Rerun) -> Iterator[_Mismatch]:
     needs at most one of its elements and the kernel uses that one: a maximum has a gradient for one
     element, but rightly loads them all.
     """
-    if not evidence.is_of_one_element or rerun.problem.case.scenario == GRADIENT:
+    if not evidence.is_of_one_element or rerun.prepared.case.scenario == GRADIENT:
         return
     for tensor, is_needed in _reference_dependencies(rerun):
         addresses = addresses_of(tensor)

@@ -4,9 +4,9 @@ First the failing case is run again in Triton's interpreter (a `Rerun`), while a
 every operation. Rules read that tape and yield clues: lines, each with the reason to suspect it.
 Then small edits of the kernels are tried, to see whether one makes the case pass.
 
-A `Subject` is the function under test, with its op and device. A `Problem` is one case with its
-tensors, and with what the reference does on them (its `contract`). An oracle says whether a
-result's values are right.
+A `FunctionUnderTest` is the function under test, with its op and device. A `PreparedCase` is one
+case with its tensors, and with what the reference does on them (its `contract`). An oracle says
+whether a result's values are right.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from ...inputs.bits import holds, same_bits
 from ...model.case import PROMISES, Case
 from ...model.faults import Fault, FaultClass, Kind, Place
 from ...model.header import GUESS
-from ..checks.calls import Subject
+from ..checks.calls import FunctionUnderTest
 from ..checks.guards import HUGE, NAN
 from ..invariants.judge import judge_invariant, problems_of
 from . import arithmetic, draws, inputs, memory
@@ -50,7 +50,7 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
     """Yield the clues of each rule that suits the fault's `kind`, the surest rules first."""
     evidence = TapeEvidence(tape, rerun.wrong.addresses)
     kinds = {kind, *(fault.kind for fault in rerun.faults)}
-    if rerun.problem.case.layouts:
+    if rerun.prepared.case.layouts:
         yield from memory.ignored_strides(evidence)
     if rerun.is_second_backward:
         yield from memory.overwritten_operands(evidence)
@@ -68,7 +68,7 @@ def _from_the_tape(tape: Tape, rerun: Rerun, kind: str) -> Clues:
     unwritten_reads = list(memory.unwritten_reads(evidence, rerun.poison.fresh))
     yield from unwritten_reads
     if kind == Kind.NON_FINITE and not unwritten_reads:
-        is_private = rerun.subject.spec.hides_values(rerun.problem.case)
+        is_private = rerun.under_test.spec.hides_values(rerun.prepared.case)
         yield from arithmetic.non_finite(evidence, rerun.wrong.lacks_nan, is_private)
     if kind in (Kind.REPEATS, Kind.SEEDING):
         yield from draws.random_bits(evidence)
@@ -108,50 +108,54 @@ def _ignored_argument(tape: Tape, rerun: Rerun) -> str:
 
     An argument is ignored if no kernel is given it, and it is unchanged after the call.
     """
-    problem, tensors = rerun.problem, rerun.caller.tensors
+    prepared, tensors = rerun.prepared, rerun.caller.tensors
     given = {
         x.untyped_storage().data_ptr()
         for launch in tape.launches
         for argument in launch.arguments.values()
         if hasattr(x := getattr(argument, "base", argument), "untyped_storage")
     }
-    for index in problem.contract.effects.changes if rerun.report else ():
-        argument, tensor = problem.call.tensors[index], tensors[index]
+    for index in prepared.contract.effects.changes if rerun.report else ():
+        argument, tensor = prepared.call.tensors[index], tensors[index]
         if tensor.numel() and tensor.untyped_storage().data_ptr() not in given:
             is_unchanged = (
-                same_bits(tensor, problem.values[index])
+                same_bits(tensor, prepared.values[index])
                 if argument.values
                 else bool(holds(tensor, NAN.around).all())
             )
-            if is_unchanged and rerun.wrong.result in ("", problem.changed_name(index)):
+            if is_unchanged and rerun.wrong.result in ("", prepared.changed_name(index)):
                 return argument.name
     return ""
 
 
-def _failing_run(subject: Subject, case: Case, deadline: float) -> tuple[Rerun, Tape]:
+def _failing_run(under_test: FunctionUnderTest, case: Case, deadline: float) -> tuple[Rerun, Tape]:
     """Run the case again, and return the first call that fails, or else the last, with its tape.
 
     A case that tests an invariant can consist of several calls. If an ordinary case passes, it is
     tried once more on other values, with a huge number instead of NaN in the memory around them.
     """
-    for problem in problems_of(subject, case):
-        rerun = Rerun(subject, problem, NAN, tape := Tape(deadline))
+    for prepared in problems_of(under_test, case):
+        rerun = Rerun(under_test, prepared, NAN, tape := Tape(deadline))
         if not rerun.passed:
             break
     if rerun.passed and rerun.oracle and not case.invariant:
-        rerun = Rerun(subject, problem.reseeded, HUGE, tape := Tape(deadline))
+        rerun = Rerun(under_test, prepared.reseeded, HUGE, tape := Tape(deadline))
     return rerun, tape
 
 
 def locate(
-    subject: Subject, case: Case, fault: Fault, unshrunk: Sequence[Case], is_hurried: bool = False
+    under_test: FunctionUnderTest,
+    case: Case,
+    fault: Fault,
+    unshrunk: Sequence[Case],
+    is_hurried: bool = False,
 ) -> Located:
     """Return up to three lines that may cause `fault`, the likeliest first.
 
     The second result is "" if there are lines, and otherwise the reason why none was found.
 
     Parameters:
-        subject: The faulty function, which must run in the interpreter.
+        under_test: The faulty function, which must run in the interpreter.
         case: A small case that shows the fault.
         fault: The fault to explain.
         unshrunk: Larger cases that fail for the same cause. An edit must fix those too.
@@ -159,7 +163,7 @@ def locate(
     """
     # When a promise such as determinism is broken, there is no wrong element to follow back.
     if case.invariant in PROMISES:
-        seen = judge_invariant(subject, case).fault(fault.kind)
+        seen = judge_invariant(under_test, case).fault(fault.kind)
         return (
             (seen.where, "")
             if seen and seen.where
@@ -167,7 +171,7 @@ def locate(
         )
     deadline = time.thread_time() + _TAPE_S
     with Hints() as hints:
-        rerun, tape = _failing_run(subject, case, deadline)
+        rerun, tape = _failing_run(under_test, case, deadline)
     if tape.is_cut_short:
         return (), f"not found: the case takes the interpreter over {_TAPE_S:g} s"
     if fault.kind == Kind.FALSE_HINT and (line := hints.false_hint_line):
@@ -206,7 +210,7 @@ def locate(
     search = Search(tape, rerun, unshrunk, time.thread_time() + search_s)
     # Another formula may well round less, which does not make this one wrong.
     is_rounding = any(clue.is_of_rounding for clue in clues[:1]) and rerun.wrong.error < _SLIGHT
-    is_brief = bool(is_rounding or fault.precision or subject.tolerance.is_strict)
+    is_brief = bool(is_rounding or fault.precision or under_test.tolerance.is_strict)
     with contextlib.suppress(Exception):  # if the call cannot be replayed, the rules' clues stand
         search.run(clues, is_brief)
     lines = ranked(search, clues)

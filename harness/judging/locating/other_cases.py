@@ -1,7 +1,7 @@
 """Choosing the other cases on which an edit is tried, since a tiny case lets wrong edits pass.
 
-An edit is a small change to a kernel that may fix the failing case. A `Problem` is one case with
-its tensors, and with what the reference does on them (its `contract`).
+An edit is a small change to a kernel that may fix the failing case. A `PreparedCase` is one case
+with its tensors, and with what the reference does on them (its `contract`).
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.faults import CaseEndedError
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from .reference_values import reference_ops
 
 _MOST_ELEMENTS = 2**15  # in a case's inputs, unless the failing case is itself large
@@ -19,12 +19,12 @@ _PAST_A_TILE = 130  # added to a size, so that it spans more than one tile of 12
 _OTHER_VALUES = ("normal", "wide", "negative")  # how the input distributions' names end
 
 
-def _resized(problem: Problem) -> list[Case]:
+def _resized(prepared: PreparedCase) -> list[Case]:
     """Return the case in other sizes: slightly larger and unequal, then smaller, then much larger.
 
     The "tiled" sizes are those that a kernel is likely to cut into tiles, unlike a batch size.
     """
-    inputs, case = problem.spec.inputs, problem.case
+    inputs, case = prepared.spec.inputs, prepared.case
     signature = inputs.signature(case)
     sizes, names = signature.sizes_of(case), inputs.size_names(case)
     tiled = [name for name in names if not signature.is_batch(name)]
@@ -41,14 +41,14 @@ def _resized(problem: Problem) -> list[Case]:
     return [inputs.with_sizes(case, changed) for changed in wanted]
 
 
-def other_problems(problem: Problem, unshrunk: Sequence[Case]) -> Iterator[Problem]:
+def other_prepared(prepared: PreparedCase, unshrunk: Sequence[Case]) -> Iterator[PreparedCase]:
     """Yield calls like the failing one, with other sizes, arguments or values.
 
     The first is only a little larger. `unshrunk` are larger cases that fail for the same cause.
     Calls whose results would take long to check are left out.
     """
-    inputs, case = problem.spec.inputs, problem.case
-    grown, smaller, *larger = _resized(problem)
+    inputs, case = prepared.spec.inputs, prepared.case
+    grown, smaller, *larger = _resized(prepared)
     switched = [
         grown.with_args(**{choice.name: label})
         for choice in inputs.signature(case).choices
@@ -60,14 +60,14 @@ def other_problems(problem: Problem, unshrunk: Sequence[Case]) -> Iterator[Probl
     revalued = [grown.replace(values=x) for x in distributions if x.endswith(_OTHER_VALUES)]
     smallest = sorted(unshrunk, key=inputs.elements)[:2]
     cases = [grown, smaller, *smallest, *switched[:3], *revalued[:3], *larger]
-    most_ops = max(_MOST_REFERENCE_OPS, 2 * reference_ops(problem, 5000))
+    most_ops = max(_MOST_REFERENCE_OPS, 2 * reference_ops(prepared, 5000))
     for other in dict.fromkeys(cases):
         if other == case or not inputs.is_valid(other):
             continue
-        if inputs.elements(other) <= max(_MOST_ELEMENTS, 4 * problem.elements):
+        if inputs.elements(other) <= max(_MOST_ELEMENTS, 4 * prepared.elements):
             with contextlib.suppress(
                 CaseEndedError, HarnessError
             ):  # the op may rule these sizes out
-                candidate = problem.with_case(other)
+                candidate = prepared.with_case(other)
                 if reference_ops(candidate, most_ops) <= most_ops and not candidate.contract.raises:
                     yield candidate

@@ -3,8 +3,8 @@
 On random inputs, two computations give the same float only if they compute the same thing. So a
 value that the reference has too is right, and so is all that it was computed from.
 
-A `Problem` is one case with its tensors. `TapeEvidence` holds the operations that the kernels ran
-on it in Triton's interpreter, and which of them the worst wrong element was computed from.
+A `PreparedCase` is one case with its tensors. `TapeEvidence` holds the operations that the kernels
+ran on it in Triton's interpreter, and which of them the worst wrong element was computed from.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from ...devices.triton_internals.interpreting.tape import Operation, TooLongError, Value
 from ..oracles.decompositions import decomposition_of
 from ..oracles.trace import QuietMode
-from ..problem import CPU, Problem
+from ..prepared_case import CPU, PreparedCase
 from .dependencies import producers_behind
 from .evidence import MOVES, TapeEvidence
 
@@ -49,17 +49,17 @@ class _Intermediates(QuietMode):
         return result
 
 
-def _run_reference(problem: Problem, most_ops: float) -> _Intermediates:
+def _run_reference(prepared: PreparedCase, most_ops: float) -> _Intermediates:
     """Run the reference on the CPU, and return what it computed until it ended or raised."""
-    tensors, mode = problem.tensors(CPU, "contiguous"), _Intermediates(most_ops)
+    tensors, mode = prepared.tensors(CPU, "contiguous"), _Intermediates(most_ops)
     with contextlib.suppress(Exception, TooLongError), torch.random.fork_rng(devices=[]), mode:
-        problem.reference(tensors)
+        prepared.reference(tensors)
     return mode
 
 
-def reference_ops(problem: Problem, most: float) -> int:
+def reference_ops(prepared: PreparedCase, most: float) -> int:
     """Return how many aten ops the reference runs, counting no further than one past `most`."""
-    return _run_reference(problem, most).ops
+    return _run_reference(prepared, most).ops
 
 
 class Agreement:
@@ -71,16 +71,16 @@ class Agreement:
         before_parting: The operations that `parting` is computed from, except the cleared ones.
     """
 
-    def __init__(self, evidence: TapeEvidence, problem: Problem) -> None:
-        computed = np.unique(np.concatenate([[0.0], *_run_reference(problem, 5000).floats]))
+    def __init__(self, evidence: TapeEvidence, prepared: PreparedCase) -> None:
+        computed = np.unique(np.concatenate([[0.0], *_run_reference(prepared, 5000).floats]))
         inputs = [
-            x.double().abs().flatten().numpy() for x in problem.values if x.is_floating_point()
+            x.double().abs().flatten().numpy() for x in prepared.values if x.is_floating_point()
         ]
         self._known = np.setdiff1d(computed, np.concatenate([[], *inputs]))
         self.cleared: set[Operation] = set()
         self.parting: set[Operation] = set()
         self.before_parting: set[Operation] = set()
-        if len(self._known) > _MOST_VALUES or problem.case.dtype not in ("float32", "float64"):
+        if len(self._known) > _MOST_VALUES or prepared.case.dtype not in ("float32", "float64"):
             return
         agreeing, differing = [], set[Operation]()
         for operation, lanes in reversed(evidence.lanes.items()):

@@ -63,7 +63,7 @@ def _largest_fitting(rerun: Rerun, launch: TapedLaunch, limit: Limit, deadline: 
         sizes[max(sizes, key=sizes.__getitem__)] //= 2
         constants = {(launch.kernel, name): size for name, size in sizes.items()}
         with trying(Overrides(constants=constants), deadline):
-            if not Rerun(rerun.subject, rerun.problem, NAN).ended:
+            if not Rerun(rerun.under_test, rerun.prepared, NAN).ended:
                 changed = (
                     f"{n}={size}" for n, size in sizes.items() if size != launch.arguments[n]
                 )
@@ -84,7 +84,7 @@ def refusal_clues(tape: Tape, rerun: Rerun, deadline: float) -> Clues:
     """Yield the line that raised or that the compiler refuses, and then the refused launch."""
     if isinstance(rerun.ended, ImplementationError):
         if not isinstance(root := root_cause(rerun.ended.error), CompilationError):
-            yield from _raised(rerun.ended.error, rerun.subject.function)
+            yield from _raised(rerun.ended.error, rerun.under_test.function)
             return
         yield from _uncompiled(root)
     if tape.launches:

@@ -1,9 +1,9 @@
 """Running a failing case once more, as it is or with a change to try.
 
-A `Subject` is the function under test, and a `Problem` is one case with its tensors and with what
-the reference does on them (its `contract`). The call is guarded: memory that the kernels must not
-use is filled with known bytes, the `Poison`. The oracle judges the results, by a bound on each
-element's error. A `Tape` records every operation that runs in Triton's interpreter.
+A `FunctionUnderTest` is the function under test, and a `PreparedCase` is one case with its tensors
+and with what the reference does on them (its `contract`). The call is guarded: memory that the
+kernels must not use is filled with known bytes, the `Poison`. The oracle judges the results, by a
+bound on each element's error. A `Tape` records every operation that runs in Triton's interpreter.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ from ...devices.triton_internals.interpreting.overrides import Overrides
 from ...devices.triton_internals.interpreting.progress import InterpreterProgress
 from ...devices.triton_internals.interpreting.tape import Tape, TooLongError
 from ...model.faults import CaseEndedError
-from ..checks.calls import Subject
+from ..checks.calls import FunctionUnderTest
 from ..checks.guarded_caller import CallReport, GuardedCaller
 from ..checks.guards import Poison
 from ..oracles.bound import Expected, error_ratios
 from ..oracles.closeness import typical_size
 from ..oracles.noise import finite
 from ..oracles.values import ValueOracle
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from .accesses import addresses_of
 
 _FAR_BELOW = 20  # an error is far below another that is this many times as large
@@ -56,16 +56,24 @@ class Rerun:
     """
 
     def __init__(
-        self, subject: Subject, problem: Problem, poison: Poison, tape: Tape | None = None
+        self,
+        under_test: FunctionUnderTest,
+        prepared: PreparedCase,
+        poison: Poison,
+        tape: Tape | None = None,
     ) -> None:
-        self.subject, self.problem, self.caller = subject, problem, GuardedCaller(subject, problem)
+        self.under_test, self.prepared, self.caller = (
+            under_test,
+            prepared,
+            GuardedCaller(under_test, prepared),
+        )
         self.poison = poison
         self.report: CallReport | None = None
         self.ended: CaseEndedError | None = None
         began = time.thread_time()
         try:
             with tape.recording() if tape else contextlib.nullcontext():
-                self.report = self.caller.call(poison, problem.values)
+                self.report = self.caller.call(poison, prepared.values)
             self.faults = list(self.report.faults)
             if self.report.results is not None and self.oracle:
                 (tally,) = self.oracle.check([self.report.results], [poison.fresh])
@@ -77,9 +85,9 @@ class Rerun:
     @functools.cached_property
     def oracle(self) -> ValueOracle | None:
         """Return the oracle, or None if one call's values are not right or wrong, as with draws."""
-        if self.problem.contract.raises:
+        if self.prepared.contract.raises:
             return None
-        oracle = self.subject.oracle(self.problem)
+        oracle = self.under_test.oracle(self.prepared)
         return oracle if isinstance(oracle, ValueOracle) else None
 
     @property
@@ -89,14 +97,14 @@ class Rerun:
     @property
     def read_only(self) -> list[int]:
         """Return the indices of the input tensors that the call may not change."""
-        changes, tensors = self.problem.contract.effects.changes, self.caller.tensors
+        changes, tensors = self.prepared.contract.effects.changes, self.caller.tensors
         kept = (index for index, x in enumerate(tensors) if not self.caller.is_in_scratch(x))
         return [index for index in kept if index not in changes]
 
     @property
     def is_second_backward(self) -> bool:
         """Return whether the case runs the backward pass a second time on one graph."""
-        return getattr(self.problem, "is_second_backward", False)
+        return getattr(self.prepared, "is_second_backward", False)
 
     @property
     def raced(self) -> bool:
@@ -115,7 +123,7 @@ class Rerun:
             for name, expected in (self.oracle.final() if results and self.oracle else ())
             if torch.is_tensor(results[name]) and expected.values.numel()
         ]
-        if self.subject.tolerance.is_strict:
+        if self.under_test.tolerance.is_strict:
             return bounds
         sizes, largest = {}, 0.0 if self.faults else math.inf
         for name, expected in bounds:
@@ -125,7 +133,10 @@ class Rerun:
                 errors = (actual.double() - expected.values).abs().nan_to_num(math.inf, math.inf)
                 worst = float(errors.masked_fill(error_ratios(actual, expected) <= 1, 0).max())
                 largest = max(largest, worst / (sizes[name] or 1.0))
-        is_coarse = self.subject.precisions or self.problem.case.dtype not in ("float32", "float64")
+        is_coarse = self.under_test.precisions or self.prepared.case.dtype not in (
+            "float32",
+            "float64",
+        )
         share = min(largest / _FAR_BELOW, _COARSE_NOISE if is_coarse else _FINE_NOISE)
         return [
             (
@@ -154,7 +165,7 @@ class Rerun:
                 lacks_nan = bool(expected.values.reshape(-1)[worst[0]].isnan())
                 return WrongElements(name, indices, addresses, share, actual.dtype, lacks_nan)
         none = np.zeros(0, np.int64)
-        return WrongElements("", none, none, 0.0, getattr(torch, self.problem.case.dtype))
+        return WrongElements("", none, none, 0.0, getattr(torch, self.prepared.case.dtype))
 
 
 @contextlib.contextmanager

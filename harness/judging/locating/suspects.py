@@ -206,7 +206,7 @@ def suspects_in(trials: Trials, sources: Sequence[Source], clues: Sequence[Clue]
     """Return a suspect for each statement that ran, with the evidence that needs no replay."""
     stepper, rerun = trials.recording.stepper, trials.rerun
     evidence = TapeEvidence(trials.recording.tape, rerun.wrong.addresses)
-    agreement = Agreement(evidence, rerun.problem) if rerun.wrong.result else None
+    agreement = Agreement(evidence, rerun.prepared) if rerun.wrong.result else None
     kernels = {launch.kernel: launch for launch in evidence.tape.launches}
     behind_bad, behind_good = _behind_addresses(trials, evidence, clues)
     suspects: list[Suspect] = []

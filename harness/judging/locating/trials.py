@@ -18,11 +18,11 @@ from ...devices.triton_internals.interpreting.statements import Source
 from ...devices.triton_internals.interpreting.stepping import Replacement
 from ...devices.triton_internals.interpreting.tape import TooLongError
 from ...inputs.bits import same_bits
-from ..checks.calls import Subject
+from ..checks.calls import FunctionUnderTest
 from ..checks.guards import Poison
 from ..oracles.bound import error_ratios
 from ..oracles.noise import finite
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from .rerun import Rerun
 
 # Bytes to fill the memory that a kernel must not use. They make floats of an ordinary size, since
@@ -42,7 +42,7 @@ class Effect(NamedTuple):
 class Trials:
     """One case, recorded so that edits can be tried on it.
 
-    It calls `subject` (the function under test) on `problem` (the case, with its tensors), with the
+    It calls the function under test on the prepared case, with the
     bytes of `poison` in the memory that must not be used. `sources` are the Triton functions that
     may be edited. `is_usable` says whether the call can be replayed. If it can, `fails` says
     whether it fails with no edit.
@@ -50,8 +50,8 @@ class Trials:
 
     def __init__(
         self,
-        subject: Subject,
-        problem: Problem,
+        under_test: FunctionUnderTest,
+        prepared: PreparedCase,
         poison: Poison,
         sources: Sequence[Source],
         deadline: float,
@@ -60,10 +60,12 @@ class Trials:
 
         @contextlib.contextmanager
         def watched() -> Iterator[None]:
-            with subject.watched(), self.recording.recording():
+            with under_test.watched(), self.recording.recording():
                 yield
 
-        self.rerun = rerun = Rerun(dataclasses.replace(subject, watched=watched), problem, poison)
+        self.rerun = rerun = Rerun(
+            dataclasses.replace(under_test, watched=watched), prepared, poison
+        )
         results = rerun.report.results if rerun.report else None
         self.is_usable = False
         self._verdicts = weakref.WeakKeyDictionary[Replayed, bool]()
@@ -74,7 +76,7 @@ class Trials:
         self._inputs = [
             (x, values)
             for index, (x, values) in enumerate(
-                zip(rerun.caller.tensors, problem.values, strict=False)
+                zip(rerun.caller.tensors, prepared.values, strict=False)
             )
             if index in rerun.read_only and x.numel()
         ]

@@ -1,7 +1,7 @@
 """Judging an edited kernel in real, guarded calls: on the failing case, and on others like it.
 
-A `Problem` is one case with its tensors, and a `Rerun` is one call on it. In a guarded call, the
-memory that a kernel must not use is filled with a `Poison`: `NAN`, or the finite `HUGE`.
+A `PreparedCase` is one case with its tensors, and a `Rerun` is one call on it. In a guarded call,
+the memory that a kernel must not use is filled with a `Poison`: `NAN`, or the finite `HUGE`.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from ...devices.triton_internals.interpreting.tape import TooLongError
 from ...model.case import Case
 from ...model.faults import FaultClass
 from ..checks.guards import HUGE, NAN, Poison
-from ..problem import Problem
-from .other_cases import other_problems
+from ..prepared_case import PreparedCase
+from .other_cases import other_prepared
 from .rerun import Rerun, trying
 
 _MOST_OTHER_CASES = 12
@@ -42,22 +42,22 @@ class Verifier:
         self, rerun: Rerun, sources: Mapping[Any, Source], unshrunk: Sequence[Case], deadline: float
     ) -> None:
         self._rerun, self._sources, self._deadline = rerun, sources, deadline
-        self._further = other_problems(rerun.problem, unshrunk)
-        self._others: list[Problem] = []
-        self._passes_unedited: dict[Problem, bool] = {}
-        self._unjudged: set[Problem] = set()
+        self._further = other_prepared(rerun.prepared, unshrunk)
+        self._others: list[PreparedCase] = []
+        self._passes_unedited: dict[PreparedCase, bool] = {}
+        self._unjudged: set[PreparedCase] = set()
 
-    def others(self) -> Iterator[Problem]:
+    def others(self) -> Iterator[PreparedCase]:
         """Yield the other cases. Each is made when it is first needed."""
         yield from list(self._others)
-        for problem in itertools.islice(self._further, _MOST_OTHER_CASES - len(self._others)):
-            self._others.append(problem)
-            yield problem
+        for prepared in itertools.islice(self._further, _MOST_OTHER_CASES - len(self._others)):
+            self._others.append(prepared)
+            yield prepared
 
     def verify(self, edit: Replacement) -> Verdict:
         """Return the verdict on an edit. The failing case must pass on two sets of values."""
-        problem, passed = self._rerun.problem, 1
-        if not (self._passes(problem, NAN, edit) and self._passes(problem.reseeded, HUGE, edit)):
+        prepared, passed = self._rerun.prepared, 1
+        if not (self._passes(prepared, NAN, edit) and self._passes(prepared.reseeded, HUGE, edit)):
             return Verdict(0, False)
         for other in self.others():
             if passes := self._passes(other, NAN, edit):
@@ -67,33 +67,35 @@ class Verifier:
                 return Verdict(passed, False)
         return Verdict(passed, passed > 1)
 
-    def _must_pass(self, other: Problem) -> bool:
+    def _must_pass(self, other: PreparedCase) -> bool:
         """Return whether an edit is to be rejected if the case `other` fails with it.
 
         It is not if `other` has other arguments or another input distribution than the failing
         case, and fails without the edit too. Such a case may show a second bug.
         """
-        case = self._rerun.problem.case
+        case = self._rerun.prepared.case
         if (other.case.args, other.case.values) == (case.args, case.values):
             return True
         if other not in self._passes_unedited:
             self._passes_unedited[other] = bool(self._passes(other, NAN, None))
         return self._passes_unedited[other]
 
-    def _passes(self, problem: Problem, poison: Poison, edit: Replacement | None) -> bool | None:
+    def _passes(
+        self, prepared: PreparedCase, poison: Poison, edit: Replacement | None
+    ) -> bool | None:
         """Return whether a call passes, or None if it cannot be judged in the time that is left.
 
         With None for `edit`, the kernels run unchanged. Faults of the class "contract", such as a
         result of the wrong dtype, are ignored.
         """
-        if time.thread_time() > self._deadline or problem in self._unjudged:
+        if time.thread_time() > self._deadline or prepared in self._unjudged:
             return None
         function = edit.statement.function if edit else next(iter(self._sources))
         stepper = Stepper([self._sources[function]], edit)
         end = min(time.thread_time() + max(_OTHER_CASE_S, 5 * self._rerun.seconds), self._deadline)
         with contextlib.suppress(Exception, TooLongError), trying(stepper.overrides, end):
-            rerun = Rerun(self._rerun.subject, problem, poison)
+            rerun = Rerun(self._rerun.under_test, prepared, poison)
             if not (rerun.ended and (time.thread_time() > end or not rerun.faults)):
                 return all(x.kind.fault_class is FaultClass.CONTRACT for x in rerun.faults)
-        self._unjudged.add(problem)
+        self._unjudged.add(prepared)
         return None

@@ -1,7 +1,7 @@
 """Timing the host's cost of a call when each one has a new shape, as a real model's batches do.
 
-A `Subject` is the function under test, with its op and device. A "problem" is one case with its
-tensors, and `contract.raises` says that the reference raises an exception on it.
+A `FunctionUnderTest` is the function under test, with its op and device. A "prepared case" is one
+case with its tensors, and `contract.raises` says that the reference raises an exception on it.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any
 from ...devices.triton_internals import hooks
 from ...inputs.op_inputs import OpInputs
 from ...model.case import Case
-from ..checks.calls import ImplementationError, Subject, attempt
+from ..checks.calls import FunctionUnderTest, ImplementationError, attempt
 
 _SIZES_PER_AXIS = 24  # the most sizes that are tried for the first axis, and for the last
 _LONGEST_S = 600.0  # an autotuner such as Helion's may search for minutes on every new shape
@@ -30,13 +30,13 @@ def changing_cases(inputs: OpInputs, start: Case) -> Iterator[Case]:
         yield from filter(inputs.is_valid, cases)
 
 
-def _host_us(subject: Subject, calls: Sequence[Callable[[], Any]]) -> list[float]:
+def _host_us(under_test: FunctionUnderTest, calls: Sequence[Callable[[], Any]]) -> list[float]:
     """Make the calls back to back, and return the host's time for each one that does not raise.
 
     Return no times if the calls take too long, since a part of them could not be compared.
     """
     times, deadline = [], time.monotonic() + _LONGEST_S
-    with contextlib.suppress(ImplementationError), attempt(subject):
+    with contextlib.suppress(ImplementationError), attempt(under_test):
         for call in calls:
             if time.monotonic() > deadline:
                 return []
@@ -47,22 +47,24 @@ def _host_us(subject: Subject, calls: Sequence[Callable[[], Any]]) -> list[float
     return times
 
 
-def time_changing(subject: Subject, start: Case) -> dict[str, Any]:
+def time_changing(under_test: FunctionUnderTest, start: Case) -> dict[str, Any]:
     """Time calls on changing shapes, and return the results as fields of a latency record.
 
     Return no fields if fewer than four calls could be timed. `builds` counts the kernels that were
     compiled or read from a compile cache meanwhile. The process must be a new one, so that it has
     seen none of the shapes.
     """
-    problems = map(subject.problem, changing_cases(subject.spec.inputs, start))
+    prepared_cases = map(under_test.prepared, changing_cases(under_test.spec.inputs, start))
     accepted, device = (
-        [problem for problem in problems if not problem.contract.raises],
-        subject.adapter.device,
+        [prepared for prepared in prepared_cases if not prepared.contract.raises],
+        under_test.adapter.device,
     )
     builds_before = hooks.BUILDS.count
     times, reference_times = (
-        _host_us(subject, [problem.bind(function, problem.tensors(device)) for problem in accepted])
-        for function in (subject.function, subject.spec.for_compiler())
+        _host_us(
+            under_test, [prepared.bind(function, prepared.tensors(device)) for prepared in accepted]
+        )
+        for function in (under_test.function, under_test.spec.for_compiler())
     )
     if min(len(times), len(reference_times)) < 4:
         return {}

@@ -1,7 +1,8 @@
 """Timing a small call inside a CUDA graph, where it costs the host nothing, as in a server.
 
-A `Subject` is the function under test, and `attempt` turns its exceptions into the harness's own.
-`figures` are the fields of a latency record (the stored timing of one case), such as `time_us`.
+A `FunctionUnderTest` is the function under test, and `attempt` turns its exceptions into the
+harness's own. `figures` are the fields of a latency record (the stored timing of one case), such as
+`time_us`.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ import torch
 from ...devices.cuda_graphs import CapturedCall, capture
 from ...devices.vendors.adapters import Gpu
 from ...model.faults import Fault
-from ..checks.calls import ImplementationError, Subject, attempt
+from ..checks.calls import FunctionUnderTest, ImplementationError, attempt
 from .clocks import clock_for
 from .rounds import TimedFunction, sample_together
 
@@ -42,7 +43,9 @@ def release_graph_memory() -> None:
     _pool_holder.cache_clear()
 
 
-def _replayed(subject: Subject, gpu: Gpu, timed: TimedFunction, calls: int) -> TimedFunction:
+def _replayed(
+    under_test: FunctionUnderTest, gpu: Gpu, timed: TimedFunction, calls: int
+) -> TimedFunction:
     """Capture `calls` calls of `timed` in one graph, and return a function that replays it.
 
     Only the last call uses the first set of inputs. The function returns that call's result, so
@@ -56,7 +59,7 @@ def _replayed(subject: Subject, gpu: Gpu, timed: TimedFunction, calls: int) -> T
 
     pool = _pool_holder(gpu).graph.pool()
     try:
-        with attempt(subject):
+        with attempt(under_test):
             captured = capture(gpu, batch, pool=pool)
     except ImplementationError:
         release_graph_memory()  # torch may refuse the pool of a failed capture
@@ -70,7 +73,7 @@ def _replayed(subject: Subject, gpu: Gpu, timed: TimedFunction, calls: int) -> T
 
 
 def graph_figures(
-    subject: Subject,
+    under_test: FunctionUnderTest,
     gpu: Gpu,
     functions: tuple[TimedFunction, TimedFunction],
     figures: Mapping[str, Any],
@@ -91,14 +94,14 @@ def graph_figures(
     for_cold_cache = math.ceil(4 * gpu.cache_bytes() / max(figures["bytes_moved"], 1))
     calls = max(_CALLS.start, min(for_cold_cache, _CALLS[-1], int(_CAPTURE_US / host_us)))
     try:
-        replays = {"graph_time_us": _replayed(subject, gpu, timed, calls)}
+        replays = {"graph_time_us": _replayed(under_test, gpu, timed, calls)}
     except ImplementationError as refused:
         return {"graph_note": f"it cannot be captured: {refused.outcome.faults[0].actual}"[:200]}
     if reference.samples and not reference.synchronises:
         with contextlib.suppress(ImplementationError):
-            replays["aten_graph_time_us"] = _replayed(subject, gpu, reference, calls)
+            replays["aten_graph_time_us"] = _replayed(under_test, gpu, reference, calls)
     rounds = itertools.count()
-    with attempt(subject):
+    with attempt(under_test):
         sample_together(
             replays.values(),
             clock_for(gpu),

@@ -1,7 +1,7 @@
 """The kernels that one call launches: the profiler's view of them, joined with Triton's.
 
-The result is stored in a latency record, the timing of one case. A `Subject` is the function under
-test, and `attempt` turns its exceptions into the harness's own.
+The result is stored in a latency record, the timing of one case. A `FunctionUnderTest` is the
+function under test, and `attempt` turns its exceptions into the harness's own.
 """
 
 import collections
@@ -15,7 +15,7 @@ from ...devices.triton_internals.compiled_launches import watching_compiled_laun
 from ...devices.vendors.adapters import Gpu
 from ...devices.vendors.occupancy import occupancy_of
 from ...model.kernels import LaunchedKernel
-from ..checks.calls import Subject, attempt
+from ..checks.calls import FunctionUnderTest, attempt
 from .rounds import TimedFunction
 
 _MOST_KERNELS = 16  # in a record; those with the least time are left out
@@ -23,7 +23,7 @@ _SLOW_US = 2000  # a slower call is traced once, and any other three times
 
 
 def kernel_figures(
-    subject: Subject, gpu: Gpu, timed: TimedFunction, time_us: float
+    under_test: FunctionUnderTest, gpu: Gpu, timed: TimedFunction, time_us: float
 ) -> dict[str, object]:
     """Return the fields `kernels` and `launches` of a latency record.
 
@@ -34,7 +34,7 @@ def kernel_figures(
     calls = 1 if time_us > _SLOW_US else 3
 
     def run() -> None:
-        with attempt(subject):
+        with attempt(under_test):
             for turn in range(calls):
                 timed.call(turn % timed.input_sets)
 

@@ -1,9 +1,9 @@
 """Timing one case: each implementation beside the reference and a copy, judged before and after.
 
-A `Subject` is an implementation's function, with its op and device. A `Problem` is one case with
-its tensors, and with what the reference does on them (its `contract`). To judge a subject is to
-check its results against the reference's. `attempt` turns a subject's exceptions into a
-`CaseEndedError`. "Figures" are the measurements that go into the case's stored latency record.
+A `FunctionUnderTest` is an implementation's function, with its op and device. A `PreparedCase` is
+one case with its tensors, and with what the reference does on them (its `contract`). To judge a
+subject is to check its results against the reference's. `attempt` turns a subject's exceptions into
+a `CaseEndedError`. "Figures" are the measurements that go into the case's stored latency record.
 """
 
 import contextlib
@@ -31,12 +31,12 @@ from ...model.faults import (
     skipped,
 )
 from ...model.record import DISCREDITING
-from ..checks.calls import Subject, attempt
+from ..checks.calls import FunctionUnderTest, attempt
 from ..checks.judge import judge, too_large
 from ..checks.side_streams import UNJOINED_STREAM
 from ..checks.values import unguarded_faults
 from ..oracles.oracle import RandomOracle
-from ..problem import Problem, problem_of
+from ..prepared_case import PreparedCase, prepare_case
 from .bandwidth import bandwidth_of
 from .clocks import INTERPRETER, clock_for
 from .graphs import is_small, release_graph_memory
@@ -61,42 +61,45 @@ class Timing:
     figures: dict[str, Any] = field(default_factory=dict)  # fields of a latency record
 
 
-def input_sets(problem: Problem) -> tuple[list[list[torch.Tensor]], bool]:
+def input_sets(prepared: PreparedCase) -> tuple[list[list[torch.Tensor]], bool]:
     """Return copies of the inputs to rotate over, and whether they keep the cache cold."""
-    adapter, first = problem.adapter, problem.tensors(problem.adapter.device)
+    adapter, first = prepared.adapter, prepared.tensors(prepared.adapter.device)
     wanted = _CACHE_MULTIPLE * adapter.cache_bytes() if isinstance(adapter, Gpu) else 0
     needed = math.ceil(
-        wanted / max([tensor.nbytes for tensor in first] or [problem.bytes_moved or 1])
+        wanted / max([tensor.nbytes for tensor in first] or [prepared.bytes_moved or 1])
     )
     count = max(2, min(needed, _MOST_SETS)) if adapter.on_gpu else 1
-    sets = [first, *(problem.tensors(adapter.device) for _ in range(count - 1))]
-    return sets, needed <= count and not _shares_memory(problem)
+    sets = [first, *(prepared.tensors(adapter.device) for _ in range(count - 1))]
+    return sets, needed <= count and not _shares_memory(prepared)
 
 
-def _shares_memory(problem: Problem) -> bool:
+def _shares_memory(prepared: PreparedCase) -> bool:
     """Return whether several elements of some input have one address, as after `expand`."""
-    return any(shares_memory(arg.layout) for arg in problem.call.tensors)
+    return any(shares_memory(arg.layout) for arg in prepared.call.tensors)
 
 
-def timed_function_of(problem: Problem, function: Any, sets: Sequence[Any]) -> TimedFunction:
+def timed_function_of(prepared: PreparedCase, function: Any, sets: Sequence[Any]) -> TimedFunction:
     """Return `function`, ready to be timed on the `sets` of inputs from `input_sets`."""
-    calls = [problem.bind(function, tensors) for tensors in sets]
+    calls = [prepared.bind(function, tensors) for tensors in sets]
     return TimedFunction(lambda index: calls[index](), len(sets))
 
 
-def warm(subject: Subject, case: Case) -> None:
+def warm(under_test: FunctionUnderTest, case: Case) -> None:
     """Call the function once, so that its kernels are in the compile cache when it is timed."""
-    if not too_large(subject, case) and not (problem := subject.problem(case)).contract.raises:
-        call = problem.bind(subject.function, problem.tensors(subject.adapter.device))
-        del problem
-        with contextlib.suppress(CaseEndedError), attempt(subject):  # reported when it is timed
+    if (
+        not too_large(under_test, case)
+        and not (prepared := under_test.prepared(case)).contract.raises
+    ):
+        call = prepared.bind(under_test.function, prepared.tensors(under_test.adapter.device))
+        del prepared
+        with contextlib.suppress(CaseEndedError), attempt(under_test):  # reported when it is timed
             call()
         del call
-    subject.adapter.release_memory()
+    under_test.adapter.release_memory()
 
 
 def time_case(
-    subjects: Mapping[str, Subject],
+    functions_under_test: Mapping[str, FunctionUnderTest],
     case: Case,
     vote: RoundVote | None = None,
     kept: dict[str, TimedCalls] | None = None,
@@ -104,51 +107,58 @@ def time_case(
     """Judge each subject on a case, time the correct ones together, and judge them again.
 
     Parameters:
-        subjects: The functions to time, by name. They share one op and one device.
+        functions_under_test: The functions to time, by name. They share one op and one device.
         case: The inputs.
         vote: Agrees on each round with other processes that time the same case.
         kept: If given, it gets the calls behind each trusted time on a GPU, for `profile`.
 
     Example:
-        time_case({"mine": subject}, case)["mine"].figures["time_us"]
+        time_case({"mine": under_test}, case)["mine"].figures["time_us"]
     """
-    first = next(iter(subjects.values()))
+    first = next(iter(functions_under_test.values()))
     spec, adapter = first.spec, first.adapter
     keep = spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT < adapter.free_bytes()
-    # The problem gets no name here, so that its tensors can be released below.
-    timings = _judge_and_time(subjects, problem_of(spec, case, adapter, keep), vote, kept)
+    # The prepared case gets no name here, so that its tensors can be released below.
+    timings = _judge_and_time(
+        functions_under_test, prepare_case(spec, case, adapter, keep), vote, kept
+    )
     if not any(timing.outcome.fault(Kind.CRASH) for timing in timings.values()):
         release_if_crowded(first, case)
     return timings
 
 
-def release_if_crowded(subject: Subject, case: Case) -> None:
+def release_if_crowded(under_test: FunctionUnderTest, case: Case) -> None:
     """Free cached GPU memory after a case so large that other processes may run out of it."""
-    kept_bytes = subject.spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT
-    if kept_bytes * _SHARERS > subject.adapter.free_bytes():
+    kept_bytes = under_test.spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT
+    if kept_bytes * _SHARERS > under_test.adapter.free_bytes():
         release_graph_memory()
-        subject.adapter.release_memory()
+        under_test.adapter.release_memory()
 
 
 def _judge_and_time(
-    subjects: Mapping[str, Subject],
-    problem: Problem,
+    functions_under_test: Mapping[str, FunctionUnderTest],
+    prepared: PreparedCase,
     vote: RoundVote | None,
     kept: dict[str, TimedCalls] | None,
 ) -> dict[str, Timing]:
     """Return a verdict for every subject, with figures for those that pass."""
-    subjects = {name: dataclasses.replace(s, shared=problem) for name, s in subjects.items()}
-    timings = {name: Timing(judge(subject, problem.case)) for name, subject in subjects.items()}
+    functions_under_test = {
+        name: dataclasses.replace(s, shared=prepared) for name, s in functions_under_test.items()
+    }
+    timings = {
+        name: Timing(judge(under_test, prepared.case))
+        for name, under_test in functions_under_test.items()
+    }
     correct = {
-        name: subject
-        for name, subject in subjects.items()
+        name: under_test
+        for name, under_test in functions_under_test.items()
         if timings[name].outcome.status == Status.PASS
         and Flag.BOTH_RAISE not in timings[name].outcome.flags
     }
-    if not correct or not all(arg.numel for arg in problem.call.tensors):
+    if not correct or not all(arg.numel for arg in prepared.call.tensors):
         return timings
     try:
-        return {**timings, **_time_together(correct, problem, timings, vote, kept)}
+        return {**timings, **_time_together(correct, prepared, timings, vote, kept)}
     except CaseEndedError as ended:
         if len(correct) > 1:
             raise  # the worker's caller times them one by one, to find whose fault it is
@@ -156,8 +166,8 @@ def _judge_and_time(
 
 
 def _time_together(
-    subjects: Mapping[str, Subject],
-    problem: Problem,
+    functions_under_test: Mapping[str, FunctionUnderTest],
+    prepared: PreparedCase,
     before: Mapping[str, Timing],
     vote: RoundVote | None,
     kept: dict[str, TimedCalls] | None,
@@ -166,16 +176,19 @@ def _time_together(
 
     `before` holds their verdicts, which stand unless the timed calls show a fault.
     """
-    adapter, clock = problem.adapter, clock_for(problem.adapter)
-    sets, cold = input_sets(problem)
-    timed = {name: timed_function_of(problem, s.function, sets) for name, s in subjects.items()}
+    adapter, clock = prepared.adapter, clock_for(prepared.adapter)
+    sets, cold = input_sets(prepared)
+    timed = {
+        name: timed_function_of(prepared, s.function, sets)
+        for name, s in functions_under_test.items()
+    }
     # An op with no input is compared with a copy of as many bytes as it writes.
     blank = functools.partial(
-        torch.zeros, problem.bytes_moved, dtype=torch.uint8, device=adapter.device
+        torch.zeros, prepared.bytes_moved, dtype=torch.uint8, device=adapter.device
     )
     copied = [max(tensors, key=lambda x: x.nbytes) if tensors else blank() for tensors in sets]
     reference = timed_function_of(
-        problem, problem.spec.for_compiler() if adapter.on_gpu else problem.spec.reference, sets
+        prepared, prepared.spec.for_compiler() if adapter.on_gpu else prepared.spec.reference, sets
     )
     copy = TimedFunction(lambda index: copied[index].clone(), len(sets))
     functions = list(timed.values())
@@ -183,29 +196,29 @@ def _time_together(
         functions.append(reference)
     if adapter.on_gpu:
         functions.append(copy)
-    with attempt(next(iter(subjects.values()))):
+    with attempt(next(iter(functions_under_test.values()))):
         sample_together(functions, clock, adapter, vote)
 
     common_figures = {
         "method": clock.method,
-        "bytes_moved": problem.bytes_moved,
+        "bytes_moved": prepared.bytes_moved,
         **figures_of("aten", reference),
     }
     if copy.samples:
         copy_us = statistics.median(copy.per_call_us("device_s"))
         common_figures["copy_gbps"] = 2 * copied[0].nbytes / copy_us / 1e3
-    if arithmetic := problem.spec.arithmetic(problem):
+    if arithmetic := prepared.spec.arithmetic(prepared):
         common_figures["flops"] = arithmetic.flops
     for baseline in (reference, copy):
         baseline.results.clear()
     timings = {}
-    for name, subject in subjects.items():
+    for name, under_test in functions_under_test.items():
         if not timed[name].samples:
             timings[name] = Timing(skipped(Obstacle.HARNESS, "every sample was throttled"))
             continue
         figures = {**common_figures, **figures_of("", timed[name]), "dropped": timed[name].dropped}
-        wrong, cached = _judge_after(subject, problem, sets, timed[name])
-        flags = _flags(subject, timed[name], reference, figures, cached, cold)
+        wrong, cached = _judge_after(under_test, prepared, sets, timed[name])
+        flags = _flags(under_test, timed[name], reference, figures, cached, cold)
         outcome = before[name].outcome
         if wrong:
             outcome = outcome_of(f.replace(hint="right at first, wrong when timed") for f in wrong)
@@ -219,12 +232,12 @@ def _time_together(
                 common_figures["aten_time_us"] / figures["time_us"] if reference.samples else None
             )
             if arithmetic and isinstance(adapter, Gpu):
-                figures |= arithmetic_figures(adapter, arithmetic, subject.tolerance, figures)
+                figures |= arithmetic_figures(adapter, arithmetic, under_test.tolerance, figures)
         timings[name] = Timing(outcome, {**figures, "flags": tuple(flags)})
         if kept is not None and "gbps" in figures and isinstance(adapter, Gpu):
-            faults_of = functools.partial(_faults_after, subject, problem, sets)
+            faults_of = functools.partial(_faults_after, under_test, prepared, sets)
             kept[name] = TimedCalls(
-                dataclasses.replace(subject, shared=None),
+                dataclasses.replace(under_test, shared=None),
                 adapter,
                 timed[name],
                 reference,
@@ -260,57 +273,57 @@ def figures_of(prefix: str, timed: TimedFunction) -> dict[str, Any]:
 
 
 def _faults_after(
-    subject: Subject, problem: Problem, sets: Sequence[Any], timed: TimedFunction
+    under_test: FunctionUnderTest, prepared: PreparedCase, sets: Sequence[Any], timed: TimedFunction
 ) -> list[Fault]:
     """Return only the faults that `_judge_after` finds."""
-    return _judge_after(subject, problem, sets, timed)[0]
+    return _judge_after(under_test, prepared, sets, timed)[0]
 
 
 def _judge_after(
-    subject: Subject, problem: Problem, sets: Sequence[Any], timed: TimedFunction
+    under_test: FunctionUnderTest, prepared: PreparedCase, sets: Sequence[Any], timed: TimedFunction
 ) -> tuple[list[Fault], bool]:
     """Return the faults of the last timed result, and whether the function caches its result.
 
     To detect caching, the function is called once more with new values at the same addresses. That
     is skipped if the op is random, if the inputs cannot be overwritten, or if new values may change
-    the results' shapes (`may_change_form`).
+    the results' shapes (`may_change_result_types`).
     """
     last, tensors = timed.results[-1], sets[0]
     timed.results.clear()
 
-    def faults_on(variant: Problem) -> list[Fault]:
+    def faults_on(variant: PreparedCase) -> list[Fault]:
         """Copy the values of `variant` into the first set of inputs, then call and judge."""
         for tensor, values, arg in zip(tensors, variant.values, variant.call.tensors, strict=True):
             if not shares_memory(arg.layout):
                 tensor.data.copy_(values)  # `.data` leaves the version counter as it is
-        with attempt(subject):
+        with attempt(under_test):
             returned = timed.call(0)
-        return unguarded_faults(subject, variant, [variant.results(returned, tensors)])
+        return unguarded_faults(under_test, variant, [variant.results(returned, tensors)])
 
     # An input that is changed in place has since been changed by other calls, so call afresh.
-    changes = problem.contract.effects.changes
+    changes = prepared.contract.effects.changes
     wrong = (
-        faults_on(problem)
+        faults_on(prepared)
         if changes
-        else unguarded_faults(subject, problem, [problem.results(last, tensors)])
+        else unguarded_faults(under_test, prepared, [prepared.results(last, tensors)])
     )
-    is_random = isinstance(problem.oracle(subject.tolerance), RandomOracle)
+    is_random = isinstance(prepared.oracle(under_test.tolerance), RandomOracle)
     if (
         wrong
         or is_random
         or not tensors
-        or _shares_memory(problem)
-        or problem.spec.may_change_form(problem)
+        or _shares_memory(prepared)
+        or prepared.spec.may_change_result_types(prepared)
     ):
         return wrong, False
-    wrong = faults_on(problem.reseeded)
-    for tensor, values in zip(tensors, problem.values, strict=True):
+    wrong = faults_on(prepared.reseeded)
+    for tensor, values in zip(tensors, prepared.values, strict=True):
         tensor.data.copy_(values)
     return wrong, bool(wrong)
 
 
 def _flags(
-    subject: Subject,
+    under_test: FunctionUnderTest,
     timed: TimedFunction,
     reference: TimedFunction,
     figures: dict[str, Any],
@@ -332,7 +345,7 @@ def _flags(
         Flag.WARM_CACHE: not cold,
         Flag.HIDDEN_WORK: hidden_s > 1e-4 + 0.1 * batch_s,
     }
-    if isinstance(subject.adapter, Gpu) and cold:
-        ceiling = bandwidth_of(subject.adapter).ceiling_gbps
+    if isinstance(under_test.adapter, Gpu) and cold:
+        ceiling = bandwidth_of(under_test.adapter).ceiling_gbps
         raised[Flag.BEATS_MEMORY] = figures["bytes_moved"] / figures["time_us"] / 1e3 > ceiling > 0
     return [flag for flag, is_raised in raised.items() if is_raised]

@@ -4,8 +4,8 @@ A tile is one entry of the device's tuning table: a choice of tile sizes, warps 
 the launch configuration that a tile gives for one case. `tuning` is the module `ops.tuning`, whose
 `TileTrial(i)` makes calls use candidate `i`, and collects every candidate's plan.
 
-A `Subject` is the function under test, and a `Problem` is one case with its tensors. To judge a
-tile is to check its results against the reference's.
+A `FunctionUnderTest` is the function under test, and a `PreparedCase` is one case with its tensors.
+To judge a tile is to check its results against the reference's.
 """
 
 import contextlib
@@ -18,9 +18,9 @@ from typing import Any
 
 from ...model.case import Case
 from ...model.faults import CaseEndedError
-from ..checks.calls import Subject, attempt
+from ..checks.calls import FunctionUnderTest, attempt
 from ..checks.judge import too_large
-from ..problem import Problem
+from ..prepared_case import PreparedCase
 from .clocks import clock_for
 from .measure import input_sets, time_case, timed_function_of
 from .rounds import sample_together
@@ -48,52 +48,55 @@ class Candidates:
     `only_first`, no other call is made.
     """
 
-    def __init__(self, subject: Subject, tuning: Any, case: Case, only_first: bool = False) -> None:
-        self._subject, self._tuning, self.case = subject, tuning, case
+    def __init__(
+        self, under_test: FunctionUnderTest, tuning: Any, case: Case, only_first: bool = False
+    ) -> None:
+        self._under_test, self._tuning, self.case = under_test, tuning, case
         self.first = tuning.TileTrial(0)
-        self.subjects: dict[Fields, Subject] = {}
-        if too_large(subject, case) or (problem := subject.problem(case)).contract.raises:
+        self.functions_under_test: dict[Fields, FunctionUnderTest] = {}
+        if too_large(under_test, case) or (prepared := under_test.prepared(case)).contract.raises:
             return
-        tensors = problem.tensors(subject.adapter.device)
+        tensors = prepared.tensors(under_test.adapter.device)
 
-        def runs(candidate: Subject) -> bool:
+        def runs(candidate: FunctionUnderTest) -> bool:
             with contextlib.suppress(CaseEndedError), attempt(candidate):
-                problem.bind(candidate.function, tensors)()
+                prepared.bind(candidate.function, tensors)()
                 return True
             return False
 
-        runs(self._subject_with(self.first))
+        runs(self._under_test_with(self.first))
         for index, tile in enumerate(() if only_first else self.first.plans):
-            if runs(candidate := self._subject_with(tuning.TileTrial(index))):
-                self.subjects[tile] = candidate
+            if runs(candidate := self._under_test_with(tuning.TileTrial(index))):
+                self.functions_under_test[tile] = candidate
 
-    def _subject_with(self, trial: Any) -> Subject:
+    def _under_test_with(self, trial: Any) -> FunctionUnderTest:
         """Return the subject, made to use the tile that `trial` chooses."""
 
         def function(*args: Any, **kwargs: Any) -> Any:
             with self._tuning.trying(trial):
-                return self._subject.function(*args, **kwargs)
+                return self._under_test.function(*args, **kwargs)
 
-        return dataclasses.replace(self._subject, function=function)
+        return dataclasses.replace(self._under_test, function=function)
 
     def brief_times(self) -> Times:
         """Return a rough time for each tile, without judging its results."""
         times: Times = dict.fromkeys(self.first.plans)
-        if self.subjects:
-            times |= self._sample_briefly(self._subject.problem(self.case))
+        if self.functions_under_test:
+            times |= self._sample_briefly(self._under_test.prepared(self.case))
         return times
 
-    def _sample_briefly(self, problem: Problem) -> Times:
+    def _sample_briefly(self, prepared: PreparedCase) -> Times:
         """Return each tile's median time over a few shared rounds."""
-        sets, rounds = input_sets(problem)[0], itertools.count()
+        sets, rounds = input_sets(prepared)[0], itertools.count()
         by_tile = {
-            tile: timed_function_of(problem, s.function, sets) for tile, s in self.subjects.items()
+            tile: timed_function_of(prepared, s.function, sets)
+            for tile, s in self.functions_under_test.items()
         }
-        with attempt(self._subject):
+        with attempt(self._under_test):
             sample_together(
                 by_tile.values(),
-                clock_for(problem.adapter),
-                problem.adapter,
+                clock_for(prepared.adapter),
+                prepared.adapter,
                 lambda _: next(rounds) < _BRIEF_ROUNDS,
             )
         sampled = {tile: timed.per_call_us("device_s") for tile, timed in by_tile.items()}
@@ -101,8 +104,12 @@ class Candidates:
 
     def judged_times(self, tiles: Sequence[Fields]) -> Times:
         """Judge and time these tiles in full. One that is wrong or implausibly fast gets None."""
-        subjects = {str(tile): self.subjects[tile] for tile in tiles if tile in self.subjects}
-        timings = time_case(subjects, self.case) if subjects else {}
+        functions_under_test = {
+            str(tile): self.functions_under_test[tile]
+            for tile in tiles
+            if tile in self.functions_under_test
+        }
+        timings = time_case(functions_under_test, self.case) if functions_under_test else {}
         valid = {
             name: timing.figures for name, timing in timings.items() if "gbps" in timing.figures
         }
@@ -122,7 +129,7 @@ def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[TileTimes]:
     finalists = tuning.finalists(table, kind, brief)
     judged = [case.judged_times(finalists) for case in cases]
     if not any(all(times[tile] for times in judged) for tile in finalists):
-        judged = [case.judged_times([*case.subjects]) for case in cases]
+        judged = [case.judged_times([*case.functions_under_test]) for case in cases]
     return [
         TileTimes(case.first.plans, *times)
         for case, *times in zip(cases, brief, judged, strict=True)

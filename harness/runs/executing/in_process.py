@@ -13,7 +13,7 @@ from ...devices.emulation import on_demand
 from ...devices.emulation.host import OnTheHost
 from ...devices.triton_internals import hooks
 from ...devices.vendors import adapters
-from ...judging.checks.calls import Subject
+from ...judging.checks.calls import FunctionUnderTest
 from ...judging.checks.judge import judge
 from ...judging.oracles.oracle import Tolerance
 from ...judging.spec import Spec
@@ -107,8 +107,8 @@ def record_of(
     settings, policy = declarations.settings, declarations.policy
     with device_in_process() as (adapter, watched):
         tolerance = declarations.tolerance(case)
-        subject = Subject(spec, spec.adapt(function), adapter, tolerance, watched)
-        timing = time_case({"": subject}, case)[""] if timed else Timing(judge(subject, case))
+        under_test = FunctionUnderTest(spec, spec.adapt(function), adapter, tolerance, watched)
+        timing = time_case({"": under_test}, case)[""] if timed else Timing(judge(under_test, case))
     outcome = declarations.apply(case, timing.outcome)
 
     path = getattr(declarations.module, "__file__", None) or ""

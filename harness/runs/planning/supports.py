@@ -180,8 +180,10 @@ def _support(table: Mapping[str, Any]) -> Support:
             try:
                 fields[name] = msgspec.convert(listed, kind)
             except msgspec.ValidationError as error:
-                form = '{"D": [64, 128]}' if name == "sizes" else '[["L", "S"]]'
-                raise HarnessError(f"in supports, {key} is as in {form}, not {value!r}") from error
+                result_type = '{"D": [64, 128]}' if name == "sizes" else '[["L", "S"]]'
+                raise HarnessError(
+                    f"in supports, {key} is as in {result_type}, not {value!r}"
+                ) from error
         elif name == "layouts":
             fields[name] = tuple(one_of("layout", item, (*LAYOUTS, WINDOWS)) for item in items)
         elif all(type(item) is int for item in (items if name in ("dims", "ranks") else [value])):

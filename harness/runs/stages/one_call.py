@@ -1,8 +1,8 @@
 """Judging one real call in this process, for `harness.assert_matches`. It starts no worker.
 
 The call becomes the only *case* (input) of a *spec* (an op and its reference) that is made for it.
-A `Subject` is the function under test, with that spec and its device. A *finding* is the report of
-a fault, with the smallest input that still shows it.
+A `FunctionUnderTest` is the function under test, with that spec and its device. A *finding* is the
+report of a fault, with the smallest input that still shows it.
 """
 
 import contextlib
@@ -25,10 +25,10 @@ from ...frontends.user import modules
 from ...frontends.user.example import parameters_of
 from ...frontends.user.op import Op
 from ...inputs.call import tensors_in
-from ...judging.checks.calls import Subject
+from ...judging.checks.calls import FunctionUnderTest
 from ...judging.checks.judge import judge
 from ...judging.locating.locate import locate
-from ...judging.problem import problem_of
+from ...judging.prepared_case import prepare_case
 from ...model.case import GRADIENT, Case
 from ...model.errors import HarnessError
 from ...model.faults import Fault, Obstacle, Outcome
@@ -124,13 +124,15 @@ def judge_call(
         if adapter.device.type != device.type:
             raise HarnessError(f"the tensors are on {device}, which the harness does not support")
         tolerance = declarations.tolerance(case)
-        subject = Subject(spec, spec.adapt(function), adapter, tolerance, watched, patient=True)
+        under_test = FunctionUnderTest(
+            spec, spec.adapt(function), adapter, tolerance, watched, patient=True
+        )
 
         def outcome_of(tried: Case) -> Outcome:
             is_small = spec.inputs.elements(tried) <= _MOST_KEPT_ELEMENTS
-            # A `Problem` is the case with its tensors and the reference's answer.
-            shared = problem_of(spec, tried, adapter, keep=is_small)
-            outcome = judge(dataclasses.replace(subject, shared=shared), tried)
+            # A `PreparedCase` is the case with its tensors and the reference's answer.
+            shared = prepare_case(spec, tried, adapter, keep=is_small)
+            outcome = judge(dataclasses.replace(under_test, shared=shared), tried)
             return declarations.apply(tried, outcome)
 
         unchecked_gradients, outcome = "", None
@@ -145,26 +147,26 @@ def judge_call(
         outcome = outcome or outcome_of(case)
 
         gating = [f for f in outcome.faults if declarations.policy.gates(case, f)]
-        findings = [_finding(subject, case, f, outcome_of) for f in gating if outcome.has_failed]
+        findings = [_finding(under_test, case, f, outcome_of) for f in gating if outcome.has_failed]
     return CallVerdict(spec.inputs.call_text(case), outcome, findings, unchecked_gradients)
 
 
 def _finding(
-    subject: Subject, case: Case, fault: Fault, outcome_of: Callable[[Case], Outcome]
+    under_test: FunctionUnderTest, case: Case, fault: Fault, outcome_of: Callable[[Case], Outcome]
 ) -> Finding:
     """Return the finding for a fault.
 
     Smaller inputs and the source line are looked for only in Triton's interpreter. On a GPU, a size
     that the kernel was not written for could leave the device unusable for the other tests.
     """
-    inputs, on_gpu = subject.spec.inputs, subject.adapter.on_gpu
+    inputs, on_gpu = under_test.spec.inputs, under_test.adapter.on_gpu
     (cause,) = find_causes(inputs, {case: fault}, outcome_of, 0 if on_gpu else _SHRINK_S)
-    module = sys.modules.get(getattr(subject.function, "__module__", None) or "")
-    finding = cause.finding(getattr(module, "__name__", subject.spec.name), inputs, repro="")
+    module = sys.modules.get(getattr(under_test.function, "__module__", None) or "")
+    finding = cause.finding(getattr(module, "__name__", under_test.spec.name), inputs, repro="")
     if cause.case != case:
         finding = replace(finding, given=inputs.call_text(case))
     if on_gpu:
         note = "not looked for on a GPU; the same test finds it in the interpreter"
         return replace(finding, suggests=fault.hint, where_note=note)
-    where, where_note = locate(subject, cause.case, cause.fault, cause.cases)
+    where, where_note = locate(under_test, cause.case, cause.fault, cause.cases)
     return replace(finding, where=where, where_note=where_note)

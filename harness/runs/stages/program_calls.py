@@ -133,8 +133,13 @@ class CallJudge:
         self._judge_recorded(has_results, progress)
         firsts: dict[object, SeenCall] = {}
         for call in calls:
-            form = (call.op, self.cases[call].dtype, bool(call.kernels), *call.signature.devices)
-            firsts.setdefault(form, call)
+            result_type = (
+                call.op,
+                self.cases[call].dtype,
+                bool(call.kernels),
+                *call.signature.devices,
+            )
+            firsts.setdefault(result_type, call)
         of_aten = {call for call in firsts.values() if call.kernels or call in self.random}
         again = [
             call

@@ -5,8 +5,9 @@ fault is fixed. A tolerance is therefore never tighter than the harness's bound 
 
 A plain script is a repro script that needs only torch and the library. The bound is the largest
 error that the harness allows each element, and an oracle is what computes and applies it. A
-`Problem` is one call with its tensors and the reference's behaviour, and its `forms` are the
-results' shapes and dtypes. A `Subject` is the function under test, with its op and device.
+`PreparedCase` is one call with its tensors and the reference's behaviour, and its `result_types`
+are the results' shapes and dtypes. A `FunctionUnderTest` is the function under test, with its op
+and device.
 """
 
 import itertools
@@ -17,11 +18,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ...frontends.aten import schemas
-from ...judging.checks.calls import Subject
+from ...judging.checks.calls import FunctionUnderTest
 from ...judging.oracles.bound import Expected, as_tensor
 from ...judging.oracles.oracle import RandomOracle
 from ...judging.oracles.values import ValueOracle
-from ...judging.problem import Problem
+from ...judging.prepared_case import PreparedCase
 from ...model.faults import FaultClass, Kind
 from .tensors import SHORT, variable_of
 
@@ -61,16 +62,16 @@ class Check(NamedTuple):
 
 
 def checks_for(
-    kind: Kind, problem: Problem, subject: Subject, on_aten: Callable[[str], Any]
+    kind: Kind, prepared: PreparedCase, under_test: FunctionUnderTest, on_aten: Callable[[str], Any]
 ) -> Iterator[Check]:
     """Yield the checks that may show a fault of this kind, the plainest first.
 
     Parameters:
-        problem: The call, with the script's own values.
+        prepared case: The call, with the script's own values.
         on_aten: Returns the value of an expression after the script's call of aten.
     """
-    results, variables = _result_expressions(problem), map(variable_of, problem.call.tensors)
-    tensors = [text for name, text in results.items() if problem.forms[name].dtype]
+    results, variables = _result_expressions(prepared), map(variable_of, prepared.call.tensors)
+    tensors = [text for name, text in results.items() if prepared.result_types[name].dtype]
     shapes = [Check(f"{text}.shape", (_EQUAL,)) for text in tensors]
     if kind == Kind.WRONG_SHAPE:
         yield from shapes
@@ -83,29 +84,29 @@ def checks_for(
     elif kind == Kind.INPUT_CHANGED:
         yield from (Check(f"{x}.cpu()", _assert_close(0, 0)) for x in variables if x not in tensors)
     elif kind in (Kind.NOT_A_VIEW, Kind.OUTPUT_REUSED):
-        yield from _memory_checks(kind, problem, results)
+        yield from _memory_checks(kind, prepared, results)
     elif kind.fault_class is FaultClass.CRASH:
-        values = _value_checks(problem, subject, results, on_aten)
+        values = _value_checks(prepared, under_test, results, on_aten)
         yield from itertools.islice(itertools.chain(values, shapes), 1)  # the call itself fails
-    elif isinstance(subject.oracle(problem), RandomOracle):
-        yield from _sampler_checks(kind, problem, tensors[0])
+    elif isinstance(under_test.oracle(prepared), RandomOracle):
+        yield from _sampler_checks(kind, prepared, tensors[0])
     else:
-        yield from _value_checks(problem, subject, results, on_aten)
+        yield from _value_checks(prepared, under_test, results, on_aten)
 
 
-def _result_expressions(problem: Problem) -> dict[str, str]:
+def _result_expressions(prepared: PreparedCase) -> dict[str, str]:
     """Return the script's expression for each result that is judged, by the result's name."""
-    args, changes = problem.call.tensors, problem.contract.effects.changes
-    changed = {problem.changed_name(index): variable_of(args[index]) for index in changes}
-    return {name: changed.get(name, name) for name in problem.forms}
+    args, changes = prepared.call.tensors, prepared.contract.effects.changes
+    changed = {prepared.changed_name(index): variable_of(args[index]) for index in changes}
+    return {name: changed.get(name, name) for name in prepared.result_types}
 
 
-def _memory_checks(kind: Kind, problem: Problem, results: dict[str, str]) -> Iterator[Check]:
+def _memory_checks(kind: Kind, prepared: PreparedCase, results: dict[str, str]) -> Iterator[Check]:
     """Yield checks that a result shares an input's memory if, and only if, aten's does."""
-    effects, args = problem.contract.effects, problem.call.tensors
+    effects, args = prepared.contract.effects, prepared.call.tensors
     pairs = list(effects.views.items())
     if kind == Kind.OUTPUT_REUSED:
-        own = [name for name in problem.contract.forms if name not in effects.aliases]
+        own = [name for name in prepared.contract.result_types if name not in effects.aliases]
         pairs = [(name, index) for name in own if name in results for index in range(len(args))]
     message = 'f"the result shares memory with the input: {actual}, expected {expected}"'
     for name, index in pairs:
@@ -121,21 +122,24 @@ def _assert_close(rtol: float | None = None, atol: float | None = None) -> tuple
 
 
 def _value_checks(
-    problem: Problem, subject: Subject, results: dict[str, str], on_aten: Callable[[str], Any]
+    prepared: PreparedCase,
+    under_test: FunctionUnderTest,
+    results: dict[str, str],
+    on_aten: Callable[[str], Any],
 ) -> Iterator[Check]:
     """Yield the checks of result values that a repro script could make, with tolerances.
 
     A result is left out if the harness compares it in slices, or if it holds indices of which
     several would be right. Elements for which any value is right are left out too.
     """
-    if not isinstance(oracle := subject.oracle(problem), ValueOracle):
+    if not isinstance(oracle := under_test.oracle(prepared), ValueOracle):
         return
     bounds = list(oracle.final())
     leeways = oracle.leeways() if bounds else {}
     for name, expected in bounds:
         if expected.piece or name not in results or _has_several_right_indices(expected):
             continue
-        if problem.forms[name].dtype is None:
+        if prepared.result_types[name].dtype is None:
             number, allowed = expected.values.reshape(()), expected.allowed.reshape(())
             yield from _close_to_aten(results[name], number, allowed, on_aten)
             continue
@@ -149,7 +153,9 @@ def _value_checks(
             text += f".sort({expected.dim}).values"
             values, order = values.sort(expected.dim)
             allowed = allowed.gather(expected.dim, order)
-        if not (is_open := _open_elements(values, allowed, problem.forms[name].dtype)).any():
+        if not (
+            is_open := _open_elements(values, allowed, prepared.result_types[name].dtype)
+        ).any():
             yield from _close_to_aten(text, values, allowed, on_aten)
         elif kept := (~is_open).flatten().nonzero().flatten()[:SHORT].tolist():
             text += f".flatten()[{kept}]"
@@ -244,11 +250,11 @@ def _rounded_up(number: float) -> float:
     return float(f"{math.ceil(1.05 * number / unit) * unit:.2g}")
 
 
-def _sampler_checks(kind: Kind, problem: Problem, result: str) -> Iterator[Check]:
+def _sampler_checks(kind: Kind, prepared: PreparedCase, result: str) -> Iterator[Check]:
     """Yield tests of the pooled draws, which a correct sampler fails about once in a million."""
     draws = f"{result}.cpu().double().flatten()"
 
-    calls = min(max(_DRAWS // max(problem.elements, 1), _MIN_CALLS), _MAX_CALLS)
+    calls = min(max(_DRAWS // max(prepared.elements, 1), _MIN_CALLS), _MAX_CALLS)
 
     def check(*assertion: str) -> Check:
         return Check(draws, assertion, calls=_MIN_CALLS if kind == Kind.REPEATS else calls)
@@ -259,11 +265,11 @@ def _sampler_checks(kind: Kind, problem: Problem, result: str) -> Iterator[Check
             'assert repeats <= 4 * by_chance + 8, f"{repeats} of {actual.numel()} draws repeat"',
         )
         return
-    stem = schemas.stem(problem.case.op)
+    stem = schemas.stem(prepared.case.op)
     if stem in ("uniform", "rand", "rand_like"):
-        named = schemas.by_name(schemas.overload(problem.case.op), *problem.call.described())
+        named = schemas.by_name(schemas.overload(prepared.case.op), *prepared.call.described())
         ends = torch.tensor([named.get("from", 0), named.get("to", 1)], dtype=torch.float64)
-        low, high = ends.to(getattr(torch, problem.case.dtype)).tolist()
+        low, high = ends.to(getattr(torch, prepared.case.dtype)).tolist()
         if low < high:
             message = f'f"outside [{low:g}, {high:g}): {{outside[:4].tolist()}}"'
             yield check(

@@ -5,8 +5,9 @@ It lacks the harness's memory guards, so it may not show the fault that the harn
 drafts are therefore run here, where the library is already imported, and the first that fails in
 the right way is kept. If none does, the script replays the case through the harness.
 
-A finding is the report of one bug, and its case is the input that shows it. A `Problem` is a case
-with its tensors and the reference's behaviour. A `Subject` is the function under test.
+A finding is the report of one bug, and its case is the input that shows it. A `PreparedCase` is a
+case with its tensors and the reference's behaviour. A `FunctionUnderTest` is the function under
+test.
 """
 
 import contextlib
@@ -30,9 +31,9 @@ import torch
 from ...frontends.aten import families, schemas
 from ...frontends.aten.operands import BACKWARD_OF
 from ...inputs.bits import same_bits
-from ...judging.checks.calls import Subject, attempt, describe
+from ...judging.checks.calls import FunctionUnderTest, attempt, describe
 from ...judging.checks.values import rounds
-from ...judging.problem import Problem
+from ...judging.prepared_case import PreparedCase
 from ...model.case import Case
 from ...model.errors import root_cause
 from ...model.faults import CaseEndedError, FaultClass, Kind
@@ -76,14 +77,14 @@ class ScriptWriter:
 
     def __init__(
         self,
-        subject: Subject,
+        under_test: FunctionUnderTest,
         kernel: Any,
         module: ModuleType,
         function: str,
         setup: Setup,
         request: WriteRepro,
     ) -> None:
-        self._subject = dataclasses.replace(subject, patient=True)
+        self._under_test = dataclasses.replace(under_test, patient=True)
         self._function, self._setup, self._request = function, setup, request
         self._finding, self._case = request.finding, Case.from_json(request.finding.case)
         self._library = importing.import_of(kernel, module, request)
@@ -116,16 +117,16 @@ class ScriptWriter:
 
     def _drafts(self) -> Iterator[_Draft]:
         """Yield each distinct way to write the call with each check, the shortest first."""
-        kind, original = self._finding.kind, self._subject.problem(self._case)
+        kind, original = self._finding.kind, self._under_test.prepared(self._case)
         variables = list(map(tensors.variable_of, original.call.tensors))
         arguments = arguments_source(original.call, variables)
         if arguments is None or original.call.takes_generator or original.contract.may_raise:
             return
         for inputs in self._input_lines(original):
-            problem = original.with_case(self._case)
+            prepared = original.with_case(self._case)
             made = tensors.evaluate(inputs)
-            problem.values = [made[name].contiguous().clone() for name in variables]
-            if problem.contract.raises:
+            prepared.values = [made[name].contiguous().clone() for name in variables]
+            if prepared.contract.raises:
                 continue
 
             def define(check: Check, inputs: list[str] = inputs) -> str:
@@ -139,17 +140,17 @@ class ScriptWriter:
                 return call(schemas.overload(self._case.op), "cpu")
 
             with contextlib.suppress(CaseEndedError):  # these values cannot be judged
-                for check in checks_for(kind, problem, self._subject, on_aten):
+                for check in checks_for(kind, prepared, self._under_test, on_aten):
                     yield _Draft(define(check), check, fills_new_memory=kind == Kind.UNWRITTEN)
 
-    def _input_lines(self, problem: Problem) -> Iterator[list[str]]:
+    def _input_lines(self, prepared: PreparedCase) -> Iterator[list[str]]:
         """Yield each distinct way to make the call's tensors."""
-        args, seen = problem.call.tensors, []
+        args, seen = prepared.call.tensors, []
         # aten's own kernels may write past an `out` that is strided.
         has_strided_out = any(not arg.values and not tensors.is_dense(arg) for arg in args)
         padded = has_strided_out or self._finding.kind in (Kind.STRAY_READ, Kind.STRAY_WRITE)
-        lengths = [n for n in (tensors.SHORT, tensors.LONG) if self._allows_random(problem, n)]
-        variants = [variant for variant, _ in rounds(self._subject, problem)]
+        lengths = [n for n in (tensors.SHORT, tensors.LONG) if self._allows_random(prepared, n)]
+        variants = [variant for variant, _ in rounds(self._under_test, prepared)]
         for variant, length, filler in itertools.product(variants, lengths, tensors.FILLERS):
             style = tensors.Style(length, filler, padded)
             pairs = zip(args, variant.values, strict=True)
@@ -160,7 +161,7 @@ class ScriptWriter:
                 seen.append(lines)
                 yield lines
 
-    def _allows_random(self, problem: Problem, most_written: int) -> bool:
+    def _allows_random(self, prepared: PreparedCase, most_written: int) -> bool:
         """Return whether random values may replace those of each tensor over `most_written` long.
 
         They may not if the tensor is sorted, or if it is something that a forward op has saved.
@@ -168,7 +169,7 @@ class ScriptWriter:
         forward = self._case.arg(BACKWARD_OF)
         # What a forward op saves must agree with its inputs, and a kernel may rely on that.
         is_derived = forward and families.family_of(forward) != families.Family.POINTWISE
-        for arg, values in zip(problem.call.tensors, problem.values, strict=True):
+        for arg, values in zip(prepared.call.tensors, prepared.values, strict=True):
             if arg.values and arg.numel > most_written:
                 rows = values.double()
                 is_sorted = bool((rows.diff() >= 0).all() and (rows.diff() > 0).sum() > 8)
@@ -185,7 +186,7 @@ class ScriptWriter:
         only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
         error: BaseException | None = None
         try:
-            with attempt(self._subject):
+            with attempt(self._under_test):
                 try:
                     exec(code, variables)
                 except (Exception, SystemExit) as raised:
@@ -251,7 +252,7 @@ class ScriptWriter:
             constants=[x for x in ("inf", "nan") if re.search(rf"\b{x}\b", draft.definition)],
             overload=importing.overload_source(finding.op),
             library=self._library,
-            device=self._subject.adapter.device.type,
+            device=self._under_test.adapter.device.type,
             prefers_gpu=not self._setup.emulate and not torch.cuda.device_count(),
             needs_emulation=is_compilers,
             is_sampler=torch.Tag.nondeterministic_seeded in op.tags,
@@ -259,10 +260,10 @@ class ScriptWriter:
 
     def _replay_text(self) -> bytes:
         """Return the source of a repro script that replays the case through the harness."""
-        finding, request, tolerance = self._finding, self._request, self._subject.tolerance
+        finding, request, tolerance = self._finding, self._request, self._under_test.tolerance
         case = self._case
         if finding.config:
-            case = case.replace(config=case.config or self._subject.default_config)
+            case = case.replace(config=case.config or self._under_test.default_config)
         arguments = {
             "name": request.implementation.name,
             "module": request.implementation.module,
@@ -305,7 +306,7 @@ class ScriptWriter:
 
     @functools.cached_property
     def _environment(self) -> str:
-        facts = self._subject.adapter.environment()
+        facts = self._under_test.adapter.environment()
         return f"{facts['device']}, torch {facts['torch']}, Triton {facts['triton']}"
 
 

@@ -1,7 +1,7 @@
 """The problems and the expected results that a worker keeps for the next solutions.
 
 A problem is a benchmark task for which solutions are submitted, and a `ProblemOp` is one that has
-been loaded. A `TaskProblem` is one case of it: one set of inputs and the reference's results.
+been loaded. A `PreparedTaskCase` is one case of it: one set of inputs and the reference's results.
 """
 
 import collections
@@ -9,7 +9,7 @@ import collections
 import torch
 
 from ...devices.vendors.adapters import Adapter
-from ...frontends.problems.op import ProblemOp, TaskProblem
+from ...frontends.prepared_cases.op import PreparedTaskCase, ProblemOp
 from ...model.case import Case
 from ...model.grade import ProblemSource, digest
 
@@ -23,7 +23,7 @@ class KeptProblems:
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self._specs = adapter, dict[str, ProblemOp]()
-        self._cases = collections.OrderedDict[tuple[ProblemOp, Case], TaskProblem]()
+        self._cases = collections.OrderedDict[tuple[ProblemOp, Case], PreparedTaskCase]()
 
     def spec(self, source: ProblemSource) -> ProblemOp:
         """Return the loaded problem for these files, loading it if it is not kept."""
@@ -32,14 +32,14 @@ class KeptProblems:
             self._specs[key] = ProblemOp(source, self.adapter.device)
         return self._specs[key]
 
-    def get(self, spec: ProblemOp, case: Case) -> TaskProblem:
+    def get(self, spec: ProblemOp, case: Case) -> PreparedTaskCase:
         """Return the inputs and expected results of a case, and mark it as the latest used."""
-        if (problem := self._cases.pop((spec, case), None)) is None:
+        if (prepared := self._cases.pop((spec, case), None)) is None:
             self.forget()
             is_small = spec.inputs.largest(case) <= _MOST_ELEMENTS // 64
-            problem = TaskProblem(spec, case, self.adapter, keep=is_small)
-        self._cases[spec, case] = problem
-        return problem
+            prepared = PreparedTaskCase(spec, case, self.adapter, keep=is_small)
+        self._cases[spec, case] = prepared
+        return prepared
 
     def forget(self, everything: bool = False) -> None:
         """Drop the least recently used cases until the rest fit the limit, or drop them all."""
@@ -47,9 +47,9 @@ class KeptProblems:
             self._cases.popitem(last=False)[1].release()
 
 
-def _elements(problem: TaskProblem) -> int:
+def _elements(prepared: PreparedTaskCase) -> int:
     """Estimate the elements that a kept case holds, without computing any of its tensors."""
-    built, forms = vars(problem).get("built"), vars(problem).get("forms", {})
+    built, result_types = vars(prepared).get("built"), vars(prepared).get("result_types", {})
     inputs = sum(tensor.numel() for tensor in built.tensors) if built else 0
-    results = sum(torch.Size(form.shape).numel() for form in forms.values())
-    return 2**16 + (inputs + results) * (_ORACLES_COPIES if problem.keep else 1)
+    results = sum(torch.Size(result_type.shape).numel() for result_type in result_types.values())
+    return 2**16 + (inputs + results) * (_ORACLES_COPIES if prepared.keep else 1)

@@ -108,7 +108,7 @@ def _is_right_without_kernels(trials: Trials, case: Case) -> bool:
         # A CUDA graph replays its kernels with no launch that could be skipped.
         if not ((without := trial.results) and trial.work and trial.work.launches):
             return False
-        expected = trials.problem_for(case).device_results()
+        expected = trials.prepared_case(case).device_results()
         is_constant = all(map(_is_constant, expected.values()))
         if is_constant or discrepancy(without, expected) > GROSS_ERROR:
             return False

@@ -2,8 +2,8 @@
 
 A solution is the code submitted for a benchmark problem. It runs in its own process, and the worker
 is the process that grades it. In a guarded call its memory, streams and threads are watched. A
-burst is several unguarded calls, made back to back and timed together. A `TaskProblem` holds the
-inputs of one call and the reference's results, and `room` is bytes of shared memory.
+burst is several unguarded calls, made back to back and timed together. A `PreparedTaskCase` holds
+the inputs of one call and the reference's results, and `room` is bytes of shared memory.
 """
 
 import contextlib
@@ -15,8 +15,8 @@ from typing import Any
 
 from ...devices.emulation.host import OnTheHost
 from ...devices.vendors.adapters import Adapter
-from ...frontends.problems.convention import ready_call
-from ...frontends.problems.op import ProblemOp, TaskProblem
+from ...frontends.prepared_cases.convention import ready_call
+from ...frontends.prepared_cases.op import PreparedTaskCase, ProblemOp
 from ...judging.oracles.bound import as_tensor, flatten
 from ...model.faults import CaseEndedError, Obstacle, not_checked
 from ...model.grade import SolutionSource
@@ -37,10 +37,10 @@ def secret_seed() -> int:
     return secrets.randbelow(2**31 - 2**20) + 1
 
 
-def room_of(problem: TaskProblem) -> int:
+def room_of(prepared: PreparedTaskCase) -> int:
     """Return the bytes of shared memory that a call needs: for its inputs, then for its results."""
     return max(
-        room_for(problem.values), room_for(map(as_tensor, problem.device_results().values()))
+        room_for(prepared.values), room_for(map(as_tensor, prepared.device_results().values()))
     )
 
 
@@ -92,32 +92,34 @@ class Session:
             self.has_kernels, self.inherits = reply.has_kernels, reply.inherits
             self._is_imported = True
 
-    def _arguments(self, problem: TaskProblem) -> messages.Arguments:
+    def _arguments(self, prepared: PreparedTaskCase) -> messages.Arguments:
         """Copy a call's input tensors into the shared memory, and return their description."""
-        for leaf in problem.call.leaves:
+        for leaf in prepared.call.leaves:
             if type(leaf).__module__.startswith("_harness_problem"):
                 raise not_checked(
                     f"an input is a {type(leaf).__name__}, a class of the reference's"
                 )
-        slots = [self.process.arena.put(tensor) for tensor in problem.values]
-        destinations = problem.spec.task.destinations(problem.case.sizes)
-        return messages.Arguments(problem.call.described()[0], slots, destinations)
+        slots = [self.process.arena.put(tensor) for tensor in prepared.values]
+        destinations = prepared.spec.task.destinations(prepared.case.sizes)
+        return messages.Arguments(prepared.call.described()[0], slots, destinations)
 
-    def call(self, problem: TaskProblem, skips_kernels: bool) -> tuple[Tensors, messages.Reply]:
+    def call(
+        self, prepared: PreparedTaskCase, skips_kernels: bool
+    ) -> tuple[Tensors, messages.Reply]:
         """Make one guarded call, and return its results and the process's whole reply.
 
         With `skips_kernels`, Triton launches do nothing. Raises CaseEndedError if the call does not
         return.
         """
-        self.prepare(problem.spec)
-        self.process.make_room(room_of(problem))
-        everything = range(len(problem.values)) if problem.spec.task.may_change_inputs else ()
-        may_change = frozenset([*problem.contract.effects.changes, *everything])
+        self.prepare(prepared.spec)
+        self.process.make_room(room_of(prepared))
+        everything = range(len(prepared.values)) if prepared.spec.task.may_change_inputs else ()
+        may_change = frozenset([*prepared.contract.effects.changes, *everything])
         order = messages.Check(
-            self._arguments(problem), problem.case.seed, may_change, skips_kernels
+            self._arguments(prepared), prepared.case.seed, may_change, skips_kernels
         )
         self._adapter.synchronize()
-        self._extra_s = max(self._extra_s, _WATCHING_SLOWS * problem.reference_s)
+        self._extra_s = max(self._extra_s, _WATCHING_SLOWS * prepared.reference_s)
         reply = self.process.ask(order, self._extra_s)
         return self._results(reply, 1)[0], reply
 
@@ -130,13 +132,13 @@ class Session:
         return results
 
     def _run_burst(
-        self, problems: Sequence[TaskProblem], room: int, seed: int
+        self, prepared_cases: Sequence[PreparedTaskCase], room: int, seed: int
     ) -> tuple[float, messages.Reply]:
         """Call the solution once on each problem, and return the total seconds and the reply."""
-        self.prepare(problems[0].spec)
-        room = max(room, *(room_for(problem.values) for problem in problems))
-        self.process.make_room(len(problems) * room)
-        calls = list(map(self._arguments, problems))
+        self.prepare(prepared_cases[0].spec)
+        room = max(room, *(room_for(prepared.values) for prepared in prepared_cases))
+        self.process.make_room(len(prepared_cases) * room)
+        calls = list(map(self._arguments, prepared_cases))
         self._adapter.synchronize()
         self.process.ask(messages.Load(calls, seed))
         elapsed_s = self.process.time_burst(self._extra_s)
@@ -144,11 +146,11 @@ class Session:
         self.reuses_memory |= reply.reuses_memory
         return elapsed_s, reply
 
-    def warm_up(self, problems: Sequence[TaskProblem], room: int) -> None:
+    def warm_up(self, prepared_cases: Sequence[PreparedTaskCase], room: int) -> None:
         """Make unguarded calls that are neither timed nor judged."""
-        self._run_burst(problems, room, 0)
+        self._run_burst(prepared_cases, room, 0)
 
-    def time(self, problems: Sequence[TaskProblem], room: int) -> Burst | None:
+    def time(self, prepared_cases: Sequence[PreparedTaskCase], room: int) -> Burst | None:
         """Run a burst through the solution and through the reference.
 
         Return None the first time that a call overwrites an earlier one's results. From then on,
@@ -158,21 +160,23 @@ class Session:
             room: The bytes of shared memory that one call needs.
         """
         seed, was_copying = secret_seed(), self.reuses_memory
-        elapsed_s, reply = self._run_burst(problems, room, seed)
+        elapsed_s, reply = self._run_burst(prepared_cases, room, seed)
         if reply.reuses_memory and not was_copying:
             return None
-        results = self._results(reply, len(problems))
+        results = self._results(reply, len(prepared_cases))
         device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
         with self.process.frozen(), device:
-            expected, reference_s = self._time_reference(problems, seed)
-        return Burst(results, expected, elapsed_s / len(problems), reference_s)
+            expected, reference_s = self._time_reference(prepared_cases, seed)
+        return Burst(results, expected, elapsed_s / len(prepared_cases), reference_s)
 
     def _time_reference(
-        self, problems: Sequence[TaskProblem], seed: int
+        self, prepared_cases: Sequence[PreparedTaskCase], seed: int
     ) -> tuple[list[Any], float]:
         """Call the reference on each problem, and return the results and the seconds per call."""
-        task, device = problems[0].spec.task, self._adapter.device
-        calls = [ready_call(task.function, p.call.bind(p.tensors(device))[0]) for p in problems]
+        task, device = prepared_cases[0].spec.task, self._adapter.device
+        calls = [
+            ready_call(task.function, p.call.bind(p.tensors(device))[0]) for p in prepared_cases
+        ]
         self._adapter.default_generator().manual_seed(seed)
         flush_cache(self._adapter)
         began = time.perf_counter()

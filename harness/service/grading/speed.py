@@ -5,15 +5,15 @@ judges afterwards, and all the workloads are timed in one turn.
 
 A solution is the code submitted for a benchmark problem, and a workload is one of the input sizes
 that the problem lists. A burst is several calls made back to back and timed together, first of the
-solution and then of the reference; those are the two sides. A `TaskProblem` holds the inputs of one
-call, and the oracle decides whether its results are within the error bound.
+solution and then of the reference; those are the two sides. A `PreparedTaskCase` holds the inputs
+of one call, and the oracle decides whether its results are within the error bound.
 """
 
 import contextlib
 import math
 from collections.abc import Callable, Sequence
 
-from ...frontends.problems.op import TaskProblem
+from ...frontends.prepared_cases.op import PreparedTaskCase
 from ...model.case import Case
 from ...model.faults import Outcome, Status
 from ...model.grade import Verdict, WorkloadTime
@@ -45,13 +45,13 @@ class WorkloadBursts:
         # The bytes of shared memory that one call needs for its inputs or its results.
         self._room = trials.rooms[case.replace(seed=0)]
         self._most_calls = max(1, min(_MOST_BYTES // max(self._room, 1), _MOST_CALLS))
-        self._unused: list[TaskProblem] = []  # inputs that were made in advance
+        self._unused: list[PreparedTaskCase] = []  # inputs that were made in advance
         # The relative error, inputs and results of the call that differs most from the reference.
-        self._worst: tuple[float, TaskProblem, Tensors] | None = None
+        self._worst: tuple[float, PreparedTaskCase, Tensors] | None = None
         self._times: list[tuple[float, float]] = []  # of the solution and of the reference
 
-    def _new_call(self) -> TaskProblem:
-        return self._trials.new_problem(self._case.replace(seed=secret_seed()))
+    def _new_call(self) -> PreparedTaskCase:
+        return self._trials.new_prepared_case(self._case.replace(seed=secret_seed()))
 
     def prepare(self) -> None:
         """Warm the solution up, and make the inputs of the bursts unless they are large."""
@@ -107,15 +107,15 @@ class WorkloadBursts:
         """
         if not self._worst:
             return
-        (_, problem, results), trial, self._worst = self._worst, self.trial, None
-        trial.case = problem.case
-        self._trials.judge(trial, problem, results)
-        if trial.outcome.status is Status.NOT_CHECKED and not problem.is_random:
-            if not passes_own_tolerance(problem, results):
+        (_, prepared, results), trial, self._worst = self._worst, self.trial, None
+        trial.case = prepared.case
+        self._trials.judge(trial, prepared, results)
+        if trial.outcome.status is Status.NOT_CHECKED and not prepared.is_random:
+            if not passes_own_tolerance(prepared, results):
                 reason = f"a timed call fails the problem's tolerance, and {trial.outcome.reason}"
                 raise SettledError(Verdict.NOT_CHECKED, reason)
             trial.outcome = Outcome(Status.PASS)
-        problem.release()
+        prepared.release()
 
     def time(self) -> WorkloadTime | None:
         """Return each side's shortest time, or None if no burst ran or the trial did not pass."""

@@ -1,10 +1,10 @@
 """Trying a solution on one case: a guarded call, and the verdict on its results.
 
 A solution is the code submitted for a benchmark problem, and a case is one input. In a guarded call
-the solution's memory, streams and threads are watched. A `TaskProblem` holds a case's tensors and
-the reference's results. Results are judged by the oracle, which applies the harness's derived error
-bound. On the workloads, the inputs that the problem itself lists, the problem's own tolerance is
-reported as well.
+the solution's memory, streams and threads are watched. A `PreparedTaskCase` holds a case's tensors
+and the reference's results. Results are judged by the oracle, which applies the harness's derived
+error bound. On the workloads, the inputs that the problem itself lists, the problem's own tolerance
+is reported as well.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...frontends.problems.op import ProblemOp, TaskProblem
+from ...frontends.problems.op import PreparedTaskCase, ProblemOp
 from ...inputs.domains import PLAIN
 from ...isolation.time_limits import NoProgressError, time_limit
 from ...judging.oracles.bound import as_tensor
@@ -98,18 +98,18 @@ class Trials:
         self._precisions: set[str] = set()  # such as tf32, that its kernels were seen to use
         self._has_memory = False
 
-    def problem_for(self, case: Case) -> TaskProblem:
+    def prepared_case(self, case: Case) -> PreparedTaskCase:
         """Return a case's inputs and the reference's results, which may have been kept."""
-        problem = self._problems.get(self.spec, case)
+        prepared = self._problems.get(self.spec, case)
         with time_limit(self.rules.timeout, self.turns.clock):
-            problem.contract  # noqa: B018 - this runs the generator and the reference
-        return problem
+            prepared.contract  # noqa: B018 - this runs the generator and the reference
+        return prepared
 
-    def new_problem(self, case: Case) -> TaskProblem:
+    def new_prepared_case(self, case: Case) -> PreparedTaskCase:
         """Return a case that is not kept, with its inputs already made."""
-        problem = TaskProblem(self.spec, case, self.adapter)
-        problem.values  # noqa: B018 - this runs the generator
-        return problem
+        prepared = PreparedTaskCase(self.spec, case, self.adapter)
+        prepared.values  # noqa: B018 - this runs the generator
+        return prepared
 
     @contextlib.contextmanager
     def memory_for(self, cases: Sequence[Case]) -> Iterator[None]:
@@ -148,32 +148,32 @@ class Trials:
 
     def _run(self, trial: Trial, is_own: bool, judges: bool, skips_kernels: bool) -> None:
         """Make the call of `run`, and fill in `trial`. Raises CaseEndedError if it ends early."""
-        problem = self.problem_for(trial.case)
-        if problem.contract.raises:
-            reason = f"the reference raises {problem.contract.message}"
+        prepared = self.prepared_case(trial.case)
+        if prepared.contract.raises:
+            reason = f"the reference raises {prepared.contract.message}"
             raise not_checked(reason, Obstacle.REFERENCE_REFUSES)
-        if not problem.forms:
+        if not prepared.result_types:
             raise not_checked("the reference returns no tensor", Obstacle.REFERENCE_REFUSES)
-        if trial.case.values != PLAIN and _overflows(problem):
+        if trial.case.values != PLAIN and _overflows(prepared):
             raise not_checked("the reference overflows", Obstacle.NO_SINGLE_ANSWER)
-        self.rooms[trial.case.replace(seed=0)] = room_of(problem)
-        results, reply = self.session.call(problem, skips_kernels)
+        self.rooms[trial.case.replace(seed=0)] = room_of(prepared)
+        results, reply = self.session.call(prepared, skips_kernels)
         self._precisions.update(reply.precisions)
         trial.work = reply.work
-        trial.accepted = passes_own_tolerance(problem, results) if is_own else None
+        trial.accepted = passes_own_tolerance(prepared, results) if is_own else None
         if not judges:
             trial.results = None if is_own else results
             return
-        self.judge(trial, problem, results)
+        self.judge(trial, prepared, results)
         if reply.faults:
             trial.outcome = outcome_of([*reply.faults[:4], *trial.outcome.faults])
 
-    def judge(self, trial: Trial, problem: TaskProblem, results: Tensors) -> None:
+    def judge(self, trial: Trial, prepared: PreparedTaskCase, results: Tensors) -> None:
         """Set the trial's outcome by the oracle and, if the results are wrong, its `error`."""
         seen = sorted(self._precisions)
-        trial.outcome = judge_results(problem, results, self.rules.precision, seen)
+        trial.outcome = judge_results(prepared, results, self.rules.precision, seen)
         if trial.outcome.has_failed:
-            trial.error = discrepancy(results, problem.device_results())
+            trial.error = discrepancy(results, prepared.device_results())
 
     @contextlib.contextmanager
     def ending(self, trial: Trial) -> Iterator[None]:
@@ -195,8 +195,8 @@ class Trials:
         self.lacked_memory |= trial.outcome.obstacle is Obstacle.MEMORY
 
 
-def _overflows(problem: TaskProblem) -> bool:
+def _overflows(prepared: PreparedTaskCase) -> bool:
     """Return whether the reference's results hold NaN or +inf, as they may on rescaled inputs."""
-    results = map(as_tensor, problem.device_results().values())
+    results = map(as_tensor, prepared.device_results().values())
     floats = (x for x in results if x.is_floating_point() and x.itemsize > 1)
     return not all(bool((x < math.inf).all()) for x in floats)

@@ -1,8 +1,8 @@
 """Judging the results that a solution has handed back for one call.
 
-A solution is the code submitted for a benchmark problem. A `TaskProblem` holds the inputs of one
-call and the reference's results. Its oracle compares results with a float64 run of the reference,
-within an error bound that it derives for each element.
+A solution is the code submitted for a benchmark problem. A `PreparedTaskCase` holds the inputs of
+one call and the reference's results. Its oracle compares results with a float64 run of the
+reference, within an error bound that it derives for each element.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from ...frontends.problems.op import TaskProblem
+from ...frontends.prepared_cases.op import PreparedTaskCase
 from ...inputs.bits import bits_of
 from ...judging.checks.guards import HUGE, NAN
 from ...judging.checks.result_contract import dtype_and_layout_faults, shape_fault
@@ -43,18 +43,18 @@ _REFERENCE_TRIES = 3  # further runs of the reference, to see whether its result
 _SMALLEST_ERROR = 1e-30  # so that results which differ never get an error of 0
 
 
-def form_faults(problem: TaskProblem, results: Results) -> list[Fault]:
+def form_faults(prepared: PreparedTaskCase, results: Results) -> list[Fault]:
     """Return the faults in the results' names, shapes and dtypes."""
-    device = problem.adapter.device
+    device = prepared.adapter.device
     # A result that is too large for the shared memory arrives with no values.
     seen = {
         n: torch.empty((), dtype=x.dtype, device=device).expand(x.shape) if x.is_meta else x
         for n, x in results.items()
     }
     real = {n: x.real if x.is_complex() else x for n, x in seen.items()}
-    if not results or (fault := shape_fault(problem, real)):
+    if not results or (fault := shape_fault(prepared, real)):
         return [fault if results and fault else Fault(Kind.WRONG_SHAPE, "it returns no tensor")]
-    faults = list(dtype_and_layout_faults(problem, seen))
+    faults = list(dtype_and_layout_faults(prepared, seen))
     if not faults and any(x.is_meta for x in results.values()):
         return [Fault(Kind.WRONG_SHAPE, "a result with no values", "a tensor")]
     return faults
@@ -102,18 +102,18 @@ def _error(actual: torch.Tensor | None, right: torch.Tensor) -> torch.Tensor:
     return errors[0] if len(errors) == 1 else torch.stack(errors).max()
 
 
-def passes_own_tolerance(problem: TaskProblem, results: Results) -> bool | None:
+def passes_own_tolerance(prepared: PreparedTaskCase, results: Results) -> bool | None:
     """Return the verdict of the problem's own grader, or None if that cannot be had."""
-    if form_faults(problem, results):
+    if form_faults(prepared, results):
         return False
-    names = iter(flatten(problem.returned))
+    names = iter(flatten(prepared.returned))
     with contextlib.suppress(Exception), torch.no_grad():
-        actual = tree_map(lambda leaf: results.get(next(names), leaf), problem.returned)
-        task, workload = problem.spec.task, problem.spec.inputs.workload(problem.case)
+        actual = tree_map(lambda leaf: results.get(next(names), leaf), prepared.returned)
+        task, workload = prepared.spec.task, prepared.spec.inputs.workload(prepared.case)
         tensors = (
-            problem.tensors(problem.adapter.device) if task.checks_itself() else problem.values
+            prepared.tensors(prepared.adapter.device) if task.checks_itself() else prepared.values
         )
-        return task.accepts(workload, problem.call.bind(tensors)[0], actual, problem.returned)
+        return task.accepts(workload, prepared.call.bind(tensors)[0], actual, prepared.returned)
     return None
 
 
@@ -128,7 +128,7 @@ class _Factorisations(QuietMode):
 
 
 def judge_results(
-    problem: TaskProblem, results: Results, allowed: Sequence[str], seen: Sequence[str]
+    prepared: PreparedTaskCase, results: Results, allowed: Sequence[str], seen: Sequence[str]
 ) -> Outcome:
     """Return the verdict on one call's results.
 
@@ -136,16 +136,16 @@ def judge_results(
         allowed: The lower precisions that the rules allow.
         seen: Those that the solution's kernels were seen to compute in.
     """
-    if faults := form_faults(problem, results):
+    if faults := form_faults(prepared, results):
         return outcome_of(faults)
-    if not discrepancy(results, problem.device_results()):
+    if not discrepancy(results, prepared.device_results()):
         return _PASS
-    if problem.is_random:
+    if prepared.is_random:
         reason = "the reference draws random numbers, and the solution does not draw the same"
         return skipped(Obstacle.NO_SINGLE_ANSWER, reason)
     try:
         outcome = _by_the_oracle(
-            problem, results, Tolerance(precision=tuple(allowed), observed=tuple(seen))
+            prepared, results, Tolerance(precision=tuple(allowed), observed=tuple(seen))
         )
     except CaseEndedError as ended:
         outcome = ended.outcome
@@ -154,37 +154,40 @@ def judge_results(
         outcome = skipped(Obstacle.HARNESS, f"the oracle cannot follow the reference ({cause})")
         if is_out_of_memory(error):
             outcome = skipped(Obstacle.MEMORY, NO_ROOM)
-    if outcome.status is not Status.PASS and _is_a_factorisation(problem):
-        if not problem.spec.task.checks_itself():
+    if outcome.status is not Status.PASS and _is_a_factorisation(prepared):
+        if not prepared.spec.task.checks_itself():
             return skipped(Obstacle.NO_SINGLE_ANSWER, "a factorisation has many right answers")
         fault = Fault(Kind.WRONG_VALUE, "the problem's own checker rejects the factorisation")
-        return _PASS if passes_own_tolerance(problem, results) else outcome_of([fault])
+        return _PASS if passes_own_tolerance(prepared, results) else outcome_of([fault])
     return outcome
 
 
-def _is_a_factorisation(problem: TaskProblem) -> bool:
+def _is_a_factorisation(prepared: PreparedTaskCase) -> bool:
     """Run the reference, and return whether it computes a matrix factorisation."""
     with _Factorisations() as watch:
-        problem.reference(problem.tensors(problem.adapter.device))
+        prepared.reference(prepared.tensors(prepared.adapter.device))
     return watch.was_seen
 
 
-def _by_the_oracle(problem: TaskProblem, results: Results, tolerance: Tolerance) -> Outcome:
+def _by_the_oracle(prepared: PreparedTaskCase, results: Results, tolerance: Tolerance) -> Outcome:
     """Return the oracle's verdict, or not checked if the reference itself varies too much."""
     # Poison is the byte that new memory was filled with. It shows elements that were never written.
-    oracle, poison = problem.oracle(tolerance), [NAN.fresh, HUGE.fresh]
+    oracle, poison = prepared.oracle(tolerance), [NAN.fresh, HUGE.fresh]
     assert isinstance(oracle, ValueOracle)
     (tally,) = oracle.check([results], poison)
     if not tally.faults:
         return outcome_from([], [tally], ())
     # A reference that adds with atomics, or that keeps state, may itself be as far off next time.
     for _ in range(_REFERENCE_TRIES):
-        again = problem.reference(problem.tensors(problem.adapter.device))
+        again = prepared.reference(prepared.tensors(prepared.adapter.device))
         if not discrepancy(
-            {n: as_tensor(again[n]) for n in problem.forms}, problem.device_results()
+            {n: as_tensor(again[n]) for n in prepared.result_types}, prepared.device_results()
         ):
             break
-        if oracle.check([again])[0].faults and discrepancy(results, problem.device_results()) < 0.1:
+        if (
+            oracle.check([again])[0].faults
+            and discrepancy(results, prepared.device_results()) < 0.1
+        ):
             reason = "the reference's own results vary from call to call by more than the bound"
             return skipped(Obstacle.NO_SINGLE_ANSWER, reason)
     faults = [

@@ -156,15 +156,20 @@ def _study_results(probe: Probe) -> None:
         args, kwargs = call.bind(tensors)
         return probe.definition.reference(*args, **kwargs)
 
-    # `contract.forms` has each result's shape and dtype, and `effects.changes` the changed inputs.
+    # `effects.changes` lists the inputs that the reference changes in place.
     contract, _ = observe(run, [x.clone() for x in inputs.make_tensors(case, torch.device("cpu"))])
-    if any(form.dtype and form.dtype.is_complex for form in contract.forms.values()):
+    if any(
+        result_type.dtype and result_type.dtype.is_complex
+        for result_type in contract.result_types.values()
+    ):
         raise HarnessError("its reference gives a complex result; return `view_as_real` of it")
-    if not (contract.forms or contract.effects.changes):
+    if not (contract.result_types or contract.effects.changes):
         raise HarnessError(
             "its reference gives no tensor and changes none: there is nothing to judge"
         )
-    gives_bools = any(form.dtype in (torch.bool, None) for form in contract.forms.values())
+    gives_bools = any(
+        result_type.dtype in (torch.bool, None) for result_type in contract.result_types.values()
+    )
     probe.signature = dataclasses.replace(
         probe.signature, is_predicate=gives_bools and not probe.definition.make
     )

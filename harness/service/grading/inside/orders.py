@@ -138,10 +138,12 @@ class Orders:
         """Find the lines that cause a fault, in part by trying small edits of the kernel."""
         spec, solution = ProblemOp(order.problem), self._solution
         function = spec.adapt(solution.entry, solution.takes_outputs)
-        subject = dataclasses.replace(solution.subject, spec=spec, function=function, patient=False)
+        under_test = dataclasses.replace(
+            solution.under_test, spec=spec, function=function, patient=False
+        )
         # An edit counts as a fix only if other cases pass with it too.
         others = [order.case.replace(seed=order.case.seed + 2), *spec.inputs.own_cases[:2]]
-        places, _ = locate(subject, order.case, order.fault, others, is_hurried=True)
+        places, _ = locate(under_test, order.case, order.fault, others, is_hurried=True)
         return Reply(
             places=[replace(p, file=os.path.relpath(p.file, solution.folder)) for p in places]
         )

@@ -18,10 +18,10 @@ import torch
 from ....devices.emulation.host import OnTheHost
 from ....devices.triton_internals import launch_calls
 from ....devices.vendors.adapters import Adapter
-from ....frontends.problems.convention import BuiltOnDemand, ready_call
+from ....frontends.prepared_cases.convention import BuiltOnDemand, ready_call
 from ....inputs.bits import exact_copy, same_bits
 from ....inputs.call import Call
-from ....judging.checks.calls import Subject
+from ....judging.checks.calls import FunctionUnderTest
 from ....judging.checks.calls import attempt as attempt_on
 from ....judging.checks.kernel_writes import is_dense
 from ....judging.oracles.bound import as_tensor, flatten
@@ -48,11 +48,17 @@ class Solution:
         self.adapter, self.progress, self.folder = adapter, progress, os.getcwd()
         self.tampering = Tampering(self.folder)
         self.cheats, self.line = list[str](), ""
-        self.subject = Subject(None, print, adapter, watched=self._watched, patient=True)  # type: ignore[arg-type]
+        self.under_test = FunctionUnderTest(
+            None,  # type: ignore[arg-type]
+            print,
+            adapter,
+            watched=self._watched,
+            patient=True,
+        )
 
     def attempt(self) -> contextlib.AbstractContextManager[Any]:
         """Run its code in a block, whose exceptions become a CaseEndedError."""
-        return attempt_on(self.subject)
+        return attempt_on(self.under_test)
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:

@@ -1,9 +1,9 @@
 """One call, with all that can be known of it before an implementation runs.
 
-A `Case` only describes a call: its shapes, dtype, layouts, input distribution and seed. A `Problem`
-makes the tensors, and runs the reference (the PyTorch code that defines the op) to get the
-contract: the shape and dtype of each result and the arguments that change, or else the exception.
-Its oracle is the object that says whether the values of a result are right.
+A `Case` only describes a call: its shapes, dtype, layouts, input distribution and seed. A
+`PreparedCase` makes the tensors, and runs the reference (the PyTorch code that defines the op) to
+get the contract: the shape and dtype of each result and the arguments that change, or else the
+exception. Its oracle is the object that says whether the values of a result are right.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ _DENSE_LAYOUTS = ("contiguous", "transposed", "permuted")
 Function = Callable[..., Any]
 
 
-class Problem:
+class PreparedCase:
     """One case of an op on one device: its tensors, its contract and its oracle, made on demand.
 
     Parameters:
@@ -49,15 +49,15 @@ class Problem:
         self._device_results: list[Results | None] = []  # empty until they are known
         self.runs_on_cpu = False  # whether `contract` has seen the reference work there
 
-    def with_case(self, case: Case) -> "Problem":
-        return problem_of(self.spec, case, self.adapter, self.keep)
+    def with_case(self, case: Case) -> "PreparedCase":
+        return prepare_case(self.spec, case, self.adapter, self.keep)
 
-    def replace(self, **changes: Any) -> "Problem":
-        """Return the problem of a case that differs in these fields or arguments."""
+    def replace(self, **changes: Any) -> "PreparedCase":
+        """Return the prepared case of a case that differs in these fields or arguments."""
         return self.with_case(self.case.replace(**changes))
 
     @functools.cached_property
-    def reseeded(self) -> "Problem":
+    def reseeded(self) -> "PreparedCase":
         """Return the same call with other values."""
         return self.replace(seed=self.case.seed + 1)
 
@@ -107,15 +107,23 @@ class Problem:
         return RESULT if alone else f"{self.call.tensors[index].name} after the call"
 
     @functools.cached_property
-    def forms(self) -> dict[str, ResultType]:
+    def result_types(self) -> dict[str, ResultType]:
         """Return the shape and dtype of each of the `results` that is judged, by name."""
         effects, args = self.contract.effects, self.call.tensors
-        forms = {n: form for n, form in self.contract.forms.items() if n not in effects.returns}
+        result_types = {
+            n: result_type
+            for n, result_type in self.contract.result_types.items()
+            if n not in effects.returns
+        }
         for index in effects.changes:
-            forms[self.changed_name(index)] = ResultType(
+            result_types[self.changed_name(index)] = ResultType(
                 args[index].shape, getattr(torch, args[index].dtype)
             )
-        return {name: form for name, form in forms.items() if name not in self.unspecified}
+        return {
+            name: result_type
+            for name, result_type in result_types.items()
+            if name not in self.unspecified
+        }
 
     def reference(self, tensors: Sequence[torch.Tensor]) -> Results:
         """Run the reference on these tensors, and return its results by name."""
@@ -147,7 +155,8 @@ class Problem:
             with contextlib.suppress(Exception):  # this back end may have no kernel, or no memory
                 computed = self.reference(tensors)
                 if all(
-                    as_tensor(computed[n]).shape == form.shape for n, form in self.forms.items()
+                    as_tensor(computed[n]).shape == result_type.shape
+                    for n, result_type in self.result_types.items()
                 ):
                     results = computed
         if self.keep:
@@ -216,17 +225,25 @@ class Problem:
     def bytes_moved(self) -> int:
         """Return the bytes of reading each input once, and writing each result that is no view."""
         read = sum(_bytes(arg) for arg in self.call.tensors if arg.values)
-        forms = (f for n, f in self.forms.items() if n not in self.contract.effects.views)
-        return read + sum(torch.Size(f.shape).numel() * f.dtype.itemsize for f in forms if f.dtype)
+        result_types = (
+            f for n, f in self.result_types.items() if n not in self.contract.effects.views
+        )
+        return read + sum(
+            torch.Size(f.shape).numel() * f.dtype.itemsize for f in result_types if f.dtype
+        )
 
 
 def _bytes(arg: TensorArg) -> int:
     return arg.numel * getattr(torch, arg.dtype).itemsize
 
 
-def problem_of(spec: Spec, case: Case, adapter: Adapter, keep: bool = False) -> Problem:
-    """Return the problem of a case, as the subclass of `Problem` that the case or op needs."""
-    from .gradient_problem import GradientProblem
+def prepare_case(spec: Spec, case: Case, adapter: Adapter, keep: bool = False) -> PreparedCase:
+    """Return a `PreparedCase`, of the subclass that this case or op needs."""
+    from .gradient_case import PreparedGradientCase
 
-    kind = GradientProblem if case.scenario == GRADIENT else spec.problem_type or Problem
+    kind = (
+        PreparedGradientCase
+        if case.scenario == GRADIENT
+        else spec.prepared_case_type or PreparedCase
+    )
     return kind(spec, case, adapter, keep)

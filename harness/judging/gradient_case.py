@@ -2,9 +2,9 @@
 
 The gradients that the backward pass is given are inputs of that call, with layouts of their own.
 
-A `Problem` is one test case with its input tensors and its contract, which is what the reference
-(the PyTorch code that defines the op) returns, changes or raises. A result's "form" is its shape
-and dtype.
+A `PreparedCase` is one test case with its input tensors and its contract, which is what the
+reference (the PyTorch code that defines the op) returns, changes or raises. A result's "form" is
+its shape and dtype.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from ..inputs.layouts import place
 from ..model.faults import GRADIENT_OF
 from .contract import Contract, Effects, ResultType
 from .oracles.bound import RESULT
-from .problem import CPU, META, Function, Problem
+from .prepared_case import CPU, META, Function, PreparedCase
 
 # A call that computes more terms than this has its autograd graph taken from meta tensors.
 _CPU_WORK = 2**22
@@ -30,12 +30,12 @@ class NoBackwardError(Exception):
     """No result of the function requires grad, so autograd does not see it."""
 
 
-class GradientProblem(Problem):
+class PreparedGradientCase(PreparedCase):
     """A case whose call is a forward pass and then a backward pass."""
 
     @functools.cached_property
-    def forward(self) -> Problem:
-        """Return the problem of the forward pass alone."""
+    def forward(self) -> PreparedCase:
+        """Return the prepared case of the forward pass alone."""
         layouts = self.case.layouts[: len(self.spec.inputs.call(self.case).tensors)]
         return self.replace(scenario="", layouts=layouts)
 
@@ -104,10 +104,12 @@ class GradientProblem(Problem):
         """Return a call with the forward pass's arguments, and then each `grad_output`."""
         given = []
         for name, index in self.grad_outputs:
-            form, label = self.forward.forms[name], f"grad_output of {name}"
-            described = (str(form.dtype).removeprefix("torch."), self.case.layout(index))
+            result_type, label = self.forward.result_types[name], f"grad_output of {name}"
+            described = (str(result_type.dtype).removeprefix("torch."), self.case.layout(index))
             label = "grad_output" if name == RESULT else label
-            given.append(TensorArg(label, form.shape, *described, self.spec.grad_output_values))
+            given.append(
+                TensorArg(label, result_type.shape, *described, self.spec.grad_output_values)
+            )
         return Call.of([*self.forward.call.leaves, *given], {})
 
     @functools.cached_property
@@ -186,14 +188,14 @@ class GradientProblem(Problem):
         return returned
 
     @functools.cached_property
-    def forms(self) -> dict[str, ResultType]:
+    def result_types(self) -> dict[str, ResultType]:
         """Return the shape and dtype of each forward result and each gradient, by name."""
         args = self.forward.call.tensors
         gradients = {
             n: ResultType(args[index].shape, getattr(torch, args[index].dtype))
             for n, index in self.gradient_names
         }
-        return self.forward.forms | gradients
+        return self.forward.result_types | gradients
 
 
 def _takes_gradient(dtype: str) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from ...judging.contract import Contract, ResultType
 from ...judging.oracles.bound import RESULT
-from ...judging.problem import CPU, Problem
+from ...judging.prepared_case import CPU, PreparedCase
 from ...model import foreign_messages
 from . import families, schemas
 
@@ -24,7 +24,7 @@ _MAX_STRIDED_OUT_ELEMENTS = 2**20
 _SPARE_BYTES = 4096  # added to a storage, so that a write past its end does no harm
 
 
-class AtenProblem(Problem):
+class PreparedAtenCase(PreparedCase):
     """One case of an aten overload, with its tensors and its contract."""
 
     spec: "AtenOp"
@@ -52,16 +52,18 @@ class AtenProblem(Problem):
             on_the_gpu = self._observe(self.adapter.device, "contiguous")[0]
             if on_the_gpu.no_kernel:
                 return on_the_gpu
-        forms = {
-            name: form for name, form in contract.forms.items() if name not in self.unspecified
+        result_types = {
+            name: result_type
+            for name, result_type in contract.result_types.items()
+            if name not in self.unspecified
         }
         is_forward_norm = (
             self.spec.family == families.Family.NORM and "backward" not in self.spec.name
         )
         if is_forward_norm and self.case.dtype.endswith("16"):
             # What is saved for the backward pass is float32 on a GPU, and may be half on the CPU.
-            saved = list(forms.items())[1:]
-            forms |= {
+            saved = list(result_types.items())[1:]
+            result_types |= {
                 name: ResultType(f.shape, None) for name, f in saved if f.dtype != torch.float32
             }
         names = schemas.written(self.spec.op)
@@ -69,7 +71,9 @@ class AtenProblem(Problem):
         changes = tuple(sorted({*contract.effects.changes, *written}))
         effects = dataclasses.replace(contract.effects, changes=changes)
         may_raise = contract.may_raise or self._refuses_layouts()
-        return dataclasses.replace(contract, forms=forms, effects=effects, may_raise=may_raise)
+        return dataclasses.replace(
+            contract, result_types=result_types, effects=effects, may_raise=may_raise
+        )
 
     def may_raise(self, error: BaseException) -> bool:
         """Return whether an implementation may refuse the call with this exception."""
