@@ -14,8 +14,8 @@ examination with a verdict.
 import statistics
 import time
 
-from ...frontends.prepared_cases.building import SIGNED
-from ...frontends.prepared_cases.inputs import REDUCED
+from ...frontends.problems.building import SIGNED
+from ...frontends.problems.inputs import REDUCED
 from ...inputs.shrinker import shrink
 from ...model.case import Case
 from ...model.faults import Fault, FaultClass, Kind, Obstacle, Status, skipped

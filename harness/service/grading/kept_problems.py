@@ -9,7 +9,7 @@ import collections
 import torch
 
 from ...devices.vendors.adapters import Adapter
-from ...frontends.prepared_cases.op import PreparedTaskCase, ProblemOp
+from ...frontends.problems.op import PreparedTaskCase, ProblemOp
 from ...model.case import Case
 from ...model.grade import ProblemSource, digest
 

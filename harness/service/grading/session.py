@@ -15,8 +15,8 @@ from typing import Any
 
 from ...devices.emulation.host import OnTheHost
 from ...devices.vendors.adapters import Adapter
-from ...frontends.prepared_cases.convention import ready_call
-from ...frontends.prepared_cases.op import PreparedTaskCase, ProblemOp
+from ...frontends.problems.convention import ready_call
+from ...frontends.problems.op import PreparedTaskCase, ProblemOp
 from ...judging.oracles.bound import as_tensor, flatten
 from ...model.faults import CaseEndedError, Obstacle, not_checked
 from ...model.grade import SolutionSource

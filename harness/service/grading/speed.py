@@ -13,7 +13,7 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 
-from ...frontends.prepared_cases.op import PreparedTaskCase
+from ...frontends.problems.op import PreparedTaskCase
 from ...model.case import Case
 from ...model.faults import Outcome, Status
 from ...model.grade import Verdict, WorkloadTime

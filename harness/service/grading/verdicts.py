@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from ...frontends.prepared_cases.op import PreparedTaskCase
+from ...frontends.problems.op import PreparedTaskCase
 from ...inputs.bits import bits_of
 from ...judging.checks.guards import HUGE, NAN
 from ...judging.checks.result_contract import dtype_and_layout_faults, shape_fault

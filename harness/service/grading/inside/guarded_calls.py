@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ....devices.triton_internals import hooks, launch_calls
 from ....devices.triton_internals.interpreting.poison import LoadPoison
 from ....devices.triton_internals.precisions import watching_precisions
-from ....frontends.prepared_cases.convention import BuiltOnDemand
+from ....frontends.problems.convention import BuiltOnDemand
 from ....inputs.bits import same_bits
 from ....inputs.call import Call, TensorArg, tensors_in
 from ....inputs.layouts import place

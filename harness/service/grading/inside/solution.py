@@ -18,7 +18,7 @@ import torch
 from ....devices.emulation.host import OnTheHost
 from ....devices.triton_internals import launch_calls
 from ....devices.vendors.adapters import Adapter
-from ....frontends.prepared_cases.convention import BuiltOnDemand, ready_call
+from ....frontends.problems.convention import BuiltOnDemand, ready_call
 from ....inputs.bits import exact_copy, same_bits
 from ....inputs.call import Call
 from ....judging.checks.calls import FunctionUnderTest
