@@ -50,7 +50,7 @@ _PEERS = {
 
 def check(label: str, settings: Settings) -> None:
     began, plan = time.monotonic(), Plan(settings)
-    (op,), (name,) = settings.op, plan.subjects
+    (op,), (name,) = settings.op, plan.names_under_test
     seeds = (replace(settings, seed=seed) for seed in range(1, _SEEDS))
     drawn = (selection.generated_cases(each, plan.specs[op]) for each in seeds)
     cases = dict.fromkeys(itertools.chain(plan.accuracy_cases(name, [op]), *drawn))

@@ -69,7 +69,7 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
     doubts = [
         f"{role.capitalize()}: {doubt}"
         for role, side in sides.items()
-        for subject in side.subjects
+        for subject in side.implementations
         for doubt in subject.doubts
     ]
     doubts += comparison.doubts
@@ -84,7 +84,7 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
     gating = [cause for cause in causes_of(comparison) if cause["gates"]]
     gating.sort(key=lambda cause: rank_of(cause["severity"], cause["class"]))
     worst = "{op}, {kind}: {came}".format(**gating[0])[:160] if gating else ""
-    titles = [side.subjects[0].title for side in sides.values() if side.subjects]
+    titles = [side.implementations[0].title for side in sides.values() if side.implementations]
     notes = [*_unjudged_notes(comparison), " against ".join(titles[::-1])]
     if failing_on_both := len(comparison.changed(Change.BOTH_FAIL)):
         notes.insert(0, f"{failing_on_both:,} fail on both")

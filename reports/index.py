@@ -56,7 +56,7 @@ def _unreviewed_suites(side: Side, reviews: Sequence[Review]) -> Iterator[JUnitS
     reviewed_runs = {review.run for review in reviews}
     reviewed_runs |= {source.run for source in side.sources if source.nightly}
     unreviewed = side.table[~side.table["run"].isin(reviewed_runs)]
-    for subject in side.subjects:
+    for subject in side.implementations:
         if subject.is_base:
             continue
         rows = unreviewed[unreviewed["impl"] == subject.impl]

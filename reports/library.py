@@ -50,7 +50,7 @@ def _for_overview(side: Side, section: Section, checked: set[str]) -> Section:
     if "op" in table and link_column("op") not in table:
         links = [_op_anchor(side, op) if op in checked else "" for op in table["op"]]
         table = table.assign(**{link_column("op"): links})
-    if len(side.subjects) == 1 and not side.table["earlier_version"].any():
+    if len(side.implementations) == 1 and not side.table["earlier_version"].any():
         table = table.drop(columns="impl", errors="ignore")
     return dataclasses.replace(section, table=table)
 

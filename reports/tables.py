@@ -145,7 +145,7 @@ class Side:
         table: A row for each record, with the columns of the CSV files, and the record itself in
             `record`. For example, `impl="ops", op="prod", measure="accuracy", status="pass"`.
         sources: The runs that the rows come from, oldest first.
-        subjects: The implementations that the rows are of.
+        implementations: The implementations that the rows are of.
         missing_dtypes: The dtypes that the device does not have.
         invariants: Whether each invariant holds for each op, with the keys of the JSON output.
     """
@@ -153,7 +153,7 @@ class Side:
     label: str
     table: pd.DataFrame
     sources: tuple[Source, ...]
-    subjects: tuple[SideImplementation, ...] = ()
+    implementations: tuple[SideImplementation, ...] = ()
     missing_dtypes: tuple[str, ...] = ()
     invariants: tuple[Mapping[str, Any], ...] = ()
 

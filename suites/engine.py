@@ -28,7 +28,7 @@ from harness.runs.explaining.explain import explain
 from harness.runs.explaining.findings import same_cause
 from harness.runs.planning.plan import Plan, quietly
 from harness.runs.planning.schedule import each_group_first
-from harness.runs.results.reach import reach_of
+from harness.runs.results.case_counts import count_cases
 from harness.runs.stages.invariants import InvariantCheck
 from harness.runs.stages.sweep import Sweep
 from harness.workers.worker import Worker
@@ -237,7 +237,7 @@ class Engine(contextlib.ExitStack):
         largest), and the known failures that now pass.
         """
         plan, journal = self.job.plan, self.job.journal
-        reach = reach_of(journal.records, plan.elements, len(self._unjudged))
+        reach = count_cases(journal.records, plan.elements, len(self._unjudged))
         return {
             "folder": str(journal.run.folder),
             "reach": msgspec.to_builtins(reach),

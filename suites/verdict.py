@@ -4,7 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.runs.results.reach import Reach, combined_reach, no_kernel_lines, ops_without_a_kernel
+from harness.runs.results.case_counts import (
+    CaseCounts,
+    no_kernel_lines,
+    ops_without_a_kernel,
+    total_case_counts,
+)
 from harness.runs.results.verdict import doubts_about
 from harness.store.folder import Run
 
@@ -35,6 +40,6 @@ class SessionVerdict:
             *no_kernel_lines(ops_without_a_kernel(self._records)),
             *(f"Inconclusive: {doubt}." for doubt in self.doubts),
             *(f"run: {run.folder}" for run in self._runs),
-            str(combined_reach([Reach(**summary["reach"]) for summary in self._summaries])),
+            str(total_case_counts([CaseCounts(**summary["reach"]) for summary in self._summaries])),
             *speed_lines(self._records),
         ]

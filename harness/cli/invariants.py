@@ -1,6 +1,6 @@
 """The table of which invariants hold for which ops.
 
-An invariant is a property beyond one call's values, such as determinism. A `Fact` says whether one
+An invariant is a property beyond one call's values, such as determinism. A `InvariantResult` says whether one
 holds for one op, and whether the user promised that it would.
 """
 
@@ -11,7 +11,7 @@ from reports.groups import abbreviated_list
 from reports.verdict import HOLDS, title_of_invariant
 
 from ..model.case import BATCH_INVARIANT, CUDA_GRAPH, DETERMINISTIC, LARGE_SIZES
-from ..runs.results.invariants import INVARIANTS, Fact
+from ..runs.results.invariants import INVARIANTS, InvariantResult
 from .terminal import say, show_table
 
 _MAX_ROWS = 40  # with more ops, they are counted
@@ -20,7 +20,7 @@ _MAX_DETAILS = 8  # with more explanations than this, none is printed
 _MAY_NOT_HOLD = (DETERMINISTIC, BATCH_INVARIANT, CUDA_GRAPH)
 
 
-def _show_rows(impl: str, facts: Sequence[Fact], columns: Sequence[str]) -> None:
+def _show_rows(impl: str, facts: Sequence[InvariantResult], columns: Sequence[str]) -> None:
     """Print a row for each op and a column for each invariant, or only counts if ops are many."""
     cells = {(fact.op, fact.invariant): HOLDS[fact.holds] for fact in facts}
     ops = list(dict.fromkeys(fact.op for fact in facts))
@@ -35,7 +35,7 @@ def _show_rows(impl: str, facts: Sequence[Fact], columns: Sequence[str]) -> None
     show_table([f"{impl}: invariants", *map(title_of_invariant, columns)], rows)
 
 
-def _show_details(facts: Sequence[Fact]) -> None:
+def _show_details(facts: Sequence[InvariantResult]) -> None:
     """Say why an entry is not "yes", unless that is already reported as a bug (a finding)."""
     ops_by_detail = collections.defaultdict(list)
     for fact in facts:
@@ -50,7 +50,7 @@ def _show_details(facts: Sequence[Fact]) -> None:
         say(f"{abbreviated_list(ops)}, {detail}")
 
 
-def show_invariants(facts: Sequence[Fact]) -> None:
+def show_invariants(facts: Sequence[InvariantResult]) -> None:
     """Print a table for each implementation, and why an entry is not "yes"."""
     for impl in dict.fromkeys(fact.impl for fact in facts):
         its_facts = [fact for fact in facts if fact.impl == impl]

@@ -24,7 +24,7 @@ def ops(as_json: bool, **flags: Any) -> int:
     provided: dict[str, list[str]] = {}
     if flags["impl"]:
         with Executor(plan) as executor:
-            provided = {name: executor.checker(name, 1).provided for name in plan.subjects}
+            provided = {name: executor.checker(name, 1).provided for name in plan.names_under_test}
     entries: list[dict[str, Any]] = [
         {
             "op": op,

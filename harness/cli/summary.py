@@ -27,8 +27,8 @@ from ..model.faults import (
     Status,
 )
 from ..model.record import CHANGING, NUMERIC_FIELDS, Measure, Record
-from ..runs.results.invariants import facts_of
-from ..runs.results.reach import ops_without_a_kernel, reach_of
+from ..runs.results.case_counts import count_cases, ops_without_a_kernel
+from ..runs.results.invariants import invariant_results
 from ..runs.results.verdict import RunVerdict
 from .findings import findings_of
 
@@ -103,13 +103,13 @@ class JobSummary:
         timings: The timed records, if the user gave `--shape`.
         doubts: Why the run is inconclusive.
         gaps: The ops in which too few sorts of case were compared for a pass.
-        reach: How many cases were compared, and the largest of them.
+        case_counts: How many cases were compared, and the largest of them.
         now_passing: The user's known failures that no longer fail.
     """
 
     def __init__(self, job: "Job", verdict: RunVerdict) -> None:
         journal, plan = job.journal, job.plan
-        self.run, self.invariants = journal.run, list(facts_of(journal.records))
+        self.run, self.invariants = journal.run, list(invariant_results(journal.records))
         self.records = [
             record for record in journal.records if record.failures or not record.invariant
         ]
@@ -121,7 +121,7 @@ class JobSummary:
         latencies = [record for record in self.records if record.measure == Measure.LATENCY]
         self.timings = [r for r in latencies if r.time_us] if plan.settings.shape else []
         self.workload = _workload([record for record in latencies if record.count is not None])
-        self.reach = reach_of(self.records, plan.elements, journal.unreached)
+        self.case_counts = count_cases(self.records, plan.elements, journal.unreached)
         self.without_a_kernel = ops_without_a_kernel(self.records)
         self.unchecked_gradients = _unchecked_gradients(self.records)
         self.now_passing = list(map(str, plan.policy.now_passing(journal.records)))
@@ -153,7 +153,7 @@ class JobSummary:
             "faults": findings,
             "causes": by_cause(findings),
             "invariants": msgspec.to_builtins(self.invariants),
-            "coverage": msgspec.to_builtins(self.reach),
+            "coverage": msgspec.to_builtins(self.case_counts),
             "inconclusive": self.doubts,
             "gaps": list(map(dataclasses.asdict, self.gaps)),
             "nothing_compared": [
@@ -247,7 +247,7 @@ def _other_faults(job: "Job") -> list[OtherFault]:
         for r in job.journal.records
         if r.status == Status.FAULT
         and r.measure != Measure.ACCURACY
-        and r.impl in job.plan.subjects
+        and r.impl in job.plan.names_under_test
         for fault in r.faults
         if not fault.known and (r.impl, r.op, fault.kind) not in explained
     ]

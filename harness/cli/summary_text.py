@@ -14,7 +14,7 @@ from reports.verdict import counted
 from ..model.faults import JUDGED, NO_BACKWARD, Flag, Obstacle, Status
 from ..model.record import CHANGING, Evidence, Measure
 from ..project.implementations import EAGER_ATEN
-from ..runs.results.reach import no_kernel_lines
+from ..runs.results.case_counts import no_kernel_lines
 from . import findings
 from .invariants import show_invariants
 from .summary import (
@@ -207,5 +207,5 @@ def _show_closing_line(summary: JobSummary) -> None:
     else:
         line = f"{counted(faults, 'fault')}, none of a class in --fail-on."
     if summary.run.header.evidence != Evidence.COMPILED:
-        line += f" {summary.reach}"
+        line += f" {summary.case_counts}"
     say(line, "bold red" if faults or summary.exit_status else "bold green")

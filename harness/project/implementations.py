@@ -17,7 +17,7 @@ from typing import Any
 from ..model.errors import HarnessError
 from ..model.header import Version
 from ..model.settings import DEFAULT_IMPL
-from .needs import Needs
+from .dependencies import Dependencies
 from .worktrees import git
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -69,7 +69,7 @@ class Implementation:
         digest = source_hash(path)
         if is_ours(path) or is_installed(self.path):
             return digest
-        imported = Needs(path, self.start, self.module).modules()
+        imported = Dependencies(path, self.start, self.module).modules()
         outside = [file for file in imported if not (file.is_relative_to(path) or is_ours(file))]
         if not outside:
             return digest

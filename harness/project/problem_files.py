@@ -18,7 +18,7 @@ import yaml
 
 from ..model.errors import HarnessError
 from ..model.grade import Format, ProblemSource
-from .needs import files_under
+from .dependencies import files_under
 from .textfiles import read_text
 
 _MAX_BYTES = 64 * 2**20

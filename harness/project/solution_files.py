@@ -11,7 +11,7 @@ import msgspec
 
 from ..model.errors import HarnessError
 from ..model.grade import Format, ProblemSource, SolutionSource
-from .needs import Needs, files_under
+from .dependencies import Dependencies, files_under
 from .problem_files import defines_a_problem, json_in, text_of, validated
 
 _REFERENCE_NAMES = {
@@ -74,7 +74,7 @@ def _may_be_a_solution(file: Path) -> bool:
 def _imports_of(file: Path) -> list[Path]:
     """Return the modules beside a file that it imports."""
     file = file.absolute()
-    modules = Needs(file, file.parent).modules() - {file}
+    modules = Dependencies(file, file.parent).modules() - {file}
     return sorted(m for m in modules if m.suffix == ".py" and m.is_relative_to(file.parent))
 
 

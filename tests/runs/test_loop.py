@@ -48,7 +48,7 @@ def test_a_finding_is_printed_as_it_comes_and_outlives_ctrl_c(project):
 def test_cases_that_are_put_off_come_last_and_none_is_lost():
     cases = [load_specs()["prod"].case((n,)) for n in range(1, 9)]
     schedule = Schedule(cases, 1)
-    schedule.put_off("prod", lambda case: case.shape[0] % 2)
+    schedule.postpone("prod", lambda case: case.shape[0] % 2)
     assert [schedule.take("worker").shape[0] for _ in cases] == [2, 4, 6, 8, 1, 3, 5, 7]
     assert schedule.take("worker") is None
 

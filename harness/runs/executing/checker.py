@@ -153,7 +153,7 @@ class Checker:
         plan = self._plan
         if plan.settings.cases or plan.settings.shape:
             self._asked_for.update(cases)
-        if plan.settings.has_users_cases or plan.only_again:
+        if plan.settings.has_users_cases or plan.only_reruns:
             return list(cases)
         return of_chosen_dtypes(plan.settings, steered(cases, self.supports, plan.all_specs))
 

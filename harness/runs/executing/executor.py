@@ -136,8 +136,12 @@ class Executor(contextlib.ExitStack):
         result is empty until each implementation has been loaded.
         """
         plan = self._plan
-        impls = [impl for impl in plan.implementations if impl.path and impl.name in plan.subjects]
-        if plan.only_again or not impls or any(impl.name not in self._loaded for impl in impls):
+        impls = [
+            impl
+            for impl in plan.implementations
+            if impl.path and impl.name in plan.names_under_test
+        ]
+        if plan.only_reruns or not impls or any(impl.name not in self._loaded for impl in impls):
             return {}
         checkers = [self._loaded[impl.name] for impl in impls]
         provided = {op for checker in checkers for op in checker.provided}

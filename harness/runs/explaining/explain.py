@@ -304,7 +304,7 @@ def add_unshrunk_findings(job: Job) -> None:
     finished = {finding.impl for finding in stored.values() if finding.repro_status is not None}
     groups = collections.defaultdict(list)
     for record in job.journal.records:
-        if record.case and record.impl in job.plan.subjects and record.impl not in finished:
+        if record.case and record.impl in job.plan.names_under_test and record.impl not in finished:
             for fault in record.failures:
                 if not fault.known:
                     groups[record.impl, record.op, fault.kind].append((record.to_case(), fault))

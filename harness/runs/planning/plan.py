@@ -74,11 +74,11 @@ class Plan:
 
     Attributes:
         specs: The chosen ops. `all_specs` has the others too.
-        subjects: The names of the implementations whose faults are explained. That leaves out a
+        names_under_test: The names of the implementations whose faults are explained. That leaves out a
             base version, which is only there to be compared with.
         failed: With `--failed`, the cases that each subject failed last time.
         again: Cases of earlier runs that are to be run again, for accuracy and for latency.
-        only_again: Whether those are the only cases, as in a step of a bisection.
+        only_reruns: Whether those are the only cases, as in a step of a bisection.
         inferred: The result of `_infer`. It is sent to the workers, so that they do not repeat it.
         captured: The folder of a program's calls, if those are the cases.
         most_elements: A call with a tensor of more elements than this is cut down.
@@ -93,8 +93,8 @@ class Plan:
         is_capturing: bool = False,
     ) -> None:
         self.is_capturing = is_capturing
-        self.settings, self.only_again = settings, bool(sides)
-        self.again: dict[str, list[Case]] = {Measure.ACCURACY: [], Measure.LATENCY: []}
+        self.settings, self.only_reruns = settings, bool(sides)
+        self.cases_to_rerun: dict[str, list[Case]] = {Measure.ACCURACY: [], Measure.LATENCY: []}
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
         with scratch_home(), time_limit(settings.timeout):
             self.all_specs = Specs(load_specs(self.spec_files))
@@ -114,18 +114,20 @@ class Plan:
         self.implementations = list(sides) or implementations.resolve(
             settings.impl, settings.against
         )
-        self.subjects = [impl.name for impl in self.implementations[: len(set(settings.impl))]]
+        self.names_under_test = [
+            impl.name for impl in self.implementations[: len(set(settings.impl))]
+        ]
         self.failed = {
             name: earlier_failures.last_failures(settings, name)
-            for name in self.subjects
+            for name in self.names_under_test
             if settings.failed
         }
-        self.calls: Mapping[Case, int] = {}
+        self.call_counts: Mapping[Case, int] = {}
         if self.captured:
-            self.all_specs, self.workload, self.calls = replayed(
+            self.all_specs, self.workload, self.call_counts = replayed(
                 settings, self.all_specs, self.captured, self.most_elements
             )
-            chosen = list(dict.fromkeys(case.op for case in self.calls))
+            chosen = list(dict.fromkeys(case.op for case in self.call_counts))
         else:
             self.workload = selection.workload_of(settings) or Workload({})
         failing = [case.op for failed in self.failed.values() for case in failed.cases]
@@ -186,12 +188,14 @@ class Plan:
     @property
     def ops_with_config_sweep(self) -> tuple[str, ...]:
         """Return the ops of which a check runs a few cases with every autotune config."""
-        return () if self.settings.has_users_cases or self.only_again else tuple(self.users_ops)
+        return () if self.settings.has_users_cases or self.only_reruns else tuple(self.users_ops)
 
     @property
     def checks_invariants(self) -> bool:
         """Return whether a check makes cases of its own for each op's invariants."""
-        return not (self.settings.no_invariants or self.settings.has_users_cases or self.only_again)
+        return not (
+            self.settings.no_invariants or self.settings.has_users_cases or self.only_reruns
+        )
 
     @property
     def ops_with_cases(self) -> list[str]:
@@ -216,10 +220,10 @@ class Plan:
     def _select_cases(self, op: str) -> dict[str, list[Case]]:
         """Return the cases to check for an op, grouped by their source."""
         settings, spec = self.settings, self.specs[op]
-        if self.only_again or settings.failed:
+        if self.only_reruns or settings.failed:
             return {}
         if self.captured:
-            cases = [case for case in self.calls if case.op == op]
+            cases = [case for case in self.call_counts if case.op == op]
             gradients = [c.replace(scenario=GRADIENT) for c in cases if spec.has_gradient(c)]
             return {CaseSource.FIXED: cases, CaseSource.GRADIENTS: gradients}
         return {
@@ -235,7 +239,7 @@ class Plan:
 
     def accuracy_groups(self, impl: str, ops: Collection[str]) -> dict[str, list[Case]]:
         """Return the cases by their source, each only once. Earlier failures count as fixed."""
-        repeated = self._chosen([*self._earlier(impl), *self.again[Measure.ACCURACY]], ops)
+        repeated = self._chosen([*self._earlier(impl), *self.cases_to_rerun[Measure.ACCURACY]], ops)
         sources: dict[Case, str] = dict.fromkeys(repeated, CaseSource.FIXED)
         self._prepare(ops)
         for op in ops:
@@ -273,7 +277,7 @@ class Plan:
 
         The base version of `--against` gets those of the version that it is compared with.
         """
-        name = impl if impl in self.subjects else self.subjects[0]
+        name = impl if impl in self.names_under_test else self.names_under_test[0]
         if self.settings.failed:
             return self.failed[name].cases
         return (
@@ -284,7 +288,7 @@ class Plan:
 
     def _prepare(self, ops: Collection[str]) -> None:
         """Have the catalogue generate the cases of all these ops at once."""
-        if not (self.only_again or self.settings.has_users_cases):
+        if not (self.only_reruns or self.settings.has_users_cases):
             catalogue.prepare(ops)
 
     def latency_cases(self, on_gpu: bool, ops: Collection[str] = ()) -> list[Case]:
@@ -293,9 +297,11 @@ class Plan:
             return [case for case, count in self.workload.counts.items() if count]
         timed = [op for op in self.specs if not (ops and op.startswith(ATEN)) or op in ops]
         self._prepare(timed)
-        specs = () if self.only_again else [self.specs[op] for op in timed]
+        specs = () if self.only_reruns else [self.specs[op] for op in timed]
         cases = [c for spec in specs for c in selection.latency_cases(self.settings, spec, on_gpu)]
-        return list(dict.fromkeys([*cases, *self._chosen(self.again[Measure.LATENCY], self.specs)]))
+        return list(
+            dict.fromkeys([*cases, *self._chosen(self.cases_to_rerun[Measure.LATENCY], self.specs)])
+        )
 
     def spread(self, cases: Sequence[Case]) -> list[Case]:
         """Return the cases with the huge ones, which run one at a time, spaced among the others."""

@@ -113,7 +113,7 @@ class Schedule:
                 queue.remove(case)
                 queue.appendleft(case)
 
-    def put_off(self, op: str, is_alike: Callable[[Case], bool], for_good: bool = False) -> None:
+    def postpone(self, op: str, is_alike: Callable[[Case], bool], for_good: bool = False) -> None:
         """Move the op's matching cases to the end or, if `for_good`, drop them."""
         with self._lock:
             queue = self._queues[op if self._by_op else ""]

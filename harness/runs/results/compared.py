@@ -28,7 +28,7 @@ def _current_hash(side: Side, given: str | None) -> str | None:
 
     `given` is the `--impl` that the user typed for this side, if any.
     """
-    impl, header = side.subjects[0].impl, Run.open(side.sources[-1].folder).header
+    impl, header = side.implementations[0].impl, Run.open(side.sources[-1].folder).header
     with contextlib.suppress(HarnessError):  # the code is on another machine
         if impl == DEFAULT_IMPL:  # it is installed with the harness, wherever the run had it
             return resolve([impl])[0].code_hash()
@@ -59,7 +59,7 @@ def outdated_code_doubts(side: Side, given: str | None) -> Iterator[str]:
         sources = [source for source in side.sources if source.run in set(outdated["run"])]
         kind = "reference run" if all(source.reference for source in sources) else "run"
         yield (
-            f"The {kind} of {side.label} is of another version of {side.subjects[0].impl} than "
+            f"The {kind} of {side.label} is of another version of {side.implementations[0].impl} than "
             f"today's, for {abbreviated_list(list(outdated['op'].unique()))}. "
             "Add --run-missing to run today's"
         )
@@ -88,7 +88,7 @@ def missed_on_target(comparison: Comparison) -> list[str]:
     reasons = dict(zip(absent["case_id"], absent["reason"], strict=True))
     not_run = [
         record.replace(
-            impl=target.subjects[0].impl,
+            impl=target.implementations[0].impl,
             status=Status.NOT_CHECKED,
             obstacle=Obstacle.NOT_RUN,
             reason=reasons[record.case_id],

@@ -24,7 +24,7 @@ from ...model.record import Evidence, Record
 INVARIANTS = (DETERMINISTIC, BATCH_INVARIANT, ISOLATION, CUDA_GRAPH, TRAINING, LARGE_SIZES)
 
 
-class Fact(msgspec.Struct, frozen=True):
+class InvariantResult(msgspec.Struct, frozen=True):
     """Whether one invariant holds for one op. `holds` is None if that could not be checked."""
 
     impl: str
@@ -55,7 +55,7 @@ def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
     return True, "; ".join(record.reason for record in reversed(one_of_each.values()))
 
 
-def facts_of(records: Iterable[Record]) -> Iterator[Fact]:
+def invariant_results(records: Iterable[Record]) -> Iterator[InvariantResult]:
     """Yield a fact for each implementation, op and invariant that applies to the op."""
     groups = collections.defaultdict(list)
     tested = (r for r in records if r.invariant)
@@ -69,7 +69,7 @@ def facts_of(records: Iterable[Record]) -> Iterator[Fact]:
     for key in sorted(groups, key=lambda key: (key[:2], INVARIANTS.index(key[2]))):
         holds, detail = _verdict(members := groups[key])
         is_promised = any(Flag.PROMISED in record.flags for record in members)
-        yield Fact(*key, holds, is_promised, detail, members[0].evidence)
+        yield InvariantResult(*key, holds, is_promised, detail, members[0].evidence)
 
 
 def unchecked_promises(records: Sequence[Record]) -> Iterator[str]:
@@ -78,7 +78,7 @@ def unchecked_promises(records: Sequence[Record]) -> Iterator[str]:
     for_a_gpu = {
         (r.impl, r.op, PROMISES[r.invariant]) for r in promised if r.obstacle is Obstacle.NO_GPU
     }
-    for fact in facts_of(promised):
+    for fact in invariant_results(promised):
         if fact.holds is None and (fact.impl, fact.op, fact.invariant) not in for_a_gpu:
             promise = f"{fact.op} of {fact.impl} promises {fact.invariant}"
             yield f"{promise}, which was not checked: {fact.detail}"

@@ -25,7 +25,7 @@ from ...model.record import FIELDS, NUMERIC_FIELDS, Record
 from ...project.implementations import BASE, COMPILED_ATEN, EAGER_ATEN
 from ...store.folder import REFERENCE_RUNS, Run
 from .current import CurrentResults, StoredResult, had_no_device
-from .invariants import facts_of
+from .invariants import invariant_results
 
 _CASE_COLUMNS = ("dtype", "shape", "arguments", "layouts", "values", "seed")
 _BOOLEAN_COLUMNS = ("gates", "earlier_version", "fell_back")
@@ -145,7 +145,7 @@ def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) ->
     missing_dtypes = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
     subjects = tuple(map(_side_implementation, parts))
     current = (row["source_record"] for row in rows if not row["earlier_version"])
-    facts = tuple(msgspec.to_builtins(list(facts_of(current))))
+    facts = tuple(msgspec.to_builtins(list(invariant_results(current))))
     table = pd.DataFrame(columns)
     return Side(label, table, sources, subjects, tuple(sorted(missing_dtypes)), facts)
 

@@ -246,11 +246,11 @@ class Bisection:
         )
         plan = Plan(settings, sides)
         for record in records:
-            plan.again[record.measure].append(record.to_case())
+            plan.cases_to_rerun[record.measure].append(record.to_case())
         with open_job(plan, "bisect") as job:
-            if plan.again[Measure.ACCURACY]:
+            if plan.cases_to_rerun[Measure.ACCURACY]:
                 check(job, quietly)
-            if plan.again[Measure.LATENCY]:
+            if plan.cases_to_rerun[Measure.LATENCY]:
                 bench(job, quietly)
                 nightly.confirm_suspects(job, quietly)
             job.finish()

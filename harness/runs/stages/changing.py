@@ -24,7 +24,7 @@ def time_changing(
     `ops` lists the ops that each implementation has. The figures are fields of a `Record`.
     """
     plan = job.plan
-    if not job.executor.on_gpu or plan.settings.has_users_cases or plan.only_again:
+    if not job.executor.on_gpu or plan.settings.has_users_cases or plan.only_reruns:
         return {}
 
     def ask(name: str, worker: Worker, first: Case) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class _Check:
         self._job, self._checker, self._should_explain = job, checker, should_explain
         self._schedule = Schedule(cases, checker.pool.size)
         # False for the base version of `--against`, whose failures get no findings.
-        self._is_subject = checker.name in job.plan.subjects
+        self._is_subject = checker.name in job.plan.names_under_test
         self._explainer = Explainer(job, checker)
         self._failure_counts: collections.Counter[FaultKey] = collections.Counter()
         self._unexplained: collections.deque[tuple[Case, Fault]] = collections.deque()
@@ -157,7 +157,7 @@ class _Check:
         """Record a case's outcome, and queue the first fault of each kind to be explained."""
         plan = self._job.plan
         self._job.journal.record(
-            Measure.ACCURACY, self._checker.name, case, outcome, count=plan.calls.get(case)
+            Measure.ACCURACY, self._checker.name, case, outcome, count=plan.call_counts.get(case)
         )
         self.recorded += 1
         for fault in outcome.faults:
@@ -177,7 +177,7 @@ class _Check:
         """With `--failed`, drop the queued cases that probably fail as `failing` still does."""
         plan = self._job.plan
         calls, shrunk = plan.specs[failing.op].inputs, plan.failed[self._checker.name].shrunk
-        self._schedule.put_off(
+        self._schedule.postpone(
             failing.op, lambda c: c not in shrunk and explains(calls, failing, c), True
         )
 
@@ -186,7 +186,7 @@ class _Check:
         cause = self._explainer.early_causes.get((op, kind))
         if cause and self._failure_counts[op, kind] >= _MANY_FAILURES:
             calls = self._job.plan.specs[op].inputs
-            self._schedule.put_off(op, functools.partial(explains, calls, cause.case))
+            self._schedule.postpone(op, functools.partial(explains, calls, cause.case))
 
     def explain_all(self, progress: Progress) -> None:
         """Replace the early findings by final ones, for all the failures in the run."""

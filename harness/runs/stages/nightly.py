@@ -30,7 +30,7 @@ def prepare_from_history(job: Job, progress: Progress) -> None:
     if not runs and not settings.require_history:
         return
     tonight = job.journal.preview()
-    for name in job.plan.subjects:
+    for name in job.plan.names_under_test:
         earlier = reviews.nights_before(runs, tonight, name)
         last = next(filter(_is_undamaged, reversed(earlier)), None)
         if last is None and settings.require_history:
@@ -41,7 +41,7 @@ def prepare_from_history(job: Job, progress: Progress) -> None:
         if last and not settings.has_users_cases:
             for record, _, gates in reviews.nightly_series(runs, last, name, []).latest:
                 if gates:
-                    job.plan.again[record.measure].append(record.to_case())
+                    job.plan.cases_to_rerun[record.measure].append(record.to_case())
 
 
 def confirm_suspects(job: Job, progress: Progress) -> None:

@@ -79,7 +79,7 @@ class CallJudge:
         plan = job.plan
         self.impl = plan.implementations[0].name
         self._supports = parse_supports(plan.settings.supports, plan.all_specs)
-        by_key = {case.arg("call"): case for case in plan.calls}
+        by_key = {case.arg("call"): case for case in plan.call_counts}
         self.cases = {call: by_key[call.key] for call in found.calls if call.key in by_key}
         self.random = {
             call

@@ -40,7 +40,7 @@ def keep_calls(job: Job, impl: str, found: Capture, verdicts: Sequence[Verdict])
     for case, (call, _, outcome) in sorted(
         worst.items(), key=lambda item: item[1].call.moment.time
     ):
-        is_as_made = case in job.plan.calls and call.key in entries
+        is_as_made = case in job.plan.call_counts and call.key in entries
         count = entries[call.key].calls if is_as_made else None
         job.journal.record(Measure.ACCURACY, impl, case, outcome, count=count)
     assert job.plan.captured

@@ -168,7 +168,7 @@ class Sweep(contextlib.ExitStack):
 def _explain_failures(job: Job) -> None:
     """Shrink and report the faults that prevented a timing, unless the run has done so already."""
     explained = job.journal.run.header.explained
-    for name in job.plan.subjects:
+    for name in job.plan.names_under_test:
         failures = [
             (record.to_case(), fault)
             for record in job.journal.records

@@ -18,8 +18,8 @@ from reports.groups import abbreviated_list
 
 from ...model.errors import HarnessError
 from ...model.settings import DEFAULT_IMPL
+from ...project.dependencies import Dependencies, files_under, top_of
 from ...project.implementations import OUR_PACKAGES, ROOT, Implementation, is_ours
-from ...project.needs import Needs, files_under, top_of
 from ...project.problem_files import is_described_problem
 from ..setup import Setup
 
@@ -40,7 +40,7 @@ class Parcel(NamedTuple):
 @functools.cache
 def _needed(path: Path, start: Path, module: str) -> set[Path]:
     """Return the files that the code at `path` needs. Finding them is slow, and done repeatedly."""
-    return Needs(path, start, module).files()
+    return Dependencies(path, start, module).files()
 
 
 def pack(setup: Setup) -> Parcel:

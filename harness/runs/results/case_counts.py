@@ -16,7 +16,7 @@ from ...project.implementations import COMPILED_ATEN, EAGER_ATEN
 _LEFT = (Status.NOT_CHECKED, Status.UNSUPPORTED, Status.ERROR)
 
 
-class Reach(msgspec.Struct, frozen=True):
+class CaseCounts(msgspec.Struct, frozen=True):
     """How many cases a run compared, and the largest. This is `coverage` in the command's JSON."""
 
     compared: int  # cases in which a value was compared
@@ -32,16 +32,16 @@ class Reach(msgspec.Struct, frozen=True):
         return f"{counts}; the largest size compared is {largest}, in {self.largest_case}."
 
 
-def reach_of(
+def count_cases(
     records: Sequence[Record], elements_of: Callable[[Case], int], unreached: int = 0
-) -> Reach:
+) -> CaseCounts:
     """Return the reach of a run, which stopped before `unreached` of its cases."""
     records = [
         r for r in records if r.measure in (Measure.ACCURACY, Measure.LATENCY) and not r.invariant
     ]
     compared = [record.to_case() for record in records if record.compared_values]
     largest = max(compared, key=elements_of, default=None)
-    return Reach(
+    return CaseCounts(
         compared=len(compared),
         left=unreached + sum(record.status in _LEFT for record in records),
         largest_elements=elements_of(largest) if largest else 0,
@@ -49,7 +49,7 @@ def reach_of(
     )
 
 
-def combined_reach(parts: Sequence[Reach]) -> Reach:
+def total_case_counts(parts: Sequence[CaseCounts]) -> CaseCounts:
     """Return the reach of several runs together: their total counts, and the largest case."""
     return msgspec.structs.replace(
         max(parts, key=lambda part: part.largest_elements),

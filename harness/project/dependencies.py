@@ -37,7 +37,7 @@ def _is_hidden(relative: Path) -> bool:
     return any(part.startswith(".") and part != ".." for part in relative.parts)
 
 
-class Needs:
+class Dependencies:
     """What one implementation or spec needs.
 
     Parameters:
