@@ -53,7 +53,7 @@ class OpInputs:
 
     Attributes:
         signatures: One for each way to call the op, such as each example or each rank.
-        is_thorough: Whether the generator crosses sizes with arguments, dtypes and values. That
+        gets_many_cases: Whether the generator crosses sizes with arguments, dtypes and values. That
             takes about four times as many cases, which is too many for the thousands of aten's
             operators, and needless for an op with a table of extra cases.
         is_generated_in_advance: Whether `listed_cases` already holds the generator's fixed cases.
@@ -63,17 +63,17 @@ class OpInputs:
         takes_several_dims: Whether the dim of `--dim` may be a list.
         may_broadcast: Whether to try tensors that broadcast or have other dtypes.
         can_be_huge: Whether tensors of over 2^31 elements can be made in a few seconds.
-        share_drawn: The fraction of a run's usual number of random cases that this op gets.
+        random_share: The fraction of a run's usual number of random cases that this op gets.
     """
 
-    is_thorough = True
+    gets_many_cases = True
     is_generated_in_advance = False
     lists_every_dtype = False
     lists_pairs = False
     takes_several_dims = False
     may_broadcast = False
     can_be_huge = True
-    share_drawn = 1.0
+    random_share = 1.0
 
     def __init__(self, name: str, signatures: Sequence[Signature]) -> None:
         self.name, self._signatures = name, signatures
@@ -281,7 +281,7 @@ class OpInputs:
         """Return the case with the valid sizes that are nearest to these."""
         return self.with_fitting_strides(self.signature(case).with_sizes(case, sizes))
 
-    def bearable(self, case: Case) -> Case:
+    def with_short_loops(self, case: Case) -> Case:
         """Return the case, with smaller sizes if a loop in the reference would take too long.
 
         Each step cuts the size that saves most, to one more than the next lower power of two.

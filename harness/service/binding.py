@@ -124,7 +124,9 @@ def kernels_in_folders(path: str) -> Kernels:
         if "__" in folder and (name := overload_name(".".join(folder.rsplit("__", 1)))):
             exact[name] = kernel
         for name in schemas.siblings(folder):
-            if name.partition(".")[0] == ATEN + folder and not schemas.outs(schemas.overload(name)):
+            if name.partition(".")[0] == ATEN + folder and not schemas.out_names(
+                schemas.overload(name)
+            ):
                 general[name] = kernel
     return general | exact
 

@@ -62,7 +62,7 @@ def is_derived(case: Case) -> bool:
 
     That is so for a backward op, an op with `out`, and a fused norm.
     """
-    has_out = schemas.outs(schemas.overload(case.op))
+    has_out = schemas.out_names(schemas.overload(case.op))
     return bool(case.arg(BACKWARD_OF) or has_out or _trusts_sizes(case))
 
 
@@ -84,7 +84,7 @@ def described(case: Case) -> Named:
         if not torch.is_tensor(value):
             return value
         text = case.values if value.is_floating_point() else "indices"
-        text = "" if name in schemas.outs(schemas.overload(case.op)) else text
+        text = "" if name in schemas.out_names(schemas.overload(case.op)) else text
         return TensorArg(name, tuple(value.shape), str(value.dtype)[len("torch.") :], values=text)
 
     if not is_derived(case):
@@ -118,7 +118,7 @@ def made(case: Case, device: torch.device, make: MakeValues = values.make_roughl
             _check_norm_sizes(case, named)
         if case.arg(BACKWARD_OF):
             named = _backward_arguments(case, named, device, make)
-        if schemas.outs(schemas.overload(case.op)):
+        if schemas.out_names(schemas.overload(case.op)):
             named |= _out_arguments(case, named, device)
     return named
 
@@ -140,7 +140,9 @@ def _stated_arguments(case: Case, tensor: Callable[[str, Operand, int], Any]) ->
             named[name] = [leaf(f"{name}[{index}]", kind, item) for index, item in enumerate(value)]
         elif value is not None:
             named[name] = leaf(name, kind, value)
-        elif kind == "Device" and (not tensor_names or schemas.stem(case.op).endswith("space")):
+        elif kind == "Device" and (
+            not tensor_names or schemas.base_name(case.op).endswith("space")
+        ):
             named[name] = DeviceArg()
     return named
 
@@ -181,7 +183,7 @@ def _check_norm_sizes(case: Case, named: Named) -> None:
 def _out_arguments(case: Case, named: Named, device: torch.device) -> Named:
     """Return a tensor for each `out` argument, like the result of the functional overload."""
     op = schemas.overload(case.op)
-    functional, outs = schemas.functional(op), schemas.outs(op)
+    functional, outs = schemas.functional(op), schemas.out_names(op)
     names = dict(zip(schemas.parameters(op), schemas.parameters(functional), strict=False))
     given = {names[name]: value for name, value in named.items()}
     if set(schemas.parameters(functional)) - set(schemas.parameters(op)) >= {"dtype", "device"}:

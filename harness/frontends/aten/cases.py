@@ -42,7 +42,7 @@ class _ConfirmedInputs(AtenInputs):
         super().__init__(name)
         self._reference, self._answers = reference, dict[str, bool]()
         self.is_sampler = self.family == Family.RANDOM
-        self.has_distribution = self.is_sampler and has_known_distribution(schemas.stem(name))
+        self.has_distribution = self.is_sampler and has_known_distribution(schemas.base_name(name))
         forms = [infer_sizes(self._with_plain_values(case), reference.works) for case in examples]
         # The first form whose sizes can change gets most of the cases.
         forms.insert(0, forms.pop(next((i for i, (_, groups) in enumerate(forms) if groups), 0)))
@@ -54,7 +54,7 @@ class _ConfirmedInputs(AtenInputs):
     def _with_plain_values(self, example: Case) -> Case:
         """Return the example with the first input distribution that seldom gives NaN."""
         # If all values differ, any of them is a right mode, and so nothing would be compared.
-        names = ("ties",) if schemas.stem(self.name) == "mode" else values.PLAIN_CANDIDATES
+        names = ("ties",) if schemas.base_name(self.name) == "mode" else values.PLAIN_CANDIDATES
         candidates = (example.replace(values=name) for name in names)
         return next(filter(self._reference.gives_numbers, candidates), example)
 

@@ -108,7 +108,7 @@ _SPECIAL_VALUES = {
 @functools.cache
 def family_of(name: str) -> Family:
     """Return the family of an aten overload, going by its tags, arguments and name."""
-    op, stem = schemas.overload(name), schemas.stem(name)
+    op, stem = schemas.overload(name), schemas.base_name(name)
     tags = {*op.tags, *schemas.functional(op).tags}
     kinds = [schemas.kind_of(argument) for argument in schemas.parameters(op).values()]
     if torch.Tag.nondeterministic_seeded in tags and "attention" not in stem:
@@ -123,7 +123,7 @@ def family_of(name: str) -> Family:
 
 def takes_integers(name: str) -> bool:
     """Return whether the overload is tried with integers and bools as well as with floats."""
-    if schemas.stem(name) in ("linspace", "logspace"):
+    if schemas.base_name(name) in ("linspace", "logspace"):
         return False  # where a step falls on a whole number, the result may lie to either side
     # A GPU has no integer kernel for most of these, although the CPU has.
     return family_of(name) not in (Family.NORM, Family.PRODUCT, Family.POOLING)
@@ -144,22 +144,22 @@ def why_left_out(name: str) -> str:
     if (op := schemas.overload(name)) is None:
         return "Python cannot call it"
     for pattern, reason in _LEFT_OUT.items():
-        if re.search(pattern, schemas.stem(name)):
+        if re.search(pattern, schemas.base_name(name)):
             return reason
     if torch.Tag.inplace_view in op.tags:
         return "it changes a tensor's shape, and no value"
     if not op._schema.returns:
         return "it returns nothing"
-    if schemas.outs(op) and torch.Tag.dynamic_output_shape in schemas.functional(op).tags:
+    if schemas.out_names(op) and torch.Tag.dynamic_output_shape in schemas.functional(op).tags:
         return "the size of its `out` depends on the values"
-    if schemas.outs(op) and torch.Tag.generated in op.tags:
+    if schemas.out_names(op) and torch.Tag.generated in op.tags:
         return "torch generates it from its functional form"
     return ""
 
 
 def is_undefined(case: Case) -> bool:
     """Return whether PyTorch defines no single result for a case, although it takes the call."""
-    stem = schemas.stem(case.op)
+    stem = schemas.base_name(case.op)
     if stem == "multi_margin_loss" and not case.numel:
         return True  # aten leaves the result unwritten
     if not _scales_agree(case) or _picks_at_a_tie(case):
@@ -192,7 +192,7 @@ def _picks_at_a_tie(case: Case) -> bool:
 
 def unspecified(name: str, named: dict[str, Any]) -> tuple[int, ...]:
     """Return the indices of the results that may hold anything in a call with these arguments."""
-    stem = schemas.stem(name)
+    stem = schemas.base_name(name)
     if "batch_norm" in stem and "backward" not in stem and named.get("training") is False:
         return (1, 2, 3, 4)
     if re.fullmatch("native_(layer|group)_norm", stem) and not named["input"].numel:

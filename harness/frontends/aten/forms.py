@@ -48,7 +48,7 @@ def _candidates(name: str, examples: Mapping[str, Sequence[Case]]) -> list[Case]
     """Return the overload's own examples, and those that it borrows."""
     op = schemas.overload(name)
     functional = schemas.name_of(schemas.functional(op))
-    if schemas.outs(op) and functional == name:
+    if schemas.out_names(op) and functional == name:
         return []  # nothing tells the shape of its `out`
     cases = list(examples.get(name, ()))
     lenders = [functional] if functional != name and functional in examples else []

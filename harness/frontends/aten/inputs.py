@@ -38,9 +38,9 @@ class AtenInputs(OpInputs):
     """
 
     dtypes = (*FLOATS, *INTEGERS)
-    is_thorough = False
+    gets_many_cases = False
     is_generated_in_advance = True
-    share_drawn = 0.2
+    random_share = 0.2
 
     def __init__(self, name: str) -> None:
         self.name, self._op, self.family = name, schemas.overload(name), families.family_of(name)
@@ -93,7 +93,7 @@ class AtenInputs(OpInputs):
         except CaseEndedError:
             return False
         # Elements may share memory only if nothing writes them, and if any values will do.
-        written = schemas.written(self._op)
+        written = schemas.written_names(self._op)
         for index, tensor in enumerate(tensors):
             has_a_rule = tensor.values != case.values or (index and case.arg(BACKWARD_OF))
             if shares_memory(case.layout(index)) and (has_a_rule or tensor.name in written):
@@ -221,4 +221,7 @@ def _is_saved_by_forward(case: Case, tensor: TensorArg) -> bool:
     if not forward or families.family_of(forward) == families.Family.POINTWISE:
         return False
     given = {"self", "input", *schemas.parameters(schemas.overload(forward))}
-    return tensor.name.partition("[")[0] not in {*given, *schemas.outs(schemas.overload(case.op))}
+    return tensor.name.partition("[")[0] not in {
+        *given,
+        *schemas.out_names(schemas.overload(case.op)),
+    }

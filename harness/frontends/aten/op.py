@@ -71,7 +71,7 @@ class AtenOp(Spec):
         """Return the names of the arguments that the schema returns, if it returns only those."""
         returned = self.op._schema.returns
         writes = all(each.alias_info and each.alias_info.is_write for each in returned)
-        return (schemas.outs(self.op) or schemas.written(self.op)[:1]) if writes else []
+        return (schemas.out_names(self.op) or schemas.written_names(self.op)[:1]) if writes else []
 
     def _reference(self, prepared: PreparedCase, tensors: list[torch.Tensor]) -> Results:
         """Return the results of the functional sibling on the CPU, whose roundings are known."""

@@ -34,7 +34,7 @@ class PreparedAtenCase(PreparedCase):
         """Return the names of the results that may hold anything, and so are not judged."""
         op = self.spec.op
         indices = families.unspecified(self.spec.name, schemas.by_name(op, *self.call.described()))
-        outs = (name for index, name in enumerate(schemas.outs(op)) if index in indices)
+        outs = (name for index, name in enumerate(schemas.out_names(op)) if index in indices)
         return {*(f"{RESULT}[{i}]" for i in indices), *(f"{name} after the call" for name in outs)}
 
     def tensors(self, device: torch.device, layout: str = "") -> list[torch.Tensor]:
@@ -42,7 +42,7 @@ class PreparedAtenCase(PreparedCase):
 
         Some of aten's kernels write past the end of a strided `out`.
         """
-        return super().tensors(device, "contiguous" if schemas.outs(self.spec.op) else layout)
+        return super().tensors(device, "contiguous" if schemas.out_names(self.spec.op) else layout)
 
     @functools.cached_property
     def contract(self) -> Contract:
@@ -66,7 +66,7 @@ class PreparedAtenCase(PreparedCase):
             result_types |= {
                 name: ResultType(f.shape, None) for name, f in saved if f.dtype != torch.float32
             }
-        names = schemas.written(self.spec.op)
+        names = schemas.written_names(self.spec.op)
         written = (index for index, tensor in enumerate(self.call.tensors) if tensor.name in names)
         changes = tuple(sorted({*contract.effects.changes, *written}))
         effects = dataclasses.replace(contract.effects, changes=changes)
@@ -89,7 +89,7 @@ class PreparedAtenCase(PreparedCase):
 
         Each storage is enlarged first, in case aten writes past its end.
         """
-        is_strided_out = self.case.layouts and schemas.outs(self.spec.op)
+        is_strided_out = self.case.layouts and schemas.out_names(self.spec.op)
         if not is_strided_out or self.elements > _MAX_STRIDED_OUT_ELEMENTS:
             return False
         tensors = super().tensors(CPU)

@@ -186,7 +186,10 @@ def has_known_distribution(stem: str) -> bool:
 
 def distribution_of(name: str, arguments: Mapping[str, Any]) -> KnownDistribution | None:
     """Return the distribution of the overload `name` on these arguments, or None if unknown."""
-    stem, get = schemas.stem(name).removesuffix("_like").removesuffix("_functional"), arguments.get
+    stem, get = (
+        schemas.base_name(name).removesuffix("_like").removesuffix("_functional"),
+        arguments.get,
+    )
     if stem == "exponential":
         return ExponentialDistribution(float(get("lambd", 1.0)))
     if stem in ("uniform", "rand"):

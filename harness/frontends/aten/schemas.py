@@ -43,11 +43,11 @@ def parameters(op: Any) -> dict[str, Any]:
     return {argument.name: argument for argument in op._schema.arguments if not argument.is_out}
 
 
-def outs(op: Any) -> list[str]:
+def out_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-def written(op: Any) -> list[str]:
+def written_names(op: Any) -> list[str]:
     """Return the names of the arguments that the overload writes."""
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
@@ -65,7 +65,7 @@ def is_optional(argument: Any) -> bool:
     return argument.has_default_value() or str(argument.real_type).startswith("Optional")
 
 
-def stem(name: str) -> str:
+def base_name(name: str) -> str:
     """Return the name that siblings share: `add` for `aten::add.Tensor` and `aten::add_.Scalar`."""
     packet = name.removeprefix(ATEN).partition(".")[0]
     if operator := re.fullmatch(r"__i?(\w+)__", packet):
@@ -80,27 +80,27 @@ def changes_first(op: Any) -> bool:
 
 
 @functools.cache
-def _by_stem() -> dict[str, list[str]]:
-    stems: dict[str, list[str]] = {}
+def _by_base_name() -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
     for name in filter(overload, all_names()):
-        stems.setdefault(stem(name), []).append(name)
-    return stems
+        groups.setdefault(base_name(name), []).append(name)
+    return groups
 
 
 def siblings(name: str) -> list[str]:
-    """Return the names of all overloads with the same `stem`, including this one."""
-    return _by_stem().get(stem(name), [])
+    """Return the names of all overloads with the same `base_name`, including this one."""
+    return _by_base_name().get(base_name(name), [])
 
 
 @functools.cache
 def functional(op: Any) -> Any:
     """Return the overload that computes the same without mutation, or `op` if there is none."""
-    if not (outs(op) or changes_first(op)):
+    if not (out_names(op) or changes_first(op)):
         return op
 
     def kinds(sibling: Any) -> list[str]:
         # An `out` tensor takes the place of the arguments that say how a result is made.
-        made = ("dtype", "layout", "device", "pin_memory") if outs(op) else ()
+        made = ("dtype", "layout", "device", "pin_memory") if out_names(op) else ()
         return [
             kind_of(a)
             for n, a in parameters(sibling).items()
@@ -111,7 +111,7 @@ def functional(op: Any) -> Any:
     others = sorted(
         map(overload, siblings(name_of(op))), key=lambda x: x.overloadpacket.__name__ != packet
     )
-    pure = [sibling for sibling in others if not outs(sibling) and not changes_first(sibling)]
+    pure = [sibling for sibling in others if not out_names(sibling) and not changes_first(sibling)]
     return next((sibling for sibling in pure if kinds(sibling) == kinds(op)), op)
 
 

@@ -85,7 +85,7 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
             prepared = copy.copy(prepared)
             prepared.call = self.inputs.arrange(prepared.case, leaves)
         returns = len(self.op._schema.returns)
-        if not self.stand_in and returns and returns >= len(schemas.written(self.op)):
+        if not self.stand_in and returns and returns >= len(schemas.written_names(self.op)):
             return AtenOp._reference(self, prepared, tensors)
         args, kwargs = prepared.call.bind(tensors, None, CPU)
         return prepared.results(self.reference(*args, **kwargs), tensors)

@@ -42,7 +42,7 @@ class CapturedInputs(OpInputs):
         most_elements: A call with a larger tensor is shrunk until it has none.
     """
 
-    is_thorough = False
+    gets_many_cases = False
     lists_every_dtype = True
 
     def __init__(

@@ -204,9 +204,13 @@ def _foreach(op: Any, named: Named) -> list[torch.Tensor] | None:
 
 def reference_for(op: Any) -> Callable[..., Any] | None:
     """Return a function that stands in for an overload on the CPU, or None if it needs none."""
-    stem, results, partial = schemas.stem(op.name()), len(op._schema.returns), functools.partial
+    stem, results, partial = (
+        schemas.base_name(op.name()),
+        len(op._schema.returns),
+        functools.partial,
+    )
     reference: Reference
-    if schemas.outs(op):
+    if schemas.out_names(op):
         return None
     if stem.startswith("_scaled_dot_product_") and "math" not in stem:
         reference = partial(_attention, results, "flash" in stem)

@@ -50,7 +50,7 @@ class TaskInputs(OpInputs):
     is_generated_in_advance = True
     lists_every_dtype = True
     can_be_huge = False
-    share_drawn = 0.0
+    random_share = 0.0
 
     def __init__(self, name: str, task: Task, device: torch.device) -> None:
         super().__init__(name, ())

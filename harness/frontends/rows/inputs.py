@@ -36,7 +36,7 @@ class RowInputs(OpInputs):
         overwrites_input: Whether the op fills its tensor without reading it.
     """
 
-    is_thorough = False
+    gets_many_cases = False
     lists_every_dtype = True
     lists_pairs = True
     tensors: Mapping[str, str] = {"x": "full"}

@@ -2,7 +2,7 @@
 
 A signature describes a family of an op's calls by named sizes. Its "tiled" sizes are those that a
 kernel is likely to cut into tiles, and the others are batch sizes. A "thorough" op
-(`OpInputs.is_thorough`) gets about four times as many cases as a "brief" one.
+(`OpInputs.gets_many_cases`) gets about four times as many cases as a "brief" one.
 """
 
 import functools
@@ -43,7 +43,7 @@ class Bases:
 
     def __init__(self, inputs: OpInputs, signature: Signature) -> None:
         self.inputs, self.signature, self.plain = inputs, signature, signature.case()
-        self.scale = _THOROUGH if inputs.is_thorough else _BRIEF
+        self.scale = _THOROUGH if inputs.gets_many_cases else _BRIEF
         half_dtypes = [dtype for dtype in signature.dtypes if dtype.endswith("float16")]
         self.half_dtypes = half_dtypes or [self.plain.dtype]
 
@@ -62,7 +62,9 @@ class Bases:
     @functools.cached_property
     def odd_with_one_batch(self) -> Case:
         """Return `odd` with every batch size 1, which is cheaper. A brief op gets `odd` itself."""
-        return self.with_tiled_sizes(self.scale.odd, [1]) if self.inputs.is_thorough else self.odd
+        return (
+            self.with_tiled_sizes(self.scale.odd, [1]) if self.inputs.gets_many_cases else self.odd
+        )
 
     @functools.cached_property
     def roomy(self) -> Case:
@@ -104,7 +106,7 @@ class Bases:
 
     def _affordable(self, case: Case) -> Case:
         """Return the case with outer sizes cut until no input has over `_MAX_ELEMENTS` elements."""
-        for size in reversed(self.signature.tiled_sizes if self.inputs.is_thorough else ()):
+        for size in reversed(self.signature.tiled_sizes if self.inputs.gets_many_cases else ()):
             if not self.inputs.is_valid(case) or self.inputs.elements(case) <= _MAX_ELEMENTS:
                 break
             value = min(self.signature.sizes_of(case)[size.name], _FEW)
@@ -115,12 +117,12 @@ class Bases:
     def varied(self, size: Size, value: int) -> Case:
         """Return a case in which one size has this value, and the others are small."""
         signature, others = self.signature, dict[str, int]()
-        if self.inputs.is_thorough and value > 2:
+        if self.inputs.gets_many_cases and value > 2:
             others |= {batch.name: 1 for batch in signature.batch_sizes}
-        if self.inputs.is_thorough and value > 1000:
+        if self.inputs.gets_many_cases and value > 1000:
             others |= {other.name: min(other.small, 3) for other in signature.tiled_sizes}
         tries = [others]
-        if not self.inputs.is_thorough:
+        if not self.inputs.gets_many_cases:
             tries.append(dict.fromkeys(signature.size_named, 2))
             tries.append({other.name: other.example for other in signature.sizes})
         return self._first_valid(sizes | {size.name: value} for sizes in tries)

@@ -47,7 +47,7 @@ def drawn_cases(
     @hypothesis.given(st.data())
     def collect(data: st.DataObject) -> None:
         signature = data.draw(st.sampled_from(signatures))
-        case = inputs.bearable(_draw_case(data, inputs, signature, max_elements, dtypes))
+        case = inputs.with_short_loops(_draw_case(data, inputs, signature, max_elements, dtypes))
         valid = filter(inputs.is_valid, (case, case.replace(layouts=())))
         drawn.update(dict.fromkeys(itertools.islice(valid, 1)))
 
@@ -86,8 +86,8 @@ def _draw_sizes(
     """Draw each size. Most are 0, 1, a prime, or beside a power of two."""
     sizes = {size.name: max(size.minimum_drawn, 1) for size in signature.sizes}
     # A user's kernel may take a program for each batch and row, which the interpreter runs slowly.
-    max_size = max_elements >> 5 if inputs.is_thorough else max_elements
-    max_batches = 12 * max(1, max_elements >> 18) if inputs.is_thorough else max_elements
+    max_size = max_elements >> 5 if inputs.gets_many_cases else max_elements
+    max_batches = 12 * max(1, max_elements >> 18) if inputs.gets_many_cases else max_elements
     order = data.draw(st.permutations(signature.sizes))
     for number, size in enumerate(order):
         others = {name: max(value, 1) for name, value in sizes.items() if name != size.name}

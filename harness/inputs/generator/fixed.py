@@ -53,7 +53,7 @@ def fixed_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     """
     if inputs.is_generated_in_advance:
         return inputs.listed_cases()
-    generated = ((inputs.bearable(case), is_quick) for case, is_quick in generate(inputs))
+    generated = ((inputs.with_short_loops(case), is_quick) for case, is_quick in generate(inputs))
     return merged([*inputs.listed_cases().items(), *generated])
 
 
@@ -68,7 +68,7 @@ def merged(tagged: Iterable[tuple[Case, bool]]) -> dict[Case, bool]:
 def generate(inputs: OpInputs) -> Tagged:
     """Yield the cases of each signature, with those likeliest to show a fault first."""
     main, *others = (Bases(inputs, signature) for signature in inputs.signatures)
-    if inputs.is_thorough:
+    if inputs.gets_many_cases:
         groups = (_dtypes, _example, _sizes, _arguments, _layouts, _values, _predicates, _pairs)
         for bases, group in itertools.product((main, *others), (*groups, _on_a_gpu)):
             yield from group(bases)
@@ -98,15 +98,15 @@ def _other_signatures(main: Bases, others: list[Bases]) -> Tagged:
 
 def _dtypes(bases: Bases) -> Tagged:
     """Yield each dtype: at sizes that need masks, that need none, and that span several tiles."""
-    inputs, is_thorough = bases.inputs, bases.inputs.is_thorough
+    inputs, gets_many_cases = bases.inputs, bases.inputs.gets_many_cases
     for dtype in bases.signature.dtypes:
-        if is_thorough:
+        if gets_many_cases:
             yield inputs.with_dtype(bases.plain, dtype), True
         case = inputs.with_dtype(bases.odd, dtype)
-        yield case, is_thorough or dtype in ("bfloat16", "int32")
-        if dtype not in FLOATS and not is_thorough:  # integers have distributions of their own
+        yield case, gets_many_cases or dtype in ("bfloat16", "int32")
+        if dtype not in FLOATS and not gets_many_cases:  # integers have distributions of their own
             yield from ((case.replace(values=v), False) for v in inputs.special_distributions(case))
-        if is_thorough:
+        if gets_many_cases:
             yield inputs.with_dtype(bases.aligned, dtype), False
             yield inputs.with_dtype(bases.tiled, dtype), False
 
@@ -137,7 +137,7 @@ def _sizes(bases: Bases) -> Tagged:
     for size in bases.signature.sizes:
         if size.broadcasts_to:
             yield bases.signature.with_sizes(bases.odd, {size.name: 2}), True
-        elif size.is_swept and bases.inputs.is_thorough:
+        elif size.is_swept and bases.inputs.gets_many_cases:
             yield from _every_edge(bases, size)
         elif size.is_swept:
             for value in _BRIEF_EDGES:
@@ -178,7 +178,7 @@ def _every_edge(bases: Bases, size: Size) -> Tagged:
 def _arguments(bases: Bases) -> Tagged:
     """Yield each value of each argument at several sizes, and combinations of the arguments."""
     choices = bases.signature.choices
-    if not bases.inputs.is_thorough:
+    if not bases.inputs.gets_many_cases:
         yield from ((case, False) for case in bases.with_each_choice(bases.odd))
         return
     combinations = list(itertools.product(*(choice.labels for choice in choices)))
@@ -197,24 +197,24 @@ def _arguments(bases: Bases) -> Tagged:
 
 def _layouts(bases: Bases) -> Tagged:
     """Yield each tensor in each layout, to show ignored strides and assumed alignment."""
-    is_thorough, signature = bases.inputs.is_thorough, bases.signature
+    gets_many_cases, signature = bases.inputs.gets_many_cases, bases.signature
     small = aligned = bases.odd
-    if is_thorough:
+    if gets_many_cases:
         small = bases.with_tiled_sizes([size.small for size in signature.tiled_sizes] or [1])
         aligned = bases.aligned.replace(dtype=bases.half_dtypes[0])
     tensors = bases.inputs.call(small).tensors if bases.inputs.is_valid(small) else []
     in_example = {tensor.name: tensor.layout for tensor in signature.tensors if tensor.layout}
-    quick_for_all = ["offset"] if is_thorough else ["stepped"]
-    if not is_thorough and any(len(tensor.shape) > 1 for tensor in tensors):
+    quick_for_all = ["offset"] if gets_many_cases else ["stepped"]
+    if not gets_many_cases and any(len(tensor.shape) > 1 for tensor in tensors):
         quick_for_all.append("transposed")
-    for layout in LAYOUTS[1:] if is_thorough else ("stepped", "transposed", "offset"):
+    for layout in LAYOUTS[1:] if gets_many_cases else ("stepped", "transposed", "offset"):
         base = bases.odd if layout == "stepped" else aligned
         yield base.replace(layouts=[layout] * len(tensors)), layout in quick_for_all
     for index, tensor in enumerate(tensors):
         for layout in _layouts_of_rank(len(tensor.shape)):
             yield (
                 small.with_layout(index, layout),
-                is_thorough and layout in ("transposed", "stepped"),
+                gets_many_cases and layout in ("transposed", "stepped"),
             )
         if tensor.name in in_example:
             yield small.with_layout(index, in_example[tensor.name]), True
@@ -235,14 +235,14 @@ def _layouts_of_rank(rank: int) -> list[str]:
 
 def _values(bases: Bases) -> Tagged:
     """Yield each input distribution, and masks that hide all of a row's first tiles."""
-    tiled_sizes, is_thorough = bases.signature.tiled_sizes, bases.inputs.is_thorough
+    tiled_sizes, gets_many_cases = bases.signature.tiled_sizes, bases.inputs.gets_many_cases
     for number, values in enumerate(bases.inputs.special_distributions(bases.odd)):
         if values.rpartition(":")[2] in STRUCTURE_EDGES:
             yield from _structure_edge(bases, values)
             continue
         case = bases.odd_with_one_batch.replace(values=values)
-        yield case, is_thorough or number == 0
-        if not is_thorough:
+        yield case, gets_many_cases or number == 0
+        if not gets_many_cases:
             continue
         yield case.replace(dtype=bases.half_dtypes[number % len(bases.half_dtypes)]), False
         if values.endswith(("ignored", "repeated", "ties")):
@@ -266,7 +266,7 @@ def _structure_edge(bases: Bases, values: str) -> Tagged:
 def _pairs(bases: Bases) -> Tagged:
     """Yield each argument's values, and tiled sizes, together with layouts and broadcasting."""
     signature, count = bases.signature, len(bases.signature.tensors)
-    if not bases.inputs.is_thorough:
+    if not bases.inputs.gets_many_cases:
         yield from _brief_pairs(bases)
         return
     broadcasting = [

@@ -34,12 +34,12 @@ def gradient_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     The caller must still drop the cases in which the reference has no gradient.
     """
     tagged = list(inputs.listed_gradient_cases().items())
-    for signature in inputs.signatures if inputs.is_thorough else inputs.signatures[:1]:
+    for signature in inputs.signatures if inputs.gets_many_cases else inputs.signatures[:1]:
         bases = Bases(inputs, signature)
-        if inputs.is_thorough:
+        if inputs.gets_many_cases:
             tagged += _like_the_forward_cases(bases)
         tagged += _strided_gradients(bases)
-    return merged((inputs.bearable(case), is_quick) for case, is_quick in tagged)
+    return merged((inputs.with_short_loops(case), is_quick) for case, is_quick in tagged)
 
 
 def _like_the_forward_cases(bases: Bases) -> Tagged:

@@ -167,7 +167,7 @@ class InvariantCases:
             if tokens:
                 wanted[tokens] = sizes[tokens] * wanted[size] // sizes[size]
             grown = inputs.with_sizes(case, wanted)
-            if inputs.bearable(grown) == grown and self._is_usable(grown):
+            if inputs.with_short_loops(grown) == grown and self._is_usable(grown):
                 return grown
             rows = rows // 2 + (rows > 2)
         return case

@@ -78,7 +78,7 @@ def nearest_shown(
             sizes[size.name] = TILE
         elif refusal.deliberate or size.broadcasts_to or not sizes[size.name]:
             sizes[size.name] = size.example
-    shown = inputs.bearable(inputs.with_sizes(shown, sizes))
+    shown = inputs.with_short_loops(inputs.with_sizes(shown, sizes))
     if support.excludes(spec, shown):
         return support.nearest_inside(spec, shown) or case
     return shown if inputs.is_valid(shown) else case

@@ -104,7 +104,7 @@ def generated_cases(settings: Settings, spec: Spec) -> list[Case]:
     # Floats are what kernels are written for, so they are drawn more often.
     weighted = [dtype for dtype in inputs.dtypes for _ in range(3 if "float" in dtype else 1)]
     dtypes = [dtype for dtype in weighted if not settings.dtype or dtype in settings.dtype]
-    count = 0 if settings.has_users_cases else round(profile.generated * inputs.share_drawn)
+    count = 0 if settings.has_users_cases else round(profile.generated * inputs.random_share)
     return drawn_cases(inputs, count, profile.max_elements, dtypes, settings.seed) if count else []
 
 

@@ -265,7 +265,7 @@ def _sampler_checks(kind: Kind, prepared: PreparedCase, result: str) -> Iterator
             'assert repeats <= 4 * by_chance + 8, f"{repeats} of {actual.numel()} draws repeat"',
         )
         return
-    stem = schemas.stem(prepared.case.op)
+    stem = schemas.base_name(prepared.case.op)
     if stem in ("uniform", "rand", "rand_like"):
         named = schemas.by_name(schemas.overload(prepared.case.op), *prepared.call.described())
         ends = torch.tensor([named.get("from", 0), named.get("to", 1)], dtype=torch.float64)
