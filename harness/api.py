@@ -136,7 +136,7 @@ def judge(op: str | Spec, function: Callable[..., Any], shape: Shape = None, **c
             `seed` (0), `gradient` (False; True judges the backward pass too), `store` (a folder
             to add the result to, as a run), `out_dtype`, named sizes, and the op's own arguments.
     """
-    return _result(op, function, shape, False, **case)
+    return _judge_and_time(op, function, shape, False, **case)
 
 
 def measure(
@@ -149,10 +149,10 @@ def measure(
     Parameters:
         op, function, shape, case: As for `judge`.
     """
-    return _result(op, function, shape, True, **case)
+    return _judge_and_time(op, function, shape, True, **case)
 
 
-def _result(
+def _judge_and_time(
     op: str | Spec,
     function: Callable[..., Any],
     shape: Shape,
@@ -173,6 +173,6 @@ def _result(
     settings = load_settings(store=store and os.fspath(store))
     record = record_of(settings, spec, function, case, timed, bool(store))
     was_timed = record.status == Status.PASS and record.time_us
-    figures = {name: getattr(record, name) for name in _TIMING_FIELDS if was_timed}
+    timing_fields = {name: getattr(record, name) for name in _TIMING_FIELDS if was_timed}
     verdict = (record.status, record.faults, record.reason, record.error_ratio)
-    return Result(case.id, record.evidence, *verdict, **figures)
+    return Result(case.id, record.evidence, *verdict, **timing_fields)

@@ -111,20 +111,22 @@ def replay(
         sizes=sizes,
     )
     try:
-        # A running check lends its workers to the scripts that it tries. They may use a GPU, so
+        # A script that a running check tries uses the workers of that check. They may use a GPU, so
         # they cannot serve `LARGE_SIZES`, whose tensors are only reserved host memory.
-        lent = LENT_POOLS.get(name) if case.get("invariant") != LARGE_SIZES else None
-        with contextlib.nullcontext(lent) if lent else Pool([Worker(setup)]) as pool:
+        running_pool = LENT_POOLS.get(name) if case.get("invariant") != LARGE_SIZES else None
+        with (
+            contextlib.nullcontext(running_pool) if running_pool else Pool([Worker(setup)]) as pool
+        ):
             if op not in pool.ask(Offers(name), max(timeout_s, 30.0)).provided:
                 raise HarnessError(f"{name} has no {function}")
 
-            def ask(worker: Worker, one: Case) -> Outcome:
-                return ask_verdict(worker, Judge(name, one, tolerance, patient=True), timeout_s)
+            def ask(worker: Worker, parsed: Case) -> Outcome:
+                return ask_verdict(worker, Judge(name, parsed, tolerance, patient=True), timeout_s)
 
             def judge(stored_case: dict[str, Any]) -> Outcome:
-                if (one := Case.from_json(stored_case)).invariant == NEW_PROCESS:
-                    return pool.submit(compare_processes, [one], ask, True).result()[one]
-                return pool.submit(ask, one).result()
+                if (parsed := Case.from_json(stored_case)).invariant == NEW_PROCESS:
+                    return pool.submit(compare_processes, [parsed], ask, True).result()[parsed]
+                return pool.submit(ask, parsed).result()
 
             for earlier in after:
                 judge(earlier)

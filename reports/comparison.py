@@ -36,7 +36,7 @@ class Change(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class _Scope:
+class _WhatWasRun:
     """What one side ran: the ops and dtypes that it has accuracy results for, and its profiles."""
 
     side: Side
@@ -45,7 +45,7 @@ class _Scope:
     profiles: str
 
     @classmethod
-    def of(cls, side: Side) -> "_Scope":
+    def of(cls, side: Side) -> "_WhatWasRun":
         rows = side.rows("accuracy")
         return cls(side, set(rows["op"]), set(rows["dtype"]), _profiles(side))
 
@@ -101,7 +101,7 @@ class Comparison:
             for column in table.columns
             if column.endswith(("ratio", "speedup", "share_of_copy"))
         ]
-        is_timed = [table[f"{side}_speedup"].notna() for side in ("baseline", "target")]
+        is_timed = [table[f"{role}_speedup"].notna() for role in ("baseline", "target")]
         timed_on_both = is_timed[0] & is_timed[1]
         table = table[timed_on_both | ~timed_on_both.groupby(table["op"]).transform("any")]
         groups = table.groupby([table["op"], *is_timed])
@@ -112,7 +112,7 @@ class Comparison:
         """Return the likeliest reason why one side has no record of each of these cases."""
         if rows.empty:
             return pd.Series(dtype=object)
-        baseline, target = (_Scope.of(side) for side in (self.baseline, self.target))
+        baseline, target = (_WhatWasRun.of(side) for side in (self.baseline, self.target))
 
         def why(change: str, op: str, dtype: str, case_id: str) -> str:
             """Return why only one side of the comparison has this case."""
@@ -221,10 +221,10 @@ def _change(baseline: str, target: str) -> Change:
 def _cases(baseline: Side, target: Side) -> pd.DataFrame:
     """Return the table that is described as `Comparison.cases`."""
     cases = _side_by_side(_verdicts(baseline), _verdicts(target), _KEY)
-    for side in ("baseline", "target"):
-        texts = [f"{side}_{name}" for name in ("evidence", "kind", "detail")]
+    for role in ("baseline", "target"):
+        texts = [f"{role}_{name}" for name in ("evidence", "kind", "detail")]
         cases[texts] = cases[texts].fillna("")
-        cases[f"{side}_status"] = cases[f"{side}_status"].fillna("absent")
+        cases[f"{role}_status"] = cases[f"{role}_status"].fillna("absent")
     changes = map(_change, cases["baseline_status"], cases["target_status"])
     values = [change.value for change in changes]
     cases.insert(3, "change", pd.Series(values, index=cases.index, dtype=object))

@@ -1,10 +1,9 @@
 """The verdict and the sections of a comparison, which the terminal and the page both show.
 
 A comparison has two sides, the baseline and the target, each with the results of one device or run.
-A side's `sources` are its runs, and its `subjects` are its implementations. A case "breaks" if it
-passes on the baseline and fails on the target, and a cause is a group of such faults with one bug
-behind them. A fault "gates" if it makes the command exit with 1. A doubt is a reason why the
-results prove too little.
+A side's `sources` are its runs. A case "breaks" if it passes on the baseline and fails on the
+target, and a cause is a group of such faults with one bug behind them. A fault "gates" if it makes
+the command exit with 1. A doubt is a reason why the results prove too little.
 """
 
 import dataclasses
@@ -18,7 +17,7 @@ from .comparison import Change, Comparison
 from .comparison_plots import comparison_plots
 from .grid import anchor
 from .groups import MAX_OPS
-from .kernels import filled
+from .kernels import without_empty_columns
 from .page import MAX_ROWS, Section, write_page
 from .review import Review
 from .severity import rank_of
@@ -69,8 +68,8 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
     doubts = [
         f"{role.capitalize()}: {doubt}"
         for role, side in sides.items()
-        for subject in side.implementations
-        for doubt in subject.doubts
+        for implementation in side.implementations
+        for doubt in implementation.doubts
     ]
     doubts += comparison.doubts
     timed_on_both = (
@@ -125,15 +124,15 @@ def _summary(comparison: Comparison) -> str:
 def _failure_sections(comparison: Comparison) -> Iterator[Section]:
     """Yield a table for each way in which a case can fail on one side or both."""
     baseline, target = comparison.baseline.label, comparison.target.label
-    for change, title, side in (
+    for change, title, role in (
         (Change.BREAKS, f"Each case that passes on {baseline} and fails on {target}", "target"),
         (Change.FIXED, f"Fails on {baseline}, passes on {target}", "baseline"),
         (Change.BOTH_FAIL, "Fails on both", "target"),
         (Change.TARGET_ONLY, f"Fails on {target}, not judged on {baseline}", "target"),
     ):
         rows = comparison.changed(change)
-        if not (rows := rows[rows[f"{side}_status"].isin(FAILING)]).empty:
-            columns = {f"{side}_{name}": name for name in ("evidence", "kind", "detail")}
+        if not (rows := rows[rows[f"{role}_status"].isin(FAILING)]).empty:
+            columns = {f"{role}_{name}": name for name in ("evidence", "kind", "detail")}
             yield Section(
                 title,
                 table=rows[["case_id", *columns]].rename(columns=columns),
@@ -192,7 +191,9 @@ def _speed_sections(comparison: Comparison) -> Iterator[Section]:
     cases = table[
         ["case_id", "what_changed", "baseline_time_us", "target_time_us", *_SPEED_COLUMNS]
     ]
-    yield Section("Speed of each case, worst first", table=filled(cases), max_rows=MAX_ROWS)
+    yield Section(
+        "Speed of each case, worst first", table=without_empty_columns(cases), max_rows=MAX_ROWS
+    )
 
 
 def _cause_sections(comparison: Comparison) -> Iterator[Section]:

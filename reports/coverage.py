@@ -1,8 +1,8 @@
 """What a check has covered: the ops that are safe to use, and all that was left unchecked.
 
-A `Side` holds the results of one device or one run. A `Tally`, or cell, counts the cases of one
+A `Side` holds the results of one device or one run. A `Tally` counts the cases of one
 implementation, op and dtype. A case "falls back" if the implementation let PyTorch do the work. A
-cell is well checked (`is_reliable`) if its own kernel passed enough varied cases and none failed.
+dtype is well checked (`is_reliable`) if its own kernel passed enough varied cases and none failed.
 """
 
 import collections
@@ -24,13 +24,16 @@ _NO_REASON = "no reason was stored"
 
 
 def _by_op(tallies: Sequence[Tally]) -> Iterator[tuple[tuple[str, str], list[Tally]]]:
-    """Yield each (implementation, op) with its cells, floats first. `tallies` must be sorted."""
-    for key, cells in itertools.groupby(tallies, lambda cell: (cell.impl, cell.op)):
-        yield key, sorted(cells, key=lambda cell: dtype_order(cell.dtype))
+    """Yield each (implementation, op) with its tallies, floats first. They must come sorted."""
+    for key, op_tallies in itertools.groupby(tallies, lambda tally: (tally.impl, tally.op)):
+        yield key, sorted(op_tallies, key=lambda tally: dtype_order(tally.dtype))
 
 
-def _is_safe(cells: Sequence[Tally]) -> bool:
-    return any(cell.is_reliable for cell in cells) and not any(cell.failed for cell in cells)
+def _is_safe(op_tallies: Sequence[Tally]) -> bool:
+    """Return whether an op was well checked in some dtype, and fails in none."""
+    return any(tally.is_reliable for tally in op_tallies) and not any(
+        tally.failed for tally in op_tallies
+    )
 
 
 def safe_ops(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
@@ -38,16 +41,16 @@ def safe_ops(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
     table, rows = side.table, []
     excluded = table["status"].isin(("fault", "known_failure", "error")) | table["earlier_version"]
     unsafe = set(zip(table["impl"][excluded], table["op"][excluded], strict=True))
-    for (impl, op), cells in _by_op(tallies):
-        if (impl, op) in unsafe or not _is_safe(cells):
+    for (impl, op), op_tallies in _by_op(tallies):
+        if (impl, op) in unsafe or not _is_safe(op_tallies):
             continue
-        reliable = [cell.dtype for cell in cells if cell.is_reliable]
-        others = [cell.dtype for cell in cells if cell.passed and not cell.is_reliable]
-        passed = sum(cell.passed for cell in cells)
+        reliable = [tally.dtype for tally in op_tallies if tally.is_reliable]
+        others = [tally.dtype for tally in op_tallies if tally.passed and not tally.is_reliable]
+        passed = sum(tally.passed for tally in op_tallies)
         counts = {
-            "fall back": sum(cell.fell_back for cell in cells),
-            "imprecise": sum(cell.imprecise for cell in cells),
-            "not checked": sum(cell.cut for cell in cells),
+            "fall back": sum(tally.fell_back for tally in op_tallies),
+            "imprecise": sum(tally.imprecise for tally in op_tallies),
+            "not checked": sum(tally.not_checked for tally in op_tallies),
         }
         remarks = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
         rows.append((impl, op, ", ".join(reliable), ", ".join(others), passed, remarks, reliable))
@@ -102,13 +105,13 @@ def _totals(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     safe = safe_ops(side, tallies)
     safe_keys = set(zip(safe["impl"], safe["op"], strict=True))
-    for (impl, op), cells in _by_op(tallies):
-        judged = [cell for cell in cells if cell.state is not State.NO_VERDICT]
+    for (impl, op), op_tallies in _by_op(tallies):
+        judged = [tally for tally in op_tallies if tally.state is not State.NO_VERDICT]
         if not judged:
             column = "ops_not_checked"
-        elif any(cell.failed for cell in cells):
+        elif any(tally.failed for tally in op_tallies):
             column = "failing"
-        elif all(cell.fell_back == cell.passed for cell in judged):
+        elif all(tally.fell_back == tally.passed for tally in judged):
             column = "only_fall_back"
         else:
             column = "safe" if (impl, op) in safe_keys else "barely_checked"
@@ -128,8 +131,8 @@ def _totals(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
 def summary_section(side: Side, tallies: Sequence[Tally], links: Sequence[Path]) -> Section:
     """Return a side's coverage section: its totals, and the ops that fall back on PyTorch."""
     fallbacks = collections.defaultdict(list)
-    for (impl, op), cells in _by_op(tallies):
-        if any(cell.fell_back for cell in cells):
+    for (impl, op), op_tallies in _by_op(tallies):
+        if any(tally.fell_back for tally in op_tallies):
             fallbacks[impl].append(op)
     lines = [
         f"In some cases these ops of {impl} fall back on PyTorch: {abbreviated_list(ops, 40)}."

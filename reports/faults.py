@@ -42,11 +42,9 @@ def fault_anchors(side: Side) -> FaultAnchors:
     # Where findings overlap, the one with the most cases, and then the worst, is last and wins.
     for finding in sorted(ranked_findings(side), key=lambda finding: -finding["cases"])[::-1]:
         origin = (finding["source"].run, finding["stored_impl"], finding["op"])
-        kinds, places = (
-            (finding["kind"], *finding["also"]),
-            (*finding["dtypes"], finding["case_id"]),
-        )
-        for kind, dtype_or_case in itertools.product(kinds, places):
+        kinds = (finding["kind"], *finding["also"])
+        dtypes_and_case = (*finding["dtypes"], finding["case_id"])
+        for kind, dtype_or_case in itertools.product(kinds, dtypes_and_case):
             finding_anchors[(*origin, kind, dtype_or_case)] = finding["id"]
     links = {}
     for row in _failing_rows(side):

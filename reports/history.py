@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from .grid import link_column
 from .hover import plot_image
-from .kernels import filled
+from .kernels import without_empty_columns
 from .page import Section
 from .plots import hover_points_in
 from .review import Review
@@ -59,29 +59,30 @@ def history_section(review: Review, folder: Path, name: str) -> Section:
     points, steps = pd.DataFrame(review.history), pd.DataFrame(review.steps)
     write_csv(points, folder / f"{name}_plot.csv")
     runs = points.sort_values(["started", "run"]).drop_duplicates("run")["run"]
-    points["night"] = points["run"].map({run: night for night, run in enumerate(runs)})
+    points["night"] = points["run"].map(
+        {run: commit_or_run for commit_or_run, run in enumerate(runs)}
+    )
     points["line"] = points["case_id"].where(points["case_id"] != "", points["op"])
     y = "relative_time" if points["relative_time"].notna().any() else "failing"
-    spreads = points.groupby("line", sort=False)[y].agg(["min", "max", "last"])
-    spreads = spreads.assign(spread=spreads["max"] - spreads["min"])
-    shown = spreads.sort_values(["spread", "last"], ascending=False).index[:_MAX_LINES]
+    ranges = points.groupby("line", sort=False)[y].agg(["min", "max", "last"])
+    ranges = ranges.assign(spread=ranges["max"] - ranges["min"])
+    shown = ranges.sort_values(["spread", "last"], ascending=False).index[:_MAX_LINES]
     points = points[points["line"].isin(shown)]
-    night = points["commit"].where(points["commit"] != "", points["run"])
+    commit_or_run = points["commit"].where(points["commit"] != "", points["run"])
     bisected = points["bisected_commit"]
-    origin = (" on " + points["started"] + ", ") + ("bisected to " + bisected).where(
-        bisected != "", night
-    )
+    commit_text = ("bisected to " + bisected).where(bisected != "", commit_or_run)
+    origin = " on " + points["started"] + ", " + commit_text
     texts = points["line"] + origin + points[y].map(": {:.4g}".format)
     images = []
     for suffix, layout in _LAYOUTS.items():
         with matplotlib.rc_context(STYLE):
             figure = _figure(review, points, steps, y, layout)
             figure.savefig(path := folder / f"{name}_plot{suffix}.png", dpi=layout.dpi)
-        spots = hover_points_in(figure.axes[0], points["night"], points[y], texts)
-        images.append(plot_image(path, spots))
+        hover_points = hover_points_in(figure.axes[0], points["night"], points[y], texts)
+        images.append(plot_image(path, hover_points))
     wide, narrow = images
     lines = ["Nothing has changed." if steps.empty else "Each change, in the run where it began."]
-    if len(shown) < len(spreads):
+    if len(shown) < len(ranges):
         lines.append(f"The plot has the {len(shown)} ops that have changed most.")
     section = Section(
         f"History of {review.title}",
@@ -101,11 +102,11 @@ def _steps_table(review: Review, steps: pd.DataFrame) -> pd.DataFrame:
 
     A bisected step shows only the commit that caused it, and not those of the nights around it.
     """
-    nights = {"commit": "since", "commit_before": "last_good"}
+    new_names = {"commit": "since", "commit_before": "last_good"}
     leading = ["bisected_commit", "bisected_subject", "verdict", "op", "cases", "time_factor"]
-    table = steps[[*leading, "started", *nights, "with"]].rename(columns=nights)
-    table.loc[table["bisected_commit"] != "", list(nights.values())] = ""
-    table = filled(table)
+    table = steps[[*leading, "started", *new_names, "with"]].rename(columns=new_names)
+    table.loc[table["bisected_commit"] != "", list(new_names.values())] = ""
+    table = without_empty_columns(table)
     links = [
         review.anchor_of_first(*key) for key in zip(steps["verdict"], steps["op"], strict=True)
     ]
@@ -117,8 +118,8 @@ def _step_labels(steps: pd.DataFrame) -> dict[str, str]:
     labels = {}
     for run, rows in steps.groupby("run", sort=False) if len(steps) else ():
         commits = dict.fromkeys(filter(None, rows["bisected_commit"]))
-        night = rows["commit"].iloc[0]
-        labels[run] = ", ".join(commits) or (f"night of {night}" if night else "")
+        nightly_commit = rows["commit"].iloc[0]
+        labels[run] = ", ".join(commits) or (f"night of {nightly_commit}" if nightly_commit else "")
     return labels
 
 

@@ -2,9 +2,9 @@
 
 A page starts with the verdicts, goes on to what is wrong, and ends with the measurements.
 
-A store is a folder of runs. A `Side` holds one device's current results from it, and its `subjects`
-are the implementations. A `Review` compares one run with earlier ones, case by case. A `Tally`
-counts the cases of one implementation, op and dtype. An anchor is an HTML id to link to.
+A store is a folder of runs. A `Side` holds one device's current results from it. A `Review`
+compares one run with earlier ones, case by case. A `Tally` counts the cases of one implementation,
+op and dtype. An anchor is an HTML id to link to.
 """
 
 import dataclasses
@@ -56,13 +56,13 @@ def _unreviewed_suites(side: Side, reviews: Sequence[Review]) -> Iterator[JUnitS
     reviewed_runs = {review.run for review in reviews}
     reviewed_runs |= {source.run for source in side.sources if source.nightly}
     unreviewed = side.table[~side.table["run"].isin(reviewed_runs)]
-    for subject in side.implementations:
-        if subject.is_base:
+    for implementation in side.implementations:
+        if implementation.is_base:
             continue
-        rows = unreviewed[unreviewed["impl"] == subject.impl]
-        verdict = vendor.verdict(side, subject, rows)
+        rows = unreviewed[unreviewed["impl"] == implementation.impl]
+        verdict = vendor.verdict(side, implementation, rows)
         has_old_faults = (rows["earlier_version"] & (rows["status"] == "fault")).any()
-        if subject.newest_run not in reviewed_runs or verdict.failing or has_old_faults:
+        if implementation.newest_run not in reviewed_runs or verdict.failing or has_old_faults:
             yield verdict, tests_of_rows(rows)
 
 
@@ -125,7 +125,7 @@ def _vendor_content(sides: Sequence[Side], reviews: Sequence[Review], folder: Pa
             content.anchor_pages |= library.write_op_pages(side, tallies, csvs, device_folder)
             continue
         content.problems += faults.sections(side, folder)
-        if any(cell.op.startswith("aten::") for cell in tallies):
+        if any(tally.op.startswith("aten::") for tally in tallies):
             safe = coverage.safe_ops(linked_side, tallies)
             content.problems.append(coverage.safe_section(side, safe, [csvs["safe_ops"]]))
         content.measurements += vendor.sections(side, tallies, csvs, device_folder)
@@ -150,9 +150,9 @@ def write_report(
     """
     store_verdicts = [Verdict("", doubts=doubts)] if doubts else []
     other_suites: list[JUnitSuite] = [(verdict, []) for verdict in store_verdicts]
-    whole = _PageContent()
+    all_vendors = _PageContent()
     if warnings:
-        whole.problems.append(Section("Warnings", list(warnings), in_markdown=True))
+        all_vendors.problems.append(Section("Warnings", list(warnings), in_markdown=True))
 
     for label, group in itertools.groupby(sides, lambda side: side.label):
         devices, folder = list(group), out / folder_name(label)
@@ -164,21 +164,21 @@ def write_report(
         path, title = folder / "index.html", f"Triton kernels on {label}"
         write_page(path, title, verdicts, [], content.sections, content.anchor_pages)
         other_suites += unreviewed
-        whole.problems += content.problems
-        whole.measurements += content.measurements
-        whole.anchor_pages |= content.anchor_pages
+        all_vendors.problems += content.problems
+        all_vendors.measurements += content.measurements
+        all_vendors.anchor_pages |= content.anchor_pages
 
     suites = [(review.verdict, tests_of_review(review)) for review in reviews] + other_suites
     verdicts = sorted(
         (verdict for verdict, _ in suites), key=lambda verdict: verdict.status == GOOD
     )
-    markdown_sections = [section for section in whole.sections if section.in_markdown]
+    markdown_sections = [section for section in all_vendors.sections if section.in_markdown]
     ci_files = [
         write_markdown(out / "summary.md", verdicts, markdown_sections),
         write_junit(out / "junit.xml", suites),
     ]
-    sections = [*whole.sections, Section("For CI", links=ci_files, major=True)]
+    sections = [*all_vendors.sections, Section("For CI", links=ci_files, major=True)]
     page = write_page(
-        out / "index.html", "Triton kernels", verdicts, [], sections, whole.anchor_pages
+        out / "index.html", "Triton kernels", verdicts, [], sections, all_vendors.anchor_pages
     )
     return page, [verdict for verdict, _ in other_suites]

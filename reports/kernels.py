@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 # The columns that come from the compiled Triton kernel.
-_CODE = ("autotune_config", "spill_bytes", "load_bytes", "store_bytes", "instructions")
+_COMPILED_COLUMNS = ("autotune_config", "spill_bytes", "load_bytes", "store_bytes", "instructions")
 _NUMBERS = [
     *("launches", "time_us", "share_of_time", "threads", "registers", "spill_bytes"),
     *("shared_bytes", "occupancy", "load_bytes", "store_bytes", "instructions"),
@@ -34,16 +34,16 @@ def grid_text(grid: Sequence[int]) -> str:
 
 def kernel_row(kernel: Mapping[str, Any]) -> dict[str, Any]:
     """Return the table's cells for one kernel, given as an entry of a stored timing's `kernels`."""
-    code = kernel.get("triton", {})
+    compiled = kernel.get("triton", {})
     return {
         **{name: kernel.get(name) for name in _NUMBERS},
-        **{name: code.get(name) for name in _CODE},
+        **{name: compiled.get(name) for name in _COMPILED_COLUMNS},
         "kernel": kernel["name"],
         "launches": kernel.get("launches", 1),
         "share_of_time": kernel.get("share"),
         "grid": grid_text(kernel.get("grid", ())),
-        "uses": ", ".join(code.get("uses", ())),
-        "constants": ", ".join(f"{k}={v}" for k, v in code.get("constants", {}).items()),
+        "uses": ", ".join(compiled.get("uses", ())),
+        "constants": ", ".join(f"{k}={v}" for k, v in compiled.get("constants", {}).items()),
     }
 
 
@@ -58,6 +58,6 @@ def kernel_table(timed: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     return table.astype(dict.fromkeys(_NUMBERS, float)).fillna(dict.fromkeys(_TEXTS, ""))
 
 
-def filled(table: pd.DataFrame) -> pd.DataFrame:
+def without_empty_columns(table: pd.DataFrame) -> pd.DataFrame:
     """Return the table without the columns in which no row has a value."""
     return table.loc[:, (table.notna() & (table != "")).any()]

@@ -1,8 +1,8 @@
 """The sections about an audit of many ops: an overview, and a page for each op.
 
-A `Side` holds the results of one device, and its `subjects` are the implementations. A `Tally`, or
-cell, counts the cases of one implementation, op and dtype. A finding is the report of one bug, and
-a fault is silent if it raises no error. An anchor is an HTML id to link to.
+A `Side` holds the results of one device. A `Tally` counts the cases of one implementation, op and
+dtype. A finding is the report of one bug, and a fault is silent if it raises no error. An anchor is
+an HTML id to link to.
 """
 
 import collections
@@ -20,12 +20,12 @@ from .page import Section, write_page
 from .tables import Side
 from .text import folder_name
 
-_SEVERITIES = (
+_SEVERITY_LEGEND = (
     "Critical: silently wrong on ordinary input. Major: wrong on an edge, or a crash. "
     "Minor: a harmless breach of the contract. Info: does not fail the check."
 )
-_UNRATED = "An earlier release made the run. Silent faults on plain input come first."
-_MATRIX = (
+_UNRATED_LEGEND = "An earlier release made the run. Silent faults on plain input come first."
+_MATRIX_LEGEND = (
     "Ops with the worst findings come first. An amber cell passes, but was barely checked or fell "
     "back on PyTorch; it leads to the reason."
 )
@@ -62,7 +62,9 @@ def _findings_section(side: Side, csv: Path) -> Iterator[Section]:
         if not table["size_of_error"].any():
             table = table.drop(columns="size_of_error")
         is_rated = any(finding["severity"] != severity.NOT_RATED for finding in findings)
-        lines = [f"{severity.counts_line(findings)}. {_SEVERITIES if is_rated else _UNRATED}"]
+        lines = [
+            f"{severity.counts_line(findings)}. {_SEVERITY_LEGEND if is_rated else _UNRATED_LEGEND}"
+        ]
         title = f"Findings on {side.title}, worst first"
         yield Section(title, lines, table, links=[csv], label="Findings", in_markdown=True)
 
@@ -107,20 +109,16 @@ def overview(side: Side, tallies: Sequence[Tally], csvs: Mapping[str, Path]) -> 
     linked_side = vendor.with_links(side)
     sections = list(_findings_section(side, csvs["findings"]))
     if tallies:
-        doubts = {
-            cell.op: _doubts_anchor(side, cell.op)
-            if cell.explanation
-            else _op_anchor(side, cell.op)
-            for cell in sorted(tallies, key=lambda cell: bool(cell.explanation))
-        }
+        explained_at = {tally.op: _op_anchor(side, tally.op) for tally in tallies}
+        explained_at |= {t.op: _doubts_anchor(side, t.op) for t in tallies if t.explanation}
         safe = coverage.safe_ops(linked_side, tallies)
-        cells = matrix.verdict_matrix(side, tallies, doubts)
+        cells = matrix.verdict_matrix(side, tallies, explained_at)
         sections += [
             coverage.safe_section(side, safe, [csvs["safe_ops"]]),
             coverage.summary_section(linked_side, tallies, [csvs["coverage"]]),
             *_unchecked_section(linked_side, csvs["not_checked"]),
             *coverage.left_out_section(side, [csvs["not_checked"]]),
-            Section("Accuracy", [_MATRIX], cells, links=[csvs["accuracy"]]),
+            Section("Accuracy", [_MATRIX_LEGEND], cells, links=[csvs["accuracy"]]),
             *invariants.invariants_section(side, [csvs["invariants"]]),
             *_cause_section(side),
         ]
@@ -142,8 +140,8 @@ def write_op_pages(
     (folder / "ops").mkdir(exist_ok=True)
     pages, vendor_page = dict[str, Path](), [csvs["accuracy"].with_name("index.html")]
     tallies_by_op = collections.defaultdict(list)
-    for cell in tallies:
-        tallies_by_op[cell.op].append(cell)
+    for tally in tallies:
+        tallies_by_op[tally.op].append(tally)
     for op, rows in side.table[side.table["status"] != "not_provided"].groupby("op"):
         sources = tuple(
             dataclasses.replace(source, findings=tuple(f for f in source.findings if f["op"] == op))
@@ -154,10 +152,14 @@ def write_op_pages(
         origin = [str(source) for source in sources if source.run in runs]
         sections = [Section(side.title, origin, links=vendor_page, anchor=_op_anchor(side, op))]
         sections += faults.sections(op_side, vendor_page[0].parent)
-        if cells := tallies_by_op[op]:
-            sections += vendor.accuracy_sections(linked_side, cells, csvs, _doubts_anchor(side, op))
-            at = coverage.unchecked_anchor(side, op)
-            sections += coverage.unchecked_section(linked_side, [csvs["not_checked"]], at)
+        if op_tallies := tallies_by_op[op]:
+            sections += vendor.accuracy_sections(
+                linked_side, op_tallies, csvs, _doubts_anchor(side, op)
+            )
+            unchecked_anchor = coverage.unchecked_anchor(side, op)
+            sections += coverage.unchecked_section(
+                linked_side, [csvs["not_checked"]], unchecked_anchor
+            )
         if not op_side.rows("latency").empty:
             sections += vendor.timed_sections(linked_side, csvs)
         # The hash keeps apart names that differ only in letter case, as some file systems do not.

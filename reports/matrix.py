@@ -1,11 +1,12 @@
 """What is known of each op in each dtype, and the matrix that shows it.
 
 A cell is green only if it can be relied on. One whose cases pass is still amber if PyTorch did the
-work in some of them, or if it was barely checked: it has few cases, or lacks sorts of input that
+work in some of them, or if it was barely checked: it has few cases, or lacks classes of input that
 the op was given in other dtypes.
 
-The broad sorts of input are strided inputs, sizes past a tile, and unusual values. A `Side` holds
-the results of one device or one run, and a finding is the report of one bug.
+The broad classes of input are strided inputs, sizes past a tile, and unusual values. Tables and
+findings list theirs under the key `sorts`. Each cell shows one `Tally`. A `Side` holds the results
+of one device or one run, and a finding is the report of one bug.
 """
 
 import collections
@@ -18,11 +19,11 @@ import pandas as pd
 
 from .grid import AMBER, GREEN, RED, colour_column, hint_column, link_column, parts_column
 from .severity import ranked_findings
-from .tables import BROAD_SORTS, FAILING, Side, detailed_statuses
+from .tables import BROAD_INPUT_CLASSES, FAILING, Side, detailed_statuses
 from .verdict import counted
 
 MIN_CASES = 3  # a cell whose own kernel passed fewer cases is barely checked
-MIN_SORTS = 2  # so is one with fewer of the `BROAD_SORTS`, if the op was given that many
+MIN_INPUT_CLASSES = 2  # so is one with fewer broad classes, if the op was given that many
 # A case's obstacle is why it got no verdict. With these, no machine or time budget would give one.
 _NOTHING_TO_JUDGE = ("reference_refuses", "no_single_answer", "no_backward")
 
@@ -43,9 +44,9 @@ class Tally:
         passed: The cases that compared values and passed. They include `fell_back` and `imprecise`.
         fell_back: Those in which PyTorch did the work.
         imprecise: Those with a fault of severity `info`.
-        cut: The cases that a limit, such as the budget, kept from a verdict.
-        sorts, cut_sorts: The sorts of input of the cases that its own kernel passed, and of those
-            that were cut although this machine could run them.
+        not_checked: The cases that a limit, such as the budget, kept from a verdict.
+        input_classes: The classes of input on which its own kernel passed.
+        unchecked_input_classes: Those of the unchecked cases that this machine could have run.
         other_status: The status of the first case that is in none of the counts.
         links: The HTML ids of the findings or rows that explain the failures.
         doubts: Why the passes prove little.
@@ -58,11 +59,11 @@ class Tally:
     fell_back: int = 0
     imprecise: int = 0
     failed: int = 0
-    cut: int = 0
+    not_checked: int = 0
     other_status: str = ""
     links: set[str] = field(default_factory=set)
-    sorts: set[str] = field(default_factory=set)
-    cut_sorts: set[str] = field(default_factory=set)
+    input_classes: set[str] = field(default_factory=set)
+    unchecked_input_classes: set[str] = field(default_factory=set)
     doubts: list[str] = field(default_factory=list)
 
     @property
@@ -86,9 +87,9 @@ class Tally:
         if self.failed:
             return f"{self.failed} of {self.passed + self.failed} fail"
         if not self.passed:
-            return "not checked" if self.cut else self.other_status.replace("_", " ")
+            return "not checked" if self.not_checked else self.other_status.replace("_", " ")
         counts = {"pass": self.passed, "fall back": self.fell_back, "imprecise": self.imprecise}
-        counts["not checked"] = self.cut
+        counts["not checked"] = self.not_checked
         words = [f"{count} {name}" for name, count in counts.items() if count]
         if self.state is State.BARELY_CHECKED:
             words.append(self.state.value)
@@ -97,7 +98,7 @@ class Tally:
     @property
     def colour(self) -> str:
         if self.state is State.NO_VERDICT:
-            return AMBER if self.cut else ""
+            return AMBER if self.not_checked else ""
         return {State.FAILS: RED, State.PASSES: GREEN}.get(self.state, AMBER)
 
     @property
@@ -114,61 +115,63 @@ def tallies_of(side: Side) -> list[Tally]:
     rows = side.counted_cases()
     rows = rows.assign(status=detailed_statuses(rows))
     names = ["impl", "op", "dtype", "status", "obstacle", "kind", "fell_back", "sorts", "link"]
-    cells: dict[tuple[str, str, str], Tally] = {}
-    sorts_of_op: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
-    for impl, op, dtype, status, obstacle, kind, fell_back, sorts, link in rows[names].to_numpy():
-        if (cell := cells.get((impl, op, dtype))) is None:
-            cell = cells[impl, op, dtype] = Tally(impl, op, dtype)
-        sorts_of_op[impl, op] |= sorts
+    tallies: dict[tuple[str, str, str], Tally] = {}
+    classes_of_op: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
+    for impl, op, dtype, status, obstacle, kind, fell_back, input_classes, link in rows[
+        names
+    ].to_numpy():
+        if (tally := tallies.get((impl, op, dtype))) is None:
+            tally = tallies[impl, op, dtype] = Tally(impl, op, dtype)
+        classes_of_op[impl, op] |= input_classes
         if status in FAILING:
-            cell.failed += 1
-            cell.links.add(link)
+            tally.failed += 1
+            tally.links.add(link)
         elif status == "pass":
-            cell.passed += 1
-            cell.imprecise += bool(kind)
-            cell.fell_back += fell_back
-            cell.sorts |= set() if fell_back else sorts
+            tally.passed += 1
+            tally.imprecise += bool(kind)
+            tally.fell_back += fell_back
+            tally.input_classes |= set() if fell_back else input_classes
         elif status in ("not_checked", "error") and obstacle not in _NOTHING_TO_JUDGE:
-            cell.cut += 1
-            cell.cut_sorts |= set() if obstacle == "no_gpu" else sorts
+            tally.not_checked += 1
+            tally.unchecked_input_classes |= set() if obstacle == "no_gpu" else input_classes
         else:
-            cell.other_status = cell.other_status or status
+            tally.other_status = tally.other_status or status
     findings = collections.defaultdict(list)
     for finding in ranked_findings(side):
         findings[finding["impl"], finding["op"]].append(finding)
-    for (impl, op, _), cell in cells.items():
-        if cell.passed > cell.fell_back and not cell.failed:
-            cell.doubts = list(_doubts(cell, sorts_of_op[impl, op], findings[impl, op]))
-    return [cells[key] for key in sorted(cells)]
+    for (impl, op, _), tally in tallies.items():
+        if tally.passed > tally.fell_back and not tally.failed:
+            tally.doubts = list(_doubts(tally, classes_of_op[impl, op], findings[impl, op]))
+    return [tallies[key] for key in sorted(tallies)]
 
 
 def _doubts(
-    cell: Tally, sorts_of_op: set[str], findings: Sequence[Mapping[str, Any]]
+    tally: Tally, classes_of_op: set[str], findings: Sequence[Mapping[str, Any]]
 ) -> Iterator[str]:
-    """Yield each reason why the cell's passes prove little.
+    """Yield each reason why the tally's passes prove little.
 
-    `sorts_of_op` are the sorts of input that the op was given in any dtype, and `findings` are the
-    op's.
+    `classes_of_op` are the classes of input that the op was given in any dtype, and `findings` are
+    the op's.
     """
-    if (own := cell.passed - cell.fell_back) < MIN_CASES:
-        yield f"only {counted(own, 'case')}"
-    if cell.cut >= own:
-        yield f"{cell.cut} of {cell.passed + cell.cut} cases were not checked"
-    offered = [sort for sort in BROAD_SORTS if sort in sorts_of_op]
-    lacking = [sort for sort in offered if sort not in cell.sorts]
-    if len(offered) - len(lacking) >= min(MIN_SORTS, len(offered)):
+    if (kernel_passes := tally.passed - tally.fell_back) < MIN_CASES:
+        yield f"only {counted(kernel_passes, 'case')}"
+    if tally.not_checked >= kernel_passes:
+        yield f"{tally.not_checked} of {tally.passed + tally.not_checked} cases were not checked"
+    offered = [input_class for input_class in BROAD_INPUT_CLASSES if input_class in classes_of_op]
+    lacking = [input_class for input_class in offered if input_class not in tally.input_classes]
+    if len(offered) - len(lacking) >= min(MIN_INPUT_CLASSES, len(offered)):
         lacking = []
-    if lacking := sorted({*lacking, *cell.cut_sorts} - cell.sorts):
+    if lacking := sorted({*lacking, *tally.unchecked_input_classes} - tally.input_classes):
         yield f"none with {' or '.join(lacking)}"
-    is_float = "float" in cell.dtype
+    is_float = "float" in tally.dtype
     untried = {
-        sort
+        input_class
         for finding in findings
         if finding["severity"] != "info"
         if any(("float" in dtype) == is_float for dtype in finding["dtypes"])
-        for sort in finding["sorts"]
+        for input_class in finding["sorts"]
     }
-    if untried := untried - cell.sorts:
+    if untried := untried - tally.input_classes:
         yield f"the op fails in another dtype with {' and '.join(sorted(untried))}, not tried here"
 
 
@@ -187,24 +190,24 @@ def verdict_matrix(
     ranks = {finding["id"]: rank for rank, finding in enumerate(ranked_findings(side))}
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     worst: dict[tuple[str, str], int] = {}
-    for cell in tallies:
-        key, column = (cell.impl, cell.op), cell.dtype or "all dtypes"
-        rank, link = min(((ranks.get(x, len(ranks)), x) for x in cell.links), default=(0, ""))
+    for tally in tallies:
+        key, column = (tally.impl, tally.op), tally.dtype or "all dtypes"
+        rank, link = min(((ranks.get(x, len(ranks)), x) for x in tally.links), default=(0, ""))
         if link:
             worst[key] = min(rank, worst.get(key, rank))
-        elif cell.colour == AMBER:
-            link = (explained_at or {}).get(cell.op, "")
-        counts = {"passed": cell.passed, "failed": cell.failed, "not_checked": cell.cut}
-        rows.setdefault(key, {"impl": cell.impl, "op": cell.op}).update(
+        elif tally.colour == AMBER:
+            link = (explained_at or {}).get(tally.op, "")
+        counts = {"passed": tally.passed, "failed": tally.failed, "not_checked": tally.not_checked}
+        rows.setdefault(key, {"impl": tally.impl, "op": tally.op}).update(
             {
-                column: cell.text,
+                column: tally.text,
                 link_column(column): link,
-                colour_column(column): cell.colour,
-                hint_column(column): cell.explanation,
-                parts_column(column): {"state": cell.state.value, **counts},
+                colour_column(column): tally.colour,
+                hint_column(column): tally.explanation,
+                parts_column(column): {"state": tally.state.value, **counts},
             }
         )
-    dtypes = sorted({cell.dtype or "all dtypes" for cell in tallies}, key=dtype_order)
+    dtypes = sorted({tally.dtype or "all dtypes" for tally in tallies}, key=dtype_order)
     table = pd.DataFrame(
         [rows[k] for k in sorted(rows, key=lambda k: worst.get(k, len(ranks) + 1))]
     )
@@ -228,7 +231,7 @@ def tallies_table(tallies: Sequence[Tally]) -> pd.DataFrame:
             t.dtype,
             t.state.value,
             *(getattr(t, n) for n in counts),
-            t.cut,
+            t.not_checked,
             t.explanation,
         )
         for t in tallies

@@ -16,7 +16,7 @@ import pandas as pd
 
 from .faults import FaultAnchors
 from .grid import ID, anchor, link_column
-from .kernels import bytes_text, filled
+from .kernels import bytes_text, without_empty_columns
 from .page import MAX_ROWS, Section
 from .verdict import Verdict, counted
 
@@ -51,8 +51,8 @@ def bisected_to(row: Mapping[str, Any]) -> str:
 
 def _commit_of(row: Mapping[str, Any]) -> str:
     """Return the bisected commit as "1a2b3c4 (its subject)", or "" if there is none."""
-    commit, subject = row["bisected_commit"], row["bisected_subject"]
-    return f"{commit} ({subject})" if commit else ""
+    commit, title = row["bisected_commit"], row["bisected_subject"]
+    return f"{commit} ({title})" if commit else ""
 
 
 def _some_of(names: Sequence[str]) -> str:
@@ -138,10 +138,10 @@ class Review:
 
     def _summary(self) -> str:
         """Return the headline, such as "2 cases slower, since 1a2b3c4"."""
-        kinds = collections.Counter(_failure_word(row["verdict"]) for row in self.failing)
-        if kinds:
+        counts_by_word = collections.Counter(_failure_word(row["verdict"]) for row in self.failing)
+        if counts_by_word:
             summary = " and ".join(
-                f"{counted(count, 'case')} {word}" for word, count in kinds.items()
+                f"{counted(count, 'case')} {word}" for word, count in counts_by_word.items()
             )
             if commits := list(dict.fromkeys(filter(None, map(_commit_of, self.failing)))):
                 summary += f", bisected to {_some_of(commits)}"
@@ -149,8 +149,8 @@ class Review:
             since = list(dict.fromkeys(row["since"] for row in others if row["since"]))
             if since and self.history and self.earlier_runs:
                 summary += f"{'; the rest' if commits else ','} since {_some_of(since)}"
-        elif excused := self.counts.get("newly failing"):
-            summary = f"{excused:,} newly failing, all known failures or outside --fail-on"
+        elif newly_failing := self.counts.get("newly failing"):
+            summary = f"{newly_failing:,} newly failing, all known failures or outside --fail-on"
         else:
             summary = (
                 "nothing became wrong or slower" if self.earlier_runs else "no fault that gates"
@@ -191,7 +191,7 @@ class Review:
             for row in self.changed
         ]
         hidden = {ID: list(map(self._anchor, self.changed)), link_column("verdict"): links}
-        return filled(shown).assign(**hidden)
+        return without_empty_columns(shown).assign(**hidden)
 
     def sections(self, fault_anchors: FaultAnchors) -> Iterator[Section]:
         """Yield the commits that bisection found, if any, and then the changed cases."""

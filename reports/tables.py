@@ -19,8 +19,9 @@ from .grid import parts_column
 from .groups import MAX_OPS
 
 FAILING = ("fault", "known_failure")
-# The broad sorts of input on which kernels go wrong. The column `sorts` has each case's.
-STRIDED, LARGE, UNUSUAL = BROAD_SORTS = ("strided inputs", "sizes past a tile", "unusual values")
+# The broad classes of input on which kernels go wrong. The column `sorts` has each case's.
+BROAD_INPUT_CLASSES = ("strided inputs", "sizes past a tile", "unusual values")
+STRIDED, LARGE, UNUSUAL = BROAD_INPUT_CLASSES
 
 # The columns of the CSV files, in groups.
 _CASE = [
@@ -121,8 +122,8 @@ class Source:
             facts.append("INCOMPLETE")
         if self.earlier_version:
             facts.append("of an EARLIER VERSION of the code")
-        kind = "reference run" if self.reference else "run"
-        return f"{kind} {self.run} ({'; '.join(filter(None, facts))})"
+        noun = "reference run" if self.reference else "run"
+        return f"{noun} {self.run} ({'; '.join(filter(None, facts))})"
 
 
 @dataclass(frozen=True)

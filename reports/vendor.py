@@ -27,8 +27,8 @@ from .text import workload_line
 from .verdict import Verdict, counted
 
 
-def verdict(side: Side, subject: SideImplementation, rows: pd.DataFrame) -> Verdict:
-    """Return the verdict on `rows`, which are results of the implementation `subject` on `side`."""
+def verdict(side: Side, implementation: SideImplementation, rows: pd.DataFrame) -> Verdict:
+    """Return the verdict on `rows`, which are one implementation's results on `side`."""
     rows = rows[~rows["earlier_version"]]
     # The harness checks the results that it times, but an imported time proves nothing about them.
     unjudged = (rows["evidence"] == "imported") & (rows["measure"] == "latency")
@@ -39,20 +39,20 @@ def verdict(side: Side, subject: SideImplementation, rows: pd.DataFrame) -> Verd
     others["not checked"] = int((statuses == "not_checked").sum())
     others["imported timings"] = imported_timings
     other_counts = [f"{name}: {count:,}" for name, count in others.items() if count]
-    aside = f" ({', '.join(other_counts)})" if other_counts else ""
+    in_brackets = f" ({', '.join(other_counts)})" if other_counts else ""
     if gating.empty:
         summary = counted(passed, "judged case") + (" passes" if passed == 1 else " pass")
         if not (failed or known or passed == 1):
             summary = f"all {summary}"
-        doubts = subject.doubts
+        doubts = implementation.doubts
         if imported_timings and not (doubts or passed or failed or known):
             doubts = ("Imported timings say nothing of accuracy",)
-        return Verdict(subject.title, summary + aside, doubts=doubts)
+        return Verdict(implementation.title, summary + in_brackets, doubts=doubts)
     return Verdict(
-        subject.title,
-        f"{len(gating):,} of {passed + failed + known:,} judged cases fail{aside}",
+        implementation.title,
+        f"{len(gating):,} of {passed + failed + known:,} judged cases fail{in_brackets}",
         len(gating),
-        subject.doubts,
+        implementation.doubts,
         *_worst(side, gating),
     )
 
@@ -68,21 +68,25 @@ def _worst(side: Side, gating: pd.DataFrame) -> tuple[str, str]:
         key = (finding["source"].run, finding["stored_impl"], finding["op"], finding["kind"])
         if key in failures and finding["severity"] != "info":
             text = f"{finding['op']}, {finding['kind']}, in {counted(finding['cases'], 'case')}"
-            facts = (finding["severity"].removeprefix(severity.NOT_RATED), finding["size"])
-            details = ", ".join(filter(None, facts))
+            details_shown = (finding["severity"].removeprefix(severity.NOT_RATED), finding["size"])
+            details = ", ".join(filter(None, details_shown))
             return f"{text} ({details})" if details else text, finding["id"]
     # No finding explains them, as when only a timing or a compile has failed.
-    same = min(failures.values(), key=lambda x: (severity.rank_of(None, x[0][1]["class"]), -len(x)))
-    row, fault = same[0]
+    largest_group = min(
+        failures.values(), key=lambda x: (severity.rank_of(None, x[0][1]["class"]), -len(x))
+    )
+    row, fault = largest_group[0]
     link = faults.fault_anchors(side)[row["run"], row["impl"], row["case_id"]]
-    return f"{row['op']}, {fault['kind']}, in {counted(len(same), 'case')}", link
+    return f"{row['op']}, {fault['kind']}, in {counted(len(largest_group), 'case')}", link
 
 
 def _plot_points(rows: pd.DataFrame, x: str, y: str, **baselines: pd.Series) -> pd.DataFrame:
     """Return a point for each row, and one more for each baseline, such as aten's time."""
-    base = rows[["op", "dtype", "case_id", "evidence", "device", x]]
-    parts = [base.assign(series=rows["impl"], **{y: rows[y]})]
-    parts += [base.assign(series=name, **{y: values}) for name, values in baselines.items()]
+    shared_columns = rows[["op", "dtype", "case_id", "evidence", "device", x]]
+    parts = [shared_columns.assign(series=rows["impl"], **{y: rows[y]})]
+    parts += [
+        shared_columns.assign(series=name, **{y: values}) for name, values in baselines.items()
+    ]
     return pd.concat(parts).drop_duplicates(["series", "case_id"])
 
 
@@ -193,13 +197,13 @@ def timed_sections(side: Side, csvs: Mapping[str, Path]) -> Iterator[Section]:
     yield Section("Each timed case", table=table, links=[csvs["latency"]])
     keys = ["impl", "case_id"]
     rows = rows.assign(note=rows["profile_note"] + rows["graph_note"])
-    facts = ["limit", "limit_evidence", *tables.EXPLAINING_COLUMNS[1:], "note"]
-    if not (explained := kernels.filled(rows[facts])).empty:
+    details_shown = ["limit", "limit_evidence", *tables.EXPLAINING_COLUMNS[1:], "note"]
+    if not (explained := kernels.without_empty_columns(rows[details_shown])).empty:
         lines = ["A limit is named only where a figure shows it. Graph times are for small cases."]
         table = pd.concat([rows[keys], explained], axis=1)
         yield Section("What limits each case", lines, table, max_rows=MAX_ROWS)
     if not (launched := kernels.kernel_table(rows, keys)).empty:
-        table = kernels.filled(launched[keys + kernels.SHOWN])
+        table = kernels.without_empty_columns(launched[keys + kernels.SHOWN])
         yield Section(
             "The kernels of each case", [], table, links=[csvs["kernels"]], max_rows=MAX_ROWS
         )

@@ -30,7 +30,7 @@ def by_op(comparison: Comparison) -> pd.DataFrame:
     calls = cases["case_id"].map(_counts(comparison, "accuracy")).astype(float)
     breaks = calls.where(cases["change"] == Change.BREAKS.value, 0)
     weights = timed["case_id"].map(_counts(comparison, "latency")).astype(float) / 1e3
-    times = {f"{side}_ms": timed[f"{side}_time_us"] * weights for side in comparison.sides}
+    times = {f"{role}_ms": timed[f"{role}_time_us"] * weights for role in comparison.sides}
     parts = [
         cases.assign(calls=calls, calls_that_break=breaks).dropna(subset=["calls"]),
         timed.assign(**times).dropna(subset=["target_ms"]),

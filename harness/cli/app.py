@@ -31,10 +31,10 @@ app = typer.Typer(
 def _option(setting: str) -> Any:
     """Return the annotation by which typer knows a setting's flag."""
     flag = FLAGS[setting]
-    kind: Any = list[str] if flag.kind is list else flag.kind
-    if kind is not bool:
-        kind = kind | None
-    return Annotated[kind, Option(option_name(setting), help=flag.text, metavar=flag.metavar)]
+    value_type: Any = list[str] if flag.kind is list else flag.kind
+    if value_type is not bool:
+        value_type = value_type | None
+    return Annotated[value_type, Option(option_name(setting), help=flag.text, metavar=flag.metavar)]
 
 
 Repeated = list[str] | None
@@ -68,8 +68,8 @@ def _with_flags(*settings: str) -> Callable[[Callable[..., None]], Callable[...,
     return with_flags
 
 
-def _add_job(name: str, summary: str, excluded: tuple[str, ...] = ()) -> None:
-    """Add a command that takes the flags of a job, apart from `excluded`."""
+def _add_job_command(name: str, summary: str, excluded: tuple[str, ...] = ()) -> None:
+    """Add the command `name` of `jobs.py`, with the shared flags apart from `excluded`."""
 
     @app.command(name, help=summary)
     @_with_flags(*_flags_except("require_history", *excluded))
@@ -77,7 +77,7 @@ def _add_job(name: str, summary: str, excluded: tuple[str, ...] = ()) -> None:
         dispatch(f"jobs.{name}", as_json, **flags)
 
 
-_add_job("run", "Check, time and report, in one go.", CHECK_ONLY)
+_add_job_command("run", "Check, time and report, in one go.", CHECK_ONLY)
 
 
 @app.command()
@@ -100,7 +100,7 @@ def check(
     dispatch("jobs.check", as_json, **flags)
 
 
-_add_job("bench", "Time each implementation beside the reference.", CHECK_ONLY)
+_add_job_command("bench", "Time each implementation beside the reference.", CHECK_ONLY)
 
 
 @app.command()
@@ -342,17 +342,19 @@ def main() -> None:
     atexit.register(gc.freeze)  # or the exit spends half a second collecting torch
     sys.stdout = tolerant_stream(sys.stdout.fileno(), sys.stdout.encoding)
     sys.stderr = tolerant_stream(sys.stderr.fileno(), sys.stderr.encoding)
-    ours = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
-    if sys.argv[1:2] != ["trace"] and ours == sys.argv:  # a program may mean to leave processes
+    harness_args = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    # A user's program may mean to leave processes running, so those are not killed.
+    if sys.argv[1:2] != ["trace"] and harness_args == sys.argv:
         adopt_orphans()
         atexit.register(kill_descendants)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if "--json" in ours:
+    if "--json" in harness_args:
         sys.exit(_run_with_usage_errors_as_json(sys.argv[1:]))
     sys.exit(app(prog_name="harness"))
 
 
 def _run_with_usage_errors_as_json(arguments: list[str]) -> int:
+    """Run the command line, print a usage error as JSON, and return the exit status."""
     try:
         return app(arguments, prog_name="harness", standalone_mode=False) or 0
     except Exception as error:

@@ -1,7 +1,7 @@
 """`harness bisect`: find the commit behind each regression of the last nightly run.
 
-A night is one run of `harness nightly`. A `Culprit` is a commit with the cases that it made wrong
-or slower; its `commit` is None if the search found none.
+A `Culprit` is a commit with the cases that it made wrong or slower; its `commit` is None if the
+search found none.
 """
 
 from collections.abc import Sequence
@@ -34,6 +34,7 @@ def _find_and_save(bisection: Bisection, run: Run) -> list[Culprit]:
 
 
 def _show(culprits: Sequence[Culprit]) -> None:
+    """Print each commit that was found, with the first few cases that it made wrong or slower."""
     for culprit in culprits:
         say(culprit_line(msgspec.to_builtins(culprit)), "bold")
         for case in culprit.cases[:SHOWN_ROWS]:
@@ -68,16 +69,16 @@ def bisect(as_json: bool, impl: str | None, vendor: str | None, **flags: Any) ->
     """Find the commits behind the last nightly run's regressions, and return the exit status."""
     settings = load_settings(**flags)
     store = Path(settings.store)
-    nights = [
+    last_runs = [
         (run, name)
         for run, name in reviews.last_nights(reviews.nightly_runs(store, []))
         if vendor in (None, run.vendor) and (impl is None or name in (impl, name_of(impl)))
     ]
-    if not nights:
+    if not last_runs:
         raise HarnessError(f"{store} has no such nightly run; `harness nightly` makes one")
     culprits: list[Culprit] = []
     errors = []
-    for run, name in nights:
+    for run, name in last_runs:
         if (bisection := Bisection(run, name, settings)).regressions:
             try:
                 culprits += _find_and_save(bisection, run)

@@ -73,12 +73,12 @@ def bundle(python: str, platform: str, folder: Path) -> list[Path]:
     command = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", f"--dest={folder}"]
     command += [f"--python-version={python}", *(f"--platform={p}" for p in _platforms(platform))]
     folder.mkdir(parents=True, exist_ok=True)
-    wanted = [str(_build_wheel(folder)), *_ON_OLDER_PYTHONS.get((3, int(version[1])), ())]
+    requirements = [str(_build_wheel(folder)), *_ON_OLDER_PYTHONS.get((3, int(version[1])), ())]
     if int(version[1]) <= 12:  # so that every wheel takes the NumPy that vendors pin
-        wanted.append("numpy==1.26.4")
-    done = subprocess.run([*command, *wanted], capture_output=True, text=True)
-    if done.returncode:
+        requirements.append("numpy==1.26.4")
+    pip = subprocess.run([*command, *requirements], capture_output=True, text=True)
+    if pip.returncode:
         raise HarnessError(
-            f"pip could not gather the wheels: {done.stderr.strip().splitlines()[-1]}"
+            f"pip could not gather the wheels: {pip.stderr.strip().splitlines()[-1]}"
         )
     return sorted(folder.glob("*.whl"))

@@ -46,8 +46,8 @@ def _run(target: str, as_json: bool, flags: dict[str, Any]) -> int:
             start_workers(flags["vendor"], flags["emulate"])
         return getattr(import_command(module), function)(as_json, **flags)
     except (HarnessError, OSError, KeyboardInterrupt) as error:
-        how = "the same command" if module == "tune" else "`harness resume`"
-        message = str(error) or _INTERRUPTED.format(how)
+        command_to_continue = "the same command" if module == "tune" else "`harness resume`"
+        message = str(error) or _INTERRUPTED.format(command_to_continue)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.strerror}: {str(error.filename)[:200]}"
         return report_error(message, as_json, **getattr(error, "so_far", {}))
@@ -71,6 +71,6 @@ def start_workers(vendor: str | None, emulate: bool, service: str = "") -> None:
     from ..devices.vendors.facts import VENDORS
     from ..workers.worker import start_early
 
-    device_files = (path for known in VENDORS.values() for path in known.device_files)
+    device_files = (path for facts in VENDORS.values() for path in facts.device_files)
     has_gpu = any(map(os.path.exists, device_files))
     start_early(emulate or vendor == "cpu" or not has_gpu, service)

@@ -68,7 +68,7 @@ def _ascend_fails_to_load() -> bool:
 
 
 def _diagnose(vendor: str) -> Iterator[Diagnosis]:
-    """Try the imports, the device, Triton and a few self-tests (the probes), in that order.
+    """Try the imports, the device, Triton and a few self-tests, in that order.
 
     It stops at a failure after which the next step cannot work.
     """
@@ -106,7 +106,7 @@ def _diagnose(vendor: str) -> Iterator[Diagnosis]:
         for name in probes.PROBES:
             try:
                 detail = pool.submit(
-                    lambda worker, probe: worker.ask(probe), RunProbe(name)
+                    lambda worker, request: worker.ask(request), RunProbe(name)
                 ).result()
                 yield Diagnosis(name, True, detail)
             except WorkerLostError as lost:

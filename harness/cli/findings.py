@@ -20,7 +20,7 @@ from ..runs.explaining.severity import is_silent, worst_first
 from ..store.folder import Run
 from .terminal import say, say_on_stderr
 
-_MAX_OTHERS = 5  # so many findings that do not gate get a line each
+_MAX_NOT_GATING = 5  # up to this many findings that do not gate get a line each
 
 
 def with_absolute_repro(finding: Finding, folder: Path) -> Finding:
@@ -29,8 +29,8 @@ def with_absolute_repro(finding: Finding, folder: Path) -> Finding:
 
 
 def findings_of(run: Run) -> list[Finding]:
-    """Return the run's findings as the user is shown them."""
-    found = run.header.findings  # a program's stay in the order of its calls
+    """Return the run's findings in the order to show them, with absolute paths of their scripts."""
+    found = run.header.findings  # those of a traced program stay in the order of its calls
     ordered = found if run.header.program else worst_first(found)
     return [with_absolute_repro(finding, run.folder) for finding in ordered]
 
@@ -70,14 +70,14 @@ def detail_lines(finding: Finding) -> Iterator[str]:
     for index, place in enumerate(finding.where):
         kernel = f", in {place.kernel}" if place.kernel else ""
         location = f"{_short_path(place.file)}:{place.line}{kernel}"
-        further = "and" if place.certain else "or"
-        yield labelled(further if index else "where", f"{location}: {place.why}")
+        conjunction = "and" if place.certain else "or"
+        yield labelled(conjunction if index else "where", f"{location}: {place.why}")
         yield labelled("", f"  {place.source}")
     if finding.where_note:
         yield labelled("where", finding.where_note)
     if finding.repro:
-        doubt = repro_doubt(msgspec.to_builtins(finding))
-        yield labelled("repro", f"{finding.repro} {doubt}".rstrip())
+        warning = repro_doubt(msgspec.to_builtins(finding))
+        yield labelled("repro", f"{finding.repro} {warning}".rstrip())
 
 
 def announce(finding: Finding) -> None:
@@ -91,6 +91,7 @@ def announce(finding: Finding) -> None:
 
 
 def _title(finding: Finding) -> str:
+    """Return the heading of a finding: its severity, op, kind of fault and number of cases."""
     severity = f"[{finding.severity}] " if finding.severity else ""
     cases = f"{counted(finding.cases, 'case')} of {finding.impl}"
     if finding.severity and finding.gates and is_silent(finding.kind):
@@ -109,10 +110,10 @@ def show(findings: Sequence[Finding]) -> None:
         for severity in dict.fromkeys(finding.severity for finding in gating):
             _show_by_cause([finding for finding in gating if finding.severity is severity])
         say("\n`harness report` has each finding, on a page for its op.")
-    if others := [finding for finding in findings if not finding.gates]:
-        count = counted(len(others), "finding")
+    if not_gating := [finding for finding in findings if not finding.gates]:
+        count = counted(len(not_gating), "finding")
         say(f"\nNot failing the check: {count}, which `--json` and `harness report` give in full.")
-        for finding in others if len(others) <= _MAX_OTHERS else ():
+        for finding in not_gating if len(not_gating) <= _MAX_NOT_GATING else ():
             detail = f"its error is up to {finding.size}" if finding.size else finding.actual[:100]
             say(f"  {_title(finding)}: {detail}")
             if finding.kind is Kind.OFFSET_OVERFLOW:  # it is silent, so its line should be seen

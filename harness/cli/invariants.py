@@ -1,7 +1,7 @@
 """The table of which invariants hold for which ops.
 
-An invariant is a property beyond one call's values, such as determinism. A `InvariantResult` says whether one
-holds for one op, and whether the user promised that it would.
+An invariant is a property beyond one call's values, such as determinism. It is `promised` if the
+user has declared that it holds.
 """
 
 import collections
@@ -14,16 +14,16 @@ from ..model.case import BATCH_INVARIANT, CUDA_GRAPH, DETERMINISTIC, LARGE_SIZES
 from ..runs.results.invariants import INVARIANTS, InvariantResult
 from .terminal import say, show_table
 
-_MAX_ROWS = 40  # with more ops, they are counted
+_MAX_ROWS = 40  # with more ops than this, only counts are printed
 _MAX_DETAILS = 8  # with more explanations than this, none is printed
 # These may fail without being reported as a bug, unless they were promised.
 _MAY_NOT_HOLD = (DETERMINISTIC, BATCH_INVARIANT, CUDA_GRAPH)
 
 
-def _show_rows(impl: str, facts: Sequence[InvariantResult], columns: Sequence[str]) -> None:
+def _show_rows(impl: str, results: Sequence[InvariantResult], columns: Sequence[str]) -> None:
     """Print a row for each op and a column for each invariant, or only counts if ops are many."""
-    cells = {(fact.op, fact.invariant): HOLDS[fact.holds] for fact in facts}
-    ops = list(dict.fromkeys(fact.op for fact in facts))
+    cells = {(result.op, result.invariant): HOLDS[result.holds] for result in results}
+    ops = list(dict.fromkeys(result.op for result in results))
     if len(ops) <= _MAX_ROWS:
         rows = [[op, *(cells.get((op, column), "-") for column in columns)] for op in ops]
     else:
@@ -35,14 +35,14 @@ def _show_rows(impl: str, facts: Sequence[InvariantResult], columns: Sequence[st
     show_table([f"{impl}: invariants", *map(title_of_invariant, columns)], rows)
 
 
-def _show_details(facts: Sequence[InvariantResult]) -> None:
+def _show_details(results: Sequence[InvariantResult]) -> None:
     """Say why an entry is not "yes", unless that is already reported as a bug (a finding)."""
     ops_by_detail = collections.defaultdict(list)
-    for fact in facts:
-        has_finding = fact.promised or fact.invariant not in _MAY_NOT_HOLD
-        if fact.holds is None or not (fact.holds or has_finding):
-            entry = f"{title_of_invariant(fact.invariant)} ({HOLDS[fact.holds]})"
-            ops_by_detail[f"{entry}: {fact.detail}"].append(fact.op)
+    for result in results:
+        has_finding = result.promised or result.invariant not in _MAY_NOT_HOLD
+        if result.holds is None or not (result.holds or has_finding):
+            entry = f"{title_of_invariant(result.invariant)} ({HOLDS[result.holds]})"
+            ops_by_detail[f"{entry}: {result.detail}"].append(result.op)
     if len(ops_by_detail) > _MAX_DETAILS:
         say("`--json` says what each entry rests on.")
         return
@@ -50,13 +50,13 @@ def _show_details(facts: Sequence[InvariantResult]) -> None:
         say(f"{abbreviated_list(ops)}, {detail}")
 
 
-def show_invariants(facts: Sequence[InvariantResult]) -> None:
+def show_invariants(results: Sequence[InvariantResult]) -> None:
     """Print a table for each implementation, and why an entry is not "yes"."""
-    for impl in dict.fromkeys(fact.impl for fact in facts):
-        its_facts = [fact for fact in facts if fact.impl == impl]
-        columns = [name for name in INVARIANTS if any(f.invariant == name for f in its_facts)]
+    for impl in dict.fromkeys(result.impl for result in results):
+        impl_results = [result for result in results if result.impl == impl]
+        columns = [name for name in INVARIANTS if any(r.invariant == name for r in impl_results)]
         say()
-        _show_rows(impl, its_facts, columns)
-        _show_details(its_facts)
-        if len({fact.evidence for fact in its_facts}) > 1:
+        _show_rows(impl, impl_results, columns)
+        _show_details(impl_results)
+        if len({result.evidence for result in impl_results}) > 1:
             say(f"The column of {title_of_invariant(LARGE_SIZES)} comes from the interpreter.")

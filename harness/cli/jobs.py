@@ -46,10 +46,10 @@ def run_jobs(
 def note_findings_so_far(interrupted: Interrupted) -> None:
     """Print the findings of an interrupted run, and keep them for `--json`."""
     run = interrupted.run
-    so_far = findings.findings_of(run)
-    faults = msgspec.to_builtins(so_far)
+    found = findings.findings_of(run)
+    faults = msgspec.to_builtins(found)
     interrupted.so_far = {"run": run.id, "folder": str(run.folder), "faults": faults}
-    findings.show(so_far)
+    findings.show(found)
 
 
 def conclude(summaries: Sequence[JobSummary], as_json: bool, **more_json: Any) -> int:

@@ -46,8 +46,11 @@ def ops(as_json: bool, **flags: Any) -> int:
         return 0
     for entry in entries:
         for number, signature in enumerate(entry["signatures"]):
-            absent = provided and not entry["provided_by"]
-            say(f"{signature}  (not provided)" if absent else signature, "" if absent else "bold")
+            is_absent = provided and not entry["provided_by"]
+            say(
+                f"{signature}  (not provided)" if is_absent else signature,
+                "" if is_absent else "bold",
+            )
             for size in entry["sizes"][number] if entry["sizes"] else ():
                 say(f"  {size}")
         if not (entry["built_in"] or entry["op"].startswith(ATEN)):

@@ -76,8 +76,8 @@ def show_review(review: dict[str, Any]) -> None:
     """Print the result of `review_json`: its headline, its first changes, and its counts."""
     say(f"\n{review['headline']}", "bold red" if review["status"] else "bold green")
     for row in review["changes"][:SHOWN_ROWS]:
-        facts = [bisected_to(row), row["what_changed"], times_of(row), row["with"], row["reason"]]
-        details = "; ".join(filter(None, facts))
+        parts = [bisected_to(row), row["what_changed"], times_of(row), row["with"], row["reason"]]
+        details = "; ".join(filter(None, parts))
         say(f"  {row['verdict']}: {row['case_id']}" + (f" ({details})" if details else ""))
     if (more := len(review["changes"]) - SHOWN_ROWS) > 0:
         say(f"  and {more} more, on the page")
@@ -89,10 +89,10 @@ def show_verdicts(answer: dict[str, Any], include_passing: bool) -> None:
     for review in answer["reviews"]:
         show_review(review)
     shown = {review["headline"] for review in answer["reviews"]}
-    opening = "" if include_passing else "In the report too: "
+    prefix = "" if include_passing else "In the report too: "
     for entry in answer["verdicts"]:
         if entry["verdict"] not in shown and (entry["status"] or include_passing):
-            say(opening + entry["verdict"], "bold red" if entry["status"] else "bold green")
+            say(prefix + entry["verdict"], "bold red" if entry["status"] else "bold green")
     say(f"report: {answer['report']}", "bold")
 
 
@@ -140,7 +140,8 @@ def accept(
 ) -> int:
     """Mark the chosen changes of the last nightly run as accepted, and return the exit status."""
     settings = load_settings(**flags)
-    runs, accepted = reviews.nightly_runs(Path(settings.store), []), []
+    runs = reviews.nightly_runs(Path(settings.store), [])
+    accepted = []
     for run, name in reviews.last_nights([run for run in runs if run.complete]):
         if (impl and name not in (impl, name_of(impl))) or settings.vendor not in ("", run.vendor):
             continue

@@ -1,4 +1,4 @@
-"""The summary of a finished job, and its form as JSON. `summary_text` prints it for a terminal.
+"""The summary of a finished job, and its JSON. `summary_text` prints it for a terminal.
 
 A job makes one run on one kind of device. A record is the result of one case (one input) by one
 measure: accuracy, latency or compile. A finding is the report of one bug. An invariant is a
@@ -99,10 +99,10 @@ class JobSummary:
 
     Attributes:
         records: The job's records, without those that test an invariant and do not fail.
-        rows: For each measure, a row of counts and figures for each implementation and op.
+        rows: For each measure, a row of counts and statistics for each implementation and op.
         timings: The timed records, if the user gave `--shape`.
         doubts: Why the run is inconclusive.
-        gaps: The ops in which too few sorts of case were compared for a pass.
+        gaps: The ops that cannot pass, since no value was compared in some group of their cases.
         case_counts: How many cases were compared, and the largest of them.
         now_passing: The user's known failures that no longer fail.
     """
@@ -120,14 +120,16 @@ class JobSummary:
         self.rows = _rows(job, self.records)
         latencies = [record for record in self.records if record.measure == Measure.LATENCY]
         self.timings = [r for r in latencies if r.time_us] if plan.settings.shape else []
-        self.workload = _workload([record for record in latencies if record.count is not None])
+        self.workload = _workload_totals(
+            [record for record in latencies if record.count is not None]
+        )
         self.case_counts = count_cases(self.records, plan.elements, journal.unreached)
         self.without_a_kernel = ops_without_a_kernel(self.records)
         self.unchecked_gradients = _unchecked_gradients(self.records)
         self.now_passing = list(map(str, plan.policy.now_passing(journal.records)))
 
     def flag_counts(self) -> collections.Counter[str]:
-        """Count the flags, apart from those that the rows count."""
+        """Count the records with each flag, except for flags that `rows` already counts."""
         flags = (flag for record in self.records for flag in record.flags)
         return collections.Counter(f for f in flags if f not in _COUNTED_FLAGS)
 
@@ -190,8 +192,8 @@ def _count_column(record: Record) -> str:
     return record.status
 
 
-def _figures(records: Sequence[Record]) -> Row:
-    """Return the counts and the worst figures of one op's records."""
+def _op_statistics(records: Sequence[Record]) -> Row:
+    """Return one op's counts of cases, and the mean and worst of each error, time or resource."""
     counts = collections.Counter(map(_count_column, records))
     row: Row = {column: counts[column] for column in COUNT_COLUMNS}
     passing = [record for record in records if record.status == Status.PASS]
@@ -226,7 +228,7 @@ def _rows(job: "Job", all_records: Sequence[Record]) -> dict[Measure, list[Row]]
     for (measure, impl, op, architecture), records in groups.items():
         if measure in rows:
             target = {"architecture": architecture} if measure == Measure.COMPILE else {}
-            rows[measure].append({"impl": impl, "op": op, **target, **_figures(records)})
+            rows[measure].append({"impl": impl, "op": op, **target, **_op_statistics(records)})
     return rows
 
 
@@ -253,7 +255,7 @@ def _other_faults(job: "Job") -> list[OtherFault]:
     ]
 
 
-def _workload(counted_records: Sequence[Record]) -> list[Row]:
+def _workload_totals(counted_records: Sequence[Record]) -> list[Row]:
     """Return each implementation's total time for a cases file that counts its calls."""
     if not counted_records:
         return []

@@ -30,7 +30,7 @@ from .terminal import say, show_table
 _MAX_ROWS = 40  # with more ops, one row sums them up
 _MAX_REASONS = 8  # for each status
 
-# For each measure, the title and the format of each figure that its table shows.
+# For each measure, the title and the format of each number that its table shows.
 _COLUMNS = {
     Measure.ACCURACY: {
         "worst_error_ratio": ("error/bound", "{:.3g}"),
@@ -83,7 +83,7 @@ def show_summary(summary: JobSummary) -> None:
 
 
 def _show_other_faults(faults: Sequence[OtherFault]) -> None:
-    """Print the faults from timing or compiling, once for each op, kind and sort of message."""
+    """Print the faults from timing or compiling, once for each op, kind and error pattern."""
     groups = collections.defaultdict(list)
     for fault in faults:
         groups[fault.op, fault.kind, fault.pattern].append(fault)
@@ -129,14 +129,18 @@ def _show_ops(measure: Measure, impl: str, rows: Sequence[Row]) -> None:
         for column in COUNT_COLUMNS
         if column in (Status.PASS, Status.FAULT) or any(row[column] for row in rows)
     ]
-    figures = {key: how for key, how in _COLUMNS[measure].items() if any(key in r for r in rows)}
+    metrics = {
+        key: title_and_format
+        for key, title_and_format in _COLUMNS[measure].items()
+        if any(key in r for r in rows)
+    }
     titles = [column.replace("_", " ") for column in counts]
-    titles += [title for title, _ in figures.values()]
+    titles += [title for title, _ in metrics.values()]
     lines = [
         [
             f"{row['op']} {row.get('architecture', '')}".strip(),
             *(row[column] for column in counts),
-            *(_cell(row.get(key), template) for key, (_, template) in figures.items()),
+            *(_cell(row.get(key), template) for key, (_, template) in metrics.items()),
         ]
         for row in rows
         if row["provided"]

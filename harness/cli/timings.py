@@ -19,14 +19,16 @@ def show_timings(records: Sequence[Record]) -> None:
     fields = [*TIMING_FIELDS, *arithmetic]
     cells = [[text.cell_text(f, getattr(r, f) or math.nan) for f in fields] for r in records]
     show_table(list(map(text.title_of, fields)), cells, text_columns=2)
-    explained = [(record, lines) for record in records if (lines := list(_lines(record)))]
+    explained = [
+        (record, lines) for record in records if (lines := list(_explanation_lines(record)))
+    ]
     for record, lines in explained[:SHOWN_ROWS]:
         say(f"\n{record.impl}: {record.case_id}", "bold")
         for line in lines:
             say(line)
         if record.kernels:
             case = pd.DataFrame({"kernels": [msgspec.to_builtins(record.kernels)]})
-            table = kernels.filled(kernels.kernel_table(case, [])[kernels.SHOWN])
+            table = kernels.without_empty_columns(kernels.kernel_table(case, [])[kernels.SHOWN])
             show_table(list(map(text.title_of, table.columns)), text.cells(table))
     if (more := len(explained) - SHOWN_ROWS) > 0:
         say(f"\n`harness report` explains the other {more}.")
@@ -34,7 +36,7 @@ def show_timings(records: Sequence[Record]) -> None:
         say()
 
 
-def _lines(record: Record) -> Iterator[str]:
+def _explanation_lines(record: Record) -> Iterator[str]:
     """Yield the lines that explain a time: what limits it, its extra memory, its graph time."""
     if record.limit:
         yield f"limited by {record.limit}: {record.limit_evidence}"
@@ -42,11 +44,11 @@ def _lines(record: Record) -> Iterator[str]:
         yield "the figures show no single limit"
     if record.extra_bytes is not None:
         aten = record.aten_extra_bytes
-        beside = "" if aten is None else f"; aten: {kernels.bytes_text(aten)}"
-        yield f"extra memory: {kernels.bytes_text(record.extra_bytes)}{beside}"
+        of_aten = "" if aten is None else f"; aten: {kernels.bytes_text(aten)}"
+        yield f"extra memory: {kernels.bytes_text(record.extra_bytes)}{of_aten}"
     if record.graph_time_us:
-        beside = f"; aten: {us:.3g} us" if (us := record.aten_graph_time_us) else ""
-        yield f"in a CUDA graph: {record.graph_time_us:.3g} us{beside}"
+        of_aten = f"; aten: {us:.3g} us" if (us := record.aten_graph_time_us) else ""
+        yield f"in a CUDA graph: {record.graph_time_us:.3g} us{of_aten}"
     if record.graph_note:
         yield f"not timed in a CUDA graph: {record.graph_note}"
     if record.kernels and record.launches is None:

@@ -53,7 +53,7 @@ class _CrashError(Exception):
 def isolated(
     work: Callable[[Function], T],
     reference: Function,
-    most_crashes: int = 40,
+    max_crashes: int = 40,
     limits: TimeLimits = TimeLimits(),
 ) -> T:
     """Return `work(reference)`, computed in a child process.
@@ -67,7 +67,7 @@ def isolated(
         most_crashes: HarnessError is raised after this many.
         limits: The time limits for one call and for all the work.
     """
-    crashes: set[int] = set()
+    crashing_calls: set[int] = set()
     latest, began = _LatestCall.from_buffer(mmap.mmap(-1, 16)), time.monotonic()
 
     def note_progress() -> None:
@@ -78,7 +78,7 @@ def isolated(
         numbers = itertools.count(1)
 
         def numbered(*args: Any, **kwargs: Any) -> Any:
-            if (number := next(numbers)) in crashes:
+            if (number := next(numbers)) in crashing_calls:
                 raise RuntimeError("the process dies")
             latest.number = number
             note_progress()
@@ -100,13 +100,13 @@ def isolated(
                 "smaller example, or raise --budget"
             )
 
-    while len(crashes) < most_crashes:
+    while len(crashing_calls) < max_crashes:
         note_progress()
         with contextlib.suppress(_CrashError):
             return _in_a_child(numbered_work, check_limits)
-        if latest.number in crashes:
+        if latest.number in crashing_calls:
             break
-        crashes.add(latest.number)
+        crashing_calls.add(latest.number)
     raise HarnessError("the reference ends its process when it is asked about other sizes")
 
 
@@ -116,13 +116,13 @@ def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
     Raise _CrashError if the child crashes, and HarnessError if it exits or is killed.
     """
     answers, to_parent = Pipe(duplex=False)
-    lifeline, parents_end = os.pipe()
+    parent_pipe, parents_end = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if (pid := os.fork()) == 0:
             try:
                 os.close(parents_end)
-                _detach(lifeline)
+                _detach(parent_pipe)
                 try:
                     to_parent.send(work())
                 except (HarnessError, BrokenReferenceError) as error:
@@ -132,7 +132,7 @@ def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGTERM)  # an exit status is then the reference's own
     to_parent.close()
-    os.close(lifeline)
+    os.close(parent_pipe)
     answer = []
     try:
         while not answers.poll(0.1):
@@ -156,11 +156,11 @@ def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
     raise _CrashError
 
 
-def _detach(lifeline: int) -> None:
-    """Silence this child, and make it end when the pipe `lifeline` closes with its parent."""
+def _detach(parent_pipe: int) -> None:
+    """Silence this child, and make it end when the pipe `parent_pipe` closes with its parent."""
     os.setpgid(0, 0)
     adopt_orphans()
-    die_with_parent(lifeline)
+    die_with_parent(parent_pipe)
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     torch.set_num_threads(1)  # the parent's threads are not here

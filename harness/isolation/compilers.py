@@ -17,7 +17,7 @@ import psutil
 LONGEST_BUILD_S = 3600.0  # a compiler that has not finished by then is taken to be stuck
 
 # A process is a compiler if its name starts with one of these.
-_PROGRAMS = (
+_COMPILER_EXECUTABLES = (
     "ptxas",
     "nvcc",
     "cicc",
@@ -30,15 +30,15 @@ _PROGRAMS = (
     "hipcc",
     "bisheng",
 )
-_MODULE_NAMES = {"compiler", "nvrtc", "hiprtc", "cpp_extension", "autotuner"}
-_BUSY_SHARE = 0.02  # of the wall time; a process that computes for less is asleep
+_COMPILER_MODULES = {"compiler", "nvrtc", "hiprtc", "cpp_extension", "autotuner"}
+_MIN_CPU_FRACTION = 0.02  # of the wall time; a process that computes for less is asleep
 
 
 def includes_a_compiler(processes: Iterable[psutil.Process]) -> bool:
     """Return whether one of the processes runs a compiler or a build tool."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            if process.name().startswith(_PROGRAMS):
+            if process.name().startswith(_COMPILER_EXECUTABLES):
                 return True
     return False
 
@@ -51,7 +51,7 @@ def _is_in_a_compiler(frame: FrameType | None) -> bool:
         if is_script and package not in sys.stdlib_module_names:
             return False  # the compiler has called a user's file, or code that it has generated
         # Triton is skipped: a hook reports its compiles, and it launches from such modules too.
-        if package != "triton" and any(name.lstrip("_") in _MODULE_NAMES for name in modules):
+        if package != "triton" and any(name.lstrip("_") in _COMPILER_MODULES for name in modules):
             return True
         frame = frame.f_back
     return False
@@ -66,7 +66,7 @@ class CompilerDetector:
     def is_compiling(self, frames: Iterable[FrameType | None]) -> bool:
         """Return whether a thread is compiling, given the innermost frame of each thread."""
         elapsed_s = time.monotonic() - self._wall_s
-        is_busy = time.process_time() - self._cpu_s > _BUSY_SHARE * elapsed_s
+        is_busy = time.process_time() - self._cpu_s > _MIN_CPU_FRACTION * elapsed_s
         try:
             return any(frame and _is_compiling(frame, is_busy) for frame in frames)
         finally:  # afterwards, so that the search itself does not count as work

@@ -51,8 +51,8 @@ def make_home(folder: Path) -> dict[str, str]:
         if name.endswith("_CACHE_DIR") and not name.startswith(_SHARED_VARIABLES):
             environment[name] = str(folder / ".cache" / name.lower())
     triton_cache = Path(os.environ.get("TRITON_HOME") or home, ".triton", "cache")
-    kept = {"TRITON_CACHE_DIR": str(triton_cache), "PYTHONUSERBASE": site.getuserbase()}
-    return {**kept, **environment, "HOME": str(folder)}
+    defaults = {"TRITON_CACHE_DIR": str(triton_cache), "PYTHONUSERBASE": site.getuserbase()}
+    return {**defaults, **environment, "HOME": str(folder)}
 
 
 def use_environment(environment: dict[str, str]) -> None:
@@ -63,7 +63,7 @@ def use_environment(environment: dict[str, str]) -> None:
 
 
 @functools.cache
-def _lasting_folder() -> tempfile.TemporaryDirectory[str]:
+def _process_temp_folder() -> tempfile.TemporaryDirectory[str]:
     """Return a folder that lasts as long as the process, since libraries remember their paths."""
     return tempfile.TemporaryDirectory(prefix="harness-home-", ignore_cleanup_errors=True)
 
@@ -75,7 +75,7 @@ def scratch_home() -> Iterator[None]:
     Afterwards the environment is restored, except for variables that the block itself has set.
     """
     before = dict(os.environ)
-    use_environment(during := make_home(Path(tempfile.mkdtemp(dir=_lasting_folder().name))))
+    use_environment(during := make_home(Path(tempfile.mkdtemp(dir=_process_temp_folder().name))))
     try:
         yield
     finally:

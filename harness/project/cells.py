@@ -38,16 +38,16 @@ def integers(what: str, text: str) -> tuple[int, ...]:
     inner = re.sub(r"(?i)^torch\.size", "", text).strip()
     bracketed = inner.startswith(("(", "["))
     inner = inner.strip("()[] \t\N{NO-BREAK SPACE}").removesuffix(",")
-    times = r"[xX*\N{MULTIPLICATION SIGN}]"
-    if re.search(times, inner):
-        plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", inner)
+    times_sign = r"[xX*\N{MULTIPLICATION SIGN}]"
+    if re.search(times_sign, inner):
+        without_separators = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", inner)
         # No size starts with 0, so the comma of 4,096 groups thousands, and then they all do.
-        if "," in inner and "," not in plain and ",0" not in inner:
+        if "," in inner and "," not in without_separators and ",0" not in inner:
             raise HarnessError(
                 f"the {what} {text[:60]!r} is ambiguous: "
-                f"write {inner.replace(',', 'x')[:60]} or {plain[:60]}"
+                f"write {inner.replace(',', 'x')[:60]} or {without_separators[:60]}"
             )
-        parts = re.split(rf"\s*{times}\s*", plain)
+        parts = re.split(rf"\s*{times_sign}\s*", without_separators)
     elif not bracketed and re.fullmatch(r"\d{1,3}([,\s]\d{3})+", inner) and what == "shape":
         sizes = re.split(r"\D", inner)
         raise HarnessError(
@@ -81,8 +81,10 @@ def shape_of(text: str) -> tuple[int, ...]:
 def dims_of(text: str, rank: int) -> tuple[int, ...]:
     """Parse one dim or a list of distinct dims of a shape of this rank. It may be left empty."""
     dims = () if text.lower() in ("", "none", "-", "n/a") else integers("dim", text)
-    span = max(rank, 1)
-    if not all(-span <= dim < span for dim in dims) or len({d % span for d in dims}) < len(dims):
+    dim_count = max(rank, 1)
+    if not all(-dim_count <= dim < dim_count for dim in dims) or len(
+        {d % dim_count for d in dims}
+    ) < len(dims):
         raise HarnessError(f"the dim {text} does not fit a shape of {rank} dims")
     return dims
 

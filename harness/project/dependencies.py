@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _INCLUDE = re.compile(rb'#\s*include\s*"([^"]+)"')
-_NATIVE = (".cu", ".cuh", ".cpp", ".h")
+_NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".h")
 _FILE_NAME = re.compile(r"[^\s\0]*\.[A-Za-z]\w*")
 
 
@@ -38,7 +38,7 @@ def _is_hidden(relative: Path) -> bool:
 
 
 class Dependencies:
-    """What one implementation or spec needs.
+    """Finds the files that one implementation or spec needs, by reading its source.
 
     Parameters:
         path: A .py file or a folder.
@@ -49,35 +49,40 @@ class Dependencies:
     def __init__(self, path: Path, start: Path, module: str = "") -> None:
         self._path, self._module, self._top = path, module, top_of(path)
         self._is_package = (path / "__init__.py").is_file()
-        # An installed library's neighbours are installed too, so a node must have them already.
+        # The packages beside an installed library are installed too, so they are not included.
         is_installed = self._top.parent.name.endswith("-packages")
         self._only_package = self._top.stem if is_installed else None
         self._roots = [self._top.parent, *([] if is_installed else [start])]
 
     def modules(self) -> set[Path]:
         """Return its own Python files, and those that they import from its folder or `start`."""
-        waiting, modules = self._entry_modules(), set[Path]()
-        while waiting:
-            if (file := waiting.pop()) not in modules and os.path.isfile(file):
+        pending, modules = self._entry_modules(), set[Path]()
+        while pending:
+            if (file := pending.pop()) not in modules and os.path.isfile(file):
                 modules.add(file)
                 if file.suffix == ".py":
-                    waiting += self._imported_by(file)
+                    pending += self._imported_by(file)
         return modules
 
     def files(self) -> set[Path]:
         """Return the modules, the files that they name, and the headers that those include."""
         files = self.modules()
-        waiting = [
-            named for file in files if file.suffix == ".py" for named in self._named_by(file)
+        pending = [
+            named
+            for file in files
+            if file.suffix == ".py"
+            for named in self._data_files_named_by(file)
         ]
-        while waiting:
-            file = Path(os.path.normpath(waiting.pop()))
+        while pending:
+            file = Path(os.path.normpath(pending.pop()))
             inside = [file.relative_to(root) for root in self._roots if file.is_relative_to(root)]
             if inside and not _is_hidden(inside[0]) and file not in files and os.path.isfile(file):
                 files.add(file)
-                headers = _INCLUDE.findall(file.read_bytes()) if file.suffix in _NATIVE else ()
+                headers = (
+                    _INCLUDE.findall(file.read_bytes()) if file.suffix in _NATIVE_SUFFIXES else ()
+                )
                 for name in map(os.fsdecode, headers):
-                    waiting += [file.parent / name, *self._in_own_package(name)]
+                    pending += [file.parent / name, *self._package_files_named(name)]
         return files
 
     def _entry_modules(self) -> list[Path]:
@@ -93,7 +98,7 @@ class Dependencies:
         return [*(path.glob("*.py") if path.is_dir() else [path]), *above]
 
     @functools.cached_property
-    def _neighbour_import(self) -> re.Pattern[bytes]:
+    def _outside_import_pattern(self) -> re.Pattern[bytes]:
         """A quick test for whether a module may import from outside its outermost package."""
         paths = (path for root in self._roots for path in root.iterdir() if path != self._top)
         names = {name for path in paths if (name := path.name.partition(".")[0]).isidentifier()}
@@ -104,7 +109,7 @@ class Dependencies:
         """Yield the files that a module's imports may run. Some of them may not exist."""
         # All of a library's own modules are included anyway, and parsing thousands takes seconds.
         is_inside = self._is_package and self._path == self._top and file.is_relative_to(self._top)
-        if is_inside and not self._neighbour_import.search(file.read_bytes()):
+        if is_inside and not self._outside_import_pattern.search(file.read_bytes()):
             return
         root = next(root for root in self._roots if file.is_relative_to(root))
         package = list(file.relative_to(root).parent.parts)
@@ -142,7 +147,7 @@ class Dependencies:
                 if whole:
                     yield from files_under(folder, "*.py")
 
-    def _in_own_package(self, name: str) -> list[Path]:
+    def _package_files_named(self, name: str) -> list[Path]:
         """Return the files of the package at `path` whose own path ends with `name`."""
         files = self._package_files.get(name.rpartition("/")[2], ())
         return [file for file in files if file.as_posix().endswith(f"/{name}")]
@@ -155,7 +160,7 @@ class Dependencies:
             by_name[file.name].append(file)
         return by_name
 
-    def _named_by(self, file: Path) -> Iterator[Path]:
+    def _data_files_named_by(self, file: Path) -> Iterator[Path]:
         """Yield the candidate paths of the data files that the module's string literals name.
 
         A pattern such as "*.json", or the end of f"{arch}.json", stands for the matching files in
@@ -170,8 +175,10 @@ class Dependencies:
             if isinstance(node, ast.JoinedStr) and len(node.values) > 1
             if isinstance(node.values[-1], ast.Constant)
         }
-        bases = [f for f in file.parents if any(map(f.is_relative_to, self._roots))] + self._roots
-        folders = list(_folders_from_file(tree, bases))
+        parent_folders = [
+            f for f in file.parents if any(map(f.is_relative_to, self._roots))
+        ] + self._roots
+        folders = list(_folders_from_file(tree, parent_folders))
         if self._is_package and not folders and b"__file__" in file.read_bytes():
             folders = [file.parent]
         for text in names:
@@ -180,9 +187,9 @@ class Dependencies:
             if ending != text or is_only_a_suffix or text in f_string_endings:
                 entries = (entry for folder in folders for entry in folder.iterdir())
                 yield from (entry for entry in entries if entry.as_posix().endswith(ending))
-            yield from (folder / text.lstrip("/") for folder in (*bases, *folders))
+            yield from (folder / text.lstrip("/") for folder in (*parent_folders, *folders))
             if self._is_package and file.is_relative_to(self._path):
-                yield from self._in_own_package(text.lstrip("/"))
+                yield from self._package_files_named(text.lstrip("/"))
 
 
 def _parsed(file: Path) -> ast.AST:
@@ -202,7 +209,7 @@ def _is_an_import(function: ast.expr) -> bool:
     return name in ("import_module", "__import__")
 
 
-def _folders_from_file(tree: ast.AST, bases: Sequence[Path]) -> Iterator[Path]:
+def _folders_from_file(tree: ast.AST, parent_folders: Sequence[Path]) -> Iterator[Path]:
     """Yield each folder named beside `__file__`, as in `Path(__file__).parent / "tiles"`."""
     for statement in ast.walk(tree):
         is_simple = isinstance(statement, ast.stmt) and not hasattr(statement, "body")
@@ -211,8 +218,8 @@ def _folders_from_file(tree: ast.AST, bases: Sequence[Path]) -> Iterator[Path]:
             if any(getattr(node, "id", "") == "__file__" for node in ast.walk(part)):
                 words = [word for text in _strings(part) for word in text.split("/")]
                 names = [word for word in words if word.strip(".")]
-                waiting = [base / name for base in bases for name in names]
-                while waiting:
-                    if os.path.isdir(folder := waiting.pop()):
+                pending = [base / name for base in parent_folders for name in names]
+                while pending:
+                    if os.path.isdir(folder := pending.pop()):
                         yield folder
-                        waiting += (folder / name for name in names if name != folder.name)
+                        pending += (folder / name for name in names if name != folder.name)

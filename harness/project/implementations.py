@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[2]
 _DEFAULT_PATH = ROOT / DEFAULT_IMPL
 OUR_PACKAGES = ("harness", "reports", DEFAULT_IMPL)
 
-# Two implementations have no source of their own, and serve as peers to compare with.
+# Two implementations have no source of their own, and are there to be compared with.
 COMPILED_ATEN = "torch.compile"  # each op's aten call, compiled
 EAGER_ATEN = "aten"  # the device's own PyTorch kernels
 
@@ -37,11 +37,11 @@ class Implementation:
     """The code that an `--impl` names, as in `Implementation("mine", "/home/me/mine.py")`."""
 
     name: str  # that its results are stored under
-    path: str  # a file or a package's folder; empty for a peer that has no source
+    path: str  # a file or a package's folder; empty for `aten` and `torch.compile`
     module: str = ""  # set if it is imported by name
     root: str = ""  # the folder that its imports start from, if not the current one
     search: tuple[str, ...] = ()  # more such folders
-    is_base: bool = False  # whether it is the older side of `--against` or of a bisection
+    is_base: bool = False  # whether it is the older version in `--against` or in a bisection
 
     @property
     def is_default(self) -> bool:
@@ -50,9 +50,9 @@ class Implementation:
 
     @property
     def is_users(self) -> bool:
-        """Whether it is the user's own code: not the default, a peer or an installed library."""
-        is_peer = self.name in (COMPILED_ATEN, EAGER_ATEN)
-        return not (self.is_default or is_peer or is_installed(self.path))
+        """Whether it is the user's code: not the default, PyTorch's own or an installed library."""
+        is_pytorch = self.name in (COMPILED_ATEN, EAGER_ATEN)
+        return not (self.is_default or is_pytorch or is_installed(self.path))
 
     @property
     def is_aten(self) -> bool:
@@ -152,7 +152,7 @@ def is_installed(path: str) -> bool:
 
 
 def resolve(given: Sequence[str], against: str = "") -> list[Implementation]:
-    """Find each `--impl`, and last the base of `--against`, without running any of their code."""
+    """Find each `--impl`, and then the older version of `--against`, without running them."""
     given = list(dict.fromkeys(given))
     impls = [_resolve(text) for text in given]
     if against:

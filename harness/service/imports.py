@@ -12,7 +12,7 @@ import torch
 
 from ..project.implementations import is_installed
 
-_SHARED = {"harness", "reports", *sys.stdlib_module_names}  # packages that are never unloaded
+_NEVER_UNLOADED = {"harness", "reports", *sys.stdlib_module_names}
 
 
 @contextlib.contextmanager
@@ -27,7 +27,11 @@ def unloading_users_modules() -> Iterator[None]:
     for name in set(sys.modules) - modules:
         members = getattr(sys.modules[name], "__dict__", {})
         location = members.get("__file__") or next(iter(members.get("__path__") or ()), "")
-        if location and not is_installed(location) and name.partition(".")[0] not in _SHARED:
+        if (
+            location
+            and not is_installed(location)
+            and name.partition(".")[0] not in _NEVER_UNLOADED
+        ):
             for library in (x for x in members.values() if isinstance(x, torch.library.Library)):
                 library._destroy()
             if not name.startswith("_harness_"):

@@ -1,4 +1,4 @@
-"""The probes, or small self-tests, that `harness doctor` runs on a device.
+"""The small self-tests that `harness doctor` runs on a device.
 
 Each takes the device's `Adapter` and the package of built-in kernels. It returns a line that says
 what it saw, or raises if the test fails.

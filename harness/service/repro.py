@@ -4,9 +4,7 @@ Where it can, the script stands alone, so that it can be sent to a library's mai
 the inputs, the expected values and a copy of the code that compares them. Any other script calls
 `harness.replay`. The scripts for aten's operators are written by `aten_repro`.
 
-A `FunctionUnderTest` is the function under test, with its op and device. A `PreparedCase` is one
-case with its tensors and the reference's behaviour on them, and its oracle decides whether a result
-is right.
+A finding is the report of one bug, and an oracle decides whether a result is right.
 """
 
 import base64
@@ -68,16 +66,16 @@ class _Source(str):
 def script(
     under_test: FunctionUnderTest,
     function: str,
-    as_offered: bool,
+    is_called_directly: bool,
     setup: Setup,
     request: WriteRepro,
 ) -> Script:
     """Return the repro script for the request's finding.
 
-    Args:
-        subject: The implementation and its op.
+    Parameters:
+        under_test: The implementation and its op.
         function: The name of the function to call in the implementation's module.
-        as_offered: Whether the harness calls that function directly, with no wrapper.
+        is_called_directly: Whether the harness calls that function directly, with no wrapper.
         setup: The worker's vendor, and whether that is emulated.
         request: The finding, and the paths as the user's machine sees them.
     """
@@ -94,7 +92,7 @@ def script(
         or under_test.tolerance.overwrites
         or request.after
         or request.finding.may_race
-        or not as_offered
+        or not is_called_directly
         or (kind == Kind.LAUNCH_LIMIT and setup.interpreted)
     )
     standalone = (

@@ -193,6 +193,6 @@ class CompileLaunch(Request, frozen=True):
 
 
 class RunProbe(Request, frozen=True):
-    """Asks to run one of the probes of `harness doctor`. The answer is a line on what it saw."""
+    """Asks to run a self-test of `harness doctor`. The answer is a line on what it saw."""
 
     name: str

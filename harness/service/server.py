@@ -2,9 +2,8 @@
 
 A worker is a child process in which the user's code runs. An implementation (`impl`) is the code
 under test, and a spec describes one op: its reference and the inputs that it takes. A case is one
-such input, and a `PreparedCase` is a case with its tensors and the reference's results. A captured
-op is one whose calls were recorded from a user's program. When tuning, a plan is one choice of
-block sizes and warps for a built-in kernel.
+such input. A captured op is one whose calls were recorded from a user's program. When tuning, a
+plan is one choice of block sizes and warps for a built-in kernel.
 """
 
 import contextlib
@@ -99,7 +98,7 @@ class Server:
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
         self._modules: dict[str, Any] = {}
         # The case being run with each autotune config in turn, kept for its expected values.
-        self._swept: PreparedCase | None = None
+        self._prepared_for_configs: PreparedCase | None = None
         self._timed: dict[str, profiling.TimedCalls] = {}  # of the last `Time`, until `Profile`
         self._reference_names = {impl.name for impl in setup.implementations if impl.is_aten}
         for implementation in setup.implementations:
@@ -187,39 +186,39 @@ class Server:
             or op in self._aten_kernels
         ):
             return op
-        if self._named_function(impl, op):
+        if self._spec_function(impl, op):
             return op
         mapped = self._setup.names.get(op) if impl != DEFAULT_IMPL else None
         names = [mapped] if mapped else []
         for name in [*names, op, *self._specs[op].aliases]:
             if callable(getattr(self._modules[impl], name, None)):
                 return name
-        if isinstance(self._specs[op], CapturedSpec):  # see `_as_in_the_program`
+        if isinstance(self._specs[op], CapturedSpec):  # see `_function_used_by_program`
             return mapped or op
         return None
 
-    def _as_in_the_program(self, op: str) -> Any:
+    def _function_used_by_program(self, op: str) -> Any:
         """Return the function for a captured op that the implementation does not itself offer.
 
         A library may have registered it in some way of its own, which the capture has seen. Any
         other op of a program is computed by its spec's function, or by the device's aten.
         """
-        spec, seen = self._specs[op], self._setup.names.get(op, "")
-        function = seen if ":" in seen else spec.function
+        spec, captured_name = self._specs[op], self._setup.names.get(op, "")
+        function = captured_name if ":" in captured_name else spec.function
         return self._import_function(op, function) if function else spec.for_compiler()
 
-    def _named_function(self, impl: str, op: str) -> Any:
+    def _spec_function(self, impl: str, op: str) -> Any:
         """Return the spec's `function=`, which is a callable or a dotted name, if `impl` has it.
 
-        It has it if `impl` is the spec's own file, or the package that the name starts with.
+        `impl` has it if it is the spec's own file, or the package that the name starts with.
         Otherwise return None.
         """
         if not (function := self._specs[op].function):
             return None
         module = self._modules[impl]
-        own = next((spec.function for spec in specs_in(module) if spec.name == op), None)
+        in_own_file = next((spec.function for spec in specs_in(module) if spec.name == op), None)
         is_inside = isinstance(function, str) and function.startswith(f"{module.__name__}.")
-        return own or (function if is_inside else None)
+        return in_own_file or (function if is_inside else None)
 
     def _import_function(self, op: str, function: Any) -> Any:
         """Return the function that a spec's `function=` stands for."""
@@ -247,9 +246,9 @@ class Server:
                 return spec.for_compiler() if is_captured else spec.reference
             offered = (
                 self._aten_kernels.get(op)
-                or self._import_function(op, self._named_function(impl, op))
+                or self._import_function(op, self._spec_function(impl, op))
                 or getattr(self._modules[impl], self._function_name(impl, op) or op, None)
-                or self._as_in_the_program(op)
+                or self._function_used_by_program(op)
             )
             try:
                 self._functions[impl, op] = self._specs[op].adapt(offered)
@@ -288,7 +287,7 @@ class Server:
         ]
         for op in provided:  # so that a wrong name is reported once, and before any case
             if op in self._specs and self._specs[op].function:
-                self._import_function(op, self._named_function(impl, op))
+                self._import_function(op, self._spec_function(impl, op))
         is_built_in = impl in (
             DEFAULT_IMPL,
             implementations.COMPILED_ATEN,
@@ -317,11 +316,15 @@ class Server:
             return judge_invariant(under_test, request.case)
         plain = request.case.replace(config=0)
         if not request.case.config:
-            self._swept = None
-        elif not self._swept or self._swept.case != plain:
-            self._swept = prepare_case(under_test.spec, plain, self._adapter, keep=True)
+            self._prepared_for_configs = None
+        elif not self._prepared_for_configs or self._prepared_for_configs.case != plain:
+            self._prepared_for_configs = prepare_case(
+                under_test.spec, plain, self._adapter, keep=True
+            )
         under_test = dataclasses.replace(
-            under_test, shared=self._swept, wants_digest=bool(self._swept)
+            under_test,
+            shared=self._prepared_for_configs,
+            wants_digest=bool(self._prepared_for_configs),
         )
         outcome = judge(under_test, request.case)
         if under_test.spec.inputs.work(request.case) >= 2**22 and not outcome.fault(Kind.CRASH):
@@ -376,13 +379,13 @@ class Server:
 
     @answer.register
     def _profile(self, request: requests.Profile) -> dict[str, Any]:
-        """Return the profiler's figures for the case just timed, or {} if there is none."""
+        """Return the profiler's measurements for the case just timed, or {} if there is none."""
         if request.impl not in self._timed:
             return {}
         under_test = self._timed[request.impl].under_test
-        figures = profiling.profile(self._timed.pop(request.impl))
+        measurements = profiling.profile(self._timed.pop(request.impl))
         measure.release_if_crowded(under_test, request.case)
-        return figures
+        return measurements
 
     @answer.register
     def _time_changing(self, request: requests.TimeChanging) -> dict[str, Any]:
@@ -446,8 +449,8 @@ class Server:
             module = self._modules[impl]
             kernel = self._aten_kernels.get(op) or getattr(module, name, under_test.function)
             return ScriptWriter(under_test, kernel, module, name, self._setup, request).script()
-        as_offered = under_test.function is getattr(self._modules[impl], name, None)
-        return repro.script(under_test, name, as_offered, self._setup, request)
+        is_called_directly = under_test.function is getattr(self._modules[impl], name, None)
+        return repro.script(under_test, name, is_called_directly, self._setup, request)
 
     @answer.register
     def _record_launches(self, request: requests.RecordLaunches) -> Any:
@@ -463,6 +466,6 @@ class Server:
         return upstream.build(request.launch)
 
     @answer.register
-    def _probe(self, request: requests.RunProbe) -> str:
+    def _run_self_test(self, request: requests.RunProbe) -> str:
         """Run one of the self-tests of `harness doctor`, and return what it saw."""
         return probes.PROBES[request.name](self._adapter, self._modules[DEFAULT_IMPL])

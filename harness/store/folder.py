@@ -36,10 +36,18 @@ REFERENCE_RUNS = Path(__file__).resolve().parent / "reference_runs"
 RECORDS = "records.jsonl"
 PACKED_RECORDS = "records.jsonl.gz"
 CAPTURED_FOLDER = "captured"  # in the run of a program, it holds the calls and their tensors
-_MOST_REPLAYS = 8  # the longest chain of runs, each replaying the next, that is followed
+_MAX_REPLAY_CHAIN = 8  # the longest chain of runs, each replaying the next, that is followed
 
 # What reading a `run.json` with arbitrary contents can raise.
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+_DAMAGED_FILE_ERRORS = (
+    OSError,
+    ValueError,
+    KeyError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ class Run:
                     "upgrade it"
                 )
             run = cls(folder, msgspec.convert(upgrade_header(stored), Header))
-        except _DAMAGE as error:
+        except _DAMAGED_FILE_ERRORS as error:
             raise HarnessError(f"{folder / 'run.json'} is missing or damaged: {error}") from error
         if run.header.ops and not (run._path.is_file() and run._path.stat().st_size):
             raise HarnessError(f"{folder} is damaged: its {RECORDS} is missing or empty")
@@ -142,7 +150,7 @@ class Run:
             damage = [f"{damaged_lines} damaged line(s) were left out"]
         else:
             damage = self._missing_records(records)
-        warnings += [f"{path} is damaged: {problem}" for problem in damage]
+        warnings += [f"{path} is damaged: {description}" for description in damage]
         return records, damage
 
     def _missing_records(self, records: list[Record]) -> list[str]:
@@ -151,11 +159,11 @@ class Run:
             if len(records) < self.header.records:
                 return [f"it has {len(records):,} of its {self.header.records:,} records"]
             return []
-        held = {(record.impl, record.measure, record.op) for record in records}
+        present = {(record.impl, record.measure, record.op) for record in records}
         for impl, ops_by_measure in self.header.ops.items():
             for measure, ops in ops_by_measure.items():
                 for op in ops:
-                    if (impl, measure, op) not in held:
+                    if (impl, measure, op) not in present:
                         return [f"it lacks the {measure} records of {op} in {impl}"]
         return []
 
@@ -205,7 +213,7 @@ def captured_folder(store: Path, name: str) -> Path | None:
 
     `name` may be the folder itself, the run that holds it, or a run that has replayed it.
     """
-    for _ in range(_MOST_REPLAYS):
+    for _ in range(_MAX_REPLAY_CHAIN):
         if name and Path(name, "calls").is_dir() and Path(name, "index.json").is_file():
             return Path(name).resolve()
         if not name or Path(name).is_file() or not (run := find_run(store, name)):
@@ -253,9 +261,9 @@ def new_run(store: Path, vendor: str, **header: Any) -> Run:
     """Return a run that is not yet on disk. `header` holds fields of its `Header`."""
     now = datetime.datetime.now(datetime.timezone.utc)
     name = f"{now:%Y%m%d-%H%M%S}-{vendor}-{secrets.token_hex(2)}"
-    facts = {"format": FORMAT, "id": name, "started": now.isoformat(timespec="microseconds")}
-    facts |= {"harness": __version__, "vendor": vendor, "implementations": {}, "ops": {}}
-    return Run(store.resolve() / name, Header(**{**facts, **header}))
+    defaults = {"format": FORMAT, "id": name, "started": now.isoformat(timespec="microseconds")}
+    defaults |= {"harness": __version__, "vendor": vendor, "implementations": {}, "ops": {}}
+    return Run(store.resolve() / name, Header(**{**defaults, **header}))
 
 
 class RunWriter:
@@ -305,8 +313,10 @@ class RunWriter:
         With the ops listed there, a command can choose among runs without reading their records.
         """
         ops: dict[str, dict[str, list[str]]] = {}
-        held = ((r.impl, r.measure, r.op) for r in self.records if r.status != Status.NOT_PROVIDED)
-        for impl, measure, op in dict.fromkeys(held):
+        present = (
+            (r.impl, r.measure, r.op) for r in self.records if r.status != Status.NOT_PROVIDED
+        )
+        for impl, measure, op in dict.fromkeys(present):
             # A confirmation only repeats a timing.
             if measure != Measure.CONFIRMATION:
                 ops.setdefault(impl, {}).setdefault(measure, []).append(op)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-_REPLACEMENTS = 3  # how many times a pool may start new workers after losing all that it had
+_MAX_REPLACEMENTS = 3  # how many times a pool may start new workers after losing all that it had
 
 
 class Pool:
@@ -33,7 +33,7 @@ class Pool:
         self._workers: list[Worker] = []
         self._idle: queue.LifoQueue[Worker | None] = queue.LifoQueue()
         self._alive_count, self._lock = 0, threading.Lock()
-        self._replacements = [replace] * _REPLACEMENTS
+        self._replacements = [replace] * _MAX_REPLACEMENTS
         self._add(workers)
         self.size = len(workers)
         self._threads = ThreadPoolExecutor(len(workers))

@@ -20,7 +20,7 @@ from .events import Event
 
 HARNESS_WORK_S = 600.0  # the time limit for the harness's own code
 # A request that keeps making progress may take this many times its `timeout_s`.
-_PATIENCE = 20
+_MAX_TIMEOUTS_WITH_PROGRESS = 20
 # A process that uses fewer CPU seconds between two checks is idle.
 _BUSY_CPU_S = 0.025
 
@@ -103,7 +103,7 @@ class Watch:
         if was_compiling and self._compiled_s > self._compiling_s:
             reason = f"it was still compiling after {self._compiling_s:g} s"
             raise WorkerLostError(skipped(Obstacle.BUDGET, reason))
-        longest_s = _PATIENCE * self._timeout_s
+        longest_s = _MAX_TIMEOUTS_WITH_PROGRESS * self._timeout_s
         # An autotuner runs trials between its compiles.
         if self._phase is not Phase.IMPLEMENTATION or self._compiled_s > self._timeout_s:
             longest_s = max(longest_s, HARNESS_WORK_S)

@@ -23,7 +23,7 @@ from .watch import HARNESS_WORK_S, Watch, WorkerLostError
 _SHARING_CORES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 # Each case makes and frees tensors of a few MB. glibc would give their pages back every time.
 _KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
-_SILENCE: tuple[Any, Any] = None, None  # no event, and no payload
+_NO_MESSAGE: tuple[Any, Any] = None, None  # no event, and no payload
 
 
 class NodeLostError(Exception):
@@ -111,7 +111,7 @@ class Worker:
     def _await(self, watch: Watch) -> Any:
         """Return the answer to the request in hand, and pass the other events to `watch`."""
         while True:
-            event, payload = self._connection.recv() if self._connection.poll(0.25) else _SILENCE
+            event, payload = self._connection.recv() if self._connection.poll(0.25) else _NO_MESSAGE
             if event is Event.ANSWERED:
                 return payload
             if event is Event.REFUSED:
@@ -152,12 +152,12 @@ class Worker:
         """Kill all the worker's processes. A thread that waits for an answer gets an error."""
         with contextlib.suppress(psutil.Error, OSError):
             if self._process.is_running():
-                family = [*self._process.children(recursive=True), self._process]
+                processes = [*self._process.children(recursive=True), self._process]
                 kill_descendants(self._process)
                 os.killpg(self._process.pid, signal.SIGKILL)
                 # Until they have gone, they hold their GPU memory.
                 deadline = time.monotonic() + 10
-                while any(map(_is_alive, family)) and time.monotonic() < deadline:
+                while any(map(_is_alive, processes)) and time.monotonic() < deadline:
                     time.sleep(0.005)
 
     def close(self) -> None:

@@ -72,8 +72,8 @@ def calls_needed(
 
     same_op = tuple(other for other in before if other.op == case.op)
     same_shape = tuple(other for other in same_op if other.shape == case.shape)
-    suspects = filter(None, dict.fromkeys([same_shape, same_op, tuple(before)]))
-    needed = next(filter(fails_after, suspects), None)
+    candidates = filter(None, dict.fromkeys([same_shape, same_op, tuple(before)]))
+    needed = next(filter(fails_after, candidates), None)
     if needed is None:
         return None
     while len(needed) > 1 and time.monotonic() < deadline:

@@ -42,12 +42,12 @@ from ...service.requests import Environment, Judge, Offers, Request
 from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
-from ..planning.large_sizes import excused
+from ..planning.large_sizes import excuse_unrealistic_sizes
 from ..planning.plan import Plan
 from ..planning.policy import is_promised
-from ..planning.refusals import is_grid_over_heads, nearest_shown, refusal_in
+from ..planning.refusals import is_grid_over_heads, nearest_declared_case, refusal_in
 from ..planning.selection import of_chosen_dtypes
-from ..planning.supports import parse_supports, steered
+from ..planning.supports import moved_inside_declarations, parse_supports
 from .call_log import CallLog
 from .memory_lock import MemoryLock
 from .processes import compare_processes
@@ -57,8 +57,8 @@ _HANGS_UNTIL_SHORT_TIMEOUT = 2  # after this many hangs, an op's timeout is shor
 _MAX_HANGS = 8  # after this many, the op's other cases are not checked
 _MIN_CASE_S = 30.0  # one case may take this long, or a quarter of its op's budget if that is more
 _OVERRUN_S = 3.0  # a case may overrun the budget by this, since stopping it costs a new process
-_PROMISES_OF_OPS = {"*": {"invariants": [DETERMINISTIC]}}  # see docs/reference/ops.md
-_NEVER_SHOWN = "it refuses input that was never shown or declared"
+_BUILT_IN_SUPPORTS = {"*": {"invariants": [DETERMINISTIC]}}  # see docs/reference/ops.md
+_UNDECLARED_INPUT = "it refuses input that was never shown or declared"
 
 
 def ask_verdict(
@@ -101,7 +101,8 @@ class Checker:
         functions: The names of all its functions, for suggesting one.
         aten_kernels: The aten ops that it registers, whether or not they are chosen.
         supports: What it declares about each op.
-        patient_ops: The ops whose launches may have more programs than the interpreter's limit.
+        ops_with_raised_limit: The ops whose launches may have more programs than the interpreter's
+            limit.
     """
 
     def __init__(
@@ -121,15 +122,15 @@ class Checker:
         if not isinstance(declared, Mapping):
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         # `[tool.harness.supports]` describes the user's code, and not the built-in kernels.
-        configured = _PROMISES_OF_OPS if implementation.is_default else plan.settings.supports
+        configured = _BUILT_IN_SUPPORTS if implementation.is_default else plan.settings.supports
         self.supports = parse_supports({**declared, **configured}, plan.all_specs)
         self._memory, self.log = MemoryLock(), CallLog()
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._started: set[Worker] = set()
         self._hangs: collections.Counter[str] = collections.Counter()
-        self.patient_ops: set[str] = set()
-        self._asked_for: set[Case] = set()  # the cases that the user has chosen
-        # The exception, or None, of each case that `_is_excused` has run for comparison.
+        self.ops_with_raised_limit: set[str] = set()
+        self._users_cases: set[Case] = set()  # the cases that the user has chosen
+        # The exception, or None, of each case that `_is_exception_excused` has run for comparison.
         self._refusals: dict[Case, Fault | None] = {}
 
     def notes(self) -> Iterator[str]:
@@ -143,6 +144,7 @@ class Checker:
                 yield f"In {op}, a masked load with no `other` gives 0, as {self.name} declares."
 
     def tolerance(self, case: Case) -> Tolerance:
+        """Return what the user's settings and declarations allow in judging this case."""
         return self._plan.policy.tolerance(self.supports[case.op], case)
 
     def inside_declarations(self, cases: Sequence[Case]) -> list[Case]:
@@ -152,17 +154,19 @@ class Checker:
         """
         plan = self._plan
         if plan.settings.cases or plan.settings.shape:
-            self._asked_for.update(cases)
+            self._users_cases.update(cases)
         if plan.settings.has_users_cases or plan.only_reruns:
             return list(cases)
-        return of_chosen_dtypes(plan.settings, steered(cases, self.supports, plan.all_specs))
+        return of_chosen_dtypes(
+            plan.settings, moved_inside_declarations(cases, self.supports, plan.all_specs)
+        )
 
     def cannot_run(self, case: Case) -> Outcome | None:
         """Return the outcome of a case that this device cannot run, or None if it can run it."""
-        calls = self._plan.all_specs[case.op].inputs
+        inputs = self._plan.all_specs[case.op].inputs
         dtypes = case.dtypes
         with contextlib.suppress(CaseEndedError):  # the worker then says why there is no call
-            tensors = calls.call(case).tensors if self._vendor.missing_dtypes else ()
+            tensors = inputs.call(case).tensors if self._vendor.missing_dtypes else ()
             dtypes |= {tensor.dtype for tensor in tensors}
         if missing := dtypes.intersection(self._vendor.missing_dtypes):
             return Outcome(Status.UNSUPPORTED, reason=f"{self._vendor.name} has no {min(missing)}")
@@ -171,9 +175,8 @@ class Checker:
         if case.scenario in (STREAMS, OTHER_DEVICE) or case.invariant == CUDA_GRAPH:
             return skipped(Obstacle.NO_GPU, "needs a GPU: streams and devices")
         # A program has already made its calls on this machine, whatever their size.
-        if (
-            elements := calls.elements(case)
-        ) > INTERPRETER_ELEMENTS and not self._plan.is_capturing:
+        elements = inputs.elements(case)
+        if elements > INTERPRETER_ELEMENTS and not self._plan.is_capturing:
             reason = "needs a GPU: over 2^21 elements"
             if not self._plan.settings.has_users_cases:
                 purpose = (
@@ -190,8 +193,8 @@ class Checker:
 
     def judge(self, worker: Worker, case: Case) -> Outcome:
         """Return the verdict on a case, within what is left of its op's budget."""
-        if refusal := self.cannot_run(case):
-            return refusal
+        if unrunnable := self.cannot_run(case):
+            return unrunnable
         if self._hangs[case.op] >= _MAX_HANGS:
             return skipped(Obstacle.HANGS, f"{case.op} has hung {_MAX_HANGS} times")
         budget_s = self._plan.budget_s(case.op, self.on_gpu)
@@ -209,27 +212,27 @@ class Checker:
         return outcome
 
     def judge_again(
-        self, worker: Worker, case: Case, impatient: bool = False, left_s: float = math.inf
+        self, worker: Worker, case: Case, expects_hang: bool = False, left_s: float = math.inf
     ) -> Outcome:
         """Return the verdict on a case, even if its op has hung too often or spent its budget.
 
-        `impatient` shortens the timeout, for a case that is expected to hang. `left_s` limits the
-        time that the case may take in all.
+        `expects_hang` shortens the timeout, for a case that is expected to hang. `left_s` limits
+        the time that the case may take in all.
         """
-        if refusal := self.cannot_run(case):
-            return refusal
+        if unrunnable := self.cannot_run(case):
+            return unrunnable
         if case.invariant == LARGE_SIZES:
-            return self._judge_large(worker, case)
+            return self._judge_large_sizes(worker, case)
         if case.invariant == NEW_PROCESS:
             return self.compare_processes(worker, [case])[case]
         timeout_s = self._plan.settings.timeout
         huge = self._plan.elements(case) >= HUGE
-        if impatient or self._hangs[case.op] >= _HANGS_UNTIL_SHORT_TIMEOUT:
+        if expects_hang or self._hangs[case.op] >= _HANGS_UNTIL_SHORT_TIMEOUT:
             timeout_s = min(timeout_s, max(timeout_s / 6, 2.0))
-        share_s = max(self._plan.budget_s(case.op, self.on_gpu) / 4, _MIN_CASE_S)
-        budget_s = min(share_s, max(left_s, _OVERRUN_S))
-        is_patient = case.op in self.patient_ops or self.is_promised(case)
-        request = Judge(self.name, case, self.tolerance(case), is_patient)
+        case_limit_s = max(self._plan.budget_s(case.op, self.on_gpu) / 4, _MIN_CASE_S)
+        budget_s = min(case_limit_s, max(left_s, _OVERRUN_S))
+        allows_more_programs = case.op in self.ops_with_raised_limit or self.is_promised(case)
+        request = Judge(self.name, case, self.tolerance(case), allows_more_programs)
         with self._memory.shared(huge):
             outcome = ask_verdict(worker, request, timeout_s, budget_s)
         if self.on_gpu and lacked_memory(outcome):
@@ -241,8 +244,8 @@ class Checker:
         self.log.add(worker, case, outcome, huge or bool(case.invariant))
         if case.invariant:
             return outcome
-        if (refusal_fault := refusal_in(outcome)) and self._is_excused(worker, case, refusal_fault):
-            return Outcome(Status.UNSUPPORTED, (refusal_fault.replace(excused=True),), _NEVER_SHOWN)
+        if (refusal := refusal_in(outcome)) and self._is_exception_excused(worker, case, refusal):
+            return Outcome(Status.UNSUPPORTED, (refusal.replace(excused=True),), _UNDECLARED_INPUT)
         return outcome
 
     def is_promised(self, case: Case) -> bool:
@@ -278,7 +281,7 @@ class Checker:
         except (WorkerLostError, HarnessError) as error:
             raise not_checked(f"in the interpreter, {error}") from error
 
-    def _judge_large(self, worker: Worker, case: Case) -> Outcome:
+    def _judge_large_sizes(self, worker: Worker, case: Case) -> Outcome:
         """Return the verdict on a case that looks for overflowing offsets and grids.
 
         Its tensors are *hollow*: they span many GB of addresses but take no memory, so only the
@@ -289,27 +292,31 @@ class Checker:
         except CaseEndedError as ended:
             return ended.outcome
         spec, support = self._plan.all_specs[case.op], self.supports[case.op]
-        return excused(spec, support, self._vendor.limits, case, self.apply_policy(case, outcome))
+        return excuse_unrealistic_sizes(
+            spec, support, self._vendor.limits, case, self.apply_policy(case, outcome)
+        )
 
-    def _is_excused(self, worker: Worker, case: Case, refusal: Fault) -> bool:
+    def _is_exception_excused(self, worker: Worker, case: Case, refusal: Fault) -> bool:
         """Return whether an exception comes only with input that the user never asked to work.
 
         `refusal` is the exception or the rejected launch. It is excused unless the nearest input
         that the spec's example shows, or that the user declares, is refused in the same way.
         """
         plan = self._plan
-        if case in self._asked_for:
+        if case in self._users_cases:
             return False
         spec, support = plan.all_specs[case.op], self.supports[case.op]
         if spec.shown_dtypes(case) is None:
             return False
         if is_grid_over_heads(spec, case, refusal, self._vendor.limits):
             refusal = refusal.replace(deliberate=True)  # so only the sizes that were shown count
-        shown = nearest_shown(spec, support, case, refusal, plan.settings.dtype)
-        if shown is None or shown == case:
-            return shown is None
-        if shown not in self._refusals:
-            request = Judge(self.name, shown, self.tolerance(shown))
-            self._refusals[shown] = refusal_in(ask_verdict(worker, request, plan.settings.timeout))
-        other = self._refusals[shown]
-        return other is None or other.pattern != refusal.pattern
+        nearest = nearest_declared_case(spec, support, case, refusal, plan.settings.dtype)
+        if nearest is None or nearest == case:
+            return nearest is None
+        if nearest not in self._refusals:
+            request = Judge(self.name, nearest, self.tolerance(nearest))
+            self._refusals[nearest] = refusal_in(
+                ask_verdict(worker, request, plan.settings.timeout)
+            )
+        nearest_refusal = self._refusals[nearest]
+        return nearest_refusal is None or nearest_refusal.pattern != refusal.pattern

@@ -53,8 +53,10 @@ class Executor(contextlib.ExitStack):
             self.evidence = Evidence.COMPILED
         else:
             self.evidence = Evidence.MEASURED if self.on_gpu else Evidence.EMULATED
-        audits_a_library = self.on_gpu and all(op.startswith(ATEN) for op in plan.specs)
-        self.configurations = PROFILES[settings.profile].configurations if audits_a_library else 0
+        checks_only_aten_ops = self.on_gpu and all(op.startswith(ATEN) for op in plan.specs)
+        self.configurations = (
+            PROFILES[settings.profile].configurations if checks_only_aten_ops else 0
+        )
         self.one_config_ops: tuple[str, ...] = ()
         self.notes: list[str] = []
         if settings.emulate and self.vendor.target[0] == "npu" and not ascend.is_set_up():
@@ -145,13 +147,15 @@ class Executor(contextlib.ExitStack):
             return {}
         checkers = [self._loaded[impl.name] for impl in impls]
         provided = {op for checker in checkers for op in checker.provided}
-        asked = [*plan.users_ops, *(op for op in plan.settings.op if op in plan.specs)]
+        requested_ops = [*plan.users_ops, *(op for op in plan.settings.op if op in plan.specs)]
         if plan.settings.cases:  # the cases may leave some of the spec's ops out
-            asked = [op for op in asked if op in plan.settings.op or op in plan.ops_with_cases]
+            requested_ops = [
+                op for op in requested_ops if op in plan.settings.op or op in plan.ops_with_cases
+            ]
         unused = [f for checker in checkers for f in checker.functions if f not in provided]
         return {
             op: _no_function_message(impls, op, plan.all_specs[op].aliases, unused)
-            for op in asked
+            for op in requested_ops
             if op not in provided
         }
 
@@ -201,6 +205,7 @@ class Executor(contextlib.ExitStack):
 
 
 def _none_provided_message(name: str, ops: list[str]) -> str:
+    """Return the error message for an implementation that has none of `ops`, with a remedy."""
     if ops[0].startswith(ATEN):
         return (
             f"{name} provides none of {abbreviated_list(ops, 12)}. It must register them with "
@@ -219,9 +224,9 @@ def _no_function_message(
     names = " or ".join(impl.name for impl in impls)
     if op.startswith(ATEN):
         return _none_provided_message(names, [op])
-    problem = f"{names} has no function {' or '.join(map(repr, [op, *aliases]))}"
+    message = f"{names} has no function {' or '.join(map(repr, [op, *aliases]))}"
     close = difflib.get_close_matches(op, functions, 1)
-    problem += f"; did you mean {close[0]}?" if close else "."
+    message += f"; did you mean {close[0]}?" if close else "."
     if all(impl.is_default for impl in impls):
-        return f"{problem} Give the file that has it as --impl"
-    return f"{problem} Rename it, map it under [tool.harness.names], or choose other ops with --op"
+        return f"{message} Give the file that has it as --impl"
+    return f"{message} Rename it, map it under [tool.harness.names], or choose other ops with --op"

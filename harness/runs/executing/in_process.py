@@ -52,6 +52,7 @@ def device_in_process(may_use_gpu: bool = True) -> Iterator[tuple[adapters.Adapt
 
 
 def _entries_for(op: str, table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries of a table of settings that apply to `op`: its own, and "*"."""
     return {name: entry for name, entry in table.items() if name in (op, "*")}
 
 

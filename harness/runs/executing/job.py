@@ -66,7 +66,7 @@ def open_job(
     settings = plan.settings
     executor = Executor(plan, site, compiles=command == "compile")
 
-    def preview() -> Run:
+    def describe_run() -> Run:
         """Return a new run whose header describes this job."""
         files = [Path(name) for name in (settings.cases, *settings.spec)]
         return new_run(
@@ -82,5 +82,5 @@ def open_job(
             files={str(file): source_hash(file) for file in files if file.is_file()},
         )
 
-    with contextlib.closing(Journal(preview, resumed)) as journal, executor:
+    with contextlib.closing(Journal(describe_run, resumed)) as journal, executor:
         yield Job(plan, executor, journal)

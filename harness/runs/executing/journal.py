@@ -49,7 +49,7 @@ class Journal:
         self._repro_names: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
         # Whether a failure has replaced the store's report by a notice that it is out of date.
-        self._withdrawn = False
+        self._report_withdrawn = False
         self.stopped = False  # `--exitfirst` has ended the job early
         self.unreached = 0  # how many cases it then had not reached
 
@@ -77,23 +77,25 @@ class Journal:
             self.writer.close()
 
     @functools.cached_property
-    def _done(self) -> set[tuple[str, str, str]]:
+    def _already_recorded(self) -> set[tuple[str, str, str]]:
         """The measure, implementation and case id of each record that a resumed run had."""
         earlier = self.records if self._resumed else ()
         return {(record.measure, record.impl, record.case_id) for record in earlier}
 
     def has(self, measure: Measure, impl: str, case: Case) -> bool:
         """Return whether the run held this case when it was resumed."""
-        return (measure, impl, case.id) in self._done
+        return (measure, impl, case.id) in self._already_recorded
 
     def record(
-        self, measure: Measure, impl: str, case: Case, outcome: Outcome, **figures: Any
+        self, measure: Measure, impl: str, case: Case, outcome: Outcome, **fields: Any
     ) -> Record:
-        """Store an outcome, and return its record. `figures` are further fields of the record."""
+        """Store an outcome, and return its record. `fields` are added to the record."""
         evidence = Evidence.EMULATED if case.invariant == LARGE_SIZES else self.run.header.evidence
-        record = Record.of(measure, impl, case, evidence, outcome, **figures)
+        record = Record.of(measure, impl, case, evidence, outcome, **fields)
         self.writer.append(record)
-        self._withdrawn = self._withdrawn or withdraw_report_if_failing(self.run, record)
+        self._report_withdrawn = self._report_withdrawn or withdraw_report_if_failing(
+            self.run, record
+        )
         return record
 
     def record_absent(self, measure: Measure, impl: str, ops: Mapping[str, str]) -> None:
@@ -101,11 +103,13 @@ class Journal:
 
         `ops` maps each to a reason or to "". An op with a reason makes the run inconclusive.
         """
-        held = {(r.measure, r.impl, r.op) for r in self.records if r.status == Status.NOT_PROVIDED}
+        recorded = {
+            (r.measure, r.impl, r.op) for r in self.records if r.status == Status.NOT_PROVIDED
+        }
         evidence = Evidence(self.run.header.evidence)
         for op, reason in ops.items():
             absent = Record(measure, impl, op, op, evidence, Status.NOT_PROVIDED, reason=reason)
-            if (measure, impl, op) not in held:
+            if (measure, impl, op) not in recorded:
                 self.writer.append(absent)
 
     def new_repro_name(self, stem: str) -> str:

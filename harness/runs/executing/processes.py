@@ -38,14 +38,14 @@ def compare_processes(
     `ask` runs a case in a worker, and returns an outcome whose `digest` is a hash of the results.
     `varies_hashes` also tries processes with other values of PYTHONHASHSEED.
     """
-    firsts = {case: ask(worker, case) for case in cases}
-    outcomes, processes = dict(firsts), 1
+    first_outcomes = {case: ask(worker, case) for case in cases}
+    outcomes, processes = dict(first_outcomes), 1
     for other in _new_processes(worker, varies_hashes):
         processes += 1
         for case in (case for case in cases if outcomes[case].status is Status.PASS):
             if (later := ask(other, case)).status is not Status.PASS:
                 outcomes[case] = later
-            elif later.digest != firsts[case].digest:
+            elif later.digest != first_outcomes[case].digest:
                 actual = "a new process gives other bits"
                 outcomes[case] = failed(Kind.NONDETERMINISTIC, actual, "the same bits")
             else:

@@ -28,20 +28,20 @@ from ..executing.call_log import calls_needed
 from ..executing.checker import Checker
 from ..executing.job import Job
 from ..planning import earlier_failures
-from ..planning.schedule import are_many
+from ..planning.schedule import has_many_ops
 from .findings import Cause, as_one_cause, find_causes, same_fault_in
 from .locating import locate
 from .merging import merge_findings
-from .onset import cause_at_onset
+from .onset import cause_at_smallest_sizes
 from .repros import ask_for_script, try_scripts
 
 FaultKey = tuple[str, Kind]  # an op, and a kind of fault
 
 # Seconds of shrinking for one op and kind of fault.
-_EARLY_S = 4.0  # for its first failure, while the check goes on
-_FINAL_S = 45.0  # after the check
-_QUICK_S = 10.0  # after a check with the quick profile
-_BRIEF_S = 1.5  # after a check of many ops
+_EARLY_SHRINK_S = 4.0  # for its first failure, while the check goes on
+_FINAL_SHRINK_S = 45.0  # after the check
+_QUICK_SHRINK_S = 10.0  # after a check with the quick profile
+_MANY_OPS_SHRINK_S = 1.5  # after a check of many ops
 _NOT_LOOKED_FOR = "not looked for on a GPU, since the finding does not fail the check"
 
 
@@ -55,8 +55,10 @@ class Explainer:
     def __init__(self, job: Job, checker: Checker) -> None:
         self._job, self._checker = job, checker
         # With many ops or a program's calls, shrinking is short and starts no new process.
-        self._brief = are_many(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
-        self._brief |= bool(job.plan.captured)
+        self._saves_time = has_many_ops(
+            len({*checker.provided} & {*job.plan.specs}), checker.pool.size
+        )
+        self._saves_time |= bool(job.plan.captured)
         self.early_causes: dict[FaultKey, Cause] = {}
         self._outcomes: dict[Case, Outcome] = {}  # a cache of the cases that shrinking has tried
         # The findings whose scripts are saved, by shrunk case and kind of fault.
@@ -66,7 +68,7 @@ class Explainer:
         self._in_other_dtypes: dict[Case, Outcome] = {}  # shrunk cases that fail in those too
         last_failures = job.plan.failed.get(checker.name)
         # With `--failed`, the cases that an earlier check has already shrunk.
-        self._shrunk_before = last_failures.shrunk if last_failures else {}
+        self._previously_shrunk = last_failures.shrunk if last_failures else {}
 
     def _find_causes(
         self, worker: Worker, key: FaultKey, failures: dict[Case, Fault], seconds: float
@@ -78,45 +80,48 @@ class Explainer:
             if plan.policy.known_as(op, case.dtype, kind):  # never shrink into a known failure
                 return Outcome(Status.NOT_CHECKED)
             if case not in self._outcomes:
-                impatient = kind == Kind.HANG
-                self._outcomes[case] = self._checker.judge_again(worker, case, impatient)
+                expects_hang = kind == Kind.HANG
+                self._outcomes[case] = self._checker.judge_again(worker, case, expects_hang)
             return self._outcomes[case]
 
-        if any(case in self._shrunk_before for case in failures):
+        if any(case in self._previously_shrunk for case in failures):
             seconds = 0
         inputs = plan.all_specs[op].inputs
         # These cases have huge tensors that take no memory, and need a search of their own.
-        if hollow := {c: fault for c, fault in failures.items() if c.invariant == LARGE_SIZES}:
-            gating = {c: fault for c, fault in hollow.items() if plan.policy.gates(c, fault)}
-            onset = cause_at_onset(
-                inputs, gating or hollow, judge, seconds and max(seconds, _QUICK_S)
-            )
-            real = {case: fault for case, fault in failures.items() if case not in hollow}
-            return [onset, *(self._find_causes(worker, key, real, seconds) if real else ())]
+        if huge := {c: fault for c, fault in failures.items() if c.invariant == LARGE_SIZES}:
+            gating = {c: fault for c, fault in huge.items() if plan.policy.gates(c, fault)}
+            search_s = max(seconds, _QUICK_SHRINK_S) if seconds else 0
+            huge_cause = cause_at_smallest_sizes(inputs, gating or huge, judge, search_s)
+            ordinary = {case: fault for case, fault in failures.items() if case not in huge}
+            return [
+                huge_cause,
+                *(self._find_causes(worker, key, ordinary, seconds) if ordinary else ()),
+            ]
         if all(case.invariant == NEW_PROCESS for case in failures):  # each try takes a process
             seconds = 0
         gating = {case: fault for case, fault in failures.items() if plan.policy.gates(case, fault)}
-        others = {case: fault for case, fault in failures.items() if case not in gating}
-        if not gating and self._is_left_unexplained(next(iter(others.values()))):
+        not_gating = {case: fault for case, fault in failures.items() if case not in gating}
+        if not gating and self._is_too_minor_to_explain(next(iter(not_gating.values()))):
             seconds = 0
         if kind is Kind.IMPRECISE:
-            seconds = min(seconds, _QUICK_S if gating else _BRIEF_S)
+            seconds = min(seconds, _QUICK_SHRINK_S if gating else _MANY_OPS_SHRINK_S)
             return [as_one_cause(inputs, failures, judge, seconds)]
         causes = find_causes(inputs, gating, judge, seconds)
-        return causes + find_causes(inputs, others, judge, min(seconds, _EARLY_S))
+        return causes + find_causes(inputs, not_gating, judge, min(seconds, _EARLY_SHRINK_S))
 
-    def _is_left_unexplained(self, fault: Fault) -> bool:
+    def _is_too_minor_to_explain(self, fault: Fault) -> bool:
         """Return whether a fault that does not gate is too minor for more compiles on a GPU."""
         is_minor = fault.kind is Kind.IMPRECISE or bool(fault.excused)
         return self._checker.on_gpu and is_minor and not fault.where
 
     def explain_first(self, worker: Worker, case: Case, fault: Fault) -> Finding:
         """Return a finding for the first failure of its op and kind, while the check goes on."""
-        key, calls = (case.op, fault.kind), self._job.plan.all_specs[case.op].inputs
-        if self._brief:
-            unshrunk = Cause(case, fault, needs(calls, case), {case: fault})
-            return unshrunk.finding(self._checker.name, calls, repro="")
-        seconds = 0 if fault.kind == Kind.HANG else _EARLY_S
+        key = (case.op, fault.kind)
+        inputs = self._job.plan.all_specs[case.op].inputs
+        if self._saves_time:
+            unshrunk = Cause(case, fault, needs(inputs, case), {case: fault})
+            return unshrunk.finding(self._checker.name, inputs, repro="")
+        seconds = 0 if fault.kind == Kind.HANG else _EARLY_SHRINK_S
         (cause,) = self._find_causes(worker, key, {case: fault}, seconds)
         self.early_causes[key] = cause
         finding, _ = self._write_finding(worker, cause)
@@ -124,7 +129,7 @@ class Explainer:
 
     def announce(self, finding: Finding) -> None:
         """Tell the user of an early finding, and store it in case the run is cut short."""
-        if not self._brief:  # storing one rewrites the run's header
+        if not self._saves_time:  # storing one rewrites the run's header
             self._job.journal.add_findings([finding])
         self._job.announce(finding)
 
@@ -164,10 +169,10 @@ class Explainer:
         written = [pair for key in keys for pair in by_key[key]]
         scripts = {finding.repro: script for finding, script in written}
         distinct = merge_findings([finding for finding, _ in written], plan.all_specs)
-        lender = self._checker if self._brief or plan.settings.failed else None
+        checker_to_reuse = self._checker if self._saves_time or plan.settings.failed else None
         untried = [f for f in distinct if f.is_remark and self._checker.on_gpu]
         to_try = [(f, scripts[f.repro]) for f in distinct if f not in untried]
-        findings = [*try_scripts(job, to_try, lender), *untried]
+        findings = [*try_scripts(job, to_try, checker_to_reuse), *untried]
         for case, outcome in self._in_other_dtypes.items():
             job.journal.record(Measure.ACCURACY, name, case, outcome)
         job.journal.add_findings(findings, replacing="" if keep_earlier else name)
@@ -182,14 +187,16 @@ class Explainer:
         self, groups: dict[FaultKey, dict[Case, Fault]], worker: Worker, key: FaultKey
     ) -> list[tuple[Finding, Script]]:
         """Return a finding and a script for each cause of the failures in `groups[key]`."""
-        failures = with_early = groups[key]
+        failures = to_group = groups[key]
         if early := self.early_causes.get(key):  # it is already shrunk
-            with_early = {early.case: early.fault, **failures}
-        if self._brief:
-            seconds = _QUICK_S if self._job.plan.captured else _BRIEF_S
+            to_group = {early.case: early.fault, **failures}
+        if self._saves_time:
+            seconds = _QUICK_SHRINK_S if self._job.plan.captured else _MANY_OPS_SHRINK_S
         else:
-            seconds = _QUICK_S if self._job.plan.settings.profile == "quick" else _FINAL_S
-        causes = self._find_causes(worker, key, with_early, seconds)
+            seconds = (
+                _QUICK_SHRINK_S if self._job.plan.settings.profile == "quick" else _FINAL_SHRINK_S
+            )
+        causes = self._find_causes(worker, key, to_group, seconds)
         for cause in causes:
             cause.failures = {c: fault for c, fault in cause.failures.items() if c in failures}
         causes = [cause for cause in causes if cause.failures]
@@ -198,7 +205,7 @@ class Explainer:
             if cause.fault.kind is Kind.HANG or cause.case.invariant or not self._gates(cause):
                 continue
             self._retry_in_other_dtypes(worker, cause)
-            if not (self._brief or cause.case in self._shrunk_before):
+            if not (self._saves_time or cause.case in self._previously_shrunk):
                 cause.earlier_calls = self._earlier_calls(worker, cause)
         return [self._write_finding(worker, cause) for cause in causes]
 
@@ -252,7 +259,7 @@ class Explainer:
         else:
             stem = f"{case.op.replace(ATEN, 'aten.')}-{cause.fault.kind}"
             repro = job.journal.new_repro_name(stem)
-            if not self._gates(cause) and self._is_left_unexplained(cause.fault):
+            if not self._gates(cause) and self._is_too_minor_to_explain(cause.fault):
                 where, where_note = (), _NOT_LOOKED_FOR
             else:
                 where, where_note = locate(job, checker, worker, cause)
@@ -310,10 +317,10 @@ def add_unshrunk_findings(job: Job) -> None:
                     groups[record.impl, record.op, fault.kind].append((record.to_case(), fault))
     by_impl = collections.defaultdict(list)
     for (impl, op, kind), failures in groups.items():
-        calls = job.plan.all_specs[op].inputs
-        smallest, fault = min(failures, key=lambda failure: calls.work(failure[0]))
+        inputs = job.plan.all_specs[op].inputs
+        smallest, fault = min(failures, key=lambda failure: inputs.work(failure[0]))
         cause = Cause(smallest, fault, needs=[], failures=dict(failures))
-        unshrunk = cause.finding(impl, calls, "", job.plan.policy.gates(smallest, fault))
+        unshrunk = cause.finding(impl, inputs, "", job.plan.policy.gates(smallest, fault))
         finding = stored.get((impl, op, kind), unshrunk)
         by_impl[impl].append(replace(finding, cases=unshrunk.cases, dtypes=unshrunk.dtypes))
     for impl, findings in by_impl.items():

@@ -1,9 +1,9 @@
 """From many failing cases to a few causes, each with its smallest input.
 
-The plainest failure is *shrunk* first: made smaller and simpler for as long as it still fails. What
-remains are the *traits* that the failure *needs*, such as "a strided x" or a large size. Every
-other failure that has those traits, and that fails in the same way, is put down to the same cause
-without being shrunk. A *finding* is the report of one cause.
+The simplest failure is *shrunk* first: made smaller and simpler for as long as it still fails. The
+unusual properties that remain, such as "a strided x" or a large size, are what the failure *needs*.
+Every other failure that has those properties, and that fails in the same way, is put down to the
+same cause without being shrunk. A *finding* is the report of one cause.
 """
 
 import time
@@ -25,7 +25,7 @@ _SHRINK_S = 20.0  # for one case
 # Two errors can have one cause if their patterns (the messages without numbers and names) begin
 # with this many equal characters.
 _PATTERN_CHARS = 50
-_OF_VALUES = (Kind.WRONG_VALUE, Kind.NON_FINITE)  # the kinds of fault in a result's values
+_VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)  # the kinds of fault in a result's values
 _MAX_CAUSES = 8  # for one op and kind of fault
 _MAX_CAUSES_PAST_DEADLINE = 3  # once the time for shrinking is spent
 
@@ -62,16 +62,21 @@ class Cause:
         """
         case, fault, kind = self.case, self.fault, Kind(self.fault.kind)
         failures = {**self.failures, case: fault}
-        ordinary = [f for failing, f in failures.items() if is_ordinary(inputs, failing)]
-        error = max(f.relative_error or 0.0 for f in ordinary or failures.values()) or None
+        faults_on_ordinary_input = [
+            f for failing, f in failures.items() if is_ordinary(inputs, failing)
+        ]
+        error = (
+            max(f.relative_error or 0.0 for f in faults_on_ordinary_input or failures.values())
+            or None
+        )
         return Finding(
             impl=impl,
             op=case.op,
             kind=kind,
             category=kind.fault_class,
-            severity=severity_of(kind, bool(ordinary), bool(fault.excused)),
+            severity=severity_of(kind, bool(faults_on_ordinary_input), bool(fault.excused)),
             gates=gates,
-            ordinary_input=bool(ordinary),
+            ordinary_input=bool(faults_on_ordinary_input),
             relative_error=error,
             size=size_in_words(error),
             meaning=kind.meaning,
@@ -101,7 +106,9 @@ def same_cause(
     """Return whether `case` fails in the same way as `shrunk`, and has all that `shrunk` needs."""
     if fault.kind in (Kind.NONDETERMINISTIC, Kind.BATCH_VARIANT):  # these all look alike
         return True
-    return _symptom(shrunk_fault) == _symptom(fault) and explains(inputs, shrunk, case)
+    return _error_signature(shrunk_fault) == _error_signature(fault) and explains(
+        inputs, shrunk, case
+    )
 
 
 def same_fault_in(outcome: Outcome, fault: Fault) -> Fault | None:
@@ -110,12 +117,15 @@ def same_fault_in(outcome: Outcome, fault: Fault) -> Fault | None:
     `outcome` is that of the same call in another dtype. A wrong value may become an infinity in a
     narrower dtype, so those two kinds match each other. Any other kind matches only itself.
     """
-    kinds = _OF_VALUES if fault.kind in _OF_VALUES else (fault.kind,)
+    kinds = _VALUE_KINDS if fault.kind in _VALUE_KINDS else (fault.kind,)
     alike = (other for kind in (fault.kind, *kinds) if (other := outcome.fault(kind)))
-    return next((other for other in alike if _symptom(other)[:2] == _symptom(fault)[:2]), None)
+    return next(
+        (other for other in alike if _error_signature(other)[:2] == _error_signature(fault)[:2]),
+        None,
+    )
 
 
-def _symptom(fault: Fault) -> tuple[object, ...]:
+def _error_signature(fault: Fault) -> tuple[object, ...]:
     """Return what two faults of one kind must share to have one cause, whatever their inputs."""
     pattern = (fault.pattern or "")[:_PATTERN_CHARS]
     return pattern, fault.result, fault.precision, fault.excused
@@ -140,7 +150,7 @@ def find_causes(
     def known_cause(case: Case, fault: Fault) -> Cause | None:
         return next((c for c in causes if same_cause(inputs, c.case, c.fault, case, fault)), None)
 
-    # Plain cases first, since what they show explains the most; the empty ones show little.
+    # Simple cases go first, since they explain the most others. Empty ones show little.
     for case in sorted(failures, key=lambda c: (not c.numel, len(needs(inputs, c)), c.numel, c.id)):
         fault = failures[case]
         cause = known_cause(case, fault)
@@ -155,8 +165,8 @@ def find_causes(
         (cause or causes[-1]).failures[case] = fault
     for cause in list(causes):
         others = (other for other in causes if other is not cause)
-        if plainer := next((other for other in others if _subsumes(inputs, other, cause)), None):
-            plainer.failures |= cause.failures
+        if simpler := next((other for other in others if _subsumes(inputs, other, cause)), None):
+            simpler.failures |= cause.failures
             causes.remove(cause)
     return causes
 
@@ -167,20 +177,20 @@ def as_one_cause(
     judge: Callable[[Case], Outcome],
     seconds: float,
 ) -> Cause:
-    """Return all the imprecise cases of one op as one cause, shown by the plainest of them."""
+    """Return all the imprecise cases of one op as one cause, shown by the simplest of them."""
     case = min(failures, key=lambda c: (len(needs(inputs, c)), c.numel, c.id))
     shrunk, fault = _shrink(inputs, case, failures[case], judge, seconds)
     return Cause(shrunk, fault, needs(inputs, shrunk), dict(failures))
 
 
-def _subsumes(inputs: OpInputs, plainer: Cause, other: Cause) -> bool:
-    """Return whether `plainer` explains `other`, and not the other way round."""
+def _subsumes(inputs: OpInputs, simpler: Cause, other: Cause) -> bool:
+    """Return whether `other` is a special case of `simpler`: it fails alike, but needs more."""
     fault = other.fault
     # A term that is dropped from a long sum can look like lost precision, so that is ignored.
-    if not plainer.fault.precision:
+    if not simpler.fault.precision:
         fault = fault.replace(precision=UNSET)
-    is_explained = same_cause(inputs, plainer.case, plainer.fault, other.case, fault)
-    return is_explained and not explains(inputs, other.case, plainer.case)
+    is_explained = same_cause(inputs, simpler.case, simpler.fault, other.case, fault)
+    return is_explained and not explains(inputs, other.case, simpler.case)
 
 
 def _shrink(
@@ -191,7 +201,7 @@ def _shrink(
 
     def fails(candidate: Case) -> bool:
         new_fault = judge(candidate).fault(fault.kind)
-        if new_fault and _symptom(new_fault) == _symptom(fault):
+        if new_fault and _error_signature(new_fault) == _error_signature(fault):
             failing[candidate] = new_fault
         return candidate in failing
 

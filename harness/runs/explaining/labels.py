@@ -6,7 +6,7 @@ from ...inputs.traits import Topic, Trait
 from ...model.faults import KINDS, Fault, Kind
 
 # A fault of one of these kinds is labelled by its kind, which says more than its input does.
-_TELLING_KINDS = (
+_LABELLED_BY_KIND = (
     *(Kind.MASKED_LOAD, Kind.STRAY_WRITE, Kind.WRONG_DTYPE, Kind.WRONG_SHAPE, Kind.HANG),
     *(Kind.OFFSET_OVERFLOW, Kind.NONDETERMINISTIC, Kind.BATCH_VARIANT),
 )
@@ -23,6 +23,6 @@ def label_of(fault: Fault, needs: Sequence[Trait]) -> str:
     topic = next((topic for topic in Topic if topic in needed), None)
     if fault.kind == Kind.RAISED:
         return f"it refuses {topic}" if topic else f"it raises {fault.exception or 'an error'}"
-    if fault.kind in _TELLING_KINDS or topic is None:
+    if fault.kind in _LABELLED_BY_KIND or topic is None:
         return KINDS[fault.kind][1]
     return f"{topic} are ignored" if topic is Topic.STRIDES else topic.value

@@ -13,7 +13,7 @@ from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
 from ..executing.checker import INTERPRETER_ELEMENTS, Checker
 from ..executing.job import Job
-from ..planning.schedule import are_many
+from ..planning.schedule import has_many_ops
 from .findings import Cause
 
 
@@ -44,7 +44,7 @@ def locate(
     if fault.kind is Kind.IMPRECISE:
         tolerance = dataclasses.replace(tolerance, is_strict=True)
         fault = fault.replace(kind=Kind.WRONG_VALUE)
-    is_hurried = are_many(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
+    is_hurried = has_many_ops(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
     request = Locate(checker.name, case, tolerance, fault, tuple(cause.cases[:8]), is_hurried)
 
     def ask(interpreter: Worker) -> tuple[tuple[Place, ...], str]:

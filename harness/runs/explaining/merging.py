@@ -5,8 +5,8 @@ strides is wrong for each of its tensors. The user should see each cause once.
 
 A *finding* reports one kind of fault, with its smallest failing case. It *gates* if it makes the
 command fail. Its `precision` names a lower precision, such as tf32, that would explain its error.
-One case `explains` another if the other has all its *traits*, such as "a strided x", and sizes at
-least as large.
+One case `explains` another if the other has all its unusual properties, such as "a strided x", and
+sizes at least as large.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,11 +31,12 @@ _MERGEABLE = (
     Kind.WRONG_VALUE,
     Kind.NON_FINITE,
 )
-_OF_READS = (Kind.STRAY_READ, Kind.WRONG_VALUE, Kind.NON_FINITE)  # what ignored strides may give
-_LONGER_SUM = 4  # a lower precision may give this many times the error in a larger case
+# The faults that a kernel may give if it ignores strides.
+_IGNORED_STRIDES_KINDS = (Kind.STRAY_READ, Kind.WRONG_VALUE, Kind.NON_FINITE)
+_MAX_ERROR_GROWTH = 4  # a lower precision may give this many times the error in a larger case
 
 
-def _rank(finding: Finding) -> tuple[object, ...]:
+def _merge_order(finding: Finding) -> tuple[object, ...]:
     """Return a sort key that puts first the finding into which others should be merged."""
     by_kind = _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
     return (
@@ -48,10 +49,10 @@ def _rank(finding: Finding) -> tuple[object, ...]:
 
 
 def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
-    """Return the traits of the finding's case that are about strides, as in "a strided x".
+    """Return a phrase such as "a strided x" for each strided tensor of the finding's case.
 
-    The list is empty if the case also has a telling trait of another sort, such as NaN in its
-    input. Half precision does not count as one.
+    The list is empty if the case is also unusual in another way that could cause the fault, such as
+    NaN in its input. Half precision does not count as unusual.
     """
     traits = traits_of(inputs, Case.from_json(finding.case))
     if any(trait.topic not in (Topic.STRIDES, Topic.HALF, None) for trait in traits):
@@ -60,7 +61,7 @@ def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
 
 
 def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
-    """Return whether `new` reports the same bug as `kept`, which comes before it by `_rank`."""
+    """Return whether `new` reports the same bug as `kept`, which `_merge_order` puts first."""
     if kept.kind is Kind.OFFSET_OVERFLOW:  # on a GPU, a real huge case fails for it too
         return inputs.span(Case.from_json(new.case)) > 2**31 and new.kind is not Kind.LAUNCH_LIMIT
     if new.kind is Kind.IMPRECISE:  # rounding may give a wrong value in another case
@@ -74,11 +75,11 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
     if kept.precision != new.precision:  # a loss of precision must not hide a far larger error
         if new.precision or not (kept.relative_error and new.relative_error):
             return False
-        is_alike = new.relative_error <= _LONGER_SUM * kept.relative_error
+        is_alike = new.relative_error <= _MAX_ERROR_GROWTH * kept.relative_error
         return is_alike and explains(inputs, Case.from_json(kept.case), Case.from_json(new.case))
     if kept.precision:
         return True
-    is_alike = kept.kind is new.kind or {kept.kind, new.kind} <= set(_OF_READS)
+    is_alike = kept.kind is new.kind or {kept.kind, new.kind} <= set(_IGNORED_STRIDES_KINDS)
     if (
         is_alike
         and kept.severity is new.severity
@@ -87,13 +88,18 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
         return True
     if not (kept.where and new.where):
         return False
-    here, there = kept.where[0], new.where[0]
-    if (here.file, here.line) != (there.file, there.line):
+    kept_line, new_line = kept.where[0], new.where[0]
+    if (kept_line.file, kept_line.line) != (new_line.file, new_line.line):
         return False
-    if here.certain and there.certain and here.clue and here.clue == there.clue:
+    if (
+        kept_line.certain
+        and new_line.certain
+        and kept_line.clue
+        and kept_line.clue == new_line.clue
+    ):
         return True
-    one, other = Case.from_json(kept.case), Case.from_json(new.case)
-    return explains(inputs, one, other) or explains(inputs, other, one)
+    kept_case, new_case = Case.from_json(kept.case), Case.from_json(new.case)
+    return explains(inputs, kept_case, new_case) or explains(inputs, new_case, kept_case)
 
 
 def _merged(inputs: OpInputs, kept: Finding, new: Finding) -> Finding:
@@ -116,7 +122,7 @@ def _merged(inputs: OpInputs, kept: Finding, new: Finding) -> Finding:
 def merge_findings(findings: Sequence[Finding], specs: Mapping[str, Spec]) -> list[Finding]:
     """Return one finding for each cause, the worst first."""
     by_op: dict[str, list[Finding]] = {}
-    for new in sorted(findings, key=_rank):
+    for new in sorted(findings, key=_merge_order):
         kept, inputs = by_op.setdefault(new.op, []), specs[new.op].inputs
         if old := next((f for f in kept if _have_one_cause(inputs, f, new)), None):
             kept[kept.index(old)] = _merged(inputs, old, new)

@@ -15,10 +15,10 @@ from ...model.case import Case
 from ...model.faults import Fault, Outcome
 from .findings import Cause
 
-_AT_THE_LIMIT = 1.001  # an `excess` up to this leaves no room to lower a size that matters
+_AT_THE_LIMIT = 1.001  # with an `excess` up to this, no size that matters can be lowered
 
 
-def _onset(
+def _smallest_failing_sizes(
     inputs: OpInputs, case: Case, fault: Fault, judge: Callable[[Case], Outcome], seconds: float
 ) -> tuple[Case, Fault]:
     """Return the smallest failing case that is found within `seconds`, and its fault.
@@ -27,7 +27,8 @@ def _onset(
     """
     deadline = time.monotonic() + seconds
 
-    def adopt(name: str, value: int) -> bool:
+    def try_size(name: str, value: int) -> bool:
+        """Set one size to `value`, and keep that case if it still fails. Return whether it does."""
         nonlocal case, fault
         smaller = inputs.with_sizes(case, {name: value})
         if time.monotonic() > deadline or smaller == case or not inputs.is_valid(smaller):
@@ -41,7 +42,7 @@ def _onset(
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         values = inputs.smaller_sizes(case, name)
         if values and (fault.excess or 0) <= _AT_THE_LIMIT:
-            adopt(name, values[0])  # it is smaller only if the fault does not depend on it
+            try_size(name, values[0])  # it is smaller only if the fault does not depend on it
             continue
         passing, failing, step = -1, len(values), 1  # the first two are indices into `values`
         while failing - passing > 1:
@@ -50,12 +51,15 @@ def _onset(
                 index = max(min(bisect.bisect_left(values, estimate), failing - step), 0)
             else:
                 index = min(passing + step, (passing + failing) // 2)
-            passing, failing = (passing, index) if adopt(name, values[index]) else (index, failing)
+            if try_size(name, values[index]):
+                failing = index
+            else:
+                passing = index
             step *= 3
     return case, fault
 
 
-def cause_at_onset(
+def cause_at_smallest_sizes(
     inputs: OpInputs,
     failures: Mapping[Case, Fault],
     judge: Callable[[Case], Outcome],
@@ -66,7 +70,7 @@ def cause_at_onset(
     Its case has the smallest failing sizes, and its fault lists the source lines of all of them.
     """
     first = min(failures, key=lambda case: (inputs.elements(case), case.id))
-    case, fault = _onset(inputs, first, failures[first], judge, seconds)
+    case, fault = _smallest_failing_sizes(inputs, first, failures[first], judge, seconds)
     places = [place for each in (fault, *failures.values()) for place in each.where or ()]
     by_line = {(place.file, place.line): place for place in reversed(places)}
     where = tuple(dict.fromkeys(by_line[place.file, place.line] for place in places))

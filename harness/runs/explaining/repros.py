@@ -39,14 +39,13 @@ def ask_for_script(worker: Worker, request: WriteRepro) -> Script:
 
 
 def try_scripts(
-    job: Job, written: Sequence[tuple[Finding, Script]], lender: Checker | None
+    job: Job, written: Sequence[tuple[Finding, Script]], checker: Checker | None
 ) -> list[Finding]:
     """Return the findings, each with the exit status of its script.
 
-    No script gets a new Python, which would spend seconds importing torch. `lender` is a checker
-    whose workers have the implementation loaded. If it is given, the scripts that use the harness
-    borrow those workers, and a script that has shown its fault while being written is not run
-    again.
+    No script gets a new Python, which would spend seconds importing torch. If `checker` is given,
+    the scripts that use the harness run on its workers, which have the implementation loaded, and a
+    script that has shown its fault while being written is not run again.
     """
     if job.plan.settings.ray or not written:  # this machine may not have the device
         return [finding for finding, _ in written]
@@ -55,13 +54,15 @@ def try_scripts(
         return str(job.journal.run.folder / finding.repro)
 
     with_harness = [path_of(finding) for finding, script in written if script.needs_harness]
-    shown = {path_of(finding): 1 for finding, s in written if s.has_shown_fault and lender}
+    already_failed = {
+        path_of(finding): 1 for finding, s in written if s.has_shown_fault and checker
+    }
     standalone = [path_of(finding) for finding, script in written if not script.needs_harness]
-    standalone = [path for path in standalone if path not in shown]
-    if lender:
-        LENT_POOLS[lender.name] = lender.pool
+    standalone = [path for path in standalone if path not in already_failed]
+    if checker:
+        LENT_POOLS[checker.name] = checker.pool
     try:
-        statuses = shown | _run_here(with_harness, job.executor.jobs)
+        statuses = already_failed | _run_here(with_harness, job.executor.jobs)
     finally:
         LENT_POOLS.clear()
     if standalone:

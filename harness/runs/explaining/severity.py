@@ -8,7 +8,7 @@ from ...model.header import Finding
 _SILENT_CLASSES = (FaultClass.VALUE, FaultClass.MEMORY)
 # These need more than an input: what the compiler makes of an undefined value, other streams, or
 # another call to differ from.
-_NEED_BAD_LUCK = (
+_NOT_SHOWN_BY_INPUT_ALONE = (
     Kind.MASKED_LOAD,
     Kind.FALSE_HINT,
     Kind.STREAM,
@@ -31,7 +31,7 @@ def severity_of(kind: Kind, on_ordinary_input: bool, is_excused: bool) -> Severi
     if is_excused or kind.fault_class is FaultClass.PRECISION:
         return Severity.INFO
     if is_silent(kind):
-        is_critical = on_ordinary_input and kind not in _NEED_BAD_LUCK
+        is_critical = on_ordinary_input and kind not in _NOT_SHOWN_BY_INPUT_ALONE
         return Severity.CRITICAL if is_critical else Severity.MAJOR
     return Severity.MINOR if kind.fault_class is FaultClass.CONTRACT else Severity.MAJOR
 

@@ -29,21 +29,21 @@ def config_cases(
             if not case.config and case.scenario in ("", GRADIENT) and work(case) <= _MAX_WORK:
                 passed[record.op][case] = record
     for by_case in passed.values():
-        untried = set().union(*map(_runnable, by_case.values()))
-        for case in _chosen(by_case, work, is_quick):
+        untried = set().union(*map(_unpruned_configs, by_case.values()))
+        for case in _representative_cases(by_case, work, is_quick):
             total = max(use.total for use in by_case[case].configs)
             yield from (case.replace(config=number) for number in range(1, total + 1))
-            untried -= _runnable(by_case[case])
+            untried -= _unpruned_configs(by_case[case])
         # A kernel may prune its large tiles for small sizes, so those need other cases.
         ranked = most_tiled_first(by_case, work)
         while untried:
-            case = max(ranked, key=lambda case: len(untried & _runnable(by_case[case])))
-            numbers = {number for _, number in untried & _runnable(by_case[case])}
+            case = max(ranked, key=lambda case: len(untried & _unpruned_configs(by_case[case])))
+            numbers = {number for _, number in untried & _unpruned_configs(by_case[case])}
             yield from (case.replace(config=number) for number in sorted(numbers))
-            untried -= _runnable(by_case[case])
+            untried -= _unpruned_configs(by_case[case])
 
 
-def _runnable(record: Record) -> set[tuple[str, int]]:
+def _unpruned_configs(record: Record) -> set[tuple[str, int]]:
     """Return each kernel that a call launched, with each config number that it did not prune."""
     return {
         (use.kernel, number)
@@ -69,16 +69,18 @@ def most_tiled_first(cases: Iterable[Case], work: Callable[[Case], int]) -> list
 
 
 def configs_with_other_bits(records: Iterable[Record]) -> list[Case]:
-    """Return a case for each distinct result that differs from that of the first config."""
+    """Return cases whose autotune config gives other bits than the first, one for each result."""
     by_digest: dict[Case, dict[str, Case]] = collections.defaultdict(dict)
-    swept = [(record.to_case(), record.digest) for record in records if record.digest]
-    for case, digest in sorted(swept, key=lambda pair: (pair[0].config, pair[0].id)):
+    digests = [(record.to_case(), record.digest) for record in records if record.digest]
+    for case, digest in sorted(digests, key=lambda pair: (pair[0].config, pair[0].id)):
         if case.config:
             by_digest[case.replace(config=0)].setdefault(digest, case)
     return [case for cases in by_digest.values() for case in list(cases.values())[1:]]
 
 
-def _chosen(by_case: dict[Case, Record], work: Callable[[Case], int], is_quick: bool) -> list[Case]:
+def _representative_cases(
+    by_case: dict[Case, Record], work: Callable[[Case], int], is_quick: bool
+) -> list[Case]:
     """Return cases that span several tiles, and that between them launch every autotuned kernel."""
     ranked, chosen, kernels = most_tiled_first(by_case, work), [], set[str]()
     for case in ranked:
@@ -101,5 +103,5 @@ def config_notes(records: Iterable[Record]) -> Iterator[str]:
         total = sum({use.kernel: use.total for use in uses}.values())
         ran = {(use.kernel, use.number) for use in uses}
         note = f"{op} of {impl} was judged with {len(ran)} of {total} autotune configs."
-        pruned = total - len(ran.union(*map(_runnable, its_records)))
+        pruned = total - len(ran.union(*map(_unpruned_configs, its_records)))
         yield f"{note} Its kernels prune {pruned} at every size that was tried." if pruned else note

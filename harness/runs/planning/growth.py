@@ -17,7 +17,7 @@ from ...inputs.sizes import Sizes
 from ...judging.invariants.large_sizes import Footprint
 
 
-class Probe(NamedTuple):
+class Measurement(NamedTuple):
     """One trial run of the host code: the sizes that it was given, and the footprint seen."""
 
     sizes: Sizes
@@ -25,8 +25,11 @@ class Probe(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Extent:
-    """A dim or a grid's axis, as a product of sizes. `cdiv(T, 64)` is `Extent(1 / 64, ("T",))`."""
+class DimFormula:
+    """A dim or a grid's axis, as a factor times a product of named sizes.
+
+    For example, `cdiv(T, 64)` is `DimFormula(1 / 64, ("T",))`.
+    """
 
     factor: float
     names: tuple[str, ...]
@@ -35,15 +38,16 @@ class Extent:
         return math.ceil(self.factor * math.prod(sizes[name] for name in self.names))
 
 
-def elements(extents: Sequence[Extent], sizes: Sizes) -> int:
-    return math.prod(extent.at(sizes) for extent in extents)
+def elements(formulas: Sequence[DimFormula], sizes: Sizes) -> int:
+    """Return the element count of a shape or a grid, given as formulas, at these sizes."""
+    return math.prod(formula.at(sizes) for formula in formulas)
 
 
 @dataclass(frozen=True)
 class GrowingTensor:
     """A tensor of the call, with each dim as a function of the sizes."""
 
-    dims: Sequence[Extent]
+    dims: Sequence[DimFormula]
     itemsize: int
     holds_indices: bool
 
@@ -52,48 +56,53 @@ class Growth:
     """Predicts a call's tensors and grids at any sizes.
 
     Parameters:
-        base: The call at ordinary sizes.
-        probes: For each size, the call in which that size is much larger.
+        ordinary: The call at ordinary sizes.
+        raised: For each size, the call in which that size is much larger.
     """
 
-    def __init__(self, base: Probe, probes: Mapping[str, Probe]) -> None:
-        self._base, self._probes = base, probes
+    def __init__(self, ordinary: Measurement, raised: Mapping[str, Measurement]) -> None:
+        self._ordinary, self._raised = ordinary, raised
         self.tensors = []
-        for key, (shape, itemsize, holds_indices) in base.footprint.tensors.items():
-            shapes = {n: p.footprint.tensors.get(key, (shape,))[0] for n, p in probes.items()}
+        for key, (shape, itemsize, holds_indices) in ordinary.footprint.tensors.items():
+            shapes = {n: p.footprint.tensors.get(key, (shape,))[0] for n, p in raised.items()}
             self.tensors.append(GrowingTensor(self._fit(shape, shapes), itemsize, holds_indices))
         self.grids = [
-            self._fit(grid, {n: p.footprint.grids.get(key, grid) for n, p in probes.items()})
-            for key, grid in base.footprint.grids.items()
+            self._fit(grid, {n: p.footprint.grids.get(key, grid) for n, p in raised.items()})
+            for key, grid in ordinary.footprint.grids.items()
         ]
 
-    def _drags(self, name: str, other: str) -> bool:
+    def _grows_with(self, name: str, other: str) -> bool:
         """Return whether a constraint makes `other` grow with `name`."""
-        return other != name and self._probes[name].sizes[other] != self._base.sizes[other]
+        return other != name and self._raised[name].sizes[other] != self._ordinary.sizes[other]
 
-    def _fit(self, shape: Sequence[int], probed: Mapping[str, Sequence[int]]) -> list[Extent]:
+    def _fit(
+        self, shape: Sequence[int], raised_shapes: Mapping[str, Sequence[int]]
+    ) -> list[DimFormula]:
         """Return a formula for each dim of a shape or a grid, from the sizes that make it grow.
 
-        `shape` is its value in the base call, and `probed` its value when each size is raised.
+        `shape` is its value at ordinary sizes, and `raised_shapes` its value when each size is
+        raised.
         """
-        extents = []
+        formulas = []
         for index, value in enumerate(shape):
             grown = {
-                n: s[index] for n, s in probed.items() if len(s) == len(shape) and s[index] > value
+                n: s[index]
+                for n, s in raised_shapes.items()
+                if len(s) == len(shape) and s[index] > value
             }
             names = list(grown)
             for name in grown:
-                if any(self._drags(name, other) for other in names):
+                if any(self._grows_with(name, other) for other in names):
                     names.remove(name)
-            factors = (grown[n] / math.prod(self._probes[n].sizes[m] for m in names) for n in names)
-            extents.append(Extent(min(factors, default=value), tuple(names)))
-        return extents
+            factors = (grown[n] / math.prod(self._raised[n].sizes[m] for m in names) for n in names)
+            formulas.append(DimFormula(min(factors, default=value), tuple(names)))
+        return formulas
 
     def total_bytes(self, sizes: Sizes) -> int:
         """Return the memory of all the tensors together, though some may be freed early."""
         return sum(elements(tensor.dims, sizes) * tensor.itemsize for tensor in self.tensors)
 
-    def most_indices(self, sizes: Sizes) -> int:
+    def max_index_elements(self, sizes: Sizes) -> int:
         """Return the element count of the largest tensor that may hold indices."""
         return max((elements(t.dims, sizes) for t in self.tensors if t.holds_indices), default=0)
 
@@ -102,7 +111,7 @@ class Growth:
         return all(
             elements(grid, sizes) <= (limits.grid_product or math.inf)
             and all(
-                x.at(sizes) <= most for x, most in zip(grid, limits.grid_axes or (), strict=False)
+                x.at(sizes) <= limit for x, limit in zip(grid, limits.grid_axes or (), strict=False)
             )
             for grid in self.grids
         )

@@ -2,7 +2,7 @@
 
 An *invariant* is a property beyond the values of one call, such as determinism. Some are faults
 only if the user *promises* them. A *plain* case has contiguous tensors and ordinary values. A
-*form* is a list of the plain cases that call the op in the same way: with the same example,
+*variant* is a list of the plain cases that call the op in the same way: with the same example,
 non-tensor arguments and number of sizes. A case's `scenario` is "" for a forward call, or
 `GRADIENT` to check the backward pass too.
 """
@@ -31,16 +31,16 @@ from .configs import most_tiled_first
 from .policy import is_promised
 from .supports import Support
 
-_LONG = 1024  # past this, a kernel may split a size among programs
-_MOST_TRIES = 4  # how many cases `first_passing` tries before it gives up
-_MOST_CONFIGS = 3  # how many other autotune configs are tested for determinism
+_LONG_SIZE = 1024  # past this, a kernel may split a size among programs
+_MAX_TRIES = 4  # how many cases `first_passing` tries before it gives up
+_MAX_CONFIGS = 3  # how many other autotune configs are tested for determinism
 _FEW_ROWS = 5  # the batch size of a case that needs only a few rows
 _LONG_LOOP = 515  # steps, which span several chunks of a recurrence
 # The rows of the largest batch. The interpreter may stop at a smaller one, to save time.
 _BATCH_ROWS = {True: 4097, False: 257}  # by the result of `_is_thorough`
-_MOST_ELEMENTS = {True: 2**25, False: 2**21}  # by whether there is a GPU
+_MAX_ELEMENTS = {True: 2**25, False: 2**21}  # by whether there is a GPU
 # The terms that the reference may compute for a plain case, by whether there is a GPU.
-_MOST_WORK = {True: 2**26, False: 2**22}
+_MAX_WORK = {True: 2**26, False: 2**22}
 
 
 @dataclass
@@ -69,9 +69,9 @@ class InvariantCases:
         return is_cheap or is_promised(self.spec, self.support, invariant)
 
     @functools.cached_property
-    def forms(self) -> list[list[Case]]:
-        """The plain cases, grouped into forms. Only the commonest are kept, the largest first."""
-        inputs, by_form = self.spec.inputs, collections.defaultdict(list)
+    def call_variants(self) -> list[list[Case]]:
+        """The plain cases, grouped by how they call the op. Only the largest groups are kept."""
+        inputs, by_variant = self.spec.inputs, collections.defaultdict(list)
         is_aten = self.spec.name.startswith(ATEN)  # its arguments hold its tensors' shapes
         # An aten op that takes only positive values, say, has those in most of its cases.
         commonest = statistics.mode([case.values for case in self.candidates] or [""])
@@ -81,78 +81,87 @@ class InvariantCases:
                 not (case.layouts or case.config or case.invariant or case.seed)
                 and case.scenario in ("", GRADIENT)
                 and case.values == plain_values
-                and 0 < inputs.work(case) <= _MOST_WORK[self.on_gpu]
+                and 0 < inputs.work(case) <= _MAX_WORK[self.on_gpu]
             ):
-                by_form[() if is_aten else (case.example, case.args, len(case.shape))].append(case)
+                by_variant[() if is_aten else (case.example, case.args, len(case.shape))].append(
+                    case
+                )
         has_promise = self.spec.invariants and not is_aten
-        return sorted(by_form.values(), key=len, reverse=True)[: 8 if has_promise else 3]
+        return sorted(by_variant.values(), key=len, reverse=True)[: 8 if has_promise else 3]
 
     def first_passing(self, ranked: Iterable[Case]) -> list[Case]:
         """Return the first of the cases that passes, as a list that may be empty."""
-        tries = list(ranked)[:_MOST_TRIES]
+        tries = list(ranked)[:_MAX_TRIES]
         return next(([case] for case in tries if self.passes(case)), [])
 
-    def _finest(self, cases: Iterable[Case], scenario: str = "") -> list[Case]:
-        """Return the cases of this scenario in the first dtype that has a passing one.
+    def _in_best_dtype(self, cases: Iterable[Case], scenario: str = "") -> list[Case]:
+        """Return the forward or the gradient cases, in the first dtype that has a passing one.
 
         float32 is tried first, since a change in the order of a sum shows best in it.
         """
         cases = [case for case in cases if case.scenario == scenario]
         dtypes = dict.fromkeys(["float32", *self.spec.inputs.dtypes, *(c.dtype for c in cases)])
         by_dtype = ([case for case in cases if case.dtype == dtype] for dtype in dtypes)
-        return next((each for each in by_dtype if self.first_passing(self._ranked(each))), [])
+        return next(
+            (each for each in by_dtype if self.first_passing(self._most_tiled_first(each))), []
+        )
 
-    def _ranked(self, cases: Iterable[Case]) -> list[Case]:
+    def _most_tiled_first(self, cases: Iterable[Case]) -> list[Case]:
         """Return the cases with the most partial tiles first, and no long ones unless all are."""
         cases = list(cases)
-        ordinary = [case for case in cases if max(case.shape, default=0) <= _LONG]
+        ordinary = [case for case in cases if max(case.shape, default=0) <= _LONG_SIZE]
         return most_tiled_first(ordinary or cases, self.spec.inputs.work)
 
-    def tiled(self, form: Sequence[Case], scenario: str = "") -> list[Case]:
+    def multi_tile_case(self, variant: Sequence[Case], scenario: str = "") -> list[Case]:
         """Return the passing case that best spans several tiles, as a list that may be empty."""
-        return self.first_passing(self._ranked(self._finest(form, scenario)))
+        return self.first_passing(self._most_tiled_first(self._in_best_dtype(variant, scenario)))
 
-    def _long(self, form: Sequence[Case], scenario: str = "") -> Iterator[Case]:
+    def _long_cases(self, variant: Sequence[Case], scenario: str = "") -> Iterator[Case]:
         """Yield, for each size, a case in which it is long. On a GPU that is the longest."""
-        cases = self._finest(form, scenario)
+        cases = self._in_best_dtype(variant, scenario)
         for index in range(max((len(case.shape) for case in cases), default=0)):
-            long = [case for case in cases if max(case.shape[index:][:1], default=0) > _LONG]
+            long = [case for case in cases if max(case.shape[index:][:1], default=0) > _LONG_SIZE]
             sign = -1 if self.on_gpu else 1
-            long.sort(key=lambda case: (sign * max(case.shape[index], 4 * _LONG), case.numel))
+            long.sort(key=lambda case: (sign * max(case.shape[index], 4 * _LONG_SIZE), case.numel))
             yield from self.first_passing(long)
 
     def in_half_precision(self, cases: Sequence[Case]) -> list[Case]:
         """Return the cases in each half-precision dtype that the op gets right."""
-        form = self.forms[0]
-        dtypes = {case.dtype for case in form if case.dtype.endswith("float16")}
-        working = [d for d in sorted(dtypes) if self.tiled([c for c in form if c.dtype == d])]
+        variant = self.call_variants[0]
+        dtypes = {case.dtype for case in variant if case.dtype.endswith("float16")}
+        working = [
+            d for d in sorted(dtypes) if self.multi_tile_case([c for c in variant if c.dtype == d])
+        ]
         return [self.spec.inputs.with_dtype(case, dtype) for case in cases for dtype in working]
 
-    def _determinism(self) -> Iterator[Case]:
+    def _determinism_cases(self) -> Iterator[Case]:
         """Yield the cases that must give the same bits when repeated, or in a new process."""
-        main = self.forms[0]
-        backward = self.tiled(main, GRADIENT)
+        main_variant = self.call_variants[0]
+        backward = self.multi_tile_case(main_variant, GRADIENT)
         cases = [
-            *(case for form in self.forms for case in self.tiled(form)),
-            *self._long(main),
+            *(case for variant in self.call_variants for case in self.multi_tile_case(variant)),
+            *self._long_cases(main_variant),
             *backward,
         ]
         if self._is_thorough(DETERMINISTIC):
-            cases += self._long(main, GRADIENT)
-        cases += self.other_configs[:_MOST_CONFIGS]
+            cases += self._long_cases(main_variant, GRADIENT)
+        cases += self.other_configs[:_MAX_CONFIGS]
         yield from (case.replace(invariant=DETERMINISTIC) for case in cases)
-        yield from (case.replace(invariant=NEW_PROCESS) for case in backward or self.tiled(main))
+        yield from (
+            case.replace(invariant=NEW_PROCESS)
+            for case in backward or self.multi_tile_case(main_variant)
+        )
 
     def _is_usable(self, case: Case) -> bool:
         """Return whether a case is valid, small enough, and an input that the op declares."""
         inputs = self.spec.inputs
         return (
             inputs.is_valid(case)
-            and inputs.elements(case) <= _MOST_ELEMENTS[self.on_gpu]
+            and inputs.elements(case) <= _MAX_ELEMENTS[self.on_gpu]
             and not self.support.excludes(self.spec, case)
         )
 
-    def _grown(self, case: Case, size: str, tokens: str, rows: int) -> Case:
+    def _with_rows(self, case: Case, size: str, tokens: str, rows: int) -> Case:
         """Return the case with the size named `size` set to `rows`, or to as many as are usable.
 
         `tokens` names a size that grows in proportion, or is "". The case is returned unchanged if
@@ -172,25 +181,33 @@ class InvariantCases:
             rows = rows // 2 + (rows > 2)
         return case
 
-    def _batches(self) -> Iterator[Case]:
+    def _batch_invariance_cases(self) -> Iterator[Case]:
         """Yield the cases that test whether a row's bits depend on the batch or its padding."""
-        is_thorough, main = self._is_thorough(BATCH_INVARIANT), self.forms[0]
+        is_thorough, main_variant = self._is_thorough(BATCH_INVARIANT), self.call_variants[0]
         rows = _BATCH_ROWS[is_thorough]
-        of_main = [*self.tiled(main), *self._long(main)]
+        main_cases = [*self.multi_tile_case(main_variant), *self._long_cases(main_variant)]
         is_a_promise = is_promised(self.spec, self.support, BATCH_INVARIANT)
-        in_halves = of_main if is_a_promise else of_main[:1] if is_thorough else []
-        bases = [*of_main, *self.in_half_precision(in_halves)]
-        bases += [case for form in self.forms[1:] for case in self.tiled(form)]
+        also_in_half = main_cases[:1] if is_thorough else []
+        if is_a_promise:
+            also_in_half = main_cases
+        plain_cases = [*main_cases, *self.in_half_precision(also_in_half)]
+        plain_cases += [
+            case for variant in self.call_variants[1:] for case in self.multi_tile_case(variant)
+        ]
         configs = [case.config for case in self.other_configs if not case.scenario][:1]
-        for base in dict.fromkeys(bases):
-            found = self.independent_sizes(base)
-            sizes = self.spec.inputs.signature(base).sizes_of(base)
-            if sizes.get(found.batch, 0) > _LONG and base != bases[0]:
+        for plain in dict.fromkeys(plain_cases):
+            size_names = self.independent_sizes(plain)
+            sizes = self.spec.inputs.signature(plain).sizes_of(plain)
+            if sizes.get(size_names.batch, 0) > _LONG_SIZE and plain != plain_cases[0]:
                 continue  # the batch is its long size
-            cases = [self._grown(base, found.batch, found.tokens, rows)]
-            if base == bases[0]:
+            cases = [self._with_rows(plain, size_names.batch, size_names.tokens, rows)]
+            if plain == plain_cases[0]:
                 cases += [cases[0].replace(config=config) for config in configs]
-                cases += [self._grown(base, found.padding, "", rows)] if found.padding else []
+                cases += (
+                    [self._with_rows(plain, size_names.padding, "", rows)]
+                    if size_names.padding
+                    else []
+                )
             yield from (case.replace(invariant=BATCH_INVARIANT) for case in cases)
 
     def _with_long_sequences(self) -> Iterator[Case]:
@@ -199,32 +216,32 @@ class InvariantCases:
         A replay with other lengths then needs another number of tiles, chunks or splits. There are
         none unless the op takes a tensor that is not of floats, and so may hold lengths.
         """
-        inputs, main = self.spec.inputs, self.forms[0]
-        for base in self.tiled(main):
-            signature, found = inputs.signature(base), self.independent_sizes(base)
+        inputs, main_variant = self.spec.inputs, self.call_variants[0]
+        for plain in self.multi_tile_case(main_variant):
+            signature, size_names = inputs.signature(plain), self.independent_sizes(plain)
             if all(t.dtype in ("", *FLOATS) for t in signature.tensors):
                 return
-            for long in self._long(main):
-                yield self._grown(long, found.batch, found.tokens, _FEW_ROWS)
+            for long in self._long_cases(main_variant):
+                yield self._with_rows(long, size_names.batch, size_names.tokens, _FEW_ROWS)
             # Sizes that the reference loops over are short in every plain case, as it is slow.
             # They can be long here, because the test of a graph seldom runs the reference.
-            few_rows = self._grown(base, found.batch, found.tokens, _FEW_ROWS)
+            few_rows = self._with_rows(plain, size_names.batch, size_names.tokens, _FEW_ROWS)
             looped = {name for term in signature.loop_steps for name in term.names}
-            for name in sorted(looped - {found.batch}):
+            for name in sorted(looped - {size_names.batch}):
                 grown = inputs.with_sizes(few_rows, {name: _LONG_LOOP})
                 if self._is_usable(grown):
                     yield grown
 
-    def _others(self) -> Iterator[Case]:
+    def _isolation_graph_and_training_cases(self) -> Iterator[Case]:
         """Yield the cases for the isolation of rows, for CUDA graphs and for training."""
-        for form in self.forms:
-            for base in self.tiled(form):
-                found = self.independent_sizes(base)
-                few_rows = self._grown(base, found.batch, found.tokens, _FEW_ROWS)
+        for variant in self.call_variants:
+            for plain in self.multi_tile_case(variant):
+                size_names = self.independent_sizes(plain)
+                few_rows = self._with_rows(plain, size_names.batch, size_names.tokens, _FEW_ROWS)
                 yield few_rows.replace(invariant=ISOLATION)
                 if self.on_gpu:
                     yield few_rows.replace(invariant=CUDA_GRAPH)
-            gradients = self._finest(form, GRADIENT)
+            gradients = self._in_best_dtype(variant, GRADIENT)
             gradients.sort(key=lambda case: (case.shape.count(1), self.spec.inputs.work(case)))
             yield from (case.replace(invariant=TRAINING) for case in self.first_passing(gradients))
         if self.on_gpu:
@@ -232,6 +249,14 @@ class InvariantCases:
 
     def cases(self) -> list[Case]:
         """Return all the cases. Those of invariants that need no promise come first."""
-        if not self.forms:
+        if not self.call_variants:
             return []
-        return list(dict.fromkeys([*self._others(), *self._determinism(), *self._batches()]))
+        return list(
+            dict.fromkeys(
+                [
+                    *self._isolation_graph_and_training_cases(),
+                    *self._determinism_cases(),
+                    *self._batch_invariance_cases(),
+                ]
+            )
+        )

@@ -5,8 +5,8 @@ a tensor, that dim and those inside it grow together, while the grids and the me
 
 A *size* is a named dimension of the op, such as `T`, and `support` is what the implementation
 declares that it takes. A call's *footprint* is the shapes of its tensors and its launch grids.
-`Growth` predicts the footprint at any sizes from *probes*, which are runs of the host code with one
-size raised. The huge tensors take no memory, so only the interpreter runs these cases.
+`Growth` predicts the footprint at any sizes from trial runs of the host code with one size raised.
+The huge tensors take no memory, so only the interpreter runs these cases.
 """
 
 import functools
@@ -22,48 +22,49 @@ from ...judging.invariants.large_sizes import Footprint
 from ...judging.spec import Spec
 from ...model.case import LARGE_SIZES, Case
 from ...model.faults import Kind, Outcome, Status
-from .growth import Extent, Growth, Probe, elements
+from .growth import DimFormula, Growth, Measurement, elements
 from .refusals import is_grid_over_heads
 from .supports import Support
 
 _LARGEST_GPU_BYTES = 288e9
-_ENOUGH = 1.1 * 2**31  # elements; a case that cannot grow this far is dropped
+_MIN_ELEMENTS = 1.1 * 2**31  # elements; a case that cannot grow this far is dropped
 # The elements to aim for: past unsigned offsets too, and past 2^31 in a tensor of half the size.
-_TARGET = 2.25 * 2**31
-# A probe multiplies a size by the first, and to at least the second, so as to add tiles.
-_PROBE_FACTOR, _LEAST_PROBE = 16, 4096
+_TARGET_ELEMENTS = 2.25 * 2**31
+# A trial run multiplies a size by the first, and to at least the second, so as to add tiles.
+_TRIAL_FACTOR, _MIN_TRIAL_SIZE = 16, 4096
 # About the longest context and the largest vocabulary. A size grows past it only if it must.
 _USUAL_SIZE = 1_000_000
 _USUAL_ROWS = 2**24  # a dim longer than this is beyond any real model's
-_LONG, _WIDE = 2**16, 2**14  # outer and last dims grow this far first, which keeps sizes likely
+# The outer dims and the last dim first grow only this far, which keeps the sizes realistic.
+_FIRST_OUTER_LIMIT, _FIRST_LAST_LIMIT = 2**16, 2**14
 # With index tensors this small, the interpreter can run every program of the launches that sort or
 # count them.
 _FEW_INDICES = 2**14
-_MOST_DIRECTIONS = 6
-# An example is a toy if every tensor has fewer elements than the first, and no matrix is wider than
+_MAX_DIM_SETS = 6
+# An example is tiny if every tensor has fewer elements than the first, and no matrix is wider than
 # the second.
-_TOY_ELEMENTS, _TOY_WIDTH = 2**14, 128
-_TOY_HINT = "this fails the check once the example has real sizes, or `sizes=` lists some"
+_TINY_ELEMENTS, _TINY_WIDTH = 2**14, 128
+_TINY_EXAMPLE_HINT = "this fails the check once the example has real sizes, or `sizes=` lists some"
 
 
-class _Direction(NamedTuple):
+class _DimsToGrow(NamedTuple):
     """One way to grow a call: the last dims of a tensor, whose product is to pass 2^31."""
 
-    dims: Sequence[Extent]
-    outside: Sequence[Extent]  # its other dims
+    dims: Sequence[DimFormula]
+    outside: Sequence[DimFormula]  # its other dims
 
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for dim in self.dims for name in dim.names))
 
 
-def _has_only_a_toy(spec: Spec, support: Support, case: Case) -> bool:
+def _has_only_a_tiny_example(spec: Spec, support: Support, case: Case) -> bool:
     """Return whether all that the user says of the op's sizes is a very small example."""
     signature = spec.inputs.signature(case)
     example = {size.name: size.example for size in signature.sizes}
     shapes = [tensor.shape(example) for tensor in signature.tensors]
     is_small = all(
-        math.prod(shape) < _TOY_ELEMENTS and (len(shape) < 2 or shape[-1] <= _TOY_WIDTH)
+        math.prod(shape) < _TINY_ELEMENTS and (len(shape) < 2 or shape[-1] <= _TINY_WIDTH)
         for shape in shapes
     )
     return spec.has_example and is_small and not (spec.lists_sizes or support.sizes)
@@ -77,10 +78,12 @@ def _are_all_listed(spec: Spec, support: Support, case: Case) -> bool:
     return all(size.allowed or size.name in support.sizes for size in grown)
 
 
-def excused(spec: Spec, support: Support, limits: Limits, case: Case, outcome: Outcome) -> Outcome:
+def excuse_unrealistic_sizes(
+    spec: Spec, support: Support, limits: Limits, case: Case, outcome: Outcome
+) -> Outcome:
     """Return a huge case's outcome, changed to "unsupported" if its failure is excusable.
 
-    A failure is excusable if the op's only example is a toy, or if a launch passes a limit only at
+    A failure is excusable if the op's only example is tiny, or if a launch passes a limit only at
     sizes that real models do not have.
     """
     if not outcome.has_failed or spec.shown_dtypes(case) is None:
@@ -88,8 +91,8 @@ def excused(spec: Spec, support: Support, limits: Limits, case: Case, outcome: O
     fault = outcome.faults[0]
     shapes = [tensor.shape for tensor in spec.inputs.call(case).tensors if len(tensor.shape) > 1]
     is_unusual = any(shape[-1] > _USUAL_SIZE or max(shape) > _USUAL_ROWS for shape in shapes)
-    if _has_only_a_toy(spec, support, case):
-        fault = fault.with_hint(_TOY_HINT)
+    if _has_only_a_tiny_example(spec, support, case):
+        fault = fault.with_hint(_TINY_EXAMPLE_HINT)
     elif is_grid_over_heads(spec, case, fault, limits):
         if _are_all_listed(spec, support, case):
             return outcome
@@ -100,10 +103,10 @@ def excused(spec: Spec, support: Support, limits: Limits, case: Case, outcome: O
 
 
 class LargeCases:
-    """Chooses the huge cases for one way of calling an op, that of `base`.
+    """Chooses the huge cases for one way of calling an op, that of `plain_case`.
 
     Parameters:
-        base: A plain case that the implementation passes. The huge ones have its arguments.
+        plain_case: A plain case that the implementation passes. The huge ones have its arguments.
         footprint: Asks a worker to run the host code of a case.
     """
 
@@ -112,29 +115,31 @@ class LargeCases:
         spec: Spec,
         support: Support,
         limits: Limits,
-        base: Case,
+        plain_case: Case,
         footprint: Callable[[Case], Footprint],
     ) -> None:
         self._spec, self._support, self._limits, self._footprint = spec, support, limits, footprint
-        self._signature = signature = spec.inputs.signature(base)
-        has_integers = any("int" in tensor.dtype for tensor in signature.tensors if base.names)
-        values = HIGHEST_FIRST if has_integers else base.values
-        self.base = base.replace(invariant=LARGE_SIZES, values=values)
-        shown = {size.name: size.example for size in signature.sizes if base.names}
-        self.base = self._case(shown) or self.base
+        self._signature = signature = spec.inputs.signature(plain_case)
+        has_integers = any(
+            "int" in tensor.dtype for tensor in signature.tensors if plain_case.names
+        )
+        values = HIGHEST_FIRST if has_integers else plain_case.values
+        self.plain_case = plain_case.replace(invariant=LARGE_SIZES, values=values)
+        example_sizes = {size.name: size.example for size in signature.sizes if plain_case.names}
+        self.plain_case = self._case(example_sizes) or self.plain_case
 
     def _sizes(self, wanted: Sizes) -> dict[str, int]:
-        """Return the base's sizes with those wanted, and with any that must follow them."""
-        sizes = {**self._signature.sizes_of(self.base), **wanted}
+        """Return the plain case's sizes with those wanted, and with any that must follow them."""
+        sizes = {**self._signature.sizes_of(self.plain_case), **wanted}
         for names in self._support.equal_sizes:
             present = [name for name in names if name in sizes]
             sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
-        return self._signature.sizes_of(self._signature.with_sizes(self.base, sizes))
+        return self._signature.sizes_of(self._signature.with_sizes(self.plain_case, sizes))
 
     def _case(self, wanted: Sizes) -> Case | None:
         """Return the case of these sizes, or None if the op or the declarations rule it out."""
         inputs = self._spec.inputs
-        case = self._signature.with_sizes(self.base, self._sizes(wanted))
+        case = self._signature.with_sizes(self.plain_case, self._sizes(wanted))
         is_taken = inputs.is_valid(case) and not self._support.excludes(self._spec, case)
         return case if is_taken else None
 
@@ -144,116 +149,122 @@ class LargeCases:
         if listed := self._support.sizes.get(name) or size.allowed:
             value = min((n for n in listed if n >= value), default=max(listed))
         raised = self._sizes({**sizes, name: value})
-        row_length = self._spec.inputs.row_length(self._signature.with_sizes(self.base, raised))
-        return (
-            raised
-            if raised[name] > sizes[name] and row_length <= self._support.max_length
-            else None
+        row_length = self._spec.inputs.row_length(
+            self._signature.with_sizes(self.plain_case, raised)
         )
+        if raised[name] > sizes[name] and row_length <= self._support.max_length:
+            return raised
+        return None
 
     @functools.cached_property
-    def base_footprint(self) -> Footprint:
-        return self._footprint(self.base)
+    def plain_footprint(self) -> Footprint:
+        return self._footprint(self.plain_case)
 
     @functools.cached_property
     def _growth(self) -> Growth | None:
         """Return how the call grows, or None if it launches no Triton kernel."""
-        if not (footprint := self.base_footprint).grids:
+        if not (footprint := self.plain_footprint).grids:
             return None
-        sizes, probes = self._sizes({}), {}
+        sizes, measurements = self._sizes({}), {}
         for name, value in sizes.items():
-            for wanted in (max(value * _PROBE_FACTOR, _LEAST_PROBE), 2 * value):
+            for wanted in (max(value * _TRIAL_FACTOR, _MIN_TRIAL_SIZE), 2 * value):
                 raised = self._raised(sizes, name, wanted)
                 if (
                     raised
                     and (case := self._case(raised))
-                    and (probed := self._footprint(case)).grids
+                    and (raised_footprint := self._footprint(case)).grids
                 ):
-                    probes[name] = Probe(raised, probed)
+                    measurements[name] = Measurement(raised, raised_footprint)
                     break
-        return Growth(Probe(sizes, footprint), probes)
+        return Growth(Measurement(sizes, footprint), measurements)
 
-    def _directions(self, growth: Growth) -> list[_Direction]:
-        """Return one direction for each set of sizes that can grow together.
+    def _dim_sets_to_grow(self, growth: Growth) -> list[_DimsToGrow]:
+        """Return the dims to grow, once for each set of named sizes that can grow together.
 
         Whole tensors come before parts of tensors, and larger ones before smaller.
         """
-        base, by_names = self._sizes({}), dict[frozenset[str], _Direction]()
-        directions = [
-            _Direction(tensor.dims[index:], tensor.dims[:index])
+        start_sizes, by_names = self._sizes({}), dict[frozenset[str], _DimsToGrow]()
+        dim_sets = [
+            _DimsToGrow(tensor.dims[index:], tensor.dims[:index])
             for tensor in growth.tensors
             for index in range(len(tensor.dims))
             if any(dim.names for dim in tensor.dims[index:]) and not tensor.holds_indices
         ]
-        for direction in sorted(
-            directions, key=lambda d: (bool(d.outside), -elements(d.dims, base))
+        for to_grow in sorted(
+            dim_sets, key=lambda d: (bool(d.outside), -elements(d.dims, start_sizes))
         ):
-            by_names.setdefault(frozenset(direction.names), direction)
+            by_names.setdefault(frozenset(to_grow.names), to_grow)
         return list(by_names.values())
 
     def _grown(
         self,
         growth: Growth,
-        direction: _Direction,
+        to_grow: _DimsToGrow,
         stages: Sequence[tuple[Sequence[str], float]],
-        most_indices: int,
+        max_index_elements: int,
     ) -> Case | None:
-        """Return a case in which the direction's dims pass 2^31 elements, or None if none fits.
+        """Return a case in which `to_grow.dims` pass 2^31 elements, or None if none fits.
 
         Each of `stages` has the names of some sizes, which are doubled in turns, and their upper
-        limit. `most_indices` limits the elements of any tensor of indices.
+        limit. `max_index_elements` limits the elements of any tensor of indices.
         """
-        outside = {name for dim in direction.outside for name in dim.names} - {*direction.names}
+        outside = {name for dim in to_grow.outside for name in dim.names} - {*to_grow.names}
         least = {name: min(self._support.sizes.get(name) or [1]) for name in outside}
-        base = sizes = self._sizes(least)
-        most_indices = max(most_indices, growth.most_indices(base))
+        start_sizes = sizes = self._sizes(least)
+        max_index_elements = max(max_index_elements, growth.max_index_elements(start_sizes))
         for stage, limit in stages:
             growing = list(stage)
-            while growing and elements(direction.dims, sizes) < _TARGET:
-                name = min(growing, key=lambda name: sizes[name] / base[name])
+            while growing and elements(to_grow.dims, sizes) < _TARGET_ELEMENTS:
+                name = min(growing, key=lambda name: sizes[name] / start_sizes[name])
                 # The last step stops near the target, so that the strides still fit in 32 bits.
-                eighths = min(math.ceil(8 * _TARGET / elements(direction.dims, sizes)), 16)
+                eighths = min(math.ceil(8 * _TARGET_ELEMENTS / elements(to_grow.dims, sizes)), 16)
                 raised = self._raised(sizes, name, -(-sizes[name] * eighths // 8))
                 if (
                     raised
                     and raised[name] <= limit
                     and growth.total_bytes(raised) <= _LARGEST_GPU_BYTES
-                    and growth.most_indices(raised) <= most_indices
+                    and growth.max_index_elements(raised) <= max_index_elements
                     and growth.grids_fit(raised, self._limits)
                 ):
                     sizes = raised
                 else:
                     growing.remove(name)
-        return self._case(sizes) if elements(direction.dims, sizes) >= _ENOUGH else None
+        return self._case(sizes) if elements(to_grow.dims, sizes) >= _MIN_ELEMENTS else None
 
-    def past_offsets(self, most: int = _MOST_DIRECTIONS) -> Iterator[list[Case]]:
-        """Yield cases whose offsets may pass 2^31, as a list for each of up to `most` directions.
+    def offset_overflow_cases(self, max_count: int = _MAX_DIM_SETS) -> Iterator[list[Case]]:
+        """Yield cases whose offsets may pass 2^31, in up to `max_count` lists.
 
-        A second case in a list is an alternative, to be tried if the function refuses the first.
+        Each list grows another set of dims. A second case in a list is an alternative, to be tried
+        if the function refuses the first.
         """
         if (growth := self._growth) is None:
             return
-        directions = self._directions(growth)
-        for direction in directions:
-            last = [name for name in direction.dims[-1].names if len(direction.dims) > 1]
-            outer = [name for name in direction.names if name not in last]
-            usual = [(outer, _LONG), (last, _WIDE), (outer, _USUAL_SIZE), (last, _USUAL_SIZE)]
+        dim_sets = self._dim_sets_to_grow(growth)
+        for to_grow in dim_sets:
+            last = [name for name in to_grow.dims[-1].names if len(to_grow.dims) > 1]
+            outer = [name for name in to_grow.names if name not in last]
+            usual = [
+                (outer, _FIRST_OUTER_LIMIT),
+                (last, _FIRST_LAST_LIMIT),
+                (outer, _USUAL_SIZE),
+                (last, _USUAL_SIZE),
+            ]
             tries = [
-                self._grown(growth, direction, usual, _FEW_INDICES)
-                or self._grown(growth, direction, usual, MOST_REAL_INTEGERS)
+                self._grown(growth, to_grow, usual, _FEW_INDICES)
+                or self._grown(growth, to_grow, usual, MOST_REAL_INTEGERS)
             ]
             # The function may refuse a large last dim, such as a head size, so the alternative
             # grows only the outer dims. A bias needs none, since it grows with its matrix.
-            is_a_part = any({*direction.names} < {*other.names} for other in directions)
-            if not (direction.outside or is_a_part):
+            is_a_part = any({*to_grow.names} < {*other.names} for other in dim_sets)
+            if not (to_grow.outside or is_a_part):
                 stages = [([name], math.inf) for name in outer]
-                tries.append(self._grown(growth, direction, stages, MOST_REAL_INTEGERS))
+                tries.append(self._grown(growth, to_grow, stages, MOST_REAL_INTEGERS))
             if cases := list(dict.fromkeys(filter(None, tries))):
                 yield cases
-                if (most := most - 1) == 0:
+                if (max_count := max_count - 1) == 0:
                     return
 
-    def past_grids(self) -> Iterator[Case]:
+    def grid_overflow_cases(self) -> Iterator[Case]:
         """Yield, for each size, a case in which that size alone takes a grid past its limit."""
         if (growth := self._growth) is None:
             return
@@ -263,7 +274,7 @@ class LargeCases:
                 sizes = self._raised(sizes, name, 2 * sizes[name])
                 if sizes and (
                     growth.total_bytes(sizes) > _LARGEST_GPU_BYTES
-                    or growth.most_indices(sizes) > MOST_REAL_INTEGERS
+                    or growth.max_index_elements(sizes) > MOST_REAL_INTEGERS
                     or sizes[name] > (2 * _USUAL_ROWS if len(sizes) > 1 else 2**40)
                 ):
                     sizes = None

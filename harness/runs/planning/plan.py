@@ -31,7 +31,7 @@ from ..workloads.replayed import replayed
 from ..workloads.workload import Workload
 from . import earlier_failures, selection
 from .policy import Policy
-from .schedule import each_group_first, unlike_first
+from .schedule import each_group_first, most_varied_first
 
 _MIN_INFERENCE_S = 10.0  # however small the budget is
 
@@ -68,32 +68,33 @@ class Plan:
     before any other work is done.
 
     Parameters:
-        sides: Implementations to use in place of `--impl` and `--against`. If any are given, the
-            only cases are those that the caller puts in `again`.
+        versions: Implementations to use in place of `--impl` and `--against`. If any are given, the
+            only cases are those that the caller puts in `cases_to_rerun`.
         is_capturing: Whether `settings.cases` has the calls of a program that has just ended.
 
     Attributes:
         specs: The chosen ops. `all_specs` has the others too.
-        names_under_test: The names of the implementations whose faults are explained. That leaves out a
-            base version, which is only there to be compared with.
-        failed: With `--failed`, the cases that each subject failed last time.
-        again: Cases of earlier runs that are to be run again, for accuracy and for latency.
+        names_under_test: The names of the implementations whose faults are explained. That leaves
+            out the older version of `--against`, which is only there to be compared with.
+        failed: With `--failed`, the cases that each of those failed last time.
+        cases_to_rerun: Cases of earlier runs that are to be run again, for accuracy and for
+            latency.
         only_reruns: Whether those are the only cases, as in a step of a bisection.
         inferred: The result of `_infer`. It is sent to the workers, so that they do not repeat it.
         captured: The folder of a program's calls, if those are the cases.
         most_elements: A call with a tensor of more elements than this is cut down.
-        calls: How many of the program's calls each of those cases stands for.
+        call_counts: How many of the program's calls each of those cases stands for.
     """
 
     def __init__(
         self,
         settings: Settings,
-        sides: Sequence[implementations.Implementation] = (),
+        versions: Sequence[implementations.Implementation] = (),
         progress: Progress = quietly,
         is_capturing: bool = False,
     ) -> None:
         self.is_capturing = is_capturing
-        self.settings, self.only_reruns = settings, bool(sides)
+        self.settings, self.only_reruns = settings, bool(versions)
         self.cases_to_rerun: dict[str, list[Case]] = {Measure.ACCURACY: [], Measure.LATENCY: []}
         self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
         with scratch_home(), time_limit(settings.timeout):
@@ -111,7 +112,7 @@ class Plan:
         is_replayed = self.captured and not is_capturing
         if is_replayed and (settings.emulate or _has_no_gpu(settings)):
             self.most_elements = EMULATED_ELEMENTS
-        self.implementations = list(sides) or implementations.resolve(
+        self.implementations = list(versions) or implementations.resolve(
             settings.impl, settings.against
         )
         self.names_under_test = [
@@ -213,7 +214,7 @@ class Plan:
         """Return the element count of the case's largest input, as a measure of its memory."""
         if case.invariant == LARGE_SIZES:  # its tensors have addresses, but take no memory
             return 0
-        if self.captured and not case.arg("call"):  # a program's launch or crash is no stored call
+        if self.captured and not case.arg("call"):  # a launch or a crash has no stored tensors
             return case.numel
         return self.all_specs[case.op].inputs.elements(case)
 
@@ -232,16 +233,18 @@ class Plan:
             CaseSource.GRADIENTS: selection.gradient_cases(settings, spec),
         }
 
-    def _chosen(self, cases: Iterable[Case], ops: Collection[str]) -> list[Case]:
+    def _valid_and_chosen(self, cases: Iterable[Case], ops: Collection[str]) -> list[Case]:
         """Return those of the cases that are valid, of these ops, and of a chosen dtype."""
         chosen = selection.of_chosen_dtypes(self.settings, cases)
         return [c for c in chosen if c.op in ops and self.specs[c.op].inputs.is_valid(c)]
 
     def accuracy_groups(self, impl: str, ops: Collection[str]) -> dict[str, list[Case]]:
         """Return the cases by their source, each only once. Earlier failures count as fixed."""
-        repeated = self._chosen([*self._earlier(impl), *self.cases_to_rerun[Measure.ACCURACY]], ops)
+        repeated = self._valid_and_chosen(
+            [*self._earlier_failures(impl), *self.cases_to_rerun[Measure.ACCURACY]], ops
+        )
         sources: dict[Case, str] = dict.fromkeys(repeated, CaseSource.FIXED)
-        self._prepare(ops)
+        self._generate_catalogue_cases(ops)
         for op in ops:
             for source, cases in self._cases_by_source(op).items():
                 sources |= {case: source for case in cases if case not in sources}
@@ -254,7 +257,7 @@ class Plan:
         each group that a pass must cover, such as each dtype and strided inputs, and then the
         cases that are likeliest to show a fault.
         """
-        failed_before = set(self._earlier(impl))
+        failed_before = set(self._earlier_failures(impl))
         failed, quick, others = ({op: list[Case]() for op in ops} for _ in range(3))
         for source, cases in self.accuracy_groups(impl, ops).items():
             may_be_quick = source != CaseSource.GENERATED and not self.settings.has_users_cases
@@ -268,25 +271,23 @@ class Plan:
                     others[case.op].append(case)
         ordered = []
         for op in ops:
-            likeliest = [*unlike_first(self.specs[op].inputs, quick[op]), *others[op]]
+            likeliest = [*most_varied_first(self.specs[op].inputs, quick[op]), *others[op]]
             ordered.append([*failed[op], *each_group_first(likeliest)])
         return self.spread([c for turn in itertools.zip_longest(*ordered) for c in turn if c])
 
-    def _earlier(self, impl: str) -> list[Case]:
+    def _earlier_failures(self, impl: str) -> list[Case]:
         """Return the cases that the implementation failed in earlier checks.
 
-        The base version of `--against` gets those of the version that it is compared with.
+        The older version of `--against` gets those of the version that it is compared with.
         """
         name = impl if impl in self.names_under_test else self.names_under_test[0]
         if self.settings.failed:
             return self.failed[name].cases
-        return (
-            []
-            if self.settings.has_users_cases
-            else earlier_failures.remembered_failures(self.settings, name)
-        )
+        if self.settings.has_users_cases:
+            return []
+        return earlier_failures.remembered_failures(self.settings, name)
 
-    def _prepare(self, ops: Collection[str]) -> None:
+    def _generate_catalogue_cases(self, ops: Collection[str]) -> None:
         """Have the catalogue generate the cases of all these ops at once."""
         if not (self.only_reruns or self.settings.has_users_cases):
             catalogue.prepare(ops)
@@ -296,11 +297,13 @@ class Plan:
         if self.captured:
             return [case for case, count in self.workload.counts.items() if count]
         timed = [op for op in self.specs if not (ops and op.startswith(ATEN)) or op in ops]
-        self._prepare(timed)
+        self._generate_catalogue_cases(timed)
         specs = () if self.only_reruns else [self.specs[op] for op in timed]
         cases = [c for spec in specs for c in selection.latency_cases(self.settings, spec, on_gpu)]
         return list(
-            dict.fromkeys([*cases, *self._chosen(self.cases_to_rerun[Measure.LATENCY], self.specs)])
+            dict.fromkeys(
+                [*cases, *self._valid_and_chosen(self.cases_to_rerun[Measure.LATENCY], self.specs)]
+            )
         )
 
     def spread(self, cases: Sequence[Case]) -> list[Case]:

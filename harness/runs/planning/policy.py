@@ -134,6 +134,7 @@ class Policy:
 
 
 def is_promised(spec: Spec, support: Support, invariant: str) -> bool:
+    """Return whether the op's spec or the implementation declares that the invariant holds."""
     return PROMISES.get(invariant) in (*spec.invariants, *support.invariants)
 
 
@@ -146,17 +147,15 @@ def _as_promised(outcome: Outcome, is_promised: bool) -> Outcome:
     if is_promised:
         return dataclasses.replace(outcome, flags=(*outcome.flags, Flag.PROMISED))
     if fault := outcome.fault(Kind.NONDETERMINISTIC) or outcome.fault(Kind.BATCH_VARIANT):
-        cause = (
-            fault.launch
-            or fault.config
-            or next((p.source for p in fault.where or () if p.certain), "")
-        )
+        source_line = next((p.source for p in fault.where or () if p.certain), "")
+        cause = fault.launch or fault.config or source_line
         reason = f"{fault.actual} ({cause})" if cause else fault.actual
         return Outcome(Status.PASS, reason=reason, flags=(Flag.DOES_NOT_HOLD,))
     return outcome
 
 
 def _known_failure(entry: Mapping[str, Any], ops: Collection[str]) -> KnownFailure:
+    """Parse one entry of the known failures, or raise HarnessError."""
     for key in entry:
         one_of("key, in known-failures,", key, ("op", "kind", "dtype", "reason"))
     if missing := [key for key in ("op", "kind", "reason") if not entry.get(key)]:

@@ -39,7 +39,7 @@ def is_grid_over_heads(spec: Spec, case: Case, refusal: Fault, limits: Limits) -
     return is_grid and has_heads and not limits.grid_product
 
 
-def nearest_shown(
+def nearest_declared_case(
     spec: Spec, support: Support, case: Case, refusal: Fault, chosen_dtypes: Collection[str]
 ) -> Case | None:
     """Return the nearest case that has only what the user showed or declared.
@@ -57,19 +57,19 @@ def nearest_shown(
     dtypes = [*listed, *(support.dtypes or ()), *chosen_dtypes]
     if not dtypes and not refusal.deliberate:
         dtypes = list(_USUAL_DTYPES)
-    shown = case
+    nearest = case
     if case.dtype not in dtypes and (case.dtype in FLOATS or inputs.dtypes[0] in FLOATS):
         if (dtype := next((d for d in dtypes if d in inputs.dtypes), None)) is None:
             return None
-        shown = inputs.with_dtype(case, dtype)
+        nearest = inputs.with_dtype(case, dtype)
     for index in range(len(inputs.call(case).tensors)):
         if case.layout(index) not in (support.layouts or ()):
-            shown = shown.with_layout(index, "contiguous")
+            nearest = nearest.with_layout(index, "contiguous")
     signature = inputs.signature(case)
-    varied = [choice.name for choice in signature.choices if choice.labels[0] is None]
+    optional_args = [choice.name for choice in signature.choices if choice.labels[0] is None]
     if refusal.deliberate:  # an argument that the function has must not crash it
-        shown = shown.with_args(**dict.fromkeys(varied))
-    shown = shown.replace(values=signature.plain_values)
+        nearest = nearest.with_args(**dict.fromkeys(optional_args))
+    nearest = nearest.replace(values=signature.plain_values)
     sizes = signature.sizes_of(case)
     for size in signature.sizes:
         if size.allowed or size.name in support.sizes:
@@ -78,7 +78,7 @@ def nearest_shown(
             sizes[size.name] = TILE
         elif refusal.deliberate or size.broadcasts_to or not sizes[size.name]:
             sizes[size.name] = size.example
-    shown = inputs.with_short_loops(inputs.with_sizes(shown, sizes))
-    if support.excludes(spec, shown):
-        return support.nearest_inside(spec, shown) or case
-    return shown if inputs.is_valid(shown) else case
+    nearest = inputs.with_short_loops(inputs.with_sizes(nearest, sizes))
+    if support.excludes(spec, nearest):
+        return support.nearest_inside(spec, nearest) or case
+    return nearest if inputs.is_valid(nearest) else case

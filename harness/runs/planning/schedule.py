@@ -15,11 +15,11 @@ from ...model.groups import LARGEST_TILE, Group, groups_of
 _OPS_PER_WORKER = 4  # with more ops than this for each worker, an op stays with one
 
 
-def unlike_first(inputs: OpInputs, cases: Sequence[Case]) -> list[Case]:
+def most_varied_first(inputs: OpInputs, cases: Sequence[Case]) -> list[Case]:
     """Return the cases, sorted so that those least like the ones before them come first.
 
-    Those fail most often. Cases are compared by dtype, values, rough sizes, and traits such as "a
-    strided x". The cases of aten's operators are in such an order already.
+    Those fail most often. Cases are compared by dtype, values, rough sizes, and properties such as
+    "a strided x". The cases of aten's operators are in such an order already.
     """
     if not cases or cases[0].op.startswith(ATEN):
         return list(cases)
@@ -61,7 +61,7 @@ def each_group_first(cases: Sequence[Case]) -> list[Case]:
     return sorted(cases, key=lambda case: (case not in leading, case in large))
 
 
-def are_many(ops: int, workers: int) -> bool:
+def has_many_ops(ops: int, workers: int) -> bool:
     """Return whether there are so many ops that each should stay with one worker."""
     return ops > max(_OPS_PER_WORKER * workers, 12)
 
@@ -73,19 +73,19 @@ class Schedule:
     """
 
     def __init__(self, cases: Sequence[Case], workers: int) -> None:
-        self._by_op = are_many(len({case.op for case in cases}), workers)
+        self._by_op = has_many_ops(len({case.op for case in cases}), workers)
         self._queues: dict[str, collections.deque[Case]] = collections.defaultdict(
             collections.deque
         )
         for case in cases:
             self._queues[case.op if self._by_op else ""].append(case)
-        self._later: collections.deque[Case] = collections.deque()
+        self._postponed: collections.deque[Case] = collections.deque()
         self._op_of_worker: dict[object, str] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         with self._lock:
-            return sum(map(len, self._queues.values())) + len(self._later)
+            return sum(map(len, self._queues.values())) + len(self._postponed)
 
     def take(self, worker: object) -> Case | None:
         """Remove and return the next case for this worker, or None if there are no more."""
@@ -93,16 +93,16 @@ class Schedule:
             if not self._queues.get(self._op_of_worker.get(worker, "")):
                 left = [name for name, queue in self._queues.items() if queue]
                 if not left:
-                    return self._later.popleft() if self._later else None
+                    return self._postponed.popleft() if self._postponed else None
                 self._op_of_worker[worker] = next(
                     (n for n in left if n not in self._op_of_worker.values()), left[0]
                 )
             return self._queues[self._op_of_worker.get(worker, "")].popleft()
 
-    def give_back(self, case: Case) -> None:
-        """Queue a case again, after all those that have not been put off."""
+    def requeue(self, case: Case) -> None:
+        """Queue a case again, after all those that have not been postponed."""
         with self._lock:
-            self._later.appendleft(case)
+            self._postponed.appendleft(case)
 
     def bring_forward(self, op: str, is_wanted: Callable[[Case], bool]) -> None:
         """Move the op's smallest queued case for which `is_wanted` holds to the front."""
@@ -113,12 +113,12 @@ class Schedule:
                 queue.remove(case)
                 queue.appendleft(case)
 
-    def postpone(self, op: str, is_alike: Callable[[Case], bool], for_good: bool = False) -> None:
-        """Move the op's matching cases to the end or, if `for_good`, drop them."""
+    def postpone(self, op: str, is_alike: Callable[[Case], bool], drop: bool = False) -> None:
+        """Move the op's matching cases to the end or, if `drop`, drop them."""
         with self._lock:
             queue = self._queues[op if self._by_op else ""]
             alike = dict.fromkeys(case for case in queue if case.op == op and is_alike(case))
             self._queues[op if self._by_op else ""] = collections.deque(
                 c for c in queue if c not in alike
             )
-            self._later.extend(() if for_good else alike)
+            self._postponed.extend(() if drop else alike)

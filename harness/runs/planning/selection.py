@@ -78,8 +78,10 @@ def _in_chosen_dtypes(settings: Settings, inputs: OpInputs, cases: Iterable[Case
         def in_chosen_dtype(case: Case) -> Case:
             if case.dtype in chosen:
                 return case
-            same_kind = (dtype for dtype in chosen if (dtype in FLOATS) == (case.dtype in FLOATS))
-            return case.replace(dtype=next(same_kind, case.dtype))
+            similar_dtypes = (
+                dtype for dtype in chosen if (dtype in FLOATS) == (case.dtype in FLOATS)
+            )
+            return case.replace(dtype=next(similar_dtypes, case.dtype))
 
         cases = map(in_chosen_dtype, cases)
     return of_chosen_dtypes(settings, filter(inputs.is_valid, cases))
@@ -139,22 +141,22 @@ def workload_of(settings: Settings) -> Workload | None:
         specs = [load_specs(spec_files)[op] for op in chosen_ops(settings)]
         return workload.from_shapes(settings.shape, settings.dim, specs, settings.dtype)
     if (path := Path(settings.cases)).is_file():
-        stamp = (path.resolve(), path.stat().st_mtime_ns)
-        return _read_workload(path, spec_files, settings.dtype, stamp)
+        version = (path.resolve(), path.stat().st_mtime_ns)
+        return _read_workload(path, spec_files, settings.dtype, version)
     return None
 
 
 @functools.lru_cache(maxsize=1)
 def _read_workload(
-    path: Path, spec_files: tuple[str, ...], dtypes: tuple[str, ...], stamp: object
+    path: Path, spec_files: tuple[str, ...], dtypes: tuple[str, ...], version: object
 ) -> Workload:
-    """Read a cases file. `stamp` changes when the file does, which renews the cache."""
+    """Read a cases file. `version` changes when the file does, which renews the cache."""
     return workload.from_file(path, load_specs(spec_files), dtypes)
 
 
 @functools.lru_cache(maxsize=1)
-def _replayed(folder: Path, stamp: object) -> list[Record]:
-    """Return a run's records that can be replayed. `stamp` changes when the run does."""
+def _replayable_records(folder: Path, version: object) -> list[Record]:
+    """Return a run's records that can be replayed. `version` changes when the run does."""
     return [r for r in Run.open(folder).records([]) if r.case and "shape" in r.case]
 
 
@@ -172,7 +174,7 @@ def _users_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
         raise HarnessError(f"--cases {settings.cases}: no such file, run id or run folder")
     if run.header.evidence == Evidence.IMPORTED:
         raise HarnessError(f"--cases {settings.cases}: an imported run has no inputs to replay")
-    records = _replayed(run.folder, run.header.records)
+    records = _replayable_records(run.folder, run.header.records)
     records = [record for record in records if record.measure == measure] or records
     records = [r for r in records if measure == Measure.ACCURACY or not r.invariant]
     cases = (record.to_case() for record in records if record.op == spec.name)

@@ -67,7 +67,11 @@ class Support:
             "ranks": self.ranks is not None and rank not in self.ranks,
             "layouts": self.layouts is not None and not layouts <= set(self.layouts),
             "lengths": not self.min_length <= spec.inputs.row_length(case) <= self.max_length,
-            "sizes": any(sizes[n] not in taken for n, taken in self.sizes.items() if n in sizes),
+            "sizes": any(
+                sizes[n] not in declared_values
+                for n, declared_values in self.sizes.items()
+                if n in sizes
+            ),
             "equal sizes": any(
                 len({sizes[n] for n in names if n in sizes}) > 1 for names in self.equal_sizes
             ),
@@ -84,9 +88,9 @@ class Support:
         for names in self.equal_sizes:
             present = [name for name in names if name in sizes]
             sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
-        for name, taken in self.sizes.items():
-            if name in sizes and taken:
-                sizes[name] = min((abs(size - sizes[name]), size) for size in taken)[1]
+        for name, declared_values in self.sizes.items():
+            if name in sizes and declared_values:
+                sizes[name] = min((abs(size - sizes[name]), size) for size in declared_values)[1]
         moved = inputs.with_sizes(moved, sizes) if sizes != case.sizes else moved
         if self.layouts and "contiguous" in self.layouts:
             kept = (name if name in self.layouts else "contiguous" for name in moved.layouts)
@@ -96,7 +100,7 @@ class Support:
         return moved if inputs.work(moved) <= max(inputs.work(case), _MAX_WORK) else None
 
 
-def steered(
+def moved_inside_declarations(
     cases: Sequence[Case], supports: Mapping[str, Support], specs: Mapping[str, Spec]
 ) -> Iterator[Case]:
     """Yield the cases, each moved to the nearest input that the implementation declares.
@@ -171,18 +175,18 @@ def _support(table: Mapping[str, Any]) -> Support:
                 raise HarnessError(f"in supports, {key} takes arguments' names, not {value!r}")
             fields[name] = tuple(items)
         elif name in ("sizes", "equal_sizes"):
-            kind = dict[str, list[int]] if name == "sizes" else tuple[tuple[str, ...], ...]
+            expected_type = dict[str, list[int]] if name == "sizes" else tuple[tuple[str, ...], ...]
             listed = (
                 {n: list(v) if isinstance(v, range) else v for n, v in value.items()}
                 if isinstance(value, Mapping)
                 else value
             )
             try:
-                fields[name] = msgspec.convert(listed, kind)
+                fields[name] = msgspec.convert(listed, expected_type)
             except msgspec.ValidationError as error:
-                result_type = '{"D": [64, 128]}' if name == "sizes" else '[["L", "S"]]'
+                example = '{"D": [64, 128]}' if name == "sizes" else '[["L", "S"]]'
                 raise HarnessError(
-                    f"in supports, {key} is as in {result_type}, not {value!r}"
+                    f"in supports, {key} is as in {example}, not {value!r}"
                 ) from error
         elif name == "layouts":
             fields[name] = tuple(one_of("layout", item, (*LAYOUTS, WINDOWS)) for item in items)

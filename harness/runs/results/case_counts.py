@@ -13,7 +13,7 @@ from ...model.faults import Status
 from ...model.record import Measure, Record
 from ...project.implementations import COMPILED_ATEN, EAGER_ATEN
 
-_LEFT = (Status.NOT_CHECKED, Status.UNSUPPORTED, Status.ERROR)
+_NO_VERDICT = (Status.NOT_CHECKED, Status.UNSUPPORTED, Status.ERROR)
 
 
 class CaseCounts(msgspec.Struct, frozen=True):
@@ -35,7 +35,7 @@ class CaseCounts(msgspec.Struct, frozen=True):
 def count_cases(
     records: Sequence[Record], elements_of: Callable[[Case], int], unreached: int = 0
 ) -> CaseCounts:
-    """Return the reach of a run, which stopped before `unreached` of its cases."""
+    """Count the cases that a run compared or left. It stopped before `unreached` of them."""
     records = [
         r for r in records if r.measure in (Measure.ACCURACY, Measure.LATENCY) and not r.invariant
     ]
@@ -43,14 +43,14 @@ def count_cases(
     largest = max(compared, key=elements_of, default=None)
     return CaseCounts(
         compared=len(compared),
-        left=unreached + sum(record.status in _LEFT for record in records),
+        left=unreached + sum(record.status in _NO_VERDICT for record in records),
         largest_elements=elements_of(largest) if largest else 0,
         largest_case=largest.id if largest else "",
     )
 
 
 def total_case_counts(parts: Sequence[CaseCounts]) -> CaseCounts:
-    """Return the reach of several runs together: their total counts, and the largest case."""
+    """Return the total counts of several runs, with the largest case of any."""
     return msgspec.structs.replace(
         max(parts, key=lambda part: part.largest_elements),
         compared=sum(part.compared for part in parts),

@@ -45,8 +45,8 @@ class Gap:
 
     def __str__(self) -> str:
         groups = f" with {abbreviated_list(list(self.missed), 12)}" if self.missed else ""
-        problem = f"No value was compared for {self.op} of {self.impl}{groups}: {self.reason}"
-        return f"{problem}. {self.advice}" if self.advice else problem
+        message = f"No value was compared for {self.op} of {self.impl}{groups}: {self.reason}"
+        return f"{message}. {self.advice}" if self.advice else message
 
 
 def gaps_in(records: Sequence[Record], settings: Settings) -> list[Gap]:
@@ -112,8 +112,8 @@ def _could_be_compared(record: Record, group: Group) -> bool:
     """Return whether the user could remove the obstacle that kept this case uncompared."""
     # Special values, such as ties and NaN, may by their nature have no single right result. So may
     # a case of an aten operator, which is the same in every run and which the user cannot change.
-    may_be_open = group.of_values or record.op.startswith(ATEN)
-    if may_be_open and record.obstacle == Obstacle.NO_SINGLE_ANSWER:
+    may_have_no_single_answer = group.of_values or record.op.startswith(ATEN)
+    if may_have_no_single_answer and record.obstacle == Obstacle.NO_SINGLE_ANSWER:
         return False
     return record.obstacle in _ADVICE
 

@@ -78,10 +78,10 @@ def current_results(runs: Sequence[Run], impl: str, warnings: list[str]) -> Curr
     later_runs: list[Run] = []  # those that are complete and undamaged
     for run in reversed(runs):
         later_versions = [later for later in later_runs if not _is_same_version(later, run, impl)]
-        # Both tests read only headers, which spares reading a year of nights.
+        # Both tests read only headers, which spares reading a year of nightly runs.
         if _is_outdated(run, impl, later_versions):
             continue
-        if any(_repeats(later, run, impl) for later in later_runs):
+        if any(_is_repeated_by(run, later, impl) for later in later_runs):
             continue
         records, damage = run.read(warnings)
         if run is newest:
@@ -96,7 +96,7 @@ def current_results(runs: Sequence[Run], impl: str, warnings: list[str]) -> Curr
             gates = not earlier_version and record.gates(fail_on)
             result = StoredResult(run, record, gates, earlier_version)
             key = (record.measure, record.op, record.case_id, record.kernel, record.architecture)
-            if key not in by_case or _outranks(result, by_case[key]):
+            if key not in by_case or _keeps_older(result, by_case[key]):
                 by_case[key] = result
         if run.complete and not damage:
             later_runs.append(run)
@@ -109,7 +109,7 @@ def current_results(runs: Sequence[Run], impl: str, warnings: list[str]) -> Curr
     return CurrentResults(impl, newest, results, newest_damage)
 
 
-def _outranks(older: StoredResult, newer: StoredResult) -> bool:
+def _keeps_older(older: StoredResult, newer: StoredResult) -> bool:
     """Return whether the older result of a case is kept in place of the newer.
 
     That needs both to be current, or both outdated, and the older to have a verdict. It is then
@@ -158,7 +158,7 @@ def _is_outdated(run: Run, impl: str, later_versions: Sequence[Run]) -> bool:
     )
 
 
-def _repeats(later: Run, run: Run, impl: str) -> bool:
+def _is_repeated_by(run: Run, later: Run, impl: str) -> bool:
     """Return whether `run` found nothing, and `later` ran the same cases again."""
     return (
         run.complete

@@ -87,14 +87,14 @@ class _Importer:
         else:
             add(Status.NOT_CHECKED, reason=str(status))
 
-    def add_speedup(self, op: str, case_id: str, speedup: float, **figures: Any) -> None:
+    def add_speedup(self, op: str, case_id: str, speedup: float, **measured: Any) -> None:
         """Add a timing, with its speedup over aten.
 
         If the speedup is not credible or the kernel fails its tests, the record is "not checked",
         and only its reason mentions the speedup.
         """
         add = functools.partial(self.add, Measure.LATENCY, op, case_id)
-        gbps = figures.get("bytes_moved", 0) / figures.get("time_us", 1) / 1e3
+        gbps = measured.get("bytes_moved", 0) / measured.get("time_us", 1) / 1e3
         flags = []
         if speedup > _MAX_SPEEDUP or gbps > _MAX_GBPS:
             flags.append(Flag.NOT_CREDIBLE)
@@ -102,25 +102,25 @@ class _Importer:
             flags.append(Flag.FAILING_KERNEL)
         if flags:
             reason = f"its source gives a speedup of {speedup:.6g}"
-            add(Status.NOT_CHECKED, flags=tuple(flags), reason=reason, **figures)
+            add(Status.NOT_CHECKED, flags=tuple(flags), reason=reason, **measured)
         else:
-            add(Status.PASS, speedup=speedup, gbps=gbps or None, **figures)
+            add(Status.PASS, speedup=speedup, gbps=gbps or None, **measured)
 
     def add_untimed(self, op: str, case_id: str, reason: str, **fields: Any) -> None:
         fields |= {"reason": reason, "flags": (Flag.NO_TIME,)}
         self.add(Measure.LATENCY, op, case_id, Status.NOT_CHECKED, **fields)
 
     def add_timed_call(
-        self, op: str, dtype: str, call: Any, base_ms: Any, ms: Any, mode: str, failed: bool = False
+        self, op: str, dtype: str, call: Any, aten_ms: Any, ms: Any, mode: str, failed: bool = False
     ) -> None:
-        """Add the times of aten (`base_ms`) and of FlagGems (`ms`) on one call."""
+        """Add the times of aten (`aten_ms`) and of FlagGems (`ms`) on one call."""
         self.where = f"{op}, {dtype}, {call}"
-        base_ms, ms = _figure(base_ms, op), _figure(ms, op)
-        figures: dict[str, Any] = {}
+        aten_ms, ms = _positive_number(aten_ms, op), _positive_number(ms, op)
+        measured: dict[str, Any] = {}
         if op in _OPS:
             case = _case(op, dtype_named(dtype), ast.literal_eval(str(call)))
             tensor_bytes = case.numel * _ITEM_BYTES.get(case.dtype, 1)
-            figures["bytes_moved"] = _TENSORS_MOVED.get(op, 1) * tensor_bytes
+            measured["bytes_moved"] = _TENSORS_MOVED.get(op, 1) * tensor_bytes
             stored_op, case_id, stored_case = case.op, case.id, case.to_json()
         else:
             with contextlib.suppress(HarnessError):
@@ -130,17 +130,17 @@ class _Importer:
             case_id = f"{op}/{dtype}/{str(call).replace(' ', '')}/imported"
         if failed or op in self.failing:
             self.failing.add(case_id)
-        if base_ms is None or ms is None:
+        if aten_ms is None or ms is None:
             self.add_untimed(stored_op, case_id, "its source lacks a time", case=stored_case)
             return
         method = f"FlagGems' {mode} mode" if mode else "FlagGems, mode not stated"
         if mode == "kernel":
             method += " (do_bench_npu, warm cache)" if self.vendor == "ascend" else " (do_bench)"
-        figures |= {"time_us": ms * 1e3, "aten_time_us": base_ms * 1e3, "method": method}
-        self.add_speedup(stored_op, case_id, base_ms / ms, case=stored_case, **figures)
+        measured |= {"time_us": ms * 1e3, "aten_time_us": aten_ms * 1e3, "method": method}
+        self.add_speedup(stored_op, case_id, aten_ms / ms, case=stored_case, **measured)
 
 
-def _figure(value: Any, op: str) -> float | None:
+def _positive_number(value: Any, op: str) -> float | None:
     """Return a time or speedup as a positive number, or None if the source measured nothing."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if value in (None, "", 0) or math.isnan(number := float(value)):
@@ -149,7 +149,7 @@ def _figure(value: Any, op: str) -> float | None:
             return number
     if op in _OPS:
         raise ValueError(f"{value!r} is no time or speedup")
-    return None  # a bad figure for one of hundreds of other ops does not spoil the file
+    return None  # a bad number for one of hundreds of other ops does not spoil the file
 
 
 def _case(op: str, dtype: str, call: Any) -> Case:
@@ -174,7 +174,7 @@ def _read_published(data: dict[str, Any], importer: _Importer) -> None:
             counts = (entry["acc_passed"], entry["acc_failed"])
             importer.add_tests(op, entry["accuracy"], *counts, entry.get("note") or "")
             for dtype in ("fp16", "fp32", "bf16"):
-                if speedup := _figure(entry.get(dtype), op):
+                if speedup := _positive_number(entry.get(dtype), op):
                     name = dtype_named(dtype)
                     method = f"FlagGems' published mean on {data['platform']}, method not stated"
                     importer.add_speedup(
@@ -233,7 +233,7 @@ def _log_entries(text: str, file: Path) -> Iterator[Any]:
 
 
 def _load(file: Path) -> tuple[Any, str]:
-    """Return the file's data and its SHA-256. A log is converted to the form of a raw result."""
+    """Return the file's data and its SHA-256. A log is converted to the format of a raw result."""
     try:
         text = read_text(file, _MAX_BYTES)
     except HarnessError as error:

@@ -56,7 +56,7 @@ def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
 
 
 def invariant_results(records: Iterable[Record]) -> Iterator[InvariantResult]:
-    """Yield a fact for each implementation, op and invariant that applies to the op."""
+    """Yield whether each invariant holds, for each implementation and op that it applies to."""
     groups = collections.defaultdict(list)
     tested = (r for r in records if r.invariant)
     applying = (
@@ -75,10 +75,10 @@ def invariant_results(records: Iterable[Record]) -> Iterator[InvariantResult]:
 def unchecked_promises(records: Sequence[Record]) -> Iterator[str]:
     """Yield a sentence for each promise that was not checked, though this device could have."""
     promised = [record for record in records if Flag.PROMISED in record.flags]
-    for_a_gpu = {
+    need_a_gpu = {
         (r.impl, r.op, PROMISES[r.invariant]) for r in promised if r.obstacle is Obstacle.NO_GPU
     }
-    for fact in invariant_results(promised):
-        if fact.holds is None and (fact.impl, fact.op, fact.invariant) not in for_a_gpu:
-            promise = f"{fact.op} of {fact.impl} promises {fact.invariant}"
-            yield f"{promise}, which was not checked: {fact.detail}"
+    for result in invariant_results(promised):
+        if result.holds is None and (result.impl, result.op, result.invariant) not in need_a_gpu:
+            promise = f"{result.op} of {result.impl} promises {result.invariant}"
+            yield f"{promise}, which was not checked: {result.detail}"

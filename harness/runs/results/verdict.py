@@ -51,7 +51,7 @@ def doubts_about(
         damage: Why parts of the run's files could not be read.
         gaps: The result of `gaps_in` for the records, if the caller has it already.
     """
-    doubts = [f"Run {run.id} is damaged: {problem}" for problem in damage]
+    doubts = [f"Run {run.id} is damaged: {description}" for description in damage]
     doubts += run.header.program.doubts if run.header.program else ()
     absent = [record for record in records if record.status == Status.NOT_PROVIDED]
     doubts += dict.fromkeys(record.reason for record in absent if record.reason)

@@ -19,23 +19,23 @@ from ..planning.plan import Progress
 def time_changing(
     job: Job, ops: Mapping[str, Sequence[str]], cases: Sequence[Case], progress: Progress
 ) -> dict[tuple[str, Case], dict[str, Any]]:
-    """Return the figures on changing shapes, by implementation and by the first case of each op.
+    """Return the timings on changing shapes, by implementation and by the first case of each op.
 
-    `ops` lists the ops that each implementation has. The figures are fields of a `Record`.
+    `ops` lists the ops that each implementation has. Each timing holds fields of a `Record`.
     """
     plan = job.plan
     if not job.executor.on_gpu or plan.settings.has_users_cases or plan.only_reruns:
         return {}
 
-    def ask(name: str, worker: Worker, first: Case) -> dict[str, Any]:
-        start = plan.specs[first.op].timed_cases(0, True)[0].replace(dtype=first.dtype)
+    def ask(name: str, worker: Worker, first_case: Case) -> dict[str, Any]:
+        start = plan.specs[first_case.op].timed_cases(0, True)[0].replace(dtype=first_case.dtype)
         worker.restart()
         with contextlib.suppress(WorkerLostError):
             return worker.ask(TimeChanging(name, start), plan.settings.timeout)
         return {}
 
     first_cases = {case.op: case for case in reversed(cases) if not case.op.startswith(ATEN)}
-    figures = {}
+    timings = {}
     for name in (impl.name for impl in plan.implementations if impl.path):
         todo = [first_cases[op] for op in ops[name] if op in first_cases]
         step = progress(f"time {name} on changing shapes", 2 * len(todo))
@@ -44,7 +44,7 @@ def time_changing(
         # The first pass fills the compile cache, and the second has the GPU to itself.
         for timing in (False, True):
             with job.executor.pool([name], min(job.executor.jobs, len(todo)), timing) as pool:
-                for first, measured in pool.each(functools.partial(ask, name), todo):
-                    figures[name, first] = measured
+                for first_case, measured in pool.each(functools.partial(ask, name), todo):
+                    timings[name, first_case] = measured
                     step()
-    return figures
+    return timings

@@ -39,15 +39,15 @@ class _Check:
     ) -> None:
         self._job, self._checker, self._should_explain = job, checker, should_explain
         self._schedule = Schedule(cases, checker.pool.size)
-        # False for the base version of `--against`, whose failures get no findings.
-        self._is_subject = checker.name in job.plan.names_under_test
+        # False for the older version of `--against`, whose failures get no findings.
+        self._is_under_test = checker.name in job.plan.names_under_test
         self._explainer = Explainer(job, checker)
         self._failure_counts: collections.Counter[FaultKey] = collections.Counter()
         self._unexplained: collections.deque[tuple[Case, Fault]] = collections.deque()
         self._groups = groups_by_case(cases)
         self._compared_groups: set[object] = set()
         # Cases with more programs than the interpreter takes. They are recorded last.
-        self._too_long: dict[Case, Outcome] = {}
+        self._too_many_programs: dict[Case, Outcome] = {}
         self.recorded = 0
         self.stopped = False  # by `--exitfirst`
 
@@ -58,7 +58,7 @@ class _Check:
         try:
             return case, self._checker.judge(worker, case)
         except NodeLostError:
-            self._schedule.give_back(case)
+            self._schedule.requeue(case)
             raise
 
     def judge_all(self, step: Callable[[], None]) -> None:
@@ -66,14 +66,14 @@ class _Check:
         self._judge_scheduled(step)
         # If a group has no other case, its smallest is tried again with a higher limit of programs.
         retried_ops: set[str] = set()
-        for case in sorted(self._too_long, key=self._job.plan.elements):
+        for case in sorted(self._too_many_programs, key=self._job.plan.elements):
             is_needed = not self._groups[case] <= self._compared_groups
             if is_needed and case.op not in retried_ops and not self.stopped:
                 retried_ops.add(case.op)
-                self._schedule.give_back(case)
+                self._schedule.requeue(case)
             else:
-                self._record(case, self._too_long[case])
-        self._checker.patient_ops |= retried_ops
+                self._record(case, self._too_many_programs[case])
+        self._checker.ops_with_raised_limit |= retried_ops
         self._judge_scheduled(lambda: None)
 
     @property
@@ -83,17 +83,17 @@ class _Check:
         return [r for r in self._job.journal.records if (r.measure, r.impl) == wanted]
 
     def judge_each_config(self, progress: Progress) -> list[Case]:
-        """Judge a few of the user's ops' cases with every autotune config, and return those."""
+        """Judge a few cases of each user's op with every autotune config, and return them."""
         plan, journal = self._job.plan, self._job.journal
-        swept = plan.ops_with_config_sweep
-        records = [record for record in self.records if record.op in swept]
+        ops = plan.ops_with_config_sweep
+        records = [record for record in self.records if record.op in ops]
         is_quick = plan.settings.profile == "quick"
         cases = config_cases(records, lambda case: plan.specs[case.op].inputs.work(case), is_quick)
         todo = [c for c in cases if not journal.has(Measure.ACCURACY, self._checker.name, c)]
         if todo:
             self._groups |= {case: set() for case in todo}
             self._schedule = Schedule(todo, self._checker.pool.size)
-            self._too_long.clear()
+            self._too_many_programs.clear()
             self.judge_all(progress(f"run each autotune config of {self._checker.name}", len(todo)))
         return todo
 
@@ -139,14 +139,14 @@ class _Check:
 
     def _handle_outcome(self, case: Case, outcome: Outcome) -> None:
         """Record an outcome. If it compared nothing, other cases of its groups move forward."""
-        missed = self._groups[case] - self._compared_groups
+        uncovered_groups = self._groups[case] - self._compared_groups
         if outcome.status in JUDGED and not outcome.compared_nothing:
-            self._compared_groups |= missed
-        elif missed and outcome.obstacle not in (Obstacle.NO_BACKWARD, Obstacle.BUDGET):
-            for group in missed:
+            self._compared_groups |= uncovered_groups
+        elif uncovered_groups and outcome.obstacle not in (Obstacle.NO_BACKWARD, Obstacle.BUDGET):
+            for group in uncovered_groups:
                 self._schedule.bring_forward(case.op, functools.partial(self._is_in, group))
-        if outcome.obstacle is Obstacle.TOO_MANY_PROGRAMS and case not in self._too_long:
-            self._too_long[case] = outcome
+        if outcome.obstacle is Obstacle.TOO_MANY_PROGRAMS and case not in self._too_many_programs:
+            self._too_many_programs[case] = outcome
         else:
             self._record(case, outcome)
 
@@ -161,7 +161,7 @@ class _Check:
         )
         self.recorded += 1
         for fault in outcome.faults:
-            if not (self._is_subject and plan.policy.gates(case, fault)):
+            if not (self._is_under_test and plan.policy.gates(case, fault)):
                 continue
             self._failure_counts[case.op, fault.kind] += 1
             count = self._failure_counts[case.op, fault.kind]
@@ -176,17 +176,17 @@ class _Check:
     def _drop_same_cause(self, failing: Case) -> None:
         """With `--failed`, drop the queued cases that probably fail as `failing` still does."""
         plan = self._job.plan
-        calls, shrunk = plan.specs[failing.op].inputs, plan.failed[self._checker.name].shrunk
+        inputs, shrunk = plan.specs[failing.op].inputs, plan.failed[self._checker.name].shrunk
         self._schedule.postpone(
-            failing.op, lambda c: c not in shrunk and explains(calls, failing, c), True
+            failing.op, lambda c: c not in shrunk and explains(inputs, failing, c), drop=True
         )
 
     def _postpone_same_cause(self, op: str, kind: Kind) -> None:
         """After many such failures, move the cases that resemble the first to the queue's end."""
         cause = self._explainer.early_causes.get((op, kind))
         if cause and self._failure_counts[op, kind] >= _MANY_FAILURES:
-            calls = self._job.plan.specs[op].inputs
-            self._schedule.postpone(op, functools.partial(explains, calls, cause.case))
+            inputs = self._job.plan.specs[op].inputs
+            self._schedule.postpone(op, functools.partial(explains, inputs, cause.case))
 
     def explain_all(self, progress: Progress) -> None:
         """Replace the early findings by final ones, for all the failures in the run."""
@@ -197,7 +197,7 @@ class _Check:
             for fault in record.faults
             if record.case and not fault.known and self._should_explain(record.case_id, fault.kind)
         ]
-        if failures and self._is_subject:
+        if failures and self._is_under_test:
             keys = {(case.op, fault.kind) for case, fault in failures}
             step = progress(f"shrink the failures of {name}", len(keys))
             self._explainer.explain_all(failures, step)
@@ -227,20 +227,20 @@ def check(
         job.record_provided(checker, Measure.ACCURACY)
         job.record_left_out(checker, {case.op for case in cases})
         todo = [case for case in cases if not journal.has(Measure.ACCURACY, name, case)]
-        current = _Check(job, checker, todo, should_explain)
-        current.judge_all(progress(f"check {name}", len(todo)))
-        if not current.stopped:
-            todo += current.judge_each_config(progress)
-        if plan.checks_invariants and not current.stopped:
-            todo += current.judge_invariants(progress)
-        job.executor.notes += config_notes(current.records)
+        impl_check = _Check(job, checker, todo, should_explain)
+        impl_check.judge_all(progress(f"check {name}", len(todo)))
+        if not impl_check.stopped:
+            todo += impl_check.judge_each_config(progress)
+        if plan.checks_invariants and not impl_check.stopped:
+            todo += impl_check.judge_invariants(progress)
+        job.executor.notes += config_notes(impl_check.records)
         findings = [finding for finding in journal.run.header.findings if finding.impl == name]
         if todo or all(finding.repro_status is None for finding in findings):
-            current.explain_all(progress)
+            impl_check.explain_all(progress)
         job.executor.stop_checkers()
-        if current.stopped:
+        if impl_check.stopped:
             # The later implementations were never loaded, and are taken to have as many cases.
             of_later_ones = len(cases) * (len(plan.implementations) - number)
             journal.stopped = True
-            journal.unreached = len(todo) - current.recorded + of_later_ones
+            journal.unreached = len(todo) - impl_check.recorded + of_later_ones
             return

@@ -81,8 +81,8 @@ def carry_out(
     """
     with _sites(settings) as sites:
         if resumed:  # of a cluster's kinds of device, only the run's own
-            kind = (resumed.vendor, resumed.header.device)
-            sites = [site for site in sites if getattr(site, "kind", kind) == kind] or sites[:1]
+            device = (resumed.vendor, resumed.header.device)
+            sites = [site for site in sites if getattr(site, "kind", device) == device] or sites[:1]
         for site in sites:
             with open_job(Plan(settings, progress=progress), command, site, resumed) as job:
                 job = dataclasses.replace(job, announce=announce)

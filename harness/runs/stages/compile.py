@@ -82,15 +82,15 @@ def _compile(
 ) -> None:
     """Collect the launches that the cases make, build each distinct one, and record the results."""
 
-    def record(case: Case, outcome: Outcome, **figures: Any) -> None:
-        figures["architecture"] = architecture
-        job.journal.record(Measure.COMPILE, checker.name, case, outcome, **figures)
+    def record(case: Case, outcome: Outcome, **fields: Any) -> None:
+        fields["architecture"] = architecture
+        job.journal.record(Measure.COMPILE, checker.name, case, outcome, **fields)
 
     def record_launch(
-        case: Case, outcome: Outcome, launch: Launch, programs: int, **figures: Any
+        case: Case, outcome: Outcome, launch: Launch, programs: int, **fields: Any
     ) -> None:
-        figures["programs_per_core"] = programs / job.executor.vendor.cores
-        record(case, checker.apply_policy(case, outcome), kernel=str(launch), **figures)
+        fields["programs_per_core"] = programs / job.executor.vendor.cores
+        record(case, checker.apply_policy(case, outcome), kernel=str(launch), **fields)
 
     def launches_of(worker: Worker, case: Case) -> Any:
         try:
@@ -105,20 +105,23 @@ def _compile(
     # Each launch is reported once for an op, under the first case that makes it.
     first_cases: dict[Launch, dict[str, Case]] = {}
     representatives: dict[Launch, Launch] = {}
-    most_programs: collections.Counter[Launch] = collections.Counter()
+    max_programs: collections.Counter[Launch] = collections.Counter()
     for case in cases:
         launches, outcome = recorded[case]
         if outcome:
             record(case, outcome)
-        for made in dict.fromkeys(launches):
-            if made.limit:
+        for recorded_launch in dict.fromkeys(launches):
+            if recorded_launch.limit:
                 record_launch(
-                    case, failed(Kind.LAUNCH_LIMIT, made.limit), made.launch, made.programs
+                    case,
+                    failed(Kind.LAUNCH_LIMIT, recorded_launch.limit),
+                    recorded_launch.launch,
+                    recorded_launch.programs,
                 )
             else:
-                launch = _launch_to_build(job, made.launch, representatives)
+                launch = _launch_to_build(job, recorded_launch.launch, representatives)
                 first_cases.setdefault(launch, {}).setdefault(case.op, case)
-                most_programs[launch] = max(most_programs[launch], made.programs)
+                max_programs[launch] = max(max_programs[launch], recorded_launch.programs)
 
     if not any(launches or outcome for launches, outcome in recorded.values()):
         job.executor.notes.append(
@@ -130,7 +133,7 @@ def _compile(
         if built.unasked:
             outcome = skipped(Obstacle.HARNESS, built.unasked)
         for case in first_cases[launch].values():
-            record_launch(case, outcome, launch, most_programs[launch], **built.figures)
+            record_launch(case, outcome, launch, max_programs[launch], **built.figures)
         step()
 
 

@@ -48,7 +48,7 @@ class InvariantCheck:
     ) -> None:
         self._job, self._checker, self._candidates, self._passes = job, checker, candidates, passes
         self._other_configs = configs_with_other_bits(records)
-        self._past_a_limit = {
+        self._ops_past_launch_limit = {
             r.op for r in records if any(fault.kind is Kind.LAUNCH_LIMIT for fault in r.failures)
         }
         # An overflow shows in the addresses alone, so a wrong result need not hide it.
@@ -82,16 +82,16 @@ class InvariantCheck:
     def _large_sizes(self, worker: Worker, op: str) -> list[Judged]:
         """Judge cases whose offsets may pass 2^31, or whose grids may pass the device's limit.
 
-        They are made for each *form*, which is one way of calling the op. Their tensors are
-        *hollow*: they have addresses, but take no memory. If a case cannot be run, its alternative
-        is tried. A *footprint* is the tensors' shapes and the grids that a call is seen to have.
+        They are made for each way of calling the op. Their tensors are *hollow*: they have
+        addresses, but take no memory. If a case cannot be run, its alternative is tried. A
+        *footprint* is the tensors' shapes and the grids that a call is seen to have.
         """
         checker, judged, failed = self._checker, dict[Case, Outcome](), self._failed.get(op, [])
-        of_passes = self._chooser(worker, op)
+        from_passing = self._chooser(worker, op)
         chooser = dataclasses.replace(
-            of_passes,
-            candidates=[*of_passes.candidates, *failed],
-            passes=lambda case: case in failed or of_passes.passes(case),
+            from_passing,
+            candidates=[*from_passing.candidates, *failed],
+            passes=lambda case: case in failed or from_passing.passes(case),
         )
 
         def footprint(case: Case) -> Footprint:
@@ -100,21 +100,29 @@ class InvariantCheck:
             except CaseEndedError as ended:
                 return Footprint(failure=ended.outcome.reason)
 
-        for number, form in enumerate(chooser.forms):
-            for base in chooser.tiled(form, GRADIENT) or chooser.tiled(form):
-                base = next(iter(chooser.in_half_precision([base])), base)
+        for number, variant in enumerate(chooser.call_variants):
+            for plain in chooser.multi_tile_case(variant, GRADIENT) or chooser.multi_tile_case(
+                variant
+            ):
+                plain = next(iter(chooser.in_half_precision([plain])), plain)
                 limits = self._job.executor.vendor.limits
-                large = LargeCases(chooser.spec, chooser.support, limits, base, footprint)
-                if failure := large.base_footprint.failure:
+                large = LargeCases(chooser.spec, chooser.support, limits, plain, footprint)
+                if failure := large.plain_footprint.failure:
                     reason = f"it does not run on hollow tensors: {failure}"
-                    judged[large.base] = skipped(Obstacle.NOT_EMULATED, reason)
+                    judged[large.plain_case] = skipped(Obstacle.NOT_EMULATED, reason)
                 is_main = number == 0 and not op.startswith(ATEN)
-                tries = [*(large.past_offsets() if is_main else large.past_offsets(most=2))]
-                if not (tries or number) and large.base_footprint.grids:
+                tries = [
+                    *(
+                        large.offset_overflow_cases()
+                        if is_main
+                        else large.offset_overflow_cases(max_count=2)
+                    )
+                ]
+                if not (tries or number) and large.plain_footprint.grids:
                     reason = "no sizes that it takes, and that a GPU holds, give 2^31 elements"
-                    judged[large.base] = skipped(Obstacle.HARNESS, reason)
-                if op not in self._past_a_limit:
-                    tries += ([case] for case in large.past_grids())
+                    judged[large.plain_case] = skipped(Obstacle.HARNESS, reason)
+                if op not in self._ops_past_launch_limit:
+                    tries += ([case] for case in large.grid_overflow_cases())
                 for alternatives in tries:
                     for case in (case for case in alternatives if case.id not in self._done):
                         judged[case] = judged.get(case) or checker.judge_again(worker, case)
@@ -150,10 +158,11 @@ class InvariantCheck:
             *(functools.partial(self._judge, case=c) for c in cases if c.invariant != NEW_PROCESS),
         ]
         # One new process serves many ops, since the implementation must be imported there again.
-        anew = [case for case in cases if case.invariant == NEW_PROCESS]
-        shares = min(pool.size, len(anew) // 16 + 1) if anew else 0
+        new_process_cases = [case for case in cases if case.invariant == NEW_PROCESS]
+        processes = min(pool.size, len(new_process_cases) // 16 + 1) if new_process_cases else 0
         tasks += (
-            functools.partial(self._in_new_processes, cases=anew[i::shares]) for i in range(shares)
+            functools.partial(self._in_new_processes, cases=new_process_cases[i::processes])
+            for i in range(processes)
         )
         for _, judged in pool.each(lambda worker, task: task(worker), tasks):
             yield from judged

@@ -83,7 +83,8 @@ def make_missing(
     def vendor_progress(title: str, steps: int) -> Callable[[], None]:
         return progress(f"{vendor.name}: {title}", steps)
 
-    def make(command: str, stage: Stage, emulate: bool = False) -> Iterator[str]:
+    def run_stage(command: str, stage: Stage, emulate: bool = False) -> Iterator[str]:
+        """Make a run of this one stage, and yield a warning if it is inconclusive."""
         job_settings = replace(settings, emulate=emulate and vendor.name != "cpu")
         for job, verdict in carry_out(command, job_settings, [stage], vendor_progress, None):
             if verdict.exit_status == 2:
@@ -93,18 +94,18 @@ def make_missing(
 
     if vendor.name != "cpu" and adapters.works(vendor.name):
         if not is_stored(Measure.ACCURACY, Evidence.MEASURED):
-            yield from make("check", check_stage)
+            yield from run_stage("check", check_stage)
         if not is_stored(Measure.LATENCY, Evidence.MEASURED):
-            yield from make("bench", bench)
+            yield from run_stage("bench", bench)
         return
     if is_stored(Measure.ACCURACY, Evidence.MEASURED):
         return
     if not is_stored(Measure.ACCURACY, Evidence.EMULATED):
-        yield from make("check", check_stage, emulate=True)
+        yield from run_stage("check", check_stage, emulate=True)
     if settings.impl == (implementations.EAGER_ATEN,):  # it has no Triton kernel to compile
         return
     if vendor.target[0] == "npu" and not ascend.is_set_up():
         yield "Nothing was compiled for ascend: run `harness compile --vendor ascend --setup`."
     elif vendor.name != "cpu" and not is_stored(Measure.COMPILE, Evidence.COMPILED):
         emulated = [name for name in vendor.architectures if name.endswith(str(vendor.target[1]))]
-        yield from make("compile", functools.partial(compile_all, emulated))
+        yield from run_stage("compile", functools.partial(compile_all, emulated))

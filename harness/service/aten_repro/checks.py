@@ -4,10 +4,7 @@ Every assertion holds for any kernel that the harness passes, so that a script e
 fault is fixed. A tolerance is therefore never tighter than the harness's bound on the same values.
 
 A plain script is a repro script that needs only torch and the library. The bound is the largest
-error that the harness allows each element, and an oracle is what computes and applies it. A
-`PreparedCase` is one call with its tensors and the reference's behaviour, and its `result_types`
-are the results' shapes and dtypes. A `FunctionUnderTest` is the function under test, with its op
-and device.
+error that the harness allows each element, and an oracle is what computes and applies it.
 """
 
 import itertools
@@ -24,7 +21,7 @@ from ...judging.oracles.oracle import RandomOracle
 from ...judging.oracles.values import ValueOracle
 from ...judging.prepared_case import PreparedCase
 from ...model.faults import FaultClass, Kind
-from .tensors import SHORT, variable_of
+from .tensors import SHORT_LITERAL, variable_of
 
 _EQUAL = 'assert actual == expected, f"{actual}, expected {expected}"'
 # A sampler is called until it has given this many draws, within these numbers of calls.
@@ -64,10 +61,10 @@ class Check(NamedTuple):
 def checks_for(
     kind: Kind, prepared: PreparedCase, under_test: FunctionUnderTest, on_aten: Callable[[str], Any]
 ) -> Iterator[Check]:
-    """Yield the checks that may show a fault of this kind, the plainest first.
+    """Yield the checks that may show a fault of this kind, the simplest first.
 
     Parameters:
-        prepared case: The call, with the script's own values.
+        prepared: The call, with the script's own values.
         on_aten: Returns the value of an expression after the script's call of aten.
     """
     results, variables = _result_expressions(prepared), map(variable_of, prepared.call.tensors)
@@ -106,12 +103,16 @@ def _memory_checks(kind: Kind, prepared: PreparedCase, results: dict[str, str]) 
     effects, args = prepared.contract.effects, prepared.call.tensors
     pairs = list(effects.views.items())
     if kind == Kind.OUTPUT_REUSED:
-        own = [name for name in prepared.contract.result_types if name not in effects.aliases]
-        pairs = [(name, index) for name in own if name in results for index in range(len(args))]
+        new_tensors = [
+            name for name in prepared.contract.result_types if name not in effects.aliases
+        ]
+        pairs = [
+            (name, index) for name in new_tensors if name in results for index in range(len(args))
+        ]
     message = 'f"the result shares memory with the input: {actual}, expected {expected}"'
     for name, index in pairs:
-        sides = (results[name], variable_of(args[index]))
-        same = " == ".join(f"{side}.untyped_storage().data_ptr()" for side in sides)
+        operands = (results[name], variable_of(args[index]))
+        same = " == ".join(f"{operand}.untyped_storage().data_ptr()" for operand in operands)
         yield Check(same, (f"assert actual == expected, {message}",))
 
 
@@ -153,18 +154,20 @@ def _value_checks(
             text += f".sort({expected.dim}).values"
             values, order = values.sort(expected.dim)
             allowed = allowed.gather(expected.dim, order)
-        if not (
-            is_open := _open_elements(values, allowed, prepared.result_types[name].dtype)
-        ).any():
+        dtype = prepared.result_types[name].dtype
+        is_unconstrained = _unconstrained_elements(values, allowed, dtype)
+        if not is_unconstrained.any():
             yield from _close_to_aten(text, values, allowed, on_aten)
-        elif kept := (~is_open).flatten().nonzero().flatten()[:SHORT].tolist():
+        elif kept := (~is_unconstrained).flatten().nonzero().flatten()[:SHORT_LITERAL].tolist():
             text += f".flatten()[{kept}]"
             yield from _close_to_aten(
                 text, values.take(torch.tensor(kept)), allowed.flatten()[kept], on_aten
             )
 
 
-def _open_elements(values: torch.Tensor, allowed: torch.Tensor, dtype: Any) -> torch.Tensor:
+def _unconstrained_elements(
+    values: torch.Tensor, allowed: torch.Tensor, dtype: Any
+) -> torch.Tensor:
     """Return a mask of the elements that have no one right value.
 
     Either their bound is infinite, or they are so near the dtype's maximum that they may overflow.
@@ -197,26 +200,29 @@ def _close_to_aten(
     is the bound of each. Nothing is yielded if aten and the exact values disagree on NaN, or if
     aten is finite where the exact value is not.
     """
-    reference = as_tensor(returned := on_aten(text))
-    wide, values = reference.double(), values.cpu().double()
-    finite = wide.isfinite()
-    if not torch.equal(wide.isnan(), values.isnan()) or values[finite].isinf().any():
+    aten_result = as_tensor(returned := on_aten(text))
+    aten_values, values = aten_result.double(), values.cpu().double()
+    finite = aten_values.isfinite()
+    if not torch.equal(aten_values.isnan(), values.isnan()) or values[finite].isinf().any():
         return
-    sizes, needed = wide.abs()[finite], (allowed.cpu() + (wide - values).abs())[finite]
-    if not reference.is_floating_point():
-        slack = math.floor(needed.max()) if needed.numel() else 0
+    magnitudes, needed_tolerance = (
+        aten_values.abs()[finite],
+        (allowed.cpu() + (aten_values - values).abs())[finite],
+    )
+    if not aten_result.is_floating_point():
+        slack = math.floor(needed_tolerance.max()) if needed_tolerance.numel() else 0
         yield Check(text, _assert_close(0, slack) if slack else _assert_close())
         if torch.is_tensor(returned) and returned.dtype == torch.bool:
             yield Check(f"{text}.view(torch.uint8)", _assert_close())  # true must be the byte 1
         return
-    rtol, atol = _DEFAULT_TOLERANCES[reference.dtype]
-    if (needed <= atol + rtol * sizes).all():
+    rtol, atol = _DEFAULT_TOLERANCES[aten_result.dtype]
+    if (needed_tolerance <= atol + rtol * magnitudes).all():
         yield Check(text, _assert_close())
     # A bound that follows each element's size needs a large rtol, and any other a large atol.
-    relative = (needed / sizes)[sizes > 0]
+    relative = (needed_tolerance / magnitudes)[magnitudes > 0]
     typical, largest = (relative.median(), relative.max()) if relative.numel() else (0, 0)
     for rtol in dict.fromkeys(_rounded_up(min(float(x), 0.5)) for x in (2 * typical, largest, 0)):
-        excess = (needed - rtol * sizes).clamp(min=0)
+        excess = (needed_tolerance - rtol * magnitudes).clamp(min=0)
         atol = _rounded_up(float(excess.max()) if len(excess) else 0)
         yield Check(text, _assert_close(rtol, atol), bound=(values, allowed.cpu()))
 

@@ -16,9 +16,9 @@ import torch
 from ...inputs.call import TensorArg
 from ...inputs.layouts import Placement, place
 
-SHORT = 32  # elements that are written out in any case
-LONG = 256  # elements that are written out if random values do not show the fault
-_MAX_EXCEPTIONS = 8  # elements of a large tensor that are set one by one
+SHORT_LITERAL = 32  # elements that are written out in any case
+LONG_LITERAL = 256  # elements that are written out if random values do not show the fault
+_MAX_OUTLIERS = 8  # elements of a large tensor that are set one by one
 _MIN_PADDING = 64  # elements after a padded tensor
 _WIDTH = 92  # columns of a generated line
 # Names that the script itself uses.
@@ -43,15 +43,15 @@ class Filler(NamedTuple):
 FILLERS = (Filler(math.nan, 77), Filler(1e4, 0), Filler(-1e4, -77))
 
 
-class Style(NamedTuple):
+class TensorStyle(NamedTuple):
     """How the tensors of a script are made.
 
     Attributes:
-        most_written: A tensor with more elements than this gets random values.
+        max_literal_elements: A tensor with more elements than this gets random values.
         padded: Whether each tensor lies at the start of a larger one, which is its `_base`.
     """
 
-    most_written: int
+    max_literal_elements: int
     filler: Filler
     padded: bool
 
@@ -67,38 +67,42 @@ def is_dense(arg: TensorArg) -> bool:
     return place(arg.shape, arg.layout) == place(arg.shape, "contiguous")
 
 
-def statements(arg: TensorArg, values: torch.Tensor, style: Style) -> list[str]:
+def statements(arg: TensorArg, values: torch.Tensor, style: TensorStyle) -> list[str]:
     """Return the lines that make one argument on `device`. Random values come from `rng`."""
-    name, where = variable_of(arg), place(arg.shape, arg.layout)
+    name, placement = variable_of(arg), place(arg.shape, arg.layout)
     filler = style.filler.for_dtype(values.dtype)
     is_view = style.padded or not is_dense(arg)
-    shape = (where.span,) if is_view else arg.shape
+    shape = (placement.span,) if is_view else arg.shape
     options = f"dtype={values.dtype}, device=device"
     if not arg.numel:
         lines = [f"{name} = torch.zeros({shape}, {options})"]
     elif not arg.values:
         lines = [f"{name} = torch.full({shape}, {filler}, {options})"]
-    elif arg.numel <= style.most_written and where.span <= 3 * style.most_written:
-        stored = _storage(values, where, filler) if is_view else values
+    elif (
+        arg.numel <= style.max_literal_elements and placement.span <= 3 * style.max_literal_elements
+    ):
+        stored = _storage(values, placement, filler) if is_view else values
         lines = _wrapped(f"{name} = torch.tensor(", _literal(stored), options)
     else:
-        exceptions = _exceptions(values)
-        lines = [f"{name} = {_background(values[~exceptions], shape)}.to(device, {values.dtype})"]
-        lines += _assignments(name, values, exceptions, where if is_view else None)
+        outliers = _outliers(values)
+        lines = [
+            f"{name} = {_random_values_source(values[~outliers], shape)}.to(device, {values.dtype})"
+        ]
+        lines += _assignments(name, values, outliers, placement if is_view else None)
     if style.padded:
         padding = max(arg.numel, _MIN_PADDING)
         lines.append(f"{name} = torch.nn.functional.pad({name}, (0, {padding}), value={filler})")
     if is_view:
-        offset = f", {where.offset}" if where.offset else ""
-        lines.append(f"{name} = {name}.as_strided({where.shape}, {where.strides}{offset})")
+        offset = f", {placement.offset}" if placement.offset else ""
+        lines.append(f"{name} = {name}.as_strided({placement.shape}, {placement.strides}{offset})")
     return lines
 
 
-def _storage(values: torch.Tensor, where: Placement, filler: float) -> torch.Tensor:
+def _storage(values: torch.Tensor, placement: Placement, filler: float) -> torch.Tensor:
     """Return the flat storage of a strided tensor, with `filler` in the gaps between elements."""
-    storage = torch.full((where.span,), filler, dtype=values.dtype)
-    view = storage.as_strided(where.shape, where.strides, where.offset)
-    where.unique(view).copy_(where.unique(values))
+    storage = torch.full((placement.span,), filler, dtype=values.dtype)
+    view = storage.as_strided(placement.shape, placement.strides, placement.offset)
+    placement.unique(view).copy_(placement.unique(values))
     return storage
 
 
@@ -121,16 +125,16 @@ def _literal(values: torch.Tensor) -> str:
     return repr(next(x for x in roundings if torch.tensor(x, dtype=values.dtype) == values))
 
 
-def _exceptions(values: torch.Tensor) -> torch.Tensor:
+def _outliers(values: torch.Tensor) -> torch.Tensor:
     """Return a mask of the elements that the script must set one by one.
 
     If all but a few elements are equal, it marks those few. Otherwise it marks NaN and infinities.
     """
     unusual = values != values.flatten()[:99].double().nanmedian().to(values.dtype)
-    return unusual if unusual.sum() <= _MAX_EXCEPTIONS else ~values.isfinite()
+    return unusual if unusual.sum() <= _MAX_OUTLIERS else ~values.isfinite()
 
 
-def _background(values: torch.Tensor, shape: Sequence[int]) -> str:
+def _random_values_source(values: torch.Tensor, shape: Sequence[int]) -> str:
     """Return an expression for a CPU tensor whose values have about the range of `values`."""
     if not values.numel():
         return f"torch.zeros({shape})"
@@ -148,17 +152,18 @@ def _background(values: torch.Tensor, shape: Sequence[int]) -> str:
 
 
 def _assignments(
-    name: str, values: torch.Tensor, exceptions: torch.Tensor, where: Placement | None
+    name: str, values: torch.Tensor, outliers: torch.Tensor, placement: Placement | None
 ) -> Iterator[str]:
-    """Yield a line that sets each of the first few elements in the mask `exceptions`.
+    """Yield a line that sets each of the first few elements in the mask `outliers`.
 
-    If `where` is given, the variable `name` is the tensor's flat storage and is indexed as such.
+    If `placement` is given, the variable `name` is the tensor's flat storage and is indexed as
+    such.
     """
-    for index in exceptions.nonzero()[:_MAX_EXCEPTIONS].tolist():
+    for index in outliers.nonzero()[:_MAX_OUTLIERS].tolist():
         target = ", ".join(map(str, index))
-        if where:
-            steps = zip(index, where.strides, strict=True)
-            target = str(where.offset + sum(position * stride for position, stride in steps))
+        if placement:
+            steps = zip(index, placement.strides, strict=True)
+            target = str(placement.offset + sum(position * stride for position, stride in steps))
         yield f"{name}[{target}] = {_literal(values[tuple(index)])}"
 
 

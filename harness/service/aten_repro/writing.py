@@ -5,9 +5,7 @@ It lacks the harness's memory guards, so it may not show the fault that the harn
 drafts are therefore run here, where the library is already imported, and the first that fails in
 the right way is kept. If none does, the script replays the case through the harness.
 
-A finding is the report of one bug, and its case is the input that shows it. A `PreparedCase` is a
-case with its tensors and the reference's behaviour. A `FunctionUnderTest` is the function under
-test.
+A finding is the report of one bug, and its case is the input that shows it.
 """
 
 import contextlib
@@ -59,7 +57,7 @@ class _Draft(NamedTuple):
     fills_new_memory: bool = False  # whether deterministic mode is on, so `torch.empty` holds NaN
 
 
-class _Trial(NamedTuple):
+class _DraftResult(NamedTuple):
     """How a draft ended. `actual` and `expected` are its variables, if it got as far as them."""
 
     error: BaseException | None
@@ -94,9 +92,9 @@ class ScriptWriter:
         """Return a plain script that has shown the fault, or else one that uses the harness."""
         deadline = time.monotonic() + _TRYING_S
         for draft in self._drafts() if self._may_be_plain() else ():
-            draft, trial = self._sharpened(draft, self._try(draft))
-            if self._shows_fault(trial):
-                text = self._plain_text(*self._repeatable(draft, trial))
+            draft, tried = self._with_single_element_check(draft, self._try(draft))
+            if self._shows_fault(tried):
+                text = self._plain_text(*self._made_repeatable(draft, tried))
                 return Script(text, False, has_shown_fault=True, lost_device=self._lost_device)
             if self._lost_device or time.monotonic() > deadline:
                 break
@@ -149,10 +147,14 @@ class ScriptWriter:
         # aten's own kernels may write past an `out` that is strided.
         has_strided_out = any(not arg.values and not tensors.is_dense(arg) for arg in args)
         padded = has_strided_out or self._finding.kind in (Kind.STRAY_READ, Kind.STRAY_WRITE)
-        lengths = [n for n in (tensors.SHORT, tensors.LONG) if self._allows_random(prepared, n)]
+        lengths = [
+            n
+            for n in (tensors.SHORT_LITERAL, tensors.LONG_LITERAL)
+            if self._allows_random(prepared, n)
+        ]
         variants = [variant for variant, _ in rounds(self._under_test, prepared)]
         for variant, length, filler in itertools.product(variants, lengths, tensors.FILLERS):
-            style = tensors.Style(length, filler, padded)
+            style = tensors.TensorStyle(length, filler, padded)
             pairs = zip(args, variant.values, strict=True)
             lines = [line for arg, x in pairs for line in tensors.statements(arg, x, style)]
             if any("generator=rng" in line for line in lines):
@@ -161,8 +163,8 @@ class ScriptWriter:
                 seen.append(lines)
                 yield lines
 
-    def _allows_random(self, prepared: PreparedCase, most_written: int) -> bool:
-        """Return whether random values may replace those of each tensor over `most_written` long.
+    def _allows_random(self, prepared: PreparedCase, max_literal_elements: int) -> bool:
+        """Return whether random values may replace those of the tensors too long to write out.
 
         They may not if the tensor is sorted, or if it is something that a forward op has saved.
         """
@@ -170,14 +172,14 @@ class ScriptWriter:
         # What a forward op saves must agree with its inputs, and a kernel may rely on that.
         is_derived = forward and families.family_of(forward) != families.Family.POINTWISE
         for arg, values in zip(prepared.call.tensors, prepared.values, strict=True):
-            if arg.values and arg.numel > most_written:
+            if arg.values and arg.numel > max_literal_elements:
                 rows = values.double()
                 is_sorted = bool((rows.diff() >= 0).all() and (rows.diff() > 0).sum() > 8)
                 if is_sorted or (is_derived and not arg.name.startswith("grad")):
                     return False
         return True
 
-    def _try(self, draft: _Draft) -> _Trial:
+    def _try(self, draft: _Draft) -> _DraftResult:
         """Run a draft's whole text in this process."""
         # A module of the harness is told the truth about the fake device, as a new process is.
         variables = {"__name__": f"{__package__}.draft", "__file__": self._request.script_path}
@@ -197,11 +199,11 @@ class ScriptWriter:
             sys.path[:] = path
             if draft.fills_new_memory:
                 torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warned)
-        return _Trial(error, variables.get("actual"), variables.get("expected"))
+        return _DraftResult(error, variables.get("actual"), variables.get("expected"))
 
-    def _shows_fault(self, trial: _Trial) -> bool:
+    def _shows_fault(self, tried: _DraftResult) -> bool:
         """Return whether a trial run of the script failed in the way that the finding did."""
-        error, actual, expected = trial
+        error, actual, expected = tried
         kind = self._finding.kind
         if not isinstance(error, Exception) or expected is None:
             return False
@@ -216,45 +218,47 @@ class ScriptWriter:
             return actual is None and self._finding.exception in names
         return actual is None and raised_in != self._request.script_path
 
-    def _sharpened(self, draft: _Draft, trial: _Trial) -> tuple[_Draft, _Trial]:
+    def _with_single_element_check(
+        self, draft: _Draft, tried: _DraftResult
+    ) -> tuple[_Draft, _DraftResult]:
         """Return the draft, or if its tolerance hid the fault, one that checks a single element."""
         # Random inputs may differ a little on another machine, and the exact value with them.
-        if trial.error or not torch.is_tensor(trial.actual) or _SEEDING in draft.definition:
-            return draft, trial
-        if (check := worst_element_check(draft.check, trial.actual)) is None:
-            return draft, trial
-        return (sharper := draft._replace(check=check)), self._try(sharper)
+        if tried.error or not torch.is_tensor(tried.actual) or _SEEDING in draft.definition:
+            return draft, tried
+        if (check := worst_element_check(draft.check, tried.actual)) is None:
+            return draft, tried
+        return (narrowed := draft._replace(check=check)), self._try(narrowed)
 
-    def _repeatable(self, draft: _Draft, trial: _Trial) -> tuple[_Draft, _Trial]:
-        """Return the draft and its trial, changed if the result depends on uninitialised memory.
+    def _made_repeatable(self, draft: _Draft, tried: _DraftResult) -> tuple[_Draft, _DraftResult]:
+        """Return the draft and how it ended, changed if that depends on uninitialised memory.
 
         The changed draft fills new tensors with a fixed value, so it gives the same result each
         time.
         """
-        if draft.fills_new_memory or not torch.is_tensor(trial.actual) or draft.check.calls > 1:
-            return draft, trial
+        if draft.fills_new_memory or not torch.is_tensor(tried.actual) or draft.check.calls > 1:
+            return draft, tried
         filling = draft._replace(fills_new_memory=True)
         filled = self._try(filling)
-        if self._shows_fault(filled) and not same_bits(filled.actual, trial.actual):
+        if self._shows_fault(filled) and not same_bits(filled.actual, tried.actual):
             return filling, filled
-        return draft, trial
+        return draft, tried
 
-    def _plain_text(self, draft: _Draft, trial: _Trial | None = None) -> bytes:
+    def _plain_text(self, draft: _Draft, tried: _DraftResult | None = None) -> bytes:
         """Return the source of a repro script that runs without the harness."""
         finding, op = self._finding, schemas.overload(self._case.op)
-        is_compilers = finding.exception == "CompilationError" or finding.kind in (
+        is_compiler_error = finding.exception == "CompilationError" or finding.kind in (
             Kind.LAUNCH_LIMIT,
             Kind.COMPILE_ERROR,
         )
         return self._render(
-            _observations(trial) if trial else {},
+            _observations(tried) if tried else {},
             **draft._asdict(),
             constants=[x for x in ("inf", "nan") if re.search(rf"\b{x}\b", draft.definition)],
             overload=importing.overload_source(finding.op),
             library=self._library,
             device=self._under_test.adapter.device.type,
             prefers_gpu=not self._setup.emulate and not torch.cuda.device_count(),
-            needs_emulation=is_compilers,
+            needs_emulation=is_compiler_error,
             is_sampler=torch.Tag.nondeterministic_seeded in op.tags,
         )
 
@@ -310,15 +314,15 @@ class ScriptWriter:
         return f"{facts['device']}, torch {facts['torch']}, Triton {facts['triton']}"
 
 
-def _observations(trial: _Trial) -> dict[str, str]:
+def _observations(tried: _DraftResult) -> dict[str, str]:
     """Return what the script gave when it was tried, for its opening comment."""
-    assert trial.error
-    results = {"actual": trial.actual, "expected": trial.expected}
+    assert tried.error
+    results = {"actual": tried.actual, "expected": tried.expected}
     if all(torch.is_tensor(x) and x.numel() <= _MAX_SHOWN_ELEMENTS for x in results.values()):
         return {label: str(result.tolist()) for label, result in results.items()}
-    if trial.actual is None:
-        return {"raises": describe(root_cause(trial.error))}
-    return {"fails": " ".join(filter(None, str(trial.error).splitlines()[:4]))}
+    if tried.actual is None:
+        return {"raises": describe(root_cause(tried.error))}
+    return {"fails": " ".join(filter(None, str(tried.error).splitlines()[:4]))}
 
 
 @functools.cache

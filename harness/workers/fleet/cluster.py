@@ -210,18 +210,20 @@ def _nodes_by_device(settings: Settings) -> list[Nodes]:
             (node, "CPU") for node, amounts in resources.items() if amounts.get("CPU", 0) >= 1
         ]
     packed, setup, _ = shipping.pack(Setup((), "cpu"))
-    probes = [RemoteWorker(setup, packed, node, resource, 0.25) for node, resource in candidates]
-    kinds: dict[tuple[str, str], dict[str, int]] = collections.defaultdict(dict)
-    for (node, resource), probe in zip(candidates, probes, strict=True):
-        with contextlib.closing(probe), contextlib.suppress(NodeLostError):
-            vendor, device = probe.call("describe", resource != "CPU")
+    describers = [
+        RemoteWorker(setup, packed, node, resource, 0.25) for node, resource in candidates
+    ]
+    by_device: dict[tuple[str, str], dict[str, int]] = collections.defaultdict(dict)
+    for (node, resource), describer in zip(candidates, describers, strict=True):
+        with contextlib.closing(describer), contextlib.suppress(NodeLostError):
+            vendor, device = describer.call("describe", resource != "CPU")
             if settings.emulate or settings.vendor in ("", vendor):
-                kinds[vendor, device][node] = int(resources[node][resource])
-    if not kinds:
+                by_device[vendor, device][node] = int(resources[node][resource])
+    if not by_device:
         raise HarnessError(
             f"--ray {settings.ray}: no node has a {settings.vendor or 'free'} device"
         )
     return [
         Nodes(settings.vendor or vendor, device, VENDORS[vendor].ray_resource, nodes)
-        for (vendor, device), nodes in sorted(kinds.items())
+        for (vendor, device), nodes in sorted(by_device.items())
     ]

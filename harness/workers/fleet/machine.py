@@ -17,7 +17,7 @@ from ...model.settings import Settings
 from ..setup import Setup
 from ..worker import Worker
 
-_MOST_JOBS = 16  # the most workers by default, unless there are more GPUs than that
+_MAX_JOBS = 16  # the most workers by default, unless there are more GPUs than that
 _WORKER_BYTES = 2 * 2**30  # the host memory that is allowed for each worker
 
 
@@ -58,8 +58,8 @@ class ThisMachine:
             self._gpu_environments = [
                 _environment_for(self.vendor, i) for i in _chosen_indices(settings.devices, names)
             ]
-        affordable = max(1, psutil.virtual_memory().available // _WORKER_BYTES)
-        self.jobs = max(min(cores(), _MOST_JOBS, affordable), len(self._gpu_environments))
+        fit_in_memory = max(1, psutil.virtual_memory().available // _WORKER_BYTES)
+        self.jobs = max(min(cores(), _MAX_JOBS, fit_in_memory), len(self._gpu_environments))
 
     def workers(self, setup: Setup, size: int, timing: bool) -> list[Worker]:
         """Start `size` workers, spread over the GPUs; for `timing`, start one on each GPU."""

@@ -23,13 +23,13 @@ from ...project.implementations import OUR_PACKAGES, ROOT, Implementation, is_ou
 from ...project.problem_files import is_described_problem
 from ..setup import Setup
 
-_MOST_BYTES = 64 * 2**20  # the most that is sent, before compression
-_MOST_NAMED = 20  # the most Python modules that `described` lists by name
+_MAX_BYTES = 64 * 2**20  # the most that is sent, before compression
+_MAX_NAMED = 20  # the most Python modules that `described` lists by name
 _OUR_SUFFIXES = (".py", ".jinja", ".json")
 _CAPTURED_SUFFIXES = (".json", ".safetensors")
 
 
-class Parcel(NamedTuple):
+class Package(NamedTuple):
     """What is sent to a node."""
 
     archive: bytes  # a zip
@@ -43,7 +43,7 @@ def _needed(path: Path, start: Path, module: str) -> set[Path]:
     return Dependencies(path, start, module).files()
 
 
-def pack(setup: Setup) -> Parcel:
+def pack(setup: Setup) -> Package:
     """Zip the harness, and the implementations and specs of `setup` with all that they import."""
     our_files = (file for top in OUR_PACKAGES for file in files_under(ROOT / top, "*"))
     files = {file.relative_to(ROOT): file for file in our_files if file.suffix in _OUR_SUFFIXES}
@@ -53,35 +53,41 @@ def pack(setup: Setup) -> Parcel:
             f"--spec {file} cannot be sent to a cluster; `harness grade` can send it"
         )
 
-    def shipped(path: Path, slot: str, start: Path, module: str = "") -> tuple[str, str]:
-        """Add `path` and the files that it needs to the archive, under the folder `slot`.
+    def add_to_archive(
+        path: Path, subfolder: str, start: Path, module: str = ""
+    ) -> tuple[str, str]:
+        """Add `path` and the files that it needs to the archive, under the folder `subfolder`.
 
         `start` is the folder that its imports start from, and `module` is the name that it is
         imported by, if any. Return where `path` and `start` are inside the archive.
         """
         needed = {file for file in _needed(path, start, module) if not is_ours(file)}
-        beside = top_of(path).parent
-        if module and all(file.is_relative_to(beside) for file in needed):
-            start = beside  # it was found on the path, and the node is to find it there
-        base = Path(os.path.commonpath([beside, start]))
-        files.update({slot / file.relative_to(base): file for file in needed})
+        package_parent = top_of(path).parent
+        if module and all(file.is_relative_to(package_parent) for file in needed):
+            start = package_parent  # it was found on the path, and the node is to find it there
+        common_root = Path(os.path.commonpath([package_parent, start]))
+        files.update({subfolder / file.relative_to(common_root): file for file in needed})
         users_files.update(needed)
-        return str(slot / path.relative_to(base)), str(slot / start.relative_to(base))
+        return str(subfolder / path.relative_to(common_root)), str(
+            subfolder / start.relative_to(common_root)
+        )
 
-    def moved(implementation: Implementation, slot: str) -> Implementation:
+    def add_implementation(implementation: Implementation, subfolder: str) -> Implementation:
         """Ship an implementation, and return it with its paths inside the archive."""
         if not implementation.path or implementation.path == str(ROOT / DEFAULT_IMPL):
             return dataclasses.replace(implementation, path=implementation.path and DEFAULT_IMPL)
-        path, root = shipped(
-            Path(implementation.path), slot, implementation.start, implementation.module
+        path, root = add_to_archive(
+            Path(implementation.path), subfolder, implementation.start, implementation.module
         )
         return dataclasses.replace(implementation, path=path, root=root)
 
     setup = dataclasses.replace(
         setup,
-        implementations=tuple(moved(e, f"impl{i}") for i, e in enumerate(setup.implementations)),
+        implementations=tuple(
+            add_implementation(impl, f"impl{i}") for i, impl in enumerate(setup.implementations)
+        ),
         spec_files=tuple(
-            shipped(Path(file), f"spec{i}", Path.cwd())[0]
+            add_to_archive(Path(file), f"spec{i}", Path.cwd())[0]
             for i, file in enumerate(setup.spec_files)
         ),
     )
@@ -91,19 +97,19 @@ def pack(setup: Setup) -> Parcel:
         files.update({"captured" / file.relative_to(folder): file for file in captured})
         users_files.add(folder)
         setup = dataclasses.replace(setup, captured="captured")
-    if (size := sum(file.stat().st_size for file in files.values())) > _MOST_BYTES:
+    if (size := sum(file.stat().st_size for file in files.values())) > _MAX_BYTES:
         raise HarnessError(
             f"the implementation and what it imports take {size >> 20} MB, and at most "
-            f"{_MOST_BYTES >> 20} MB are sent to a cluster: install the larger part on the nodes"
+            f"{_MAX_BYTES >> 20} MB are sent to a cluster: install the larger part on the nodes"
         )
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", strict_timestamps=False) as archive:
         for name, file in files.items():
             archive.write(file, name, zipfile.ZIP_DEFLATED)
-    return Parcel(buffer.getvalue(), setup, sorted(users_files))
+    return Package(buffer.getvalue(), setup, sorted(users_files))
 
 
 def unpacked(setup: Setup, folder: Path) -> Setup:
-    """Return a parcel's `setup` with its paths pointing into `folder`, where it is unpacked."""
+    """Return a package's `setup` with its paths pointing into `folder`, where it is unpacked."""
 
     def placed(path: str) -> str:
         return path and str(folder / path)
@@ -127,5 +133,5 @@ def described(files: Collection[Path]) -> str:
     """Return a line that names each data file that was sent, and the first few Python modules."""
     paths = sorted(os.path.relpath(file) for file in files)
     data = [path for path in paths if not path.endswith(".py")]
-    modules = abbreviated_list([path for path in paths if path.endswith(".py")], _MOST_NAMED)
+    modules = abbreviated_list([path for path in paths if path.endswith(".py")], _MAX_NAMED)
     return f"Sent to the cluster: {', '.join(filter(None, ['the harness', modules, *data]))}."
