@@ -59,8 +59,8 @@ def outdated_code_doubts(side: Side, given: str | None) -> Iterator[str]:
         sources = [source for source in side.sources if source.run in set(outdated["run"])]
         kind = "reference run" if all(source.reference for source in sources) else "run"
         yield (
-            f"The {kind} of {side.label} is of another version of {side.implementations[0].impl} than "
-            f"today's, for {abbreviated_list(list(outdated['op'].unique()))}. "
+            f"The {kind} of {side.label} is of another version of {side.implementations[0].impl} "
+            f"than today's, for {abbreviated_list(list(outdated['op'].unique()))}. "
             "Add --run-missing to run today's"
         )
 
