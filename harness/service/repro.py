@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..inputs.call import Call
 from ..inputs.layouts import place
 from ..judging.checks.calls import FunctionUnderTest
-from ..judging.checks.values import rounds
+from ..judging.checks.values import calls_to_make
 from ..judging.oracles import bound, closeness
 from ..judging.oracles.oracle import RandomOracle
 from ..judging.oracles.values import ValueOracle
@@ -196,7 +196,7 @@ def _values_context(under_test: FunctionUnderTest, prepared: PreparedCase) -> di
     if max(prepared.elements, *result_sizes, 0) > _MAX_STORED_ELEMENTS:
         return None
     calls = []
-    for variant, _ in rounds(under_test, prepared):
+    for variant, _ in calls_to_make(under_test, prepared):
         oracle = None if prepared.contract.raises else under_test.oracle(variant)
         bounds = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
         if any(expected.piece for _, expected in bounds):

@@ -311,7 +311,7 @@ class Server:
     def _judge(self, request: requests.Judge) -> Outcome:
         """Judge one case, sharing the reference's work between its autotuning configs."""
         under_test = self._under_test(request.impl, request.case.op, request.tolerance)
-        under_test = dataclasses.replace(under_test, patient=request.patient)
+        under_test = dataclasses.replace(under_test, has_larger_budget=request.patient)
         if request.case.invariant:
             return judge_invariant(under_test, request.case)
         plain = request.case.replace(config=0)

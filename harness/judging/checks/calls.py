@@ -57,7 +57,7 @@ class FunctionUnderTest:
     shared: PreparedCase | None = (
         None  # a prepared case whose reference results several subjects share
     )
-    patient: bool = False  # whether the interpreter gets a larger budget of programs
+    has_larger_budget: bool = False  # whether the interpreter may run more programs for it
     default_config: int = 0  # the autotune config to force, from 1, if the case names none
     wants_digest: bool = False  # whether the outcome should have a hash of the results' bits
     # The lower precisions, such as tf32, in which its kernels were seen to compute.
@@ -129,7 +129,7 @@ def attempt(under_test: FunctionUnderTest) -> Iterator[ProgramBudget]:
 
     Any exception becomes a CaseEndedError, whose outcome says what it means for the case.
     """
-    factor = _PATIENCE if under_test.patient else 1
+    factor = _PATIENCE if under_test.has_larger_budget else 1
     try:
         with (
             ProgramBudget(factor * _MOST_PROGRAMS, factor * _MOST_TILES) as budget,

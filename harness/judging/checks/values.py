@@ -56,7 +56,7 @@ def unguarded_faults(
     return [fault for tally in tallies for fault in tally.faults.values()]
 
 
-def rounds(
+def calls_to_make(
     under_test: FunctionUnderTest, prepared: PreparedCase
 ) -> list[tuple[PreparedCase, Poison]]:
     """Return the prepared case and the poison of each call that judges a case.
@@ -83,7 +83,7 @@ def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outco
         list[Work](),
     )
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-    schedule, digest = rounds(under_test, prepared), ""
+    schedule, digest = calls_to_make(under_test, prepared), ""
     for round_case, poison in schedule:
         report = caller.call_blaming_masks(poison, round_case.values)
         work.append(report.work)

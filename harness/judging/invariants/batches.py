@@ -244,15 +244,15 @@ def _across_sizes(under_test: FunctionUnderTest, calls: _Calls, counts: Sequence
         counts = counts[1:]
     name, fewer, is_launched_alike = calls.rows.size, counts[0], True
     is_shuffled = calls.rows.is_padding
-    most_effort = _MOST_PATIENT_EFFORT if under_test.patient else _MOST_EFFORT
+    most_effort = _MOST_PATIENT_EFFORT if under_test.has_larger_budget else _MOST_EFFORT
     tried, largest_alike = [fewer], 0
-    for more in _ladder(counts, is_dense=under_test.patient)[1:]:
+    for more in _ladder(counts, is_dense=under_test.has_larger_budget)[1:]:
         if (
             calls.effort > most_effort
             and (is_shuffled or calls.effort > 10 * most_effort)
             and fewer > counts[0]
         ):
-            if not under_test.patient:
+            if not under_test.has_larger_budget:
                 break
             if not calls.launches_change(tried, more):
                 largest_alike = more

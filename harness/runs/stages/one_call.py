@@ -125,7 +125,7 @@ def judge_call(
             raise HarnessError(f"the tensors are on {device}, which the harness does not support")
         tolerance = declarations.tolerance(case)
         under_test = FunctionUnderTest(
-            spec, spec.adapt(function), adapter, tolerance, watched, patient=True
+            spec, spec.adapt(function), adapter, tolerance, watched, has_larger_budget=True
         )
 
         def outcome_of(tried: Case) -> Outcome:

@@ -30,7 +30,7 @@ from ...frontends.aten import families, schemas
 from ...frontends.aten.operands import BACKWARD_OF
 from ...inputs.bits import same_bits
 from ...judging.checks.calls import FunctionUnderTest, attempt, describe
-from ...judging.checks.values import rounds
+from ...judging.checks.values import calls_to_make
 from ...judging.prepared_case import PreparedCase
 from ...model.case import Case
 from ...model.errors import root_cause
@@ -82,7 +82,7 @@ class ScriptWriter:
         setup: Setup,
         request: WriteRepro,
     ) -> None:
-        self._under_test = dataclasses.replace(under_test, patient=True)
+        self._under_test = dataclasses.replace(under_test, has_larger_budget=True)
         self._function, self._setup, self._request = function, setup, request
         self._finding, self._case = request.finding, Case.from_json(request.finding.case)
         self._library = importing.import_of(kernel, module, request)
@@ -152,7 +152,7 @@ class ScriptWriter:
             for n in (tensors.SHORT_LITERAL, tensors.LONG_LITERAL)
             if self._allows_random(prepared, n)
         ]
-        variants = [variant for variant, _ in rounds(self._under_test, prepared)]
+        variants = [variant for variant, _ in calls_to_make(self._under_test, prepared)]
         for variant, length, filler in itertools.product(variants, lengths, tensors.FILLERS):
             style = tensors.TensorStyle(length, filler, padded)
             pairs = zip(args, variant.values, strict=True)

@@ -139,7 +139,7 @@ class Orders:
         spec, solution = ProblemOp(order.problem), self._solution
         function = spec.adapt(solution.entry, solution.takes_outputs)
         under_test = dataclasses.replace(
-            solution.under_test, spec=spec, function=function, patient=False
+            solution.under_test, spec=spec, function=function, has_larger_budget=False
         )
         # An edit counts as a fix only if other cases pass with it too.
         others = [order.case.replace(seed=order.case.seed + 2), *spec.inputs.own_cases[:2]]

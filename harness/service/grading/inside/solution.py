@@ -53,7 +53,7 @@ class Solution:
             print,
             adapter,
             watched=self._watched,
-            patient=True,
+            has_larger_budget=True,
         )
 
     def attempt(self) -> contextlib.AbstractContextManager[Any]:
