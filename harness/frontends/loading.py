@@ -73,9 +73,11 @@ def load_specs(files: tuple[str, ...] = ()) -> Specs:
 
 def specs_in(module: ModuleType) -> list[Spec]:
     """Return each `Op` at a module's top level, or in a list or dict there."""
-    members = (x.values() if isinstance(x, dict) else x for x in vars(module).values())
-    collections = (x if isinstance(x, list | tuple | ValuesView) else [x] for x in members)
-    return [each for values in collections for each in values if isinstance(each, Spec)]
+    candidates: list[object] = []
+    for member in vars(module).values():
+        values = member.values() if isinstance(member, dict) else member
+        candidates += values if isinstance(values, list | tuple | ValuesView) else [values]
+    return [each for each in candidates if isinstance(each, Spec)]
 
 
 def _specs_of_file(file: str, name: str) -> list[Spec]:
@@ -104,6 +106,7 @@ def _specs_of_file(file: str, name: str) -> list[Spec]:
 
 
 def _import_file(file: str, name: str) -> ModuleType:
+    """Import a Python file as the module `name`, with a fixed seed and tensors on the CPU."""
     import_spec = importlib.util.spec_from_file_location(name, file)
     if not Path(file).is_file() or import_spec is None or import_spec.loader is None:
         raise HarnessError(f"--spec {file}: no such Python file")

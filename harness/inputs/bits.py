@@ -9,6 +9,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view of the tensor as integers of the same width."""
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
@@ -16,13 +17,13 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(bits_of(a), bits_of(b).to(a.device))
 
 
-def holds(tensor: torch.Tensor, *candidates: int) -> torch.Tensor:
-    """Return a mask of the elements whose bytes all equal one of the candidates."""
-    size, found = tensor.itemsize, None
-    for byte in candidates:
+def holds(tensor: torch.Tensor, *fill_bytes: int) -> torch.Tensor:
+    """Return a mask of the elements whose bytes all equal one of the `fill_bytes`."""
+    size, mask = tensor.itemsize, None
+    for byte in fill_bytes:
         same = bits_of(tensor) == int.from_bytes(bytes([byte]) * size, "little", signed=size > 1)
-        found = same if found is None else found.logical_or_(same)
-    return torch.zeros_like(tensor, dtype=torch.bool) if found is None else found
+        mask = same if mask is None else mask.logical_or_(same)
+    return torch.zeros_like(tensor, dtype=torch.bool) if mask is None else mask
 
 
 def exact_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -120,6 +120,7 @@ def named_leaves(tree: Any) -> tuple[list[tuple[pytree.KeyPath, Any]], pytree.Tr
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Return the tensors in a pytree, including those inside dataclasses."""
     leaves = pytree.tree_leaves(_with_dataclasses_opened(tree))
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 

@@ -18,7 +18,11 @@ _INF, _NAN = math.inf, math.nan
 
 @dataclass(frozen=True)
 class Elements:
-    """Some consecutive elements of a tensor, by their flat `index`, and the means to fill them."""
+    """A run of consecutive elements of a tensor, with helpers that compute values for them.
+
+    `index` holds their flat indices. Each helper returns one value for each element, and those that
+    "select" return a bool mask.
+    """
 
     index: torch.Tensor
     row_length: int
@@ -60,51 +64,52 @@ class Elements:
         fine = self.bits(1).to(self.compute_dtype) * 2.0**-31
         return (bell.to(self.compute_dtype) + fine) * 2.0**-9 * (1 - 2.0**-20 / 3)
 
-    def planted(self) -> torch.Tensor:
+    def one_per_row(self) -> torch.Tensor:
         """Select one element of each row: its last, its first, or one at the edge of a tile."""
         powers = [2**k for k in range(self.row_length.bit_length() - 1, 0, -1)]
         edges = [
             edge for power in powers for edge in (power, power - 1) if edge < self.row_length - 1
         ]
-        places = torch.tensor([self.row_length - 1, 0, *edges], device=self.index.device)
-        return self.col == places[(self.row + self.seed) % len(places)]
+        columns = torch.tensor([self.row_length - 1, 0, *edges], device=self.index.device)
+        return self.col == columns[(self.row + self.seed) % len(columns)]
 
     def signs(self) -> torch.Tensor:
+        """Return 1 or -1 at random for each element."""
         return ((self.bits(2) & 1) * 2 - 1).to(self.compute_dtype)
 
-    def scattered(self, count: int) -> torch.Tensor:
+    def random_per_row(self, count: int) -> torch.Tensor:
         """Select about `count` random elements of each row."""
         return self.bits(3) < min(2**31, 2**31 * count // self.row_length)
 
 
-def _special(elements: Elements, value: float, base: torch.Tensor) -> torch.Tensor:
-    """Return `base` with `value` in one element of two rows out of every three."""
-    return base.masked_fill(elements.planted() & (elements.row % 3 != 2), value)
+def _with_special(elements: Elements, value: float, values: torch.Tensor) -> torch.Tensor:
+    """Return `values` with `value` in one element of two rows out of every three."""
+    return values.masked_fill(elements.one_per_row() & (elements.row % 3 != 2), value)
 
 
 def _masked(elements: Elements, mask: float = -_INF) -> torch.Tensor:
     """Return normal values of which about half, but never a whole row, are `mask`."""
-    return elements.normal().masked_fill((elements.bits(2) & 1 == 0) & ~elements.planted(), mask)
+    return elements.normal().masked_fill(
+        (elements.bits(2) & 1 == 0) & ~elements.one_per_row(), mask
+    )
 
 
 def _powers_of_two(elements: Elements) -> torch.Tensor:
     """Return signs and a few powers of two, whose product is exact in any order."""
     half = 0.5 if elements.dtype.is_floating_point else 1.0
-    size = torch.where(
-        elements.scattered(12), torch.where(elements.bits(4) & 1 == 0, 2.0, half), 1.0
-    )
+    two_or_half = torch.where(elements.bits(4) & 1 == 0, 2.0, half)
+    magnitudes = torch.where(elements.random_per_row(12), two_or_half, 1.0)
     signs = elements.signs() if elements.dtype.is_signed else 1
-    return (size * signs).masked_fill(elements.planted(), 4.0)
+    return (magnitudes * signs).masked_fill(elements.one_per_row(), 4.0)
 
 
 def _near_one(elements: Elements) -> torch.Tensor:
     """Return signs, and about 256 factors near 1 in each row whose products must be rounded."""
-    return (
-        torch.where(elements.scattered(256), 1 + elements.normal() * 0.0625, 1.0) * elements.signs()
-    )
+    magnitudes = torch.where(elements.random_per_row(256), 1 + elements.normal() * 0.0625, 1.0)
+    return magnitudes * elements.signs()
 
 
-def _swing(elements: Elements) -> torch.Tensor:
+def _large_then_small(elements: Elements) -> torch.Tensor:
     """Return rows that start large and end small, which overflows a narrow partial product."""
     large = {torch.float16: 300.0, torch.float64: 1e100}.get(elements.dtype, 1e15)
     ends = min(2, elements.row_length // 2)
@@ -112,27 +117,27 @@ def _swing(elements: Elements) -> torch.Tensor:
     return values.masked_fill(elements.col >= elements.row_length - ends, 0.3 / large)
 
 
-def _two_factors(elements: Elements, factor: float) -> torch.Tensor:
+def _factor_at_both_ends(elements: Elements, factor: float) -> torch.Tensor:
     """Return signs, with `factor` at both ends of each row."""
     ends = (elements.col == 0) | (elements.col == elements.row_length - 1)
     return elements.signs().masked_fill(ends, factor)
 
 
-def _log_shares(elements: Elements) -> torch.Tensor:
+def _log_probabilities(elements: Elements) -> torch.Tensor:
     """Return rows whose logsumexp is near 0, so that rounding a partial result costs many ulps."""
     return elements.normal() * 0.5 - (round(math.log(elements.row_length) * 64) / 64 + 0.125)
 
 
-def _odd(elements: Elements) -> torch.Tensor:
+def _odd_integers(elements: Elements) -> torch.Tensor:
     """Return odd integers from all of the dtype's range, whose product never wraps to 0."""
     if elements.dtype == torch.bool:
-        return ~(elements.planted() & ~elements.every_other_row)
+        return ~(elements.one_per_row() & ~elements.every_other_row)
     return (elements.bits() << 31 ^ elements.bits(1) | 1) * elements.signs().long()
 
 
 def _halves(elements: Elements) -> torch.Tensor:
     """Return multiples of 0.5, with a row maximum of 127 so that an int8 quantiser's scale is 1."""
-    return (elements.bits() % 41 - 20).masked_fill(elements.planted(), 254) * 0.5
+    return (elements.bits() % 41 - 20).masked_fill(elements.one_per_row(), 254) * 0.5
 
 
 def _dtype_ends(elements: Elements) -> torch.Tensor:
@@ -142,16 +147,14 @@ def _dtype_ends(elements: Elements) -> torch.Tensor:
     return ends.to(elements.index.device)[elements.bits() % len(ends)]
 
 
-def first_tiles(elements: Elements) -> int:
+def whole_tiles_length(elements: Elements) -> int:
     """Return the length of a row's first whole tiles: the largest power of two below its length."""
     return 2 ** (elements.row_length - 1).bit_length() // 2
 
 
-def _far(elements: Elements) -> float:
+def _huge_number(elements: Elements) -> float:
     """Return a number so large that adding 1 to it changes nothing in this dtype."""
-    return (
-        3e4 if elements.dtype == torch.float16 else 1e17 if elements.dtype == torch.float64 else 1e8
-    )
+    return {torch.float16: 3e4, torch.float64: 1e17}.get(elements.dtype, 1e8)
 
 
 DISTRIBUTIONS: dict[str, Callable[[Elements], torch.Tensor]] = {
@@ -161,38 +164,40 @@ DISTRIBUTIONS: dict[str, Callable[[Elements], torch.Tensor]] = {
     "wide": lambda e: e.normal() * 128,
     "offset": lambda e: e.normal() * 2 + 1e4,
     "negative": lambda e: e.normal() * 2 - 1e3,
-    "far": lambda e: torch.full_like(e.index, _far(e), dtype=e.compute_dtype),
+    "far": lambda e: torch.full_like(e.index, _huge_number(e), dtype=e.compute_dtype),
     "ramp": lambda e: e.col.to(e.compute_dtype) * 2.0 ** (6 - e.row_length.bit_length()),
-    "peak": lambda e: e.normal().masked_fill(e.planted(), 24.0),
+    "peak": lambda e: e.normal().masked_fill(e.one_per_row(), 24.0),
     "spike": lambda e: e.normal().masked_fill(
-        e.planted(), min(8.0 * math.isqrt(e.row_length), 3e4)
+        e.one_per_row(), min(8.0 * math.isqrt(e.row_length), 3e4)
     ),
     "balanced": lambda e: (e.col % 2 * 2 - 1) * (e.col < e.row_length // 2 * 2),  # rows sum to 0
-    "dust": lambda e: torch.where(e.planted(), 0.0, -16.7),
+    "dust": lambda e: torch.where(e.one_per_row(), 0.0, -16.7),
     "full_range": lambda e: e.normal() * (torch.finfo(e.dtype).max * 0.125),
-    "log_shares": _log_shares,
+    "log_shares": _log_probabilities,
     "masked": _masked,
     "masked_equal": lambda e: torch.where(_masked(e).isinf(), -_INF, 1e4),
     "masked_lowest": lambda e: _masked(e, torch.finfo(e.dtype).min).masked_fill(
         e.row % 3 == 1, torch.finfo(e.dtype).min
     ),
-    "masked_but_one": lambda e: (e.normal() - 200).masked_fill(~e.planted(), -_INF),
+    "masked_but_one": lambda e: (e.normal() - 200).masked_fill(~e.one_per_row(), -_INF),
     "masked_rows": lambda e: _masked(e).masked_fill(e.every_other_row, -_INF),
-    "inf": lambda e: _special(e, _INF, e.normal()),
-    "nan": lambda e: _special(e, _NAN, e.normal()),
-    "nan_masked": lambda e: _special(e, _NAN, torch.full_like(e.normal(), -_INF)),
-    "nan_inf": lambda e: _special(e, _NAN, e.normal().masked_fill(e.scattered(2), _INF)),
+    "inf": lambda e: _with_special(e, _INF, e.normal()),
+    "nan": lambda e: _with_special(e, _NAN, e.normal()),
+    "nan_masked": lambda e: _with_special(e, _NAN, torch.full_like(e.normal(), -_INF)),
+    "nan_inf": lambda e: _with_special(e, _NAN, e.normal().masked_fill(e.random_per_row(2), _INF)),
     "powers_of_two": _powers_of_two,
     "near_one": _near_one,
     "drifting": lambda e: 1 + e.normal() * 1e-5,  # products of these round down more than up
-    "swing": _swing,
-    "overflow": lambda e: _two_factors(e, math.sqrt(torch.finfo(e.dtype).max) * 1.25),
-    "underflow": lambda e: _two_factors(e, math.sqrt(torch.finfo(e.dtype).tiny) * 0.625),
-    "zero_factor": lambda e: _special(e, 0.0, _near_one(e)),
-    "zero_factors": lambda e: _special(e, 0.0, _near_one(e).masked_fill(e.scattered(1), 0.0)),
-    "inf_factor": lambda e: _special(e, _INF, e.signs().masked_fill(e.scattered(1), 0.0)),
-    "nan_factor": lambda e: _special(e, _NAN, e.signs().masked_fill(e.scattered(1), 0.0)),
-    "odd": _odd,
+    "swing": _large_then_small,
+    "overflow": lambda e: _factor_at_both_ends(e, math.sqrt(torch.finfo(e.dtype).max) * 1.25),
+    "underflow": lambda e: _factor_at_both_ends(e, math.sqrt(torch.finfo(e.dtype).tiny) * 0.625),
+    "zero_factor": lambda e: _with_special(e, 0.0, _near_one(e)),
+    "zero_factors": lambda e: _with_special(
+        e, 0.0, _near_one(e).masked_fill(e.random_per_row(1), 0.0)
+    ),
+    "inf_factor": lambda e: _with_special(e, _INF, e.signs().masked_fill(e.random_per_row(1), 0.0)),
+    "nan_factor": lambda e: _with_special(e, _NAN, e.signs().masked_fill(e.random_per_row(1), 0.0)),
+    "odd": _odd_integers,
     "small": lambda e: e.bits() % 4 * 2 + (1.5 if e.dtype.is_floating_point else 1),
     "signed": lambda e: (e.bits() % 4 * 2 + 1.5) * e.signs(),
     "truthy": lambda e: torch.where(e.bits() % 2 == 0, 0.5, 256.0),
@@ -203,9 +208,9 @@ DISTRIBUTIONS: dict[str, Callable[[Elements], torch.Tensor]] = {
     "tiny": lambda e: e.normal() * torch.where(e.every_other_row, 2.0**-20, 2.0**-10),
     "halves": _halves,
     "thousands": lambda e: e.normal() * 2048,
-    "whole": lambda e: (e.bits() % 3 - 1).masked_fill(e.planted(), 2),  # sums are exact
+    "whole": lambda e: (e.bits() % 3 - 1).masked_fill(e.one_per_row(), 2),  # sums are exact
     "constant": lambda e: torch.full_like(e.index, 0.7, dtype=e.compute_dtype),
-    "masked_start": lambda e: e.normal().masked_fill(e.col < first_tiles(e), -_INF),
+    "masked_start": lambda e: e.normal().masked_fill(e.col < whole_tiles_length(e), -_INF),
     "unit": lambda e: e.normal() * 0.16 + 0.5,
     "above_one": lambda e: e.normal() * 0.5 + 4,
     # These places do not depend on the seed, so two tensors have -inf at the same ones.

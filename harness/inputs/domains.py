@@ -15,8 +15,8 @@ from .distributions import (
     INTEGER_DISTRIBUTIONS,
     LOG_DECAY_EDGES,
     Elements,
-    first_tiles,
     make_values,
+    whole_tiles_length,
 )
 from .parameters import PARTS, Distinct, Domain, TensorParameter
 from .request import SEED_STEP, TensorRequest
@@ -24,7 +24,16 @@ from .request import SEED_STEP, TensorRequest
 PLAIN = "normal"
 # These distributions are given to one tensor at a time. With large values in two tensors at once,
 # their product would be too inexact to judge.
-_FOR_ONE_TENSOR = ("peak", "spike", "wide", "thousands", "negative", "offset", "zero_rows", "tiny")
+_FOR_ONE_TENSOR_AT_A_TIME = (
+    "peak",
+    "spike",
+    "wide",
+    "thousands",
+    "negative",
+    "offset",
+    "zero_rows",
+    "tiny",
+)
 ONLY_FOR_ALL_TENSORS = ("positive", "ties", "halves", "whole", "constant")
 FOR_ALL_TENSORS = (*ONLY_FOR_ALL_TENSORS, "tiny", "zero_rows")
 # The distributions to try besides the plain one: by domain, and for indices by which must differ.
@@ -75,7 +84,7 @@ def special_distributions(tensor: TensorParameter, is_first: bool) -> Sequence[s
         return _BY_DOMAIN.get(tensor.domain, ())
     if "float8" in tensor.dtype:
         return ("peak", "zero_rows", "positive", "ties", "whole", "constant")
-    names = list(dict.fromkeys([*_FOR_ONE_TENSOR, *FOR_ALL_TENSORS]))
+    names = list(dict.fromkeys([*_FOR_ONE_TENSOR_AT_A_TIME, *FOR_ALL_TENSORS]))
     if is_first or tensor.takes_nan:
         names.append("nan")
     return [*names, "masked", "masked_start"] if tensor.takes_neg_inf else names
@@ -84,7 +93,10 @@ def special_distributions(tensor: TensorParameter, is_first: bool) -> Sequence[s
 def generate(
     request: TensorRequest, distribution: str, ignored: Sequence[int] = ()
 ) -> torch.Tensor:
-    """Return values from the seed. `ignored` has the out-of-range indices with a meaning."""
+    """Return the requested tensor, filled from `distribution` within the tensor's domain.
+
+    `ignored` lists the out-of-range indices that the op skips, such as an `ignore_index` of -100.
+    """
     tensor = request.tensor
     if distribution in FOR_PREDICATES:
         return _for_predicate(request, distribution)
@@ -101,13 +113,17 @@ def generate(
     elif distribution in INTEGER_DISTRIBUTIONS:
         values = request.draw(distribution, request.dtype)
     else:
-        values = _operands(request, distribution).to(request.dtype).view(request.shape)
+        values = _arithmetic_integers(request, distribution).to(request.dtype).view(request.shape)
     is_sorted = tensor.domain == Domain.SORTED or tensor.is_sorted
     return (values.sort().values if is_sorted else values).to(request.dtype)
 
 
 def _for_predicate(request: TensorRequest, distribution: str) -> torch.Tensor:
-    """Return values that are the same in every tensor, or whose last element alone differs."""
+    """Return the input of an op that returns bools, such as `all` or `equal`.
+
+    Either only its last element is True (or False), or all tensors of the call are equal, perhaps
+    but for their last element.
+    """
     if distribution.startswith("only_last"):
         values = torch.full(request.shape, distribution == "only_last_false", device=request.device)
         values.view(-1)[-1:] = distribution == "only_last_true"
@@ -120,7 +136,7 @@ def _for_predicate(request: TensorRequest, distribution: str) -> torch.Tensor:
 
 
 def from_stored(request: TensorRequest, stored: torch.Tensor) -> torch.Tensor:
-    """Return stored values, cut or repeated to the shape that is asked for."""
+    """Return the values of the user's example, cut or repeated to the requested shape."""
     tensor, values = request.tensor, resized(stored, request.shape).to(request.device)
     is_weight = tensor.domain == Domain.STATE and values.is_floating_point() and values.numel()
     if is_weight and values.min() == values.max():  # a weight of all ones hides whether it is used
@@ -159,13 +175,13 @@ def _floats(request: TensorRequest, distribution: str) -> torch.Tensor:
         values = request.draw("positive" if distribution == PLAIN else distribution, dtype)
         values = values.abs().clamp(min=torch.finfo(request.dtype).tiny)
     elif distribution == "specials":
-        values = _every_pair(request, torch.tensor(_SPECIALS, dtype=torch.float64))
+        values = _cycled_by_position(request, torch.tensor(_SPECIALS, dtype=torch.float64))
     else:
         values = request.draw(distribution, dtype)
     return values * tensor.scale if distribution == PLAIN and tensor.scale != 1 else values
 
 
-def _every_pair(request: TensorRequest, choices: torch.Tensor) -> torch.Tensor:
+def _cycled_by_position(request: TensorRequest, choices: torch.Tensor) -> torch.Tensor:
     """Fill a tensor with `choices`, in an order that depends on its position in the call.
 
     Two large enough tensors then hold every pair of choices at some index.
@@ -175,7 +191,7 @@ def _every_pair(request: TensorRequest, choices: torch.Tensor) -> torch.Tensor:
     return choices.to(request.device)[(index + shift) % len(choices)].view(request.shape)
 
 
-def _operands(request: TensorRequest, distribution: str) -> torch.Tensor:
+def _arithmetic_integers(request: TensorRequest, distribution: str) -> torch.Tensor:
     """Return integers or bools for an arithmetic op.
 
     Only the first tensor gets 0 and -1, since a division by either may end the process.
@@ -186,19 +202,22 @@ def _operands(request: TensorRequest, distribution: str) -> torch.Tensor:
     info = torch.iinfo(request.dtype)
     if distribution == "ends":
         ends = [info.max, info.min or 3, info.max - 1, info.min + 1, 1, 2, -2 if info.min else 7]
-        return _every_pair(request, torch.tensor(ends))
+        return _cycled_by_position(request, torch.tensor(ends))
     values = elements.bits() % (3 if distribution == "ties" else 6) + (2 if request.position else 0)
     is_signed = info.min < 0 and distribution in (PLAIN, "ties")
     return values * elements.signs().long() if is_signed else values
 
 
 def _mask(elements: Elements, distribution: str) -> torch.Tensor:
-    """Return a bool mask. An op may hide by True or by False, so a plain row has both."""
+    """Return a bool mask.
+
+    An op may mask elements by True or by False, so by default each row has both.
+    """
     row, col = elements.row, elements.col
     if distribution == "masked_start":
-        return col >= first_tiles(elements)
+        return col >= whole_tiles_length(elements)
     if distribution == "masked_end":
-        return col < first_tiles(elements)
+        return col < whole_tiles_length(elements)
     true_col = (row + elements.seed) % elements.row_length
     false_col = (true_col + 1) % elements.row_length
     values = (elements.bits() % 2 == 0).masked_fill(col == false_col, False)

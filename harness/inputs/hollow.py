@@ -36,18 +36,18 @@ def is_large(tensor: Any) -> bool:
     """Return whether this is a tensor with so many elements that it should be hollow."""
     if not isinstance(tensor, torch.Tensor):
         return False
-    return tensor.numel() > (
-        _MOST_REAL_FLOATS if tensor.is_floating_point() else MOST_REAL_INTEGERS
-    )
+    limit = _MOST_REAL_FLOATS if tensor.is_floating_point() else MOST_REAL_INTEGERS
+    return tensor.numel() > limit
 
 
 def _on_meta(leaf: Any) -> Any:
+    """Return a tensor or a device as its counterpart on the meta device, and others unchanged."""
     if isinstance(leaf, torch.Tensor):
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
     return torch.device("meta") if isinstance(leaf, torch.device) else leaf
 
 
-def _most_elements(leaves: Sequence[Any]) -> float:
+def _max_result_elements(leaves: Sequence[Any]) -> float:
     """Return an upper limit on the size of an op's results, given its arguments."""
     tensors = [max(leaf.numel(), 1) for leaf in leaves if isinstance(leaf, torch.Tensor)]
     return math.prod([*tensors, *(max(abs(leaf), 1) for leaf in leaves if type(leaf) is int)])
@@ -67,7 +67,7 @@ class HollowTensors(TorchDispatchMode):
         is_view = func.is_view or func is torch.ops.aten._unsafe_view.default
         if is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        if _most_elements(leaves) <= _MOST_REAL_FLOATS:
+        if _max_result_elements(leaves) <= _MOST_REAL_FLOATS:
             return func(*args, **kwargs)
         has_large_argument = any(map(is_large, leaves))
         if func._schema.is_mutable and not (has_large_argument or "out" in kwargs):
@@ -76,15 +76,15 @@ class HollowTensors(TorchDispatchMode):
             return args[0]
         meta_args, meta_kwargs = pytree.tree_map(_on_meta, (args, kwargs))
         try:
-            described = func(*meta_args, **meta_kwargs)
+            meta_results = func(*meta_args, **meta_kwargs)
         except RuntimeError:  # the shape of its result depends on values, or it refuses the call
             if has_large_argument:
                 raise
             return func(*args, **kwargs)
-        if not (has_large_argument or any(map(is_large, pytree.tree_leaves(described)))):
+        if not (has_large_argument or any(map(is_large, pytree.tree_leaves(meta_results)))):
             return func(*args, **kwargs)
         if "out" in kwargs:
             return kwargs["out"]
         return pytree.tree_map_only(
-            torch.Tensor, lambda x: hollow(x.shape, x.stride(), x.dtype), described
+            torch.Tensor, lambda x: hollow(x.shape, x.stride(), x.dtype), meta_results
         )

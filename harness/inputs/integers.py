@@ -79,13 +79,13 @@ def in_range(
     low = min(tensor.low, below - 1)
     count = max(below - low, 1)
     if tensor.distinct != Distinct.NO or distribution == HIGHEST_FIRST:
-        values = _distinct(request, distribution, count)
+        values = _distinct_indices(request, distribution, count)
     elif distribution in ("repeated", "ties"):
         values = (elements.bits() % 2 * (count // 2) + count // 3) % count
     elif distribution == "ends":
         values = (index + 1 + index // 2 * request.earlier_indices) % 2 * (count - 1)
     elif tensor.domain == Domain.INDICES:
-        values = _spread(request, count)
+        values = _permuted_indices(request, count)
     else:
         values = (elements.bits() << 31 | elements.bits(1)) % count
     if distribution == "from_the_end":
@@ -98,7 +98,7 @@ def in_range(
     return values.view(request.shape)
 
 
-def _spread(request: TensorRequest, count: int) -> torch.Tensor:
+def _permuted_indices(request: TensorRequest, count: int) -> torch.Tensor:
     """Return indices below `count` that repeat only once all are used.
 
     Each index tensor of a call gets another order.
@@ -110,7 +110,7 @@ def _spread(request: TensorRequest, count: int) -> torch.Tensor:
     return (request.elements().index * stride + first) % count
 
 
-def _distinct(request: TensorRequest, distribution: str, count: int) -> torch.Tensor:
+def _distinct_indices(request: TensorRequest, distribution: str, count: int) -> torch.Tensor:
     """Return indices that differ within each row, and otherwise wherever they can."""
     elements = request.elements()
     if distribution == "ascending":
@@ -122,4 +122,4 @@ def _distinct(request: TensorRequest, distribution: str, count: int) -> torch.Te
     if distribution == "skewed":  # rows start at a few indices, and mostly at the last ones
         starts = (elements.row * 7 + request.seed) % 5 // 3 * (count // 2)
         return count - 1 - (starts + elements.col) % count
-    return _spread(request, count)
+    return _permuted_indices(request, count)

@@ -30,7 +30,7 @@ class Placement:
         return tensor[tuple(slice(None if stride else 1) for stride in self.strides)]
 
     def fitted(self, values: torch.Tensor) -> torch.Tensor:
-        """Return `values`, changed to be equal wherever elements share memory."""
+        """Return `values`, made equal at the elements that share an address in this placement."""
         if values.numel() and overlaps(self.shape, self.strides):
             return values.reshape(-1).as_strided(self.shape, self.strides).contiguous()
         return self.unique(values).expand(self.shape)
@@ -44,8 +44,8 @@ def place(shape: Sequence[int], layout: str) -> Placement:
     offset       one element past an aligned one  expanded   the first dim above 1 has stride 0
     windows      every stride is 1, so that rows overlap, as after `unfold`
     """
-    if given := strides_in(layout):
-        return Placement(tuple(shape), given)
+    if explicit_strides := strides_in(layout):
+        return Placement(tuple(shape), explicit_strides)
     rank = len(shape)
     if layout == WINDOWS:
         return Placement(tuple(shape), (1,) * rank)
@@ -56,10 +56,10 @@ def place(shape: Sequence[int], layout: str) -> Placement:
         order.reverse()
     elif layout == "permuted" and rank > 1:
         order.append(order.pop(1 if rank > 2 else 0))
-    shared = next((d for d in order if shape[d] > 1), None) if layout == "expanded" else None
+    expanded_dim = next((d for d in order if shape[d] > 1), None) if layout == "expanded" else None
     strides, step = [0] * rank, 2 if layout == "stepped" else 1
     for position, dim in enumerate(reversed(order)):
-        if dim != shared:
+        if dim != expanded_dim:
             strides[dim] = step
             step *= max(shape[dim], 1)
             step += 3 if layout == "stepped" or (layout == "padded" and position == 0) else 0
@@ -68,18 +68,18 @@ def place(shape: Sequence[int], layout: str) -> Placement:
 
 def blank(shape: Sequence[int], layout: str, dtype: torch.dtype, device: Any) -> torch.Tensor:
     """Return a tensor of zeros in `layout`."""
-    where = place(shape, layout)
-    storage = torch.zeros(where.span, dtype=dtype, device=device)
-    return storage.as_strided(where.shape, where.strides, where.offset).detach()
+    placement = place(shape, layout)
+    storage = torch.zeros(placement.span, dtype=dtype, device=device)
+    return storage.as_strided(placement.shape, placement.strides, placement.offset).detach()
 
 
 def lay_out(values: torch.Tensor, layout: str) -> torch.Tensor:
     """Return a copy of `values` in `layout`."""
     if layout == "contiguous":
         return values.clone(memory_format=torch.contiguous_format)
-    where = place(values.shape, layout)
+    placement = place(values.shape, layout)
     if "float4" in str(values.dtype):  # for which torch has no kernels that fill or copy
         return lay_out(values.view(torch.uint8), layout).view(values.dtype)
     tensor = blank(values.shape, layout, values.dtype, values.device)
-    where.unique(tensor).copy_(where.unique(values))
+    placement.unique(tensor).copy_(placement.unique(values))
     return tensor

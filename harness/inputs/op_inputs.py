@@ -40,7 +40,7 @@ from .sizes import Dim, Sizes
 
 # The most torch ops that a reference's Python loops may run in one case. Each is replayed many
 # times to derive the error bound, so more would take minutes.
-_MAX_LOOP_STEPS = 2500
+_MAX_LOOP_OPS = 2500
 
 
 class OpInputs:
@@ -49,17 +49,16 @@ class OpInputs:
     Each way of describing ops (a front end) has a subclass, which passes its signatures and
     implements `arrange`. The other methods work for any signature. A subclass overrides one only
     where its ops have a rule that no signature states, such as tensors that must be built together.
-    An op's "table" is the list of hand-picked cases that `listed_cases` returns.
 
     Attributes:
         signatures: One for each way to call the op, such as each example or each rank.
-        gets_many_cases: Whether the generator crosses sizes with arguments, dtypes and values. That
-            takes about four times as many cases, which is too many for the thousands of aten's
-            operators, and needless for an op with a table of extra cases.
+        gets_many_cases: Whether the generator combines sizes with arguments, dtypes and values.
+            That takes about four times as many cases, which is too many for the thousands of
+            aten's operators, and needless for an op with hand-picked cases (`listed_cases`).
         is_generated_in_advance: Whether `listed_cases` already holds the generator's fixed cases.
-        lists_every_dtype: Whether its table has cases in each dtype, so that `--dtype` need not
-            convert cases from another dtype.
-        lists_pairs: Whether its table already crosses large sizes with layouts and arguments.
+        lists_every_dtype: Whether `listed_cases` has cases in each dtype, so that `--dtype` need
+            not convert cases from another dtype.
+        lists_combinations: Whether `listed_cases` combines sizes with layouts and arguments.
         takes_several_dims: Whether the dim of `--dim` may be a list.
         may_broadcast: Whether to try tensors that broadcast or have other dtypes.
         can_be_huge: Whether tensors of over 2^31 elements can be made in a few seconds.
@@ -69,7 +68,7 @@ class OpInputs:
     gets_many_cases = True
     is_generated_in_advance = False
     lists_every_dtype = False
-    lists_pairs = False
+    lists_combinations = False
     takes_several_dims = False
     may_broadcast = False
     can_be_huge = True
@@ -105,7 +104,7 @@ class OpInputs:
         return ()
 
     def listed_cases(self) -> Mapping[Case, bool]:
-        """Return the op's table of fixed cases, each with whether the quick profile has it."""
+        """Return the op's hand-picked cases, each with whether the quick profile has it."""
         return {}
 
     def listed_gradient_cases(self) -> Mapping[Case, bool]:
@@ -209,8 +208,11 @@ class OpInputs:
         """
         if tensor.domain in (Domain.EXAMPLE, Domain.STATE):
             return True
-        if case.values != STORED or not (tensor.total or (tensor.below and tensor.below.names)):
-            return case.values == STORED
+        if case.values != STORED:
+            return False
+        depends_on_sizes = tensor.total or (tensor.below and tensor.below.names)
+        if not depends_on_sizes:
+            return True
         signature = self.signature(case)
         structured = [t for t in signature.tensors if t.total] if tensor.total else [tensor]
         dims = (dim for t in structured for dim in (*t.dims, t.total or t.below) if dim)
@@ -259,10 +261,10 @@ class OpInputs:
         if case.values == HIGHEST_FIRST and tensor.domain == Domain.INDICES:
             return HIGHEST_FIRST
         if distribution in domains.FOR_PREDICATES:
-            is_free = tensor.domain in (Domain.ANY, Domain.NUMBERS, Domain.MASK)
-            return distribution if is_free else PLAIN
-        is_meant = not target and distribution in self.distributions_for(case, tensor)
-        return distribution if is_meant else PLAIN
+            takes_any_values = tensor.domain in (Domain.ANY, Domain.NUMBERS, Domain.MASK)
+            return distribution if takes_any_values else PLAIN
+        suits_tensor = not target and distribution in self.distributions_for(case, tensor)
+        return distribution if suits_tensor else PLAIN
 
     def describe_values(self, case: Case, tensor: TensorParameter) -> str:
         """Return the word that a finding shows for a tensor's values."""
@@ -282,22 +284,24 @@ class OpInputs:
         return self.with_fitting_strides(self.signature(case).with_sizes(case, sizes))
 
     def with_short_loops(self, case: Case) -> Case:
-        """Return the case, with smaller sizes if a loop in the reference would take too long.
+        """Return the case, with smaller sizes if Python loops in the reference would take too long.
 
-        Each step cuts the size that saves most, to one more than the next lower power of two.
+        The size that saves the most is cut to one more than the next lower power of two, and this
+        is repeated until the loops are short enough.
         """
         signature = self.signature(case)
 
-        def steps_at(sizes: Sizes) -> int:
+        def loop_ops_at(sizes: Sizes) -> int:
+            """Return about how many torch ops the reference's loops run at these sizes."""
             return sum(term.evaluate(sizes) for term in signature.loop_steps)
 
-        limit = max(_MAX_LOOP_STEPS, steps_at({s.name: s.example for s in signature.sizes}))
-        while signature.loop_steps and steps_at(sizes := signature.sizes_of(case)) > limit:
+        limit = max(_MAX_LOOP_OPS, loop_ops_at({s.name: s.example for s in signature.sizes}))
+        while signature.loop_steps and loop_ops_at(sizes := signature.sizes_of(case)) > limit:
             names = {name for term in signature.loop_steps for name in term.names}
-            for name in sorted(names, key=lambda name: (steps_at({**sizes, name: 1}), name)):
+            for name in sorted(names, key=lambda name: (loop_ops_at({**sizes, name: 1}), name)):
                 past_a_tile = 2 ** (max(sizes[name] - 2, 1).bit_length() - 1) + 1
                 smaller = self.with_sizes(case, {name: min(past_a_tile, sizes[name])})
-                if steps_at(signature.sizes_of(smaller)) < steps_at(sizes):
+                if loop_ops_at(signature.sizes_of(smaller)) < loop_ops_at(sizes):
                     case = smaller
                     break
             else:
@@ -320,7 +324,7 @@ class OpInputs:
         return sorted(signature.size_named, key=lambda name: not signature.is_batch(name))
 
     def smaller_sizes(self, case: Case, name: str) -> Sequence[int]:
-        """Return the values below its own that one size of the case may take, in rising order."""
+        """Return the valid values of the size `name` below its current one, in rising order."""
         signature = self.signature(case)
         if name not in signature.size_named:  # shrinking has merged it with another size
             return ()
@@ -360,6 +364,7 @@ class OpInputs:
         return next((case.arg(choice.name) for choice in choices if choice.selects_dims), None)
 
     def call_text(self, case: Case) -> str:
+        """Return the call as a bug report prints it, such as `sum(x: float32[4, 33], dim=1)`."""
         arguments = [*map(str, self.call(case).tensors), *(f"{n}={v}" for n, v in case.args)]
         return f"{case.op}({', '.join(arguments)})"
 

@@ -28,7 +28,7 @@ def case_of_shape(
 
 def _case_of(signature: Signature, shape: Sizes | Sequence[int], dtype: str) -> Case:
     """Return the case for a requested shape and dtype, or raise if the op refuses the sizes."""
-    given = shape if isinstance(shape, Mapping) else _sizes_giving(signature, shape)
+    given = shape if isinstance(shape, Mapping) else _sizes_for_shape(signature, shape)
     for name, value in given.items():
         size = signature.size_named[one_of(f"size of {signature.op}", name, signature.size_named)]
         if type(value) is not int or not size.takes(value):
@@ -41,15 +41,15 @@ def _case_of(signature: Signature, shape: Sizes | Sequence[int], dtype: str) -> 
     return case
 
 
-def _sizes_giving(signature: Signature, shape: Any) -> dict[str, int]:
-    """Return the named sizes with which the first tensor has this shape."""
+def _sizes_for_shape(signature: Signature, shape: Any) -> dict[str, int]:
+    """Return the named sizes with which the first tensor has this shape, or raise."""
     dims, examples = signature.first_dims, {size.name: size.example for size in signature.sizes}
     if isinstance(shape, Sequence) and len(shape) == len(dims):
         solved = {}
         for dim, value in zip(dims, shape, strict=True):
             if dim.names and type(value) is int:
-                unit = dim.evaluate({**examples, dim.names[0]: 1}) - dim.offset
-                solved[dim.names[0]] = (value - dim.offset) // max(unit, 1)
+                growth_per_unit = dim.evaluate({**examples, dim.names[0]: 1}) - dim.offset
+                solved[dim.names[0]] = (value - dim.offset) // max(growth_per_unit, 1)
         if [dim.evaluate(examples | solved) for dim in dims] == list(shape):
             return solved
     names = ",".join(f"{name}={value}" for name, value in examples.items())

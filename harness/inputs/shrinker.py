@@ -43,7 +43,8 @@ def shrink(inputs: OpInputs, case: Case, fails: Callable[[Case], bool], budget_s
     """
     best, tried, deadline = case, {case}, time.monotonic() + budget_s
 
-    def adopt(candidate: Case) -> bool:
+    def keep_if_failing(candidate: Case) -> bool:
+        """Make the candidate the best case if it is valid and still fails, and return if so."""
         nonlocal best
         if candidate in tried or not inputs.is_valid(candidate):
             return False
@@ -54,22 +55,22 @@ def shrink(inputs: OpInputs, case: Case, fails: Callable[[Case], bool], budget_s
             best = candidate
         return best is candidate
 
-    def adopt_size(name: str, size: int) -> bool:
-        return adopt(inputs.with_sizes(best, {name: size}))
+    def try_size(name: str, size: int) -> bool:
+        return keep_if_failing(inputs.with_sizes(best, {name: size}))
 
     with contextlib.suppress(_OutOfTimeError):
         before = None
         while before != best:
             before = best
             for name in inputs.size_names(best):
-                any(adopt_size(name, n) for n in inputs.smaller_sizes(best, name)[:_TINY_SIZES])
-            while any(map(adopt, _with_one_trait_less(inputs, best))):
+                any(try_size(name, n) for n in inputs.smaller_sizes(best, name)[:_TINY_SIZES])
+            while any(map(keep_if_failing, _simpler_variants(inputs, best))):
                 pass
             for name in inputs.size_names(best):
                 sizes = inputs.smaller_sizes(best, name)[_TINY_SIZES:]
                 while sizes:
                     index = _next_index(sizes)
-                    sizes = sizes[:index] if adopt_size(name, sizes[index]) else sizes[index + 1 :]
+                    sizes = sizes[:index] if try_size(name, sizes[index]) else sizes[index + 1 :]
     return best
 
 
@@ -83,21 +84,27 @@ def _next_index(sizes: Sequence[int]) -> int:
     return bisect.bisect_left(sizes, inside[len(inside) // 2]) if inside else len(sizes) // 2
 
 
-def _with_one_trait_less(inputs: OpInputs, case: Case) -> Iterator[Case]:
+def _simpler_variants(inputs: OpInputs, case: Case) -> Iterator[Case]:
     """Yield candidates that are each simpler than the case in one way other than a size."""
-    for simplify in (_scenario, _layouts, _arguments, _dtypes, _values):
+    for simplify in (
+        _simpler_calls,
+        _simpler_layouts,
+        _simpler_arguments,
+        _simpler_dtypes,
+        _simpler_values,
+    ):
         yield from simplify(inputs, case)
     yield from map(inputs.with_fitting_strides, inputs.signature(case).without_each_dim(case))
 
 
-def _scenario(inputs: OpInputs, case: Case) -> Iterator[Case]:
-    """Yield the case as a plain call, and with seed 0. Its tensors keep their layouts."""
+def _simpler_calls(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    """Yield the case as an ordinary forward call with seed 0, and then only with seed 0."""
     tensor_count = len(inputs.call(case).tensors)
     yield case.replace(seed=0, scenario="", layouts=case.layouts[:tensor_count])
     yield case.replace(seed=0)
 
 
-def _layouts(inputs: OpInputs, case: Case) -> Iterator[Case]:
+def _simpler_layouts(inputs: OpInputs, case: Case) -> Iterator[Case]:
     """Yield the case with all tensors contiguous, and then with one plainer layout at a time."""
     yield case.replace(layouts=())
     for index, layout in enumerate(case.layouts):
@@ -106,35 +113,39 @@ def _layouts(inputs: OpInputs, case: Case) -> Iterator[Case]:
             yield case.with_layout(index, "stepped")
 
 
-def _arguments(inputs: OpInputs, case: Case) -> Iterator[Case]:
-    """Yield the case with one argument at its plainest value. The rows keep their length."""
+def _simpler_arguments(inputs: OpInputs, case: Case) -> Iterator[Case]:
+    """Yield the case with one argument made simpler.
+
+    Most arguments get their first listed value. A list of dims becomes each single dim. A single
+    dim is made positive, and then moved to the end of the shape, so that it keeps its size.
+    """
     rank = len(case.shape)
     for choice in inputs.signature(case).choices:
-        label = case.arg(choice.name)
+        value = case.arg(choice.name)
         if not choice.selects_dims:
             yield case.with_args(**{choice.name: choice.labels[0]})
-        elif isinstance(label, tuple):
-            yield from (case.with_args(**{choice.name: dim}) for dim in label)
-        elif -rank <= label < rank:
-            yield case.with_args(**{choice.name: label % rank})
+        elif isinstance(value, tuple):
+            yield from (case.with_args(**{choice.name: dim}) for dim in value)
+        elif -rank <= value < rank:
+            yield case.with_args(**{choice.name: value % rank})
             shape = list(case.shape)
-            shape.append(shape.pop(label))
-            last = case.replace(shape=shape).with_args(**{choice.name: rank - 1})
-            yield inputs.with_fitting_strides(last)
+            shape.append(shape.pop(value))
+            moved_last = case.replace(shape=shape).with_args(**{choice.name: rank - 1})
+            yield inputs.with_fitting_strides(moved_last)
 
 
-def _dtypes(inputs: OpInputs, case: Case) -> Iterator[Case]:
+def _simpler_dtypes(inputs: OpInputs, case: Case) -> Iterator[Case]:
     """Yield the case in the op's first dtype, and with each tensor in the dtype of the case."""
     signature = inputs.signature(case)
     yield inputs.with_dtype(case, signature.dtypes[0])
     if case.dtype == "bool" and signature.dtypes[0] in FLOATS:
         yield inputs.with_dtype(case, INTEGERS[0])
     for tensor in signature.tensors:
-        if unmixed := signature.with_other_tensor(case, tensor.name, dtype=""):
+        if unmixed := signature.with_tensor_changed(case, tensor.name, dtype=""):
             yield unmixed
 
 
-def _values(inputs: OpInputs, case: Case) -> Iterator[Case]:
+def _simpler_values(inputs: OpInputs, case: Case) -> Iterator[Case]:
     """Yield the case with each input distribution that is simpler than its current one."""
     for distribution in inputs.plain_distributions(case):
         if distribution == case.values:

@@ -87,10 +87,8 @@ class Signature:
 
         It is if it counts sequences or experts, or if it is never in a tensor's last two dims.
         """
-        if any(
-            tensor.total and tensor.dims[:1] and name in tensor.dims[0].names
-            for tensor in self.tensors
-        ):
+        sequence_counts = (t.dims[0] for t in self.tensors if t.total and t.dims)
+        if any(name in dim.names for dim in sequence_counts):
             return True
         return not any(name in dim.names for tensor in self.tensors for dim in tensor.dims[-2:])
 
@@ -104,7 +102,7 @@ class Signature:
         sizes = reversed(self.sizes)
         return [size for size in sizes if not (self.is_batch(size.name) or size.broadcasts_to)]
 
-    def depth_of(self, size: Size) -> int:
+    def tiled_index(self, size: Size) -> int:
         """Return the index of a size in `tiled_sizes`, where the innermost has 0."""
         return self.tiled_sizes.index(size)
 
@@ -114,6 +112,7 @@ class Signature:
         return case.with_args(**{choice.name: choice.labels[0] for choice in self.choices})
 
     def sizes_of(self, case: Case) -> dict[str, int]:
+        """Return the value that a case gives to each named size."""
         return case.sizes
 
     def write_sizes(self, case: Case, sizes: Sizes) -> Case:
@@ -139,11 +138,11 @@ class Signature:
             minimum = max((sizes[name] for name in size.at_least), default=0)
             if sizes[size.name] < minimum:
                 sizes[size.name] = size.nearest(minimum)
-        for dim, needed in self._requirements(sizes):
+        for dim, needed in self._minimum_dims(sizes):
             for size in (self.size_named[name] for name in dim.names):
-                unit = dim.evaluate({**sizes, size.name: 1}) - dim.offset
-                if dim.evaluate(sizes) < needed and unit > 0:
-                    enough = -((dim.offset - needed) // unit)
+                growth_per_unit = dim.evaluate({**sizes, size.name: 1}) - dim.offset
+                if dim.evaluate(sizes) < needed and growth_per_unit > 0:
+                    enough = -((dim.offset - needed) // growth_per_unit)
                     larger = [value for value in size.allowed if value >= enough]
                     sizes[size.name] = min(larger, default=size.nearest(enough))
         for size in self.sizes:
@@ -151,7 +150,7 @@ class Signature:
                 sizes[size.name] = sizes[size.broadcasts_to]
         return sizes
 
-    def _requirements(self, sizes: Sizes) -> Iterator[tuple[Dim, int]]:
+    def _minimum_dims(self, sizes: Sizes) -> Iterator[tuple[Dim, int]]:
         """Yield each dim that limits an integer tensor's values, with the minimum that it needs.
 
         For example, 8 distinct indices need a dim of at least 8 to point into.
@@ -159,10 +158,9 @@ class Signature:
         for tensor in self.tensors:
             if tensor.total:
                 count = tensor.part_count(sizes)
-                yield (
-                    tensor.total,
-                    tensor.low * (count if tensor.domain in PARTS else min(count, 1)),
-                )
+                # Parts add up to the total, whereas each length only has to fit into it.
+                summed = count if tensor.domain in PARTS else min(count, 1)
+                yield tensor.total, tensor.low * summed
                 shorter = next((t.total for t in self.tensors if t.name == tensor.at_least), None)
                 if shorter:
                     yield tensor.total, shorter.evaluate(sizes)
@@ -196,14 +194,16 @@ class Signature:
                 count, total = tensor.part_count(sizes), tensor.total.evaluate(sizes)
                 if count < 0 or total < 0 or (total and not count):
                     return False
-            has_a_rule = tensor.domain in _NEED_DISTINCT_ELEMENTS or tensor.distinct != Distinct.NO
-            if (has_a_rule or tensor.is_mutated) and shares_memory(case.layout(index)):
+            needs_distinct_elements = (
+                tensor.domain in _NEED_DISTINCT_ELEMENTS or tensor.distinct != Distinct.NO
+            )
+            if (needs_distinct_elements or tensor.is_mutated) and shares_memory(case.layout(index)):
                 return False
-        if any(dim.evaluate(sizes) < needed for dim, needed in self._requirements(sizes)):
+        if any(dim.evaluate(sizes) < needed for dim, needed in self._minimum_dims(sizes)):
             return False
-        return self._with_constraints_met(sizes) == sizes and self.has_every_choice(case)
+        return self._with_constraints_met(sizes) == sizes and self.gives_every_argument(case)
 
-    def has_every_choice(self, case: Case) -> bool:
+    def gives_every_argument(self, case: Case) -> bool:
         """Return whether the case gives a value to each argument that needs one."""
         return all(case.arg(c.name) is not None or None in c.labels for c in self.choices)
 
@@ -217,7 +217,7 @@ class Signature:
             for size, value in zip(self.sizes, case.shape, strict=True)
         }
 
-    def with_other_tensor(self, case: Case, name: str, **changes: Any) -> Case | None:
+    def with_tensor_changed(self, case: Case, name: str, **changes: Any) -> Case | None:
         """Return the case with one tensor given another `shape` or `dtype`, or made a `number`.
 
         This returns None, since a case of named sizes cannot express such a change. A subclass

@@ -58,6 +58,7 @@ class Size:
     minimum_drawn: int = 0
 
     def takes(self, value: int) -> bool:
+        """Return whether the size may have this value."""
         if self.allowed:
             return value in self.allowed
         if value == 0:

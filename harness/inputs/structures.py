@@ -42,47 +42,50 @@ class StructureCall:
 
 
 @dataclass
-class _Build:
+class _MakeState:
     """The state of one call of `make=`: the edge case that is asked for, and the calls so far."""
 
     values: str  # the case's `values`, such as "offsets:empty"
-    uses: list[StructureCall] = field(default_factory=list)
+    calls: list[StructureCall] = field(default_factory=list)
 
 
-_BUILD: contextvars.ContextVar[_Build | None] = contextvars.ContextVar("build", default=None)
+_MAKE_STATE: contextvars.ContextVar[_MakeState | None] = contextvars.ContextVar(
+    "build", default=None
+)
 
 
 @contextlib.contextmanager
 def building(values: str) -> Iterator[list[StructureCall]]:
     """Ask for the edge case that `values` names, and collect the calls that are made meanwhile."""
-    token = _BUILD.set(build := _Build(values))
+    token = _MAKE_STATE.set(state := _MakeState(values))
     try:
-        yield build.uses
+        yield state.calls
     finally:
-        _BUILD.reset(token)
+        _MAKE_STATE.reset(token)
 
 
-def _begin(function: str, edges: Sequence[str]) -> tuple[StructureCall, str, int]:
+def _record_call(function: str, edges: Sequence[str]) -> tuple[StructureCall, str, int]:
     """Record a call. Return its record, the edge case that it is asked for (or ""), and a seed."""
-    build = _BUILD.get() or _Build("")
-    earlier = sum(use.name.rstrip("0123456789") == function for use in build.uses)
-    build.uses.append(
-        use := StructureCall(f"{function}{earlier + 1}" if earlier else function, edges)
-    )
-    target, _, edge = build.values.rpartition(":")
-    is_meant = target == use.name or (build.values == HIGHEST_FIRST and edge in edges)
-    return use, edge if is_meant else "", int(torch.randint(2**30, (), device="cpu"))
+    state = _MAKE_STATE.get() or _MakeState("")
+    earlier = sum(call.name.rstrip("0123456789") == function for call in state.calls)
+    call = StructureCall(f"{function}{earlier + 1}" if earlier else function, edges)
+    state.calls.append(call)
+    target, _, edge = state.values.rpartition(":")
+    is_asked = target == call.name or (state.values == HIGHEST_FIRST and edge in edges)
+    return call, edge if is_asked else "", int(torch.randint(2**30, (), device="cpu"))
 
 
 def _shape(shape: Shape) -> tuple[int, ...]:
     return (shape,) if isinstance(shape, int) else tuple(shape)
 
 
-def _parts(function: str, count: int, total: int, empty: bool) -> tuple[StructureCall, list[int]]:
+def _split_total(
+    function: str, count: int, total: int, empty: bool
+) -> tuple[StructureCall, list[int]]:
     """Record a call of `function`. Return its record, and `count` lengths that sum to `total`."""
     edges = [edge for edge in partitions.SPLIT_EDGES if empty or edge != "empty"]
-    use, edge, seed = _begin(function, edges)
-    return use, partitions.split(count, total, edge, seed, minimum=int(not empty))
+    call, edge, seed = _record_call(function, edges)
+    return call, partitions.split(count, total, edge, seed, minimum=int(not empty))
 
 
 def offsets(
@@ -93,9 +96,9 @@ def offsets(
     Parameters:
         empty: Whether a sequence may have no elements.
     """
-    use, parts = _parts("offsets", count, total, empty)
-    use.lengths = (Domain.OFFSETS, [0, *itertools.accumulate(parts)], total)
-    return torch.tensor(use.lengths[1], dtype=dtype)
+    call, parts = _split_total("offsets", count, total, empty)
+    call.lengths = (Domain.OFFSETS, [0, *itertools.accumulate(parts)], total)
+    return torch.tensor(call.lengths[1], dtype=dtype)
 
 
 def counts(
@@ -106,8 +109,8 @@ def counts(
     Parameters:
         empty: Whether one of them may be 0.
     """
-    use, parts = _parts("counts", count, total, empty)
-    use.lengths = (Domain.COUNTS, parts, total)
+    call, parts = _split_total("counts", count, total, empty)
+    call.lengths = (Domain.COUNTS, parts, total)
     return torch.tensor(parts, dtype=dtype)
 
 
@@ -119,19 +122,23 @@ def lengths(
     Parameters:
         empty: Whether a length may be 0.
     """
-    use, edge, seed = _begin(
+    call, edge, seed = _record_call(
         "lengths", [e for e in partitions.LENGTH_EDGES if empty or e != "empty"]
     )
     values = partitions.lengths_up_to(count, capacity, edge, seed, minimum=int(not empty))
-    use.lengths = (Domain.LENGTHS, values, capacity)
+    call.lengths = (Domain.LENGTHS, values, capacity)
     return torch.tensor(values, dtype=dtype)
 
 
-def _distinct(function: str, count: int, capacity: int, padding: bool = False) -> torch.Tensor:
+def _distinct_indices(
+    function: str, count: int, capacity: int, padding: bool = False
+) -> torch.Tensor:
     """Record a call of `function`, and return `count` distinct indices below `capacity`."""
     if count > capacity:
         raise ValueError(f"{count} distinct values do not fit a capacity of {capacity}")
-    _, edge, _ = _begin(function, ["ascending", "descending", *(["ignored"] if padding else [])])
+    _, edge, _ = _record_call(
+        function, ["ascending", "descending", *(["ignored"] if padding else [])]
+    )
     if edge == "ascending":
         return torch.arange(count)
     if edge == "descending":
@@ -148,12 +155,12 @@ def slots(
     Parameters:
         padding: Whether -1 may stand for a token that has no slot.
     """
-    return _distinct("slots", count, capacity, padding).to(dtype)
+    return _distinct_indices("slots", count, capacity, padding).to(dtype)
 
 
 def permutation(count: int, *, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     """Return the numbers from 0 to `count - 1` in some order."""
-    return _distinct("permutation", count, count).to(dtype)
+    return _distinct_indices("permutation", count, count).to(dtype)
 
 
 def block_table(
@@ -161,7 +168,7 @@ def block_table(
 ) -> torch.Tensor:
     """Return a `[count, width]` table of distinct pages, out of `pages` or else `count * width`."""
     pages = count * width if pages is None else pages
-    return _distinct("block_table", count * width, pages).view(count, width).to(dtype)
+    return _distinct_indices("block_table", count * width, pages).view(count, width).to(dtype)
 
 
 def routing(
@@ -173,7 +180,7 @@ def routing(
     """
     if not 0 < k <= experts:
         raise ValueError(f"a token cannot choose {k} out of {experts} experts")
-    _, edge, seed = _begin("routing", ["empty", "one_takes_all", "balanced"])
+    _, edge, seed = _record_call("routing", ["empty", "one_takes_all", "balanced"])
     scores, expert = torch.randn(tokens, experts), torch.arange(experts)
     if edge == "empty":  # every other expert, as long as k are left
         scores -= 100 * (expert % 2 == 0)
@@ -186,8 +193,8 @@ def routing(
 
 def packed(shape: Shape, *, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     """Return integers in which every bit varies, such as eight int4 weights in each int32."""
-    _, edge, seed = _begin("packed", ["dtype_ends"])
-    return _drawn(edge or "dtype_range", shape, dtype, seed)
+    _, edge, seed = _record_call("packed", ["dtype_ends"])
+    return _from_distribution(edge or "dtype_range", shape, dtype, seed)
 
 
 def quantised(
@@ -206,7 +213,7 @@ def quantised(
     rows, columns = shape
     if not 1 < bits <= 8 or (group is not None and (group < 1 or rows % group)):
         raise ValueError(f"{rows} rows cannot be quantised to {bits} bits in groups of {group}")
-    _, edge, _ = _begin("quantised", ["dtype_ends", "wide"])
+    _, edge, _ = _record_call("quantised", ["dtype_ends", "wide"])
     limit = 2 ** (bits - 1)
     weights = torch.randint(-limit, limit, (rows, columns), dtype=torch.int8)
     if edge == "dtype_ends":
@@ -217,17 +224,19 @@ def quantised(
 
 def gates(shape: Shape, *, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Return values between 0 and 1, such as the forget gates of a recurrence."""
-    _, edge, seed = _begin("gates", GATE_EDGES)
-    return _drawn(edge or "unit", shape, dtype, seed)
+    _, edge, seed = _record_call("gates", GATE_EDGES)
+    return _from_distribution(edge or "unit", shape, dtype, seed)
 
 
 def log_decays(shape: Shape, *, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Return the logarithms of gates, which are at most 0."""
-    _, edge, seed = _begin("log_decays", LOG_DECAY_EDGES)
-    return _drawn(edge or "log_decay", shape, dtype, seed)
+    _, edge, seed = _record_call("log_decays", LOG_DECAY_EDGES)
+    return _from_distribution(edge or "log_decay", shape, dtype, seed)
 
 
-def _drawn(distribution: str, shape: Shape, dtype: torch.dtype, seed: int) -> torch.Tensor:
+def _from_distribution(
+    distribution: str, shape: Shape, dtype: torch.dtype, seed: int
+) -> torch.Tensor:
     """Return a tensor on the default device, filled from the named input distribution."""
     sizes, device = _shape(shape), torch.empty(0).device
     if device.type == "meta" or not math.prod(sizes):

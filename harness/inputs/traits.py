@@ -69,12 +69,13 @@ _INVARIANT_TRAITS = {
 
 
 def traits_of(inputs: "OpInputs", case: Case) -> list[Trait]:
+    """Return each way in which the case is unusual, such as "a strided x" or "half precision"."""
     return [
         *_argument_traits(inputs, case),
         *inputs.signature(case).traits,
         *_tensor_traits(inputs, case),
         *_dtype_traits(inputs, case),
-        *_scenario_traits(case),
+        *_call_traits(case),
     ]
 
 
@@ -92,7 +93,10 @@ def is_ordinary(inputs: "OpInputs", case: Case) -> bool:
 
 
 def needs(inputs: "OpInputs", shrunk: Case) -> list[Trait]:
-    """Return what the failure of a shrunk case needs: its traits, and its larger sizes."""
+    """Return the conditions for a failure, given its shrunk case.
+
+    They are what is still unusual about that case, and the sizes that could not be made tiny.
+    """
     large = [
         Trait(phrase.format(size), Topic.LARGE if size >= _PAST_A_TILE else None)
         for phrase, size in inputs.signature(shrunk).extents(shrunk).items()
@@ -102,7 +106,10 @@ def needs(inputs: "OpInputs", shrunk: Case) -> list[Trait]:
 
 
 def explains(inputs: "OpInputs", shrunk: Case, other: Case) -> bool:
-    """Return whether `other` has everything that the failure of the shrunk case needs."""
+    """Return whether the failure of `other` may have the same cause as that of `shrunk`.
+
+    It may if `other` is unusual in every way that `shrunk` is, and its sizes are no smaller.
+    """
     needed, present = (inputs.signature(case).extents(case) for case in (shrunk, other))
     if any(size > max(_FEW_ELEMENTS, present.get(phrase, 0)) for phrase, size in needed.items()):
         return False
@@ -113,11 +120,11 @@ def _argument_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
     """Yield the case's traits that come from its arguments, absent tensors and broadcasts."""
     signature = inputs.signature(case)
     for choice in signature.choices:
-        label = case.arg(choice.name)
+        value = case.arg(choice.name)
         if choice.selects_dims:
-            yield from _dim_traits(label, len(case.shape))
-        elif label != choice.labels[0]:
-            yield Trait(f"`{choice.name}={'' if choice.is_option else label}`")
+            yield from _dim_traits(value, len(case.shape))
+        elif value != choice.labels[0]:
+            yield Trait(f"`{choice.name}={'' if choice.is_option else value}`")
     present = signature.tensors_of(case)
     yield from (Trait(f"`{t.name}=None`") for t in signature.tensors if t not in present)
     for size in signature.sizes:
@@ -162,6 +169,7 @@ def _tensor_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
 
 
 def _dtype_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
+    """Yield what is unusual about the case's dtype, such as half precision or integer input."""
     if case.dtype in ("float16", "bfloat16"):
         # With no plainer dtype to try, as in a real call, nothing shows that this one is needed.
         if "float32" in inputs.dtypes and len(inputs.signature(case).dtypes) > 1:
@@ -174,7 +182,8 @@ def _dtype_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
             yield Trait("bools", Topic.INTEGERS)
 
 
-def _scenario_traits(case: Case) -> Iterator[Trait]:
+def _call_traits(case: Case) -> Iterator[Trait]:
+    """Yield what is unusual about how the call is made, such as on side streams."""
     if case.seed >= 2**32:
         yield Trait("a seed past 32 bits")
     if case.config:

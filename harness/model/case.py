@@ -23,7 +23,7 @@ WINDOWS = "windows"  # a layout whose rows overlap; not in `LAYOUTS`, since no o
 STRIDES = "strides="  # a layout given in full, as in strides=4096:1
 ORDER = "order="  # a dense layout by its dims, the outermost first, as in order=0:2:1:3
 
-# Scenarios other than a plain call.
+# The values of `Case.scenario`: special ways to make the call.
 STREAMS = "streams"  # on side streams, two at once
 OTHER_DEVICE = "other_device"  # on a GPU that is not the current one
 GRADIENT = "gradient"  # forward and backward
@@ -91,6 +91,7 @@ class Case:
 
     @property
     def sizes(self) -> dict[str, int]:
+        """Return the named sizes, such as `{"M": 67, "K": 131}`. A plain shape has none."""
         return dict(zip(self.names, self.shape, strict=False))
 
     @property
@@ -99,6 +100,7 @@ class Case:
 
     @property
     def id(self) -> str:
+        """Return the text that names the case, as in `log_softmax/float32/8x1024/dim=-1/normal`."""
         args = [f"{name}={str(value).replace(' ', '')}" for name, value in self.args]
         layouts = "+".join(self.layouts)
         seed = f"seed{self.seed}" if self.seed else ""
@@ -110,8 +112,9 @@ class Case:
     def arg(self, name: str, default: Any = None) -> Any:
         return dict(self.args).get(name, default)
 
-    def layout(self, tensor: int) -> str:
-        return self.layouts[tensor] if tensor < len(self.layouts) else "contiguous"
+    def layout(self, tensor_index: int) -> str:
+        """Return the layout of the tensor at this index."""
+        return self.layouts[tensor_index] if tensor_index < len(self.layouts) else "contiguous"
 
     def replace(self, /, **changes: Any) -> "Case":
         """Return a copy with other fields. A name that is not a field changes an argument."""
@@ -131,10 +134,10 @@ class Case:
         """Return a copy with other arguments, whatever their names. None removes one."""
         return self.replace(args={**dict(self.args), **args})
 
-    def with_layout(self, tensor: int, layout: str) -> "Case":
+    def with_layout(self, tensor_index: int, layout: str) -> "Case":
         """Return a copy in which the tensor at this index has another layout."""
-        before = map(self.layout, range(tensor))
-        return self.replace(layouts=[*before, layout, *self.layouts[tensor + 1 :]])
+        before = map(self.layout, range(tensor_index))
+        return self.replace(layouts=[*before, layout, *self.layouts[tensor_index + 1 :]])
 
     def to_json(self) -> dict[str, Any]:
         fields = {**vars(self), "args": dict(self.args)}
@@ -155,6 +158,7 @@ def shape_text(shape: Sequence[int], names: Sequence[str] = ()) -> str:
 
 
 def arguments_text(args: Iterable[tuple[str, Any]]) -> str:
+    """Return pairs of a name and a value as text, such as `dim=(0, 1) keepdim=True`."""
     return " ".join(f"{n}={tuple(v) if type(v) is list else v}" for n, v in args)
 
 
@@ -171,11 +175,11 @@ def strides_in(layout: str) -> tuple[int, ...]:
 
 def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Return whether elements may share memory in any other way than by a stride of 0."""
-    reach = 0
+    last_offset = 0  # the furthest element that the dims with smaller strides reach
     for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and 0 < stride <= reach:
+        if size > 1 and 0 < stride <= last_offset:
             return True
-        reach += stride * max(size - 1, 0)
+        last_offset += stride * max(size - 1, 0)
     return False
 
 

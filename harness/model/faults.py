@@ -1,4 +1,4 @@
-"""The words of a verdict: the kinds of fault, the statuses, and the outcome of a case.
+"""The kinds of fault, the statuses of a case, and the `Outcome` that holds both.
 
 Code decides by these enums and never by a message, so a message can be reworded freely.
 
@@ -194,7 +194,7 @@ class Status(TextEnum):
 
 JUDGED = (Status.PASS, Status.FAULT, Status.KNOWN_FAILURE)  # the case got a verdict
 
-# The openings of the reasons that go with `Obstacle.MEMORY` and `Obstacle.NO_BACKWARD`.
+# The first words of the reason that is given for `Obstacle.MEMORY` and for `Obstacle.NO_BACKWARD`.
 NO_ROOM = "too little memory to judge it"
 NO_BACKWARD = "gradients were not checked"
 
@@ -213,7 +213,7 @@ class Obstacle(TextEnum):
     NO_BACKWARD = "no_backward"
     NO_BATCH = "no_batch"  # the reference has no independent rows
     HARNESS = "harness"  # any other limit of the harness
-    NOT_RUN = "not_run"  # in a comparison, only the other side has the case
+    NOT_RUN = "not_run"  # in a comparison of two runs, only the other run has the case
 
 
 class Flag(TextEnum):
@@ -227,7 +227,7 @@ class Flag(TextEnum):
     NOT_COMPILED = "not_compiled"  # with no GPU, the compiler's front end could not see a launch
     # On a case that tests an invariant.
     PROMISED = "promised"
-    DOES_NOT_HOLD = "does_not_hold"  # and that is no fault, since nobody promised it
+    DOES_NOT_HOLD = "does_not_hold"  # the invariant fails, but it was not promised
     BELOW_THE_LIMIT = "below_the_limit"  # no offset of a huge case was seen to pass 2^31
     # On a time.
     BEATS_MEMORY = "beats_memory"
@@ -333,7 +333,7 @@ class Outcome:
 
     @property
     def compared_nothing(self) -> bool:
-        """Whether no value was compared, because the result is empty or both sides raise."""
+        """Whether no value was compared, since the result is empty or both calls raise."""
         return not NOTHING_COMPARED.isdisjoint(self.flags)
 
     def unfixed_faults(self, kind: str) -> list[Fault]:
@@ -350,15 +350,18 @@ class Outcome:
         return next((fault for fault in self.faults if fault.kind == kind), None)
 
 
-def outcome_of(faults: Iterable[Fault], **figures: Any) -> Outcome:
-    """Return an outcome with the first fault of each kind. An imprecise result still passes."""
+def outcome_of(faults: Iterable[Fault], **fields: Any) -> Outcome:
+    """Return an outcome with the first fault of each kind. `fields` are further fields of it.
+
+    If the only fault is an imprecise result, the case passes.
+    """
     first_of_kind: dict[Kind, Fault] = {}
     for fault in faults:
         first_of_kind.setdefault(fault.kind, fault)
     status = Status.FAULT if first_of_kind.keys() - {Kind.IMPRECISE} else Status.PASS
     if status is Status.FAULT:
         first_of_kind.pop(Kind.IMPRECISE, None)
-    return Outcome(status, tuple(first_of_kind.values()), **figures)
+    return Outcome(status, tuple(first_of_kind.values()), **fields)
 
 
 def failed(kind: str, actual: str, expected: str = "", **fields: Any) -> Outcome:

@@ -22,7 +22,7 @@ class SpecialValues(NamedTuple):
     is_ordinary: bool = False  # a real model has such values all the time
 
 
-_MASKED = (
+_WITH_NEG_INF = (
     "masked",
     "masked_equal",
     "masked_but_one",
@@ -31,13 +31,22 @@ _MASKED = (
     "masked_start",
     "masked_together",
 )
-_LARGE = ("wide", "offset", "negative", "far", "full_range", "masked_lowest", "swing", "overflow")
+_WITH_LARGE_VALUES = (
+    "wide",
+    "offset",
+    "negative",
+    "far",
+    "full_range",
+    "masked_lowest",
+    "swing",
+    "overflow",
+)
 SPECIAL_VALUES = (
     SpecialValues("NaN in the input", ("nan", "nan_masked", "nan_inf", "nan_factor"), False),
     SpecialValues("+inf in the input", ("inf", "nan_inf", "inf_factor"), False),
-    SpecialValues("-inf in the input", _MASKED, False),
+    SpecialValues("-inf in the input", _WITH_NEG_INF, False),
     SpecialValues("special values", ("specials",), False),
-    SpecialValues("large magnitudes", (*_LARGE, "thousands")),
+    SpecialValues("large magnitudes", (*_WITH_LARGE_VALUES, "thousands")),
     SpecialValues("equal values", ("ties", "constant")),
     SpecialValues("rows of zeros", ("zero_rows",)),
     SpecialValues("values near zero", ("tiny",)),
@@ -64,8 +73,10 @@ SPECIAL_VALUES = (
 
 
 class Group(NamedTuple):
+    """A set of cases with something in common, such as "float16" or "strided inputs"."""
+
     name: str
-    of_values: bool = False  # its cases differ from plain ones only in their values
+    of_values: bool = False  # its cases stand out only by their input distribution
 
 
 def groups_of(cases: Sequence[Case]) -> list[list[Group]]:
@@ -74,11 +85,14 @@ def groups_of(cases: Sequence[Case]) -> list[list[Group]]:
     A trivial case is in none: one with a size of 0, or with one element where others have more.
     Nor is a case that tests an invariant.
     """
-    least = 2 if any(case.numel > 1 for case in cases) else 1
-    return [_groups(case) if case.numel >= least and not case.invariant else [] for case in cases]
+    min_elements = 2 if any(case.numel > 1 for case in cases) else 1
+    return [
+        _groups_of_case(case) if case.numel >= min_elements and not case.invariant else []
+        for case in cases
+    ]
 
 
-def _groups(case: Case) -> list[Group]:
+def _groups_of_case(case: Case) -> list[Group]:
     """Return the coverage groups that a case belongs to, such as its dtype or strided inputs."""
     if case.scenario:
         return [Group("gradients")] if case.scenario == GRADIENT else []

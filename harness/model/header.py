@@ -71,7 +71,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
 
     @property
     def is_remark(self) -> bool:
-        """Whether it is only for information: its severity is `info`, and it does not gate."""
+        """Whether its severity is `info`, and it does not make the command fail."""
         return self.severity is Severity.INFO and not self.gates
 
 

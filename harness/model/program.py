@@ -4,7 +4,7 @@ import msgspec
 
 
 class Margin(msgspec.Struct, frozen=True):
-    """A call that passed, with how near it came to its bound."""
+    """A call that passed, with how near it came to its bound (the largest allowed error)."""
 
     op: str
     error_ratio: float  # the worst error as a share of the bound

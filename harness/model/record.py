@@ -50,7 +50,7 @@ class Evidence(TextEnum):
 # A time with one of these flags cannot be trusted, and gets no speedup.
 DISCREDITING = (Flag.BEATS_MEMORY, Flag.HIDDEN_WORK, Flag.CACHED)
 
-# The fields that are measured on changing shapes.
+# The fields that are measured while the shape changes from one call to the next.
 CHANGING = ("changing_host_us", "aten_changing_host_us", "first_call_us", "builds")
 
 # With one of these faults, or a crash, the call gave no result to compare.
@@ -74,9 +74,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     case_id: str
     evidence: Evidence
     status: Status
-    case: dict[str, Any] | None = (
-        None  # as `Case.to_json`; an imported record may have only a dtype
-    )
+    # As `Case.to_json` gives it. An imported record may have only a dtype.
+    case: dict[str, Any] | None = None
     faults: tuple[Fault, ...] = ()
     reason: str = ""
     obstacle: Obstacle | None = None
@@ -127,7 +126,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     graph_time_us: float | None = None
     aten_graph_time_us: float | None = None
     graph_note: str = ""  # why a small case has no time in a graph
-    profile_note: str = ""  # why it has none of these fields
+    profile_note: str = ""  # why the record has none of the fields that explain a time
 
     kernel: str = ""
     architecture: str = ""
@@ -170,12 +169,14 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
         return Case.from_json(self.case)
 
     def fault_classes(self, include_known: bool = True) -> set[FaultClass]:
+        """Return the classes of its failures, with or without those listed as known failures."""
         return {KINDS[f.kind][0] for f in self.failures if include_known or not f.known}
 
     def gates(self, fail_on: Collection[str]) -> bool:
-        """Return whether it fails a run, by a fault of a class in `fail_on` that is not excepted.
+        """Return whether the record makes the command fail.
 
-        A fault is excepted if the user has listed it as a known failure.
+        It does if it has a fault whose class is in `fail_on`, unless the user has listed that fault
+        as a known failure.
         """
         if self.status != Status.FAULT:
             return False
@@ -183,11 +184,17 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(
-        cls, measure: str, impl: str, case: Case, evidence: str, outcome: Outcome, **figures: Any
+        cls,
+        measure: str,
+        impl: str,
+        case: Case,
+        evidence: str,
+        outcome: Outcome,
+        **measurements: Any,
     ) -> "Record":
-        """Return the record of an outcome. `figures` are further fields, such as `time_us`."""
-        flags = tuple(map(Flag, (*outcome.flags, *figures.get("flags", ()))))
-        fields = {**vars(outcome), **figures, "flags": flags, "case": case.to_json()}
+        """Return the record of an outcome. `measurements` are further fields, such as `time_us`."""
+        flags = tuple(map(Flag, (*outcome.flags, *measurements.get("flags", ()))))
+        fields = {**vars(outcome), **measurements, "flags": flags, "case": case.to_json()}
         return cls(Measure(measure), impl, case.op, case.id, Evidence(evidence), **fields)
 
     def replace(self, **changes: Any) -> "Record":
@@ -231,7 +238,7 @@ def _decode_leniently(line: bytes) -> Record:
 
 
 def _rounded(value: Any) -> Any:
-    """Return a float with five digits, or "inf" if it is not finite, which JSON cannot say."""
+    """Return a value for JSON: floats get five digits, or become "inf" if they are not finite."""
     if isinstance(value, tuple | list):
         return [_rounded(item) for item in value]
     if isinstance(value, float):

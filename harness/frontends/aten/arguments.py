@@ -1,10 +1,9 @@
 """Making the arguments of an aten case.
 
-A case states the arguments of a forward, functional call. Those of a backward op are captured from
-autograd after that call, and an `out` tensor takes the shape and dtype of its result.
-
-An `Operand` is a case's description of one tensor: its dtype, its shape and any range of indices.
-The "functional" overload is the one that returns its result, and writes no argument.
+A case holds the arguments of a forward, functional call (one that writes no argument). Those of a
+backward op are captured from autograd after that call, and an `out` tensor takes the shape and
+dtype of its result. An `Operand` is a case's description of one tensor: its dtype, its shape and
+any range of indices.
 """
 
 import contextlib
@@ -21,12 +20,12 @@ from ...inputs.layouts import place
 from ...judging.oracles.trace import QuietMode
 from ...model.case import CASE_DTYPE, Case
 from . import families, schemas, values
-from .operands import BACKWARD_OF, DIFFERENTIATE, Operand, operands, parse_operand, stated_op
+from .operands import BACKWARD_OF, DIFFERENTIATE, Operand, forward_op, operands, parse_operand
 
 _MAX_CPU_ELEMENTS = 2**20  # the shapes of a larger call are derived on the meta device
 _GRAD_OUTPUT_POSITION = 9  # gives it a seed that no input has
 
-Named = dict[str, Any]  # arguments by their names in the schema
+NamedArgs = dict[str, Any]  # arguments by their names in the schema
 # Makes one tensor from its name, operand, input distribution, dtype, seed and position.
 MakeValues = Callable[[str, Operand, str, torch.dtype, int, int], torch.Tensor]
 
@@ -37,36 +36,37 @@ class RefusedError(Exception):
 
 @contextlib.contextmanager
 def _calling_aten() -> Iterator[None]:
+    """Turn any exception from aten into a RefusedError."""
     try:
         yield
     except Exception as error:
         raise RefusedError(str(error)) from error
 
 
-def call(op: Any, named: Named, device: torch.device) -> Any:
+def call(op: Any, named_args: NamedArgs, device: torch.device) -> Any:
     """Call an overload on real tensors. Raises RefusedError."""
     objects = {DeviceArg: device, GeneratorArg: None}
-    bound = pytree.tree_map(lambda leaf: objects.get(type(leaf), leaf), named)
+    bound = pytree.tree_map(lambda leaf: objects.get(type(leaf), leaf), named_args)
     args, kwargs = schemas.as_dispatched(op, bound)
     with _calling_aten():
         return op(*args, **kwargs)
 
 
-def tensors_in(op: Any, named: Named) -> list[torch.Tensor]:
+def tensors_in(op: Any, named_args: NamedArgs) -> list[torch.Tensor]:
     """Return the tensors among the arguments, in the order of the call."""
-    return list(filter(torch.is_tensor, pytree.tree_leaves(schemas.as_dispatched(op, named))))
+    return list(filter(torch.is_tensor, pytree.tree_leaves(schemas.as_dispatched(op, named_args))))
 
 
-def is_derived(case: Case) -> bool:
+def needs_aten_call(case: Case) -> bool:
     """Return whether aten must be run to learn or check the case's arguments.
 
     That is so for a backward op, an op with `out`, and a fused norm.
     """
     has_out = schemas.out_names(schemas.overload(case.op))
-    return bool(case.arg(BACKWARD_OF) or has_out or _trusts_sizes(case))
+    return bool(case.arg(BACKWARD_OF) or has_out or _is_fused_norm(case))
 
 
-def described(case: Case) -> Named:
+def describe_arguments(case: Case) -> NamedArgs:
     """Return the arguments, with a contiguous `TensorArg` for each tensor."""
 
     def from_operand(name: str, operand: Operand, position: int) -> TensorArg:
@@ -87,107 +87,114 @@ def described(case: Case) -> Named:
         text = "" if name in schemas.out_names(schemas.overload(case.op)) else text
         return TensorArg(name, tuple(value.shape), str(value.dtype)[len("torch.") :], values=text)
 
-    if not is_derived(case):
-        return _stated_arguments(case, from_operand)
+    if not needs_aten_call(case):
+        return _arguments_in_case(case, from_operand)
     elements = max((operand.numel for operand in operands(case).values()), default=case.numel)
-    named = made(case, torch.device("cpu" if elements <= _MAX_CPU_ELEMENTS else "meta"))
-    return {name: from_tensor(name, value) for name, value in named.items()}
+    device = torch.device("cpu" if elements <= _MAX_CPU_ELEMENTS else "meta")
+    named_args = make_arguments(case, device)
+    return {name: from_tensor(name, value) for name, value in named_args.items()}
 
 
 def tensor_values(case: Case) -> list[torch.Tensor]:
     """Return the values of each tensor of the call, on the CPU."""
-    tensors = tensors_in(schemas.overload(case.op), made(case, torch.device("cpu"), values.make))
+    named_args = make_arguments(case, torch.device("cpu"), values.make)
+    tensors = tensors_in(schemas.overload(case.op), named_args)
     return [place(x.shape, case.layout(index)).fitted(x) for index, x in enumerate(tensors)]
 
 
-def made(case: Case, device: torch.device, make: MakeValues = values.make_roughly) -> Named:
+def make_arguments(
+    case: Case, device: torch.device, make: MakeValues = values.make_cheaply
+) -> NamedArgs:
     """Return the arguments, with real contiguous tensors. Raises RefusedError."""
 
-    def tensor(name: str, operand: Operand, position: int) -> torch.Tensor:
+    def make_tensor(name: str, operand: Operand, position: int) -> torch.Tensor:
         dtype = getattr(torch, operand.dtype)
         if device.type == "meta":
             return torch.empty(operand.shape, dtype=dtype, device=device)
         return make(name, operand, case.values, dtype, case.seed, position)
 
-    named = _stated_arguments(case, tensor)
-    if not is_derived(case):
-        return named
+    named_args = _arguments_in_case(case, make_tensor)
+    if not needs_aten_call(case):
+        return named_args
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
-        if _trusts_sizes(case):
-            _check_norm_sizes(case, named)
+        if _is_fused_norm(case):
+            _check_norm_sizes(case, named_args)
         if case.arg(BACKWARD_OF):
-            named = _backward_arguments(case, named, device, make)
+            named_args = _backward_arguments(case, named_args, device, make)
         if schemas.out_names(schemas.overload(case.op)):
-            named |= _out_arguments(case, named, device)
-    return named
+            named_args |= _out_arguments(case, named_args, device)
+    return named_args
 
 
-def _stated_arguments(case: Case, tensor: Callable[[str, Operand, int], Any]) -> Named:
-    """Return the arguments that the case states. `tensor` makes each from its operand."""
+def _arguments_in_case(case: Case, make_tensor: Callable[[str, Operand, int], Any]) -> NamedArgs:
+    """Return the arguments that the case itself holds, with tensors from `make_tensor`."""
     tensor_names = list(operands(case))
 
-    def leaf(name: str, kind: str, value: Any) -> Any:
+    def decode(name: str, schema_type: str, value: Any) -> Any:
         if operand := parse_operand(value):
             dtype = case.dtype if operand.dtype == CASE_DTYPE else operand.dtype
-            return tensor(name, operand._replace(dtype=dtype), tensor_names.index(name))
-        return _decoded(name, kind, value, case.dtype)
+            return make_tensor(name, operand._replace(dtype=dtype), tensor_names.index(name))
+        return _decoded(name, schema_type, value, case.dtype)
 
-    named: Named = {}
-    for name, argument in schemas.parameters(stated_op(case)).items():
-        kind, value = schemas.kind_of(argument), case.arg(name)
+    named_args: NamedArgs = {}
+    for name, argument in schemas.parameters(forward_op(case)).items():
+        schema_type, value = schemas.type_name(argument), case.arg(name)
         if isinstance(value, tuple):
-            named[name] = [leaf(f"{name}[{index}]", kind, item) for index, item in enumerate(value)]
+            named_args[name] = [
+                decode(f"{name}[{index}]", schema_type, item) for index, item in enumerate(value)
+            ]
         elif value is not None:
-            named[name] = leaf(name, kind, value)
-        elif kind == "Device" and (
+            named_args[name] = decode(name, schema_type, value)
+        elif schema_type == "Device" and (
             not tensor_names or schemas.base_name(case.op).endswith("space")
         ):
-            named[name] = DeviceArg()
-    return named
+            named_args[name] = DeviceArg()
+    return named_args
 
 
-def _decoded(name: str, kind: str, value: Any, case_dtype: str) -> Any:
-    """Return a non-tensor argument as the op takes it. `kind` is its type in the schema."""
+def _decoded(name: str, schema_type: str, value: Any, case_dtype: str) -> Any:
+    """Return a non-tensor argument as the op takes it. `schema_type` is its type in the schema."""
     try:
-        if kind == "Generator":
+        if schema_type == "Generator":
             return GeneratorArg()
-        if kind in ("ScalarType", "MemoryFormat"):
+        if schema_type in ("ScalarType", "MemoryFormat"):
             return getattr(torch, case_dtype if value == CASE_DTYPE else value)
-        if isinstance(value, str) and kind != "str":
+        if isinstance(value, str) and schema_type != "str":
             return None if value == "None" else float(value)
     except (AttributeError, TypeError, ValueError):
-        raise RefusedError(f"{name} is a {kind}, which {value!r} is not") from None
+        raise RefusedError(f"{name} is a {schema_type}, which {value!r} is not") from None
     return value
 
 
-def _trusts_sizes(case: Case) -> bool:
+def _is_fused_norm(case: Case) -> bool:
     """Return whether the op is a fused norm, which overruns a parameter that is too short."""
     return "_norm" in case.op and families.family_of(case.op) == families.Family.NORM
 
 
-def _check_norm_sizes(case: Case, named: Named) -> None:
+def _check_norm_sizes(case: Case, named_args: NamedArgs) -> None:
     """Refuse the sizes that aten's fused norms should refuse."""
-    shapes = {name: tuple(x.shape) for name, x in named.items() if torch.is_tensor(x)}
+    shapes = {name: tuple(x.shape) for name, x in named_args.items() if torch.is_tensor(x)}
     input_shape = shapes.pop("input", ())
     vectors = {shape for shape in shapes.values() if len(shape) == 1}
     if "batch" in case.op and vectors - {input_shape[1:2]}:
         raise RefusedError("a parameter has another size than the channels")
-    if "C" in named and (named["N"], named["C"]) != input_shape[:2]:
+    if "C" in named_args and (named_args["N"], named_args["C"]) != input_shape[:2]:
         raise RefusedError("N and C are not the input's")
     with _calling_aten():
-        if "g" in named and named["g"].numel() != named["v"].size(named.get("dim", 0)):
+        dim = named_args.get("dim", 0)  # `g`, `v` and `dim` are the arguments of `weight_norm`
+        if "g" in named_args and named_args["g"].numel() != named_args["v"].size(dim):
             raise RefusedError("g has another size than v")
 
 
-def _out_arguments(case: Case, named: Named, device: torch.device) -> Named:
+def _out_arguments(case: Case, named_args: NamedArgs, device: torch.device) -> NamedArgs:
     """Return a tensor for each `out` argument, like the result of the functional overload."""
     op = schemas.overload(case.op)
     functional, outs = schemas.functional(op), schemas.out_names(op)
     names = dict(zip(schemas.parameters(op), schemas.parameters(functional), strict=False))
-    given = {names[name]: value for name, value in named.items()}
+    given = {names[name]: value for name, value in named_args.items()}
     if set(schemas.parameters(functional)) - set(schemas.parameters(op)) >= {"dtype", "device"}:
-        given = named | {"dtype": getattr(torch, case.dtype), "device": device}
+        given = named_args | {"dtype": getattr(torch, case.dtype), "device": device}
     copies = pytree.tree_map_only(torch.Tensor, torch.clone, given)
     results = tree_leaves(call(functional, copies, device))
     if len(results) != len(outs) or not all(map(torch.is_tensor, results)):
@@ -198,17 +205,17 @@ def _out_arguments(case: Case, named: Named, device: torch.device) -> Named:
     }
 
 
-class _Capture(QuietMode):
+class _ArgumentCapture(QuietMode):
     """Keeps dense copies of the arguments of the first call of one overload."""
 
     def __init__(self, op: Any) -> None:
         super().__init__()
         self._op = op
-        self.named: Named | None = None
+        self.named_args: NamedArgs | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is self._op and self.named is None:
-            self.named = pytree.tree_map_only(
+        if func is self._op and self.named_args is None:
+            self.named_args = pytree.tree_map_only(
                 torch.Tensor,
                 lambda x: x.detach().clone(memory_format=torch.contiguous_format),
                 schemas.by_name(func, args, kwargs or {}),
@@ -216,37 +223,45 @@ class _Capture(QuietMode):
         return func(*args, **(kwargs or {}))
 
 
-def _backward_arguments(case: Case, named: Named, device: torch.device, make: MakeValues) -> Named:
+def _backward_arguments(
+    case: Case, named_args: NamedArgs, device: torch.device, make: MakeValues
+) -> NamedArgs:
     """Return the arguments with which autograd calls a backward op after the forward call."""
     op = schemas.overload(case.op)
-    functional, names = schemas.functional(op), case.arg(DIFFERENTIATE) or list(named)
-    wanted = pytree.tree_leaves([named.get(name) for name in names])
+    functional, names = schemas.functional(op), case.arg(DIFFERENTIATE) or list(named_args)
+    wanted = pytree.tree_leaves([named_args.get(name) for name in names])
     leaves = [x.requires_grad_() for x in wanted if torch.is_tensor(x) and x.is_floating_point()]
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         torch.default_generator.manual_seed(case.seed)
-        results = tree_leaves(call(stated_op(case), named, device))
-        root = next((x for x in results if torch.is_tensor(x) and x.requires_grad), None)
-        if root is None:
+        results = tree_leaves(call(forward_op(case), named_args, device))
+        output = next((x for x in results if torch.is_tensor(x) and x.requires_grad), None)
+        if output is None:
             raise RefusedError(f"no result of {case.arg(BACKWARD_OF)} requires grad")
-        grad_output, operand = torch.empty_like(root), Operand(CASE_DTYPE, tuple(root.shape))
-        if not root.is_meta:
-            grad_output = make("", operand, "normal", root.dtype, case.seed, _GRAD_OUTPUT_POSITION)
-        with _calling_aten(), _Capture(functional) as capture:
-            torch.autograd.grad(root, leaves, grad_output, allow_unused=True)
-    if capture.named is None:
+        grad_output, operand = torch.empty_like(output), Operand(CASE_DTYPE, tuple(output.shape))
+        if not output.is_meta:
+            grad_output = make(
+                "", operand, "normal", output.dtype, case.seed, _GRAD_OUTPUT_POSITION
+            )
+        with _calling_aten(), _ArgumentCapture(functional) as capture:
+            torch.autograd.grad(output, leaves, grad_output, allow_unused=True)
+    if capture.named_args is None:
         raise RefusedError(f"the backward pass of {case.arg(BACKWARD_OF)} does not call it")
     renamed = dict(zip(schemas.parameters(functional), schemas.parameters(op), strict=True))
-    return _as_saved_on_a_gpu({renamed[name]: value for name, value in capture.named.items()})
+    return _as_saved_on_a_gpu({renamed[name]: value for name, value in capture.named_args.items()})
 
 
-def _as_saved_on_a_gpu(named: Named) -> Named:
+def _as_saved_on_a_gpu(named_args: NamedArgs) -> NamedArgs:
     """Fill in what only a GPU saves: an embedding's bags, and a batch norm's statistics."""
-    if "offset2bag" in named and not named["offset2bag"].numel():
-        offsets = named["offsets"]
-        places = torch.arange(named["indices"].numel(), dtype=offsets.dtype, device=offsets.device)
-        bags = torch.bucketize(places, offsets, right=True) - 1
-        return named | {"offset2bag": bags.to(offsets.dtype)}
-    if "save_invstd" not in named or named["train"] or named["running_var"] is None:
-        return named
-    invstd = (named["running_var"].double() + named["eps"]).rsqrt().to(named["save_invstd"].dtype)
-    return named | {"save_mean": named["running_mean"].to(invstd, copy=True), "save_invstd": invstd}
+    if "offset2bag" in named_args and not named_args["offset2bag"].numel():
+        offsets = named_args["offsets"]
+        positions = torch.arange(
+            named_args["indices"].numel(), dtype=offsets.dtype, device=offsets.device
+        )
+        bags = torch.bucketize(positions, offsets, right=True) - 1
+        return named_args | {"offset2bag": bags.to(offsets.dtype)}
+    if "save_invstd" not in named_args or named_args["train"] or named_args["running_var"] is None:
+        return named_args
+    variance = named_args["running_var"].double() + named_args["eps"]
+    invstd = variance.rsqrt().to(named_args["save_invstd"].dtype)
+    mean = named_args["running_mean"].to(invstd, copy=True)
+    return named_args | {"save_mean": mean, "save_invstd": invstd}

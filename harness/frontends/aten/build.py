@@ -1,7 +1,7 @@
 """The process that builds the catalogue: its index, or the cases of the ops on standard input.
 
 The catalogue is the set of aten overloads that can be checked without a spec. Its index holds a few
-differing example calls ("forms") of each, from which the cases are generated.
+differing example calls of each, from which the cases are generated.
 """
 
 import collections
@@ -24,13 +24,13 @@ from ...model.case import Case
 from ...model.errors import HarnessError
 from . import catalogue, families, harvest, schemas
 from .cases import cases_from
-from .forms import forms_of
+from .examples import choose_examples
 from .reference import Reference
 
 _BATCH = 12  # the items that a process is handed at a time
 _MAX_PROCESSES = 16
 _SPARE_BYTES = 2**27  # the memory that a child may take beyond what it starts with
-_examples: dict[str, list[Case]] = collections.defaultdict(list)  # forked processes inherit them
+_harvested: dict[str, list[Case]] = collections.defaultdict(list)  # forked processes inherit them
 
 
 def _write(path: Path, data: Any) -> None:
@@ -39,18 +39,20 @@ def _write(path: Path, data: Any) -> None:
     draft.replace(path)
 
 
-def _in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Return the result of `work` on each batch of the items, using several processes."""
+def _in_parallel(task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Return the result of `task` on each batch of the items, using several processes."""
     batches = [items[index : index + _BATCH] for index in range(0, len(items), _BATCH)]
     count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES, len(batches))
     with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as processes:
-        return list(processes.map(work, batches))
+        return list(processes.map(task, batches))
 
 
-def _guarded(work: Callable[[str, Reference], Any], names: Sequence[str]) -> dict[str, Any]:
-    """Return the result of `work` for each op, from a child process, since aten may crash.
+def _in_child_process(
+    task: Callable[[str, Reference], Any], names: Sequence[str]
+) -> dict[str, Any]:
+    """Return the result of `task` for each op, from a child process, since aten may crash.
 
-    An op that keeps ending the process has no result. If `work` raises, which is a bug in the
+    An op that keeps ending the process has no result. If `task` raises, which is a bug in the
     harness, the op's result is the exception's text.
     """
 
@@ -59,7 +61,7 @@ def _guarded(work: Callable[[str, Reference], Any], names: Sequence[str]) -> dic
         results = {}
         for name in names:
             try:
-                results[name] = work(name, Reference(guard))
+                results[name] = task(name, Reference(guard))
             except Exception as error:
                 results[name] = f"{type(error).__name__}: {error}"
         return results
@@ -67,7 +69,7 @@ def _guarded(work: Callable[[str, Reference], Any], names: Sequence[str]) -> dic
     try:
         return isolated(in_the_child, lambda run: run(), 2 if len(names) > 1 else 6)
     except HarnessError:
-        retried = (_guarded(work, [name]) for name in names if len(names) > 1)
+        retried = (_in_child_process(task, [name]) for name in names if len(names) > 1)
         return {name: result for results in retried for name, result in results.items()}
 
 
@@ -77,9 +79,11 @@ def _harvest(indices: Sequence[int]) -> dict[str, list[Case]]:
     return harvest.examples_in([infos[index] for index in indices])
 
 
-def _forms(names: Sequence[str]) -> dict[str, list[Case]]:
+def _chosen_examples(names: Sequence[str]) -> dict[str, list[Case]]:
     """Return the examples chosen for each of these overloads."""
-    return _guarded(lambda name, reference: forms_of(name, _examples, reference.works), names)
+    return _in_child_process(
+        lambda name, reference: choose_examples(name, _harvested, reference.works), names
+    )
 
 
 def _limit_memory() -> None:
@@ -90,8 +94,10 @@ def _limit_memory() -> None:
 
 def _generate(names: Sequence[str]) -> None:
     """Write the cases of each op. If none can be generated, its examples are its cases."""
-    examples = {name: list(map(Case.from_json, catalogue.index().forms[name])) for name in names}
-    results = _guarded(lambda name, reference: cases_from(name, examples[name], reference), names)
+    examples = {name: list(map(Case.from_json, catalogue.index().examples[name])) for name in names}
+    results = _in_child_process(
+        lambda name, reference: cases_from(name, examples[name], reference), names
+    )
     for name in names:
         cases = results.get(name, "")
         if isinstance(cases, str):
@@ -99,7 +105,7 @@ def _generate(names: Sequence[str]) -> None:
         _write(catalogue.cases_path(name), cases.to_json())
 
 
-def _why_none(name: str) -> str:
+def _why_no_example(name: str) -> str:
     """Return why an overload that no rule leaves out has no example."""
     op = schemas.overload(name)
     keys = (
@@ -110,7 +116,7 @@ def _why_none(name: str) -> str:
     )
     if not any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys):
         return "it has no kernel on the CPU, where the reference runs"
-    if any(each in _examples for each in schemas.siblings(name)):
+    if any(each in _harvested for each in schemas.siblings(name)):
         return "it takes no example of itself or a sibling, with real results"
     return "no sample of OpInfo calls it"
 
@@ -119,22 +125,24 @@ def _build_index() -> None:
     """Write the catalogue's index: each overload's example calls, or why it is left out."""
     for batch in _in_parallel(_harvest, range(len(harvest.op_infos()))):
         for name, examples in batch.items():
-            _examples[name] += examples
+            _harvested[name] += examples
     reasons = {name: families.why_left_out(name) for name in schemas.all_names()}
     candidates = [
         name
         for name, reason in reasons.items()
-        if not reason and any(sibling in _examples for sibling in schemas.siblings(name))
+        if not reason and any(sibling in _harvested for sibling in schemas.siblings(name))
     ]
-    forms = {}
-    for batch in _in_parallel(_forms, candidates):
+    chosen = {}
+    for batch in _in_parallel(_chosen_examples, candidates):
         for name, cases in batch.items():
             if isinstance(cases, str):
                 reasons[name] = f"the harness has a bug: {cases}"
             elif cases:
-                forms[name] = [case.to_json() for case in cases]
-    left_out = {name: why or _why_none(name) for name, why in reasons.items() if name not in forms}
-    _write(catalogue.index_path(), [forms, left_out])
+                chosen[name] = [case.to_json() for case in cases]
+    left_out = {
+        name: why or _why_no_example(name) for name, why in reasons.items() if name not in chosen
+    }
+    _write(catalogue.index_path(), [chosen, left_out])
 
 
 def main() -> None:

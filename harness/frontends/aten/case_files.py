@@ -31,11 +31,11 @@ def _traced_case(traced: Mapping[str, Any]) -> Case | None:
     differ only in their indices, as in successive training steps, then give the same case.
     """
     tensors = tensors_among(traced["named"])
-    for name, facts in tensors:
-        if "max" in facts and facts["shape"] and not STRUCTURED.search(name):
-            sizes = (n for _, other in tensors if other is not facts for n in other["shape"])
-            facts["max"] = min((n - 1 for n in sizes if n > facts["max"]), default=facts["max"])
-            facts.pop("values", None)
+    for name, tensor in tensors:
+        if "max" in tensor and tensor["shape"] and not STRUCTURED.search(name):
+            sizes = (n for _, other in tensors if other is not tensor for n in other["shape"])
+            tensor["max"] = min((n - 1 for n in sizes if n > tensor["max"]), default=tensor["max"])
+            tensor.pop("values", None)
     op = schemas.overload(traced["op"])
     return op and case_of(op, traced["named"])
 
@@ -43,15 +43,17 @@ def _traced_case(traced: Mapping[str, Any]) -> Case | None:
 def row_of(traced: Mapping[str, Any]) -> dict[str, str] | None:
     """Return the row for a call that the tracer has logged, or None if no row can describe it."""
     is_backward = "forward" in traced
-    stated = traced["forward"] if is_backward else traced
-    if not stated or families.why_left_out(traced["op"]) or not (case := _traced_case(stated)):
+    described_call = traced["forward"] if is_backward else traced
+    if not described_call or families.why_left_out(traced["op"]):
         return None
-    tensors = tensors_among(stated["named"])
-    if any(overlaps(facts["shape"], facts["strides"]) for _, facts in tensors):
+    if not (case := _traced_case(described_call)):
         return None
-    strides = "/".join(cells.joined(facts["strides"]) for _, facts in tensors)
+    tensors = tensors_among(described_call["named"])
+    if any(overlaps(tensor["shape"], tensor["strides"]) for _, tensor in tensors):
+        return None
+    strides = "/".join(cells.joined(tensor["strides"]) for _, tensor in tensors)
     if is_backward:
-        names = list(dict.fromkeys(name for name, facts in tensors if facts["requires_grad"]))
+        names = list(dict.fromkeys(name for name, tensor in tensors if tensor["requires_grad"]))
         case, strides = case.with_args(**{BACKWARD_OF: case.op, DIFFERENTIATE: names}), ""
     return {
         "op": traced["op"],
@@ -62,21 +64,21 @@ def row_of(traced: Mapping[str, Any]) -> dict[str, str] | None:
     }
 
 
-def _arguments(text: str) -> dict[str, Any]:
+def _parse_arguments(text: str) -> dict[str, Any]:
     """Parse a cell such as `self=T[4,8] dim=1`."""
     first, *rest = re.split(r"(?:^|[\s,;]+)([A-Za-z_]\w*)\s*=\s*", text)
     if first or len(set(rest[::2])) < len(rest[::2]):
         raise HarnessError(
             f"the arguments {text[:60]!r} do not name each once, as self=T[4,8] dim=1 does"
         )
-    named = {}
+    named_args = {}
     for name, value in zip(rest[::2], rest[1::2], strict=True):
-        named[name] = value.replace(" ", "")
+        named_args[name] = value.replace(" ", "")
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            named[name] = ast.literal_eval(
+            named_args[name] = ast.literal_eval(
                 value.title() if value.lower() in ("true", "false") else value
             )
-    return named
+    return named_args
 
 
 def case_of_row(
@@ -91,28 +93,30 @@ def case_of_row(
     if not row.get("arguments"):
         case, dims = inputs.case_of_shape(shape, dtype), cells.integers("dim", row.get("dim", ""))
         if dims and (dim := schemas.parameters(schemas.overload(inputs.name)).get("dim")):
-            return case.with_args(dim=dims if schemas.kind_of(dim).startswith("List") else dims[0])
+            return case.with_args(
+                dim=dims if schemas.type_name(dim).startswith("List") else dims[0]
+            )
         return case
-    named = _arguments(row["arguments"])
-    if not (stated := schemas.overload(str(named.get(BACKWARD_OF, inputs.name)))):
-        raise HarnessError(f"{BACKWARD_OF}={named[BACKWARD_OF]} names no overload")
-    known = schemas.parameters(stated)
-    if unknown := set(named) - {*known, BACKWARD_OF, DIFFERENTIATE}:
-        raise HarnessError(f"{stated.name()} has no argument {min(unknown)}")
+    named_args = _parse_arguments(row["arguments"])
+    if not (op := schemas.overload(str(named_args.get(BACKWARD_OF, inputs.name)))):
+        raise HarnessError(f"{BACKWARD_OF}={named_args[BACKWARD_OF]} names no overload")
+    known = schemas.parameters(op)
+    if unknown := set(named_args) - {*known, BACKWARD_OF, DIFFERENTIATE}:
+        raise HarnessError(f"{op.name()} has no argument {min(unknown)}")
     if missing := [
-        n for n, argument in known.items() if n not in named and not schemas.is_optional(argument)
+        n
+        for n, argument in known.items()
+        if n not in named_args and not schemas.is_optional(argument)
     ]:
-        raise HarnessError(f"{stated.name()} needs the argument {missing[0]}")
+        raise HarnessError(f"{op.name()} needs the argument {missing[0]}")
     takes_probabilities = (
         families.family_of(inputs.name) == families.Family.RANDOM or "binary_cross" in inputs.name
     )
     try:
         case = Case(inputs.name, (), dtype, values="unit" if takes_probabilities else "normal")
-        hash(case := with_shape(case.with_args(**named)))
-        if (
-            max((tensor.numel for tensor in operands(case).values()), default=0)
-            > cells.MAX_ELEMENTS
-        ):
+        case = with_shape(case.with_args(**named_args))
+        hash(case)  # raises for an argument that a case cannot hold, such as a dict
+        if any(tensor.numel > cells.MAX_ELEMENTS for tensor in operands(case).values()):
             raise ValueError("a tensor is past the limit of 2^34 elements")
         for tensor in inputs.call(case).tensors:
             dtype_named(tensor.dtype)

@@ -1,8 +1,8 @@
-"""Running the generator on an overload's examples, and keeping the cases that aten takes.
+"""Running the case generator on an overload's examples, and keeping the cases that aten accepts.
 
-The generator is the harness's maker of cases. Each example call becomes a signature (also called a
-form): the calls that differ from it in their sizes, dtype and a few arguments. To "sweep" a size is
-to try a series of values for it. A "sampler" is an op that draws random numbers.
+Each example call becomes a signature: the calls that differ from it in their sizes, dtype and a few
+arguments. A size that `is_swept` is tried at a series of values. A sampler is an op that draws
+random numbers.
 """
 
 import dataclasses
@@ -11,15 +11,15 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ...inputs.generator.bases import Bases
-from ...inputs.generator.fixed import generate, merged
+from ...inputs.generator.bases import BaseCases
+from ...inputs.generator.fixed import generate, without_duplicates
 from ...inputs.parameters import Choice
 from ...model.case import CASE_DTYPE, FLOATS, INTEGERS, Case
 from . import families, schemas, timed, values
 from .catalogue import Cases, Resizable
 from .families import Family
 from .inputs import AtenInputs
-from .operands import BACKWARD_OF, DIFFERENTIATE, sizes_by_place
+from .operands import BACKWARD_OF, DIFFERENTIATE, sizes_by_location
 from .reference import Reference
 from .sampling import has_known_distribution
 from .signature import AtenSignature, SizeGroup
@@ -36,20 +36,21 @@ _SAMPLER_ROWS = 4099
 
 
 class _ConfirmedInputs(AtenInputs):
-    """An overload's inputs, of which a case is valid only once aten has taken it."""
+    """An overload's inputs, of which a case is valid only if aten accepts it."""
 
     def __init__(self, name: str, examples: Sequence[Case], reference: Reference) -> None:
         super().__init__(name)
-        self._reference, self._answers = reference, dict[str, bool]()
+        self._reference, self._validity_by_id = reference, dict[str, bool]()
         self.is_sampler = self.family == Family.RANDOM
         self.has_distribution = self.is_sampler and has_known_distribution(schemas.base_name(name))
-        forms = [infer_sizes(self._with_plain_values(case), reference.works) for case in examples]
-        # The first form whose sizes can change gets most of the cases.
-        forms.insert(0, forms.pop(next((i for i, (_, groups) in enumerate(forms) if groups), 0)))
-        self.forms = [self._signature_of(example, groups) for example, groups in forms]
-        self.signatures = self.forms
+        sized = [infer_sizes(self._with_plain_values(case), reference.works) for case in examples]
+        # The first example whose sizes can change goes to the front, and gets most of the cases.
+        main_index = next((i for i, (_, groups) in enumerate(sized) if groups), 0)
+        sized.insert(0, sized.pop(main_index))
+        self.aten_signatures = [self._signature_of(example, groups) for example, groups in sized]
+        self.signatures = self.aten_signatures
         is_pointwise = self.family in (Family.POINTWISE, Family.OTHER)
-        self.may_broadcast = is_pointwise and not forms[0][0].arg(BACKWARD_OF)
+        self.may_broadcast = is_pointwise and not sized[0][0].arg(BACKWARD_OF)
 
     def _with_plain_values(self, example: Case) -> Case:
         """Return the example with the first input distribution that seldom gives NaN."""
@@ -88,25 +89,25 @@ class _ConfirmedInputs(AtenInputs):
             yield Choice(DIFFERENTIATE, (differentiated, *((name,) for name in differentiated)))
         elif self.family == Family.POINTWISE:
             for name, argument in schemas.parameters(self._op).items():
-                if schemas.kind_of(argument) == "number":
+                if schemas.type_name(argument) == "number":
                     yield Choice(name, (example.arg(name), 3, -1.5))
 
     def is_valid(self, case: Case) -> bool:
-        if case.id not in self._answers:
-            self._answers[case.id] = self._is_affordable(case) and self._is_taken(case)
-        return self._answers[case.id]
+        if case.id not in self._validity_by_id:
+            self._validity_by_id[case.id] = self._is_small_enough(case) and self._is_accepted(case)
+        return self._validity_by_id[case.id]
 
-    def _is_affordable(self, case: Case) -> bool:
+    def _is_small_enough(self, case: Case) -> bool:
         """Return whether the case is small enough to be judged quickly on the CPU."""
         # The reference of such an op is drawn from hundreds of times, or has many dims.
         is_expensive = self.family == Family.POOLING or (
             self.is_sampler and not self.has_distribution
         )
-        if is_expensive and max(sizes_by_place(case).values(), default=0) > _MAX_EXPENSIVE_SIZE:
+        if is_expensive and max(sizes_by_location(case).values(), default=0) > _MAX_EXPENSIVE_SIZE:
             return False
         return self.elements(case) <= _MAX_ELEMENTS and self.work(case) <= _MAX_WORK
 
-    def _is_taken(self, case: Case) -> bool:
+    def _is_accepted(self, case: Case) -> bool:
         """Return whether aten accepts the case and gives a defined result of moderate size."""
         # `is_valid` runs aten to make a backward op's tensors, and that may crash. The reference
         # survives a crash, so it is asked first.
@@ -119,17 +120,19 @@ class _ConfirmedInputs(AtenInputs):
 def cases_from(name: str, examples: Sequence[Case], reference: Reference) -> Cases:
     """Return the catalogue's entry for an overload with these examples."""
     inputs = _ConfirmedInputs(name, examples, reference)
-    main = inputs.forms[0]
-    bases = Bases(inputs, main)
-    tagged = list(generate(inputs))
+    main = inputs.aten_signatures[0]
+    bases = BaseCases(inputs, main)
+    flagged = list(generate(inputs))
     generator = schemas.parameters(schemas.overload(name)).get("generator")
     if generator and generator.kwarg_only:
-        tagged.append((bases.tiled.with_args(generator=True), True))
+        flagged.append((bases.multi_tile.with_args(generator=True), True))
     if inputs.has_distribution and main.sizes:  # `multinomial` draws more only from more rows
-        tagged.append((bases.varied(main.sizes[0], _SAMPLER_ROWS), False))
-    fixed = merged((case, is_quick) for case, is_quick in tagged if inputs.is_valid(case))
+        flagged.append((bases.with_one_size(main.sizes[0], _SAMPLER_ROWS), False))
+    fixed = without_duplicates(
+        (case, is_quick) for case, is_quick in flagged if inputs.is_valid(case)
+    )
     dtypes = [
-        dtype for dtype in main.dtypes if inputs.is_valid(inputs.with_dtype(bases.odd, dtype))
+        dtype for dtype in main.dtypes if inputs.is_valid(inputs.with_dtype(bases.odd_sized, dtype))
     ]
 
     def timed_cases(elements: int) -> list[Case]:
@@ -146,10 +149,10 @@ def cases_from(name: str, examples: Sequence[Case], reference: Reference) -> Cas
 
 
 def _resizable(inputs: _ConfirmedInputs, dtypes: Sequence[str]) -> Iterator[Resizable]:
-    """Yield each form at small distinct sizes that aten takes, from which drawn cases may grow."""
-    for signature, dtype in itertools.product(inputs.forms, dtypes):
+    """Yield each example at small distinct sizes that aten accepts. Random cases enlarge them."""
+    for signature, dtype in itertools.product(inputs.aten_signatures, dtypes):
         free = [group for group in signature.groups if group.step == 1]
-        largest = max((size for group in free for size in group.places.values()), default=0)
+        largest = max((size for group in free for size in group.locations.values()), default=0)
         sizes = {name: min(largest, 9) + n for n, name in enumerate(signature.size_named, 1)}
         case = inputs.with_dtype(signature.with_sizes(signature.example, sizes), dtype)
         if inputs.is_valid(case):

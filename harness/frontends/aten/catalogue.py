@@ -1,7 +1,7 @@
 """The catalogue on disk. It is built on first use, for this version of torch and of its rules.
 
 The catalogue is the set of aten overloads that can be checked without a spec. Its index holds a few
-differing example calls ("forms") of each. An overload's cases are generated from those when they
+differing example calls of each. An overload's cases are generated from those when they
 are first needed, and have a file of their own.
 """
 
@@ -24,12 +24,13 @@ from ...model.errors import HarnessError
 from ...project.config import cache_folder, one_of
 from ...project.implementations import ROOT
 from . import schemas
-from .operands import sizes_by_place
+from .operands import sizes_by_location
 from .signature import SizeGroup
 
 # The source files that decide the index, and those that decide an overload's cases.
 _INDEX_SOURCES = (
-    *("schemas", "operands", "observed", "families", "harvest", "forms", "reference", "build"),
+    *("schemas", "operands", "observed", "families", "harvest", "examples"),
+    *("reference", "build"),
     "../tracer/harness_capture/call_log",
 )
 _CASE_SOURCES = (
@@ -41,7 +42,7 @@ _CASE_SOURCES = (
 class Index(NamedTuple):
     """The examples of each overload in the catalogue, and why each other overload is left out."""
 
-    forms: dict[str, list[dict[str, Any]]]
+    examples: dict[str, list[dict[str, Any]]]
     left_out: dict[str, str]
 
 
@@ -71,7 +72,10 @@ class Cases(NamedTuple):
     def to_json(self) -> list[Any]:
         return [
             [(case.to_json(), is_quick) for case, is_quick in self.fixed.items()],
-            [(case.to_json(), [list(g.places) for g in groups]) for case, groups in self.resizable],
+            [
+                (case.to_json(), [list(g.locations) for g in groups])
+                for case, groups in self.resizable
+            ],
             [case.to_json() for case in self.timed],
             [case.to_json() for case in self.timed_small],
             self.bug,
@@ -79,13 +83,13 @@ class Cases(NamedTuple):
 
     @classmethod
     def from_json(cls, data: list[Any]) -> "Cases":
-        """Rebuild an overload's cases from their stored JSON form."""
-        fixed, forms, timed, timed_small, bug = data
+        """Rebuild an overload's cases from what `to_json` returned."""
+        fixed, stored_resizable, timed, timed_small, bug = data
         resizable = []
-        for stored, groups in forms:
-            sizes = sizes_by_place(case := Case.from_json(stored))
-            places = ({(leaf, dim): sizes[leaf, dim] for leaf, dim in group} for group in groups)
-            resizable.append(Resizable(case, list(map(SizeGroup, places))))
+        for stored, groups in stored_resizable:
+            sizes = sizes_by_location(case := Case.from_json(stored))
+            locations = ({(leaf, dim): sizes[leaf, dim] for leaf, dim in group} for group in groups)
+            resizable.append(Resizable(case, list(map(SizeGroup, locations))))
         return cls(
             {Case.from_json(case): is_quick for case, is_quick in fixed},
             resizable,
@@ -152,6 +156,7 @@ def _read(path: Path) -> Any:
 
 @functools.cache
 def index() -> Index:
+    """Return the catalogue's index, building it if need be."""
     if not (path := index_path()).is_file():
         _build(path, "build the catalogue of aten")
     return Index(*_read(path))
@@ -159,7 +164,9 @@ def index() -> Index:
 
 def prepare(names: Iterable[str]) -> None:
     """Generate the cases of those of these ops that have none yet, all in one go."""
-    missing = [n for n in names if "::" in n and n in index().forms and not cases_path(n).is_file()]
+    missing = [
+        n for n in names if "::" in n and n in index().examples and not cases_path(n).is_file()
+    ]
     if missing:
         announcement = f"generate the cases of {len(missing)} ops" if len(missing) > 10 else ""
         _build(cases_path(missing[0]), announcement, missing)
@@ -168,7 +175,7 @@ def prepare(names: Iterable[str]) -> None:
 @functools.cache
 def cases_of(name: str) -> Cases:
     """Return an overload's cases, generating them if need be. One that is left out has none."""
-    if name not in index().forms:
+    if name not in index().examples:
         return Cases({}, [], [], [])
     prepare([name])
     cases = Cases.from_json(_read(cases_path(name)))
@@ -182,14 +189,14 @@ def cases_of(name: str) -> Cases:
 def matching(pattern: str) -> list[str]:
     """Return the catalogue's ops that a pattern of `--op` names, or raise with advice."""
     known = index()
-    if names := fnmatch.filter(known.forms, pattern):
+    if names := fnmatch.filter(known.examples, pattern):
         return names
     if left_out := fnmatch.filter(known.left_out, pattern):
-        others = [name for name in schemas.siblings(left_out[0]) if name in known.forms]
+        others = [name for name in schemas.siblings(left_out[0]) if name in known.examples]
         advice = f"; it has {', '.join(others[:6])}" if others else ""
         raise HarnessError(
             f"the catalogue leaves {left_out[0]} out: {known.left_out[left_out[0]]}{advice}"
         )
-    if others := fnmatch.filter(known.forms, f"{pattern}.*"):
+    if others := fnmatch.filter(known.examples, f"{pattern}.*"):
         raise HarnessError(f"no op {pattern!r}; its overloads are {', '.join(others)}")
-    return [one_of("op", pattern, known.forms)]
+    return [one_of("op", pattern, known.examples)]

@@ -1,7 +1,7 @@
 """The catalogue's rules: by family, and a short table of exceptions with their reasons.
 
-The catalogue is the set of aten overloads that can be checked without a spec. An overload's "stem"
-is its base name, such as `add` for `aten::add_.Tensor`. Names such as "ends" (an integer dtype's
+The catalogue is the set of aten overloads that can be checked without a spec. An overload's base
+name is, for example, `add` for `aten::add_.Tensor`. Names such as "ends" (an integer dtype's
 extreme values) and "masked" (with -inf mixed in) are those of input distributions.
 """
 
@@ -36,7 +36,7 @@ class Family(TextEnum):
 
 _MEAN = 1  # the value of a loss's `reduction` argument that takes the mean
 
-# Patterns for the stems of each family. The first that matches decides.
+# Patterns for the base names of each family. The first that matches decides.
 _BY_NAME = {
     Family.PRODUCT: r"(^|_|add|b)(mm|mv)$|dot|conv(\d|olution|_)|^(bi)?linear$|^addr$|outer|inner"
     r"|matmul|attention|einsum",
@@ -50,7 +50,7 @@ _BY_NAME = {
     r"|^(var|std)|norm$|logsumexp|loss|cross_entropy|kl_div",
 }
 
-# Patterns for the stems that the catalogue leaves out, each with the reason.
+# Patterns for the base names that the catalogue leaves out, each with the reason.
 _LEFT_OUT = {
     r"empty|^resize|^set$": "its values are unspecified",
     r"^as_strided|_reshape_alias|_reshape_copy": "it depends on the memory beside the tensor",
@@ -108,17 +108,17 @@ _SPECIAL_VALUES = {
 @functools.cache
 def family_of(name: str) -> Family:
     """Return the family of an aten overload, going by its tags, arguments and name."""
-    op, stem = schemas.overload(name), schemas.base_name(name)
+    op, base_name = schemas.overload(name), schemas.base_name(name)
     tags = {*op.tags, *schemas.functional(op).tags}
-    kinds = [schemas.kind_of(argument) for argument in schemas.parameters(op).values()]
-    if torch.Tag.nondeterministic_seeded in tags and "attention" not in stem:
+    schema_types = [schemas.type_name(argument) for argument in schemas.parameters(op).values()]
+    if torch.Tag.nondeterministic_seeded in tags and "attention" not in base_name:
         return Family.RANDOM
-    if not any("Tensor" in kind for kind in kinds) or re.search(r"_like$|^new_", stem):
+    if not any("Tensor" in kind for kind in schema_types) or re.search(r"_like$|^new_", base_name):
         return Family.CREATION
     if torch.Tag.pointwise in tags:
         return Family.POINTWISE
-    named = (family for family, pattern in _BY_NAME.items() if re.search(pattern, stem))
-    return next(named, Family.OTHER)
+    matching = (family for family, pattern in _BY_NAME.items() if re.search(pattern, base_name))
+    return next(matching, Family.OTHER)
 
 
 def takes_integers(name: str) -> bool:
@@ -159,12 +159,14 @@ def why_left_out(name: str) -> str:
 
 def is_undefined(case: Case) -> bool:
     """Return whether PyTorch defines no single result for a case, although it takes the call."""
-    stem = schemas.base_name(case.op)
-    if stem == "multi_margin_loss" and not case.numel:
+    base_name = schemas.base_name(case.op)
+    if base_name == "multi_margin_loss" and not case.numel:
         return True  # aten leaves the result unwritten
-    if not _scales_agree(case) or _picks_at_a_tie(case):
+    if not _scales_agree(case) or _rounding_decides_pixel(case):
         return True
-    return any(case.values in names and re.search(op, stem) for op, names in _UNDEFINED.items())
+    return any(
+        case.values in names and re.search(op, base_name) for op, names in _UNDEFINED.items()
+    )
 
 
 def _scales_agree(case: Case) -> bool:
@@ -174,7 +176,7 @@ def _scales_agree(case: Case) -> bool:
     return all(int(size * scale) == output_size for scale, size, output_size in triples)
 
 
-def _picks_at_a_tie(case: Case) -> bool:
+def _rounding_decides_pixel(case: Case) -> bool:
     """Return whether rounding may decide which pixel a nearest interpolation picks.
 
     It floors `index / scale`. Where that should be a whole number but the scale is not exact in
@@ -190,22 +192,32 @@ def _picks_at_a_tie(case: Case) -> bool:
     )
 
 
-def unspecified(name: str, named: dict[str, Any]) -> tuple[int, ...]:
+def unspecified(name: str, named_args: dict[str, Any]) -> tuple[int, ...]:
     """Return the indices of the results that may hold anything in a call with these arguments."""
-    stem = schemas.base_name(name)
-    if "batch_norm" in stem and "backward" not in stem and named.get("training") is False:
+    base_name = schemas.base_name(name)
+    if (
+        "batch_norm" in base_name
+        and "backward" not in base_name
+        and named_args.get("training") is False
+    ):
         return (1, 2, 3, 4)
-    if re.fullmatch("native_(layer|group)_norm", stem) and not named["input"].numel:
+    if re.fullmatch("native_(layer|group)_norm", base_name) and not named_args["input"].numel:
         return (1, 2)  # the statistics of no elements
-    if stem == "native_dropout" and not named["input"].numel:
+    if base_name == "native_dropout" and not named_args["input"].numel:
         return (1,)  # the CPU gives the mask of no elements the input's dtype
-    if stem.startswith("nll_loss") and stem.endswith("forward") and named.get("reduction") != _MEAN:
+    if (
+        base_name.startswith("nll_loss")
+        and base_name.endswith("forward")
+        and named_args.get("reduction") != _MEAN
+    ):
         return (1,)  # the total weight serves the mean alone
-    if "unique" in stem:
+    if "unique" in base_name:
         asked = ("return_inverse", "return_counts")
-        return tuple(index for index, flag in enumerate(asked, 1) if not named.get(flag))
+        return tuple(index for index, flag in enumerate(asked, 1) if not named_args.get(flag))
     masks = (
-        value for key, value in named.items() if key.endswith("_mask") and isinstance(value, list)
+        value
+        for key, value in named_args.items()
+        if key.endswith("_mask") and isinstance(value, list)
     )
     unasked = tuple(index for index, wanted in enumerate(next(masks, ())) if not wanted)
-    return unasked + UNSPECIFIED.get(stem, ((), ""))[0]
+    return unasked + UNSPECIFIED.get(base_name, ((), ""))[0]

@@ -21,7 +21,7 @@ from ..tracer.harness_capture.call_log import describe
 from . import schemas
 from .families import why_left_out
 from .observed import case_of
-from .operands import BACKWARD_OF, DIFFERENTIATE, leaves_of, operands, parse_operand, stated_op
+from .operands import BACKWARD_OF, DIFFERENTIATE, forward_op, leaves_of, operands, parse_operand
 
 _MAX_SAMPLES_READ = 120  # of one OpInfo
 _MAX_SAMPLES_RUN = 20  # spread evenly over those
@@ -38,7 +38,7 @@ def features(case: Case) -> set[Any]:
         else:
             is_number = type(value) is float or (type(value) is int and not -2 <= value <= 3)
             facts.add((name, "a number" if is_number else value))
-    names = schemas.parameters(stated_op(case))
+    names = schemas.parameters(forward_op(case))
     return facts | {(name, None) for name in names if case.arg(name) is None}
 
 
@@ -59,20 +59,20 @@ class _Recorder(QuietMode):
             self._record(func, schemas.by_name(func, args, kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-    def _record(self, op: Any, named: dict[str, Any]) -> None:
+    def _record(self, op: Any, named_args: dict[str, Any]) -> None:
         """Keep the call as an example of its op, linking a backward op to its forward call."""
         name, node = schemas.name_of(op), torch._C._current_autograd_node()
         examples, case = self.examples[name], None
         requiring_grad = [
             argument
-            for argument, value in named.items()
+            for argument, value in named_args.items()
             if any(getattr(leaf, "requires_grad", False) for leaf in pytree.tree_leaves(value))
         ]
         if "backward" in name:
             if forward := node and self._forwards.get(node._sequence_nr()):
                 case = forward.replace(op=name).with_args(**{BACKWARD_OF: forward.op})
         elif requiring_grad or len(examples) < _MAX_EXAMPLES:
-            case = case_of(op, {key: describe(value) for key, value in named.items()})
+            case = case_of(op, {key: describe(value) for key, value in named_args.items()})
             if case and requiring_grad and not node and not op._schema.is_mutable:
                 forward = case.with_args(**{DIFFERENTIATE: requiring_grad})
                 self._forwards.setdefault(torch.autograd._get_sequence_nr() - 1, forward)
@@ -114,14 +114,14 @@ def _run(info: Any, recorder: _Recorder) -> None:
                     variant(*copied_args, **copied_kwargs)
         with contextlib.suppress(Exception), recorder:
             results = tree_leaves(info.op(*args, **kwargs))
-            if roots := [x for x in results if torch.is_tensor(x) and x.requires_grad]:
-                roots[0].backward(torch.ones_like(roots[0]))
+            if outputs := [x for x in results if torch.is_tensor(x) and x.requires_grad]:
+                outputs[0].backward(torch.ones_like(outputs[0]))
 
 
-def _extra_infos() -> list[Any]:
+def _stand_in_op_infos() -> list[Any]:
     """Return stand-ins for OpInfos of common ops that no real one dispatches on the CPU."""
 
-    def entry(op: Any, *samples: Any) -> Any:
+    def stand_in(op: Any, *samples: Any) -> Any:
         """Return a stand-in for an `OpInfo` that yields the given samples."""
 
         def sample_inputs(*_: Any, **__: Any) -> Iterator[Any]:
@@ -132,19 +132,23 @@ def _extra_infos() -> list[Any]:
         variants = dict.fromkeys(
             ("operator_variant", "inplace_variant", "inplace_operator_variant")
         )
-        facts = {"supported_dtypes": lambda _: _DTYPES, "supports_autograd": True, "aliases": ()}
-        return SimpleNamespace(op=op, sample_inputs=sample_inputs, **variants, **facts)
+        attributes = {
+            "supported_dtypes": lambda _: _DTYPES,
+            "supports_autograd": True,
+            "aliases": (),
+        }
+        return SimpleNamespace(op=op, sample_inputs=sample_inputs, **variants, **attributes)
 
-    aten, table = torch.ops.aten, (4, 6)
+    aten, shape = torch.ops.aten, (4, 6)
     return [
-        entry(torch.native_dropout, (table, 0.3, True), (table, 0.5, False)),
-        entry(torch.rand_like, (table,)),
-        entry(torch.randperm, (7,)),
-        entry(torch._weight_norm_interface, (table, torch.rand(4, 1, requires_grad=True), 0)),
-        entry(aten._upsample_bicubic2d_aa.default, ((2, 3, 8, 9), [5, 6], False)),
-        entry(aten._index_put_impl_.default, (table, [torch.tensor([0, 2])], torch.rand(2, 6))),
-        entry(
-            lambda x, *rest: x.scatter(*rest, x, reduce="add"), (table, 1, torch.ones(table).long())
+        stand_in(torch.native_dropout, (shape, 0.3, True), (shape, 0.5, False)),
+        stand_in(torch.rand_like, (shape,)),
+        stand_in(torch.randperm, (7,)),
+        stand_in(torch._weight_norm_interface, (shape, torch.rand(4, 1, requires_grad=True), 0)),
+        stand_in(aten._upsample_bicubic2d_aa.default, ((2, 3, 8, 9), [5, 6], False)),
+        stand_in(aten._index_put_impl_.default, (shape, [torch.tensor([0, 2])], torch.rand(2, 6))),
+        stand_in(
+            lambda x, *rest: x.scatter(*rest, x, reduce="add"), (shape, 1, torch.ones(shape).long())
         ),
     ]
 
@@ -155,7 +159,7 @@ def op_infos() -> list[Any]:
 
     return [
         info for info in op_db if not info.name.startswith(("fft.", "sparse.", "_refs"))
-    ] + _extra_infos()
+    ] + _stand_in_op_infos()
 
 
 def examples_in(infos: list[Any]) -> dict[str, list[Case]]:

@@ -26,7 +26,7 @@ from ...model.errors import HarnessError
 from ...model.faults import CaseEndedError, Obstacle, not_checked
 from ...project.config import one_of
 from . import arguments, case_files, catalogue, families, schemas
-from .operands import BACKWARD_OF, edited, operands, stated_op
+from .operands import BACKWARD_OF, forward_op, operands, with_leaves_mapped
 from .signature import AtenSignature
 
 
@@ -50,8 +50,10 @@ class AtenInputs(OpInputs):
     def signatures(self) -> Sequence[Signature]:
         """Return the signatures for drawn cases. Their sizes only grow from some that aten took."""
         signatures = []
-        for form in catalogue.cases_of(self.name).resizable:
-            signature = AtenSignature.of(form.example, form.groups, [form.example.dtype])
+        for resizable in catalogue.cases_of(self.name).resizable:
+            signature = AtenSignature.of(
+                resizable.example, resizable.groups, [resizable.example.dtype]
+            )
             for size in signature.sizes:
                 signature = signature.replace_size(size.name, minimum_drawn=size.example)
             signatures.append(signature)
@@ -86,7 +88,7 @@ class AtenInputs(OpInputs):
             return False
         if any(operand.below == 0 and operand.numel for operand in operands(case).values()):
             return False
-        if not arguments.is_derived(case) and not case.layouts:
+        if not arguments.needs_aten_call(case) and not case.layouts:
             return True
         try:
             tensors = self.call(case).tensors
@@ -95,8 +97,9 @@ class AtenInputs(OpInputs):
         # Elements may share memory only if nothing writes them, and if any values will do.
         written = schemas.written_names(self._op)
         for index, tensor in enumerate(tensors):
-            has_a_rule = tensor.values != case.values or (index and case.arg(BACKWARD_OF))
-            if shares_memory(case.layout(index)) and (has_a_rule or tensor.name in written):
+            comes_from_forward = index and case.arg(BACKWARD_OF)
+            is_constrained = tensor.values != case.values or comes_from_forward
+            if shares_memory(case.layout(index)) and (is_constrained or tensor.name in written):
                 return False
         return True
 
@@ -111,16 +114,16 @@ class AtenInputs(OpInputs):
         if dtype in FLOATS or case.dtype not in FLOATS:
             is_for_integers = case.values == "ends" and dtype in FLOATS
             return case.replace(dtype=dtype, values="normal" if is_for_integers else case.values)
-        known = schemas.parameters(stated_op(case))
+        known = schemas.parameters(forward_op(case))
 
-        def whole(name: str, leaf: str, value: Any) -> Any:
-            if schemas.kind_of(known[name]) != "number":
+        def as_integer(name: str, leaf: str, value: Any) -> Any:
+            if schemas.type_name(known[name]) != "number":
                 return value
             if type(value) is float:
                 return math.ceil(abs(value))
             return abs(value) if type(value) is int and dtype in ("uint8", "bool") else value
 
-        return edited(case, whole).replace(dtype=dtype)
+        return with_leaves_mapped(case, as_integer).replace(dtype=dtype)
 
     def with_fitting_strides(self, case: Case) -> Case:
         with contextlib.suppress(CaseEndedError):  # such a case is not valid anyway
@@ -211,7 +214,9 @@ def _call_of(case: Case, case_id: str) -> Call:
         return dataclasses.replace(tensor, layout=case.layout(index))
 
     with _refusal_ends_the_case():
-        dispatched = schemas.as_dispatched(schemas.overload(case.op), arguments.described(case))
+        dispatched = schemas.as_dispatched(
+            schemas.overload(case.op), arguments.describe_arguments(case)
+        )
     return Call.of(*pytree.tree_map_only(TensorArg, laid_out, dispatched))
 
 

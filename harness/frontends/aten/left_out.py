@@ -41,9 +41,12 @@ def notes(impl: str, groups: Mapping[str, Sequence[str]]) -> list[str]:
 
     `groups` is the result of `by_reason`.
     """
-    unasked = (NOT_CHOSEN, _NOT_LISTED)
+    unrequested_reasons = (NOT_CHOSEN, _NOT_LISTED)
     ops = sorted(
-        op for reason, members in groups.items() if reason not in unasked for op in members
+        op
+        for reason, members in groups.items()
+        if reason not in unrequested_reasons
+        for op in members
     )
     if not ops:
         return []

@@ -1,8 +1,8 @@
 """An aten overload as an op. Its reference is the same overload on the CPU.
 
-A `PreparedCase` is one case with its tensors. An oracle judges a call's results, usually against
-bounds set by "shadows": float64 runs of the reference with noise that imitates rounding. Siblings
-are overloads with the same base name, and the functional one writes no argument.
+An oracle judges a call's results, usually against bounds set by shadows: float64 runs of the
+reference with noise that imitates rounding. Siblings are overloads with the same base name, and the
+functional one writes no argument.
 """
 
 import dataclasses
@@ -32,7 +32,8 @@ from .sampling import distribution_of
 
 _SHADOW_BYTES_PER_ELEMENT = 128
 _MAX_ELEMENTS = 2**26  # in an input or a result; a larger case is not checked
-_THOROUGH = range(2**10, 2**14)  # elements of a random case that is called many times
+# An op that draws random numbers is called many times on inputs with this many elements.
+_ELEMENTS_FOR_MANY_CALLS = range(2**10, 2**14)
 
 
 class AtenOp(Spec):
@@ -61,8 +62,8 @@ class AtenOp(Spec):
         @functools.wraps(implementation)
         def call(*args: Any, **kwargs: Any) -> Any:
             implementation(*args, **kwargs)
-            named = schemas.by_name(self.op, args, kwargs)
-            return tuple(map(named.get, names)) if len(names) > 1 else named[names[0]]
+            named_args = schemas.by_name(self.op, args, kwargs)
+            return tuple(map(named_args.get, names)) if len(names) > 1 else named_args[names[0]]
 
         return call
 
@@ -76,27 +77,27 @@ class AtenOp(Spec):
     def _reference(self, prepared: PreparedCase, tensors: list[torch.Tensor]) -> Results:
         """Return the results of the functional sibling on the CPU, whose roundings are known."""
         args, kwargs = prepared.call.bind(tensors, None, CPU)
-        functional, named = schemas.functional(self.op), schemas.by_name(self.op, args, kwargs)
+        functional, named_args = schemas.functional(self.op), schemas.by_name(self.op, args, kwargs)
         if functional is self.op or self.family in (Family.RANDOM, Family.CREATION):
             return prepared.results(self.op(*args, **kwargs), tensors)
         names = dict(zip(schemas.parameters(self.op), schemas.parameters(functional), strict=False))
         args, kwargs = schemas.as_dispatched(
-            functional, {names[n]: x for n, x in named.items() if n in names}
+            functional, {names[n]: x for n, x in named_args.items() if n in names}
         )
         try:
-            results = dict(
-                zip(self._returned_names, tree_leaves(functional(*args, **kwargs)), strict=True)
-            )
+            returned = tree_leaves(functional(*args, **kwargs))
+            results = dict(zip(self._returned_names, returned, strict=True))
         except RuntimeError as error:
             raise not_checked(
                 f"its functional form raises {error}", Obstacle.REFERENCE_REFUSES
             ) from error
+        # Each result stands for the argument that the op itself would have written it to.
         pairs = zip(prepared.call.tensors, tensors, strict=True)
-        after = [
+        tensors_after = [
             x if results.get(arg.name) is None else results[arg.name].to(x.dtype)
             for arg, x in pairs
         ]
-        return prepared.results(None if len(results) == 1 else [None] * len(results), after)
+        return prepared.results(None if len(results) == 1 else [None] * len(results), tensors_after)
 
     def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
         """Return a statistical test if the call draws random numbers, and else bounds on error."""
@@ -112,9 +113,11 @@ class AtenOp(Spec):
                 return KnownDistributionOracle(distribution, prepared.case, max_calls=12)
             with torch.random.fork_rng(devices=[]):
                 if record(reference, prepared.values).random_steps:
-                    thorough = prepared.elements in _THOROUGH and not prepared.case.layouts
+                    many_calls = (
+                        prepared.elements in _ELEMENTS_FOR_MANY_CALLS and not prepared.case.layouts
+                    )
                     return TwoSampleOracle(
-                        reference, prepared.values, tolerance, thorough, check_seeding=True
+                        reference, prepared.values, tolerance, many_calls, check_seeding=True
                     )
         precision = self._precision(prepared)
         tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, *precision))

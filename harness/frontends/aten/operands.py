@@ -22,7 +22,7 @@ _TEXT = re.compile(r"(\w+)\[([\d,]*)\](?:<(\d+)|=([-\d,]*))?")
 
 # A leaf of the arguments, and one of its dims. With None as the dim, it is the leaf itself if that
 # is an integer, or the end of its range if it is a tensor of indices.
-Place = tuple[str, int | None]
+SizeLocation = tuple[str, int | None]
 
 
 class Operand(NamedTuple):
@@ -67,15 +67,15 @@ def parse_operand(text: Any) -> Operand | None:
     )
 
 
-def stated_op(case: Case) -> Any:
-    """Return the overload whose arguments the case holds. For a backward op, it is the forward."""
+def forward_op(case: Case) -> Any:
+    """Return the op whose arguments the case holds: its own or, for a backward op, the forward."""
     return schemas.overload(case.arg(BACKWARD_OF) or case.op)
 
 
 def leaves_of(case: Case) -> Iterator[tuple[str, str, Any]]:
     """Yield the argument's name, the leaf's name and the value of each leaf, in schema order."""
     args = dict(case.args)
-    for name in (name for name in schemas.parameters(stated_op(case)) if name in args):
+    for name in (name for name in schemas.parameters(forward_op(case)) if name in args):
         if isinstance(args[name], tuple):
             yield from ((name, f"{name}[{index}]", item) for index, item in enumerate(args[name]))
         else:
@@ -87,15 +87,15 @@ def operands(case: Case) -> dict[str, Operand]:
     return {leaf: tensor for _, leaf, value in leaves_of(case) if (tensor := parse_operand(value))}
 
 
-def edited(case: Case, change: Callable[[str, str, Any], Any]) -> Case:
-    """Return the case with each leaf replaced by `change(argument name, leaf name, value)`.
+def with_leaves_mapped(case: Case, replace_leaf: Callable[[str, str, Any], Any]) -> Case:
+    """Return the case with each leaf replaced by `replace_leaf(argument name, leaf name, value)`.
 
     A tensor's value is passed as an `Operand`, and not as text.
     """
     args = dict(case.args)
     lists: dict[str, list[Any]] = {}
     for name, leaf, value in leaves_of(case):
-        new = change(name, leaf, parse_operand(value) or value)
+        new = replace_leaf(name, leaf, parse_operand(value) or value)
         new = str(new) if isinstance(new, Operand) else new
         if leaf == name:
             args[name] = new
@@ -107,7 +107,7 @@ def edited(case: Case, change: Callable[[str, str, Any], Any]) -> Case:
 
 def with_operands(case: Case, changes: Mapping[str, Any]) -> Case:
     """Return the case with other values for the leaves that `changes` names."""
-    return edited(case, lambda _, leaf, value: changes.get(leaf, value))
+    return with_leaves_mapped(case, lambda _, leaf, value: changes.get(leaf, value))
 
 
 def with_shape(case: Case) -> Case:
@@ -116,13 +116,15 @@ def with_shape(case: Case) -> Case:
     A call with no tensor, such as `zeros`, gets the shape that its size arguments give.
     """
     tensors = operands(case)
-    shape = next(iter(tensors.values())).shape if tensors else tuple(sizes_by_place(case).values())
+    shape = (
+        next(iter(tensors.values())).shape if tensors else tuple(sizes_by_location(case).values())
+    )
     return case if shape == case.shape else case.replace(shape=shape)
 
 
-def sizes_by_place(case: Case) -> dict[Place, int]:
+def sizes_by_location(case: Case) -> dict[SizeLocation, int]:
     """Return each size in the call that could change. A tensor with stored values has none."""
-    sizes: dict[Place, int] = {}
+    sizes: dict[SizeLocation, int] = {}
     for leaf, operand in operands(case).items():
         if operand.listed is None:
             sizes |= {(leaf, dim): size for dim, size in enumerate(operand.shape)}
@@ -134,13 +136,13 @@ def sizes_by_place(case: Case) -> dict[Place, int]:
     return sizes
 
 
-def with_places(case: Case, sizes: Mapping[Place, int]) -> Case:
-    """Return the case with other sizes at these places."""
+def with_sizes_at(case: Case, sizes: Mapping[SizeLocation, int]) -> Case:
+    """Return the case with other sizes at these locations."""
 
-    def change(name: str, leaf: str, value: Any) -> Any:
+    def replace_leaf(name: str, leaf: str, value: Any) -> Any:
         if not isinstance(value, Operand):
             return sizes.get((leaf, None), value)
         shape = tuple(sizes.get((leaf, dim), size) for dim, size in enumerate(value.shape))
         return value._replace(shape=shape, below=sizes.get((leaf, None), value.below))
 
-    return edited(case, change)
+    return with_leaves_mapped(case, replace_leaf)

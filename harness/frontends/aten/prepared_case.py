@@ -1,7 +1,7 @@
 """The contract of an aten call, allowing for what differs between the CPU's aten and a GPU's.
 
 A contract is what an implementation must do apart from giving the right values: the shape and dtype
-("form") of each result, the arguments that it changes, or the exception that it raises.
+of each result, the arguments that it changes, or the exception that it raises.
 """
 
 import dataclasses
@@ -64,7 +64,9 @@ class PreparedAtenCase(PreparedCase):
             # What is saved for the backward pass is float32 on a GPU, and may be half on the CPU.
             saved = list(result_types.items())[1:]
             result_types |= {
-                name: ResultType(f.shape, None) for name, f in saved if f.dtype != torch.float32
+                name: ResultType(saved_type.shape, None)
+                for name, saved_type in saved
+                if saved_type.dtype != torch.float32
             }
         names = schemas.written_names(self.spec.op)
         written = (index for index, tensor in enumerate(self.call.tensors) if tensor.name in names)
@@ -105,5 +107,6 @@ class PreparedAtenCase(PreparedCase):
         return False
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """Return a call's results by name, without those that are not judged."""
         ignored = {*self.unspecified, *self.contract.others}
         return {n: x for n, x in super().results(returned, tensors).items() if n not in ignored}

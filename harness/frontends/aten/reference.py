@@ -70,10 +70,10 @@ def _call(case: Case, device: torch.device) -> Any:
     """Return aten's result, or None if it refuses the call or resizes one of its arguments."""
     signal.alarm(_MAX_CALL_S)
     try:
-        op, named = schemas.overload(case.op), arguments.made(case, device)
-        tensors = arguments.tensors_in(op, named)
+        op, named_args = schemas.overload(case.op), arguments.make_arguments(case, device)
+        tensors = arguments.tensors_in(op, named_args)
         before = [(x.shape, x.untyped_storage().nbytes()) for x in tensors]
-        result = arguments.call(op, named, device)
+        result = arguments.call(op, named_args, device)
         # A check puts each tensor between regions of guard memory, where it could not grow.
         return (
             result if before == [(x.shape, x.untyped_storage().nbytes()) for x in tensors] else None

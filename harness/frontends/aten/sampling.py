@@ -39,7 +39,7 @@ class _CdfSteps(NamedTuple):
 
     below: torch.Tensor  # the probability of a smaller draw
     at_most: torch.Tensor  # the probability of a draw that is no larger
-    slack: float = RESOLUTION  # how far rounding may move a cumulative probability
+    tolerance: float = RESOLUTION  # how far rounding may move a cumulative probability
     impossible: Complaint | None = None  # a draw that no correct sampler gives
 
 
@@ -55,11 +55,11 @@ class _MappedToUniform(KnownDistribution):
         """Return a call's results as values that are uniform on [0, 1] if the op is correct."""
         steps = self._steps(*(x.detach().cpu() for x in results.values()))
         values, heights = steps.below.reshape(-1), (steps.at_most - steps.below).reshape(-1)
-        total_bits = -float((heights + steps.slack).clamp(max=1).log2().sum())
+        total_bits = -float((heights + steps.tolerance).clamp(max=1).log2().sum())
         if (heights < _FINE_STEP).all():
-            return Draws(values, FULL_BITS, total_bits, steps.slack, steps.impossible)
-        shares = torch.rand(len(values), dtype=torch.float64, generator=self._generator)
-        return Draws(values + heights * shares, 0, total_bits, steps.slack, steps.impossible)
+            return Draws(values, FULL_BITS, total_bits, steps.tolerance, steps.impossible)
+        fractions = torch.rand(len(values), dtype=torch.float64, generator=self._generator)
+        return Draws(values + heights * fractions, 0, total_bits, steps.tolerance, steps.impossible)
 
 
 def _float64(value: Any) -> torch.Tensor:
@@ -80,17 +80,18 @@ def _continuous(
 ) -> _CdfSteps:
     """Return the steps that rounding to the dtype of `x` makes in a continuous CDF."""
     # Half an ulp of float64 would be lost in the sums, and with it the step of a constant.
-    reach = ulp(x.double(), x.dtype).clamp(min=1e-290) / (1 if x.dtype == torch.float64 else 2)
-    below, at_most = cdf(x.double() - reach), cdf(x.double() + reach)
+    half_step = ulp(x.double(), x.dtype).clamp(min=1e-290) / (1 if x.dtype == torch.float64 else 2)
+    below, at_most = cdf(x.double() - half_step), cdf(x.double() + half_step)
     highest = float((at_most - below).nan_to_num().max()) if x.numel() else 0
     if highest < _FINE_STEP:
         impossible = impossible or judge_precision(x.reshape(-1))
     # A half-precision sampler may start from a uniform of its own precision, and may truncate.
-    slack = 2 * highest + max(RESOLUTION, torch.finfo(x.dtype).eps)
-    return _CdfSteps(below, at_most, slack, impossible)
+    tolerance = 2 * highest + max(RESOLUTION, torch.finfo(x.dtype).eps)
+    return _CdfSteps(below, at_most, tolerance, impossible)
 
 
 def _uniform(low: float, high: float, x: torch.Tensor) -> _CdfSteps:
+    """Return the CDF steps of draws `x` that should be uniform on [low, high)."""
     start, end = _float64([low, high]).to(x.dtype)
     inside = (x >= start) & ((x < end) | (x == start))
     impossible = _complaint(~inside, x, f"draws in [{low:g}, {high:g})")
@@ -98,6 +99,7 @@ def _uniform(low: float, high: float, x: torch.Tensor) -> _CdfSteps:
 
 
 def _normal(mean: Any, std: Any, x: torch.Tensor) -> _CdfSteps:
+    """Return the CDF steps of draws `x` that should be normal."""
     mean, std = _float64(mean), _float64(std).clamp(min=1e-300)
     inside = (x.double() - mean).abs() <= _MAX_DEVIATIONS * std + ulp(x.double(), x.dtype)
     impossible = _complaint(~inside, x, f"draws within {_MAX_DEVIATIONS:g} standard deviations")
@@ -105,11 +107,12 @@ def _normal(mean: Any, std: Any, x: torch.Tensor) -> _CdfSteps:
 
 
 def _bernoulli(p: Any, x: torch.Tensor) -> _CdfSteps:
+    """Return the CDF steps of draws `x` that should be 1 with probability `p`, and else 0."""
     p = _float64(p)
     below, at_most = torch.where(x == 1, 1 - p, 0.0), torch.where(x == 1, 1.0, 1 - p)
-    slack = max(RESOLUTION, torch.finfo(x.dtype).eps if x.is_floating_point() else 0)
+    tolerance = max(RESOLUTION, torch.finfo(x.dtype).eps if x.is_floating_point() else 0)
     wrong = ((x != 0) & (x != 1)) | (below == at_most)
-    return _CdfSteps(below, at_most, slack, _complaint(wrong, x, "0 or 1, as p allows"))
+    return _CdfSteps(below, at_most, tolerance, _complaint(wrong, x, "0 or 1, as p allows"))
 
 
 def _dropout(
@@ -120,14 +123,15 @@ def _dropout(
     scaled = x.double() * kept / (1 - p)
     wrong = ~((y.double() - scaled).abs() <= 3 * ulp(scaled, y.dtype))
     expected = f"the input times {1 / (1 - p):.6g} where it is kept, and else 0"
-    below, at_most, slack, _ = _bernoulli(1 - p, kept)
+    below, at_most, tolerance, _ = _bernoulli(1 - p, kept)
     if mask is None:  # where the input is 0, the result does not show what was drawn
         below, at_most = below.masked_fill(x == 0, 0.0), at_most.masked_fill(x == 0, 1.0)
-    slack = max(slack, torch.finfo(y.dtype).eps)
-    return _CdfSteps(below, at_most, slack, _complaint(wrong, y, expected, Kind.WRONG_VALUE))
+    tolerance = max(tolerance, torch.finfo(y.dtype).eps)
+    return _CdfSteps(below, at_most, tolerance, _complaint(wrong, y, expected, Kind.WRONG_VALUE))
 
 
 def _integers(low: int, high: int, result: torch.Tensor) -> _CdfSteps:
+    """Return the CDF steps of draws that should be uniform integers in [low, high)."""
     x, count = result.double(), high - low
     valid = (x >= low) & (x < high) & (x == x.round())
     impossible = _complaint(~valid, x, f"integers in [{low}, {high})")
@@ -159,54 +163,54 @@ def _multinomial(weights: torch.Tensor, replacement: bool, result: torch.Tensor)
     unlikely categories.
     """
     # This is how far rounding in a correct sampler may move a probability.
-    slack = max(RESOLUTION, 4 * torch.finfo(weights.dtype).eps)
+    tolerance = max(RESOLUTION, 4 * torch.finfo(weights.dtype).eps)
     result, weights = torch.atleast_2d(result, weights.double().clone())
     picks = result.clamp(0, weights.shape[1] - 1)
     order = weights.argsort(dim=1, stable=True)
     ranks = order.argsort(dim=1)
-    turns = []
-    for turn in [picks] if replacement else picks.split(1, 1):
-        shares = weights / weights.sum(1, keepdim=True)
-        by_weight = shares.gather(1, order).cumsum(1).gather(1, ranks.gather(1, turn))
-        turns.append(
-            torch.stack([shares.gather(1, turn), shares.cumsum(1).gather(1, turn), by_weight])
+    steps_by_pick = []
+    for pick in [picks] if replacement else picks.split(1, 1):
+        fractions = weights / weights.sum(1, keepdim=True)
+        by_weight = fractions.gather(1, order).cumsum(1).gather(1, ranks.gather(1, pick))
+        steps_by_pick.append(
+            torch.stack([fractions.gather(1, pick), fractions.cumsum(1).gather(1, pick), by_weight])
         )
-        weights.scatter_(1, turn, 0.0)
-    probability, by_index, by_weight = torch.cat(turns, 2)
+        weights.scatter_(1, pick, 0.0)
+    probability, by_index, by_weight = torch.cat(steps_by_pick, 2)
     at_most = by_weight.where(torch.arange(picks.numel()).view(picks.shape) % 2 == 1, by_index)
     wrong = (picks != result) | ~(probability > 0)
     impossible = _complaint(wrong, result, "a category that has weight left")
-    return _CdfSteps(at_most - probability, at_most, slack, impossible)
+    return _CdfSteps(at_most - probability, at_most, tolerance, impossible)
 
 
-def has_known_distribution(stem: str) -> bool:
+def has_known_distribution(base_name: str) -> bool:
     """Return whether `distribution_of` usually knows the ops that have this base name."""
-    return bool(_KNOWN.match(stem))
+    return bool(_KNOWN.match(base_name))
 
 
 def distribution_of(name: str, arguments: Mapping[str, Any]) -> KnownDistribution | None:
     """Return the distribution of the overload `name` on these arguments, or None if unknown."""
-    stem, get = (
+    base_name, get = (
         schemas.base_name(name).removesuffix("_like").removesuffix("_functional"),
         arguments.get,
     )
-    if stem == "exponential":
+    if base_name == "exponential":
         return ExponentialDistribution(float(get("lambd", 1.0)))
-    if stem in ("uniform", "rand"):
+    if base_name in ("uniform", "rand"):
         return _MappedToUniform(_uniform, get("from", 0.0), get("to", 1.0))
-    if stem in ("normal", "randn"):
+    if base_name in ("normal", "randn"):
         return _MappedToUniform(_normal, get("mean", 0.0), get("std", 1.0))
-    if stem == "bernoulli":
-        in_place = schemas.changes_first(schemas.overload(name))
+    if base_name == "bernoulli":
+        in_place = schemas.is_in_place(schemas.overload(name))
         return _MappedToUniform(_bernoulli, get("p", 0.5 if in_place else get("self")))
     if (
-        stem in ("dropout", "native_dropout")
+        base_name in ("dropout", "native_dropout")
         and get("train") is not False
         and 0 < arguments["p"] < 1
     ):
         return _MappedToUniform(_dropout, get("input", get("self")), arguments["p"])
-    if stem == "randint" and type(arguments["high"]) is int:
+    if base_name == "randint" and type(arguments["high"]) is int:
         return _MappedToUniform(_integers, get("low", 0), arguments["high"])
-    if stem == "multinomial":
+    if base_name == "multinomial":
         return _MappedToUniform(_multinomial, arguments["self"], get("replacement", False))
-    return _MappedToUniform(_permutation) if stem == "randperm" else None
+    return _MappedToUniform(_permutation) if base_name == "randperm" else None

@@ -44,6 +44,7 @@ def parameters(op: Any) -> dict[str, Any]:
 
 
 def out_names(op: Any) -> list[str]:
+    """Return the names of the overload's `out` arguments."""
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
@@ -52,7 +53,7 @@ def written_names(op: Any) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
-def kind_of(argument: Any) -> str:
+def type_name(argument: Any) -> str:
     """Return an argument's type without `Optional`, such as `Tensor`, `List[int]` or `number`."""
     return re.sub(
         r"Optional\[(.*)\]",
@@ -73,7 +74,7 @@ def base_name(name: str) -> str:
     return packet.removesuffix("_").removeprefix("special_")
 
 
-def changes_first(op: Any) -> bool:
+def is_in_place(op: Any) -> bool:
     """Return whether the overload works in place on its first argument."""
     first = op._schema.arguments[:1]
     return any(a.alias_info and a.alias_info.is_write and not a.is_out for a in first)
@@ -95,24 +96,28 @@ def siblings(name: str) -> list[str]:
 @functools.cache
 def functional(op: Any) -> Any:
     """Return the overload that computes the same without mutation, or `op` if there is none."""
-    if not (out_names(op) or changes_first(op)):
+    if not (out_names(op) or is_in_place(op)):
         return op
 
-    def kinds(sibling: Any) -> list[str]:
+    def schema_types(sibling: Any) -> list[str]:
         # An `out` tensor takes the place of the arguments that say how a result is made.
-        made = ("dtype", "layout", "device", "pin_memory") if out_names(op) else ()
+        factory_arguments = ("dtype", "layout", "device", "pin_memory") if out_names(op) else ()
         return [
-            kind_of(a)
+            type_name(a)
             for n, a in parameters(sibling).items()
-            if n in parameters(op) or n not in made
+            if n in parameters(op) or n not in factory_arguments
         ]
 
     packet = op.overloadpacket.__name__.removesuffix("_")
     others = sorted(
         map(overload, siblings(name_of(op))), key=lambda x: x.overloadpacket.__name__ != packet
     )
-    pure = [sibling for sibling in others if not out_names(sibling) and not changes_first(sibling)]
-    return next((sibling for sibling in pure if kinds(sibling) == kinds(op)), op)
+    non_mutating = [
+        sibling for sibling in others if not out_names(sibling) and not is_in_place(sibling)
+    ]
+    return next(
+        (sibling for sibling in non_mutating if schema_types(sibling) == schema_types(op)), op
+    )
 
 
 def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -120,11 +125,11 @@ def by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | dict(kwargs)
 
 
-def as_dispatched(op: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_dispatched(op: Any, named_args: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return `(args, kwargs)` as the dispatcher passes them, which drops trailing defaults."""
 
     def is_default(argument: Any) -> bool:
-        value, default = named.get(argument.name), argument.default_value
+        value, default = named_args.get(argument.name), argument.default_value
         same = value is None or (type(value) is type(default) and value == default)
         return argument.has_default_value() and same
 
@@ -132,12 +137,12 @@ def as_dispatched(op: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict
     while positional and is_default(positional[-1]):
         positional.pop()
     keywords = [a.name for a in op._schema.arguments if a.kwarg_only and not is_default(a)]
-    args = tuple(named.get(argument.name, _default(argument)) for argument in positional)
-    return args, {name: named.get(name) for name in keywords}
+    args = tuple(named_args.get(argument.name, _default(argument)) for argument in positional)
+    return args, {name: named_args.get(name) for name in keywords}
 
 
 def _default(argument: Any) -> Any:
     """Return an argument's default. The schema gives a memory format as an integer."""
     formats = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
-    is_format = kind_of(argument) == "MemoryFormat" and argument.default_value is not None
+    is_format = type_name(argument) == "MemoryFormat" and argument.default_value is not None
     return formats[argument.default_value] if is_format else argument.default_value

@@ -1,8 +1,8 @@
 """The signature of an aten call. Its cases describe each tensor in full, as in `self=T[4,37]`.
 
-A signature is a set of calls, given as parameters with named sizes. A "place" is where a size
-occurs in a call: a tensor and one of its dims, or with None as the dim, an integer argument or the
-end of an index tensor's range. An "operand" is a case's description of one tensor.
+A signature is a set of calls, given as parameters with named sizes. A `SizeLocation` says where a
+size occurs: `("self", 1)` is dim 1 of `self`. With None as the dim, it is an integer argument or
+the end of an index tensor's range. An `Operand` is a case's description of one tensor.
 """
 
 import functools
@@ -18,45 +18,47 @@ from ...model.case import CASE_DTYPE, Case
 from . import schemas
 from .operands import (
     Operand,
-    Place,
+    SizeLocation,
+    forward_op,
     leaves_of,
     operands,
-    sizes_by_place,
-    stated_op,
+    sizes_by_location,
     with_operands,
-    with_places,
+    with_sizes_at,
 )
 from .values import parameter_of
 
 
 @dataclass(frozen=True)
 class SizeGroup:
-    """The places in a call that change size together.
+    """The locations in a call that change size together.
 
     Attributes:
-        places: Each place, with its size in the example.
-        step: 1 if the places are always equal. Otherwise they keep their ratios, and the smallest
-            is a multiple of this.
+        locations: Each location, with its size in the example.
+        step: 1 if the locations are always equal. Otherwise they keep their ratios, and the
+            smallest is a multiple of this.
     """
 
-    places: dict[Place, int]
+    locations: dict[SizeLocation, int]
     step: int = 1
 
     @property
     def example(self) -> int:
-        """Return the group's size in the example, which is that of its smallest place."""
-        return min(self.places.values())
+        """Return the group's size in the example, which is that of its smallest location."""
+        return min(self.locations.values())
 
     @property
     def name(self) -> str:
-        leaf, dim = next(iter(self.places))
+        leaf, dim = next(iter(self.locations))
         return leaf if dim is None else f"{leaf}.shape[{dim}]"
 
-    def at_size(self, size: int) -> dict[Place, int]:
-        """Return the size of each place when the group has this size."""
+    def at_size(self, size: int) -> dict[SizeLocation, int]:
+        """Return the size of each location when the group has this size."""
         if self.step == 1:
-            return dict.fromkeys(self.places, size)
-        return {place: example * size // self.example for place, example in self.places.items()}
+            return dict.fromkeys(self.locations, size)
+        return {
+            location: example * size // self.example for location, example in self.locations.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class AtenSignature(Signature):
     """The calls that differ from one example only in their sizes.
 
     For example, `aten::mm/.../mat2=T[4,5]/self=T[3,4]` has three sizes, of which the second is at
-    the places `("self", 1)` and `("mat2", 0)`.
+    the locations `("self", 1)` and `("mat2", 0)`.
 
     Attributes:
         example: The call that all cases of the signature are made from.
@@ -82,11 +84,11 @@ class AtenSignature(Signature):
         dtypes: Sequence[str],
         choices: Sequence[Choice] = (),
     ) -> "AtenSignature":
-        """Return the signature of an example in which these groups of places may change size."""
-        dims = {place: Dim((), size) for place, size in sizes_by_place(example).items()}
+        """Return the signature of an example in which these groups of locations may change size."""
+        dims = {location: Dim((), size) for location, size in sizes_by_location(example).items()}
         for group in groups:
-            for place, size in group.places.items():
-                dims[place] = Dim((group.name,), size // group.example if group.step > 1 else 1)
+            for location, size in group.locations.items():
+                dims[location] = Dim((group.name,), size // group.example if group.step > 1 else 1)
         tensors = operands(example)
         parameters: list[Parameter] = [
             parameter_of(leaf, tensors[leaf], dims)
@@ -111,13 +113,13 @@ class AtenSignature(Signature):
     @classmethod
     def of_case(cls, case: Case, dtypes: Sequence[str]) -> "AtenSignature":
         """Return the signature for shrinking a case, whose equal sizes are taken to be one size."""
-        by_size: dict[int, dict[Place, int]] = {}
-        for place, size in sizes_by_place(case).items():
-            by_size.setdefault(size, {})[place] = size
+        by_size: dict[int, dict[SizeLocation, int]] = {}
+        for location, size in sizes_by_location(case).items():
+            by_size.setdefault(size, {})[location] = size
         # The range of an index only follows a size; it is not one by itself.
         ranges = {(leaf, None) for leaf in operands(case)}
-        groups = [SizeGroup(places) for places in by_size.values() if set(places) - ranges]
-        known = schemas.parameters(stated_op(case))
+        groups = [SizeGroup(locations) for locations in by_size.values() if set(locations) - ranges]
+        known = schemas.parameters(forward_op(case))
         options = [
             Choice(name, (None, value), is_option=True)
             for name, value in case.args
@@ -138,7 +140,7 @@ class AtenSignature(Signature):
         """Return the sizes that the first tensor has, the innermost first. With none, all sizes."""
         first = self.tensors[0].name if self.tensors else None
         pairs = zip(reversed(self.sizes), reversed(self.groups), strict=True)
-        return [s for s, g in pairs if not first or any(leaf == first for leaf, _ in g.places)]
+        return [s for s, g in pairs if not first or any(leaf == first for leaf, _ in g.locations)]
 
     @functools.cached_property
     def tiled_sizes(self) -> list[Size]:
@@ -157,7 +159,7 @@ class AtenSignature(Signature):
     def is_batch(self, name: str) -> bool:
         return any(size.name == name for size in self.batch_sizes)
 
-    def depth_of(self, size: Size) -> int:
+    def tiled_index(self, size: Size) -> int:
         """Return 0 or 1 for a size of the first tensor, and 2 or 3 for one of another."""
         first = self.sizes_of_first_tensor[:2]
         return first.index(size) if size in first else 2 + self.tiled_sizes.index(size) - len(first)
@@ -166,19 +168,21 @@ class AtenSignature(Signature):
         return self.example
 
     def sizes_of(self, case: Case) -> dict[str, int]:
-        sizes = sizes_by_place(case)
-        return {g.name: min(sizes[place] for place in g.places) for g in self.groups}
+        sizes = sizes_by_location(case)
+        return {g.name: min(sizes[location] for location in g.locations) for g in self.groups}
 
     def write_sizes(self, case: Case, sizes: Sizes) -> Case:
         changed = (group.at_size(sizes[group.name]) for group in self.groups if group.name in sizes)
-        return with_places(case, {place: n for places in changed for place, n in places.items()})
+        return with_sizes_at(
+            case, {location: n for locations in changed for location, n in locations.items()}
+        )
 
     def extents(self, case: Case) -> dict[str, int]:
         """Return the case's largest size, under the phrase with which a report quotes it."""
         shapes = [case.shape, *(operand.shape for operand in operands(case).values())]
         return {"a size of at least {:,}": max((n for shape in shapes for n in shape), default=0)}
 
-    def with_other_tensor(self, case: Case, name: str, **changes: Any) -> Case | None:
+    def with_tensor_changed(self, case: Case, name: str, **changes: Any) -> Case | None:
         """Return the case with one tensor given another `shape` or `dtype`, or made a `number`.
 
         Return None if the tensor has stored values, or holds indices or a mask and is to change in
@@ -196,9 +200,9 @@ class AtenSignature(Signature):
 
 def _traits_of(case: Case) -> tuple[Trait, ...]:
     """Return the ways in which the case is unusual, in the words that a failure's report uses."""
-    tensors, known = operands(case), schemas.parameters(stated_op(case))
+    tensors, known = operands(case), schemas.parameters(forward_op(case))
     has_number = any(
-        leaf not in tensors and value != "None" and schemas.kind_of(known[name]) == "Tensor"
+        leaf not in tensors and value != "None" and schemas.type_name(known[name]) == "Tensor"
         for name, leaf, value in leaves_of(case)
     )
     has_other_dtype = any(x.is_data and x.dtype != CASE_DTYPE for x in tensors.values())

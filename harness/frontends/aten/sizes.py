@@ -1,8 +1,8 @@
 """Asking aten which sizes of an example may grow, and what its indices range over.
 
-A "place" is where a size occurs in a call: a tensor and one of its dims, or with None as the dim,
-an integer argument or the end of an index tensor's range. A `SizeGroup` is the places that must
-change together, such as the two K dims of `mm`. `works` says whether aten accepts a case.
+A `SizeLocation` says where a size occurs: `("self", 1)` is dim 1 of `self`. With None as the dim,
+it is an integer argument or the end of an index tensor's range. A `SizeGroup` holds locations that
+must change together, such as the two K dims of `mm`. `works` says whether aten accepts a case.
 """
 
 import itertools
@@ -10,12 +10,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ...model.case import Case
-from .operands import Place, leaves_of, operands, sizes_by_place, with_operands, with_places
+from .operands import (
+    SizeLocation,
+    leaves_of,
+    operands,
+    sizes_by_location,
+    with_operands,
+    with_sizes_at,
+)
 from .signature import SizeGroup
 
 # The names of integer tensors whose values follow a rule of their own, so that they are kept.
 STRUCTURED = re.compile(r"offset|length|sorter|split")
-_MAX_PROBES = 250  # the trial calls of aten for one example
+_MAX_TRIALS = 250  # the trial calls of aten for one example
 _RANGE_OF_COUNTS = 5  # for integers that the reference sets no limit to
 
 
@@ -31,54 +38,71 @@ def infer_sizes(example: Case, works: Callable[[Case], bool]) -> tuple[Case, lis
         indices, case = {}, example
     groups = _size_groups(case, works)
     for name in indices:
-        case = _with_range_of(name, case, groups, works)
+        case = _with_index_range(name, case, groups, works)
     return case, groups
 
 
-def _sizes_without_ranges(case: Case) -> dict[Place, int]:
+def _sizes_without_ranges(case: Case) -> dict[SizeLocation, int]:
+    """Return the case's sizes by location, leaving out the ranges of index tensors."""
     ranges = {(leaf, None) for leaf in operands(case)}
-    return {place: size for place, size in sizes_by_place(case).items() if place not in ranges}
+    return {
+        location: size
+        for location, size in sizes_by_location(case).items()
+        if location not in ranges
+    }
 
 
 def _size_groups(case: Case, works: Callable[[Case], bool]) -> list[SizeGroup]:
-    """Return the smallest groups of places that may change size, in the order of the call."""
-    left = {place: size for place, size in _sizes_without_ranges(case).items() if size > 1}
+    """Return the smallest groups of locations that may change size, in the order of the call."""
+    ungrouped = {
+        location: size for location, size in _sizes_without_ranges(case).items() if size > 1
+    }
     if operands(case):  # in a call with tensors, these two count something else
-        left = {place: size for place, size in left.items() if place[0] not in ("n", "end")}
+        ungrouped = {
+            location: size
+            for location, size in ungrouped.items()
+            if location[0] not in ("n", "end")
+        }
     groups: list[SizeGroup] = []
-    probes = itertools.count(1)
+    trial_count = itertools.count(1)
 
-    def takes(sizes: Mapping[Place, int]) -> bool:
-        return next(probes) < _MAX_PROBES and works(with_places(case, sizes))
+    def is_accepted(sizes: Mapping[SizeLocation, int]) -> bool:
+        return next(trial_count) < _MAX_TRIALS and works(with_sizes_at(case, sizes))
 
-    def try_group(places: Sequence[Place], sizes: Mapping[Place, int], step: int = 1) -> None:
-        """Make the places a group, if none is in one yet and aten accepts these sizes."""
-        if places and set(places) <= set(left) and takes(sizes):
-            groups.append(SizeGroup({place: left.pop(place) for place in places}, step))
+    def try_group(
+        locations: Sequence[SizeLocation], sizes: Mapping[SizeLocation, int], step: int = 1
+    ) -> None:
+        """Make the locations a group, if none is in one yet and aten accepts these sizes."""
+        if locations and set(locations) <= set(ungrouped) and is_accepted(sizes):
+            groups.append(
+                SizeGroup({location: ungrouped.pop(location) for location in locations}, step)
+            )
 
-    for size in sorted(set(left.values())):
-        equal = [place for place in left if left[place] == size]
+    for size in sorted(set(ungrouped.values())):
+        equal = [location for location in ungrouped if ungrouped[location] == size]
         for count in (*range(1, min(len(equal), 4)), len(equal)):
-            for places in itertools.combinations(equal, count):
-                try_group(places, dict.fromkeys(places, 2 * size + 3))
-        rest = [place for place in equal if place in left]
+            for locations in itertools.combinations(equal, count):
+                try_group(locations, dict.fromkeys(locations, 2 * size + 3))
+        rest = [location for location in equal if location in ungrouped]
         try_group(rest, dict.fromkeys(rest, 2 * size + 3))
     # A size that may only be at most another, as that of gather's index, joins that one's group.
-    for place, group in itertools.product(list(left), groups):
-        larger = 2 * max(left.get(place, 0), group.example) + 3
-        if place in left and takes(dict.fromkeys([place, *group.places], larger)):
-            group.places[place] = left.pop(place)
+    for location, group in itertools.product(list(ungrouped), groups):
+        larger = 2 * max(ungrouped.get(location, 0), group.example) + 3
+        if location in ungrouped and is_accepted(
+            dict.fromkeys([location, *group.locations], larger)
+        ):
+            group.locations[location] = ungrouped.pop(location)
     # Other sizes may be multiples of one another, as a convolution's channels are of its groups.
-    examples = dict(left)
+    examples = dict(ungrouped)
     for count in range(1, 6):
-        for places in itertools.combinations(list(left), count):
-            step = min(examples[place] for place in places)
-            try_group(places, {place: 3 * examples[place] for place in places}, step)
+        for locations in itertools.combinations(list(ungrouped), count):
+            step = min(examples[location] for location in locations)
+            try_group(locations, {location: 3 * examples[location] for location in locations}, step)
     order = {leaf: index for index, (_, leaf, _) in enumerate(leaves_of(case))}
-    return sorted(groups, key=lambda g: min((order[leaf], dim or 0) for leaf, dim in g.places))
+    return sorted(groups, key=lambda g: min((order[leaf], dim or 0) for leaf, dim in g.locations))
 
 
-def _with_range_of(
+def _with_index_range(
     name: str, case: Case, groups: list[SizeGroup], works: Callable[[Case], bool]
 ) -> Case:
     """Return the case with the range of one index tensor: the largest size that it may reach.
@@ -87,22 +111,26 @@ def _with_range_of(
     """
     distinct = case  # with all sizes different, so that the range points to only one of them
     for number, group in enumerate(groups):
-        size = max(group.places.values()) + 2 + 7 * number
-        distinct = with_places(distinct, group.at_size(-(-size // group.step) * group.step))
+        size = max(group.locations.values()) + 2 + 7 * number
+        distinct = with_sizes_at(distinct, group.at_size(-(-size // group.step) * group.step))
     indices = operands(distinct)[name]
-    sizes = {place: n for place, n in _sizes_without_ranges(distinct).items() if place[0] != name}
+    sizes = {
+        location: n
+        for location, n in _sizes_without_ranges(distinct).items()
+        if location[0] != name
+    }
 
-    def reaches(end: int) -> bool:
+    def accepts_range(end: int) -> bool:
         """Return whether aten accepts the index `end - 1`."""
         last = indices._replace(below=None, listed=(end - 1,) * indices.numel)
         return works(with_operands(distinct, {name: last}))
 
-    if reaches(max(sizes.values(), default=0) + 40):
-        return with_places(case, {(name, None): _RANGE_OF_COUNTS})
-    for place in sorted(sizes, key=lambda place: -sizes[place]):
-        if sizes[place] > 0 and reaches(sizes[place]):
-            end = sizes_by_place(case)[place]
-            for group in (group for group in groups if place in group.places):
-                group.places[name, None] = end
-            return with_places(case, {(name, None): end})
+    if accepts_range(max(sizes.values(), default=0) + 40):
+        return with_sizes_at(case, {(name, None): _RANGE_OF_COUNTS})
+    for location in sorted(sizes, key=lambda location: -sizes[location]):
+        if sizes[location] > 0 and accepts_range(sizes[location]):
+            end = sizes_by_location(case)[location]
+            for group in (group for group in groups if location in group.locations):
+                group.locations[name, None] = end
+            return with_sizes_at(case, {(name, None): end})
     return case

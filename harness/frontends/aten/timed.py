@@ -44,10 +44,10 @@ def cases_near(
 
 def _wanted_sizes(elements: int, signature: AtenSignature, family: Family) -> dict[str, int]:
     """Return powers of two that make the first tensor square, or a batch of 64x64 images."""
-    first, side = signature.sizes_of_first_tensor, 2 ** (elements.bit_length() // 2)
-    shapes = {0: [1, 1], 1: [elements, 64], 2: [side, elements // side]}
+    first, edge_length = signature.sizes_of_first_tensor, 2 ** (elements.bit_length() // 2)
+    shapes = {0: [1, 1], 1: [elements, 64], 2: [edge_length, elements // edge_length]}
     if family == Family.PRODUCT:
-        shapes[3] = [side // 2, side // 2, 4]
+        shapes[3] = [edge_length // 2, edge_length // 2, 4]
     innermost_first = shapes.get(len(first), [64, 64, max(1, elements >> 15), 8, 1, 1])
     wanted = dict(zip(first, innermost_first, strict=False))
     others = [size for size in signature.sizes if size not in first]

@@ -1,7 +1,7 @@
 """The domain of each tensor in an aten call, and its values from the shared distributions.
 
 A domain is the values that a tensor may hold, such as indices below a size. An `Operand` is a
-case's description of one tensor, and a `Place` is a tensor's name with one of its dims.
+case's description of one tensor, and a `SizeLocation` is a tensor's name with one of its dims.
 """
 
 import functools
@@ -15,17 +15,17 @@ from ...inputs.parameters import Domain, TensorParameter
 from ...inputs.request import SEED_STEP, TensorRequest
 from ...inputs.sizes import Dim
 from ...model.case import CASE_DTYPE
-from .operands import Operand, Place
+from .operands import Operand, SizeLocation
 
 # An op's plain distribution is the first of these with which its results are not mostly NaN.
 PLAIN_CANDIDATES = ("normal", "positive", "unit", "above_one")
 _SORTED_ARGUMENTS = ("sorted_sequence", "boundaries", "bins")
 _DISTRIBUTION_BY_NAME = {"running_var": "positive", "std": "positive", "random_samples": "unit"}
-_POOL_SIZE = 1009  # the number of values that `make_roughly` repeats
+_POOL_SIZE = 1009  # the number of values that `make_cheaply` repeats
 _CPU = torch.device("cpu")
 
 
-def parameter_of(name: str, operand: Operand, dims: Mapping[Place, Dim]) -> TensorParameter:
+def parameter_of(name: str, operand: Operand, dims: Mapping[SizeLocation, Dim]) -> TensorParameter:
     """Return the parameter for an operand. A size that is not in `dims` is a constant."""
     shape = tuple(dims.get((name, dim), Dim((), size)) for dim, size in enumerate(operand.shape))
     dtype = "" if operand.dtype == CASE_DTYPE else operand.dtype
@@ -55,13 +55,13 @@ def make(
         is_suited = True
     row_dims, seed = range(len(operand.shape))[-1:], seed + SEED_STEP * position
     parameter = parameter_of(name, operand, {})
-    # This is its place in a list of index tensors, so that two of them get different values.
+    # This is its index in a list of index tensors, so that two of them get different values.
     earlier_indices = int(name[-2]) if re.fullmatch(r"indices\[\d\]", name) else 0
     request = TensorRequest(parameter, {}, dtype, row_dims, seed, position, _CPU, earlier_indices)
     return domains.generate(request, distribution if is_suited else domains.PLAIN)
 
 
-def make_roughly(
+def make_cheaply(
     name: str, operand: Operand, distribution: str, dtype: torch.dtype, seed: int, position: int
 ) -> torch.Tensor:
     """Return values like those of `make`, but far sooner, to ask whether aten takes a call."""
@@ -74,4 +74,5 @@ def make_roughly(
 
 @functools.cache
 def _pool(name: str, distribution: str, dtype: torch.dtype, position: int) -> torch.Tensor:
+    """Return a short vector of values, which `make_cheaply` repeats to fill a tensor."""
     return make(name, Operand("", (_POOL_SIZE,)), distribution, dtype, 0, position)

@@ -50,26 +50,26 @@ def row_of(traced: Mapping[str, Any]) -> dict[str, str] | None:
 
 def arguments_in(op: "BuiltInOp", rank: int, row: Mapping[str, str]) -> dict[str, Any]:
     """Return the arguments of the op that a row gives."""
-    takes = {choice.name for choice in op.choices(rank)}
+    argument_names = {choice.name for choice in op.choices(rank)}
     arguments: dict[str, Any] = {}
     dims = cells.dims_of(row.get("dim", ""), rank)
     if len(dims) > 1 and not op.takes_several_dims:
         raise HarnessError(f"{op.name} takes one dim, not {row['dim']}")
-    if dims and "dim" in takes:
+    if dims and "dim" in argument_names:
         arguments["dim"] = dims if len(dims) > 1 else dims[0]
     elif dims and op.reduces and rank > 1:
         raise HarnessError(f"{op.name} takes no dim; leave it empty, or write {op.name}_dim")
     for name in _FLAGS:
-        if row.get(name) and cells.boolean(name, row[name]) and name in takes:
+        if row.get(name) and cells.boolean(name, row[name]) and name in argument_names:
             arguments[name] = True
-    if row.get("lambd") and "lambd" in takes:
+    if row.get("lambd") and "lambd" in argument_names:
         arguments["lambd"] = cells.number("lambd", row["lambd"])
-    if row.get("input_dtype") and "input_dtype" in takes:
+    if row.get("input_dtype") and "input_dtype" in argument_names:
         input_dtype = dtype_named(row["input_dtype"])
         if input_dtype != dtype_named(row.get("dtype") or input_dtype):
             arguments["input_dtype"] = input_dtype
     if row.get("out_dtype"):
-        if "dtype" not in takes:
+        if "dtype" not in argument_names:
             raise HarnessError(f"{op.name} takes no out_dtype")
         arguments["dtype"] = dtype_named(row["out_dtype"])
     return arguments

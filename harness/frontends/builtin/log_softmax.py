@@ -41,7 +41,9 @@ class LogSoftmax(BuiltInOp):
     def extra_cases(self) -> Iterator[Case]:
         """Yield the hand-picked cases of any op over rows, and some with `half_to_float`."""
         yield from super().extra_cases()
-        yield from (case.replace(half_to_float=True) for case in table.path_cases(self, "float16"))
+        yield from (
+            case.replace(half_to_float=True) for case in table.kernel_path_cases(self, "float16")
+        )
         for shape, dim in (((5, 37), 1), ((0, 4), 1), ((), 0)):
             yield self.case(shape, dim, "float16").replace(half_to_float=True)
         yield self.case((5, 37), 1, "float16").replace(half_to_float=True, values="masked_lowest")

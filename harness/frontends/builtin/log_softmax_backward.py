@@ -89,11 +89,14 @@ class LogSoftmaxBackward(BuiltInOp):
             )
         else:
             exact_values = torch._log_softmax_backward_data(g, y, case.arg("dim"), torch.float64)
-        size, p = finite(g).abs(), finite(y.exp())
-        mass = row_sums(size, dims)
-        fixed_error = FIXED_ROUNDINGS * acc.eps * (size + p * (1 + finite(y).abs()) * mass)
+        abs_grad, probabilities = finite(g).abs(), finite(y.exp())
+        abs_sum = row_sums(abs_grad, dims)
+        fixed_error = (
+            FIXED_ROUNDINGS * acc.eps * (abs_grad + probabilities * (1 + finite(y).abs()) * abs_sum)
+        )
         return Bound(
-            exact_values, fixed_error + p * sum_error(g, dims, acc) + acc.tiny * (1 + mass)
+            exact_values,
+            fixed_error + probabilities * sum_error(g, dims, acc) + acc.tiny * (1 + abs_sum),
         )
 
     def is_valid(self, case: Case) -> bool:
@@ -102,5 +105,5 @@ class LogSoftmaxBackward(BuiltInOp):
     def extra_cases(self) -> Iterator[Case]:
         """Yield the hand-picked cases of any op over rows, and some with `input_dtype`."""
         yield from super().extra_cases()
-        for case in (*table.path_cases(self), self.case((5, 37), 1), self.case((0, 4), 1)):
+        for case in (*table.kernel_path_cases(self), self.case((5, 37), 1), self.case((0, 4), 1)):
             yield case.replace(input_dtype="float16")

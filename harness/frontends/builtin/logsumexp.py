@@ -55,7 +55,7 @@ class LogSumExp(BuiltInOp):
         error = gradient_error(x, self.row_dims(case), roundings=1 + exponents / 2)
         return error * finite(backward.gradients[0]).abs()
 
-    def distributions_in(self, case: Case) -> Sequence[str]:
+    def suited_distributions(self, case: Case) -> Sequence[str]:
         return self.distributions if case.dtype in FLOATS else ("integers", "odd")
 
     def extra_gradient_cases(self) -> Iterator[Case]:
@@ -69,7 +69,7 @@ class LogSumExp(BuiltInOp):
     def extra_cases(self) -> Iterator[Case]:
         """Yield the hand-picked cases of any op over rows, and some with lists of dims."""
         yield from super().extra_cases()
-        for case in table.path_cases(self):
+        for case in table.kernel_path_cases(self):
             yield from (case.replace(keepdim=True), case.replace(dim=(case.arg("dim"),)))
         yield self.case((2, 130, 130)).replace(dim=(-1, -2), keepdim=True)
         cube = self.case((3, 5, 7))
@@ -79,7 +79,7 @@ class LogSumExp(BuiltInOp):
             yield self.case((2, 3, 4, 5)).replace(dim=dim)
         # A mix of negative and positive dims shows a kernel that sorts them before wrapping them.
         for dims in (*combinations(range(4), 2), *combinations(range(4), 3)):
-            mixed = tuple(d - 4 * (place == 1) for place, d in enumerate(dims))
+            mixed = tuple(d - 4 * (position == 1) for position, d in enumerate(dims))
             yield self.case((2, 3, 4, 5)).replace(dim=mixed)
         yield from (
             self.case((2, 3, 2, 3, 5)).replace(dim=dim) for dim in ((3, 4), (1, 3), (0, 2, 4))

@@ -1,8 +1,7 @@
 """What the built-in ops share: how their arguments are passed, and the parts of their bounds.
 
-A bound is the error that each element of a result may have, and "slack" is the part of it beyond
-one ulp. An oracle judges results against it. A `Case` describes one call, and a `PreparedCase` is a
-case with its tensors made. A row is the set of elements that the op reduces over.
+A bound is the error that each element of a result may have: one ulp, plus a `slack` that each op
+derives. An oracle judges results against it. A row is the set of elements that the op reduces over.
 """
 
 import itertools
@@ -91,13 +90,13 @@ class BuiltInOp(RowInputs, Spec):
         return (Choice("dim", tuple(dims), selects_dims=True), *self.options)
 
     def argument(self, case: Case, choice: Choice) -> Any:
-        """Return the value to pass for an argument, which the case holds in a JSON form."""
-        label = case.arg(choice.name)
-        if label and choice.name.endswith("dtype"):
-            return getattr(torch, label)
-        if label in ("inf", "nan"):  # JSON has no such numbers
-            return float(label)
-        return list(label) if isinstance(label, tuple) else label
+        """Return the value to pass for an argument, decoded from how the case stores it."""
+        value = case.arg(choice.name)
+        if value and choice.name.endswith("dtype"):
+            return getattr(torch, value)
+        if value in ("inf", "nan"):  # JSON has no such numbers
+            return float(value)
+        return list(value) if isinstance(value, tuple) else value
 
     def arrange(self, case: Case, leaves: list[Any]) -> Call:
         """Build the call from its flat arguments, passing those in `positional` by position."""
@@ -112,13 +111,13 @@ class BuiltInOp(RowInputs, Spec):
             name = known[one_of(f"keyword for {self.name}", keyword, known)]
             is_dtype = value and name.endswith("dtype")
             case = case.with_args(**{name: dtype_named(value) if is_dtype else value})
-        return case.replace(values=self.distributions_in(case)[0])
+        return case.replace(values=self.suited_distributions(case)[0])
 
     def case_of_row(self, shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]) -> Case:
         """Return the case for one line of a cases file. `row` has the text of each column."""
         case = self.case_of_shape(shape, dtype)
         case = case.with_args(**case_files.arguments_in(self, len(case.shape), row))
-        return case.replace(values=self.distributions_in(case)[0])
+        return case.replace(values=self.suited_distributions(case)[0])
 
     def describe(self) -> dict[str, Any]:
         names = [*self.tensors, *(choice.name for choice in self.choices(1))]
@@ -178,9 +177,9 @@ class BuiltInOp(RowInputs, Spec):
         `backward.inputs` are in the dtype of the case, and its other tensors in float64.
         """
         terms = backward.grad_output
-        return self.slack_of_difference(case, backward, terms, backward.gradients[index])
+        return self.softmax_gradient_slack(case, backward, terms, backward.gradients[index])
 
-    def slack_of_difference(
+    def softmax_gradient_slack(
         self, case: Case, backward: Backward, terms: torch.Tensor, gradient: torch.Tensor
     ) -> torch.Tensor:
         """Return the slack of a gradient that is `terms` minus a function of the rounded output.

@@ -1,9 +1,7 @@
-"""The oracles of the built-in ops, which apply each op's analytic bound.
+"""The oracles of the built-in ops, which judge results by each op's formula for its error.
 
-An oracle judges the results of a `PreparedCase`: one call, with its input tensors (`values`) and
-each result's shape and dtype (`result_types`). The bound is the error that an element may have: one
-ulp, plus the op's "slack". A `Piece` holds the right values and the bounds for one slice of the
-results.
+The bound is the error that an element may have: one ulp, plus the op's `slack`. A `Piece` holds the
+right values and the bounds for one slice of the results. `prepared.values` are the input tensors.
 """
 
 import dataclasses
@@ -37,31 +35,35 @@ class RowOracle(ValueOracle):
         self.follows_reference = spec.follows_reference(prepared.case)
 
     def pieces(self) -> Iterator[Piece]:
-        spec, case, result_type = (
-            self._spec,
-            self._prepared.case,
-            self._prepared.result_types[RESULT],
-        )
+        """Yield the right values and their bounds, for one slice of whole rows after another."""
+        spec, case = self._spec, self._prepared.case
+        result_type = self._prepared.result_types[RESULT]
         dims = spec.row_dims(case)
-        dropped = dims if len(result_type.shape) < len(case.shape) else ()
+        reduced_away = dims if len(result_type.shape) < len(case.shape) else ()
         assert result_type.dtype
         if not math.prod(result_type.shape):
             nothing = torch.zeros(result_type.shape, dtype=torch.float64)
             yield Piece({RESULT: Expected(nothing, nothing)})
             return
-        for piece in whole_rows(case.shape, dims):
-            bound = spec.expect(case, *(tensor[piece] for tensor in self._prepared.values))
+        for input_slices in whole_rows(case.shape, dims):
+            bound = spec.expect(case, *(tensor[input_slices] for tensor in self._prepared.values))
             allowed = allowance(bound.values, bound.slack, result_type.dtype) * self._scale
             if bound.exact is not None and self._scale <= 1:
                 allowed = torch.where(bound.exact, bound.slack, allowed)
-            part = tuple(each for dim, each in enumerate(piece) if dim not in dropped)
-            shape = [len(range(n)[s]) for n, s in zip(result_type.shape, part, strict=False)]
-            shape += result_type.shape[len(part) :]
+            result_slices = tuple(
+                each for dim, each in enumerate(input_slices) if dim not in reduced_away
+            )
+            shape = [
+                len(range(n)[s]) for n, s in zip(result_type.shape, result_slices, strict=False)
+            ]
+            shape += result_type.shape[len(result_slices) :]
             values, allowed = (
                 t.expand_as(bound.values).reshape(shape) for t in (bound.values, allowed)
             )
-            columns, bias_limit = () if dropped else dims, _MAX_BIAS * self._scale
-            yield Piece({RESULT: Expected(values, allowed, part, columns, bias_limit=bias_limit)})
+            columns, bias_limit = () if reduced_away else dims, _MAX_BIAS * self._scale
+            yield Piece(
+                {RESULT: Expected(values, allowed, result_slices, columns, bias_limit=bias_limit)}
+            )
 
 
 class RowGradientOracle(ValueOracle):
@@ -74,6 +76,7 @@ class RowGradientOracle(ValueOracle):
         self._spec, self._prepared, self._scale = spec, prepared, tolerance.scale
 
     def pieces(self) -> Iterator[Piece]:
+        """Yield the right gradients and their bounds, all in one piece."""
         spec, case = self._spec, self._prepared.forward.case
         *inputs, grad_output = self._prepared.values
         backward = spec.backward(case, [tensor.double() for tensor in inputs], grad_output)

@@ -55,14 +55,16 @@ class ProdDim(BuiltInOp):
             exact_values = _product((piece.double() for piece in pieces), dims[0])
         # Multiplying by a power of two is exact, so only the other factors count.
         mantissas = (piece.double().frexp().mantissa.abs() for piece in pieces)
-        rounding = torch.stack([row_sums(m > 0.5, dims) for m in mantissas]).sum(0).double()
+        inexact_factors = torch.stack([row_sums(m > 0.5, dims) for m in mantissas]).sum(0).double()
         acc = accumulator(dtype)
-        error = rounding / 2
+        roundings = inexact_factors / 2
         if self.follows_reference(case):  # the worst case would allow any result
-            error = error.minimum(_DRIFT_LIMIT * rounding.sqrt())
-        slack = error * acc.eps * finite(exact_values).abs() + acc.tiny
+            roundings = roundings.minimum(_DRIFT_LIMIT * inexact_factors.sqrt())
+        slack = roundings * acc.eps * finite(exact_values).abs() + acc.tiny
         return Bound(
-            exact_values, slack, exact=(rounding == 0) & (exact_values.to(dtype) == exact_values)
+            exact_values,
+            slack,
+            exact=(inexact_factors == 0) & (exact_values.to(dtype) == exact_values),
         )
 
     def follows_reference(self, case: Case) -> bool:
@@ -77,7 +79,7 @@ class ProdDim(BuiltInOp):
         error = gradient_error(backward.inputs[0], self.row_dims(case), roundings=1)
         return error * finite(backward.gradients[0]).abs()
 
-    def distributions_in(self, case: Case) -> Sequence[str]:
+    def suited_distributions(self, case: Case) -> Sequence[str]:
         """Return the input distributions that suit the case's dtypes, the simplest first."""
         to_float = self.result_dtype(case) in FLOATS
         if case.dtype in FLOATS:
@@ -95,7 +97,7 @@ class ProdDim(BuiltInOp):
             return False
         if case.values == _DRIFTING:
             return case.dtype == self.result_dtype(case) == "float32"
-        return case.values.replace("zero_factors", "zero_factor") in self.distributions_in(case)
+        return case.values.replace("zero_factors", "zero_factor") in self.suited_distributions(case)
 
     def extra_cases(self) -> Iterator[Case]:
         """Yield the hand-picked cases of any op over rows, and some with casts and huge factors."""
@@ -107,13 +109,15 @@ class ProdDim(BuiltInOp):
         for source in ("float32", "float16", "int8", "int64", "bool"):
             for dtype in (*_CASTS[3:], "int8", "bool"):
                 case = self.case((3, 9), 1, source).with_args(dtype=dtype)
-                distributions = self.distributions_in(case)[: 1 if dtype in FLOATS else None]
+                distributions = self.suited_distributions(case)[: 1 if dtype in FLOATS else None]
                 yield from (case.replace(values=distribution) for distribution in distributions)
         for source, dtype in (("float32", "float16"), ("float16", "float32")):
-            yield from (case.with_args(dtype=dtype) for case in table.path_cases(self, source))
+            yield from (
+                case.with_args(dtype=dtype) for case in table.kernel_path_cases(self, source)
+            )
         yield from (self.case(shape, 0, "int8") for shape in ((), (0, 3), (2,)))
         if self.positional:
-            yield from (case.replace(keepdim=True) for case in table.path_cases(self))
+            yield from (case.replace(keepdim=True) for case in table.kernel_path_cases(self))
             for sizes, dim in (((3, 5, 7), 1), ((3, 5, 7), -1), ((7,), 0), ((), 0), ((0, 3), 0)):
                 yield self.case(sizes, dim).replace(keepdim=True)
         yield self.case((40 * 2**20,)).replace(values=_DRIFTING)
@@ -130,4 +134,5 @@ class Prod(ProdDim):
 
 
 def _product(pieces: Any, dim: int) -> torch.Tensor:
+    """Return the product along `dim` of a tensor that is given in pieces along that dim."""
     return torch.stack([piece.prod(dim, keepdim=True) for piece in pieces]).prod(0)

@@ -35,26 +35,31 @@ def sum_error(terms: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> tor
     """Return how far a correct sum of each row of `terms` may be off, whatever its order."""
     terms = finite(terms)
     length = math.prod(terms.shape[dim] for dim in dims)
-    mass = row_sums(terms.abs(), dims)
-    error = mass * (acc.eps * math.sqrt(length) / 2)
+    abs_sum = row_sums(terms.abs(), dims)
+    error = abs_sum * (acc.eps * math.sqrt(length) / 2)
     if length <= 2 or not terms.numel():
         return error
     rows = terms.movedim(tuple(dims), tuple(range(-len(dims), 0))).reshape(-1, length)
-    tried = rows if rows.numel() <= _SERIAL_LIMIT else rows[: max(1, _SERIAL_SAMPLE // length)]
-    serial = torch.from_numpy(serial_error(tried.cpu().numpy().astype(acc.dtype))).to(mass.device)
-    if len(tried) == len(rows):
+    sampled_rows = (
+        rows if rows.numel() <= _SERIAL_LIMIT else rows[: max(1, _SERIAL_SAMPLE // length)]
+    )
+    serial = torch.from_numpy(serial_error(sampled_rows.cpu().numpy().astype(acc.dtype))).to(
+        abs_sum.device
+    )
+    if len(sampled_rows) == len(rows):
         return error + 2 * serial.view(error.shape)
-    return error + 2 * finite(serial / tried.abs().sum(1)).max() * mass
+    return error + 2 * finite(serial / sampled_rows.abs().sum(1)).max() * abs_sum
 
 
 def gradient_error(
     x: torch.Tensor, dims: Sequence[int], roundings: float | torch.Tensor
 ) -> torch.Tensor:
     """Return the relative error of a gradient over rows of `x` that is rounded so many times."""
-    length, size = math.prod(x.shape[dim] for dim in dims), finite(x.double()).abs()
-    error = (FIXED_ROUNDINGS + math.sqrt(length)) * accumulator(
-        x.dtype
-    ).eps + roundings * torch.finfo(x.dtype).eps
+    length, magnitudes = math.prod(x.shape[dim] for dim in dims), finite(x.double()).abs()
+    accumulation_error = (FIXED_ROUNDINGS + math.sqrt(length)) * accumulator(x.dtype).eps
+    error = accumulation_error + roundings * torch.finfo(x.dtype).eps
     # `exp` turns the rounding of a row's largest exponent into a relative error.
-    spread = size.amax(tuple(dims), keepdim=True) if dims and x.itemsize > 2 else 0 * size
-    return error * (1 + spread)
+    row_max = (
+        magnitudes.amax(tuple(dims), keepdim=True) if dims and x.itemsize > 2 else 0 * magnitudes
+    )
+    return error * (1 + row_max)

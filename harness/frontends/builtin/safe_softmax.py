@@ -36,20 +36,20 @@ class SafeSoftmax(BuiltInOp):
             exact_values = x.softmax(case.arg("dim"))
         exact_values = exact_values.masked_fill(row_sums(inputs[0] != -math.inf, dims) == 0, 0.0)
         exps = sum_of_exps(x, dims, acc)
-        relative = (
+        relative_error = (
             FIXED_ROUNDINGS * acc.eps * (1 + finite(x - exps.row_max).abs()) + exps.relative_error
         )
-        return Bound(exact_values, finite(exact_values) * relative + acc.tiny)
+        return Bound(exact_values, finite(exact_values) * relative_error + acc.tiny)
 
     def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
         """Return the error allowed in the gradient, beyond one ulp."""
         terms, x = backward.grad_output * finite(backward.output), backward.inputs[0]
-        slack = self.slack_of_difference(case, backward, terms, backward.gradients[0])
+        slack = self.softmax_gradient_slack(case, backward, terms, backward.gradients[0])
         # If the row's maximum is subtracted under autograd, that element also gets the sum of all
         # the row's gradients, which is 0 only in exact arithmetic.
         dims = tuple(self.row_dims(case))
-        of_the_sum = FIXED_ROUNDINGS * accumulator(x.dtype).eps * row_sums(terms.abs(), dims)
-        return slack + (x == x.amax(dims, keepdim=True)) * of_the_sum
+        row_sum_error = FIXED_ROUNDINGS * accumulator(x.dtype).eps * row_sums(terms.abs(), dims)
+        return slack + (x == x.amax(dims, keepdim=True)) * row_sum_error
 
     def extra_cases(self) -> Iterator[Case]:
         """Yield the hand-picked cases of any op over rows, and some with each cast of `dtype=`."""
@@ -66,5 +66,7 @@ class SafeSoftmax(BuiltInOp):
                 if source == "int64":
                     yield case.replace(values="past_half")
         for source, dtype in (("float32", "float16"), ("float16", "float32")):
-            yield from (case.with_args(dtype=dtype) for case in table.path_cases(self, source))
+            yield from (
+                case.with_args(dtype=dtype) for case in table.kernel_path_cases(self, source)
+            )
         yield self.case((0, 4)).with_args(dtype="float16")

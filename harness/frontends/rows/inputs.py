@@ -1,8 +1,7 @@
-"""The inputs of an op over rows: a signature for each rank, and a table of extra cases.
+"""The inputs of an op over rows: a signature for each rank, and hand-picked extra cases.
 
 A row is the set of elements that the op reduces over. A signature describes a family of calls, and
-a case is one call. The "table" is a list of hand-picked cases, and the "plainest" choice is the
-default one, which a failing case shrinks towards.
+a case is one call. The plainest choice is the default one, which a failing case shrinks towards.
 """
 
 import functools
@@ -38,7 +37,7 @@ class RowInputs(OpInputs):
 
     gets_many_cases = False
     lists_every_dtype = True
-    lists_pairs = True
+    lists_combinations = True
     tensors: Mapping[str, str] = {"x": "full"}
     distributions: tuple[str, ...] = ("normal",)
     along_last_dim = False
@@ -85,7 +84,7 @@ class RowInputs(OpInputs):
         signature = self._signature_of_rank(len(shape))
         selected = {choice.name: dim for choice in signature.choices if choice.selects_dims}
         case = signature.blank_case().replace(shape=shape, dtype=dtype).with_args(**selected)
-        return case.replace(values=self.distributions_in(case)[0])
+        return case.replace(values=self.suited_distributions(case)[0])
 
     def row_dims(self, case: Case) -> tuple[int, ...]:
         """Return the dims of the case's shape that form a row, counted from the front."""
@@ -99,17 +98,17 @@ class RowInputs(OpInputs):
         names, row_dims = list(self.signature(case).size_named), self.row_dims(case)
         return sorted(names, key=lambda name: names.index(name) in row_dims)
 
-    def distributions_in(self, case: Case) -> Sequence[str]:
+    def suited_distributions(self, case: Case) -> Sequence[str]:
         """Return the distributions that suit the case's dtypes, the plainest first."""
         return self.distributions if case.dtype in FLOATS else ("integers",)
 
     def plain_distributions(self, case: Case) -> Sequence[str]:
         """Return the input distributions that a failing case may shrink to."""
-        suited = self.distributions_in(case)
+        suited = self.suited_distributions(case)
         return suited[:2] if case.values in suited else ()
 
     def special_distributions(self, case: Case) -> Sequence[str]:
-        return self.distributions_in(case)[1:]
+        return self.suited_distributions(case)[1:]
 
     def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
         """Return the case's distribution for the first tensor, and plain values for the others."""
@@ -122,17 +121,17 @@ class RowInputs(OpInputs):
     def with_dtype(self, case: Case, dtype: str) -> Case:
         """Return the case in another dtype, with other values if its own do not suit that."""
         converted = case.replace(dtype=dtype)
-        suited = self.distributions_in(converted)
-        is_from_table = case.values not in self.distributions and case.dtype in FLOATS
-        keeps_values = case.values in suited or (is_from_table and dtype in FLOATS)
+        suited = self.suited_distributions(converted)
+        has_unlisted_values = case.values not in self.distributions and case.dtype in FLOATS
+        keeps_values = case.values in suited or (has_unlisted_values and dtype in FLOATS)
         return converted if keeps_values else converted.replace(values=suited[0])
 
     def extra_cases(self) -> Iterator[Case]:
-        """Yield the op's table of extra cases."""
+        """Yield the op's hand-picked cases, which add to the generated ones."""
         return table.row_cases(self)
 
     def extra_gradient_cases(self) -> Iterator[Case]:
-        """Yield the table's cases for the backward pass, which add to the generated ones."""
+        """Yield the op's hand-picked cases for the backward pass."""
         return table.gradient_cases(self)
 
     def standard_cases(self) -> Iterator[Case]:
@@ -140,7 +139,7 @@ class RowInputs(OpInputs):
         return timed_table.standard_row_cases(self)
 
     def listed_cases(self) -> Mapping[Case, bool]:
-        """Return the table's cases, each with whether the shortest (quick) check runs it."""
+        """Return the hand-picked cases, each with whether `--profile quick` runs it."""
         return {case: table.is_quick(self, case) for case in self.extra_cases()}
 
     def listed_gradient_cases(self) -> Mapping[Case, bool]:

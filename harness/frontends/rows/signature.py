@@ -44,7 +44,9 @@ class RowSignature(Signature):
         sizes = [Size(f"dim {index}", 4, small=4, is_swept=False) for index in range(rank - 1)]
         sizes += [Size(f"dim {rank - 1}", 64, small=64)] if rank else []
         dims = tuple(Dim((size.name,)) for size in sizes)
-        parameters = [TensorParameter(n, dims[TENSOR_SHAPES[sort]]) for n, sort in tensors.items()]
+        parameters = [
+            TensorParameter(n, dims[TENSOR_SHAPES[shape_name]]) for n, shape_name in tensors.items()
+        ]
         return cls(
             op,
             (*parameters, *choices),
@@ -70,6 +72,7 @@ class RowSignature(Signature):
         return case.replace(shape=sizes.values())
 
     def row_dims(self, case: Case, rank: int) -> Sequence[int]:
+        """Return the dims that the op reduces over in this case, counted from the front."""
         if self.along_last_dim or not rank:
             return range(rank)[-1:]
         selected = case.arg(self._dim_choice.name, ()) if self._dim_choice else ()
@@ -79,7 +82,7 @@ class RowSignature(Signature):
     def admits(self, case: Case) -> bool:
         """Return whether the case fits. A dtype or a dim that the op must refuse does fit."""
         has_rows = bool(case.shape) or not self.along_last_dim
-        return has_rows and not case.names and self.has_every_choice(case)
+        return has_rows and not case.names and self.gives_every_argument(case)
 
     def extents(self, case: Case) -> dict[str, int]:
         """Return the row length and the row count, each keyed by the phrase that reports it."""

@@ -1,10 +1,8 @@
 """The table of extra cases that every op over rows gets, besides those of the generator.
 
 They cover what a signature does not say: the dims, lengths and row counts at which a kernel takes
-another path. Each group says which faults it is for. Stored runs name these cases, so a case may be
-added, but none may be changed.
-
-The "quick profile" is the subset of cases that the shortest check runs.
+another path. Each function says which faults it is for. Stored runs name these cases, so a case may
+be added, but none may be changed.
 """
 
 from collections.abc import Iterator
@@ -17,11 +15,11 @@ if TYPE_CHECKING:
     from .inputs import RowInputs
 
 _MAX_QUICK_ELEMENTS = 2**13
-# The larger shapes that the quick profile has too.
+# The larger shapes that `--profile quick` runs too.
 _QUICK_SHAPES = {(4, 4097), (4, 32769), (3, 66000), (4200, 3), (70000, 3), (16384,), (2**17,)}
 
-# The "paths", as (shape, dim). A library may have a separate kernel or shortcut for each of them.
-_PATHS = (
+# Pairs (shape, dim), for each of which a library may have a separate kernel or code path.
+_KERNEL_PATHS = (
     ((6, 1), 1),  # nothing to reduce
     ((4, 256), -1),  # whole tiles, which need no mask
     ((2, 3000), 1),  # one program a row
@@ -31,13 +29,13 @@ _PATHS = (
 )
 
 
-def path_cases(op: "RowInputs", dtype: str = "float32") -> Iterator[Case]:
-    """Yield a plain case for each path of a kernel, to be crossed with values and arguments."""
-    return (op.case(shape, dim, dtype) for shape, dim in _PATHS)
+def kernel_path_cases(op: "RowInputs", dtype: str = "float32") -> Iterator[Case]:
+    """Yield a plain case for each code path of a kernel, to combine with values and arguments."""
+    return (op.case(shape, dim, dtype) for shape, dim in _KERNEL_PATHS)
 
 
 def is_quick(op: "RowInputs", case: Case) -> bool:
-    """Return whether the quick profile has this case of the table."""
+    """Return whether `--profile quick` runs this hand-picked case."""
     if case.numel <= _MAX_QUICK_ELEMENTS or case.scenario == STREAMS:
         return True
     is_plain = case.dtype == "float32" and case.values in op.distributions[:2] and not case.layouts
@@ -45,22 +43,30 @@ def is_quick(op: "RowInputs", case: Case) -> bool:
 
 
 def row_cases(op: "RowInputs") -> Iterator[Case]:
-    for group in (_values, _lengths, _dims, layout_cases, degenerate_cases, _gpu_cases):
-        yield from group(op)
+    """Yield all the hand-picked forward cases that an op over rows gets."""
+    for make_cases in (
+        _distribution_cases,
+        _row_length_cases,
+        _dim_cases,
+        layout_cases,
+        degenerate_cases,
+        _gpu_cases,
+    ):
+        yield from make_cases(op)
 
 
-def _values(op: "RowInputs") -> Iterator[Case]:
-    """Yield every input distribution in every dtype, and on every path."""
+def _distribution_cases(op: "RowInputs") -> Iterator[Case]:
+    """Yield every input distribution in every dtype, and on every code path of a kernel."""
     for dtype in op.dtypes:
         short = op.case((5, 37), -1, dtype)
         yield from (
-            short.replace(values=distribution) for distribution in op.distributions_in(short)
+            short.replace(values=distribution) for distribution in op.suited_distributions(short)
         )
-    for case in (*path_cases(op), op.case((2, 9000), -1, "float16")):
+    for case in (*kernel_path_cases(op), op.case((2, 9000), -1, "float16")):
         yield from (case.replace(values=distribution) for distribution in op.distributions)
 
 
-def _lengths(op: "RowInputs") -> Iterator[Case]:
+def _row_length_cases(op: "RowInputs") -> Iterator[Case]:
     """Yield row lengths that show dropped ends, oversized tiles and narrow partial results."""
     # The op's second distribution is one in which a single dropped element changes the result.
     revealing = op.distributions[min(1, len(op.distributions) - 1)]
@@ -72,11 +78,8 @@ def _lengths(op: "RowInputs") -> Iterator[Case]:
         yield from (op.case((length,), 0, dtype) for dtype in STANDARD_DTYPES if dtype in op.dtypes)
     yield op.case((2, 131072)).replace(values=revealing)
     yield op.case((1, 2**20 + 1)).replace(values=revealing)
-    for distribution in (
-        revealing,
-        "masked_but_one",
-        "nan_factor",
-    ):  # a loop or a split over an outer dim
+    # These make a kernel loop over an outer dim, or split it.
+    for distribution in (revealing, "masked_but_one", "nan_factor"):
         if distribution in op.distributions:
             yield op.case((70001, 2), 0).replace(values=distribution)
     for dtype in op.dtypes:
@@ -84,7 +87,7 @@ def _lengths(op: "RowInputs") -> Iterator[Case]:
             yield op.case(shape, dim, dtype)
 
 
-def _dims(op: "RowInputs") -> Iterator[Case]:
+def _dim_cases(op: "RowInputs") -> Iterator[Case]:
     """Yield cases that show an ignored or wrongly wrapped dim, and rows that are left out."""
     for shape in ((7,), (2, 2), (8, 16), (3, 5, 7), (2, 3, 4, 5), (2, 3, 2, 3, 5), (1, 9, 1)):
         yield from (op.case(shape, dim) for dim in range(-len(shape), len(shape)))
@@ -122,8 +125,8 @@ def layout_cases(op: "RowInputs") -> Iterator[Case]:
     # Dense rows that are not evenly spaced, as in `logits[:, :-1]` and attention heads; and the
     # gradient of a sum, which is one element.
     cube = op.case((3, 5, 7))
-    for index, sort in enumerate(op.tensors.values()):
-        for strides in ("42:7:1", "7:21:1", "0:0:0") if sort == "full" else ():
+    for index, shape_name in enumerate(op.tensors.values()):
+        for strides in ("42:7:1", "7:21:1", "0:0:0") if shape_name == "full" else ():
             yield cube.with_layout(index, STRIDES + strides)
 
 

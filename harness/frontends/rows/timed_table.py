@@ -20,6 +20,7 @@ _MAX_INTERPRETED_ELEMENTS = 2**15
 
 
 def standard_row_cases(op: "RowInputs") -> Iterator[Case]:
+    """Yield the cases that every benchmark times for an op that takes a dim."""
     for dtype in STANDARD_DTYPES:
         yield from (op.case(shape, 1, dtype) for shape in _STANDARD_SHAPES)
         yield op.case((65536, 512), 0, dtype)

@@ -56,10 +56,11 @@ class MakerError(Exception):
 
 
 def choices_of(arguments: Mapping[str, Sequence[Any]]) -> list[Choice]:
+    """Return a `Choice` for each entry of the op's `arguments=`."""
     return [Choice(name, tuple(map(label_of, values))) for name, values in arguments.items()]
 
 
-def object_labelled(label: Any, values: Sequence[Any]) -> Any:
+def value_for_label(label: Any, values: Sequence[Any]) -> Any:
     """Return the one of `values` that has this label, or else the label itself."""
     same = (v for v in values if label_of(v) == label and type(label_of(v)) is type(label))
     return next(same, label)
@@ -90,7 +91,7 @@ class UserInputs(OpInputs):
     def argument(self, case: Case, choice: Choice) -> Any:
         if choice.name not in self._definition.arguments:
             return case.arg(choice.name, choice.usual)
-        return object_labelled(case.arg(choice.name), self._definition.arguments[choice.name])
+        return value_for_label(case.arg(choice.name), self._definition.arguments[choice.name])
 
     def changed_defaults(self, case: Case) -> dict[str, Any]:
         names = {choice.name for choice in self.signature(case).choices if choice.is_default}

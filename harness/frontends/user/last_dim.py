@@ -14,7 +14,7 @@ from ...model.case import HUGE, LARGE_SIZES, Case
 from ...model.errors import HarnessError
 from ...project import cells
 from ..rows.inputs import RowInputs
-from .inputs import choices_of, object_labelled
+from .inputs import choices_of, value_for_label
 
 _USUAL_VALUES = ("normal", "peak", "spike", "positive", "wide", "ramp", "offset", "nan")
 # These are tried at one or two shapes only.
@@ -43,7 +43,7 @@ class LastDimInputs(RowInputs):
         return choices_of(self._arguments)
 
     def argument(self, case: Case, choice: Choice) -> Any:
-        return object_labelled(case.arg(choice.name), self._arguments[choice.name])
+        return value_for_label(case.arg(choice.name), self._arguments[choice.name])
 
     def is_valid(self, case: Case) -> bool:
         fits = case.numel < HUGE or case.invariant == LARGE_SIZES

@@ -57,16 +57,20 @@ def build(
     assert definition.make and definition.as_example
     takes_dtype = "dtype" in inspect.signature(definition.make).parameters
     keywords = {**sizes, "dtype": getattr(torch, dtype)} if takes_dtype else dict(sizes)
-    with reproducibly(), structures.building(values) as uses, mode or contextlib.nullcontext():
+    with (
+        reproducibly(),
+        structures.building(values) as structure_calls,
+        mode or contextlib.nullcontext(),
+    ):
         torch.default_generator.manual_seed(seed)
         try:
             given = definition.make(**keywords)
         except Exception as error:
             raise MakerError(f"`make=` raises {error!r}") from error
-    return definition.as_example(given), uses
+    return definition.as_example(given), structure_calls
 
 
-def _as_made(case: Case) -> Case:
+def _for_make(case: Case) -> Case:
     """Return the case with only those fields that `make=` depends on."""
     return case.replace(layouts=(), scenario="", args={}, config=0)
 
@@ -94,7 +98,7 @@ class MadeInputs(UserInputs):
         return example
 
     def stored_leaves(self, case: Case) -> Sequence[Any]:
-        return self._example(_as_made(case)).leaves
+        return self._example(_for_make(case)).leaves
 
     def is_valid(self, case: Case) -> bool:
         if not super().is_valid(case):
@@ -112,26 +116,29 @@ class MadeInputs(UserInputs):
         """Return the case's call, with the shapes and scalars that `make=` gives for it."""
         signature = self.signature(case)
         elements = max(math.prod(tensor.shape(case.sizes)) for tensor in signature.tensors)
-        example, plain = None, _as_made(case)
+        example, case_for_make = None, _for_make(case)
         if case.invariant == LARGE_SIZES:
-            example = self._build(plain, HollowTensors())
+            example = self._build(case_for_make, HollowTensors())
         elif elements > _MAX_CPU_ELEMENTS:
             try:
-                example = self._build(plain, torch.device("meta"))
+                example = self._build(case_for_make, torch.device("meta"))
             except MakerError:  # it may need real values
                 if elements > 64 * _MAX_CPU_ELEMENTS:
                     raise
-        example = example or self._example(plain)
+        example = example or self._example(case_for_make)
         leaves, indices = [], iter(range(len(signature.tensors)))
         for parameter, leaf in zip(signature.parameters, example.leaves, strict=False):
             if isinstance(parameter, TensorParameter):
                 dtype = parameter.dtype or case.dtype
-                described = (case.layout(next(indices)), self.describe_values(case, parameter))
+                layout_and_values = (
+                    case.layout(next(indices)),
+                    self.describe_values(case, parameter),
+                )
                 leaf = TensorArg(
                     parameter.name,
                     tuple(leaf.shape),
                     dtype,
-                    *described,
+                    *layout_and_values,
                     parameter.is_differentiable,
                 )
             elif isinstance(parameter, Choice):
@@ -162,8 +169,10 @@ class MadeInputs(UserInputs):
         made = self.stored_leaves(case)[tensor.stored_at]
         if tensor.domain != Domain.STATE and self.distribution_of(case, tensor) == PLAIN:
             return made.detach().to(device, getattr(torch, tensor.dtype or case.dtype))
-        exact = dataclasses.replace(tensor, dims=tuple(Dim((), size) for size in made.shape))
-        return OpInputs.make_tensor(self, case, exact, index, device)
+        with_made_shape = dataclasses.replace(
+            tensor, dims=tuple(Dim((), size) for size in made.shape)
+        )
+        return OpInputs.make_tensor(self, case, with_made_shape, index, device)
 
     def distributions_for(self, case: Case, tensor: TensorParameter) -> Sequence[str]:
         return super().distributions_for(case, tensor) if tensor.domain == Domain.ANY else ()

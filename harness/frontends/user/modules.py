@@ -68,10 +68,13 @@ def adapted(implementation: Any, state: Mapping[str, torch.Tensor], op: str) -> 
     if not isinstance(implementation, torch.nn.Module):
         _require_state_parameters(implementation, list(state), op)
         return implementation
-    its_state = state_of(implementation)
-    shapes = [[tensor.shape for tensor in side.values()] for side in (its_state, state)]
+    implementation_state = state_of(implementation)
+    shapes = [
+        [tensor.shape for tensor in tensors.values()] for tensors in (implementation_state, state)
+    ]
     by_name = all(
-        name in its_state and its_state[name].shape == state[name].shape for name in state
+        name in implementation_state and implementation_state[name].shape == state[name].shape
+        for name in state
     )
     if not by_name and shapes[0] != shapes[1]:
         listed = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in state.items())
@@ -79,8 +82,8 @@ def adapted(implementation: Any, state: Mapping[str, torch.Tensor], op: str) -> 
             f"{type(implementation).__name__} must have the parameters and buffers of the "
             f"reference of {op}, by name or in order: {listed}"
         )
-    function = as_function(implementation, list(state if by_name else its_state))
-    if len(its_state) == len(state):
+    function = as_function(implementation, list(state if by_name else implementation_state))
+    if len(implementation_state) == len(state):
         return function
 
     def on_the_device(*args: Any, **kwargs: Any) -> Any:  # for its extra state

@@ -62,6 +62,7 @@ def parse_dim(text: str) -> Dim:
 
 
 def _parse_shape(text: Any) -> tuple[Dim, ...]:
+    """Return the dims of a shape that is written as `"B H*G L"` or `"(M, K)"`."""
     if not isinstance(text, str):
         raise HarnessError(f'a shape is text such as "M K", or a harness.Input, not {text!r}')
     tight = re.sub(r"\s*([*+-])\s*", r"\1", text.strip("()[] "))

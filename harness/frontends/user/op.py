@@ -1,10 +1,9 @@
 """`harness.Op`: a spec made from a reference, and an example or a description of its inputs.
 
 A spec is all that the harness knows about an op. Its signatures say which sizes, dtypes and values
-the op takes, and are inferred by calling the reference. A `Case` describes one call, and a
-`PreparedCase` is a case with its tensors made. An oracle judges the results of a prepared case,
-usually with "shadows": float64 runs of the reference with noise that imitates rounding, whose
-spread sets the allowed error.
+the op takes, and are inferred by calling the reference. A `Case` describes one call. An oracle
+judges the call's results, usually with shadows: float64 runs of the reference with noise that
+imitates rounding, whose spread sets the allowed error.
 """
 
 import contextlib
@@ -44,9 +43,9 @@ from ...project.config import dtype_named, one_of, promises_named
 from ..rows.signature import TENSOR_SHAPES
 from . import modules, parts
 from .example import Example, examples_in, parameters_of
+from .inference.draft import CheckedBackwards
 from .inference.from_make import signature_from_make
 from .inference.guess import Guess, guess_signature
-from .inference.probe import CheckedBackwards
 from .inference.signatures import refined_signatures
 from .inputs import Definition, UserInputs, choices_of
 from .last_dim import LastDimInputs
@@ -58,7 +57,7 @@ from .scaled import ScaledOracle
 from .spec_errors import Origin
 
 # The input element counts at which an op that draws random numbers is sampled with many calls.
-_THOROUGH = range(2**10, 2**14)
+_ELEMENTS_FOR_MANY_CALLS = range(2**10, 2**14)
 
 
 class Op(Spec):
@@ -154,8 +153,8 @@ class Op(Spec):
 
     def _set_tensors(self, inputs: Any) -> None:
         """Validate and store `inputs`, which excludes `example=` and `make=`."""
-        ways = [way for way in (inputs, self._example, self._make) if way is not None]
-        if len(ways) > 1 or not isinstance(inputs, Mapping | None):
+        descriptions = [x for x in (inputs, self._example, self._make) if x is not None]
+        if len(descriptions) > 1 or not isinstance(inputs, Mapping | None):
             raise HarnessError("give either `inputs`, a dict of shapes, or `example=`, or `make=`")
         if self._make is not None and not callable(self._make):
             raise HarnessError(f"`make=` takes a function of the sizes, not {self._make!r}")
@@ -200,11 +199,9 @@ class Op(Spec):
     @functools.cached_property
     def _examples(self) -> list[Example]:
         """Return the flattened examples. There are none if the op has `inputs` or `make=`."""
-        return (
-            []
-            if self._tensors or self._make
-            else list(map(self._as_example, self._given_examples()))
-        )
+        if self._tensors or self._make:
+            return []
+        return list(map(self._as_example, self._given_examples()))
 
     def _as_example(self, given: Any) -> Example:
         return Example(given, self._parameter_names, self._state, choices_of(self._arguments))
@@ -305,28 +302,34 @@ class Op(Spec):
         if self._draws(prepared):
             case, backward = prepared.case, isinstance(prepared, PreparedGradientCase)
             plain = not case.layouts and case.values == "normal" and not case.scenario
-            thorough = plain and prepared.elements in _THOROUGH
-            passes = (
+            many_calls = plain and prepared.elements in _ELEMENTS_FOR_MANY_CALLS
+            gradient_args = (
                 (prepared.gradient_names, prepared.grad_outputs)
                 if isinstance(prepared, PreparedGradientCase)
                 else ()
             )
             return TwoSampleOracle(
-                prepared.reference, prepared.values, tolerance, thorough and not backward, *passes
+                prepared.reference,
+                prepared.values,
+                tolerance,
+                many_calls and not backward,
+                *gradient_args,
             )
-        shadows = (
+        shadow_args = (
             prepared.reference,
             lambda: parts.parts_of(prepared),
             dataclasses.replace(tolerance, is_reference=False),  # it never fails against itself
             prepared.device_results,
         )
         if self._scale and prepared.case.scenario != GRADIENT:
-            return ScaledOracle(self._scale, prepared, *shadows)
+            return ScaledOracle(self._scale, prepared, *shadow_args)
         forward = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
-        reach = functools.partial(
+        find_nan_reach = functools.partial(
             nan_reach, forward.reference, prepared.reference, prepared.values, len(forward.values)
         )
-        return ShadowOracle(*shadows, prepared.keep, dict(prepared.gradient_names), reach)
+        return ShadowOracle(
+            *shadow_args, prepared.keep, dict(prepared.gradient_names), find_nan_reach
+        )
 
     def shown_dtypes(self, case: Case) -> Sequence[str]:
         """Return the dtypes that the user has named, in the example's tensors or in `dtypes=`."""
@@ -343,10 +346,12 @@ class Op(Spec):
 
         A change in a number that `make=` returns counts too.
         """
-        calls = [
-            list(map(str, each.call.leaves)) for each in (prepared, prepared.reseeded) if self._make
-        ]
-        return calls[:1] != calls[1:] or super().may_change_result_types(prepared)
+        reseeded = prepared.reseeded
+        if self._make and list(map(str, prepared.call.leaves)) != list(
+            map(str, reseeded.call.leaves)
+        ):
+            return True
+        return super().may_change_result_types(prepared)
 
     def oracle_bytes(self, case: Case) -> int:
         return parts.BYTES_PER_ELEMENT * min(self.inputs.work(case), parts.MAX_ELEMENTS_ON_A_GPU)
@@ -395,6 +400,7 @@ class Op(Spec):
         return {case: is_quick for case, is_quick in cases.items() if case.example in wanted}
 
     def timed_cases(self, seed: int, small: bool) -> Sequence[Case]:
+        """Return the cases to time, with their backward passes if the reference has a gradient."""
         cases = super().timed_cases(seed, small)
         if 0 not in self._differentiable_signatures:
             return cases

@@ -1,9 +1,8 @@
 """Cutting a large call into parts whose shadows fit in memory: by batch, by head, or by row.
 
-Shadows are the float64 runs of the reference from which the allowed error is derived. A
-`PreparedCase` is one call with its tensors: `values` has its inputs, `result_types` the shape and
-dtype of each result, and `contract.raises` says whether the reference refuses it. A call's "work"
-is about the product of its sizes.
+Shadows are the float64 runs of the reference from which the allowed error is derived. In a
+`PreparedCase`, `values` has the input tensors, and `contract.raises` says whether the reference
+refuses them. A call's `work` is about the product of its sizes.
 """
 
 import itertools
@@ -44,11 +43,15 @@ class _Cut:
 
 
 def _slices(shape: Sequence[int], cuts: list[tuple[int, int, range]]) -> tuple[slice, ...]:
-    """Return the index of a part. Each cut has a dim, the size along it, and a range in that."""
+    """Return the slices that select one part of a tensor of this shape.
+
+    Each cut is `(dim, count, part)`: the dim is divided into `count` equal blocks, and the blocks
+    in the range `part` are selected.
+    """
     slices = [slice(None)] * len(shape)
     for dim, count, part in cuts:
-        unit = shape[dim] // count
-        slices[dim] = slice(part.start * unit, part.stop * unit)
+        block_size = shape[dim] // count
+        slices[dim] = slice(part.start * block_size, part.stop * block_size)
     return tuple(slices)
 
 
@@ -68,7 +71,8 @@ def _result_dims(
     ]
     try:
         whole, cut = (
-            small.reference([x.clone() for x in side]) for side in (whole_inputs, cut_inputs)
+            small.reference([x.clone() for x in tensors_given])
+            for tensors_given in (whole_inputs, cut_inputs)
         )
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return None
@@ -89,25 +93,23 @@ def _result_dims(
 
 def _input_dims(tensors: Sequence[TensorParameter], size: str) -> dict[int, int]:
     """Return the dim with this size in each tensor that has it, or nothing if it cannot be cut."""
-    uses = [
+    occurrences = [
         (index, number, dim)
         for index, tensor in enumerate(tensors)
         for number, dim in enumerate(tensor.dims)
         if size in dim.names
     ]
-    dims = {index: number for index, number, _ in uses}
-    is_outermost = all(dim.names[0] == size and not dim.offset for _, _, dim in uses)
+    dims = {index: number for index, number, _ in occurrences}
+    is_outermost = all(dim.names[0] == size and not dim.offset for _, _, dim in occurrences)
     is_indexed = any(tensor.below and size in tensor.below.names for tensor in tensors)
-    return dims if is_outermost and not is_indexed and len(dims) == len(uses) else {}
+    return dims if is_outermost and not is_indexed and len(dims) == len(occurrences) else {}
 
 
 def _cuts(prepared: PreparedCase) -> Iterator[_Cut]:
     """Yield each size along which the call can be cut, as tried on a small copy of it."""
     inputs, case = prepared.spec.inputs, prepared.case
-    signature, dtype = (
-        inputs.signature(case),
-        "float32" if "float32" in inputs.dtypes else case.dtype,
-    )
+    signature = inputs.signature(case)
+    dtype = "float32" if "float32" in inputs.dtypes else case.dtype
     small = prepared.with_case(
         inputs.miniature(case).replace(dtype=dtype, layouts=(), values=PLAIN)
     )
@@ -171,10 +173,10 @@ def parts_of(prepared: PreparedCase) -> Iterator[Part]:
         chosen = list(zip(cuts, ranges, strict=True))
         values = []
         for index, tensor in enumerate(prepared.values):
-            own_cuts = [
+            tensor_cuts = [
                 (c.input_dims[index], c.count, r) for c, r in chosen if index in c.input_dims
             ]
-            values.append(tensor[_slices(tensor.shape, own_cuts)])
+            values.append(tensor[_slices(tensor.shape, tensor_cuts)])
         result_slices = {
             name: _slices(result_type.shape, [(c.result_dims[name], c.count, r) for c, r in chosen])
             for name, result_type in prepared.result_types.items()

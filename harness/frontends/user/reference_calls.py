@@ -17,7 +17,7 @@ from ...model.foreign_messages import is_out_of_host_memory
 
 # Element counts of the largest input. Above the first, a correct reference may be slow. Above the
 # second, it may run out of memory, since it may need the square of that count.
-_QUICK_ELEMENTS, _LIGHT_ELEMENTS = 2**12, 2**16
+_MAX_QUICK_ELEMENTS, _MAX_LOW_MEMORY_ELEMENTS = 2**12, 2**16
 
 
 @dataclass
@@ -37,7 +37,7 @@ def calling_reference(tensors: list[torch.Tensor]) -> Iterator[None]:
     """Watch a call of the reference on these tensors, and tell its bugs from its refusals."""
     elements = max((tensor.numel() for tensor in tensors), default=0)
     try:
-        with OBSERVER.watching(elements <= _QUICK_ELEMENTS):
+        with OBSERVER.watching(elements <= _MAX_QUICK_ELEMENTS):
             yield
     except SystemExit as error:
         raise BrokenReferenceError(f"the reference exits, with status {error.code}") from None
@@ -47,7 +47,7 @@ def calling_reference(tensors: list[torch.Tensor]) -> Iterator[None]:
             raise BrokenReferenceError(message) from None
         if not is_out_of_host_memory(error):
             raise
-        if elements > _LIGHT_ELEMENTS:
+        if elements > _MAX_LOW_MEMORY_ELEMENTS:
             raise not_checked(f"{NO_ROOM}: the reference runs out", Obstacle.MEMORY) from None
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
         raise BrokenReferenceError(f"the reference runs out of memory on {shapes}") from None

@@ -2,7 +2,7 @@
 
 A bound is the error that an element of a result may have. `ShadowOracle` derives the usual one from
 float64 runs of the reference with added noise, and yields it in pieces: slices of the result that
-fit in memory. A `PreparedCase` is one call with its tensors.
+fit in memory.
 """
 
 import dataclasses
@@ -23,30 +23,32 @@ from ..builtin.rounding import FIXED_ROUNDINGS, accumulator
 class ScaledOracle(ShadowOracle):
     """The usual bound, widened by 8 * eps * the size that `scale=` gives to each element."""
 
-    def __init__(self, scale: Callable[..., Any], prepared: PreparedCase, *shadows: Any) -> None:
-        super().__init__(*shadows)
+    def __init__(
+        self, scale: Callable[..., Any], prepared: PreparedCase, *shadow_args: Any
+    ) -> None:
+        super().__init__(*shadow_args)
         self._size_of_terms, self._prepared = scale, prepared
 
     def pieces(self) -> Iterator[Piece]:
         """Yield the expected values, with bounds widened by the user's scale of the terms."""
         values = self._prepared.values
-        wide = [x.double() if x.is_floating_point() else x for x in values]
-        args, kwargs = self._prepared.call.bind(wide)
+        float64_inputs = [x.double() if x.is_floating_point() else x for x in values]
+        args, kwargs = self._prepared.call.bind(float64_inputs)
         result = self._prepared.spec.reference(*args, **kwargs)
-        size = finite(torch.as_tensor(self._size_of_terms(result, *args, **kwargs))).abs()
-        slack = FIXED_ROUNDINGS * accumulator(values[0].dtype).eps * size
-        slacks = {
-            name: slack.expand(x.shape)
+        term_size = finite(torch.as_tensor(self._size_of_terms(result, *args, **kwargs))).abs()
+        extra_error = FIXED_ROUNDINGS * accumulator(values[0].dtype).eps * term_size
+        extra_errors = {
+            name: extra_error.expand(x.shape)
             for name, x in flatten(result).items()
             if torch.is_tensor(x) and x.is_floating_point()
-            if is_expandable_to(slack.shape, x.shape)
+            if is_expandable_to(extra_error.shape, x.shape)
         }
         for piece in super().pieces():
             while piece.refine(2.0):
                 pass
             widened = {
-                name: dataclasses.replace(x, allowed=x.allowed + slacks[name][x.piece])
+                name: dataclasses.replace(x, allowed=x.allowed + extra_errors[name][x.piece])
                 for name, x in piece.expected.items()
-                if name in slacks
+                if name in extra_errors
             }
             yield Piece({**piece.expected, **widened})

@@ -41,6 +41,7 @@ class Origin:
             raise HarnessError(f"{unexpected} {self._describe(error)}") from error
 
     def _describe(self, error: BaseException) -> str:
+        """Return an exception's type and first line, and where the user's file raised it."""
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == self.file]
         first_line = next(iter(str(error).splitlines()), "")

@@ -29,13 +29,13 @@ def poisoned(run: Run, tensors: Sequence[torch.Tensor], distribution: str) -> li
     tensors = [tensor.contiguous() for tensor in tensors]
     try:
         tensors = _with_page_0_unused(run, tensors)
-        masks, expected = _without_gradient(run, tensors), _results(run, tensors)
+        masks, expected = _zero_gradient_masks(run, tensors), _results(run, tensors)
     except (RuntimeError, IndexError, ValueError):  # the call is refused, or has no gradient
         return tensors
     for index, mask in masks.items():
         fills = [tensors[index].masked_fill(mask, value) for value in _FILLS[distribution]]
         trials = ([*tensors[:index], fill, *tensors[index + 1 :]] for fill in fills)
-        if all(_gives(run, trial, expected) for trial in trials):
+        if all(_gives_results(run, trial, expected) for trial in trials):
             tensors[index] = fills[0]
     return tensors
 
@@ -55,7 +55,7 @@ def _with_page_0_unused(run: Run, tensors: list[torch.Tensor]) -> list[torch.Ten
         for row in range(min(len(table), _MOST_ROWS_TRIED)):
             changed = table.clone()
             changed[row, -1] = table[row, 0]
-            if _gives(run, [*before, changed, *after], expected):
+            if _gives_results(run, [*before, changed, *after], expected):
                 swapped = table.masked_fill(table == 0, table[row, -1])
                 swapped[row, -1] = 0
                 return [*before, swapped, *after]
@@ -76,7 +76,7 @@ def _results(run: Run, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return results
 
 
-def _gives(run: Run, tensors: Sequence[torch.Tensor], expected: list[torch.Tensor]) -> bool:
+def _gives_results(run: Run, tensors: Sequence[torch.Tensor], expected: list[torch.Tensor]) -> bool:
     """Return whether the reference takes these tensors, and gives exactly the expected results."""
     try:
         results = _results(run, tensors)
@@ -85,7 +85,7 @@ def _gives(run: Run, tensors: Sequence[torch.Tensor], expected: list[torch.Tenso
     return len(results) == len(expected) and all(map(torch.equal, results, expected))
 
 
-def _without_gradient(run: Run, tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+def _zero_gradient_masks(run: Run, tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
     """Return a mask of the elements with no gradient, for each float tensor that has some."""
     leaves = {
         index: tensor.detach().requires_grad_()
@@ -94,12 +94,12 @@ def _without_gradient(run: Run, tensors: Sequence[torch.Tensor]) -> dict[int, to
     }
     with torch.enable_grad():
         results = _results(run, [leaves.get(index, tensor) for index, tensor in enumerate(tensors)])
-    roots = [result for result in results if result.requires_grad]
-    if not roots:
+    outputs = [result for result in results if result.requires_grad]
+    if not outputs:
         return {}
     generator = torch.Generator().manual_seed(0)
-    weights = [(torch.rand(root.shape, generator=generator) + 1).to(root) for root in roots]
-    gradients = torch.autograd.grad(roots, list(leaves.values()), weights, materialize_grads=True)
+    weights = [(torch.rand(output.shape, generator=generator) + 1).to(output) for output in outputs]
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), weights, materialize_grads=True)
     masks = {index: gradient == 0 for index, gradient in zip(leaves, gradients, strict=True)}
     # A tensor with no gradient at all may be detached, or passed only for the kernel's sake.
     return {index: mask for index, mask in masks.items() if mask.any() and not mask.all()}

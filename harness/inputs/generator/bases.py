@@ -1,8 +1,7 @@
-"""The base cases of a signature, from which the generator departs in one way at a time.
+"""The base cases of a signature: the generator makes other cases by varying these.
 
-A signature describes a family of an op's calls by named sizes. Its "tiled" sizes are those that a
-kernel is likely to cut into tiles, and the others are batch sizes. A "thorough" op
-(`OpInputs.gets_many_cases`) gets about four times as many cases as a "brief" one.
+A signature describes a family of an op's calls by named sizes. Its `tiled_sizes` are those that a
+kernel is likely to cut into tiles, and the others are `batch_sizes`.
 """
 
 import functools
@@ -17,68 +16,82 @@ from ..signature import Signature
 from ..sizes import Size
 
 
-class _Scale(NamedTuple):
+class _BaseSizes(NamedTuple):
     """The sizes of the base cases. Each list runs from the innermost size outwards."""
 
-    odd: Sequence[int]  # none fills a tile, and all differ, so that a mix-up shows
+    odd_sized: Sequence[int]  # none fills a tile, and all differ, so that a mix-up shows
     past_a_tile: Sequence[int]
     odd_batches: Sequence[int]
 
 
-_THOROUGH = _Scale(odd=(37, 21, 19, 23), past_a_tile=(131, 67, 75, 69), odd_batches=(2, 2, 1))
-_BRIEF = _Scale(odd=(37, 5, 7, 11), past_a_tile=(131, 67, 69, 73), odd_batches=(3, 2))
-# A larger input is too much for Triton's interpreter, so its outer sizes are cut to `_FEW`.
-_MAX_ELEMENTS, _FEW = 2**21, 5
-_ROOMY_PARTS = 5  # the number of sequences or experts in the case `roomy`
-_ROOMY_TOTAL = 203  # the number of tokens that they share
+_SIZES_FOR_MANY_CASES = _BaseSizes(
+    odd_sized=(37, 21, 19, 23), past_a_tile=(131, 67, 75, 69), odd_batches=(2, 2, 1)
+)
+_SIZES_FOR_FEW_CASES = _BaseSizes(
+    odd_sized=(37, 5, 7, 11), past_a_tile=(131, 67, 69, 73), odd_batches=(3, 2)
+)
+# A larger input is too much for Triton's interpreter, so its outer sizes are cut to 5.
+_MAX_ELEMENTS, _CUT_SIZE = 2**21, 5
+_SEQUENCE_COUNT = 5  # the number of sequences or experts in `several_sequences`
+_TOKEN_COUNT = 203  # the number of tokens that they share
 _FEW_BATCHES = (2, 2, 1)  # the last number holds for all further batches
 
 
-class Bases:
-    """The base cases of one signature.
+class BaseCases:
+    """The cases of one signature from which the generator derives all other fixed cases.
 
-    For a matmul, `odd` is M=19, K=21, N=37; `tiled` is M=75, K=67, N=131; and `aligned` is 64 in
-    each size, which needs no mask.
+    Attributes:
+        plain: The simplest case, whose sizes are small.
+        half_dtypes: The half-precision dtypes that the op takes or, if none, its first dtype.
     """
 
     def __init__(self, inputs: OpInputs, signature: Signature) -> None:
         self.inputs, self.signature, self.plain = inputs, signature, signature.case()
-        self.scale = _THOROUGH if inputs.gets_many_cases else _BRIEF
+        self.base_sizes = _SIZES_FOR_MANY_CASES if inputs.gets_many_cases else _SIZES_FOR_FEW_CASES
         half_dtypes = [dtype for dtype in signature.dtypes if dtype.endswith("float16")]
         self.half_dtypes = half_dtypes or [self.plain.dtype]
 
     @functools.cached_property
-    def odd(self) -> Case:
-        return self.with_tiled_sizes(self.scale.odd, self.scale.odd_batches)
+    def odd_sized(self) -> Case:
+        """Return a case with odd sizes that fill no tile, such as M=19, K=21, N=37 for a matmul."""
+        return self.with_tiled_sizes(self.base_sizes.odd_sized, self.base_sizes.odd_batches)
 
     @functools.cached_property
-    def tiled(self) -> Case:
-        return self.with_tiled_sizes(self.scale.past_a_tile)
+    def multi_tile(self) -> Case:
+        """Return a case whose sizes span several tiles, such as M=75, K=67, N=131 for a matmul."""
+        return self.with_tiled_sizes(self.base_sizes.past_a_tile)
 
     @functools.cached_property
     def aligned(self) -> Case:
+        """Return a case with 64 in each tiled size, for which a kernel needs no mask."""
         return self.with_tiled_sizes([64])
 
     @functools.cached_property
-    def odd_with_one_batch(self) -> Case:
-        """Return `odd` with every batch size 1, which is cheaper. A brief op gets `odd` itself."""
+    def odd_sized_one_batch(self) -> Case:
+        """Return `odd_sized`, made cheaper by batch sizes of 1 if the op gets many cases."""
         return (
-            self.with_tiled_sizes(self.scale.odd, [1]) if self.inputs.gets_many_cases else self.odd
+            self.with_tiled_sizes(self.base_sizes.odd_sized, [1])
+            if self.inputs.gets_many_cases
+            else self.odd_sized
         )
 
     @functools.cached_property
-    def roomy(self) -> Case:
-        """Return `odd` with five sequences or experts, and enough tokens to fill several tiles."""
-        sizes, odd = dict[str, int](), self.signature.sizes_of(self.odd)
+    def several_sequences(self) -> Case:
+        """Return `odd_sized` with five sequences or experts, and tokens for several tiles."""
+        sizes, odd_sizes = dict[str, int](), self.signature.sizes_of(self.odd_sized)
         for tensor in self.signature.tensors:
             if tensor.total:
-                sizes |= {name: _ROOMY_PARTS for dim in tensor.dims[:1] for name in dim.names[:1]}
-                if tensor.total.names and tensor.total.evaluate(odd) < _ROOMY_TOTAL:
+                sizes |= {
+                    name: _SEQUENCE_COUNT for dim in tensor.dims[:1] for name in dim.names[:1]
+                }
+                if tensor.total.names and tensor.total.evaluate(odd_sizes) < _TOKEN_COUNT:
                     name = min(
                         tensor.total.names, key=lambda n: len(self.signature.size_named[n].allowed)
                     )
-                    sizes[name] = odd[name] * _ROOMY_TOTAL // max(tensor.total.evaluate(odd), 1)
-        return self._first_valid([odd | sizes, odd])
+                    sizes[name] = (
+                        odd_sizes[name] * _TOKEN_COUNT // max(tensor.total.evaluate(odd_sizes), 1)
+                    )
+        return self._first_valid([odd_sizes | sizes, odd_sizes])
 
     @functools.cached_property
     def example(self) -> Case:
@@ -93,43 +106,46 @@ class Bases:
         Some sizes may not go below the example's, and others, such as a window's, may not grow.
         """
         signature = self.signature
-        wanted = {s: values[signature.depth_of(s) % len(values)] for s in signature.tiled_sizes}
+        wanted = {s: values[signature.tiled_index(s) % len(values)] for s in signature.tiled_sizes}
         batch_values = itertools.chain(batches, itertools.repeat(batches[-1]))
         wanted |= zip(signature.batch_sizes, batch_values, strict=False)
         examples = {size.name: size.example for size in signature.sizes if not size.broadcasts_to}
         grown = [(s.name, max(wanted[s], s.example)) for s in signature.sizes if s in wanted]
-        tries = [
+        # If the op refuses the wanted sizes, fewer and fewer of them grow past the example's.
+        candidates = [
             {size.name: value for size, value in wanted.items()},
             *(dict(grown[:count]) for count in range(len(grown), -1, -1)),
         ]
-        return self._affordable(self._first_valid(examples | sizes for sizes in tries))
+        return self._within_element_limit(
+            self._first_valid(examples | sizes for sizes in candidates)
+        )
 
-    def _affordable(self, case: Case) -> Case:
+    def _within_element_limit(self, case: Case) -> Case:
         """Return the case with outer sizes cut until no input has over `_MAX_ELEMENTS` elements."""
         for size in reversed(self.signature.tiled_sizes if self.inputs.gets_many_cases else ()):
             if not self.inputs.is_valid(case) or self.inputs.elements(case) <= _MAX_ELEMENTS:
                 break
-            value = min(self.signature.sizes_of(case)[size.name], _FEW)
+            value = min(self.signature.sizes_of(case)[size.name], _CUT_SIZE)
             if self.inputs.is_valid(smaller := self.signature.with_sizes(case, {size.name: value})):
                 case = smaller
         return case
 
-    def varied(self, size: Size, value: int) -> Case:
+    def with_one_size(self, size: Size, value: int) -> Case:
         """Return a case in which one size has this value, and the others are small."""
         signature, others = self.signature, dict[str, int]()
         if self.inputs.gets_many_cases and value > 2:
             others |= {batch.name: 1 for batch in signature.batch_sizes}
         if self.inputs.gets_many_cases and value > 1000:
             others |= {other.name: min(other.small, 3) for other in signature.tiled_sizes}
-        tries = [others]
+        candidates = [others]
         if not self.inputs.gets_many_cases:
-            tries.append(dict.fromkeys(signature.size_named, 2))
-            tries.append({other.name: other.example for other in signature.sizes})
-        return self._first_valid(sizes | {size.name: value} for sizes in tries)
+            candidates.append(dict.fromkeys(signature.size_named, 2))
+            candidates.append({other.name: other.example for other in signature.sizes})
+        return self._first_valid(sizes | {size.name: value} for sizes in candidates)
 
-    def _first_valid(self, tries: Iterable[dict[str, int]]) -> Case:
+    def _first_valid(self, candidates: Iterable[dict[str, int]]) -> Case:
         """Return the first valid case with one of these sets of sizes, or else the last case."""
-        for sizes in tries:
+        for sizes in candidates:
             case = self.signature.with_sizes(self.plain, sizes)
             if self.inputs.is_valid(case):
                 break
@@ -137,9 +153,9 @@ class Bases:
 
     def with_equal_sizes(self, case: Case) -> Case:
         """Return the case with any tiled sizes that are equal in the example made equal again."""
-        sizes, tiled = self.signature.sizes_of(case), self.signature.tiled_sizes
-        by_example = {size.example: sizes[size.name] for size in reversed(tiled)}
-        return self.signature.with_sizes(case, {s.name: by_example[s.example] for s in tiled})
+        sizes, tiled_sizes = self.signature.sizes_of(case), self.signature.tiled_sizes
+        by_example = {size.example: sizes[size.name] for size in reversed(tiled_sizes)}
+        return self.signature.with_sizes(case, {s.name: by_example[s.example] for s in tiled_sizes})
 
     def with_each_choice(self, case: Case) -> Iterator[Case]:
         """Yield the case with each other value of one argument, or without one optional tensor."""

@@ -91,7 +91,9 @@ def _draw_sizes(
     order = data.draw(st.permutations(signature.sizes))
     for number, size in enumerate(order):
         others = {name: max(value, 1) for name, value in sizes.items() if name != size.name}
-        limit = min(max_elements // math.prod(others.values()) >> len(order) - number - 1, max_size)
+        # Leave a factor of 2 for each size that is still to be drawn.
+        still_to_draw = len(order) - number - 1
+        limit = min((max_elements // math.prod(others.values())) >> still_to_draw, max_size)
         if signature.is_batch(size.name):
             batches = math.prod(n for name, n in others.items() if signature.is_batch(name))
             limit = min(limit, max_batches // batches)

@@ -1,10 +1,10 @@
-"""The fixed cases, which every check of an op runs. Each group says which faults it is for.
+"""The fixed cases, which every check of an op runs. Each function says which faults it is for.
 
-Each group is a function that takes the `Bases` of one signature (one family of the op's calls).
-Those are starting cases: `plain` is small, `odd` fills no tile, `tiled` spans several tiles, and
-`aligned` needs no mask. The group varies them, and yields each case with whether the quick profile
-(the shortest check) runs it. A "thorough" op gets about four times as many cases as a "brief" one,
-such as an operator of aten.
+Most functions vary the `BaseCases` of one signature (one family of the op's calls): `plain` is
+small, `odd_sized` has odd sizes that fill no tile, `multi_tile` spans several tiles, and `aligned`
+needs no mask. They yield pairs `(case, is_quick)`, where `is_quick` says whether `--profile quick`
+runs the case. An op without `gets_many_cases`, such as an operator of aten, gets about a quarter as
+many cases.
 """
 
 import functools
@@ -17,10 +17,10 @@ from ..domains import DECIDED_BY_LAST, FOR_PREDICATES, STRUCTURE_EDGES
 from ..op_inputs import OpInputs
 from ..parameters import Domain
 from ..sizes import Size
-from .bases import Bases
+from .bases import BaseCases
 
-# Cases, each with whether the quick profile has it.
-Tagged = Iterator[tuple[Case, bool]]
+# Pairs `(case, is_quick)`.
+CasesWithQuickFlag = Iterator[tuple[Case, bool]]
 
 LONG = 4097  # one past the largest usual tile
 VERY_LONG = 70001  # past a grid's limit of 65,535
@@ -36,8 +36,9 @@ _TILE_EDGES = (
 # Each batch takes a program of its own, which is expensive in the interpreter.
 _BATCH_EDGES = (0, 1, 2, 7, 9, 16, 17, 33)
 _QUICK_EDGES = (0, 1, 17, 65)
-_BRIEF_LONG = 4099
-_BRIEF_EDGES = (_BRIEF_LONG, 1, 0, 64, 1025, VERY_LONG)
+# The values at which a size is tried if the op gets few cases.
+_LONG_PRIME = 4099
+_FEW_EDGES = (_LONG_PRIME, 1, 0, 64, 1025, VERY_LONG)
 _MAX_COMBINATIONS = 32  # of the values of an op's arguments
 # The largest `OpInputs.work` (about the product of the sizes) at which the user's example is run as
 # it is: in any profile, and in the quick one.
@@ -54,68 +55,86 @@ def fixed_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     if inputs.is_generated_in_advance:
         return inputs.listed_cases()
     generated = ((inputs.with_short_loops(case), is_quick) for case, is_quick in generate(inputs))
-    return merged([*inputs.listed_cases().items(), *generated])
+    return without_duplicates([*inputs.listed_cases().items(), *generated])
 
 
-def merged(tagged: Iterable[tuple[Case, bool]]) -> dict[Case, bool]:
+def without_duplicates(flagged: Iterable[tuple[Case, bool]]) -> dict[Case, bool]:
     """Return each case once. It is quick if any of its copies is."""
     cases: dict[Case, bool] = {}
-    for case, is_quick in tagged:
+    for case, is_quick in flagged:
         cases[case] = is_quick or cases.get(case, False)
     return cases
 
 
-def generate(inputs: OpInputs) -> Tagged:
+def generate(inputs: OpInputs) -> CasesWithQuickFlag:
     """Yield the cases of each signature, with those likeliest to show a fault first."""
-    main, *others = (Bases(inputs, signature) for signature in inputs.signatures)
+    main, *others = (BaseCases(inputs, signature) for signature in inputs.signatures)
     if inputs.gets_many_cases:
-        groups = (_dtypes, _example, _sizes, _arguments, _layouts, _values, _predicates, _pairs)
-        for bases, group in itertools.product((main, *others), (*groups, _on_a_gpu)):
-            yield from group(bases)
+        makers = (
+            _dtype_cases,
+            _example_cases,
+            _size_cases,
+            _argument_cases,
+            _layout_cases,
+            _distribution_cases,
+            _predicate_cases,
+            _combined_cases,
+            _gpu_only_cases,
+        )
+        for bases, make_cases in itertools.product((main, *others), makers):
+            yield from make_cases(bases)
         return
-    yield from ((main.odd, True), (main.tiled, True))
-    yield from _layouts(main)
-    yield from _other_signatures(main, others)
-    for group in (_dtypes, _values, _predicates, _mixed_tensors, _arguments, _sizes):
-        yield from group(main)
-    if not inputs.lists_pairs:
-        yield from _pairs(main)
+    yield from ((main.odd_sized, True), (main.multi_tile, True))
+    yield from _layout_cases(main)
+    yield from _other_signature_cases(main, others)
+    for make_cases in (
+        _dtype_cases,
+        _distribution_cases,
+        _predicate_cases,
+        _mixed_tensor_cases,
+        _argument_cases,
+        _size_cases,
+    ):
+        yield from make_cases(main)
+    if not inputs.lists_combinations:
+        yield from _combined_cases(main)
 
 
-def _other_signatures(main: Bases, others: list[Bases]) -> Tagged:
+def _other_signature_cases(main: BaseCases, others: list[BaseCases]) -> CasesWithQuickFlag:
     """Yield a few cases of each signature after the first.
 
-    The quick profile runs one case of the first three, and of each that has a new argument.
+    The quick profile runs one case for each of the first three of these signatures, and for any
+    later one that has an argument which no earlier one has.
     """
     seen = {name for name, _ in main.plain.args}
     for number, bases in enumerate(others):
         names = {name for name, _ in bases.plain.args}
-        yield bases.odd, number < 3 or not names <= seen
-        yield bases.tiled, False
-        yield _strided_and_broadcast(bases, bases.odd)[-1], False
+        yield bases.odd_sized, number < 3 or not names <= seen
+        yield bases.multi_tile, False
+        yield _strided_and_broadcast(bases, bases.odd_sized)[-1], False
         seen |= names
 
 
-def _dtypes(bases: Bases) -> Tagged:
+def _dtype_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each dtype: at sizes that need masks, that need none, and that span several tiles."""
     inputs, gets_many_cases = bases.inputs, bases.inputs.gets_many_cases
     for dtype in bases.signature.dtypes:
         if gets_many_cases:
             yield inputs.with_dtype(bases.plain, dtype), True
-        case = inputs.with_dtype(bases.odd, dtype)
+        case = inputs.with_dtype(bases.odd_sized, dtype)
         yield case, gets_many_cases or dtype in ("bfloat16", "int32")
         if dtype not in FLOATS and not gets_many_cases:  # integers have distributions of their own
             yield from ((case.replace(values=v), False) for v in inputs.special_distributions(case))
         if gets_many_cases:
             yield inputs.with_dtype(bases.aligned, dtype), False
-            yield inputs.with_dtype(bases.tiled, dtype), False
+            yield inputs.with_dtype(bases.multi_tile, dtype), False
 
 
-def _example(bases: Bases) -> Tagged:
-    """Yield cases like the user's example: with the same sizes equal, and with its very values."""
-    yield bases.tiled, True
-    yield bases.with_equal_sizes(bases.odd), True
-    yield bases.with_equal_sizes(bases.tiled).replace(dtype=bases.half_dtypes[0]), False
+def _example_cases(bases: BaseCases) -> CasesWithQuickFlag:
+    """Yield the user's example itself, and cases in which the same sizes are equal as in it."""
+    yield bases.multi_tile, True
+    yield bases.with_equal_sizes(bases.odd_sized), True
+    yield bases.with_equal_sizes(bases.multi_tile).replace(dtype=bases.half_dtypes[0]), False
     work, tensors = bases.inputs.work(bases.example), bases.signature.tensors
     if work <= _MAX_EXAMPLE_WORK:
         yield bases.example, work <= _MAX_QUICK_EXAMPLE_WORK
@@ -132,95 +151,98 @@ def _example(bases: Bases) -> Tagged:
             yield case, work <= _MAX_QUICK_EXAMPLE_WORK
 
 
-def _sizes(bases: Bases) -> Tagged:
+def _size_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each size in turn at the edges of tiles, to show dropped ends and missing masks."""
     for size in bases.signature.sizes:
         if size.broadcasts_to:
-            yield bases.signature.with_sizes(bases.odd, {size.name: 2}), True
+            yield bases.signature.with_sizes(bases.odd_sized, {size.name: 2}), True
         elif size.is_swept and bases.inputs.gets_many_cases:
-            yield from _every_edge(bases, size)
+            yield from _tile_edge_cases(bases, size)
         elif size.is_swept:
-            for value in _BRIEF_EDGES:
-                case = bases.varied(size, value)
-                yield case, case.shape[-1:] == (_BRIEF_LONG,)
-            if bases.inputs.special_distributions(bases.odd):
-                case = bases.varied(size, _BRIEF_LONG)
+            for value in _FEW_EDGES:
+                case = bases.with_one_size(size, value)
+                yield case, case.shape[-1:] == (_LONG_PRIME,)
+            if bases.inputs.special_distributions(bases.odd_sized):
+                case = bases.with_one_size(size, _LONG_PRIME)
                 yield case.replace(dtype=bases.half_dtypes[0], values="positive"), False
 
 
-def _every_edge(bases: Bases, size: Size) -> Tagged:
+def _tile_edge_cases(bases: BaseCases, size: Size) -> CasesWithQuickFlag:
     """Yield a case for each edge value of one size, and whether the quick profile runs it."""
     is_batch = size in bases.signature.batch_sizes
     for value in size.allowed or (_BATCH_EDGES if is_batch else _TILE_EDGES):
-        yield bases.varied(size, value), value in _QUICK_EDGES or bool(size.allowed)
+        yield bases.with_one_size(size, value), value in _QUICK_EDGES or bool(size.allowed)
         if size.step > 1 and value > size.step:  # the multiple below the edge
-            yield bases.varied(size, value - size.step + 1), False
+            yield bases.with_one_size(size, value - size.step + 1), False
     for value in size.allowed:
-        case = bases.signature.with_sizes(bases.odd, {size.name: value})
+        case = bases.signature.with_sizes(bases.odd_sized, {size.name: value})
         yield case.replace(dtype=bases.half_dtypes[0]), False
     if is_batch or size.allowed:
         return
-    yield bases.varied(size, LONG), True
-    yield bases.varied(size, VERY_LONG), False
+    yield bases.with_one_size(size, LONG), True
+    yield bases.with_one_size(size, VERY_LONG), False
     # An argument, such as a causal mask, may hide all but the start of a long size.
     for value in (129, LONG * 3 // 2):
-        for case in bases.with_each_choice(bases.varied(size, value)):
+        for case in bases.with_each_choice(bases.with_one_size(size, value)):
             yield case, value > LONG
     # A long sum of positive terms shows a low-precision accumulator. A sum of whole numbers is
     # exact, so it shows a dropped term.
-    long = bases.varied(size, LONG).replace(dtype=bases.half_dtypes[-1])
+    long = bases.with_one_size(size, LONG).replace(dtype=bases.half_dtypes[-1])
     yield long.replace(values="positive"), True
     yield long.replace(values="whole"), False
     # Equal terms all round in the same direction, so the errors of a narrow accumulator add up.
     yield long.replace(values="constant", dtype=bases.half_dtypes[0]), True
 
 
-def _arguments(bases: Bases) -> Tagged:
+def _argument_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each value of each argument at several sizes, and combinations of the arguments."""
     choices = bases.signature.choices
     if not bases.inputs.gets_many_cases:
-        yield from ((case, False) for case in bases.with_each_choice(bases.odd))
+        yield from ((case, False) for case in bases.with_each_choice(bases.odd_sized))
         return
     combinations = list(itertools.product(*(choice.labels for choice in choices)))
     for labels in combinations[:: math.ceil(len(combinations) / _MAX_COMBINATIONS)]:
         arguments = {choice.name: label for choice, label in zip(choices, labels, strict=True)}
-        yield bases.odd.with_args(**arguments), True
-    for base in (
+        yield bases.odd_sized.with_args(**arguments), True
+    for start in (
         bases.plain,
-        bases.odd.replace(dtype=bases.half_dtypes[0]),
-        bases.tiled,
-        bases.with_tiled_sizes(bases.scale.past_a_tile[1::-1]),  # the other size is the longer
-        bases.with_equal_sizes(bases.tiled),
+        bases.odd_sized.replace(dtype=bases.half_dtypes[0]),
+        bases.multi_tile,
+        bases.with_tiled_sizes(bases.base_sizes.past_a_tile[1::-1]),  # the other size is the longer
+        bases.with_equal_sizes(bases.multi_tile),
     ):
-        yield from ((case, base == bases.plain) for case in bases.with_each_choice(base))
+        yield from ((case, start == bases.plain) for case in bases.with_each_choice(start))
 
 
-def _layouts(bases: Bases) -> Tagged:
+def _layout_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each tensor in each layout, to show ignored strides and assumed alignment."""
     gets_many_cases, signature = bases.inputs.gets_many_cases, bases.signature
-    small = aligned = bases.odd
+    small = aligned = bases.odd_sized
     if gets_many_cases:
         small = bases.with_tiled_sizes([size.small for size in signature.tiled_sizes] or [1])
         aligned = bases.aligned.replace(dtype=bases.half_dtypes[0])
     tensors = bases.inputs.call(small).tensors if bases.inputs.is_valid(small) else []
-    in_example = {tensor.name: tensor.layout for tensor in signature.tensors if tensor.layout}
+    example_layouts = {tensor.name: tensor.layout for tensor in signature.tensors if tensor.layout}
     quick_for_all = ["offset"] if gets_many_cases else ["stepped"]
     if not gets_many_cases and any(len(tensor.shape) > 1 for tensor in tensors):
         quick_for_all.append("transposed")
     for layout in LAYOUTS[1:] if gets_many_cases else ("stepped", "transposed", "offset"):
-        base = bases.odd if layout == "stepped" else aligned
-        yield base.replace(layouts=[layout] * len(tensors)), layout in quick_for_all
+        start = bases.odd_sized if layout == "stepped" else aligned
+        yield start.replace(layouts=[layout] * len(tensors)), layout in quick_for_all
     for index, tensor in enumerate(tensors):
         for layout in _layouts_of_rank(len(tensor.shape)):
-            yield (
-                small.with_layout(index, layout),
-                gets_many_cases and layout in ("transposed", "stepped"),
-            )
-        if tensor.name in in_example:
-            yield small.with_layout(index, in_example[tensor.name]), True
+            is_quick = gets_many_cases and layout in ("transposed", "stepped")
+            yield small.with_layout(index, layout), is_quick
+        if tensor.name in example_layouts:
+            yield small.with_layout(index, example_layouts[tensor.name]), True
     mixed = itertools.cycle(("padded", "transposed", "stepped"))
     yield small.replace(layouts=itertools.islice(mixed, len(tensors))), False
-    yield bases.odd.replace(layouts=[in_example.get(t.name, "contiguous") for t in tensors]), True
+    yield (
+        bases.odd_sized.replace(
+            layouts=[example_layouts.get(t.name, "contiguous") for t in tensors]
+        ),
+        True,
+    )
 
 
 def _layouts_of_rank(rank: int) -> list[str]:
@@ -233,14 +255,14 @@ def _layouts_of_rank(rank: int) -> list[str]:
     return [*LAYOUTS[1:], *(ORDER + ":".join(map(str, order)) for order in swaps)]
 
 
-def _values(bases: Bases) -> Tagged:
+def _distribution_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each input distribution, and masks that hide all of a row's first tiles."""
     tiled_sizes, gets_many_cases = bases.signature.tiled_sizes, bases.inputs.gets_many_cases
-    for number, values in enumerate(bases.inputs.special_distributions(bases.odd)):
+    for number, values in enumerate(bases.inputs.special_distributions(bases.odd_sized)):
         if values.rpartition(":")[2] in STRUCTURE_EDGES:
-            yield from _structure_edge(bases, values)
+            yield from _index_edge_cases(bases, values)
             continue
-        case = bases.odd_with_one_batch.replace(values=values)
+        case = bases.odd_sized_one_batch.replace(values=values)
         yield case, gets_many_cases or number == 0
         if not gets_many_cases:
             continue
@@ -252,86 +274,96 @@ def _values(bases: Bases) -> Tagged:
         ):
             for size in reversed(tiled_sizes):
                 length = LONG if size == tiled_sizes[0] else 257
-                yield bases.varied(size, length).replace(values=values), True
+                yield bases.with_one_size(size, length).replace(values=values), True
 
 
-def _structure_edge(bases: Bases, values: str) -> Tagged:
+def _index_edge_cases(bases: BaseCases, values: str) -> CasesWithQuickFlag:
     """Yield an edge case of offsets or indices, such as an empty sequence, at two sizes."""
-    case = bases.roomy.replace(values=values)
+    case = bases.several_sequences.replace(values=values)
     yield case, True
-    yield bases.odd.replace(values=values, dtype=bases.half_dtypes[0]), False
+    yield bases.odd_sized.replace(values=values, dtype=bases.half_dtypes[0]), False
     yield from ((chosen, False) for chosen in bases.with_each_choice(case))
 
 
-def _pairs(bases: Bases) -> Tagged:
-    """Yield each argument's values, and tiled sizes, together with layouts and broadcasting."""
+def _combined_cases(bases: BaseCases) -> CasesWithQuickFlag:
+    """Yield cases that combine strided or broadcast tensors with other arguments and sizes."""
     signature, count = bases.signature, len(bases.signature.tensors)
     if not bases.inputs.gets_many_cases:
-        yield from _brief_pairs(bases)
+        yield from _few_combined_cases(bases)
         return
     broadcasting = [
-        signature.with_sizes(bases.odd, {s.name: 2}) for s in signature.sizes if s.broadcasts_to
+        signature.with_sizes(bases.odd_sized, {s.name: 2})
+        for s in signature.sizes
+        if s.broadcasts_to
     ]
-    for base in broadcasting:
-        yield base.replace(layouts=["transposed"] * count), False
-    strided = [bases.odd.replace(layouts=[layout] * count) for layout in ("transposed", "stepped")]
-    for base in (*strided, *broadcasting):
-        yield from ((case, False) for case in bases.with_each_choice(base))
-    yield bases.tiled.replace(layouts=["transposed"] * count), False
+    for start in broadcasting:
+        yield start.replace(layouts=["transposed"] * count), False
+    strided = [
+        bases.odd_sized.replace(layouts=[layout] * count) for layout in ("transposed", "stepped")
+    ]
+    for start in (*strided, *broadcasting):
+        yield from ((case, False) for case in bases.with_each_choice(start))
+    yield bases.multi_tile.replace(layouts=["transposed"] * count), False
 
 
-def _strided_and_broadcast(bases: Bases, case: Case) -> list[Case]:
+def _strided_and_broadcast(bases: BaseCases, case: Case) -> list[Case]:
     """Return the case with strided tensors and, if the op takes that, with one broadcast too."""
     tensors = bases.signature.tensors
-    varied = [case.replace(layouts=["transposed"] * len(tensors))]
+    variants = [case.replace(layouts=["transposed"] * len(tensors))]
     if bases.inputs.may_broadcast and len(tensors) > 1:
         signature = bases.inputs.signature(case)
         shape = signature.tensors[1].shape(signature.sizes_of(case))
-        broadcast = signature.with_other_tensor(varied[0], tensors[1].name, shape=(*shape[:-1], 1))
-        varied += [broadcast] if broadcast and bases.inputs.is_valid(broadcast) else []
-    return varied
+        broadcast = signature.with_tensor_changed(
+            variants[0], tensors[1].name, shape=(*shape[:-1], 1)
+        )
+        variants += [broadcast] if broadcast and bases.inputs.is_valid(broadcast) else []
+    return variants
 
 
-def _brief_pairs(bases: Bases) -> Tagged:
+def _few_combined_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield one case for each value of an argument, which is also large, strided and broadcast."""
-    varied = _strided_and_broadcast(bases, bases.tiled)
-    yield from ((case, False) for case in (*varied, *bases.with_each_choice(varied[-1])))
+    variants = _strided_and_broadcast(bases, bases.multi_tile)
+    yield from ((case, False) for case in (*variants, *bases.with_each_choice(variants[-1])))
     # A comparison with a number needs elements that are equal to it.
     if bases.inputs.may_broadcast and "ties" not in bases.plain.values:
-        yield from ((c, False) for c in bases.with_each_choice(bases.odd.replace(values="ties")))
+        yield from (
+            (c, False) for c in bases.with_each_choice(bases.odd_sized.replace(values="ties"))
+        )
 
 
-def _predicates(bases: Bases) -> Tagged:
+def _predicate_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """For an op that returns bools, yield equal tensors, and ones whose last element decides."""
     if not bases.signature.is_predicate:
         return
     has_pair = len(bases.signature.tensors) > 1
-    long_cases = [bases.varied(size, _BRIEF_LONG) for size in bases.signature.tiled_sizes[:2]]
+    long_cases = [
+        bases.with_one_size(size, _LONG_PRIME) for size in bases.signature.tiled_sizes[:2]
+    ]
     for values in (name for name in FOR_PREDICATES if has_pair or "equal" not in name):
-        for case in (bases.odd, *(long_cases if values in DECIDED_BY_LAST else ())):
+        for case in (bases.odd_sized, *(long_cases if values in DECIDED_BY_LAST else ())):
             shaped = _with_one_shape(bases, case) if "equal" in values else case
-            yield shaped.replace(values=values), case != bases.odd
+            yield shaped.replace(values=values), case != bases.odd_sized
 
 
-def _with_one_shape(bases: Bases, case: Case) -> Case:
+def _with_one_shape(bases: BaseCases, case: Case) -> Case:
     """Return the case with its second tensor shaped like the first, if the op takes that."""
     signature = bases.inputs.signature(case)
     first, second = signature.tensors[:2]
     shape = first.shape(signature.sizes_of(case))
-    alike = signature.with_other_tensor(case, second.name, shape=shape)
+    alike = signature.with_tensor_changed(case, second.name, shape=shape)
     return alike if alike and bases.inputs.is_valid(alike) else case
 
 
-def _mixed_tensors(bases: Bases) -> Tagged:
+def _mixed_tensor_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield tensors that broadcast, that have another dtype, or that are plain numbers."""
     if not bases.inputs.may_broadcast:
         return
-    odd = bases.odd
-    signature = bases.inputs.signature(odd)
-    sizes, is_float = signature.sizes_of(odd), odd.dtype in FLOATS
-    zero_dims = odd
+    odd_sized = bases.odd_sized
+    signature = bases.inputs.signature(odd_sized)
+    sizes, is_float = signature.sizes_of(odd_sized), odd_sized.dtype in FLOATS
+    zero_dims = odd_sized
     for tensor in signature.tensors:
-        zero_dims = signature.with_other_tensor(zero_dims, tensor.name, shape=()) or zero_dims
+        zero_dims = signature.with_tensor_changed(zero_dims, tensor.name, shape=()) or zero_dims
     yield zero_dims, False
     operands = [
         t for t in signature.tensors if not t.dtype and t.domain in (Domain.ANY, Domain.SORTED)
@@ -348,16 +380,17 @@ def _mixed_tensors(bases: Bases) -> Tagged:
         if number:
             changes.append({"number": 2.5 if is_float else 3})
         for change in changes:
-            if case := signature.with_other_tensor(odd, tensor.name, **change):
-                yield case, number == 1 and change is changes[1] and len(shape) > 1
+            if case := signature.with_tensor_changed(odd_sized, tensor.name, **change):
+                broadcasts_last_dim = change is changes[1] and len(shape) > 1
+                yield case, number == 1 and broadcasts_last_dim
 
 
-def _on_a_gpu(bases: Bases) -> Tagged:
+def _gpu_only_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield grids past 65,535, offsets past 32 bits, side streams and a second GPU."""
     signature, first = bases.signature, bases.signature.tensors[0]
     for size in signature.batch_sizes:
         if not size.allowed:
-            yield bases.varied(size, VERY_LONG), False
+            yield bases.with_one_size(size, VERY_LONG), False
     if first.dims and first.dims[0].names and bases.inputs.can_be_huge:
         outer = signature.size_named[first.dims[0].names[0]]
         row = dict.fromkeys(first.dims[-1].names, 4096) if len(first.dims) == 2 else {}
@@ -367,5 +400,5 @@ def _on_a_gpu(bases: Bases) -> Tagged:
         huge = signature.with_sizes(one_slice, {outer.name: 2**31 // slice_elements + 8})
         if not (outer.allowed or outer.broadcasts_to) and bases.inputs.work(huge) <= 2**40:
             yield huge.replace(dtype=bases.half_dtypes[-1]), False
-    yield bases.tiled.replace(scenario=STREAMS), True
-    yield bases.tiled.replace(scenario=OTHER_DEVICE), False
+    yield bases.multi_tile.replace(scenario=STREAMS), True
+    yield bases.multi_tile.replace(scenario=OTHER_DEVICE), False

@@ -1,7 +1,8 @@
 """The fixed cases whose backward pass is judged too.
 
-Each case comes with whether the quick profile (the shortest check) runs it. `Bases` holds the
-starting cases of one signature, such as `odd` and `tiled`, which are varied in one way at a time.
+The functions yield pairs `(case, is_quick)`, where `is_quick` says whether `--profile quick` runs
+the case. They vary the `BaseCases` of a signature: `plain` is small, `odd_sized` fills no tile,
+`multi_tile` spans several tiles, and `aligned` needs no mask.
 """
 
 import functools
@@ -9,11 +10,11 @@ from collections.abc import Mapping
 
 from ...model.case import Case
 from ..op_inputs import OpInputs
-from .bases import Bases
-from .fixed import LONG, Tagged, merged
+from .bases import BaseCases
+from .fixed import LONG, CasesWithQuickFlag, without_duplicates
 
 # The endings of the names of the input distributions that a backward pass must treat specially.
-_TELLING_VALUES = (
+_BACKWARD_DISTRIBUTIONS = (
     "ignored",
     "repeated",
     "from_the_end",
@@ -24,7 +25,7 @@ _TELLING_VALUES = (
 )
 
 # The same for offsets and lengths: empty sequences, one long one, and lengths beside a tile's.
-_TELLING_EDGES = ("empty", "one_takes_all", "beside_tiles")
+_BACKWARD_LENGTH_EDGES = ("empty", "one_takes_all", "beside_tiles")
 
 
 @functools.cache
@@ -33,40 +34,47 @@ def gradient_cases(inputs: OpInputs) -> Mapping[Case, bool]:
 
     The caller must still drop the cases in which the reference has no gradient.
     """
-    tagged = list(inputs.listed_gradient_cases().items())
+    flagged = list(inputs.listed_gradient_cases().items())
     for signature in inputs.signatures if inputs.gets_many_cases else inputs.signatures[:1]:
-        bases = Bases(inputs, signature)
+        bases = BaseCases(inputs, signature)
         if inputs.gets_many_cases:
-            tagged += _like_the_forward_cases(bases)
-        tagged += _strided_gradients(bases)
-    return merged((inputs.with_short_loops(case), is_quick) for case, is_quick in tagged)
+            flagged += _like_the_forward_cases(bases)
+        flagged += _strided_gradients(bases)
+    return without_duplicates(
+        (inputs.with_short_loops(case), is_quick) for case, is_quick in flagged
+    )
 
 
-def _like_the_forward_cases(bases: Bases) -> Tagged:
+def _like_the_forward_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each dtype, each argument, each size, and the distributions that matter here."""
-    signature, small = bases.signature, bases.odd_with_one_batch
+    signature, small = bases.signature, bases.odd_sized_one_batch
     for dtype in signature.dtypes:
         yield bases.plain.replace(dtype=dtype), dtype == bases.plain.dtype
         yield small.replace(dtype=dtype), True
-    for base in (bases.tiled, bases.aligned.replace(dtype=bases.half_dtypes[-1])):
-        yield from ((case, case == bases.tiled) for case in (base, *bases.with_each_choice(base)))
+    for start in (bases.multi_tile, bases.aligned.replace(dtype=bases.half_dtypes[-1])):
+        yield from (
+            (case, case == bases.multi_tile) for case in (start, *bases.with_each_choice(start))
+        )
     yield from ((case, True) for case in bases.with_each_choice(small))
     for size in signature.sizes:
         values: tuple[int, ...] = (0, 1, 5) if size in signature.batch_sizes else (0, 1, 257, 1025)
         for value in size.allowed or ((2,) if size.broadcasts_to else values):
-            yield bases.varied(size, value), False
+            yield bases.with_one_size(size, value), False
         if size in signature.tiled_sizes and not size.allowed:
-            long = bases.varied(size, LONG * 3 // 2)
+            long = bases.with_one_size(size, LONG * 3 // 2)
             yield from ((case, case == long) for case in (long, *bases.with_each_choice(long)))
     for distribution in bases.inputs.special_distributions(small):
-        if distribution.endswith(_TELLING_EDGES):
-            yield bases.roomy.replace(values=distribution), distribution.endswith("empty")
-        elif distribution.endswith(_TELLING_VALUES):
-            base = small.replace(values=distribution)
-            yield from ((case, True) for case in (base, *bases.with_each_choice(base)))
+        if distribution.endswith(_BACKWARD_LENGTH_EDGES):
+            yield (
+                bases.several_sequences.replace(values=distribution),
+                distribution.endswith("empty"),
+            )
+        elif distribution.endswith(_BACKWARD_DISTRIBUTIONS):
+            start = small.replace(values=distribution)
+            yield from ((case, True) for case in (start, *bases.with_each_choice(start)))
 
 
-def _strided_gradients(bases: Bases) -> Tagged:
+def _strided_gradients(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield a `grad_output` in each layout that autograd makes, and then strided inputs."""
     input_count = len(bases.signature.tensors)
     for layout in ("transposed", "stepped", "expanded"):

@@ -34,18 +34,18 @@ def _generated(inputs: OpInputs, small: bool) -> Iterator[Case]:
     """
     signature = inputs.signatures[0]
     targets = _TARGETS_IN_THE_INTERPRETER if small else _TARGETS_ON_A_GPU
-    cases = [_grown(inputs, target, small) for target in targets]
+    cases = [_grown_to(inputs, target, small) for target in targets]
     middle = cases[len(cases) // 2]
     sizes = signature.sizes_of(middle)
-    free = [name for name in sizes if _ceiling(signature, name) is None]
-    cases.append(signature.with_sizes(middle, {name: sizes[name] + 1 for name in free}))
-    if len(free) > 1:
-        cases.append(signature.with_sizes(middle, {free[0]: 16}))
+    unlimited = [name for name in sizes if _realistic_limit(signature, name) is None]
+    cases.append(signature.with_sizes(middle, {name: sizes[name] + 1 for name in unlimited}))
+    if len(unlimited) > 1:
+        cases.append(signature.with_sizes(middle, {unlimited[0]: 16}))
     for dtype in [d for d in STANDARD_DTYPES if d in signature.dtypes] or signature.dtypes[:1]:
         yield from (case.replace(dtype=dtype) for case in cases)
 
 
-def _ceiling(signature: Signature, name: str) -> int | None:
+def _realistic_limit(signature: Signature, name: str) -> int | None:
     """Return the limit of a size that real calls keep small, or None if it may grow freely.
 
     Such sizes are broadcast dims, group counts, batches and the width of an attention head.
@@ -64,7 +64,7 @@ def _ceiling(signature: Signature, name: str) -> int | None:
     return None
 
 
-def _grown(inputs: OpInputs, target: int, small: bool) -> Case:
+def _grown_to(inputs: OpInputs, target: int, small: bool) -> Case:
     """Return a case whose sizes were doubled until its largest input nears `target` elements."""
     signature = inputs.signatures[0]
     batches = [name for name in signature.size_named if signature.is_batch(name)]
@@ -75,7 +75,9 @@ def _grown(inputs: OpInputs, target: int, small: bool) -> Case:
     def doubled(names: list[str]) -> Case | None:
         """Return the case with these sizes doubled, or None if it cannot grow within the limits."""
         sizes = signature.sizes_of(case)
-        wanted = {name: min(2 * sizes[name], _ceiling(signature, name) or 2**40) for name in names}
+        wanted = {
+            name: min(2 * sizes[name], _realistic_limit(signature, name) or 2**40) for name in names
+        }
         larger = signature.with_sizes(case, wanted)
         if larger == case or inputs.elements(larger) > target:
             return None

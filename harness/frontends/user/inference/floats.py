@@ -1,8 +1,8 @@
 """Finding the values that the reference takes in each float tensor.
 
-A `Probe` holds the signature (the description of the op's inputs) that is being inferred, and calls
-the reference on trial inputs. A tensor's domain is the set of values that it may hold: `UNIT` is
-from 0 to 1, and so is `GATE`, for factors that a recurrence multiplies by at each step.
+The answers are recorded in a draft of the op's signature, which describes its inputs. A tensor's
+domain is the set of values that it may hold: `UNIT` is from 0 to 1, and so is `GATE`, for factors
+that a recurrence multiplies by at each step.
 """
 
 import functools
@@ -11,76 +11,76 @@ import itertools
 import torch
 
 from ....inputs.parameters import Domain, TensorParameter
-from .probe import Probe
+from .draft import SignatureDraft
 
 _LONG_RECURRENCE = 96  # the length at which factors above 1 would make a recurrence blow up
 _BLOW_UP = 1e12  # far more than any sum or low power of the inputs grows when they are doubled
 
 
-def refine_floats(probe: Probe) -> None:
+def refine_floats(draft: SignatureDraft) -> None:
     """Give each float tensor of an example the widest domain in which the results have no NaN."""
-    before = probe.signature
+    before = draft.signature
     guessed = [
         tensor.name
         for tensor in before.tensors
         if tensor.stored_at is not None and tensor.domain in (Domain.ANY, Domain.UNIT)
     ]
     for name in guessed:
-        probe.change_tensor(name, domain=Domain.UNIT)
-    if not probe.gives_numbers():
-        probe.signature, guessed = before, []
-    gates = [name for name in guessed if _is_a_gate(probe, probe.tensor(name))]
+        draft.change_tensor(name, domain=Domain.UNIT)
+    if not draft.gives_no_nan():
+        draft.signature, guessed = before, []
+    gates = [name for name in guessed if _is_a_gate(draft, draft.tensor(name))]
     for name in guessed:
         if name in gates:
-            probe.change_tensor(name, domain=Domain.GATE)
-        elif probe.gives_numbers({name: functools.partial(_scaled, 16)}):
-            takes_negative = probe.gives_numbers({name: functools.partial(_scaled, -16)})
-            probe.change_tensor(name, domain=Domain.ANY if takes_negative else Domain.POSITIVE)
+            draft.change_tensor(name, domain=Domain.GATE)
+        elif draft.gives_no_nan({name: functools.partial(_scaled, 16)}):
+            takes_negative = draft.gives_no_nan({name: functools.partial(_scaled, -16)})
+            draft.change_tensor(name, domain=Domain.ANY if takes_negative else Domain.POSITIVE)
 
 
 def _scaled(factor: float, values: torch.Tensor) -> torch.Tensor:
     return (values.float() * factor).to(values.dtype)
 
 
-def _is_a_gate(probe: Probe, tensor: TensorParameter) -> bool:
+def _is_a_gate(draft: SignatureDraft, tensor: TensorParameter) -> bool:
     """Return whether the example has the tensor in [0, 1], and larger values make results blow up.
 
     The test fills it with 2.5 and then with 0.5, with each size made long in turn.
     """
-    stored = probe.stored_values(tensor)
+    stored = draft.stored_values(tensor)
     if stored is None or stored.itemsize == 1 or not ((stored >= 0) & (stored <= 1)).all():
         return False
 
     def largest_result(size: str, value: float) -> float:
         changes = {tensor.name: lambda values: values.fill_(value)}
-        results = probe.results({size: _LONG_RECURRENCE}, changes)
+        results = draft.run_reference({size: _LONG_RECURRENCE}, changes)
         if isinstance(results, Exception):
             return 1.0
         magnitudes = (x.double().abs().nan_to_num(torch.inf) for x in results if x.numel())
         return max((float(magnitude.max()) for magnitude in magnitudes), default=1.0)
 
-    sizes = (size.name for size in probe.signature.sizes if not size.broadcasts_to)
+    sizes = (size.name for size in draft.signature.sizes if not size.broadcasts_to)
     return any(largest_result(n, 2.5) > _BLOW_UP * max(largest_result(n, 0.5), 1) for n in sizes)
 
 
-def find_special_values(probe: Probe) -> None:
+def find_special_values(draft: SignatureDraft) -> None:
     """Find the tensors that can be tested with -inf as a mask, alone or in pairs, or with NaN."""
     floats = [
-        t for t in probe.signature.tensors if t.domain == Domain.ANY and "float8" not in t.dtype
+        t for t in draft.signature.tensors if t.domain == Domain.ANY and "float8" not in t.dtype
     ]
     for tensor in floats:
         if tensor.dims and not tensor.takes_neg_inf:
-            probe.change_tensor(tensor.name, takes_neg_inf=_is_masked_by_neg_inf(probe, tensor))
+            draft.change_tensor(tensor.name, takes_neg_inf=_is_masked_by_neg_inf(draft, tensor))
     for tensor in floats[1:]:
-        probe.change_tensor(tensor.name, takes_nan=_spreads_nan_only_by_use(probe, tensor))
-    masks = [t for t in probe.signature.tensors if t.takes_neg_inf]
+        draft.change_tensor(tensor.name, takes_nan=_nan_reaches_only_dependents(draft, tensor))
+    masks = [t for t in draft.signature.tensors if t.takes_neg_inf]
     for one, other in itertools.combinations(masks, 2):
         distribution = f"{one.name}+{other.name}:masked_together"
-        if one.dims == other.dims and probe.gives_numbers(values=distribution):
-            probe.add_values(distribution)
+        if one.dims == other.dims and draft.gives_no_nan(values=distribution):
+            draft.add_distributions(distribution)
 
 
-def _is_masked_by_neg_inf(probe: Probe, tensor: TensorParameter) -> bool:
+def _is_masked_by_neg_inf(draft: SignatureDraft, tensor: TensorParameter) -> bool:
     """Return whether -inf in half of each row changes finite results, and makes no NaN."""
 
     def masked(values: torch.Tensor) -> torch.Tensor:
@@ -90,11 +90,11 @@ def _is_masked_by_neg_inf(probe: Probe, tensor: TensorParameter) -> bool:
     sizes = {name: 8 for dim in tensor.dims[-2:] for name in dim.names[:1]}
     # No index may pick a masked element.
     zeros = {
-        t.name: torch.zeros_like for t in probe.signature.tensors if t.domain == Domain.INDICES
+        t.name: torch.zeros_like for t in draft.signature.tensors if t.domain == Domain.INDICES
     }
     plain, changed = (
-        probe.results(sizes, zeros),
-        probe.results(sizes, {**zeros, tensor.name: masked}),
+        draft.run_reference(sizes, zeros),
+        draft.run_reference(sizes, {**zeros, tensor.name: masked}),
     )
     if isinstance(plain, Exception) or isinstance(changed, Exception):
         return False
@@ -105,29 +105,29 @@ def _is_masked_by_neg_inf(probe: Probe, tensor: TensorParameter) -> bool:
     return matters and not any(b.isnan().any() for _, b in pairs)
 
 
-def _spreads_nan_only_by_use(probe: Probe, tensor: TensorParameter) -> bool:
+def _nan_reaches_only_dependents(draft: SignatureDraft, tensor: TensorParameter) -> bool:
     """Return whether NaN in a first or last element reaches just the results that depend on it.
 
     A reference that multiplies masked values by 0 spreads NaN further, and a kernel that skips
     those values is right not to.
     """
 
-    def with_value(place: slice, value: float, values: torch.Tensor) -> torch.Tensor:
-        values.view(-1)[place] = value
+    def with_value(elements: slice, value: float, values: torch.Tensor) -> torch.Tensor:
+        values.view(-1)[elements] = value
         return values
 
-    choices = [{}, *({c.name: label} for c in probe.signature.choices for label in c.labels[1:])]
-    for arguments, place in itertools.product(choices, (slice(1), slice(-1, None))):
+    choices = [{}, *({c.name: label} for c in draft.signature.choices for label in c.labels[1:])]
+    for arguments, elements in itertools.product(choices, (slice(1), slice(-1, None))):
         calls = [
-            probe.results(
-                None, {tensor.name: functools.partial(with_value, place, value)}, arguments
+            draft.run_reference(
+                None, {tensor.name: functools.partial(with_value, elements, value)}, arguments
             )
             for value in (torch.nan, 0.25, -3.0, 3.0)
         ]
-        taken = [results for results in calls if isinstance(results, list)]
-        if len(taken) < len(calls):
+        accepted_calls = [results for results in calls if isinstance(results, list)]
+        if len(accepted_calls) < len(calls):
             return False
-        for with_nan, first, *rest in zip(*taken, strict=True):
+        for with_nan, first, *rest in zip(*accepted_calls, strict=True):
             if any(result.shape != with_nan.shape for result in (first, *rest)):
                 return False
             depends = torch.stack([result.double() != first.double() for result in rest]).any(0)

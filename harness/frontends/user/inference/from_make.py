@@ -35,17 +35,17 @@ def signature_from_make(
     definition: Definition, allowed: Mapping[str, Any], dtype: str
 ) -> Signature:
     """Return a signature with the sizes of `make=`, and dims that follow what it returns."""
-    sizes, (example, uses) = _first_call(definition, allowed, dtype)
+    sizes, (example, structure_calls) = _first_working_call(definition, allowed, dtype)
     changed: dict[str, tuple[int, Built]] = {}
     steps = {}
     for size in sizes:
-        base = {other.name: other.example for other in sizes}
+        example_sizes = {other.name: other.example for other in sizes}
         tried = [(1, value) for value in size.allowed if value != size.example]
         if not size.allowed:
             nearby = ((s, size.example + sign * s) for s in _STEPS for sign in (1, -1))
             tried = [(step, value) for step, value in nearby if value > 0]
         for step, value in tried:
-            if built := _accepted(definition, {**base, size.name: value}, dtype):
+            if built := _built_if_accepted(definition, {**example_sizes, size.name: value}, dtype):
                 steps[size.name], changed[size.name] = step, (value, built)
                 break
     caveats = tuple(
@@ -54,25 +54,22 @@ def signature_from_make(
         for size in sizes
         if not size.allowed and size.name not in steps
     )
-    sizes = tuple(
-        size
-        if size.allowed
-        else Size(size.name, size.example, step=math.gcd(steps[size.name], size.example))
-        if size.name in steps
-        else Size(size.name, size.example, allowed=(size.example,))
-        for size in sizes
-    )
+    sizes = tuple(_with_step(size, steps.get(size.name)) for size in sizes)
     examples = {size.name: size.example for size in sizes}
-    other_dtype = _accepted(
+    other_dtype = _built_if_accepted(
         definition, examples, "float64" if dtype != "float64" else "float32", run=False
     )
     parameters: list[Parameter] = []
     for index, leaf in enumerate(example.leaves):
         if isinstance(leaf, torch.Tensor):
-            parameters.append(_tensor(index, (example, uses), changed, examples, other_dtype))
+            parameters.append(
+                _tensor_parameter(index, (example, structure_calls), changed, examples, other_dtype)
+            )
         else:
-            parameters.append(leaf if isinstance(leaf, Choice) else _scalar(example, index))
-    edges = tuple(f"{use.name}:{edge}" for use in uses for edge in use.edges)
+            parameters.append(
+                leaf if isinstance(leaf, Choice) else _scalar_parameter(example, index)
+            )
+    edges = tuple(f"{call.name}:{edge}" for call in structure_calls for edge in call.edges)
     tensors = [parameter for parameter in parameters if isinstance(parameter, TensorParameter)]
     dtypes = (tensors[0].dtype,) if all(tensor.dtype for tensor in tensors) else FLOATS
     return Signature(
@@ -80,7 +77,16 @@ def signature_from_make(
     )
 
 
-def _first_call(
+def _with_step(size: Size, step: int | None) -> Size:
+    """Return the size, given the smallest change to it that worked. With none, it is fixed."""
+    if size.allowed:
+        return size
+    if step is None:
+        return Size(size.name, size.example, allowed=(size.example,))
+    return Size(size.name, size.example, step=math.gcd(step, size.example))
+
+
+def _first_working_call(
     definition: Definition, allowed: Mapping[str, Any], dtype: str
 ) -> tuple[tuple[Size, ...], Built]:
     """Return sizes with which both `make=` and the reference work, and what was made with them."""
@@ -98,10 +104,12 @@ def _first_call(
     raise HarnessError("its `make=` raises") from errors[0]
 
 
-def _accepted(definition: Definition, sizes: Sizes, dtype: str, run: bool = True) -> Built | None:
+def _built_if_accepted(
+    definition: Definition, sizes: Sizes, dtype: str, run: bool = True
+) -> Built | None:
     """Return what `make=` gives for these sizes, or None if it or the reference refuses them."""
     try:
-        example, uses = build(definition, sizes, dtype)
+        example, structure_calls = build(definition, sizes, dtype)
     except MakerError:
         return None
     leaves = [
@@ -114,17 +122,17 @@ def _accepted(definition: Definition, sizes: Sizes, dtype: str, run: bool = True
             definition.reference(*args, **kwargs)
     except Exception:
         return None
-    return example, uses
+    return example, structure_calls
 
 
-def _scalar(example: Example, index: int) -> Parameter:
+def _scalar_parameter(example: Example, index: int) -> Parameter:
     """Return the parameter for a non-tensor argument, whose value is whatever `make=` returns."""
     return Scalar(
         example.names[index], ExampleObject(index), example.names[index] in example.positional
     )
 
 
-def _tensor(
+def _tensor_parameter(
     index: int,
     built: Built,
     changed: Mapping[str, tuple[int, Built]],
@@ -136,26 +144,27 @@ def _tensor(
     `index` is its place among the arguments, and `built` was made at the sizes `examples`.
     `changed` has, for each size, another value of it and what was built with that value.
     """
-    (example, uses), tensor = built, built[0].leaves[index]
+    (example, structure_calls), tensor = built, built[0].leaves[index]
     others = {name: other for name, (_, other) in changed.items()}
     dims = tuple(
-        _fitted(
+        _dim_formula(
             size, {n: other.leaves[index].shape[dim] for n, (other, _) in others.items()}, examples
         )
         for dim, size in enumerate(tensor.shape)
     )
     domain, total, low = Domain.ANY if _is_standard_normal(tensor) else Domain.MADE, None, 0
-    for number, use in enumerate(uses):
-        if use.lengths and tensor.dim() == 1 and tensor.tolist() == use.lengths[1]:
-            totals = {n: (its[number].lengths or use.lengths)[2] for n, (_, its) in others.items()}
-            domain, total = use.lengths[0], _fitted(use.lengths[2], totals, examples)
-            low = int("empty" not in use.edges)
+    for number, call in enumerate(structure_calls):
+        if call.lengths and tensor.dim() == 1 and tensor.tolist() == call.lengths[1]:
+            totals = {
+                n: (calls[number].lengths or call.lengths)[2] for n, (_, calls) in others.items()
+            }
+            domain, total = call.lengths[0], _dim_formula(call.lengths[2], totals, examples)
+            low = int("empty" not in call.edges)
+    has_case_dtype = _follows_dtype(index, example, in_other_dtype)
     return TensorParameter(
         example.names[index],
         dims,
-        ""
-        if _follows_dtype(index, example, in_other_dtype)
-        else str(tensor.dtype).removeprefix("torch."),
+        "" if has_case_dtype else str(tensor.dtype).removeprefix("torch."),
         domain if index in example.input_indices else Domain.STATE,
         total=total,
         low=low,
@@ -184,7 +193,7 @@ def _follows_dtype(index: int, example: Example, in_other_dtype: Built | None) -
     return example.leaves[index].dtype == first
 
 
-def _fitted(value: int, after_change: Mapping[str, int], examples: Sizes) -> Dim:
+def _dim_formula(value: int, after_change: Mapping[str, int], examples: Sizes) -> Dim:
     """Return a formula for a dim, such as `2*H*D+1`, that equals `value` at the sizes `examples`.
 
     `after_change` has the dim's value after each named size alone was changed. The formula uses the

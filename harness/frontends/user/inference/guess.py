@@ -1,8 +1,8 @@
 """A first signature from an example call.
 
 A signature lists an op's parameters, its named sizes, and each tensor's domain (the values that it
-may hold). A `SizeProbe` calls the reference on resized copies of the example. A "partition" is a
-tensor of offsets or counts that splits a size into parts, as `cu_seqlens` does.
+may hold). An `ExampleResizer` calls the reference on resized copies of the example. A "partition"
+is a tensor of offsets or counts that splits a size into parts, as `cu_seqlens` does.
 """
 
 import math
@@ -28,7 +28,7 @@ from ....model.case import FLOATS, ORDER
 from ..example import Example
 from ..inputs import Definition
 from .partitions import guess_partitions
-from .size_probe import Axis, SizeProbe
+from .resizer import Axis, ExampleResizer
 from .sizes import infer_sizes
 from .uses import Use
 
@@ -47,11 +47,11 @@ class Guess(NamedTuple):
 
 def guess_signature(definition: Definition, example: Example) -> Guess:
     """Return a signature whose sizes the reference has confirmed, and whose domains are guesses."""
-    probe = SizeProbe(example, definition.reference, definition.arguments)
-    dims, sizes = _sizes_and_partitions(example, probe)
+    resizer = ExampleResizer(example, definition.reference, definition.arguments)
+    dims, sizes = _sizes_and_partitions(example, resizer)
     tensors = [example.leaves[index] for index in example.tensor_indices]
     main_dtype = next((t.dtype for t in tensors if _name_of(t.dtype) in FLOATS), None)
-    for index, partition in probe.partitions.items():
+    for index, partition in resizer.partitions.items():
         dims |= {(scalar, None): dims[index, None] for scalar in partition.longest_at}
 
     def parameter_for(index: int, leaf: Any) -> Parameter:
@@ -64,7 +64,7 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
             value = CaseDtype() if main_dtype and leaf is main_dtype else value
             return Scalar(name, dims.get((index, None), value), name in example.positional)
         domain: dict[str, Any] = {"domain": Domain.STATE}
-        if parts := probe.partitions.get(index):
+        if parts := resizer.partitions.get(index):
             domain = {
                 "domain": parts.domain,
                 "total": dims[index, None],
@@ -86,7 +86,7 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
     parameters = tuple(parameter_for(index, leaf) for index, leaf in enumerate(example.leaves))
     dtypes = FLOATS if main_dtype else (_name_of(tensors[0].dtype),)
     signature = _counting_sequences(Signature(definition.name, parameters, sizes, dtypes))
-    return Guess(signature, {example.names[index]: use for index, use in probe.uses.items()})
+    return Guess(signature, {example.names[index]: use for index, use in resizer.uses.items()})
 
 
 def differentiable_indices(example: Example) -> list[int]:
@@ -96,19 +96,19 @@ def differentiable_indices(example: Example) -> list[int]:
 
 
 def _sizes_and_partitions(
-    example: Example, probe: SizeProbe
+    example: Example, resizer: ExampleResizer
 ) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
     """Return the formula of each dim of the example, and the named sizes that those use.
 
-    A guessed partition is kept in `probe.partitions` only if its total turns out to follow a named
-    size. After one is dropped, the sizes are inferred again.
+    A guessed partition is kept in `resizer.partitions` only if its total turns out to follow a
+    named size. After one is dropped, the sizes are inferred again.
     """
-    partitions = guess_partitions(example, probe.uses)
+    partitions = guess_partitions(example, resizer.uses)
     while True:
-        if not probe.restart(partitions):
+        if not resizer.restart(partitions):
             partitions = {}
             continue
-        dims, sizes = infer_sizes(example, probe)
+        dims, sizes = infer_sizes(example, resizer)
         confirmed = {i: p for i, p in partitions.items() if dims.get((i, None), Dim()).names}
         if confirmed == partitions:
             return dims, sizes

@@ -1,19 +1,16 @@
-"""Counting the ops that a reference with a Python loop dispatches, as a function of its sizes.
-
-A `Probe` holds the op's named sizes, and calls its reference at other values of them.
-"""
+"""Counting the torch ops that a reference with a Python loop runs, as a function of its sizes."""
 
 import itertools
 from typing import Any
 
 from ....inputs.sizes import Dim, Sizes
 from ....judging.oracles.trace import QuietMode
-from .probe import Probe
+from .draft import SignatureDraft
 
 _GROWTH = 8  # each size is raised by this many of its steps, to see how many ops that adds
 
 
-class _StepCounter(QuietMode):
+class _OpCounter(QuietMode):
     steps = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -21,33 +18,38 @@ class _StepCounter(QuietMode):
         return func(*args, **(kwargs or {}))
 
 
-def loop_steps(probe: Probe) -> tuple[Dim, ...]:
+def loop_steps(draft: SignatureDraft) -> tuple[Dim, ...]:
     """Return terms whose sum is about the number of ops in the reference's loops.
 
     For example, a loop of 9 ops over T inside one of 4 ops over B gives `(4*B, 9*B*T)`.
     """
-    small = probe.case().sizes
-    free = [s for s in probe.signature.sizes if len(s.allowed) != 1 and not s.broadcasts_to]
+    small = draft.case().sizes
+    free = [s for s in draft.signature.sizes if len(s.allowed) != 1 and not s.broadcasts_to]
     grown = {
         s.name: max(s.allowed) if s.allowed else small[s.name] + _GROWTH * s.step for s in free
     }
 
-    def steps_at(names: tuple[str, ...]) -> int | None:
+    def ops_when_grown(names: tuple[str, ...]) -> int | None:
         """Return the number of ops with these sizes grown, or None if the reference raises."""
         sizes: Sizes = {name: grown[name] for name in names}
-        counter = _StepCounter()
-        return counter.steps if isinstance(probe.results(sizes, mode=counter), list) else None
+        counter = _OpCounter()
+        return counter.steps if isinstance(draft.run_reference(sizes, mode=counter), list) else None
 
     def growth(*names: str) -> int:
         """Return the product of the amounts by which these sizes are grown."""
         return max(grown[names[0]] - small[names[0]], 1) * (growth(*names[1:]) if names[1:] else 1)
 
-    base = steps_at(()) or 0
-    added = {name: (steps_at((name,)) or base) - base for name in grown}
+    at_small_sizes = ops_when_grown(()) or 0
+    added = {name: (ops_when_grown((name,)) or at_small_sizes) - at_small_sizes for name in grown}
     added = {name: steps for name, steps in added.items() if steps >= growth(name)}
     terms = []
     for one, other in itertools.combinations(added, 2):
-        together = (steps_at((one, other)) or base) - base - added[one] - added[other]
+        together = (
+            (ops_when_grown((one, other)) or at_small_sizes)
+            - at_small_sizes
+            - added[one]
+            - added[other]
+        )
         if together >= growth(one, other):
             terms.append(Dim((one, other), together // growth(one, other)))
     for name, steps in added.items():

@@ -2,7 +2,7 @@
 
 For example, `cu_seqlens` splits the tokens into sequences. The caller keeps a guess only if the
 reference lets that size grow together with the tensor's total, and not without it. A `Use` says
-what the reference does with an integer tensor, and `STEERING` covers uses such as indexing.
+what the reference does with an integer tensor, and `ADDRESSING_USES` covers uses such as indexing.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ import torch
 from ....inputs.integers import lengths_in
 from ....inputs.parameters import Domain
 from ..example import Example
-from .uses import STEERING, Use
+from .uses import ADDRESSING_USES, LENGTH_USES, Use
 
 
 class Partition(NamedTuple):
@@ -37,7 +37,9 @@ def guess_partitions(example: Example, uses: Mapping[int, Use]) -> dict[int, Par
     guesses = {}
     for index, use in uses.items():
         values = example.leaves[index]
-        may_split = use & STEERING and values.dim() == 1 and len(values) > 1 and values.min() >= 0
+        may_split = (
+            use & ADDRESSING_USES and values.dim() == 1 and len(values) > 1 and values.min() >= 0
+        )
         if may_split and (guess := _guess(example, values.long())):
             guesses[index] = guess
     return guesses
@@ -75,5 +77,5 @@ def placeholder(example_values: torch.Tensor, use: Use) -> int:
     That is 0, which is always a valid index. A tensor that may hold lengths gets 1, since with
     lengths of 0 the reference would read nothing.
     """
-    may_be_length = use & (Use.HOST | Use.ORDER) and example_values.numel()
+    may_be_length = use & LENGTH_USES and example_values.numel()
     return int(bool(may_be_length and example_values.max() >= 1))

@@ -1,42 +1,42 @@
 """Choosing other values for an example's flags and numbers, and for the reference's defaults.
 
-A `Probe` holds the description of the op's inputs, and calls its reference. A `Scalar` is a fixed
-argument, and a `Choice` one with several values ("labels"), where None means the usual one.
+The values are recorded in a draft of the op's signature. There, a `Scalar` is a fixed argument, and
+a `Choice` is one with several values (`labels`), where None means the usual value.
 """
 
 import dataclasses
 from typing import Any
 
 from ....inputs.parameters import Choice, Scalar
-from .probe import Probe, are_equal
+from .draft import SignatureDraft, are_equal
 
 _MAX_OTHER_VALUES = 2
 # These defaults of torch's own functions are deprecated, or change what the call is.
 _NEVER_VARIED = ("inplace", "size_average", "reduce", "sparse", "non_blocking")
 
 
-def vary_scalars(probe: Probe) -> None:
+def vary_scalars(draft: SignatureDraft) -> None:
     """Turn each flag and number that changes the reference's results into an argument to vary."""
-    parameters = probe.signature.parameters
-    given = {parameter.name for parameter in parameters} | set(probe.argument_names)
+    parameters = draft.signature.parameters
+    given = {parameter.name for parameter in parameters} | set(draft.argument_names)
     candidates = [
         Choice(p.name, (None,), usual=p.value) for p in parameters if isinstance(p, Scalar)
     ]
     candidates += [
         Choice(name, (None,), usual=default, is_default=True)
-        for name, default in probe.definition.defaults.items()
+        for name, default in draft.definition.defaults.items()
         if name not in given and name not in _NEVER_VARIED
     ]
     for choice in candidates:
         if others := _nearby_values(choice.usual):
-            before = probe.signature
-            probe.set_choice(choice)
-            labels = [value for value in others if _matters(probe, choice.name, value)]
-            probe.set_choice(
+            before = draft.signature
+            draft.set_choice(choice)
+            labels = [value for value in others if _changes_results(draft, choice.name, value)]
+            draft.set_choice(
                 dataclasses.replace(choice, labels=(None, *labels[:_MAX_OTHER_VALUES]))
             )
             if not labels:
-                probe.signature = before
+                draft.signature = before
 
 
 def _nearby_values(value: Any) -> list[Any]:
@@ -52,11 +52,11 @@ def _nearby_values(value: Any) -> list[Any]:
     return []
 
 
-def _matters(probe: Probe, name: str, value: Any) -> bool:
+def _changes_results(draft: SignatureDraft, name: str, value: Any) -> bool:
     """Return whether this value of an argument changes the results, with no error and no NaN."""
-    for sizes in (None, probe.example_sizes if probe.is_example_small else None):
-        results = probe.results(sizes, arguments={name: value})
-        gives_numbers = isinstance(results, list) and not any(x.isnan().any() for x in results)
-        if gives_numbers and not are_equal(results, probe.results(sizes)):
+    for sizes in (None, draft.example_sizes if draft.is_example_small else None):
+        results = draft.run_reference(sizes, arguments={name: value})
+        gives_no_nan = isinstance(results, list) and not any(x.isnan().any() for x in results)
+        if gives_no_nan and not are_equal(results, draft.run_reference(sizes)):
             return True
     return False

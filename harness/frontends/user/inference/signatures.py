@@ -36,9 +36,9 @@ def refined_signatures(
         wanted = tuple(d for d in guess.dtypes if d in (dtypes or FLOATS) or d not in FLOATS)
         traits = (Trait(f"the form of example {number + 1}"),) if number else ()
         guess = dataclasses.replace(guess, dtypes=wanted, number=number, traits=traits)
-        signature, its_refusals = refine(definition, Guess(with_allowed_sizes(guess, sizes), uses))
+        signature, refused_here = refine(definition, Guess(with_allowed_sizes(guess, sizes), uses))
         signatures.append(signature)
-        refused = its_refusals | refused
+        refused = refused_here | refused
     for dtype in sorted(set(dtypes or ()) & set(refused)):
         if not any(dtype in signature.dtypes for signature in signatures):
             raise HarnessError(

@@ -1,8 +1,8 @@
 """Finding which of an example's sizes must be equal, multiples or 1, and which are fixed.
 
 An `Axis` is one dim of one tensor of the example, or an integer argument, or the total of a tensor
-of offsets. A `SizeProbe` calls the reference with some axes resized, and says whether it takes
-that. Axes that must be equal form a group, and each group that may vary becomes a named size.
+of offsets. An `ExampleResizer` calls the reference with some axes resized, and says whether it
+takes that. Axes that must be equal form a group, and each group that may vary becomes a named size.
 """
 
 import collections
@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 from ....inputs.sizes import Dim, Size
 from ..example import Example
-from .size_probe import Axis, SizeProbe
+from .resizer import Axis, ExampleResizer
 
-_MAX_PROBES = 600  # the subsets to try in one search among axes that are equal in the example
+_MAX_SUBSETS = 600  # the subsets to try in one search among axes that are equal in the example
 # Matches the names of integer arguments that probably repeat a size, such as `num_experts`.
 _SIZE_NAME = re.compile(r"^(num|n)_|_dim$|head_size$")
 _SPARE_NAMES = "PQRUVWXYZCF"
@@ -27,126 +27,156 @@ class _AxisGroup:
 
     Attributes:
         value: Their size in the example.
-        step: The amount by which it may change, or 0 if it is fixed or follows `base`.
-        base: The group whose size this one follows: times `factor` or, with no factor, plus 1.
+        step: The amount by which it may change, or 0 if it is fixed or follows `leader`.
+        leader: The group whose size this one follows: times `factor` or, with no factor, plus 1.
         broadcasts_to: The group that this one must equal, unless it is 1.
     """
 
     axes: list[Axis]
     value: int
     step: int = 0
-    base: "_AxisGroup | None" = None
+    leader: "_AxisGroup | None" = None
     factor: "_AxisGroup | None" = None
     broadcasts_to: "_AxisGroup | None" = None
     name: str = field(default="", init=False)
 
 
-def infer_sizes(example: Example, probe: SizeProbe) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
-    """Return the dim of each axis that was probed, and the named sizes that those are made of."""
+def infer_sizes(
+    example: Example, resizer: ExampleResizer
+) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
+    """Return the dim of each axis that was tried, and the named sizes that those are made of."""
     axes_by_value: dict[int, list[Axis]] = collections.defaultdict(list)
     for index in example.input_indices:
         for dim, size in enumerate(example.leaves[index].shape):
             axes_by_value[size].append((index, dim))
-    for index, partition in probe.partitions.items():
+    for index, partition in resizer.partitions.items():
         axes_by_value[partition.total].append((index, None))
     groups = [
         group
         for value, axes in axes_by_value.items()
         if value > 1
-        for group in _groups_of_equal_axes(example, probe, axes, value)
+        for group in _groups_of_equal_axes(example, resizer, axes, value)
     ]
-    tolerated = [g for g in groups if probe.tolerates(g.axes, probe.other_size(g.value))]
+    partly_ignored = [
+        g for g in groups if resizer.accepts_by_ignoring_input(g.axes, resizer.other_size(g.value))
+    ]
     for group in groups:
-        group.step = 0 if group in tolerated else _step_of(probe, group)
-    _find_multiples(probe, groups)
+        group.step = 0 if group in partly_ignored else _step_of(resizer, group)
+    _find_multiples(resizer, groups)
     for group in groups:  # a size may be limited by another, as that of gather's index is
         larger = ((other.axes, 2 * max(other.value, group.value)) for other in groups if other.step)
-        if not (group.step or group.base or group in tolerated):
-            group.step = int(any(probe.takes((group.axes, group.value + 1), c) for c in larger))
-    ones = _groups_of_ones(probe, axes_by_value[1], groups)
-    ones += _broadcast_batches(example, probe, axes_by_value[1], ones, groups)
-    _tie_unused_sizes(example, probe, groups)
+        if not (group.step or group.leader or group in partly_ignored):
+            group.step = int(any(resizer.accepts((group.axes, group.value + 1), c) for c in larger))
+    ones = _groups_of_ones(resizer, axes_by_value[1], groups)
+    ones += _broadcast_batches(example, resizer, axes_by_value[1], ones, groups)
+    _tie_unused_sizes(example, resizer, groups)
     _name_groups(example, groups + ones)
     return _dims_and_sizes(groups + ones)
 
 
-def _smallest_subsets(probe: SizeProbe, axes: Sequence[Axis], size: int) -> Iterator[list[Axis]]:
+def _smallest_subsets(
+    resizer: ExampleResizer, axes: Sequence[Axis], size: int
+) -> Iterator[list[Axis]]:
     """Yield the smallest sets of axes that may take this size while the others keep theirs."""
-    left = list(axes)
+    remaining_axes = list(axes)
     subsets = (
-        c for count in range(len(axes)) for c in itertools.combinations(tuple(left), count + 1)
+        c
+        for count in range(len(axes))
+        for c in itertools.combinations(tuple(remaining_axes), count + 1)
     )
     # With many tensors there are too many subsets, but tensors of one shape mostly change together.
-    classes = dict.fromkeys(tuple(a for a in probe.siblings(axis) if a in axes) for axis in axes)
-    unions = (
-        c for count in range(len(classes)) for c in itertools.combinations(classes, count + 1)
+    shape_classes = dict.fromkeys(
+        tuple(a for a in resizer.same_shape_axes(axis) if a in axes) for axis in axes
     )
-    by_class = ([axis for part in union for axis in part if axis in left] for union in unions)
+    unions = (
+        c
+        for count in range(len(shape_classes))
+        for c in itertools.combinations(shape_classes, count + 1)
+    )
+    by_class = (
+        [axis for part in union for axis in part if axis in remaining_axes] for union in unions
+    )
     for candidates in (subsets, by_class):
-        remaining = (subset for subset in candidates if subset and set(subset) <= set(left))
-        for subset in itertools.islice(remaining, _MAX_PROBES):
-            if probe.takes_in_full(subset, size):
-                left = [axis for axis in left if axis not in subset]
+        remaining = (
+            subset for subset in candidates if subset and set(subset) <= set(remaining_axes)
+        )
+        for subset in itertools.islice(remaining, _MAX_SUBSETS):
+            if resizer.accepts_and_reads_all(subset, size):
+                remaining_axes = [axis for axis in remaining_axes if axis not in subset]
                 yield list(subset)
 
 
 def _groups_of_equal_axes(
-    example: Example, probe: SizeProbe, axes: list[Axis], value: int
+    example: Example, resizer: ExampleResizer, axes: list[Axis], value: int
 ) -> list[_AxisGroup]:
     """Split the axes that have one size in the example into those that really must be equal."""
-    size = probe.other_size(value)
-    subsets = list(_smallest_subsets(probe, axes, size))
-    left = [axis for axis in axes if not any(axis in subset for subset in subsets)]
+    size = resizer.other_size(value)
+    subsets = list(_smallest_subsets(resizer, axes, size))
+    remaining_axes = [axis for axis in axes if not any(axis in subset for subset in subsets)]
     # An integer argument may repeat a size, as `normalized_shape` does.
     for index, leaf in enumerate(example.leaves):
-        if left and type(leaf) is int and leaf == value:
-            parts = (c for n in range(len(left)) for c in itertools.combinations(left, n + 1))
+        if remaining_axes and type(leaf) is int and leaf == value:
+            parts = (
+                c
+                for n in range(len(remaining_axes))
+                for c in itertools.combinations(remaining_axes, n + 1)
+            )
             with_integer = ([*part, (index, None)] for part in parts)
-            if tied := next((s for s in with_integer if probe.takes((s, size))), None):
+            if tied := next((s for s in with_integer if resizer.accepts((s, size))), None):
                 subsets.append(tied)
-                left = [axis for axis in left if axis not in tied]
+                remaining_axes = [axis for axis in remaining_axes if axis not in tied]
     # A total of offsets that is tied to no dim was a wrong guess, and is dropped.
-    left = [axis for axis in left if axis[1] is not None]
-    return [_AxisGroup(subset, value) for subset in (*subsets, left) if subset]
+    remaining_axes = [axis for axis in remaining_axes if axis[1] is not None]
+    return [_AxisGroup(subset, value) for subset in (*subsets, remaining_axes) if subset]
 
 
-def _step_of(probe: SizeProbe, group: _AxisGroup) -> int:
+def _step_of(resizer: ExampleResizer, group: _AxisGroup) -> int:
     """Return the smallest divisor of the group's size by which it may grow, or 0 if it may not."""
     for step in (step for step in range(1, group.value + 1) if group.value % step == 0):
-        if all(probe.takes((group.axes, group.value + count * step)) for count in (1, 2)):
+        if all(resizer.accepts((group.axes, group.value + count * step)) for count in (1, 2)):
             return step
     return 0
 
 
-def _find_multiples(probe: SizeProbe, groups: list[_AxisGroup]) -> None:
+def _find_multiples(resizer: ExampleResizer, groups: list[_AxisGroup]) -> None:
     """Tie sizes that grow only together, such as query and key heads, or B rows and B+1 offsets."""
-    for base in sorted((g for g in groups if not g.step), key=lambda group: group.value):
-        untied = [g for g in groups if g.step != 1 and g is not base and not (g.base or base.base)]
-        multiples = [g for g in untied if g.value % base.value == 0 and g.step in (0, base.value)]
-        one_more = [g for g in untied if g.value == base.value + 1 and not g.step]
+    for leader in sorted((g for g in groups if not g.step), key=lambda group: group.value):
+        untied = [
+            g for g in groups if g.step != 1 and g is not leader and not (g.leader or leader.leader)
+        ]
+        multiples = [
+            g for g in untied if g.value % leader.value == 0 and g.step in (0, leader.value)
+        ]
+        one_more = [g for g in untied if g.value == leader.value + 1 and not g.step]
         sets = (c for n in (1, 2, 3) for c in itertools.combinations([*multiples, *one_more], n))
-        for followers, step in itertools.product(sets, (1, 2, base.value)):
-            sizes = (base.value + step, base.value + 2 * step)
-            if base.value % step == 0 and all(_grow(probe, base, followers, n) for n in sizes):
-                base.step = step
+        for followers, step in itertools.product(sets, (1, 2, leader.value)):
+            sizes = (leader.value + step, leader.value + 2 * step)
+            if leader.value % step == 0 and all(
+                _can_grow_together(resizer, leader, followers, n) for n in sizes
+            ):
+                leader.step = step
                 for group in followers:
-                    if group.value % base.value == 0:
-                        group.factor = _AxisGroup([], group.value // base.value, min(group.step, 1))
-                    group.base, group.step = base, 0
+                    if group.value % leader.value == 0:
+                        group.factor = _AxisGroup(
+                            [], group.value // leader.value, min(group.step, 1)
+                        )
+                    group.leader, group.step = leader, 0
                 break
 
 
-def _grow(probe: SizeProbe, base: _AxisGroup, followers: Sequence[_AxisGroup], size: int) -> bool:
-    """Return whether the reference takes `base` at this size if the followers grow with it."""
+def _can_grow_together(
+    resizer: ExampleResizer, leader: _AxisGroup, followers: Sequence[_AxisGroup], size: int
+) -> bool:
+    """Return whether the reference takes `leader` at this size if the followers grow with it."""
     changes = [
-        (group.axes, size + 1 if group.value % base.value else size * group.value // base.value)
+        (group.axes, size + 1 if group.value % leader.value else size * group.value // leader.value)
         for group in followers
     ]
-    return probe.takes((base.axes, size), *changes)
+    return resizer.accepts((leader.axes, size), *changes)
 
 
 def _groups_of_ones(
-    probe: SizeProbe, axes: list[Axis], groups: list[_AxisGroup]
+    resizer: ExampleResizer, axes: list[Axis], groups: list[_AxisGroup]
 ) -> list[_AxisGroup]:
     """Return the groups of those axes of size 1 that may take any size."""
     unused = (
@@ -156,21 +186,21 @@ def _groups_of_ones(
     )
     size, other_size = itertools.islice(unused, 2)
     ones: list[_AxisGroup] = []
-    for subset in _smallest_subsets(probe, axes, size):
+    for subset in _smallest_subsets(resizer, axes, size):
         # Two axes may each grow alone by broadcasting, and yet have to be equal if both do.
         tied = next(
-            (g for g in ones if not probe.takes((g.axes, size), (subset, other_size))), None
+            (g for g in ones if not resizer.accepts((g.axes, size), (subset, other_size))), None
         )
         if tied is None:
             ones.append(_AxisGroup(subset, 1, 1))
-        elif probe.takes(([*tied.axes, *subset], size)):
+        elif resizer.accepts(([*tied.axes, *subset], size)):
             tied.axes += subset
     return ones
 
 
 def _broadcast_batches(
     example: Example,
-    probe: SizeProbe,
+    resizer: ExampleResizer,
     axes: list[Axis],
     ones: list[_AxisGroup],
     groups: list[_AxisGroup],
@@ -190,14 +220,16 @@ def _broadcast_batches(
         alike = [g for g in groups if g.value == batch.value and all(d == 0 for _, d in g.axes)]
         for merged in ([batch], alike):
             merged_axes = [axis for group in merged for axis in group.axes]
-            if batch in merged and probe.takes(([*shared, *merged_axes], batch.value + batch.step)):
+            if batch in merged and resizer.accepts(
+                ([*shared, *merged_axes], batch.value + batch.step)
+            ):
                 batch.axes = merged_axes
                 groups[:] = [group for group in groups if group is batch or group not in merged]
                 return [_AxisGroup(shared, 1, 1, broadcasts_to=batch)]
     return []
 
 
-def _tie_unused_sizes(example: Example, probe: SizeProbe, groups: list[_AxisGroup]) -> None:
+def _tie_unused_sizes(example: Example, resizer: ExampleResizer, groups: list[_AxisGroup]) -> None:
     """Tie an argument like `num_experts` to the size it repeats, if only the kernel reads it."""
     tied = {axis for group in groups for axis in group.axes}
     for index, leaf in enumerate(example.leaves):
@@ -207,15 +239,15 @@ def _tie_unused_sizes(example: Example, probe: SizeProbe, groups: list[_AxisGrou
             and _SIZE_NAME.search(example.names[index])
         ):
             equal = [
-                group for group in groups if group.value == leaf and (group.step or group.base)
+                group for group in groups if group.value == leaf and (group.step or group.leader)
             ]
-            if len(equal) == 1 and probe.ignores((index, None), leaf + 1):
+            if len(equal) == 1 and resizer.ignores((index, None), leaf + 1):
                 equal[0].axes.append((index, None))
 
 
 def _first_axis(group: _AxisGroup, groups: list[_AxisGroup]) -> tuple[int, int]:
     """Return the first dim in the call that depends on the group's size."""
-    axes = (axis for other in groups if group in (other, other.base) for axis in other.axes)
+    axes = (axis for other in groups if group in (other, other.leader) for axis in other.axes)
     return min(((index, dim) for index, dim in axes if dim is not None), default=(0, 0))
 
 
@@ -257,13 +289,13 @@ def _dims_and_sizes(groups: list[_AxisGroup]) -> tuple[dict[Axis, Dim], tuple[Si
         if group.broadcasts_to:
             group.name = f"{group.broadcasts_to.name}1"
             sizes.append(Size(group.name, 1, broadcasts_to=group.broadcasts_to.name))
-        if not group.base:
+        if not group.leader:
             dim = Dim((group.name,)) if group.step else Dim((), group.value)
         elif not group.factor:
-            dim = Dim((group.base.name,), offset=1)
+            dim = Dim((group.leader.name,), offset=1)
         elif group.factor.step:
-            dim = Dim((group.base.name, group.factor.name))
+            dim = Dim((group.leader.name, group.factor.name))
         else:
-            dim = Dim((group.base.name,), group.factor.value)
+            dim = Dim((group.leader.name,), group.factor.value)
         dims.update(dict.fromkeys(group.axes, dim))
     return dims, tuple(sizes)

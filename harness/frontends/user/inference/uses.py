@@ -1,7 +1,7 @@
 """Seeing what the reference does with each integer tensor of an example.
 
-Integers that only take part in arithmetic may hold any value. Those that steer the computation,
-as lengths and indices do, must keep to a structure, or else no kernel takes the call.
+Integers that only take part in arithmetic may hold any value. Those that decide what is read or
+written, as lengths and indices do, must follow a rule, or else no kernel takes the call.
 """
 
 import collections
@@ -20,18 +20,27 @@ class Use(enum.Flag):
     """What is done with a tensor's values, or with integers that are computed from them."""
 
     ARITHMETIC = 0
-    HOST = enum.auto()  # they are read into Python, as by `tolist()` or a slice's bounds
-    ORDER = enum.auto()  # they are compared with positions, as in `arange(n) < lengths`
-    EQUALS = enum.auto()  # they are tested for equality, as in `ids == expert`
-    SIGN = enum.auto()  # they are compared with 0 or -1, as a test for padding does
-    READ = enum.auto()  # they index elements that are read, or added to
-    WRITE = enum.auto()  # they index elements that are overwritten
+    READ_ON_HOST = enum.auto()  # they are read into Python, as by `tolist()` or a slice's bounds
+    POSITION_TEST = enum.auto()  # they are compared with positions, as in `arange(n) < lengths`
+    EQUALITY_TEST = enum.auto()  # they are tested for equality, as in `ids == expert`
+    PADDING_TEST = enum.auto()  # they are compared with 0 or -1, as a test for padding does
+    READ_INDEX = enum.auto()  # they index elements that are read, or added to
+    WRITE_INDEX = enum.auto()  # they index elements that are overwritten
     AMOUNT = enum.auto()  # they say how often to repeat, or how far to shift
-    BITS = enum.auto()  # they are shifted or masked
+    PACKED_BITS = enum.auto()  # they are shifted or masked
 
 
 # The uses in which the values decide what is read or written, and are not just computed with.
-STEERING = Use.HOST | Use.ORDER | Use.EQUALS | Use.READ | Use.WRITE | Use.AMOUNT
+ADDRESSING_USES = (
+    Use.READ_ON_HOST
+    | Use.POSITION_TEST
+    | Use.EQUALITY_TEST
+    | Use.READ_INDEX
+    | Use.WRITE_INDEX
+    | Use.AMOUNT
+)
+# The uses that are typical of sequence lengths.
+LENGTH_USES = Use.READ_ON_HOST | Use.POSITION_TEST
 
 _ORDER_OPS = ("lt", "le", "gt", "ge", "searchsorted", "bucketize")
 _INDEX_ARGUMENTS = ("index", "indices", "target")
@@ -73,31 +82,35 @@ class _Tracker(QuietMode):
     def _note_op(self, name: str, args: Sequence[Any], named: dict[str, Any]) -> None:
         """Note which operands an op uses as indices, amounts, bits, comparands or host values."""
         if name == "_local_scalar_dense":
-            self.note(args, Use.HOST)
+            self.note(args, Use.READ_ON_HOST)
         elif name in (*_ORDER_OPS, "eq", "ne"):
             self._note_comparison(name, args[:2])
         elif name == "repeat_interleave":
             self.note(named.get("repeats"), Use.AMOUNT)
         elif "shift" in name:
-            self.note(args[0], Use.BITS)
+            self.note(args[0], Use.PACKED_BITS)
             self.note(args[1], Use.AMOUNT)
         elif name in ("bitwise_and", "__and"):
-            self.note([x for x in args if torch.is_tensor(x) and x.dtype != torch.bool], Use.BITS)
+            self.note(
+                [x for x in args if torch.is_tensor(x) and x.dtype != torch.bool], Use.PACKED_BITS
+            )
         adds = named.get("accumulate") or named.get("reduce")
         for indices in pytree.tree_leaves([named.get(argument) for argument in _INDEX_ARGUMENTS]):
             if torch.is_tensor(indices) and indices.dtype != torch.bool:
-                self.note(indices, Use.WRITE if name in _WRITE_OPS and not adds else Use.READ)
+                self.note(
+                    indices, Use.WRITE_INDEX if name in _WRITE_OPS and not adds else Use.READ_INDEX
+                )
 
     def _note_comparison(self, name: str, operands: Sequence[Any]) -> None:
         """Note a comparison as a test for padding, a test for equality, or one with positions."""
         if any(type(operand) is int and operand in (0, -1) for operand in operands):
-            self.note(operands, Use.SIGN)
+            self.note(operands, Use.PADDING_TEST)
         # A tensor that comes from no argument, such as an `arange`, is taken to hold positions.
         has_positions = any(torch.is_tensor(x) and not self.sources_of(x) for x in operands)
         if name in ("eq", "ne") and (has_positions or type(operands[1]) is int):
-            self.note(operands, Use.EQUALS)
+            self.note(operands, Use.EQUALITY_TEST)
         elif has_positions:
-            self.note(operands, Use.ORDER)
+            self.note(operands, Use.POSITION_TEST)
 
 
 class _HostReads(TorchFunctionMode):
@@ -109,7 +122,7 @@ class _HostReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.tolist, torch.Tensor.numpy):
-            self._tracker.note(args, Use.HOST)
+            self._tracker.note(args, Use.READ_ON_HOST)
         return func(*args, **(kwargs or {}))
 
 

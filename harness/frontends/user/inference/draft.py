@@ -28,7 +28,7 @@ from .partitions import placeholder
 from .uses import Use
 
 # For some tensors by name, a function that changes their plain values.
-Changes = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
+ValueChanges = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
 Results = list[torch.Tensor] | Exception
 
 # The reference is not called again at the example's sizes if their product is above this.
@@ -54,7 +54,7 @@ class CheckedBackwards(QuietMode):
         return func(*args, **(kwargs or {}))
 
 
-class Probe:
+class SignatureDraft:
     """A signature under refinement, and the means to try its calls on the reference.
 
     Attributes:
@@ -77,9 +77,9 @@ class Probe:
 
     @property
     def inputs(self) -> UserInputs:
-        return (MadeInputs if self.definition.make else UserInputs)(
-            self.definition, [self.signature]
-        )
+        """Return the object that makes calls and tensors from the signature as it now stands."""
+        inputs_class = MadeInputs if self.definition.make else UserInputs
+        return inputs_class(self.definition, [self.signature])
 
     @property
     def example_sizes(self) -> dict[str, int]:
@@ -101,17 +101,18 @@ class Probe:
         return self.definition.example(self.signature.number).leaves[tensor.stored_at].detach()
 
     def case(self, sizes: Sizes | None = None) -> Case:
+        """Return the plainest case at these sizes. Sizes that are not given are small."""
         return self.signature.case(self.dtype, sizes)
 
-    def results(
+    def run_reference(
         self,
         sizes: Sizes | None = None,
-        changes: Changes | None = None,
+        changes: ValueChanges | None = None,
         arguments: Mapping[str, Any] | None = None,
         values: str = PLAIN,
         mode: Any = contextlib.nullcontext(),  # noqa: B008 - it has no state
     ) -> Results:
-        """Return the reference's results and changed arguments, or the exception that refuses them.
+        """Call the reference. Return its results and changed arguments, or its exception.
 
         Parameters:
             sizes, arguments, values: How the case differs from the plainest one.
@@ -145,18 +146,20 @@ class Probe:
         changed = [x for x, version in zip(tensors, versions, strict=True) if x._version != version]
         return [*results, *changed]
 
-    def works(self, sizes: Sizes | None = None, changes: Changes | None = None) -> bool:
+    def reference_accepts(
+        self, sizes: Sizes | None = None, changes: ValueChanges | None = None
+    ) -> bool:
         """Return whether the reference takes the call without raising."""
-        return isinstance(self.results(sizes, changes), list)
+        return isinstance(self.run_reference(sizes, changes), list)
 
-    def gives_numbers(
-        self, changes: Changes | None = None, sizes: Sizes | None = None, values: str = PLAIN
+    def gives_no_nan(
+        self, changes: ValueChanges | None = None, sizes: Sizes | None = None, values: str = PLAIN
     ) -> bool:
         """Return whether the reference takes the call, and gives no NaN."""
-        results = self.results(sizes, changes, values=values)
+        results = self.run_reference(sizes, changes, values=values)
         return isinstance(results, list) and not any(x.isnan().any() for x in results)
 
-    def end_changes(self, size: str) -> Changes:
+    def last_slice_changes(self, size: str) -> ValueChanges:
         """Return changes that disturb the last slice along one size of each float tensor."""
 
         def disturbed(dim: int, values: torch.Tensor) -> torch.Tensor:
@@ -170,7 +173,7 @@ class Probe:
             if size in dim.names and (not tensor.dtype or tensor.dtype in FLOATS)
         }
 
-    def add_values(self, *values: str) -> None:
+    def add_distributions(self, *values: str) -> None:
         """Add these input distributions to those that the signature's cases will try."""
         extra_values = (*self.signature.extra_values, *values)
         self.signature = dataclasses.replace(self.signature, extra_values=extra_values)

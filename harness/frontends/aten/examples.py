@@ -1,10 +1,10 @@
-"""Choosing a few differing examples, or forms, of each overload.
+"""Choosing a few differing example calls of each overload.
 
-An overload that OpInfo seldom calls borrows examples from its siblings: `add_.Scalar` from
-`add.Tensor`, for example.
+An overload that OpInfo seldom calls borrows examples from its siblings, which are the overloads
+with the same base name: `add_.Scalar` borrows from `add.Tensor`, for example.
 
-Siblings are overloads with the same base name. A "feature" is a fact that tells examples apart,
-such as a tensor's rank or a flag's value. `works` says whether aten accepts a case.
+`features` gives the facts that tell examples apart, such as a tensor's rank or a flag's value.
+`works` says whether aten accepts a case.
 """
 
 import itertools
@@ -14,34 +14,34 @@ from typing import Any
 from ...model.case import CASE_DTYPE, Case
 from . import schemas
 from .harvest import features
-from .operands import BACKWARD_OF, Operand, operands, parse_operand, stated_op, with_shape
+from .operands import BACKWARD_OF, Operand, forward_op, operands, parse_operand, with_shape
 
-_MAX_FORMS = 8
+_MAX_EXAMPLES = 8
 _MAX_CANDIDATES = 80
 _MAX_BORROWED = 24  # from one sibling
 
 
-def forms_of(
+def choose_examples(
     name: str, examples: Mapping[str, Sequence[Case]], works: Callable[[Case], bool]
 ) -> list[Case]:
     """Return examples that aten takes: the plainest, and then each that adds a new feature."""
-    working: list[Case] = []
-    for case in sorted(_candidates(name, examples), key=_plainness)[:_MAX_CANDIDATES]:
+    accepted: list[Case] = []
+    for case in sorted(_candidates(name, examples), key=_simplest_first)[:_MAX_CANDIDATES]:
         variants = (
             case.replace(dtype=dtype, values=values)
             for dtype in dict.fromkeys(("float32", case.dtype, "int64"))
             for values in ("normal", "unit")
         )
-        working += itertools.islice(filter(works, variants), 1)
-    forms, seen = working[:1], set().union(*map(features, working[:1]))
-    while len(forms) < _MAX_FORMS:
-        novel = [case for case in working if features(case) - seen]
+        accepted += itertools.islice(filter(works, variants), 1)
+    chosen, seen = accepted[:1], set().union(*map(features, accepted[:1]))
+    while len(chosen) < _MAX_EXAMPLES:
+        novel = [case for case in accepted if features(case) - seen]
         if not novel:
             break
         best = max(novel, key=lambda case: (not _is_empty(case), len(features(case) - seen)))
-        forms.append(best)
+        chosen.append(best)
         seen |= features(best)
-    return forms
+    return chosen
 
 
 def _candidates(name: str, examples: Mapping[str, Sequence[Case]]) -> list[Case]:
@@ -55,7 +55,7 @@ def _candidates(name: str, examples: Mapping[str, Sequence[Case]]) -> list[Case]
     if len(cases) < 3:
         lenders += [other for other in schemas.siblings(name) if other not in (name, functional)]
     for lender in lenders:
-        for example in sorted(examples.get(lender, ()), key=_plainness)[:_MAX_BORROWED]:
+        for example in sorted(examples.get(lender, ()), key=_simplest_first)[:_MAX_BORROWED]:
             cases += _borrowed(name, example)
     return list({case.id: case for case in cases}.values())[: 2 * _MAX_CANDIDATES]
 
@@ -69,29 +69,35 @@ def _borrowed(name: str, example: Case) -> Iterator[Case]:
     by_position = dict(zip(wanted, offered, strict=False))
     by_name = {key: key if key in offered else by_position.get(key, "") for key in wanted}
     for sources, shape in itertools.product((by_name, by_position), (example.shape, ())):
-        tensor, args = str(Operand(CASE_DTYPE, shape)), {}
-        fillers = {"Tensor": tensor, "bool": False, "int": 0, "number": 2, "float": 0.5}
+        tensor_text, args = str(Operand(CASE_DTYPE, shape)), {}
+        defaults_by_type = {
+            "Tensor": tensor_text,
+            "bool": False,
+            "int": 0,
+            "number": 2,
+            "float": 0.5,
+        }
         for key, argument in wanted.items():
-            kind, value = schemas.kind_of(argument), example.arg(sources.get(key, ""))
-            if value is not None and kind != "Generator":
-                args[key] = _converted(value, kind, tensor)
+            schema_type, value = schemas.type_name(argument), example.arg(sources.get(key, ""))
+            if value is not None and schema_type != "Generator":
+                args[key] = _converted(value, schema_type, tensor_text)
             elif not schemas.is_optional(argument):
-                args[key] = fillers.get(kind, (0,))
+                args[key] = defaults_by_type.get(schema_type, (0,))
         yield with_shape(example.replace(op=name, args=args))
 
 
-def _converted(value: Any, kind: str, tensor: str) -> Any:
-    """Convert a sibling's argument to the schema type `kind`, such as `Tensor` or `bool`.
+def _converted(value: Any, schema_type: str, tensor_text: str) -> Any:
+    """Convert a sibling's argument to the schema type `schema_type`, such as `Tensor` or `bool`.
 
-    `tensor` is the text, such as `T[4,5]`, that replaces a number where a tensor is needed.
+    `tensor_text` is the text, such as `T[4,5]`, that replaces a number where a tensor is needed.
     """
-    if kind == "Tensor" and isinstance(value, int | float):
-        return tensor
-    if kind != "Tensor" and parse_operand(value):
-        return 0.5 if kind == "float" else 2
-    if kind == "bool":
+    if schema_type == "Tensor" and isinstance(value, int | float):
+        return tensor_text
+    if schema_type != "Tensor" and parse_operand(value):
+        return 0.5 if schema_type == "float" else 2
+    if schema_type == "bool":
         return bool(value)
-    if kind.startswith("List"):
+    if schema_type.startswith("List"):
         return value if isinstance(value, tuple) else (value,)
     return value[0] if isinstance(value, tuple) and value else value
 
@@ -104,11 +110,11 @@ def _is_empty(case: Case) -> bool:
     return any(0 in shape for shape in _shapes(case))
 
 
-def _plainness(case: Case) -> tuple[Any, ...]:
+def _simplest_first(case: Case) -> tuple[Any, ...]:
     """Return a sort key that puts first the examples with ordinary tensors of about two dims."""
-    shapes, known = _shapes(case), schemas.parameters(stated_op(case))
+    shapes, known = _shapes(case), schemas.parameters(forward_op(case))
     has_number_for_tensor = any(
-        name in known and schemas.kind_of(known[name]) == "Tensor" and not parse_operand(value)
+        name in known and schemas.type_name(known[name]) == "Tensor" and not parse_operand(value)
         for name, value in case.args
     )
     return (

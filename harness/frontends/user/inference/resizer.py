@@ -18,8 +18,8 @@ from ....inputs.domains import resized
 from ....inputs.parameters import Choice, Domain
 from ....model.errors import HarnessError
 from ..example import Example
+from .draft import are_equal
 from .partitions import Partition, placeholder
-from .probe import are_equal
 from .uses import Use, uses_of
 
 # The index of a leaf and one of its dims. With None as the dim, it is the leaf itself if that is an
@@ -30,7 +30,7 @@ AxisSizes = Mapping[Axis, int]
 _MAX_CPU_ELEMENTS = 2**20  # a larger example is tried on the meta device first
 
 
-class SizeProbe:
+class ExampleResizer:
     """Calls the reference on resized copies of the example, and remembers the answers.
 
     Attributes:
@@ -67,8 +67,12 @@ class SizeProbe:
         self._is_read: dict[tuple[frozenset[tuple[Axis, int]], Axis], bool] = {}
         elements = sum(self._leaves[index].numel() for index in self._example.tensor_indices)
         # Integers are 0 or 1 if the reference allows, so that their range limits no size.
-        ways = [(True, True)] if elements > _MAX_CPU_ELEMENTS and not partitions else []
-        for self._uses_meta, self._uses_placeholders in (*ways, (False, True), (False, False)):
+        meta_attempts = [(True, True)] if elements > _MAX_CPU_ELEMENTS and not partitions else []
+        for self._uses_meta, self._uses_placeholders in (
+            *meta_attempts,
+            (False, True),
+            (False, False),
+        ):
             if isinstance(results := self._run(self._leaves_with({})), list):
                 self._results[frozenset()] = results
                 return True
@@ -77,11 +81,11 @@ class SizeProbe:
         assert isinstance(results, Exception)
         raise HarnessError("on its example, its reference raises") from results
 
-    def takes(self, *changes: tuple[Sequence[Axis], int]) -> bool:
+    def accepts(self, *changes: tuple[Sequence[Axis], int]) -> bool:
         """Return whether the reference works after these changes, each a pair (axes, new size)."""
         return isinstance(self._results_with(_merged(changes)), list)
 
-    def takes_in_full(self, axes: Sequence[Axis], size: int) -> bool:
+    def accepts_and_reads_all(self, axes: Sequence[Axis], size: int) -> bool:
         """Return whether the reference takes these axes at this size, and ignores no input.
 
         The answer is False if the reference reads a tensor's last slice in the example, but not at
@@ -89,7 +93,7 @@ class SizeProbe:
         such tensors of the same shape must be resized together.
         """
         sizes, dims = dict.fromkeys(axes, size), [axis for axis in axes if axis[1] is not None]
-        if not dims or not self.takes((axes, size)):
+        if not dims or not self.accepts((axes, size)):
             return False
         if self._uses_meta:
             return True
@@ -98,16 +102,19 @@ class SizeProbe:
         if shapes[0] != shapes[1] and self._size_of(dims[0]) not in totals:
             return True
         for axis in dims:
-            if self._reads_end({}, axis):
-                if not self._reads_end(sizes, axis):
+            if self._reads_last_slice({}, axis):
+                if not self._reads_last_slice(sizes, axis):
                     return False
-            elif any(a not in axes and not self._reads_end({}, a) for a in self.siblings(axis)):
+            elif any(
+                a not in axes and not self._reads_last_slice({}, a)
+                for a in self.same_shape_axes(axis)
+            ):
                 return False
         return True
 
-    def tolerates(self, axes: Sequence[Axis], size: int) -> bool:
+    def accepts_by_ignoring_input(self, axes: Sequence[Axis], size: int) -> bool:
         """Return whether the reference takes this size only by ignoring part of a tensor."""
-        return self.takes((axes, size)) and not self.takes_in_full(axes, size)
+        return self.accepts((axes, size)) and not self.accepts_and_reads_all(axes, size)
 
     def ignores(self, axis: Axis, size: int) -> bool:
         """Return whether the results stay the same when one integer argument has this value."""
@@ -119,7 +126,7 @@ class SizeProbe:
             return 5 * value
         return value // 2 if value % 64 == 0 and self._uses_meta else 2 * value
 
-    def siblings(self, axis: Axis) -> list[Axis]:
+    def same_shape_axes(self, axis: Axis) -> list[Axis]:
         """Return the same dim of each tensor that has the same shape in the example."""
         index, dim = axis
         if dim is None:
@@ -130,16 +137,19 @@ class SizeProbe:
     def _size_of(self, axis: Axis) -> int:
         return self._leaves[axis[0]].shape[axis[1]]
 
-    def _reads_end(self, sizes: AxisSizes, axis: Axis) -> bool:
+    def _reads_last_slice(self, sizes: AxisSizes, axis: Axis) -> bool:
         """Return whether the results depend on the last slice of a tensor along one dim."""
         key = (frozenset(sizes.items()), axis)
         if key not in self._is_read:
             expected = self._results_with(sizes)
-            changed = (self._run(self._with_end(sizes, axis, value)) for value in (101, -101))
+            changed = (
+                self._run(self._with_last_slice_changed(sizes, axis, value))
+                for value in (101, -101)
+            )
             self._is_read[key] = not all(are_equal(expected, results) for results in changed)
         return self._is_read[key]
 
-    def _with_end(self, sizes: AxisSizes, axis: Axis, value: int) -> list[Any]:
+    def _with_last_slice_changed(self, sizes: AxisSizes, axis: Axis, value: int) -> list[Any]:
         """Return the leaves at these sizes, with the last slice along `axis` changed by `value`.
 
         NaN is not used for this, since it would get through a mask that multiplies by 0.
@@ -153,6 +163,7 @@ class SizeProbe:
         return leaves
 
     def _results_with(self, sizes: AxisSizes) -> list[torch.Tensor] | Exception:
+        """Return a summary of the reference's results at these sizes, or its exception. Cached."""
         key = frozenset(sizes.items())
         if key not in self._results:
             self._results[key] = self._run(self._leaves_with(sizes))
@@ -218,4 +229,5 @@ def _summary(result: torch.Tensor) -> torch.Tensor:
 
 
 def _shapes(results: list[torch.Tensor] | Exception) -> list[list[float]]:
+    """Return the shapes that are recorded in a list of summaries from `_summary`."""
     return [] if isinstance(results, Exception) else [summary[:-1].tolist() for summary in results]
