@@ -31,8 +31,8 @@ from typing import Any
 import msgspec
 from library_mutations import KINDS, Mutation, mutations_of
 
+from harness.devices.triton_internals.interpreting.kernel_trace import KernelTrace, source_of
 from harness.devices.triton_internals.interpreting.overrides import Overrides
-from harness.devices.triton_internals.interpreting.tape import Tape, source_of
 from harness.frontends.loading import load_specs
 from harness.judging.oracles.oracle import Tolerance
 from harness.model.case import GRADIENT, Case
@@ -110,8 +110,8 @@ class Libraries:
             install(original)
 
 
-def _variable_types(run: Callable[[], Any]) -> tuple[Tape, dict[str, dict[str, str]]]:
-    """Return the tape of a run, and the type of each variable, by its function's name."""
+def _variable_types(run: Callable[[], Any]) -> tuple[KernelTrace, dict[str, dict[str, str]]]:
+    """Return the trace of a run, and the type of each variable, by its function's name."""
     found: dict[str, dict[str, str]] = collections.defaultdict(dict)
 
     def on_event(frame: types.FrameType, event: str, _: Any) -> None:
@@ -122,13 +122,13 @@ def _variable_types(run: Callable[[], Any]) -> tuple[Tape, dict[str, dict[str, s
                     shape = [int(size) for size in getattr(value, "shape", ())]
                     found[frame.f_code.co_name][name] = text.replace("64", "32") + str(shape or "")
 
-    with (tape := Tape(float("inf"))).recording():
+    with (trace := KernelTrace(float("inf"))).recording():
         sys.setprofile(on_event)
         try:
             run()
         finally:
             sys.setprofile(None)
-    return tape, found
+    return trace, found
 
 
 def plant(libraries: Libraries, op: str, sizes: Sequence[dict[str, int]]) -> Iterator[Row]:
@@ -139,11 +139,11 @@ def plant(libraries: Libraries, op: str, sizes: Sequence[dict[str, int]]) -> Ite
     cases = [case for case in cases if libraries.judge(case).status == Status.PASS]
     print(op, "passes", *(case.id for case in cases), flush=True)
     with_gradients = [case for case in cases if case.scenario] or cases
-    tape, variables = _variable_types(lambda: libraries.judge(with_gradients[0]))
+    trace, variables = _variable_types(lambda: libraries.judge(with_gradients[0]))
     by_kind = collections.defaultdict(list)
-    for function in tape.functions:
+    for function in trace.functions:
         file, tree = inspect.getfile(function), source_of(function)
-        lines_run = {step.line.line for step in tape.operations if step.line.file == file}
+        lines_run = {step.line.line for step in trace.operations if step.line.file == file}
         is_at_top_level = "." not in function.__qualname__ and ast.unparse(tree).count("\n") > 2
         for mutation in mutations_of(tree, lines_run, variables[tree.name], draws):
             if is_at_top_level:

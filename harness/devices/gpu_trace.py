@@ -30,9 +30,9 @@ def short_name(name: str) -> str:
     if name.startswith(("Memcpy", "Memset")):
         return name.partition(" (")[0]
     head, _, arguments = name.replace("(anonymous namespace)::", "").partition("<")
-    base = re.split(r"::| ", head.partition("(")[0])[-1]
+    bare_name = re.split(r"::| ", head.partition("(")[0])[-1]
     functor = _FUNCTOR.search(arguments.replace("ReduceOp<", "<"))
-    return (f"{base}<{functor[0]}>" if functor else base or name)[:100]
+    return (f"{bare_name}<{functor[0]}>" if functor else bare_name or name)[:100]
 
 
 def launches_in(events: Sequence[dict[str, Any]]) -> list[LaunchedKernel] | None:
@@ -40,22 +40,24 @@ def launches_in(events: Sequence[dict[str, Any]]) -> list[LaunchedKernel] | None
 
     Time in which two kernels overlap counts once, for the one that began first.
     """
-    work = sorted((e for e in events if e.get("cat") in _DEVICE_WORK), key=lambda e: e["ts"])
-    seen = {event["args"].get("correlation") for event in work}
+    device_events = sorted(
+        (e for e in events if e.get("cat") in _DEVICE_WORK), key=lambda e: e["ts"]
+    )
+    seen = {event["args"].get("correlation") for event in device_events}
     for event in events:
         is_launch = event.get("cat") in ("cuda_runtime", "cuda_driver")
         if is_launch and _LAUNCH.match(event["name"]) and event["args"]["correlation"] not in seen:
             return None
     launches, busy_until = [], 0.0
-    for event in work:
-        details, start = event["args"], event["ts"] - work[0]["ts"]
-        own_us = max(0.0, start + event["dur"] - max(start, busy_until))
+    for event in device_events:
+        details, start = event["args"], event["ts"] - device_events[0]["ts"]
+        exclusive_us = max(0.0, start + event["dur"] - max(start, busy_until))
         busy_until = max(busy_until, start + event["dur"])
         x, y, z = details.get("block", (0, 0, 0))
         launches.append(
             LaunchedKernel(
                 short_name(event["name"]),
-                time_us=own_us,
+                time_us=exclusive_us,
                 grid=tuple(details.get("grid", ())),
                 threads=x * y * z or None,
                 registers=details.get("registers per thread") or None,

@@ -1,7 +1,7 @@
 """The contract of a call, as the reference shows it: its results and effects, or an exception.
 
 The reference is the PyTorch code that defines the op. A result is known by its path in what the
-call returns, such as `result` or `result[1]`, and its "form" is its shape and dtype.
+call returns, such as `result` or `result[1]`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -47,10 +47,10 @@ class Effects:
 class Contract:
     """What an implementation must do on one call, apart from the values that it gives.
 
-    For example, `x.add_(1)` gives one result with the form of `x`, changes tensor 0 and returns it.
+    For example, `x.add_(1)` gives one result of the type of `x`, changes tensor 0 and returns it.
 
     Attributes:
-        forms: The shape and dtype of each result that is a tensor or a number, by its name.
+        result_types: The shape and dtype of each result that is a tensor or a number, by its name.
         others: The other results, such as None.
         raises: The class of the exception, if the reference refuses the call.
         message: The first line of that exception.
@@ -83,10 +83,10 @@ def observe(
     except (torch.OutOfMemoryError, MemoryError, CaseEndedError):
         raise
     except Exception as error:
-        kind = next((kind for kind in _EXCEPTION_CLASSES if isinstance(error, kind)), Exception)
+        error_class = next((c for c in _EXCEPTION_CLASSES if isinstance(error, c)), Exception)
         first_line = next(iter(str(error).strip().splitlines()), "")
         message = f"{type(error).__name__}: {first_line[:200]}"
-        return Contract(raises=kind, message=message, no_kernel=lacks_kernel(error)), None
+        return Contract(raises=error_class, message=message, no_kernel=lacks_kernel(error)), None
     changes = tuple(
         index
         for index, (tensor, version, old) in enumerate(zip(tensors, versions, before, strict=True))

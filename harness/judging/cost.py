@@ -26,7 +26,7 @@ class Count:
         return self.product_flops or self.other_flops
 
 
-class _Causal(TorchFunctionMode):
+class _CausalShares(TorchFunctionMode):
     """Records the share of attention's scores that a causal mask keeps, by (queries, keys)."""
 
     def __init__(self) -> None:
@@ -38,17 +38,17 @@ class _Causal(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) > 1:
             queries, keys = args[0].shape[-2], args[1].shape[-2]
-            if (kwargs.get("is_causal") or args[5:6] == (True,)) and (seen := min(queries, keys)):
-                self.shares[queries, keys] = (
-                    1 - (seen * keys - seen * (seen + 1) / 2) / queries / keys
-                )
+            is_causal = kwargs.get("is_causal") or args[5:6] == (True,)
+            if is_causal and (diagonal := min(queries, keys)):
+                masked_scores = diagonal * keys - diagonal * (diagonal + 1) / 2
+                self.shares[queries, keys] = 1 - masked_scores / queries / keys
         return func(*args, **kwargs)
 
 
-class _Counter(QuietMode):
+class _FlopCounter(QuietMode):
     """Adds the work of each op that is dispatched to `count`."""
 
-    def __init__(self, causal: _Causal) -> None:
+    def __init__(self, causal: _CausalShares) -> None:
         super().__init__()
         self.count, self._causal = Count(), causal
 
@@ -62,8 +62,10 @@ class _Counter(QuietMode):
         size = max((tensor.numel() for tensor in tensors), default=0)
         count.peak = max(count.peak, size)
         if formula := flop_registry.get(func.overloadpacket):
-            ends = {end for x in tensors for end in (x.shape[-2:], x.shape[:-3:-1])}
-            share = min((s for end, s in self._causal.shares.items() if end in ends), default=1)
+            # A product with a (queries, keys) matrix, in either order, does only the causal share.
+            matrix_shapes = {shape for x in tensors for shape in (x.shape[-2:], x.shape[:-3:-1])}
+            shares = (s for shape, s in self._causal.shares.items() if shape in matrix_shapes)
+            share = min(shares, default=1)
             count.product_flops += round(formula(*args, **kwargs, out_val=result) * share)
         elif not steps.only_moves(func):
             count.other_flops += size
@@ -76,7 +78,7 @@ def count_on_meta(run: Callable[[], Any]) -> Count | None:
     Return None if `run` raises, as it does when the reference needs its tensors' values.
     """
     try:
-        with _Causal() as causal, _Counter(causal) as counter:
+        with _CausalShares() as causal, _FlopCounter(causal) as counter:
             run()
     except Exception:
         return None

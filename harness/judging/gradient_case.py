@@ -1,10 +1,8 @@
 """A forward and a backward pass as one call, whose results are those of both.
 
 The gradients that the backward pass is given are inputs of that call, with layouts of their own.
-
-A `PreparedCase` is one test case with its input tensors and its contract, which is what the
-reference (the PyTorch code that defines the op) returns, changes or raises. A result's "form" is
-its shape and dtype.
+The reference is the PyTorch code that defines the op, and a case's contract is what the reference
+returns, changes or raises.
 """
 
 import contextlib
@@ -23,7 +21,7 @@ from .oracles.bound import RESULT
 from .prepared_case import CPU, META, Function, PreparedCase
 
 # A call that computes more terms than this has its autograd graph taken from meta tensors.
-_CPU_WORK = 2**22
+_MAX_CPU_WORK = 2**22
 
 
 class NoBackwardError(Exception):
@@ -43,19 +41,19 @@ class PreparedGradientCase(PreparedCase):
     def _graph(self) -> tuple[list[int], list[str]]:
         """Return the indices of the inputs that get a gradient, and the differentiable results."""
         args = self.forward.call.tensors
-        floats = [
+        float_inputs = [
             index for index, a in enumerate(args) if a.differentiable and _takes_gradient(a.dtype)
         ]
         if self.forward.contract.raises:
             return [], []
-        large = self.spec.inputs.work(self.case) > _CPU_WORK
+        large = self.spec.inputs.work(self.case) > _MAX_CPU_WORK
         for device in (META, self.adapter.device) if large else (CPU, self.adapter.device):
             # Some arguments, such as a loss's class weights, may not ask for a gradient.
-            if answer := self._graph_of(floats, device):
-                return answer
-            differentiable = [index for index in floats if self._graph_of([index], device)]
-            if answer := self._graph_of(differentiable, device):
-                return answer
+            if graph := self._graph_of(float_inputs, device):
+                return graph
+            differentiable = [index for index in float_inputs if self._graph_of([index], device)]
+            if graph := self._graph_of(differentiable, device):
+                return graph
         return [], []
 
     def _graph_of(
@@ -69,20 +67,20 @@ class PreparedGradientCase(PreparedCase):
         inputs = self.forward.tensors(device, "contiguous")
         with contextlib.suppress(RuntimeError), torch.random.fork_rng(devices=[]):
             leaves, results = self.forward_pass(self.spec.reference, inputs, requiring_grad)
-            roots = {n: x for n, x in results.items() if torch.is_tensor(x) and x.requires_grad}
-            if roots:
-                grad_outputs = [torch.ones_like(root) for root in roots.values()]
-                answer = torch.autograd.grad(
-                    list(roots.values()), leaves, grad_outputs, allow_unused=True
+            outputs = {n: x for n, x in results.items() if torch.is_tensor(x) and x.requires_grad}
+            if outputs:
+                grad_outputs = [torch.ones_like(output) for output in outputs.values()]
+                gradients = torch.autograd.grad(
+                    list(outputs.values()), leaves, grad_outputs, allow_unused=True
                 )
-                if used := [
-                    index for index, g in zip(requiring_grad, answer, strict=True) if g is not None
-                ]:
-                    return used, list(roots)
+                pairs = zip(requiring_grad, gradients, strict=True)
+                if used := [index for index, gradient in pairs if gradient is not None]:
+                    return used, list(outputs)
         return None
 
     @property
     def differentiated_inputs(self) -> list[int]:
+        """Return the indices of the input tensors to which the reference gives a gradient."""
         return self._graph[0]
 
     @property
@@ -102,15 +100,15 @@ class PreparedGradientCase(PreparedCase):
     @functools.cached_property
     def call(self) -> Call:
         """Return a call with the forward pass's arguments, and then each `grad_output`."""
-        given = []
+        grad_output_args = []
         for name, index in self.grad_outputs:
-            result_type, label = self.forward.result_types[name], f"grad_output of {name}"
-            described = (str(result_type.dtype).removeprefix("torch."), self.case.layout(index))
-            label = "grad_output" if name == RESULT else label
-            given.append(
-                TensorArg(label, result_type.shape, *described, self.spec.grad_output_values)
+            result_type = self.forward.result_types[name]
+            label = "grad_output" if name == RESULT else f"grad_output of {name}"
+            dtype, layout = str(result_type.dtype).removeprefix("torch."), self.case.layout(index)
+            grad_output_args.append(
+                TensorArg(label, result_type.shape, dtype, layout, self.spec.grad_output_values)
             )
-        return Call.of([*self.forward.call.leaves, *given], {})
+        return Call.of([*self.forward.call.leaves, *grad_output_args], {})
 
     @functools.cached_property
     def values(self) -> list[torch.Tensor]:
@@ -152,7 +150,7 @@ class PreparedGradientCase(PreparedCase):
             returned = self.forward.bind(function, tensors)()
         return leaves, self.forward.results(returned, tensors)
 
-    def roots(
+    def backward_arguments(
         self, results: Mapping[str, Any], tensors: Sequence[Any]
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Return the results that require grad, and the `grad_output` of each among `tensors`."""
@@ -163,24 +161,30 @@ class PreparedGradientCase(PreparedCase):
         ]
         if not pairs:
             raise NoBackwardError
-        return [result for result, _ in pairs], [given for _, given in pairs]
+        return [result for result, _ in pairs], [grad_output for _, grad_output in pairs]
 
-    def named(self, results: Mapping[str, Any], gradients: Sequence[Any]) -> dict[str, Any]:
+    def results_and_gradients(
+        self, results: Mapping[str, Any], gradients: Sequence[Any]
+    ) -> dict[str, Any]:
         """Return the forward pass's results and the gradients together, by name."""
-        plain = {n: x.detach() if torch.is_tensor(x) else x for n, x in results.items()}
-        return plain | dict(zip((name for name, _ in self.gradient_names), gradients, strict=True))
+        detached = {n: x.detach() if torch.is_tensor(x) else x for n, x in results.items()}
+        names = [name for name, _ in self.gradient_names]
+        return detached | dict(zip(names, gradients, strict=True))
 
     def both_passes(self, function: Function, tensors: Sequence[Any]) -> dict[str, Any]:
         """Run the forward and backward passes, and return the results and gradients by name."""
         leaves, results = self.forward_pass(function, tensors, self.differentiated_inputs)
-        ends, given = self.roots(results, tensors)
-        return self.named(results, torch.autograd.grad(ends, leaves, given, materialize_grads=True))
+        outputs, grad_outputs = self.backward_arguments(results, tensors)
+        return self.results_and_gradients(
+            results, torch.autograd.grad(outputs, leaves, grad_outputs, materialize_grads=True)
+        )
 
     def bind(self, function: Function, tensors: Sequence[Any], generator: Any = None) -> Function:
         """Return a function with no arguments that runs both passes on these tensors."""
         return functools.partial(self.both_passes, function, tensors)
 
     def reference(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """Run both passes of the reference, and return its results and gradients by name."""
         return self.both_passes(self.spec.reference, tensors)
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:

@@ -50,10 +50,11 @@ class PreparedCase:
         self.runs_on_cpu = False  # whether `contract` has seen the reference work there
 
     def with_case(self, case: Case) -> "PreparedCase":
+        """Prepare another case of the same op, on the same device."""
         return prepare_case(self.spec, case, self.adapter, self.keep)
 
     def replace(self, **changes: Any) -> "PreparedCase":
-        """Return the prepared case of a case that differs in these fields or arguments."""
+        """Prepare a copy of this case that differs in these fields or arguments."""
         return self.with_case(self.case.replace(**changes))
 
     @functools.cached_property
@@ -103,8 +104,8 @@ class PreparedCase:
 
     def changed_name(self, index: int) -> str:
         """Return the name under which a changed argument is among the results."""
-        alone = self.contract.effects.returns == {RESULT: index}
-        return RESULT if alone else f"{self.call.tensors[index].name} after the call"
+        is_the_only_result = self.contract.effects.returns == {RESULT: index}
+        return RESULT if is_the_only_result else f"{self.call.tensors[index].name} after the call"
 
     @functools.cached_property
     def result_types(self) -> dict[str, ResultType]:
@@ -147,10 +148,10 @@ class PreparedCase:
         results = None
         if self.elements < HUGE // 2:
             # Some of torch's kernels for GPUs crash on memory that is not dense and aligned.
-            risky = self.adapter.on_gpu and any(
+            may_crash = self.adapter.on_gpu and any(
                 a.layout not in _DENSE_LAYOUTS for a in self.call.tensors
             )
-            layout = "contiguous" if self.contract.may_raise or risky else ""
+            layout = "contiguous" if self.contract.may_raise or may_crash else ""
             tensors = self.tensors(self.adapter.device, layout)
             with contextlib.suppress(Exception):  # this back end may have no kernel, or no memory
                 computed = self.reference(tensors)
@@ -193,21 +194,21 @@ class PreparedCase:
         contract, results = self._observe(device)
         layouts = [arg.layout for arg in self.call.tensors]
         if contract.raises and set(layouts) - {"contiguous"}:
-            plain, _ = self._observe(device, "contiguous")
-            if not plain.raises and not any(
-                shares_memory(layouts[p]) for p in plain.effects.changes
+            contiguous, _ = self._observe(device, "contiguous")
+            if not contiguous.raises and not any(
+                shares_memory(layouts[p]) for p in contiguous.effects.changes
             ):
-                return dataclasses.replace(plain, may_raise=True)
+                return dataclasses.replace(contiguous, may_raise=True)
         effects = contract.effects
         if effects.aliases:
             # A result that is a view for only some layouts, as that of `reshape` is, may be a copy.
             tensors = self.tensors(device, "stepped")
-            other, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
+            strided, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
             leaves = flatten(returned)
             views = {
                 name: index
                 for name, index in effects.aliases.items()
-                if other.effects.aliases.get(name) == index and leaves[name] is not tensors[index]
+                if strided.effects.aliases.get(name) == index and leaves[name] is not tensors[index]
             }
             return dataclasses.replace(contract, effects=dataclasses.replace(effects, views=views))
         if device == self.adapter.device and not (contract.raises or effects.changes):
@@ -225,12 +226,13 @@ class PreparedCase:
     def bytes_moved(self) -> int:
         """Return the bytes of reading each input once, and writing each result that is no view."""
         read = sum(_bytes(arg) for arg in self.call.tensors if arg.values)
-        result_types = (
-            f for n, f in self.result_types.items() if n not in self.contract.effects.views
+        views = self.contract.effects.views
+        written = sum(
+            torch.Size(result.shape).numel() * result.dtype.itemsize
+            for name, result in self.result_types.items()
+            if result.dtype and name not in views
         )
-        return read + sum(
-            torch.Size(f.shape).numel() * f.dtype.itemsize for f in result_types if f.dtype
-        )
+        return read + written
 
 
 def _bytes(arg: TensorArg) -> int:
@@ -241,9 +243,6 @@ def prepare_case(spec: Spec, case: Case, adapter: Adapter, keep: bool = False) -
     """Return a `PreparedCase`, of the subclass that this case or op needs."""
     from .gradient_case import PreparedGradientCase
 
-    kind = (
-        PreparedGradientCase
-        if case.scenario == GRADIENT
-        else spec.prepared_case_type or PreparedCase
-    )
-    return kind(spec, case, adapter, keep)
+    if case.scenario == GRADIENT:
+        return PreparedGradientCase(spec, case, adapter, keep)
+    return (spec.prepared_case_type or PreparedCase)(spec, case, adapter, keep)

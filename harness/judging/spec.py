@@ -139,9 +139,9 @@ class Spec(abc.ABC):
         """Return whether the quick profile has this case, as a fixed case or as a gradient case."""
         if fixed_cases(self.inputs).get(case):
             return True
-        return not self.inputs.is_generated_in_advance and gradient_cases(self.inputs).get(
-            case, False
-        )
+        if self.inputs.is_generated_in_advance:
+            return False
+        return gradient_cases(self.inputs).get(case, False)
 
     def timed_cases(self, seed: int, small: bool) -> Sequence[Case]:
         """Return the cases to time. If `small`, they are small enough for the interpreter."""

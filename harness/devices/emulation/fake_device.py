@@ -86,14 +86,14 @@ class _ByDevice(list[Any]):
 def _for_users(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
     """Return a function that is `stand_in` for the user's code, and `real` for torch and Triton.
 
-    Those two must get the truth, or they would reach for a GPU that is not there.
+    If torch and Triton got the stand-in, they would try to use a GPU that is not there.
     """
 
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def real_or_stand_in(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "") + "."
         return (real if caller.startswith(_TRUSTED_PACKAGES) else stand_in)(*args, **kwargs)
 
-    return either
+    return real_or_stand_in
 
 
 def _device_functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Callable[..., Any]]:
@@ -142,6 +142,7 @@ def _device_functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Call
 
 
 def _new_module(name: str) -> Any:
+    """Create an empty module, and register it so that importing `name` finds it."""
     module = sys.modules[name] = _FakeModule(name)
     module.__spec__ = importlib.machinery.ModuleSpec(name, None)
     return module
@@ -182,9 +183,9 @@ def _fake_device_type(name: str) -> None:
     Otherwise a library would refuse every tensor, or be judged on its code path for the CPU.
     """
     real = torch.device.type.__get__
-    posing = _for_users(real, lambda device: name if host.is_entered() else real(device))
+    fake_type = _for_users(real, lambda device: name if host.is_entered() else real(device))
     (members,) = gc.get_referents(vars(torch.device))  # the type refuses `setattr`
-    members["type"] = property(posing)
+    members["type"] = property(fake_type)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 _CpuGenerator: Any = torch.Generator
-_MOST_STATES = 64  # how many of the latest (seed, offset) pairs keep their CPU state
+_MAX_STATES = 64  # how many of the latest (seed, offset) pairs keep their CPU state
 
 
 class GpuGenerator(_CpuGenerator):
@@ -32,7 +32,7 @@ class GpuGenerator(_CpuGenerator):
         self._states[seed, offset] = [
             _CpuGenerator.get_state(generator) for generator in self._generators
         ]
-        if len(self._states) > _MOST_STATES:
+        if len(self._states) > _MAX_STATES:
             del self._states[next(iter(self._states))]
 
     def manual_seed(self, seed: int) -> "GpuGenerator":

@@ -47,6 +47,8 @@ def is_entered() -> bool:
 
 
 def _on_the_host(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, wrapped so that it always runs inside `OnTheHost`."""
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         with OnTheHost():

@@ -29,10 +29,12 @@ Attributes = Mapping[tuple[Any, str], Any]  # values, by their owner and their n
 
 
 def _attributes() -> Attributes:
+    """Return the present value of every attribute of the objects that the fake device changes."""
     return {(owner, name): value for owner in _OWNERS for name, value in vars(owner).items()}
 
 
 def _set_all(attributes: Attributes) -> None:
+    """Set each of these attributes, or delete it if its value is `_ABSENT`."""
     for (owner, name), value in attributes.items():
         if value is _ABSENT:
             delattr(owner, name)

@@ -39,13 +39,13 @@ def watching_configs(forced: int, for_later_keys: int = 0) -> Iterator[dict[Conf
 
     def watched_run(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the autotuner, with a separate cache if a config is forced, and record its choice."""
-        own_cache, self.best_config = self.cache, None
+        real_cache, self.best_config = self.cache, None
         if forced:
             self.cache = caches.setdefault(self, {}).setdefault(forced, {})
         try:
             return run(self, *args, **kwargs)
         finally:
-            self.cache = own_cache
+            self.cache = real_cache
             if len(self.configs) > 1 and self.best_config is not None:
                 number = _index_of(self, self.best_config) + 1
                 pruned = _pruned(self, args, kwargs)

@@ -15,7 +15,7 @@ from .autotuning import watching_configs
 
 _INSTRUCTION = re.compile(r"^\s+(?:@!?%?\w+\s+)?([a-z][\w.:]*)([^;\n]*);", re.MULTILINE)
 _ACCESS = re.compile(r"(ld|st)\.global\S*?(?:\.v(\d))?\.[a-z](\d+)$")
-_USES = {
+_FEATURE_PATTERNS = {
     "tensor cores": re.compile(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma"),
     "tf32": re.compile(r".*mma.*tf32"),
     "float64": re.compile(r".*\.f64"),
@@ -41,7 +41,9 @@ def read_ptx(ptx: str) -> CompiledCode:
             width = int(operands.split(",")[2], 0)
             bytes_by_width["ld"][width] += width
     names = {name for name, _ in instructions}
-    uses = tuple(use for use, pattern in _USES.items() if any(map(pattern.match, names)))
+    uses = tuple(
+        use for use, pattern in _FEATURE_PATTERNS.items() if any(map(pattern.match, names))
+    )
     load, store = (
         max(widths, key=widths.__getitem__) if widths and "TMA" not in uses else None
         for widths in bytes_by_width.values()
@@ -100,7 +102,7 @@ def watching_compiled_launches() -> Iterator[list[LaunchedKernel]]:
     def listen(_: Any) -> None:
         """Do nothing, but count as a launch hook.
 
-        Code that has a launcher of its own, as the `ops` package has, goes through Triton's while a
+        Code that has a custom launcher, as the `ops` package has, goes through Triton's while a
         hook is set, and only then can its launches be seen.
         """
 

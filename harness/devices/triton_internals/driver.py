@@ -51,10 +51,8 @@ def _libdevice(name: str) -> ModuleType:
     The functions claim to belong to `name`, so that source sent to the vendor's compiler imports
     them from there. That compiler would refuse the general ones, which have no body.
     """
-    general, module = (
-        importlib.import_module("triton.language.extra.libdevice"),
-        ModuleType(name),
-    )
+    general = importlib.import_module("triton.language.extra.libdevice")
+    module = ModuleType(name)
 
     def forwarding(member: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

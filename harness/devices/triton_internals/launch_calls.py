@@ -1,4 +1,4 @@
-"""Standing between host code and its launches of Triton kernels, on a GPU or in the interpreter."""
+"""Intercepting the host code's launches of Triton kernels, on a GPU or in the interpreter."""
 
 import contextlib
 import functools

@@ -11,7 +11,7 @@ from typing import Any
 from triton.runtime.jit import JITFunction
 
 from .building.describing import arguments_of, grid_of
-from .interpreting.tape import Line, users_lines
+from .interpreting.kernel_trace import Line, users_lines
 from .launch_calls import is_kernel
 from .patching import wrapped
 
@@ -45,8 +45,8 @@ def logging_launches() -> Iterator[list[LoggedLaunch]]:
     """Yield a list that gets each launch inside the block, just before the launch is made."""
     launches: list[LoggedLaunch] = []
 
-    def run(plain: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Log a launch unless it is a warm-up, and then make it with `plain`, the original."""
+    def run(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Log a launch unless it is a warm-up, and then make it by calling `original`."""
         if not kwargs["warmup"]:
             given = {name: x for name, x in kwargs.items() if name not in ("grid", "warmup")}
             arguments = arguments_of(kernel, args, given)
@@ -61,7 +61,7 @@ def logging_launches() -> Iterator[list[LoggedLaunch]]:
                     {p.name: x for p, x in named.items() if type(x) is int and not p.is_constexpr},
                 )
             )
-        return plain(kernel, *args, **kwargs)
+        return original(kernel, *args, **kwargs)
 
     interpreter = sys.modules.get("triton.runtime.interpreter")
     interpreted = getattr(interpreter, "InterpretedFunction", object)

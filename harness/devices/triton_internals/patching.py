@@ -59,13 +59,13 @@ def wrapped(owner: Any, wrappers: Mapping[str, Callable[..., Any]]) -> Iterator[
 
     `owner` is a class or an instance. A name that this version of Triton lacks is left out.
     """
-    own = {name: vars(owner).get(name) for name in wrappers if hasattr(owner, name)}
-    for name in own:
+    previous = {name: vars(owner).get(name) for name in wrappers if hasattr(owner, name)}
+    for name in previous:
         setattr(owner, name, _calling(wrappers[name], getattr(owner, name)))
     try:
         yield
     finally:
-        for name, original in own.items():
+        for name, original in previous.items():
             if original is None:
                 delattr(owner, name)
             else:

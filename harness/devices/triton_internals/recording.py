@@ -22,10 +22,8 @@ def install(vendor: Vendor, architecture: str) -> None:
     def run(self: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         """Record a launch, with the vendor's limit that it exceeds if there is one."""
         arguments = arguments_of(self, args, kwargs)
-        launch, sizes = (
-            describe(self, arguments, architecture),
-            () if warmup else grid_of(grid, arguments),
-        )
+        launch = describe(self, arguments, architecture)
+        sizes = () if warmup else grid_of(grid, arguments)
         try:
             limits.check_launch(vendor, sizes, launch.warps)
             RECORDED.append(Recorded(launch, math.prod(sizes)))

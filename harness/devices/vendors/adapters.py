@@ -254,10 +254,10 @@ def detect() -> str:
         if name != "cpu" and works(name):
             return name
     for vendor in VENDORS.values():
-        signs = adapter_for(vendor.name).driver_files()
-        if signs and not _is_hidden(vendor):
+        driver_files = adapter_for(vendor.name).driver_files()
+        if driver_files and not _is_hidden(vendor):
             raise HarnessError(
-                f"this machine has a driver for {vendor.name} ({signs[0]}), but torch "
+                f"this machine has a driver for {vendor.name} ({driver_files[0]}), but torch "
                 f"{torch.__version__} cannot use a GPU. Run `harness doctor`, or pass "
                 "--vendor cpu for Triton's interpreter"
             )
@@ -265,6 +265,7 @@ def detect() -> str:
 
 
 def require_gpu(name: str) -> None:
+    """Raise HarnessError unless torch can use a GPU of the vendor `name`."""
     if not works(vendor_named(name).name):
         raise HarnessError(
             f"no working {name} GPU here. To check in Triton's interpreter under that "

@@ -31,12 +31,12 @@ class LimitError(Exception):
 def check_launch(vendor: Vendor, grid: Sequence[int], warps: int) -> None:
     """Raise LimitError if the grid or the number of warps is too large for `vendor`."""
     limits = vendor.limits
-    for axis, (size, most) in enumerate(zip(grid, limits.grid_axes or (), strict=False)):
-        if size > most:
+    for axis, (size, max_size) in enumerate(zip(grid, limits.grid_axes or (), strict=False)):
+        if size > max_size:
             raise LimitError(
-                f"grid axis {axis} is {size:,}; {vendor.poses_as}'s limit is {most:,}",
+                f"grid axis {axis} is {size:,}; {vendor.poses_as}'s limit is {max_size:,}",
                 Limit.GRID,
-                excess=size / most,
+                excess=size / max_size,
             )
     if limits.grid_product and math.prod(grid) > limits.grid_product:
         raise LimitError(

@@ -5,7 +5,7 @@ from typing import Any
 from .adapters import Cuda, Gpu
 
 # The most programs on one SM, for the compute capabilities where that is not 32.
-_MOST_PROGRAMS = {(7, 5): 16, (8, 6): 16, (8, 7): 16, (8, 9): 24, (12, 0): 24, (12, 1): 24}
+_MAX_PROGRAMS = {(7, 5): 16, (8, 6): 16, (8, 7): 16, (8, 9): 24, (12, 0): 24, (12, 1): 24}
 _SCHEDULERS = 4  # Each has a quarter of an SM's registers, and a warp lives in one quarter.
 
 
@@ -37,7 +37,7 @@ def occupancy_of(gpu: Gpu, threads: int, registers: int, shared_bytes: int) -> f
     reserved_bytes = 1024 if device.major >= 8 else 0  # by the driver, for each program
     program_bytes = _rounded_up(max(shared_bytes + reserved_bytes, 1), 128)
     programs = min(
-        _MOST_PROGRAMS.get((device.major, device.minor), 32),
+        _MAX_PROGRAMS.get((device.major, device.minor), 32),
         most_warps // warps,
         device.regs_per_multiprocessor // _SCHEDULERS // warp_registers * _SCHEDULERS // warps,
         device.shared_memory_per_multiprocessor // program_bytes,

@@ -33,7 +33,7 @@ class SharedGpuMemory:
         if not isinstance(adapter, Cuda):
             raise OSError(f"{adapter.vendor.name} shares no memory between processes")
         adapter.synchronize()  # which makes torch's context the current one
-        self._address, self._is_own = ctypes.c_uint64(), not handle
+        self._address, self._was_allocated_here = ctypes.c_uint64(), not handle
         if handle:
             opened = _Handle.from_buffer_copy(handle)
             _driver("cuIpcOpenMemHandle_v2", ctypes.byref(self._address), opened, _LAZY_PEER_ACCESS)
@@ -61,4 +61,6 @@ class SharedGpuMemory:
         return tensor
 
     def close(self) -> None:
-        _driver("cuMemFree_v2" if self._is_own else "cuIpcCloseMemHandle", self._address)
+        _driver(
+            "cuMemFree_v2" if self._was_allocated_here else "cuIpcCloseMemHandle", self._address
+        )

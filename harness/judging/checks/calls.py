@@ -1,8 +1,7 @@
-"""Running an implementation's code, and what an exception from it means.
+"""Running an implementation's code, and deciding what an exception from it means.
 
-A `Case` describes one call, and a `PreparedCase` is a case with its tensors made. An oracle says
-whether a result is right. With no GPU, kernels run in Triton's interpreter on a fake device, which
-is the CPU posing as a GPU.
+A case is one test input, and an oracle says whether a result is right. With no GPU, kernels run in
+Triton's interpreter on a fake device, which is the CPU posing as a GPU.
 """
 
 import contextlib
@@ -33,10 +32,10 @@ from ..prepared_case import PreparedCase, prepare_case
 from ..spec import Spec
 
 # The interpreter's budget for one call. A larger one would hold up the run.
-_MOST_PROGRAMS = 2500
-_MOST_TILES = 25_000  # loads and stores
-# This multiplies the budget of a `patient` subject, whose cases must not be left unchecked.
-_PATIENCE = 4
+_MAX_PROGRAMS = 2500
+_MAX_TILES = 25_000  # loads and stores
+# This multiplies the budget if `has_larger_budget` is set, for a case that must not go unchecked.
+_LARGER_BUDGET_FACTOR = 4
 _FAILED_STATIC_ASSERT = "CompileTimeAssertionFailure"  # the name of Triton's exception
 
 
@@ -52,11 +51,10 @@ class FunctionUnderTest:
     function: Callable[..., Any]
     adapter: Adapter
     tolerance: Tolerance = Tolerance()
-    # This is entered around the user's code, which is the only time that a hang is the user's.
+    # This is entered around the user's code, so that a hang inside it is blamed on that code.
     watched: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    shared: PreparedCase | None = (
-        None  # a prepared case whose reference results several subjects share
-    )
+    # If set, this is reused for its case, so that several functions share one run of the reference.
+    shared: PreparedCase | None = None
     has_larger_budget: bool = False  # whether the interpreter may run more programs for it
     default_config: int = 0  # the autotune config to force, from 1, if the case names none
     wants_digest: bool = False  # whether the outcome should have a hash of the results' bits
@@ -64,11 +62,11 @@ class FunctionUnderTest:
     precisions: set[str] = field(default_factory=set)
 
     def oracle(self, prepared: PreparedCase) -> Oracle:
-        """Return the case's oracle, which is told the `precisions` that were seen so far."""
+        """Return the case's oracle, whose bounds allow for the lower `precisions` seen so far."""
         return prepared.oracle(replace(self.tolerance, observed=tuple(sorted(self.precisions))))
 
     def prepared(self, case: Case) -> PreparedCase:
-        """Return the inputs and the expected results of `case`."""
+        """Return `case` with its input tensors and expected results, reusing `shared` if it can."""
         if self.shared and self.shared.case.replace(config=case.config) == case:
             return self.shared
         return prepare_case(self.spec, case, self.adapter)
@@ -97,7 +95,7 @@ class LaunchRefusedError(CaseEndedError):
 
 
 def _is_deliberate(error: BaseException) -> bool:
-    """Return whether a check of the input gave the error: a `raise`, or a kind of `assert`."""
+    """Return whether the error comes from an input check: a `raise`, or a kind of `assert`."""
     root = root_cause(error)
     if getattr(root, "is_static_assert", False) or type(root).__name__ == _FAILED_STATIC_ASSERT:
         return True
@@ -108,8 +106,8 @@ def _is_deliberate(error: BaseException) -> bool:
         return False
     package = frames[-1].f_globals.get("__name__", "").partition(".")[0]
     is_torch_check = package == "torch" and frames[-1].f_code.co_name == "_check_with"
-    is_foreign = package in ("torch", "triton", "numpy", "harness", *sys.stdlib_module_names)
-    return is_torch_check or not is_foreign
+    is_library_code = package in ("torch", "triton", "numpy", "harness", *sys.stdlib_module_names)
+    return is_torch_check or not is_library_code
 
 
 def describe(error: BaseException) -> str:
@@ -129,10 +127,10 @@ def attempt(under_test: FunctionUnderTest) -> Iterator[ProgramBudget]:
 
     Any exception becomes a CaseEndedError, whose outcome says what it means for the case.
     """
-    factor = _PATIENCE if under_test.has_larger_budget else 1
+    factor = _LARGER_BUDGET_FACTOR if under_test.has_larger_budget else 1
     try:
         with (
-            ProgramBudget(factor * _MOST_PROGRAMS, factor * _MOST_TILES) as budget,
+            ProgramBudget(factor * _MAX_PROGRAMS, factor * _MAX_TILES) as budget,
             under_test.watched(),
         ):
             yield budget
@@ -141,10 +139,10 @@ def attempt(under_test: FunctionUnderTest) -> Iterator[ProgramBudget]:
         outcome = failed(Kind.CRASH, f"the call exits, with status {error.code}")
         raise CaseEndedError(outcome) from None
     except BaseException as error:
-        raise _classify(under_test.adapter, error) from None
+        raise _case_ending_for(under_test.adapter, error) from None
 
 
-def _classify(adapter: Adapter, error: BaseException) -> CaseEndedError:
+def _case_ending_for(adapter: Adapter, error: BaseException) -> CaseEndedError:
     """Return what an exception from the user's code means: a fault, or a limit of this machine."""
     try:
         adapter.synchronize()

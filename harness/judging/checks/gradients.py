@@ -1,8 +1,4 @@
-"""The rules for backward passes. It is not a fault if a function has none.
-
-The `FunctionUnderTest` is the function under test with its device, and a `PreparedGradientCase` is
-one test case that runs a forward and then a backward pass.
-"""
+"""The verdict on a failing backward pass. It is not a fault if a function has no backward pass."""
 
 import contextlib
 import traceback
@@ -25,8 +21,8 @@ from .guards import NAN, Allocations
 class _GraphFacts:
     """What autograd's graph of a forward pass shows."""
 
-    has_own_backward: bool = False  # it has a node that the user wrote, in Python or C++
-    has_unseen_kernel: bool = False  # a kernel ran, and autograd recorded nothing for it
+    has_custom_backward: bool = False  # it has a node that the user wrote, in Python or C++
+    has_untracked_kernel: bool = False  # a kernel ran, and autograd recorded nothing for it
 
 
 def reconsider(
@@ -55,15 +51,14 @@ def reconsider(
     if isinstance(error, NoBackwardError):
         return not_checked("the function has no backward pass")
     forward = judge(under_test, prepared.forward.case)
-    if forward.has_failed and (
-        error or {f.kind for f in forward.faults} >= {f.kind for f in outcome.faults}
-    ):
+    forward_explains_faults = {f.kind for f in forward.faults} >= {f.kind for f in outcome.faults}
+    if forward.has_failed and (error or forward_explains_faults):
         return forward
     graph = _inspect_graph(under_test, prepared)
-    if error and (_torch_reports_no_backward(error) or not graph.has_own_backward):
+    if error and (_torch_reports_no_backward(error) or not graph.has_custom_backward):
         return not_checked(f"the function has no backward pass ({describe(error)[:80]})")
-    if not graph.has_own_backward:
-        if graph.has_unseen_kernel:
+    if not graph.has_custom_backward:
+        if graph.has_untracked_kernel:
             return not_checked("a kernel is launched where autograd does not see it")
         if outcome.fault(Kind.NON_FINITE) and not all(x.isfinite().all() for x in prepared.values):
             return not_checked("the function leaves its backward pass over -inf to autograd")
@@ -79,8 +74,8 @@ def _torch_reports_no_backward(error: BaseException) -> bool:
 
 def _defines_backward(function: Any) -> bool:
     """Return whether a subclass of `torch.autograd.Function` overrides `backward` or `vjp`."""
-    base = torch.autograd.Function
-    return function.backward is not base.backward or function.vjp is not base.vjp
+    default = torch.autograd.Function
+    return function.backward is not default.backward or function.vjp is not default.vjp
 
 
 def _inspect_graph(under_test: FunctionUnderTest, prepared: PreparedGradientCase) -> _GraphFacts:
@@ -102,11 +97,11 @@ def _inspect_graph(under_test: FunctionUnderTest, prepared: PreparedGradientCase
             nodes = [x.grad_fn for x in results.values() if torch.is_tensor(x) and x.grad_fn]
             # Only for Triton's launches is it known whether they ran under `no_grad`. Any other
             # kernel that ran is taken to be unseen by autograd.
-            graph.has_unseen_kernel = (
+            graph.has_untracked_kernel = (
                 any(grad_modes) if grad_modes else allocations.saw_a_kernel(results)
             )
         except ImplementationError as raised:
-            graph.has_own_backward = any(
+            graph.has_custom_backward = any(
                 _defines_backward(frame.f_locals["cls"])
                 for frame, _ in traceback.walk_tb(raised.error.__traceback__)
                 if frame.f_code is torch.autograd.Function.apply.__code__
@@ -115,7 +110,7 @@ def _inspect_graph(under_test: FunctionUnderTest, prepared: PreparedGradientCase
     while nodes:
         node = nodes.pop()
         in_python = isinstance(node, torch.autograd.function.BackwardCFunction)
-        graph.has_own_backward |= in_python or "CppNode" in node.name()
+        graph.has_custom_backward |= in_python or "CppNode" in node.name()
         unvisited = {earlier for earlier, _ in node.next_functions if earlier} - seen
         seen |= unvisited
         nodes += unvisited

@@ -2,9 +2,8 @@
 
 A guarded tensor lies between bands of known bytes, so that a stray write shows. Poison is a byte
 pattern, such as NaN, that fills those bands, new allocations and masked lanes, so that it shows in
-a result if a kernel uses them. The `FunctionUnderTest` is the function under test with its device.
-The `PreparedCase` is one test case with its input values and its contract: the results' shapes and
-dtypes, and the arguments that the reference changes.
+a result if a kernel uses them. A case's contract says what the reference returns and which
+arguments it changes.
 """
 
 import functools
@@ -38,11 +37,11 @@ _FORCED_DRAWS = 8
 
 
 @dataclass(frozen=True)
-class Work:
-    """What did the computing in a call."""
+class ComputedBy:
+    """What did the computing in a call: aten's ops, the implementation's kernels, or both."""
 
     dispatches: set[str]  # aten's ops that did arithmetic
-    own_kernel: bool  # whether anything other than aten's ops ran
+    ran_custom_kernel: bool  # whether anything other than aten's ops ran
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,13 @@ class CallReport:
 
     results: Results | None  # None if they cannot be compared; `faults` then says why
     faults: list[Fault]
-    work: Work
+    computed_by: ComputedBy
     raced: bool  # whether a program read what another one of its launch wrote
-    effort: float  # the interpreter's work: 1 for each program, and a little for each load or store
+    interpreter_work: float  # 1 for each interpreted program, and a little for each load or store
 
 
 class GuardedCaller:
-    """Calls the subject's function on one set of guarded inputs, as often as it is asked to.
+    """Calls the function under test on one set of guarded inputs, as often as it is asked to.
 
     Example:
         report = GuardedCaller(under_test, prepared).call(NAN, prepared.values)
@@ -107,7 +106,7 @@ class GuardedCaller:
                 watching_precisions(self._under_test.precisions),
             ):
                 returned = call()
-            self._left_work = self._streams.are_still_running((returned, tensors))
+            self._left_work_running = self._streams.are_still_running((returned, tensors))
         return returned, allocations
 
     def _note_launch(self) -> None:
@@ -120,9 +119,11 @@ class GuardedCaller:
         """Call the function on `values`, and check everything but the values of its results."""
         prepared, tensors = self._prepared, self.tensors
         returned, allocations = self.run(poison, values, generator)
-        own_kernel = self._triton_launches > 0 or allocations.saw_a_kernel(returned, self._inputs)
+        ran_custom_kernel = self._triton_launches > 0 or allocations.saw_a_kernel(
+            returned, self._inputs
+        )
         faults = [*allocations.faults(), *self._input_faults(values)]
-        if self._left_work:
+        if self._left_work_running:
             faults.append(UNJOINED_STREAM)
         results: Results | None = prepared.results(returned, tensors)
         if results is not None and (fault := shape_fault(prepared, results)):
@@ -132,8 +133,10 @@ class GuardedCaller:
         faults += effect_faults(prepared, returned, tensors, self._versions)
         # In a backward pass, autograd's own arithmetic cannot be told from the implementation's.
         dispatches = set() if prepared.case.scenario == GRADIENT else allocations.dispatches
-        work = Work(dispatches, own_kernel)
-        return CallReport(results, faults, work, self._race_log.saw_a_race, self._budget.effort)
+        computed_by = ComputedBy(dispatches, ran_custom_kernel)
+        return CallReport(
+            results, faults, computed_by, self._race_log.saw_a_race, self._budget.interpreter_work
+        )
 
     def call_blaming_masks(self, poison: Poison, values: Sequence[torch.Tensor]) -> CallReport:
         """Do as `call`, but report a masked load if poison in masked lanes breaks the call.
@@ -144,9 +147,9 @@ class GuardedCaller:
         """
 
         def try_with(masked: int) -> tuple[CallReport | CaseEndedError, Sequence[Fault]]:
-            """Call with this byte in masked lanes, and return the report or the error.
+            """Call with this byte in masked lanes. Return the report or the error, and some faults.
 
-            Also return the call's faults if it left no results to compare, and else none.
+            The faults are the call's if it left no results to compare. Otherwise there are none.
             """
             try:
                 report = self.call(replace(poison, masked=masked), values)
@@ -154,15 +157,15 @@ class GuardedCaller:
                 return ended, ended.outcome.faults
             return report, report.faults if report.results is None else ()
 
-        ending, faults = try_with(poison.masked)
+        report_or_error, faults = try_with(poison.masked)
         if faults and self._load_poison.filled_a_masked_lane:
             works_without_poison = not try_with(0)[1]
             if works_without_poison and try_with(poison.masked)[1]:
                 fault = faults[-1].replace(kind=Kind.MASKED_LOAD)
                 raise CaseEndedError(Outcome(Status.FAULT, (fault,)))
-        if isinstance(ending, CaseEndedError):
-            raise ending
-        return ending
+        if isinstance(report_or_error, CaseEndedError):
+            raise report_or_error
+        return report_or_error
 
     def _input_faults(self, values: Sequence[torch.Tensor]) -> Iterator[Fault]:
         """Yield a fault for each write beside an input, and for each input that wrongly changed."""
@@ -185,7 +188,7 @@ class GuardedCaller:
         outermost = re.split(r"[ .\[]", arg.name)[0]
         return not {arg.name, outermost}.isdisjoint(self._under_test.tolerance.overwrites)
 
-    def holds(self, result: torch.Tensor) -> bool:
+    def is_in_an_input(self, result: torch.Tensor) -> bool:
         """Return whether a result lies in the memory of an input."""
         return result.numel() > 0 and any(guarded.contains(result) for guarded in self._inputs)
 
@@ -205,4 +208,5 @@ class GuardedCaller:
 
 
 def _differs(guarded: Guarded, values: torch.Tensor) -> bool:
+    """Return whether the guarded tensor no longer holds exactly `values`."""
     return not same_bits(guarded.view(), values)

@@ -23,13 +23,20 @@ from .kernel_writes import KernelWrites, is_dense
 _BAND_BYTES = 2**14  # a multiple of every allocator's alignment
 _KEPT_BYTES = 2**30  # beyond this many bytes, older allocations are checked and released
 _ALWAYS_KEPT = 4  # this many of the first allocations, which are usually the results, are kept
-_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_FILL_VALUES = {
+    "zeros": 0,
+    "zeros_like": 0,
+    "new_zeros": 0,
+    "ones": 1,
+    "ones_like": 1,
+    "new_ones": 1,
+}
 _TORCH_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor")
-_HALVES = (torch.float16, torch.bfloat16)
-_ADDITIONS_OF_A_SUM = 8  # this many aten additions in half precision count as a running sum
-_UNIFORMS = {"rand", "rand_like", "uniform_"}
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+_ADDITIONS_IN_A_SUM = 8  # this many aten additions in half precision are a running sum
+_UNIFORM_SAMPLERS = {"rand", "rand_like", "uniform_"}
 # An implementation that dispatches one of these has aten do some of its arithmetic.
-_COMPUTING = _UNIFORMS | {
+_ARITHMETIC_OPS = _UNIFORM_SAMPLERS | {
     *("_log_softmax", "_log_softmax_backward_data", "_softmax", "_safe_softmax", "logsumexp"),
     *("prod", "cumprod", "exponential_", "exponential", "exp", "exp_", "log", "log_", "log1p"),
     *("sum", "cumsum", "mean", "amax", "max", "mm", "bmm", "addmm", "convolution", "topk", "sort"),
@@ -98,6 +105,7 @@ class Guarded:
         return 0 <= tensor.data_ptr() - self.memory.data_ptr() < len(self.memory)
 
     def bands_are_intact(self) -> bool:
+        """Return whether the bytes just before and after the tensor's storage are untouched."""
         return bool(
             (torch.cat([self.memory[:_BAND_BYTES], self.memory[-_BAND_BYTES:]]) == self.byte).all()
         )
@@ -117,9 +125,8 @@ class Guarded:
 def custom_op_key(func: Any, args: Any, device: torch.device) -> Any:
     """Return the dispatch key of a custom op's kernel for `device`, or None for torch's ops."""
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if func.namespace in _TORCH_NAMESPACES or {type(tensor) for tensor in tensors} != {
-        torch.Tensor
-    }:
+    are_plain_tensors = {type(tensor) for tensor in tensors} == {torch.Tensor}
+    if func.namespace in _TORCH_NAMESPACES or not are_plain_tensors:
         return None
     if any(tensor.device.type != device.type for tensor in tensors):
         return None
@@ -147,10 +154,10 @@ class Allocations(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.kernel_writes = KernelWrites()
-        self._computing = _COMPUTING | computing_ops
+        self._computing = _ARITHMETIC_OPS | computing_ops
         self._device, self._byte, self._before_op = device, byte, before_op
         self._guarded: list[Guarded] = []
-        self._overrun = False  # whether a band of a tensor that is already released was written
+        self._saw_stray_write = False  # beside a tensor that has since been released
         self.dispatches: set[str] = set()  # the names of the aten ops that did arithmetic
         self._additions_in_half = 0
 
@@ -179,13 +186,13 @@ class Allocations(TorchDispatchMode):
             return result
         if name in self._computing and func.namespace == "aten":
             self.dispatches.add(name)
-        if name in ("add", "add_") and torch.is_tensor(result) and result.dtype in _HALVES:
+        if name in ("add", "add_") and torch.is_tensor(result) and result.dtype in _HALF_DTYPES:
             self._additions_in_half += 1
-            if self._additions_in_half == _ADDITIONS_OF_A_SUM:
+            if self._additions_in_half == _ADDITIONS_IN_A_SUM:
                 PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
-        if name in _UNIFORMS and result.numel() and ForcedDraws.current.take():
+        if name in _UNIFORM_SAMPLERS and result.numel() and ForcedDraws.current.take():
             result[(0,) * result.dim()] = 0.0
-        if name not in UNWRITTEN and name not in _FILLS:
+        if name not in UNWRITTEN and name not in _FILL_VALUES:
             self.kernel_writes.after_op(name, result)
             return result
         if not result.numel() or result.device.type != self._device.type:
@@ -196,8 +203,8 @@ class Allocations(TorchDispatchMode):
         self._release_old_allocations()
         with harness_work("guard a new tensor"):
             self._guarded.append(guarded := Guarded(placement, dtype, device, self._byte))
-        if name in _FILLS:
-            guarded.fill = _FILLS[name]
+        if name in _FILL_VALUES:
+            guarded.fill = _FILL_VALUES[name]
             guarded.view().fill_(guarded.fill)
         self.kernel_writes.watch(guarded.tensor, guarded.has_changed)
         return guarded.tensor
@@ -205,7 +212,7 @@ class Allocations(TorchDispatchMode):
     def _release_old_allocations(self) -> None:
         while sum(kept.memory.numel() for kept in self._guarded[_ALWAYS_KEPT:]) > _KEPT_BYTES:
             oldest = self._guarded.pop(_ALWAYS_KEPT)
-            self._overrun |= not oldest.bands_are_intact()
+            self._saw_stray_write |= not oldest.bands_are_intact()
             self.kernel_writes.forget(oldest.tensor)
 
     def saw_a_kernel(self, returned: Any, inputs: Sequence[Guarded] = ()) -> bool:
@@ -223,7 +230,7 @@ class Allocations(TorchDispatchMode):
 
     def faults(self) -> Iterator[Fault]:
         """Yield a fault if a band of a new tensor was written, and release those tensors."""
-        if self._overrun or not all(guarded.bands_are_intact() for guarded in self._guarded):
+        if self._saw_stray_write or not all(kept.bands_are_intact() for kept in self._guarded):
             yield Fault(
                 Kind.STRAY_WRITE, "bytes beside a tensor that the call allocated were written"
             )

@@ -1,9 +1,8 @@
 """The verdict on one case.
 
-The `FunctionUnderTest` is the function under test with its op and device. A `Case` describes one
-call, and its `scenario` says how the call is made if it is not a plain forward call. A
-`PreparedCase` is a case with its tensors and its contract, which is what the PyTorch reference
-returns, changes or raises. An oracle says whether the values of a result are right.
+A case is one test input. Its `scenario` is empty for a plain forward call, and otherwise names a
+backward pass, side streams or another GPU. Its contract is what the PyTorch reference returns,
+changes or raises. An oracle says whether the values of a result are right.
 """
 
 import dataclasses
@@ -47,7 +46,7 @@ _BOTH_RAISE = Outcome(Status.PASS, flags=(Flag.BOTH_RAISE,))
 
 
 def judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
-    """Call the subject's function on one case under guard, and return the verdict.
+    """Call the function on one case with guarded memory, and return the verdict.
 
     Example:
         outcome = judge(FunctionUnderTest(spec, my_softmax, adapter_for("cuda")), case)
@@ -85,7 +84,7 @@ def _judge_with_hints(under_test: FunctionUnderTest, case: Case) -> Outcome:
 
 
 def _judge_once(under_test: FunctionUnderTest, case: Case) -> Outcome:
-    """Return the verdict on a case, including one that an exception ends."""
+    """Judge a case once, and turn any exception that ends the call into a verdict."""
     prepared = under_test.prepared(case)
     try:
         if reason := too_large(under_test, case):
@@ -108,7 +107,7 @@ def _judge_once(under_test: FunctionUnderTest, case: Case) -> Outcome:
 
 
 def _judge_prepared(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
-    """Return the verdict from the check that suits the prepared case.
+    """Return the verdict from the check that suits the case.
 
     There are checks for a call that the reference refuses, for other streams or devices, for random
     results, and for results with one right value.
@@ -118,9 +117,9 @@ def _judge_prepared(under_test: FunctionUnderTest, prepared: PreparedCase) -> Ou
         return _judge_refusal(under_test, prepared)
     if case.scenario in (STREAMS, OTHER_DEVICE):
         assert isinstance(adapter, Gpu)
-        scenario = streams.judge_streams if case.scenario == STREAMS else streams.judge_other_device
+        check = streams.judge_streams if case.scenario == STREAMS else streams.judge_other_device
         with watching_precisions(under_test.precisions):
-            outcome = scenario(under_test, adapter, prepared)
+            outcome = check(under_test, adapter, prepared)
         if outcome.faults and not outcome.fault(Kind.STREAM):  # it is wrong in a plain call too
             plain = _judge_once(under_test, case.replace(scenario=""))
             return plain if plain.has_failed else outcome
@@ -137,13 +136,13 @@ def _judge_prepared(under_test: FunctionUnderTest, prepared: PreparedCase) -> Ou
 
 def too_large(under_test: FunctionUnderTest, case: Case) -> str:
     """Return why the case does not fit in the device's free memory, or "" if it fits."""
-    calls = under_test.spec.inputs
-    if (span := calls.span(case)) < HUGE // 16:
+    inputs = under_test.spec.inputs
+    if (span := inputs.span(case)) < HUGE // 16:
         return ""
     under_test.adapter.release_memory()
-    sizes = [arg.numel * getattr(torch, arg.dtype).itemsize for arg in calls.call(case).tensors]
+    sizes = [arg.numel * getattr(torch, arg.dtype).itemsize for arg in inputs.call(case).tensors]
     # This allows for each input twice, a result, and a copy that the implementation may make.
-    needed = (2 * sum(sizes) + 2 * max(sizes, default=0)) * span // max(calls.elements(case), 1)
+    needed = (2 * sum(sizes) + 2 * max(sizes, default=0)) * span // max(inputs.elements(case), 1)
     needed = needed * (2 if case.scenario == GRADIENT else 1) + under_test.spec.oracle_bytes(case)
     free = under_test.adapter.free_bytes()
     reason = f"{NO_ROOM}: needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
@@ -175,12 +174,12 @@ def _judge_refusal(under_test: FunctionUnderTest, prepared: PreparedCase) -> Out
     # torch has no kernel for these integers, but a result that is right for floats is fine too.
     stand_in = under_test.spec.float_stand_in(case) if contract.no_kernel else None
     if stand_in and torch.is_tensor(result) and result.is_floating_point():
-        floats = PreparedCase(under_test.spec, stand_in, under_test.adapter)
-        floats.values = [tensor.float() for tensor in prepared.values]
-        if not floats.contract.raises:
-            floats.result_types = {
-                RESULT: ResultType(floats.result_types[RESULT].shape, result.dtype)
+        float_case = PreparedCase(under_test.spec, stand_in, under_test.adapter)
+        float_case.values = [tensor.float() for tensor in prepared.values]
+        if not float_case.contract.raises:
+            float_case.result_types = {
+                RESULT: ResultType(float_case.result_types[RESULT].shape, result.dtype)
             }
-            if not unguarded_faults(under_test, floats, [{RESULT: result}]):
+            if not unguarded_faults(under_test, float_case, [{RESULT: result}]):
                 return Outcome(Status.PASS)
     return failed(Kind.NO_EXCEPTION, "a result", contract.raises.__name__)

@@ -16,11 +16,12 @@ from ...inputs.bits import exact_copy, same_bits
 # Host code prepares a kernel's output with these, besides `empty`, `zeros` and `ones`.
 _INITIALISERS = {"clone", "_to_copy", "copy_", "zero_", "fill_", "full", "full_like", "new_full"}
 # Watching the result of an initialiser takes a copy of it, so only a few small ones are watched.
-_MOST_COPIED_ELEMENTS = 2**16
-_MOST_WATCHED = 64
+_MAX_COPIED_ELEMENTS = 2**16
+_MAX_WATCHED = 64
 
 
 def _has_storage(value: Any) -> bool:
+    """Return whether `value` is a plain strided tensor or parameter, and no other subclass."""
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
@@ -62,9 +63,9 @@ class KernelWrites:
 
     def after_op(self, name: str, result: Any) -> None:
         """Watch the result of an aten op, if a kernel may go on to write it."""
-        if name not in _INITIALISERS or len(self._has_changed) >= _MOST_WATCHED:
+        if name not in _INITIALISERS or len(self._has_changed) >= _MAX_WATCHED:
             return
-        if is_dense(result) and result.numel() <= _MOST_COPIED_ELEMENTS:
+        if is_dense(result) and result.numel() <= _MAX_COPIED_ELEMENTS:
             tensor, copy = result.detach(), exact_copy(result)
             self.watch(tensor, lambda: not same_bits(tensor, copy))
 

@@ -1,8 +1,6 @@
 """Checking results against the reference's contract: their shapes, dtypes and memory.
 
-The contract is what the PyTorch reference was seen to return and to change. A `PreparedCase` is one
-test case with its contract, and `prepared.result_types` has the shape and dtype of each result by
-name.
+The contract is what the PyTorch reference was seen to return and to change.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,9 +30,9 @@ def shape_fault(prepared: PreparedCase, results: Results) -> Fault | None:
         if not isinstance(result, torch.Tensor):
             return result_fault(name, Kind.WRONG_SHAPE, f"a {type(result).__name__}", "a tensor")
         if result.layout != torch.strided or result.is_nested or result.is_quantized:
-            kind = "quantised" if result.is_quantized else "sparse"
-            kind = "nested" if result.is_nested else kind
-            return result_fault(name, Kind.WRONG_SHAPE, f"a {kind} tensor", "a dense one")
+            layout = "quantised" if result.is_quantized else "sparse"
+            layout = "nested" if result.is_nested else layout
+            return result_fault(name, Kind.WRONG_SHAPE, f"a {layout} tensor", "a dense one")
         if tuple(result.shape) != result_type.shape:
             return result_fault(
                 name, Kind.WRONG_SHAPE, f"shape {tuple(result.shape)}", f"shape {result_type.shape}"
@@ -46,6 +44,7 @@ def shape_fault(prepared: PreparedCase, results: Results) -> Fault | None:
 
 
 def _list_names(results: Results) -> str:
+    """Return the names of the results as text for a message."""
     return "one result" if list(results) == [RESULT] else ", ".join(results) or "no result"
 
 
@@ -55,9 +54,11 @@ def dtype_and_layout_faults(prepared: PreparedCase, results: Results) -> Iterato
         result = results[name]
         if result_type.dtype and result.dtype != result_type.dtype:
             yield result_fault(name, Kind.WRONG_DTYPE, str(result.dtype), str(result_type.dtype))
-        promised = prepared.spec.contiguous_results and name in prepared.contract.result_types
+        must_be_contiguous = (
+            prepared.spec.contiguous_results and name in prepared.contract.result_types
+        )
         if (
-            promised
+            must_be_contiguous
             and name not in prepared.contract.effects.returns
             and not result.is_contiguous()
         ):

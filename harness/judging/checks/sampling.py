@@ -1,8 +1,8 @@
-"""Judges a random call. Its oracle draws as often as it likes, and guards watch every draw.
+"""Judging an op whose results are random, with guarded memory in every call.
 
-The oracle holds the statistical tests, and a draw is one call of the function under test (the
-`FunctionUnderTest`) on one test case (the `PreparedCase`). The guards fill the memory around and in
-new tensors with known bytes, called poison. A `Tally` is the oracle's finding on one call.
+The oracle holds the statistical tests, and asks for as many draws as it needs. A draw is one call
+of the function under test. The guards fill the memory around and in new tensors with known bytes,
+called poison. A `Tally` holds the errors that the oracle found in one call.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ...model.faults import CaseEndedError, Fault, Outcome
 from ..oracles.oracle import RandomOracle, Results, Tally
 from ..prepared_case import PreparedCase
 from .calls import FunctionUnderTest
-from .guarded_caller import GuardedCaller, Work
+from .guarded_caller import ComputedBy, GuardedCaller
 from .guards import NAN
 from .values import outcome_from
 
@@ -33,7 +33,7 @@ class _GuardedSampler:
         )
         self.faults: list[Fault] = []
         self._tallies: list[Tally] = []
-        self._work: list[Work] = []
+        self._computed_by: list[ComputedBy] = []
 
     def draw(self, values: Sequence[torch.Tensor] | None = None) -> Results:
         """Return the results of one more call, or end the case if they are plainly wrong.
@@ -44,23 +44,24 @@ class _GuardedSampler:
         is_read = [bool(arg.values) for arg in prepared.call.tensors]
         if inputs is None:
             inputs = prepared.values if any(is_read) else []
-        called = GuardedCaller(self._under_test, prepared).call(NAN, inputs, self.generator)
-        self._work.append(called.work)
-        self.faults += called.faults
-        if called.results is None:
+        report = GuardedCaller(self._under_test, prepared).call(NAN, inputs, self.generator)
+        self._computed_by.append(report.computed_by)
+        self.faults += report.faults
+        if report.results is None:
             raise CaseEndedError(self.outcome())
         if values is None and len(self._tallies) < _CHECKED_CALLS:
             # An argument that the op only overwrites starts out filled like its guard bands.
             poison = [NAN.fresh] if all(is_read) else [NAN.fresh, NAN.around]
-            (tally,) = self._oracle.check([called.results], poison)
+            (tally,) = self._oracle.check([report.results], poison)
             self._tallies.append(tally)
             self.faults += tally.faults.values()
             if tally.faults:
                 raise CaseEndedError(self.outcome())
-        return called.results
+        return report.results
 
     def outcome(self) -> Outcome:
-        return outcome_from(self.faults, self._tallies, self._work)
+        """Return the verdict from all the calls that have been made so far."""
+        return outcome_from(self.faults, self._tallies, self._computed_by)
 
 
 def judge_sampling(

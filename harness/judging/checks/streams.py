@@ -1,8 +1,6 @@
 """The checks that need a GPU: side streams, and a device that is not the current one.
 
-The `FunctionUnderTest` is the function under test, and a `PreparedCase` is one test case with its
-input tensors. To hold a stream is to queue a delay on it, so that the work behind the delay starts
-late.
+`gpu.hold()` queues a delay on the current stream, so that the work behind the delay starts late.
 """
 
 import torch
@@ -30,7 +28,7 @@ def _copied(results: Results) -> Results:
 
 
 def judge_streams(under_test: FunctionUnderTest, gpu: Gpu, prepared: PreparedCase) -> Outcome:
-    """Call the function on two held streams, each of which first writes the inputs.
+    """Call the function on two delayed streams, each of which first writes the inputs.
 
     Work that is sent to another stream then runs early, on inputs that are not yet written. Scratch
     memory that the two calls share mixes up their results.
@@ -38,16 +36,18 @@ def judge_streams(under_test: FunctionUnderTest, gpu: Gpu, prepared: PreparedCas
     prepared_cases = [prepared, prepared.reseeded]
     inputs = [stream_case.tensors(gpu.device) for stream_case in prepared_cases]
     with attempt(under_test):
-        alone = _call(under_test, prepared, [tensor.clone() for tensor in inputs[0]])
-    if faults := unguarded_faults(under_test, prepared, [alone]):
+        default_stream_results = _call(
+            under_test, prepared, [tensor.clone() for tensor in inputs[0]]
+        )
+    if faults := unguarded_faults(under_test, prepared, [default_stream_results]):
         return outcome_of(faults)
 
     with harness_work("use side streams"):
         streams = [gpu.module.Stream() for _ in prepared_cases]
     for _ in range(2):  # the first time, allocating on a new stream may wait for the device
-        blanks = [
-            [[t.new_zeros(t.shape) for t in side] for _ in range(_CALLS_PER_STREAM)]
-            for side in inputs
+        zeroed_inputs = [
+            [[t.new_zeros(t.shape) for t in originals] for _ in range(_CALLS_PER_STREAM)]
+            for originals in inputs
         ]
         results: list[list[Results]] = [[], []]
         gpu.synchronize()
@@ -57,16 +57,20 @@ def judge_streams(under_test: FunctionUnderTest, gpu: Gpu, prepared: PreparedCas
                     gpu.hold()
                 streams[1].wait_stream(streams[0])
             for turn in range(_CALLS_PER_STREAM):
-                for side, stream in enumerate(streams):
+                for index, stream in enumerate(streams):
                     with gpu.module.stream(stream):
-                        pairs = zip(blanks[side][turn], inputs[side], strict=True)
+                        pairs = zip(
+                            zeroed_inputs[index][turn],
+                            inputs[index],
+                            strict=True,
+                        )
                         with harness_work("use side streams"):
                             tensors = [blank.copy_(values) for blank, values in pairs]
-                        results[side].append(
-                            _copied(_call(under_test, prepared_cases[side], tensors))
+                        results[index].append(
+                            _copied(_call(under_test, prepared_cases[index], tensors))
                         )
-        for side, stream_case in enumerate(prepared_cases):
-            faults += unguarded_faults(under_test, stream_case, results[side])
+        for index, stream_case in enumerate(prepared_cases):
+            faults += unguarded_faults(under_test, stream_case, results[index])
     hint = "it is right on the default stream, so it ignores the current one or shares its scratch"
     return outcome_of(fault.replace(kind=Kind.STREAM, hint=hint) for fault in faults)
 

@@ -1,10 +1,8 @@
 """Judging a call whose results have one right value, by calling it on two sets of values.
 
-The `FunctionUnderTest` is the function under test with its device. A `Case` describes one call, and
-a `PreparedCase` is a case with its input tensors and the PyTorch reference's answer. An oracle
-compares results with that answer, and gives a `Tally` of the errors in each call. The guards fill
-memory that a kernel must not use with poison, a byte pattern such as NaN that shows in a result. A
-call's "effort" is the work of Triton's interpreter, counted in programs.
+An oracle compares results with those of the PyTorch reference, and gives a `Tally` of the errors in
+each call. Memory that a kernel must not use is filled with poison, a byte pattern such as NaN that
+shows in a result. The work of Triton's interpreter is counted in kernel programs.
 """
 
 import dataclasses
@@ -31,18 +29,18 @@ from ..oracles.values import ValueOracle
 from ..prepared_case import PreparedCase
 from . import guards
 from .calls import FunctionUnderTest
-from .guarded_caller import CallReport, GuardedCaller, Work
+from .guarded_caller import CallReport, ComputedBy, GuardedCaller
 from .guards import Poison
 from .result_contract import shape_fault
 
 # To save time, the interpreter skips the second call if the largest input has more elements than
-# the first limit, or if the first call took more effort than the second limit.
+# the first limit, or if the first call took more work than the second limit.
 _SECOND_CALL_ELEMENTS = 2**15
-_SECOND_CALL_EFFORT = 48
+_SECOND_CALL_WORK = 48
 # The results must change with the poison, and change back without it, this many times in a row
 # before the poison is blamed.
 _CONFIRMATIONS = 4
-_MOST_CONFIRMED_EFFORT = 4  # a call that takes more effort than this skips those confirmations
+_MAX_CONFIRMED_WORK = 4  # a call that takes more work than this skips those confirmations
 _VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)
 
 
@@ -59,7 +57,7 @@ def unguarded_faults(
 def calls_to_make(
     under_test: FunctionUnderTest, prepared: PreparedCase
 ) -> list[tuple[PreparedCase, Poison]]:
-    """Return the prepared case and the poison of each call that judges a case.
+    """Return the inputs and the poison for each of the one or two calls that judge a case.
 
     A second call has the same addresses, but other values and other poison. It exposes a cached
     result, and an autotuner whose trials wrote what the winning config leaves unwritten.
@@ -68,25 +66,24 @@ def calls_to_make(
     other values may change the results' shapes or dtypes.
     """
     limit = HUGE // 4 if under_test.adapter.on_gpu else _SECOND_CALL_ELEMENTS
-    once = prepared.elements > limit
-    once |= prepared.case.scenario == GRADIENT and not under_test.adapter.on_gpu
-    once = once or prepared.spec.may_change_result_types(prepared)
-    return [(prepared, guards.NAN)] + ([] if once else [(prepared.reseeded, guards.HUGE)])
+    is_one_call = prepared.elements > limit
+    is_one_call |= prepared.case.scenario == GRADIENT and not under_test.adapter.on_gpu
+    is_one_call = is_one_call or prepared.spec.may_change_result_types(prepared)
+    return [(prepared, guards.NAN)] + ([] if is_one_call else [(prepared.reseeded, guards.HUGE)])
 
 
 def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Call the function once or twice under guard, and compare its results with the reference's."""
-    caller, faults, tallies, work = (
-        GuardedCaller(under_test, prepared),
-        [],
-        list[Tally](),
-        list[Work](),
-    )
+    caller = GuardedCaller(under_test, prepared)
+    faults: list[Fault] = []
+    tallies: list[Tally] = []
+    computed_by: list[ComputedBy] = []
+    # The results of the call before, each with a copy, which shows if this call overwrites them.
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-    schedule, digest = calls_to_make(under_test, prepared), ""
-    for round_case, poison in schedule:
-        report = caller.call_blaming_masks(poison, round_case.values)
-        work.append(report.work)
+    calls, digest = calls_to_make(under_test, prepared), ""
+    for call_case, poison in calls:
+        report = caller.call_blaming_masks(poison, call_case.values)
+        computed_by.append(report.computed_by)
         faults += report.faults
         faults += [
             caller.reuse_fault(n, x) for n, (x, copy) in earlier.items() if not same_bits(x, copy)
@@ -97,7 +94,7 @@ def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outco
         if under_test.wants_digest and not digest:
             digest = digest_of(report.results[name] for name in prepared.result_types)
         try:
-            oracle = under_test.oracle(round_case)
+            oracle = under_test.oracle(call_case)
             (tally,) = oracle.check([report.results], [poison.fresh])
         except CaseEndedError:
             if not faults:
@@ -105,18 +102,20 @@ def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outco
             break  # the values cannot be judged, but what the guards have shown stands
         for fault in tally.faults.values():
             hinted = _with_hints(fault, report, tally, oracle, bool(tallies))
-            faults.append(_blame_poison(hinted, under_test, round_case, caller, report))
+            faults.append(_blame_poison(hinted, under_test, call_case, caller, report))
         tallies.append(tally)
         unshared = {
             n: x for n, x in _unshared_results(prepared, report) if not caller.is_in_scratch(x)
         }
         if tally.faults:
             break
-        if len(schedule) == 1 or report.effort > _SECOND_CALL_EFFORT:
-            faults += [caller.reuse_fault(n, x) for n, x in unshared.items() if caller.holds(x)]
+        if len(calls) == 1 or report.interpreter_work > _SECOND_CALL_WORK:
+            faults += [
+                caller.reuse_fault(n, x) for n, x in unshared.items() if caller.is_in_an_input(x)
+            ]
             break
         earlier = {n: (x.detach(), exact_copy(x)) for n, x in unshared.items()}
-    return dataclasses.replace(outcome_from(faults, tallies, work), digest=digest)
+    return dataclasses.replace(outcome_from(faults, tallies, computed_by), digest=digest)
 
 
 def _unshared_results(prepared: PreparedCase, report: CallReport) -> list[tuple[str, torch.Tensor]]:
@@ -129,14 +128,15 @@ def _unshared_results(prepared: PreparedCase, report: CallReport) -> list[tuple[
 
 
 def outcome_from(
-    faults: Sequence[Fault], tallies: Sequence[Tally], work: Sequence[Work]
+    faults: Sequence[Fault], tallies: Sequence[Tally], computed_by: Sequence[ComputedBy]
 ) -> Outcome:
     """Combine what all the calls of one case showed into its outcome.
 
-    `work` says, for each call, whether aten's ops or the function's own kernels did the computing.
+    `computed_by` says, for each call, whether aten's ops or custom kernels did the computing.
     """
 
     def worst(name: str) -> float | None:
+        """Return the largest value of the tallies' field `name`, or None if none has one."""
         return max((v for t in tallies if (v := getattr(t, name)) is not None), default=None)
 
     flags = [Flag.NO_WORSE] if any(tally.no_worse for tally in tallies) else []
@@ -151,21 +151,24 @@ def outcome_from(
         error_ratio=worst("ratio"),
         max_abs_error=worst("abs_error"),
         aten_error_ratio=worst("reference_ratio"),
-        dispatches=tuple(sorted({name for call_work in work for name in call_work.dispatches})),
-        own_kernel=any(call_work.own_kernel for call_work in work),
+        dispatches=tuple(sorted({name for call in computed_by for name in call.dispatches})),
+        own_kernel=any(call.ran_custom_kernel for call in computed_by),
         flags=tuple(flags),
     )
 
 
 def _with_hints(
-    fault: Fault, report: CallReport, tally: Tally, oracle: object, later: bool
+    fault: Fault, report: CallReport, tally: Tally, oracle: object, follows_a_pass: bool
 ) -> Fault:
-    """Return the fault with hints at its cause. `later` says that an earlier call was right."""
+    """Return the fault with hints at its cause.
+
+    `follows_a_pass` says that an earlier call of the same case, on other values, was right.
+    """
     if fault.kind == Kind.WRONG_VALUE and isinstance(oracle, ValueOracle) and report.results:
         fault = oracle.explain(fault, report.results)
     # A small excess over the bound may be rounding on these values. Only a large one suggests that
     # the function keeps state between calls.
-    if later and (tally.ratio or 0) > 100:
+    if follows_a_pass and (tally.ratio or 0) > 100:
         fault = fault.with_hint("the call before it, with other values, was right")
     if report.raced:
         fault = fault.with_hint(RACE_HINT, may_race=True)
@@ -198,13 +201,13 @@ def _blame_poison(
         return len(results) != len(unpoisoned) or not all(map(same_bits, results, unpoisoned))
 
     # Long calls are expensive in the interpreter, and its programs always run in one order.
-    repeats = 0 if report.effort > _MOST_CONFIRMED_EFFORT else _CONFIRMATIONS
+    repeats = 0 if report.interpreter_work > _MAX_CONFIRMED_WORK else _CONFIRMATIONS
     no_poison, poison_bytes = Poison(0, 0, 0), (guards.NAN.around, guards.HUGE.around)
     unpoisoned = results_with(no_poison)
-    suspects = [(Kind.STRAY_READ, Poison(byte, 0, 0)) for byte in poison_bytes]
+    candidates = [(Kind.STRAY_READ, Poison(byte, 0, 0)) for byte in poison_bytes]
     if not under_test.adapter.on_gpu:
-        suspects += [(Kind.MASKED_LOAD, Poison(0, byte, 0)) for byte in poison_bytes]
-    for kind, poison in suspects:
+        candidates += [(Kind.MASKED_LOAD, Poison(0, byte, 0)) for byte in poison_bytes]
+    for kind, poison in candidates:
         if changes_results(poison):
             # A race changes the results too, but not in step with the poison.
             follows_poison = all(

@@ -1,9 +1,8 @@
 """Batch invariance: a row's bits depend on no other row, nor on its place or the padding.
 
-The `FunctionUnderTest` is the function under test, and a `PreparedCase` is one test case with its
-input tensors. `Rows` says how those tensors are cut along one named size: either a batch size, or
-padding, which is a capacity beyond the sequences' real lengths. A subject is `patient` if the
-interpreter may spend longer on it, as it does when the user has promised batch invariance.
+A row is one item of a batch. `Rows` says how a case's tensors are cut along one named size: either
+a batch size, or padding, which is a capacity beyond the sequences' real lengths. The interpreter's
+budget is larger if the user has promised batch invariance.
 """
 
 import bisect
@@ -37,22 +36,22 @@ from .rows import NO_BATCH, Rows, batch_of, rows_of
 if TYPE_CHECKING:
     from ...devices.triton_internals.launch_log import LoggedLaunch
 
-# The effort is the interpreter's work, counted in programs. Once the calls have taken this much, a
-# larger batch is tried only for a patient subject, and only if a launch changes at that size.
-_MOST_EFFORT, _MOST_PATIENT_EFFORT = 60, 250
+# The interpreter's work is counted in programs. Once the calls have taken this much, a larger batch
+# is tried only under the larger budget, and only if a launch changes at that size.
+_MAX_WORK, _MAX_WORK_WITH_LARGER_BUDGET = 60, 250
 _SHUFFLED_ROWS = 5  # at least so many rows are reordered, if the batch has them
 _OTHER_ROWS_FACTOR = 8  # multiplies the other rows, to see whether the first depends on them
-_MOST_CHANGES = 4  # the changed arguments of a launch that a message lists
+_MAX_CHANGES = 4  # the changed arguments of a launch that a message lists
 _REPEATS = 5  # further calls on one batch, to tell nondeterminism from batch variance
 
 
-def _changes(before: "LoggedLaunch", after: "LoggedLaunch", field: str) -> Iterator[str]:
+def _changed_arguments(before: "LoggedLaunch", after: "LoggedLaunch", field: str) -> Iterator[str]:
     """Describe each of a launch's "constants" or "integers" that differs between two calls."""
     old, new = getattr(before, field), getattr(after, field)
     for name in (name for name in new if old.get(name) != new[name]):
-        is_respecialised = field == "integers" and (old.get(name, 1) % 16 == 0) != (
-            new[name] % 16 == 0
-        )
+        is_respecialised = False
+        if field == "integers":
+            is_respecialised = (old.get(name, 1) % 16 == 0) != (new[name] % 16 == 0)
         note = " (Triton compiles anew for a multiple of 16)" if is_respecialised else ""
         yield f"{name} {old.get(name)} to {new[name]}{note}"
 
@@ -69,20 +68,23 @@ def launch_change(before: PlainCall, after: PlainCall) -> tuple[str, "LoggedLaun
         return f"the kernels go from {old_names} to {new_names}", (new or before.launches)[0]
     for old, launch in zip(before.launches, after.launches, strict=False):
         if old.kernel == launch.kernel and old.constants != launch.constants:
-            return _described(old, launch), launch
+            return _describe_difference(old, launch), launch
     return "", None
 
 
-def _described(before: "LoggedLaunch", after: "LoggedLaunch") -> str:
+def _describe_difference(before: "LoggedLaunch", after: "LoggedLaunch") -> str:
     """Describe how two launches differ in their arguments and grid, or return "" if not."""
-    changes = [*_changes(before, after, "constants"), *_changes(before, after, "integers")]
-    changes = changes[:_MOST_CHANGES]
+    changes = [
+        *_changed_arguments(before, after, "constants"),
+        *_changed_arguments(before, after, "integers"),
+    ]
+    changes = changes[:_MAX_CHANGES]
     if before.grid != after.grid:
         changes.append(f"the grid {before.grid} to {after.grid}")
     return f"{after.kernel}: {', '.join(changes)}" if changes else ""
 
 
-def _settings(call: PlainCall) -> set[tuple[int, str, object, str]]:
+def _launch_values(call: PlainCall) -> set[tuple[int, str, object, str]]:
     """Return each constant, integer and grid size of each launch, with the launch's number."""
     return {
         (number, launch.kernel, name, repr(value))
@@ -95,78 +97,83 @@ def _settings(call: PlainCall) -> set[tuple[int, str, object, str]]:
     }
 
 
-class _Calls:
+class _BatchCaller:
     """Calls the function on parts of one case's tensors, which are cut along one size."""
 
     def __init__(self, under_test: FunctionUnderTest, prepared: PreparedCase, rows: Rows) -> None:
         self._under_test, self._case, self.rows = under_test, prepared.case, rows
         self.values = [tensor.to(under_test.adapter.device) for tensor in prepared.values]
-        self.effort = 0.0
+        self.interpreter_work = 0.0
         # The call on the first `count` rows, which is made only once.
-        self.of_first = functools.cache(lambda count: self.of(range(count)))
+        self.call_on_first = functools.cache(lambda count: self.call_on(range(count)))
         self.count = rows.sizes(self._case)[rows.size]
 
-    def of(self, chosen: Sequence[int], values: Sequence[torch.Tensor] = ()) -> PlainCall:
+    def call_on(self, chosen: Sequence[int], values: Sequence[torch.Tensor] = ()) -> PlainCall:
         """Call the function on the chosen rows of `values`, which are the case's by default."""
         under_test, rows, values = self._under_test, self.rows, values or self.values
         indices = rows.indices(self._case, values, chosen)
-        tensors = rows.of_inputs(self._case, values, indices)
+        tensors = rows.cut_inputs(self._case, values, indices)
         args, kwargs = rows.call(self._case, indices).bind(tensors, None, under_test.adapter.device)
-        made = plain_call(
+        call = plain_call(
             under_test,
             lambda: rows.prepared.results(under_test.function(*args, **kwargs), tensors),
             rows.results,
         )
-        self.effort += made.effort
-        return made
+        self.interpreter_work += call.interpreter_work
+        return call
 
     def change_on_repeating(self, count: int) -> str:
         """Describe how repeated GPU calls on `count` rows differ, or return "" if they agree."""
-        repeats = (self.of(range(count)) for _ in range(_REPEATS * self._under_test.adapter.on_gpu))
-        changes = (difference(self.of_first(count).results, call.results) for call in repeats)
+        repeats = (
+            self.call_on(range(count)) for _ in range(_REPEATS * self._under_test.adapter.on_gpu)
+        )
+        changes = (difference(self.call_on_first(count).results, call.results) for call in repeats)
         return next(filter(None, changes), "")
 
     def launches_change(self, tried: Sequence[int], count: int) -> bool:
-        """Return whether `count` rows are launched otherwise than all the `tried` counts were.
+        """Return whether the launches for `count` rows differ from those for all `tried` counts.
 
         That is so if the number of launches changes, or a constant, integer or grid size on which
         the tried batches agree. Only the host code runs for `count` rows.
         """
-        calls = [self.of_first(each) for each in tried]
+        calls = [self.call_on_first(each) for each in tried]
         try:
             with ProgramChoice(lambda grid, tensors: ()):
-                dry = self.of(range(count))
+                dry_run = self.call_on(range(count))
         except CaseEndedError:  # its host code needs what the kernels compute
             return True
-        common = set.intersection(*map(_settings, calls))
-        return len(dry.launches) != len(calls[-1].launches) or not common <= _settings(dry)
+        common = set.intersection(*map(_launch_values, calls))
+        has_other_launch_count = len(dry_run.launches) != len(calls[-1].launches)
+        return has_other_launch_count or not common <= _launch_values(dry_run)
 
-    def part(self, count: int, chosen: Sequence[int], call: PlainCall | None = None) -> Tensors:
+    def result_rows(
+        self, count: int, chosen: Sequence[int], call: PlainCall | None = None
+    ) -> Tensors:
         """Return the chosen rows of the results of a call on the first `count` rows."""
         whole, indices = (
             self.rows.indices(self._case, self.values, r) for r in (range(count), chosen)
         )
         sizes = {name: len(index) for name, index in whole.items()}
-        return self.rows.of_results((call or self.of_first(count)).results, sizes, indices)
+        return self.rows.cut_results((call or self.call_on_first(count)).results, sizes, indices)
 
     def change_between(self, fewer: int, more: int) -> str:
         """Describe how the first `fewer` rows change in a batch of `more`, or return ""."""
-        return difference(self.of_first(fewer).results, self.part(more, range(fewer)))
+        return difference(self.call_on_first(fewer).results, self.result_rows(more, range(fewer)))
 
-    def counts(self) -> Sequence[int]:
+    def batch_sizes(self) -> Sequence[int]:
         """Return the numbers of rows that the op takes, up to the case's own."""
         size = self.rows.signature.size_named[self.rows.size]
         declared = dict(self._under_test.tolerance.sizes).get(size.name)
-        counts = [*size.values_below(self.count), self.count]
-        return [count for count in counts if count and (not declared or count in declared)]
+        batch_sizes = [*size.values_below(self.count), self.count]
+        return [count for count in batch_sizes if count and (not declared or count in declared)]
 
     def with_other_rows_scaled(self) -> list[torch.Tensor]:
         """Return the tensors with larger values in all rows but the first."""
         scaled, rows = [], self.rows
         first = rows.indices(self._case, self.values, [0])
         for parameter, tensor in zip(rows.parameters(self._case), self.values, strict=True):
-            is_free = parameter.domain == Domain.ANY and tensor.is_floating_point()
-            if is_free and tensor.itemsize > 1 and (found := rows.input_dim(parameter)):
+            may_be_scaled = parameter.domain == Domain.ANY and tensor.is_floating_point()
+            if may_be_scaled and tensor.itemsize > 1 and (found := rows.input_dim(parameter)):
                 dim, size = found
                 kept = len(first[size]) * tensor.shape[dim] // rows.sizes(self._case)[size]
                 tensor = tensor.clone()
@@ -175,14 +182,16 @@ class _Calls:
         return scaled
 
 
-def _ladder(counts: Sequence[int], is_dense: bool) -> list[int]:
+def _batch_sizes_to_try(batch_sizes: Sequence[int], every_power: bool) -> list[int]:
     """Return the counts that lie just past powers of two, where launches tend to change.
 
-    Every power is used if `is_dense`, and else every other one.
+    Every power is used if `every_power`, and else every other one.
     """
-    wanted = [1, 2, *(2**power + 1 for power in range(1, 20, 1 if is_dense else 2))]
-    places = {min(bisect.bisect_left(counts, count), len(counts) - 1) for count in wanted}
-    return [counts[place] for place in sorted(places)]
+    wanted = [1, 2, *(2**power + 1 for power in range(1, 20, 1 if every_power else 2))]
+    positions = {
+        min(bisect.bisect_left(batch_sizes, count), len(batch_sizes) - 1) for count in wanted
+    }
+    return [batch_sizes[position] for position in sorted(positions)]
 
 
 def _batch_variant_outcome(
@@ -202,7 +211,7 @@ def _batch_variant_outcome(
     callers = next((each.callers for each in (launch, *after.launches) if each), ())
     where = tuple(replace(place_of(line, why, True), certain=bool(launch)) for line in callers[:1])
     pairs = zip(before.launches, after.launches, strict=False)
-    change = change or next(filter(None, (_described(*pair) for pair in pairs)), "")
+    change = change or next(filter(None, (_describe_difference(*pair) for pair in pairs)), "")
     if not change and after.aten_ops:
         change = f"aten chooses its own kernels for {', '.join(sorted(after.aten_ops))}"
     fault = Fault(
@@ -211,87 +220,94 @@ def _batch_variant_outcome(
     return outcome_of([fault])
 
 
-def _within_one_size(under_test: FunctionUnderTest, calls: _Calls, count: int) -> Outcome | None:
+def _check_other_rows_and_order(
+    under_test: FunctionUnderTest, calls: _BatchCaller, count: int
+) -> Outcome | None:
     """Check that the rows of one batch depend neither on the other rows nor on their order.
 
     Return the outcome if they do depend on either, and None if they do not.
     """
-    plain = calls.of_first(count)
-    louder = calls.of(range(count), calls.with_other_rows_scaled())
-    if changed := difference(calls.part(count, [0]), calls.part(count, [0], louder)):
+    baseline = calls.call_on_first(count)
+    scaled = calls.call_on(range(count), calls.with_other_rows_scaled())
+    if changed := difference(calls.result_rows(count, [0]), calls.result_rows(count, [0], scaled)):
         return _batch_variant_outcome(
-            under_test, f"with larger values in the other rows, {changed}", plain, louder
+            under_test, f"with larger values in the other rows, {changed}", baseline, scaled
         )
     order = [*range(1, count), 0]
-    if changed := difference((moved := calls.of(order)).results, calls.part(count, order)):
+    reordered = calls.call_on(order)
+    if changed := difference(reordered.results, calls.result_rows(count, order)):
         return _batch_variant_outcome(
-            under_test, f"with the rows in another order, {changed}", plain, moved
+            under_test, f"with the rows in another order, {changed}", baseline, reordered
         )
     return None
 
 
-def _across_sizes(under_test: FunctionUnderTest, calls: _Calls, counts: Sequence[int]) -> Outcome:
-    """Check that rows keep their bits as the batch grows through `counts`.
+def _check_growing_batches(
+    under_test: FunctionUnderTest, calls: _BatchCaller, batch_sizes: Sequence[int]
+) -> Outcome:
+    """Check that rows keep their bits as the batch grows through `batch_sizes`.
 
     If the bits change, bisection finds the exact size at which they do. One of the batches is also
     tried with its rows reordered and scaled.
     """
     try:
-        calls.of_first(counts[0])
+        calls.call_on_first(batch_sizes[0])
     except ImplementationError:  # some kernels refuse a single row
-        if len(counts) < 3 or counts[0] > 1:
+        if len(batch_sizes) < 3 or batch_sizes[0] > 1:
             raise
-        counts = counts[1:]
-    name, fewer, is_launched_alike = calls.rows.size, counts[0], True
+        batch_sizes = batch_sizes[1:]
+    name, smaller, is_launched_alike = calls.rows.size, batch_sizes[0], True
     is_shuffled = calls.rows.is_padding
-    most_effort = _MOST_PATIENT_EFFORT if under_test.has_larger_budget else _MOST_EFFORT
-    tried, largest_alike = [fewer], 0
-    for more in _ladder(counts, is_dense=under_test.has_larger_budget)[1:]:
-        if (
-            calls.effort > most_effort
-            and (is_shuffled or calls.effort > 10 * most_effort)
-            and fewer > counts[0]
-        ):
+    max_work = _MAX_WORK_WITH_LARGER_BUDGET if under_test.has_larger_budget else _MAX_WORK
+    tried, largest_alike = [smaller], 0
+    for larger in _batch_sizes_to_try(batch_sizes, every_power=under_test.has_larger_budget)[1:]:
+        has_checked_enough = is_shuffled or calls.interpreter_work > 10 * max_work
+        if calls.interpreter_work > max_work and has_checked_enough and smaller > batch_sizes[0]:
             if not under_test.has_larger_budget:
                 break
-            if not calls.launches_change(tried, more):
-                largest_alike = more
+            if not calls.launches_change(tried, larger):
+                largest_alike = larger
                 continue
         try:
-            calls.of_first(more)
+            calls.call_on_first(larger)
         except CaseEndedError as ended:
             is_refused = isinstance(ended, ImplementationError | LaunchRefusedError)
-            if fewer == counts[0] or (ended.outcome.has_failed and not is_refused):
+            if smaller == batch_sizes[0] or (ended.outcome.has_failed and not is_refused):
                 raise
             break  # the other cases judge a refusal
-        has_changed = bool(calls.change_between(fewer, more))
-        if has_changed and (changed := calls.change_on_repeating(more)):
+        has_changed = bool(calls.change_between(smaller, larger))
+        if has_changed and (changed := calls.change_on_repeating(larger)):
             actual = f"even the same batch gives other bits in another call: {changed}"
             return _batch_variant_outcome(
-                under_test, actual, calls.of_first(more), calls.of_first(more)
+                under_test, actual, calls.call_on_first(larger), calls.call_on_first(larger)
             )
-        if not is_shuffled and (has_changed or more >= min(_SHUFFLED_ROWS, counts[-1])):
+        if not is_shuffled and (has_changed or larger >= min(_SHUFFLED_ROWS, batch_sizes[-1])):
             is_shuffled = True
-            if outcome := _within_one_size(under_test, calls, more):
+            if outcome := _check_other_rows_and_order(under_test, calls, larger):
                 return outcome
         if has_changed:
-            between = [count for count in counts if fewer <= count <= more]
+            between = [count for count in batch_sizes if smaller <= count <= larger]
             index = bisect.bisect_left(
-                between, True, key=lambda n: bool(calls.change_between(fewer, n))
+                between, True, key=lambda n: bool(calls.change_between(smaller, n))
             )
-            below, first = between[index - 1], between[index]
-            changed = calls.change_between(fewer, first)
-            actual = f"the bits change from {name}={below:,} to {name}={first:,}: {changed}"
+            last_same, first_other = between[index - 1], between[index]
+            changed = calls.change_between(smaller, first_other)
+            sizes = f"from {name}={last_same:,} to {name}={first_other:,}"
+            actual = f"the bits change {sizes}: {changed}"
             return _batch_variant_outcome(
-                under_test, actual, calls.of_first(below), calls.of_first(first)
+                under_test,
+                actual,
+                calls.call_on_first(last_same),
+                calls.call_on_first(first_other),
             )
-        is_launched_alike &= not launch_change(calls.of_first(fewer), calls.of_first(more))[0]
-        tried.append(fewer := more)
+        change, _ = launch_change(calls.call_on_first(smaller), calls.call_on_first(larger))
+        is_launched_alike &= not change
+        tried.append(smaller := larger)
     if not (is_launched_alike or under_test.adapter.on_gpu):
         reason = "needs a GPU: a launch changes with the batch, though the interpreter's bits stay"
         return skipped(Obstacle.NO_GPU, reason)
-    reason = f"the same bits for {name} from {counts[0]} to {fewer:,}"
-    alike = f", and the same launches up to {largest_alike:,}" if largest_alike > fewer else ""
+    reason = f"the same bits for {name} from {batch_sizes[0]} to {smaller:,}"
+    alike = f", and the same launches up to {largest_alike:,}" if largest_alike > smaller else ""
     return Outcome(Status.PASS, reason=reason + alike)
 
 
@@ -299,13 +315,14 @@ def judge_batches(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outc
     """Compare the case's rows with those of smaller batches, and of less padding."""
     outcomes, all_rows = [], rows_of(under_test.spec, prepared.case)
     for rows in (rows for rows in all_rows if rows.is_padding or rows is batch_of(all_rows)):
-        calls = _Calls(under_test, prepared, rows)
-        counts = calls.counts()
-        if rows.is_padding and counts:  # the lengths must fit the least padding
-            counts = counts[min(bisect.bisect_left(counts, calls.count // 64), len(counts) - 1) :]
-            calls.values = rows.with_short_lengths(prepared.case, calls.values, counts[0])
-        if len(counts) > 1:
-            outcomes.append(outcome := _across_sizes(under_test, calls, counts))
+        calls = _BatchCaller(under_test, prepared, rows)
+        batch_sizes = calls.batch_sizes()
+        if rows.is_padding and batch_sizes:  # the lengths must fit the least padding
+            start = min(bisect.bisect_left(batch_sizes, calls.count // 64), len(batch_sizes) - 1)
+            batch_sizes = batch_sizes[start:]
+            calls.values = rows.with_short_lengths(prepared.case, calls.values, batch_sizes[0])
+        if len(batch_sizes) > 1:
+            outcomes.append(outcome := _check_growing_batches(under_test, calls, batch_sizes))
             if outcome.status is not Status.PASS:
                 return outcome
     if not outcomes:

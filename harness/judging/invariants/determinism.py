@@ -1,7 +1,6 @@
 """Determinism: the same input gives the same bits, in every call, config and process.
 
-The `FunctionUnderTest` is the function under test with its device, and a `PreparedCase` is one test
-case with its input tensors. A config is one of a Triton autotuner's, numbered from 1.
+A config is one of a Triton autotuner's, and configs are numbered from 1.
 """
 
 from msgspec import UNSET
@@ -15,7 +14,7 @@ from .places import place_of
 from .plain_calls import PlainCall, difference, plain_call
 
 _CALLS_ON_A_GPU = 20
-_MOST_PLACES = 3  # the source lines that a fault lists
+_MAX_PLACES = 3  # the source lines that a fault lists
 _EXPECTED = "the same bits"
 
 
@@ -26,10 +25,8 @@ def _call(
 
     `is_reversed` makes the interpreter run each launch's programs from last to first.
     """
-    tensors, generator = (
-        prepared.tensors(under_test.adapter.device),
-        under_test.adapter.new_generator(),
-    )
+    tensors = prepared.tensors(under_test.adapter.device)
+    generator = under_test.adapter.new_generator()
     generator.manual_seed(0)
     call = prepared.bind(under_test.function, tensors, generator)
     names = list(prepared.result_types)
@@ -47,7 +44,7 @@ def judge_repeated(under_test: FunctionUnderTest, prepared: PreparedCase) -> Out
         later = _call(under_test, prepared, is_reversed=bool(first.atomics))
         if changed := difference(first.results, later.results):
             when = "with the programs in another order" if first.atomics else f"in call {number}"
-            lines = sorted(first.atomics, key=lambda line: not first.atomics[line])[:_MOST_PLACES]
+            lines = sorted(first.atomics, key=lambda line: not first.atomics[line])[:_MAX_PLACES]
             why = "programs reach this atomic in any order"
             where = tuple(place_of(line, why) for line in lines) or UNSET
             fault = Fault(Kind.NONDETERMINISTIC, f"{when}, {changed}", _EXPECTED, where=where)

@@ -1,8 +1,6 @@
 """CUDA graphs: a captured call must be right when it is replayed on other values.
 
-The `FunctionUnderTest` is the function under test, and a `PreparedCase` is one test case with its
-input tensors. Its `result_types` are the shapes and dtypes of its results, and its oracle says
-whether their values are right.
+An oracle says whether the values of a result are right, by comparing them with the reference's.
 """
 
 import traceback
@@ -12,7 +10,7 @@ from typing import Any
 import torch
 
 from ...devices import cuda_graphs
-from ...devices.triton_internals.interpreting.tape import Line, is_users
+from ...devices.triton_internals.interpreting.kernel_trace import Line, is_users
 from ...devices.vendors.adapters import Gpu
 from ...inputs.bits import exact_copy
 from ...inputs.call import TensorArg
@@ -26,8 +24,8 @@ from .plain_calls import Tensors, difference
 
 _SEEDS = 2  # the number of other seeds whose values are replayed
 # The endings of the names of input distributions that give extreme lengths or indices.
-_EDGES = ("full", "shortest", "one_takes_all", "beside_tiles", "descending")
-_MOST_EDGES = 3
+_EDGE_DISTRIBUTIONS = ("full", "shortest", "one_takes_all", "beside_tiles", "descending")
+_MAX_EDGES = 3
 _HINT = (
     "a plain call on these values is right, so the graph keeps something that the host worked out "
     "from the first values"
@@ -39,23 +37,25 @@ def _fixed_parts(prepared: PreparedCase) -> list[Any]:
     return [x.shape if isinstance(x, TensorArg) else repr(x) for x in prepared.call.leaves]
 
 
-def _other_prepared(prepared: PreparedCase) -> Iterator[PreparedCase]:
+def _replay_cases(prepared: PreparedCase) -> Iterator[PreparedCase]:
     """Yield the same call on other values, with other lengths and indices where it has those."""
     case, inputs = prepared.case, prepared.spec.inputs
-    edges = [name for name in inputs.special_distributions(case) if name.endswith(_EDGES)]
+    edges = [
+        name for name in inputs.special_distributions(case) if name.endswith(_EDGE_DISTRIBUTIONS)
+    ]
     cases = [case.replace(seed=case.seed + step) for step in range(1, _SEEDS + 1)]
-    cases += [case.replace(values=edge) for edge in edges[:_MOST_EDGES]]
+    cases += [case.replace(values=edge) for edge in edges[:_MAX_EDGES]]
     others = [prepared.with_case(other) for other in cases if inputs.is_valid(other)]
-    alike = [
+    replayable = [
         other
         for other in others
         if _fixed_parts(other) == _fixed_parts(prepared)
         and other.result_types == prepared.result_types
     ]
-    yield from alike
+    yield from replayable
     # An argument such as the longest length may depend on the integer tensors. Then only the
     # floating-point tensors get other values.
-    if not alike:
+    if not replayable:
         mixed = prepared.with_case(case)
         mixed.values = [
             new if old.is_floating_point() and new.shape == old.shape else old
@@ -114,7 +114,7 @@ def judge_graph(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcom
             return outcome_of([Fault(Kind.REPEATS, "each replay gives the same draws", "new ones")])
         return Outcome(Status.PASS, reason="each replay gives new draws")
     replays = 0
-    for other in _other_prepared(prepared):
+    for other in _replay_cases(prepared):
         replay, fresh = replayed(other), other.tensors(gpu.device)
         with attempt(under_test):
             eager = other.results(other.bind(under_test.function, fresh)(), fresh)

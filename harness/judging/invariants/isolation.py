@@ -1,8 +1,7 @@
 """Isolation: NaN in one row never reaches a row that the reference keeps clean.
 
-The `FunctionUnderTest` is the function under test, and a `PreparedCase` is one test case with its
-input tensors. `Rows` says how those tensors are cut along a named size, such as the batch, whose
-rows the PyTorch reference computes independently.
+A row is one item of a batch. `Rows` says how a case's tensors are cut along a named size, such as
+the batch size, whose rows the PyTorch reference computes independently.
 """
 
 import math
@@ -26,8 +25,8 @@ from .plain_calls import Tensors, plain_call
 from .rows import NO_BATCH, Indices, Rows, rows_of
 
 
-def _with_nan(prepared: PreparedCase, rows: Rows, indices: Indices) -> PreparedCase:
-    """Return the prepared case with NaN in these rows of every float tensor that has the rows."""
+def _fill_rows_with_nan(prepared: PreparedCase, rows: Rows, indices: Indices) -> PreparedCase:
+    """Return a copy of the case with NaN in these rows of every float tensor that has the rows."""
     case, values = prepared.case, []
     for parameter, tensor in zip(rows.parameters(case), prepared.values, strict=True):
         found = rows.input_dim(parameter)
@@ -37,13 +36,13 @@ def _with_nan(prepared: PreparedCase, rows: Rows, indices: Indices) -> PreparedC
             slices = slices.index_fill(dim, indices[size].to(tensor.device), math.nan)
             tensor = slices.flatten(dim, dim + 1).to(dtype)
         values.append(tensor)
-    spoilt = prepared.with_case(case)
-    spoilt.values = values
-    return spoilt
+    with_nan = prepared.with_case(case)
+    with_nan.values = values
+    return with_nan
 
 
-def spoilt_cases(prepared: PreparedCase) -> Iterator[tuple[PreparedCase, Rows, range]]:
-    """Yield copies of the prepared case with NaN in the odd rows, and then in the even rows.
+def cases_with_nan_rows(prepared: PreparedCase) -> Iterator[tuple[PreparedCase, Rows, range]]:
+    """Yield copies of the case with NaN in the odd rows, and then in the even rows.
 
     Each comes with the `Rows` along which it was filled, and the indices of the rows without NaN.
     """
@@ -51,19 +50,21 @@ def spoilt_cases(prepared: PreparedCase) -> Iterator[tuple[PreparedCase, Rows, r
         count = rows.sizes(prepared.case)[rows.size]
         for first in (0, 1) if count > 1 and not rows.is_padding else ():
             indices = rows.indices(prepared.case, prepared.values, range(1 - first, count, 2))
-            yield _with_nan(prepared, rows, indices), rows, range(first, count, 2)
+            yield _fill_rows_with_nan(prepared, rows, indices), rows, range(first, count, 2)
 
 
-def _leak(prepared: PreparedCase, rows: Rows, clean: range, results: Tensors) -> Fault | None:
+def _nan_leak_fault(
+    prepared: PreparedCase, rows: Rows, clean: range, results: Tensors
+) -> Fault | None:
     """Return a fault if a `clean` row is not finite where the reference's is, and else None."""
     sizes, indices = rows.sizes(prepared.case), rows.indices(prepared.case, prepared.values, clean)
-    actual = {n: x.double() for n, x in rows.of_results(results, sizes, indices).items()}
+    actual = {n: x.double() for n, x in rows.cut_results(results, sizes, indices).items()}
     if all(tensor.isfinite().all() for tensor in actual.values()):
         return None
     if (reference_results := prepared.device_results()) is None:
         reason = "a row without NaN is not finite, and the reference cannot run here to compare"
         raise CaseEndedError(skipped(Obstacle.REFERENCE_REFUSES, reason))
-    expected = rows.of_results(dict(reference_results), sizes, indices)
+    expected = rows.cut_results(dict(reference_results), sizes, indices)
     for name in expected:
         if count := int((~actual[name].isfinite() & expected[name].double().isfinite()).sum()):
             label = label_of(name)
@@ -76,11 +77,11 @@ def _leak(prepared: PreparedCase, rows: Rows, clean: range, results: Tensors) ->
 def judge_isolation(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Fill alternate rows with NaN, along each independent size, and look at the rows between."""
     sizes = []
-    for spoilt, rows, clean in spoilt_cases(prepared):
-        tensors = spoilt.tensors(under_test.adapter.device)
-        call = spoilt.bind(under_test.function, tensors)
+    for with_nan, rows, clean in cases_with_nan_rows(prepared):
+        tensors = with_nan.tensors(under_test.adapter.device)
+        call = with_nan.bind(under_test.function, tensors)
         made = plain_call(under_test, lambda: rows.prepared.results(call(), tensors), rows.results)  # noqa: B023
-        if fault := _leak(spoilt, rows, clean, made.results):
+        if fault := _nan_leak_fault(with_nan, rows, clean, made.results):
             return outcome_of([fault])
         sizes.append(rows.size)
     if not sizes:

@@ -1,8 +1,7 @@
 """The verdict on a case that tests an invariant.
 
-An invariant is a property beyond the values of one call, such as determinism. The
-`FunctionUnderTest` is the function under test with its device. A `Case` describes a call, and a
-`PreparedCase` is a case with its input tensors and the reference's answer.
+A case is one test input, and an invariant is a property beyond the values of one call, such as
+determinism.
 """
 
 from collections.abc import Iterator
@@ -47,12 +46,12 @@ def _judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
     if case.invariant == LARGE_SIZES:
         with watching_configs(1):
             return large_sizes.judge_large_sizes(under_test, case)
-    plain = case.replace(invariant="", config=0)
-    prepared = prepare_case(under_test.spec, plain, under_test.adapter)
+    ordinary_case = case.replace(invariant="", config=0)
+    prepared = prepare_case(under_test.spec, ordinary_case, under_test.adapter)
     if case.invariant == BATCH_INVARIANT:
         # The interpreter's own choice of a config says nothing about a GPU's.
-        first = under_test.default_config or int(not under_test.adapter.on_gpu)
-        with watching_configs(first, for_later_keys=case.config):
+        first_config = under_test.default_config or int(not under_test.adapter.on_gpu)
+        with watching_configs(first_config, for_later_keys=case.config):
             return batches.judge_batches(under_test, prepared)
     if prepared.contract.raises:
         return skipped(
@@ -66,7 +65,11 @@ def _judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
             outcome = training.judge_training(under_test, prepared)
         else:
             outcome = _JUDGES[case.invariant](under_test, prepared)
-    if outcome.has_failed and case.invariant == TRAINING and judge(under_test, plain).has_failed:
+    if (
+        outcome.has_failed
+        and case.invariant == TRAINING
+        and judge(under_test, ordinary_case).has_failed
+    ):
         return skipped(Obstacle.HARNESS, "its plain backward pass is wrong too")
     return with_configs(outcome, configs) if outcome.has_failed else outcome
 
@@ -79,7 +82,7 @@ _JUDGES = {
 }
 
 
-def problems_of(under_test: FunctionUnderTest, case: Case) -> Iterator[PreparedCase]:
+def calls_to_rerun(under_test: FunctionUnderTest, case: Case) -> Iterator[PreparedCase]:
     """Yield the calls to rerun when a failed invariant is traced to a source line.
 
     They are calls in which the fault shows as a result that differs from the reference's.
@@ -88,7 +91,7 @@ def problems_of(under_test: FunctionUnderTest, case: Case) -> Iterator[PreparedC
         under_test.spec, case.replace(invariant=""), under_test.adapter, keep=True
     )
     if case.invariant == ISOLATION:
-        yield from (spoilt for spoilt, _, _ in isolation.spoilt_cases(prepared))
+        yield from (with_nan for with_nan, _, _ in isolation.cases_with_nan_rows(prepared))
     elif case.invariant == TRAINING and isinstance(prepared, PreparedGradientCase):
         yield from training.training_cases(under_test, prepared)
     else:

@@ -4,8 +4,7 @@ The tensors are hollow, so the host code runs as it would on a GPU, and chooses 
 strides. Only a few programs of each launch then run, which shows whether their offsets overflow.
 
 A hollow tensor has an address and a full size, but its pages are only reserved and read as zeros.
-The `FunctionUnderTest` is the function under test with its op, and a `Case` describes one call of
-it.
+A call's footprint lists the sizes of its tensors and grids.
 """
 
 import collections
@@ -18,9 +17,9 @@ import torch
 from msgspec import UNSET
 from torch.utils._pytree import tree_leaves
 
+from ...devices.triton_internals.interpreting.kernel_trace import users_lines
 from ...devices.triton_internals.interpreting.poison import LoadPoison
 from ...devices.triton_internals.interpreting.program_choice import ProgramChoice
-from ...devices.triton_internals.interpreting.tape import users_lines
 from ...devices.vendors.limits import Limit
 from ...inputs.call import tensors_in
 from ...inputs.hollow import HollowTensors, hollow, is_large
@@ -47,9 +46,9 @@ from ..oracles.steps import UNWRITTEN
 from ..prepared_case import CPU
 from .places import place_of
 
-_MOST_HOST_OPS = 4000  # host code with more aten calls than this is taken to loop over a size
-_MOST_REPEATS = 3  # the tensors recorded for one source line; a loop frees its earlier ones
-_MOST_PLACES = 24  # the source lines that a fault lists
+_MAX_HOST_OPS = 4000  # host code with more aten calls than this is taken to loop over a size
+_MAX_REPEATS = 3  # the tensors recorded for one source line; a loop frees its earlier ones
+_MAX_PLACES = 24  # the source lines that a fault lists
 
 
 @dataclass
@@ -67,7 +66,7 @@ class Footprint:
         self.tensors[key] = tuple(tensor.shape), tensor.itemsize, holds_indices
 
 
-class _HostCode(HollowTensors):
+class _HostCodeMode(HollowTensors):
     """Runs the user's host code on hollow tensors, and adds those that it makes to a footprint."""
 
     def __init__(self, footprint: Footprint) -> None:
@@ -81,7 +80,7 @@ class _HostCode(HollowTensors):
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         self._ops += 1
-        if self._ops > _MOST_HOST_OPS:
+        if self._ops > _MAX_HOST_OPS:
             raise not_checked("its host code loops over these sizes")
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if func.overloadpacket.__name__ in UNWRITTEN and not is_large(result):
@@ -90,7 +89,7 @@ class _HostCode(HollowTensors):
             origin = f"{func} {list(users_lines(sys._getframe()))}"
             for tensor in filter(torch.is_tensor, tree_leaves(result)):
                 self._made[origin] += 1
-                if self._made[origin] <= _MOST_REPEATS:
+                if self._made[origin] <= _MAX_REPEATS:
                     self._footprint.add(f"{origin} {self._made[origin]}", tensor, False)
         return result
 
@@ -99,7 +98,9 @@ def _hollow(shape: Any, dtype: torch.dtype) -> torch.Tensor:
     return hollow(shape, place(shape, "contiguous").strides, dtype)
 
 
-def _inputs(under_test: FunctionUnderTest, case: Case, footprint: Footprint) -> list[torch.Tensor]:
+def _make_inputs(
+    under_test: FunctionUnderTest, case: Case, footprint: Footprint
+) -> list[torch.Tensor]:
     """Return the call's tensors, and add them to `footprint`.
 
     Integer tensors that may decide an address have valid values. All others are hollow.
@@ -124,10 +125,12 @@ def _inputs(under_test: FunctionUnderTest, case: Case, footprint: Footprint) -> 
     return tensors
 
 
-def _passes(under_test: FunctionUnderTest, case: Case, footprint: Footprint) -> Callable[[], None]:
+def _runner_for(
+    under_test: FunctionUnderTest, case: Case, footprint: Footprint
+) -> Callable[[], None]:
     """Return a function that makes the forward pass and, for a gradient case, the backward pass."""
     with harness_work("make inputs of these sizes"):
-        tensors = _inputs(under_test, case, footprint)
+        tensors = _make_inputs(under_test, case, footprint)
     differentiated: Sequence[int] = ()
     changed: Sequence[int] = ()
     if case.scenario == GRADIENT:
@@ -142,11 +145,11 @@ def _passes(under_test: FunctionUnderTest, case: Case, footprint: Footprint) -> 
             tensors[index] = tensors[index].clone()
         generator = under_test.adapter.new_generator()
         args, kwargs = under_test.spec.inputs.call(case).bind(tensors, generator, CPU)
-        if roots := [
+        if outputs := [
             x for x in tensors_in(under_test.function(*args, **kwargs)) if x.requires_grad
         ]:
-            given = [torch.zeros_like(root) for root in roots]
-            torch.autograd.grad(roots, leaves, given, allow_unused=True)
+            grad_outputs = [torch.zeros_like(output) for output in outputs]
+            torch.autograd.grad(outputs, leaves, grad_outputs, allow_unused=True)
 
     return run
 
@@ -161,16 +164,17 @@ def footprint_of(under_test: FunctionUnderTest, case: Case) -> Footprint:
     footprint = Footprint()
     with logging_launches() as launches, ProgramChoice(lambda grid, tensors: ()):
         try:
-            run = _passes(under_test, case, footprint)
-            with attempt(under_test), _HostCode(footprint):
+            run = _runner_for(under_test, case, footprint)
+            with attempt(under_test), _HostCodeMode(footprint):
                 run()
         except CaseEndedError as ended:  # a later step may fail on the zeros that it is given
-            footprint.failure = "" if launches else _why(ended)
+            footprint.failure = "" if launches else _reason_for(ended)
     footprint.grids = {f"{launch.kernel} {launch.callers}": launch.grid for launch in launches}
     return footprint
 
 
-def _why(ended: CaseEndedError) -> str:
+def _reason_for(ended: CaseEndedError) -> str:
+    """Return the reason why a case ended early, or else the text of its first fault."""
     return ended.outcome.reason or ended.outcome.faults[0].actual
 
 
@@ -181,7 +185,7 @@ def _overflow_fault(overflows: Any) -> Fault:
     actual = f"a {access} {first.tensor} uses the offset {first.wrapped_offset:,}"
     where = tuple(
         place_of(line, f"32-bit arithmetic overflows here, in an offset into {overflow.tensor}")
-        for line, overflow in list(overflows.items())[:_MOST_PLACES]
+        for line, overflow in list(overflows.items())[:_MAX_PLACES]
     )
     hint = "convert the index with `.to(tl.int64)` before it is multiplied"
     excess = max(overflow.excess for overflow in overflows.values())
@@ -198,8 +202,8 @@ def judge_large_sizes(under_test: FunctionUnderTest, case: Case) -> Outcome:
     huge, ended = HugeLaunches(), None
     with logging_launches() as launches, huge.watching(), LoadPoison():
         try:
-            run = _passes(under_test, case, Footprint())
-            with attempt(under_test), _HostCode(Footprint()):
+            run = _runner_for(under_test, case, Footprint())
+            with attempt(under_test), _HostCodeMode(Footprint()):
                 run()
         except CaseEndedError as error:
             ended = error
@@ -212,7 +216,7 @@ def judge_large_sizes(under_test: FunctionUnderTest, case: Case) -> Outcome:
         return outcome_of([_overflow_fault(huge.overflows)])
     if ended:
         return skipped(
-            Obstacle.NOT_EMULATED, f"it does not run at {case.shape_text}: {_why(ended)}"
+            Obstacle.NOT_EMULATED, f"it does not run at {case.shape_text}: {_reason_for(ended)}"
         )
     if not huge.has_passed_limit:
         reason = f"its grids fit at {case.shape_text}, and no offset that was tried passes 2^31"

@@ -2,7 +2,7 @@
 
 import linecache
 
-from ...devices.triton_internals.interpreting.tape import Line
+from ...devices.triton_internals.interpreting.kernel_trace import Line
 from ...model.faults import Place
 
 

@@ -1,7 +1,6 @@
 """Calls whose results are compared with one another, and not with the reference's.
 
-Such a call is "plain" because its inputs have no guards around them. The `FunctionUnderTest` is the
-function under test with its device.
+Such a call is "plain" because its inputs have no guard bands around them.
 """
 
 import contextlib
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...devices.triton_internals.interpreting.tape import Line
+from ...devices.triton_internals.interpreting.kernel_trace import Line
 from ...inputs.bits import exact_copy, other_bits
 from ..checks.calls import FunctionUnderTest, attempt
 from ..checks.guards import NAN, Allocations
@@ -31,14 +30,14 @@ class PlainCall:
     Attributes:
         atomics: In the interpreter, the lines of its atomics, each with whether it adds floats.
         aten_ops: The ops of aten that did arithmetic for it.
-        effort: The interpreter's work, counted in programs.
+        interpreter_work: The work of Triton's interpreter, counted in kernel programs.
     """
 
     results: Tensors
     launches: Sequence["LoggedLaunch"]
     atomics: Mapping[Line, bool]
     aten_ops: Collection[str]
-    effort: float
+    interpreter_work: float
 
 
 def plain_call(
@@ -72,7 +71,7 @@ def plain_call(
         results = call()
     tensors = {name: x for name, x in results.items() if name in names and is_dense(x)}
     dense = {name: exact_copy(x) for name, x in tensors.items() if not x.is_complex()}
-    return PlainCall(dense, launches, atomics, allocations.dispatches, budget.effort)
+    return PlainCall(dense, launches, atomics, allocations.dispatches, budget.interpreter_work)
 
 
 def difference(first: Tensors, second: Tensors) -> str:

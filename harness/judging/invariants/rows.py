@@ -1,8 +1,9 @@
 """Finding the sizes along which a reference treats rows independently, and taking some rows.
 
-A size is independent if the reference, given only some of its rows in another order, gives the same
-rows of its results. For packed sequences, a row is one sequence with all of its tokens. A capacity
-that limits a tensor of lengths is padding, if cutting it down to those lengths changes nothing.
+A row is one item of a batch. A size is independent if the reference, given only some of its rows in
+another order, gives the same rows of its results. For packed sequences, a row is one sequence with
+all of its tokens. A capacity that limits a tensor of lengths is padding, if cutting it down to
+those lengths changes nothing.
 
 A "size" is a named dimension of the op, such as `B`, which several tensors may share. The
 `Signature` lists an op's sizes and tensor parameters, and a parameter's `domain` says what it
@@ -33,8 +34,8 @@ from .plain_calls import Tensors
 
 _ROWS = 5  # the rows of the small case on which the reference is tried
 _TOKENS_PER_ROW = 4
-_MOST_SIZES = 3  # the independent sizes that are used
-_MOST_WORK = 2**24  # roughly the number of terms that the reference may compute in that small case
+_MAX_SIZES = 3  # the independent sizes that are used
+_MAX_WORK = 2**24  # roughly the number of terms that the reference may compute in that small case
 NO_BATCH = skipped(
     Obstacle.NO_BATCH, "the reference has no size that may change and whose rows are independent"
 )
@@ -68,9 +69,11 @@ class Rows:
     results: Mapping[str, tuple[int, str]] = field(default_factory=dict)
 
     def parameters(self, case: Case) -> list[TensorParameter]:
+        """Return the description of each of the case's tensors, in the order of the call."""
         return self.signature.tensors_of(case)
 
     def sizes(self, case: Case) -> dict[str, int]:
+        """Return the value that the case gives to each named size."""
         return self.signature.sizes_of(case)
 
     def call(self, case: Case, indices: Indices) -> Call:
@@ -84,7 +87,7 @@ class Rows:
         """Return the positions of these rows, and of their tokens if they are packed, by size."""
         indices = {self.size: torch.tensor(list(rows), dtype=torch.long)}
         for tensor, parts in zip(self.parameters(case), values, strict=True):
-            if self.tokens and _splits(tensor, self.size) == self.tokens:
+            if self.tokens and _total_split_by(tensor, self.size) == self.tokens:
                 ends = lengths_in(parts, tensor.domain).cumsum(0).tolist()
                 starts = [0, *ends]
                 tokens = [torch.arange(starts[row], ends[row]) for row in rows]
@@ -99,25 +102,27 @@ class Rows:
                     return index, name
         return None
 
-    def of_inputs(
+    def cut_inputs(
         self, case: Case, values: Sequence[torch.Tensor], indices: Indices
     ) -> list[torch.Tensor]:
         """Return copies of the call's tensors, with only the chosen rows."""
         chosen, sizes = [], self.sizes(case)
         for parameter, tensor in zip(self.parameters(case), values, strict=True):
-            if _splits(parameter, self.size) and parameter.domain != Domain.COUNTS:
+            if _total_split_by(parameter, self.size) and parameter.domain != Domain.COUNTS:
                 ends = lengths_in(tensor, parameter.domain)[indices[self.size]].cumsum(0)
                 start = ends.new_zeros(int(parameter.domain == Domain.OFFSETS))
                 tensor = torch.cat([start, ends]).to(tensor.dtype)
             elif found := self.input_dim(parameter):
-                tensor = _taken(tensor, found[0], sizes[found[1]], indices[found[1]])
+                tensor = _select_slices(tensor, found[0], sizes[found[1]], indices[found[1]])
             chosen.append(tensor.clone(memory_format=torch.contiguous_format))
         return chosen
 
-    def of_results(self, results: Tensors, sizes: Mapping[str, int], indices: Indices) -> Tensors:
+    def cut_results(self, results: Tensors, sizes: Mapping[str, int], indices: Indices) -> Tensors:
         """Return the chosen rows of the results of a call that has these sizes."""
         return {
-            name: _taken(results[name], dim, sizes[size], indices[size]) if size else results[name]
+            name: _select_slices(results[name], dim, sizes[size], indices[size])
+            if size
+            else results[name]
             for name, (dim, size) in self.results.items()
             if name in results
         }
@@ -143,7 +148,7 @@ class IndependentSizes(NamedTuple):
     padding: str = ""
 
 
-def _splits(tensor: TensorParameter, size: str) -> str:
+def _total_split_by(tensor: TensorParameter, size: str) -> str:
     """Return the name of the total that a tensor of offsets or counts splits into `size` parts.
 
     For `cu_seqlens` and the batch size, that is the number of tokens. Return "" for other tensors.
@@ -153,7 +158,7 @@ def _splits(tensor: TensorParameter, size: str) -> str:
     return ""
 
 
-def _taken(tensor: torch.Tensor, dim: int, count: int, index: torch.Tensor) -> torch.Tensor:
+def _select_slices(tensor: torch.Tensor, dim: int, count: int, index: torch.Tensor) -> torch.Tensor:
     """Return some of the `count` equal slices that a tensor has along `dim`."""
     slices = tensor.unflatten(dim, (count, tensor.shape[dim] // count))
     return slices[(slice(None),) * dim + (index.to(tensor.device),)].flatten(dim, dim + 1)
@@ -180,22 +185,28 @@ def _agreeing_results(rows: Rows, chosen: Sequence[int]) -> dict[str, tuple[int,
         values = rows.with_short_lengths(case, values, len(chosen))
     indices = rows.indices(case, values, chosen)
     whole = prepared.reference([tensor.clone() for tensor in values])
-    tensors = rows.of_inputs(case, values, indices)
+    tensors = rows.cut_inputs(case, values, indices)
     args, kwargs = rows.call(case, indices).bind(tensors, None, CPU)
     part, agreeing = prepared.results(prepared.spec.reference(*args, **kwargs), tensors), {}
     for name in (name for name in prepared.result_types if torch.is_tensor(whole[name])):
-        a, b = whole[name], part[name]
-        changed = [dim for dim in range(min(a.dim(), b.dim())) if a.shape[dim] != b.shape[dim]]
-        if rows.is_padding and not changed and _are_close(a, b):
+        of_all, of_chosen = whole[name], part[name]
+        changed = [
+            dim
+            for dim in range(min(of_all.dim(), of_chosen.dim()))
+            if of_all.shape[dim] != of_chosen.shape[dim]
+        ]
+        if rows.is_padding and not changed and _are_close(of_all, of_chosen):
             agreeing[name] = (-1, "")
         for dim, size in itertools.product(changed[:1], indices):
-            fits = a.numel() and a.shape[dim] % sizes[size] == 0
-            if fits and _are_close(_taken(a, dim, sizes[size], indices[size]), b):
+            fits = of_all.numel() and of_all.shape[dim] % sizes[size] == 0
+            if fits and _are_close(
+                _select_slices(of_all, dim, sizes[size], indices[size]), of_chosen
+            ):
                 agreeing[name] = (dim, size)
     return agreeing
 
 
-def _tried(spec: Spec, case: Case, size: str, is_padding: bool) -> Rows | None:
+def _try_cutting_along(spec: Spec, case: Case, size: str, is_padding: bool) -> Rows | None:
     """Return how calls are cut along a size, or None if the reference does not allow that.
 
     The reference is tried on a small version of the case, whole and in parts.
@@ -203,24 +214,24 @@ def _tried(spec: Spec, case: Case, size: str, is_padding: bool) -> Rows | None:
     inputs, signature = spec.inputs, spec.inputs.signature(case)
     if any(tensor.below and size in tensor.below.names for tensor in signature.tensors):
         return None  # indices would point past the rows that are kept
-    tokens = next(filter(None, (_splits(tensor, size) for tensor in signature.tensors)), "")
+    tokens = next(filter(None, (_total_split_by(tensor, size) for tensor in signature.tensors)), "")
     wanted = {size: _ROWS, tokens: _ROWS * _TOKENS_PER_ROW} if tokens else {size: _ROWS}
-    for base in (inputs.miniature(case), case):
-        small = signature.with_sizes(base, wanted)
+    for starting_case in (inputs.miniature(case), case):
+        small = signature.with_sizes(starting_case, wanted)
         count = signature.sizes_of(small)[size]
-        if count < 2 or not inputs.is_valid(small) or inputs.work(small) > _MOST_WORK:
+        if count < 2 or not inputs.is_valid(small) or inputs.work(small) > _MAX_WORK:
             continue
         prepared = (spec.prepared_case_type or PreparedCase)(spec, small, adapter_for("cpu"))
         if prepared.contract.raises:
             continue
         # One half lacks the row with the largest value, and neither is in its first order.
         halves = [range(count)[-1::-2], range(count)[-2::-2]]
-        tries = [range(count // 2)] if is_padding else halves
+        row_choices = [range(count // 2)] if is_padding else halves
         for cuts_products in (True, False):
             rows = Rows(prepared, signature, size, tokens, is_padding, cuts_products)
             # The reference may well refuse rows that are not independent, in any way that it likes.
             with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
-                first, *others = (_agreeing_results(rows, chosen) for chosen in tries)
+                first, *others = (_agreeing_results(rows, chosen) for chosen in row_choices)
                 if agreeing := {n: x for n, x in first.items() if all(n in o for o in others)}:
                     return replace(rows, results=agreeing)
         return None
@@ -243,13 +254,13 @@ def _rows_of(spec: Spec, case: Case) -> list[Rows]:
     # Sequences come first, since a reference may also treat the heads of each independently.
     by_sequences = sorted(tensors, key=lambda tensor: tensor.domain not in PARTS)
     names = dict.fromkeys(n for tensor in by_sequences for dim in tensor.dims for n in dim.names)
-    independent = (_tried(spec, case, name, is_padding=False) for name in names)
+    independent = (_try_cutting_along(spec, case, name, is_padding=False) for name in names)
     capacities = [
         n for t in tensors if t.domain == Domain.LENGTHS and t.total for n in t.total.names
     ]
-    paddings = (_tried(spec, case, name, is_padding=True) for name in capacities)
+    paddings = (_try_cutting_along(spec, case, name, is_padding=True) for name in capacities)
     return [
-        *itertools.islice(filter(None, independent), _MOST_SIZES),
+        *itertools.islice(filter(None, independent), _MAX_SIZES),
         *itertools.islice(filter(None, paddings), 1),
     ]
 
@@ -260,6 +271,7 @@ def batch_of(all_rows: Sequence[Rows]) -> Rows | None:
 
 
 def independent_sizes(spec: Spec, case: Case) -> IndependentSizes:
+    """Return the names of the op's batch size, its count of packed tokens, and its padding."""
     all_rows = rows_of(spec, case)
     batch, padding = batch_of(all_rows), next((r.size for r in all_rows if r.is_padding), "")
     return IndependentSizes(batch.size if batch else "", batch.tokens if batch else "", padding)

@@ -1,10 +1,7 @@
 """Training: the ways in which autograd is used besides one backward pass to all inputs.
 
-Each way is a prepared case whose gradients must equal those of the plain pass, so one oracle serves
-all.
-
-A prepared case is one test case with its input tensors, and its oracle compares results with the
-PyTorch reference's. The `FunctionUnderTest` is the function under test.
+Each way must give the gradients of the plain backward pass. So one oracle, which compares results
+with the PyTorch reference's, serves them all.
 """
 
 import copy
@@ -23,7 +20,7 @@ from ..oracles.oracle import SAVED_TENSORS, RandomOracle
 from ..prepared_case import Function
 
 # With more differentiable inputs than this, the passes that freeze just one input are left out.
-_MOST_FROZEN = 4
+_MAX_FROZEN = 4
 
 
 def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -35,47 +32,63 @@ def _second_backward(
 ) -> Any:
     """Run the backward pass twice on one graph. Return the results and the second gradients."""
     leaves, results = prepared.forward_pass(function, tensors, prepared.differentiated_inputs)
-    ends, given = prepared.roots(results, tensors)
-    torch.autograd.grad(ends, leaves, _copies(given), retain_graph=True, allow_unused=True)
-    return prepared.named(results, torch.autograd.grad(ends, leaves, given, materialize_grads=True))
+    outputs, grad_outputs = prepared.backward_arguments(results, tensors)
+    torch.autograd.grad(
+        outputs, leaves, _copies(grad_outputs), retain_graph=True, allow_unused=True
+    )
+    return prepared.results_and_gradients(
+        results, torch.autograd.grad(outputs, leaves, grad_outputs, materialize_grads=True)
+    )
 
 
-def _accumulated(prepared: PreparedGradientCase, function: Function, tensors: Sequence[Any]) -> Any:
+def _gradient_accumulation(
+    prepared: PreparedGradientCase, function: Function, tensors: Sequence[Any]
+) -> Any:
     """Return the results and gradients of a pass that is run as in gradient accumulation.
 
     Another microbatch runs between the forward and the backward pass. A later pass then accumulates
     zeros into the gradients, which must leave them as they are.
     """
-    wanted, other, originals = prepared.differentiated_inputs, prepared.reseeded, _copies(tensors)
-    leaves, results = prepared.forward_pass(function, tensors, wanted)
+    differentiated, other = prepared.differentiated_inputs, prepared.reseeded
+    originals = _copies(tensors)
+    leaves, results = prepared.forward_pass(function, tensors, differentiated)
     other.bind(function, other.tensors(tensors[0].device))()
-    torch.autograd.backward(*prepared.roots(results, tensors), inputs=leaves)
-    later_leaves, later_results = prepared.forward_pass(function, originals, wanted)
+    torch.autograd.backward(*prepared.backward_arguments(results, tensors), inputs=leaves)
+    later_leaves, later_results = prepared.forward_pass(function, originals, differentiated)
     for leaf, later_leaf in zip(leaves, later_leaves, strict=True):
         later_leaf.grad = leaf.grad
-    ends, given = prepared.roots(later_results, originals)
-    torch.autograd.backward(ends, [torch.zeros_like(x) for x in given], inputs=later_leaves)
+    outputs, grad_outputs = prepared.backward_arguments(later_results, originals)
+    torch.autograd.backward(
+        outputs, [torch.zeros_like(x) for x in grad_outputs], inputs=later_leaves
+    )
     gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in later_leaves]
-    return prepared.named(results, gradients)
+    return prepared.results_and_gradients(results, gradients)
 
 
 def _partly_frozen(
-    is_alone: bool, prepared: PreparedGradientCase, function: Function, tensors: Sequence[Any]
+    freezes_all_others: bool,
+    prepared: PreparedGradientCase,
+    function: Function,
+    tensors: Sequence[Any],
 ) -> Any:
     """Return the results, and each gradient from a pass in which some inputs are frozen.
 
-    If `is_alone`, only that gradient's input requires grad. Otherwise all inputs do, except the one
-    before it.
+    If `freezes_all_others`, only that gradient's input requires grad. Otherwise all inputs do,
+    except the one before it.
     """
-    wanted, gradients = prepared.differentiated_inputs, []
-    for position, index in enumerate(wanted):
-        subset = [index] if is_alone else [each for each in wanted if each != wanted[position - 1]]
+    differentiated, gradients = prepared.differentiated_inputs, []
+    for position, index in enumerate(differentiated):
+        subset = (
+            [index]
+            if freezes_all_others
+            else [each for each in differentiated if each != differentiated[position - 1]]
+        )
         copies = _copies(tensors)  # an op may change an input in place
         leaves, results = prepared.forward_pass(function, copies, subset)
-        ends, given = prepared.roots(results, copies)
-        computed = torch.autograd.grad(ends, leaves, given, materialize_grads=True)
+        outputs, grad_outputs = prepared.backward_arguments(results, copies)
+        computed = torch.autograd.grad(outputs, leaves, grad_outputs, materialize_grads=True)
         gradients.append(computed[subset.index(index)].clone())
-    return prepared.named(results, gradients)
+    return prepared.results_and_gradients(results, gradients)
 
 
 _HINTS: dict[Callable[..., Any], str] = {
@@ -83,7 +96,7 @@ _HINTS: dict[Callable[..., Any], str] = {
         "only a second backward pass, after `retain_graph=True`, is wrong, so the first may change "
         f'a saved tensor; if that is meant, declare that it overwrites "{SAVED_TENSORS}"'
     ),
-    _accumulated: (
+    _gradient_accumulation: (
         "only gradient accumulation is wrong, so calls may share a buffer or other state"
     ),
 }
@@ -91,35 +104,36 @@ _FROZEN_HINT = "it is wrong only if some of the inputs do not require grad"
 
 
 class PreparedTrainingCase(PreparedGradientCase):
-    """A gradient case whose implementation, but not its reference, is run in another `way`."""
+    """A gradient case whose implementation, but not its reference, is run by `run_passes`."""
 
-    way: Callable[..., Any]  # one of the functions above, which runs the passes
+    run_passes: Callable[..., Any]  # one of the functions above, which runs the passes
 
     @property
     def is_second_backward(self) -> bool:
-        return self.way is _second_backward
+        return self.run_passes is _second_backward
 
     def bind(self, function: Function, tensors: Sequence[Any], generator: Any = None) -> Function:
         _ = self.reseeded.values  # the reference runs for these, which is no part of the call
-        return functools.partial(self.way, self, function, tensors)
+        return functools.partial(self.run_passes, self, function, tensors)
 
 
 def training_cases(
     under_test: FunctionUnderTest, prepared: PreparedGradientCase
 ) -> Iterator[PreparedTrainingCase]:
-    """Yield the prepared case for each way of training that applies. They share one oracle."""
+    """Yield a prepared case for each way of training that applies. They share one oracle."""
     count = len(prepared.differentiated_inputs)
     ways: dict[Callable[..., Any], bool] = {
         _second_backward: SAVED_TENSORS not in under_test.tolerance.overwrites,
-        _accumulated: True,
+        _gradient_accumulation: True,
         functools.partial(_partly_frozen, True): count > 1,
-        functools.partial(_partly_frozen, False): 2 < count <= _MOST_FROZEN,
+        functools.partial(_partly_frozen, False): 2 < count <= _MAX_FROZEN,
     }
-    first = PreparedTrainingCase(prepared.spec, prepared.case, prepared.adapter, keep=True)
-    if not isinstance(under_test.oracle(first), RandomOracle):
-        for way in (way for way, applies in ways.items() if applies):
-            (each := copy.copy(first)).way = way
-            yield each
+    template = PreparedTrainingCase(prepared.spec, prepared.case, prepared.adapter, keep=True)
+    if not isinstance(under_test.oracle(template), RandomOracle):
+        for run_passes in (run_passes for run_passes, applies in ways.items() if applies):
+            training = copy.copy(template)
+            training.run_passes = run_passes
+            yield training
 
 
 def judge_training(under_test: FunctionUnderTest, prepared: PreparedGradientCase) -> Outcome:
@@ -133,7 +147,7 @@ def judge_training(under_test: FunctionUnderTest, prepared: PreparedGradientCase
             if outcome.faults[0].deliberate:  # it says that it does not support this
                 continue
         if outcome.has_failed:
-            hint = _HINTS.get(training.way, _FROZEN_HINT)
+            hint = _HINTS.get(training.run_passes, _FROZEN_HINT)
             return dataclasses.replace(
                 outcome, faults=tuple(fault.with_hint(hint) for fault in outcome.faults)
             )

@@ -1,6 +1,6 @@
-"""The loads and stores on a tape, with the argument and the elements that each one reaches.
+"""The loads and stores of a trace, with the argument and the elements that each one reaches.
 
-A tape is the record of every operation that the kernels ran in Triton's interpreter. A lane is one
+A trace is the record of every operation that the kernels ran in Triton's interpreter. A lane is one
 position in a tile, and an argument named `lanes` is a boolean array that selects some of them.
 """
 
@@ -11,9 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...devices.triton_internals.interpreting.tape import Line, Operation, Tape, Value
+from ...devices.triton_internals.interpreting.kernel_trace import (
+    KernelTrace,
+    Line,
+    Operation,
+    Value,
+)
 
-MOST_ELEMENTS = 2**22  # the addresses of a larger tensor are not listed one by one
+MAX_LISTED_ELEMENTS = 2**22  # the addresses of a larger tensor are not listed one by one
 _ACCESS_OPERATIONS = ("masked_load", "masked_store", "atomic_rmw")
 
 
@@ -80,7 +85,7 @@ class Access:
     def outside(self) -> np.ndarray:
         """Return the active lanes that reach no element of the argument."""
         tensor = self.argument[1]
-        if not torch.is_tensor(tensor) or tensor.numel() > MOST_ELEMENTS:
+        if not torch.is_tensor(tensor) or tensor.numel() > MAX_LISTED_ELEMENTS:
             return np.zeros_like(self.active)
         if tensor.is_contiguous():
             offsets = self.addresses - tensor.data_ptr()
@@ -118,9 +123,12 @@ def comparison_lines(mask: Value, lanes: np.ndarray, truth: bool) -> Iterator[Li
     if "cmp" in producer.name:
         yield producer.line
     elif producer.name in ("and", "or"):
-        for side in producer.inputs:
-            if side.data.shape != lanes.shape or (side.data.astype(bool)[lanes] == truth).any():
-                yield from comparison_lines(side, lanes, truth)
+        for condition in producer.inputs:
+            if (
+                condition.data.shape != lanes.shape
+                or (condition.data.astype(bool)[lanes] == truth).any()
+            ):
+                yield from comparison_lines(condition, lanes, truth)
         yield producer.line
     else:
         for operand in producer.inputs:
@@ -128,6 +136,6 @@ def comparison_lines(mask: Value, lanes: np.ndarray, truth: bool) -> Iterator[Li
                 yield from comparison_lines(operand, lanes, truth)
 
 
-def accesses_on(tape: Tape) -> dict[Operation, Access]:
-    """Return the tape's loads, stores and atomics, in the order in which they ran."""
-    return {op: Access(op) for op in tape.operations if op.name in _ACCESS_OPERATIONS}
+def accesses_in(trace: KernelTrace) -> dict[Operation, Access]:
+    """Return the trace's loads, stores and atomics, in the order in which they ran."""
+    return {op: Access(op) for op in trace.operations if op.name in _ACCESS_OPERATIONS}

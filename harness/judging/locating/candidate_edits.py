@@ -5,7 +5,7 @@ another operator, function, constant or variable of the same type, and one term 
 more or less. An edit that puts an unused variable to use costs less.
 
 An edit's cost has no unit. The more new code the edit invents, the higher its cost, and the later
-it is tried. A value's `kind` is "float", "int", "bool", "pointer" or "other".
+it is tried. A value's `category` is "float", "int", "bool", "pointer" or "other".
 """
 
 import ast
@@ -15,6 +15,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...devices.triton_internals.interpreting.kernel_trace import Line
 from ...devices.triton_internals.interpreting.statements import (
     Statement,
     ValueType,
@@ -22,13 +23,13 @@ from ...devices.triton_internals.interpreting.statements import (
     type_at,
     type_of,
 )
-from ...devices.triton_internals.interpreting.tape import Line
-from .operands import FUNCTIONS, Operands, likeness
+from .operands import FUNCTIONS, Operands, name_similarity
 from .variables import Variables
 
 Change = tuple[float, str]  # a cost, and the new text of an expression
 _NUMBERS = ("float", "int")
 _OPERATORS = {"float": "+ - * /", "int": "+ - * // %", "pointer": "+ -", "bool": "& |"}
+_INVERSE_OPERATORS = ({"+", "-"}, {"*", "/"}, {"//", "%"}, {"&", "|"})
 _SYMBOLS: dict[Any, str] = {
     ast.Add: "+",
     ast.Sub: "-",
@@ -46,7 +47,7 @@ _COMPARISONS = {
     ast.NotEq: "!=",
 }
 # A function may be replaced by any other in its set.
-_FAMILIES = [
+_RELATED_FUNCTIONS = [
     {
         "exp",
         "exp2",
@@ -68,9 +69,9 @@ _FAMILIES = [
     {"program_id", "num_programs"},
     {"store", "atomic_add", "atomic_max", "atomic_min"},
 ]
-_WRAPPERS = ("-{}", "{0} * {0}", "1 - {}", "1 + {}", "1 / {}", "{} * 2", "{} * 0.5")
-_MOST_PAIRED_MASKS = 8  # only this many of the cheapest masks are also tried as `a & b`
-# Of a sum, product, maximum and minimum.
+_FLOAT_TEMPLATES = ("-{}", "{0} * {0}", "1 - {}", "1 + {}", "1 / {}", "{} * 2", "{} * 0.5")
+_MAX_PAIRED_MASKS = 8  # only this many of the cheapest masks are also tried as `a & b`
+# The identity elements of a sum, a product, a maximum and a minimum.
 _IDENTITIES = ("0.0", "1.0", "-float('inf')", "float('inf')")
 
 
@@ -100,7 +101,7 @@ def _callee(node: ast.AST) -> str:
     return getattr(function, "attr", "") or getattr(function, "id", "")
 
 
-def _operand(node: ast.AST) -> str:
+def _parenthesized(node: ast.AST) -> str:
     """Return an expression's text in parentheses, so that any operator can be applied to it."""
     return f"({ast.unparse(node)})"
 
@@ -143,6 +144,7 @@ class Editor:
         )
 
     def _find_type(self, node: ast.AST) -> ValueType:
+        """Return the type of an expression in the statement, evaluating it if that is needed."""
         if isinstance(node, ast.Name):
             return self._types.get(node.id) or type_of(
                 self._statement.function.__globals__.get(node.id)
@@ -168,7 +170,7 @@ class Editor:
         line = self._statement.line._replace(line=self._lines[node] or self._statement.line.line)
         return Edit(cost, self._statement, f"{before}({new}){after}", line, old, new)
 
-    def _whole(self, cost: float, text: str, old: str, new: str) -> Edit:
+    def _replace_statement(self, cost: float, text: str, old: str, new: str) -> Edit:
         """Return the edit that replaces the whole statement by `text`."""
         return Edit(cost, self._statement, text, self._statement.line, old, new)
 
@@ -182,8 +184,8 @@ class Editor:
 
     # The next two methods change a value only to show which results depend on it.
 
-    def probe(self) -> Edit | None:
-        """Return an edit that disturbs the statement's value, or None if it has no such value.
+    def perturbation(self) -> Edit | None:
+        """Return an edit that perturbs the statement's value, or None if it has no such value.
 
         A number or pointer is changed a little, a condition is inverted, and a loop is skipped.
         """
@@ -191,20 +193,25 @@ class Editor:
             return self._edit(0, self._node.iter, "()")
         if not self._value:
             return None
-        changes = {"float": "{} * 1.25 + 0.125", "int": "{} + 1", "pointer": "{} + 1"}
+        templates = {
+            "float": "{} * 1.25 + 0.125",
+            "int": "{} + 1",
+            "pointer": "{} + 1",
+            "bool": "{} == 0",
+        }
         is_test = isinstance(self._node, ast.If)
-        change = (changes | {"bool": "{} == 0"}).get(
-            "bool" if is_test else self._type(self._value).kind
-        )
-        return self._edit(0, self._value, change.format(_operand(self._value))) if change else None
+        category = "bool" if is_test else self._type(self._value).category
+        if category not in templates:
+            return None
+        return self._edit(0, self._value, templates[category].format(_parenthesized(self._value)))
 
     def scalings(self) -> Iterator[Edit]:
         """Yield the edits that make one float in the statement a little larger."""
-        for node, (kind, _) in self._expressions():
+        for node, (category, _) in self._expressions():
             parent = self._parents[node]
             is_term = isinstance(getattr(parent, "op", None), ast.Add | ast.Sub)
-            if kind == "float" and (node is self._value or is_term or _is_literal(node)):
-                yield self._edit(0, node, f"{_operand(node)} * 1.03125")
+            if category == "float" and (node is self._value or is_term or _is_literal(node)):
+                yield self._edit(0, node, f"{_parenthesized(node)} * 1.03125")
 
     def edits(self) -> Iterator[Edit]:
         """Yield every candidate edit, in no particular order."""
@@ -214,8 +221,8 @@ class Editor:
             changes = itertools.chain(
                 self._other_operators(node, value_type),
                 self._other_calls(node),
-                self._other_leaves(node, value_type),
-                self._further_terms(node, value_type),
+                self._other_names_and_constants(node, value_type),
+                self._added_terms(node, value_type),
             )
             yield from (self._edit(cost, node, new) for cost, new in changes)
         yield from self._other_statements()
@@ -225,16 +232,18 @@ class Editor:
 
         An edit that brings fewer than two variables into the statement has no variants.
         """
-        brought = sorted(
+        new_variables = sorted(
             {*re.findall(r"\w+", edit.new)} & {*self._types} - {*re.findall(r"\w+", edit.old)}
         )
-        for name, other in itertools.product(brought if len(brought) > 1 else (), self._types):
-            if other not in brought and self._types[other] == self._types[name]:
+        for name, other in itertools.product(
+            new_variables if len(new_variables) > 1 else (), self._types
+        ):
+            if other not in new_variables and self._types[other] == self._types[name]:
                 new = re.sub(rf"\b{name}\b", other, edit.new)
-                cost = edit.cost + 1.25 - likeness(name, other) / 2
+                cost = edit.cost + 1.25 - name_similarity(name, other) / 2
                 yield edit._replace(cost=cost, text=edit.text.replace(edit.new, new), new=new)
 
-    def is_a_flag(self) -> bool:
+    def is_constant_if(self) -> bool:
         """Return whether the statement is an `if` that tests only constants of the launch."""
         values = (self._scope.get(name) for name in self._statement.reads)
         return isinstance(self._node, ast.If) and not any(hasattr(x, "handle") for x in values)
@@ -243,36 +252,38 @@ class Editor:
         """Yield the expression with another operator, or with an operand less."""
         match node:
             case ast.BinOp(left=left, op=op, right=right):
-                own, sides = _SYMBOLS.get(type(op)), (_operand(left), _operand(right))
-                for symbol in _OPERATORS.get(value_type.kind, "").split():
-                    is_inverse = {symbol, own} in ({"+", "-"}, {"*", "/"}, {"//", "%"}, {"&", "|"})
-                    if symbol != own:
-                        yield 1.5 if is_inverse else 2.5, f" {symbol} ".join(sides)
-                if own in ("-", "/", "//", "%"):
-                    yield 2, f" {own} ".join(sides[::-1])
-                if own == "//":
-                    yield 1.5, f"tl.cdiv({', '.join(sides)})"
-                yield 1.25 if _is_literal(right) else 2, sides[0]
-                yield 2.5, sides[1]
-                if own == "*" and isinstance(getattr(left, "op", None), ast.FloorDiv):
-                    yield 1.5, _operand(vars(left)["left"])  # no longer rounded down
+                current = _SYMBOLS.get(type(op))
+                operands = _parenthesized(left), _parenthesized(right)
+                for symbol in _OPERATORS.get(value_type.category, "").split():
+                    is_inverse = {symbol, current} in _INVERSE_OPERATORS
+                    if symbol != current:
+                        yield 1.5 if is_inverse else 2.5, f" {symbol} ".join(operands)
+                if current in ("-", "/", "//", "%"):
+                    yield 2, f" {current} ".join(operands[::-1])
+                if current == "//":
+                    yield 1.5, f"tl.cdiv({', '.join(operands)})"
+                yield 1.25 if _is_literal(right) else 2, operands[0]
+                yield 2.5, operands[1]
+                if current == "*" and isinstance(getattr(left, "op", None), ast.FloorDiv):
+                    yield 1.5, _parenthesized(vars(left)["left"])  # no longer rounded down
             case ast.BoolOp(op=op, values=values):
-                yield (
-                    2,
-                    (" or " if isinstance(op, ast.And) else " and ").join(map(_operand, values)),
-                )
-                yield from ((2, _operand(value)) for value in values)
+                other_operator = " or " if isinstance(op, ast.And) else " and "
+                yield 2, other_operator.join(map(_parenthesized, values))
+                yield from ((2, _parenthesized(value)) for value in values)
             case ast.UnaryOp(operand=operand):
-                yield 1.5, _operand(operand)
+                yield 1.5, _parenthesized(operand)
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 yield 2, ast.unparse(ast.IfExp(test, orelse, body))
             case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _COMPARISONS:
-                own = _COMPARISONS[type(op)]
-                for symbol in sorted({*_COMPARISONS.values()} - {own}):
-                    is_near = symbol[0] == own[0] or {symbol, own} == {"==", "!="}
-                    yield 1 if is_near else 2.5, f"{_operand(left)} {symbol} {_operand(right)}"
+                current = _COMPARISONS[type(op)]
+                for symbol in sorted({*_COMPARISONS.values()} - {current}):
+                    is_near = symbol[0] == current[0] or {symbol, current} == {"==", "!="}
+                    yield (
+                        1 if is_near else 2.5,
+                        f"{_parenthesized(left)} {symbol} {_parenthesized(right)}",
+                    )
             case ast.Subscript(value=value, slice=ast.Tuple(elts=[first, second])):
-                yield 2, f"{_operand(value)}[{ast.unparse(second)}, {ast.unparse(first)}]"
+                yield 2, f"{_parenthesized(value)}[{ast.unparse(second)}, {ast.unparse(first)}]"
 
     def _other_calls(self, node: ast.AST) -> Iterator[Change]:
         """Yield the call with a related function, with other arguments, or without the function."""
@@ -284,26 +295,28 @@ class Editor:
             is_narrow = re.search(r"float(16|8)", args[0])
             yield 1 if is_narrow else 3, function.rpartition(".")[0]
             return
-        for family in (family for family in _FAMILIES if name in family):
+        for family in (family for family in _RELATED_FUNCTIONS if name in family):
             prefix = "" if function in ("min", "max") else "tl."
             for other in sorted(family - {name}):
                 yield (
-                    (1.5 if len(family) < 4 else 3.5 - 2.5 * likeness(name, other)),
+                    (1.5 if len(family) < 4 else 3.5 - 2.5 * name_similarity(name, other)),
                     f"{prefix}{other}({', '.join(args)})",
                 )
         for index, argument in enumerate(node.args):
             if self._type(argument) == self._type(node) != ValueType("other"):
                 is_clamp = len(node.args) == 2 and _is_literal(node.args[1 - index])
                 yield 1.5 if is_clamp else 2.5, args[index]
-            if index and self._type(argument).kind == self._type(node.args[index - 1]).kind:
+            if index and self._type(argument).category == self._type(node.args[index - 1]).category:
                 swapped = [*args[: index - 1], args[index], args[index - 1], *args[index + 1 :]]
                 yield 2.5, f"{function}({', '.join(swapped)})"
         if name == "cdiv":
-            yield 2, " // ".join(map(_operand, node.args))
+            yield 2, " // ".join(map(_parenthesized, node.args))
         if name in ("load", "store", "atomic_add") and node.args:
-            yield from self._masked(node, function, args)
+            yield from self._with_missing_mask(node, function, args)
 
-    def _masked(self, node: ast.Call, function: str, args: list[str]) -> Iterator[Change]:
+    def _with_missing_mask(
+        self, node: ast.Call, function: str, args: list[str]
+    ) -> Iterator[Change]:
         """Yield the access with the mask, the `other` or the bounds check that it lacks."""
         is_load, keywords = _callee(node) == "load", {keyword.arg for keyword in node.keywords}
         optional = len(node.args) - (1 if is_load else 2)
@@ -313,8 +326,8 @@ class Editor:
             if optional < 2 and "other" not in keywords:
                 yield from ((1.5, call.format(fill)) for fill in fills)
         elif "boundary_check" not in keywords:
-            masks = [*self._operands.of_kind("bool", shape), *self._bounds(node.args[0])]
-            cheapest = sorted(masks)[:_MOST_PAIRED_MASKS] if len(shape) > 1 else []
+            masks = [*self._operands.of_category("bool", shape), *self._bounds_masks(node.args[0])]
+            cheapest = sorted(masks)[:_MAX_PAIRED_MASKS] if len(shape) > 1 else []
             for (a, one), (b, other) in itertools.combinations(cheapest, 2):
                 masks.append((a + b + 0.25, f"{one} & {other}"))
             for cost, mask in masks:
@@ -322,13 +335,17 @@ class Editor:
                     yield 1.25 + cost + (index > 0) / 2, call.format(f"mask={mask}, {fill}")
             yield from ((2, call.format(f"boundary_check={dims}")) for dims in ("(0,)", "(0, 1)"))
 
-    def _bounds(self, node: ast.AST) -> Iterator[Change]:
+    def _bounds_masks(self, node: ast.AST) -> Iterator[Change]:
         """Yield masks such as `(offs < n)`, for each index tile in `node` and each integer."""
         known = self._variables.comparisons
         sizes = [name for name, value_type in self._types.items() if value_type == ("int", ())]
         indices = {ast.unparse(x): 0.0 for x in ast.walk(node) if self._is_an_index(x)}
         if node is self._node and isinstance(node, ast.Assign):  # a mask need not name its indices
-            tiles = (name for name, (kind, shape) in self._types.items() if kind == "int" and shape)
+            tiles = (
+                name
+                for name, (category, shape) in self._types.items()
+                if category == "int" and shape
+            )
             indices = dict.fromkeys(tiles, 0.25) | indices
         for index, extra in indices.items():
             for size in sizes:
@@ -340,26 +357,25 @@ class Editor:
         if isinstance(self._parents.get(node), ast.Subscript):
             return False
         name = getattr(node.value if isinstance(node, ast.Subscript) else node, "id", "")
-        kind, shape = self._types.get(name, ("", ()))
-        return kind == "int" and bool(shape)
+        category, shape = self._types.get(name, ("", ()))
+        return category == "int" and bool(shape)
 
-    def _other_leaves(self, node: Any, value_type: ValueType) -> Iterator[Change]:
+    def _other_names_and_constants(self, node: Any, value_type: ValueType) -> Iterator[Change]:
         """Yield the variables and constants that could stand in place of this one."""
-        kind, shape = value_type
-        if isinstance(node, ast.Name) and kind != "other":
+        category, shape = value_type
+        if isinstance(node, ast.Name) and category != "other":
             for name, other in self._types.items():
-                if name != node.id and other.kind == kind:
-                    cost = 3.25 - 1.5 * likeness(name, node.id) + 2.0 * (other.shape != shape)
-                    yield cost - 2 * self._variables.disuse(name), name
-        elif _is_literal(node) and kind in _NUMBERS and not _is_literal(self._parents[node]):
+                if name != node.id and other.category == category:
+                    cost = (
+                        3.25 - 1.5 * name_similarity(name, node.id) + 2.0 * (other.shape != shape)
+                    )
+                    yield cost - 2 * self._variables.unused_score(name), name
+        elif _is_literal(node) and category in _NUMBERS and not _is_literal(self._parents[node]):
             value = eval(ast.unparse(node))  # it names nothing but `float`
             parent = self._parents[node]
-            is_fill = getattr(parent, "arg", "") == "other" or _callee(parent) in (
-                "load",
-                "where",
-                "full",
-            )
-            if kind == "int":
+            is_other_argument = getattr(parent, "arg", "") == "other"
+            is_fill = is_other_argument or _callee(parent) in ("load", "where", "full")
+            if category == "int":
                 yield from ((2, repr(x)) for x in (value - 1, value + 1))
                 yield from ((3, repr(x)) for x in {0, -value, value * 2, value // 2} - {value})
             elif abs(value) < 2**31:
@@ -370,67 +386,73 @@ class Editor:
                     float(f"{value:.1e}"),
                 }
                 yield from ((2, repr(x)) for x in sorted(rounded - {value}))
-            if kind == "float" or is_fill:
+            if category == "float" or is_fill:
                 yield from ((2 if is_fill else 2.5, x) for x in _IDENTITIES if eval(x) != value)
-            yield from ((3.5 + cost, name) for cost, name in self._operands.of_kind(kind, ()))
-        elif isinstance(node, ast.Constant) and kind == "bool":
+            yield from (
+                (3.5 + cost, name) for cost, name in self._operands.of_category(category, ())
+            )
+        elif isinstance(node, ast.Constant) and category == "bool":
             yield 2, repr(not node.value)
 
-    def _further_terms(self, node: ast.AST, value_type: ValueType) -> Iterator[Change]:
+    def _added_terms(self, node: ast.AST, value_type: ValueType) -> Iterator[Change]:
         """Yield the expression inside a function, or with another variable as a term or factor."""
-        kind, shape = value_type
-        text, inner = (
-            _operand(node),
-            0.25 * (node is not self._value) + 0.5 * ("load(" in ast.unparse(node)),
-        )
-        inner += kind == "bool" and isinstance(node, ast.Name)  # better where the mask is made
-        if kind == "float":
-            yield from ((3.5 + inner, wrapper.format(text)) for wrapper in _WRAPPERS)
-            yield from ((3.5 + inner, f"tl.{function}({text})") for function in FUNCTIONS)
+        category, shape = value_type
+        text = _parenthesized(node)
+        extra_cost = 0.25 * (node is not self._value) + 0.5 * ("load(" in ast.unparse(node))
+        # A mask is better changed in the statement that makes it than where its name is used.
+        extra_cost += category == "bool" and isinstance(node, ast.Name)
+        if category == "float":
+            yield from ((3.5 + extra_cost, template.format(text)) for template in _FLOAT_TEMPLATES)
+            yield from ((3.5 + extra_cost, f"tl.{function}({text})") for function in FUNCTIONS)
             if len(shape) == 2:
                 yield 3.5, f"tl.trans({text})"
-            for cost, mask in self._operands.of_kind("bool", shape):
+            for cost, mask in self._operands.of_category("bool", shape):
                 yield from (
-                    (4 + inner + cost, f"tl.where({mask}, {text}, {x})") for x in _IDENTITIES[::2]
+                    (4 + extra_cost + cost, f"tl.where({mask}, {text}, {x})")
+                    for x in _IDENTITIES[::2]
                 )
-        elif kind in ("int", "pointer") and not _is_literal(node):
-            yield from ((3 + inner, f"{text} {sign} 1") for sign in "+-")
+        elif category in ("int", "pointer") and not _is_literal(node):
+            yield from ((3 + extra_cost, f"{text} {sign} 1") for sign in "+-")
         elif (
-            kind == "bool"
+            category == "bool"
             and shape
             and not isinstance(getattr(self._parents[node], "op", None), ast.BitAnd)
         ):
-            bounds = (x for x in self._bounds(self._node) if x[1][1:-1] not in self._statement.text)
-            yield from ((1.5 + inner + cost, f"{text} & {bound}") for cost, bound in bounds)
+            bounds = (
+                x for x in self._bounds_masks(self._node) if x[1][1:-1] not in self._statement.text
+            )
+            yield from ((1.5 + extra_cost + cost, f"{text} & {bound}") for cost, bound in bounds)
             known = (x for x in self._variables.comparisons if x not in self._statement.text)
-            yield from ((3 + inner, f"{text} & ({comparison})") for comparison in known)
+            yield from ((3 + extra_cost, f"{text} & ({comparison})") for comparison in known)
         if not _is_literal(node):
             for cost, symbol, other in self._operands.operations(value_type):
-                yield cost + inner, f"{text} {symbol} {other}"
-            if kind != "other":
-                compounds = self._variables.compounds_of(ast.unparse(node))
+                yield cost + extra_cost, f"{text} {symbol} {other}"
+            if category != "other":
+                compounds = self._variables.binary_operations_on(ast.unparse(node))
                 yield from ((3, x) for x in compounds if x not in self._statement.text)
-        is_address = self._type(self._parents[node]).kind != "pointer" and kind == "pointer"
-        if is_address or (node is self._value and kind in _NUMBERS):
+        is_address = self._type(self._parents[node]).category != "pointer" and category == "pointer"
+        if is_address or (node is self._value and category in _NUMBERS):
             terms = dict.fromkeys(self._variables.terms_near(self._statement))
             yield from ((3, f"{text} + {x}") for x in terms if x not in self._statement.text)
 
     def _other_statements(self) -> Iterator[Edit]:
         """Yield the edits that remove the statement, force an `if`, or swap `=`, `+=` and so on."""
         node, text = self._node, self._statement.text
-        if self.is_a_flag():
+        if self.is_constant_if():
             return
         if isinstance(node, ast.If):
             yield self._edit(1.5, node.test, "False")
             yield self._edit(2.5, node.test, "True")
         elif not self._statement.body:
-            yield self._whole(2.5, "pass", text, "")
+            yield self._replace_statement(2.5, "pass", text, "")
         target = getattr(node, "target", None) or getattr(node, "targets", [None])[0]
         if (
             isinstance(node, ast.Assign | ast.AugAssign)
             and getattr(target, "id", "") in self._types
         ):
-            own = _SYMBOLS.get(type(getattr(node, "op", None)), "")
-            for symbol in sorted({"", "+", "-", "*", "/"} - {own}):
+            current = _SYMBOLS.get(type(getattr(node, "op", None)), "")
+            for symbol in sorted({"", "+", "-", "*", "/"} - {current}):
                 new = f"{ast.unparse(target)} {symbol}= {ast.unparse(node.value)}"
-                yield self._whole(1.5 if {symbol, own} <= {"", "+", "-"} else 2, new, text, new)
+                yield self._replace_statement(
+                    1.5 if {symbol, current} <= {"", "+", "-"} else 2, new, text, new
+                )

@@ -1,6 +1,6 @@
 """Working back from elements in memory to the lanes of each operation that they depend on.
 
-The tape is the record of every operation that ran in Triton's interpreter, and a lane is one
+The trace is the record of every operation that ran in Triton's interpreter, and a lane is one
 position in a tile. An operation is "behind" a value if that value was computed from its result.
 """
 
@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ...devices.triton_internals.interpreting.tape import Operation, Tape, Value
+from ...devices.triton_internals.interpreting.kernel_trace import KernelTrace, Operation, Value
 from .accesses import Access
 
 Lanes = dict[Operation, np.ndarray]  # a mask over each operation's result, or over a store's lanes
 
 
-def _fitted(lanes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _to_operand_shape(lanes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Map a mask over a result back to an operand of `shape`, undoing a reshape or a broadcast."""
     if lanes.shape == shape:
         return lanes
@@ -55,7 +55,7 @@ def operand_lanes(operation: Operation, lanes: np.ndarray) -> Iterator[tuple[Val
     else:
         masks = [lanes] * len(operands)
     for operand, mask in zip(operands, masks, strict=False):
-        yield operand, _fitted(mask, operand.data.shape)
+        yield operand, _to_operand_shape(mask, operand.data.shape)
 
 
 def producers_behind(values: Iterable[Any]) -> set[Operation]:
@@ -69,7 +69,7 @@ def producers_behind(values: Iterable[Any]) -> set[Operation]:
 
 
 def lanes_behind(
-    tape: Tape,
+    trace: KernelTrace,
     accesses: Mapping[Operation, Access],
     addresses: np.ndarray | None,
     values: Mapping[Value, np.ndarray] = {},
@@ -86,7 +86,7 @@ def lanes_behind(
     stores = [access.addresses[access.active] for access in accesses.values() if not access.is_load]
     spans = {(stored.min(), stored.max()) for stored in stores if stored.size}
     lows, highs = np.array([*spans, (0, 0)]).T
-    for operation in reversed(tape.operations):
+    for operation in reversed(trace.operations):
         access = accesses.get(operation)
         if access and not access.is_load:
             lanes = access.active

@@ -1,26 +1,30 @@
 """Finding the lines behind the faults of an op that draws random numbers.
 
-No single draw is wrong, so these clues (source lines, each with a reason) are only guesses. They
-are read from the tape, the record of every operation that ran in Triton's interpreter.
+No single draw is wrong, so the lines that are blamed here are only guesses. They are read from the
+trace, the record of every operation that ran in Triton's interpreter.
 """
 
 import collections
 
-from .evidence import Clue, Clues, TapeEvidence, launch_line
+from .evidence import BlamedLine, BlamedLines, TraceEvidence, launch_line
 
 _ARITHMETIC = ("fadd", "fsub", "fmul", "fdiv", "log")
 
 
-def random_bits(evidence: TapeEvidence) -> Clues:
+def random_bits(evidence: TraceEvidence) -> BlamedLines:
     """Yield the line that runs Philox, which is known by its `umulhi`, and that line's launch."""
-    if philox := next((op for op in evidence.tape.operations if op.name == "umulhi"), None):
-        yield Clue(philox.line, "the seed and the counters of these random bits", is_guess=True)
+    if philox := next((op for op in evidence.trace.operations if op.name == "umulhi"), None):
+        yield BlamedLine(
+            philox.line, "the seed and the counters of these random bits", is_guess=True
+        )
         launch = launch_line(philox.launch)
-        yield Clue(launch, "what this launch takes from the generator", is_guess=True)
+        yield BlamedLine(launch, "what this launch takes from the generator", is_guess=True)
 
 
-def transform(evidence: TapeEvidence) -> Clues:
+def transform(evidence: TraceEvidence) -> BlamedLines:
     """Yield the line that does most to turn random bits into a draw."""
     lines = collections.Counter(op.line for op in evidence.lanes if op.name in _ARITHMETIC)
     for line, _ in lines.most_common(1):
-        yield Clue(line, "most of the arithmetic from random bits to a draw is here", is_guess=True)
+        yield BlamedLine(
+            line, "most of the arithmetic from random bits to a draw is here", is_guess=True
+        )

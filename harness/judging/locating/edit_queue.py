@@ -2,8 +2,8 @@
 
 A suspect is a statement or a launch that may hold the bug. An edit's place in the order is the sum
 of two penalties: its own cost, which grows with how much code it invents, and its suspect's
-`prior`, which is lower the more evidence points at that suspect. A fix is an edit with which the
-failing case and others like it pass.
+`search_penalty`, which is lower the more evidence points at that suspect. A fix is an edit with
+which the failing case and others like it pass.
 """
 
 import heapq
@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 from .candidate_edits import Edit
 from .suspects import Suspect
 
-# An edit, or a function that yields edits when it is due.
-Work = Edit | Callable[[], Iterator[Edit]]
+# An edit, or a function that generates edits once it reaches the front of the queue.
+_Entry = Edit | Callable[[], Iterator[Edit]]
 # The costs at which a suspect's edits, and the statements to add after it, are generated.
 _CHEAPEST_EDIT, _CHEAPEST_ADDITION = 1.0, 1.5
-_UNREAD_PRIOR = 3.0  # for an added statement that updates a variable which no suspect reads
+_UNREAD_PENALTY = 3.0  # for an added statement whose variable no suspect reads
 
 
 class Candidate(NamedTuple):
-    """An edit of a suspect. `cost` includes the prior."""
+    """An edit of a suspect. `cost` includes the suspect's penalty."""
 
     cost: float
     suspect: Suspect
@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 
     @property
     def fix_cost(self) -> float:
-        """Return the edit's own cost plus half of the prior, by which fixes are ranked."""
+        """Return the edit's own cost plus half of the suspect's penalty, which ranks fixes."""
         return (self.cost + self.edit.cost) / 2
 
 
@@ -38,40 +38,43 @@ class EditQueue:
     """A priority queue of all suspects' edits. It makes them only when they could be next."""
 
     def __init__(self, suspects: Sequence[Suspect]) -> None:
-        self._heap: list[tuple[float, int, Suspect, Work]] = []
+        self._heap: list[tuple[float, int, Suspect, _Entry]] = []
         self._numbers, self._seen = itertools.count(), set[tuple[Suspect, str]]()
-        # An added statement is as suspect as the most suspect reader of what it updates.
-        self._priors: dict[tuple[Any, str], float] = {}
+        # An added statement gets the lowest penalty among the readers of the variable it updates.
+        self._penalties: dict[tuple[Any, str], float] = {}
         lowest = {}
-        for suspect in sorted(suspects, key=lambda x: -x.prior):
+        for suspect in sorted(suspects, key=lambda x: -x.search_penalty):
             function = suspect.statement.function
-            lowest[function] = suspect.prior
-            self._priors |= {(function, name): suspect.prior for name in suspect.statement.reads}
+            lowest[function] = suspect.search_penalty
+            self._penalties |= {
+                (function, name): suspect.search_penalty for name in suspect.statement.reads
+            }
         for suspect in suspects:
-            self._push(suspect.prior + _CHEAPEST_EDIT, suspect, suspect.edits)
+            self._push(suspect.search_penalty + _CHEAPEST_EDIT, suspect, suspect.edits)
             self._push(
                 lowest[suspect.statement.function] + _CHEAPEST_ADDITION, suspect, suspect.additions
             )
 
-    def _push(self, cost: float, suspect: Suspect, work: Work) -> None:
-        heapq.heappush(self._heap, (cost, next(self._numbers), suspect, work))
+    def _push(self, cost: float, suspect: Suspect, entry: _Entry) -> None:
+        heapq.heappush(self._heap, (cost, next(self._numbers), suspect, entry))
 
-    def _prior_of_addition(self, suspect: Suspect, edit: Edit) -> float:
+    def _addition_penalty(self, suspect: Suspect, edit: Edit) -> float:
+        """Return the penalty for an edit that adds a statement after `suspect`."""
         key = suspect.statement.function, edit.updated
-        return self._priors.get(key, _UNREAD_PRIOR) if edit.updated else 0.0
+        return self._penalties.get(key, _UNREAD_PENALTY) if edit.updated else 0.0
 
     def pop(self, limit: float) -> Candidate | None:
         """Remove and return the cheapest untried edit, or None if none costs at most `limit`."""
         while self._heap and self._heap[0][0] <= limit:
-            cost, _, suspect, work = heapq.heappop(self._heap)
-            if not isinstance(work, Edit):
-                own_prior = suspect.prior
-                for edit in work():
-                    prior = own_prior if edit.old else self._prior_of_addition(suspect, edit)
-                    self._push(prior + edit.cost, suspect, edit)
-            elif (suspect, work.text) not in self._seen:
-                self._seen.add((suspect, work.text))
-                return Candidate(cost, suspect, work)
+            cost, _, suspect, entry = heapq.heappop(self._heap)
+            if not isinstance(entry, Edit):
+                suspect_penalty = suspect.search_penalty
+                for edit in entry():
+                    penalty = suspect_penalty if edit.old else self._addition_penalty(suspect, edit)
+                    self._push(penalty + edit.cost, suspect, edit)
+            elif (suspect, entry.text) not in self._seen:
+                self._seen.add((suspect, entry.text))
+                return Candidate(cost, suspect, entry)
         return None
 
     def add_variants(self, near_miss: Candidate) -> None:

@@ -1,9 +1,9 @@
 """Finding the lines behind inputs that a wrong element leaves out, or wrongly uses.
 
 The wrong element is the worst one in the result of a `Rerun` (the failing call, made again).
-`TapeEvidence` holds the loads and other operations of that call, and which of their lanes
-(positions in a tile) went into the wrong element. The functions here yield clues: source lines,
-each with the reason to suspect it.
+`TraceEvidence` holds the loads and other operations of that call, and which of their lanes
+(positions in a tile) went into the wrong element. The functions here yield the source lines to
+blame.
 """
 
 import collections
@@ -15,44 +15,46 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...devices.triton_internals.interpreting.tape import Value
+from ...devices.triton_internals.interpreting.kernel_trace import Value
 from ...inputs.bits import same_bits
 from ...model.case import GRADIENT
 from ..prepared_case import CPU
-from .accesses import MOST_ELEMENTS, Access, addresses_of, comparison_lines
+from .accesses import MAX_LISTED_ELEMENTS, Access, addresses_of, comparison_lines
 from .dependencies import lanes_behind
-from .evidence import Clue, Clues, TapeEvidence
+from .evidence import BlamedLine, BlamedLines, TraceEvidence
 from .memory import mask_and_offset
 from .rerun import Rerun
 
-_MOST_SELECTS = 8  # how many of the `tl.where` operations behind the wrong element are examined
+_MAX_SELECTS = 8  # how many of the `tl.where` operations behind the wrong element are examined
 
 
-def _why_missed(evidence: TapeEvidence, loads: Sequence[Access], missed: np.ndarray) -> Clues:
+def _why_missed(
+    evidence: TraceEvidence, loads: Sequence[Access], missed: np.ndarray
+) -> BlamedLines:
     """Yield the mask, the loop or the load that keeps `loads` from the `missed` addresses."""
     elements = loads[0].element(missed[0])
     if missed.size > 1:
         elements += f" and {missed.size - 1:,} more"
     if masked := next((x for x in loads if (~x.active & (x.addresses == missed[0])).any()), None):
         for line in masked.mask_lines(masked.addresses == missed[0], False):
-            yield Clue(line, f"this mask leaves out {elements}")
+            yield BlamedLine(line, f"this mask leaves out {elements}")
     else:
         for line in evidence.loops_around(loads[0].line):
-            yield Clue(line, f"this loop may be why no load reaches {elements}")
-    yield Clue(loads[0].line, f"this load leaves out {elements}", is_of_access=True)
+            yield BlamedLine(line, f"this loop may be why no load reaches {elements}")
+    yield BlamedLine(loads[0].line, f"this load leaves out {elements}", is_wrong_access=True)
 
 
 def _conditions(mask: Value) -> list[Value]:
     """Split a mask `a & b & c` into `[a, b, c]`. Any other mask is its own only part."""
     if mask.producer and mask.producer.name == "and":
-        return [part for side in mask.producer.inputs for part in _conditions(side)]
+        return [part for operand in mask.producer.inputs for part in _conditions(operand)]
     return [mask]
 
 
-def _why_dropped(evidence: TapeEvidence, missed: np.ndarray) -> Clues:
+def _why_dropped(evidence: TraceEvidence, missed: np.ndarray) -> BlamedLines:
     """Yield the comparison by which a `tl.where` discards what was loaded from `missed`."""
     selects = [x for x in reversed(evidence.lanes) if x.name == "select"]
-    for select in selects[:_MOST_SELECTS]:
+    for select in selects[:_MAX_SELECTS]:
         mask, if_true, if_false = select.inputs[:3]
         parts = [(part, False, if_true) for part in _conditions(mask)]
         for part, truth, value in [*parts, (mask, True, if_false)]:
@@ -60,13 +62,13 @@ def _why_dropped(evidence: TapeEvidence, missed: np.ndarray) -> Clues:
                 continue
             if not (dropped := evidence.lanes[select] & (part.data.astype(bool) == truth)).any():
                 continue
-            behind = lanes_behind(evidence.tape, evidence.accesses, missed[:0], {value: dropped})
+            behind = lanes_behind(evidence.trace, evidence.accesses, missed[:0], {value: dropped})
             for load in (x for x in evidence.loads if x.operation in behind):
                 lanes = behind[load.operation] & load.active & np.isin(load.addresses, missed)
                 for line in comparison_lines(part, dropped, truth) if lanes.any() else ():
                     element = load.element(load.addresses[lanes][0])
                     why = f"this condition discards {element}, which the reference uses"
-                    yield Clue(line, why, is_strong=True)
+                    yield BlamedLine(line, why, differs_from_reference=True)
                     return
 
 
@@ -76,21 +78,21 @@ def _is_ignored_by_the_reference(rerun: Rerun, missed: np.ndarray) -> bool:
     for index, tensor in enumerate(rerun.caller.tensors):
         if (is_missed := torch.as_tensor(np.isin(addresses_of(tensor), missed))).any():
             with contextlib.suppress(Exception):
-                plain, changed = (prepared.tensors(CPU, "contiguous") for _ in range(2))
+                unchanged, changed = (prepared.tensors(CPU, "contiguous") for _ in range(2))
                 changed[index][is_missed] += 100
                 before, after = (
-                    prepared.reference(x)[rerun.wrong.result] for x in (plain, changed)
+                    prepared.reference(x)[rerun.wrong.result] for x in (unchanged, changed)
                 )
                 return same_bits(before, after)
     return False
 
 
-def never_loaded(evidence: TapeEvidence, rerun: Rerun) -> Clues:
+def never_loaded(evidence: TraceEvidence, rerun: Rerun) -> BlamedLines:
     """Yield the lines behind elements of an argument that a load skips in every program."""
     by_line = collections.defaultdict(list)
     for load in evidence.loads:
         name, tensor = load.argument
-        if not torch.is_tensor(tensor) or tensor.numel() > MOST_ELEMENTS:
+        if not torch.is_tensor(tensor) or tensor.numel() > MAX_LISTED_ELEMENTS:
             continue
         if load.addresses.size > 1 or tensor.is_floating_point():  # not a look-up in a table
             by_line[load.operation.launch, name, load.line].append(load)
@@ -98,7 +100,8 @@ def never_loaded(evidence: TapeEvidence, rerun: Rerun) -> Clues:
         tensor = loads[0].argument[1]
         reached = np.concatenate([load.addresses[load.active] for load in loads])
         missed = np.setdiff1d(addresses_of(tensor), reached)
-        # A load that skips much means to do so, above all if another line loads from that argument.
+        # A load that skips many elements does so on purpose, above all if another line loads from
+        # the same argument.
         is_shared = sum(key[:2] == (launch, name) for key in by_line) > 1
         if is_shared and (loads[0].addresses.size == 1 or 3 * missed.size > tensor.numel()):
             continue
@@ -121,11 +124,8 @@ def _reference_dependencies(rerun: Rerun) -> list[tuple[torch.Tensor, np.ndarray
     cannot be differentiated.
     """
     prepared, wrong = rerun.prepared, rerun.wrong
-    with (
-        contextlib.suppress(Exception),
-        torch.enable_grad(),
-        _WithoutDetach(),
-    ):  # it may have no gradient
+    # The reference may have no gradient, and then raises.
+    with contextlib.suppress(Exception), torch.enable_grad(), _WithoutDetach():
         values = prepared.tensors(CPU, "contiguous")
         leaves = {
             index: x.requires_grad_() for index, x in enumerate(values) if x.is_floating_point()
@@ -149,21 +149,21 @@ class _Mismatch(NamedTuple):
     reaching: list[tuple[Access, np.ndarray]]  # the loads that reach it, with their lanes
 
 
-def mismatches(evidence: TapeEvidence, rerun: Rerun) -> Iterator[_Mismatch]:
+def mismatches(evidence: TraceEvidence, rerun: Rerun) -> Iterator[_Mismatch]:
     """Yield each input from which the kernel may take other elements than the reference does.
 
     Only the elements that go into the wrong element count. An input is left out if the reference
     needs at most one of its elements and the kernel uses that one: a maximum has a gradient for one
     element, but rightly loads them all.
     """
-    if not evidence.is_of_one_element or rerun.prepared.case.scenario == GRADIENT:
+    if not evidence.traces_one_element or rerun.prepared.case.scenario == GRADIENT:
         return
     for tensor, is_needed in _reference_dependencies(rerun):
         addresses = addresses_of(tensor)
         reaching = [
             (load, lanes)
             for load in evidence.loads
-            if (lanes := evidence.used(load) & load.active).any()
+            if (lanes := evidence.lanes_used(load) & load.active).any()
             and (lanes := lanes & np.isin(load.addresses, addresses)).any()
         ]
         if reaching:
@@ -173,19 +173,21 @@ def mismatches(evidence: TapeEvidence, rerun: Rerun) -> Iterator[_Mismatch]:
                 yield _Mismatch(addresses[is_needed], missed, reaching)
 
 
-def discarded(evidence: TapeEvidence, inputs: Sequence[_Mismatch]) -> Clues:
+def discarded(evidence: TraceEvidence, inputs: Sequence[_Mismatch]) -> BlamedLines:
     """Yield the conditions that discard loaded elements which the reference uses."""
     for missed in (mismatch.missed for mismatch in inputs if mismatch.missed.size):
         yield from _why_dropped(evidence, missed)
 
 
-def against_the_reference(evidence: TapeEvidence, inputs: Sequence[_Mismatch]) -> Clues:
+def against_the_reference(evidence: TraceEvidence, inputs: Sequence[_Mismatch]) -> BlamedLines:
     """Yield the loads that feed the wrong element from other inputs than the reference uses."""
     for needed, missed, reaching in inputs:
         for load, lanes in reaching:
             if (needless := lanes & ~np.isin(load.addresses, needed)).any():
                 remark = "on which the wrong element does not seem to depend in the reference"
-                yield Clue(load.line, f"{load.describe(needless)}, {remark}", is_of_access=True)
+                yield BlamedLine(
+                    load.line, f"{load.describe(needless)}, {remark}", is_wrong_access=True
+                )
                 yield from mask_and_offset(load, needless)
                 break
         if missed.size:

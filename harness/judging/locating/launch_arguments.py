@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from ...devices.triton_internals.interpreting.kernel_trace import Line
 from ...devices.triton_internals.interpreting.statements import Statement, type_of
-from ...devices.triton_internals.interpreting.tape import Line
 from .candidate_edits import Edit
-from .operands import likeness
+from .operands import name_similarity
 
-# Values to try for a float.
-_OF_A_FLOAT = ("1.0", "0.0", "-{}", "1 / {}", "{0} * {0}", "tl.sqrt({})", "1 - {}")
+# Values to try for a float argument, whose name takes the place of the braces.
+_FLOAT_TEMPLATES = ("1.0", "0.0", "-{}", "1 / {}", "{0} * {0}", "tl.sqrt({})", "1 - {}")
 
 
 def argument_edits(first: Statement, arguments: dict[str, Any], launch: Line) -> Iterator[Edit]:
@@ -23,12 +23,16 @@ def argument_edits(first: Statement, arguments: dict[str, Any], launch: Line) ->
     def edit(cost: float, names: str, values: str) -> Edit:
         return Edit(cost, first, f"{names} = {values}\n{first.text}", launch, names, values)
 
-    kinds = {name: type_of(x).kind for name, x in arguments.items() if hasattr(x, "handle")}
-    for (one, kind), (other, other_kind) in itertools.permutations(kinds.items(), 2):
-        if kind == other_kind != "other":
-            yield edit(4.5 - likeness(one, other), one, other)
+    categories = {
+        name: type_of(x).category for name, x in arguments.items() if hasattr(x, "handle")
+    }
+    for (one, category), (other, other_category) in itertools.permutations(categories.items(), 2):
+        if category == other_category != "other":
+            yield edit(4.5 - name_similarity(one, other), one, other)
             if one < other:
-                yield edit(3.5 - 1.5 * likeness(one, other), f"{one}, {other}", f"{other}, {one}")
-    for name, kind in kinds.items():
-        forms = {"int": ("{} + 1", "{} - 1"), "float": _OF_A_FLOAT}.get(kind, ())
-        yield from (edit(3.75, name, form.format(name)) for form in forms)
+                yield edit(
+                    3.5 - 1.5 * name_similarity(one, other), f"{one}, {other}", f"{other}, {one}"
+                )
+    for name, category in categories.items():
+        templates = {"int": ("{} + 1", "{} - 1"), "float": _FLOAT_TEMPLATES}.get(category, ())
+        yield from (edit(3.75, name, template.format(name)) for template in templates)

@@ -1,8 +1,8 @@
 """Finding the lines behind a fault in how a kernel touches memory.
 
-`TapeEvidence` holds the launches, loads and stores that the failing call made in Triton's
+`TraceEvidence` holds the launches, loads and stores that the failing call made in Triton's
 interpreter, and which of their lanes (positions in a tile) went into the worst wrong element of the
-result. The functions here yield clues: source lines, each with the reason to suspect it.
+result. The functions here yield the source lines to blame.
 """
 
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ...devices.triton_internals.interpreting.tape import TapedLaunch
+from ...devices.triton_internals.interpreting.kernel_trace import TracedLaunch
 from .accesses import Access, addresses_of
-from .evidence import MOVES, Clue, Clues, TapeEvidence, launch_line
+from .evidence import DATA_MOVEMENTS, BlamedLine, BlamedLines, TraceEvidence, launch_line
 
 
-def _integer_arguments(launch: TapedLaunch) -> list[int]:
+def _integer_arguments(launch: TracedLaunch) -> list[int]:
     """Return the integers of a launch that may be sizes or strides, in order."""
     numbers = []
     for name, value in launch.arguments.items():
@@ -25,9 +25,9 @@ def _integer_arguments(launch: TapedLaunch) -> list[int]:
     return numbers
 
 
-def ignored_strides(evidence: TapeEvidence) -> Clues:
+def ignored_strides(evidence: TraceEvidence) -> BlamedLines:
     """Yield each launch that gets a non-contiguous tensor without its strides."""
-    for launch in evidence.tape.launches:
+    for launch in evidence.trace.launches:
         numbers = _integer_arguments(launch)
         for name, x in launch.arguments.items():
             if not torch.is_tensor(x) or x.is_contiguous():
@@ -45,79 +45,85 @@ def ignored_strides(evidence: TapeEvidence) -> Clues:
                     f"{name} has the strides {x.stride()}, which the launch does not pass on; "
                     "`.contiguous()` may be missing"
                 )
-                yield Clue(launch_line(launch), why, not are_missing, is_fact=are_missing)
+                yield BlamedLine(
+                    launch_line(launch), why, is_guess=not are_missing, is_certain=are_missing
+                )
 
 
-def mask_and_offset(access: Access, lanes: np.ndarray) -> Clues:
+def mask_and_offset(access: Access, lanes: np.ndarray) -> BlamedLines:
     """Yield the lines of the mask and of the offset that let `lanes` reach a wrong address."""
     for line in reversed(access.mask_lines(lanes, True)):
-        yield Clue(line, "this mask lets that lane through")
+        yield BlamedLine(line, "this mask lets that lane through")
     offset = access.pointers.producer and access.pointers.producer.inputs[-1]
-    while (producer := getattr(offset, "producer", None)) and producer.name in MOVES:
+    while (producer := getattr(offset, "producer", None)) and producer.name in DATA_MOVEMENTS:
         offset = producer.inputs[1 if producer.name == "splat" else 0]
     if producer:
-        yield Clue(producer.line, "the offset comes from here")
+        yield BlamedLine(producer.line, "the offset comes from here")
 
 
-def _stray_access(access: Access, lanes: np.ndarray) -> Clues:
+def _stray_access(access: Access, lanes: np.ndarray) -> BlamedLines:
     """Yield an access whose `lanes` lie outside its tensor, then its mask and its offset."""
     count = access.argument[1].numel()
-    yield Clue(
+    yield BlamedLine(
         access.line,
         f"{access.describe(lanes)}, which is none of its {count:,} elements",
-        is_of_access=True,
+        is_wrong_access=True,
     )
     yield from mask_and_offset(access, lanes)
 
 
-def stray_writes(evidence: TapeEvidence) -> Clues:
+def stray_writes(evidence: TraceEvidence) -> BlamedLines:
     """Yield the first store outside its tensor."""
     if store := next((access for access in evidence.stores if access.outside.any()), None):
         yield from _stray_access(store, store.outside)
 
 
-def stray_reads(evidence: TapeEvidence) -> Clues:
+def stray_reads(evidence: TraceEvidence) -> BlamedLines:
     """Yield the first load outside its tensor whose value reaches the wrong element."""
     for load in evidence.loads:
-        if (used := evidence.used(load)).any() and (lanes := used & load.outside).any():
+        if (used := evidence.lanes_used(load)).any() and (lanes := used & load.outside).any():
             yield from _stray_access(load, lanes)
             return
 
 
-def masked_loads(evidence: TapeEvidence) -> Clues:
+def masked_loads(evidence: TraceEvidence) -> BlamedLines:
     """Yield each load with no `other` whose masked lanes reach the wrong element."""
     for load in (access for access in evidence.loads if not access.has_other):
-        if (lanes := evidence.used(load) & ~load.active).any():
+        if (lanes := evidence.lanes_used(load) & ~load.active).any():
             remark = "under a false mask with no `other`, and that lane reaches the result"
-            yield Clue(load.line, f"{load.describe(lanes)} {remark}")
+            yield BlamedLine(load.line, f"{load.describe(lanes)} {remark}")
 
 
-def stores_into(evidence: TapeEvidence, inputs: Sequence[torch.Tensor]) -> Clues:
+def stores_into(evidence: TraceEvidence, inputs: Sequence[torch.Tensor]) -> BlamedLines:
     """Yield each store into one of the `inputs`."""
     input_addresses = np.concatenate(
         [np.zeros(0, np.int64), *(addresses_of(x).ravel() for x in inputs)]
     )
     for store in evidence.stores:
         if (lanes := store.active & np.isin(store.addresses, input_addresses)).any():
-            yield Clue(store.line, f"{store.describe(lanes)}, which is an input", is_of_access=True)
+            yield BlamedLine(
+                store.line, f"{store.describe(lanes)}, which is an input", is_wrong_access=True
+            )
 
 
-def races(evidence: TapeEvidence) -> Clues:
+def races(evidence: TraceEvidence) -> BlamedLines:
     """Yield the first access to an address that another program wrote, and then that store."""
-    written: dict[tuple[TapedLaunch, int], Access] = {}
+    written: dict[tuple[TracedLaunch, int], Access] = {}
     for access in evidence.accesses.values():
         launch, program = access.operation.launch, access.operation.program
         for address in access.addresses[access.active].tolist():
             if (store := written.get((launch, address))) and store.operation.program != program:
                 remark = "with nothing to order it after another program's write"
-                yield Clue(access.line, f"{access.describe(access.addresses == address)}, {remark}")
-                yield Clue(store.line, store.describe(store.addresses == address))
+                yield BlamedLine(
+                    access.line, f"{access.describe(access.addresses == address)}, {remark}"
+                )
+                yield BlamedLine(store.line, store.describe(store.addresses == address))
                 return
             if access.operation.name == "masked_store":
                 written[launch, address] = access
 
 
-def overwritten_operands(evidence: TapeEvidence) -> Clues:
+def overwritten_operands(evidence: TraceEvidence) -> BlamedLines:
     """Yield the first store that overwrites what both its launch and another of that kernel load.
 
     A backward kernel that does this spoils the saved tensors for a second backward pass.
@@ -129,7 +135,7 @@ def overwritten_operands(evidence: TapeEvidence) -> Clues:
                 readers.add(load.operation.launch)
         if launch in readers and len(readers) > 1:
             why = f"{store.describe(store.active)}, which a second backward pass reads"
-            yield Clue(store.line, why, is_fact=True)
+            yield BlamedLine(store.line, why, is_certain=True)
             return
 
 
@@ -138,7 +144,7 @@ def _distances(store: Access, address: int) -> np.ndarray:
     return np.where(store.active, np.abs(store.addresses - address), np.inf)
 
 
-def unwritten_reads(evidence: TapeEvidence, fresh_byte: int) -> Clues:
+def unwritten_reads(evidence: TraceEvidence, fresh_byte: int) -> BlamedLines:
     """Yield the first load of unwritten memory that reaches the wrong element.
 
     The lines that should have written that memory come before it. The harness fills new memory with
@@ -147,7 +153,7 @@ def unwritten_reads(evidence: TapeEvidence, fresh_byte: int) -> Clues:
     for load in (x for x in evidence.loads if x.value and x.value.data.itemsize > 1):
         assert load.value
         fresh = np.frombuffer(bytes([fresh_byte]) * load.value.data.itemsize, load.value.data.dtype)
-        if (lanes := evidence.used(load) & load.active & (load.value.data == fresh[0])).any():
+        if (lanes := evidence.lanes_used(load) & load.active & (load.value.data == fresh[0])).any():
             start = load.argument[1].data_ptr() if load.argument[1] is not None else None
             stores = [
                 x
@@ -156,18 +162,22 @@ def unwritten_reads(evidence: TapeEvidence, fresh_byte: int) -> Clues:
             ]
             if stores:
                 yield from _stopping_short(evidence, stores, load.addresses[lanes])
-            yield Clue(
-                load.line, f"{load.describe(lanes)}, which nothing has written", is_of_access=True
+            yield BlamedLine(
+                load.line,
+                f"{load.describe(lanes)}, which nothing has written",
+                is_wrong_access=True,
             )
             return
 
 
-def unwritten(evidence: TapeEvidence) -> Clues:
+def unwritten(evidence: TraceEvidence) -> BlamedLines:
     """Yield the lines behind an element of the result that is never written."""
     return _stopping_short(evidence, evidence.stores, evidence.wrong)
 
 
-def _stopping_short(evidence: TapeEvidence, stores: Sequence[Access], wanted: np.ndarray) -> Clues:
+def _stopping_short(
+    evidence: TraceEvidence, stores: Sequence[Access], wanted: np.ndarray
+) -> BlamedLines:
     """Yield the mask, the store, the loop or the grid that stops short of a `wanted` address."""
     reached = np.concatenate([np.zeros(0, np.int64), *(s.addresses[s.active] for s in stores)])
     if not (missed := np.setdiff1d(wanted, reached)).size:
@@ -179,17 +189,21 @@ def _stopping_short(evidence: TapeEvidence, stores: Sequence[Access], wanted: np
         lanes = store.addresses == missed[0]
         access = store.describe(lanes, verb="would write")
         for line in store.mask_lines(lanes, False):
-            yield Clue(line, f"this mask is false where {access}")
-        yield Clue(store.line, f"{access}, but for its mask", is_of_access=True)
+            yield BlamedLine(line, f"this mask is false where {access}")
+        yield BlamedLine(store.line, f"{access}, but for its mask", is_wrong_access=True)
     elif store:
         store = min(stores, key=lambda other: _distances(other, missed[0]).min())
         distances = _distances(store, missed[0])
         access = store.describe(distances == distances.min())
-        yield Clue(store.line, f"this store comes nearest: {access}", is_of_access=True)
+        yield BlamedLine(store.line, f"this store comes nearest: {access}", is_wrong_access=True)
         for line in evidence.loops_around(store.line):
-            yield Clue(line, "this loop may stop short")
-    launch = store.operation.launch if store else evidence.tape.launches[-1]
+            yield BlamedLine(line, "this loop may stop short")
+    launch = store.operation.launch if store else evidence.trace.launches[-1]
     if not all(launch.grid):
-        yield Clue(launch_line(launch), f"the grid {launch.grid} has no program", is_fact=True)
+        yield BlamedLine(
+            launch_line(launch), f"the grid {launch.grid} has no program", is_certain=True
+        )
     else:
-        yield Clue(launch_line(launch), f"the grid {launch.grid}, or a tile's size, may stop short")
+        yield BlamedLine(
+            launch_line(launch), f"the grid {launch.grid}, or a tile's size, may stop short"
+        )

@@ -1,7 +1,6 @@
 """Choosing the other cases on which an edit is tried, since a tiny case lets wrong edits pass.
 
-An edit is a small change to a kernel that may fix the failing case. A `PreparedCase` is one case
-with its tensors, and with what the reference does on them (its `contract`).
+A case is one test input, and an edit is a small change to a kernel that may fix the failing case.
 """
 
 import contextlib
@@ -11,10 +10,10 @@ from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.faults import CaseEndedError
 from ..prepared_case import PreparedCase
-from .reference_values import reference_ops
+from .reference_values import count_reference_ops
 
-_MOST_ELEMENTS = 2**15  # in a case's inputs, unless the failing case is itself large
-_MOST_REFERENCE_OPS = 800  # computing the error bound repeats each aten op many times
+_MAX_ELEMENTS = 2**15  # in a case's inputs, unless the failing case is itself large
+_MAX_REFERENCE_OPS = 800  # computing the error bound repeats each aten op many times
 _PAST_A_TILE = 130  # added to a size, so that it spans more than one tile of 128
 _OTHER_VALUES = ("normal", "wide", "negative")  # how the input distributions' names end
 
@@ -41,7 +40,7 @@ def _resized(prepared: PreparedCase) -> list[Case]:
     return [inputs.with_sizes(case, changed) for changed in wanted]
 
 
-def other_prepared(prepared: PreparedCase, unshrunk: Sequence[Case]) -> Iterator[PreparedCase]:
+def similar_cases(prepared: PreparedCase, unshrunk: Sequence[Case]) -> Iterator[PreparedCase]:
     """Yield calls like the failing one, with other sizes, arguments or values.
 
     The first is only a little larger. `unshrunk` are larger cases that fail for the same cause.
@@ -49,7 +48,7 @@ def other_prepared(prepared: PreparedCase, unshrunk: Sequence[Case]) -> Iterator
     """
     inputs, case = prepared.spec.inputs, prepared.case
     grown, smaller, *larger = _resized(prepared)
-    switched = [
+    with_other_arguments = [
         grown.with_args(**{choice.name: label})
         for choice in inputs.signature(case).choices
         if not choice.selects_dims
@@ -57,17 +56,21 @@ def other_prepared(prepared: PreparedCase, unshrunk: Sequence[Case]) -> Iterator
         if label != case.arg(choice.name)
     ]
     distributions = [*inputs.plain_distributions(case)[:1], *inputs.special_distributions(case)]
-    revalued = [grown.replace(values=x) for x in distributions if x.endswith(_OTHER_VALUES)]
+    with_other_values = [
+        grown.replace(values=x) for x in distributions if x.endswith(_OTHER_VALUES)
+    ]
     smallest = sorted(unshrunk, key=inputs.elements)[:2]
-    cases = [grown, smaller, *smallest, *switched[:3], *revalued[:3], *larger]
-    most_ops = max(_MOST_REFERENCE_OPS, 2 * reference_ops(prepared, 5000))
+    cases = [grown, smaller, *smallest, *with_other_arguments[:3], *with_other_values[:3], *larger]
+    max_ops = max(_MAX_REFERENCE_OPS, 2 * count_reference_ops(prepared, 5000))
     for other in dict.fromkeys(cases):
         if other == case or not inputs.is_valid(other):
             continue
-        if inputs.elements(other) <= max(_MOST_ELEMENTS, 4 * prepared.elements):
-            with contextlib.suppress(
-                CaseEndedError, HarnessError
-            ):  # the op may rule these sizes out
+        if inputs.elements(other) <= max(_MAX_ELEMENTS, 4 * prepared.elements):
+            # The op may rule these sizes out.
+            with contextlib.suppress(CaseEndedError, HarnessError):
                 candidate = prepared.with_case(other)
-                if reference_ops(candidate, most_ops) <= most_ops and not candidate.contract.raises:
+                if (
+                    count_reference_ops(candidate, max_ops) <= max_ops
+                    and not candidate.contract.raises
+                ):
                     yield candidate

@@ -1,9 +1,8 @@
 """Running a failing case once more, as it is or with a change to try.
 
-A `FunctionUnderTest` is the function under test, and a `PreparedCase` is one case with its tensors
-and with what the reference does on them (its `contract`). The call is guarded: memory that the
-kernels must not use is filled with known bytes, the `Poison`. The oracle judges the results, by a
-bound on each element's error. A `Tape` records every operation that runs in Triton's interpreter.
+The call is guarded: memory that the kernels must not use is filled with known bytes, the `Poison`.
+The oracle judges the results, by a bound on each element's error. A `KernelTrace` records every
+operation that runs in Triton's interpreter.
 """
 
 import contextlib
@@ -17,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...devices.triton_internals.interpreting.kernel_trace import KernelTrace, TooLongError
 from ...devices.triton_internals.interpreting.overrides import Overrides
 from ...devices.triton_internals.interpreting.progress import InterpreterProgress
-from ...devices.triton_internals.interpreting.tape import Tape, TooLongError
 from ...model.faults import CaseEndedError
 from ..checks.calls import FunctionUnderTest
 from ..checks.guarded_caller import CallReport, GuardedCaller
@@ -49,7 +48,7 @@ class WrongElements(NamedTuple):
 
 
 class Rerun:
-    """Makes one guarded call, recording it on `tape` if one is given, and holds the outcome.
+    """Makes one guarded call, recording it in `trace` if one is given, and holds the outcome.
 
     `report` has the results, or is None if the call did not return. `ended` is the exception that
     ended the case early, if one did. `seconds` is the CPU time of the call and of judging it.
@@ -60,19 +59,16 @@ class Rerun:
         under_test: FunctionUnderTest,
         prepared: PreparedCase,
         poison: Poison,
-        tape: Tape | None = None,
+        trace: KernelTrace | None = None,
     ) -> None:
-        self.under_test, self.prepared, self.caller = (
-            under_test,
-            prepared,
-            GuardedCaller(under_test, prepared),
-        )
+        self.under_test, self.prepared = under_test, prepared
+        self.caller = GuardedCaller(under_test, prepared)
         self.poison = poison
         self.report: CallReport | None = None
         self.ended: CaseEndedError | None = None
         began = time.thread_time()
         try:
-            with tape.recording() if tape else contextlib.nullcontext():
+            with trace.recording() if trace else contextlib.nullcontext():
                 self.report = self.caller.call(poison, prepared.values)
             self.faults = list(self.report.faults)
             if self.report.results is not None and self.oracle:
@@ -125,28 +121,24 @@ class Rerun:
         ]
         if self.under_test.tolerance.is_strict:
             return bounds
-        sizes, largest = {}, 0.0 if self.faults else math.inf
+        typical_sizes, largest_error = {}, 0.0 if self.faults else math.inf
         for name, expected in bounds:
             actual = results[name].detach()[expected.piece]
             if actual.is_floating_point() and expected.table is None and not expected.unordered:
-                sizes[name] = typical_size(expected.values)
+                typical_sizes[name] = typical_size(expected.values)
                 errors = (actual.double() - expected.values).abs().nan_to_num(math.inf, math.inf)
                 worst = float(errors.masked_fill(error_ratios(actual, expected) <= 1, 0).max())
-                largest = max(largest, worst / (sizes[name] or 1.0))
-        is_coarse = self.under_test.precisions or self.prepared.case.dtype not in (
-            "float32",
-            "float64",
-        )
-        share = min(largest / _FAR_BELOW, _COARSE_NOISE if is_coarse else _FINE_NOISE)
-        return [
-            (
-                name,
-                dataclasses.replace(x, allowed=x.allowed.clamp(min=share * sizes[name]))
-                if name in sizes
-                else x,
-            )
-            for name, x in bounds
-        ]
+                largest_error = max(largest_error, worst / (typical_sizes[name] or 1.0))
+        has_narrow_dtype = self.prepared.case.dtype not in ("float32", "float64")
+        is_low_precision = self.under_test.precisions or has_narrow_dtype
+        share = min(largest_error / _FAR_BELOW, _COARSE_NOISE if is_low_precision else _FINE_NOISE)
+        widened = []
+        for name, expected in bounds:
+            if name in typical_sizes:
+                allowed = expected.allowed.clamp(min=share * typical_sizes[name])
+                expected = dataclasses.replace(expected, allowed=allowed)
+            widened.append((name, expected))
+        return widened
 
     @functools.cached_property
     def wrong(self) -> WrongElements:
@@ -169,7 +161,7 @@ class Rerun:
 
 
 @contextlib.contextmanager
-def trying(overrides: Overrides, deadline: float) -> Iterator[None]:
+def overriding(overrides: Overrides, deadline: float) -> Iterator[None]:
     """Run the block with edited kernels or other constants. Raise TooLongError at `deadline`."""
     progress = InterpreterProgress.current
 

@@ -40,10 +40,12 @@ class Variables:
             statement: name
             for statement in self.ran
             for name in (statement.assigns if len(statement.assigns) == 1 else ())
-            if not name.startswith("_") and not statement.body and self._is_lost(statement, name)
+            if not name.startswith("_")
+            and not statement.body
+            and self._is_never_read(statement, name)
         }
 
-    def _is_lost(self, statement: Statement, name: str) -> bool:
+    def _is_never_read(self, statement: Statement, name: str) -> bool:
         """Return whether the value that a statement computes for a variable is never read."""
         if not self._uses[name]:
             return statement is self.assignments[name][-1]
@@ -63,7 +65,7 @@ class Variables:
                 return True
         return True
 
-    def disuse(self, name: str) -> float:
+    def unused_score(self, name: str) -> float:
         """Return how surely a variable is unused, from 0 to 1.
 
         It is 1 if no statement uses the variable, 0.75 if one of its values is never read, and 0.5
@@ -76,9 +78,10 @@ class Variables:
         return 0.5 if not self._uses_that_ran[name] and self.assignments.get(name) else 0.0
 
     def has_one_use(self, name: str) -> bool:
+        """Return whether exactly one of the statements that ran uses the variable."""
         return self._uses_that_ran[name] == 1
 
-    def is_stuck(self, name: str, loop: Statement | None) -> bool:
+    def lacks_update(self, name: str, loop: Statement | None) -> bool:
         """Return whether `loop` never updates a variable that looks meant to be updated there.
 
         A variable looks so if it starts at zero or as `tl.full`, if the loop loads or stores
@@ -93,20 +96,20 @@ class Variables:
         start = ast.unparse(getattr(earlier[-1].node, "value", earlier[-1].node))
         is_address = any(f"{x}({name}," in y.text for y in inside for x in ("load", "store"))
         readers = (x for x in self.ran if name in x.reads)
-        is_set_up = (
+        is_set_just_for_loop = (
             "load" not in start
             and self.ran[self.ran.index(loop) - 1] is earlier[-1]
             and all(x in inside for x in readers)
         )
         return (
             is_address
-            or is_set_up
+            or is_set_just_for_loop
             or start in ("0", "0.0")
             or start.startswith(("tl.zeros", "tl.full"))
         )
 
     @functools.cached_property
-    def _compounds(self) -> dict[str, dict[str, None]]:
+    def _binary_operations(self) -> dict[str, dict[str, None]]:
         """Return the text of each binary operation, in an ordered set for each operand's text."""
         by_operand: dict[str, dict[str, None]] = collections.defaultdict(dict)
         for node in (node for statement in self.statements for node in ast.walk(statement.node)):
@@ -130,14 +133,15 @@ class Variables:
             *(name for x in self.ran if isinstance(x.node, ast.For) for name in x.reads),
         }
 
-    def compounds_of(self, operand: str) -> list[str]:
+    def binary_operations_on(self, operand: str) -> list[str]:
         """Return the function's binary operations that have this text as an operand."""
-        return list(self._compounds.get(operand, ()))
+        return list(self._binary_operations.get(operand, ()))
 
-    def terms_near(self, own: Statement) -> Iterator[str]:
-        """Yield the terms of the sums in other statements that share many variables with `own`."""
+    def terms_near(self, target: Statement) -> Iterator[str]:
+        """Yield the terms of the sums in other statements that read many of the same variables."""
         for other in self.statements:
-            if other is not own and 2 * len(other.reads & own.reads) >= max(len(own.reads), 3):
+            shared_variables = len(other.reads & target.reads)
+            if other is not target and 2 * shared_variables >= max(len(target.reads), 3):
                 sums = (x for x in ast.walk(other.node) if isinstance(x, ast.BinOp))
                 for terms in (terms for x in sums if len(terms := terms_of(x)) > 1):
                     yield from (ast.unparse(x) for x in terms if names_in(x))

@@ -1,7 +1,7 @@
 """Judging an edited kernel in real, guarded calls: on the failing case, and on others like it.
 
-A `PreparedCase` is one case with its tensors, and a `Rerun` is one call on it. In a guarded call,
-the memory that a kernel must not use is filled with a `Poison`: `NAN`, or the finite `HUGE`.
+A case is one test input, and a `Rerun` is one call on it. In a guarded call, the memory that a
+kernel must not use is filled with a `Poison`: `NAN`, or the finite `HUGE`.
 """
 
 import contextlib
@@ -10,23 +10,23 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...devices.triton_internals.interpreting.kernel_trace import TooLongError
 from ...devices.triton_internals.interpreting.statements import Source
 from ...devices.triton_internals.interpreting.stepping import Replacement, Stepper
-from ...devices.triton_internals.interpreting.tape import TooLongError
 from ...model.case import Case
 from ...model.faults import FaultClass
 from ..checks.guards import HUGE, NAN, Poison
 from ..prepared_case import PreparedCase
-from .other_cases import other_prepared
-from .rerun import Rerun, trying
+from .other_cases import similar_cases
+from .rerun import Rerun, overriding
 
-_MOST_OTHER_CASES = 12
+_MAX_OTHER_CASES = 12
 # Seconds of CPU time; a slower case is left out, unless the failing one is slow too.
 _OTHER_CASE_S = 0.7
 
 
 class Verdict(NamedTuple):
-    """What real calls make of an edit."""
+    """How an edit fares in real calls."""
 
     cases_passed: int  # counting the failing case itself
     is_fix: bool  # whether some other case passes, and none speaks against the edit
@@ -42,7 +42,7 @@ class Verifier:
         self, rerun: Rerun, sources: Mapping[Any, Source], unshrunk: Sequence[Case], deadline: float
     ) -> None:
         self._rerun, self._sources, self._deadline = rerun, sources, deadline
-        self._further = other_prepared(rerun.prepared, unshrunk)
+        self._remaining = similar_cases(rerun.prepared, unshrunk)
         self._others: list[PreparedCase] = []
         self._passes_unedited: dict[PreparedCase, bool] = {}
         self._unjudged: set[PreparedCase] = set()
@@ -50,7 +50,7 @@ class Verifier:
     def others(self) -> Iterator[PreparedCase]:
         """Yield the other cases. Each is made when it is first needed."""
         yield from list(self._others)
-        for prepared in itertools.islice(self._further, _MOST_OTHER_CASES - len(self._others)):
+        for prepared in itertools.islice(self._remaining, _MAX_OTHER_CASES - len(self._others)):
             self._others.append(prepared)
             yield prepared
 
@@ -93,7 +93,7 @@ class Verifier:
         function = edit.statement.function if edit else next(iter(self._sources))
         stepper = Stepper([self._sources[function]], edit)
         end = min(time.thread_time() + max(_OTHER_CASE_S, 5 * self._rerun.seconds), self._deadline)
-        with contextlib.suppress(Exception, TooLongError), trying(stepper.overrides, end):
+        with contextlib.suppress(Exception, TooLongError), overriding(stepper.overrides, end):
             rerun = Rerun(self._rerun.under_test, prepared, poison)
             if not (rerun.ended and (time.thread_time() > end or not rerun.faults)):
                 return all(x.kind.fault_class is FaultClass.CONTRACT for x in rerun.faults)

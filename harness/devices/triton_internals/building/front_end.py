@@ -45,9 +45,9 @@ def _load(source: str) -> dict[str, Any]:
     return vars(module)
 
 
-def _tupled(kind: Any) -> Any:
+def _lists_to_tuples(arg_type: Any) -> Any:
     """Turn the lists that JSON has made of a tuple argument's type back into tuples."""
-    return kind if isinstance(kind, str) else tuple(map(_tupled, kind))
+    return arg_type if isinstance(arg_type, str) else tuple(map(_lists_to_tuples, arg_type))
 
 
 def source_of(launch: dict[str, Any]) -> ASTSource:
@@ -57,12 +57,12 @@ def source_of(launch: dict[str, Any]) -> ASTSource:
     constants = {name: eval(text, scope) for name, text in launch["constants"]}
     if "constexprs" not in inspect.signature(ASTSource).parameters:  # before Triton 3.3
         return ASTSource(kernel, {n: re.sub("u1$", "i1", t) for n, t in types.items()}, constants)
-    signature = {name: _tupled(types.get(name, "constexpr")) for name in kernel.arg_names}
+    signature = {name: _lists_to_tuples(types.get(name, "constexpr")) for name in kernel.arg_names}
     attrs = {(kernel.arg_names.index(n),): [["tt.divisibility", 16]] for n in launch["divisible"]}
     return ASTSource(kernel, signature, constants, attrs)
 
 
-def _call_with_known(function: Callable[..., Any], **offered: Any) -> Any:
+def _call_with_accepted(function: Callable[..., Any], **offered: Any) -> Any:
     """Call `function` with those of the `offered` arguments that this Triton's version takes."""
     return function(*(offered[name] for name in inspect.signature(function).parameters))
 
@@ -71,10 +71,10 @@ def to_ir(source: ASTSource, target: GPUTarget, backend: Any, options: Any, cont
     """Run the front end, and return the module of Triton IR."""
     ir.load_dialects(context)
     backend.load_dialects(context)
-    hooks = _call_with_known(backend.get_codegen_implementation, options=options)
+    hooks = _call_with_accepted(backend.get_codegen_implementation, options=options)
     modules = backend.get_module_map() if hasattr(backend, "get_module_map") else {}
     parts = {"codegen_fns": hooks, "module_map": modules, "context": context}
-    return _call_with_known(source.make_ir, target=target, options=options, **parts)
+    return _call_with_accepted(source.make_ir, target=target, options=options, **parts)
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -19,7 +19,7 @@ class Launch:
 
     def __str__(self) -> str:
         constants = [f"{name}={value}" for name, value in self.constants if name.isupper()]
-        types = [kind for _, kind in self.signature if kind.startswith("*")]
+        types = [arg_type for _, arg_type in self.signature if arg_type.startswith("*")]
         return f"{self.kernel}({', '.join([*types, *constants, f'num_warps={self.warps}'])})"
 
 

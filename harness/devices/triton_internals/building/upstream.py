@@ -11,7 +11,7 @@ from .front_end import cause_of, source_of
 from .launch import Built, Launch
 
 # Bytes of shared memory that one program may have.
-_MOST_SHARED_BYTES = {"sm_80": 166912, "sm_90": 232448, "sm_100": 232448, "gfx942": 65536}
+_MAX_SHARED_BYTES = {"sm_80": 166912, "sm_90": 232448, "sm_100": 232448, "gfx942": 65536}
 
 
 def build(launch: Launch) -> Built:
@@ -31,7 +31,7 @@ def build(launch: Launch) -> Built:
         registers, spill_bytes = _nvidia_usage(compiled.asm["cubin"])
     else:
         registers, spill_bytes = _amd_usage(compiled.asm["amdgcn"])
-    shared, most = compiled.metadata.shared, _MOST_SHARED_BYTES[launch.architecture]
+    shared, most = compiled.metadata.shared, _MAX_SHARED_BYTES[launch.architecture]
     error_text = ""
     if shared > most:
         error_text = f"it needs {shared:,} bytes of shared memory; the limit is {most:,}"

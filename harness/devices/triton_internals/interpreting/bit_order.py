@@ -18,26 +18,26 @@ from triton.runtime.interpreter import TensorHandle
 
 from ..patching import wrapped
 from .errors import NeedsGpuError
+from .kernel_trace import Line, users_lines
 from .program_choice import Index, ProgramChoice
-from .tape import Line, users_lines
 
 _DOT_STEP = 16  # elements of the reduced dimension that `tl.dot` adds in one step
 # A program that polls one address more often than this is waiting for another program.
-_MOST_POLLS = 300
+_MAX_POLLS = 300
 _ORDERED_ATOMICS = ("FADD", "ADD", "XCHG")  # a maximum or a bitwise op has one result in any order
 
 
-def _dot_in_steps(plain: Callable[..., Any], a: Any, b: Any, total: Any, *rest: Any) -> Any:
+def _dot_in_steps(original: Callable[..., Any], a: Any, b: Any, total: Any, *rest: Any) -> Any:
     """Add the product to `total` in steps, each of which is exact and then rounded once."""
     if total.dtype.scalar != tl.float32:
-        return plain(a, b, total, *rest)
+        return original(a, b, total, *rest)
     for start in range(0, a.data.shape[-1], _DOT_STEP):
         step = slice(start, start + _DOT_STEP)
         operands = (
             TensorHandle(a.data[..., step], a.dtype),
             TensorHandle(b.data[..., step, :], b.dtype),
         )
-        exact = plain(*operands, TensorHandle(total.data.astype(np.float64), tl.float64), *rest)
+        exact = original(*operands, TensorHandle(total.data.astype(np.float64), tl.float64), *rest)
         total = TensorHandle(exact.data.astype(np.float32), tl.float32)
     return total
 
@@ -60,24 +60,24 @@ def as_a_gpu_orders(is_reversed: bool = False) -> Iterator[dict[Line, bool]]:
     def note_poll(ptrs: TensorHandle) -> None:
         """Count an atomic or a volatile load. In reverse order, give up on a program that waits."""
         polls[address := int(ptrs.data.flat[0])] += 1
-        if is_reversed and polls[address] > _MOST_POLLS:
+        if is_reversed and polls[address] > _MAX_POLLS:
             raise NeedsGpuError("its programs wait for each other, so their order cannot change")
 
-    def read_modify_write(plain: Callable[..., Any], op: Any, ptrs: Any, *rest: Any) -> Any:
+    def read_modify_write(original: Callable[..., Any], op: Any, ptrs: Any, *rest: Any) -> Any:
         if op.name in _ORDERED_ATOMICS:
             atomics.setdefault(next(users_lines(sys._getframe())), op.name == "FADD")
         note_poll(ptrs)
-        return plain(op, ptrs, *rest)
+        return original(op, ptrs, *rest)
 
-    def compare_and_swap(plain: Callable[..., Any], ptrs: Any, *rest: Any) -> Any:
+    def compare_and_swap(original: Callable[..., Any], ptrs: Any, *rest: Any) -> Any:
         atomics.setdefault(next(users_lines(sys._getframe())), False)
         note_poll(ptrs)
-        return plain(ptrs, *rest)
+        return original(ptrs, *rest)
 
-    def load(plain: Callable[..., Any], ptrs: Any, *rest: Any, **kwargs: Any) -> Any:
+    def load(original: Callable[..., Any], ptrs: Any, *rest: Any, **kwargs: Any) -> Any:
         if kwargs.get("is_volatile", rest[-1:] == (True,)):
             note_poll(ptrs)
-        return plain(ptrs, *rest, **kwargs)
+        return original(ptrs, *rest, **kwargs)
 
     wrappers: dict[str, Callable[..., Any]] = {
         "create_dot": _dot_in_steps,

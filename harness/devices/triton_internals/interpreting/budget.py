@@ -30,11 +30,11 @@ class ProgramBudget(Scoped):
     ) -> None:
         self.programs_left, self.tiles_left = programs, tiles
         self.programs_per_launch = programs_per_launch
-        self.effort = 0.0  # the work that is done so far, counted in programs
+        self.interpreter_work = 0.0  # the work that is done so far, counted in programs
 
     def spend_programs(self, count: int) -> None:
         self.programs_left -= count
-        self.effort += count
+        self.interpreter_work += count
         if self.programs_left < 0:
             raise TooManyProgramsError(
                 "the call launches more programs than the interpreter can bear"
@@ -42,7 +42,7 @@ class ProgramBudget(Scoped):
 
     def spend_tile(self) -> None:
         self.tiles_left -= 1
-        self.effort += 1 / _TILES_PER_PROGRAM
+        self.interpreter_work += 1 / _TILES_PER_PROGRAM
         if self.tiles_left < 0:
             raise TooManyProgramsError(
                 "the call loops over more tiles than the interpreter can bear"

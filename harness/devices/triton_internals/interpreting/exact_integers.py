@@ -4,8 +4,7 @@ A value whose arithmetic has wrapped round carries its exact value as well, and 
 that is computed from it, down to the addresses and the mask of a load or a store. Wrapping is not a
 bug by itself: hashes do so on purpose, and masked lanes may hold anything.
 
-A handle is the interpreter's `TensorHandle`, a NumPy array with a Triton dtype. In each wrapper,
-`plain` is the interpreter's original function.
+A handle is the interpreter's `TensorHandle`, a NumPy array with a Triton dtype.
 """
 
 import contextlib
@@ -20,7 +19,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from ..patching import wrapped
-from .tape import Line, users_lines
+from .kernel_trace import Line, users_lines
 
 _EXACT = "exact"  # the key in a handle's `attr`
 _MAY_WRAP = ("add", "sub", "mul", "shl")
@@ -62,9 +61,9 @@ def with_exact(
     `operands` are what it was computed from. If none of them has wrapped, the overflow is blamed on
     `line`, or else on the user's line that is running.
     """
-    known = [exact for operand in operands if (exact := exact_of(operand))]
-    wraps = {line: excess for exact in known for line, excess in exact.wraps.items()}
-    if not known:
+    exact_operands = [exact for operand in operands if (exact := exact_of(operand))]
+    wraps = {line: excess for exact in exact_operands for line, excess in exact.wraps.items()}
+    if not exact_operands:
         limit = 2**32 if handle.data.dtype.kind == "u" else 2**31
         if (peak := int(np.abs(data).max())) < limit:
             return handle
@@ -83,34 +82,38 @@ def _widened(operand: Any) -> Any:
     return TensorHandle(exact_data(operand).astype(np.int64), tl.int64)
 
 
-def _operation(may_wrap: bool, plain: Callable[..., Any], *operands: Any) -> TensorHandle:
+def _operation_with_exact(
+    may_wrap: bool, original: Callable[..., Any], *operands: Any
+) -> TensorHandle:
     """Do one operation, and repeat it in 64 bits if that could give another result."""
-    result = plain(*operands)
+    result = original(*operands)
     if result.dtype.scalar.is_floating():
         return result
     if (may_wrap and result.data.itemsize == 4) or any(map(exact_of, operands)):
-        return with_exact(result, plain(*map(_widened, operands)).data, *operands)
+        return with_exact(result, original(*map(_widened, operands)).data, *operands)
     return result
 
 
-def _cast(plain: Callable[..., Any], source: TensorHandle, *rest: Any) -> TensorHandle:
+def _cast_with_exact(
+    original: Callable[..., Any], source: TensorHandle, *rest: Any
+) -> TensorHandle:
     """Cast an integer, and keep its exact value if the result has 32 bits or more.
 
     A cast to fewer bits is taken to drop the high bits on purpose.
     """
-    result = plain(source, *rest)
+    result = original(source, *rest)
     is_narrowed = result.data.itemsize < source.data.itemsize
     if result.data.itemsize >= 4 and (is_narrowed or exact_of(source)):
         return with_exact(result, exact_data(source).astype(np.int64), source)
     return result
 
 
-def _block_addresses(plain: Callable[..., Any], block: Any, *rest: Any) -> Any:
+def _block_addresses(original: Callable[..., Any], block: Any, *rest: Any) -> Any:
     """Return a block pointer's or a descriptor's addresses and mask.
 
     If its base address has wrapped, the addresses carry exact values, shifted by the base's error.
     """
-    addresses, mask = plain(block, *rest)
+    addresses, mask = original(block, *rest)
     if base := exact_of(block.base):
         with_exact(addresses, addresses.data + (base.data - block.base.data), block.base)
     return addresses, mask
@@ -120,12 +123,14 @@ def _block_addresses(plain: Callable[..., Any], block: Any, *rest: Any) -> Any:
 def following_exact_values() -> Iterator[None]:
     """Make the interpreter's integers carry their exact values inside the block."""
     wrappers: dict[str, Callable[..., Any]] = {
-        f"create_{name}": functools.partial(_operation, name in _MAY_WRAP)
+        f"create_{name}": functools.partial(_operation_with_exact, name in _MAY_WRAP)
         for name in (*_MAY_WRAP, *_PASS_ON)
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(
-            wrapped(interpreter.interpreter_builder, {**wrappers, "create_int_cast": _cast})
+            wrapped(
+                interpreter.interpreter_builder, {**wrappers, "create_int_cast": _cast_with_exact}
+            )
         )
         for name in ("BlockPointerHandle", "TensorDescHandle"):
             if block_class := getattr(interpreter, name, None):

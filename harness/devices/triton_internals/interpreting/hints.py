@@ -14,13 +14,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from .kernel_trace import Line, users_lines
 from .scoped import Scoped
-from .tape import Line, users_lines
 
 _WIDEST_VECTOR = 16  # in elements or bytes; no access relies on more than that
-# A promise returns the values as a hint says that they are. It takes values whose last axis is the
-# hinted one, the hint's number, and the step between neighbouring elements.
-Promise = Callable[[np.ndarray, int, int], np.ndarray]
+# A function that changes values so that a hint is true of them. It takes values whose last axis is
+# the hinted one, the hint's number, and the step between neighbouring elements.
+MakeTrue = Callable[[np.ndarray, int, int], np.ndarray]
 
 
 @dataclass
@@ -57,19 +57,19 @@ def _as_constant(values: np.ndarray, length: int, step: int) -> np.ndarray:
     return _as_contiguous(values, length, 0)
 
 
-def _axes_that_matter(values: np.ndarray, promise: Promise, step: int) -> list[int]:
+def _axes_that_matter(values: np.ndarray, make_true: MakeTrue, step: int) -> list[int]:
     """Return the axes on which the compiler relies on the hint.
 
     A tile is read in vectors along the axis on which it is consecutive, if it has one.
     """
     axes = list(range(values.ndim))
-    if promise is not _as_multiples or values.ndim == 1:
+    if make_true is not _as_multiples or values.ndim == 1:
         return axes
     return [axis for axis in axes if (np.diff(values, axis=axis) == step).any()] or axes
 
 
-def _trusting(name: str, promise: Promise) -> Callable[..., Any]:
-    """Return a replacement for `tl.<name>` that makes its input's values keep the `promise`."""
+def _trusting_hint(name: str, make_true: MakeTrue) -> Callable[..., Any]:
+    """Return a replacement for `tl.<name>` that makes the hint true by applying `make_true`."""
     import triton.language as tl
 
     def hint(input: Any, values: Any) -> Any:
@@ -81,9 +81,9 @@ def _trusting(name: str, promise: Promise) -> Callable[..., Any]:
         is_pointer, handle = input.dtype.is_ptr(), input.handle
         step = max(input.dtype.element_ty.primitive_bitwidth // 8, 1) if is_pointer else 1
         promised = actual = handle.data.astype(np.int64)
-        for axis in _axes_that_matter(actual, promise, step):
+        for axis in _axes_that_matter(actual, make_true, step):
             size = math.gcd(sizes[axis], _WIDEST_VECTOR)
-            promised = promise(promised.swapaxes(axis, -1), size, step).swapaxes(axis, -1)
+            promised = make_true(promised.swapaxes(axis, -1), size, step).swapaxes(axis, -1)
         if (is_false := promised != actual).any():
             if not hints.false_hint:
                 lane = int(is_false.argmax())
@@ -106,13 +106,13 @@ def install() -> None:
 
     from ..patching import patch
 
-    promises = {
+    hint_functions = {
         "multiple_of": _as_multiples,
         "max_contiguous": _as_contiguous,
         "max_constancy": _as_constant,
     }
-    for name, promise in promises.items():
-        hint = _trusting(name, promise)
+    for name, make_true in hint_functions.items():
+        hint = _trusting_hint(name, make_true)
         for language in (tl, tl.core):
             setattr(language, name, hint)
     # A GPU never checks an assumption, and `stride > 0` is false of an expanded tensor.

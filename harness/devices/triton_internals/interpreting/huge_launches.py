@@ -3,7 +3,7 @@
 The exact address of an access is the one that 64-bit arithmetic would give, and its real address is
 the one that the kernel computed. An access overflows if its exact address lies in a tensor and its
 real address differs. The access is then made at the exact address, so that the program goes on and
-shows its other lines too. In each wrapper, `plain` is the interpreter's original function.
+shows its other lines too.
 """
 
 import contextlib
@@ -22,22 +22,22 @@ from ..patching import wrapped
 from .budget import ProgramBudget
 from .errors import NeedsGpuError
 from .exact_integers import exact_data, exact_of, following_exact_values
+from .kernel_trace import Line
 from .program_choice import EndProgram, Index, ProgramChoice
 from .replaying import span_of
 from .running_launch import RunningLaunch
 from .short_loops import short_loop
-from .tape import Line
 
-_LIMIT = 2**31  # the first offset that an int32 cannot hold
+_INT32_LIMIT = 2**31  # the first offset that an int32 cannot hold
 # An offset into a tensor of this size may overflow, if it counts packed elements, of which a byte
 # holds up to eight.
 _LARGE_BYTES = 2**28
 # A launch over small tensors may compute indices for later launches. It is run in full if it has at
 # most this many programs.
-_MOST_WHOLE_PROGRAMS = 256
+_MAX_WHOLE_PROGRAMS = 256
 # A program is ended after this many loads and stores, since it is in a `while` loop or a wait.
-_MOST_ACCESSES = 200
-_MOST_TILE_ELEMENTS = 2**16  # no GPU has the registers or the shared memory for more
+_MAX_ACCESSES = 200
+_MAX_TILE_ELEMENTS = 2**16  # no GPU has the registers or the shared memory for more
 
 
 @dataclass(frozen=True)
@@ -85,25 +85,25 @@ class HugeLaunches:
     def watching(self) -> Iterator[None]:
         """Make every launch inside the block run only its chosen programs."""
         accesses: dict[str, Callable[..., Any]] = {
-            "create_masked_load": lambda plain, ptrs, mask, *rest, **kwargs: plain(
-                *self._checked(ptrs, mask, is_store=False), *rest, **kwargs
+            "create_masked_load": lambda original, ptrs, mask, *rest, **kwargs: original(
+                *self._check_access(ptrs, mask, is_store=False), *rest, **kwargs
             ),
             "create_masked_store": self._store,
-            "create_atomic_rmw": lambda plain, op, *rest: self._store(
-                lambda *checked: plain(op, *checked), *rest
+            "create_atomic_rmw": lambda original, op, *rest: self._store(
+                lambda *checked: original(op, *checked), *rest
             ),
-            "create_atomic_cas": lambda plain, ptrs, *rest: plain(
-                self._checked(ptrs, np.ones((), bool), is_store=True)[0], *rest
+            "create_atomic_cas": lambda original, ptrs, *rest: original(
+                self._check_access(ptrs, np.ones((), bool), is_store=True)[0], *rest
             ),
         }
         with (
             following_exact_values(),
             wrapped(interpreter.interpreter_builder, accesses),
-            ProgramChoice(self._programs, self._loop),
+            ProgramChoice(self._choose_programs, self._loop),
         ):
             yield
 
-    def _programs(self, grid: Index, tensors: Mapping[str, Any]) -> Iterator[Index]:
+    def _choose_programs(self, grid: Index, tensors: Mapping[str, Any]) -> Iterator[Index]:
         """Yield the indices of the programs to run, given a launch's grid and tensors.
 
         If a tensor is large, these are a few programs that are likely to reach its end. A small
@@ -118,7 +118,7 @@ class HugeLaunches:
         self._unreached = {
             (first, end)
             for name, (first, end) in self._spans.items()
-            if end - first > _LIMIT * tensors[name].dtype.itemsize
+            if end - first > _INT32_LIMIT * tensors[name].dtype.itemsize
         }
         self._is_sampling = any(end - first >= _LARGE_BYTES for first, end in self._spans.values())
         if self._is_sampling:
@@ -127,7 +127,7 @@ class HugeLaunches:
                 yield index
                 if not self._unreached:
                     return
-        elif math.prod(grid) <= _MOST_WHOLE_PROGRAMS and any(
+        elif math.prod(grid) <= _MAX_WHOLE_PROGRAMS and any(
             not x.dtype.is_floating_point for x in tensors.values()
         ):
             for index in itertools.product(*map(range, grid)):
@@ -139,17 +139,20 @@ class HugeLaunches:
         return short_loop(bounds, dtype, frame) if self._is_sampling else None
 
     def _store(
-        self, plain: Callable[..., Any], ptrs: Any, value: Any, mask: Any, *rest: Any
+        self, original: Callable[..., Any], ptrs: Any, value: Any, mask: Any, *rest: Any
     ) -> Any:
-        ptrs, mask = self._checked(ptrs, mask, is_store=True)
-        return plain(ptrs, value, mask, *rest)
+        """Record what a store or an atomic shows, and make it at its exact addresses."""
+        ptrs, mask = self._check_access(ptrs, mask, is_store=True)
+        return original(ptrs, value, mask, *rest)
 
-    def _checked(self, ptrs: Any, mask: Any, is_store: bool) -> tuple[TensorHandle, TensorHandle]:
+    def _check_access(
+        self, ptrs: Any, mask: Any, is_store: bool
+    ) -> tuple[TensorHandle, TensorHandle]:
         """Record what an access shows, and return its exact addresses and its exact mask."""
         self._accesses += 1
-        if self._accesses > _MOST_ACCESSES:
+        if self._accesses > _MAX_ACCESSES:
             raise EndProgram
-        if ptrs.data.size > _MOST_TILE_ELEMENTS:
+        if ptrs.data.size > _MAX_TILE_ELEMENTS:
             raise NeedsGpuError(f"a tile has {ptrs.data.size:,} elements at these sizes")
         addresses = exact_data(ptrs)
         lanes = np.asarray(exact_data(mask) if isinstance(mask, TensorHandle) else mask, bool)
@@ -165,15 +168,26 @@ class HugeLaunches:
     def _note_access(self, name: str, ptrs: Any, lanes: np.ndarray, is_store: bool) -> None:
         """Record an access to a tensor: how far it reaches, and whether it overflows."""
         (first, end), tensor = self._spans[name], self._tensors[name]
-        meant, real = (x[lanes].astype(np.int64) for x in (exact_data(ptrs), ptrs.data))
-        if meant.max() - first >= _LIMIT * tensor.dtype.itemsize:
+        exact_addresses, real_addresses = (
+            x[lanes].astype(np.int64) for x in (exact_data(ptrs), ptrs.data)
+        )
+        if exact_addresses.max() - first >= _INT32_LIMIT * tensor.dtype.itemsize:
             self.has_passed_limit = True
             self._unreached.discard((first, end))
         # A hash that wraps on purpose, and is then reduced to an index, stays inside the tensor.
-        has_wrapped = (real < first) | (real >= end) | ((meant - real) % 2**32 == 0)
-        overflows = (meant != real) & (meant >= first) & has_wrapped
+        has_wrapped = (
+            (real_addresses < first)
+            | (real_addresses >= end)
+            | ((exact_addresses - real_addresses) % 2**32 == 0)
+        )
+        overflows = (exact_addresses != real_addresses) & (exact_addresses >= first) & has_wrapped
         if (exact := exact_of(ptrs)) and overflows.any():
             lane, start = np.flatnonzero(overflows)[0], tensor.data_ptr()
-            offset, wrong = (int(x[lane] - start) // tensor.dtype.itemsize for x in (meant, real))
+            offset, wrapped_offset = (
+                int(x[lane] - start) // tensor.dtype.itemsize
+                for x in (exact_addresses, real_addresses)
+            )
             for line, excess in exact.wraps.items():
-                self.overflows.setdefault(line, Overflow(name, offset, wrong, is_store, excess))
+                self.overflows.setdefault(
+                    line, Overflow(name, offset, wrapped_offset, is_store, excess)
+                )

@@ -10,8 +10,8 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from ..patching import patch
+from .kernel_trace import KernelTrace
 from .overrides import Overrides
-from .tape import Tape
 
 
 def install(launch: Callable[..., Any]) -> None:
@@ -42,11 +42,11 @@ def install(launch: Callable[..., Any]) -> None:
         def rewrite(self) -> Any:
             """Return the Python function to run: an edited version if one is being tried.
 
-            If kernels' operations are being recorded on a `Tape`, note there that this function
-            ran.
+            If kernels' operations are being recorded in a `KernelTrace`, note there that this
+            function ran.
             """
-            if Tape.current:
-                Tape.current.note_function(self.fn)
+            if KernelTrace.current:
+                KernelTrace.current.note_function(self.fn)
             return Overrides.current.functions.get(self.fn) or original_class.rewrite(self)
 
         def run(self, *args: Any, **kwargs: Any) -> Any:

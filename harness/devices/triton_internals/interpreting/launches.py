@@ -3,10 +3,10 @@
 The interpreter accepts code that the compiler refuses, and fails on some that it accepts. So the
 compiler's front end (its type and shape checks) decides whether a launch is valid.
 
-Callers steer a launch through the `current` instance of these classes, set by a `with` block.
+Callers control a launch through the `current` instance of these classes, set by a `with` block.
 `ProgramBudget` limits how many programs run, and `ProgramChoice` picks which. `Overrides` holds
-trial edits of the kernel. `Tape` records each operation, and `Recording` keeps the memory that is
-needed to run the launch again.
+trial edits of the kernel. `KernelTrace` records each operation, and `Recording` keeps the memory
+that is needed to run the launch again.
 """
 
 import contextlib
@@ -33,12 +33,12 @@ from . import scalars
 from .budget import ProgramBudget
 from .compiler_log import CompilerLog
 from .errors import CompilationError, NeedsGpuError, StrayWriteError
+from .kernel_trace import KernelTrace
 from .overrides import Overrides
 from .program_choice import EndProgram, ProgramChoice
 from .progress import InterpreterProgress
 from .replaying import Recording, span_of
 from .running_launch import RunningLaunch
-from .tape import Tape
 
 
 class _StopLaunchError(BaseException):
@@ -128,8 +128,8 @@ class Launcher:
         if warmup:
             return CompiledKernel(kernel, arguments)
         grid = grid_of(grid, arguments)
-        if Tape.current:
-            Tape.current.note_launch(kernel.__name__, grid, arguments)
+        if KernelTrace.current:
+            KernelTrace.current.note_launch(kernel.__name__, grid, arguments)
         storages = [tensor.untyped_storage() for tensor in _tensors_in(arguments.values())]
         recording, choice = Recording.current, ProgramChoice.current
         # The search for races copies what a launch writes. A `ProgramChoice` may run on huge
@@ -146,11 +146,12 @@ class Launcher:
             self._check_launch(kernel, grid, arguments)
             for hook in kernel.pre_run_hooks:
                 hook(*args, **kwargs)
-            typed = arguments | scalars.annotated(kernel.fn, arguments)
+            typed_arguments = arguments | scalars.annotated(kernel.fn, arguments)
             if choice:
-                _run_chosen(choice, kernel, grid, typed)
+                _run_chosen(choice, kernel, grid, typed_arguments)
             else:
-                interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, grid)(**typed)
+                executor = interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, grid)
+                executor(**typed_arguments)
         return CompiledKernel(kernel, arguments)
 
     def _check_launch(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
@@ -200,7 +201,7 @@ class Launcher:
         is_edited = bool(Overrides.current.functions)
         try:
             yield
-            if RunningLaunch.current.gave_libdevice_halves and not is_edited:
+            if RunningLaunch.current.gave_libdevice_half_precision and not is_edited:
                 self._require_compiles(kernel, arguments)
         except (InterpreterError, limits.LimitError) as error:
             root = root_cause(error)

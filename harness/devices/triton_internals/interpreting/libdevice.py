@@ -13,16 +13,21 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from .errors import NeedsGpuError
-from .numerics import block_of, flushed, narrow, saturated, widen
+from .kernel_trace import KernelTrace
+from .numerics import block_of, flush_subnormals, saturating_cast, to_bfloat16, widen
 from .running_launch import RunningLaunch
-from .tape import Tape
 
 
 def _divided(rounding: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Return `a / b`, rounded towards zero (`rz`), down (`rd`) or up (`ru`)."""
-    nearest, wide = a / b, a.astype(np.longdouble) / b
+    nearest, precise = a / b, a.astype(np.longdouble) / b
     towards = {"rz": 0.0, "rd": -math.inf, "ru": math.inf}[rounding]
-    is_past = {"rz": abs(nearest) > abs(wide), "rd": nearest > wide, "ru": nearest < wide}[rounding]
+    is_past_by_rounding = {
+        "rz": abs(nearest) > abs(precise),
+        "rd": nearest > precise,
+        "ru": nearest < precise,
+    }
+    is_past = is_past_by_rounding[rounding]
     return np.where(is_past, np.nextafter(nearest, nearest.dtype.type(towards)), nearest)
 
 
@@ -37,7 +42,11 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("log1p", "sqrt", "tanh", "sin", "cos", "rint")},
     **{name: getattr(np, name) for name in ("floor", "ceil", "isnan", "isinf", "abs")},
     **{"fast_expf": np.exp, "fast_logf": np.log, "fast_log2f": np.log2, "pow": np.power},
-    **{"fast_dividef": np.divide, "div_rn": np.divide, "rsqrt": lambda x: 1 / np.sqrt(flushed(x))},
+    **{
+        "fast_dividef": np.divide,
+        "div_rn": np.divide,
+        "rsqrt": lambda x: 1 / np.sqrt(flush_subnormals(x)),
+    },
     **{"exp10": lambda x: 10**x, "rcp_rn": np.reciprocal, "fma": lambda a, b, c: a * b + c},
     **{"erf": np.vectorize(math.erf), "signbit": np.signbit, "finitef": np.isfinite},
     **{name: getattr(np, name) for name in ("tan", "sinh", "cosh", "trunc", "fmod", "hypot")},
@@ -46,8 +55,11 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
     **{"isfinited": np.isfinite, "nearbyint": np.rint, "sqrt_rn": np.sqrt},
     **{"erfc": np.vectorize(math.erfc, otypes=[float]), "fast_tanhf": np.tanh},
-    **{"round": _rounded_away, "llround": lambda x: saturated(_rounded_away(x), tl.int64).data},
-    **{"llrint": lambda x: saturated(np.rint(x), tl.int64).data},
+    **{
+        "round": _rounded_away,
+        "llround": lambda x: saturating_cast(_rounded_away(x), tl.int64).data,
+    },
+    **{"llrint": lambda x: saturating_cast(np.rint(x), tl.int64).data},
     **{f"div_{rounding}": functools.partial(_divided, rounding) for rounding in ("rz", "rd", "ru")},
 }
 
@@ -62,8 +74,8 @@ def install() -> None:
         """Return the replacement for `libdevice.<name>`."""
 
         def call(*args: Any, **_: Any) -> Any:
-            if Tape.current:
-                return Tape.current.record(name, lambda: computed(args), args)
+            if KernelTrace.current:
+                return KernelTrace.current.record(name, lambda: computed(args), args)
             return computed(args)
 
         def computed(args: Any) -> Any:
@@ -72,13 +84,13 @@ def install() -> None:
                 raise NeedsGpuError(f"the interpreter has no libdevice.{name}")
             tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]
             if any(x.dtype in (tl.float16, tl.bfloat16) for x in tensors):
-                RunningLaunch.current.gave_libdevice_halves = True
+                RunningLaunch.current.gave_libdevice_half_precision = True
             result = _LIBDEVICE[name](*(widen(tensor.handle).data for tensor in tensors))
             dtype = _RESULT_TYPES.get(name) or (
                 tl.int1 if result.dtype == bool else tensors[0].dtype
             )
             if dtype == tl.bfloat16:
-                result = narrow(result).data
+                result = to_bfloat16(result).data
             result = result.astype(interpreter._get_np_dtype(dtype))
             if any(tensor.type.is_block() for tensor in tensors):
                 return block_of(result, dtype)

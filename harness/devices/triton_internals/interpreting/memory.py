@@ -18,7 +18,7 @@ from ...vendors import limits
 from ...vendors.facts import Vendor
 from ..patching import patch
 from .errors import StrayWriteError
-from .numerics import narrow
+from .numerics import to_bfloat16
 from .poison import LoadPoison
 from .running_launch import RunningLaunch
 
@@ -28,7 +28,7 @@ def _filled(like: np.ndarray, byte: int, dtype: np.dtype) -> np.ndarray:
     return np.full(like.shape, np.frombuffer(bytes([byte]) * dtype.itemsize, dtype)[0])
 
 
-def _lanes(mask: Any, ptrs: TensorHandle) -> np.ndarray:
+def _active_lanes(mask: Any, ptrs: TensorHandle) -> np.ndarray:
     """Return which lanes of `ptrs` are active, as an array of bools.
 
     `mask` is a handle or, from a block pointer, a bare array. A mask that was made from a
@@ -39,14 +39,17 @@ def _lanes(mask: Any, ptrs: TensorHandle) -> np.ndarray:
 
 
 def _dropped_other() -> TensorHandle | None:
-    """Return the `other` of the running load. Triton drops a single 0, which it takes for false."""
+    """Return the `other` argument of the running load, from Triton's own stack frame.
+
+    Triton drops an `other` that is a single 0, because it takes that for false.
+    """
     for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8):
         if frame.f_globals["__name__"] == "triton.language.semantic":
             return getattr(frame.f_locals.get("other"), "handle", None)
     return None
 
 
-def _outside(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
+def _stray_lanes(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
     """Return the active lanes that point at no tensor of the launch, or None if there are none."""
     if not (storages := RunningLaunch.current.storages):
         return None
@@ -60,7 +63,8 @@ def _outside(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
 
 
 def _refuse_stray_store(ptrs: TensorHandle, mask: Any) -> None:
-    if (stray := _outside(ptrs.data, mask)) is not None:
+    """Raise StrayWriteError if an active lane points outside every tensor of the launch."""
+    if (stray := _stray_lanes(ptrs.data, mask)) is not None:
         raise StrayWriteError(f"a store of {stray.sum()} element(s) lands outside every tensor")
 
 
@@ -70,10 +74,10 @@ def _lanes_to_store(ptrs: TensorHandle, mask: Any) -> np.ndarray:
     A stray lane raises StrayWriteError, unless the launch counts stray stores. Then it is counted
     and left out.
     """
-    launch, lanes = RunningLaunch.current, _lanes(mask, ptrs)
+    launch, lanes = RunningLaunch.current, _active_lanes(mask, ptrs)
     if launch.stray_stores is None:
         _refuse_stray_store(ptrs, lanes)
-    elif (stray := _outside(ptrs.data, lanes)) is not None:
+    elif (stray := _stray_lanes(ptrs.data, lanes)) is not None:
         launch.stray_stores += int(stray.sum())
         return lanes & ~stray
     return lanes
@@ -93,13 +97,13 @@ def install(vendor: Vendor) -> None:
         if other is None:
             poison.filled_a_masked_lane = poison.filled_a_masked_lane or not np.all(mask.data)
             other = TensorHandle(_filled(ptrs.data, poison.masked_byte, dtype), element)
-        if (stray := _outside(ptrs.data, mask.data)) is not None:
+        if (stray := _stray_lanes(ptrs.data, mask.data)) is not None:
             garbage = _filled(ptrs.data, poison.outside_byte, dtype)
             other = TensorHandle(np.where(stray, garbage, other.data), element)
-            mask = TensorHandle(_lanes(mask, ptrs) & ~stray, tl.int1)
+            mask = TensorHandle(_active_lanes(mask, ptrs) & ~stray, tl.int1)
         if kwargs.get("is_volatile", rest[-1:] == (True,)):
             launch.races.stop()
-        if (lanes := _lanes(mask, ptrs)).any():
+        if (lanes := _active_lanes(mask, ptrs)).any():
             launch.note_tile(ptrs.data.flat[0])
         if (redirected := launch.races.redirect(ptrs.data, lanes)) is not None:
             ptrs = TensorHandle(redirected, ptrs.dtype)
@@ -115,10 +119,10 @@ def install(vendor: Vendor) -> None:
 
     def block_load(self: Any, ptr: Any, checked: Any, padding: Any, *rest: Any) -> Any:
         """Pad bfloat16 with NaN on request. The interpreter holds it as integers, and pads 0."""
-        loaded = plain_block_load(self, ptr, checked, padding, *rest)
+        loaded = original_block_load(self, ptr, checked, padding, *rest)
         if loaded.dtype.scalar == tl.bfloat16 and "NAN" in str(padding):
             inside = ptr.materialize_pointers(checked)[1]
-            loaded.data = np.where(inside, loaded.data, narrow(np.array(np.nan)).data)
+            loaded.data = np.where(inside, loaded.data, to_bfloat16(np.array(np.nan)).data)
         return loaded
 
     def descriptor_load(*args: Any, **kwargs: Any) -> Any:
@@ -130,8 +134,8 @@ def install(vendor: Vendor) -> None:
         """Add bfloat16 and exchange floats atomically, which the interpreter cannot do."""
         is_exchange = op.name == "XCHG"
         if value.dtype.scalar != tl.bfloat16 and not (is_exchange and value.dtype.is_floating()):
-            return plain_rmw(self, op, ptrs, value, mask, *rest)
-        waiting, before = _lanes(mask, ptrs).copy(), value.clone()
+            return original_rmw(self, op, ptrs, value, mask, *rest)
+        waiting, before = _active_lanes(mask, ptrs).copy(), value.clone()
         while waiting.any():  # lanes with one address take turns
             lanes = np.flatnonzero(waiting)
             turn = np.zeros_like(waiting)
@@ -179,11 +183,11 @@ def install(vendor: Vendor) -> None:
     load = patch(builder, "create_masked_load", masked_load, "ptrs", "mask", "other")
     store = patch(builder, "create_masked_store", masked_store, "ptrs", "value", "mask")
     if hasattr(builder, "create_tensor_pointer_load"):  # later, block pointers are plain Python
-        plain_block_load = patch(builder, "create_tensor_pointer_load", block_load, "ptr")
+        original_block_load = patch(builder, "create_tensor_pointer_load", block_load, "ptr")
     padded_load = patch(builder, "create_descriptor_load", descriptor_load, "desc")
     to_pointer = patch(builder, "create_int_to_ptr", int_to_ptr)
     cast = patch(builder, "cast_impl", cast_impl, "src", "dst_type")
     reduce = patch(interpreter.ReduceOps, "apply_impl", reduce_impl, "input")
-    plain_rmw = patch(builder, "create_atomic_rmw", atomic_rmw, "rmwOp", "ptr", "val", "mask")
+    original_rmw = patch(builder, "create_atomic_rmw", atomic_rmw, "rmwOp", "ptr", "val", "mask")
     for name in [name for name in vars(builder) if name.startswith("create_atomic_")]:
         guard_atomic(name)

@@ -16,7 +16,7 @@ from ...vendors.facts import Vendor
 from ..patching import patch
 from ..precisions import PrecisionLog
 from .forced_draws import ForcedDraws
-from .tape import FLOAT8S
+from .kernel_trace import FLOAT8S
 
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 # All zeros, all ones, and the largest and least int32.
@@ -27,12 +27,12 @@ def install(vendor: Vendor) -> None:
     """Patch the interpreter's arithmetic to give the results that the GPU of `vendor` gives."""
     _patch_bfloat16()
     _patch_float8()
-    _multiply_in_parts()
+    _add_bf16x3_dot()
     if vendor.has_tf32:
-        _multiply_in_tf32()
+        _add_tf32_dot()
     if vendor.target[0] == "cuda":
         _use_nvidias_approximations()
-    _patch_extremes()
+    _patch_min_and_max()
     _patch_integers()
     _force_extreme_draws()
     _note_sums_in_half()
@@ -47,7 +47,7 @@ def widen(handle: TensorHandle) -> TensorHandle:
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def narrow(data: np.ndarray) -> TensorHandle:
+def to_bfloat16(data: np.ndarray) -> TensorHandle:
     """Convert to bfloat16, rounding to the nearest value and ties to even."""
     data = np.asarray(data, dtype=np.float32)
     bits = data.view(np.uint32)
@@ -55,7 +55,7 @@ def narrow(data: np.ndarray) -> TensorHandle:
     return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
 
 
-def saturated(data: np.ndarray, to: Any) -> TensorHandle:
+def saturating_cast(data: np.ndarray, to: Any) -> TensorHandle:
     """Convert floats to the integer dtype `to` as a GPU does.
 
     A GPU converts to at least 16 bits and clamps to that range, whereas NumPy wraps.
@@ -64,9 +64,8 @@ def saturated(data: np.ndarray, to: Any) -> TensorHandle:
     wide = np.nan_to_num(np.asarray(data, np.float64))
     inside = np.clip(wide, target.min, np.nextafter(target.max + 1.0, 0)).astype(target.dtype)
     clamped = np.where(wide >= target.max + 1.0, target.dtype.type(target.max), inside)
-    if target.bits == 64 or (
-        target.bits == 32 and data.dtype == np.float64
-    ):  # NaN gives the top bit
+    nan_gives_top_bit = target.bits == 64 or (target.bits == 32 and data.dtype == np.float64)
+    if nan_gives_top_bit:
         clamped = np.where(
             np.isnan(data), np.array(-(2 ** (target.bits - 1))).astype(target.dtype), clamped
         )
@@ -80,25 +79,31 @@ def _patch_bfloat16() -> None:
     def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
         wide = widen(source)
         if wide.dtype.scalar.is_floating() and to.scalar.is_int() and to.scalar != tl.int1:
-            return saturated(wide.data, to.scalar)
-        return narrow(wide.data) if to.scalar == tl.bfloat16 else cast(self, wide, to)
+            return saturating_cast(wide.data, to.scalar)
+        return to_bfloat16(wide.data) if to.scalar == tl.bfloat16 else cast(self, wide, to)
 
     def binary_op(self: Any, a: TensorHandle, b: TensorHandle, op: Any) -> TensorHandle:
         if op in _COMPARISONS:  # the interpreter gives their results the type of the operands
             return TensorHandle(op(widen(a).data, widen(b).data), tl.int1)
         if a.dtype.scalar != tl.bfloat16:
             return binary(self, a, b, op)
-        return narrow(op(widen(a).data, widen(b).data))
+        return to_bfloat16(op(widen(a).data, widen(b).data))
 
     def unary_op(self: Any, a: TensorHandle, op: Any) -> TensorHandle:
-        return narrow(op(widen(a).data)) if a.dtype.scalar == tl.bfloat16 else unary(self, a, op)
+        return (
+            to_bfloat16(op(widen(a).data)) if a.dtype.scalar == tl.bfloat16 else unary(self, a, op)
+        )
 
     def create_fma(self: Any, *operands: TensorHandle) -> TensorHandle:
         """Multiply and add with one rounding, as a fused multiply-add does."""
         dtype = operands[2].dtype.scalar
         a, b, c = (widen(operand).data for operand in operands)
         exact = a.astype(np.longdouble if dtype == tl.float64 else np.float64) * b + c
-        return narrow(exact) if dtype == tl.bfloat16 else TensorHandle(exact.astype(c.dtype), dtype)
+        return (
+            to_bfloat16(exact)
+            if dtype == tl.bfloat16
+            else TensorHandle(exact.astype(c.dtype), dtype)
+        )
 
     def create_dot(self: Any, a: TensorHandle, b: TensorHandle, *rest: Any) -> TensorHandle:
         return dot(self, widen(a), widen(b), *rest)
@@ -108,7 +113,7 @@ def _patch_bfloat16() -> None:
     unary = patch(builder, "unary_op", unary_op, "arg", "op")
     patch(builder, "create_fma", create_fma, "x", "y", "z")
     dot = patch(builder, "create_dot", create_dot, "a", "b")
-    builder.get_bf16 = lambda self, value: narrow(np.array([value]))
+    builder.get_bf16 = lambda self, value: to_bfloat16(np.array([value]))
     builder.create_fneg = lambda self, a: self.unary_op(a, np.negative)
 
 
@@ -138,7 +143,7 @@ def _patch_float8() -> None:
     convert = patch(InterpreterBuilder, "create_fp_to_fp", fp_to_fp, "src", "dst_type")
 
 
-def flushed(data: np.ndarray) -> np.ndarray:
+def flush_subnormals(data: np.ndarray) -> np.ndarray:
     """Return float32 values with each subnormal made zero, and other dtypes as they are."""
     if data.dtype != np.float32:
         return data
@@ -153,11 +158,11 @@ def _use_nvidias_approximations() -> None:
 
     functions: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         "exp": exp,
-        "exp2": lambda x: flushed(np.exp2(x)),
-        "sqrt": lambda x: np.sqrt(flushed(x)),
-        "rsqrt": lambda x: 1 / np.sqrt(flushed(x)),
-        "floor": lambda x: np.floor(flushed(x)),
-        "ceil": lambda x: np.ceil(flushed(x)),
+        "exp2": lambda x: flush_subnormals(np.exp2(x)),
+        "sqrt": lambda x: np.sqrt(flush_subnormals(x)),
+        "rsqrt": lambda x: 1 / np.sqrt(flush_subnormals(x)),
+        "floor": lambda x: np.floor(flush_subnormals(x)),
+        "ceil": lambda x: np.ceil(flush_subnormals(x)),
     }
 
     def remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -168,7 +173,7 @@ def _use_nvidias_approximations() -> None:
     patch(InterpreterBuilder, "create_frem", lambda self, a, b: self.binary_op(a, b, remainder))
 
 
-def _patch_extremes() -> None:
+def _patch_min_and_max() -> None:
     """Make maximum, minimum and clamp drop NaN unless told otherwise, and order -0 below 0."""
 
     def with_signed_zeros(pick: Any, join_bits: Any) -> Callable[..., TensorHandle]:
@@ -199,13 +204,13 @@ def _patch_extremes() -> None:
 def _patch_integers() -> None:
     """Fix integer ops. NumPy adds bools with `or`, and sign-extends the factors of `umulhi`."""
 
-    def modulo_two(name: str) -> None:
+    def wrap_on_bools(name: str) -> None:
         """Make the addition or subtraction `name` wrap round on bools, where it is `xor`."""
 
         def operation(self: Any, a: TensorHandle, b: TensorHandle) -> TensorHandle:
-            return self.create_xor(a, b) if a.data.dtype == bool else plain(self, a, b)
+            return self.create_xor(a, b) if a.data.dtype == bool else original(self, a, b)
 
-        plain = patch(InterpreterBuilder, name, operation, "lhs", "rhs")
+        original = patch(InterpreterBuilder, name, operation, "lhs", "rhs")
 
     def create_umulhi(self: Any, a: TensorHandle, b: TensorHandle) -> TensorHandle:
         unsigned = (TensorHandle(x.data.view(f"u{x.data.itemsize}"), x.dtype) for x in (a, b))
@@ -221,16 +226,16 @@ def _patch_integers() -> None:
         return TensorHandle(counts.astype(np.int32), tl.int32)
 
     patch(InterpreterBuilder, "create_histogram", create_histogram, "data", "bins")
-    modulo_two("create_add")
-    modulo_two("create_sub")
+    wrap_on_bools("create_add")
+    wrap_on_bools("create_sub")
     umulhi = patch(InterpreterBuilder, "create_umulhi", create_umulhi, "lhs", "rhs")
     patch(InterpreterBuilder, "get_all_ones_value", get_all_ones_value)
 
 
-def _multiply_in_tf32() -> None:
+def _add_tf32_dot() -> None:
     """Make `tl.dot` cut float32 operands to tf32 where its precision says so, as by default."""
 
-    def cut(x: TensorHandle) -> TensorHandle:
+    def to_tf32(x: TensorHandle) -> TensorHandle:
         """Truncate float32 to tf32, which keeps 10 bits of the mantissa."""
         bits = np.ascontiguousarray(x.data).view(np.uint32) & np.uint32(0xFFFFE000)
         return TensorHandle(bits.view(np.float32), x.dtype)
@@ -238,7 +243,7 @@ def _multiply_in_tf32() -> None:
     def create_dot(self: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
         if a.dtype.scalar == tl.float32 and str(precision).endswith(".TF32"):
             PrecisionLog.current.seen.add(TF32)
-            a, b = cut(a), cut(b)
+            a, b = to_tf32(a), to_tf32(b)
         return dot(self, a, b, total, precision, *rest)
 
     dot = patch(InterpreterBuilder, "create_dot", create_dot, "a", "b", "d", "input_precision")
@@ -250,15 +255,15 @@ def _note_sums_in_half() -> None:
     def is_half(handle: TensorHandle) -> bool:
         return handle.dtype.scalar.name in ("fp16", "bf16")
 
-    def noting(name: str, operand: int) -> None:
+    def report_half_operand(name: str, operand: int) -> None:
         """Make the operation `name` report when its argument at index `operand` is half."""
 
         def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
             if is_half(args[operand]):
                 PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
-            return plain(self, *args, **kwargs)
+            return original(self, *args, **kwargs)
 
-        plain = patch(InterpreterBuilder, name, operation)
+        original = patch(InterpreterBuilder, name, operation)
 
     def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
         result = cast(self, source, to)
@@ -268,13 +273,13 @@ def _note_sums_in_half() -> None:
             PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
         return result
 
-    noting("create_fadd", 0)
-    noting("create_dot", 2)
-    noting("create_atomic_rmw", 2)
+    report_half_operand("create_fadd", 0)
+    report_half_operand("create_dot", 2)
+    report_half_operand("create_atomic_rmw", 2)
     cast = patch(InterpreterBuilder, "cast_impl", cast_impl, "src", "dst_type")
 
 
-def _multiply_in_parts() -> None:
+def _add_bf16x3_dot() -> None:
     """Give `tl.dot` the input precision `bf16x3`, which the interpreter lacks.
 
     Each float32 operand is split into a high and a low bfloat16, and the product of the two low

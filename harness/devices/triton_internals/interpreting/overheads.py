@@ -15,10 +15,11 @@ from triton.runtime import interpreter
 from ..patching import patch
 
 # The cache of promotions needs a limit, because every Python number is a key of its own.
-_MOST_PAIRS = 50_000
+_MAX_PAIRS = 50_000
 
 
 def install() -> None:
+    """Put all the caches of this module into Triton."""
     _cache_types()
     _cache_derived_types()
     _cache_promotions()
@@ -66,7 +67,7 @@ def _cache_derived_types() -> None:
     convert = patch(tl.block_type, "to_ir", to_ir)
 
 
-def _kind_of(operand: Any) -> Any:
+def _promotion_key(operand: Any) -> Any:
     """Return a cache key for an operand of a binary operation, or None if it cannot have one.
 
     The key holds all that Triton's type promotion reads of the operand.
@@ -87,10 +88,10 @@ def _cache_promotions() -> None:
 
     def operands(self: Any, lhs: Any, rhs: Any, *flags: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Promote and broadcast two operands, using the dtypes found for such a pair before."""
-        key = (_kind_of(lhs), _kind_of(rhs), *flags, *kwargs.items())
+        key = (_promotion_key(lhs), _promotion_key(rhs), *flags, *kwargs.items())
         if key not in promoted:
             lhs, rhs = checked(self, lhs, rhs, *flags, **kwargs)
-            if None not in key[:2] and len(promoted) < _MOST_PAIRS:
+            if None not in key[:2] and len(promoted) < _MAX_PAIRS:
                 promoted[key] = (lhs.dtype, rhs.dtype)
             return lhs, rhs
         left_dtype, right_dtype = promoted[key]

@@ -8,7 +8,7 @@ picks out promising edits and proves nothing.
 
 A span is a storage's first and end address. A stray store is one outside every tensor. The
 `Stepper` runs a kernel one statement at a time, and reuses the recorded steps whose inputs have not
-changed. The `Tape` lists every operation of the recorded call.
+changed. The `KernelTrace` lists every operation of the recorded call.
 """
 
 import contextlib
@@ -22,28 +22,30 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .kernel_trace import KernelTrace, TooLongError
 from .poison import LoadPoison
 from .running_launch import RunningLaunch
 from .scoped import Scoped
 from .statements import Source, Statement
 from .stepping import RepeatedRunError, Replacement, Scope, Span, Stepper, Steps
-from .tape import Tape, TooLongError
 
-_MOST_BYTES = 2**27  # the most that the recording's copies of memory may take
+_MAX_BYTES = 2**27  # the most that the recording's copies of memory may take
 _MANY_IDLE_PROGRAMS = 32  # with more idle programs than this, a launch's replays skip them
 
 Memory = dict[Span, bytes]
 
 
 def span_of(storage: torch.UntypedStorage) -> Span:
+    """Return the storage's first address, and the one past its last."""
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-def _read(span: Span) -> bytes:
+def _read_memory(span: Span) -> bytes:
     return ctypes.string_at(span[0], span[1] - span[0])
 
 
-def _write(memory: Memory) -> None:
+def _write_memory(memory: Memory) -> None:
+    """Copy saved contents back to their addresses."""
     for (first, _), contents in memory.items():
         ctypes.memmove(first, contents, len(contents))
 
@@ -99,6 +101,7 @@ class _AtenOps(TorchDispatchMode):
 
 
 def _tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Return the strided CPU tensors in a nested structure of arguments or results."""
     leaves = (x for x in tree_leaves(tree) if isinstance(x, torch.Tensor))
     return [x for x in leaves if x.layout == torch.strided and x.is_cpu]
 
@@ -119,7 +122,7 @@ class Recording(Scoped):
     current: ClassVar["Recording | None"] = None
 
     def __init__(self, sources: Sequence[Source], deadline: float) -> None:
-        self.stepper, self.tape = Stepper(sources), Tape(deadline)
+        self.stepper, self.trace = Stepper(sources), KernelTrace(deadline)
         self.stepper.on_program = self._note_program
         self._events: list[_Event] = []
         self._storages: dict[Span, torch.UntypedStorage] = {}  # kept, so that none is freed
@@ -127,25 +130,26 @@ class Recording(Scoped):
         self._bytes = self.stray_stores = 0
         self._poison = LoadPoison()  # the bytes that undefined lanes load, as in the recorded call
         # Earlier replays, by the edited statement and whether the edit is an addition, and then by
-        # the values that the edit gave (its trail).
+        # the values that the edit gave.
         self._replays: dict[tuple[Statement, bool], dict[Any, Replayed]] = {}
-        self._is_confined = True  # whether every kernel keeps to the memory of its arguments
+        self._stays_in_arguments = True  # whether kernels touch only their arguments' memory
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with self, self.stepper.overrides, self.tape.recording(), _AtenOps(self._record_aten_op):
+        """Record the launches and the aten ops that run inside the block."""
+        with self, self.stepper.overrides, self.trace.recording(), _AtenOps(self._record_aten_op):
             yield
 
-    def _copies(self, storages: Sequence[torch.UntypedStorage]) -> Memory:
+    def _snapshot(self, storages: Sequence[torch.UntypedStorage]) -> Memory:
         """Return the storages' contents, sharing the last copy of each that has not changed."""
         memory = {}
         for storage in (x for x in storages if x.nbytes()):
             self._storages.setdefault(span := span_of(storage), storage)
-            if (contents := _read(span)) != self._latest.get(span):
+            if (contents := _read_memory(span)) != self._latest.get(span):
                 self._latest[span] = contents
                 self._bytes += len(contents)
             memory[span] = self._latest[span]
-        if self._bytes > _MOST_BYTES:
+        if self._bytes > _MAX_BYTES:
             raise TooLongError
         return memory
 
@@ -154,7 +158,7 @@ class Recording(Scoped):
         operands = _tensors_in((args, kwargs))
         if not (self._events and operands):  # no edit can reach it
             return func(*args, **kwargs)
-        event = _Event(self._copies([x.untyped_storage() for x in operands]))
+        event = _Event(self._snapshot([x.untyped_storage() for x in operands]))
         result = func(*args, **kwargs)
         # The call may go on to change these tensors' shapes in place.
         kept_args, kept_kwargs, kept = tree_map_only(
@@ -169,7 +173,7 @@ class Recording(Scoped):
                     output.copy_(values)
 
         event.aten_op, event.writes = run_again, {span_of(x.untyped_storage()) for x in outputs}
-        event.after = self._copies([x.untyped_storage() for x in operands + outputs])
+        event.after = self._snapshot([x.untyped_storage() for x in operands + outputs])
         event.writes |= {x for x in event.after if event.after[x] is not event.before.get(x)}
         self._events.append(event)
         return result
@@ -180,15 +184,15 @@ class Recording(Scoped):
     ) -> Iterator[None]:
         """Record the launch that runs in the block."""
         launch, self._poison = RunningLaunch.current, LoadPoison.current
-        event = _Event(self._copies(storages), grid=grid, warps=launch.warps)
+        event = _Event(self._snapshot(storages), grid=grid, warps=launch.warps)
         self._events.append(event)
         self.stepper.storages, self.stepper.statements_run = list(event.before), event.statements
         launch.stray_stores = 0
         try:
             yield
         finally:
-            self._is_confined &= bool(launch.storages)
-            event.after, event.stray_stores = self._copies(storages), launch.stray_stores
+            self._stays_in_arguments &= bool(launch.storages)
+            event.after, event.stray_stores = self._snapshot(storages), launch.stray_stores
             event.writes = {x for x in event.after if event.after[x] is not event.before[x]}
 
     def _note_program(self, source: Source, arguments: Scope) -> None:
@@ -205,19 +209,21 @@ class Recording(Scoped):
         Return whether replays can run. They cannot if a kernel may have reached memory other than
         its arguments, or if a storage has been resized.
         """
-        self._copies([x.untyped_storage() for x in wanted])
+        self._snapshot([x.untyped_storage() for x in wanted])
         needed, kept = {span_of(x.untyped_storage()) for x in wanted}, []
         for event in reversed(self._events):
             if event.grid or event.writes & needed:
                 needed |= set(event.before)
                 kept.append(event)
         self._events = kept[::-1]
-        if not self._is_confined or any(span_of(x) != span for span, x in self._storages.items()):
+        if not self._stays_in_arguments or any(
+            span_of(x) != span for span, x in self._storages.items()
+        ):
             return False
         self._leave_out_idle_programs()
         self.stray_stores = sum(event.stray_stores for event in self._events)
         # An edit may make a loop endless, so a replay may run only a few times as many statements.
-        self.stepper.steps_left = 4 * self.stepper.steps_taken + 500
+        self.stepper.max_steps = 4 * self.stepper.steps_taken + 500
         return True
 
     def _leave_out_idle_programs(self) -> None:
@@ -228,21 +234,21 @@ class Recording(Scoped):
         work for only a few.
         """
         busy = set()
-        for operation in self.tape.operations:
+        for operation in self.trace.operations:
             if operation.name.startswith("atomic") or (
                 operation.name == "masked_store" and operation.inputs[1].data.any()
             ):
                 busy.add((operation.launch, operation.program))
         launches = (event for event in self._events if event.grid)
-        for launch, event in zip(self.tape.launches, launches, strict=False):
+        for launch, event in zip(self.trace.launches, launches, strict=False):
             idle = [x for x in event.programs if (launch, x.ids) not in busy]
             if len(idle) > _MANY_IDLE_PROGRAMS:
                 left_out = {program.ids for program in idle[2:]}
-                _write(event.before)
+                _write_memory(event.before)
                 event.stray_stores -= self._run(dataclasses.replace(event, programs=idle[2:]), {})
-                event.before = {span: _read(span) for span in event.before}
+                event.before = {span: _read_memory(span) for span in event.before}
                 event.programs = [x for x in event.programs if x.ids not in left_out]
-                _write({span: self._latest[span] for span in event.before})
+                _write_memory({span: self._latest[span] for span in event.before})
 
     def replay(self, replacement: Replacement) -> Replayed:
         """Replay the call with an edit, and return what changed. Memory is restored afterwards.
@@ -250,14 +256,14 @@ class Recording(Scoped):
         On a small input many edits of a statement give the same values, and share one replay.
         """
         known = self._replays.setdefault((replacement.statement, replacement.is_addition), {})
-        self.stepper.trail, self.stepper.known_trails = (), known
+        self.stepper.edit_digests, self.stepper.known_edit_digests = (), known
         try:
             replayed = self._replay(replacement)
         except RepeatedRunError:
-            return known[self.stepper.trail]
+            return known[self.stepper.edit_digests]
         self._bytes += sum(map(len, replayed.changed.values()))
-        if self._bytes < _MOST_BYTES:
-            known[self.stepper.trail] = replayed
+        if self._bytes < _MAX_BYTES:
+            known[self.stepper.edit_digests] = replayed
         return replayed
 
     def _replay(self, replacement: Replacement) -> Replayed:
@@ -269,16 +275,16 @@ class Recording(Scoped):
             for event in self._events:
                 if replacement.statement in event.statements or changed.keys() & event.after.keys():
                     touched.update(event.after)
-                    _write({x: changed.get(x, old) for x, old in event.before.items()})
+                    _write_memory({x: changed.get(x, old) for x, old in event.before.items()})
                     stray_stores += self._run(event, changed)
                     for span, recorded in event.after.items():
-                        changed[span] = _read(span)
+                        changed[span] = _read_memory(span)
                         if changed[span] == recorded:
                             del changed[span]
                 else:
                     stray_stores += event.stray_stores
         finally:
-            _write({span: self._latest[span] for span in touched})
+            _write_memory({span: self._latest[span] for span in touched})
         return Replayed(changed, stray_stores)
 
     def _run(self, event: _Event, changed: Mapping[Span, bytes]) -> int:
@@ -292,7 +298,7 @@ class Recording(Scoped):
             with torch.no_grad():
                 event.aten_op()
             return 0
-        self.stepper.stale = event.writes.union(changed)
+        self.stepper.stale_storages = event.writes.union(changed)
         interpreter_builder.set_grid_dim(*(*event.grid, 1, 1)[:3])
         launch = RunningLaunch(event.warps, list(event.before), len(event.programs))
         launch.stray_stores = 0

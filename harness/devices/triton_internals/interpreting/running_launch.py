@@ -27,7 +27,7 @@ class RunningLaunch(Scoped):
         self.warps, self.storages = warps, storages
         self.races = Races(storages if programs > 1 else ())
         # Whether a libdevice function was given float16 or bfloat16, for which few of them compile.
-        self.gave_libdevice_halves = False
+        self.gave_libdevice_half_precision = False
         # If this is not None, stores outside every tensor are counted here, and not refused.
         self.stray_stores: int | None = None
         # The real grid and the program's index in it, while only chosen programs are being run.

@@ -25,7 +25,7 @@ def scalar(value: float, dtype: Any) -> Any:
     return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
 
-def _spelt_out(short: str) -> str:
+def _long_dtype_name(short: str) -> str:
     """Return Triton's long name for a dtype: "int32" for "i32", and "fp16" as it is."""
     return {"i": f"int{short[1:]}", "u": f"uint{short[1:]}"}.get(short[0], short)
 
@@ -34,7 +34,9 @@ def annotated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dic
     """Return, as scalars, the numbers whose parameter names a type, as `eps: tl.float64` does."""
     types = {name: jit._normalize_ty(given) for name, given in function.__annotations__.items()}
     return {
-        name: scalar(value, tl.int1 if types[name] == "u1" else tl.dtype(_spelt_out(types[name])))
+        name: scalar(
+            value, tl.int1 if types[name] == "u1" else tl.dtype(_long_dtype_name(types[name]))
+        )
         for name, value in arguments.items()
         if isinstance(value, int | float) and types.get(name) in _ANNOTATED
     }

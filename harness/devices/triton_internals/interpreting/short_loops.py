@@ -17,8 +17,8 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from .exact_integers import exact_data, with_exact
+from .kernel_trace import Line
 from .scalars import scalar
-from .tape import Line
 
 _FIRST_STEPS = 2  # they show by how much each variable moves
 
@@ -35,14 +35,14 @@ def _integers_in(frame: FrameType) -> dict[str, Any]:
     }
 
 
-def _assignment(frame: FrameType, name: str) -> Line | None:
+def _assignment_line(frame: FrameType, name: str) -> Line | None:
     """Return the first line of the frame's running loop that assigns a variable."""
     file, assigns = frame.f_code.co_filename, re.compile(rf"\s*{name}\s*[-+]?=[^=]")
     lines = enumerate(linecache.getlines(file)[frame.f_lineno :], frame.f_lineno + 1)
     return next((Line(file, n, frame.f_code.co_name) for n, x in lines if assigns.match(x)), None)
 
 
-def _move_on(frame: FrameType, history: list[dict[str, Any]], steps: int) -> None:
+def _advance_variables(frame: FrameType, history: list[dict[str, Any]], steps: int) -> None:
     """Advance each variable that changes by a constant amount, as if `steps` more steps had run.
 
     `history` holds the frame's variables before the loop and after each of its first two steps.
@@ -58,7 +58,7 @@ def _move_on(frame: FrameType, history: list[dict[str, Any]], steps: int) -> Non
                 moved.data += last.data - exact_data(last)
             if (third != second).any():
                 history[-1][name].handle = with_exact(
-                    moved, exact, last, line=_assignment(frame, name)
+                    moved, exact, last, line=_assignment_line(frame, name)
                 )
 
 
@@ -81,5 +81,5 @@ def short_loop(bounds: list[Any], dtype: Any, frame: FrameType) -> Iterator[Any]
         yield variable(value)
         history.append(_integers_in(frame))
     if len(values) > _FIRST_STEPS:
-        _move_on(frame, history, len(values) - _FIRST_STEPS - 1)
+        _advance_variables(frame, history, len(values) - _FIRST_STEPS - 1)
         yield variable(values[-1])

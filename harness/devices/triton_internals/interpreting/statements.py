@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+from .kernel_trace import Line, source_of
 from .running_launch import RunningLaunch
-from .tape import Line, source_of
 
 VALUE = "_harness_value"  # holds a condition's truth, a loop's values, or what is returned
 
@@ -95,12 +95,12 @@ class Statement:
 class ValueType(NamedTuple):
     """What an expression gives: "float", "int", "bool", "pointer" or "other", and its shape."""
 
-    kind: str
+    category: str
     shape: tuple[int, ...] = ()
 
 
 def type_of(value: Any) -> ValueType:
-    """Return the kind and shape of a value in an interpreted Triton kernel."""
+    """Return the category and shape of a value in an interpreted Triton kernel."""
     if type(value).__name__ == "constexpr":
         value = value.value
     if type(value) in (float, int, bool):
@@ -109,14 +109,14 @@ def type_of(value: Any) -> ValueType:
         return ValueType("other")
     dtype = value.dtype
     tests = {"pointer": dtype.is_ptr, "bool": dtype.is_bool, "int": dtype.is_int}
-    kind = next((kind for kind, test in tests.items() if test()), "float")
-    return ValueType(kind, tuple(map(int, value.shape)))
+    category = next((category for category, test in tests.items() if test()), "float")
+    return ValueType(category, tuple(map(int, value.shape)))
 
 
 def type_at(statement: Statement, expression: str, variables: dict[str, Any]) -> ValueType:
     """Evaluate an expression with a statement's `variables`, and return the type of its value.
 
-    Its loads and stores touch no real memory. The kind is "other" if the expression raises.
+    Its loads and stores touch no real memory. The category is "other" if the expression raises.
     """
     scope, launch = statement.function.__globals__ | variables, RunningLaunch(storages=[(0, 0)])
     launch.stray_stores = 0

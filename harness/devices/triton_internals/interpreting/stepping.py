@@ -5,8 +5,8 @@ edit, and notes what each statement read and what it gave, as a `Step`. In a lat
 that reads the same values gives the same ones, and so only those that an edit affects are run
 again. Values are compared by their digests, which are small keys such as hashes.
 
-The first run is the one in which `Tape.current` is set. The tape is a list of every operation that
-the interpreter does. A helper is a `@triton.jit` function that a kernel calls.
+The first run is the one in which `KernelTrace.current` is set. The trace is a list of every
+operation that the interpreter does. A helper is a `@triton.jit` function that a kernel calls.
 """
 
 import ast
@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .kernel_trace import KernelTrace, Operation, TooLongError
 from .overrides import Overrides
 from .statements import VALUE, Code, Source, Statement
-from .tape import Operation, Tape, TooLongError
 
 Scope = dict[str, Any]  # variables, by name
 Span = tuple[int, int]  # the first and the end address of a storage
@@ -54,7 +54,7 @@ def _is_tensor(value: Any) -> bool:
     return type(getattr(value, "handle", None)).__name__ == "TensorHandle"
 
 
-def _is_plain(value: Any) -> bool:
+def _is_hashed_by_value(value: Any) -> bool:
     """Return whether a value's digest depends only on what it holds."""
     return _is_tensor(value) or type(value) in (int, float, bool, str)
 
@@ -65,7 +65,7 @@ def _digest(value: Any) -> Any:
         return hash((value.dtype.name, value.handle.data.shape, value.handle.data.tobytes()))
     if type(value) is tuple:
         return tuple(map(_digest, value))
-    return repr(value) if _is_plain(value) else id(value)
+    return repr(value) if _is_hashed_by_value(value) else id(value)
 
 
 class Stepper:
@@ -75,25 +75,26 @@ class Stepper:
         replacement: The edit to run with, if any.
         steps: The first run's steps in the program that is running.
         storages: The storages of the launch that is running.
-        stale: The storages whose contents may not be those that the first run loaded.
-        steps_left: A run raises TooLongError after this many statements.
-        trail: The digests of the values that the edit has given so far in this run.
-        known_trails: The trails of whole earlier runs, with other edits of the same statement.
+        stale_storages: The storages whose contents may not be those that the first run loaded.
+        max_steps: A run raises TooLongError after this many statements.
+        edit_digests: The digests of the values that the edit has given so far in this run.
+        known_edit_digests: Those digests for each whole earlier run with an edit of the same
+            statement.
         statements_run: The first run adds each statement to this set.
         scopes: For each statement that ran in the first run, the variables as it first saw them.
         scopes_after: Likewise, as it first left them.
-        operations: For each such statement, its operations on the tape, with those of its helpers.
+        operations: For each such statement, its operations in the trace, with those of its helpers.
     """
 
     def __init__(self, sources: Sequence[Source], replacement: Replacement | None = None) -> None:
         self.replacement = replacement
         self.steps: Steps = {}
         self.storages: Sequence[Span] = ()
-        self.stale: Collection[Span] = ()
-        self.steps_left = math.inf
+        self.stale_storages: Collection[Span] = ()
+        self.max_steps = math.inf
         self.steps_taken = 0
-        self.trail: tuple[Any, ...] = ()
-        self.known_trails: Collection[tuple[Any, ...]] = ()
+        self.edit_digests: tuple[Any, ...] = ()
+        self.known_edit_digests: Collection[tuple[Any, ...]] = ()
         self.statements_run: set[Statement] = set()
         self.scopes: dict[Statement, Scope] = {}
         self.scopes_after: dict[Statement, Scope] = {}
@@ -106,7 +107,7 @@ class Stepper:
 
     def call(self, source: Source, arguments: Scope) -> Any:
         """Run one program of a kernel, or one call of a helper."""
-        if Tape.current:
+        if KernelTrace.current:
             self._calls.append(source.function)
             if not self._depth:
                 self.on_program(source, arguments)
@@ -121,25 +122,25 @@ class Stepper:
     def _run_block(self, block: Sequence[Statement], scope: Scope, digests: Scope) -> Any:
         """Run statements. Return None, or the value in a tuple if one of them is a `return`."""
         for statement in block:
-            value, kind = self._run(statement, scope, digests), type(statement.node)
+            value, node_type = self._run(statement, scope, digests), type(statement.node)
             returned = None
-            if kind is ast.Return:
+            if node_type is ast.Return:
                 returned = value
-            elif kind is ast.If:
+            elif node_type is ast.If:
                 branch = statement.body if value else statement.orelse
                 returned = self._run_block(branch, scope, digests)
-            elif kind is ast.For:
+            elif node_type is ast.For:
                 name = vars(statement.node)["target"].id
                 for scope[name] in value:
                     digests[name] = None
                     self._run_block(statement.body, scope, digests)
-            elif kind is ast.While:
+            elif node_type is ast.While:
                 while value:
                     self._run_block(statement.body, scope, digests)
                     value = self._run(statement, scope, digests)
             if returned:
                 return returned
-            if Tape.current and statement not in self.scopes_after:
+            if KernelTrace.current and statement not in self.scopes_after:
                 self.scopes_after[statement] = {x: scope[x] for x in digests if x in scope}
             if (
                 (edited := self.replacement)
@@ -157,20 +158,20 @@ class Stepper:
         computed.
         """
         self.steps_taken += 1
-        if self.steps_taken > self.steps_left:
+        if self.steps_taken > self.max_steps:
             raise TooLongError
         edited, code = self.replacement, statement.code
         if edited and edited.statement is statement and not edited.is_addition:
             return self._run_edit(edited.code, scope, digests)
-        for name in code.reads if self.steps or Tape.current else ():
+        for name in code.reads if self.steps or KernelTrace.current else ():
             if digests.get(name, 0) is None:
                 digests[name] = _digest(scope[name])
         key = (id(code), *map(digests.get, code.reads))
-        if Tape.current:
-            self._note(statement, key, scope, digests, Tape.current.operations)
+        if KernelTrace.current:
+            self._run_and_record(statement, key, scope, digests, KernelTrace.current.operations)
         elif (
             (step := self.steps.get(key))
-            and step.loaded.isdisjoint(self.stale)
+            and step.loaded.isdisjoint(self.stale_storages)
             and not (edited and edited.statement.function in step.callees)
         ):
             scope.update(step.values)
@@ -183,30 +184,30 @@ class Stepper:
         return scope.pop(VALUE, None)
 
     def _run_edit(self, code: Code, scope: Scope, digests: Scope) -> Any:
-        """Run the edit's code, add the values that it gives to `trail`, and return as `_run` does.
+        """Run the edit's code, add its values to `edit_digests`, and return as `_run` does.
 
-        Raise RepeatedRunError if an earlier run had the same trail, since this one would end alike.
+        Raise RepeatedRunError if an earlier run gave the same values, since this would end alike.
         """
         exec(code.compiled, scope)
         values = {name: scope[name] for name in code.writes if name in scope}
         new_digests = {name: _digest(value) for name, value in values.items()}
         digests.update(new_digests)
-        is_comparable = values and all(map(_is_plain, values.values()))
-        self.trail += (tuple(new_digests.items()) if is_comparable else object(),)
-        if self.trail in self.known_trails:
+        is_comparable = values and all(map(_is_hashed_by_value, values.values()))
+        self.edit_digests += (tuple(new_digests.items()) if is_comparable else object(),)
+        if self.edit_digests in self.known_edit_digests:
             raise RepeatedRunError
         return scope.pop(VALUE, None)
 
-    def _note(
-        self, statement: Statement, key: Any, scope: Scope, digests: Scope, taped: list[Operation]
+    def _run_and_record(
+        self, statement: Statement, key: Any, scope: Scope, digests: Scope, traced: list[Operation]
     ) -> None:
         """Run a statement in the first run, and keep its step if that can be reused."""
         self.statements_run.add(statement)
         if statement not in self.scopes:
             self.scopes[statement] = {name: scope[name] for name in digests if name in scope}
-        first_operation, first_call = len(taped), len(self._calls)
+        first_operation, first_call = len(traced), len(self._calls)
         exec(statement.code.compiled, scope)
-        operations = taped[first_operation:]
+        operations = traced[first_operation:]
         self.operations.setdefault(statement, []).extend(operations)
         values = {name: scope[name] for name in statement.code.writes if name in scope}
         new_digests = {name: _digest(value) for name, value in values.items()}
@@ -215,12 +216,14 @@ class Stepper:
         if not (is_atomic or isinstance(statement.node, ast.For)):
             stores = [x for x in operations if x.name == "masked_store"]
             loads = [x.inputs[0].data for x in operations if x.name == "masked_load"]
-            loaded = frozenset(span for addresses in loads for span in self._reached(addresses))
+            loaded = frozenset(
+                span for addresses in loads for span in self._storages_reached(addresses)
+            )
             self.steps[key] = Step(
                 values, new_digests, loaded, stores, frozenset(self._calls[first_call:])
             )
 
-    def _reached(self, addresses: np.ndarray) -> list[Span]:
+    def _storages_reached(self, addresses: np.ndarray) -> list[Span]:
         """Return the storages that overlap the range from the lowest address to the highest."""
         low, high = int(addresses.min()), int(addresses.max())
         return [(first, end) for first, end in self.storages if first <= high and low < end]

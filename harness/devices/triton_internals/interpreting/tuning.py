@@ -19,12 +19,12 @@ def install(vendor: Vendor) -> None:
 
     def winner_first(self: Any, kwargs: Any) -> list[Any]:
         """Sort the configs by a hash of the arguments, so that each shape tries its own config."""
-        problem = [getattr(arg, "shape", arg) for arg in self.nargs.values()]
+        shapes_and_scalars = [getattr(arg, "shape", arg) for arg in self.nargs.values()]
 
         def score(config: Any) -> tuple[bool, int]:
             """Return a sort key that puts configs with too many warps for the vendor last."""
             refused = config.num_warps > (vendor.limits.warps or math.inf)
-            return refused, zlib.crc32(f"{problem} {config}".encode())
+            return refused, zlib.crc32(f"{shapes_and_scalars} {config}".encode())
 
         self._tried = False
         return sorted(prune(self, kwargs), key=score)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import torch
 
+from ...devices.triton_internals.interpreting.kernel_trace import TooLongError
 from ...devices.triton_internals.interpreting.replaying import Recording, Replayed, span_of
 from ...devices.triton_internals.interpreting.statements import Source
 from ...devices.triton_internals.interpreting.stepping import Replacement
-from ...devices.triton_internals.interpreting.tape import TooLongError
 from ...inputs.bits import same_bits
 from ..checks.calls import FunctionUnderTest
 from ..checks.guards import Poison
@@ -27,25 +27,24 @@ from .rerun import Rerun
 
 # Bytes to fill the memory that a kernel must not use. They make floats of an ordinary size, since
 # NaN would hide what an edit changes.
-MILD = Poison(0x3F, 0x3F, 0x3F)
+MILD_POISON = Poison(0x3F, 0x3F, 0x3F)
 
 
-class Effect(NamedTuple):
+class EditEffect(NamedTuple):
     """How the change that an edit makes to the results compares with their error."""
 
-    reach: float  # the share of the wrong elements that change
-    aim: float  # the share of the changed elements that were wrong
+    share_of_wrong_changed: float  # the share of the wrong elements that change
+    share_of_changed_wrong: float  # the share of the changed elements that were wrong
     alignment: float  # the absolute cosine between the change and the error
-    spreads: bool  # whether a result changes that was wholly right
+    spoils_right_result: bool  # whether a result changes that was wholly right
 
 
-class Trials:
+class ReplayableCase:
     """One case, recorded so that edits can be tried on it.
 
-    It calls the function under test on the prepared case, with the
-    bytes of `poison` in the memory that must not be used. `sources` are the Triton functions that
-    may be edited. `is_usable` says whether the call can be replayed. If it can, `fails` says
-    whether it fails with no edit.
+    It calls the function under test once, with the bytes of `poison` in the memory that must not be
+    used. `sources` are the Triton functions that may be edited. `is_usable` says whether the call
+    can be replayed. If it can, `fails` says whether it fails with no edit.
     """
 
     def __init__(
@@ -94,7 +93,7 @@ class Trials:
             return self.recording.replay(replacement)
         return None
 
-    def _after(self, replayed: Replayed, tensor: torch.Tensor) -> torch.Tensor:
+    def _after_replay(self, replayed: Replayed, tensor: torch.Tensor) -> torch.Tensor:
         """Return a tensor as a replay has left it, or the tensor itself if that is the same."""
         if (contents := replayed.changed.get(span_of(tensor.untyped_storage()))) is None:
             return tensor
@@ -105,51 +104,60 @@ class Trials:
         """Return whether a replay gives right results, with no stray store or changed input."""
         if replayed.stray_stores:
             return False
-        results = {name: self._after(replayed, x) for name, x in self._results.items()}
+        results = {name: self._after_replay(replayed, x) for name, x in self._results.items()}
         for (name, expected), wrong in zip(self._expected, self._wrong, strict=True):
             if results[name] is self._results[name]:
                 if wrong.any():
                     return False
             elif error_ratios(results[name][expected.piece], expected).max() > 1:
                 return False
-        if not all(same_bits(self._after(replayed, x), values) for x, values in self._inputs):
+        if not all(
+            same_bits(self._after_replay(replayed, x), values) for x, values in self._inputs
+        ):
             return False
         report, oracle = self.rerun.report, self.rerun.oracle
-        return not (
-            report and oracle and oracle.check([{**(report.results or {}), **results}])[0].faults
-        )
+        if not (report and oracle):
+            return True
+        return not oracle.check([{**(report.results or {}), **results}])[0].faults
 
     def passes_with(self, replacement: Replacement) -> bool:
+        """Return whether the case passes when it is replayed with this edit."""
         if (replayed := self._replay(replacement)) and replayed not in self._verdicts:
             self._verdicts[replayed] = self._passes(replayed)
         return bool(replayed and self._verdicts[replayed])
 
-    def effect_of(self, replacement: Replacement) -> Effect | None:
+    def effect_of(self, replacement: Replacement) -> EditEffect | None:
         """Return what an edit does to the results.
 
         Return None if the kernel cannot run with it, or if the case has no wrong element to compare
-        with. If the case has stray stores, `reach` only says whether the edit changes those.
+        with. If the case has stray stores, `share_of_wrong_changed` only says whether the edit
+        changes those.
         """
         if (replayed := self._replay(replacement)) is None:
             return None
         if self.recording.stray_stores:
-            return Effect(replayed.stray_stores != self.recording.stray_stores, 1.0, 0.0, False)
+            return EditEffect(replayed.stray_stores != self.recording.stray_stores, 1.0, 0.0, False)
         if not any(wrong.any() for wrong in self._wrong):
             return None
-        changes, errors, moved, spreads = [], [], [], False
+        changes, errors, changed_masks, spoils_right_result = [], [], [], False
         for (name, expected), wrong in zip(self._expected, self._wrong, strict=True):
             before = self._results[name][expected.piece].double()
-            after = self._after(replayed, self._results[name])[expected.piece].double()
+            after = self._after_replay(replayed, self._results[name])[expected.piece].double()
             scale = float(finite(expected.values.double()).abs().max()) or 1.0
             changes.append(finite(after - before).flatten() / scale)
             errors.append(finite(expected.values - before).flatten() / scale)
             is_same = (after == before) | (after.isnan() & before.isnan())
-            moved.append(~(is_same | ((after - before).abs() < expected.allowed / 4)).flatten())
-            spreads |= bool(moved[-1].any() and not wrong.any())
-        change, error, is_moved = map(torch.cat, (changes, errors, moved))
+            changed_masks.append(
+                ~(is_same | ((after - before).abs() < expected.allowed / 4)).flatten()
+            )
+            spoils_right_result |= bool(changed_masks[-1].any() and not wrong.any())
+        change, error, is_changed = map(torch.cat, (changes, errors, changed_masks))
         is_wrong = torch.cat([wrong.flatten() for wrong in self._wrong])
-        both = int((is_moved & is_wrong).sum())
+        wrong_and_changed = int((is_changed & is_wrong).sum())
         alignment = float((change @ error).abs() / (change.norm() * error.norm()).clamp(1e-300))
-        return Effect(
-            both / int(is_wrong.sum()), both / max(int(is_moved.sum()), 1), alignment, spreads
+        return EditEffect(
+            wrong_and_changed / int(is_wrong.sum()),
+            wrong_and_changed / max(int(is_changed.sum()), 1),
+            alignment,
+            spoils_right_result,
         )

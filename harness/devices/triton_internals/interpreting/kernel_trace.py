@@ -1,4 +1,4 @@
-"""The tape: a record of all that kernels do in the interpreter, each operation with its line.
+"""The kernel trace: a record of each operation that kernels do in the interpreter, with its line.
 
 `judging.locating` follows a wrong element back through this record to the line that caused it.
 """
@@ -29,7 +29,7 @@ FLOAT8S = {
 }
 
 _NOT_USERS = ("triton.", "harness.", "torch.", "contextlib", "functools")
-_MOST_OPERATIONS = 300_000
+_MAX_OPERATIONS = 300_000
 # These call a masked load or store, which is recorded in their place.
 _MADE_OF_MASKED_ACCESSES = (
     "create_load",
@@ -40,7 +40,7 @@ _MADE_OF_MASKED_ACCESSES = (
 
 
 class TooLongError(BaseException):
-    """The tape has run out of time, or has reached its largest number of operations."""
+    """The trace has run out of time, or has reached its largest number of operations."""
 
 
 class Line(NamedTuple):
@@ -57,7 +57,7 @@ class Line(NamedTuple):
 
 
 @dataclass(eq=False)
-class TapedLaunch:
+class TracedLaunch:
     """One launch of a kernel."""
 
     kernel: str
@@ -72,7 +72,7 @@ class Operation:
 
     name: str
     line: Line
-    launch: TapedLaunch
+    launch: TracedLaunch
     program: tuple[int, ...]
     inputs: list[Any]  # a `Value` for each tensor, and others as they are
     repeat: Callable[[], Any]  # does it again, on the same operands
@@ -119,18 +119,18 @@ def source_of(function: Callable[..., Any]) -> ast.FunctionDef:
     return definition
 
 
-class Tape(Scoped):
+class KernelTrace(Scoped):
     """Records what the interpreter does inside `recording()`.
 
     Parameters:
         deadline: The `time.thread_time()` after which an operation raises TooLongError.
     """
 
-    current: ClassVar["Tape | None"] = None
+    current: ClassVar["KernelTrace | None"] = None
 
     def __init__(self, deadline: float) -> None:
         self.operations: list[Operation] = []
-        self.launches: list[TapedLaunch] = []
+        self.launches: list[TracedLaunch] = []
         self.functions: dict[Callable[..., Any], None] = {}  # the user's kernels and helpers
         self.is_cut_short = False
         self._values: dict[int, tuple[Any, Value]] = {}  # by the id of a handle, which is kept
@@ -139,7 +139,7 @@ class Tape(Scoped):
 
     def note_launch(self, kernel: str, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         callers = list(users_lines(sys._getframe()))
-        self.launches.append(TapedLaunch(kernel, callers, grid, arguments))
+        self.launches.append(TracedLaunch(kernel, callers, grid, arguments))
 
     def note_function(self, function: Callable[..., Any]) -> None:
         """Record that a kernel or a `@triton.jit` helper has run, if it is the user's own."""
@@ -162,7 +162,7 @@ class Tape(Scoped):
 
         if self._is_inside_an_operation or not self.launches:
             return call()
-        if time.thread_time() > self._deadline or len(self.operations) > _MOST_OPERATIONS:
+        if time.thread_time() > self._deadline or len(self.operations) > _MAX_OPERATIONS:
             self.is_cut_short = True
             raise TooLongError
         line = next(users_lines(sys._getframe()))
