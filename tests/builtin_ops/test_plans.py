@@ -37,7 +37,7 @@ def test_every_plan_keeps_to_its_targets_limits(internals):
         targets, families, (1, 3, 70, 2**16), lengths, sizes, (False, True)
     ):
         layout = (outer_dim, not outer_dim, not outer_dim and length % 16 > 0)
-        problem = internals.plans.PreparedRowCase(family, rows, rows, length, *size, *layout)
+        problem = internals.plans.RowProblem(family, rows, rows, length, *size, *layout)
         _, plan = internals.plans.choose(problem, device, internals.tile_sizes.BUILT_IN)
         assert internals.plans.allows(plan, problem, device), (problem, device, plan)
 
@@ -287,9 +287,7 @@ def test_a_tile_fits_the_shared_memory_of_an_nvidia_gpu(internals, monkeypatch, 
     )
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
     target = internals.targets.target_of.__wrapped__(torch.device("cpu"))
-    transposed = internals.plans.PreparedRowCase(
-        "backward", 8192, 8192, 1024, 2, 4, True, False, False
-    )
+    transposed = internals.plans.RowProblem("backward", 8192, 8192, 1024, 2, 4, True, False, False)
     _, plan = internals.plans.choose(transposed, target, internals.tile_sizes.BUILT_IN)
     assert shared_bytes / 2 < 4 * plan.block_rows * plan.block_cols <= shared_bytes
     assert not target.chaining
