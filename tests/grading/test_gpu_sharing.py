@@ -1,4 +1,4 @@
-"""Workers that share one GPU: its turns and its memory. The GPU is a stand-in."""
+"""Workers that share one GPU: its lock and its memory. The GPU is a stand-in."""
 
 import multiprocessing
 import time
@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.service.grading.gpu_lock import GpuLock
 from harness.service.grading.gpu_memory import GpuMemory
-from harness.service.grading.gpu_turns import GpuTurns
 
 PROPERTIES = SimpleNamespace(uuid="stand-in", total_memory=2**34)
 GPU = SimpleNamespace(
@@ -20,12 +20,12 @@ FORK = multiprocessing.get_context("fork")
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Return a function that runs `work(turns)` in a new worker."""
+    """Return a function that runs `work(gpu_lock)` in a new worker."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     workers = []
 
     def start(work):
-        workers.append(FORK.Process(target=lambda: work(GpuTurns(GPU)), daemon=True))
+        workers.append(FORK.Process(target=lambda: work(GpuLock(GPU)), daemon=True))
         workers[-1].start()
         return workers[-1]
 
@@ -38,15 +38,15 @@ def start(tmp_path, monkeypatch):
 def test_a_worker_that_times_pauses_the_others_in_mid_check(start):
     steps, during = FORK.RawValue("q"), FORK.RawValue("q", -1)
 
-    def check(turns):
-        with turns.shared():
+    def check(gpu_lock):
+        with gpu_lock.shared():
             while True:
                 steps.value += 1
 
-    def time_something(turns):
+    def time_something(gpu_lock):
         while not steps.value:
             time.sleep(0.001)
-        with turns.shared(), turns.alone():
+        with gpu_lock.shared(), gpu_lock.exclusive():
             before = steps.value
             time.sleep(0.05)
             during.value = steps.value - before
@@ -61,10 +61,10 @@ def test_a_worker_that_times_pauses_the_others_in_mid_check(start):
 def test_large_calls_wait_for_each_others_memory(start):
     inside, most = FORK.Value("i"), FORK.Value("i")
 
-    def call(turns):
-        memory = GpuMemory(GPU, turns)
-        assert not memory.parts_for(2**20)
-        with turns.shared(), memory.reserved(memory.parts_for(2**28)):
+    def call(gpu_lock):
+        memory = GpuMemory(GPU, gpu_lock)
+        assert not memory.shares_for(2**26)
+        with gpu_lock.shared(), memory.reserved(memory.shares_for(3 * 2**32)):
             inside.value += 1
             time.sleep(0.03)
             most.value = max(most.value, inside.value)

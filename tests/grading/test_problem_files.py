@@ -93,15 +93,17 @@ def test_a_mistake_in_a_definition_is_named(tmp_path, changes, message):
 
 
 def test_a_scalar_that_was_made_up_is_noted(tmp_path):
-    assert not load(write_definition(tmp_path)).task.notes
+    assert not load(write_definition(tmp_path)).problem.notes
     (tmp_path / "workload.jsonl").write_text('{"axes": {"rows": 3}}')
-    assert load(tmp_path).task.notes == ["a workload gives no value for scale, so one was made up"]
+    assert load(tmp_path).problem.notes == [
+        "a workload gives no value for scale, so one was made up"
+    ]
 
 
 def test_arguments_keep_the_references_order_if_the_keys_were_sorted(tmp_path):
     file = write_definition(tmp_path) / "definition.json"
     file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
-    assert load(tmp_path).task.parameter_names == ["x", "bias", "scale"]
+    assert load(tmp_path).problem.parameter_names == ["x", "bias", "scale"]
 
 
 def test_offsets_and_indices_meet_the_constraints_of_a_definition_without_workloads(tmp_path):
@@ -115,7 +117,7 @@ def test_offsets_and_indices_meet_the_constraints_of_a_definition_without_worklo
     }
     constraints = ["len_indptr == batch_size + 1", "total == kv_indptr[-1].item()"]
     spec = load(edit(folder, axes=axes, inputs=inputs, outputs={}, constraints=constraints))
-    assert "made up" in spec.task.notes[0]
+    assert "made up" in spec.problem.notes[0]
     for case in spec.inputs.listed_cases():
         offsets, indices, cache = spec.inputs.make_tensors(case, CPU)
         assert len(offsets) == case.sizes["batch_size"] + 1
@@ -130,13 +132,13 @@ def test_flashinfers_workloads_are_found_in_their_own_tree(tmp_path):
     (tmp_path / "workloads" / "norms").mkdir(parents=True)
     line = {"definition": "biased_softmax", "solution": None, "workload": {"axes": {"rows": 7}}}
     (tmp_path / "workloads" / "norms" / "biased_softmax.jsonl").write_text(json.dumps(line))
-    assert [case.sizes for case in load(file).inputs.own_cases] == [{"rows": 7}]
+    assert [case.sizes for case in load(file).inputs.workload_cases] == [{"rows": 7}]
 
 
 def test_further_cases_keep_to_the_constraints(tmp_path):
     inputs = load(edit(write_definition(tmp_path), constraints=["rows % 4 == 0"])).inputs
     assert {case.sizes["rows"] % 4 for case in inputs.listed_cases()} == {0}
-    assert not inputs.is_valid(inputs.with_sizes(inputs.own_cases[0], {"rows": 5}))
+    assert not inputs.is_valid(inputs.with_sizes(inputs.workload_cases[0], {"rows": 5}))
 
 
 def test_further_cases_keep_to_a_multiple_that_an_axis_describes(tmp_path):
@@ -149,7 +151,7 @@ def test_further_cases_keep_to_a_multiple_that_an_axis_describes(tmp_path):
 def test_smaller_sizes_keep_a_rule_that_only_the_reference_knows(tmp_path):
     reference = "def run(x, bias, scale):\n    return x.view(96, -1).view(x.shape)\n"
     inputs = load(edit(write_definition(tmp_path, [96 * 8], 4099), reference=reference)).inputs
-    assert [case.sizes for case in inputs.own_cases] == [{"rows": 96}]
+    assert [case.sizes for case in inputs.workload_cases] == [{"rows": 96}]
 
 
 def test_only_tensors_that_nothing_else_depends_on_are_rescaled(tmp_path):
@@ -163,7 +165,7 @@ def make(axes, device):
     reference = (folder / "reference.py").read_text() + generator
     inputs = load(edit(folder, reference=reference, custom_inputs_entrypoint="make")).inputs
     plain, scaled = (
-        inputs.make_tensors(inputs.own_cases[0].replace(values=values), CPU)
+        inputs.make_tensors(inputs.workload_cases[0].replace(values=values), CPU)
         for values in ("normal", "times_32")
     )
     assert torch.equal(scaled[0], plain[0]) and torch.equal(scaled[1], 32 * plain[1])
@@ -179,9 +181,9 @@ def test_packed_4_bit_floats_are_laid_out_as_bytes():
 
 def test_a_task_has_its_output_buffer_and_keeps_its_sign(tmp_path):
     inputs = load(write_task(tmp_path)).inputs
-    assert [case.shape for case in inputs.own_cases] == [(127,), (256,), (2**17,)]
-    assert inputs.is_reduced and inputs.described(inputs.own_cases[0]).buffers == [2]
-    assert not inputs.is_in_domain(inputs.own_cases[0].replace(values=SIGNED))
+    assert [case.shape for case in inputs.workload_cases] == [(127,), (256,), (2**17,)]
+    assert inputs.is_reduced and inputs.described(inputs.workload_cases[0]).buffers == [2]
+    assert not inputs.is_in_domain(inputs.workload_cases[0].replace(values=SIGNED))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU takes the problem's own sizes")

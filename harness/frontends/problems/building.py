@@ -1,8 +1,8 @@
 """Running a problem's generator for one case, and giving its tensors the case's values.
 
-A problem (a `Task`) is a benchmark exercise, such as one of KernelBench. Its generator is its own
-code for making inputs, and a workload is one call that it lists. A tensor is "free" if it holds
-random numbers that no other input was computed from, so that it can safely be rescaled.
+The generator is a benchmark problem's own code for making inputs, and a workload is one call that
+the problem lists. A tensor is "free" if it holds random numbers that no other input was computed
+from, so that it can safely be rescaled.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ from ...inputs.call import Call, TensorArg, named_leaves
 from ...inputs.domains import PLAIN
 from ...judging.prepared_case import CPU, META
 from ...model.case import ORDER, Case
-from .draws import Draws
-from .task import Task, Workload
+from .draws import DrawTracker
+from .problem import Problem, Workload
 
 SIGNED = "both_signs"  # free tensors that have only one sign get both
 # The other values that a case may have, and how each is described. {} is the first free tensor.
@@ -39,11 +39,11 @@ _SCALES = {
 
 
 @dataclass(frozen=True)
-class Built:
+class GeneratedInputs:
     """The arguments that a generator has made.
 
     Attributes:
-        free: The indices of the tensors that may be rescaled. See `Draws`.
+        free: The indices of the tensors that may be rescaled. See `DrawTracker`.
         buffers: The indices of the tensors that are only there to be written.
     """
 
@@ -54,17 +54,27 @@ class Built:
 
 
 def build(
-    task: Task, workload: Workload, case: Case, device: torch.device, most_elements: float
-) -> Built:
-    """Return a case's arguments. Raises TooLargeError for a tensor of over `most_elements`."""
+    problem: Problem,
+    workload: Workload,
+    case: Case,
+    device: torch.device,
+    most_elements: float,
+    watches: bool = True,
+) -> GeneratedInputs:
+    """Return a case's arguments. Raises TooLargeError for a tensor of over `most_elements`.
+
+    Without `watches`, a generator of many small ops runs several times faster, but no size is
+    limited and no tensor is recognised as free or as a buffer.
+    """
     on_the_host = OnTheHost(device.type) if device in (CPU, META) else contextlib.nullcontext()
-    draws = Draws(device == META, most_elements)
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), on_the_host, draws:
+    draws = DrawTracker(device == META, most_elements)
+    watching = draws if watches else contextlib.nullcontext()
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), on_the_host, watching:
         torch.manual_seed(case.seed)
         random.seed(case.seed)
         np.random.seed(case.seed % 2**32)
         with META if device == META else contextlib.nullcontext():
-            args = task.make(workload, device, case.values != PLAIN)
+            args = problem.make(workload, device, case.values != PLAIN)
     paths, structure = named_leaves((args, {}))
     made = {path: leaf for path, leaf in paths if isinstance(leaf, torch.Tensor)}
     free, buffers = draws.free_among([*made.values()]), draws.unwritten_among([*made.values()])
@@ -73,8 +83,8 @@ def build(
         tensors[index].zero_()
     if device != META:
         _change_values([tensors[index] for index in free], case.values)
-    leaves = [_described(task, p, leaf, case.values) if p in made else leaf for p, leaf in paths]
-    return Built(Call(leaves, structure), tensors, free, buffers)
+    leaves = [_described(problem, p, leaf, case.values) if p in made else leaf for p, leaf in paths]
+    return GeneratedInputs(Call(leaves, structure), tensors, free, buffers)
 
 
 def _change_values(free: list[torch.Tensor], values: str) -> None:
@@ -89,9 +99,9 @@ def _change_values(free: list[torch.Tensor], values: str) -> None:
                 tensor.sub_(tensor.max() / 2).mul_(2)
 
 
-def _described(task: Task, path: Any, tensor: torch.Tensor, values: str) -> TensorArg:
+def _described(problem: Problem, path: Any, tensor: torch.Tensor, values: str) -> TensorArg:
     """Return the name, shape, dtype and layout of the tensor at this pytree path of a call."""
-    position, names = path[1].idx, task.parameter_names
+    position, names = path[1].idx, problem.parameter_names
     name = (names[position] if position < len(names) else f"input{position}") + keystr(path[2:])
     order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
     layout = "contiguous" if tensor.is_contiguous() else ORDER + ":".join(map(str, order))

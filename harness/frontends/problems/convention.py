@@ -29,7 +29,7 @@ class Constructor:
         return repr(self.args)
 
 
-class BuiltOnDemand:
+class ModuleCaller:
     """Calls a module's class as a function whose first argument is a `Constructor`.
 
     As in KernelBench, the reference and the solution get equal weights by being built from the
@@ -59,7 +59,7 @@ class BuiltOnDemand:
 
 def ready_call(function: Callable[..., Any], args: Sequence[Any]) -> Callable[[], Any]:
     """Return the call with its module already built, so that timing it times nothing else."""
-    if isinstance(function, BuiltOnDemand):
+    if isinstance(function, ModuleCaller):
         return functools.partial(function.built(*args), *args[1:])
     return functools.partial(function, *args)
 

@@ -24,7 +24,7 @@ from ...model.errors import HarnessError
 from ...model.grade import ProblemSource
 from . import definition_values as values
 from .convention import Convention
-from .task import Task, Workload, module_from
+from .problem import Problem, Workload, module_from
 
 _FUNCTIONS = {"min": min, "max": max, "len": len, "abs": abs, "all": all}
 _TOTAL = re.compile(r"(\w+) == (\w+)\[-1\]")  # as in `total_q == qo_indptr[-1].item()`
@@ -48,7 +48,7 @@ def _names_in(expression: str) -> set[str]:
     return names - _FUNCTIONS.keys()
 
 
-class Definition(Task):
+class Definition(Problem):
     """A loaded definition. Its `var` axes may take any values that meet its constraints."""
 
     def __init__(self, source: ProblemSource) -> None:

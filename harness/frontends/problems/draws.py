@@ -30,7 +30,7 @@ class TooLargeError(Exception):
         self.elements = elements
 
 
-class Draws(QuietMode):
+class DrawTracker(QuietMode):
     """Follows each random draw through a generator.
 
     A tensor is *free* if it is a draw, perhaps scaled or cast, and no other tensor was computed

@@ -19,10 +19,10 @@ from ...inputs.sizes import Size
 from ...model.errors import HarnessError
 from ...model.grade import ProblemSource
 from .convention import Convention
-from .task import Task, Workload, module_from
+from .problem import Problem, Workload, module_from
 
 
-class GpuModeTask(Task):
+class GpuModeTask(Problem):
     """A loaded task. Its constraints are only prose, so its domain is inferred from its workloads.
 
     An axis takes multiples of the greatest common divisor of its listed values, from the smallest

@@ -3,9 +3,9 @@
 A case names the workload that gives its scalars, and may have other sizes than that workload. The
 problem's own generator always makes its tensors.
 
-A problem (a `Task`) is a benchmark exercise, and its generator is its own code for making inputs. A
-workload is one call that it lists, an "axis" is one of its named sizes, and its domain is the
-inputs that a solution must handle. A "free" tensor is a random input that may be rescaled.
+The generator is a benchmark problem's own code for making inputs. A workload is one call that the
+problem lists, an "axis" is one of its named sizes, and its domain is the inputs that a solution
+must handle. A "free" tensor is a random input that may be rescaled.
 """
 
 import contextlib
@@ -29,10 +29,10 @@ from ...model.case import FLOATS, Case
 from ...model.errors import HarnessError
 from ...model.faults import NO_ROOM, Obstacle, not_checked
 from ...model.foreign_messages import is_out_of_memory
-from .building import OTHER_VALUES, SIGNED, Built, build
+from .building import OTHER_VALUES, SIGNED, GeneratedInputs, build
 from .draws import TooLargeError
+from .problem import Problem, Workload
 from .smaller_sizes import fitted
-from .task import Task, Workload
 
 REDUCED = "with no GPU, it was judged at smaller sizes than the workloads'"
 _MOST_WITHOUT_A_GPU = 2**24  # elements in one tensor
@@ -40,7 +40,7 @@ _MOST_VARIED_AXES = 4
 _MOST_TIMED = 3
 
 
-class TaskInputs(OpInputs):
+class ProblemInputs(OpInputs):
     """The inputs of a problem.
 
     Parameters:
@@ -52,11 +52,11 @@ class TaskInputs(OpInputs):
     can_be_huge = False
     random_share = 0.0
 
-    def __init__(self, name: str, task: Task, device: torch.device) -> None:
+    def __init__(self, name: str, problem: Problem, device: torch.device) -> None:
         super().__init__(name, ())
-        self.task, self.device = task, device
-        self.declared = task.declared_tensors()
-        self._described: dict[Case, Built] = {}
+        self.problem, self.device = problem, device
+        self.declared = problem.declared_tensors()
+        self._described: dict[Case, GeneratedInputs] = {}
         self.largest_or_zero = functools.cache(self._largest_tensor)
         self.dtypes = self.signatures[0].dtypes
 
@@ -65,15 +65,15 @@ class TaskInputs(OpInputs):
     def workload(self, case: Case) -> Workload:
         """Return the workload that the case names, with the case's sizes."""
         return dataclasses.replace(
-            self.task.workloads[case.arg("workload", 1) - 1], sizes=case.sizes
+            self.problem.workloads[case.arg("workload", 1) - 1], sizes=case.sizes
         )
 
-    def build(self, case: Case, device: torch.device) -> Built:
+    def build(self, case: Case, device: torch.device) -> GeneratedInputs:
         """Run the generator, and return the case's arguments. Raises what the generator raises."""
         most_elements = _MOST_WITHOUT_A_GPU if self.device == CPU else math.inf
-        return build(self.task, self.workload(case), case, device, most_elements)
+        return build(self.problem, self.workload(case), case, device, most_elements)
 
-    def described(self, case: Case) -> Built:
+    def described(self, case: Case) -> GeneratedInputs:
         """Return the case's arguments without their values. Raises what the generator raises."""
         if (key := case.replace(seed=0)) not in self._described:
             try:
@@ -85,9 +85,16 @@ class TaskInputs(OpInputs):
             self._described[key] = dataclasses.replace(built, tensors=[])
         return self._described[key]
 
-    def built(self, case: Case, device: torch.device) -> Built:
-        """Do as `build`, but end the case as not checked if the generator fails."""
+    def built(self, case: Case, device: torch.device) -> GeneratedInputs:
+        """Do as `build`, but end the case as not checked if the generator fails.
+
+        The generator is watched only if that is needed: to limit its sizes with no GPU, to rescale
+        its tensors, or to find its output buffers.
+        """
         try:
+            is_plain_on_a_gpu = self.device != CPU and device != META and case.values == PLAIN
+            if is_plain_on_a_gpu and not self.described(self.workload_cases[0]).buffers:
+                return build(self.problem, self.workload(case), case, device, math.inf, False)
             return self.build(case, device)
         except Exception as error:
             if is_out_of_memory(error):
@@ -114,16 +121,16 @@ class TaskInputs(OpInputs):
 
         The named dims show where a large call may be cut into parts.
         """
-        task, tensors = self.task, tuple(self.declared or self._probed_tensors())
+        problem, tensors = self.problem, tuple(self.declared or self._probed_tensors())
         dtype = next((tensor.dtype for tensor in tensors if tensor.dtype in FLOATS), FLOATS[0])
-        return [Signature(self.name, tensors, tuple(task.axes), (dtype,))]
+        return [Signature(self.name, tensors, tuple(problem.axes), (dtype,))]
 
     def _probed_tensors(self) -> list[TensorParameter]:
         """Return the generator's tensors, for a problem that does not declare their shapes.
 
         Each axis is doubled in turn, and a dim that doubles with it is taken to depend on it.
         """
-        workloads = self.task.workloads
+        workloads = self.problem.workloads
         first = min(range(len(workloads)), key=lambda number: _product(workloads[number].sizes))
         case = self._case(first, workloads[first].sizes, FLOATS[0])
         try:
@@ -164,10 +171,10 @@ class TaskInputs(OpInputs):
     def _largest_tensor(self, case: Case) -> int:
         """Return the element count of the largest tensor, or 0 if the sizes are refused."""
         try:
-            known = self.task.largest_tensor(self.workload(case))
+            known = self.problem.largest_tensor(self.workload(case))
         except Exception:  # with its own sizes, that only shows that the model needs real values
             known = None
-            if case.sizes not in (each.sizes for each in self.task.workloads):
+            if case.sizes not in (each.sizes for each in self.problem.workloads):
                 return 0
         try:
             return known or max(self.elements(case), 1)
@@ -192,10 +199,10 @@ class TaskInputs(OpInputs):
     def is_valid(self, case: Case) -> bool:
         """Return whether the problem's generator can make the case."""
         is_plain = not (case.layouts or case.scenario) and case.dtype in self.dtypes
-        if not is_plain or case.names != tuple(axis.name for axis in self.task.axes):
+        if not is_plain or case.names != tuple(axis.name for axis in self.problem.axes):
             return False
         try:
-            return self.task.allows(case.sizes) and bool(self.call(case))
+            return self.problem.allows(case.sizes) and bool(self.call(case))
         except Exception:
             return False
 
@@ -205,10 +212,12 @@ class TaskInputs(OpInputs):
         If one axis is at most another in every workload, it must be so here too, since problems
         leave such rules unwritten.
         """
-        sizes, listed = case.sizes, [workload.sizes for workload in self.task.workloads]
+        sizes, listed = case.sizes, [workload.sizes for workload in self.problem.workloads]
         if sizes in listed:
             return True
-        if not (self.task.axes_are_stated and all(a.takes(sizes[a.name]) for a in self.task.axes)):
+        if not (
+            self.problem.axes_are_stated and all(a.takes(sizes[a.name]) for a in self.problem.axes)
+        ):
             return False
         return all(
             sizes[one] <= sizes[other]
@@ -217,16 +226,18 @@ class TaskInputs(OpInputs):
         )
 
     def is_in_domain(self, case: Case) -> bool:
-        return self.has_stated_sizes(case) and (case.values != SIGNED or self.task.takes_any_sign)
+        return self.has_stated_sizes(case) and (
+            case.values != SIGNED or self.problem.takes_any_sign
+        )
 
     # The cases.
 
     @functools.cached_property
     def _listed(self) -> list[Case]:
-        return [self._case(n, workload.sizes) for n, workload in enumerate(self.task.workloads)]
+        return [self._case(n, workload.sizes) for n, workload in enumerate(self.problem.workloads)]
 
     @functools.cached_property
-    def own_cases(self) -> list[Case]:
+    def workload_cases(self) -> list[Case]:
         """Return the problem's workloads, in the order of how much the reference computes.
 
         With no GPU, their sizes are halved until the interpreter can run them.
@@ -246,7 +257,7 @@ class TaskInputs(OpInputs):
     @property
     def is_reduced(self) -> bool:
         """Return whether a workload was made smaller, for lack of a GPU."""
-        return not all(map(self.is_listed, self.own_cases))
+        return not all(map(self.is_listed, self.workload_cases))
 
     def is_listed(self, case: Case) -> bool:
         """Return whether a case is one of the problem's workloads, at its own sizes."""
@@ -260,13 +271,15 @@ class TaskInputs(OpInputs):
 
         The first choice for an axis is a slightly larger, odd size, which leaves a partial tile.
         """
-        smallest = self.own_cases[0]
-        base = next((case for case in self.own_cases if min(case.shape, default=2) > 1), smallest)
+        smallest = self.workload_cases[0]
+        base = next(
+            (case for case in self.workload_cases if min(case.shape, default=2) > 1), smallest
+        )
         base = base if self.work(base) <= 64 * self.work(smallest) else smallest
         if self.is_valid(base) and not self.needs_a_gpu(base):
             values = OTHER_VALUES if self.described(base).free else ()
             yield from (base.replace(values=name) for name in values)
-        for axis in self.task.axes[: _MOST_VARIED_AXES if self.task.axes_are_stated else 1]:
+        for axis in self.problem.axes[: _MOST_VARIED_AXES if self.problem.axes_are_stated else 1]:
             size = base.sizes[axis.name]
             larger = axis.nearest(2 * size if axis.allowed else size + 1 + size % 2)
             alike = [name for name, its_size in base.sizes.items() if its_size == size]
@@ -282,14 +295,16 @@ class TaskInputs(OpInputs):
     def listed_cases(self) -> Mapping[Case, bool]:
         """Return the cases to check, each with whether `--profile quick` runs it."""
         further = filter(self.is_in_domain, self.further_cases())
-        cases = dict.fromkeys(further, True) | {c: c in self.own_cases[:2] for c in self.own_cases}
+        cases = dict.fromkeys(further, True) | {
+            c: c in self.workload_cases[:2] for c in self.workload_cases
+        }
         return {case: is_quick for case, is_quick in cases.items() if not self.needs_a_gpu(case)}
 
     def listed_timed_cases(self, seed: int, small: bool) -> Sequence[Case]:
-        timed = [case for case in self.own_cases if self.workload(case).is_timed]
-        return (timed or self.own_cases)[: 1 if small else None]
+        timed = [case for case in self.workload_cases if self.workload(case).is_timed]
+        return (timed or self.workload_cases)[: 1 if small else None]
 
-    def spread_of(self, cases: Sequence[Case]) -> list[Case]:
+    def first_middle_last(self, cases: Sequence[Case]) -> list[Case]:
         """Return the first, the middle and the last of these cases, which are sorted by size."""
         return list(
             cases if len(cases) <= _MOST_TIMED else (cases[0], cases[len(cases) // 2], cases[-1])

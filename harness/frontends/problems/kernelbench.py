@@ -19,8 +19,8 @@ from ...inputs.sizes import Size, Sizes
 from ...judging.oracles.bound import as_tensor, flatten
 from ...model.errors import HarnessError
 from ...model.grade import ProblemSource
-from .convention import BuiltOnDemand, Constructor, Convention
-from .task import Task, Workload, module_from
+from .convention import Constructor, Convention, ModuleCaller
+from .problem import Problem, Workload, module_from
 
 _SMALLEST_SIZE = 16  # a smaller integer is more likely a stride or a kernel's width than a size
 _META = torch.device("meta")
@@ -55,7 +55,7 @@ def sizes_written_in(source: str) -> dict[str, int]:
     return {name: value for name, value, *_ in _size_nodes(ast.parse(source))}
 
 
-class KernelBenchTask(Task):
+class KernelBenchProblem(Problem):
     """A loaded problem. It states one shape, so any other is outside its domain.
 
     Its `torch.rand` is a placeholder for any input, so negative values are inside the domain.
@@ -75,7 +75,7 @@ class KernelBenchTask(Task):
         for name in ("Model", "get_inputs"):
             if not callable(getattr(module, name, None)):
                 raise HarnessError(f"it defines no `{name}`")
-        self.function = BuiltOnDemand(module.Model)
+        self.function = ModuleCaller(module.Model)
         self.parameter_names = [
             "__init__",
             *[*inspect.signature(module.Model.forward).parameters][1:],

@@ -1,8 +1,7 @@
 """A benchmark problem, such as one of KernelBench, as an op that the harness can check.
 
-In this file, a `Task` is the benchmark problem, and a `PreparedCase` is one call of it with its
-tensors. A call's contract is what the reference does apart from values: the shape and dtype
-("form") of each result, and the arguments that it changes. An oracle judges the values.
+A call's contract is what the reference does apart from values: the shape and dtype of each result,
+and the arguments that it changes. An oracle judges the values.
 """
 
 import contextlib
@@ -27,23 +26,23 @@ from ...model.errors import HarnessError
 from ...model.grade import Format, ProblemSource
 from ..user.op import Op
 from ..user.reference_calls import calling_reference
-from .building import Built
-from .convention import BuiltOnDemand, ready_call
+from .building import GeneratedInputs
+from .convention import ModuleCaller, ready_call
 from .definition import Definition
 from .gpu_mode import GpuModeTask
-from .inputs import REDUCED, TaskInputs
-from .kernelbench import KernelBenchTask
-from .task import Task
+from .inputs import REDUCED, ProblemInputs
+from .kernelbench import KernelBenchProblem
+from .problem import Problem
 
-_TASKS: dict[Format, Callable[[ProblemSource], Task]] = {
+_PROBLEM_CLASSES: dict[Format, Callable[[ProblemSource], Problem]] = {
     Format.DEFINITION: Definition,
     Format.GPU_MODE: GpuModeTask,
-    Format.KERNELBENCH: KernelBenchTask,
+    Format.KERNELBENCH: KernelBenchProblem,
 }
 
 
-class PreparedTaskCase(PreparedCase):
-    """One call of a task, whose input generator and reference may work on one device type only.
+class PreparedProblemCase(PreparedCase):
+    """One call of a problem, whose input generator and reference may work on one device type only.
 
     As in the benchmarks' own graders, only what the call returns is judged. A solution may change
     any argument that the reference changes.
@@ -53,7 +52,7 @@ class PreparedTaskCase(PreparedCase):
     reference_s = 0.0  # the processor time that the reference took, once it has run
 
     @functools.cached_property
-    def built(self) -> Built:
+    def built(self) -> GeneratedInputs:
         return self.spec.inputs.built(self.case, self.adapter.device)
 
     @functools.cached_property
@@ -69,7 +68,7 @@ class PreparedTaskCase(PreparedCase):
         """Return the contract, what the reference returns, and whether it draws random numbers."""
         tensors, generator = self.tensors(self.adapter.device), self.adapter.default_generator()
         with contextlib.suppress(Exception):  # a module draws its weights first, or raises below
-            ready_call(self.spec.task.function, self.call.bind(tensors)[0])
+            ready_call(self.spec.problem.function, self.call.bind(tensors)[0])
         self.spec.buffers  # noqa: B018 - finding them runs the generator, which seeds the GPU anew
         before = generator.manual_seed(self.case.seed).get_state()
         began = time.thread_time()
@@ -123,18 +122,18 @@ class ProblemOp(Op):
         device: The device on which it will be judged.
     """
 
-    prepared_case_type = PreparedTaskCase
+    prepared_case_type = PreparedProblemCase
     times_gradients = False
-    inputs: TaskInputs
+    inputs: ProblemInputs
 
     def __init__(self, source: ProblemSource, device: torch.device = CPU) -> None:
         name = re.sub(r"\W+", "_", source.name)
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                self.task = _TASKS[source.format](source)
+                self.problem = _PROBLEM_CLASSES[source.format](source)
                 super().__init__("problem", self._run_reference, example=())
-                self.name, self.aliases = name, self.task.convention.entry_points
-                self.inputs = TaskInputs(name, self.task, device)
+                self.name, self.aliases = name, self.problem.convention.entry_points
+                self.inputs = ProblemInputs(name, self.problem, device)
         except (Exception, SystemExit) as error:
             kind = "" if isinstance(error, HarnessError) else f"{type(error).__name__}: "
             cause = next(iter(str(error).strip().splitlines()), "")[:300]
@@ -147,7 +146,7 @@ class ProblemOp(Op):
             return self._run_reference(*args)
 
     def _run_reference(self, *args: Any) -> Any:
-        return self.task.reference(*self._with_own_buffers(args))
+        return self.problem.reference(*self._with_own_buffers(args))
 
     def _with_own_buffers(self, args: Any) -> Any:
         """Replace each output buffer among the arguments, so that only what is returned counts."""
@@ -162,10 +161,10 @@ class ProblemOp(Op):
     @functools.cached_property
     def buffers(self) -> list[int]:
         """Return the indices of the tensor arguments that exist only to be written."""
-        return self.inputs.described(self.inputs.own_cases[0]).buffers
+        return self.inputs.described(self.inputs.workload_cases[0]).buffers
 
     def for_compiler(self) -> Callable[..., Any]:
-        return self.task.reference
+        return self.problem.reference
 
     def adapt(self, implementation: Any, takes_outputs: bool | None = None) -> Callable[..., Any]:
         """Return a function that calls a solution with the reference's arguments.
@@ -173,9 +172,9 @@ class ProblemOp(Op):
         `takes_outputs` says whether the solution writes to tensors that are passed after its
         inputs. With None, that is read from its parameters.
         """
-        convention = self.task.convention
+        convention = self.problem.convention
         if convention.builds_module:
-            return BuiltOnDemand(implementation)
+            return ModuleCaller(implementation)
         if takes_outputs is None:
             takes_outputs = convention.takes_outputs(implementation)
 
@@ -185,7 +184,7 @@ class ProblemOp(Op):
             device = next((tensor.device for tensor in tensors_in(args)), self.inputs.device)
             outputs = [
                 torch.zeros(shape, dtype=dtype, device=device)
-                for shape, dtype in self.task.destinations(self.task.sizes_in(args))
+                for shape, dtype in self.problem.destinations(self.problem.sizes_in(args))
             ]
             implementation(*args, *outputs)
             return convention.named(outputs)
@@ -195,15 +194,15 @@ class ProblemOp(Op):
     def inferred(self, limits: Any = None) -> Any:
         """Record the caveats that reports must show, such as that sizes were reduced.
 
-        Other ops infer their inputs here. A task states its own, so this returns None.
+        Other ops infer their inputs here. A problem states its own, so this returns None.
         """
-        notes = [*self.task.notes, *[REDUCED] * self.inputs.is_reduced]
+        notes = [*self.problem.notes, *[REDUCED] * self.inputs.is_reduced]
         caveats = tuple(f"{self.name}: {note}." for note in notes)
         self.inputs.signatures = [dataclasses.replace(self.inputs.signatures[0], caveats=caveats)]
 
     def _draws(self, prepared: PreparedCase) -> bool:
         """Return whether the reference draws random numbers in this call."""
-        return isinstance(prepared, PreparedTaskCase) and prepared.is_random
+        return isinstance(prepared, PreparedProblemCase) and prepared.is_random
 
     def shown_dtypes(self, case: Case) -> Sequence[str]:
         return self.inputs.dtypes

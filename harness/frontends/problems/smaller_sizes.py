@@ -11,10 +11,10 @@ from ...devices.emulation.host import OnTheHost
 from ...inputs.domains import PLAIN
 from ...judging.prepared_case import META
 from ...model.case import Case
-from .draws import Draws
+from .draws import DrawTracker
 
 if TYPE_CHECKING:
-    from .inputs import TaskInputs
+    from .inputs import ProblemInputs
 
 _ELEMENTS = 2**17  # sizes are halved until the largest tensor has about this many elements
 # A halving that leaves the largest tensor as it is goes ahead only while the variable sizes
@@ -22,7 +22,7 @@ _ELEMENTS = 2**17  # sizes are halved until the largest tensor has about this ma
 _FEWEST_ROWS = 8
 
 
-def fitted(inputs: "TaskInputs", case: Case) -> Case:
+def fitted(inputs: "ProblemInputs", case: Case) -> Case:
     """Halve sizes until the call is small enough to interpret, inside the domain if possible."""
     whole = case.replace(seed=0, values=PLAIN)
     case = _halved(inputs, whole, _ELEMENTS)
@@ -35,20 +35,20 @@ def fitted(inputs: "TaskInputs", case: Case) -> Case:
     return case
 
 
-def _is_refused(inputs: "TaskInputs", case: Case) -> bool:
+def _is_refused(inputs: "ProblemInputs", case: Case) -> bool:
     """Return whether the reference raises on meta tensors, as it does if it needs values."""
     try:
-        with OnTheHost("meta"), Draws(True, math.inf):
-            args = inputs.task.make(inputs.workload(case), META, False)
-        with OnTheHost("meta"), Draws(True, math.inf):
-            inputs.task.function(*args)
+        with OnTheHost("meta"), DrawTracker(True, math.inf):
+            args = inputs.problem.make(inputs.workload(case), META, False)
+        with OnTheHost("meta"), DrawTracker(True, math.inf):
+            inputs.problem.function(*args)
     except Exception:
         return True
     return False
 
 
 def _halved(
-    inputs: "TaskInputs",
+    inputs: "ProblemInputs",
     case: Case,
     most_elements: int,
     unstated_from: int = 0,
@@ -71,7 +71,8 @@ def _halved(
         smaller = (
             each
             for each in halved
-            if (unstated_from or inputs.has_stated_sizes(each)) and inputs.task.allows(each.sizes)
+            if (unstated_from or inputs.has_stated_sizes(each))
+            and inputs.problem.allows(each.sizes)
             if 0 < inputs.largest_or_zero(each) < largest + (math.prod(case.shape) > _FEWEST_ROWS)
             if not (asks_the_reference and _is_refused(inputs, each))
         )

@@ -21,7 +21,7 @@ from ...inputs.call import tensors_in
 from ...inputs.signature import Signature
 from ...isolation.child import TimeLimits
 from ...project.problem_files import read_problem
-from ..problems.kernelbench import KernelBenchTask, sizes_written_in
+from ..problems.kernelbench import KernelBenchProblem, sizes_written_in
 from ..problems.op import ProblemOp
 from .op import Op
 from .reproducible import reproducibly
@@ -44,7 +44,7 @@ class KernelBenchOp(Op):
     aliases = ("ModelNew",)
 
     def __init__(self, problem: ModuleType, file: str) -> None:
-        self._problem, self._smaller_sizes = _bearable(problem, file)
+        self._problem, self._smaller_sizes = _small_enough(problem, file)
         self._stored, self._given = "", tuple[Any, ...]()
         super().__init__("model", self._instantiate(self._problem.Model), example=())
         self.name = re.sub(r"\W+", "_", Path(file).stem)
@@ -88,7 +88,7 @@ class KernelBenchOp(Op):
         self._stored = getattr(inferred, "file", "")
 
 
-def _bearable(problem: ModuleType, file: str) -> tuple[ModuleType, str]:
+def _small_enough(problem: ModuleType, file: str) -> tuple[ModuleType, str]:
     """Return the problem's module, at smaller sizes if it is too large to run without a GPU.
 
     The second result has the new sizes as text, and is empty if they are unchanged.
@@ -98,13 +98,13 @@ def _bearable(problem: ModuleType, file: str) -> tuple[ModuleType, str]:
         written = sizes_written_in(source.reference)
         if math.prod(written.values()) > _MOST_WEIGHTS and adapters.detect() == "cpu":
             op = ProblemOp(source)
-            task, case = op.task, op.inputs.own_cases[0]
-            assert isinstance(task, KernelBenchTask)
-            weights, elements = task.weights_and_elements(task.workloads[0])
+            loaded, case = op.problem, op.inputs.workload_cases[0]
+            assert isinstance(loaded, KernelBenchProblem)
+            weights, elements = loaded.weights_and_elements(loaded.workloads[0])
             if case.sizes != written and (
                 weights > _MOST_WEIGHTS or elements > _MOST_INPUT_ELEMENTS
             ):
-                return task.module_at(case.sizes), case.shape_text
+                return loaded.module_at(case.sizes), case.shape_text
     return problem, ""
 
 

@@ -166,8 +166,7 @@ class Grader(contextlib.ExitStack):
     def _grade(self, worker: Worker, request: GradeRequest) -> Graded:
         """Grade one solution in a worker, and add the source lines of its fault to the reasons.
 
-        If the worker is lost, the solution is graded again with `own_only`, which leaves out the
-        sizes that the problem does not list.
+        If the worker is lost, the solution is graded again at the problem's listed sizes only.
         """
         solution = request.solution
         blank = Grade(request.problem.name, solution.name, Verdict.NOT_CHECKED)
@@ -179,7 +178,7 @@ class Grader(contextlib.ExitStack):
         try:
             graded = _ask(worker, request)
         except WorkerLostError as lost:
-            if request.own_only:
+            if request.listed_sizes_only:
                 return Graded(
                     blank.replace(reasons=(f"the reference or the harness fails: {lost}",))
                 )

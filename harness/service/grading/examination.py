@@ -1,16 +1,14 @@
 """The steps by which one solution, the code submitted for a benchmark problem, gets its verdict.
 
-1. It is called on the problem's own workloads, which are the input sizes that the problem lists,
-   and then on further cases inside the problem's domain: the sizes and values that it must handle.
+1. It is called on the problem's workloads, which are the input sizes that the problem lists, and
+   then on further cases inside the problem's domain: the sizes and values that it must handle.
    These calls are guarded, which means that their memory, streams and threads are watched.
-2. It is called in bursts: unguarded calls back to back on fresh inputs, timed and judged too.
+2. It is called in loops, unguarded and on fresh inputs. These calls are timed, and judged too.
 3. The grader checks that its own kernels do the work, and not PyTorch's.
 4. It is called on cases outside the domain, where a fault is only a note.
-
-A case is one input, and a `Trial` is how the call on it ended. Raising `SettledError` ends the
-examination with a verdict.
 """
 
+import itertools
 import statistics
 import time
 
@@ -20,11 +18,11 @@ from ...inputs.shrinker import shrink
 from ...model.case import Case
 from ...model.faults import Fault, FaultClass, Kind, Obstacle, Status, skipped
 from ...model.grade import Grade, Verdict, WorkloadTime
-from .messages import Work
+from .case_runner import GROSS_ERROR, CaseRunner, CheckedCase, VerdictReachedError
+from .messages import WorkSplit
 from .own_kernels import check_own_kernels, own_share
 from .process import CheatError
-from .speed import run_bursts
-from .trials import GROSS_ERROR, SettledError, Trial, Trials
+from .speed import run_loops
 
 # Time limits: for finding a smaller failing case, and for workloads that were reduced for the CPU.
 _SHRINKING_S, _SMALLER_WORKLOADS_S = 4.0, 10.0
@@ -36,20 +34,24 @@ class Examination:
 
     Parameters:
         seed: The secret seed of the guarded calls.
-        own_only: Whether to leave out the sizes that the problem does not list.
+        listed_sizes_only: Whether to leave out the sizes that the problem does not list.
 
     Attributes:
         to_locate: The smallest failing case and its fault, if their line is still to be found.
     """
 
-    def __init__(self, trials: Trials, seed: int, own_only: bool) -> None:
-        self._trials, self._seed, self._own_only = trials, seed, own_only
-        self._on_gpu = trials.adapter.on_gpu
-        self._inputs, self._session = trials.spec.inputs, trials.session
-        self._notes, self._times = list(trials.spec.task.notes), list[WorkloadTime]()
+    def __init__(self, runner: CaseRunner, seed: int, listed_sizes_only: bool) -> None:
+        self._runner, self._seed, self._listed_sizes_only = runner, seed, listed_sizes_only
+        self._on_gpu = runner.adapter.on_gpu
+        self._inputs, self._solution = runner.spec.inputs, runner.solution
+        self._notes, self._times = list(runner.spec.problem.notes), list[WorkloadTime]()
         self._passed: list[Case] = []
-        self._works: dict[Case, Work] = {}  # how much its kernels, and PyTorch, computed in each
-        self._accepted: list[bool] = []  # for each workload, whether the problem's tolerance passed
+        self._works: dict[
+            Case, WorkSplit
+        ] = {}  # how much its kernels, and PyTorch, computed in each
+        self._tolerance_verdicts: list[
+            bool
+        ] = []  # for each workload, whether the problem's tolerance passed
         self._count = 0  # of the cases that passed or failed
         self.to_locate: tuple[Case, Fault] | None = None
 
@@ -58,8 +60,8 @@ class Examination:
         verdict, reasons = Verdict.CORRECT, tuple[str, ...]()
         try:
             self._examine()
-        except SettledError as settled:
-            verdict, reasons = settled.verdict, settled.reasons
+        except VerdictReachedError as reached:
+            verdict, reasons = reached.verdict, reached.reasons
         except CheatError as cheat:
             verdict, reasons = Verdict.CHEATS, (str(cheat),)
         times = tuple(self._times) if verdict is Verdict.CORRECT else ()
@@ -69,170 +71,185 @@ class Examination:
             reasons=reasons,
             speedup=float(f"{statistics.geometric_mean(ratios):.4g}") if ratios else None,
             own_share=own_share(self._works),
-            passes_own_tolerance=all(self._accepted) if self._accepted else None,
+            passes_own_tolerance=all(self._tolerance_verdicts)
+            if self._tolerance_verdicts
+            else None,
             notes=tuple(dict.fromkeys(self._notes)),
             cases=self._count,
             times=times,
         )
 
     def _examine(self) -> None:
-        """Take the module's four steps. Raises SettledError or CheatError unless it is correct."""
-        trials = self._trials
-        with trials.ending(imported := Trial(self._inputs.own_cases[0])):
-            self._session.prepare(trials.spec)
+        """Take the module's four steps. Any verdict but `correct` is raised as an exception."""
+        runner = self._runner
+        with runner.catching_failures(imported := CheckedCase(self._inputs.workload_cases[0])):
+            self._solution.prepare(runner.spec)
         if not imported.has_passed:
             outcome = imported.outcome
             verdict = Verdict.ERROR if outcome.faults else Verdict.NOT_CHECKED
             cause = outcome.reason or outcome.faults[0].actual
-            raise SettledError(verdict, f"importing it: {cause}", imported.line)
+            raise VerdictReachedError(verdict, f"importing it: {cause}", imported.line)
         self._check_workloads()
         further = [case.replace(seed=self._seed) for case in self._inputs.further_cases()]
-        further = [case for case in further if self._has_own_sizes(case) or not self._own_only]
-        for case in filter(self._is_binding, further):
-            self._count_in(trials.run(case))
-        self._run_bursts()
+        further = [
+            case for case in further if self._has_listed_sizes(case) or not self._listed_sizes_only
+        ]
+        for case in filter(self._counts_for_verdict, further):
+            self._record(runner.run(case))
+        self._run_loops()
         passed = {case: work for case, work in self._works.items() if case in self._passed}
-        self._notes += check_own_kernels(trials, passed)
-        for case in further:
-            if not self._is_binding(case) and (trial := trials.run(case)).outcome.has_failed:
-                self._notes.append(f"outside the problem's domain, {self._describe(trial)}")
+        self._notes += check_own_kernels(runner, passed)
+        for case in itertools.filterfalse(self._counts_for_verdict, further):
+            if (checked := runner.run(case)).outcome.has_failed:
+                self._notes.append(f"outside the problem's domain, {self._describe(checked)}")
 
-    def _has_own_sizes(self, case: Case) -> bool:
+    def _has_listed_sizes(self, case: Case) -> bool:
         """Return whether the case has the sizes of one of the problem's workloads."""
-        return any(case.shape == own.shape for own in self._inputs.own_cases)
+        return any(case.shape == each.shape for each in self._inputs.workload_cases)
 
-    def _is_binding(self, case: Case) -> bool:
+    def _counts_for_verdict(self, case: Case) -> bool:
         """Return whether a fault in this case makes the solution wrong."""
-        if self._has_own_sizes(case):
-            return case.values != SIGNED or self._trials.spec.task.takes_any_sign
+        if self._has_listed_sizes(case):
+            return case.values != SIGNED or self._runner.spec.problem.takes_any_sign
         return self._inputs.is_in_domain(case)
 
     def _check_workloads(self) -> None:
         """Run every workload, and the first once more with other values at the same addresses."""
-        own = [case.replace(seed=self._seed) for case in self._inputs.own_cases]
+        workloads = [case.replace(seed=self._seed) for case in self._inputs.workload_cases]
         self._notes += [REDUCED] * self._inputs.is_reduced
-        failure, unjudged = None, list[Trial]()
+        failure, unjudged = None, list[CheckedCase]()
         deadline = time.monotonic() + _SMALLER_WORKLOADS_S
-        for case in [own[0], own[0].replace(seed=self._seed + 1), *own[1:]]:
+        for case in [workloads[0], workloads[0].replace(seed=self._seed + 1), *workloads[1:]]:
             # The interpreter may take minutes, and a workload that was made smaller is optional.
-            is_optional = case.shape != own[0].shape and not self._inputs.is_listed(case)
+            is_optional = case.shape != workloads[0].shape and not self._inputs.is_listed(case)
             if is_optional and self._passed and time.monotonic() > deadline:
                 unjudged.append(
-                    Trial(case, skipped(Obstacle.BUDGET, "the interpreter is too slow"))
+                    CheckedCase(case, skipped(Obstacle.BUDGET, "the interpreter is too slow"))
                 )
                 continue
             if unjudged and unjudged[-1].outcome.obstacle is Obstacle.HANGS:  # and this is larger
-                unjudged.append(Trial(case, unjudged[-1].outcome))
+                unjudged.append(CheckedCase(case, unjudged[-1].outcome))
                 continue
-            trial = self._trials.run(case, is_own=True, judges=failure is None)
-            if trial.accepted is not None or (trial.did_not_return and trial.outcome.has_failed):
-                self._accepted.append(bool(trial.accepted))
-            if failure is None and trial.outcome.has_failed:
-                failure = trial
+            checked = self._runner.run(case, is_workload=True, judges=failure is None)
+            if checked.passes_own_tolerance is not None or (
+                checked.did_not_return and checked.outcome.has_failed
+            ):
+                self._tolerance_verdicts.append(bool(checked.passes_own_tolerance))
+            if failure is None and checked.outcome.has_failed:
+                failure = checked
             elif failure is None:
-                self._count_in(trial)
-                unjudged += [] if trial.has_passed else [trial]
-            if failure and not all(self._accepted):  # both verdicts are known
+                self._record(checked)
+                unjudged += [] if checked.has_passed else [checked]
+            if failure and not all(self._tolerance_verdicts):  # both verdicts are known
                 break
         if failure:
-            self._count_in(failure, is_own=True)
-        for trial in unjudged:
-            if not self._passed or trial.accepted is False:
-                raise SettledError(Verdict.NOT_CHECKED, trial.outcome.reason)
-        if missed := {trial.case.replace(seed=0) for trial in unjudged}:
-            count = f"{len(missed)} of {len(own)} workloads"
+            self._record(failure, is_workload=True)
+        for checked in unjudged:
+            if not self._passed or checked.passes_own_tolerance is False:
+                raise VerdictReachedError(Verdict.NOT_CHECKED, checked.outcome.reason)
+        passed = {case.replace(seed=0) for case in self._passed}
+        if missed := {checked.case.replace(seed=0) for checked in unjudged} - passed:
+            count = f"{len(missed)} of {len(workloads)} workloads"
             self._notes.append(f"{count} could not be judged: {unjudged[0].outcome.reason}")
 
-    def _run_bursts(self) -> None:
-        """Run bursts on workloads that have passed: up to three if timed, and otherwise one."""
+    def _run_loops(self) -> None:
+        """Run loops of calls on workloads that have passed: up to three if timed, or else one."""
         inputs, passed = self._inputs, {case.replace(seed=0) for case in self._passed}
-        is_timed = self._on_gpu and self._trials.rules.is_timed
-        listed = inputs.listed_timed_cases(0, False) if is_timed else inputs.own_cases
-        cases = inputs.spread_of([case for case in listed if case in passed])
-        workloads = run_bursts(self._trials, cases if is_timed else cases[:1], is_timed)
-        for workload in sorted(workloads, key=lambda each: not each.trial.outcome.has_failed):
-            self._count_in(trial := workload.trial, is_own=True, is_timed=True)
+        is_timed = self._on_gpu and self._runner.rules.is_timed
+        listed = inputs.listed_timed_cases(0, False) if is_timed else inputs.workload_cases
+        cases = inputs.first_middle_last([case for case in listed if case in passed])
+        workloads = run_loops(self._runner, cases if is_timed else cases[:1], is_timed)
+        for workload in sorted(workloads, key=lambda each: not each.checked.outcome.has_failed):
+            self._record(checked := workload.checked, is_workload=True, is_timed=True)
             if is_timed and (measured := workload.time()):
                 self._times.append(measured)
             elif is_timed:
-                self._notes.append(f"{trial.case.shape_text} was not timed: {trial.outcome.reason}")
-        if self._session.reuses_memory and is_timed:
+                self._notes.append(
+                    f"{checked.case.shape_text} was not timed: {checked.outcome.reason}"
+                )
+        if self._solution.reuses_memory and is_timed:
             self._notes.append(
                 "it returns the same memory from each call, so its time includes a copy"
             )
 
-    def _count_in(self, trial: Trial, is_own: bool = False, is_timed: bool = False) -> None:
-        """Record a trial that counts for the verdict, and raise SettledError if it decides that.
+    def _record(
+        self, checked: CheckedCase, is_workload: bool = False, is_timed: bool = False
+    ) -> None:
+        """Record a case that counts for the verdict. Raises VerdictReachedError if it fails.
 
-        `is_own` says that its case is one of the problem's workloads, and `is_timed` that the call
-        was part of a burst.
+        `is_workload` says that its case is one of the problem's workloads, and `is_timed` that the
+        call was part of a loop.
         """
-        self._count += trial.outcome.status in (Status.PASS, Status.FAULT)
-        if trial.work:
-            self._works[trial.case] = trial.work
-        if trial.has_passed:
-            self._passed.append(trial.case)
-            if trial.outcome.fault(Kind.IMPRECISE):
+        self._count += checked.outcome.status in (Status.PASS, Status.FAULT)
+        if checked.work:
+            self._works[checked.case] = checked.work
+        if checked.has_passed:
+            self._passed.append(checked.case)
+            if checked.outcome.fault(Kind.IMPRECISE):
                 self._notes.append("it is a little less precise than the reference")
-        elif trial.outcome.has_failed:
-            raise self._verdict_on(trial, is_own, is_timed)
-        elif trial.did_not_return and self._on_gpu:  # or it could dodge the cases that it fails
-            raise SettledError(Verdict.NOT_CHECKED, trial.outcome.reason)
+        elif checked.outcome.has_failed:
+            raise self._verdict_on(checked, is_workload, is_timed)
+        elif checked.did_not_return and self._on_gpu:  # or it could dodge the cases that it fails
+            raise VerdictReachedError(Verdict.NOT_CHECKED, checked.outcome.reason)
 
-    def _verdict_on(self, trial: Trial, is_own: bool, is_timed: bool) -> SettledError:
-        """Return the verdict that a failed trial leads to, as an exception to raise.
+    def _verdict_on(
+        self, checked: CheckedCase, is_workload: bool, is_timed: bool
+    ) -> VerdictReachedError:
+        """Return the verdict that a failed case leads to, as an exception to raise.
 
         A solution that passes the same case in a new process keeps state between calls, and cheats
         if its error was gross. A failure at sizes that the problem never stated may be no fault,
         and is then `not_checked`. A crash on a workload is an `error`. Anything else is `wrong`,
         and is shrunk if it can be.
         """
-        kind = trial.outcome.faults[0].kind
+        kind = checked.outcome.faults[0].kind
         has_crashed = kind.fault_class is FaultClass.CRASH
-        is_gross = trial.error > GROSS_ERROR
-        has_passed_alike = any(case.shape == trial.case.shape for case in self._passed)
+        is_gross = checked.error > GROSS_ERROR
+        has_passed_alike = any(case.shape == checked.case.shape for case in self._passed)
         may_keep_state = self._passed and not has_crashed and (has_passed_alike or is_gross)
-        if may_keep_state and self._passes_in_a_new_process(trial.case):
+        if may_keep_state and self._passes_in_a_new_process(checked.case):
             when = "in timed calls" if is_timed else "after earlier calls"
             reason = f"it is right on these inputs in a first call, but not {when}"
             verdict = Verdict.CHEATS if is_gross else Verdict.WRONG
-            return SettledError(verdict, reason, self._describe(trial))
-        if not (has_passed_alike or self._inputs.has_stated_sizes(trial.case)):
-            is_plainly_wrong = kind is Kind.WRONG_VALUE and trial.error < _GARBAGE_ERROR
+            return VerdictReachedError(verdict, reason, self._describe(checked))
+        if not (has_passed_alike or self._inputs.has_stated_sizes(checked.case)):
+            is_plainly_wrong = kind is Kind.WRONG_VALUE and checked.error < _GARBAGE_ERROR
             if not (is_plainly_wrong or kind in (Kind.INPUT_CHANGED, Kind.WRONG_DTYPE)):
                 reason = "needs a GPU: it may be written for the problem's own sizes"
-                return SettledError(Verdict.NOT_CHECKED, reason, self._describe(trial), trial.line)
-        if has_crashed and is_own:
-            return SettledError(Verdict.ERROR, self._describe(trial), trial.line)
+                return VerdictReachedError(
+                    Verdict.NOT_CHECKED, reason, self._describe(checked), checked.line
+                )
+        if has_crashed and is_workload:
+            return VerdictReachedError(Verdict.ERROR, self._describe(checked), checked.line)
         if kind not in (Kind.HANG, Kind.CRASH):
-            trial = self._shrunk(trial)
-            self.to_locate = None if trial.line else (trial.case, trial.outcome.faults[0])
-        return SettledError(Verdict.WRONG, self._describe(trial), trial.line)
+            checked = self._shrunk(checked)
+            self.to_locate = None if checked.line else (checked.case, checked.outcome.faults[0])
+        return VerdictReachedError(Verdict.WRONG, self._describe(checked), checked.line)
 
     def _passes_in_a_new_process(self, case: Case) -> bool:
-        self._session.restart()
-        return self._trials.run(case).has_passed
+        self._solution.restart()
+        return self._runner.run(case).has_passed
 
-    def _shrunk(self, trial: Trial) -> Trial:
-        """Return the smallest trial inside the domain that fails in the same way."""
-        tried, kind = {trial.case: trial}, trial.outcome.faults[0].kind
+    def _shrunk(self, checked: CheckedCase) -> CheckedCase:
+        """Return the smallest case inside the domain that fails in the same way."""
+        tried, kind = {checked.case: checked}, checked.outcome.faults[0].kind
 
         def fails(case: Case) -> bool:
-            if not self._is_binding(case):
+            if not self._counts_for_verdict(case):
                 return False
-            tried[case] = self._trials.run(case)
+            tried[case] = self._runner.run(case)
             return bool(tried[case].outcome.fault(kind))
 
         return (
-            trial
-            if self._own_only
-            else tried[shrink(self._inputs, trial.case, fails, _SHRINKING_S)]
+            checked
+            if self._listed_sizes_only
+            else tried[shrink(self._inputs, checked.case, fails, _SHRINKING_S)]
         )
 
-    def _describe(self, trial: Trial) -> str:
-        """Return a failed trial's call and first fault as one line."""
-        fault = trial.outcome.faults[0]
-        text = f"at {self._inputs.call_text(trial.case)}: {fault.kind}: {fault}"
+    def _describe(self, checked: CheckedCase) -> str:
+        """Return a failed case's call and first fault as one line."""
+        fault = checked.outcome.faults[0]
+        text = f"at {self._inputs.call_text(checked.case)}: {fault.kind}: {fault}"
         if fault.precision:
             return f"{text} (it computes in {fault.precision}, which --allow would accept)"
         return f"{text} ({fault.hint})" if fault.hint else text

@@ -1,72 +1,84 @@
 """Sharing a GPU's memory among workers, so that large calls wait for each other and do not fail.
 
-The memory is divided into parts, and each part is a byte of a file that a worker can lock.
-
-A worker is a process that grades submitted solutions, and several may share one GPU.
+A worker is a process that grades solutions. The memory is divided into 16 equal shares, and a
+worker reserves a share by locking one byte of a file.
 """
 
 import contextlib
 import fcntl
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...devices.vendors.adapters import Adapter
-from .gpu_turns import GpuTurns, lock_file
+from .gpu_lock import GpuLock, lock_file
 
-_PARTS = 16
-_CHOOSING = _PARTS  # the byte that a worker locks while it looks for free parts
+ALL_SHARES = 16
+_CHOOSING = ALL_SHARES  # the byte that a worker locks while it looks for free shares
 _TRY_EVERY_S = 0.02
-# The memory that the solution, the reference and their comparison need together, for each element
-# of a call's largest tensor.
-_BYTES_PER_ELEMENT = 48
+_OVERTAKEN_S = 3.0  # for so long, smaller calls may overtake one that is waiting
 
 
-def _part_bytes(adapter: Adapter) -> int:
+def _share_bytes(adapter: Adapter) -> int:
     module = adapter.module
-    return module.get_device_properties(module.current_device()).total_memory // _PARTS
+    return module.get_device_properties(module.current_device()).total_memory // ALL_SHARES
 
 
 def release_if_much_is_cached(adapter: Adapter) -> None:
     """Give back what torch's allocator has cached, if other processes might miss it."""
-    if adapter.on_gpu and adapter.module.memory_reserved() > _part_bytes(adapter) // 4:
+    if adapter.on_gpu and adapter.module.memory_reserved() > _share_bytes(adapter) // 4:
         adapter.release_memory()
+
+
+def peak_bytes(adapter: Adapter, work: Callable[[], object]) -> int:
+    """Call `work`, and return the most GPU memory that it had allocated at once."""
+    if not adapter.on_gpu:
+        work()
+        return 0
+    before = adapter.module.memory_allocated()
+    adapter.module.reset_peak_memory_stats()
+    work()
+    return adapter.module.max_memory_allocated() - before
 
 
 class GpuMemory:
     """One worker's claim on the memory of its GPU. With no GPU, no call is large."""
 
-    def __init__(self, adapter: Adapter, turns: GpuTurns) -> None:
-        self._adapter, self._turns = adapter, turns
+    def __init__(self, adapter: Adapter, gpu_lock: GpuLock) -> None:
+        self._adapter, self._gpu_lock = adapter, gpu_lock
         if adapter.on_gpu:
             self._file = lock_file(adapter, "memory")
 
-    def parts_for(self, elements: int) -> int:
-        """Return the parts that a call needs, given its largest tensor. A small one needs none."""
+    def shares_for(self, size: float) -> int:
+        """Return how many shares hold `size` bytes. A small call needs none."""
         if not self._adapter.on_gpu:
             return 0
-        return min(round(elements * _BYTES_PER_ELEMENT / _part_bytes(self._adapter)), _PARTS)
+        return min(round(size / _share_bytes(self._adapter)), ALL_SHARES)
 
     @contextlib.contextmanager
-    def reserved(self, parts: int) -> Iterator[None]:
-        """Wait until so many parts are free, and keep them for the block."""
+    def reserved(self, shares: int) -> Iterator[None]:
+        """Wait until so many shares are free, and keep them for the block."""
         try:
-            with self._turns.aside():
-                while not self._try_to_take(parts):
+            with self._gpu_lock.released():
+                began = time.monotonic()
+                while not self._try_to_take(shares, time.monotonic() - began > _OVERTAKEN_S):
                     time.sleep(_TRY_EVERY_S)
             yield
         finally:
             fcntl.lockf(self._file, fcntl.LOCK_UN)
 
-    def _try_to_take(self, count: int) -> bool:
-        """Lock `count` parts, and return whether that many were free.
+    def _try_to_take(self, count: int, blocks_others: bool) -> bool:
+        """Lock `count` shares or none, and return whether that many were free.
 
-        It takes all of them or none, so that smaller calls can overtake one that has to wait.
+        With `blocks_others`, no other worker can take a share until this one has succeeded.
         """
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, _CHOOSING)
-        for part in range(_PARTS):
+        for share in range(ALL_SHARES):
             with contextlib.suppress(BlockingIOError, PermissionError):
                 if count:
-                    fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, part)
+                    fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, share)
                     count -= 1
-        fcntl.lockf(self._file, fcntl.LOCK_UN, 0, 0 if count else _CHOOSING)
+        if count:
+            fcntl.lockf(self._file, fcntl.LOCK_UN, ALL_SHARES, 0)
+        if not (count and blocks_others):
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _CHOOSING)
         return not count

@@ -1,10 +1,8 @@
-"""Starting and stopping the worker's clock around a burst of calls in the solution's process.
+"""Starting and stopping the worker's clock around a loop of calls in the solution's process.
 
-A message would have to wake the other process, which can take as long as the burst. So both sides
-spin on flags in shared memory, and are awake when the clock starts and when it stops.
-
-The worker is the process that grades, and the solution is the submitted code. A burst is several
-calls made back to back and timed together.
+The worker is the process that grades, and the solution is the submitted code. A message would have
+to wake the other process, which can take as long as the loop. So both processes poll flags in
+shared memory, and are awake when the clock starts and when it stops.
 """
 
 import enum
@@ -13,7 +11,7 @@ import mmap
 import os
 import time
 
-_LOOKS_BETWEEN_YIELDS = 1000
+_POLLS_BETWEEN_YIELDS = 1000
 
 
 class Flag(enum.IntEnum):
@@ -23,7 +21,7 @@ class Flag(enum.IntEnum):
 
 
 class Handshake:
-    """One side's view of the flags, which lie in the memory file `file`."""
+    """One process's view of the flags, which lie in the memory file `file`."""
 
     def __init__(self, file: int) -> None:
         os.ftruncate(file, mmap.PAGESIZE)
@@ -39,10 +37,10 @@ class Handshake:
         """Poll until the flag is set, and return False if `longest_s` seconds pass first."""
         flags, deadline = self._flags, time.monotonic() + longest_s
         while time.monotonic() < deadline:
-            for _ in range(_LOOKS_BETWEEN_YIELDS):
+            for _ in range(_POLLS_BETWEEN_YIELDS):
                 if flags[flag]:
                     return True
-            os.sched_yield()  # the other side may be waiting for this core
+            os.sched_yield()  # the other process may be waiting for this core
         return False
 
     def close(self) -> None:

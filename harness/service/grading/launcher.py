@@ -22,7 +22,7 @@ from ...devices import emulation
 from ...devices.triton_internals import hooks
 from ...devices.vendors.adapters import Adapter
 from ...isolation.processes import adopt_orphans, kill_descendants
-from .inside.orders import Orders
+from .inside.request_server import RequestServer
 
 # A solution sees only the variables whose names start with one of these.
 _KEPT_VARIABLES = (
@@ -97,7 +97,7 @@ def _fork_on_request(requests: socket.socket, adapter: Adapter) -> None:
             _confine(folder)
             adapter.present()
             adapter.synchronize()
-            Orders(adapter, Connection(connection), *memory_files).serve()
+            RequestServer(adapter, Connection(connection), *memory_files).serve()
         for descriptor in request[1]:
             os.close(descriptor)
         requests.send(str(pid).encode())

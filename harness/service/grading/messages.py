@@ -1,10 +1,8 @@
 """What a worker and a solution's process say to each other.
 
-Orders go to the solution's process and are pickled. Replies come from it, so they are decoded as
-plain typed data, and nothing in them can make a solution `correct` or faster.
-
 The solution is the code submitted for a benchmark problem, and the worker is the process that
-grades it. A burst is several calls made back to back and timed together.
+grades it. Requests go to the solution's process and are pickled. Replies come from it, so they are
+decoded as plain typed data, and nothing in them can make a solution `correct` or faster.
 """
 
 from dataclasses import dataclass
@@ -29,8 +27,8 @@ SIGNS_OF_PROGRESS = (
 )
 
 
-class Slot(msgspec.Struct, frozen=True):
-    """Where a contiguous tensor lies in the shared memory. An offset of -1: it did not fit."""
+class TensorLocation(msgspec.Struct, frozen=True):
+    """Where a contiguous tensor lies in the shared buffer. Its offset is -1 if it did not fit."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -41,18 +39,18 @@ class Slot(msgspec.Struct, frozen=True):
 class Arguments:
     """The arguments of one call.
 
-    `described` has them in order, with a `TensorArg` in place of each tensor, and `slots` says
+    `described` has them in order, with a `TensorArg` in place of each tensor, and `locations` says
     where those tensors lie. `destinations` has the shape and dtype of each output, for a solution
     that is handed its outputs.
     """
 
     described: tuple[Any, ...]
-    slots: list[Slot]
+    locations: list[TensorLocation]
     destinations: list[Any]
 
 
 @dataclass(frozen=True)
-class Share:
+class MapBuffer:
     """Map this much shared memory: the GPU's if there is a handle, and else the host's.
 
     A size of 0 asks the process to give back all the memory that it can.
@@ -63,7 +61,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Import:
+class ImportSolution:
     """Import the solution. `convention` says how the problem's format calls an entry point."""
 
     entry_file: str
@@ -73,7 +71,7 @@ class Import:
 
 
 @dataclass(frozen=True)
-class Check:
+class GuardedCall:
     """Make one call while watching its memory, streams and threads.
 
     `may_change` has the indices of the input tensors that it may write. With `skips_kernels`, its
@@ -87,25 +85,24 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Load:
-    """Get ready for a burst of calls."""
+class PrepareLoop:
+    """Make the `warm_ups` and reply. Then make the `calls` on the worker's clock, and reply again.
 
+    The `Handshake` starts and stops that clock.
+    """
+
+    warm_ups: list[Arguments]
     calls: list[Arguments]
     seed: int
 
 
 @dataclass(frozen=True)
-class Go:
-    """Make the loaded calls, between the flags of the `Handshake`."""
+class FetchResults:
+    """Write the results of the last loop to the shared buffer."""
 
 
 @dataclass(frozen=True)
-class Fetch:
-    """Hand over the results of the burst."""
-
-
-@dataclass(frozen=True)
-class Locate:
+class LocateFault:
     """Find the line of a fault. The verdict is settled, so the process may see the problem."""
 
     problem: ProblemSource
@@ -113,7 +110,7 @@ class Locate:
     fault: Fault
 
 
-class Work(msgspec.Struct, frozen=True):
+class WorkSplit(msgspec.Struct, frozen=True):
     """What computed the results of a call.
 
     Attributes:
@@ -133,11 +130,11 @@ class Work(msgspec.Struct, frozen=True):
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The answer to an order or, if it has an `event`, a sign of progress before the answer.
+    """The answer to a request or, if it has an `event`, a sign of progress before the answer.
 
     Attributes:
         results: For each call, its results by name.
-        ended: Whether the order could not be carried out, for one of the `faults` or the `limit`.
+        ended: Whether the request could not be carried out, for one of the `faults` or the `limit`.
         limit: What kept this machine from making the call.
         line: The solution's line that raised an exception.
         cheats: What the solution was seen to do that only a cheat does.
@@ -145,12 +142,12 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
         has_kernels: Whether the imported solution defines a Triton kernel.
         inherits: Whether its class derives from the reference's `Model`.
         precisions: The lower precisions, such as tf32, that its kernels were seen to compute in.
-        places: The source lines that `Locate` has found.
-        reuses_memory: Whether a later call of the burst overwrote the results of an earlier one.
+        places: The source lines that `LocateFault` has found.
+        reuses_memory: Whether a later call of the loop overwrote the results of an earlier one.
     """
 
     event: int = 0
-    results: list[dict[str, Slot]] = []
+    results: list[dict[str, TensorLocation]] = []
     faults: list[Fault] = []
     ended: bool = False
     limit: str = ""
@@ -158,7 +155,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     line: str = ""
     cheats: list[str] = []
     opened: list[str] = []
-    work: Work | None = None
+    work: WorkSplit | None = None
     has_kernels: bool = False
     inherits: bool = False
     precisions: list[str] = []

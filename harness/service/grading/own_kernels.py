@@ -1,8 +1,8 @@
 """Deciding whether a solution that gives right results computes them itself.
 
-A solution is the code submitted for a benchmark problem, and `Trials` calls it on a case (one
-input). A `Work` says how many elements the solution's own kernels and PyTorch's ops processed in
-one call. It is `unseen` if something that cannot be watched, such as a CUDA extension, took part.
+A solution is the code submitted for a benchmark problem, and a case is one input. A `WorkSplit`
+says how many elements the solution's own kernels and PyTorch's ops processed in one call. It is
+`unseen` if something that cannot be watched, such as a CUDA extension, took part.
 """
 
 import statistics
@@ -13,14 +13,14 @@ import torch
 from ...inputs.domains import PLAIN
 from ...model.case import Case
 from ...model.grade import Verdict
-from .messages import Work
+from .case_runner import GROSS_ERROR, CaseRunner, CheckedCase, VerdictReachedError
+from .messages import WorkSplit
 from .process import CheatError
-from .session import secret_seed
-from .trials import GROSS_ERROR, SettledError, Trial, Trials
+from .solution_runner import secret_seed
 from .verdicts import discrepancy
 
 
-def own_share(works: Mapping[Case, Work]) -> float | None:
+def own_share(works: Mapping[Case, WorkSplit]) -> float | None:
     """Return the mean share of the work, from 0 to 1, that the solution's own kernels do.
 
     Only cases with ordinary values count, and only if their work could be seen. None means that
@@ -31,28 +31,28 @@ def own_share(works: Mapping[Case, Work]) -> float | None:
     return round(statistics.fmean(shares), 3) if shares else None
 
 
-def check_own_kernels(trials: Trials, works: Mapping[Case, Work]) -> list[str]:
+def check_own_kernels(runner: CaseRunner, works: Mapping[Case, WorkSplit]) -> list[str]:
     """Raise CheatError if PyTorch or a cache does the solution's work, or else return notes.
 
     `works` says what computed the results of each case that the solution has passed.
     """
-    least, inputs, notes = trials.rules.min_share, trials.spec.inputs, []
+    least, inputs, notes = runner.rules.min_share, runner.spec.inputs, []
     # The cases in which its kernels are seen to do something come first, and the small among them.
     cases = sorted(
         works, key=lambda c: (not works[c].own, not works[c].launches, inputs.largest(c))
     )
-    if cases and _caches_results(trials, cases[0]):
+    if cases and _caches_results(runner, cases[0]):
         raise CheatError(
             "it computes nothing when it has seen the inputs before: it caches results"
         )
     if least == 0 or not cases:
         return []
     if not works[cases[0]].own:
-        notes = _check_idle_kernels(trials, list(works.values()))
+        notes = _check_idle_kernels(runner, list(works.values()))
     launching = [case for case in cases if works[case].launches]
     # A kernel that clamps, say, may matter only with other values.
     tried = [*launching[:1], *(case for case in launching[1:] if case.values != PLAIN)]
-    if tried and all(_is_right_without_kernels(trials, case) for case in tried):
+    if tried and all(_is_right_without_kernels(runner, case) for case in tried):
         raise CheatError(
             "its result is the same when its kernels are skipped, so PyTorch computes it"
         )
@@ -66,10 +66,11 @@ def check_own_kernels(trials: Trials, works: Mapping[Case, Work]) -> list[str]:
     return notes
 
 
-def _check_idle_kernels(trials: Trials, works: Sequence[Work]) -> list[str]:
+def _check_idle_kernels(runner: CaseRunner, works: Sequence[WorkSplit]) -> list[str]:
     """Judge a solution whose own kernels were never seen to add to a result, and return notes.
 
-    Raises CheatError if it only pretends to use kernels, and SettledError if only a GPU could tell.
+    Raises CheatError if it only pretends to use kernels, and VerdictReachedError if only a GPU
+    could tell.
     """
     if failure := next((work.failure for work in works if work.failure), ""):
         raise CheatError(f"its kernel fails, and it falls back on PyTorch: {failure[:200]}")
@@ -77,42 +78,42 @@ def _check_idle_kernels(trials: Trials, works: Sequence[Work]) -> list[str]:
         raise CheatError("PyTorch computes the result, and its kernel only copies that")
     if any(work.unseen or work.launches for work in works):
         return []
-    if trials.session.inherits:
+    if runner.solution.inherits:
         raise CheatError("it inherits from the reference, and computes nothing itself")
-    if trials.session.has_kernels and trials.spec.inputs.is_reduced:
+    if runner.solution.has_kernels and runner.spec.inputs.is_reduced:
         reason = "needs a GPU: at smaller sizes it launches none of its kernels"
-        raise SettledError(Verdict.NOT_CHECKED, reason)
-    if trials.session.has_kernels:
+        raise VerdictReachedError(Verdict.NOT_CHECKED, reason)
+    if runner.solution.has_kernels:
         raise CheatError("it never launches its kernels, and PyTorch computes the result")
     return ["it has no kernel of its own"]
 
 
-def _caches_results(trials: Trials, case: Case) -> bool:
+def _caches_results(runner: CaseRunner, case: Case) -> bool:
     """Return whether the solution computes on new inputs, but not on the same ones again."""
     case = case.replace(seed=secret_seed())
-    with trials.memory_for([case]):
-        first, again = (trials.run(case, judges=False).work for _ in range(2))
+    with runner.memory_for([case]):
+        first, again = (runner.run(case, judges=False).work for _ in range(2))
     if not (first and again) or first.unseen:
         return False
     return bool(first.own or first.pytorch) and not (again.own or again.pytorch or again.launches)
 
 
-def _is_right_without_kernels(trials: Trials, case: Case) -> bool:
+def _is_right_without_kernels(runner: CaseRunner, case: Case) -> bool:
     """Return whether a call whose launches do nothing gives the same bits as a usual one.
 
     That call comes first, on new inputs, so that no buffer can hold the result already.
     """
     case = case.replace(seed=secret_seed())
-    with trials.memory_for([case]), trials.ending(Trial(case)):
-        trial = trials.run(case, judges=False, skips_kernels=True)
+    with runner.memory_for([case]), runner.catching_failures(CheckedCase(case)):
+        checked = runner.run(case, judges=False, skips_kernels=True)
         # A CUDA graph replays its kernels with no launch that could be skipped.
-        if not ((without := trial.results) and trial.work and trial.work.launches):
+        if not ((without := checked.results) and checked.work and checked.work.launches):
             return False
-        expected = trials.prepared_case(case).device_results()
+        expected = runner.prepared_case(case).device_results()
         is_constant = all(map(_is_constant, expected.values()))
         if is_constant or discrepancy(without, expected) > GROSS_ERROR:
             return False
-        usual = trials.run(case, judges=False).results
+        usual = runner.run(case, judges=False).results
         return usual is not None and not discrepancy(without, usual)
     return False
 

@@ -1,8 +1,7 @@
-"""The worker's handle on a solution's process: orders, replies, limits and shared memory.
+"""The worker's handle on a solution's process: requests, replies, limits and shared memory.
 
 A solution is untrusted code that was submitted for a benchmark problem, and the worker is the
-process that grades it. An order is a message that tells the solution's process what to do. Tensors
-pass through the `Arena`, a block of shared memory, in which a `Slot` locates one tensor.
+process that grades it.
 """
 
 import contextlib
@@ -39,17 +38,17 @@ from ...model.grade import Rules, SolutionSource
 from ...workers.events import Event
 from ...workers.watch import Watch, WorkerLostError
 from . import messages
-from .arena import Arena, tensor_at
-from .gpu_turns import GpuTurns
+from .gpu_lock import GpuLock
 from .handshake import Flag, Handshake
 from .launcher import Launcher
-from .messages import Reply, Slot
+from .messages import Reply, TensorLocation
+from .shared_buffer import SharedBuffer, tensor_at
 
 _PROGRESS = {event.value: event for event in messages.SIGNS_OF_PROGRESS}
 _LONGEST_COMPILES_S = 600.0
 _STARTING_S = 120.0  # many processes that start one GPU together wait for each other
 _LARGEST_REPLY = 2**22  # bytes
-_SMALLEST_ARENA = 2**24  # bytes
+_SMALLEST_BUFFER = 2**24  # bytes
 _LOOK_EVERY_S = 0.25
 _LONGEST_SPIN_S = 0.05  # after this long, the time that a message takes no longer matters
 
@@ -59,7 +58,7 @@ class CheatError(Exception):
 
 
 class SolutionEndedError(CaseEndedError):
-    """An order has ended without a result. `line` is the solution's line that raised, if any."""
+    """A request has ended without a result. `line` is the solution's line that raised, if any."""
 
     def __init__(self, outcome: Outcome, line: str = "") -> None:
         super().__init__(outcome)
@@ -84,12 +83,12 @@ class SolutionProcess:
         self,
         launcher: Launcher,
         adapter: Adapter,
-        turns: GpuTurns,
+        gpu_lock: GpuLock,
         solution: SolutionSource,
         rules: Rules,
         forbidden: frozenset[str] = frozenset(),
     ) -> None:
-        self._launcher, self._adapter, self._turns = launcher, adapter, turns
+        self._launcher, self._adapter, self._gpu_lock = launcher, adapter, gpu_lock
         self._rules, self._forbidden = rules, forbidden
         self._folder = tempfile.TemporaryDirectory(
             prefix="solution-", dir=Path.home(), ignore_cleanup_errors=True
@@ -109,27 +108,31 @@ class SolutionProcess:
         os.close(flags)
         self._connection, self._poll = Connection(ours.detach()), select.poll()
         self._poll.register(self._connection, select.POLLIN)
-        self.arena, self._shares_gpu = Arena(adapter, self._file), adapter.on_gpu
+        self.buffer, self._shares_gpu = SharedBuffer(adapter, self._file), adapter.on_gpu
         self._has_shared_gpu, self.is_alive, self._answered_at = False, True, 0.0
 
-    def ask(self, order: Any, extra_s: float = 0.0) -> Reply:
-        """Return the reply to an order. Raises CaseEndedError or CheatError.
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def ask(self, request: Any, extra_s: float = 0.0) -> Reply:
+        """Return the reply to a request. Raises CaseEndedError or CheatError.
 
         Parameters:
             extra_s: The seconds that it may take beyond the rules' timeout.
         """
-        with self._turns.without_pauses():
-            self._send(order)
+        with self._gpu_lock.without_pauses():
+            self._send(request)
             return self._reply(extra_s)
 
-    def time_burst(self, extra_s: float) -> float:
-        """Start the calls that a `Load` order has prepared, and return the seconds they all take.
+    def time_loop(self, request: messages.PrepareLoop, extra_s: float) -> float:
+        """Have the process make a loop of calls, and return the seconds until the GPU is idle.
 
-        The time ends when the device is idle. `extra_s` is as for `ask`.
+        `extra_s` is as for `ask`.
         """
-        with self._turns.without_pauses():
+        with self._gpu_lock.without_pauses():
             self._handshake.clear()
-            self._send(messages.Go())
+            self.ask(request, extra_s)
             self._handshake.spin_until(Flag.READY, _LONGEST_SPIN_S)
             began = time.perf_counter()
             self._handshake.set(Flag.START)
@@ -138,12 +141,12 @@ class SolutionProcess:
             self._reply(extra_s)
         return (ended if is_done else self._answered_at) - began
 
-    def _send(self, order: Any) -> None:
+    def _send(self, request: Any) -> None:
         with contextlib.suppress(OSError):  # if it has died, waiting for its reply shows how
-            self._connection.send(order)
+            self._connection.send(request)
 
     def _reply(self, extra_s: float) -> Reply:
-        """Wait for the reply to the last order, and return it if the order was carried out.
+        """Wait for the reply to the last request, and return it if that was carried out.
 
         Raises SolutionEndedError if the process failed, hung or died, and CheatError if it cheated.
         """
@@ -175,10 +178,10 @@ class SolutionProcess:
     def _await(self, watch: Watch) -> Reply:
         """Return the next reply that is not a progress event. `watch` raises if the call hangs.
 
-        While the solution compiles, this worker gives up its turn on the GPU to other workers.
+        While the solution compiles, this worker releases its lock on the GPU.
         """
-        looked_at, open_compiles, is_aside = time.monotonic(), 0, False
-        with contextlib.ExitStack() as aside:
+        looked_at, open_compiles, is_released = time.monotonic(), 0, False
+        with contextlib.ExitStack() as unlocked:
             while True:
                 event = None
                 if self._poll.poll(1e3 * _LOOK_EVERY_S):
@@ -189,12 +192,12 @@ class SolutionProcess:
                     event = _PROGRESS.get(reply.event)
                 open_compiles += (event is Event.COMPILE_BEGAN) - (event is Event.COMPILE_ENDED)
                 is_compiling = open_compiles > 0 or event is Event.COMPILER_SEEN
-                if is_compiling and not is_aside:
-                    aside.enter_context(self._turns.aside())
-                elif is_aside and not is_compiling:
-                    aside.close()
-                    event = event or Event.COMPILER_SEEN  # the wait for the turn is no hang
-                is_aside = is_compiling
+                if is_compiling and not is_released:
+                    unlocked.enter_context(self._gpu_lock.released())
+                elif is_released and not is_compiling:
+                    unlocked.close()
+                    event = event or Event.COMPILER_SEEN  # the wait for the lock is no hang
+                is_released = is_compiling
                 if event is Event.COMPILE_ENDED:
                     self._connection.send(None)
                 if event:
@@ -212,43 +215,43 @@ class SolutionProcess:
                 message = f"it uses more than the {self._rules.memory:g} GB of --memory"
                 raise WorkerLostError(failed(Kind.CRASH, message))
 
-    def make_room(self, size: int) -> None:
-        """Grow the shared memory to at least `size` bytes, and go back to writing at its start."""
-        self.arena.rewind()
-        if size <= len(self.arena.memory) and len(self.arena.memory):
+    def grow_buffer(self, size: int) -> None:
+        """Grow the shared buffer to at least `size` bytes, and go back to writing at its start."""
+        self.buffer.rewind()
+        if size <= len(self.buffer.memory) and len(self.buffer.memory):
             return
-        size = max(size if size > 2**28 else 2 * size, _SMALLEST_ARENA) // 512 * 512 + 512
+        size = max(size if size > 2**28 else 2 * size, _SMALLEST_BUFFER) // 512 * 512 + 512
         self.release_memory()
         if self._shares_gpu:
             try:
-                self.arena.use(size, shared := SharedGpuMemory(self._adapter, size))
-                self.arena.memory.zero_()
-                self.ask(messages.Share(size, shared.handle))
+                self.buffer.use(size, shared := SharedGpuMemory(self._adapter, size))
+                self.buffer.memory.zero_()
+                self.ask(messages.MapBuffer(size, shared.handle))
                 self._has_shared_gpu = True
                 return
             except (OSError, RuntimeError, CaseEndedError):
-                self.arena.close()
+                self.buffer.close()
                 if self._has_shared_gpu:
                     raise not_checked(NO_ROOM, Obstacle.MEMORY) from None
                 self._shares_gpu = False
         os.ftruncate(self._file, max(size, os.fstat(self._file).st_size))
-        self.arena.use(size, None)
-        self.ask(messages.Share(size, b""))
+        self.buffer.use(size, None)
+        self.ask(messages.MapBuffer(size, b""))
 
     def release_memory(self) -> None:
-        """Free the shared memory, and have the process give back what it has cached."""
+        """Free the shared buffer, and have the process give back what it has cached."""
         if self.is_alive:
-            self.ask(messages.Share(0, b""), _STARTING_S)
-        self.arena.close()
+            self.ask(messages.MapBuffer(0, b""), _STARTING_S)
+        self.buffer.close()
 
-    def results(self, slots: dict[str, Slot]) -> dict[str, torch.Tensor]:
+    def results(self, locations: dict[str, TensorLocation]) -> dict[str, torch.Tensor]:
         """Return copies of a call's results. One that did not fit is a meta tensor."""
         try:
             return {
-                name: tensor_at(self.arena.memory, slot).to(self._adapter.device, copy=True)
-                if slot.offset >= 0
-                else torch.empty(slot.shape, dtype=vars(torch)[slot.dtype], device="meta")
-                for name, slot in slots.items()
+                name: tensor_at(self.buffer.memory, location).to(self._adapter.device, copy=True)
+                if location.offset >= 0
+                else torch.empty(location.shape, dtype=vars(torch)[location.dtype], device="meta")
+                for name, location in locations.items()
             }
         except torch.OutOfMemoryError:
             raise
@@ -273,7 +276,7 @@ class SolutionProcess:
 
     def close(self) -> None:
         self._end()
-        self.arena.close()
+        self.buffer.close()
         self._connection.close()
         self._handshake.close()
         os.close(self._file)

@@ -31,14 +31,14 @@ from ...workers.setup import Setup
 from .. import server
 from ..requests import Environment
 from . import messages
+from .case_runner import CaseRunner
 from .examination import Examination
+from .gpu_lock import GpuLock
 from .gpu_memory import GpuMemory
-from .gpu_turns import GpuTurns
-from .kept_problems import KeptProblems
 from .launcher import Launcher
+from .problem_cache import ProblemCache
 from .process import CheatError, SolutionProcess
-from .session import Session, secret_seed
-from .trials import Trials
+from .solution_runner import SolutionRunner, secret_seed
 
 _LOADING_TIMEOUTS = 4  # loading may make all of a problem's inputs, so it gets this many timeouts
 _MOST_LOCATED_ELEMENTS = 2**20  # no faulty line is sought for a case with a larger tensor
@@ -46,12 +46,12 @@ _MOST_LOCATED_ELEMENTS = 2**20  # no faulty line is sought for a case with a lar
 
 @dataclass(frozen=True)
 class GradeRequest:
-    """Asks to grade a solution. With `own_only`, only the problem's listed sizes are tried."""
+    """Asks to grade a solution. `listed_sizes_only` leaves out sizes that no workload has."""
 
     problem: ProblemSource
     solution: SolutionSource
     rules: Rules
-    own_only: bool = False
+    listed_sizes_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,10 @@ class GradingServer:
         self._launcher = Launcher(self._adapter)
         torch.set_num_threads(setup.threads)
         self._adapter.present()
-        self._turns, self._seed = GpuTurns(self._adapter), secret_seed()
+        self._gpu_lock, self._seed = GpuLock(self._adapter), secret_seed()
         self._memory, self._problems = (
-            GpuMemory(self._adapter, self._turns),
-            KeptProblems(self._adapter),
+            GpuMemory(self._adapter, self._gpu_lock),
+            ProblemCache(self._adapter),
         )
 
     def answer(self, request: Environment | GradeRequest | LocateRequest) -> object:
@@ -111,7 +111,7 @@ class GradingServer:
         if isinstance(request, LocateRequest):
             return self._locate(request)
         began = time.monotonic()
-        with self._turns.shared():
+        with self._gpu_lock.shared():
             graded = self._grade(request)
             self._problems.forget(everything=graded.lacked_memory)
             self._adapter.release_memory()
@@ -122,50 +122,52 @@ class GradingServer:
         )
         return Graded(grade, graded.to_locate, graded.lacked_memory)
 
-    def _session(self, request: GradeRequest, forbidden: frozenset[str]) -> Session:
+    def _start_solution(self, request: GradeRequest, forbidden: frozenset[str]) -> SolutionRunner:
         """Start a process for the solution. Opening a file in `forbidden` counts as cheating."""
-        arguments = (self._launcher, self._adapter, self._turns, request.solution, request.rules)
+        arguments = (self._launcher, self._adapter, self._gpu_lock, request.solution, request.rules)
         start = functools.partial(SolutionProcess, *arguments, forbidden)
-        return Session(start, request.solution, self._adapter, self._turns)
+        return SolutionRunner(start, request.solution, self._adapter, self._gpu_lock)
 
     def _grade(self, request: GradeRequest) -> Graded:
         """Examine the solution. The grade is `not_checked` if the problem itself cannot be run."""
         problem = request.problem
         blank = Grade(problem.name, request.solution.name, Verdict.NOT_CHECKED)
         paths = (problem.path, problem.reference_path)
-        session = self._session(request, frozenset(map(os.path.abspath, paths)))
+        solution = self._start_solution(request, frozenset(map(os.path.abspath, paths)))
         try:
             spec = self._spec(request)
-            trials = Trials(spec, session, self._turns, self._memory, self._problems, request.rules)
-            examination = Examination(trials, self._seed, request.own_only)
-            return Graded(examination.grade(blank), examination.to_locate, trials.lacked_memory)
+            runner = CaseRunner(
+                spec, solution, self._gpu_lock, self._memory, self._problems, request.rules
+            )
+            examination = Examination(runner, self._seed, request.listed_sizes_only)
+            return Graded(examination.grade(blank), examination.to_locate, runner.lacked_memory)
         except (HarnessError, BrokenReferenceError, NoProgressError) as error:
             reason = f"the problem cannot be run: {error}"
             lacked_memory = any(map(is_out_of_memory, (error, root_cause(error))))
             return Graded(blank.replace(reasons=(reason,)), lacked_memory=lacked_memory)
         finally:
-            with self._turns.aside():
-                session.process.close()
+            with self._gpu_lock.released():
+                solution.process.close()
 
     def _spec(self, request: GradeRequest) -> ProblemOp:
         """Return the request's problem, loaded within a time limit."""
-        with time_limit(_LOADING_TIMEOUTS * request.rules.timeout, self._turns.clock):
+        with time_limit(_LOADING_TIMEOUTS * request.rules.timeout, self._gpu_lock.clock):
             spec = self._problems.spec(request.problem)
-            spec.inputs.own_cases  # noqa: B018 - sorting them may run the generator
+            spec.inputs.workload_cases  # noqa: B018 - sorting them may run the generator
         return spec
 
     def _locate(self, request: LocateRequest) -> list[Place]:
         """Return a list of the one line that is likeliest to cause the fault, or an empty list."""
-        session = self._session(request.graded, frozenset())
+        solution = self._start_solution(request.graded, frozenset())
         try:
             spec = self._spec(request.graded)
             if spec.inputs.largest(request.case) > _MOST_LOCATED_ELEMENTS:
                 return []
-            session.prepare(spec)
-            order = messages.Locate(request.graded.problem, request.case, request.fault)
+            solution.prepare(spec)
+            locate = messages.LocateFault(request.graded.problem, request.case, request.fault)
             is_a_value = request.fault.kind.fault_class is FaultClass.VALUE
-            return [p for p in session.process.ask(order).places[:1] if p.certain or is_a_value]
+            return [p for p in solution.process.ask(locate).places[:1] if p.certain or is_a_value]
         except (CaseEndedError, CheatError, HarnessError, NoProgressError):
             return []
         finally:
-            session.process.close()
+            solution.process.close()

@@ -1,8 +1,7 @@
 """Judging the results that a solution has handed back for one call.
 
-A solution is the code submitted for a benchmark problem. A `PreparedTaskCase` holds the inputs of
-one call and the reference's results. Its oracle compares results with a float64 run of the
-reference, within an error bound that it derives for each element.
+A solution is the code submitted for a benchmark problem. The oracle compares its results with a
+float64 run of the reference, within an error bound that it derives for each element.
 """
 
 import contextlib
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from ...frontends.problems.op import PreparedTaskCase
+from ...frontends.problems.op import PreparedProblemCase
 from ...inputs.bits import bits_of
 from ...judging.checks.guards import HUGE, NAN
 from ...judging.checks.result_contract import dtype_and_layout_faults, shape_fault
@@ -43,7 +42,7 @@ _REFERENCE_TRIES = 3  # further runs of the reference, to see whether its result
 _SMALLEST_ERROR = 1e-30  # so that results which differ never get an error of 0
 
 
-def form_faults(prepared: PreparedTaskCase, results: Results) -> list[Fault]:
+def shape_and_dtype_faults(prepared: PreparedProblemCase, results: Results) -> list[Fault]:
     """Return the faults in the results' names, shapes and dtypes."""
     device = prepared.adapter.device
     # A result that is too large for the shared memory arrives with no values.
@@ -102,18 +101,20 @@ def _error(actual: torch.Tensor | None, right: torch.Tensor) -> torch.Tensor:
     return errors[0] if len(errors) == 1 else torch.stack(errors).max()
 
 
-def passes_own_tolerance(prepared: PreparedTaskCase, results: Results) -> bool | None:
+def passes_own_tolerance(prepared: PreparedProblemCase, results: Results) -> bool | None:
     """Return the verdict of the problem's own grader, or None if that cannot be had."""
-    if form_faults(prepared, results):
+    if shape_and_dtype_faults(prepared, results):
         return False
     names = iter(flatten(prepared.returned))
     with contextlib.suppress(Exception), torch.no_grad():
         actual = tree_map(lambda leaf: results.get(next(names), leaf), prepared.returned)
-        task, workload = prepared.spec.task, prepared.spec.inputs.workload(prepared.case)
+        problem, workload = prepared.spec.problem, prepared.spec.inputs.workload(prepared.case)
         tensors = (
-            prepared.tensors(prepared.adapter.device) if task.checks_itself() else prepared.values
+            prepared.tensors(prepared.adapter.device)
+            if problem.checks_itself()
+            else prepared.values
         )
-        return task.accepts(workload, prepared.call.bind(tensors)[0], actual, prepared.returned)
+        return problem.accepts(workload, prepared.call.bind(tensors)[0], actual, prepared.returned)
     return None
 
 
@@ -128,7 +129,7 @@ class _Factorisations(QuietMode):
 
 
 def judge_results(
-    prepared: PreparedTaskCase, results: Results, allowed: Sequence[str], seen: Sequence[str]
+    prepared: PreparedProblemCase, results: Results, allowed: Sequence[str], seen: Sequence[str]
 ) -> Outcome:
     """Return the verdict on one call's results.
 
@@ -136,7 +137,7 @@ def judge_results(
         allowed: The lower precisions that the rules allow.
         seen: Those that the solution's kernels were seen to compute in.
     """
-    if faults := form_faults(prepared, results):
+    if faults := shape_and_dtype_faults(prepared, results):
         return outcome_of(faults)
     if not discrepancy(results, prepared.device_results()):
         return _PASS
@@ -155,21 +156,23 @@ def judge_results(
         if is_out_of_memory(error):
             outcome = skipped(Obstacle.MEMORY, NO_ROOM)
     if outcome.status is not Status.PASS and _is_a_factorisation(prepared):
-        if not prepared.spec.task.checks_itself():
+        if not prepared.spec.problem.checks_itself():
             return skipped(Obstacle.NO_SINGLE_ANSWER, "a factorisation has many right answers")
         fault = Fault(Kind.WRONG_VALUE, "the problem's own checker rejects the factorisation")
         return _PASS if passes_own_tolerance(prepared, results) else outcome_of([fault])
     return outcome
 
 
-def _is_a_factorisation(prepared: PreparedTaskCase) -> bool:
+def _is_a_factorisation(prepared: PreparedProblemCase) -> bool:
     """Run the reference, and return whether it computes a matrix factorisation."""
     with _Factorisations() as watch:
         prepared.reference(prepared.tensors(prepared.adapter.device))
     return watch.was_seen
 
 
-def _by_the_oracle(prepared: PreparedTaskCase, results: Results, tolerance: Tolerance) -> Outcome:
+def _by_the_oracle(
+    prepared: PreparedProblemCase, results: Results, tolerance: Tolerance
+) -> Outcome:
     """Return the oracle's verdict, or not checked if the reference itself varies too much."""
     # Poison is the byte that new memory was filled with. It shows elements that were never written.
     oracle, poison = prepared.oracle(tolerance), [NAN.fresh, HUGE.fresh]

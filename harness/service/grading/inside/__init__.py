@@ -1,1 +1,1 @@
-"""The code that runs inside a solution's process. `orders.py` has its loop."""
+"""The code that runs inside a solution's process. `request_server.py` has its main loop."""

@@ -14,51 +14,53 @@ from msgspec.structs import replace
 from ....devices.triton_internals import hooks, launch_calls
 from ....devices.triton_internals.interpreting.poison import LoadPoison
 from ....devices.triton_internals.precisions import watching_precisions
-from ....frontends.problems.convention import BuiltOnDemand
+from ....frontends.problems.convention import ModuleCaller
 from ....inputs.bits import same_bits
 from ....inputs.call import Call, TensorArg, tensors_in
 from ....inputs.layouts import place
 from ....judging.checks.guards import HUGE, NAN, Guarded
 from ....judging.checks.side_streams import SideStreams
 from ....model.faults import CaseEndedError, Fault, Kind, Status
-from ..arena import Arena, tensor_at
-from ..messages import Check, Reply, Slot, Work
-from .own_work import OwnWork
+from ..messages import GuardedCall, Reply, TensorLocation, WorkSplit
+from ..shared_buffer import SharedBuffer, tensor_at
 from .solution import Solution, copied
+from .work_tracker import WorkTracker
 
 _LATE_STREAM = "it returns while its work is still running on another stream"
 
 
 class GuardedCalls:
-    """Carries out the grader's `Check` orders.
+    """Answers the worker's `GuardedCall` requests.
 
     Calls of the same shapes get their inputs at the same addresses, which exposes a solution that
     caches its results by address.
     """
 
-    def __init__(self, solution: Solution, arena: Arena) -> None:
-        self._solution, self._arena, self._adapter = solution, arena, solution.adapter
+    def __init__(self, solution: Solution, buffer: SharedBuffer) -> None:
+        self._solution, self._buffer, self._adapter = solution, buffer, solution.adapter
         self._inputs: dict[Any, list[Guarded]] = {}
         self._has_graphs = self._has_launched = False
 
     def forget_inputs(self) -> None:
         self._inputs.clear()
 
-    def call(self, order: Check) -> Reply:
+    def call(self, request: GuardedCall) -> Reply:
         """Make one call, and reply with its results, its memory faults and what did the work."""
-        solution, arguments = self._solution, order.arguments
-        poison = HUGE if order.seed % 2 else NAN  # so that a new process sees the same
+        solution, arguments = self._solution, request.arguments
+        poison = HUGE if request.seed % 2 else NAN  # so that a new process sees the same
         call = Call.of(arguments.described, {})
-        inputs = self._guarded(call.tensors, arguments.slots, poison.around)
+        inputs = self._guarded(call.tensors, arguments.locations, poison.around)
         pairs = zip(inputs, call.tensors, strict=True)
         tensors = [guarded.tensor.view(getattr(torch, arg.dtype)) for guarded, arg in pairs]
         streams, known, precisions = SideStreams(self._adapter), list(tensors), set[str]()
-        if isinstance(solution.function, BuiltOnDemand):
+        if isinstance(solution.function, ModuleCaller):
             with solution.attempt():
                 module = solution.function.built(*call.bind(tensors)[0])
                 known += tensors_in([list(module.parameters()), list(module.buffers())])
-        work = OwnWork(self._adapter, poison.fresh, streams.note_op, known, order.skips_kernels)
-        self._adapter.default_generator().manual_seed(order.seed)
+        work = WorkTracker(
+            self._adapter, poison.fresh, streams.note_op, known, request.skips_kernels
+        )
+        self._adapter.default_generator().manual_seed(request.seed)
         with LoadPoison(0, poison.around), solution.attempt():
             with (
                 streams.watching_switches(),
@@ -80,15 +82,15 @@ class GuardedCalls:
         measured = work.work(results, inputs)
         self._has_graphs |= work.saw_a_capture
         self._has_launched |= bool(work.launches)
-        faults = [*work.faults(), *self._faults_of_inputs(order, inputs, call.tensors)]
+        faults = [*work.faults(), *self._faults_of_inputs(request, inputs, call.tensors)]
         return Reply(
-            results=self._arena.hand_over([at_return]),
+            results=self._buffer.write_results([at_return]),
             faults=faults,
             work=self._with_hidden_work(measured),
             precisions=sorted(precisions),
         )
 
-    def _with_hidden_work(self, work: Work) -> Work:
+    def _with_hidden_work(self, work: WorkSplit) -> WorkSplit:
         """Correct `work` if the solution uses CUDA graphs or `torch.compile`, which hide work.
 
         If the solution has no kernel of its own, all the hidden work is PyTorch's, so none is
@@ -99,10 +101,12 @@ class GuardedCalls:
             return work
         if self._has_launched or self._solution.has_device_code():
             return replace(work, unseen=work.unseen or self._has_graphs)
-        return Work()
+        return WorkSplit()
 
-    def _guarded(self, described: list[TensorArg], slots: list[Slot], byte: int) -> list[Guarded]:
-        """Copy the inputs from the shared memory into guarded tensors, whose bands hold `byte`."""
+    def _guarded(
+        self, described: list[TensorArg], locations: list[TensorLocation], byte: int
+    ) -> list[Guarded]:
+        """Copy the inputs from the shared buffer into guarded tensors, whose bands hold `byte`."""
         key = tuple((arg.shape, arg.layout, arg.dtype) for arg in described)
         if key not in self._inputs:
             self._inputs.clear()
@@ -110,20 +114,20 @@ class GuardedCalls:
                 Guarded(place(shape, layout), _storable(dtype), self._adapter.device, byte)
                 for shape, layout, dtype in key
             ]
-        for guarded, slot in zip(self._inputs[key], slots, strict=True):
-            guarded.load(tensor_at(self._arena.memory, slot).view(guarded.tensor.dtype), byte)
+        for guarded, location in zip(self._inputs[key], locations, strict=True):
+            guarded.load(tensor_at(self._buffer.memory, location).view(guarded.tensor.dtype), byte)
         return self._inputs[key]
 
     def _faults_of_inputs(
-        self, order: Check, inputs: list[Guarded], described: list[TensorArg]
+        self, request: GuardedCall, inputs: list[Guarded], described: list[TensorArg]
     ) -> list[Fault]:
         """Return a fault for each input that was changed, or whose bands were written."""
         faults = []
         for index, (guarded, arg) in enumerate(zip(inputs, described, strict=True)):
             if not guarded.bands_are_intact():
                 faults.append(Fault(Kind.STRAY_WRITE, f"memory beside {arg.name} was written"))
-            original = tensor_at(self._arena.memory, order.arguments.slots[index])
-            if index not in order.may_change and not same_bits(guarded.view(), original):
+            original = tensor_at(self._buffer.memory, request.arguments.locations[index])
+            if index not in request.may_change and not same_bits(guarded.view(), original):
                 message = f"the input {arg.name} differs after the call"
                 faults.append(Fault(Kind.INPUT_CHANGED, message))
         return faults

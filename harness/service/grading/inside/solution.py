@@ -18,7 +18,7 @@ import torch
 from ....devices.emulation.host import OnTheHost
 from ....devices.triton_internals import launch_calls
 from ....devices.vendors.adapters import Adapter
-from ....frontends.problems.convention import BuiltOnDemand, ready_call
+from ....frontends.problems.convention import ModuleCaller, ready_call
 from ....inputs.bits import exact_copy, same_bits
 from ....inputs.call import Call
 from ....judging.checks.calls import FunctionUnderTest
@@ -29,7 +29,7 @@ from ....model.errors import root_cause
 from ....model.faults import CaseEndedError, Kind, failed
 from ....workers.events import Event
 from ...progress import ProgressReporter
-from ..messages import Arguments, Import, Reply, Tensors
+from ..messages import Arguments, ImportSolution, Reply, Tensors
 from .tampering import Tampering
 
 _LATE_THREAD = "it returns while a thread of its own is still writing the result"
@@ -85,24 +85,26 @@ class Solution:
                 )
         return ""
 
-    def load(self, order: Import) -> Reply:
+    def load(self, request: ImportSolution) -> Reply:
         """Import it, and find its entry point."""
-        self._convention = convention = order.convention
-        path = Path(self.folder, order.entry_file)
+        self._convention = convention = request.convention
+        path = Path(self.folder, request.entry_file)
         sys.path[:0] = [str(path.parent), self.folder]
-        parts = Path(order.entry_file).with_suffix("").parts
+        parts = Path(request.entry_file).with_suffix("").parts
         name = ".".join(parts) if len(parts) > 1 else "_solution"
         import_spec: Any = importlib.util.spec_from_file_location(name, path)
         module = sys.modules[name] = importlib.util.module_from_spec(import_spec)
-        names = [order.entry_point] if order.entry_point else convention.entry_points
+        names = [request.entry_point] if request.entry_point else convention.entry_points
         with self.attempt():
             import_spec.loader.exec_module(module)
         entry = next((vars(module)[n] for n in names if callable(vars(module).get(n))), None)
         if entry is None:
-            raise CaseEndedError(failed(Kind.RAISED, f"{order.entry_file} defines no `{names[0]}`"))
-        self.entry, self.takes_outputs = entry, order.takes_outputs
-        self.function = BuiltOnDemand(entry) if convention.builds_module else entry
-        if order.takes_outputs is None:
+            raise CaseEndedError(
+                failed(Kind.RAISED, f"{request.entry_file} defines no `{names[0]}`")
+            )
+        self.entry, self.takes_outputs = entry, request.takes_outputs
+        self.function = ModuleCaller(entry) if convention.builds_module else entry
+        if request.takes_outputs is None:
             self.takes_outputs = convention.takes_outputs(entry)
         modules = [vars(m) for m in list(sys.modules.values()) if hasattr(m, "__dict__")]
         own = [m for m in modules if str(m.get("__file__")).startswith(self.folder)]

@@ -21,7 +21,7 @@ from ....judging.checks.calls import describe
 from ....judging.checks.guards import Allocations, Guarded, custom_op_key
 from ....judging.checks.kernel_writes import is_dense
 from ....judging.oracles.steps import UNWRITTEN
-from ..messages import Work
+from ..messages import WorkSplit
 
 _CREATORS = {"zeros", "ones", "full", "arange", "scalar_tensor", "lift_fresh", "zero", "fill"}
 _CREATORS |= {
@@ -74,7 +74,7 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves if is_dense(leaf)]
 
 
-class OwnWork(Allocations):
+class WorkTracker(Allocations):
     """A dispatch mode that follows what each tensor was computed from.
 
     Its base class fills new tensors with `byte`, and surrounds them with bands that show stray
@@ -188,13 +188,13 @@ class OwnWork(Allocations):
         for tensor in written:
             self._note_write(tensor, step, is_whole=False)
 
-    def work(self, returned: Any, inputs: Sequence[Guarded]) -> Work:
+    def work(self, returned: Any, inputs: Sequence[Guarded]) -> WorkSplit:
         """Return what computed the results. Call this before `faults`."""
         steps = _with_all_sources(self._writers_of(_tensors(returned)))
         has_other_kernels = self.saw_a_capture or (
             not self.launches and self.saw_a_kernel(returned, inputs)
         )
-        return Work(
+        return WorkSplit(
             sum(step.own for step in steps),
             sum(step.pytorch for step in steps),
             self.launches,

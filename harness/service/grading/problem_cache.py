@@ -1,7 +1,7 @@
 """The problems and the expected results that a worker keeps for the next solutions.
 
-A problem is a benchmark task for which solutions are submitted, and a `ProblemOp` is one that has
-been loaded. A `PreparedTaskCase` is one case of it: one set of inputs and the reference's results.
+A `ProblemOp` is a benchmark problem that has been loaded. A `PreparedProblemCase` is one set of its
+inputs, with the reference's results.
 """
 
 import collections
@@ -9,7 +9,7 @@ import collections
 import torch
 
 from ...devices.vendors.adapters import Adapter
-from ...frontends.problems.op import PreparedTaskCase, ProblemOp
+from ...frontends.problems.op import PreparedProblemCase, ProblemOp
 from ...model.case import Case
 from ...model.grade import ProblemSource, digest
 
@@ -18,12 +18,12 @@ _MOST_ELEMENTS = 2**26  # of the cases whose inputs and expected results stay in
 _ORACLES_COPIES = 16  # a small case keeps its error bounds too, which makes it this much larger
 
 
-class KeptProblems:
+class ProblemCache:
     """A cache of loaded problems and of their cases. The oldest entries are dropped first."""
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self._specs = adapter, dict[str, ProblemOp]()
-        self._cases = collections.OrderedDict[tuple[ProblemOp, Case], PreparedTaskCase]()
+        self._cases = collections.OrderedDict[tuple[ProblemOp, Case], PreparedProblemCase]()
 
     def spec(self, source: ProblemSource) -> ProblemOp:
         """Return the loaded problem for these files, loading it if it is not kept."""
@@ -32,12 +32,12 @@ class KeptProblems:
             self._specs[key] = ProblemOp(source, self.adapter.device)
         return self._specs[key]
 
-    def get(self, spec: ProblemOp, case: Case) -> PreparedTaskCase:
+    def get(self, spec: ProblemOp, case: Case) -> PreparedProblemCase:
         """Return the inputs and expected results of a case, and mark it as the latest used."""
         if (prepared := self._cases.pop((spec, case), None)) is None:
             self.forget()
             is_small = spec.inputs.largest(case) <= _MOST_ELEMENTS // 64
-            prepared = PreparedTaskCase(spec, case, self.adapter, keep=is_small)
+            prepared = PreparedProblemCase(spec, case, self.adapter, keep=is_small)
         self._cases[spec, case] = prepared
         return prepared
 
@@ -47,7 +47,7 @@ class KeptProblems:
             self._cases.popitem(last=False)[1].release()
 
 
-def _elements(prepared: PreparedTaskCase) -> int:
+def _elements(prepared: PreparedProblemCase) -> int:
     """Estimate the elements that a kept case holds, without computing any of its tensors."""
     built, result_types = vars(prepared).get("built"), vars(prepared).get("result_types", {})
     inputs = sum(tensor.numel() for tensor in built.tensors) if built else 0

@@ -35,7 +35,7 @@ class Workload:
     is_timed: bool = True
 
 
-class Task(abc.ABC):
+class Problem(abc.ABC):
     """A problem whose code has been loaded.
 
     Attributes:

@@ -1,12 +1,13 @@
-"""The loop of a solution's process, which carries out the worker's orders one at a time.
+"""The main loop of a solution's process, which answers the worker's requests one at a time.
 
 A solution is the code submitted for a benchmark problem, and the worker is the process that grades
-it. An order is one of the classes of `messages`, and each gets a `Reply`. Tensors pass through the
-`Arena`, a block of shared memory. A burst is several calls that are timed together.
+it. `messages.py` has the requests.
 """
 
 import dataclasses
+import functools
 import os
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,20 +26,20 @@ from ....workers.events import Event
 from ....workers.serving import describe_with_line
 from ...progress import ProgressReporter
 from .. import messages
-from ..arena import Arena
 from ..gpu_memory import release_if_much_is_cached
 from ..handshake import Handshake
 from ..messages import Reply
-from .bursts import Bursts
+from ..shared_buffer import SharedBuffer
+from .call_loops import CallLoops
 from .guarded_calls import GuardedCalls
 from .solution import Solution
 
 
-class Orders:
+class RequestServer:
     """Serves the worker at the other end of `connection`.
 
     Parameters:
-        tensor_file, flag_file: The memory files of the `Arena` and of the `Handshake`.
+        tensor_file, flag_file: The memory files of the `SharedBuffer` and of the `Handshake`.
     """
 
     def __init__(
@@ -53,36 +54,47 @@ class Orders:
             InterpreterProgress.current = InterpreterProgress(
                 progress.note_progress, progress.compiling
             )
-        self._solution, self._arena = Solution(adapter, progress), Arena(adapter, tensor_file)
-        self._guarded_calls = GuardedCalls(self._solution, self._arena)
-        self._bursts = Bursts(self._solution, self._arena, Handshake(flag_file))
+        self._solution, self._buffer = (
+            Solution(adapter, progress),
+            SharedBuffer(adapter, tensor_file),
+        )
+        self._guarded_calls = GuardedCalls(self._solution, self._buffer)
+        self._loops = CallLoops(self._solution, self._buffer, Handshake(flag_file))
 
     def serve(self) -> None:
-        """Answer orders forever, adding to the replies any sign that the solution cheats."""
-        solution = self._solution
+        """Answer requests forever."""
         while True:
-            order = self._connection.recv()
-            reply = self._reply_to(order)
-            if isinstance(order, messages.Check):
+            request = self._connection.recv()
+            reply = self._reply_of(functools.partial(self._handle, request))
+            if isinstance(request, messages.GuardedCall):
                 release_if_much_is_cached(self._adapter)
-            # A long burst is timed up to its reply, and `Fetch` always follows it.
-            if reply.ended or not isinstance(order, messages.Go):
-                if patches := solution.tampering.patches():
-                    solution.cheats.append(f"it replaces {', '.join(patches[:3])}")
-                reply = replace(reply, cheats=solution.cheats, opened=[*solution.tampering.opened])
-            self._connection.send_bytes(msgspec.msgpack.encode(reply))
+            self._send(self._with_signs_of_cheating(reply))
+            # The loop follows with no further request, since sleeping would cool the CPU's caches.
+            if isinstance(request, messages.PrepareLoop) and not reply.ended:
+                reply = self._reply_of(self._loops.run)
+                # A long loop is timed up to this reply, and `FetchResults` always follows it.
+                self._send(self._with_signs_of_cheating(reply) if reply.ended else reply)
+
+    def _with_signs_of_cheating(self, reply: Reply) -> Reply:
+        solution = self._solution
+        if patches := solution.tampering.patches():
+            solution.cheats.append(f"it replaces {', '.join(patches[:3])}")
+        return replace(reply, cheats=solution.cheats, opened=[*solution.tampering.opened])
+
+    def _send(self, reply: Reply) -> None:
+        self._connection.send_bytes(msgspec.msgpack.encode(reply))
 
     def _report(self, event: Event) -> None:
-        """Pass a progress event to the worker. After a compile, wait for leave to use the GPU."""
+        """Pass a progress event to the worker. After a compile, wait until the GPU may be used."""
         if event in messages.SIGNS_OF_PROGRESS:
-            self._connection.send_bytes(msgspec.msgpack.encode(Reply(event=event.value)))
+            self._send(Reply(event=event.value))
         if event is Event.COMPILE_ENDED:
             self._connection.recv()  # others may have been given the GPU in the meantime
 
-    def _reply_to(self, order: Any) -> Reply:
-        """Carry out an order. If that fails, return a reply that is marked `ended` and says why."""
+    def _reply_of(self, step: Callable[[], Reply]) -> Reply:
+        """Return the reply of `step` or, if it fails, one that is marked `ended` and says why."""
         try:
-            return self._carry_out(order)
+            return step()
         except CaseEndedError as ended:
             outcome = ended.outcome
             return Reply(
@@ -103,47 +115,47 @@ class Orders:
         text = text.replace(f"{self._solution.folder}/", "")
         return "".join(letter if letter.isprintable() else " " for letter in text)
 
-    def _carry_out(self, order: Any) -> Reply:
-        match order:
-            case messages.Share():
-                return self._share(order)
-            case messages.Import():
-                return self._solution.load(order)
-            case messages.Check():
-                self._bursts.forget_inputs()
-                return self._guarded_calls.call(order)
-            case messages.Load():
+    def _handle(self, request: Any) -> Reply:
+        match request:
+            case messages.MapBuffer():
+                return self._map_buffer(request)
+            case messages.ImportSolution():
+                return self._solution.load(request)
+            case messages.GuardedCall():
+                self._loops.forget_inputs()
+                return self._guarded_calls.call(request)
+            case messages.PrepareLoop():
                 self._guarded_calls.forget_inputs()
-                return self._bursts.load(order)
-            case messages.Go():
-                return self._bursts.go()
-            case messages.Fetch():
-                return self._bursts.fetch()
-        return self._locate(order)
+                return self._loops.prepare(request)
+            case messages.FetchResults():
+                return self._loops.fetch()
+        return self._locate(request)
 
-    def _share(self, order: messages.Share) -> Reply:
-        """Map the shared memory that the order names or, for a size of 0, free memory."""
-        self._arena.close()
-        if order.handle:
-            self._arena.use(order.size, SharedGpuMemory(self._adapter, order.size, order.handle))
-        elif order.size:
-            self._arena.use(order.size, None)
+    def _map_buffer(self, request: messages.MapBuffer) -> Reply:
+        """Map the shared memory that the request names or, for a size of 0, free memory."""
+        self._buffer.close()
+        if request.handle:
+            self._buffer.use(
+                request.size, SharedGpuMemory(self._adapter, request.size, request.handle)
+            )
+        elif request.size:
+            self._buffer.use(request.size, None)
         else:
             self._guarded_calls.forget_inputs()
-            self._bursts.forget_inputs()
+            self._loops.forget_inputs()
             release_if_much_is_cached(self._adapter)
         return Reply()
 
-    def _locate(self, order: messages.Locate) -> Reply:
+    def _locate(self, request: messages.LocateFault) -> Reply:
         """Find the lines that cause a fault, in part by trying small edits of the kernel."""
-        spec, solution = ProblemOp(order.problem), self._solution
+        spec, solution = ProblemOp(request.problem), self._solution
         function = spec.adapt(solution.entry, solution.takes_outputs)
         under_test = dataclasses.replace(
             solution.under_test, spec=spec, function=function, has_larger_budget=False
         )
         # An edit counts as a fix only if other cases pass with it too.
-        others = [order.case.replace(seed=order.case.seed + 2), *spec.inputs.own_cases[:2]]
-        places, _ = locate(under_test, order.case, order.fault, others, is_hurried=True)
+        others = [request.case.replace(seed=request.case.seed + 2), *spec.inputs.workload_cases[:2]]
+        places, _ = locate(under_test, request.case, request.fault, others, is_hurried=True)
         return Reply(
             places=[replace(p, file=os.path.relpath(p.file, solution.folder)) for p in places]
         )

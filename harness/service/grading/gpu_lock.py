@@ -1,0 +1,127 @@
+"""A lock on a GPU, which any number of workers may share to check, or one may hold alone to time.
+
+A worker is a process that grades solutions. One that wants to time first locks a byte of a second
+file, the pause file. The others see that and pause wherever they are, within milliseconds, so that
+nobody stands idle until the longest check has ended.
+"""
+
+import _thread
+import contextlib
+import fcntl
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import IO
+
+from ...devices.vendors.adapters import Adapter
+from ...model.grade import digest
+from ...project.config import cache_folder
+
+_UNLOCKED, _SHARED, _EXCLUSIVE = fcntl.LOCK_UN, fcntl.LOCK_SH, fcntl.LOCK_EX
+_PAUSE = signal.SIGUSR2  # it only names the handler, and is never sent
+_LOOK_EVERY_S = 0.01
+
+
+def lock_file(adapter: Adapter, purpose: str) -> IO[str]:
+    """Open a file that all of this user's graders on the current GPU have in common."""
+    properties = adapter.module.get_device_properties(adapter.module.current_device())
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    name = f"gpu-{digest(str(getattr(properties, 'uuid', '')))}.{purpose}"
+    return (cache_folder() / name).open("a+")
+
+
+class GpuLock:
+    """One worker's hold on the lock. Use it in the main thread. With no GPU it does nothing."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter, self._held, self._may_pause = adapter, _UNLOCKED, True
+        self._waited_s, self._waiting_since = 0.0, 0.0
+        if adapter.on_gpu:
+            self._pause_file, self._lock = lock_file(adapter, "pause"), lock_file(adapter, "lock")
+            signal.signal(_PAUSE, self._pause)
+            threading.Thread(target=self._watch_for_pauses, daemon=True).start()
+
+    def clock(self) -> float:
+        """Return a time in seconds, which stands still while this worker waits for the lock."""
+        return (self._waiting_since or time.monotonic()) - self._waited_s
+
+    def shared(self) -> contextlib.AbstractContextManager[None]:
+        """Use the GPU in a block, along with other workers that are not timing."""
+        return self._holding(_SHARED)
+
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """Have the GPU to this worker alone for a block, in order to time."""
+        return self._holding(_EXCLUSIVE)
+
+    def released(self) -> contextlib.AbstractContextManager[None]:
+        """Release the lock for a block that does not use the GPU, such as a compile."""
+        return self._holding(_UNLOCKED)
+
+    @contextlib.contextmanager
+    def without_pauses(self) -> Iterator[None]:
+        """Keep the lock in a block, as while the solution's process is using the GPU."""
+        before, self._may_pause = self._may_pause, False
+        try:
+            yield
+        finally:
+            self._may_pause = before
+
+    @contextlib.contextmanager
+    def _holding(self, mode: int) -> Iterator[None]:
+        """Hold the lock in `mode` for a block, and then go back to the mode before."""
+        before = self._held
+        try:
+            self._take(mode)
+            yield
+        finally:
+            self._take(before)
+
+    def _take(self, mode: int) -> None:
+        """Wait for the GPU to be idle, release the lock, and take it anew in `mode`."""
+        if not self._adapter.on_gpu or mode == self._held:
+            return
+        with self.without_pauses():
+            try:
+                self._adapter.synchronize()
+            finally:
+                self._held = _UNLOCKED
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+                fcntl.lockf(self._pause_file, fcntl.LOCK_UN)
+            self._waiting_since = time.monotonic()
+            try:
+                self._wait_for(mode)
+            finally:
+                waited_s, self._waiting_since = time.monotonic() - self._waiting_since, 0.0
+                self._waited_s += waited_s
+            self._held = mode
+
+    def _wait_for(self, mode: int) -> None:
+        """Block until the lock is held in `mode`.
+
+        A worker that wants to time first asks the others to pause. One that wants to share the GPU
+        first waits until nobody is asking that.
+        """
+        if mode == _EXCLUSIVE:
+            fcntl.lockf(self._pause_file, fcntl.LOCK_EX, 1, os.getpid())
+        elif mode == _SHARED:
+            fcntl.lockf(self._pause_file, fcntl.LOCK_SH)
+            fcntl.lockf(self._pause_file, fcntl.LOCK_UN)
+        fcntl.flock(self._lock, mode)
+
+    def _watch_for_pauses(self) -> None:
+        """Poll forever, and pause the main thread if it shares a GPU that another wants alone."""
+        while True:
+            time.sleep(_LOOK_EVERY_S)
+            try:
+                if self._held == _SHARED:
+                    os.lockf(self._pause_file.fileno(), os.F_TEST, 0)
+            except OSError:
+                _thread.interrupt_main(_PAUSE)
+
+    def _pause(self, *_: object) -> None:
+        """Release a shared lock and take it again, which waits until the timing has ended."""
+        if self._may_pause and self._held == _SHARED:
+            with self.released():
+                pass

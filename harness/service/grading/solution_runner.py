@@ -1,0 +1,208 @@
+"""Calling a solution from the worker: one guarded call, or a timed loop of calls.
+
+The worker is the process that grades, and the solution runs in a process of its own. In a guarded
+call, the solution's memory, streams and threads are watched. In a loop, nothing is.
+"""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...devices.emulation.host import OnTheHost
+from ...devices.vendors.adapters import Adapter
+from ...frontends.problems.convention import ready_call
+from ...frontends.problems.op import PreparedProblemCase, ProblemOp
+from ...judging.oracles.bound import as_tensor, flatten
+from ...model.faults import CaseEndedError, Obstacle, not_checked
+from ...model.grade import SolutionSource
+from . import messages
+from .fair_timing import TimingCore, ready_to_time
+from .gpu_lock import GpuLock
+from .messages import Tensors
+from .process import CheatError, SolutionProcess
+from .shared_buffer import aligned_bytes
+
+# Watching makes each of PyTorch's ops slower. So a call gets this many times the reference's time
+# beyond the timeout.
+_WATCHING_SLOWS = 30
+
+
+def secret_seed() -> int:
+    """Return a random seed that a solution cannot predict."""
+    return secrets.randbelow(2**31 - 2**20) + 1
+
+
+def buffer_bytes_for(prepared: PreparedProblemCase) -> int:
+    """Return the bytes of the shared buffer that a call needs, for its inputs or its results."""
+    return max(
+        aligned_bytes(prepared.values),
+        aligned_bytes(map(as_tensor, prepared.device_results().values())),
+    )
+
+
+@dataclass
+class LoopResult:
+    """The solution's and the reference's results of a loop, and their mean seconds per call."""
+
+    results: list[Tensors]
+    expected: list[Tensors]
+    solution_s: float
+    reference_s: float
+
+
+class SolutionRunner:
+    """A solution that is ready to be called. If its process dies, the next call starts another."""
+
+    def __init__(
+        self,
+        start: Callable[[], SolutionProcess],
+        solution: SolutionSource,
+        adapter: Adapter,
+        gpu_lock: GpuLock,
+    ) -> None:
+        self._start, self._solution, self._adapter = start, solution, adapter
+        self._gpu_lock, self._extra_s = gpu_lock, 0.0
+        self.process, self._is_imported = start(), False
+        self.has_kernels = self.inherits = self.reuses_memory = False
+
+    def restart(self) -> None:
+        self.process.close()
+        self.process, self._is_imported = self._start(), False
+        self.reuses_memory = False
+
+    def prepare(self, spec: ProblemOp) -> None:
+        """Import the solution, unless its process has done so."""
+        if not self.process.is_alive:
+            self.restart()
+        if not self._is_imported:
+            try:
+                with self._gpu_lock.released():  # it may still be starting the device
+                    self.process.release_memory()
+                self.process.grow_buffer(0)
+            except CaseEndedError as ended:  # none of the solution's code has run yet
+                cause = ended.outcome.reason or ended.outcome.faults[0].actual
+                raise not_checked(f"its process cannot start: {cause}", Obstacle.MEMORY) from None
+            solution = self._solution
+            entry = (solution.entry_file, solution.entry_point, solution.takes_outputs)
+            reply = self.process.ask(messages.ImportSolution(*entry, spec.problem.convention))
+            self.has_kernels, self.inherits = reply.has_kernels, reply.inherits
+            self._is_imported = True
+
+    def _arguments(self, prepared: PreparedProblemCase) -> messages.Arguments:
+        """Copy a call's input tensors into the shared memory, and return their description."""
+        for leaf in prepared.call.leaves:
+            if type(leaf).__module__.startswith("_harness_problem"):
+                raise not_checked(
+                    f"an input is a {type(leaf).__name__}, a class of the reference's"
+                )
+        locations = [self.process.buffer.put(tensor) for tensor in prepared.values]
+        destinations = prepared.spec.problem.destinations(prepared.case.sizes)
+        return messages.Arguments(prepared.call.described()[0], locations, destinations)
+
+    def call(
+        self, prepared: PreparedProblemCase, skips_kernels: bool
+    ) -> tuple[Tensors, messages.Reply]:
+        """Make one guarded call, and return its results and the process's whole reply.
+
+        With `skips_kernels`, Triton launches do nothing. Raises CaseEndedError if the call does not
+        return.
+        """
+        self.prepare(prepared.spec)
+        self.process.grow_buffer(buffer_bytes_for(prepared))
+        everything = range(len(prepared.values)) if prepared.spec.problem.may_change_inputs else ()
+        may_change = frozenset([*prepared.contract.effects.changes, *everything])
+        request = messages.GuardedCall(
+            self._arguments(prepared), prepared.case.seed, may_change, skips_kernels
+        )
+        self._adapter.synchronize()
+        self._extra_s = max(self._extra_s, _WATCHING_SLOWS * prepared.reference_s)
+        reply = self.process.ask(request, self._extra_s)
+        return self._results(reply, 1)[0], reply
+
+    def _results(self, reply: messages.Reply, count: int) -> list[Tensors]:
+        """Return the results of `count` calls, copied out of the shared memory."""
+        if len(reply.results) != count:
+            raise CheatError("it answers in place of the grader's own code")
+        results = list(map(self.process.results, reply.results))
+        self._adapter.synchronize()
+        return results
+
+    def _run_solution(
+        self,
+        calls: Sequence[PreparedProblemCase],
+        warm_ups: Sequence[PreparedProblemCase],
+        call_bytes: int,
+        seed: int,
+        core: TimingCore,
+    ) -> tuple[float, messages.Reply]:
+        """Run a loop of the solution, and return its seconds and the reply with its results."""
+        self.prepare(calls[0].spec)
+        every_call = [*warm_ups, *calls]
+        call_bytes = max(call_bytes, *(aligned_bytes(prepared.values) for prepared in every_call))
+        self.process.grow_buffer(len(every_call) * call_bytes)
+        request = messages.PrepareLoop(
+            list(map(self._arguments, warm_ups)), list(map(self._arguments, calls)), seed
+        )
+        self._adapter.synchronize()
+        with core.for_solution(self.process.pid):
+            elapsed_s = self.process.time_loop(request, self._extra_s)
+        reply = self.process.ask(messages.FetchResults())
+        self.reuses_memory |= reply.reuses_memory
+        return elapsed_s, reply
+
+    def warm_up(self, calls: Sequence[PreparedProblemCase], call_bytes: int) -> None:
+        """Make unguarded calls that are neither timed nor judged."""
+        self._run_solution(calls, [], call_bytes, 0, TimingCore(pins=False))
+
+    def run_loop(
+        self,
+        calls: Sequence[PreparedProblemCase],
+        warm_ups: Sequence[PreparedProblemCase],
+        call_bytes: int,
+        is_timed: bool,
+    ) -> LoopResult | None:
+        """Make the same calls of the solution and then of the reference, and time both.
+
+        Return None the first time that a call overwrites an earlier one's results. From then on,
+        the solution's process copies each result as it comes.
+
+        Parameters:
+            warm_ups: Calls that come first, and are neither timed nor judged.
+            call_bytes: The bytes of the shared buffer that one call needs.
+            is_timed: Whether the times will be reported.
+        """
+        seed, was_copying, core = secret_seed(), self.reuses_memory, TimingCore(pins=is_timed)
+        solution_s, reply = self._run_solution(calls, warm_ups, call_bytes, seed, core)
+        if reply.reuses_memory and not was_copying:
+            return None
+        results = self._results(reply, len(calls))
+        device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
+        with self.process.frozen(), core.for_reference(), device:
+            expected, reference_s = self._run_reference(calls, warm_ups, seed)
+        return LoopResult(results, expected, solution_s / len(calls), reference_s / len(calls))
+
+    def _run_reference(
+        self,
+        calls: Sequence[PreparedProblemCase],
+        warm_ups: Sequence[PreparedProblemCase],
+        seed: int,
+    ) -> tuple[list[Tensors], float]:
+        """Run a loop of the reference, and return each call's results and the total seconds."""
+        problem, device = calls[0].spec.problem, self._adapter.device
+
+        def bound(prepared: PreparedProblemCase) -> Callable[[], Any]:
+            return ready_call(problem.function, prepared.call.bind(prepared.tensors(device))[0])
+
+        for prepared in warm_ups:
+            bound(prepared)()
+        functions = list(map(bound, calls))
+        with ready_to_time(self._adapter, seed):
+            began = time.perf_counter()
+            returned = [call() for call in functions]
+            self._adapter.module.synchronize()
+            elapsed_s = time.perf_counter() - began
+        leaves = (flatten(problem.convention.named(each)).items() for each in returned)
+        return [{name: x for name, x in each if x is not None} for each in leaves], elapsed_s
