@@ -3,9 +3,13 @@
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import triton.language as tl
+from triton.runtime import interpreter
 
 from conftest import KERNELS, outcomes, records_of
+from harness.devices.triton_internals.interpreting import gathers
 from harness.devices.triton_internals.patching import patch
 from harness.frontends.loading import load_specs
 from harness.model.errors import HarnessError
@@ -165,3 +169,28 @@ def test_libdevice_refuses_half_precision_as_on_a_gpu(tmp_path):
     whole, *halves = outcomes(path, cases)
     assert whole.status == "pass"
     assert all(outcome.faults[0].actual.startswith("CompilationError") for outcome in halves)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float64"])
+def test_large_tiles_are_loaded_and_stored_as_triton_does(dtype, monkeypatch):
+    builder = interpreter.InterpreterBuilder
+    random = np.random.default_rng(0)
+    values, other = random.integers(0, 2 if dtype == "bool" else 99, (2, 16, 64)).astype(dtype)
+    offsets = random.integers(0, 1024, (64, 16), np.uint64).T  # with repeats, and not contiguous
+    element = getattr(tl, "int8" if dtype == "bool" else dtype)
+    mask = interpreter.TensorHandle(random.random((16, 64)) < 0.7, tl.int1)
+
+    def load_and_store():
+        memory = values.copy()
+        addresses = memory.ctypes.data + offsets * memory.itemsize
+        pointers = interpreter.TensorHandle(addresses, tl.pointer_type(element))
+        given = interpreter.TensorHandle(other, element)
+        loaded = builder.create_masked_load(None, pointers, mask, given, None, None, False)
+        builder.create_masked_store(None, pointers, given, mask, None, None)
+        return loaded.data.tobytes(), memory.tobytes()
+
+    expected = load_and_store()
+    for name in ("create_masked_load", "create_masked_store"):
+        monkeypatch.setattr(builder, name, getattr(builder, name))  # so that it is restored
+    gathers.install()
+    assert load_and_store() == expected

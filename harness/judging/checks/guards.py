@@ -106,9 +106,8 @@ class Guarded:
 
     def bands_are_intact(self) -> bool:
         """Return whether the bytes just before and after the tensor's storage are untouched."""
-        return bool(
-            (torch.cat([self.memory[:_BAND_BYTES], self.memory[-_BAND_BYTES:]]) == self.byte).all()
-        )
+        bands = torch.cat([self.memory[:_BAND_BYTES], self.memory[-_BAND_BYTES:]])
+        return bool(holds(bands.view(torch.int64), self.byte).all())  # 8 bytes at a time is faster
 
     def gaps_are_intact(self) -> bool:
         """Return whether the storage between a strided tensor's elements is untouched."""

@@ -1,11 +1,13 @@
 """Compilers in processes of their own, which are given one launch at a time."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +58,16 @@ class Compiler:
 class FrontEnd:
     """The front end of the vendor's compiler if it is installed, and otherwise NVIDIA's.
 
-    A front end is the first stage of Triton's compiler, which checks types and shapes.
+    A front end is the first stage of Triton's compiler, which checks types and shapes. The
+    context manager `compiling()` is entered whenever an answer is not in the cache.
     """
 
-    def __init__(self, vendor: Vendor) -> None:
+    def __init__(
+        self,
+        vendor: Vendor,
+        compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self._compiling = compiling
         uses_ascend_venv = vendor.target[0] == "npu" and ascend.is_set_up()
         self._is_vendors_compiler = uses_ascend_venv or vendor.target[0] in ("cuda", "hip")
         self._target = vendor.target if self._is_vendors_compiler else VENDORS["cuda"].target
@@ -84,5 +92,6 @@ class FrontEnd:
 
     def _ask(self, launch: Launch) -> Built:
         """Ask the compiler's process. Its death counts as no answer, and not as a refusal."""
-        built = self._compiler.build(launch, target=self._target)
+        with self._compiling():
+            built = self._compiler.build(launch, target=self._target)
         return Built(unasked=built.error) if built.compiler_died else built

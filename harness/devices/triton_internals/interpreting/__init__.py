@@ -9,6 +9,7 @@ def install(vendor: Vendor) -> None:
 
     try:
         from . import (
+            gathers,
             kernels,
             launches,
             libdevice,
@@ -27,6 +28,7 @@ def install(vendor: Vendor) -> None:
         overheads.install()
         scalars.install()
         syntax.install()
+        gathers.install()
         memory.install(vendor)
         tuning.install(vendor)
         kernels.install(launches.Launcher(vendor).run)

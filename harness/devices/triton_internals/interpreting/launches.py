@@ -17,14 +17,13 @@ from typing import Any
 
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import make_backend
-from triton.runtime import interpreter
+from triton.runtime import JITFunction, interpreter
 from triton.runtime.errors import InterpreterError
 
 from ....model.errors import root_cause
 from ...vendors import limits
 from ...vendors.facts import Vendor
 from ..building.describing import arguments_of, describe, grid_of
-from ..building.launch import Built, Launch
 from ..building.processes import FrontEnd
 from ..building.source import source_of
 from ..patching import patch
@@ -85,10 +84,11 @@ class Launcher:
     """Runs every launch of this process, as the GPU of `vendor` would."""
 
     def __init__(self, vendor: Vendor) -> None:
-        self._vendor, self._front_end = vendor, FrontEnd(vendor)
+        self._vendor = vendor
+        self._front_end = FrontEnd(vendor, lambda: InterpreterProgress.current.compiling())
         self._compiles_first = self._front_end.speaks_for_vendor
         # The front end's answer for each launch.
-        self._answer = functools.cache(self._ask_front_end)
+        self._answer = functools.cache(self._front_end.answer)
         # The keywords that a launch takes. This stays empty for a fork, which has unknown ones.
         self._options: set[str] = set()
         if vendor.target[0] in ("cuda", "hip"):
@@ -168,10 +168,6 @@ class Launcher:
         if not ProgramChoice.current:
             ProgramBudget.current.spend_programs(math.prod(grid))
 
-    def _ask_front_end(self, launch: Launch) -> Built:
-        with InterpreterProgress.current.compiling():
-            return self._front_end.answer(launch)
-
     def _require_compiles(self, kernel: Any, arguments: dict[str, Any]) -> None:
         """Raise CompilationError if the compiler's front end refuses the launch."""
         try:
@@ -183,7 +179,8 @@ class Launcher:
         CompilerLog.current.missed_a_launch |= bool(answer.unasked)
         if answer.error:
             name, statement = answer.statement or ("", 0)
-            function = source_of(kernel)[1].function_named(name)
+            helpers = [value for value in arguments.values() if isinstance(value, JITFunction)]
+            function = source_of(kernel, *helpers)[1].function_named(name)
             message = f"{answer.error} (in {kernel.__name__})"
             raise CompilationError(message, function, statement, answer.is_static_assert) from None
 

@@ -1,7 +1,8 @@
 """Reductions and scans as a GPU does them: in a tree, and with their own combining function."""
 
-import inspect
-from collections.abc import Sequence
+import ast
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,18 @@ import triton.language as tl
 from triton.runtime.interpreter import ReduceOps, ScanOps
 
 from ..patching import patch
+from .kernel_trace import source_of
 from .numerics import block_of
 
 
 def _needs_scalars(operation: Any) -> bool:
     """Return whether the combining function branches, and so takes one element at a time."""
-    return "if " in inspect.getsource(operation.combine_fn.fn)
+    return _has_a_branch(operation.combine_fn.fn)
+
+
+@functools.cache
+def _has_a_branch(function: Callable[..., Any]) -> bool:
+    return any(isinstance(node, ast.If | ast.IfExp) for node in ast.walk(source_of(function)))
 
 
 def _combined(
