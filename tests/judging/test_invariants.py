@@ -1,5 +1,6 @@
 """Each invariant has a kernel that breaks only it, and a correct twin."""
 
+import contextlib
 import itertools
 from types import SimpleNamespace
 
@@ -12,9 +13,13 @@ from conftest import KERNELS, needs_gpu, records_of
 from harness.devices.vendors.adapters import adapter_for
 from harness.inputs.hollow import HollowTensors
 from harness.judging.checks.calls import FunctionUnderTest
+from harness.judging.checks.streams import judge_streams
 from harness.judging.invariants import graphs
+from harness.judging.invariants.isolation import judge_isolation
 from harness.judging.invariants.judge import judge_invariant
 from harness.judging.invariants.rows import IndependentSizes
+from harness.judging.prepared_case import CPU, prepare_case
+from harness.model.faults import CaseEndedError
 from harness.model.settings import Settings
 from harness.runs.executing.job import open_job
 from harness.runs.planning.invariants import InvariantCases
@@ -210,3 +215,33 @@ def test_a_stale_count_of_chunks_is_found_though_the_reference_bears_only_short_
         if case.invariant == "cuda_graph"
     }
     assert statuses == {67: "pass", 515: "fault"}
+
+
+def test_isolation_does_not_pass_if_the_reference_cannot_say_what_is_finite():
+    def finite_only(x):
+        assert x.isfinite().all()
+        return x * 2
+
+    spec = harness.Op("double", finite_only, {"x": "M N"}, dtypes=["float32"])
+    case = spec.inputs.with_sizes(spec.inputs.signatures[0].case(), {"M": 4, "N": 3})
+    leaking = FunctionUnderTest(spec, lambda x: x * 2 + 0 * x.sum(), adapter_for("cpu"))
+    with pytest.raises(CaseEndedError) as ended:
+        judge_isolation(leaking, prepare_case(spec, case, leaking.adapter))
+    assert ended.value.outcome.status == "not_checked"
+
+
+def test_each_stream_is_given_its_own_scalars():
+    def scaled(x, factor):
+        return x * factor
+
+    def make(N, dtype):
+        return torch.randn(N, dtype=dtype), torch.rand(()).item()
+
+    stream = SimpleNamespace(wait_stream=lambda _: None)
+    module = SimpleNamespace(Stream=lambda: stream, stream=contextlib.nullcontext)
+    gpu = SimpleNamespace(device=CPU, module=module, synchronize=list, hold=list)
+    spec = harness.Op("scaled", scaled, make=make, dtypes=["float32"])
+    prepared = prepare_case(spec, spec.inputs.signatures[0].case(), adapter_for("cpu"))
+    assert prepared.call.leaves[1] != prepared.reseeded.call.leaves[1]
+    under_test = FunctionUnderTest(spec, scaled, prepared.adapter)
+    assert judge_streams(under_test, gpu, prepared).status == "pass"

@@ -226,10 +226,13 @@ def test_kinds_of_fault_that_one_line_gives_are_one_finding(project):
     assert (fault["kind"], fault["also"], fault["cases"]) == ("stray_read", ["wrong_value"], 2)
 
 
-def test_no_kernel_is_blamed_for_an_input_that_the_host_code_changes(tmp_path):
-    path = planted(tmp_path, "    " + LAUNCH, "    x.add_(1.0)\n    " + LAUNCH)
+@pytest.mark.parametrize("write", ["x[1:] -= 1.0", "torch.neg(x, out=x)"])
+def test_no_kernel_is_blamed_for_an_input_that_the_host_code_changes(tmp_path, write):
+    path = planted(tmp_path, "    " + LAUNCH, f"    {write}\n    " + LAUNCH)
     case = load_specs()["log_softmax"].case((5, 37))
     with Pool([Worker(Setup(tuple(resolve([str(path)])), "cpu", False))]) as pool:
         fault = pool.ask(Judge("mine", case), 60).fault("input_changed")
         places, note = pool.ask(Locate("mine", case, Tolerance(), fault), 60)
     assert not places and note.endswith("no Triton kernel writes to the input")
+    named = [(place.source, place.kernel, place.certain) for place in fault.where or ()]
+    assert named == ([] if "out=" in write else [(write, "", True)])

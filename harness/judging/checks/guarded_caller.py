@@ -10,12 +10,14 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from inspect import currentframe
 from typing import Any
 
 import torch
 
 from ...devices.triton_internals.hooks import watching_launches
 from ...devices.triton_internals.interpreting.forced_draws import ForcedDraws
+from ...devices.triton_internals.interpreting.kernel_trace import Line, users_lines
 from ...devices.triton_internals.interpreting.poison import LoadPoison
 from ...devices.triton_internals.interpreting.races import RaceLog
 from ...devices.triton_internals.precisions import watching_precisions
@@ -29,6 +31,7 @@ from ..oracles.oracle import Results
 from ..prepared_case import PreparedCase
 from .calls import FunctionUnderTest, attempt
 from .guards import NAN, Allocations, Guarded, Poison
+from .places import place_of
 from .result_contract import dtype_and_layout_faults, effect_faults, shape_fault
 from .side_streams import UNJOINED_STREAM, SideStreams
 
@@ -83,8 +86,9 @@ class GuardedCaller:
         """
         adapter, prepared = self._under_test.adapter, self._prepared
         self._streams, self._triton_launches = SideStreams(adapter), 0
+        self._host_writes: dict[int, Line] = {}  # by input, the first line that wrote it in place
         allocations = Allocations(
-            adapter.device, poison.fresh, prepared.spec.own_arithmetic, self._streams.note_op
+            adapter.device, poison.fresh, prepared.spec.own_arithmetic, self._note_op
         )
         for index, (guarded, tensor) in enumerate(zip(self._inputs, values, strict=False)):
             if self._args[index].values:
@@ -108,6 +112,15 @@ class GuardedCaller:
                 returned = call()
             self._left_work_running = self._streams.are_still_running((returned, tensors))
         return returned, allocations
+
+    def _note_op(self, func: Any, args: Any) -> None:
+        """Note an aten op that is about to run, and the user's line if it writes to an input."""
+        self._streams.note_op(func, args)
+        is_in_place = func.overloadpacket.__name__.endswith("_")
+        if is_in_place and args and type(args[0]) is torch.Tensor:
+            for index, guarded in enumerate(self._inputs):
+                if guarded.contains(args[0]) and (line := next(users_lines(currentframe()), None)):
+                    self._host_writes.setdefault(index, line)
 
     def _note_launch(self) -> None:
         self._triton_launches += 1
@@ -178,9 +191,16 @@ class GuardedCaller:
                 original, tensor = guarded.view(), guarded.tensor
                 reshaped = (tensor.shape, tensor.stride()) != (original.shape, original.stride())
                 if reshaped or not same_bits(original, values[index]):
-                    yield Fault(
-                        Kind.INPUT_CHANGED, f"{arg.name} differs after the call", "unchanged inputs"
-                    )
+                    yield self._input_changed(index)
+
+    def _input_changed(self, index: int) -> Fault:
+        """Return the fault for a changed input, with the line if host code changed it."""
+        name = self._args[index].name
+        fault = Fault(Kind.INPUT_CHANGED, f"{name} differs after the call", "unchanged inputs")
+        if line := self._host_writes.get(index):
+            place = place_of(line, f"this changes {name} in place", is_host_code=True)
+            return fault.replace(where=(place,))
+        return fault
 
     def _is_scratch(self, arg: TensorArg) -> bool:
         """Return whether the user has declared that the function overwrites this argument."""

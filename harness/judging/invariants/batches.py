@@ -28,8 +28,8 @@ from ...model.faults import (
 )
 from ...model.header import GUESS
 from ..checks.calls import FunctionUnderTest, ImplementationError, LaunchRefusedError
+from ..checks.places import place_of
 from ..prepared_case import PreparedCase
-from .places import place_of
 from .plain_calls import PlainCall, Tensors, difference, plain_call
 from .rows import NO_BATCH, Rows, batch_of, rows_of
 

@@ -9,8 +9,8 @@ from ...devices.triton_internals.autotuning import watching_configs
 from ...inputs.bits import digest_of
 from ...model.faults import Fault, Kind, Outcome, Status, outcome_of
 from ..checks.calls import FunctionUnderTest
+from ..checks.places import place_of
 from ..prepared_case import PreparedCase
-from .places import place_of
 from .plain_calls import PlainCall, difference, plain_call
 
 _CALLS_ON_A_GPU = 20

@@ -16,10 +16,10 @@ from ...inputs.bits import exact_copy
 from ...inputs.call import TensorArg
 from ...model.faults import Fault, Flag, Kind, Obstacle, Outcome, Status, outcome_of, skipped
 from ..checks.calls import FunctionUnderTest, attempt, describe
+from ..checks.places import place_of
 from ..checks.values import unguarded_faults
 from ..oracles.oracle import RandomOracle
 from ..prepared_case import PreparedCase
-from .places import place_of
 from .plain_calls import Tensors, difference
 
 _SEEDS = 2  # the number of other seeds whose values are replayed

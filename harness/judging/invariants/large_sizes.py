@@ -41,10 +41,10 @@ from ...model.faults import (
 )
 from ..checks.calls import FunctionUnderTest, LaunchRefusedError, attempt
 from ..checks.guards import custom_op_key
+from ..checks.places import place_of
 from ..gradient_case import PreparedGradientCase
 from ..oracles.steps import UNWRITTEN
 from ..prepared_case import CPU
-from .places import place_of
 
 _MAX_HOST_OPS = 4000  # host code with more aten calls than this is taken to loop over a size
 _MAX_REPEATS = 3  # the tensors recorded for one source line; a loop frees its earlier ones
