@@ -14,12 +14,26 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.distributions import Distribution
 
 from ...inputs.sizes import Size
 from ...model.errors import HarnessError
 from ...model.grade import ProblemSource
 from .convention import Convention
 from .problem import Problem, Workload, module_from
+
+
+class _HostGenerator(torch.Generator):
+    """A generator on the CPU, whichever device is asked for.
+
+    It is a class, since modules that torch imports on demand write `torch.Generator | None`.
+    """
+
+    def __new__(cls, *_: Any, **__: Any) -> "_HostGenerator":
+        return super().__new__(cls)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
 
 
 class GpuModeTask(Problem):
@@ -68,9 +82,11 @@ class GpuModeTask(Problem):
         arguments = {**workload.given, **workload.sizes}
         if "seed" in inspect.signature(self._module.generate_input).parameters:
             arguments["seed"] = (arguments.get("seed", 0) + torch.initial_seed()) % 2**31
-        generator = torch.Generator
-        on_the_host = mock.patch.object(torch, "Generator", lambda *_, **__: generator())
-        with on_the_host if device.type in ("cpu", "meta") else contextlib.nullcontext():
+        with contextlib.ExitStack() as patches:
+            if device.type in ("cpu", "meta"):
+                patches.enter_context(mock.patch.object(torch, "Generator", _HostGenerator))
+            if device.type == "meta":  # a distribution cannot check arguments that have no values
+                patches.enter_context(mock.patch.object(Distribution, "_validate_args", False))
             return (self._module.generate_input(**arguments),)
 
     def checks_itself(self) -> bool:
