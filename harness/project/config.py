@@ -1,6 +1,8 @@
 """Settings: flags first, then `[tool.harness]` of the nearest pyproject.toml, then defaults."""
 
+import copy
 import difflib
+import functools
 import os
 import re
 import sys
@@ -125,13 +127,17 @@ def stored_settings(stored: Settings, **flags: Any) -> Settings:
     return load_settings(msgspec.structs.asdict(stored), **flags)
 
 
+@functools.lru_cache(maxsize=1)  # `assert_matches` reads the settings at each call
+def _harness_table(pyproject: str) -> Any:
+    return tomllib.loads(pyproject).get("tool", {}).get("harness", {})
+
+
 def _from_pyproject() -> dict[str, Any]:
     """Return the settings in the nearest pyproject.toml at or above the current folder."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (path := folder / "pyproject.toml").is_file():
             try:
-                document = tomllib.loads(read_text(path, _MAX_BYTES))
-                table = document.get("tool", {}).get("harness", {})
+                table = copy.deepcopy(_harness_table(read_text(path, _MAX_BYTES)))
                 return {k.replace("-", "_"): _setting(k, v, folder) for k, v in table.items()}
             except (OSError, ValueError, AttributeError, HarnessError) as error:
                 raise HarnessError(f"{path}: {error}") from error

@@ -68,7 +68,7 @@ class CapturedSignature(Signature):
             work = math.prod(sizes.values()) if len(sizes) <= 3 else 0  # as of a matrix product
             return max(elements, work / _WORK_PER_ELEMENT) > self.most_elements
 
-        if not is_too_large():
+        if self.most_elements == math.inf or not is_too_large():
             return sizes
         innermost = {name for t in self.tensors for dim in t.dims[-1:] for name in dim.names}
         inner = {name for t in self.tensors for dim in t.dims[1:] for name in dim.names}

@@ -283,9 +283,10 @@ class Op(Spec):
         """Return whether the reference draws random numbers, given the arguments of this case."""
         case = prepared.case.replace(scenario="", layouts=())
         if (key := (case.example, case.args)) not in self._is_random:
-            trial = prepared.with_case(self.inputs.miniature(case))
-            if self.inputs.work(case) <= 2**16 or trial.contract.raises:
-                trial = prepared.with_case(case)
+            trial = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
+            if self.inputs.work(case) > 2**16:
+                small = prepared.with_case(self.inputs.miniature(case))
+                trial = trial if small.contract.raises else small
             with torch.random.fork_rng(devices=[]):
                 draws = draws_numbers(trial.reference, trial.values)
             if not trial.case.numel:  # an empty call tells nothing about the others

@@ -109,7 +109,7 @@ def error_ratios(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
         values, order = values.sort(expected.dim)
         allowed = allowed.gather(expected.dim, order)
     ratios = (wide - values).abs() / allowed
-    if not ratios.numel() or not ratios.max().isfinite():
+    if not ratios.numel() or not math.isfinite(ratios.max()):
         right = (wide == values) | (wide.isnan() & values.isnan()) | allowed.isinf()
         if actual.is_floating_point():
             right |= wide.isinf() & (wide.sign() * values + allowed > torch.finfo(actual.dtype).max)
@@ -155,17 +155,14 @@ def bias_sample(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return indices[kept][order][ordered.diff(prepend=ordered[:1] - 1) != 0]
 
 
-def signed_errors(
-    actual: torch.Tensor, values: torch.Tensor, dtype: torch.dtype, indices: torch.Tensor
-) -> torch.Tensor:
-    """Return how many ulps `actual` is from the correctly rounded `values`, at the flat `indices`.
+def signed_errors(actual: torch.Tensor, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return how many ulps `actual` is from the `values`, once they are rounded to `dtype`.
 
-    In row 0 an error away from zero is positive, and in row 1 an error upwards is positive.
+    At index 0 of the result an error away from zero is positive, and at index 1 an error upwards.
     """
-    sample = values.reshape(-1)[indices]
-    errors = actual.reshape(-1)[indices].double() - sample.to(dtype).double()
-    errors = (errors / ulp(sample, dtype)).nan_to_num(0.0).clamp(-1.5, 1.5)
-    return torch.stack([errors * sample.sign(), errors])
+    errors = actual.double() - values.to(dtype).double()
+    errors = (errors / ulp(values, dtype)).nan_to_num(0.0).clamp(-1.5, 1.5)
+    return torch.stack([errors * values.sign(), errors])
 
 
 def describe_bias(actual: torch.Tensor, expected: Expected) -> str:
@@ -176,11 +173,12 @@ def describe_bias(actual: torch.Tensor, expected: Expected) -> str:
     indices = bias_sample(expected.values.masked_fill(expected.allowed.isinf(), 0), actual.dtype)
     if len(indices) < MIN_BIAS_SAMPLE:
         return ""
-    rows = signed_errors(actual, expected.values, actual.dtype, indices)
+    samples = actual.reshape(-1)[indices], expected.values.reshape(-1)[indices]
+    rows = signed_errors(*samples, actual.dtype)
     directions = (("towards zero", "away from zero"), ("downwards", "upwards"))
     for errors, (negative, positive) in zip(rows, directions, strict=True):
-        mean, standard_error = float(errors.mean()), float(errors.std()) / math.sqrt(len(indices))
-        if abs(mean) > max(expected.bias_limit, 5.5 * standard_error):
+        size = abs(mean := float(errors.mean()))
+        if size > expected.bias_limit and size > 5.5 * float(errors.std()) / len(errors) ** 0.5:
             direction = positive if mean > 0 else negative
-            return f"results that are biased {direction}, by {abs(mean):.2f} ulp on average"
+            return f"results that are biased {direction}, by {size:.2f} ulp on average"
     return ""

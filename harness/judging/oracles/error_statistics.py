@@ -19,7 +19,7 @@ _MIN_BIAS_LIMIT = 0.25  # in ulps
 def distances(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """Return each element's absolute difference. It is infinite where only one side is NaN."""
     differences = (one - other).abs_()
-    if differences.sum().isfinite():
+    if math.isfinite(differences.sum()):
         return differences
     same = (one == other) | (one.isnan() & other.isnan())
     return differences.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0.0)
@@ -39,7 +39,7 @@ class ErrorStatistics:
         is_half = dtype.is_floating_point and dtype.itemsize == 2
         tests_bias = is_half and exact.numel() >= MIN_BIAS_SAMPLE
         self._bias_indices = bias_sample(exact, dtype) if tests_bias else None
-        self._biases: list[torch.Tensor] = []
+        self._bias_samples: list[torch.Tensor] = []  # each shadow's values at those indices
 
     def add(self, shadow: torch.Tensor) -> None:
         """Add one shadow's errors to the statistics.
@@ -50,8 +50,7 @@ class ErrorStatistics:
         torch.maximum(self._largest, errors, out=self._largest)
         self._squares.addcmul_(errors.div_(self._scale), errors)
         if self._bias_indices is not None and len(self._bias_indices):
-            signed = signed_errors(shadow, self.exact, self.dtype, self._bias_indices)
-            self._biases.append(signed.mean(1))
+            self._bias_samples.append(shadow.take(self._bias_indices))
 
     def rms(self, count: int) -> torch.Tensor:
         """Return each element's RMS error, given that `count` shadows have been added."""
@@ -70,12 +69,15 @@ class ErrorStatistics:
             # A GPU may flush subnormal numbers to zero, except in float16.
             flushed = 0.0 if dtype == torch.float16 else torch.finfo(dtype).tiny / _RMS_MULTIPLE
             rms = rms.maximum(ulp(self._wide, dtype).mul_(0.5).clamp_(min=flushed))
-        rms = rms.where(rms.isfinite(), self._largest)
+        if not math.isfinite(rms.sum()):
+            rms = rms.where(rms.isfinite(), self._largest)
         return rms.mul_(_RMS_MULTIPLE).maximum(self._largest * 1.25)
 
     def bias_limit(self) -> float:
         """Return the mean error in ulps above which a result is biased, or inf if not tested."""
-        if not self._biases:
+        if self._bias_indices is None or not self._bias_samples:
             return math.inf
-        rms = float(torch.stack(self._biases).square().mean().sqrt())
+        exact = self.exact.take(self._bias_indices)
+        biases = signed_errors(torch.stack(self._bias_samples), exact, self.dtype).mean(-1)
+        rms = math.sqrt(biases.square().mean())
         return max(_MIN_BIAS_LIMIT, _RMS_MULTIPLE * rms)

@@ -4,8 +4,10 @@ The noise is a hash of the value that is rounded, so equal values get equal erro
 GPU: ties stay ties, and the errors of a constant input add up and do not cancel.
 """
 
+import functools
 import math
 import random
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,13 @@ import torch
 _EXPONENT_MASK = 0x7FF << 52  # of a float64
 _MANTISSA_BITS = {torch.float16: 10, torch.bfloat16: 7, torch.float32: 23, torch.float64: 52}
 _UNIT_RMS = math.sqrt(3) * 2.0**-63  # scales a hash to a root mean square of 1
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _scalar(number: float) -> torch.Tensor:
+    """Return a number as a tensor. An op would convert it each time, at the cost of a small op."""
+    dtype = torch.int64 if isinstance(number, int) else torch.float64
+    return torch.tensor(number, dtype=dtype, device="cpu")
 
 
 class Noise:
@@ -32,11 +41,14 @@ class Noise:
         coins = torch.randint(2, like.shape, generator=generator, device=like.device)
         return coins ^ self._invert_coins
 
-    def _hash(self, values: torch.Tensor, bits: int) -> torch.Tensor:
-        """Hash the top `bits` of each mantissa to a uniform number between -2^63 and 2^63."""
-        keys = values.view(torch.int64) & ((1 << 52) - (1 << 52 - bits))
+    def _hash(self, patterns: torch.Tensor, bits: int) -> torch.Tensor:
+        """Hash the top `bits` of each mantissa to a uniform number between -2^63 and 2^63.
+
+        `patterns` is a float64 tensor that is viewed as int64.
+        """
+        keys = patterns & _scalar((1 << 52) - (1 << 52 - bits))
         factor, offset = self._hash_bits(63) | 1, self._hash_bits(64) - 2**63
-        return keys.mul_(factor).add_(offset).double()
+        return torch.add(_scalar(offset), keys, alpha=factor, out=keys).double()
 
     def add(self, values: torch.Tensor, rms: torch.Tensor, key: torch.Tensor | None = None) -> None:
         """Add errors with the finite root mean square `rms` to `values`, in place.
@@ -45,7 +57,8 @@ class Noise:
         """
         if values.is_complex():
             values, rms = torch.view_as_real(values), rms[..., None]
-        values.addcmul_(self._hash(values if key is None else key, 52).mul_(_UNIT_RMS), rms)
+        patterns = (values if key is None else key).view(torch.int64)
+        values.addcmul_(self._hash(patterns, 52), rms, value=_UNIT_RMS)
 
     def round(
         self,
@@ -65,15 +78,15 @@ class Noise:
         info, bits = torch.finfo(dtype), _MANTISSA_BITS[dtype]
         # A GPU may flush float32's subnormal numbers to zero, but not float16's.
         smallest = info.tiny if dtype == torch.float16 else info.tiny / info.eps
-        power = (values.view(torch.int64) & _EXPONENT_MASK).view(torch.float64)
-        power = power.clamp_(smallest, torch.finfo(torch.float64).max).mul_(values.sign())
+        patterns, scale = values.view(torch.int64), ulps * info.eps * _UNIT_RMS
+        power = (patterns & _scalar(_EXPONENT_MASK)).view(torch.float64)
+        power = power.clamp_(smallest, sys.float_info.max).mul_(values.sign())
         if dtype.itemsize == 2:  # values that differ by less than an ulp may round alike, or not
-            errors = self._hash(values, bits + 29)
-            errors.add_(self._hash(values, bits)).mul_(math.sqrt(0.5))
+            errors = self._hash(patterns, bits + 29).add_(self._hash(patterns, bits))
+            errors.mul_(_scalar(math.sqrt(0.5)))
         else:
-            errors = self._hash(values, bits)
-        errors.mul_(ulps * info.eps * _UNIT_RMS)
-        values.addcmul_(errors if where is None else errors.mul_(where), power)
+            errors = self._hash(patterns, bits)
+        values.addcmul_(errors if where is None else errors.mul_(where), power, value=scale)
 
 
 class Rounding(NamedTuple):

@@ -19,7 +19,7 @@ from ...model.faults import HALF_ACCUMULATOR, Obstacle, not_checked
 from . import formulas, steps, sums, ties, unspecified
 from .noise import Noise, Rounding, finite
 from .steps import StepKind, TraceAnalysis, is_float
-from .trace import Slot, Step, Trace
+from .trace import Step, Trace
 
 # A few shadows reach about twice the RMS error, while the bound allows six times. Where an error
 # either flips a result or does nothing, the operand's error is multiplied by this factor to match.
@@ -46,7 +46,9 @@ def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _wide_results(result: Any) -> list[Any]:
     """Return an op's results as a flat list, with floating-point tensors in double precision."""
-    leaves = [result] if torch.is_tensor(result) else tree_leaves(result)
+    if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
+        return [result]
+    leaves = tree_leaves(result)
     return [x.to(_wide_dtype(x.dtype)) if torch.is_tensor(x) else x for x in leaves]
 
 
@@ -68,6 +70,7 @@ class Replayer:
         # These selections may break a tie either way. They keep the indices that they gave when
         # they were recorded, since later shapes may depend on those.
         self.open_selections = ties.open_selections(self.analysis)
+        self._wide_arguments = {step: self._widened_arguments(step) for step in trace.steps}
         # The exact replay fills these in for the shadows.
         self._errors: dict[Step, list[torch.Tensor | None]] = {}  # the RMS error of each result
         self._exact_operands: dict[tuple[Step, int], torch.Tensor] = {}  # by step and slot
@@ -86,12 +89,17 @@ class Replayer:
         A random step gives `draws`, if set. `roundings` has, by slot, a further rounding that an
         input or a step's result gets.
         """
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd would slow each small op
+            return self._run(noise, draws, roundings or {})
+
+    def _run(
+        self, noise: Noise | None, draws: torch.Tensor | None, roundings: Mapping[int, Rounding]
+    ) -> Replay:
         trace, replay = self.trace, Replay()
         tensors = {
             slot: x.to(_wide_dtype(x.dtype), copy=True).contiguous()
             for slot, x in trace.initial.items()
         }
-        roundings = roundings or {}
         for index in roundings.keys() & tensors.keys():
             roundings[index].add_to(tensors[index], noise)
         for step in trace.steps:
@@ -126,18 +134,14 @@ class Replayer:
         """Return the dtype to which a kernel may round what the reference had in `dtype`."""
         return dtype if dtype.itemsize == 2 else self._accumulator(dtype)
 
-    def _arguments(
-        self, step: Step, tensors: dict[int, torch.Tensor], noise: Noise | None
-    ) -> tuple[Any, dict[str, Any]]:
-        """Return the step's arguments for a run in float64, on the `tensors` of this replay."""
+    def _widened_arguments(self, step: Step) -> tuple[Any, dict[str, Any]]:
+        """Return the step's arguments for a run in float64. Tensors are still given as slots."""
         dtype = self.trace.first_output(step).dtype if step.outputs else torch.float32
         # A number that ends up in the result, as a fill value or a limit does, gets its dtype.
         stores_numbers = self.analysis.kinds[step] is StepKind.MOVE and dtype.is_floating_point
         stores_numbers &= step.name not in ("mul", "div")
 
         def convert(leaf: Any) -> Any:
-            if isinstance(leaf, Slot):
-                return self._operand(step, leaf.index, tensors[leaf.index], noise)
             if isinstance(leaf, torch.dtype):
                 return _wide_dtype(leaf)
             if isinstance(leaf, float) and stores_numbers:
@@ -148,6 +152,17 @@ class Replayer:
         if step.name == "_softmax":
             args = (*args[:2], False)  # `half_to_float` does not apply to float64
         return args, kwargs
+
+    def _arguments(
+        self, step: Step, tensors: dict[int, torch.Tensor], noise: Noise | None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return the step's arguments, with the `tensors` of this replay."""
+        args, kwargs = self._wide_arguments[step]
+        if self.analysis.kinds[step] in (StepKind.MOVE, StepKind.CAST):
+            return step.with_tensors(args, kwargs, tensors.__getitem__)
+        return step.with_tensors(
+            args, kwargs, lambda slot: self._operand(step, slot, tensors[slot], noise)
+        )
 
     def _operand(self, step: Step, slot: int, x: torch.Tensor, noise: Noise | None) -> torch.Tensor:
         """Return `x` with the errors that a kernel may put into it before this step."""
@@ -182,6 +197,8 @@ class Replayer:
     ) -> list[Any]:
         """Return the step's results, with their errors if there is `noise`."""
         kind, infos = self.analysis.kinds[step], self.trace.tensors
+        if kind is StepKind.MOVE and step.op.is_view:
+            return self._call_op(step, args, kwargs, noise)
         dtypes = [None if slot is None else infos[slot].dtype for slot in step.outputs]
         # These two need the operands, which an in-place step is about to overwrite.
         errors: Sequence[torch.Tensor | None] = self._errors.get(step, ())

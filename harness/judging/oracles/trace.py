@@ -68,6 +68,12 @@ class Step:
         return [leaf.index for leaf in leaves if isinstance(leaf, Slot)]
 
     @functools.cached_property
+    def _positions_of_tensors(self) -> list[int]:
+        """The positions of the arguments that are tensors, or lists with a tensor."""
+        items = (arg if isinstance(arg, list | tuple) else [arg] for arg in self.args)
+        return [position for position, each in enumerate(items) if Slot in map(type, each)]
+
+    @functools.cached_property
     def in_place(self) -> bool:
         return self.op.overloadpacket.__name__.endswith("_") and self.op._schema.is_mutable
 
@@ -78,6 +84,20 @@ class Step:
     def map_arguments(self, convert: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
         """Return the positional and keyword arguments, with `convert` applied to each leaf."""
         return _mapped(convert, self.args), _mapped(convert, self.kwargs)
+
+    def with_tensors(
+        self, args: Sequence[Any], kwargs: dict[str, Any], tensor_in: Callable[[int], torch.Tensor]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Return arguments from `map_arguments`, with `tensor_in(slot)` in place of each `Slot`."""
+
+        def fill(leaf: Any) -> Any:
+            return tensor_in(leaf.index) if type(leaf) is Slot else leaf
+
+        args = list(args)
+        for position in self._positions_of_tensors:
+            arg = args[position]
+            args[position] = tensor_in(arg.index) if type(arg) is Slot else _mapped(fill, arg)
+        return args, _mapped(fill, kwargs) if kwargs else {}
 
     def argument(self, name: str, default: Any = None) -> Any:
         """Return the argument of this name, or else the schema's default, or else `default`."""
@@ -195,6 +215,8 @@ class _TraceRecorder(QuietMode):
             lambda x: Slot(self.slot_of(x)) if isinstance(x, torch.Tensor) else x, (args, kwargs)
         )
         result = func(*args, **kwargs)
+        if func.is_view and torch.is_tensor(result) and self._key(result) == self._key(args[0]):
+            return result  # a view that changes nothing, as `detach` gives, needs no step
         if func is torch.ops.aten._local_scalar_dense.default:
             self.item_slots[result] = step_args[0].index
         outputs = [self.add(x) if torch.is_tensor(x) else None for x in tree_leaves(result)]
