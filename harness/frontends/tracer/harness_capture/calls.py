@@ -6,6 +6,7 @@ options. A "site" is the module and source line of a call, a "range" is a tensor
 largest value, and the "spool" is the files that the tracer writes.
 """
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -35,6 +36,13 @@ _MOST_KEYS = MOST_SIGNATURES // 2
 
 class _Thread(threading.local):
     depth = 0  # the calls that have begun and not ended
+
+
+def _outputs(call: Call, results: Mapping[str, torch.Tensor] | None) -> list[torch.Tensor]:
+    """Return the tensors that a call has returned or, if there are none, those that it wrote."""
+    if results is None:
+        return []
+    return list(results.values()) or (call.changeable if call.operator else [])
 
 
 class Calls:
@@ -87,10 +95,18 @@ class Calls:
         finally:
             self._thread.depth -= 1
         with recorder.own_work():
-            self._end(calls, device)
             is_split = operator and operator.takes_lists and returned
-            for index, call in enumerate(calls):
-                self._after(call, [returned[index]] if is_split else returned, kernels)
+            try:
+                results = [
+                    self._results_of(call, [returned[index]] if is_split else returned)
+                    for index, call in enumerate(calls)
+                ]
+                recorder.ranges.find(itertools.chain(*map(_outputs, calls, results)))
+            finally:
+                self._end(calls, device)
+            for call, its_results in zip(calls, results, strict=True):
+                if its_results is not None:
+                    self._store_if_chosen(call, its_results, kernels)
         return returned
 
     def _begin(
@@ -189,19 +205,22 @@ class Calls:
                 call.is_storable = False
         return None
 
-    def _after(self, call: Call, returned: Any, kernels: list[Kernel]) -> None:
-        """Store a finished call if its inputs or results are worth it and the budget allows."""
-        recorder, written = self._recorder, call.changeable
-        for tensor in written:
-            recorder.ranges.forget(tensor)
-            recorder.unwritten.discard(tensor.untyped_storage())
-        if not call.is_storable:
-            return None
+    def _results_of(self, call: Call, returned: Any) -> dict[str, torch.Tensor] | None:
+        """Note what a call has written, and return its results, or None if it cannot be stored."""
+        for tensor in call.changeable:
+            self._recorder.ranges.forget(tensor)
+            self._recorder.unwritten.discard(tensor.untyped_storage())
         try:
-            results = results_in(returned)
+            return results_in(returned) if call.is_storable else None
         except NotCapturableError as error:
-            return self._skip(call, str(error))
-        outputs = list(results.values()) or (written if call.operator else [])
+            self._skip(call, str(error))
+            return None
+
+    def _store_if_chosen(
+        self, call: Call, results: Mapping[str, torch.Tensor], kernels: list[Kernel]
+    ) -> None:
+        """Store a finished call if its inputs or results are worth it and the budget allows."""
+        recorder, outputs = self._recorder, _outputs(call, results)
         before, after = list(call.ranges.values()), list(map(recorder.ranges.of, outputs))
         priorities = (call.priority, self._sampler.by_results(call.signature, before, after))
         priority = min((each for each in priorities if each is not None), default=None)
@@ -212,7 +231,6 @@ class Calls:
             is_cast = not call.operator and torch._C._is_any_autocast_enabled()
             is_unjudged = is_cast or (call.operator and call.operator.is_random)
             self._store(call, priority, None if is_unjudged else results, kernels)
-        return None
 
     def _store(
         self,

@@ -7,6 +7,7 @@ smallest and its largest value.
 import ctypes
 import threading
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class _ReplacedError(RuntimeError):
 
 
 def keep_library_out() -> None:
-    """Raise if this thread is inside `range_of`, which then falls back to numpy.
+    """Raise if this thread is finding a tensor's range, which then falls back to numpy.
 
     This is called before each kernel of a library, which may be wrong, or hold a lock just now.
     """
@@ -103,21 +104,35 @@ def _range_on_host(tensor: torch.Tensor) -> Range:
     return values.min().item(), values.max().item()
 
 
-def range_of(tensor: torch.Tensor) -> Range:
-    """Return the range of the tensor's values. It is found on the device, which is far quicker."""
+def _start_finding_range(tensor: torch.Tensor) -> Callable[[], Range]:
+    """Have the device find the tensor's range, and return a function that waits for the answer."""
     if not tensor.numel() or tensor.dtype == torch.bool:
-        return 0, 0
+        return lambda: (0, 0)
     if (span := span_of(tensor)) <= tensor.numel():  # a dense tensor needs no copy in this form
         tensor = tensor.as_strided((span,), (1,))
     _thread.finds_range = True
     try:  # libraries seldom replace the overload with `out`
         low, high = torch.aminmax(tensor.detach(), out=(tensor.new_empty(()), tensor.new_empty(())))
-        return low.item(), high.item()
     except RuntimeError:  # a library has replaced that too, or there is no kernel for float8
-        _thread.finds_range = False
-        return _range_on_host(tensor)
+        return lambda: _range_on_host(tensor)
     finally:
         _thread.finds_range = False
+    return lambda: (_number_in(low), _number_in(high))
+
+
+def _number_in(scalar: torch.Tensor) -> float:
+    """Do as `scalar.item()`, even if a library provides that."""
+    _thread.finds_range = True
+    try:
+        return scalar.item()
+    except _ReplacedError:
+        return values_of(bits_on_host(scalar), scalar.dtype).item()
+    finally:
+        _thread.finds_range = False
+
+
+def range_of(tensor: torch.Tensor) -> Range:
+    return _start_finding_range(tensor)()
 
 
 class Ranges:
@@ -130,12 +145,24 @@ class Ranges:
         self._by_storage: weakref.WeakKeyDictionary[Any, dict[Any, Range]]
         self._by_storage = weakref.WeakKeyDictionary()
 
-    def of(self, tensor: torch.Tensor) -> Range:
+    def _entry(self, tensor: torch.Tensor) -> tuple[dict[Any, Range], Any]:
+        """Return the known ranges of the tensor's storage, and the tensor's key among them."""
         known = self._by_storage.setdefault(tensor.untyped_storage(), {})
-        key = (tensor.storage_offset(), tensor.numel(), span_of(tensor), tensor.dtype)
+        return known, (tensor.storage_offset(), tensor.numel(), span_of(tensor), tensor.dtype)
+
+    def of(self, tensor: torch.Tensor) -> Range:
+        known, key = self._entry(tensor)
         if key not in known:
             known[key] = range_of(tensor)
         return known[key]
+
+    def find(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Cache these tensors' ranges. The device is waited for once, as a shared one is slow."""
+        entries = ((tensor, *self._entry(tensor)) for tensor in tensors)
+        unknown = [(tensor, known, key) for tensor, known, key in entries if key not in known]
+        waits = [_start_finding_range(tensor) for tensor, _, _ in unknown]
+        for (_, known, key), wait_for_range in zip(unknown, waits, strict=True):
+            known[key] = wait_for_range()
 
     def forget(self, tensor: torch.Tensor) -> None:
         self._by_storage.pop(tensor.untyped_storage(), None)
