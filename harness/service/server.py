@@ -10,12 +10,14 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import os
 import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -62,6 +64,11 @@ def preload() -> None:
     with contextlib.suppress(Exception):  # a worker then says what is wrong
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
         hooks.load()
+        if not hooks.is_interpreting():
+            # Each worker would spend seconds on this. The variable keeps the import from starting
+            # CUDA, after which no process could be forked.
+            with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+                importlib.import_module("torch._dynamo")
 
 
 class Server:
