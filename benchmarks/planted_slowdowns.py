@@ -11,8 +11,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.model.case import GRADIENT
-
 KERNELS = Path(__file__).with_name("slowdown_kernels.py")
 # For each op, what the first fact must say.
 CAUSES = {
@@ -47,7 +45,7 @@ def main(folder: Path, flags: list[str]) -> int:
     command += ["--shape", "4096x4096", "--dtype", "bfloat16", "--op", ",".join(CAUSES | CONTROLS)]
     answer = json.loads(subprocess.run([*command, *flags], stdout=subprocess.PIPE).stdout)
     changes = answer["reviews"][0]["changes"]
-    rows = {row["op"]: row for row in changes if GRADIENT not in row["case_id"].split("/")}
+    rows = {row["op"]: row for row in changes}
     named = 0
     print("| Planted | Verdict | Time | Named | What changed |\n" + "|---" * 5 + "|")
     for op in CAUSES | CONTROLS:

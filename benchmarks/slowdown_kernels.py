@@ -13,16 +13,17 @@ import harness
 PLANTED = False
 
 
+# The references detach their input, so that no backward pass is timed.
 def _softmax_reference(x: torch.Tensor) -> torch.Tensor:
-    return x.softmax(-1)
+    return x.detach().softmax(-1)
 
 
 def _square_reference(x: torch.Tensor) -> torch.Tensor:
-    return x @ x.T
+    return x.detach() @ x.detach().T
 
 
 def _double_reference(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
+    return x.detach() * 2
 
 
 def _softmax_rows(x_ptr, out_ptr, m, n, BLOCK: tl.constexpr):
