@@ -123,7 +123,7 @@ def outcome(scenario: Scenario) -> tuple[list[bool], bool]:
 
     The first night of a timing method has nothing to be compared with, and is not counted.
     """
-    machine, series, false_alarm = _SimulatedMachine(scenario), RunSeries(of_nights=True), False
+    machine, series, false_alarm = _SimulatedMachine(scenario), RunSeries(is_nightly=True), False
     caught = {planted: True for planted in scenario.planted if planted.factor > 1}
     methods = set()
     for night in sorted(set(range(NIGHTS)) - scenario.lost):

@@ -1,8 +1,4 @@
-"""Timing the host's cost of a call when each one has a new shape, as a real model's batches do.
-
-A `FunctionUnderTest` is the function under test, with its op and device. A "prepared case" is one
-case with its tensors, and `contract.raises` says that the reference raises an exception on it.
-"""
+"""Timing the host's cost of calls that each have a new shape, as a real model's batches do."""
 
 import contextlib
 import statistics

@@ -1,8 +1,6 @@
 """Timing a small call inside a CUDA graph, where it costs the host nothing, as in a server.
 
-A `FunctionUnderTest` is the function under test, and `attempt` turns its exceptions into the
-harness's own. `figures` are the fields of a latency record (the stored timing of one case), such as
-`time_us`.
+`figures` are the fields of a case's stored timing, such as `time_us`.
 """
 
 import contextlib
@@ -82,7 +80,7 @@ def graph_figures(
     """Return the times of one call in a graph as fields of a latency record, or why there are none.
 
     Parameters:
-        functions: The subject's function and the reference, which have been timed.
+        functions: The function under test and the reference, which have been timed.
         figures: The fields that their timing gave.
         faults_of: Judges a function on the first set of inputs. Work that a capture missed would
             make a replay fast and wrong.

@@ -1,8 +1,4 @@
-"""The kernels that one call launches: the profiler's view of them, joined with Triton's.
-
-The result is stored in a latency record, the timing of one case. A `FunctionUnderTest` is the
-function under test, and `attempt` turns its exceptions into the harness's own.
-"""
+"""The kernels that one call launches: the profiler's view of them, joined with Triton's."""
 
 import collections
 import statistics

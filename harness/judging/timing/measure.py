@@ -1,9 +1,7 @@
 """Timing one case: each implementation beside the reference and a copy, judged before and after.
 
-A `FunctionUnderTest` is an implementation's function, with its op and device. A `PreparedCase` is
-one case with its tensors, and with what the reference does on them (its `contract`). To judge a
-subject is to check its results against the reference's. `attempt` turns a subject's exceptions into
-a `CaseEndedError`. "Figures" are the measurements that go into the case's stored latency record.
+To judge a function is to check its results against the reference's. `figures` are the measurements
+that go into the case's stored timing, such as `time_us`.
 """
 
 import contextlib
@@ -104,7 +102,7 @@ def time_case(
     vote: RoundVote | None = None,
     kept: dict[str, TimedCalls] | None = None,
 ) -> dict[str, Timing]:
-    """Judge each subject on a case, time the correct ones together, and judge them again.
+    """Judge each function on a case, time the correct ones together, and judge them again.
 
     Parameters:
         functions_under_test: The functions to time, by name. They share one op and one device.
@@ -141,9 +139,9 @@ def _judge_and_time(
     vote: RoundVote | None,
     kept: dict[str, TimedCalls] | None,
 ) -> dict[str, Timing]:
-    """Return a verdict for every subject, with figures for those that pass."""
+    """Return a verdict for every function, with figures for those that pass."""
     functions_under_test = {
-        name: dataclasses.replace(s, shared=prepared) for name, s in functions_under_test.items()
+        name: dataclasses.replace(f, shared=prepared) for name, f in functions_under_test.items()
     }
     timings = {
         name: Timing(judge(under_test, prepared.case))
@@ -172,15 +170,15 @@ def _time_together(
     vote: RoundVote | None,
     kept: dict[str, TimedCalls] | None,
 ) -> dict[str, Timing]:
-    """Time subjects that have passed, beside the reference and a plain copy.
+    """Time the functions that have passed, beside the reference and a plain copy.
 
     `before` holds their verdicts, which stand unless the timed calls show a fault.
     """
     adapter, clock = prepared.adapter, clock_for(prepared.adapter)
     sets, cold = input_sets(prepared)
     timed = {
-        name: timed_function_of(prepared, s.function, sets)
-        for name, s in functions_under_test.items()
+        name: timed_function_of(prepared, under_test.function, sets)
+        for name, under_test in functions_under_test.items()
     }
     # An op with no input is compared with a copy of as many bytes as it writes.
     blank = functools.partial(

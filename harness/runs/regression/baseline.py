@@ -3,7 +3,6 @@
 Every time here is the logarithm of microseconds, scaled to the first night's machine, so that a
 slower machine does not look like a slower kernel.
 
-A *night* is one nightly run, and a *quiet* night is one on which the case's time did not change.
 The *controls* are aten's operator and a memory copy, which are timed beside the kernel. The
 machine's *level* is the logarithm of how much slower it is than on the first night.
 """
@@ -59,7 +58,7 @@ def _control_times(record: Record) -> dict[str, float]:
 
 
 class Baseline:
-    """The median of a case's first quiet nights, and the usual times of its controls."""
+    """A case's median time over its first unchanged nights, and the usual times of its controls."""
 
     def __init__(self, record: Record, machine: Machine, slowdown: float = 0.0) -> None:
         """Start from `record`, which is taken to be too slow by the log factor `slowdown`."""
@@ -69,7 +68,7 @@ class Baseline:
         times = {role: time - machine.level for role, time in _control_times(record).items()}
         self._controls = {role: _Control(time, time) for role, time in times.items()}
         # The recent changes from the baseline that were judged neither slower nor faster.
-        self.quiet_changes = collections.deque([0.0], maxlen=20)
+        self.noise_changes = collections.deque([0.0], maxlen=20)
 
     def implied_levels(self, record: Record) -> dict[str, ImpliedLevel]:
         """Return the machine's level as the kernel's time and each control's time implies it."""
@@ -111,7 +110,7 @@ class Baseline:
             if has_settled and role == ATEN:
                 self._samples = [(sample + shared, error) for sample, error in self._samples]
 
-    def add_quiet_night(self, record: Record) -> None:
+    def add_unchanged_night(self, record: Record) -> None:
         """Count tonight's time into the baseline, until that rests on enough nights."""
         if len(self._samples) < LASTING_NIGHTS:
             self._samples.append((self._last, standard_error(record)))

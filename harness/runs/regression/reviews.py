@@ -57,7 +57,7 @@ def last_nights(runs: Sequence[Run]) -> list[tuple[Run, str]]:
 
 def nightly_series(runs: Sequence[Run], last: Run, impl: str, warnings: list[str]) -> RunSeries:
     """Judge `last` against its earlier nights among `runs`. A damaged earlier night is skipped."""
-    series = RunSeries(of_nights=True)
+    series = RunSeries(is_nightly=True)
     cache: dict[bytes, Record] = {}
     for run in [*nights_before(runs, last, impl), last]:
         records, damage = run.read(warnings, cache)
@@ -70,7 +70,7 @@ def nightly_series(runs: Sequence[Run], last: Run, impl: str, warnings: list[str
 
 def pair_series(base: PairSide, change: PairSide) -> RunSeries:
     """Judge `change` against `base`."""
-    series = RunSeries(of_nights=False)
+    series = RunSeries(is_nightly=False)
     series.add(*base)
     series.add(*change)
     return series

@@ -65,7 +65,7 @@ class RunSeries:
     """A sequence of runs, each judged against those before it. `add` them, oldest first.
 
     Parameters:
-        of_nights: True for nightly runs, where every open fault gates. False for a base and a
+        is_nightly: True for nightly runs, where every open fault gates. False for a base and a
             change, where only what the change made worse gates.
 
     Attributes:
@@ -73,8 +73,8 @@ class RunSeries:
         doubts: Why the last run cannot be a pass, even if no case gates.
     """
 
-    def __init__(self, of_nights: bool) -> None:
-        self._of_nights = of_nights
+    def __init__(self, is_nightly: bool) -> None:
+        self._is_nightly = is_nightly
         self._machine = Machine()
         self._tracks: dict[CaseKey, CaseTrack] = collections.defaultdict(
             functools.partial(CaseTrack, self._machine)
@@ -113,7 +113,7 @@ class RunSeries:
             if record.failures:
                 faults = (fault for fault in _faults_of(record) if fault in fault_starts)
                 fault_began = next((fault_starts[fault] for fault in faults), None)
-                in_base = () if self._of_nights else track.fault_classes or ()
+                in_base = () if self._is_nightly else track.fault_classes or ()
                 gates = record.gates(fail_on.difference(in_base))
             confirmation = None
             if record.measure == Measure.LATENCY:
@@ -126,7 +126,7 @@ class RunSeries:
             self.latest.append(AssessedCase(record, assessment, gates))
             self._last_judged[key] = (self.latest[-1], night)
         self.history.add(night, previous, self.latest, self._machine.drift)
-        if self._of_nights and (found := culprits_of(run, impl)):
+        if self._is_nightly and (found := culprits_of(run, impl)):
             self.culprits.add(found, self.latest)
             self.history.add_culprits(self.latest, self.culprits)
         self._severities = _severity_ranks(run, impl)
@@ -167,9 +167,9 @@ class RunSeries:
                 reason = (tonight.reason if tonight else "") or "this run has no verdict on it"
             # A clean refusal of input that the user never showed ends an earlier failure.
             is_excused = tonight is not None and any(fault.excused for fault in tonight.faults)
-            if key in accepted or (gated and is_excused and self._of_nights):
+            if key in accepted or (gated and is_excused and self._is_nightly):
                 del self._last_judged[key], self._tracks[key]
-            elif gated and self._of_nights:
+            elif gated and self._is_nightly:
                 state = _STATES.get(earlier.verdict, "failing")
                 reason = f"it was {state} in {night.label}, and {reason}"
                 still_open = Assessment(
@@ -190,7 +190,7 @@ class RunSeries:
         selection = (settings.profile, settings.seed, settings.shape, run.header.files)
         lost_most = 2 * unexplained > len(self.latest) and selection == self._selection
         self._selection, self.doubts = selection, []
-        if lost_most and self._of_nights and run.complete:
+        if lost_most and self._is_nightly and run.complete:
             cases = counted(unexplained, "case")
             self.doubts = [f"{cases} that the night before had judged got no verdict"]
 
@@ -229,7 +229,7 @@ class RunSeries:
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the rows of verdicts.csv for the last run, the worst first."""
-        return [self._row(case) for case in sorted(self.latest, key=self._gravity)]
+        return [self._row(case) for case in sorted(self.latest, key=self._worst_first)]
 
     def _row(self, case: AssessedCase) -> dict[str, Any]:
         """Return a case's report row: its verdict, figures before and now, and when it changed."""
@@ -269,7 +269,7 @@ class RunSeries:
             CaseVerdict.NEWLY_FAILING if is_new_failure and len(self.nights) > 1 else case.verdict
         )
 
-    def _gravity(self, case: AssessedCase) -> tuple[object, ...]:
+    def _worst_first(self, case: AssessedCase) -> tuple[object, ...]:
         """Return a sort key that puts the worst case first.
 
         Cases that gate lead, and wrong results lead among those. Ties go by verdict, by the

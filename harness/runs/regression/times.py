@@ -71,13 +71,13 @@ def _critical_z(cases: int) -> float:
     return statistics.NormalDist().inv_cdf(1 - _FALSE_ALARM_RATE / max(cases, 1))
 
 
-def nightly_scatter(quiet_changes: Iterable[float]) -> float:
+def nightly_scatter(noise_changes: Iterable[float]) -> float:
     """Return how far a case's log time usually moves between nightly runs, or 0 if too few tell.
 
-    `quiet_changes` are its changes from the baseline in the runs that found it neither slower nor
+    `noise_changes` are its changes from the baseline in the runs that found it neither slower nor
     faster. The largest move is dropped, since it may be a real change.
     """
-    moves = sorted(abs(b - a) for a, b in itertools.pairwise(quiet_changes))[:-1]
+    moves = sorted(abs(b - a) for a, b in itertools.pairwise(noise_changes))[:-1]
     return statistics.fmean(moves) if len(moves) > 3 else 0.0
 
 

@@ -51,9 +51,9 @@ class CaseTrack:
         self._last_change = 0.0  # the log of its time over the baseline, when it was last timed
         self._is_drift = False  # the open slowdown built up over several nights
         self._faster_nights = 0  # in a row
-        self._changing_baseline: Record | None = None
-        self._changing_slowdown: Assessment | None = None
-        self._changing_last_good: Night | None = None
+        self._new_shapes_baseline: Record | None = None
+        self._new_shapes_slowdown: Assessment | None = None
+        self._new_shapes_last_good: Night | None = None
         self._memory = MemoryTrack()
         # Its last timing whose verdict was "same" or "new".
         self._last_unchanged: Record | None = None
@@ -113,12 +113,12 @@ class CaseTrack:
                 result = dataclasses.replace(result, earlier=earlier)
             elif is_timed(record):
                 self._last_unchanged = record
-            if self._changing_slowdown and result.verdict not in COSTLIER:
-                result = self._changing_slowdown
+            if self._new_shapes_slowdown and result.verdict not in COSTLIER:
+                result = self._new_shapes_slowdown
         if accepted and result.verdict in ACCEPTABLE:
             self._restart(record, night)
-            self._changing_baseline = record if changing.has_figures(record) else None
-            self._changing_slowdown = None
+            self._new_shapes_baseline = record if changing.has_figures(record) else None
+            self._new_shapes_slowdown = None
             self._memory.restart(record, night)
             reason = f"{result.verdict}, and accepted"
             return Assessment(CaseVerdict.SAME, reason, result.before, result.now)
@@ -173,14 +173,14 @@ class CaseTrack:
         """Open or close a slowdown on changing shapes. A record without such times does neither."""
         if not changing.has_figures(record):
             return
-        self._changing_baseline = self._changing_baseline or record
-        if reason := changing.describe_slowdown(self._changing_baseline, record):
-            since = self._changing_slowdown.since if self._changing_slowdown else night
-            self._changing_slowdown = Assessment(
-                CaseVerdict.SLOWER, reason, since=since, last_good=self._changing_last_good
+        self._new_shapes_baseline = self._new_shapes_baseline or record
+        if reason := changing.describe_slowdown(self._new_shapes_baseline, record):
+            since = self._new_shapes_slowdown.since if self._new_shapes_slowdown else night
+            self._new_shapes_slowdown = Assessment(
+                CaseVerdict.SLOWER, reason, since=since, last_good=self._new_shapes_last_good
             )
         else:
-            self._changing_slowdown, self._changing_last_good = None, night
+            self._new_shapes_slowdown, self._new_shapes_last_good = None, night
 
     def _assess_without_comparison(self, reason: str, now_us: float | None = None) -> Assessment:
         """Assess a night whose time cannot be compared. An open slowdown stays open."""
@@ -223,7 +223,7 @@ class CaseTrack:
             second = Baseline(base_confirmation, Machine()).change(confirmation, Machine())
         else:
             second = baseline.change(confirmation, self._machine)
-        scatter = nightly_scatter(baseline.quiet_changes)
+        scatter = nightly_scatter(baseline.noise_changes)
         verdict, reason = judge_change(first, second, night.timed_cases, scatter)
         remainder = first._replace(kernel=max(0, (first.kernel + (second or first).kernel) / 2))
         if was_slower and verdict != CaseVerdict.SLOWER and remainder.is_at_least(MIN_REMAINDER):
@@ -234,9 +234,9 @@ class CaseTrack:
             shared = min(first.kernel, first.aten, key=abs)
         baseline.update(record, self._machine, shared, night.upgraded)
         if verdict == CaseVerdict.SAME:
-            baseline.quiet_changes.append(first.kernel)
+            baseline.noise_changes.append(first.kernel)
         elif verdict == CaseVerdict.UNSURE:
-            baseline.quiet_changes.append(first.kernel - shared)
+            baseline.noise_changes.append(first.kernel - shared)
         return self._apply_time_verdict(verdict, reason, first, record, night)
 
     def _apply_time_verdict(
@@ -265,7 +265,7 @@ class CaseTrack:
         edited = night.source_hash != (self._last_good or night).source_hash
         self._last_good = night
         if verdict == CaseVerdict.SAME:
-            self._time_baselines[record.method].add_quiet_night(record)
+            self._time_baselines[record.method].add_unchanged_night(record)
             return Assessment(verdict, reason, *times_us)
         since = self._open_since.setdefault(verdict, night)
         # With no change of code to explain it, a gain may be luck: it must last.

@@ -1,7 +1,7 @@
 """Current results as the table that the reports draw. Records become plain values here.
 
 A *side* is the table of one vendor, device or run, such as either half of a comparison. Its
-*sources* are the runs that its rows come from, and its *subjects* are its implementations.
+*sources* are the runs that its rows come from.
 """
 
 import collections
@@ -143,11 +143,11 @@ def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) ->
     sources = tuple(_source(by_run[key]) for key in sorted(by_run))
     vendors = (VENDORS.get(part.newest.vendor) for part in parts)
     missing_dtypes = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
-    subjects = tuple(map(_side_implementation, parts))
+    implementations = tuple(map(_side_implementation, parts))
     current = (row["source_record"] for row in rows if not row["earlier_version"])
     facts = tuple(msgspec.to_builtins(list(invariant_results(current))))
     table = pd.DataFrame(columns)
-    return Side(label, table, sources, subjects, tuple(sorted(missing_dtypes)), facts)
+    return Side(label, table, sources, implementations, tuple(sorted(missing_dtypes)), facts)
 
 
 def title_for(impl: str, runs: Sequence[Run]) -> str:

@@ -88,15 +88,17 @@ class Bisection:
     def _commit(self, run: Run) -> str:
         return run.header.implementations[self._impl].commit or ""
 
-    def _sought(self, key: CaseKey) -> CaseVerdict:
+    def _verdict_to_find(self, key: CaseKey) -> CaseVerdict:
         """Return what to search for in a case: "slower", "more memory" or "newly failing"."""
         verdict = self.regressions[key].verdict
         return verdict if verdict in COSTLIER else CaseVerdict.NEWLY_FAILING
 
-    def _entries(self, keys: Set[CaseKey], **fields: object) -> Iterator[Culprit]:
-        """Yield an entry with these fields for each kind of regression in `keys`."""
+    def _culprits_for(self, keys: Set[CaseKey], **fields: object) -> Iterator[Culprit]:
+        """Yield a `Culprit` with these fields for each kind of regression in `keys`."""
         for verdict in (CaseVerdict.NEWLY_FAILING, *COSTLIER):
-            if group := [self.regressions[k] for k in sorted(keys) if self._sought(k) == verdict]:
+            if group := [
+                self.regressions[k] for k in sorted(keys) if self._verdict_to_find(k) == verdict
+            ]:
                 cases = tuple(sorted({case.record.case_id for case in group}))
                 record, assessment, _ = max(group, key=lambda case: case.assessment.size)
                 blank = Culprit(impl=self._impl, commit=None, verdict=verdict, cases=cases)
@@ -106,7 +108,7 @@ class Bisection:
 
     def without_commits(self, reason: str) -> list[Culprit]:
         """Return entries that give `reason` in place of a commit, for all the regressions."""
-        return list(self._entries(self.regressions.keys(), reason=reason))
+        return list(self._culprits_for(self.regressions.keys(), reason=reason))
 
     def culprits(self, progress: Progress) -> list[Culprit]:
         """Bisect, and return the commits. The regressions that have none come last."""
@@ -126,9 +128,9 @@ class Bisection:
             for answer, keys in answers.items():
                 if isinstance(answer, FirstBad):
                     subject = trees.subject(answer.commit)
-                    culprits += self._entries(keys, **answer._asdict(), subject=subject)
+                    culprits += self._culprits_for(keys, **answer._asdict(), subject=subject)
                 else:
-                    culprits += self._entries(keys, reason=answer)
+                    culprits += self._culprits_for(keys, reason=answer)
         return sorted(culprits, key=lambda culprit: culprit.commit is None)
 
     def _require_same_device(self) -> None:
@@ -260,7 +262,7 @@ class Bisection:
             if case.verdict == CaseVerdict.MISSING or key not in keys:
                 continue
             is_wrong = case.gates and case.verdict not in COSTLIER
-            if (sought := self._sought(key)) == CaseVerdict.NEWLY_FAILING:
+            if (sought := self._verdict_to_find(key)) == CaseVerdict.NEWLY_FAILING:
                 worse[key] = is_wrong
             elif is_wrong:  # a wrong result has neither a time nor a figure for its memory
                 continue
