@@ -124,7 +124,8 @@ class Guarded:
 def custom_op_key(func: Any, args: Any, device: torch.device) -> Any:
     """Return the dispatch key of a custom op's kernel for `device`, or None for torch's ops."""
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    are_plain_tensors = {type(tensor) for tensor in tensors} == {torch.Tensor}
+    types = {type(tensor) for tensor in tensors}
+    are_plain_tensors = bool(types) and types <= {torch.Tensor, torch.nn.Parameter}
     if func.namespace in _TORCH_NAMESPACES or not are_plain_tensors:
         return None
     if any(tensor.device.type != device.type for tensor in tensors):
