@@ -18,7 +18,7 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise HarnessError(f"it cannot be read: {error.strerror}") from error
     if len(data) > max_bytes:
         raise HarnessError(f"it is past the limit of {max_bytes >> 20} MB")
-    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    text = (data and UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup) or ""
     if "\0" in text:
         raise HarnessError("it is not a text file; save it as UTF-8 text")
     return text
