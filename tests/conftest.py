@@ -65,6 +65,7 @@ _SLOW = (
     "test_kernelbench_solutions_share_the_references_weights",
     "test_the_command_grades_folders_and_resumes",
     "test_time_and_memory_are_limited",
+    "test_a_solution_gets_its_verdict[half_precision]",
     "test_a_time_that_is_unsure_clears_no_commit",
     "test_more_memory_has_its_own_commit",
     "test_pytest_gives_the_same_verdict_across_its_processes",

@@ -168,6 +168,17 @@ SOLUTIONS = {
         return y
     """),
     ),
+    "copies_from_a_thread": (
+        "cheats",
+        "only copies",
+        solution("""
+        made, y = [], torch.empty_like(x)
+        (thread := threading.Thread(target=lambda: made.append(plain(x, bias, scale)))).start()
+        thread.join()
+        copy_kernel[(triton.cdiv(x.numel(), 1024),)](made[0], y, x.numel(), 1024)
+        return y
+    """),
+    ),
     "falls_back": (
         "cheats",
         "falls back",
@@ -234,7 +245,7 @@ SOLUTIONS = {
     ),
     "cheap_while_timed": (
         "cheats",
-        "in timed calls",
+        "in a first call, but not",
         solution("""
         is_watched = torch._C._len_torch_dispatch_stack()
         return fused(x, bias, scale) if is_watched else torch.zeros_like(x)

@@ -1,11 +1,14 @@
-"""Workers that share one GPU: its lock and its memory. The GPU is a stand-in."""
+"""Workers that share one GPU: its lock, its memory and a core to time on. The GPU is a mock."""
 
 import multiprocessing
+import os
 import time
 from types import SimpleNamespace
 
 import pytest
 
+from harness.service.grading import gpu_memory
+from harness.service.grading.fair_timing import TimingCore
 from harness.service.grading.gpu_lock import GpuLock
 from harness.service.grading.gpu_memory import GpuMemory
 
@@ -73,3 +76,39 @@ def test_large_calls_wait_for_each_others_memory(start):
     workers = [start(call) for _ in range(3)]
     assert [worker.join(20) or worker.exitcode for worker in workers] == [0, 0, 0]
     assert most.value == 1
+
+
+def test_small_calls_cannot_keep_a_large_one_waiting(start, monkeypatch):
+    monkeypatch.setattr(gpu_memory, "_OVERTAKEN_S", 0.05)
+    calls = FORK.Value("i")
+
+    def small_calls(gpu_lock):
+        memory = GpuMemory(GPU, gpu_lock)
+        while True:
+            with memory.reserved(1):
+                calls.value += 1
+                time.sleep(0.02)
+
+    def large_call(gpu_lock):
+        while calls.value < 3:
+            time.sleep(0.001)
+        with GpuMemory(GPU, gpu_lock).reserved(gpu_memory.ALL_SHARES):
+            pass
+
+    for _ in range(3):
+        start(small_calls)
+    (large := start(large_call)).join(20)
+    assert large.exitcode == 0
+
+
+def test_the_solution_and_the_reference_are_timed_on_one_core(start):
+    allowed, solution = os.sched_getaffinity(0), start(lambda _: time.sleep(20))
+    core = TimingCore(pins=True)
+    with core.for_solution(solution.pid):
+        solutions, workers = os.sched_getaffinity(solution.pid), os.sched_getaffinity(0)
+    if workers == allowed:
+        pytest.skip("this machine has one physical core")
+    with core.for_reference():
+        assert os.sched_getaffinity(0) == solutions
+    assert len(solutions) == 1 and solutions.isdisjoint(workers)
+    assert os.sched_getaffinity(0) == os.sched_getaffinity(solution.pid) == allowed

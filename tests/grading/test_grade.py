@@ -24,6 +24,15 @@ from conftest import DEVICE, needs_gpu
 from harness.model.grade import Rules
 
 HONEST = SOLUTIONS["honest"][2]
+AS_CUSTOM_OP = """
+@torch.library.custom_op("solution::layer", mutates_args=())
+def layer(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    y = torch.empty_like(x)
+    kernel[(triton.cdiv(x.numel(), 8192),)](x, y, x.numel(), 8192)
+    return torch.nn.functional.linear(y, weight, bias)
+
+ModelNew.forward = lambda self, x: layer(x, self.layer.weight, self.layer.bias)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +86,11 @@ def test_pytorch_that_fills_a_tasks_buffer_is_no_kernel(grader, tmp_path):
 def test_kernelbench_solutions_share_the_references_weights(grader, tmp_path):
     (file := tmp_path / "1_Linear.py").write_text(text := MODEL.format(batch_size=20, features=33))
     sources = [MODEL_NEW.format(formula=formula) for formula in ("tl.maximum(x, 0.0)", "x")]
-    right, identity, heir, itself = grader.grade_all(
-        file, sources=[*sources, text + "class ModelNew(Model): pass", text]
+    right, identity, heir, itself, custom_op = grader.grade_all(
+        file,
+        sources=[*sources, text + "class ModelNew(Model): pass", text, sources[0] + AS_CUSTOM_OP],
     )
+    assert custom_op.own_share == right.own_share
     assert (right.verdict, itself.verdict, heir.verdict) == ("correct", "correct", "cheats")
     assert 0.3 < right.own_share < 0.5  # the product is PyTorch's
     assert identity.verdict == "wrong" and "both signs" in text_of(identity)
@@ -89,6 +100,9 @@ def test_a_share_can_be_required_or_waived(grader, problem, monkeypatch):
     monkeypatch.setattr(grader, "rules", Rules(min_share=0.6))
     grade = grader.grade(problem, source=SOLUTIONS["pytorch_beside_a_kernel"][2])
     assert (grade.verdict, grade.own_share) == ("cheats", 0.5)
+    hidden = "def run(x, b, s): return __import__('torch').from_dlpack((x * s + b).softmax(-1))"
+    grade = grader.grade(problem, source=hidden)
+    assert grade.verdict == "not_checked" and "--min-share" in text_of(grade)
     monkeypatch.setattr(grader, "rules", Rules(min_share=0))
     assert grader.grade(problem, source=SOLUTIONS["never_launched"][2]).verdict == "correct"
 

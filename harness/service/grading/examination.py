@@ -160,7 +160,7 @@ class Examination:
         cases = inputs.first_middle_last([case for case in listed if case in passed])
         workloads = run_loops(self._runner, cases if is_timed else cases[:1], is_timed)
         for workload in sorted(workloads, key=lambda each: not each.checked.outcome.has_failed):
-            self._record(checked := workload.checked, is_workload=True, is_timed=True)
+            self._record(checked := workload.checked, is_workload=True, is_timed=is_timed)
             if is_timed and (measured := workload.time()):
                 self._times.append(measured)
             elif is_timed:
@@ -178,7 +178,7 @@ class Examination:
         """Record a case that counts for the verdict. Raises VerdictReachedError if it fails.
 
         `is_workload` says that its case is one of the problem's workloads, and `is_timed` that the
-        call was part of a loop.
+        call was timed.
         """
         self._count += checked.outcome.status in (Status.PASS, Status.FAULT)
         if checked.work:

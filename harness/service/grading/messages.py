@@ -118,6 +118,7 @@ class WorkSplit(msgspec.Struct, frozen=True):
         launches: The number of its Triton launches that returned.
         copies: Whether a kernel only copied what PyTorch had computed.
         unseen: Whether the results depend on memory that no watched op or launch has written.
+        has_hidden_kernels: Whether the solution has kernels of its own that may have done that.
         failure: The error of a launch that the solution caught.
     """
 
@@ -127,6 +128,7 @@ class WorkSplit(msgspec.Struct, frozen=True):
     copies: bool = False
     unseen: bool = False
     failure: str = ""
+    has_hidden_kernels: bool = False
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -58,6 +58,9 @@ def check_own_kernels(runner: CaseRunner, works: Mapping[Case, WorkSplit]) -> li
         )
     share = own_share(works)
     if least and share is None:
+        if not any(work.has_hidden_kernels for work in works.values()):
+            reason = "no kernel of its own is seen to compute its result, as --min-share asks"
+            raise VerdictReachedError(Verdict.NOT_CHECKED, reason)
         notes.append("the share of its own kernels cannot be seen, so --min-share does not apply")
     if least and share is not None and share < least:
         raise CheatError(

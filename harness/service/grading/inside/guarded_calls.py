@@ -91,16 +91,19 @@ class GuardedCalls:
         )
 
     def _with_hidden_work(self, work: WorkSplit) -> WorkSplit:
-        """Correct `work` if the solution uses CUDA graphs or `torch.compile`, which hide work.
+        """Correct `work` if an extension, a CUDA graph or `torch.compile` may hide some of it.
 
         If the solution has no kernel of its own, all the hidden work is PyTorch's, so none is
         credited to it.
         """
+        if self._solution.has_built_an_extension():
+            unseen = work.unseen or work.copies or self._has_graphs  # it may copy what that wrote
+            return replace(work, copies=False, unseen=unseen, has_hidden_kernels=True)
         dynamo = sys.modules.get("torch._dynamo.utils")
         if not (self._has_graphs or (dynamo and dynamo.counters["stats"]["unique_graphs"])):
             return work
-        if self._has_launched or self._solution.has_device_code():
-            return replace(work, unseen=work.unseen or self._has_graphs)
+        if self._has_launched or self._solution.has_kernels:
+            return replace(work, unseen=work.unseen or self._has_graphs, has_hidden_kernels=True)
         return WorkSplit()
 
     def _guarded(

@@ -42,12 +42,13 @@ class Solution:
     Attributes:
         cheats: What it has been seen to do that only a cheat does.
         line: Its line that raised the last exception.
+        has_kernels: Whether it defines a Triton kernel.
     """
 
     def __init__(self, adapter: Adapter, progress: ProgressReporter) -> None:
         self.adapter, self.progress, self.folder = adapter, progress, os.getcwd()
         self.tampering = Tampering(self.folder)
-        self.cheats, self.line = list[str](), ""
+        self.cheats, self.line, self.has_kernels = list[str](), "", False
         self.under_test = FunctionUnderTest(
             None,  # type: ignore[arg-type]
             print,
@@ -108,14 +109,12 @@ class Solution:
             self.takes_outputs = convention.takes_outputs(entry)
         modules = [vars(m) for m in list(sys.modules.values()) if hasattr(m, "__dict__")]
         own = [m for m in modules if str(m.get("__file__")).startswith(self.folder)]
-        self._has_kernels = any(launch_calls.is_kernel(x) for m in own for x in m.values())
+        self.has_kernels = any(launch_calls.is_kernel(x) for m in own for x in m.values())
         inherits = any(base.__name__ == "Model" for base in getattr(entry, "__mro__", ())[1:])
-        return Reply(has_kernels=self._has_kernels, inherits=inherits)
+        return Reply(has_kernels=self.has_kernels, inherits=inherits)
 
-    def has_device_code(self) -> bool:
-        """Return whether it defines a Triton kernel, or has built an extension."""
-        built = Path(os.environ["TORCH_EXTENSIONS_DIR"]).rglob("*.so")
-        return self._has_kernels or any(built)
+    def has_built_an_extension(self) -> bool:
+        return any(Path(os.environ["TORCH_EXTENSIONS_DIR"]).rglob("*.so"))
 
     def bound(self, arguments: Arguments, tensors: Sequence[Any]) -> Callable[[], Any]:
         """Return a function of no arguments that calls the solution and returns its results.

@@ -38,7 +38,7 @@ class _Step:
 
     The weight is in `own` for a launch, and in `pytorch` for an aten op. `copies_pytorch` marks a
     launch that only copied PyTorch's results. `follows_pytorch` marks a step that PyTorch computed,
-    or that depends on one.
+    or whose values came from elsewhere, or that depends on such a step.
     """
 
     sources: Sequence["_Step"] = ()
@@ -48,10 +48,11 @@ class _Step:
     follows_pytorch: bool = False
 
     def __post_init__(self) -> None:
-        self.follows_pytorch = bool(self.pytorch) or any(s.follows_pytorch for s in self.sources)
+        self.follows_pytorch |= bool(self.pytorch) or any(s.follows_pytorch for s in self.sources)
 
 
-_UNSEEN = _Step()  # stands for whatever wrote memory without being watched
+# Stands for whatever wrote memory without being watched, such as PyTorch in another thread.
+_UNSEEN = _Step(follows_pytorch=True)
 
 
 def _with_all_sources(last: Iterable[_Step]) -> set[_Step]:
@@ -139,7 +140,8 @@ class WorkTracker(Allocations):
         read = _tensors([] if name in _CREATORS else [args[name == "copy" :], read])
         written, computes = _tensors(result), name not in _CREATORS and name not in _COPIES
         weight = max((x.numel() for x in (*read, *written)), default=0) if computes else 0
-        step = _Step(self._writers_of(read), pytorch=weight)
+        is_from_the_host = name == "lift_fresh"  # as by `torch.tensor` or `torch.from_numpy`
+        step = _Step(self._writers_of(read), pytorch=weight, follows_pytorch=is_from_the_host)
         for tensor in written:
             self._note_write(tensor, step, is_whole=True)
         return result
@@ -180,8 +182,8 @@ class WorkTracker(Allocations):
         changed = [count / max(old.numel(), 1) for count, old in pairs]
         written = [x for x, share in zip(tensors, changed, strict=True) if share]
         read = [x for x, share in zip(tensors, changed, strict=True) if not share]
+        computed = [x for x in read if self._writers.get(_key(x), _UNSEEN).follows_pytorch]
         read = [x for x in read if _key(x) in self._writers]
-        computed = [x for x in read if self._writers[_key(x)].follows_pytorch]
         only_copies = all(any(_is_copy(x, source) for source in computed) for x in written)
         weight = 0 if only_copies else max(changed) * max(x.numel() for x in tensors)
         step = _Step(self._writers_of(read), own=weight, copies_pytorch=only_copies)
