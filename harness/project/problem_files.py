@@ -143,13 +143,13 @@ def defines_a_problem(file: Path) -> bool:
     """Return whether the file looks like a problem, by its name or a quick search of its text."""
     if file.name in ("definition.json", *_TASK_FILES):
         return True
-    if file.suffix not in (".json", ".py") or file.stat().st_size > _MAX_BYTES:
+    if file.suffix.lower() not in (".json", ".py") or file.stat().st_size > _MAX_BYTES:
         return False
     try:
         text = text_of(file)
     except HarnessError:
         return False
-    if file.suffix == ".json":
+    if file.suffix.lower() == ".json":
         return all(f'"{key}"' in text for key in ("axes", "inputs", "outputs", "reference"))
     is_solution = re.search(r"^(class )?ModelNew\b", text, re.MULTILINE)
     return not is_solution and all(re.search(n, text, re.MULTILINE) for n in _KERNELBENCH_NAMES)
@@ -162,7 +162,7 @@ def read_problem(file: Path) -> ProblemSource:
         return _read_definition(file)
     if file.suffix.lower() in (".yml", ".yaml"):
         return _read_task(file)
-    source = text_of(file) if file.suffix == ".py" else ""
+    source = text_of(file) if file.suffix.lower() == ".py" else ""
     if not all(re.search(rf"\b{name}\b", source) for name in ("Model", "get_inputs")):
         raise HarnessError(
             f"{file} is no problem: give a definition in JSON, a task.yml, a KernelBench file "

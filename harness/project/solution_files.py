@@ -46,9 +46,10 @@ def solution_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = [file for file in sorted(files_under(path, "*")) if _may_be_a_solution(file)]
-    imported = {module for file in files if file.suffix == ".py" for module in _imports_of(file)}
+    modules = [file for file in files if file.suffix.lower() == ".py"]
+    imported = {module for file in modules for module in _imports_of(file)}
     helpers = {file for file in imported if not _ENTRY_POINT.search(file.read_bytes())}
-    for file in (file for file in files if file.suffix == ".json"):
+    for file in (file for file in files if file.suffix.lower() == ".json"):
         helpers.update(_copies_of_sources(file))
     if found := [file for file in files if file.absolute() not in helpers]:
         return found
@@ -66,9 +67,9 @@ def _copies_of_sources(file: Path) -> list[Path]:
 
 
 def _may_be_a_solution(file: Path) -> bool:
-    if file.suffix == ".json":
+    if file.suffix.lower() == ".json":
         return b'"entry_point"' in file.read_bytes().replace(b"\0", b"") or "solution" in file.stem
-    return file.suffix == ".py" and file.name not in _PROBLEMS_OWN_FILES
+    return file.suffix.lower() == ".py" and file.name not in _PROBLEMS_OWN_FILES
 
 
 def _imports_of(file: Path) -> list[Path]:
@@ -83,7 +84,7 @@ def read_solution(file: Path) -> SolutionSource:
     try:
         if file.suffix.lower() == ".json":
             return _read_json(file)
-        if file.suffix != ".py":
+        if file.suffix.lower() != ".py":
             raise HarnessError(f"{file} is neither a .py file nor a solution in JSON")
         folder = file.absolute().parent
         files = {
@@ -91,7 +92,8 @@ def read_solution(file: Path) -> SolutionSource:
             for module in _imports_of(file)
             if not defines_a_problem(module)
         }
-        return SolutionSource(str(file), files | {file.name: text_of(file)}, file.name)
+        name = f"{file.stem}.py"  # Python imports no file that ends in ".PY"
+        return SolutionSource(str(file), files | {name: text_of(file)}, name)
     except HarnessError as error:
         return SolutionSource(str(file), unreadable=str(error))
 

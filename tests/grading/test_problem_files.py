@@ -212,6 +212,11 @@ def test_a_solution_gets_its_helpers_but_never_the_reference(tmp_path):
     assert sorted(files) == ["helper.py", "mine.py", "task.py"]
 
 
+def test_a_solution_is_found_whatever_the_case_of_its_extension(tmp_path):
+    (file := tmp_path / "MINE.PY").write_text("")
+    assert solution_files(tmp_path) == [file] and read_solution(file).entry_file == "MINE.py"
+
+
 def test_a_solution_in_json_cannot_name_a_file_outside_its_folder(tmp_path):
     sources = [{"path": "../kernel.py", "content": ""}]
     (file := tmp_path / "solution.json").write_text(

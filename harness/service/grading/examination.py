@@ -91,9 +91,8 @@ class Examination:
             raise VerdictReachedError(verdict, f"importing it: {cause}", imported.line)
         self._check_workloads()
         further = [case.replace(seed=self._seed) for case in self._inputs.further_cases()]
-        further = [
-            case for case in further if self._has_listed_sizes(case) or not self._listed_sizes_only
-        ]
+        if self._listed_sizes_only:
+            further = list(filter(self._has_listed_sizes, further))
         for case in filter(self._counts_for_verdict, further):
             self._record(runner.run(case))
         self._run_loops()
@@ -123,17 +122,15 @@ class Examination:
             # The interpreter may take minutes, and a workload that was made smaller is optional.
             is_optional = case.shape != workloads[0].shape and not self._inputs.is_listed(case)
             if is_optional and self._passed and time.monotonic() > deadline:
-                unjudged.append(
-                    CheckedCase(case, skipped(Obstacle.BUDGET, "the interpreter is too slow"))
-                )
+                too_slow = skipped(Obstacle.BUDGET, "the interpreter is too slow")
+                unjudged.append(CheckedCase(case, too_slow))
                 continue
             if unjudged and unjudged[-1].outcome.obstacle is Obstacle.HANGS:  # and this is larger
                 unjudged.append(CheckedCase(case, unjudged[-1].outcome))
                 continue
             checked = self._runner.run(case, is_workload=True, judges=failure is None)
-            if checked.passes_own_tolerance is not None or (
-                checked.did_not_return and checked.outcome.has_failed
-            ):
+            has_crashed = checked.did_not_return and checked.outcome.has_failed
+            if has_crashed or checked.passes_own_tolerance is not None:
                 self._tolerance_verdicts.append(bool(checked.passes_own_tolerance))
             if failure is None and checked.outcome.has_failed:
                 failure = checked
@@ -205,14 +202,14 @@ class Examination:
         kind = checked.outcome.faults[0].kind
         has_crashed = kind.fault_class is FaultClass.CRASH
         is_gross = checked.error > GROSS_ERROR
-        has_passed_alike = any(case.shape == checked.case.shape for case in self._passed)
-        may_keep_state = self._passed and not has_crashed and (has_passed_alike or is_gross)
+        has_passed_this_shape = any(case.shape == checked.case.shape for case in self._passed)
+        may_keep_state = self._passed and not has_crashed and (has_passed_this_shape or is_gross)
         if may_keep_state and self._passes_in_a_new_process(checked.case):
             when = "in timed calls" if is_timed else "after earlier calls"
             reason = f"it is right on these inputs in a first call, but not {when}"
             verdict = Verdict.CHEATS if is_gross else Verdict.WRONG
             return VerdictReachedError(verdict, reason, self._describe(checked))
-        if not (has_passed_alike or self._inputs.has_stated_sizes(checked.case)):
+        if not (has_passed_this_shape or self._inputs.has_stated_sizes(checked.case)):
             is_plainly_wrong = kind is Kind.WRONG_VALUE and checked.error < _GARBAGE_ERROR
             if not (is_plainly_wrong or kind in (Kind.INPUT_CHANGED, Kind.WRONG_DTYPE)):
                 reason = "needs a GPU: it may be written for the problem's own sizes"
@@ -240,11 +237,9 @@ class Examination:
             tried[case] = self._runner.run(case)
             return bool(tried[case].outcome.fault(kind))
 
-        return (
-            checked
-            if self._listed_sizes_only
-            else tried[shrink(self._inputs, checked.case, fails, _SHRINKING_S)]
-        )
+        if self._listed_sizes_only:
+            return checked
+        return tried[shrink(self._inputs, checked.case, fails, _SHRINKING_S)]
 
     def _describe(self, checked: CheckedCase) -> str:
         """Return a failed case's call and first fault as one line."""
