@@ -137,10 +137,12 @@ def test_findings_give_the_sizes_at_which_they_begin_and_facts_do_not_gate(proje
     assert passed["unpromised_ok"] <= sum(r["op"] == "unpromised_ok" for r in plain)
 
 
-def test_wrong_values_hide_no_overflow(project):
+def test_wrong_values_hide_no_overflow_and_no_fact(project):
     flags = ("--spec", SPEC, "--profile=quick", "--jobs=1", "--dtype=fp32", "--budget=2")
     answer = project.json("check", *flags, "--op=wrong_and_overflowing")
     assert {"wrong_value", "offset_overflow"} <= {fault["kind"] for fault in answer["faults"]}
+    holds = {fact["invariant"]: fact["holds"] for fact in answer["invariants"]}
+    assert (holds["deterministic"], holds["isolation"]) == (True, None)
 
 
 def test_a_promise_that_cannot_be_checked_is_no_pass(project):

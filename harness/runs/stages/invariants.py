@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ...judging.invariants.large_sizes import Footprint
 from ...judging.invariants.rows import IndependentSizes
-from ...model.case import ATEN, GRADIENT, NEW_PROCESS, Case
+from ...model.case import ATEN, GRADIENT, ISOLATION, NEW_PROCESS, TRAINING, Case
 from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome, Status, skipped
 from ...model.record import Record
 from ...service.requests import FindIndependentSizes, TakeFootprint
@@ -51,16 +51,20 @@ class InvariantCheck:
         self._ops_past_launch_limit = {
             r.op for r in records if any(fault.kind is Kind.LAUNCH_LIMIT for fault in r.failures)
         }
-        # An overflow shows in the addresses alone, so a wrong result need not hide it.
+        # Overflows and changing bits show with no reference, so wrong results need not hide them.
         self._failed: dict[str, list[Case]] = collections.defaultdict(list)
         for record in sorted(records, key=lambda record: record.case_id):
             if record.compared_values and record.status is not Status.PASS:
                 self._failed[record.op].append(record.to_case())
+        self._always_wrong = {op for op in self._failed if not candidates.get(op)}
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._done = {record.case_id for record in records if record.invariant}
 
     def _chooser(self, worker: Worker, op: str) -> InvariantCases:
-        """Return the object that chooses the op's invariant cases, with `worker` to help it."""
+        """Return the object that chooses the op's invariant cases, with `worker` to help it.
+
+        It starts from the cases that the op has passed or, if there are none, from its wrong ones.
+        """
 
         @functools.cache
         def independent_sizes(case: Case) -> IndependentSizes:
@@ -73,8 +77,8 @@ class InvariantCheck:
             self._job.plan.specs[op],
             self._checker.supports[op],
             self._checker.on_gpu,
-            self._candidates.get(op, ()),
-            functools.partial(self._passes, worker),
+            self._candidates.get(op) or self._failed.get(op, ()),
+            lambda case: op in self._always_wrong or self._passes(worker, case),
             independent_sizes,
             [case for case in self._other_configs if case.op == op],
         )
@@ -136,6 +140,8 @@ class InvariantCheck:
         An op's invariants share a time budget as large as that of its other cases. A promised
         invariant is judged even when that is spent.
         """
+        if case.op in self._always_wrong and case.invariant in (ISOLATION, TRAINING):
+            return [(case, skipped(Obstacle.HARNESS, "the op gets no ordinary case right"))]
         checker, began = self._checker, time.monotonic()
         budget_s = self._job.plan.budget_s(case.op, checker.on_gpu)
         left_s = math.inf if checker.is_promised(case) else budget_s - self._spent_s[case.op]
