@@ -38,8 +38,8 @@ from .request import SEED_STEP, TensorRequest
 from .signature import Signature
 from .sizes import Dim, Sizes
 
-# The most torch ops that a reference's Python loops may run in one case. Each is replayed many
-# times to derive the error bound, so more would take minutes.
+# The most torch ops that a reference's Python loops may run in an ordinary case. Each is
+# replayed many times to derive the error bound, which takes up to a millisecond.
 _MAX_LOOP_OPS = 2500
 
 
@@ -283,11 +283,11 @@ class OpInputs:
         """Return the case with the valid sizes that are nearest to these."""
         return self.with_fitting_strides(self.signature(case).with_sizes(case, sizes))
 
-    def with_short_loops(self, case: Case) -> Case:
+    def with_short_loops(self, case: Case, max_ops: int = _MAX_LOOP_OPS) -> Case:
         """Return the case, with smaller sizes if Python loops in the reference would take too long.
 
         The size that saves the most is cut to one more than the next lower power of two, and this
-        is repeated until the loops are short enough.
+        is repeated until the loops run at most `max_ops` torch ops, or as many as in the example.
         """
         signature = self.signature(case)
 
@@ -295,7 +295,7 @@ class OpInputs:
             """Return about how many torch ops the reference's loops run at these sizes."""
             return sum(term.evaluate(sizes) for term in signature.loop_steps)
 
-        limit = max(_MAX_LOOP_OPS, loop_ops_at({s.name: s.example for s in signature.sizes}))
+        limit = max(max_ops, loop_ops_at({s.name: s.example for s in signature.sizes}))
         while signature.loop_steps and loop_ops_at(sizes := signature.sizes_of(case)) > limit:
             names = {name for term in signature.loop_steps for name in term.names}
             for name in sorted(names, key=lambda name: (loop_ops_at({**sizes, name: 1}), name)):

@@ -200,4 +200,5 @@ def test_a_reference_with_a_loop_gets_sizes_that_it_can_bear_and_equal_lengths()
     op = Op("scan", scan, example=(torch.randn(16, 8), torch.randn(16, 8)), dtypes=["float32"])
     shapes = [[t.shape for t in op.inputs.call(case).tensors] for case in fixed_cases(op.inputs)]
     assert all(x[0] == gates[0] for x, gates in shapes)
-    assert 256 < max(x[0] for x, _ in shapes) < 2000
+    *usual, long, longest = sorted(x[0] for x, _ in shapes)
+    assert (max(usual), long, longest) == (257, 1025, 2049)

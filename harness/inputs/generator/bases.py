@@ -34,6 +34,7 @@ _SIZES_FOR_FEW_CASES = _BaseSizes(
 _MAX_ELEMENTS, _CUT_SIZE = 2**21, 5
 _SEQUENCE_COUNT = 5  # the number of sequences or experts in `several_sequences`
 _TOKEN_COUNT = 203  # the number of tokens that they share
+_LONGEST_LOOP = 4099  # steps
 _FEW_BATCHES = (2, 2, 1)  # the last number holds for all further batches
 
 
@@ -97,6 +98,19 @@ class BaseCases:
     def example(self) -> Case:
         """Return the case at the sizes with which the reference is known to work."""
         return self.signature.case(sizes={s.name: s.example for s in self.signature.sizes})
+
+    def with_long_loops(self, max_ops: int) -> list[Case]:
+        """Return a case for each size that the reference loops over, in which that size is long.
+
+        The loops then run up to `max_ops` torch ops. Other cases have to keep them far shorter, and
+        so may never reach a chunked kernel's third chunk.
+        """
+        looped = {name for term in self.signature.loop_steps for name in term.names}
+        return [
+            self.inputs.with_short_loops(self.with_one_size(size, _LONGEST_LOOP), max_ops)
+            for size in self.signature.tiled_sizes
+            if size.name in looped and not size.allowed
+        ]
 
     def with_tiled_sizes(
         self, values: Sequence[int], batches: Sequence[int] = _FEW_BATCHES

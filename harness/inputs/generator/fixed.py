@@ -23,6 +23,7 @@ from .bases import BaseCases
 CasesWithQuickFlag = Iterator[tuple[Case, bool]]
 
 LONG = 4097  # one past the largest usual tile
+LONG_LOOP_OPS = 10_000  # the torch ops of a reference's Python loops, in a long case
 VERY_LONG = 70001  # past a grid's limit of 65,535
 # The values at which a size is tried: the smallest ones, and those around the usual tile sizes.
 _TILE_EDGES = (
@@ -55,7 +56,22 @@ def fixed_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     if inputs.is_generated_in_advance:
         return inputs.listed_cases()
     generated = ((inputs.with_short_loops(case), is_quick) for case, is_quick in generate(inputs))
-    return without_duplicates([*inputs.listed_cases().items(), *generated])
+    return without_duplicates([*inputs.listed_cases().items(), *generated, *_long_loops(inputs)])
+
+
+def _long_loops(inputs: OpInputs) -> CasesWithQuickFlag:
+    """Yield the few cases in which a reference with a Python loop takes many steps."""
+    bases = BaseCases(inputs, inputs.signatures[0])
+    yield from ((case, True) for case in bases.with_long_loops(LONG_LOOP_OPS))
+    for case in bases.with_long_loops(2 * LONG_LOOP_OPS):
+        yield case, False
+        # If the state decays as usual, it forgets what an earlier chunk has done wrong.
+        for distribution in inputs.special_distributions(case):
+            if distribution.endswith(("weakest_decay", "weakest_gate")):
+                yield (
+                    inputs.with_short_loops(case, LONG_LOOP_OPS).replace(values=distribution),
+                    False,
+                )
 
 
 def without_duplicates(flagged: Iterable[tuple[Case, bool]]) -> dict[Case, bool]:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from ...model.case import Case
 from ..op_inputs import OpInputs
 from .bases import BaseCases
-from .fixed import LONG, CasesWithQuickFlag, without_duplicates
+from .fixed import LONG, LONG_LOOP_OPS, CasesWithQuickFlag, without_duplicates
 
 # The endings of the names of the input distributions that a backward pass must treat specially.
 _BACKWARD_DISTRIBUTIONS = (
@@ -40,9 +40,9 @@ def gradient_cases(inputs: OpInputs) -> Mapping[Case, bool]:
         if inputs.gets_many_cases:
             flagged += _like_the_forward_cases(bases)
         flagged += _strided_gradients(bases)
-    return without_duplicates(
-        (inputs.with_short_loops(case), is_quick) for case, is_quick in flagged
-    )
+    flagged = [(inputs.with_short_loops(case), is_quick) for case, is_quick in flagged]
+    long_loops = BaseCases(inputs, inputs.signatures[0]).with_long_loops(LONG_LOOP_OPS)
+    return without_duplicates([*flagged, *((case, False) for case in long_loops)])
 
 
 def _like_the_forward_cases(bases: BaseCases) -> CasesWithQuickFlag:
