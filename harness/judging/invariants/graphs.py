@@ -119,12 +119,12 @@ def judge_graph(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcom
         with attempt(under_test):
             eager = other.results(other.bind(under_test.function, fresh)(), fresh)
         # A replay with the bits of a plain call is as right as that, and needs no oracle.
-        if difference(_only_tensors(replay), eager):
-            if faults := unguarded_faults(under_test, other, [replay]):
-                if unguarded_faults(under_test, other, [eager]):
-                    continue  # a plain call is wrong too, so this says nothing of the graph
-                return outcome_of(fault.with_hint(_HINT) for fault in faults)
-        replays += 1
+        differs = difference(_only_tensors(replay), eager)
+        faults = unguarded_faults(under_test, other, [replay]) if differs else []
+        if not faults:
+            replays += 1
+        elif not unguarded_faults(under_test, other, [eager]):  # or the graph is not to blame
+            return outcome_of(fault.with_hint(_HINT) for fault in faults)
     if not replays:
         return skipped(Obstacle.HARNESS, "a plain call is wrong on each of the replayed inputs")
     return Outcome(Status.PASS, reason=f"right in {replays} replays on other values")
