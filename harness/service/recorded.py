@@ -18,8 +18,10 @@ import torch
 from ..devices.vendors.adapters import adapter_for
 from ..frontends.captured.folder import read_tensors, with_captured_calls
 from ..frontends.captured.function import CapturedSpec
+from ..frontends.captured.reductions import oracle_from_sums
 from ..frontends.loading import load_specs
-from ..frontends.tracer.harness_capture.storing import AFTER
+from ..frontends.tracer.harness_capture.reductions import Sum
+from ..frontends.tracer.harness_capture.storing import AFTER, SUMS
 from ..inputs.bits import same_bits
 from ..judging.checks.result_contract import dtype_and_layout_faults, shape_fault
 from ..judging.checks.values import outcome_from
@@ -71,7 +73,8 @@ class RecordedJudge:
             outcome = _judge(prepare_case(spec, case, adapter, request.settles), request)
         except CaseEndedError as ended:
             return ended.outcome
-        if not (outcome.faults and request.results and spec.inputs.captured(request.case).cuts):
+        captured = spec.inputs.captured(request.case)
+        if not (outcome.faults and request.results and captured.cuts) or captured.is_summed:
             return outcome
         hint = "shapes and positions are those of the part that was stored"
         return dataclasses.replace(outcome, faults=tuple(f.with_hint(hint) for f in outcome.faults))
@@ -90,7 +93,7 @@ def _judge(prepared: PreparedCase, request: JudgeRecorded) -> Outcome:
     results = {
         name: x.to(prepared.adapter.device)
         for name, x in stored.items()
-        if not name.startswith(AFTER) and name not in contract.effects.returns
+        if not name.startswith(AFTER) and name not in (SUMS, *contract.effects.returns)
         if name in prepared.result_types or not is_aten
     }
     faults = []
@@ -110,7 +113,15 @@ def _judge(prepared: PreparedCase, request: JudgeRecorded) -> Outcome:
     if fault := shape_fault(prepared, results):
         return outcome_of([*faults, fault])
     faults += dtype_and_layout_faults(prepared, results)
-    oracle = prepared.oracle(request.tolerance)
+    if SUMS in stored:
+        spec = prepared.spec
+        assert isinstance(spec, CapturedSpec)
+        sums = [Sum(*row) for row in stored[SUMS].tolist()]
+        oracle = spec.discreet(
+            oracle_from_sums(prepared, sums, request.tolerance.scale), prepared.case
+        )
+    else:
+        oracle = prepared.oracle(request.tolerance)
     if isinstance(oracle, RandomOracle):
         return skipped(Obstacle.NO_SINGLE_ANSWER, "its results are random")
     if request.settles and isinstance(oracle, ValueOracle):

@@ -15,7 +15,7 @@ from harness.devices.triton_internals.building.source import Bundle
 from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.captured import folder as captured
 from harness.frontends.loading import load_specs
-from harness.frontends.tracer.harness_capture import storing
+from harness.frontends.tracer.harness_capture import host, storing
 from harness.frontends.tracer.harness_capture.arguments import Arguments, results_in
 from harness.frontends.tracer.harness_capture.host import bits_on_host, range_of, values_of
 from harness.frontends.tracer.harness_capture.libraries import _kernel_of
@@ -45,11 +45,11 @@ def folder(tmp_path):
     return tmp_path
 
 
-def store(folder, op, args, spoil=lambda result: None, kernel=None, **kwargs):
+def store(folder, op, args, spoil=lambda result: None, kernel=None, nth=1, **kwargs):
     """Make a call, store it with parts of 64 elements, and return the fields of its event."""
     operator, name = operator_of(op), op.name().removesuffix(".default")
     arguments = Arguments(args, kwargs, operator.parameters)
-    call = storing.Call(name, operator, arguments, Signature(0, name), Site())
+    call = storing.Call(name, operator, arguments, Signature(0, name, nth), Site())
     call.before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
     results = results_in((kernel or op)(*args))
     spoil(next(iter(results.values()), arguments.tensors[0]))
@@ -76,12 +76,17 @@ def recorded_verdict(folder, event, settles=False):
     return RecordedJudge(Setup((), "cpu", captured=str(folder)), None).answer(request)
 
 
+def _targets(*shape):
+    return (torch.arange(torch.Size(shape).numel()) % 7 - 1).view(shape)
+
+
 def attention_backward():
     q, k, v = randn(2, 4, 9, 8), randn(2, 4, 10, 8), randn(2, 4, 10, 8) + 1
     return randn(2, 4, 9, 8) * 2, q, k, v, *_ATTENTION(q, k, v), 0.0, False
 
 
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _ONES = torch.ones(6)
 CALLS = {
     aten.addmm.default: lambda: (randn(40), randn(30, 5), randn(40, 5).t()),
@@ -102,8 +107,12 @@ CALLS = {
         *(randn(2, 3, 4, 4), randn(2, 8, 6, 6), randn(3, 8, 3, 3), [3], [1, 1], [0, 0], [1, 1]),
         *(False, [0, 0], 1, [True] * 3),
     ),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention_backward,
+    _ATTENTION_BACKWARD: attention_backward,
     aten.slice_backward.default: lambda: (randn(5, 4, 30), [5, 8, 30], 1, 4, 2**63 - 1, 1),
+    aten.index.Tensor: lambda: (randn(9, 40), [torch.tensor([8, 0, 3])]),
+    aten.index_add.default: lambda: (randn(5, 40), 0, torch.tensor([4, 4, 0]), randn(3, 40)),
+    aten.gather.default: lambda: (randn(30, 2, 7), 2, _targets(30, 1, 3) + 1),
+    aten.native_group_norm.default: lambda: (randn(20, 4, 3), randn(4), None, 20, 4, 3, 2, 1e-5),
     aten.select_backward.default: lambda: (randn(9, 30), [9, 3, 30], 1, 2),
     aten.upsample_bilinear2d.default: lambda: (randn(6, 7, 3, 3), [4, 4], False),
     aten.upsample_nearest2d_backward.default: lambda: (randn(6, 7, 6, 6), [6, 6], [6, 7, 3, 3]),
@@ -140,6 +149,98 @@ def test_a_norms_gradient_that_is_too_large_is_judged_without_its_sums(folder, m
         assert event["is_part"] and recorded_verdict(folder, event).status == status
     spec, case = spec_and_case(folder)
     assert judge(FunctionUnderTest(spec, op, adapter_for("cpu")), case).status == "pass"
+
+
+REDUCTIONS = {
+    aten.sum.default: lambda: (randn(40, 90).t(),),
+    aten.mean.dim: lambda: (randn(1, 3000).bfloat16() + 1, [1], True),
+    aten._foreach_norm.Scalar: lambda: ([randn(30, 100)], 2),
+    aten.linalg_vector_norm.default: lambda: (randn(3000).half(), float("inf")),
+    aten.std_mean.correction: lambda: (randn(60, 50) + 9,),
+    aten.max.default: lambda: (randn(3000)[::2],),
+    aten.argmin.default: lambda: (randn(60, 50).round().t(),),
+    aten.count_nonzero.default: lambda: (randn(3000) > 0,),
+    aten.dot.default: lambda: (randn(3000), randn(3000) + 1),
+    aten.smooth_l1_loss.default: lambda: (randn(60, 50), randn(50).expand(60, 50)),
+    aten.binary_cross_entropy_with_logits.default: lambda: (
+        *(randn(60, 50) * 5, randn(50, 60).t().sigmoid(), None, randn(50).exp()),
+    ),
+    aten.nll_loss_forward.default: lambda: (randn(500, 6) - 3, _targets(500), _ONES * 2, 1, -1),
+    aten.nll_loss2d_forward.default: lambda: (
+        *(randn(9, 6, 7, 8) - 3, _targets(9, 7, 8), None, 2, -1),
+    ),
+}
+
+
+@pytest.fixture
+def _tiny_limits(monkeypatch):
+    monkeypatch.setattr(storing, "_MOST_UNCUT_ELEMENTS", 600)
+    monkeypatch.setattr(host, "_BLOCK_ELEMENTS", 500)
+    monkeypatch.setattr("harness.frontends.captured.aten._MOST_SHADOWED", 200)
+
+
+@pytest.mark.usefixtures("_tiny_limits")
+@pytest.mark.parametrize("op", REDUCTIONS, ids=str)
+def test_a_reduction_that_is_too_large_to_store_is_judged_from_its_sums(folder, op):
+    def spoil(result):
+        result.mul_(1.05) if result.is_floating_point() else result.add_(1)
+
+    assert recorded_verdict(folder, store(folder, op, REDUCTIONS[op](), spoil)).faults
+    outcome = recorded_verdict(folder, store(folder, op, REDUCTIONS[op]()))
+    assert outcome.status == "pass" and not outcome.compared_nothing
+    assert max(file.stat().st_size for file in folder.glob("tensors/*")) < 2500
+    spec, case = spec_and_case(folder)
+    assert spec.inputs.captured(case).is_summed
+    assert judge(FunctionUnderTest(spec, op, adapter_for("cpu")), case).status == "pass"
+
+
+def long_attention():
+    q, k, v = randn(1, 4, 60, 4), randn(1, 2, 60, 4), randn(1, 2, 60, 4).flip(2)
+    return q, k, v, 0.0, True
+
+
+def long_attention_backward():
+    q, k, v, *options = long_attention()
+    return q.flip(3), q, k, v, *_ATTENTION(q, k, v, *options), *options
+
+
+def convolution_backward():
+    tensors = randn(9, 8, 4, 4), randn(9, 8, 6, 6), randn(8, 8, 3, 3)
+    return *tensors, [8], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
+
+
+@pytest.mark.usefixtures("_tiny_limits")
+@pytest.mark.parametrize(
+    "op, call, nth_call, judged",
+    [
+        (_ATTENTION, long_attention, 1, 0),
+        (_ATTENTION_BACKWARD, long_attention_backward, 1, 0),
+        (_ATTENTION_BACKWARD, long_attention_backward, 2, 1),
+        (aten.convolution_backward.default, convolution_backward, 1, 0),
+        (aten.convolution_backward.default, convolution_backward, 2, 1),
+    ],
+)
+def test_calls_take_turns_at_the_results_that_need_different_parts(
+    folder, op, call, nth_call, judged
+):
+    def wrong(*args):
+        results = op(*args)
+        results[judged][(-1,) * 4] += 0.01
+        return results
+
+    assert recorded_verdict(folder, store(folder, op, call(), kernel=wrong, nth=nth_call)).faults
+    assert recorded_verdict(folder, store(folder, op, call(), nth=nth_call)).status == "pass"
+    spec, case = spec_and_case(folder)
+    assert judge(FunctionUnderTest(spec, op, adapter_for("cpu")), case).status == "pass"
+
+
+@pytest.mark.usefixtures("_tiny_limits")
+def test_a_call_that_does_not_fit_on_the_host_is_copied_in_blocks(folder, monkeypatch):
+    monkeypatch.setattr(storing, "_MOST_HOST_BYTES", 1000)
+    call = (randn(40).expand(70, 40), randn(70, 5), randn(40, 5).t())
+    for change, status in ((0, "pass"), (0.01, "fault")):
+        event = store(folder, aten.addmm.default, call, lambda x, by=change: x[-1, -1].add_(by))
+        assert recorded_verdict(folder, event).status == status
 
 
 def test_a_part_holds_a_dead_channel(folder):
@@ -194,7 +295,7 @@ def test_a_result_that_is_an_input_is_a_fault_unless_atens_is_too(folder):
 
 
 def test_a_margin_is_not_that_of_the_first_few_shadows(folder, monkeypatch):
-    monkeypatch.setattr(storing, "_axes", lambda *_: [])
+    monkeypatch.setattr(storing, "_cuts_along", lambda *_: [])
     event = store(folder, aten.silu_backward.default, (randn(150, 151), randn(151, 150).t()))
     first, settled = (recorded_verdict(folder, event, x).error_ratio for x in (False, True))
     assert 0 < settled < 0.3 and 1.5 * settled < first

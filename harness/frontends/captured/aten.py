@@ -25,11 +25,15 @@ from ..aten import families, schemas
 from ..aten.families import Family
 from ..aten.op import AtenOp
 from ..aten.prepared_case import PreparedAtenCase
+from ..tracer.harness_capture.operators import operator_of
+from ..tracer.harness_capture.reductions import sums_of
 from .function import CapturedSpec
 from .inputs import CapturedInputs
+from .reductions import oracle_from_sums
 from .references import reference_for
 
 _MOST_ELEMENTS_IN_A_PART = 2**26
+_MOST_SHADOWED = 2**20  # a larger reduction to one number is judged from its float64 sums
 
 
 class _PreparedCapturedCase(PreparedAtenCase):
@@ -97,6 +101,11 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
     def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
         if self.family == Family.RANDOM:
             return self.discreet(AtenOp.oracle(self, prepared, tolerance), prepared.case)
+        if self.inputs.captured(prepared.case).is_summed and prepared.elements > _MOST_SHADOWED:
+            named = schemas.by_name(self.op, *prepared.call.bind(prepared.values, None, CPU))
+            is_serial = tolerance.is_reference and not prepared.adapter.on_gpu
+            sums = sums_of(operator_of(self.op).stem, named, is_serial)
+            return self.discreet(oracle_from_sums(prepared, sums, tolerance.scale), prepared.case)
         parts = list(self.inputs.parts_of(prepared))
         if any(x.numel() > _MOST_ELEMENTS_IN_A_PART for x in parts[0].values):
             raise not_checked(f"{NO_ROOM}: the reference's shadows are on the CPU", Obstacle.MEMORY)

@@ -52,11 +52,29 @@ class Cut:
         kept: How many of its positions were stored.
         input_dims: The dim that is this axis, for each input tensor by its index.
         result_dims: The same for each result, by its name.
+        queries, keys: The stored positions, if this is that axis of attention's scores.
     """
 
     kept: int
     input_dims: Mapping[int, int]
     result_dims: Mapping[str, int]
+    queries: tuple[int, ...] = ()
+    keys: tuple[int, ...] = ()
+
+    def length_in(self, shapes: Sequence[Sequence[int]]) -> int:
+        """Return its number of positions, given the shapes of the inputs.
+
+        A tensor may have several elements for each, as a query has heads for each of a key's.
+        """
+        return min(shapes[index][dim] for index, dim in self.input_dims.items())
+
+
+@dataclass(frozen=True)
+class CausalPart:
+    """Stands for `is_causal=True` in a part of attention that has only these queries or keys."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +89,7 @@ class CapturedCall:
         unjudged: The names of the results that depend on more than the stored part.
         leaves, names, structure: The arguments as a flattened pytree, and each leaf's name.
         cuts: The axes along which only a part of a large call was stored.
+        is_summed: Whether it is a reduction over those axes, so that no part can be judged alone.
     """
 
     leaves: Sequence[Any]
@@ -79,6 +98,7 @@ class CapturedCall:
     cuts: Sequence[Cut] = ()
     precision: tuple[str, ...] = ()
     unjudged: tuple[str, ...] = ()
+    is_summed: bool = False
 
     @classmethod
     def of(
@@ -106,16 +126,21 @@ class CapturedCall:
 
     def stored_part(self) -> "CapturedCall":
         """Return the smaller call whose tensors are just what was stored of this one's."""
-        indices = itertools.count()
+        indices, whole = itertools.count(), [tensor.shape for tensor in self.tensors]
 
         def cut_down(tensor: CapturedTensor) -> CapturedTensor:
             index, shape = next(indices), list(tensor.shape)
             for cut in self.cuts:
                 if index in cut.input_dims:
-                    shape[cut.input_dims[index]] = cut.kept
+                    dim = cut.input_dims[index]
+                    shape[dim] = cut.kept * (shape[dim] // cut.length_in(whole))
             return dataclasses.replace(tensor, shape=tuple(shape), layout="contiguous")
 
         leaves = [cut_down(x) if isinstance(x, CapturedTensor) else x for x in self.leaves]
+        for cut in self.cuts:
+            if (cut.queries or cut.keys) and "is_causal" in self.names:
+                position = self.names.index("is_causal")
+                leaves[position] = leaves[position] and CausalPart(cut.queries, cut.keys)
         shapes = [leaf.shape for leaf in leaves if isinstance(leaf, CapturedTensor)]
         return dataclasses.replace(self, leaves=self.with_result_sizes(leaves, shapes), cuts=())
 
@@ -132,6 +157,10 @@ class CapturedCall:
             for index, dim in cut.input_dims.items()
             for argument in ("input_size", "input_sizes")
         }
+        if self.cuts and "HxW" in self.names:  # a group norm is told the size of its batch
+            sizes["N"] = shapes[0][0]
+        if self.cuts and "bias_sizes[0]" in self.names:  # the channels of `grad_output`
+            sizes["bias_sizes[0]"] = shapes[0][1]
         return [sizes.get(name, leaf) for name, leaf in zip(self.names, leaves, strict=True)]
 
 

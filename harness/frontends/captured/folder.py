@@ -109,6 +109,11 @@ def _tensor(folder: Path, facts: Mapping[str, Any]) -> CapturedTensor:
     )
 
 
+def _cut(facts: Mapping[str, Any]) -> Cut:
+    queries, keys = (tuple(map(int, facts.get(name, ()))) for name in ("queries", "keys"))
+    return Cut(int(facts["kept"]), dict(facts["inputs"]), facts["results"], queries, keys)
+
+
 def _decoded(value: Any, tensors: list[CapturedTensor]) -> Any:
     """Return the argument that a stored JSON value encodes."""
     if isinstance(value, list):
@@ -135,12 +140,15 @@ def _read_call(folder: Path, parameters: Sequence[str], key: str) -> CapturedCal
         args, kwargs = described["arguments"]
         kwargs = {name: _decoded(value, tensors) for name, value in kwargs.items()}
         call = CapturedCall.of(_decoded(args, tensors), kwargs, parameters)
-        cuts = [Cut(int(c["kept"]), dict(c["inputs"]), c["results"]) for c in described["cuts"]]
+        cuts = [_cut(facts) for facts in described["cuts"]]
         precision = tuple(name for name in described["precision"] if name in PRECISIONS)
         unjudged = tuple(map(str, described.get("unjudged", ())))
     except _DAMAGE as error:
         raise HarnessError(f"the call {key} in {folder} is missing or damaged: {error}") from error
-    return CapturedCall(call.leaves, call.names, call.structure, cuts, precision, unjudged)
+    is_summed = bool(described.get("is_summed"))
+    return CapturedCall(
+        call.leaves, call.names, call.structure, cuts, precision, unjudged, is_summed
+    )
 
 
 def with_captured_calls(

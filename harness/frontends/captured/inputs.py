@@ -26,7 +26,7 @@ from ...judging.oracles.shadow import Part
 from ...judging.prepared_case import PreparedCase
 from ...model.case import CAPTURED, FLOATS, INTEGERS, Case, overlaps, strides_in
 from ...model.errors import HarnessError
-from .call import CallWithRepeats, CapturedCall, SameTensor
+from .call import CallWithRepeats, CapturedCall, Cut, SameTensor
 from .signature import CapturedSignature, signature_of
 
 _UNREAD = "zeros"  # the values of a tensor that the op does not read
@@ -192,29 +192,32 @@ class CapturedInputs(OpInputs):
         `prepared` holds the call's tensors. A `Part` is slices of them that can be judged alone,
         with the matching slice of each result.
         """
-        args = prepared.call.tensors
-        lengths = [
-            (cut, length)
-            for cut in self.captured(prepared.case).cuts
-            for index, dim in list(cut.input_dims.items())[:1]
-            if (length := args[index].shape[dim]) > cut.kept
-        ]
-        if not lengths:
+        captured, shapes = self.captured(prepared.case), [x.shape for x in prepared.call.tensors]
+        cuts = [cut for cut in captured.cuts if cut.length_in(shapes) > cut.kept]
+        if not cuts or captured.is_summed:
             yield Part(prepared.values, {})
             return
         changed = {prepared.changed_name(i): i for i in prepared.contract.effects.changes}
+        result_shapes = {name: each.shape for name, each in prepared.result_types.items()}
+
+        def end_of(size: int, cut: Cut, is_last: bool) -> slice:
+            kept = cut.kept * (size // cut.length_in(shapes))
+            # A causal mask counts from the first query and key, so the part must start with them.
+            return (
+                slice(size - kept, size)
+                if is_last and not (cut.queries or cut.keys)
+                else slice(0, kept)
+            )
+
         for is_last in (False, True):
-            of_inputs = [[slice(None)] * len(arg.shape) for arg in args]
-            of_results = {
-                n: [slice(None)] * len(result_type.shape)
-                for n, result_type in prepared.result_types.items()
-            }
-            for cut, length in lengths:
-                part = slice(length - cut.kept, length) if is_last else slice(0, cut.kept)
+            of_inputs = [[slice(None)] * len(shape) for shape in shapes]
+            of_results = {name: [slice(None)] * len(shape) for name, shape in result_shapes.items()}
+            for cut in cuts:
                 for index, dim in cut.input_dims.items():
-                    of_inputs[index][dim] = part
+                    of_inputs[index][dim] = end_of(shapes[index][dim], cut, is_last)
                 for name in of_results.keys() & cut.result_dims.keys():
-                    of_results[name][cut.result_dims[name]] = part
+                    dim = cut.result_dims[name]
+                    of_results[name][dim] = end_of(result_shapes[name][dim], cut, is_last)
             of_results |= {name: of_inputs[index] for name, index in changed.items()}
             values = [x[tuple(part)] for x, part in zip(prepared.values, of_inputs, strict=True)]
             yield Part(values, {name: tuple(part) for name, part in of_results.items()})

@@ -16,6 +16,7 @@ import torch
 
 from ...model.faults import Obstacle, not_checked
 from ..aten import schemas
+from .call import CausalPart
 
 aten = torch.ops.aten
 Named = dict[str, Any]
@@ -42,9 +43,13 @@ def _attention_scores(named: Named) -> tuple[torch.Tensor, ...]:
     scores = query @ key.mT * _attention_scale(named)
     if (mask := _attention_mask(named)) is not None:
         scores = scores + mask
-    if named.get("is_causal"):
-        seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        scores = scores.masked_fill(~seen, -math.inf)
+    if causal := named.get("is_causal"):
+        stored = (causal.queries, causal.keys) if isinstance(causal, CausalPart) else ((), ())
+        queries, keys = (
+            torch.tensor(positions or range(size), dtype=torch.int64, device=scores.device)
+            for positions, size in zip(stored, scores.shape[-2:], strict=True)
+        )
+        scores = scores.masked_fill(keys > queries[:, None], -math.inf)
     return scores, query, key, value
 
 

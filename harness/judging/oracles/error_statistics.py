@@ -12,7 +12,7 @@ from . import steps
 from .bound import MIN_BIAS_SAMPLE, bias_sample, signed_errors, ulp
 from .noise import finite
 
-_RMS_MULTIPLE = 6.0  # the bound, in RMS errors
+RMS_MULTIPLE = 6.0  # the bound, in RMS errors
 _MIN_BIAS_LIMIT = 0.25  # in ulps
 
 
@@ -67,11 +67,11 @@ class ErrorStatistics:
         if rounded:
             dtype = self.dtype if self.dtype.itemsize < 8 else torch.float64
             # A GPU may flush subnormal numbers to zero, except in float16.
-            flushed = 0.0 if dtype == torch.float16 else torch.finfo(dtype).tiny / _RMS_MULTIPLE
+            flushed = 0.0 if dtype == torch.float16 else torch.finfo(dtype).tiny / RMS_MULTIPLE
             rms = rms.maximum(ulp(self._wide, dtype).mul_(0.5).clamp_(min=flushed))
         if not math.isfinite(rms.sum()):
             rms = rms.where(rms.isfinite(), self._largest)
-        return rms.mul_(_RMS_MULTIPLE).maximum(self._largest * 1.25)
+        return rms.mul_(RMS_MULTIPLE).maximum(self._largest * 1.25)
 
     def bias_limit(self) -> float:
         """Return the mean error in ulps above which a result is biased, or inf if not tested."""
@@ -80,4 +80,4 @@ class ErrorStatistics:
         exact = self.exact.take(self._bias_indices)
         biases = signed_errors(torch.stack(self._bias_samples), exact, self.dtype).mean(-1)
         rms = math.sqrt(biases.square().mean())
-        return max(_MIN_BIAS_LIMIT, _RMS_MULTIPLE * rms)
+        return max(_MIN_BIAS_LIMIT, RMS_MULTIPLE * rms)

@@ -184,7 +184,7 @@ class Calls:
         elements = max((tensor.numel() for tensor in tensors), default=0)
         ranges = list(call.ranges.values())
         priority = self._sampler.by_inputs(signature, call.site.module, elements, ranges)
-        if priority is not None and not storing.fits_on_host(tensors):
+        if priority is not None and call.changeable and not storing.fits_on_host(tensors):
             self._skip(call, storing.TOO_LARGE_TO_COPY)
         elif priority is not None and recorder.bytes_left(priority):
             call.priority = priority
@@ -246,7 +246,12 @@ class Calls:
         part_elements = recorder.settings["part_elements"] // lesser
         try:
             fields = storing.store(
-                recorder.spool, call, results, part_elements, recorder.bytes_left(priority)
+                recorder.spool,
+                call,
+                results,
+                part_elements,
+                recorder.bytes_left(priority),
+                bool(kernels),
             )
         except NotCapturableError as error:
             return self._skip(call, str(error))

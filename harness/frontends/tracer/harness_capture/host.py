@@ -7,7 +7,7 @@ smallest and its largest value.
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ DTYPES = {
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
 }
 _NATIVE_COPY = torch._C.DispatchKeySet(torch._C.DispatchKey.CompositeExplicitAutograd)
+_BLOCK_ELEMENTS = 2**20  # of a tensor that is copied to the host in blocks
 _thread = threading.local()
 
 Range = tuple[float, float]  # the smallest and the largest value; both are NaN if any element is
@@ -67,6 +68,44 @@ def bits_on_host(tensor: torch.Tensor, must_copy: bool = False) -> np.ndarray:
         native_copy(target, tensor.as_strided((span,), (1,)))
     strides = [stride * size for stride in tensor.stride()]
     return np.lib.stride_tricks.as_strided(flat, tuple(tensor.shape), strides)
+
+
+def slice_of(tensor: torch.Tensor, block: Sequence[slice]) -> torch.Tensor:
+    """Do as `tensor[block]`, for slices with a start and a stop, with no op that is replaced."""
+    shape = [part.stop - part.start for part in block] + list(tensor.shape[len(block) :])
+    start = sum(part.start * stride for part, stride in zip(block, tensor.stride(), strict=False))
+    return tensor.as_strided(shape, tensor.stride(), tensor.storage_offset() + start)
+
+
+def blocks_of(tensor: torch.Tensor) -> Iterator[list[slice]]:
+    """Yield the indices of blocks that make up the tensor, each small and compact in memory."""
+    pending = [[slice(0, size) for size in tensor.shape]]
+    while pending:
+        view = slice_of(tensor, block := pending.pop())
+        if max(view.numel(), span_of(view)) <= _BLOCK_ELEMENTS:
+            yield block
+            continue
+        dim = max(range(view.dim()), key=lambda d: (view.shape[d] > 1, view.stride(d)))
+        start, middle, stop = (
+            block[dim].start,
+            block[dim].start + view.shape[dim] // 2,
+            block[dim].stop,
+        )
+        for half in (slice(middle, stop), slice(start, middle)):
+            pending.append([*block[:dim], half, *block[dim + 1 :]])
+
+
+def gathered_bits(tensor: torch.Tensor, positions: Mapping[int, np.ndarray]) -> np.ndarray:
+    """Return the bits at some sorted `positions` along some dims, copying a block at a time."""
+    wanted = [positions.get(dim, np.arange(size)) for dim, size in enumerate(tensor.shape)]
+    gathered = np.empty([len(each) for each in wanted], f"u{tensor.element_size()}")
+    for block in blocks_of(tensor):
+        pairs = list(zip(wanted, block, strict=True))
+        target = tuple(slice(*each.searchsorted([part.start, part.stop])) for each, part in pairs)
+        if gathered[target].size:
+            inside = (each[at] - part.start for (each, part), at in zip(pairs, target, strict=True))
+            gathered[target] = bits_on_host(slice_of(tensor, block))[np.ix_(*inside)]
+    return gathered
 
 
 def magnitudes(bits: np.ndarray) -> np.ndarray:

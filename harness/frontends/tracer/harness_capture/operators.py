@@ -18,6 +18,7 @@ _IGNORES_SELF = re.compile(
 )
 _WRITTEN_UNDECLARED = ("running_mean", "running_var")
 _POINTWISE_UNTAGGED = ("copy", "_to_copy", "clone", "fill", "zero", "masked_fill", "where")
+_DRAWS_IN_PLACE = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_")
 _LIST_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
 
 
@@ -66,6 +67,7 @@ def operator_of(op: Any) -> Operator:
     gives_tensors = written or any("Tensor" in str(each.type) for each in op._schema.returns)
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
     is_pointwise = torch.Tag.pointwise in op.tags or stem in _POINTWISE_UNTAGGED
+    is_pointwise |= packet in _DRAWS_IN_PLACE
     return Operator(
         stem,
         tuple(a.name for a in arguments),

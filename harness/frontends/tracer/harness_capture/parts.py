@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .host import magnitudes
+from .reductions import ELEMENTWISE_LOSSES, NLL_LOSSES
 
 # A tensor is known by its index among the inputs, or by its name among the results.
 Key = int | str
@@ -21,9 +22,12 @@ Shapes = Mapping[Key, tuple[int, ...]]
 Axis = dict[Key, int]  # the dim that is this axis, in each tensor that has it
 
 SCORES = "scores"  # attention's largest tensor, which only the reference ever makes
+SEQUENCES = {2: "queries", 3: "keys"}  # by their dim in the scores
 # An axis with at most `_FEW` positions left keeps just its ends and a peak. It is halved again only
 # if the tensor is still over `_EXCESS_FOR_FEW` times its limit.
 _FEW, _EXCESS_FOR_FEW = 4, 8
+_ALL_DIMS = "abcdefghijklmnop"
+_NO_REDUCTION = 0  # the value of a loss's `reduction`
 _PRODUCT = {"result": "bmn", "out": "bmn", "mat2": "b_n", "batch1": "bm_", "batch2": "b_n"}
 # For each op, a letter for each dim of each tensor that is an axis. The letters are aligned with
 # the last dims, or with the first if they end in `*`. The name `*` stands for every other tensor.
@@ -35,19 +39,37 @@ _LETTERS = {
     "embedding_dense_backward": {"grad_output": "e", "result": "e"},
     "embedding_backward": {"grad": "e", "result": "e"},
     "nll_loss_backward": {"grad_output": "b", "self": "b_", "target": "b", "result": "b_"},
+    "native_group_norm": dict.fromkeys(("input", "result[0]", "result[1]", "result[2]"), "b*"),
     "convolution": {"input": "b*", "weight": "c*", "bias": "c", "result": "bc*"},
-    "convolution_backward": dict.fromkeys(("input", "weight", "result[0]", "result[1]"), "_c*"),
     **{op: {"*": "ab__"} for op in ("tril", "triu")},
 }
 _ALONG_DIM = {
     *("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "cumsum", "cat"),
     *("_log_softmax_backward_data", "sum", "mean", "amax", "amin", "max", "min", "argmax", "sort"),
     *("argmin", "topk", "var", "var_mean", "std", "logsumexp", "linalg_vector_norm", "any", "all"),
-    *("prod", "slice_backward", "select_backward"),
+    *("prod", "slice_backward", "select_backward", "flip", "roll", "cumprod", "nansum"),
 }
+# These also work along one dim, with an `index` that is a vector, or a tensor of the same rank.
+_ALONG_DIM_BY_VECTOR = {"index_select", "index_add", "index_copy", "index_fill"}
+_ALONG_DIM_BY_TENSOR = {"gather", "scatter", "scatter_add"}
+_INDEXING = ("index", "index_put", "_index_put_impl")
 _NORMS = ("native_layer_norm", "_fused_rms_norm")
-# These results add up all the rows. Without them, the rest of the call can be cut.
-SUMS_OVER_ROWS = {f"{norm}_backward": {"result[1]", "result[2]"} for norm in _NORMS}
+_FIRST_GRADIENT, _OTHER_GRADIENTS = {"result[0]"}, {"result[1]", "result[2]"}
+
+
+def results_to_leave_out(stem: str) -> list[set[str]]:
+    """Return the sets of results without which a backward op can be cut along more axes.
+
+    The gradient of a weight adds up the whole batch, for example, and that of the input does not.
+    """
+    if stem == "convolution_backward" or (is_attention(stem) and "backward" in stem):
+        return [_OTHER_GRADIENTS, _FIRST_GRADIENT]
+    has_weights = stem.removesuffix("_backward") in _NORMS
+    return [_OTHER_GRADIENTS] if has_weights and "backward" in stem else []
+
+
+def is_attention(stem: str) -> bool:
+    return stem.startswith("_scaled_dot_product")
 
 
 def _lettered(letters: Mapping[str, str], names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
@@ -72,26 +94,88 @@ def _beside(dims: Sequence[int], shapes: Shapes) -> Iterator[Axis]:
             yield {key: ranks[len(shape)] for key, shape in shapes.items() if 0 not in shape}
 
 
+def _axes_beside_dims(
+    stem: str, named: Mapping[str, Any], names: Mapping[Key, str], shapes: Shapes
+) -> list[Axis]:
+    """Return the axes of an op whose argument `dim`, or `dims`, says what it works along."""
+    dims = named.get("dim", named.get("dims", 0 if stem == "cat" else None))
+    dims = [dims] if isinstance(dims, int) else dims
+    if stem in _ALONG_DIM_BY_VECTOR:
+        shapes = {
+            key: shape for key, shape in shapes.items() if names[key] not in ("index", "value")
+        }
+    axes = list(_beside(dims, shapes)) if dims and any(shapes.values()) else []
+    if stem in _ALONG_DIM_BY_TENSOR:  # an index may be smaller than the input, and is not broadcast
+        return [axis for axis in axes if len({shapes[k][dim] for k, dim in axis.items()}) == 1]
+    return axes
+
+
+def _attention_axes(
+    is_backward: bool, cuts_sequences: bool, names: Mapping[Key, str], shapes: Shapes
+) -> list[Axis]:
+    """Return attention's batch and heads and, if `cuts_sequences`, its queries or its keys.
+
+    A backward pass is given the logsumexp, so each query's and each key's gradient stands alone.
+    """
+    masks = {key for key in shapes if names[key].startswith("attn_")}
+    wide = [key for key, shape in shapes.items() if len(shape) >= 3 and 0 not in shape]
+    axes = [{key: dim for key in wide if shapes[key][dim] > 1} for dim in (0, 1)]
+    of_keys = {"key", "value", *(_OTHER_GRADIENTS if is_backward else ())}
+    # Heads that share a key are cut together, which cannot be done if all of them share one.
+    axes = [axis for axis in axes if any(names[key] == "key" for key in axis)]
+    if cuts_sequences and is_backward and not shapes.keys() & _FIRST_GRADIENT:
+        axes.append({key: 2 for key in wide if names[key] in of_keys} | {SCORES: 3})
+        axes[-1] |= {key: len(shapes[key]) - 1 for key in masks if shapes[key][-1] > 1}
+    elif cuts_sequences and not (is_backward and shapes.keys() & _OTHER_GRADIENTS):
+        axes.append({key: 2 for key in wide if names[key] not in of_keys and key not in masks})
+        axes[-1] |= {key: len(shapes[key]) - 2 for key in masks if shapes[key][-2] > 1}
+    return axes
+
+
+def _convolution_backward_axes(
+    named: Mapping[str, Any], names: Mapping[Key, str], shapes: Shapes
+) -> list[Axis]:
+    letters = {}
+    if not shapes.keys() & _OTHER_GRADIENTS:
+        letters = dict.fromkeys(("grad_output", "input", "result[0]"), "b*")
+    if named["groups"] == 1 and not named["transposed"]:
+        for name in ("input", "weight", "result[0]", "result[1]"):
+            letters[name] = f"{letters.get(name, '')} _c*"
+        if not shapes.keys() & _FIRST_GRADIENT:
+            letters |= {"grad_output": "_o*", "weight": "oc*", "result[1]": "oc*", "result[2]": "o"}
+    return _lettered(letters, names, shapes)
+
+
+def axes_of_inputs(stem: str, names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
+    """Return the axes along which a reduction's inputs stay valid, though its result changes."""
+    letters = {"self": "b_hw*", "target": "bhw*"} if stem in NLL_LOSSES else {"*": _ALL_DIMS}
+    inputs: Shapes = {key: shape for key, shape in shapes.items() if isinstance(key, int)}
+    return [_without_broadcast(axis, shapes) for axis in _lettered(letters, names, inputs)]
+
+
 def axes_of(
     stem: str,
     is_pointwise: bool,
     named: Mapping[str, Any],
     names: Mapping[Key, str],
     shapes: Shapes,
+    cuts_sequences: bool = False,
 ) -> list[Axis]:
     """Return the axes along which a call can be cut. `names` has each tensor's argument."""
+    if is_attention(stem):
+        return _attention_axes("backward" in stem, cuts_sequences, names, shapes)
     rank, first = max(map(len, shapes.values())), next(iter(shapes.values()))
     axes: list[Axis] = []
-    if is_pointwise:
-        axes = _lettered({"*": "abcdefghijklmnop"[:rank]}, names, shapes)
+    # A loss's gradient is divided by the whole call's size, unless the loss is not reduced.
+    is_elementwise_loss = stem.removesuffix("_backward") in ELEMENTWISE_LOSSES
+    if is_pointwise or (is_elementwise_loss and named.get("reduction") == _NO_REDUCTION):
+        axes = _lettered({"*": _ALL_DIMS}, names, shapes)
+    elif stem == "convolution_backward":
+        axes = _convolution_backward_axes(named, names, shapes)
     elif "convolution" in stem and (named.get("groups") != 1 or named.get("transposed")):
         axes = _lettered({"input": "b*", "result": "b*"}, names, shapes) * ("backward" not in stem)
     elif stem in _LETTERS:
         axes = _lettered(_LETTERS[stem], names, shapes)
-    elif stem.startswith("_scaled_dot_product"):
-        wide = {key: shape for key, shape in shapes.items() if len(shape) >= 3}
-        heads = {shape[1] for key, shape in wide.items() if "attn_" not in names[key]}
-        axes = _lettered({"*": "bh*" if len(heads) == 1 else "b*"}, names, wide)
     elif "batch_norm" in stem:
         sized = {
             key: shape for key, shape in shapes.items() if shape[:1] == first[1:2] or shape[1:]
@@ -99,14 +183,15 @@ def axes_of(
         axes = [{key: min(len(shape) - 1, 1) for key, shape in sized.items()}]
     elif ("pool2d" in stem and rank == 4) or stem.removeprefix("_").startswith("upsample_"):
         axes = _lettered({"*": "bc*"}, names, shapes)
-    elif stem in _NORMS or (stem in SUMS_OVER_ROWS and not shapes.keys() & SUMS_OVER_ROWS[stem]):
+    elif stem.removesuffix("_backward") in _NORMS and (
+        stem in _NORMS or not shapes.keys() & _OTHER_GRADIENTS
+    ):
         rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
         axes = list(_beside(range(-len(named["normalized_shape"]), 0), rows))
-    elif (
-        stem in _ALONG_DIM and (dims := named.get("dim", 0 if stem == "cat" else None)) is not None
-    ):
-        dims = [dims] if isinstance(dims, int) else dims
-        axes = list(_beside(dims, shapes)) if dims and rank else []
+    elif stem in _INDEXING and len(named["indices"]) < len(first):  # the last dim is not indexed
+        axes = _lettered(dict.fromkeys(("self", "values", "result", "out"), "e"), names, shapes)
+    elif stem in _ALONG_DIM | _ALONG_DIM_BY_VECTOR | _ALONG_DIM_BY_TENSOR:
+        axes = _axes_beside_dims(stem, named, names, shapes)
     return [_without_broadcast(axis, shapes) for axis in axes if axis]
 
 
@@ -117,21 +202,31 @@ def _without_broadcast(axis: Axis, shapes: Shapes) -> Axis:
 
 
 def length_of(axis: Axis, shapes: Shapes) -> int:
-    key, dim = next(iter(axis.items()))
-    return shapes[key][dim]
+    """Return the number of positions along an axis.
+
+    A tensor may have several elements for each, as a query has several heads for each of a key's.
+    """
+    return min(shapes[key][dim] for key, dim in axis.items())
 
 
-def kept_lengths(axes: Sequence[Axis], shapes: Shapes, limits: Mapping[Key, int]) -> list[int]:
-    """Return how much to keep of each axis, to bring each tensor within its limit if possible."""
+def kept_lengths(
+    axes: Sequence[Axis], shapes: Shapes, limits: Mapping[Key, int], most_elements: int
+) -> list[int]:
+    """Return how much to keep of each axis, to bring each tensor within its limit if possible.
+
+    A tensor may exceed its limit to keep a few positions, but only up to `most_elements`.
+    """
     kept = [length_of(axis, shapes) for axis in axes]
     for key, shape in shapes.items():
         its_axes = [number for number, axis in enumerate(axes) if key in axis]
-        cut_dims = {axes[number][key] for number in its_axes}
-        uncut = math.prod(size for dim, size in enumerate(shape) if dim not in cut_dims)
+        uncut = math.prod(shape) / math.prod(length_of(axes[n], shapes) or 1 for n in its_axes)
         while its_axes:
             longest = max(its_axes, key=kept.__getitem__)
-            excess = uncut * math.prod(kept[number] for number in its_axes) / limits[key]
-            if kept[longest] == 1 or excess <= (1 if kept[longest] > _FEW else _EXCESS_FOR_FEW):
+            size = uncut * math.prod(kept[number] for number in its_axes)
+            for_few = (
+                min(limits[key] * _EXCESS_FOR_FEW, most_elements) if kept[longest] <= _FEW else 0
+            )
+            if kept[longest] == 1 or size <= max(limits[key], for_few):
                 break
             kept[longest] = (kept[longest] + 1) // 2
     return kept

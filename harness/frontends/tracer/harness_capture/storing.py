@@ -6,17 +6,18 @@ that the user has given a reference for.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from . import parts
 from .arguments import Arguments, NotCapturableError
-from .host import DTYPES, Range, bits_on_host, span_of
+from .host import DTYPES, Range, bits_on_host, gathered_bits, span_of
 from .operators import Operator, precision_allowed
+from .reductions import sums_of
 from .sampling import OVER_BUDGET, Priority, Signature
 from .sites import Site
 from .spool import Array, Spool
@@ -26,7 +27,9 @@ _INPUT_FACTOR = 8
 _MOST_UNCUT_ELEMENTS = 2**24  # in a part of an aten call
 _MOST_HOST_BYTES = 2**32
 _ALIGNMENT = 16
-TOO_LARGE_TO_COPY = "it is too large to copy to the host"
+TOO_LARGE_TO_COPY = "it may write its inputs, which are too large to copy to the host"
+_CANNOT_BE_CUT = "it is too large, and cannot be cut into parts"
+SUMS = "sums"  # among the results of a large reduction, this names its `Sum`s, one in each row
 AFTER = "after:"  # followed by an input's index, this names what it holds after the call
 
 
@@ -78,32 +81,161 @@ def fits_on_host(tensors: Sequence[torch.Tensor]) -> bool:
     return sum(span_of(x) * x.element_size() for x in tensors) <= _MOST_HOST_BYTES
 
 
-def _axes(
-    operator: Operator, arguments: Arguments, results: Mapping[str, torch.Tensor], limit: int
-) -> list[tuple[parts.Axis, int, int]]:
-    """Return the axes to cut, each with its length and how much of it to keep."""
+class _Cut(NamedTuple):
+    """An axis of `length` positions, of which only `kept` are stored."""
+
+    axis: parts.Axis
+    length: int
+    kept: int
+
+
+@dataclass
+class _Plan:
+    """What to store of a call.
+
+    Attributes:
+        unjudged: The results that are left out, since they depend on more than the stored part.
+        is_summed: Whether it is a reduction whose `Sum`s are stored, beside a sample of its inputs.
+    """
+
+    cuts: list[_Cut]
+    unjudged: Set[str] = frozenset()
+    is_summed: bool = False
+
+
+def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int) -> _Plan:
+    """Return the first way to bring an aten call down to size. Raises NotCapturableError."""
+    operator, arguments = call.operator, call.arguments
+    assert operator
     names: dict[parts.Key, str] = {**dict(enumerate(arguments.names)), **{n: n for n in results}}
     tensors: dict[parts.Key, torch.Tensor] = dict([*enumerate(arguments.tensors), *results.items()])
     shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-    if operator.stem.startswith("_scaled_dot_product"):
+    if parts.is_attention(operator.stem):
         query, key = arguments.named["query"], arguments.named["key"]
         shapes[parts.SCORES], names[parts.SCORES] = (*query.shape[:-1], key.shape[-2]), ""
     if max(map(math.prod, shapes.values()), default=0) <= limit:
-        return []
+        return _Plan([])
     limits = {
         key: limit * (1 if key in results or names[key] in operator.written else _INPUT_FACTOR)
         for key in shapes
     }
-    axes = parts.axes_of(operator.stem, operator.is_pointwise, arguments.named, names, shapes)
+    # A signature's calls take turns at which results they leave out.
+    options = parts.results_to_leave_out(operator.stem)[:: 1 if call.signature.calls % 2 else -1]
+    options = [names_left_out for names_left_out in options if results.keys() - names_left_out]
+    attempts = [(set[str](), False), *((each, True) for each in options or [set()])]
+    for left_out, cuts_sequences in attempts:
+        judged = {key: shape for key, shape in shapes.items() if key not in left_out}
+        axes = parts.axes_of(
+            operator.stem, operator.is_pointwise, arguments.named, names, judged, cuts_sequences
+        )
+        if (cuts := _cuts_along(axes, judged, limits)) is not None:
+            return _Plan(cuts, left_out & results.keys())
+    is_one_number = {x.numel() for x in results.values()} == {1} and not call.written
+    if is_one_number and "self" in arguments.named:
+        axes = parts.axes_of_inputs(operator.stem, names, shapes)
+        if (cuts := _cuts_along(axes, shapes, limits)) is not None:
+            return _Plan(cuts, is_summed=True)
+    raise NotCapturableError(_CANNOT_BE_CUT)
+
+
+def _cuts_along(
+    axes: Sequence[parts.Axis], shapes: parts.Shapes, limits: Mapping[parts.Key, int]
+) -> list[_Cut] | None:
+    """Return how far to cut each axis, or None if a tensor stays too large all the same."""
     axes = [axis for axis in axes if any(isinstance(key, int) for key in axis)]
-    kept = parts.kept_lengths(axes, shapes, limits)
     lengths = [parts.length_of(axis, shapes) for axis in axes]
-    cuts = [cut for cut in zip(axes, lengths, kept, strict=True) if cut[2] < cut[1]]
+    cuts = map(_Cut, axes, lengths, parts.kept_lengths(axes, shapes, limits, _MOST_UNCUT_ELEMENTS))
+    shortened = [cut for cut in cuts if cut.kept < cut.length]
     for key, shape in shapes.items():
-        share = math.prod(kept / length for axis, length, kept in cuts if key in axis)
+        share = math.prod(cut.kept / cut.length for cut in shortened if key in cut.axis)
         if math.prod(shape) * share > max(_MOST_UNCUT_ELEMENTS, limits[key]):
-            raise NotCapturableError("it is too large, and cannot be cut into parts")
-    return cuts
+            return None
+    return shortened
+
+
+def _chosen_positions(
+    cuts: Sequence[_Cut],
+    outputs: Mapping[parts.Key, np.ndarray],
+    inputs: Mapping[Any, np.ndarray],
+    dtypes: Mapping[parts.Key, torch.dtype],
+) -> list[np.ndarray]:
+    """Return the positions to keep along each cut, among them those of the most unusual values."""
+    floats = [
+        (key, bits)
+        for key, bits in (*outputs.items(), *inputs.items())
+        if dtypes[key].is_floating_point and bits.size and any(key in cut.axis for cut in cuts)
+    ]
+    peaks = [(key, bits.shape, parts.peak_of(bits)) for key, bits in floats]
+    vectors = {key: inputs[key] for key, bits in floats if key in inputs and bits.ndim == 1}
+    chosen = []
+    for axis, length, kept in cuts:
+        unusual = [
+            min(at[axis[key]] // (shape[axis[key]] // length), length - 1)
+            for key, shape, at in peaks
+            if key in axis
+        ]
+        unusual[2:2] = parts.trough_of([bits for key, bits in vectors.items() if key in axis])
+        chosen.append(parts.positions(length, kept, list(dict.fromkeys(unusual))))
+    return chosen
+
+
+def _whole_tensors(
+    call: Call, returned: Mapping[str, torch.Tensor], has_returned: bool
+) -> tuple[dict[int, np.ndarray], dict[parts.Key, np.ndarray]]:
+    """Return the bits of a call's inputs, and those of its results and of the inputs it changed."""
+    tensors, before, written = call.arguments.tensors, call.before, call.written
+    now = {index: bits_on_host(tensors[index]) for index in {*call.read, *written}}
+    outputs: dict[parts.Key, np.ndarray] = {n: bits_on_host(x) for n, x in returned.items()}
+    for index in now if has_returned else ():
+        if index in written or (
+            index in before
+            and not any(_shares_storage(tensors[index], tensors[other]) for other in written)
+            and not np.array_equal(before[index], now[index])
+        ):
+            outputs[index] = now[index]
+    return {index: before.get(index, now[index]) for index in call.read}, outputs
+
+
+def _parts_to_store(
+    call: Call, returned: Mapping[str, torch.Tensor], cuts: Sequence[_Cut], has_returned: bool
+) -> tuple[dict[int, Array], dict[str, Array], list[np.ndarray]]:
+    """Return the part of each input and of each output, and the positions along each cut."""
+    tensors: dict[parts.Key, torch.Tensor] = dict(
+        [*enumerate(call.arguments.tensors), *returned.items()]
+    )
+    inputs: Mapping[int, np.ndarray | None]
+    outputs: Mapping[parts.Key, np.ndarray | None]
+    if fits_on_host(list(tensors.values())):
+        inputs, outputs = whole = _whole_tensors(call, returned, has_returned)
+    elif call.changeable:
+        raise NotCapturableError(TOO_LARGE_TO_COPY)
+    else:  # only the part is copied, and so no peak is looked for
+        inputs, outputs, whole = dict.fromkeys(call.read), dict.fromkeys(returned), ({}, {})
+    dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
+    chosen = _chosen_positions(cuts, whole[1], whole[0], dtypes)
+
+    def part_of(key: parts.Key, bits: np.ndarray | None, is_input: bool) -> Array:
+        tensor, by_dim = tensors[key], {}
+        for (axis, length, _), positions in zip(cuts, chosen, strict=True):
+            if key in axis:
+                group = tensor.shape[axis[key]] // length
+                by_dim[axis[key]] = (positions[:, None] * group + np.arange(group)).ravel()
+        if is_input:  # an expanded dim is stored once
+            expanded = (d for d, size in enumerate(tensor.shape) if size and not tensor.stride(d))
+            by_dim = {dim: np.zeros(1, int) for dim in expanded} | {
+                dim: each for dim, each in by_dim.items() if tensor.stride(dim)
+            }
+        if bits is None:
+            return Array(gathered_bits(tensor, by_dim), DTYPES[tensor.dtype])
+        for dim, positions in by_dim.items():
+            bits = bits[(slice(None),) * dim + (positions,)]
+        return Array(bits, DTYPES[tensor.dtype])
+
+    stored_outputs = {
+        key if isinstance(key, str) else f"{AFTER}{key}": part_of(key, bits, False)
+        for key, bits in outputs.items()
+    }
+    return {i: part_of(i, bits, True) for i, bits in inputs.items()}, stored_outputs, chosen
 
 
 def store(
@@ -112,6 +244,7 @@ def store(
     results: Mapping[str, torch.Tensor] | None,
     part_elements: int,
     bytes_left: float,
+    ran_a_library: bool = False,
 ) -> dict[str, Any]:
     """Store a call, and return the fields of its line in the log. Raises NotCapturableError.
 
@@ -119,88 +252,60 @@ def store(
         results: What it returned, or None if that is not to be judged, as when it raised.
         part_elements: A call whose result has more elements than this is cut, if it can be.
         bytes_left: The most bytes that its tensors may take on disk.
+        ran_a_library: Whether anything other than PyTorch's own kernels computed it.
     """
-    operator, arguments, before = call.operator, call.arguments, call.before
-    tensors, read, written = arguments.tensors, call.read, call.written
-    in_place = {id(tensors[index]) for index in written}
+    operator, arguments, tensors = call.operator, call.arguments, call.arguments.tensors
+    in_place = {id(tensors[index]) for index in call.written}
     returned = {name: x for name, x in (results or {}).items() if id(x) not in in_place}
-    if not fits_on_host([*tensors, *returned.values()]):
-        raise NotCapturableError(TOO_LARGE_TO_COPY)
-    unjudged = set[str]()
-    if operator and max((x.numel() for x in tensors), default=0) > _MOST_UNCUT_ELEMENTS:
-        unjudged = returned.keys() & parts.SUMS_OVER_ROWS.get(operator.stem, ())
-        returned = {name: x for name, x in returned.items() if name not in unjudged}
-    cuts = _axes(operator, arguments, returned, part_elements) if operator else []
-    now = {index: bits_on_host(tensors[index]) for index in {*read, *written}}
-    inputs = {index: before.get(index, now[index]) for index in read}
-    outputs: dict[parts.Key, np.ndarray] = {n: bits_on_host(x) for n, x in returned.items()}
-    for index in now if results is not None else ():
-        if index in written or (
-            index in before
-            and not any(_shares_storage(tensors[index], tensors[other]) for other in written)
-            and not np.array_equal(before[index], now[index])
-        ):
-            outputs[index] = now[index]
-    dtypes: dict[parts.Key, torch.dtype] = {key: x.dtype for key, x in enumerate(tensors)}
-    dtypes |= {name: x.dtype for name, x in returned.items()}
-
-    peaks = [
-        (key, parts.peak_of(bits))
-        for key, bits in (*outputs.items(), *inputs.items())
-        if dtypes[key].is_floating_point and bits.size and any(key in axis for axis, _, _ in cuts)
-    ]
-    vectors = {key: inputs[key] for key, at in peaks if key in read and len(at) == 1}
-    chosen = []
-    for axis, length, kept in cuts:
-        unusual = [at[axis[key]] for key, at in peaks if key in axis]
-        unusual[2:2] = parts.trough_of([bits for key, bits in vectors.items() if key in axis])
-        chosen.append((axis, parts.positions(length, kept, list(dict.fromkeys(unusual)))))
-
-    def part_of(key: parts.Key, bits: np.ndarray, is_input: bool) -> Array:
-        if is_input:  # an expanded dim is stored once
-            bits = bits[(*(slice(None if stride else 1) for stride in bits.strides), ...)]
-        for axis, positions in chosen:
-            if key in axis and bits.shape[axis[key]] > 1:
-                bits = bits[(slice(None),) * axis[key] + (positions,)]
-        return Array(bits, DTYPES[dtypes[key]])
-
-    stored_inputs = {index: part_of(index, bits, True) for index, bits in inputs.items()}
-    stored_outputs = {
-        key if isinstance(key, str) else f"{AFTER}{key}": part_of(key, bits, False)
-        for key, bits in outputs.items()
-    }
-    if sum(x.nbytes for x, _ in (*stored_inputs.values(), *stored_outputs.values())) > bytes_left:
+    plan = _plan(call, returned, part_elements) if operator else _Plan([])
+    returned = {name: x for name, x in returned.items() if name not in plan.unjudged}
+    is_on_gpu, sums = any(not tensor.is_cpu for tensor in tensors), {}
+    if operator and plan.is_summed:
+        is_serial = not (is_on_gpu or ran_a_library)
+        if not (of_results := sums_of(operator.stem, arguments.named, is_serial)):
+            raise NotCapturableError(_CANNOT_BE_CUT)
+        sums = {SUMS: Array(np.array(of_results, np.float64), "F64")}
+    inputs, outputs, positions = _parts_to_store(call, returned, plan.cuts, results is not None)
+    if sum(x.nbytes for x, _ in (*inputs.values(), *outputs.values())) > bytes_left:
         raise NotCapturableError(OVER_BUDGET)
-    is_on_gpu = any(not tensor.is_cpu for tensor in tensors)
     description = {
         "op": call.name,
         "arguments": arguments.tree,
         "tensors": [
             _described(tensor, call.ranges.get(index), operator is None)
-            | {"file": spool.store_input(stored_inputs[index]) if index in read else None}
+            | {"file": spool.store_input(inputs[index]) if index in inputs else None}
             for index, tensor in enumerate(tensors)
         ],
         "cuts": [
-            {
-                "kept": kept,
-                "inputs": [(key, dim) for key, dim in axis.items() if isinstance(key, int)],
-                "results": {key: dim for key, dim in axis.items() if key in returned},
-            }
-            for axis, _, kept in cuts
+            _described_cut(cut, its_positions, returned)
+            for cut, its_positions in zip(plan.cuts, positions, strict=True)
         ],
-        "unjudged": sorted(unjudged),
+        "unjudged": sorted(plan.unjudged),
+        "is_summed": plan.is_summed,
         "precision": precision_allowed(operator.stem, is_on_gpu) if operator else [],
     }
     return {
         "key": spool.store_call(description),
-        "results": "" if results is None else spool.store_results(stored_outputs),
-        "is_part": bool(cuts),
+        "results": "" if results is None else spool.store_results(outputs | sums),
+        "is_part": bool(plan.cuts) and not plan.is_summed,
         "shared": [
             name
             for name, result in returned.items()
             if operator and result.numel() and any(_shares_storage(result, x) for x in tensors)
         ],
     }
+
+
+def _described_cut(cut: _Cut, positions: np.ndarray, results: Container[str]) -> dict[str, Any]:
+    """Describe a cut. A causal mask needs the positions of attention's queries or keys."""
+    description = {
+        "kept": cut.kept,
+        "inputs": [(key, dim) for key, dim in cut.axis.items() if isinstance(key, int)],
+        "results": {key: dim for key, dim in cut.axis.items() if key in results},
+    }
+    if sequence := parts.SEQUENCES.get(cut.axis.get(parts.SCORES, 0)):
+        description[sequence] = positions.tolist()
+    return description
 
 
 def _shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
