@@ -41,7 +41,8 @@ _BUDGET_SHARES = (math.inf, 1.0, 0.8, 0.4, 0.25)
 _EARLIER_SHARE = 0.5  # a further share, for calls that came before the first wrong one
 _REPLAY_SHARE = 0.5  # a further share, for the calls that are made again
 _MARGIN_SHARE = 0.1  # a further share, for the calls that seem nearest to their bounds
-_MARGIN_OPS, _MARGIN_CALLS = 8, 3  # how many ops get that share, and how many calls of each
+_SETTLING_COST = 2  # a true margin takes at least this many times as long as a verdict
+SHOWN_MARGINS = 5  # the number of ops in the table of least margins
 _ENOUGH_FAILURES = 3  # of one op; its later calls are then left alone
 # Calls of a spec's function are made again if they are at least this pressing.
 _MOST_REPLAYED = Priority.UNUSUAL_VALUES
@@ -92,6 +93,7 @@ class CallJudge:
         self.replayed: list[Verdict] = []
         self.settled: set[SeenCall] = set()
         self._failed: list[SeenCall] = []
+        self._seconds: dict[SeenCall, float] = {}  # that judging each call's results took
 
     def inputs_of(self, call: SeenCall) -> CapturedInputs:
         inputs = self._job.plan.specs[call.op].inputs
@@ -179,24 +181,29 @@ class CallJudge:
         A bound comes from the spread of several *shadows*, which are float64 runs of the reference
         with noise that imitates rounding. Normally no more are run once a call passes, which leaves
         some element's bound too small by chance, so most large calls seem to pass only just. Here
-        all the shadows are run.
+        all the shadows are run. The ops take turns, and a call is skipped if even its first figure
+        would not get it into the table.
         """
         by_op: dict[str, list[SeenCall]] = {}
         for call, outcome in sorted(self.recorded.items(), key=lambda item: -margin_of(item[1])):
             if margin_of(outcome):
                 by_op.setdefault(call.op, []).append(call)
-        nearest = [calls[:_MARGIN_CALLS] for calls in by_op.values()][:_MARGIN_OPS]
         deadline = time.monotonic() + _MARGIN_SHARE * self._budget_s
+        highest: dict[str, float] = {}  # the true margins so far, by op
 
         def settle(worker: Worker, call: SeenCall) -> None:
-            if time.monotonic() < deadline:
+            shown = sorted(highest.values())[-SHOWN_MARGINS:]
+            to_beat = max(highest.get(call.op, 0), shown[0] if len(shown) == SHOWN_MARGINS else 0)
+            has_time = time.monotonic() + _SETTLING_COST * self._seconds[call] < deadline
+            if has_time and margin_of(self.recorded[call]) > to_beat:
                 outcome = self._outcome_of(worker, call, settles=True)
                 if outcome.status in JUDGED:
                     self.recorded[call] = outcome
                     self.settled.add(call)
+                    highest[call.op] = max(highest.get(call.op, 0), margin_of(outcome))
 
-        in_turns = (call for turn in itertools.zip_longest(*nearest) for call in turn if call)
-        list(pool.each(settle, in_turns))
+        turns = itertools.zip_longest(*by_op.values())
+        list(pool.each(settle, (call for turn in turns for call in turn if call)))
 
     def _each(
         self,
@@ -208,8 +215,9 @@ class CallJudge:
         """Judge the calls in the pool, skipping any past its deadline or after enough failures."""
 
         def judge(worker: Worker, call: SeenCall) -> None:
-            if time.monotonic() < deadline_of(call) and not self.is_past_failures(call):
+            if (began := time.monotonic()) < deadline_of(call) and not self.is_past_failures(call):
                 self.recorded[call] = outcome = self._outcome_of(worker, call)
+                self._seconds[call] = time.monotonic() - began
                 self._failed += [call] if outcome.status == Status.FAULT else []
 
         for _ in pool.each(judge, calls):

@@ -17,10 +17,9 @@ from ...model.program import Margin, Program
 from ..executing.job import Job
 from ..workloads.capture import Capture, CaptureSettings, SeenCall, SeenSignature
 from ..workloads.trace import INTERRUPTED
-from .program_calls import CallJudge, margin_of
+from .program_calls import SHOWN_MARGINS, CallJudge, margin_of
 from .program_findings import crashed_call
 
-_SHOWN_MARGINS = 5
 # The grounds on which a result outside its bound may still pass.
 _ALLOWANCES = {
     Flag.NO_WORSE: "no worse than the reference in the same dtype",
@@ -58,7 +57,7 @@ def _least_margin(judge: CallJudge) -> tuple[Margin, ...]:
         for site in [call.moment.site]
     ]
     by_op = {margin.op: margin for margin in sorted(margins, key=lambda m: m.error_ratio)}
-    return tuple(sorted(by_op.values(), key=lambda m: -m.error_ratio)[:_SHOWN_MARGINS])
+    return tuple(sorted(by_op.values(), key=lambda m: -m.error_ratio)[:SHOWN_MARGINS])
 
 
 def _switch_off(job: Job, found: Capture, judge: CallJudge) -> tuple[tuple[str, ...], str]:

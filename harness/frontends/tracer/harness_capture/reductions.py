@@ -107,7 +107,10 @@ def _nll_loss(named: Arguments, is_serial: bool) -> list[Sum]:
     weights = weights[targets][is_counted]
     loss = _added([-np.concatenate(picked)[is_counted] * weights], is_serial)
     divisor = weights.sum() if named["reduction"] == _MEAN else 1
-    return [loss._replace(divisor=divisor), _added([weights], is_serial)]
+    sums = [loss._replace(divisor=divisor), _added([weights], is_serial)]
+    if is_serial and x.element_size() == 2:  # the CPU adds these up in half precision, 16 at a time
+        return [s._replace(serial_error=2 * torch.finfo(x.dtype).eps * s.magnitudes) for s in sums]
+    return sums
 
 
 def _huber(x: np.ndarray, y: np.ndarray, delta: float) -> np.ndarray:

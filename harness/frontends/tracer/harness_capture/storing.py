@@ -17,7 +17,7 @@ from . import parts
 from .arguments import Arguments, NotCapturableError
 from .host import DTYPES, Range, bits_on_host, gathered_bits, span_of
 from .operators import Operator, precision_allowed
-from .reductions import sums_of
+from .reductions import Sum, sums_of
 from .sampling import OVER_BUDGET, Priority, Signature
 from .sites import Site
 from .spool import Array, Spool
@@ -95,16 +95,20 @@ class _Plan:
 
     Attributes:
         unjudged: The results that are left out, since they depend on more than the stored part.
-        is_summed: Whether it is a reduction whose `Sum`s are stored, beside a sample of its inputs.
+        sums: For a reduction to one number, what its results are judged by. The part is then only a
+            sample of its inputs.
     """
 
     cuts: list[_Cut]
     unjudged: Set[str] = frozenset()
-    is_summed: bool = False
+    sums: Sequence[Sum] = ()
 
 
-def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int) -> _Plan:
-    """Return the first way to bring an aten call down to size. Raises NotCapturableError."""
+def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int, is_serial: bool) -> _Plan:
+    """Return the first way to bring an aten call down to size. Raises NotCapturableError.
+
+    `is_serial` says that the kernel may add up one term at a time, as some of the CPU's own do.
+    """
     operator, arguments = call.operator, call.arguments
     assert operator
     names: dict[parts.Key, str] = {**dict(enumerate(arguments.names)), **{n: n for n in results}}
@@ -119,6 +123,11 @@ def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int) -> _Plan:
         key: limit * (1 if key in results or names[key] in operator.written else _INPUT_FACTOR)
         for key in shapes
     }
+    is_one_number = {x.numel() for x in results.values()} == {1} and not call.written
+    if is_one_number and "self" in arguments.named:
+        sample = _cuts_along(parts.axes_of_inputs(operator.stem, names, shapes), shapes, limits)
+        if sample and (sums := sums_of(operator.stem, arguments.named, is_serial)):
+            return _Plan(sample, sums=sums)
     # A signature's calls take turns at which results they leave out.
     options = parts.results_to_leave_out(operator.stem)[:: 1 if call.signature.calls % 2 else -1]
     options = [names_left_out for names_left_out in options if results.keys() - names_left_out]
@@ -130,11 +139,6 @@ def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int) -> _Plan:
         )
         if (cuts := _cuts_along(axes, judged, limits)) is not None:
             return _Plan(cuts, left_out & results.keys())
-    is_one_number = {x.numel() for x in results.values()} == {1} and not call.written
-    if is_one_number and "self" in arguments.named:
-        axes = parts.axes_of_inputs(operator.stem, names, shapes)
-        if (cuts := _cuts_along(axes, shapes, limits)) is not None:
-            return _Plan(cuts, is_summed=True)
     raise NotCapturableError(_CANNOT_BE_CUT)
 
 
@@ -257,14 +261,14 @@ def store(
     operator, arguments, tensors = call.operator, call.arguments, call.arguments.tensors
     in_place = {id(tensors[index]) for index in call.written}
     returned = {name: x for name, x in (results or {}).items() if id(x) not in in_place}
-    plan = _plan(call, returned, part_elements) if operator else _Plan([])
+    is_on_gpu = any(not tensor.is_cpu for tensor in tensors)
+    plan = (
+        _plan(call, returned, part_elements, not (is_on_gpu or ran_a_library))
+        if operator
+        else _Plan([])
+    )
     returned = {name: x for name, x in returned.items() if name not in plan.unjudged}
-    is_on_gpu, sums = any(not tensor.is_cpu for tensor in tensors), {}
-    if operator and plan.is_summed:
-        is_serial = not (is_on_gpu or ran_a_library)
-        if not (of_results := sums_of(operator.stem, arguments.named, is_serial)):
-            raise NotCapturableError(_CANNOT_BE_CUT)
-        sums = {SUMS: Array(np.array(of_results, np.float64), "F64")}
+    sums = {SUMS: Array(np.array(plan.sums, np.float64), "F64")} if plan.sums else {}
     inputs, outputs, positions = _parts_to_store(call, returned, plan.cuts, results is not None)
     if sum(x.nbytes for x, _ in (*inputs.values(), *outputs.values())) > bytes_left:
         raise NotCapturableError(OVER_BUDGET)
@@ -281,13 +285,13 @@ def store(
             for cut, its_positions in zip(plan.cuts, positions, strict=True)
         ],
         "unjudged": sorted(plan.unjudged),
-        "is_summed": plan.is_summed,
+        "is_summed": bool(plan.sums),
         "precision": precision_allowed(operator.stem, is_on_gpu) if operator else [],
     }
     return {
         "key": spool.store_call(description),
         "results": "" if results is None else spool.store_results(outputs | sums),
-        "is_part": bool(plan.cuts) and not plan.is_summed,
+        "is_part": bool(plan.cuts) and not plan.sums,
         "shared": [
             name
             for name, result in returned.items()
