@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import pytest
@@ -22,7 +23,7 @@ from harness.frontends.tracer.harness_capture.libraries import _kernel_of
 from harness.frontends.tracer.harness_capture.operators import operator_of
 from harness.frontends.tracer.harness_capture.parts import peak_of
 from harness.frontends.tracer.harness_capture.sampling import Priority, Sampler, Signature
-from harness.frontends.tracer.harness_capture.sites import Site
+from harness.frontends.tracer.harness_capture.sites import Site, Sites
 from harness.frontends.tracer.harness_capture.spool import Spool
 from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
@@ -353,6 +354,18 @@ def test_the_first_call_past_any_threshold_is_captured():
             captured_peaks += [peak] * (priority <= Priority.UNUSUAL_VALUES)
     assert captured_peaks == [3, 3.1, 3.2, 0.01]
     assert sampler.by_results(signature, [(0, 1)], [(float("nan"),) * 2]) is Priority.FIRST
+
+
+def test_a_module_that_is_called_alone_has_its_name_in_the_model(monkeypatch):
+    monkeypatch.setattr("torch.nn.modules.module._global_module_registration_hooks", OrderedDict())
+    sites = Sites()
+
+    class Layer(torch.nn.Module):
+        def forward(self):
+            return sites.here().module
+
+    model = torch.nn.ModuleDict({"encoder": torch.nn.ModuleList([Layer(), Layer()])})
+    assert (model.encoder[:1][0](), Layer()()) == ("encoder.0", "Layer")
 
 
 def test_a_damaged_capture_is_refused_and_runs_nothing(folder):

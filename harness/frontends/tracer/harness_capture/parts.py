@@ -223,10 +223,10 @@ def kept_lengths(
         while its_axes:
             longest = max(its_axes, key=kept.__getitem__)
             size = uncut * math.prod(kept[number] for number in its_axes)
-            for_few = (
-                min(limits[key] * _EXCESS_FOR_FEW, most_elements) if kept[longest] <= _FEW else 0
-            )
-            if kept[longest] == 1 or size <= max(limits[key], for_few):
+            limit = limits[key]
+            if kept[longest] <= _FEW and key != SCORES:  # each score takes many steps to judge
+                limit = max(limit, min(limit * _EXCESS_FOR_FEW, most_elements))
+            if kept[longest] == 1 or size <= limit:
                 break
             kept[longest] = (kept[longest] + 1) // 2
     return kept

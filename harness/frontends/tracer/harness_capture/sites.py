@@ -1,6 +1,6 @@
 """Where in the program a call is made: its module, its line, its step, and in which pass.
 
-All of this is read from Python's stack, since hooks on modules would change what some of them do.
+All of this is read from Python's stack, since forward hooks would change what some modules do.
 """
 
 import functools
@@ -8,11 +8,12 @@ import os
 import sys
 import sysconfig
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 
 _TRACER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -64,6 +65,27 @@ class Sites:
         self._owners: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the id of a parameter
         self._calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._by_node: dict[int, Site] = {}  # by the number of a node in autograd's graph
+        self._parents: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = (
+            weakref.WeakKeyDictionary()
+        )
+        register_module_module_registration_hook(self._note_parent)
+
+    def _note_parent(self, parent: torch.nn.Module, name: str, child: Any) -> None:
+        """Remember the first module to which a module is added, for as long as that one lives."""
+        if isinstance(child, Hashable) and child is not None and self._parent_of(child) is None:
+            self._parents[child] = weakref.ref(parent)
+
+    def _parent_of(self, module: torch.nn.Module) -> torch.nn.Module | None:
+        return self._parents[module]() if module in self._parents else None
+
+    def _model_of(self, module: torch.nn.Module) -> torch.nn.Module:
+        """Return the outermost module that holds this one, as `generate` calls an encoder alone."""
+        holders = [module]
+        while (parent := self._parent_of(holders[-1])) is not None and parent not in holders:
+            if holders[-1] not in parent.children():
+                break
+            holders.append(parent)
+        return holders[-1]
 
     def here(self) -> Site:
         """Return the site of the running call. A backward call has that of its forward call."""
@@ -138,7 +160,8 @@ class Sites:
         return self._names[root]
 
     def _name_all_in(self, root: torch.nn.Module) -> None:
-        for name, module in root.named_modules():
+        """Name the modules and parameters of the model that `root` is, or is a part of."""
+        for name, module in self._model_of(root).named_modules():
             self._names[module] = name or type(module).__name__
             for parameter in module.parameters(recurse=False):
                 if not self.owner_among([parameter]):
