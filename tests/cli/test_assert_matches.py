@@ -125,6 +125,16 @@ def test_a_call_that_cannot_be_judged_is_an_error_and_never_a_pass():
         harness.assert_matches(torch.mm, torch.mm, randn(2, 3), randn(2, 3))
     with pytest.raises(HarnessError, match="no tensor"):
         harness.assert_matches(abs, abs, 3)
+    for reference, why in (
+        (lambda x: None, "returns no tensor"),
+        (lambda x: x.numpy() + 1, "ndarray"),
+        (torch.fft.rfft, "complex"),
+        (torch.nn.ReLU, "is the class"),
+    ):
+        with pytest.raises(HarnessError, match=why):
+            harness.assert_matches(reference, reference, torch.ones(3))
+    with pytest.raises(HarnessError, match="leave out atol"):
+        harness.assert_matches(torch.exp, torch.exp, randn(3), atol=1e-3)
 
 
 def test_the_projects_known_failures_apply(project):

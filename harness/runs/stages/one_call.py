@@ -1,8 +1,6 @@
 """Judging one real call in this process, for `harness.assert_matches`. It starts no worker.
 
-The call becomes the only *case* (input) of a *spec* (an op and its reference) that is made for it.
-A `FunctionUnderTest` is the function under test, with that spec and its device. A *finding* is the
-report of a fault, with the smallest input that still shows it.
+The call becomes the only case of an op that is made for it, and is then judged like any other.
 """
 
 import contextlib
@@ -27,20 +25,18 @@ from ...frontends.user.op import Op
 from ...inputs.call import tensors_in
 from ...judging.checks.calls import FunctionUnderTest
 from ...judging.checks.judge import judge
+from ...judging.gradient_case import PreparedGradientCase
 from ...judging.locating.locate import locate
-from ...judging.prepared_case import prepare_case
+from ...judging.prepared_case import PreparedCase, prepare_case
 from ...model.case import GRADIENT, Case
 from ...model.errors import HarnessError
-from ...model.faults import Fault, Obstacle, Outcome
+from ...model.faults import JUDGED, Fault, Obstacle, Outcome
 from ...model.header import Finding
 from ...model.settings import Settings
 from ..executing.in_process import Declarations, device_in_process
 from ..explaining.findings import find_causes
 
 _SHRINK_S = 3.0
-# A call up to this size keeps the reference's results, because its backward pass is judged twice
-# against them.
-_MOST_KEPT_ELEMENTS = 2**10
 
 
 class CallVerdict(NamedTuple):
@@ -86,6 +82,8 @@ def _spec_of(
                 f"the {role} must be callable, and not a {type(given).__name__}. Pass the "
                 "function, its reference and their arguments, as in assert_matches(f, reference, x)"
             )
+    if isinstance(reference, type):
+        raise HarnessError(f"the reference is the class {reference.__name__}; pass an instance of it")
     state = modules.state_of(reference) if isinstance(reference, torch.nn.Module) else {}
     devices = [tensor.device for tensor in tensors_in((args, kwargs, state))]
     if not devices:
@@ -96,6 +94,19 @@ def _spec_of(
     call = call_in_memory([*args, *state.values()], kwargs, [*names, *state], device)
     op = Op(_name_of(function), reference, example=())
     return CapturedFunction(op, CapturedInputs(op.name, lambda key: call), in_a_test=True), device
+
+
+def _refuse_results_that_cannot_be_compared(prepared: PreparedCase) -> None:
+    """Raise HarnessError if the reference's results are not all real tensors or numbers."""
+    forward = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
+    for name, value in forward.contract.others.items():
+        if isinstance(value, np.ndarray | np.generic | complex):
+            kind = type(value).__name__
+            raise HarnessError(f"the reference's {name} has the type {kind}; return a tensor")
+    if any(each.dtype and each.dtype.is_complex for each in prepared.result_types.values()):
+        raise HarnessError("complex results are not judged; return torch.view_as_real of them")
+    if not prepared.result_types:
+        raise HarnessError("the reference returns no tensor or number, and changes no argument")
 
 
 def judge_call(
@@ -129,10 +140,10 @@ def judge_call(
         )
 
         def outcome_of(tried: Case) -> Outcome:
-            is_small = spec.inputs.elements(tried) <= _MOST_KEPT_ELEMENTS
-            # A `PreparedCase` is the case with its tensors and the reference's answer.
-            shared = prepare_case(spec, tried, adapter, keep=is_small)
-            outcome = judge(dataclasses.replace(under_test, shared=shared), tried)
+            prepared = prepare_case(spec, tried, adapter)
+            outcome = judge(dataclasses.replace(under_test, shared=prepared), tried)
+            if outcome.status in JUDGED:
+                _refuse_results_that_cannot_be_compared(prepared)
             return declarations.apply(tried, outcome)
 
         unchecked_gradients, outcome = "", None
@@ -145,6 +156,9 @@ def judge_call(
             else:
                 case = case.replace(scenario=GRADIENT)
         outcome = outcome or outcome_of(case)
+        if outcome.obstacle is Obstacle.REFERENCE_REFUSES and kwargs.keys() & {"atol", "rtol"}:
+            hint = "assert_matches derives the tolerance itself, so leave out atol and rtol"
+            outcome = dataclasses.replace(outcome, reason=f"{outcome.reason}; {hint}")
 
         gating = [f for f in outcome.faults if declarations.policy.gates(case, f)]
         findings = [_finding(under_test, case, f, outcome_of) for f in gating if outcome.has_failed]
