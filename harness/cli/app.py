@@ -348,6 +348,8 @@ def main() -> None:
         adopt_orphans()
         atexit.register(kill_descendants)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.argv[len(harness_args) :] == ["--"]:  # as from an empty variable, which must not pass
+        sys.exit(report_error("no command follows `--`", as_json="--json" in harness_args))
     if "--json" in harness_args:
         sys.exit(_run_with_usage_errors_as_json(sys.argv[1:]))
     sys.exit(app(prog_name="harness"))

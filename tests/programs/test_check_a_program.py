@@ -262,6 +262,21 @@ def test_a_large_call_is_judged_at_its_ends_and_at_its_outlier(project):
     assert program["switch_off"] == ["aten::sigmoid", "aten::sum.dim_IntList"]
 
 
+TORCHSCRIPT = """
+import torch
+class Model(torch.nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x).reshape(x.shape[0] // 2, x.shape[0] * 2 // 4, -1)
+model, x = Model(2, 2, 1), torch.randn(2, 2, 3)
+assert torch.equal(torch.jit.trace(model, x)(x * 2), model(x * 2))
+"""
+
+
+def test_torchscript_works_under_the_tracer(project):
+    answer = check(project, "--op=aten::convolution", *PYTHON, "-c", TORCHSCRIPT)
+    assert (answer["exit_status"], answer["program_status"]) == (0, 0)
+
+
 def test_what_cannot_be_checked_is_never_a_pass(project):
     for flags, program, message in (
         (["--shape=4"], ["true"], "--shape does not go with a program"),

@@ -83,7 +83,9 @@ def _spec_of(
                 "function, its reference and their arguments, as in assert_matches(f, reference, x)"
             )
     if isinstance(reference, type):
-        raise HarnessError(f"the reference is the class {reference.__name__}; pass an instance of it")
+        raise HarnessError(
+            f"the reference is the class {reference.__name__}; pass an instance of it"
+        )
     state = modules.state_of(reference) if isinstance(reference, torch.nn.Module) else {}
     devices = [tensor.device for tensor in tensors_in((args, kwargs, state))]
     if not devices:

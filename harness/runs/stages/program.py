@@ -176,6 +176,8 @@ def check_program(
         plan = Plan(
             replace(settings, cases=str(folder), budget=0.0, vendor=vendor.name), is_capturing=True
         )
+        if found.calls and settings.dtype and not plan.call_counts:
+            raise HarnessError(f"the program made no call in {' or '.join(settings.dtype)}")
         with progress_bars as progress, open_job(plan, "check") as job:
             run = job.journal.run
             plan.move_captured(run.folder / CAPTURED_FOLDER)

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from ...frontends.captured.aten import CapturedAtenOp
 from ...frontends.captured.inputs import CapturedInputs
-from ...frontends.tracer.harness_capture.sampling import Priority
+from ...frontends.tracer.harness_capture.sampling import OVER_BUDGET, Priority
 from ...judging.oracles.oracle import Tolerance
 from ...model.case import ATEN, GRADIENT, Case
 from ...model.errors import HarnessError
@@ -243,6 +243,8 @@ class CallJudge:
             try:
                 outcome = worker.ask(request, plan.settings.timeout, budget_s=self._budget_s)
             except WorkerLostError as lost:  # none of the user's kernels ran there
+                if lost.outcome.obstacle is Obstacle.BUDGET:
+                    return skipped(Obstacle.BUDGET, OVER_BUDGET)
                 return skipped(Obstacle.HARNESS, f"the harness failed on it: {lost}")
             return _with_exception(call, outcome)
 

@@ -1,5 +1,6 @@
 """Seeing every aten call of a process: in each thread, and in the backward passes."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,24 @@ Observer = Callable[[TorchDispatchMode, str, Any, Any, Any, Any], Any]
 
 _KEYS = torch._C._TorchDispatchModeKey
 _TRACING_MODES = (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL)  # these compute no values
+_JIT_TRACER = torch._C._dispatch_key_parse("Tracer")
+
+
+@functools.cache
+def _positions_that_refuse_numbers(op: Any) -> list[int]:
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return []
+    positional = (each for each in op._schema.arguments if not each.kwarg_only)
+    return [n for n, each in enumerate(positional) if isinstance(each.type, torch.TensorType)]
+
+
+def _with_numbers_as_tensors(op: Any, args: Any) -> Any:
+    """Return the arguments so that the op takes them. TorchScript's constants arrive as numbers."""
+    for position in _positions_that_refuse_numbers(op):
+        if isinstance(number := args[position], int | float):
+            tensor = torch.tensor(number, dtype=type(number), device="cpu")
+            args = (*args[:position], tensor, *args[position + 1 :])
+    return args
 
 
 def show_calls_to(observer: Observer) -> None:
@@ -26,6 +45,10 @@ def show_calls_to(observer: Observer) -> None:
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
+            args = _with_numbers_as_tensors(op, args)
+            if torch._C._is_tracing():  # a mode would hide a convolution from `torch.jit.trace`
+                with torch._C._SetExcludeDispatchKeyGuard(_JIT_TRACER, False):
+                    return op(*args, **(kwargs or {}))
             if op.namespace != "aten" or any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
                 return op(*args, **(kwargs or {}))
             return observer(self, op.name().removesuffix(".default"), op, types, args, kwargs or {})
