@@ -73,7 +73,7 @@ _SLOW = (
     "test_the_commands_of_a_page_print_what_it_shows[port-a-model",
     "test_a_librarys_own_tests_become_cases",
     "test_a_large_call_is_judged_at_its_ends",
-    "test_torchscript_works_under_the_tracer",
+    "test_torchscript_and_higher_order_ops_work_under_the_tracer",
     "test_biased_samplers_are_found",
     "test_the_compiled_peer_is_timed",
     "test_every_ascend_plan_lowers",

@@ -269,10 +269,11 @@ class Model(torch.nn.Conv1d):
         return super().forward(x).reshape(x.shape[0] // 2, x.shape[0] * 2 // 4, -1)
 model, x = Model(2, 2, 1), torch.randn(2, 2, 3)
 assert torch.equal(torch.jit.trace(model, x)(x * 2), model(x * 2))
+assert torch.equal(torch.cond(x.abs().sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)), x.sin())
 """
 
 
-def test_torchscript_works_under_the_tracer(project):
+def test_torchscript_and_higher_order_ops_work_under_the_tracer(project):
     answer = check(project, "--op=aten::convolution", *PYTHON, "-c", TORCHSCRIPT)
     assert (answer["exit_status"], answer["program_status"]) == (0, 0)
 

@@ -38,6 +38,8 @@ def show_calls_to(observer: Observer) -> None:
     """Have the observer make the aten calls of this thread, and of each later one."""
 
     class Tracer(TorchDispatchMode):
+        supports_higher_order_operators = True  # otherwise `flex_attention` and `cond` would raise
+
         @classmethod
         def ignore_compile_internals(cls) -> bool:
             return True  # otherwise `torch.compile` would run the program's code uncompiled
@@ -45,12 +47,12 @@ def show_calls_to(observer: Observer) -> None:
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
+            if op.namespace != "aten" or any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+                return op(*args, **(kwargs or {}))
             args = _with_numbers_as_tensors(op, args)
             if torch._C._is_tracing():  # a mode would hide a convolution from `torch.jit.trace`
                 with torch._C._SetExcludeDispatchKeyGuard(_JIT_TRACER, False):
                     return op(*args, **(kwargs or {}))
-            if op.namespace != "aten" or any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
-                return op(*args, **(kwargs or {}))
             return observer(self, op.name().removesuffix(".default"), op, types, args, kwargs or {})
 
     run_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
